@@ -1,0 +1,1 @@
+//! NCCL, loaded at run time.

@@ -1,0 +1,1 @@
+//! Rank discovery, the mesh and process groups of primus-rt.

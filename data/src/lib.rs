@@ -1,0 +1,1 @@
+//! Token files, tokenizers and sampling of primus-rt.

@@ -1,0 +1,1 @@
+//! Devices, tensors and fused ops of primus-rt.

@@ -1,0 +1,1 @@
+//! The tape, blocks, sharded parameters and model families of primus-rt.

@@ -1,0 +1,1 @@
+//! The config, trainer, checkpoints and metrics of primus-rt.

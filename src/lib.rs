@@ -1,0 +1,1 @@
+//! primus-rt as a library.

@@ -1,0 +1,3 @@
+//! The `primus-rt` binary.
+
+fn main() {}
