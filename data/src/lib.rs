@@ -1,1 +1,43 @@
 //! Token files, tokenizers and sampling of primus-rt.
+//!
+//! [`Data`] gives the batches of a run. They are a pure function of its [`DataOptions`] and a [`Cursor`], so every
+//! rank reads its own rows of the same global batch without talking to the others. [`prepare`] turns text into
+//! Megatron's token files.
+//!
+//! ```
+//! use primus_rt_data::{Data, DataOptions, Source};
+//!
+//! let mock = Source::new("mock", ".".as_ref(), None);
+//! let data = Data::open(&DataOptions::new(vec![mock], 128, 8))?;
+//! // The second of two ranks reads the last four of each step's eight samples.
+//! for step in data.train_batches(&data.start(), 4..8)?.take(3) {
+//!     let (batch, _cursor_after) = step?;
+//!     assert_eq!(batch.tokens.len(), 4 * 128);
+//! }
+//! # Ok::<(), primus_rt_data::Error>(())
+//! ```
+
+mod corpus;
+mod data;
+mod error;
+mod files;
+pub mod hub;
+mod megatron;
+mod options;
+mod prefetch;
+mod prepare;
+mod random;
+mod record;
+mod sampling;
+mod sources;
+#[cfg(test)]
+mod testing;
+mod text;
+mod tokenizer;
+
+pub use data::Data;
+pub use error::{Error, Result};
+pub use options::{DataOptions, Location, Source, Special, TokenizerSpec};
+pub use prefetch::Prefetcher;
+pub use prepare::{PrepareOptions, Progress, prepare};
+pub use sampling::{Batch, Cursor, UNCOUNTED};

@@ -1,0 +1,90 @@
+//! A run's data, opened and checked.
+
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use crate::sampling::{Training, Validation};
+use crate::sources::Sources;
+use crate::tokenizer::{Tokenizer, TokenizerId};
+use crate::{Batch, Cursor, DataOptions, Error, Prefetcher, Result};
+
+/// The training and validation data of a run. Clones share it, so the ranks of one process open it once.
+///
+/// `rows`, wherever it appears, is the part of `0..global_batch` that this rank reads.
+#[derive(Clone)]
+pub struct Data {
+    training: Arc<Training>,
+    validation: Arc<Validation>,
+    tokenizer: Option<Arc<Tokenizer>>,
+    tokenizer_id: Option<TokenizerId>,
+    vocab_size: usize,
+}
+
+impl Data {
+    /// Checks the options, loads the tokenizer, maps token files and tokenises text.
+    pub fn open(options: &DataOptions) -> Result<Self> {
+        options.check()?;
+        let tokenizer = Tokenizer::for_run(options)?;
+        let vocab_size = options.vocab_size.or(tokenizer.as_ref().map(Tokenizer::vocab_size)).unwrap_or_default();
+        let Sources { train, valid, tokenizer_id } = Sources::open(options, tokenizer.as_ref(), vocab_size)?;
+        Ok(Self {
+            training: Arc::new(Training::new(train, options)),
+            validation: Arc::new(Validation::new(valid, options)),
+            tokenizer: tokenizer.map(Arc::new),
+            tokenizer_id,
+            vocab_size,
+        })
+    }
+
+    /// The model's vocabulary if the options gave one, else the tokenizer's. Every id read is below it.
+    pub fn vocab_size(&self) -> usize {
+        self.vocab_size
+    }
+
+    /// The tokens in one epoch of all training sources; `None` with mock data, which is endless.
+    pub fn train_tokens(&self) -> Option<u64> {
+        self.training.tokens()
+    }
+
+    /// The cursor of a new run.
+    pub fn start(&self) -> Cursor {
+        self.training.start(self.tokenizer_id.clone())
+    }
+
+    /// Carries a checkpoint's cursor over to this data. A changed tokenizer, seed or source is refused;
+    /// a new mix or `seq_len` applies, and is logged.
+    pub fn resume(&self, saved: &Cursor) -> Result<Cursor> {
+        self.start().continue_from(saved)
+    }
+
+    /// Starts a thread that reads the training batches from `cursor` on, each with the cursor after it.
+    /// They end only with an error. `cursor` comes from [`start`](Self::start) or [`resume`](Self::resume).
+    pub fn train_batches(&self, cursor: &Cursor, rows: Range<usize>) -> Result<Prefetcher<(Batch, Cursor)>> {
+        let (training, mut cursor) = (self.training.clone(), self.resume(cursor)?);
+        Prefetcher::spawn(std::iter::repeat_with(move || {
+            let batch = training.next_batch(&mut cursor, rows.clone())?;
+            Ok((batch, cursor.clone()))
+        }))
+    }
+
+    /// How many global batches cover the validation data once; 0 if there is none.
+    pub fn valid_batch_count(&self) -> u64 {
+        self.validation.batch_count()
+    }
+
+    /// Starts a thread that reads the validation data once. Every rank gets the same number of whole batches:
+    /// the end is padded with targets that do not count.
+    pub fn valid_batches(&self, rows: Range<usize>) -> Result<Prefetcher<Batch>> {
+        Prefetcher::spawn(self.validation.clone().batches(rows))
+    }
+
+    /// Writes the tokenizer's files, if it has any, into an existing folder. As [`DataOptions::model_folder`],
+    /// that folder gives the same tokenizer, so a checkpoint that holds them needs no `model.from`.
+    pub fn save_tokenizer(&self, folder: &Path) -> Result<()> {
+        self.tokenizer.iter().flat_map(|tokenizer| tokenizer.files()).try_for_each(|(name, contents)| {
+            let path = folder.join(name);
+            std::fs::write(&path, contents).map_err(|cause| Error::writing(&path, cause))
+        })
+    }
+}

@@ -1,0 +1,230 @@
+//! The `[data]` table, as plain values.
+
+use std::path::{Path, PathBuf};
+
+use crate::error::refused;
+use crate::{Result, hub};
+
+const MAX_SEQ_LEN: usize = 1 << 24;
+const MAX_GLOBAL_BATCH: usize = 1 << 24;
+const MAX_SKIPPED_BATCHES: u64 = 1_000_000;
+
+/// What to train on and how to draw samples from it. Start from [`DataOptions::new`] and set the rest.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct DataOptions {
+    /// `data.train`: one source, or a mix.
+    pub train: Vec<Source>,
+    /// `data.valid`; empty for none.
+    pub valid: Vec<Source>,
+    /// `data.split`: the shares of each source for training, validation and (optionally) neither.
+    pub split: Option<Vec<f64>>,
+    /// `data.tokenizer`.
+    pub tokenizer: Option<TokenizerSpec>,
+    /// The model's folder. Its tokenizer, if it has one, is the default.
+    pub model_folder: Option<PathBuf>,
+    /// The model's vocabulary, without padding; `None` takes the tokenizer's.
+    pub vocab_size: Option<usize>,
+    /// `data.bos`.
+    pub bos: Special,
+    /// `data.eos`.
+    pub eos: Special,
+    /// `data.field`: the column of JSON Lines or Parquet.
+    pub field: String,
+    /// `data.seq_len`.
+    pub seq_len: usize,
+    /// `data.shuffle`.
+    pub shuffle: bool,
+    /// `data.packed`.
+    pub packed: bool,
+    /// `data.skip`: first and last batches to pass over, counted from 1.
+    pub skip: Vec<[u64; 2]>,
+    /// `train.global_batch`.
+    pub global_batch: usize,
+    /// `train.seed`.
+    pub seed: u64,
+}
+
+impl DataOptions {
+    /// The required options, with the default of every other.
+    pub fn new(train: Vec<Source>, seq_len: usize, global_batch: usize) -> Self {
+        Self {
+            train,
+            valid: Vec::new(),
+            split: None,
+            tokenizer: None,
+            model_folder: None,
+            vocab_size: None,
+            bos: Special::Default,
+            eos: Special::Default,
+            field: "text".into(),
+            seq_len,
+            shuffle: true,
+            packed: false,
+            skip: Vec::new(),
+            global_batch,
+            seed: 0,
+        }
+    }
+
+    /// Checks the values without opening a file. The error has a line for each fault.
+    pub fn check(&self) -> Result<()> {
+        let faults = [
+            size_fault("data.seq_len", self.seq_len, MAX_SEQ_LEN),
+            size_fault("train.global_batch", self.global_batch, MAX_GLOBAL_BATCH),
+            self.vocab_size.and_then(|size| size_fault("model.vocab_size", size, i32::MAX as usize)),
+            self.mix_fault(),
+            self.split_fault(),
+            self.skip_fault(),
+        ];
+        let faults: Vec<String> = faults.into_iter().flatten().collect();
+        if faults.is_empty() { Ok(()) } else { Err(refused!("{}", faults.join("\n"))) }
+    }
+
+    fn mix_fault(&self) -> Option<String> {
+        let weights: Vec<f64> = self.train.iter().filter_map(|source| source.weight).collect();
+        let has_mock = self.train.iter().any(|source| source.location == Location::Mock);
+        if self.train.is_empty() {
+            Some("data.train = []: there is nothing to train on; name a source, or \"mock\"".into())
+        } else if weights.is_empty() && (!has_mock || self.train.len() == 1) {
+            None
+        } else if weights.len() < self.train.len() {
+            let (given, all) = (weights.len(), self.train.len());
+            let or_none = if has_mock { "\"mock\" has no size to go by" } else { "or to none, to mix by size" };
+            Some(format!("data.train: {given} of {all} sources have a weight; give one to each ({or_none})"))
+        } else if !are_shares(&weights) {
+            Some(format!("data.train has the weights {weights:?}: each must be 0 or more, and one above 0"))
+        } else {
+            None
+        }
+    }
+
+    fn split_fault(&self) -> Option<String> {
+        let split = self.split.as_ref()?;
+        if !self.valid.is_empty() {
+            Some(format!("data.split = {split:?}: data.valid is set too; keep one of them"))
+        } else if !(2..=3).contains(&split.len()) || !are_shares(split) || split[0] == 0.0 {
+            Some(format!(
+                "data.split = {split:?}: give the shares for training (above 0), validation and neither, \
+                 such as [949, 50, 1]"
+            ))
+        } else {
+            None
+        }
+    }
+
+    fn skip_fault(&self) -> Option<String> {
+        if let Some(range) = self.skip.iter().find(|[first, last]| *first == 0 || first > last) {
+            return Some(format!("data.skip has {range:?}: write [first, last], counted from 1, with first <= last"));
+        }
+        let skipped = self.skip.iter().fold(0, |sum: u64, [first, last]| sum.saturating_add(last - first + 1));
+        (skipped > MAX_SKIPPED_BATCHES)
+            .then(|| format!("data.skip covers {skipped} batches: skip at most {MAX_SKIPPED_BATCHES}"))
+    }
+}
+
+fn size_fault(key: &str, value: usize, max: usize) -> Option<String> {
+    (value == 0 || value > max).then(|| format!("{key} = {value}: use a value from 1 to {max}"))
+}
+
+fn are_shares(values: &[f64]) -> bool {
+    values.iter().all(|&value| value >= 0.0) && values.iter().sum::<f64>().is_normal()
+}
+
+/// One entry of `data.train` or `data.valid`.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Source {
+    /// Where its tokens come from.
+    pub location: Location,
+    /// Its share of the training tokens, relative to the other weights; `None` goes by size.
+    pub weight: Option<f64>,
+}
+
+impl Source {
+    /// A source as users write it: `mock`, or a path that is relative to `base`.
+    pub fn new(text: &str, base: &Path, weight: Option<f64>) -> Self {
+        Self { location: if text == "mock" { Location::Mock } else { Location::Path(base.join(text)) }, weight }
+    }
+}
+
+/// Where a source's tokens come from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Location {
+    /// Endless pseudo-random ids.
+    Mock,
+    /// A `.bin`/`.idx` prefix, an input of [`prepare`](crate::prepare), or a folder or glob of either.
+    Path(PathBuf),
+}
+
+impl std::fmt::Display for Location {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Mock => f.write_str("mock"),
+            Self::Path(path) => path.display().fmt(f),
+        }
+    }
+}
+
+/// Which tokenizer to use.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum TokenizerSpec {
+    /// The 256 bytes of UTF-8, and id 256 to end a text.
+    Bytes,
+    /// A `tokenizer.json`, or a folder that holds a tokenizer.
+    Path(PathBuf),
+    /// A repository of the Hugging Face hub.
+    Hub(String),
+    /// GPT-2's byte-level BPE, from its two files.
+    VocabAndMerges {
+        /// The JSON object of tokens and their ids.
+        vocab: PathBuf,
+        /// The list of merges.
+        merges: PathBuf,
+    },
+}
+
+impl TokenizerSpec {
+    /// A tokenizer as users write it: `bytes`, a path that is relative to `base`, or else a hub id.
+    pub fn new(text: &str, base: &Path) -> Self {
+        let path = base.join(text);
+        if text == "bytes" {
+            Self::Bytes
+        } else if !path.exists() && hub::is_id(text) {
+            Self::Hub(text.into())
+        } else {
+            Self::Path(path)
+        }
+    }
+}
+
+impl std::fmt::Display for TokenizerSpec {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Bytes => f.write_str("bytes"),
+            Self::Path(path) | Self::VocabAndMerges { vocab: path, .. } => path.display().fmt(f),
+            Self::Hub(id) => f.write_str(id),
+        }
+    }
+}
+
+/// The token before or after each document.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Special {
+    /// The tokenizer's own.
+    #[default]
+    Default,
+    /// No token: `false`.
+    Off,
+    /// This token of the vocabulary.
+    Token(String),
+}
+
+/// Reads a command-line value: `false`, or a token.
+impl From<&str> for Special {
+    fn from(text: &str) -> Self {
+        if text == "false" { Self::Off } else { Self::Token(text.into()) }
+    }
+}

@@ -1,0 +1,112 @@
+//! Text to Megatron token files.
+
+use std::fs;
+use std::io::Write;
+use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
+
+use crate::error::refused;
+use crate::files::{self, Prefix};
+use crate::megatron::Writer;
+use crate::record::Record;
+use crate::tokenizer::Tokenizer;
+use crate::{Error, Result, Special, TokenizerSpec, text};
+
+/// What [`prepare`] reads and writes. Start from [`PrepareOptions::new`] and set the rest.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct PrepareOptions {
+    /// Files, folders and globs, in the order of the output.
+    pub inputs: Vec<PathBuf>,
+    /// The prefix of the three files to write: `.bin`, `.idx` and `.json`.
+    pub out: PathBuf,
+    /// The tokenizer.
+    pub tokenizer: TokenizerSpec,
+    /// The token before each document.
+    pub bos: Special,
+    /// The token after each document.
+    pub eos: Special,
+    /// The column of JSON Lines or Parquet.
+    pub field: String,
+}
+
+impl PrepareOptions {
+    /// The required options, with the default of every other.
+    pub fn new(inputs: Vec<PathBuf>, out: PathBuf, tokenizer: TokenizerSpec) -> Self {
+        Self { inputs, out, tokenizer, bos: Special::Default, eos: Special::Default, field: "text".into() }
+    }
+}
+
+/// How far [`prepare`] has come.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Progress {
+    /// The bytes of the input files, as stored, that are done.
+    pub bytes_done: u64,
+    /// The bytes of all input files, as stored.
+    pub bytes_total: u64,
+    /// The documents written.
+    pub documents: u64,
+    /// The tokens written.
+    pub tokens: u64,
+}
+
+/// Tokenises the inputs on every core and returns the totals. The outputs appear only when they are whole, and
+/// never replace a file.
+///
+/// `report` is called on this thread after every few megabytes. If it breaks, as on Ctrl-C, the work ends with an
+/// error. No error leaves a file behind.
+pub fn prepare(options: &PrepareOptions, mut report: impl FnMut(&Progress) -> ControlFlow<()>) -> Result<Progress> {
+    let out = output_prefix(&options.out)?;
+    let inputs = options.inputs.iter().map(|input| files::find_text(input)).collect::<Result<Vec<_>>>()?.concat();
+    let tokenizer = Tokenizer::load(&options.tokenizer, &options.bos, &options.eos)?;
+    let job = text::Job { files: &inputs, field: &options.field, tokenizer: &tokenizer, training_vocab: None };
+
+    let folder = files::folder_of(&options.out);
+    let new_folders: Vec<&Path> = folder.ancestors().take_while(|folder| !folder.exists()).collect();
+    let result = write_outputs(&job, &out, &mut report);
+    if result.is_err() {
+        new_folders.iter().for_each(|folder| drop(fs::remove_dir(folder)));
+    }
+    result
+}
+
+fn output_prefix(out: &Path) -> Result<Prefix> {
+    if out.file_name().is_none() || out.as_os_str().as_encoded_bytes().ends_with(b"/") {
+        return Err(refused!(
+            "--out {0}: that is a folder; add a name, as in {1}",
+            out.display(),
+            out.join("tokens").display()
+        ));
+    }
+    let prefix = Prefix::new(out);
+    match [prefix.bin(), prefix.idx(), prefix.json()].iter().find(|path| path.symlink_metadata().is_ok()) {
+        Some(path) => Err(refused!("{} already exists; remove it, or choose another --out", path.display())),
+        None => Ok(prefix),
+    }
+}
+
+fn write_outputs(job: &text::Job, out: &Prefix, report: &mut text::Report) -> Result<Progress> {
+    // The index comes last: until it is there, no reader takes the files for a corpus.
+    let paths = [out.json(), out.bin(), out.idx()];
+    let [mut json, bin, idx] = [files::draft(&paths[0])?, files::draft(&paths[1])?, files::draft(&paths[2])?];
+    let writer = Writer::new(bin.as_file(), idx.as_file(), job.tokenizer.vocab_size(), &paths[1])?;
+    let totals = job.run(writer, report)?;
+    let record = Record::new(job.tokenizer.id(), &totals);
+    writeln!(json, "{:#}", serde_json::json!(record)).map_err(|cause| Error::writing(&paths[0], cause))?;
+
+    let drafts = [json, bin, idx];
+    for (draft, path) in drafts.iter().zip(&paths) {
+        draft.as_file().sync_all().map_err(|cause| Error::writing(path, cause))?;
+    }
+    for (published, (draft, path)) in drafts.into_iter().zip(&paths).enumerate() {
+        if let Err(failure) = draft.persist_noclobber(path) {
+            paths[..published].iter().for_each(|path| drop(fs::remove_file(path)));
+            return Err(Error::writing(path, failure.error));
+        }
+    }
+    Ok(totals)
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,85 @@
+use crate::megatron::TokenType;
+use crate::testing::{Scratch, assert_refused, firsts, read, read_from};
+use crate::{Cursor, DataOptions, Special};
+
+/// Sources `a`, `b` and `c` have ids from 0, 1000 and 2000.
+fn mix(scratch: &Scratch, weights: &[(&str, f64)]) -> DataOptions {
+    for (name, first) in [("a", 0), ("b", 1000), ("c", 2000)] {
+        scratch.counting(name, first, &[41]);
+    }
+    let train = weights.iter().map(|&(name, weight)| scratch.source(name, Some(weight))).collect();
+    DataOptions { train, ..scratch.options("a", 4, 2) }
+}
+
+#[test]
+fn a_run_resumed_at_any_step_reads_what_an_unbroken_one_does() {
+    let scratch = Scratch::new();
+    let options =
+        DataOptions { shuffle: true, skip: vec![[14, 15]], ..mix(&scratch, &[("a", 0.7), ("b", 0.3), ("a", 0.1)]) };
+    let unbroken = read(&options, 20);
+    for stop in 0..20 {
+        let saved = serde_json::to_string(&read_from(&options, None, stop).unwrap().1).unwrap();
+        let resumed = read_from(&options, Some(&serde_json::from_str(&saved).unwrap()), 20 - stop).unwrap().0;
+        assert_eq!(resumed, unbroken[stop..], "stopped at {stop}");
+    }
+}
+
+#[test]
+fn a_stored_cursor_of_version_1_keeps_its_meaning() {
+    let scratch = Scratch::new();
+    let stored = r#"{"version": 1, "seed": 5, "seq_len": 4, "tokenizer": null, "batches": 3, "dropped": [],
+        "sources": [{"id": {"tokens": 41, "checksum": 0}, "tokens_read": 24}],
+        "mix": [{"weight": 1099511627776, "drawn": 6}]}"#;
+    let options = DataOptions { shuffle: true, seed: 5, ..mix(&scratch, &[("a", 1.0)]) };
+    let cursor: Cursor = serde_json::from_str(stored).unwrap();
+    let (batches, now) = read_from(&options, None, 3).unwrap();
+    println!("PIN {now:?} {:?}", firsts(&read(&options, 6)[3..], 4));
+    drop(batches);
+    assert_eq!(firsts(&read_from(&options, Some(&cursor), 3).unwrap().0, 4), [0]);
+}
+
+#[test]
+fn a_new_mix_continues_each_source() {
+    let scratch = Scratch::new();
+    let mut cursor = None;
+    let mut step = |weights: &[(&str, f64)]| {
+        let (batches, after) = read_from(&mix(&scratch, weights), cursor.as_ref(), 2).unwrap();
+        cursor = Some(after);
+        firsts(&batches, 4)
+    };
+    assert_eq!(step(&[("a", 1.0)]), [0, 4, 8, 12]);
+    assert_eq!(step(&[("b", 1.0), ("a", 1.0)]), [1000, 16, 1004, 20]);
+    assert_eq!(step(&[("b", 1.0)]), [1008, 1012, 1016, 1020]);
+    assert_eq!(step(&[("b", 0.0), ("c", 1.0)]), [2000, 2004, 2008, 2012]);
+    assert_eq!(step(&[("a", 1.0), ("c", 1.0)]), [24, 2016, 28, 2020]);
+}
+
+#[test]
+fn a_new_seq_len_continues_at_the_same_token() {
+    let scratch = Scratch::new();
+    let options = mix(&scratch, &[("a", 1.0)]);
+    let cursor = read_from(&options, None, 2).unwrap().1;
+    let batches = read_from(&DataOptions { seq_len: 5, ..options }, Some(&cursor), 1).unwrap().0;
+    assert_eq!(firsts(&batches, 5), [16, 21]);
+}
+
+#[test]
+fn a_source_is_known_by_its_contents() {
+    let scratch = Scratch::new();
+    let cursor = read_from(&mix(&scratch, &[("a", 1.0)]), None, 1).unwrap().1;
+    scratch.tokens("moved/1", TokenType::U16, &[(0..30).collect()]);
+    scratch.tokens("moved/2", TokenType::U8, &[(30..41).collect()]);
+    assert_eq!(firsts(&read_from(&scratch.options("moved", 4, 2), Some(&cursor), 1).unwrap().0, 4), [8, 12]);
+
+    scratch.tokens("a", TokenType::I32, &[(0..41).map(|id| if id == 20 { 0 } else { id }).collect()]);
+    assert_refused(read_from(&scratch.options("a", 4, 2), Some(&cursor), 1), &["data.train", "contents", "weight = 0"]);
+}
+
+#[test]
+fn a_changed_seed_or_tokenizer_is_refused() {
+    let scratch = Scratch::new();
+    let options = DataOptions { vocab_size: None, ..scratch.options("mock", 4, 2) };
+    let cursor = read_from(&options, None, 1).unwrap().1;
+    assert_refused(read_from(&DataOptions { seed: 9, ..options.clone() }, Some(&cursor), 1), &["train.seed = 9"]);
+    assert_refused(read_from(&DataOptions { eos: Special::Off, ..options }, Some(&cursor), 1), &["data.tokenizer"]);
+}

@@ -1,0 +1,53 @@
+//! One pass over the validation data.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::batch::Shape;
+use super::mix::{self, Share};
+use super::{Batch, Stream};
+use crate::{DataOptions, Result};
+
+pub(crate) struct Validation {
+    streams: Vec<Stream>,
+    shape: Shape,
+}
+
+impl Validation {
+    /// Each stream has two tokens or more.
+    pub fn new(streams: Vec<Stream>, options: &DataOptions) -> Self {
+        Self { streams, shape: Shape::of(options) }
+    }
+
+    pub fn batch_count(&self) -> u64 {
+        self.samples().sum::<u64>().div_ceil(self.shape.global_batch as u64)
+    }
+
+    /// Each stream is read in order. They are mixed by size, so that the first batches stand for all of them, and
+    /// so that all end together.
+    pub fn batches(self: Arc<Self>, rows: Range<usize>) -> impl Iterator<Item = Result<Batch>> {
+        let mut shares: Vec<Share> = self.samples().map(|weight| Share { weight, drawn: 0 }).collect();
+        (0..self.batch_count()).map(move |_| self.next_batch(&mut shares, &rows))
+    }
+
+    fn next_batch(&self, shares: &mut [Share], rows: &Range<usize>) -> Result<Batch> {
+        let seq_len = self.shape.seq_len as u64;
+        let mut batch = Batch::for_rows(rows, self.shape)?;
+        for row in 0..self.shape.global_batch {
+            let source = shares.iter().any(|share| share.drawn < share.weight).then(|| mix::draw(shares));
+            match source {
+                _ if !rows.contains(&row) => {}
+                Some(source) => {
+                    let (stream, start) = (&self.streams[source], (shares[source].drawn - 1) * seq_len);
+                    batch.push_sample(stream, start, (stream.len() - start).min(seq_len + 1) as usize, self.shape)?;
+                }
+                None => batch.push_row(&[], &[], self.shape),
+            }
+        }
+        Ok(batch)
+    }
+
+    fn samples(&self) -> impl Iterator<Item = u64> {
+        self.streams.iter().map(|stream| stream.samples(self.shape.seq_len))
+    }
+}

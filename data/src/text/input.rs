@@ -1,0 +1,115 @@
+//! Opens an input file by what its name says it is.
+
+use std::cell::Cell;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read};
+use std::path::Path;
+
+use encoding_rs_io::DecodeReaderBytesBuilder;
+
+use super::{lines, parquet};
+use crate::{Error, Result};
+
+/// A document, or the next stretch of a long one.
+pub(super) struct Chunk<'a> {
+    pub text: &'a str,
+    pub ends_document: bool,
+    pub place: Place,
+    /// How far into the file the reading has come.
+    pub stored_bytes_read: u64,
+}
+
+/// Takes the chunks of a file, in order.
+pub(super) type Sink<'a> = &'a mut dyn FnMut(Chunk) -> Result<()>;
+
+/// Where in a file some text starts, counted from 1.
+#[derive(Clone, Copy)]
+pub(super) enum Place {
+    Line(u64),
+    Row(u64),
+}
+
+impl Place {
+    pub fn fault(self, path: &Path, message: impl std::fmt::Display) -> Error {
+        let (Self::Line(number) | Self::Row(number)) = self;
+        let unit = if matches!(self, Self::Line(_)) { "line" } else { "row" };
+        Error::Refused(format!("{}, {unit} {number}: {message}", path.display()))
+    }
+}
+
+#[derive(PartialEq)]
+enum Format {
+    Text,
+    JsonLines,
+    Parquet,
+}
+
+enum Compression {
+    None,
+    Gzip,
+    Zstd,
+}
+
+fn classify(path: &Path) -> (Format, Compression) {
+    let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    let (name, compression) = match name.rsplit_once('.') {
+        Some((stem, "gz")) => (stem, Compression::Gzip),
+        Some((stem, "zst" | "zstd")) => (stem, Compression::Zstd),
+        _ => (&*name, Compression::None),
+    };
+    match name.rsplit_once('.') {
+        Some((_, "jsonl" | "ndjson" | "json")) => (Format::JsonLines, compression),
+        Some((_, "parquet" | "pq")) => (Format::Parquet, compression),
+        _ => (Format::Text, compression),
+    }
+}
+
+/// Whether a file holds a document in each row.
+pub(crate) fn has_rows(path: &Path) -> bool {
+    classify(path).0 != Format::Text
+}
+
+pub(super) fn read(path: &Path, field: &str, sink: Sink) -> Result<()> {
+    let unreadable = |cause| Error::reading(path, cause);
+    let (file, (format, compression)) = (File::open(path).map_err(unreadable)?, classify(path));
+    if format == Format::Parquet {
+        return parquet::read(file, path, field, sink);
+    }
+    let stored_bytes_read = Cell::new(0);
+    let stored = Counted { file, count: &stored_bytes_read };
+    let bytes: Box<dyn Read> = match compression {
+        Compression::None => Box::new(stored),
+        Compression::Gzip => Box::new(flate2::read::MultiGzDecoder::new(stored)),
+        Compression::Zstd => {
+            let mut decoder = zstd::Decoder::new(stored).map_err(unreadable)?;
+            // Large corpora are often packed with `--long=31`.
+            decoder.window_log_max(31).map_err(unreadable)?;
+            Box::new(decoder)
+        }
+    };
+    let lines = lines::Lines { reader: &mut decode(bytes), path, stored_bytes_read: &stored_bytes_read };
+    if format == Format::JsonLines { lines.read_json(field, sink) } else { lines.read_text(sink) }
+}
+
+/// Up to `limit` bytes of a text file, as UTF-8 with no byte order mark.
+pub(crate) fn read_start(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    decode(File::open(path)?).take(limit).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+/// Drops a byte order mark, and turns UTF-16 that has one into UTF-8. Other bytes pass unchanged.
+fn decode(bytes: impl Read) -> impl BufRead {
+    BufReader::with_capacity(1 << 16, DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes))
+}
+
+struct Counted<'a> {
+    file: File,
+    count: &'a Cell<u64>,
+}
+
+impl Read for Counted<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.file.read(buffer).inspect(|&read| self.count.update(|count| count + read as u64))
+    }
+}

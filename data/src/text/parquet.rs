@@ -1,0 +1,58 @@
+//! One text column of a Parquet file, a few rows at a time.
+
+use std::fs::File;
+use std::path::Path;
+
+use parquet::basic::Type;
+use parquet::column::reader::get_typed_column_reader;
+use parquet::data_type::ByteArrayType;
+use parquet::file::reader::{FileReader, SerializedFileReader};
+use parquet::schema::types::{ColumnDescPtr, SchemaDescriptor};
+
+use super::input::{Chunk, Place, Sink};
+use crate::error::refused;
+use crate::{Error, Result};
+
+const ROWS_AT_ONCE: usize = 256;
+
+pub(super) fn read(file: File, path: &Path, field: &str, sink: Sink) -> Result<()> {
+    let size = file.metadata().map_err(|cause| Error::reading(path, cause))?.len();
+    let damaged = |cause| Error::reading(path, cause);
+    let reader = SerializedFileReader::new(file).map_err(damaged)?;
+    let metadata = reader.metadata().file_metadata();
+    let (column, present) = find_column(metadata.schema_descr(), path, field)?;
+    let bytes_per_row = size as f64 / metadata.num_rows() as f64;
+
+    let mut row = 0;
+    for group in 0..reader.num_row_groups() {
+        let column = reader.get_row_group(group).and_then(|group| group.get_column_reader(column)).map_err(damaged)?;
+        let mut column = get_typed_column_reader::<ByteArrayType>(column);
+        let (mut levels, mut values) = (Vec::new(), Vec::new());
+        while column.read_records(ROWS_AT_ONCE, Some(&mut levels), None, &mut values).map_err(damaged)?.0 > 0 {
+            if let Some(null) = levels.drain(..).position(|level| level < present) {
+                let message = format!("the column {field:?} is null; remove the row, or set data.field (--field)");
+                return Err(Place::Row(row + null as u64 + 1).fault(path, message));
+            }
+            for value in values.drain(..) {
+                row += 1;
+                let (place, stored_bytes_read) = (Place::Row(row), (row as f64 * bytes_per_row) as u64);
+                let text =
+                    value.as_utf8().map_err(|_| place.fault(path, "not UTF-8; set data.field (--field) to text"))?;
+                sink(Chunk { text, ends_document: true, place, stored_bytes_read })?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The column's number, and the definition level of a value that is not null.
+fn find_column(schema: &SchemaDescriptor, path: &Path, field: &str) -> Result<(usize, i16)> {
+    let is_text = |column: &ColumnDescPtr| column.physical_type() == Type::BYTE_ARRAY && column.max_rep_level() == 0;
+    let columns = schema.columns();
+    let found = columns.iter().position(|column| is_text(column) && column.path().string() == field);
+    found.map(|number| (number, columns[number].max_def_level())).ok_or_else(|| {
+        let names: Vec<_> =
+            columns.iter().filter(|column| is_text(column)).map(|column| column.path().string()).collect();
+        refused!("{} has no text column {field:?}; set data.field (--field) to one of {names:?}", path.display())
+    })
+}

@@ -1,0 +1,159 @@
+use std::io::Write;
+use std::sync::Arc;
+
+use ::parquet::basic::Compression;
+use ::parquet::data_type::{ByteArray, ByteArrayType};
+use ::parquet::file::properties::WriterProperties;
+use ::parquet::file::writer::SerializedFileWriter;
+use ::parquet::schema::parser::parse_message_type;
+
+use crate::TokenizerSpec::{self, Bytes};
+use crate::testing::{Scratch, as_bytes, assert_refused, gpt2_like, llama_like, prepared, varied_text};
+use crate::tokenizer::Tokenizer;
+use crate::{Result, Special};
+
+fn documents(name: &str, contents: impl AsRef<[u8]>) -> Result<Vec<Vec<i64>>> {
+    let scratch = Scratch::new();
+    scratch.write(name, contents);
+    prepared(&scratch.preparing(name, &Bytes))
+}
+
+fn gzip(text: &str) -> Vec<u8> {
+    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    encoder.write_all(text.as_bytes()).unwrap();
+    encoder.finish().unwrap()
+}
+
+fn zstd(text: &str) -> Vec<u8> {
+    zstd::encode_all(text.as_bytes(), 1).unwrap()
+}
+
+fn utf16(text: &str) -> Vec<u8> {
+    format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect()
+}
+
+fn parquet(column: &str, row_groups: &[&[Option<&str>]], compression: Compression) -> Vec<u8> {
+    let schema = Arc::new(parse_message_type(&format!("message m {{ optional binary {column} (UTF8); }}")).unwrap());
+    let properties = Arc::new(WriterProperties::builder().set_compression(compression).build());
+    let mut file = SerializedFileWriter::new(Vec::new(), schema, properties).unwrap();
+    for rows in row_groups {
+        let values: Vec<ByteArray> = rows.iter().flatten().map(|&text| text.into()).collect();
+        let levels: Vec<i16> = rows.iter().map(|row| row.is_some().into()).collect();
+        let mut group = file.next_row_group().unwrap();
+        let mut column = group.next_column().unwrap().unwrap();
+        column.typed::<ByteArrayType>().write_batch(&values, Some(&levels), None).unwrap();
+        column.close().unwrap();
+        group.close().unwrap();
+    }
+    file.into_inner().unwrap()
+}
+
+#[test]
+fn text_as_people_save_it_gives_the_clean_result() {
+    // Lines of an odd length put every kind of character across the edges of the stretches that are read.
+    let clean = "é世🙂 \n".repeat(100_000) + "no newline";
+    let windows = clean.replace(" \n", " \r\n");
+    let cases = [
+        ("a.txt", clean.clone().into_bytes()),
+        ("a.md", format!("\u{feff}{windows}").into_bytes()),
+        ("no extension", "é世🙂 \r\n".bytes().chain(clean.bytes().skip(11)).collect()),
+        ("utf16.txt", utf16(&windows)),
+        ("a.TXT.GZ", gzip(&clean)),
+        ("a.zst", zstd(&windows.replacen("\r\n", "\n", 5))),
+    ];
+    for (name, contents) in cases {
+        assert!(documents(name, contents).unwrap() == as_bytes(&[&clean]), "{name}");
+    }
+    let blank_lines = "a".to_owned() + &"\r\n".repeat(100_000);
+    assert!(documents("a.txt", &blank_lines).unwrap() == as_bytes(&[&blank_lines.replace('\r', "")]));
+}
+
+#[test]
+fn rows_in_any_format_give_the_same_documents() {
+    let [first, rest] = ["{\"id\": 1, \"text\": \"caf\\u00e9\\r\\n\"}\n", "{\"text\": \"\"}\n{\"text\": \"世界\"}"];
+    let rows: &[&[_]] = &[&[Some("café\r\n"), Some("")], &[Some("世界")]];
+    let cases = [
+        ("a.jsonl", [first, rest].concat().into_bytes()),
+        ("a.JSON", format!("\u{feff}{first}\n \t\n\u{feff}{rest}\n\n").replace('\n', "\r\n").into_bytes()),
+        ("a.ndjson", utf16(&[first, rest].concat())),
+        ("a.jsonl.gz", [gzip(first), gzip(rest)].concat()),
+        ("a.json.zst", [zstd(first), zstd(rest)].concat()),
+        ("snappy.parquet", parquet("text", rows, Compression::SNAPPY)),
+        ("zstd.parquet", parquet("text", rows, Compression::ZSTD(Default::default()))),
+    ];
+    for (name, contents) in cases {
+        assert_eq!(documents(name, contents).unwrap(), as_bytes(&["café\r\n", "", "世界"]), "{name}");
+    }
+}
+
+#[test]
+fn bad_input_is_refused_with_its_file_and_line() {
+    let good = "{\"text\": \"a\"}\n\n";
+    let cut_short = |bytes: Vec<u8>| bytes[..bytes.len() - 5].to_vec();
+    let table = |column, rows| parquet(column, &[&[Some("a")], rows], Compression::UNCOMPRESSED);
+    let cases: [(&str, Vec<u8>, &[&str]); 12] = [
+        ("a.jsonl", format!("{good}{{\"text\": \"b").into(), &["line 3", "not a JSON object"]),
+        ("a.jsonl", format!("{good}{{\"Body\": \"b\"}}").into(), &["line 3", "--field", "[\"Body\"]"]),
+        ("a.jsonl", format!("{good}{{\"text\": null}}").into(), &["line 3", "is null"]),
+        ("a.json", "[\n  {\"text\": \"a\"}\n]".into(), &["line 1", "one whole object on each line"]),
+        ("a.jsonl", format!("{{\"a\": {}", "[".repeat(100_000)).into(), &["line 1", "recursion limit"]),
+        ("a.txt", ["ok\n".repeat(50_000).as_bytes(), b"caf\xe9\n"].concat(), &["line 50001", "0xe9", "UTF-8"]),
+        ("a.txt", b"a\0b\0".into(), &["line 1", "0x00"]),
+        ("a.jsonl.gz", cut_short(gzip(good)), &["truncated"]),
+        ("a.jsonl.zst", cut_short(zstd(good)), &["truncated"]),
+        ("a.parquet", cut_short(table("text", &[Some("b")])), &["the file is whole"]),
+        ("a.parquet", table("text", &[Some("b"), None]), &["row 3", "is null"]),
+        ("a.parquet", table("body", &[Some("b")]), &["--field", "[\"body\"]"]),
+    ];
+    for (name, contents, words) in cases {
+        assert_refused(documents(name, contents), &[words, &[name]].concat());
+    }
+}
+
+#[test]
+fn a_damaged_parquet_file_never_panics() {
+    let whole = parquet("text", &[&[Some("first"), Some("second"), Some("first")]], Compression::SNAPPY);
+    let scratch = Scratch::new();
+    let path = scratch.path("a.parquet");
+    let mut refusals = 0;
+    for (at, flip) in (0..whole.len()).flat_map(|at| [0x01, 0x02, 0x10, 0xff].map(|flip| (at, flip))) {
+        let mut bytes = whole.clone();
+        bytes[at] ^= flip;
+        scratch.write("a.parquet", bytes);
+        refusals +=
+            usize::from(super::input::read(&path, "text", &mut |_| Ok(())).is_err_and(|error| error.is_refusal()));
+    }
+    assert!(refusals > whole.len());
+}
+
+/// Prepares a text of many pieces, as a file and as a row, and compares it with the text encoded at once.
+fn assert_cutting_is_exact(scratch: &Scratch, spec: &TokenizerSpec) {
+    let text = varied_text(1 << 20);
+    let tokenizer = Tokenizer::load(spec, &Special::Default, &Special::Default).unwrap();
+    let [bos, eos] = tokenizer.document_marks().unwrap();
+    let whole: Vec<i64> = bos.into_iter().chain(tokenizer.encode(&text).unwrap()).chain(eos).map(i64::from).collect();
+    scratch.write("long/a.txt", &text);
+    scratch.write("long/b.jsonl", serde_json::json!({ "text": text }).to_string());
+    assert!(prepared(&scratch.preparing("long", spec)).unwrap() == [whole.clone(), whole], "{spec}");
+}
+
+#[test]
+fn a_long_document_has_the_ids_of_the_whole() {
+    let scratch = Scratch::new();
+    assert_cutting_is_exact(&scratch, &gpt2_like(&scratch));
+    assert_cutting_is_exact(&scratch, &TokenizerSpec::Path(scratch.write("llama.json", llama_like().to_string())));
+}
+
+#[test]
+#[ignore = "needs the network"]
+fn a_long_document_has_the_ids_of_the_whole_with_gpt2_from_the_network() {
+    assert_cutting_is_exact(&Scratch::new(), &TokenizerSpec::Hub("openai-community/gpt2".into()));
+}
+
+#[test]
+fn only_bytes_take_an_endless_word() {
+    let scratch = Scratch::new();
+    scratch.write("a.txt", "a".repeat(17 << 20));
+    assert_refused(prepared(&scratch.preparing("a.txt", &gpt2_like(&scratch))), &["a.txt, line 1", "16 MiB"]);
+    assert_eq!(crate::testing::prepare(&scratch.preparing("a.txt", &Bytes)).unwrap().tokens, (17 << 20) + 1);
+}

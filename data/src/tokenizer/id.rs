@@ -1,0 +1,65 @@
+//! What `PREFIX.json` and checkpoints know a tokenizer by.
+
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::Xxh3;
+
+use super::pretrained::Pretrained;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct TokenizerId {
+    /// As the user named it; for messages only.
+    pub(super) name: String,
+    pub(super) hash: String,
+    pub(super) vocab_size: usize,
+    pub(super) bos: Option<Mark>,
+    pub(super) eos: Option<Mark>,
+}
+
+/// A token that starts or ends each document.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Mark {
+    pub token: String,
+    pub id: u32,
+}
+
+impl TokenizerId {
+    /// Whether both give the same ids for a document.
+    pub fn same_as(&self, other: &Self) -> bool {
+        self.hash == other.hash && self.mark_ids() == other.mark_ids()
+    }
+
+    pub(super) fn mark_ids(&self) -> [Option<u32>; 2] {
+        [&self.bos, &self.eos].map(|mark| mark.as_ref().map(|mark| mark.id))
+    }
+}
+
+impl std::fmt::Display for TokenizerId {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { name, hash, vocab_size, bos, eos } = self;
+        write!(f, "the tokenizer {name} ({vocab_size} ids, hash {hash}, bos {}, eos {})", setting(bos), setting(eos))
+    }
+}
+
+/// A mark as `run.toml` spells it.
+pub(super) fn setting(mark: &Option<Mark>) -> String {
+    mark.as_ref().map_or("false".into(), |mark| format!("{:?}", mark.token))
+}
+
+/// Hashes what a tokenizer does rather than its files, which every library saves in its own way: the vocabulary, the
+/// merges, and the ids of a text that shows how it normalises and splits. Stored files rely on this staying as it is.
+pub(super) fn fingerprint(pretrained: &Pretrained) -> String {
+    const PROBE: &str = "The QUICK fox's  tale,\tand I'LL add 1234567 + 3.14!\n\n    if (x_1) {\r\n\
+                         Caf\u{e9} cafe\u{301} \u{fb01}n \u{41c}\u{438}\u{440} \u{4e16}\u{754c}\u{3002} \u{1f642} ";
+    let mut vocabulary: Vec<_> = pretrained.inner.get_vocab(true).into_iter().map(|(token, id)| (id, token)).collect();
+    vocabulary.sort_unstable();
+    let mut hasher = Xxh3::new();
+    for (id, token) in vocabulary {
+        hasher.update(&[&id.to_le_bytes(), token.as_bytes(), b"\xff"].concat());
+    }
+    for merge in &pretrained.merges {
+        hasher.update(&[merge.as_bytes(), b"\xff"].concat());
+    }
+    // A tokenizer with no token for the unknown cannot encode every script.
+    pretrained.encode(PROBE).unwrap_or_default().iter().for_each(|id| hasher.update(&id.to_le_bytes()));
+    format!("{:016x}", hasher.digest())
+}

@@ -1,0 +1,162 @@
+//! Hugging Face tokenizers: finding their files, and reading their start and end tokens.
+
+use std::path::{Path, PathBuf};
+
+use serde_json::{Value, json};
+
+use super::END_OF_TEXT;
+use crate::error::refused;
+use crate::{Error, Result, TokenizerSpec, files, hub, text};
+
+const TOKENIZER: &str = "tokenizer.json";
+const VOCAB: &str = "vocab.json";
+const MERGES: &str = "merges.txt";
+/// The files that name special tokens; the first to name one counts.
+const SETTINGS: [&str; 2] = ["tokenizer_config.json", "special_tokens_map.json"];
+/// End-of-text tokens, for a tokenizer whose settings name none.
+const USUAL_ENDS: [&str; 5] = [END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]"];
+const MAX_FILE_BYTES: u64 = 1 << 28;
+
+/// Finds a file of the tokenizer by name.
+type Find<'a> = &'a dyn Fn(&str) -> Result<Option<PathBuf>>;
+
+pub(super) struct Pretrained {
+    pub inner: tokenizers::Tokenizer,
+    /// Each as its two halves with a space between.
+    pub merges: Vec<String>,
+    pub files: Vec<(&'static str, Vec<u8>)>,
+    settings: Vec<Value>,
+}
+
+pub(super) fn is_in(folder: &Path) -> bool {
+    folder.join(TOKENIZER).is_file() || (folder.join(VOCAB).is_file() && folder.join(MERGES).is_file())
+}
+
+impl Pretrained {
+    /// `None` for bytes.
+    pub fn load(spec: &TokenizerSpec) -> Result<Option<Self>> {
+        let within = |folder: &Path, name: &str| Ok(Some(folder.join(name)).filter(|path| path.is_file()));
+        let nowhere: Find = &|_| Ok(None);
+        Ok(Some(match spec {
+            TokenizerSpec::Bytes => return Ok(None),
+            TokenizerSpec::Hub(id) => Self::from_files(spec, &|name| hub::download(id, name))?,
+            TokenizerSpec::Path(path) if path.is_dir() => Self::from_files(spec, &|name| within(path, name))?,
+            TokenizerSpec::Path(path) if path.ends_with(TOKENIZER) => {
+                Self::new(spec, read_json(path)?, &|name| within(files::folder_of(path), name))?
+            }
+            TokenizerSpec::Path(path) => Self::new(spec, read_json(path)?, nowhere)?,
+            TokenizerSpec::VocabAndMerges { vocab, merges } => {
+                Self::new(spec, byte_level_bpe(vocab, merges)?, nowhere)?
+            }
+        }))
+    }
+
+    fn from_files(spec: &TokenizerSpec, find: Find) -> Result<Self> {
+        if let Some(path) = find(TOKENIZER)? {
+            return Self::new(spec, read_json(&path)?, find);
+        }
+        let (Some(vocab), Some(merges)) = (find(VOCAB)?, find(MERGES)?) else {
+            return Err(refused!(
+                "{spec} has neither {TOKENIZER} nor {VOCAB} with {MERGES}; transformers' save_pretrained writes them"
+            ));
+        };
+        Self::new(spec, byte_level_bpe(&vocab, &merges)?, find)
+    }
+
+    fn new(spec: &TokenizerSpec, mut definition: Value, find: Find) -> Result<Self> {
+        let mut files = vec![(TOKENIZER, definition.to_string().into_bytes())];
+        let mut settings = Vec::new();
+        for name in SETTINGS {
+            if let Some(json) = find(name)?.map(|path| read_json(&path)).transpose()? {
+                files.push((name, format!("{json:#}").into_bytes()));
+                settings.push(json);
+            }
+        }
+        // Documents are encoded whole, and always alike.
+        for setting in ["/truncation", "/padding", "/model/dropout"] {
+            definition.pointer_mut(setting).map(Value::take);
+        }
+        let inner = tokenizers::Tokenizer::from_bytes(definition.to_string());
+        let inner = inner.map_err(|cause| refused!("{spec} is no valid tokenizer: {cause}; give a {TOKENIZER}"))?;
+        let merges = definition["model"]["merges"].as_array().into_iter().flatten().map(|merge| match merge {
+            Value::Array(halves) => halves.iter().filter_map(Value::as_str).collect::<Vec<_>>().join(" "),
+            whole => whole.as_str().unwrap_or_default().into(),
+        });
+        let loaded = Self { inner, merges: merges.collect(), files, settings };
+        match loaded.vocab_size() {
+            1..=0x7fff_ffff => Ok(loaded),
+            size => Err(refused!("{spec} has a vocabulary of {size}; use one of 1 to {} ids", i32::MAX)),
+        }
+    }
+
+    /// One more than the largest id: some vocabularies have gaps.
+    pub fn vocab_size(&self) -> usize {
+        self.inner.get_vocab(true).into_values().max().map_or(0, |id| id as usize + 1)
+    }
+
+    pub fn encode(&self, text: &str) -> tokenizers::Result<Vec<u32>> {
+        Ok(self.inner.encode_fast(text, false)?.get_ids().to_vec())
+    }
+
+    /// The token that it puts before a text when it encodes, if any.
+    pub fn bos(&self) -> Option<String> {
+        match self.settings.iter().find_map(|settings| settings["add_bos_token"].as_bool()) {
+            Some(false) => None,
+            Some(true) => self.named("bos_token").or_else(|| self.added_first()),
+            None => self.added_first(),
+        }
+    }
+
+    pub fn eos(&self) -> Option<String> {
+        let usual = || USUAL_ENDS.into_iter().find(|token| self.inner.token_to_id(token).is_some()).map(Into::into);
+        self.named("eos_token").or_else(usual)
+    }
+
+    /// The token that the post-processor puts before a text of one token.
+    fn added_first(&self) -> Option<String> {
+        let text = tokenizers::Encoding::from_tokens(vec![tokenizers::Token::new(0, String::new(), (0, 0))], 0);
+        let marked = self.inner.post_process(text, None, true).ok()?;
+        let is_added = *marked.get_special_tokens_mask().first()? == 1;
+        self.inner.id_to_token(*marked.get_ids().first()?).filter(|_| is_added)
+    }
+
+    fn named(&self, key: &str) -> Option<String> {
+        let name = self.settings.iter().find_map(|json| json[key].as_str().or(json[key]["content"].as_str()));
+        name.map(Into::into)
+    }
+}
+
+/// The `tokenizer.json` that GPT-2's two files stand for.
+fn byte_level_bpe(vocab: &Path, merges: &Path) -> Result<Value> {
+    let (vocab, merges) = (read_json(vocab)?, read_text(merges)?);
+    let merges: Vec<&str> = merges.lines().filter(|line| !line.is_empty() && !line.starts_with("#version")).collect();
+    let end = vocab.get(END_OF_TEXT).map(|id| {
+        json!({"id": id, "content": END_OF_TEXT, "special": true,
+               "single_word": false, "lstrip": false, "rstrip": false, "normalized": false})
+    });
+    let byte_level = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false});
+    Ok(json!({
+        "version": "1.0",
+        "added_tokens": end.as_slice(),
+        "pre_tokenizer": byte_level,
+        "decoder": byte_level,
+        "model": {"type": "BPE", "vocab": vocab, "merges": merges},
+    }))
+}
+
+fn read_json(path: &Path) -> Result<Value> {
+    serde_json::from_str(&read_text(path)?)
+        .map_err(|cause| refused!("{} is not valid JSON: {cause}; copy or save the tokenizer again", path.display()))
+}
+
+fn read_text(path: &Path) -> Result<String> {
+    let bytes = text::read_start(path, MAX_FILE_BYTES).map_err(|cause| Error::reading(path, cause))?;
+    if bytes.len() as u64 == MAX_FILE_BYTES {
+        return Err(refused!(
+            "{} has {} MiB or more, so it is no tokenizer; check the path",
+            path.display(),
+            MAX_FILE_BYTES >> 20
+        ));
+    }
+    String::from_utf8(bytes).map_err(|_| refused!("{} is not text; give a {TOKENIZER}, or its folder", path.display()))
+}

@@ -1,0 +1,123 @@
+use serde_json::json;
+
+use super::*;
+use crate::Data;
+use crate::testing::{Scratch, assert_refused, gpt2_like, llama_like, prepared};
+
+/// The ids of the document "ab ab".
+fn ids(scratch: &Scratch, spec: &TokenizerSpec, [bos, eos]: [Option<&str>; 2]) -> Result<Vec<i64>> {
+    scratch.write("a.txt", "ab ab");
+    let mut options = scratch.preparing("a.txt", spec);
+    [options.bos, options.eos] = [bos, eos].map(|token| token.map(Special::from).unwrap_or_default());
+    Ok(prepared(&options)?.concat())
+}
+
+fn identity(spec: &TokenizerSpec) -> TokenizerId {
+    Tokenizer::load(spec, &Special::Default, &Special::Default).unwrap().id
+}
+
+#[test]
+fn documents_get_the_tokenizers_own_marks_or_the_users() {
+    let scratch = Scratch::new();
+    let (gpt2, llama) =
+        (gpt2_like(&scratch), TokenizerSpec::Path(scratch.write("llama.json", llama_like().to_string())));
+    let cases: [(&TokenizerSpec, _, &[i64]); 7] = [
+        (&gpt2, [None, None], &[6, 7, 0]),
+        (&gpt2, [Some("<|endoftext|>"), Some("false")], &[0, 6, 7]),
+        (&llama, [None, None], &[1, 11, 11, 2]),
+        (&llama, [Some("false"), Some("<s>")], &[11, 11, 1]),
+        (&TokenizerSpec::Bytes, [None, None], &[97, 98, 32, 97, 98, 256]),
+        (&TokenizerSpec::Bytes, [Some("<|endoftext|>"), Some("\n")], &[256, 97, 98, 32, 97, 98, 10]),
+        (&TokenizerSpec::Path(scratch.path("gpt2")), [None, None], &[6, 7, 0]),
+    ];
+    for (spec, marks, expected) in cases {
+        assert_eq!(ids(&scratch, spec, marks).unwrap(), expected, "{spec} {marks:?}");
+    }
+    assert_refused(ids(&scratch, &llama, [None, Some("<end>")]), &["--eos", "\"<end>\"", "no such token"]);
+}
+
+#[test]
+fn the_settings_beside_a_tokenizer_name_its_marks() {
+    let scratch = Scratch::new();
+    let file =
+        TokenizerSpec::Path(scratch.write("t/tokenizer.json", llama_like().to_string().replace("</s>", "<stop>")));
+    assert_refused(ids(&scratch, &file, [None, None]), &["no end-of-text token", "--eos"]);
+    scratch.write("t/special_tokens_map.json", json!({"eos_token": {"content": "<stop>"}}).to_string());
+    assert_eq!(ids(&scratch, &file, [None, None]).unwrap(), [1, 11, 11, 2]);
+    scratch.write("t/tokenizer_config.json", format!("\u{feff}{}", json!({"eos_token": ".", "add_bos_token": false})));
+    assert_eq!(ids(&scratch, &TokenizerSpec::Path(scratch.path("t")), [None, None]).unwrap(), [11, 11, 6]);
+}
+
+#[test]
+fn truncation_padding_and_dropout_are_ignored() {
+    let scratch = Scratch::new();
+    let mut json = llama_like();
+    json["truncation"] = json!({"direction": "Right", "max_length": 1, "strategy": "LongestFirst", "stride": 0});
+    json["padding"] = json!({"strategy": {"Fixed": 9}, "direction": "Left", "pad_to_multiple_of": null,
+                             "pad_id": 0, "pad_type_id": 0, "pad_token": "<unk>"});
+    json["model"]["dropout"] = json!(1.0);
+    let spec = TokenizerSpec::Path(scratch.write("t.json", json.to_string()));
+    assert_eq!(ids(&scratch, &spec, [None, None]).unwrap(), [1, 11, 11, 2]);
+}
+
+#[test]
+fn the_identity_follows_what_a_tokenizer_does() {
+    let scratch = Scratch::new();
+    let of = |json: String| identity(&TokenizerSpec::Path(scratch.write("t.json", json)));
+    let original = of(llama_like().to_string());
+    assert_eq!(original.hash, "0", "stored files hold this");
+    assert!(original.same_as(&of(format!("{:#}", llama_like()))));
+    let changes: [fn(&mut serde_json::Value); 3] = [
+        |json| json["normalizer"] = json!(null),
+        |json| json["model"]["merges"].as_array_mut().unwrap().swap(1, 2),
+        |json| json["model"]["vocab"]["z"] = json!(17),
+    ];
+    for change in changes {
+        let mut json = llama_like();
+        change(&mut json);
+        assert!(!original.same_as(&of(json.to_string())), "{json}");
+    }
+}
+
+#[test]
+fn a_saved_tokenizer_is_the_same_one() {
+    let scratch = Scratch::new();
+    gpt2_like(&scratch);
+    scratch.write("gpt2/tokenizer_config.json", json!({"eos_token": "."}).to_string());
+    let options = DataOptions { model_folder: Some(scratch.path("gpt2")), ..scratch.options("mock", 4, 1) };
+    Data::open(&options).unwrap().save_tokenizer(&scratch.path("")).unwrap();
+    assert!(
+        identity(&TokenizerSpec::Path(scratch.path(""))).same_as(&identity(&TokenizerSpec::Path(scratch.path("gpt2"))))
+    );
+}
+
+#[test]
+fn what_is_no_tokenizer_is_refused() {
+    let scratch = Scratch::new();
+    scratch.write("folder/config.json", "{}");
+    scratch.write("cut.json", &llama_like().to_string()[..50]);
+    scratch.write("tokenizer.model", b"\n\x0e\xff");
+    let cases = [
+        ("folder", "has neither"),
+        ("folder/config.json", "no valid tokenizer"),
+        ("cut.json", "not valid JSON"),
+        ("tokenizer.model", "not text"),
+        ("folder/missing.json", "cannot read"),
+    ];
+    for (name, message) in cases {
+        assert_refused(
+            ids(&scratch, &TokenizerSpec::new(name, &scratch.path("")), [None, None]),
+            &["--tokenizer", name, message],
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs the network"]
+fn gpt2_from_the_network_is_its_vocab_and_merges() {
+    let (scratch, id) = (Scratch::new(), "openai-community/gpt2");
+    let spec = TokenizerSpec::new(id, &scratch.path(""));
+    assert_eq!(ids(&scratch, &spec, [None, None]).unwrap(), [397, 450, 50_256]);
+    let [vocab, merges] = ["vocab.json", "merges.txt"].map(|name| crate::hub::download(id, name).unwrap().unwrap());
+    assert!(identity(&spec).same_as(&identity(&TokenizerSpec::VocabAndMerges { vocab, merges })));
+}
