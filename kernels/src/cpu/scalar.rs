@@ -1,0 +1,55 @@
+//! Functions of one f32 with no branch or call, so that loops over them become vector code. All pass NaN on.
+
+/// 2⁻⁶⁰. Smaller factors count as zero, so that products do not become subnormal, which is slow on many CPUs.
+pub(crate) const NEGLIGIBLE: f32 = 1.0 / (1u64 << 60) as f32;
+
+/// `x`, or zero if its magnitude is below `least`.
+#[inline(always)]
+pub(crate) fn flush(x: f32, least: f32) -> f32 {
+    if x.abs() < least { 0.0 } else { x }
+}
+
+/// `eˣ` for x ≤ 0, or zero where that is [`NEGLIGIBLE`].
+#[inline(always)]
+pub(crate) fn exp(x: f32) -> f32 {
+    /// Adding this rounds to an integer, and leaves it in the lowest bits with an exponent's bias.
+    const ROUNDER: f32 = (3 << 22) as f32 + 127.0;
+    /// ln 2 in two parts, the first so short that its multiples are exact.
+    const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
+
+    let x = if x < -64.0 { -64.0 } else { x };
+    let rounded = x * std::f32::consts::LOG2_E + ROUNDER;
+    let twos = rounded - ROUNDER;
+    let rest = x - twos * LN_2[0] - twos * LN_2[1];
+    let series = polynomial(rest, [1.0, 1.0, 1.0 / 2.0, 1.0 / 6.0, 1.0 / 24.0, 1.0 / 120.0, 1.0 / 720.0, 1.0 / 5040.0]);
+    flush(series * f32::from_bits(rounded.to_bits() << 23), NEGLIGIBLE)
+}
+
+#[inline(always)]
+pub(crate) fn sigmoid(x: f32) -> f32 {
+    let small = exp(-x.abs());
+    (if x < 0.0 { small } else { 1.0 }) / (1.0 + small)
+}
+
+/// The derivative of [`sigmoid`].
+#[inline(always)]
+pub(crate) fn sigmoid_slope(x: f32) -> f32 {
+    let small = exp(-x.abs());
+    small / ((1.0 + small) * (1.0 + small))
+}
+
+/// `ln(1 + eˣ)`.
+#[inline(always)]
+pub(crate) fn softplus(x: f32) -> f32 {
+    // ln(1 + y) = 2 artanh(y / (2 + y)), whose argument is at most a third.
+    let small = exp(-x.abs());
+    let ratio = small / (2.0 + small);
+    let series = polynomial(ratio * ratio, [1.0, 1.0 / 3.0, 1.0 / 5.0, 1.0 / 7.0, 1.0 / 9.0, 1.0 / 11.0, 1.0 / 13.0]);
+    (if x < 0.0 { 0.0 } else { x }) + 2.0 * ratio * series
+}
+
+/// The coefficients start with the constant.
+#[inline(always)]
+fn polynomial<const N: usize>(x: f32, coefficients: [f32; N]) -> f32 {
+    coefficients[..N - 1].iter().rfold(coefficients[N - 1], |sum, coefficient| sum * x + coefficient)
+}

@@ -1,0 +1,52 @@
+use rayon::prelude::*;
+
+use super::{Coefficients, Moments};
+use crate::cpu::scalar::flush;
+use crate::cpu::{TASK_LEN, edit, read, vectorised};
+use crate::{Result, Tensor, ops};
+
+pub(super) fn update(
+    coefficients: &Coefficients,
+    grad: &Tensor,
+    norm_squared: &Tensor,
+    state: &Moments,
+    weights: Option<&Tensor>,
+) -> Result<()> {
+    let norm = read(norm_squared)?.values()[0].sqrt();
+    if !norm.is_finite() {
+        return Ok(());
+    }
+    let (len, scale) = (grad.len(), (coefficients.clip / (norm + 1e-6)).min(1.0));
+    let grad = read(grad)?;
+    edit([state.master, state.first, state.second], |state| {
+        let [master, first, second] = state.map(|values| values.into_values().par_chunks_mut(TASK_LEN));
+        (grad.values().par_chunks(TASK_LEN), master, first, second).into_par_iter().for_each(
+            |(grad, master, first, second)| {
+                vectorised(
+                    #[inline(always)]
+                    || step(coefficients, scale, grad, master, first, second),
+                );
+            },
+        );
+    })?;
+    weights.map_or(Ok(()), |weights| ops::copy(&state.master.reshape(1, len)?, &weights.reshape(1, len)?))
+}
+
+#[inline(always)]
+fn step(
+    coefficients: &Coefficients,
+    scale: f32,
+    grad: &[f32],
+    master: &mut [f32],
+    first: &mut [f32],
+    second: &mut [f32],
+) {
+    let Coefficients { rates, keep, step_size, second_scale, eps, .. } = *coefficients;
+    for (((grad, master), first), second) in grad.iter().zip(master).zip(first).zip(second) {
+        let grad = grad * scale;
+        // The moments of an unused weight would otherwise end up subnormal, and slow every later step.
+        *first = flush(*first + rates[0] * (grad - *first), f32::MIN_POSITIVE);
+        *second = flush(*second + rates[1] * (grad * grad - *second), f32::MIN_POSITIVE);
+        *master = keep * *master - step_size * *first / (second.sqrt() * second_scale + eps);
+    }
+}

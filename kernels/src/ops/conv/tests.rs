@@ -1,0 +1,62 @@
+use super::CausalConv;
+use crate::Result;
+use crate::ops::Sequences;
+use crate::testing::{Heads, Trial, grid, on_every_device, positions, silu, slope};
+
+struct Case {
+    width: Option<usize>,
+    channels: usize,
+    length: usize,
+    documents: &'static [usize],
+}
+
+const PACKED: Case = Case { width: Some(4), channels: 40, length: 128, documents: &[37, 51, 40, 1, 2, 64, 61] };
+
+const CASES: [(&str, Case); 11] = [
+    ("packed documents", PACKED),
+    ("no weight", Case { width: None, ..PACKED }),
+    ("width 1", Case { width: Some(1), ..PACKED }),
+    ("width 2", Case { width: Some(2), ..PACKED }),
+    ("width 5", Case { width: Some(5), ..PACKED }),
+    ("width 16", Case { width: Some(16), ..PACKED }),
+    ("one token", Case { length: 1, documents: &[1], ..PACKED }),
+    ("sequences shorter than the filter", Case { length: 3, documents: &[3, 3, 1, 2, 3], ..PACKED }),
+    ("sequences of an odd length", Case { length: 67, documents: &[67; 3], ..PACKED }),
+    ("wide rows", Case { channels: 8200, length: 19, documents: &[7, 12], ..PACKED }),
+    ("many rows", Case { length: 5003, documents: &[5003, 4000, 1003], ..PACKED }),
+];
+
+on_every_device!(CASES, matches_twin);
+
+fn matches_twin(t: &mut Trial, case: &Case) -> Result<()> {
+    let positions = positions(case.documents);
+    let (tokens, channels, width) = (positions.len(), case.channels, case.width.unwrap_or(1));
+    let (heads, taps) = (Heads::padded(1, channels), Heads::exact(width));
+    let (x, dy) = (t.input(tokens, heads, -2.0..2.0)?, t.input(tokens, heads, -1.0..1.0)?);
+    let weight = t.parameter(heads.stored(), taps, if case.width.is_some() { -1.0..1.0 } else { 1.0..1.0 })?;
+    let dweight = t.parameter(heads.stored(), taps, -1.0..1.0)?;
+
+    let zeros = grid(tokens, channels, |_, _| 0.0);
+    let (mut want_y, mut want_dx, mut want_dweight) = (zeros.clone(), zeros, grid(heads.stored(), width, |_, _| 0.0));
+    for (i, &position) in positions.iter().enumerate() {
+        let reads = (0..width.min(position as usize + 1)).map(|lag| (i - lag, width - 1 - lag));
+        for c in 0..channels {
+            let sum = reads.clone().map(|(source, tap)| weight[c][tap] * x[source][c]).sum();
+            want_y[i][c] = silu(sum);
+            let dsum = dy[i][c] * slope(silu, sum);
+            for (source, tap) in reads.clone() {
+                want_dx[source][c] += dsum * weight[c][tap];
+                want_dweight[c][tap] += dsum * x[source][c];
+            }
+        }
+    }
+
+    let sequences = Sequences::new(&t.device, case.length, &positions)?;
+    let op = CausalConv { weight: case.width.map(|_| &weight.tensor), sequences: &sequences };
+    t.poison_results(t.dtype, tokens, heads)?;
+    t.check("y", &op.forward(&x.tensor)?, heads, &want_y)?;
+    let [dx] = t.outputs(tokens, [heads])?;
+    op.backward(&x.tensor, &dy.tensor, &dx, case.width.map(|_| &dweight.tensor))?;
+    t.check("dx", &dx, heads, &want_dx)?;
+    case.width.map_or(Ok(()), |_| t.check_added("dweight", &dweight, &want_dweight))
+}

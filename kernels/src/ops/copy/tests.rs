@@ -1,0 +1,50 @@
+use super::{add, add_bias, copy};
+use crate::testing::{Data, Tolerance, Trial, grid, on_every_device, round};
+use crate::{DType, Result};
+
+/// The shape, and how far the source and the target are off alignment.
+type Case = ([usize; 2], [usize; 2]);
+
+const CASES: [(&str, Case); 9] = [
+    ("one element", ([1, 1], [0, 0])),
+    ("one column", ([37, 1], [0, 0])),
+    ("whole vectors", ([37, 48], [0, 0])),
+    ("an odd width", ([37, 131], [0, 0])),
+    ("an unaligned source", ([5, 48], [3, 0])),
+    ("an unaligned target", ([5, 48], [0, 1])),
+    ("one long, odd row", ([1, 300_007], [0, 0])),
+    ("one long, unaligned row", ([1, 100_000], [1, 2])),
+    ("many rows", ([9001, 32], [0, 0])),
+];
+
+on_every_device!(CASES, matches_twin);
+
+fn matches_twin(t: &mut Trial, &(shape, [source_skew, target_skew]): &Case) -> Result<()> {
+    let mut dtypes = vec![DType::F32, t.dtype];
+    dtypes.dedup();
+    for &to in &dtypes {
+        for &from in &dtypes {
+            let source = t.skewed(from, shape, source_skew, t.views)?;
+            let target = t.skewed(to, shape, target_skew, t.views)?;
+            add(&source.tensor, &target.tensor)?;
+            check(t, &format!("{to:?} += {from:?}"), &target, |i, c| target[i][c] + source[i][c])?;
+            copy(&source.tensor, &target.tensor)?;
+            check(t, &format!("{to:?} = {from:?}"), &target, |i, c| source[i][c])?;
+        }
+        let bias = t.skewed(DType::F32, [1, shape[1]], source_skew, false)?;
+        let target = t.skewed(to, shape, target_skew, t.views)?;
+        add_bias(&bias.tensor, &target.tensor)?;
+        check(t, &format!("{to:?} += bias"), &target, |i, c| target[i][c] + bias[0][c])?;
+    }
+
+    let (both, cols) = (t.skewed(t.dtype, [shape[0], 2 * shape[1]], source_skew, t.views)?, shape[1]);
+    add(&both.tensor.columns(0..cols)?, &both.tensor.columns(cols..2 * cols)?)?;
+    check(t, "within a buffer", &both, |i, c| both[i][c] + if c < cols { 0.0 } else { both[i][c - cols] })
+}
+
+/// One sum and one rounding leave no room for error.
+fn check(t: &mut Trial, name: &str, target: &Data, want: impl Fn(usize, usize) -> f64) -> Result<()> {
+    let Data { tensor, heads, .. } = target;
+    let want = grid(tensor.height(), tensor.width(), |i, c| round(tensor.dtype(), want(i, c)));
+    t.check_within(Tolerance::relative(0.0), name, tensor, *heads, &want)
+}

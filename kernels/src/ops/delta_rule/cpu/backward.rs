@@ -1,0 +1,123 @@
+//! The backward of one chunk, in the notation of its forward.
+
+use super::Tile;
+use super::chunk::{CHUNK, Chunk, Solution, fade};
+use crate::cpu::{Lanes, Update, dot, lanes};
+
+/// The gradients of a chunk's inputs, with dg for each key channel.
+pub(super) struct ChunkGrads {
+    pub dq: Tile,
+    pub dk: Tile,
+    pub dv: Tile,
+    pub dg: Tile,
+    pub dbeta: [f32; CHUNK],
+}
+
+/// The gradients of the normalised q and k by their roles, without each token's read of its own write.
+struct Roles {
+    /// q reads earlier tokens.
+    q_reads: Tile,
+    /// k reads earlier tokens, with the sign reversed.
+    k_erases: Tile,
+    /// k is read by later tokens of the chunk.
+    k_is_read: Tile,
+    /// k is read through S⁺.
+    k_is_kept: Tile,
+}
+
+impl Chunk {
+    /// Also turns `dstate` from the gradient of S⁺ into that of S.
+    #[inline(always)]
+    pub fn backward(&self, state: &Tile, solution: &Solution, d_o: &Tile, dstate: &mut Tile) -> ChunkGrads {
+        let (q, k) = (&self.q.rows, &self.k.rows);
+        let (dv, dbeta) = self.solve_backward(solution, d_o, dstate);
+        let dp = Tile::product(d_o.plain(), solution.u.transposed());
+        let minus_dn = Tile::product(dv.plain(), solution.u.transposed());
+        let mut roles = Roles {
+            q_reads: Tile::product(d_o.plain(), state.transposed()).times(&self.from_start),
+            k_erases: Tile::product(dv.plain(), state.transposed()).times(&self.from_start),
+            k_is_read: Tile::zeros(CHUNK, self.whole_decay().len()),
+            k_is_kept: Tile::product(solution.u.plain(), dstate.transposed()).times(&self.to_end),
+        };
+        self.pairs_backward(&dp, &minus_dn, &mut roles);
+        let dg = self.decay_backward(&roles, state, dstate);
+
+        dstate.scale_rows(self.whole_decay());
+        dstate.update(Update::Add, q.times(&self.from_start).transposed(), d_o.plain());
+        dstate.update(Update::Subtract, k.times(&self.from_start).transposed(), dv.plain());
+
+        let Roles { q_reads: mut dq, k_is_read: mut dk, k_erases, k_is_kept } = roles;
+        for i in 0..CHUNK {
+            let own = dp.scalars(i)[i];
+            for c in 0..k.vectors() {
+                dq[i][c] += k[i][c] * own;
+                dk[i][c] += q[i][c] * own + k_is_kept[i][c] - k_erases[i][c];
+            }
+        }
+        ChunkGrads { dq: self.q.backward(dq), dk: self.k.backward(dk), dv, dg, dbeta }
+    }
+
+    /// dV and dβ, from `dU = Pᵀ dO + (K∘Λ) dS⁺ − Nᵀ dV` and `dV = diag(β) dU`.
+    #[inline(always)]
+    fn solve_backward(&self, solution: &Solution, d_o: &Tile, dstate: &Tile) -> (Tile, [f32; CHUNK]) {
+        let mut dv = Tile::product(self.k.rows.times(&self.to_end).plain(), dstate.plain());
+        dv.update(Update::Add, solution.p.transposed(), d_o.plain());
+        let mut dbeta = [0.0; CHUNK];
+        for j in (0..CHUNK).rev() {
+            let mut along_z = Lanes::ZERO;
+            for c in 0..dv.vectors() {
+                let mut du = dv[j][c];
+                for i in j + 1..CHUNK {
+                    du -= dv[i][c] * solution.n.scalars(i)[j];
+                }
+                along_z += du * solution.z[j][c];
+                dv[j][c] = du * self.beta[j];
+            }
+            dbeta[j] = along_z.sum();
+        }
+        (dv, dbeta)
+    }
+
+    /// Adds what passes through P and N below their diagonals.
+    #[inline(always)]
+    fn pairs_backward(&self, dp: &Tile, minus_dn: &Tile, roles: &mut Roles) {
+        let (q, k) = (&self.q.rows, &self.k.rows);
+        for c in 0..k.vectors() {
+            for j in 0..CHUNK {
+                let (mut decay, mut is_read) = (Lanes::ONE, Lanes::ZERO);
+                for i in j + 1..CHUNK {
+                    decay = fade(decay, self.decay[i][c]);
+                    let (by_q, by_k) = (decay * dp.scalars(i)[j], decay * minus_dn.scalars(i)[j]);
+                    roles.q_reads[i][c] += k[j][c] * by_q;
+                    roles.k_erases[i][c] += k[j][c] * by_k;
+                    is_read += q[i][c] * by_q - k[i][c] * by_k;
+                }
+                roles.k_is_read[j][c] = is_read;
+            }
+        }
+    }
+
+    /// A token's dg sums every read, at or after it, of a write before it.
+    #[inline(always)]
+    fn decay_backward(&self, roles: &Roles, state: &Tile, dstate: &Tile) -> Tile {
+        let (q, k) = (&self.q.rows, &self.k.rows);
+        let mut through_chunk = self.whole_decay().to_vec();
+        for (channel, through) in through_chunk.iter_mut().enumerate() {
+            *through *= dot(&state[channel], &dstate[channel]);
+        }
+        let mut dg = Tile::zeros(CHUNK, through_chunk.len());
+        for (c, &through) in lanes(&through_chunk).iter().enumerate() {
+            let (mut read_in_chunk, mut read_later) = (Lanes::ZERO, through);
+            for i in (0..CHUNK).rev() {
+                read_in_chunk +=
+                    q[i][c] * roles.q_reads[i][c] - k[i][c] * (roles.k_erases[i][c] + roles.k_is_read[i][c]);
+                dg[i][c] = read_in_chunk;
+            }
+            for i in 0..CHUNK {
+                dg[i][c] += read_later;
+                read_later += k[i][c] * roles.k_is_kept[i][c];
+            }
+        }
+        dg
+    }
+}

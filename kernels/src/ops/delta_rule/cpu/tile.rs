@@ -1,0 +1,107 @@
+//! The small matrices of one chunk.
+
+use std::ops::{Index, IndexMut, Range};
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use gemm::Parallelism;
+
+use super::CHUNK;
+use crate::cpu::{Input, LANES, Lanes, Matrix, MatrixMut, Operand, Update, multiply};
+
+/// A dense matrix of padded rows. Indexing gives a row.
+#[derive(Clone)]
+pub(super) struct Tile {
+    values: Vec<Lanes>,
+    shape: [usize; 2],
+}
+
+impl Tile {
+    #[inline(always)]
+    pub fn zeros(rows: usize, cols: usize) -> Self {
+        Self { values: vec![Lanes::ZERO; rows * cols / LANES], shape: [rows, cols] }
+    }
+
+    /// One head's columns of some tokens, and rows of zeros to fill a chunk.
+    #[inline(always)]
+    pub fn gather(input: &Input, tokens: Range<usize>, head: usize, width: usize) -> Self {
+        let mut tile = Self::zeros(CHUNK, width);
+        for (i, token) in tokens.enumerate() {
+            tile[i].copy_from_slice(&input.lanes(token)[head * width / LANES..][..width / LANES]);
+        }
+        tile
+    }
+
+    pub fn product(a: Operand, b: Operand) -> Self {
+        let mut tile = Self::zeros(a.shape()[0], b.shape()[1]);
+        tile.update(Update::Set, a, b);
+        tile
+    }
+
+    pub fn update(&mut self, update: Update, a: Operand, b: Operand) {
+        let out = MatrixMut::new(cast_slice_mut(&mut self.values), self.shape, self.shape[1]);
+        multiply(out, update, a, b, Parallelism::None);
+    }
+
+    pub fn plain(&self) -> Operand<'_> {
+        self.matrix().operand(false)
+    }
+
+    pub fn transposed(&self) -> Operand<'_> {
+        self.matrix().operand(true)
+    }
+
+    /// The elementwise product.
+    #[inline(always)]
+    pub fn times(&self, other: &Self) -> Self {
+        let mut product = self.clone();
+        for (value, &factor) in product.values.iter_mut().zip(&other.values) {
+            *value *= factor;
+        }
+        product
+    }
+
+    /// Multiplies each row by its factor.
+    #[inline(always)]
+    pub fn scale_rows(&mut self, factors: &[f32]) {
+        for (i, &factor) in factors.iter().enumerate() {
+            self[i].iter_mut().for_each(|value| *value *= factor);
+        }
+    }
+
+    /// The [`Lanes`] in a row.
+    #[inline(always)]
+    pub fn vectors(&self) -> usize {
+        self.shape[1] / LANES
+    }
+
+    #[inline(always)]
+    pub fn scalars(&self, row: usize) -> &[f32] {
+        cast_slice(&self[row])
+    }
+
+    #[inline(always)]
+    pub fn scalars_mut(&mut self, row: usize) -> &mut [f32] {
+        cast_slice_mut(&mut self[row])
+    }
+
+    fn matrix(&self) -> Matrix<'_> {
+        Matrix::new(cast_slice(&self.values), self.shape, self.shape[1])
+    }
+}
+
+impl Index<usize> for Tile {
+    type Output = [Lanes];
+
+    #[inline(always)]
+    fn index(&self, row: usize) -> &[Lanes] {
+        &self.values[row * self.vectors()..][..self.vectors()]
+    }
+}
+
+impl IndexMut<usize> for Tile {
+    #[inline(always)]
+    fn index_mut(&mut self, row: usize) -> &mut [Lanes] {
+        let vectors = self.vectors();
+        &mut self.values[row * vectors..][..vectors]
+    }
+}

@@ -1,0 +1,174 @@
+mod twin;
+
+use std::ops::Range;
+
+use super::{DeltaInputs, DeltaRule};
+use crate::ops::Sequences;
+use crate::testing::{Data, Heads, Tolerance, Trial, grid, on_every_device, positions};
+use crate::{DType, Result, Tensor};
+
+#[derive(Clone)]
+struct Case {
+    per_channel: bool,
+    /// Of keys, and of values.
+    heads: [usize; 2],
+    dims: [usize; 2],
+    sequences: usize,
+    documents: &'static [usize],
+    /// Each log decay is drawn from one of these ranges.
+    g: &'static [Range<f64>],
+    beta: Range<f64>,
+    keys: Keys,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Keys {
+    Random,
+    /// As a run of one token gives.
+    Repeated,
+    /// So short that the norm's epsilon counts.
+    Tiny,
+}
+
+const SLOW: &[Range<f64>] = &[-0.05..0.0, -0.01..0.0];
+const NONE: &[Range<f64>] = &[0.0..0.0];
+const SLIGHT: &[Range<f64>] = &[0.0..0.0, -0.002..0.0];
+const MIXED: &[Range<f64>] = &[0.0..0.0, 0.0..0.0, -0.1..0.0, -3.0..0.0, -30.0..-30.0, -1000.0..-1000.0];
+
+const USUAL: Case = Case {
+    per_channel: false,
+    heads: [2, 2],
+    dims: [64, 64],
+    sequences: 1,
+    documents: &[100],
+    g: SLOW,
+    beta: 0.0..1.0,
+    keys: Keys::Random,
+};
+const REPEATED: Case = Case { keys: Keys::Repeated, documents: &[200], g: NONE, ..USUAL };
+const LARGE: Case = Case { heads: [1, 1], documents: &[130, 9], ..USUAL };
+
+const CASES: [(&str, Case); 35] = [
+    ("no history", Case { documents: &[1], ..USUAL }),
+    ("just short of a chunk", Case { documents: &[63], ..USUAL }),
+    ("one whole chunk", Case { documents: &[64], ..USUAL }),
+    ("one token past a chunk", Case { documents: &[65], ..USUAL }),
+    ("a short last chunk", USUAL),
+    ("many chunks", Case { documents: &[453], ..USUAL }),
+    ("packed documents", Case { sequences: 2, documents: &[37, 51, 40, 1, 2, 64, 61], ..USUAL }),
+    ("documents at chunk edges", Case { documents: &[64, 63, 1, 1, 150, 1], ..USUAL }),
+    ("only one-token documents", Case { documents: &[1; 70], ..USUAL }),
+    ("sequences of an odd length", Case { sequences: 3, documents: &[67; 3], ..USUAL }),
+    ("no decay", Case { g: NONE, ..USUAL }),
+    ("fast decay", Case { g: &[-1.0..0.0, -5.0..0.0], ..USUAL }),
+    ("log decay -30", Case { g: &[-30.0..-30.0], ..USUAL }),
+    ("log decay -1000", Case { g: &[-1000.0..-1000.0], documents: &[65], ..USUAL }),
+    ("log decay 0 or -30", Case { g: &[0.0..0.0, -30.0..-30.0], documents: &[63], ..USUAL }),
+    ("mixed decay", Case { g: MIXED, documents: &[150, 50], ..USUAL }),
+    ("grouped heads", Case { heads: [2, 6], sequences: 2, documents: &[70, 30, 40], ..USUAL }),
+    ("one key head", Case { heads: [1, 4], ..USUAL }),
+    ("beta near 0", Case { beta: 0.0..1e-5, ..USUAL }),
+    ("beta up to 2", Case { beta: 0.0..2.0, documents: &[150, 50], ..USUAL }),
+    ("tiny keys", Case { keys: Keys::Tiny, ..USUAL }),
+    ("one key, beta 1", Case { beta: 1.0..1.0, ..REPEATED }),
+    ("one key, beta 1, slight decay", Case { beta: 1.0..1.0, g: SLIGHT, ..REPEATED }),
+    ("one key, beta 2", Case { beta: 2.0..2.0, ..REPEATED }),
+    ("one key, beta 2, slight decay", Case { beta: 2.0..2.0, g: SLIGHT, ..REPEATED }),
+    ("one key, beta near 2", Case { beta: 1.9..2.0, ..REPEATED }),
+    ("heads of 8", Case { dims: [8, 8], heads: [3, 3], ..USUAL }),
+    ("heads of 20", Case { dims: [20, 20], heads: [3, 6], documents: &[70, 61], ..USUAL }),
+    ("heads of 32 and 64", Case { dims: [32, 64], ..USUAL }),
+    ("heads of 80 and 48", Case { dims: [80, 48], heads: [1, 2], ..LARGE }),
+    ("heads of 128", Case { dims: [128, 128], heads: [2, 2], ..LARGE }),
+    ("heads of 256", Case { dims: [256, 256], documents: &[130], ..LARGE }),
+    ("heads of 256 and 16", Case { dims: [256, 16], ..LARGE }),
+    ("heads of 16 and 256", Case { dims: [16, 256], ..LARGE }),
+    ("more heads than cores", Case { dims: [8, 8], heads: [35, 70], sequences: 4, documents: &[66; 4], ..USUAL }),
+];
+
+mod gdn {
+    super::on_every_device!(super::CASES, super::matches_twin);
+}
+
+mod kda {
+    use super::{CASES, Case};
+
+    super::on_every_device!(CASES.map(|(why, case)| (why, Case { per_channel: true, ..case })), super::matches_twin);
+}
+
+impl Case {
+    fn rule(&self) -> DeltaRule {
+        let ([key_heads, value_heads], [key_dim, value_dim]) = (self.heads, self.dims);
+        DeltaRule { key_heads, value_heads, key_dim, value_dim, beta_above_one: self.beta.end > 1.0 }
+    }
+
+    /// q, k, v, g and β.
+    fn inputs(&self, t: &mut Trial, tokens: usize) -> Result<[Data; 5]> {
+        let [keys, values] = [0, 1].map(|side| Heads::padded(self.heads[side], self.dims[side]));
+        let per_head = Heads::exact(self.heads[1]);
+        let gates = if self.per_channel { Heads::padded(self.heads[1], self.dims[0]) } else { per_head };
+        let reach = if self.keys == Keys::Tiny { 2e-4 } else { 1.0 };
+        let mut k = t.random.grid(tokens, keys.used(), -reach..reach);
+        if self.keys == Keys::Repeated {
+            k = vec![k[0].clone(); tokens];
+        }
+        let g = grid(tokens, gates.used(), |_, _| {
+            let range = &self.g[t.random.uniform(&(0.0..self.g.len() as f64)) as usize];
+            t.random.uniform(range)
+        });
+        Ok([
+            t.input(tokens, keys, -reach..reach)?,
+            t.activation(&k, keys)?,
+            t.input(tokens, values, -1.0..1.0)?,
+            t.dense_f32(&g, gates)?,
+            t.parameter(tokens, per_head, self.beta.clone())?,
+        ])
+    }
+
+    /// A GPU rounds the operands of its products to bf16. A repeated key makes every error add up.
+    fn tolerance(&self, t: &Trial, result: &Tensor) -> Tolerance {
+        match (t.device.is_cpu(), self.keys == Keys::Repeated) {
+            (true, true) if result.dtype() == DType::F32 => Tolerance::relative(2e-4),
+            (true, _) => t.tolerance(result.dtype()),
+            (false, true) => Tolerance::relative(if self.per_channel { 0.2 } else { 0.1 }),
+            (false, false) => t.tolerance(DType::Bf16),
+        }
+    }
+
+    /// Strong decay leaves dg near zero, where a GPU's limit on g shows. So does a key that erases all that it wrote,
+    /// but there dg is a difference of terms that are not small.
+    fn least_dg(&self) -> f64 {
+        if self.keys == Keys::Repeated && !self.per_channel { 0.03 } else { 1e-6 }
+    }
+}
+
+fn matches_twin(t: &mut Trial, case: &Case) -> Result<()> {
+    let (rule, positions) = (case.rule(), positions(case.documents));
+    let tokens = positions.len();
+    let data = case.inputs(t, tokens)?;
+    let heads = data.each_ref().map(|data| data.heads);
+    let d_o = t.input(tokens, heads[2], -1.0..1.0)?;
+    let [q, k, v, g, beta] = data.each_ref().map(|data| data.tensor.clone());
+    let inputs = DeltaInputs { q, k, v, g, beta };
+    let (want_o, want_grads) = twin::run(&rule, &data.map(|data| data.values), &positions, &d_o.values);
+
+    let sequences = Sequences::new(&t.device, tokens / case.sequences, &positions)?;
+    t.poison_results(t.dtype, tokens, d_o.heads)?;
+    let (o, saved) = rule.forward(&inputs, &sequences)?;
+    t.check_within(case.tolerance(t, &o), "o", &o, d_o.heads, &want_o)?;
+
+    let [q, k, v] = t.outputs(tokens, [heads[0], heads[1], heads[2]])?;
+    let (g, beta) =
+        (t.dense_output(DType::F32, inputs.g.shape(), 0)?, t.dense_output(DType::F32, inputs.beta.shape(), 0)?);
+    let grads = DeltaInputs { q, k, v, g, beta };
+    rule.backward(&inputs, &sequences, &saved, &d_o.tensor, &grads)?;
+    let named = [("dq", grads.q), ("dk", grads.k), ("dv", grads.v), ("dg", grads.g), ("dbeta", grads.beta)];
+    for (((name, got), heads), want) in named.iter().zip(heads).zip(&want_grads) {
+        let mut tolerance = case.tolerance(t, got);
+        if *name == "dg" {
+            tolerance.floor = case.least_dg();
+        }
+        t.check_within(tolerance, name, got, heads, want)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,44 @@
+use super::{embed, embed_backward};
+use crate::testing::{Heads, Tolerance, Trial, grid, on_every_device};
+use crate::{DType, Device, Result, Tensor};
+
+/// Tokens, the vocabulary and the width; and the frozen id.
+type Case = ([usize; 3], Option<i32>);
+
+const CASES: [(&str, Case); 7] = [
+    ("one token", ([1, 131, 16], None)),
+    ("rows that no token names", ([37, 1000, 100], None)),
+    ("a frozen id", ([100, 5, 100], Some(2))),
+    ("every token is frozen", ([9, 1, 16], Some(0))),
+    ("one id throughout", ([3001, 1, 48], None)),
+    ("wide rows", ([9, 5, 5120], None)),
+    ("many rows", ([20011, 3000, 40], Some(0))),
+];
+
+on_every_device!(CASES, matches_twin);
+
+fn matches_twin(t: &mut Trial, &([tokens, vocab, width], frozen): &Case) -> Result<()> {
+    let heads = Heads::padded(1, width);
+    let ids: Vec<i32> = (0..tokens).map(|_| t.random.uniform(&(0.0..vocab as f64)) as i32).collect();
+    let (table, dy) = (t.input(vocab, heads, -1.0..1.0)?, t.input(tokens, heads, -1.0..1.0)?);
+
+    t.poison_results(t.dtype, tokens, heads)?;
+    let want_y = grid(tokens, width, |i, c| table[ids[i] as usize][c]);
+    t.check_within(Tolerance::relative(0.0), "y", &embed(&table.tensor, &ids)?, heads, &want_y)?;
+
+    let (dtable, mut added) = (t.parameter(vocab, heads, -1.0..1.0)?, grid(vocab, width, |_, _| 0.0));
+    for (&id, dy) in ids.iter().zip(&dy.values).filter(|&(&id, _)| Some(id) != frozen) {
+        added[id as usize].iter_mut().zip(dy).for_each(|(sum, dy)| *sum += dy);
+    }
+    embed_backward(&dy.tensor, &ids, frozen, &dtable.tensor)?;
+    t.check_added("dtable", &dtable, &added)
+}
+
+#[test]
+fn ids_outside_the_table_are_refused() -> Result<()> {
+    let table = Tensor::zeros(&Device::cpu(), DType::F32, 5, 16)?;
+    for id in [-1, 5] {
+        assert!(embed(&table, &[0, id]).unwrap_err().to_string().contains("outside the table's 5 rows"));
+    }
+    Ok(())
+}

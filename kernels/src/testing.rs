@@ -1,0 +1,134 @@
+//! Runs an op's table of cases against its f64 twin, on each device and precision.
+
+mod all_ops;
+mod report;
+mod trial;
+
+use std::ops::Range;
+
+pub(crate) use report::Tolerance;
+pub(crate) use trial::{Data, Trial};
+
+use crate::{DType, Device, Result, padded};
+
+/// A matrix of a twin, without padding.
+pub(crate) type Grid = Vec<Vec<f64>>;
+
+/// Declares the tests that run `$body` on each `(why, case)` of `$cases`.
+macro_rules! on_every_device {
+    ($cases:expr, $body:expr) => {
+        #[test]
+        fn cpu_f32() {
+            $crate::testing::run_cases(&$crate::Device::cpu(), $crate::DType::F32, &$cases, $body);
+        }
+
+        #[test]
+        fn cpu_bf16() {
+            $crate::testing::run_cases(&$crate::Device::cpu(), $crate::DType::Bf16, &$cases, $body);
+        }
+
+        #[test]
+        #[ignore = "needs a GPU"]
+        fn gpu_bf16() {
+            $crate::testing::run_cases(&$crate::Device::gpu(0).unwrap(), $crate::DType::Bf16, &$cases, $body);
+        }
+    };
+}
+pub(crate) use on_every_device;
+
+/// Runs each case on dense tensors, again on more threads for the same bits, and on column views.
+/// It prints every error, and fails only at the end.
+pub(crate) fn run_cases<Case: Sync>(
+    device: &Device,
+    dtype: DType,
+    cases: &[(impl AsRef<str>, Case)],
+    body: fn(&mut Trial, &Case) -> Result<()>,
+) {
+    let pools = [1, 3].map(|threads| rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap());
+    let mut failures = Vec::new();
+    for (why, case) in cases {
+        let run = |pool: usize, views| pools[pool].install(|| Trial::run(device, dtype, views, |t| body(t, case)));
+        let (mut dense, again, views) = (run(0, false), run(1, false), run(1, true));
+        dense.expect_same_bits(&again);
+        for (layout, report) in [("dense", dense), ("views", views)] {
+            let label = format!("{} ({layout})", why.as_ref());
+            println!("{label}: {}", report.errors.join(", "));
+            failures.extend(report.failures.iter().map(|failure| format!("{label}: {failure}")));
+        }
+    }
+    assert!(failures.is_empty(), "{} failures:\n{}", failures.len(), failures.join("\n"));
+}
+
+/// How a twin's columns lie in a tensor: `count` heads, each `width` wide and followed by zeros up to `stored`.
+#[derive(Clone, Copy)]
+pub(crate) struct Heads {
+    count: usize,
+    width: usize,
+    stored: usize,
+}
+
+impl Heads {
+    pub fn padded(count: usize, width: usize) -> Self {
+        Self { count, width, stored: padded(width) }
+    }
+
+    pub fn exact(width: usize) -> Self {
+        Self { count: 1, width, stored: width }
+    }
+
+    pub fn used(self) -> usize {
+        self.count * self.width
+    }
+
+    pub fn stored(self) -> usize {
+        self.count * self.stored
+    }
+}
+
+pub(crate) fn grid(rows: usize, cols: usize, mut value: impl FnMut(usize, usize) -> f64) -> Grid {
+    (0..rows).map(|row| (0..cols).map(|col| value(row, col)).collect()).collect()
+}
+
+/// One row, of the sums over `rows`.
+pub(crate) fn column_sums(rows: usize, cols: usize, value: impl Fn(usize, usize) -> f64) -> Grid {
+    grid(1, cols, |_, col| (0..rows).map(|row| value(row, col)).sum())
+}
+
+/// The positions of tokens in documents of these lengths.
+pub(crate) fn positions(documents: &[usize]) -> Vec<i32> {
+    documents.iter().flat_map(|&length| 0..length as i32).collect()
+}
+
+pub(crate) fn sigmoid(x: f64) -> f64 {
+    1.0 / (1.0 + (-x).exp())
+}
+
+pub(crate) fn silu(x: f64) -> f64 {
+    x * sigmoid(x)
+}
+
+/// The derivative at x, by central differences.
+pub(crate) fn slope(function: impl Fn(f64) -> f64, x: f64) -> f64 {
+    (function(x + 1e-5) - function(x - 1e-5)) / 2e-5
+}
+
+/// Repeatable random numbers.
+#[derive(Default)]
+pub(crate) struct Random(u64);
+
+impl Random {
+    pub fn uniform(&mut self, range: &Range<f64>) -> f64 {
+        self.0 += 1;
+        let fraction = (xxhash_rust::xxh3::xxh3_64(&self.0.to_le_bytes()) >> 11) as f64 / (1u64 << 53) as f64;
+        range.start + fraction * (range.end - range.start)
+    }
+
+    pub fn grid(&mut self, rows: usize, cols: usize, range: Range<f64>) -> Grid {
+        grid(rows, cols, |_, _| self.uniform(&range))
+    }
+}
+
+/// What a tensor of this dtype stores for an f32 result.
+pub(crate) fn round(dtype: DType, value: f64) -> f64 {
+    if dtype == DType::Bf16 { half::bf16::from_f32(value as f32).to_f64() } else { f64::from(value as f32) }
+}

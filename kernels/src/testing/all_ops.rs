@@ -1,0 +1,155 @@
+//! What must hold for every op that works token by token or sequence by sequence.
+
+use super::report::Report;
+use super::{Grid, Random, Tolerance, positions};
+use crate::ops::{self, Activation, CausalConv, CrossEntropy, Decay, DecayGrads, DeltaInputs, DeltaRule};
+use crate::ops::{Gate, NormGrads, RmsNorm, Sequences, SwiGlu};
+use crate::{DType, Device, Result, Tensor};
+
+const HEAD_DIM: usize = 128;
+
+#[test]
+fn a_sequence_does_not_depend_on_the_others() -> Result<()> {
+    last_sequence_equals_it_alone(&Device::cpu(), 3, 70, 2)
+}
+
+/// The last sequence starts at element 2³¹.
+#[test]
+#[ignore = "needs a GPU with 80 GB"]
+fn gpu_huge_tensors_have_64_bit_offsets() -> Result<()> {
+    last_sequence_equals_it_alone(&Device::gpu(0)?, 257, 1024, 64)
+}
+
+#[test]
+fn nan_is_passed_on() -> Result<()> {
+    nan_reaches_every_result(&Device::cpu())
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_nan_is_passed_on() -> Result<()> {
+    nan_reaches_every_result(&Device::gpu(0)?)
+}
+
+fn last_sequence_equals_it_alone(device: &Device, count: usize, length: usize, heads: usize) -> Result<()> {
+    let mut random = Random::default();
+    let mut sequence = || random_tensor(&mut random, device, DType::Bf16, [length, heads * HEAD_DIM]);
+    let (other, last) = (sequence()?, sequence()?);
+    let batch = Tensor::empty(device, DType::Bf16, count * length, last.width())?;
+    for index in 0..count {
+        ops::copy(if index + 1 < count { &other } else { &last }, &batch.rows(index * length..(index + 1) * length)?)?;
+    }
+    let mut report = Report::default();
+    for ((name, got), (_, want)) in Run::all(&batch, length)?.iter().zip(&Run::all(&last, length)?) {
+        report.compare(name, got, want, Tolerance::relative(5e-3));
+    }
+    println!("{}", report.errors.join(", "));
+    assert!(report.failures.is_empty(), "{}", report.failures.join("\n"));
+    Ok(())
+}
+
+fn nan_reaches_every_result(device: &Device) -> Result<()> {
+    let x = random_tensor(&mut Random::default(), device, DType::Bf16, [70, 2 * HEAD_DIM])?;
+    x.rows(3..4)?.columns(1..2)?.write_f32(&[f32::NAN])?;
+    let mut finite = Run::all(&x, x.height())?;
+    finite.retain(|(_, values)| !values.iter().flatten().any(|value| value.is_nan()));
+    assert!(finite.is_empty(), "no NaN in {:?}", finite.iter().map(|(name, _)| name).collect::<Vec<_>>());
+    Ok(())
+}
+
+fn random_tensor(random: &mut Random, device: &Device, dtype: DType, [rows, cols]: [usize; 2]) -> Result<Tensor> {
+    let values: Vec<f32> = (0..rows * cols).map(|_| random.uniform(&(-1.0..1.0)) as f32).collect();
+    Tensor::from_f32(device, dtype, rows, cols, &values)
+}
+
+/// Runs ops with one tensor for all their inputs, which saves memory, and keeps the last sequence of each result.
+struct Run<'a> {
+    x: &'a Tensor,
+    sequences: Sequences,
+    results: Vec<(String, Grid)>,
+}
+
+impl<'a> Run<'a> {
+    fn all(x: &'a Tensor, length: usize) -> Result<Vec<(String, Grid)>> {
+        let sequences = Sequences::new(x.device(), length, &positions(&vec![length; x.height() / length]))?;
+        let mut run = Self { x, sequences, results: Vec::new() };
+        let grads = [x.empty_like()?, x.empty_like()?, x.empty_like()?];
+        run.mlp(&grads)?;
+        run.conv_and_norm(&grads)?;
+        run.loss(&grads[0])?;
+        run.delta_rule("GDN", x.width() / HEAD_DIM, &grads)?;
+        run.delta_rule("KDA", x.width(), &grads)?;
+        Ok(run.results)
+    }
+
+    fn mlp(&mut self, [first, second, _]: &[Tensor; 3]) -> Result<()> {
+        let (x, weight) = (self.x, self.random(DType::Bf16, [self.x.width(); 2])?);
+        self.keep("linear", &[("y", &ops::linear(x, &weight)?)])?;
+        ops::linear_input_grad(x, &weight, first)?;
+        self.keep("linear", &[("dx", first)])?;
+        let swiglu = SwiGlu { gate: x, up: x };
+        swiglu.backward(x, first, second)?;
+        self.keep("swiglu", &[("y", &swiglu.forward()?), ("dgate", first), ("dup", second)])
+    }
+
+    fn conv_and_norm(&mut self, [dx, dz, _]: &[Tensor; 3]) -> Result<()> {
+        let (x, weight) = (self.x, self.random(DType::F32, [self.x.width(), 4])?);
+        let conv = CausalConv { weight: Some(&weight), sequences: &self.sequences.clone() };
+        conv.backward(x, x, dx, Some(&weight.empty_like()?))?;
+        self.keep("conv", &[("y", &conv.forward(x)?), ("dx", dx)])?;
+
+        let (weight, gate) = (self.random(DType::F32, [1, HEAD_DIM])?, Gate { z: x, activation: Activation::Silu });
+        let norm = RmsNorm { weight: &weight, width: HEAD_DIM, eps: 1e-6, gate: Some(gate) };
+        norm.backward(x, &NormGrads { dy: x, bypass: None, dx, dz: Some(dz), dweight: &weight.empty_like()? })?;
+        self.keep("norm", &[("y", &norm.forward(x)?), ("dx", dx), ("dz", dz)])
+    }
+
+    fn loss(&mut self, logits: &Tensor) -> Result<()> {
+        ops::copy(self.x, logits)?;
+        let (loss, total) =
+            (CrossEntropy { vocab: logits.width(), gradient_scale: Some(1.0) }, self.random(DType::F32, [1, 1])?);
+        loss.run(logits, &Tensor::from_i32(logits.device(), &vec![5; logits.height()])?, &total)?;
+        self.keep("cross_entropy", &[("dlogits", logits)])
+    }
+
+    fn delta_rule(&mut self, op: &str, gates: usize, [dq, dk, dv]: &[Tensor; 3]) -> Result<()> {
+        let (x, heads) = (self.x, self.x.width() / HEAD_DIM);
+        let (a, da) = (x.columns(0..crate::padded(gates))?, dq.columns(0..crate::padded(gates))?);
+        let a_log = Tensor::from_f32(x.device(), DType::F32, 1, heads, &vec![-3.0; heads])?;
+        let decay = Decay { a_log: &a_log, dt_bias: &self.random(DType::F32, [1, gates])?, lower_bound: None };
+        let beta = ops::Beta { heads, max: 1.0 }.forward(&x.columns(0..crate::padded(heads))?)?;
+        let inputs = DeltaInputs { q: x.clone(), k: x.clone(), v: x.clone(), g: decay.forward(&a)?, beta };
+
+        let rule = DeltaRule {
+            key_heads: heads,
+            value_heads: heads,
+            key_dim: HEAD_DIM,
+            value_dim: HEAD_DIM,
+            beta_above_one: false,
+        };
+        let (o, saved) = rule.forward(&inputs, &self.sequences)?;
+        self.keep(op, &[("g", &inputs.g), ("beta", &inputs.beta), ("o", &o)])?;
+        drop(o);
+        let (g, beta) = (inputs.g.empty_like()?, inputs.beta.empty_like()?);
+        let grads = DeltaInputs { q: dq.clone(), k: dk.clone(), v: dv.clone(), g, beta };
+        rule.backward(&inputs, &self.sequences, &saved, x, &grads)?;
+        self.keep(op, &[("dq", dq), ("dk", dk), ("dv", dv), ("dg", &grads.g), ("dbeta", &grads.beta)])?;
+
+        let (da_log, ddt_bias) = (&a_log.empty_like()?, &decay.dt_bias.empty_like()?);
+        decay.backward(&a, &grads.g, &DecayGrads { da: &da, da_log, ddt_bias })?;
+        self.keep(op, &[("da", &da)])
+    }
+
+    fn random(&self, dtype: DType, shape: [usize; 2]) -> Result<Tensor> {
+        random_tensor(&mut Random::default(), self.x.device(), dtype, shape)
+    }
+
+    fn keep(&mut self, op: &str, results: &[(&str, &Tensor)]) -> Result<()> {
+        for (name, tensor) in results {
+            let last = tensor.rows(tensor.height() - self.sequences.length()..tensor.height())?.to_f32()?;
+            let rows = last.chunks(tensor.width()).map(|row| row.iter().map(|&value| value.into()).collect());
+            self.results.push((format!("{op} {name}"), rows.collect()));
+        }
+        Ok(())
+    }
+}
