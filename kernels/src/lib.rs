@@ -1,1 +1,35 @@
-//! Devices, tensors and fused ops of primus-rt.
+//! Devices, tensors and the fused ops of primus-rt: Rust on the CPU, CUDA C++ compiled at first use on a GPU.
+//!
+//! This crate is a part of `primus-rt`. Only what that crate re-exports is kept stable between releases.
+
+mod cpu;
+mod device;
+mod dtype;
+mod error;
+mod gpu;
+mod meta;
+pub mod ops;
+mod pool;
+mod random;
+mod storage;
+mod tensor;
+#[cfg(test)]
+mod testing;
+mod transfer;
+
+pub mod bench;
+mod cases;
+mod self_check;
+
+pub use device::{Cpu, Device};
+pub use dtype::{DType, padded};
+pub use error::{Error, Result};
+pub use gpu::{Event, Gpu, KernelTime, Library, Stream};
+pub use meta::Meta;
+pub use self_check::{KernelCheck, self_check};
+pub use tensor::Tensor;
+
+/// Locks bookkeeping that stays consistent even if another thread panicked while holding it.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

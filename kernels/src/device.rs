@@ -1,0 +1,150 @@
+//! Where tensors live and ops run.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use crate::Result;
+use crate::gpu::{Gpu, KernelTime, Limits};
+use crate::meta::Meta;
+
+/// One rank's device. Clones are handles to the same device.
+#[derive(Clone)]
+#[non_exhaustive]
+pub enum Device {
+    /// The host's cores.
+    Cpu(Cpu),
+    /// One GPU.
+    Gpu(Gpu),
+    /// No computation and no memory, only a GPU's bookkeeping.
+    Meta(Meta),
+}
+
+/// The host as one rank sees it: ranks in one process count their memory apart.
+#[derive(Clone, Default)]
+pub struct Cpu {
+    live: Arc<AtomicU64>,
+    peak: Arc<AtomicU64>,
+}
+
+impl Cpu {
+    pub(crate) fn allocated(&self, bytes: usize) {
+        self.peak.fetch_max(self.live.fetch_add(bytes as u64, Relaxed) + bytes as u64, Relaxed);
+    }
+
+    pub(crate) fn freed(&self, bytes: usize) {
+        self.live.fetch_sub(bytes as u64, Relaxed);
+    }
+}
+
+impl Device {
+    /// The host's cores.
+    pub fn cpu() -> Self {
+        Self::Cpu(Cpu::default())
+    }
+
+    /// Opens the visible GPU with this number.
+    pub fn gpu(ordinal: usize) -> Result<Self> {
+        Gpu::open(ordinal).map(Self::Gpu)
+    }
+
+    /// A meta device that stands in for an H100.
+    pub fn meta() -> Self {
+        Self::Meta(Meta::new(Limits::H100))
+    }
+
+    /// A fresh meta device that chooses kernels and workspaces as this device does.
+    pub fn stand_in(&self) -> Self {
+        Self::Meta(Meta::new(self.limits()))
+    }
+
+    /// The GPU, if this is one.
+    pub fn as_gpu(&self) -> Option<&Gpu> {
+        match self {
+            Self::Gpu(gpu) => Some(gpu),
+            _ => None,
+        }
+    }
+
+    /// Whether ops run on the host's cores.
+    pub fn is_cpu(&self) -> bool {
+        matches!(self, Self::Cpu(_))
+    }
+
+    /// Whether ops compute nothing.
+    pub fn is_meta(&self) -> bool {
+        matches!(self, Self::Meta(_))
+    }
+
+    /// A name for people, such as "NVIDIA H100 80GB HBM3".
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Cpu(_) => "CPU",
+            Self::Gpu(gpu) => gpu.name(),
+            Self::Meta(_) => "meta",
+        }
+    }
+
+    /// Blocks until all work issued so far is done.
+    pub fn synchronize(&self) -> Result<()> {
+        self.as_gpu().map_or(Ok(()), |gpu| gpu.stream().synchronize())
+    }
+
+    /// The most bytes that tensors have held. On a GPU that includes the pool's free blocks.
+    pub fn peak_memory(&self) -> u64 {
+        match self {
+            Self::Cpu(cpu) => cpu.peak.load(Relaxed),
+            Self::Gpu(gpu) => gpu.peak_memory(),
+            Self::Meta(meta) => meta.peak_memory(),
+        }
+    }
+
+    /// A GPU's whole memory in bytes, whoever holds it.
+    pub fn total_memory(&self) -> Option<u64> {
+        self.as_gpu().map(Gpu::total_memory)
+    }
+
+    /// The vendor's figure for dense bf16 FLOPs per second, where the card is a known one.
+    pub fn peak_flops(&self) -> Option<f64> {
+        self.as_gpu().and_then(Gpu::peak_flops)
+    }
+
+    /// Compiles, in parallel, the kernels that a dry run on `stand_in` used. Otherwise each compiles at first use.
+    pub fn precompile(&self, stand_in: &Self) -> Result<()> {
+        match (self, stand_in) {
+            (Self::Gpu(gpu), Self::Meta(meta)) => gpu.precompile(&meta.programs()),
+            _ => Ok(()),
+        }
+    }
+
+    /// Runs `work` and times each GPU kernel that it launches, slowest first. Other devices report none.
+    pub fn profile<T>(&self, work: impl FnOnce() -> T) -> Result<(T, Vec<KernelTime>)> {
+        match self {
+            Self::Gpu(gpu) => gpu.profile(work),
+            _ => Ok((work(), Vec::new())),
+        }
+    }
+
+    pub(crate) fn limits(&self) -> Limits {
+        match self {
+            Self::Cpu(_) => Limits::H100,
+            Self::Gpu(gpu) => gpu.limits(),
+            Self::Meta(meta) => meta.limits,
+        }
+    }
+
+    /// Whether an op on this device can reach the tensors of `other`.
+    pub(crate) fn shares_memory_with(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Cpu(_), Self::Cpu(_)) => true,
+            (Self::Gpu(a), Self::Gpu(b)) => a.is(b),
+            (Self::Meta(a), Self::Meta(b)) => a.is(b),
+            _ => false,
+        }
+    }
+}
+
+impl std::fmt::Debug for Device {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(self.name())
+    }
+}

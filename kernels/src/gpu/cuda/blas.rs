@@ -1,0 +1,202 @@
+//! Matrix products through cuBLASLt.
+//!
+//! cuBLASLt is column-major, and a row-major matrix is its transpose there. So `out = a b` is asked as `outᵀ = bᵀ aᵀ`.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+use std::ptr::{from_ref, null_mut};
+
+use cudarc::cublaslt::sys::{
+    self, cublasComputeType_t::*, cublasLtMatmulDescAttributes_t::*, cublasLtMatmulPreferenceAttributes_t::*,
+    cublasLtReductionScheme_t::*, cublasStatus_t, cudaDataType_t::*,
+};
+
+use super::{Stream, call};
+use crate::ops::Product;
+use crate::{DType, Error, Result, Tensor};
+
+pub fn version() -> Result<String> {
+    // SAFETY: this only opens cuBLASLt's library, whose initialisers have no preconditions.
+    if !unsafe { sys::is_culib_present() } {
+        let fix = "install the CUDA toolkit (12 or 13), and add its lib64 folder to LD_LIBRARY_PATH";
+        return Err(Error::MissingLibrary { library: "libcublasLt.so", fix });
+    }
+    // SAFETY: the library is present, and the call has no preconditions.
+    let version = unsafe { sys::cublasLtGetVersion() };
+    Ok(format!("{}.{}.{}", version / 10000, version / 100 % 100, version % 100))
+}
+
+/// The library's handle, and a plan for each shape seen. Its context must be bound to the calling thread.
+pub struct Blas {
+    plans: HashMap<Problem, Plan>,
+    handle: Owned<sys::cublasLtContext>,
+}
+
+// SAFETY: cuBLASLt's handles belong to no thread, and `&mut self` keeps calls apart.
+unsafe impl Send for Blas {}
+
+impl Blas {
+    pub fn new() -> Result<Self> {
+        version()?;
+        // SAFETY: the pointer is to a live handle.
+        let handle = Owned::new(sys::cublasLtDestroy, |raw| unsafe { call!(cublasLtCreate(raw)) })?;
+        Ok(Self { plans: HashMap::new(), handle })
+    }
+
+    pub fn multiply(&mut self, stream: &Stream, product: &Product, workspace: &Tensor) -> Result<()> {
+        let problem = Problem {
+            layouts: [product.b, product.a, product.out].map(Layout::of),
+            transposes: [product.transpose_b, product.transpose_a],
+            workspace_bytes: workspace.len() * workspace.dtype().size(),
+        };
+        let plan = match self.plans.entry(problem) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => entry.insert(Plan::new(self.handle.raw, &problem)?),
+        };
+        let (alpha, beta) = (1.0f32, f32::from(product.accumulate));
+        let [first, second, out, scratch] =
+            [product.b, product.a, product.out, workspace].map(|t| t.address() as *mut c_void);
+        let [first_layout, second_layout, out_layout] = plan.layouts.each_ref().map(|layout| layout.raw);
+        // SAFETY: each layout was made from its tensor. The scalars are read before the call returns, and the pool
+        // reuses the tensors' memory only for work that is queued later on this stream.
+        unsafe {
+            call!(cublasLtMatmul(
+                self.handle.raw,
+                plan.operation.raw,
+                from_ref(&alpha).cast(),
+                first,
+                first_layout,
+                second,
+                second_layout,
+                from_ref(&beta).cast(),
+                out,
+                out_layout,
+                out,
+                out_layout,
+                &plan.algorithm,
+                scratch,
+                problem.workspace_bytes,
+                stream.raw().cast(),
+            ))
+        }
+    }
+}
+
+/// All that the choice of an algorithm depends on: never a timing, so that runs repeat.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct Problem {
+    layouts: [Layout; 3],
+    transposes: [bool; 2],
+    workspace_bytes: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct Layout {
+    dtype: DType,
+    shape: [usize; 2],
+    stride: usize,
+    alignment: u32,
+}
+
+impl Layout {
+    fn of(tensor: &Tensor) -> Self {
+        // Buffers start on 256 bytes, so only the view's offset matters.
+        let alignment = 1 << (tensor.byte_offset() | 256).trailing_zeros();
+        Self { dtype: tensor.dtype(), shape: tensor.shape(), stride: tensor.stride(), alignment }
+    }
+
+    fn describe(&self) -> Result<Owned<sys::cublasLtMatrixLayoutOpaque_t>> {
+        let dtype = if self.dtype == DType::Bf16 { CUDA_R_16BF } else { CUDA_R_32F };
+        let ([rows, cols], stride) = (self.shape.map(|size| size as u64), self.stride as i64);
+        // SAFETY: the pointer is to a live handle.
+        let create = |raw| unsafe { call!(cublasLtMatrixLayoutCreate(raw, dtype, cols, rows, stride)) };
+        Owned::new(sys::cublasLtMatrixLayoutDestroy, create)
+    }
+}
+
+struct Plan {
+    operation: Owned<sys::cublasLtMatmulDescOpaque_t>,
+    layouts: [Owned<sys::cublasLtMatrixLayoutOpaque_t>; 3],
+    algorithm: sys::cublasLtMatmulAlgo_t,
+}
+
+impl Plan {
+    fn new(handle: sys::cublasLtHandle_t, problem: &Problem) -> Result<Self> {
+        let (operation, preference) = (operation(problem)?, preference(problem)?);
+        let [first, second, out] = &problem.layouts;
+        let layouts = [first.describe()?, second.describe()?, out.describe()?];
+        let [first, second, out] = layouts.each_ref().map(|layout| layout.raw);
+        let (mut best, mut found) = (MaybeUninit::<sys::cublasLtMatmulHeuristicResult_t>::zeroed(), 0);
+        // SAFETY: every handle is live, and there is room for the one result asked for, whose zeros are valid too.
+        let best = unsafe {
+            let (operation, preference, result) = (operation.raw, preference.raw, best.as_mut_ptr());
+            call!(cublasLtMatmulAlgoGetHeuristic(
+                handle, operation, first, second, out, out, preference, 1, result, &mut found
+            ))?;
+            best.assume_init()
+        };
+        if found == 0 {
+            return Err(Error::Unavailable(format!("cuBLASLt has no algorithm for {problem:?}")));
+        }
+        Ok(Self { operation, layouts, algorithm: best.algo })
+    }
+}
+
+fn operation(problem: &Problem) -> Result<Owned<sys::cublasLtMatmulDescOpaque_t>> {
+    // SAFETY: the pointer is to a live handle.
+    let create = |raw| unsafe { call!(cublasLtMatmulDescCreate(raw, CUBLAS_COMPUTE_32F, CUDA_R_32F)) };
+    let operation = Owned::new(sys::cublasLtMatmulDescDestroy, create)?;
+    let attributes = [CUBLASLT_MATMUL_DESC_TRANSA, CUBLASLT_MATMUL_DESC_TRANSB];
+    for (attribute, transpose) in attributes.into_iter().zip(problem.transposes.map(i32::from)) {
+        // SAFETY: both attributes are an int32, in which CUBLAS_OP_N is 0 and CUBLAS_OP_T is 1.
+        unsafe { call!(cublasLtMatmulDescSetAttribute(operation.raw, attribute, from_ref(&transpose).cast(), 4))? };
+    }
+    Ok(operation)
+}
+
+fn preference(problem: &Problem) -> Result<Owned<sys::cublasLtMatmulPreferenceOpaque_t>> {
+    // SAFETY: the pointer is to a live handle.
+    let create = |raw| unsafe { call!(cublasLtMatmulPreferenceCreate(raw)) };
+    let preference = Owned::new(sys::cublasLtMatmulPreferenceDestroy, create)?;
+    let set = |attribute, value: &[u8]| {
+        // SAFETY: the length is the value's own, and the library checks it against the attribute.
+        unsafe {
+            call!(cublasLtMatmulPreferenceSetAttribute(preference.raw, attribute, value.as_ptr().cast(), value.len()))
+        }
+    };
+    let [first, second, out] = problem.layouts.map(|layout| layout.alignment.to_ne_bytes());
+    set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &(problem.workspace_bytes as u64).to_ne_bytes())?;
+    // The other schemes add up a split sum in bf16, or in an order that varies.
+    set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, &(CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32).to_ne_bytes())?;
+    set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, &first)?;
+    set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, &second)?;
+    set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, &out)?;
+    set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, &out)?;
+    Ok(preference)
+}
+
+/// A handle of the library's, with the function that destroys it.
+struct Owned<T> {
+    raw: *mut T,
+    destroy: unsafe fn(*mut T) -> cublasStatus_t,
+}
+
+impl<T> Owned<T> {
+    fn new(
+        destroy: unsafe fn(*mut T) -> cublasStatus_t,
+        create: impl FnOnce(*mut *mut T) -> Result<()>,
+    ) -> Result<Self> {
+        let mut raw = null_mut();
+        create(&mut raw)?;
+        Ok(Self { raw, destroy })
+    }
+}
+
+impl<T> Drop for Owned<T> {
+    fn drop(&mut self) {
+        // SAFETY: the handle was created in `new`, and is not used again.
+        unsafe { (self.destroy)(self.raw) };
+    }
+}

@@ -1,0 +1,162 @@
+//! Queues of GPU work, and marks in them.
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use cudarc::driver::sys::{self, CUevent_flags::*, CUresult, CUstream_flags::*};
+
+use super::{Context, Function, call};
+use crate::gpu::launch::{Argument, Grid};
+use crate::{Error, Result};
+
+/// A queue whose work runs in order, beside that of other streams.
+pub struct Stream {
+    context: Arc<Context>,
+    raw: sys::CUstream,
+}
+
+/// A point in a stream.
+pub struct Event {
+    context: Arc<Context>,
+    raw: sys::CUevent,
+}
+
+// SAFETY: the driver accepts a stream from any thread, and serialises the calls on it.
+unsafe impl Send for Stream {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Stream {}
+// SAFETY: as for `Stream`.
+unsafe impl Send for Event {}
+// SAFETY: as for `Stream`.
+unsafe impl Sync for Event {}
+
+impl Stream {
+    pub(crate) fn new(context: &Arc<Context>) -> Result<Self> {
+        context.bind()?;
+        let mut raw = null_mut();
+        // SAFETY: the pointer is to a live handle.
+        unsafe { call!(cuStreamCreate(&mut raw, CU_STREAM_NON_BLOCKING as u32))? };
+        Ok(Self { context: context.clone(), raw })
+    }
+
+    /// The vendor's handle, for libraries that queue work of their own. It is valid while `self` lives.
+    pub fn raw(&self) -> *mut c_void {
+        self.raw.cast()
+    }
+
+    /// Marks the end of the work queued so far.
+    pub fn record(&self) -> Result<Event> {
+        self.record_with(CU_EVENT_DISABLE_TIMING)
+    }
+
+    /// Makes later work on this stream wait for `event`. The host does not wait.
+    pub fn wait(&self, event: &Event) -> Result<()> {
+        self.context.bind()?;
+        // SAFETY: both handles are live, and the event may be destroyed once the wait is queued.
+        unsafe { call!(cuStreamWaitEvent(self.raw, event.raw, 0)) }
+    }
+
+    /// Blocks until the queue is empty.
+    pub fn synchronize(&self) -> Result<()> {
+        self.context.bind()?;
+        // SAFETY: the stream is live.
+        unsafe { call!(cuStreamSynchronize(self.raw)) }
+    }
+
+    /// As `record`, and notes the time.
+    pub(crate) fn record_time(&self) -> Result<Event> {
+        self.record_with(CU_EVENT_DEFAULT)
+    }
+
+    fn record_with(&self, flags: sys::CUevent_flags) -> Result<Event> {
+        self.context.bind()?;
+        let mut raw = null_mut();
+        // SAFETY: the pointer is to a live handle.
+        unsafe { call!(cuEventCreate(&mut raw, flags as u32))? };
+        let event = Event { context: self.context.clone(), raw };
+        // SAFETY: both handles are live.
+        unsafe { call!(cuEventRecord(event.raw, self.raw))? };
+        Ok(event)
+    }
+
+    pub(crate) fn zero(&self, address: u64, bytes: usize) -> Result<()> {
+        self.context.bind()?;
+        // SAFETY: no host memory is touched, and callers pass a tensor's own range.
+        unsafe { call!(cuMemsetD8Async(address, 0, bytes, self.raw)) }
+    }
+
+    /// Queues a copy to the device.
+    ///
+    /// # Safety
+    /// Page-locked `bytes` must stay as they are until the copy has run. Others are read before this returns.
+    pub(crate) unsafe fn upload(&self, bytes: &[u8], address: u64) -> Result<()> {
+        self.context.bind()?;
+        // SAFETY: the source is as long as the copy, and lives long enough by this function's contract.
+        unsafe { call!(cuMemcpyHtoDAsync_v2(address, bytes.as_ptr().cast(), bytes.len(), self.raw)) }
+    }
+
+    /// Copies from the device, after the work queued so far.
+    pub(crate) fn download(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
+        self.context.bind()?;
+        // SAFETY: the target is as long as the copy, which ends before the borrow does.
+        unsafe { call!(cuMemcpyDtoHAsync_v2(bytes.as_mut_ptr().cast(), address, bytes.len(), self.raw))? };
+        self.synchronize()
+    }
+
+    /// Queues a kernel.
+    ///
+    /// # Safety
+    /// `arguments` must match the kernel's parameters in number and size.
+    pub(crate) unsafe fn launch(&self, function: Function, grid: Grid, arguments: &[Argument]) -> Result<()> {
+        self.context.bind()?;
+        let blocks = i32::try_from(grid.blocks).map_err(|_| Error::argument("launch", "the grid is too large"))?;
+        let mut pointers: Vec<*mut c_void> =
+            arguments.iter().map(|a| std::ptr::from_ref(a).cast_mut().cast()).collect();
+        let (blocks, threads, shared) = (blocks as u32, grid.threads as u32, grid.shared_bytes as u32);
+        let (function, pointers) = (function.0, pointers.as_mut_ptr());
+        // SAFETY: the driver copies one value per parameter before it returns, by this function's contract in bounds.
+        unsafe { call!(cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared, self.raw, pointers, null_mut())) }
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        // SAFETY: the stream is live, and the driver lets its queued work finish.
+        let _ = self.context.bind().and_then(|()| unsafe { call!(cuStreamDestroy_v2(self.raw)) });
+    }
+}
+
+impl Event {
+    /// Whether the stream has passed this point. It does not block.
+    pub fn is_done(&self) -> Result<bool> {
+        self.context.bind()?;
+        // SAFETY: the event is live.
+        match unsafe { sys::cuEventQuery(self.raw) } {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            status => super::check("cuEventQuery", status as u32, status).map(|()| true),
+        }
+    }
+
+    /// The time from `start`. Both must come from `record_time`, and be done.
+    pub(crate) fn milliseconds_since(&self, start: &Self) -> Result<f64> {
+        type Elapsed = unsafe extern "C" fn(*mut f32, sys::CUevent, sys::CUevent) -> CUresult;
+        const NAME: &str = "cuEventElapsedTime";
+        self.context.bind()?;
+        let mut milliseconds = 0.0;
+        // SAFETY: that is the function's signature. cudarc binds only its successor, which CUDA 12.7 and earlier lack.
+        let status = unsafe {
+            let elapsed = sys::culib().get::<Elapsed>(NAME.as_bytes());
+            let elapsed = elapsed.map_err(|error| Error::Vendor { call: NAME, status: error.to_string() })?;
+            elapsed(&mut milliseconds, start.raw, self.raw)
+        };
+        super::check(NAME, status as u32, status).map(|()| milliseconds.into())
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: the event is live, and the driver keeps it for the waits already queued.
+        let _ = self.context.bind().and_then(|()| unsafe { call!(cuEventDestroy_v2(self.raw)) });
+    }
+}

@@ -1,0 +1,122 @@
+// What all kernels share: element types, vector loads and stores, activations and reductions.
+#pragma once
+#include "instructions.cuh"
+
+constexpr int DEFAULT_THREADS = 256;  // As in `Grid::covering`.
+constexpr float LOG2_E = 1.4426950408889634f;
+
+template <class T> constexpr T lesser(T a, T b) { return a < b ? a : b; }
+
+template <bool FIRST, class A, class B> struct Choice { using type = A; };
+template <class A, class B> struct Choice<false, A, B> { using type = B; };
+template <bool FIRST, class A, class B> using Either = typename Choice<FIRST, A, B>::type;
+
+// ---- Elements
+
+struct bf16 { unsigned short bits; };
+template <int SIZE> using Float = Either<SIZE == 2, bf16, float>;
+
+float to_float(float x) { return x; }
+float to_float(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }
+bf16 to_bf16(float x) { return {static_cast<unsigned short>(pack_bf16(x, 0))}; }
+float unpack_bf16(u32 pair, int half) { return __uint_as_float(half ? pair & 0xffff0000u : pair << 16); }
+
+// A tensor argument. Offsets are 64-bit.
+template <class T> struct Matrix {
+    T* data;
+    i64 stride;
+    T* operator[](i64 row) const { return data + row * stride; }
+};
+
+// ---- Vectors
+
+template <int N> struct Floats {
+    float values[N];
+    float& operator[](int i) { return values[i]; }
+    float operator[](int i) const { return values[i]; }
+};
+
+// N neighbouring elements as they lie in memory, aligned so that they move in accesses of up to 16 bytes.
+template <class T, int N> struct Stored;
+
+template <int N> struct alignas(N % 4 == 0 ? 16 : 4) Stored<float, N> {
+    Floats<N> values;
+    float operator[](int i) const { return values[i]; }
+    static Stored from(const Floats<N>& values) { return {values}; }
+};
+
+template <int N> struct alignas(2 * N) Stored<bf16, N> {
+    u32 pairs[N / 2];
+    float operator[](int i) const { return unpack_bf16(pairs[i / 2], i % 2); }
+    static Stored from(const Floats<N>& values) {
+        Stored stored;
+        UNROLL for (int i = 0; i < N / 2; i++) stored.pairs[i] = pack_bf16(values[2 * i], values[2 * i + 1]);
+        return stored;
+    }
+};
+
+template <> struct Stored<bf16, 1> {
+    bf16 value;
+    float operator[](int) const { return to_float(value); }
+    static Stored from(const Floats<1>& values) { return {to_bf16(values[0])}; }
+};
+
+template <int N, class T> Stored<T, N> fetch(const T* from) { return *reinterpret_cast<const Stored<T, N>*>(from); }
+
+template <int N, class T> Floats<N> load(const T* from) {
+    const Stored<T, N> stored = fetch<N>(from);
+    Floats<N> values;
+    UNROLL for (int i = 0; i < N; i++) values[i] = stored[i];
+    return values;
+}
+
+template <int N, class T> void store(T* to, const Floats<N>& values) { *reinterpret_cast<Stored<T, N>*>(to) = Stored<T, N>::from(values); }
+
+// ---- Threads
+
+int lane() { return threadIdx.x % WARP; }
+int warp() { return threadIdx.x / WARP; }
+i64 thread_index() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
+
+struct Cell { i64 row, col; };
+
+// This thread's place, when threads take `vector` columns each, row after row. The row may lie past the end.
+Cell own_cell(i64 cols, int vector) {
+    const unsigned long long index = thread_index(), per_row = cols / vector;
+    return {i64(index / per_row), i64(index % per_row * vector)};
+}
+
+struct Add { float operator()(float a, float b) const { return a + b; } };
+struct Max { float operator()(float a, float b) const { return fmaxf(a, b); } };
+
+// Combines the values of each SPAN neighbouring threads, and gives all of them the same result.
+// The whole warp must call it, and above a warp the whole block.
+template <int SPAN, class Combine> float reduce(float value, Combine combine) {
+    UNROLL for (int mask = 1; mask < lesser(SPAN, WARP); mask *= 2) value = combine(value, shuffle_xor(value, mask));
+    if constexpr (SPAN > WARP) {
+        constexpr int WARPS = SPAN / WARP;
+        __shared__ float of_warp[32];
+        __syncthreads();  // The last call's readers are done.
+        if (lane() == 0) of_warp[warp()] = value;
+        __syncthreads();
+        value = reduce<WARPS>(of_warp[warp() / WARPS * WARPS + lane() % WARPS], combine);
+    }
+    return value;
+}
+
+// ---- Activations
+
+// A function's value and derivative at one point. The compiler drops whichever is unused.
+struct Curve { float value, slope; };
+
+float exponential(float x) { return power_of_two(x * LOG2_E); }
+
+Curve sigmoid(float x) {
+    const float s = reciprocal(1 + exponential(-x));
+    return {s, s - s * s};
+}
+
+Curve silu(float x) {
+    const Curve s = sigmoid(x);
+    return {x * s.value, s.value + x * s.slope};
+}

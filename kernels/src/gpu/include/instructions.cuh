@@ -1,0 +1,72 @@
+// Every vendor-specific instruction that the kernels use. Nothing else contains assembly.
+#pragma once
+
+using u32 = unsigned int;
+using i64 = long long;
+
+constexpr int WARP = 32;
+
+#define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
+#define PRAGMA(text) _Pragma(#text)
+#define UNROLL PRAGMA(unroll)
+#define UNROLL_BY(count) PRAGMA(unroll count)
+
+char* dynamic_shared() {
+    extern __shared__ __align__(128) char bytes[];
+    return bytes;
+}
+
+float shuffle(float value, int from_lane) { return __shfl_sync(~0u, value, from_lane); }
+float shuffle_xor(float value, int lane_mask) { return __shfl_xor_sync(~0u, value, lane_mask); }
+
+// Both are good to two units in the last place, and flush subnormals.
+float power_of_two(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+float reciprocal(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+// Two bf16 values, rounded to nearest even.
+u32 pack_bf16(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// Starts copying 16 bytes to shared memory, or zeros if `valid` is false.
+void copy_async(void* shared, const void* global, bool valid = true) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global), "r"(valid ? 16 : 0) : "memory");
+}
+
+// Waits for this thread's copies. A barrier must follow before other threads read them.
+void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Four 8 x 8 matrices of 16-bit values. Lane l names row l % 8 of matrix l / 8, and gets from each matrix
+// the elements (l / 4, 2 (l % 4)) and the next, after the transposition if there is one.
+template <bool TRANSPOSE> void load_matrices(u32 (&r)[4], const void* row) {
+    if constexpr (TRANSPOSE) {
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(shared_address(row)) : "memory");
+    } else {
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(shared_address(row)) : "memory");
+    }
+}
+
+// One such matrix, held in registers.
+u32 transpose_matrix(u32 pair) {
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+    return pair;
+}
+
+// c (16 x 8, f32) += a (16 x 16, bf16) b (16 x 8, bf16).
+void multiply_16x8x16(float* c, const u32 (&a)[4], u32 b0, u32 b1) {
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+                 : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}

@@ -1,0 +1,108 @@
+//! Launching a kernel on whichever device stands for a GPU.
+
+use super::Program;
+use crate::{DType, Device, Result, Tensor};
+
+/// What a GPU offers a kernel.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Limits {
+    /// Multiprocessors.
+    pub processors: usize,
+    /// The most shared memory that one block may have.
+    pub shared_bytes: usize,
+}
+
+impl Limits {
+    pub const H100: Self = Self { processors: 132, shared_bytes: 227 << 10 };
+}
+
+/// The shape of a launch. Grids have one dimension, the only one that reaches 2³¹ blocks.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Grid {
+    pub blocks: usize,
+    pub threads: usize,
+    /// Dynamic shared memory. It must be the same in every launch of one kernel of a program.
+    pub shared_bytes: usize,
+}
+
+impl Grid {
+    pub fn new(blocks: usize, threads: usize) -> Self {
+        Self { blocks, threads, shared_bytes: 0 }
+    }
+
+    /// At least one thread for each of `items`, in blocks of `DEFAULT_THREADS` (see `common.cuh`).
+    pub fn covering(items: usize) -> Self {
+        Self::new(items.div_ceil(256), 256)
+    }
+}
+
+/// The bytes of one parameter of a kernel.
+#[derive(Clone, Copy)]
+#[repr(C, align(16))]
+pub(crate) struct Argument([u8; 16]);
+
+impl Argument {
+    fn of<T: bytemuck::Pod>(value: T) -> Self {
+        const { assert!(size_of::<T>() <= 16) };
+        let mut bytes = [0; 16];
+        bytes[..size_of::<T>()].copy_from_slice(bytemuck::bytes_of(&value));
+        Self(bytes)
+    }
+}
+
+/// A `Matrix<T>`. Its address comes first, so it also serves as a `T*`.
+impl From<&Tensor> for Argument {
+    fn from(tensor: &Tensor) -> Self {
+        Self::of([tensor.address(), tensor.stride() as u64])
+    }
+}
+
+/// Null where there is no tensor.
+impl From<Option<&Tensor>> for Argument {
+    fn from(tensor: Option<&Tensor>) -> Self {
+        tensor.map_or(Self([0; 16]), Self::from)
+    }
+}
+
+/// An `i64`, or an `int` if it is known to fit.
+impl From<usize> for Argument {
+    fn from(value: usize) -> Self {
+        Self::of(value as u64)
+    }
+}
+
+impl From<f32> for Argument {
+    fn from(value: f32) -> Self {
+        Self::of(value)
+    }
+}
+
+/// A struct of four `int`s, which are known to fit.
+impl From<[usize; 4]> for Argument {
+    fn from(values: [usize; 4]) -> Self {
+        Self::of(values.map(|value| value as u32))
+    }
+}
+
+/// A kernel's arguments, in the order of its parameters.
+macro_rules! arguments {
+    ($($value:expr),* $(,)?) => { &[$($crate::gpu::Argument::from($value)),*] };
+}
+pub(crate) use arguments;
+
+impl Program {
+    /// Queues this program's `kernel`. The meta device only notes the program.
+    pub fn launch(&self, device: &Device, kernel: &'static str, grid: Grid, arguments: &[Argument]) -> Result<()> {
+        match device {
+            Device::Gpu(gpu) if grid.blocks > 0 => return gpu.launch(self, kernel, grid, arguments),
+            Device::Meta(meta) => meta.record(self),
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+/// Memory whose layout only kernels know: `count` records of `bytes` each.
+pub(crate) fn records(device: &Device, count: usize, bytes: usize) -> Result<Tensor> {
+    Tensor::empty(device, DType::F32, count, bytes.div_ceil(4))
+}

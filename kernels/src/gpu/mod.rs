@@ -1,0 +1,199 @@
+//! A GPU: its memory pool, its compute stream and the kernels that it has loaded.
+
+mod cache;
+mod cuda;
+mod kernels;
+mod launch;
+mod profile;
+mod program;
+mod staging;
+#[cfg(test)]
+mod tests;
+
+use std::sync::{Arc, Mutex};
+
+use cuda::{Blas, Context};
+pub use cuda::{Event, Stream};
+use kernels::Kernels;
+pub(crate) use launch::{Argument, Grid, Limits, arguments, records};
+pub use profile::KernelTime;
+use profile::Span;
+pub(crate) use program::{Program, Source, source};
+use staging::Staging;
+
+use crate::ops::Product;
+use crate::pool::{Block, Pool};
+use crate::{Error, Result, Tensor, lock};
+
+/// A library that a GPU needs.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Library {
+    /// Its name, for people.
+    pub name: &'static str,
+    /// Its version, or why it cannot be used.
+    pub version: Result<String>,
+}
+
+/// A handle to one GPU.
+///
+/// Ops run on its compute stream, and a dropped tensor's memory goes to the next op there at once. So work on
+/// another stream must keep its tensors alive until the compute stream has been made to wait for it.
+#[derive(Clone)]
+pub struct Gpu(Arc<State>);
+
+struct State {
+    name: String,
+    total_memory: u64,
+    limits: Limits,
+    pool: Mutex<Pool>,
+    staging: Mutex<Staging>,
+    kernels: Mutex<Kernels>,
+    blas: Mutex<Blas>,
+    /// Present while a profile is taken.
+    spans: Mutex<Option<Vec<Span>>>,
+    stream: Stream,
+    context: Arc<Context>,
+}
+
+impl Gpu {
+    /// The number of GPUs that this process sees. It is an error if the driver is missing.
+    pub fn count() -> Result<usize> {
+        cuda::count()
+    }
+
+    /// The libraries that a GPU needs, found or not.
+    pub fn libraries() -> Vec<Library> {
+        cuda::libraries()
+    }
+
+    pub(crate) fn open(ordinal: usize) -> Result<Self> {
+        let context = Context::open(ordinal)?;
+        context.bind()?;
+        Ok(Self(Arc::new(State {
+            name: context.name()?,
+            total_memory: context.total_memory()?,
+            limits: context.limits()?,
+            pool: Mutex::default(),
+            staging: Mutex::default(),
+            kernels: Mutex::new(Kernels::new(&context)?),
+            blas: Mutex::new(Blas::new()?),
+            spans: Mutex::default(),
+            stream: Stream::new(&context)?,
+            context,
+        })))
+    }
+
+    /// The stream that ops run on.
+    pub fn stream(&self) -> &Stream {
+        &self.0.stream
+    }
+
+    /// Another stream, for work that overlaps the ops.
+    pub fn new_stream(&self) -> Result<Stream> {
+        Stream::new(&self.0.context)
+    }
+
+    /// Makes this the calling thread's current GPU, as libraries such as NCCL expect.
+    pub fn bind_to_thread(&self) -> Result<()> {
+        self.0.context.bind()
+    }
+
+    /// What tells this card, or this MIG slice of it, from every other.
+    pub fn uuid(&self) -> Result<[u8; 16]> {
+        self.0.context.uuid()
+    }
+
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    pub(crate) fn limits(&self) -> Limits {
+        self.0.limits
+    }
+
+    pub(crate) fn total_memory(&self) -> u64 {
+        self.0.total_memory
+    }
+
+    pub(crate) fn peak_memory(&self) -> u64 {
+        lock(&self.0.pool).peak()
+    }
+
+    pub(crate) fn peak_flops(&self) -> Option<f64> {
+        cuda::peak_flops(self.name())
+    }
+
+    pub(crate) fn allocate(&self, bytes: usize) -> Result<Block> {
+        let mut pool = lock(&self.0.pool);
+        let take = |pool: &mut Pool| {
+            let (held, total) = (pool.held(), self.total_memory());
+            pool.take(bytes, |requested| {
+                self.0.context.allocate(requested)?.ok_or(Error::OutOfMemory { requested, held, total })
+            })
+        };
+        match take(&mut pool) {
+            Err(Error::OutOfMemory { .. }) => self.0.release(&mut pool).and_then(|()| take(&mut pool)),
+            result => result,
+        }
+    }
+
+    pub(crate) fn free(&self, block: Block) {
+        lock(&self.0.pool).give_back(block);
+    }
+
+    pub(crate) fn upload(&self, bytes: &[u8], address: u64) -> Result<()> {
+        lock(&self.0.staging).upload(&self.0.context, self.stream(), bytes, address)
+    }
+
+    pub(crate) fn precompile(&self, programs: &[Program]) -> Result<()> {
+        lock(&self.0.kernels).load(programs)
+    }
+
+    fn launch(&self, program: &Program, kernel: &'static str, grid: Grid, arguments: &[Argument]) -> Result<()> {
+        let function = lock(&self.0.kernels).function(program, kernel, grid.shared_bytes)?;
+        // SAFETY: each op lists its kernel's arguments beside the kernel, after checking its tensors' shapes.
+        self.timed(|| kernel.into(), || unsafe { self.stream().launch(function, grid, arguments) })
+    }
+
+    pub(crate) fn multiply(&self, product: &Product, workspace: &Tensor) -> Result<()> {
+        self.bind_to_thread()?;
+        let name = || format!("{} {:?} {:?}", product.name, product.a.shape(), product.b.shape());
+        self.timed(name, || lock(&self.0.blas).multiply(self.stream(), product, workspace))
+    }
+
+    pub(crate) fn profile<T>(&self, work: impl FnOnce() -> T) -> Result<(T, Vec<KernelTime>)> {
+        *lock(&self.0.spans) = Some(Vec::new());
+        let result = work();
+        let spans = lock(&self.0.spans).take().unwrap_or_default();
+        self.stream().synchronize()?;
+        Ok((result, profile::summarise(spans)?))
+    }
+
+    fn timed(&self, name: impl FnOnce() -> String, launch: impl FnOnce() -> Result<()>) -> Result<()> {
+        let Some(spans) = &mut *lock(&self.0.spans) else { return launch() };
+        let start = self.stream().record_time()?;
+        launch()?;
+        spans.push(Span { name: name(), start, end: self.stream().record_time()? });
+        Ok(())
+    }
+}
+
+impl State {
+    /// Returns the pool's free blocks to the driver.
+    fn release(&self, pool: &mut Pool) -> Result<()> {
+        self.stream.synchronize()?;
+        pool.drain().into_iter().try_for_each(|address| self.context.free(address))
+    }
+}
+
+impl Drop for State {
+    fn drop(&mut self) {
+        // Tensors hold the device, so every block is free by now. A failure here has been reported by an earlier call.
+        let _ = self.release(&mut lock(&self.pool));
+    }
+}

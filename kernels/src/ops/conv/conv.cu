@@ -1,0 +1,90 @@
+// y = silu(depthwise causal convolution of x), within documents.
+// Contract: nothing aliases; positions count up from 0 in each document; w is [channels, WIDTH].
+// Tiling:   a thread walks RUN tokens of VECTOR channels with a sliding window, loading BATCH tokens at a time.
+// Why:      bandwidth-bound, so the backward redoes the convolution rather than read a saved copy.
+#include "common.cuh"
+
+constexpr int BATCH = 8;
+using Vector = Floats<VECTOR>;
+
+// The inputs that reach one token: x[lag] lies `lag` tokens back, and meets w[lag].
+struct Window {
+    Vector w[WIDTH], x[WIDTH];
+
+    // Ready to `advance` to token `first`.
+    Window(Matrix<const bf16> input, const float* weight, const int* positions, i64 first, i64 col) {
+        const int history = positions[first];
+        UNROLL for (int lag = 0; lag < WIDTH; lag++) {
+            UNROLL for (int i = 0; i < VECTOR; i++) w[lag][i] = WEIGHTED ? weight[(col + i) * WIDTH + WIDTH - 1 - lag] : 1;
+            x[lag] = lag + 1 < WIDTH && lag < history ? load<VECTOR>(input[first - 1 - lag] + col) : Vector{};
+        }
+    }
+
+    // Takes in the next token, and returns its convolution.
+    Vector advance(const Stored<bf16, VECTOR>& next, int position) {
+        Vector sum = {};
+        UNROLL for (int lag = WIDTH - 1; lag >= 0; lag--) {
+            UNROLL for (int i = 0; i < VECTOR; i++) {
+                x[lag][i] = lag == 0 ? next[i] : position == 0 ? 0 : x[lag > 0 ? lag - 1 : 0][i];
+                sum[i] += w[lag][i] * x[lag][i];
+            }
+        }
+        return sum;
+    }
+};
+
+KERNEL(DEFAULT_THREADS) conv(Matrix<const bf16> x, const float* w, const int* positions, Matrix<bf16> y, i64 tokens, i64 cols) {
+    const auto [run, col] = own_cell(cols, VECTOR);
+    const i64 first = run * RUN, end = lesser(first + RUN, tokens);
+    if (first >= tokens) return;
+    Window window(x, w, positions, first, col);
+    for (i64 base = first; base < end; base += BATCH) {
+        Stored<bf16, VECTOR> xs[BATCH];
+        int position[BATCH];
+        UNROLL for (int n = 0; n < BATCH; n++) {
+            const i64 t = lesser(base + n, end - 1);
+            xs[n] = fetch<VECTOR>(x[t] + col), position[n] = positions[t];
+        }
+        UNROLL for (int n = 0; n < BATCH; n++) {
+            Vector out = window.advance(xs[n], position[n]);
+            UNROLL for (int i = 0; i < VECTOR; i++) out[i] = silu(out[i]).value;
+            if (base + n < end) store(y[base + n] + col, out);
+        }
+    }
+}
+
+// A token's dx is complete WIDTH - 1 tokens later, so each thread reads that far past its run.
+// `partial` is [runs, channels, WIDTH].
+KERNEL(DEFAULT_THREADS) conv_backward(Matrix<const bf16> x, const float* w, const int* positions, Matrix<const bf16> dy,
+                                      Matrix<bf16> dx, float* partial, i64 tokens, i64 cols) {
+    const auto [run, col] = own_cell(cols, VECTOR);
+    const i64 first = run * RUN, end = lesser(first + RUN, tokens), read_end = lesser(end + WIDTH - 1, tokens);
+    if (first >= tokens) return;
+    Window window(x, w, positions, first, col);
+    Vector dxs[WIDTH] = {};
+    Floats<VECTOR * WIDTH> dw = {};
+    for (i64 base = first; base < end + WIDTH - 1; base += BATCH) {
+        Stored<bf16, VECTOR> xs[BATCH], dys[BATCH];
+        int position[BATCH];
+        UNROLL for (int n = 0; n < BATCH; n++) {
+            const i64 t = lesser(base + n, read_end - 1);
+            xs[n] = fetch<VECTOR>(x[t] + col), dys[n] = fetch<VECTOR>(dy[t] + col);
+            position[n] = base + n < read_end ? positions[t] : -1;
+        }
+        UNROLL for (int n = 0; n < BATCH; n++) {
+            const i64 t = base + n, complete = t - (WIDTH - 1);
+            if (complete >= end) break;
+            const Vector sum = window.advance(xs[n], position[n]);
+            UNROLL for (int i = 0; i < VECTOR; i++) {
+                const float d = dys[n][i] * silu(sum[i]).slope;
+                UNROLL for (int lag = WIDTH - 1; lag >= 0; lag--) {
+                    dxs[lag][i] = lag > 0 ? dxs[lag > 0 ? lag - 1 : 0][i] : 0;
+                    if (lag <= position[n]) dxs[lag][i] += window.w[lag][i] * d;
+                    if (t < end) dw[i * WIDTH + WIDTH - 1 - lag] += window.x[lag][i] * d;
+                }
+            }
+            if (complete >= first) store(dx[complete] + col, dxs[WIDTH - 1]);
+        }
+    }
+    if (WEIGHTED) store(partial + (run * cols + col) * WIDTH, dw);
+}

@@ -1,0 +1,41 @@
+//! Copies and sums between float tensors of any dtypes and strides.
+
+mod cpu;
+mod gpu;
+#[cfg(test)]
+mod tests;
+
+use super::check::Check;
+use crate::{Result, Tensor};
+
+/// What happens to the target.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Mode {
+    Overwrite,
+    Add,
+    /// The source is one row, which is added to every row.
+    AddRow,
+}
+
+/// Sets `target = source`, rounding to the target's dtype. They may be views of one buffer that do not overlap.
+pub fn copy(source: &Tensor, target: &Tensor) -> Result<()> {
+    Check::new("copy", target).floats("source", source, target.shape())?;
+    apply(Mode::Overwrite, source, target)
+}
+
+/// Sets `target += source`. They may be views of one buffer that do not overlap.
+pub fn add(source: &Tensor, target: &Tensor) -> Result<()> {
+    Check::new("add", target).floats("source", source, target.shape())?;
+    apply(Mode::Add, source, target)
+}
+
+/// Adds `bias` to every row of `target`. Its gradient is [`add_column_sums`](super::add_column_sums).
+pub fn add_bias(bias: &Tensor, target: &Tensor) -> Result<()> {
+    Check::new("add_bias", target).parameter("bias", bias, target.width())?;
+    apply(Mode::AddRow, &bias.reshape(1, bias.len())?, target)
+}
+
+fn apply(mode: Mode, source: &Tensor, target: &Tensor) -> Result<()> {
+    Check::new("copy", target).floats("target", target, target.shape())?;
+    if target.device().is_cpu() { cpu::apply(mode, source, target) } else { gpu::apply(mode, source, target) }
+}

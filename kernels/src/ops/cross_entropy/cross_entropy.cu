@@ -1,0 +1,66 @@
+// Each token's loss; and unless KEPT is 0, the logits become scale * (softmax - one-hot).
+// Contract: a row has VECTORS vectors, of which the first VOCAB elements count.
+// Tiling:   a block per row. The first pass finds the log-sum-exp, and keeps KEPT vectors in shared memory.
+// Why:      bandwidth-bound. The second pass finds the rest of a row that is too long in L2, so DRAM sees each logit once.
+#include "common.cuh"
+
+constexpr int VECTOR = 8, BATCH = 4;
+constexpr float NEGLIGIBLE = -1e30f;  // Finite, so that differences of two are too.
+using Logits = Stored<bf16, VECTOR>;
+
+// In units of log 2, with the padding made negligible.
+Floats<VECTOR> scaled(const Logits& logits, int vector) {
+    Floats<VECTOR> values;
+    UNROLL for (int i = 0; i < VECTOR; i++) values[i] = logits[i] * LOG2_E;
+    if ((vector + 1) * VECTOR > VOCAB) {
+        UNROLL for (int i = 0; i < VECTOR; i++) if (vector * VECTOR + i >= VOCAB) values[i] = NEGLIGIBLE;
+    }
+    return values;
+}
+
+// Calls `use(logits, vector)` on this thread's vectors from `first` on, with several loads in flight.
+template <class Use> void for_each_vector(const Logits* row, int first, Use use) {
+    for (int base = first + threadIdx.x; base < VECTORS; base += BATCH * THREADS) {
+        Logits batch[BATCH];
+        UNROLL for (int n = 0; n < BATCH; n++) if (base + n * THREADS < VECTORS) batch[n] = row[base + n * THREADS];
+        UNROLL for (int n = 0; n < BATCH; n++) if (base + n * THREADS < VECTORS) use(batch[n], base + n * THREADS);
+    }
+}
+
+KERNEL(THREADS) cross_entropy(Matrix<bf16> logits, const int* targets, float* losses, float scale) {
+    Logits* row = reinterpret_cast<Logits*>(logits[blockIdx.x]);
+    Logits* kept = reinterpret_cast<Logits*>(dynamic_shared());
+    const int target = targets[blockIdx.x];
+    if (target < 0 || target >= VOCAB) {
+        if (threadIdx.x == 0) losses[blockIdx.x] = 0;
+        for (int vector = threadIdx.x; KEPT > 0 && vector < VECTORS; vector += THREADS) row[vector] = {};
+        return;
+    }
+    const float target_logit = to_float(logits[blockIdx.x][target]);
+
+    float most = NEGLIGIBLE, sum = 0;
+    for_each_vector(row, 0, [&](const Logits& stored, int vector) {
+        if (vector < KEPT) kept[vector] = stored;
+        const Floats<VECTOR> values = scaled(stored, vector);
+        const float before = most;
+        UNROLL for (int i = 0; i < VECTOR; i++) most = fmaxf(most, values[i]);
+        sum *= power_of_two(before - most);
+        UNROLL for (int i = 0; i < VECTOR; i++) sum += power_of_two(values[i] - most);
+    });
+    const float row_most = reduce<THREADS>(most, Max{});
+    const float log_sum = row_most + log2f(reduce<THREADS>(sum * power_of_two(most - row_most), Add{}));
+    if (threadIdx.x == 0) losses[blockIdx.x] = log_sum * (1 / LOG2_E) - target_logit;
+    if (KEPT == 0) return;
+
+    const auto write_gradient = [&](const Logits& stored, int vector) {
+        Floats<VECTOR> values = scaled(stored, vector);
+        UNROLL for (int i = 0; i < VECTOR; i++) values[i] = scale * power_of_two(values[i] - log_sum);
+        if (vector == target / VECTOR) {
+            UNROLL for (int i = 0; i < VECTOR; i++) if (i == target % VECTOR) values[i] -= scale;
+        }
+        row[vector] = Logits::from(values);
+    };
+    __syncthreads();  // Every thread has read the target's logit.
+    for_each_vector(row, KEPT, write_gradient);
+    for (int vector = threadIdx.x; vector < KEPT; vector += THREADS) write_gradient(kept[vector], vector);
+}

@@ -1,0 +1,147 @@
+// The part of the forward that needs no state: A, P and the per-token scales of one chunk of one value head.
+// Contract: g <= 0 and beta <= 1, or with SPLIT beta <= 2; overwrites `mixing`, and for KDA `decayed`.
+// Tiling:   four warps. Warp w makes block row w of P and L, inverts diagonal block w, then makes block column w of A.
+// Why:      chunks are independent here, so the sequential scans are left with nothing but products.
+#include "delta.cuh"
+
+// Rows 24 floats apart are free of bank conflicts.
+struct alignas(16) FloatBlock {
+    float values[TILE][24];
+
+    void operator=(const Sums& sums) { for_each([&](int e, int row, int col) { values[row][col] = sums[e]; }); }
+    Sums get() const { return generate([&](int, int row, int col) { return values[row][col]; }); }
+    Sums get_transposed() const { return generate([&](int, int row, int col) { return values[col][row]; }); }
+};
+
+struct Shared {
+    ChunkRows<KEY_DIM> q, k;
+    Gates gates;
+    Triangle<FloatBlock> lower;  // L, until its diagonal blocks become T's.
+    float beta[CHUNK], q_norm[CHUNK], k_norm[CHUNK];
+};
+
+// Finds this warp's tokens' norms, and returns the product of its q and k with no factors.
+Sums measure(Shared& s, int block) {
+    Sums qq = {}, kk = {}, qk = {};
+    UNROLL for (int c = 0; c < KEY_TILES; c++) {
+        const Tile q = s.q.get(block, c), k = s.k.get(block, c);
+        multiply(qq, q, q), multiply(kk, k, k);
+        if (PER_CHANNEL) multiply(qk, q, k);
+    }
+    for_diagonal(qq, [&](int i, float squares) { s.q_norm[block * TILE + i] = rsqrtf(squares + 1e-6f); });
+    for_diagonal(kk, [&](int i, float squares) { s.k_norm[block * TILE + i] = rsqrtf(squares + 1e-6f); });
+    return qk;
+}
+
+void store_scales(const Shared& s, Scales& scales, float scale) {
+    const Gates& gates = s.gates;
+    const int token = threadIdx.x, last = CHUNK - 1;
+    if (token < CHUNK) {
+        const float in = gates.first[token] >= 0 ? 0 : PER_CHANNEL ? 1 : gates.from_start(token);
+        scales.q_norm[token] = s.q_norm[token], scales.q_in[token] = s.q_norm[token] * in * scale;
+        scales.k_norm[token] = s.k_norm[token], scales.k_in[token] = s.k_norm[token] * in;
+        scales.k_out[token] = s.k_norm[token] * gates.pair_weight(last, token);
+    }
+    for (int channel = threadIdx.x; channel < sizeof(scales.carry) / sizeof(float); channel += THREADS) {
+        scales.carry[channel] = gates.first[last] >= 0 ? 0 : gates.from_start(last, channel % GATES);
+    }
+}
+
+void store_decayed(const Shared& s, Decayed& decayed, int block) {
+    for (int c = 0; c < KEY_TILES; c++) {
+        const Sums in = s.gates.incoming(block, c);
+        const Tile k = s.k.get(block, c);
+        decayed.q_in.tiles[block][c] = with_factors(s.q.get(block, c), in);
+        decayed.k_in.tiles[block][c] = with_factors(k, in);
+        decayed.k_out.tiles[block][c] = with_factors(k, s.gates.outgoing(block, c));
+    }
+}
+
+// Adds one level's pairs to a block of Q Kᵀ and of K Kᵀ.
+void add_level(const Shared& s, int level, int block, int other, Sums& qk, Sums& kk) {
+    Sums level_qk = {}, level_kk = {};
+    UNROLL_BY(4) for (int c = 0; c < KEY_TILES; c++) {
+        const Sums own = s.gates.at_level(level, block, c);
+        const bool same = PER_CHANNEL && level < LEVELS_IN_BLOCK;
+        const Sums theirs = same ? own : s.gates.at_level(level, other, c);
+        const Tile k = s.k.get(block, c), other_k = same ? k : s.k.get(other, c);
+        multiply(level_qk, with_factors(s.q.get(block, c), own), with_factors(other_k, theirs));
+        if (PER_CHANNEL && SPLIT) {  // Near beta = 2, the inverse magnifies the rounding of K Kᵀ.
+            multiply(level_kk, split(widened(k) * own), split(widened(other_k) * theirs));
+        } else {
+            multiply(level_kk, with_factors(k, own), with_factors(other_k, theirs));
+        }
+    }
+    for_each([&](int e, int row, int col) {
+        if (level_has_tokens(level, row, col)) qk[e] = level_qk[e], kk[e] = level_kk[e];
+    });
+}
+
+// Replaces a strictly lower block L with the inverse of I + L, by forward substitution: a lane per column.
+void invert(FloatBlock& block) {
+    const int col = lane() % TILE;
+    float column[TILE];
+    __syncwarp();
+    UNROLL for (int i = 0; i < TILE; i++) {
+        column[i] = i == col;
+        UNROLL for (int j = 0; j < i; j++) column[i] -= block.values[i][j] * column[j];
+    }
+    __syncwarp();
+    UNROLL for (int i = 0; i < TILE; i++) if (lane() < TILE) block.values[i][col] = column[i];
+}
+
+// Block column `col` of T, downwards by T_ic = -T_ii Σ_k L_ik T_kc, and A = T diag(β) from it.
+// Everything is transposed, so that each result is the next product's left operand.
+void store_inverse(const Shared& s, Mixing& mixing, int col) {
+    SplitTile found[BLOCKS];
+    UNROLL for (int i = 0; i < BLOCKS; i++) {
+        if (i < col) continue;
+        Sums t = {};
+        if (i == col) {
+            t = s.lower(i, i).get_transposed();
+        } else {
+            Sums inner = {};
+            UNROLL for (int k = 0; k < i; k++) if (k >= col) multiply(inner, found[k], split(s.lower(i, k).get()));
+            multiply(t, split(generate([&](int e, int, int) { return -inner[e]; })), split(s.lower(i, i).get()));
+        }
+        found[i] = split(t);
+        const SplitTile a = split(times_rows(t, s.beta + col * TILE));
+        mixing.a_transposed[0](i, col) = a.high;
+        if (SPLIT) mixing.a_transposed[SPLIT](i, col) = a.low;
+    }
+}
+
+KERNEL(THREADS) delta_prepare(Sizes sizes, Matrix<const bf16> q, Matrix<const bf16> k, Matrix<const float> g,
+                              Matrix<const float> beta, const int* positions, Mixing* mixings, Decayed* decayed, float scale) {
+    Shared& s = shared_memory<Shared>();
+    const Chunk chunk(sizes, blockIdx.x / sizes.value_heads);
+    const int head = blockIdx.x % sizes.value_heads, key_head = head / (sizes.value_heads / sizes.key_heads), block = warp();
+    Mixing& mixing = mixings[chunk.record(sizes, head)];
+
+    s.q.fetch(chunk, q, key_head * KEY_DIM), s.k.fetch(chunk, k, key_head * KEY_DIM);
+    s.gates.fetch(chunk, g, positions, head);
+    if (threadIdx.x >= CHUNK) s.beta[threadIdx.x - CHUNK] = chunk.beta(beta, head, threadIdx.x - CHUNK);
+    await_copies();
+    __syncthreads();
+    s.gates.accumulate();
+    const Sums plain_qk = measure(s, block);
+    __syncthreads();
+
+    store_scales(s, mixing.scales, scale);
+    if (PER_CHANNEL) store_decayed(s, decayed[chunk.record(sizes, head)], block);
+    for (int other = 0; other <= block; other++) {
+        Sums qk = plain_qk, kk = {};  // The levels replace all but KDA's diagonal.
+        UNROLL for (int level = 0; level < LEVELS; level++) if (level_has_blocks(level, block, other)) add_level(s, level, block, other, qk, kk);
+        for_each([&](int e, int row, int col) {
+            const int i = block * TILE + row, j = other * TILE + col;
+            const float weight = s.gates.pair_weight(i, j) * s.k_norm[j];
+            qk[e] *= weight * s.q_norm[i] * scale;
+            kk[e] *= i == j ? 0 : weight * s.k_norm[i] * s.beta[i];
+        });
+        mixing.p(block, other) = rounded(qk);
+        s.lower(block, other) = kk;
+    }
+    invert(s.lower(block, block));
+    __syncthreads();
+    store_inverse(s, mixing, block);
+}

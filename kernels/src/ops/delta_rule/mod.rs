@@ -1,0 +1,140 @@
+//! The gated delta rule of GDN and KDA, computed a chunk of tokens at a time. `docs/kernels.md` has the equations.
+
+mod cpu;
+mod gpu;
+#[cfg(test)]
+mod tests;
+
+use super::Sequences;
+use super::check::Check;
+use crate::{DType, Result, Tensor, padded};
+
+/// The most channels in a key or a value.
+pub const MAX_HEAD_DIM: usize = 256;
+
+/// Per value head, with a state S `[key_dim, value_dim]` that is zero at each document's start:
+///
+/// ```text
+/// S ← diag(exp g) S      S ← S + β k (v − Sᵀk)ᵀ      o = Sᵀq
+/// ```
+///
+/// First q and k are divided by `sqrt(Σx² + 1e-6)`, and q by `sqrt(key_dim)` too.
+#[derive(Clone, Copy, Debug)]
+pub struct DeltaRule {
+    /// Heads of q and k.
+    pub key_heads: usize,
+    /// A multiple of `key_heads`: value head h reads key head `h / (value_heads / key_heads)`.
+    pub value_heads: usize,
+    /// Channels of a key, before padding.
+    pub key_dim: usize,
+    /// Channels of a value, before padding.
+    pub value_dim: usize,
+    /// Whether β may exceed 1, up to 2. That needs extra precision on a GPU.
+    pub beta_above_one: bool,
+}
+
+/// The delta rule's inputs, or their gradients.
+#[derive(Clone, Debug)]
+pub struct DeltaInputs {
+    /// `[tokens, key_heads × padded(key_dim)]`.
+    pub q: Tensor,
+    /// As q.
+    pub k: Tensor,
+    /// `[tokens, value_heads × padded(value_dim)]`.
+    pub v: Tensor,
+    /// The log decay, at most 0, dense f32: `[tokens, value_heads]` for GDN, and for KDA
+    /// `[tokens, value_heads × padded(key_dim)]`.
+    pub g: Tensor,
+    /// Dense f32 `[tokens, value_heads]`.
+    pub beta: Tensor,
+}
+
+impl DeltaInputs {
+    /// Dense tensors of the same shapes, for the gradients.
+    pub(crate) fn empty_like(&self) -> Result<Self> {
+        let [q, k, v, g, beta] = [&self.q, &self.k, &self.v, &self.g, &self.beta].map(Tensor::empty_like);
+        Ok(Self { q: q?, k: k?, v: v?, g: g?, beta: beta? })
+    }
+}
+
+/// What the forward keeps for the backward. The tensors' meaning is the device's own.
+pub struct DeltaSaved {
+    shape: Shape,
+    tensors: Vec<Tensor>,
+}
+
+/// The sizes of one call, with head sizes as stored.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Shape {
+    sequences: usize,
+    length: usize,
+    key_heads: usize,
+    value_heads: usize,
+    key_dim: usize,
+    value_dim: usize,
+    /// KDA's decay per key channel, rather than GDN's per head.
+    per_channel: bool,
+    beta_above_one: bool,
+    /// The factor on the normalised q.
+    scale: f32,
+}
+
+impl DeltaRule {
+    /// Returns o, in the shape of v, and what the backward needs.
+    pub fn forward(&self, inputs: &DeltaInputs, sequences: &Sequences) -> Result<(Tensor, DeltaSaved)> {
+        let shape = self.shape(inputs, sequences)?;
+        let forward = if inputs.q.device().is_cpu() { cpu::forward } else { gpu::forward };
+        let (o, tensors) = forward(&shape, inputs, sequences.positions())?;
+        Ok((o, DeltaSaved { shape, tensors }))
+    }
+
+    /// Sets every tensor of `grads`, from the output's gradient.
+    pub fn backward(
+        &self,
+        inputs: &DeltaInputs,
+        sequences: &Sequences,
+        saved: &DeltaSaved,
+        d_o: &Tensor,
+        grads: &DeltaInputs,
+    ) -> Result<()> {
+        let shape = self.shape(inputs, sequences)?;
+        let one_call = shape == saved.shape && shape == self.shape(grads, sequences)?;
+        let one_device = saved.tensors.iter().all(|tensor| tensor.device().shares_memory_with(d_o.device()));
+        Check::new("delta_rule", &inputs.q)
+            .activation("d_o", d_o, inputs.v.shape())?
+            .activation("dq", &grads.q, inputs.q.shape())?
+            .that(one_call && one_device, || "the inputs, gradients and saved tensors must be of one call".into())?;
+        let backward = if d_o.device().is_cpu() { cpu::backward } else { gpu::backward };
+        backward(&shape, inputs, sequences.positions(), &saved.tensors, d_o, grads)
+    }
+
+    fn shape(&self, inputs: &DeltaInputs, sequences: &Sequences) -> Result<Shape> {
+        let Self { key_heads, value_heads, beta_above_one, .. } = *self;
+        let check = Check::new("delta_rule", &inputs.q);
+        let dims_fit = [self.key_dim, self.value_dim].iter().all(|dim| (1..=MAX_HEAD_DIM).contains(dim));
+        let heads_fit = value_heads > 0 && value_heads.is_multiple_of(key_heads);
+        check.that(dims_fit && heads_fit, || format!("{self:?} is not supported"))?;
+
+        let (tokens, key_dim, value_dim) = (sequences.tokens(), padded(self.key_dim), padded(self.value_dim));
+        let per_channel = inputs.g.width() != value_heads;
+        check
+            .activation("q", &inputs.q, [tokens, key_heads * key_dim])?
+            .activation("k", &inputs.k, [tokens, key_heads * key_dim])?
+            .activation("v", &inputs.v, [tokens, value_heads * value_dim])?
+            .dense("g", &inputs.g, DType::F32, [tokens, value_heads * if per_channel { key_dim } else { 1 }])?
+            .that(!per_channel || inputs.g.is_vectorised(), || "g must be aligned to 8 elements".into())?
+            .dense("beta", &inputs.beta, DType::F32, [tokens, value_heads])?
+            .dense("positions", sequences.positions(), DType::I32, [tokens, 1])?;
+        Ok(Shape {
+            sequences: sequences.count(),
+            length: sequences.length(),
+            key_heads,
+            value_heads,
+            key_dim,
+            value_dim,
+            per_channel,
+            beta_above_one,
+            scale: (self.key_dim as f32).sqrt().recip(),
+        })
+    }
+}

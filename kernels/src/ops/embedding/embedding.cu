@@ -1,0 +1,27 @@
+// The token lookup and its gradient.
+// Contract: ids are rows of the table.
+// Tiling:   one vector per thread.
+#include "common.cuh"
+
+KERNEL(DEFAULT_THREADS) embed(Matrix<const bf16> table, const int* ids, Matrix<bf16> y, i64 rows, i64 cols) {
+    const Cell cell = own_cell(cols, VECTOR);
+    if (cell.row < rows) store(y[cell.row] + cell.col, load<VECTOR>(table[ids[cell.row]] + cell.col));
+}
+
+struct Run { int id, length; };
+
+// `tokens` is sorted by id. The first entry of each id adds up all of that id's rows, so no atomics are needed.
+KERNEL(DEFAULT_THREADS) embed_backward(Matrix<const bf16> dy, const int* tokens, const Run* runs, float* dtable, i64 rows, i64 cols) {
+    const Cell cell = own_cell(cols, VECTOR);
+    if (cell.row >= rows) return;
+    const Run run = runs[cell.row];
+    if (run.length == 0) return;
+
+    float* target = dtable + run.id * cols + cell.col;
+    Floats<VECTOR> sum = load<VECTOR>(target);
+    UNROLL_BY(8) for (int n = 0; n < run.length; n++) {
+        const Floats<VECTOR> term = load<VECTOR>(dy[tokens[cell.row + n]] + cell.col);
+        UNROLL for (int i = 0; i < VECTOR; i++) sum[i] += term[i];
+    }
+    store(target, sum);
+}

@@ -1,0 +1,37 @@
+//! Launches `embedding.cu`.
+
+use crate::gpu::{Grid, Program, Source, arguments, source};
+use crate::{Result, Tensor};
+
+const SOURCE: Source = source!("embedding.cu");
+const VECTOR: usize = 8;
+
+fn program() -> Program {
+    Program::new(&SOURCE, &[("VECTOR", VECTOR)])
+}
+
+pub(super) fn embed(table: &Tensor, ids: &[i32]) -> Result<Tensor> {
+    let device = table.device();
+    let (ids, y) = (Tensor::from_i32(device, ids)?, Tensor::empty(device, table.dtype(), ids.len(), table.width())?);
+    let arguments = arguments![table, &ids, &y, y.height(), y.width()];
+    program().launch(device, "embed", Grid::covering(y.len() / VECTOR), arguments)?;
+    Ok(y)
+}
+
+/// The host sorts while the GPU is still busy with the blocks' backward.
+pub(super) fn embed_backward(dy: &Tensor, ids: &[i32], frozen: Option<i32>, dtable: &Tensor) -> Result<()> {
+    let mut pairs: Vec<(i32, i32)> = ids.iter().copied().zip(0..).collect();
+    pairs.sort_unstable();
+    let tokens: Vec<_> = pairs.iter().map(|&(_, token)| token).collect();
+    // An entry holds its id and the length of the run that it starts, which is zero for all but a run's first.
+    let mut runs = Vec::with_capacity(2 * pairs.len());
+    for run in pairs.chunk_by(|a, b| a.0 == b.0) {
+        let id = run[0].0;
+        runs.extend([id, if Some(id) == frozen { 0 } else { run.len() as i32 }]);
+        runs.resize(runs.len() + 2 * (run.len() - 1), 0);
+    }
+    let device = dy.device();
+    let (tokens, runs) = (Tensor::from_i32(device, &tokens)?, Tensor::from_i32(device, &runs)?);
+    let arguments = arguments![dy, &tokens, &runs, dtable, dy.height(), dy.width()];
+    program().launch(device, "embed_backward", Grid::covering(dy.len() / VECTOR), arguments)
+}

@@ -1,0 +1,33 @@
+//! Looking up tokens. The ids come from the host, which checks them and sorts them for the backward.
+
+mod cpu;
+mod gpu;
+#[cfg(test)]
+mod tests;
+
+use super::check::Check;
+use crate::{DType, Result, Tensor};
+
+/// Returns the row of `table` for each id.
+pub fn embed(table: &Tensor, ids: &[i32]) -> Result<Tensor> {
+    check_ids(Check::new("embed", table).activation("table", table, table.shape())?, ids, table.height())?;
+    if table.device().is_cpu() { cpu::embed(table, ids) } else { gpu::embed(table, ids) }
+}
+
+/// Adds each row of `dy` to the row of `dtable` that its id names, in token order, except for the id `frozen`.
+pub fn embed_backward(dy: &Tensor, ids: &[i32], frozen: Option<i32>, dtable: &Tensor) -> Result<()> {
+    let check = Check::new("embed_backward", dy);
+    check.activation("dy", dy, [ids.len(), dy.width()])?;
+    check.dense("dtable", dtable, DType::F32, [dtable.height(), dy.width()])?;
+    check.that(dtable.is_vectorised(), || "dtable must be aligned to 8 elements".into())?;
+    check_ids(&check, ids, dtable.height())?;
+    let backward = if dy.device().is_cpu() { cpu::embed_backward } else { gpu::embed_backward };
+    backward(dy, ids, frozen, dtable)
+}
+
+fn check_ids(check: &Check, ids: &[i32], rows: usize) -> Result<()> {
+    let inside = ids.iter().all(|&id| usize::try_from(id).is_ok_and(|id| id < rows));
+    check.that(inside, || format!("an id lies outside the table's {rows} rows"))?;
+    check.that(i32::try_from(ids.len()).is_ok(), || format!("{} tokens are too many at once", ids.len()))?;
+    Ok(())
+}

@@ -1,0 +1,38 @@
+//! The fused ops. Each folder holds one op's contract and checks, CPU code, GPU code and tests.
+//!
+//! All of them follow these rules:
+//! - *Activations* are `[tokens, channels]`, in f32 (on the CPU only) or bf16, and may be column views. Widths are
+//!   stored [`padded`](crate::padded) with zeros, head by head, and ops keep those zeros and their gradients zero.
+//! - Matrices have the activations' dtype. Other parameters, and every parameter's gradient, are dense f32.
+//! - A forward allocates its result. A backward overwrites the inputs' gradients and adds to the parameters'.
+//! - The same arguments give the same bits.
+
+mod adamw;
+mod beta;
+mod check;
+mod conv;
+mod copy;
+mod cross_entropy;
+mod decay;
+mod delta_rule;
+mod embedding;
+mod linear;
+mod norm;
+mod reduce;
+mod sequences;
+mod swiglu;
+
+pub use adamw::{AdamW, Moments};
+pub use beta::Beta;
+pub use conv::{CausalConv, MAX_CONV_WIDTH};
+pub use copy::{add, add_bias, copy};
+pub use cross_entropy::CrossEntropy;
+pub use decay::{Decay, DecayGrads};
+pub use delta_rule::{DeltaInputs, DeltaRule, DeltaSaved, MAX_HEAD_DIM};
+pub use embedding::{embed, embed_backward};
+pub(crate) use linear::Product;
+pub use linear::{linear, linear_input_grad, linear_weight_grad};
+pub use norm::{Activation, Gate, MAX_NORM_WIDTH, NormGrads, RmsNorm};
+pub use reduce::{add_column_sums, add_sum_of_squares};
+pub use sequences::Sequences;
+pub use swiglu::SwiGlu;

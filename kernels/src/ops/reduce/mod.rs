@@ -1,0 +1,21 @@
+//! Sums in a fixed order.
+
+mod cpu;
+mod gpu;
+#[cfg(test)]
+mod tests;
+
+use super::check::Check;
+use crate::{Result, Tensor};
+
+/// Adds the sum of each column of `x` to that element of `sums`.
+pub fn add_column_sums(x: &Tensor, sums: &Tensor) -> Result<()> {
+    Check::new("add_column_sums", x).floats("x", x, x.shape())?.parameter("sums", sums, x.width())?;
+    if x.device().is_cpu() { cpu::add_column_sums(x, sums) } else { gpu::add_column_sums(x, sums) }
+}
+
+/// Adds the sum of the squares of `x`, which is dense f32, to the one element of `total`.
+pub fn add_sum_of_squares(x: &Tensor, total: &Tensor) -> Result<()> {
+    Check::new("add_sum_of_squares", x).parameter("x", x, x.len())?.parameter("total", total, 1)?;
+    if x.device().is_cpu() { cpu::add_sum_of_squares(x, total) } else { gpu::add_sum_of_squares(x, total) }
+}

@@ -1,0 +1,46 @@
+//! How a micro-batch's tokens form sequences and documents.
+
+use crate::{Device, Error, Result, Tensor};
+
+/// Sequences of one length, one after another, each holding one or more documents.
+#[derive(Clone, Debug)]
+pub struct Sequences {
+    length: usize,
+    positions: Tensor,
+}
+
+impl Sequences {
+    /// `positions` says, for each token, how many tokens of its document come before it in its sequence.
+    /// So a zero starts a document, and nothing before it reaches the tokens from there on.
+    pub fn new(device: &Device, length: usize, positions: &[i32]) -> Result<Self> {
+        let counts_up = |sequence: &[i32]| {
+            sequence[0] == 0 && sequence.windows(2).all(|pair| pair[1] == 0 || pair[1] == pair[0].wrapping_add(1))
+        };
+        let whole = !positions.is_empty() && positions.len().is_multiple_of(length);
+        if !whole || !positions.chunks(length).all(counts_up) {
+            let fault = format!("{} positions must form sequences of {length} that count up from 0", positions.len());
+            return Err(Error::argument("sequences", fault));
+        }
+        Ok(Self { length, positions: Tensor::from_i32(device, positions)? })
+    }
+
+    /// The number of sequences.
+    pub fn count(&self) -> usize {
+        self.tokens() / self.length
+    }
+
+    /// Tokens per sequence.
+    pub fn length(&self) -> usize {
+        self.length
+    }
+
+    /// Tokens in all.
+    pub fn tokens(&self) -> usize {
+        self.positions.len()
+    }
+
+    /// I32 `[tokens, 1]`.
+    pub(crate) fn positions(&self) -> &Tensor {
+        &self.positions
+    }
+}
