@@ -1,1 +1,29 @@
 //! Rank discovery, the mesh and process groups of primus-rt.
+//!
+//! [`run_threads`] and [`run_process`] start a rank's work and hand it a [`Mesh`], whose [`Group`]s carry the
+//! collectives. The work may fail or panic on any rank at any time: the job then ends with one [`Failure`].
+//!
+//! This crate is a part of `primus-rt`. Only what that crate re-exports is kept stable between releases.
+
+mod backend;
+mod error;
+mod group;
+mod job;
+mod mesh;
+mod self_check;
+#[cfg(test)]
+mod tests;
+
+pub use backend::nccl::nccl_version;
+pub use backend::threads::run_threads;
+pub use error::{Error, Failure, Result};
+pub use group::{Group, Pending, Reduce};
+pub use job::{Job, Launcher, Placement, Verdict, run_process};
+pub use mesh::{Axis, Layout, Mesh};
+pub use self_check::self_check;
+
+/// Whether this build can join CPU processes over MPI.
+pub const HAS_MPI: bool = cfg!(feature = "mpi");
+
+/// The stack of a rank's thread: what a process's main thread usually gets.
+const RANK_STACK_BYTES: usize = 8 << 20;

@@ -1,1 +1,105 @@
-//! NCCL, loaded at run time.
+//! NCCL, loaded at run time: the functions and constants of `nccl.h` (2.18 and later) that primus-rt uses.
+//!
+//! RCCL exports the same names, so [`Api::load`] takes the library's file names.
+
+use std::ffi::{c_char, c_int, c_void};
+
+use libloading::Library;
+
+/// NCCL's file names. The unversioned one is often not installed.
+pub const NCCL: [&str; 2] = ["libnccl.so.2", "libnccl.so"];
+
+/// `ncclResult_t`.
+pub type Status = c_int;
+/// `ncclSuccess`.
+pub const SUCCESS: Status = 0;
+
+/// `ncclComm_t`.
+pub type Comm = *mut c_void;
+/// `cudaStream_t`, which is also the driver's `CUstream`.
+pub type Stream = *mut c_void;
+
+/// `ncclUniqueId`.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct UniqueId(pub [u8; 128]);
+
+/// `ncclDataType_t`.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+#[repr(C)]
+pub enum DataType {
+    /// `ncclInt32`.
+    Int32 = 2,
+    /// `ncclFloat32`.
+    Float32 = 7,
+    /// `ncclBfloat16`.
+    Bfloat16 = 9,
+}
+
+/// `ncclRedOp_t`.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+#[repr(C)]
+pub enum RedOp {
+    /// `ncclSum`.
+    Sum = 0,
+    /// `ncclMax`.
+    Max = 2,
+}
+
+macro_rules! api {
+    ($($field:ident = $symbol:ident($($name:ident: $type:ty),*) -> $result:ty;)*) => {
+        /// The library's functions. They may be called for as long as this value lives.
+        pub struct Api {
+            $(#[doc = concat!("`", stringify!($symbol), "`.")]
+            pub $field: unsafe extern "C" fn($($name: $type),*) -> $result,)*
+            // Never unloaded: NCCL's own threads outlive the calls that start them.
+            _library: std::mem::ManuallyDrop<Library>,
+        }
+
+        impl Api {
+            fn resolve(library: Library) -> Result<Self, libloading::Error> {
+                Ok(Self {
+                    // SAFETY: the field's type is the function's declaration in nccl.h, and the library stays loaded.
+                    $($field: unsafe { *library.get(stringify!($symbol))? },)*
+                    _library: std::mem::ManuallyDrop::new(library),
+                })
+            }
+        }
+    };
+}
+
+api! {
+    get_version = ncclGetVersion(version: *mut c_int) -> Status;
+    get_error_string = ncclGetErrorString(status: Status) -> *const c_char;
+    get_last_error = ncclGetLastError(comm: Comm) -> *const c_char;
+    get_unique_id = ncclGetUniqueId(id: *mut UniqueId) -> Status;
+    comm_init_rank = ncclCommInitRank(comm: *mut Comm, size: c_int, id: UniqueId, rank: c_int) -> Status;
+    comm_split = ncclCommSplit(comm: Comm, color: c_int, key: c_int, part: *mut Comm, config: *mut c_void) -> Status;
+    comm_destroy = ncclCommDestroy(comm: Comm) -> Status;
+    comm_abort = ncclCommAbort(comm: Comm) -> Status;
+    all_reduce = ncclAllReduce(
+        send: *const c_void, receive: *mut c_void, count: usize, dtype: DataType, op: RedOp, comm: Comm, stream: Stream
+    ) -> Status;
+    reduce_scatter = ncclReduceScatter(
+        send: *const c_void, receive: *mut c_void, receive_count: usize, dtype: DataType, op: RedOp, comm: Comm,
+        stream: Stream
+    ) -> Status;
+    all_gather = ncclAllGather(
+        send: *const c_void, receive: *mut c_void, send_count: usize, dtype: DataType, comm: Comm, stream: Stream
+    ) -> Status;
+}
+
+impl Api {
+    /// Loads the first of `names` that opens. If none does, the error is the first one's.
+    ///
+    /// # Safety
+    ///
+    /// Each name must be that of a library which implements `nccl.h`, or of none.
+    pub unsafe fn load([name, other]: [&str; 2]) -> Result<Self, libloading::Error> {
+        // SAFETY: the caller vouches for the library, and NCCL's initialisers ask nothing of the process.
+        let library = unsafe { Library::new(name).or_else(|error| Library::new(other).map_err(|_| error)) };
+        Self::resolve(library?)
+    }
+}

@@ -1,0 +1,139 @@
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::os::unix::fs::PermissionsExt;
+use std::time::Duration;
+use std::{fs, thread};
+
+use super::rendezvous::Rendezvous;
+use super::wire::{self, Order, Report, Seat};
+use super::{Launcher, Placement, hub};
+use crate::Result;
+
+const SLURM: &str = "SLURM_JOB_ID=7 SLURM_PROCID=5 SLURM_STEP_NUM_TASKS=8 SLURM_LOCALID=1";
+const OPEN_MPI: &str = "OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_RANK=3 PMIX_NAMESPACE=9";
+
+/// The placement under `NAME=VALUE` pairs, of which the first counts.
+fn place(variables: &str) -> Result<Option<Placement>> {
+    let pairs: Vec<(&str, &str)> = variables.split(' ').filter_map(|pair| pair.split_once('=')).collect();
+    Placement::read(&|name| pairs.iter().find(|pair| pair.0 == name).map(|pair| pair.1.to_owned()))
+}
+
+#[test]
+fn the_innermost_launcher_places_a_rank() {
+    let step = format!("SLURM_STEP_ID=0 {SLURM}");
+    let cases = [
+        // Variables; launcher, rank, size, local rank, whether on one host, whether MPI can start.
+        (String::new(), None),
+        (SLURM.into(), None),
+        (format!("SLURM_STEP_ID=4294967290 {SLURM}"), None),
+        ("RANK=1 WORLD_SIZE=2".into(), None),
+        (format!("{step} SLURM_STEP_TASKS_PER_NODE=4(x2)"), Some((Launcher::Slurm, 5, 8, 1, false, false))),
+        (format!("{step} SLURM_STEP_TASKS_PER_NODE=8 PMIX_RANK=5"), Some((Launcher::Slurm, 5, 8, 1, true, true))),
+        (format!("{step} {OPEN_MPI} OMPI_COMM_WORLD_LOCAL_SIZE=4"), Some((Launcher::OpenMpi, 3, 4, 3, true, true))),
+        (
+            format!("{step} PMI_RANK=2 PMI_SIZE=6 MPI_LOCALRANKID=0 MPI_LOCALNRANKS=2"),
+            Some((Launcher::Mpich, 2, 6, 0, false, true)),
+        ),
+        (
+            format!("{step} {OPEN_MPI} TORCHELASTIC_RUN_ID=none RANK=9 WORLD_SIZE=16 LOCAL_RANK=1 LOCAL_WORLD_SIZE=8"),
+            Some((Launcher::Torchrun, 9, 16, 1, false, false)),
+        ),
+    ];
+    for (variables, expected) in cases {
+        let found = place(&variables).unwrap();
+        let found = found.map(|p| (p.launcher, p.rank, p.size, p.local_rank, p.one_host, p.serves_mpi));
+        assert_eq!(found, expected, "{variables}");
+    }
+}
+
+#[test]
+fn a_wrong_variable_is_named() {
+    for wrong in ["OMPI_COMM_WORLD_RANK=4", "OMPI_COMM_WORLD_SIZE=0", "OMPI_COMM_WORLD_LOCAL_RANK=x"] {
+        let error = place(&format!("{wrong} {OPEN_MPI}")).unwrap_err();
+        let (name, value) = wrong.split_once('=').unwrap();
+        assert!(error.is_refusal() && error.to_string().starts_with(&format!("{name} = {value:?}")), "{error}");
+    }
+}
+
+#[test]
+fn the_key_follows_job_step_and_restart_but_not_the_rank() {
+    let key = |variables: &str| place(&format!("{variables} SLURM_STEP_ID=0 {SLURM}")).unwrap().unwrap().key;
+    assert_eq!(key(""), key("SLURM_PROCID=0 SLURM_LOCALID=0"));
+    for other in ["SLURM_JOB_ID=8", "SLURM_STEP_ID=1", "SLURM_RESTART_COUNT=1"] {
+        assert_ne!(key(""), key(other));
+    }
+}
+
+#[test]
+fn ranks_take_gpus_of_their_own() {
+    let task = |local: usize| place(&format!("SLURM_LOCALID={local} SLURM_STEP_ID=0 {SLURM}")).unwrap().unwrap();
+    assert_eq!([task(0).gpu(1), task(1).gpu(1), task(0).gpu(2), task(1).gpu(2)], [0, 0, 0, 1]);
+
+    let gpu =
+        |card: u8, host: Option<&str>| Seat::Gpu { uuid: [card; 16], host_id: host.map(Into::into), nccl_id: vec![] };
+    let conflict = |seats: [Seat; 2]| hub::conflict(&seats.each_ref());
+    assert_eq!(conflict([gpu(0, None), gpu(1, None)]), None);
+    assert_eq!(conflict([gpu(0, Some("a")), gpu(0, Some("b"))]), None);
+    assert_eq!(conflict([Seat::Cpu, Seat::Cpu]), None);
+    assert!(conflict([gpu(0, None), gpu(0, None)]).unwrap().contains("ranks 0 and 1 would share one GPU"));
+    assert!(conflict([Seat::Cpu, gpu(0, None)]).unwrap().contains("rank 1 has a GPU and rank 0 has none"));
+}
+
+/// A rank of two on this host, in a job that no other test or process has.
+fn rendezvous(job: &tempfile::TempDir, rank: usize, timeout: Duration) -> Rendezvous {
+    let variables = Placement::child_variables(&job.path().to_string_lossy(), rank, 2);
+    let placement = Placement::read(&|name| variables.iter().find(|pair| pair.0 == name).map(|pair| pair.1.clone()));
+    Rendezvous::new(placement.unwrap().unwrap(), job.path(), timeout)
+}
+
+const MINUTE: Duration = Duration::from_secs(60);
+
+#[test]
+fn the_hub_takes_only_ranks_with_the_token_and_outlives_a_stale_file() {
+    let job = tempfile::tempdir().unwrap();
+    let (old_listener, stale, stale_file) = rendezvous(&job, 0, MINUTE).publish().unwrap();
+    let stale_bytes = fs::read(&stale_file).unwrap();
+    let (listener, ticket, file) = rendezvous(&job, 0, MINUTE).publish().unwrap();
+    let (address, path, bytes) = (listener.local_addr().unwrap(), file.to_path_buf(), fs::read(&file).unwrap());
+    assert!(address.ip().is_loopback());
+    assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o777, 0o600);
+    let door = hub::Door { listener, token: ticket.token, _file: file };
+    let hub = thread::spawn(move || hub::serve(door, 2, MINUTE));
+
+    for (token, rank) in [(stale.token, 1), (ticket.token, 2)] {
+        let stream = TcpStream::connect(address).unwrap();
+        wire::send(&stream, &Report::Hello { token, rank }).unwrap();
+        assert!(wire::receive::<Order>(&stream).is_err());
+    }
+    let mut oversized = TcpStream::connect(address).unwrap();
+    oversized.write_all(&u32::MAX.to_le_bytes()).unwrap();
+    assert_eq!(oversized.read(&mut [0]).unwrap(), 0);
+
+    let first = rendezvous(&job, 0, MINUTE).connect().unwrap();
+    fs::write(&path, stale_bytes).unwrap();
+    let late = rendezvous(&job, 1, MINUTE);
+    let second = thread::spawn(move || late.connect().unwrap());
+    // The earlier job's port takes the connection and hangs up.
+    old_listener.set_nonblocking(false).unwrap();
+    let knock = old_listener.accept().unwrap();
+    fs::write(&path, bytes).unwrap();
+    drop(knock);
+
+    let streams = [first, second.join().unwrap()];
+    streams.iter().for_each(|stream| wire::send(stream, &Report::Ended(None)).unwrap());
+    assert!(streams.iter().all(|stream| matches!(wire::receive(stream), Ok(Order::Verdict(None)))));
+    hub.join().unwrap();
+    assert!(!path.exists());
+}
+
+#[test]
+fn a_rank_that_never_comes_is_named() {
+    let job = tempfile::tempdir().unwrap();
+    let absent = rendezvous(&job, 1, Duration::ZERO).connect().unwrap_err().to_string();
+    assert!(absent.contains("rank 0 was not found") && absent.contains("PRIMUS_RT_RENDEZVOUS_DIR"), "{absent}");
+
+    let placement = rendezvous(&job, 0, MINUTE).placement;
+    let verdict = super::run_process(&placement, job.path(), Duration::from_secs(2), |_| Ok(())).unwrap_err();
+    let message = verdict.failure.to_string();
+    assert!(verdict.speaks && message.contains("1 of 2 ranks did not join in 2 s, starting with rank 1"), "{message}");
+}

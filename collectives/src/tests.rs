@@ -1,0 +1,101 @@
+//! Groups and the mesh, on threads. The other back ends need processes, so their tests are end to end.
+
+use primus_rt_kernels::{DType, Device, Tensor};
+
+use crate::{Axis, Error, Failure, Layout, Mesh, Reduce, run_threads, self_check};
+
+fn row(values: &[f32]) -> Tensor {
+    Tensor::from_f32(&Device::cpu(), DType::F32, 1, values.len(), values).unwrap()
+}
+
+#[test]
+fn collectives_give_known_sums() {
+    for size in [1, 2, 3, 7] {
+        run_threads(size, |mesh| Ok(self_check(mesh.world(), &Device::cpu())?)).unwrap();
+    }
+}
+
+#[test]
+fn self_check_notices_collectives_that_move_nothing() {
+    let error = self_check(Mesh::meta(2, 0).unwrap().world(), &Device::cpu()).unwrap_err();
+    assert!(error.to_string().starts_with("all-reduce (sum) into F32 [1, 3]"), "{error}");
+}
+
+#[test]
+fn sums_are_taken_in_rank_order() {
+    let terms = [1e8, 1.0, -1e8, 1.0];
+    let sums = run_threads(4, |mesh| {
+        Ok(mesh.world().all_reduce(row(&[terms[mesh.world().rank()]; 9]), Reduce::Sum)?.wait()?.to_f32()?)
+    });
+    assert_eq!(sums.unwrap(), vec![vec![1.0; 9]; 4]);
+}
+
+#[test]
+fn collectives_on_a_view_leave_the_rest_alone() {
+    let buffers = run_threads(2, |mesh| {
+        let buffer = row(&[1.0, 2.0, 3.0, 4.0, 5.0, 6.0]);
+        drop(mesh.shard().reduce_scatter(buffer.columns(1..5)?)?);
+        Ok(buffer.to_f32()?)
+    });
+    assert_eq!(buffers.unwrap(), [[1.0, 4.0, 6.0, 4.0, 5.0, 6.0], [1.0, 2.0, 3.0, 8.0, 10.0, 6.0]]);
+}
+
+#[test]
+fn values_cross_ranks_with_their_bits() {
+    let all =
+        run_threads(3, |mesh| Ok(mesh.world().all_gather_values(&("é".repeat(mesh.world().rank()), f64::NAN))?));
+    for values in all.unwrap() {
+        assert_eq!(values.iter().map(|(text, _)| &**text).collect::<Vec<_>>(), ["", "é", "éé"]);
+        assert!(values.iter().all(|(_, number)| number.is_nan()));
+    }
+}
+
+#[test]
+fn unsuitable_tensors_are_errors() {
+    let mesh = Mesh::meta(2, 1).unwrap();
+    let matrix = row(&[0.0; 8]).reshape(2, 4).unwrap();
+    assert!(mesh.world().all_gather(row(&[0.0; 3])).is_err());
+    assert!(mesh.world().reduce_scatter(row(&[0.0; 3])).is_err());
+    assert!(mesh.world().all_reduce(matrix.columns(0..2).unwrap(), Reduce::Sum).is_err());
+    let uneven = run_threads(2, |mesh| {
+        Ok(mesh.world().all_reduce(row(&vec![0.0; 2 << mesh.world().rank()]), Reduce::Sum)?.wait().map(drop)?)
+    });
+    assert!(uneven.unwrap_err().to_string().contains("different collectives"));
+}
+
+#[test]
+fn groups_are_slices_of_the_grid() {
+    let layout = Layout { pp: 2, ring: 2, ulysses: 1, tp: 2, replicas: 3 };
+    let axes = [Axis::Pp, Axis::Dp, Axis::Ring, Axis::Ulysses, Axis::Tp, Axis::Replicas, Axis::Shard];
+    let members = run_threads(24, |mesh| {
+        let (rank, mesh) = (mesh.world().rank(), mesh.with_layout(layout)?);
+        let members = axes.map(|axis| mesh.group(axis).all_gather_values(&rank).unwrap());
+        assert!(axes.iter().zip(&members).all(|(&axis, members)| members[mesh.group(axis).rank()] == rank));
+        Ok(members)
+    });
+    let expected: [&[usize]; 7] = [&[7, 19], &[15, 19, 23], &[17, 19], &[19], &[18, 19], &[15, 19, 23], &[17, 19]];
+    assert_eq!(members.unwrap()[19], expected);
+}
+
+#[test]
+fn layouts_that_do_not_divide_are_refused() {
+    let (mesh, plain) = (Mesh::meta(6, 0).unwrap(), Layout::default());
+    for layout in [Layout { tp: 4, ..plain }, Layout { pp: 0, ..plain }, Layout { tp: 2, replicas: 2, ..plain }] {
+        assert!(matches!(mesh.with_layout(layout), Err(Error::Refused(_))), "{layout:?}");
+    }
+    assert_eq!(mesh.with_layout(Layout { replicas: 2, ..plain }).unwrap().shard().size(), 3);
+}
+
+/// The failure of three ranks, each of which does `first` and then waits for the others.
+fn failure_after(first: impl Fn(usize) -> Result<(), Failure> + Sync) -> Failure {
+    run_threads(3, |mesh| first(mesh.world().rank()).and_then(|()| Ok(mesh.world().barrier()?))).unwrap_err()
+}
+
+#[test]
+fn a_failure_wakes_the_others_and_names_its_rank() {
+    let error = failure_after(|rank| if rank == 2 { Err(Failure::new("no disk", true)) } else { Ok(()) });
+    assert_eq!((error.to_string().as_str(), error.is_refusal()), ("rank 2: no disk", true));
+    let panic = failure_after(|rank| if rank == 1 { panic!("index {rank}") } else { Ok(()) });
+    assert_eq!((panic.to_string().as_str(), panic.is_refusal()), ("rank 1: panicked: index 1", false));
+    assert_eq!(failure_after(|_| Err(Failure::new("bad key", true))).to_string(), "bad key");
+}
