@@ -1,0 +1,72 @@
+//! What can go wrong with a model.
+
+use std::fmt::{self, Display};
+use std::path::{Path, PathBuf};
+
+/// The result of this crate's functions.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// An error from describing, loading or running a model.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// Sizes or options that no model can have.
+    #[error("{}", lines(.0))]
+    Invalid(Vec<Fault>),
+    /// A model's file is missing, damaged or asks for something that is not implemented.
+    #[error("{}: {problem}", path.display())]
+    File {
+        /// The file or folder.
+        path: PathBuf,
+        /// What is wrong with it, and the way out.
+        problem: String,
+    },
+    /// The calling code broke this crate's contract.
+    #[error("internal error: {0}")]
+    Misuse(String),
+    /// A device or an op failed.
+    #[error(transparent)]
+    Kernel(#[from] primus_rt_kernels::Error),
+    /// A collective failed.
+    #[error(transparent)]
+    Collective(#[from] primus_rt_collectives::Error),
+}
+
+impl Error {
+    /// Whether the user's input is at fault, as opposed to a failure while running.
+    pub fn is_refusal(&self) -> bool {
+        matches!(self, Self::Invalid(_) | Self::File { .. })
+    }
+
+    pub(crate) fn file(path: &Path, problem: impl Display) -> Self {
+        Self::File { path: path.to_owned(), problem: problem.to_string() }
+    }
+}
+
+/// One key with a value that cannot be used.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Fault {
+    /// The key as the user wrote it, such as `model.gdn.key_dim`.
+    pub key: String,
+    /// Its value.
+    pub value: String,
+    /// Why it cannot be used, and what to use.
+    pub problem: String,
+}
+
+impl Fault {
+    pub(crate) fn new(key: impl Display, value: impl Display, problem: impl Display) -> Self {
+        Self { key: key.to_string(), value: value.to_string(), problem: problem.to_string() }
+    }
+}
+
+impl Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} = {}: {}", self.key, self.value, self.problem)
+    }
+}
+
+fn lines(faults: &[Fault]) -> String {
+    faults.iter().map(Fault::to_string).collect::<Vec<_>>().join("\n")
+}

@@ -1,0 +1,140 @@
+//! Gated DeltaNet and Kimi Delta Attention: one mixer, with two ways to make its gates.
+
+use primus_rt_kernels::ops::{Activation, Beta, DeltaRule, Sequences};
+
+use super::Sublayer;
+use crate::error::Result;
+use crate::params::{Axis, Declare, Init, ParamId};
+use crate::spec::{DeltaRuleSpec, ModelSpec, OutputGate};
+use crate::tape::{Decay, Linear, Norm, Tape, Var};
+
+/// `softplus(dt_bias)` starts log-uniform in this range.
+const INIT_TIME_STEP: [f32; 2] = [0.001, 0.1];
+
+/// Per head, `S ← diag(exp g) S`, then `S ← S + β k (v − Sᵀk)ᵀ` and `o = Sᵀq`.
+pub(super) struct DeltaMixer {
+    /// Makes `q | k | v | z | a | b`.
+    input: Linear,
+    /// The stored widths of `q | k | v`, z, a and b.
+    input_widths: [usize; 4],
+    qkv_widths: [usize; 3],
+    conv: Option<ParamId>,
+    a: GateInput,
+    decay: Decay,
+    beta: Beta,
+    rule: DeltaRule,
+    z: Option<(GateInput, Activation)>,
+    norm: Norm,
+    output: Linear,
+}
+
+/// How a or z comes from x: as a part of the input projection, and in KDA through a second factor after that.
+#[derive(Clone, Copy)]
+struct GateInput {
+    first: (&'static str, Axis),
+    second: Option<Linear>,
+}
+
+impl Sublayer for DeltaMixer {
+    fn forward(&self, t: &mut Tape, x: Var, sequences: &Sequences) -> Result<Var> {
+        let [qkv, z, a, b] = t.linear(x, self.input)?.split(self.input_widths)?;
+        let [q, k, v] = t.conv_silu(qkv, self.conv, sequences)?.split(self.qkv_widths)?;
+        let a = self.a.finish(t, a)?;
+        let g = t.log_decay(a, self.decay)?; // [T, H], or [T, H, K] in KDA
+        let beta = t.beta(b, self.beta)?; // [T, H]
+        let o = t.delta_rule([q, k, v, g, beta], self.rule, sequences)?; // [T, H, V]; L2-normalises q and k
+        let gate = match self.z {
+            Some((input, activation)) => Some((input.finish(t, z)?, activation)),
+            None => None,
+        };
+        let o = t.gated_norm(o, gate, self.norm)?;
+        t.linear(o, self.output)
+    }
+
+    /// Three products with each head's state: Sᵀk, the update and Sᵀq.
+    fn mixing_cost(&self) -> usize {
+        3 * self.rule.value_heads * self.rule.key_dim * self.rule.value_dim
+    }
+}
+
+impl DeltaMixer {
+    pub fn gdn(declare: &mut Declare, model: &ModelSpec, spec: &DeltaRuleSpec) -> Self {
+        let a = GateInput { first: ("a_proj.weight", Axis::padded(spec.value_heads)), second: None };
+        let z = activation(spec).map(|activation| {
+            let values = Axis::heads(spec.value_heads, spec.value_dim);
+            (GateInput { first: ("g_proj.weight", values), second: None }, activation)
+        });
+        Self::new(declare, model, spec, Axis::exact(spec.value_heads), a, z)
+    }
+
+    pub fn kda(declare: &mut Declare, model: &ModelSpec, spec: &DeltaRuleSpec) -> Self {
+        let (rank, decays) = (Axis::padded(spec.value_dim), Axis::heads(spec.value_heads, spec.key_dim));
+        let second = Linear::new(declare, &[("f_proj.1.weight", decays)], rank);
+        let a = GateInput { first: ("f_proj.0.weight", rank), second: Some(second) };
+        let z = activation(spec).map(|activation| {
+            let values = Axis::heads(spec.value_heads, spec.value_dim);
+            let second = Linear::new(declare, &[("g_proj.1.weight", values)], rank);
+            let second = second.with_bias(declare, "g_proj.1.bias", values);
+            (GateInput { first: ("g_proj.0.weight", rank), second: Some(second) }, activation)
+        });
+        Self::new(declare, model, spec, decays, a, z)
+    }
+
+    fn new(
+        declare: &mut Declare,
+        model: &ModelSpec,
+        spec: &DeltaRuleSpec,
+        decays: Axis,
+        a: GateInput,
+        z: Option<(GateInput, Activation)>,
+    ) -> Self {
+        let &DeltaRuleSpec { key_heads, value_heads, key_dim, value_dim, negative_eigenvalues, .. } = spec;
+        let (hidden, heads) = (Axis::padded(model.hidden_size), Axis::padded(value_heads));
+        let (keys, values) = (Axis::heads(key_heads, key_dim), Axis::heads(value_heads, value_dim));
+
+        let mut inputs = vec![("q_proj.weight", keys), ("k_proj.weight", keys), ("v_proj.weight", values)];
+        inputs.extend(z.map(|(z, _)| z.first));
+        inputs.extend([a.first, ("b_proj.weight", heads)]);
+        let filters = [("q_conv1d.weight", keys), ("k_conv1d.weight", keys), ("v_conv1d.weight", values)];
+        let qkv_widths = [keys, keys, values].map(Axis::stored);
+        let a_log = Init::LogOfUniform(spec.init_decay_rate.map(|rate| rate as f32));
+        Self {
+            input: Linear::new(declare, &inputs, hidden),
+            input_widths: [qkv_widths.iter().sum(), z.map_or(0, |(z, _)| z.width()), a.width(), heads.stored()],
+            qkv_widths,
+            conv: spec.conv_size.map(|taps| declare.filter(&filters, taps)),
+            a,
+            decay: Decay {
+                a_log: declare.vector("A_log", Axis::exact(value_heads), a_log),
+                dt_bias: declare.vector("dt_bias", decays, Init::InverseSoftplusOfLogUniform(INIT_TIME_STEP)),
+                lower_bound: spec.lower_bound.map(|bound| bound as f32),
+            },
+            beta: Beta { heads: value_heads, max: if negative_eigenvalues { 2.0 } else { 1.0 } },
+            rule: DeltaRule { key_heads, value_heads, key_dim, value_dim, beta_above_one: negative_eigenvalues },
+            z,
+            norm: Norm::new(declare, "o_norm.weight", value_dim, model.norm_eps),
+            output: Linear::new(declare, &[("o_proj.weight", hidden)], values),
+        }
+    }
+}
+
+impl GateInput {
+    fn width(self) -> usize {
+        self.first.1.stored()
+    }
+
+    fn finish(self, t: &mut Tape, part: Var) -> Result<Var> {
+        match self.second {
+            Some(second) => t.linear(part, second),
+            None => Ok(part),
+        }
+    }
+}
+
+fn activation(spec: &DeltaRuleSpec) -> Option<Activation> {
+    match spec.output_gate {
+        OutputGate::Silu => Some(Activation::Silu),
+        OutputGate::Sigmoid => Some(Activation::Sigmoid),
+        OutputGate::None => None,
+    }
+}
