@@ -1,1 +1,33 @@
 //! The config, trainer, checkpoints and metrics of primus-rt.
+//!
+//! Every rank of a job calls [`train`], [`evaluate`] or [`bench_step`] with the same [`Config`], and with its own device
+//! and its view of the mesh. A rank that fails returns at once: whoever started the ranks must end the others.
+
+mod bench;
+mod checkpoint;
+mod clock;
+mod config;
+mod error;
+mod evaluation;
+mod event;
+mod files;
+mod inputs;
+mod learning_rate;
+mod memory;
+mod origin;
+mod output;
+mod report;
+mod run;
+mod schedule;
+mod session;
+mod shared_data;
+mod tensor_file;
+mod together;
+mod trainer;
+
+pub use bench::{STEP_CASES, StepBench, bench_step};
+pub use config::{Config, DeviceChoice};
+pub use error::{Error, Result};
+pub use evaluation::evaluate;
+pub use event::{Evaluation, Event, Observer, Start, StepMetrics};
+pub use run::{Outcome, TrainOptions, train};

@@ -1,0 +1,133 @@
+//! Times whole training steps of the recipes.
+
+use std::path::Path;
+use std::time::Instant;
+
+use primus_rt_collectives::Mesh;
+use primus_rt_kernels::ops::AdamW;
+use primus_rt_kernels::{Device, KernelTime};
+use primus_rt_model::Purpose;
+use serde::{Serialize, Serializer};
+use serde_json::json;
+
+use crate::memory::Plan;
+use crate::report::Notice;
+use crate::run::Feed;
+use crate::session::Session;
+use crate::trainer::Step;
+use crate::{Config, Error, Event, Result};
+
+/// The cases of [`bench_step`].
+pub const STEP_CASES: [&str; 4] = ["gdn-300m", "kda-300m", "gdn-1b", "kda-1b"];
+
+/// Each case's recipe, which is a copy of that in `configs/`, and the sequences that a rank takes per step.
+const RECIPES: [(&str, usize); STEP_CASES.len()] = [
+    (include_str!("../recipes/gdn-300m.toml"), 32),
+    (include_str!("../recipes/kda-300m.toml"), 32),
+    (include_str!("../recipes/gdn-1b.toml"), 16),
+    (include_str!("../recipes/kda-1b.toml"), 16),
+];
+const WARM_UP_STEPS: usize = 3;
+const TIMED_STEPS: usize = 12;
+
+/// The speed of a whole step: forward, backward, clipping and AdamW.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct StepBench {
+    /// One of [`STEP_CASES`].
+    pub case: String,
+    /// The model's parameters.
+    pub parameters: u64,
+    /// The sequences that each rank takes, all at once.
+    pub micro_batch: usize,
+    /// The median step, by the wall clock.
+    pub step_ms: f64,
+    /// The whole job's speed in that step.
+    pub tokens_per_s: f64,
+    /// The model's FLOPs as a share of the devices' peak, where that is known.
+    pub mfu: Option<f64>,
+    /// The most memory that any rank's tensors took.
+    pub peak_memory_bytes: u64,
+    /// The kernels of one more step, slowest first, if a profile was asked for.
+    #[serde(skip_serializing_if = "Vec::is_empty", serialize_with = "kernels_as_json")]
+    pub kernels: Vec<KernelTime>,
+}
+
+fn kernels_as_json<S: Serializer>(kernels: &[KernelTime], serializer: S) -> Result<S::Ok, S::Error> {
+    let row = |KernelTime { name, launches, ms, .. }: &_| json!({ "name": name, "launches": launches, "ms": ms });
+    serializer.collect_seq(kernels.iter().map(row))
+}
+
+/// Trains a recipe's model on mock data for some steps, on a GPU. No file is written.
+pub fn bench_step(case: &str, profile: bool, device: &Device, mesh: &Mesh) -> Result<StepBench> {
+    let unknown = || Error::refused(format!("there is no step case {case:?}; use one of {}", STEP_CASES.join(", ")));
+    let (recipe, sequences) = RECIPES[STEP_CASES.iter().position(|&known| known == case).ok_or_else(unknown)?];
+    if device.is_cpu() {
+        return Err(Error::refused(format!("the case {case} would take hours on a CPU; run it on a host with a GPU")));
+    }
+    let global_batch = sequences * mesh.world().size();
+    let overrides = [format!("train.global_batch={global_batch}"), format!("train.micro_batch={sequences}")];
+    let config = Config::parse(recipe, Path::new(case), &overrides)?;
+    let session = Session::open(&config, device, mesh, Purpose::Train, None, &mut |_: Event| {})?;
+    let (mut feed, first) = Feed::start(&session, &session.inputs.data.start())?;
+    let plan = Plan::new(&session, &first.batch)?;
+    time_steps(case, profile, &session, &plan, &mut feed).map_err(|error| plan.explain(error))
+}
+
+fn time_steps(case: &str, profile: bool, session: &Session, plan: &Plan, feed: &mut Feed) -> Result<StepBench> {
+    let (mut trainer, mut adamw) = (session.trainer(plan)?, AdamW { step: 0, ..session.config.optimizer.adamw });
+    let mut step = || {
+        adamw.step += 1;
+        let (batch, targets) = (&feed.read()?.batch, session.tokens_per_step());
+        let report = trainer.step(&Step { batch, targets, adamw, dump: None, notice: Notice::default() })?;
+        // The update of such a step is skipped, and products of NaN run faster.
+        let broken = || Error::failed(format!("{case}: the gradient of step {} is not finite", adamw.step));
+        report.grad_norm.is_finite().then_some(report).ok_or_else(broken)
+    };
+    let (mut seconds, mut peak_memory_bytes) = (Vec::new(), 0);
+    for _ in 0..WARM_UP_STEPS + TIMED_STEPS {
+        let began = Instant::now();
+        peak_memory_bytes = step()?.peak_memory;
+        seconds.push(began.elapsed().as_secs_f64());
+    }
+    let seconds = median(&mut seconds[WARM_UP_STEPS..]);
+    let tokens_per_s = session.tokens_per_step() as f64 / seconds;
+    let profiled = profile.then(|| session.device.profile(&mut step)).transpose()?;
+    Ok(StepBench {
+        case: case.to_owned(),
+        parameters: session.inputs.model.parameter_count(),
+        micro_batch: plan.micro_batch,
+        step_ms: seconds * 1e3,
+        tokens_per_s,
+        mfu: session.mfu(tokens_per_s),
+        peak_memory_bytes,
+        kernels: profiled.map_or(Ok(Vec::new()), |(report, kernels)| report.map(|_| kernels))?,
+    })
+}
+
+fn median(values: &mut [f64]) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[(values.len() - 1) / 2].midpoint(values[values.len() / 2])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn embedded_recipes_are_those_in_configs() {
+        for (case, (recipe, _)) in STEP_CASES.into_iter().zip(RECIPES) {
+            let shipped = std::fs::read_to_string(format!("{}/../configs/{case}.toml", env!("CARGO_MANIFEST_DIR")));
+            assert_eq!(recipe, shipped.unwrap(), "copy configs/{case}.toml to runtime/recipes/");
+        }
+    }
+
+    #[test]
+    fn recipes_step_with_their_published_parameter_counts() {
+        for (case, parameters) in STEP_CASES.into_iter().zip([307_767_232, 303_549_280, 1_203_441_152, 1_175_153_920]) {
+            let bench = bench_step(case, false, &Device::meta(), &Mesh::single()).unwrap();
+            assert_eq!(bench.parameters, parameters, "{case}");
+            assert!((18 * parameters..78 << 30).contains(&bench.peak_memory_bytes), "{bench:?}");
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! `manifest.json`, as `docs/checkpoints.md` specifies it.
+//!
+//! Every later release must read what this one writes: never rename or remove a field, and give a new one a default.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Read;
+use std::ops::Range;
+use std::path::{Component, Path};
+
+use primus_rt_data::Cursor;
+use primus_rt_model::{ModelSpec, Region, State};
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::error::OnFile;
+use crate::learning_rate::LearningRate;
+use crate::{Error, Result, files};
+
+pub(super) const FILE: &str = "manifest.json";
+pub(super) const FORMAT: &str = "primus-rt checkpoint";
+pub(super) const VERSION: u64 = 1;
+const MAX_BYTES: u64 = 2 << 30;
+
+/// The same in every version, so that damage is never mistaken for a newer format.
+#[derive(Serialize, Deserialize)]
+struct Envelope<'a> {
+    format: &'a str,
+    /// Of the text of `contents`.
+    checksum: Checksum,
+    #[serde(borrow)]
+    contents: &'a RawValue,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Manifest {
+    pub version: u64,
+    pub run: RunState,
+    pub files: Vec<StoredFile>,
+    /// By [`tensor_name`].
+    pub tensors: BTreeMap<String, StoredTensor>,
+}
+
+/// All that a run needs to go on, besides its tensors.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct RunState {
+    pub step: u64,
+    /// The steps that changed the weights, which AdamW's bias correction counts.
+    pub updates: u64,
+    pub tokens: u64,
+    pub model: ModelSpec,
+    /// It also identifies the sources, the seed and the tokenizer.
+    pub data: Cursor,
+    pub learning_rate: LearningRate,
+    /// The resolved config as TOML, to tell the user what has changed since.
+    pub config: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct StoredFile {
+    pub name: String,
+    pub bytes: u64,
+    /// How many bytes from the start `checksum` covers. Those of a shard's boxes have their own.
+    pub checked_bytes: u64,
+    pub checksum: Checksum,
+}
+
+/// A whole, unpadded tensor, seen as a matrix whose columns are its last axis.
+#[derive(Serialize, Deserialize)]
+pub(super) struct StoredTensor {
+    pub dtype: StoredType,
+    pub shape: Vec<usize>,
+    /// They cover the tensor without overlap.
+    pub boxes: Vec<StoredBox>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) enum StoredType {
+    F32,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct StoredBox {
+    /// The first and one past the last.
+    pub rows: [usize; 2],
+    pub columns: [usize; 2],
+    /// An index into [`Manifest::files`], and the byte there at which the box's rows begin.
+    pub file: usize,
+    pub offset: u64,
+    pub checksum: Checksum,
+}
+
+/// XXH3 of 64 bits. It is stored in hexadecimal, since many readers of JSON round large numbers.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub(super) struct Checksum(String);
+
+impl Checksum {
+    pub fn of(bytes: &[u8]) -> Self {
+        Self::from(xxh3_64(bytes))
+    }
+}
+
+impl From<u64> for Checksum {
+    fn from(hash: u64) -> Self {
+        Self(format!("{hash:016x}"))
+    }
+}
+
+pub(super) fn tensor_name(state: State, region: &Region) -> Result<String> {
+    let kind = match state {
+        State::Weights => "weights",
+        State::FirstMoment => "first_moment",
+        State::SecondMoment => "second_moment",
+        _ => return Err(Error::failed(format!("internal error: checkpoints have no name for {state:?}"))),
+    };
+    Ok(format!("{kind}/{}", region.name))
+}
+
+impl Manifest {
+    /// Reads the manifest in `folder`. Damage is a failure, and a format that this release cannot read is a refusal.
+    pub fn read(folder: &Path) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u64,
+        }
+
+        let path = &folder.join(FILE);
+        let file = File::open(path).reading(path)?;
+        if file.metadata().reading(path)?.len() > MAX_BYTES {
+            return Err(format!("it is larger than {} GiB", MAX_BYTES >> 30)).reading(path);
+        }
+        let mut text = String::new();
+        file.take(MAX_BYTES).read_to_string(&mut text).reading(path)?;
+        let Envelope { format, checksum, contents } = serde_json::from_str(&text).reading(path)?;
+        if format != FORMAT || checksum != Checksum::of(contents.get().as_bytes()) {
+            return Err("it does not match its checksum").reading(path);
+        }
+        let unknown = |what| Error::refused(format!("{}: {what}; use the release that wrote it", path.display()));
+        let Versioned { version } = serde_json::from_str(contents.get()).reading(path)?;
+        if version != VERSION {
+            return Err(unknown(format!("it has format version {version}, and this release reads {VERSION}")));
+        }
+        let manifest: Self = serde_json::from_str(contents.get()).map_err(|cause| unknown(cause.to_string()))?;
+        manifest.check().reading(path)?;
+        Ok(manifest)
+    }
+
+    pub fn write(&self, folder: &Path) -> Result<()> {
+        let path = &folder.join(FILE);
+        let contents = &serde_json::value::to_raw_value(self).writing(path)?;
+        let envelope = Envelope { format: FORMAT, checksum: Checksum::of(contents.get().as_bytes()), contents };
+        files::replace(path, &serde_json::to_vec(&envelope).writing(path)?)
+    }
+
+    /// After this, no name leads out of the folder, and no index or size of a box is out of range.
+    fn check(&self) -> Result<(), String> {
+        for file in &self.files {
+            let parts: Vec<_> = Path::new(&file.name).components().collect();
+            if !matches!(parts[..], [Component::Normal(_)]) {
+                return Err(format!("{:?} is not a file of the checkpoint", file.name));
+            }
+        }
+        if [self.run.step, self.run.updates].iter().any(|&count| i64::try_from(count).is_err()) {
+            return Err("its step is out of range".into());
+        }
+        match self.tensors.iter().find(|(_, tensor)| tensor.check(&self.files).is_none()) {
+            Some((name, _)) => Err(format!("the boxes of {name} do not make up the tensor")),
+            None => Ok(()),
+        }
+    }
+}
+
+impl StoredTensor {
+    fn check(&self, files: &[StoredFile]) -> Option<()> {
+        let (&width, leading) = self.shape.split_last().unwrap_or((&1, &[]));
+        let height = leading.iter().try_fold(1, |rows: usize, &axis| rows.checked_mul(axis))?;
+        let mut uncovered = height.checked_mul(width)?.checked_mul(size_of::<f32>())? as u64;
+        for piece in &self.boxes {
+            (piece.rows().end <= height && piece.columns().end <= width).then_some(())?;
+            (piece.offset.checked_add(piece.bytes())? <= files.get(piece.file)?.bytes).then_some(())?;
+            uncovered = uncovered.checked_sub(piece.bytes())?;
+        }
+        (uncovered == 0).then_some(())
+    }
+}
+
+impl StoredBox {
+    pub fn rows(&self) -> Range<usize> {
+        self.rows[0]..self.rows[1]
+    }
+
+    pub fn columns(&self) -> Range<usize> {
+        self.columns[0]..self.columns[1]
+    }
+
+    pub fn bytes(&self) -> u64 {
+        (self.rows().len() * self.columns().len() * size_of::<f32>()) as u64
+    }
+}

@@ -1,0 +1,18 @@
+//! Checkpoints that know nothing of the layout: safetensors shards, and a manifest of the boxes that they hold.
+
+mod manifest;
+mod read;
+mod store;
+#[cfg(test)]
+mod tests;
+mod write;
+
+use primus_rt_model::State;
+
+pub(crate) use self::manifest::RunState;
+pub(crate) use self::read::Checkpoint;
+pub(crate) use self::store::Store;
+pub(crate) use self::write::save;
+
+/// What a checkpoint holds of each parameter.
+pub(crate) const STATES: [State; 3] = [State::Weights, State::FirstMoment, State::SecondMoment];

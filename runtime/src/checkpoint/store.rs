@@ -1,0 +1,95 @@
+//! A run's folder of checkpoints.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use primus_rt_collectives::Group;
+
+use super::Checkpoint;
+use crate::config::Checkpoints;
+use crate::error::OnFile;
+use crate::together::Together;
+use crate::{Error, Event, Observer, Result, files};
+
+pub(crate) struct Store(PathBuf);
+
+impl Store {
+    pub const NAME: &str = "checkpoints";
+
+    pub fn of_run(run_dir: &Path) -> Self {
+        Self(run_dir.join(Self::NAME))
+    }
+
+    pub fn folder(&self, step: u64) -> PathBuf {
+        self.0.join(name(step))
+    }
+
+    /// The steps that have a checkpoint, oldest first.
+    pub fn steps(&self) -> Result<Vec<u64>> {
+        self.steps_with("")
+    }
+
+    /// The newest checkpoint that is intact, or `None` if the run has never saved one.
+    pub fn newest(&self, world: &Group, observer: &mut dyn Observer) -> Result<Option<Checkpoint>> {
+        let mut damage = Vec::new();
+        for step in world.on_lead(|| self.steps().map_err(Error::refused))?.into_iter().rev() {
+            match Checkpoint::open(&self.folder(step), world) {
+                Ok(checkpoint) if checkpoint.run().step == step => {
+                    for damage in damage {
+                        observer.observe(Event::Warning(&format!("{damage}; using {} instead", name(step))));
+                    }
+                    return Ok(Some(checkpoint));
+                }
+                Ok(other) => damage.push(format!("checkpoint {} holds step {}", name(step), other.run().step)),
+                Err(error) if error.is_refusal() => return Err(error),
+                Err(error) => damage.push(format!("checkpoint {} is damaged: {error}", name(step))),
+            }
+        }
+        let way_out = "no checkpoint of the run is intact, so restore one, or start again with --fresh";
+        damage.first().map_or(Ok(None), |newest| Err(Error::refused(format!("{newest}; {way_out}"))))
+    }
+
+    /// Clears the way for a run that goes on after `step`: any later checkpoint is a damaged one.
+    pub fn tidy(&self, step: u64) -> Result<()> {
+        for unfinished in self.steps_with(&format!(".{}", files::PARTIAL))? {
+            let partial = files::partial(&self.folder(unfinished));
+            fs::remove_dir_all(&partial).writing(&partial)?;
+        }
+        let mut damaged = self.steps()?.into_iter().filter(|&other| other > step);
+        damaged.try_for_each(|step| files::move_aside(&self.folder(step), "damaged").map(drop))
+    }
+
+    /// Removes the checkpoints that `keep` and `keep_every` do not ask for, if their manifests show them to be ours.
+    pub fn prune(&self, &Checkpoints { keep, keep_every, .. }: &Checkpoints) -> Result<()> {
+        let is_permanent = |step: u64| keep_every > 0 && step.is_multiple_of(keep_every);
+        for step in self.steps()?.into_iter().rev().skip(keep).filter(|&step| !is_permanent(step)) {
+            let folder = self.folder(step);
+            if Checkpoint::open_unchecked(&folder).is_ok() {
+                // Renamed first, so that a crash leaves no half of a checkpoint under a checkpoint's name.
+                let partial = files::partial(&folder);
+                fs::rename(&folder, &partial).and_then(|()| fs::remove_dir_all(&partial)).writing(&folder)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn steps_with(&self, suffix: &str) -> Result<Vec<u64>> {
+        let entries = match fs::read_dir(&self.0) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+            entries => entries.and_then(Iterator::collect::<Result<Vec<_>, _>>).reading(&self.0)?,
+        };
+        let step_of = |entry: &fs::DirEntry| parse_name(entry.file_name().to_str()?.strip_suffix(suffix)?);
+        let mut steps: Vec<u64> = entries.iter().filter_map(step_of).collect();
+        steps.sort_unstable();
+        Ok(steps)
+    }
+}
+
+fn name(step: u64) -> String {
+    format!("step-{step:06}")
+}
+
+fn parse_name(text: &str) -> Option<u64> {
+    text.strip_prefix("step-")?.parse().ok().filter(|&step| name(step) == text)
+}

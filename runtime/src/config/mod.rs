@@ -1,0 +1,279 @@
+//! `run.toml`, checked whole.
+
+mod data;
+mod document;
+mod model;
+mod optimizer;
+mod reader;
+mod resolved;
+#[cfg(test)]
+mod tests;
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use primus_rt_data::DataOptions;
+use primus_rt_kernels::{DType, Device};
+use serde::{Deserialize, Serialize};
+
+use self::document::Document;
+pub(crate) use self::model::{Init, ModelConfig, Place};
+use self::optimizer::Optimizer;
+use self::reader::{Kind, Reader, flag, number, whole};
+pub(crate) use self::resolved::Resolved;
+use crate::shared_data::SharedData;
+use crate::{Error, Result};
+
+const MAX_STEPS: u64 = 1_000_000_000_000;
+const MAX_SECONDS: f64 = 1e9;
+const F32_ON_GPU: &str = "it runs only on the CPU; use \"bf16\", or set train.device = \"cpu\"";
+
+/// A run's settings. Loading checks all that can be checked without opening another file.
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub(crate) model: ModelConfig,
+    pub(crate) data: DataOptions,
+    pub(crate) train: Train,
+    pub(crate) optimizer: Optimizer,
+    pub(crate) parallel: Parallel,
+    pub(crate) eval: Eval,
+    pub(crate) checkpoint: Checkpoints,
+    pub(crate) output: Output,
+    /// It lacks the defaults that depend on the device, the data or a checkpoint.
+    pub(crate) resolved: Resolved,
+    pub(crate) shared_data: SharedData,
+}
+
+/// `train.device`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum DeviceChoice {
+    /// A GPU if there is one, or else the CPU.
+    Auto,
+    /// The CPU.
+    Cpu,
+    /// An NVIDIA GPU.
+    Cuda,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Precision {
+    F32,
+    Bf16,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Train {
+    pub steps: u64,
+    pub micro_batch: Option<usize>,
+    precision: Option<Precision>,
+    device: DeviceChoice,
+    pub time_limit: Option<Duration>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Parallel {
+    pub overlap: bool,
+    timeout: Duration,
+}
+
+/// Zero stands for "only at the end" and for "all".
+#[derive(Clone, Debug)]
+pub(crate) struct Eval {
+    pub every: u64,
+    pub batches: u64,
+}
+
+/// Zero turns `every` and `keep_every` off.
+#[derive(Clone, Debug)]
+pub(crate) struct Checkpoints {
+    pub every: u64,
+    pub interval: Option<Duration>,
+    pub keep: usize,
+    pub keep_every: u64,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Output {
+    pub dir: PathBuf,
+    pub dump: Option<PathBuf>,
+}
+
+impl Config {
+    /// Reads the file at `path`, and applies `overrides`, each the `KEY=VALUE` of a `--set`.
+    ///
+    /// The error lists every fault.
+    pub fn load(path: &Path, overrides: &[String]) -> Result<Self> {
+        Self::from_document(Document::read(path)?, path, overrides)
+    }
+
+    /// As [`load`](Self::load), for a file at `path` that would hold `text`.
+    pub(crate) fn parse(text: &str, path: &Path, overrides: &[String]) -> Result<Self> {
+        Self::from_document(Document::parse(text, path)?, path, overrides)
+    }
+
+    /// The kind of device to run on.
+    pub fn device(&self) -> DeviceChoice {
+        self.train.device
+    }
+
+    /// How long a rank waits for the others.
+    pub fn timeout(&self) -> Duration {
+        self.parallel.timeout
+    }
+
+    /// Where the run writes.
+    pub fn output_dir(&self) -> &Path {
+        &self.output.dir
+    }
+
+    /// Refuses a number of ranks that this config cannot run on.
+    pub fn check_ranks(&self, ranks: usize) -> Result<()> {
+        let batch = self.data.global_batch;
+        if batch.is_multiple_of(ranks) {
+            return Ok(());
+        }
+        let above = batch.next_multiple_of(ranks.max(1));
+        let nearest = if above > ranks { format!("{} or {above}", above - ranks) } else { above.to_string() };
+        Err(Error::refused(format!(
+            "train.global_batch = {batch}: {ranks} ranks cannot share it equally; \
+             use a multiple of {ranks}, such as {nearest}, or a number of ranks that divides {batch}"
+        )))
+    }
+
+    pub(crate) fn precision(&self, device: &Device) -> Result<Precision> {
+        match self.train.precision {
+            Some(Precision::F32) if !device.is_cpu() => {
+                Err(Error::refused(format!("train.precision = \"f32\": {F32_ON_GPU}")))
+            }
+            Some(precision) => Ok(precision),
+            None => Ok(if device.is_cpu() { Precision::F32 } else { Precision::Bf16 }),
+        }
+    }
+
+    fn from_document(mut document: Document, path: &Path, overrides: &[String]) -> Result<Self> {
+        let malformed: Vec<_> = overrides.iter().filter_map(|assignment| document.set(assignment).err()).collect();
+        let reader = &mut Reader::new(document);
+        reader.faults = malformed;
+        let config = Self::read(reader, path);
+        match &reader.all_faults()[..] {
+            [] => Ok(config),
+            [fault] => Err(Error::refused(format!("{}: {fault}", path.display()))),
+            faults => {
+                let (path, count) = (path.display(), faults.len());
+                Err(Error::refused(format!("{path} has {count} faults:\n  {}", faults.join("\n  "))))
+            }
+        }
+    }
+
+    fn read(reader: &mut Reader, path: &Path) -> Self {
+        Self {
+            model: ModelConfig::read(reader),
+            data: data::read(reader),
+            train: Train::read(reader),
+            optimizer: Optimizer::read(reader),
+            parallel: Parallel::read(reader),
+            eval: Eval::read(reader),
+            checkpoint: Checkpoints::read(reader),
+            output: Output::read(reader, path),
+            resolved: read_rest(reader),
+            shared_data: SharedData::default(),
+        }
+    }
+}
+
+impl Precision {
+    pub fn dtype(self) -> DType {
+        match self {
+            Self::F32 => DType::F32,
+            Self::Bf16 => DType::Bf16,
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::F32 => "f32",
+            Self::Bf16 => "bf16",
+        }
+    }
+}
+
+impl Train {
+    fn read(reader: &mut Reader) -> Self {
+        let steps = reader.required("train.steps", whole(1..=MAX_STEPS)).unwrap_or(1);
+        let micro_batch = reader.optional("train.micro_batch", whole(1..=1 << 24));
+        let precision = reader.available_word("train.precision", "\"f32\" or \"bf16\"", &["fp8", "mxfp8"]);
+        reader.only_default("train.recompute", "none", "recomputation");
+        let device = reader.available_word("train.device", "\"auto\", \"cpu\" or \"cuda\"", &["rocm"]);
+        if precision == Some(Precision::F32) && device == Some(DeviceChoice::Cuda) {
+            reader.refuse("train.precision", F32_ON_GPU);
+        }
+        let time_limit = seconds_or_never(reader, "train.time_limit_s", 0.0);
+        Self { steps, micro_batch, precision, device: device.unwrap_or(DeviceChoice::Auto), time_limit }
+    }
+}
+
+impl Parallel {
+    fn read(reader: &mut Reader) -> Self {
+        reader.only_default("parallel.tp", 1, "tensor parallelism");
+        reader.only_default("parallel.pp", 1, "pipeline parallelism");
+        reader.only_default("parallel.schedule", "1f1b", "pipeline parallelism");
+        reader.only_default("parallel.virtual_stages", 1, "pipeline parallelism");
+        reader.only_default("parallel.ulysses", 1, "context parallelism");
+        reader.only_default("parallel.ring", 1, "context parallelism");
+        reader.only_default("parallel.ep", 1, "expert parallelism");
+        reader.only_default("parallel.replicas", 1, "replicating the sharded state");
+        reader.only_default("parallel.zero", 1, "another level of sharding");
+        Self {
+            overlap: reader.or("parallel.overlap", flag(), true),
+            timeout: Duration::from_secs_f64(reader.or("parallel.timeout_s", number(0.001..=MAX_SECONDS), 600.0)),
+        }
+    }
+}
+
+impl Eval {
+    fn read(reader: &mut Reader) -> Self {
+        let every = reader.or("eval.every", whole(0..=MAX_STEPS), 0);
+        if every > 0 && !reader.has("data.valid") && !reader.has("data.split") {
+            reader.refuse("eval.every", "there is no validation data; set data.valid or data.split, or use 0");
+        }
+        Self { every, batches: reader.or("eval.batches", whole(0..=MAX_STEPS), 0) }
+    }
+}
+
+impl Checkpoints {
+    fn read(reader: &mut Reader) -> Self {
+        Self {
+            every: reader.or("checkpoint.every", whole(0..=MAX_STEPS), 0),
+            interval: seconds_or_never(reader, "checkpoint.every_s", 1800.0),
+            keep: reader.or("checkpoint.keep", whole(1..=1_000_000_000), 3),
+            keep_every: reader.or("checkpoint.keep_every", whole(0..=MAX_STEPS), 0),
+        }
+    }
+}
+
+impl Output {
+    fn read(reader: &mut Reader, config_path: &Path) -> Self {
+        let default = reader.document.working_dir.join("runs").join(config_path.file_stem().unwrap_or_default());
+        reader.resolved.set("output.dir", default.to_string_lossy());
+        reader.only_absent("output.dump_activations", "dumping activations");
+        Self { dir: reader.path("output.dir").unwrap_or(default), dump: reader.path("output.dump") }
+    }
+}
+
+/// Reads the tables that nothing in this version uses, and ends the reading.
+fn read_rest(reader: &mut Reader) -> Resolved {
+    reader.only_default("moe.aux_loss", 0.0, "a mixture of experts");
+    reader.only_default("moe.bias_update", 0.0, "a mixture of experts");
+    if let Some(custom) = reader.take("custom", Kind::new("a table, [custom]", |value| value.as_table().cloned())) {
+        reader.resolved.keep("custom", custom.into());
+    }
+    std::mem::take(&mut reader.resolved)
+}
+
+fn seconds_or_never(reader: &mut Reader, key: &str, default: f64) -> Option<Duration> {
+    let seconds = reader.or(key, number(0.0..=MAX_SECONDS), default);
+    (seconds > 0.0).then(|| Duration::from_secs_f64(seconds))
+}

@@ -1,0 +1,57 @@
+//! `[optimizer]`.
+
+use primus_rt_kernels::ops::AdamW;
+
+use super::MAX_STEPS;
+use super::reader::{Kind, Reader, number, whole, word};
+use crate::learning_rate::{Decay, LearningRate};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Optimizer {
+    /// Its `lr` and `step` change with each update.
+    pub adamw: AdamW,
+    schedule: Decay,
+    min_lr: f64,
+    warmup_steps: u64,
+    decay_steps: Option<u64>,
+    cooldown_steps: Option<u64>,
+}
+
+impl Optimizer {
+    pub(super) fn read(reader: &mut Reader) -> Self {
+        let faults = reader.faults.len();
+        let lr = reader.or("optimizer.lr", number(0.0..=1e30), 3e-4);
+        let schedules = word("\"constant\", \"linear\", \"cosine\" or \"wsd\"");
+        let schedule = reader.or("optimizer.schedule", schedules, Decay::Cosine);
+        let min_lr = reader.or("optimizer.min_lr", number(0.0..=1e30), lr / 10.0);
+        if min_lr > lr && schedule != Decay::Constant && reader.faults.len() == faults {
+            reader.refuse("optimizer.min_lr", format!("it is above optimizer.lr = {lr}; lower it, or remove the key"));
+        }
+        let betas = Kind::any("two numbers from 0 to below 1, such as [0.9, 0.95]")
+            .such_that(|betas: &[f64; 2]| betas.iter().all(|beta| (0.0..1.0).contains(beta)));
+        Self {
+            schedule,
+            min_lr,
+            warmup_steps: reader.or("optimizer.warmup_steps", whole(0..=MAX_STEPS), 0),
+            decay_steps: reader.optional("optimizer.decay_steps", whole(1..=MAX_STEPS)),
+            cooldown_steps: reader.optional("optimizer.cooldown_steps", whole(0..=MAX_STEPS)),
+            adamw: AdamW {
+                lr,
+                betas: reader.or("optimizer.betas", betas, [0.9, 0.95]),
+                // Padding has zero moments, so an epsilon that is zero in f32 would give 0 / 0.
+                eps: reader.or("optimizer.eps", number(1e-30..=1e30), 1e-8),
+                weight_decay: reader.or("optimizer.weight_decay", number(0.0..=1e30), 0.1),
+                clip: reader.or("optimizer.clip", number(0.0..=1e30), 1.0),
+                step: 1,
+            },
+        }
+    }
+
+    /// The schedule of a run, in which `decay_steps` has the given default.
+    pub fn learning_rate(&self, default_decay_steps: u64) -> LearningRate {
+        let &Self { schedule, min_lr, warmup_steps, .. } = self;
+        let decay_steps = self.decay_steps.unwrap_or(default_decay_steps);
+        let cooldown_steps = self.cooldown_steps.unwrap_or(decay_steps / 10);
+        LearningRate { schedule, lr: self.adamw.lr, min_lr, warmup_steps, decay_steps, cooldown_steps }
+    }
+}

@@ -1,0 +1,219 @@
+//! Takes typed values out of a document, collecting every fault instead of stopping at the first.
+//!
+//! Asking for a key is what makes it known. A faulty key reads as absent, so that the rest can still be checked.
+
+use std::fmt::Display;
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use toml::{Table, Value};
+
+use super::Resolved;
+use super::document::{Document, is_inside, lookup, shorten};
+
+const MAX_UNKNOWN_KEYS: usize = 50;
+
+pub(super) struct Reader {
+    pub document: Document,
+    pub resolved: Resolved,
+    pub faults: Vec<String>,
+    known: Vec<String>,
+}
+
+/// The values that a key takes.
+pub(super) struct Kind<T> {
+    /// Completes "use ...".
+    expected: String,
+    read: Read<T>,
+}
+
+type Read<T> = Box<dyn Fn(&Value) -> Option<T>>;
+
+impl<T: 'static> Kind<T> {
+    pub fn new(expected: impl Display, read: impl Fn(&Value) -> Option<T> + 'static) -> Self {
+        Self { expected: expected.to_string(), read: Box::new(read) }
+    }
+
+    /// Whatever deserialises as a `T`.
+    pub fn any(expected: impl Display) -> Self
+    where
+        T: DeserializeOwned,
+    {
+        Self::new(expected, |value| value.clone().try_into().ok())
+    }
+
+    pub fn such_that(self, holds: impl Fn(&T) -> bool + 'static) -> Self {
+        Self::new(self.expected, move |value| (self.read)(value).filter(&holds))
+    }
+}
+
+pub(super) fn whole<T: DeserializeOwned + PartialOrd + Display + 'static>(range: RangeInclusive<T>) -> Kind<T> {
+    Kind::any(format!("a whole number from {} to {}", range.start(), range.end())).such_that(move |n| range.contains(n))
+}
+
+pub(super) fn number(range: RangeInclusive<f64>) -> Kind<f64> {
+    let show = |x: f64| if x == 0.0 || (1e-3..1e6).contains(&x) { x.to_string() } else { format!("{x:e}") };
+    let expected = format!("a number from {} to {}", show(*range.start()), show(*range.end()));
+    Kind::any(expected).such_that(move |x| range.contains(x))
+}
+
+pub(super) fn flag() -> Kind<bool> {
+    Kind::any("true or false")
+}
+
+pub(super) fn text(what: &str) -> Kind<String> {
+    Kind::any(format!("{what}, in quotes")).such_that(|text: &String| !text.is_empty())
+}
+
+/// A variant of the enum `T`, in any letter case.
+pub(super) fn word<T: DeserializeOwned + 'static>(choices: &str) -> Kind<T> {
+    Kind::new(choices, |value| Value::from(value.as_str()?.to_lowercase()).try_into().ok())
+}
+
+pub(super) fn words<T: DeserializeOwned + 'static>(choices: &str) -> Kind<Vec<T>> {
+    let word = word(choices);
+    Kind::new(choices, move |value| value.as_array()?.iter().map(&word.read).collect())
+}
+
+impl Reader {
+    pub fn new(document: Document) -> Self {
+        Self { document, resolved: Resolved::default(), faults: Vec::new(), known: Vec::new() }
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        lookup(&self.document.table, key).is_some()
+    }
+
+    /// The value of `key`, which the caller records in `resolved`.
+    pub fn take<T>(&mut self, key: &str, kind: Kind<T>) -> Option<T> {
+        self.known.push(key.to_owned());
+        let value = (kind.read)(lookup(&self.document.table, key)?);
+        if value.is_none() {
+            self.refuse(key, format!("use {}", kind.expected));
+        }
+        value
+    }
+
+    pub fn optional<T: Serialize>(&mut self, key: &str, kind: Kind<T>) -> Option<T> {
+        self.take(key, kind).inspect(|value| self.resolved.set(key, value))
+    }
+
+    pub fn or<T: Serialize>(&mut self, key: &str, kind: Kind<T>, default: T) -> T {
+        self.resolved.set(key, &default);
+        self.optional(key, kind).unwrap_or(default)
+    }
+
+    pub fn required<T: Serialize>(&mut self, key: &str, kind: Kind<T>) -> Option<T> {
+        self.require(key, &kind);
+        self.optional(key, kind)
+    }
+
+    pub fn require<T>(&mut self, key: &str, kind: &Kind<T>) {
+        if !self.has(key) {
+            self.faults.push(format!("{key} is missing: set it to {}", kind.expected));
+        }
+    }
+
+    /// An absolute path.
+    pub fn path(&mut self, key: &str) -> Option<PathBuf> {
+        let path: PathBuf =
+            self.take(key, text("a path")).map(|text| self.base(key).join(text))?.components().collect();
+        self.resolved.set(key, path.to_string_lossy());
+        Some(path)
+    }
+
+    pub fn base(&self, key: &str) -> &Path {
+        self.document.base(key)
+    }
+
+    /// A key whose other values need `feature`, which this version lacks.
+    pub fn only_default(&mut self, key: &str, default: impl Into<Value>, feature: &str) {
+        let default = default.into();
+        if self.take(key, Kind::<Value>::any("")).is_some_and(|value| !is_same(&value, &default)) {
+            self.refuse(key, format!("{feature} is not available in this version; use {default}, or remove the key"));
+        }
+        self.resolved.set(key, default);
+    }
+
+    /// A key that has no default, and needs `feature`, which this version lacks.
+    pub fn only_absent(&mut self, key: &str, feature: &str) {
+        if self.take(key, Kind::<Value>::any("")).is_some() {
+            self.refuse(key, format!("{feature} is not available in this version; remove the key"));
+        }
+    }
+
+    /// A word of which `planned` are the values that this version lacks.
+    pub fn available_word<T>(&mut self, key: &str, choices: &str, planned: &[&str]) -> Option<T>
+    where
+        T: Serialize + DeserializeOwned + 'static,
+    {
+        let value = lookup(&self.document.table, key);
+        if value.is_some_and(|value| planned.iter().any(|&word| is_same(value, &word.into()))) {
+            self.known.push(key.to_owned());
+            self.refuse(key, format!("it is not available in this version; use {choices}"));
+            return None;
+        }
+        self.optional(key, word(choices))
+    }
+
+    /// Calls `read`, and also returns the keys that it asked for.
+    pub fn noting_keys<T>(&mut self, read: impl FnOnce(&mut Self) -> T) -> (T, Vec<String>) {
+        let before = self.known.len();
+        (read(self), self.known[before..].to_vec())
+    }
+
+    /// Notes a fault in the value of `key`.
+    pub fn refuse(&mut self, key: &str, problem: impl Display) {
+        let value = lookup(&self.document.table, key).map(Value::to_string).unwrap_or_default();
+        self.faults.push(format!("{key} = {}: {problem}", shorten(&value)));
+    }
+
+    /// Every fault. Those of keys that nobody asked for come first, since a misspelling also makes a key missing.
+    pub fn all_faults(&self) -> Vec<String> {
+        let mut faults = Vec::new();
+        self.find_unknown("", &self.document.table, &mut faults);
+        faults.extend_from_slice(&self.faults);
+        faults
+    }
+
+    fn find_unknown(&self, prefix: &str, table: &Table, faults: &mut Vec<String>) {
+        for (name, value) in table {
+            let key = if name.contains('.') { format!("{prefix}{name:?}") } else { format!("{prefix}{name}") };
+            if self.known.contains(&key) || faults.len() >= MAX_UNKNOWN_KEYS {
+                continue;
+            }
+            let is_section = self.known.iter().any(|known| is_inside(known, &key));
+            let (key, shown) = (shorten(&key), || shorten(&value.to_string()));
+            match value {
+                Value::Table(inner) if is_section || !inner.is_empty() => {
+                    self.find_unknown(&format!("{key}."), inner, faults);
+                }
+                _ if is_section => faults.push(format!("{key} = {}: this is a table; write [{key}]", shown())),
+                _ => faults.push(format!("{key} = {}: unknown key; did you mean {}?", shown(), self.nearest(&key))),
+            }
+        }
+    }
+
+    /// The known key that is spelled most like `key`, in its own table or in another.
+    fn nearest(&self, key: &str) -> &str {
+        let key = key.to_lowercase();
+        let split = |key| str::rsplit_once(key, '.').unwrap_or(("", key));
+        let (table, name) = split(&key);
+        let likeness = |known| {
+            let (known_table, known_name) = split(known);
+            let of_names = strsim::normalized_damerau_levenshtein(name, known_name) + strsim::jaro(name, known_name);
+            of_names + 0.6 * strsim::normalized_damerau_levenshtein(table, known_table)
+        };
+        self.known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).map_or("", String::as_str)
+    }
+}
+
+fn is_same(value: &Value, default: &Value) -> bool {
+    match (value, default) {
+        (Value::String(value), Value::String(default)) => value.eq_ignore_ascii_case(default),
+        (&Value::Integer(value), &Value::Float(default)) => value as f64 == default,
+        _ => value == default,
+    }
+}

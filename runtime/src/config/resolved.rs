@@ -1,0 +1,68 @@
+//! The config with every default filled in and every path absolute.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+
+use serde::Serialize;
+use toml::{Table, Value};
+
+use super::document::{insert, lookup, shorten};
+
+/// What a run records of its config. Its text loads as a config again.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Resolved(Table);
+
+impl Resolved {
+    /// The config that a checkpoint recorded. It is only ever compared, so keys of other releases do no harm.
+    pub fn parse(text: &str) -> Self {
+        Self(text.parse().unwrap_or_default())
+    }
+
+    /// Sets a dotted key. TOML has no null, so `None` leaves it out.
+    pub fn set(&mut self, key: &str, value: impl Serialize) {
+        if let Ok(value) = Value::try_from(value) {
+            insert(&mut self.0, key, value);
+        }
+    }
+
+    /// Sets a key for each field of `fields` in the table `key`.
+    pub fn set_all(&mut self, key: &str, fields: impl Serialize) {
+        for (name, value) in Table::try_from(fields).unwrap_or_default() {
+            insert(&mut self.0, &format!("{key}.{name}"), value);
+        }
+    }
+
+    /// Keeps a table of the user's as it is: a detour through serde would turn its dates into tables.
+    pub(super) fn keep(&mut self, key: &str, value: Value) {
+        insert(&mut self.0, key, value);
+    }
+
+    pub fn text(&self, key: &str) -> Option<&str> {
+        lookup(&self.0, key)?.as_str()
+    }
+
+    /// A line for each key whose value is not what it was in `before`.
+    pub fn changes_since(&self, before: &Self) -> Vec<String> {
+        let (before, now) = (flatten(&before.0), flatten(&self.0));
+        let keys: BTreeSet<_> = before.keys().chain(now.keys()).collect();
+        let show = |value: Option<&String>| value.map_or("unset".into(), |value| shorten(value));
+        keys.into_iter()
+            .filter(|&key| before.get(key) != now.get(key))
+            .map(|key| format!("{} changed from {} to {}", shorten(key), show(before.get(key)), show(now.get(key))))
+            .collect()
+    }
+}
+
+impl fmt::Display for Resolved {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+fn flatten(table: &Table) -> BTreeMap<String, String> {
+    let entries = table.iter().flat_map(|(name, value)| match value {
+        Value::Table(inner) => flatten(inner).into_iter().map(|(key, text)| (format!("{name}.{key}"), text)).collect(),
+        _ => vec![(name.clone(), value.to_string())],
+    });
+    entries.collect()
+}

@@ -1,0 +1,198 @@
+use super::*;
+
+const MINIMAL: &str = "[model]\nhidden_size = 32\nlayers = 2\n[data]\ntrain = \"web\"\nseq_len = 16\n\
+                       [train]\nsteps = 50\nglobal_batch = 4\n";
+
+fn parse(text: &str, overrides: &[&str]) -> Result<Config> {
+    let overrides: Vec<_> = overrides.iter().map(|text| text.to_string()).collect();
+    Config::parse(text, Path::new("/configs/small.toml"), &overrides)
+}
+
+fn refusal(text: &str, overrides: &[&str]) -> String {
+    let error = parse(text, overrides).unwrap_err();
+    assert!(error.is_refusal());
+    error.to_string()
+}
+
+#[test]
+fn defaults_are_the_documented_ones() {
+    let config = parse(MINIMAL, &[]).unwrap();
+    let (adamw, rate) = (config.optimizer.adamw, config.optimizer.learning_rate(50));
+    assert_eq!((adamw.betas, adamw.eps, adamw.weight_decay, adamw.clip), ([0.9, 0.95], 1e-8, 0.1, 1.0));
+    assert_eq!((rate.lr, rate.min_lr), (3e-4, 3e-4 / 10.0));
+    assert_eq!((rate.warmup_steps, rate.decay_steps, rate.cooldown_steps), (0, 50, 5));
+    assert_eq!((config.checkpoint.keep, config.checkpoint.interval), (3, Some(Duration::from_secs(1800))));
+    assert_eq!((config.device(), config.timeout()), (DeviceChoice::Auto, Duration::from_secs(600)));
+    assert_eq!(config.output_dir(), std::env::current_dir().unwrap().join("runs/small"));
+}
+
+#[test]
+fn paths_are_relative_to_where_they_were_written() {
+    let config =
+        parse(&format!("{MINIMAL}[output]\ndir = \"out/\"\n"), &["data.valid=held out", "output.dump=g"]).unwrap();
+    let here = std::env::current_dir().unwrap();
+    assert_eq!(config.resolved.text("data.train"), Some("/configs/web"));
+    assert_eq!(config.resolved.text("output.dir"), Some("/configs/out"));
+    assert_eq!(config.resolved.text("data.valid"), here.join("held out").to_str());
+    assert_eq!(config.output.dump, Some(here.join("g")));
+}
+
+#[test]
+fn files_as_people_save_them_give_the_clean_result() {
+    let text = format!("{MINIMAL}precision = \"bf16\"\n[optimizer]\nlr = 1.0\n");
+    let clean = parse(&text, &[]).unwrap().resolved.to_string();
+    let variants = [
+        format!("\u{feff}{text}"),
+        text.replace('\n', "\r\n"),
+        text.replace('\n', " # 注\n\n").trim_end().to_owned(),
+        text.replace("1.0", "1").replace("bf16", "BF16"),
+    ];
+    for variant in variants {
+        assert_eq!(parse(&variant, &[]).unwrap().resolved.to_string(), clean, "{variant:?}");
+    }
+}
+
+#[test]
+fn the_resolved_config_loads_as_itself() {
+    let overrides = [
+        "data.train=[{ path = 'a \"b\"', weight = 1 }, { path = 'mock', weight = 0.5 }]",
+        "data.tokenizer={ vocab = 'v.json', merges = 'm.txt' }",
+        "data.split=[9, 1]",
+        "data.bos=false",
+        "data.eos=<|end|>",
+        "data.skip=[[2, 3]]",
+        "custom.when=2020-01-02",
+        "model={ from = '/models/one' }",
+    ];
+    let first = parse(MINIMAL, &overrides).unwrap();
+    let second = parse(&first.resolved.to_string(), &[]).unwrap();
+    assert_eq!(second.data, first.data);
+    assert_eq!(second.resolved.changes_since(&first.resolved), [""; 0]);
+    assert!(first.resolved.to_string().contains("when = 2020-01-02"));
+}
+
+#[test]
+fn each_fault_names_the_key_the_value_and_the_way_out() {
+    let cases = [
+        ("train.stepz=3", "train.stepz = 3: unknown key; did you mean train.steps?"),
+        ("train.lr=0.1", "did you mean optimizer.lr?"),
+        ("optimiser.lr=0.1", "did you mean optimizer.lr?"),
+        ("Train.Steps=1", "did you mean train.steps?"),
+        ("steps=1", "did you mean train.steps?"),
+        ("data.seqlen=1", "did you mean data.seq_len?"),
+        ("train.microbatch=1", "did you mean train.micro_batch?"),
+        ("model.gdn.key_head=1", "did you mean model.gdn.key_heads?"),
+        ("eval=3", "eval = 3: this is a table; write [eval]"),
+        ("train.steps=ten", "train.steps = \"ten\": use a whole number from 1 to"),
+        ("train.steps=0", "train.steps = 0: use a whole number from 1 to"),
+        ("train.micro_batch=-1", "train.micro_batch = -1: use a whole number"),
+        ("data.seq_len=1.5", "data.seq_len = 1.5: use a whole number"),
+        ("data.train=[]", "data.train = []: there is nothing to train on"),
+        ("data.train=[{ path = 'a', wieght = 1 }]", "wieght = 1 }]: use a path or \"mock\""),
+        ("data.skip=[[1, 2, 3]]", "data.skip = [[1, 2, 3]]: use a list of [first, last]"),
+        ("data.eos=true", "data.eos = true: use a token in quotes, or false"),
+        ("data.shuffle=1", "data.shuffle = 1: use true or false"),
+        ("optimizer.lr=nan", "optimizer.lr = nan: use a number from 0"),
+        ("optimizer.min_lr=1", "optimizer.min_lr = 1: it is above optimizer.lr"),
+        ("optimizer.eps=0", "optimizer.eps = 0: use a number from 1e-30"),
+        ("optimizer.betas=[0.9, 1]", "optimizer.betas = [0.9, 1]: use two numbers"),
+        ("optimizer.betas=[0.9, 0.9, 0.9]", "use two numbers"),
+        ("optimizer.schedule=step", "\"step\": use \"constant\", \"linear\", \"cosine\" or \"wsd\""),
+        ("train.time_limit_s=inf", "train.time_limit_s = inf: use a number"),
+        ("eval.every=5", "eval.every = 5: there is no validation data"),
+        ("output.dir=", "output.dir = \"\": use a path"),
+        ("model.layers=0", "model.layers = 0: use a number from 1"),
+        ("model.gdn.key_dim=300", "model.gdn.key_dim = 300: use a number from 1 to 256"),
+        ("model.init=pretrained", "there are no weights without model.from"),
+        ("model={ from = '/m', layers = 2 }", "model.layers = 2: model.from gives the architecture"),
+        ("model={ layers = 2 }", "model.hidden_size is missing"),
+        ("model={}", "set model.from, or model.hidden_size and model.layers"),
+        ("train.steps", "--set train.steps: write a dotted key"),
+    ];
+    for (assignment, want) in cases {
+        let message = refusal(MINIMAL, &[assignment]);
+        assert!(message.contains(want) && !message.contains('\n'), "{assignment}: {message}");
+    }
+}
+
+#[test]
+fn missing_features_take_their_defaults_and_are_otherwise_refused() {
+    let cases = [
+        ("parallel.tp", "1", "2"),
+        ("parallel.pp", "1", "2"),
+        ("parallel.schedule", "1f1b", "zero-bubble"),
+        ("parallel.virtual_stages", "1", "2"),
+        ("parallel.ulysses", "1", "2"),
+        ("parallel.ring", "1", "2"),
+        ("parallel.ep", "1", "2"),
+        ("parallel.replicas", "1", "2"),
+        ("parallel.zero", "1", "3"),
+        ("train.recompute", "none", "full"),
+        ("train.precision", "bf16", "fp8"),
+        ("train.precision", "f32", "mxfp8"),
+        ("train.device", "auto", "rocm"),
+        ("moe.aux_loss", "0", "0.01"),
+        ("moe.bias_update", "0.0", "0.01"),
+        ("model.init", "random", "continue"),
+    ];
+    for (key, default, other) in cases {
+        parse(MINIMAL, &[&format!("{key}={default}")]).unwrap();
+        let message = refusal(MINIMAL, &[&format!("{key}={other}")]);
+        assert!([key, other, "not available in this version"].iter().all(|word| message.contains(word)), "{message}");
+    }
+    for key in ["model.family", "output.dump_activations"] {
+        assert!(refusal(MINIMAL, &[&format!("{key}=x")]).contains("not available in this version"));
+    }
+}
+
+#[test]
+fn every_fault_is_reported_at_once() {
+    let message = refusal(&MINIMAL.replace("seq_len", "seqlen"), &["optimizer.clip=-1", "model.mlp_size=0"]);
+    for words in ["has 4 faults", "data.seqlen", "data.seq_len is missing", "optimizer.clip", "model.mlp_size"] {
+        assert!(message.contains(words), "{message}");
+    }
+}
+
+#[test]
+fn a_syntax_error_names_its_line() {
+    let message = refusal(&MINIMAL.replace("\"web\"", "“web”"), &[]);
+    assert!(message.contains("small.toml, line 5") && message.contains("train = “web”"), "{message}");
+}
+
+#[test]
+fn deep_nesting_is_refused() {
+    let dotted = ["a"; 70].join(".");
+    let texts = [
+        format!("x = {}{}", "[".repeat(100_000), "]".repeat(100_000)),
+        format!("x = {}{}", "[".repeat(40), "]".repeat(40)),
+        format!("x = {}1{}", format!("{{ {dotted} = ").repeat(70), "}".repeat(70)),
+    ];
+    for text in texts {
+        for message in
+            [refusal(&format!("{MINIMAL}[custom]\n{text}"), &[]), refusal(MINIMAL, &[&format!("eval.{text}")])]
+        {
+            assert!(message.len() < 500, "{message}");
+        }
+    }
+    assert!(refusal(MINIMAL, &[&format!("custom.{dotted}=1")]).contains("nest more than 32 deep"));
+}
+
+#[test]
+fn a_batch_that_the_ranks_do_not_divide_suggests_those_that_they_do() {
+    let config = parse(MINIMAL, &[]).unwrap();
+    config.check_ranks(2).unwrap();
+    assert!(config.check_ranks(3).unwrap_err().to_string().contains("such as 3 or 6"));
+    assert!(config.check_ranks(8).unwrap_err().to_string().contains("such as 8,"));
+}
+
+#[test]
+fn the_manual_lists_every_key() {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs/configuration.md");
+    let manual = std::fs::read_to_string(&path).unwrap();
+    let mut reader = Reader::new(Document::parse("", &path).unwrap());
+    let (_, keys) = reader.noting_keys(|reader| Config::read(reader, &path));
+    assert!(keys.len() > 60);
+    for key in keys {
+        assert!(manual.contains(&format!("`{}`", key.rsplit('.').next().unwrap())), "{key}");
+    }
+}

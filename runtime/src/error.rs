@@ -1,0 +1,106 @@
+//! Errors, which tell a refusal from a failure.
+
+use std::fmt::Display;
+use std::path::Path;
+
+use primus_rt_collectives as collectives;
+use primus_rt_kernels as kernels;
+use primus_rt_model as model;
+use serde::{Deserialize, Serialize};
+
+/// The result of anything in this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a run did not start, or did not end.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
+#[error("{message}")]
+pub struct Error {
+    message: String,
+    kind: Kind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+enum Kind {
+    Refused,
+    OutOfMemory,
+    Failed,
+}
+
+impl Error {
+    /// Whether the run was refused before any work, for its config or its input files.
+    pub fn is_refusal(&self) -> bool {
+        self.kind == Kind::Refused
+    }
+
+    pub(crate) fn is_out_of_memory(&self) -> bool {
+        self.kind == Kind::OutOfMemory
+    }
+
+    pub(crate) fn on_rank(self, rank: usize) -> Self {
+        Self { message: format!("rank {rank}: {}", self.message), ..self }
+    }
+
+    pub(crate) fn refused(message: impl Display) -> Self {
+        Self::new(message, true)
+    }
+
+    pub(crate) fn failed(message: impl Display) -> Self {
+        Self::new(message, false)
+    }
+
+    fn new(message: impl Display, is_refusal: bool) -> Self {
+        Self { message: message.to_string(), kind: if is_refusal { Kind::Refused } else { Kind::Failed } }
+    }
+}
+
+impl From<kernels::Error> for Error {
+    fn from(error: kernels::Error) -> Self {
+        match error {
+            kernels::Error::OutOfMemory { .. } => Self { message: error.to_string(), kind: Kind::OutOfMemory },
+            kernels::Error::MissingLibrary { .. } | kernels::Error::Unavailable(_) => Self::refused(error),
+            _ => Self::failed(error),
+        }
+    }
+}
+
+impl From<collectives::Error> for Error {
+    fn from(error: collectives::Error) -> Self {
+        match error {
+            collectives::Error::Kernels(error) => error.into(),
+            _ => Self::new(&error, error.is_refusal()),
+        }
+    }
+}
+
+impl From<model::Error> for Error {
+    fn from(error: model::Error) -> Self {
+        match error {
+            model::Error::Kernel(error) => error.into(),
+            model::Error::Collective(error) => error.into(),
+            _ => Self::new(&error, error.is_refusal()),
+        }
+    }
+}
+
+impl From<primus_rt_data::Error> for Error {
+    fn from(error: primus_rt_data::Error) -> Self {
+        Self::new(&error, error.is_refusal())
+    }
+}
+
+/// Names the file in an error of the file system.
+pub(crate) trait OnFile<T> {
+    fn reading(self, path: &Path) -> Result<T>;
+    fn writing(self, path: &Path) -> Result<T>;
+}
+
+impl<T, E: Display> OnFile<T> for Result<T, E> {
+    fn reading(self, path: &Path) -> Result<T> {
+        self.map_err(|cause| Error::failed(format!("cannot read {}: {cause}", path.display())))
+    }
+
+    fn writing(self, path: &Path) -> Result<T> {
+        let way_out = "check the free space and permissions there";
+        self.map_err(|cause| Error::failed(format!("cannot write {}: {cause}; {way_out}", path.display())))
+    }
+}

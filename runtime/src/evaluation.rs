@@ -1,0 +1,50 @@
+//! The loss on the validation data.
+
+use primus_rt_collectives::Mesh;
+use primus_rt_data::Batch;
+use primus_rt_kernels::Device;
+use primus_rt_model::Purpose;
+
+use crate::checkpoint::Store;
+use crate::memory::Plan;
+use crate::session::Session;
+use crate::together::Together;
+use crate::trainer::Trainer;
+use crate::{Config, Error, Evaluation, Event, Observer, Result};
+
+/// The loss of the run's newest checkpoint, or else of its starting weights. Nothing is written.
+pub fn evaluate(config: &Config, device: &Device, mesh: &Mesh, observer: &mut dyn Observer) -> Result<Evaluation> {
+    let newest = Store::of_run(config.output_dir()).newest(mesh.world(), observer)?;
+    let step = newest.as_ref().map_or(0, |checkpoint| checkpoint.run().step);
+    let session = Session::open(config, device, mesh, Purpose::Evaluate, newest, observer)?;
+    let no_data = || Error::refused("there is no validation data; set data.valid, or data.split such as [949, 50, 1]");
+    let plan = Plan::new(&session, &first_batch(&session)?.ok_or_else(no_data)?)?;
+    if session.inputs.resumed().is_none() {
+        let dir = config.output_dir().display();
+        observer.observe(Event::Note(&format!("{dir} has no checkpoint: evaluating the starting weights")));
+    }
+    let evaluation = session.trainer(&plan).and_then(|mut trainer| measure(&session, &mut trainer, step));
+    let evaluation = evaluation.map_err(|error| plan.explain(error))?;
+    observer.observe(Event::Evaluation(&evaluation));
+    Ok(evaluation)
+}
+
+/// `None` if there is no validation data. Reading it shows early that the data can be read.
+pub(crate) fn first_batch(session: &Session) -> Result<Option<Batch>> {
+    let batch = session.inputs.data.valid_batches(session.rows()).and_then(|mut batches| batches.next().transpose());
+    session.world().agree_on_input(batch.map_err(Error::from))
+}
+
+pub(crate) fn measure(session: &Session, trainer: &mut Trainer, step: u64) -> Result<Evaluation> {
+    let (world, most) = (session.world(), session.config.eval.batches);
+    let (mut loss_sum, mut targets) = (0.0, 0);
+    let batches = session.inputs.data.valid_batches(session.rows())?;
+    for batch in batches.take(if most == 0 { usize::MAX } else { most as usize }) {
+        let batch = world.agree_on_input(batch.map_err(Error::from))?;
+        loss_sum += trainer.loss_sum(&batch)?;
+        targets += batch.counted_targets() as u64;
+    }
+    let (sums, counts): (Vec<f64>, Vec<u64>) = world.all_gather_values(&(loss_sum, targets))?.into_iter().unzip();
+    let valid_targets = counts.iter().sum();
+    Ok(Evaluation { step, valid_loss: sums.iter().sum::<f64>() / valid_targets as f64, valid_targets })
+}

@@ -1,0 +1,100 @@
+//! What a run tells whoever watches it.
+
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+
+/// Watches a run. Every rank's observer sees the same events, so a program shows those of rank 0.
+pub trait Observer {
+    /// Called between steps, on the rank's own thread.
+    fn observe(&mut self, event: Event<'_>);
+}
+
+impl<F: FnMut(Event<'_>)> Observer for F {
+    fn observe(&mut self, event: Event<'_>) {
+        self(event);
+    }
+}
+
+/// Something that happened in a run.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Event<'a> {
+    /// Everything is checked and loaded, and the first step is next.
+    Start(&'a Start),
+    /// A step has ended.
+    Step(&'a StepMetrics),
+    /// The validation loss has been measured.
+    Evaluation(&'a Evaluation),
+    /// A checkpoint is complete.
+    Checkpoint {
+        /// The last step that it includes.
+        step: u64,
+        /// Its folder.
+        path: &'a Path,
+    },
+    /// Worth a line in the log.
+    Note(&'a str),
+    /// The run goes on, but the user should look.
+    Warning(&'a str),
+}
+
+/// The run that is about to train.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Start {
+    /// The model's parameters, tied ones counted once.
+    pub parameters: u64,
+    /// Steps already taken: 0, or the step of the checkpoint that the run resumes from.
+    pub done_steps: u64,
+    /// The step after which this job ends, unless its time limit comes first.
+    pub last_step: u64,
+    /// `train.steps`.
+    pub steps: u64,
+    /// Sequences per step, over all ranks.
+    pub global_batch: usize,
+    /// Sequences that a rank takes at once.
+    pub micro_batch: usize,
+    /// Tokens per sequence.
+    pub seq_len: usize,
+    /// `train.precision`, as resolved.
+    pub precision: &'static str,
+    /// Where the run writes.
+    pub output_dir: PathBuf,
+}
+
+/// A step's line in `metrics.jsonl`. Non-finite numbers are written as null.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct StepMetrics {
+    /// Counted from 1.
+    pub step: u64,
+    /// Mean cross-entropy over the counted targets, before the update.
+    pub loss: f64,
+    /// The gradient's L2 norm, before clipping.
+    pub grad_norm: f64,
+    /// The learning rate of this step.
+    pub lr: f64,
+    /// Targets counted in this step, over all ranks.
+    pub targets: u64,
+    /// Tokens trained on so far.
+    pub tokens: u64,
+    /// The whole job's speed in this step.
+    pub tokens_per_s: f64,
+    /// The model's FLOPs as a share of the devices' peak, where that is known.
+    pub mfu: Option<f64>,
+    /// The most memory that any rank's tensors have taken.
+    pub peak_memory_bytes: u64,
+}
+
+/// An evaluation's line in `metrics.jsonl`, which is also what `eval --json` prints.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Evaluation {
+    /// The steps that the weights have been trained for.
+    pub step: u64,
+    /// Mean cross-entropy over the counted targets.
+    pub valid_loss: f64,
+    /// How many targets were counted.
+    pub valid_targets: u64,
+}

@@ -1,0 +1,107 @@
+//! Where a model comes from: its sizes, a Hugging Face folder, the hub, or a checkpoint.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use primus_rt_collectives::Group;
+use primus_rt_data::hub;
+use primus_rt_model::{ModelSpec, read_spec};
+use serde::Deserialize;
+
+use crate::checkpoint::{Checkpoint, Store};
+use crate::config::{Init, Place, Resolved};
+use crate::error::OnFile;
+use crate::together::Together;
+use crate::{Error, Observer, Result};
+
+/// What `model.from` turned out to be.
+pub(crate) enum Origin {
+    HuggingFace { folder: PathBuf, spec: ModelSpec },
+    Ours(Box<Checkpoint>),
+}
+
+impl Origin {
+    pub fn open(place: &Place, init: Init, world: &Group, observer: &mut dyn Observer) -> Result<Self> {
+        let folder = world.agree(match place {
+            Place::Folder(folder) if folder.is_dir() => Ok(folder.clone()),
+            Place::Folder(_) => Err(refuse(place, "there is no such folder")),
+            Place::Hub(id) => download(id, init).map_err(|cause| refuse(place, cause)),
+        })?;
+        if Checkpoint::is_at(&folder) && !is_hugging_face(&folder) {
+            return Ok(Self::Ours(Checkpoint::open(&folder, world).map_err(|cause| refuse(place, cause))?.into()));
+        }
+        if is_hugging_face(&folder) {
+            let spec = world.agree(read_spec(&folder).map_err(Error::from))?;
+            return Ok(Self::HuggingFace { folder, spec });
+        }
+        let newest = Store::of_run(&folder).newest(world, observer)?;
+        Ok(Self::Ours(newest.ok_or_else(|| refuse(place, "it holds neither a config.json nor a checkpoint"))?.into()))
+    }
+
+    pub fn spec(&self) -> &ModelSpec {
+        match self {
+            Self::HuggingFace { spec, .. } => spec,
+            Self::Ours(checkpoint) => &checkpoint.run().model,
+        }
+    }
+
+    /// Where its tokenizer is, if it has one.
+    pub fn folder(&self) -> &Path {
+        match self {
+            Self::HuggingFace { folder, .. } => folder,
+            Self::Ours(checkpoint) => checkpoint.folder(),
+        }
+    }
+}
+
+/// Whether `place` names another model than the one that a checkpoint was trained from.
+///
+/// Resuming needs neither `model.from` nor the network, so a model that cannot be found counts as the same.
+pub(crate) fn is_other_model(place: &Place, saved: &ModelSpec, saved_config: &Resolved) -> Result<bool> {
+    match place {
+        Place::Hub(id) => Ok(saved_config.text("model.from").is_some_and(|from| hub::is_id(from) && from != id)),
+        Place::Folder(folder) if is_hugging_face(folder) => Ok(read_spec(folder)? != *saved),
+        Place::Folder(folder) => {
+            let store = Store::of_run(folder);
+            let newest = store.steps().ok().and_then(|steps| steps.last().map(|&step| store.folder(step)));
+            let checkpoint = Checkpoint::open_unchecked(newest.as_ref().unwrap_or(folder));
+            Ok(checkpoint.is_ok_and(|checkpoint| checkpoint.run().model != *saved))
+        }
+    }
+}
+
+fn is_hugging_face(folder: &Path) -> bool {
+    folder.join("config.json").exists()
+}
+
+fn refuse(place: &Place, cause: impl std::fmt::Display) -> Error {
+    let way_out = "name a Hugging Face folder, a hub id, or a run or checkpoint of primus-rt";
+    Error::refused(format!("model.from = {:?}: {cause}; {way_out}", place.to_string()))
+}
+
+/// Brings a model's files into the hub's cache, and returns their folder. Those that are missing are reported later.
+fn download(id: &str, init: Init) -> Result<PathBuf> {
+    #[derive(Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, String>,
+    }
+
+    let config = hub::download(id, "config.json")?;
+    let folder = config.as_deref().and_then(Path::parent);
+    let folder = folder.ok_or_else(|| Error::refused("it is no folder, and the hub has no config.json for it"))?;
+    // Before gigabytes of weights that could not be used.
+    read_spec(folder)?;
+    for file in hub::TOKENIZER_FILES {
+        hub::download(id, file)?;
+    }
+    if init == Init::Pretrained
+        && hub::download(id, "model.safetensors")?.is_none()
+        && let Some(path) = hub::download(id, "model.safetensors.index.json")?
+    {
+        let index: Index = serde_json::from_slice(&std::fs::read(&path).reading(&path)?).reading(&path)?;
+        for shard in index.weight_map.into_values().collect::<BTreeSet<_>>() {
+            hub::download(id, &shard)?;
+        }
+    }
+    Ok(folder.to_owned())
+}

@@ -1,0 +1,83 @@
+//! `metrics.jsonl`.
+
+use std::fs::{File, OpenOptions};
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use crate::Result;
+use crate::error::OnFile;
+
+const MAX_LINE_BYTES: u64 = 1 << 20;
+
+pub(super) struct Metrics {
+    path: PathBuf,
+    file: File,
+    /// Whether the step that the file was opened at already has its evaluation.
+    pub is_evaluated: bool,
+}
+
+impl Metrics {
+    /// Opens the file of a run that goes on after `step`. Lines of later steps, and a torn line, are dropped.
+    pub fn open(path: &Path, step: u64) -> Result<Self> {
+        let file = OpenOptions::new().read(true).append(true).create(true).open(path).writing(path)?;
+        let (bytes, is_evaluated) = scan(&file, step).reading(path)?;
+        file.set_len(bytes).writing(path)?;
+        Ok(Self { path: path.to_owned(), file, is_evaluated })
+    }
+
+    pub fn append(&mut self, line: &impl Serialize) -> Result<()> {
+        let line = serde_json::to_string(line).writing(&self.path)? + "\n";
+        self.file.write_all(line.as_bytes()).writing(&self.path)
+    }
+
+    pub fn sync(&self) -> Result<()> {
+        self.file.sync_data().writing(&self.path)
+    }
+}
+
+/// The bytes up to the end of the last line of `step` or before, and whether that is the step's evaluation.
+fn scan(file: &File, step: u64) -> io::Result<(u64, bool)> {
+    #[derive(Deserialize)]
+    struct Line {
+        step: u64,
+        valid_targets: Option<u64>,
+    }
+
+    let (mut reader, mut text) = (BufReader::new(file), Vec::new());
+    let (mut position, mut kept) = (0, (0, false));
+    while reader.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut text)? > 0 {
+        position += text.len() as u64;
+        match serde_json::from_slice::<Line>(&text) {
+            Ok(line) if line.step > step => break,
+            Ok(line) if text.ends_with(b"\n") => kept = (position, line.step == step && line.valid_targets.is_some()),
+            _ => {}
+        }
+        text.clear();
+    }
+    Ok(kept)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reopening_keeps_the_lines_up_to_the_step() {
+        let (one, two, evaluation) = ("{\"step\":1}\n", "{\"step\":2}\n", "{\"step\":1,\"valid_targets\":9}\n");
+        let cases = [
+            ("later steps", 1, [one, two].concat(), one.to_owned(), false),
+            ("an evaluation", 1, [one, evaluation, two].concat(), [one, evaluation].concat(), true),
+            ("a torn line", 2, [one, two, "{\"step\":2,\"val"].concat(), [one, two].concat(), false),
+            ("a blank line", 2, [one, "\n", two].concat(), [one, "\n", two].concat(), false),
+            ("no checkpoint", 0, [one, two].concat(), String::new(), false),
+        ];
+        for (why, step, before, after, is_evaluated) in cases {
+            let file = tempfile::NamedTempFile::new().unwrap();
+            std::fs::write(&file, before).unwrap();
+            assert_eq!(Metrics::open(file.path(), step).unwrap().is_evaluated, is_evaluated, "{why}");
+            assert_eq!(std::fs::read_to_string(&file).unwrap(), after, "{why}");
+        }
+    }
+}

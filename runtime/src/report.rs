@@ -1,0 +1,86 @@
+//! What the ranks tell each other at the end of a step, in one collective that the host does not wait for alone.
+
+use primus_rt_collectives::{Group, Pending};
+use primus_rt_kernels::{Tensor, ops};
+
+use crate::Result;
+
+/// What a rank knows before a step, and all must know after it. Over the ranks, counts add and flags combine by "or".
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Notice {
+    /// Counted a step ahead, so that no step waits for its own count.
+    pub next_targets: u64,
+    pub next_batch_failed: bool,
+    pub save_is_due: bool,
+    pub time_is_up: bool,
+}
+
+/// A step's results over all ranks.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Report {
+    pub loss_sum: f64,
+    pub grad_norm: f64,
+    pub peak_memory: u64,
+    pub notice: Notice,
+}
+
+/// A report on its way: a row of f32 per rank.
+pub(crate) struct PendingReport(Pending<Tensor>);
+
+const ROW: usize = 9;
+/// Integers cross as two digits of this base, which f32 holds exactly.
+const BASE: u64 = 1 << f32::MANTISSA_DIGITS;
+
+impl PendingReport {
+    /// `loss` is this rank's sum and `norm_squared` the job's, each one f32 on the device.
+    pub fn start(world: &Group, loss: &Tensor, norm_squared: &Tensor, notice: Notice) -> Result<Self> {
+        let rows = Tensor::empty(loss.device(), loss.dtype(), world.size(), ROW)?;
+        let digits = |count: u64| [count / BASE, count % BASE].map(|digit| digit as f32);
+        let flags = [notice.next_batch_failed, notice.save_is_due, notice.time_is_up].map(f32::from);
+        let (targets, memory) = (digits(notice.next_targets), digits(loss.device().peak_memory()));
+        let row = world.shard_of(&rows)?;
+        row.write_f32(&[&[0.0; 2][..], &targets, &memory, &flags].concat())?;
+        ops::copy(loss, &row.columns(0..1)?)?;
+        ops::copy(norm_squared, &row.columns(1..2)?)?;
+        Ok(Self(world.all_gather(rows)?))
+    }
+
+    /// Blocks until the device has finished the step.
+    pub fn wait(self) -> Result<Report> {
+        let count = |high: f32, low: f32| high as u64 * BASE + low as u64;
+        let mut all = Report::default();
+        for row in self.0.wait()?.to_f32()?.as_chunks::<ROW>().0 {
+            let [loss, norm_squared, targets_high, targets_low, memory_high, memory_low, failed, save, stop] = *row;
+            all.loss_sum += f64::from(loss);
+            all.grad_norm = f64::from(norm_squared).sqrt();
+            all.peak_memory = all.peak_memory.max(count(memory_high, memory_low));
+            all.notice.next_targets += count(targets_high, targets_low);
+            all.notice.next_batch_failed |= failed > 0.0;
+            all.notice.save_is_due |= save > 0.0;
+            all.notice.time_is_up |= stop > 0.0;
+        }
+        Ok(all)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use primus_rt_collectives::run_threads;
+    use primus_rt_kernels::{DType, Device};
+
+    use super::*;
+
+    #[test]
+    fn every_rank_learns_exact_counts_and_any_ranks_flags() {
+        let reports = run_threads(3, |mesh| {
+            let rank = mesh.world().rank();
+            let scalar = |value| Tensor::from_f32(&Device::cpu(), DType::F32, 1, 1, &[value]);
+            let notice = Notice { next_targets: (1 << 40) + 1, time_is_up: rank == 1, ..Notice::default() };
+            Ok(PendingReport::start(mesh.world(), &scalar(rank as f32)?, &scalar(16.0)?, notice)?.wait()?)
+        });
+        for report in reports.unwrap() {
+            assert_eq!((report.loss_sum, report.grad_norm), (3.0, 4.0));
+            assert_eq!(report.notice, Notice { next_targets: (3 << 40) + 3, time_is_up: true, ..Notice::default() });
+        }
+    }
+}

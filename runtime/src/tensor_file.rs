@@ -1,0 +1,73 @@
+//! Writes a safetensors file of F32 tensors one at a time, so that they need not all be in memory.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{Seek, SeekFrom, Write};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use safetensors::Dtype;
+use safetensors::tensor::{Metadata, TensorInfo};
+
+use crate::error::OnFile;
+use crate::{Error, Result};
+
+const _: () = assert!(cfg!(target_endian = "little"), "floats are stored as they lie in memory");
+
+pub(crate) struct TensorFile {
+    path: PathBuf,
+    file: File,
+    header_len: u64,
+    /// The bytes of each tensor that is still to be written, counted from the header's end.
+    unwritten: HashMap<String, Range<usize>>,
+}
+
+impl TensorFile {
+    /// Writes the header for `tensors`, each a name and a shape. `content` goes into its metadata.
+    pub fn create(path: &Path, content: &str, tensors: impl Iterator<Item = (String, Vec<usize>)>) -> Result<Self> {
+        let (mut infos, mut unwritten, mut end) = (Vec::new(), HashMap::new(), 0);
+        for (name, shape) in tensors {
+            let start = end;
+            end += shape.iter().product::<usize>() * size_of::<f32>();
+            unwritten.insert(name.clone(), start..end);
+            infos.push((name, TensorInfo { dtype: Dtype::F32, shape, data_offsets: (start, end) }));
+        }
+        let metadata = Metadata::new(Some([("content".into(), content.into())].into()), infos).writing(path)?;
+        let mut json = serde_json::to_vec(&metadata).writing(path)?;
+        json.resize(json.len().next_multiple_of(8), b' ');
+        let header = [&(json.len() as u64).to_le_bytes(), &json[..]].concat();
+        let file = File::create(path).and_then(|mut file| file.write_all(&header).map(|()| file)).writing(path)?;
+        Ok(Self { path: path.to_owned(), file, header_len: header.len() as u64, unwritten })
+    }
+
+    /// Whether a file that begins with `start` was created with this `content`.
+    pub fn has_content(start: &[u8], content: &str) -> bool {
+        let opening = format!(r#"{{"__metadata__":{{"content":"{content}""#);
+        start.get(size_of::<u64>()..).is_some_and(|json| json.starts_with(opening.as_bytes()))
+    }
+
+    pub fn header_len(&self) -> u64 {
+        self.header_len
+    }
+
+    /// Writes one tensor, and returns its place in the file.
+    pub fn write(&mut self, name: &str, values: &[f32]) -> Result<u64> {
+        let bytes = self.unwritten.remove(name).filter(|bytes| bytes.len() == size_of_val(values));
+        let offset = self.header_len + bytes.ok_or_else(|| self.mismatch(name))?.start as u64;
+        self.file.seek(SeekFrom::Start(offset)).writing(&self.path)?;
+        self.file.write_all(bytemuck::cast_slice(values)).writing(&self.path)?;
+        Ok(offset)
+    }
+
+    /// Checks that every tensor has been written, and syncs the file.
+    pub fn finish(self) -> Result<()> {
+        match self.unwritten.keys().next() {
+            Some(name) => Err(self.mismatch(name)),
+            None => self.file.sync_all().writing(&self.path),
+        }
+    }
+
+    fn mismatch(&self, name: &str) -> Error {
+        Error::failed(format!("internal error: {name} does not match the header of {}", self.path.display()))
+    }
+}

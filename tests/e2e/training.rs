@@ -1,0 +1,267 @@
+//! Training: schedules, accumulation, evaluation, checkpoints and resuming.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::support::Launch::{Alone, Ranks};
+use crate::support::{RUN, Scratch, assert_close, read_safetensors, relative_error, repository};
+
+/// The fields of the metrics that do not depend on the clock.
+fn results(scratch: &Scratch, dir: &str) -> Vec<Value> {
+    let mut lines = scratch.metrics(dir);
+    for line in lines.iter_mut().filter_map(Value::as_object_mut) {
+        line.retain(|field, _| !["tokens_per_s", "mfu", "peak_memory_bytes"].contains(&field.as_str()));
+    }
+    lines
+}
+
+fn status(scratch: &Scratch) -> Value {
+    serde_json::from_str(&scratch.read("runs/run/status.json")).unwrap()
+}
+
+fn checkpoints(scratch: &Scratch) -> Vec<String> {
+    let entries = fs::read_dir(scratch.path("runs/run/checkpoints")).unwrap();
+    let mut names: Vec<_> = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+    names.sort();
+    names
+}
+
+fn evaluated_steps(scratch: &Scratch) -> Vec<Value> {
+    scratch
+        .metrics(RUN)
+        .iter()
+        .filter(|line| line.get("valid_loss").is_some())
+        .map(|line| line["step"].clone())
+        .collect()
+}
+
+#[test]
+fn a_run_learns_and_writes_its_files() {
+    let scratch = Scratch::with_tiny_run();
+    scratch.train(Alone, &["train.steps=30"]).succeeds();
+    let losses = scratch.series(RUN, "loss");
+    assert!((losses[0] - 257f64.ln()).abs() < 0.1 && losses[29] < 3.0, "{losses:?}");
+    let line = &scratch.metrics(RUN)[2];
+    assert_eq!([&line["step"], &line["targets"], &line["tokens"]], [3, 6 * 20, 3 * 6 * 20]);
+    assert!(["grad_norm", "lr", "tokens_per_s", "peak_memory_bytes"].iter().all(|&key| line[key].as_f64() > Some(0.0)));
+    assert_eq!(line.get("mfu"), Some(&Value::Null));
+    assert_eq!(status(&scratch), json!({ "state": "finished", "step": 30 }));
+    assert_eq!(checkpoints(&scratch), ["step-000030"]);
+}
+
+#[test]
+fn the_resolved_config_gives_the_same_run_from_anywhere() {
+    let scratch = Scratch::with_tiny_run();
+    scratch.train(Alone, &[]).succeeds();
+    let resolved = scratch.read("runs/run/run.toml");
+    for line in
+        ["micro_batch = 6", "precision = \"f32\"", "decay_steps = 6", "vocab_size = 257", "tokenizer = \"bytes\""]
+    {
+        assert!(resolved.lines().any(|other| other == line), "no {line} in {resolved}");
+    }
+    let elsewhere = Scratch::with_config(&resolved);
+    elsewhere.train(Alone, &["output.dir=again"]).succeeds();
+    assert_eq!(results(&elsewhere, "again"), results(&scratch, RUN));
+}
+
+#[test]
+fn each_schedule_gives_its_rates() {
+    let cases = [
+        ("constant", [0.004, 0.008, 0.008, 0.008, 0.008, 0.008]),
+        ("linear", [0.004, 0.008, 0.006, 0.004, 0.002, 0.002]),
+        ("cosine", [0.004, 0.008, 0.0065, 0.0035, 0.002, 0.002]),
+        ("wsd", [0.004, 0.008, 0.008, 0.005, 0.002, 0.002]),
+    ];
+    for (schedule, rates) in cases {
+        let scratch = Scratch::with_tiny_run();
+        let keys = "lr = 0.008, min_lr = 0.002, warmup_steps = 2, decay_steps = 5, cooldown_steps = 2";
+        scratch.train(Alone, &[&format!("optimizer={{ schedule = '{schedule}', {keys} }}")]).succeeds();
+        assert_close(schedule, &scratch.series(RUN, "lr"), &rates, 1e-15);
+    }
+}
+
+#[test]
+fn micro_batches_ranks_and_overlap_do_not_change_the_result() {
+    let scratch = Scratch::with_tiny_run();
+    scratch.train(Alone, &["output.dump=whole.safetensors"]).succeeds();
+    let whole = read_safetensors(&scratch.path("whole.safetensors"));
+    let cases = [
+        (1, "train.micro_batch=4"),
+        (2, "train.micro_batch=2"),
+        (3, "train.micro_batch=99"),
+        (2, "parallel.overlap=false"),
+    ];
+    for (ranks, setting) in cases {
+        scratch.train(Ranks(ranks), &[setting, "output.dir=cut", "output.dump=cut.safetensors", "--fresh"]).succeeds();
+        for field in ["loss", "grad_norm", "targets"] {
+            assert_close(field, &scratch.series("cut", field), &scratch.series(RUN, field), 1e-4);
+        }
+        let cut = read_safetensors(&scratch.path("cut.safetensors"));
+        assert!(cut.keys().eq(whole.keys()));
+        assert!(whole.iter().all(|(name, want)| relative_error(&cut[name].values, &want.values) < 1e-4), "{setting}");
+    }
+}
+
+#[test]
+fn a_step_without_targets_has_no_loss_and_no_nan() {
+    let scratch = Scratch::with_tiny_run();
+    // Each document is one token, so every target lies in another.
+    scratch.write("letters.jsonl", "{\"text\": \"a\"}\n".repeat(200));
+    scratch.train(Ranks(2), &["data.train=letters.jsonl", "data.eos=false", "data.packed=true"]).succeeds();
+    for field in ["targets", "loss", "grad_norm"] {
+        assert_eq!(scratch.series(RUN, field), [0.0; 6], "{field}");
+    }
+}
+
+#[test]
+fn evaluation_is_the_same_in_training_and_on_any_ranks() {
+    let scratch = Scratch::with_tiny_run();
+    let untrained = scratch.eval(Alone, &["data.split=[3, 1]"]);
+    assert!(untrained["step"] == 0 && !scratch.path("runs").exists());
+    scratch.train(Alone, &["data.split=[3, 1]", "eval.every=4"]).succeeds();
+    assert_eq!(evaluated_steps(&scratch), [4, 6]);
+    let last = scratch.metrics(RUN).pop().unwrap();
+    let loss = |line: &Value| line["valid_loss"].as_f64().unwrap();
+    assert!(loss(&last) < loss(&untrained) - 0.3, "{last} after {untrained}");
+    assert_eq!(scratch.eval(Alone, &["data.split=[3, 1]"]), last);
+    for ranks in [2, 3, 6] {
+        let line = scratch.eval(Ranks(ranks), &["data.split=[3, 1]"]);
+        assert_eq!(line["valid_targets"], last["valid_targets"]);
+        assert_close("valid_loss", &[loss(&line)], &[loss(&last)], 1e-5);
+    }
+    assert_eq!(scratch.eval(Ranks(2), &["data.split=[3, 1]", "eval.batches=2"])["valid_targets"], 2 * 6 * 20);
+}
+
+#[test]
+fn saving_evaluating_and_stopping_change_no_bit() {
+    for precision in ["train.precision=f32", "train.precision=bf16"] {
+        let scratch = Scratch::with_tiny_run();
+        // Long enough to cross into a second epoch.
+        let run = [precision, "train.steps=24", "data.split=[1, 1]", "data.skip=[[5, 6]]"];
+        scratch.train(Ranks(2), &[&run[..], &["output.dir=unbroken"]].concat()).succeeds();
+        let busy = [&run[..], &["eval.every=8", "checkpoint.every=5"]].concat();
+        for stop in ["0", "3", "16"] {
+            scratch.train(Ranks(2), &[&busy[..], &["--stop-after", stop]].concat()).succeeds();
+            assert_eq!(status(&scratch), json!({ "state": "stopped", "step": stop.parse::<u64>().unwrap() }));
+        }
+        scratch.train(Ranks(2), &busy).succeeds();
+        assert_eq!(evaluated_steps(&scratch), [8, 16, 24]);
+        for field in ["loss", "grad_norm", "lr", "tokens"] {
+            assert_eq!(scratch.series(RUN, field), scratch.series("unbroken", field), "{field}");
+        }
+        let shard = |dir| read_safetensors(&scratch.path(dir).join("checkpoints/step-000024/shard-00001.safetensors"));
+        assert!(shard(RUN) == shard("unbroken"));
+    }
+}
+
+#[test]
+fn a_run_resumes_on_any_number_of_ranks() {
+    let scratch = Scratch::with_tiny_run();
+    scratch.train(Alone, &["data.packed=true", "output.dir=unbroken"]).succeeds();
+    for (ranks, stop) in [(3, "2"), (1, "3"), (6, "4"), (2, "6")] {
+        scratch.train(Ranks(ranks), &["data.packed=true", "--stop-after", stop]).succeeds();
+    }
+    for field in ["step", "targets", "loss", "grad_norm"] {
+        assert_close(field, &scratch.series(RUN, field), &scratch.series("unbroken", field), 1e-4);
+    }
+}
+
+#[test]
+fn a_finished_run_says_so_and_continues_only_with_more_steps() {
+    let scratch = Scratch::with_tiny_run();
+    scratch.train(Alone, &["output.dump=runs/first.safetensors"]).succeeds();
+    let (before, dump) = (scratch.snapshot("runs"), scratch.snapshot("runs/first.safetensors"));
+    scratch.train(Alone, &[]).succeeds().says(&["already finished"]);
+    assert!(scratch.snapshot("runs") == before);
+    let longer = scratch.train(Alone, &["train.steps=8", "output.dump=runs/first.safetensors"]);
+    longer.succeeds().says(&["train.steps changed from 6 to 8"]);
+    // The schedule still ends at step 6.
+    assert_eq!(scratch.series(RUN, "lr")[5..], [0.001; 3]);
+    assert!(scratch.snapshot("runs/first.safetensors") == dump);
+}
+
+#[test]
+fn a_damaged_checkpoint_gives_way_to_the_one_before() {
+    let damages: [fn(Vec<u8>) -> Option<Vec<u8>>; 3] = [
+        |bytes| Some([&bytes[..bytes.len() - 1], &[bytes[bytes.len() - 1] ^ 1]].concat()),
+        |bytes| Some(bytes[..bytes.len() / 2].to_vec()),
+        |_| None,
+    ];
+    for damage in damages {
+        let scratch = Scratch::with_tiny_run();
+        scratch.train(Ranks(2), &["checkpoint.every=4"]).succeeds();
+        let want = results(&scratch, RUN);
+        let shard = scratch.path("runs/run/checkpoints/step-000006/shard-00001.safetensors");
+        damage(fs::read(&shard).unwrap())
+            .map_or_else(|| fs::remove_file(&shard), |bytes| fs::write(&shard, bytes))
+            .unwrap();
+        scratch.write("runs/run/checkpoints/step-000007.partial/shard-00000.safetensors", "of a save that was killed");
+        scratch.train(Ranks(2), &[]).succeeds().says(&["step-000006 is damaged", "shard-00001", "using step-000004"]);
+        assert_eq!(results(&scratch, RUN), want);
+        assert_eq!(checkpoints(&scratch), ["step-000004", "step-000006", "step-000006.damaged-1"]);
+    }
+}
+
+#[test]
+fn old_checkpoints_go_unless_they_are_to_be_kept() {
+    let scratch = Scratch::with_tiny_run();
+    scratch.write("runs/run/checkpoints/notes.txt", "not ours");
+    scratch.train(Ranks(2), &["train.steps=8", "checkpoint={ every_s = 1e-9, keep = 2, keep_every = 3 }"]).succeeds();
+    assert_eq!(checkpoints(&scratch), ["notes.txt", "step-000003", "step-000006", "step-000007", "step-000008"]);
+}
+
+#[test]
+fn a_time_limit_stops_every_rank_with_a_checkpoint() {
+    let scratch = Scratch::with_tiny_run();
+    scratch.train(Ranks(3), &["train.time_limit_s=0.001"]).succeeds().says(&["train.time_limit_s"]);
+    assert_eq!(status(&scratch), json!({ "state": "stopped", "step": 1 }));
+    assert_eq!(checkpoints(&scratch), ["step-000001"]);
+}
+
+#[test]
+fn fresh_moves_each_earlier_run_aside() {
+    let scratch = Scratch::with_tiny_run();
+    for steps in ["train.steps=1", "train.steps=2", "train.steps=3"] {
+        scratch.train(Ranks(2), &[steps, "--fresh"]).succeeds();
+    }
+    assert_eq!(["runs/run.old-1", "runs/run.old-2", RUN].map(|dir| scratch.metrics(dir).len()), [1, 2, 3]);
+}
+
+#[test]
+fn a_run_starts_from_another_and_then_needs_it_no_more() {
+    let scratch = Scratch::with_tiny_run();
+    scratch.train(Ranks(2), &["output.dir=models/base"]).succeeds();
+    let loss = |args: &[&str]| scratch.eval(Alone, &[&["data.valid=text.jsonl"], args].concat())["valid_loss"].clone();
+    let trained = loss(&["output.dir=models/base"]);
+    assert_eq!(loss(&["model={ from = 'models/base' }"]), trained);
+    assert_eq!(loss(&["model={ from = 'models/base/checkpoints/step-000006' }"]), trained);
+    assert_eq!(loss(&["model={ from = 'models/base', init = 'random' }"]), loss(&[]));
+
+    scratch.train(Alone, &["model={ from = 'models/base' }", "--stop-after", "2"]).succeeds();
+    fs::remove_dir_all(scratch.path("models")).unwrap();
+    scratch.train(Alone, &["model={ from = 'models/base' }"]).succeeds();
+    assert_eq!(scratch.series(RUN, "step"), [1.0, 2.0, 3.0, 4.0, 5.0, 6.0]);
+}
+
+#[test]
+fn non_finite_gradients_end_the_job_and_reach_no_checkpoint() {
+    let scratch = Scratch::with_tiny_run();
+    // The first update leaves weights that are finite, but whose products are not.
+    let wild =
+        ["optimizer={ lr = 1e30, schedule = 'constant' }", "checkpoint.every=1", "checkpoint.keep=9", "train.steps=9"];
+    scratch.train(Ranks(2), &wild).exits(1).says(&["step 2: the gradient is not finite", "5 steps in a row"]);
+    assert_eq!(status(&scratch), json!({ "state": "failed", "step": 6 }));
+    assert_eq!(scratch.metrics(RUN)[1].get("grad_norm"), Some(&Value::Null));
+    let shard =
+        |step| read_safetensors(&scratch.path(&format!("{RUN}/checkpoints/step-00000{step}/shard-00000.safetensors")));
+    assert!(shard(5) == shard(1));
+}
+
+#[test]
+fn the_first_run_config_trains_on_the_repository() {
+    let (scratch, config) = (Scratch::new(), repository("configs/first-run.toml"));
+    scratch.run(&["--config", config.to_str().unwrap(), "--set", "train.device=cpu", "--stop-after", "20"]).succeeds();
+    let losses = scratch.series("runs/first-run", "loss");
+    assert!(losses[19] < losses[0] - 1.5, "{losses:?}");
+}
