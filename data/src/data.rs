@@ -58,6 +58,11 @@ impl Data {
         self.start().continue_from(saved)
     }
 
+    /// Refuses a checkpoint whose weights were trained on another tokenizer's ids. All else may differ.
+    pub fn check_tokenizer(&self, saved: &Cursor) -> Result<()> {
+        self.start().check_tokenizer(saved, TokenizerId::same_ids_as)
+    }
+
     /// Starts a thread that reads the training batches from `cursor` on, each with the cursor after it.
     /// They end only with an error. `cursor` comes from [`start`](Self::start) or [`resume`](Self::resume).
     pub fn train_batches(&self, cursor: &Cursor, rows: Range<usize>) -> Result<Prefetcher<(Batch, Cursor)>> {

@@ -112,6 +112,8 @@ fn matches(path: &Path) -> Result<Vec<PathBuf>> {
     // The part that exists is taken literally: the config may lie in a folder such as "runs [old]".
     let base = path.ancestors().find(|ancestor| ancestor.exists()).unwrap_or(Path::new(""));
     let rest = path.strip_prefix(base).unwrap_or(path).to_string_lossy();
+    // The glob crate drops "." from what it returns, so the base must have none.
+    let base = &std::path::absolute(Path::new(".").join(base)).map_err(|cause| Error::reading(path, cause))?;
     let invalid = |cause| refused!("{}: no such file, and not a valid glob ({cause}); check the path", path.display());
     let visible = MatchOptions { require_literal_leading_dot: true, ..MatchOptions::new() };
     let mut found = Vec::new();

@@ -9,7 +9,7 @@ const READY_ITEMS: usize = 2;
 
 /// An iterator whose next items are made on a thread. It ends after an error; dropping it ends the thread.
 pub struct Prefetcher<T> {
-    ready: Receiver<Result<T>>,
+    ready: Option<Receiver<Result<T>>>,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -26,7 +26,7 @@ impl<T: Send + 'static> Prefetcher<T> {
         };
         let thread = thread::Builder::new().name("prefetch".into()).spawn(produce);
         let thread = thread.map_err(|cause| Error::Failed(format!("cannot start a thread to read data: {cause}")))?;
-        Ok(Self { ready, thread: Some(thread) })
+        Ok(Self { ready: Some(ready), thread: Some(thread) })
     }
 }
 
@@ -34,11 +34,19 @@ impl<T> Iterator for Prefetcher<T> {
     type Item = Result<T>;
 
     fn next(&mut self) -> Option<Result<T>> {
-        let item = self.ready.recv().ok();
+        let item = self.ready.as_ref()?.recv().ok();
         // A panic on the thread must not pass for the end of the data.
         if item.is_none() && self.thread.take()?.join().is_err() {
             return Some(Err(Error::Failed("the thread that reads data panicked".into())));
         }
         item
+    }
+}
+
+impl<T> Drop for Prefetcher<T> {
+    fn drop(&mut self) {
+        // With nobody listening the thread ends after its current item. Then no file is read any more.
+        self.ready = None;
+        self.thread.take().map(JoinHandle::join);
     }
 }

@@ -12,6 +12,7 @@ use ureq::config::RedirectAuthHeaders;
 use ureq::tls::{RootCerts, TlsConfig};
 
 use crate::error::refused;
+pub use crate::tokenizer::TOKENIZER_FILES;
 use crate::{Error, Result, files};
 
 /// Whether `text` has the form of a hub id, such as `gpt2` or `openai-community/gpt2`.

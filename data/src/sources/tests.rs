@@ -11,7 +11,7 @@ fn a_source_is_a_prefix_either_file_a_folder_or_a_glob() {
     }
     scratch.write("c/p.v1_a.json", "{}");
     scratch.write("c/notes.txt", "left out");
-    let cases: [(&str, &[i32]); 9] = [
+    let cases: [(&str, &[i32]); 10] = [
         ("c/p.v1_b", &[4, 4, 4]),
         ("c/p.v1_b.bin", &[4, 4, 4]),
         ("c/p.v1_b.idx", &[4, 4, 4]),
@@ -20,6 +20,7 @@ fn a_source_is_a_prefix_either_file_a_folder_or_a_glob() {
         ("c/*", &[0, 4, 8]),
         ("c/**/*.bin", &[0, 4, 8]),
         ("c/*.idx", &[0, 4, 0]),
+        ("./c/./p*b.bin", &[4, 4, 4]),
         ("c/p.v1_[ab]", &[0, 4, 0]),
     ];
     for (source, expected) in cases {

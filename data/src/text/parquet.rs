@@ -1,6 +1,7 @@
 //! One text column of a Parquet file, a few rows at a time.
 
 use std::fs::File;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
 use parquet::basic::Type;
@@ -17,18 +18,17 @@ const ROWS_AT_ONCE: usize = 256;
 
 pub(super) fn read(file: File, path: &Path, field: &str, sink: Sink) -> Result<()> {
     let size = file.metadata().map_err(|cause| Error::reading(path, cause))?.len();
-    let damaged = |cause| Error::reading(path, cause);
-    let reader = SerializedFileReader::new(file).map_err(damaged)?;
+    let reader = decoding(path, || SerializedFileReader::new(file))?;
     let metadata = reader.metadata().file_metadata();
     let (column, present) = find_column(metadata.schema_descr(), path, field)?;
     let bytes_per_row = size as f64 / metadata.num_rows() as f64;
 
     let mut row = 0;
     for group in 0..reader.num_row_groups() {
-        let column = reader.get_row_group(group).and_then(|group| group.get_column_reader(column)).map_err(damaged)?;
+        let column = decoding(path, || reader.get_row_group(group)?.get_column_reader(column))?;
         let mut column = get_typed_column_reader::<ByteArrayType>(column);
         let (mut levels, mut values) = (Vec::new(), Vec::new());
-        while column.read_records(ROWS_AT_ONCE, Some(&mut levels), None, &mut values).map_err(damaged)?.0 > 0 {
+        while decoding(path, || column.read_records(ROWS_AT_ONCE, Some(&mut levels), None, &mut values))?.0 > 0 {
             if let Some(null) = levels.drain(..).position(|level| level < present) {
                 let message = format!("the column {field:?} is null; remove the row, or set data.field (--field)");
                 return Err(Place::Row(row + null as u64 + 1).fault(path, message));
@@ -43,6 +43,12 @@ pub(super) fn read(file: File, path: &Path, field: &str, sink: Sink) -> Result<(
         }
     }
     Ok(())
+}
+
+/// Calls into the Parquet library, which meets some damaged pages with a panic.
+fn decoding<T>(path: &Path, call: impl FnOnce() -> parquet::errors::Result<T>) -> Result<T> {
+    let result = catch_unwind(AssertUnwindSafe(call)).map_err(|_| Error::reading(path, "it is damaged"))?;
+    result.map_err(|cause| Error::reading(path, cause))
 }
 
 /// The column's number, and the definition level of a value that is not null.

@@ -111,7 +111,7 @@ fn bad_input_is_refused_with_its_file_and_line() {
 }
 
 #[test]
-fn a_damaged_parquet_file_never_panics() {
+fn no_damage_to_a_parquet_file_ends_the_process() {
     let whole = parquet("text", &[&[Some("first"), Some("second"), Some("first")]], Compression::SNAPPY);
     let scratch = Scratch::new();
     let path = scratch.path("a.parquet");

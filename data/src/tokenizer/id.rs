@@ -23,9 +23,14 @@ pub(super) struct Mark {
 }
 
 impl TokenizerId {
-    /// Whether both give the same ids for a document.
+    /// Whether both give the same ids for a text.
+    pub fn same_ids_as(&self, other: &Self) -> bool {
+        self.hash == other.hash
+    }
+
+    /// Whether both also put the same tokens around a document.
     pub fn same_as(&self, other: &Self) -> bool {
-        self.hash == other.hash && self.mark_ids() == other.mark_ids()
+        self.same_ids_as(other) && self.mark_ids() == other.mark_ids()
     }
 
     pub(super) fn mark_ids(&self) -> [Option<u32>; 2] {

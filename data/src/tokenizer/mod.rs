@@ -10,6 +10,7 @@ use std::path::Path;
 pub(crate) use id::TokenizerId;
 use id::{Mark, fingerprint};
 use pretrained::Pretrained;
+pub use pretrained::TOKENIZER_FILES;
 
 use crate::error::refused;
 use crate::{DataOptions, Error, Result, Special, TokenizerSpec};
@@ -109,7 +110,7 @@ impl Tokenizer {
     /// Refuses token files whose `PREFIX.json`, at `path`, records another tokenizer or other tokens around documents.
     pub fn check_record(&self, recorded: &TokenizerId, path: &Path) -> Result<()> {
         let ([bos, eos], [recorded_bos, recorded_eos]) = (self.id.mark_ids(), recorded.mark_ids());
-        let setting = if self.id.hash != recorded.hash {
+        let setting = if !self.id.same_ids_as(recorded) {
             format!("data.tokenizer = {:?}", recorded.name)
         } else if bos != recorded_bos {
             format!("data.bos = {}", id::setting(&recorded.bos))

@@ -13,6 +13,8 @@ const VOCAB: &str = "vocab.json";
 const MERGES: &str = "merges.txt";
 /// The files that name special tokens; the first to name one counts.
 const SETTINGS: [&str; 2] = ["tokenizer_config.json", "special_tokens_map.json"];
+/// The files of a folder or repository that a tokenizer is read from, where they exist.
+pub const TOKENIZER_FILES: &[&str] = &[TOKENIZER, VOCAB, MERGES, SETTINGS[0], SETTINGS[1]];
 /// End-of-text tokens, for a tokenizer whose settings name none.
 const USUAL_ENDS: [&str; 5] = [END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]"];
 const MAX_FILE_BYTES: u64 = 1 << 28;

@@ -65,7 +65,7 @@ fn the_identity_follows_what_a_tokenizer_does() {
     let scratch = Scratch::new();
     let of = |json: String| identity(&TokenizerSpec::Path(scratch.write("t.json", json)));
     let original = of(llama_like().to_string());
-    assert_eq!(original.hash, "0", "stored files hold this");
+    assert_eq!(original.hash, "bc6cdbbfeb1a016c", "stored files hold this");
     assert!(original.same_as(&of(format!("{:#}", llama_like()))));
     let changes: [fn(&mut serde_json::Value); 3] = [
         |json| json["normalizer"] = json!(null),

@@ -91,8 +91,12 @@ impl Cursor {
                 "train.seed = {seed}: the checkpoint has {old}; set it back, or start again with --fresh"
             ));
         }
+        self.check_tokenizer(saved, TokenizerId::same_as)
+    }
+
+    pub(crate) fn check_tokenizer(&self, saved: &Self, same: fn(&TokenizerId, &TokenizerId) -> bool) -> Result<()> {
         match (&self.tokenizer, &saved.tokenizer) {
-            (Some(new), Some(old)) if !new.same_as(old) => Err(refused!(
+            (Some(new), Some(old)) if !same(new, old) => Err(refused!(
                 "data.tokenizer, data.bos and data.eos give {new}, but the checkpoint was trained with {old}; \
                  set them back, or start again with --fresh"
             )),

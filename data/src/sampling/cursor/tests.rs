@@ -1,6 +1,6 @@
 use crate::megatron::TokenType;
-use crate::testing::{Scratch, assert_refused, firsts, read, read_from};
-use crate::{Cursor, DataOptions, Special};
+use crate::testing::{Scratch, assert_refused, firsts, gpt2_like, read, read_from};
+use crate::{Cursor, Data, DataOptions, Special};
 
 /// Sources `a`, `b` and `c` have ids from 0, 1000 and 2000.
 fn mix(scratch: &Scratch, weights: &[(&str, f64)]) -> DataOptions {
@@ -28,14 +28,12 @@ fn a_run_resumed_at_any_step_reads_what_an_unbroken_one_does() {
 fn a_stored_cursor_of_version_1_keeps_its_meaning() {
     let scratch = Scratch::new();
     let stored = r#"{"version": 1, "seed": 5, "seq_len": 4, "tokenizer": null, "batches": 3, "dropped": [],
-        "sources": [{"id": {"tokens": 41, "checksum": 0}, "tokens_read": 24}],
+        "sources": [{"id": {"tokens": 41, "checksum": 9489110650935899756}, "tokens_read": 24}],
         "mix": [{"weight": 1099511627776, "drawn": 6}]}"#;
     let options = DataOptions { shuffle: true, seed: 5, ..mix(&scratch, &[("a", 1.0)]) };
     let cursor: Cursor = serde_json::from_str(stored).unwrap();
-    let (batches, now) = read_from(&options, None, 3).unwrap();
-    println!("PIN {now:?} {:?}", firsts(&read(&options, 6)[3..], 4));
-    drop(batches);
-    assert_eq!(firsts(&read_from(&options, Some(&cursor), 3).unwrap().0, 4), [0]);
+    assert_eq!(read_from(&options, None, 3).unwrap().1, cursor);
+    assert_eq!(firsts(&read_from(&options, Some(&cursor), 3).unwrap().0, 4), [16, 28, 36, 8, 24, 0]);
 }
 
 #[test]
@@ -81,5 +79,10 @@ fn a_changed_seed_or_tokenizer_is_refused() {
     let options = DataOptions { vocab_size: None, ..scratch.options("mock", 4, 2) };
     let cursor = read_from(&options, None, 1).unwrap().1;
     assert_refused(read_from(&DataOptions { seed: 9, ..options.clone() }, Some(&cursor), 1), &["train.seed = 9"]);
-    assert_refused(read_from(&DataOptions { eos: Special::Off, ..options }, Some(&cursor), 1), &["data.tokenizer"]);
+    let other_end = DataOptions { eos: Special::Off, ..options.clone() };
+    assert_refused(read_from(&other_end, Some(&cursor), 1), &["data.tokenizer"]);
+
+    assert_eq!(Data::open(&other_end).unwrap().check_tokenizer(&cursor), Ok(()), "the weights still fit");
+    let other = Data::open(&DataOptions { tokenizer: Some(gpt2_like(&scratch)), ..options }).unwrap();
+    assert_refused(other.check_tokenizer(&cursor), &["data.tokenizer", "bytes"]);
 }
