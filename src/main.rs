@@ -1,3 +1,5 @@
 //! The `primus-rt` binary.
 
-fn main() {}
+fn main() -> std::process::ExitCode {
+    primus_rt_launch::main()
+}

@@ -32,11 +32,8 @@ pub enum Error {
 impl Error {
     /// Whether the job was refused before any work.
     pub fn is_refusal(&self) -> bool {
-        match self {
-            Self::Refused(_) => true,
-            Self::Kernels(error) => matches!(error, primus_rt_kernels::Error::Unavailable(_)), // TEMP
-            _ => false,
-        }
+        use primus_rt_kernels::Error::{MissingLibrary, Unavailable};
+        matches!(self, Self::Refused(_) | Self::Kernels(MissingLibrary { .. } | Unavailable(_)))
     }
 }
 

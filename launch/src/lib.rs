@@ -1,1 +1,119 @@
 //! The command line of primus-rt.
+//!
+//! This crate is a part of `primus-rt`. Only what that crate re-exports is kept stable between releases.
+
+mod children;
+mod cli;
+mod commands;
+mod console;
+mod device;
+mod failure;
+mod progress;
+mod ranks;
+
+use std::process::ExitCode;
+use std::time::Instant;
+
+use clap::Parser;
+use clap::error::ErrorKind;
+use primus_rt_collectives::{Failure, Placement};
+
+use crate::cli::{Cli, Command};
+use crate::commands::{bench, doctor, init, prepare, train};
+use crate::console::Console;
+pub use crate::device::open_device;
+use crate::failure::{Classified, Result, refusal};
+use crate::ranks::Task;
+
+/// Does what the process's arguments ask, and returns its exit status.
+pub fn main() -> ExitCode {
+    let started = Instant::now();
+    let placement = Placement::from_env().classified();
+    let console = Console::install(placement.iter().flatten().next().map_or(0, |placement| placement.rank));
+    let exit = placement.and_then(|placement| run(&Context { console, placement, started }));
+    ExitCode::from(exit.unwrap_or_else(|failure| Exit::report(&failure)) as u8)
+}
+
+#[derive(Clone, Copy)]
+enum Exit {
+    Done = 0,
+    Failed = 1,
+    Refused = 2,
+}
+
+impl Exit {
+    fn of(failure: &Failure) -> Self {
+        if failure.is_refusal() { Self::Refused } else { Self::Failed }
+    }
+
+    fn report(failure: &Failure) -> Self {
+        tracing::error!("{failure}");
+        Self::of(failure)
+    }
+}
+
+/// What every command may need of its process.
+struct Context {
+    console: Console,
+    placement: Option<Placement>,
+    started: Instant,
+}
+
+impl Context {
+    /// How many ranks the command will have.
+    fn world_size(&self, ranks: cli::RanksArg) -> usize {
+        self.placement.as_ref().map_or(ranks.ranks.unwrap_or(1), |placement| placement.size)
+    }
+
+    /// Runs a command that has no ranks.
+    fn alone(&self, name: &str, command: impl FnOnce() -> Result<()>) -> Result<Option<Task>> {
+        match &self.placement {
+            Some(Placement { launcher, size: size @ 2.., .. }) => {
+                Err(refusal(format!("{launcher} started {size} copies of `{name}`, which is one process; start one")))
+            }
+            _ => command().map(|()| None),
+        }
+    }
+}
+
+fn run(context: &Context) -> Result<Exit> {
+    let Some(task) = dispatch(context).transpose() else { return Ok(Exit::Done) };
+    match &context.placement {
+        Some(placement) => ranks::run_launched(placement, task),
+        None => task?.run_here(),
+    }
+}
+
+/// Runs a command that has no ranks, or returns what its ranks are to do.
+fn dispatch(context: &Context) -> Result<Option<Task>> {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => return usage(&error, context).map(|()| None),
+    };
+    match (cli.command, cli.config) {
+        (None, Some(config)) => train::train(&config, cli.ranks, &cli.train, context).map(Some),
+        (None, None) => Err(refusal("--config is missing; `primus-rt init` writes one to start from")),
+        (Some(Command::Init { dir }), _) => context.alone("init", || init::run(&dir)),
+        (Some(Command::Prepare(args)), _) => context.alone("prepare", || prepare::run(args, &context.console)),
+        (Some(Command::Eval { config, ranks, format }), _) => train::eval(&config, ranks, format, context).map(Some),
+        (Some(Command::Bench(args)), _) => Ok(Some(bench::task(args))),
+        (Some(Command::Doctor { ranks, format }), _) if context.world_size(ranks) == 1 => {
+            doctor::run(format, context.placement.as_ref()).map(|()| None)
+        }
+        (Some(Command::Doctor { ranks, format }), _) => {
+            Ok(Some(doctor::task(ranks, format, context.placement.clone())))
+        }
+    }
+}
+
+/// Prints the help or the version, or refuses the arguments.
+fn usage(error: &clap::Error, context: &Context) -> Result<()> {
+    let text = error.to_string();
+    let text = text.trim_end();
+    match error.kind() {
+        ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => Err(refusal(format!("nothing to do\n\n{text}"))),
+        _ if error.use_stderr() => Err(refusal(text.strip_prefix("error: ").unwrap_or(text))),
+        _ if context.placement.as_ref().is_some_and(|placement| placement.rank > 0) => Ok(()),
+        _ => console::print(text),
+    }
+}

@@ -1,0 +1,103 @@
+//! `bench`.
+
+use std::fmt::{self, Display};
+
+use clap::builder::PossibleValuesParser;
+use indicatif::{HumanBytes, HumanCount};
+use primus_rt_collectives::Mesh;
+use primus_rt_kernels::bench::KERNEL_CASES;
+use primus_rt_kernels::{Device, KernelTime};
+use primus_rt_runtime::{STEP_CASES, StepBench, bench_step};
+use serde::{Serialize, Serializer};
+use serde_json::json;
+use tracing::info;
+
+use crate::cli::BenchArgs;
+use crate::console;
+use crate::failure::{Classified, Result};
+use crate::ranks::Task;
+
+/// What the CPU times unless it is told otherwise. The other cases would take it minutes or hours.
+const CPU_CASES: [&str; 2] = ["gdn-seed", "kda-seed"];
+
+fn all() -> impl Iterator<Item = &'static str> {
+    KERNEL_CASES.into_iter().map(|case| case.name).chain(STEP_CASES)
+}
+
+pub(crate) fn names() -> PossibleValuesParser {
+    PossibleValuesParser::new(all())
+}
+
+pub(crate) fn task(args: BenchArgs) -> Task {
+    Task::new(args.ranks, move |device, mesh| {
+        let cases: Vec<&str> = match &args.cases[..] {
+            [] if device.is_cpu() => CPU_CASES.into(),
+            [] => all().collect(),
+            named => named.iter().map(String::as_str).collect(),
+        };
+        let (speaks, mut rows) = (mesh.world().rank() == 0, Vec::new());
+        if speaks {
+            info!("timing on {}", device.name());
+        }
+        for case in cases {
+            let row = Row::measure(case, args.profile, device, mesh)?;
+            if speaks && !args.format.json {
+                console::print(&row)?;
+            }
+            rows.push(row);
+        }
+        if speaks && args.format.json { console::print(serde_json::to_string(&rows)?) } else { Ok(()) }
+    })
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Row {
+    Kernel {
+        case: &'static str,
+        forward_ms: f64,
+        forward_backward_ms: f64,
+        #[serde(skip_serializing_if = "Vec::is_empty", serialize_with = "kernels_as_json")]
+        kernels: Vec<KernelTime>,
+    },
+    Step(StepBench),
+}
+
+fn kernels_as_json<S: Serializer>(kernels: &[KernelTime], serializer: S) -> std::result::Result<S::Ok, S::Error> {
+    serializer.collect_seq(kernels.iter().map(|k| json!({ "name": k.name, "launches": k.launches, "ms": k.ms })))
+}
+
+impl Row {
+    fn measure(name: &str, profile: bool, device: &Device, mesh: &Mesh) -> Result<Self> {
+        let Some(case) = KERNEL_CASES.iter().find(|case| case.name == name) else {
+            return bench_step(name, profile, device, mesh).classified().map(Self::Step);
+        };
+        let timing = case.run(device).classified()?;
+        Ok(Self::Kernel {
+            case: case.name,
+            forward_ms: timing.forward_ms,
+            forward_backward_ms: timing.forward_backward_ms,
+            kernels: if profile { timing.profile } else { Vec::new() },
+        })
+    }
+}
+
+impl Display for Row {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let kernels = match self {
+            Self::Kernel { case, forward_ms, forward_backward_ms, kernels } => {
+                write!(f, "{case:9} forward {forward_ms:.3} ms, with backward {forward_backward_ms:.3} ms")?;
+                kernels
+            }
+            Self::Step(StepBench { case, step_ms, tokens_per_s, mfu, peak_memory_bytes, kernels, .. }) => {
+                let (speed, memory) = (HumanCount(*tokens_per_s as u64), HumanBytes(*peak_memory_bytes));
+                write!(f, "{case:9} step {step_ms:.1} ms, {speed} tokens/s, {memory}")?;
+                mfu.iter().try_for_each(|mfu| write!(f, ", MFU {:.1}%", mfu * 100.0))?;
+                kernels
+            }
+        };
+        kernels
+            .iter()
+            .try_for_each(|KernelTime { name, launches, ms, .. }| write!(f, "\n{ms:12.3} ms {launches:5} x {name}"))
+    }
+}

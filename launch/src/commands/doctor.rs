@@ -1,0 +1,161 @@
+//! `doctor`.
+
+use std::fmt::{self, Display};
+use std::{env, thread};
+
+use indicatif::HumanBytes;
+use primus_rt_collectives::{self as collectives, Failure, Group, HAS_MPI, Placement, run_threads};
+use primus_rt_kernels::{self as kernels, Device, Gpu};
+use primus_rt_runtime::DeviceChoice;
+use serde::{Deserialize, Serialize};
+
+use crate::cli::{Format, RanksArg};
+use crate::device::{open_device, usable_gpus};
+use crate::failure::{Classified, Result};
+use crate::ranks::Task;
+
+/// On one rank. A GPU that does not open is a finding of the report, not the end of the command.
+pub(crate) fn run(format: Format, placement: Option<&Placement>) -> Result<()> {
+    let mut checks = check_kernels(&open_device(DeviceChoice::Auto).unwrap_or_else(|_| Device::cpu()));
+    let threads = run_threads(2, |mesh| collectives::self_check(mesh.world(), &Device::cpu()).classified());
+    let name = "collectives over threads";
+    checks.push(threads.map_or_else(|error| Check::new(name, false, error), |_| Check::new(name, true, "2 ranks")));
+    Report::new(placement, 1, checks).print(format)
+}
+
+/// On several ranks.
+pub(crate) fn task(ranks: RanksArg, format: Format, placement: Option<Placement>) -> Task {
+    Task::new(ranks, move |device, mesh| {
+        let world = mesh.world();
+        let mut checks = worst_of_all(world, check_kernels(device))?;
+        // Ranks that disagree about a collective cannot be asked to agree on a report, so this failure ends the job.
+        collectives::self_check(world, device).classified()?;
+        let transport = if device.is_cpu() { placement.as_ref().map_or("threads", |_| "MPI") } else { "NCCL" };
+        checks.push(Check::new(format!("collectives over {transport}"), true, format!("{} ranks", world.size())));
+        if world.rank() == 0 { Report::new(placement.as_ref(), world.size(), checks).print(format) } else { Ok(()) }
+    })
+}
+
+#[derive(Serialize, Deserialize)]
+struct Check {
+    name: String,
+    ok: bool,
+    detail: String,
+}
+
+impl Check {
+    fn new(name: impl Into<String>, ok: bool, detail: impl Display) -> Self {
+        Self { name: name.into(), ok, detail: detail.to_string() }
+    }
+}
+
+fn check_kernels(device: &Device) -> Vec<Check> {
+    let describe = |check: kernels::KernelCheck| {
+        let detail = if device.is_cpu() && check.passed {
+            "finite and repeatable on the CPU".into()
+        } else {
+            format!("{} is {:.1e} from the CPU", device.name(), check.error)
+        };
+        Check::new(check.name, check.passed, detail)
+    };
+    match kernels::self_check(device) {
+        Ok(checks) => checks.into_iter().map(describe).collect(),
+        Err(error) => vec![Check::new("kernels", false, error)],
+    }
+}
+
+/// Rank 0's checks, and then those that failed on any other rank.
+fn worst_of_all(world: &Group, own: Vec<Check>) -> Result<Vec<Check>> {
+    let all = world.all_gather_values(&own).classified()?.into_iter().enumerate();
+    let checks = all.flat_map(|(rank, checks)| checks.into_iter().map(move |check| (rank, check)));
+    let shown = checks.filter_map(|(rank, check)| match rank {
+        0 => Some(check),
+        _ => (!check.ok).then(|| Check { name: format!("{} on rank {rank}", check.name), ..check }),
+    });
+    Ok(shown.collect())
+}
+
+#[derive(Serialize)]
+struct Report {
+    version: &'static str,
+    architecture: &'static str,
+    cores: usize,
+    gpus: Vec<Card>,
+    libraries: Vec<Library>,
+    mpi: bool,
+    launcher: Option<String>,
+    ranks: usize,
+    checks: Vec<Check>,
+    ok: bool,
+}
+
+#[derive(Serialize)]
+struct Card {
+    name: String,
+    memory_bytes: u64,
+}
+
+#[derive(Serialize)]
+struct Library {
+    name: &'static str,
+    version: Option<String>,
+    /// Why there is no version.
+    error: Option<String>,
+}
+
+impl Library {
+    fn new(name: &'static str, version: std::result::Result<String, impl Display>) -> Self {
+        Self { name, error: version.as_ref().err().map(ToString::to_string), version: version.ok() }
+    }
+}
+
+impl Report {
+    fn new(placement: Option<&Placement>, ranks: usize, mut checks: Vec<Check>) -> Self {
+        let mut gpus = Vec::new();
+        for ordinal in 0..usable_gpus(DeviceChoice::Auto).unwrap_or(0) {
+            match Device::gpu(ordinal) {
+                Ok(gpu) => gpus.push(Card { name: gpu.name().into(), memory_bytes: gpu.total_memory().unwrap_or(0) }),
+                Err(error) => checks.push(Check::new(format!("opening GPU {ordinal}"), false, error)),
+            }
+        }
+        let libraries = Gpu::libraries().into_iter().map(|library| Library::new(library.name, library.version));
+        Self {
+            version: env!("CARGO_PKG_VERSION"),
+            architecture: env::consts::ARCH,
+            cores: thread::available_parallelism().map_or(1, usize::from),
+            gpus,
+            libraries: libraries.chain([Library::new("NCCL", collectives::nccl_version())]).collect(),
+            mpi: HAS_MPI,
+            launcher: placement.map(|placement| placement.launcher.to_string()),
+            ranks,
+            ok: checks.iter().all(|check| check.ok),
+            checks,
+        }
+    }
+
+    fn print(&self, format: Format) -> Result<()> {
+        format.print(self, self)?;
+        let failed: Vec<&str> = self.checks.iter().filter(|check| !check.ok).map(|check| &*check.name).collect();
+        if self.ok { Ok(()) } else { Err(Failure::new(format!("these checks failed: {}", failed.join(", ")), false)) }
+    }
+}
+
+impl Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut line = |name: &str, value: &str| writeln!(f, "{name:12} {value}");
+        line("primus-rt", self.version)?;
+        line("CPU", &format!("{}, {} cores", self.architecture, self.cores))?;
+        let cards: Vec<_> =
+            self.gpus.iter().map(|gpu| format!("{} ({})", gpu.name, HumanBytes(gpu.memory_bytes))).collect();
+        line("GPUs", &if cards.is_empty() { "none".into() } else { cards.join(", ") })?;
+        for Library { name, version, error } in &self.libraries {
+            line(name, version.as_deref().or(error.as_deref()).unwrap_or_default())?;
+        }
+        line("MPI", if self.mpi { "built in" } else { "not built in; only CPU ranks under a launcher need it" })?;
+        line("launcher", self.launcher.as_deref().unwrap_or("none"))?;
+        let width = self.checks.iter().map(|check| check.name.len()).max().unwrap_or(0);
+        self.checks.iter().try_for_each(|Check { name, ok, detail }| {
+            write!(f, "\n{:6} {name:width$}  {detail}", if *ok { "ok" } else { "FAILED" })
+        })
+    }
+}

@@ -1,0 +1,7 @@
+//! A module per command.
+
+pub(crate) mod bench;
+pub(crate) mod doctor;
+pub(crate) mod init;
+pub(crate) mod prepare;
+pub(crate) mod train;

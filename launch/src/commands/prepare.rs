@@ -1,0 +1,58 @@
+//! `prepare`.
+
+use std::ops::ControlFlow;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use indicatif::{FormattedDuration, HumanBytes, HumanCount};
+use primus_rt_data::{PrepareOptions, Progress, Special, TokenizerSpec};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use tracing::info;
+
+use crate::cli::PrepareArgs;
+use crate::console::Console;
+use crate::failure::{Classified, Result};
+
+/// How often a log file gets a line.
+const LINE_EVERY: Duration = Duration::from_secs(10);
+
+pub(crate) fn run(args: PrepareArgs, console: &Console) -> Result<()> {
+    let mut options = PrepareOptions::new(args.inputs, args.out, TokenizerSpec::new(&args.tokenizer, Path::new("")));
+    let special = |token: Option<String>| token.as_deref().map_or(Special::Default, Special::from);
+    (options.bos, options.eos, options.field) = (special(args.bos), special(args.eos), args.field);
+
+    // The first signal lets the unfinished files be removed. A second one does not wait.
+    let interrupted = Arc::new(AtomicBool::new(false));
+    for signal in [SIGINT, SIGTERM] {
+        signal_hook::flag::register_conditional_default(signal, interrupted.clone())?;
+        signal_hook::flag::register(signal, interrupted.clone())?;
+    }
+
+    let (start, bar, mut last_line) = (Instant::now(), console.bar(1), None::<Instant>);
+    let totals = primus_rt_data::prepare(&options, |progress| {
+        if let Some(bar) = &bar {
+            bar.set_length(progress.bytes_total);
+            bar.set_position(progress.bytes_done);
+            bar.set_message(describe(progress, start.elapsed()));
+        } else if last_line.is_none_or(|time| time.elapsed() > LINE_EVERY) {
+            last_line = Some(Instant::now());
+            info!("{}", describe(progress, start.elapsed()));
+        }
+        if interrupted.load(Ordering::Relaxed) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    });
+    drop(bar);
+    let Progress { documents, tokens, .. } = totals.classified()?;
+    let prefix = options.out.display();
+    info!("wrote {prefix}.bin, .idx and .json: {} documents, {} tokens", HumanCount(documents), HumanCount(tokens));
+    Ok(())
+}
+
+fn describe(progress: &Progress, elapsed: Duration) -> String {
+    let Progress { bytes_done, bytes_total, tokens, .. } = *progress;
+    let left = elapsed.as_secs_f64() * bytes_total.saturating_sub(bytes_done) as f64 / bytes_done as f64;
+    let left = Duration::try_from_secs_f64(left).map(|left| format!("  {} left", FormattedDuration(left)));
+    let (done, total) = (HumanBytes(bytes_done), HumanBytes(bytes_total));
+    format!("{done} of {total}  {} tokens{}", HumanCount(tokens), left.unwrap_or_default())
+}

@@ -1,0 +1,51 @@
+//! Training and `eval`.
+
+use std::env;
+
+use primus_rt_runtime::{Config, TrainOptions};
+use tracing::info;
+
+use crate::Context;
+use crate::cli::{ConfigArgs, Format, RanksArg, TrainArgs};
+use crate::failure::{Classified, Result};
+use crate::progress::{Progress, describe};
+use crate::ranks::Task;
+
+pub(crate) fn train(config: &ConfigArgs, ranks: RanksArg, args: &TrainArgs, context: &Context) -> Result<Task> {
+    let config = Config::load(&config.config, &config.set).classified()?;
+    config.check_ranks(context.world_size(ranks)).classified()?;
+    let mut options = TrainOptions::default();
+    (options.stop_after, options.started) = (args.stop_after, context.started);
+    options.fresh = args.fresh && !is_restart();
+    let (ignored_fresh, console, placed) = (args.fresh && !options.fresh, context.console.clone(), config.clone());
+    let task = Task::new(ranks, move |device, mesh| {
+        let speaks = mesh.world().rank() == 0;
+        if speaks && ignored_fresh {
+            info!("the job was requeued, so it goes on in spite of --fresh");
+        }
+        let mut progress = Progress::new(&console, device, mesh.world());
+        let outcome = primus_rt_runtime::train(&config, &options, device, mesh, &mut progress).classified()?;
+        if speaks {
+            info!("{outcome}");
+        }
+        Ok(())
+    });
+    Ok(task.placed_by(&placed))
+}
+
+pub(crate) fn eval(config: &ConfigArgs, ranks: RanksArg, format: Format, context: &Context) -> Result<Task> {
+    let config = Config::load(&config.config, &config.set).classified()?;
+    let (console, placed) = (context.console.clone(), config.clone());
+    let task = Task::new(ranks, move |device, mesh| {
+        let mut progress = Progress::new(&console, device, mesh.world());
+        let evaluation = primus_rt_runtime::evaluate(&config, device, mesh, &mut progress).classified()?;
+        if mesh.world().rank() == 0 { format.print(&evaluation, describe(&evaluation)) } else { Ok(()) }
+    });
+    Ok(task.placed_by(&placed))
+}
+
+/// Whether Slurm or torchrun has started this same command again, when `--fresh` would throw its progress away.
+fn is_restart() -> bool {
+    let count = |name| env::var(name).ok()?.parse::<u64>().ok();
+    ["SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"].into_iter().any(|name| count(name) > Some(0))
+}

@@ -1,0 +1,84 @@
+//! Results go to standard output; the log and progress go to standard error. A reader that has left stops nothing.
+
+use std::fmt::{self, Display};
+use std::io::{self, Write};
+
+use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
+use primus_rt_collectives::Failure;
+use serde::Serialize;
+use tracing::{Event, Level, Subscriber};
+use tracing_subscriber::fmt::format::Writer;
+use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
+use tracing_subscriber::registry::LookupSpan;
+
+use crate::cli::Format;
+
+/// Standard error, on which log lines pass above any progress bar.
+#[derive(Clone, Default)]
+pub(crate) struct Console(MultiProgress);
+
+impl Console {
+    /// Sends `tracing`'s events here. Ranks other than 0 keep to warnings and errors.
+    pub fn install(rank: usize) -> Self {
+        let (console, level) = (Self::default(), if rank == 0 { Level::INFO } else { Level::WARN });
+        let writer = console.clone();
+        let log = tracing_subscriber::fmt().with_max_level(level).event_format(Plain);
+        // A program that embeds the command line may have a subscriber of its own.
+        let _ = log.with_writer(move || writer.clone()).try_init();
+        console
+    }
+
+    /// A bar of `length` units, which clears itself when dropped. Only a terminal has one.
+    pub fn bar(&self, length: u64) -> Option<ProgressBar> {
+        let style = ProgressStyle::with_template("{bar:10} {wide_msg}").ok()?;
+        let bar = ProgressBar::new(length).with_style(style).with_finish(ProgressFinish::AndClear);
+        (!self.0.is_hidden()).then(|| self.0.add(bar))
+    }
+}
+
+impl Write for Console {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        let _ = self.0.suspend(|| io::stderr().write_all(line));
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// A line per event, which warnings and errors open with their kind.
+struct Plain;
+
+impl<S, N> FormatEvent<S, N> for Plain
+where
+    S: Subscriber + for<'a> LookupSpan<'a>,
+    N: for<'a> FormatFields<'a> + 'static,
+{
+    fn format_event(&self, context: &FmtContext<'_, S, N>, mut line: Writer<'_>, event: &Event<'_>) -> fmt::Result {
+        match *event.metadata().level() {
+            Level::ERROR => line.write_str("error: ")?,
+            Level::WARN => line.write_str("warning: ")?,
+            _ => {}
+        }
+        context.format_fields(line.by_ref(), event)?;
+        writeln!(line)
+    }
+}
+
+/// Prints a line of results.
+pub(crate) fn print(text: impl Display) -> Result<(), Failure> {
+    match writeln!(io::stdout(), "{text}") {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(Failure::new(format!("cannot write to standard output: {error}"), false))
+        }
+        _ => Ok(()),
+    }
+}
+
+impl Format {
+    /// Prints `value` as JSON, or else `text`.
+    pub fn print(self, value: &impl Serialize, text: impl Display) -> Result<(), Failure> {
+        if self.json { print(serde_json::to_string(value)?) } else { print(text) }
+    }
+}

@@ -1,0 +1,91 @@
+//! Runs a command's work on its ranks: alone, as threads, as child processes, or as one process of a launcher's job.
+
+use std::env;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use primus_rt_collectives::{Job, Launcher, Mesh, Placement, run_process, run_threads};
+use primus_rt_kernels::Device;
+use primus_rt_runtime::{Config, DeviceChoice};
+use tracing::info;
+
+use crate::cli::RanksArg;
+use crate::device::usable_gpus;
+use crate::failure::{Classified, Result, refusal};
+use crate::{Exit, children};
+
+/// `parallel.timeout_s` for commands that have no config.
+const TIMEOUT: Duration = Duration::from_secs(600);
+
+/// What each rank does.
+type Work = Box<dyn Fn(&Device, &Mesh) -> Result<()> + Send + Sync>;
+
+/// A command that runs on ranks.
+pub(crate) struct Task {
+    ranks: Option<usize>,
+    device: DeviceChoice,
+    /// A folder that all hosts see, or will once it is made.
+    shared: PathBuf,
+    timeout: Duration,
+    work: Work,
+}
+
+impl Task {
+    /// Work on a GPU if there is one.
+    pub fn new(ranks: RanksArg, work: impl Fn(&Device, &Mesh) -> Result<()> + Send + Sync + 'static) -> Self {
+        let work = Box::new(work);
+        Self { ranks: ranks.ranks, device: DeviceChoice::Auto, shared: ".".into(), timeout: TIMEOUT, work }
+    }
+
+    /// The same work, where `config` says.
+    pub fn placed_by(self, config: &Config) -> Self {
+        Self { device: config.device(), shared: config.output_dir().into(), timeout: config.timeout(), ..self }
+    }
+
+    /// Without a launcher.
+    pub fn run_here(self) -> Result<Exit> {
+        let (ranks, gpus) = (self.ranks.unwrap_or(1), usable_gpus(self.device).classified()?);
+        if ranks < gpus {
+            info!("{} of {gpus} GPUs stay idle; `--ranks {gpus}` uses them all", gpus - ranks);
+        }
+        match (ranks, gpus) {
+            (_, 0) => run_threads(ranks, |mesh| (self.work)(&Device::cpu(), &mesh)).map(|_| Exit::Done),
+            (1, _) => (self.work)(&Device::gpu(0).classified()?, &Mesh::single()).map(|()| Exit::Done),
+            _ => children::run(ranks, gpus),
+        }
+    }
+
+    /// As the rank that a launcher started.
+    fn run_placed(self, placement: &Placement, job: Option<Job>) -> Result<()> {
+        if let Some(ranks) = self.ranks.filter(|_| placement.launcher != Launcher::Parent) {
+            let Placement { launcher, size, .. } = placement;
+            return Err(refusal(format!(
+                "--ranks {ranks}: {launcher} has already set the number of ranks to {size}; remove --ranks"
+            )));
+        }
+        let device = match usable_gpus(self.device).classified()? {
+            0 => Device::cpu(),
+            gpus => Device::gpu(placement.gpu(gpus)).classified()?,
+        };
+        let mesh = job.map_or_else(|| Ok(Mesh::single()), |job| job.join(&device)).classified()?;
+        (self.work)(&device, &mesh)
+    }
+}
+
+/// Under a launcher. A rank whose `task` is already a failure joins the job too, so that the job reports it once.
+pub(crate) fn run_launched(placement: &Placement, task: Result<Task>) -> Result<Exit> {
+    if placement.size == 1 {
+        return task?.run_placed(placement, None).map(|()| Exit::Done);
+    }
+    let (shared, timeout) = match &task {
+        Ok(task) => (task.shared.clone(), task.timeout),
+        Err(_) => (env::current_dir()?, TIMEOUT),
+    };
+    let own = placement.clone();
+    let Err(verdict) = run_process(placement, &shared, timeout, move |job| task?.run_placed(&own, Some(job))) else {
+        return Ok(Exit::Done);
+    };
+    let exit = if verdict.speaks { Exit::report(&verdict.failure) } else { Exit::of(&verdict.failure) };
+    // SAFETY: it only ends the process. Unlike `exit`, it runs no handler of CUDA or MPI, which could wait for a peer.
+    unsafe { libc::_exit(exit as i32) }
+}

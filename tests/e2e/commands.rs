@@ -1,0 +1,137 @@
+//! The command line: `init`, `bench`, `doctor`, usage, and where output goes.
+
+use std::process::Stdio;
+
+use serde_json::Value;
+
+use crate::support::{Finished, Launch, Scratch, finish};
+
+const SHORT: [&str; 4] = ["--config", "run.toml", "--set", "train.steps=12"];
+
+fn initialised() -> Scratch {
+    let scratch = Scratch::new();
+    scratch.run(&["init"]).succeeds();
+    scratch
+}
+
+fn without_gpus(scratch: &Scratch, launch: Launch, args: &[&str]) -> Finished {
+    finish(scratch.command(launch, args).env("CUDA_VISIBLE_DEVICES", ""))
+}
+
+#[test]
+fn init_writes_a_config_that_trains_and_logs_plain_lines() {
+    let scratch = Scratch::new();
+    scratch.run(&["init", "new/földer"]).succeeds();
+    let run = scratch.run(&["--config", "new/földer/run.toml"]);
+    run.succeeds().says(&["step 1/100  loss ", "step 100/100", "tokens/s", " left", "saved step 100"]);
+    assert!(run.stdout.is_empty() && !run.stderr.contains(['\r', '\x1b']), "{run:?}");
+    assert_eq!(scratch.series("runs/run", "loss").iter().filter(|loss| loss.is_finite()).count(), 100);
+}
+
+#[test]
+fn init_overwrites_nothing() {
+    let scratch = Scratch::with_config("mine");
+    scratch.run(&["init"]).refuses(&["run.toml", "already exists"]);
+    scratch.run(&["init", "run.toml"]).refuses(&["run.toml", "name another"]);
+    assert_eq!(scratch.read("run.toml"), "mine");
+}
+
+#[test]
+fn wrong_usage_is_refused() {
+    let scratch = initialised();
+    let cases: [(&[&str], &str); 8] = [
+        (&[], "Usage"),
+        (&["--fresh"], "--config"),
+        (&["eval"], "--config"),
+        (&["evl"], "eval"),
+        (&["--config", "run.toml", "--ranks", "0"], "--ranks"),
+        (&["--config", "run.toml", "--stop-after", "soon"], "--stop-after"),
+        (&["prepare", "a.txt", "--out", "a"], "--tokenizer"),
+        (&["bench", "gdn-30m"], "gdn-300m"),
+    ];
+    for (args, word) in cases {
+        assert!(scratch.run(args).refuses(&[word]).stdout.is_empty());
+    }
+    assert!(scratch.run(&["--help"]).succeeds().stdout.contains("--stop-after"));
+    assert_eq!(scratch.run(&["--version"]).succeeds().stdout, concat!("primus-rt ", env!("CARGO_PKG_VERSION"), "\n"));
+}
+
+#[test]
+fn a_reader_that_has_left_stops_nothing() {
+    let scratch = initialised();
+    for args in [&SHORT[..], &["--help"]] {
+        let writer = std::io::pipe().unwrap().1;
+        let mut command = scratch.command(Launch::Alone, args);
+        let status = command.stdout(writer.try_clone().unwrap()).stderr(writer).status().unwrap();
+        assert!(status.success(), "{args:?}: {status}");
+    }
+    assert_eq!(scratch.series("runs/run", "loss").len(), 12);
+}
+
+#[test]
+fn results_that_cannot_be_written_are_a_failure() {
+    let full = std::fs::File::options().write(true).open("/dev/full").unwrap();
+    finish(Scratch::new().command(Launch::Alone, &["--version"]).stdout(Stdio::from(full)))
+        .exits(1)
+        .says(&["cannot write to standard output"]);
+}
+
+#[test]
+fn a_requeued_job_ignores_fresh() {
+    let scratch = initialised();
+    scratch.run(&SHORT).succeeds();
+    let mut command = scratch.command(Launch::Alone, &SHORT);
+    let again = finish(command.arg("--fresh").env("SLURM_RESTART_COUNT", "1"));
+    assert!(!again.succeeds().says(&["requeued"]).stderr.contains("step 1/12"), "{}", again.stderr);
+    finish(command.env("SLURM_RESTART_COUNT", "0")).succeeds().says(&["step 1/12"]);
+}
+
+#[test]
+fn cuda_is_refused_without_its_library_or_a_card() {
+    let scratch = initialised();
+    let report = without_gpus(&scratch, Launch::Alone, &["doctor", "--json"]).succeeds().json();
+    let has_driver = report["libraries"][0]["version"].is_string();
+    without_gpus(&scratch, Launch::Alone, &["--config", "run.toml", "--set", "train.device=cuda"]).refuses(&[
+        "train.device = \"cuda\"",
+        if has_driver { "no GPU is visible" } else { "libcuda" },
+        "train.device = \"cpu\"",
+    ]);
+    assert!(!scratch.path("runs").exists());
+}
+
+fn assert_healthy(report: &Value, ranks: usize) {
+    let checks = report["checks"].as_array().unwrap();
+    assert!(report["ok"] == true && checks.iter().all(|check| check["ok"] == true), "{report:#}");
+    let has = |name: &str| checks.iter().any(|check| check["name"].as_str().unwrap().contains(name));
+    assert!(has("delta") && has("collectives") && report["ranks"] == ranks, "{report:#}");
+}
+
+#[test]
+fn doctor_checks_kernels_and_collectives() {
+    let scratch = Scratch::new();
+    assert_healthy(&without_gpus(&scratch, Launch::Ranks(2), &["doctor", "--json"]).succeeds().json(), 2);
+    let text = without_gpus(&scratch, Launch::Alone, &["doctor"]);
+    for word in ["CPU", "GPUs", "NVRTC", "cuBLASLt", "NCCL", "MPI", "launcher", "collectives"] {
+        assert!(text.succeeds().stdout.contains(word), "no {word} in:\n{}", text.stdout);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU, NCCL and mpirun"]
+fn doctor_checks_two_gpu_ranks() {
+    let report =
+        finish(&mut Scratch::new().command(Launch::MpirunOnOneGpu(2), &["doctor", "--json"])).succeeds().json();
+    assert_healthy(&report, 2);
+    assert!(report["gpus"][0]["name"].is_string() && report.to_string().contains("over NCCL"), "{report:#}");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn bench_times_kernels_and_steps_on_a_gpu() {
+    let rows = Scratch::new().run(&["bench", "kda-seed", "gdn-300m", "--profile", "--json"]).succeeds().json();
+    let number = |row: usize, field: &str| rows[row][field].as_f64().unwrap_or_else(|| panic!("no {field}: {rows:#}"));
+    assert_eq!([&rows[0]["case"], &rows[1]["case"]], ["kda-seed", "gdn-300m"]);
+    assert!(number(0, "forward_ms") > 0.0 && number(0, "forward_backward_ms") > 0.0);
+    assert!((number(1, "tokens_per_s") * number(1, "step_ms") / 1e3 / 65_536.0 - 1.0).abs() < 1e-3);
+    assert!(rows.as_array().unwrap().iter().all(|row| row["kernels"][0].is_object()), "{rows:#}");
+}

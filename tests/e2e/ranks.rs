@@ -1,0 +1,315 @@
+//! Several ranks: their collectives, and how a job ends when one of them fails.
+
+use std::env;
+use std::path::Path;
+use std::process::{self, Command, Stdio};
+use std::time::Duration;
+
+use primus_rt_collectives::{
+    Axis, Failure, Job, Layout, Mesh, Placement, Reduce, run_process, run_threads, self_check,
+};
+use primus_rt_kernels::{DType, Device, Tensor};
+
+use crate::support::{Finished, Launch, Scratch, assert_close, binary, finish, mpirun};
+
+const CONFIG: &str = r#"
+[model]
+hidden_size = 32
+layers = 1
+gdn = { key_dim = 16 }
+
+[data]
+train = "mock"
+seq_len = 16
+
+[train]
+steps = 4
+global_batch = 6
+device = "cpu"
+"#;
+
+impl Finished {
+    /// Asserts that the job printed one error, and that it starts with `start`.
+    #[track_caller]
+    fn reports_once(&self, start: &str) -> &Self {
+        let errors: Vec<&str> = self.stderr.lines().filter_map(|line| line.strip_prefix("error: ")).collect();
+        assert!(matches!(errors[..], [error] if error.starts_with(start)), "not one {start:?} in:\n{}", self.stderr);
+        self
+    }
+}
+
+/// Starts each command, with the variables of its rank, and joins what they leave. They must all exit alike.
+fn as_children(scratch: &Scratch, commands: Vec<Command>) -> Finished {
+    let (job, size) = (scratch.path("").display().to_string(), commands.len());
+    let spawn = |(rank, mut command): (usize, Command)| {
+        command.envs(Placement::child_variables(&job, rank, size));
+        command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+    };
+    let children: Vec<_> = commands.into_iter().enumerate().map(spawn).collect();
+    let outputs: Vec<_> = children.into_iter().map(|child| child.wait_with_output().unwrap()).collect();
+    let stderr: String = outputs.iter().map(|output| String::from_utf8_lossy(&output.stderr)).collect();
+    let codes: Vec<i32> = outputs.iter().filter_map(|output| output.status.code()).collect();
+    assert!(codes.iter().all(|&code| code == codes[0]), "{codes:?}\n{stderr}");
+    Finished { code: codes.first().copied(), stdout: String::new(), stderr }
+}
+
+/// How a test starts copies of itself.
+#[derive(Clone, Copy)]
+enum Copies {
+    Children(usize),
+    ChildrenOnOneGpu(usize),
+    Mpirun(usize),
+}
+
+/// Runs the test `name` again as a job whose ranks each do `body`. In those copies this function does not return.
+///
+/// The binary has no way to make a rank panic, so these tests use the library that it runs its ranks with.
+fn job_of_copies(name: &str, copies: Copies, body: fn(Job, usize) -> Result<(), Failure>) -> Finished {
+    const MARKER: &str = "E2E_COPY";
+    if env::var_os(MARKER).is_some() {
+        let placement = Placement::from_env().unwrap().unwrap();
+        let rank = placement.rank;
+        let verdict = run_process(&placement, Path::new("."), Duration::from_secs(60), move |job| body(job, rank));
+        match &verdict {
+            Ok(()) => eprintln!("rank {rank} is done"),
+            Err(verdict) if verdict.speaks => eprintln!("error: {}", verdict.failure),
+            Err(_) => {}
+        }
+        process::exit(verdict.is_err().into());
+    }
+    let (scratch, test) = (Scratch::new(), env::current_exe().unwrap());
+    let args = ["--exact", &format!("ranks::{name}"), "--include-ignored", "--nocapture"];
+    let copy = |rank: usize| {
+        let mut command = Command::new(&test);
+        command.args(args).env(MARKER, "1").current_dir(scratch.path(""));
+        if let Copies::ChildrenOnOneGpu(_) = copies {
+            command.envs(ONE_GPU).env("NCCL_HOSTID", format!("rank{rank}"));
+        }
+        command
+    };
+    match copies {
+        Copies::Children(size) | Copies::ChildrenOnOneGpu(size) => as_children(&scratch, (0..size).map(copy).collect()),
+        Copies::Mpirun(size) => finish(mpirun(size).arg(&test).args(args).env(MARKER, "1")),
+    }
+}
+
+const ONE_GPU: [(&str, &str); 2] = [("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_IB_DISABLE", "1")];
+
+/// Known sums over four ranks, and over both ways to pair them.
+fn check_groups(mesh: &Mesh, device: &Device) -> Result<(), Failure> {
+    let mut layout = Layout::default();
+    layout.replicas = 2;
+    let (rank, paired) = (mesh.world().rank(), mesh.with_layout(layout)?);
+    assert_eq!(paired.shard().all_gather_values(&rank)?, [rank & 2, rank | 1]);
+    assert_eq!(paired.group(Axis::Replicas).all_gather_values(&rank)?, [rank & 1, rank | 2]);
+    for group in [mesh.world(), paired.shard(), paired.group(Axis::Replicas)] {
+        self_check(group, device)?;
+    }
+    Ok(())
+}
+
+/// Rank 1 does `fail` while the others wait for it in a collective.
+fn fail_on_rank_1(job: Job, device: &Device, fail: fn() -> Result<(), Failure>) -> Result<(), Failure> {
+    let mesh = job.join(device)?;
+    let sum = || mesh.world().all_reduce(Tensor::zeros(device, DType::F32, 1, 1 << 16)?, Reduce::Sum)?.wait();
+    sum()?.to_f32()?;
+    if mesh.world().rank() == 1 {
+        fail()?;
+    }
+    sum()?.to_f32()?;
+    let woken = mesh.world().barrier();
+    eprintln!("rank {} got {woken:?}", mesh.world().rank());
+    Ok(woken?)
+}
+
+/// A corpus in which only rank 1 of 2 reads a token outside the vocabulary, in its second step.
+fn scratch_with_a_bad_token() -> (Scratch, [&'static str; 2]) {
+    let scratch = Scratch::with_config(CONFIG);
+    scratch.write("text.txt", "Something to read. ".repeat(100));
+    scratch.run(&["prepare", "text.txt", "--out", "tokens", "--tokenizer", "bytes"]).succeeds();
+    let mut tokens = std::fs::read(scratch.path("tokens.bin")).unwrap();
+    tokens[2 * (10 * 16 + 5)..][..2].copy_from_slice(&999_u16.to_le_bytes());
+    scratch.write("tokens.bin", tokens);
+    (scratch, ["data.train=tokens", "data.shuffle=false"])
+}
+
+#[test]
+fn threads_train_as_one_rank_does() {
+    let scratch = Scratch::with_config(CONFIG);
+    scratch.train(Launch::Alone, &["output.dir=one"]).succeeds();
+    let log = scratch.train(Launch::Ranks(3), &["output.dir=three"]);
+    assert_eq!(log.succeeds().says(&["3 ranks"]).stderr.matches("step 2/4").count(), 1);
+    assert_close("loss", &scratch.series("three", "loss"), &scratch.series("one", "loss"), 1e-5);
+}
+
+#[test]
+fn an_error_in_one_thread_ends_the_job() {
+    let (scratch, args) = scratch_with_a_bad_token();
+    let job = scratch.train(Launch::Ranks(2), &args);
+    assert!(matches!(job.code, Some(1 | 2)), "{job:?}");
+    job.reports_once("").says(&["tokens.bin", "999"]);
+}
+
+#[test]
+fn a_panic_in_one_thread_ends_the_job() {
+    let failure = run_threads(3, |mesh| {
+        assert!(mesh.world().rank() != 1, "out of luck");
+        Ok(mesh.world().barrier()?)
+    });
+    assert_eq!(failure.unwrap_err().to_string(), "rank 1: panicked: out of luck");
+}
+
+#[test]
+fn processes_report_a_shared_refusal_once() {
+    let scratch = Scratch::with_config(CONFIG);
+    let job = |args: &[&str]| as_children(&scratch, (0..4).map(|_| scratch.command(Launch::Alone, args)).collect());
+    job(&["--config", "run.toml"]).refuses(&["train.global_batch", "6", "4"]).reports_once("");
+    job(&["--config", "run.toml", "--fast"]).refuses(&[]).reports_once("unexpected argument '--fast'");
+    job(&["init", "new"]).refuses(&["4 copies of `init`"]).reports_once("");
+    job(&["--config", "run.toml", "--set", "train.global_batch=4"]).refuses(&["MPI", "--ranks 4"]).reports_once("");
+    assert_eq!(scratch.snapshot("").len(), 2, "a refused job leaves nothing");
+}
+
+#[test]
+fn a_process_that_panics_ends_the_job() {
+    let job = job_of_copies("a_process_that_panics_ends_the_job", Copies::Children(3), |_, rank| {
+        assert!(rank != 1, "out of luck");
+        loop {
+            std::thread::park();
+        }
+    });
+    assert_eq!(job.reports_once("rank 1: panicked: out of luck").code, Some(1));
+}
+
+#[test]
+fn a_process_that_dies_ends_the_job() {
+    let job = job_of_copies("a_process_that_dies_ends_the_job", Copies::Children(3), |_, rank| {
+        if rank == 2 {
+            // Time to connect. A rank that dies sooner is named as absent, after the timeout.
+            std::thread::sleep(Duration::from_secs(3));
+            finish(Command::new("sh").args(["-c", "kill -KILL $PPID"])).succeeds();
+        }
+        Ok(())
+    });
+    job.exits(1).reports_once("rank 2: its process ended without a message");
+}
+
+#[test]
+fn ranks_is_refused_under_a_launcher() {
+    let scratch = Scratch::with_config(CONFIG);
+    let slurm = [("SLURM_STEP_ID", "0"), ("SLURM_PROCID", "0"), ("SLURM_LOCALID", "0"), ("SLURM_STEP_NUM_TASKS", "1")];
+    finish(scratch.command(Launch::Ranks(2), &["--config", "run.toml"]).envs(slurm)).refuses(&["--ranks 2", "srun"]);
+}
+
+mod mpi {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs MPI"]
+    fn collectives_give_known_sums() {
+        let job = job_of_copies("mpi::collectives_give_known_sums", Copies::Mpirun(4), |job, _| {
+            check_groups(&job.join(&Device::cpu())?, &Device::cpu())
+        });
+        job.succeeds().says(&["rank 0 is done", "rank 3 is done"]);
+    }
+
+    #[test]
+    #[ignore = "needs MPI"]
+    fn processes_give_the_bits_of_threads() {
+        let scratch = Scratch::with_config(CONFIG);
+        scratch.train(Launch::Ranks(3), &["output.dir=threads"]).succeeds();
+        let log = scratch.train(Launch::Mpirun(3), &["output.dir=processes"]);
+        assert_eq!(log.succeeds().stderr.matches("step 2/4").count(), 1);
+        for field in ["loss", "grad_norm"] {
+            assert_close(field, &scratch.series("processes", field), &scratch.series("threads", field), 0.0);
+        }
+    }
+
+    #[test]
+    #[ignore = "needs MPI"]
+    fn a_panic_in_one_rank_ends_the_job() {
+        let job = job_of_copies("mpi::a_panic_in_one_rank_ends_the_job", Copies::Mpirun(3), |job, _| {
+            fail_on_rank_1(job, &Device::cpu(), || panic!("out of luck"))
+        });
+        assert_eq!(job.reports_once("rank 1: panicked: out of luck").code, Some(1));
+    }
+
+    #[test]
+    #[ignore = "needs MPI"]
+    fn an_error_in_one_rank_ends_the_job() {
+        let (scratch, args) = scratch_with_a_bad_token();
+        let job = scratch.train(Launch::Mpirun(2), &args);
+        assert!(matches!(job.code, Some(1 | 2)), "{job:?}");
+        job.reports_once("").says(&["tokens.bin", "999"]);
+    }
+
+    #[test]
+    #[ignore = "needs MPI"]
+    fn a_file_that_one_rank_lacks_names_that_rank() {
+        let scratch = Scratch::new();
+        scratch.write("0.toml", CONFIG);
+        let mut command = mpirun(2);
+        command.args(["sh", "-c", r#"exec "$0" --config "$OMPI_COMM_WORLD_RANK.toml""#]).arg(binary());
+        finish(command.current_dir(scratch.path(""))).refuses(&["1.toml"]).reports_once("rank 1: ");
+    }
+
+    #[test]
+    #[ignore = "needs MPI"]
+    fn refusals_are_printed_once() {
+        let scratch = Scratch::with_config(CONFIG);
+        for (args, key) in [(&[][..], "train.global_batch"), (&["train.stpes=1"], "train.stpes"), (&["--ranks=4"], "")]
+        {
+            let job = scratch.train(Launch::Mpirun(4), args);
+            assert!(!job.refuses(&[key]).reports_once("").stderr.contains("error: rank"), "{}", job.stderr);
+        }
+    }
+}
+
+mod gpu {
+    use super::*;
+
+    const ON_GPU: &str = "train.device=cuda";
+
+    #[test]
+    #[ignore = "needs a GPU and NCCL"]
+    fn collectives_give_known_sums() {
+        let job = job_of_copies("gpu::collectives_give_known_sums", Copies::ChildrenOnOneGpu(4), |job, _| {
+            let device = Device::gpu(0)?;
+            check_groups(&job.join(&device)?, &device)
+        });
+        job.succeeds().says(&["rank 0 is done", "rank 3 is done"]);
+    }
+
+    #[test]
+    #[ignore = "needs a GPU and NCCL"]
+    fn a_panic_in_one_rank_aborts_the_other() {
+        let job = job_of_copies("gpu::a_panic_in_one_rank_aborts_the_other", Copies::ChildrenOnOneGpu(2), |job, _| {
+            fail_on_rank_1(job, &Device::gpu(0)?, || panic!("out of luck"))
+        });
+        assert_eq!(job.reports_once("rank 1: panicked: out of luck").says(&["rank 0 got Err(Aborted)"]).code, Some(1));
+    }
+
+    #[test]
+    #[ignore = "needs a GPU and NCCL"]
+    fn children_train_as_one_rank_does() {
+        let scratch = Scratch::with_config(CONFIG);
+        scratch.train(Launch::Alone, &[ON_GPU, "output.dir=one"]).succeeds();
+        let args = ["--config", "run.toml", "--set", ON_GPU, "--set", "output.dir=two"];
+        finish(scratch.command(Launch::Ranks(2), &args).envs(ONE_GPU).env("NCCL_HOSTID", "test")).succeeds();
+        assert_close("loss", &scratch.series("two", "loss"), &scratch.series("one", "loss"), 1e-2);
+    }
+
+    #[test]
+    #[ignore = "needs a GPU and NCCL"]
+    fn ranks_that_would_share_one_are_refused() {
+        let scratch = Scratch::with_config(CONFIG);
+        let command = |launch| {
+            let mut command = scratch.command(launch, &["--config", "run.toml", "--set", ON_GPU]);
+            command.env("CUDA_VISIBLE_DEVICES", "0").env_remove("NCCL_HOSTID");
+            command
+        };
+        finish(&mut command(Launch::Ranks(2))).refuses(&["--ranks 2", "each rank needs a GPU"]);
+        let job = as_children(&scratch, vec![command(Launch::Alone), command(Launch::Alone)]);
+        job.refuses(&[]).reports_once("ranks 0 and 1 would share one GPU");
+    }
+}
