@@ -82,16 +82,18 @@ fn time_steps(case: &str, profile: bool, session: &Session, plan: &Plan, feed: &
         let report = trainer.step(&Step { batch, targets, adamw, dump: None, notice: Notice::default() })?;
         // The update of such a step is skipped, and products of NaN run faster.
         let broken = || Error::failed(format!("{case}: the gradient of step {} is not finite", adamw.step));
-        report.grad_norm.is_finite().then_some(report).ok_or_else(broken)
+        report.grad_norm.is_finite().then_some(()).ok_or_else(broken)
     };
-    let (mut seconds, mut peak_memory_bytes) = (Vec::new(), 0);
+    let mut seconds = Vec::new();
     for _ in 0..WARM_UP_STEPS + TIMED_STEPS {
         let began = Instant::now();
-        peak_memory_bytes = step()?.peak_memory;
+        step()?;
         seconds.push(began.elapsed().as_secs_f64());
     }
     let seconds = median(&mut seconds[WARM_UP_STEPS..]);
     let tokens_per_s = session.tokens_per_step() as f64 / seconds;
+    let peak_memory_bytes =
+        session.world().all_gather_values(&session.device.peak_memory())?.into_iter().fold(0, u64::max);
     let profiled = profile.then(|| session.device.profile(&mut step)).transpose()?;
     Ok(StepBench {
         case: case.to_owned(),
@@ -101,7 +103,7 @@ fn time_steps(case: &str, profile: bool, session: &Session, plan: &Plan, feed: &
         tokens_per_s,
         mfu: session.mfu(tokens_per_s),
         peak_memory_bytes,
-        kernels: profiled.map_or(Ok(Vec::new()), |(report, kernels)| report.map(|_| kernels))?,
+        kernels: profiled.map_or(Ok(Vec::new()), |(stepped, kernels)| stepped.map(|()| kernels))?,
     })
 }
 

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use toml::de::{DeTable, DeValue};
 use toml::{Table, Value};
 
 use crate::{Error, Result};
@@ -35,11 +36,11 @@ impl Document {
 
     /// Reads `text` as if it were the file at `path`.
     pub fn parse(text: &str, path: &Path) -> Result<Self> {
-        let table: Table = text.parse().map_err(|error| syntax_error(text, path, &error))?;
-        if table.values().any(|value| is_deeper_than(value, MAX_DEPTH)) {
+        if DeTable::parse(text).is_ok_and(|table| depth(DeValue::Table(table.into_inner())) > MAX_DEPTH) {
             let problem = format!("tables and lists nest more than {MAX_DEPTH} deep; flatten them");
             return Err(Error::refused(format!("{}: {problem}", path.display())));
         }
+        let table = text.parse().map_err(|error| syntax_error(text, path, &error))?;
         let working_dir = std::env::current_dir()
             .map_err(|cause| Error::refused(format!("the working directory: {cause}; change to one that exists")))?;
         let file_dir = working_dir.join(path.parent().unwrap_or(path)).components().collect();
@@ -54,11 +55,10 @@ impl Document {
         if key.split('.').any(str::is_empty) {
             return Err(fault("write a dotted key, `=` and a value, such as train.steps=100"));
         }
-        let value = text.parse().unwrap_or_else(|_| Value::from(text));
-        if MAX_DEPTH.checked_sub(key.matches('.').count()).is_none_or(|left| is_deeper_than(&value, left)) {
+        if key.split('.').count() + DeValue::parse(text).map_or(0, |value| depth(value.into_inner())) > MAX_DEPTH {
             return Err(fault(&format!("tables and lists nest more than {MAX_DEPTH} deep; flatten them")));
         }
-        insert(&mut self.table, key, value);
+        insert(&mut self.table, key, text.parse().unwrap_or_else(|_| Value::from(text)));
         self.overridden.push(key.to_owned());
         Ok(())
     }
@@ -105,12 +105,20 @@ pub(super) fn shorten(text: &str) -> String {
     if characters.next().is_some() { start + "..." } else { start }
 }
 
-fn is_deeper_than(value: &Value, depth: usize) -> bool {
-    match value {
-        Value::Array(values) => depth == 0 || values.iter().any(|value| is_deeper_than(value, depth - 1)),
-        Value::Table(table) => depth == 0 || table.values().any(|value| is_deeper_than(value, depth - 1)),
-        _ => false,
+/// Takes the value apart in a loop: the parser allows a depth at which converting it would overflow the stack.
+fn depth(value: DeValue) -> usize {
+    let (mut pending, mut deepest) = (vec![(value, 0)], 0);
+    while let Some((value, depth)) = pending.pop() {
+        deepest = deepest.max(depth);
+        match value {
+            DeValue::Array(values) => pending.extend(values.into_iter().map(|value| (value.into_inner(), depth + 1))),
+            DeValue::Table(table) => {
+                pending.extend(table.into_iter().map(|(_, value)| (value.into_inner(), depth + 1)))
+            }
+            _ => {}
+        }
     }
+    deepest
 }
 
 fn syntax_error(text: &str, path: &Path, error: &toml::de::Error) -> Error {
