@@ -2,8 +2,6 @@
 
 use std::ops::Range;
 
-use rayon::prelude::*;
-
 use super::batch::Shape;
 use super::cursor::{Position, VERSION};
 use super::mix::{self, Share};
@@ -24,13 +22,14 @@ pub(crate) struct Training {
 }
 
 impl Training {
-    /// `streams` has one of two tokens or more for each of `options.train`.
-    pub fn new(streams: Vec<Stream>, options: &DataOptions) -> Self {
+    /// `sources` has a stream of two tokens or more for each of `options.train`.
+    pub fn new(sources: Vec<(Stream, CorpusId)>, options: &DataOptions) -> Self {
+        let (streams, ids): (Vec<_>, _) = sources.into_iter().unzip();
         let sources = options.train.iter().zip(&streams);
         let weights: Vec<f64> = sources.map(|(source, stream)| source.weight.unwrap_or(stream.len() as f64)).collect();
         Self {
-            ids: streams.par_iter().map(|stream| stream.corpus.id()).collect(),
             streams,
+            ids,
             weights: mix::whole_weights(&weights),
             shape: Shape::of(options),
             shuffle: options.shuffle,

@@ -5,23 +5,26 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use rayon::prelude::*;
+use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use crate::corpus::Corpus;
+use crate::corpus::{Corpus, CorpusId};
 use crate::error::refused;
 use crate::files::{self, Found, Prefix};
 use crate::megatron::TokenFile;
 use crate::record::Record;
 use crate::sampling::Stream;
 use crate::tokenizer::{Tokenizer, TokenizerId};
-use crate::{DataOptions, Location, Result, Source, text};
+use crate::{DataOptions, Error, Location, Result, Source, text};
 
 /// How many index entries a run checks at its start, shared evenly among its token files.
 const CHECKED_SEQUENCES: usize = 1 << 23;
+/// Opening waits for the disk rather than for a core, and a launcher may have bound this rank to one.
+const OPENING_THREADS: usize = 16;
 const MOCK_VALID_SAMPLES: u64 = 64;
 
 pub(crate) struct Sources {
     /// One for each of `data.train`.
-    pub train: Vec<Stream>,
+    pub train: Vec<(Stream, CorpusId)>,
     pub valid: Vec<Stream>,
     /// The run's tokenizer, or else the one that its token files record.
     pub tokenizer_id: Option<TokenizerId>,
@@ -32,26 +35,28 @@ impl Sources {
         let (train, valid) = (find("data.train", &options.train)?, find("data.valid", &options.valid)?);
         let prefixes: Vec<&Prefix> = train.iter().chain(&valid).flat_map(Entry::prefixes).collect();
         let tokenizer_id = agreed_tokenizer(&prefixes, tokenizer)?;
-        let opener = Opener { options, tokenizer, vocab_size, whole_up_to: CHECKED_SEQUENCES / prefixes.len().max(1) };
+        let pool = ThreadPoolBuilder::new().num_threads(OPENING_THREADS).build();
+        let pool = pool.map_err(|cause| Error::Failed(format!("cannot start threads to open the data: {cause}")))?;
+        let whole_up_to = CHECKED_SEQUENCES / prefixes.len().max(1);
+        let opener = Opener { options, tokenizer, vocab_size, whole_up_to, pool };
         if options.valid.iter().any(|source| source.weight.is_some()) {
             tracing::warn!("the weights in data.valid have no effect: validation counts every token once");
         }
 
         let mut sources = Self { train: Vec::new(), valid: Vec::new(), tokenizer_id };
-        for entry in &train {
-            let corpus = opener.open(entry)?;
-            let [train, valid] = split(&corpus, options)?;
+        let corpora = opener.open_all(&train)?;
+        let splits = opener.in_parallel(&corpora, |corpus| Ok((split(corpus, options)?, corpus.id())))?;
+        for ((entry, corpus), ([train, valid], id)) in train.iter().zip(corpora).zip(splits) {
             if train.end - train.start < 2 {
                 return Err(refused!(
                     "{entry}: it has {} tokens to train on, and a sample needs two; add text",
                     train.end
                 ));
             }
-            sources.train.push(Stream::new(corpus.clone(), train));
+            sources.train.push((Stream::new(corpus.clone(), train), id));
             sources.valid.push(Stream::new(corpus, valid));
         }
-        for entry in &valid {
-            let corpus = opener.open(entry)?;
+        for corpus in opener.open_all(&valid)? {
             let tokens = if corpus.is_mock() { mock_validation(&corpus, options) } else { 0..corpus.len() };
             sources.valid.push(Stream::new(corpus, tokens));
         }
@@ -118,18 +123,30 @@ struct Opener<'a> {
     tokenizer: Option<&'a Tokenizer>,
     vocab_size: usize,
     whole_up_to: usize,
+    pool: ThreadPool,
 }
 
 impl Opener<'_> {
-    fn open(&self, entry: &Entry) -> Result<Arc<Corpus>> {
+    fn open_all(&self, entries: &[Entry]) -> Result<Vec<Arc<Corpus>>> {
+        let map =
+            |entry: &Entry| self.in_parallel(entry.prefixes(), |prefix| TokenFile::open(prefix, self.whole_up_to));
+        entries.iter().zip(self.in_parallel(entries, map)?).map(|(entry, mapped)| self.open(entry, mapped)).collect()
+    }
+
+    /// The error is the first in order, so that every rank reports the same one.
+    fn in_parallel<T: Sync, U: Send>(
+        &self,
+        items: &[T],
+        work: impl Fn(&T) -> Result<U> + Send + Sync,
+    ) -> Result<Vec<U>> {
+        self.pool.install(|| items.par_iter().map(work).collect::<Vec<_>>()).into_iter().collect()
+    }
+
+    /// `mapped` holds the entry's token files, if it has any.
+    fn open(&self, entry: &Entry, mapped: Vec<TokenFile>) -> Result<Arc<Corpus>> {
         let parts = match (&entry.found, self.tokenizer) {
             (None, _) => return Ok(Arc::new(Corpus::mock(self.vocab_size, (self.options.seq_len as u64 / 2).max(2)))),
-            (Some(Found::Tokens(prefixes)), _) => {
-                // Collected in order, so that every rank reports the same fault.
-                let parts: Vec<_> =
-                    prefixes.par_iter().map(|prefix| TokenFile::open(prefix, self.whole_up_to)).collect();
-                parts.into_iter().collect::<Result<_>>()?
-            }
+            (Some(Found::Tokens(_)), _) => mapped,
             (Some(Found::Text(files)), Some(tokenizer)) => {
                 let job =
                     text::Job { files, field: &self.options.field, tokenizer, training_vocab: Some(self.vocab_size) };
