@@ -98,6 +98,14 @@ impl Device {
         }
     }
 
+    /// Gives a GPU's free blocks back to it, and restarts the peak from the tensors that are still alive.
+    pub fn reset_peak_memory(&self) -> Result<()> {
+        if let Self::Cpu(cpu) = self {
+            cpu.peak.store(cpu.live.load(Relaxed), Relaxed);
+        }
+        self.as_gpu().map_or(Ok(()), Gpu::reset_peak_memory)
+    }
+
     /// A GPU's whole memory in bytes, whoever holds it.
     pub fn total_memory(&self) -> Option<u64> {
         self.as_gpu().map(Gpu::total_memory)

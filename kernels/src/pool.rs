@@ -45,6 +45,10 @@ impl Pool {
         free.into_values().flatten().collect()
     }
 
+    pub fn reset_peak(&mut self) {
+        self.peak = self.held;
+    }
+
     /// Bytes taken from the device, in use or free.
     pub fn held(&self) -> u64 {
         self.held

@@ -36,7 +36,7 @@ macro_rules! on_every_device {
 }
 pub(crate) use on_every_device;
 
-/// Runs each case on dense tensors, again on more threads for the same bits, and on column views.
+/// Runs each case on dense tensors and on column views, and checks that a run on more threads gives the same bits.
 /// It prints every error, and fails only at the end.
 pub(crate) fn run_cases<Case: Sync>(
     device: &Device,
@@ -48,8 +48,10 @@ pub(crate) fn run_cases<Case: Sync>(
     let mut failures = Vec::new();
     for (why, case) in cases {
         let run = |pool: usize, views| pools[pool].install(|| Trial::run(device, dtype, views, |t| body(t, case)));
-        let (mut dense, again, views) = (run(0, false), run(1, false), run(1, true));
-        dense.expect_same_bits(&again);
+        let (mut dense, views) = (run(0, false), run(1, true));
+        // A GPU may choose other kernels for views.
+        let again = (!device.is_cpu()).then(|| run(1, false));
+        dense.expect_same_bits(again.as_ref().unwrap_or(&views));
         for (layout, report) in [("dense", dense), ("views", views)] {
             let label = format!("{} ({layout})", why.as_ref());
             println!("{label}: {}", report.errors.join(", "));

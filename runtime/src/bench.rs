@@ -68,6 +68,7 @@ pub fn bench_step(case: &str, profile: bool, device: &Device, mesh: &Mesh) -> Re
     let global_batch = sequences * mesh.world().size();
     let overrides = [format!("train.global_batch={global_batch}"), format!("train.micro_batch={sequences}")];
     let config = Config::parse(recipe, Path::new(case), &overrides)?;
+    device.reset_peak_memory()?;
     let session = Session::open(&config, device, mesh, Purpose::Train, None, &mut |_: Event| {})?;
     let (mut feed, first) = Feed::start(&session, &session.inputs.data.start())?;
     let plan = Plan::new(&session, &first.batch)?;

@@ -40,7 +40,7 @@ impl Input<'_> {
     }
 
     /// All the values of a dense tensor.
-    #[inline]
+    #[inline(always)]
     pub fn values(&self) -> &[f32] {
         match &self.values {
             Values::Borrowed(words) => &words[span(self.tensor)],
@@ -48,25 +48,25 @@ impl Input<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn matrix(&self) -> Matrix<'_> {
         Matrix::new(self.values(), self.tensor.shape(), self.stride())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn row(&self, row: usize) -> &[f32] {
         self.matrix().row(row)
     }
 
     /// A padded row.
-    #[inline]
+    #[inline(always)]
     pub fn lanes(&self, row: usize) -> &[Lanes] {
         lanes(self.row(row))
     }
 }
 
 impl<Guard> Access<'_, Guard> {
-    #[inline]
+    #[inline(always)]
     fn stride(&self) -> usize {
         match self.values {
             Values::Borrowed(_) => self.tensor.stride(),
@@ -122,7 +122,7 @@ pub(crate) fn add_to(target: &Tensor, addends: impl IntoIterator<Item = f64>) ->
 }
 
 /// From a tensor's first element to its last, in its buffer.
-#[inline]
+#[inline(always)]
 fn span(tensor: &Tensor) -> Range<usize> {
     if tensor.is_empty() {
         return 0..0;

@@ -45,6 +45,8 @@ impl Lanes {
 
     #[inline(always)]
     pub fn sum(mut self) -> f32 {
+        // Otherwise the compiler cuts the loop that made these lanes into the narrow vectors of the last steps below.
+        std::hint::black_box(&mut self);
         for half in [8, 4, 2, 1] {
             for lane in 0..half {
                 self.0[lane] += self.0[lane + half];

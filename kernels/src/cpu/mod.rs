@@ -3,10 +3,12 @@
 mod access;
 mod lanes;
 mod matrix;
+mod product;
 mod rows;
 pub(crate) mod scalar;
 
 pub(crate) use access::{Input, add_to, edit, read};
 pub(crate) use lanes::{LANES, Lanes, dot, lanes, lanes_mut, sum_by, vectorised};
-pub(crate) use matrix::{Matrix, MatrixMut, Operand, Update, multiply};
+pub(crate) use matrix::{Matrix, MatrixMut};
+pub(crate) use product::{Operand, Update, multiply, multiply_in_parallel};
 pub(crate) use rows::{TASK_LEN, fill_rows, sum_rows};

@@ -53,3 +53,32 @@ pub(crate) fn softplus(x: f32) -> f32 {
 fn polynomial<const N: usize>(x: f32, coefficients: [f32; N]) -> f32 {
     coefficients[..N - 1].iter().rfold(coefficients[N - 1], |sum, coefficient| sum * x + coefficient)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing;
+
+    #[test]
+    fn functions_are_within_a_few_roundings() {
+        for x in (-4000..=4000).map(|step| step as f32 / 100.0) {
+            let (exact, logistic) = (f64::from(x), testing::sigmoid(x.into()));
+            for (name, got, want) in [
+                ("exp", exp(-x.abs()), (-exact.abs()).exp()),
+                ("sigmoid", sigmoid(x), logistic),
+                ("sigmoid_slope", sigmoid_slope(x), logistic * testing::sigmoid(-exact)),
+                ("softplus", softplus(x), exact.exp().ln_1p()),
+            ] {
+                assert!((f64::from(got) / want - 1.0).abs() < 5e-7, "{name} at {x} is {got}, not {want}");
+            }
+        }
+    }
+
+    #[test]
+    fn infinities_saturate_and_nan_is_passed_on() {
+        let functions = [exp, sigmoid, sigmoid_slope, softplus];
+        assert_eq!(functions.map(|function| function(f32::NEG_INFINITY)), [0.0; 4]);
+        assert_eq!([sigmoid(f32::INFINITY), softplus(f32::INFINITY)], [1.0, f32::INFINITY]);
+        assert!(functions.iter().all(|function| function(f32::NAN).is_nan()));
+    }
+}

@@ -124,6 +124,11 @@ impl Gpu {
         lock(&self.0.pool).peak()
     }
 
+    pub(crate) fn reset_peak_memory(&self) -> Result<()> {
+        let mut pool = lock(&self.0.pool);
+        self.0.release(&mut pool).map(|()| pool.reset_peak())
+    }
+
     pub(crate) fn peak_flops(&self) -> Option<f64> {
         cuda::peak_flops(self.name())
     }

@@ -61,6 +61,12 @@ template <> struct Stored<bf16, 1> {
     static Stored from(const Floats<1>& values) { return {to_bf16(values[0])}; }
 };
 
+// `*to = from` in global memory, by the widest stores that the alignment allows.
+template <class T> void assign(T* to, const T& from) {
+    using Word = Either<alignof(T) == 16, uint4, Either<alignof(T) == 8, uint2, T>>;
+    UNROLL for (int i = 0; i < sizeof(T) / sizeof(Word); i++) store_word(reinterpret_cast<Word*>(to) + i, reinterpret_cast<const Word*>(&from)[i]);
+}
+
 template <int N, class T> Stored<T, N> fetch(const T* from) { return *reinterpret_cast<const Stored<T, N>*>(from); }
 
 template <int N, class T> Floats<N> load(const T* from) {
@@ -70,12 +76,15 @@ template <int N, class T> Floats<N> load(const T* from) {
     return values;
 }
 
-template <int N, class T> void store(T* to, const Floats<N>& values) { *reinterpret_cast<Stored<T, N>*>(to) = Stored<T, N>::from(values); }
+// To global memory.
+template <int N, class T> void store(T* to, const Floats<N>& values) { assign(reinterpret_cast<Stored<T, N>*>(to), Stored<T, N>::from(values)); }
 
 // ---- Threads
 
 int lane() { return threadIdx.x % WARP; }
 int warp() { return threadIdx.x / WARP; }
+// The same, for the whole warp to call. The compiler then knows that branches on it do not diverge.
+int uniform_warp() { return __float_as_uint(shuffle(__uint_as_float(warp()), 0)); }
 i64 thread_index() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
 
 struct Cell { i64 row, col; };

@@ -36,9 +36,14 @@ u32 pack_bf16(float low, float high) {
     return pair;
 }
 
+// One store to global memory. Left to itself, the compiler often splits a vector's store into words.
+void store_word(uint4* to, uint4 v) { asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory"); }
+void store_word(uint2* to, uint2 v) { asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(v.x), "r"(v.y) : "memory"); }
+template <class T> void store_word(T* to, const T& value) { *to = value; }
+
 u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
-// Starts copying 16 bytes to shared memory, or zeros if `valid` is false.
+// Starts copying 16 bytes to shared memory, or zeros if `valid` is false: then `global` is not read.
 void copy_async(void* shared, const void* global, bool valid = true) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global), "r"(valid ? 16 : 0) : "memory");
 }

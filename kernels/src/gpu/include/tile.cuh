@@ -75,12 +75,27 @@ template <class Use> void for_diagonal(const Sums& sums, Use use) {
     for_each([&](int e, int row, int col) { if (e / 2 % 2 == e / 4 && row == col) use(row, sums[e]); });
 }
 
-// Writes each row's sum to `totals`.
-void store_row_sums(const Sums& sums, float* totals) {
-    UNROLL for (int half = 0; half < 2; half++) {
-        const float total = reduce<4>(sums[2 * half] + sums[2 * half + 1] + sums[2 * half + 4] + sums[2 * half + 5], Add{});
-        if (lane() % 4 == 0) totals[lane() / 4 + 8 * half] = total;
+// The sum of each row of one or more tiles.
+struct RowSums {
+    float halves[2] = {};
+
+    void add(const Sums& sums) { for_each([&](int e, int, int) { halves[e / 2 % 2] += sums[e]; }); }
+    void store(float* totals) const {
+        UNROLL for (int half = 0; half < 2; half++) {
+            const float total = reduce<4>(halves[half], Add{});
+            if (lane() % 4 == 0) totals[lane() / 4 + 8 * half] = total;
+        }
     }
+};
+
+// Writes each column's sum, times `sign`, to `totals`.
+void store_column_sums(const Sums& sums, float sign, float* totals) {
+    for_each([&](int e, int row, int col) {
+        if (e / 2 % 2 == 1) return;
+        float total = sums[e] + sums[e + 2];
+        UNROLL for (int mask = 4; mask < WARP; mask *= 2) total += shuffle_xor(total, mask);
+        if (row == 0) totals[col] = sign * total;
+    });
 }
 
 // Running sums in each column: over the rows from this one down, or with ABOVE, over those strictly above it.
@@ -151,18 +166,22 @@ template <int ROWS, int COLS> struct alignas(16) Rows {
 // Starts copying a whole object from global to shared memory, with all BLOCK threads.
 template <int BLOCK, class T> void copy_object(T& shared, const void* global) {
     constexpr int PIECES = sizeof(T) / 16;
+    uint4* to = reinterpret_cast<uint4*>(&shared) + threadIdx.x;
+    const uint4* from = static_cast<const uint4*>(global) + threadIdx.x;
     UNROLL for (int base = 0; base < PIECES; base += BLOCK) {
-        const int at = (base + threadIdx.x) * 16;
-        if (base + BLOCK <= PIECES || at < PIECES * 16) copy_async(reinterpret_cast<char*>(&shared) + at, static_cast<const char*>(global) + at);
+        if (base + BLOCK <= PIECES || threadIdx.x < PIECES - base) copy_async(to + base, from + base);
     }
 }
 
 // Starts copying COLS columns of the first `valid` rows of `global` in the same way, and zeros into the other rows.
 template <int BLOCK, int COLS, class T, int ROWS, int STRIDE> void copy_rows(T (&shared)[ROWS][STRIDE], Matrix<const T> global, int valid) {
-    constexpr int VECTOR = 16 / sizeof(T), PER_ROW = COLS / VECTOR, PIECES = ROWS * PER_ROW;
-    UNROLL for (int base = 0; base < PIECES; base += BLOCK) {
-        const int piece = base + threadIdx.x, row = unsigned(piece) / PER_ROW, col = unsigned(piece) % PER_ROW * VECTOR;
-        if (base + BLOCK <= PIECES || piece < PIECES) copy_async(&shared[row][col], global[row < valid ? row : 0] + col, row < valid);
+    constexpr int VECTOR = 16 / sizeof(T), PER_ROW = COLS / VECTOR, AT_ONCE = BLOCK / PER_ROW;
+    static_assert(AT_ONCE > 0, "a block must have a thread for each piece of a row");
+    const int first = threadIdx.x / PER_ROW, col = threadIdx.x % PER_ROW * VECTOR;
+    if (BLOCK % PER_ROW != 0 && first == AT_ONCE) return;
+    const T* from = global[first] + col;
+    UNROLL for (int base = 0; base < ROWS; base += AT_ONCE, from += AT_ONCE * global.stride) {
+        if (base + AT_ONCE <= ROWS || base + first < ROWS) copy_async(&shared[base + first][col], from, base + first < valid);
     }
 }
 
@@ -174,6 +193,6 @@ void store_rows(Matrix<bf16> global, const Tile& tile, int valid) {
         const u32 traded = __float_as_uint(shuffle_xor(__uint_as_float(right ? left_pair : right_pair), 1));
         const int row = lane() / 4 + 8 * half, col = lane() % 4 / 2 * 4 + right * 8;
         const Stored<bf16, 4> four = {{right ? traded : left_pair, right ? right_pair : traded}};
-        if (row < valid) *reinterpret_cast<Stored<bf16, 4>*>(global[row] + col) = four;
+        if (row < valid) assign(reinterpret_cast<Stored<bf16, 4>*>(global[row] + col), four);
     }
 }

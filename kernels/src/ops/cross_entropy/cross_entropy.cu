@@ -12,7 +12,7 @@ using Logits = Stored<bf16, VECTOR>;
 Floats<VECTOR> scaled(const Logits& logits, int vector) {
     Floats<VECTOR> values;
     UNROLL for (int i = 0; i < VECTOR; i++) values[i] = logits[i] * LOG2_E;
-    if ((vector + 1) * VECTOR > VOCAB) {
+    if (VOCAB < VECTORS * VECTOR && vector >= VOCAB / VECTOR) {
         UNROLL for (int i = 0; i < VECTOR; i++) if (vector * VECTOR + i >= VOCAB) values[i] = NEGLIGIBLE;
     }
     return values;
@@ -20,7 +20,7 @@ Floats<VECTOR> scaled(const Logits& logits, int vector) {
 
 // Calls `use(logits, vector)` on this thread's vectors from `first` on, with several loads in flight.
 template <class Use> void for_each_vector(const Logits* row, int first, Use use) {
-    for (int base = first + threadIdx.x; base < VECTORS; base += BATCH * THREADS) {
+    UNROLL_BY(1) for (int base = first + threadIdx.x; base < VECTORS; base += BATCH * THREADS) {
         Logits batch[BATCH];
         UNROLL for (int n = 0; n < BATCH; n++) if (base + n * THREADS < VECTORS) batch[n] = row[base + n * THREADS];
         UNROLL for (int n = 0; n < BATCH; n++) if (base + n * THREADS < VECTORS) use(batch[n], base + n * THREADS);
@@ -55,12 +55,11 @@ KERNEL(THREADS) cross_entropy(Matrix<bf16> logits, const int* targets, float* lo
     const auto write_gradient = [&](const Logits& stored, int vector) {
         Floats<VECTOR> values = scaled(stored, vector);
         UNROLL for (int i = 0; i < VECTOR; i++) values[i] = scale * power_of_two(values[i] - log_sum);
-        if (vector == target / VECTOR) {
-            UNROLL for (int i = 0; i < VECTOR; i++) if (i == target % VECTOR) values[i] -= scale;
-        }
-        row[vector] = Logits::from(values);
+        assign(row + vector, Logits::from(values));
     };
     __syncthreads();  // Every thread has read the target's logit.
     for_each_vector(row, KEPT, write_gradient);
-    for (int vector = threadIdx.x; vector < KEPT; vector += THREADS) write_gradient(kept[vector], vector);
+    UNROLL_BY(BATCH) for (int vector = threadIdx.x; vector < KEPT; vector += THREADS) write_gradient(kept[vector], vector);
+    __syncthreads();
+    if (threadIdx.x == 0) logits[blockIdx.x][target] = to_bf16(scale * (power_of_two(target_logit * LOG2_E - log_sum) - 1));
 }

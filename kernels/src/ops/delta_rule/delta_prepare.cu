@@ -2,7 +2,7 @@
 // Contract: g <= 0 and beta <= 1, or with SPLIT beta <= 2; overwrites `mixing`, and for KDA `decayed`.
 // Tiling:   four warps. Warp w makes block row w of P and L, inverts diagonal block w, then makes block column w of A.
 // Why:      chunks are independent here, so the sequential scans are left with nothing but products.
-#include "delta.cuh"
+#include "delta_gates.cuh"
 
 // Rows 24 floats apart are free of bank conflicts.
 struct alignas(16) FloatBlock {
@@ -115,7 +115,7 @@ KERNEL(THREADS) delta_prepare(Sizes sizes, Matrix<const bf16> q, Matrix<const bf
                               Matrix<const float> beta, const int* positions, Mixing* mixings, Decayed* decayed, float scale) {
     Shared& s = shared_memory<Shared>();
     const Chunk chunk(sizes, blockIdx.x / sizes.value_heads);
-    const int head = blockIdx.x % sizes.value_heads, key_head = head / (sizes.value_heads / sizes.key_heads), block = warp();
+    const int head = blockIdx.x % sizes.value_heads, key_head = head / (sizes.value_heads / sizes.key_heads), block = uniform_warp();
     Mixing& mixing = mixings[chunk.record(sizes, head)];
 
     s.q.fetch(chunk, q, key_head * KEY_DIM), s.k.fetch(chunk, k, key_head * KEY_DIM);
@@ -123,7 +123,7 @@ KERNEL(THREADS) delta_prepare(Sizes sizes, Matrix<const bf16> q, Matrix<const bf
     if (threadIdx.x >= CHUNK) s.beta[threadIdx.x - CHUNK] = chunk.beta(beta, head, threadIdx.x - CHUNK);
     await_copies();
     __syncthreads();
-    s.gates.accumulate();
+    s.gates.accumulate(block);
     const Sums plain_qk = measure(s, block);
     __syncthreads();
 

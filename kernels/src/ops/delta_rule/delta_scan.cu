@@ -81,7 +81,7 @@ void carry_over(Sums (&state)[KEY_TILES], const Scales& scales) {
 }
 
 // U = A (V - (K∘Γ) S)      O = (Q∘Γ) S + P U      S ← γ S + (K∘Λ)ᵀ U.      Keeps U, and the S that enters each chunk.
-KERNEL(THREADS) delta_scan(Sizes sizes, Matrix<const bf16> q, Matrix<const bf16> k, Matrix<const bf16> v, const Mixing* mixings,
+KERNEL(THREADS, 1) delta_scan(Sizes sizes, Matrix<const bf16> q, Matrix<const bf16> k, Matrix<const bf16> v, const Mixing* mixings,
                            const Decayed* decayed, Matrix<bf16> o, Writes* writes, State* states) {
     const Strip strip(sizes);
     Sums state[KEY_TILES] = {};
@@ -122,7 +122,7 @@ KERNEL(THREADS) delta_scan(Sizes sizes, Matrix<const bf16> q, Matrix<const bf16>
 }
 
 // dU = Pᵀ dO + (K∘Λ) dS      dV = Aᵀ dU      dS ← γ dS + (Q∘Γ)ᵀ dO - (K∘Γ)ᵀ dV.      Keeps the dS that leaves each chunk.
-KERNEL(THREADS) delta_scan_backward(Sizes sizes, Matrix<const bf16> q, Matrix<const bf16> k, Matrix<const bf16> d_o,
+KERNEL(THREADS, 1) delta_scan_backward(Sizes sizes, Matrix<const bf16> q, Matrix<const bf16> k, Matrix<const bf16> d_o,
                                     const Mixing* mixings, const Decayed* decayed, Matrix<bf16> dv, State* dstates) {
     const Strip strip(sizes);
     Sums dstate[KEY_TILES] = {};

@@ -5,9 +5,9 @@ use super::{DeltaInputs, Shape};
 use crate::gpu::{Argument, Grid, Program, Source, arguments, records, source};
 use crate::{Device, Error, Result, Tensor};
 
-const PREPARE: Source = source!("delta_prepare.cu", source!("delta.cuh"));
+const PREPARE: Source = source!("delta_prepare.cu", source!("delta.cuh"), source!("delta_gates.cuh"));
 const SCAN: Source = source!("delta_scan.cu", source!("delta.cuh"));
-const GRADS: Source = source!("delta_grads.cu", source!("delta.cuh"));
+const GRADS: Source = source!("delta_grads.cu", source!("delta.cuh"), source!("delta_gates.cuh"));
 
 const CHUNK: usize = 64;
 const TILE: usize = 16;
@@ -112,14 +112,17 @@ impl Shape {
 
     fn grads(&self, device: &Device) -> Result<Plan> {
         let groups = (self.key_dim / TILE).div_ceil(2).min(4);
-        let sums = 2 * CHUNK + self.key_dim + 2 * groups * CHUNK + if self.per_channel { 8 * self.key_dim } else { 0 };
+        let sums =
+            2 * CHUNK + self.key_dim + 2 * groups * CHUNK + if self.per_channel { 8 * self.key_dim } else { 5 * CHUNK };
         let fixed =
             2 * rows_bytes(self.key_dim) + 2 * TRIANGLE_BYTES + self.gates_bytes() + self.scales_bytes() + 4 * sums;
         let bytes = |slice| fixed + 2 * rows_bytes(slice) + tiles_bytes(slice, CHUNK + 2 * self.key_dim);
         let slice = self.widest_slice(device, bytes);
         let blocks = self.chunk_heads() / self.value_heads * self.key_heads;
         let grid = Grid { blocks, threads: groups * 4 * WARP, shared_bytes: bytes(slice) };
-        self.plan(device, &GRADS, grid, &[("SLICE", slice), ("GROUPS", groups)])
+        // Registers are shared out among as many blocks as shared memory lets in, down to 128 per thread.
+        let resident = (device.limits().shared_bytes / (bytes(slice) + 1024)).clamp(1, 4 / groups);
+        self.plan(device, &GRADS, grid, &[("SLICE", slice), ("GROUPS", groups), ("RESIDENT", resident)])
     }
 
     fn plan(
@@ -140,7 +143,7 @@ impl Shape {
             ("KEY_DIM", self.key_dim),
             ("VALUE_DIM", self.value_dim),
             ("PER_CHANNEL", self.per_channel.into()),
-            ("SPLIT", self.beta_above_one.into()),
+            ("SPLIT", self.splits().into()),
             ("MIXING_BYTES", self.mixing_bytes()),
             ("THREADS", grid.threads),
             ("SHARED_BYTES", needed),
@@ -153,6 +156,12 @@ impl Shape {
         let fits =
             |&slice: &usize| self.value_dim.is_multiple_of(slice) && bytes(slice) <= device.limits().shared_bytes;
         (TILE..=WIDEST_SLICE).rev().step_by(TILE).find(fits).unwrap_or(TILE)
+    }
+
+    /// Whether A is kept as two bf16 parts. Over a run of one key its rounding adds up: in the state if β is near 2,
+    /// and for any β in GDN's dg, which sums over the channels.
+    fn splits(&self) -> bool {
+        self.beta_above_one || !self.per_channel
     }
 
     fn chunk_heads(&self) -> usize {
@@ -168,7 +177,7 @@ impl Shape {
     }
 
     fn mixing_bytes(&self) -> usize {
-        (2 + usize::from(self.beta_above_one)) * TRIANGLE_BYTES + self.scales_bytes()
+        (2 + usize::from(self.splits())) * TRIANGLE_BYTES + self.scales_bytes()
     }
 
     fn decayed_bytes(&self) -> usize {

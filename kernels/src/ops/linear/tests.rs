@@ -7,7 +7,7 @@ const CASES: [(&str, [usize; 3]); 7] = [
     ("one token", [1, 48, 32]),
     ("two tokens", [2, 16, 16]),
     ("odd sizes", [37, 100, 131]),
-    ("several tiles", [257, 144, 272]),
+    ("several tiles", [257, 272, 300]),
     ("many inputs", [5, 5120, 16]),
     ("many outputs", [5, 16, 5120]),
     ("many rows", [9001, 32, 48]),

@@ -67,12 +67,12 @@ void store_partial(const Vector (&dw)[ITEMS], float* partial) {
     if constexpr (GROUPS == 1) {
         UNROLL for (int n = 0; n < ITEMS; n++) if (column(n) < STORED) store(row + column(n), dw[n]);
     } else {
-        __shared__ __align__(16) float groups[GROUPS][GROUPS == 1 ? 1 : STORED];
-        UNROLL for (int n = 0; n < ITEMS; n++) if (column(n) < STORED) store(groups[threadIdx.x / LANES] + column(n), dw[n]);
+        __shared__ Vector groups[GROUPS][ITEMS * LANES];
+        UNROLL for (int n = 0; n < ITEMS; n++) groups[threadIdx.x / LANES][column(n) / VECTOR] = dw[n];
         __syncthreads();
         for (int col = threadIdx.x; col < STORED; col += THREADS) {
             float sum = 0;
-            for (int group = 0; group < GROUPS; group++) sum += groups[group][col];
+            for (int group = 0; group < GROUPS; group++) sum += groups[group][col / VECTOR][col % VECTOR];
             row[col] = sum;
         }
     }

@@ -3,7 +3,6 @@
 use std::ops::{Index, IndexMut, Range};
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use gemm::Parallelism;
 
 use super::CHUNK;
 use crate::cpu::{Input, LANES, Lanes, Matrix, MatrixMut, Operand, Update, multiply};
@@ -39,15 +38,15 @@ impl Tile {
 
     pub fn update(&mut self, update: Update, a: Operand, b: Operand) {
         let out = MatrixMut::new(cast_slice_mut(&mut self.values), self.shape, self.shape[1]);
-        multiply(out, update, a, b, Parallelism::None);
+        multiply(out, update, a, b);
     }
 
     pub fn plain(&self) -> Operand<'_> {
-        self.matrix().operand(false)
+        Operand::new(self.matrix(), false)
     }
 
     pub fn transposed(&self) -> Operand<'_> {
-        self.matrix().operand(true)
+        Operand::new(self.matrix(), true)
     }
 
     /// The elementwise product.
