@@ -23,6 +23,8 @@ constexpr int WARP = 32;
 #define __shared__ static
 #define __align__(bytes) __attribute__((aligned(bytes)))
 
+struct alignas(8) uint2 { u32 x, y; };
+struct alignas(16) uint4 { u32 x, y, z, w; };
 struct { unsigned x; } threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
@@ -127,6 +129,8 @@ u32 pack_bf16(float low, float high) {
     const auto round = [](u32 bits) { return (bits & 0x7fffffff) > 0x7f800000 ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16; };
     return round(__float_as_uint(low)) | round(__float_as_uint(high)) << 16;
 }
+
+template <class T> void store_word(T* to, const T& value) { *to = value; }
 
 void copy_async(void* shared, const void* global, bool valid = true) {
     static const char zeros[16] = {};
