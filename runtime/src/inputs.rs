@@ -7,7 +7,7 @@ use primus_rt_data::{Data, DataOptions, TokenizerSpec};
 use primus_rt_model::{Model, ModelSpec, Pretrained, Purpose, Shards, Sizes, State};
 
 use crate::checkpoint::{Checkpoint, STATES};
-use crate::config::{Init, ModelConfig, Resolved};
+use crate::config::{BYTES_VOCAB_SIZE, Init, ModelConfig, Resolved};
 use crate::origin::{Origin, is_other_model};
 use crate::together::Together;
 use crate::{Config, Error, Observer, Result};
@@ -73,6 +73,9 @@ impl Inputs {
         let (data, mut sizes) = (config.shared_data.open(options)?, sizes.clone());
         let mut inputs = Self::with_random_weights(config, sizes.spec(data.vocab_size())?, data)?;
         inputs.resolved.set_all("model", sizes);
+        if config.data.tokenizer.is_none() && inputs.spec.vocab_size() == BYTES_VOCAB_SIZE {
+            inputs.resolved.set("data.tokenizer", TokenizerSpec::Bytes.to_string());
+        }
         Ok(inputs)
     }
 

@@ -30,15 +30,14 @@ pub(crate) struct Plan {
 impl Plan {
     /// Also compiles the kernels that the run will use. `batch` is any batch of this rank.
     pub fn new(session: &Session, batch: &Batch) -> Result<Self> {
-        match session.device.total_memory() {
-            Some(own) => {
-                let smallest = session.world().all_gather_values(&own)?.into_iter().fold(own, u64::min);
-                let (plan, stand_in) = session.world().agree(Self::for_gpu(session, batch, smallest))?;
-                session.device.precompile(&stand_in)?;
-                Ok(plan)
-            }
-            None => Self::for_cpu(session),
+        if session.device.is_cpu() {
+            return Self::for_cpu(session);
         }
+        let own = session.device.total_memory().unwrap_or(u64::MAX);
+        let smallest = session.world().all_gather_values(&own)?.into_iter().fold(own, u64::min);
+        let (plan, stand_in) = session.world().agree(Self::for_gpu(session, batch, smallest))?;
+        session.device.precompile(&stand_in)?;
+        Ok(plan)
     }
 
     /// Adds the way out to an error that says that memory ran out.
@@ -50,7 +49,7 @@ impl Plan {
     }
 
     /// Returns the device of the chosen micro-batch's dry run too.
-    pub fn for_gpu(session: &Session, batch: &Batch, card: u64) -> Result<(Self, Device)> {
+    fn for_gpu(session: &Session, batch: &Batch, card: u64) -> Result<(Self, Device)> {
         let share = session.rows().len();
         let budget = (card - card / 20).saturating_sub(GPU_RESERVE);
         let micro_batch = match session.config.train.micro_batch {

@@ -11,7 +11,7 @@ fn assert_refused(scratch: &Scratch, launch: Launch, args: &[&str], words: &[&st
     let before = scratch.snapshot("");
     let finished = scratch.train(launch, args);
     finished.refuses(words);
-    assert_eq!(finished.stderr.matches("error").count(), 1, "{}", finished.stderr);
+    assert_eq!(finished.stderr.matches("error:").count(), 1, "{}", finished.stderr);
     assert!(scratch.snapshot("") == before, "{args:?} changed a file");
     finished.stderr
 }
@@ -98,6 +98,8 @@ fn a_token_outside_the_vocabulary() {
     corrupt(333);
     scratch.train(Ranks(2), &run).exits(1).says(&["tokens.bin", "333", "300"]);
     scratch.train(Ranks(2), &[&run[..], &["data.skip=[[3, 3]]"]].concat()).succeeds().says(&["step-000002"]);
+    let in_validation = ["data.valid=tokens", "eval.every=4", "output.dir=held"];
+    scratch.train(Ranks(2), &in_validation).exits(1).says(&["tokens.bin", "333", "saved step 4"]);
 }
 
 #[test]

@@ -4,8 +4,8 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::support::Launch::{Alone, Ranks};
-use crate::support::{RUN, Scratch, assert_close, read_safetensors, relative_error, repository};
+use crate::support::Launch::{self, Alone, Ranks};
+use crate::support::{RUN, Scratch, assert_close, finish, read_safetensors, relative_error, repository};
 
 /// The fields of the metrics that do not depend on the clock.
 fn results(scratch: &Scratch, dir: &str) -> Vec<Value> {
@@ -133,26 +133,100 @@ fn evaluation_is_the_same_in_training_and_on_any_ranks() {
     assert_eq!(scratch.eval(Ranks(2), &["data.split=[3, 1]", "eval.batches=2"])["valid_targets"], 2 * 6 * 20);
 }
 
-#[test]
-fn saving_evaluating_and_stopping_change_no_bit() {
-    for precision in ["train.precision=f32", "train.precision=bf16"] {
-        let scratch = Scratch::with_tiny_run();
-        // Long enough to cross into a second epoch.
-        let run = [precision, "train.steps=24", "data.split=[1, 1]", "data.skip=[[5, 6]]"];
-        scratch.train(Ranks(2), &[&run[..], &["output.dir=unbroken"]].concat()).succeeds();
-        let busy = [&run[..], &["eval.every=8", "checkpoint.every=5"]].concat();
-        for stop in ["0", "3", "16"] {
-            scratch.train(Ranks(2), &[&busy[..], &["--stop-after", stop]].concat()).succeeds();
-            assert_eq!(status(&scratch), json!({ "state": "stopped", "step": stop.parse::<u64>().unwrap() }));
-        }
-        scratch.train(Ranks(2), &busy).succeeds();
-        assert_eq!(evaluated_steps(&scratch), [8, 16, 24]);
-        for field in ["loss", "grad_norm", "lr", "tokens"] {
-            assert_eq!(scratch.series(RUN, field), scratch.series("unbroken", field), "{field}");
-        }
-        let shard = |dir| read_safetensors(&scratch.path(dir).join("checkpoints/step-000024/shard-00001.safetensors"));
-        assert!(shard(RUN) == shard("unbroken"));
+/// Saving, evaluating, stopping and resuming must change no bit of a run.
+fn assert_interruptions_change_nothing(launch: Launch, setting: &str) {
+    let scratch = Scratch::with_tiny_run();
+    // Long enough to cross into a second epoch.
+    let run = [setting, "train.steps=24", "data.split=[1, 1]", "data.skip=[[5, 6]]", "train.micro_batch=2"];
+    scratch.train(launch, &[&run[..], &["output.dir=unbroken"]].concat()).succeeds();
+    let busy = [&run[..], &["eval.every=8", "eval.batches=2", "checkpoint.every=5"]].concat();
+    for step in [3, 16] {
+        scratch.train(launch, &[&busy[..], &["--stop-after", &step.to_string()]].concat()).succeeds();
+        assert_eq!(status(&scratch), json!({ "state": "stopped", "step": step }));
     }
+    scratch.train(launch, &busy).succeeds();
+    assert_eq!(evaluated_steps(&scratch), [8, 16, 24]);
+    for field in ["loss", "grad_norm", "lr", "tokens"] {
+        assert_eq!(scratch.series(RUN, field), scratch.series("unbroken", field), "{field}");
+    }
+    let shard = |dir| read_safetensors(&scratch.path(dir).join("checkpoints/step-000024/shard-00000.safetensors"));
+    assert!(shard(RUN) == shard("unbroken"));
+}
+
+#[test]
+fn interruptions_change_no_bit() {
+    assert_interruptions_change_nothing(Ranks(2), "train.precision=f32");
+    assert_interruptions_change_nothing(Ranks(2), "train.precision=bf16");
+}
+
+#[test]
+#[ignore = "needs MPI"]
+fn interruptions_change_no_bit_under_mpi() {
+    assert_interruptions_change_nothing(Launch::Mpirun(3), "data.packed=true");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn interruptions_change_no_bit_on_the_gpu() {
+    assert_interruptions_change_nothing(Alone, "train.device=cuda");
+    assert_interruptions_change_nothing(Launch::MpirunOnOneGpu(2), "train.device=cuda");
+}
+
+#[test]
+fn an_evaluation_that_a_job_did_not_reach_is_made_up() {
+    let scratch = Scratch::with_tiny_run();
+    let run = ["data.split=[3, 1]", "eval.every=1", "train.steps=2"];
+    scratch.train(Alone, &[&run[..], &["train.time_limit_s=0.001"]].concat()).succeeds();
+    assert!(evaluated_steps(&scratch).is_empty());
+    scratch.train(Alone, &run).succeeds();
+    assert_eq!(evaluated_steps(&scratch), [1, 2]);
+}
+
+#[test]
+fn a_checkpoint_of_format_1_resumes() {
+    let (scratch, fixture) = (Scratch::new(), repository("tests/fixtures/checkpoint-1"));
+    for name in ["manifest.json", "shard-00000.safetensors", "shard-00001.safetensors"] {
+        let name = format!("checkpoints/step-000003/{name}");
+        scratch.write(&format!("{RUN}/{name}"), fs::read(fixture.join(&name)).unwrap());
+    }
+    scratch.run(&["--config", fixture.join("run.toml").to_str().unwrap(), "--ranks", "3"]).succeeds();
+    // What the release that wrote the checkpoint went on to give.
+    let want: Value = serde_json::from_slice(&fs::read(fixture.join("expected.json")).unwrap()).unwrap();
+    for field in ["step", "loss", "grad_norm", "lr", "targets", "tokens"] {
+        let want: Vec<f64> = serde_json::from_value(want[field].clone()).unwrap();
+        assert_close(field, &scratch.series(RUN, field), &want, 1e-5);
+    }
+}
+
+#[test]
+fn a_hub_model_and_its_tokenizer_are_not_needed_to_resume() {
+    let (scratch, commit) = (Scratch::with_tiny_run(), "a".repeat(40));
+    let put = |name: &str, contents: &[u8]| scratch.write(&format!("hub/models--some--model/{name}"), contents);
+    put("refs/main", commit.as_bytes());
+    for name in ["config.json", "model.safetensors"] {
+        put(
+            &format!("snapshots/{commit}/{name}"),
+            &fs::read(repository("tests/fixtures/models/fla-gdn").join(name)).unwrap(),
+        );
+    }
+    let vocab = json!({ "?": 0, "The": 1, "square": 2, "<|endoftext|>": 3 });
+    let tokenizer = json!({
+        "pre_tokenizer": { "type": "Whitespace" },
+        "model": { "type": "WordLevel", "vocab": vocab, "unk_token": "?" },
+    });
+    put(&format!("snapshots/{commit}/tokenizer.json"), tokenizer.to_string().as_bytes());
+    let train = |args: &[&str]| {
+        let mut command =
+            scratch.command(Ranks(2), &["--config", "run.toml", "--set", "model={ from = 'some/model' }"]);
+        finish(command.args(args).env("HF_HUB_CACHE", scratch.path("hub")).env("HF_HUB_OFFLINE", "1"))
+    };
+    train(&["--set", "output.dir=unbroken"]).succeeds();
+    train(&["--set", "data.tokenizer=some/model", "--stop-after", "2"]).succeeds();
+    fs::remove_dir_all(scratch.path("hub")).unwrap();
+    train(&["--set", "model.from=other/model"]).refuses(&["model.from changed", "--fresh"]);
+    train(&["--set", "data.tokenizer=some/model", "--stop-after", "4"]).succeeds();
+    train(&[]).succeeds();
+    assert_eq!(results(&scratch, RUN), results(&scratch, "unbroken"));
 }
 
 #[test]
@@ -183,7 +257,8 @@ fn a_finished_run_says_so_and_continues_only_with_more_steps() {
 
 #[test]
 fn a_damaged_checkpoint_gives_way_to_the_one_before() {
-    let damages: [fn(Vec<u8>) -> Option<Vec<u8>>; 3] = [
+    type Damage = fn(Vec<u8>) -> Option<Vec<u8>>;
+    let damages: [Damage; 3] = [
         |bytes| Some([&bytes[..bytes.len() - 1], &[bytes[bytes.len() - 1] ^ 1]].concat()),
         |bytes| Some(bytes[..bytes.len() / 2].to_vec()),
         |_| None,

@@ -125,6 +125,8 @@ fn syntax_error(text: &str, path: &Path, error: &toml::de::Error) -> Error {
     let (path, problem) = (path.display(), error.message().trim_end());
     let Some(span) = error.span() else { return Error::refused(format!("{path}: {problem}; correct the TOML")) };
     let index = text.bytes().take(span.start).filter(|&byte| byte == b'\n').count();
-    let line = shorten(text.lines().nth(index).unwrap_or_default());
+    // A no-break space pasted from a web page would otherwise look right.
+    let visible = |c: char| if c.is_ascii() { c.to_string() } else { c.escape_debug().to_string() };
+    let line: String = shorten(text.lines().nth(index).unwrap_or_default()).chars().map(visible).collect();
     Error::refused(format!("{path}, line {}: {problem}; correct the TOML of `{line}`", index + 1))
 }

@@ -17,7 +17,7 @@ use primus_rt_kernels::{DType, Device};
 use serde::{Deserialize, Serialize};
 
 use self::document::Document;
-pub(crate) use self::model::{Init, ModelConfig, Place};
+pub(crate) use self::model::{BYTES_VOCAB_SIZE, Init, ModelConfig, Place};
 use self::optimizer::Optimizer;
 use self::reader::{Kind, Reader, flag, number, whole};
 pub(crate) use self::resolved::Resolved;

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use super::reader::{Kind, Reader, flag, text, word, words};
 
-/// Stands in for the tokenizer's vocabulary, which is not known before the data is opened.
-const ANY_VOCAB_SIZE: usize = 257;
+/// That of the default tokenizer.
+pub(crate) const BYTES_VOCAB_SIZE: usize = 257;
 
 #[derive(Clone, Debug)]
 pub(crate) enum ModelConfig {
@@ -56,7 +56,8 @@ impl ModelConfig {
         } else {
             reader.faults.push("[model] is missing: set model.from, or model.hidden_size and model.layers".into());
         }
-        if let Err(error) = sizes.clone().spec(ANY_VOCAB_SIZE) {
+        // The tokenizer's own vocabulary is not known before the data is opened.
+        if let Err(error) = sizes.clone().spec(BYTES_VOCAB_SIZE) {
             reader.faults.extend(error.to_string().lines().map(String::from));
         }
         reader.resolved.set("model.init", Init::Random);

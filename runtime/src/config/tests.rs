@@ -157,6 +157,7 @@ fn every_fault_is_reported_at_once() {
 fn a_syntax_error_names_its_line() {
     let message = refusal(&MINIMAL.replace("\"web\"", "“web”"), &[]);
     assert!(message.contains("small.toml, line 5") && message.contains("train = “web”"), "{message}");
+    assert!(refusal(&MINIMAL.replace("layers =", "layers\u{a0}="), &[]).contains(r"`layers\u{a0}= 2`"));
 }
 
 #[test]

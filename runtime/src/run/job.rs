@@ -76,7 +76,8 @@ impl<'a> Job<'a> {
             if save_is_due || next_batch_failed || is_every(self.state.step, self.session.config.checkpoint.every) {
                 self.save()?;
             }
-            match if next_batch_failed { self.session.world().agree_on_input(next)? } else { next? } {
+            let next = if next_batch_failed { self.session.world().agree_on_input(next) } else { next };
+            match next? {
                 Some(next) if !time_is_up => portion = Portion { targets: next_targets, ..next },
                 Some(_) => {
                     self.observer.observe(Event::Note("stopping, to save within train.time_limit_s"));
@@ -156,7 +157,12 @@ impl<'a> Job<'a> {
             return Ok(());
         }
         let began = Instant::now();
-        let evaluation = evaluation::measure(self.session, &mut self.trainer, self.state.step)?;
+        let evaluation = evaluation::measure(self.session, &mut self.trainer, self.state.step);
+        // All ranks agree on bad validation data, so they can still save.
+        if evaluation.as_ref().is_err_and(Error::is_refusal) {
+            self.save()?;
+        }
+        let evaluation = evaluation?;
         (self.clock.evaluation, self.is_evaluated) = (began.elapsed(), true);
         self.observer.observe(Event::Evaluation(&evaluation));
         self.folder.as_mut().map_or(Ok(()), |folder| folder.record_evaluation(&evaluation))

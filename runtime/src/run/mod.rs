@@ -110,6 +110,10 @@ pub fn train(
         precision: session.precision.name(),
         output_dir: config.output_dir().to_owned(),
     }));
+    if let Some(tokens) = session.inputs.data.train_tokens() {
+        let epochs = config.train.steps as f64 * session.tokens_per_step() as f64 / tokens as f64;
+        observer.observe(Event::Note(&format!("the training data has {tokens} tokens: {epochs:.2} epochs")));
+    }
     let job = Job::new(session, trainer, state, folder, options.started, observer)?;
     job.run(feed, first, last_step).map_err(|error| plan.explain(error))
 }
