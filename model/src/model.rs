@@ -67,8 +67,9 @@ impl Model {
 
     /// The FLOPs that training needs per token: six for each multiply-add of the forward's products.
     pub fn flops_per_token(&self) -> u64 {
-        // The lookup multiplies nothing, so only the blocks from the head's weight on count.
-        let multiplied = self.layout.blocks.iter().skip(self.head.weight.block.min(1));
+        // A lookup multiplies nothing, so the embedding's table counts only if it is the head's too.
+        let tied = self.head.weight.block == self.embedding.table.block;
+        let multiplied = self.layout.blocks.iter().skip(if tied { 0 } else { 1 });
         let matrices = multiplied.filter_map(|block| block.get(&Kind::Matrix)).flat_map(|buffer| &buffer.parameters);
         let mixing = self.blocks.iter().flat_map(|block| &block.sublayers).map(|(_, sublayer)| sublayer.mixing_cost());
         matrices.map(|matrix| matrix.elements()).chain(mixing).map(|multiply_adds| 6 * multiply_adds as u64).sum()

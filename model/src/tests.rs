@@ -1,5 +1,7 @@
 //! Whole steps through the public API. Parity with FLA is tested through the binary.
 
+mod memory;
+
 use std::collections::BTreeMap;
 use std::ops::Range;
 
@@ -222,30 +224,5 @@ fn a_step_out_of_order_is_an_error() -> Result<()> {
     let mut rank = Rank::on_cpu(&model, &Mesh::single(), DType::F32)?;
     rank.pass(0..1, true)?;
     assert!(matches!(rank.pass(1..2, true), Err(Error::Misuse(_))), "it would add to gradients that are summed");
-    Ok(())
-}
-
-#[test]
-fn a_layer_keeps_only_what_its_backward_reads() -> Result<()> {
-    const SEQUENCES: usize = 32;
-    const LENGTH: usize = 2048;
-    let (tokens, positions): (Vec<_>, Vec<_>) = (0..SEQUENCES * LENGTH).map(|i| (0, (i % LENGTH) as i32)).unzip();
-    let batch = MicroBatch { seq_len: LENGTH, tokens: &tokens, targets: &tokens, positions: &positions };
-    let activation_bytes = |layers: u64, trains| -> Result<u64> {
-        let model = model(json!({"hidden_size": 1024, "layers": layers, "gdn": {"key_heads": 4, "value_heads": 8}}));
-        let device = Device::meta();
-        let mut rank = Rank::new(&model, &device, &Mesh::meta(8, 0)?, DType::Bf16, Purpose::Train)?;
-        let state = device.peak_memory();
-        if trains {
-            model.forward(&mut rank.shards, &batch, &rank.loss, 1)?.backward(&mut rank.shards, true)?;
-            rank.update(1)?;
-        } else {
-            model.evaluate(&mut rank.shards, &batch, &rank.loss)?;
-        }
-        Ok(device.peak_memory() - state)
-    };
-    let per_token_and_layer = (activation_bytes(12, true)? - activation_bytes(4, true)?) / 8 / tokens.len() as u64;
-    assert!((39_000..43_600).contains(&per_token_and_layer), "{per_token_and_layer} bytes");
-    assert_eq!(activation_bytes(12, false)?, activation_bytes(4, false)?);
     Ok(())
 }

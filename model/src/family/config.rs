@@ -1,5 +1,6 @@
 //! JSON files of a model folder, read key by key so that an error names its key.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -8,6 +9,28 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use crate::error::{Error, Result};
+
+/// A type that a key can have, and what to call it in a message.
+pub(super) trait Setting: DeserializeOwned {
+    const WANTED: &str;
+}
+
+macro_rules! settings {
+    ($($type:ty => $wanted:literal,)*) => { $(impl Setting for $type { const WANTED: &str = $wanted; })* };
+}
+
+settings! {
+    usize => "a whole number that is not negative, with no point or quotes",
+    isize => "a whole number, with no point or quotes",
+    f64 => "a number, with no quotes",
+    bool => "true or false",
+    String => "a name in quotes",
+    BTreeMap<String, PathBuf> => "an object from tensor names to file names",
+}
+
+impl<T: Setting> Setting for Option<T> {
+    const WANTED: &str = T::WANTED;
+}
 
 pub(super) struct Config {
     pub path: PathBuf,
@@ -25,12 +48,13 @@ impl Config {
     }
 
     /// The value of `key`, or `None` if it is absent.
-    pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
-        self.keys.get(key).map(|value| T::deserialize(value).map_err(|cause| self.refuse(key, cause))).transpose()
+    pub fn get<T: Setting>(&self, key: &str) -> Result<Option<T>> {
+        let value = self.keys.get(key).map(T::deserialize).transpose();
+        value.map_err(|_| self.refuse(key, format!("use {}", T::WANTED)))
     }
 
     /// The value of `key`, or `default` if it is absent. Only a `T` that is an `Option` may be null.
-    pub fn get_or<T: DeserializeOwned>(&self, key: &str, default: T) -> Result<T> {
+    pub fn get_or<T: Setting>(&self, key: &str, default: T) -> Result<T> {
         Ok(self.get(key)?.unwrap_or(default))
     }
 

@@ -97,7 +97,7 @@ fn a_config_that_cannot_be_followed_is_refused_by_key_and_value() {
         (json!({"pad_token_id": -10}), "pad_token_id = -10"),
         (json!({"hidden_size": "6"}), "hidden_size = \"6\""),
         (json!({"hidden_size": u64::MAX, "intermediate_size": null}), "hidden_size = 18446744073709551615"),
-        (json!({"use_gate": null}), "use_gate = null"),
+        (json!({"use_gate": null}), "use_gate = null: use true or false"),
         (json!({"num_hidden_layers": u64::MAX}), "num_hidden_layers = 18446744073709551615"),
         (json!({"num_hidden_layers": 0}), "num_hidden_layers = 0"),
     ];

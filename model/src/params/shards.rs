@@ -162,5 +162,5 @@ impl Shards {
 }
 
 fn no_such_block(block: usize) -> Error {
-    Error::Misuse(format!("these shards have no such block as {block}"))
+    Error::Misuse(format!("these shards have no block {block}"))
 }
