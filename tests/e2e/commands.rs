@@ -23,9 +23,9 @@ fn init_writes_a_config_that_trains_and_logs_plain_lines() {
     let scratch = Scratch::new();
     scratch.run(&["init", "new/földer"]).succeeds();
     let run = scratch.run(&["--config", "new/földer/run.toml"]);
-    run.succeeds().says(&["step 1/100  loss ", "step 100/100", "tokens/s", " left", "saved step 100"]);
+    run.succeeds().says(&["step 1/50  loss ", "step 50/50", "tokens/s", " left", "saved step 50"]);
     assert!(run.stdout.is_empty() && !run.stderr.contains(['\r', '\x1b']), "{run:?}");
-    assert_eq!(scratch.series("runs/run", "loss").iter().filter(|loss| loss.is_finite()).count(), 100);
+    assert_eq!(scratch.series("runs/run", "loss").iter().filter(|loss| loss.is_finite()).count(), 50);
 }
 
 #[test]
@@ -103,7 +103,7 @@ fn assert_healthy(report: &Value, ranks: usize) {
     let checks = report["checks"].as_array().unwrap();
     assert!(report["ok"] == true && checks.iter().all(|check| check["ok"] == true), "{report:#}");
     let has = |name: &str| checks.iter().any(|check| check["name"].as_str().unwrap().contains(name));
-    assert!(has("delta") && has("collectives") && report["ranks"] == ranks, "{report:#}");
+    assert!(has("kda") && has("collectives") && report["ranks"] == ranks, "{report:#}");
 }
 
 #[test]

@@ -116,13 +116,14 @@ fn fail_on_rank_1(job: Job, device: &Device, fail: fn() -> Result<(), Failure>) 
     if mesh.world().rank() == 1 {
         fail()?;
     }
-    sum()?.to_f32()?;
-    let woken = mesh.world().barrier();
+    // On a GPU an aborted collective still ends, and it is the next one that fails.
+    let woken = sum().and_then(|_| mesh.world().barrier());
     eprintln!("rank {} got {woken:?}", mesh.world().rank());
     Ok(woken?)
 }
 
-/// A corpus in which only rank 1 of 2 reads a token outside the vocabulary, in its second step.
+/// A corpus in which only rank 1 of 2 reads a token outside the vocabulary, in its second step. The message
+/// names no rank, as it is the same in every layout.
 fn scratch_with_a_bad_token() -> (Scratch, [&'static str; 2]) {
     let scratch = Scratch::with_config(CONFIG);
     scratch.write("text.txt", "Something to read. ".repeat(100));
@@ -143,11 +144,9 @@ fn threads_train_as_one_rank_does() {
 }
 
 #[test]
-fn an_error_in_one_thread_ends_the_job() {
+fn a_bad_token_on_one_thread_ends_the_job() {
     let (scratch, args) = scratch_with_a_bad_token();
-    let job = scratch.train(Launch::Ranks(2), &args);
-    assert!(matches!(job.code, Some(1 | 2)), "{job:?}");
-    job.reports_once("").says(&["tokens.bin", "999"]);
+    scratch.train(Launch::Ranks(2), &args).exits(1).reports_once("").says(&["tokens.bin", "999"]);
 }
 
 #[test]
@@ -236,11 +235,19 @@ mod mpi {
 
     #[test]
     #[ignore = "needs MPI"]
-    fn an_error_in_one_rank_ends_the_job() {
+    fn an_error_in_one_rank_wakes_the_other() {
+        let job = job_of_copies("mpi::an_error_in_one_rank_wakes_the_other", Copies::Mpirun(2), |job, _| {
+            fail_on_rank_1(job, &Device::cpu(), || Err(Failure::new("no disk", false)))
+        });
+        job.exits(1).reports_once("rank 1: no disk").says(&["rank 0 got Err(Aborted)"]);
+    }
+
+    #[test]
+    #[ignore = "needs MPI"]
+    fn a_bad_token_on_one_rank_ends_the_job() {
         let (scratch, args) = scratch_with_a_bad_token();
-        let job = scratch.train(Launch::Mpirun(2), &args);
-        assert!(matches!(job.code, Some(1 | 2)), "{job:?}");
-        job.reports_once("").says(&["tokens.bin", "999"]);
+        scratch.train(Launch::Mpirun(2), &args).exits(1).reports_once("").says(&["tokens.bin", "999"]);
+        assert!(scratch.read("runs/run/status.json").contains("failed"));
     }
 
     #[test]

@@ -42,6 +42,7 @@ struct Hub {
     /// In the order heard.
     failures: Vec<(usize, Failure)>,
     first_failure: Option<Instant>,
+    grace: Duration,
     /// Why the ranks, each of them fine, cannot form a job.
     refusal: Option<Failure>,
 }
@@ -49,7 +50,7 @@ struct Hub {
 /// Serves a job of `size` ranks until its verdict. All must connect within `timeout`.
 pub(super) fn serve(door: Door, size: usize, timeout: Duration) {
     let members = (0..size).map(|_| Member::default()).collect();
-    let mut hub = Hub { members, failures: Vec::new(), first_failure: None, refusal: None };
+    let mut hub = Hub { members, failures: Vec::new(), first_failure: None, grace: GRACE, refusal: None };
     let (sender, heard) = mpsc::channel();
     let (start, mut door) = (Instant::now(), Some(door));
     while !hub.is_over() {
@@ -118,7 +119,11 @@ impl Hub {
                 self.start_if_ready();
             }
             Some(Report::Ended(failure)) => self.end(rank, failure),
-            None => self.end(rank, Some(super::vanished())),
+            None => {
+                // Launchers soon kill a job that has lost a process, and no other rank could share this failure.
+                self.grace = Duration::ZERO;
+                self.end(rank, Some(super::vanished()));
+            }
         }
     }
 
@@ -144,7 +149,7 @@ impl Hub {
     }
 
     fn is_over(&self) -> bool {
-        let grace = if self.all_connected() { GRACE } else { GRACE_AT_START };
+        let grace = if self.all_connected() { self.grace } else { GRACE_AT_START };
         self.refusal.is_some()
             || self.members.iter().all(|member| member.ended)
             || self.first_failure.is_some_and(|time| time.elapsed() > grace)

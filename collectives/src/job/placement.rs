@@ -116,7 +116,7 @@ pub struct Placement {
     /// Its place among the ranks of its host.
     pub local_rank: usize,
     pub(crate) one_host: bool,
-    /// Whether `MPI_Init` can find the peers. Under a plain `srun` it would abort the process.
+    /// Whether `MPI_Init` can find the peers. Under `srun` without PMIx it would abort the process.
     pub(crate) serves_mpi: bool,
     /// The same on every rank, and different for other jobs.
     pub(crate) key: u128,
@@ -166,7 +166,7 @@ impl Placement {
             one_host: variable(dialect.local_size) == Some(size.to_string()),
             serves_mpi: match launcher {
                 Launcher::OpenMpi | Launcher::Mpich => true,
-                Launcher::Slurm => variable("PMIX_RANK").or(variable("PMI_RANK")).is_some(),
+                Launcher::Slurm => variable("PMIX_RANK").is_some(),
                 Launcher::Parent | Launcher::Torchrun => false,
             },
             key: key(dialect, size, variable),
