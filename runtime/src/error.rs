@@ -40,6 +40,11 @@ impl Error {
         Self { message: format!("rank {rank}: {}", self.message), ..self }
     }
 
+    /// Names the key whose value a refusal is about.
+    pub(crate) fn about(self, key: &str) -> Self {
+        if self.is_refusal() { Self::refused(format!("{key}: {self}")) } else { self }
+    }
+
     pub(crate) fn refused(message: impl Display) -> Self {
         Self::new(message, true)
     }

@@ -33,6 +33,8 @@ pub enum Event<'a> {
         /// Its folder.
         path: &'a Path,
     },
+    /// The next piece of a sample's text. The first is the prompt.
+    Text(&'a str),
     /// Worth a line in the log.
     Note(&'a str),
     /// The run goes on, but the user should look.

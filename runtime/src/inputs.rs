@@ -1,15 +1,19 @@
 //! A run's model, data and starting weights, opened and checked against each other.
 
+use std::fs;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use primus_rt_collectives::Group;
 use primus_rt_data::{Data, DataOptions, TokenizerSpec};
-use primus_rt_model::{Model, ModelSpec, Pretrained, Purpose, Shards, Sizes, State};
+use primus_rt_model::{Model, ModelSpec, Sizes};
 
-use crate::checkpoint::{Checkpoint, STATES};
+use crate::checkpoint::{Checkpoint, SOURCE_CONFIG};
 use crate::config::{BYTES_VOCAB_SIZE, Init, ModelConfig, Resolved};
+use crate::error::OnFile;
 use crate::origin::{Origin, is_other_model};
 use crate::together::Together;
+use crate::weights::Weights;
 use crate::{Config, Error, Observer, Result};
 
 pub(crate) struct Inputs {
@@ -18,17 +22,9 @@ pub(crate) struct Inputs {
     pub data: Arc<Data>,
     /// The config's, with the model's defaults.
     pub resolved: Resolved,
-    weights: Weights,
-}
-
-enum Weights {
-    Random {
-        seed: u64,
-    },
-    Pretrained(Pretrained),
-    /// Those of another run, without its optimizer.
-    Borrowed(Box<Checkpoint>),
-    Resumed(Box<Checkpoint>),
+    pub weights: Weights,
+    /// The `config.json` that the model first came from.
+    source_config: Option<Vec<u8>>,
 }
 
 impl Inputs {
@@ -43,7 +39,8 @@ impl Inputs {
             (Some(checkpoint), _) => Self::resume(config, checkpoint),
             (None, ModelConfig::Sizes(sizes)) => Self::of_sizes(config, sizes, config.data.clone()),
             (None, &ModelConfig::From { ref place, init }) => {
-                Self::of_origin(config, Origin::open(place, init, world, observer)?, init)
+                let origin = Origin::open(place, init, world, observer).map_err(|error| error.about("model.from"))?;
+                Self::of_origin(config, origin, init)
             }
         })
     }
@@ -55,17 +52,11 @@ impl Inputs {
         }
     }
 
-    /// Sets the starting weights and, where training resumes, the optimizer's state.
-    pub fn load(&self, shards: &mut Shards, purpose: Purpose) -> Result<()> {
-        let mut restore = |checkpoint: &Checkpoint, states: &[State]| {
-            states.iter().try_for_each(|&state| shards.load(state, |region| checkpoint.read(state, region)))
-        };
-        match &self.weights {
-            Weights::Resumed(checkpoint) if purpose == Purpose::Train => restore(checkpoint, &STATES),
-            Weights::Resumed(checkpoint) | Weights::Borrowed(checkpoint) => restore(checkpoint, &[State::Weights]),
-            Weights::Pretrained(pretrained) => Ok(shards.load(State::Weights, |region| pretrained.read(region))?),
-            &Weights::Random { seed } => Ok(shards.initialize(seed)?),
-        }
+    /// Writes the files that a checkpoint keeps beside its tensors, so that it stands alone.
+    pub fn save_files(&self, folder: &Path) -> Result<()> {
+        self.data.save_tokenizer(folder)?;
+        let path = &folder.join(SOURCE_CONFIG);
+        self.source_config.iter().try_for_each(|contents| fs::write(path, contents).writing(path))
     }
 
     fn of_sizes(config: &Config, sizes: &Sizes, mut options: DataOptions) -> Result<Self> {
@@ -83,15 +74,10 @@ impl Inputs {
         let mut options = config.data.clone();
         options.model_folder = Some(origin.folder().to_owned());
         let mut inputs = Self::of_spec(config, origin.spec(), options)?;
-        match origin {
-            _ if init == Init::Random => {}
-            Origin::HuggingFace { folder, .. } => {
-                inputs.weights = Weights::Pretrained(Pretrained::open(&folder, &inputs.model)?);
-            }
-            Origin::Ours(checkpoint) => {
-                inputs.data.check_tokenizer(&checkpoint.run().data)?;
-                inputs.weights = Weights::Borrowed(checkpoint);
-            }
+        inputs.source_config = read(origin.source_config())?;
+        if init == Init::Pretrained {
+            origin.cursor().map_or(Ok(()), |trained| inputs.data.check_tokenizer(trained))?;
+            inputs.weights = Weights::of(origin, &inputs.model)?;
         }
         Ok(inputs)
     }
@@ -120,7 +106,8 @@ impl Inputs {
         if is_other {
             return Err(changed_model(&inputs.resolved, &saved_config, &checkpoint));
         }
-        Ok(Self { weights: Weights::Resumed(checkpoint.into()), ..inputs })
+        let source_config = read(checkpoint.source_config())?;
+        Ok(Self { weights: Weights::Resumed(checkpoint.into()), source_config, ..inputs })
     }
 
     fn of_spec(config: &Config, spec: &ModelSpec, mut options: DataOptions) -> Result<Self> {
@@ -130,8 +117,19 @@ impl Inputs {
 
     fn with_random_weights(config: &Config, spec: ModelSpec, data: Arc<Data>) -> Result<Self> {
         let weights = Weights::Random { seed: config.data.seed };
-        Ok(Self { model: Model::new(&spec)?, spec, data, resolved: config.resolved.clone(), weights })
+        Ok(Self {
+            model: Model::new(&spec)?,
+            spec,
+            data,
+            resolved: config.resolved.clone(),
+            weights,
+            source_config: None,
+        })
     }
+}
+
+fn read(path: Option<PathBuf>) -> Result<Option<Vec<u8>>> {
+    path.map(|path| fs::read(&path).reading(&path)).transpose()
 }
 
 fn changed_model(now: &Resolved, saved: &Resolved, checkpoint: &Checkpoint) -> Error {

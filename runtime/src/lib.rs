@@ -24,6 +24,7 @@ mod shared_data;
 mod tensor_file;
 mod together;
 mod trainer;
+mod weights;
 
 pub use bench::{STEP_CASES, StepBench, bench_step};
 pub use config::{Config, DeviceChoice};

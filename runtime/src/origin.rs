@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use primus_rt_collectives::Group;
-use primus_rt_data::hub;
+use primus_rt_data::{Cursor, hub};
 use primus_rt_model::{ModelSpec, read_spec};
 use serde::Deserialize;
 
@@ -45,6 +45,22 @@ impl Origin {
         }
     }
 
+    /// The data position of a run of ours, which says what tokenizer it was trained with.
+    pub fn cursor(&self) -> Option<&Cursor> {
+        match self {
+            Self::HuggingFace { .. } => None,
+            Self::Ours(checkpoint) => Some(&checkpoint.run().data),
+        }
+    }
+
+    /// The `config.json` that the model first came from.
+    pub fn source_config(&self) -> Option<PathBuf> {
+        match self {
+            Self::HuggingFace { folder, .. } => Some(folder.join("config.json")),
+            Self::Ours(checkpoint) => checkpoint.source_config(),
+        }
+    }
+
     /// Where its tokenizer is, if it has one.
     pub fn folder(&self) -> &Path {
         match self {
@@ -76,11 +92,11 @@ fn is_hugging_face(folder: &Path) -> bool {
 
 fn refuse(place: &Place, cause: impl std::fmt::Display) -> Error {
     let way_out = "name a Hugging Face folder, a hub id, or a run or checkpoint of primus-rt";
-    Error::refused(format!("model.from = {:?}: {cause}; {way_out}", place.to_string()))
+    Error::refused(format!("{:?}: {cause}; {way_out}", place.to_string()))
 }
 
 /// Brings a model's files into the hub's cache, and returns their folder. Those that are missing are reported later.
-fn download(id: &str, init: Init) -> Result<PathBuf> {
+pub(crate) fn download(id: &str, init: Init) -> Result<PathBuf> {
     #[derive(Deserialize)]
     struct Index {
         weight_map: BTreeMap<String, String>,

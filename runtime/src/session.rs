@@ -63,7 +63,7 @@ impl<'a> Session<'a> {
     pub fn trainer(&self, plan: &Plan) -> Result<Trainer<'_>> {
         let micro_batches = schedule::micro_batches(self.rows().len(), plan.micro_batch);
         let mut trainer = Trainer::new(self, self.device, self.mesh, micro_batches)?;
-        self.inputs.load(&mut trainer.shards, self.purpose)?;
+        self.inputs.weights.load(&mut trainer.shards, self.purpose)?;
         Ok(trainer)
     }
 }

@@ -50,6 +50,9 @@ pub(crate) struct RunState {
     pub updates: u64,
     pub tokens: u64,
     pub model: ModelSpec,
+    /// `model.family`, if it was set.
+    #[serde(default)]
+    pub family: Option<String>,
     /// It also identifies the sources, the seed and the tokenizer.
     pub data: Cursor,
     pub learning_rate: LearningRate,

@@ -14,5 +14,8 @@ pub(crate) use self::read::Checkpoint;
 pub(crate) use self::store::Store;
 pub(crate) use self::write::save;
 
+/// A copy of the `config.json` that the model first came from, for export.
+pub(crate) const SOURCE_CONFIG: &str = "source-config.json";
+
 /// What a checkpoint holds of each parameter.
 pub(crate) const STATES: [State; 3] = [State::Weights, State::FirstMoment, State::SecondMoment];

@@ -9,6 +9,7 @@ use primus_rt_collectives::Group;
 use primus_rt_model::{Region, State};
 use xxhash_rust::xxh3::Xxh3Default;
 
+use super::SOURCE_CONFIG;
 use super::manifest::{Checksum, FILE, Manifest, RunState, StoredBox, tensor_name};
 use crate::error::OnFile;
 use crate::together::Together;
@@ -43,6 +44,11 @@ impl Checkpoint {
 
     pub fn run(&self) -> &RunState {
         &self.manifest.run
+    }
+
+    /// Its copy of the `config.json` that the model first came from, if it came from one.
+    pub fn source_config(&self) -> Option<PathBuf> {
+        self.manifest.files.iter().position(|file| file.name == SOURCE_CONFIG).map(|file| self.path(file))
     }
 
     /// The values of `region`, from whichever boxes overlap it.

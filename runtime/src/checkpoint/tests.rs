@@ -26,15 +26,23 @@ fn save_on(ranks: usize, values: fn(State, &Region) -> Vec<f32>) -> (TempDir, Mo
     let data = Data::open(&DataOptions::new(vec![Source::new("mock", Path::new(""), None)], 4, 1)).unwrap();
     let learning_rate =
         LearningRate { schedule: Decay::Wsd, lr: 0.1, min_lr: 0.0, warmup_steps: 1, decay_steps: 9, cooldown_steps: 2 };
-    let run =
-        RunState { step: 3, updates: 2, tokens: 12, model: spec, data: data.start(), learning_rate, config: "".into() };
+    let run = RunState {
+        step: 3,
+        updates: 2,
+        tokens: 12,
+        model: spec,
+        family: None,
+        data: data.start(),
+        learning_rate,
+        config: "".into(),
+    };
     let dir = tempfile::tempdir().unwrap();
     let results = run_threads(ranks, |mesh| {
         let mut shards = Shards::new(&Model::new(&run.model)?, &Device::cpu(), &mesh, DType::Bf16, Purpose::Train)?;
         for state in STATES {
             shards.load(state, |region| Ok::<_, Error>(values(state, region)))?;
         }
-        Ok(save(&dir.path().join("saved"), &run, &mut shards, &data, mesh.world()))
+        Ok(save(&dir.path().join("saved"), &run, &mut shards, mesh.world(), |_| Ok(())))
     });
     (dir, Model::new(&run.model).unwrap(), results.unwrap().remove(0))
 }

@@ -5,7 +5,6 @@ use std::fs;
 use std::path::Path;
 
 use primus_rt_collectives::Group;
-use primus_rt_data::Data;
 use primus_rt_model::{Region, Shards, State};
 use serde::{Deserialize, Serialize};
 
@@ -27,16 +26,26 @@ struct Shard {
 }
 
 /// Writes a checkpoint at `folder`, which exists afterwards only if the checkpoint is complete.
-pub(crate) fn save(folder: &Path, run: &RunState, shards: &mut Shards, data: &Data, world: &Group) -> Result<()> {
+///
+/// The lead calls `add_files` on the temporary folder.
+pub(crate) fn save(
+    folder: &Path,
+    run: &RunState,
+    shards: &mut Shards,
+    world: &Group,
+    add_files: impl FnOnce(&Path) -> Result<()>,
+) -> Result<()> {
     let partial = &files::partial(folder);
     world.on_lead(|| fs::create_dir_all(partial).writing(partial))?;
     let confirmations = world.all_gather_values(&write_shard(partial, shards, world.rank()))?;
     world.on_lead(|| {
         let written = confirmations.into_iter().collect::<Result<_>>();
-        written.and_then(|written| commit(partial, folder, run, written, data)).inspect_err(|_| {
-            // It may be what fills the disk. If it stays, the next start removes it.
-            let _ = fs::remove_dir_all(partial);
-        })
+        written.and_then(|written| add_files(partial).and_then(|()| commit(partial, folder, run, written))).inspect_err(
+            |_| {
+                // It may be what fills the disk. If it stays, the next start removes it.
+                let _ = fs::remove_dir_all(partial);
+            },
+        )
     })
 }
 
@@ -74,7 +83,7 @@ fn box_name(state: State, region: &Region) -> Result<String> {
     Ok(format!("{}[{}:{},{}:{}]", tensor_name(state, region)?, rows.start, rows.end, columns.start, columns.end))
 }
 
-fn commit(partial: &Path, folder: &Path, run: &RunState, written: Vec<Shard>, data: &Data) -> Result<()> {
+fn commit(partial: &Path, folder: &Path, run: &RunState, written: Vec<Shard>) -> Result<()> {
     let mut manifest = Manifest { version: VERSION, run: run.clone(), files: Vec::new(), tensors: BTreeMap::new() };
     for shard in written {
         let path = partial.join(&shard.file.name);
@@ -88,7 +97,7 @@ fn commit(partial: &Path, folder: &Path, run: &RunState, written: Vec<Shard>, da
             manifest.tensors.entry(name).or_insert(tensor).boxes.extend(boxes);
         }
     }
-    manifest.files.extend(save_tokenizer(partial, data)?);
+    manifest.files.extend(added_files(partial)?);
     manifest.write(partial)?;
     files::sync(partial)?;
     fs::rename(partial, folder).writing(folder)?;
@@ -96,8 +105,8 @@ fn commit(partial: &Path, folder: &Path, run: &RunState, written: Vec<Shard>, da
     folder.ancestors().skip(1).take(2).try_for_each(files::sync)
 }
 
-fn save_tokenizer(folder: &Path, data: &Data) -> Result<Vec<StoredFile>> {
-    data.save_tokenizer(folder)?;
+/// Syncs and describes every file but the shards.
+fn added_files(folder: &Path) -> Result<Vec<StoredFile>> {
     let names = fs::read_dir(folder).reading(folder)?.map(|entry| Ok(entry?.file_name().display().to_string()));
     let mut names = names.collect::<std::io::Result<Vec<_>>>().reading(folder)?;
     names.retain(|name| !name.ends_with(".safetensors"));

@@ -149,7 +149,7 @@ impl Config {
                 Err(Error::refused(format!("train.precision = \"f32\": {F32_ON_GPU}")))
             }
             Some(precision) => Ok(precision),
-            None => Ok(if device.is_cpu() { Precision::F32 } else { Precision::Bf16 }),
+            None => Ok(Precision::default_on(device)),
         }
     }
 
@@ -185,6 +185,10 @@ impl Config {
 }
 
 impl Precision {
+    pub fn default_on(device: &Device) -> Self {
+        if device.is_cpu() { Self::F32 } else { Self::Bf16 }
+    }
+
     pub fn dtype(self) -> DType {
         match self {
             Self::F32 => DType::F32,

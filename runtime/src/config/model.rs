@@ -1,6 +1,6 @@
 //! `[model]`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use primus_rt_data::hub;
 use primus_rt_model::{DeltaRuleSizes, Sizes};
@@ -66,10 +66,15 @@ impl ModelConfig {
 }
 
 impl Place {
+    /// A folder that is relative to `base`, or else a hub id.
+    pub fn new(text: &str, base: &Path) -> Self {
+        let folder: PathBuf = base.join(text).components().collect();
+        if !folder.exists() && hub::is_id(text) { Self::Hub(text.into()) } else { Self::Folder(folder) }
+    }
+
     fn read(reader: &mut Reader) -> Option<Self> {
         let text = reader.take("model.from", text("a folder or a hub id"))?;
-        let folder: PathBuf = reader.base("model.from").join(&text).components().collect();
-        let place = if !folder.exists() && hub::is_id(&text) { Self::Hub(text) } else { Self::Folder(folder) };
+        let place = Self::new(&text, reader.base("model.from"));
         reader.resolved.set("model.from", place.to_string());
         Some(place)
     }

@@ -176,7 +176,8 @@ impl<'a> Job<'a> {
         self.set_status(Phase::Running)?;
         let store = Store::of_run(config.output_dir());
         let path = &store.folder(self.state.step);
-        checkpoint::save(path, &self.state, &mut self.trainer.shards, &self.session.inputs.data, world)?;
+        let add_files = |folder: &Path| self.session.inputs.save_files(folder);
+        checkpoint::save(path, &self.state, &mut self.trainer.shards, world, add_files)?;
         self.is_saved = true;
         self.observer.observe(Event::Checkpoint { step: self.state.step, path });
         if let Err(error) = world.on_lead(|| Ok(store.prune(&config.checkpoint)))? {

@@ -146,6 +146,7 @@ fn starting_state(session: &Session) -> Result<RunState> {
             updates: 0,
             tokens: 0,
             model: inputs.spec.clone(),
+            family: None,
             data: inputs.data.start(),
             learning_rate: config.optimizer.learning_rate(config.train.steps),
             config: String::new(),
