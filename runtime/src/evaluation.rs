@@ -10,11 +10,15 @@ use crate::memory::Plan;
 use crate::session::Session;
 use crate::together::Together;
 use crate::trainer::Trainer;
-use crate::{Config, Error, Evaluation, Event, Observer, Result};
+use crate::{Config, Error, Evaluation, Event, Observer, Result, output};
 
 /// The loss of the run's newest checkpoint, or else of its starting weights. Nothing is written.
 pub fn evaluate(config: &Config, device: &Device, mesh: &Mesh, observer: &mut dyn Observer) -> Result<Evaluation> {
     let newest = Store::of_run(config.output_dir()).newest(mesh.world(), observer)?;
+    if newest.is_none() {
+        let dir = config.output_dir();
+        mesh.world().on_lead(|| output::read_status(dir).map_or(Ok(()), |status| status.check_never_saved(dir)))?;
+    }
     let step = newest.as_ref().map_or(0, |checkpoint| checkpoint.run().step);
     let session = Session::open(config, device, mesh, Purpose::Evaluate, newest, observer)?;
     let no_data = || Error::refused("there is no validation data; set data.valid, or data.split such as [949, 50, 1]");

@@ -76,7 +76,10 @@ impl Origin {
 pub(crate) fn is_other_model(place: &Place, saved: &ModelSpec, saved_config: &Resolved) -> Result<bool> {
     match place {
         Place::Hub(id) => Ok(saved_config.text("model.from").is_some_and(|from| hub::is_id(from) && from != id)),
-        Place::Folder(folder) if is_hugging_face(folder) => Ok(read_spec(folder)? != *saved),
+        Place::Folder(folder) if is_hugging_face(folder) => match read_spec(folder) {
+            Err(_) if saved_config.text("model.from") == folder.to_str() => Ok(false),
+            spec => Ok(spec? != *saved),
+        },
         Place::Folder(folder) => {
             let store = Store::of_run(folder);
             let newest = store.steps().ok().and_then(|steps| steps.last().map(|&step| store.folder(step)));

@@ -1,6 +1,8 @@
 //! Bad input gets one clear message, and changes nothing.
 
 use std::fs;
+use std::io::{BufRead, BufReader};
+use std::process::Stdio;
 
 use crate::support::Launch::{self, Alone, Ranks};
 use crate::support::{RUN, Scratch};
@@ -142,6 +144,9 @@ fn files_that_are_not_a_runs_own() {
     assert_refused(&scratch, Alone, &["output.dump=text.jsonl"], &["output.dump", "text.jsonl", "not an earlier dump"]);
     assert_refused(&scratch, Alone, &["output.dump=runs/run/metrics.jsonl"], &["output.dump", "another file"]);
     assert_refused(&scratch, Alone, &["output.dir=.", "--fresh"], &["output.dir", "--fresh would move"]);
+    assert_refused(&scratch, Alone, &["data.train=."], &["output.dir", "read as data"]);
+    scratch.train(Alone, &[]).succeeds();
+    assert_refused(&scratch, Alone, &["output.dir=runs", "--fresh"], &["--fresh would move another run"]);
 }
 
 #[test]
@@ -167,7 +172,27 @@ fn a_run_without_an_intact_checkpoint_does_not_start_again() {
     scratch.write(manifest, scratch.read(manifest).replace("\"updates\":2", "\"updates\":3"));
     assert_refused(&scratch, Ranks(2), &[], &["step-000002 is damaged", "manifest.json", "--fresh"]);
     fs::remove_dir_all(scratch.path(RUN).join("checkpoints")).unwrap();
-    assert_refused(&scratch, Alone, &[], &["reached step 2", "--fresh"]);
+    assert_refused(&scratch, Alone, &[], &["saved step 2", "--fresh"]);
+    scratch.run(&["eval", "--config", "run.toml", "--set", "data.split=[3, 1]"]).refuses(&["saved step 2"]);
+    scratch.write("runs/run/status.json", r#"{ "state": "running", "step": 3, "saved_step": 2 }"#);
+    assert_refused(&scratch, Alone, &[], &["saved step 2", "--fresh"]);
+}
+
+#[test]
+fn a_folder_that_another_job_is_writing() {
+    let scratch = Scratch::with_tiny_run();
+    let mut command = scratch.command(Alone, &["--config", "run.toml", "--set", "train.steps=1000000"]);
+    let mut first = command.stderr(Stdio::piped()).spawn().unwrap();
+    let mut log = BufReader::new(first.stderr.take().unwrap()).lines();
+    let has_started = log.any(|line| line.unwrap().starts_with("step 1/"));
+    let others = [&[][..], &["--fresh"]].map(|args| scratch.train(Alone, args));
+    first.kill().and_then(|()| first.wait()).unwrap();
+    assert!(has_started);
+    for other in others {
+        other.refuses(&["output.dir", "another job"]);
+    }
+    // A killed job leaves no lock.
+    scratch.train(Alone, &[]).succeeds();
 }
 
 #[test]

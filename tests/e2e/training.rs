@@ -320,17 +320,43 @@ fn a_run_starts_from_another_and_then_needs_it_no_more() {
 }
 
 #[test]
-fn non_finite_gradients_end_the_job_and_reach_no_checkpoint() {
+fn non_finite_gradients_end_the_job_and_cost_no_good_checkpoint() {
     let scratch = Scratch::with_tiny_run();
-    // The first update leaves weights that are finite, but whose products are not.
-    let wild =
-        ["optimizer={ lr = 1e30, schedule = 'constant' }", "checkpoint.every=1", "checkpoint.keep=9", "train.steps=9"];
-    scratch.train(Ranks(2), &wild).exits(1).says(&["step 2: the gradient is not finite", "5 steps in a row"]);
-    assert_eq!(status(&scratch), json!({ "state": "failed", "step": 6 }));
-    assert_eq!(scratch.metrics(RUN)[1].get("grad_norm"), Some(&Value::Null));
-    let shard =
-        |step| read_safetensors(&scratch.path(&format!("{RUN}/checkpoints/step-00000{step}/shard-00000.safetensors")));
-    assert!(shard(5) == shard(1));
+    let run = ["checkpoint={ every = 1, keep = 2 }", "train.steps=20"];
+    scratch.train(Ranks(2), &[&run[..], &["--stop-after", "2"]].concat()).succeeds();
+    // This update leaves weights that are finite, but whose products are not.
+    let wild = [&run[..], &["optimizer={ lr = 1e30, schedule = 'constant' }"]].concat();
+    scratch.train(Ranks(2), &wild).exits(1).says(&["step 4: the gradient is not finite", "5 steps in a row"]);
+    assert_eq!(status(&scratch), json!({ "state": "failed", "step": 8, "saved_step": 3 }));
+    assert_eq!(scratch.metrics(RUN)[3].get("grad_norm"), Some(&Value::Null));
+
+    scratch.train(Ranks(2), &[&run[..], &["--stop-after", "5"]].concat()).succeeds();
+    assert_eq!(checkpoints(&scratch), ["step-000002", "step-000003", "step-000005"]);
+    let folder = |step| scratch.path(&format!("{RUN}/checkpoints/step-00000{step}"));
+    let shard = |step| read_safetensors(&folder(step).join("shard-00000.safetensors"));
+    assert!(shard(5) == shard(3));
+
+    [3, 5].into_iter().try_for_each(|step| fs::remove_dir_all(folder(step))).unwrap();
+    scratch.train(Ranks(2), &run).succeeds();
+    assert!(scratch.series(RUN, "loss").iter().all(|loss| loss.is_finite()));
+}
+
+#[test]
+fn a_run_that_died_before_saving_starts_again_and_keeps_its_metrics() {
+    let scratch = Scratch::with_tiny_run();
+    scratch.train(Alone, &["optimizer={ lr = 1e30, schedule = 'constant' }"]).exits(1);
+    let metrics = scratch.read("runs/run/metrics.jsonl");
+    scratch.train(Alone, &[]).succeeds().says(&["before its first checkpoint"]);
+    assert_eq!((scratch.read("runs/run/metrics.jsonl.old-1"), scratch.metrics(RUN).len()), (metrics, 6));
+}
+
+#[test]
+fn fresh_keeps_a_link_to_another_file_system() {
+    let scratch = Scratch::with_tiny_run();
+    scratch.train(Alone, &["output.dir=real"]).succeeds();
+    std::os::unix::fs::symlink("real", scratch.path("link")).unwrap();
+    scratch.train(Alone, &["output.dir=link", "train.steps=1", "--fresh"]).succeeds();
+    assert_eq!(["real.old-1", "real"].map(|dir| scratch.metrics(dir).len()), [6, 1]);
 }
 
 #[test]

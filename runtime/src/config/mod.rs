@@ -158,13 +158,11 @@ impl Config {
         let reader = &mut Reader::new(document);
         reader.faults = malformed;
         let config = Self::read(reader, path);
+        let source = format!("{}{}", path.display(), if overrides.is_empty() { "" } else { " with --set" });
         match &reader.all_faults()[..] {
             [] => Ok(config),
-            [fault] => Err(Error::refused(format!("{}: {fault}", path.display()))),
-            faults => {
-                let (path, count) = (path.display(), faults.len());
-                Err(Error::refused(format!("{path} has {count} faults:\n  {}", faults.join("\n  "))))
-            }
+            [fault] => Err(Error::refused(format!("{source}: {fault}"))),
+            faults => Err(Error::refused(format!("{source} has {} faults:\n  {}", faults.len(), faults.join("\n  ")))),
         }
     }
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use primus_rt_data::{Location, TokenizerSpec};
 
-use super::{CONFIG, HEADER, METRICS, STATUS, Status, dump};
+use super::{CONFIG, HEADER, METRICS, STATUS, Status, dump, metrics};
 use crate::checkpoint::Store;
 use crate::config::{ModelConfig, Place};
 use crate::tensor_file::TensorFile;
@@ -16,17 +16,38 @@ use crate::{Config, Error, Result, files};
 pub(crate) fn check(config: &Config, fresh: bool) -> Result<Option<Status>> {
     let dir = config.output_dir();
     check_folder("output.dir", dir, dir)?;
+    check_outside_data(config)?;
+    if metrics::is_in_use(&dir.join(METRICS)) {
+        return Err(refuse("output.dir", dir, metrics::IN_USE));
+    }
     if let Some(dump) = &config.output.dump {
         check_dump(dump, dir, fresh)?;
     }
     if fresh { check_movable(config).map(|()| None) } else { check_contents(dir) }
 }
 
+pub(crate) fn read_status(dir: &Path) -> Option<Status> {
+    serde_json::from_slice(&start_of(&dir.join(STATUS))).ok()
+}
+
+/// The next start would take the run's files for data.
+fn check_outside_data(config: &Config) -> Result<()> {
+    let dir = config.output_dir();
+    let holds_output = |source: &&PathBuf| {
+        source.canonicalize().is_ok_and(|source| nearest_real(dir).is_some_and(|dir| dir.starts_with(source)))
+    };
+    source_paths(config).find(holds_output).map_or(Ok(()), |source| {
+        let problem =
+            format!("it lies in {}, whose files are read as data; name a folder outside it", source.display());
+        Err(refuse("output.dir", dir, &problem))
+    })
+}
+
 fn check_contents(dir: &Path) -> Result<Option<Status>> {
-    let status = serde_json::from_slice::<Status>(&start_of(&dir.join(STATUS))).ok();
-    let has_config = start_of(&dir.join(CONFIG)).starts_with(HEADER.as_bytes());
-    let owned =
-        [(CONFIG, has_config), (STATUS, has_config || status.is_some()), (METRICS, has_config || status.is_some())];
+    let (status, has_config) = (read_status(dir), start_of(&dir.join(CONFIG)).starts_with(HEADER.as_bytes()));
+    let is_run = has_config || status.is_some();
+    let has_empty_metrics = dir.join(METRICS).metadata().is_ok_and(|file| file.is_file() && file.len() == 0);
+    let owned = [(CONFIG, has_config), (STATUS, is_run), (METRICS, is_run || has_empty_metrics)];
     match owned.iter().find(|(name, is_ours)| !is_ours && files::exists(&dir.join(name))) {
         Some((name, _)) => {
             Err(refuse("output.dir", dir, &format!("its {name} is not a run's own; move that, or name another folder")))
@@ -49,9 +70,12 @@ fn check_dump(dump: &Path, dir: &Path, fresh: bool) -> Result<()> {
 
 fn check_movable(config: &Config) -> Result<()> {
     let Ok(dir) = config.output_dir().canonicalize() else { return Ok(()) };
-    // A prefix or a glob names no file, but the folder above it does.
-    let real = |path: &PathBuf| path.ancestors().find_map(|path| path.canonicalize().ok());
-    match needed_paths(config).iter().find(|path| real(path).is_some_and(|path| path.starts_with(&dir))) {
+    let mut entries = dir.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+    if let Some(run) = entries.find(|entry| read_status(entry).is_some()) {
+        let problem = format!("--fresh would move another run, {}; name another folder", run.display());
+        return Err(refuse("output.dir", config.output_dir(), &problem));
+    }
+    match needed_paths(config).iter().find(|path| nearest_real(path).is_some_and(|path| path.starts_with(&dir))) {
         Some(path) => {
             let problem = format!("--fresh would move {}, which the run needs; name another folder", path.display());
             Err(refuse("output.dir", config.output_dir(), &problem))
@@ -62,11 +86,7 @@ fn check_movable(config: &Config) -> Result<()> {
 
 fn needed_paths(config: &Config) -> Vec<PathBuf> {
     let mut paths = Vec::from_iter(std::env::current_dir());
-    for source in config.data.train.iter().chain(&config.data.valid) {
-        if let Location::Path(path) = &source.location {
-            paths.push(path.clone());
-        }
-    }
+    paths.extend(source_paths(config).cloned());
     if let Some(TokenizerSpec::Path(path)) = &config.data.tokenizer {
         paths.push(path.clone());
     }
@@ -74,6 +94,18 @@ fn needed_paths(config: &Config) -> Vec<PathBuf> {
         paths.push(path.clone());
     }
     paths
+}
+
+fn source_paths(config: &Config) -> impl Iterator<Item = &PathBuf> {
+    config.data.train.iter().chain(&config.data.valid).filter_map(|source| match &source.location {
+        Location::Path(path) => Some(path),
+        _ => None,
+    })
+}
+
+/// The path without links or, as for a prefix or a glob, that of the nearest folder above it.
+fn nearest_real(path: &Path) -> Option<PathBuf> {
+    path.ancestors().find_map(|path| path.canonicalize().ok())
 }
 
 /// Refuses `value` unless `folder` is one, or could be made.

@@ -10,11 +10,11 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::guard::check;
+pub(crate) use self::guard::{check, read_status};
 use self::metrics::Metrics;
 use crate::checkpoint::Store;
 use crate::error::OnFile;
-use crate::{Config, Evaluation, Result, StepMetrics, files};
+use crate::{Config, Error, Evaluation, Result, StepMetrics, files};
 
 const CONFIG: &str = "run.toml";
 const STATUS: &str = "status.json";
@@ -28,6 +28,22 @@ const STATUS_INTERVAL: Duration = Duration::from_secs(5);
 pub(crate) struct Status {
     pub state: Phase,
     pub step: u64,
+    /// That of the newest checkpoint. A run that has stopped or finished leaves it out, since it is `step`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    saved_step: Option<u64>,
+}
+
+impl Status {
+    /// Refuses a run in `dir` that has no checkpoint, if it has saved one.
+    pub fn check_never_saved(self, dir: &Path) -> Result<()> {
+        let has_ended = matches!(self.state, Phase::Stopped | Phase::Finished);
+        self.saved_step.or(has_ended.then_some(self.step)).map_or(Ok(()), |step| {
+            Err(Error::refused(format!(
+                "output.dir = {dir:?}: its run saved step {step}, but its checkpoints are gone; \
+                 restore them, or start again with --fresh"
+            )))
+        })
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -42,22 +58,27 @@ pub(crate) enum Phase {
 pub(crate) struct RunFolder {
     dir: PathBuf,
     metrics: Metrics,
+    saved_step: Option<u64>,
     status_written: Instant,
 }
 
 impl RunFolder {
-    /// Makes the folder ready for a run that goes on after `step`. [`check`] must have passed.
-    pub fn open(config: &Config, resolved: &str, step: u64) -> Result<Self> {
-        let dir = config.output_dir();
+    /// Makes the folder ready for a run that goes on from `saved_step`, or else starts. [`check`] must have passed.
+    pub fn open(config: &Config, resolved: &str, saved_step: Option<u64>) -> Result<Self> {
+        let (dir, step) = (config.output_dir(), saved_step.unwrap_or(0));
         for folder in config.output.dump.as_deref().and_then(Path::parent).into_iter().chain([dir]) {
             fs::create_dir_all(folder).writing(folder)?;
         }
+        let path = &dir.join(METRICS);
+        if saved_step.is_none() && fs::metadata(path).is_ok_and(|file| file.len() > 0) && !metrics::is_in_use(path) {
+            files::move_aside(path, "old")?;
+        }
+        let metrics = Metrics::open(path, step)?;
         let text = format!("{HEADER} at every start: the config, with every default filled in.\n\n{resolved}");
         files::replace(&dir.join(CONFIG), text.as_bytes())?;
         Store::of_run(dir).tidy(step)?;
-        let metrics = Metrics::open(&dir.join(METRICS), step)?;
-        let mut folder = Self { dir: dir.to_owned(), metrics, status_written: Instant::now() };
-        folder.set_status(Status { state: Phase::Running, step })?;
+        let mut folder = Self { dir: dir.to_owned(), metrics, saved_step, status_written: Instant::now() };
+        folder.set_status(Phase::Running, step)?;
         Ok(folder)
     }
 
@@ -71,20 +92,27 @@ impl RunFolder {
         if self.status_written.elapsed() < STATUS_INTERVAL {
             return Ok(());
         }
-        self.write_status(Status { state: Phase::Running, step: metrics.step })
+        self.write_status(Phase::Running, metrics.step)
     }
 
     pub fn record_evaluation(&mut self, evaluation: &Evaluation) -> Result<()> {
         self.metrics.append(evaluation)
     }
 
-    /// Also syncs the metrics, so that no crash after this loses a line before it.
-    pub fn set_status(&mut self, status: Status) -> Result<()> {
-        self.metrics.sync()?;
-        self.write_status(status)
+    pub fn record_checkpoint(&mut self, step: u64) -> Result<()> {
+        self.saved_step = Some(step);
+        self.write_status(Phase::Running, step)
     }
 
-    fn write_status(&mut self, status: Status) -> Result<()> {
+    /// Also syncs the metrics, so that no crash after this loses a line before it.
+    pub fn set_status(&mut self, state: Phase, step: u64) -> Result<()> {
+        self.metrics.sync()?;
+        self.write_status(state, step)
+    }
+
+    fn write_status(&mut self, state: Phase, step: u64) -> Result<()> {
+        let saved_step = self.saved_step.filter(|_| matches!(state, Phase::Running | Phase::Failed));
+        let status = Status { state, step, saved_step };
         let path = &self.dir.join(STATUS);
         self.status_written = Instant::now();
         files::replace(path, (serde_json::to_string(&status).writing(path)? + "\n").as_bytes())
@@ -94,5 +122,12 @@ impl RunFolder {
 /// Moves the folder aside for `--fresh`, unless it is absent or empty, and returns its new name.
 pub(crate) fn move_aside(dir: &Path) -> Result<Option<PathBuf>> {
     let is_empty = !fs::read_dir(dir).is_ok_and(|mut entries| entries.next().is_some());
-    if is_empty { Ok(None) } else { files::move_aside(dir, "old").map(Some) }
+    if is_empty {
+        return Ok(None);
+    }
+    // A link, as to a scratch file system, stays and leads to the new run.
+    let real = &dir.canonicalize().reading(dir)?;
+    let aside = files::move_aside(real, "old")?;
+    fs::create_dir(real).writing(real)?;
+    Ok(Some(aside))
 }

@@ -9,7 +9,7 @@ use super::Outcome;
 use super::feed::{Feed, Portion};
 use crate::checkpoint::{self, RunState, STATES, Store};
 use crate::clock::Clock;
-use crate::output::{Phase, RunFolder, Status};
+use crate::output::{Phase, RunFolder};
 use crate::report::{Notice, Report};
 use crate::session::Session;
 use crate::together::Together;
@@ -73,7 +73,8 @@ impl<'a> Job<'a> {
             let next = (self.state.step + 1 < last_step).then(|| feed.read()).transpose();
             let Notice { next_targets, next_batch_failed, save_is_due, time_is_up } =
                 self.step(portion, &next, began)?;
-            if save_is_due || next_batch_failed || is_every(self.state.step, self.session.config.checkpoint.every) {
+            let is_due = save_is_due || is_every(self.state.step, self.session.config.checkpoint.every);
+            if (is_due && !self.may_have_diverged()) || next_batch_failed {
                 self.save()?;
             }
             let next = if next_batch_failed { self.session.world().agree_on_input(next) } else { next };
@@ -148,7 +149,8 @@ impl<'a> Job<'a> {
         }
         Err(Error::failed(format!(
             "step {step}: the gradient was not finite in {MOST_SKIPPED_STEPS} steps in a row; \
-             lower optimizer.lr, or pass over the batches with data.skip, and run again"
+             move away any checkpoint from after the loss began to rise, and resume with a lower optimizer.lr, \
+             or with data.skip over those batches"
         )))
     }
 
@@ -180,7 +182,10 @@ impl<'a> Job<'a> {
         checkpoint::save(path, &self.state, &mut self.trainer.shards, world, add_files)?;
         self.is_saved = true;
         self.observer.observe(Event::Checkpoint { step: self.state.step, path });
-        if let Err(error) = world.on_lead(|| Ok(store.prune(&config.checkpoint)))? {
+        self.folder.as_mut().map_or(Ok(()), |folder| folder.record_checkpoint(self.state.step))?;
+        if !self.may_have_diverged()
+            && let Err(error) = world.on_lead(|| Ok(store.prune(&config.checkpoint)))?
+        {
             self.observer.observe(Event::Warning(&format!("an old checkpoint stays: {error}")));
         }
         self.clock.saved(began.elapsed());
@@ -188,7 +193,12 @@ impl<'a> Job<'a> {
     }
 
     fn set_status(&mut self, state: Phase) -> Result<()> {
-        self.folder.as_mut().map_or(Ok(()), |folder| folder.set_status(Status { state, step: self.state.step }))
+        self.folder.as_mut().map_or(Ok(()), |folder| folder.set_status(state, self.state.step))
+    }
+
+    /// Then the older checkpoints may be the only good ones.
+    fn may_have_diverged(&self) -> bool {
+        self.skipped_in_a_row > 0
     }
 
     fn is_finished(&self) -> bool {

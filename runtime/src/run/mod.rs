@@ -15,7 +15,7 @@ use self::job::Job;
 use crate::checkpoint::{RunState, Store};
 use crate::config::Resolved;
 use crate::memory::Plan;
-use crate::output::{self, Phase, RunFolder, Status};
+use crate::output::{self, Phase, RunFolder};
 use crate::session::Session;
 use crate::together::Together;
 use crate::{Config, DeviceChoice, Error, Event, Observer, Result, Start, evaluation};
@@ -84,11 +84,15 @@ pub fn train(
     let status = world.on_lead(|| output::check(config, options.fresh))?;
     let newest = if options.fresh { None } else { Store::of_run(config.output_dir()).newest(world, observer)? };
     if let (None, Some(status)) = (&newest, status) {
-        check_restart(config, status, observer)?;
+        status.check_never_saved(config.output_dir())?;
+        let dir = config.output_dir().display();
+        observer
+            .observe(Event::Warning(&format!("the run in {dir} ended before its first checkpoint: starting again")));
     }
     let session = &Session::open(config, device, mesh, Purpose::Train, newest, observer)?;
     let mut state = starting_state(session)?;
-    if state.step >= config.train.steps && status == Some(Status { state: Phase::Finished, step: state.step }) {
+    let has_finished = status.is_some_and(|status| (status.state, status.step) == (Phase::Finished, state.step));
+    if has_finished && state.step >= config.train.steps {
         return Ok(Outcome::AlreadyFinished { step: state.step });
     }
     let (feed, first) = Feed::start(session, &state.data)?;
@@ -116,20 +120,6 @@ pub fn train(
     }
     let job = Job::new(session, trainer, state, folder, options.started, observer)?;
     job.run(feed, first, last_step).map_err(|error| plan.explain(error))
-}
-
-/// A folder with no checkpoint starts at step 1 again, but never silently, and never if it should have had one.
-fn check_restart(config: &Config, Status { state, step }: Status, observer: &mut dyn Observer) -> Result<()> {
-    let dir = config.output_dir();
-    if matches!(state, Phase::Stopped | Phase::Finished) {
-        return Err(Error::refused(format!(
-            "output.dir = {dir:?}: its run reached step {step}, but its checkpoints are gone; \
-             restore them, or start again with --fresh"
-        )));
-    }
-    let warning = format!("the run in {} ended before its first checkpoint: starting again", dir.display());
-    observer.observe(Event::Warning(&warning));
-    Ok(())
 }
 
 /// Its `config` is still to be filled in.
@@ -184,10 +174,10 @@ fn open_folder(
     if options.fresh
         && let Some(aside) = world.on_lead(aside).map_err(Error::refused)?
     {
-        observer.observe(Event::Note(&format!("moved the earlier run to {aside}")));
+        observer.observe(Event::Note(&format!("moved what output.dir held to {aside}")));
     }
-    let mut folder = None;
-    let opened = world.on_lead(|| RunFolder::open(config, &state.config, state.step).map(|new| folder = Some(new)));
+    let (mut folder, saved_step) = (None, session.inputs.resumed().map(|_| state.step));
+    let opened = world.on_lead(|| RunFolder::open(config, &state.config, saved_step).map(|new| folder = Some(new)));
     opened.map_err(|error| Error::refused(format!("output.dir = {:?}: {error}", config.output_dir())))?;
     Ok(folder)
 }
