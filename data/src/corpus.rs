@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::path::Path;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::error::refused;
@@ -33,7 +33,19 @@ enum Contents {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct CorpusId {
     pub tokens: u64,
+    #[serde(serialize_with = "to_hex", deserialize_with = "from_hex_or_number")]
     pub checksum: u64,
+}
+
+/// Many readers of JSON round large numbers.
+fn to_hex<S: Serializer>(checksum: &u64, serializer: S) -> std::result::Result<S::Ok, S::Error> {
+    serializer.collect_str(&format_args!("{checksum:016x}"))
+}
+
+fn from_hex_or_number<'de, D: Deserializer<'de>>(deserializer: D) -> std::result::Result<u64, D::Error> {
+    let json = serde_json::Value::deserialize(deserializer)?;
+    let checksum = json.as_str().and_then(|hex| u64::from_str_radix(hex, 16).ok()).or(json.as_u64());
+    checksum.ok_or_else(|| serde::de::Error::custom(format!("{json} is no checksum")))
 }
 
 impl Corpus {
@@ -131,7 +143,8 @@ pub(crate) fn outside_vocabulary(path: &Path, position: u64, id: i64, vocab_size
     let way_out = if id < 0 {
         "copy or prepare the file again"
     } else {
-        "use the tokenizer that belongs to the model, or raise model.vocab_size"
+        "use the tokenizer that belongs to the model or a model with a larger vocabulary; data.skip passes over a \
+         batch of damaged token files"
     };
     let path = path.display();
     refused!("{path}: the token at position {position} has id {id}, outside the vocabulary of {vocab_size}; {way_out}")

@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use glob::{MatchOptions, Pattern};
@@ -99,6 +99,9 @@ fn collect(path: PathBuf, files: &mut Vec<PathBuf>) -> Result<()> {
         files.push(path);
         return Ok(());
     }
+    if path.is_symlink() && path.ancestors().skip(1).any(|above| identity(above) == identity(&path)) {
+        return Err(refused!("{} is a link to a folder that it lies in; remove the link", path.display()));
+    }
     for entry in fs::read_dir(&path).and_then(Iterator::collect::<std::io::Result<Vec<_>>>).map_err(unreadable)? {
         if !entry.file_name().as_encoded_bytes().starts_with(b".") {
             collect(entry.path(), files)?;
@@ -131,6 +134,11 @@ fn matches(path: &Path) -> Result<Vec<PathBuf>> {
         }
     }
     Ok(found)
+}
+
+/// The same for every name of a file or folder.
+pub(crate) fn identity(path: &Path) -> Option<[u64; 2]> {
+    fs::metadata(path).ok().map(|file| [file.dev(), file.ino()])
 }
 
 fn is_token_file(path: &Path) -> bool {

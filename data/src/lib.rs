@@ -41,3 +41,4 @@ pub use options::{DataOptions, Location, Source, Special, TokenizerSpec};
 pub use prefetch::Prefetcher;
 pub use prepare::{PrepareOptions, Progress, prepare};
 pub use sampling::{Batch, Cursor, UNCOUNTED};
+pub use tokenizer::Codec;

@@ -43,6 +43,8 @@ pub struct DataOptions {
     pub global_batch: usize,
     /// `train.seed`.
     pub seed: u64,
+    /// Whether tokenised text joins the cache, where every later run on the same text finds it.
+    pub keep_tokens: bool,
 }
 
 impl DataOptions {
@@ -64,6 +66,7 @@ impl DataOptions {
             skip: Vec::new(),
             global_batch,
             seed: 0,
+            keep_tokens: false,
         }
     }
 

@@ -3,6 +3,7 @@
 use std::io::ErrorKind;
 use std::path::Path;
 
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
 use crate::error::refused;
@@ -34,15 +35,30 @@ impl Record {
             Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(None),
             result => String::from_utf8_lossy(&result.map_err(|cause| Error::reading(path, cause))?).into_owned(),
         };
+        let damaged = |cause| {
+            let way_out = "copy or prepare the token files again, or move this one if it is not theirs";
+            refused!("{} is truncated or damaged ({cause}); {way_out}", path.display())
+        };
         if !text.contains(&format!("{FORMAT:?}")) {
-            return Ok(None);
+            let first_value = IgnoredAny::deserialize(&mut serde_json::Deserializer::from_str(&text));
+            return if text.len() as u64 >= MAX_BYTES { Ok(None) } else { first_value.map(|_| None).map_err(damaged) };
         }
-        let damaged = |cause| refused!("{}: {cause}; copy or prepare the files again", path.display());
         let json: serde_json::Value = serde_json::from_str(&text).map_err(damaged)?;
         if json["version"] != VERSION {
             let (path, version) = (path.display(), &json["version"]);
             return Err(refused!("{path} has version {version}, and this release reads {VERSION}; use a newer one"));
         }
         serde_json::from_value(json).map_err(damaged)
+    }
+
+    /// Refuses a record at `path` that was written for other token files than these, which hold `tokens`.
+    pub fn check_length(path: &Path, tokens: u64) -> Result<()> {
+        match Self::read(path)? {
+            Some(Self { tokens: recorded, .. }) if recorded != tokens => Err(refused!(
+                "{} records {recorded} tokens, but its .bin holds {tokens}; copy or prepare all three files again",
+                path.display()
+            )),
+            _ => Ok(()),
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! Writes a safetensors file of F32 tensors one at a time, so that they need not all be in memory.
+//! Writes a safetensors file one tensor at a time, so that they need not all be in memory.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -14,6 +14,10 @@ use crate::{Error, Result};
 
 const _: () = assert!(cfg!(target_endian = "little"), "floats are stored as they lie in memory");
 
+pub(crate) fn stored_bytes(dtype: Dtype, shape: &[usize]) -> usize {
+    shape.iter().product::<usize>() * dtype.bitsize() / 8
+}
+
 pub(crate) struct TensorFile {
     path: PathBuf,
     file: File,
@@ -23,16 +27,25 @@ pub(crate) struct TensorFile {
 }
 
 impl TensorFile {
-    /// Writes the header for `tensors`, each a name and a shape. `content` goes into its metadata.
+    /// Writes the header for F32 `tensors`, each a name and a shape. `content` goes into its metadata.
     pub fn create(path: &Path, content: &str, tensors: impl Iterator<Item = (String, Vec<usize>)>) -> Result<Self> {
+        Self::create_typed(path, ("content", content), tensors.map(|(name, shape)| (name, Dtype::F32, shape)))
+    }
+
+    /// Writes the header for tensors of any types, with one key and value as its metadata.
+    pub fn create_typed(
+        path: &Path,
+        (key, value): (&str, &str),
+        tensors: impl Iterator<Item = (String, Dtype, Vec<usize>)>,
+    ) -> Result<Self> {
         let (mut infos, mut unwritten, mut end) = (Vec::new(), HashMap::new(), 0);
-        for (name, shape) in tensors {
+        for (name, dtype, shape) in tensors {
             let start = end;
-            end += shape.iter().product::<usize>() * size_of::<f32>();
+            end += stored_bytes(dtype, &shape);
             unwritten.insert(name.clone(), start..end);
-            infos.push((name, TensorInfo { dtype: Dtype::F32, shape, data_offsets: (start, end) }));
+            infos.push((name, TensorInfo { dtype, shape, data_offsets: (start, end) }));
         }
-        let metadata = Metadata::new(Some([("content".into(), content.into())].into()), infos).writing(path)?;
+        let metadata = Metadata::new(Some([(key.into(), value.into())].into()), infos).writing(path)?;
         let mut json = serde_json::to_vec(&metadata).writing(path)?;
         json.resize(json.len().next_multiple_of(8), b' ');
         let header = [&(json.len() as u64).to_le_bytes(), &json[..]].concat();
@@ -51,7 +64,7 @@ impl TensorFile {
     }
 
     /// Writes one tensor, and returns its place in the file.
-    pub fn write(&mut self, name: &str, values: &[f32]) -> Result<u64> {
+    pub fn write(&mut self, name: &str, values: &[impl bytemuck::Pod]) -> Result<u64> {
         let bytes = self.unwritten.remove(name).filter(|bytes| bytes.len() == size_of_val(values));
         let offset = self.header_len + bytes.ok_or_else(|| self.mismatch(name))?.start as u64;
         self.file.seek(SeekFrom::Start(offset)).writing(&self.path)?;

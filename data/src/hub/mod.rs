@@ -30,6 +30,21 @@ pub fn download(id: &str, file: &str) -> Result<Option<PathBuf>> {
     Hub::from_env().download(id, file)
 }
 
+/// Where Hugging Face's cache has room for what other programs make.
+pub(crate) fn assets() -> PathBuf {
+    var("HF_ASSETS_CACHE").map_or_else(|| home().join("assets"), PathBuf::from)
+}
+
+fn home() -> PathBuf {
+    let caches =
+        var("XDG_CACHE_HOME").map_or_else(|| env::home_dir().unwrap_or_default().join(".cache"), PathBuf::from);
+    var("HF_HOME").map_or_else(|| caches.join("huggingface"), PathBuf::from)
+}
+
+fn var(name: &str) -> Option<String> {
+    env::var(name).ok().filter(|value| !value.is_empty())
+}
+
 struct Hub {
     endpoint: String,
     cache: PathBuf,
@@ -41,16 +56,13 @@ struct Hub {
 
 impl Hub {
     fn from_env() -> Self {
-        let var = |name| env::var(name).ok().filter(|value| !value.is_empty());
-        let path = |name| var(name).map(PathBuf::from);
-        let caches = path("XDG_CACHE_HOME").unwrap_or_else(|| env::home_dir().unwrap_or_default().join(".cache"));
-        let home = path("HF_HOME").unwrap_or_else(|| caches.join("huggingface"));
+        let home = home();
         let token = var("HF_TOKEN").or_else(|| fs::read_to_string(home.join("token")).ok());
         let timeout_s = var("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse::<u32>().ok());
         Self {
             endpoint: var("HF_ENDPOINT")
                 .map_or("https://huggingface.co".into(), |url| url.trim_end_matches('/').into()),
-            cache: path("HF_HUB_CACHE").unwrap_or_else(|| home.join("hub")),
+            cache: var("HF_HUB_CACHE").map_or_else(|| home.join("hub"), PathBuf::from),
             token: token.map(|token| token.trim().into()),
             offline: var("HF_HUB_OFFLINE").is_some_and(|on| ["1", "on", "yes", "true"].contains(&&*on.to_lowercase())),
             timeout: Duration::from_secs(timeout_s.unwrap_or(30).into()),

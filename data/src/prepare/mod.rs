@@ -1,5 +1,6 @@
 //! Text to Megatron token files.
 
+use std::collections::HashSet;
 use std::fs;
 use std::io::Write;
 use std::ops::ControlFlow;
@@ -59,6 +60,10 @@ pub struct Progress {
 pub fn prepare(options: &PrepareOptions, mut report: impl FnMut(&Progress) -> ControlFlow<()>) -> Result<Progress> {
     let out = output_prefix(&options.out)?;
     let inputs = options.inputs.iter().map(|input| files::find_text(input)).collect::<Result<Vec<_>>>()?.concat();
+    let mut seen = HashSet::new();
+    if let Some(path) = inputs.iter().find(|path| files::identity(path).is_some_and(|file| !seen.insert(file))) {
+        tracing::warn!("{} is among the inputs more than once, and is written each time", path.display());
+    }
     let tokenizer = Tokenizer::load(&options.tokenizer, &options.bos, &options.eos)?;
     let job = text::Job { files: &inputs, field: &options.field, tokenizer: &tokenizer, training_vocab: None };
 

@@ -43,13 +43,14 @@ impl Training {
     }
 
     pub fn start(&self, tokenizer: Option<TokenizerId>) -> Cursor {
+        let start = |(&id, stream): (_, &Stream)| Position { id, tokens_read: 0, train_tokens: Some(stream.len()) };
         Cursor {
             version: VERSION,
             seed: self.seed,
             seq_len: self.shape.seq_len,
             tokenizer,
             batches: 0,
-            sources: self.ids.iter().map(|&id| Position { id, tokens_read: 0 }).collect(),
+            sources: self.ids.iter().zip(&self.streams).map(start).collect(),
             mix: self.weights.iter().map(|&weight| Share { weight, drawn: 0 }).collect(),
             dropped: Vec::new(),
         }

@@ -1,5 +1,6 @@
 //! Opens the sources of a run, and cuts them into training and validation streams.
 
+use std::collections::HashSet;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -39,9 +40,7 @@ impl Sources {
         let pool = pool.map_err(|cause| Error::Failed(format!("cannot start threads to open the data: {cause}")))?;
         let whole_up_to = CHECKED_SEQUENCES / prefixes.len().max(1);
         let opener = Opener { options, tokenizer, vocab_size, whole_up_to, pool };
-        if options.valid.iter().any(|source| source.weight.is_some()) {
-            tracing::warn!("the weights in data.valid have no effect: validation counts every token once");
-        }
+        warn_of_validation(options, &train, &valid);
 
         let mut sources = Self { train: Vec::new(), valid: Vec::new(), tokenizer_id };
         let corpora = opener.open_all(&train)?;
@@ -79,6 +78,13 @@ struct Entry<'a> {
 }
 
 impl Entry<'_> {
+    fn files(&self) -> Vec<PathBuf> {
+        match &self.found {
+            Some(Found::Text(files)) => files.clone(),
+            _ => self.prefixes().iter().map(Prefix::bin).collect(),
+        }
+    }
+
     fn prefixes(&self) -> &[Prefix] {
         if let Some(Found::Tokens(prefixes)) = &self.found { prefixes } else { &[] }
     }
@@ -99,6 +105,22 @@ fn find<'a>(key: &'a str, sources: &'a [Source]) -> Result<Vec<Entry<'a>>> {
         Ok(Entry { key, location, found })
     };
     sources.iter().map(entry).collect()
+}
+
+fn warn_of_validation(options: &DataOptions, train: &[Entry], valid: &[Entry]) {
+    if options.valid.iter().any(|source| source.weight.is_some()) {
+        tracing::warn!("the weights in data.valid have no effect: validation counts every token once");
+    }
+    let held_out: HashSet<_> = valid.iter().flat_map(Entry::files).filter_map(|path| files::identity(&path)).collect();
+    let is_held_out = |path: &PathBuf| files::identity(path).is_some_and(|file| held_out.contains(&file));
+    if !held_out.is_empty()
+        && let Some(path) = train.iter().flat_map(Entry::files).find(is_held_out)
+    {
+        tracing::warn!(
+            "{} is in both data.train and data.valid, so the validation loss is not held out",
+            path.display()
+        );
+    }
 }
 
 /// Refuses token files that record another tokenizer than the run's or, if it has none, than each other.
@@ -128,8 +150,11 @@ struct Opener<'a> {
 
 impl Opener<'_> {
     fn open_all(&self, entries: &[Entry]) -> Result<Vec<Arc<Corpus>>> {
-        let map =
-            |entry: &Entry| self.in_parallel(entry.prefixes(), |prefix| TokenFile::open(prefix, self.whole_up_to));
+        let open = |prefix: &Prefix| {
+            let file = TokenFile::open(prefix, self.whole_up_to)?;
+            Record::check_length(&prefix.json(), file.len()).map(|()| file)
+        };
+        let map = |entry: &Entry| self.in_parallel(entry.prefixes(), open);
         entries.iter().zip(self.in_parallel(entries, map)?).map(|(entry, mapped)| self.open(entry, mapped)).collect()
     }
 
@@ -150,7 +175,7 @@ impl Opener<'_> {
             (Some(Found::Text(files)), Some(tokenizer)) => {
                 let job =
                     text::Job { files, field: &self.options.field, tokenizer, training_vocab: Some(self.vocab_size) };
-                vec![job.run_to_temporary_files()?]
+                vec![job.tokens(self.options.keep_tokens)?]
             }
             (Some(Found::Text(_)), None) => {
                 let size = self.vocab_size;

@@ -116,6 +116,14 @@ fn token_files_of_another_tokenizer_are_refused() {
     let record = std::fs::read_to_string(scratch.path("out.json")).unwrap();
     scratch.write("out.json", record.replace("\"version\": 1", "\"version\": 2"));
     assert_refused(open(&|_| ()), &["out.json has version 2"]);
+    for length in [0, 20, record.len() - 5] {
+        scratch.write("out.json", &record[..length]);
+        assert_refused(open(&|_| ()), &["out.json is truncated"]);
+    }
+    scratch.write("out.json", record.replace("\"tokens\": 3", "\"tokens\": 4"));
+    assert_refused(open(&|_| ()), &["out.json records 4 tokens", "holds 3"]);
+    scratch.write("out.json", "{\"text\": \"ab\"}\n".repeat(2));
+    assert!(open(&|_| ()).is_ok(), "the text that another program made the tokens from");
 }
 
 #[test]
@@ -128,4 +136,12 @@ fn too_much_or_too_little_text_is_refused() {
     assert_refused(open("huge.txt"), &["huge.txt", "1 GiB", "primus-rt prepare"]);
     assert_refused(open("empty.txt"), &["empty.txt", "no text"]);
     assert_refused(open("one"), &["data.train", "a sample needs two"]);
+}
+
+#[test]
+fn a_link_back_into_its_own_folder_is_refused() {
+    let scratch = Scratch::new();
+    scratch.counting("c/a", 0, &[4]);
+    std::os::unix::fs::symlink(".", scratch.path("c/self")).unwrap();
+    assert_refused(Data::open(&scratch.options("c", 2, 1)), &["c/self is a link to a folder that it lies in"]);
 }

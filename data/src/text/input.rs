@@ -37,28 +37,31 @@ impl Place {
     }
 }
 
-#[derive(PartialEq)]
-enum Format {
+#[derive(Debug, PartialEq)]
+pub(super) enum Format {
     Text,
     JsonLines,
     Parquet,
 }
 
-enum Compression {
+#[derive(Debug)]
+pub(super) enum Compression {
     None,
     Gzip,
     Zstd,
 }
 
-fn classify(path: &Path) -> (Format, Compression) {
+pub(super) fn classify(path: &Path) -> (Format, Compression) {
     let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
     let (name, compression) = match name.rsplit_once('.') {
         Some((stem, "gz")) => (stem, Compression::Gzip),
         Some((stem, "zst" | "zstd")) => (stem, Compression::Zstd),
         _ => (&*name, Compression::None),
     };
-    match name.rsplit_once('.') {
-        Some((_, "jsonl" | "ndjson" | "json")) => (Format::JsonLines, compression),
+    // `split` and log rotation add a number, as in "train.jsonl.00".
+    let numbered = name.trim_end_matches(|c: char| c.is_ascii_digit()).strip_suffix(['.', '-', '_']);
+    match numbered.unwrap_or(name).rsplit_once('.') {
+        Some((_, "jsonl" | "jsonlines" | "ndjson" | "json")) => (Format::JsonLines, compression),
         Some((_, "parquet" | "pq")) => (Format::Parquet, compression),
         _ => (Format::Text, compression),
     }
@@ -87,8 +90,17 @@ pub(super) fn read(path: &Path, field: &str, sink: Sink) -> Result<()> {
             Box::new(decoder)
         }
     };
-    let lines = lines::Lines { reader: &mut decode(bytes), path, stored_bytes_read: &stored_bytes_read };
+    let reader = &mut decode(bytes);
+    if format == Format::Text && starts_with_row(reader.fill_buf().map_err(unreadable)?, field) {
+        tracing::warn!("{} looks like JSON Lines, but is read as one text; name it .jsonl if it is", path.display());
+    }
+    let lines = lines::Lines { reader, path, stored_bytes_read: &stored_bytes_read };
     if format == Format::JsonLines { lines.read_json(field, sink) } else { lines.read_text(sink) }
+}
+
+fn starts_with_row(text: &[u8], field: &str) -> bool {
+    let mut values = serde_json::Deserializer::from_slice(text).into_iter::<serde_json::Value>();
+    values.next().is_some_and(|row| row.is_ok_and(|row| row[field].is_string()))
 }
 
 /// Up to `limit` bytes of a text file, as UTF-8 with no byte order mark.

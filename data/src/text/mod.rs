@@ -3,6 +3,7 @@
 //! One thread reads documents and cuts them into pieces, all cores encode a batch of pieces at a time, and the
 //! caller's thread writes them in order.
 
+mod cache;
 mod cutter;
 mod input;
 mod lines;
@@ -48,7 +49,7 @@ struct Pieces {
 
 impl Job<'_> {
     /// Tokenises into files that have no name, so that they go when the process does.
-    pub fn run_to_temporary_files(&self) -> Result<TokenFile> {
+    fn run_to_temporary_files(&self) -> Result<TokenFile> {
         let folder = std::env::temp_dir();
         let create = || {
             tempfile::tempfile().map_err(|cause| {
@@ -61,9 +62,7 @@ impl Job<'_> {
     }
 
     pub fn run(&self, mut writer: Writer, report: &mut Report) -> Result<Progress> {
-        let size =
-            |path: &PathBuf| fs::metadata(path).map(|file| file.len()).map_err(|cause| Error::reading(path, cause));
-        let sizes = self.files.iter().map(size).collect::<Result<Vec<u64>>>()?;
+        let sizes = self.sizes()?;
         let mut progress = Progress { bytes_total: sizes.iter().sum(), ..Progress::default() };
         self.check_size(progress.bytes_total)?;
         let (sender, batches) = sync_channel(1);
@@ -79,6 +78,12 @@ impl Job<'_> {
         })?;
         writer.finish()?;
         Ok(progress)
+    }
+
+    fn sizes(&self) -> Result<Vec<u64>> {
+        let size =
+            |path: &PathBuf| fs::metadata(path).map(|file| file.len()).map_err(|cause| Error::reading(path, cause));
+        self.files.iter().map(size).collect()
     }
 
     fn read(&self, sizes: &[u64], send: &mut dyn FnMut(Pieces) -> Result<()>) -> Result<()> {

@@ -157,3 +157,14 @@ fn only_bytes_take_an_endless_word() {
     assert_refused(prepared(&scratch.preparing("a.txt", &gpt2_like(&scratch))), &["a.txt, line 1", "16 MiB"]);
     assert_eq!(crate::testing::prepare(&scratch.preparing("a.txt", &Bytes)).unwrap().tokens, (17 << 20) + 1);
 }
+
+#[test]
+fn a_numbered_part_has_the_format_of_the_whole() {
+    let row = r#"{"text": "a"}"#;
+    for name in ["r.jsonl.1", "r.JSONL-00", "r.jsonlines"] {
+        assert_eq!(documents(name, row).unwrap(), as_bytes(&["a"]), "{name}");
+    }
+    for name in ["r.json5", "r.jsonl.txt", "1"] {
+        assert_eq!(documents(name, row).unwrap(), as_bytes(&[row]), "{name}");
+    }
+}

@@ -5,6 +5,8 @@ use xxhash_rust::xxh3::Xxh3;
 
 use super::pretrained::Pretrained;
 
+pub(super) const BYTES_HASH: &str = "bytes";
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct TokenizerId {
     /// As the user named it; for messages only.
@@ -23,6 +25,14 @@ pub(super) struct Mark {
 }
 
 impl TokenizerId {
+    pub fn hash(&self) -> &str {
+        &self.hash
+    }
+
+    pub fn is_bytes(&self) -> bool {
+        self.hash == BYTES_HASH
+    }
+
     /// Whether both give the same ids for a text.
     pub fn same_ids_as(&self, other: &Self) -> bool {
         self.hash == other.hash

@@ -1,5 +1,7 @@
 //! Text to ids, and the tokens around each document.
 
+mod bytes;
+mod codec;
 mod id;
 mod pretrained;
 #[cfg(test)]
@@ -7,8 +9,9 @@ mod tests;
 
 use std::path::Path;
 
+pub use codec::Codec;
 pub(crate) use id::TokenizerId;
-use id::{Mark, fingerprint};
+use id::{BYTES_HASH, Mark, fingerprint};
 use pretrained::Pretrained;
 pub use pretrained::TOKENIZER_FILES;
 
@@ -21,7 +24,7 @@ const BYTES_END: u32 = 256;
 const END_OF_TEXT: &str = "<|endoftext|>";
 
 pub(crate) struct Tokenizer {
-    /// `None` for bytes.
+    /// `None` for bytes, unless they come from an export's files.
     pretrained: Option<Pretrained>,
     id: TokenizerId,
     /// Neither its files nor the user said how a document ends. That matters only to text.
@@ -61,9 +64,10 @@ impl Tokenizer {
             });
             mark.transpose()
         };
+        let hash = pretrained.as_ref().map(fingerprint).filter(|hash| hash != bytes::FINGERPRINT);
         let id = TokenizerId {
             name: spec.to_string(),
-            hash: pretrained.as_ref().map_or("bytes".into(), fingerprint),
+            hash: hash.unwrap_or_else(|| BYTES_HASH.into()),
             vocab_size: pretrained.as_ref().map_or(BYTES_VOCAB_SIZE, Pretrained::vocab_size),
             bos: mark("bos", bos, own_bos)?,
             eos: mark("eos", eos, own_eos)?,
@@ -76,7 +80,7 @@ impl Tokenizer {
     }
 
     pub fn is_bytes(&self) -> bool {
-        self.pretrained.is_none()
+        self.id.is_bytes()
     }
 
     pub fn vocab_size(&self) -> usize {
@@ -102,8 +106,8 @@ impl Tokenizer {
     /// The ids of `text` alone, with no start or end token.
     pub fn encode(&self, text: &str) -> tokenizers::Result<Vec<u32>> {
         match &self.pretrained {
-            Some(pretrained) => pretrained.encode(text),
-            None => Ok(text.bytes().map(u32::from).collect()),
+            Some(pretrained) if !self.is_bytes() => pretrained.encode(text),
+            _ => Ok(text.bytes().map(u32::from).collect()),
         }
     }
 

@@ -8,13 +8,15 @@ use super::END_OF_TEXT;
 use crate::error::refused;
 use crate::{Error, Result, TokenizerSpec, files, hub, text};
 
-const TOKENIZER: &str = "tokenizer.json";
+pub(super) const TOKENIZER: &str = "tokenizer.json";
 const VOCAB: &str = "vocab.json";
 const MERGES: &str = "merges.txt";
 /// The files that name special tokens; the first to name one counts.
-const SETTINGS: [&str; 2] = ["tokenizer_config.json", "special_tokens_map.json"];
+pub(super) const SETTINGS: [&str; 2] = ["tokenizer_config.json", "special_tokens_map.json"];
+/// Training does not use these, but keeps them for an export.
+const CARRIED: [&str; 2] = ["chat_template.jinja", "generation_config.json"];
 /// The files of a folder or repository that a tokenizer is read from, where they exist.
-pub const TOKENIZER_FILES: &[&str] = &[TOKENIZER, VOCAB, MERGES, SETTINGS[0], SETTINGS[1]];
+pub const TOKENIZER_FILES: &[&str] = &[TOKENIZER, VOCAB, MERGES, SETTINGS[0], SETTINGS[1], CARRIED[0], CARRIED[1]];
 /// End-of-text tokens, for a tokenizer whose settings name none.
 const USUAL_ENDS: [&str; 5] = [END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]"];
 const MAX_FILE_BYTES: u64 = 1 << 28;
@@ -47,9 +49,7 @@ impl Pretrained {
                 Self::new(spec, read_json(path)?, &|name| within(files::folder_of(path), name))?
             }
             TokenizerSpec::Path(path) => Self::new(spec, read_json(path)?, nowhere)?,
-            TokenizerSpec::VocabAndMerges { vocab, merges } => {
-                Self::new(spec, byte_level_bpe(vocab, merges)?, nowhere)?
-            }
+            TokenizerSpec::VocabAndMerges { vocab, merges } => Self::new(spec, read_bpe(vocab, merges)?, nowhere)?,
         }))
     }
 
@@ -62,10 +62,10 @@ impl Pretrained {
                 "{spec} has neither {TOKENIZER} nor {VOCAB} with {MERGES}; transformers' save_pretrained writes them"
             ));
         };
-        Self::new(spec, byte_level_bpe(&vocab, &merges)?, find)
+        Self::new(spec, read_bpe(&vocab, &merges)?, find)
     }
 
-    fn new(spec: &TokenizerSpec, mut definition: Value, find: Find) -> Result<Self> {
+    pub fn new(spec: &TokenizerSpec, mut definition: Value, find: Find) -> Result<Self> {
         let mut files = vec![(TOKENIZER, definition.to_string().into_bytes())];
         let mut settings = Vec::new();
         for name in SETTINGS {
@@ -73,6 +73,9 @@ impl Pretrained {
                 files.push((name, format!("{json:#}").into_bytes()));
                 settings.push(json);
             }
+        }
+        for name in CARRIED {
+            files.extend(find(name)?.map(|path| read_text(&path)).transpose()?.map(|text| (name, text.into_bytes())));
         }
         // Documents are encoded whole, and always alike.
         for setting in ["/truncation", "/padding", "/model/dropout"] {
@@ -115,7 +118,7 @@ impl Pretrained {
     }
 
     /// The token that the post-processor puts before a text of one token.
-    fn added_first(&self) -> Option<String> {
+    pub fn added_first(&self) -> Option<String> {
         let text = tokenizers::Encoding::from_tokens(vec![tokenizers::Token::new(0, String::new(), (0, 0))], 0);
         let marked = self.inner.post_process(text, None, true).ok()?;
         let is_added = *marked.get_special_tokens_mask().first()? == 1;
@@ -129,21 +132,25 @@ impl Pretrained {
 }
 
 /// The `tokenizer.json` that GPT-2's two files stand for.
-fn byte_level_bpe(vocab: &Path, merges: &Path) -> Result<Value> {
+fn read_bpe(vocab: &Path, merges: &Path) -> Result<Value> {
     let (vocab, merges) = (read_json(vocab)?, read_text(merges)?);
     let merges: Vec<&str> = merges.lines().filter(|line| !line.is_empty() && !line.starts_with("#version")).collect();
+    Ok(byte_level_bpe(vocab, &merges))
+}
+
+pub(super) fn byte_level_bpe(vocab: Value, merges: &[&str]) -> Value {
     let end = vocab.get(END_OF_TEXT).map(|id| {
         json!({"id": id, "content": END_OF_TEXT, "special": true,
                "single_word": false, "lstrip": false, "rstrip": false, "normalized": false})
     });
     let byte_level = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false});
-    Ok(json!({
+    json!({
         "version": "1.0",
         "added_tokens": end.as_slice(),
         "pre_tokenizer": byte_level,
         "decoder": byte_level,
         "model": {"type": "BPE", "vocab": vocab, "merges": merges},
-    }))
+    })
 }
 
 fn read_json(path: &Path) -> Result<Value> {

@@ -121,3 +121,67 @@ fn gpt2_from_the_network_is_its_vocab_and_merges() {
     let [vocab, merges] = ["vocab.json", "merges.txt"].map(|name| crate::hub::download(id, name).unwrap().unwrap());
     assert!(identity(&spec).same_as(&identity(&TokenizerSpec::VocabAndMerges { vocab, merges })));
 }
+
+/// The codec of a run in whose checkpoint, `saved`, the tokenizer was saved.
+fn trained(scratch: &Scratch, spec: &TokenizerSpec, [bos, eos]: [Special; 2]) -> Codec {
+    let options = DataOptions { tokenizer: Some(spec.clone()), bos, eos, ..scratch.options("mock", 4, 1) };
+    let (data, saved) = (Data::open(&options).unwrap(), tempfile::tempdir().unwrap());
+    data.save_tokenizer(saved.path()).unwrap();
+    Codec::open(saved.path(), data.vocab_size(), Some(&data.start())).unwrap()
+}
+
+#[test]
+fn a_codecs_files_give_the_tokenizer_and_marks_of_its_run() {
+    let scratch = Scratch::new();
+    let llama = TokenizerSpec::Path(scratch.write("llama/tokenizer.json", llama_like().to_string()));
+    scratch.write("llama/special_tokens_map.json", json!({"bos_token": "<s>", "eos_token": "</s>"}).to_string());
+    let cases = [
+        (&TokenizerSpec::Bytes, [Special::Default, Special::Default]),
+        (&TokenizerSpec::Bytes, [END_OF_TEXT.into(), "\n".into()]),
+        (&gpt2_like(&scratch), [END_OF_TEXT.into(), ".".into()]),
+        (&llama, [Special::Default, Special::Default]),
+        (&llama, [Special::Off, "<s>".into()]),
+        (&llama, ["</s>".into(), Special::Default]),
+    ];
+    for (number, (spec, marks)) in cases.into_iter().enumerate() {
+        let (codec, folder) = (trained(&scratch, spec, marks), scratch.path(&format!("out{number}")));
+        for (name, contents) in codec.files().unwrap() {
+            scratch.write(&format!("out{number}/{name}"), contents);
+        }
+        let (again, ids) = (Codec::open(&folder, 0, None).unwrap(), codec.encode("ab ab.").unwrap());
+        assert!(identity(&TokenizerSpec::Path(folder.clone())).same_ids_as(&identity(spec)), "case {number}");
+        assert_eq!((again.bos(), again.eos()), (codec.bos(), codec.eos()), "case {number}");
+        let theirs = tokenizers::Tokenizer::from_file(folder.join("tokenizer.json")).unwrap();
+        let theirs: Vec<_> = theirs.encode("ab ab.", true).unwrap().get_ids().iter().map(|&id| id as i32).collect();
+        assert_eq!(theirs, ids, "case {number}");
+    }
+}
+
+#[test]
+fn bytes_as_a_hugging_face_tokenizer_are_the_same_bytes() {
+    let (pretrained, text) = (bytes::as_pretrained().unwrap(), ('\0'..='\u{2fff}').chain(['🙂']).collect::<String>());
+    assert_eq!(fingerprint(&pretrained), bytes::FINGERPRINT);
+    assert_eq!(pretrained.encode(&text).unwrap(), text.bytes().map(u32::from).collect::<Vec<_>>());
+}
+
+#[test]
+fn a_codec_decodes_what_it_can() {
+    let scratch = Scratch::new();
+    let bytes = Codec::open(&scratch.path(""), 257, None).unwrap();
+    assert_eq!(bytes.decode(&[0xc3, 0xa9, 300, -1, 0xc3]).unwrap(), "é\u{fffd}");
+    let gpt2 = trained(&scratch, &gpt2_like(&scratch), Default::default());
+    assert_eq!(gpt2.decode(&[6, 999, 7]).unwrap(), "ab ab");
+    assert_refused(Codec::open(&scratch.path(""), 300, None).map(drop), &["holds no tokenizer"]);
+}
+
+#[test]
+fn a_run_on_token_files_finds_the_tokenizer_that_they_record() {
+    let scratch = Scratch::new();
+    let file = scratch.write("t.json", llama_like().to_string());
+    let options = DataOptions { tokenizer: Some(TokenizerSpec::Path(file)), ..scratch.options("mock", 4, 1) };
+    let cursor = Data::open(&options).unwrap().start();
+    let open = || Codec::open(&scratch.path(""), 99, Some(&cursor))?.encode("ab ab");
+    assert_eq!(open().unwrap(), [1, 11, 11]);
+    scratch.write("t.json", llama_like().to_string().replace("<unk>", "<unknown>"));
+    assert_refused(open(), &["t.json is another one"]);
+}

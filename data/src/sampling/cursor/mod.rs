@@ -31,9 +31,16 @@ pub(super) struct Position {
     pub id: CorpusId,
     /// Over all epochs.
     pub tokens_read: u64,
+    /// How many of its tokens `data.split` leaves for training.
+    #[serde(default)]
+    pub train_tokens: Option<u64>,
 }
 
 impl Cursor {
+    pub(crate) fn tokenizer(&self) -> Option<&TokenizerId> {
+        self.tokenizer.as_ref()
+    }
+
     /// Moves this cursor, of a new run, to where `saved` stands.
     pub(crate) fn continue_from(mut self, saved: &Self) -> Result<Self> {
         self.check_same_run(saved)?;
@@ -41,13 +48,15 @@ impl Cursor {
         let shares = saved.mix.iter().copied().map(Some).chain(std::iter::repeat(None));
         let mut unclaimed: Vec<_> = saved.sources.iter().chain(&saved.dropped).copied().zip(shares).collect();
         let (mut unknown, mut same_mix) = (None, self.sources.len() == saved.sources.len());
+        let mut new_split = false;
         for (number, (source, share)) in self.sources.iter_mut().zip(&mut self.mix).enumerate() {
             let Some(found) = unclaimed.iter().position(|(old, _)| old.id == source.id) else {
                 (unknown, same_mix) = (Some((number + 1, source.id.tokens)), false);
                 continue;
             };
             let (old, old_share) = unclaimed.remove(found);
-            *source = old;
+            source.tokens_read = old.tokens_read;
+            new_split |= old.train_tokens.is_some() && old.train_tokens != source.train_tokens;
             match old_share {
                 Some(old_share) if old_share.weight == share.weight => *share = old_share,
                 _ => same_mix = false,
@@ -65,6 +74,11 @@ impl Cursor {
         if !same_mix {
             tracing::info!("data.train is a new mix: each source continues where it stood");
             self.mix.iter_mut().for_each(|share| share.drawn = 0);
+        }
+        if new_split {
+            tracing::warn!(
+                "data.split changed: shuffled data is reshuffled, and validation may now hold tokens that were trained on"
+            );
         }
         if self.seq_len != saved.seq_len {
             tracing::warn!(

@@ -32,7 +32,9 @@ fn a_stored_cursor_of_version_1_keeps_its_meaning() {
         "mix": [{"weight": 1099511627776, "drawn": 6}]}"#;
     let options = DataOptions { shuffle: true, seed: 5, ..mix(&scratch, &[("a", 1.0)]) };
     let cursor: Cursor = serde_json::from_str(stored).unwrap();
-    assert_eq!(read_from(&options, None, 3).unwrap().1, cursor);
+    let resumed = Data::open(&options).unwrap().resume(&cursor).unwrap();
+    assert_eq!(read_from(&options, None, 3).unwrap().1, resumed);
+    assert_eq!(serde_json::json!(resumed)["sources"][0]["id"]["checksum"], "83b017dc8f68f66c");
     assert_eq!(firsts(&read_from(&options, Some(&cursor), 3).unwrap().0, 4), [16, 28, 36, 8, 24, 0]);
 }
 

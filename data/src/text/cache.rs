@@ -1,0 +1,60 @@
+//! Text that `fetch` has tokenised, kept beside the hub's cache under a hash of all that decides its tokens.
+
+use std::fs::File;
+use std::io::{self, BufReader};
+use std::ops::ControlFlow;
+use std::path::PathBuf;
+
+use xxhash_rust::xxh3::Xxh3Default;
+
+use super::Job;
+use super::input::classify;
+use crate::files::{self, Prefix};
+use crate::megatron::{TokenFile, Writer};
+use crate::{Error, Result, hub};
+
+impl Job<'_> {
+    /// The tokens in the cache, or else new ones, which join the cache if `keep` is set.
+    pub fn tokens(&self, keep: bool) -> Result<TokenFile> {
+        let folder = hub::assets().join("primus-rt/tokens");
+        // A pipe can be read only once.
+        if !(keep || folder.is_dir()) || !self.files.iter().all(|path| path.is_file()) {
+            return self.run_to_temporary_files();
+        }
+        let prefix = Prefix::new(&folder.join(self.key()?));
+        match TokenFile::open(&prefix, 0) {
+            Ok(tokens) => Ok(tokens),
+            Err(_) if keep => self.store(&prefix),
+            Err(_) => self.run_to_temporary_files(),
+        }
+    }
+
+    /// It covers every byte, so that no edit goes unseen.
+    fn key(&self) -> Result<String> {
+        self.check_size(self.sizes()?.iter().sum())?;
+        let describe = |path: &PathBuf| {
+            let mut hasher = Xxh3Default::new();
+            let file = File::open(path).map(|file| BufReader::with_capacity(1 << 20, file));
+            file.and_then(|mut file| io::copy(&mut file, &mut hasher)).map_err(|cause| Error::reading(path, cause))?;
+            Ok((hasher.digest128(), classify(path)))
+        };
+        let files = self.files.iter().map(describe).collect::<Result<Vec<_>>>()?;
+        let tokenizer = (self.tokenizer.id().hash(), self.tokenizer.document_marks()?);
+        let all = format!("{:?}", (env!("CARGO_PKG_VERSION"), tokenizer, self.training_vocab, self.field, files));
+        Ok(format!("{:032x}", xxhash_rust::xxh3::xxh3_128(all.as_bytes())))
+    }
+
+    /// Publishes by rename, the index last, so that processes can race.
+    fn store(&self, prefix: &Prefix) -> Result<TokenFile> {
+        let paths = [prefix.bin(), prefix.idx()];
+        let [bin, idx] = [files::draft(&paths[0])?, files::draft(&paths[1])?];
+        let writer = Writer::new(bin.as_file(), idx.as_file(), self.tokenizer.vocab_size(), &paths[0])?;
+        self.run(writer, &mut |_| ControlFlow::Continue(()))?;
+        for (draft, path) in [bin, idx].into_iter().zip(&paths) {
+            let published = draft.as_file().sync_all().and_then(|()| Ok(draft.persist(path)?));
+            published.map_err(|cause| Error::writing(path, cause))?;
+        }
+        tracing::info!("tokenised {} into {}", self.name(), paths[0].display());
+        TokenFile::open(prefix, 0)
+    }
+}
