@@ -1,30 +1,40 @@
-//! Timing the delta rule alone.
+//! Timing the delta rule and attention alone.
 
 use std::time::Instant;
 
-use crate::ops::{DeltaRule, Sequences};
+use crate::ops::{Attention, DeltaRule, Recurrence, Sequences, Span};
 use crate::random::Random;
 use crate::{Device, KernelTime, Result};
 
-/// A benchmark of the delta rule. It includes the L2 norms, and takes the log decay and β as given.
+/// A benchmark of one op. The delta rule's includes the L2 norms, and takes the log decay and β as given.
 #[derive(Clone, Copy, Debug)]
 pub struct KernelCase {
     /// Its name on the command line.
     pub name: &'static str,
-    sequences: usize,
-    length: usize,
-    rule: DeltaRule,
-    per_channel: bool,
+    kind: Kind,
+    /// Sequences, their length, the heads of q and of v, and the channels of a key and of a value.
+    sizes: [usize; 6],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Kind {
+    Gdn,
+    Kda,
+    Attention,
 }
 
 /// Every case.
-pub const KERNEL_CASES: [KernelCase; 6] = [
-    KernelCase::new("gdn-seed", false, [32, 2048, 4, 8, 64, 64]),
-    KernelCase::new("gdn-128", false, [4, 4096, 16, 32, 128, 128]),
-    KernelCase::new("gdn-long", false, [1, 65536, 4, 8, 128, 128]),
-    KernelCase::new("kda-seed", true, [32, 2048, 8, 8, 32, 64]),
-    KernelCase::new("kda-128", true, [4, 4096, 32, 32, 128, 128]),
-    KernelCase::new("kda-long", true, [1, 65536, 8, 8, 128, 128]),
+pub const KERNEL_CASES: [KernelCase; 10] = [
+    KernelCase { name: "gdn-seed", kind: Kind::Gdn, sizes: [32, 2048, 4, 8, 64, 64] },
+    KernelCase { name: "gdn-128", kind: Kind::Gdn, sizes: [4, 4096, 16, 32, 128, 128] },
+    KernelCase { name: "gdn-long", kind: Kind::Gdn, sizes: [1, 65536, 4, 8, 128, 128] },
+    KernelCase { name: "kda-seed", kind: Kind::Kda, sizes: [32, 2048, 8, 8, 32, 64] },
+    KernelCase { name: "kda-128", kind: Kind::Kda, sizes: [4, 4096, 32, 32, 128, 128] },
+    KernelCase { name: "kda-long", kind: Kind::Kda, sizes: [1, 65536, 8, 8, 128, 128] },
+    KernelCase { name: "attn-2k", kind: Kind::Attention, sizes: [16, 2048, 16, 16, 64, 64] },
+    KernelCase { name: "attn-8k", kind: Kind::Attention, sizes: [2, 8192, 32, 8, 128, 128] },
+    KernelCase { name: "attn-256", kind: Kind::Attention, sizes: [1, 32768, 16, 4, 256, 256] },
+    KernelCase { name: "attn-mla", kind: Kind::Attention, sizes: [1, 32768, 16, 16, 192, 128] },
 ];
 
 /// What a case took.
@@ -40,31 +50,44 @@ pub struct KernelTiming {
 }
 
 impl KernelCase {
-    const fn new(name: &'static str, per_channel: bool, sizes: [usize; 6]) -> Self {
-        let [sequences, length, key_heads, value_heads, key_dim, value_dim] = sizes;
-        let rule = DeltaRule { key_heads, value_heads, key_dim, value_dim, beta_above_one: false };
-        Self { name, sequences, length, rule, per_channel }
-    }
-
     /// Times the case in bf16, on random inputs.
     pub fn run(&self, device: &Device) -> Result<KernelTiming> {
-        let (mut random, tokens) = (Random::new(device), self.sequences * self.length);
-        let positions: Vec<_> = (0..tokens).map(|token| (token % self.length) as i32).collect();
-        let sequences = Sequences::new(device, self.length, &positions)?;
-        let inputs = random.delta_inputs(&self.rule, tokens, self.per_channel)?;
-        let (d_o, grads) = (random.bf16(tokens, inputs.v.width())?, inputs.empty_like()?);
+        let [count, length, heads, value_heads, key_dim, value_dim] = self.sizes;
+        let (mut random, tokens) = (Random::new(device), count * length);
+        let positions: Vec<_> = (0..tokens).map(|token| (token % length) as i32).collect();
+        let sequences = Sequences::new(device, length, &positions)?;
+        let d_o = random.bf16(tokens, heads.max(value_heads) * value_dim)?;
 
-        let forward = || self.rule.forward(&inputs, &sequences);
-        let both = || self.rule.backward(&inputs, &sequences, &forward()?.1, &d_o, &grads);
-        let (forward_ms, forward_backward_ms) = (median_ms(device, || forward().map(drop))?, median_ms(device, both)?);
-        let (result, profile) = device.profile(both)?;
-        result.map(|()| KernelTiming { forward_ms, forward_backward_ms, profile })
+        if self.kind == Kind::Attention {
+            let scale = (key_dim as f32).sqrt().recip();
+            let op = Attention { heads, kv_heads: value_heads, key_dim, value_dim, scale, window: None };
+            let (inputs, span) = (random.attention_inputs(&op, tokens)?, Span { queries: &sequences, offset: 0 });
+            let grads = inputs.empty_like()?;
+            time(device, || op.forward(&inputs, span), |out| op.backward(&inputs, span, &out, &d_o, &grads))
+        } else {
+            let op = DeltaRule { key_heads: heads, value_heads, key_dim, value_dim, recurrence: Recurrence::Delta };
+            let inputs = random.delta_inputs(&op, tokens, self.kind == Kind::Kda)?;
+            let grads = inputs.empty_like()?;
+            let backward = |(_, saved)| op.backward(&inputs, &sequences, &saved, &d_o, &grads);
+            time(device, || op.forward(&inputs, &sequences), backward)
+        }
     }
+}
+
+fn time<T>(
+    device: &Device,
+    forward: impl Fn() -> Result<T>,
+    backward: impl Fn(T) -> Result<()>,
+) -> Result<KernelTiming> {
+    let both = || backward(forward()?);
+    let (forward_ms, forward_backward_ms) = (median_ms(device, || forward().map(drop))?, median_ms(device, both)?);
+    let (result, profile) = device.profile(both)?;
+    result.map(|()| KernelTiming { forward_ms, forward_backward_ms, profile })
 }
 
 /// By the host's clock, over bursts of calls long enough to hide the wait at their end.
 fn median_ms(device: &Device, work: impl Fn() -> Result<()>) -> Result<f64> {
-    let (bursts, calls) = if device.is_cpu() { (3, 1) } else { (7, 20) };
+    let (bursts, calls) = if device.is_cpu() { (3, 1) } else { (5, 10) };
     work()?;
     let mut times = Vec::new();
     for _ in 0..bursts {

@@ -1,23 +1,31 @@
 //! Every op on small, seeded inputs: what `self_check` runs on each device, and what shows that every kernel compiles.
 
-use crate::ops::{self, Activation, DeltaInputs, DeltaRule, Sequences};
+use crate::ops::{self, Activation, DeltaInputs, DeltaRule, Recurrence, Sequences};
 use crate::random::Random;
 use crate::{DType, Device, Result, Tensor, padded};
 
 /// Runs an op forward and backward in bf16, and returns every result.
 pub(crate) type Case = fn(&Device) -> Result<Vec<Tensor>>;
 
-pub(crate) const ALL: [(&str, Case); 12] = [
+pub(crate) const ALL: [(&str, Case); 20] = [
     ("linear", linear),
+    ("bias", bias),
     ("embedding", embedding),
-    ("rms_norm", |device| rms_norm(device, 1, 1000, None)),
-    ("gated_rms_norm", |device| rms_norm(device, 3, 64, Some(Activation::Silu))),
+    ("rms_norm", |device| norm(device, 1, 1000, false, None)),
+    ("layer_norm", |device| norm(device, 1, 96, true, None)),
+    ("gated_rms_norm", |device| norm(device, 3, 64, false, Some(Activation::Silu))),
     ("swiglu", swiglu),
     ("causal_conv", causal_conv),
     ("gates", gates),
-    ("gdn", |device| delta_rule(device, false, false)),
-    ("kda", |device| delta_rule(device, true, false)),
-    ("kda, beta up to 2", |device| delta_rule(device, true, true)),
+    ("gdn", |device| delta_rule(device, false, Recurrence::Delta)),
+    ("kda", |device| delta_rule(device, true, Recurrence::Delta)),
+    ("kda, beta up to 2", |device| delta_rule(device, true, Recurrence::DeltaUpToTwo)),
+    ("mamba2", |device| delta_rule(device, false, Recurrence::Mamba2)),
+    ("time_step", time_step),
+    ("skip", skip),
+    ("attention", attention),
+    ("rope", rope),
+    ("join_heads", join_heads),
     ("cross_entropy", cross_entropy),
     ("adamw", adamw),
 ];
@@ -41,13 +49,19 @@ fn gradient_of(parameter: &Tensor) -> Result<Tensor> {
 fn linear(device: &Device) -> Result<Vec<Tensor>> {
     let mut random = Random::new(device);
     let (x, weight, dy) = (random.bf16(TOKENS, 48)?, random.bf16(80, 48)?, random.bf16(TOKENS, 80)?);
-    let (y, bias) = (ops::linear(&x, &weight)?, random.f32(1, 80, |x| x)?);
-    let (dx, dweight, dbias) = (x.empty_like()?, gradient_of(&weight)?, gradient_of(&bias)?);
-    ops::add_bias(&bias, &y)?;
+    let (dx, dweight) = (x.empty_like()?, gradient_of(&weight)?);
     ops::linear_input_grad(&dy, &weight, &dx)?;
     ops::linear_weight_grad(&dy, &x, &dweight)?;
-    ops::add_column_sums(&dy, &dbias)?;
-    Ok(vec![y, dx, dweight, dbias])
+    Ok(vec![ops::linear(&x, &weight)?, dx, dweight])
+}
+
+fn bias(device: &Device) -> Result<Vec<Tensor>> {
+    let mut random = Random::new(device);
+    let (y, bias) = (random.bf16(TOKENS, 80)?, random.f32(1, 80, |x| x)?);
+    let dbias = gradient_of(&bias)?;
+    ops::add_bias(&bias, &y)?;
+    ops::add_column_sums(&y, &dbias)?;
+    Ok(vec![y, dbias])
 }
 
 fn embedding(device: &Device) -> Result<Vec<Tensor>> {
@@ -58,24 +72,38 @@ fn embedding(device: &Device) -> Result<Vec<Tensor>> {
     Ok(vec![ops::embed(&table, &ids(64))?, dtable])
 }
 
-fn rms_norm(device: &Device, heads: usize, width: usize, activation: Option<Activation>) -> Result<Vec<Tensor>> {
+fn norm(
+    device: &Device,
+    heads: usize,
+    width: usize,
+    centered: bool,
+    activation: Option<Activation>,
+) -> Result<Vec<Tensor>> {
     let (mut random, cols) = (Random::new(device), heads * padded(width));
     let (x, other, dy) = (random.bf16(TOKENS, cols)?, random.bf16(TOKENS, cols)?, random.bf16(TOKENS, cols)?);
     let weight = random.f32(1, padded(width), |x| x)?;
     let gate = activation.map(|activation| ops::Gate { z: &other, activation });
-    let norm = ops::RmsNorm { weight: &weight, width, eps: 1e-6, gate };
+    let (bias, dbias) = (centered.then_some(&weight), centered.then(|| gradient_of(&weight)).transpose()?);
+    let norm = ops::Norm { weight: &weight, weight_offset: 0.0, stored: padded(width), bias, width, eps: 1e-6, gate };
     let (x, y) = if gate.is_some() { (x.clone(), norm.forward(&x)?) } else { norm.add_forward(&x, &other)? };
     let (dx, dz, dweight) = (x.empty_like()?, gate.map(|_| x.empty_like()).transpose()?, gradient_of(&weight)?);
     let bypass = gate.is_none().then_some(&other);
-    norm.backward(&x, &ops::NormGrads { dy: &dy, bypass, dx: &dx, dz: dz.as_ref(), dweight: &dweight })?;
-    Ok([y, dx, dweight].into_iter().chain(dz).collect())
+    norm.backward(
+        &x,
+        &ops::NormGrads { dy: &dy, bypass, dx: &dx, dz: dz.as_ref(), dweight: &dweight, dbias: dbias.as_ref() },
+    )?;
+    Ok([y, dx, dweight].into_iter().chain(dz).chain(dbias).collect())
 }
 
 fn swiglu(device: &Device) -> Result<Vec<Tensor>> {
     let mut random = Random::new(device);
     let (gate, up, dy) = (random.bf16(TOKENS, 48)?, random.bf16(TOKENS, 48)?, random.bf16(TOKENS, 48)?);
-    let (op, dgate, dup) = (ops::SwiGlu { gate: &gate, up: &up }, dy.empty_like()?, dy.empty_like()?);
-    op.backward(&dy, &dgate, &dup)?;
+    let (op, dgate, dup) = (
+        ops::Activate { activation: Activation::Silu, z: &gate, factor: Some(&up) },
+        dy.empty_like()?,
+        dy.empty_like()?,
+    );
+    op.backward(&dy, &dgate, Some(&dup))?;
     Ok(vec![op.forward()?, dgate, dup])
 }
 
@@ -83,8 +111,8 @@ fn causal_conv(device: &Device) -> Result<Vec<Tensor>> {
     let mut random = Random::new(device);
     let (x, dy, weight) = (random.bf16(TOKENS, 48)?, random.bf16(TOKENS, 48)?, random.f32(48, 4, |x| x)?);
     let (dx, dweight) = (x.empty_like()?, gradient_of(&weight)?);
-    let conv = ops::CausalConv { weight: Some(&weight), sequences: &sequences(device)? };
-    conv.backward(&x, &dy, &dx, Some(&dweight))?;
+    let conv = ops::CausalConv { weight: Some(&weight), bias: None, sequences: &sequences(device)? };
+    conv.backward(&x, &dy, &ops::ConvGrads { dx: &dx, dweight: Some(&dweight), dbias: None })?;
     Ok(vec![conv.forward(&x)?, dx, dweight])
 }
 
@@ -100,8 +128,8 @@ fn gates(device: &Device) -> Result<Vec<Tensor>> {
     Ok(vec![decay.forward(&x)?, beta.forward(&x)?, da, db, da_log, ddt_bias])
 }
 
-fn delta_rule(device: &Device, per_channel: bool, beta_above_one: bool) -> Result<Vec<Tensor>> {
-    let rule = DeltaRule { key_heads: 1, value_heads: 2, key_dim: 32, value_dim: 64, beta_above_one };
+fn delta_rule(device: &Device, per_channel: bool, recurrence: Recurrence) -> Result<Vec<Tensor>> {
+    let rule = DeltaRule { key_heads: 1, value_heads: 2, key_dim: 32, value_dim: 64, recurrence };
     let (mut random, sequences) = (Random::new(device), sequences(device)?);
     let inputs = random.delta_inputs(&rule, TOKENS, per_channel)?;
     let (o, saved) = rule.forward(&inputs, &sequences)?;
@@ -109,6 +137,51 @@ fn delta_rule(device: &Device, per_channel: bool, beta_above_one: bool) -> Resul
     rule.backward(&inputs, &sequences, &saved, &random.bf16(TOKENS, o.width())?, &grads)?;
     let DeltaInputs { q, k, v, g, beta } = grads;
     Ok(vec![o, q, k, v, g, beta])
+}
+
+fn time_step(device: &Device) -> Result<Vec<Tensor>> {
+    let (mut random, heads) = (Random::new(device), 6);
+    let (a, upstream) = (random.bf16(TOKENS, padded(heads))?, random.f32(TOKENS, heads, |x| x)?);
+    let parameter = random.f32(1, heads, |x| x)?;
+    let (da, da_log, ddt_bias) = (a.empty_like()?, gradient_of(&parameter)?, gradient_of(&parameter)?);
+    let op = ops::TimeStep { a_log: &parameter, dt_bias: &parameter, limits: [0.0, f32::INFINITY] };
+    op.backward(&a, [&upstream; 2], &ops::DecayGrads { da: &da, da_log: &da_log, ddt_bias: &ddt_bias })?;
+    Ok(op.forward(&a)?.into_iter().chain([da, da_log, ddt_bias]).collect())
+}
+
+fn skip(device: &Device) -> Result<Vec<Tensor>> {
+    let mut random = Random::new(device);
+    let (x, other, dx) = (random.bf16(TOKENS, 96)?, random.bf16(TOKENS, 96)?, random.bf16(TOKENS, 96)?);
+    let weight = random.f32(1, 3, |x| x)?;
+    let (op, dweight) = (ops::Skip { weight: &weight, x: &x }, gradient_of(&weight)?);
+    op.backward(&other, &dx, &dweight)?;
+    Ok(vec![op.forward(&other)?, dx, dweight])
+}
+
+fn attention(device: &Device) -> Result<Vec<Tensor>> {
+    let op = ops::Attention { heads: 4, kv_heads: 2, key_dim: 64, value_dim: 32, scale: 0.125, window: Some(130) };
+    let (mut random, span) = (Random::new(device), ops::Span { queries: &sequences(device)?, offset: 0 });
+    let inputs = random.attention_inputs(&op, TOKENS)?;
+    let (out, grads) = (op.forward(&inputs, span)?, inputs.empty_like()?);
+    op.backward(&inputs, span, &out, &random.bf16(TOKENS, out.o.width())?, &grads)?;
+    Ok(vec![out.o, out.log_sum, grads.q, grads.k, grads.v])
+}
+
+fn rope(device: &Device) -> Result<Vec<Tensor>> {
+    let mut random = Random::new(device);
+    let (x, frequencies, sequences) = (random.bf16(TOKENS, 128)?, &random.f32(1, 16, f32::abs)?, &sequences(device)?);
+    let rope = ops::Rope { frequencies, stored: 64, first: 16, interleaved: false, scale: 1.0, sequences };
+    let dx = x.empty_like()?;
+    rope.backward(&x, &dx)?;
+    Ok(vec![rope.forward(&x)?, dx])
+}
+
+fn join_heads(device: &Device) -> Result<Vec<Tensor>> {
+    let (mut random, op) = (Random::new(device), ops::JoinHeads { heads: 3 });
+    let (own, shared) = (random.bf16(TOKENS, 96)?, random.bf16(TOKENS, 16)?);
+    let (y, down, dshared) = (op.forward(&own, &shared)?, own.empty_like()?, shared.empty_like()?);
+    op.backward(&random.bf16(TOKENS, y.width())?, &down, &dshared)?;
+    Ok(vec![y, down, dshared])
 }
 
 fn cross_entropy(device: &Device) -> Result<Vec<Tensor>> {

@@ -16,7 +16,7 @@ pub enum Error {
         fault: String,
     },
     /// A library that the GPU needs cannot be loaded.
-    #[error("{library} was not found: {fix}")]
+    #[error("{library} was not found, or is too old: {fix}")]
     MissingLibrary {
         /// The library's file name.
         library: &'static str,
@@ -36,6 +36,9 @@ pub enum Error {
         /// Bytes on the card, some of which other processes may hold.
         total: u64,
     },
+    /// The host has no room for a tensor.
+    #[error("out of memory: the host refused {0} more bytes")]
+    OutOfHostMemory(u64),
     /// The GPU's compiler rejected a kernel.
     #[error("compiling {program} for {architecture} failed:\n{log}")]
     Compile {

@@ -3,7 +3,7 @@
 use rayon::prelude::*;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::ops::{DeltaInputs, DeltaRule};
+use crate::ops::{Attention, AttentionInputs, DeltaInputs, DeltaRule, Recurrence};
 use crate::{DType, Device, Result, Tensor, padded};
 
 /// A series of tensors of standard normal values, the same on every device.
@@ -26,10 +26,21 @@ impl<'a> Random<'a> {
         self.tensor(DType::F32, rows, cols, |x, _| shape(x))
     }
 
+    pub fn attention_inputs(&mut self, op: &Attention, tokens: usize) -> Result<AttentionInputs> {
+        Ok(AttentionInputs {
+            q: self.bf16(tokens, op.heads * padded(op.key_dim))?,
+            k: self.bf16(tokens, op.kv_heads * padded(op.key_dim))?,
+            v: self.bf16(tokens, op.kv_heads * padded(op.value_dim))?,
+        })
+    }
+
     /// Decay rates run from 1e-4 to 1 per token across the heads, so that some heads remember for long.
     pub fn delta_inputs(&mut self, rule: &DeltaRule, tokens: usize, per_channel: bool) -> Result<DeltaInputs> {
         let (heads, key_dim) = (rule.value_heads, padded(rule.key_dim));
-        let (gates, most_beta) = (if per_channel { key_dim } else { 1 }, if rule.beta_above_one { 2.0 } else { 1.0 });
+        let (gates, most_beta) = (
+            if per_channel { key_dim } else { 1 },
+            if rule.recurrence == Recurrence::DeltaUpToTwo { 2.0 } else { 1.0 },
+        );
         let rates: Vec<_> =
             (0..heads).map(|head| 1e-4 * 1e4f32.powf(head as f32 / (heads - 1).max(1) as f32)).collect();
         Ok(DeltaInputs {

@@ -22,7 +22,10 @@ enum Memory {
 impl Storage {
     pub fn new(device: &Device, bytes: usize) -> Result<Self> {
         let block = match device {
-            Device::Cpu(_) => return Ok(Self::on_host(device, vec![0.0; bytes.div_ceil(4)])),
+            Device::Cpu(_) => {
+                let words = bytemuck::try_zeroed_vec(bytes.div_ceil(4));
+                return Ok(Self::on_host(device, words.map_err(|()| Error::OutOfHostMemory(bytes as u64))?));
+            }
             Device::Gpu(gpu) => gpu.allocate(bytes)?,
             Device::Meta(meta) => meta.allocate(bytes),
         };

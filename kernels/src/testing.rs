@@ -9,7 +9,8 @@ use std::ops::Range;
 pub(crate) use report::Tolerance;
 pub(crate) use trial::{Data, Trial};
 
-use crate::{DType, Device, Result, padded};
+use crate::ops::Activation;
+use crate::{DType, Device, Result, Tensor, padded};
 
 /// A matrix of a twin, without padding.
 pub(crate) type Grid = Vec<Vec<f64>>;
@@ -109,6 +110,16 @@ pub(crate) fn silu(x: f64) -> f64 {
     x * sigmoid(x)
 }
 
+pub(crate) fn activate(activation: Activation, z: f64) -> f64 {
+    match activation {
+        Activation::Silu => silu(z),
+        Activation::Sigmoid => sigmoid(z),
+        Activation::GeluTanh => {
+            z * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (z + 0.044715 * z.powi(3))).tanh()) / 2.0
+        }
+    }
+}
+
 /// The derivative at x, by central differences.
 pub(crate) fn slope(function: impl Fn(f64) -> f64, x: f64) -> f64 {
     (function(x + 1e-5) - function(x - 1e-5)) / 2e-5
@@ -133,4 +144,45 @@ impl Random {
 /// What a tensor of this dtype stores for an f32 result.
 pub(crate) fn round(dtype: DType, value: f64) -> f64 {
     if dtype == DType::Bf16 { half::bf16::from_f32(value as f32).to_f64() } else { f64::from(value as f32) }
+}
+
+pub(crate) fn zeros_like(like: &Grid) -> Grid {
+    grid(like.len(), like[0].len(), |_, _| 0.0)
+}
+
+/// Over the shorter of the two.
+pub(crate) fn dot(a: &[f64], b: &[f64]) -> f64 {
+    a.iter().zip(b).map(|(a, b)| a * b).sum()
+}
+
+/// Over the shorter of the two.
+pub(crate) fn add_multiple(sum: &mut [f64], factor: f64, x: &[f64]) {
+    sum.iter_mut().zip(x).for_each(|(sum, x)| *sum += factor * x);
+}
+
+/// Checks a twin's gradients against finite differences.
+pub(crate) fn assert_gradients<const N: usize>(
+    inputs: &[Grid; N],
+    grads: &[Grid; N],
+    loss: impl Fn(&[Grid; N]) -> f64,
+) {
+    for (input, grad) in grads.iter().enumerate() {
+        for (index, got) in grad.concat().into_iter().enumerate() {
+            let nudged = |nudge| {
+                let mut inputs = inputs.clone();
+                inputs[input][index / grad[0].len()][index % grad[0].len()] += nudge;
+                loss(&inputs)
+            };
+            let want = slope(nudged, 0.0);
+            assert!((got - want).abs() < 1e-7, "element {index} of input {input}: {got}, not {want}");
+        }
+    }
+}
+
+/// A copy of the same `tokens` of each sequence of this length.
+pub(crate) fn stretch(tensor: &Tensor, length: usize, tokens: &Range<usize>) -> Result<Tensor> {
+    let (values, cols) = (tensor.to_f32()?, tensor.width());
+    let parts: Vec<_> =
+        values.chunks(length * cols).map(|sequence| &sequence[tokens.start * cols..tokens.end * cols]).collect();
+    Tensor::from_f32(tensor.device(), tensor.dtype(), parts.len() * tokens.len(), cols, &parts.concat())
 }

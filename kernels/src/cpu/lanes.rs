@@ -128,3 +128,16 @@ pub(crate) fn sum_by(values: &[f32], term: impl Fn(f32) -> f32 + Copy) -> f64 {
     }
     total
 }
+
+/// It skips NaN, which a softmax passes on through its exponentials.
+#[inline(always)]
+pub(crate) fn largest(values: &[f32]) -> f32 {
+    let (whole, rest) = values.as_chunks::<LANES>();
+    let mut tops = [f32::NEG_INFINITY; LANES];
+    for values in whole {
+        for (top, &value) in tops.iter_mut().zip(values) {
+            *top = if value > *top { value } else { *top };
+        }
+    }
+    tops.iter().chain(rest).copied().fold(f32::NEG_INFINITY, f32::max)
+}

@@ -1,5 +1,7 @@
 //! Borrowed f32 matrices.
 
+use std::ops::Range;
+
 /// Rows that are `stride` apart in `values`, which ends with the last of them.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Strided<Values> {
@@ -12,6 +14,9 @@ pub(crate) struct Strided<Values> {
 pub(crate) type Matrix<'a> = Strided<&'a [f32]>;
 pub(crate) type MatrixMut<'a> = Strided<&'a mut [f32]>;
 
+/// Parts of rows of an output, which one task writes.
+pub(crate) type Rows<'a> = Vec<&'a mut [f32]>;
+
 impl<Values: AsRef<[f32]>> Strided<Values> {
     #[inline(always)]
     pub fn new(values: Values, [rows, cols]: [usize; 2], stride: usize) -> Self {
@@ -19,6 +24,11 @@ impl<Values: AsRef<[f32]>> Strided<Values> {
         let len = rows.checked_sub(1).map_or(0, |last| last * stride + cols);
         assert!(cols <= stride && values.as_ref().len() == len, "the values do not form [{rows}, {cols}]");
         Self { values, rows, cols, stride }
+    }
+
+    pub fn dense(values: Values, cols: usize) -> Self {
+        let rows = values.as_ref().len() / cols;
+        Self::new(values, [rows, cols], cols)
     }
 
     #[inline(always)]
@@ -41,6 +51,18 @@ impl<'a> Matrix<'a> {
     pub fn row(self, row: usize) -> &'a [f32] {
         &self.values[row * self.stride..][..self.cols]
     }
+
+    /// Some rows; at least one.
+    pub fn rows(self, rows: Range<usize>) -> Self {
+        let values = &self.values[rows.start * self.stride..(rows.end - 1) * self.stride + self.cols];
+        Self::new(values, [rows.len(), self.cols], self.stride)
+    }
+
+    /// The columns of one head.
+    pub fn head(self, head: usize, width: usize) -> Self {
+        let end = self.values.len() - self.cols + (head + 1) * width;
+        Self::new(&self.values[head * width..end], [self.rows, width], self.stride)
+    }
 }
 
 impl<'a> MatrixMut<'a> {
@@ -49,8 +71,20 @@ impl<'a> MatrixMut<'a> {
         &mut self.values[row * self.stride..][..self.cols]
     }
 
-    pub fn into_rows(self) -> impl Iterator<Item = &'a mut [f32]> {
-        self.values.chunks_mut(self.stride.max(1)).map(move |row| &mut row[..self.cols])
+    /// The parts for each head of the first of `runs`, then for each of the second, and so on. The runs cover all rows.
+    pub fn split_heads(self, runs: &[Range<usize>], heads: usize) -> Vec<Rows<'a>> {
+        let (mut rows, mut parts) = (self.values.chunks_mut(self.stride), Vec::new());
+        for run in runs {
+            let first = parts.len();
+            parts.resize_with(first + heads, || Vec::with_capacity(run.len()));
+            for row in rows.by_ref().take(run.len()) {
+                parts[first..]
+                    .iter_mut()
+                    .zip(row.chunks_mut(self.cols / heads))
+                    .for_each(|(part, head)| part.push(head));
+            }
+        }
+        parts
     }
 
     /// Takes off the first `rows` rows, or as many as there are.

@@ -8,7 +8,7 @@ mod rows;
 pub(crate) mod scalar;
 
 pub(crate) use access::{Input, add_to, edit, read};
-pub(crate) use lanes::{LANES, Lanes, dot, lanes, lanes_mut, sum_by, vectorised};
-pub(crate) use matrix::{Matrix, MatrixMut};
+pub(crate) use lanes::{LANES, Lanes, dot, lanes, lanes_mut, largest, sum_by, vectorised};
+pub(crate) use matrix::{Matrix, MatrixMut, Rows};
 pub(crate) use product::{Operand, Update, multiply, multiply_in_parallel};
 pub(crate) use rows::{TASK_LEN, fill_rows, sum_rows};

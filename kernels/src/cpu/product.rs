@@ -20,16 +20,18 @@ pub(crate) struct Operand<'a> {
     steps: [usize; 2],
 }
 
-impl<'a> Operand<'a> {
-    pub fn new(matrix: Matrix<'a>, transposed: bool) -> Self {
-        let (mut shape, mut steps) = (matrix.shape(), [matrix.stride(), 1]);
-        if transposed {
-            shape.reverse();
-            steps.reverse();
-        }
-        Self { values: matrix.into_values(), shape, steps }
+impl<'a> Matrix<'a> {
+    pub fn plain(self) -> Operand<'a> {
+        Operand { shape: self.shape(), steps: [self.stride(), 1], values: self.into_values() }
     }
 
+    pub fn transposed(self) -> Operand<'a> {
+        let [rows, cols] = self.shape();
+        Operand { shape: [cols, rows], steps: [1, self.stride()], values: self.into_values() }
+    }
+}
+
+impl Operand<'_> {
     pub fn shape(&self) -> [usize; 2] {
         self.shape
     }

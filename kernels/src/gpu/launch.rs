@@ -1,7 +1,11 @@
 //! Launching a kernel on whichever device stands for a GPU.
 
 use super::Program;
-use crate::{DType, Device, Result, Tensor};
+use crate::{DType, Device, Error, Result, Tensor};
+
+pub(crate) const WARP: usize = 32;
+/// The side of a tile in `tile.cuh`.
+pub(crate) const TILE: usize = 16;
 
 /// What a GPU offers a kernel.
 #[derive(Clone, Copy, Debug)]
@@ -14,6 +18,11 @@ pub(crate) struct Limits {
 
 impl Limits {
     pub const H100: Self = Self { processors: 132, shared_bytes: 227 << 10 };
+
+    /// How many blocks with this much shared memory fit on a multiprocessor. The system keeps 1 KiB for each.
+    pub fn resident_blocks(&self, shared_bytes: usize) -> usize {
+        (self.shared_bytes + 1024) / (shared_bytes + 1024)
+    }
 }
 
 /// The shape of a launch. Grids have one dimension, the only one that reaches 2³¹ blocks.
@@ -93,6 +102,11 @@ pub(crate) use arguments;
 impl Program {
     /// Queues this program's `kernel`. The meta device only notes the program.
     pub fn launch(&self, device: &Device, kernel: &'static str, grid: Grid, arguments: &[Argument]) -> Result<()> {
+        let (needed, offered) = (grid.shared_bytes, device.limits().shared_bytes);
+        if needed > offered {
+            let fault = format!("{kernel} needs {needed} bytes of shared memory, and this GPU has {offered}");
+            return Err(Error::Unavailable(format!("{fault}: use smaller heads")));
+        }
         match device {
             Device::Gpu(gpu) if grid.blocks > 0 => return gpu.launch(self, kernel, grid, arguments),
             Device::Meta(meta) => meta.record(self),
@@ -100,6 +114,11 @@ impl Program {
         }
         Ok(())
     }
+}
+
+/// The size of `Rows` in `tile.cuh`.
+pub(crate) fn rows_bytes(rows: usize, cols: usize) -> usize {
+    rows * (cols + 8) * 2
 }
 
 /// Memory whose layout only kernels know: `count` records of `bytes` each.

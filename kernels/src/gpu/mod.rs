@@ -15,7 +15,7 @@ use std::sync::{Arc, Mutex};
 use cuda::{Blas, Context};
 pub use cuda::{Event, Stream};
 use kernels::Kernels;
-pub(crate) use launch::{Argument, Grid, Limits, arguments, records};
+pub(crate) use launch::{Argument, Grid, Limits, TILE, WARP, arguments, records, rows_bytes};
 pub use profile::KernelTime;
 use profile::Span;
 pub(crate) use program::{Program, Source, source};

@@ -24,6 +24,20 @@ impl<'a> Check<'a> {
         self.typed(name, tensor, self.dtype, shape)
     }
 
+    /// Those that are given, all of one shape.
+    pub fn activations(&self, tensors: &[(&str, Option<&Tensor>)], shape: [usize; 2]) -> Result<&Self> {
+        for &(name, tensor) in tensors {
+            tensor.map(|tensor| self.activation(name, tensor, shape)).transpose()?;
+        }
+        Ok(self)
+    }
+
+    /// A matrix that an op adds to: dense, aligned f32.
+    pub fn sums(&self, name: &str, tensor: &Tensor, shape: [usize; 2]) -> Result<&Self> {
+        self.that(tensor.is_vectorised(), || format!("{name} is {tensor:?}, but must be aligned to 8 elements"))?;
+        self.dense(name, tensor, DType::F32, shape)
+    }
+
     /// A dense tensor of exactly this dtype and shape.
     pub fn dense(&self, name: &str, tensor: &Tensor, dtype: DType, shape: [usize; 2]) -> Result<&Self> {
         self.that(tensor.is_dense(), || format!("{name} is {tensor:?}, but must be dense"))?;

@@ -7,7 +7,9 @@
 //! - A forward allocates its result. A backward overwrites the inputs' gradients and adds to the parameters'.
 //! - The same arguments give the same bits.
 
+mod activate;
 mod adamw;
+mod attention;
 mod beta;
 mod check;
 mod conv;
@@ -16,23 +18,31 @@ mod cross_entropy;
 mod decay;
 mod delta_rule;
 mod embedding;
+mod join_heads;
 mod linear;
 mod norm;
 mod reduce;
+mod rope;
 mod sequences;
-mod swiglu;
+mod skip;
+mod time_step;
 
+pub use activate::{Activate, Activation};
 pub use adamw::{AdamW, Moments};
+pub use attention::{Attended, Attention, AttentionInputs, Span};
 pub use beta::Beta;
-pub use conv::{CausalConv, MAX_CONV_WIDTH};
+pub use conv::{CausalConv, ConvGrads, MAX_CONV_WIDTH};
 pub use copy::{add, add_bias, copy};
 pub use cross_entropy::CrossEntropy;
 pub use decay::{Decay, DecayGrads};
-pub use delta_rule::{DeltaInputs, DeltaRule, DeltaSaved, MAX_HEAD_DIM};
+pub use delta_rule::{DeltaInputs, DeltaRule, DeltaSaved, MAX_HEAD_DIM, Recurrence};
 pub use embedding::{embed, embed_backward};
+pub use join_heads::JoinHeads;
 pub(crate) use linear::Product;
 pub use linear::{linear, linear_input_grad, linear_weight_grad};
-pub use norm::{Activation, Gate, MAX_NORM_WIDTH, NormGrads, RmsNorm};
+pub use norm::{Gate, MAX_NORM_WIDTH, Norm, NormGrads};
 pub use reduce::{add_column_sums, add_sum_of_squares};
+pub use rope::Rope;
 pub use sequences::Sequences;
-pub use swiglu::SwiGlu;
+pub use skip::Skip;
+pub use time_step::TimeStep;

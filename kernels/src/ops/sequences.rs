@@ -6,6 +6,7 @@ use crate::{Device, Error, Result, Tensor};
 #[derive(Clone, Debug)]
 pub struct Sequences {
     length: usize,
+    continues: bool,
     positions: Tensor,
 }
 
@@ -13,15 +14,30 @@ impl Sequences {
     /// `positions` says, for each token, how many tokens of its document come before it in its sequence.
     /// So a zero starts a document, and nothing before it reaches the tokens from there on.
     pub fn new(device: &Device, length: usize, positions: &[i32]) -> Result<Self> {
+        let sequences = Self::continuing(device, length, positions)?;
+        if sequences.continues {
+            return Err(Error::argument("sequences", "each must start a document"));
+        }
+        Ok(sequences)
+    }
+
+    /// As `new`, for the later parts of sequences: the positions also count tokens that came before them.
+    pub fn continuing(device: &Device, length: usize, positions: &[i32]) -> Result<Self> {
         let counts_up = |sequence: &[i32]| {
-            sequence[0] == 0 && sequence.windows(2).all(|pair| pair[1] == 0 || pair[1] == pair[0].wrapping_add(1))
+            sequence[0] >= 0 && sequence.windows(2).all(|pair| pair[1] == 0 || pair[0].checked_add(1) == Some(pair[1]))
         };
         let whole = !positions.is_empty() && positions.len().is_multiple_of(length);
         if !whole || !positions.chunks(length).all(counts_up) {
-            let fault = format!("{} positions must form sequences of {length} that count up from 0", positions.len());
+            let fault = format!("{} positions must form sequences of {length} that count up", positions.len());
             return Err(Error::argument("sequences", fault));
         }
-        Ok(Self { length, positions: Tensor::from_i32(device, positions)? })
+        let continues = positions.iter().step_by(length).any(|&first| first > 0);
+        Ok(Self { length, continues, positions: Tensor::from_i32(device, positions)? })
+    }
+
+    /// Whether some sequence begins inside a document.
+    pub(crate) fn continues(&self) -> bool {
+        self.continues
     }
 
     /// The number of sequences.

@@ -3,7 +3,9 @@
 use super::report::Report;
 use super::{Grid, Random, Tolerance, positions};
 use crate::ops::{self, Activation, CausalConv, CrossEntropy, Decay, DecayGrads, DeltaInputs, DeltaRule};
-use crate::ops::{Gate, NormGrads, RmsNorm, Sequences, SwiGlu};
+use crate::ops::{
+    Activate, Attention, AttentionInputs, ConvGrads, Gate, Norm, NormGrads, Recurrence, Rope, Sequences, Skip, Span,
+};
 use crate::{DType, Device, Result, Tensor};
 
 const HEAD_DIM: usize = 128;
@@ -76,6 +78,8 @@ impl<'a> Run<'a> {
         let grads = [x.empty_like()?, x.empty_like()?, x.empty_like()?];
         run.mlp(&grads)?;
         run.conv_and_norm(&grads)?;
+        run.attention(&grads)?;
+        run.around_mixers(&grads)?;
         run.loss(&grads[0])?;
         run.delta_rule("GDN", x.width() / HEAD_DIM, &grads)?;
         run.delta_rule("KDA", x.width(), &grads)?;
@@ -87,21 +91,58 @@ impl<'a> Run<'a> {
         self.keep("linear", &[("y", &ops::linear(x, &weight)?)])?;
         ops::linear_input_grad(x, &weight, first)?;
         self.keep("linear", &[("dx", first)])?;
-        let swiglu = SwiGlu { gate: x, up: x };
-        swiglu.backward(x, first, second)?;
+        let swiglu = Activate { activation: Activation::Silu, z: x, factor: Some(x) };
+        swiglu.backward(x, first, Some(second))?;
         self.keep("swiglu", &[("y", &swiglu.forward()?), ("dgate", first), ("dup", second)])
     }
 
     fn conv_and_norm(&mut self, [dx, dz, _]: &[Tensor; 3]) -> Result<()> {
         let (x, weight) = (self.x, self.random(DType::F32, [self.x.width(), 4])?);
-        let conv = CausalConv { weight: Some(&weight), sequences: &self.sequences.clone() };
-        conv.backward(x, x, dx, Some(&weight.empty_like()?))?;
+        let conv = CausalConv { weight: Some(&weight), bias: None, sequences: &self.sequences.clone() };
+        conv.backward(x, x, &ConvGrads { dx, dweight: Some(&weight.empty_like()?), dbias: None })?;
         self.keep("conv", &[("y", &conv.forward(x)?), ("dx", dx)])?;
 
         let (weight, gate) = (self.random(DType::F32, [1, HEAD_DIM])?, Gate { z: x, activation: Activation::Silu });
-        let norm = RmsNorm { weight: &weight, width: HEAD_DIM, eps: 1e-6, gate: Some(gate) };
-        norm.backward(x, &NormGrads { dy: x, bypass: None, dx, dz: Some(dz), dweight: &weight.empty_like()? })?;
+        let norm = Norm {
+            weight: &weight,
+            weight_offset: 0.0,
+            bias: None,
+            stored: HEAD_DIM,
+            width: HEAD_DIM,
+            eps: 1e-6,
+            gate: Some(gate),
+        };
+        norm.backward(
+            x,
+            &NormGrads { dy: x, bypass: None, dx, dz: Some(dz), dweight: &weight.empty_like()?, dbias: None },
+        )?;
         self.keep("norm", &[("y", &norm.forward(x)?), ("dx", dx), ("dz", dz)])
+    }
+
+    fn attention(&mut self, [dq, dk, dv]: &[Tensor; 3]) -> Result<()> {
+        let (x, heads) = (self.x, self.x.width() / HEAD_DIM);
+        let op =
+            Attention { heads, kv_heads: heads, key_dim: HEAD_DIM, value_dim: HEAD_DIM, scale: 0.05, window: None };
+        let (inputs, span) = (
+            AttentionInputs { q: x.clone(), k: x.clone(), v: x.clone() },
+            Span { queries: &self.sequences, offset: 0 },
+        );
+        let out = op.forward(&inputs, span)?;
+        op.backward(&inputs, span, &out, x, &AttentionInputs { q: dq.clone(), k: dk.clone(), v: dv.clone() })?;
+        self.keep("attention", &[("o", &out.o), ("log_sum", &out.log_sum), ("dq", dq), ("dk", dk), ("dv", dv)])
+    }
+
+    fn around_mixers(&mut self, [dx, ..]: &[Tensor; 3]) -> Result<()> {
+        let (x, heads) = (self.x, self.x.width() / HEAD_DIM);
+        let (frequencies, sequences) = (&self.random(DType::F32, [1, HEAD_DIM / 2])?, &self.sequences.clone());
+        let rope = Rope { frequencies, stored: HEAD_DIM, first: 0, interleaved: false, scale: 1.0, sequences };
+        self.keep("rope", &[("y", &rope.forward(x)?)])?;
+        let (own, shared) = (x.columns(0..x.width() / 2)?, x.columns(0..HEAD_DIM / 2)?);
+        self.keep("join_heads", &[("y", &ops::JoinHeads { heads }.forward(&own, &shared)?)])?;
+        let skip = Skip { weight: &self.random(DType::F32, [1, heads])?, x };
+        dx.zero()?;
+        skip.backward(x, dx, &skip.weight.empty_like()?)?;
+        self.keep("skip", &[("y", &skip.forward(x)?), ("dx", dx)])
     }
 
     fn loss(&mut self, logits: &Tensor) -> Result<()> {
@@ -125,7 +166,7 @@ impl<'a> Run<'a> {
             value_heads: heads,
             key_dim: HEAD_DIM,
             value_dim: HEAD_DIM,
-            beta_above_one: false,
+            recurrence: Recurrence::Delta,
         };
         let (o, saved) = rule.forward(&inputs, &self.sequences)?;
         self.keep(op, &[("g", &inputs.g), ("beta", &inputs.beta), ("o", &o)])?;

@@ -13,13 +13,12 @@ use cudarc::cublaslt::sys::{
     cublasLtReductionScheme_t::*, cublasStatus_t, cudaDataType_t::*,
 };
 
-use super::{Stream, call};
+use super::{Stream, call, library_has};
 use crate::ops::Product;
 use crate::{DType, Error, Result, Tensor};
 
 pub fn version() -> Result<String> {
-    // SAFETY: this only opens cuBLASLt's library, whose initialisers have no preconditions.
-    if !unsafe { sys::is_culib_present() } {
+    if !library_has!(cublasLtGetVersion, cublasLtMatmul) {
         let fix = "install the CUDA toolkit (12 or 13), and add its lib64 folder to LD_LIBRARY_PATH";
         return Err(Error::MissingLibrary { library: "libcublasLt.so", fix });
     }

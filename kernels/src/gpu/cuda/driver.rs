@@ -6,14 +6,13 @@ use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUdevice_attribute::*, CUfunction_attribute::*, CUresult};
 
-use super::call;
+use super::{call, library_has};
 use crate::gpu::Limits;
 use crate::{Error, Result};
 
 /// Loads the driver. cudarc would panic without it, so everything else here comes after this.
 fn load() -> Result<()> {
-    // SAFETY: this only opens the driver's library, whose initialisers have no preconditions.
-    if unsafe { sys::is_culib_present() } {
+    if library_has!(cuInit, cuDeviceGetUuid_v2, cuDevicePrimaryCtxRelease_v2) {
         return Ok(());
     }
     Err(Error::MissingLibrary { library: "libcuda.so.1", fix: "install NVIDIA's driver, or run on a host with a GPU" })

@@ -41,6 +41,16 @@ fn check<Status: std::fmt::Debug>(call: &'static str, code: u32, status: Status)
     if code == 0 { Ok(()) } else { Err(Error::Vendor { call, status: format!("{status:?}") }) }
 }
 
+/// Whether the library of the `sys` module in scope opens and has these functions, the newest that we call.
+/// cudarc would panic otherwise.
+macro_rules! library_has {
+    ($($function:ident),*) => {
+        // SAFETY: the libraries' initialisers have no preconditions, and the symbols are not used.
+        unsafe { sys::is_culib_present() $(&& sys::culib().get::<*const ()>(stringify!($function).as_bytes()).is_ok())* }
+    };
+}
+use library_has;
+
 /// Calls a function of the `sys` module in scope and turns its status into a `Result`.
 macro_rules! call {
     ($function:ident($($argument:expr),* $(,)?)) => {{

@@ -5,13 +5,12 @@ use std::ptr::null_mut;
 
 use cudarc::nvrtc::sys;
 
-use super::call;
+use super::{call, library_has};
 use crate::gpu::Program;
 use crate::{Error, Result};
 
 pub fn version() -> Result<String> {
-    // SAFETY: this only opens NVRTC's library, whose initialisers have no preconditions.
-    if !unsafe { sys::is_culib_present() } {
+    if !library_has!(nvrtcVersion, nvrtcGetCUBIN) {
         let fix = "install the CUDA toolkit (12 or 13), and add its lib64 folder to LD_LIBRARY_PATH";
         return Err(Error::MissingLibrary { library: "libnvrtc.so", fix });
     }

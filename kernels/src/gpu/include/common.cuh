@@ -6,6 +6,8 @@ constexpr int DEFAULT_THREADS = 256;  // As in `Grid::covering`.
 constexpr float LOG2_E = 1.4426950408889634f;
 
 template <class T> constexpr T lesser(T a, T b) { return a < b ? a : b; }
+template <class T> constexpr T greater(T a, T b) { return a < b ? b : a; }
+float infinity() { return __uint_as_float(0x7f800000); }
 
 template <bool FIRST, class A, class B> struct Choice { using type = A; };
 template <class A, class B> struct Choice<false, A, B> { using type = B; };
@@ -26,6 +28,7 @@ template <class T> struct Matrix {
     T* data;
     i64 stride;
     T* operator[](i64 row) const { return data + row * stride; }
+    Matrix from(i64 row, int col) const { return {data + row * stride + col, stride}; }
 };
 
 // ---- Vectors
@@ -129,3 +132,15 @@ Curve silu(float x) {
     const Curve s = sigmoid(x);
     return {x * s.value, s.value + x * s.slope};
 }
+
+// (1 + tanh u) / 2 is the sigmoid of 2 u.
+Curve gelu_tanh(float x) {
+    constexpr float LINEAR = 1.5957691216f, CUBIC = 0.044715f * LINEAR;
+    const Curve s = sigmoid(x * (LINEAR + CUBIC * x * x));
+    return {x * s.value, s.value + x * s.slope * (LINEAR + 3 * CUBIC * x * x)};
+}
+
+Curve softplus(float x) { return {x > 20 ? x : log1pf(exponential(x)), sigmoid(x).value}; }
+
+// By `Activation::gpu_code`. Zero is the constant 1.
+template <int CODE> Curve activation(float x) { return CODE == 0 ? Curve{1, 0} : CODE == 1 ? silu(x) : CODE == 2 ? sigmoid(x) : gelu_tanh(x); }

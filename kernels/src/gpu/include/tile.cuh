@@ -75,18 +75,32 @@ template <class Use> void for_diagonal(const Sums& sums, Use use) {
     for_each([&](int e, int row, int col) { if (e / 2 % 2 == e / 4 && row == col) use(row, sums[e]); });
 }
 
-// The sum of each row of one or more tiles.
-struct RowSums {
-    float halves[2] = {};
+// Calls `visit(element, row)` for one element in each of this lane's rows.
+template <class Visit> void for_each_row(Visit visit) { visit(0, lane() / 4), visit(2, lane() / 4 + 8); }
 
-    void add(const Sums& sums) { for_each([&](int e, int, int) { halves[e / 2 % 2] += sums[e]; }); }
-    void store(float* totals) const {
-        UNROLL for (int half = 0; half < 2; half++) {
-            const float total = reduce<4>(halves[half], Add{});
-            if (lane() % 4 == 0) totals[lane() / 4 + 8 * half] = total;
-        }
+// A value for each row of a tile, indexed by any of the row's elements. Until `across_lanes`, it covers this lane's alone.
+struct PerRow {
+    static constexpr int LANES_PER_ROW = 4;
+    float halves[2];
+
+    float& operator[](int element) { return halves[element / 2 % 2]; }
+    float operator[](int element) const { return halves[element / 2 % 2]; }
+    // Whether this lane is the one that writes its rows' values.
+    static bool leads() { return lane() % LANES_PER_ROW == 0; }
+
+    template <class Combine> void combine(const Sums& sums, Combine with) {
+        for_each([&](int e, int, int) { (*this)[e] = with((*this)[e], sums[e]); });
+    }
+    template <class Combine> PerRow across_lanes(Combine with) const {
+        return {{reduce<LANES_PER_ROW>(halves[0], with), reduce<LANES_PER_ROW>(halves[1], with)}};
+    }
+    void store_sums(float* totals) const {
+        const PerRow whole = across_lanes(Add{});
+        for_each_row([&](int e, int row) { if (leads()) totals[row] = whole[e]; });
     }
 };
+
+Sums operator*(const Sums& a, const PerRow& b) { return generate([&](int e, int, int) { return a[e] * b[e]; }); }
 
 // Writes each column's sum, times `sign`, to `totals`.
 void store_column_sums(const Sums& sums, float sign, float* totals) {
@@ -194,5 +208,38 @@ void store_rows(Matrix<bf16> global, const Tile& tile, int valid) {
         const int row = lane() / 4 + 8 * half, col = lane() % 4 / 2 * 4 + right * 8;
         const Stored<bf16, 4> four = {{right ? traded : left_pair, right ? right_pair : traded}};
         if (row < valid) assign(reinterpret_cast<Stored<bf16, 4>*>(global[row] + col), four);
+    }
+}
+
+void store_rows(Matrix<bf16> global, const Sums& sums, int valid) { store_rows(global, rounded(sums), valid); }
+
+void store_rows(Matrix<float> global, const Sums& sums, int valid) {
+    for_each([&](int e, int row, int col) { if (row < valid) global[row][col] = sums[e]; });
+}
+
+// Reads a tile's first `valid` rows straight from global memory, and zeros for the rest.
+template <class T> Sums load_rows(Matrix<T> global, int valid) {
+    return generate([&](int e, int row, int col) { return row < valid ? fetch<2>(global[row] + col - e % 2)[e % 2] : 0.0f; });
+}
+
+// ---- Blocks
+
+// The block's dynamic shared memory, for which the host has allowed ALLOWED bytes.
+template <class Shared, int ALLOWED> Shared& shared_memory() {
+    static_assert(sizeof(Shared) == ALLOWED);
+    return *reinterpret_cast<Shared*>(dynamic_shared());
+}
+
+// Calls `compute(step)` for each step, once the copies that `fetch(step)` started, and any earlier ones, have landed.
+// With two BUFFERS, a step's copies overlap the step before.
+template <int BUFFERS, class Fetch, class Compute> void pipeline(int steps, Fetch fetch, Compute compute) {
+    if (steps > 0) fetch(0);
+    await_copies();
+    UNROLL_BY(1) for (int step = 0; step < steps; step++) {
+        __syncthreads();
+        if (BUFFERS == 2 && step + 1 < steps) fetch(step + 1);
+        compute(step);
+        if (BUFFERS == 1 && step + 1 < steps) __syncthreads(), fetch(step + 1);
+        await_copies();
     }
 }

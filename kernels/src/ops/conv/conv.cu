@@ -1,4 +1,4 @@
-// y = silu(depthwise causal convolution of x), within documents.
+// y = silu(depthwise causal convolution of x + bias), within documents.
 // Contract: nothing aliases; positions count up from 0 in each document; w is [channels, WIDTH].
 // Tiling:   a thread walks RUN tokens of VECTOR channels with a sliding window, loading BATCH tokens at a time.
 // Why:      bandwidth-bound, so the backward redoes the convolution rather than read a saved copy.
@@ -9,10 +9,11 @@ using Vector = Floats<VECTOR>;
 
 // The inputs that reach one token: x[lag] lies `lag` tokens back, and meets w[lag].
 struct Window {
-    Vector w[WIDTH], x[WIDTH];
+    Vector w[WIDTH], x[WIDTH], bias;
 
     // Ready to `advance` to token `first`.
-    Window(Matrix<const bf16> input, const float* weight, const int* positions, i64 first, i64 col) {
+    Window(Matrix<const bf16> input, const float* weight, const float* biases, const int* positions, i64 first, i64 col) {
+        UNROLL for (int i = 0; i < VECTOR; i++) bias[i] = BIASED ? biases[col + i] : 0;
         const int history = positions[first];
         UNROLL for (int lag = 0; lag < WIDTH; lag++) {
             UNROLL for (int i = 0; i < VECTOR; i++) w[lag][i] = WEIGHTED ? weight[(col + i) * WIDTH + WIDTH - 1 - lag] : 1;
@@ -22,7 +23,7 @@ struct Window {
 
     // Takes in the next token, and returns its convolution.
     Vector advance(const Stored<bf16, VECTOR>& next, int position) {
-        Vector sum = {};
+        Vector sum = bias;
         UNROLL for (int lag = WIDTH - 1; lag >= 0; lag--) {
             UNROLL for (int i = 0; i < VECTOR; i++) {
                 x[lag][i] = lag == 0 ? next[i] : position == 0 ? 0 : x[lag > 0 ? lag - 1 : 0][i];
@@ -33,11 +34,12 @@ struct Window {
     }
 };
 
-KERNEL(DEFAULT_THREADS) conv(Matrix<const bf16> x, const float* w, const int* positions, Matrix<bf16> y, i64 tokens, i64 cols) {
+KERNEL(DEFAULT_THREADS) conv(Matrix<const bf16> x, const float* w, const float* bias, const int* positions, Matrix<bf16> y,
+                             i64 tokens, i64 cols) {
     const auto [run, col] = own_cell(cols, VECTOR);
     const i64 first = run * RUN, end = lesser(first + RUN, tokens);
     if (first >= tokens) return;
-    Window window(x, w, positions, first, col);
+    Window window(x, w, bias, positions, first, col);
     for (i64 base = first; base < end; base += BATCH) {
         Stored<bf16, VECTOR> xs[BATCH];
         int position[BATCH];
@@ -54,14 +56,14 @@ KERNEL(DEFAULT_THREADS) conv(Matrix<const bf16> x, const float* w, const int* po
 }
 
 // A token's dx is complete WIDTH - 1 tokens later, so each thread reads that far past its run.
-// `partial` is [runs, channels, WIDTH].
-KERNEL(DEFAULT_THREADS) conv_backward(Matrix<const bf16> x, const float* w, const int* positions, Matrix<const bf16> dy,
-                                      Matrix<bf16> dx, float* partial, i64 tokens, i64 cols) {
+// The partial sums are [runs, channels, WIDTH] and [runs, channels].
+KERNEL(DEFAULT_THREADS) conv_backward(Matrix<const bf16> x, const float* w, const float* bias, const int* positions,
+                                      Matrix<const bf16> dy, Matrix<bf16> dx, float* dw_parts, float* dbias_parts, i64 tokens, i64 cols) {
     const auto [run, col] = own_cell(cols, VECTOR);
     const i64 first = run * RUN, end = lesser(first + RUN, tokens), read_end = lesser(end + WIDTH - 1, tokens);
     if (first >= tokens) return;
-    Window window(x, w, positions, first, col);
-    Vector dxs[WIDTH] = {};
+    Window window(x, w, bias, positions, first, col);
+    Vector dxs[WIDTH] = {}, dbias = {};
     Floats<VECTOR * WIDTH> dw = {};
     for (i64 base = first; base < end + WIDTH - 1; base += BATCH) {
         Stored<bf16, VECTOR> xs[BATCH], dys[BATCH];
@@ -77,6 +79,7 @@ KERNEL(DEFAULT_THREADS) conv_backward(Matrix<const bf16> x, const float* w, cons
             const Vector sum = window.advance(xs[n], position[n]);
             UNROLL for (int i = 0; i < VECTOR; i++) {
                 const float d = dys[n][i] * silu(sum[i]).slope;
+                if (t < end) dbias[i] += d;
                 UNROLL for (int lag = WIDTH - 1; lag >= 0; lag--) {
                     dxs[lag][i] = lag > 0 ? dxs[lag > 0 ? lag - 1 : 0][i] : 0;
                     if (lag <= position[n]) dxs[lag][i] += window.w[lag][i] * d;
@@ -86,5 +89,6 @@ KERNEL(DEFAULT_THREADS) conv_backward(Matrix<const bf16> x, const float* w, cons
             if (complete >= first) store(dx[complete] + col, dxs[WIDTH - 1]);
         }
     }
-    if (WEIGHTED) store(partial + (run * cols + col) * WIDTH, dw);
+    if (WEIGHTED) store(dw_parts + (run * cols + col) * WIDTH, dw);
+    if (BIASED) store(dbias_parts + run * cols + col, dbias);
 }

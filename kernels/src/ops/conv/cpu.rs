@@ -1,5 +1,6 @@
-use super::CausalConv;
+use super::{CausalConv, ConvGrads};
 use crate::cpu::{Input, LANES, Lanes, add_to, fill_rows, lanes, lanes_mut, read, sum_rows};
+use crate::ops::add_column_sums;
 use crate::{DType, Result, Tensor};
 
 pub(super) fn forward(op: &CausalConv, x: &Tensor) -> Result<Tensor> {
@@ -9,7 +10,7 @@ pub(super) fn forward(op: &CausalConv, x: &Tensor) -> Result<Tensor> {
         #[inline(always)]
         |token, [y]| {
             let y = lanes_mut(y);
-            filter.apply(&x, filter.sources(token), y);
+            filter.sum(&x, token, y);
             for y in y {
                 *y = y.silu().0;
             }
@@ -18,7 +19,7 @@ pub(super) fn forward(op: &CausalConv, x: &Tensor) -> Result<Tensor> {
     Ok(y)
 }
 
-pub(super) fn backward(op: &CausalConv, x: &Tensor, dy: &Tensor, dx: &Tensor, dweight: Option<&Tensor>) -> Result<()> {
+pub(super) fn backward(op: &CausalConv, x: &Tensor, dy: &Tensor, grads: &ConvGrads) -> Result<()> {
     let ([tokens, channels], width) = (x.shape(), op.width());
     // The gradient in front of the SiLU.
     let dsum = Tensor::empty(x.device(), DType::F32, tokens, channels)?;
@@ -30,7 +31,7 @@ pub(super) fn backward(op: &CausalConv, x: &Tensor, dy: &Tensor, dx: &Tensor, dw
         #[inline(always)]
         |token, [dsum], dtaps| {
             let dsum = lanes_mut(dsum);
-            filter.apply(&x, filter.sources(token), dsum);
+            filter.sum(&x, token, dsum);
             for (dsum, &dy) in dsum.iter_mut().zip(dy.lanes(token)) {
                 *dsum = dy * dsum.silu().1;
             }
@@ -39,19 +40,24 @@ pub(super) fn backward(op: &CausalConv, x: &Tensor, dy: &Tensor, dx: &Tensor, dw
             }
         },
     )?;
+    grads.dbias.map(|dbias| add_column_sums(&dsum, dbias)).transpose()?;
     let dsum = read(&dsum)?;
     fill_rows(
-        [dx],
+        [grads.dx],
         #[inline(always)]
-        |token, [dx]| filter.apply(&dsum, filter.readers(token), lanes_mut(dx)),
+        |token, [dx]| {
+            dx.fill(0.0);
+            filter.add_taps(&dsum, filter.readers(token), lanes_mut(dx));
+        },
     )?;
     let by_channel = (0..dtaps.len()).map(|index| dtaps[(width - 1 - index % width) * channels + index / width]);
-    dweight.map_or(Ok(()), |dweight| add_to(dweight, by_channel))
+    grads.dweight.map_or(Ok(()), |dweight| add_to(dweight, by_channel))
 }
 
 struct Filter {
     /// For each lag from 0, the weights of all channels.
     taps: Vec<Vec<f32>>,
+    bias: Vec<f32>,
     positions: Vec<i32>,
 }
 
@@ -59,7 +65,8 @@ impl Filter {
     fn new(op: &CausalConv, channels: usize) -> Result<Self> {
         let weight = op.weight.map_or_else(|| Ok(vec![1.0; channels]), Tensor::to_f32)?;
         let taps = (0..op.width()).rev().map(|tap| weight.iter().skip(tap).step_by(op.width()).copied().collect());
-        Ok(Self { taps: taps.collect(), positions: op.sequences.positions().to_i32()? })
+        let bias = op.bias.map_or_else(|| Ok(vec![0.0; channels]), Tensor::to_f32)?;
+        Ok(Self { taps: taps.collect(), bias, positions: op.sequences.positions().to_i32()? })
     }
 
     /// The tokens that `token` reads, by lag.
@@ -75,10 +82,16 @@ impl Filter {
         (token..end).take_while(move |&reader| reader == token || self.positions[reader] != 0)
     }
 
-    /// Sets `out` to the weighted sum of the rows of `tokens`.
+    /// Sets `out` to what the SiLU gets.
     #[inline(always)]
-    fn apply(&self, input: &Input, tokens: impl Iterator<Item = usize>, out: &mut [Lanes]) {
-        out.fill(Lanes::ZERO);
+    fn sum(&self, x: &Input, token: usize, out: &mut [Lanes]) {
+        out.copy_from_slice(lanes(&self.bias));
+        self.add_taps(x, self.sources(token), out);
+    }
+
+    /// Adds the weighted rows of `tokens` to `out`.
+    #[inline(always)]
+    fn add_taps(&self, input: &Input, tokens: impl Iterator<Item = usize>, out: &mut [Lanes]) {
         for (tap, token) in self.taps.iter().zip(tokens) {
             add_product(out, lanes(tap), input.lanes(token));
         }

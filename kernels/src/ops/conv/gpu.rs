@@ -1,6 +1,6 @@
 //! Launches `conv.cu`.
 
-use super::CausalConv;
+use super::{CausalConv, ConvGrads};
 use crate::gpu::{Grid, Program, Source, arguments, source};
 use crate::ops::add_column_sums;
 use crate::{DType, Result, Tensor};
@@ -11,28 +11,31 @@ const VECTOR: usize = 4;
 const RUN: usize = 64;
 
 fn plan(conv: &CausalConv, x: &Tensor) -> (Program, Grid) {
-    let defines =
-        [("WIDTH", conv.width()), ("WEIGHTED", conv.weight.is_some().into()), ("VECTOR", VECTOR), ("RUN", RUN)];
+    let defines = [
+        ("WIDTH", conv.width()),
+        ("WEIGHTED", conv.weight.is_some().into()),
+        ("BIASED", conv.bias.is_some().into()),
+        ("VECTOR", VECTOR),
+        ("RUN", RUN),
+    ];
     (Program::new(&SOURCE, &defines), Grid::covering(x.height().div_ceil(RUN) * x.width() / VECTOR))
 }
 
 pub(super) fn forward(conv: &CausalConv, x: &Tensor) -> Result<Tensor> {
     let ((program, grid), y) = (plan(conv, x), x.empty_like()?);
-    let arguments = arguments![x, conv.weight, conv.sequences.positions(), &y, x.height(), x.width()];
+    let arguments = arguments![x, conv.weight, conv.bias, conv.sequences.positions(), &y, x.height(), x.width()];
     program.launch(x.device(), "conv", grid, arguments)?;
     Ok(y)
 }
 
-pub(super) fn backward(
-    conv: &CausalConv,
-    x: &Tensor,
-    dy: &Tensor,
-    dx: &Tensor,
-    dweight: Option<&Tensor>,
-) -> Result<()> {
-    let (program, grid) = plan(conv, x);
-    let partial = Tensor::empty(x.device(), DType::F32, x.height().div_ceil(RUN), dweight.map_or(0, Tensor::len))?;
-    let arguments = arguments![x, conv.weight, conv.sequences.positions(), dy, dx, &partial, x.height(), x.width()];
+pub(super) fn backward(conv: &CausalConv, x: &Tensor, dy: &Tensor, grads: &ConvGrads) -> Result<()> {
+    let ((program, grid), [tokens, cols], positions) = (plan(conv, x), x.shape(), conv.sequences.positions());
+    let parts = |sums: Option<&Tensor>| {
+        Tensor::empty(x.device(), DType::F32, tokens.div_ceil(RUN), sums.map_or(0, Tensor::len))
+    };
+    let (dweight, dbias) = (parts(grads.dweight)?, parts(grads.dbias)?);
+    let arguments = arguments![x, conv.weight, conv.bias, positions, dy, grads.dx, &dweight, &dbias, tokens, cols];
     program.launch(x.device(), "conv_backward", grid, arguments)?;
-    dweight.map_or(Ok(()), |dweight| add_column_sums(&partial, dweight))
+    grads.dweight.map_or(Ok(()), |sums| add_column_sums(&dweight, sums))?;
+    grads.dbias.map_or(Ok(()), |sums| add_column_sums(&dbias, sums))
 }

@@ -12,13 +12,26 @@ use crate::{DType, Result, Tensor};
 /// The most tokens that the convolution may span.
 pub const MAX_CONV_WIDTH: usize = 16;
 
-/// `y[t] = silu(Σj weight[j] ∘ x[t − width + 1 + j])` per channel, over the tokens of t's own document.
+/// `y[t] = silu(bias + Σj weight[j] ∘ x[t − width + 1 + j])` per channel, over the tokens of t's own document.
 #[derive(Clone, Copy)]
 pub struct CausalConv<'a> {
     /// `[channels, width]`. Without it, only the SiLU is left.
     pub weight: Option<&'a Tensor>,
-    /// Where documents start.
+    /// One element per channel.
+    pub bias: Option<&'a Tensor>,
+    /// Where documents start. To continue a sequence, put its last inputs in front of the new ones.
     pub sequences: &'a Sequences,
+}
+
+/// Where the convolution's backward puts its results.
+#[derive(Clone, Copy)]
+pub struct ConvGrads<'a> {
+    /// Overwritten.
+    pub dx: &'a Tensor,
+    /// Added to; given exactly when there is a weight.
+    pub dweight: Option<&'a Tensor>,
+    /// Added to; given exactly when there is a bias.
+    pub dbias: Option<&'a Tensor>,
 }
 
 impl CausalConv<'_> {
@@ -28,14 +41,17 @@ impl CausalConv<'_> {
         if x.device().is_cpu() { cpu::forward(self, x) } else { gpu::forward(self, x) }
     }
 
-    /// Sets `dx`, and adds to `dweight`, which is given exactly when there is a weight.
-    pub fn backward(&self, x: &Tensor, dy: &Tensor, dx: &Tensor, dweight: Option<&Tensor>) -> Result<()> {
+    /// The backward, from y's gradient.
+    pub fn backward(&self, x: &Tensor, dy: &Tensor, grads: &ConvGrads) -> Result<()> {
         let check = self.check(x)?;
-        check.activation("dy", dy, x.shape())?.activation("dx", dx, x.shape())?;
-        check.that(dweight.is_some() == self.weight.is_some(), || "dweight and the weight go together".into())?;
-        dweight.map(|dweight| check.parameter("dweight", dweight, x.width() * self.width())).transpose()?;
-        let backward = if x.device().is_cpu() { cpu::backward } else { gpu::backward };
-        backward(self, x, dy, dx, dweight)
+        check.activation("dy", dy, x.shape())?.activation("dx", grads.dx, x.shape())?;
+        for (name, gradient, parameter) in [("dweight", grads.dweight, self.weight), ("dbias", grads.dbias, self.bias)]
+        {
+            check
+                .that(gradient.is_some() == parameter.is_some(), || format!("{name} and its parameter go together"))?;
+            gradient.zip(parameter).map(|(gradient, of)| check.parameter(name, gradient, of.len())).transpose()?;
+        }
+        if x.device().is_cpu() { cpu::backward(self, x, dy, grads) } else { gpu::backward(self, x, dy, grads) }
     }
 
     fn width(&self) -> usize {
@@ -48,6 +64,8 @@ impl CausalConv<'_> {
         check.dense("positions", self.sequences.positions(), DType::I32, [tokens, 1])?;
         check.that((1..=MAX_CONV_WIDTH).contains(&width), || format!("a width of {width} is not supported"))?;
         self.weight.map(|weight| check.dense("weight", weight, DType::F32, [x.width(), width])).transpose()?;
+        self.bias.map(|bias| check.parameter("bias", bias, x.width())).transpose()?;
+        check.that(!self.sequences.continues(), || "each sequence must start a document".into())?;
         Ok(check)
     }
 }

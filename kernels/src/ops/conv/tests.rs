@@ -1,20 +1,25 @@
-use super::CausalConv;
+use super::{CausalConv, ConvGrads};
 use crate::Result;
 use crate::ops::Sequences;
 use crate::testing::{Heads, Trial, grid, on_every_device, positions, silu, slope};
 
 struct Case {
     width: Option<usize>,
+    bias: bool,
     channels: usize,
     length: usize,
     documents: &'static [usize],
 }
 
-const PACKED: Case = Case { width: Some(4), channels: 40, length: 128, documents: &[37, 51, 40, 1, 2, 64, 61] };
+const PACKED: Case =
+    Case { width: Some(4), bias: false, channels: 40, length: 128, documents: &[37, 51, 40, 1, 2, 64, 61] };
 
-const CASES: [(&str, Case); 11] = [
+const CASES: [(&str, Case); 14] = [
     ("packed documents", PACKED),
     ("no weight", Case { width: None, ..PACKED }),
+    ("a bias", Case { bias: true, ..PACKED }),
+    ("only a bias", Case { width: None, bias: true, ..PACKED }),
+    ("a bias and many rows", Case { bias: true, length: 5003, documents: &[5003], ..PACKED }),
     ("width 1", Case { width: Some(1), ..PACKED }),
     ("width 2", Case { width: Some(2), ..PACKED }),
     ("width 5", Case { width: Some(5), ..PACKED }),
@@ -36,14 +41,18 @@ fn matches_twin(t: &mut Trial, case: &Case) -> Result<()> {
     let weight = t.parameter(heads.stored(), taps, if case.width.is_some() { -1.0..1.0 } else { 1.0..1.0 })?;
     let dweight = t.parameter(heads.stored(), taps, -1.0..1.0)?;
 
+    let bias = t.parameter(1, heads, if case.bias { -1.0..1.0 } else { 0.0..0.0 })?;
+    let (dbias, mut want_dbias) = (t.parameter(1, heads, -1.0..1.0)?, vec![vec![0.0; channels]]);
+
     let zeros = grid(tokens, channels, |_, _| 0.0);
     let (mut want_y, mut want_dx, mut want_dweight) = (zeros.clone(), zeros, grid(heads.stored(), width, |_, _| 0.0));
     for (i, &position) in positions.iter().enumerate() {
         let reads = (0..width.min(position as usize + 1)).map(|lag| (i - lag, width - 1 - lag));
         for c in 0..channels {
-            let sum = reads.clone().map(|(source, tap)| weight[c][tap] * x[source][c]).sum();
+            let sum = bias[0][c] + reads.clone().map(|(source, tap)| weight[c][tap] * x[source][c]).sum::<f64>();
             want_y[i][c] = silu(sum);
             let dsum = dy[i][c] * slope(silu, sum);
+            want_dbias[0][c] += dsum;
             for (source, tap) in reads.clone() {
                 want_dx[source][c] += dsum * weight[c][tap];
                 want_dweight[c][tap] += dsum * x[source][c];
@@ -52,11 +61,18 @@ fn matches_twin(t: &mut Trial, case: &Case) -> Result<()> {
     }
 
     let sequences = Sequences::new(&t.device, case.length, &positions)?;
-    let op = CausalConv { weight: case.width.map(|_| &weight.tensor), sequences: &sequences };
+    let op = CausalConv {
+        weight: case.width.map(|_| &weight.tensor),
+        bias: case.bias.then_some(&bias.tensor),
+        sequences: &sequences,
+    };
     t.poison_results(t.dtype, tokens, heads)?;
     t.check("y", &op.forward(&x.tensor)?, heads, &want_y)?;
     let [dx] = t.outputs(tokens, [heads])?;
-    op.backward(&x.tensor, &dy.tensor, &dx, case.width.map(|_| &dweight.tensor))?;
+    let grads =
+        ConvGrads { dx: &dx, dweight: op.weight.map(|_| &dweight.tensor), dbias: op.bias.map(|_| &dbias.tensor) };
+    op.backward(&x.tensor, &dy.tensor, &grads)?;
     t.check("dx", &dx, heads, &want_dx)?;
-    case.width.map_or(Ok(()), |_| t.check_added("dweight", &dweight, &want_dweight))
+    op.bias.map_or(Ok(()), |_| t.check_added("dbias", &dbias, &want_dbias))?;
+    op.weight.map_or(Ok(()), |_| t.check_added("dweight", &dweight, &want_dweight))
 }

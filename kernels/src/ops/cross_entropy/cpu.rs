@@ -1,6 +1,6 @@
 use super::CrossEntropy;
 use crate::cpu::scalar::exp;
-use crate::cpu::{LANES, add_to, read, sum_by, sum_rows};
+use crate::cpu::{add_to, largest, read, sum_by, sum_rows};
 use crate::{Result, Tensor};
 
 pub(super) fn run(op: &CrossEntropy, logits: &Tensor, targets: &Tensor, total: &Tensor) -> Result<()> {
@@ -52,17 +52,4 @@ fn loss_and_gradient(logits: &mut [f32], target: usize, scale: f32) -> f32 {
     }
     logits[target] -= scale;
     shortfall + sum.ln() as f32
-}
-
-/// It skips NaN, which reaches the loss through the exponentials.
-#[inline(always)]
-fn largest(logits: &[f32]) -> f32 {
-    let (whole, rest) = logits.as_chunks::<LANES>();
-    let mut tops = [f32::NEG_INFINITY; LANES];
-    for logits in whole {
-        for (top, &logit) in tops.iter_mut().zip(logits) {
-            *top = if logit > *top { logit } else { *top };
-        }
-    }
-    tops.iter().chain(rest).copied().fold(f32::NEG_INFINITY, f32::max)
 }

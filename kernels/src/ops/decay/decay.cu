@@ -12,8 +12,8 @@ Decay log_decay(float input, float rate, float bound) {
         const Curve curve = sigmoid(rate * input);
         return {bound * curve.value, bound * curve.slope * rate, bound * curve.slope * rate * input};
     }
-    const float value = -rate * (input > 20 ? input : log1pf(exponential(input)));
-    return {value, -rate * sigmoid(input).value, value};
+    const Curve curve = softplus(input);
+    return {-rate * curve.value, -rate * curve.slope, -rate * curve.value};
 }
 
 KERNEL(DEFAULT_THREADS) decay(Matrix<const bf16> a, const float* a_log, const float* dt_bias, Matrix<float> g, i64 tokens, float bound) {

@@ -1,6 +1,6 @@
 //! One task for each document and key head, so no chunk spans two documents.
 //!
-//! GDN runs as KDA with one decay in all channels. Nothing is saved: the backward computes the states again.
+//! GDN and Mamba2 run as KDA with one decay in all channels. Nothing is saved: the backward computes the states again.
 
 mod backward;
 mod chunk;
@@ -14,19 +14,34 @@ use self::backward::ChunkGrads;
 use self::chunk::{CHUNK, Chunk};
 use self::tile::Tile;
 use super::{DeltaInputs, Shape};
-use crate::cpu::{Input, MatrixMut, edit, lanes_mut, read, sum_by, vectorised};
+use crate::cpu::{Input, MatrixMut, Rows, edit, fill_rows, lanes_mut, read, sum_by, vectorised};
 use crate::{Result, Tensor};
 
-pub(super) fn forward(shape: &Shape, inputs: &DeltaInputs, positions: &Tensor) -> Result<(Tensor, Vec<Tensor>)> {
+pub(super) fn forward(
+    shape: &Shape,
+    inputs: &DeltaInputs,
+    positions: &Tensor,
+    state: Option<&Tensor>,
+) -> Result<(Tensor, Vec<Tensor>)> {
     let (o, call) = (inputs.v.empty_like()?, Call::new(shape, inputs, positions)?);
-    edit([&o], |o| {
+    let before = state.map(read).transpose()?;
+    let after = edit([&o], |o| {
         call.each_head(o, |head, [o]| {
-            vectorised(
+            let last = vectorised(
                 #[inline(always)]
-                || head.forward(o),
-            )
-        });
+                || head.forward(head.first_state(before.as_ref()), o),
+            );
+            (state.is_some() && head.tokens.end.is_multiple_of(shape.length)).then_some(last)
+        })
     })?;
+    drop(before);
+    if let Some(state) = state {
+        let after: Vec<Tile> = after.into_iter().flatten().collect();
+        fill_rows([state], |row, [values]| {
+            let (last, column) = (&after[row / shape.value_dim], row % shape.value_dim);
+            values.iter_mut().enumerate().for_each(|(channel, value)| *value = last.scalars(channel)[column]);
+        })?;
+    }
     Ok((o, Vec::new()))
 }
 
@@ -49,9 +64,6 @@ pub(super) fn backward(
     })
 }
 
-/// For each token of a document, the columns of an output that belong to one key head and its value heads.
-type Rows<'a> = Vec<&'a mut [f32]>;
-
 struct Call<'a> {
     shape: &'a Shape,
     q: Input<'a>,
@@ -59,42 +71,44 @@ struct Call<'a> {
     v: Input<'a>,
     g: Input<'a>,
     beta: Input<'a>,
+    positions: Vec<i32>,
     documents: Vec<Range<usize>>,
 }
 
 impl<'a> Call<'a> {
     fn new(shape: &'a Shape, inputs: &'a DeltaInputs, positions: &Tensor) -> Result<Self> {
         let (positions, mut documents, mut start) = (positions.to_i32()?, Vec::new(), 0);
-        for document in positions.chunk_by(|_, &next| next != 0) {
+        for document in positions.chunks(shape.length).flat_map(|sequence| sequence.chunk_by(|_, &next| next != 0)) {
             documents.push(start..start + document.len());
             start += document.len();
         }
         let DeltaInputs { q, k, v, g, beta } = inputs;
-        Ok(Self { shape, q: read(q)?, k: read(k)?, v: read(v)?, g: read(g)?, beta: read(beta)?, documents })
+        Ok(Self { shape, q: read(q)?, k: read(k)?, v: read(v)?, g: read(g)?, beta: read(beta)?, positions, documents })
     }
 
-    /// Runs `work` for each document and value head; those that share a key head, one after another.
-    fn each_head<const N: usize>(&self, outputs: [MatrixMut; N], work: impl Fn(&Head, &mut [Rows; N]) + Sync) {
-        let Shape { key_heads, value_heads, .. } = *self.shape;
-        let mut outputs = outputs.map(MatrixMut::into_rows);
-        let mut tasks = Vec::new();
-        for tokens in &self.documents {
-            let first = tasks.len();
-            tasks.extend((0..key_heads).map(|key_head| (tokens, key_head, [const { Rows::new() }; N])));
-            for (index, output) in outputs.iter_mut().enumerate() {
-                for row in output.take(tokens.len()) {
-                    let parts = row.chunks_mut(row.len() / key_heads);
-                    tasks[first..].iter_mut().zip(parts).for_each(|((.., rows), part)| rows[index].push(part));
-                }
-            }
-        }
-        tasks.into_par_iter().with_max_len(1).for_each(|(tokens, key_head, mut rows)| {
-            let group = value_heads / key_heads;
-            for member in 0..group {
-                let value_head = key_head * group + member;
-                work(&Head { call: self, tokens: tokens.clone(), key_head, value_head, member }, &mut rows);
-            }
-        });
+    /// The results of `work` for each document and value head. Those that share a key head run one after another,
+    /// and get the same columns of the outputs.
+    fn each_head<const N: usize, T: Send>(
+        &self,
+        outputs: [MatrixMut; N],
+        work: impl Fn(&Head, &mut [Rows; N]) -> T + Sync,
+    ) -> Vec<T> {
+        let (key_heads, group) = (self.shape.key_heads, self.shape.value_heads / self.shape.key_heads);
+        let mut parts = outputs.map(|output| output.split_heads(&self.documents, key_heads));
+        let take = |task: usize| parts.each_mut().map(|parts| std::mem::take(&mut parts[task]));
+        let tasks: Vec<_> = (0..self.documents.len() * key_heads).map(take).collect();
+        let run = |(task, mut rows): (usize, [Rows; N])| {
+            let (tokens, key_head) = (&self.documents[task / key_heads], task % key_heads);
+            let head = |member| Head {
+                call: self,
+                tokens: tokens.clone(),
+                key_head,
+                value_head: key_head * group + member,
+                member,
+            };
+            (0..group).map(|member| work(&head(member), &mut rows)).collect::<Vec<T>>()
+        };
+        tasks.into_par_iter().enumerate().with_max_len(1).flat_map_iter(run).collect()
     }
 }
 
@@ -109,16 +123,31 @@ struct Head<'a> {
 }
 
 impl Head<'_> {
-    #[inline(always)]
-    fn forward(&self, o: &mut Rows) {
-        let Shape { key_dim, value_dim, .. } = *self.call.shape;
+    /// Zeros, unless the document began in an earlier call, which left `states`.
+    fn first_state(&self, states: Option<&Input>) -> Tile {
+        let Shape { length, value_heads, key_dim, value_dim, .. } = *self.call.shape;
         let mut state = Tile::zeros(key_dim, value_dim);
+        if let Some(states) = states.filter(|_| self.call.positions[self.tokens.start] > 0) {
+            let first_row = (self.tokens.start / length * value_heads + self.value_head) * value_dim;
+            for column in 0..value_dim {
+                for (channel, &value) in states.row(first_row + column).iter().enumerate() {
+                    state.scalars_mut(channel)[column] = value;
+                }
+            }
+        }
+        state
+    }
+
+    /// Returns the last state.
+    #[inline(always)]
+    fn forward(&self, mut state: Tile, o: &mut Rows) -> Tile {
         for (tokens, o) in self.chunks().zip(o.chunks_mut(CHUNK)) {
             let chunk = Chunk::load(self, tokens.clone());
             let solution = chunk.solve(&state, self.values(&self.call.v, tokens));
             self.store(&chunk.output(&state, &solution), o);
             state = chunk.next_state(&state, &solution);
         }
+        state
     }
 
     #[inline(always)]

@@ -1,7 +1,7 @@
 // What the delta rule's kernels share. Symbols are those of docs/kernels.md.
 //
 // A chunk is four blocks of 16 tokens. Tensor cores see q and k as they are stored: the L2 norms, the document masks
-// and GDN's decays are per-token factors, applied in f32 to the results.
+// and GDN's decays are per-token factors, applied in f32 to the results. Without DELTA the layer is Mamba2: no norms, and N = 0.
 #pragma once
 #include "tile.cuh"
 
@@ -27,7 +27,7 @@ struct Chunk {
     // Where a value head's records of this chunk are.
     i64 record(const Sizes& sizes, int head) const { return index * sizes.value_heads + head; }
     // The part of a tensor that starts at this chunk's `token`, and at `col`.
-    template <class T> Matrix<T> of(Matrix<T> tensor, int col, int token = 0) const { return {tensor[first_token + token] + col, tensor.stride}; }
+    template <class T> Matrix<T> of(Matrix<T> tensor, int col, int token = 0) const { return tensor.from(first_token + token, col); }
 
     float beta(Matrix<const float> betas, int head, int token) const {
         const float value = token < valid ? betas[first_token + token][head] : 0;
@@ -72,8 +72,3 @@ struct Decayed { Tiles<BLOCKS, KEY_TILES> q_in, k_in, k_out; };
 
 using Writes = Tiles<VALUE_TILES, BLOCKS>;   // Uᵀ
 using State = Tiles<VALUE_TILES, KEY_TILES>;  // Sᵀ or dSᵀ
-
-template <class Shared> Shared& shared_memory() {
-    static_assert(sizeof(Shared) == SHARED_BYTES);
-    return *reinterpret_cast<Shared*>(dynamic_shared());
-}

@@ -59,12 +59,13 @@ void store_pair_terms(Shared& s, int block, int other, const Sums& dp, const Sum
     Sums qk = {}, kk = {};
     UNROLL for (int c = 0; c < KEY_TILES; c++) {
         const Tile k = s.k.get(other, c);
-        multiply(qk, s.q.get(block, c), k), multiply(kk, s.k.get(block, c), k);
+        multiply(qk, s.q.get(block, c), k);
+        if (DELTA) multiply(kk, s.k.get(block, c), k);
     }
     const Sums terms = generate([&](int e, int, int) { return dp[e] * qk[e] + dn[e] * kk[e]; });
-    RowSums rows;
-    rows.add(terms);
-    rows.store(s.by_block[0][other] + block * TILE);
+    PerRow rows = {};
+    rows.combine(terms, Add{});
+    rows.store_sums(s.by_block[0][other] + block * TILE);
     store_column_sums(terms, -1, s.by_block[0][block + 1] + other * TILE);
 }
 
@@ -108,7 +109,8 @@ GateTerms add_state_grads(const Shared& s, const Own& own, int c, Sums& dq, Sums
     Sums q_reads = {}, k_reads = {}, k_writes = {};
     UNROLL for (int v = 0; v < SLICE_TILES; v++) {
         const Tile state = s.state.get_transposed(v, c);
-        multiply(q_reads, s.d_o.get(block, v), state), multiply(k_reads, s.dv.get(block, v), state);
+        multiply(q_reads, s.d_o.get(block, v), state);
+        if (DELTA) multiply(k_reads, s.dv.get(block, v), state);
         multiply(k_writes, s.u.get_transposed(v, block), s.dstate.get_transposed(v, c));
     }
     const Sums in = s.gates.incoming(block, c), q = widened(s.q.get(block, c)), k = widened(s.k.get(block, c));
@@ -142,11 +144,11 @@ template <bool IN_BLOCK> void add_level_grads(const Shared& s, const Own& own, i
         const Tile k = operand(s.k, own_k);
         if (other <= block) {
             multiply(q_reads, of_level(s.dp(block, other).get()), k);
-            multiply(k_reads, of_level(s.dn(block, other).get()), k);
+            if (DELTA) multiply(k_reads, of_level(s.dn(block, other).get()), k);
         }
         if (other >= block) {
             multiply(k_is_read, of_level(s.dp(other, block).get_transposed()), operand(s.q, own_q));
-            multiply(k_is_read, of_level(s.dn(other, block).get_transposed()), k);
+            if (DELTA) multiply(k_is_read, of_level(s.dn(other, block).get_transposed()), k);
         }
     }
     if (!PER_CHANNEL) return;
@@ -178,8 +180,8 @@ void store_channel_gate_grads(Shared& s, const Own& own, const Pass& pass, int c
 }
 
 // GDN: dg from the terms of all of this warp's tiles. The whole block must call it.
-void store_head_gate_grads(Shared& s, const Own& own, const Pass& pass, const RowSums (&terms)[2], Matrix<float> dg) {
-    UNROLL for (int set = 0; set < 2; set++) terms[set].store(s.by_token[set][own.group] + own.block * TILE);
+void store_head_gate_grads(Shared& s, const Own& own, const Pass& pass, const PerRow (&terms)[2], Matrix<float> dg) {
+    UNROLL for (int set = 0; set < 2; set++) terms[set].store_sums(s.by_token[set][own.group] + own.block * TILE);
     __syncthreads();
     if (own.warp > 0) return;
     float state_share = 0;
@@ -201,9 +203,9 @@ void store_head_gate_grads(Shared& s, const Own& own, const Pass& pass, const Ro
 void store_normed_grads(Shared& s, const Own& own, int set, const ChunkRows<KEY_DIM>& x, const float* norms, const Sums (&dx)[OWN_TILES],
                         Matrix<bf16> out, int valid) {
     const int block = own.block, first = block * TILE;
-    RowSums dots;
-    UNROLL for (int n = 0; n < OWN_TILES; n++) if (own.exists(own.tile(n))) dots.add(widened(x.get(block, own.tile(n))) * dx[n]);
-    dots.store(s.by_token[set][own.group] + first);
+    PerRow dots = {};
+    UNROLL for (int n = 0; n < OWN_TILES; n++) if (DELTA && own.exists(own.tile(n))) dots.combine(widened(x.get(block, own.tile(n))) * dx[n], Add{});
+    dots.store_sums(s.by_token[set][own.group] + first);
     __syncthreads();
     const Sums along = generate([&](int, int row, int) { return s.token_total(set, first + row) * norms[first + row] * norms[first + row]; });
     UNROLL for (int n = 0; n < OWN_TILES; n++) {
@@ -211,7 +213,7 @@ void store_normed_grads(Shared& s, const Own& own, int set, const ChunkRows<KEY_
         if (!own.exists(c)) break;
         const Sums values = widened(x.get(block, c));
         const Tile result = rounded(generate([&](int e, int, int) { return dx[n][e] - values[e] * along[e]; }));
-        store_rows({out[first] + c * TILE, out.stride}, result, valid - first);
+        store_rows(out.from(first, c * TILE), result, valid - first);
     }
 }
 
@@ -219,7 +221,7 @@ KERNEL(THREADS, RESIDENT)
 delta_grads(Sizes sizes, Matrix<const bf16> q, Matrix<const bf16> k, Matrix<const float> g, Matrix<const float> beta, const int* positions,
             Matrix<const bf16> d_o, Matrix<const bf16> dv, const Mixing* mixings, const Writes* writes, const State* states,
             const State* dstates, Matrix<bf16> dq_out, Matrix<bf16> dk_out, Matrix<float> dg, Matrix<float> dbeta, float scale) {
-    Shared& s = shared_memory<Shared>();
+    Shared& s = shared_memory<Shared, SHARED_BYTES>();
     const Chunk chunk(sizes, blockIdx.x / sizes.key_heads);
     const int key_head = blockIdx.x % sizes.key_heads, sharing = sizes.value_heads / sizes.key_heads;
     constexpr int SLICES = VALUE_DIM / SLICE;
@@ -247,7 +249,7 @@ delta_grads(Sizes sizes, Matrix<const bf16> q, Matrix<const bf16> k, Matrix<cons
         __syncthreads();
         if (threadIdx.x < CHUNK) pass.add(dbeta, threadIdx.x, pass.head, s.dn_diagonal[threadIdx.x] / (own_beta * own_beta));
 
-        RowSums all_tiles[2];
+        PerRow all_tiles[2] = {};
         UNROLL for (int n = 0; n < OWN_TILES; n++) {
             const int c = own.tile(n);
             GateTerms terms = {};
@@ -258,7 +260,7 @@ delta_grads(Sizes sizes, Matrix<const bf16> q, Matrix<const bf16> k, Matrix<cons
                 UNROLL_BY(1) for (int level = INNER; level < LEVELS; level++) add_level_grads<false>(s, own, level, c, dq[n], dk[n], terms.later);
             }
             if (PER_CHANNEL) store_channel_gate_grads(s, own, pass, c, terms, dg);
-            else all_tiles[0].add(terms.later), all_tiles[1].add(terms.earlier);
+            else all_tiles[0].combine(terms.later, Add{}), all_tiles[1].combine(terms.earlier, Add{});
         }
         if (!PER_CHANNEL) store_head_gate_grads(s, own, pass, all_tiles, dg);
         __syncthreads();

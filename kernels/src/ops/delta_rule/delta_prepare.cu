@@ -25,11 +25,11 @@ Sums measure(Shared& s, int block) {
     Sums qq = {}, kk = {}, qk = {};
     UNROLL for (int c = 0; c < KEY_TILES; c++) {
         const Tile q = s.q.get(block, c), k = s.k.get(block, c);
-        multiply(qq, q, q), multiply(kk, k, k);
+        if (DELTA) multiply(qq, q, q), multiply(kk, k, k);
         if (PER_CHANNEL) multiply(qk, q, k);
     }
-    for_diagonal(qq, [&](int i, float squares) { s.q_norm[block * TILE + i] = rsqrtf(squares + 1e-6f); });
-    for_diagonal(kk, [&](int i, float squares) { s.k_norm[block * TILE + i] = rsqrtf(squares + 1e-6f); });
+    for_diagonal(qq, [&](int i, float squares) { s.q_norm[block * TILE + i] = DELTA ? rsqrtf(squares + 1e-6f) : 1; });
+    for_diagonal(kk, [&](int i, float squares) { s.k_norm[block * TILE + i] = DELTA ? rsqrtf(squares + 1e-6f) : 1; });
     return qk;
 }
 
@@ -68,7 +68,7 @@ void add_level(const Shared& s, int level, int block, int other, Sums& qk, Sums&
         multiply(level_qk, with_factors(s.q.get(block, c), own), with_factors(other_k, theirs));
         if (PER_CHANNEL && SPLIT) {  // Near beta = 2, the inverse magnifies the rounding of K Kᵀ.
             multiply(level_kk, split(widened(k) * own), split(widened(other_k) * theirs));
-        } else {
+        } else if (DELTA) {
             multiply(level_kk, with_factors(k, own), with_factors(other_k, theirs));
         }
     }
@@ -90,6 +90,12 @@ void invert(FloatBlock& block) {
     UNROLL for (int i = 0; i < TILE; i++) if (lane() < TILE) block.values[i][col] = column[i];
 }
 
+void store_a(Mixing& mixing, int row, int col, const Sums& transposed_block) {
+    const SplitTile a = split(transposed_block);
+    mixing.a_transposed[0](row, col) = a.high;
+    if (SPLIT) mixing.a_transposed[SPLIT](row, col) = a.low;
+}
+
 // Block column `col` of T, downwards by T_ic = -T_ii Σ_k L_ik T_kc, and A = T diag(β) from it.
 // Everything is transposed, so that each result is the next product's left operand.
 void store_inverse(const Shared& s, Mixing& mixing, int col) {
@@ -105,15 +111,20 @@ void store_inverse(const Shared& s, Mixing& mixing, int col) {
             multiply(t, split(generate([&](int e, int, int) { return -inner[e]; })), split(s.lower(i, i).get()));
         }
         found[i] = split(t);
-        const SplitTile a = split(times_rows(t, s.beta + col * TILE));
-        mixing.a_transposed[0](i, col) = a.high;
-        if (SPLIT) mixing.a_transposed[SPLIT](i, col) = a.low;
+        store_a(mixing, i, col, times_rows(t, s.beta + col * TILE));
+    }
+}
+
+// Mamba2's block column of A = diag(β).
+void store_diagonal(const Shared& s, Mixing& mixing, int block) {
+    for (int i = block; i < BLOCKS; i++) {
+        store_a(mixing, i, block, generate([&](int, int row, int col) { return i == block && row == col ? s.beta[i * TILE + row] : 0; }));
     }
 }
 
 KERNEL(THREADS) delta_prepare(Sizes sizes, Matrix<const bf16> q, Matrix<const bf16> k, Matrix<const float> g,
                               Matrix<const float> beta, const int* positions, Mixing* mixings, Decayed* decayed, float scale) {
-    Shared& s = shared_memory<Shared>();
+    Shared& s = shared_memory<Shared, SHARED_BYTES>();
     const Chunk chunk(sizes, blockIdx.x / sizes.value_heads);
     const int head = blockIdx.x % sizes.value_heads, key_head = head / (sizes.value_heads / sizes.key_heads), block = uniform_warp();
     Mixing& mixing = mixings[chunk.record(sizes, head)];
@@ -141,6 +152,7 @@ KERNEL(THREADS) delta_prepare(Sizes sizes, Matrix<const bf16> q, Matrix<const bf
         mixing.p(block, other) = rounded(qk);
         s.lower(block, other) = kk;
     }
+    if (!DELTA) return store_diagonal(s, mixing, block);
     invert(s.lower(block, block));
     __syncthreads();
     store_inverse(s, mixing, block);

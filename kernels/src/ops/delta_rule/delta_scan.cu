@@ -53,25 +53,17 @@ struct Strip {
 template <bool REVERSE, class Compute>
 void for_each_chunk(const Sizes& sizes, const Strip& strip, Matrix<const bf16> q, Matrix<const bf16> k, Matrix<const bf16> values,
                     const Mixing* mixings, const Decayed* decayed, Compute compute) {
-    auto& stages = shared_memory<Stage[STAGES]>();
+    auto& stages = shared_memory<Stage[STAGES], SHARED_BYTES>();
     const int key_col = strip.head / (sizes.value_heads / sizes.key_heads) * KEY_DIM;
     const auto chunk_at = [&](int step) { return Chunk(sizes, strip.sequence, REVERSE ? sizes.chunks - 1 - step : step); };
     const auto fetch = [&](int step) {
-        if (step == sizes.chunks) return;
         const Chunk chunk = chunk_at(step);
         Stage& stage = stages[step % STAGES];
         stage.keys.fetch(chunk, q, k, key_col, decayed + (PER_CHANNEL ? chunk.record(sizes, strip.head) : 0));
         stage.values.fetch(chunk, values, strip.head * VALUE_DIM + strip.slice * SLICE);
         copy_object<THREADS>(stage.mixing, mixings + chunk.record(sizes, strip.head));
     };
-    fetch(0);
-    for (int step = 0; step < sizes.chunks; step++) {
-        await_copies();
-        __syncthreads();
-        if (STAGES == 2) fetch(step + 1);
-        compute(stages[step % STAGES], chunk_at(step));
-        if (STAGES == 1) __syncthreads(), fetch(step + 1);
-    }
+    pipeline<STAGES>(sizes.chunks, fetch, [&](int step) { compute(stages[step % STAGES], chunk_at(step)); });
 }
 
 void carry_over(Sums (&state)[KEY_TILES], const Scales& scales) {
@@ -81,10 +73,13 @@ void carry_over(Sums (&state)[KEY_TILES], const Scales& scales) {
 }
 
 // U = A (V - (K∘Γ) S)      O = (Q∘Γ) S + P U      S ← γ S + (K∘Λ)ᵀ U.      Keeps U, and the S that enters each chunk.
+// If `carried` is not null, S starts from it and ends in it.
 KERNEL(THREADS, 1) delta_scan(Sizes sizes, Matrix<const bf16> q, Matrix<const bf16> k, Matrix<const bf16> v, const Mixing* mixings,
-                           const Decayed* decayed, Matrix<bf16> o, Writes* writes, State* states) {
+                           const Decayed* decayed, Matrix<bf16> o, Writes* writes, State* states, Matrix<float> carried) {
     const Strip strip(sizes);
+    const i64 carried_row = (i64(strip.sequence) * sizes.value_heads + strip.head) * VALUE_DIM + strip.tile() * TILE;
     Sums state[KEY_TILES] = {};
+    UNROLL for (int c = 0; c < KEY_TILES; c++) if (carried.data) state[c] = load_rows(carried.from(carried_row, c * TILE), TILE);
     for_each_chunk<false>(sizes, strip, q, k, v, mixings, decayed, [&](const Stage& stage, const Chunk& chunk) {
         const Mixing& mixing = stage.mixing;
         const Scales& scales = mixing.scales;
@@ -95,7 +90,7 @@ KERNEL(THREADS, 1) delta_scan(Sizes sizes, Matrix<const bf16> q, Matrix<const bf
             const Tile s = rounded(state[c]);
             states[record].tiles[strip.tile()][c] = s;
             UNROLL for (int i = 0; i < BLOCKS; i++) {
-                multiply(recalled[i], s, stage.keys.k_in().get(i, c));
+                if (DELTA) multiply(recalled[i], s, stage.keys.k_in().get(i, c));
                 multiply(out[i], s, stage.keys.q_in().get(i, c));
             }
         }
@@ -104,10 +99,10 @@ KERNEL(THREADS, 1) delta_scan(Sizes sizes, Matrix<const bf16> q, Matrix<const bf
         Tile r[BLOCKS], u[BLOCKS];
         UNROLL for (int i = 0; i < BLOCKS; i++) {
             const Sums value = widened(stage.values.get_transposed(i, warp())), known = times_columns(recalled[i], scales.k_in + i * TILE);
-            r[i] = rounded(generate([&](int e, int, int) { return value[e] - known[e]; }));
+            r[i] = rounded(generate([&](int e, int, int) { return DELTA ? value[e] - known[e] : value[e]; }));
             Sums written = {};
             UNROLL for (int part = SPLIT; part >= 0; part--) {
-                UNROLL for (int j = 0; j <= i; j++) multiply(written, r[j], mixing.a_transposed[part](i, j).get_transposed());
+                UNROLL for (int j = DELTA ? 0 : i; j <= i; j++) multiply(written, r[j], mixing.a_transposed[part](i, j).get_transposed());
             }
             writes[record].tiles[strip.tile()][i] = u[i] = rounded(written);
 
@@ -119,6 +114,7 @@ KERNEL(THREADS, 1) delta_scan(Sizes sizes, Matrix<const bf16> q, Matrix<const bf
             UNROLL for (int c = 0; c < KEY_TILES; c++) multiply(state[c], leaving, stage.keys.k_out().get_transposed(i, c));
         }
     });
+    UNROLL for (int c = 0; c < KEY_TILES; c++) if (carried.data) store_rows(carried.from(carried_row, c * TILE), state[c], TILE);
 }
 
 // dU = Pᵀ dO + (K∘Λ) dS      dV = Aᵀ dU      dS ← γ dS + (Q∘Γ)ᵀ dO - (K∘Γ)ᵀ dV.      Keeps the dS that leaves each chunk.
@@ -147,7 +143,7 @@ KERNEL(THREADS, 1) delta_scan_backward(Sizes sizes, Matrix<const bf16> q, Matrix
 
             Sums dvalue = {};
             UNROLL for (int part = SPLIT; part >= 0; part--) {
-                UNROLL for (int i = j; i < BLOCKS; i++) multiply(dvalue, du[i], mixing.a_transposed[part](i, j).get());
+                UNROLL for (int i = j; i < (DELTA ? BLOCKS : j + 1); i++) multiply(dvalue, du[i], mixing.a_transposed[part](i, j).get());
             }
             strip.store(dv, chunk, j, dvalue);
 
@@ -155,7 +151,7 @@ KERNEL(THREADS, 1) delta_scan_backward(Sizes sizes, Matrix<const bf16> q, Matrix
             const Tile by_k = rounded(generate([&](int e, int, int col) { return -dvalue[e] * scales.k_in[j * TILE + col]; }));
             UNROLL for (int c = 0; c < KEY_TILES; c++) {
                 multiply(dstate[c], by_q, stage.keys.q_in().get_transposed(j, c));
-                multiply(dstate[c], by_k, stage.keys.k_in().get_transposed(j, c));
+                if (DELTA) multiply(dstate[c], by_k, stage.keys.k_in().get_transposed(j, c));
             }
         }
     });

@@ -1,8 +1,8 @@
 //! Launches the delta rule's four kernels. The byte counts here follow the structs of `delta.cuh` and of each
 //! kernel, which assert them.
 
-use super::{DeltaInputs, Shape};
-use crate::gpu::{Argument, Grid, Program, Source, arguments, records, source};
+use super::{DeltaInputs, Recurrence, Shape};
+use crate::gpu::{Argument, Grid, Program, Source, TILE, WARP, arguments, records, rows_bytes, source};
 use crate::{Device, Error, Result, Tensor};
 
 const PREPARE: Source = source!("delta_prepare.cu", source!("delta.cuh"), source!("delta_gates.cuh"));
@@ -10,25 +10,28 @@ const SCAN: Source = source!("delta_scan.cu", source!("delta.cuh"));
 const GRADS: Source = source!("delta_grads.cu", source!("delta.cuh"), source!("delta_gates.cuh"));
 
 const CHUNK: usize = 64;
-const TILE: usize = 16;
-const WARP: usize = 32;
 /// The ten bf16 tiles on and below the diagonal of a chunk's 64 × 64 matrix.
 const TRIANGLE_BYTES: usize = 10 * TILE * TILE * 2;
 /// The most value columns that a block works on at once.
 const WIDEST_SLICE: usize = 128;
 
-pub(super) fn forward(shape: &Shape, inputs: &DeltaInputs, positions: &Tensor) -> Result<(Tensor, Vec<Tensor>)> {
+pub(super) fn forward(
+    shape: &Shape,
+    inputs: &DeltaInputs,
+    positions: &Tensor,
+    carried: Option<&Tensor>,
+) -> Result<(Tensor, Vec<Tensor>)> {
     let (DeltaInputs { q, k, v, g, beta }, device, count) = (inputs, inputs.q.device(), shape.chunk_heads());
     let mixing = records(device, count, shape.mixing_bytes())?;
     let decayed = records(device, count, shape.decayed_bytes())?;
     let arguments = arguments![shape, q, k, g, beta, positions, &mixing, &decayed, shape.scale];
-    shape.prepare(device)?.launch(device, "delta_prepare", arguments)?;
+    shape.prepare().launch(device, "delta_prepare", arguments)?;
 
     let o = v.empty_like()?;
     let writes = records(device, count, tiles_bytes(shape.value_dim, CHUNK))?;
     let states = records(device, count, tiles_bytes(shape.value_dim, shape.key_dim))?;
-    let arguments = arguments![shape, q, k, v, &mixing, &decayed, &o, &writes, &states];
-    shape.scan(device)?.launch(device, "delta_scan", arguments)?;
+    let arguments = arguments![shape, q, k, v, &mixing, &decayed, &o, &writes, &states, carried];
+    shape.scan(device).launch(device, "delta_scan", arguments)?;
     Ok((o, vec![mixing, decayed, writes, states]))
 }
 
@@ -47,7 +50,7 @@ pub(super) fn backward(
     let DeltaInputs { q: dq, k: dk, v: dv, g: dg, beta: dbeta } = grads;
     let dstates = states.empty_like()?;
     let arguments = arguments![shape, q, k, d_o, mixing, decayed, dv, &dstates];
-    shape.scan(device)?.launch(device, "delta_scan_backward", arguments)?;
+    shape.scan(device).launch(device, "delta_scan_backward", arguments)?;
     let arguments = arguments![
         shape,
         q,
@@ -67,7 +70,7 @@ pub(super) fn backward(
         dbeta,
         shape.scale
     ];
-    shape.grads(device)?.launch(device, "delta_grads", arguments)
+    shape.grads(device).launch(device, "delta_grads", arguments)
 }
 
 /// `Sizes` in `delta.cuh`.
@@ -85,70 +88,57 @@ impl Plan {
     }
 }
 
-/// A chunk's rows in shared memory, padded against bank conflicts.
-fn rows_bytes(width: usize) -> usize {
-    CHUNK * (width + 8) * 2
-}
-
 fn tiles_bytes(rows: usize, cols: usize) -> usize {
     rows * cols * 2
 }
 
 impl Shape {
-    fn prepare(&self, device: &Device) -> Result<Plan> {
-        let shared_bytes = 2 * rows_bytes(self.key_dim) + self.gates_bytes() + 10 * TILE * 24 * 4 + 3 * CHUNK * 4;
-        self.plan(device, &PREPARE, Grid { blocks: self.chunk_heads(), threads: 4 * WARP, shared_bytes }, &[])
+    fn prepare(&self) -> Plan {
+        let shared_bytes =
+            2 * rows_bytes(CHUNK, self.key_dim) + self.gates_bytes() + 10 * TILE * 24 * 4 + 3 * CHUNK * 4;
+        self.plan(&PREPARE, Grid { blocks: self.chunk_heads(), threads: 4 * WARP, shared_bytes }, &[])
     }
 
-    fn scan(&self, device: &Device) -> Result<Plan> {
-        let keys_bytes = if self.per_channel { self.decayed_bytes() } else { 2 * rows_bytes(self.key_dim) };
-        let stage_bytes = |slice| keys_bytes + rows_bytes(slice) + self.mixing_bytes();
+    fn scan(&self, device: &Device) -> Plan {
+        let keys_bytes = if self.per_channel { self.decayed_bytes() } else { 2 * rows_bytes(CHUNK, self.key_dim) };
+        let stage_bytes = |slice| keys_bytes + rows_bytes(CHUNK, slice) + self.mixing_bytes();
         let slice = self.widest_slice(device, stage_bytes);
         let stages = (device.limits().shared_bytes / stage_bytes(slice)).clamp(1, 2);
         let blocks = self.sequences * self.value_heads * (self.value_dim / slice);
         let grid = Grid { blocks, threads: slice / TILE * WARP, shared_bytes: stages * stage_bytes(slice) };
-        self.plan(device, &SCAN, grid, &[("SLICE", slice), ("STAGES", stages)])
+        self.plan(&SCAN, grid, &[("SLICE", slice), ("STAGES", stages)])
     }
 
-    fn grads(&self, device: &Device) -> Result<Plan> {
+    fn grads(&self, device: &Device) -> Plan {
         let groups = (self.key_dim / TILE).div_ceil(2).min(4);
         let sums =
             2 * CHUNK + self.key_dim + 2 * groups * CHUNK + if self.per_channel { 8 * self.key_dim } else { 5 * CHUNK };
-        let fixed =
-            2 * rows_bytes(self.key_dim) + 2 * TRIANGLE_BYTES + self.gates_bytes() + self.scales_bytes() + 4 * sums;
-        let bytes = |slice| fixed + 2 * rows_bytes(slice) + tiles_bytes(slice, CHUNK + 2 * self.key_dim);
+        let fixed = 2 * rows_bytes(CHUNK, self.key_dim)
+            + 2 * TRIANGLE_BYTES
+            + self.gates_bytes()
+            + self.scales_bytes()
+            + 4 * sums;
+        let bytes = |slice| fixed + 2 * rows_bytes(CHUNK, slice) + tiles_bytes(slice, CHUNK + 2 * self.key_dim);
         let slice = self.widest_slice(device, bytes);
         let blocks = self.chunk_heads() / self.value_heads * self.key_heads;
         let grid = Grid { blocks, threads: groups * 4 * WARP, shared_bytes: bytes(slice) };
         // Registers are shared out among as many blocks as shared memory lets in, down to 128 per thread.
-        let resident = (device.limits().shared_bytes / (bytes(slice) + 1024)).clamp(1, 4 / groups);
-        self.plan(device, &GRADS, grid, &[("SLICE", slice), ("GROUPS", groups), ("RESIDENT", resident)])
+        let resident = device.limits().resident_blocks(bytes(slice)).clamp(1, 4 / groups);
+        self.plan(&GRADS, grid, &[("SLICE", slice), ("GROUPS", groups), ("RESIDENT", resident)])
     }
 
-    fn plan(
-        &self,
-        device: &Device,
-        source: &'static Source,
-        grid: Grid,
-        own: &[(&'static str, usize)],
-    ) -> Result<Plan> {
-        let (needed, offered) = (grid.shared_bytes, device.limits().shared_bytes);
-        if needed > offered {
-            return Err(Error::Unavailable(format!(
-                "key heads of {} channels need {needed} bytes of shared memory, and this GPU has {offered}: use smaller heads",
-                self.key_dim
-            )));
-        }
+    fn plan(&self, source: &'static Source, grid: Grid, own: &[(&'static str, usize)]) -> Plan {
         let common = [
             ("KEY_DIM", self.key_dim),
             ("VALUE_DIM", self.value_dim),
             ("PER_CHANNEL", self.per_channel.into()),
+            ("DELTA", (self.recurrence != Recurrence::Mamba2).into()),
             ("SPLIT", self.splits().into()),
             ("MIXING_BYTES", self.mixing_bytes()),
             ("THREADS", grid.threads),
-            ("SHARED_BYTES", needed),
+            ("SHARED_BYTES", grid.shared_bytes),
         ];
-        Ok(Plan(Program::new(source, &[&common, own].concat()), grid))
+        Plan(Program::new(source, &[&common, own].concat()), grid)
     }
 
     /// The widest equal share of a value head that fits in shared memory. Columns of the state never mix.
@@ -161,7 +151,7 @@ impl Shape {
     /// Whether A is kept as two bf16 parts. Over a run of one key its rounding adds up: in the state if β is near 2,
     /// and for any β in GDN's dg, which sums over the channels.
     fn splits(&self) -> bool {
-        self.beta_above_one || !self.per_channel
+        self.recurrence == Recurrence::DeltaUpToTwo || !self.per_channel
     }
 
     fn chunk_heads(&self) -> usize {

@@ -1,4 +1,4 @@
-//! The gated delta rule of GDN and KDA, computed a chunk of tokens at a time. `docs/kernels.md` has the equations.
+//! The recurrence of GDN, KDA and Mamba2, computed a chunk of tokens at a time. `docs/kernels.md` has the equations.
 
 mod cpu;
 mod gpu;
@@ -7,7 +7,7 @@ mod tests;
 
 use super::Sequences;
 use super::check::Check;
-use crate::{DType, Result, Tensor, padded};
+use crate::{DType, Device, Result, Tensor, padded};
 
 /// The most channels in a key or a value.
 pub const MAX_HEAD_DIM: usize = 256;
@@ -18,7 +18,7 @@ pub const MAX_HEAD_DIM: usize = 256;
 /// S ← diag(exp g) S      S ← S + β k (v − Sᵀk)ᵀ      o = Sᵀq
 /// ```
 ///
-/// First q and k are divided by `sqrt(Σx² + 1e-6)`, and q by `sqrt(key_dim)` too.
+/// First q and k are divided by `sqrt(Σx² + 1e-6)`, and q by `sqrt(key_dim)` too. Mamba2 has neither that nor the `− Sᵀk`.
 #[derive(Clone, Copy, Debug)]
 pub struct DeltaRule {
     /// Heads of q and k.
@@ -29,8 +29,20 @@ pub struct DeltaRule {
     pub key_dim: usize,
     /// Channels of a value, before padding.
     pub value_dim: usize,
-    /// Whether β may exceed 1, up to 2. That needs extra precision on a GPU.
-    pub beta_above_one: bool,
+    /// Which form it takes.
+    pub recurrence: Recurrence,
+}
+
+/// The forms of the recurrence.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Recurrence {
+    /// The delta rule with β up to 1.
+    Delta,
+    /// The delta rule with β up to 2, which needs extra precision on a GPU.
+    DeltaUpToTwo,
+    /// `S ← exp(g) S + β k vᵀ` for any β ≥ 0, with one decay per head: q, k and v are Mamba2's C, B and x.
+    Mamba2,
 }
 
 /// The delta rule's inputs, or their gradients.
@@ -74,8 +86,8 @@ struct Shape {
     value_dim: usize,
     /// KDA's decay per key channel, rather than GDN's per head.
     per_channel: bool,
-    beta_above_one: bool,
-    /// The factor on the normalised q.
+    recurrence: Recurrence,
+    /// The factor on q, after its norm if it has one.
     scale: f32,
 }
 
@@ -84,8 +96,23 @@ impl DeltaRule {
     pub fn forward(&self, inputs: &DeltaInputs, sequences: &Sequences) -> Result<(Tensor, DeltaSaved)> {
         let shape = self.shape(inputs, sequences)?;
         let forward = if inputs.q.device().is_cpu() { cpu::forward } else { gpu::forward };
-        let (o, tensors) = forward(&shape, inputs, sequences.positions())?;
+        let (o, tensors) = forward(&shape, inputs, sequences.positions(), None)?;
         Ok((o, DeltaSaved { shape, tensors }))
+    }
+
+    /// Zeros for `resume` to start from: f32 `[sequences × value_heads × padded(value_dim), padded(key_dim)]`,
+    /// which is each head's S transposed.
+    pub fn zero_state(&self, device: &Device, sequences: usize) -> Result<Tensor> {
+        Tensor::zeros(device, DType::F32, sequences * self.value_heads * padded(self.value_dim), padded(self.key_dim))
+    }
+
+    /// Returns o for tokens that follow those which left `state`, and moves `state` on past them. It has no backward.
+    pub fn resume(&self, inputs: &DeltaInputs, sequences: &Sequences, state: &Tensor) -> Result<Tensor> {
+        let shape = self.shape(inputs, sequences)?;
+        let rows = shape.sequences * shape.value_heads * shape.value_dim;
+        Check::new("delta_rule", &inputs.q).sums("state", state, [rows, shape.key_dim])?;
+        let forward = if inputs.q.device().is_cpu() { cpu::forward } else { gpu::forward };
+        forward(&shape, inputs, sequences.positions(), Some(state)).map(|(o, _)| o)
     }
 
     /// Sets every tensor of `grads`, from the output's gradient.
@@ -109,14 +136,14 @@ impl DeltaRule {
     }
 
     fn shape(&self, inputs: &DeltaInputs, sequences: &Sequences) -> Result<Shape> {
-        let Self { key_heads, value_heads, beta_above_one, .. } = *self;
+        let Self { key_heads, value_heads, recurrence, .. } = *self;
         let check = Check::new("delta_rule", &inputs.q);
         let dims_fit = [self.key_dim, self.value_dim].iter().all(|dim| (1..=MAX_HEAD_DIM).contains(dim));
         let heads_fit = value_heads > 0 && value_heads.is_multiple_of(key_heads);
         check.that(dims_fit && heads_fit, || format!("{self:?} is not supported"))?;
 
         let (tokens, key_dim, value_dim) = (sequences.tokens(), padded(self.key_dim), padded(self.value_dim));
-        let per_channel = inputs.g.width() != value_heads;
+        let per_channel = inputs.g.width() != value_heads && recurrence != Recurrence::Mamba2;
         check
             .activation("q", &inputs.q, [tokens, key_heads * key_dim])?
             .activation("k", &inputs.k, [tokens, key_heads * key_dim])?
@@ -133,8 +160,8 @@ impl DeltaRule {
             key_dim,
             value_dim,
             per_channel,
-            beta_above_one,
-            scale: (self.key_dim as f32).sqrt().recip(),
+            recurrence,
+            scale: if recurrence == Recurrence::Mamba2 { 1.0 } else { (self.key_dim as f32).sqrt().recip() },
         })
     }
 }

@@ -2,14 +2,14 @@ mod twin;
 
 use std::ops::Range;
 
-use super::{DeltaInputs, DeltaRule};
+use super::{DeltaInputs, DeltaRule, Recurrence};
 use crate::ops::Sequences;
-use crate::testing::{Data, Heads, Tolerance, Trial, grid, on_every_device, positions};
+use crate::testing::{Data, Heads, Tolerance, Trial, grid, on_every_device, positions, stretch};
 use crate::{DType, Result, Tensor};
 
 #[derive(Clone)]
 struct Case {
-    per_channel: bool,
+    layer: Layer,
     /// Of keys, and of values.
     heads: [usize; 2],
     dims: [usize; 2],
@@ -19,6 +19,13 @@ struct Case {
     g: &'static [Range<f64>],
     beta: Range<f64>,
     keys: Keys,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Layer {
+    Gdn,
+    Kda,
+    Mamba2,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -36,7 +43,7 @@ const SLIGHT: &[Range<f64>] = &[0.0..0.0, -0.002..0.0];
 const MIXED: &[Range<f64>] = &[0.0..0.0, 0.0..0.0, -0.1..0.0, -3.0..0.0, -30.0..-30.0, -1000.0..-1000.0];
 
 const USUAL: Case = Case {
-    per_channel: false,
+    layer: Layer::Gdn,
     heads: [2, 2],
     dims: [64, 64],
     sequences: 1,
@@ -86,27 +93,71 @@ const CASES: [(&str, Case); 35] = [
     ("more heads than cores", Case { dims: [8, 8], heads: [35, 70], sequences: 4, documents: &[66; 4], ..USUAL }),
 ];
 
+const MAMBA2: Case = Case { layer: Layer::Mamba2, heads: [1, 3], beta: 0.0..5.0, ..USUAL };
+
+const MAMBA2_CASES: [(&str, Case); 13] = [
+    ("no history", Case { documents: &[1], ..MAMBA2 }),
+    ("one whole chunk", Case { documents: &[64], ..MAMBA2 }),
+    ("one token past a chunk", Case { documents: &[65], ..MAMBA2 }),
+    ("many chunks", Case { documents: &[300], ..MAMBA2 }),
+    ("packed documents", Case { sequences: 2, documents: &[37, 51, 40, 1, 2, 64, 61], ..MAMBA2 }),
+    ("no decay", Case { g: NONE, ..MAMBA2 }),
+    ("log decay -30", Case { g: &[-30.0..-30.0], ..MAMBA2 }),
+    ("mixed decay", Case { g: MIXED, ..MAMBA2 }),
+    ("two groups", Case { heads: [2, 6], ..MAMBA2 }),
+    ("tiny steps", Case { beta: 0.0..1e-5, ..MAMBA2 }),
+    ("huge steps", Case { beta: 0.0..300.0, ..MAMBA2 }),
+    ("heads of 20", Case { dims: [20, 20], ..MAMBA2 }),
+    ("heads of 128 and 64", Case { dims: [128, 64], ..MAMBA2 }),
+];
+
+/// The second sequence has documents that start at a cut, just after one, and between them.
+const RESUMED: Case =
+    Case { heads: [2, 4], dims: [32, 64], sequences: 2, documents: &[160, 2, 1, 30, 38, 89], ..USUAL };
+const CUTS: [usize; 7] = [0, 1, 2, 70, 71, 135, 160];
+
+const RESUME_CASES: [(&str, Case); 5] = [
+    ("GDN", RESUMED),
+    ("GDN with beta up to 2", Case { beta: 0.0..2.0, dims: [64, 64], ..RESUMED }),
+    ("GDN with heads of 20", Case { dims: [20, 20], ..RESUMED }),
+    ("KDA", Case { layer: Layer::Kda, ..RESUMED }),
+    ("Mamba2", Case { layer: Layer::Mamba2, dims: [128, 64], ..RESUMED }),
+];
+
 mod gdn {
     super::on_every_device!(super::CASES, super::matches_twin);
 }
 
 mod kda {
-    use super::{CASES, Case};
+    use super::{CASES, Case, Layer};
 
-    super::on_every_device!(CASES.map(|(why, case)| (why, Case { per_channel: true, ..case })), super::matches_twin);
+    super::on_every_device!(CASES.map(|(why, case)| (why, Case { layer: Layer::Kda, ..case })), super::matches_twin);
+}
+
+mod mamba2 {
+    super::on_every_device!(super::MAMBA2_CASES, super::matches_twin);
+}
+
+mod resume {
+    super::on_every_device!(super::RESUME_CASES, super::pieces_match_the_whole);
 }
 
 impl Case {
     fn rule(&self) -> DeltaRule {
         let ([key_heads, value_heads], [key_dim, value_dim]) = (self.heads, self.dims);
-        DeltaRule { key_heads, value_heads, key_dim, value_dim, beta_above_one: self.beta.end > 1.0 }
+        let recurrence = match self.layer {
+            Layer::Mamba2 => Recurrence::Mamba2,
+            _ if self.beta.end > 1.0 => Recurrence::DeltaUpToTwo,
+            _ => Recurrence::Delta,
+        };
+        DeltaRule { key_heads, value_heads, key_dim, value_dim, recurrence }
     }
 
     /// q, k, v, g and β.
     fn inputs(&self, t: &mut Trial, tokens: usize) -> Result<[Data; 5]> {
         let [keys, values] = [0, 1].map(|side| Heads::padded(self.heads[side], self.dims[side]));
         let per_head = Heads::exact(self.heads[1]);
-        let gates = if self.per_channel { Heads::padded(self.heads[1], self.dims[0]) } else { per_head };
+        let gates = if self.layer == Layer::Kda { Heads::padded(self.heads[1], self.dims[0]) } else { per_head };
         let reach = if self.keys == Keys::Tiny { 2e-4 } else { 1.0 };
         let mut k = t.random.grid(tokens, keys.used(), -reach..reach);
         if self.keys == Keys::Repeated {
@@ -130,7 +181,7 @@ impl Case {
         match (t.device.is_cpu(), self.keys == Keys::Repeated) {
             (true, true) if result.dtype() == DType::F32 => Tolerance::relative(2e-4),
             (true, _) => t.tolerance(result.dtype()),
-            (false, true) => Tolerance::relative(if self.per_channel { 0.2 } else { 0.1 }),
+            (false, true) => Tolerance::relative(if self.layer == Layer::Kda { 0.2 } else { 0.1 }),
             (false, false) => t.tolerance(DType::Bf16),
         }
     }
@@ -138,7 +189,7 @@ impl Case {
     /// Strong decay leaves dg near zero, where a GPU's limit on g shows. So does a key that erases all that it wrote,
     /// but there dg is a difference of terms that are not small.
     fn least_dg(&self) -> f64 {
-        if self.keys == Keys::Repeated && !self.per_channel { 0.03 } else { 1e-6 }
+        if self.keys == Keys::Repeated && self.layer == Layer::Gdn { 0.03 } else { 1e-6 }
     }
 }
 
@@ -169,6 +220,26 @@ fn matches_twin(t: &mut Trial, case: &Case) -> Result<()> {
             tolerance.floor = case.least_dg();
         }
         t.check_within(tolerance, name, got, heads, want)?;
+    }
+    Ok(())
+}
+
+fn pieces_match_the_whole(t: &mut Trial, case: &Case) -> Result<()> {
+    let (rule, positions) = (case.rule(), positions(case.documents));
+    let length = positions.len() / case.sequences;
+    let data = case.inputs(t, positions.len())?;
+    let values = data.each_ref().map(|data| data.values.clone());
+    let (want_o, _) = twin::run(&rule, &values, &positions, &values[2]);
+
+    let state = rule.zero_state(&t.device, case.sequences)?;
+    for piece in CUTS.windows(2).map(|cuts| cuts[0]..cuts[1]) {
+        let [q, k, v, g, beta] = data.each_ref().map(|data| stretch(&data.tensor, length, &piece));
+        let inputs = DeltaInputs { q: q?, k: k?, v: v?, g: g?, beta: beta? };
+        let tokens: Vec<usize> = (0..positions.len()).filter(|token| piece.contains(&(token % length))).collect();
+        let positions: Vec<i32> = tokens.iter().map(|&token| positions[token]).collect();
+        let o = rule.resume(&inputs, &Sequences::continuing(&t.device, piece.len(), &positions)?, &state)?;
+        let want = tokens.iter().map(|&token| want_o[token].clone()).collect();
+        t.check_within(case.tolerance(t, &o), &format!("o {piece:?}"), &o, data[2].heads, &want)?;
     }
     Ok(())
 }

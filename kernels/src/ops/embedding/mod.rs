@@ -6,7 +6,7 @@ mod gpu;
 mod tests;
 
 use super::check::Check;
-use crate::{DType, Result, Tensor};
+use crate::{Result, Tensor};
 
 /// Returns the row of `table` for each id.
 pub fn embed(table: &Tensor, ids: &[i32]) -> Result<Tensor> {
@@ -18,8 +18,7 @@ pub fn embed(table: &Tensor, ids: &[i32]) -> Result<Tensor> {
 pub fn embed_backward(dy: &Tensor, ids: &[i32], frozen: Option<i32>, dtable: &Tensor) -> Result<()> {
     let check = Check::new("embed_backward", dy);
     check.activation("dy", dy, [ids.len(), dy.width()])?;
-    check.dense("dtable", dtable, DType::F32, [dtable.height(), dy.width()])?;
-    check.that(dtable.is_vectorised(), || "dtable must be aligned to 8 elements".into())?;
+    check.sums("dtable", dtable, [dtable.height(), dy.width()])?;
     check_ids(&check, ids, dtable.height())?;
     let backward = if dy.device().is_cpu() { cpu::embed_backward } else { gpu::embed_backward };
     backward(dy, ids, frozen, dtable)

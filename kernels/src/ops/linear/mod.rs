@@ -6,7 +6,7 @@ mod gpu;
 mod tests;
 
 use super::check::Check;
-use crate::{DType, Result, Tensor};
+use crate::{Result, Tensor};
 
 /// `out = op(a) op(b)`, or `out +=` that, where `op` may transpose. Sums are taken in f32.
 pub(crate) struct Product<'a> {
@@ -48,10 +48,10 @@ pub fn linear_input_grad(dy: &Tensor, weight: &Tensor, dx: &Tensor) -> Result<()
 /// Adds `dyᵀ x` to `dweight`.
 pub fn linear_weight_grad(dy: &Tensor, x: &Tensor, dweight: &Tensor) -> Result<()> {
     let name = "linear_weight_grad";
-    Check::new(name, dy)
-        .activation("dy", dy, dy.shape())?
-        .activation("x", x, [dy.height(), x.width()])?
-        .dense("dweight", dweight, DType::F32, [dy.width(), x.width()])?
-        .that(dweight.is_vectorised(), || "dweight must be aligned to 8 elements".into())?;
+    Check::new(name, dy).activation("dy", dy, dy.shape())?.activation("x", x, [dy.height(), x.width()])?.sums(
+        "dweight",
+        dweight,
+        [dy.width(), x.width()],
+    )?;
     Product { name, a: dy, transpose_a: true, b: x, transpose_b: false, out: dweight, accumulate: true }.run()
 }

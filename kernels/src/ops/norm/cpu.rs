@@ -1,20 +1,23 @@
-use super::{Activation, NormGrads, RmsNorm};
-use crate::cpu::{Input, Lanes, add_to, dot, fill_rows, lanes, lanes_mut, read, sum_rows};
-use crate::{Result, Tensor};
+use super::{Norm, NormGrads};
+use crate::cpu::{Input, LANES, Lanes, add_to, dot, fill_rows, lanes, lanes_mut, read, sum_by, sum_rows};
+use crate::ops::Activation;
+use crate::{DType, Result, Tensor};
 
-pub(super) fn forward(op: &RmsNorm, x: &Tensor, addend: Option<&Tensor>) -> Result<(Tensor, Tensor)> {
+pub(super) fn forward(op: &Norm, x: &Tensor, addend: Option<&Tensor>) -> Result<(Tensor, Tensor)> {
     let (sum, y) = (addend.map_or_else(|| Ok(x.clone()), |addend| add(x, addend))?, x.empty_like()?);
-    let norm = Norm::new(op, &sum)?;
+    let centred = centred(op, &sum)?;
+    let norm = Call::new(op, &centred)?;
     fill_rows(
         [&y],
         #[inline(always)]
         |token, [y]| norm.forward(token, lanes_mut(y)),
     )?;
-    Ok((sum.clone(), y))
+    Ok((sum, y))
 }
 
-pub(super) fn backward(op: &RmsNorm, x: &Tensor, grads: &NormGrads) -> Result<()> {
-    let (norm, dy, bypass) = (Norm::new(op, x)?, read(grads.dy)?, grads.bypass.map(read).transpose()?);
+pub(super) fn backward(op: &Norm, x: &Tensor, grads: &NormGrads) -> Result<()> {
+    let centred = centred(op, x)?;
+    let (norm, dy, bypass) = (Call::new(op, &centred)?, read(grads.dy)?, grads.bypass.map(read).transpose()?);
     let (bypass, width) = (bypass.as_ref(), op.weight.len());
     let dweight = match grads.dz {
         Some(dz) => sum_rows(
@@ -55,31 +58,65 @@ fn add(x: &Tensor, addend: &Tensor) -> Result<Tensor> {
     Ok(sum)
 }
 
+/// What is normalised: x, less its mean in a LayerNorm.
+fn centred(op: &Norm, x: &Tensor) -> Result<Tensor> {
+    if op.bias.is_none() {
+        return Ok(x.clone());
+    }
+    let (centred, x) = (Tensor::empty(x.device(), DType::F32, x.height(), x.width())?, read(x)?);
+    fill_rows(
+        [&centred],
+        #[inline(always)]
+        |token, [row]| {
+            row.copy_from_slice(x.row(token));
+            centre(&mut row[..op.width]);
+        },
+    )?;
+    Ok(centred)
+}
+
+#[inline(always)]
+fn centre(values: &mut [f32]) {
+    let mean = (sum_by(values, |value| value) / values.len() as f64) as f32;
+    values.iter_mut().for_each(|value| *value -= mean);
+}
+
 /// A norm and its inputs. The methods work on one token.
-struct Norm<'a> {
+struct Call<'a> {
     x: Input<'a>,
     gate: Option<(Input<'a>, Activation)>,
+    /// With its offset.
     weight: Vec<f32>,
-    width: f32,
+    bias: Option<Vec<f32>>,
+    width: usize,
+    /// The [`Lanes`] of a head.
+    vectors: usize,
     eps: f32,
 }
 
-impl<'a> Norm<'a> {
-    fn new(op: &RmsNorm<'a>, x: &'a Tensor) -> Result<Self> {
-        let gate = op.gate.map(|gate| read(gate.z).map(|z| (z, gate.activation))).transpose()?;
-        Ok(Self { x: read(x)?, gate, weight: op.weight.to_f32()?, width: op.width as f32, eps: op.eps })
+impl<'a> Call<'a> {
+    fn new(op: &Norm<'a>, x: &'a Tensor) -> Result<Self> {
+        Ok(Self {
+            x: read(x)?,
+            gate: op.gate.map(|gate| read(gate.z).map(|z| (z, gate.activation))).transpose()?,
+            weight: op.weight.to_f32()?.iter().map(|weight| op.weight_offset + weight).collect(),
+            bias: op.bias.map(Tensor::to_f32).transpose()?,
+            width: op.width,
+            vectors: op.stored / LANES,
+            eps: op.eps,
+        })
     }
 
     #[inline(always)]
     fn inverse_rms(&self, head: &[Lanes]) -> f32 {
-        (dot(head, head) / self.width + self.eps).sqrt().recip()
+        (dot(head, head) / self.width as f32 + self.eps).sqrt().recip()
     }
 
     /// The output in front of the gate.
     #[inline(always)]
     fn normalise(&self, token: usize, y: &mut [Lanes]) {
-        let weight = lanes(&self.weight);
-        for (y, x) in y.chunks_mut(weight.len()).zip(self.x.lanes(token).chunks(weight.len())) {
+        let heads = y.chunks_mut(self.vectors).zip(self.x.lanes(token).chunks(self.vectors));
+        for ((y, x), weight) in heads.zip(lanes(&self.weight).chunks(self.vectors).cycle()) {
             let scale = self.inverse_rms(x);
             for ((y, &x), &weight) in y.iter_mut().zip(x).zip(weight) {
                 *y = x * scale * weight;
@@ -90,9 +127,12 @@ impl<'a> Norm<'a> {
     #[inline(always)]
     fn forward(&self, token: usize, y: &mut [Lanes]) {
         self.normalise(token, y);
+        for (y, &bias) in y.iter_mut().zip(self.bias.as_deref().map_or(&[][..], lanes)) {
+            *y += bias;
+        }
         let Some((z, activation)) = &self.gate else { return };
         for (y, &z) in y.iter_mut().zip(z.lanes(token)) {
-            *y *= activate(*activation, z).0;
+            *y *= activation.with_slope(z).0;
         }
     }
 
@@ -102,7 +142,7 @@ impl<'a> Norm<'a> {
         let Some((z, activation)) = &self.gate else { return };
         self.normalise(token, dz);
         for (((dnormed, dz), &z), &dy) in dnormed.iter_mut().zip(dz).zip(z.lanes(token)).zip(dy) {
-            let (gate, slope) = activate(*activation, z);
+            let (gate, slope) = activation.with_slope(z);
             *dnormed = dy * gate;
             *dz *= dy * slope;
         }
@@ -111,30 +151,24 @@ impl<'a> Norm<'a> {
     /// Turns `grad` from the gradient in front of the gate into that of x.
     #[inline(always)]
     fn backward(&self, token: usize, bypass: Option<&Input>, grad: &mut [Lanes], dweight: &mut [Lanes]) {
-        let weight = lanes(&self.weight);
-        for (grad, x) in grad.chunks_mut(weight.len()).zip(self.x.lanes(token).chunks(weight.len())) {
-            let scale = self.inverse_rms(x);
-            for (((grad, dweight), &x), &weight) in grad.iter_mut().zip(&mut *dweight).zip(x).zip(weight) {
+        let heads = grad.chunks_mut(self.vectors).zip(self.x.lanes(token).chunks(self.vectors));
+        for ((grad, x), first) in heads.zip((0..dweight.len()).step_by(self.vectors).cycle()) {
+            let (scale, weight) = (self.inverse_rms(x), &lanes(&self.weight)[first..]);
+            for (((grad, dweight), &x), &weight) in grad.iter_mut().zip(&mut dweight[first..]).zip(x).zip(weight) {
                 *dweight += *grad * x * scale;
                 *grad *= weight;
             }
-            let along_x = dot(grad, x) * scale * scale / self.width;
+            let along_x = dot(grad, x) * scale * scale / self.width as f32;
             for (grad, &x) in grad.iter_mut().zip(x) {
                 *grad = (*grad - x * along_x) * scale;
             }
+        }
+        if self.bias.is_some() {
+            centre(&mut bytemuck::cast_slice_mut(grad)[..self.width]);
         }
         let Some(bypass) = bypass else { return };
         for (grad, &bypass) in grad.iter_mut().zip(bypass.lanes(token)) {
             *grad += bypass;
         }
-    }
-}
-
-/// The gate and its derivative.
-#[inline(always)]
-fn activate(activation: Activation, z: Lanes) -> (Lanes, Lanes) {
-    match activation {
-        Activation::Silu => z.silu(),
-        Activation::Sigmoid => z.sigmoid(),
     }
 }

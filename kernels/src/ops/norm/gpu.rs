@@ -1,51 +1,50 @@
 //! Launches `norm.cu`.
 
-use super::{Activation, NormGrads, RmsNorm};
-use crate::gpu::{Grid, Program, Source, arguments, source};
+use super::{Norm, NormGrads};
+use crate::gpu::{Grid, Program, Source, WARP, arguments, source};
 use crate::ops::add_column_sums;
-use crate::{DType, Result, Tensor, padded};
+use crate::{DType, Result, Tensor};
 
 const SOURCE: Source = source!("norm.cu");
 /// The backward's blocks loop over rows. This many fill whole waves, whether 1, 2, 3, 4 or 6 are resident.
 const BLOCKS_PER_PROCESSOR: usize = 12;
 
 /// The program, and a grid with a group of threads for every head of every token.
-fn plan(norm: &RmsNorm, x: &Tensor, residual: bool) -> (Program, Grid) {
-    let stored = padded(norm.width);
-    let vectors = stored / 8;
-    let lanes =
-        if vectors <= 32 { vectors.next_power_of_two() } else { vectors.div_ceil(2).next_power_of_two().min(512) };
+fn plan(norm: &Norm, x: &Tensor, residual: bool) -> (Program, Grid) {
+    let (vectors, weights) = (norm.stored / 8, norm.weight.len() / norm.stored);
+    let lanes = if vectors <= WARP { vectors } else { vectors.div_ceil(2) }.next_power_of_two().min(512);
     let threads = lanes.max(256);
-    let gate = norm.gate.map_or(0, |gate| match gate.activation {
-        Activation::Silu => 1,
-        Activation::Sigmoid => 2,
-    });
     let defines = [
         ("WIDTH", norm.width),
-        ("STORED", stored),
-        ("HEADS", x.width() / stored),
+        ("STORED", norm.stored),
+        ("HEADS", x.width() / norm.stored),
+        ("WEIGHTS", weights),
         ("LANES", lanes),
         ("THREADS", threads),
         ("RESIDUAL", residual.into()),
-        ("GATE", gate),
+        ("CENTERED", norm.bias.is_some().into()),
+        ("GATE", norm.gate.map_or(0, |gate| gate.activation.gpu_code())),
     ];
-    (Program::new(&SOURCE, &defines), Grid::new((x.len() / stored).div_ceil(threads / lanes), threads))
+    let blocks = (x.len() / norm.weight.len()).div_ceil(threads / lanes) * weights;
+    (Program::new(&SOURCE, &defines), Grid::new(blocks, threads))
 }
 
-pub(super) fn forward(norm: &RmsNorm, x: &Tensor, addend: Option<&Tensor>) -> Result<(Tensor, Tensor)> {
-    let (program, grid) = plan(norm, x, addend.is_some());
+pub(super) fn forward(norm: &Norm, x: &Tensor, addend: Option<&Tensor>) -> Result<(Tensor, Tensor)> {
+    let ((program, grid), z) = (plan(norm, x, addend.is_some()), norm.gate.map(|gate| gate.z));
     let (sum, y) = (if addend.is_some() { x.empty_like()? } else { x.clone() }, x.empty_like()?);
-    let arguments = arguments![x, addend, norm.gate.map(|gate| gate.z), norm.weight, &sum, &y, x.height(), norm.eps];
-    program.launch(x.device(), "rms_norm", grid, arguments)?;
+    let arguments =
+        arguments![x, addend, z, norm.weight, norm.bias, &sum, &y, x.height(), norm.weight_offset, norm.eps];
+    program.launch(x.device(), "norm_forward", grid, arguments)?;
     Ok((sum, y))
 }
 
-pub(super) fn backward(norm: &RmsNorm, x: &Tensor, grads: &NormGrads) -> Result<()> {
-    let (program, mut grid) = plan(norm, x, grads.bypass.is_some());
-    grid.blocks = grid.blocks.min(x.device().limits().processors * BLOCKS_PER_PROCESSOR);
-    let partial = Tensor::empty(x.device(), DType::F32, grid.blocks, norm.weight.len())?;
-    let (NormGrads { dy, bypass, dx, dz, dweight }, z) = (*grads, norm.gate.map(|gate| gate.z));
-    let arguments = arguments![x, z, norm.weight, dy, bypass, dx, dz, &partial, x.height(), norm.eps];
-    program.launch(x.device(), "rms_norm_backward", grid, arguments)?;
+pub(super) fn backward(norm: &Norm, x: &Tensor, grads: &NormGrads) -> Result<()> {
+    let ((program, mut grid), weights) = (plan(norm, x, grads.bypass.is_some()), norm.weight.len() / norm.stored);
+    grid.blocks = grid.blocks.min((x.device().limits().processors * BLOCKS_PER_PROCESSOR / weights).max(1) * weights);
+    let partial = Tensor::empty(x.device(), DType::F32, grid.blocks / weights, norm.weight.len())?;
+    let (NormGrads { dy, bypass, dx, dz, dweight, .. }, z) = (*grads, norm.gate.map(|gate| gate.z));
+    let arguments =
+        arguments![x, z, norm.weight, dy, bypass, dx, dz, &partial, x.height(), norm.weight_offset, norm.eps];
+    program.launch(x.device(), "norm_backward", grid, arguments)?;
     add_column_sums(&partial, dweight)
 }

@@ -1,4 +1,4 @@
-//! RMS norm, fused with the residual sum before it or the gate after it.
+//! RMS norm and LayerNorm, fused with the residual sum before them or the gate after them.
 
 mod cpu;
 mod gpu;
@@ -6,20 +6,11 @@ mod gpu;
 mod tests;
 
 use super::check::Check;
-use crate::{Result, Tensor, padded};
+use super::{Activation, add_column_sums};
+use crate::{Result, Tensor};
 
 /// The most channels that one norm may span.
 pub const MAX_NORM_WIDTH: usize = 32768;
-
-/// The function that a [`Gate`] applies.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Activation {
-    /// `z σ(z)`.
-    Silu,
-    /// `σ(z)`.
-    Sigmoid,
-}
 
 /// A factor `activation(z)` on a norm's output.
 #[derive(Clone, Copy)]
@@ -30,17 +21,24 @@ pub struct Gate<'a> {
     pub activation: Activation,
 }
 
-/// `y = weight ∘ x / sqrt(mean(x²) + eps)`, times the gate if there is one.
+/// `y = (weight_offset + weight) ∘ x / sqrt(mean(x²) + eps)`, then plus the bias or times the gate.
 ///
-/// x is `[tokens, heads × padded(width)]`. Each head is normalised alone, and all share the weight.
+/// x is `[tokens, heads × stored]`, and each head is normalised alone.
 #[derive(Clone, Copy)]
-pub struct RmsNorm<'a> {
-    /// `padded(width)` elements.
+pub struct Norm<'a> {
+    /// `stored` elements that all heads share, or `heads × stored`.
     pub weight: &'a Tensor,
-    /// The channels that the mean counts.
+    /// 1 in families that store their norms' weights around zero, and otherwise 0.
+    pub weight_offset: f32,
+    /// The channels of a head that the mean counts.
     pub width: usize,
+    /// A head's stored channels: a multiple of 16, of which all but `width` are padding.
+    pub stored: usize,
     /// Added to the mean square.
     pub eps: f32,
+    /// Makes it a LayerNorm with this bias, which first takes the mean from x. Then there is one head,
+    /// its padding comes last, and there is no gate.
+    pub bias: Option<&'a Tensor>,
     /// The gate of a recurrent mixer's output.
     pub gate: Option<Gate<'a>>,
 }
@@ -58,9 +56,11 @@ pub struct NormGrads<'a> {
     pub dz: Option<&'a Tensor>,
     /// Added to.
     pub dweight: &'a Tensor,
+    /// Added to; given exactly when there is a bias.
+    pub dbias: Option<&'a Tensor>,
 }
 
-impl RmsNorm<'_> {
+impl Norm<'_> {
     /// Returns y.
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
         self.run(x, None).map(|(_, y)| y)
@@ -75,7 +75,9 @@ impl RmsNorm<'_> {
     pub fn backward(&self, x: &Tensor, grads: &NormGrads) -> Result<()> {
         self.check(x, &[("dy", Some(grads.dy)), ("bypass", grads.bypass), ("dx", Some(grads.dx)), ("dz", grads.dz)])?
             .parameter("dweight", grads.dweight, self.weight.len())?
-            .that(grads.dz.is_some() == self.gate.is_some(), || "dz and the gate go together".into())?;
+            .that(grads.dz.is_some() == self.gate.is_some(), || "dz and the gate go together".into())?
+            .that(grads.dbias.is_some() == self.bias.is_some(), || "dbias and the bias go together".into())?;
+        grads.dbias.map(|dbias| add_column_sums(grads.dy, dbias)).transpose()?;
         if x.device().is_cpu() { cpu::backward(self, x, grads) } else { gpu::backward(self, x, grads) }
     }
 
@@ -86,14 +88,20 @@ impl RmsNorm<'_> {
     }
 
     fn check<'x>(&self, x: &'x Tensor, others: &[(&str, Option<&Tensor>)]) -> Result<Check<'x>> {
-        let check = Check::new("rms_norm", x);
-        let whole_heads = (1..=MAX_NORM_WIDTH).contains(&self.width) && x.width().is_multiple_of(padded(self.width));
-        check.that(whole_heads, || format!("x is {x:?}, which is no number of heads {} wide", self.width))?;
-        check.parameter("weight", self.weight, padded(self.width))?;
-        check.that(self.weight.byte_offset().is_multiple_of(16), || "weight must be aligned to 16 bytes".into())?;
-        for &(name, tensor) in [("x", Some(x)), ("z", self.gate.map(|gate| gate.z))].iter().chain(others) {
-            tensor.map(|tensor| check.activation(name, tensor, x.shape())).transpose()?;
+        let (check, Self { width, stored, weight, .. }) = (Check::new("norm", x), *self);
+        let sized = (1..=stored).contains(&width) && stored <= MAX_NORM_WIDTH && stored.is_multiple_of(16);
+        check.that(sized && x.width().is_multiple_of(stored), || {
+            format!("x is {x:?}, which is no number of heads {width} wide and stored as {stored}")
+        })?;
+        check.parameter("weight", weight, if weight.len() == stored { stored } else { x.width() })?;
+        if let Some(bias) = self.bias {
+            let plain = x.width() == stored && self.gate.is_none();
+            check.that(plain, || "a LayerNorm has one head and no gate".into())?.parameter("bias", bias, stored)?;
         }
+        let aligned = [Some(weight), self.bias].iter().flatten().all(|tensor| tensor.byte_offset().is_multiple_of(16));
+        check.that(aligned, || "the weight and bias must be aligned to 16 bytes".into())?;
+        check.activations(&[("x", Some(x)), ("z", self.gate.map(|gate| gate.z))], x.shape())?;
+        check.activations(others, x.shape())?;
         Ok(check)
     }
 }

@@ -1,13 +1,13 @@
-// y = w * x / sqrt(mean(x²) + eps) * gate(z), for each of a token's HEADS heads.
-// Contract: nothing aliases; a head has WIDTH channels, stored as STORED with zeros; w is aligned to 16 bytes.
-// Tiling:   LANES threads share a head, and hold it in registers as ITEMS vectors each.
+// y = (offset + w) * x / sqrt(mean(x²) + eps) * gate(z), for each of a token's HEADS heads. CENTERED makes it a LayerNorm.
+// Contract: nothing aliases; a head has WIDTH channels, stored as STORED with zeros; w has WEIGHTS rows, 1 or HEADS.
+// Tiling:   LANES threads share a head, and hold it in registers as ITEMS vectors each. A block keeps to one row of w.
 // Why:      bandwidth-bound, so the residual sum and the gate are fused, and the backward redoes the mean.
 #include "common.cuh"
 
 constexpr int VECTOR = 8, ITEMS = (STORED / VECTOR + LANES - 1) / LANES, GROUPS = THREADS / LANES;
 using Vector = Floats<VECTOR>;
 
-Curve gate(float z) { return GATE == 0 ? Curve{1, 0} : GATE == 1 ? silu(z) : sigmoid(z); }
+Curve gate(float z) { return activation<GATE>(z); }
 
 int column(int item) { return (item * LANES + threadIdx.x % LANES) * VECTOR; }
 
@@ -18,7 +18,7 @@ struct Head {
     bool exists;
 
     Head(i64 block, i64 tokens) {
-        const i64 index = block * GROUPS + threadIdx.x / LANES;
+        const i64 index = (block / WEIGHTS * GROUPS + threadIdx.x / LANES) * WEIGHTS + block % WEIGHTS;
         token = index / HEADS, start = index % HEADS * STORED, exists = token < tokens;
     }
     bool has(int item) const { return exists && column(item) < STORED; }
@@ -30,12 +30,29 @@ struct Head {
     }
 };
 
-Vector weights(const float* w, int item) { return column(item) < STORED ? load<VECTOR>(w + column(item)) : Vector{}; }
+Vector parameters(const float* w, int item, float offset = 0) {
+    Vector values = column(item) < STORED ? load<VECTOR>(w + blockIdx.x % WEIGHTS * STORED + column(item)) : Vector{};
+    UNROLL for (int i = 0; i < VECTOR; i++) values[i] += offset;
+    return values;
+}
 
 float mean(float sum) { return reduce<LANES>(sum, Add{}) * (1.0f / WIDTH); }
 
-KERNEL(THREADS) rms_norm(Matrix<const bf16> x, Matrix<const bf16> addend, Matrix<const bf16> z, const float* w,
-                         Matrix<bf16> sum, Matrix<bf16> y, i64 tokens, float eps) {
+// Takes a mean from the channels that count, if CENTERED.
+struct Centre {
+    float value;
+
+    float operator()(float x, int item, int i) const { return CENTERED && column(item) + i < WIDTH ? x - value : x; }
+};
+
+Centre centre_of(const Stored<bf16, VECTOR> (&xs)[ITEMS]) {
+    float sum = 0;
+    UNROLL for (int n = 0; n < ITEMS; n++) UNROLL for (int i = 0; i < VECTOR; i++) sum += xs[n][i];
+    return {CENTERED ? mean(sum) : 0};
+}
+
+KERNEL(THREADS) norm_forward(Matrix<const bf16> x, Matrix<const bf16> addend, Matrix<const bf16> z, const float* w,
+                             const float* bias, Matrix<bf16> sum, Matrix<bf16> y, i64 tokens, float offset, float eps) {
     const Head head(blockIdx.x, tokens);
     Stored<bf16, VECTOR> xs[ITEMS], addends[ITEMS] = {}, zs[ITEMS] = {};
     UNROLL for (int n = 0; n < ITEMS; n++) {
@@ -43,20 +60,22 @@ KERNEL(THREADS) rms_norm(Matrix<const bf16> x, Matrix<const bf16> addend, Matrix
         if (RESIDUAL) addends[n] = head.get(addend, n);
         if (GATE) zs[n] = head.get(z, n);
     }
+    UNROLL for (int n = 0; n < RESIDUAL * ITEMS; n++) {  // The rounded sum is normalised, since that is what the backward sees.
+        Vector total;
+        UNROLL for (int i = 0; i < VECTOR; i++) total[i] = xs[n][i] + addends[n][i];
+        head.put(sum, n, total);
+        xs[n] = Stored<bf16, VECTOR>::from(total);
+    }
+    const Centre centred = centre_of(xs);
     float squares = 0;
     UNROLL for (int n = 0; n < ITEMS; n++) {
-        if (RESIDUAL) {  // The rounded sum is normalised, since that is what the backward sees.
-            Vector total;
-            UNROLL for (int i = 0; i < VECTOR; i++) total[i] = xs[n][i] + addends[n][i];
-            head.put(sum, n, total);
-            xs[n] = Stored<bf16, VECTOR>::from(total);
-        }
-        UNROLL for (int i = 0; i < VECTOR; i++) squares += xs[n][i] * xs[n][i];
+        UNROLL for (int i = 0; i < VECTOR; i++) squares += centred(xs[n][i], n, i) * centred(xs[n][i], n, i);
     }
     const float scale = rsqrtf(mean(squares) + eps);
     UNROLL for (int n = 0; n < ITEMS; n++) {
-        Vector out = weights(w, n);
-        UNROLL for (int i = 0; i < VECTOR; i++) out[i] *= xs[n][i] * scale * gate(zs[n][i]).value;
+        const Vector weight = parameters(w, n, offset);
+        Vector out = CENTERED ? parameters(bias, n) : Vector{};
+        UNROLL for (int i = 0; i < VECTOR; i++) out[i] += weight[i] * centred(xs[n][i], n, i) * scale * gate(zs[n][i]).value;
         head.put(y, n, out);
     }
 }
@@ -78,11 +97,11 @@ void store_partial(const Vector (&dw)[ITEMS], float* partial) {
     }
 }
 
-KERNEL(THREADS) rms_norm_backward(Matrix<const bf16> x, Matrix<const bf16> z, const float* w, Matrix<const bf16> dy,
-                                  Matrix<const bf16> bypass, Matrix<bf16> dx, Matrix<bf16> dz, float* partial,
-                                  i64 tokens, float eps) {
+KERNEL(THREADS) norm_backward(Matrix<const bf16> x, Matrix<const bf16> z, const float* w, Matrix<const bf16> dy,
+                              Matrix<const bf16> bypass, Matrix<bf16> dx, Matrix<bf16> dz, float* partial, i64 tokens,
+                              float offset, float eps) {
     Vector dw[ITEMS] = {};
-    for (i64 block = blockIdx.x; block * GROUPS < tokens * HEADS; block += gridDim.x) {
+    for (i64 block = blockIdx.x; block / WEIGHTS * GROUPS < tokens * (HEADS / WEIGHTS); block += gridDim.x) {
         const Head head(block, tokens);
         Stored<bf16, VECTOR> xs[ITEMS], dys[ITEMS], bypasses[ITEMS] = {}, zs[ITEMS] = {};
         UNROLL for (int n = 0; n < ITEMS; n++) {
@@ -90,22 +109,24 @@ KERNEL(THREADS) rms_norm_backward(Matrix<const bf16> x, Matrix<const bf16> z, co
             if (RESIDUAL) bypasses[n] = head.get(bypass, n);
             if (GATE) zs[n] = head.get(z, n);
         }
-        float squares = 0, along_x = 0;
+        const Centre centred = centre_of(xs);
+        float squares = 0, along_x = 0, total = 0;
         UNROLL for (int n = 0; n < ITEMS; n++) {
-            const Vector weight = weights(w, n);
+            const Vector weight = parameters(w, n, offset);
             UNROLL for (int i = 0; i < VECTOR; i++) {
-                squares += xs[n][i] * xs[n][i];
-                along_x += dys[n][i] * gate(zs[n][i]).value * weight[i] * xs[n][i];
+                const float value = centred(xs[n][i], n, i), d = dys[n][i] * gate(zs[n][i]).value * weight[i];
+                squares += value * value, along_x += d * value, total += d;
             }
         }
         const float scale = rsqrtf(mean(squares) + eps), shrink = mean(along_x) * scale;
+        const Centre centred_gradient = {CENTERED ? mean(total) : 0};
         UNROLL for (int n = 0; n < ITEMS; n++) {
-            const Vector weight = weights(w, n);
+            const Vector weight = parameters(w, n, offset);
             Vector dxs, dzs;
             UNROLL for (int i = 0; i < VECTOR; i++) {
                 const Curve gated = gate(zs[n][i]);
-                const float normed = xs[n][i] * scale, d = dys[n][i] * gated.value;
-                dxs[i] = (d * weight[i] - normed * shrink) * scale + bypasses[n][i];
+                const float normed = centred(xs[n][i], n, i) * scale, d = dys[n][i] * gated.value;
+                dxs[i] = (centred_gradient(d * weight[i], n, i) - normed * shrink) * scale + bypasses[n][i];
                 dzs[i] = dys[n][i] * weight[i] * normed * gated.slope;
                 if (head.exists) dw[n][i] += d * normed;
             }

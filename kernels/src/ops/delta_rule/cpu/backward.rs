@@ -32,10 +32,14 @@ impl Chunk {
         let (q, k) = (&self.q.rows, &self.k.rows);
         let (dv, dbeta) = self.solve_backward(solution, d_o, dstate);
         let dp = Tile::product(d_o.plain(), solution.u.transposed());
-        let minus_dn = Tile::product(dv.plain(), solution.u.transposed());
+        let erased_from = |written: &Tile| {
+            let written = written.transposed();
+            if self.erases { Tile::product(dv.plain(), written) } else { Tile::zeros(CHUNK, written.shape()[1]) }
+        };
+        let minus_dn = erased_from(&solution.u);
         let mut roles = Roles {
             q_reads: Tile::product(d_o.plain(), state.transposed()).times(&self.from_start),
-            k_erases: Tile::product(dv.plain(), state.transposed()).times(&self.from_start),
+            k_erases: erased_from(state).times(&self.from_start),
             k_is_read: Tile::zeros(CHUNK, self.whole_decay().len()),
             k_is_kept: Tile::product(solution.u.plain(), dstate.transposed()).times(&self.to_end),
         };
@@ -44,7 +48,9 @@ impl Chunk {
 
         dstate.scale_rows(self.whole_decay());
         dstate.update(Update::Add, q.times(&self.from_start).transposed(), d_o.plain());
-        dstate.update(Update::Subtract, k.times(&self.from_start).transposed(), dv.plain());
+        if self.erases {
+            dstate.update(Update::Subtract, k.times(&self.from_start).transposed(), dv.plain());
+        }
 
         let Roles { q_reads: mut dq, k_is_read: mut dk, k_erases, k_is_kept } = roles;
         for i in 0..CHUNK {

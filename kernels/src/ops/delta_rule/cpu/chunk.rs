@@ -8,18 +8,22 @@
 //!
 //! E is the decay from token j to token i, Γ from the chunk's start, Λ to its end, and γ over all of it. Each is a
 //! running product of the tokens' decays, so it cannot overflow or cancel, however strong the gates are.
+//! Mamba2 erases nothing, so there Z = V.
 
 use std::ops::Range;
 
 use super::{Head, Tile};
 use crate::cpu::scalar::{NEGLIGIBLE, exp, flush};
 use crate::cpu::{Lanes, Update, dot};
+use crate::ops::Recurrence;
 
 /// Tokens per chunk. The work on pairs of tokens grows with it, and the products with S gain little from more.
 pub(super) const CHUNK: usize = 16;
 
 /// What does not depend on the state. A short chunk is filled with tokens that neither write nor decay.
 pub(super) struct Chunk {
+    /// Whether a write first takes away what its key reads.
+    pub erases: bool,
     pub q: Normalised,
     pub k: Normalised,
     pub beta: [f32; CHUNK],
@@ -57,15 +61,23 @@ impl Chunk {
                 backwards = fade(backwards, decay[j][c]);
             }
         }
-        let q = Normalised::new(Tile::gather(&call.q, tokens.clone(), head.key_head, key_dim), call.shape.scale);
-        let k = Normalised::new(Tile::gather(&call.k, tokens, head.key_head, key_dim), 1.0);
-        Self { q, k, beta, decay, from_start, to_end }
+        let erases = call.shape.recurrence != Recurrence::Mamba2;
+        let q = Normalised::new(
+            Tile::gather(&call.q, tokens.clone(), head.key_head, key_dim),
+            erases.then_some(call.shape.scale),
+        );
+        let k = Normalised::new(Tile::gather(&call.k, tokens, head.key_head, key_dim), erases.then_some(1.0));
+        Self { erases, q, k, beta, decay, from_start, to_end }
     }
 
     #[inline(always)]
     pub fn solve(&self, state: &Tile, v: Tile) -> Solution {
-        let ([p, n], mut z) = (self.pairs(), v);
-        z.update(Update::Subtract, self.k.rows.times(&self.from_start).plain(), state.plain());
+        let ([p, mut n], mut z) = (self.pairs(), v);
+        if self.erases {
+            z.update(Update::Subtract, self.k.rows.times(&self.from_start).plain(), state.plain());
+        } else {
+            n = Tile::zeros(CHUNK, CHUNK);
+        }
         let mut u = z.clone();
         for i in 0..CHUNK {
             for c in 0..z.vectors() {
@@ -147,30 +159,33 @@ fn decays(head: &Head, tokens: Range<usize>) -> Tile {
     decay
 }
 
-/// Rows brought to one length.
+/// Rows brought to one length, if one is given.
 pub(super) struct Normalised {
     pub rows: Tile,
-    length: f32,
+    length: Option<f32>,
     /// What each row was multiplied by.
     factors: [f32; CHUNK],
 }
 
 impl Normalised {
     #[inline(always)]
-    fn new(mut rows: Tile, length: f32) -> Self {
-        let mut factors = [0.0; CHUNK];
-        for (i, factor) in factors.iter_mut().enumerate() {
-            *factor = length / (dot(&rows[i], &rows[i]) + 1e-6).sqrt();
+    fn new(mut rows: Tile, length: Option<f32>) -> Self {
+        let mut factors = [1.0; CHUNK];
+        if let Some(length) = length {
+            for (i, factor) in factors.iter_mut().enumerate() {
+                *factor = length / (dot(&rows[i], &rows[i]) + 1e-6).sqrt();
+            }
+            rows.scale_rows(&factors);
         }
-        rows.scale_rows(&factors);
         Self { rows, length, factors }
     }
 
     /// From the gradient of the normalised rows to that of the original ones.
     #[inline(always)]
     pub fn backward(&self, mut grad: Tile) -> Tile {
+        let Some(length) = self.length else { return grad };
         for (i, &factor) in self.factors.iter().enumerate() {
-            let along_row = dot(&grad[i], &self.rows[i]) / (self.length * self.length);
+            let along_row = dot(&grad[i], &self.rows[i]) / (length * length);
             for (grad, &row) in grad[i].iter_mut().zip(&self.rows[i]) {
                 *grad = (*grad - row * along_row) * factor;
             }

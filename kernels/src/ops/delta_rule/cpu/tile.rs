@@ -42,11 +42,11 @@ impl Tile {
     }
 
     pub fn plain(&self) -> Operand<'_> {
-        Operand::new(self.matrix(), false)
+        self.matrix().plain()
     }
 
     pub fn transposed(&self) -> Operand<'_> {
-        Operand::new(self.matrix(), true)
+        self.matrix().transposed()
     }
 
     /// The elementwise product.

@@ -1,15 +1,14 @@
 //! The delta rule token by token in f64, and its gradients by the reverse recurrence.
 
-use crate::ops::DeltaRule;
-use crate::testing::{Grid, Random, grid, positions, slope};
+use crate::ops::{DeltaRule, Recurrence};
+use crate::testing::{Grid, Random, add_multiple, assert_gradients, dot, grid, positions, zeros_like};
 
 /// q, k, v, g and β, or their gradients.
 pub(super) type Inputs = [Grid; 5];
 
 /// Returns o, and the gradients of `Σ o∘d_o`.
 pub(super) fn run(rule: &DeltaRule, inputs: &Inputs, positions: &[i32], d_o: &Grid) -> (Grid, Inputs) {
-    let zeros = |like: &Grid| grid(like.len(), like[0].len(), |_, _| 0.0);
-    let (mut o, mut grads) = (zeros(d_o), inputs.each_ref().map(zeros));
+    let (mut o, mut grads) = (zeros_like(d_o), inputs.each_ref().map(zeros_like));
     for head in 0..rule.value_heads {
         let values = head * rule.value_dim..(head + 1) * rule.value_dim;
         let empty = grid(rule.key_dim, rule.value_dim, |_, _| 0.0);
@@ -37,12 +36,14 @@ struct Step {
     first_key_column: usize,
     gate_columns: Vec<usize>,
     scale: f64,
+    /// 1, or 0 for Mamba2.
+    erasure: f64,
     q: Unit,
     k: Unit,
     decay: Vec<f64>,
     beta: f64,
     decayed: Grid,
-    /// `v − decayedᵀ k`.
+    /// `v − erasure · decayedᵀ k`.
     surprise: Vec<f64>,
     state: Grid,
 }
@@ -51,16 +52,18 @@ impl Step {
     fn new(rule: &DeltaRule, [q, k, v, g, beta]: &Inputs, token: usize, head: usize, before: &Grid) -> Self {
         let DeltaRule { key_heads, value_heads, key_dim, value_dim, .. } = *rule;
         let first_key_column = head / (value_heads / key_heads) * key_dim;
-        let [q, k] = [q, k].map(|x| Unit::new(&x[token][first_key_column..][..key_dim]));
+        let delta = rule.recurrence != Recurrence::Mamba2;
+        let (erasure, scale) = if delta { (1.0, (key_dim as f64).powf(-0.5)) } else { (0.0, 1.0) };
+        let [q, k] = [q, k].map(|x| Unit::new(&x[token][first_key_column..][..key_dim], delta));
         let per_channel = g[token].len() > value_heads;
         let gate_columns: Vec<_> = (0..key_dim).map(|c| if per_channel { head * key_dim + c } else { head }).collect();
         let decay: Vec<f64> = gate_columns.iter().map(|&column| g[token][column].exp()).collect();
-        let (v, beta, scale) = (&v[token][head * value_dim..], beta[token][head], (key_dim as f64).powf(-0.5));
+        let (v, beta) = (&v[token][head * value_dim..], beta[token][head]);
 
         let decayed = grid(key_dim, value_dim, |c, d| decay[c] * before[c][d]);
-        let surprise: Vec<f64> = read(&decayed, &k.unit, 1.0).iter().zip(v).map(|(old, v)| v - old).collect();
+        let surprise: Vec<f64> = read(&decayed, &k.unit, erasure).iter().zip(v).map(|(old, v)| v - old).collect();
         let state = grid(key_dim, value_dim, |c, d| decayed[c][d] + beta * k.unit[c] * surprise[d]);
-        Self { head, first_key_column, gate_columns, scale, q, k, decay, beta, decayed, surprise, state }
+        Self { head, first_key_column, gate_columns, scale, erasure, q, k, decay, beta, decayed, surprise, state }
     }
 
     fn backward(&self, d_o: &[f64], dstate: &mut Grid, [dq, dk, dv, dg, dbeta]: [&mut Vec<f64>; 5]) {
@@ -73,8 +76,8 @@ impl Step {
         let (mut dq_unit, mut dk_unit) = (Vec::new(), Vec::new());
         for (c, row) in dstate.iter_mut().enumerate() {
             dq_unit.push(self.scale * dot(&self.state[c], d_o));
-            dk_unit.push(self.beta * (dot(row, &self.surprise) - dot(&self.decayed[c], &dwritten)));
-            add_multiple(row, -self.beta * self.k.unit[c], &dwritten);
+            dk_unit.push(self.beta * (dot(row, &self.surprise) - self.erasure * dot(&self.decayed[c], &dwritten)));
+            add_multiple(row, -self.erasure * self.beta * self.k.unit[c], &dwritten);
             dg[self.gate_columns[c]] += dot(row, &self.decayed[c]);
             row.iter_mut().for_each(|value| *value *= self.decay[c]);
         }
@@ -83,20 +86,22 @@ impl Step {
     }
 }
 
+/// A vector divided by its length, or left as it is.
 struct Unit {
     unit: Vec<f64>,
-    length: f64,
+    length: Option<f64>,
 }
 
 impl Unit {
-    fn new(x: &[f64]) -> Self {
-        let length = (dot(x, x) + 1e-6).sqrt();
-        Self { unit: x.iter().map(|x| x / length).collect(), length }
+    fn new(x: &[f64], normalise: bool) -> Self {
+        let length = normalise.then(|| (dot(x, x) + 1e-6).sqrt());
+        Self { unit: x.iter().map(|x| x / length.unwrap_or(1.0)).collect(), length }
     }
 
     fn add_gradient(&self, dunit: &[f64], dx: &mut [f64]) {
-        add_multiple(dx, 1.0 / self.length, dunit);
-        add_multiple(dx, -dot(dunit, &self.unit) / self.length, &self.unit);
+        let Some(length) = self.length else { return add_multiple(dx, 1.0, dunit) };
+        add_multiple(dx, 1.0 / length, dunit);
+        add_multiple(dx, -dot(dunit, &self.unit) / length, &self.unit);
     }
 }
 
@@ -107,31 +112,15 @@ fn read(state: &Grid, key: &[f64], scale: f64) -> Vec<f64> {
     sum
 }
 
-fn dot(a: &[f64], b: &[f64]) -> f64 {
-    a.iter().zip(b).map(|(a, b)| a * b).sum()
-}
-
-fn add_multiple(sum: &mut [f64], factor: f64, x: &[f64]) {
-    sum.iter_mut().zip(x).for_each(|(sum, x)| *sum += factor * x);
-}
-
 #[test]
 fn gradients_match_finite_differences() {
-    let rule = DeltaRule { key_heads: 2, value_heads: 4, key_dim: 3, value_dim: 2, beta_above_one: true };
     let (positions, mut random) = (positions(&[4, 1, 3]), Random::default());
-    for gates in [4, 12] {
+    for (recurrence, gates) in [(Recurrence::DeltaUpToTwo, 4), (Recurrence::DeltaUpToTwo, 12), (Recurrence::Mamba2, 4)]
+    {
+        let rule = DeltaRule { key_heads: 2, value_heads: 4, key_dim: 3, value_dim: 2, recurrence };
         let layout = [(6, -1.0..1.0), (6, -1.0..1.0), (8, -1.0..1.0), (gates, -1.0..0.0), (4, 0.0..2.0)];
         let (inputs, d_o) = (layout.map(|(cols, range)| random.grid(8, cols, range)), random.grid(8, 8, -1.0..1.0));
-        for (input, grad) in run(&rule, &inputs, &positions, &d_o).1.iter().enumerate() {
-            for (index, got) in grad.concat().into_iter().enumerate() {
-                let loss = |nudge| {
-                    let mut inputs = inputs.clone();
-                    inputs[input][index / grad[0].len()][index % grad[0].len()] += nudge;
-                    dot(&run(&rule, &inputs, &positions, &d_o).0.concat(), &d_o.concat())
-                };
-                let want = slope(loss, 0.0);
-                assert!((got - want).abs() < 1e-7, "element {index} of input {input}: {got}, not {want}");
-            }
-        }
+        let run = |inputs: &Inputs| run(&rule, inputs, &positions, &d_o);
+        assert_gradients(&inputs, &run(&inputs).1, |inputs| dot(&run(inputs).0.concat(), &d_o.concat()));
     }
 }

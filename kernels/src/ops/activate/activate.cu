@@ -1,0 +1,31 @@
+// y = activation(z), times `factor` with FACTOR.
+// Tiling: one vector per thread.
+// Why:    bandwidth-bound: SwiGLU moves 6 bytes per element forward, and 10 backward.
+#include "common.cuh"
+
+using Vector = Floats<VECTOR>;
+
+KERNEL(DEFAULT_THREADS) activate(Matrix<const bf16> z, Matrix<const bf16> factor, Matrix<bf16> y, i64 rows, i64 cols) {
+    const auto [row, col] = own_cell(cols, VECTOR);
+    if (row >= rows) return;
+    Vector values = load<VECTOR>(z[row] + col);
+    const Vector factors = FACTOR ? load<VECTOR>(factor[row] + col) : Vector{};
+    UNROLL for (int i = 0; i < VECTOR; i++) values[i] = activation<ACTIVATION>(values[i]).value * (FACTOR ? factors[i] : 1);
+    store(y[row] + col, values);
+}
+
+KERNEL(DEFAULT_THREADS) activate_backward(Matrix<const bf16> z, Matrix<const bf16> factor, Matrix<const bf16> dy, Matrix<bf16> dz,
+                                          Matrix<bf16> dfactor, i64 rows, i64 cols) {
+    const auto [row, col] = own_cell(cols, VECTOR);
+    if (row >= rows) return;
+    const Vector zs = load<VECTOR>(z[row] + col), dys = load<VECTOR>(dy[row] + col);
+    const Vector factors = FACTOR ? load<VECTOR>(factor[row] + col) : Vector{};
+    Vector dzs, dfactors;
+    UNROLL for (int i = 0; i < VECTOR; i++) {
+        const Curve curve = activation<ACTIVATION>(zs[i]);
+        dzs[i] = dys[i] * curve.slope * (FACTOR ? factors[i] : 1);
+        dfactors[i] = dys[i] * curve.value;
+    }
+    store(dz[row] + col, dzs);
+    if (FACTOR) store(dfactor[row] + col, dfactors);
+}

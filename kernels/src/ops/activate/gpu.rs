@@ -1,0 +1,35 @@
+//! Launches `activate.cu`.
+
+use super::{Activate, Activation};
+use crate::gpu::{Argument, Grid, Program, Source, arguments, source};
+use crate::{Result, Tensor};
+
+const SOURCE: Source = source!("activate.cu");
+const VECTOR: usize = 8;
+
+impl Activation {
+    /// Its number for `activation` in `common.cuh`, where 0 is none.
+    pub(crate) fn gpu_code(self) -> usize {
+        match self {
+            Self::Silu => 1,
+            Self::Sigmoid => 2,
+            Self::GeluTanh => 3,
+        }
+    }
+}
+
+pub(super) fn forward(op: &Activate) -> Result<Tensor> {
+    let y = op.z.empty_like()?;
+    launch(op, "activate", arguments![op.z, op.factor, &y, y.height(), y.width()])?;
+    Ok(y)
+}
+
+pub(super) fn backward(op: &Activate, dy: &Tensor, dz: &Tensor, dfactor: Option<&Tensor>) -> Result<()> {
+    launch(op, "activate_backward", arguments![op.z, op.factor, dy, dz, dfactor, dy.height(), dy.width()])
+}
+
+fn launch(op: &Activate, kernel: &'static str, arguments: &[Argument]) -> Result<()> {
+    let defines =
+        [("VECTOR", VECTOR), ("ACTIVATION", op.activation.gpu_code()), ("FACTOR", op.factor.is_some().into())];
+    Program::new(&SOURCE, &defines).launch(op.z.device(), kernel, Grid::covering(op.z.len() / VECTOR), arguments)
+}

@@ -1,0 +1,199 @@
+mod twin;
+
+use super::{Attended, Attention, AttentionInputs, Span};
+use crate::ops::{Sequences, copy};
+use crate::testing::{Data, Grid, Heads, Tolerance, Trial, grid, on_every_device, positions, stretch};
+use crate::{DType, Result, Tensor};
+
+#[derive(Clone, Copy)]
+struct Case {
+    /// Of queries, and of keys.
+    heads: [usize; 2],
+    /// Of keys, and of values.
+    dims: [usize; 2],
+    window: Option<usize>,
+    sequences: usize,
+    documents: &'static [usize],
+    /// The first token of each sequence that is a query.
+    offset: usize,
+    /// The first that is no key.
+    keys: Option<usize>,
+    /// The scores' spread, relative to the usual one.
+    sharpness: f32,
+}
+
+const USUAL: Case = Case {
+    heads: [2, 2],
+    dims: [64, 64],
+    window: None,
+    sequences: 1,
+    documents: &[200],
+    offset: 0,
+    keys: None,
+    sharpness: 1.0,
+};
+const PACKED: Case = Case { sequences: 2, documents: &[37, 51, 40, 1, 2, 64, 61], ..USUAL };
+const SIZED: Case = Case { heads: [2, 1], documents: &[150, 9], ..USUAL };
+
+const CASES: [(&str, Case); 30] = [
+    ("one token", Case { documents: &[1], ..USUAL }),
+    ("just short of a tile", Case { documents: &[63], ..USUAL }),
+    ("whole tiles", Case { documents: &[128], ..USUAL }),
+    ("one token past a tile", Case { documents: &[129], ..USUAL }),
+    ("many tiles", Case { documents: &[601], heads: [1, 1], ..USUAL }),
+    ("packed documents", PACKED),
+    ("documents at tile edges", Case { documents: &[128, 63, 1, 1, 300, 1], ..USUAL }),
+    ("sequences of an odd length", Case { sequences: 3, documents: &[67; 3], ..USUAL }),
+    ("grouped heads", Case { heads: [6, 2], ..PACKED }),
+    ("one head of keys", Case { heads: [5, 1], ..PACKED }),
+    ("a window of 1", Case { window: Some(1), ..USUAL }),
+    ("a window of 2", Case { window: Some(2), ..USUAL }),
+    ("a window of one tile", Case { window: Some(64), documents: &[400], ..USUAL }),
+    ("a window and documents", Case { window: Some(45), ..PACKED }),
+    ("a window beyond the length", Case { window: Some(usize::MAX), ..USUAL }),
+    ("scores that differ by 100", Case { sharpness: 30.0, documents: &[300], ..USUAL }),
+    ("one query and a cache", Case { offset: 199, heads: [6, 2], ..USUAL }),
+    ("queries and a cache", Case { offset: 77, ..PACKED }),
+    ("a cache and a window", Case { offset: 170, window: Some(20), ..USUAL }),
+    ("an earlier block of keys", Case { offset: 100, keys: Some(70), ..USUAL }),
+    ("some queries see no key", Case { offset: 70, keys: Some(70), ..PACKED }),
+    ("no query sees a key", Case { offset: 100, keys: Some(50), window: Some(10), ..USUAL }),
+    ("heads of 8", Case { dims: [8, 8], ..SIZED }),
+    ("heads of 20", Case { dims: [20, 20], ..SIZED }),
+    ("heads of 80 and 48", Case { dims: [80, 48], ..SIZED }),
+    ("heads of 128", Case { dims: [128, 128], ..SIZED }),
+    ("heads of 192 and 128", Case { dims: [192, 128], ..SIZED }),
+    ("heads of 256", Case { dims: [256, 256], ..SIZED }),
+    ("heads of 16 and 256", Case { dims: [16, 256], ..SIZED }),
+    ("more heads than cores", Case { dims: [8, 8], heads: [70, 35], sequences: 4, documents: &[20; 4], ..USUAL }),
+];
+
+const RING_CASES: [(&str, Case); 6] = [
+    ("one document", USUAL),
+    ("packed, grouped heads", Case { heads: [6, 2], ..PACKED }),
+    ("a window", Case { window: Some(45), offset: 90, ..USUAL }),
+    ("some queries see no key", Case { offset: 70, keys: Some(70), ..PACKED }),
+    ("scores that differ by 100", Case { sharpness: 30.0, offset: 150, ..USUAL }),
+    ("heads of 20", Case { dims: [20, 20], offset: 100, ..SIZED }),
+];
+
+on_every_device!(CASES, matches_twin);
+
+mod ring {
+    super::on_every_device!(super::RING_CASES, super::blocks_of_keys_add_up);
+}
+
+/// A case's tensors, and the true results.
+struct Setup {
+    op: Attention,
+    inputs: AttentionInputs,
+    /// Of q, k and v.
+    heads: [Heads; 3],
+    d_o: Data,
+    queries: Sequences,
+    want: twin::Results,
+}
+
+impl Setup {
+    fn new(t: &mut Trial, case: &Case) -> Result<Self> {
+        let Case { heads: [heads, kv_heads], dims: [key_dim, value_dim], window, sequences, offset, .. } = *case;
+        let scale = case.sharpness / (key_dim as f32).sqrt();
+        let op = Attention { heads, kv_heads, key_dim, value_dim, scale, window };
+        let all = positions(case.documents);
+        let length = all.len() / sequences;
+        let positions: Vec<i32> = all.chunks(length).flat_map(|sequence| &sequence[offset..]).copied().collect();
+        let (tokens, keys) = (positions.len(), sequences * case.keys.unwrap_or(length));
+
+        let data = [
+            t.input(tokens, Heads::padded(heads, key_dim), -2.0..2.0)?,
+            t.input(keys, Heads::padded(kv_heads, key_dim), -2.0..2.0)?,
+            t.input(keys, Heads::padded(kv_heads, value_dim), -1.0..1.0)?,
+        ];
+        let d_o = t.input(tokens, Heads::padded(heads, value_dim), -1.0..1.0)?;
+        let ([q, k, v], heads) =
+            (data.each_ref().map(|data| data.tensor.clone()), data.each_ref().map(|data| data.heads));
+        let want = twin::run(&op, &data.map(|data| data.values), &d_o.values, &positions, sequences, offset);
+        let queries = Sequences::continuing(&t.device, length - offset, &positions)?;
+        Ok(Self { op, inputs: AttentionInputs { q, k, v }, heads, d_o, queries, want })
+    }
+
+    fn check_output(&self, t: &mut Trial, out: &Attended) -> Result<()> {
+        t.check_within(t.tolerance(t.dtype), "o", &out.o, self.d_o.heads, &self.want.o)?;
+        // −∞ must be where it belongs, and the rest is compared.
+        let finite = |sums: &Grid| {
+            grid(sums.len(), self.op.heads, |i, h| if sums[i][h] == f64::NEG_INFINITY { 0.0 } else { 1.0 + sums[i][h] })
+        };
+        let got = t.download("log_sum", &out.log_sum, Heads::exact(self.op.heads))?;
+        t.report.compare("log_sum", &finite(&got), &finite(&self.want.log_sum), t.tolerance(DType::F32));
+        Ok(())
+    }
+}
+
+/// The backward starts from the rounded o. Where one key has nearly all the weight, the gradients of q and k are
+/// a small difference of large terms, so there they are judged by the size of those.
+fn gradient_tolerance(t: &Trial, case: &Case, name: &str) -> Tolerance {
+    let one_key = case.window == Some(1) || case.documents == [1];
+    let tolerance = Tolerance::relative(if t.dtype == DType::Bf16 { 1e-2 } else { 1e-5 });
+    match name {
+        "dq" | "dk" if one_key => Tolerance { floor: 0.3, ..tolerance },
+        "dq" | "dk" if case.sharpness > 1.0 => Tolerance { floor: 0.1 * f64::from(case.sharpness), ..tolerance },
+        _ => tolerance,
+    }
+}
+
+fn matches_twin(t: &mut Trial, case: &Case) -> Result<()> {
+    let setup = Setup::new(t, case)?;
+    let Setup { op, inputs, heads, d_o, queries, want } = &setup;
+    let span = Span { queries, offset: case.offset };
+    t.poison_results(t.dtype, queries.tokens(), d_o.heads)?;
+    let out = op.forward(inputs, span)?;
+    setup.check_output(t, &out)?;
+
+    let ([q], [k, v]) = (t.outputs(queries.tokens(), [heads[0]])?, t.outputs(inputs.k.height(), [heads[1], heads[2]])?);
+    let grads = AttentionInputs { q, k, v };
+    op.backward(inputs, span, &out, &d_o.tensor, &grads)?;
+    for (index, (name, got)) in [("dq", grads.q), ("dk", grads.k), ("dv", grads.v)].iter().enumerate() {
+        t.check_within(gradient_tolerance(t, case, name), name, got, heads[index], &want.grads[index])?;
+    }
+    Ok(())
+}
+
+/// The keys come in two blocks, the later one first. It starts at or before the queries, as a span must.
+fn blocks_of_keys_add_up(t: &mut Trial, case: &Case) -> Result<()> {
+    let case = &Case { offset: case.offset.max(33), ..*case };
+    let setup = Setup::new(t, case)?;
+    let Setup { op, inputs, heads, d_o, queries, want } = &setup;
+    let (tokens, keys) = (queries.tokens(), inputs.k.height() / case.sequences);
+    let mut blocks = Vec::new();
+    for block in [case.offset / 2..keys, 0..case.offset / 2] {
+        let (k, v) = (stretch(&inputs.k, keys, &block)?, stretch(&inputs.v, keys, &block)?);
+        blocks.push((
+            AttentionInputs { q: inputs.q.clone(), k, v },
+            Span { queries, offset: case.offset - block.start },
+            block,
+        ));
+    }
+
+    let log_sum = t.dense_f32(&grid(tokens, op.heads, |_, _| f64::NEG_INFINITY), Heads::exact(op.heads))?.tensor;
+    let running = Attended { o: t.parameter(tokens, d_o.heads, 0.0..0.0)?.tensor, log_sum };
+    blocks.iter().try_for_each(|(inputs, span, _)| op.forward_more(inputs, *span, &running))?;
+    setup.check_output(t, &running)?;
+
+    let out = Attended { o: d_o.tensor.empty_like()?, ..running.clone() };
+    copy(&running.o, &out.o)?;
+    let check_added = |t: &mut Trial, name, sum: &Data, added: &Grid| {
+        let want = grid(added.len(), sum.heads.used(), |i, c| sum[i][c] + added[i][c]);
+        t.check_within(gradient_tolerance(t, case, name), name, &sum.tensor, sum.heads, &want)
+    };
+    let dq = t.parameter(tokens, heads[0], -0.1..0.1)?;
+    for (inputs, span, block) in &blocks {
+        let rows = inputs.k.height();
+        let (dk, dv) = (t.parameter(rows, heads[1], -0.1..0.1)?, t.parameter(rows, heads[2], -0.1..0.1)?);
+        let [q, k, v]: [Tensor; 3] = [&dq, &dk, &dv].map(|data| data.tensor.clone());
+        op.backward_more(inputs, *span, &out, &d_o.tensor, &AttentionInputs { q, k, v })?;
+        let of_block = |all: &Grid| all.chunks(keys).flat_map(|sequence| &sequence[block.clone()]).cloned().collect();
+        check_added(t, "dk", &dk, &of_block(&want.grads[1]))?;
+        check_added(t, "dv", &dv, &of_block(&want.grads[2]))?;
+    }
+    check_added(t, "dq", &dq, &want.grads[0])
+}

@@ -1,0 +1,21 @@
+//! Launches `rope.cu`.
+
+use super::Rope;
+use crate::gpu::{Grid, Program, Source, WARP, arguments, source};
+use crate::{Result, Tensor};
+
+const SOURCE: Source = source!("rope.cu");
+
+pub(super) fn turn(rope: &Rope, sign: f32, source: &Tensor, target: &Tensor) -> Result<()> {
+    let threads = (source.width() / 8).next_multiple_of(WARP).clamp(WARP, 256);
+    let defines = [
+        ("STORED", rope.stored),
+        ("FIRST_TURNED", rope.first),
+        ("PAIRS", rope.frequencies.len()),
+        ("INTERLEAVED", rope.interleaved.into()),
+        ("THREADS", threads),
+    ];
+    let positions = rope.sequences.positions();
+    let arguments = arguments![source, rope.frequencies, positions, target, source.width(), sign, rope.scale];
+    Program::new(&SOURCE, &defines).launch(source.device(), "rope", Grid::new(source.height(), threads), arguments)
+}

@@ -1,0 +1,75 @@
+use super::Rope;
+use crate::ops::Sequences;
+use crate::testing::{Data, Heads, Trial, grid, on_every_device, positions};
+use crate::{Result, padded};
+
+struct Case {
+    heads: usize,
+    width: usize,
+    first: usize,
+    pairs: usize,
+    interleaved: bool,
+    scale: f32,
+    documents: &'static [usize],
+    /// Tokens of the first document that came before this call.
+    earlier: usize,
+}
+
+const WHOLE: Case = Case {
+    heads: 3,
+    width: 64,
+    first: 0,
+    pairs: 32,
+    interleaved: false,
+    scale: 1.0,
+    documents: &[37, 1, 20],
+    earlier: 0,
+};
+
+const CASES: [(&str, Case); 12] = [
+    ("whole heads", WHOLE),
+    ("interleaved", Case { interleaved: true, ..WHOLE }),
+    ("a quarter of each head", Case { pairs: 8, ..WHOLE }),
+    ("an odd number of pairs", Case { width: 20, pairs: 5, ..WHOLE }),
+    ("an odd number, interleaved", Case { width: 20, pairs: 5, interleaved: true, ..WHOLE }),
+    ("the last channels, as in MLA", Case { width: 192, first: 128, interleaved: true, ..WHOLE }),
+    ("an odd first channel", Case { width: 20, first: 3, pairs: 6, ..WHOLE }),
+    ("YaRN's factor", Case { pairs: 16, scale: 1.3, ..WHOLE }),
+    ("one token after a cache", Case { documents: &[78], earlier: 77, ..WHOLE }),
+    ("far positions", Case { documents: &[1_000_020, 3], earlier: 1_000_000, ..WHOLE }),
+    ("wide rows", Case { heads: 40, width: 256, pairs: 128, documents: &[5], ..WHOLE }),
+    ("many rows", Case { heads: 1, documents: &[9001], ..WHOLE }),
+];
+
+on_every_device!(CASES, matches_twin);
+
+fn matches_twin(t: &mut Trial, case: &Case) -> Result<()> {
+    let Case { width, first, pairs, interleaved, scale, .. } = *case;
+    let positions = &positions(case.documents)[case.earlier..];
+    let (tokens, heads) = (positions.len(), Heads::padded(case.heads, width));
+    let (x, dy) = (t.input(tokens, heads, -1.0..1.0)?, t.input(tokens, heads, -1.0..1.0)?);
+    let frequencies =
+        t.dense_f32(&grid(1, pairs, |_, i| 1e4f64.powf(-(i as f64) / pairs as f64)), Heads::exact(pairs))?;
+    let twin = |x: &Data, sign: f64| {
+        let mut y = x.values.clone();
+        for (row, &position) in y.iter_mut().zip(positions) {
+            for (i, &frequency) in frequencies[0].iter().enumerate() {
+                let (sin, cos) = (sign * f64::from(position as f32 * frequency as f32)).sin_cos();
+                let [a, b] = if interleaved { [2 * i, 2 * i + 1] } else { [i, i + pairs] }.map(|c| first + c);
+                for head in row.chunks_mut(width) {
+                    [head[a], head[b]] =
+                        [head[a] * cos - head[b] * sin, head[b] * cos + head[a] * sin].map(|y| f64::from(scale) * y);
+                }
+            }
+        }
+        y
+    };
+
+    let sequences = &Sequences::continuing(&t.device, tokens, positions)?;
+    let op = Rope { frequencies: &frequencies.tensor, stored: padded(width), first, interleaved, scale, sequences };
+    t.poison_results(t.dtype, tokens, heads)?;
+    t.check("y", &op.forward(&x.tensor)?, heads, &twin(&x, 1.0))?;
+    let [dx] = t.outputs(tokens, [heads])?;
+    op.backward(&dy.tensor, &dx)?;
+    t.check("dx", &dx, heads, &twin(&dy, -1.0))
+}
