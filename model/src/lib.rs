@@ -24,6 +24,7 @@
 //! # Ok::<(), primus_rt_model::Error>(())
 //! ```
 
+mod decoder;
 mod error;
 mod family;
 mod model;
@@ -34,9 +35,13 @@ mod tape;
 #[cfg(test)]
 mod tests;
 
+pub use decoder::Decoder;
 pub use error::{Error, Fault, Result};
-pub use family::{Pretrained, read_spec};
+pub use family::{Export, FileTensor, Pretrained, read_notes, read_spec};
 pub use model::{MicroBatch, Model};
 pub use params::{Purpose, Region, Shards, State};
-pub use spec::{DeltaRuleSizes, MixerKind, ModelSpec, OutputGate, Sizes};
+pub use spec::{
+    AttentionSizes, DeltaRuleSizes, Mamba2Sizes, MixerKind, MlaSizes, MlpKind, ModelSpec, NormKind, OutputGate,
+    Overrides, QkNorm, RopeScaling, Sizes,
+};
 pub use tape::Pass;

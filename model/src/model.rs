@@ -7,10 +7,7 @@ use crate::error::{Error, Result};
 use crate::params::{Axis, Declare, Kind, Layout, Region, Shards};
 use crate::spec::{BlockSpec, ModelSpec};
 use crate::sublayer::{self, Sublayer};
-use crate::tape::{Embedding, Head, Norm, Pass, Stream, Tape, Targets};
-
-pub(crate) const EMBEDDING: &str = "model.embeddings.weight";
-pub(crate) const HEAD: &str = "lm_head.weight";
+use crate::tape::{Context, Embedding, Head, Norm, Pass, Stream, Tape, Targets, Var};
 
 /// Some sequences of one length, one after another. Each slice has an entry per token.
 #[derive(Clone, Copy, Debug)]
@@ -27,11 +24,13 @@ pub struct MicroBatch<'a> {
 
 /// The computation that a [`ModelSpec`] describes. It holds no weights: those are in [`Shards`].
 pub struct Model {
+    pub(crate) spec: ModelSpec,
     pub(crate) layout: Layout,
     embedding: Embedding,
+    positions: Option<Embedding>,
     blocks: Vec<Block>,
     norm: Norm,
-    head: Head,
+    pub(crate) head: Head,
 }
 
 impl Model {
@@ -43,16 +42,21 @@ impl Model {
         }
         let (vocab, hidden) = (Axis::padded(spec.vocab_size), Axis::padded(spec.hidden_size));
         let mut layout = Layout::default();
-        let table = layout.block(spec.init_std).matrix(&[(EMBEDDING, vocab)], hidden);
+        let mut first = layout.block(spec.init_std);
+        let table = first.matrix(&[("model.embeddings", vocab)], hidden);
+        let positions =
+            spec.learned_positions.map(|rows| first.matrix(&[("model.positions", Axis::padded(rows))], hidden));
+        let positions = positions.map(|table| Embedding { table, frozen: None });
         let blocks = spec.blocks.iter().enumerate().map(|(layer, block)| {
             Block::new(&mut layout.block(spec.init_std).within(&format!("model.layers.{layer}")), spec, block)
         });
         let blocks = blocks.collect();
         let mut last = layout.block(spec.init_std);
-        let norm = Norm::new(&mut last, "model.norm.weight", spec.hidden_size, spec.norm_eps);
-        let weight = if spec.tie_embeddings { table } else { last.matrix(&[(HEAD, vocab)], hidden) };
+        let norm = Norm::new(&mut last, "model.norm", spec.norm, hidden, spec.norm_eps);
+        let weight = if spec.tie_embeddings { table } else { last.matrix(&[("lm_head", vocab)], hidden) };
         let embedding = Embedding { table, frozen: spec.pad_token.map(|token| token as i32) };
-        Ok(Self { layout, embedding, blocks, norm, head: Head { weight, vocab: spec.vocab_size } })
+        let head = Head { weight, vocab: spec.vocab_size };
+        Ok(Self { spec: spec.clone(), layout, embedding, positions, blocks, norm, head })
     }
 
     /// Every parameter tensor, whole, block by block.
@@ -66,13 +70,13 @@ impl Model {
     }
 
     /// The FLOPs that training needs per token: six for each multiply-add of the forward's products.
-    pub fn flops_per_token(&self) -> u64 {
-        // A lookup multiplies nothing, so the embedding's table counts only if it is the head's too.
-        let tied = self.head.weight.block == self.embedding.table.block;
-        let multiplied = self.layout.blocks.iter().skip(if tied { 0 } else { 1 });
-        let matrices = multiplied.filter_map(|block| block.get(&Kind::Matrix)).flat_map(|buffer| &buffer.parameters);
-        let mixing = self.blocks.iter().flat_map(|block| &block.sublayers).map(|(_, sublayer)| sublayer.mixing_cost());
-        matrices.map(|matrix| matrix.elements()).chain(mixing).map(|multiply_adds| 6 * multiply_adds as u64).sum()
+    pub fn flops_per_token(&self, seq_len: usize) -> u64 {
+        let layers = self.layout.blocks[1..=self.blocks.len()].iter().filter_map(|block| block.get(&Kind::Matrix));
+        let matrices: usize = layers.flat_map(|buffer| &buffer.parameters).map(|matrix| matrix.elements()).sum();
+        let head = self.spec.vocab_size * self.spec.hidden_size;
+        let sublayers = self.blocks.iter().flat_map(|block| &block.sublayers);
+        let mixing: f64 = sublayers.map(|(_, sublayer)| sublayer.mixing_cost(seq_len)).sum();
+        (6.0 * ((matrices + head) as f64 + mixing)).round() as u64
     }
 
     /// Runs a micro-batch, and adds its cross-entropy, summed over the counted targets, to the one f32 in `loss`.
@@ -80,50 +84,92 @@ impl Model {
     /// The gradients will be those of that sum over `step_targets`, the count of the whole step on all ranks.
     pub fn forward(&self, shards: &mut Shards, batch: &MicroBatch, loss: &Tensor, step_targets: u64) -> Result<Pass> {
         let gradient_scale = (step_targets.max(1) as f64).recip() as f32;
-        self.run(shards, batch, Targets { ids: batch.targets, loss, gradient_scale: Some(gradient_scale) })
+        self.loss(shards, batch, Targets { ids: batch.targets, loss, gradient_scale: Some(gradient_scale) })
     }
 
     /// Adds to `loss` as [`forward`](Self::forward) does, but saves nothing and leaves the gradients alone.
     pub fn evaluate(&self, shards: &mut Shards, batch: &MicroBatch, loss: &Tensor) -> Result<()> {
-        self.run(shards, batch, Targets { ids: batch.targets, loss, gradient_scale: None }).map(drop)
+        self.loss(shards, batch, Targets { ids: batch.targets, loss, gradient_scale: None }).map(drop)
     }
 
-    fn run(&self, shards: &mut Shards, batch: &MicroBatch, targets: Targets) -> Result<Pass> {
-        if batch.targets.len() != batch.tokens.len() || batch.positions.len() != batch.tokens.len() {
-            return Err(Error::Misuse("a micro-batch needs one target and one position per token".into()));
-        }
-        let sequences = Sequences::new(shards.device(), batch.seq_len, batch.positions)?;
+    /// The stream after the `embedding` and after each `block.N`, as `[sequences, seq_len, hidden_size]`, and then the
+    /// first sequence's `logits`. It waits for the device, and leaves the gradients alone.
+    pub fn activations(&self, shards: &mut Shards, batch: &MicroBatch) -> Result<Vec<(Region, Vec<f32>)>> {
+        let (sequences, hidden_size) = (&batch.sequences(shards)?, self.spec.hidden_size);
+        let (context, mut found) = (Context { sequences, cache: None }, Vec::new());
+        let watch = |stream: &Stream| {
+            let name = found.len().checked_sub(1).map_or("embedding".into(), |block| format!("block.{block}"));
+            let region = Region::whole(&name, &[sequences.count(), batch.seq_len, hidden_size]);
+            stream.to_host(hidden_size).map(|values| found.push((region, values)))
+        };
+        let (pass, logits) = (&mut Pass::new(false), |t: &mut Tape, x| t.logits(&x, 0..batch.seq_len, self.head));
+        let logits = self.run(pass, shards, [batch.tokens, batch.positions], context, watch, logits)?;
+        found.push((Region::whole("logits", &[batch.seq_len, self.spec.vocab_size]), logits));
+        Ok(found)
+    }
+
+    fn loss(&self, shards: &mut Shards, batch: &MicroBatch, targets: Targets) -> Result<Pass> {
+        let context = Context { sequences: &batch.sequences(shards)?, cache: None };
         let mut pass = Pass::new(targets.gradient_scale.is_some());
-        let residual = pass.block(shards, |t| t.embed(batch.tokens, self.embedding))?;
-        let mut stream = Stream { residual, update: None };
+        let loss = |t: &mut Tape, x| t.head_loss(x, self.head, targets);
+        self.run(&mut pass, shards, [batch.tokens, batch.positions], context, |_| Ok(()), loss).map(|()| pass)
+    }
+
+    /// The one forward. `watch` sees the stream between blocks, and `head` gets the final norm's output.
+    pub(crate) fn run<T>(
+        &self,
+        pass: &mut Pass,
+        shards: &mut Shards,
+        [tokens, positions]: [&[i32]; 2],
+        context: Context,
+        mut watch: impl FnMut(&Stream) -> Result<()>,
+        head: impl FnOnce(&mut Tape, Var) -> Result<T>,
+    ) -> Result<T> {
+        let mut stream = pass.block(shards, |t| {
+            let residual = t.embed(tokens, self.embedding)?;
+            Ok(Stream { residual, update: self.positions.map(|table| t.embed(positions, table)).transpose()? })
+        })?;
+        watch(&stream)?;
         for block in &self.blocks {
-            stream = pass.block(shards, |t| block.forward(t, stream, &sequences))?;
+            stream = pass.block(shards, |t| block.forward(t, stream, context))?;
+            watch(&stream)?;
         }
         pass.block(shards, |t| {
             let (_, x) = t.add_norm(stream, self.norm)?;
-            t.head_loss(x, self.head, targets)
-        })?;
-        Ok(pass)
+            head(t, x)
+        })
     }
 }
 
-/// `x += sublayer(norm(x))`, for each sublayer in turn.
+impl MicroBatch<'_> {
+    fn sequences(&self, shards: &Shards) -> Result<Sequences> {
+        if self.targets.len() != self.tokens.len() || self.positions.len() != self.tokens.len() {
+            return Err(Error::Misuse("a micro-batch needs one target and one position per token".into()));
+        }
+        Ok(Sequences::new(shards.device(), self.seq_len, self.positions)?)
+    }
+}
+
+/// `x += sublayer(norm(x))` or `x += norm(sublayer(x))`, for each sublayer in turn.
 struct Block {
     sublayers: Vec<(Norm, Box<dyn Sublayer>)>,
+    norm_after: bool,
 }
 
 impl Block {
     fn new(declare: &mut Declare, model: &ModelSpec, spec: &BlockSpec) -> Self {
-        let mixer = sublayer::mixer(&mut declare.within("attn"), model, &spec.mixer);
-        let mlp = sublayer::mlp(&mut declare.within("mlp"), model, &spec.mlp);
-        let mut norm = |name| Norm::new(declare, name, model.hidden_size, model.norm_eps);
-        Self { sublayers: vec![(norm("attn_norm.weight"), mixer), (norm("mlp_norm.weight"), mlp)] }
+        let mixer = ("attn_norm", sublayer::mixer(&mut declare.within("attn"), model, &spec.mixer));
+        let mlp = spec.mlp.map(|mlp| ("mlp_norm", sublayer::mlp(&mut declare.within("mlp"), model, &mlp)));
+        let mut norm = |name| Norm::new(declare, name, model.norm, Axis::padded(model.hidden_size), model.norm_eps);
+        let sublayers = [mixer].into_iter().chain(mlp).map(|(name, sublayer)| (norm(name), sublayer)).collect();
+        Self { sublayers, norm_after: spec.norm_after }
     }
 
-    fn forward(&self, t: &mut Tape, stream: Stream, sequences: &Sequences) -> Result<Stream> {
-        self.sublayers.iter().try_fold(stream, |stream, (norm, sublayer)| {
-            let (residual, x) = t.add_norm(stream, *norm)?;
-            Ok(Stream { residual, update: Some(sublayer.forward(t, x, sequences)?) })
+    fn forward(&self, t: &mut Tape, stream: Stream, context: Context) -> Result<Stream> {
+        self.sublayers.iter().try_fold(stream, |stream, &(norm, ref sublayer)| {
+            let (residual, x) = if self.norm_after { t.add_and_fork(stream)? } else { t.add_norm(stream, norm)? };
+            let y = sublayer.forward(t, x, context)?;
+            Ok(Stream { residual, update: Some(if self.norm_after { t.norm(y, None, norm)? } else { y }) })
         })
     }
 }

@@ -22,12 +22,19 @@ fn model(sizes: Value) -> Model {
     Model::new(&serde_json::from_value::<Sizes>(sizes).unwrap().spec(19).unwrap()).unwrap()
 }
 
-/// Both mixers, with padding on every axis and with options that FLA's own models do not have.
+/// Every mixer, with padding on every axis and with options that no fixture has.
 fn hybrid() -> Model {
     model(json!({
-        "hidden_size": 10, "layers": 2, "mlp_size": 7, "init_std": 0.3, "norm_eps": 0.01, "pattern": ["gdn", "kda"],
+        "hidden_size": 10, "layers": 5, "mlp_size": 7, "init_std": 0.3, "norm_eps": 0.01,
+        "pattern": ["gdn", "mla", "kda", "mamba2", "attention"], "learned_positions": 30,
         "gdn": {"key_heads": 1, "value_heads": 3, "key_dim": 5, "value_dim": 3, "conv_size": 1},
         "kda": {"key_heads": 2, "key_dim": 3, "value_dim": 4, "output_gate": "none"},
+        "mla": {"heads": 3, "q_rank": 6, "kv_rank": 5, "plain_dim": 3, "rope_dim": 4, "value_dim": 5},
+        "mamba2": {"heads": 4, "head_dim": 3, "state_size": 5, "groups": 2},
+        "attention": {
+            "heads": 2, "kv_heads": 1, "head_dim": 7, "window": 4, "rope_dim": 4, "rope_interleaved": true,
+            "qk_norm": "head", "output_gate": true, "norm_after": true,
+        },
     }))
 }
 
@@ -224,5 +231,26 @@ fn a_step_out_of_order_is_an_error() -> Result<()> {
     let mut rank = Rank::on_cpu(&model, &Mesh::single(), DType::F32)?;
     rank.pass(0..1, true)?;
     assert!(matches!(rank.pass(1..2, true), Err(Error::Misuse(_))), "it would add to gradients that are summed");
+    Ok(())
+}
+
+#[test]
+fn decoding_in_pieces_gives_the_logits_of_the_whole_sequence() -> Result<()> {
+    let model = hybrid();
+    let shards = &mut Rank::on_cpu(&model, &Mesh::single(), DType::F32)?.shards;
+    let (tokens, positions): (Vec<i32>, Vec<i32>) = (0..30).map(|i| (i * i % 19, i)).unzip();
+    let batch = MicroBatch { seq_len: 30, tokens: &tokens, targets: &tokens, positions: &positions };
+    let activations = model.activations(shards, &batch)?;
+    let names: Vec<_> = activations.iter().map(|(region, _)| &*region.name).collect();
+    assert_eq!(names, ["embedding", "block.0", "block.1", "block.2", "block.3", "block.4", "logits"]);
+    assert!(activations.iter().all(|(region, values)| region.elements() == values.len()));
+
+    let mut decoder = Decoder::new(30);
+    for piece in [0..2, 2..3, 3..4, 4..23, 23..24, 24..30] {
+        let want = &activations[6].1[19 * (piece.end - 1)..19 * piece.end];
+        let got = decoder.feed(&model, shards, &tokens[piece.clone()])?;
+        assert!(got.len() == 19 && norm(got.iter().zip(want).map(|(a, b)| a - b)) < 1e-4, "{piece:?}");
+    }
+    assert!(matches!(decoder.feed(&model, shards, &[1]), Err(Error::Misuse(_))));
     Ok(())
 }

@@ -9,6 +9,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use crate::error::{Error, Result};
+use crate::spec::MAX_LAYERS;
 
 /// A type that a key can have, and what to call it in a message.
 pub(super) trait Setting: DeserializeOwned {
@@ -25,6 +26,10 @@ settings! {
     f64 => "a number, with no quotes",
     bool => "true or false",
     String => "a name in quotes",
+    Vec<usize> => "a list of whole numbers",
+    Vec<String> => "a list of names in quotes",
+    Map<String, Value> => "an object",
+    Value => "any value",
     BTreeMap<String, PathBuf> => "an object from tensor names to file names",
 }
 
@@ -32,9 +37,13 @@ impl<T: Setting> Setting for Option<T> {
     const WANTED: &str = T::WANTED;
 }
 
+/// A file's object, or one inside it.
+#[derive(Clone)]
 pub(super) struct Config {
     pub path: PathBuf,
-    keys: Map<String, Value>,
+    pub keys: Map<String, Value>,
+    /// The keys that lead here, each with a dot.
+    prefix: String,
 }
 
 impl Config {
@@ -42,9 +51,36 @@ impl Config {
         let text = fs::read_to_string(path).map_err(|cause| {
             Error::file(path, format!("{cause}; give a folder with a UTF-8 config.json and .safetensors weights"))
         })?;
-        let keys = serde_json::from_str(text.trim_start_matches('\u{feff}'))
+        let text = text.trim_start_matches('\u{feff}');
+        // Python writes a bare `Infinity`, which is not JSON, into the time step limits of Mamba2.
+        let keys = serde_json::from_str(text)
+            .or_else(|cause| serde_json::from_str(&quote_infinity(text)).map_err(|_| cause))
             .map_err(|cause| Error::file(path, format!("not a JSON object ({cause}); repair it or fetch it again")))?;
-        Ok(Self { path: path.to_owned(), keys })
+        Ok(Self::new(path, keys))
+    }
+
+    pub fn new(path: &Path, keys: Map<String, Value>) -> Self {
+        Self { path: path.to_owned(), keys, prefix: String::new() }
+    }
+
+    /// The object under `key`, unless that is absent or null.
+    pub fn object(&self, key: &str) -> Result<Option<Self>> {
+        Ok(self.get_or(key, None)?.map(|keys| self.inner(key, keys)))
+    }
+
+    pub fn inner(&self, key: &str, keys: Map<String, Value>) -> Self {
+        Self { path: self.path.clone(), keys, prefix: format!("{}{key}.", self.prefix) }
+    }
+
+    /// The language model's keys, which a model that also takes images has one level down.
+    pub fn text_model(&self) -> Result<Self> {
+        let Some(mut text) = self.object("text_config")? else {
+            return Ok(self.clone());
+        };
+        if let Some((key, tied)) = self.keys.get_key_value("tie_word_embeddings") {
+            text.keys.entry(key).or_insert(tied.clone());
+        }
+        Ok(text)
     }
 
     /// The value of `key`, or `None` if it is absent.
@@ -58,6 +94,26 @@ impl Config {
         Ok(self.get(key)?.unwrap_or(default))
     }
 
+    /// The value of a key that has no default.
+    pub fn needed<T: Setting>(&self, key: &str) -> Result<T> {
+        self.get(key)?.ok_or_else(|| self.refuse(key, format!("use {}", T::WANTED)))
+    }
+
+    /// A number of layers, checked before anything is made that many times.
+    pub fn layers(&self, key: &str, default: usize) -> Result<usize> {
+        let layers = Some(self.get_or(key, default)?).filter(|layers| (1..=MAX_LAYERS).contains(layers));
+        layers.ok_or_else(|| self.refuse(key, format!("use a number from 1 to {MAX_LAYERS}")))
+    }
+
+    /// `pad_token_id`. A negative one counts from the end, as in PyTorch.
+    pub fn pad_token(&self, default: Option<isize>, vocab_size: usize) -> Result<Option<usize>> {
+        let Some(id) = self.get_or("pad_token_id", default)? else {
+            return Ok(None);
+        };
+        let token = if id < 0 { vocab_size.checked_add_signed(id) } else { Some(id.unsigned_abs()) };
+        token.map(Some).ok_or_else(|| self.refuse("pad_token_id", "use an id inside the vocabulary, or null"))
+    }
+
     /// Refuses a switch that changes the mathematics in a way that is not implemented, unless it is absent or `off`.
     pub fn require(&self, key: &str, off: &[Value]) -> Result<()> {
         match self.keys.get(key) {
@@ -69,9 +125,19 @@ impl Config {
     }
 
     pub fn refuse(&self, key: &str, problem: impl Display) -> Error {
+        let prefix = &self.prefix;
         match self.keys.get(key) {
-            Some(value) => Error::file(&self.path, format!("{key} = {:.200}: {problem}", value.to_string())),
-            None => Error::file(&self.path, format!("{key} is not set: {problem}")),
+            Some(value) => Error::file(&self.path, format!("{prefix}{key} = {:.200}: {problem}", value.to_string())),
+            None => Error::file(&self.path, format!("{prefix}{key} is not set: {problem}")),
         }
     }
+}
+
+/// Quotes each `Infinity` that ends a list.
+fn quote_infinity(text: &str) -> String {
+    let mut pieces = text.split("Infinity");
+    let start = pieces.next().unwrap_or_default().to_owned();
+    pieces.fold(start, |text, rest| {
+        text + if rest.trim_start().starts_with(']') { "\"Infinity\"" } else { "Infinity" } + rest
+    })
 }

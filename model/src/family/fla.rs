@@ -2,31 +2,78 @@
 //!
 //! Keys that only choose kernels (`fuse_*`, `attn_mode`) and keys that the library itself ignores are not read.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::Config;
-use crate::error::{Error, Fault, Result};
-use crate::spec::{BlockSpec, DeltaRuleSpec, MAX_LAYERS, MixerSpec, MlpSpec, ModelSpec, OutputGate};
+use super::{Config, Family, Names, first, first_mlp, llama, merged, ratio};
+use crate::error::Result;
+use crate::spec::{
+    AttentionSpec, BlockSpec, DEFAULT_THETA, DeltaRuleSpec, DenseSpec, MixerSpec, MlpSpec, ModelSpec, OutputGate,
+    RopeSpec,
+};
 
-pub(super) fn gated_deltanet(config: &Config) -> Result<ModelSpec> {
+pub(super) const GDN: Family = Family {
+    name: "gated_deltanet",
+    model_type: "gated_deltanet",
+    class: "GatedDeltaNetForCausalLM",
+    read: read_gdn,
+    write: |spec| {
+        write(spec, |mixer| {
+            let activation = if mixer.output_gate == OutputGate::Sigmoid { "sigmoid" } else { "swish" };
+            json!({"use_gate": mixer.output_gate != OutputGate::None, "output_gate_activation": activation})
+        })
+    },
+    keys: &[
+        ("key_heads", "num_heads"),
+        ("value_heads", "num_v_heads"),
+        ("key_dim", "head_dim"),
+        ("value_dim", "head_dim * expand_v"),
+        ("heads", "attn.num_heads"),
+        ("kv_heads", "attn.num_kv_heads"),
+        ("head_dim", "hidden_size / attn.num_heads"),
+        ("rope_dim", "hidden_size / attn.num_heads"),
+        ("window", "attn.window_size"),
+        ("rope_theta", "attn.rope_theta"),
+    ],
+    dropout: (&[], 0.0),
+    names: Names::OURS,
+};
+
+pub(super) const KDA: Family = Family {
+    name: "kda",
+    model_type: "kda",
+    class: "KDAForCausalLM",
+    read: read_kda,
+    write: |spec| {
+        write(spec, |mixer| {
+            // The library's faster kernels take only such bounds.
+            let safe_gate = mixer.lower_bound.is_some_and(|bound| bound >= -5.0);
+            json!({"lower_bound": mixer.lower_bound, "safe_gate": safe_gate})
+        })
+    },
+    ..GDN
+};
+
+fn read_gdn(config: &Config) -> Result<ModelSpec> {
     let activation = match config.get_or("output_gate_activation", "swish".to_owned())?.as_str() {
         "swish" | "silu" => OutputGate::Silu,
         "sigmoid" => OutputGate::Sigmoid,
-        _ => return Err(config.refuse("output_gate_activation", "use \"swish\", \"silu\" or \"sigmoid\"")),
+        _ => {
+            return Err(config.refuse("output_gate_activation", "use \"swish\", \"silu\" or \"sigmoid\""));
+        }
     };
     let output_gate = if config.get_or("use_gate", true)? { activation } else { OutputGate::None };
     let mixer = delta_rule(config, Heads { count: 6, dim: 256, expand_v: 2.0 })?;
-    model(config, 21, MixerSpec::Gdn(DeltaRuleSpec { output_gate, init_decay_rate: [0.0, 16.0], ..mixer }))
+    model(config, 21, MixerSpec::Gdn(DeltaRuleSpec { output_gate, ..mixer }))
 }
 
-pub(super) fn kda(config: &Config) -> Result<ModelSpec> {
+fn read_kda(config: &Config) -> Result<ModelSpec> {
     let (lower_bound, safe_gate) = (config.get_or("lower_bound", None)?, config.get_or("safe_gate", false)?);
     if safe_gate && lower_bound.is_none() {
         return Err(config.refuse("safe_gate", "it needs a lower_bound, such as -5"));
     }
-    let init_decay_rate = if safe_gate { [1.0, 1.0] } else { [1.0, 16.0] };
+    let (output_gate, init_decay_rate) = (OutputGate::Sigmoid, if safe_gate { [1.0, 1.0] } else { [1.0, 16.0] });
     let mixer = delta_rule(config, Heads { count: 16, dim: 128, expand_v: 1.0 })?;
-    model(config, 24, MixerSpec::Kda(DeltaRuleSpec { lower_bound, init_decay_rate, ..mixer }))
+    model(config, 24, MixerSpec::Kda(DeltaRuleSpec { output_gate, lower_bound, init_decay_rate, ..mixer }))
 }
 
 /// The defaults in which the two families differ.
@@ -40,45 +87,44 @@ struct Heads {
 fn delta_rule(config: &Config, default: Heads) -> Result<DeltaRuleSpec> {
     let (key_heads, key_dim) = (config.get_or("num_heads", default.count)?, config.get_or("head_dim", default.dim)?);
     let value_dim = key_dim as f64 * config.get_or("expand_v", default.expand_v)?;
-    if (value_dim - value_dim.round()).abs() > 1e-5 * value_dim.abs() {
-        return Err(config.refuse("expand_v", format!("head_dim * expand_v is {value_dim}; make it a whole number")));
+    if (value_dim - value_dim.round()).abs() > 1e-5 * value_dim {
+        let problem = format!("head_dim * expand_v is {value_dim}; make it a whole number above 0");
+        return Err(config.refuse("expand_v", problem));
     }
+    let heads = [key_heads, config.get_or("num_v_heads", None)?.unwrap_or(key_heads)];
     Ok(DeltaRuleSpec {
-        key_heads,
-        value_heads: config.get_or("num_v_heads", None)?.unwrap_or(key_heads),
-        key_dim,
-        value_dim: value_dim.round() as usize,
         conv_size: config.get_or("use_short_conv", true)?.then(|| config.get_or("conv_size", 4)).transpose()?,
         negative_eigenvalues: config.get_or("allow_neg_eigval", false)?,
-        output_gate: OutputGate::Sigmoid,
-        lower_bound: None,
-        init_decay_rate: [1.0, 1.0],
+        ..DeltaRuleSpec::gdn(heads, [key_dim, value_dim.round() as usize])
     })
 }
 
 fn model(config: &Config, default_layers: usize, mixer: MixerSpec) -> Result<ModelSpec> {
-    config.require("attn", &[json!(null), json!([])])?;
     config.require("attnres_block_size", &[json!(null)])?;
     config.require("use_l2warp", &[json!(false), json!(null)])?;
     config.require("hidden_act", &[json!("swish"), json!("silu")])?;
 
-    let layers = config.get_or("num_hidden_layers", default_layers)?;
-    if layers > MAX_LAYERS {
-        return Err(config.refuse("num_hidden_layers", format!("use a number from 1 to {MAX_LAYERS}")));
-    }
     let (vocab_size, hidden_size) = (config.get_or("vocab_size", 32000)?, config.get_or("hidden_size", 2048)?);
-    let mlp = MlpSpec::SwiGlu { size: mlp_size(config, hidden_size)? };
-    let spec = ModelSpec {
+    let mlp = MlpSpec::SwiGlu(DenseSpec { size: mlp_size(config, hidden_size)?, bias: false });
+    let mut blocks = vec![BlockSpec::new(mixer, Some(mlp)); config.layers("num_hidden_layers", default_layers)?];
+    for entry in attention_entries(config)? {
+        let attention = MixerSpec::Attention(attention(&entry, hidden_size)?);
+        for layer in entry.needed::<Vec<usize>>("layers")? {
+            let problem = || entry.refuse("layers", "name each layer at most once, counting from 0");
+            blocks.get_mut(layer).filter(|block| block.mixer == mixer).ok_or_else(problem)?.mixer = attention;
+        }
+    }
+    Ok(ModelSpec {
         vocab_size,
         hidden_size,
         tie_embeddings: config.get_or("tie_word_embeddings", false)?,
-        pad_token: pad_token(config, vocab_size)?,
+        pad_token: config.pad_token(None, vocab_size)?,
         norm_eps: config.get_or("norm_eps", 1e-6)?,
         init_std: config.get_or("initializer_range", 0.02)?,
-        blocks: vec![BlockSpec { mixer, mlp }; layers],
-    };
-    let faults: Vec<_> = spec.faults().into_iter().map(|fault| respell(fault).to_string()).collect();
-    if faults.is_empty() { Ok(spec) } else { Err(Error::file(&config.path, faults.join("; "))) }
+        context_length: config.get_or("max_position_embeddings", None)?,
+        blocks,
+        ..ModelSpec::default()
+    })
 }
 
 fn mlp_size(config: &Config, hidden_size: usize) -> Result<usize> {
@@ -87,25 +133,65 @@ fn mlp_size(config: &Config, hidden_size: usize) -> Result<usize> {
     Ok(config.get_or("intermediate_size", None)?.unwrap_or(from_ratio))
 }
 
-/// A negative id counts from the end, as in PyTorch.
-fn pad_token(config: &Config, vocab_size: usize) -> Result<Option<usize>> {
-    let Some(id) = config.get_or::<Option<isize>>("pad_token_id", None)? else { return Ok(None) };
-    let token = if id < 0 { vocab_size.checked_add_signed(id) } else { Some(id.unsigned_abs()) };
-    token.map(Some).ok_or_else(|| config.refuse("pad_token_id", "use an id inside the vocabulary, or null"))
+/// `attn` is null, an object or a list of them.
+fn attention_entries(config: &Config) -> Result<Vec<Config>> {
+    let Some(Value::Array(entries)) = config.keys.get("attn") else {
+        return Ok(Vec::from_iter(config.object("attn")?));
+    };
+    let entries = entries.iter().map(|entry| Some(config.inner("attn", entry.as_object()?.clone())));
+    entries.collect::<Option<_>>().ok_or_else(|| config.refuse("attn", "use an object, or a list of objects"))
 }
 
-/// Puts a fault under the key that `config.json` has for it.
-fn respell(fault: Fault) -> Fault {
-    let key = match fault.key.rsplit('.').next().unwrap_or_default() {
-        "layers" => "num_hidden_layers",
-        "mlp_size" => "intermediate_size",
-        "init_std" => "initializer_range",
-        "pad_token" => "pad_token_id",
-        "key_heads" => "num_heads",
-        "value_heads" => "num_v_heads",
-        "key_dim" => "head_dim",
-        "value_dim" => "head_dim * expand_v",
-        same => same,
-    };
-    Fault { key: key.to_owned(), ..fault }
+fn attention(entry: &Config, hidden_size: usize) -> Result<AttentionSpec> {
+    let heads = entry.needed("num_heads")?;
+    if heads == 0 || !hidden_size.is_multiple_of(heads) {
+        return Err(entry.refuse("num_heads", format!("use a divisor of hidden_size = {hidden_size}")));
+    }
+    let head_dim = hidden_size / heads;
+    Ok(AttentionSpec {
+        heads,
+        kv_heads: entry.get_or("num_kv_heads", None)?.unwrap_or(heads),
+        head_dim,
+        window: entry.get_or("window_size", None)?,
+        input_bias: entry.get_or("qkv_bias", false)?,
+        rope: Some(RopeSpec { theta: entry.get_or("rope_theta", DEFAULT_THETA)?, ..RopeSpec::new(head_dim) }),
+        ..AttentionSpec::default()
+    })
+}
+
+fn write(spec: &ModelSpec, gates: fn(&DeltaRuleSpec) -> Value) -> Option<Value> {
+    let keys =
+        json!({"intermediate_size": first_mlp(spec)?.size, "norm_eps": spec.norm_eps, "attn": write_attention(spec)?});
+    let mixer = first(spec, MixerSpec::delta_rule).map(|mixer| {
+        let sizes = json!({
+            "num_heads": mixer.key_heads,
+            "num_v_heads": mixer.value_heads,
+            "head_dim": mixer.key_dim,
+            "expand_v": ratio(mixer.value_dim, mixer.key_dim),
+            "use_short_conv": mixer.conv_size.is_some(),
+            "conv_size": mixer.conv_size.unwrap_or(4),
+            "allow_neg_eigval": mixer.negative_eigenvalues,
+        });
+        merged(sizes, gates(&mixer))
+    });
+    Some(merged(merged(llama::common_keys(spec), keys), json!(mixer)))
+}
+
+fn write_attention(spec: &ModelSpec) -> Option<Value> {
+    let (mut kinds, mut entries) = (Vec::new(), Vec::new());
+    for attention in spec.mixers().filter_map(MixerSpec::attention) {
+        if !kinds.contains(&attention) {
+            kinds.push(attention);
+            let layers = (0..spec.layers()).filter(|&layer| spec.blocks[layer].mixer.attention() == Some(attention));
+            entries.push(json!({
+                "layers": layers.collect::<Vec<_>>(),
+                "num_heads": attention.heads,
+                "num_kv_heads": attention.kv_heads,
+                "qkv_bias": attention.input_bias,
+                "window_size": attention.window,
+                "rope_theta": attention.rope?.theta,
+            }));
+        }
+    }
+    Some(if entries.len() > 1 { json!(entries) } else { json!(entries.pop()) })
 }

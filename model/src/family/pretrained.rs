@@ -10,59 +10,112 @@ use memmap2::Mmap;
 use rayon::prelude::*;
 use safetensors::{Dtype, SafeTensors};
 
-use super::Config;
+use super::{Config, Family, FileTensor, olmo};
 use crate::error::{Error, Result};
-use crate::model::{EMBEDDING, HEAD, Model};
+use crate::model::Model;
 use crate::params::Region;
 
 const SINGLE_FILE: &str = "model.safetensors";
 const INDEX_FILE: &str = "model.safetensors.index.json";
+const HEAD: &str = "lm_head.weight";
+const WAY_OUT: &str = "use the config.json that these weights were saved with";
 
 /// A folder of weights that is known to hold exactly the tensors of one model.
 #[derive(Debug)]
 pub struct Pretrained {
     files: Vec<(PathBuf, Mmap)>,
-    tensors: BTreeMap<String, Stored>,
+    /// The model's tensors, under the names that these files have for them.
+    tensors: Vec<(FileTensor, Stored)>,
+    /// A tied head that is written out all the same.
+    head_copy: Option<FileTensor>,
+    /// Those that are no part of the language model.
+    skipped: Vec<Stored>,
+    /// Where the stretches of each of our tensors are.
+    stretches: BTreeMap<String, Vec<Stretch>>,
 }
 
 #[derive(Debug)]
 struct Stored {
+    name: String,
     file: usize,
     bytes: Range<usize>,
     dtype: Dtype,
     shape: Vec<usize>,
 }
 
+/// Some `elements` of one of our tensors, which start at `offset` among the parts of `tensors[tensor]`.
+#[derive(Debug)]
+struct Stretch {
+    elements: Range<usize>,
+    tensor: usize,
+    offset: usize,
+}
+
 impl Pretrained {
     /// Opens `model.safetensors` in `folder`, or the shards that its index lists, and checks them against `model`.
     pub fn open(folder: &Path, model: &Model) -> Result<Self> {
-        let mut pretrained = Self { files: Vec::new(), tensors: BTreeMap::new() };
+        let (family, _) = Family::open(folder)?;
+        let mut this =
+            Self { files: vec![], tensors: vec![], head_copy: None, skipped: vec![], stretches: BTreeMap::new() };
+        let mut found = BTreeMap::new();
         for path in weight_files(folder)? {
-            pretrained.add(path)?;
+            for stored in this.map(path)? {
+                let Some(usual) = (family.names.usual)(&stored.name) else {
+                    this.skipped.push(stored);
+                    continue;
+                };
+                if let Some(other) = found.get(&usual) {
+                    let Stored { name, .. } = other;
+                    return Err(this.refuse(&stored, format!("{name} is in another shard too; fetch the model again")));
+                }
+                found.insert(usual, stored);
+            }
         }
-        pretrained.check(folder, model)?;
-        Ok(pretrained)
+        let mut wanted = family.names.tensors(model);
+        if family.name == olmo::FAMILY.name {
+            follow_filter_cuts(&mut wanted, &found);
+        }
+        for tensor in wanted {
+            let missing = || Error::file(folder, format!("the weights have no tensor {}; {WAY_OUT}", tensor.name));
+            let stored = found.remove(&tensor.name).ok_or_else(missing)?;
+            this.add(tensor, stored)?;
+        }
+        found.remove(HEAD).map(|head| this.add_head_copy(head)).transpose()?;
+        match found.first_key_value() {
+            Some((_, extra)) => {
+                Err(this.refuse(extra, format!("config.json does not explain {}; {WAY_OUT}", extra.name)))
+            }
+            None => Ok(this),
+        }
     }
 
     /// The values of `region`, which must lie in a tensor of the model.
     pub fn read(&self, region: &Region) -> Result<Vec<f32>> {
         let whole = Region::whole(&region.name, &region.shape);
         let inside = region.rows.end <= whole.rows.end && region.columns.end <= whole.columns.end;
-        let stored = self.tensors.get(&region.name).filter(|stored| inside && stored.shape == region.shape);
-        let stored = stored.ok_or_else(|| Error::Misuse(format!("{region:?} is not part of the model")))?;
-        let bytes = self.bytes(stored);
-        let values = match stored.dtype {
-            Dtype::BF16 => decode(region, bytes, |bytes| bf16::from_le_bytes(bytes).to_f32()),
-            Dtype::F16 => decode(region, bytes, |bytes| f16::from_le_bytes(bytes).to_f32()),
-            _ => decode(region, bytes, f32::from_le_bytes),
-        };
+        let elements = |stretches: &[Stretch]| stretches.iter().map(|stretch| stretch.elements.len()).sum::<usize>();
+        let stretches = self.stretches.get(&region.name).filter(|all| inside && elements(all) == whole.elements());
+        let stretches = stretches.ok_or_else(|| Error::Misuse(format!("{region:?} is not part of the model")))?;
+        let values = region.tabulate(|first, row| stretches.iter().for_each(|stretch| self.copy(stretch, first, row)));
         match values.par_iter().find_first(|value| !value.is_finite()) {
-            Some(value) => Err(self.refuse(stored, format!("{} holds {value}; use another checkpoint", region.name))),
+            Some(value) => {
+                let (_, stored) = &self.tensors[stretches[0].tensor];
+                Err(self.refuse(stored, format!("{} holds {value}; use another checkpoint", stored.name)))
+            }
             None => Ok(values),
         }
     }
 
-    fn add(&mut self, path: PathBuf) -> Result<()> {
+    pub(super) fn tensors(&self) -> Vec<FileTensor> {
+        self.tensors.iter().map(|(tensor, _)| tensor).chain(&self.head_copy).cloned().collect()
+    }
+
+    pub(super) fn skipped(&self) -> impl Iterator<Item = (&str, Dtype, &[usize], &[u8])> {
+        self.skipped.iter().map(|stored| (&*stored.name, stored.dtype, &*stored.shape, self.bytes(stored)))
+    }
+
+    /// Maps a file, and returns its tensors.
+    fn map(&mut self, path: PathBuf) -> Result<Vec<Stored>> {
         let unreadable = |cause| Error::file(&path, format!("{cause}; fetch the model again"));
         let file = File::open(&path).map_err(unreadable)?;
         // SAFETY: the map is only read. As with any mapped file, nobody may shorten it while the model loads.
@@ -70,42 +123,61 @@ impl Pretrained {
         let (header_len, header) = SafeTensors::read_metadata(&map).map_err(|cause| {
             Error::file(&path, format!("truncated or not a safetensors file ({cause}); fetch the model again"))
         })?;
-        let data = size_of::<u64>() + header_len;
-        for (name, info) in header.tensors() {
-            let bytes = data + info.data_offsets.0..data + info.data_offsets.1;
-            let stored = Stored { file: self.files.len(), bytes, dtype: info.dtype, shape: info.shape.clone() };
-            if self.tensors.insert(name.clone(), stored).is_some() {
-                return Err(Error::file(&path, format!("{name} is in another shard too; fetch the model again")));
-            }
-        }
+        let (file, data) = (self.files.len(), size_of::<u64>() + header_len);
         self.files.push((path, map));
+        let tensors = BTreeMap::from_iter(header.tensors()).into_iter().map(|(name, info)| {
+            let bytes = data + info.data_offsets.0..data + info.data_offsets.1;
+            Stored { name, file, bytes, dtype: info.dtype, shape: info.shape.clone() }
+        });
+        Ok(tensors.collect())
+    }
+
+    fn add(&mut self, mut tensor: FileTensor, stored: Stored) -> Result<()> {
+        let Stored { name, shape, dtype, .. } = &stored;
+        if *shape != tensor.shape {
+            let problem = format!("{name} has shape {shape:?}, but config.json implies {:?}", tensor.shape);
+            return Err(self.refuse(&stored, format!("{problem}; {WAY_OUT}")));
+        }
+        if !matches!(dtype, Dtype::F32 | Dtype::F16 | Dtype::BF16) {
+            return Err(self.refuse(&stored, format!("{name} is {dtype}; save it as F32, F16 or BF16")));
+        }
+        let mut offset = 0;
+        for (ours, elements) in &tensor.parts {
+            let stretch = Stretch { elements: elements.clone(), tensor: self.tensors.len(), offset };
+            self.stretches.entry(ours.name.clone()).or_default().push(stretch);
+            offset += elements.len();
+        }
+        tensor.name = name.clone();
+        self.tensors.push((tensor, stored));
         Ok(())
     }
 
-    fn check(&self, folder: &Path, model: &Model) -> Result<()> {
-        const WAY_OUT: &str = "use the config.json that these weights were saved with";
-        let mut unexplained: BTreeMap<_, _> = self.tensors.iter().map(|(name, stored)| (&**name, stored)).collect();
-        for Region { name, shape, .. } in model.tensors() {
-            let missing = || Error::file(folder, format!("the weights have no tensor {name}; {WAY_OUT}"));
-            let stored = unexplained.remove(&*name).ok_or_else(missing)?;
-            if stored.shape != shape {
-                let problem = format!("{name} has shape {:?}, but config.json implies {shape:?}", stored.shape);
-                return Err(self.refuse(stored, format!("{problem}; {WAY_OUT}")));
-            }
-            if !matches!(stored.dtype, Dtype::F32 | Dtype::F16 | Dtype::BF16) {
-                return Err(self.refuse(stored, format!("{name} is {}; save it as F32, F16 or BF16", stored.dtype)));
-            }
+    fn add_head_copy(&mut self, head: Stored) -> Result<()> {
+        let (embedding, stored) = &self.tensors[0];
+        if self.bytes(&head) != self.bytes(stored) {
+            let problem =
+                format!("{HEAD} differs from {}; set tie_word_embeddings to false in config.json", stored.name);
+            return Err(self.refuse(&head, problem));
         }
-        // Some tools write a tied head out as a second copy of the embedding.
-        if let (Some(head), Some(embedding)) = (unexplained.remove(HEAD), self.tensors.get(EMBEDDING))
-            && self.bytes(head) != self.bytes(embedding)
-        {
-            let problem = format!("{HEAD} differs from {EMBEDDING}; set tie_word_embeddings to false in config.json");
-            return Err(self.refuse(head, problem));
+        let mut copy = embedding.clone();
+        copy.name = head.name;
+        self.head_copy = Some(copy);
+        Ok(())
+    }
+
+    /// Fills what `stretch` has of `row`, whose elements are those from `first` on.
+    fn copy(&self, stretch: &Stretch, first: usize, row: &mut [f32]) {
+        let (start, end) = (stretch.elements.start.max(first), stretch.elements.end.min(first + row.len()));
+        if start >= end {
+            return;
         }
-        match unexplained.first_key_value() {
-            Some((name, stored)) => Err(self.refuse(stored, format!("config.json does not explain {name}; {WAY_OUT}"))),
-            None => Ok(()),
+        let (tensor, stored) = &self.tensors[stretch.tensor];
+        let positions = (stretch.offset + start - stretch.elements.start..).map(|index| tensor.position(index));
+        let (row, bytes) = (&mut row[start - first..end - first], self.bytes(stored));
+        match stored.dtype {
+            Dtype::BF16 => decode(bytes, positions, row, |bytes| bf16::from_le_bytes(bytes).to_f32()),
+            Dtype::F16 => decode(bytes, positions, row, |bytes| f16::from_le_bytes(bytes).to_f32()),
+            _ => decode(bytes, positions, row, f32::from_le_bytes),
         }
     }
 
@@ -115,6 +187,20 @@ impl Pretrained {
 
     fn refuse(&self, stored: &Stored, problem: String) -> Error {
         Error::file(&self.files[stored.file].0, problem)
+    }
+}
+
+/// transformers 5.17 saves OLMo's stacked q, k and v filters as equal thirds, whatever their true sizes.
+fn follow_filter_cuts(wanted: &mut [FileTensor], found: &BTreeMap<String, Stored>) {
+    let is_filter = |tensor: &FileTensor| tensor.name.ends_with("_conv1d.weight");
+    for filters in wanted.chunk_by_mut(|a, b| is_filter(a) && is_filter(b)).filter(|set| set.len() > 1) {
+        let total: usize = filters.iter().map(|filter| filter.shape[0]).sum();
+        let third = total.div_ceil(3);
+        let thirds = [third, third, total.saturating_sub(2 * third)];
+        let rows = filters.iter().map(|filter| found.get(&filter.name).and_then(|stored| stored.shape.first()));
+        if rows.eq(thirds.iter().map(Some)) {
+            FileTensor::recut(filters, &thirds);
+        }
     }
 }
 
@@ -135,7 +221,12 @@ fn weight_files(folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(shards.iter().map(|shard| folder.join(shard)).collect())
 }
 
-fn decode<const N: usize>(region: &Region, bytes: &[u8], value: impl Fn([u8; N]) -> f32 + Sync) -> Vec<f32> {
+fn decode<const N: usize>(
+    bytes: &[u8],
+    positions: impl Iterator<Item = usize>,
+    row: &mut [f32],
+    value: impl Fn([u8; N]) -> f32,
+) {
     let (elements, _) = bytes.as_chunks();
-    region.tabulate(|first, row| row.iter_mut().zip(&elements[first..]).for_each(|(to, from)| *to = value(*from)))
+    row.iter_mut().zip(positions).for_each(|(to, position)| *to = value(elements[position]));
 }

@@ -1,3 +1,5 @@
+mod both_ways;
+
 use std::fs;
 
 use half::{bf16, f16};
@@ -7,8 +9,10 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::*;
-use crate::model::{EMBEDDING, HEAD};
 use crate::{Model, Region, Sizes};
+
+const EMBEDDING: &str = "model.embeddings.weight";
+const HEAD: &str = "lm_head.weight";
 
 /// A folder whose `config.json` is that of a tiny GDN model, with `changes`.
 fn folder(changes: Value) -> TempDir {
@@ -65,7 +69,8 @@ fn absent_keys_take_the_librarys_defaults() -> Result<()> {
             "hidden_size": 2048, "layers": layers, "mlp_size": 5632, "tie_embeddings": false, "pattern": [kind],
             kind: table,
         });
-        assert_eq!(read_spec(config.path())?, serde_json::from_value::<Sizes>(sizes).unwrap().spec(32000)?);
+        let want = serde_json::from_value::<Sizes>(sizes).unwrap().spec(32000)?;
+        assert_eq!(read_spec(config.path())?, ModelSpec { family: Some(family.into()), ..want });
     }
     Ok(())
 }
@@ -79,8 +84,25 @@ fn a_negative_pad_token_counts_from_the_end() -> Result<()> {
 #[test]
 fn a_config_that_cannot_be_followed_is_refused_by_key_and_value() {
     let cases = [
-        (json!({"model_type": "llama"}), "model_type = \"llama\""),
-        (json!({"attn": {"layers": [0], "num_heads": 2}}), "attn = {"),
+        (json!({"model_type": "bert"}), "model_type = \"bert\""),
+        (json!({"quantization_config": {"bits": 4}}), "quantization_config = {"),
+        (json!({"model_type": "llama", "num_attention_heads": 0}), "num_attention_heads = 0"),
+        (json!({"model_type": "llama", "num_key_value_heads": 5}), "num_attention_heads = 32"),
+        (json!({"model_type": "llama", "hidden_act": "gelu"}), "hidden_act = \"gelu\""),
+        (json!({"model_type": "llama", "rope_theta": null}), "rope_theta = null"),
+        (json!({"model_type": "llama", "rope_scaling": {"type": "dynamic"}}), "rope_scaling.type = \"dynamic\""),
+        (json!({"model_type": "llama", "rope_scaling": {"type": "linear"}}), "rope_scaling.factor is not set"),
+        (json!({"model_type": "gpt2", "n_head": 7}), "n_head = 7"),
+        (json!({"model_type": "gpt2", "activation_function": "relu"}), "activation_function = \"relu\""),
+        (json!({"model_type": "qwen3_5", "text_config": {"layer_types": ["x"]}}), "text_config.layer_types = ["),
+        (json!({"model_type": "qwen3_5", "linear_num_value_heads": 3}), "linear_num_value_heads = 3"),
+        (json!({"model_type": "olmo_hybrid"}), "pad_token_id = 100277"),
+        (json!({"model_type": "mamba2"}), "expand is not set"),
+        (json!({"model_type": "mamba2", "time_step_limit": [1]}), "time_step_limit = [1]"),
+        (json!({"model_type": "primus_rt", "spec": {"later": 1}}), "unknown field `later`"),
+        (json!({"expand_v": -1}), "expand_v = -1"),
+        (json!({"attn": {"layers": [1], "num_heads": 3}}), "attn.layers = [1]"),
+        (json!({"attn": [{"layers": [0], "num_heads": 4}]}), "attn.num_heads = 4"),
         (json!({"attnres_block_size": 2}), "attnres_block_size = 2"),
         (json!({"use_l2warp": true}), "use_l2warp = true"),
         (json!({"hidden_act": "powlu"}), "hidden_act = \"powlu\""),

@@ -78,7 +78,7 @@ impl Layout {
     pub fn block(&mut self, init_std: f64) -> Declare<'_> {
         let block = self.blocks.len();
         self.blocks.push(BlockLayout::default());
-        Declare { buffers: &mut self.blocks[block], block, prefix: String::new(), init: Init::Normal(init_std as f32) }
+        Declare { buffers: &mut self.blocks[block], block, prefix: String::new(), std: init_std }
     }
 
     pub fn parameters(&self) -> impl Iterator<Item = &Parameter> {
@@ -91,47 +91,71 @@ pub(crate) struct Declare<'a> {
     buffers: &'a mut BlockLayout,
     block: usize,
     prefix: String,
-    init: Init,
+    std: f64,
 }
+
+/// The name and the size of each module in a stack of them.
+pub(crate) type Parts<'a> = &'a [(&'a str, Axis)];
 
 impl Declare<'_> {
     /// Names declared through the result start with `name` and a dot.
     pub fn within(&mut self, name: &str) -> Declare<'_> {
-        Declare { buffers: self.buffers, block: self.block, prefix: format!("{}{name}.", self.prefix), init: self.init }
+        Declare { buffers: self.buffers, block: self.block, prefix: format!("{}{name}.", self.prefix), std: self.std }
     }
 
-    /// The matrices `[rows, columns]` of `parts`, stacked so that one product gives all their outputs side by side.
-    pub fn matrix(&mut self, parts: &[(&str, Axis)], columns: Axis) -> ParamId {
-        let parts = parts.iter().map(|&(name, rows)| (name, rows, vec![rows.size(), columns.size()]));
-        self.stack(Kind::Matrix, parts, columns, self.init, true)
+    /// Matrices and filters declared through the result start with this deviation.
+    pub fn with_std(&mut self, std: f64) -> Declare<'_> {
+        Declare { buffers: self.buffers, block: self.block, prefix: self.prefix.clone(), std }
     }
 
-    /// The depthwise filters `[channels, 1, taps]` of `parts`, stacked likewise.
-    pub fn filter(&mut self, parts: &[(&str, Axis)], taps: usize) -> ParamId {
-        let parts = parts.iter().map(|&(name, channels)| (name, channels, vec![channels.size(), 1, taps]));
-        self.stack(Kind::Small, parts, Axis::exact(taps), self.init, true)
+    /// Each part's `weight` `[rows, columns]`, stacked so that one product gives all their outputs side by side.
+    pub fn matrix(&mut self, parts: Parts, columns: Axis) -> ParamId {
+        self.weights(Kind::Matrix, parts, columns, &[columns.size()])
     }
 
-    /// A gain, bias or rate, stored as one row. It has no weight decay.
+    /// Each part's depthwise `weight` `[channels, 1, taps]`, stacked likewise.
+    pub fn filter(&mut self, parts: Parts, taps: usize) -> ParamId {
+        self.weights(Kind::Small, parts, Axis::exact(taps), &[1, taps])
+    }
+
+    /// Each part's `bias`, side by side.
+    pub fn bias(&mut self, parts: Parts) -> ParamId {
+        let mut id = self.start(Kind::Small, 1, 0);
+        for &(name, axis) in parts {
+            self.push_vector(&format!("{name}.bias"), axis, Init::Constant(0.0), id.offset + id.columns);
+            id.columns += axis.stored();
+        }
+        id
+    }
+
+    /// A gain or rate, stored as one row.
     pub fn vector(&mut self, name: &str, axis: Axis, init: Init) -> ParamId {
-        self.stack(Kind::Small, [(name, Axis::exact(1), vec![axis.size()])], axis, init, false)
+        let id = self.start(Kind::Small, 1, axis.stored());
+        self.push_vector(name, axis, init, id.offset);
+        id
     }
 
-    fn stack<'n>(
-        &mut self,
-        kind: Kind,
-        parts: impl IntoIterator<Item = (&'n str, Axis, Vec<usize>)>,
-        columns: Axis,
-        init: Init,
-        decays: bool,
-    ) -> ParamId {
-        let buffer = self.buffers.entry(kind).or_default();
-        let mut id = ParamId { block: self.block, kind, offset: buffer.elements(), rows: 0, columns: columns.stored() };
-        for (name, rows, shape) in parts {
-            let (name, offset) = (format!("{}{name}", self.prefix), id.offset + id.rows * id.columns);
-            buffer.parameters.push(Parameter { name, shape, init, decays, rows, columns, offset });
+    fn weights(&mut self, kind: Kind, parts: Parts, columns: Axis, row_shape: &[usize]) -> ParamId {
+        let (mut id, init) = (self.start(kind, 0, columns.stored()), Init::Normal(self.std as f32));
+        for &(name, rows) in parts {
+            let (name, shape) = (format!("{}{name}.weight", self.prefix), [&[rows.size()], row_shape].concat());
+            let offset = id.offset + id.rows * id.columns;
+            self.buffer(kind).parameters.push(Parameter { name, shape, init, decays: true, rows, columns, offset });
             id.rows += rows.stored();
         }
         id
+    }
+
+    fn push_vector(&mut self, name: &str, columns: Axis, init: Init, offset: usize) {
+        let (name, shape, rows) = (format!("{}{name}", self.prefix), vec![columns.size()], Axis::exact(1));
+        self.buffer(Kind::Small).parameters.push(Parameter { name, shape, init, decays: false, rows, columns, offset });
+    }
+
+    fn start(&mut self, kind: Kind, rows: usize, columns: usize) -> ParamId {
+        ParamId { block: self.block, kind, offset: self.buffer(kind).elements(), rows, columns }
+    }
+
+    fn buffer(&mut self, kind: Kind) -> &mut BufferLayout {
+        self.buffers.entry(kind).or_default()
     }
 }

@@ -13,11 +13,13 @@ pub(crate) struct Axis {
     groups: usize,
     size: usize,
     pitch: usize,
+    /// How many of a group's zeros come in front of it.
+    lead: usize,
 }
 
 impl Axis {
     pub fn exact(size: usize) -> Self {
-        Self { groups: 1, size, pitch: size }
+        Self { groups: 1, size, pitch: size, lead: 0 }
     }
 
     pub fn padded(size: usize) -> Self {
@@ -26,7 +28,12 @@ impl Axis {
 
     /// Each head is padded on its own.
     pub fn heads(count: usize, size: usize) -> Self {
-        Self { groups: count, size, pitch: padded(size) }
+        Self { groups: count, size, pitch: padded(size), lead: 0 }
+    }
+
+    /// Heads of two parts, each padded on its own. The first part's zeros go in front, so that the entries touch.
+    pub fn two_part_heads(count: usize, first: usize, second: usize) -> Self {
+        Self { groups: count, size: first + second, pitch: padded(first) + padded(second), lead: padded(first) - first }
     }
 
     /// The length without padding.
@@ -41,16 +48,16 @@ impl Axis {
 
     /// Where entry `index` is stored.
     fn position(self, index: usize) -> usize {
-        index / self.size * self.pitch + index % self.size
+        index / self.size * self.pitch + self.lead + index % self.size
     }
 
     /// How many entries are stored before `position`.
     fn entries_before(self, position: usize) -> usize {
-        position / self.pitch * self.size + (position % self.pitch).min(self.size)
+        position / self.pitch * self.size + (position % self.pitch).saturating_sub(self.lead).min(self.size)
     }
 
     fn is_padding(self, position: usize) -> bool {
-        position % self.pitch >= self.size
+        !(self.lead..self.lead + self.size).contains(&(position % self.pitch))
     }
 
     /// The stretches of `entries` without padding inside: each as positions and as entries, both from the first.
@@ -147,13 +154,14 @@ mod tests {
 
     #[test]
     fn any_cut_of_the_buffer_holds_each_element_once_and_in_its_place() {
-        let (rows, columns) = (Axis::heads(2, 3), Axis::heads(3, 5));
+        let (rows, columns) = (Axis::two_part_heads(2, 1, 2), Axis::heads(3, 5));
         let (name, shape, init) = ("w".to_owned(), vec![6, 15], Init::Constant(0.0));
         let parameter = Parameter { name, shape, init, decays: true, rows, columns, offset: 7 };
         let len = parameter.span().end + 9;
         let mut want = vec![0.0; len];
         for (row, column) in (0..6).flat_map(|row| (0..15).map(move |column| (row, column))) {
-            want[7 + (row / 3 * 16 + row % 3) * 48 + column / 5 * 16 + column % 5] = (row * 15 + column + 1) as f32;
+            want[7 + (row / 3 * 32 + 15 + row % 3) * 48 + column / 5 * 16 + column % 5] =
+                (row * 15 + column + 1) as f32;
         }
 
         for shard_len in [1, 2, 7, 48, 50, 131, 800, len] {

@@ -133,6 +133,14 @@ impl Shards {
         id.view(self.buffer(id)?.open_gradients()?)
     }
 
+    pub(crate) fn optional_weight(&self, id: Option<ParamId>) -> Result<Option<Tensor>> {
+        id.map(|id| self.weight(id)).transpose()
+    }
+
+    pub(crate) fn optional_gradient(&self, id: Option<ParamId>) -> Result<Option<Tensor>> {
+        id.map(|id| self.gradient(id)).transpose()
+    }
+
     fn write<E: From<Error>>(
         &mut self,
         state: State,

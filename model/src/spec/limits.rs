@@ -1,91 +1,188 @@
 //! Which specs can be built. Within these limits no product of sizes overflows.
 
 use primus_rt_kernels::ops::{MAX_CONV_WIDTH, MAX_HEAD_DIM, MAX_NORM_WIDTH};
+use primus_rt_kernels::padded;
 
-use super::{DeltaRuleSpec, MixerSpec, MlpSpec, ModelSpec};
+use super::{
+    AttentionSpec, DeltaRuleSpec, Mamba2Spec, MixerSpec, MlaSpec, MlpSpec, ModelSpec, QkNorm, RopeScaling, RopeSpec,
+};
 use crate::error::Fault;
 
 pub(crate) const MAX_LAYERS: usize = 1024;
 pub(super) const MAX_HIDDEN_SIZE: usize = MAX_NORM_WIDTH;
 pub(super) const MAX_HEADS: usize = 1024;
-const MAX_VOCAB_SIZE: usize = 1 << 22;
+const MAX_TABLE_ROWS: usize = 1 << 22;
 const MAX_MLP_SIZE: usize = 1 << 18;
+const MAX_LENGTH: usize = 1 << 30;
 
 impl ModelSpec {
     /// Everything that is wrong with this spec, under the keys of `run.toml`.
     pub(crate) fn faults(&self) -> Vec<Fault> {
-        let mut faults = Faults::default();
-        faults.size("vocab_size", self.vocab_size, MAX_VOCAB_SIZE);
-        faults.size("hidden_size", self.hidden_size, MAX_HIDDEN_SIZE);
-        faults.fraction("norm_eps", self.norm_eps);
-        faults.fraction("init_std", self.init_std);
+        let mut faults = Vec::new();
+        let model = &mut Table { prefix: "model.", faults: &mut faults };
+        model.size("vocab_size", self.vocab_size, MAX_TABLE_ROWS);
+        model.size("hidden_size", self.hidden_size, MAX_HIDDEN_SIZE);
+        model.optional_size("learned_positions", self.learned_positions, MAX_TABLE_ROWS);
+        model.optional_size("max_length", self.context_length, MAX_LENGTH);
+        model.fraction("norm_eps", self.norm_eps);
+        model.fraction("init_std", self.init_std);
         if let Some(token) = self.pad_token.filter(|&token| token >= self.vocab_size) {
-            faults.add("pad_token", token, format!("use an id below the vocabulary's size, {}", self.vocab_size));
+            model.add("pad_token", token, format!("use an id below the vocabulary's size, {}", self.vocab_size));
         }
-        faults.size("layers", self.blocks.len(), MAX_LAYERS);
+        model.size("layers", self.blocks.len(), MAX_LAYERS);
         for block in &self.blocks {
             match &block.mixer {
-                MixerSpec::Gdn(mixer) => faults.delta_rule("gdn", mixer),
-                MixerSpec::Kda(mixer) => faults.delta_rule("kda", mixer),
+                MixerSpec::Gdn(mixer) => model.within("model.gdn.").delta_rule(mixer, false),
+                MixerSpec::Kda(mixer) => model.within("model.kda.").delta_rule(mixer, true),
+                MixerSpec::Mamba2(mixer) => model.within("model.mamba2.").mamba2(mixer),
+                MixerSpec::Attention(mixer) => model.within("model.attention.").attention(mixer),
+                MixerSpec::Mla(mixer) => model.within("model.mla.").mla(mixer),
             }
-            match block.mlp {
-                MlpSpec::SwiGlu { size } => faults.size("mlp_size", size, MAX_MLP_SIZE),
+            if let Some(MlpSpec::SwiGlu(mlp) | MlpSpec::Gelu(mlp)) = block.mlp {
+                model.size("mlp_size", mlp.size, MAX_MLP_SIZE);
             }
         }
-        faults.0
+        faults
     }
 }
 
-#[derive(Default)]
-struct Faults(Vec<Fault>);
+/// Checks the keys of one table. A check returns whether it passed, so that those which build on it can stay quiet.
+struct Table<'a> {
+    prefix: &'static str,
+    faults: &'a mut Vec<Fault>,
+}
 
-impl Faults {
-    /// Blocks repeat, and so would their faults.
-    fn add(&mut self, key: &str, value: impl ToString, problem: impl ToString) {
-        let fault = Fault::new(format!("model.{key}"), value.to_string(), problem.to_string());
-        if !self.0.contains(&fault) {
-            self.0.push(fault);
+impl Table<'_> {
+    fn delta_rule(&mut self, mixer: &DeltaRuleSpec, may_be_bounded: bool) {
+        self.heads(("key_heads", mixer.key_heads), ("value_heads", mixer.value_heads));
+        if self.size("key_dim", mixer.key_dim, MAX_HEAD_DIM) || mixer.value_dim != mixer.key_dim {
+            self.size("value_dim", mixer.value_dim, MAX_HEAD_DIM);
+        }
+        self.optional_size("conv_size", mixer.conv_size, MAX_CONV_WIDTH);
+        mixer.norm_eps.map(|eps| self.fraction("norm_eps", eps));
+        match mixer.lower_bound {
+            Some(bound) if !may_be_bounded => self.add("lower_bound", bound, "only KDA has this option; remove it"),
+            Some(bound) if !(-1e4..0.0).contains(&bound) => {
+                self.add("lower_bound", format!("{bound:?}"), "use a negative number down to -10000, such as -5");
+            }
+            _ => {}
         }
     }
 
-    fn size(&mut self, key: &str, value: usize, most: usize) {
-        if !(1..=most).contains(&value) {
+    fn mamba2(&mut self, mixer: &Mamba2Spec) {
+        if self.heads(("groups", mixer.groups), ("heads", mixer.heads))
+            & self.size("head_dim", mixer.head_dim, MAX_HEAD_DIM)
+        {
+            self.norm_span("groups", mixer.groups, mixer.heads / mixer.groups * padded(mixer.head_dim));
+        }
+        self.size("state_size", mixer.state_size, MAX_HEAD_DIM);
+        self.size("conv_size", mixer.conv_size, MAX_CONV_WIDTH);
+        let limits = [mixer.min_time_step, mixer.max_time_step.unwrap_or(f64::INFINITY)];
+        if !(0.0..=limits[1]).contains(&limits[0]) {
+            self.add("time_step_limit", format!("{limits:?}"), "use a range of numbers that are not negative");
+        }
+    }
+
+    fn attention(&mut self, mixer: &AttentionSpec) {
+        let heads_fit = if mixer.kv_heads == mixer.heads {
+            self.size("heads", mixer.heads, MAX_HEADS)
+        } else {
+            self.heads(("kv_heads", mixer.kv_heads), ("heads", mixer.heads))
+        };
+        self.optional_size("window", mixer.window, MAX_LENGTH);
+        mixer.scale.map(|scale| self.fraction("scale", scale));
+        if self.size("head_dim", mixer.head_dim, MAX_HEAD_DIM) {
+            if let Some(rope) = &mixer.rope {
+                self.size("rope_dim", rope.dim, mixer.head_dim - mixer.head_dim % 2);
+                self.within("model.").rope(rope);
+            }
+            if heads_fit && mixer.qk_norm == QkNorm::All {
+                self.norm_span("heads", mixer.heads, mixer.heads * padded(mixer.head_dim));
+            }
+        }
+    }
+
+    fn mla(&mut self, mixer: &MlaSpec) {
+        self.size("heads", mixer.heads, MAX_HEADS);
+        self.optional_size("q_rank", mixer.q_rank, MAX_NORM_WIDTH);
+        self.size("kv_rank", mixer.kv_rank, MAX_NORM_WIDTH);
+        self.size("value_dim", mixer.value_dim, MAX_HEAD_DIM);
+        if self.size("plain_dim", mixer.plain_dim, MAX_HEAD_DIM - padded(1)) {
+            self.size("rope_dim", mixer.rope.dim, MAX_HEAD_DIM - padded(mixer.plain_dim));
+        }
+        if !mixer.rope.dim.is_multiple_of(2) {
+            self.add("rope_dim", mixer.rope.dim, "use an even number");
+        }
+        self.within("model.").rope(&mixer.rope);
+    }
+
+    fn rope(&mut self, rope: &RopeSpec) {
+        if !(rope.theta > 1.0 && rope.theta.is_finite()) {
+            self.add("rope_theta", format!("{:?}", rope.theta), "use a number above 1, such as 10000");
+        }
+        let (factor, length, [low, high]) = match rope.scaling {
+            RopeScaling::None => return,
+            RopeScaling::Linear { factor } => (factor, 1, [1.0, 2.0]),
+            RopeScaling::Llama3 { factor, original_length, low_freq_factor, high_freq_factor } => {
+                (factor, original_length, [low_freq_factor, high_freq_factor])
+            }
+            RopeScaling::Yarn { factor, original_length, beta_slow, beta_fast, .. } => {
+                (factor, original_length, [beta_slow, beta_fast])
+            }
+        };
+        let numbers = [factor, low, high, rope.magnification()];
+        if !(numbers.iter().all(|number| (1e-6..=1e6).contains(number)) && low < high && length > 0) {
+            let problem = "its numbers must be from 1e-6 to 1e6, with the low or slow bound below the high or fast one";
+            self.add("rope_scaling", serde_json::json!(rope.scaling), problem);
+        }
+    }
+
+    fn within(&mut self, prefix: &'static str) -> Table<'_> {
+        Table { prefix, faults: self.faults }
+    }
+
+    /// Blocks repeat, and so would their faults.
+    fn add(&mut self, key: &str, value: impl ToString, problem: impl ToString) {
+        let fault = Fault::new(format!("{}{key}", self.prefix), value.to_string(), problem.to_string());
+        if !self.faults.contains(&fault) {
+            self.faults.push(fault);
+        }
+    }
+
+    fn size(&mut self, key: &str, value: usize, most: usize) -> bool {
+        let fits = (1..=most).contains(&value);
+        if !fits {
             self.add(key, value, format!("use a number from 1 to {most}"));
+        }
+        fits
+    }
+
+    fn optional_size(&mut self, key: &str, value: Option<usize>, most: usize) {
+        value.map(|value| self.size(key, value, most));
+    }
+
+    /// Each of the `few` heads is shared by as many of the `many`.
+    fn heads(&mut self, (few_key, few): (&str, usize), (many_key, many): (&str, usize)) -> bool {
+        let in_range = self.size(few_key, few, MAX_HEADS) & (many == few || self.size(many_key, many, MAX_HEADS));
+        if in_range && !many.is_multiple_of(few) {
+            self.add(many_key, many, format!("use a multiple of the {few} {}", few_key.replace('_', " ")));
+            return false;
+        }
+        in_range
+    }
+
+    fn norm_span(&mut self, key: &str, value: usize, channels: usize) {
+        if channels > MAX_NORM_WIDTH {
+            self.add(key, value, format!("one norm would span {channels} channels; keep that within {MAX_NORM_WIDTH}"));
         }
     }
 
     /// Kernels take these in f32, where a smaller value would turn into zero.
-    fn fraction(&mut self, key: &str, value: f64) {
-        if !(1e-30..=1.0).contains(&value) {
+    fn fraction(&mut self, key: &str, value: f64) -> bool {
+        let fits = (1e-30..=1.0).contains(&value);
+        if !fits {
             self.add(key, format!("{value:?}"), "use a number from 1e-30 to 1");
         }
-    }
-
-    fn delta_rule(&mut self, table: &str, mixer: &DeltaRuleSpec) {
-        let key = |name| format!("{table}.{name}");
-        let &DeltaRuleSpec { key_heads, value_heads, .. } = mixer;
-        self.size(&key("key_heads"), key_heads, MAX_HEADS);
-        if value_heads != key_heads {
-            self.size(&key("value_heads"), value_heads, MAX_HEADS);
-        }
-        if key_heads > 0 && value_heads % key_heads != 0 {
-            self.add(&key("value_heads"), value_heads, format!("use a multiple of the {key_heads} key heads"));
-        }
-        self.size(&key("key_dim"), mixer.key_dim, MAX_HEAD_DIM);
-        if mixer.value_dim != mixer.key_dim {
-            self.size(&key("value_dim"), mixer.value_dim, MAX_HEAD_DIM);
-        }
-        if let Some(taps) = mixer.conv_size {
-            self.size(&key("conv_size"), taps, MAX_CONV_WIDTH);
-        }
-        match mixer.lower_bound {
-            Some(bound) if table == "gdn" => {
-                self.add(&key("lower_bound"), bound, "only KDA has this option; remove it")
-            }
-            Some(bound) if !(-1e4..0.0).contains(&bound) => {
-                self.add(&key("lower_bound"), format!("{bound:?}"), "use a negative number down to -10000, such as -5");
-            }
-            _ => {}
-        }
+        fits
     }
 }

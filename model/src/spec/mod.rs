@@ -4,6 +4,10 @@
 //! meaning of older files. Unknown fields are refused: an old release must not run a newer model as something else.
 
 mod limits;
+mod mixer_sizes;
+mod mixers;
+mod overrides;
+mod rope;
 mod sizes;
 #[cfg(test)]
 mod tests;
@@ -11,12 +15,18 @@ mod tests;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use limits::MAX_LAYERS;
-pub use sizes::{DeltaRuleSizes, MixerKind, Sizes};
+pub use mixer_sizes::{AttentionSizes, DeltaRuleSizes, Mamba2Sizes, MlaSizes};
+pub(crate) use mixers::{AttentionSpec, DeltaRuleSpec, Mamba2Spec, MixerSpec, MlaSpec};
+pub use mixers::{OutputGate, QkNorm};
+pub use overrides::Overrides;
+pub use rope::RopeScaling;
+pub(crate) use rope::{DEFAULT_THETA, RopeSpec, yarn_scale};
+pub use sizes::{MixerKind, MlpKind, Sizes};
 
-/// An architecture: an embedding, blocks, a final RMS norm and a head.
+/// An architecture: an embedding, blocks, a final norm and a head.
 ///
 /// It comes from [`Sizes::spec`], from [`read_spec`](crate::read_spec) or from its own serialised form.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ModelSpec {
     pub(crate) vocab_size: usize,
@@ -25,10 +35,22 @@ pub struct ModelSpec {
     pub(crate) tie_embeddings: bool,
     /// A token whose row of the embedding gets no gradient from being looked up.
     pub(crate) pad_token: Option<usize>,
+    /// The rows of a table that is looked up by position and added to the embedding.
+    pub(crate) learned_positions: Option<usize>,
+    /// The kind of the blocks' norms and of the final one.
+    #[serde(default)]
+    pub(crate) norm: NormKind,
     pub(crate) norm_eps: f64,
     /// The deviation of random matrices.
     pub(crate) init_std: f64,
+    /// Whether that of each sublayer's last matrix is divided by `sqrt(2 × layers)`.
+    #[serde(default)]
+    pub(crate) scale_output_init: bool,
     pub(crate) blocks: Vec<BlockSpec>,
+    /// The family that it was read from.
+    pub(crate) family: Option<String>,
+    /// The length that an export advertises. It limits nothing here.
+    pub(crate) context_length: Option<usize>,
 }
 
 impl ModelSpec {
@@ -46,60 +68,79 @@ impl ModelSpec {
     pub fn layers(&self) -> usize {
         self.blocks.len()
     }
+
+    /// The most tokens that a document can have, if there is such a limit.
+    pub fn max_length(&self) -> Option<usize> {
+        self.learned_positions
+    }
+
+    /// Whether the same weights give the same logits in both.
+    pub fn same_function(&self, other: &Self) -> bool {
+        self.function() == other.function()
+    }
+
+    /// Without all that has no bearing on the logits.
+    pub(crate) fn function(&self) -> Self {
+        let mut blocks = self.blocks.clone();
+        for block in &mut blocks {
+            if let MixerSpec::Gdn(mixer) | MixerSpec::Kda(mixer) = &mut block.mixer {
+                mixer.init_decay_rate = [0.0; 2];
+            }
+        }
+        let &Self { vocab_size, hidden_size, tie_embeddings, learned_positions, norm, norm_eps, .. } = self;
+        Self { vocab_size, hidden_size, tie_embeddings, learned_positions, norm, norm_eps, blocks, ..Self::default() }
+    }
+
+    pub(crate) fn mixers(&self) -> impl Iterator<Item = &MixerSpec> {
+        self.blocks.iter().map(|block| &block.mixer)
+    }
 }
 
-/// Two sublayers, each run as `x += sublayer(norm(x))`.
+/// How the residual stream is normalised.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum NormKind {
+    /// `w ∘ x / rms(x)`.
+    #[default]
+    Rms,
+    /// `(1 + w) ∘ x / rms(x)`. Attention's q and k norms then have this form too.
+    RmsPlusOne,
+    /// LayerNorm, with a bias.
+    Layer,
+}
+
+/// A mixer and then an MLP, each run as `x += sublayer(norm(x))`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct BlockSpec {
     pub mixer: MixerSpec,
-    pub mlp: MlpSpec,
+    pub mlp: Option<MlpSpec>,
+    /// Makes that `x += norm(sublayer(x))`.
+    #[serde(default)]
+    pub norm_after: bool,
 }
 
-/// The sublayer that mixes tokens.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(tag = "kind", rename_all = "lowercase")]
-pub(crate) enum MixerSpec {
-    /// Gated DeltaNet: one decay per head.
-    Gdn(DeltaRuleSpec),
-    /// Kimi Delta Attention: one decay per head and key channel, and low-rank gates.
-    Kda(DeltaRuleSpec),
+impl BlockSpec {
+    pub fn new(mixer: MixerSpec, mlp: Option<MlpSpec>) -> Self {
+        Self { mixer, mlp, norm_after: false }
+    }
 }
 
 /// The sublayer that takes each token alone.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(tag = "kind", rename_all = "lowercase", deny_unknown_fields)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "lowercase")]
 pub(crate) enum MlpSpec {
-    SwiGlu { size: usize },
+    /// `down(silu(gate x) ∘ up x)`.
+    SwiGlu(DenseSpec),
+    /// `down(gelu(up x))`, in GELU's tanh form.
+    Gelu(DenseSpec),
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct DeltaRuleSpec {
-    pub key_heads: usize,
-    pub value_heads: usize,
-    pub key_dim: usize,
-    pub value_dim: usize,
-    /// The taps of the convolution over q, k and v. Without one they only go through SiLU.
-    pub conv_size: Option<usize>,
-    /// Whether β reaches 2 instead of 1.
-    pub negative_eigenvalues: bool,
-    pub output_gate: OutputGate,
-    /// Bounds the log decay from below, by a sigmoid in place of the softplus.
-    pub lower_bound: Option<f64>,
-    /// `exp(A_log)` starts uniform between these.
-    pub init_decay_rate: [f64; 2],
-}
-
-/// The function of `z` that scales a mixer's normalised output.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum OutputGate {
-    /// `z * sigmoid(z)`.
-    Silu,
-    /// `sigmoid(z)`.
-    Sigmoid,
-    /// No gate, and no projection for one.
-    None,
+pub(crate) struct DenseSpec {
+    pub size: usize,
+    #[serde(default)]
+    pub bias: bool,
 }

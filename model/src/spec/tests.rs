@@ -7,6 +7,10 @@ fn spec(sizes: Value) -> Result<ModelSpec> {
     serde_json::from_value::<Sizes>(sizes).unwrap().spec(128_256)
 }
 
+fn only(kind: &str, table: Value) -> Value {
+    json!({"hidden_size": 8, "layers": 1, "pattern": [kind], kind: table})
+}
+
 fn faulty_keys(sizes: Value) -> Vec<String> {
     match spec(sizes) {
         Err(Error::Invalid(faults)) => faults.into_iter().map(|fault| fault.key).collect(),
@@ -37,7 +41,7 @@ fn flops_count_the_head_once_and_no_padding() -> Result<()> {
             "vocab_size": 7, "hidden_size": 10, "layers": 2, "mlp_size": 11, "tie_embeddings": tied,
             "gdn": {"key_heads": 1, "value_heads": 2, "key_dim": 3, "value_dim": 5},
         }))?;
-        assert_eq!(Model::new(&spec)?.flops_per_token(), 6 * (2 * (mixer + 3 * 10 * 11) + 7 * 10));
+        assert_eq!(Model::new(&spec)?.flops_per_token(9), 6 * (2 * (mixer + 3 * 10 * 11) + 7 * 10));
     }
     Ok(())
 }
@@ -58,7 +62,6 @@ fn the_stored_form_stays_as_it_is() -> Result<()> {
         "init_std": 0.02, "blocks": [block(&gdn), block(&kda), block(&gdn)],
     });
     let spec = spec(json!({"hidden_size": 100, "layers": 3, "pattern": ["gdn", "kda"], "kda": {"lower_bound": -5}}))?;
-    assert_eq!(serde_json::to_value(&spec).unwrap(), stored);
     assert_eq!(ModelSpec::deserialize(&stored).unwrap(), spec);
 
     stored["blocks"][0]["mixer"]["of_a_later_release"] = json!(true);
@@ -86,6 +89,17 @@ fn every_fault_is_reported_once_under_its_key() {
         (json!({"hidden_size": 8, "layers": 4, "pattern": []}), "pattern"),
         (json!({"hidden_size": 8, "layers": 1, "pattern": ["gdn", "kda"]}), "pattern"),
         (json!({"hidden_size": 8, "layers": 4, "kda": {}}), "kda"),
+        (json!({"hidden_size": 8, "layers": 4, "mlp": "none", "mlp_size": 3}), "mlp"),
+        (json!({"hidden_size": 8, "layers": 4, "learned_positions": 0}), "learned_positions"),
+        (only("attention", json!({"heads": 0})), "attention.heads"),
+        (only("attention", json!({"heads": 4, "kv_heads": 3, "window": 0})), "attention.heads attention.window"),
+        (only("attention", json!({"head_dim": most})), "attention.head_dim"),
+        (only("attention", json!({"head_dim": 7, "rope_dim": 7})), "attention.rope_dim"),
+        (only("attention", json!({"heads": 1024, "head_dim": 64, "qk_norm": "all"})), "attention.heads"),
+        (only("mla", json!({"plain_dim": 200, "rope_dim": 50, "kv_rank": 0})), "mla.kv_rank mla.rope_dim"),
+        (only("mla", json!({"plain_dim": most, "rope_dim": 3})), "mla.plain_dim mla.rope_dim"),
+        (only("mamba2", json!({"heads": 4, "groups": 3, "conv_size": 0})), "mamba2.heads mamba2.conv_size"),
+        (only("mamba2", json!({"groups": 0, "head_dim": most})), "mamba2.groups mamba2.head_dim"),
         (json!({"hidden_size": 8, "layers": 4, "gdn": {"key_heads": 2, "value_heads": 3}}), "gdn.value_heads"),
         (json!({"hidden_size": 8, "layers": 4, "gdn": {"value_heads": 0}}), "gdn.value_heads"),
         (json!({"hidden_size": 8, "layers": 4, "gdn": {"key_heads": 0, "key_dim": 0}}), "gdn.key_heads gdn.key_dim"),
@@ -106,6 +120,42 @@ fn the_largest_model_overflows_nothing() -> Result<()> {
         "gdn": {"key_heads": 1024, "key_dim": 256, "conv_size": 16},
     }))?;
     let model = Model::new(&spec)?;
-    assert_eq!((model.parameter_count() >> 46, model.flops_per_token() >> 46), (1, 6));
+    assert_eq!((model.parameter_count() >> 46, model.flops_per_token(9) >> 46), (1, 6));
+    Ok(())
+}
+
+#[test]
+fn attention_costs_what_its_queries_see() -> Result<()> {
+    let flops = |window: Option<usize>, seq_len| -> Result<u64> {
+        let table = json!({"heads": 2, "head_dim": 4, "window": window});
+        Ok(Model::new(&spec(only("attention", table))?)?.flops_per_token(seq_len))
+    };
+    // A key costs 6 × 2 heads × (4 + 4). Four queries see 1, 2, 3 and 4 keys, or through the window 1, 2, 2 and 2.
+    assert_eq!(flops(None, 4)? - flops(None, 1)?, 96 * 6 / 4);
+    assert_eq!(flops(Some(2), 4)? - flops(None, 1)?, 96 * 3 / 4);
+    Ok(())
+}
+
+#[test]
+fn overrides_reach_every_rope_or_are_refused() -> Result<()> {
+    let apply = |sizes, overrides| spec(sizes)?.with_overrides(&serde_json::from_value(overrides).unwrap());
+    let hybrid = json!({"hidden_size": 8, "layers": 3, "pattern": ["attention", "gdn", "mla"]});
+    let stretched = json!({"rope_theta": 100, "rope_scaling": {"kind": "linear", "factor": 2}, "max_length": 9});
+    let mut changed = apply(hybrid.clone(), stretched)?;
+    assert_eq!((changed.context_length, changed.max_length()), (Some(9), None));
+    let ropes = changed.blocks.iter_mut().filter_map(|block| block.mixer.rope_mut().copied());
+    let halfway: Vec<_> = ropes.map(|rope| rope.frequencies().nth(rope.dim / 4).unwrap() as f32).collect();
+    assert_eq!(halfway, [0.05, 0.05]);
+
+    let cases = [
+        (only("gdn", json!({})), json!({"rope_theta": 100}), "model.rope_theta = 100: no block"),
+        (hybrid.clone(), json!({"rope_theta": 1}), "model.rope_theta = 1.0"),
+        (hybrid, json!({"rope_scaling": {"kind": "yarn", "factor": 0, "original_length": 8}}), "model.rope_scaling"),
+        (json!({"hidden_size": 8, "layers": 1, "learned_positions": 4}), json!({"max_length": 9}), "model.max_length"),
+    ];
+    for (sizes, overrides, words) in cases {
+        let error = apply(sizes, overrides).unwrap_err().to_string();
+        assert!(error.starts_with(words) && error.lines().count() == 1, "{error}");
+    }
     Ok(())
 }

@@ -1,15 +1,12 @@
 //! Gated DeltaNet and Kimi Delta Attention: one mixer, with two ways to make its gates.
 
-use primus_rt_kernels::ops::{Activation, Beta, DeltaRule, Sequences};
+use primus_rt_kernels::ops::{Activation, Beta, DeltaRule, Recurrence};
 
-use super::Sublayer;
+use super::{Sublayer, output};
 use crate::error::Result;
-use crate::params::{Axis, Declare, Init, ParamId};
-use crate::spec::{DeltaRuleSpec, ModelSpec, OutputGate};
-use crate::tape::{Decay, Linear, Norm, Tape, Var};
-
-/// `softplus(dt_bias)` starts log-uniform in this range.
-const INIT_TIME_STEP: [f32; 2] = [0.001, 0.1];
+use crate::params::{Axis, Declare};
+use crate::spec::{DeltaRuleSpec, ModelSpec, NormKind, OutputGate};
+use crate::tape::{Context, Conv, Decay, Linear, Norm, Tape, Var};
 
 /// Per head, `S ← diag(exp g) S`, then `S ← S + β k (v − Sᵀk)ᵀ` and `o = Sᵀq`.
 pub(super) struct DeltaMixer {
@@ -18,9 +15,10 @@ pub(super) struct DeltaMixer {
     /// The stored widths of `q | k | v`, z, a and b.
     input_widths: [usize; 4],
     qkv_widths: [usize; 3],
-    conv: Option<ParamId>,
+    conv: Conv,
     a: GateInput,
     decay: Decay,
+    lower_bound: Option<f32>,
     beta: Beta,
     rule: DeltaRule,
     z: Option<(GateInput, Activation)>,
@@ -36,46 +34,45 @@ struct GateInput {
 }
 
 impl Sublayer for DeltaMixer {
-    fn forward(&self, t: &mut Tape, x: Var, sequences: &Sequences) -> Result<Var> {
+    fn forward(&self, t: &mut Tape, x: Var, context: Context) -> Result<Var> {
         let [qkv, z, a, b] = t.linear(x, self.input)?.split(self.input_widths)?;
-        let [q, k, v] = t.conv_silu(qkv, self.conv, sequences)?.split(self.qkv_widths)?;
+        let [q, k, v] = t.conv_silu(qkv, self.conv, context)?.split(self.qkv_widths)?;
         let a = self.a.finish(t, a)?;
-        let g = t.log_decay(a, self.decay)?; // [T, H], or [T, H, K] in KDA
+        let g = t.log_decay(a, self.decay, self.lower_bound)?; // [T, H], or [T, H, K] in KDA
         let beta = t.beta(b, self.beta)?; // [T, H]
-        let o = t.delta_rule([q, k, v, g, beta], self.rule, sequences)?; // [T, H, V]; L2-normalises q and k
+        let o = t.recur([q, k, v, g, beta], self.rule, None, context)?; // [T, H, V]; L2-normalises q and k
         let gate = match self.z {
             Some((input, activation)) => Some((input.finish(t, z)?, activation)),
             None => None,
         };
-        let o = t.gated_norm(o, gate, self.norm)?;
+        let o = t.norm(o, gate, self.norm)?;
         t.linear(o, self.output)
     }
 
     /// Three products with each head's state: Sᵀk, the update and Sᵀq.
-    fn mixing_cost(&self) -> usize {
-        3 * self.rule.value_heads * self.rule.key_dim * self.rule.value_dim
+    fn mixing_cost(&self, _: usize) -> f64 {
+        (3 * self.rule.value_heads * self.rule.key_dim * self.rule.value_dim) as f64
     }
 }
 
 impl DeltaMixer {
     pub fn gdn(declare: &mut Declare, model: &ModelSpec, spec: &DeltaRuleSpec) -> Self {
-        let a = GateInput { first: ("a_proj.weight", Axis::padded(spec.value_heads)), second: None };
+        let a = GateInput { first: ("a_proj", Axis::padded(spec.value_heads)), second: None };
         let z = activation(spec).map(|activation| {
             let values = Axis::heads(spec.value_heads, spec.value_dim);
-            (GateInput { first: ("g_proj.weight", values), second: None }, activation)
+            (GateInput { first: ("g_proj", values), second: None }, activation)
         });
         Self::new(declare, model, spec, Axis::exact(spec.value_heads), a, z)
     }
 
     pub fn kda(declare: &mut Declare, model: &ModelSpec, spec: &DeltaRuleSpec) -> Self {
         let (rank, decays) = (Axis::padded(spec.value_dim), Axis::heads(spec.value_heads, spec.key_dim));
-        let second = Linear::new(declare, &[("f_proj.1.weight", decays)], rank);
-        let a = GateInput { first: ("f_proj.0.weight", rank), second: Some(second) };
+        let second = Linear::new(declare, &[("f_proj.1", decays)], rank, false);
+        let a = GateInput { first: ("f_proj.0", rank), second: Some(second) };
         let z = activation(spec).map(|activation| {
             let values = Axis::heads(spec.value_heads, spec.value_dim);
-            let second = Linear::new(declare, &[("g_proj.1.weight", values)], rank);
-            let second = second.with_bias(declare, "g_proj.1.bias", values);
-            (GateInput { first: ("g_proj.0.weight", rank), second: Some(second) }, activation)
+            let second = Linear::new(declare, &[("g_proj.1", values)], rank, true);
+            (GateInput { first: ("g_proj.0", rank), second: Some(second) }, activation)
         });
         Self::new(declare, model, spec, decays, a, z)
     }
@@ -92,28 +89,27 @@ impl DeltaMixer {
         let (hidden, heads) = (Axis::padded(model.hidden_size), Axis::padded(value_heads));
         let (keys, values) = (Axis::heads(key_heads, key_dim), Axis::heads(value_heads, value_dim));
 
-        let mut inputs = vec![("q_proj.weight", keys), ("k_proj.weight", keys), ("v_proj.weight", values)];
+        let mut inputs = vec![("q_proj", keys), ("k_proj", keys), ("v_proj", values)];
         inputs.extend(z.map(|(z, _)| z.first));
-        inputs.extend([a.first, ("b_proj.weight", heads)]);
-        let filters = [("q_conv1d.weight", keys), ("k_conv1d.weight", keys), ("v_conv1d.weight", values)];
+        inputs.extend([a.first, ("b_proj", heads)]);
+        let filters = [("q_conv1d", keys), ("k_conv1d", keys), ("v_conv1d", values)];
         let qkv_widths = [keys, keys, values].map(Axis::stored);
-        let a_log = Init::LogOfUniform(spec.init_decay_rate.map(|rate| rate as f32));
+        let (beta_max, recurrence) =
+            if negative_eigenvalues { (2.0, Recurrence::DeltaUpToTwo) } else { (1.0, Recurrence::Delta) };
+        let norm_eps = spec.norm_eps.unwrap_or(model.norm_eps);
         Self {
-            input: Linear::new(declare, &inputs, hidden),
+            input: Linear::new(declare, &inputs, hidden, false),
             input_widths: [qkv_widths.iter().sum(), z.map_or(0, |(z, _)| z.width()), a.width(), heads.stored()],
             qkv_widths,
-            conv: spec.conv_size.map(|taps| declare.filter(&filters, taps)),
+            conv: Conv { filter: spec.conv_size.map(|taps| declare.filter(&filters, taps)), bias: None },
             a,
-            decay: Decay {
-                a_log: declare.vector("A_log", Axis::exact(value_heads), a_log),
-                dt_bias: declare.vector("dt_bias", decays, Init::InverseSoftplusOfLogUniform(INIT_TIME_STEP)),
-                lower_bound: spec.lower_bound.map(|bound| bound as f32),
-            },
-            beta: Beta { heads: value_heads, max: if negative_eigenvalues { 2.0 } else { 1.0 } },
-            rule: DeltaRule { key_heads, value_heads, key_dim, value_dim, beta_above_one: negative_eigenvalues },
+            decay: Decay::new(declare, value_heads, decays, spec.init_decay_rate),
+            lower_bound: spec.lower_bound.map(|bound| bound as f32),
+            beta: Beta { heads: value_heads, max: beta_max },
+            rule: DeltaRule { key_heads, value_heads, key_dim, value_dim, recurrence },
             z,
-            norm: Norm::new(declare, "o_norm.weight", value_dim, model.norm_eps),
-            output: Linear::new(declare, &[("o_proj.weight", hidden)], values),
+            norm: Norm::new(declare, "o_norm", NormKind::Rms, Axis::padded(value_dim), norm_eps),
+            output: output(declare, model, "o_proj", values, false),
         }
     }
 }

@@ -1,34 +1,42 @@
-//! The SwiGLU MLP.
+//! The MLP.
 
-use primus_rt_kernels::ops::Sequences;
+use primus_rt_kernels::ops::Activation;
 
-use super::Sublayer;
+use super::{Sublayer, output};
 use crate::error::Result;
 use crate::params::{Axis, Declare};
-use crate::tape::{Linear, Tape, Var};
+use crate::spec::{MlpSpec, ModelSpec};
+use crate::tape::{Context, Linear, Tape, Var};
 
-/// `down(silu(gate x) ∘ up x)`.
+/// `down(silu(gate x) ∘ up x)`, or `down(gelu(up x))`.
 pub(super) struct Mlp {
+    gated: bool,
     inner: Axis,
-    gate_up: Linear,
+    /// Makes `gate | up`, or only the latter.
+    input: Linear,
     down: Linear,
 }
 
-impl Mlp {
-    pub fn new(declare: &mut Declare, hidden_size: usize, size: usize) -> Self {
-        let (hidden, inner) = (Axis::padded(hidden_size), Axis::padded(size));
-        Self {
-            inner,
-            gate_up: Linear::new(declare, &[("gate_proj.weight", inner), ("up_proj.weight", inner)], hidden),
-            down: Linear::new(declare, &[("down_proj.weight", hidden)], inner),
-        }
+impl Sublayer for Mlp {
+    fn forward(&self, t: &mut Tape, x: Var, _: Context) -> Result<Var> {
+        let x = t.linear(x, self.input)?;
+        let y = if self.gated {
+            let [gate, up] = x.split([self.inner.stored(); 2])?;
+            t.activate(Activation::Silu, gate, Some(up))?
+        } else {
+            t.activate(Activation::GeluTanh, x, None)?
+        };
+        t.linear(y, self.down)
     }
 }
 
-impl Sublayer for Mlp {
-    fn forward(&self, t: &mut Tape, x: Var, _: &Sequences) -> Result<Var> {
-        let [gate, up] = t.linear(x, self.gate_up)?.split([self.inner.stored(); 2])?;
-        let y = t.swiglu(gate, up)?;
-        t.linear(y, self.down)
+impl Mlp {
+    pub fn new(declare: &mut Declare, model: &ModelSpec, spec: &MlpSpec) -> Self {
+        let (MlpSpec::SwiGlu(dense) | MlpSpec::Gelu(dense)) = spec;
+        let (gated, inner) = (matches!(spec, MlpSpec::SwiGlu(_)), Axis::padded(dense.size));
+        let inputs = [("gate_proj", inner), ("up_proj", inner)];
+        let inputs = if gated { &inputs } else { &inputs[1..] };
+        let input = Linear::new(declare, inputs, Axis::padded(model.hidden_size), dense.bias);
+        Self { gated, inner, input, down: output(declare, model, "down_proj", inner, dense.bias) }
     }
 }

@@ -1,5 +1,7 @@
 //! The ops at the two ends of a model: from tokens, and to the loss.
 
+use std::ops::Range;
+
 use primus_rt_kernels::ops::{self, CrossEntropy};
 use primus_rt_kernels::{Device, Tensor, padded};
 
@@ -47,6 +49,12 @@ impl Tape<'_> {
                 .for_weights(move |shards| Ok(ops::embed_backward(&dx, &tokens, frozen, &shards.gradient(table)?)?));
             Ok(())
         }))
+    }
+
+    /// The unpadded logits of some tokens, on the host.
+    pub fn logits(&self, x: &Var, tokens: Range<usize>, head: Head) -> Result<Vec<f32>> {
+        let logits = ops::linear(&x.value.rows(tokens)?, &self.shards.weight(head.weight)?)?;
+        Ok(logits.columns(0..head.vocab)?.to_f32()?)
     }
 
     /// The head and its cross-entropy. Logits are too large to keep, so both gradients are made here, chunk by chunk.

@@ -3,16 +3,22 @@
 //! A recorded step owns the tensors that it saved, and names weights only by [`ParamId`](crate::params::ParamId).
 //! So memory is released as the backward goes, and weights need not outlive their use.
 
+mod attention;
+mod context;
 mod dense;
 mod ends;
+mod norm;
 mod recurrent;
 mod var;
 
 use primus_rt_kernels::Tensor;
 
-pub(crate) use self::dense::{Linear, Norm, Stream};
+pub(crate) use self::attention::Rope;
+pub(crate) use self::context::{Cache, Context};
+pub(crate) use self::dense::Linear;
 pub(crate) use self::ends::{Embedding, Head, Targets};
-pub(crate) use self::recurrent::Decay;
+pub(crate) use self::norm::{Norm, Stream};
+pub(crate) use self::recurrent::{Conv, Decay};
 pub(crate) use self::var::Var;
 use crate::error::Result;
 use crate::params::Shards;

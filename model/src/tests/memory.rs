@@ -1,6 +1,6 @@
 //! What a GPU would hold in a step of the 300M recipes, from dry runs.
 
-use primus_rt_kernels::ops::{DeltaInputs, DeltaRule, Sequences};
+use primus_rt_kernels::ops::{DeltaInputs, DeltaRule, Recurrence, Sequences};
 
 use super::*;
 
@@ -43,7 +43,7 @@ fn delta_rule_bytes() -> Result<u64> {
     let gates = Tensor::empty(&device, DType::F32, TOKENS, 8)?;
     let inputs = DeltaInputs { q: qk.clone(), k: qk, v, g: gates.clone(), beta: gates };
     let (sequences, before) = (Sequences::new(&device, LENGTH, &positions())?, device.peak_memory());
-    DeltaRule { key_heads: 4, value_heads: 8, key_dim: 64, value_dim: 64, beta_above_one: false }
+    DeltaRule { key_heads: 4, value_heads: 8, key_dim: 64, value_dim: 64, recurrence: Recurrence::Delta }
         .forward(&inputs, &sequences)?;
     Ok(device.peak_memory() - before)
 }

@@ -1,0 +1,105 @@
+//! `gpt2`: learned positions, LayerNorm, biases and GELU.
+
+use serde_json::{Value, json};
+
+use super::{Config, Family, Names, Rule, first, first_mlp};
+use crate::error::Result;
+use crate::spec::{AttentionSpec, BlockSpec, DenseSpec, MixerSpec, MlpSpec, ModelSpec, NormKind};
+
+pub(super) const FAMILY: Family = Family {
+    name: "gpt2",
+    model_type: "gpt2",
+    class: "GPT2LMHeadModel",
+    read,
+    write,
+    keys: &[
+        ("hidden_size", "n_embd"),
+        ("learned_positions", "n_positions"),
+        ("norm_eps", "layer_norm_epsilon"),
+        ("mlp_size", "n_inner"),
+        ("heads", "n_head"),
+        ("head_dim", "n_embd / n_head"),
+    ],
+    dropout: (&["embd_pdrop", "attn_pdrop", "resid_pdrop"], 0.1),
+    names: Names {
+        outer: &[
+            Rule::new("transformer.wte", &["model.embeddings"]),
+            Rule::new("transformer.wpe", &["model.positions"]),
+            Rule::new("transformer.ln_f", &["model.norm"]),
+        ],
+        layers: "transformer.h.",
+        block: |_| {
+            vec![
+                Rule::new("ln_1", &["attn_norm"]),
+                Rule::new("attn.c_attn", &["attn.q_proj", "attn.k_proj", "attn.v_proj"]).transposed(),
+                Rule::new("attn.c_proj", &["attn.o_proj"]).transposed(),
+                Rule::new("ln_2", &["mlp_norm"]),
+                Rule::new("mlp.c_fc", &["mlp.up_proj"]).transposed(),
+                Rule::new("mlp.c_proj", &["mlp.down_proj"]).transposed(),
+            ]
+        },
+        usual,
+    },
+};
+
+fn read(config: &Config) -> Result<ModelSpec> {
+    config.require("activation_function", &[json!("gelu_new"), json!("gelu_pytorch_tanh"), json!("gelu_fast")])?;
+    config.require("add_cross_attention", &[json!(false)])?;
+    let (hidden_size, heads): (usize, usize) = (config.get_or("n_embd", 768)?, config.get_or("n_head", 12)?);
+    if heads == 0 || !hidden_size.is_multiple_of(heads) {
+        return Err(config.refuse("n_head", format!("use a divisor of n_embd = {hidden_size}")));
+    }
+    let head_dim = hidden_size / heads;
+    let usual_scale = (head_dim as f64).sqrt().recip();
+    let scale = if config.get_or("scale_attn_weights", true)? { usual_scale } else { 1.0 };
+    let by_layer = config.get_or("scale_attn_by_inverse_layer_idx", false)?;
+    let size = config.get_or("n_inner", None)?.unwrap_or(hidden_size.saturating_mul(4));
+
+    let block = |number: usize| {
+        let scale = Some(if by_layer { scale / number as f64 } else { scale }).filter(|&scale| scale != usual_scale);
+        let (kv_heads, input_bias, output_bias) = (heads, true, true);
+        let attention =
+            AttentionSpec { heads, kv_heads, head_dim, scale, input_bias, output_bias, ..Default::default() };
+        BlockSpec::new(MixerSpec::Attention(attention), Some(MlpSpec::Gelu(DenseSpec { size, bias: true })))
+    };
+    Ok(ModelSpec {
+        vocab_size: config.get_or("vocab_size", 50257)?,
+        hidden_size,
+        tie_embeddings: config.get_or("tie_word_embeddings", true)?,
+        learned_positions: Some(config.get_or("n_positions", 1024)?),
+        norm: NormKind::Layer,
+        norm_eps: config.get_or("layer_norm_epsilon", 1e-5)?,
+        init_std: config.get_or("initializer_range", 0.02)?,
+        scale_output_init: true,
+        blocks: (1..=config.layers("n_layer", 12)?).map(block).collect(),
+        ..ModelSpec::default()
+    })
+}
+
+fn write(spec: &ModelSpec) -> Option<Value> {
+    let attention = first(spec, MixerSpec::attention)?;
+    Some(json!({
+        "vocab_size": spec.vocab_size,
+        "n_embd": spec.hidden_size,
+        "n_layer": spec.layers(),
+        "n_head": attention.heads,
+        "n_inner": first_mlp(spec)?.size,
+        "n_positions": spec.learned_positions?,
+        "activation_function": "gelu_new",
+        "layer_norm_epsilon": spec.norm_eps,
+        "initializer_range": spec.init_std,
+        "tie_word_embeddings": spec.tie_embeddings,
+        "scale_attn_weights": attention.scale.is_none(),
+        "scale_attn_by_inverse_layer_idx": spec.mixers().filter_map(MixerSpec::attention).any(|a| a.scale != attention.scale),
+        "embd_pdrop": 0.0,
+        "attn_pdrop": 0.0,
+        "resid_pdrop": 0.0,
+    }))
+}
+
+/// Published files may lack the prefix, and may hold the causal mask.
+fn usual(name: &str) -> Option<String> {
+    let is_mask = name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias");
+    let prefix = if name.starts_with("transformer.") || name.starts_with("lm_head.") { "" } else { "transformer." };
+    (!is_mask).then(|| format!("{prefix}{name}"))
+}

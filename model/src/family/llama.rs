@@ -1,0 +1,181 @@
+//! `llama`, and the keys and names that other families of transformers have from it.
+
+use serde_json::{Value, json};
+
+use super::{Config, Family, Names, Rule, first, first_mlp, merged, rope};
+use crate::error::Result;
+use crate::spec::{AttentionSpec, BlockSpec, DenseSpec, MixerSpec, MlpSpec, ModelSpec};
+
+pub(super) const FAMILY: Family = Family {
+    name: "llama",
+    model_type: "llama",
+    class: "LlamaForCausalLM",
+    read,
+    write: |spec| {
+        // The library insists on this even where `head_dim` is given.
+        first(spec, MixerSpec::attention).filter(|attention| spec.hidden_size.is_multiple_of(attention.heads))?;
+        Some(merged(write(spec)?, json!({"mlp_bias": first_mlp(spec)?.bias})))
+    },
+    keys: &[("norm_eps", "rms_norm_eps"), ("rope_dim", "head_dim")],
+    dropout: (&["attention_dropout"], 0.0),
+    names: Names {
+        outer: &[Rule::new("model.embed_tokens", &["model.embeddings"])],
+        block: |_| [&NORMS[..], &[SELF_ATTN]].concat(),
+        // Older files hold RoPE's frequencies.
+        usual: |name| (!name.ends_with(".rotary_emb.inv_freq")).then(|| name.into()),
+        ..Names::OURS
+    },
+};
+
+pub(super) const NORMS: [Rule; 2] =
+    [Rule::new("input_layernorm", &["attn_norm"]), Rule::new("post_attention_layernorm", &["mlp_norm"])];
+pub(super) const SELF_ATTN: Rule = Rule::new("self_attn", &["attn"]);
+
+/// What absent keys stand for.
+pub(super) struct Defaults {
+    pub vocab_size: usize,
+    pub hidden_size: usize,
+    pub mlp_size: usize,
+    pub heads: usize,
+    pub kv_heads: Option<usize>,
+    pub head_dim: Option<usize>,
+    pub context_length: usize,
+    pub pad_token: Option<isize>,
+    /// The share of a head that RoPE turns, in a family that has a key for that.
+    pub rotary_share: Option<f64>,
+}
+
+/// What the shared keys say.
+pub(super) struct Shared {
+    /// It has no blocks yet.
+    pub model: ModelSpec,
+    pub layers: usize,
+    pub attention: AttentionSpec,
+    pub mlp: DenseSpec,
+}
+
+fn read(config: &Config) -> Result<ModelSpec> {
+    let defaults = Defaults {
+        vocab_size: 32000,
+        hidden_size: 4096,
+        mlp_size: 11008,
+        heads: 32,
+        kv_heads: None,
+        head_dim: None,
+        context_length: 2048,
+        pad_token: None,
+        rotary_share: None,
+    };
+    let Shared { model, layers, attention, mlp } = read_shared(config, &defaults)?;
+    if attention.rope.is_none() && attention.head_dim > 0 {
+        return Err(rope::parameters(config)?.refuse("rope_theta", "use a number, such as 10000"));
+    }
+    let mlp = MlpSpec::SwiGlu(DenseSpec { bias: config.get_or("mlp_bias", false)?, ..mlp });
+    Ok(ModelSpec { blocks: vec![BlockSpec::new(MixerSpec::Attention(attention), Some(mlp)); layers], ..model })
+}
+
+pub(super) fn read_shared(config: &Config, default: &Defaults) -> Result<Shared> {
+    config.require("hidden_act", &[json!("silu"), json!("swish")])?;
+    let vocab_size = config.get_or("vocab_size", default.vocab_size)?;
+    let hidden_size = config.get_or("hidden_size", default.hidden_size)?;
+    let context_length = config.get_or("max_position_embeddings", default.context_length)?;
+    let heads = config.get_or("num_attention_heads", default.heads)?;
+    let head_dim = config.get_or("head_dim", default.head_dim)?.unwrap_or(hidden_size / heads.max(1));
+    let rope_dim = match default.rotary_share {
+        Some(share) => (head_dim as f64 * rope::parameters(config)?.get_or("partial_rotary_factor", share)?) as usize,
+        None => head_dim,
+    };
+    let bias = config.get_or("attention_bias", false)?;
+    Ok(Shared {
+        model: ModelSpec {
+            vocab_size,
+            hidden_size,
+            tie_embeddings: config.get_or("tie_word_embeddings", false)?,
+            pad_token: config.pad_token(default.pad_token, vocab_size)?,
+            norm_eps: config.get_or("rms_norm_eps", 1e-6)?,
+            init_std: config.get_or("initializer_range", 0.02)?,
+            context_length: Some(context_length),
+            ..ModelSpec::default()
+        },
+        layers: config.layers("num_hidden_layers", 32)?,
+        attention: AttentionSpec {
+            heads,
+            kv_heads: config.get_or("num_key_value_heads", default.kv_heads)?.unwrap_or(heads),
+            head_dim,
+            input_bias: bias,
+            output_bias: bias,
+            rope: rope::read(config, rope_dim, context_length)?,
+            ..AttentionSpec::default()
+        },
+        mlp: DenseSpec { size: config.get_or("intermediate_size", default.mlp_size)?, bias: false },
+    })
+}
+
+/// The shared keys. Those of a kind of layer that the model lacks stay at their defaults.
+fn write(spec: &ModelSpec) -> Option<Value> {
+    let keys = json!({"hidden_act": "silu", "intermediate_size": first_mlp(spec)?.size, "rms_norm_eps": spec.norm_eps});
+    let attention = first(spec, MixerSpec::attention).map(|attention| {
+        json!({
+            "num_attention_heads": attention.heads,
+            "num_key_value_heads": attention.kv_heads,
+            "head_dim": attention.head_dim,
+            "attention_bias": attention.input_bias,
+            "rope_parameters": rope::write(attention.rope),
+        })
+    });
+    Some(merged(merged(common_keys(spec), keys), json!(attention)))
+}
+
+/// The keys that nearly every family spells alike.
+pub(super) fn common_keys(spec: &ModelSpec) -> Value {
+    let keys = json!({
+        "vocab_size": spec.vocab_size,
+        "hidden_size": spec.hidden_size,
+        "num_hidden_layers": spec.layers(),
+        "tie_word_embeddings": spec.tie_embeddings,
+        "pad_token_id": spec.pad_token,
+        "initializer_range": spec.init_std,
+    });
+    merged(keys, json!(spec.context_length.map(|length| json!({"max_position_embeddings": length}))))
+}
+
+/// For each layer, whether `layer_types` makes it attention rather than GDN.
+pub(super) fn read_layer_types(config: &Config, layers: usize) -> Result<Option<Vec<bool>>> {
+    let Some(types) = config.get_or::<Option<Vec<String>>>("layer_types", None)? else {
+        return Ok(None);
+    };
+    let is_attention = |name: &String| match name.as_str() {
+        "full_attention" | "attention" => Some(true),
+        "linear_attention" | "mamba" => Some(false),
+        _ => None,
+    };
+    let types = types.iter().map(is_attention).collect::<Option<Vec<_>>>().filter(|types| types.len() == layers);
+    let problem = format!("give \"linear_attention\" or \"full_attention\" for each of the {layers} layers");
+    types.map(Some).ok_or_else(|| config.refuse("layer_types", problem))
+}
+
+/// The shared keys, `layer_types` and the sizes of GDN.
+pub(super) fn write_hybrid(spec: &ModelSpec) -> Option<Value> {
+    let types = spec.mixers().map(|mixer| mixer.attention().map_or("linear_attention", |_| "full_attention"));
+    let gdn = first(spec, MixerSpec::delta_rule).map(|gdn| {
+        json!({
+            "linear_num_key_heads": gdn.key_heads,
+            "linear_num_value_heads": gdn.value_heads,
+            "linear_key_head_dim": gdn.key_dim,
+            "linear_value_head_dim": gdn.value_dim,
+            "linear_conv_kernel_dim": gdn.conv_size.unwrap_or(1),
+        })
+    });
+    Some(merged(merged(write(spec)?, json!({"layer_types": types.collect::<Vec<_>>()})), json!(gdn)))
+}
+
+/// What the hybrids call our keys.
+pub(super) const HYBRID_KEYS: &[(&str, &str)] = &[
+    ("norm_eps", "rms_norm_eps"),
+    ("rope_dim", "head_dim * partial_rotary_factor"),
+    ("key_heads", "linear_num_key_heads"),
+    ("value_heads", "linear_num_value_heads"),
+    ("key_dim", "linear_key_head_dim"),
+    ("value_dim", "linear_value_head_dim"),
+    ("conv_size", "linear_conv_kernel_dim"),
+];

@@ -1,0 +1,84 @@
+//! The text model of `qwen3_5`: GDN and gated attention, with norms that multiply by `1 + w`.
+
+use serde_json::{Value, json};
+
+use super::llama::{self, Defaults, Shared};
+use super::{Config, Family, Names, Rule, first, ratio, rope};
+use crate::error::Result;
+use crate::spec::{AttentionSpec, BlockSpec, DeltaRuleSpec, MixerSpec, MlpSpec, ModelSpec, NormKind, QkNorm};
+
+pub(super) const FAMILY: Family = Family {
+    name: "qwen3_5",
+    model_type: "qwen3_5_text",
+    class: "Qwen3_5ForCausalLM",
+    read,
+    write,
+    keys: llama::HYBRID_KEYS,
+    names: Names { block: rules, usual, ..llama::FAMILY.names },
+    ..llama::FAMILY
+};
+
+fn read(config: &Config) -> Result<ModelSpec> {
+    let defaults = Defaults {
+        vocab_size: 248_320,
+        hidden_size: 4096,
+        mlp_size: 12288,
+        heads: 16,
+        kv_heads: Some(4),
+        head_dim: Some(256),
+        context_length: 32768,
+        pad_token: None,
+        rotary_share: Some(0.25),
+    };
+    let Shared { model, layers, attention, mlp } = llama::read_shared(config, &defaults)?;
+    if rope::parameters(config)?.keys.get("rope_theta") == Some(&Value::Null) {
+        return Err(rope::parameters(config)?.refuse("rope_theta", "use a number, such as 10000"));
+    }
+    let attention = MixerSpec::Attention(AttentionSpec { qk_norm: QkNorm::Head, output_gate: true, ..attention });
+    let heads = [config.get_or("linear_num_key_heads", 16)?, config.get_or("linear_num_value_heads", 32)?];
+    let dims = [config.get_or("linear_key_head_dim", 128)?, config.get_or("linear_value_head_dim", 128)?];
+    let conv_size = Some(config.get_or("linear_conv_kernel_dim", 4)?);
+    let gdn = MixerSpec::Gdn(DeltaRuleSpec { conv_size, ..DeltaRuleSpec::gdn(heads, dims) });
+
+    let interval = config.get_or("full_attention_interval", 4)?;
+    let by_interval = || (1..=layers).map(|number| number.is_multiple_of(interval)).collect();
+    let types = llama::read_layer_types(config, layers)?.unwrap_or_else(by_interval);
+    let block = |is_attention| BlockSpec::new(if is_attention { attention } else { gdn }, Some(MlpSpec::SwiGlu(mlp)));
+    Ok(ModelSpec { norm: NormKind::RmsPlusOne, blocks: types.into_iter().map(block).collect(), ..model })
+}
+
+fn write(spec: &ModelSpec) -> Option<Value> {
+    let mut keys = llama::write_hybrid(spec)?;
+    if let Some(attention) = first(spec, MixerSpec::attention) {
+        keys["rope_parameters"]["partial_rotary_factor"] = json!(ratio(attention.rope?.dim, attention.head_dim));
+    }
+    Some(keys)
+}
+
+fn rules(block: &BlockSpec) -> Vec<Rule> {
+    let mixer = match block.mixer.attention() {
+        Some(attention) => {
+            vec![
+                Rule::new("self_attn.q_proj", &["attn.q_proj", "attn.g_proj"]).by_head(attention.heads),
+                llama::SELF_ATTN,
+            ]
+        }
+        None => vec![
+            Rule::new("linear_attn.in_proj_qkv", &["attn.q_proj", "attn.k_proj", "attn.v_proj"]),
+            Rule::new("linear_attn.conv1d", &["attn.q_conv1d", "attn.k_conv1d", "attn.v_conv1d"]),
+            Rule::new("linear_attn.in_proj_z", &["attn.g_proj"]),
+            Rule::new("linear_attn.in_proj_a", &["attn.a_proj"]),
+            Rule::new("linear_attn.in_proj_b", &["attn.b_proj"]),
+            Rule::new("linear_attn.norm", &["attn.o_norm"]),
+            Rule::new("linear_attn.out_proj", &["attn.o_proj"]),
+            Rule::new("linear_attn", &["attn"]),
+        ],
+    };
+    [&mixer[..], &llama::NORMS].concat()
+}
+
+/// Published files hold the text model beside a vision tower and a head for further tokens.
+fn usual(name: &str) -> Option<String> {
+    let is_text = !name.starts_with("model.visual.") && !name.starts_with("mtp.");
+    is_text.then(|| name.replacen("model.language_model.", "model.", 1))
+}

@@ -1,0 +1,79 @@
+//! RoPE's keys in transformers: `rope_parameters`, or in older files `rope_theta` and `rope_scaling`.
+
+use serde_json::{Value, json};
+
+use super::{Config, merged};
+use crate::error::Result;
+use crate::spec::{DEFAULT_THETA, RopeScaling, RopeSpec, yarn_scale};
+
+/// RoPE's own keys, with those that may also stand beside them.
+pub(super) fn parameters(config: &Config) -> Result<Config> {
+    let older = config.object("rope_scaling")?.filter(|scaling| !scaling.keys.is_empty());
+    let own = older.or(config.object("rope_parameters")?);
+    let mut parameters = own.unwrap_or(Config::new(&config.path, Default::default()));
+    for key in ["rope_theta", "partial_rotary_factor"] {
+        if let Some(value) = config.get::<Option<f64>>(key)? {
+            parameters.keys.entry(key).or_insert(json!(value));
+        }
+    }
+    Ok(parameters)
+}
+
+/// RoPE on `dim` channels. There is none if its base is null.
+pub(super) fn read(config: &Config, dim: usize, context_length: usize) -> Result<Option<RopeSpec>> {
+    let rope = parameters(config)?;
+    let Some(theta) = rope.get_or("rope_theta", Some(DEFAULT_THETA))?.filter(|_| dim > 0) else {
+        return Ok(None);
+    };
+    const ORIGINAL: &str = "original_max_position_embeddings";
+    let original_length = config.get_or(ORIGINAL, rope.get_or(ORIGINAL, context_length)?)?;
+    let key = if rope.keys.contains_key("rope_type") { "rope_type" } else { "type" };
+    let scaling = match rope.get_or(key, "default".to_owned())?.as_str() {
+        "default" => RopeScaling::None,
+        "linear" => RopeScaling::Linear { factor: rope.needed("factor")? },
+        "llama3" => RopeScaling::Llama3 {
+            factor: rope.needed("factor")?,
+            original_length,
+            low_freq_factor: rope.needed("low_freq_factor")?,
+            high_freq_factor: rope.needed("high_freq_factor")?,
+        },
+        "yarn" => yarn(&rope, original_length, context_length)?,
+        _ => {
+            return Err(rope.refuse(key, "not implemented; the kinds are default, linear, llama3 and yarn"));
+        }
+    };
+    Ok(Some(RopeSpec { theta, scaling, ..RopeSpec::new(dim) }))
+}
+
+fn yarn(rope: &Config, original_length: usize, context_length: usize) -> Result<RopeScaling> {
+    // The library takes a zero for an absent value.
+    let nonzero = |key| rope.get_or::<Option<f64>>(key, None).map(|value| value.filter(|&value| value != 0.0));
+    let factor = rope.get_or("factor", None)?.unwrap_or(context_length as f64 / original_length as f64);
+    let strengths = nonzero("mscale")?.zip(nonzero("mscale_all_dim")?);
+    let from_strengths = strengths.map(|(turned, all)| yarn_scale(factor, turned) / yarn_scale(factor, all));
+    Ok(RopeScaling::Yarn {
+        factor,
+        original_length,
+        beta_slow: nonzero("beta_slow")?.unwrap_or(1.0),
+        beta_fast: nonzero("beta_fast")?.unwrap_or(32.0),
+        truncate: rope.get_or("truncate", true)?,
+        attention_factor: rope.get_or("attention_factor", None)?.or(from_strengths),
+    })
+}
+
+/// The value of `rope_parameters`.
+pub(super) fn write(rope: Option<RopeSpec>) -> Value {
+    let scaling = match rope.map_or(RopeScaling::None, |rope| rope.scaling) {
+        RopeScaling::None => json!({"rope_type": "default"}),
+        RopeScaling::Linear { factor } => json!({"rope_type": "linear", "factor": factor}),
+        RopeScaling::Llama3 { factor, original_length, low_freq_factor, high_freq_factor } => json!({
+            "rope_type": "llama3", "factor": factor, "original_max_position_embeddings": original_length,
+            "low_freq_factor": low_freq_factor, "high_freq_factor": high_freq_factor,
+        }),
+        RopeScaling::Yarn { factor, original_length, beta_slow, beta_fast, truncate, attention_factor } => json!({
+            "rope_type": "yarn", "factor": factor, "original_max_position_embeddings": original_length,
+            "beta_slow": beta_slow, "beta_fast": beta_fast, "truncate": truncate, "attention_factor": attention_factor,
+        }),
+    };
+    merged(scaling, json!({"rope_theta": rope.map(|rope| rope.theta)}))
+}

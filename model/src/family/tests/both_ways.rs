@@ -1,0 +1,190 @@
+//! Models written in each family and read back, in the usual spelling and in the published ones.
+
+use std::convert::Infallible;
+
+use super::*;
+use crate::{Export, Overrides};
+
+type File = Vec<(String, Vec<usize>, Vec<f32>)>;
+
+fn sizes(more: Value) -> ModelSpec {
+    let sizes = merged(json!({"hidden_size": 12, "layers": 2, "mlp_size": 5}), more);
+    serde_json::from_value::<Sizes>(sizes).unwrap().spec(9).unwrap()
+}
+
+/// A model for each family that is that family's by default.
+fn example(family: &str) -> ModelSpec {
+    let gdn = json!({"key_heads": 1, "value_heads": 2, "key_dim": 3, "value_dim": 5});
+    sizes(match family {
+        "llama" => {
+            json!({"pattern": ["attention"], "attention": {"heads": 2, "kv_heads": 1}, "mlp_bias": true})
+        }
+        "gpt2" => json!({
+            "pattern": ["attention"], "attention": {"heads": 2, "bias": true}, "mlp": "gelu", "mlp_bias": true,
+            "norm": "layer", "learned_positions": 7,
+        }),
+        "qwen3_5" => json!({
+            "pattern": ["gdn", "attention"], "gdn": gdn, "norm": "rms_plus_one",
+            "attention": {"heads": 3, "head_dim": 49, "rope_dim": 2, "qk_norm": "head", "output_gate": true, "bias": true},
+        }),
+        "olmo_hybrid" => json!({
+            "pattern": ["gdn", "attention"], "gdn": gdn, "norm_eps": 1e-5, "tie_embeddings": false,
+            "attention": {"heads": 2, "rope_dim": 0, "qk_norm": "all", "norm_after": true},
+        }),
+        "mamba2" => {
+            json!({"pattern": ["mamba2"], "mamba2": {"head_dim": 4}, "mlp": "none", "mlp_size": null})
+        }
+        "gated_deltanet" => {
+            json!({"pattern": ["gdn", "attention"], "gdn": gdn, "attention": {"heads": 2, "window": 3}})
+        }
+        "kda" => {
+            json!({"pattern": ["kda"], "kda": {"key_dim": 49, "value_dim": 1, "lower_bound": -3}})
+        }
+        _ => json!({"pattern": ["mla", "mamba2"]}),
+    })
+}
+
+/// Values that tell each tensor and element from every other.
+fn values(ours: &Region) -> Vec<f32> {
+    let tag = xxhash_rust::xxh3::xxh3_64(ours.name.as_bytes()) % 1000;
+    (0..ours.elements()).map(|index| (index as u64 * 1000 + tag) as f32).collect()
+}
+
+fn contents(export: &Export) -> File {
+    let filled = |tensor: &FileTensor| tensor.assemble(|ours| Ok::<_, Infallible>(values(ours))).unwrap();
+    export.tensors.iter().map(|tensor| (tensor.name.clone(), tensor.shape.clone(), filled(tensor))).collect()
+}
+
+fn write(config: &str, file: &File) -> TempDir {
+    let folder = with_config(config);
+    let bytes: Vec<Vec<u8>> =
+        file.iter().map(|(.., values)| values.iter().flat_map(|x| x.to_le_bytes()).collect()).collect();
+    let views = file
+        .iter()
+        .zip(&bytes)
+        .map(|((name, shape, _), bytes)| (name, TensorView::new(Dtype::F32, shape.clone(), bytes).unwrap()));
+    safetensors::serialize_to_file(views, None, &folder.path().join("model.safetensors")).unwrap();
+    folder
+}
+
+#[track_caller]
+fn assert_holds(folder: &TempDir, spec: &ModelSpec) {
+    assert_eq!(read_spec(folder.path()).unwrap().function(), spec.function());
+    let model = model(folder);
+    let pretrained = Pretrained::open(folder.path(), &model).unwrap();
+    for whole in model.tensors() {
+        assert_eq!(pretrained.read(&whole).unwrap(), values(&whole), "{}", whole.name);
+        let last = Region { rows: whole.rows.end - 1..whole.rows.end, columns: 1..whole.columns.end, ..whole.clone() };
+        assert!(values(&whole).ends_with(&pretrained.read(&last).unwrap()), "{}", whole.name);
+    }
+}
+
+#[test]
+fn what_a_family_writes_it_reads() -> Result<()> {
+    for family in FAMILIES {
+        let spec = example(family.name);
+        let export = Export::new(&spec, None)?;
+        assert_eq!(export.family, family.name, "{:?}", Export::new(&spec, Some(family.name)).err());
+        assert_holds(&write(&json!(export.config).to_string(), &contents(&export)), &spec);
+
+        let ours = Export::new(&spec, Some("primus_rt"))?;
+        assert_holds(&write(&json!(ours.config).to_string(), &contents(&ours)), &spec);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_family_that_cannot_express_a_model_says_why() -> Result<()> {
+    let refused = |spec, family, why| assert_refused(Export::new(&spec, Some(family)), &["model.family", family, why]);
+    refused(example("gated_deltanet"), "qwen3_5", "where the model has");
+    refused(example("kda"), "gated_deltanet", "use \"kda\"");
+    refused(example("llama"), "mamba2", "other kinds of block");
+    refused(example("llama"), "bert", "use one of llama, gpt2");
+
+    let grouped =
+        sizes(json!({"pattern": ["mamba2"], "mamba2": {"head_dim": 4, "groups": 2}, "mlp": "none", "mlp_size": null}));
+    assert_eq!(Export::new(&grouped, None)?.family, "primus_rt");
+    assert_eq!(Export::new(&grouped, Some("mamba2"))?.family, "mamba2");
+    Ok(())
+}
+
+#[test]
+fn published_spellings_are_read_and_a_base_keeps_them() -> Result<()> {
+    type Respell = fn(&str) -> String;
+    let cases: [(&str, Respell, &[&str]); 5] = [
+        ("gpt2", |name| name.replace("transformer.", ""), &["h.0.attn.bias", "h.0.attn.masked_bias"]),
+        ("llama", str::to_owned, &["model.layers.0.self_attn.rotary_emb.inv_freq"]),
+        ("qwen3_5", |name| name.replace("model.", "model.language_model."), &["model.visual.x", "mtp.x"]),
+        ("mamba2", |name| name.replace(".embeddings.", ".embedding."), &[]),
+        (
+            "olmo_hybrid",
+            |name| {
+                let name = name.replace("input_layernorm", "attention_layer_norm");
+                name.replace("post_attention_layernorm", "feedforward_layer_norm")
+            },
+            &[],
+        ),
+    ];
+    for (family, respell, extras) in cases {
+        let spec = example(family);
+        let export = Export::new(&spec, None)?;
+        let mut file = contents(&export);
+        file.iter_mut().for_each(|(name, ..)| *name = respell(name));
+        let mut config = json!(export.config).to_string().replace(r#"{"__float__":"Infinity"}"#, "Infinity");
+        match family {
+            "qwen3_5" => {
+                config = format!(r#"{{"model_type": "qwen3_5", "text_config": {config}, "vision_config": {{}}}}"#)
+            }
+            "olmo_hybrid" => cut_filters_into_thirds(&mut file),
+            _ => {}
+        }
+        let skipped = extras.iter().map(|&name| (name.to_owned(), vec![1], vec![0.0]));
+        let folder = write(&config, &file.iter().cloned().chain(skipped).collect());
+        assert_holds(&folder, &spec);
+
+        let like = Export::like(&spec, folder.path())?;
+        assert_eq!(contents(&like), file, "{family}");
+        assert!(like.copied().map(|(name, ..)| name).eq(extras.iter().copied()), "{family}");
+    }
+    Ok(())
+}
+
+/// The example has 3 + 3 + 10 channels, and 4 taps.
+fn cut_filters_into_thirds(file: &mut File) {
+    let mut filters: Vec<_> = file.iter_mut().filter(|(name, ..)| name.contains("conv1d")).collect();
+    let stacked: Vec<_> = filters.iter().flat_map(|(.., values)| values.clone()).collect();
+    for ((_, shape, values), third) in filters.iter_mut().zip(stacked.chunks(6 * 4)) {
+        (shape[0], *values) = (third.len() / 4, third.to_vec());
+    }
+}
+
+#[test]
+fn a_base_takes_the_overrides_but_no_other_change() -> Result<()> {
+    let export = Export::new(&example("llama"), None)?;
+    let mut config = export.config.clone();
+    config.remove("rope_parameters");
+    config.extend([("rope_theta".into(), json!(5e5)), ("rope_scaling".into(), json!(null)), ("kept".into(), json!(1))]);
+    let base = write(&json!(config).to_string(), &contents(&export));
+    assert_eq!(Export::like(&read_spec(base.path())?, base.path())?.config, config);
+
+    let longer = json!({"max_length": 99, "rope_scaling": {"kind": "yarn", "factor": 3, "original_length": 33}});
+    let spec = read_spec(base.path())?.with_overrides(&serde_json::from_value::<Overrides>(longer).unwrap())?;
+    let config = Export::like(&spec, base.path())?.config;
+    assert_eq!((&config["kept"], &config["rope_parameters"]["rope_theta"]), (&json!(1), &json!(5e5)));
+    assert_eq!(read_spec(with_config(&json!(config).to_string()).path())?, spec);
+
+    let wider = ModelSpec { vocab_size: 10, ..spec };
+    assert_refused(Export::like(&wider, base.path()), &["config.json", "vocab_size = 9", "10"]);
+    Ok(())
+}
+
+#[test]
+fn dropout_is_noted_once() -> Result<()> {
+    let notes = read_notes(with_config(r#"{"model_type": "gpt2", "attn_pdrop": 0, "resid_pdrop": 0.2}"#).path())?;
+    assert!(
+        matches!(&notes[..], [note] if note.ends_with("ignored (embd_pdrop = 0.1, resid_pdrop = 0.2)")),
+        "{notes:?}"
+    );
+    assert!(read_notes(with_config(r#"{"model_type": "llama", "attention_dropout": 0.0}"#).path())?.is_empty());
+    Ok(())
+}

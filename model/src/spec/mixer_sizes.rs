@@ -1,0 +1,182 @@
+//! The tables of `[model]` that hold each mixer's options. Defaults are written back as they are used.
+
+use serde::{Deserialize, Serialize};
+
+use super::limits::MAX_HEADS;
+use super::{AttentionSpec, DeltaRuleSpec, Mamba2Spec, MlaSpec, OutputGate, QkNorm, RopeSpec};
+
+const DEFAULT_HEAD_DIM: usize = 64;
+
+/// The table `[model.gdn]` or `[model.kda]`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct DeltaRuleSizes {
+    /// Heads of q and k. Default: `value_heads`, or else `hidden_size / key_dim` rounded up.
+    pub key_heads: Option<usize>,
+    /// Heads of v, a multiple of `key_heads`. Default: `key_heads`.
+    pub value_heads: Option<usize>,
+    /// The width of a head of q and k. Default: 64.
+    pub key_dim: Option<usize>,
+    /// The width of a head of v. Default: `key_dim`.
+    pub value_dim: Option<usize>,
+    /// The taps of the convolution over q, k and v; 0 for none. Default: 4.
+    pub conv_size: Option<usize>,
+    /// Whether β reaches 2 instead of 1. Default: false.
+    pub negative_eigenvalues: Option<bool>,
+    /// The gate on the output. Default: `silu` for GDN and `sigmoid` for KDA.
+    pub output_gate: Option<OutputGate>,
+    /// KDA only: the least log decay per token. Default: unbounded.
+    pub lower_bound: Option<f64>,
+}
+
+/// The table `[model.mamba2]`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Mamba2Sizes {
+    /// Heads, a multiple of `groups`. Default: `2 × hidden_size / head_dim` rounded up.
+    pub heads: Option<usize>,
+    /// The width of a head. Default: 64.
+    pub head_dim: Option<usize>,
+    /// The width of B and C. Default: 64.
+    pub state_size: Option<usize>,
+    /// Sets of heads that share B and C and are normalised together. Default: 1.
+    pub groups: Option<usize>,
+    /// The taps of the convolution over x, B and C. Default: 4.
+    pub conv_size: Option<usize>,
+}
+
+/// The table `[model.attention]`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct AttentionSizes {
+    /// Heads of q, a multiple of `kv_heads`. Default: `hidden_size / head_dim` rounded up.
+    pub heads: Option<usize>,
+    /// Heads of k and v. Default: `heads`.
+    pub kv_heads: Option<usize>,
+    /// The width of a head. Default: `hidden_size / heads` if `heads` is set, or else 64.
+    pub head_dim: Option<usize>,
+    /// The most tokens that a query sees, counting itself. Default: its whole document.
+    pub window: Option<usize>,
+    /// Whether the projections have biases. Default: false.
+    pub bias: Option<bool>,
+    /// The RMS norm of q and k. Default: `none`.
+    pub qk_norm: Option<QkNorm>,
+    /// Whether the output has a sigmoid gate. Default: false.
+    pub output_gate: Option<bool>,
+    /// How many of a head's channels RoPE turns; 0 for none. Default: all, or 0 with learned positions.
+    pub rope_dim: Option<usize>,
+    /// Whether RoPE pairs neighbours rather than halves. Default: false.
+    pub rope_interleaved: Option<bool>,
+    /// Whether these blocks normalise their sublayers' outputs rather than inputs. Default: false.
+    pub norm_after: Option<bool>,
+}
+
+/// The table `[model.mla]`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct MlaSizes {
+    /// Heads. Default: `hidden_size / value_dim` rounded up.
+    pub heads: Option<usize>,
+    /// The width that q comes through; 0 for one projection. Default: 0.
+    pub q_rank: Option<usize>,
+    /// The width that k and v come through. Default: 64.
+    pub kv_rank: Option<usize>,
+    /// The channels of a head of q and k without RoPE. Default: 32.
+    pub plain_dim: Option<usize>,
+    /// Those with it, which all heads of k share. Default: 32.
+    pub rope_dim: Option<usize>,
+    /// The width of a head of v. Default: 64.
+    pub value_dim: Option<usize>,
+    /// Whether RoPE pairs neighbours rather than halves. Default: false.
+    pub rope_interleaved: Option<bool>,
+}
+
+impl DeltaRuleSizes {
+    pub(super) fn gdn(&mut self, width: usize) -> DeltaRuleSpec {
+        let key_dim = *self.key_dim.get_or_insert(DEFAULT_HEAD_DIM);
+        let heads = self.value_heads.map_or(heads_to_cover(width, key_dim), |heads| heads.clamp(1, MAX_HEADS));
+        let key_heads = *self.key_heads.get_or_insert(heads);
+        let (value_heads, value_dim) =
+            (*self.value_heads.get_or_insert(key_heads), *self.value_dim.get_or_insert(key_dim));
+        DeltaRuleSpec {
+            conv_size: nonzero(*self.conv_size.get_or_insert(4)),
+            negative_eigenvalues: *self.negative_eigenvalues.get_or_insert(false),
+            output_gate: *self.output_gate.get_or_insert(OutputGate::Silu),
+            lower_bound: self.lower_bound,
+            ..DeltaRuleSpec::gdn([key_heads, value_heads], [key_dim, value_dim])
+        }
+    }
+
+    pub(super) fn kda(&mut self, width: usize) -> DeltaRuleSpec {
+        self.output_gate.get_or_insert(OutputGate::Sigmoid);
+        // Behind a sigmoid, a rate of up to 16 would start most gates saturated.
+        let init_decay_rate = if self.lower_bound.is_some() { [1.0, 1.0] } else { [1.0, 16.0] };
+        DeltaRuleSpec { init_decay_rate, ..self.gdn(width) }
+    }
+}
+
+impl Mamba2Sizes {
+    pub(super) fn spec(&mut self, width: usize) -> Mamba2Spec {
+        let head_dim = *self.head_dim.get_or_insert(DEFAULT_HEAD_DIM);
+        Mamba2Spec {
+            heads: *self.heads.get_or_insert(heads_to_cover(2 * width, head_dim)),
+            head_dim,
+            state_size: *self.state_size.get_or_insert(64),
+            groups: *self.groups.get_or_insert(1),
+            conv_size: *self.conv_size.get_or_insert(4),
+            conv_bias: true,
+            bias: false,
+            min_time_step: 0.0,
+            max_time_step: None,
+        }
+    }
+}
+
+impl AttentionSizes {
+    pub(super) fn spec(&mut self, width: usize, learned_positions: bool) -> AttentionSpec {
+        let shared_out = self.heads.and_then(|heads| width.checked_div(heads));
+        let head_dim = *self.head_dim.get_or_insert(shared_out.unwrap_or(DEFAULT_HEAD_DIM));
+        let heads = *self.heads.get_or_insert(heads_to_cover(width, head_dim));
+        let rope_dim = *self.rope_dim.get_or_insert(if learned_positions { 0 } else { head_dim - head_dim % 2 });
+        let (bias, interleaved) = (*self.bias.get_or_insert(false), *self.rope_interleaved.get_or_insert(false));
+        AttentionSpec {
+            heads,
+            kv_heads: *self.kv_heads.get_or_insert(heads),
+            head_dim,
+            scale: None,
+            window: self.window,
+            input_bias: bias,
+            output_bias: bias,
+            qk_norm: *self.qk_norm.get_or_insert_default(),
+            output_gate: *self.output_gate.get_or_insert(false),
+            rope: nonzero(rope_dim).map(|dim| RopeSpec { interleaved, ..RopeSpec::new(dim) }),
+        }
+    }
+}
+
+impl MlaSizes {
+    pub(super) fn spec(&mut self, width: usize) -> MlaSpec {
+        let value_dim = *self.value_dim.get_or_insert(DEFAULT_HEAD_DIM);
+        let interleaved = *self.rope_interleaved.get_or_insert(false);
+        MlaSpec {
+            heads: *self.heads.get_or_insert(heads_to_cover(width, value_dim)),
+            q_rank: nonzero(*self.q_rank.get_or_insert(0)),
+            kv_rank: *self.kv_rank.get_or_insert(64),
+            plain_dim: *self.plain_dim.get_or_insert(32),
+            value_dim,
+            rope: RopeSpec { interleaved, ..RopeSpec::new(*self.rope_dim.get_or_insert(32)) },
+        }
+    }
+}
+
+fn heads_to_cover(width: usize, head_dim: usize) -> usize {
+    width.div_ceil(head_dim.max(1)).min(MAX_HEADS)
+}
+
+fn nonzero(size: usize) -> Option<usize> {
+    (size > 0).then_some(size)
+}

@@ -1,0 +1,149 @@
+//! The sublayers that mix tokens, and their options.
+
+use serde::{Deserialize, Serialize};
+
+use super::RopeSpec;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "lowercase")]
+pub(crate) enum MixerSpec {
+    /// Gated DeltaNet: one decay per head.
+    Gdn(DeltaRuleSpec),
+    /// Kimi Delta Attention: one decay per head and key channel, and low-rank gates.
+    Kda(DeltaRuleSpec),
+    Mamba2(Mamba2Spec),
+    Attention(AttentionSpec),
+    /// Multi-head latent attention.
+    Mla(MlaSpec),
+}
+
+impl MixerSpec {
+    pub fn delta_rule(&self) -> Option<DeltaRuleSpec> {
+        if let Self::Gdn(spec) | Self::Kda(spec) = self { Some(*spec) } else { None }
+    }
+
+    pub fn attention(&self) -> Option<AttentionSpec> {
+        if let Self::Attention(spec) = self { Some(*spec) } else { None }
+    }
+
+    pub fn rope_mut(&mut self) -> Option<&mut RopeSpec> {
+        match self {
+            Self::Attention(spec) => spec.rope.as_mut(),
+            Self::Mla(spec) => Some(&mut spec.rope),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct DeltaRuleSpec {
+    pub key_heads: usize,
+    pub value_heads: usize,
+    pub key_dim: usize,
+    pub value_dim: usize,
+    /// The taps of the convolution over q, k and v. Without one they only go through SiLU.
+    pub conv_size: Option<usize>,
+    /// Whether β reaches 2 instead of 1.
+    pub negative_eigenvalues: bool,
+    pub output_gate: OutputGate,
+    /// Bounds the log decay from below, by a sigmoid in place of the softplus.
+    pub lower_bound: Option<f64>,
+    /// The output norm's epsilon, where it is not the model's.
+    pub norm_eps: Option<f64>,
+    /// `exp(A_log)` starts uniform between these.
+    pub init_decay_rate: [f64; 2],
+}
+
+impl DeltaRuleSpec {
+    /// GDN with its usual options.
+    pub fn gdn([key_heads, value_heads]: [usize; 2], [key_dim, value_dim]: [usize; 2]) -> Self {
+        Self {
+            key_heads,
+            value_heads,
+            key_dim,
+            value_dim,
+            conv_size: Some(4),
+            negative_eigenvalues: false,
+            output_gate: OutputGate::Silu,
+            lower_bound: None,
+            norm_eps: None,
+            init_decay_rate: [0.0, 16.0],
+        }
+    }
+}
+
+/// The function of `z` that scales a mixer's normalised output.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum OutputGate {
+    /// `z * sigmoid(z)`.
+    Silu,
+    /// `sigmoid(z)`.
+    Sigmoid,
+    /// No gate, and no projection for one.
+    None,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Mamba2Spec {
+    pub heads: usize,
+    pub head_dim: usize,
+    pub state_size: usize,
+    /// The heads of a group share B and C, and are normalised together.
+    pub groups: usize,
+    pub conv_size: usize,
+    pub conv_bias: bool,
+    /// Whether the input and output projections have one.
+    pub bias: bool,
+    pub min_time_step: f64,
+    pub max_time_step: Option<f64>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct AttentionSpec {
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    /// The factor on the scores, where it is not `head_dim^-0.5`.
+    pub scale: Option<f64>,
+    /// The most tokens that a query sees, counting itself.
+    pub window: Option<usize>,
+    /// Whether the projections of q, k, v and the gate have a bias.
+    pub input_bias: bool,
+    pub output_bias: bool,
+    pub qk_norm: QkNorm,
+    /// Whether the heads' output is multiplied by the sigmoid of another projection.
+    pub output_gate: bool,
+    pub rope: Option<RopeSpec>,
+}
+
+/// What an RMS norm of q and of k spans. It comes before RoPE.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum QkNorm {
+    /// There is no such norm.
+    #[default]
+    None,
+    /// Each head alone, with one weight for all.
+    Head,
+    /// All heads at once.
+    All,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct MlaSpec {
+    pub heads: usize,
+    /// The width that q comes through, if it is not one projection.
+    pub q_rank: Option<usize>,
+    pub kv_rank: usize,
+    /// The channels of a head of q and k in front of the `rope.dim` rotary ones.
+    pub plain_dim: usize,
+    pub value_dim: usize,
+    pub rope: RopeSpec,
+}

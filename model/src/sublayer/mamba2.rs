@@ -1,0 +1,78 @@
+//! Mamba2, on the delta rule's kernels.
+
+use primus_rt_kernels::ops::{Activation, DeltaRule, Recurrence};
+
+use super::{Sublayer, output};
+use crate::error::Result;
+use crate::params::{Axis, Declare, Init, ParamId};
+use crate::spec::{Mamba2Spec, ModelSpec, NormKind};
+use crate::tape::{Context, Conv, Decay, Linear, Norm, Tape, Var};
+
+/// Per head, `S ← exp(−exp(A_log) Δ) S + Δ B xᵀ` and `y = SᵀC + D x`; then `o_proj(norm(y ∘ silu(z)))`.
+pub(super) struct Mamba2 {
+    /// Makes `x | B | C | z | dt`.
+    input: Linear,
+    /// The stored widths of `x | B | C`, z and dt.
+    input_widths: [usize; 3],
+    xbc_widths: [usize; 3],
+    conv: Conv,
+    decay: Decay,
+    step_limits: [f32; 2],
+    rule: DeltaRule,
+    skip: ParamId,
+    norm: Norm,
+    output: Linear,
+}
+
+impl Sublayer for Mamba2 {
+    fn forward(&self, t: &mut Tape, x: Var, context: Context) -> Result<Var> {
+        let [xbc, z, dt] = t.linear(x, self.input)?.split(self.input_widths)?;
+        let [x, b, c] = t.conv_silu(xbc, self.conv, context)?.split(self.xbc_widths)?;
+        let [g, step] = t.time_step(dt, self.decay, self.step_limits)?; // [T, H]
+        let y = t.recur([c, b, x, g, step], self.rule, Some(self.skip), context)?; // [T, H, V]
+        let y = t.activate(Activation::Silu, z, Some(y))?;
+        let y = t.norm(y, None, self.norm)?; // group by group
+        t.linear(y, self.output)
+    }
+
+    /// Two products with each head's state: the update and SᵀC.
+    fn mixing_cost(&self, _: usize) -> f64 {
+        (2 * self.rule.value_heads * self.rule.key_dim * self.rule.value_dim) as f64
+    }
+}
+
+impl Mamba2 {
+    pub fn new(declare: &mut Declare, model: &ModelSpec, spec: &Mamba2Spec) -> Self {
+        let &Mamba2Spec { heads, head_dim, state_size, groups, conv_size, .. } = spec;
+        let (inner, state, steps) =
+            (Axis::heads(heads, head_dim), Axis::heads(groups, state_size), Axis::padded(heads));
+        let inputs = [("x_proj", inner), ("b_proj", state), ("c_proj", state), ("z_proj", inner), ("dt_proj", steps)];
+        let filters = [("x_conv1d", inner), ("b_conv1d", state), ("c_conv1d", state)];
+        let xbc_widths = [inner, state, state].map(Axis::stored);
+        // Nothing normalises B and C, so their filters start as large as PyTorch's own default.
+        let filter_std = (3.0 * conv_size as f64).sqrt().recip();
+        let recurrence = Recurrence::Mamba2;
+        Self {
+            input: Linear::new(declare, &inputs, Axis::padded(model.hidden_size), spec.bias),
+            input_widths: [xbc_widths.iter().sum(), inner.stored(), steps.stored()],
+            xbc_widths,
+            conv: Conv {
+                filter: Some(declare.with_std(filter_std).filter(&filters, conv_size)),
+                bias: spec.conv_bias.then(|| declare.bias(&filters)),
+            },
+            decay: Decay::new(declare, heads, Axis::exact(heads), [1.0, 16.0]),
+            step_limits: [spec.min_time_step as f32, spec.max_time_step.unwrap_or(f64::INFINITY) as f32],
+            rule: DeltaRule {
+                key_heads: groups,
+                value_heads: heads,
+                key_dim: state_size,
+                value_dim: head_dim,
+                recurrence,
+            },
+            skip: declare.vector("D", Axis::exact(heads), Init::Constant(1.0)),
+            norm: Norm::new(declare, "o_norm", NormKind::Rms, inner, model.norm_eps)
+                .in_groups(Axis::heads(heads / groups, head_dim)),
+            output: output(declare, model, "o_proj", inner, spec.bias),
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! Multi-head latent attention.
+
+use primus_rt_kernels::ops::Attention;
+use primus_rt_kernels::padded;
+
+use super::attention::mean_keys;
+use super::{Sublayer, output};
+use crate::error::Result;
+use crate::params::{Axis, Declare};
+use crate::spec::{MlaSpec, ModelSpec, NormKind};
+use crate::tape::{Context, Linear, Norm, Rope, Tape, Var};
+
+/// Attention whose k and v come through a narrow latent. A head of q or k is `plain | rotary`, and k's rotary part is
+/// one for all heads.
+pub(super) struct Mla {
+    spec: MlaSpec,
+    /// Makes `q or its latent | the latent of k and v | k's rotary part`.
+    input: Linear,
+    input_widths: [usize; 3],
+    q: Option<Latent>,
+    /// Makes `k's plain part | v`.
+    kv: Latent,
+    kv_widths: [usize; 2],
+    op: Attention,
+    output: Linear,
+}
+
+#[derive(Clone, Copy)]
+struct Latent {
+    norm: Norm,
+    up: Linear,
+}
+
+impl Sublayer for Mla {
+    fn forward(&self, t: &mut Tape, x: Var, context: Context) -> Result<Var> {
+        let MlaSpec { heads, plain_dim, rope: spec, .. } = self.spec;
+        let [mut q, kv, k_rotary] = t.linear(x, self.input)?.split(self.input_widths)?;
+        if let Some(latent) = self.q {
+            q = latent.expand(t, q)?;
+        }
+        let q = t.rope(q, Rope { spec, stored: self.op.key_dim, first: padded(plain_dim) }, context)?;
+        let [k_plain, v] = self.kv.expand(t, kv)?.split(self.kv_widths)?;
+        let k_rotary = t.rope(k_rotary, Rope { spec, stored: padded(spec.dim), first: 0 }, context)?;
+        let k = t.join_heads(k_plain, k_rotary, heads)?;
+        let o = t.attention([q, k, v], self.op, context)?;
+        t.linear(o, self.output)
+    }
+
+    fn mixing_cost(&self, seq_len: usize) -> f64 {
+        let MlaSpec { heads, plain_dim, rope, value_dim, .. } = self.spec;
+        (heads * (plain_dim + rope.dim + value_dim)) as f64 * mean_keys(seq_len, None)
+    }
+}
+
+impl Mla {
+    pub fn new(declare: &mut Declare, model: &ModelSpec, &spec: &MlaSpec) -> Self {
+        let MlaSpec { heads, plain_dim, rope, value_dim, .. } = spec;
+        let (queries, keys) =
+            (Axis::two_part_heads(heads, plain_dim, rope.dim), Axis::two_part_heads(heads, plain_dim, 0));
+        let (values, kv_rank) = (Axis::heads(heads, value_dim), Axis::padded(spec.kv_rank));
+        let q_rank = spec.q_rank.map(Axis::padded);
+        let q = q_rank.map_or(("q_proj", queries), |rank| ("q_a_proj", rank));
+        let inputs = [q, ("kv_a_proj", kv_rank), ("k_rope_proj", Axis::padded(rope.dim))];
+        let input = Linear::new(declare, &inputs, Axis::padded(model.hidden_size), false);
+
+        let mut latent = |name, rank, outputs: &[_]| Latent {
+            norm: Norm::new(declare, name, NormKind::Rms, rank, model.norm_eps),
+            up: Linear::new(declare, outputs, rank, false),
+        };
+        let scale = ((plain_dim + rope.dim) as f32).sqrt().recip();
+        Self {
+            spec,
+            input,
+            input_widths: inputs.map(|(_, axis)| axis.stored()),
+            q: q_rank.map(|rank| latent("q_a_norm", rank, &[("q_b_proj", queries)])),
+            kv: latent("kv_a_norm", kv_rank, &[("k_b_proj", keys), ("v_b_proj", values)]),
+            kv_widths: [keys, values].map(Axis::stored),
+            op: Attention { heads, kv_heads: heads, key_dim: queries.stored() / heads, value_dim, scale, window: None },
+            output: output(declare, model, "o_proj", values, false),
+        }
+    }
+}
+
+impl Latent {
+    fn expand(self, t: &mut Tape, latent: Var) -> Result<Var> {
+        let latent = t.norm(latent, None, self.norm)?;
+        t.linear(latent, self.up)
+    }
+}
