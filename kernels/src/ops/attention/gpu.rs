@@ -4,8 +4,9 @@ use super::{Attended, AttentionInputs, Shape};
 use crate::gpu::{Argument, Grid, Program, Source, TILE, WARP, arguments, records, rows_bytes, source};
 use crate::{Device, Result, Tensor};
 
-const QUERIES: Source = source!("attention_queries.cu", source!("attention.cuh"));
-const KEYS: Source = source!("attention_keys.cu", source!("attention.cuh"));
+const FORWARD: Source = source!("attention.cu", source!("attention.cuh"), source!("attention_queries.cuh"));
+const QUERIES: Source = source!("attention_dq.cu", source!("attention.cuh"), source!("attention_queries.cuh"));
+const KEYS: Source = source!("attention_dkv.cu", source!("attention.cuh"));
 
 const STATS_BYTES: usize = 3 * TILE * 4;
 const LONGEST_STEP: usize = 64;
@@ -56,7 +57,7 @@ enum Pass {
 impl Shape {
     fn launch(&self, device: &Device, pass: Pass, arguments: &[Argument]) -> Result<()> {
         let (source, kernel, channels, [tokens, heads]) = match pass {
-            Pass::Forward => (&QUERIES, "attention", self.value_dim, [self.queries, self.heads]),
+            Pass::Forward => (&FORWARD, "attention", self.value_dim, [self.queries, self.heads]),
             Pass::Queries => (&QUERIES, "attention_dq", self.key_dim, [self.queries, self.heads]),
             Pass::Keys { dk, dv } => {
                 let channels = usize::from(dk) * self.key_dim + usize::from(dv) * self.value_dim;
@@ -84,7 +85,6 @@ impl Shape {
             ("KEY_DIM", self.key_dim),
             ("VALUE_DIM", self.value_dim),
             ("ACCUMULATE", self.accumulate.into()),
-            ("BACKWARD", (pass != Pass::Forward).into()),
             ("DK", matches!(pass, Pass::Keys { dk: true, .. }).into()),
             ("DV", matches!(pass, Pass::Keys { dv: true, .. }).into()),
             ("OWN_TILES", own_tiles),
