@@ -15,17 +15,17 @@
 //! ```
 
 use primus_rt_collectives::Mesh;
-use primus_rt_launch::open_device;
+use primus_rt_launch::device_of;
 pub use primus_rt_runtime::{
     Config, DeviceChoice, Error, Evaluation, Event, Outcome, Result, Start, StepMetrics, TrainOptions,
 };
 
 /// Trains as `config` says, from its newest checkpoint if it has one, and calls `observe` between steps.
 pub fn train(config: &Config, options: &TrainOptions, mut observe: impl FnMut(Event<'_>)) -> Result<Outcome> {
-    primus_rt_runtime::train(config, options, &open_device(config.device())?, &Mesh::single(), &mut observe)
+    primus_rt_runtime::train(config, options, &device_of(config)?, &Mesh::single(), &mut observe)
 }
 
 /// The loss on the validation data, of the run's newest checkpoint or else of its starting weights.
 pub fn evaluate(config: &Config) -> Result<Evaluation> {
-    primus_rt_runtime::evaluate(config, &open_device(config.device())?, &Mesh::single(), &mut |_: Event<'_>| {})
+    primus_rt_runtime::evaluate(config, &device_of(config)?, &Mesh::single(), &mut |_: Event<'_>| {})
 }

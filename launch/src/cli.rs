@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 
 use clap::builder::RangedU64ValueParser;
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use primus_rt_runtime::ExportType;
 
 /// The most ranks that `--ranks` starts. CPU ranks keep a channel for each pair of them.
 const MOST_RANKS: u64 = 256;
@@ -35,6 +36,14 @@ pub(crate) enum Command {
     },
     /// Tokenise text, JSON Lines or Parquet into Megatron .bin and .idx files
     Prepare(PrepareArgs),
+    /// Download the model and tokenizer, and tokenise text, so that the job needs no network
+    Fetch {
+        #[command(flatten)]
+        config: ConfigArgs,
+        // Accepted so that a job's own options can be passed. What is fetched does not depend on it.
+        #[command(flatten)]
+        ranks: RanksArg,
+    },
     /// Measure the loss on the validation data, of the newest checkpoint or else the starting weights
     Eval {
         #[command(flatten)]
@@ -44,6 +53,10 @@ pub(crate) enum Command {
         #[command(flatten)]
         format: Format,
     },
+    /// Write a run's weights as a Hugging Face folder
+    Export(ExportArgs),
+    /// Continue a prompt with a trained model
+    Generate(GenerateArgs),
     /// Time kernels and training steps
     Bench(BenchArgs),
     /// Show what this host offers, and check that its kernels and collectives compute correctly
@@ -97,7 +110,7 @@ pub(crate) struct PrepareArgs {
     /// Write PREFIX.bin, PREFIX.idx and PREFIX.json
     #[arg(long, value_name = "PREFIX")]
     pub out: PathBuf,
-    /// "bytes", a tokenizer.json, or a folder that holds one
+    /// "bytes", a tokenizer.json, a folder that holds one, or a hub id
     #[arg(long, value_name = "T")]
     pub tokenizer: String,
     /// The token before each document, or "false" for none [default: the tokenizer's]
@@ -109,6 +122,57 @@ pub(crate) struct PrepareArgs {
     /// The column of JSON Lines or Parquet
     #[arg(long, default_value = "text")]
     pub field: String,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct ExportArgs {
+    /// A run's output.dir
+    #[arg(value_name = "RUN_DIR")]
+    pub run: PathBuf,
+    /// The folder to write
+    #[arg(long, value_name = "DIR")]
+    pub out: PathBuf,
+    /// The checkpoint's step [default: the newest]
+    #[arg(long, value_name = "N")]
+    pub step: Option<u64>,
+    /// The type of the stored weights [default: f32]
+    #[arg(long, value_name = "f32|bf16")]
+    pub dtype: Option<ExportType>,
+    /// Keep this checkpoint's names and config, and copy the tensors that training skips
+    #[arg(long, value_name = "DIR")]
+    pub base: Option<PathBuf>,
+    /// Start a new file of weights beyond this size [default: 5 GB]
+    #[arg(long, value_name = "BYTES", value_parser = clap::value_parser!(u64).range(1..))]
+    pub shard_size: Option<u64>,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct GenerateArgs {
+    /// A run, a checkpoint, a Hugging Face folder or a hub id
+    #[arg(value_name = "DIR")]
+    pub model: String,
+    /// The text to continue
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub prompt: String,
+    /// The most tokens to add [default: 200]
+    #[arg(long, value_name = "N")]
+    pub tokens: Option<usize>,
+    /// Divides the logits; 0 always takes the likeliest token [default: 0.8]
+    #[arg(long, value_name = "T", allow_negative_numbers = true)]
+    pub temperature: Option<f64>,
+    /// The same seed gives the same sample [default: 0]
+    #[arg(long, value_name = "N")]
+    pub seed: Option<u64>,
+    /// Where to compute: in f32 on the CPU, in bf16 on a GPU
+    #[arg(long, default_value = "auto")]
+    pub device: DeviceArg,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub(crate) enum DeviceArg {
+    Auto,
+    Cpu,
+    Cuda,
 }
 
 #[derive(Debug, Args)]

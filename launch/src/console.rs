@@ -68,7 +68,12 @@ where
 
 /// Prints a line of results.
 pub(crate) fn print(text: impl Display) -> Result<(), Failure> {
-    match writeln!(io::stdout(), "{text}") {
+    write(&format!("{text}\n"))
+}
+
+/// Prints results at once, even if they end no line.
+pub(crate) fn write(text: &str) -> Result<(), Failure> {
+    match io::stdout().write_all(text.as_bytes()).and_then(|()| io::stdout().flush()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
             Err(Failure::new(format!("cannot write to standard output: {error}"), false))
         }

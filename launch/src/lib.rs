@@ -11,6 +11,7 @@ mod failure;
 mod progress;
 mod ranks;
 
+use std::panic;
 use std::process::ExitCode;
 use std::time::Instant;
 
@@ -19,19 +20,30 @@ use clap::error::ErrorKind;
 use primus_rt_collectives::{Failure, Placement};
 
 use crate::cli::{Cli, Command};
-use crate::commands::{bench, doctor, init, prepare, train};
+use crate::commands::{bench, doctor, init, models, prepare, train};
 use crate::console::Console;
-pub use crate::device::open_device;
+pub use crate::device::device_of;
 use crate::failure::{Classified, Result, refusal};
 use crate::ranks::Task;
 
 /// Does what the process's arguments ask, and returns its exit status.
 pub fn main() -> ExitCode {
     let started = Instant::now();
+    quieten_parquet();
     let placement = Placement::from_env().classified();
     let console = Console::install(placement.iter().flatten().next().map_or(0, |placement| placement.rank));
     let exit = placement.and_then(|placement| run(&Context { console, placement, started }));
     ExitCode::from(exit.unwrap_or_else(|failure| Exit::report(&failure)) as u8)
+}
+
+/// The Parquet library panics on some damaged files. Its reader here turns that into an error that names the file.
+fn quieten_parquet() {
+    let default = panic::take_hook();
+    panic::set_hook(Box::new(move |panic| {
+        if !panic.location().is_some_and(|location| location.file().contains("/parquet-")) {
+            default(panic);
+        }
+    }));
 }
 
 #[derive(Clone, Copy)]
@@ -96,6 +108,9 @@ fn dispatch(context: &Context) -> Result<Option<Task>> {
         (Some(Command::Init { dir }), _) => context.alone("init", || init::run(&dir)),
         (Some(Command::Prepare(args)), _) => context.alone("prepare", || prepare::run(args, &context.console)),
         (Some(Command::Eval { config, ranks, format }), _) => train::eval(&config, ranks, format, context).map(Some),
+        (Some(Command::Fetch { config, ranks: _ }), _) => context.alone("fetch", || models::fetch(&config)),
+        (Some(Command::Export(args)), _) => context.alone("export", || models::export(args)),
+        (Some(Command::Generate(args)), _) => context.alone("generate", || models::generate(args)),
         (Some(Command::Bench(args)), _) => Ok(Some(bench::task(args))),
         (Some(Command::Doctor { ranks, format }), _) if context.world_size(ranks) == 1 => {
             doctor::run(format, context.placement.as_ref()).map(|()| None)

@@ -61,10 +61,17 @@ impl Observer for Progress {
             // Outside training an evaluation is the command's result, and goes to standard output.
             Event::Evaluation(evaluation) if self.run.is_some() => info!("{}", describe(evaluation)),
             Event::Checkpoint { step, path } => info!("saved step {step} to {}", path.display()),
-            Event::Note(note) => info!("{note}"),
-            Event::Warning(warning) => warn!("{warning}"),
-            _ => {}
+            _ => log(event),
         }
+    }
+}
+
+/// Logs notes and warnings.
+pub(crate) fn log(event: Event<'_>) {
+    match event {
+        Event::Note(note) => info!("{note}"),
+        Event::Warning(warning) => warn!("{warning}"),
+        _ => {}
     }
 }
 

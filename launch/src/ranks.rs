@@ -10,7 +10,7 @@ use primus_rt_runtime::{Config, DeviceChoice};
 use tracing::info;
 
 use crate::cli::RanksArg;
-use crate::device::usable_gpus;
+use crate::device::{config_key, usable_gpus};
 use crate::failure::{Classified, Result, refusal};
 use crate::{Exit, children};
 
@@ -44,7 +44,7 @@ impl Task {
 
     /// Without a launcher.
     pub fn run_here(self) -> Result<Exit> {
-        let (ranks, gpus) = (self.ranks.unwrap_or(1), usable_gpus(self.device).classified()?);
+        let (ranks, gpus) = (self.ranks.unwrap_or(1), usable_gpus(self.device, config_key).classified()?);
         if ranks < gpus {
             info!("{} of {gpus} GPUs stay idle; `--ranks {gpus}` uses them all", gpus - ranks);
         }
@@ -63,7 +63,7 @@ impl Task {
                 "--ranks {ranks}: {launcher} has already set the number of ranks to {size}; remove --ranks"
             )));
         }
-        let device = match usable_gpus(self.device).classified()? {
+        let device = match usable_gpus(self.device, config_key).classified()? {
             0 => Device::cpu(),
             gpus => Device::gpu(placement.gpu(gpus)).classified()?,
         };

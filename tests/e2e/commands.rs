@@ -1,10 +1,10 @@
-//! The command line: `init`, `bench`, `doctor`, usage, and where output goes.
+//! The command line: its options, `init`, `bench`, `doctor`, and where output goes.
 
 use std::process::Stdio;
 
 use serde_json::Value;
 
-use crate::support::{Finished, Launch, Scratch, finish};
+use crate::support::{Finished, Launch, RUN, Scratch, finish};
 
 const SHORT: [&str; 4] = ["--config", "run.toml", "--set", "train.steps=12"];
 
@@ -37,9 +37,36 @@ fn init_overwrites_nothing() {
 }
 
 #[test]
+fn prepare_logs_its_totals_and_a_name_that_training_takes() {
+    let scratch = initialised();
+    scratch.write("a.txt", "abc".repeat(500));
+    for out in ["p/a", "p/b.bin"] {
+        let log = scratch.run(&["prepare", "a.txt", "--out", out, "--tokenizer", "bytes"]);
+        log.succeeds().says(&[&format!("prepared {out} (documents: 1, tokens: 1,501)")]);
+        scratch.train(Launch::Alone, &[&format!("data.train={out}"), "train.steps=6", "--fresh"]).succeeds();
+    }
+}
+
+#[test]
+fn a_run_and_its_export_generate_the_same_text() {
+    let scratch = Scratch::with_tiny_run();
+    assert!(scratch.run(&["fetch", "--config", "run.toml", "--ranks", "2"]).succeeds().stdout.is_empty());
+    scratch.train(Launch::Alone, &[]).succeeds();
+    assert!(scratch.run(&["export", RUN, "--out", "hf"]).succeeds().stdout.is_empty());
+    let sample = |model, seed| {
+        let args = ["generate", model, "--prompt", "-The", "--tokens", "30", "--device", "cpu", "--seed", seed];
+        scratch.run(&args).succeeds().stdout.clone()
+    };
+    let text = sample(RUN, "1");
+    assert!(text.starts_with("-The") && text.ends_with('\n'), "{text:?}");
+    assert_eq!(text, sample("hf", "1"));
+    assert_ne!(text, sample(RUN, "2"));
+}
+
+#[test]
 fn wrong_usage_is_refused() {
     let scratch = initialised();
-    let cases: [(&[&str], &str); 8] = [
+    let cases: [(&[&str], &str); 11] = [
         (&[], "Usage"),
         (&["--fresh"], "--config"),
         (&["eval"], "--config"),
@@ -47,6 +74,9 @@ fn wrong_usage_is_refused() {
         (&["--config", "run.toml", "--ranks", "0"], "--ranks"),
         (&["--config", "run.toml", "--stop-after", "soon"], "--stop-after"),
         (&["prepare", "a.txt", "--out", "a"], "--tokenizer"),
+        (&["export", "runs/run", "--out", "hf", "--dtype", "f64"], "bf16"),
+        (&["generate", "runs/run"], "--prompt"),
+        (&["fetch", "--config", "none.toml"], "none.toml"),
         (&["bench", "gdn-30m"], "gdn-300m"),
     ];
     for (args, word) in cases {
@@ -96,6 +126,8 @@ fn cuda_is_refused_without_its_library_or_a_card() {
         if has_driver { "no GPU is visible" } else { "libcuda" },
         "train.device = \"cpu\"",
     ]);
+    without_gpus(&scratch, Launch::Alone, &["generate", ".", "--prompt", "a", "--device", "cuda"])
+        .refuses(&["--device cuda", "--device cpu"]);
     assert!(!scratch.path("runs").exists());
 }
 

@@ -10,13 +10,13 @@ use primus_rt_runtime::DeviceChoice;
 use serde::{Deserialize, Serialize};
 
 use crate::cli::{Format, RanksArg};
-use crate::device::{open_device, usable_gpus};
+use crate::device::{config_key, open_device, usable_gpus};
 use crate::failure::{Classified, Result};
 use crate::ranks::Task;
 
 /// On one rank. A GPU that does not open is a finding of the report, not the end of the command.
 pub(crate) fn run(format: Format, placement: Option<&Placement>) -> Result<()> {
-    let mut checks = check_kernels(&open_device(DeviceChoice::Auto).unwrap_or_else(|_| Device::cpu()));
+    let mut checks = check_kernels(&open_device(DeviceChoice::Auto, config_key).unwrap_or_else(|_| Device::cpu()));
     let threads = run_threads(2, |mesh| collectives::self_check(mesh.world(), &Device::cpu()).classified());
     let name = "collectives over threads";
     checks.push(threads.map_or_else(|error| Check::new(name, false, error), |_| Check::new(name, true, "2 ranks")));
@@ -112,7 +112,7 @@ impl Library {
 impl Report {
     fn new(placement: Option<&Placement>, ranks: usize, mut checks: Vec<Check>) -> Self {
         let mut gpus = Vec::new();
-        for ordinal in 0..usable_gpus(DeviceChoice::Auto).unwrap_or(0) {
+        for ordinal in 0..usable_gpus(DeviceChoice::Auto, config_key).unwrap_or(0) {
             match Device::gpu(ordinal) {
                 Ok(gpu) => gpus.push(Card { name: gpu.name().into(), memory_bytes: gpu.total_memory().unwrap_or(0) }),
                 Err(error) => checks.push(Check::new(format!("opening GPU {ordinal}"), false, error)),

@@ -3,5 +3,6 @@
 pub(crate) mod bench;
 pub(crate) mod doctor;
 pub(crate) mod init;
+pub(crate) mod models;
 pub(crate) mod prepare;
 pub(crate) mod train;

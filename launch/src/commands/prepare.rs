@@ -44,8 +44,7 @@ pub(crate) fn run(args: PrepareArgs, console: &Console) -> Result<()> {
     });
     drop(bar);
     let Progress { documents, tokens, .. } = totals.classified()?;
-    let prefix = options.out.display();
-    info!("wrote {prefix}.bin, .idx and .json: {} documents, {} tokens", HumanCount(documents), HumanCount(tokens));
+    info!("prepared {} (documents: {}, tokens: {})", options.out.display(), HumanCount(documents), HumanCount(tokens));
     Ok(())
 }
 

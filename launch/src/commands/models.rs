@@ -1,0 +1,48 @@
+//! `fetch`, `export` and `generate`, which are one process each.
+
+use primus_rt_runtime::{Config, DeviceChoice, Event, ExportOptions, GenerateOptions};
+use tracing::info;
+
+use crate::cli::{ConfigArgs, DeviceArg, ExportArgs, GenerateArgs};
+use crate::console;
+use crate::device::open_device;
+use crate::failure::{Classified, Result};
+use crate::progress::log;
+
+pub(crate) fn fetch(args: &ConfigArgs) -> Result<()> {
+    let config = Config::load(&args.config, &args.set).classified()?;
+    info!("{}", primus_rt_runtime::fetch(&config, &mut log).classified()?);
+    Ok(())
+}
+
+pub(crate) fn export(args: ExportArgs) -> Result<()> {
+    let mut options = ExportOptions::new(args.out);
+    (options.step, options.base) = (args.step, args.base);
+    options.dtype = args.dtype.unwrap_or(options.dtype);
+    options.shard_bytes = args.shard_size.unwrap_or(options.shard_bytes);
+    info!("{}", primus_rt_runtime::export(&args.run, &options, &mut log).classified()?);
+    Ok(())
+}
+
+pub(crate) fn generate(args: GenerateArgs) -> Result<()> {
+    let mut options = GenerateOptions::new(args.prompt);
+    options.tokens = args.tokens.unwrap_or(options.tokens);
+    options.temperature = args.temperature.unwrap_or(options.temperature);
+    options.seed = args.seed.unwrap_or(options.seed);
+    let choice = match args.device {
+        DeviceArg::Auto => DeviceChoice::Auto,
+        DeviceArg::Cpu => DeviceChoice::Cpu,
+        DeviceArg::Cuda => DeviceChoice::Cuda,
+    };
+    let device = open_device(choice, |device| format!("--device {device}")).classified()?;
+
+    // Absent until there is a line to end.
+    let mut written: Option<Result<()>> = None;
+    let mut show = |event: Event<'_>| match event {
+        Event::Text(text) => written = Some(written.take().unwrap_or(Ok(())).and_then(|()| console::write(text))),
+        _ => log(event),
+    };
+    let sample = primus_rt_runtime::generate(&args.model, &options, &device, &mut show).classified();
+    let ended = written.map_or(Ok(()), |written| written.and_then(|()| console::print("")));
+    sample.and(ended)
+}
