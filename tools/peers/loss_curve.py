@@ -18,10 +18,16 @@ STEPS, BATCH, SEQ_LEN, LAST = 200, 8, 512, 20
 LR, WARMUP_STEPS, WEIGHT_DECAY = 5e-4, 20, 0.1
 END_OF_TEXT = 256
 # Four blocks of the 300M recipes, over bytes.
-SIZES = dict(vocab_size=257, hidden_size=1024, intermediate_size=4096, num_hidden_layers=4, tie_word_embeddings=True)
+SIZES = {
+    "vocab_size": 257,
+    "hidden_size": 1024,
+    "intermediate_size": 4096,
+    "num_hidden_layers": 4,
+    "tie_word_embeddings": True,
+}
 HEADS: dict[str, dict[str, Any]] = {
-    "gdn": dict(num_heads=4, num_v_heads=8, head_dim=64, expand_v=1.0),
-    "kda": dict(num_heads=8, head_dim=32, expand_v=2.0),
+    "gdn": {"num_heads": 4, "num_v_heads": 8, "head_dim": 64, "expand_v": 1.0},
+    "kda": {"num_heads": 8, "head_dim": 32, "expand_v": 2.0},
 }
 RUN = f"""
 [data]
