@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use primus_rt_collectives::Group;
 use primus_rt_data::{Data, DataOptions, TokenizerSpec};
-use primus_rt_model::{Model, ModelSpec, Sizes};
+use primus_rt_model::{Export, Model, ModelSpec, Sizes, read_notes};
 
 use crate::checkpoint::{Checkpoint, SOURCE_CONFIG};
 use crate::config::{BYTES_VOCAB_SIZE, Init, ModelConfig, Resolved};
@@ -14,11 +14,13 @@ use crate::error::OnFile;
 use crate::origin::{Origin, is_other_model};
 use crate::together::Together;
 use crate::weights::Weights;
-use crate::{Config, Error, Observer, Result};
+use crate::{Config, Error, Event, Observer, Result};
 
 pub(crate) struct Inputs {
     pub spec: ModelSpec,
     pub model: Model,
+    /// Its tensors as its family's files have them.
+    pub export: Export,
     pub data: Arc<Data>,
     /// The config's, with the model's defaults.
     pub resolved: Resolved,
@@ -40,7 +42,7 @@ impl Inputs {
             (None, ModelConfig::Sizes(sizes)) => Self::of_sizes(config, sizes, config.data.clone()),
             (None, &ModelConfig::From { ref place, init }) => {
                 let origin = Origin::open(place, init, world, observer).map_err(|error| error.about("model.from"))?;
-                Self::of_origin(config, origin, init)
+                Self::of_origin(config, origin, init, observer)
             }
         })
     }
@@ -70,10 +72,13 @@ impl Inputs {
         Ok(inputs)
     }
 
-    fn of_origin(config: &Config, origin: Origin, init: Init) -> Result<Self> {
+    fn of_origin(config: &Config, origin: Origin, init: Init, observer: &mut dyn Observer) -> Result<Self> {
         let mut options = config.data.clone();
         options.model_folder = Some(origin.folder().to_owned());
         let mut inputs = Self::of_spec(config, origin.spec(), options)?;
+        if let Origin::HuggingFace { folder, .. } = &origin {
+            read_notes(folder)?.iter().for_each(|note| observer.observe(Event::Note(note)));
+        }
         inputs.source_config = read(origin.source_config())?;
         if init == Init::Pretrained {
             origin.cursor().map_or(Ok(()), |trained| inputs.data.check_tokenizer(trained))?;
@@ -95,12 +100,13 @@ impl Inputs {
         let (inputs, is_other) = match &config.model {
             ModelConfig::Sizes(sizes) => {
                 let inputs = Self::of_sizes(config, sizes, options)?;
-                let is_other = inputs.spec != saved.model;
+                let is_other = !inputs.spec.same_function(&saved.model);
                 (inputs, is_other)
             }
-            ModelConfig::From { place, .. } => {
-                (Self::of_spec(config, &saved.model, options)?, is_other_model(place, &saved.model, &saved_config)?)
-            }
+            ModelConfig::From { place, .. } => (
+                Self::of_spec(config, &saved.model, options)?,
+                is_other_model(config, place, &saved.model, &saved_config)?,
+            ),
         };
         inputs.data.check_tokenizer(&saved.data)?;
         if is_other {
@@ -116,9 +122,16 @@ impl Inputs {
     }
 
     fn with_random_weights(config: &Config, spec: ModelSpec, data: Arc<Data>) -> Result<Self> {
+        let (spec, seq_len) = (spec.with_overrides(&config.overrides)?, config.data.seq_len);
+        if let Some(most) = spec.max_length().filter(|&most| seq_len > most) {
+            let problem = format!("the model has learned {most} positions; use at most that");
+            return Err(Error::refused(format!("data.seq_len = {seq_len}: {problem}")));
+        }
+        let export = Export::new(&spec, config.family.as_deref())?;
         let weights = Weights::Random { seed: config.data.seed };
         Ok(Self {
             model: Model::new(&spec)?,
+            export,
             spec,
             data,
             resolved: config.resolved.clone(),

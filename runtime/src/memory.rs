@@ -173,10 +173,11 @@ mod tests {
         }
     }
 
-    fn plan_300m(card_gib: u64, overrides: &[&str]) -> Result<(usize, u64)> {
+    fn plan(recipe: &str, card_gib: u64, overrides: &[&str]) -> Result<(usize, u64)> {
         let overrides: Vec<_> = overrides.iter().map(|text| text.to_string()).collect();
-        let config = Config::parse(include_str!("../recipes/gdn-300m.toml"), Path::new("run.toml"), &overrides)?;
-        let (device, mesh) = (Device::meta(), Mesh::meta(16, 0)?);
+        let config =
+            Config::load(&Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../configs/{recipe}.toml")), &overrides)?;
+        let (device, mesh) = (Device::meta(), Mesh::meta(8, 0)?);
         let session = Session::open(&config, &device, &mesh, Purpose::Train, None, &mut |_: Event| {})?;
         let data = &session.inputs.data;
         let (batch, _) = data.train_batches(&data.start(), session.rows())?.next().unwrap()?;
@@ -186,14 +187,24 @@ mod tests {
 
     #[test]
     fn the_default_micro_batch_follows_the_card() {
-        assert_eq!(plan_300m(500, &[]).unwrap().0, 32);
-        let (micro_batch, needed) = plan_300m(16, &[]).unwrap();
+        assert_eq!(plan("gdn-300m", 500, &[]).unwrap().0, 32);
+        let (micro_batch, needed) = plan("gdn-300m", 16, &[]).unwrap();
         assert!((2..32).contains(&micro_batch) && needed < 15 << 30, "{micro_batch} takes {needed}");
     }
 
     #[test]
+    fn recipes_fit_the_gpus_that_they_are_meant_for() {
+        let small =
+            ["gdn-hybrid-300m", "mamba-hybrid-300m", "mamba-370m", "kda-hybrid-1b", "zebra-llama-1b", "zebra-llama-3b"];
+        for (recipe, card_gib) in small.map(|recipe| (recipe, 79)).into_iter().chain([("zebra-llama-8b", 139)]) {
+            let (_, needed) = plan(recipe, card_gib, &[]).unwrap();
+            assert!(needed < (card_gib - 5) << 30, "{recipe} needs {needed}");
+        }
+    }
+
+    #[test]
     fn what_cannot_fit_is_refused_with_its_size_and_the_keys() {
-        let error = plan_300m(16, &["train.micro_batch=64"]).unwrap_err();
+        let error = plan("gdn-300m", 16, &["train.micro_batch=64"]).unwrap_err();
         assert!(error.is_refusal());
         for words in ["card of 16.0 GiB", "GiB per GPU", "train.micro_batch = 64", "lower train.micro_batch"] {
             assert!(error.to_string().contains(words), "{error}");

@@ -12,7 +12,7 @@ use crate::checkpoint::{Checkpoint, Store};
 use crate::config::{Init, Place, Resolved};
 use crate::error::OnFile;
 use crate::together::Together;
-use crate::{Error, Observer, Result};
+use crate::{Config, Error, Observer, Result};
 
 /// What `model.from` turned out to be.
 pub(crate) enum Origin {
@@ -70,23 +70,34 @@ impl Origin {
     }
 }
 
-/// Whether `place` names another model than the one that a checkpoint was trained from.
+/// Whether `place`, with the config's overrides, is another model than the one that a checkpoint holds.
 ///
-/// Resuming needs neither `model.from` nor the network, so a model that cannot be found counts as the same.
-pub(crate) fn is_other_model(place: &Place, saved: &ModelSpec, saved_config: &Resolved) -> Result<bool> {
-    match place {
-        Place::Hub(id) => Ok(saved_config.text("model.from").is_some_and(|from| hub::is_id(from) && from != id)),
+/// Resuming needs neither `model.from` nor the network, so a model that cannot be found is judged by its keys.
+pub(crate) fn is_other_model(
+    config: &Config,
+    place: &Place,
+    saved: &ModelSpec,
+    saved_config: &Resolved,
+) -> Result<bool> {
+    let saved_from = saved_config.text("model.from");
+    let spec = match place {
+        Place::Hub(id) if saved_from.is_some_and(|from| hub::is_id(from) && from != id) => return Ok(true),
+        Place::Hub(_) => None,
         Place::Folder(folder) if is_hugging_face(folder) => match read_spec(folder) {
-            Err(_) if saved_config.text("model.from") == folder.to_str() => Ok(false),
-            spec => Ok(spec? != *saved),
+            Err(_) if saved_from == folder.to_str() => None,
+            spec => Some(spec?),
         },
         Place::Folder(folder) => {
             let store = Store::of_run(folder);
             let newest = store.steps().ok().and_then(|steps| steps.last().map(|&step| store.folder(step)));
             let checkpoint = Checkpoint::open_unchecked(newest.as_ref().unwrap_or(folder));
-            Ok(checkpoint.is_ok_and(|checkpoint| checkpoint.run().model != *saved))
+            checkpoint.ok().map(|checkpoint| checkpoint.run().model.clone())
         }
-    }
+    };
+    Ok(match spec {
+        Some(spec) => !spec.with_overrides(&config.overrides)?.same_function(saved),
+        None => config.resolved.changes_since(saved_config).iter().any(|change| change.starts_with("model.rope_")),
+    })
 }
 
 fn is_hugging_face(folder: &Path) -> bool {

@@ -56,7 +56,7 @@ impl<'a> Session<'a> {
     /// The model's FLOPs at this speed, as a share of the peak of all the job's devices.
     pub fn mfu(&self, tokens_per_s: f64) -> Option<f64> {
         let peak = self.device.peak_flops()? * self.world().size() as f64;
-        Some(self.inputs.model.flops_per_token() as f64 * tokens_per_s / peak)
+        Some(self.inputs.model.flops_per_token(self.config.data.seq_len) as f64 * tokens_per_s / peak)
     }
 
     /// Allocates the model on the device, and loads it.

@@ -63,10 +63,14 @@ impl TensorFile {
         self.header_len
     }
 
-    /// Writes one tensor, and returns its place in the file.
+    /// Writes a tensor or its next part, and returns the place of that in the file.
     pub fn write(&mut self, name: &str, values: &[impl bytemuck::Pod]) -> Result<u64> {
-        let bytes = self.unwritten.remove(name).filter(|bytes| bytes.len() == size_of_val(values));
-        let offset = self.header_len + bytes.ok_or_else(|| self.mismatch(name))?.start as u64;
+        let bytes = self.unwritten.remove(name).filter(|bytes| bytes.len() >= size_of_val(values));
+        let Range { start, end } = bytes.ok_or_else(|| self.mismatch(name))?;
+        if start + size_of_val(values) < end {
+            self.unwritten.insert(name.to_owned(), start + size_of_val(values)..end);
+        }
+        let offset = self.header_len + start as u64;
         self.file.seek(SeekFrom::Start(offset)).writing(&self.path)?;
         self.file.write_all(bytemuck::cast_slice(values)).writing(&self.path)?;
         Ok(offset)

@@ -8,7 +8,7 @@ use primus_rt_collectives::{Group, Mesh};
 use primus_rt_data::Batch;
 use primus_rt_kernels::ops::AdamW;
 use primus_rt_kernels::{DType, Device, Tensor};
-use primus_rt_model::{MicroBatch, Model, Shards};
+use primus_rt_model::{Export, MicroBatch, Model, Shards};
 
 use crate::output::dump;
 use crate::report::{Notice, PendingReport, Report};
@@ -19,6 +19,7 @@ use crate::{Error, Result};
 pub(crate) struct Trainer<'a> {
     pub shards: Shards,
     model: &'a Model,
+    export: &'a Export,
     device: Device,
     world: Group,
     seq_len: usize,
@@ -44,6 +45,7 @@ impl<'a> Trainer<'a> {
         Ok(Self {
             shards: Shards::new(&session.inputs.model, device, mesh, session.precision.dtype(), session.purpose)?,
             model: &session.inputs.model,
+            export: &session.inputs.export,
             device: device.clone(),
             world: mesh.world().clone(),
             seq_len: session.config.data.seq_len,
@@ -59,7 +61,7 @@ impl<'a> Trainer<'a> {
         for action in schedule::one_stage(self.micro_batches.len()) {
             match action {
                 Action::Forward(micro) => {
-                    let batch = self.micro_batch(step.batch, micro);
+                    let batch = sequences(step.batch, self.seq_len, &self.micro_batches[micro]);
                     passes.insert(micro, self.model.forward(&mut self.shards, &batch, &loss, step.targets)?);
                 }
                 Action::Backward { micro, last } => {
@@ -71,7 +73,7 @@ impl<'a> Trainer<'a> {
         }
         let norm_squared = self.shards.finish_gradients()?;
         if let Some(path) = step.dump {
-            dump::write(path, self.model, &mut self.shards, &self.world)?;
+            dump::gradients(path, self.export, &mut self.shards, &self.world)?;
         }
         // Ahead of the update, whose gathers can then run on into the next step.
         let report = PendingReport::start(&self.world, &loss, &norm_squared, step.notice)?;
@@ -82,21 +84,19 @@ impl<'a> Trainer<'a> {
     /// The cross-entropy of this rank's sequences, summed over their counted targets.
     pub fn loss_sum(&mut self, batch: &Batch) -> Result<f64> {
         let loss = Tensor::zeros(&self.device, DType::F32, 1, 1)?;
-        for micro in 0..self.micro_batches.len() {
-            let batch = self.micro_batch(batch, micro);
-            self.model.evaluate(&mut self.shards, &batch, &loss)?;
+        for range in &self.micro_batches {
+            self.model.evaluate(&mut self.shards, &sequences(batch, self.seq_len, range), &loss)?;
         }
         Ok(loss.to_f32()?.into_iter().map(f64::from).sum())
     }
+}
 
-    fn micro_batch<'b>(&self, batch: &'b Batch, micro: usize) -> MicroBatch<'b> {
-        let (sequences, seq_len) = (&self.micro_batches[micro], self.seq_len);
-        let part = |all: &'b [i32]| &all[sequences.start * seq_len..sequences.end * seq_len];
-        MicroBatch {
-            seq_len,
-            tokens: part(&batch.tokens),
-            targets: part(&batch.targets),
-            positions: part(&batch.positions),
-        }
+pub(crate) fn sequences<'a>(batch: &'a Batch, seq_len: usize, range: &Range<usize>) -> MicroBatch<'a> {
+    let part = |all: &'a [i32]| &all[range.start * seq_len..range.end * seq_len];
+    MicroBatch {
+        seq_len,
+        tokens: part(&batch.tokens),
+        targets: part(&batch.targets),
+        positions: part(&batch.positions),
     }
 }

@@ -6,7 +6,11 @@ mod support;
 
 mod commands;
 mod data;
+mod export;
+mod fetch;
+mod hybrids;
 mod parity;
+mod published;
 mod ranks;
 mod refusals;
 mod training;

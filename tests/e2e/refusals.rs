@@ -4,8 +4,10 @@ use std::fs;
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 
+use serde_json::Value;
+
 use crate::support::Launch::{self, Alone, Ranks};
-use crate::support::{RUN, Scratch};
+use crate::support::{RUN, Scratch, repository};
 
 /// Asserts that training is refused with one message that has `words`, and that every file is as it was.
 #[track_caller]
@@ -79,6 +81,45 @@ fn missing_or_truncated_weights_are_never_a_random_start() {
     scratch.write("model/model.safetensors", b"\x40\0\0\0\0\0\0\0{\"model.emb");
     assert_refused(&scratch, Alone, &["model={ from = 'model' }"], &["model.safetensors", "truncated"]);
     scratch.train(Alone, &["model={ from = 'model', init = 'random' }"]).succeeds();
+}
+
+#[test]
+fn a_model_folder_that_is_truncated_unknown_or_at_odds_with_its_config() {
+    for family in ["fla-gdn", "fla-kda", "fla-gdn-attn", "llama", "gpt2", "qwen3-5", "olmo-hybrid", "mamba2"] {
+        let read = |name| fs::read(repository("tests/fixtures/models").join(family).join(name)).unwrap();
+        let (config, weights) = (read("config.json"), read("model.safetensors"));
+        let with = |key: &str, value: Value| {
+            let mut config: Value = serde_json::from_slice(&config).unwrap();
+            config[key] = value;
+            config.to_string().into_bytes()
+        };
+        let layers = if family == "gpt2" { "n_layer" } else { "num_hidden_layers" };
+        let cases: [(&[u8], &[u8], &[&str]); 5] = [
+            (&config, &weights[..weights.len() - 1], &["model.safetensors", "truncated"]),
+            (&config[..config.len() / 2], &weights, &["config.json", "JSON"]),
+            (&with("model_type", "bert".into()), &weights, &["config.json", "model_type", "bert", "llama"]),
+            (&with("vocab_size", 999.into()), &weights, &["model.safetensors", "999", "config.json"]),
+            (&with(layers, 1.into()), &weights, &["config.json"]),
+        ];
+        for (config, weights, words) in cases {
+            let scratch = Scratch::with_tiny_run();
+            scratch.write("model/config.json", config);
+            scratch.write("model/model.safetensors", weights);
+            assert_refused(&scratch, Alone, &["model={ from = 'model' }", "data.train=mock"], words);
+        }
+    }
+}
+
+#[test]
+fn a_family_that_cannot_express_the_model() {
+    for family in ["llama", "lama"] {
+        assert_refused(
+            &Scratch::with_tiny_run(),
+            Ranks(2),
+            &[&format!("model.family={family}")],
+            &["model.family", family],
+        );
+    }
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod model;
 mod optimizer;
 mod reader;
 mod resolved;
+mod sizes;
 #[cfg(test)]
 mod tests;
 
@@ -14,12 +15,13 @@ use std::time::Duration;
 
 use primus_rt_data::DataOptions;
 use primus_rt_kernels::{DType, Device};
+use primus_rt_model::Overrides;
 use serde::{Deserialize, Serialize};
 
 use self::document::Document;
 pub(crate) use self::model::{BYTES_VOCAB_SIZE, Init, ModelConfig, Place};
 use self::optimizer::Optimizer;
-use self::reader::{Kind, Reader, flag, number, whole};
+use self::reader::{Kind, Reader, flag, number, text, whole};
 pub(crate) use self::resolved::Resolved;
 use crate::shared_data::SharedData;
 use crate::{Error, Result};
@@ -32,6 +34,8 @@ const F32_ON_GPU: &str = "it runs only on the CPU; use \"bf16\", or set train.de
 #[derive(Clone, Debug)]
 pub struct Config {
     pub(crate) model: ModelConfig,
+    pub(crate) overrides: Overrides,
+    pub(crate) family: Option<String>,
     pub(crate) data: DataOptions,
     pub(crate) train: Train,
     pub(crate) optimizer: Optimizer,
@@ -99,6 +103,7 @@ pub(crate) struct Checkpoints {
 pub(crate) struct Output {
     pub dir: PathBuf,
     pub dump: Option<PathBuf>,
+    pub dump_activations: Option<PathBuf>,
 }
 
 impl Config {
@@ -167,8 +172,11 @@ impl Config {
     }
 
     fn read(reader: &mut Reader, path: &Path) -> Self {
+        let overrides = sizes::overrides(reader);
         Self {
-            model: ModelConfig::read(reader),
+            model: ModelConfig::read(reader, &overrides),
+            overrides,
+            family: reader.optional("model.family", text("the name of a family")),
             data: data::read(reader),
             train: Train::read(reader),
             optimizer: Optimizer::read(reader),
@@ -260,8 +268,17 @@ impl Output {
     fn read(reader: &mut Reader, config_path: &Path) -> Self {
         let default = reader.document.working_dir.join("runs").join(config_path.file_stem().unwrap_or_default());
         reader.resolved.set("output.dir", default.to_string_lossy());
-        reader.only_absent("output.dump_activations", "dumping activations");
-        Self { dir: reader.path("output.dir").unwrap_or(default), dump: reader.path("output.dump") }
+        Self {
+            dir: reader.path("output.dir").unwrap_or(default),
+            dump: reader.path("output.dump"),
+            dump_activations: reader.path("output.dump_activations"),
+        }
+    }
+
+    /// The key and the path of each dump that is asked for.
+    pub fn dumps(&self) -> impl Iterator<Item = (&'static str, &Path)> {
+        let dumps = [("output.dump", &self.dump), ("output.dump_activations", &self.dump_activations)];
+        dumps.into_iter().filter_map(|(key, path)| Some((key, path.as_deref()?)))
     }
 }
 

@@ -3,10 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use primus_rt_data::hub;
-use primus_rt_model::{DeltaRuleSizes, Sizes};
+use primus_rt_model::{Overrides, Sizes};
 use serde::{Deserialize, Serialize};
 
-use super::reader::{Kind, Reader, flag, text, word, words};
+use super::reader::{Reader, text};
+use super::sizes::{self, size};
 
 /// That of the default tokenizer.
 pub(crate) const BYTES_VOCAB_SIZE: usize = 257;
@@ -32,11 +33,10 @@ pub(crate) enum Init {
 }
 
 impl ModelConfig {
-    pub(super) fn read(reader: &mut Reader) -> Self {
+    pub(super) fn read(reader: &mut Reader, overrides: &Overrides) -> Self {
         let place = Place::read(reader);
         let init = reader.available_word("model.init", "\"pretrained\" or \"random\"", &["continue"]);
-        reader.only_absent("model.family", "export");
-        let (sizes, mut size_keys) = reader.noting_keys(read_sizes);
+        let (sizes, mut size_keys) = reader.noting_keys(sizes::read);
         size_keys.retain(|key| reader.has(key));
 
         if reader.has("model.from") {
@@ -57,7 +57,7 @@ impl ModelConfig {
             reader.faults.push("[model] is missing: set model.from, or model.hidden_size and model.layers".into());
         }
         // The tokenizer's own vocabulary is not known before the data is opened.
-        if let Err(error) = sizes.clone().spec(BYTES_VOCAB_SIZE) {
+        if let Err(error) = sizes.clone().spec(BYTES_VOCAB_SIZE).and_then(|spec| spec.with_overrides(overrides)) {
             reader.faults.extend(error.to_string().lines().map(String::from));
         }
         reader.resolved.set("model.init", Init::Random);
@@ -87,43 +87,4 @@ impl std::fmt::Display for Place {
             Self::Hub(id) => f.write_str(id),
         }
     }
-}
-
-/// The model crate checks ranges, so only types are checked here.
-fn size() -> Kind<usize> {
-    Kind::any("a whole number above 0")
-}
-
-fn real() -> Kind<f64> {
-    Kind::any("a number")
-}
-
-fn read_sizes(reader: &mut Reader) -> Sizes {
-    let pattern: Option<Vec<_>> = reader.take("model.pattern", words("a list of \"gdn\" and \"kda\""));
-    let fitting_layers = pattern.as_ref().map_or(1, Vec::len).max(1);
-    let hidden_size = reader.take("model.hidden_size", size()).unwrap_or(1);
-    let mut sizes = Sizes::new(hidden_size, reader.take("model.layers", size()).unwrap_or(fitting_layers));
-    sizes.pattern = pattern;
-    sizes.vocab_size = reader.take("model.vocab_size", size());
-    sizes.mlp_size = reader.take("model.mlp_size", size());
-    sizes.tie_embeddings = reader.take("model.tie_embeddings", flag());
-    sizes.norm_eps = reader.take("model.norm_eps", real());
-    sizes.init_std = reader.take("model.init_std", real());
-    sizes.gdn = read_delta_rule(reader, "model.gdn");
-    sizes.kda = read_delta_rule(reader, "model.kda");
-    sizes
-}
-
-fn read_delta_rule(reader: &mut Reader, table: &str) -> Option<DeltaRuleSizes> {
-    let key = |name| format!("{table}.{name}");
-    let mut sizes = DeltaRuleSizes::default();
-    sizes.key_heads = reader.take(&key("key_heads"), size());
-    sizes.value_heads = reader.take(&key("value_heads"), size());
-    sizes.key_dim = reader.take(&key("key_dim"), size());
-    sizes.value_dim = reader.take(&key("value_dim"), size());
-    sizes.conv_size = reader.take(&key("conv_size"), Kind::any("a whole number, or 0 for no convolution"));
-    sizes.negative_eigenvalues = reader.take(&key("negative_eigenvalues"), flag());
-    sizes.output_gate = reader.take(&key("output_gate"), word("\"silu\", \"sigmoid\" or \"none\""));
-    sizes.lower_bound = reader.take(&key("lower_bound"), real());
-    reader.has(table).then_some(sizes)
 }

@@ -137,13 +137,6 @@ impl Reader {
         self.resolved.set(key, default);
     }
 
-    /// A key that has no default, and needs `feature`, which this version lacks.
-    pub fn only_absent(&mut self, key: &str, feature: &str) {
-        if self.take(key, Kind::<Value>::any("")).is_some() {
-            self.refuse(key, format!("{feature} is not available in this version; remove the key"));
-        }
-    }
-
     /// A word of which `planned` are the values that this version lacks.
     pub fn available_word<T>(&mut self, key: &str, choices: &str, planned: &[&str]) -> Option<T>
     where

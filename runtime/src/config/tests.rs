@@ -107,6 +107,8 @@ fn each_fault_names_the_key_the_value_and_the_way_out() {
         ("model={ from = '/m', layers = 2 }", "model.layers = 2: model.from gives the architecture"),
         ("model={ layers = 2 }", "model.hidden_size is missing"),
         ("model={}", "set model.from, or model.hidden_size and model.layers"),
+        ("model.rope_theta=5e5", "model.rope_theta = 500000: no block of this model has RoPE"),
+        ("model.rope_scaling=yarn", "model.rope_scaling = \"yarn\": use a table"),
         ("train.steps", "--set train.steps: write a dotted key"),
     ];
     for (assignment, want) in cases {
@@ -139,9 +141,6 @@ fn missing_features_take_their_defaults_and_are_otherwise_refused() {
         parse(MINIMAL, &[&format!("{key}={default}")]).unwrap();
         let message = refusal(MINIMAL, &[&format!("{key}={other}")]);
         assert!([key, other, "not available in this version"].iter().all(|word| message.contains(word)), "{message}");
-    }
-    for key in ["model.family", "output.dump_activations"] {
-        assert!(refusal(MINIMAL, &[&format!("{key}=x")]).contains("not available in this version"));
     }
 }
 
@@ -196,4 +195,11 @@ fn the_manual_lists_every_key() {
     for key in keys {
         assert!(manual.contains(&format!("`{}`", key.rsplit('.').next().unwrap())), "{key}");
     }
+}
+
+#[test]
+fn every_shipped_config_loads() {
+    let folder = std::fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../configs")).unwrap();
+    let loaded: Result<Vec<_>> = folder.map(|entry| Config::load(&entry.unwrap().path(), &[])).collect();
+    assert!(loaded.unwrap().len() > 10);
 }

@@ -20,8 +20,9 @@ pub(crate) fn check(config: &Config, fresh: bool) -> Result<Option<Status>> {
     if metrics::is_in_use(&dir.join(METRICS)) {
         return Err(refuse("output.dir", dir, metrics::IN_USE));
     }
-    if let Some(dump) = &config.output.dump {
-        check_dump(dump, dir, fresh)?;
+    config.output.dumps().try_for_each(|(key, dump)| check_dump(key, dump, dir, fresh))?;
+    if let Some(dump) = config.output.dump.as_ref().filter(|_| config.output.dump == config.output.dump_activations) {
+        return Err(refuse("output.dump", dump, "output.dump_activations names it too; name another file"));
     }
     if fresh { check_movable(config).map(|()| None) } else { check_contents(dir) }
 }
@@ -56,15 +57,15 @@ fn check_contents(dir: &Path) -> Result<Option<Status>> {
     }
 }
 
-fn check_dump(dump: &Path, dir: &Path, fresh: bool) -> Result<()> {
+fn check_dump(key: &str, dump: &Path, dir: &Path, fresh: bool) -> Result<()> {
     let is_reserved = [CONFIG, STATUS, METRICS, Store::NAME].iter().any(|name| dump.starts_with(dir.join(name)));
     let stays = files::exists(dump) && !(fresh && dump.starts_with(dir));
     if is_reserved || dir.starts_with(dump) {
-        Err(refuse("output.dump", dump, "the run writes something else there; name another file"))
+        Err(refuse(key, dump, "the run writes something else there; name another file"))
     } else if stays && !TensorFile::has_content(&start_of(dump), dump::CONTENT) {
-        Err(refuse("output.dump", dump, "it exists, and is not an earlier dump; move it, or name another file"))
+        Err(refuse(key, dump, "it exists, and is not an earlier dump; move it, or name another file"))
     } else {
-        check_folder("output.dump", dump, dump.parent().unwrap_or(dump))
+        check_folder(key, dump, dump.parent().unwrap_or(dump))
     }
 }
 

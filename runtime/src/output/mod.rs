@@ -66,7 +66,7 @@ impl RunFolder {
     /// Makes the folder ready for a run that goes on from `saved_step`, or else starts. [`check`] must have passed.
     pub fn open(config: &Config, resolved: &str, saved_step: Option<u64>) -> Result<Self> {
         let (dir, step) = (config.output_dir(), saved_step.unwrap_or(0));
-        for folder in config.output.dump.as_deref().and_then(Path::parent).into_iter().chain([dir]) {
+        for folder in config.output.dumps().filter_map(|(_, path)| path.parent()).chain([dir]) {
             fs::create_dir_all(folder).writing(folder)?;
         }
         let path = &dir.join(METRICS);

@@ -9,7 +9,7 @@ use super::Outcome;
 use super::feed::{Feed, Portion};
 use crate::checkpoint::{self, RunState, STATES, Store};
 use crate::clock::Clock;
-use crate::output::{Phase, RunFolder};
+use crate::output::{Phase, RunFolder, dump};
 use crate::report::{Notice, Report};
 use crate::session::Session;
 use crate::together::Together;
@@ -28,6 +28,7 @@ pub(super) struct Job<'a> {
     observer: &'a mut dyn Observer,
     clock: Clock,
     dump: Option<&'a Path>,
+    dump_activations: Option<&'a Path>,
     /// Whether the current step has its checkpoint, and its evaluation.
     is_saved: bool,
     is_evaluated: bool,
@@ -44,15 +45,27 @@ impl<'a> Job<'a> {
         observer: &'a mut dyn Observer,
     ) -> Result<Self> {
         let (config, world) = (session.config, session.world());
-        let dump = config.output.dump.as_deref();
-        let (is_evaluated, has_dump) = world
-            .on_lead(|| Ok((folder.as_ref().is_some_and(RunFolder::is_evaluated), dump.is_some_and(files::exists))))?;
-        // A resumed run keeps the dump of its first step.
-        let dump = dump.filter(|_| state.step == 0 || !has_dump);
+        let is_evaluated = world.on_lead(|| Ok(folder.as_ref().is_some_and(RunFolder::is_evaluated)))?;
+        let dumps = [&config.output.dump, &config.output.dump_activations].map(Option::as_deref);
+        // A resumed run keeps the dumps of its first step.
+        let is_wanted = world.on_lead(|| Ok(dumps.map(|path| state.step == 0 || !path.is_some_and(files::exists))))?;
+        let [dump, dump_activations] = [0, 1].map(|index| dumps[index].filter(|_| is_wanted[index]));
         let state_bytes = session.inputs.model.parameter_count() * (STATES.len() * size_of::<f32>()) as u64;
         let clock = Clock::new(config, started, state_bytes / session.mesh.shard().size() as u64);
         let is_saved = session.inputs.resumed().is_some();
-        Ok(Self { session, trainer, state, folder, observer, clock, dump, is_saved, is_evaluated, skipped_in_a_row: 0 })
+        Ok(Self {
+            session,
+            trainer,
+            state,
+            folder,
+            observer,
+            clock,
+            dump,
+            dump_activations,
+            is_saved,
+            is_evaluated,
+            skipped_in_a_row: 0,
+        })
     }
 
     pub fn run(mut self, feed: Feed, first: Portion, last_step: u64) -> Result<Outcome> {
@@ -66,6 +79,9 @@ impl<'a> Job<'a> {
     }
 
     fn train(&mut self, mut feed: Feed, mut portion: Portion, last_step: u64) -> Result<()> {
+        if let Some(path) = self.dump_activations {
+            dump::activations(path, self.session, &self.state.data, &mut self.trainer.shards)?;
+        }
         while self.state.step < last_step {
             // Also that of the step which the run resumed at, if the last job ended before it.
             self.evaluate_if(self.evaluation_is_due(self.state.step))?;

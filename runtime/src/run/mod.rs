@@ -127,6 +127,8 @@ fn starting_state(session: &Session) -> Result<RunState> {
     let Session { config, inputs, .. } = session;
     Ok(match inputs.resumed().map(|checkpoint| checkpoint.run()) {
         Some(saved) => RunState {
+            model: inputs.spec.clone(),
+            family: config.family.clone(),
             data: inputs.data.resume(&saved.data)?,
             learning_rate: config.optimizer.learning_rate(saved.learning_rate.decay_steps),
             ..saved.clone()
@@ -136,7 +138,7 @@ fn starting_state(session: &Session) -> Result<RunState> {
             updates: 0,
             tokens: 0,
             model: inputs.spec.clone(),
-            family: None,
+            family: config.family.clone(),
             data: inputs.data.start(),
             learning_rate: config.optimizer.learning_rate(config.train.steps),
             config: String::new(),

@@ -1,0 +1,103 @@
+//! The keys of `[model]` that describe an architecture. The model crate checks ranges, so only types are checked here.
+
+use primus_rt_model::{AttentionSizes, DeltaRuleSizes, Mamba2Sizes, MlaSizes, Overrides, Sizes};
+
+use super::reader::{Kind, Reader, flag, word, words};
+
+pub(super) fn size() -> Kind<usize> {
+    Kind::any("a whole number above 0")
+}
+
+fn size_or_none() -> Kind<usize> {
+    Kind::any("a whole number, or 0 for none")
+}
+
+fn real() -> Kind<f64> {
+    Kind::any("a number")
+}
+
+pub(super) fn read(reader: &mut Reader) -> Sizes {
+    let mixers = words("a list of \"gdn\", \"kda\", \"mamba2\", \"attention\" and \"mla\"");
+    let pattern: Option<Vec<_>> = reader.take("model.pattern", mixers);
+    let fitting_layers = pattern.as_ref().map_or(1, Vec::len).max(1);
+    let hidden_size = reader.take("model.hidden_size", size()).unwrap_or(1024);
+    let mut sizes = Sizes::new(hidden_size, reader.take("model.layers", size()).unwrap_or(fitting_layers));
+    sizes.pattern = pattern;
+    sizes.vocab_size = reader.take("model.vocab_size", size());
+    sizes.mlp = reader.take("model.mlp", word("\"swiglu\", \"gelu\" or \"none\""));
+    sizes.mlp_size = reader.take("model.mlp_size", size());
+    sizes.mlp_bias = reader.take("model.mlp_bias", flag());
+    sizes.tie_embeddings = reader.take("model.tie_embeddings", flag());
+    sizes.learned_positions = reader.take("model.learned_positions", size());
+    sizes.norm = reader.take("model.norm", word("\"rms\", \"rms_plus_one\" or \"layer\""));
+    sizes.norm_eps = reader.take("model.norm_eps", real());
+    sizes.init_std = reader.take("model.init_std", real());
+    sizes.scale_output_init = reader.take("model.scale_output_init", flag());
+    sizes.gdn = delta_rule(reader, "model.gdn");
+    sizes.kda = delta_rule(reader, "model.kda");
+    sizes.mamba2 = mamba2(reader);
+    sizes.attention = attention(reader);
+    sizes.mla = mla(reader);
+    sizes
+}
+
+pub(super) fn overrides(reader: &mut Reader) -> Overrides {
+    let scaling = "a table such as { kind = \"yarn\", factor = 4, original_length = 2048 }, \
+                   whose kind is \"none\", \"linear\", \"llama3\" or \"yarn\"";
+    let mut overrides = Overrides::default();
+    overrides.rope_theta = reader.optional("model.rope_theta", real());
+    overrides.rope_scaling = reader.optional("model.rope_scaling", Kind::any(scaling));
+    overrides.max_length = reader.optional("model.max_length", size());
+    overrides
+}
+
+fn delta_rule(reader: &mut Reader, table: &str) -> Option<DeltaRuleSizes> {
+    let key = |name| format!("{table}.{name}");
+    let mut sizes = DeltaRuleSizes::default();
+    sizes.key_heads = reader.take(&key("key_heads"), size());
+    sizes.value_heads = reader.take(&key("value_heads"), size());
+    sizes.key_dim = reader.take(&key("key_dim"), size());
+    sizes.value_dim = reader.take(&key("value_dim"), size());
+    sizes.conv_size = reader.take(&key("conv_size"), size_or_none());
+    sizes.negative_eigenvalues = reader.take(&key("negative_eigenvalues"), flag());
+    sizes.output_gate = reader.take(&key("output_gate"), word("\"silu\", \"sigmoid\" or \"none\""));
+    sizes.lower_bound = reader.take(&key("lower_bound"), real());
+    reader.has(table).then_some(sizes)
+}
+
+fn mamba2(reader: &mut Reader) -> Option<Mamba2Sizes> {
+    let mut sizes = Mamba2Sizes::default();
+    sizes.heads = reader.take("model.mamba2.heads", size());
+    sizes.head_dim = reader.take("model.mamba2.head_dim", size());
+    sizes.state_size = reader.take("model.mamba2.state_size", size());
+    sizes.groups = reader.take("model.mamba2.groups", size());
+    sizes.conv_size = reader.take("model.mamba2.conv_size", size());
+    reader.has("model.mamba2").then_some(sizes)
+}
+
+fn attention(reader: &mut Reader) -> Option<AttentionSizes> {
+    let mut sizes = AttentionSizes::default();
+    sizes.heads = reader.take("model.attention.heads", size());
+    sizes.kv_heads = reader.take("model.attention.kv_heads", size());
+    sizes.head_dim = reader.take("model.attention.head_dim", size());
+    sizes.window = reader.take("model.attention.window", size());
+    sizes.bias = reader.take("model.attention.bias", flag());
+    sizes.qk_norm = reader.take("model.attention.qk_norm", word("\"none\", \"head\" or \"all\""));
+    sizes.output_gate = reader.take("model.attention.output_gate", flag());
+    sizes.rope_dim = reader.take("model.attention.rope_dim", size_or_none());
+    sizes.rope_interleaved = reader.take("model.attention.rope_interleaved", flag());
+    sizes.norm_after = reader.take("model.attention.norm_after", flag());
+    reader.has("model.attention").then_some(sizes)
+}
+
+fn mla(reader: &mut Reader) -> Option<MlaSizes> {
+    let mut sizes = MlaSizes::default();
+    sizes.heads = reader.take("model.mla.heads", size());
+    sizes.q_rank = reader.take("model.mla.q_rank", size_or_none());
+    sizes.kv_rank = reader.take("model.mla.kv_rank", size());
+    sizes.plain_dim = reader.take("model.mla.plain_dim", size());
+    sizes.rope_dim = reader.take("model.mla.rope_dim", size());
+    sizes.value_dim = reader.take("model.mla.value_dim", size());
+    sizes.rope_interleaved = reader.take("model.mla.rope_interleaved", flag());
+    reader.has("model.mla").then_some(sizes)
+}
