@@ -61,7 +61,9 @@ impl Error {
 impl From<kernels::Error> for Error {
     fn from(error: kernels::Error) -> Self {
         match error {
-            kernels::Error::OutOfMemory { .. } | kernels::Error::OutOfHostMemory(_) => Self { message: error.to_string(), kind: Kind::OutOfMemory },
+            kernels::Error::OutOfMemory { .. } | kernels::Error::OutOfHostMemory(_) => {
+                Self { message: error.to_string(), kind: Kind::OutOfMemory }
+            }
             kernels::Error::MissingLibrary { .. } | kernels::Error::Unavailable(_) => Self::refused(error),
             _ => Self::failed(error),
         }
