@@ -1,18 +1,36 @@
-//! Training against the figures that FLA computed in float64: see `tests/fixtures/README.md`.
+//! Training against the figures that each model's own library computed in float64: see `tests/fixtures/README.md`.
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
+use safetensors::SafeTensors;
 use serde_json::Value;
 
 use crate::support::{Launch, Scratch, Stored, assert_close, read_safetensors, relative_error, repository};
 
-const MODELS: [&str; 6] = ["fla-gdn", "fla-kda", "fla-gdn-odd", "fla-kda-odd", "fla-gdn-bare", "fla-kda-bare"];
+/// A model of each family, with its usual options.
+const USUAL: [&str; 8] = ["fla-gdn", "fla-kda", "fla-gdn-attn", "llama", "gpt2", "qwen3-5", "olmo-hybrid", "mamba2"];
+/// Smaller ones, with sizes that need padding and with the other options.
+const ODD: [&str; 10] = [
+    "fla-gdn-odd",
+    "fla-kda-odd",
+    "fla-gdn-bare",
+    "fla-kda-bare",
+    "fla-kda-attn-odd",
+    "llama-odd",
+    "gpt2-odd",
+    "qwen3-5-odd",
+    "olmo-hybrid-odd",
+    "mamba2-odd",
+];
+/// Enough to cover each kind of parameter in each layout.
+const SOME: [&str; 6] = ["fla-gdn", "fla-kda", "fla-kda-odd", "gpt2-odd", "qwen3-5-odd", "mamba2-odd"];
 
 const LOSS_BOUND: f64 = 3e-5;
 const NORM_BOUND: f64 = 2e-4;
 const GRADIENT_BOUND: f64 = 3e-4;
+const LOGITS_BOUND: f64 = 2e-4;
 const BF16_LOSS_BOUND: f64 = 0.02;
 /// The error of a smaller tensor is too much a matter of chance to compare with another run's.
 const LARGE_TENSOR: usize = 256;
@@ -53,17 +71,25 @@ fn fixtures(models: &[&'static str]) -> impl Iterator<Item = Fixture> {
     models.iter().flat_map(|&model| [false, true].map(|packed| Fixture { model, packed }))
 }
 
+fn all_fixtures() -> impl Iterator<Item = Fixture> {
+    fixtures(&USUAL).chain(fixtures(&ODD))
+}
+
 impl Fixture {
     fn folder(self) -> PathBuf {
         repository(&format!("tests/fixtures/models/{}", self.model))
     }
 
-    fn train(self, launch: Launch, settings: &[&str]) -> Run {
-        let scratch = Scratch::with_config(CONFIG);
+    fn run(self, scratch: &Scratch, launch: Launch, settings: &[&str]) {
         let from = format!("model.from={}", self.folder().display());
         let data = format!("data.train={}", repository("tests/fixtures").join("tokens").display());
         let packed = format!("data.packed={}", self.packed);
         scratch.train(launch, &[&[&*from, &*data, &*packed], settings].concat()).succeeds();
+    }
+
+    fn train(self, launch: Launch, settings: &[&str]) -> Run {
+        let scratch = Scratch::with_config(CONFIG);
+        self.run(&scratch, launch, settings);
         let [losses, norms, targets] = ["loss", "grad_norm", "targets"].map(|field| scratch.series("runs/run", field));
         Run { losses, norms, targets, gradients: read_safetensors(&scratch.path("gradients.safetensors")) }
     }
@@ -133,6 +159,13 @@ impl Run {
     }
 }
 
+fn read_logits(file: &Path) -> (Vec<usize>, Vec<f64>) {
+    let bytes = fs::read(file).unwrap();
+    let logits = SafeTensors::deserialize(&bytes).unwrap().tensor("logits").unwrap();
+    let values = logits.data().as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes).into());
+    (logits.shape().to_vec(), values.collect())
+}
+
 fn largest_gap(a: &[f64], b: &[f64]) -> f64 {
     a.iter().zip(b).map(|(a, b)| (a - b).abs()).fold(0.0, f64::max)
 }
@@ -145,19 +178,19 @@ fn median(errors: &BTreeMap<String, f64>) -> f64 {
 
 #[test]
 fn one_rank_matches() {
-    fixtures(&MODELS).for_each(|fixture| fixture.check(Launch::Alone, 4));
+    all_fixtures().for_each(|fixture| fixture.check(Launch::Alone, 4));
 }
 
 #[test]
 fn any_micro_batch_matches() {
     for micro_batch in [1, 3] {
-        fixtures(&MODELS[..4]).for_each(|fixture| fixture.check(Launch::Alone, micro_batch));
+        fixtures(&SOME).for_each(|fixture| fixture.check(Launch::Alone, micro_batch));
     }
 }
 
 #[test]
 fn threads_match() {
-    for (ranks, micro_batch, models) in [(2, 1, &MODELS[..4]), (2, 2, &MODELS[4..]), (4, 1, &MODELS[..4])] {
+    for (ranks, micro_batch, models) in [(2, 1, &SOME[..]), (2, 2, &SOME[2..4]), (4, 1, &SOME[..])] {
         fixtures(models).for_each(|fixture| fixture.check(Launch::Ranks(ranks), micro_batch));
     }
 }
@@ -166,19 +199,19 @@ fn threads_match() {
 #[ignore = "needs MPI"]
 fn mpi_ranks_match() {
     for (ranks, micro_batch) in [(1, 3), (2, 1), (4, 1)] {
-        fixtures(&MODELS[..4]).for_each(|fixture| fixture.check(Launch::Mpirun(ranks), micro_batch));
+        fixtures(&SOME).for_each(|fixture| fixture.check(Launch::Mpirun(ranks), micro_batch));
     }
 }
 
 /// The GPU tests measure against this run, so it must not be far off itself.
 #[test]
-fn bf16_is_about_as_exact_as_fla_in_bf16() {
-    for fixture in fixtures(&MODELS) {
+fn bf16_is_about_as_exact_as_the_library_in_bf16() {
+    for fixture in all_fixtures() {
         let got = fixture.train(Launch::Alone, &["train.device=cpu", "train.precision=bf16"]);
         let want = fixture.expected();
         let error = median(&got.gradient_errors(&want));
         let library = fixture.figure("bf16_distance").as_f64().unwrap();
-        println!("{fixture:?}: the median gradient is off by {error:.1e}, and FLA's by {library:.1e}");
+        println!("{fixture:?}: the median gradient is off by {error:.1e}, and the library's by {library:.1e}");
         assert!((GRADIENT_BOUND..2.0 * library).contains(&error), "{fixture:?}: {error}, against {library}");
         assert_close(&format!("{fixture:?}: loss"), &got.losses, &want.losses, BF16_LOSS_BOUND);
     }
@@ -187,11 +220,25 @@ fn bf16_is_about_as_exact_as_fla_in_bf16() {
 #[test]
 #[ignore = "needs a GPU"]
 fn one_gpu_rank_is_about_as_exact_as_the_cpu() {
-    fixtures(&MODELS).for_each(|fixture| fixture.check_on_gpu(Launch::Alone));
+    all_fixtures().for_each(|fixture| fixture.check_on_gpu(Launch::Alone));
 }
 
 #[test]
 #[ignore = "needs a GPU, NCCL and mpirun"]
 fn two_gpu_ranks_are_about_as_exact_as_the_cpu() {
-    fixtures(&MODELS).for_each(|fixture| fixture.check_on_gpu(Launch::MpirunOnOneGpu(2)));
+    all_fixtures().for_each(|fixture| fixture.check_on_gpu(Launch::MpirunOnOneGpu(2)));
+}
+
+#[test]
+fn dumped_activations_end_in_the_librarys_logits() {
+    for model in USUAL {
+        let (fixture, scratch) = (Fixture { model, packed: false }, Scratch::with_config(CONFIG));
+        let settings = ["train.device=cpu", "train.steps=1", "output.dump_activations=activations.safetensors"];
+        fixture.run(&scratch, Launch::Alone, &settings);
+        let files = [scratch.path("activations.safetensors"), fixture.folder().join("expected.safetensors")];
+        let [(got_shape, got), (want_shape, want)] = files.map(|file| read_logits(&file));
+        assert_eq!(got_shape, want_shape, "{model}");
+        let gap = largest_gap(&got, &want);
+        assert!(gap <= LOGITS_BOUND && got.iter().all(|logit| logit.is_finite()), "{model}: {gap}");
+    }
 }

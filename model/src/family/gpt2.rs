@@ -78,6 +78,7 @@ fn read(config: &Config) -> Result<ModelSpec> {
 
 fn write(spec: &ModelSpec) -> Option<Value> {
     let attention = first(spec, MixerSpec::attention)?;
+    let by_layer = spec.mixers().filter_map(MixerSpec::attention).any(|other| other.scale != attention.scale);
     Some(json!({
         "vocab_size": spec.vocab_size,
         "n_embd": spec.hidden_size,
@@ -90,7 +91,7 @@ fn write(spec: &ModelSpec) -> Option<Value> {
         "initializer_range": spec.init_std,
         "tie_word_embeddings": spec.tie_embeddings,
         "scale_attn_weights": attention.scale.is_none(),
-        "scale_attn_by_inverse_layer_idx": spec.mixers().filter_map(MixerSpec::attention).any(|a| a.scale != attention.scale),
+        "scale_attn_by_inverse_layer_idx": by_layer,
         "embd_pdrop": 0.0,
         "attn_pdrop": 0.0,
         "resid_pdrop": 0.0,
