@@ -133,3 +133,20 @@ fn megatrons_own_files_have_the_index_that_prepare_writes() {
     scratch.run(&["prepare", "a.jsonl", "--out", "t", "--tokenizer", "bytes"]).succeeds();
     assert!(fs::read(scratch.path("t.idx")).unwrap() == megatron);
 }
+
+#[test]
+fn a_page_that_the_parquet_library_panics_on_is_only_refused() {
+    let damaged = repository("tests/e2e/damaged.parquet");
+    let prepare = ["prepare", damaged.to_str().unwrap(), "--out", "tokens", "--tokenizer", "bytes"];
+    Scratch::new().run(&prepare).refuses(&["damaged.parquet", "it is damaged"]);
+}
+
+#[test]
+fn likely_mistakes_in_the_data_get_a_warning() {
+    let scratch = with_text();
+    scratch.write("rows.dat", scratch.read("text/b.jsonl"));
+    let prepare = ["prepare", "rows.dat", "./rows.dat", "--out", "tokens", "--tokenizer", "bytes"];
+    scratch.run(&prepare).succeeds().says(&["rows.dat looks like JSON Lines", "more than once"]);
+    scratch.train(Launch::Alone, &["data.valid=text/a.txt"]).succeeds().says(&["a.txt is in both data.train and"]);
+    scratch.train(Launch::Alone, &["data.split=[9, 1]", "train.steps=5"]).succeeds().says(&["were trained on"]);
+}

@@ -90,16 +90,21 @@ pub(super) fn read(path: &Path, field: &str, sink: Sink) -> Result<()> {
             Box::new(decoder)
         }
     };
-    let reader = &mut decode(bytes);
-    if format == Format::Text && starts_with_row(reader.fill_buf().map_err(unreadable)?, field) {
-        tracing::warn!("{} looks like JSON Lines, but is read as one text; name it .jsonl if it is", path.display());
+    let lines = lines::Lines { reader: &mut decode(bytes), path, stored_bytes_read: &stored_bytes_read };
+    if format == Format::JsonLines {
+        return lines.read_json(field, sink);
     }
-    let lines = lines::Lines { reader, path, stored_bytes_read: &stored_bytes_read };
-    if format == Format::JsonLines { lines.read_json(field, sink) } else { lines.read_text(sink) }
+    let mut is_first = true;
+    lines.read_text(&mut |chunk| {
+        if std::mem::take(&mut is_first) && starts_with_row(chunk.text, field) {
+            tracing::warn!("{} looks like JSON Lines, but is read as one text; name it .jsonl if so", path.display());
+        }
+        sink(chunk)
+    })
 }
 
-fn starts_with_row(text: &[u8], field: &str) -> bool {
-    let mut values = serde_json::Deserializer::from_slice(text).into_iter::<serde_json::Value>();
+fn starts_with_row(text: &str, field: &str) -> bool {
+    let mut values = serde_json::Deserializer::from_str(text).into_iter::<serde_json::Value>();
     values.next().is_some_and(|row| row.is_ok_and(|row| row[field].is_string()))
 }
 

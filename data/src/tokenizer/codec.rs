@@ -101,6 +101,10 @@ fn settle_class_and_start(settings: &mut Value, pretrained: &Pretrained, bos: Op
     let has_own_code = settings.as_object_mut().and_then(|settings| settings.remove("auto_map")).is_some();
     if has_own_code || !settings["tokenizer_class"].is_string() {
         settings["tokenizer_class"] = json!(PLAIN_CLASS);
+        // GPT-2's files leave this name to its class.
+        if let (None, Some(token)) = (settings.get("bos_token"), pretrained.generation_start()) {
+            settings["bos_token"] = json!(token);
+        }
     }
     if pretrained.bos().is_some() != bos.is_some() {
         settings["add_bos_token"] = json!(bos.is_some());

@@ -125,6 +125,13 @@ impl Pretrained {
         self.inner.id_to_token(*marked.get_ids().first()?).filter(|_| is_added)
     }
 
+    /// The token that `generation_config.json` starts from when there is no prompt.
+    pub fn generation_start(&self) -> Option<String> {
+        let (_, text) = self.files.iter().find(|(name, _)| *name == CARRIED[1])?;
+        let id = serde_json::from_slice::<Value>(text).ok()?["bos_token_id"].as_u64()?;
+        self.inner.id_to_token(id.try_into().ok()?)
+    }
+
     fn named(&self, key: &str) -> Option<String> {
         let name = self.settings.iter().find_map(|json| json[key].as_str().or(json[key]["content"].as_str()));
         name.map(Into::into)

@@ -185,3 +185,15 @@ fn a_run_on_token_files_finds_the_tokenizer_that_they_record() {
     scratch.write("t.json", llama_like().to_string().replace("<unk>", "<unknown>"));
     assert_refused(open(), &["t.json is another one"]);
 }
+
+#[test]
+fn a_start_token_that_only_generation_knows_is_named_but_not_added() {
+    let scratch = Scratch::new();
+    gpt2_like(&scratch);
+    scratch.write("gpt2/generation_config.json", json!({"bos_token_id": 0}).to_string());
+    let files = trained(&scratch, &TokenizerSpec::Path(scratch.path("gpt2")), Default::default()).files().unwrap();
+    let (_, settings) = files.iter().find(|(name, _)| *name == "tokenizer_config.json").unwrap();
+    let expected =
+        json!({"bos_token": END_OF_TEXT, "eos_token": END_OF_TEXT, "tokenizer_class": "PreTrainedTokenizerFast"});
+    assert_eq!(serde_json::from_slice::<serde_json::Value>(settings).unwrap(), expected);
+}

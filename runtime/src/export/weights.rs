@@ -1,0 +1,137 @@
+//! `model.safetensors`, or its shards and their index.
+
+use std::collections::BTreeMap;
+use std::str::FromStr;
+
+use half::bf16;
+use half::vec::HalfFloatVecExt;
+use primus_rt_model::{Export, FileTensor, State};
+use safetensors::Dtype;
+use serde_json::json;
+
+use super::{ExportOptions, Folder};
+use crate::Result;
+use crate::checkpoint::Checkpoint;
+use crate::tensor_file::{TensorFile, stored_bytes};
+
+pub(super) const INDEX_ENDING: &str = ".index.json";
+const WHOLE: &str = "model.safetensors";
+
+/// How an export stores its tensors.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ExportType {
+    /// Exactly as the checkpoint has them.
+    F32,
+    /// Rounded to the nearest bfloat16.
+    Bf16,
+}
+
+impl FromStr for ExportType {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match &*text.to_lowercase() {
+            "f32" => Ok(Self::F32),
+            "bf16" => Ok(Self::Bf16),
+            _ => Err("use f32 or bf16".into()),
+        }
+    }
+}
+
+impl ExportType {
+    pub(super) fn torch_name(self) -> &'static str {
+        match self {
+            Self::F32 => "float32",
+            Self::Bf16 => "bfloat16",
+        }
+    }
+
+    fn stored(self) -> Dtype {
+        match self {
+            Self::F32 => Dtype::F32,
+            Self::Bf16 => Dtype::BF16,
+        }
+    }
+}
+
+struct Entry<'a> {
+    name: String,
+    dtype: Dtype,
+    shape: Vec<usize>,
+    source: Source<'a>,
+}
+
+enum Source<'a> {
+    Trained(&'a FileTensor),
+    Base(&'a [u8]),
+}
+
+pub(super) fn write(folder: &Folder, checkpoint: &Checkpoint, export: &Export, options: &ExportOptions) -> Result<()> {
+    let trained = export.tensors.iter().map(|tensor| {
+        let (name, shape) = (tensor.name.clone(), tensor.shape.clone());
+        Entry { name, dtype: options.dtype.stored(), shape, source: Source::Trained(tensor) }
+    });
+    let copied = export.copied().map(|(name, dtype, shape, bytes)| Entry {
+        name: name.into(),
+        dtype,
+        shape: shape.into(),
+        source: Source::Base(bytes),
+    });
+    let shards = divide(trained.chain(copied), options.shard_bytes);
+    if let [all] = &shards[..] {
+        return write_file(folder, WHOLE, all, checkpoint);
+    }
+    let mut weight_map = BTreeMap::new();
+    for (shard, number) in shards.iter().zip(1..) {
+        let name = format!("model-{number:05}-of-{:05}.safetensors", shards.len());
+        write_file(folder, &name, shard, checkpoint)?;
+        weight_map.extend(shard.iter().map(|entry| (&entry.name, name.clone())));
+    }
+    let total_size: u64 = shards.iter().flatten().map(Entry::bytes).sum();
+    folder.write_json(
+        &format!("{WHOLE}{INDEX_ENDING}"),
+        &json!({"metadata": {"total_size": total_size}, "weight_map": weight_map}),
+    )
+}
+
+impl Entry<'_> {
+    fn bytes(&self) -> u64 {
+        stored_bytes(self.dtype, &self.shape) as u64
+    }
+}
+
+fn divide<'a>(entries: impl Iterator<Item = Entry<'a>>, shard_bytes: u64) -> Vec<Vec<Entry<'a>>> {
+    let (mut shards, mut filled) = (Vec::<Vec<_>>::new(), 0);
+    for entry in entries {
+        filled += entry.bytes();
+        match shards.last_mut() {
+            Some(shard) if filled <= shard_bytes => shard.push(entry),
+            _ => {
+                filled = entry.bytes();
+                shards.push(vec![entry]);
+            }
+        }
+    }
+    // With the widest types first, every tensor is aligned for readers that map the file.
+    shards.iter_mut().for_each(|shard| shard.sort_by_key(|entry| std::cmp::Reverse(entry.dtype.bitsize())));
+    shards
+}
+
+fn write_file(folder: &Folder, name: &str, entries: &[Entry], checkpoint: &Checkpoint) -> Result<()> {
+    let header = entries.iter().map(|entry| (entry.name.clone(), entry.dtype, entry.shape.clone()));
+    let mut file = TensorFile::create_typed(&folder.draft(name), ("format", "pt"), header)?;
+    for Entry { name, dtype, source, .. } in entries {
+        match source {
+            Source::Base(bytes) => file.write(name, bytes)?,
+            Source::Trained(tensor) => {
+                let values = tensor.assemble(|region| checkpoint.read(State::Weights, region))?;
+                match dtype {
+                    Dtype::BF16 => file.write(name, &Vec::<bf16>::from_f32_slice(&values))?,
+                    _ => file.write(name, &values)?,
+                }
+            }
+        };
+    }
+    file.finish()
+}

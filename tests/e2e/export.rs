@@ -1,0 +1,314 @@
+//! `export`. The `python` tests load its folders with their own libraries, in the interpreter `PRIMUS_RT_PYTHON`.
+
+use std::fs;
+use std::process::Command;
+
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensors};
+use serde_json::{Value, json};
+
+use crate::support::{Launch, RUN, Scratch, assert_close, finish, read_safetensors, repository};
+
+/// The validation data: one document, shorter than a sample.
+const HELD: &str =
+    "The square of 151 is 22801, the square of 152 is 23104, and the square of 153 is 23409. So it goes.";
+const TRAINING: &str = r#"
+data = { train = "text.jsonl", valid = "held.txt", seq_len = 128 }
+train = { steps = 3, global_batch = 2, device = "cpu" }
+optimizer = { lr = 0.01 }
+checkpoint = { every = 1 }
+"#;
+const HYBRID: &str = "hidden_size = 24, layers = 2, pattern = ['gdn', 'mla'], gdn.key_dim = 12, mla.kv_rank = 10";
+
+/// A folder whose `run.toml` has `model` as the contents of its `[model]`.
+fn with_model(model: &str) -> Scratch {
+    let scratch = Scratch::with_tiny_run();
+    scratch.write("run.toml", format!("model = {{ {model} }}{TRAINING}"));
+    scratch.write("held.txt", HELD);
+    scratch
+}
+
+/// The arguments that start a run from a fixture, whose first 128 ids are taken for ASCII.
+fn from_fixture(name: &str) -> Vec<String> {
+    from_folder(&repository(&format!("tests/fixtures/models/{name}")).display().to_string())
+}
+
+fn from_folder(folder: &str) -> Vec<String> {
+    vec![format!("model.from={folder}"), "data.tokenizer=bytes".into(), r#"data.eos="\n""#.into()]
+}
+
+/// Trains, exports to `out`, and returns the validation loss.
+fn train_and_export(scratch: &Scratch, settings: &[String], options: &[&str]) -> f64 {
+    scratch.train(Launch::Ranks(2), &settings.iter().map(String::as_str).collect::<Vec<_>>()).succeeds();
+    scratch.run(&[&["export", RUN, "--out", "out"], options].concat()).succeeds();
+    scratch.series(RUN, "valid_loss")[0]
+}
+
+/// The validation loss of a folder as `model.from`, with its own tokenizer.
+fn loss_of(scratch: &Scratch, folder: &str) -> f64 {
+    scratch.write("from.toml", format!("model = {{ from = '{folder}' }}{TRAINING}"));
+    scratch.run(&["eval", "--json", "--config", "from.toml"]).succeeds().json()["valid_loss"].as_f64().unwrap()
+}
+
+fn json_of(scratch: &Scratch, name: &str) -> Value {
+    serde_json::from_str(&scratch.read(name)).unwrap()
+}
+
+#[test]
+fn an_export_has_its_familys_tensors_and_reads_back() {
+    for name in ["fla-gdn-attn", "fla-kda-odd", "llama", "gpt2", "qwen3-5", "olmo-hybrid", "mamba2"] {
+        let (scratch, mut settings) = (with_model(""), from_fixture(name));
+        settings.push("optimizer.lr=0".into());
+        let loss = train_and_export(&scratch, &settings, &[]);
+        let original = read_safetensors(&repository(&format!("tests/fixtures/models/{name}/model.safetensors")));
+        assert!(read_safetensors(&scratch.path("out/model.safetensors")) == original, "{name}");
+        assert_close(name, &[loss_of(&scratch, "out")], &[loss], 1e-6);
+    }
+}
+
+#[test]
+fn any_step_exports_in_shards_or_in_bf16() {
+    let scratch = with_model(HYBRID);
+    train_and_export(&scratch, &["eval.every=1".into()], &["--step", "1", "--shard-size", "20000"]);
+    let losses = scratch.series(RUN, "valid_loss");
+    assert_close("shards", &[loss_of(&scratch, "out")], &losses[..1], 1e-6);
+    let index = json_of(&scratch, "out/model.safetensors.index.json");
+    for (tensor, file) in index["weight_map"].as_object().unwrap() {
+        let shard = read_safetensors(&scratch.path("out").join(file.as_str().unwrap()));
+        let bytes: usize = shard.values().map(|tensor| 4 * tensor.values.len()).sum();
+        assert!(shard.contains_key(tensor) && (bytes <= 20_000 || shard.len() == 1), "{tensor} in {file}");
+    }
+
+    fs::create_dir(scratch.path("half")).unwrap();
+    scratch.run(&["export", "runs/run/checkpoints/step-000003", "--out", "half", "--dtype", "bf16"]).succeeds();
+    let file = fs::read(scratch.path("half/model.safetensors")).unwrap();
+    assert!(SafeTensors::deserialize(&file).unwrap().iter().all(|(_, tensor)| tensor.dtype() == Dtype::BF16));
+    assert_eq!(json_of(&scratch, "half/config.json")["dtype"], "bfloat16");
+    assert_close("bf16", &[loss_of(&scratch, "half")], &losses[2..], 5e-3);
+}
+
+/// A model folder `chat`, with a chat template and a second token that ends a generation.
+fn write_chat_model(scratch: &Scratch) {
+    scratch.train(Launch::Alone, &["output.dir=first"]).succeeds();
+    scratch.run(&["export", "first", "--out", "chat"]).succeeds();
+    scratch.write("chat/chat_template.jinja", "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}");
+    scratch.write("chat/generation_config.json", json!({"eos_token_id": [0], "max_new_tokens": 9}).to_string());
+    scratch.write("run.toml", format!("model = {{ from = 'chat' }}{TRAINING}"));
+}
+
+#[test]
+fn the_tokenizer_and_chat_template_outlast_a_resume_without_their_folder() {
+    let scratch = with_model(HYBRID);
+    write_chat_model(&scratch);
+    scratch.train(Launch::Alone, &["data.bos=^", "--stop-after", "1"]).succeeds();
+    fs::rename(scratch.path("chat"), scratch.path("moved")).unwrap();
+    let loss = train_and_export(&scratch, &["data.bos=^".into()], &[]);
+
+    assert_eq!(scratch.read("out/chat_template.jinja"), scratch.read("moved/chat_template.jinja"));
+    let generation = json!({"bos_token_id": b'^', "eos_token_id": [256, 0], "max_new_tokens": 9});
+    assert_eq!(json_of(&scratch, "out/generation_config.json"), generation);
+    let config = json_of(&scratch, "out/config.json");
+    assert_eq!([&config["bos_token_id"], &config["eos_token_id"]], [94, 256]);
+    assert_close("with its start token", &[loss_of(&scratch, "out")], &[loss], 1e-6);
+}
+
+#[test]
+fn a_base_gives_its_names_config_and_untrained_tensors() {
+    let (scratch, fixture) = (with_model(""), repository("tests/fixtures/models/qwen3-5"));
+    let text_config: Value = serde_json::from_slice(&fs::read(fixture.join("config.json")).unwrap()).unwrap();
+    let tied = &text_config["tie_word_embeddings"];
+    let config = json!({"model_type": "qwen3_5", "text_config": text_config, "vision_config": {"depth": 1},
+                        "tie_word_embeddings": tied});
+    let file = fs::read(fixture.join("model.safetensors")).unwrap();
+    let mut tensors = SafeTensors::deserialize(&file).unwrap().tensors();
+    tensors.iter_mut().for_each(|(name, _)| *name = name.replacen("model.", "model.language_model.", 1));
+    let untrained = TensorView::new(Dtype::F16, vec![3], &[1, 2, 3, 4, 5, 6]).unwrap();
+    tensors.extend(["model.visual.pos_embed.weight", "mtp.fc.weight"].map(|name| (name.into(), untrained.clone())));
+    scratch.write("base/model.safetensors", safetensors::serialize(tensors.clone(), None).unwrap());
+    scratch.write("base/config.json", config.to_string());
+    scratch.write("base/preprocessor_config.json", "{}");
+
+    let loss = train_and_export(&scratch, &from_folder("base"), &["--base", "base"]);
+    let file = fs::read(scratch.path("out/model.safetensors")).unwrap();
+    let exported = SafeTensors::deserialize(&file).unwrap();
+    assert_eq!(exported.len(), tensors.len());
+    for (name, tensor) in &tensors {
+        assert_eq!(exported.tensor(name).unwrap() == *tensor, *tensor == untrained, "{name}");
+    }
+    assert_eq!(json_of(&scratch, "out/config.json")["vision_config"], config["vision_config"]);
+    assert_eq!(scratch.read("out/preprocessor_config.json"), "{}");
+    assert_close("base", &[loss_of(&scratch, "out")], &[loss], 1e-6);
+}
+
+#[test]
+fn a_refused_export_changes_nothing() {
+    let (scratch, llama) = (with_model(HYBRID), repository("tests/fixtures/models/llama"));
+    train_and_export(&scratch, &[], &[]);
+    scratch.write("killed/export.partial/model.safetensors", "");
+    scratch.write("runs/run/checkpoints/step-000002/shard-00001.safetensors", "cut");
+    let before = scratch.snapshot("");
+    let cases: [(&[&str], &[&str]); 10] = [
+        (&[RUN, "--out", "out"], &["--out out", "not empty"]),
+        (&[RUN, "--out", "held.txt/out"], &["held.txt is not a folder"]),
+        (&[RUN, "--out", "killed"], &["remove its export.partial"]),
+        (&["nowhere", "--out", "new"], &["nowhere holds no checkpoint"]),
+        (&[RUN, "--out", "new", "--step", "9"], &["--step 9", "[1, 2, 3]"]),
+        (&["runs/run/checkpoints/step-000001", "--out", "new", "--step", "3"], &["--step 3", "[1]"]),
+        (&[RUN, "--out", "new", "--step", "2"], &["shard-00001.safetensors", "3 bytes"]),
+        (&[RUN, "--out", "new", "--dtype", "f16"], &["f32", "bf16"]),
+        (&[RUN, "--out", "new", "--base", "nowhere"], &["--base", "nowhere"]),
+        (&[RUN, "--out", "new", "--base", llama.to_str().unwrap()], &["--base", "llama"]),
+    ];
+    for (args, words) in cases {
+        scratch.run(&[&["export"], args].concat()).refuses(words);
+        assert!(scratch.snapshot("") == before, "{args:?}");
+    }
+}
+
+#[test]
+fn a_run_without_a_tokenizer_exports_with_a_warning() {
+    let scratch = with_model(HYBRID);
+    scratch.train(Launch::Alone, &["data.train=mock", "data.valid=mock", "model.vocab_size=127"]).succeeds();
+    scratch.run(&["export", RUN, "--out", "out"]).succeeds().says(&["no tokenizer"]);
+    assert!(!scratch.path("out/tokenizer.json").exists());
+    assert_eq!(read_safetensors(&scratch.path("out/model.safetensors"))["model.embeddings.weight"].shape, [127, 24]);
+}
+
+/// An export, the class that must load it, and our loss.
+struct Case(Scratch, &'static str, f64);
+
+impl Case {
+    fn of_fixture(name: &str, class: &'static str) -> Self {
+        let scratch = with_model("");
+        let loss = train_and_export(&scratch, &from_fixture(name), &[]);
+        Self(scratch, class, loss)
+    }
+
+    /// Qwen3.5 as it is published, with a vision tower.
+    fn of_vision_base() -> Self {
+        let make = "import json, sys, transformers as t
+vision = dict(depth=1, hidden_size=16, intermediate_size=16, num_heads=2, out_hidden_size=16)
+text = json.load(open(sys.argv[1]))
+config = t.Qwen3_5Config(text_config=text, vision_config=vision, tie_word_embeddings=text['tie_word_embeddings'])
+t.Qwen3_5ForConditionalGeneration(config).save_pretrained(sys.argv[2])";
+        let (scratch, config) = (with_model(""), repository("tests/fixtures/models/qwen3-5/config.json"));
+        finish(python().args(["-c", make]).arg(config).arg(scratch.path("base"))).succeeds();
+        let loss = train_and_export(&scratch, &from_folder("base"), &["--base", "base"]);
+        Self(scratch, "Qwen3_5ForConditionalGeneration", loss)
+    }
+
+    fn of_sizes(sizes: &str, class: &'static str) -> Self {
+        // Weights this large make every sublayer matter to the loss.
+        let scratch = with_model(&format!("hidden_size = 40, init_std = 0.2, {sizes}"));
+        let loss = train_and_export(&scratch, &[], &["--shard-size", "50000"]);
+        Self(scratch, class, loss)
+    }
+}
+
+fn python() -> Command {
+    Command::new(std::env::var_os("PRIMUS_RT_PYTHON").unwrap_or("python3".into()))
+}
+
+/// Returns what `load_exports.py` found.
+fn assert_loaded(cases: &[Case]) -> Value {
+    let (first, mut command) = (&cases[0].0, python());
+    command.arg(repository("tests/e2e/load_exports.py")).arg(first.path("held.txt"));
+    command.args(cases.iter().map(|Case(scratch, ..)| scratch.path("out"))).env("HF_HOME", first.path("cache"));
+    let found = finish(command.env("HF_HUB_OFFLINE", "1")).succeeds().json();
+    for (number, Case(scratch, class, loss)) in cases.iter().enumerate() {
+        let (what, theirs) = (format!("case {number}, {class}"), &found[number]);
+        assert_eq!((&theirs["class"], &theirs["faults"]), (&json!(class), &json!([])), "{what}");
+        assert_eq!(theirs["targets"].as_f64(), Some(scratch.series(RUN, "valid_targets")[0]), "{what}");
+        assert_close(&what, &[theirs["loss"].as_f64().unwrap()], &[*loss], 3e-5);
+        println!("{what}: our loss {loss}, theirs {}", theirs["loss"]);
+    }
+    found
+}
+
+#[test]
+#[ignore = "needs Python with transformers"]
+fn python_loads_each_family_of_transformers() {
+    assert_loaded(&[
+        Case::of_fixture("llama", "LlamaForCausalLM"),
+        Case::of_fixture("gpt2", "GPT2LMHeadModel"),
+        Case::of_fixture("qwen3-5", "Qwen3_5ForCausalLM"),
+        Case::of_vision_base(),
+        Case::of_fixture("llama-odd", "LlamaForCausalLM"),
+        Case::of_fixture("gpt2-odd", "GPT2LMHeadModel"),
+        Case::of_fixture("qwen3-5-odd", "Qwen3_5ForCausalLM"),
+        Case::of_fixture("olmo-hybrid-odd", "OlmoHybridForCausalLM"),
+        Case::of_fixture("mamba2-odd", "Mamba2ForCausalLM"),
+        Case::of_fixture("olmo-hybrid", "OlmoHybridForCausalLM"),
+        Case::of_fixture("mamba2", "Mamba2ForCausalLM"),
+        Case::of_sizes(
+            "layers = 2, pattern = ['attention'], attention = { heads = 4, kv_heads = 2, head_dim = 14 }, \
+             family = 'llama', rope_scaling = { kind = 'yarn', factor = 4, original_length = 32 }",
+            "LlamaForCausalLM",
+        ),
+        Case::of_sizes(
+            "layers = 2, pattern = ['attention'], attention = { heads = 4, bias = true }, norm = 'layer', \
+             mlp = 'gelu', mlp_bias = true, learned_positions = 130, tie_embeddings = false",
+            "GPT2LMHeadModel",
+        ),
+        Case::of_sizes(
+            "layers = 3, pattern = ['gdn', 'attention'], norm = 'rms_plus_one', gdn = { key_heads = 1, \
+             value_heads = 3, key_dim = 8 }, attention = { heads = 2, qk_norm = 'head', output_gate = true, rope_dim = 6 }",
+            "Qwen3_5ForCausalLM",
+        ),
+        Case::of_sizes("layers = 2, pattern = ['mamba2'], mlp = 'none', mamba2.head_dim = 10", "Mamba2ForCausalLM"),
+    ]);
+}
+
+#[test]
+#[ignore = "needs Python with flash-linear-attention"]
+fn python_loads_each_family_of_fla() {
+    assert_loaded(&[
+        Case::of_fixture("fla-gdn", "GatedDeltaNetForCausalLM"),
+        Case::of_fixture("fla-gdn-attn", "GatedDeltaNetForCausalLM"),
+        Case::of_fixture("fla-gdn-bare", "GatedDeltaNetForCausalLM"),
+        Case::of_fixture("fla-kda", "KDAForCausalLM"),
+        Case::of_fixture("fla-kda-odd", "KDAForCausalLM"),
+        Case::of_fixture("fla-kda-attn-odd", "KDAForCausalLM"),
+        Case::of_sizes("layers = 2, gdn = { key_dim = 12, value_dim = 20 }", "GatedDeltaNetForCausalLM"),
+        Case::of_sizes("layers = 2, pattern = ['kda'], kda.key_dim = 12", "KDAForCausalLM"),
+    ]);
+}
+
+/// The recipe's layers and options, at a fraction of its widths.
+fn shrunk_zebra_llama() -> Case {
+    let scratch = with_model("");
+    scratch.write("run.toml", fs::read(repository("configs/zebra-llama-1b.toml")).unwrap());
+    let settings = "model.vocab_size=257 model.hidden_size=64 model.mlp_size=96 model.init_std=0.1 \
+        model.mamba2.heads=16 model.mamba2.head_dim=4 model.mamba2.state_size=8 model.mla.heads=4 model.mla.q_rank=42 \
+        model.mla.kv_rank=12 model.mla.plain_dim=8 model.mla.rope_dim=8 model.mla.value_dim=16 data.train=text.jsonl \
+        data.valid=held.txt data.tokenizer=bytes data.seq_len=128 train.steps=3 train.global_batch=2 train.device=cpu \
+        train.micro_batch=1 train.precision=f32 optimizer.warmup_steps=0 output.dir=runs/run";
+    let loss = train_and_export(&scratch, &settings.split_whitespace().map(Into::into).collect::<Vec<_>>(), &[]);
+    Case(scratch, "PrimusRtForCausalLM", loss)
+}
+
+#[test]
+#[ignore = "needs Python with transformers"]
+fn python_loads_any_mix_with_the_code_that_comes_with_it() {
+    let chat = with_model(HYBRID);
+    write_chat_model(&chat);
+    let loss = train_and_export(&chat, &["data.bos=^".into()], &[]);
+    let mix = |sizes: &str| Case::of_sizes(sizes, "PrimusRtForCausalLM");
+    let found = assert_loaded(&[
+        Case(chat, "PrimusRtForCausalLM", loss),
+        shrunk_zebra_llama(),
+        mix("layers = 5, pattern = ['gdn', 'kda', 'mamba2', 'attention', 'mla'], tie_embeddings = false, \
+             gdn = { key_heads = 1, value_heads = 3, key_dim = 12, value_dim = 7, negative_eigenvalues = true }, \
+             kda = { key_dim = 10, conv_size = 2 }, mamba2 = { heads = 6, head_dim = 5, state_size = 9, groups = 3 }, \
+             attention = { heads = 4, kv_heads = 2, window = 9, qk_norm = 'all', norm_after = true }, \
+             mla = { heads = 3, q_rank = 11, rope_interleaved = true }, \
+             rope_scaling = { kind = 'yarn', factor = 4, original_length = 32 }"),
+        mix("layers = 3, pattern = ['kda', 'attention', 'gdn'], norm = 'rms_plus_one', mlp = 'none', \
+             kda = { key_dim = 8, lower_bound = -3 }, gdn = { key_dim = 8, conv_size = 0, output_gate = 'none' }, \
+             attention = { heads = 2, qk_norm = 'head', output_gate = true, bias = true, rope_dim = 12 }, \
+             rope_scaling = { kind = 'llama3', factor = 8, original_length = 64 }"),
+        mix("layers = 2, pattern = ['mamba2', 'attention'], norm = 'layer', mlp = 'gelu', mlp_bias = true, \
+             learned_positions = 130, mamba2 = { head_dim = 16, conv_size = 1 }"),
+    ]);
+    assert_eq!(found[0]["chat"], "<user>hi");
+}

@@ -1,0 +1,63 @@
+//! `fetch`, from a hub of the test's own.
+
+use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
+use std::path::PathBuf;
+use std::sync::mpsc::{Receiver, channel};
+
+use crate::support::{Finished, Launch, RUN, Scratch, finish};
+
+const CONFIG: &str = r#"
+model = { from = "lab/tiny" }
+data = { train = "text.jsonl", seq_len = 20 }
+train = { steps = 2, global_batch = 2, device = "cpu" }
+"#;
+
+/// Serves `folder` as every repository. Returns the address, and the requests as they come.
+fn serve(folder: PathBuf) -> (String, Receiver<String>) {
+    let (listener, (log, requests)) = (TcpListener::bind("127.0.0.1:0").unwrap(), channel());
+    let endpoint = format!("http://{}", listener.local_addr().unwrap());
+    std::thread::spawn(move || {
+        for mut stream in listener.incoming().flatten() {
+            let head: Vec<_> =
+                BufReader::new(&stream).lines().map_while(Result::ok).take_while(|l| l.len() > 1).collect();
+            let name = head[0].split(' ').nth(1).unwrap().rsplit('/').next().unwrap();
+            let commit = format!(r#"{{"sha": "{}"}}"#, "a".repeat(40)).into_bytes();
+            let body = if name == "main" { Ok(commit) } else { fs::read(folder.join(name)) };
+            let (status, body) = body.map_or((404, Vec::new()), |body| (200, body));
+            log.send(name.into()).unwrap();
+            let head = format!("HTTP/1.1 {status} .\r\nConnection: close\r\nContent-Length: {}\r\n\r\n", body.len());
+            stream.write_all(&[head.as_bytes(), &body].concat()).unwrap();
+        }
+    });
+    (endpoint, requests)
+}
+
+#[test]
+fn after_a_fetch_a_run_neither_downloads_nor_tokenises() {
+    let scratch = Scratch::with_tiny_run();
+    scratch.train(Launch::Alone, &["output.dir=first"]).succeeds();
+    scratch.run(&["export", "first", "--out", "hub", "--shard-size", "30000"]).succeeds();
+    scratch.write("run.toml", CONFIG);
+    let (endpoint, requests) = serve(scratch.path("hub"));
+    let run = |args: &[&str]| -> Finished {
+        let mut command = scratch.command(Launch::Alone, &[args, &["--config", "run.toml"]].concat());
+        command.env_clear().env("HF_ENDPOINT", &endpoint).env("HF_HOME", scratch.path("cache"));
+        // A run that tokenises needs this folder.
+        finish(command.env("TMPDIR", scratch.path("missing")))
+    };
+
+    run(&["fetch"]).succeeds();
+    assert!(requests.try_iter().filter(|name| name.ends_with(".safetensors")).count() > 1);
+    assert!(!scratch.path(RUN).exists());
+    run(&[]).succeeds();
+    assert_eq!(requests.try_iter().count(), 0);
+    scratch.train(Launch::Alone, &["model.from=hub", "output.dir=local"]).succeeds();
+    assert_eq!(scratch.series(RUN, "loss"), scratch.series("local", "loss"));
+
+    run(&["--fresh", "--set", "data.eos=false"]).refuses(&["TMPDIR"]);
+    scratch.write("text.jsonl", scratch.read("text.jsonl").replace("of 77 ", "of 78 "));
+    run(&["--fresh"]).refuses(&["TMPDIR"]);
+    run(&["fetch", "--set", "data.field=body"]).refuses(&["text.jsonl", "body"]);
+}
