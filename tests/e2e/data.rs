@@ -48,7 +48,7 @@ fn index(documents: u64, len: u32) -> Vec<u8> {
 fn prepared_text_trains_as_the_text_does() {
     let scratch = with_text();
     let prepare = ["prepare", "text", "--out", "corpus/tokens", "--tokenizer", "bytes"];
-    scratch.run(&prepare).succeeds().says(&["41 documents"]);
+    scratch.run(&prepare).succeeds().says(&["documents: 41,"]);
     for (source, dir) in [("data.train=text", "output.dir=direct"), ("data.train=corpus/tokens", "output.dir=prepared")]
     {
         scratch.train(Launch::Alone, &[source, dir, "data.packed=true", "data.split=[8, 2, 0]"]).succeeds();
