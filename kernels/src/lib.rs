@@ -33,7 +33,3 @@ pub use tensor::Tensor;
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }
-
-fn tune(name: &str, default: usize) -> usize {
-    std::env::var(format!("TUNE_{name}")).ok().and_then(|v| v.parse().ok()).unwrap_or(default)
-}

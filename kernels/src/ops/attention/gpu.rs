@@ -9,6 +9,7 @@ const QUERIES: Source = source!("attention_dq.cu", source!("attention.cuh"), sou
 const KEYS: Source = source!("attention_dkv.cu", source!("attention.cuh"));
 
 const STATS_BYTES: usize = 3 * TILE * 4;
+const WARPS: usize = 4;
 const LONGEST_STEP: usize = 64;
 /// Of a thread's 255 registers, the most for results, and for results and scores together.
 const RESULT_REGISTERS: usize = 160;
@@ -64,21 +65,19 @@ impl Shape {
                 (&KEYS, "attention_dkv", channels, [self.keys, self.kv_heads])
             }
         };
-        let tune = |name: &str, default| crate::tune(&format!("{kernel}_{name}"), default);
         // Two tiles per warp halve the loads from shared memory. A tile of sums takes 8 registers.
-        let (warps, own_tiles) = (tune("WARPS", 4), tune("TILES", if channels <= 128 { 2 } else { 1 }));
-        let (block, score_sets) = (warps * own_tiles * TILE, if pass == Pass::Forward { 1 } else { 2 });
+        let own_tiles = if channels <= 128 { 2 } else { 1 };
+        let (block, score_sets) = (WARPS * own_tiles * TILE, if pass == Pass::Forward { 1 } else { 2 });
         let fits = |step: usize, resident: usize| {
             own_tiles * (channels + score_sets * step) / 2 <= SUM_REGISTERS
                 && device.limits().resident_blocks(self.shared_bytes(pass, block, step)) >= resident
         };
         let choices = [(LONGEST_STEP, 2), (32, 2), (LONGEST_STEP, 1), (32, 1)];
         let (step, resident) = choices.into_iter().find(|&(step, resident)| fits(step, resident)).unwrap_or((TILE, 1));
-        let (step, resident) = (tune("STEP", step), tune("RESIDENT", resident));
 
         let shared_bytes = self.shared_bytes(pass, block, step);
         let grid =
-            Grid { blocks: self.sequences * heads * tokens.div_ceil(block), threads: warps * WARP, shared_bytes };
+            Grid { blocks: self.sequences * heads * tokens.div_ceil(block), threads: WARPS * WARP, shared_bytes };
         let defines = [
             ("HEADS", self.heads),
             ("KV_HEADS", self.kv_heads),
