@@ -220,13 +220,26 @@ fn bf16_is_about_as_exact_as_the_library_in_bf16() {
 #[test]
 #[ignore = "needs a GPU"]
 fn one_gpu_rank_is_about_as_exact_as_the_cpu() {
-    all_fixtures().for_each(|fixture| fixture.check_on_gpu(Launch::Alone));
+    check_all_on_gpu(Launch::Alone);
 }
 
 #[test]
 #[ignore = "needs a GPU, NCCL and mpirun"]
 fn two_gpu_ranks_are_about_as_exact_as_the_cpu() {
-    all_fixtures().for_each(|fixture| fixture.check_on_gpu(Launch::MpirunOnOneGpu(2)));
+    check_all_on_gpu(Launch::MpirunOnOneGpu(2));
+}
+
+/// A few at a time, since starting and compiling take most of a run; and all of them, even after a failure.
+fn check_all_on_gpu(launch: Launch) {
+    let (all, passes) = (all_fixtures().collect::<Vec<_>>(), |fixture: &Fixture| {
+        std::panic::catch_unwind(|| fixture.check_on_gpu(launch)).is_ok()
+    });
+    let failed: Vec<_> = std::thread::scope(|scope| {
+        let spawn = |share| scope.spawn(move || <[Fixture]>::iter(share).filter(|f| !passes(f)).collect::<Vec<_>>());
+        let workers: Vec<_> = all.chunks(all.len().div_ceil(3)).map(spawn).collect();
+        workers.into_iter().flat_map(|worker| worker.join().unwrap()).collect()
+    });
+    assert!(failed.is_empty(), "{failed:?}");
 }
 
 #[test]
