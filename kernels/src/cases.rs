@@ -49,7 +49,10 @@ fn gradient_of(parameter: &Tensor) -> Result<Tensor> {
 fn linear(device: &Device) -> Result<Vec<Tensor>> {
     let mut random = Random::new(device);
     let (x, weight, dy) = (random.bf16(TOKENS, 48)?, random.bf16(80, 48)?, random.bf16(TOKENS, 80)?);
-    let (dx, dweight) = (x.empty_like()?, gradient_of(&weight)?);
+    // compute-sanitizer takes cuBLASLt's bf16 results on Hopper for unwritten memory. So dx starts as zeros, as does
+    // the block that the pool will give to y.
+    let (dx, dweight) = (Tensor::zeros(device, DType::Bf16, TOKENS, 48)?, gradient_of(&weight)?);
+    drop(Tensor::zeros(device, DType::Bf16, TOKENS, 80)?);
     ops::linear_input_grad(&dy, &weight, &dx)?;
     ops::linear_weight_grad(&dy, &x, &dweight)?;
     Ok(vec![ops::linear(&x, &weight)?, dx, dweight])
