@@ -5,11 +5,11 @@ use std::path::Path;
 use safetensors::Dtype;
 use serde_json::{Map, Value, json};
 
-use super::{Config, FAMILIES, Family, FileTensor, Pretrained, mamba2, merged, own};
+use super::{Config, FAMILIES, Family, FileTensor, Pretrained, llama, mamba2, merged, own};
 use crate::error::{Error, Fault, Result};
 use crate::model::Model;
 use crate::params::Region;
-use crate::spec::{MixerSpec, ModelSpec};
+use crate::spec::{DEFAULT_THETA, MixerSpec, ModelSpec, Overrides, RopeScaling};
 
 /// What a Hugging Face folder of a model holds, but for the values.
 #[derive(Debug)]
@@ -20,6 +20,8 @@ pub struct Export {
     pub config: Map<String, Value>,
     /// The trained tensors, block by block.
     pub tensors: Vec<FileTensor>,
+    /// What a user would not expect of this export, to be shown once.
+    pub notes: Vec<String>,
     base: Option<Pretrained>,
 }
 
@@ -36,7 +38,9 @@ impl Export {
         };
         let way_out = |cause| refuse(format!("{cause}; change the model, or use {:?}", default_family(spec).name));
         let config = chosen.config(spec).map_err(way_out)?;
-        Ok(Self { family: chosen.name, config, tensors: chosen.names.tensors(&model), base: None })
+        let fallback = family.is_none().then(|| fallback_note(spec, chosen)).flatten();
+        let notes = fallback.into_iter().chain(chosen.note(spec)).collect();
+        Ok(Self { family: chosen.name, config, tensors: chosen.names.tensors(&model), notes, base: None })
     }
 
     /// The model with the config and tensor names of the checkpoint in `base`, and its own RoPE and length.
@@ -49,10 +53,17 @@ impl Export {
             carry_overrides(&mut config.keys, (family.write)(spec).unwrap_or_default());
         }
         if let Some(cause) = difference(spec, &family.spec(&config)?) {
-            return Err(Error::file(&config.path, format!("{cause}; give the checkpoint that the run started from")));
+            let problem = if same_but_for_rope(spec, &before) {
+                let name = family.name;
+                format!("the {name} family cannot state the run's RoPE override ({cause}); export without a base")
+            } else {
+                format!("{cause}; give the checkpoint that the run started from")
+            };
+            return Err(Error::file(&config.path, problem));
         }
         let base = Pretrained::open(base, &Model::new(spec)?)?;
-        Ok(Self { family: family.name, config: config.keys, tensors: base.tensors(), base: Some(base) })
+        let notes = Vec::from_iter(family.note(spec));
+        Ok(Self { family: family.name, config: config.keys, tensors: base.tensors(), notes, base: Some(base) })
     }
 
     /// The base's tensors that training skips: name, type, shape and bytes.
@@ -76,15 +87,41 @@ impl Family {
         };
         let config = Config::new(Path::new("its config.json"), keys);
         let written = self.spec(&config).map_err(|cause| cause.to_string())?;
-        difference(spec, &written).map_or(Ok(config.keys), Err)
+        let refusal = || (self.name == llama::FAMILY.name).then(|| llama::refusal(spec)).flatten();
+        difference(spec, &written).or_else(refusal).map_or(Ok(config.keys), Err)
+    }
+
+    /// A warning if the family's library may compute something else than `spec`.
+    fn note(&self, spec: &ModelSpec) -> Option<String> {
+        self.is_ambiguous(spec).then(|| mamba2::GROUPS_NOTE.to_owned())
+    }
+
+    fn is_ambiguous(&self, spec: &ModelSpec) -> bool {
+        self.name == mamba2::FAMILY.name && !mamba2::is_unambiguous(spec)
     }
 }
 
 fn default_family(spec: &ModelSpec) -> &'static Family {
-    let safe = |family: &&Family| family.name != mamba2::FAMILY.name || mamba2::is_unambiguous(spec);
+    let safe = |family: &&Family| !family.is_ambiguous(spec);
     let mut families =
         spec.family.as_deref().and_then(Family::named).into_iter().chain(FAMILIES.into_iter().filter(safe));
     families.find(|family| family.config(spec).is_ok()).unwrap_or(&own::FAMILY)
+}
+
+/// Why the model does not export as the family that it was read from, if that is so.
+fn fallback_note(spec: &ModelSpec, chosen: &Family) -> Option<String> {
+    let source = Family::named(spec.family.as_deref()?)?;
+    let cause = source.config(spec).err()?;
+    Some(format!(
+        "the model was read as {} but exports as {}, since the former cannot state it: {cause}",
+        source.name, chosen.name
+    ))
+}
+
+/// Whether the two differ at most in what `rope_theta` and `rope_scaling` set.
+fn same_but_for_rope(a: &ModelSpec, b: &ModelSpec) -> bool {
+    let plain = Overrides { rope_theta: Some(DEFAULT_THETA), rope_scaling: Some(RopeScaling::None), max_length: None };
+    matches!((a.with_overrides(&plain), b.with_overrides(&plain)), (Ok(a), Ok(b)) if a.same_function(&b))
 }
 
 /// Puts the keys that overrides can change from `written` into a base's config.
@@ -102,7 +139,7 @@ fn carry_overrides(config: &mut Map<String, Value>, written: Value) {
             before.filter_map(|rope| rope.as_object().cloned()).flatten().filter(|(key, _)| key.starts_with("mrope")),
         );
     }
-    for key in ["rope_parameters", "max_position_embeddings", "attn", "spec"] {
+    for key in ["rope_parameters", "rope_theta", "rope_scaling", "max_position_embeddings", "attn", "spec"] {
         if let Some(value) = written.get(key) {
             let kept = (key == "rope_parameters").then_some(&kept);
             config.insert(key.into(), merged(value.clone(), json!(kept)));

@@ -45,9 +45,11 @@ pub(super) const FAMILY: Family = Family {
 fn read(config: &Config) -> Result<ModelSpec> {
     config.require("activation_function", &[json!("gelu_new"), json!("gelu_pytorch_tanh"), json!("gelu_fast")])?;
     config.require("add_cross_attention", &[json!(false)])?;
-    let (hidden_size, heads): (usize, usize) = (config.get_or("n_embd", 768)?, config.get_or("n_head", 12)?);
+    let [n_embd, n_head, n_layer, n_positions] =
+        ["n_embd", "n_head", "n_layer", "n_positions"].map(|key| key_in_force(config, key));
+    let (hidden_size, heads): (usize, usize) = (config.get_or(n_embd, 768)?, config.get_or(n_head, 12)?);
     if heads == 0 || !hidden_size.is_multiple_of(heads) {
-        return Err(config.refuse("n_head", format!("use a divisor of n_embd = {hidden_size}")));
+        return Err(config.refuse(n_head, format!("use a divisor of {n_embd} = {hidden_size}")));
     }
     let head_dim = hidden_size / heads;
     let usual_scale = (head_dim as f64).sqrt().recip();
@@ -66,14 +68,26 @@ fn read(config: &Config) -> Result<ModelSpec> {
         vocab_size: config.get_or("vocab_size", 50257)?,
         hidden_size,
         tie_embeddings: config.get_or("tie_word_embeddings", true)?,
-        learned_positions: Some(config.get_or("n_positions", 1024)?),
+        learned_positions: Some(config.get_or(n_positions, 1024)?),
         norm: NormKind::Layer,
         norm_eps: config.get_or("layer_norm_epsilon", 1e-5)?,
         init_std: config.get_or("initializer_range", 0.02)?,
         scale_output_init: true,
-        blocks: (1..=config.layers("n_layer", 12)?).map(block).collect(),
+        blocks: (1..=config.layers(n_layer, 12)?).map(block).collect(),
         ..ModelSpec::default()
     })
+}
+
+/// `key`, or the alias that transformers has for it, which wins if the file has both.
+pub(super) fn key_in_force<'a>(config: &Config, key: &'a str) -> &'a str {
+    let alias = match key {
+        "n_embd" => "hidden_size",
+        "n_head" => "num_attention_heads",
+        "n_layer" => "num_hidden_layers",
+        "n_positions" => "max_position_embeddings",
+        _ => key,
+    };
+    if config.keys.contains_key(alias) { alias } else { key }
 }
 
 fn write(spec: &ModelSpec) -> Option<Value> {

@@ -12,9 +12,8 @@ pub(super) const FAMILY: Family = Family {
     class: "LlamaForCausalLM",
     read,
     write: |spec| {
-        // The library insists on this even where `head_dim` is given.
-        first(spec, MixerSpec::attention).filter(|attention| spec.hidden_size.is_multiple_of(attention.heads))?;
-        Some(merged(write(spec)?, json!({"mlp_bias": first_mlp(spec)?.bias})))
+        let older = rope::write_older(first(spec, MixerSpec::attention)?.rope);
+        Some(merged(merged(write(spec)?, older), json!({"mlp_bias": first_mlp(spec)?.bias})))
     },
     keys: &[("norm_eps", "rms_norm_eps"), ("rope_dim", "head_dim")],
     dropout: (&["attention_dropout"], 0.0),
@@ -72,6 +71,13 @@ fn read(config: &Config) -> Result<ModelSpec> {
     }
     let mlp = MlpSpec::SwiGlu(DenseSpec { bias: config.get_or("mlp_bias", false)?, ..mlp });
     Ok(ModelSpec { blocks: vec![BlockSpec::new(MixerSpec::Attention(attention), Some(mlp)); layers], ..model })
+}
+
+/// Why the library would not load this model as a `llama`, even though `head_dim` is given.
+pub(super) fn refusal(spec: &ModelSpec) -> Option<String> {
+    let (heads, hidden_size) = (first(spec, MixerSpec::attention)?.heads, spec.hidden_size);
+    let problem = format!("transformers needs the {heads} attention heads to divide hidden_size = {hidden_size}");
+    (!hidden_size.is_multiple_of(heads)).then_some(problem)
 }
 
 pub(super) fn read_shared(config: &Config, default: &Defaults) -> Result<Shared> {

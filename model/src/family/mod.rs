@@ -86,13 +86,17 @@ impl Family {
 
     fn spec(&self, config: &Config) -> Result<ModelSpec> {
         config.require("quantization_config", &[Value::Null])?;
-        let spec = ModelSpec { family: Some(self.name.to_owned()), ..(self.read)(&config.text_model()?)? };
-        let faults: Vec<_> = spec.faults().into_iter().map(|fault| self.respell(fault).to_string()).collect();
+        let text_model = config.text_model()?;
+        // transformers takes a null for false.
+        [config, &text_model].iter().try_for_each(|level| level.require("is_causal", &[Value::Bool(true)]))?;
+        let spec = ModelSpec { family: Some(self.name.to_owned()), ..(self.read)(&text_model)? };
+        let faults: Vec<_> =
+            spec.faults().into_iter().map(|fault| self.respell(fault, &text_model).to_string()).collect();
         if faults.is_empty() { Ok(spec) } else { Err(Error::file(&config.path, faults.join("; "))) }
     }
 
     /// Puts a fault under the key that `config.json` has for it.
-    fn respell(&self, fault: Fault) -> Fault {
+    fn respell(&self, fault: Fault, config: &Config) -> Fault {
         const COMMON: [(&str, &str); 7] = [
             ("layers", "num_hidden_layers"),
             ("mlp_size", "intermediate_size"),
@@ -103,8 +107,11 @@ impl Family {
             ("attention.kv_heads", "num_key_value_heads"),
         ];
         let (ours, last) = (fault.key.trim_start_matches("model."), fault.key.rsplit('.').next().unwrap_or_default());
+        if self.name == own::FAMILY.name {
+            return Fault { key: own::key_in_spec(ours), ..fault };
+        }
         let theirs = self.keys.iter().chain(&COMMON).find(|(key, _)| [ours, last].contains(key));
-        Fault { key: theirs.map_or(last, |(_, theirs)| theirs).to_owned(), ..fault }
+        Fault { key: theirs.map_or(last, |(_, theirs)| gpt2::key_in_force(config, theirs)).to_owned(), ..fault }
     }
 }
 

@@ -19,8 +19,28 @@ pub(super) const FAMILY: Family = Family {
 };
 
 fn read(config: &Config) -> Result<ModelSpec> {
-    ModelSpec::deserialize(config.needed::<Value>("spec")?)
-        .map_err(|cause| config.refuse("spec", format!("{cause}; a later release may have written it")))
+    let spec = ModelSpec::deserialize(config.needed::<Value>("spec")?)
+        .map_err(|cause| config.refuse("spec", format!("{cause}; a later release may have written it")))?;
+    // transformers ties by this key, and we by the spec.
+    let tied = spec.tie_embeddings;
+    if config.get_or("tie_word_embeddings", tied)? != tied {
+        return Err(config.refuse("tie_word_embeddings", format!("make it agree with spec.tie_embeddings = {tied}")));
+    }
+    Ok(spec)
+}
+
+/// Where the spec holds a key of `[model]`, such as `gdn.key_dim`.
+pub(super) fn key_in_spec(ours: &str) -> String {
+    let in_mixer = |key: &str| format!("spec.blocks[].mixer.{key}");
+    match ours.split_once('.').map_or((false, ours), |(_, key)| (true, key)) {
+        (_, "layers") => "the length of spec.blocks".into(),
+        (_, "max_length") => "spec.context_length".into(),
+        (_, "mlp_size") => "spec.blocks[].mlp.size".into(),
+        (_, "time_step_limit") => in_mixer("{min,max}_time_step"),
+        (_, key) if key.starts_with("rope_") => in_mixer(&key.replace('_', ".")),
+        (true, key) => in_mixer(key),
+        (false, key) => format!("spec.{key}"),
+    }
 }
 
 fn write(spec: &ModelSpec) -> Option<Value> {

@@ -63,7 +63,19 @@ fn yarn(rope: &Config, original_length: usize, context_length: usize) -> Result<
 
 /// The value of `rope_parameters`.
 pub(super) fn write(rope: Option<RopeSpec>) -> Value {
-    let scaling = match rope.map_or(RopeScaling::None, |rope| rope.scaling) {
+    let scaling = write_scaling(rope.map_or(RopeScaling::None, |rope| rope.scaling));
+    merged(scaling, json!({"rope_theta": rope.map(|rope| rope.theta)}))
+}
+
+/// The same in the older keys. A reader that knows only these would otherwise take its defaults without a word.
+pub(super) fn write_older(rope: Option<RopeSpec>) -> Value {
+    json!(rope.map(|RopeSpec { theta, scaling, .. }| {
+        json!({"rope_theta": theta, "rope_scaling": (scaling != RopeScaling::None).then(|| write_scaling(scaling))})
+    }))
+}
+
+fn write_scaling(scaling: RopeScaling) -> Value {
+    match scaling {
         RopeScaling::None => json!({"rope_type": "default"}),
         RopeScaling::Linear { factor } => json!({"rope_type": "linear", "factor": factor}),
         RopeScaling::Llama3 { factor, original_length, low_freq_factor, high_freq_factor } => json!({
@@ -74,6 +86,5 @@ pub(super) fn write(rope: Option<RopeSpec>) -> Value {
             "rope_type": "yarn", "factor": factor, "original_max_position_embeddings": original_length,
             "beta_slow": beta_slow, "beta_fast": beta_fast, "truncate": truncate, "attention_factor": attention_factor,
         }),
-    };
-    merged(scaling, json!({"rope_theta": rope.map(|rope| rope.theta)}))
+    }
 }

@@ -76,6 +76,17 @@ fn absent_keys_take_the_librarys_defaults() -> Result<()> {
 }
 
 #[test]
+fn gpt2s_aliases_beat_its_own_keys() -> Result<()> {
+    let read = |keys| read_spec(with_config(&merged(json!({"model_type": "gpt2"}), keys).to_string()).path());
+    let aliased = json!({
+        "hidden_size": 6, "num_attention_heads": 2, "num_hidden_layers": 3, "max_position_embeddings": 5,
+        "n_embd": 8, "n_head": 1, "n_layer": 1, "n_positions": 9, "is_causal": true,
+    });
+    assert_eq!(read(aliased)?, read(json!({"n_embd": 6, "n_head": 2, "n_layer": 3, "n_positions": 5}))?);
+    Ok(())
+}
+
+#[test]
 fn a_negative_pad_token_counts_from_the_end() -> Result<()> {
     assert_eq!(read_spec(folder(json!({"pad_token_id": -1})).path())?.pad_token, Some(8));
     Ok(())
@@ -92,6 +103,12 @@ fn a_config_that_cannot_be_followed_is_refused_by_key_and_value() {
         (json!({"model_type": "llama", "rope_theta": null}), "rope_theta = null"),
         (json!({"model_type": "llama", "rope_scaling": {"type": "dynamic"}}), "rope_scaling.type = \"dynamic\""),
         (json!({"model_type": "llama", "rope_scaling": {"type": "linear"}}), "rope_scaling.factor is not set"),
+        (json!({"model_type": "llama", "is_causal": false}), "is_causal = false"),
+        (json!({"model_type": "gpt2", "is_causal": null}), "is_causal = null"),
+        (json!({"model_type": "qwen3_5", "text_config": {"is_causal": false}}), "text_config.is_causal = false"),
+        (json!({"model_type": "qwen3_5", "text_config": {}, "is_causal": false}), "is_causal = false"),
+        (json!({"model_type": "gpt2", "n_head": 2, "num_attention_heads": 4}), "num_attention_heads = 4"),
+        (json!({"model_type": "gpt2", "n_head": 2, "max_position_embeddings": 0}), "max_position_embeddings = 0"),
         (json!({"model_type": "gpt2", "n_head": 7}), "n_head = 7"),
         (json!({"model_type": "gpt2", "activation_function": "relu"}), "activation_function = \"relu\""),
         (json!({"model_type": "qwen3_5", "text_config": {"layer_types": ["x"]}}), "text_config.layer_types = ["),

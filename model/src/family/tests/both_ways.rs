@@ -84,6 +84,7 @@ fn what_a_family_writes_it_reads() -> Result<()> {
     for family in FAMILIES {
         let spec = example(family.name);
         let export = Export::new(&spec, None)?;
+        assert!(export.notes.is_empty());
         assert_eq!(export.family, family.name, "{:?}", Export::new(&spec, Some(family.name)).err());
         assert_holds(&write(&json!(export.config).to_string(), &contents(&export)), &spec);
 
@@ -99,12 +100,76 @@ fn a_family_that_cannot_express_a_model_says_why() -> Result<()> {
     refused(example("gated_deltanet"), "qwen3_5", "where the model has");
     refused(example("kda"), "gated_deltanet", "use \"kda\"");
     refused(example("llama"), "mamba2", "other kinds of block");
+    let five_heads = sizes(json!({"pattern": ["attention"], "attention": {"heads": 5, "head_dim": 4}}));
+    refused(five_heads, "llama", "5 attention heads to divide hidden_size = 12");
     refused(example("llama"), "bert", "use one of llama, gpt2");
 
     let grouped =
         sizes(json!({"pattern": ["mamba2"], "mamba2": {"head_dim": 4, "groups": 2}, "mlp": "none", "mlp_size": null}));
     assert_eq!(Export::new(&grouped, None)?.family, "primus_rt");
-    assert_eq!(Export::new(&grouped, Some("mamba2"))?.family, "mamba2");
+    assert!(Export::new(&grouped, None)?.notes.is_empty());
+    let export = Export::new(&grouped, Some("mamba2"))?;
+    assert_eq!(export.family, "mamba2");
+    assert_eq!(export.notes, [mamba2::GROUPS_NOTE]);
+    let base = write(&json!(export.config).to_string(), &contents(&export));
+    assert_eq!(Export::like(&grouped, base.path())?.notes, export.notes);
+    Ok(())
+}
+
+fn overridden(spec: &ModelSpec, overrides: Value) -> ModelSpec {
+    spec.with_overrides(&serde_json::from_value::<Overrides>(overrides).unwrap()).unwrap()
+}
+
+#[test]
+fn an_override_that_the_source_family_cannot_state_is_named() -> Result<()> {
+    let export = Export::new(&example("gated_deltanet"), None)?;
+    let base = write(&json!(export.config).to_string(), &contents(&export));
+    let read = read_spec(base.path())?;
+    assert!(Export::new(&overridden(&read, json!({"rope_theta": 7})), None)?.notes.is_empty());
+
+    let scaled = overridden(&read, json!({"rope_scaling": {"kind": "linear", "factor": 2}}));
+    let notes = Export::new(&scaled, None)?.notes;
+    let words = ["read as gated_deltanet", "exports as primus_rt", "rope.scaling"];
+    assert!(matches!(&notes[..], [note] if words.iter().all(|word| note.contains(word))), "{notes:?}");
+    assert!(Export::new(&scaled, Some("primus_rt"))?.notes.is_empty());
+    assert_refused(Export::like(&scaled, base.path()), &["RoPE override", "without a base"]);
+    assert_refused(Export::like(&ModelSpec { vocab_size: 10, ..scaled }, base.path()), &["the run started from"]);
+    Ok(())
+}
+
+#[test]
+fn a_llama_states_rope_in_both_spellings() -> Result<()> {
+    let plain = Export::new(&example("llama"), None)?;
+    let base = write(&json!(plain.config).to_string(), &contents(&plain));
+    for scaling in [json!({"kind": "none"}), json!({"kind": "llama3", "factor": 8, "original_length": 33})] {
+        let spec = overridden(&example("llama"), json!({"rope_theta": 5e5, "rope_scaling": scaling}));
+        for export in [Export::new(&spec, None)?, Export::like(&spec, base.path())?] {
+            for dropped in [&["rope_parameters"][..], &["rope_theta", "rope_scaling"]] {
+                let mut config = export.config.clone();
+                config.retain(|key, _| !dropped.contains(&key.as_str()));
+                assert!(read_spec(with_config(&json!(config).to_string()).path())?.same_function(&spec), "{config:?}");
+            }
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn our_own_config_is_refused_by_the_keys_that_it_has() -> Result<()> {
+    let config = json!(Export::new(&example("llama"), Some("primus_rt"))?.config);
+    let cases = [
+        ("/spec/blocks/1/mixer/kv_heads", json!(0), "spec.blocks[].mixer.kv_heads = 0"),
+        ("/spec/blocks/0/mixer/rope/theta", json!(0), "spec.blocks[].mixer.rope.theta = 0"),
+        ("/spec/blocks/0/mlp/size", json!(0), "spec.blocks[].mlp.size = 0"),
+        ("/spec/blocks", json!([]), "the length of spec.blocks = 0"),
+        ("/spec/init_std", json!(2), "spec.init_std = 2"),
+        ("/tie_word_embeddings", json!(false), "tie_word_embeddings = false: make it agree with spec.tie_embeddings"),
+    ];
+    for (pointer, value, words) in cases {
+        let mut config = config.clone();
+        *config.pointer_mut(pointer).unwrap() = value;
+        assert_refused(read_spec(with_config(&config.to_string()).path()), &[words]);
+    }
     Ok(())
 }
 
@@ -168,7 +233,7 @@ fn a_base_takes_the_overrides_but_no_other_change() -> Result<()> {
     assert_eq!(Export::like(&read_spec(base.path())?, base.path())?.config, config);
 
     let longer = json!({"max_length": 99, "rope_scaling": {"kind": "yarn", "factor": 3, "original_length": 33}});
-    let spec = read_spec(base.path())?.with_overrides(&serde_json::from_value::<Overrides>(longer).unwrap())?;
+    let spec = overridden(&read_spec(base.path())?, longer);
     let config = Export::like(&spec, base.path())?.config;
     assert_eq!((&config["kept"], &config["rope_parameters"]["rope_theta"]), (&json!(1), &json!(5e5)));
     assert_eq!(read_spec(with_config(&json!(config).to_string()).path())?, spec);
