@@ -89,7 +89,8 @@ impl Data {
     pub fn save_tokenizer(&self, folder: &Path) -> Result<()> {
         self.tokenizer.iter().flat_map(|tokenizer| tokenizer.files()).try_for_each(|(name, contents)| {
             let path = folder.join(name);
-            std::fs::write(&path, contents).map_err(|cause| Error::writing(&path, cause))
+            let made = std::fs::create_dir_all(crate::files::folder_of(&path));
+            made.and_then(|()| std::fs::write(&path, contents)).map_err(|cause| Error::writing(&path, cause))
         })
     }
 }

@@ -138,9 +138,12 @@ pub(crate) struct ExportArgs {
     /// The type of the stored weights [default: f32]
     #[arg(long, value_name = "f32|bf16")]
     pub dtype: Option<ExportType>,
-    /// Keep this checkpoint's names and config, and copy the tensors that training skips
+    /// Keep the names and config of this folder or hub id, and copy the tensors that training skips
     #[arg(long, value_name = "DIR")]
     pub base: Option<PathBuf>,
+    /// The family to export as [default: the run's]
+    #[arg(long, value_name = "NAME")]
+    pub family: Option<String>,
     /// Start a new file of weights beyond this size [default: 5 GB]
     #[arg(long, value_name = "BYTES", value_parser = clap::value_parser!(u64).range(1..))]
     pub shard_size: Option<u64>,
@@ -154,7 +157,7 @@ pub(crate) struct GenerateArgs {
     /// The text to continue
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     pub prompt: String,
-    /// The most tokens to add [default: 200]
+    /// The most tokens to add [default: 200, or as many as the model has room for]
     #[arg(long, value_name = "N")]
     pub tokens: Option<usize>,
     /// Divides the logits; 0 always takes the likeliest token [default: 0.8]

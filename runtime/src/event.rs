@@ -71,7 +71,7 @@ pub struct Start {
 pub struct StepMetrics {
     /// Counted from 1.
     pub step: u64,
-    /// Mean cross-entropy over the counted targets, before the update.
+    /// Mean cross-entropy over the counted targets, before the update; NaN if there are none.
     pub loss: f64,
     /// The gradient's L2 norm, before clipping.
     pub grad_norm: f64,

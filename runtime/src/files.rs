@@ -26,6 +26,26 @@ pub(crate) fn sync(path: &Path) -> Result<()> {
     File::open(path).and_then(|file| file.sync_all()).writing(path)
 }
 
+/// The names of the files at any depth of `folder`, relative to it and sorted.
+pub(crate) fn names_in(folder: &Path) -> Result<Vec<String>> {
+    let mut names = Vec::new();
+    for entry in fs::read_dir(folder).and_then(Iterator::collect::<std::io::Result<Vec<_>>>).reading(folder)? {
+        let name = entry.file_name().display().to_string();
+        if entry.file_type().reading(folder)?.is_dir() {
+            names.extend(names_in(&entry.path())?.iter().map(|inner| format!("{name}/{inner}")));
+        } else {
+            names.push(name);
+        }
+    }
+    names.sort();
+    Ok(names)
+}
+
+/// Makes a file and its name outlast a power cut.
+pub(crate) fn sync_with_name(path: &Path) -> Result<()> {
+    path.ancestors().take(2).try_for_each(sync)
+}
+
 /// Renames `path` to the first of `path.label-1`, `path.label-2`, ... that is free.
 pub(crate) fn move_aside(path: &Path, label: &str) -> Result<PathBuf> {
     let mut names = (1u64..).map(|n| path.with_added_extension(format!("{label}-{n}")));
@@ -37,4 +57,9 @@ pub(crate) fn move_aside(path: &Path, label: &str) -> Result<PathBuf> {
 /// Unlike `Path::exists`, this is true of a broken link.
 pub(crate) fn exists(path: &Path) -> bool {
     path.symlink_metadata().is_ok()
+}
+
+/// `None` for a file that is missing or holds no JSON object.
+pub(crate) fn read_object(path: &Path) -> Option<serde_json::Map<String, serde_json::Value>> {
+    serde_json::from_slice(&fs::read(path).ok()?).ok()
 }

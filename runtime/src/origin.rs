@@ -7,12 +7,15 @@ use primus_rt_collectives::Group;
 use primus_rt_data::{Cursor, hub};
 use primus_rt_model::{ModelSpec, read_spec};
 use serde::Deserialize;
+use serde_json::{Map, Value};
 
 use crate::checkpoint::{Checkpoint, Store};
 use crate::config::{Init, Place, Resolved};
 use crate::error::OnFile;
 use crate::together::Together;
-use crate::{Config, Error, Observer, Result};
+use crate::{Config, Error, Observer, Result, files};
+
+pub(crate) const GENERATION: &str = "generation_config.json";
 
 /// What `model.from` turned out to be.
 pub(crate) enum Origin {
@@ -61,6 +64,18 @@ impl Origin {
         }
     }
 
+    /// The ids that its settings end a generation at, which need not include its tokenizer's end of text.
+    pub fn generation_ends(&self) -> Vec<i64> {
+        let paths = [Some(self.folder().join(GENERATION)), self.source_config()];
+        let ends_in = |path: PathBuf| text_setting(&files::read_object(&path)?, "eos_token_id").cloned();
+        match (paths.into_iter().flatten().find_map(ends_in), self) {
+            (Some(Value::Array(ends)), _) => ends.iter().filter_map(Value::as_i64).collect(),
+            (Some(end), Self::HuggingFace { .. }) => end.as_i64().into_iter().collect(),
+            // A run's own end token replaces a single one, as in its export.
+            _ => Vec::new(),
+        }
+    }
+
     /// Where its tokenizer is, if it has one.
     pub fn folder(&self) -> &Path {
         match self {
@@ -98,6 +113,12 @@ pub(crate) fn is_other_model(
         Some(spec) => !spec.with_overrides(&config.overrides)?.same_function(saved),
         None => config.resolved.changes_since(saved_config).iter().any(|change| change.starts_with("model.rope_")),
     })
+}
+
+/// The value of `key` for a config's text model, unless it is missing or null.
+pub(crate) fn text_setting<'a>(config: &'a Map<String, Value>, key: &str) -> Option<&'a Value> {
+    let nested = config.get("text_config").and_then(|text_config| text_config.get(key));
+    nested.into_iter().chain(config.get(key)).find(|value| !value.is_null())
 }
 
 fn is_hugging_face(folder: &Path) -> bool {

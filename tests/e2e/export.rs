@@ -87,6 +87,9 @@ fn any_step_exports_in_shards_or_in_bf16() {
     assert_close("bf16", &[loss_of(&scratch, "half")], &losses[2..], 5e-3);
 }
 
+const OTHER_TEMPLATES: [&str; 3] =
+    ["chat_template.json", "additional_chat_templates/tool_use.jinja", "additional_chat_templates/mine.jinja"];
+
 /// A model folder `chat`, with a chat template and a second token that ends a generation.
 fn write_chat_model(scratch: &Scratch) {
     scratch.train(Launch::Alone, &["output.dir=first"]).succeeds();
@@ -100,11 +103,14 @@ fn write_chat_model(scratch: &Scratch) {
 fn the_tokenizer_and_chat_template_outlast_a_resume_without_their_folder() {
     let scratch = with_model(HYBRID);
     write_chat_model(&scratch);
+    OTHER_TEMPLATES.iter().for_each(|name| drop(scratch.write(&format!("chat/{name}"), name)));
     scratch.train(Launch::Alone, &["data.bos=^", "--stop-after", "1"]).succeeds();
     fs::rename(scratch.path("chat"), scratch.path("moved")).unwrap();
     let loss = train_and_export(&scratch, &["data.bos=^".into()], &[]);
 
     assert_eq!(scratch.read("out/chat_template.jinja"), scratch.read("moved/chat_template.jinja"));
+    OTHER_TEMPLATES.iter().for_each(|name| assert_eq!(scratch.read(&format!("out/{name}")), *name));
+    assert_eq!(json_of(&scratch, "out/tokenizer_config.json")["split_special_tokens"], true);
     let generation = json!({"bos_token_id": b'^', "eos_token_id": [256, 0], "max_new_tokens": 9});
     assert_eq!(json_of(&scratch, "out/generation_config.json"), generation);
     let config = json_of(&scratch, "out/config.json");
@@ -141,13 +147,95 @@ fn a_base_gives_its_names_config_and_untrained_tensors() {
 }
 
 #[test]
+fn a_base_gives_its_tokenizer_only_if_that_is_the_runs() {
+    let scratch = with_model(&format!("{HYBRID}, vocab_size = 8"));
+    let tokenizer = |the: u8, square: u8| {
+        let vocab = json!({"?": 0, "The": the, "square": square, "<|endoftext|>": 3});
+        let model = json!({"type": "WordLevel", "vocab": vocab, "unk_token": "?"});
+        json!({"pre_tokenizer": {"type": "Whitespace"}, "model": model}).to_string()
+    };
+    let export = |out| scratch.run(&["export", RUN, "--out", out, "--base", "base"]);
+    let id_in = |out| json_of(&scratch, &format!("{out}/tokenizer.json"))["model"]["vocab"]["The"].clone();
+    let gone = scratch.write("words/tokenizer.json", tokenizer(1, 2));
+    scratch.run(&["prepare", "text.jsonl", "--out", "tokens", "--tokenizer", "./words"]).succeeds();
+    scratch.train(Launch::Alone, &["data.train=tokens", "data.valid=tokens"]).succeeds();
+    scratch.run(&["export", RUN, "--out", "base"]).succeeds();
+    let extras = ["LICENSE", "tokenizer.model", OTHER_TEMPLATES[2]];
+    extras.iter().for_each(|name| drop(scratch.write(&format!("base/{name}"), name)));
+    let extras_in = |out| extras.map(|name| scratch.path(out).join(name).exists());
+
+    scratch.write("base/tokenizer.json", tokenizer(2, 1));
+    export("own").succeeds().says(&["is not the run's"]);
+    assert_eq!((id_in("own"), extras_in("own")), (json!(1), [true, false, false]));
+
+    fs::remove_file(gone).unwrap();
+    export("none").succeeds().says(&["is not the run's", "no tokenizer"]);
+    assert!(!scratch.path("none/tokenizer.json").exists());
+
+    scratch.write("base/tokenizer.json", tokenizer(1, 2));
+    assert!(!export("same").succeeds().stderr.contains("tokenizer"));
+    assert_eq!((id_in("same"), extras_in("same")), (json!(1), [true; 3]));
+}
+
+#[test]
+fn a_finished_run_exports_as_another_family() {
+    let scratch = with_model("hidden_size = 24, layers = 1, gdn.key_dim = 12");
+    let loss = train_and_export(&scratch, &[], &["--family", "primus_rt"]);
+    assert_eq!(json_of(&scratch, "out/config.json")["model_type"], "primus_rt");
+    assert_close("family", &[loss_of(&scratch, "out")], &[loss], 1e-6);
+    scratch.train(Launch::Alone, &["model.family=primus_rt"]).succeeds().says(&["export --family primus_rt"]);
+}
+
+#[test]
+fn a_family_that_may_compute_otherwise_is_warned_of() {
+    let sizes =
+        "hidden_size = 24, layers = 1, pattern = ['mamba2'], mlp = 'none', mamba2 = { head_dim = 12, groups = 2 }";
+    let scratch = with_model(sizes);
+    scratch.train(Launch::Alone, &["model.family=mamba2"]).succeeds().says(&["group"]);
+    scratch.run(&["export", RUN, "--out", "out"]).succeeds().says(&["group"]);
+}
+
+#[test]
+fn an_export_keeps_the_padding_id() {
+    for name in ["gpt2", "mamba2"] {
+        let (scratch, fixture) = (with_model(""), repository("tests/fixtures/models").join(name));
+        for file in ["config.json", "model.safetensors"] {
+            scratch.write(&format!("source/{file}"), fs::read(fixture.join(file)).unwrap());
+        }
+        let mut config = json_of(&scratch, "source/config.json");
+        config["pad_token_id"] = json!(5);
+        scratch.write("source/config.json", config.to_string());
+        train_and_export(&scratch, &from_folder("source"), &[]);
+        assert_eq!(json_of(&scratch, "out/config.json")["pad_token_id"], 5, "{name}");
+    }
+}
+
+#[test]
+fn a_sample_ends_at_every_end_that_the_model_lists() {
+    let scratch = with_model(HYBRID);
+    write_chat_model(&scratch);
+    let added = |model| scratch.run(&["generate", model, "--prompt", "The"]).succeeds().stdout != "The\n";
+    assert!(added("chat"));
+    let every_byte = json!((0..256).collect::<Vec<_>>());
+    scratch.write("chat/generation_config.json", json!({"eos_token_id": every_byte}).to_string());
+    scratch.train(Launch::Alone, &[]).succeeds();
+    assert!(!added("chat") && !added(RUN));
+
+    let mut config = json_of(&scratch, "chat/config.json");
+    config["eos_token_id"] = every_byte;
+    scratch.write("chat/config.json", config.to_string());
+    fs::remove_file(scratch.path("chat/generation_config.json")).unwrap();
+    assert!(!added("chat"));
+}
+
+#[test]
 fn a_refused_export_changes_nothing() {
     let (scratch, llama) = (with_model(HYBRID), repository("tests/fixtures/models/llama"));
     train_and_export(&scratch, &[], &[]);
     scratch.write("killed/export.partial/model.safetensors", "");
     scratch.write("runs/run/checkpoints/step-000002/shard-00001.safetensors", "cut");
     let before = scratch.snapshot("");
-    let cases: [(&[&str], &[&str]); 10] = [
+    let cases: [(&[&str], &[&str]); 12] = [
         (&[RUN, "--out", "out"], &["--out out", "not empty"]),
         (&[RUN, "--out", "held.txt/out"], &["held.txt is not a folder"]),
         (&[RUN, "--out", "killed"], &["remove its export.partial"]),
@@ -155,8 +243,10 @@ fn a_refused_export_changes_nothing() {
         (&[RUN, "--out", "new", "--step", "9"], &["--step 9", "[1, 2, 3]"]),
         (&["runs/run/checkpoints/step-000001", "--out", "new", "--step", "3"], &["--step 3", "[1]"]),
         (&[RUN, "--out", "new", "--step", "2"], &["shard-00001.safetensors", "3 bytes"]),
+        (&[RUN, "--out", "new", "--family", "llama"], &["--family", "llama", "primus_rt"]),
+        (&[RUN, "--out", "new", "--family", "llama", "--base", "out"], &["--family", "--base"]),
         (&[RUN, "--out", "new", "--dtype", "f16"], &["f32", "bf16"]),
-        (&[RUN, "--out", "new", "--base", "nowhere"], &["--base", "nowhere"]),
+        (&[RUN, "--out", "new", "--base", "./nowhere"], &["--base", "nowhere"]),
         (&[RUN, "--out", "new", "--base", llama.to_str().unwrap()], &["--base", "llama"]),
     ];
     for (args, words) in cases {

@@ -14,7 +14,7 @@ data = { train = "text.jsonl", seq_len = 20 }
 train = { steps = 2, global_batch = 2, device = "cpu" }
 "#;
 
-/// Serves `folder` as every repository. Returns the address, and the requests as they come.
+/// Serves `folder` as `lab/tiny`. Returns the address, and the requests as they come.
 fn serve(folder: PathBuf) -> (String, Receiver<String>) {
     let (listener, (log, requests)) = (TcpListener::bind("127.0.0.1:0").unwrap(), channel());
     let endpoint = format!("http://{}", listener.local_addr().unwrap());
@@ -22,9 +22,11 @@ fn serve(folder: PathBuf) -> (String, Receiver<String>) {
         for mut stream in listener.incoming().flatten() {
             let head: Vec<_> =
                 BufReader::new(&stream).lines().map_while(Result::ok).take_while(|l| l.len() > 1).collect();
-            let name = head[0].split(' ').nth(1).unwrap().rsplit('/').next().unwrap();
+            let route = head[0].split(' ').nth(1).unwrap();
+            let name = route.splitn(6, '/').last().unwrap();
             let commit = format!(r#"{{"sha": "{}"}}"#, "a".repeat(40)).into_bytes();
-            let body = if name == "main" { Ok(commit) } else { fs::read(folder.join(name)) };
+            let body =
+                if route == "/api/models/lab/tiny/revision/main" { Ok(commit) } else { fs::read(folder.join(name)) };
             let (status, body) = body.map_or((404, Vec::new()), |body| (200, body));
             log.send(name.into()).unwrap();
             let head = format!("HTTP/1.1 {status} .\r\nConnection: close\r\nContent-Length: {}\r\n\r\n", body.len());
@@ -60,4 +62,24 @@ fn after_a_fetch_a_run_neither_downloads_nor_tokenises() {
     scratch.write("text.jsonl", scratch.read("text.jsonl").replace("of 77 ", "of 78 "));
     run(&["--fresh"]).refuses(&["TMPDIR"]);
     run(&["fetch", "--set", "data.field=body"]).refuses(&["text.jsonl", "body"]);
+}
+
+#[test]
+fn a_base_may_be_a_hub_id_and_a_mistyped_folder_is_called_one() {
+    let scratch = Scratch::with_tiny_run();
+    scratch.train(Launch::Alone, &[]).succeeds();
+    scratch.run(&["export", RUN, "--out", "hub"]).succeeds();
+    let extras = ["LICENSE", "preprocessor_config.json", "additional_chat_templates/tool_use.jinja"];
+    extras.iter().for_each(|name| drop(scratch.write(&format!("hub/{name}"), name)));
+    let (endpoint, _requests) = serve(scratch.path("hub"));
+    let run = |args: &[&str]| {
+        let mut command = scratch.command(Launch::Alone, args);
+        finish(command.env_clear().env("HF_ENDPOINT", &endpoint).env("HF_HOME", scratch.path("cache")))
+    };
+
+    run(&["export", RUN, "--out", "out", "--base", "lab/tiny"]).succeeds();
+    extras.iter().for_each(|name| assert_eq!(scratch.read(&format!("out/{name}")), *name));
+    for args in [&["generate", "otu", "--prompt", "a"][..], &["export", RUN, "--out", "new", "--base", "otu"]] {
+        assert!(!run(args).refuses(&["no file or folder otu", "spelling"]).stderr.contains("HF_TOKEN"));
+    }
 }

@@ -48,7 +48,8 @@ fn a_sample_that_cannot_be_made_is_refused() {
     generate(RUN, "--tokens=18").refuses(&["--tokens 18", "at most 20"]);
     generate(RUN, "--temperature=-1").refuses(&["--temperature", "-1"]);
     generate("./nowhere", "--tokens=1").refuses(&["nowhere", "no such folder"]);
-    generate(RUN, "--tokens=17").succeeds();
+    assert_eq!(generate(RUN, "--seed=0").succeeds().stdout, generate(RUN, "--tokens=17").succeeds().stdout);
+    scratch.run(&["generate", RUN, "--prompt", &"a".repeat(20)]).refuses(&["--prompt", "at most 20"]);
     scratch.train(Alone, &["model.learned_positions=19", "--fresh"]).refuses(&["data.seq_len = 20", "19 positions"]);
 }
 

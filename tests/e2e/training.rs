@@ -109,7 +109,8 @@ fn a_step_without_targets_has_no_loss_and_no_nan() {
     // Each document is one token, so every target lies in another.
     scratch.write("letters.jsonl", "{\"text\": \"a\"}\n".repeat(200));
     scratch.train(Ranks(2), &["data.train=letters.jsonl", "data.eos=false", "data.packed=true"]).succeeds();
-    for field in ["targets", "loss", "grad_norm"] {
+    assert!(scratch.metrics(RUN).iter().all(|line| line.get("loss") == Some(&Value::Null)));
+    for field in ["targets", "grad_norm"] {
         assert_eq!(scratch.series(RUN, field), [0.0; 6], "{field}");
     }
 }
@@ -339,6 +340,13 @@ fn non_finite_gradients_end_the_job_and_cost_no_good_checkpoint() {
     [3, 5].into_iter().try_for_each(|step| fs::remove_dir_all(folder(step))).unwrap();
     scratch.train(Ranks(2), &run).succeeds();
     assert!(scratch.series(RUN, "loss").iter().all(|loss| loss.is_finite()));
+}
+
+#[test]
+fn a_run_that_ends_on_non_finite_gradients_says_so() {
+    let (scratch, wild) = (Scratch::with_tiny_run(), "optimizer={ lr = 1e30, schedule = 'constant' }");
+    assert!(!scratch.train(Alone, &[wild, "train.steps=1"]).succeeds().stderr.contains("diverged"));
+    scratch.train(Alone, &[wild, "train.steps=3"]).succeeds().says(&["may have diverged", "since step 2"]);
 }
 
 #[test]

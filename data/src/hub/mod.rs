@@ -12,7 +12,7 @@ use ureq::config::RedirectAuthHeaders;
 use ureq::tls::{RootCerts, TlsConfig};
 
 use crate::error::refused;
-pub use crate::tokenizer::TOKENIZER_FILES;
+pub use crate::tokenizer::{CHAT_TEMPLATES, TOKENIZER_FILES};
 use crate::{Error, Result, files};
 
 /// Whether `text` has the form of a hub id, such as `gpt2` or `openai-community/gpt2`.
@@ -98,7 +98,8 @@ impl Hub {
         if self.offline {
             let cache = self.cache.display();
             return Err(refused!(
-                "{id} is no local path and is not cached in {cache}; unset HF_HUB_OFFLINE to download it"
+                "there is no file or folder {id}, and it is not cached in {cache}; check the spelling, or unset \
+                 HF_HUB_OFFLINE to download it"
             ));
         }
         let body = self.get(id, &format!("api/models/{id}/revision/main"))?.ok_or_else(|| unavailable(id, 404))?;
@@ -131,8 +132,8 @@ impl Hub {
             Err(ureq::Error::StatusCode(404)) => Ok(None),
             Err(ureq::Error::StatusCode(status @ (401 | 403))) => Err(unavailable(id, status)),
             Err(cause) => Err(refused!(
-                "{id} is no local path, and cannot be fetched from {}: {cause}; download it where there is a \
-                 network, or set HF_HUB_OFFLINE=1 to use only what is cached",
+                "there is no file or folder {id}, and it cannot be fetched from {}: {cause}; check the spelling, \
+                 download it where there is a network, or set HF_HUB_OFFLINE=1 to use only what is cached",
                 self.endpoint
             )),
         }
@@ -140,10 +141,9 @@ impl Hub {
 }
 
 fn unavailable(id: &str, status: u16) -> Error {
-    refused!(
-        "{id} is no local path, and the hub answers {status} for it; check the name, and set HF_TOKEN if the \
-         repository is private or gated"
-    )
+    // A repository without an owner is public, so such a name is most likely a mistyped folder.
+    let or_token = if id.contains('/') { ", or set HF_TOKEN if it is a private or gated repository" } else { "" };
+    refused!("there is no file or folder {id}, and the hub answers {status} for it; check the spelling{or_token}")
 }
 
 /// Publishes by rename, so that ranks can race.

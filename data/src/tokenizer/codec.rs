@@ -73,7 +73,7 @@ impl Codec {
     }
 
     /// The name and contents of each file by which transformers marks and encodes a text as training did.
-    pub fn files(&self) -> Result<Vec<(&'static str, Vec<u8>)>> {
+    pub fn files(&self) -> Result<Vec<(String, Vec<u8>)>> {
         let bytes = bytes::as_pretrained()?;
         let pretrained = self.0.pretrained.as_ref().unwrap_or(&bytes);
         // Byte-level BPE has its own spelling of a byte such as "\n".
@@ -84,6 +84,10 @@ impl Codec {
             edit(&mut files, TOKENIZER, |json| json["post_processor"] = bos.as_ref().map(put_first).into());
         }
         edit(&mut files, SETTINGS[0], |json| settle_class_and_start(json, pretrained, bos.as_ref()));
+        if self.0.is_bytes() {
+            // A text that spells the end token is only its bytes.
+            edit(&mut files, SETTINGS[0], |json| json["split_special_tokens"] = json!(true));
+        }
         for (key, mark) in [("bos_token", bos), ("eos_token", eos)] {
             let Some(Mark { token, .. }) = mark else { continue };
             for name in SETTINGS {
@@ -124,9 +128,9 @@ fn put_first(Mark { token, id }: &Mark) -> Value {
 }
 
 /// Changes the JSON object in the file `name`, which starts empty if there is none.
-fn edit(files: &mut Vec<(&'static str, Vec<u8>)>, name: &'static str, change: impl FnOnce(&mut Value)) {
+fn edit(files: &mut Vec<(String, Vec<u8>)>, name: &str, change: impl FnOnce(&mut Value)) {
     let old = files.extract_if(.., |(other, _)| *other == name).next();
     let mut json = Value::Object(old.and_then(|(_, text)| serde_json::from_slice(&text).ok()).unwrap_or_default());
     change(&mut json);
-    files.push((name, format!("{json:#}\n").into_bytes()));
+    files.push((name.into(), format!("{json:#}\n").into_bytes()));
 }

@@ -13,7 +13,7 @@ pub use codec::Codec;
 pub(crate) use id::TokenizerId;
 use id::{BYTES_HASH, Mark, fingerprint};
 use pretrained::Pretrained;
-pub use pretrained::TOKENIZER_FILES;
+pub use pretrained::{CHAT_TEMPLATES, TOKENIZER_FILES};
 
 use crate::error::refused;
 use crate::{DataOptions, Error, Result, Special, TokenizerSpec};
@@ -88,7 +88,7 @@ impl Tokenizer {
     }
 
     /// The name and contents of each file, as a Hugging Face folder holds them.
-    pub fn files(&self) -> &[(&'static str, Vec<u8>)] {
+    pub fn files(&self) -> &[(String, Vec<u8>)] {
         self.pretrained.as_ref().map_or(&[], |pretrained| &pretrained.files)
     }
 

@@ -1,5 +1,6 @@
 //! Hugging Face tokenizers: finding their files, and reading their start and end tokens.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
@@ -14,9 +15,25 @@ const MERGES: &str = "merges.txt";
 /// The files that name special tokens; the first to name one counts.
 pub(super) const SETTINGS: [&str; 2] = ["tokenizer_config.json", "special_tokens_map.json"];
 /// Training does not use these, but keeps them for an export.
-const CARRIED: [&str; 2] = ["chat_template.jinja", "generation_config.json"];
+const CARRIED: [&str; 3] = ["chat_template.jinja", "chat_template.json", GENERATION];
+const GENERATION: &str = "generation_config.json";
+/// The folder of a tokenizer's named chat templates, which are carried too.
+pub const CHAT_TEMPLATES: &str = "additional_chat_templates";
+/// Those that a hub is asked for, since its folders are not listed.
+const USUAL_TEMPLATES: [&str; 2] = ["additional_chat_templates/tool_use.jinja", "additional_chat_templates/rag.jinja"];
 /// The files of a folder or repository that a tokenizer is read from, where they exist.
-pub const TOKENIZER_FILES: &[&str] = &[TOKENIZER, VOCAB, MERGES, SETTINGS[0], SETTINGS[1], CARRIED[0], CARRIED[1]];
+pub const TOKENIZER_FILES: &[&str] = &[
+    TOKENIZER,
+    VOCAB,
+    MERGES,
+    SETTINGS[0],
+    SETTINGS[1],
+    CARRIED[0],
+    CARRIED[1],
+    CARRIED[2],
+    USUAL_TEMPLATES[0],
+    USUAL_TEMPLATES[1],
+];
 /// End-of-text tokens, for a tokenizer whose settings name none.
 const USUAL_ENDS: [&str; 5] = [END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]"];
 const MAX_FILE_BYTES: u64 = 1 << 28;
@@ -28,7 +45,7 @@ pub(super) struct Pretrained {
     pub inner: tokenizers::Tokenizer,
     /// Each as its two halves with a space between.
     pub merges: Vec<String>,
-    pub files: Vec<(&'static str, Vec<u8>)>,
+    pub files: Vec<(String, Vec<u8>)>,
     settings: Vec<Value>,
 }
 
@@ -66,16 +83,16 @@ impl Pretrained {
     }
 
     pub fn new(spec: &TokenizerSpec, mut definition: Value, find: Find) -> Result<Self> {
-        let mut files = vec![(TOKENIZER, definition.to_string().into_bytes())];
+        let mut files = vec![(TOKENIZER.into(), definition.to_string().into_bytes())];
         let mut settings = Vec::new();
         for name in SETTINGS {
             if let Some(json) = find(name)?.map(|path| read_json(&path)).transpose()? {
-                files.push((name, format!("{json:#}").into_bytes()));
+                files.push((name.into(), format!("{json:#}").into_bytes()));
                 settings.push(json);
             }
         }
-        for name in CARRIED {
-            files.extend(find(name)?.map(|path| read_text(&path)).transpose()?.map(|text| (name, text.into_bytes())));
+        for name in carried_names(find)? {
+            files.extend(find(&name)?.map(|path| read_text(&path)).transpose()?.map(|text| (name, text.into_bytes())));
         }
         // Documents are encoded whole, and always alike.
         for setting in ["/truncation", "/padding", "/model/dropout"] {
@@ -127,7 +144,7 @@ impl Pretrained {
 
     /// The token that `generation_config.json` starts from when there is no prompt.
     pub fn generation_start(&self) -> Option<String> {
-        let (_, text) = self.files.iter().find(|(name, _)| *name == CARRIED[1])?;
+        let (_, text) = self.files.iter().find(|(name, _)| name == GENERATION)?;
         let id = serde_json::from_slice::<Value>(text).ok()?["bos_token_id"].as_u64()?;
         self.inner.id_to_token(id.try_into().ok()?)
     }
@@ -136,6 +153,19 @@ impl Pretrained {
         let name = self.settings.iter().find_map(|json| json[key].as_str().or(json[key]["content"].as_str()));
         name.map(Into::into)
     }
+}
+
+/// The files to keep for an export, where they exist.
+fn carried_names(find: Find) -> Result<BTreeSet<String>> {
+    let mut names: BTreeSet<_> = CARRIED.into_iter().chain(USUAL_TEMPLATES).map(String::from).collect();
+    let main_file = find(TOKENIZER).transpose().or_else(|| find(VOCAB).transpose()).transpose()?;
+    if let Some(folder) = main_file.map(|path| path.with_file_name(CHAT_TEMPLATES)).filter(|folder| folder.is_dir()) {
+        let entries = std::fs::read_dir(&folder).and_then(Iterator::collect::<std::io::Result<Vec<_>>>);
+        let entries = entries.map_err(|cause| Error::reading(&folder, cause))?;
+        let listed = entries.iter().map(|entry| format!("{CHAT_TEMPLATES}/{}", entry.file_name().display()));
+        names.extend(listed.filter(|name| name.ends_with(".jinja")));
+    }
+    Ok(names)
 }
 
 /// The `tokenizer.json` that GPT-2's two files stand for.

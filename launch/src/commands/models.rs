@@ -17,7 +17,7 @@ pub(crate) fn fetch(args: &ConfigArgs) -> Result<()> {
 
 pub(crate) fn export(args: ExportArgs) -> Result<()> {
     let mut options = ExportOptions::new(args.out);
-    (options.step, options.base) = (args.step, args.base);
+    (options.step, options.base, options.family) = (args.step, args.base, args.family);
     options.dtype = args.dtype.unwrap_or(options.dtype);
     options.shard_bytes = args.shard_size.unwrap_or(options.shard_bytes);
     info!("{}", primus_rt_runtime::export(&args.run, &options, &mut log).classified()?);
@@ -26,7 +26,7 @@ pub(crate) fn export(args: ExportArgs) -> Result<()> {
 
 pub(crate) fn generate(args: GenerateArgs) -> Result<()> {
     let mut options = GenerateOptions::new(args.prompt);
-    options.tokens = args.tokens.unwrap_or(options.tokens);
+    options.tokens = args.tokens;
     options.temperature = args.temperature.unwrap_or(options.temperature);
     options.seed = args.seed.unwrap_or(options.seed);
     let choice = match args.device {

@@ -9,6 +9,7 @@ use std::ops::Range;
 use std::path::{Component, Path};
 
 use primus_rt_data::Cursor;
+use primus_rt_data::hub::CHAT_TEMPLATES;
 use primus_rt_model::{ModelSpec, Region, State};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -160,7 +161,8 @@ impl Manifest {
     /// After this, no name leads out of the folder, and no index or size of a box is out of range.
     fn check(&self) -> Result<(), String> {
         for file in &self.files {
-            let parts: Vec<_> = Path::new(&file.name).components().collect();
+            let name = Path::new(&file.name);
+            let parts: Vec<_> = name.strip_prefix(CHAT_TEMPLATES).unwrap_or(name).components().collect();
             if !matches!(parts[..], [Component::Normal(_)]) {
                 return Err(format!("{:?} is not a file of the checkpoint", file.name));
             }

@@ -107,11 +107,10 @@ fn commit(partial: &Path, folder: &Path, run: &RunState, written: Vec<Shard>) ->
 
 /// Syncs and describes every file but the shards.
 fn added_files(folder: &Path) -> Result<Vec<StoredFile>> {
-    let names = fs::read_dir(folder).reading(folder)?.map(|entry| Ok(entry?.file_name().display().to_string()));
-    let mut names = names.collect::<std::io::Result<Vec<_>>>().reading(folder)?;
+    let mut names = files::names_in(folder)?;
     names.retain(|name| !name.ends_with(".safetensors"));
-    names.sort();
-    let stored = |name: String| files::sync(&folder.join(&name)).and_then(|()| describe(folder, name, u64::MAX));
+    let stored =
+        |name: String| files::sync_with_name(&folder.join(&name)).and_then(|()| describe(folder, name, u64::MAX));
     names.into_iter().map(stored).collect()
 }
 

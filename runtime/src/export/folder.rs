@@ -50,7 +50,9 @@ impl Folder {
     }
 
     pub fn write(&self, name: impl AsRef<Path>, contents: &[u8]) -> Result<()> {
-        files::replace(&self.draft(name), contents)
+        let path = &self.draft(name);
+        path.parent().map_or(Ok(()), fs::create_dir_all).writing(path)?;
+        files::replace(path, contents)
     }
 
     pub fn write_json(&self, name: &str, json: &impl Serialize) -> Result<()> {

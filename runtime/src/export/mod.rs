@@ -1,5 +1,6 @@
 //! A checkpoint as a Hugging Face folder, written one tensor at a time.
 
+mod base;
 mod folder;
 mod settings;
 mod weights;
@@ -11,9 +12,10 @@ use primus_rt_collectives::Mesh;
 use primus_rt_data::Codec;
 use primus_rt_model::Export;
 
+use self::base::Base;
 use self::folder::Folder;
 pub use self::weights::ExportType;
-use crate::checkpoint::{Checkpoint, Store};
+use crate::checkpoint::{Checkpoint, RunState, Store};
 use crate::{Error, Event, Observer, Result};
 
 const CONFIG: &str = "config.json";
@@ -31,8 +33,10 @@ pub struct ExportOptions {
     pub step: Option<u64>,
     /// How the trained tensors are stored.
     pub dtype: ExportType,
-    /// A Hugging Face folder of the same architecture, whose names, config and untrained tensors are kept.
+    /// A Hugging Face folder or hub id of the same architecture, whose names, config and untrained tensors are kept.
     pub base: Option<PathBuf>,
+    /// In place of the run's `model.family`. A base has its own.
+    pub family: Option<String>,
     /// The most bytes of tensors in one file. A larger tensor gets a file of its own.
     pub shard_bytes: u64,
 }
@@ -40,7 +44,7 @@ pub struct ExportOptions {
 impl ExportOptions {
     /// The required option, with the default of every other.
     pub fn new(out: PathBuf) -> Self {
-        Self { out, step: None, dtype: ExportType::F32, base: None, shard_bytes: 5_000_000_000 }
+        Self { out, step: None, dtype: ExportType::F32, base: None, family: None, shard_bytes: 5_000_000_000 }
     }
 }
 
@@ -70,23 +74,49 @@ pub fn export(run: &Path, options: &ExportOptions, observer: &mut dyn Observer) 
     Folder::check(&options.out)?;
     let checkpoint = &open(run, options.step, observer)?;
     let state = checkpoint.run();
-    let export = &match &options.base {
-        Some(base) => Export::like(&state.model, base).map_err(|cause| Error::refused(format!("--base: {cause}")))?,
-        None => Export::new(&state.model, state.family.as_deref())?,
-    };
-    let codec = Codec::open(checkpoint.folder(), state.model.vocab_size(), Some(&state.data));
-    if let (Err(cause), None) = (&codec, &options.base) {
-        observer.observe(Event::Warning(&format!("the export gets no tokenizer: {cause}")));
+    let about_base = |cause: Error| Error::refused(format!("--base: {cause}"));
+    if options.base.is_some() && options.family.is_some() {
+        return Err(Error::refused("--family: an export with --base has the base's family; give one of the two"));
     }
+    let base = options.base.as_deref().map(|base| Base::open(base, state)).transpose().map_err(about_base)?;
+    let export = &match (&base, options.family.as_deref()) {
+        (Some(base), _) => Export::like(&state.model, &base.folder).map_err(|cause| about_base(cause.into()))?,
+        (None, None) => Export::new(&state.model, state.family.as_deref())?,
+        (None, family) => Export::new(&state.model, family).map_err(|cause| Error::from(cause).about("--family"))?,
+    };
+    export.notes.iter().for_each(|note| observer.observe(Event::Warning(note)));
+    let codec = find_tokenizer(checkpoint, base.as_ref(), observer);
 
     let folder = Folder::create(&options.out)?;
     weights::write(&folder, checkpoint, export, options)?;
-    settings::write(&folder, checkpoint, export, codec.ok().as_ref(), options)?;
+    settings::write(&folder, checkpoint, export, codec.as_ref(), base.as_ref(), options)?;
     if export.family == OWN_FAMILY {
         folder.write(OWN_CODE.0, OWN_CODE.1.as_bytes())?;
     }
     folder.publish()?;
     Ok(Exported { out: options.out.clone(), step: state.step, family: export.family.into() })
+}
+
+/// The tokenizer that the run was trained with, from the checkpoint or else the base.
+fn find_tokenizer(checkpoint: &Checkpoint, base: Option<&Base>, observer: &mut dyn Observer) -> Option<Codec> {
+    let mut warn = |warning: String| observer.observe(Event::Warning(&warning));
+    let run = checkpoint.run();
+    if let Some(Base { folder, has_other_tokenizer: true }) = base {
+        warn(format!("--base: the tokenizer of {} is not the run's, so its files are left out", folder.display()));
+    }
+    let codec = open_codec(checkpoint.folder(), run);
+    match base {
+        // Nothing speaks against the base's files, which are copied as they are.
+        Some(_) if !run.data.knows_tokenizer() => codec.ok(),
+        _ => codec
+            .or_else(|cause| base.and_then(|base| open_codec(&base.folder, run).ok()).ok_or(cause))
+            .inspect_err(|cause| warn(format!("the export gets no tokenizer: {cause}")))
+            .ok(),
+    }
+}
+
+fn open_codec(folder: &Path, run: &RunState) -> Result<Codec> {
+    Ok(Codec::open(folder, run.model.vocab_size(), Some(&run.data))?)
 }
 
 fn open(run: &Path, step: Option<u64>, observer: &mut dyn Observer) -> Result<Checkpoint> {

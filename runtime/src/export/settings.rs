@@ -1,20 +1,14 @@
 //! All of an export but its weights: the config, the tokenizer, and what a base has beside them.
 
-use std::fs;
-use std::path::Path;
-
 use primus_rt_data::Codec;
 use primus_rt_model::Export;
 use serde_json::{Map, Value, json};
 
-use super::{CONFIG, ExportOptions, Folder, weights};
+use super::{Base, CONFIG, ExportOptions, Folder};
 use crate::Result;
 use crate::checkpoint::Checkpoint;
-use crate::error::OnFile;
-
-const GENERATION: &str = "generation_config.json";
-/// The endings of a base's tokenizer, processors, chat templates and code.
-const COPIED: [&str; 6] = ["json", "jinja", "txt", "model", "tiktoken", "py"];
+use crate::files::read_object;
+use crate::origin::{GENERATION, text_setting};
 
 type Object = Map<String, Value>;
 
@@ -23,11 +17,12 @@ pub(super) fn write(
     checkpoint: &Checkpoint,
     export: &Export,
     codec: Option<&Codec>,
+    base: Option<&Base>,
     options: &ExportOptions,
 ) -> Result<()> {
     let mut config = export.config.clone();
-    match &options.base {
-        Some(base) => copy_settings(base, folder)?,
+    match base {
+        Some(base) => base.copy_settings(folder)?,
         None => inherit(&mut config, checkpoint),
     }
     for (name, contents) in codec.map(Codec::files).transpose()?.into_iter().flatten() {
@@ -52,9 +47,14 @@ pub(super) fn write(
 /// Takes the special ids from the config that the model started with. Those that it lacks become null, since a library
 /// would otherwise put in those of its own published tokenizer.
 fn inherit(config: &mut Object, checkpoint: &Checkpoint) {
-    let source = Value::from(checkpoint.source_config().and_then(|path| read_object(&path)));
+    let source = checkpoint.source_config().and_then(|path| read_object(&path)).unwrap_or_default();
     for key in ["bos_token_id", "eos_token_id"] {
-        config.insert(key.into(), source["text_config"].get(key).unwrap_or(&source[key]).clone());
+        config.insert(key.into(), text_setting(&source, key).cloned().into());
+    }
+    // The model itself knows this one only in families whose embedding leaves its row untrained.
+    let key = "pad_token_id";
+    if let (None, Some(id)) = (text_setting(config, key), text_setting(&source, key)) {
+        config.insert(key.into(), id.clone());
     }
 }
 
@@ -74,21 +74,4 @@ fn set_dtype(config: &mut Object, options: &ExportOptions) {
     // The key's name before transformers 4.56.
     config.entry("torch_dtype").and_modify(|old| *old = name.clone());
     config.insert("dtype".into(), name);
-}
-
-fn copy_settings(base: &Path, folder: &Folder) -> Result<()> {
-    for entry in fs::read_dir(base).reading(base)? {
-        let (path, name) = entry.map(|entry| (entry.path(), entry.file_name())).reading(base)?;
-        let is_setting = path.extension().is_some_and(|ending| COPIED.iter().any(|copied| ending == *copied));
-        let is_index = name.to_string_lossy().ends_with(weights::INDEX_ENDING);
-        if is_setting && !is_index && path.is_file() {
-            folder.write(name, &fs::read(&path).reading(&path)?)?;
-        }
-    }
-    Ok(())
-}
-
-/// `None` for a file that is missing or holds no JSON object.
-fn read_object(path: &Path) -> Option<Object> {
-    serde_json::from_slice(&fs::read(path).ok()?).ok()
 }

@@ -16,6 +16,7 @@ use crate::origin::Origin;
 use crate::weights::Weights;
 use crate::{Error, Event, Observer, Result};
 
+const DEFAULT_TOKENS: usize = 200;
 const MAX_TOKENS: usize = 1 << 17;
 
 /// What to sample. Start from [`GenerateOptions::new`] and set the rest.
@@ -24,8 +25,8 @@ const MAX_TOKENS: usize = 1 << 17;
 pub struct GenerateOptions {
     /// The text to continue. An empty one starts a new document.
     pub prompt: String,
-    /// The most tokens to add. An end-of-text token ends the sample sooner.
-    pub tokens: usize,
+    /// The most tokens to add; `None` for 200, or as many as the model has room for. An end token ends the sample sooner.
+    pub tokens: Option<usize>,
     /// Divides the logits; 0 takes the likeliest token.
     pub temperature: f64,
     /// The same seed gives the same sample.
@@ -33,9 +34,9 @@ pub struct GenerateOptions {
 }
 
 impl GenerateOptions {
-    /// 200 tokens at temperature 0.8.
+    /// Up to 200 tokens at temperature 0.8.
     pub fn new(prompt: String) -> Self {
-        Self { prompt, tokens: 200, temperature: 0.8, seed: 0 }
+        Self { prompt, tokens: None, temperature: 0.8, seed: 0 }
     }
 }
 
@@ -65,18 +66,20 @@ pub fn generate(
     let model = Model::new(origin.spec())?;
     let codec = Codec::open(origin.folder(), origin.spec().vocab_size(), origin.cursor())?;
     let prompt = encode(&codec, origin.spec(), options)?;
+    let tokens = tokens_to_add(origin.spec(), prompt.len(), options.tokens)?;
+    let ends = origin.generation_ends();
     let weights = Weights::of(origin, &model)?;
     let mut shards = Shards::new(&model, device, &mesh, Precision::default_on(device).dtype(), Purpose::Evaluate)?;
     weights.load(&mut shards, Purpose::Evaluate)?;
 
     observer.observe(Event::Text(&options.prompt));
-    let mut decoder = Decoder::new(prompt.len() + options.tokens);
+    let mut decoder = Decoder::new(prompt.len() + tokens);
     let mut transcript = Transcript::new(&codec, prompt.clone());
     let mut unseen = prompt;
-    for index in 0..options.tokens {
+    for index in 0..tokens {
         let logits = decoder.feed(&model, &mut shards, &unseen)?;
         let token = sampling::choose(&logits, temperature, sampling::uniform(seed, index))?;
-        if Some(token) == codec.eos() {
+        if Some(token) == codec.eos() || ends.contains(&token.into()) {
             break;
         }
         observer.observe(Event::Text(transcript.push(token)?));
@@ -98,12 +101,18 @@ fn encode(codec: &Codec, spec: &ModelSpec, options: &GenerateOptions) -> Result<
         let problem = format!("it has the token {id}, and the model's vocabulary is {vocab_size}");
         return Err(Error::refused(format!("--prompt: {problem}; is this the model's own tokenizer?")));
     }
-    let (tokens, given, most) = (options.tokens, prompt.len(), spec.max_length().unwrap_or(MAX_TOKENS));
-    if given.saturating_add(tokens) > most {
-        return Err(Error::refused(format!(
-            "--tokens {tokens}: the prompt has {given} tokens, and a sample of this model at most {most} in all; \
-             ask for fewer, or shorten the prompt"
-        )));
-    }
     Ok(prompt)
+}
+
+/// The most tokens to add to a prompt that has `given`.
+fn tokens_to_add(spec: &ModelSpec, given: usize, asked: Option<usize>) -> Result<usize> {
+    let most = spec.max_length().unwrap_or(MAX_TOKENS);
+    let problem = format!("the prompt has {given} tokens, and a sample of this model at most {most} in all");
+    match (asked, most.saturating_sub(given)) {
+        (_, 0) => Err(Error::refused(format!("--prompt: {problem}; shorten it"))),
+        (Some(tokens), room) if tokens > room => {
+            Err(Error::refused(format!("--tokens {tokens}: {problem}; ask for fewer, or shorten the prompt")))
+        }
+        (_, room) => Ok(asked.unwrap_or(DEFAULT_TOKENS.min(room))),
+    }
 }

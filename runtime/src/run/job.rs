@@ -110,6 +110,13 @@ impl<'a> Job<'a> {
 
     fn end(&mut self) -> Result<Outcome> {
         let step = self.state.step;
+        if self.may_have_diverged() {
+            let first = step + 1 - u64::from(self.skipped_in_a_row);
+            self.observer.observe(Event::Warning(&format!(
+                "the run may have diverged: no gradient has been finite since step {first}; \
+                 check the loss in metrics.jsonl before using its last checkpoint"
+            )));
+        }
         self.set_status(if self.is_finished() { Phase::Finished } else { Phase::Stopped })?;
         Ok(if self.is_finished() { Outcome::Finished { step } } else { Outcome::Stopped { step } })
     }
@@ -138,7 +145,7 @@ impl<'a> Job<'a> {
         let tokens_per_s = self.session.tokens_per_step() as f64 / self.clock.step.as_secs_f64();
         let metrics = StepMetrics {
             step: self.state.step,
-            loss: report.loss_sum / targets.max(1) as f64,
+            loss: if targets == 0 { f64::NAN } else { report.loss_sum / targets as f64 },
             grad_norm: report.grad_norm,
             lr,
             targets,

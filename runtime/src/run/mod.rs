@@ -93,6 +93,11 @@ pub fn train(
     let mut state = starting_state(session)?;
     let has_finished = status.is_some_and(|status| (status.state, status.step) == (Phase::Finished, state.step));
     if has_finished && state.step >= config.train.steps {
+        if session.inputs.resumed().is_some_and(|checkpoint| checkpoint.run().family != config.family) {
+            let family = session.inputs.export.family;
+            let warning = format!("a finished run keeps its model.family; use `primus-rt export --family {family}`");
+            observer.observe(Event::Warning(&warning));
+        }
         return Ok(Outcome::AlreadyFinished { step: state.step });
     }
     let (feed, first) = Feed::start(session, &state.data)?;
@@ -114,6 +119,7 @@ pub fn train(
         precision: session.precision.name(),
         output_dir: config.output_dir().to_owned(),
     }));
+    session.inputs.export.notes.iter().for_each(|note| observer.observe(Event::Warning(note)));
     if let Some(tokens) = session.inputs.data.train_tokens() {
         let epochs = config.train.steps as f64 * session.tokens_per_step() as f64 / tokens as f64;
         observer.observe(Event::Note(&format!("the training data has {tokens} tokens: {epochs:.2} epochs")));

@@ -37,6 +37,11 @@ pub(super) struct Position {
 }
 
 impl Cursor {
+    /// Whether it knows the tokenizer that the ids came from.
+    pub fn knows_tokenizer(&self) -> bool {
+        self.tokenizer().is_some()
+    }
+
     pub(crate) fn tokenizer(&self) -> Option<&TokenizerId> {
         self.tokenizer.as_ref()
     }

@@ -1,0 +1,66 @@
+//! `--base`: where it is, and which of its files an export gets.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use primus_rt_data::hub::{self, CHAT_TEMPLATES, TOKENIZER_FILES};
+
+use super::{Folder, open_codec, weights};
+use crate::checkpoint::RunState;
+use crate::config::{Init, Place};
+use crate::error::OnFile;
+use crate::{Result, origin};
+
+/// The endings of a base's tokenizer, processors, chat templates and code.
+const ENDINGS: [&str; 6] = [".json", ".jinja", ".txt", ".model", ".tiktoken", ".py"];
+/// How the names of its terms of use start.
+const TERMS: [&str; 4] = ["LICENSE", "LICENCE", "NOTICE", "USE_POLICY"];
+/// How the names of a tokenizer's files end, beside those that training reads.
+const TOKENIZER_ENDINGS: [&str; 4] = [".model", ".tiktoken", "added_tokens.json", "vocab.txt"];
+/// What a hub is asked for, beside the model and its tokenizer.
+const HUB_FILES: [&str; 4] =
+    ["preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json", "LICENSE"];
+
+pub(super) struct Base {
+    pub folder: PathBuf,
+    /// Whether the run is known to have had other ids than this one's tokenizer gives.
+    pub has_other_tokenizer: bool,
+}
+
+impl Base {
+    /// `name` is a folder or a hub id.
+    pub fn open(name: &Path, run: &RunState) -> Result<Self> {
+        let folder = match name.to_str().map(|name| Place::new(name, Path::new(""))) {
+            Some(Place::Hub(id)) => {
+                let folder = origin::download(&id, Init::Pretrained)?;
+                HUB_FILES.iter().try_for_each(|file| hub::download(&id, file).map(drop))?;
+                folder
+            }
+            _ => name.into(),
+        };
+        let has_other_tokenizer = run.data.knows_tokenizer() && open_codec(&folder, run).is_err();
+        Ok(Self { folder, has_other_tokenizer })
+    }
+
+    pub fn copy_settings(&self, out: &Folder) -> Result<()> {
+        for inner in ["", CHAT_TEMPLATES].map(Path::new).into_iter().filter(|inner| self.folder.join(inner).is_dir()) {
+            let folder = &self.folder.join(inner);
+            for entry in fs::read_dir(folder).reading(folder)? {
+                let (path, name) = entry.map(|entry| (entry.path(), inner.join(entry.file_name()))).reading(folder)?;
+                if self.gives(&name.to_string_lossy()) && path.is_file() {
+                    out.write(name, &fs::read(&path).reading(&path)?)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn gives(&self, name: &str) -> bool {
+        let ends_in = |endings: &[&str]| endings.iter().any(|ending| name.ends_with(ending));
+        if TOKENIZER_FILES.contains(&name) || name.starts_with(CHAT_TEMPLATES) || ends_in(&TOKENIZER_ENDINGS) {
+            return !self.has_other_tokenizer;
+        }
+        let is_terms = TERMS.iter().any(|start| name.to_uppercase().starts_with(start));
+        is_terms || (ends_in(&ENDINGS) && !name.ends_with(weights::INDEX_ENDING))
+    }
+}
