@@ -7,13 +7,14 @@ use crate::{DType, Device, Result, Tensor, padded};
 /// Runs an op forward and backward in bf16, and returns every result.
 pub(crate) type Case = fn(&Device) -> Result<Vec<Tensor>>;
 
-pub(crate) const ALL: [(&str, Case); 20] = [
+pub(crate) const ALL: [(&str, Case); 24] = [
     ("linear", linear),
     ("bias", bias),
     ("embedding", embedding),
     ("rms_norm", |device| norm(device, 1, 1000, false, None)),
     ("layer_norm", |device| norm(device, 1, 96, true, None)),
     ("gated_rms_norm", |device| norm(device, 3, 64, false, Some(Activation::Silu))),
+    ("split_rms_norm", split_norm),
     ("swiglu", swiglu),
     ("causal_conv", causal_conv),
     ("gates", gates),
@@ -21,12 +22,15 @@ pub(crate) const ALL: [(&str, Case); 20] = [
     ("kda", |device| delta_rule(device, true, Recurrence::Delta)),
     ("kda, beta up to 2", |device| delta_rule(device, true, Recurrence::DeltaUpToTwo)),
     ("mamba2", |device| delta_rule(device, false, Recurrence::Mamba2)),
+    ("gdn in runs", |device| delta_runs(device, false)),
+    ("kda in runs", |device| delta_runs(device, true)),
     ("time_step", time_step),
     ("skip", skip),
     ("attention", attention),
     ("rope", rope),
     ("join_heads", join_heads),
     ("cross_entropy", cross_entropy),
+    ("split_cross_entropy", split_cross_entropy),
     ("adamw", adamw),
 ];
 
@@ -71,8 +75,9 @@ fn embedding(device: &Device) -> Result<Vec<Tensor>> {
     let mut random = Random::new(device);
     let (table, dy) = (random.bf16(64, 48)?, random.bf16(TOKENS, 48)?);
     let dtable = gradient_of(&table)?;
-    ops::embed_backward(&dy, &ids(64), None, &dtable)?;
-    Ok(vec![ops::embed(&table, &ids(64))?, dtable])
+    let ids: Vec<i32> = ids(65).iter().map(|id| id - 1).collect();
+    ops::embed_backward(&dy, &ids, None, &dtable)?;
+    Ok(vec![ops::embed(&table, &ids)?, dtable])
 }
 
 fn norm(
@@ -98,6 +103,16 @@ fn norm(
     Ok([y, dx, dweight].into_iter().chain(dz).chain(dbias).collect())
 }
 
+fn split_norm(device: &Device) -> Result<Vec<Tensor>> {
+    let mut random = Random::new(device);
+    let (x, dy, weight) = (random.bf16(TOKENS, 96)?, random.bf16(TOKENS, 96)?, random.f32(1, 96, |x| x)?);
+    let norm = ops::SplitNorm { weight: &weight, weight_offset: 1.0, width: 96, stored: 48, eps: 1e-6 };
+    let (squares, products) = (norm.squares(&x)?, norm.products(&x, &dy)?);
+    let (dx, dweight) = (x.empty_like()?, gradient_of(&weight)?);
+    norm.backward(&x, &dy, [&squares, &products], &dx, &dweight)?;
+    Ok(vec![norm.forward(&x, &squares)?, squares, products, dx, dweight])
+}
+
 fn swiglu(device: &Device) -> Result<Vec<Tensor>> {
     let mut random = Random::new(device);
     let (gate, up, dy) = (random.bf16(TOKENS, 48)?, random.bf16(TOKENS, 48)?, random.bf16(TOKENS, 48)?);
@@ -114,9 +129,13 @@ fn causal_conv(device: &Device) -> Result<Vec<Tensor>> {
     let mut random = Random::new(device);
     let (x, dy, weight) = (random.bf16(TOKENS, 48)?, random.bf16(TOKENS, 48)?, random.f32(48, 4, |x| x)?);
     let (dx, dweight) = (x.empty_like()?, gradient_of(&weight)?);
-    let conv = ops::CausalConv { weight: Some(&weight), bias: None, sequences: &sequences(device)? };
-    conv.backward(&x, &dy, &ops::ConvGrads { dx: &dx, dweight: Some(&dweight), dbias: None })?;
-    Ok(vec![conv.forward(&x)?, dx, dweight])
+    let (history, dhistory) = (random.bf16(6, 48)?, Tensor::empty(device, DType::Bf16, 6, 48)?);
+    let positions: Vec<_> = [7..107, 0..50, 1..4, 0..147].into_iter().flatten().collect();
+    let sequences = &Sequences::continuing(device, LENGTH, &positions)?;
+    let conv = ops::CausalConv { weight: Some(&weight), bias: None, sequences, history: Some(&history) };
+    let grads = ops::ConvGrads { dx: &dx, dhistory: Some(&dhistory), dweight: Some(&dweight), dbias: None };
+    conv.backward(&x, &dy, &grads)?;
+    Ok(vec![conv.forward(&x)?, dx, dhistory, dweight])
 }
 
 fn gates(device: &Device) -> Result<Vec<Tensor>> {
@@ -140,6 +159,22 @@ fn delta_rule(device: &Device, per_channel: bool, recurrence: Recurrence) -> Res
     rule.backward(&inputs, &sequences, &saved, &random.bf16(TOKENS, o.width())?, &grads)?;
     let DeltaInputs { q, k, v, g, beta } = grads;
     Ok(vec![o, q, k, v, g, beta])
+}
+
+/// A run in the middle of a document, long enough for a GPU to cut it again. It stands for its neighbours too.
+fn delta_runs(device: &Device, per_channel: bool) -> Result<Vec<Tensor>> {
+    let rule = DeltaRule { key_heads: 1, value_heads: 2, key_dim: 32, value_dim: 64, recurrence: Recurrence::Delta };
+    let (mut random, tokens) = (Random::new(device), 800);
+    let sequences = Sequences::continuing(device, tokens, &(1..).take(tokens).collect::<Vec<_>>())?;
+    let (inputs, d_o) = (random.delta_inputs(&rule, tokens, per_channel)?, random.bf16(tokens, 128)?);
+    let (states, grads) = (rule.zero_state(device, 1)?, inputs.empty_like()?);
+    let (summaries, prepared) = rule.summarize(&inputs, &sequences)?;
+    rule.fold(&summaries, &[0], &states)?;
+    let (o, saved) = rule.forward_from(&inputs, &sequences, prepared, &states)?;
+    rule.fold(&rule.summarize_backward(&inputs, &sequences, &saved, &d_o)?, &[0], &states)?;
+    rule.backward_from(&inputs, &sequences, &saved, &d_o, &states, &grads)?;
+    let DeltaInputs { q, k, v, g, beta } = grads;
+    Ok(vec![summaries, states, o, q, k, v, g, beta])
 }
 
 fn time_step(device: &Device) -> Result<Vec<Tensor>> {
@@ -193,6 +228,15 @@ fn cross_entropy(device: &Device) -> Result<Vec<Tensor>> {
     let targets = Tensor::from_i32(device, &ids(vocab))?;
     ops::CrossEntropy { vocab, gradient_scale: Some(0.5) }.run(&logits, &targets, &total)?;
     Ok(vec![logits, total])
+}
+
+fn split_cross_entropy(device: &Device) -> Result<Vec<Tensor>> {
+    let (mut random, op) = (Random::new(device), ops::CrossEntropy { vocab: 500, gradient_scale: Some(0.5) });
+    let (logits, log_sums) = (random.bf16(TOKENS, padded(op.vocab))?, random.f32(2, TOKENS, |x| x + 6.0)?);
+    let total = Tensor::zeros(device, DType::F32, 1, 1)?;
+    op.log_sums(&logits, &log_sums.rows(1..2)?)?;
+    op.run_part(&logits, op.vocab, &log_sums, &Tensor::from_i32(device, &ids(2 * op.vocab))?, &total)?;
+    Ok(vec![logits, log_sums, total])
 }
 
 fn adamw(device: &Device) -> Result<Vec<Tensor>> {

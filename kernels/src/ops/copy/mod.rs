@@ -6,7 +6,7 @@ mod gpu;
 mod tests;
 
 use super::check::Check;
-use crate::{Result, Tensor};
+use crate::{DType, Result, Tensor};
 
 /// What happens to the target.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -18,24 +18,31 @@ enum Mode {
 }
 
 /// Sets `target = source`, rounding to the target's dtype. They may be views of one buffer that do not overlap.
+///
+/// Dense integers can be copied too, to integers.
 pub fn copy(source: &Tensor, target: &Tensor) -> Result<()> {
-    Check::new("copy", target).floats("source", source, target.shape())?;
+    let (check, shape) = (Check::new("copy", target), target.shape());
+    if target.dtype() == DType::I32 {
+        // They are moved as the floats with the same bits.
+        check.dense("source", source, DType::I32, shape)?;
+    } else {
+        check.floats("source", source, shape)?;
+    }
     apply(Mode::Overwrite, source, target)
 }
 
 /// Sets `target += source`. They may be views of one buffer that do not overlap.
 pub fn add(source: &Tensor, target: &Tensor) -> Result<()> {
-    Check::new("add", target).floats("source", source, target.shape())?;
+    Check::new("add", target).floats("source", source, target.shape())?.floats("target", target, target.shape())?;
     apply(Mode::Add, source, target)
 }
 
 /// Adds `bias` to every row of `target`. Its gradient is [`add_column_sums`](super::add_column_sums).
 pub fn add_bias(bias: &Tensor, target: &Tensor) -> Result<()> {
-    Check::new("add_bias", target).parameter("bias", bias, target.width())?;
+    Check::new("add_bias", target).parameter("bias", bias, target.width())?.floats("target", target, target.shape())?;
     apply(Mode::AddRow, &bias.reshape(1, bias.len())?, target)
 }
 
 fn apply(mode: Mode, source: &Tensor, target: &Tensor) -> Result<()> {
-    Check::new("copy", target).floats("target", target, target.shape())?;
     if target.device().is_cpu() { cpu::apply(mode, source, target) } else { gpu::apply(mode, source, target) }
 }

@@ -1,6 +1,6 @@
 use super::{add, add_bias, copy};
 use crate::testing::{Data, Tolerance, Trial, grid, on_every_device, round};
-use crate::{DType, Result};
+use crate::{DType, Result, Tensor};
 
 /// The shape, and how far the source and the target are off alignment.
 type Case = ([usize; 2], [usize; 2]);
@@ -36,6 +36,12 @@ fn matches_twin(t: &mut Trial, &(shape, [source_skew, target_skew]): &Case) -> R
         add_bias(&bias.tensor, &target.tensor)?;
         check(t, &format!("{to:?} += bias"), &target, |i, c| target[i][c] + bias[0][c])?;
     }
+
+    // Among them are the bits of signalling NaNs and of subnormal numbers.
+    let integers: Vec<i32> = (0..shape[0] as i32).flat_map(|i| [i, -i, 0x7f80_0001 + i, i32::MIN + i]).collect();
+    let target = Tensor::empty(&t.device, DType::I32, shape[0], 4)?;
+    copy(&Tensor::from_i32(&t.device, &integers)?.reshape(shape[0], 4)?, &target)?;
+    t.report.expect(target.to_i32()? == integers, || "integers changed in a copy".into());
 
     let (both, cols) = (t.skewed(t.dtype, [shape[0], 2 * shape[1]], source_skew, t.views)?, shape[1]);
     add(&both.tensor.columns(0..cols)?, &both.tensor.columns(cols..2 * cols)?)?;

@@ -1,11 +1,28 @@
-use super::CrossEntropy;
+use super::{CrossEntropy, Part};
 use crate::cpu::scalar::exp;
-use crate::cpu::{add_to, largest, read, sum_by, sum_rows};
+use crate::cpu::{add_to, fill_rows, largest, read, sum_by, sum_rows};
 use crate::{Result, Tensor};
 
-pub(super) fn run(op: &CrossEntropy, logits: &Tensor, targets: &Tensor, total: &Tensor) -> Result<()> {
-    let (shape, vocab, targets) = (logits.shape(), op.vocab, targets.to_i32()?);
-    let counted = |token: usize| usize::try_from(targets[token]).ok().filter(|&target| target < vocab);
+pub(super) fn log_sums(op: &CrossEntropy, logits: &Tensor, log_sums: &Tensor) -> Result<()> {
+    let logits = read(logits)?;
+    fill_rows(
+        [&log_sums.reshape(log_sums.len(), 1)?],
+        #[inline(always)]
+        |token, [log_sum]| {
+            let softmax = Softmax::of(&logits.row(token)[..op.vocab]);
+            log_sum[0] = (f64::from(softmax.top) + softmax.sum.ln()) as f32;
+        },
+    )
+}
+
+pub(super) fn run(
+    op: &CrossEntropy,
+    logits: &Tensor,
+    part: Option<Part>,
+    targets: &Tensor,
+    total: &Tensor,
+) -> Result<()> {
+    let (shape, vocab, tokens) = (logits.shape(), op.vocab, tokens(op.vocab, part, targets)?);
     let loss = if let Some(scale) = op.gradient_scale {
         sum_rows(
             shape,
@@ -13,9 +30,9 @@ pub(super) fn run(op: &CrossEntropy, logits: &Tensor, targets: &Tensor, total: &
             1,
             #[inline(always)]
             |token, [row], loss| {
-                let Some(target) = counted(token) else { return row.fill(0.0) };
+                let Some(token) = tokens[token] else { return row.fill(0.0) };
                 let (logits, padding) = row.split_at_mut(vocab);
-                loss[0] += loss_and_gradient(logits, target, scale);
+                loss[0] += token.loss_and_gradient(logits, scale);
                 padding.fill(0.0);
             },
         )?
@@ -27,29 +44,73 @@ pub(super) fn run(op: &CrossEntropy, logits: &Tensor, targets: &Tensor, total: &
             1,
             #[inline(always)]
             |token, [], loss| {
-                let Some(target) = counted(token) else { return };
+                let Some(Token { target: Some(target), whole }) = tokens[token] else { return };
                 let logits = &logits.row(token)[..vocab];
-                let top = largest(logits);
-                loss[0] += top - logits[target] + sum_by(logits, |logit| exp(logit - top)).ln() as f32;
+                let softmax = if let Some(whole) = whole { whole } else { Softmax::of(logits) };
+                loss[0] += softmax.loss(logits[target]);
             },
         )?
     };
     add_to(total, loss)
 }
 
-/// Returns one token's loss, and replaces its logits with the gradient of `scale` times that.
-#[inline(always)]
-fn loss_and_gradient(logits: &mut [f32], target: usize, scale: f32) -> f32 {
-    let top = largest(logits);
-    let shortfall = top - logits[target];
-    for logit in logits.iter_mut() {
-        *logit = exp(*logit - top);
+/// Each token, if it is counted.
+fn tokens(vocab: usize, part: Option<Part>, targets: &Tensor) -> Result<Vec<Option<Token>>> {
+    let (first, log_sums) =
+        part.map_or(Ok((0, Vec::new())), |part| part.log_sums.to_f32().map(|all| (part.first, all)))?;
+    let token = |(token, target): (usize, i32)| {
+        let target = usize::try_from(target).ok()?.checked_sub(first).filter(|&target| target < vocab);
+        let of_parts = || log_sums[token..].iter().step_by(targets.len()).copied().collect::<Vec<_>>();
+        let whole = part.map(|_| Softmax::of(&of_parts()));
+        (target.is_some() || whole.is_some()).then_some(Token { target, whole })
+    };
+    Ok(targets.to_i32()?.into_iter().enumerate().map(token).collect())
+}
+
+/// A class has the probability `exp(logit − top) / sum`.
+#[derive(Clone, Copy)]
+struct Softmax {
+    top: f32,
+    sum: f64,
+}
+
+impl Softmax {
+    #[inline(always)]
+    fn of(logits: &[f32]) -> Self {
+        let top = largest(logits);
+        Self { top, sum: sum_by(logits, |logit| exp(logit - top)) }
     }
-    let sum = sum_by(logits, |weight| weight);
-    let factor = scale / sum as f32;
-    for weight in logits.iter_mut() {
-        *weight *= factor;
+
+    #[inline(always)]
+    fn loss(self, target_logit: f32) -> f32 {
+        self.top - target_logit + self.sum.ln() as f32
     }
-    logits[target] -= scale;
-    shortfall + sum.ln() as f32
+}
+
+#[derive(Clone, Copy)]
+struct Token {
+    /// Its column, if it is among these logits.
+    target: Option<usize>,
+    /// Over all parts, if these logits are one.
+    whole: Option<Softmax>,
+}
+
+impl Token {
+    /// Returns its loss, and replaces its logits with the gradient of `scale` times that.
+    #[inline(always)]
+    fn loss_and_gradient(self, logits: &mut [f32], scale: f32) -> f32 {
+        let top = if let Some(whole) = self.whole { whole.top } else { largest(logits) };
+        let target = self.target.map(|target| (target, logits[target]));
+        for logit in logits.iter_mut() {
+            *logit = exp(*logit - top);
+        }
+        let sum = if let Some(whole) = self.whole { whole.sum } else { sum_by(logits, |weight| weight) };
+        let factor = scale / sum as f32;
+        for weight in logits.iter_mut() {
+            *weight *= factor;
+        }
+        let Some((target, target_logit)) = target else { return 0.0 };
+        logits[target] -= scale;
+        Softmax { top, sum }.loss(target_logit)
+    }
 }

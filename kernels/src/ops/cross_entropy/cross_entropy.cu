@@ -1,5 +1,6 @@
-// Each token's loss; and unless KEPT is 0, the logits become scale * (softmax - one-hot).
-// Contract: a row has VECTORS vectors, of which the first VOCAB elements count.
+// Each token's loss; and if GRADIENT, the logits become scale * (softmax - one-hot).
+// Contract: a row has VECTORS vectors, of which the first VOCAB elements count. Unless PARTS is 0, they are the classes
+//           from `first` on of a larger vocabulary, and the log-sum-exps of all its parts are given.
 // Tiling:   a block per row. The first pass finds the log-sum-exp, and keeps KEPT vectors in shared memory.
 // Why:      bandwidth-bound. The second pass finds the rest of a row that is too long in L2, so DRAM sees each logit once.
 #include "common.cuh"
@@ -27,17 +28,8 @@ template <class Use> void for_each_vector(const Logits* row, int first, Use use)
     }
 }
 
-KERNEL(THREADS) cross_entropy(Matrix<bf16> logits, const int* targets, float* losses, float scale) {
-    Logits* row = reinterpret_cast<Logits*>(logits[blockIdx.x]);
-    Logits* kept = reinterpret_cast<Logits*>(dynamic_shared());
-    const int target = targets[blockIdx.x];
-    if (target < 0 || target >= VOCAB) {
-        if (threadIdx.x == 0) losses[blockIdx.x] = 0;
-        for (int vector = threadIdx.x; KEPT > 0 && vector < VECTORS; vector += THREADS) row[vector] = {};
-        return;
-    }
-    const float target_logit = to_float(logits[blockIdx.x][target]);
-
+// The row's log-sum-exp, in units of log 2.
+float log_sum_of(const Logits* row, Logits* kept) {
     float most = NEGLIGIBLE, sum = 0;
     for_each_vector(row, 0, [&](const Logits& stored, int vector) {
         if (vector < KEPT) kept[vector] = stored;
@@ -48,9 +40,37 @@ KERNEL(THREADS) cross_entropy(Matrix<bf16> logits, const int* targets, float* lo
         UNROLL for (int i = 0; i < VECTOR; i++) sum += power_of_two(values[i] - most);
     });
     const float row_most = reduce<THREADS>(most, Max{});
-    const float log_sum = row_most + log2f(reduce<THREADS>(sum * power_of_two(most - row_most), Add{}));
-    if (threadIdx.x == 0) losses[blockIdx.x] = log_sum * (1 / LOG2_E) - target_logit;
-    if (KEPT == 0) return;
+    return row_most + log2f(reduce<THREADS>(sum * power_of_two(most - row_most), Add{}));
+}
+
+// The same over all parts, from theirs in natural units.
+float log_sum_of_parts(Matrix<const float> log_sums) {
+    float most = NEGLIGIBLE, sum = 0;
+    for (int part = 0; part < PARTS; part++) most = fmaxf(most, log_sums[part][blockIdx.x]);
+    for (int part = 0; part < PARTS; part++) sum += exponential(log_sums[part][blockIdx.x] - most);
+    return most * LOG2_E + log2f(sum);
+}
+
+KERNEL(THREADS) row_log_sums(Matrix<const bf16> logits, float* log_sums) {
+    const float log_sum = log_sum_of(reinterpret_cast<const Logits*>(logits[blockIdx.x]), reinterpret_cast<Logits*>(dynamic_shared()));
+    if (threadIdx.x == 0) log_sums[blockIdx.x] = log_sum * (1 / LOG2_E);
+}
+
+KERNEL(THREADS) cross_entropy(Matrix<bf16> logits, const int* targets, float* losses, float scale, int first, Matrix<const float> log_sums) {
+    Logits* row = reinterpret_cast<Logits*>(logits[blockIdx.x]);
+    Logits* kept = reinterpret_cast<Logits*>(dynamic_shared());
+    const int id = targets[blockIdx.x];
+    if (id < 0 || (PARTS == 0 && id >= VOCAB)) {
+        if (threadIdx.x == 0) losses[blockIdx.x] = 0;
+        for (int vector = threadIdx.x; GRADIENT && vector < VECTORS; vector += THREADS) row[vector] = {};
+        return;
+    }
+    const int target = PARTS == 0 ? id : id - first;
+    const bool held = PARTS == 0 || (target >= 0 && target < VOCAB);
+    const float target_logit = held ? to_float(logits[blockIdx.x][target]) : 0;
+    const float log_sum = PARTS == 0 ? log_sum_of(row, kept) : log_sum_of_parts(log_sums);
+    if (threadIdx.x == 0) losses[blockIdx.x] = held ? log_sum * (1 / LOG2_E) - target_logit : 0;
+    if (!GRADIENT) return;
 
     const auto write_gradient = [&](const Logits& stored, int vector) {
         Floats<VECTOR> values = scaled(stored, vector);
@@ -61,5 +81,5 @@ KERNEL(THREADS) cross_entropy(Matrix<bf16> logits, const int* targets, float* lo
     for_each_vector(row, KEPT, write_gradient);
     UNROLL_BY(BATCH) for (int vector = threadIdx.x; vector < KEPT; vector += THREADS) write_gradient(kept[vector], vector);
     __syncthreads();
-    if (threadIdx.x == 0) logits[blockIdx.x][target] = to_bf16(scale * (power_of_two(target_logit * LOG2_E - log_sum) - 1));
+    if (threadIdx.x == 0 && held) logits[blockIdx.x][target] = to_bf16(scale * (power_of_two(target_logit * LOG2_E - log_sum) - 1));
 }

@@ -1,6 +1,6 @@
 //! Launches `cross_entropy.cu`.
 
-use super::CrossEntropy;
+use super::{CrossEntropy, Part};
 use crate::gpu::{Grid, Program, Source, arguments, source};
 use crate::ops::add_column_sums;
 use crate::{DType, Result, Tensor};
@@ -10,16 +10,39 @@ const VECTOR_BYTES: usize = 16;
 /// Shared memory left for the block's reductions.
 const RESERVED_BYTES: usize = 1024;
 
-pub(super) fn run(op: &CrossEntropy, logits: &Tensor, targets: &Tensor, total: &Tensor) -> Result<()> {
-    let (device, vectors) = (logits.device(), logits.width() * logits.dtype().size() / VECTOR_BYTES);
+/// `parts` is 0 for a whole vocabulary.
+fn plan(vocab: usize, logits: &Tensor, gradient: bool, parts: usize) -> (Program, Grid) {
+    let vectors = logits.width() * logits.dtype().size() / VECTOR_BYTES;
     let threads = vectors.div_ceil(8).next_power_of_two().clamp(32, 1024);
-    let room = (device.limits().shared_bytes - RESERVED_BYTES) / VECTOR_BYTES;
-    let kept = if op.gradient_scale.is_some() { vectors.min(room) } else { 0 };
-    let defines = [("VOCAB", op.vocab), ("VECTORS", vectors), ("KEPT", kept), ("THREADS", threads)];
-    let grid = Grid { blocks: logits.height(), threads, shared_bytes: kept * VECTOR_BYTES };
+    let room = (logits.device().limits().shared_bytes - RESERVED_BYTES) / VECTOR_BYTES;
+    let kept = if gradient && parts == 0 { vectors.min(room) } else { 0 };
+    let defines = [
+        ("VOCAB", vocab),
+        ("VECTORS", vectors),
+        ("KEPT", kept),
+        ("THREADS", threads),
+        ("GRADIENT", gradient.into()),
+        ("PARTS", parts),
+    ];
+    (Program::new(&SOURCE, &defines), Grid { blocks: logits.height(), threads, shared_bytes: kept * VECTOR_BYTES })
+}
 
-    let losses = Tensor::empty(device, DType::F32, logits.height(), 1)?;
-    let arguments = arguments![logits, targets, &losses, op.gradient_scale.unwrap_or(0.0)];
-    Program::new(&SOURCE, &defines).launch(device, "cross_entropy", grid, arguments)?;
+pub(super) fn log_sums(op: &CrossEntropy, logits: &Tensor, log_sums: &Tensor) -> Result<()> {
+    let (program, grid) = plan(op.vocab, logits, false, 0);
+    program.launch(logits.device(), "row_log_sums", grid, arguments![logits, log_sums])
+}
+
+pub(super) fn run(
+    op: &CrossEntropy,
+    logits: &Tensor,
+    part: Option<Part>,
+    targets: &Tensor,
+    total: &Tensor,
+) -> Result<()> {
+    let (first, log_sums) = (part.map_or(0, |part| part.first), part.map(|part| part.log_sums));
+    let (program, grid) = plan(op.vocab, logits, op.gradient_scale.is_some(), log_sums.map_or(0, Tensor::height));
+    let losses = Tensor::empty(logits.device(), DType::F32, logits.height(), 1)?;
+    let arguments = arguments![logits, targets, &losses, op.gradient_scale.unwrap_or(0.0), first, log_sums];
+    program.launch(logits.device(), "cross_entropy", grid, arguments)?;
     add_column_sums(&losses, total)
 }

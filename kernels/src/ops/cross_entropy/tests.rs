@@ -2,7 +2,7 @@ use std::ops::Range;
 
 use super::CrossEntropy;
 use crate::testing::{Grid, Heads, Tolerance, Trial, grid, on_every_device};
-use crate::{Result, Tensor};
+use crate::{DType, Result, Tensor};
 
 const SCALE: f32 = 0.25;
 
@@ -53,13 +53,67 @@ fn matches_twin(t: &mut Trial, &(tokens, vocab, ref range): &Case) -> Result<()>
         t.check_within(Tolerance::relative(1e-5), name, &total.tensor, one, &vec![vec![total[0][0] + loss]])?;
     }
 
-    // Apart, since the targets' gradients would hide errors in the many small ones.
     let got = t.download("dlogits", &logits.tensor, heads)?;
+    check_gradient(t, &got, &targets, &softmax);
+    Ok(())
+}
+
+/// The targets' gradients are checked apart, since they would hide errors in the many small ones.
+fn check_gradient(t: &mut Trial, got: &Grid, targets: &[i32], softmax: &Grid) {
+    let (tokens, vocab) = (got.len(), got[0].len());
     for (name, of_targets, floor) in [("dlogits of targets", true, 1e-3), ("other dlogits", false, 1e-12)] {
         let part = |i: usize, c: usize, value| if (c as i32 == targets[i]) == of_targets { value } else { 0.0 };
         let want = grid(tokens, vocab, |i, c| part(i, c, f64::from(SCALE) * (softmax[i][c] - f64::from(of_targets))));
         let tolerance = Tolerance { floor, ..t.tolerance(t.dtype) };
         t.report.compare(name, &grid(tokens, vocab, |i, c| part(i, c, got[i][c])), &want, tolerance);
     }
-    Ok(())
+}
+
+mod in_parts {
+    use super::*;
+
+    /// Tokens, the classes of each part, and the logits' range.
+    type Case = (usize, &'static [usize], Range<f64>);
+
+    const CASES: [(&str, Case); 7] = [
+        ("one part", (9, &[131], -4.0..4.0)),
+        ("uneven parts", (37, &[44, 1, 86], -4.0..4.0)),
+        ("equal logits, so the padding would count", (9, &[32, 32, 32, 31], 0.0..0.0)),
+        ("logits far below the padding's zeros", (9, &[66, 65], -110.0..-100.0)),
+        ("exp(logit) overflows, and one part outweighs the others", (37, &[3, 5, 2], 20.0..120.0)),
+        ("many rows", (3001, &[20, 19], -4.0..4.0)),
+        ("50257 classes", (7, &[25129, 25128], -8.0..8.0)),
+    ];
+
+    on_every_device!(CASES, matches_twin);
+
+    fn matches_twin(t: &mut Trial, &(tokens, sizes, ref range): &Case) -> Result<()> {
+        let (vocab, one): (usize, _) = (sizes.iter().sum(), Heads::exact(1));
+        let parts = sizes.iter().map(|&size| t.input(tokens, Heads::padded(1, size), range.clone()));
+        let parts = parts.collect::<Result<Vec<_>>>()?;
+        let join =
+            |parts: Vec<Grid>| (0..tokens).map(|i| parts.iter().flat_map(|part| part[i].clone()).collect()).collect();
+        let edges = [vocab - 1, 0, sizes[0] - 1, sizes[0] % vocab].map(|edge| edge as i32);
+        let target = |i: usize| if i % 9 == 4 { -1 } else { *edges.get(i % 9).unwrap_or(&((i * i % vocab) as i32)) };
+        let targets: Vec<i32> = (0..tokens).map(target).collect();
+        let (loss, softmax) = twin(&join(parts.iter().map(|part| part.values.clone()).collect()), &targets);
+
+        let log_sums = t.dense_output(DType::F32, [parts.len(), tokens], 0)?;
+        for (index, (part, &vocab)) in parts.iter().zip(sizes).enumerate() {
+            CrossEntropy { vocab, gradient_scale: Some(SCALE) }
+                .log_sums(&part.tensor, &log_sums.rows(index..index + 1)?)?;
+        }
+        for (name, gradient_scale) in [("loss alone", None), ("loss", Some(SCALE))] {
+            let (total, ids) = (t.parameter(1, one, 1.0..2.0)?, Tensor::from_i32(&t.device, &targets)?);
+            for (index, (part, &vocab)) in parts.iter().zip(sizes).enumerate() {
+                t.check_within(Tolerance::relative(0.0), "untouched logits", &part.tensor, part.heads, &part.values)?;
+                let (op, first) = (CrossEntropy { vocab, gradient_scale }, sizes[..index].iter().sum());
+                op.run_part(&part.tensor, first, &log_sums, &ids, &total.tensor)?;
+            }
+            t.check_within(Tolerance::relative(1e-5), name, &total.tensor, one, &vec![vec![total[0][0] + loss]])?;
+        }
+        let got = parts.iter().map(|part| t.download("dlogits", &part.tensor, part.heads)).collect::<Result<_>>()?;
+        check_gradient(t, &join(got), &targets, &softmax);
+        Ok(())
+    }
 }

@@ -1,17 +1,21 @@
+use super::{ABSENT, has_gradient};
 use crate::cpu::{edit, fill_rows, read};
 use crate::{Result, Tensor};
 
 pub(super) fn embed(table: &Tensor, ids: &[i32]) -> Result<Tensor> {
     let y = Tensor::empty(table.device(), table.dtype(), ids.len(), table.width())?;
     let table = read(table)?;
-    fill_rows([&y], |token, [y]| y.copy_from_slice(table.row(ids[token] as usize)))?;
+    fill_rows([&y], |token, [y]| match ids[token] {
+        ABSENT => y.fill(0.0),
+        id => y.copy_from_slice(table.row(id as usize)),
+    })?;
     Ok(y)
 }
 
 pub(super) fn embed_backward(dy: &Tensor, ids: &[i32], frozen: Option<i32>, dtable: &Tensor) -> Result<()> {
     let dy = read(dy)?;
     edit([dtable], |[mut dtable]| {
-        for (token, &id) in ids.iter().enumerate().filter(|&(_, &id)| Some(id) != frozen) {
+        for (token, &id) in ids.iter().enumerate().filter(|&(_, &id)| has_gradient(id, frozen)) {
             dtable.row(id as usize).iter_mut().zip(dy.row(token)).for_each(|(sum, dy)| *sum += dy);
         }
     })

@@ -1,11 +1,13 @@
 // The token lookup and its gradient.
-// Contract: ids are rows of the table.
+// Contract: ids are rows of the table, or negative for a row of zeros.
 // Tiling:   one vector per thread.
 #include "common.cuh"
 
 KERNEL(DEFAULT_THREADS) embed(Matrix<const bf16> table, const int* ids, Matrix<bf16> y, i64 rows, i64 cols) {
     const Cell cell = own_cell(cols, VECTOR);
-    if (cell.row < rows) store(y[cell.row] + cell.col, load<VECTOR>(table[ids[cell.row]] + cell.col));
+    if (cell.row >= rows) return;
+    const int id = ids[cell.row];
+    store(y[cell.row] + cell.col, id < 0 ? Floats<VECTOR>{} : load<VECTOR>(table[id] + cell.col));
 }
 
 struct Run { int id, length; };

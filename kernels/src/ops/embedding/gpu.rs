@@ -1,5 +1,6 @@
 //! Launches `embedding.cu`.
 
+use super::has_gradient;
 use crate::gpu::{Grid, Program, Source, arguments, source};
 use crate::{Result, Tensor};
 
@@ -27,7 +28,7 @@ pub(super) fn embed_backward(dy: &Tensor, ids: &[i32], frozen: Option<i32>, dtab
     let mut runs = Vec::with_capacity(2 * pairs.len());
     for run in pairs.chunk_by(|a, b| a.0 == b.0) {
         let id = run[0].0;
-        runs.extend([id, if Some(id) == frozen { 0 } else { run.len() as i32 }]);
+        runs.extend([id, if has_gradient(id, frozen) { run.len() as i32 } else { 0 }]);
         runs.resize(runs.len() + 2 * (run.len() - 1), 0);
     }
     let device = dy.device();

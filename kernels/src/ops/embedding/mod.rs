@@ -8,13 +8,15 @@ mod tests;
 use super::check::Check;
 use crate::{Result, Tensor};
 
-/// Returns the row of `table` for each id.
+const ABSENT: i32 = -1;
+
+/// Returns the row of `table` for each id. The id −1, a token whose row is on another rank, gives zeros.
 pub fn embed(table: &Tensor, ids: &[i32]) -> Result<Tensor> {
     check_ids(Check::new("embed", table).activation("table", table, table.shape())?, ids, table.height())?;
     if table.device().is_cpu() { cpu::embed(table, ids) } else { gpu::embed(table, ids) }
 }
 
-/// Adds each row of `dy` to the row of `dtable` that its id names, in token order, except for the id `frozen`.
+/// Adds each row of `dy` to the row of `dtable` that its id names, in token order, except for the ids −1 and `frozen`.
 pub fn embed_backward(dy: &Tensor, ids: &[i32], frozen: Option<i32>, dtable: &Tensor) -> Result<()> {
     let check = Check::new("embed_backward", dy);
     check.activation("dy", dy, [ids.len(), dy.width()])?;
@@ -24,8 +26,12 @@ pub fn embed_backward(dy: &Tensor, ids: &[i32], frozen: Option<i32>, dtable: &Te
     backward(dy, ids, frozen, dtable)
 }
 
+fn has_gradient(id: i32, frozen: Option<i32>) -> bool {
+    id != ABSENT && Some(id) != frozen
+}
+
 fn check_ids(check: &Check, ids: &[i32], rows: usize) -> Result<()> {
-    let inside = ids.iter().all(|&id| usize::try_from(id).is_ok_and(|id| id < rows));
+    let inside = ids.iter().all(|&id| id == ABSENT || usize::try_from(id).is_ok_and(|id| id < rows));
     check.that(inside, || format!("an id lies outside the table's {rows} rows"))?;
     check.that(i32::try_from(ids.len()).is_ok(), || format!("{} tokens are too many at once", ids.len()))?;
     Ok(())

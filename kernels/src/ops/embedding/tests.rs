@@ -19,15 +19,16 @@ on_every_device!(CASES, matches_twin);
 
 fn matches_twin(t: &mut Trial, &([tokens, vocab, width], frozen): &Case) -> Result<()> {
     let heads = Heads::padded(1, width);
-    let ids: Vec<i32> = (0..tokens).map(|_| t.random.uniform(&(0.0..vocab as f64)) as i32).collect();
+    let id = |token| if token % 7 == 3 { -1 } else { t.random.uniform(&(0.0..vocab as f64)) as i32 };
+    let ids: Vec<i32> = (0..tokens).map(id).collect();
     let (table, dy) = (t.input(vocab, heads, -1.0..1.0)?, t.input(tokens, heads, -1.0..1.0)?);
 
     t.poison_results(t.dtype, tokens, heads)?;
-    let want_y = grid(tokens, width, |i, c| table[ids[i] as usize][c]);
+    let want_y = grid(tokens, width, |i, c| table.values.get(ids[i] as usize).map_or(0.0, |row| row[c]));
     t.check_within(Tolerance::relative(0.0), "y", &embed(&table.tensor, &ids)?, heads, &want_y)?;
 
     let (dtable, mut added) = (t.parameter(vocab, heads, -1.0..1.0)?, grid(vocab, width, |_, _| 0.0));
-    for (&id, dy) in ids.iter().zip(&dy.values).filter(|&(&id, _)| Some(id) != frozen) {
+    for (&id, dy) in ids.iter().zip(&dy.values).filter(|&(&id, _)| id >= 0 && Some(id) != frozen) {
         added[id as usize].iter_mut().zip(dy).for_each(|(sum, dy)| *sum += dy);
     }
     embed_backward(&dy.tensor, &ids, frozen, &dtable.tensor)?;
@@ -37,7 +38,7 @@ fn matches_twin(t: &mut Trial, &([tokens, vocab, width], frozen): &Case) -> Resu
 #[test]
 fn ids_outside_the_table_are_refused() -> Result<()> {
     let table = Tensor::zeros(&Device::cpu(), DType::F32, 5, 16)?;
-    for id in [-1, 5] {
+    for id in [-2, 5] {
         assert!(embed(&table, &[0, id]).unwrap_err().to_string().contains("outside the table's 5 rows"));
     }
     Ok(())

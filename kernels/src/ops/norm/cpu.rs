@@ -3,10 +3,35 @@ use crate::cpu::{Input, LANES, Lanes, add_to, dot, fill_rows, lanes, lanes_mut, 
 use crate::ops::Activation;
 use crate::{DType, Result, Tensor};
 
-pub(super) fn forward(op: &Norm, x: &Tensor, addend: Option<&Tensor>) -> Result<(Tensor, Tensor)> {
+/// Sets `sums`, `[heads, tokens]`, to those of `x²`, or of `x ∘ dy ∘ weight` if there is a `dy`.
+pub(super) fn sums(op: &Norm, x: &Tensor, dy: Option<&Tensor>, sums: &Tensor) -> Result<()> {
+    let (norm, dy) = (Call::new(op, x, [None; 2])?, dy.map(read).transpose()?);
+    let tokens = x.height();
+    fill_rows(
+        [&sums.reshape(sums.len(), 1)?],
+        #[inline(always)]
+        |index, [sum]| {
+            let (first, token) = (index / tokens * norm.vectors, index % tokens);
+            let x = &norm.x.lanes(token)[first..][..norm.vectors];
+            let Some(dy) = &dy else { return sum[0] = dot(x, x) };
+            let mut products = Lanes::ZERO;
+            for ((&x, &dy), &weight) in x.iter().zip(&dy.lanes(token)[first..]).zip(&lanes(&norm.weight)[first..]) {
+                products += dy * weight * x;
+            }
+            sum[0] = products.sum();
+        },
+    )
+}
+
+pub(super) fn forward(
+    op: &Norm,
+    x: &Tensor,
+    addend: Option<&Tensor>,
+    squares: Option<&Tensor>,
+) -> Result<(Tensor, Tensor)> {
     let (sum, y) = (addend.map_or_else(|| Ok(x.clone()), |addend| add(x, addend))?, x.empty_like()?);
     let centred = centred(op, &sum)?;
-    let norm = Call::new(op, &centred)?;
+    let norm = Call::new(op, &centred, [squares, None])?;
     fill_rows(
         [&y],
         #[inline(always)]
@@ -15,9 +40,10 @@ pub(super) fn forward(op: &Norm, x: &Tensor, addend: Option<&Tensor>) -> Result<
     Ok((sum, y))
 }
 
-pub(super) fn backward(op: &Norm, x: &Tensor, grads: &NormGrads) -> Result<()> {
+pub(super) fn backward(op: &Norm, x: &Tensor, grads: &NormGrads, sums: Option<[&Tensor; 2]>) -> Result<()> {
     let centred = centred(op, x)?;
-    let (norm, dy, bypass) = (Call::new(op, &centred)?, read(grads.dy)?, grads.bypass.map(read).transpose()?);
+    let norm = Call::new(op, &centred, sums.map_or([None; 2], |sums| sums.map(Some)))?;
+    let (dy, bypass) = (read(grads.dy)?, grads.bypass.map(read).transpose()?);
     let (bypass, width) = (bypass.as_ref(), op.weight.len());
     let dweight = match grads.dz {
         Some(dz) => sum_rows(
@@ -88,6 +114,9 @@ struct Call<'a> {
     /// With its offset.
     weight: Vec<f32>,
     bias: Option<Vec<f32>>,
+    /// The sums over all ranks of a split norm, `[heads, tokens]`.
+    squares: Option<Input<'a>>,
+    products: Option<Input<'a>>,
     width: usize,
     /// The [`Lanes`] of a head.
     vectors: usize,
@@ -95,12 +124,14 @@ struct Call<'a> {
 }
 
 impl<'a> Call<'a> {
-    fn new(op: &Norm<'a>, x: &'a Tensor) -> Result<Self> {
+    fn new(op: &Norm<'a>, x: &'a Tensor, [squares, products]: [Option<&'a Tensor>; 2]) -> Result<Self> {
         Ok(Self {
             x: read(x)?,
             gate: op.gate.map(|gate| read(gate.z).map(|z| (z, gate.activation))).transpose()?,
             weight: op.weight.to_f32()?.iter().map(|weight| op.weight_offset + weight).collect(),
             bias: op.bias.map(Tensor::to_f32).transpose()?,
+            squares: squares.map(read).transpose()?,
+            products: products.map(read).transpose()?,
             width: op.width,
             vectors: op.stored / LANES,
             eps: op.eps,
@@ -108,16 +139,17 @@ impl<'a> Call<'a> {
     }
 
     #[inline(always)]
-    fn inverse_rms(&self, head: &[Lanes]) -> f32 {
-        (dot(head, head) / self.width as f32 + self.eps).sqrt().recip()
+    fn inverse_rms(&self, token: usize, head: usize, x: &[Lanes]) -> f32 {
+        let squares = if let Some(squares) = &self.squares { squares.row(head)[token] } else { dot(x, x) };
+        (squares / self.width as f32 + self.eps).sqrt().recip()
     }
 
     /// The output in front of the gate.
     #[inline(always)]
     fn normalise(&self, token: usize, y: &mut [Lanes]) {
         let heads = y.chunks_mut(self.vectors).zip(self.x.lanes(token).chunks(self.vectors));
-        for ((y, x), weight) in heads.zip(lanes(&self.weight).chunks(self.vectors).cycle()) {
-            let scale = self.inverse_rms(x);
+        for ((head, (y, x)), weight) in heads.enumerate().zip(lanes(&self.weight).chunks(self.vectors).cycle()) {
+            let scale = self.inverse_rms(token, head, x);
             for ((y, &x), &weight) in y.iter_mut().zip(x).zip(weight) {
                 *y = x * scale * weight;
             }
@@ -152,13 +184,14 @@ impl<'a> Call<'a> {
     #[inline(always)]
     fn backward(&self, token: usize, bypass: Option<&Input>, grad: &mut [Lanes], dweight: &mut [Lanes]) {
         let heads = grad.chunks_mut(self.vectors).zip(self.x.lanes(token).chunks(self.vectors));
-        for ((grad, x), first) in heads.zip((0..dweight.len()).step_by(self.vectors).cycle()) {
-            let (scale, weight) = (self.inverse_rms(x), &lanes(&self.weight)[first..]);
+        for ((head, (grad, x)), first) in heads.enumerate().zip((0..dweight.len()).step_by(self.vectors).cycle()) {
+            let (scale, weight) = (self.inverse_rms(token, head, x), &lanes(&self.weight)[first..]);
             for (((grad, dweight), &x), &weight) in grad.iter_mut().zip(&mut dweight[first..]).zip(x).zip(weight) {
                 *dweight += *grad * x * scale;
                 *grad *= weight;
             }
-            let along_x = dot(grad, x) * scale * scale / self.width as f32;
+            let product = if let Some(products) = &self.products { products.row(head)[token] } else { dot(grad, x) };
+            let along_x = product * scale * scale / self.width as f32;
             for (grad, &x) in grad.iter_mut().zip(x) {
                 *grad = (*grad - x * along_x) * scale;
             }

@@ -10,7 +10,7 @@ const SOURCE: Source = source!("norm.cu");
 const BLOCKS_PER_PROCESSOR: usize = 12;
 
 /// The program, and a grid with a group of threads for every head of every token.
-fn plan(norm: &Norm, x: &Tensor, residual: bool) -> (Program, Grid) {
+fn plan(norm: &Norm, x: &Tensor, residual: bool, split: bool) -> (Program, Grid) {
     let (vectors, weights) = (norm.stored / 8, norm.weight.len() / norm.stored);
     let lanes = if vectors <= WARP { vectors } else { vectors.div_ceil(2) }.next_power_of_two().min(512);
     let threads = lanes.max(256);
@@ -22,6 +22,7 @@ fn plan(norm: &Norm, x: &Tensor, residual: bool) -> (Program, Grid) {
         ("LANES", lanes),
         ("THREADS", threads),
         ("RESIDUAL", residual.into()),
+        ("SPLIT", split.into()),
         ("CENTERED", norm.bias.is_some().into()),
         ("GATE", norm.gate.map_or(0, |gate| gate.activation.gpu_code())),
     ];
@@ -29,22 +30,34 @@ fn plan(norm: &Norm, x: &Tensor, residual: bool) -> (Program, Grid) {
     (Program::new(&SOURCE, &defines), Grid::new(blocks, threads))
 }
 
-pub(super) fn forward(norm: &Norm, x: &Tensor, addend: Option<&Tensor>) -> Result<(Tensor, Tensor)> {
-    let ((program, grid), z) = (plan(norm, x, addend.is_some()), norm.gate.map(|gate| gate.z));
+pub(super) fn sums(norm: &Norm, x: &Tensor, dy: Option<&Tensor>, sums: &Tensor) -> Result<()> {
+    let (program, grid) = plan(norm, x, false, true);
+    program.launch(x.device(), "norm_sums", grid, arguments![x, dy, norm.weight, sums, x.height(), norm.weight_offset])
+}
+
+pub(super) fn forward(
+    norm: &Norm,
+    x: &Tensor,
+    addend: Option<&Tensor>,
+    squares: Option<&Tensor>,
+) -> Result<(Tensor, Tensor)> {
+    let ((program, grid), z) = (plan(norm, x, addend.is_some(), squares.is_some()), norm.gate.map(|gate| gate.z));
     let (sum, y) = (if addend.is_some() { x.empty_like()? } else { x.clone() }, x.empty_like()?);
-    let arguments =
-        arguments![x, addend, z, norm.weight, norm.bias, &sum, &y, x.height(), norm.weight_offset, norm.eps];
+    let (tokens, offset) = (x.height(), norm.weight_offset);
+    let arguments = arguments![x, addend, z, norm.weight, norm.bias, &sum, &y, squares, tokens, offset, norm.eps];
     program.launch(x.device(), "norm_forward", grid, arguments)?;
     Ok((sum, y))
 }
 
-pub(super) fn backward(norm: &Norm, x: &Tensor, grads: &NormGrads) -> Result<()> {
-    let ((program, mut grid), weights) = (plan(norm, x, grads.bypass.is_some()), norm.weight.len() / norm.stored);
+pub(super) fn backward(norm: &Norm, x: &Tensor, grads: &NormGrads, sums: Option<[&Tensor; 2]>) -> Result<()> {
+    let (program, mut grid) = plan(norm, x, grads.bypass.is_some(), sums.is_some());
+    let (weights, tokens, offset) = (norm.weight.len() / norm.stored, x.height(), norm.weight_offset);
     grid.blocks = grid.blocks.min((x.device().limits().processors * BLOCKS_PER_PROCESSOR / weights).max(1) * weights);
     let partial = Tensor::empty(x.device(), DType::F32, grid.blocks / weights, norm.weight.len())?;
     let (NormGrads { dy, bypass, dx, dz, dweight, .. }, z) = (*grads, norm.gate.map(|gate| gate.z));
+    let (squares, products) = sums.map(<(_, _)>::from).unzip();
     let arguments =
-        arguments![x, z, norm.weight, dy, bypass, dx, dz, &partial, x.height(), norm.weight_offset, norm.eps];
+        arguments![x, z, norm.weight, dy, bypass, dx, dz, &partial, squares, products, tokens, offset, norm.eps];
     program.launch(x.device(), "norm_backward", grid, arguments)?;
     add_column_sums(&partial, dweight)
 }

@@ -2,9 +2,11 @@
 
 mod cpu;
 mod gpu;
+mod split;
 #[cfg(test)]
 mod tests;
 
+pub use self::split::SplitNorm;
 use super::check::Check;
 use super::{Activation, add_column_sums};
 use crate::{Result, Tensor};
@@ -78,13 +80,15 @@ impl Norm<'_> {
             .that(grads.dz.is_some() == self.gate.is_some(), || "dz and the gate go together".into())?
             .that(grads.dbias.is_some() == self.bias.is_some(), || "dbias and the bias go together".into())?;
         grads.dbias.map(|dbias| add_column_sums(grads.dy, dbias)).transpose()?;
-        if x.device().is_cpu() { cpu::backward(self, x, grads) } else { gpu::backward(self, x, grads) }
+        let backward = if x.device().is_cpu() { cpu::backward } else { gpu::backward };
+        backward(self, x, grads, None)
     }
 
     /// Returns the sum, which is x itself without an addend, and y.
     fn run(&self, x: &Tensor, addend: Option<&Tensor>) -> Result<(Tensor, Tensor)> {
         self.check(x, &[("addend", addend)])?;
-        if x.device().is_cpu() { cpu::forward(self, x, addend) } else { gpu::forward(self, x, addend) }
+        let forward = if x.device().is_cpu() { cpu::forward } else { gpu::forward };
+        forward(self, x, addend, None)
     }
 
     fn check<'x>(&self, x: &'x Tensor, others: &[(&str, Option<&Tensor>)]) -> Result<Check<'x>> {

@@ -1,5 +1,6 @@
 // y = (offset + w) * x / sqrt(mean(x²) + eps) * gate(z), for each of a token's HEADS heads. CENTERED makes it a LayerNorm.
 // Contract: nothing aliases; a head has WIDTH channels, stored as STORED with zeros; w has WEIGHTS rows, 1 or HEADS.
+//           If SPLIT, WIDTH also counts channels on other ranks, and the sums over all of them are given, as [HEADS, tokens].
 // Tiling:   LANES threads share a head, and hold it in registers as ITEMS vectors each. A block keeps to one row of w.
 // Why:      bandwidth-bound, so the residual sum and the gate are fused, and the backward redoes the mean.
 #include "common.cuh"
@@ -21,6 +22,7 @@ struct Head {
         const i64 index = (block / WEIGHTS * GROUPS + threadIdx.x / LANES) * WEIGHTS + block % WEIGHTS;
         token = index / HEADS, start = index % HEADS * STORED, exists = token < tokens;
     }
+    i64 place_of_sum(i64 tokens) const { return start / STORED * tokens + token; }
     bool has(int item) const { return exists && column(item) < STORED; }
     Stored<bf16, VECTOR> get(Matrix<const bf16> from, int item) const {
         return has(item) ? fetch<VECTOR>(from[token] + start + column(item)) : Stored<bf16, VECTOR>{};
@@ -38,6 +40,12 @@ Vector parameters(const float* w, int item, float offset = 0) {
 
 float mean(float sum) { return reduce<LANES>(sum, Add{}) * (1.0f / WIDTH); }
 
+// The mean over a whole head: from the threads' `own` sums, or if SPLIT from the one that is given.
+float mean(float own, const float* sums, const Head& head, i64 tokens) {
+    if (!SPLIT) return mean(own);
+    return head.exists ? sums[head.place_of_sum(tokens)] * (1.0f / WIDTH) : 0;
+}
+
 // Takes a mean from the channels that count, if CENTERED.
 struct Centre {
     float value;
@@ -51,8 +59,28 @@ Centre centre_of(const Stored<bf16, VECTOR> (&xs)[ITEMS]) {
     return {CENTERED ? mean(sum) : 0};
 }
 
+#if SPLIT
+// Each head's sum of x * x, or of x * dy * (offset + w) if there is a dy.
+KERNEL(THREADS) norm_sums(Matrix<const bf16> x, Matrix<const bf16> dy, const float* w, float* sums, i64 tokens, float offset) {
+    const Head head(blockIdx.x, tokens);
+    Stored<bf16, VECTOR> xs[ITEMS], dys[ITEMS] = {};
+    UNROLL for (int n = 0; n < ITEMS; n++) {
+        xs[n] = head.get(x, n);
+        if (dy.data) dys[n] = head.get(dy, n);
+    }
+    float sum = 0;
+    UNROLL for (int n = 0; n < ITEMS; n++) {
+        const Vector weight = dy.data ? parameters(w, n, offset) : Vector{};
+        UNROLL for (int i = 0; i < VECTOR; i++) sum += xs[n][i] * (dy.data ? dys[n][i] * weight[i] : xs[n][i]);
+    }
+    sum = reduce<LANES>(sum, Add{});
+    if (head.exists && threadIdx.x % LANES == 0) sums[head.place_of_sum(tokens)] = sum;
+}
+#endif
+
 KERNEL(THREADS) norm_forward(Matrix<const bf16> x, Matrix<const bf16> addend, Matrix<const bf16> z, const float* w,
-                             const float* bias, Matrix<bf16> sum, Matrix<bf16> y, i64 tokens, float offset, float eps) {
+                             const float* bias, Matrix<bf16> sum, Matrix<bf16> y, const float* all_squares, i64 tokens,
+                             float offset, float eps) {
     const Head head(blockIdx.x, tokens);
     Stored<bf16, VECTOR> xs[ITEMS], addends[ITEMS] = {}, zs[ITEMS] = {};
     UNROLL for (int n = 0; n < ITEMS; n++) {
@@ -71,7 +99,7 @@ KERNEL(THREADS) norm_forward(Matrix<const bf16> x, Matrix<const bf16> addend, Ma
     UNROLL for (int n = 0; n < ITEMS; n++) {
         UNROLL for (int i = 0; i < VECTOR; i++) squares += centred(xs[n][i], n, i) * centred(xs[n][i], n, i);
     }
-    const float scale = rsqrtf(mean(squares) + eps);
+    const float scale = rsqrtf(mean(squares, all_squares, head, tokens) + eps);
     UNROLL for (int n = 0; n < ITEMS; n++) {
         const Vector weight = parameters(w, n, offset);
         Vector out = CENTERED ? parameters(bias, n) : Vector{};
@@ -98,8 +126,8 @@ void store_partial(const Vector (&dw)[ITEMS], float* partial) {
 }
 
 KERNEL(THREADS) norm_backward(Matrix<const bf16> x, Matrix<const bf16> z, const float* w, Matrix<const bf16> dy,
-                              Matrix<const bf16> bypass, Matrix<bf16> dx, Matrix<bf16> dz, float* partial, i64 tokens,
-                              float offset, float eps) {
+                              Matrix<const bf16> bypass, Matrix<bf16> dx, Matrix<bf16> dz, float* partial,
+                              const float* all_squares, const float* all_products, i64 tokens, float offset, float eps) {
     Vector dw[ITEMS] = {};
     for (i64 block = blockIdx.x; block / WEIGHTS * GROUPS < tokens * (HEADS / WEIGHTS); block += gridDim.x) {
         const Head head(block, tokens);
@@ -118,7 +146,8 @@ KERNEL(THREADS) norm_backward(Matrix<const bf16> x, Matrix<const bf16> z, const 
                 squares += value * value, along_x += d * value, total += d;
             }
         }
-        const float scale = rsqrtf(mean(squares) + eps), shrink = mean(along_x) * scale;
+        const float scale = rsqrtf(mean(squares, all_squares, head, tokens) + eps);
+        const float shrink = mean(along_x, all_products, head, tokens) * scale;
         const Centre centred_gradient = {CENTERED ? mean(total) : 0};
         UNROLL for (int n = 0; n < ITEMS; n++) {
             const Vector weight = parameters(w, n, offset);

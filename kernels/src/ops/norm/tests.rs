@@ -1,3 +1,5 @@
+mod split;
+
 use std::ops::Range;
 
 use super::{Gate, Norm, NormGrads};

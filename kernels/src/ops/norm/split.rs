@@ -1,0 +1,69 @@
+//! An RMS norm over more channels than one rank holds. Each pass stops once, for the ranks to add up their sums.
+
+use super::{Check, Norm, NormGrads, cpu, gpu};
+use crate::{DType, Result, Tensor};
+
+/// An RMS norm whose stretches go on on other ranks. x is `[tokens, stretches × stored]`.
+///
+/// Sums are dense f32 `[stretches, tokens]`. The caller adds the other ranks' between the two calls of each pass.
+#[derive(Clone, Copy)]
+pub struct SplitNorm<'a> {
+    /// An element for each channel of x.
+    pub weight: &'a Tensor,
+    /// As in [`Norm`].
+    pub weight_offset: f32,
+    /// The channels of a whole stretch, over all ranks, that the mean counts.
+    pub width: usize,
+    /// This rank's stored channels of a stretch: a multiple of 16, in which padding is zero.
+    pub stored: usize,
+    /// Added to the mean square.
+    pub eps: f32,
+}
+
+impl SplitNorm<'_> {
+    /// This rank's sums of `x²`.
+    pub fn squares(&self, x: &Tensor) -> Result<Tensor> {
+        self.sums(x, None)
+    }
+
+    /// Returns y.
+    pub fn forward(&self, x: &Tensor, squares: &Tensor) -> Result<Tensor> {
+        self.check(x, &[], &[squares])?;
+        let forward = if x.device().is_cpu() { cpu::forward } else { gpu::forward };
+        forward(&self.norm(), x, None, Some(squares)).map(|(_, y)| y)
+    }
+
+    /// This rank's sums of `x ∘ dy ∘ (weight_offset + weight)`.
+    pub fn products(&self, x: &Tensor, dy: &Tensor) -> Result<Tensor> {
+        self.sums(x, Some(dy))
+    }
+
+    /// From the squares and the products. It overwrites `dx`, which must not share a buffer with `dy`, and adds to
+    /// `dweight`.
+    pub fn backward(&self, x: &Tensor, dy: &Tensor, sums: [&Tensor; 2], dx: &Tensor, dweight: &Tensor) -> Result<()> {
+        self.check(x, &[("dy", Some(dy)), ("dx", Some(dx))], &sums)?.parameter("dweight", dweight, x.width())?;
+        let backward = if x.device().is_cpu() { cpu::backward } else { gpu::backward };
+        backward(&self.norm(), x, &NormGrads { dy, bypass: None, dx, dz: None, dweight, dbias: None }, Some(sums))
+    }
+
+    fn sums(&self, x: &Tensor, dy: Option<&Tensor>) -> Result<Tensor> {
+        self.check(x, &[("dy", dy)], &[])?;
+        let sums = Tensor::empty(x.device(), DType::F32, x.width() / self.stored, x.height())?;
+        let run = if x.device().is_cpu() { cpu::sums } else { gpu::sums };
+        run(&self.norm(), x, dy, &sums).map(|()| sums)
+    }
+
+    fn norm(&self) -> Norm<'_> {
+        let Self { weight, weight_offset, width, stored, eps } = *self;
+        Norm { weight, weight_offset, width, stored, eps, bias: None, gate: None }
+    }
+
+    fn check<'x>(&self, x: &'x Tensor, others: &[(&str, Option<&Tensor>)], sums: &[&Tensor]) -> Result<Check<'x>> {
+        let check = Norm { width: self.width.min(self.stored), ..self.norm() }.check(x, others)?;
+        check.parameter("weight", self.weight, x.width())?;
+        for sums in sums {
+            check.dense("sums", sums, DType::F32, [x.width() / self.stored, x.height()])?;
+        }
+        Ok(check)
+    }
+}
