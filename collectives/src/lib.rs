@@ -10,16 +10,18 @@ mod error;
 mod group;
 mod job;
 mod mesh;
+mod monitor;
 mod self_check;
 #[cfg(test)]
 mod tests;
 
-pub use backend::nccl::nccl_version;
-pub use backend::threads::run_threads;
+pub use backend::nccl::{nccl_version, order_nccl_launches};
+pub use backend::threads::{run_threads, run_threads_strict};
 pub use error::{Error, Failure, Result};
-pub use group::{Group, Pending, Reduce};
-pub use job::{Job, Launcher, Placement, Verdict, run_process};
-pub use mesh::{Axis, Layout, Mesh};
+pub use group::{Group, Pending, Reduce, Traffic};
+pub use job::{Control, Job, Launcher, Phase, Placement, run_process};
+pub use mesh::{Axis, Delay, Layout, Mesh};
+pub use monitor::{Call, Monitor, Progress};
 pub use self_check::self_check;
 
 /// Whether this build can join CPU processes over MPI.
@@ -27,3 +29,8 @@ pub const HAS_MPI: bool = cfg!(feature = "mpi");
 
 /// The stack of a rank's thread: what a process's main thread usually gets.
 const RANK_STACK_BYTES: usize = 8 << 20;
+
+/// Locks bookkeeping that stays consistent even if another thread panicked while holding it.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,9 +1,12 @@
 //! The grid of ranks, and the groups that are its slices.
 
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::str::FromStr;
+use std::sync::{Arc, Mutex};
 
 use crate::backend::Meta;
-use crate::{Error, Group, Result};
+use crate::{Control, Error, Group, Result, lock};
 
 /// The degrees of parallelism. Data parallelism takes the ranks that are left; the default is nothing else.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,7 +31,7 @@ impl Default for Layout {
 }
 
 /// An axis of the grid, outermost first. The ranks of `Dp`, `Ring` and `Ulysses` hold the same weights, and
-/// `Replicas` and `Shard` are a second view of those three.
+/// `Replicas` and `Shard` are a second view of those three. `Context` is `Ring` and `Ulysses` as one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Axis {
@@ -46,22 +49,67 @@ pub enum Axis {
     Replicas,
     /// The shards of one copy of the state.
     Shard,
+    /// All parts of a sequence. A rank is `ring_rank * ulysses + ulysses_rank`.
+    Context,
+}
+
+impl Axis {
+    /// Every axis.
+    pub const ALL: &[Self] =
+        &[Self::Pp, Self::Dp, Self::Ring, Self::Ulysses, Self::Tp, Self::Replicas, Self::Shard, Self::Context];
+
+    /// What messages call it.
+    pub fn name(self) -> &'static str {
+        ["pp", "dp", "ring", "ulysses", "tp", "replicas", "shard", "context"][self as usize]
+    }
+}
+
+/// A GPU's stream to hold up at every collective, in a test that the results do not depend on timing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Delay {
+    /// Collectives run late, which exposes ops that do not wait for them.
+    Communication,
+    /// Ops run late, which exposes collectives that do not wait for them.
+    Compute,
+}
+
+impl FromStr for Delay {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name {
+            "communication" => Ok(Self::Communication),
+            "compute" => Ok(Self::Compute),
+            _ => Err(Error::Refused(format!("there is no stream {name:?} to delay; use communication or compute"))),
+        }
+    }
 }
 
 /// A rank's view of the job: all ranks, and its group along each [`Axis`]. Cheap to clone.
 #[derive(Clone)]
 pub struct Mesh {
     world: Group,
+    layout: Layout,
+    control: Control,
     /// Indexed by [`Axis`].
     groups: Arc<[Group]>,
+    /// The slices of `world` made so far, by size and stride. A communicator costs hundreds of megabytes of a GPU, so
+    /// axes with the same members share one, in all layouts.
+    slices: Arc<Mutex<HashMap<(usize, usize), Group>>>,
 }
 
 impl Mesh {
     /// Data parallelism over all of `world`.
     pub(crate) fn new(world: Group) -> Self {
-        let spans = |axis| axis == Axis::Dp as usize || axis == Axis::Shard as usize;
-        let groups = (0..=Axis::Shard as usize).map(|axis| if spans(axis) { world.clone() } else { Group::single() });
-        Self { groups: groups.collect(), world }
+        let alone = world.alone();
+        let group = |&axis| world.axis(axis, if matches!(axis, Axis::Dp | Axis::Shard) { &world } else { &alone });
+        let groups = Axis::ALL.iter().map(group).collect();
+        Self { world, layout: Layout::default(), control: Control::single(), groups, slices: Arc::default() }
+    }
+
+    pub(crate) fn with_control(self, control: Control) -> Self {
+        Self { control, ..self }
     }
 
     /// A job of one rank.
@@ -69,27 +117,49 @@ impl Mesh {
         Self::new(Group::single())
     }
 
-    /// One rank of an imagined job, for dry runs. Collectives move nothing, and every peer answers as this rank does.
+    /// One rank of an imagined job, for dry runs. Collectives are counted but move nothing, and in an all-gather of
+    /// bytes or values every peer answers as this rank does.
     pub fn meta(size: usize, rank: usize) -> Result<Self> {
         if rank >= size {
             return Err(Error::Misuse(format!("a job of {size} ranks has no rank {rank}")));
         }
-        Ok(Self::new(Group::new(rank, size, Arc::new(Meta { size }))))
+        Ok(Self::new(Group::new(rank, size, Arc::new(Meta))))
     }
 
-    /// The same ranks in another layout. Every rank must call it.
+    /// The same ranks in another layout, whose axes have no [traffic](Group::traffic) yet. Every rank must call it.
     pub fn with_layout(&self, layout: Layout) -> Result<Self> {
-        let slices = slices(layout, self.world.size())?;
-        let mut groups: Vec<Group> = Vec::new();
-        for &(size, stride) in &slices {
-            // A communicator costs hundreds of megabytes of a GPU, so axes with the same members share one.
-            let same = slices.iter().zip(&groups).find(|(slice, _)| **slice == (size, stride));
-            groups.push(match same {
-                Some((_, group)) => group.clone(),
-                None => self.world.slice(size, stride)?,
-            });
+        let mut groups = Vec::new();
+        for (&axis, (size, stride)) in Axis::ALL.iter().zip(slices(layout, self.world.size())?) {
+            let slice = match lock(&self.slices).entry((size, stride)) {
+                Entry::Occupied(known) => known.get().clone(),
+                Entry::Vacant(place) => place.insert(self.world.slice(size, stride)?).clone(),
+            };
+            groups.push(self.world.axis(axis, &slice));
         }
-        Ok(Self { world: self.world.clone(), groups: groups.into() })
+        // Through a group of its own, so that it is not counted as the pipeline's traffic.
+        self.world.axis(Axis::Pp, &groups[Axis::Pp as usize]).meet_neighbours()?;
+        Ok(Self { layout, groups: groups.into(), ..self.clone() })
+    }
+
+    /// The same groups, in which the device waits for each collective as soon as it is started.
+    pub fn without_overlap(&self) -> Self {
+        let groups = self.groups.iter().map(Group::without_overlap).collect();
+        Self { world: self.world.without_overlap(), groups, ..self.clone() }
+    }
+
+    /// For tests: from now on, every collective of this rank holds up a stream. It does nothing on the CPU.
+    pub fn delay(&self, delay: Delay) {
+        self.world.delay(delay);
+    }
+
+    /// The degrees of parallelism.
+    pub fn layout(&self) -> Layout {
+        self.layout
+    }
+
+    /// This rank's end of the job's control channel.
+    pub fn control(&self) -> &Control {
+        &self.control
     }
 
     /// All ranks.
@@ -109,7 +179,7 @@ impl Mesh {
 }
 
 /// The size and the stride of each [`Axis`].
-fn slices(layout: Layout, world: usize) -> Result<[(usize, usize); 7]> {
+fn slices(layout: Layout, world: usize) -> Result<[(usize, usize); Axis::ALL.len()]> {
     let Layout { pp, ring, ulysses, tp, replicas } = layout;
     let divide = |ranks: usize, degree: usize| ranks.is_multiple_of(degree).then(|| ranks / degree);
     let Some(dp) = [pp, ring, ulysses, tp].into_iter().try_fold(world, divide) else {
@@ -130,5 +200,6 @@ fn slices(layout: Layout, world: usize) -> Result<[(usize, usize); 7]> {
         (tp, 1),
         (replicas, shard * tp),
         (shard, tp),
+        (ring * ulysses, tp),
     ])
 }

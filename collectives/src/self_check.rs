@@ -1,4 +1,6 @@
-//! Each collective against sums that are known.
+//! Each collective against results that are known.
+
+use std::iter;
 
 use primus_rt_kernels::{DType, Device, Tensor};
 
@@ -9,14 +11,25 @@ pub fn self_check(group: &Group, device: &Device) -> Result<()> {
     // One element, an odd number, and enough to be sent in pieces.
     for shard in [1, 37, (3_usize << 19).div_ceil(group.size())] {
         for dtype in [DType::F32, DType::Bf16, DType::I32] {
-            Case { group, device, dtype }.check(shard)?;
+            let case = Case { group, device, dtype };
+            case.check_sums(shard)?;
+            case.check_exchanges(shard)?;
         }
     }
-    let message = |rank: usize| vec![rank as u8; rank % 4 * 3];
-    if group.all_gather_bytes(&message(group.rank()))? != (0..group.size()).map(message).collect::<Vec<_>>() {
+    check_bytes(group)?;
+    group.barrier()
+}
+
+fn check_bytes(group: &Group) -> Result<()> {
+    let messages: Vec<Vec<u8>> = (0..group.size()).map(|rank| vec![rank as u8; rank % 4 * 3]).collect();
+    let own = &messages[group.rank()];
+    if group.all_gather_bytes(own)? != messages {
         return Err(Error::Transport("an all-gather of bytes gave wrong ones".into()));
     }
-    group.barrier()
+    if group.gather_bytes(own)? != (group.rank() == 0).then_some(messages) {
+        return Err(Error::Transport("a gather of bytes gave wrong ones".into()));
+    }
+    Ok(())
 }
 
 /// How many ranks give each element a value other than 0. That keeps every partial sum exact in bf16.
@@ -34,7 +47,7 @@ impl Case<'_> {
         if gives { ((index * 7 + rank * 3) % 31) as i32 - 15 } else { 0 }
     }
 
-    fn check(&self, shard: usize) -> Result<()> {
+    fn check_sums(&self, shard: usize) -> Result<()> {
         let (group, rank, size) = (self.group, self.group.rank(), self.group.size());
         let of_all = |index| (0..size).map(move |rank| self.value(rank, index));
         // An all-reduce also takes a length that the ranks do not divide.
@@ -49,8 +62,40 @@ impl Case<'_> {
         self.expect("all-gather", &gathered.wait()?, |index| self.value(index / shard, index))
     }
 
+    /// An uneven all-to-all, and two messages round a ring, waited for in the other order.
+    fn check_exchanges(&self, shard: usize) -> Result<()> {
+        let (group, rank, size) = (self.group, self.group.rank(), self.group.size());
+        let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
+        // A message's peer, length and mark. Both of its ranks work out the last two.
+        let between = |peer, from: usize, to: usize| (peer, (from + 2 * to + 1) % 3 * shard / 2, from * size + to);
+        let round = |peer, from: usize| vec![(peer, shard * size, from), (peer, shard, from + 1)];
+        let all = [true, false].map(|sends| {
+            (0..size).map(|peer| if sends { between(peer, rank, peer) } else { between(peer, peer, rank) }).collect()
+        });
+        let ring = [round(next, rank), round(previous, previous)];
+
+        let element = |mark: usize, index: usize| ((mark * 5 + index) % 251) as i32;
+        let start = |[sends, receives]: &[Vec<(usize, usize, usize)>; 2]| {
+            let filled = |&(peer, length, mark)| Ok((peer, self.tensor((0..length).map(|i| element(mark, i)))?));
+            let blank = |&(peer, length, _)| Ok((peer, self.tensor(iter::repeat_n(-1, length))?));
+            let sends = sends.iter().map(filled).collect::<Result<_>>()?;
+            group.exchange(sends, receives.iter().map(blank).collect::<Result<_>>()?)
+        };
+        let (first, second) = (start(&all)?, start(&ring)?);
+        for (name, pending, [_, receives]) in [("a send", second, ring), ("all-to-all", first, all)] {
+            for (result, (_, _, mark)) in pending.wait()?.iter().zip(receives) {
+                self.expect(name, result, |index| element(mark, index))?;
+            }
+        }
+        Ok(())
+    }
+
     fn input(&self, length: usize) -> Result<Tensor> {
-        let values = (0..length).map(|index| self.value(self.group.rank(), index));
+        self.tensor((0..length).map(|index| self.value(self.group.rank(), index)))
+    }
+
+    fn tensor(&self, values: impl ExactSizeIterator<Item = i32>) -> Result<Tensor> {
+        let length = values.len();
         Ok(match self.dtype {
             DType::I32 => Tensor::from_i32(self.device, &values.collect::<Vec<_>>())?,
             _ => Tensor::from_f32(self.device, self.dtype, 1, length, &values.map(|x| x as f32).collect::<Vec<_>>())?,

@@ -1,8 +1,12 @@
 //! Groups and the mesh, on threads. The other back ends need processes, so their tests are end to end.
 
+mod exchange;
+mod monitor;
+mod strict;
+
 use primus_rt_kernels::{DType, Device, Tensor};
 
-use crate::{Axis, Error, Failure, Layout, Mesh, Reduce, run_threads, self_check};
+use crate::{Axis, Error, Failure, Layout, Mesh, Reduce, run_threads, run_threads_strict, self_check};
 
 fn row(values: &[f32]) -> Tensor {
     Tensor::from_f32(&Device::cpu(), DType::F32, 1, values.len(), values).unwrap()
@@ -11,8 +15,9 @@ fn row(values: &[f32]) -> Tensor {
 #[test]
 fn collectives_give_known_sums() {
     for size in [1, 2, 3, 7] {
-        run_threads(size, |mesh| Ok(self_check(mesh.world(), &Device::cpu())?)).unwrap();
+        run_threads_strict(size, |mesh| Ok(self_check(mesh.world(), &Device::cpu())?)).unwrap();
     }
+    run_threads(3, |mesh| Ok(self_check(mesh.world(), &Device::cpu())?)).unwrap();
 }
 
 #[test]
@@ -75,6 +80,48 @@ fn groups_are_slices_of_the_grid() {
     });
     let expected: [&[usize]; 7] = [&[7, 19], &[15, 19, 23], &[17, 19], &[19], &[18, 19], &[15, 19, 23], &[17, 19]];
     assert_eq!(members.unwrap()[19], expected);
+}
+
+#[test]
+fn context_is_the_ring_of_ulysses_groups() {
+    let layout = Layout { ring: 2, ulysses: 3, tp: 2, ..Layout::default() };
+    let members = run_threads(24, |mesh| {
+        let mesh = mesh.with_layout(layout)?.without_overlap();
+        let [context, ring, ulysses] = [Axis::Context, Axis::Ring, Axis::Ulysses].map(|axis| mesh.group(axis));
+        assert_eq!(
+            (mesh.layout(), context.name(), context.rank()),
+            (layout, "context", ring.rank() * 3 + ulysses.rank())
+        );
+        Ok(context.all_gather_values(&mesh.world().rank())?)
+    });
+    assert_eq!(members.unwrap()[19], [13, 15, 17, 19, 21, 23]);
+}
+
+#[test]
+fn axes_count_their_traffic_apart_on_every_back_end() {
+    let traffic = |mesh: Mesh, device: Device| {
+        // Ring, context and shard have the same members.
+        let mesh = mesh.with_layout(Layout { pp: 2, ring: 4, ..Layout::default() })?;
+        let (ring, tensor) = (mesh.group(Axis::Ring), |len| Tensor::zeros(&device, DType::F32, 1, len).unwrap());
+        mesh.shard().reduce_scatter(tensor(100))?.wait()?;
+        mesh.without_overlap().shard().all_gather(tensor(100))?.wait()?;
+        mesh.group(Axis::Context).all_reduce(tensor(10), Reduce::Sum)?.wait()?;
+        mesh.group(Axis::Tp).all_reduce(tensor(10), Reduce::Sum)?.wait()?;
+        let all = || (0..4).map(|peer| (peer, tensor(7))).collect();
+        ring.exchange(all(), all())?.wait()?;
+        let groups = [Axis::Shard, Axis::Context, Axis::Tp, Axis::Ring, Axis::Pp].map(|axis| mesh.group(axis));
+        Ok(groups.map(|group| (group.traffic().calls, group.traffic().bytes)))
+    };
+    let expected = [(2, 600), (1, 60), (0, 0), (1, 84), (0, 0)];
+    assert_eq!(run_threads(8, |mesh| traffic(mesh, Device::cpu())).unwrap(), [expected; 8]);
+    assert_eq!(traffic(Mesh::meta(8, 5).unwrap(), Device::meta()), Ok(expected));
+}
+
+#[test]
+fn a_gather_takes_bytes_of_any_length_to_rank_0() {
+    let message = |rank: usize| (0..[5, 0, (1 << 23) + 3, 1][rank]).map(|i| (i % 251 + rank) as u8).collect::<Vec<_>>();
+    let gathered = run_threads_strict(4, |mesh| Ok(mesh.world().gather_bytes(&message(mesh.world().rank()))?));
+    assert!(gathered.unwrap() == [Some((0..4).map(message).collect()), None, None, None]);
 }
 
 #[test]

@@ -29,6 +29,8 @@ pub struct UniqueId(pub [u8; 128]);
 #[non_exhaustive]
 #[repr(C)]
 pub enum DataType {
+    /// `ncclUint8`.
+    Uint8 = 1,
     /// `ncclInt32`.
     Int32 = 2,
     /// `ncclFloat32`.
@@ -88,6 +90,14 @@ api! {
     ) -> Status;
     all_gather = ncclAllGather(
         send: *const c_void, receive: *mut c_void, send_count: usize, dtype: DataType, comm: Comm, stream: Stream
+    ) -> Status;
+    group_start = ncclGroupStart() -> Status;
+    group_end = ncclGroupEnd() -> Status;
+    send = ncclSend(
+        send: *const c_void, count: usize, dtype: DataType, peer: c_int, comm: Comm, stream: Stream
+    ) -> Status;
+    recv = ncclRecv(
+        receive: *mut c_void, count: usize, dtype: DataType, peer: c_int, comm: Comm, stream: Stream
     ) -> Status;
 }
 

@@ -2,6 +2,7 @@
 //!
 //! Each rank owns a segment and adds up its copies in rank order, so the bits depend on neither timing nor transport.
 
+use std::iter;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -9,16 +10,17 @@ use bytemuck::Pod;
 use half::bf16;
 use primus_rt_kernels::{DType, Tensor};
 
-use super::{Backend, Collective, InFlight};
+use super::{Backend, InFlight, Label, Work, bytes_of};
 use crate::{Error, Group, Reduce, Result};
 
-/// The most bytes that a rank sends in one round. It bounds the copies in flight, and keeps MPI's counts in an `int`.
+/// The most bytes that a rank sends in one round. It bounds the copies in flight.
 const ROUND_BYTES: usize = 1 << 22;
 
-/// Carries bytes between the ranks of a job, in order for each pair of them.
+/// Carries bytes between the ranks of a job, in order for each pair of them and each axis.
 pub(crate) trait Transport: Send + Sync {
-    /// Sends `outgoing[i]` to rank `peers[i]`, and returns the `incoming[i]` bytes that it sent here.
-    fn swap(&self, peers: &[usize], outgoing: Vec<Vec<u8>>, incoming: &[usize]) -> Result<Vec<Vec<u8>>>;
+    /// Sends each of `outgoing` to its rank, and returns a message for each rank and length of `incoming`. It may block
+    /// until what it sends has been received.
+    fn swap(&self, label: Label, outgoing: Vec<(usize, Vec<u8>)>, incoming: &[(usize, usize)]) -> Result<Vec<Vec<u8>>>;
 }
 
 /// All `size` ranks of `transport`.
@@ -35,9 +37,9 @@ struct Host {
 
 impl Host {
     /// For each round, the bytes of each rank's segment that it covers. The last segments may be short or empty.
-    fn rounds(&self, bytes: usize, width: usize) -> impl Iterator<Item = Vec<Range<usize>>> {
-        let size = self.members.len();
-        let segment = (bytes / width).div_ceil(size) * width;
+    fn rounds(&self, whole: &Tensor) -> impl Iterator<Item = Vec<Range<usize>>> {
+        let (size, bytes, width) = (self.members.len(), bytes_of(whole), whole.dtype().size());
+        let segment = whole.len().div_ceil(size) * width;
         let piece = ROUND_BYTES.div_ceil(size).next_multiple_of(width);
         (0..segment).step_by(piece).map(move |start| {
             let end = segment.min(start + piece);
@@ -45,49 +47,61 @@ impl Host {
         })
     }
 
-    fn reduce_segments(&self, whole: &mut [u8], dtype: DType, reduce: Reduce) -> Result<()> {
-        for pieces in self.rounds(whole.len(), dtype.size()) {
-            let own = pieces[self.rank].clone();
-            let outgoing = pieces.iter().map(|piece| whole[piece.clone()].to_vec()).collect();
-            let copies = self.transport.swap(&self.members, outgoing, &vec![own.len(); pieces.len()])?;
-            combine(&mut whole[own], &copies, dtype, reduce)?;
-        }
-        Ok(())
+    /// Pairs each member's rank in the job with an item.
+    fn for_members<T>(&self, items: impl IntoIterator<Item = T>) -> Vec<(usize, T)> {
+        self.members.iter().copied().zip(items).collect()
     }
 
-    fn gather_segments(&self, whole: &mut [u8], width: usize) -> Result<()> {
-        for pieces in self.rounds(whole.len(), width) {
-            let outgoing = vec![whole[pieces[self.rank].clone()].to_vec(); pieces.len()];
-            let lengths: Vec<usize> = pieces.iter().map(Range::len).collect();
-            for (piece, bytes) in pieces.into_iter().zip(self.transport.swap(&self.members, outgoing, &lengths)?) {
-                whole[piece].copy_from_slice(&bytes);
+    fn reduce_segments(&self, label: Label, whole: &Tensor, reduce: Reduce) -> Result<()> {
+        whole.with_bytes_mut(|bytes| {
+            for pieces in self.rounds(whole) {
+                let own = pieces[self.rank].clone();
+                let outgoing = self.for_members(pieces.into_iter().map(|piece| bytes[piece].to_vec()));
+                let copies = self.transport.swap(label, outgoing, &self.for_members(iter::repeat(own.len())))?;
+                combine(&mut bytes[own], &copies, whole.dtype(), reduce)?;
             }
+            Ok(())
+        })?
+    }
+
+    fn gather_segments(&self, label: Label, whole: &Tensor) -> Result<()> {
+        whole.with_bytes_mut(|bytes| {
+            for pieces in self.rounds(whole) {
+                let outgoing = self.for_members(iter::repeat(bytes[pieces[self.rank].clone()].to_vec()));
+                let received =
+                    self.transport.swap(label, outgoing, &self.for_members(pieces.iter().map(Range::len)))?;
+                pieces.into_iter().zip(received).for_each(|(piece, received)| bytes[piece].copy_from_slice(&received));
+            }
+            Ok(())
+        })?
+    }
+
+    fn exchange(&self, label: Label, sends: &[(usize, Tensor)], receives: &[(usize, Tensor)]) -> Result<()> {
+        let copy = |(peer, tensor): &(usize, Tensor)| Ok((self.members[*peer], tensor.with_bytes(<[u8]>::to_vec)?));
+        let outgoing = sends.iter().map(copy).collect::<Result<_>>()?;
+        let incoming: Vec<_> = receives.iter().map(|(peer, tensor)| (self.members[*peer], bytes_of(tensor))).collect();
+        for ((_, tensor), received) in receives.iter().zip(self.transport.swap(label, outgoing, &incoming)?) {
+            tensor.with_bytes_mut(|bytes| bytes.copy_from_slice(&received))?;
         }
         Ok(())
     }
 }
 
 impl Backend for Host {
-    fn start(&self, collective: Collective, whole: &Tensor) -> Result<Option<Box<dyn InFlight>>> {
-        if !whole.device().is_cpu() {
-            return Err(Error::Misuse(format!("{collective:?} between CPU ranks was given {whole:?}")));
+    fn start(&self, label: Label, work: Work) -> Result<Option<Arc<dyn InFlight>>> {
+        if let Some(tensor) = work.tensors().into_iter().find(|tensor| !tensor.device().is_cpu()) {
+            return Err(Error::Misuse(format!("{label} between CPU ranks was given {tensor:?}")));
         }
-        let dtype = whole.dtype();
-        whole.with_bytes_mut(|bytes| match collective {
-            Collective::AllReduce(reduce) => {
-                self.reduce_segments(bytes, dtype, reduce)?;
-                self.gather_segments(bytes, dtype.size())
+        match work {
+            Work::AllReduce(whole, reduce) => {
+                self.reduce_segments(label, whole, reduce)?;
+                self.gather_segments(label, whole)?;
             }
-            Collective::ReduceScatter => self.reduce_segments(bytes, dtype, Reduce::Sum),
-            Collective::AllGather => self.gather_segments(bytes, dtype.size()),
-        })??;
+            Work::ReduceScatter(whole) => self.reduce_segments(label, whole, Reduce::Sum)?,
+            Work::AllGather(whole) => self.gather_segments(label, whole)?,
+            Work::Exchange { sends, receives } => self.exchange(label, sends, receives)?,
+        }
         Ok(None)
-    }
-
-    fn all_gather_host(&self, bytes: &[u8]) -> Result<Vec<u8>> {
-        let mut whole = bytes.repeat(self.members.len());
-        self.gather_segments(&mut whole, 1)?;
-        Ok(whole)
     }
 
     fn split(&self, members: &[usize], rank: usize) -> Result<Arc<dyn Backend>> {

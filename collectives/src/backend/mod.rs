@@ -6,38 +6,100 @@ pub(crate) mod mpi;
 pub(crate) mod nccl;
 pub(crate) mod threads;
 
+use std::fmt;
 use std::sync::Arc;
 
-use primus_rt_kernels::Tensor;
+use primus_rt_kernels::{Device, Tensor};
 
-use crate::{Reduce, Result};
+use crate::{Axis, Delay, Reduce, Result};
 
-/// An exchange in place on one flat tensor.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Collective {
-    AllReduce(Reduce),
-    ReduceScatter,
-    AllGather,
+/// What a collective is called. All ranks that take part in one give it the same label.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Label {
+    pub kind: &'static str,
+    /// None in the group of all ranks.
+    pub axis: Option<Axis>,
+}
+
+impl Label {
+    pub fn group(&self) -> &'static str {
+        self.axis.map_or("world", Axis::name)
+    }
+}
+
+impl fmt::Display for Label {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} on {}", self.kind, self.group())
+    }
+}
+
+/// What a collective does. Its tensors are dense and not empty.
+#[derive(Clone, Copy)]
+pub(crate) enum Work<'a> {
+    AllReduce(&'a Tensor, Reduce),
+    ReduceScatter(&'a Tensor),
+    AllGather(&'a Tensor),
+    /// With other ranks of the group.
+    Exchange {
+        sends: &'a [(usize, Tensor)],
+        receives: &'a [(usize, Tensor)],
+    },
+}
+
+impl<'a> Work<'a> {
+    pub fn tensors(self) -> Vec<&'a Tensor> {
+        match self {
+            Self::AllReduce(whole, _) | Self::ReduceScatter(whole) | Self::AllGather(whole) => vec![whole],
+            Self::Exchange { sends, receives } => sends.iter().chain(receives).map(|(_, tensor)| tensor).collect(),
+        }
+    }
+
+    /// What one of `size` ranks sends, if they form a ring.
+    pub fn sent_bytes(self, size: usize) -> usize {
+        match self {
+            Self::AllReduce(whole, _) => 2 * bytes_of(whole) * (size - 1) / size,
+            Self::ReduceScatter(whole) | Self::AllGather(whole) => bytes_of(whole) / size * (size - 1),
+            Self::Exchange { sends, .. } => sends.iter().map(|(_, tensor)| bytes_of(tensor)).sum(),
+        }
+    }
+}
+
+fn bytes_of(tensor: &Tensor) -> usize {
+    tensor.len() * tensor.dtype().size()
 }
 
 /// One rank's end of one group.
 pub(crate) trait Backend: Send + Sync {
-    /// Starts `collective` on the dense, non-empty `whole`, after the work already given to its device. Returns
-    /// nothing if it has already ended.
-    fn start(&self, collective: Collective, whole: &Tensor) -> Result<Option<Box<dyn InFlight>>>;
-
-    /// Every rank's `bytes`, joined in rank order. All give the same length, a positive multiple of 4.
-    fn all_gather_host(&self, bytes: &[u8]) -> Result<Vec<u8>>;
+    /// Starts `work` after what its device has been given so far. Returns nothing if it has already ended.
+    fn start(&self, label: Label, work: Work) -> Result<Option<Arc<dyn InFlight>>>;
 
     /// The group of `members`, given by their ranks in this one, in which this rank will be `rank`. All ranks call it
     /// together, each naming the part that it is in.
     fn split(&self, members: &[usize], rank: usize) -> Result<Arc<dyn Backend>>;
+
+    /// Where the host's data must be, to cross ranks.
+    fn device(&self) -> Device {
+        Device::cpu()
+    }
+
+    /// Fails if a collective may have been cut short without an error of its own.
+    fn check(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Holds up a stream at every later collective of this rank, if there are streams.
+    fn delay(&self, _: Delay) {}
 }
 
 /// A collective on a stream of its own.
-pub(crate) trait InFlight: Send {
+pub(crate) trait InFlight: Send + Sync {
     /// Makes the device's later work follow it.
-    fn wait(self: Box<Self>) -> Result<()>;
+    fn wait(&self) -> Result<()>;
+
+    /// Whether the device has done the work that came before it.
+    fn is_due(&self) -> bool;
+
+    fn has_ended(&self) -> bool;
 }
 
 /// The library state behind all the groups of a process, which outlives them so that a failing rank tears nothing down.
@@ -50,20 +112,14 @@ pub(crate) trait Session: Send + Sync {
 }
 
 /// Moves nothing.
-pub(crate) struct Meta {
-    pub size: usize,
-}
+pub(crate) struct Meta;
 
 impl Backend for Meta {
-    fn start(&self, _: Collective, _: &Tensor) -> Result<Option<Box<dyn InFlight>>> {
+    fn start(&self, _: Label, _: Work) -> Result<Option<Arc<dyn InFlight>>> {
         Ok(None)
     }
 
-    fn all_gather_host(&self, bytes: &[u8]) -> Result<Vec<u8>> {
-        Ok(bytes.repeat(self.size))
-    }
-
-    fn split(&self, members: &[usize], _: usize) -> Result<Arc<dyn Backend>> {
-        Ok(Arc::new(Self { size: members.len() }))
+    fn split(&self, _: &[usize], _: usize) -> Result<Arc<dyn Backend>> {
+        Ok(Arc::new(Self))
     }
 }

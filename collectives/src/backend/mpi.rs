@@ -3,19 +3,21 @@
 use std::ffi::c_int;
 use std::mem::{self, MaybeUninit};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use mpi::traits::Communicator;
 use mpi::{Threading, ffi};
 
-use super::Session;
 use super::host::{self, Transport};
-use crate::{Error, Group, Result};
+use super::{Label, Session};
+use crate::{Error, Group, Result, lock};
 
 /// How long a waiting rank polls before it starts to sleep, and so lets ranks that share its core catch up.
 const SPIN: Duration = Duration::from_micros(200);
+/// MPI counts in an `int`, so a longer message goes as several. Those of one pair and tag arrive in order.
+const PIECE_BYTES: usize = 1 << 22;
 
 /// Initialises MPI, which must agree with the launcher that this is `rank` of `size`.
 pub(crate) fn open(rank: usize, size: usize) -> Result<(Group, Arc<dyn Session>)> {
@@ -65,23 +67,30 @@ impl Mpi {
 
 // MPI's default error handler ends the job, so a call that returns has succeeded.
 impl Transport for Mpi {
-    fn swap(&self, peers: &[usize], outgoing: Vec<Vec<u8>>, incoming: &[usize]) -> Result<Vec<Vec<u8>>> {
-        let open = self.open.lock().unwrap_or_else(PoisonError::into_inner);
+    fn swap(&self, label: Label, outgoing: Vec<(usize, Vec<u8>)>, incoming: &[(usize, usize)]) -> Result<Vec<Vec<u8>>> {
+        let open = lock(&self.open);
         if !*open || self.aborted.load(Ordering::Relaxed) {
             return Err(Error::Aborted);
         }
-        let mut received: Vec<Vec<u8>> = incoming.iter().map(|&length| vec![0; length]).collect();
-        let mut requests = Vec::new();
-        for ((&peer, send), receive) in peers.iter().zip(&outgoing).zip(&mut received) {
-            let (peer, mut request) = (peer as c_int, MaybeUninit::uninit());
-            // SAFETY: each count is its buffer's length, which a round keeps far below 2^31. The buffers are left
-            // alone until the requests complete, and leaked if they never do. Each call writes its request.
-            unsafe {
-                let (byte, world, out) = (ffi::RSMPI_UINT8_T, ffi::RSMPI_COMM_WORLD, request.as_mut_ptr());
-                ffi::MPI_Irecv(receive.as_mut_ptr().cast(), receive.len() as c_int, byte, peer, 0, world, out);
-                requests.push(out.read());
-                ffi::MPI_Isend(send.as_ptr().cast(), send.len() as c_int, byte, peer, 0, world, out);
-                requests.push(out.read());
+        let (tag, mut requests) = (label.axis.map_or(0, |axis| axis as c_int + 1), Vec::new());
+        let mut received: Vec<Vec<u8>> = incoming.iter().map(|&(_, length)| vec![0; length]).collect();
+        // SAFETY: each count is its piece's length. The buffers are left alone until the requests complete, and leaked
+        // if they never do. Each call writes its request.
+        unsafe {
+            let (byte, world, mut request) = (ffi::RSMPI_UINT8_T, ffi::RSMPI_COMM_WORLD, MaybeUninit::uninit());
+            for (&(peer, _), bytes) in incoming.iter().zip(&mut received) {
+                for piece in bytes.chunks_mut(PIECE_BYTES) {
+                    let (to, count) = (piece.as_mut_ptr().cast(), piece.len() as c_int);
+                    ffi::MPI_Irecv(to, count, byte, peer as c_int, tag, world, request.as_mut_ptr());
+                    requests.push(request.assume_init_read());
+                }
+            }
+            for (peer, bytes) in &outgoing {
+                for piece in bytes.chunks(PIECE_BYTES) {
+                    let (from, count) = (piece.as_ptr().cast(), piece.len() as c_int);
+                    ffi::MPI_Isend(from, count, byte, *peer as c_int, tag, world, request.as_mut_ptr());
+                    requests.push(request.assume_init_read());
+                }
             }
         }
         if let Err(error) = self.complete(&mut requests) {
@@ -98,7 +107,7 @@ impl Session for Mpi {
     }
 
     fn close(&self) -> Result<()> {
-        let mut open = self.open.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut open = lock(&self.open);
         if mem::take(&mut *open) {
             // SAFETY: this thread initialised MPI, no request is pending, and no call follows.
             unsafe { ffi::MPI_Finalize() };

@@ -3,6 +3,7 @@
 use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::Arc;
+use std::time::Duration;
 
 use cudarc::driver::sys::{self, CUevent_flags::*, CUresult, CUstream_flags::*};
 
@@ -40,6 +41,19 @@ impl Stream {
         Ok(Self { context: context.clone(), raw })
     }
 
+    /// Another stream on this GPU, whose kernels get the next multiprocessors that fall free. A collective on it need
+    /// not wait until a long op has started all of its blocks.
+    pub fn new_urgent(&self) -> Result<Self> {
+        self.context.bind()?;
+        let (mut least, mut greatest, mut raw) = (0, 0, null_mut());
+        // SAFETY: the pointers are to live values.
+        unsafe {
+            call!(cuCtxGetStreamPriorityRange(&mut least, &mut greatest))?;
+            call!(cuStreamCreateWithPriority(&mut raw, CU_STREAM_NON_BLOCKING as u32, greatest))?;
+        }
+        Ok(Self { context: self.context.clone(), raw })
+    }
+
     /// The vendor's handle, for libraries that queue work of their own. It is valid while `self` lives.
     pub fn raw(&self) -> *mut c_void {
         self.raw.cast()
@@ -55,6 +69,17 @@ impl Stream {
         self.context.bind()?;
         // SAFETY: both handles are live, and the event may be destroyed once the wait is queued.
         unsafe { call!(cuStreamWaitEvent(self.raw, event.raw, 0)) }
+    }
+
+    /// Makes later work on this stream start `time` late, to expose races in tests. The host does not wait.
+    pub fn pause(&self, time: Duration) -> Result<()> {
+        extern "C" fn sleep(microseconds: *mut c_void) {
+            std::thread::sleep(Duration::from_micros(microseconds.addr() as u64));
+        }
+        self.context.bind()?;
+        let microseconds = std::ptr::without_provenance_mut(time.as_micros() as usize);
+        // SAFETY: the stream is live, and the function neither calls the driver nor follows its argument.
+        unsafe { call!(cuLaunchHostFunc(self.raw, Some(sleep), microseconds)) }
     }
 
     /// Blocks until the queue is empty.

@@ -1,0 +1,164 @@
+//! One group's collectives, and how their stream and the compute stream wait for each other.
+
+use std::ffi::{c_int, c_void};
+use std::ptr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use primus_rt_kernels::{DType, Device, Event, Gpu, Tensor};
+use primus_rt_nccl_sys::{self as sys, Api, DataType, RedOp};
+
+use super::library::check;
+use super::{Channel, Comm, Nccl};
+use crate::backend::{Backend, InFlight, Label, Work, bytes_of};
+use crate::{Delay, Error, Reduce, Result, lock};
+
+/// How long a [`Delay`] holds up its stream. The host queues hundreds of kernels in that time.
+const PAUSE: Duration = Duration::from_millis(3);
+
+pub(super) struct Communicator {
+    pub nccl: Arc<Nccl>,
+    pub channel: Arc<Channel>,
+    pub rank: usize,
+    pub size: usize,
+}
+
+impl Communicator {
+    /// Lends the communicator, which stays alive and is this thread's alone meanwhile.
+    fn with_comm(&self, call: impl FnOnce(&Api, sys::Comm) -> Result<()>) -> Result<()> {
+        self.nccl.gpu.bind_to_thread()?;
+        self.nccl.ensure_live()?;
+        let comm = lock(&self.channel.comm);
+        let result = call(&self.nccl.api, comm.as_ref().ok_or(Error::Aborted)?.0);
+        self.nccl.ensure_live().and(result)
+    }
+
+    /// Queues `work` on this communicator's stream.
+    ///
+    /// # Safety
+    ///
+    /// `comm` must be lent by [`Self::with_comm`]. The tensors must be on this GPU, and stay out of the pool until the
+    /// compute stream, in whose order the pool reuses them, has been made to follow the work.
+    unsafe fn issue(&self, api: &Api, comm: sys::Comm, work: Work) -> Result<()> {
+        let stream = self.channel.stream.raw();
+        // Where nccl.h puts a rank's shard for work in place, and its length.
+        let own = |whole: &Tensor| start_of(whole).wrapping_byte_add(self.rank * (bytes_of(whole) / self.size));
+        let count = |whole: &Tensor| whole.len() / self.size;
+        // SAFETY: the tensors are dense, and each count is within its tensor. The caller vouches for the rest.
+        unsafe {
+            match work {
+                Work::AllReduce(whole, reduce) => {
+                    let (all, op) = (start_of(whole), if reduce == Reduce::Sum { RedOp::Sum } else { RedOp::Max });
+                    let status = (api.all_reduce)(all, all, whole.len(), type_of(whole)?, op, comm, stream);
+                    check(api, "ncclAllReduce", status)
+                }
+                Work::ReduceScatter(whole) => {
+                    let (all, dtype) = (start_of(whole), type_of(whole)?);
+                    let status = (api.reduce_scatter)(all, own(whole), count(whole), dtype, RedOp::Sum, comm, stream);
+                    check(api, "ncclReduceScatter", status)
+                }
+                Work::AllGather(whole) => {
+                    let (all, dtype) = (start_of(whole), type_of(whole)?);
+                    check(api, "ncclAllGather", (api.all_gather)(own(whole), all, count(whole), dtype, comm, stream))
+                }
+                Work::Exchange { sends, receives } => {
+                    let send = |(peer, tensor): &(usize, Tensor)| {
+                        let (from, bytes) = (start_of(tensor), bytes_of(tensor));
+                        check(api, "ncclSend", (api.send)(from, bytes, DataType::Uint8, *peer as c_int, comm, stream))
+                    };
+                    let receive = |(peer, tensor): &(usize, Tensor)| {
+                        let (to, bytes) = (start_of(tensor), bytes_of(tensor));
+                        check(api, "ncclRecv", (api.recv)(to, bytes, DataType::Uint8, *peer as c_int, comm, stream))
+                    };
+                    check(api, "ncclGroupStart", (api.group_start)())?;
+                    let listed = sends.iter().try_for_each(send).and_then(|()| receives.iter().try_for_each(receive));
+                    // The batch is ended after an error too, or this thread's later calls would join it.
+                    listed.and(check(api, "ncclGroupEnd", (api.group_end)()))
+                }
+            }
+        }
+    }
+}
+
+fn start_of(tensor: &Tensor) -> *mut c_void {
+    tensor.address() as *mut c_void
+}
+
+fn type_of(tensor: &Tensor) -> Result<DataType> {
+    match tensor.dtype() {
+        DType::F32 => Ok(DataType::Float32),
+        DType::Bf16 => Ok(DataType::Bfloat16),
+        DType::I32 => Ok(DataType::Int32),
+        other => Err(Error::Misuse(format!("NCCL cannot carry {other:?}"))),
+    }
+}
+
+impl Backend for Communicator {
+    fn start(&self, label: Label, work: Work) -> Result<Option<Arc<dyn InFlight>>> {
+        let (gpu, stream, delay) = (&self.nccl.gpu, &self.channel.stream, *lock(&self.nccl.delay));
+        // Another handle to the same card would have a compute stream of its own.
+        let is_here = |tensor: &Tensor| tensor.device().as_gpu().is_some_and(|its| ptr::eq(its.stream(), gpu.stream()));
+        if let Some(tensor) = work.tensors().into_iter().find(|tensor| !is_here(tensor)) {
+            return Err(Error::Misuse(format!("{label} was given {tensor:?}, which is not this rank's GPU")));
+        }
+        // A receive waits too: the compute stream may still use its memory for the tensor that had it before.
+        let due = gpu.stream().record()?;
+        stream.wait(&due)?;
+        match delay {
+            Some(Delay::Communication) => stream.pause(PAUSE)?,
+            Some(Delay::Compute) => gpu.stream().pause(PAUSE)?,
+            None => {}
+        }
+        // SAFETY: the tensors are on this GPU, and the caller's `Pending` holds them until it has waited for `end`.
+        self.with_comm(|api, comm| unsafe { self.issue(api, comm, work) })?;
+        Ok(Some(Arc::new(Running { gpu: gpu.clone(), due, end: stream.record()? })))
+    }
+
+    fn split(&self, members: &[usize], rank: usize) -> Result<Arc<dyn Backend>> {
+        // NCCL asks that the parent be idle, and it makes calls that wait for the whole device.
+        self.nccl.drain()?;
+        let (color, mut part) = (members[0] as c_int, ptr::null_mut());
+        self.with_comm(|api, parent| {
+            // SAFETY: `parent` is lent, `part` is a valid place for the result, and a null config inherits.
+            let status = unsafe { (api.comm_split)(parent, color, rank as c_int, &mut part, ptr::null_mut()) };
+            check(api, "ncclCommSplit", status)
+        })?;
+        Ok(self.nccl.adopt(Comm(part), rank, members.len())?)
+    }
+
+    fn device(&self) -> Device {
+        Device::Gpu(self.nccl.gpu.clone())
+    }
+
+    /// An abort ends the kernels early, and their streams go on as if all were well.
+    fn check(&self) -> Result<()> {
+        self.nccl.ensure_live()
+    }
+
+    fn delay(&self, delay: Delay) {
+        *lock(&self.nccl.delay) = Some(delay);
+    }
+}
+
+struct Running {
+    gpu: Gpu,
+    /// On the compute stream.
+    due: Event,
+    /// On the communicator's stream. Later collectives there do not hold up those who wait for it.
+    end: Event,
+}
+
+// A broken device counts as one that stands still. The rank's own thread reports it.
+impl InFlight for Running {
+    fn wait(&self) -> Result<()> {
+        Ok(self.gpu.stream().wait(&self.end)?)
+    }
+
+    fn is_due(&self) -> bool {
+        self.due.is_done().unwrap_or(false)
+    }
+
+    fn has_ended(&self) -> bool {
+        self.end.is_done().unwrap_or(false)
+    }
+}

@@ -1,0 +1,71 @@
+//! Finding NCCL, and what it reports.
+
+use std::ffi::CStr;
+use std::{env, ptr};
+
+use primus_rt_nccl_sys::{self as sys, Api};
+
+use crate::{Error, Result};
+
+/// When 1, NCCL launches the kernels of all communicators in the order of the host's calls.
+const ORDERED_LAUNCHES: &str = "NCCL_LAUNCH_ORDER_IMPLICIT";
+/// The version code of 2.26, the first that reads it.
+const ORDERS_LAUNCHES_SINCE: i32 = 22_600;
+
+/// Asks NCCL to keep its kernels in the host's order, unless the user has decided that. Only then can the
+/// collectives of different groups run side by side.
+///
+/// # Safety
+///
+/// It sets a variable of the environment, so the process must have no other thread yet.
+pub unsafe fn order_nccl_launches() {
+    if env::var_os(ORDERED_LAUNCHES).is_none() {
+        // SAFETY: by this function's contract, nothing reads the environment meanwhile.
+        unsafe { env::set_var(ORDERED_LAUNCHES, "1") };
+    }
+}
+
+pub(super) fn orders_launches(api: &Api) -> Result<bool> {
+    Ok(version_code(api)? >= ORDERS_LAUNCHES_SINCE && env::var_os(ORDERED_LAUNCHES).is_some_and(|value| value == "1"))
+}
+
+/// The version of the NCCL that GPU ranks would use, or why there is none.
+pub fn nccl_version() -> Result<String> {
+    let code = version_code(&load()?)?;
+    Ok(format!("{}.{}.{}", code / 10_000, code / 100 % 100, code % 100))
+}
+
+fn version_code(api: &Api) -> Result<i32> {
+    let mut code = 0;
+    // SAFETY: `code` is a valid place for the result.
+    check(api, "ncclGetVersion", unsafe { (api.get_version)(&mut code) })?;
+    Ok(code)
+}
+
+pub(super) fn load() -> Result<Api> {
+    // SAFETY: these are NCCL's own file names.
+    unsafe { Api::load(sys::NCCL) }.map_err(|error| {
+        let cause = std::error::Error::source(&error).map_or_else(|| error.to_string(), ToString::to_string);
+        Error::Refused(format!(
+            "{} cannot be loaded ({cause}), and several GPU ranks need it; \
+             install NCCL 2.18 or later and add its folder to LD_LIBRARY_PATH",
+            sys::NCCL[0]
+        ))
+    })
+}
+
+pub(super) fn check(api: &Api, call: &str, status: sys::Status) -> Result<()> {
+    if status == sys::SUCCESS {
+        return Ok(());
+    }
+    // SAFETY: both return C strings that NCCL keeps, and the second ignores its communicator.
+    let [kind, detail] = unsafe {
+        [(api.get_error_string)(status), (api.get_last_error)(ptr::null_mut())]
+            .map(|text| CStr::from_ptr(text).to_string_lossy())
+    };
+    Err(Error::Transport(format!(
+        "{call} failed with status {status}, {kind}: {}. NCCL_DEBUG=INFO shows more. If each rank is bound to one GPU, \
+         let it see all of its host's, as with `srun --gpu-bind=none`",
+        detail.trim()
+    )))
+}

@@ -1,0 +1,126 @@
+//! GPU ranks, over NCCL.
+//!
+//! Communicators deadlock unless their kernels start in the same order on all ranks. Where NCCL keeps the host's order
+//! itself, each communicator has a stream of its own, so that groups overlap each other as well as the compute stream.
+//! Otherwise they all share one.
+
+mod communicator;
+mod library;
+
+use std::ffi::c_int;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::{ptr, thread};
+
+use primus_rt_kernels::{Gpu, Stream};
+use primus_rt_nccl_sys::{self as sys, Api, UniqueId};
+
+use self::communicator::Communicator;
+use self::library::check;
+pub use self::library::{nccl_version, order_nccl_launches};
+use super::Session;
+use crate::{Delay, Error, Group, Result, lock};
+
+/// NCCL on one GPU.
+pub(crate) struct Nccl {
+    api: Api,
+    gpu: Gpu,
+    /// The stream of all communicators, if they must share one.
+    only_stream: Option<Arc<Stream>>,
+    /// In the order of their making, which is the same on all ranks.
+    channels: Mutex<Vec<Arc<Channel>>>,
+    aborted: AtomicBool,
+    delay: Mutex<Option<Delay>>,
+}
+
+/// A communicator and its stream.
+struct Channel {
+    /// Held around every call on it, so that it is not freed while in use. Emptied by an abort or the close.
+    comm: Mutex<Option<Comm>>,
+    stream: Arc<Stream>,
+}
+
+/// A live `ncclComm_t`.
+struct Comm(sys::Comm);
+
+// SAFETY: NCCL lets any thread use a communicator, one at a time, which its `Channel` ensures.
+unsafe impl Send for Comm {}
+
+impl Nccl {
+    pub fn load(gpu: &Gpu) -> Result<Self> {
+        let api = library::load()?;
+        let only_stream = if library::orders_launches(&api)? { None } else { Some(gpu.stream().new_urgent()?.into()) };
+        let (channels, aborted, delay) = Default::default();
+        Ok(Self { api, gpu: gpu.clone(), only_stream, channels, aborted, delay })
+    }
+
+    /// What rank 0 makes and every rank passes to [`Self::open`].
+    pub fn unique_id(&self) -> Result<Vec<u8>> {
+        self.gpu.bind_to_thread()?;
+        let mut id = UniqueId([0; _]);
+        // SAFETY: `id` is a valid place for the result.
+        check(&self.api, "ncclGetUniqueId", unsafe { (self.api.get_unique_id)(&mut id) })?;
+        Ok(id.0.to_vec())
+    }
+
+    /// Blocks until all `size` ranks have called it.
+    pub fn open(self, id: &[u8], rank: usize, size: usize) -> Result<(Group, Arc<dyn Session>)> {
+        let id = UniqueId(id.try_into().map_err(|_| Error::Transport("rank 0 sent no valid NCCL id".into()))?);
+        // NCCL takes the GPU of the thread's current context.
+        self.gpu.bind_to_thread()?;
+        let mut comm = ptr::null_mut();
+        // SAFETY: `comm` is a valid place for the result, and NCCL checks the rest.
+        let status = unsafe { (self.api.comm_init_rank)(&mut comm, size as c_int, id, rank as c_int) };
+        check(&self.api, "ncclCommInitRank", status)?;
+        let nccl = Arc::new(self);
+        Ok((Group::new(rank, size, nccl.adopt(Comm(comm), rank, size)?), nccl))
+    }
+
+    fn adopt(self: &Arc<Self>, comm: Comm, rank: usize, size: usize) -> Result<Arc<Communicator>> {
+        let stream = self.only_stream.clone().map_or_else(|| self.gpu.stream().new_urgent().map(Arc::new), Ok)?;
+        let channel = Arc::new(Channel { comm: Mutex::new(Some(comm)), stream });
+        lock(&self.channels).push(channel.clone());
+        Ok(Arc::new(Communicator { nccl: self.clone(), channel, rank, size }))
+    }
+
+    fn ensure_live(&self) -> Result<()> {
+        if self.aborted.load(Ordering::SeqCst) { Err(Error::Aborted) } else { Ok(()) }
+    }
+
+    /// Blocks until every collective has ended.
+    fn drain(&self) -> Result<()> {
+        let channels = lock(&self.channels).clone();
+        Ok(channels.iter().try_for_each(|channel| channel.stream.synchronize())?)
+    }
+}
+
+impl Session for Nccl {
+    fn abort(&self) {
+        self.aborted.store(true, Ordering::SeqCst);
+        let abort = |channel: &Channel| {
+            let Some(Comm(comm)) = lock(&channel.comm).take() else { return };
+            let _ = self.gpu.bind_to_thread();
+            // SAFETY: the communicator is live, and no other thread can reach it any more.
+            unsafe { (self.api.comm_abort)(comm) };
+        };
+        // All at once: an abort waits for its own kernels, which may be queued behind those of another communicator.
+        let channels = lock(&self.channels).clone();
+        thread::scope(|scope| {
+            for channel in &channels {
+                if thread::Builder::new().spawn_scoped(scope, || abort(channel)).is_err() {
+                    abort(channel);
+                }
+            }
+        });
+    }
+
+    fn close(&self) -> Result<()> {
+        self.gpu.bind_to_thread()?;
+        self.drain()?;
+        let channels = lock(&self.channels).clone();
+        channels.iter().rev().filter_map(|channel| lock(&channel.comm).take()).try_for_each(|Comm(comm)| {
+            // SAFETY: the communicator is live, idle, and forgotten here.
+            check(&self.api, "ncclCommDestroy", unsafe { (self.api.comm_destroy)(comm) })
+        })
+    }
+}

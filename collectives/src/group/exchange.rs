@@ -1,0 +1,67 @@
+//! Sends and receives.
+
+use primus_rt_kernels::{DType, Tensor, ops};
+
+use super::{Group, Pending, ensure_dense};
+use crate::backend::Work;
+use crate::{Error, Result};
+
+impl Group {
+    /// One batch of sends and receives of dense tensors, each with its peer's rank in the group. Yields the tensors of
+    /// `receives`, in order. They must not overlap each other or those of `sends`.
+    ///
+    /// Only the ranks named take part, and what one sends to another arrives in order. A rank may name itself, which
+    /// makes a copy. Empty tensors are left out. With every rank named, this is an all-to-all, even or not.
+    pub fn exchange(
+        &self,
+        sends: Vec<(usize, Tensor)>,
+        receives: Vec<(usize, Tensor)>,
+    ) -> Result<Pending<Vec<Tensor>>> {
+        self.exchange_as("exchange", sends, receives)
+    }
+
+    pub(super) fn exchange_as(
+        &self,
+        kind: &'static str,
+        sends: Vec<(usize, Tensor)>,
+        receives: Vec<(usize, Tensor)>,
+    ) -> Result<Pending<Vec<Tensor>>> {
+        let results = receives.iter().map(|(_, tensor)| tensor.clone()).collect();
+        let ([sources, sends], [targets, receives]) = (self.own_and_others(sends)?, self.own_and_others(receives)?);
+        let contents = |(_, tensor): &(usize, Tensor)| (tensor.dtype(), tensor.len());
+        if !sources.iter().map(contents).eq(targets.iter().map(contents)) {
+            return Err(Error::Misuse(format!("a rank sends itself {sources:?}, but receives {targets:?}")));
+        }
+        let in_flight = self.start(kind, Work::Exchange { sends: &sends, receives: &receives })?;
+        let pending = Pending::new(in_flight, results).reading(sends.into_iter().map(|(_, tensor)| tensor).collect());
+        for ((_, source), (_, target)) in sources.iter().zip(&targets) {
+            ops::copy(&source.reshape(target.height(), target.width())?, target)?;
+        }
+        Ok(pending)
+    }
+
+    /// Checks `messages`, and parts those that stay on this rank from those that cross.
+    fn own_and_others(&self, messages: Vec<(usize, Tensor)>) -> Result<[Vec<(usize, Tensor)>; 2]> {
+        for (peer, tensor) in &messages {
+            if *peer >= self.size {
+                return Err(Error::Misuse(format!("{} has {} ranks, so no rank {peer}", self.name(), self.size)));
+            }
+            ensure_dense("exchange", tensor)?;
+        }
+        let filled = messages.into_iter().filter(|(_, tensor)| !tensor.is_empty());
+        Ok(filled.partition(|&(peer, _)| peer == self.rank).into())
+    }
+
+    /// Trades a word with the ranks before and after this one. Every member must call it.
+    ///
+    /// NCCL connects two ranks in their first batches, and hangs unless those mirror each other. Once they are
+    /// connected, one batch may be answered by several, as in a pipeline.
+    pub(crate) fn meet_neighbours(&self) -> Result<()> {
+        let Some(backend) = &self.backend else { return Ok(()) };
+        let (device, peers) = (backend.device(), [self.size - 1, 1].map(|step| (self.rank + step) % self.size));
+        let words = || -> Result<Vec<_>> {
+            peers.iter().map(|&peer| Ok((peer, Tensor::zeros(&device, DType::I32, 1, 1)?))).collect()
+        };
+        self.exchange(words()?, words()?)?.wait().map(drop)
+    }
+}

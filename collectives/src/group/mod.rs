@@ -1,0 +1,174 @@
+//! A group of ranks and its collectives.
+
+mod bytes;
+mod exchange;
+mod pending;
+
+use std::sync::{Arc, Mutex};
+
+use primus_rt_kernels::Tensor;
+
+pub use self::pending::Pending;
+use crate::backend::{Backend, InFlight, Label, Work};
+use crate::{Axis, Delay, Error, Monitor, Result, lock};
+
+/// How [`Group::all_reduce`] combines the ranks' values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Reduce {
+    /// Their sum.
+    Sum,
+    /// The largest. What becomes of a NaN depends on the back end.
+    Max,
+}
+
+/// What one rank has started in one group. Nothing counts in a group of one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Traffic {
+    /// Collectives, and batches of sends and receives.
+    pub calls: u64,
+    /// What it has sent to other ranks, had every collective gone round a ring.
+    pub bytes: u64,
+}
+
+/// Ranks that communicate, as one of them sees it. Cheap to clone.
+///
+/// Every member must make the same calls in the same order, on dense tensors of the same size and dtype. All
+/// collectives work in place, so a group of one copies nothing. Any call may block until its peers have made theirs,
+/// so a rank's order of calls, over all its groups, must be free of deadlock even if each one does.
+#[derive(Clone)]
+pub struct Group {
+    rank: usize,
+    size: usize,
+    /// None in the group of all ranks.
+    axis: Option<Axis>,
+    /// Absent if the group has one member.
+    backend: Option<Arc<dyn Backend>>,
+    overlap: bool,
+    traffic: Arc<Mutex<Traffic>>,
+    monitor: Monitor,
+}
+
+impl Group {
+    /// All the ranks of a job.
+    pub(crate) fn new(rank: usize, size: usize, backend: Arc<dyn Backend>) -> Self {
+        Self { rank, size, backend: (size > 1).then_some(backend), ..Self::single() }
+    }
+
+    pub(crate) fn single() -> Self {
+        let (traffic, monitor) = Default::default();
+        Self { rank: 0, size: 1, axis: None, backend: None, overlap: true, traffic, monitor }
+    }
+
+    /// This rank's place in the group, from 0.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// How many ranks the group has.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// The name of its axis, or `world`.
+    pub fn name(&self) -> &'static str {
+        self.label("").group()
+    }
+
+    /// What this rank has started on this axis so far, on any back end. Axes count apart, whoever their members are.
+    pub fn traffic(&self) -> Traffic {
+        *lock(&self.traffic)
+    }
+
+    /// Follows this rank's collectives, in all of its groups.
+    pub fn monitor(&self) -> Monitor {
+        self.monitor.clone()
+    }
+
+    /// This rank's equal slice of a dense tensor of `n` elements, as a view `[1, n / size]`.
+    pub fn shard_of(&self, whole: &Tensor) -> Result<Tensor> {
+        let elements = whole.len();
+        if !elements.is_multiple_of(self.size) {
+            return Err(Error::Misuse(format!("{} ranks cannot share {elements} elements equally", self.size)));
+        }
+        Ok(whole.reshape(self.size, elements / self.size)?.rows(self.rank..self.rank + 1)?)
+    }
+
+    /// Replaces `tensor` on every rank with the sum or the maximum over all ranks.
+    pub fn all_reduce(&self, tensor: Tensor, reduce: Reduce) -> Result<Pending<Tensor>> {
+        let kind = if reduce == Reduce::Sum { "all-reduce" } else { "all-reduce (max)" };
+        ensure_dense(kind, &tensor)?;
+        Ok(Pending::new(self.start(kind, Work::AllReduce(&tensor, reduce))?, tensor))
+    }
+
+    /// Replaces this rank's [shard](Self::shard_of) of `whole` with its sum over all ranks, and yields that shard.
+    /// The rest of `whole` stays as it was.
+    pub fn reduce_scatter(&self, whole: Tensor) -> Result<Pending<Tensor>> {
+        // A view keeps all of its buffer out of the pool.
+        let shard = self.shard_of(&whole)?;
+        Ok(Pending::new(self.start("reduce-scatter", Work::ReduceScatter(&whole))?, shard))
+    }
+
+    /// Fills `whole` on every rank with each rank's own [shard](Self::shard_of) of it.
+    pub fn all_gather(&self, whole: Tensor) -> Result<Pending<Tensor>> {
+        self.shard_of(&whole)?;
+        Ok(Pending::new(self.start("all-gather", Work::AllGather(&whole))?, whole))
+    }
+
+    /// Every collective passes here. Returns what is left to wait for.
+    fn start(&self, kind: &'static str, work: Work) -> Result<Option<Arc<dyn InFlight>>> {
+        let moves_data = || work.tensors().iter().any(|tensor| !tensor.is_empty());
+        let Some(backend) = self.backend.as_ref().filter(|_| moves_data()) else { return Ok(None) };
+        let label = self.label(kind);
+        let in_flight = self.monitor.follow(label, || backend.start(label, work))?;
+        let mut traffic = lock(&self.traffic);
+        traffic.calls += 1;
+        traffic.bytes = traffic.bytes.saturating_add(work.sent_bytes(self.size) as u64);
+        match in_flight {
+            Some(in_flight) if !self.overlap => in_flight.wait().map(|()| None),
+            in_flight => Ok(in_flight),
+        }
+    }
+
+    fn label(&self, kind: &'static str) -> Label {
+        Label { kind, axis: self.axis }
+    }
+
+    /// The group of the `size` ranks that lie `stride` apart and include this one. Every member must call it.
+    pub(crate) fn slice(&self, size: usize, stride: usize) -> Result<Self> {
+        let Some(backend) = self.backend.as_ref().filter(|_| size > 1) else { return Ok(self.alone()) };
+        if size == self.size {
+            return Ok(self.clone());
+        }
+        let rank = self.rank / stride % size;
+        let members: Vec<usize> = (0..size).map(|member| self.rank - rank * stride + member * stride).collect();
+        let mut part = None;
+        self.monitor.follow(self.label("split"), || {
+            part = Some(backend.split(&members, rank)?);
+            Ok(None)
+        })?;
+        Ok(Self { rank, size, backend: part, ..self.clone() })
+    }
+
+    pub(crate) fn alone(&self) -> Self {
+        Self { rank: 0, size: 1, backend: None, ..self.clone() }
+    }
+
+    /// The members of `slice`, as an axis of this group that has sent nothing yet.
+    pub(crate) fn axis(&self, axis: Axis, slice: &Self) -> Self {
+        Self { axis: Some(axis), overlap: self.overlap, traffic: Arc::default(), ..slice.clone() }
+    }
+
+    pub(crate) fn without_overlap(&self) -> Self {
+        Self { overlap: false, ..self.clone() }
+    }
+
+    pub(crate) fn delay(&self, delay: Delay) {
+        self.backend.iter().for_each(|backend| backend.delay(delay));
+    }
+}
+
+fn ensure_dense(kind: &str, tensor: &Tensor) -> Result<()> {
+    if tensor.is_dense() { Ok(()) } else { Err(Error::Misuse(format!("{kind} was given {tensor:?}, which has gaps"))) }
+}
