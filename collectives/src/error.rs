@@ -47,8 +47,8 @@ pub struct Failure {
 }
 
 impl Failure {
-    /// Keeps a failure well inside a message of the control channel.
-    pub(crate) const MOST_BYTES: usize = 1 << 16;
+    /// Keeps the verdict small, which goes to every rank.
+    const MOST_BYTES: usize = 1 << 16;
 
     /// A failure with this message; `refused` says that it came before any work.
     pub fn new(message: impl fmt::Display, refused: bool) -> Self {
@@ -66,9 +66,11 @@ impl Failure {
         Self { rank: Some(rank), ..self }
     }
 
-    /// The one failure to report for a job of `size` ranks: the first, which names its rank unless all share it.
+    /// The one failure to report for a job of `size` ranks: the first that is no mere effect of another. It names its
+    /// rank unless all share it.
     pub(crate) fn of_job(failures: &[(usize, Self)], size: usize) -> Option<Self> {
-        let (rank, first) = failures.first()?;
+        let effect = Error::Aborted.to_string();
+        let (rank, first) = failures.iter().min_by_key(|(_, failure)| failure.message.contains(&effect))?;
         let shared = failures.len() == size && failures.iter().all(|(_, other)| other == first);
         Some(if shared { first.clone() } else { first.clone().on(*rank) })
     }

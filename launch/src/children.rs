@@ -2,8 +2,9 @@
 
 use std::os::unix::process::CommandExt;
 use std::process::{self, Child, Command, ExitStatus};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant, SystemTime};
-use std::{env, io, thread};
+use std::{env, io, mem, thread};
 
 use primus_rt_collectives::{Failure, Placement};
 
@@ -12,10 +13,10 @@ use crate::failure::{Result, refusal};
 
 const HOST_ID: &str = "NCCL_HOSTID";
 /// How long ranks have to end by themselves once one has failed. One that died before it joined tells no one.
-const GRACE: Duration = Duration::from_secs(15);
+const GRACE: Duration = Duration::from_secs(6);
 
-/// Runs this command again on `ranks` processes. They report their own failures.
-pub(crate) fn run(ranks: usize, gpus: usize) -> Result<Exit> {
+/// Runs this command again on `ranks` processes. They report their own failures, and are told when `stop` is set.
+pub(crate) fn run(ranks: usize, gpus: usize, stop: &AtomicBool) -> Result<Exit> {
     // NCCL lets ranks share a GPU only if it takes them for different hosts.
     let host_id = if ranks > gpus { Some(env::var(HOST_ID).map_err(|_| too_many(ranks, gpus))?) } else { None };
     let job = format!("{} {:?}", process::id(), SystemTime::now());
@@ -27,7 +28,7 @@ pub(crate) fn run(ranks: usize, gpus: usize) -> Result<Exit> {
         unsafe { command.pre_exec(die_with_parent) }.spawn()
     };
     let children = (0..ranks).map(spawn).collect::<io::Result<Vec<Child>>>();
-    supervise(children.map_err(|error| Failure::new(format!("cannot start {ranks} ranks: {error}"), false))?)
+    supervise(children.map_err(|error| Failure::new(format!("cannot start {ranks} ranks: {error}"), false))?, stop)
 }
 
 fn too_many(ranks: usize, gpus: usize) -> Failure {
@@ -44,22 +45,30 @@ fn die_with_parent() -> io::Result<()> {
     if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
-fn supervise(mut children: Vec<Child>) -> Result<Exit> {
-    let mut failed: Option<(usize, ExitStatus, Instant)> = None;
-    loop {
+fn supervise(mut children: Vec<Child>, stop: &AtomicBool) -> Result<Exit> {
+    let (mut failed, mut has_passed_on): (Option<(usize, ExitStatus, Instant)>, _) = (None, false);
+    let statuses = loop {
         let statuses = children.iter_mut().map(Child::try_wait).collect::<io::Result<Vec<_>>>()?;
         let failure = |(rank, status): (usize, &Option<ExitStatus>)| {
             status.filter(|status| !status.success()).map(|status| (rank, status, Instant::now()))
         };
         failed = failed.or_else(|| statuses.iter().enumerate().find_map(failure));
-        match (failed, statuses.iter().all(Option::is_some)) {
-            (None, true) => return Ok(Exit::Done),
-            (Some((_, status, _)), true) if status.code() == Some(Exit::Refused as i32) => return Ok(Exit::Refused),
-            (Some((_, status, _)), true) if status.code().is_some() => return Ok(Exit::Failed),
-            (Some((rank, status, time)), all_ended) if all_ended || time.elapsed() > GRACE => {
-                return Err(Failure::new(format!("rank {rank} ended with {status}"), false));
-            }
-            _ => thread::sleep(Duration::from_millis(20)),
+        if statuses.iter().all(Option::is_some) || failed.is_some_and(|(_, _, time)| time.elapsed() > GRACE) {
+            break statuses;
         }
+        // One rank's request stops them all. This signal cannot be taken for a second Ctrl-C.
+        if stop.load(Ordering::Relaxed) && statuses[0].is_none() && !mem::replace(&mut has_passed_on, true) {
+            // SAFETY: it takes two integers. The id is still that child's, which has not been waited for.
+            unsafe { libc::kill(children[0].id() as libc::pid_t, libc::SIGUSR1) };
+        }
+        thread::sleep(Duration::from_millis(20));
+    };
+    for child in &mut children {
+        child.kill().and_then(|()| child.wait())?;
     }
+    let Some((rank, status, _)) = failed else { return Ok(Exit::Done) };
+    // Ranks that exit by themselves do so when the job's failure has been printed.
+    let has_exited = |exit: &Exit| statuses.iter().flatten().any(|status| status.code() == Some(*exit as i32));
+    let reported = [Exit::Refused, Exit::Failed].into_iter().find(has_exited);
+    reported.ok_or_else(|| Failure::new(format!("rank {rank} ended with {status}"), false))
 }

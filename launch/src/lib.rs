@@ -10,6 +10,7 @@ mod device;
 mod failure;
 mod progress;
 mod ranks;
+mod signals;
 
 use std::panic;
 use std::process::ExitCode;
@@ -20,14 +21,16 @@ use clap::error::ErrorKind;
 use primus_rt_collectives::{Failure, Placement};
 
 use crate::cli::{Cli, Command};
-use crate::commands::{bench, doctor, init, models, prepare, train};
+use crate::commands::{bench, doctor, init, models, prepare, train, verify};
 use crate::console::Console;
 pub use crate::device::device_of;
 use crate::failure::{Classified, Result, refusal};
 use crate::ranks::Task;
 
-/// Does what the process's arguments ask, and returns its exit status.
+/// Does what the process's arguments ask, and returns its exit status. Call it first, before any thread starts.
 pub fn main() -> ExitCode {
+    // SAFETY: the process has no other thread yet.
+    unsafe { primus_rt_collectives::order_nccl_launches() };
     let started = Instant::now();
     quieten_parquet();
     let placement = Placement::from_env().classified();
@@ -108,6 +111,7 @@ fn dispatch(context: &Context) -> Result<Option<Task>> {
         (Some(Command::Init { dir }), _) => context.alone("init", || init::run(&dir)),
         (Some(Command::Prepare(args)), _) => context.alone("prepare", || prepare::run(args, &context.console)),
         (Some(Command::Eval { config, ranks, format }), _) => train::eval(&config, ranks, format, context).map(Some),
+        (Some(Command::Verify { config, ranks, format }), _) => verify::task(&config, ranks, format, context).map(Some),
         (Some(Command::Fetch { config, ranks: _ }), _) => context.alone("fetch", || models::fetch(&config)),
         (Some(Command::Export(args)), _) => context.alone("export", || models::export(args)),
         (Some(Command::Generate(args)), _) => context.alone("generate", || models::generate(args)),

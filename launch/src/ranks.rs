@@ -2,12 +2,16 @@
 
 use std::env;
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use primus_rt_collectives::{Job, Launcher, Mesh, Placement, run_process, run_threads};
+use primus_rt_collectives::{
+    Delay, Failure, Job, Launcher, Mesh, Placement, run_process, run_threads, run_threads_strict,
+};
 use primus_rt_kernels::Device;
 use primus_rt_runtime::{Config, DeviceChoice};
-use tracing::info;
+use tracing::{error, info};
 
 use crate::cli::RanksArg;
 use crate::device::{config_key, usable_gpus};
@@ -16,6 +20,11 @@ use crate::{Exit, children};
 
 /// `parallel.timeout_s` for commands that have no config.
 const TIMEOUT: Duration = Duration::from_secs(600);
+
+/// For tests. Set to 1, CPU ranks deadlock wherever NCCL could.
+const STRICT: &str = "PRIMUS_RT_STRICT";
+/// For tests: the stream that GPU ranks hold up at every collective.
+const DELAY: &str = "PRIMUS_RT_DELAY";
 
 /// What each rank does.
 type Work = Box<dyn Fn(&Device, &Mesh) -> Result<()> + Send + Sync>;
@@ -27,19 +36,26 @@ pub(crate) struct Task {
     /// A folder that all hosts see, or will once it is made.
     shared: PathBuf,
     timeout: Duration,
+    /// Set when this process is asked to stop, which it passes on to its children.
+    stop: Arc<AtomicBool>,
     work: Work,
 }
 
 impl Task {
     /// Work on a GPU if there is one.
     pub fn new(ranks: RanksArg, work: impl Fn(&Device, &Mesh) -> Result<()> + Send + Sync + 'static) -> Self {
-        let work = Box::new(work);
-        Self { ranks: ranks.ranks, device: DeviceChoice::Auto, shared: ".".into(), timeout: TIMEOUT, work }
+        let (work, stop) = (Box::new(work), Arc::default());
+        Self { ranks: ranks.ranks, device: DeviceChoice::Auto, shared: ".".into(), timeout: TIMEOUT, stop, work }
     }
 
     /// The same work, where `config` says.
     pub fn placed_by(self, config: &Config) -> Self {
         Self { device: config.device(), shared: config.output_dir().into(), timeout: config.timeout(), ..self }
+    }
+
+    /// The same work, which ends early once `stop` is set.
+    pub fn stopped_by(self, stop: Arc<AtomicBool>) -> Self {
+        Self { stop, ..self }
     }
 
     /// Without a launcher.
@@ -48,10 +64,12 @@ impl Task {
         if ranks < gpus {
             info!("{} of {gpus} GPUs stay idle; `--ranks {gpus}` uses them all", gpus - ranks);
         }
+        let (is_strict, on_cpu) = (env::var(STRICT).as_deref() == Ok("1"), |mesh| (self.work)(&Device::cpu(), &mesh));
         match (ranks, gpus) {
-            (_, 0) => run_threads(ranks, |mesh| (self.work)(&Device::cpu(), &mesh)).map(|_| Exit::Done),
+            (_, 0) if is_strict => run_threads_strict(ranks, on_cpu).map(|_| Exit::Done),
+            (_, 0) => run_threads(ranks, on_cpu).map(|_| Exit::Done),
             (1, _) => (self.work)(&Device::gpu(0).classified()?, &Mesh::single()).map(|()| Exit::Done),
-            _ => children::run(ranks, gpus),
+            _ => children::run(ranks, gpus, &self.stop),
         }
     }
 
@@ -68,6 +86,9 @@ impl Task {
             gpus => Device::gpu(placement.gpu(gpus)).classified()?,
         };
         let mesh = job.map_or_else(|| Ok(Mesh::single()), |job| job.join(&device)).classified()?;
+        if let Ok(stream) = env::var(DELAY) {
+            mesh.delay(stream.parse::<Delay>().map_err(|error| refusal(format!("{DELAY}: {error}")))?);
+        }
         (self.work)(&device, &mesh)
     }
 }
@@ -81,11 +102,9 @@ pub(crate) fn run_launched(placement: &Placement, task: Result<Task>) -> Result<
         Ok(task) => (task.shared.clone(), task.timeout),
         Err(_) => (env::current_dir()?, TIMEOUT),
     };
-    let own = placement.clone();
-    let Err(verdict) = run_process(placement, &shared, timeout, move |job| task?.run_placed(&own, Some(job))) else {
-        return Ok(Exit::Done);
-    };
-    let exit = if verdict.speaks { Exit::report(&verdict.failure) } else { Exit::of(&verdict.failure) };
+    let (own, report) = (placement.clone(), |failure: &Failure| error!("{failure}"));
+    let body = move |job| task?.run_placed(&own, Some(job));
+    let Err(failure) = run_process(placement, &shared, timeout, report, body) else { return Ok(Exit::Done) };
     // SAFETY: it only ends the process. Unlike `exit`, it runs no handler of CUDA or MPI, which could wait for a peer.
-    unsafe { libc::_exit(exit as i32) }
+    unsafe { libc::_exit(Exit::of(&failure) as i32) }
 }

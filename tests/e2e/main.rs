@@ -2,15 +2,29 @@
 //!
 //! The tests also run on a host without cargo: from the repository's root, with the binary's path in `PRIMUS_RT_BIN`.
 
+mod copies;
+mod running;
+mod runs;
+mod compare;
+mod fixtures;
 mod support;
 
+mod branching;
 mod commands;
 mod data;
 mod export;
 mod fetch;
 mod hybrids;
+mod launchers;
+mod layouts;
 mod parity;
 mod published;
 mod ranks;
 mod refusals;
+mod resuming;
+mod signals;
+mod slurm;
+mod survival;
 mod training;
+mod verify;
+mod watchdog;

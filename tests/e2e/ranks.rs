@@ -1,16 +1,13 @@
 //! Several ranks: their collectives, and how a job ends when one of them fails.
 
-use std::env;
-use std::path::Path;
-use std::process::{self, Command, Stdio};
+use std::process::Command;
 use std::time::Duration;
 
-use primus_rt_collectives::{
-    Axis, Failure, Job, Layout, Mesh, Placement, Reduce, run_process, run_threads, self_check,
-};
+use primus_rt_collectives::{Axis, Failure, Job, Layout, Mesh, Reduce, run_threads, self_check};
 use primus_rt_kernels::{DType, Device, Tensor};
 
-use crate::support::{Finished, Launch, Scratch, assert_close, binary, finish, mpirun};
+use crate::copies::{Copies, ONE_GPU, as_children, job_of_copies};
+use crate::support::{Launch, Scratch, assert_close, binary, finish, mpirun};
 
 const CONFIG: &str = r#"
 [model]
@@ -27,73 +24,6 @@ steps = 4
 global_batch = 6
 device = "cpu"
 "#;
-
-impl Finished {
-    /// Asserts that the job printed one error, and that it starts with `start`.
-    #[track_caller]
-    fn reports_once(&self, start: &str) -> &Self {
-        let errors: Vec<&str> = self.stderr.lines().filter_map(|line| line.strip_prefix("error: ")).collect();
-        assert!(matches!(errors[..], [error] if error.starts_with(start)), "not one {start:?} in:\n{}", self.stderr);
-        self
-    }
-}
-
-/// Starts each command, with the variables of its rank, and joins what they leave. They must all exit alike.
-fn as_children(scratch: &Scratch, commands: Vec<Command>) -> Finished {
-    let (job, size) = (scratch.path("").display().to_string(), commands.len());
-    let spawn = |(rank, mut command): (usize, Command)| {
-        command.envs(Placement::child_variables(&job, rank, size));
-        command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
-    };
-    let children: Vec<_> = commands.into_iter().enumerate().map(spawn).collect();
-    let outputs: Vec<_> = children.into_iter().map(|child| child.wait_with_output().unwrap()).collect();
-    let stderr: String = outputs.iter().map(|output| String::from_utf8_lossy(&output.stderr)).collect();
-    let codes: Vec<i32> = outputs.iter().filter_map(|output| output.status.code()).collect();
-    assert!(codes.iter().all(|&code| code == codes[0]), "{codes:?}\n{stderr}");
-    Finished { code: codes.first().copied(), stdout: String::new(), stderr }
-}
-
-/// How a test starts copies of itself.
-#[derive(Clone, Copy)]
-enum Copies {
-    Children(usize),
-    ChildrenOnOneGpu(usize),
-    Mpirun(usize),
-}
-
-/// Runs the test `name` again as a job whose ranks each do `body`. In those copies this function does not return.
-///
-/// The binary has no way to make a rank panic, so these tests use the library that it runs its ranks with.
-fn job_of_copies(name: &str, copies: Copies, body: fn(Job, usize) -> Result<(), Failure>) -> Finished {
-    const MARKER: &str = "E2E_COPY";
-    if env::var_os(MARKER).is_some() {
-        let placement = Placement::from_env().unwrap().unwrap();
-        let rank = placement.rank;
-        let verdict = run_process(&placement, Path::new("."), Duration::from_secs(60), move |job| body(job, rank));
-        match &verdict {
-            Ok(()) => eprintln!("rank {rank} is done"),
-            Err(verdict) if verdict.speaks => eprintln!("error: {}", verdict.failure),
-            Err(_) => {}
-        }
-        process::exit(verdict.is_err().into());
-    }
-    let (scratch, test) = (Scratch::new(), env::current_exe().unwrap());
-    let args = ["--exact", &format!("ranks::{name}"), "--include-ignored", "--nocapture"];
-    let copy = |rank: usize| {
-        let mut command = Command::new(&test);
-        command.args(args).env(MARKER, "1").current_dir(scratch.path(""));
-        if let Copies::ChildrenOnOneGpu(_) = copies {
-            command.envs(ONE_GPU).env("NCCL_HOSTID", format!("rank{rank}"));
-        }
-        command
-    };
-    match copies {
-        Copies::Children(size) | Copies::ChildrenOnOneGpu(size) => as_children(&scratch, (0..size).map(copy).collect()),
-        Copies::Mpirun(size) => finish(mpirun(size).arg(&test).args(args).env(MARKER, "1")),
-    }
-}
-
-const ONE_GPU: [(&str, &str); 2] = [("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_IB_DISABLE", "1")];
 
 /// Known sums over four ranks, and over both ways to pair them.
 fn check_groups(mesh: &Mesh, device: &Device) -> Result<(), Failure> {
@@ -171,7 +101,7 @@ fn processes_report_a_shared_refusal_once() {
 
 #[test]
 fn a_process_that_panics_ends_the_job() {
-    let job = job_of_copies("a_process_that_panics_ends_the_job", Copies::Children(3), |_, rank| {
+    let job = job_of_copies("ranks::a_process_that_panics_ends_the_job", Copies::Children(3), |_, rank| {
         assert!(rank != 1, "out of luck");
         loop {
             std::thread::park();
@@ -182,7 +112,7 @@ fn a_process_that_panics_ends_the_job() {
 
 #[test]
 fn a_process_that_dies_ends_the_job() {
-    let job = job_of_copies("a_process_that_dies_ends_the_job", Copies::Children(3), |_, rank| {
+    let job = job_of_copies("ranks::a_process_that_dies_ends_the_job", Copies::Children(3), |_, rank| {
         if rank == 2 {
             // Time to connect. A rank that dies sooner is named as absent, after the timeout.
             std::thread::sleep(Duration::from_secs(3));
@@ -206,7 +136,7 @@ mod mpi {
     #[test]
     #[ignore = "needs MPI"]
     fn collectives_give_known_sums() {
-        let job = job_of_copies("mpi::collectives_give_known_sums", Copies::Mpirun(4), |job, _| {
+        let job = job_of_copies("ranks::mpi::collectives_give_known_sums", Copies::Mpirun(4), |job, _| {
             check_groups(&job.join(&Device::cpu())?, &Device::cpu())
         });
         job.succeeds().says(&["rank 0 is done", "rank 3 is done"]);
@@ -227,16 +157,16 @@ mod mpi {
     #[test]
     #[ignore = "needs MPI"]
     fn a_panic_in_one_rank_ends_the_job() {
-        let job = job_of_copies("mpi::a_panic_in_one_rank_ends_the_job", Copies::Mpirun(3), |job, _| {
+        let job = job_of_copies("ranks::mpi::a_panic_in_one_rank_ends_the_job", Copies::Mpirun(3), |job, _| {
             fail_on_rank_1(job, &Device::cpu(), || panic!("out of luck"))
         });
-        assert_eq!(job.reports_once("rank 1: panicked: out of luck").code, Some(1));
+        assert_eq!(job.reports_once("rank 1: panicked: out of luck").names_a_wait().code, Some(1));
     }
 
     #[test]
     #[ignore = "needs MPI"]
     fn an_error_in_one_rank_wakes_the_other() {
-        let job = job_of_copies("mpi::an_error_in_one_rank_wakes_the_other", Copies::Mpirun(2), |job, _| {
+        let job = job_of_copies("ranks::mpi::an_error_in_one_rank_wakes_the_other", Copies::Mpirun(2), |job, _| {
             fail_on_rank_1(job, &Device::cpu(), || Err(Failure::new("no disk", false)))
         });
         job.exits(1).reports_once("rank 1: no disk").says(&["rank 0 got Err(Aborted)"]);
@@ -280,7 +210,7 @@ mod gpu {
     #[test]
     #[ignore = "needs a GPU and NCCL"]
     fn collectives_give_known_sums() {
-        let job = job_of_copies("gpu::collectives_give_known_sums", Copies::ChildrenOnOneGpu(4), |job, _| {
+        let job = job_of_copies("ranks::gpu::collectives_give_known_sums", Copies::ChildrenOnOneGpu(4), |job, _| {
             let device = Device::gpu(0)?;
             check_groups(&job.join(&device)?, &device)
         });
@@ -290,9 +220,10 @@ mod gpu {
     #[test]
     #[ignore = "needs a GPU and NCCL"]
     fn a_panic_in_one_rank_aborts_the_other() {
-        let job = job_of_copies("gpu::a_panic_in_one_rank_aborts_the_other", Copies::ChildrenOnOneGpu(2), |job, _| {
-            fail_on_rank_1(job, &Device::gpu(0)?, || panic!("out of luck"))
-        });
+        let job =
+            job_of_copies("ranks::gpu::a_panic_in_one_rank_aborts_the_other", Copies::ChildrenOnOneGpu(2), |job, _| {
+                fail_on_rank_1(job, &Device::gpu(0)?, || panic!("out of luck"))
+            });
         assert_eq!(job.reports_once("rank 1: panicked: out of luck").says(&["rank 0 got Err(Aborted)"]).code, Some(1));
     }
 

@@ -1,178 +1,162 @@
-//! The centre of the control channel, a thread of rank 0. It starts the job when every rank is ready, and gives the
-//! one verdict that all ranks exit with.
+//! The centre of the control channel, a thread of rank 0. It starts the job when every rank is ready, runs the
+//! watchdog, and gives the one verdict that all ranks exit with.
 
 use std::collections::HashMap;
-use std::net::{TcpListener, TcpStream};
-use std::sync::Arc;
-use std::sync::mpsc::{self, Sender};
-use std::time::{Duration, Instant};
-use std::{io, thread};
+use std::io;
+use std::sync::mpsc::Sender;
+use std::time::Duration;
 
-use tempfile::TempPath;
-
-use super::rendezvous::HANDSHAKE;
-use super::wire::{self, Order, Report, Seat, Token};
+use super::process::Process;
+use super::pulse::{Stopwatch, TICK};
+use super::switchboard::{Door, Heard, Switchboard};
+use super::watchdog::{Watchdog, name_ranks};
+use super::wire::{Ending, Order, Report, Seat};
 use crate::Failure;
 
 /// After a failure, how long the other ranks have to meet the same one, so that it is reported as the job's.
 const GRACE: Duration = Duration::from_secs(2);
 /// The same while some have yet to connect: they could not hear a verdict.
 pub(super) const GRACE_AT_START: Duration = Duration::from_secs(5);
-const POLL: Duration = Duration::from_millis(10);
 
-/// The open port and the file that leads to it. Both go once every rank is in.
-pub(super) struct Door {
-    pub listener: TcpListener,
-    pub token: Token,
-    pub _file: TempPath,
-}
-
-/// A message from a rank, or `None` when its connection closes.
-type Heard = (usize, Arc<TcpStream>, Option<Report>);
-
-#[derive(Default)]
-struct Member {
-    stream: Option<Arc<TcpStream>>,
-    seat: Option<Seat>,
-    ended: bool,
-}
-
-struct Hub {
-    members: Vec<Member>,
+pub(super) struct Hub {
+    switchboard: Switchboard,
+    watchdog: Watchdog,
+    process: Process,
+    timeout: Duration,
+    seats: Vec<Option<Seat>>,
+    ready: usize,
+    /// Where each rank's parts of confirmations go, until it ends. Rank 0 keeps its own.
+    parts: Vec<Option<Sender<Vec<u8>>>>,
+    ended: Vec<bool>,
     /// In the order heard.
     failures: Vec<(usize, Failure)>,
-    first_failure: Option<Instant>,
-    grace: Duration,
-    /// Why the ranks, each of them fine, cannot form a job.
-    refusal: Option<Failure>,
-}
-
-/// Serves a job of `size` ranks until its verdict. All must connect within `timeout`.
-pub(super) fn serve(door: Door, size: usize, timeout: Duration) {
-    let members = (0..size).map(|_| Member::default()).collect();
-    let mut hub = Hub { members, failures: Vec::new(), first_failure: None, grace: GRACE, refusal: None };
-    let (sender, heard) = mpsc::channel();
-    let (start, mut door) = (Instant::now(), Some(door));
-    while !hub.is_over() {
-        if let Some(open) = &door {
-            let trouble = open.admit(size, &sender).err().map(|error| {
-                format!("the control channel cannot take {size} ranks: {error}; raise `ulimit -n` and `ulimit -u`")
-            });
-            let trouble = trouble.or_else(|| (start.elapsed() > timeout).then(|| hub.absentees(timeout)));
-            hub.refusal = trouble.map(|message| Failure::new(message, false));
-        }
-        let wait = if door.is_some() || hub.first_failure.is_some() { POLL } else { Duration::MAX };
-        if let Ok(message) = heard.recv_timeout(wait) {
-            hub.hear(message);
-        }
-        door.take_if(|_| hub.all_connected());
-    }
-    drop(door);
-    hub.tell_all(&Order::Verdict(Failure::of_job(&hub.failures, size).or(hub.refusal.clone())));
-}
-
-impl Door {
-    fn admit(&self, size: usize, sender: &Sender<Heard>) -> io::Result<()> {
-        loop {
-            let stream = match self.listener.accept() {
-                Ok((stream, _)) => Arc::new(stream),
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(()),
-                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
-                Err(error) => return Err(error),
-            };
-            let (token, sender) = (self.token, sender.clone());
-            thread::Builder::new().stack_size(256 << 10).spawn(move || listen(&stream, token, size, &sender))?;
-        }
-    }
-}
-
-/// Passes on what one connection says, if it opens with the token. It holds the connection open until the peer closes
-/// it, so that after the verdict the end of the connection tells a rank that rank 0 has exited.
-fn listen(stream: &Arc<TcpStream>, token: Token, size: usize, sender: &Sender<Heard>) -> io::Result<()> {
-    stream.set_nonblocking(false)?;
-    stream.set_nodelay(true)?;
-    stream.set_read_timeout(Some(HANDSHAKE))?;
-    let hello = wire::receive(stream)?;
-    let rank = match hello {
-        Report::Hello { token: shown, rank } if shown == token && rank < size => rank,
-        _ => return Ok(()),
-    };
-    stream.set_read_timeout(None)?;
-    let reports = std::iter::once(hello).chain(std::iter::from_fn(|| wire::receive(stream).ok()));
-    for report in reports.map(Some).chain([None]) {
-        let _ = sender.send((rank, stream.clone(), report));
-    }
-    Ok(())
+    first_failure: Option<Duration>,
+    /// A failure that ends the job at once.
+    ending: Option<Ending>,
 }
 
 impl Hub {
-    fn hear(&mut self, (rank, stream, report): Heard) {
-        let member = &mut self.members[rank];
-        // Only the first connection speaks for a rank.
-        if !Arc::ptr_eq(member.stream.get_or_insert_with(|| stream.clone()), &stream) || member.ended {
+    /// `parts` has a sender for each rank from 1. All ranks must connect within `timeout`.
+    pub fn open(door: Door, parts: Vec<Sender<Vec<u8>>>, timeout: Duration) -> io::Result<Self> {
+        let size = parts.len() + 1;
+        Ok(Self {
+            switchboard: Switchboard::open(door, size)?,
+            watchdog: Watchdog::new(size, timeout),
+            process: Process::own(),
+            timeout,
+            seats: vec![None; size],
+            ready: 0,
+            parts: [None].into_iter().chain(parts.into_iter().map(Some)).collect(),
+            ended: vec![false; size],
+            failures: Vec::new(),
+            first_failure: None,
+            ending: None,
+        })
+    }
+
+    /// Returns when the job is over and every rank has hung up.
+    pub fn serve(mut self) {
+        let ending = self.follow();
+        self.switchboard.shut_door();
+        self.parts.clear();
+        // Rank 0 hears first if it has a failure to print, and else last, since its exit ends this thread.
+        let size = self.seats.len();
+        for rank in (0..size).map(|turn| if ending.is_some() { turn } else { size - 1 - turn }) {
+            let for_rank = ending.as_ref().map(|Ending { failure, waits, stopped }| {
+                let is_near = |process: &&Process| self.watchdog.host(rank) == Some(&process.host);
+                let stopped = stopped.iter().filter(is_near).cloned().collect();
+                Ending { failure: failure.clone(), waits: waits.clone(), stopped }
+            });
+            self.switchboard.tell(rank, &Order::Verdict(for_rank));
+        }
+        while !self.switchboard.is_deserted() && self.switchboard.listen(TICK).is_ok() {}
+    }
+
+    /// Follows the job to its end.
+    fn follow(&mut self) -> Option<Ending> {
+        let (mut stopwatch, mut checked) = (Stopwatch::start(), Duration::ZERO);
+        loop {
+            let (heard, now) = (self.switchboard.listen(TICK), stopwatch.read());
+            match heard {
+                Ok(heard) => heard.into_iter().for_each(|heard| self.hear(heard, now)),
+                Err(error) => {
+                    let message = format!("the control channel cannot take {} ranks: {error}", self.seats.len());
+                    return Some(Ending::of(Failure::new(format!("{message}; raise `ulimit -Hn`"), false)));
+                }
+            }
+            if self.ending.is_some() {
+                return self.ending.take();
+            }
+            let grace = if self.switchboard.is_complete() { GRACE } else { GRACE_AT_START };
+            if !self.ended.contains(&false) || self.first_failure.is_some_and(|time| now - time > grace) {
+                let failure = Failure::of_job(&self.failures, self.seats.len());
+                return failure.map(|failure| Ending { waits: self.watchdog.waits(), ..Ending::of(failure) });
+            }
+            if self.first_failure.is_none() && now - checked >= TICK {
+                checked = now;
+                self.ending = self.absentees(now).or_else(|| self.watchdog.check(now));
+            }
+        }
+    }
+
+    fn hear(&mut self, (rank, report): Heard, now: Duration) {
+        match report {
+            Some(Report::Hello { process, .. }) => {
+                self.watchdog.enlist(rank, process, now);
+                self.switchboard.tell(rank, &Order::Welcome(self.process.clone()));
+            }
+            Some(Report::Beat(beat)) => {
+                self.watchdog.hear(rank, beat, now);
+                self.switchboard.tell(rank, &Order::Beat);
+            }
+            Some(Report::Ready(seat)) => {
+                self.ready += usize::from(self.seats[rank].replace(seat).is_none());
+                if self.ready == self.seats.len() {
+                    self.start();
+                }
+            }
+            Some(Report::Part(part)) => self.parts[rank].iter().for_each(|parts| drop(parts.send(part.to_vec()))),
+            Some(Report::Answer(answer)) => {
+                let order = Order::Answer(answer);
+                (1..self.seats.len()).for_each(|rank| self.switchboard.tell(rank, &order));
+            }
+            Some(Report::Ended(failure)) => {
+                (self.ended[rank], self.parts[rank]) = (true, None);
+                self.watchdog.dismiss(rank);
+                if let Some(failure) = failure {
+                    self.first_failure.get_or_insert(now);
+                    self.failures.push((rank, failure));
+                }
+            }
+            None if self.failures.iter().any(|&(failed, _)| failed == rank) => {}
+            // Launchers soon kill a job that has lost a process, so there is no time to hear the others.
+            None => drop(self.ending.get_or_insert_with(|| Ending::of(self.watchdog.death_of(rank)))),
+        }
+    }
+
+    fn start(&mut self) {
+        let seats: Vec<&Seat> = self.seats.iter().flatten().collect();
+        if let Some(message) = conflict(&seats) {
+            self.ending = Some(Ending::of(Failure::new(message, true)));
             return;
         }
-        match report {
-            Some(Report::Hello { .. }) => drop(wire::send(&stream, &Order::Welcome)),
-            Some(Report::Ready(seat)) => {
-                member.seat = Some(seat);
-                self.start_if_ready();
-            }
-            Some(Report::Ended(failure)) => self.end(rank, failure),
-            None => {
-                // Launchers soon kill a job that has lost a process, and no other rank could share this failure.
-                self.grace = Duration::ZERO;
-                self.end(rank, Some(super::vanished()));
-            }
-        }
+        // Rank 0 may be lost together with its host.
+        let deputy = (1..seats.len()).find(|&rank| self.watchdog.host(rank) != self.watchdog.host(0)).unwrap_or(1);
+        let order = Order::Start { lead: seats[0].clone(), deputy };
+        (0..seats.len()).for_each(|rank| self.switchboard.tell(rank, &order));
     }
 
-    fn end(&mut self, rank: usize, failure: Option<Failure>) {
-        self.members[rank].ended = true;
-        if let Some(failure) = failure {
-            self.first_failure.get_or_insert_with(Instant::now);
-            self.failures.push((rank, failure));
-        }
-    }
-
-    fn start_if_ready(&mut self) {
-        let seats: Option<Vec<&Seat>> = self.members.iter().map(|member| member.seat.as_ref()).collect();
-        let Some(seats) = seats else { return };
-        match conflict(&seats) {
-            Some(message) => self.refusal = Some(Failure::new(message, true)),
-            None => self.tell_all(&Order::Start(seats[0].clone())),
-        }
-    }
-
-    fn all_connected(&self) -> bool {
-        self.members.iter().all(|member| member.stream.is_some())
-    }
-
-    fn is_over(&self) -> bool {
-        let grace = if self.all_connected() { self.grace } else { GRACE_AT_START };
-        self.refusal.is_some()
-            || self.members.iter().all(|member| member.ended)
-            || self.first_failure.is_some_and(|time| time.elapsed() > grace)
-    }
-
-    fn absentees(&self, timeout: Duration) -> String {
-        let absent: Vec<usize> = (0..self.members.len()).filter(|&rank| self.members[rank].stream.is_none()).collect();
-        format!(
-            "{} of {} ranks did not join in {} s, starting with rank {}; \
-             check that they started and can reach rank 0, or raise parallel.timeout_s",
-            absent.len(),
-            self.members.len(),
-            timeout.as_secs(),
-            absent.first().unwrap_or(&0)
-        )
-    }
-
-    /// Rank 0 hears last, because it may then exit and take this thread with it.
-    fn tell_all(&self, order: &Order) {
-        for stream in self.members.iter().rev().filter_map(|member| member.stream.as_ref()) {
-            // A rank that cannot hear has closed its connection, which its listener reports.
-            let _ = wire::send(stream, order);
-        }
+    fn absentees(&self, now: Duration) -> Option<Ending> {
+        (now > self.timeout && !self.switchboard.is_complete()).then(|| {
+            let message = format!(
+                "{} of {} did not join in {} s; check that every rank started and can reach rank 0, \
+                 or raise parallel.timeout_s",
+                name_ranks(&self.switchboard.absent()),
+                self.seats.len(),
+                self.timeout.as_secs_f64()
+            );
+            Ending::of(Failure::new(message, false))
+        })
     }
 }
 

@@ -3,88 +3,101 @@
 //! A rank's work runs on a thread of its own while the calling thread follows the control channel, so a job can end
 //! even if that work is stuck in a collective.
 
+mod control;
+mod follower;
 mod hub;
+mod link;
+mod pace;
 mod placement;
+mod process;
+mod pulse;
 mod rendezvous;
+mod switchboard;
 #[cfg(test)]
 mod tests;
+mod watchdog;
 mod wire;
 
-use std::net::TcpStream;
 use std::path::Path;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{env, thread};
 
 use primus_rt_kernels::{Device, Gpu};
 
+use self::control::Occupation;
+pub use self::control::{Control, Phase};
+use self::follower::{Event, Follower, Role, Verdict};
+use self::link::Link;
 pub use self::placement::{Launcher, Placement};
+use self::process::Process;
+use self::pulse::Pulse;
 use self::rendezvous::Rendezvous;
-use self::wire::{Order, Report, Seat};
+use self::wire::{Ending, Report, Seat};
 use crate::backend::Session;
 use crate::backend::nccl::Nccl;
 use crate::{Error, Failure, Group, Mesh, RANK_STACK_BYTES, Result};
 
-/// How long a failed rank waits for the verdict before it speaks for itself.
-const PATIENCE: Duration = hub::GRACE_AT_START.saturating_add(Duration::from_secs(2));
-/// How long a rank's work has to wind up after the job has failed.
-const WIND_UP: Duration = Duration::from_secs(3);
-
-/// A failed job, as one of its ranks sees it.
-#[derive(Debug)]
-#[non_exhaustive]
-pub struct Verdict {
-    /// The first cause. It names its rank, unless every rank gave the same one.
-    pub failure: Failure,
-    /// True on one rank, which should print it. A rank that cannot reach the others also speaks for itself.
-    pub speaks: bool,
-}
-
 /// Runs `body` as this process's rank of a job, and returns when every rank has succeeded or any has failed,
-/// panicked or died. After a failure `body` may still be stuck, so the process should exit at once.
+/// panicked, died or stopped. After a failure `body` may still be stuck, so the process should exit at once.
 ///
-/// Ranks on several hosts meet through a file in `shared` or the nearest parent that exists, within `timeout`.
+/// One rank gives the failure to `report` as soon as it is known, before a launcher can kill the job. So does a rank
+/// that cannot reach the others. Ranks on several hosts meet through a file in `shared` or the nearest parent that
+/// exists. `timeout` is how long a rank may take to join, be silent, or keep the others waiting.
 pub fn run_process<T: Send + 'static>(
     placement: &Placement,
     shared: &Path,
     timeout: Duration,
+    report: impl Fn(&Failure),
     body: impl FnOnce(Job) -> Result<T, Failure> + Send + 'static,
-) -> Result<T, Verdict> {
+) -> Result<T, Failure> {
     let rank = placement.rank;
-    let (events, inbox) = mpsc::channel();
-    let (reports, outbox) = mpsc::channel();
-    let (start, started) = mpsc::channel();
-    let (close, closing) = mpsc::channel();
-    let session: Arc<OnceLock<Arc<dyn Session>>> = Arc::default();
+    let (link, control, reports) = Link::new(Rendezvous::new(placement.clone(), shared, timeout));
+    let ((events, inbox), (start, started)) = (mpsc::channel(), mpsc::channel());
+    let ((close, closing), (closed, outcome)) = (mpsc::channel(), mpsc::channel());
+    let (pulse, session) = (Pulse::new(control.clone()), Arc::<OnceLock<Arc<dyn Session>>>::default());
+    let mut follower = Follower::new(rank, timeout, inbox, reports.clone(), pulse.clone());
+    let job = Job { placement: placement.clone(), reports, started, session: session.clone(), control, pulse };
 
-    let job = Job { placement: placement.clone(), reports: reports.clone(), started, session: session.clone() };
     let (returned, own_session) = (events.clone(), session.clone());
     let work = move || {
         let result = Failure::catch(|| body(job));
         let _ = returned.send(Event::Returned(result.as_ref().err().cloned()));
-        closing.recv()?;
-        own_session.get().map_or(Ok(()), |session| session.close())?;
-        result
-    };
-    let rendezvous = Rendezvous::new(placement.clone(), shared, timeout);
-    let link = move || {
-        if let Err(error) = link(&rendezvous, &outbox, &events) {
-            let _ = events.send(Event::Unreachable(Failure::new(&error, error.is_refusal())));
+        if closing.recv().is_ok() {
+            let ended = own_session.get().map_or(Ok(()), |session| session.close());
+            let _ = closed.send(ended.map_err(Failure::from).and(result));
         }
     };
-    let own = |failure: Failure| Verdict { failure: failure.on(rank), speaks: true };
+    let own = |failure: Failure| {
+        let failure = failure.on(rank);
+        report(&failure);
+        failure
+    };
     let worker = thread::Builder::new().name(format!("rank {rank}")).stack_size(RANK_STACK_BYTES).spawn(work);
-    let worker = thread::Builder::new().spawn(link).and(worker).map_err(|error| own(error.into()))?;
+    let linker = thread::Builder::new().name("control writer".into()).spawn(move || link.run(&events));
+    worker.and(linker).map_err(|error| own(error.into()))?;
 
-    let mut follower = Follower { rank, inbox, reports, returned: false, awaits_rank_0: false };
-    if let Some(verdict) = follower.verdict(start) {
-        follower.wind_up(session.get().cloned());
-        return Err(verdict);
+    if let Some(Verdict { ending: Ending { failure, waits, stopped }, role }) = follower.verdict(start) {
+        if role == Role::Speaker {
+            report(&failure);
+            if !failure.is_refusal()
+                && let Some(waits) = waits.or_else(|| follower.own_wait())
+            {
+                tracing::warn!("aborting the job, in which {waits}");
+            }
+        }
+        follower.wind_up(session.get().cloned(), role);
+        stopped.iter().for_each(Process::kill);
+        return Err(failure);
     }
     let _ = close.send(());
-    worker.join().expect("a rank's panics are caught").map_err(own)
+    let stuck = || Failure::new("its work is done, but closing its communicators has not ended", false);
+    outcome.recv_timeout(timeout.max(CLOSING)).unwrap_or_else(|_| Err(stuck())).map_err(own)
 }
+
+/// The least time that communicators get to close, for which they may wait for their peers.
+const CLOSING: Duration = Duration::from_secs(30);
 
 /// A rank that has yet to join its peers on a device.
 pub struct Job {
@@ -92,14 +105,19 @@ pub struct Job {
     reports: Sender<Report>,
     started: Receiver<Seat>,
     session: Arc<OnceLock<Arc<dyn Session>>>,
+    control: Control,
+    pulse: Pulse,
 }
 
 impl Job {
     /// Joins the other ranks: over NCCL if `device` is a GPU, which never initialises MPI, and else over MPI.
     pub fn join(self, device: &Device) -> Result<Mesh> {
+        let _joining = self.control.enter(Occupation::Joining);
         let (world, session) = device.as_gpu().map_or_else(|| self.join_cpus(), |gpu| self.join_gpus(gpu))?;
         let _ = self.session.set(session);
-        Ok(Mesh::new(world))
+        let followed = self.pulse.follow(world.monitor(), device.as_gpu());
+        followed.map_err(|error| Error::Transport(format!("the watchdog cannot start: {error}")))?;
+        Ok(Mesh::new(world).with_control(self.control))
     }
 
     /// Waits until every rank is ready, and returns rank 0's seat.
@@ -133,101 +151,5 @@ impl Job {
             "{launcher} started {size} ranks on the CPU, where processes need MPI; {way_out}, \
              or use `--ranks {size}` without a launcher"
         )))
-    }
-}
-
-/// The failure of a rank whose connection closed without a word.
-fn vanished() -> Failure {
-    Failure::new("its process ended without a message: it was killed, ran out of memory or crashed", false)
-}
-
-enum Event {
-    /// This rank's work has ended.
-    Returned(Option<Failure>),
-    Heard(Order),
-    /// The hub could not be opened or found.
-    Unreachable(Failure),
-    /// The hub's connection closed.
-    Closed,
-}
-
-/// Connects to the hub, which rank 0 first opens, and then carries messages both ways.
-fn link(rendezvous: &Rendezvous, outbox: &Receiver<Report>, events: &Sender<Event>) -> Result<()> {
-    let no_thread = |error| Error::Transport(format!("the control channel cannot start a thread: {error}"));
-    let (Placement { rank, size, .. }, timeout) = (rendezvous.placement.clone(), rendezvous.timeout);
-    if rank == 0 {
-        let (listener, ticket, file) = rendezvous.publish()?;
-        let door = hub::Door { listener, token: ticket.token, _file: file };
-        thread::Builder::new().spawn(move || hub::serve(door, size, timeout)).map_err(no_thread)?;
-    }
-    let stream: Arc<TcpStream> = rendezvous.connect()?.into();
-    let (incoming, events) = (stream.clone(), events.clone());
-    let read = move || {
-        for order in std::iter::from_fn(|| wire::receive(&incoming).ok()) {
-            let _ = events.send(Event::Heard(order));
-        }
-        let _ = events.send(Event::Closed);
-    };
-    thread::Builder::new().spawn(read).map_err(no_thread)?;
-    // The reader reports a broken connection.
-    let _ = outbox.iter().try_for_each(|report| wire::send(&stream, &report));
-    Ok(())
-}
-
-/// Follows the control channel for one rank.
-struct Follower {
-    rank: usize,
-    inbox: Receiver<Event>,
-    reports: Sender<Report>,
-    returned: bool,
-    /// Launchers kill a job when one rank exits, so the others stay until rank 0 has printed the failure and gone.
-    awaits_rank_0: bool,
-}
-
-impl Follower {
-    /// Waits for the end of the job. Dropping `start` frees work that still waits to join.
-    fn verdict(&mut self, start: Sender<Seat>) -> Option<Verdict> {
-        let mut own: Option<(Failure, Instant)> = None;
-        loop {
-            let wait = own.as_ref().map_or(Duration::MAX, |(_, time)| PATIENCE.saturating_sub(time.elapsed()));
-            let (failure, speaks) = match (self.inbox.recv_timeout(wait), &own) {
-                (Ok(Event::Returned(failure)), _) => {
-                    self.returned = true;
-                    own = failure.clone().map(|failure| (failure, Instant::now()));
-                    let _ = self.reports.send(Report::Ended(failure));
-                    continue;
-                }
-                (Ok(Event::Heard(Order::Welcome)), _) => continue,
-                (Ok(Event::Heard(Order::Start(seat))), _) => {
-                    let _ = start.send(seat);
-                    continue;
-                }
-                (Ok(Event::Heard(Order::Verdict(failure))), _) => {
-                    self.awaits_rank_0 = self.rank != 0;
-                    (failure?, self.rank == 0)
-                }
-                (Ok(Event::Closed), _) | (Err(_), None) => (vanished().on(0), self.rank <= 1),
-                (Ok(Event::Unreachable(_)) | Err(_), Some((failure, _))) => (failure.clone().on(self.rank), true),
-                (Ok(Event::Unreachable(failure)), None) => (failure.on(self.rank), true),
-            };
-            return Some(Verdict { failure, speaks });
-        }
-    }
-
-    /// Aborts the collectives, and gives the work a moment to record that it failed.
-    fn wind_up(mut self, session: Option<Arc<dyn Session>>) {
-        if let Some(session) = session {
-            // An abort can hang too.
-            let _ = thread::Builder::new().spawn(move || session.abort());
-        }
-        let deadline = Instant::now() + if self.awaits_rank_0 { 2 * WIND_UP } else { WIND_UP };
-        while !self.returned || self.awaits_rank_0 {
-            match self.inbox.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
-                Ok(Event::Returned(_)) => self.returned = true,
-                Ok(Event::Closed) => self.awaits_rank_0 = false,
-                Ok(_) => {}
-                Err(_) => return,
-            }
-        }
     }
 }

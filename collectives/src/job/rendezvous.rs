@@ -11,7 +11,9 @@ use std::{env, thread};
 use serde::{Deserialize, Serialize};
 use tempfile::{NamedTempFile, TempPath};
 
-use super::wire::{self, Order, Report, Token};
+use super::process::Process;
+use super::switchboard::Door;
+use super::wire::{self, MOST_GREETING_BYTES, Order, Report, Token};
 use crate::{Error, Placement, Result};
 
 const FOLDER: &str = "PRIMUS_RT_RENDEZVOUS_DIR";
@@ -25,11 +27,11 @@ const WARN_AFTER: Duration = Duration::from_secs(60);
 
 /// The file's contents.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Ticket {
+struct Ticket {
     /// Names or addresses of rank 0's host, to try in order.
     hosts: Vec<String>,
     port: u16,
-    pub token: Token,
+    token: Token,
 }
 
 /// Where one rank looks for its job.
@@ -51,12 +53,11 @@ impl Rendezvous {
         folder.join(format!(".primus-rt-{:032x}", self.placement.key))
     }
 
-    /// On rank 0: opens the hub's port and writes the file, which lasts as long as the returned path.
-    pub fn publish(&self) -> Result<(TcpListener, Ticket, TempPath)> {
+    /// On rank 0: opens the hub's port and writes the file, which lasts as long as the door.
+    pub fn publish(&self) -> Result<Door> {
         let failed = |error: io::Error| Error::Transport(format!("the control channel cannot listen: {error}"));
         let (addresses, hosts) = self.addresses()?;
         let listener = TcpListener::bind(&addresses[..]).map_err(failed)?;
-        listener.set_nonblocking(true).map_err(failed)?;
         let mut ticket = Ticket { hosts, port: listener.local_addr().map_err(failed)?.port(), token: Token::default() };
         getrandom::fill(&mut ticket.token).map_err(|error| failed(error.into()))?;
         let folder = self.folder.ancestors().find(|folder| folder.is_dir()).unwrap_or(&self.folder);
@@ -75,7 +76,7 @@ impl Rendezvous {
                 path.display()
             ))
         })?;
-        Ok((listener, ticket, file))
+        Ok(Door { listener, token: ticket.token, file })
     }
 
     /// What the hub may bind, and what peers may call it.
@@ -85,7 +86,7 @@ impl Rendezvous {
         }
         let mut interfaces = if_addrs::get_if_addrs()
             .map_err(|error| Error::Transport(format!("this host's addresses cannot be listed: {error}")))?;
-        if let Ok(name) = env::var(INTERFACE) {
+        if let Some(name) = env::var(INTERFACE).ok().filter(|name| !name.is_empty()) {
             let Some(chosen) = interfaces.iter().find(|interface| interface.name == name) else {
                 let mut names: Vec<&str> = interfaces.iter().map(|interface| &*interface.name).collect();
                 names.sort_unstable();
@@ -101,8 +102,9 @@ impl Rendezvous {
         Ok((vec![(Ipv6Addr::UNSPECIFIED, 0).into(), (Ipv4Addr::UNSPECIFIED, 0).into()], hosts))
     }
 
-    /// Waits for a hub that welcomes this rank. A file that an earlier job left leads to none, and is read again.
-    pub fn connect(&self) -> Result<TcpStream> {
+    /// Waits for a hub that welcomes this rank, and returns its process too. A file that an earlier job left leads to
+    /// none, and is read again.
+    pub fn connect(&self) -> Result<(TcpStream, Process)> {
         let (start, mut warned) = (Instant::now(), false);
         loop {
             let mut obstacle = format!(
@@ -111,7 +113,7 @@ impl Rendezvous {
             );
             for ticket in self.folder.ancestors().filter_map(|folder| self.read(folder)) {
                 match ticket.redeem(self.placement.rank) {
-                    Some(stream) => return Ok(stream),
+                    Some(hub) => return Ok(hub),
                     None => obstacle = ticket.unanswered(),
                 }
             }
@@ -142,19 +144,21 @@ impl Rendezvous {
 }
 
 impl Ticket {
-    fn redeem(&self, rank: usize) -> Option<TcpStream> {
+    fn redeem(&self, rank: usize) -> Option<(TcpStream, Process)> {
         let addresses = self.hosts.iter().filter_map(|host| (&**host, self.port).to_socket_addrs().ok());
         addresses.flatten().find_map(|address| self.greet(address, rank).ok())
     }
 
-    fn greet(&self, address: SocketAddr, rank: usize) -> io::Result<TcpStream> {
+    fn greet(&self, address: SocketAddr, rank: usize) -> io::Result<(TcpStream, Process)> {
         let stream = TcpStream::connect_timeout(&address, CONNECT)?;
         stream.set_nodelay(true)?;
         stream.set_read_timeout(Some(HANDSHAKE))?;
-        wire::send(&stream, &Report::Hello { token: self.token, rank })?;
-        let Order::Welcome = wire::receive(&stream)? else { return Err(io::ErrorKind::InvalidData.into()) };
+        wire::send(&stream, &Report::Hello { token: self.token, rank, process: Process::own() })?;
+        let Order::Welcome(hub) = wire::receive(&stream, MOST_GREETING_BYTES)? else {
+            return Err(io::ErrorKind::InvalidData.into());
+        };
         stream.set_read_timeout(None)?;
-        Ok(stream)
+        Ok((stream, hub))
     }
 
     fn unanswered(&self) -> String {

@@ -2,6 +2,7 @@
 
 use std::env;
 
+use primus_rt_collectives::Launcher;
 use primus_rt_runtime::{Config, TrainOptions};
 use tracing::info;
 
@@ -10,12 +11,15 @@ use crate::cli::{ConfigArgs, Format, RanksArg, TrainArgs};
 use crate::failure::{Classified, Result};
 use crate::progress::{Progress, describe};
 use crate::ranks::Task;
+use crate::signals::catch_stops;
 
 pub(crate) fn train(config: &ConfigArgs, ranks: RanksArg, args: &TrainArgs, context: &Context) -> Result<Task> {
+    let is_child = context.placement.as_ref().is_some_and(|placement| placement.launcher == Launcher::Parent);
+    let stop = catch_stops(!is_child)?;
     let config = Config::load(&config.config, &config.set).classified()?;
     config.check_ranks(context.world_size(ranks)).classified()?;
     let mut options = TrainOptions::default();
-    (options.stop_after, options.started) = (args.stop_after, context.started);
+    (options.stop_after, options.started, options.stop) = (args.stop_after, context.started, stop.clone());
     options.fresh = args.fresh && !is_restart();
     let (ignored_fresh, console, placed) = (args.fresh && !options.fresh, context.console.clone(), config.clone());
     let task = Task::new(ranks, move |device, mesh| {
@@ -30,7 +34,7 @@ pub(crate) fn train(config: &ConfigArgs, ranks: RanksArg, args: &TrainArgs, cont
         }
         Ok(())
     });
-    Ok(task.placed_by(&placed))
+    Ok(task.placed_by(&placed).stopped_by(stop))
 }
 
 pub(crate) fn eval(config: &ConfigArgs, ranks: RanksArg, format: Format, context: &Context) -> Result<Task> {

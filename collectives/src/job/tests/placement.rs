@@ -1,13 +1,6 @@
-use std::io::{Read, Write};
-use std::net::TcpStream;
-use std::os::unix::fs::PermissionsExt;
-use std::time::Duration;
-use std::{fs, thread};
-
-use super::rendezvous::Rendezvous;
-use super::wire::{self, Order, Report, Seat};
-use super::{Launcher, Placement, hub};
 use crate::Result;
+use crate::job::wire::Seat;
+use crate::job::{Launcher, Placement, hub};
 
 const SLURM: &str = "SLURM_JOB_ID=7 SLURM_PROCID=5 SLURM_STEP_NUM_TASKS=8 SLURM_LOCALID=1";
 const OPEN_MPI: &str = "OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_RANK=3 PMIX_NAMESPACE=9";
@@ -77,63 +70,4 @@ fn ranks_take_gpus_of_their_own() {
     assert_eq!(conflict([Seat::Cpu, Seat::Cpu]), None);
     assert!(conflict([gpu(0, None), gpu(0, None)]).unwrap().contains("ranks 0 and 1 would share one GPU"));
     assert!(conflict([Seat::Cpu, gpu(0, None)]).unwrap().contains("rank 1 has a GPU and rank 0 has none"));
-}
-
-/// A rank of two on this host, in a job that no other test or process has.
-fn rendezvous(job: &tempfile::TempDir, rank: usize, timeout: Duration) -> Rendezvous {
-    let variables = Placement::child_variables(&job.path().to_string_lossy(), rank, 2);
-    let placement = Placement::read(&|name| variables.iter().find(|pair| pair.0 == name).map(|pair| pair.1.clone()));
-    Rendezvous::new(placement.unwrap().unwrap(), job.path(), timeout)
-}
-
-const MINUTE: Duration = Duration::from_secs(60);
-
-#[test]
-fn the_hub_takes_only_ranks_with_the_token_and_outlives_a_stale_file() {
-    let job = tempfile::tempdir().unwrap();
-    let (old_listener, stale, stale_file) = rendezvous(&job, 0, MINUTE).publish().unwrap();
-    let stale_bytes = fs::read(&stale_file).unwrap();
-    let (listener, ticket, file) = rendezvous(&job, 0, MINUTE).publish().unwrap();
-    let (address, path, bytes) = (listener.local_addr().unwrap(), file.to_path_buf(), fs::read(&file).unwrap());
-    assert!(address.ip().is_loopback());
-    assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o777, 0o600);
-    let door = hub::Door { listener, token: ticket.token, _file: file };
-    let hub = thread::spawn(move || hub::serve(door, 2, MINUTE));
-
-    for (token, rank) in [(stale.token, 1), (ticket.token, 2)] {
-        let stream = TcpStream::connect(address).unwrap();
-        wire::send(&stream, &Report::Hello { token, rank }).unwrap();
-        assert!(wire::receive::<Order>(&stream).is_err());
-    }
-    let mut oversized = TcpStream::connect(address).unwrap();
-    oversized.write_all(&u32::MAX.to_le_bytes()).unwrap();
-    assert_eq!(oversized.read(&mut [0]).unwrap(), 0);
-
-    let first = rendezvous(&job, 0, MINUTE).connect().unwrap();
-    fs::write(&path, stale_bytes).unwrap();
-    let late = rendezvous(&job, 1, MINUTE);
-    let second = thread::spawn(move || late.connect().unwrap());
-    // The earlier job's port takes the connection and hangs up.
-    old_listener.set_nonblocking(false).unwrap();
-    let knock = old_listener.accept().unwrap();
-    fs::write(&path, bytes).unwrap();
-    drop(knock);
-
-    let streams = [first, second.join().unwrap()];
-    streams.iter().for_each(|stream| wire::send(stream, &Report::Ended(None)).unwrap());
-    assert!(streams.iter().all(|stream| matches!(wire::receive(stream), Ok(Order::Verdict(None)))));
-    hub.join().unwrap();
-    assert!(!path.exists());
-}
-
-#[test]
-fn a_rank_that_never_comes_is_named() {
-    let job = tempfile::tempdir().unwrap();
-    let absent = rendezvous(&job, 1, Duration::ZERO).connect().unwrap_err().to_string();
-    assert!(absent.contains("rank 0 was not found") && absent.contains("PRIMUS_RT_RENDEZVOUS_DIR"), "{absent}");
-
-    let placement = rendezvous(&job, 0, MINUTE).placement;
-    let verdict = super::run_process(&placement, job.path(), Duration::from_secs(2), |_| Ok(())).unwrap_err();
-    let message = verdict.failure.to_string();
-    assert!(verdict.speaks && message.contains("1 of 2 ranks did not join in 2 s, starting with rank 1"), "{message}");
 }

@@ -1,0 +1,76 @@
+//! Finds ranks that are always slow. All ranks take equally long over a step, so the slow one is that which waits least.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::control::Occupation;
+use super::pulse::Beat;
+use super::watchdog::name_ranks;
+
+/// Ranks are compared over at least this long, and reported when they are slow this often in a row.
+const WINDOW: Duration = Duration::from_secs(5);
+const WINDOWS_IN_A_ROW: u32 = 4;
+/// A slow rank works for this much more of the time than the median of its pipeline stage.
+const MARGIN: f64 = 0.15;
+
+#[derive(Default)]
+pub(super) struct Pace {
+    opened: Duration,
+    /// Each rank's heartbeat when the window opened.
+    before: Vec<Beat>,
+    /// For how many windows in a row each rank has been slow.
+    streaks: Vec<u32>,
+}
+
+impl Pace {
+    /// A warning, when a rank has just proved slow. `beats` are the latest, in rank order, of up to `size` ranks.
+    pub fn check<'a>(&mut self, beats: impl Iterator<Item = &'a Beat>, size: usize, now: Duration) -> Option<String> {
+        if now - self.opened < WINDOW {
+            return None;
+        }
+        let beats: Vec<&Beat> = beats.collect();
+        // One long wait is one window, however long it lasts.
+        if beats.len() < size
+            || beats.iter().zip(&self.before).any(|(beat, before)| beat.progress.finished == before.progress.finished)
+        {
+            return None;
+        }
+        let shares: Vec<_> = beats.iter().zip(&self.before).map(|(beat, before)| working_share(before, beat)).collect();
+        (self.opened, self.before) = (now, beats.into_iter().cloned().collect());
+        self.streaks.resize(size, 0);
+
+        let (medians, mut slow) = (medians(&shares), Vec::new());
+        for (rank, &share) in shares.iter().enumerate() {
+            let Some((stage, share)) = share else { continue };
+            self.streaks[rank] = if share > medians[&stage] + MARGIN { self.streaks[rank] + 1 } else { 0 };
+            if self.streaks[rank] == WINDOWS_IN_A_ROW {
+                slow.push((rank, [share, medians[&stage]].map(|share| share * 100.0)));
+            }
+        }
+        let (_, [share, median]) = slow.first()?;
+        Some(format!(
+            "{} {} always slow, working {share:.0}% of the time while the others work {median:.0}% and wait; \
+             check for a throttled GPU, or other work on the host",
+            name_ranks(&slow.iter().map(|&(rank, _)| rank).collect::<Vec<_>>()),
+            if slow.len() == 1 { "is" } else { "are" },
+        ))
+    }
+}
+
+/// A rank's stage, and the share of its time between two heartbeats that it spent outside collectives.
+fn working_share(before: &Beat, beat: &Beat) -> Option<(usize, f64)> {
+    let Occupation::Training { stage } = beat.occupation else { return None };
+    let trained = beat.trained_ms.checked_sub(before.trained_ms).filter(|&trained| trained > 0)?;
+    Some((stage, 1.0 - beat.waited_ms.saturating_sub(before.waited_ms) as f64 / trained as f64))
+}
+
+/// Of each stage. Of two ranks it is the quicker.
+fn medians(shares: &[Option<(usize, f64)>]) -> BTreeMap<usize, f64> {
+    let mut stages: BTreeMap<usize, Vec<f64>> = BTreeMap::new();
+    shares.iter().flatten().for_each(|&(stage, share)| stages.entry(stage).or_default().push(share));
+    let median = |mut shares: Vec<f64>| {
+        shares.sort_by(f64::total_cmp);
+        shares[(shares.len() - 1) / 2]
+    };
+    stages.into_iter().map(|(stage, shares)| (stage, median(shares))).collect()
+}

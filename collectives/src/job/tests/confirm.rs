@@ -1,0 +1,33 @@
+use std::thread;
+
+use crate::{Error, Failure, run_threads};
+
+#[test]
+fn threads_confirm_beside_their_collectives() {
+    for size in [1, 3] {
+        let answers = run_threads(size, |mesh| {
+            let (control, rank) = (mesh.control().clone(), mesh.world().rank());
+            let confirm = move |round| control.confirm(&(rank + round), |parts| (rank, parts));
+            let saver = thread::spawn(move || [0, 10].map(confirm));
+            mesh.world().barrier()?;
+            Ok(saver.join().unwrap().map(Result::unwrap))
+        });
+        let expected = [0, 10].map(|round| (0, (round..round + size).collect::<Vec<_>>()));
+        assert_eq!(answers.unwrap(), vec![expected; size]);
+    }
+}
+
+#[test]
+fn a_rank_that_fails_before_it_confirms_wakes_the_others_and_is_the_cause() {
+    for failing in 0..3 {
+        let failure = run_threads(3, |mesh| {
+            if mesh.world().rank() == failing {
+                return Err::<(), _>(Failure::new("no disk", false));
+            }
+            let error = mesh.control().confirm(&(), |_| unreachable!("a part is missing") as ()).unwrap_err();
+            assert!(matches!(error, Error::Aborted));
+            Err(error.into())
+        });
+        assert_eq!(failure.unwrap_err().to_string(), format!("rank {failing}: no disk"));
+    }
+}

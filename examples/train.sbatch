@@ -1,0 +1,24 @@
+#!/bin/bash
+# Trains until the run is finished, however many time limits that takes:
+#   sbatch examples/train.sbatch run.toml runs/name
+# Options given to sbatch override those below. primus-rt must be on the PATH.
+#SBATCH --job-name=primus-rt
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=8
+#SBATCH --gres=gpu:8
+#SBATCH --time=04:00:00
+# The ranks get this signal five minutes before the limit, or up to a minute sooner. Allow for a step and a save.
+#SBATCH --signal=USR1@300
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -euo pipefail
+[ $# = 2 ] || { echo "usage: sbatch train.sbatch CONFIG OUTPUT_DIR" >&2; exit 2; }
+config=$1
+output=$2
+
+# A failure ends the script here, so that a fault which would come again is not requeued for ever.
+srun --kill-on-bad-exit primus-rt --config "$config" --set "output.dir='$output'"
+
+if grep -q '"stopped"' "$output/status.json"; then
+    scontrol requeue "$SLURM_JOB_ID"
+fi

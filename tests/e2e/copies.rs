@@ -1,0 +1,66 @@
+//! Jobs whose ranks are copies of this test binary, for what no config can make a rank do.
+
+use std::env;
+use std::path::Path;
+use std::process::{self, Command, Stdio};
+
+use primus_rt_collectives::{Failure, Job, Placement, run_process};
+
+use crate::running::TIMEOUT;
+use crate::support::{Finished, Scratch, finish, mpirun};
+
+/// Starts each command, with the variables of its rank, and joins what they leave. They must all exit alike.
+pub fn as_children(scratch: &Scratch, commands: Vec<Command>) -> Finished {
+    let (job, size) = (scratch.path("").display().to_string(), commands.len());
+    let spawn = |(rank, mut command): (usize, Command)| {
+        command.envs(Placement::child_variables(&job, rank, size));
+        command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+    };
+    let children: Vec<_> = commands.into_iter().enumerate().map(spawn).collect();
+    let outputs: Vec<_> = children.into_iter().map(|child| child.wait_with_output().unwrap()).collect();
+    let stderr: String = outputs.iter().map(|output| String::from_utf8_lossy(&output.stderr)).collect();
+    let codes: Vec<i32> = outputs.iter().filter_map(|output| output.status.code()).collect();
+    assert!(codes.iter().all(|&code| code == codes[0]), "{codes:?}\n{stderr}");
+    Finished { code: codes.first().copied(), stdout: String::new(), stderr }
+}
+
+/// How a test starts copies of itself.
+#[derive(Clone, Copy)]
+pub enum Copies {
+    Children(usize),
+    ChildrenOnOneGpu(usize),
+    Mpirun(usize),
+    /// Under the launcher that this returns, with its options.
+    Under(fn() -> Command),
+}
+
+/// Runs the test `name` again as a job whose ranks each do `body`. In those copies this function does not return.
+pub fn job_of_copies(name: &str, copies: Copies, body: fn(Job, usize) -> Result<(), Failure>) -> Finished {
+    const MARKER: &str = "E2E_COPY";
+    if env::var_os(MARKER).is_some() {
+        let placement = Placement::from_env().unwrap().unwrap();
+        let rank = placement.rank;
+        tracing_subscriber::fmt().with_writer(std::io::stderr).init();
+        let (timeout, report) = (TIMEOUT, |failure: &Failure| eprintln!("error: {failure}"));
+        let verdict = run_process(&placement, Path::new("."), timeout, report, move |job| body(job, rank));
+        verdict.iter().for_each(|()| eprintln!("rank {rank} is done"));
+        process::exit(verdict.is_err().into());
+    }
+    let (scratch, test) = (Scratch::new(), env::current_exe().unwrap());
+    let args = ["--exact", name, "--include-ignored", "--nocapture"];
+    let copy = |rank: usize| {
+        let mut command = Command::new(&test);
+        command.args(args).env(MARKER, "1").current_dir(scratch.path(""));
+        if let Copies::ChildrenOnOneGpu(_) = copies {
+            command.envs(ONE_GPU).env("NCCL_HOSTID", format!("rank{rank}"));
+        }
+        command
+    };
+    match copies {
+        Copies::Children(size) | Copies::ChildrenOnOneGpu(size) => as_children(&scratch, (0..size).map(copy).collect()),
+        Copies::Mpirun(size) => finish(mpirun(size).arg(&test).args(args).env(MARKER, "1")),
+        Copies::Under(launcher) => finish(launcher().arg(&test).args(args).env(MARKER, "1")),
+    }
+}
+
+pub const ONE_GPU: [(&str, &str); 2] = [("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_IB_DISABLE", "1")];

@@ -1,0 +1,78 @@
+//! Signals that ask a run to save and stop.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::process::Command;
+use std::thread;
+use std::time::Duration;
+
+use crate::running::{ENDLESS, Running, signal};
+use crate::support::{Launch, RUN, Scratch, assert_close, finish, mpirun};
+
+const ARGS: [&str; 4] = ["--config", "run.toml", "--set", ENDLESS];
+
+#[test]
+fn each_signal_saves_and_the_run_goes_on_unchanged() {
+    let (scratch, mut step) = (Scratch::with_tiny_run(), 0);
+    for name in ["USR1", "TERM", "INT"] {
+        let mut job = Running::start(&scratch, &mut scratch.command(Launch::Ranks(2), &ARGS));
+        job.wait_for(&format!("step {}/", step + 2));
+        signal(job.id(), name);
+        step = job.saves_and_stops();
+    }
+    scratch.train(Launch::Ranks(2), &[ENDLESS, "output.dir=unbroken", &format!("--stop-after={step}")]).succeeds();
+    assert_close("loss", &scratch.series(RUN, "loss"), &scratch.series("unbroken", "loss"), 0.0);
+}
+
+/// A run that is held up at its very start, since its config is a pipe; and the pipe's other end.
+fn held_up(scratch: &Scratch) -> (Running<'_>, File) {
+    finish(Command::new("mkfifo").arg(scratch.path("pipe.toml"))).succeeds();
+    let args = ["--config", "pipe.toml", "--set", ENDLESS, "--set", &format!("output.dir={RUN}")];
+    let job = Running::start(scratch, &mut scratch.command(Launch::Alone, &args));
+    (job, File::options().write(true).open(scratch.path("pipe.toml")).unwrap())
+}
+
+#[test]
+fn a_signal_during_start_up_is_kept() {
+    let scratch = Scratch::with_tiny_run();
+    let (mut job, mut pipe) = held_up(&scratch);
+    signal(job.id(), "TERM");
+    job.wait_for("SIGTERM: the run will save and stop");
+    pipe.write_all(&fs::read(scratch.path("run.toml")).unwrap()).unwrap();
+    drop(pipe);
+    assert!(job.saves_and_stops() <= 1);
+}
+
+#[test]
+fn a_second_ctrl_c_does_not_wait() {
+    let scratch = Scratch::with_tiny_run();
+    let (mut job, _pipe) = held_up(&scratch);
+    signal(job.id(), "INT");
+    job.wait_for("Ctrl-C again");
+    thread::sleep(Duration::from_millis(200));
+    signal(job.id(), "INT");
+    assert_eq!(job.ends().code, None);
+}
+
+#[test]
+#[ignore = "needs MPI"]
+fn mpi_ranks_all_stop_when_one_or_mpirun_is_signalled() {
+    for (rank, name) in [(Some(2), "TERM"), (Some(1), "INT"), (None, "USR1")] {
+        let scratch = Scratch::with_tiny_run();
+        let mut job = Running::training(&scratch, &mut mpirun(3), &[]);
+        signal(rank.map_or(job.id(), |rank| job.ranks()[rank]), name);
+        job.saves_and_stops();
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU and NCCL"]
+fn gpu_children_stop_when_their_parent_is_signalled() {
+    let scratch = Scratch::with_tiny_run();
+    let mut command = scratch.command(Launch::Ranks(2), &ARGS);
+    command.args(["--set", "train.device=cuda"]).envs(crate::copies::ONE_GPU).env("NCCL_HOSTID", "test");
+    let mut job = Running::start(&scratch, &mut command);
+    job.wait_for("step 2/");
+    signal(job.id(), "TERM");
+    job.saves_and_stops();
+}
