@@ -7,6 +7,7 @@ use primus_rt_kernels::Tensor;
 
 use super::{Axis, Init, Parameter, Region};
 use crate::error::Result;
+use crate::share::Share;
 
 /// Stored tensors and shards start at multiples of this many elements, which every vector load and GEMM accepts.
 pub(crate) const ALIGNMENT: usize = 128;
@@ -54,31 +55,37 @@ impl BufferLayout {
         self.parameters.iter().flat_map(|parameter| parameter.regions(held).map(move |region| (parameter, region)))
     }
 
-    /// The part `held` of the buffer, cut wherever weight decay turns on or off.
-    pub fn decay_ranges(&self, held: &Range<usize>) -> Vec<(Range<usize>, bool)> {
-        let alike = self.parameters.chunk_by(|a, b| a.decays == b.decays);
-        let ranges = alike.map(|run| {
-            let end = run[run.len() - 1].span().end.next_multiple_of(ALIGNMENT);
-            (run[0].offset.max(held.start)..end.min(held.end), run[0].decays)
-        });
-        ranges.filter(|(range, _)| !range.is_empty()).collect()
+    /// The part `held` of the buffer, cut wherever the parameters' `property` changes.
+    pub fn runs<T: PartialEq>(&self, held: &Range<usize>, property: fn(&Parameter) -> T) -> Vec<(Range<usize>, T)> {
+        let firsts: Vec<_> = self.parameters.chunk_by(|a, b| property(a) == property(b)).map(|run| &run[0]).collect();
+        let ends = firsts.iter().skip(1).map(|next| next.offset).chain([self.elements()]);
+        let run =
+            |(first, end): (&&Parameter, usize)| (first.offset.max(held.start)..end.min(held.end), property(first));
+        firsts.iter().zip(ends).map(run).filter(|(range, _)| !range.is_empty()).collect()
     }
 }
 
 type BlockLayout = BTreeMap<Kind, BufferLayout>;
 
-/// Every parameter of a model. Blocks declare theirs here, one block after another.
-#[derive(Clone, Debug, Default)]
+/// One tensor-parallel rank's piece of every parameter. Blocks declare theirs here, one block after another.
+///
+/// All those ranks have the same offsets, whatever their pieces' sizes.
+#[derive(Clone, Debug)]
 pub(crate) struct Layout {
+    tp: Share,
     pub blocks: Vec<BlockLayout>,
 }
 
 impl Layout {
+    pub fn new(tp: Share) -> Self {
+        Self { tp, blocks: Vec::new() }
+    }
+
     /// Starts the next block. Its matrices and filters start normal, with the deviation `init_std`.
     pub fn block(&mut self, init_std: f64) -> Declare<'_> {
         let block = self.blocks.len();
         self.blocks.push(BlockLayout::default());
-        Declare { buffers: &mut self.blocks[block], block, prefix: String::new(), std: init_std }
+        Declare { tp: self.tp, buffers: &mut self.blocks[block], block, prefix: String::new(), std: init_std }
     }
 
     pub fn parameters(&self) -> impl Iterator<Item = &Parameter> {
@@ -88,6 +95,8 @@ impl Layout {
 
 /// Declares parameters of one block under one prefix.
 pub(crate) struct Declare<'a> {
+    /// Whose pieces they are. A parameter with no axis cut by it is whole on each of those ranks.
+    pub tp: Share,
     buffers: &'a mut BlockLayout,
     block: usize,
     prefix: String,
@@ -100,17 +109,17 @@ pub(crate) type Parts<'a> = &'a [(&'a str, Axis)];
 impl Declare<'_> {
     /// Names declared through the result start with `name` and a dot.
     pub fn within(&mut self, name: &str) -> Declare<'_> {
-        Declare { buffers: self.buffers, block: self.block, prefix: format!("{}{name}.", self.prefix), std: self.std }
+        Declare { prefix: format!("{}{name}.", self.prefix), buffers: self.buffers, ..*self }
     }
 
     /// Matrices and filters declared through the result start with this deviation.
     pub fn with_std(&mut self, std: f64) -> Declare<'_> {
-        Declare { buffers: self.buffers, block: self.block, prefix: self.prefix.clone(), std }
+        Declare { std, prefix: self.prefix.clone(), buffers: self.buffers, ..*self }
     }
 
     /// Each part's `weight` `[rows, columns]`, stacked so that one product gives all their outputs side by side.
     pub fn matrix(&mut self, parts: Parts, columns: Axis) -> ParamId {
-        self.weights(Kind::Matrix, parts, columns, &[columns.size()])
+        self.weights(Kind::Matrix, parts, columns, &[columns.whole()])
     }
 
     /// Each part's depthwise `weight` `[channels, 1, taps]`, stacked likewise.
@@ -138,7 +147,7 @@ impl Declare<'_> {
     fn weights(&mut self, kind: Kind, parts: Parts, columns: Axis, row_shape: &[usize]) -> ParamId {
         let (mut id, init) = (self.start(kind, 0, columns.stored()), Init::Normal(self.std as f32));
         for &(name, rows) in parts {
-            let (name, shape) = (format!("{}{name}.weight", self.prefix), [&[rows.size()], row_shape].concat());
+            let (name, shape) = (format!("{}{name}.weight", self.prefix), [&[rows.whole()], row_shape].concat());
             let offset = id.offset + id.rows * id.columns;
             self.buffer(kind).parameters.push(Parameter { name, shape, init, decays: true, rows, columns, offset });
             id.rows += rows.stored();
@@ -147,7 +156,7 @@ impl Declare<'_> {
     }
 
     fn push_vector(&mut self, name: &str, columns: Axis, init: Init, offset: usize) {
-        let (name, shape, rows) = (format!("{}{name}", self.prefix), vec![columns.size()], Axis::exact(1));
+        let (name, shape, rows) = (format!("{}{name}", self.prefix), vec![columns.whole()], Axis::exact(1));
         self.buffer(Kind::Small).parameters.push(Parameter { name, shape, init, decays: false, rows, columns, offset });
     }
 

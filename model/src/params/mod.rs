@@ -1,16 +1,23 @@
 //! Parameters: how they are declared, laid out, sharded and updated.
 
+mod axis;
 mod buffer;
+mod copies;
+mod gradients;
 mod init;
 mod layout;
 mod parameter;
 mod region;
 mod shards;
+mod stored;
+mod weights;
 
+pub(crate) use axis::Axis;
 use buffer::Buffer;
 pub(crate) use init::Init;
 use layout::{ALIGNMENT, BufferLayout};
 pub(crate) use layout::{Declare, Kind, Layout, ParamId, Parts};
-pub(crate) use parameter::{Axis, Parameter};
+pub(crate) use parameter::Parameter;
 pub use region::Region;
-pub use shards::{Purpose, Shards, State};
+pub use shards::{Shards, State};
+pub use stored::Stored;

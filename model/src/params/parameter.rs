@@ -1,81 +1,16 @@
-//! One named tensor, and where its elements lie among the padding of a flat buffer.
+//! One named tensor, and where a rank's piece of it lies among the padding of a flat buffer.
 
 use std::ops::Range;
 
-use primus_rt_kernels::padded;
 use rayon::prelude::*;
 
-use super::{Init, Region};
+use super::{Axis, Init, Region};
 
-/// An axis made of `groups` runs of `size` entries, stored `pitch` apart with zeros in between.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Axis {
-    groups: usize,
-    size: usize,
-    pitch: usize,
-    /// How many of a group's zeros come in front of it.
-    lead: usize,
-}
-
-impl Axis {
-    pub fn exact(size: usize) -> Self {
-        Self { groups: 1, size, pitch: size, lead: 0 }
-    }
-
-    pub fn padded(size: usize) -> Self {
-        Self::heads(1, size)
-    }
-
-    /// Each head is padded on its own.
-    pub fn heads(count: usize, size: usize) -> Self {
-        Self { groups: count, size, pitch: padded(size), lead: 0 }
-    }
-
-    /// Heads of two parts, each padded on its own. The first part's zeros go in front, so that the entries touch.
-    pub fn two_part_heads(count: usize, first: usize, second: usize) -> Self {
-        Self { groups: count, size: first + second, pitch: padded(first) + padded(second), lead: padded(first) - first }
-    }
-
-    /// The length without padding.
-    pub fn size(self) -> usize {
-        self.groups * self.size
-    }
-
-    /// The length with padding.
-    pub fn stored(self) -> usize {
-        self.groups * self.pitch
-    }
-
-    /// Where entry `index` is stored.
-    fn position(self, index: usize) -> usize {
-        index / self.size * self.pitch + self.lead + index % self.size
-    }
-
-    /// How many entries are stored before `position`.
-    fn entries_before(self, position: usize) -> usize {
-        position / self.pitch * self.size + (position % self.pitch).saturating_sub(self.lead).min(self.size)
-    }
-
-    fn is_padding(self, position: usize) -> bool {
-        !(self.lead..self.lead + self.size).contains(&(position % self.pitch))
-    }
-
-    /// The stretches of `entries` without padding inside: each as positions and as entries, both from the first.
-    fn runs(self, entries: Range<usize>) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
-        let origin = self.position(entries.start);
-        (entries.start / self.size..entries.end.div_ceil(self.size)).map(move |group| {
-            let (start, end) = (entries.start.max(group * self.size), entries.end.min((group + 1) * self.size));
-            let position = self.position(start) - origin;
-            (position..position + end - start, start - entries.start..end - entries.start)
-        })
-    }
-}
-
-/// The one declaration of a tensor, from which its initial values, optimizer state and checkpoints all follow.
+/// The one declaration of a tensor, from which its initial values, reduction, optimizer state and checkpoints follow.
 #[derive(Clone, Debug)]
 pub(crate) struct Parameter {
     pub name: String,
-    /// The shape in checkpoints. Its last axis is `columns` and the others are `rows`.
+    /// The whole shape, as in checkpoints. Its last axis is `columns` and the others are `rows`.
     pub shape: Vec<usize>,
     pub init: Init,
     pub decays: bool,
@@ -86,9 +21,14 @@ pub(crate) struct Parameter {
 }
 
 impl Parameter {
-    /// Its size without padding.
+    /// The size of the piece, without padding.
     pub fn elements(&self) -> usize {
         self.rows.size() * self.columns.size()
+    }
+
+    /// How many different pieces the tensor-parallel ranks hold.
+    pub fn pieces(&self) -> usize {
+        self.rows.pieces() * self.columns.pieces()
     }
 
     /// The part of the buffer that it takes, padding included.
@@ -98,32 +38,34 @@ impl Parameter {
 
     /// What lies in the part `held` of the buffer: up to a row's end, some whole rows and a row's beginning.
     pub fn regions(&self, held: &Range<usize>) -> impl Iterator<Item = Region> {
-        let width = self.columns.size();
+        let (width, top, left) = (self.columns.size(), self.rows.entries().start, self.columns.entries().start);
         let (start, end) = (self.elements_before(held.start), self.elements_before(held.end));
         let first_edge = start.next_multiple_of(width).min(end);
         let last_edge = (end - end % width).max(first_edge);
         let pieces = [start..first_edge, first_edge..last_edge, last_edge..end];
         pieces.into_iter().filter(|piece| !piece.is_empty()).map(move |piece| Region {
-            rows: piece.start / width..piece.end.div_ceil(width),
-            columns: piece.start % width..(piece.end - 1) % width + 1,
+            rows: top + piece.start / width..top + piece.end.div_ceil(width),
+            columns: left + piece.start % width..left + (piece.end - 1) % width + 1,
             ..Region::whole(&self.name, &self.shape)
         })
     }
 
     /// The values of one of [`Self::regions`], out of `stored`, which is the buffer from `origin` on.
     pub fn unpack(&self, region: &Region, stored: &[f32], origin: usize) -> Vec<f32> {
-        let width = self.columns.size();
-        region.tabulate(|first, values| {
-            let stored = &stored[self.position(first / width, first % width) - origin..];
-            for (positions, entries) in self.columns.runs(region.columns.clone()) {
+        let [rows, columns] = self.within_piece(region);
+        let mut values = vec![0.0; region.elements()];
+        values.par_chunks_mut(columns.len()).zip(rows).for_each(|(values, row)| {
+            let stored = &stored[self.position(row, columns.start) - origin..];
+            for (positions, entries) in self.columns.runs(columns.clone()) {
                 values[entries].copy_from_slice(&stored[positions]);
             }
-        })
+        });
+        values
     }
 
     /// The inverse of [`Self::unpack`]. It leaves the padding alone.
     pub fn pack(&self, region: &Region, values: &[f32], stored: &mut [f32], origin: usize) {
-        let Region { rows, columns, .. } = region;
+        let [rows, columns] = self.within_piece(region);
         let stored = &mut stored[self.position(rows.start, columns.start) - origin..];
         let positions = self.rows.position(rows.start)..self.rows.position(rows.end - 1) + 1;
         let stored_rows = stored.par_chunks_mut(self.columns.stored()).zip(positions);
@@ -133,6 +75,11 @@ impl Parameter {
                 stored[positions].copy_from_slice(&values[entries]);
             }
         });
+    }
+
+    fn within_piece(&self, region: &Region) -> [Range<usize>; 2] {
+        [(&region.rows, self.rows), (&region.columns, self.columns)]
+            .map(|(range, axis)| range.start - axis.entries().start..range.end - axis.entries().start)
     }
 
     fn position(&self, row: usize, column: usize) -> usize {

@@ -2,23 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use primus_rt_collectives::{Group, Mesh, Reduce};
+use primus_rt_collectives::{Axis, Group, Mesh, Reduce};
 use primus_rt_kernels::ops::AdamW;
 use primus_rt_kernels::{DType, Device, Tensor};
 
-use super::{Buffer, Kind, ParamId, Parameter, Region};
+use super::copies::{self, Copies};
+use super::{Buffer, Kind, Layout, ParamId, Parameter, Region, Stored};
 use crate::error::{Error, Result};
-use crate::model::Model;
+use crate::options::StageOptions;
 
-/// What [`Shards`] are for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Purpose {
-    /// Weights, gradients and the optimizer's state.
-    Train,
-    /// Weights alone.
-    Evaluate,
-}
+/// How many elements of a tied embedding's gradient change stages at once. It bounds the memory for those that arrive.
+const TIE_PIECE: usize = 1 << 24;
 
 /// A value that is kept for each element of each parameter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,39 +24,58 @@ pub enum State {
     FirstMoment,
     /// AdamW's running mean of its square.
     SecondMoment,
+    /// The step's unclipped gradient, from [`Shards::finish_gradients`] until the update.
+    Gradient,
 }
 
-/// One rank's share of a model's state under ZeRO 1: whole weights and gradients, and a shard of the rest.
+/// One rank's share of a model's state, by block: the embedding, each layer, and the final norm with the head.
 ///
-/// State is kept by block: the embedding is block 0, then come the layers, and the last is the final norm with the
-/// head. Unless it says otherwise, a method that takes `&mut self` is collective: all ranks call it, in one order.
+/// Several ranks may *hold* an element, always with the same bits, and exactly one rank of the world *owns* it.
+/// A method that takes `&mut self` is collective: all ranks call it, in one order.
 ///
 /// A step is any number of passes, [`finish_gradients`](Self::finish_gradients) and [`update`](Self::update).
 /// None of those waits for the device.
 pub struct Shards {
     device: Device,
-    group: Group,
+    mesh: Mesh,
+    /// Empty for the blocks of other stages.
     blocks: Vec<BTreeMap<Kind, Buffer>>,
+    /// The two pipeline ranks that hold block 0, if this is one: the embedding's, and a tied head's.
+    tie: Option<[usize; 2]>,
+    /// The block whose reduction started last.
+    reducing: Option<usize>,
 }
 
 impl Shards {
-    /// Allocates this rank's share, with matrices in `precision`.
-    ///
-    /// The moments start at zero. The weights are unspecified until [`initialize`](Self::initialize) or
-    /// [`load`](Self::load).
-    pub fn new(model: &Model, device: &Device, mesh: &Mesh, precision: DType, purpose: Purpose) -> Result<Self> {
-        let mut shards = Self { device: device.clone(), group: mesh.shard().clone(), blocks: Vec::new() };
-        for block in &model.layout.blocks {
-            let buffers = block.iter().map(|(&kind, layout)| {
-                let dtype = if kind == Kind::Matrix { precision } else { DType::F32 };
-                Ok((kind, Buffer::new(layout, device, &shards.group, dtype, purpose)?))
-            });
-            shards.blocks.push(buffers.collect::<Result<_>>()?);
-        }
-        Ok(shards)
+    /// The moments start at zero. The weights are unspecified until they are initialised or loaded.
+    pub(crate) fn new(
+        layout: &Layout,
+        tied: bool,
+        device: &Device,
+        mesh: &Mesh,
+        options: &StageOptions,
+    ) -> Result<Self> {
+        let (stage, replicas) = (mesh.group(Axis::Pp).rank(), mesh.group(Axis::Replicas));
+        let ends = [0, layout.blocks.len() - 1].map(|block| options.holder(block));
+        let tie = (tied && ends[0] != ends[1] && ends.contains(&stage)).then_some(ends);
+        let blocks = layout.blocks.iter().enumerate().map(|(block, buffers)| {
+            let runs_here = options.holder(block) == stage;
+            // Replicas take turns, so that each has a part of a checkpoint to write.
+            let speaks = runs_here && block % replicas.size() == replicas.rank();
+            let held = buffers.iter().filter(|_| runs_here || (block == 0 && tie.is_some()));
+            held.map(|(&kind, layout)| Ok((kind, Buffer::new((kind, layout), speaks, device, mesh, options)?)))
+                .collect()
+        });
+        Ok(Self {
+            blocks: blocks.collect::<Result<_>>()?,
+            device: device.clone(),
+            mesh: mesh.clone(),
+            tie,
+            reducing: None,
+        })
     }
 
-    /// How many blocks there are.
+    /// How many blocks the whole model has.
     pub fn blocks(&self) -> usize {
         self.blocks.len()
     }
@@ -81,56 +94,82 @@ impl Shards {
         self.write(state, |_, region| values(region))
     }
 
-    /// Every region that this rank holds, in the order of [`read`](Self::read) over all blocks.
+    /// Every region that this rank owns, in the order of [`read`](Self::read) over all blocks.
     pub fn regions(&self) -> Vec<Region> {
-        self.blocks.iter().flat_map(BTreeMap::values).flat_map(Buffer::regions).collect()
+        self.buffers().flat_map(|buffer| buffer.holding.owned()).map(|(_, region)| region).collect()
     }
 
-    /// This rank's regions of one block, with their `state`. Each element is held by one rank. Not collective.
-    pub fn read(&mut self, block: usize, state: State) -> Result<Vec<(Region, Vec<f32>)>> {
-        self.collect(block, |buffer| buffer.read(state))
+    /// The regions of one block that this rank owns, with their `state`. It waits for the device.
+    pub fn read(&self, block: usize, state: State) -> Result<Vec<(Region, Vec<f32>)>> {
+        let mut pieces = Vec::new();
+        for stored in self.stored(block, state)? {
+            pieces.extend(stored.unpack(&stored.tensor().to_f32()?));
+        }
+        Ok(pieces)
     }
 
-    /// One block's gradients, summed over the ranks and unclipped, as one region per tensor. Call it before the update.
-    pub fn whole_gradients(&mut self, block: usize) -> Result<Vec<(Region, Vec<f32>)>> {
-        self.collect(block, Buffer::gather_gradients)
+    /// The tensors that [`read`](Self::read) would copy from the device.
+    pub fn stored(&self, block: usize, state: State) -> Result<Vec<Stored>> {
+        let buffers = self.blocks.get(block).ok_or_else(|| no_such_block(block))?.values();
+        buffers.filter(|buffer| buffer.holding.owned().next().is_some()).map(|buffer| buffer.stored(state)).collect()
     }
 
     /// Completes the sum of the gradients over the ranks. Returns their squared norm, one f32 on the device.
     pub fn finish_gradients(&mut self) -> Result<Tensor> {
-        // Backward passes reduce in this order, so a rank that ran none issues the same collectives as the others.
-        (0..self.blocks()).rev().try_for_each(|block| self.reduce(block))?;
+        (0..self.blocks()).rev().try_for_each(|block| self.reduce(block, true))?;
+        self.buffers_mut().rev().try_for_each(|buffer| buffer.gradients_mut()?.finish())?;
+        self.buffers().try_for_each(|buffer| buffer.sum_copies(self.mesh.group(Axis::Tp)))?;
+        self.tie.map(|stages| self.sum_tied(stages)).transpose()?;
+
         let norm_squared = Tensor::zeros(&self.device, DType::F32, 1, 1)?;
-        self.buffers().rev().try_for_each(|buffer| buffer.add_squared_norm(&norm_squared))?;
-        Ok(self.group.all_reduce(norm_squared, Reduce::Sum)?.wait()?)
+        self.buffers().try_for_each(|buffer| buffer.add_squared_norm(&norm_squared))?;
+        Ok(self.mesh.world().all_reduce(norm_squared, Reduce::Sum)?.wait()?)
     }
 
     /// Clips, takes a step and clears the gradients. `norm_squared` comes from [`Self::finish_gradients`]; if it is not
     /// finite, weights and moments stay as they are. The new weights travel while the next pass starts.
     pub fn update(&mut self, adamw: &AdamW, norm_squared: &Tensor) -> Result<()> {
-        self.buffers().try_for_each(|buffer| buffer.update(adamw, norm_squared))
+        self.buffers_mut().try_for_each(|buffer| buffer.update(adamw, norm_squared))
     }
 
     pub(crate) fn device(&self) -> &Device {
         &self.device
     }
 
-    /// Makes a block's weights ready for use.
-    pub(crate) fn acquire(&mut self, block: usize) -> Result<()> {
-        self.block(block)?.try_for_each(Buffer::settle)
+    pub(crate) fn group(&self, axis: Axis) -> &Group {
+        self.mesh.group(axis)
     }
 
-    /// Starts the reduction of a block whose gradients are complete on this rank.
-    pub(crate) fn reduce(&mut self, block: usize) -> Result<()> {
-        self.block(block)?.try_for_each(Buffer::reduce)
+    /// Makes the weights of the blocks `now` ready, and fetches those of `next` behind their use. ZeRO 3 frees the rest.
+    pub(crate) fn focus(&mut self, now: &[usize], next: &[usize]) -> Result<()> {
+        let others =
+            self.blocks.iter_mut().enumerate().filter(|(block, _)| !now.contains(block) && !next.contains(block));
+        others.flat_map(|(_, buffers)| buffers.values_mut()).for_each(|buffer| buffer.weights.release());
+        now.iter().try_for_each(|&block| self.block(block)?.try_for_each(|buffer| buffer.weights.acquire()))?;
+        next.iter().try_for_each(|&block| self.block(block)?.try_for_each(|buffer| buffer.weights.prefetch()))
+    }
+
+    /// Says that a backward through `block` is done, and whether it was the step's `last`.
+    ///
+    /// Its reduction runs behind the next block's backward, after which it is waited for if need be.
+    pub(crate) fn reduce(&mut self, block: usize, last: bool) -> Result<()> {
+        if let Some(earlier) = self.reducing.replace(block) {
+            self.block(earlier)?.try_for_each(|buffer| buffer.gradients_mut()?.advance())?;
+        }
+        let tied_copy =
+            (self.tie.is_some() && block + 1 == self.blocks() && !self.blocks[block].is_empty()).then_some(0);
+        for block in [block].into_iter().chain(tied_copy) {
+            self.block(block)?.try_for_each(|buffer| buffer.gradients_mut()?.reduce(last))?;
+        }
+        Ok(())
     }
 
     pub(crate) fn weight(&self, id: ParamId) -> Result<Tensor> {
-        id.view(&self.buffer(id)?.weights)
+        id.view(self.buffer(id)?.weights.whole()?)
     }
 
     pub(crate) fn gradient(&self, id: ParamId) -> Result<Tensor> {
-        id.view(self.buffer(id)?.open_gradients()?)
+        id.view(self.buffer(id)?.gradients()?.open()?)
     }
 
     pub(crate) fn optional_weight(&self, id: Option<ParamId>) -> Result<Option<Tensor>> {
@@ -141,6 +180,30 @@ impl Shards {
         id.map(|id| self.gradient(id)).transpose()
     }
 
+    /// The weights of every region that this rank holds, owned or not.
+    #[cfg(test)]
+    pub(crate) fn held_weights(&self) -> Result<Vec<(Region, Vec<f32>)>> {
+        let mut pieces = Vec::new();
+        for buffer in self.buffers() {
+            let (host, origin) = (buffer.stored(State::Weights)?.tensor().to_f32()?, buffer.holding.range.start);
+            pieces
+                .extend(buffer.holding.held().map(|(of, region)| (region.clone(), of.unpack(&region, &host, origin))));
+        }
+        Ok(pieces)
+    }
+
+    /// Both stages cut block 0 alike, so their reduced shards line up.
+    fn sum_tied(&self, stages: [usize; 2]) -> Result<()> {
+        for buffer in self.blocks[0].values() {
+            let sum = buffer.gradients()?.sum()?;
+            for start in (0..sum.len()).step_by(TIE_PIECE) {
+                let gradient = sum.columns(start..sum.len().min(start + TIE_PIECE))?;
+                copies::sum(self.mesh.group(Axis::Pp), &[Copies { gradient, ranks: stages.into() }])?;
+            }
+        }
+        Ok(())
+    }
+
     fn write<E: From<Error>>(
         &mut self,
         state: State,
@@ -149,11 +212,7 @@ impl Shards {
         if self.device.is_meta() {
             return Ok(());
         }
-        self.buffers().try_for_each(|buffer| buffer.write(state, &mut values))
-    }
-
-    fn collect<T>(&mut self, block: usize, pieces: impl FnMut(&mut Buffer) -> Result<Vec<T>>) -> Result<Vec<T>> {
-        Ok(self.block(block)?.map(pieces).collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
+        self.buffers_mut().try_for_each(|buffer| buffer.write(state, &mut values))
     }
 
     fn buffer(&self, id: ParamId) -> Result<&Buffer> {
@@ -164,11 +223,15 @@ impl Shards {
         self.blocks.get_mut(block).map(BTreeMap::values_mut).ok_or_else(|| no_such_block(block))
     }
 
-    fn buffers(&mut self) -> impl DoubleEndedIterator<Item = &mut Buffer> {
+    fn buffers(&self) -> impl Iterator<Item = &Buffer> {
+        self.blocks.iter().flat_map(BTreeMap::values)
+    }
+
+    fn buffers_mut(&mut self) -> impl DoubleEndedIterator<Item = &mut Buffer> {
         self.blocks.iter_mut().flat_map(BTreeMap::values_mut)
     }
 }
 
 fn no_such_block(block: usize) -> Error {
-    Error::Misuse(format!("these shards have no block {block}"))
+    Error::Misuse(format!("this rank does not hold block {block}"))
 }

@@ -3,12 +3,14 @@
 //! Checkpoints store these types, so a field is never renamed or removed, and a new one gets a default that keeps the
 //! meaning of older files. Unknown fields are refused: an old release must not run a newer model as something else.
 
+mod cuts;
 mod limits;
 mod mixer_sizes;
 mod mixers;
 mod overrides;
 mod rope;
 mod sizes;
+mod smaller;
 #[cfg(test)]
 mod tests;
 

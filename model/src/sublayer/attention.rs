@@ -7,31 +7,39 @@ use super::{Sublayer, output};
 use crate::error::Result;
 use crate::params::{Axis, Declare};
 use crate::spec::{AttentionSpec, ModelSpec, NormKind, QkNorm};
-use crate::tape::{Context, Linear, Norm, Rope, Tape, Var};
+use crate::tape::{Context, Linear, Norm, Rope, SharedHeads, Tape, Var, WideNorm};
 
 /// `o_proj(softmax(scale · q kᵀ) v ∘ σ(gate))`, with q and k normalised and then turned.
 pub(super) struct SelfAttention {
     /// Makes `q | k | v | gate`.
     input: Linear,
     input_widths: [usize; 4],
-    q_norm: Option<Norm>,
-    k_norm: Option<Norm>,
+    q_norm: HeadNorm,
+    k_norm: HeadNorm,
     rope: Option<Rope>,
+    kv_heads: SharedHeads,
     op: Attention,
     gated: bool,
     output: Linear,
 }
 
+enum HeadNorm {
+    None,
+    Each(Norm),
+    All(WideNorm),
+}
+
 impl Sublayer for SelfAttention {
-    fn forward(&self, t: &mut Tape, x: Var, context: Context) -> Result<Var> {
-        let [q, k, v, gate] = t.linear(x, self.input)?.split(self.input_widths)?;
-        let q = self.prepare(t, q, self.q_norm, context)?;
-        let k = self.prepare(t, k, self.k_norm, context)?;
+    fn forward(&self, t: &mut Tape, x: Var, context: &Context) -> Result<Var> {
+        let [q, k, v, gate] = t.column_linear(x, self.input)?.split(self.input_widths)?;
+        let q = self.prepare(t, q, &self.q_norm, context)?;
+        let k = self.prepare(t, k, &self.k_norm, context)?;
+        let (k, v) = (t.spread_heads(k, &self.kv_heads)?, t.spread_heads(v, &self.kv_heads)?);
         let mut o = t.attention([q, k, v], self.op, context)?; // [T, H, V]
         if self.gated {
             o = t.activate(Activation::Sigmoid, gate, Some(o))?;
         }
-        t.linear(o, self.output)
+        t.row_linear(o, self.output)
     }
 
     fn mixing_cost(&self, seq_len: usize) -> f64 {
@@ -42,38 +50,49 @@ impl Sublayer for SelfAttention {
 impl SelfAttention {
     pub fn new(declare: &mut Declare, model: &ModelSpec, spec: &AttentionSpec) -> Self {
         let &AttentionSpec { heads, kv_heads, head_dim, window, output_gate: gated, .. } = spec;
-        let (queries, keys) = (Axis::heads(heads, head_dim), Axis::heads(kv_heads, head_dim));
+        let (tp, shared) = (declare.tp, SharedHeads::new(kv_heads, declare.tp));
+        let [queries, keys] = [heads, kv_heads].map(|heads| Axis::heads(heads, head_dim).cut(tp));
         let mut inputs = vec![("q_proj", queries), ("k_proj", keys), ("v_proj", keys)];
         inputs.extend(gated.then_some(("g_proj", queries)));
         let input = Linear::new(declare, &inputs, Axis::padded(model.hidden_size), spec.input_bias);
 
         let kind = if model.norm == NormKind::RmsPlusOne { model.norm } else { NormKind::Rms };
-        let mut norm = |name, all_heads| match spec.qk_norm {
-            QkNorm::None => None,
-            QkNorm::Head => Some(Norm::new(declare, name, kind, Axis::padded(head_dim), model.norm_eps)),
-            QkNorm::All => Some(Norm::new(declare, name, kind, all_heads, model.norm_eps)),
+        let mut norm = |name, heads| match spec.qk_norm {
+            QkNorm::None => HeadNorm::None,
+            QkNorm::Head => HeadNorm::Each(Norm::new(declare, name, kind, Axis::padded(head_dim), model.norm_eps)),
+            QkNorm::All => HeadNorm::All(WideNorm::new(declare, name, kind, [heads, head_dim], 1, model.norm_eps)),
         };
         let scale = spec.scale.unwrap_or((head_dim as f64).sqrt().recip()) as f32;
         Self {
             input,
             input_widths: [queries.stored(), keys.stored(), keys.stored(), if gated { queries.stored() } else { 0 }],
-            q_norm: norm("q_norm", queries),
-            k_norm: norm("k_norm", keys),
+            q_norm: norm("q_norm", heads),
+            k_norm: norm("k_norm", kv_heads),
             rope: spec.rope.map(|spec| Rope { spec, stored: padded(head_dim), first: 0 }),
-            op: Attention { heads, kv_heads, key_dim: head_dim, value_dim: head_dim, scale, window },
+            op: Attention {
+                heads: heads / tp.of,
+                kv_heads: shared.count(),
+                key_dim: head_dim,
+                value_dim: head_dim,
+                scale,
+                window,
+            },
+            kv_heads: shared,
             gated,
             output: output(declare, model, "o_proj", queries, spec.output_bias),
         }
     }
 
-    fn prepare(&self, t: &mut Tape, mut x: Var, norm: Option<Norm>, context: Context) -> Result<Var> {
-        if let Some(norm) = norm {
-            x = t.norm(x, None, norm)?;
+    fn prepare(&self, t: &mut Tape, x: Var, norm: &HeadNorm, context: &Context) -> Result<Var> {
+        let x = match norm {
+            HeadNorm::None => x,
+            HeadNorm::Each(norm) => t.norm(x, None, *norm)?,
+            HeadNorm::All(norm) => t.wide_norm(x, norm)?,
+        };
+        match self.rope {
+            Some(rope) => t.rope(x, rope, context),
+            None => Ok(x),
         }
-        if let Some(rope) = self.rope {
-            x = t.rope(x, rope, context)?;
-        }
-        Ok(x)
     }
 }
 

@@ -6,7 +6,7 @@ use super::{Sublayer, output};
 use crate::error::Result;
 use crate::params::{Axis, Declare};
 use crate::spec::{DeltaRuleSpec, ModelSpec, NormKind, OutputGate};
-use crate::tape::{Context, Conv, Decay, Linear, Norm, Tape, Var};
+use crate::tape::{Context, Conv, Decay, Linear, Norm, SharedHeads, Tape, Var};
 
 /// Per head, `S ← diag(exp g) S`, then `S ← S + β k (v − Sᵀk)ᵀ` and `o = Sᵀq`.
 pub(super) struct DeltaMixer {
@@ -16,6 +16,7 @@ pub(super) struct DeltaMixer {
     input_widths: [usize; 4],
     qkv_widths: [usize; 3],
     conv: Conv,
+    key_heads: SharedHeads,
     a: GateInput,
     decay: Decay,
     lower_bound: Option<f32>,
@@ -34,9 +35,10 @@ struct GateInput {
 }
 
 impl Sublayer for DeltaMixer {
-    fn forward(&self, t: &mut Tape, x: Var, context: Context) -> Result<Var> {
-        let [qkv, z, a, b] = t.linear(x, self.input)?.split(self.input_widths)?;
+    fn forward(&self, t: &mut Tape, x: Var, context: &Context) -> Result<Var> {
+        let [qkv, z, a, b] = t.column_linear(x, self.input)?.split(self.input_widths)?;
         let [q, k, v] = t.conv_silu(qkv, self.conv, context)?.split(self.qkv_widths)?;
+        let (q, k) = (t.spread_heads(q, &self.key_heads)?, t.spread_heads(k, &self.key_heads)?);
         let a = self.a.finish(t, a)?;
         let g = t.log_decay(a, self.decay, self.lower_bound)?; // [T, H], or [T, H, K] in KDA
         let beta = t.beta(b, self.beta)?; // [T, H]
@@ -46,7 +48,7 @@ impl Sublayer for DeltaMixer {
             None => None,
         };
         let o = t.norm(o, gate, self.norm)?;
-        t.linear(o, self.output)
+        t.row_linear(o, self.output)
     }
 
     /// Three products with each head's state: Sᵀk, the update and Sᵀq.
@@ -57,9 +59,9 @@ impl Sublayer for DeltaMixer {
 
 impl DeltaMixer {
     pub fn gdn(declare: &mut Declare, model: &ModelSpec, spec: &DeltaRuleSpec) -> Self {
-        let a = GateInput { first: ("a_proj", Axis::padded(spec.value_heads)), second: None };
+        let a = GateInput { first: ("a_proj", Axis::part(spec.value_heads, declare.tp)), second: None };
         let z = activation(spec).map(|activation| {
-            let values = Axis::heads(spec.value_heads, spec.value_dim);
+            let values = Axis::heads(spec.value_heads, spec.value_dim).cut(declare.tp);
             (GateInput { first: ("g_proj", values), second: None }, activation)
         });
         Self::new(declare, model, spec, Axis::exact(spec.value_heads), a, z)
@@ -67,10 +69,10 @@ impl DeltaMixer {
 
     pub fn kda(declare: &mut Declare, model: &ModelSpec, spec: &DeltaRuleSpec) -> Self {
         let (rank, decays) = (Axis::padded(spec.value_dim), Axis::heads(spec.value_heads, spec.key_dim));
-        let second = Linear::new(declare, &[("f_proj.1", decays)], rank, false);
+        let second = Linear::new(declare, &[("f_proj.1", decays.cut(declare.tp))], rank, false);
         let a = GateInput { first: ("f_proj.0", rank), second: Some(second) };
         let z = activation(spec).map(|activation| {
-            let values = Axis::heads(spec.value_heads, spec.value_dim);
+            let values = Axis::heads(spec.value_heads, spec.value_dim).cut(declare.tp);
             let second = Linear::new(declare, &[("g_proj.1", values)], rank, true);
             (GateInput { first: ("g_proj.0", rank), second: Some(second) }, activation)
         });
@@ -86,8 +88,9 @@ impl DeltaMixer {
         z: Option<(GateInput, Activation)>,
     ) -> Self {
         let &DeltaRuleSpec { key_heads, value_heads, key_dim, value_dim, negative_eigenvalues, .. } = spec;
-        let (hidden, heads) = (Axis::padded(model.hidden_size), Axis::padded(value_heads));
-        let (keys, values) = (Axis::heads(key_heads, key_dim), Axis::heads(value_heads, value_dim));
+        let (tp, shared) = (declare.tp, SharedHeads::new(key_heads, declare.tp));
+        let (hidden, heads) = (Axis::padded(model.hidden_size), Axis::part(value_heads, tp));
+        let (keys, values) = (Axis::heads(key_heads, key_dim).cut(tp), Axis::heads(value_heads, value_dim).cut(tp));
 
         let mut inputs = vec![("q_proj", keys), ("k_proj", keys), ("v_proj", values)];
         inputs.extend(z.map(|(z, _)| z.first));
@@ -105,8 +108,9 @@ impl DeltaMixer {
             a,
             decay: Decay::new(declare, value_heads, decays, spec.init_decay_rate),
             lower_bound: spec.lower_bound.map(|bound| bound as f32),
-            beta: Beta { heads: value_heads, max: beta_max },
-            rule: DeltaRule { key_heads, value_heads, key_dim, value_dim, recurrence },
+            beta: Beta { heads: heads.size(), max: beta_max },
+            rule: DeltaRule { key_heads: shared.count(), value_heads: heads.size(), key_dim, value_dim, recurrence },
+            key_heads: shared,
             z,
             norm: Norm::new(declare, "o_norm", NormKind::Rms, Axis::padded(value_dim), norm_eps),
             output: output(declare, model, "o_proj", values, false),

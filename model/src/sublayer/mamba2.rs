@@ -6,7 +6,7 @@ use super::{Sublayer, output};
 use crate::error::Result;
 use crate::params::{Axis, Declare, Init, ParamId};
 use crate::spec::{Mamba2Spec, ModelSpec, NormKind};
-use crate::tape::{Context, Conv, Decay, Linear, Norm, Tape, Var};
+use crate::tape::{Context, Conv, Decay, Linear, SharedHeads, Tape, Var, WideNorm};
 
 /// Per head, `S ← exp(−exp(A_log) Δ) S + Δ B xᵀ` and `y = SᵀC + D x`; then `o_proj(norm(y ∘ silu(z)))`.
 pub(super) struct Mamba2 {
@@ -16,23 +16,25 @@ pub(super) struct Mamba2 {
     input_widths: [usize; 3],
     xbc_widths: [usize; 3],
     conv: Conv,
+    groups: SharedHeads,
     decay: Decay,
     step_limits: [f32; 2],
     rule: DeltaRule,
     skip: ParamId,
-    norm: Norm,
+    norm: WideNorm,
     output: Linear,
 }
 
 impl Sublayer for Mamba2 {
-    fn forward(&self, t: &mut Tape, x: Var, context: Context) -> Result<Var> {
-        let [xbc, z, dt] = t.linear(x, self.input)?.split(self.input_widths)?;
+    fn forward(&self, t: &mut Tape, x: Var, context: &Context) -> Result<Var> {
+        let [xbc, z, dt] = t.column_linear(x, self.input)?.split(self.input_widths)?;
         let [x, b, c] = t.conv_silu(xbc, self.conv, context)?.split(self.xbc_widths)?;
+        let (b, c) = (t.spread_heads(b, &self.groups)?, t.spread_heads(c, &self.groups)?);
         let [g, step] = t.time_step(dt, self.decay, self.step_limits)?; // [T, H]
         let y = t.recur([c, b, x, g, step], self.rule, Some(self.skip), context)?; // [T, H, V]
         let y = t.activate(Activation::Silu, z, Some(y))?;
-        let y = t.norm(y, None, self.norm)?; // group by group
-        t.linear(y, self.output)
+        let y = t.wide_norm(y, &self.norm)?; // group by group
+        t.row_linear(y, self.output)
     }
 
     /// Two products with each head's state: the update and SᵀC.
@@ -44,8 +46,9 @@ impl Sublayer for Mamba2 {
 impl Mamba2 {
     pub fn new(declare: &mut Declare, model: &ModelSpec, spec: &Mamba2Spec) -> Self {
         let &Mamba2Spec { heads, head_dim, state_size, groups, conv_size, .. } = spec;
-        let (inner, state, steps) =
-            (Axis::heads(heads, head_dim), Axis::heads(groups, state_size), Axis::padded(heads));
+        let (tp, shared) = (declare.tp, SharedHeads::new(groups, declare.tp));
+        let (inner, state) = (Axis::heads(heads, head_dim).cut(tp), Axis::heads(groups, state_size).cut(tp));
+        let steps = Axis::part(heads, tp);
         let inputs = [("x_proj", inner), ("b_proj", state), ("c_proj", state), ("z_proj", inner), ("dt_proj", steps)];
         let filters = [("x_conv1d", inner), ("b_conv1d", state), ("c_conv1d", state)];
         let xbc_widths = [inner, state, state].map(Axis::stored);
@@ -63,15 +66,15 @@ impl Mamba2 {
             decay: Decay::new(declare, heads, Axis::exact(heads), [1.0, 16.0]),
             step_limits: [spec.min_time_step as f32, spec.max_time_step.unwrap_or(f64::INFINITY) as f32],
             rule: DeltaRule {
-                key_heads: groups,
-                value_heads: heads,
+                key_heads: shared.count(),
+                value_heads: steps.size(),
                 key_dim: state_size,
                 value_dim: head_dim,
                 recurrence,
             },
-            skip: declare.vector("D", Axis::exact(heads), Init::Constant(1.0)),
-            norm: Norm::new(declare, "o_norm", NormKind::Rms, inner, model.norm_eps)
-                .in_groups(Axis::heads(heads / groups, head_dim)),
+            groups: shared,
+            skip: declare.vector("D", Axis::exact(heads).cut(tp), Init::Constant(1.0)),
+            norm: WideNorm::new(declare, "o_norm", NormKind::Rms, [heads, head_dim], groups, model.norm_eps),
             output: output(declare, model, "o_proj", inner, spec.bias),
         }
     }

@@ -11,7 +11,7 @@ use crate::spec::{MlaSpec, ModelSpec, NormKind};
 use crate::tape::{Context, Linear, Norm, Rope, Tape, Var};
 
 /// Attention whose k and v come through a narrow latent. A head of q or k is `plain | rotary`, and k's rotary part is
-/// one for all heads.
+/// one for all heads. Every tensor-parallel rank makes the latents and that part for itself.
 pub(super) struct Mla {
     spec: MlaSpec,
     /// Makes `q or its latent | the latent of k and v | k's rotary part`.
@@ -32,32 +32,33 @@ struct Latent {
 }
 
 impl Sublayer for Mla {
-    fn forward(&self, t: &mut Tape, x: Var, context: Context) -> Result<Var> {
-        let MlaSpec { heads, plain_dim, rope: spec, .. } = self.spec;
-        let [mut q, kv, k_rotary] = t.linear(x, self.input)?.split(self.input_widths)?;
+    fn forward(&self, t: &mut Tape, x: Var, context: &Context) -> Result<Var> {
+        let MlaSpec { plain_dim, rope: spec, .. } = self.spec;
+        let [mut q, kv, k_rotary] = t.column_linear(x, self.input)?.split(self.input_widths)?;
         if let Some(latent) = self.q {
             q = latent.expand(t, q)?;
         }
         let q = t.rope(q, Rope { spec, stored: self.op.key_dim, first: padded(plain_dim) }, context)?;
         let [k_plain, v] = self.kv.expand(t, kv)?.split(self.kv_widths)?;
         let k_rotary = t.rope(k_rotary, Rope { spec, stored: padded(spec.dim), first: 0 }, context)?;
-        let k = t.join_heads(k_plain, k_rotary, heads)?;
+        let k = t.join_heads(k_plain, k_rotary, self.op.heads)?;
         let o = t.attention([q, k, v], self.op, context)?;
-        t.linear(o, self.output)
+        t.row_linear(o, self.output)
     }
 
     fn mixing_cost(&self, seq_len: usize) -> f64 {
-        let MlaSpec { heads, plain_dim, rope, value_dim, .. } = self.spec;
-        (heads * (plain_dim + rope.dim + value_dim)) as f64 * mean_keys(seq_len, None)
+        let MlaSpec { plain_dim, rope, value_dim, .. } = self.spec;
+        (self.op.heads * (plain_dim + rope.dim + value_dim)) as f64 * mean_keys(seq_len, None)
     }
 }
 
 impl Mla {
     pub fn new(declare: &mut Declare, model: &ModelSpec, &spec: &MlaSpec) -> Self {
         let MlaSpec { heads, plain_dim, rope, value_dim, .. } = spec;
-        let (queries, keys) =
-            (Axis::two_part_heads(heads, plain_dim, rope.dim), Axis::two_part_heads(heads, plain_dim, 0));
-        let (values, kv_rank) = (Axis::heads(heads, value_dim), Axis::padded(spec.kv_rank));
+        let [queries, keys] =
+            [rope.dim, 0].map(|rotary| Axis::two_part_heads(heads, plain_dim, rotary).cut(declare.tp));
+        let (values, kv_rank) = (Axis::heads(heads, value_dim).cut(declare.tp), Axis::padded(spec.kv_rank));
+        let heads = heads / declare.tp.of;
         let q_rank = spec.q_rank.map(Axis::padded);
         let q = q_rank.map_or(("q_proj", queries), |rank| ("q_a_proj", rank));
         let inputs = [q, ("kv_a_proj", kv_rank), ("k_rope_proj", Axis::padded(rope.dim))];

@@ -18,22 +18,22 @@ pub(super) struct Mlp {
 }
 
 impl Sublayer for Mlp {
-    fn forward(&self, t: &mut Tape, x: Var, _: Context) -> Result<Var> {
-        let x = t.linear(x, self.input)?;
+    fn forward(&self, t: &mut Tape, x: Var, _: &Context) -> Result<Var> {
+        let x = t.column_linear(x, self.input)?;
         let y = if self.gated {
             let [gate, up] = x.split([self.inner.stored(); 2])?;
             t.activate(Activation::Silu, gate, Some(up))?
         } else {
             t.activate(Activation::GeluTanh, x, None)?
         };
-        t.linear(y, self.down)
+        t.row_linear(y, self.down)
     }
 }
 
 impl Mlp {
     pub fn new(declare: &mut Declare, model: &ModelSpec, spec: &MlpSpec) -> Self {
         let (MlpSpec::SwiGlu(dense) | MlpSpec::Gelu(dense)) = spec;
-        let (gated, inner) = (matches!(spec, MlpSpec::SwiGlu(_)), Axis::padded(dense.size));
+        let (gated, inner) = (matches!(spec, MlpSpec::SwiGlu(_)), Axis::part(dense.size, declare.tp));
         let inputs = [("gate_proj", inner), ("up_proj", inner)];
         let inputs = if gated { &inputs } else { &inputs[1..] };
         let input = Linear::new(declare, inputs, Axis::padded(model.hidden_size), dense.bias);

@@ -1,6 +1,7 @@
 //! The parts of a block. Each declares its parameters and writes its forward; the tape supplies the backward.
 //!
-//! In shapes, T is tokens, D the hidden size, H heads, K the key and V the value width of a head.
+//! In shapes, T is tokens, D the hidden size, H heads, K the key and V the value width of a head. T and H are this
+//! rank's share: a sublayer cuts its axes as it declares them, and its forward names no rank.
 
 mod attention;
 mod delta_mixer;
@@ -20,7 +21,7 @@ use crate::tape::{Context, Linear, Tape, Var};
 
 /// A function from the stream `[T, D]` to what is added to it.
 pub(crate) trait Sublayer: Send + Sync {
-    fn forward(&self, t: &mut Tape, x: Var, context: Context) -> Result<Var>;
+    fn forward(&self, t: &mut Tape, x: Var, context: &Context) -> Result<Var>;
 
     /// A token's mean multiply-adds in the forward, other than those with weight matrices.
     fn mixing_cost(&self, _seq_len: usize) -> f64 {

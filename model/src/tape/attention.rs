@@ -1,11 +1,12 @@
 //! The ops of softmax attention.
 
-use primus_rt_kernels::DType;
-use primus_rt_kernels::Tensor;
+use primus_rt_collectives::Axis;
 use primus_rt_kernels::ops::{self, Attention, AttentionInputs, JoinHeads, Sequences, Span};
+use primus_rt_kernels::{DType, Tensor};
 
+use super::ring::Ring;
 use super::var::Outbox;
-use super::{Cache, Context, Tape, Var};
+use super::{Cache, Context, Earlier, Tape, Var};
 use crate::error::Result;
 use crate::spec::RopeSpec;
 
@@ -26,7 +27,7 @@ impl Rope {
 }
 
 impl Tape<'_> {
-    pub fn rope(&mut self, x: Var, rope: Rope, context: Context) -> Result<Var> {
+    pub fn rope(&mut self, x: Var, rope: Rope, context: &Context) -> Result<Var> {
         let frequencies: Vec<_> = rope.spec.frequencies().map(|frequency| frequency as f32).collect();
         let frequencies = Tensor::from_f32(self.shards.device(), DType::F32, 1, frequencies.len(), &frequencies)?;
         let sequences = context.sequences.clone();
@@ -42,26 +43,57 @@ impl Tape<'_> {
     }
 
     /// `inputs` are q, k and v.
-    pub fn attention(&mut self, inputs: [Var; 3], op: Attention, context: Context) -> Result<Var> {
-        let [q, k, v] = inputs.each_ref().map(|input| input.value.clone());
-        let (values, offset) = match context.cache {
-            Some(cache) => (AttentionInputs { q, k: append(cache, &k)?, v: append(cache, &v)? }, cache.tokens),
-            None => (AttentionInputs { q, k, v }, 0),
-        };
-        let (sequences, gradients) = (context.sequences.clone(), inputs.map(|input| input.gradient));
-        let out = op.forward(&values, Span { queries: &sequences, offset })?;
+    pub fn attention(&mut self, [q, k, v]: [Var; 3], op: Attention, context: &Context) -> Result<Var> {
+        match &context.earlier {
+            Earlier::None => self.attend([q, k, v], op, context.sequences.clone()),
+            Earlier::Cached(cache) => {
+                let values = AttentionInputs { q: q.value, k: append(cache, &k.value)?, v: append(cache, &v.value)? };
+                Ok(Var::new(op.forward(&values, Span { queries: &context.sequences, offset: cache.tokens() })?.o).0)
+            }
+            &Earlier::Elsewhere { runs, ref segments } => {
+                let q = self.trade_tokens_for_heads(q, op.heads, runs)?;
+                let k = self.trade_tokens_for_heads(k, op.kv_heads, runs)?;
+                let v = self.trade_tokens_for_heads(v, op.kv_heads, runs)?;
+                let [heads, kv_heads] = [op.heads, op.kv_heads].map(|heads| runs.ulysses.reads(heads).len());
+                let (share, group) = (Attention { heads, kv_heads, ..op }, self.shards.group(Axis::Ring).clone());
+                let o = match &segments[..] {
+                    [whole] => self.attend([q, k, v], share, whole.clone())?,
+                    _ => self.attend_in_ring([q, k, v], Ring { group, op: share, runs, segments: segments.clone() })?,
+                };
+                self.trade_heads_for_tokens(o, op.heads, runs)
+            }
+        }
+    }
+
+    fn attend(&mut self, inputs: [Var; 3], op: Attention, sequences: Sequences) -> Result<Var> {
+        let (values, open) = take_apart(inputs);
+        let out = op.forward(&values, Span { queries: &sequences, offset: 0 })?;
         Ok(self.record(out.o.clone(), move |_, d_o| {
-            let [q, k, v] = gradients.map(Outbox::open);
-            let grads = AttentionInputs { q: q?, k: k?, v: v? };
-            Ok(op.backward(&values, Span { queries: &sequences, offset }, &out, &d_o, &grads)?)
+            Ok(op.backward(&values, Span { queries: &sequences, offset: 0 }, &out, &d_o, &open()?)?)
         }))
     }
+
+    fn attend_in_ring(&mut self, inputs: [Var; 3], ring: Ring) -> Result<Var> {
+        let (values, open) = take_apart(inputs);
+        let out = ring.forward(&values)?;
+        Ok(self.record(out.o.clone(), move |_, d_o| ring.backward(&values, &out, &d_o, &open()?)))
+    }
+}
+
+/// The values, and a function that opens their gradients.
+fn take_apart(inputs: [Var; 3]) -> (AttentionInputs, impl FnOnce() -> Result<AttentionInputs>) {
+    let ([q, k, v], gradients) =
+        (inputs.each_ref().map(|input| input.value.clone()), inputs.map(|input| input.gradient));
+    (AttentionInputs { q, k, v }, move || {
+        let [q, k, v] = gradients.map(Outbox::open);
+        Ok(AttentionInputs { q: q?, k: k?, v: v? })
+    })
 }
 
 /// The cached rows, followed by `new` ones.
 fn append(cache: &Cache, new: &Tensor) -> Result<Tensor> {
     let all = cache.next(|| Tensor::empty(new.device(), new.dtype(), cache.capacity, new.width()))?;
-    let end = cache.tokens + new.height();
-    ops::copy(new, &all.rows(cache.tokens..end)?)?;
+    let end = cache.tokens() + new.height();
+    ops::copy(new, &all.rows(cache.tokens()..end)?)?;
     Ok(all.rows(0..end)?)
 }

@@ -1,33 +1,58 @@
-//! What the ops that mix tokens know of them: their documents, and what earlier tokens have left.
+//! What the ops that mix tokens know of them: their documents, and where the earlier tokens are.
 
 use std::cell::{Cell, RefCell};
+use std::rc::Rc;
 
 use primus_rt_kernels::Tensor;
 use primus_rt_kernels::ops::Sequences;
 
 use crate::error::Result;
+use crate::tokens::Runs;
 
-/// The tokens of one pass.
-#[derive(Clone, Copy)]
-pub(crate) struct Context<'a> {
-    pub sequences: &'a Sequences,
-    /// If given, there is one sequence, it continues the cached tokens, and the pass has no backward.
-    pub cache: Option<&'a Cache>,
+/// The tokens of one pass on one rank.
+#[derive(Clone)]
+pub(crate) struct Context {
+    pub sequences: Sequences,
+    pub earlier: Earlier,
+}
+
+/// What comes before those sequences.
+#[derive(Clone)]
+pub(crate) enum Earlier {
+    None,
+    /// There is one sequence, it continues the cached tokens, and the pass has no backward.
+    Cached(Rc<Cache>),
+    /// The sequences are runs of longer ones, under context parallelism.
+    Elsewhere {
+        runs: Runs,
+        /// The documents of this ring rank's segments.
+        segments: Rc<[Sequences]>,
+    },
+}
+
+impl Context {
+    pub(super) fn runs(&self) -> Option<Runs> {
+        if let Earlier::Elsewhere { runs, .. } = self.earlier { Some(runs) } else { None }
+    }
 }
 
 /// The state that a sequence's tokens leave for later ones. Ops run in one order, which is all that tells whose is whose.
 pub(crate) struct Cache {
     /// How many tokens it can take.
     pub capacity: usize,
-    /// How many it has taken.
-    pub tokens: usize,
+    tokens: Cell<usize>,
     tensors: RefCell<Vec<Tensor>>,
     turn: Cell<usize>,
 }
 
 impl Cache {
     pub fn new(capacity: usize) -> Self {
-        Self { capacity, tokens: 0, tensors: RefCell::default(), turn: Cell::new(0) }
+        Self { capacity, tokens: Cell::new(0), tensors: RefCell::default(), turn: Cell::new(0) }
+    }
+
+    /// How many it has taken.
+    pub fn tokens(&self) -> usize {
+        self.tokens.get()
     }
 
     /// The calling op's tensor, for it to change in place. In the first pass `create` makes it.
@@ -40,8 +65,8 @@ impl Cache {
     }
 
     /// Ends a pass over this many tokens.
-    pub fn advance(&mut self, tokens: usize) {
-        self.tokens += tokens;
+    pub fn advance(&self, tokens: usize) {
+        self.tokens.update(|taken| taken + tokens);
         self.turn.set(0);
     }
 }

@@ -1,11 +1,13 @@
 //! Ops that take each token alone.
 
+use primus_rt_kernels::Tensor;
 use primus_rt_kernels::ops::{self, Activate, Activation};
 
+use super::rows::RowCut;
 use super::var::Outbox;
 use super::{Tape, Var};
 use crate::error::Result;
-use crate::params::{Axis, Declare, ParamId, Parts};
+use crate::params::{Axis, Declare, ParamId, Parts, Shards};
 
 /// `y = x weightᵀ + bias`.
 #[derive(Clone, Copy)]
@@ -22,30 +24,71 @@ impl Linear {
 }
 
 impl Tape<'_> {
+    /// A sublayer's way in: from this rank's tokens of the stream, to its channels of all the tensor-parallel tokens.
+    pub fn column_linear(&mut self, x: Var, Linear { weight, bias }: Linear) -> Result<Var> {
+        let y = self.product(x, weight, self.sequence_cut())?;
+        self.add_bias(y, bias)
+    }
+
+    /// A product inside a sublayer, which needs no other rank.
     pub fn linear(&mut self, x: Var, Linear { weight, bias }: Linear) -> Result<Var> {
-        let y = ops::linear(&x.value, &self.shards.weight(weight)?)?;
-        if let Some(bias) = bias {
-            ops::add_bias(&self.shards.weight(bias)?, &y)?;
-        }
-        Ok(self.record(y, move |backward, dy| {
-            ops::linear_input_grad(&dy, &backward.shards.weight(weight)?, &x.gradient.open()?)?;
-            backward.for_weights(move |shards| {
-                if let Some(bias) = bias {
-                    ops::add_column_sums(&dy, &shards.gradient(bias)?)?;
-                }
-                Ok(ops::linear_weight_grad(&dy, &x.value, &shards.gradient(weight)?)?)
-            });
-            Ok(())
-        }))
+        let y = self.product(x, weight, RowCut::NONE)?;
+        self.add_bias(y, bias)
+    }
+
+    /// A sublayer's way out: from this rank's channels of all those tokens, back to its tokens of the stream.
+    pub fn row_linear(&mut self, x: Var, Linear { weight, bias }: Linear) -> Result<Var> {
+        let partial = self.product(x, weight, RowCut::NONE)?;
+        let y = self.sum_and_scatter(partial)?;
+        self.add_bias(y, bias)
     }
 
     /// `activation(z)`, times `factor` if there is one.
     pub fn activate(&mut self, activation: Activation, z: Var, factor: Option<Var>) -> Result<Var> {
         let (factor, dfactor) = factor.map(|factor| (factor.value, factor.gradient)).unzip();
-        let y = Activate { activation, z: &z.value, factor: factor.as_ref() }.forward()?;
-        Ok(self.record(y, move |_, dy| {
+        let inputs = (z.value.clone(), factor.clone());
+        let forward = move |_: &Shards| Ok(Activate { activation, z: &inputs.0, factor: inputs.1.as_ref() }.forward()?);
+        let y = self.record(forward(self.shards)?, move |_, dy| {
             let (dz, dfactor) = (z.gradient.open()?, dfactor.map(Outbox::open).transpose()?);
             Ok(Activate { activation, z: &z.value, factor: factor.as_ref() }.backward(&dy, &dz, dfactor.as_ref())?)
+        });
+        Ok(self.remakeable(y, forward))
+    }
+
+    /// This rank's tokens of the sum of all tensor-parallel ranks' `partial`.
+    pub(super) fn sum_and_scatter(&mut self, partial: Var) -> Result<Var> {
+        let cut = self.sequence_cut();
+        let y = cut.scatter(partial.value)?.wait()?;
+        Ok(self.record(y, move |_, dy| partial.gradient.send(cut.gather(&dy)?.wait()?)))
+    }
+
+    /// Multiplies all the rows of which `x` is a `cut`. It keeps only its own, and gathers again in the backward.
+    fn product(&mut self, x: Var, weight: ParamId, cut: RowCut) -> Result<Var> {
+        let y = ops::linear(&cut.gather(&x.value)?.wait()?, &self.shards.weight(weight)?)?;
+        let (saved, gradient) = x.save();
+        Ok(self.record(y, move |backward, dy| {
+            let (matrix, scatter) = (backward.shards.weight(weight)?, cut.clone());
+            let gather = move |shards: &Shards| cut.gather(&saved(shards)?);
+            // Each collective hides behind one of the two products.
+            let early = backward.put_off.is_none().then(|| gather(backward.shards)).transpose()?;
+            let dx = Tensor::empty(dy.device(), dy.dtype(), dy.height(), matrix.width())?;
+            ops::linear_input_grad(&dy, &matrix, &dx)?;
+            let dx = scatter.scatter(dx)?;
+            backward.for_weights(move |shards| {
+                let x = early.map_or_else(|| gather(shards), Ok)?.wait()?;
+                Ok(ops::linear_weight_grad(&dy, &x, &shards.gradient(weight)?)?)
+            })?;
+            gradient.send(dx.wait()?)
+        }))
+    }
+
+    /// In place: no op saves a product's result for its own backward.
+    fn add_bias(&mut self, y: Var, bias: Option<ParamId>) -> Result<Var> {
+        let Some(bias) = bias else { return Ok(y) };
+        ops::add_bias(&self.shards.weight(bias)?, &y.value)?;
+        Ok(self.record(y.value, move |backward, dy| {
+            ops::add_column_sums(&dy, &backward.shards.gradient(bias)?)?;
+            y.gradient.send(dy)
         }))
     }
 }

@@ -1,32 +1,52 @@
-//! The ops at the two ends of a model: from tokens, and to the loss.
+//! The ops at the two ends of a model: from tokens, and to the loss. Tensor parallelism cuts both by the vocabulary.
 
-use std::ops::Range;
-
+use primus_rt_collectives::Axis::Tp;
 use primus_rt_kernels::ops::{self, CrossEntropy};
-use primus_rt_kernels::{Device, Tensor, padded};
+use primus_rt_kernels::{DType, Device, Tensor, padded};
 
 use super::{Tape, Var};
 use crate::error::Result;
-use crate::params::ParamId;
+use crate::params::{Axis, Declare, ParamId};
+use crate::share::Share;
+
+/// The id that looks up a row of zeros.
+const NO_ROW: i32 = -1;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Embedding {
     pub table: ParamId,
-    /// The token whose row gets no gradient from being looked up.
-    pub frozen: Option<i32>,
+    rows: Axis,
+    /// The id whose row gets no gradient from being looked up.
+    frozen: Option<usize>,
+}
+
+impl Embedding {
+    pub fn new(declare: &mut Declare, name: &str, rows: Axis, hidden: Axis, frozen: Option<usize>) -> Self {
+        Self { table: declare.matrix(&[(name, rows)], hidden), rows, frozen }
+    }
+
+    /// The row of this rank's piece for `id`. An id that no rank has stays one that the lookup refuses.
+    fn row(self, id: i32) -> i32 {
+        let (held, index) = (self.rows.entries(), id as usize);
+        match index {
+            _ if held.contains(&index) => (index - held.start) as i32,
+            _ if index < self.rows.whole() => NO_ROW,
+            _ => i32::MAX,
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
 pub(crate) struct Head {
     pub weight: ParamId,
-    pub vocab: usize,
+    pub vocab: Axis,
 }
 
 impl Head {
     /// How many tokens' logits exist at once. Each chunk rereads the weight and its gradient, so it should be large.
     fn chunk(self, device: &Device) -> usize {
         let logits = if device.is_cpu() { 1 << 25 } else { 1 << 31 };
-        (logits / padded(self.vocab)).clamp(64, 8192)
+        (logits / self.vocab.stored()).clamp(64, 8192)
     }
 }
 
@@ -41,38 +61,60 @@ pub(crate) struct Targets<'a> {
 }
 
 impl Tape<'_> {
-    pub fn embed(&mut self, tokens: &[i32], Embedding { table, frozen }: Embedding) -> Result<Var> {
-        let x = ops::embed(&self.shards.weight(table)?, tokens)?;
-        let tokens = tokens.to_vec();
-        Ok(self.record(x, move |backward, dx| {
-            backward
-                .for_weights(move |shards| Ok(ops::embed_backward(&dx, &tokens, frozen, &shards.gradient(table)?)?));
-            Ok(())
-        }))
+    /// This rank's tokens of the stream, from a table of which each tensor-parallel rank has some rows.
+    pub fn embed(&mut self, ids: &[i32], embedding: Embedding) -> Result<Var> {
+        let partial = self.look_up(ids, embedding)?;
+        self.sum_and_scatter(partial)
     }
 
-    /// The unpadded logits of some tokens, on the host.
-    pub fn logits(&self, x: &Var, tokens: Range<usize>, head: Head) -> Result<Vec<f32>> {
-        let logits = ops::linear(&x.value.rows(tokens)?, &self.shards.weight(head.weight)?)?;
-        Ok(logits.columns(0..head.vocab)?.to_f32()?)
+    /// The same, from a table that each of them has whole.
+    pub fn embed_own(&mut self, ids: &[i32], embedding: Embedding) -> Result<Var> {
+        self.look_up(&ids[Share::in_group(self.shards.group(Tp)).range(ids.len())], embedding)
+    }
+
+    /// This rank's unpadded logits, on the host.
+    pub fn logits(&self, x: &Tensor, head: Head) -> Result<Vec<f32>> {
+        Ok(ops::linear(x, &self.shards.weight(head.weight)?)?.columns(0..head.vocab.size())?.to_f32()?)
     }
 
     /// The head and its cross-entropy. Logits are too large to keep, so both gradients are made here, chunk by chunk.
-    pub fn head_loss(&mut self, x: Var, head: Head, Targets { ids, loss, gradient_scale }: Targets) -> Result<()> {
-        let (weight, device) = (self.shards.weight(head.weight)?, self.shards.device());
-        let (ids, chunk) = (Tensor::from_i32(device, ids)?, head.chunk(device));
-        let dx = gradient_scale.map(|_| x.gradient.open()).transpose()?;
+    pub fn head_loss(&mut self, x: Var, head: Head, targets: Targets) -> Result<()> {
+        let (weight, device, all) =
+            (self.shards.weight(head.weight)?, self.shards.device(), self.gather_rows(&x.value)?);
+        let (ids, chunk) = (Tensor::from_i32(device, targets.ids)?, head.chunk(device));
+        let dall = targets.gradient_scale.map(|_| all.empty_like()).transpose()?;
         for first in (0..ids.len()).step_by(chunk) {
             let rows = first..ids.len().min(first + chunk);
-            let x = x.value.rows(rows.clone())?;
+            let x = all.rows(rows.clone())?;
             let logits = ops::linear(&x, &weight)?;
-            CrossEntropy { vocab: head.vocab, gradient_scale }.run(&logits, &ids.rows(rows.clone())?, loss)?;
-            if let Some(dx) = &dx {
+            self.cross_entropy(&logits, head.vocab, &ids.rows(rows.clone())?, targets)?;
+            if let Some(dall) = &dall {
                 let dlogits = logits;
-                ops::linear_input_grad(&dlogits, &weight, &dx.rows(rows)?)?;
+                ops::linear_input_grad(&dlogits, &weight, &dall.rows(rows)?)?;
                 ops::linear_weight_grad(&dlogits, &x, &self.shards.gradient(head.weight)?)?;
             }
         }
-        Ok(())
+        dall.map_or(Ok(()), |dall| x.gradient.send(self.sequence_cut().scatter(dall)?.wait()?))
+    }
+
+    fn look_up(&mut self, ids: &[i32], embedding: Embedding) -> Result<Var> {
+        let (table, rows): (_, Vec<_>) = (embedding.table, ids.iter().map(|&id| embedding.row(id)).collect());
+        let frozen = embedding.frozen.map(|id| embedding.row(id as i32));
+        let x = ops::embed(&self.shards.weight(table)?, &rows)?;
+        Ok(self.record(x, move |backward, dx| {
+            backward.for_weights(move |shards| Ok(ops::embed_backward(&dx, &rows, frozen, &shards.gradient(table)?)?))
+        }))
+    }
+
+    /// Turns the logits into their gradient, in training. Those of padding rows are zero, and so are their own gradient.
+    fn cross_entropy(&self, logits: &Tensor, vocab: Axis, ids: &Tensor, targets: Targets) -> Result<()> {
+        let op = CrossEntropy { vocab: vocab.size(), gradient_scale: targets.gradient_scale };
+        let logits = &logits.columns(0..padded(vocab.size()))?;
+        if vocab.size() == vocab.whole() {
+            return Ok(op.run(logits, ids, targets.loss)?);
+        }
+        let log_sums = Tensor::empty(logits.device(), DType::F32, 1, logits.height())?;
+        op.log_sums(logits, &log_sums)?;
+        Ok(op.run_part(logits, vocab.entries().start, &self.gather_rows(&log_sums)?, ids, targets.loss)?)
     }
 }

@@ -3,8 +3,10 @@
 use primus_rt_kernels::Tensor;
 use primus_rt_kernels::ops::{self, Beta, CausalConv, ConvGrads, DecayGrads, DeltaInputs, DeltaRule, Sequences, Skip};
 
+use super::relay::Toward;
+use super::rows::dense_copy;
 use super::var::Outbox;
-use super::{Cache, Context, Tape, Var};
+use super::{Cache, Context, Earlier, Tape, Var};
 use crate::error::Result;
 use crate::params::{Axis, Declare, Init, ParamId, Shards};
 
@@ -23,23 +25,31 @@ impl Conv {
         self,
         shards: &Shards,
         sequences: &Sequences,
+        history: Option<&Tensor>,
         run: impl FnOnce(CausalConv) -> primus_rt_kernels::Result<T>,
     ) -> Result<T> {
         let (weight, bias) = (shards.optional_weight(self.filter)?, shards.optional_weight(self.bias)?);
-        Ok(run(CausalConv { weight: weight.as_ref(), bias: bias.as_ref(), sequences })?)
+        Ok(run(CausalConv { weight: weight.as_ref(), bias: bias.as_ref(), history, sequences })?)
     }
 
-    /// Runs over the last inputs, which start as zeros, and then `x`.
-    fn resume(self, shards: &Shards, x: &Tensor, cache: &Cache) -> Result<Tensor> {
-        let (kept, new) = (ops::MAX_CONV_WIDTH, x.height());
-        let history = cache.next(|| Tensor::zeros(x.device(), x.dtype(), kept, x.width()))?;
-        let joined = Tensor::empty(x.device(), x.dtype(), kept + new, x.width())?;
-        ops::copy(&history, &joined.rows(0..kept)?)?;
-        ops::copy(x, &joined.rows(kept..kept + new)?)?;
-        ops::copy(&joined.rows(new..kept + new)?, &history)?;
-        let sequences = Sequences::new(x.device(), kept + new, &(0..).take(kept + new).collect::<Vec<_>>())?;
-        self.with_op(shards, &sequences, |op| op.forward(&joined)?.rows(kept..kept + new))
+    /// The inputs just before each sequence of `x`, if there are any and the filter reads them.
+    fn history(self, x: &Tensor, context: &Context, shards: &Shards) -> Result<Option<Tensor>> {
+        let halo = shards.optional_weight(self.filter)?.map_or(0, |filter| filter.width() - 1);
+        match &context.earlier {
+            Earlier::Cached(cache) if halo > 0 => slide(cache, x, halo).map(Some),
+            Earlier::Elsewhere { runs, .. } if halo > 0 => runs.history(x, halo, shards).map(Some),
+            _ => Ok(None),
+        }
     }
+}
+
+/// Returns the last `halo` rows before `x`, which start as zeros, and caches the last ones with it.
+fn slide(cache: &Cache, x: &Tensor, halo: usize) -> Result<Tensor> {
+    let cached = cache.next(|| Tensor::zeros(x.device(), x.dtype(), halo, x.width()))?;
+    let (before, new) = (dense_copy(&cached)?, x.height().min(halo));
+    ops::copy(&before.rows(new..halo)?, &cached.rows(0..halo - new)?)?;
+    ops::copy(&x.rows(x.height() - new..x.height())?, &cached.rows(halo - new..halo)?)?;
+    Ok(before)
 }
 
 /// The parameters that set how fast a state fades: a rate per head, and a bias per gate.
@@ -50,10 +60,11 @@ pub(crate) struct Decay {
 }
 
 impl Decay {
-    /// `exp(A_log)` starts uniform in `init_rate`.
+    /// `heads` and `gates` are those of the whole model. `exp(A_log)` starts uniform in `init_rate`.
     pub fn new(declare: &mut Declare, heads: usize, gates: Axis, init_rate: [f64; 2]) -> Self {
+        let (heads, gates) = (Axis::exact(heads).cut(declare.tp), gates.cut(declare.tp));
         Self {
-            a_log: declare.vector("A_log", Axis::exact(heads), Init::LogOfUniform(init_rate.map(|rate| rate as f32))),
+            a_log: declare.vector("A_log", heads, Init::LogOfUniform(init_rate.map(|rate| rate as f32))),
             dt_bias: declare.vector("dt_bias", gates, Init::InverseSoftplusOfLogUniform(INIT_TIME_STEP)),
         }
     }
@@ -68,17 +79,17 @@ impl Decay {
 }
 
 impl Tape<'_> {
-    pub fn conv_silu(&mut self, x: Var, conv: Conv, context: Context) -> Result<Var> {
-        let sequences = context.sequences.clone();
-        let y = match context.cache {
-            Some(cache) => conv.resume(self.shards, &x.value, cache)?,
-            None => conv.with_op(self.shards, &sequences, |op| op.forward(&x.value))?,
-        };
+    pub fn conv_silu(&mut self, x: Var, conv: Conv, context: &Context) -> Result<Var> {
+        let (sequences, runs) = (context.sequences.clone(), context.runs());
+        let history = conv.history(&x.value, context, self.shards)?;
+        let y = conv.with_op(self.shards, &sequences, history.as_ref(), |op| op.forward(&x.value))?;
         Ok(self.record(y, move |backward, dy| {
             let shards = backward.shards;
             let (dweight, dbias) = (shards.optional_gradient(conv.filter)?, shards.optional_gradient(conv.bias)?);
-            let grads = ConvGrads { dx: &x.gradient.open()?, dweight: dweight.as_ref(), dbias: dbias.as_ref() };
-            conv.with_op(shards, &sequences, |op| op.backward(&x.value, &dy, &grads))
+            let (dx, dhistory) = (&x.gradient.open()?, history.as_ref().map(Tensor::empty_like).transpose()?);
+            let grads = ConvGrads { dx, dhistory: dhistory.as_ref(), dweight: dweight.as_ref(), dbias: dbias.as_ref() };
+            conv.with_op(shards, &sequences, history.as_ref(), |op| op.backward(&x.value, &dy, &grads))?;
+            runs.zip(dhistory).map_or(Ok(()), |(runs, dhistory)| runs.return_history(&dhistory, dx, shards))
         }))
     }
 
@@ -113,27 +124,47 @@ impl Tape<'_> {
     }
 
     /// `inputs` are q, k, v, the log decay and β. With a `skip`, each head's v times that weight is added.
-    pub fn recur(&mut self, inputs: [Var; 5], op: DeltaRule, skip: Option<ParamId>, context: Context) -> Result<Var> {
+    pub fn recur(&mut self, inputs: [Var; 5], op: DeltaRule, skip: Option<ParamId>, context: &Context) -> Result<Var> {
         let [q, k, v, g, beta] = inputs.each_ref().map(|input| input.value.clone());
         let (values, gradients) = (DeltaInputs { q, k, v, g, beta }, inputs.map(|input| input.gradient));
-        let (sequences, weight) = (context.sequences.clone(), self.shards.optional_weight(skip)?);
+        let (sequences, runs, weight) = (context.sequences.clone(), context.runs(), self.shards.optional_weight(skip)?);
         let add_skip = |o| match &weight {
             Some(weight) => Skip { weight, x: &values.v }.forward(&o),
             None => Ok(o),
         };
-        if let Some(cache) = context.cache {
-            let state = cache.next(|| op.zero_state(self.shards.device(), 1))?;
-            return Ok(Var::new(add_skip(op.resume(&values, &sequences, &state)?)?).0);
-        }
-        let (o, saved) = op.forward(&values, &sequences)?;
+        let (o, saved) = match &context.earlier {
+            Earlier::None => op.forward(&values, &sequences)?,
+            Earlier::Cached(cache) => {
+                let state = cache.next(|| op.zero_state(self.shards.device(), 1))?;
+                return Ok(Var::new(add_skip(op.resume(&values, &sequences, &state)?)?).0);
+            }
+            Earlier::Elsewhere { runs, .. } => {
+                let (summaries, prepared) = op.summarize(&values, &sequences)?;
+                op.forward_from(
+                    &values,
+                    &sequences,
+                    prepared,
+                    &runs.states(op, &summaries, Toward::Later, self.shards)?,
+                )?
+            }
+        };
         let y = add_skip(o)?;
         Ok(self.record(y, move |backward, dy| {
-            let [q, k, v, g, beta] = gradients.map(Outbox::open);
+            let (shards, [q, k, v, g, beta]) = (backward.shards, gradients.map(Outbox::open));
             let grads = DeltaInputs { q: q?, k: k?, v: v?, g: g?, beta: beta? };
-            op.backward(&values, &sequences, &saved, &dy, &grads)?;
+            if let Some(runs) = runs {
+                let summaries = op.summarize_backward(&values, &sequences, &saved, &dy)?;
+                let d_states = runs.states(op, &summaries, Toward::Earlier, shards)?;
+                op.backward_from(&values, &sequences, &saved, &dy, &d_states, &grads)?;
+            } else {
+                op.backward(&values, &sequences, &saved, &dy, &grads)?;
+            }
             if let Some(skip) = skip {
-                let op = Skip { weight: &backward.shards.weight(skip)?, x: &values.v };
-                op.backward(&dy, &grads.v, &backward.shards.gradient(skip)?)?;
+                Skip { weight: &shards.weight(skip)?, x: &values.v }.backward(
+                    &dy,
+                    &grads.v,
+                    &shards.gradient(skip)?,
+                )?;
             }
             Ok(())
         }))

@@ -7,6 +7,10 @@ use std::rc::Rc;
 use primus_rt_kernels::{DType, Device, Tensor, ops};
 
 use crate::error::{Error, Result};
+use crate::params::Shards;
+
+/// A way to have a value in the backward.
+pub(super) type Saved = Rc<dyn Fn(&Shards) -> Result<Tensor>>;
 
 /// An activation `[tokens, channels]`.
 ///
@@ -14,6 +18,8 @@ use crate::error::{Error, Result};
 pub(crate) struct Var {
     pub(super) value: Tensor,
     pub(super) gradient: Outbox,
+    /// How to compute it again, if that is better than keeping it.
+    pub(super) remake: Option<Saved>,
 }
 
 /// Where an op's backward puts the gradient of an input: some columns of its maker's [`Inbox`].
@@ -23,7 +29,7 @@ pub(super) struct Outbox {
 }
 
 /// Where an op's backward finds the gradient of its output.
-pub(super) struct Inbox(Rc<Slot>);
+pub(crate) struct Inbox(Rc<Slot>);
 
 struct Slot {
     device: Device,
@@ -39,7 +45,13 @@ impl Var {
         let (device, dtype, shape) = (value.device().clone(), value.dtype(), value.shape());
         let slot = Rc::new(Slot { device, dtype, shape, tensor: Cell::new(None), written_columns: Cell::new(0) });
         let gradient = Outbox { slot: Rc::clone(&slot), columns: 0..value.width() };
-        (Self { value, gradient }, Inbox(slot))
+        (Self { value, gradient, remake: None }, Inbox(slot))
+    }
+
+    /// What the backward of its reader needs of it.
+    pub(super) fn save(self) -> (Saved, Outbox) {
+        let Self { value, gradient, remake } = self;
+        (remake.unwrap_or_else(|| Rc::new(move |_| Ok(value.clone()))), gradient)
     }
 
     /// Cuts the channels into parts of these widths. The parts are views, and so are their gradients.
@@ -53,7 +65,8 @@ impl Var {
             let start = end;
             end += width;
             let gradient = Outbox { slot: Rc::clone(&slot), columns: columns.start + start..columns.start + end };
-            Self { value: self.value.columns(start..end).expect("the widths add up to the tensor's"), gradient }
+            let value = self.value.columns(start..end).expect("the widths add up to the tensor's");
+            Self { value, gradient, remake: None }
         }))
     }
 }
@@ -92,7 +105,7 @@ impl Inbox {
     }
 
     /// The gradient of a variable that need not be used.
-    pub fn take_if_used(self) -> Result<Option<Tensor>> {
+    pub(super) fn take_if_used(self) -> Result<Option<Tensor>> {
         (self.0.written_columns.get() > 0).then(|| self.take()).transpose()
     }
 }

@@ -23,14 +23,14 @@ fn positions() -> Vec<i32> {
 fn bytes(model: &Model, purpose: Purpose) -> Result<[u64; 2]> {
     let (device, ids) = (Device::meta(), positions());
     let batch = MicroBatch { seq_len: LENGTH, tokens: &ids, targets: &ids, positions: &ids };
-    let mut rank = Rank::new(model, &device, &Mesh::single(), DType::Bf16, purpose)?;
+    let mut rank = Rank::new(model, &device, &Mesh::single(), StageOptions::new(DType::Bf16, purpose))?;
     let state = device.peak_memory();
     for step in 1..=2 {
         if purpose == Purpose::Train {
-            model.forward(&mut rank.shards, &batch, &rank.loss, 1)?.backward(&mut rank.shards, true)?;
+            rank.run(&batch, true)?;
             rank.update(step)?;
         } else {
-            model.evaluate(&mut rank.shards, &batch, &rank.loss)?;
+            let _ = rank.stage.forward(0..model.blocks(), &batch, None, Goal::Evaluate { loss: &rank.loss })?;
         }
     }
     Ok([state, device.peak_memory() - state])

@@ -1,0 +1,96 @@
+//! One tensor-parallel rank's part of the computation: an embedding, layers and a head.
+
+use std::sync::Arc;
+
+use crate::error::{Error, Result};
+use crate::params::{Axis, Declare, Layout};
+use crate::share::Share;
+use crate::spec::{BlockSpec, ModelSpec};
+use crate::sublayer::{self, Sublayer};
+use crate::tape::{Context, Embedding, Head, Norm, Stream, Tape};
+use crate::tokens::Tokens;
+
+/// It declares the parameters, and holds no weights.
+pub(crate) struct Network {
+    pub layout: Layout,
+    embedding: Embedding,
+    positions: Option<Embedding>,
+    pub layers: Vec<Arc<Layer>>,
+    norm: Norm,
+    pub head: Head,
+}
+
+impl Network {
+    /// `spec` must have no faults, and `tp` must be able to cut it.
+    pub fn new(spec: &ModelSpec, tp: Share) -> Self {
+        let (vocab, hidden) = (Axis::part(spec.vocab_size, tp), Axis::padded(spec.hidden_size));
+        let mut layout = Layout::new(tp);
+        let mut first = layout.block(spec.init_std);
+        let embedding = Embedding::new(&mut first, "model.embeddings", vocab, hidden, spec.pad_token);
+        let positions = spec
+            .learned_positions
+            .map(|rows| Embedding::new(&mut first, "model.positions", Axis::padded(rows), hidden, None));
+        let layers = spec.blocks.iter().enumerate().map(|(layer, block)| {
+            Arc::new(Layer::new(&mut layout.block(spec.init_std).within(&format!("model.layers.{layer}")), spec, block))
+        });
+        let layers = layers.collect();
+        let mut last = layout.block(spec.init_std);
+        let norm = Norm::new(&mut last, "model.norm", spec.norm, hidden, spec.norm_eps);
+        let weight = if spec.tie_embeddings { embedding.table } else { last.matrix(&[("lm_head", vocab)], hidden) };
+        Self { layout, embedding, positions, layers, norm, head: Head { weight, vocab } }
+    }
+
+    /// The block of the final norm and the head.
+    pub fn last_block(&self) -> usize {
+        self.layers.len() + 1
+    }
+
+    /// The blocks whose weights `block` reads.
+    pub fn weights_of(&self, block: usize) -> Vec<usize> {
+        if block == self.last_block() { vec![block, self.head.weight.block] } else { vec![block] }
+    }
+
+    /// Only block 0 takes no `input`. The last one stops after its norm, and leaves the head to the caller.
+    pub fn forward(&self, t: &mut Tape, block: usize, input: Option<Stream>, tokens: &Tokens) -> Result<Stream> {
+        match (block.checked_sub(1), input) {
+            (None, None) => Ok(Stream {
+                residual: t.embed(&tokens.ids, self.embedding)?,
+                update: self.positions.map(|table| t.embed_own(&tokens.positions, table)).transpose()?,
+            }),
+            (Some(layer), Some(stream)) if layer < self.layers.len() => {
+                let (layer, context) = (Arc::clone(&self.layers[layer]), tokens.context.clone());
+                t.replayable(stream, move |t, stream| layer.forward(t, stream, &context))
+            }
+            (Some(_), Some(stream)) => Ok(t.add_norm(stream, self.norm)?.1.into()),
+            _ => Err(Error::Misuse(format!("block {block} cannot start so: all but the first take an input"))),
+        }
+    }
+}
+
+/// `x += sublayer(norm(x))` or `x += norm(sublayer(x))`, for each sublayer in turn.
+pub(crate) struct Layer {
+    sublayers: Vec<(Norm, Box<dyn Sublayer>)>,
+    norm_after: bool,
+}
+
+impl Layer {
+    fn new(declare: &mut Declare, model: &ModelSpec, spec: &BlockSpec) -> Self {
+        let mixer = ("attn_norm", sublayer::mixer(&mut declare.within("attn"), model, &spec.mixer));
+        let mlp = spec.mlp.map(|mlp| ("mlp_norm", sublayer::mlp(&mut declare.within("mlp"), model, &mlp)));
+        let mut norm = |name| Norm::new(declare, name, model.norm, Axis::padded(model.hidden_size), model.norm_eps);
+        let sublayers = [mixer].into_iter().chain(mlp).map(|(name, sublayer)| (norm(name), sublayer)).collect();
+        Self { sublayers, norm_after: spec.norm_after }
+    }
+
+    pub fn mixing_cost(&self, seq_len: usize) -> f64 {
+        self.sublayers.iter().map(|(_, sublayer)| sublayer.mixing_cost(seq_len)).sum()
+    }
+
+    fn forward(&self, t: &mut Tape, stream: Stream, context: &Context) -> Result<Stream> {
+        self.sublayers.iter().try_fold(stream, |stream, &(norm, ref sublayer)| {
+            let (residual, x) = if self.norm_after { t.add_and_fork(stream)? } else { t.add_norm(stream, norm)? };
+            let y = sublayer.forward(t, x, context)?;
+            Ok(Stream { residual, update: Some(if self.norm_after { t.norm(y, None, norm)? } else { y }) })
+        })
+    }
+}

@@ -1,0 +1,50 @@
+//! Which degrees of parallelism can cut a spec. All that is not checked here is padded or replicated.
+
+use super::{MixerSpec, MlpSpec, ModelSpec};
+use crate::error::Fault;
+
+impl ModelSpec {
+    pub(crate) fn layout_faults(&self, tp: usize, ulysses: usize) -> Vec<Fault> {
+        let mlps = self.blocks.iter().filter_map(|block| block.mlp);
+        let widths = mlps.map(|(MlpSpec::SwiGlu(mlp) | MlpSpec::Gelu(mlp))| ("the MLP's width", mlp.size));
+        let narrow = widths.chain([("the vocabulary", self.vocab_size)]).filter(|&(_, width)| width < tp);
+        let narrow = narrow.map(|(what, width)| Fault::new("parallel.tp", tp, format!("{what} is only {width}")));
+
+        let mut faults = Vec::new();
+        for fault in self.mixers().filter_map(|mixer| mixer.head_fault(tp, ulysses)).chain(narrow) {
+            if !faults.contains(&fault) {
+                faults.push(fault);
+            }
+        }
+        faults
+    }
+
+    /// How many earlier tokens its widest convolution reads.
+    pub(crate) fn halo(&self) -> usize {
+        let taps = self.mixers().filter_map(|mixer| match mixer {
+            MixerSpec::Gdn(spec) | MixerSpec::Kda(spec) => spec.conv_size,
+            MixerSpec::Mamba2(spec) => Some(spec.conv_size),
+            MixerSpec::Attention(_) | MixerSpec::Mla(_) => None,
+        });
+        taps.max().map_or(0, |taps| taps - 1)
+    }
+}
+
+impl MixerSpec {
+    /// Recurrent mixers do not trade tokens for heads, so Ulysses asks nothing of them.
+    fn head_fault(&self, tp: usize, ulysses: usize) -> Option<Fault> {
+        let (what, heads, trades) = match self {
+            Self::Gdn(spec) => ("GDN's value heads", spec.value_heads, false),
+            Self::Kda(spec) => ("KDA's value heads", spec.value_heads, false),
+            Self::Mamba2(spec) => ("Mamba2's heads", spec.heads, false),
+            Self::Attention(spec) => ("attention's heads", spec.heads, true),
+            Self::Mla(spec) => ("MLA's heads", spec.heads, true),
+        };
+        if !heads.is_multiple_of(tp) {
+            return Some(Fault::new("parallel.tp", tp, format!("it does not divide {what}, which are {heads}")));
+        }
+        let problem =
+            format!("tp * ulysses does not divide {what}, which are {heads}; parallel.ring has no such limit");
+        (trades && !(heads / tp).is_multiple_of(ulysses)).then(|| Fault::new("parallel.ulysses", ulysses, problem))
+    }
+}

@@ -1,0 +1,190 @@
+//! One rank's part of a model, and passes through its blocks.
+
+use std::ops::Range;
+
+use primus_rt_collectives::{Axis, Mesh};
+use primus_rt_kernels::{Device, Tensor, padded};
+
+use crate::error::{Error, Result};
+use crate::model::Model;
+use crate::network::Network;
+use crate::observe::Observer;
+use crate::options::StageOptions;
+use crate::params::{Region, Shards};
+use crate::share::Share;
+use crate::spec::ModelSpec;
+use crate::tape::{Inbox, Recording, Stream, SumGradient, Tape, Targets, WeightSteps};
+use crate::tokens::{MicroBatch, Runs, Tokens};
+
+/// What a forward is for. Each rank adds its share of the cross-entropy, summed over the counted targets, to the one
+/// f32 in `loss`; the sum over the world is the total.
+pub enum Goal<'a> {
+    /// A backward will follow.
+    Train {
+        /// Added to.
+        loss: &'a Tensor,
+        /// The step's counted targets on all ranks. Gradients are those of the summed loss over this count.
+        step_targets: u64,
+    },
+    /// Nothing is saved, and the gradients are left alone.
+    Evaluate {
+        /// Added to.
+        loss: &'a Tensor,
+    },
+    /// Collects this rank's regions of the stream after the `embedding` and after each `block.N`, which are
+    /// `[sequences, seq_len, hidden_size]`, and of the first sequence's `logits`. It waits for the device.
+    Observe(&'a mut Vec<(Region, Vec<f32>)>),
+}
+
+/// A micro-batch whose forward through some blocks has run: what their backward needs.
+#[must_use = "a forward may already have added to the head's gradient, so its backward must follow"]
+pub struct Pass {
+    blocks: Range<usize>,
+    recordings: Vec<Recording>,
+    input: Option<Inbox>,
+    output: Option<SumGradient>,
+}
+
+/// The half of a backward that makes the matrices' gradients, put off.
+#[must_use = "the gradients are incomplete without it"]
+pub struct WeightPass(Vec<(usize, WeightSteps)>);
+
+/// The blocks that one rank runs, and their state.
+///
+/// Tensor, context and data parallelism happen inside its calls, which all ranks of a pipeline stage make alike.
+/// Carrying tensors between stages is the caller's work.
+pub struct Stage {
+    /// The weights, gradients and optimizer state.
+    pub shards: Shards,
+    pub(crate) spec: ModelSpec,
+    pub(crate) network: Network,
+    options: StageOptions,
+}
+
+impl Stage {
+    /// Allocates this rank's share. Its weights are unspecified until they are initialised or loaded.
+    pub fn new(model: &Model, device: &Device, mesh: &Mesh, options: &StageOptions) -> Result<Self> {
+        let (faults, holders) = (model.faults(&mesh.layout()), &options.holders);
+        if !faults.is_empty() {
+            return Err(Error::Invalid(faults));
+        }
+        if ![0, model.blocks()].contains(&holders.len()) || holders.iter().any(|&rank| rank >= mesh.layout().pp) {
+            return Err(Error::Misuse(format!("{holders:?} does not give each of {} blocks a stage", model.blocks())));
+        }
+        let network = Network::new(&model.spec, Share::in_group(mesh.group(Axis::Tp)));
+        let shards = Shards::new(&network.layout, model.spec.tie_embeddings, device, mesh, options)?;
+        Ok(Self { shards, spec: model.spec.clone(), network, options: options.clone() })
+    }
+
+    /// An empty tensor for what passes between stages: a forward's input, or the gradient of its output.
+    pub fn boundary(&self, batch: &MicroBatch) -> Result<Tensor> {
+        let rows = self.runs(batch)?.rows() / self.shards.group(Axis::Tp).size();
+        Ok(Tensor::empty(self.shards.device(), self.options.precision, rows, padded(self.spec.hidden_size))?)
+    }
+
+    /// Runs this rank's tokens of `batch`, which holds whole sequences, through `blocks`.
+    ///
+    /// There is an `input` unless they start with the embedding, and an output unless they end with the head.
+    pub fn forward(
+        &mut self,
+        blocks: Range<usize>,
+        batch: &MicroBatch,
+        input: Option<Tensor>,
+        goal: Goal,
+    ) -> Result<(Option<Tensor>, Pass)> {
+        let (runs, last, head) = (self.runs(batch)?, self.network.last_block(), self.network.head);
+        let tokens = &Tokens::new(batch, runs, &self.shards)?;
+        let (loss, gradient_scale) = match goal {
+            Goal::Train { loss, step_targets } => (loss, Some((step_targets.max(1) as f64).recip() as f32)),
+            Goal::Evaluate { loss } => (loss, None),
+            Goal::Observe(found) => {
+                let mut observer = Observer::new(self, batch, runs, found);
+                return self.run(blocks, tokens, input, false, |t, block, stream| observer.see(t, block, stream));
+            }
+        };
+        self.run(blocks, tokens, input, gradient_scale.is_some(), |t, block, stream| {
+            if block < last {
+                return Ok(Some(stream));
+            }
+            t.head_loss(stream.residual, head, Targets { ids: &tokens.targets, loss, gradient_scale }).map(|()| None)
+        })
+    }
+
+    /// Adds a pass's gradients to those in the shards, from the gradient of its output. Returns that of its input.
+    ///
+    /// If it is the step's `last` through these blocks, each one's sum over the ranks starts as soon as it is done.
+    pub fn backward(&mut self, pass: Pass, d_output: Option<Tensor>, last: bool) -> Result<Option<Tensor>> {
+        self.unwind(pass, d_output, |shards, block, recording| {
+            recording.backward(shards)?;
+            shards.reduce(block, last)
+        })
+    }
+
+    /// The half of [`backward`](Self::backward) that the stage before waits for.
+    pub fn backward_inputs(&mut self, pass: Pass, d_output: Option<Tensor>) -> Result<(Option<Tensor>, WeightPass)> {
+        let mut put_off = Vec::new();
+        let d_input = self.unwind(pass, d_output, |shards, block, recording| {
+            recording.backward_inputs(shards).map(|steps| put_off.push((block, steps)))
+        })?;
+        Ok((d_input, WeightPass(put_off)))
+    }
+
+    /// The other half. It reads no matrix, so ZeRO 3 gathers nothing for it.
+    pub fn backward_weights(&mut self, pass: WeightPass, last: bool) -> Result<()> {
+        pass.0.into_iter().try_for_each(|(block, steps)| {
+            steps.run(&self.shards)?;
+            self.shards.reduce(block, last)
+        })
+    }
+
+    /// The one forward. `after` gets each block's output, and returns it unless that was the final norm's.
+    pub(crate) fn run(
+        &mut self,
+        blocks: Range<usize>,
+        tokens: &Tokens,
+        input: Option<Tensor>,
+        records: bool,
+        mut after: impl FnMut(&mut Tape, usize, Stream) -> Result<Option<Stream>>,
+    ) -> Result<(Option<Tensor>, Pass)> {
+        let (mut stream, input) = input.map(Stream::entering).unzip();
+        let mut recordings = Vec::new();
+        for block in blocks.clone() {
+            self.focus(block, &blocks, [block + 1, if records { block.wrapping_sub(1) } else { block }])?;
+            let mut tape = Tape::new(&self.shards, records.then_some(self.options.recompute));
+            let output = self.network.forward(&mut tape, block, stream, tokens)?;
+            stream = after(&mut tape, block, output)?;
+            recordings.push(tape.finish());
+        }
+        let (value, output) = stream.map(Stream::leave).transpose()?.unzip();
+        Ok((value, Pass { blocks, recordings, input, output }))
+    }
+
+    fn unwind(
+        &mut self,
+        Pass { blocks, recordings, input, output }: Pass,
+        d_output: Option<Tensor>,
+        mut backward: impl FnMut(&mut Shards, usize, Recording) -> Result<()>,
+    ) -> Result<Option<Tensor>> {
+        match (output, d_output) {
+            (Some(output), Some(gradient)) => output.send(&gradient)?,
+            (None, None) => {}
+            _ => return Err(Error::Misuse("a backward takes a gradient exactly if its forward gave an output".into())),
+        }
+        for (block, recording) in blocks.clone().zip(recordings).rev() {
+            self.focus(block, &blocks, [block.wrapping_sub(1), block + 1])?;
+            backward(&mut self.shards, block, recording)?;
+        }
+        input.map(Inbox::take).transpose()
+    }
+
+    /// Readies `block`, and fetches the first of `next` that is among `blocks`: the way on, or else the way back,
+    /// since a pass that ends here is mostly followed by one in the other direction.
+    fn focus(&mut self, block: usize, blocks: &Range<usize>, next: [usize; 2]) -> Result<()> {
+        let next = next.into_iter().find(|next| blocks.contains(next)).unwrap_or(block);
+        self.shards.focus(&self.network.weights_of(block), &self.network.weights_of(next))
+    }
+
+    fn runs(&self, batch: &MicroBatch) -> Result<Runs> {
+        Runs::new(batch, &self.shards, self.spec.halo())
+    }
+}

@@ -1,0 +1,73 @@
+//! Tensors whose rows are cut among ranks, as the stream's are under tensor parallelism.
+
+use primus_rt_collectives::{Axis, Group, Pending};
+use primus_rt_kernels::{Tensor, ops};
+
+use super::Tape;
+use crate::error::Result;
+use crate::params::Shards;
+
+/// The ranks that share the rows equally, in order, if there are several.
+#[derive(Clone)]
+pub(super) struct RowCut(Option<Group>);
+
+/// The result of a gather or a scatter, which may be on its way.
+#[must_use]
+pub(super) enum Rows {
+    Here(Tensor),
+    Gathering(Pending<Tensor>),
+    Scattering { pending: Pending<Tensor>, width: usize },
+}
+
+impl RowCut {
+    pub const NONE: Self = Self(None);
+
+    pub fn along(axis: Axis, shards: &Shards) -> Self {
+        Self(Some(shards.group(axis)).filter(|group| group.size() > 1).cloned())
+    }
+
+    /// Every rank's rows.
+    pub fn gather(&self, own: &Tensor) -> Result<Rows> {
+        let Some(group) = &self.0 else { return Ok(Rows::Here(own.clone())) };
+        let all = Tensor::empty(own.device(), own.dtype(), group.size() * own.height(), own.width())?;
+        ops::copy(own, &group.shard_of(&all)?.reshape(own.height(), own.width())?)?;
+        Ok(Rows::Gathering(group.all_gather(all)?))
+    }
+
+    /// This rank's rows of the sum of every rank's `all`, which is used up. It is the transpose of a gather.
+    pub fn scatter(&self, all: Tensor) -> Result<Rows> {
+        let Some(group) = &self.0 else { return Ok(Rows::Here(all)) };
+        Ok(Rows::Scattering { width: all.width(), pending: group.reduce_scatter(all)? })
+    }
+}
+
+impl Rows {
+    pub fn wait(self) -> Result<Tensor> {
+        match self {
+            Self::Here(rows) => Ok(rows),
+            Self::Gathering(pending) => Ok(pending.wait()?),
+            Self::Scattering { pending, width } => {
+                // A view would keep all the other rows alive.
+                let own = pending.wait()?;
+                dense_copy(&own.reshape(own.len() / width, width)?)
+            }
+        }
+    }
+}
+
+impl Tape<'_> {
+    /// All tensor-parallel ranks' rows, with no backward.
+    pub fn gather_rows(&self, own: &Tensor) -> Result<Tensor> {
+        self.sequence_cut().gather(own)?.wait()
+    }
+
+    pub(super) fn sequence_cut(&self) -> RowCut {
+        RowCut::along(Axis::Tp, self.shards)
+    }
+}
+
+pub(super) fn dense_copy(source: &Tensor) -> Result<Tensor> {
+    let copy = source.empty_like()?;
+    ops::copy(source, &copy)?;
+    Ok(copy)
+}
