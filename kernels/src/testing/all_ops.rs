@@ -98,8 +98,8 @@ impl<'a> Run<'a> {
 
     fn conv_and_norm(&mut self, [dx, dz, _]: &[Tensor; 3]) -> Result<()> {
         let (x, weight) = (self.x, self.random(DType::F32, [self.x.width(), 4])?);
-        let conv = CausalConv { weight: Some(&weight), bias: None, sequences: &self.sequences.clone() };
-        conv.backward(x, x, &ConvGrads { dx, dweight: Some(&weight.empty_like()?), dbias: None })?;
+        let conv = CausalConv { weight: Some(&weight), bias: None, sequences: &self.sequences.clone(), history: None };
+        conv.backward(x, x, &ConvGrads { dx, dhistory: None, dweight: Some(&weight.empty_like()?), dbias: None })?;
         self.keep("conv", &[("y", &conv.forward(x)?), ("dx", dx)])?;
 
         let (weight, gate) = (self.random(DType::F32, [1, HEAD_DIM])?, Gate { z: x, activation: Activation::Silu });

@@ -1,5 +1,6 @@
 // y = silu(depthwise causal convolution of x + bias), within documents.
-// Contract: nothing aliases; positions count up from 0 in each document; w is [channels, WIDTH].
+// Contract: nothing aliases; positions count up from 0 in each document; w is [channels, WIDTH];
+//           `history` has WIDTH - 1 rows for each sequence, or is null if every sequence starts a document.
 // Tiling:   a thread walks RUN tokens of VECTOR channels with a sliding window, loading BATCH tokens at a time.
 // Why:      bandwidth-bound, so the backward redoes the convolution rather than read a saved copy.
 #include "common.cuh"
@@ -7,17 +8,35 @@
 constexpr int BATCH = 8;
 using Vector = Floats<VECTOR>;
 
+struct Sizes { int sequences, length, runs_per_sequence, cols; };
+
+// This thread's tokens, which lie in one sequence, and its channels.
+struct Run {
+    i64 index, col, sequence, sequence_start, first, end;
+
+    explicit Run(const Sizes& sizes) {
+        const Cell cell = own_cell(sizes.cols, VECTOR);
+        index = cell.row, col = cell.col, sequence = index / sizes.runs_per_sequence, sequence_start = sequence * sizes.length;
+        first = sequence_start + index % sizes.runs_per_sequence * RUN, end = lesser(first + RUN, sequence_start + sizes.length);
+    }
+
+    // A token's channels, in `history` if it lies before the sequence.
+    template <class T> T* in(Matrix<T> tokens, Matrix<T> history, i64 token) const {
+        return (token >= sequence_start ? tokens[token] : history[(sequence + 1) * (WIDTH - 1) + token - sequence_start]) + col;
+    }
+};
+
 // The inputs that reach one token: x[lag] lies `lag` tokens back, and meets w[lag].
 struct Window {
     Vector w[WIDTH], x[WIDTH], bias;
 
-    // Ready to `advance` to token `first`.
-    Window(Matrix<const bf16> input, const float* weight, const float* biases, const int* positions, i64 first, i64 col) {
+    // Ready to `advance` to the run's first token.
+    Window(const Run& run, Matrix<const bf16> input, Matrix<const bf16> history, const float* weight, const float* biases, int position) {
+        const i64 col = run.col;
         UNROLL for (int i = 0; i < VECTOR; i++) bias[i] = BIASED ? biases[col + i] : 0;
-        const int history = positions[first];
         UNROLL for (int lag = 0; lag < WIDTH; lag++) {
             UNROLL for (int i = 0; i < VECTOR; i++) w[lag][i] = WEIGHTED ? weight[(col + i) * WIDTH + WIDTH - 1 - lag] : 1;
-            x[lag] = lag + 1 < WIDTH && lag < history ? load<VECTOR>(input[first - 1 - lag] + col) : Vector{};
+            x[lag] = lag + 1 < WIDTH && lag < position ? load<VECTOR>(run.in(input, history, run.first - 1 - lag)) : Vector{};
         }
     }
 
@@ -34,12 +53,12 @@ struct Window {
     }
 };
 
-KERNEL(DEFAULT_THREADS) conv(Matrix<const bf16> x, const float* w, const float* bias, const int* positions, Matrix<bf16> y,
-                             i64 tokens, i64 cols) {
-    const auto [run, col] = own_cell(cols, VECTOR);
-    const i64 first = run * RUN, end = lesser(first + RUN, tokens);
-    if (first >= tokens) return;
-    Window window(x, w, bias, positions, first, col);
+KERNEL(DEFAULT_THREADS) conv(Sizes sizes, Matrix<const bf16> x, Matrix<const bf16> history, const float* w, const float* bias,
+                             const int* positions, Matrix<bf16> y) {
+    const Run run(sizes);
+    if (run.sequence >= sizes.sequences) return;
+    const i64 first = run.first, end = run.end, col = run.col;
+    Window window(run, x, history, w, bias, positions[first]);
     for (i64 base = first; base < end; base += BATCH) {
         Stored<bf16, VECTOR> xs[BATCH];
         int position[BATCH];
@@ -57,12 +76,14 @@ KERNEL(DEFAULT_THREADS) conv(Matrix<const bf16> x, const float* w, const float* 
 
 // A token's dx is complete WIDTH - 1 tokens later, so each thread reads that far past its run.
 // The partial sums are [runs, channels, WIDTH] and [runs, channels].
-KERNEL(DEFAULT_THREADS) conv_backward(Matrix<const bf16> x, const float* w, const float* bias, const int* positions,
-                                      Matrix<const bf16> dy, Matrix<bf16> dx, float* dw_parts, float* dbias_parts, i64 tokens, i64 cols) {
-    const auto [run, col] = own_cell(cols, VECTOR);
-    const i64 first = run * RUN, end = lesser(first + RUN, tokens), read_end = lesser(end + WIDTH - 1, tokens);
-    if (first >= tokens) return;
-    Window window(x, w, bias, positions, first, col);
+KERNEL(DEFAULT_THREADS) conv_backward(Sizes sizes, Matrix<const bf16> x, Matrix<const bf16> history, const float* w, const float* bias,
+                                      const int* positions, Matrix<const bf16> dy, Matrix<bf16> dx, Matrix<bf16> dhistory,
+                                      float* dw_parts, float* dbias_parts) {
+    const Run run(sizes);
+    if (run.sequence >= sizes.sequences) return;
+    const i64 first = run.first, end = run.end, col = run.col, read_end = lesser(end + WIDTH - 1, run.sequence_start + sizes.length);
+    const i64 first_stored = dhistory.data && first == run.sequence_start ? first - (WIDTH - 1) : first;
+    Window window(run, x, history, w, bias, positions[first]);
     Vector dxs[WIDTH] = {}, dbias = {};
     Floats<VECTOR * WIDTH> dw = {};
     for (i64 base = first; base < end + WIDTH - 1; base += BATCH) {
@@ -86,9 +107,9 @@ KERNEL(DEFAULT_THREADS) conv_backward(Matrix<const bf16> x, const float* w, cons
                     if (t < end) dw[i * WIDTH + WIDTH - 1 - lag] += window.x[lag][i] * d;
                 }
             }
-            if (complete >= first) store(dx[complete] + col, dxs[WIDTH - 1]);
+            if (complete >= first_stored) store(run.in(dx, dhistory, complete), dxs[WIDTH - 1]);
         }
     }
-    if (WEIGHTED) store(dw_parts + (run * cols + col) * WIDTH, dw);
-    if (BIASED) store(dbias_parts + run * cols + col, dbias);
+    if (WEIGHTED) store(dw_parts + (run.index * sizes.cols + col) * WIDTH, dw);
+    if (BIASED) store(dbias_parts + run.index * sizes.cols + col, dbias);
 }

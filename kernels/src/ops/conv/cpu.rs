@@ -4,13 +4,13 @@ use crate::ops::add_column_sums;
 use crate::{DType, Result, Tensor};
 
 pub(super) fn forward(op: &CausalConv, x: &Tensor) -> Result<Tensor> {
-    let (y, filter, x) = (x.empty_like()?, Filter::new(op, x.width())?, read(x)?);
+    let (y, filter) = (x.empty_like()?, Filter::new(op, x)?);
     fill_rows(
         [&y],
         #[inline(always)]
         |token, [y]| {
             let y = lanes_mut(y);
-            filter.sum(&x, token, y);
+            filter.sum(token, y);
             for y in y {
                 *y = y.silu().0;
             }
@@ -23,7 +23,7 @@ pub(super) fn backward(op: &CausalConv, x: &Tensor, dy: &Tensor, grads: &ConvGra
     let ([tokens, channels], width) = (x.shape(), op.width());
     // The gradient in front of the SiLU.
     let dsum = Tensor::empty(x.device(), DType::F32, tokens, channels)?;
-    let (filter, x, dy) = (Filter::new(op, channels)?, read(x)?, read(dy)?);
+    let (filter, dy) = (Filter::new(op, x)?, read(dy)?);
     let dtaps = sum_rows(
         dsum.shape(),
         [&dsum],
@@ -31,69 +31,81 @@ pub(super) fn backward(op: &CausalConv, x: &Tensor, dy: &Tensor, grads: &ConvGra
         #[inline(always)]
         |token, [dsum], dtaps| {
             let dsum = lanes_mut(dsum);
-            filter.sum(&x, token, dsum);
+            filter.sum(token, dsum);
             for (dsum, &dy) in dsum.iter_mut().zip(dy.lanes(token)) {
                 *dsum = dy * dsum.silu().1;
             }
             for (lag, source) in filter.sources(token).enumerate() {
-                add_product(&mut lanes_mut(dtaps)[lag * channels / LANES..], dsum, x.lanes(source));
+                add_product(&mut lanes_mut(dtaps)[lag * channels / LANES..], dsum, source);
             }
         },
     )?;
     grads.dbias.map(|dbias| add_column_sums(&dsum, dbias)).transpose()?;
-    let dsum = read(&dsum)?;
+    let (dsum, length) = (read(&dsum)?, filter.length);
     fill_rows(
         [grads.dx],
         #[inline(always)]
-        |token, [dx]| {
-            dx.fill(0.0);
-            filter.add_taps(&dsum, filter.readers(token), lanes_mut(dx));
-        },
+        |token, [dx]| filter.input_grad(&dsum, token, 0, dx),
     )?;
+    if let Some(dhistory) = grads.dhistory {
+        let kept = width - 1;
+        fill_rows([dhistory], |row, [dx]| filter.input_grad(&dsum, row / kept * length, kept - row % kept, dx))?;
+    }
     let by_channel = (0..dtaps.len()).map(|index| dtaps[(width - 1 - index % width) * channels + index / width]);
     grads.dweight.map_or(Ok(()), |dweight| add_to(dweight, by_channel))
 }
 
-struct Filter {
+struct Filter<'a> {
     /// For each lag from 0, the weights of all channels.
     taps: Vec<Vec<f32>>,
     bias: Vec<f32>,
     positions: Vec<i32>,
+    length: usize,
+    x: Input<'a>,
+    history: Option<Input<'a>>,
 }
 
-impl Filter {
-    fn new(op: &CausalConv, channels: usize) -> Result<Self> {
-        let weight = op.weight.map_or_else(|| Ok(vec![1.0; channels]), Tensor::to_f32)?;
+impl<'a> Filter<'a> {
+    fn new(op: &CausalConv<'a>, x: &'a Tensor) -> Result<Self> {
+        let weight = op.weight.map_or_else(|| Ok(vec![1.0; x.width()]), Tensor::to_f32)?;
         let taps = (0..op.width()).rev().map(|tap| weight.iter().skip(tap).step_by(op.width()).copied().collect());
-        let bias = op.bias.map_or_else(|| Ok(vec![0.0; channels]), Tensor::to_f32)?;
-        Ok(Self { taps: taps.collect(), bias, positions: op.sequences.positions().to_i32()? })
+        Ok(Self {
+            taps: taps.collect(),
+            bias: op.bias.map_or_else(|| Ok(vec![0.0; x.width()]), Tensor::to_f32)?,
+            positions: op.sequences.positions().to_i32()?,
+            length: op.sequences.length(),
+            x: read(x)?,
+            history: op.history.map(read).transpose()?,
+        })
     }
 
-    /// The tokens that `token` reads, by lag.
+    /// The inputs that `token` reads, by lag.
     #[inline(always)]
-    fn sources(&self, token: usize) -> impl Iterator<Item = usize> {
-        (0..self.taps.len().min(self.positions[token] as usize + 1)).map(move |lag| token - lag)
-    }
-
-    /// The tokens that read `token`, by lag.
-    #[inline(always)]
-    fn readers(&self, token: usize) -> impl Iterator<Item = usize> {
-        let end = self.positions.len().min(token + self.taps.len());
-        (token..end).take_while(move |&reader| reader == token || self.positions[reader] != 0)
+    fn sources(&self, token: usize) -> impl Iterator<Item = &[Lanes]> {
+        let (history_end, place) = ((token / self.length + 1) * (self.taps.len() - 1), token % self.length);
+        (0..self.taps.len().min(self.positions[token] as usize + 1)).map(move |lag| match &self.history {
+            Some(history) if lag > place => history.lanes(history_end + place - lag),
+            _ => self.x.lanes(token - lag),
+        })
     }
 
     /// Sets `out` to what the SiLU gets.
     #[inline(always)]
-    fn sum(&self, x: &Input, token: usize, out: &mut [Lanes]) {
+    fn sum(&self, token: usize, out: &mut [Lanes]) {
         out.copy_from_slice(lanes(&self.bias));
-        self.add_taps(x, self.sources(token), out);
+        for (tap, source) in self.taps.iter().zip(self.sources(token)) {
+            add_product(out, lanes(tap), source);
+        }
     }
 
-    /// Adds the weighted rows of `tokens` to `out`.
+    /// Sets `out` to the gradient of the input that lies `back` tokens before `token`, from its readers from there on.
     #[inline(always)]
-    fn add_taps(&self, input: &Input, tokens: impl Iterator<Item = usize>, out: &mut [Lanes]) {
-        for (tap, token) in self.taps.iter().zip(tokens) {
-            add_product(out, lanes(tap), input.lanes(token));
+    fn input_grad(&self, dsum: &Input, token: usize, back: usize, out: &mut [f32]) {
+        out.fill(0.0);
+        for (lag, reader) in (back..self.taps.len()).zip(token..(token + 1).next_multiple_of(self.length)) {
+            if lag <= self.positions[reader] as usize {
+                add_product(lanes_mut(out), lanes(&self.taps[lag]), dsum.lanes(reader));
+            }
         }
     }
 }

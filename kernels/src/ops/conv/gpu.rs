@@ -18,23 +18,31 @@ fn plan(conv: &CausalConv, x: &Tensor) -> (Program, Grid) {
         ("VECTOR", VECTOR),
         ("RUN", RUN),
     ];
-    (Program::new(&SOURCE, &defines), Grid::covering(x.height().div_ceil(RUN) * x.width() / VECTOR))
+    (Program::new(&SOURCE, &defines), Grid::covering(runs(conv) * x.width() / VECTOR))
+}
+
+fn runs(conv: &CausalConv) -> usize {
+    conv.sequences.count() * conv.sequences.length().div_ceil(RUN)
+}
+
+/// `Sizes` in `conv.cu`.
+fn sizes(conv: &CausalConv, x: &Tensor) -> [usize; 4] {
+    [conv.sequences.count(), conv.sequences.length(), conv.sequences.length().div_ceil(RUN), x.width()]
 }
 
 pub(super) fn forward(conv: &CausalConv, x: &Tensor) -> Result<Tensor> {
     let ((program, grid), y) = (plan(conv, x), x.empty_like()?);
-    let arguments = arguments![x, conv.weight, conv.bias, conv.sequences.positions(), &y, x.height(), x.width()];
+    let arguments = arguments![sizes(conv, x), x, conv.history, conv.weight, conv.bias, conv.sequences.positions(), &y];
     program.launch(x.device(), "conv", grid, arguments)?;
     Ok(y)
 }
 
 pub(super) fn backward(conv: &CausalConv, x: &Tensor, dy: &Tensor, grads: &ConvGrads) -> Result<()> {
-    let ((program, grid), [tokens, cols], positions) = (plan(conv, x), x.shape(), conv.sequences.positions());
-    let parts = |sums: Option<&Tensor>| {
-        Tensor::empty(x.device(), DType::F32, tokens.div_ceil(RUN), sums.map_or(0, Tensor::len))
-    };
+    let ((program, grid), sizes, positions) = (plan(conv, x), sizes(conv, x), conv.sequences.positions());
+    let parts = |sums: Option<&Tensor>| Tensor::empty(x.device(), DType::F32, runs(conv), sums.map_or(0, Tensor::len));
     let (dweight, dbias) = (parts(grads.dweight)?, parts(grads.dbias)?);
-    let arguments = arguments![x, conv.weight, conv.bias, positions, dy, grads.dx, &dweight, &dbias, tokens, cols];
+    let (CausalConv { weight, bias, history, .. }, ConvGrads { dx, dhistory, .. }) = (*conv, *grads);
+    let arguments = arguments![sizes, x, history, weight, bias, positions, dy, dx, dhistory, &dweight, &dbias];
     program.launch(x.device(), "conv_backward", grid, arguments)?;
     grads.dweight.map_or(Ok(()), |sums| add_column_sums(&dweight, sums))?;
     grads.dbias.map_or(Ok(()), |sums| add_column_sums(&dbias, sums))

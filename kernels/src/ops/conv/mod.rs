@@ -19,8 +19,11 @@ pub struct CausalConv<'a> {
     pub weight: Option<&'a Tensor>,
     /// One element per channel.
     pub bias: Option<&'a Tensor>,
-    /// Where documents start. To continue a sequence, put its last inputs in front of the new ones.
+    /// Where documents start.
     pub sequences: &'a Sequences,
+    /// For sequences that continue, the inputs just before each: `[sequences × (width − 1), channels]`.
+    /// Those of other documents are not read.
+    pub history: Option<&'a Tensor>,
 }
 
 /// Where the convolution's backward puts its results.
@@ -28,6 +31,8 @@ pub struct CausalConv<'a> {
 pub struct ConvGrads<'a> {
     /// Overwritten.
     pub dx: &'a Tensor,
+    /// Overwritten; given exactly when there is a history.
+    pub dhistory: Option<&'a Tensor>,
     /// Added to; given exactly when there is a weight.
     pub dweight: Option<&'a Tensor>,
     /// Added to; given exactly when there is a bias.
@@ -45,6 +50,9 @@ impl CausalConv<'_> {
     pub fn backward(&self, x: &Tensor, dy: &Tensor, grads: &ConvGrads) -> Result<()> {
         let check = self.check(x)?;
         check.activation("dy", dy, x.shape())?.activation("dx", grads.dx, x.shape())?;
+        check
+            .that(grads.dhistory.is_some() == self.history.is_some(), || "dhistory and history go together".into())?
+            .activations(&[("dhistory", grads.dhistory)], self.history_shape(x))?;
         for (name, gradient, parameter) in [("dweight", grads.dweight, self.weight), ("dbias", grads.dbias, self.bias)]
         {
             check
@@ -58,6 +66,10 @@ impl CausalConv<'_> {
         self.weight.map_or(1, Tensor::width)
     }
 
+    fn history_shape(&self, x: &Tensor) -> [usize; 2] {
+        [self.sequences.count() * (self.width() - 1), x.width()]
+    }
+
     fn check<'x>(&self, x: &'x Tensor) -> Result<Check<'x>> {
         let (check, tokens, width) = (Check::new("causal_conv", x), self.sequences.tokens(), self.width());
         check.activation("x", x, [tokens, x.width()])?;
@@ -65,7 +77,9 @@ impl CausalConv<'_> {
         check.that((1..=MAX_CONV_WIDTH).contains(&width), || format!("a width of {width} is not supported"))?;
         self.weight.map(|weight| check.dense("weight", weight, DType::F32, [x.width(), width])).transpose()?;
         self.bias.map(|bias| check.parameter("bias", bias, x.width())).transpose()?;
-        check.that(!self.sequences.continues(), || "each sequence must start a document".into())?;
+        check.activations(&[("history", self.history)], self.history_shape(x))?;
+        let complete = self.history.is_some() || width == 1 || !self.sequences.continues();
+        check.that(complete, || "a sequence that begins inside a document needs a history".into())?;
         Ok(check)
     }
 }

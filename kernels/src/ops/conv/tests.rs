@@ -1,7 +1,9 @@
+use std::ops::Range;
+
 use super::{CausalConv, ConvGrads};
 use crate::Result;
 use crate::ops::Sequences;
-use crate::testing::{Heads, Trial, grid, on_every_device, positions, silu, slope};
+use crate::testing::{Grid, Heads, Trial, grid, on_every_device, positions, silu, slope};
 
 struct Case {
     width: Option<usize>,
@@ -9,12 +11,21 @@ struct Case {
     channels: usize,
     length: usize,
     documents: &'static [usize],
+    /// The first tokens of each sequence, which the op sees only as a history.
+    earlier: Option<usize>,
 }
 
-const PACKED: Case =
-    Case { width: Some(4), bias: false, channels: 40, length: 128, documents: &[37, 51, 40, 1, 2, 64, 61] };
+const PACKED: Case = Case {
+    width: Some(4),
+    bias: false,
+    channels: 40,
+    length: 128,
+    documents: &[37, 51, 40, 1, 2, 64, 61],
+    earlier: None,
+};
+const LATER: Case = Case { earlier: Some(38), ..PACKED };
 
-const CASES: [(&str, Case); 14] = [
+const CASES: [(&str, Case); 21] = [
     ("packed documents", PACKED),
     ("no weight", Case { width: None, ..PACKED }),
     ("a bias", Case { bias: true, ..PACKED }),
@@ -29,6 +40,13 @@ const CASES: [(&str, Case); 14] = [
     ("sequences of an odd length", Case { length: 67, documents: &[67; 3], ..PACKED }),
     ("wide rows", Case { channels: 8200, length: 19, documents: &[7, 12], ..PACKED }),
     ("many rows", Case { length: 5003, documents: &[5003, 4000, 1003], ..PACKED }),
+    ("a history, partly of another document", LATER),
+    ("a history and a bias", Case { bias: true, earlier: Some(20), ..PACKED }),
+    ("a history that reaches the start", Case { earlier: Some(3), ..PACKED }),
+    ("a history of width 16", Case { width: Some(16), earlier: Some(45), ..PACKED }),
+    ("a history of no rows", Case { width: Some(1), ..LATER }),
+    ("a history and one token", Case { earlier: Some(127), ..PACKED }),
+    ("a history longer than the sequence", Case { width: Some(5), earlier: Some(126), ..PACKED }),
 ];
 
 on_every_device!(CASES, matches_twin);
@@ -46,7 +64,8 @@ fn matches_twin(t: &mut Trial, case: &Case) -> Result<()> {
 
     let zeros = grid(tokens, channels, |_, _| 0.0);
     let (mut want_y, mut want_dx, mut want_dweight) = (zeros.clone(), zeros, grid(heads.stored(), width, |_, _| 0.0));
-    for (i, &position) in positions.iter().enumerate() {
+    let own = case.earlier.unwrap_or(0)..case.length;
+    for (i, &position) in positions.iter().enumerate().filter(|(i, _)| own.contains(&(i % case.length))) {
         let reads = (0..width.min(position as usize + 1)).map(|lag| (i - lag, width - 1 - lag));
         for c in 0..channels {
             let sum = bias[0][c] + reads.clone().map(|(source, tap)| weight[c][tap] * x[source][c]).sum::<f64>();
@@ -60,19 +79,35 @@ fn matches_twin(t: &mut Trial, case: &Case) -> Result<()> {
         }
     }
 
-    let sequences = Sequences::new(&t.device, case.length, &positions)?;
+    let (rows, before) = (tokens / case.length * own.len(), own.start.saturating_sub(width - 1)..own.start);
+    let (part, kept) = (|all: &Grid, part| each_sequence(all, case.length, part), tokens / case.length * before.len());
+    let history = case.earlier.map(|_| t.activation(&part(&x.values, &before), heads)).transpose()?;
+    let (x, dy) = (t.activation(&part(&x.values, &own), heads)?, t.activation(&part(&dy.values, &own), heads)?);
+    let sequences = Sequences::continuing(&t.device, own.len(), &each_sequence(&positions, case.length, &own))?;
     let op = CausalConv {
         weight: case.width.map(|_| &weight.tensor),
         bias: case.bias.then_some(&bias.tensor),
         sequences: &sequences,
+        history: history.as_ref().map(|history| &history.tensor),
     };
-    t.poison_results(t.dtype, tokens, heads)?;
-    t.check("y", &op.forward(&x.tensor)?, heads, &want_y)?;
-    let [dx] = t.outputs(tokens, [heads])?;
-    let grads =
-        ConvGrads { dx: &dx, dweight: op.weight.map(|_| &dweight.tensor), dbias: op.bias.map(|_| &dbias.tensor) };
+    t.poison_results(t.dtype, rows, heads)?;
+    t.check("y", &op.forward(&x.tensor)?, heads, &part(&want_y, &own))?;
+    let ([dx], [dhistory]) = (t.outputs(rows, [heads])?, t.outputs(kept, [heads])?);
+    let grads = ConvGrads {
+        dx: &dx,
+        dhistory: op.history.map(|_| &dhistory),
+        dweight: op.weight.map(|_| &dweight.tensor),
+        dbias: op.bias.map(|_| &dbias.tensor),
+    };
     op.backward(&x.tensor, &dy.tensor, &grads)?;
-    t.check("dx", &dx, heads, &want_dx)?;
+    t.check("dx", &dx, heads, &part(&want_dx, &own))?;
+    if kept > 0 {
+        t.check("dhistory", &dhistory, heads, &part(&want_dx, &before))?;
+    }
     op.bias.map_or(Ok(()), |_| t.check_added("dbias", &dbias, &want_dbias))?;
     op.weight.map_or(Ok(()), |_| t.check_added("dweight", &dweight, &want_dweight))
+}
+
+fn each_sequence<T: Clone>(tokens: &[T], length: usize, part: &Range<usize>) -> Vec<T> {
+    tokens.chunks(length).flat_map(|sequence| &sequence[part.clone()]).cloned().collect()
 }

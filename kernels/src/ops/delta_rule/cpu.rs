@@ -1,9 +1,11 @@
 //! One task for each document and key head, so no chunk spans two documents.
 //!
-//! GDN and Mamba2 run as KDA with one decay in all channels. Nothing is saved: the backward computes the states again.
+//! GDN and Mamba2 run as KDA with one decay in all channels. Only the entering states are saved: the backward
+//! computes the others again.
 
 mod backward;
 mod chunk;
+mod summary;
 mod tile;
 
 use std::ops::Range;
@@ -12,10 +14,11 @@ use rayon::prelude::*;
 
 use self::backward::ChunkGrads;
 use self::chunk::{CHUNK, Chunk};
+pub(super) use self::summary::{fold, summarize, summarize_backward};
 use self::tile::Tile;
 use super::{DeltaInputs, Shape};
 use crate::cpu::{Input, MatrixMut, Rows, edit, fill_rows, lanes_mut, read, sum_by, vectorised};
-use crate::{Result, Tensor};
+use crate::{Result, Tensor, ops};
 
 pub(super) fn forward(
     shape: &Shape,
@@ -23,44 +26,73 @@ pub(super) fn forward(
     positions: &Tensor,
     state: Option<&Tensor>,
 ) -> Result<(Tensor, Vec<Tensor>)> {
-    let (o, call) = (inputs.v.empty_like()?, Call::new(shape, inputs, positions)?);
-    let before = state.map(read).transpose()?;
-    let after = edit([&o], |o| {
-        call.each_head(o, |head, [o]| {
-            let last = vectorised(
-                #[inline(always)]
-                || head.forward(head.first_state(before.as_ref()), o),
-            );
-            (state.is_some() && head.tokens.end.is_multiple_of(shape.length)).then_some(last)
-        })
-    })?;
-    drop(before);
-    if let Some(state) = state {
-        let after: Vec<Tile> = after.into_iter().flatten().collect();
-        fill_rows([state], |row, [values]| {
-            let (last, column) = (&after[row / shape.value_dim], row % shape.value_dim);
-            values.iter_mut().enumerate().for_each(|(channel, value)| *value = last.scalars(channel)[column]);
-        })?;
-    }
+    let (o, leaving) = scan(shape, inputs, positions, state)?;
+    state.map(|state| store_transposed(leaving, state)).transpose()?;
     Ok((o, Vec::new()))
+}
+
+pub(super) fn forward_from(
+    shape: &Shape,
+    inputs: &DeltaInputs,
+    positions: &Tensor,
+    states: &Tensor,
+) -> Result<(Tensor, Vec<Tensor>)> {
+    let entering = states.empty_like()?;
+    ops::copy(states, &entering)?;
+    Ok((scan(shape, inputs, positions, Some(states))?.0, vec![entering]))
 }
 
 pub(super) fn backward(
     shape: &Shape,
     inputs: &DeltaInputs,
     positions: &Tensor,
-    _saved: &[Tensor],
+    saved: &[Tensor],
     d_o: &Tensor,
+    d_states: Option<&Tensor>,
     grads: &DeltaInputs,
 ) -> Result<()> {
     let (call, d_o) = (Call::new(shape, inputs, positions)?, read(d_o)?);
+    let (states, d_states) = (saved.first().map(read).transpose()?, d_states.map(read).transpose()?);
     edit([&grads.q, &grads.k, &grads.v, &grads.g, &grads.beta], |grads| {
         call.each_head(grads, |head, grads| {
+            let state = head.own_state(states.as_ref().filter(|_| head.continues()));
+            let dstate = head.own_state(d_states.as_ref().filter(|_| head.is_last()));
             vectorised(
                 #[inline(always)]
-                || head.backward(&d_o, grads),
+                || head.backward(state, dstate, &d_o, grads),
             )
         });
+    })
+}
+
+/// Returns o, and if states enter the sequences, those that leave them.
+fn scan(
+    shape: &Shape,
+    inputs: &DeltaInputs,
+    positions: &Tensor,
+    states: Option<&Tensor>,
+) -> Result<(Tensor, Vec<Option<Tile>>)> {
+    let (o, call, states) =
+        (inputs.v.empty_like()?, Call::new(shape, inputs, positions)?, states.map(read).transpose()?);
+    let leaving = edit([&o], |o| {
+        call.each_head(o, |head, [o]| {
+            let last = vectorised(
+                #[inline(always)]
+                || head.forward(head.own_state(states.as_ref().filter(|_| head.continues())), o),
+            );
+            (states.is_some() && head.is_last()).then_some(last)
+        })
+    })?;
+    Ok((o, leaving))
+}
+
+/// Fills `target` with those of `heads` that are given, one after another.
+fn store_transposed(heads: Vec<Option<Tile>>, target: &Tensor) -> Result<()> {
+    let heads: Vec<Tile> = heads.into_iter().flatten().collect();
+    let (width, rows) = (heads[0].width(), heads.len() * heads[0].width());
+    fill_rows([&target.reshape(rows, target.len() / rows)?], |row, [values]| {
+        let (head, column) = (&heads[row / width], row % width);
+        values.iter_mut().enumerate().for_each(|(channel, value)| *value = head.scalars(channel)[column]);
     })
 }
 
@@ -123,16 +155,27 @@ struct Head<'a> {
 }
 
 impl Head<'_> {
-    /// Zeros, unless the document began in an earlier call, which left `states`.
-    fn first_state(&self, states: Option<&Input>) -> Tile {
-        let Shape { length, value_heads, key_dim, value_dim, .. } = *self.call.shape;
+    /// Whether the document began before its sequence.
+    fn continues(&self) -> bool {
+        self.call.positions[self.tokens.start] > 0
+    }
+
+    fn is_first(&self) -> bool {
+        self.tokens.start.is_multiple_of(self.call.shape.length)
+    }
+
+    fn is_last(&self) -> bool {
+        self.tokens.end.is_multiple_of(self.call.shape.length)
+    }
+
+    /// This head's part of its sequence's row, or zeros.
+    fn own_state(&self, states: Option<&Input>) -> Tile {
+        let Shape { length, key_dim, value_dim, .. } = *self.call.shape;
         let mut state = Tile::zeros(key_dim, value_dim);
-        if let Some(states) = states.filter(|_| self.call.positions[self.tokens.start] > 0) {
-            let first_row = (self.tokens.start / length * value_heads + self.value_head) * value_dim;
-            for column in 0..value_dim {
-                for (channel, &value) in states.row(first_row + column).iter().enumerate() {
-                    state.scalars_mut(channel)[column] = value;
-                }
+        if let Some(states) = states {
+            let columns = states.row(self.tokens.start / length).chunks(key_dim).skip(self.value_head * value_dim);
+            for (column, values) in columns.take(value_dim).enumerate() {
+                values.iter().enumerate().for_each(|(channel, &value)| state.scalars_mut(channel)[column] = value);
             }
         }
         state
@@ -151,16 +194,14 @@ impl Head<'_> {
     }
 
     #[inline(always)]
-    fn backward(&self, d_o: &Input, grads: &mut [Rows; 5]) {
-        let Shape { key_dim, value_dim, .. } = *self.call.shape;
-        let (mut state, mut history) = (Tile::zeros(key_dim, value_dim), Vec::new());
+    fn backward(&self, mut state: Tile, mut dstate: Tile, d_o: &Input, grads: &mut [Rows; 5]) {
+        let mut history = Vec::new();
         for tokens in self.chunks() {
             let chunk = Chunk::load(self, tokens.clone());
             let solution = chunk.solve(&state, self.values(&self.call.v, tokens.clone()));
             let next = chunk.next_state(&state, &solution);
             history.push((tokens, std::mem::replace(&mut state, next), solution));
         }
-        let mut dstate = Tile::zeros(key_dim, value_dim);
         for (tokens, state, solution) in history.into_iter().rev() {
             let rows = tokens.start - self.tokens.start..tokens.end - self.tokens.start;
             let chunk = Chunk::load(self, tokens.clone());
@@ -169,7 +210,7 @@ impl Head<'_> {
         }
     }
 
-    fn chunks(&self) -> impl Iterator<Item = Range<usize>> {
+    fn chunks(&self) -> impl DoubleEndedIterator<Item = Range<usize>> {
         self.tokens.clone().step_by(CHUNK).map(|start| start..self.tokens.end.min(start + CHUNK))
     }
 

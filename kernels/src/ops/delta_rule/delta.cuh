@@ -58,17 +58,30 @@ struct alignas(16) Scales {
     float carry[PER_CHANNEL ? KEY_DIM : 8];  // γ, for KDA too.
 };
 
-struct Mixing {
+// What the state's path needs.
+struct Writing {
     Triangle<PackedTile> a_transposed[1 + SPLIT];  // Each block of A transposed, and with SPLIT, what rounding lost.
-    Triangle<PackedTile> p;
     Scales scales;
 };
+
+struct Mixing : Writing { Triangle<PackedTile> p; };
 static_assert(sizeof(Mixing) == MIXING_BYTES);
 
-// KDA's Q∘Γ, K∘Γ and K∘Λ, so that the scans need no exponentials.
-struct Decayed { Tiles<BLOCKS, KEY_TILES> q_in, k_in, k_out; };
+// KDA's K∘Γ, K∘Λ and Q∘Γ, so that the scans need no exponentials.
+struct Decayed { Tiles<BLOCKS, KEY_TILES> k_in, k_out, q_in; };
 
 // ---- What the scans leave, transposed so that a slice of value columns is contiguous
 
 using Writes = Tiles<VALUE_TILES, BLOCKS>;   // Uᵀ
 using State = Tiles<VALUE_TILES, KEY_TILES>;  // Sᵀ or dSᵀ
+
+// ---- States and summaries between segments: transposed too, but plain f32 matrices
+
+constexpr int SUMMARY_TILES = VALUE_TILES + KEY_TILES;
+
+// One of the records in `states`, which each have this many tiles of columns, from one of those on.
+template <class T> Matrix<T> transposed_state(T* states, i64 record, int tiles, int first) {
+    return {states + (record * tiles + first) * TILE * KEY_DIM, KEY_DIM};
+}
+
+Sums identity_tile(bool on_diagonal) { return generate([&](int, int row, int col) { return float(on_diagonal && row == col); }); }

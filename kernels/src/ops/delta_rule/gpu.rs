@@ -1,19 +1,20 @@
-//! Launches the delta rule's four kernels. The byte counts here follow the structs of `delta.cuh` and of each
-//! kernel, which assert them.
+//! Launches the delta rule's kernels. Where sequences and heads are too few to fill the GPU, each sequence is cut into
+//! segments, which pass summaries as the runs of different ranks do.
 
-use super::{DeltaInputs, Recurrence, Shape};
-use crate::gpu::{Argument, Grid, Program, Source, TILE, WARP, arguments, records, rows_bytes, source};
-use crate::{Device, Error, Result, Tensor};
+mod plan;
+
+use self::plan::{Pass, Segments};
+use super::{DeltaInputs, Shape};
+use crate::gpu::{Source, arguments, records, source};
+use crate::{DType, Error, Result, Tensor};
 
 const PREPARE: Source = source!("delta_prepare.cu", source!("delta.cuh"), source!("delta_gates.cuh"));
-const SCAN: Source = source!("delta_scan.cu", source!("delta.cuh"));
+const SCAN: Source = source!("delta_scan.cu", source!("delta.cuh"), source!("delta_scan.cuh"));
+const SCAN_BACKWARD: Source = source!("delta_scan_backward.cu", source!("delta.cuh"), source!("delta_scan.cuh"));
+const FOLD: Source = source!("delta_fold.cu", source!("delta.cuh"));
 const GRADS: Source = source!("delta_grads.cu", source!("delta.cuh"), source!("delta_gates.cuh"));
 
-const CHUNK: usize = 64;
-/// The ten bf16 tiles on and below the diagonal of a chunk's 64 × 64 matrix.
-const TRIANGLE_BYTES: usize = 10 * TILE * TILE * 2;
-/// The most value columns that a block works on at once.
-const WIDEST_SLICE: usize = 128;
+const NONE: Option<&Tensor> = None;
 
 pub(super) fn forward(
     shape: &Shape,
@@ -21,156 +22,168 @@ pub(super) fn forward(
     positions: &Tensor,
     carried: Option<&Tensor>,
 ) -> Result<(Tensor, Vec<Tensor>)> {
-    let (DeltaInputs { q, k, v, g, beta }, device, count) = (inputs, inputs.q.device(), shape.chunk_heads());
-    let mixing = records(device, count, shape.mixing_bytes())?;
-    let decayed = records(device, count, shape.decayed_bytes())?;
-    let arguments = arguments![shape, q, k, g, beta, positions, &mixing, &decayed, shape.scale];
-    shape.prepare().launch(device, "delta_prepare", arguments)?;
-
-    let o = v.empty_like()?;
-    let writes = records(device, count, tiles_bytes(shape.value_dim, CHUNK))?;
-    let states = records(device, count, tiles_bytes(shape.value_dim, shape.key_dim))?;
-    let arguments = arguments![shape, q, k, v, &mixing, &decayed, &o, &writes, &states, carried];
-    shape.scan(device).launch(device, "delta_scan", arguments)?;
-    Ok((o, vec![mixing, decayed, writes, states]))
+    let call = Call::prepare(shape, inputs, positions)?;
+    if call.segments.per_sequence == 1 {
+        return call.scan(records(inputs.q.device(), 0, 0)?, carried, carried);
+    }
+    let summaries = call.summarize()?;
+    let entering = call.spread(&summaries, Pass::Forward, carried, carried)?;
+    call.scan(summaries, Some(&entering), None)
 }
 
+pub(super) fn summarize(shape: &Shape, inputs: &DeltaInputs, positions: &Tensor) -> Result<(Tensor, Vec<Tensor>)> {
+    let call = Call::prepare(shape, inputs, positions)?;
+    let summaries = call.summarize()?;
+    Ok((call.compose(&summaries, Pass::Forward)?, vec![call.mixing, call.decayed, summaries]))
+}
+
+pub(super) fn forward_from(
+    shape: &Shape,
+    inputs: &DeltaInputs,
+    prepared: &[Tensor],
+    states: &Tensor,
+) -> Result<(Tensor, Vec<Tensor>)> {
+    let (call, [summaries]) = Call::reopen(shape, inputs, prepared)?;
+    let entering = call.spread(summaries, Pass::Forward, Some(states), None)?;
+    call.scan(summaries.clone(), Some(&entering), None)
+}
+
+/// Returns the summaries of the sequences, and of their segments.
+pub(super) fn summarize_backward(
+    shape: &Shape,
+    inputs: &DeltaInputs,
+    saved: &[Tensor],
+    d_o: &Tensor,
+) -> Result<[Tensor; 2]> {
+    let (call, [forward, _, _]) = Call::reopen(shape, inputs, saved)?;
+    let summaries = call.summarize_backward(forward, d_o)?;
+    Ok([call.compose(&summaries, Pass::Backward)?, summaries])
+}
+
+/// `leaving` is the gradient of the last states, and `summarize_backward`'s second result; either may be missing.
 pub(super) fn backward(
     shape: &Shape,
     inputs: &DeltaInputs,
     positions: &Tensor,
     saved: &[Tensor],
     d_o: &Tensor,
+    leaving: [Option<&Tensor>; 2],
     grads: &DeltaInputs,
 ) -> Result<()> {
-    let [mixing, decayed, writes, states] = saved else {
-        return Err(Error::argument("delta_rule", "the saved tensors are not a GPU's"));
+    let (call, [forward, writes, states]) = Call::reopen(shape, inputs, saved)?;
+    let given = match leaving {
+        [d_states, _] if call.segments.per_sequence == 1 => d_states.cloned(),
+        [d_states, summaries] => {
+            let summaries = summaries.cloned().map_or_else(|| call.summarize_backward(forward, d_o), Ok)?;
+            Some(call.spread(&summaries, Pass::Backward, d_states, None)?)
+        }
     };
-    let (DeltaInputs { q, k, g, beta, .. }, device) = (inputs, d_o.device());
+    let (Call { segments, mixing, decayed, .. }, device, dstates) = (&call, d_o.device(), &states.empty_like()?);
+    let (DeltaInputs { q, k, g, beta, .. }, scale) = (inputs, shape.scale);
     let DeltaInputs { q: dq, k: dk, v: dv, g: dg, beta: dbeta } = grads;
-    let dstates = states.empty_like()?;
-    let arguments = arguments![shape, q, k, d_o, mixing, decayed, dv, &dstates];
-    shape.scan(device).launch(device, "delta_scan_backward", arguments)?;
-    let arguments = arguments![
-        shape,
-        q,
-        k,
-        g,
-        beta,
-        positions,
-        d_o,
-        dv,
-        mixing,
-        writes,
-        states,
-        &dstates,
-        dq,
-        dk,
-        dg,
-        dbeta,
-        shape.scale
-    ];
-    shape.grads(device).launch(device, "delta_grads", arguments)
+    let arguments = arguments![shape, segments, q, k, d_o, mixing, decayed, given.as_ref(), NONE, dv, dstates];
+    shape.scan(device, Pass::Backward, segments).launch(device, arguments)?;
+    let arguments =
+        arguments![shape, q, k, g, beta, positions, d_o, dv, mixing, writes, states, dstates, dq, dk, dg, dbeta, scale];
+    shape.grads(device).launch(device, arguments)
 }
 
-/// `Sizes` in `delta.cuh`.
-impl From<&Shape> for Argument {
-    fn from(shape: &Shape) -> Self {
-        [shape.length, shape.length.div_ceil(CHUNK), shape.key_heads, shape.value_heads].into()
-    }
+pub(super) fn fold(shape: &Shape, summaries: &Tensor, states: &Tensor) -> Result<()> {
+    let (plan, fold) = shape.fold(shape.value_dim, 1, Pass::Forward);
+    plan.launch(states.device(), arguments![fold, summaries, states, NONE, states])
 }
 
-struct Plan(Program, Grid);
-
-impl Plan {
-    fn launch(&self, device: &Device, kernel: &'static str, arguments: &[Argument]) -> Result<()> {
-        self.0.launch(device, kernel, self.1, arguments)
-    }
+/// A call's inputs, and what `delta_prepare` made of them.
+struct Call<'a> {
+    shape: &'a Shape,
+    inputs: &'a DeltaInputs,
+    segments: Segments,
+    mixing: Tensor,
+    decayed: Tensor,
 }
 
-fn tiles_bytes(rows: usize, cols: usize) -> usize {
-    rows * cols * 2
-}
-
-impl Shape {
-    fn prepare(&self) -> Plan {
-        let shared_bytes =
-            2 * rows_bytes(CHUNK, self.key_dim) + self.gates_bytes() + 10 * TILE * 24 * 4 + 3 * CHUNK * 4;
-        self.plan(&PREPARE, Grid { blocks: self.chunk_heads(), threads: 4 * WARP, shared_bytes }, &[])
+impl<'a> Call<'a> {
+    fn prepare(shape: &'a Shape, inputs: &'a DeltaInputs, positions: &Tensor) -> Result<Self> {
+        let (DeltaInputs { q, k, g, beta, .. }, device, count) = (inputs, inputs.q.device(), shape.chunk_heads());
+        let mixing = records(device, count, shape.mixing_bytes())?;
+        let decayed = records(device, count, shape.decayed_bytes())?;
+        shape.prepare().launch(device, arguments![shape, q, k, g, beta, positions, &mixing, &decayed, shape.scale])?;
+        Ok(Self { shape, inputs, segments: shape.segments(device), mixing, decayed })
     }
 
-    fn scan(&self, device: &Device) -> Plan {
-        let keys_bytes = if self.per_channel { self.decayed_bytes() } else { 2 * rows_bytes(CHUNK, self.key_dim) };
-        let stage_bytes = |slice| keys_bytes + rows_bytes(CHUNK, slice) + self.mixing_bytes();
-        let slice = self.widest_slice(device, stage_bytes);
-        let stages = (device.limits().shared_bytes / stage_bytes(slice)).clamp(1, 2);
-        let blocks = self.sequences * self.value_heads * (self.value_dim / slice);
-        let grid = Grid { blocks, threads: slice / TILE * WARP, shared_bytes: stages * stage_bytes(slice) };
-        self.plan(&SCAN, grid, &[("SLICE", slice), ("STAGES", stages)])
+    /// Also returns the rest of `saved`.
+    fn reopen<const N: usize>(
+        shape: &'a Shape,
+        inputs: &'a DeltaInputs,
+        saved: &'a [Tensor],
+    ) -> Result<(Self, &'a [Tensor; N])> {
+        let parts = saved.split_first_chunk().and_then(|(first, rest)| Some((first.clone(), rest.try_into().ok()?)));
+        let ([mixing, decayed], rest) =
+            parts.ok_or_else(|| Error::argument("delta_rule", "the saved tensors are not a GPU's"))?;
+        Ok((Self { shape, inputs, segments: shape.segments(inputs.q.device()), mixing, decayed }, rest))
     }
 
-    fn grads(&self, device: &Device) -> Plan {
-        let groups = (self.key_dim / TILE).div_ceil(2).min(4);
-        let sums =
-            2 * CHUNK + self.key_dim + 2 * groups * CHUNK + if self.per_channel { 8 * self.key_dim } else { 5 * CHUNK };
-        let fixed = 2 * rows_bytes(CHUNK, self.key_dim)
-            + 2 * TRIANGLE_BYTES
-            + self.gates_bytes()
-            + self.scales_bytes()
-            + 4 * sums;
-        let bytes = |slice| fixed + 2 * rows_bytes(CHUNK, slice) + tiles_bytes(slice, CHUNK + 2 * self.key_dim);
-        let slice = self.widest_slice(device, bytes);
-        let blocks = self.chunk_heads() / self.value_heads * self.key_heads;
-        let grid = Grid { blocks, threads: groups * 4 * WARP, shared_bytes: bytes(slice) };
-        // Registers are shared out among as many blocks as shared memory lets in, down to 128 per thread.
-        let resident = device.limits().resident_blocks(bytes(slice)).clamp(1, 4 / groups);
-        self.plan(&GRADS, grid, &[("SLICE", slice), ("GROUPS", groups), ("RESIDENT", resident)])
+    /// Returns o, and all that the backward needs.
+    fn scan(
+        self,
+        summaries: Tensor,
+        entering: Option<&Tensor>,
+        leaving: Option<&Tensor>,
+    ) -> Result<(Tensor, Vec<Tensor>)> {
+        let Self { shape, inputs: DeltaInputs { q, k, v, .. }, segments, mixing, decayed } = self;
+        let (device, o) = (q.device(), v.empty_like()?);
+        let writes = records(device, shape.chunk_heads(), shape.writes_bytes())?;
+        let states = records(device, shape.chunk_heads(), shape.state_bytes())?;
+        let arguments =
+            arguments![shape, &segments, q, k, v, &mixing, &decayed, entering, leaving, &o, &writes, &states];
+        shape.scan(device, Pass::Forward, &segments).launch(device, arguments)?;
+        Ok((o, vec![mixing, decayed, summaries, writes, states]))
     }
 
-    fn plan(&self, source: &'static Source, grid: Grid, own: &[(&'static str, usize)]) -> Plan {
-        let common = [
-            ("KEY_DIM", self.key_dim),
-            ("VALUE_DIM", self.value_dim),
-            ("PER_CHANNEL", self.per_channel.into()),
-            ("DELTA", (self.recurrence != Recurrence::Mamba2).into()),
-            ("SPLIT", self.splits().into()),
-            ("MIXING_BYTES", self.mixing_bytes()),
-            ("THREADS", grid.threads),
-            ("SHARED_BYTES", grid.shared_bytes),
-        ];
-        Plan(Program::new(source, &[&common, own].concat()), grid)
+    /// Each segment's `[B | M]`.
+    fn summarize(&self) -> Result<Tensor> {
+        let Self { shape, inputs: DeltaInputs { q, k, v, .. }, segments, mixing, decayed } = self;
+        let summaries = self.for_each_segment(shape.summaries())?;
+        let arguments = arguments![*shape, segments, q, k, v, mixing, decayed, NONE, &summaries, NONE, NONE, NONE];
+        shape.summarize(q.device(), Pass::Forward, segments).launch(q.device(), arguments)?;
+        Ok(summaries)
     }
 
-    /// The widest equal share of a value head that fits in shared memory. Columns of the state never mix.
-    fn widest_slice(&self, device: &Device, bytes: impl Fn(usize) -> usize) -> usize {
-        let fits =
-            |&slice: &usize| self.value_dim.is_multiple_of(slice) && bytes(slice) <= device.limits().shared_bytes;
-        (TILE..=WIDEST_SLICE).rev().step_by(TILE).find(fits).unwrap_or(TILE)
+    /// Each segment's `[Z | Mᵀ]`.
+    fn summarize_backward(&self, forward: &Tensor, d_o: &Tensor) -> Result<Tensor> {
+        let Self { shape, inputs: DeltaInputs { q, k, .. }, segments, mixing, decayed } = self;
+        let summaries = self.for_each_segment(shape.summaries())?;
+        if forward.shape() != summaries.shape() {
+            return Err(Error::argument("delta_rule", "only a forward from states has a summary of its backward"));
+        }
+        let arguments = arguments![*shape, segments, q, k, d_o, mixing, decayed, forward, &summaries, NONE, NONE];
+        shape.summarize(q.device(), Pass::Backward, segments).launch(q.device(), arguments)?;
+        Ok(summaries)
     }
 
-    /// Whether A is kept as two bf16 parts. Over a run of one key its rounding adds up: in the state if β is near 2,
-    /// and for any β in GDN's dg, which sums over the channels.
-    fn splits(&self) -> bool {
-        self.recurrence == Recurrence::DeltaUpToTwo || !self.per_channel
+    /// Each sequence's summary, from those of its segments.
+    fn compose(&self, summaries: &Tensor, pass: Pass) -> Result<Tensor> {
+        if self.segments.per_sequence == 1 {
+            return Ok(summaries.clone());
+        }
+        let whole = Tensor::empty(summaries.device(), DType::F32, self.shape.sequences, summaries.width())?;
+        let (plan, fold) = self.shape.fold(self.shape.value_dim + self.shape.key_dim, self.segments.per_sequence, pass);
+        plan.launch(summaries.device(), arguments![fold, summaries, NONE, NONE, &whole])?;
+        Ok(whole)
     }
 
-    fn chunk_heads(&self) -> usize {
-        self.sequences * self.length.div_ceil(CHUNK) * self.value_heads
+    /// The states from which `pass` starts each segment, given those from which it starts each sequence.
+    fn spread(&self, summaries: &Tensor, pass: Pass, first: Option<&Tensor>, last: Option<&Tensor>) -> Result<Tensor> {
+        if let (1, Some(first)) = (self.segments.per_sequence, first) {
+            return Ok(first.clone());
+        }
+        let entering = self.for_each_segment(self.shape.states())?;
+        let (plan, fold) = self.shape.fold(self.shape.value_dim, self.segments.per_sequence, pass);
+        plan.launch(summaries.device(), arguments![fold, summaries, first, &entering, last])?;
+        Ok(entering)
     }
 
-    fn gates_bytes(&self) -> usize {
-        4 * CHUNK * (1 + if self.per_channel { self.key_dim + 8 } else { 1 })
-    }
-
-    fn scales_bytes(&self) -> usize {
-        4 * (5 * CHUNK + if self.per_channel { self.key_dim } else { 8 })
-    }
-
-    fn mixing_bytes(&self) -> usize {
-        (2 + usize::from(self.splits())) * TRIANGLE_BYTES + self.scales_bytes()
-    }
-
-    fn decayed_bytes(&self) -> usize {
-        if self.per_channel { 3 * tiles_bytes(CHUNK, self.key_dim) } else { 0 }
+    fn for_each_segment(&self, [sequences, cols]: [usize; 2]) -> Result<Tensor> {
+        Tensor::empty(self.mixing.device(), DType::F32, sequences * self.segments.per_sequence, cols)
     }
 }

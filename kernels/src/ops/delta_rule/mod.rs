@@ -2,9 +2,13 @@
 
 mod cpu;
 mod gpu;
+mod runs;
 #[cfg(test)]
 mod tests;
 
+use std::cell::Cell;
+
+pub use self::runs::DeltaPrepared;
 use super::Sequences;
 use super::check::Check;
 use crate::{DType, Device, Result, Tensor, padded};
@@ -73,6 +77,14 @@ impl DeltaInputs {
 pub struct DeltaSaved {
     shape: Shape,
     tensors: Vec<Tensor>,
+    /// Work of `summarize_backward` that the backward would otherwise repeat.
+    d_summaries: Cell<Option<Tensor>>,
+}
+
+impl DeltaSaved {
+    fn new(shape: Shape, tensors: Vec<Tensor>) -> Self {
+        Self { shape, tensors, d_summaries: Cell::new(None) }
+    }
 }
 
 /// The sizes of one call, with head sizes as stored.
@@ -97,20 +109,18 @@ impl DeltaRule {
         let shape = self.shape(inputs, sequences)?;
         let forward = if inputs.q.device().is_cpu() { cpu::forward } else { gpu::forward };
         let (o, tensors) = forward(&shape, inputs, sequences.positions(), None)?;
-        Ok((o, DeltaSaved { shape, tensors }))
+        Ok((o, DeltaSaved::new(shape, tensors)))
     }
 
-    /// Zeros for `resume` to start from: f32 `[sequences × value_heads × padded(value_dim), padded(key_dim)]`,
-    /// which is each head's S transposed.
+    /// The states before any token: dense f32, with a row for each sequence.
     pub fn zero_state(&self, device: &Device, sequences: usize) -> Result<Tensor> {
-        Tensor::zeros(device, DType::F32, sequences * self.value_heads * padded(self.value_dim), padded(self.key_dim))
+        Tensor::zeros(device, DType::F32, sequences, self.value_heads * padded(self.value_dim) * padded(self.key_dim))
     }
 
     /// Returns o for tokens that follow those which left `state`, and moves `state` on past them. It has no backward.
     pub fn resume(&self, inputs: &DeltaInputs, sequences: &Sequences, state: &Tensor) -> Result<Tensor> {
         let shape = self.shape(inputs, sequences)?;
-        let rows = shape.sequences * shape.value_heads * shape.value_dim;
-        Check::new("delta_rule", &inputs.q).sums("state", state, [rows, shape.key_dim])?;
+        Check::new("delta_rule", &inputs.q).sums("state", state, shape.states())?;
         let forward = if inputs.q.device().is_cpu() { cpu::forward } else { gpu::forward };
         forward(&shape, inputs, sequences.positions(), Some(state)).map(|(o, _)| o)
     }
@@ -124,26 +134,43 @@ impl DeltaRule {
         d_o: &Tensor,
         grads: &DeltaInputs,
     ) -> Result<()> {
-        let shape = self.shape(inputs, sequences)?;
-        let one_call = shape == saved.shape && shape == self.shape(grads, sequences)?;
-        let one_device = saved.tensors.iter().all(|tensor| tensor.device().shares_memory_with(d_o.device()));
+        self.any_backward(inputs, sequences, saved, d_o, None, grads)
+    }
+
+    fn any_backward(
+        &self,
+        inputs: &DeltaInputs,
+        sequences: &Sequences,
+        saved: &DeltaSaved,
+        d_o: &Tensor,
+        d_states: Option<&Tensor>,
+        grads: &DeltaInputs,
+    ) -> Result<()> {
+        let (shape, check) = (self.shape_as_saved(inputs, sequences, saved)?, Check::new("delta_rule", &inputs.q));
+        self.shape_as_saved(grads, sequences, saved)?;
+        check.activation("d_o", d_o, inputs.v.shape())?.activation("dq", &grads.q, inputs.q.shape())?;
+        d_states.map(|d_states| check.sums("d_states", d_states, shape.states())).transpose()?;
+        let (positions, summaries) = (sequences.positions(), d_states.and(saved.d_summaries.take()));
+        if d_o.device().is_cpu() {
+            cpu::backward(&shape, inputs, positions, &saved.tensors, d_o, d_states, grads)
+        } else {
+            gpu::backward(&shape, inputs, positions, &saved.tensors, d_o, [d_states, summaries.as_ref()], grads)
+        }
+    }
+
+    fn shape_as_saved(&self, inputs: &DeltaInputs, sequences: &Sequences, saved: &DeltaSaved) -> Result<Shape> {
+        let one_device = saved.tensors.iter().all(|tensor| tensor.device().shares_memory_with(inputs.q.device()));
+        let one_call = one_device && self.shape(inputs, sequences)? == saved.shape;
         Check::new("delta_rule", &inputs.q)
-            .activation("d_o", d_o, inputs.v.shape())?
-            .activation("dq", &grads.q, inputs.q.shape())?
-            .that(one_call && one_device, || "the inputs, gradients and saved tensors must be of one call".into())?;
-        let backward = if d_o.device().is_cpu() { cpu::backward } else { gpu::backward };
-        backward(&shape, inputs, sequences.positions(), &saved.tensors, d_o, grads)
+            .that(one_call, || "the inputs, gradients and saved tensors must be of one call".into())?;
+        Ok(saved.shape)
     }
 
     fn shape(&self, inputs: &DeltaInputs, sequences: &Sequences) -> Result<Shape> {
-        let Self { key_heads, value_heads, recurrence, .. } = *self;
-        let check = Check::new("delta_rule", &inputs.q);
-        let dims_fit = [self.key_dim, self.value_dim].iter().all(|dim| (1..=MAX_HEAD_DIM).contains(dim));
-        let heads_fit = value_heads > 0 && value_heads.is_multiple_of(key_heads);
-        check.that(dims_fit && heads_fit, || format!("{self:?} is not supported"))?;
-
-        let (tokens, key_dim, value_dim) = (sequences.tokens(), padded(self.key_dim), padded(self.value_dim));
-        let per_channel = inputs.g.width() != value_heads && recurrence != Recurrence::Mamba2;
+        let (check, tokens) = (Check::new("delta_rule", &inputs.q), sequences.tokens());
+        let shape = self.shape_without_tokens(&check, sequences.count())?;
+        let Shape { key_heads, value_heads, key_dim, value_dim, .. } = shape;
+        let per_channel = inputs.g.width() != value_heads && self.recurrence != Recurrence::Mamba2;
         check
             .activation("q", &inputs.q, [tokens, key_heads * key_dim])?
             .activation("k", &inputs.k, [tokens, key_heads * key_dim])?
@@ -152,14 +179,22 @@ impl DeltaRule {
             .that(!per_channel || inputs.g.is_vectorised(), || "g must be aligned to 8 elements".into())?
             .dense("beta", &inputs.beta, DType::F32, [tokens, value_heads])?
             .dense("positions", sequences.positions(), DType::I32, [tokens, 1])?;
+        Ok(Shape { length: sequences.length(), per_channel, ..shape })
+    }
+
+    fn shape_without_tokens(&self, check: &Check, sequences: usize) -> Result<Shape> {
+        let Self { key_heads, value_heads, recurrence, .. } = *self;
+        let dims_fit = [self.key_dim, self.value_dim].iter().all(|dim| (1..=MAX_HEAD_DIM).contains(dim));
+        let heads_fit = value_heads > 0 && value_heads.is_multiple_of(key_heads);
+        check.that(dims_fit && heads_fit, || format!("{self:?} is not supported"))?;
         Ok(Shape {
-            sequences: sequences.count(),
-            length: sequences.length(),
+            sequences,
+            length: 0,
             key_heads,
             value_heads,
-            key_dim,
-            value_dim,
-            per_channel,
+            key_dim: padded(self.key_dim),
+            value_dim: padded(self.value_dim),
+            per_channel: false,
             recurrence,
             scale: if recurrence == Recurrence::Mamba2 { 1.0 } else { (self.key_dim as f32).sqrt().recip() },
         })

@@ -1,10 +1,11 @@
+mod runs;
 mod twin;
 
 use std::ops::Range;
 
 use super::{DeltaInputs, DeltaRule, Recurrence};
 use crate::ops::Sequences;
-use crate::testing::{Data, Heads, Tolerance, Trial, grid, on_every_device, positions, stretch};
+use crate::testing::{Data, Grid, Heads, Tolerance, Trial, grid, on_every_device, positions, stretch};
 use crate::{DType, Result, Tensor};
 
 #[derive(Clone)]
@@ -54,8 +55,10 @@ const USUAL: Case = Case {
 };
 const REPEATED: Case = Case { keys: Keys::Repeated, documents: &[200], g: NONE, ..USUAL };
 const LARGE: Case = Case { heads: [1, 1], documents: &[130, 9], ..USUAL };
+/// With few heads, and a memory longer than a segment.
+const LONG: Case = Case { heads: [1, 1], dims: [16, 32], documents: &[1700], g: SLIGHT, beta: 0.0..0.02, ..USUAL };
 
-const CASES: [(&str, Case); 35] = [
+const CASES: [(&str, Case); 37] = [
     ("no history", Case { documents: &[1], ..USUAL }),
     ("just short of a chunk", Case { documents: &[63], ..USUAL }),
     ("one whole chunk", Case { documents: &[64], ..USUAL }),
@@ -90,6 +93,8 @@ const CASES: [(&str, Case); 35] = [
     ("heads of 256", Case { dims: [256, 256], documents: &[130], ..LARGE }),
     ("heads of 256 and 16", Case { dims: [256, 16], ..LARGE }),
     ("heads of 16 and 256", Case { dims: [16, 256], ..LARGE }),
+    ("a sequence that a GPU cuts", Case { documents: &[1100], ..LONG }),
+    ("documents in a sequence that a GPU cuts", Case { documents: &[320, 700, 80], ..LONG }),
     ("more heads than cores", Case { dims: [8, 8], heads: [35, 70], sequences: 4, documents: &[66; 4], ..USUAL }),
 ];
 
@@ -111,17 +116,17 @@ const MAMBA2_CASES: [(&str, Case); 13] = [
     ("heads of 128 and 64", Case { dims: [128, 64], ..MAMBA2 }),
 ];
 
-/// The second sequence has documents that start at a cut, just after one, and between them.
+/// The second sequence has documents that start at a cut between pieces, just after one, and elsewhere.
 const RESUMED: Case =
     Case { heads: [2, 4], dims: [32, 64], sequences: 2, documents: &[160, 2, 1, 30, 38, 89], ..USUAL };
-const CUTS: [usize; 7] = [0, 1, 2, 70, 71, 135, 160];
 
-const RESUME_CASES: [(&str, Case); 5] = [
+const RESUME_CASES: [(&str, Case); 6] = [
     ("GDN", RESUMED),
     ("GDN with beta up to 2", Case { beta: 0.0..2.0, dims: [64, 64], ..RESUMED }),
     ("GDN with heads of 20", Case { dims: [20, 20], ..RESUMED }),
     ("KDA", Case { layer: Layer::Kda, ..RESUMED }),
     ("Mamba2", Case { layer: Layer::Mamba2, dims: [128, 64], ..RESUMED }),
+    ("a piece that a GPU cuts", Case { documents: &[1000], ..LONG }),
 ];
 
 mod gdn {
@@ -193,35 +198,54 @@ impl Case {
     }
 }
 
-fn matches_twin(t: &mut Trial, case: &Case) -> Result<()> {
-    let (rule, positions) = (case.rule(), positions(case.documents));
-    let tokens = positions.len();
-    let data = case.inputs(t, tokens)?;
-    let heads = data.each_ref().map(|data| data.heads);
-    let d_o = t.input(tokens, heads[2], -1.0..1.0)?;
-    let [q, k, v, g, beta] = data.each_ref().map(|data| data.tensor.clone());
-    let inputs = DeltaInputs { q, k, v, g, beta };
-    let (want_o, want_grads) = twin::run(&rule, &data.map(|data| data.values), &positions, &d_o.values);
+/// A case's inputs, and the twin's results.
+struct Checked {
+    positions: Vec<i32>,
+    inputs: DeltaInputs,
+    d_o: Tensor,
+    heads: [Heads; 5],
+    o: Grid,
+    grads: twin::Inputs,
+}
 
-    let sequences = Sequences::new(&t.device, tokens / case.sequences, &positions)?;
-    t.poison_results(t.dtype, tokens, d_o.heads)?;
-    let (o, saved) = rule.forward(&inputs, &sequences)?;
-    t.check_within(case.tolerance(t, &o), "o", &o, d_o.heads, &want_o)?;
+impl Checked {
+    fn new(t: &mut Trial, case: &Case) -> Result<Self> {
+        let positions = positions(case.documents);
+        let data = case.inputs(t, positions.len())?;
+        let heads = data.each_ref().map(|data| data.heads);
+        let d_o = t.input(positions.len(), heads[2], -1.0..1.0)?;
+        let [q, k, v, g, beta] = data.each_ref().map(|data| data.tensor.clone());
+        let (o, grads) = twin::run(&case.rule(), &data.map(|data| data.values), &positions, &d_o.values);
+        Ok(Self { positions, inputs: DeltaInputs { q, k, v, g, beta }, d_o: d_o.tensor, heads, o, grads })
+    }
+
+    fn check(&self, t: &mut Trial, case: &Case, o: &Tensor, grads: &DeltaInputs) -> Result<()> {
+        t.check_within(case.tolerance(t, o), "o", o, self.heads[2], &self.o)?;
+        let named = [("dq", &grads.q), ("dk", &grads.k), ("dv", &grads.v), ("dg", &grads.g), ("dbeta", &grads.beta)];
+        for (((name, got), heads), want) in named.into_iter().zip(self.heads).zip(&self.grads) {
+            let mut tolerance = case.tolerance(t, got);
+            if name == "dg" {
+                tolerance.floor = case.least_dg();
+            }
+            t.check_within(tolerance, name, got, heads, want)?;
+        }
+        Ok(())
+    }
+}
+
+fn matches_twin(t: &mut Trial, case: &Case) -> Result<()> {
+    let (rule, checked) = (case.rule(), Checked::new(t, case)?);
+    let (Checked { positions, inputs, d_o, heads, .. }, tokens) = (&checked, checked.positions.len());
+    let sequences = Sequences::new(&t.device, tokens / case.sequences, positions)?;
+    t.poison_results(t.dtype, tokens, heads[2])?;
+    let (o, saved) = rule.forward(inputs, &sequences)?;
 
     let [q, k, v] = t.outputs(tokens, [heads[0], heads[1], heads[2]])?;
     let (g, beta) =
         (t.dense_output(DType::F32, inputs.g.shape(), 0)?, t.dense_output(DType::F32, inputs.beta.shape(), 0)?);
     let grads = DeltaInputs { q, k, v, g, beta };
-    rule.backward(&inputs, &sequences, &saved, &d_o.tensor, &grads)?;
-    let named = [("dq", grads.q), ("dk", grads.k), ("dv", grads.v), ("dg", grads.g), ("dbeta", grads.beta)];
-    for (((name, got), heads), want) in named.iter().zip(heads).zip(&want_grads) {
-        let mut tolerance = case.tolerance(t, got);
-        if *name == "dg" {
-            tolerance.floor = case.least_dg();
-        }
-        t.check_within(tolerance, name, got, heads, want)?;
-    }
-    Ok(())
+    rule.backward(inputs, &sequences, &saved, d_o, &grads)?;
+    checked.check(t, case, &o, &grads)
 }
 
 fn pieces_match_the_whole(t: &mut Trial, case: &Case) -> Result<()> {
@@ -232,7 +256,7 @@ fn pieces_match_the_whole(t: &mut Trial, case: &Case) -> Result<()> {
     let (want_o, _) = twin::run(&rule, &values, &positions, &values[2]);
 
     let state = rule.zero_state(&t.device, case.sequences)?;
-    for piece in CUTS.windows(2).map(|cuts| cuts[0]..cuts[1]) {
+    for piece in [0, 1, 2, 70, 71, length - 25, length].windows(2).map(|cuts| cuts[0]..cuts[1]) {
         let [q, k, v, g, beta] = data.each_ref().map(|data| stretch(&data.tensor, length, &piece));
         let inputs = DeltaInputs { q: q?, k: k?, v: v?, g: g?, beta: beta? };
         let tokens: Vec<usize> = (0..positions.len()).filter(|token| piece.contains(&(token % length))).collect();

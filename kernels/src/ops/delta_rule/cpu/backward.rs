@@ -30,7 +30,8 @@ impl Chunk {
     #[inline(always)]
     pub fn backward(&self, state: &Tile, solution: &Solution, d_o: &Tile, dstate: &mut Tile) -> ChunkGrads {
         let (q, k) = (&self.q.rows, &self.k.rows);
-        let (dv, dbeta) = self.solve_backward(solution, d_o, dstate);
+        let [du, dv] = self.solve_backward([&solution.p, &solution.n], d_o, dstate);
+        let dbeta = std::array::from_fn(|j| dot(&du[j], &solution.z[j]));
         let dp = Tile::product(d_o.plain(), solution.u.transposed());
         let erased_from = |written: &Tile| {
             let written = written.transposed();
@@ -45,12 +46,7 @@ impl Chunk {
         };
         self.pairs_backward(&dp, &minus_dn, &mut roles);
         let dg = self.decay_backward(&roles, state, dstate);
-
-        dstate.scale_rows(self.whole_decay());
-        dstate.update(Update::Add, q.times(&self.from_start).transposed(), d_o.plain());
-        if self.erases {
-            dstate.update(Update::Subtract, k.times(&self.from_start).transposed(), dv.plain());
-        }
+        self.carry_back(d_o, &dv, dstate);
 
         let Roles { q_reads: mut dq, k_is_read: mut dk, k_erases, k_is_kept } = roles;
         for i in 0..CHUNK {
@@ -63,25 +59,38 @@ impl Chunk {
         ChunkGrads { dq: self.q.backward(dq), dk: self.k.backward(dk), dv, dg, dbeta }
     }
 
-    /// dV and dβ, from `dU = Pᵀ dO + (K∘Λ) dS⁺ − Nᵀ dV` and `dV = diag(β) dU`.
+    /// What `backward` does to `dstate`, and nothing else.
     #[inline(always)]
-    fn solve_backward(&self, solution: &Solution, d_o: &Tile, dstate: &Tile) -> (Tile, [f32; CHUNK]) {
-        let mut dv = Tile::product(self.k.rows.times(&self.to_end).plain(), dstate.plain());
-        dv.update(Update::Add, solution.p.transposed(), d_o.plain());
-        let mut dbeta = [0.0; CHUNK];
+    pub fn backward_state(&self, d_o: &Tile, dstate: &mut Tile) {
+        let [_, dv] = self.solve_backward(self.pairs().each_ref(), d_o, dstate);
+        self.carry_back(d_o, &dv, dstate);
+    }
+
+    /// `dU = Pᵀ dO + (K∘Λ) dS⁺ − Nᵀ dV` and `dV = diag(β) dU`.
+    #[inline(always)]
+    fn solve_backward(&self, [p, n]: [&Tile; 2], d_o: &Tile, dstate: &Tile) -> [Tile; 2] {
+        let mut du = Tile::product(self.k.rows.times(&self.to_end).plain(), dstate.plain());
+        du.update(Update::Add, p.transposed(), d_o.plain());
+        let mut dv = du.clone();
         for j in (0..CHUNK).rev() {
-            let mut along_z = Lanes::ZERO;
             for c in 0..dv.vectors() {
-                let mut du = dv[j][c];
+                let mut rest = du[j][c];
                 for i in j + 1..CHUNK {
-                    du -= dv[i][c] * solution.n.scalars(i)[j];
+                    rest -= dv[i][c] * n.scalars(i)[j];
                 }
-                along_z += du * solution.z[j][c];
-                dv[j][c] = du * self.beta[j];
+                (du[j][c], dv[j][c]) = (rest, rest * self.beta[j]);
             }
-            dbeta[j] = along_z.sum();
         }
-        (dv, dbeta)
+        [du, dv]
+    }
+
+    #[inline(always)]
+    fn carry_back(&self, d_o: &Tile, dv: &Tile, dstate: &mut Tile) {
+        dstate.scale_rows(self.whole_decay());
+        dstate.update(Update::Add, self.q.rows.times(&self.from_start).transposed(), d_o.plain());
+        if self.erases {
+            dstate.update(Update::Subtract, self.k.rows.times(&self.from_start).transposed(), dv.plain());
+        }
     }
 
     /// Adds what passes through P and N below their diagonals.

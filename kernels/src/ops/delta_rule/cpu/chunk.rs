@@ -72,11 +72,9 @@ impl Chunk {
 
     #[inline(always)]
     pub fn solve(&self, state: &Tile, v: Tile) -> Solution {
-        let ([p, mut n], mut z) = (self.pairs(), v);
+        let ([p, n], mut z) = (self.pairs(), v);
         if self.erases {
             z.update(Update::Subtract, self.k.rows.times(&self.from_start).plain(), state.plain());
-        } else {
-            n = Tile::zeros(CHUNK, CHUNK);
         }
         let mut u = z.clone();
         for i in 0..CHUNK {
@@ -114,7 +112,7 @@ impl Chunk {
 
     /// P and N.
     #[inline(always)]
-    fn pairs(&self) -> [Tile; 2] {
+    pub fn pairs(&self) -> [Tile; 2] {
         let (q, k) = (&self.q.rows, &self.k.rows);
         let (mut p, mut n) = (Tile::zeros(CHUNK, CHUNK), Tile::zeros(CHUNK, CHUNK));
         // Row j is `k_j E_ij`.
@@ -131,7 +129,7 @@ impl Chunk {
             }
             p.scalars_mut(i)[i] = dot(&q[i], &k[i]);
         }
-        [p, n]
+        [p, if self.erases { n } else { Tile::zeros(CHUNK, CHUNK) }]
     }
 }
 

@@ -5,6 +5,7 @@ use std::ops::{Index, IndexMut, Range};
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::CHUNK;
+use crate::cpu::scalar::{NEGLIGIBLE, flush};
 use crate::cpu::{Input, LANES, Lanes, Matrix, MatrixMut, Operand, Update, multiply};
 
 /// A dense matrix of padded rows. Indexing gives a row.
@@ -28,6 +29,22 @@ impl Tile {
             tile[i].copy_from_slice(&input.lanes(token)[head * width / LANES..][..width / LANES]);
         }
         tile
+    }
+
+    /// With columns of zeros added, up to `width`.
+    #[inline(always)]
+    pub fn widened(&self, width: usize) -> Self {
+        let mut tile = Self::zeros(self.shape[0], width);
+        (0..self.shape[0]).for_each(|row| tile[row][..self.vectors()].copy_from_slice(&self[row]));
+        tile
+    }
+
+    /// Zeroes what has faded away, before it becomes subnormal and slow.
+    #[inline(always)]
+    pub fn flush(&mut self) {
+        for values in &mut self.values {
+            *values = values.map(|value| flush(value, NEGLIGIBLE));
+        }
     }
 
     pub fn product(a: Operand, b: Operand) -> Self {
@@ -65,6 +82,10 @@ impl Tile {
         for (i, &factor) in factors.iter().enumerate() {
             self[i].iter_mut().for_each(|value| *value *= factor);
         }
+    }
+
+    pub fn width(&self) -> usize {
+        self.shape[1]
     }
 
     /// The [`Lanes`] in a row.

@@ -1,0 +1,91 @@
+//! A sequence's effect on the state or on its gradient: the recurrence itself, from `[0 | I]` with values `[V | 0]`.
+
+use super::chunk::Chunk;
+use super::{Call, Head, Tile, store_transposed};
+use crate::cpu::{Input, Matrix, MatrixMut, Update, fill_rows, multiply, read, vectorised};
+use crate::ops::delta_rule::{DeltaInputs, Shape};
+use crate::{DType, Result, Tensor};
+
+pub(in crate::ops::delta_rule) fn summarize(
+    shape: &Shape,
+    inputs: &DeltaInputs,
+    positions: &Tensor,
+) -> Result<(Tensor, Vec<Tensor>)> {
+    let call = Call::new(shape, inputs, positions)?;
+    let summaries = call.each_head([], |head, []| {
+        vectorised(
+            #[inline(always)]
+            || head.is_last().then(|| head.summarize()),
+        )
+    });
+    Ok((gather(shape, inputs, summaries)?, Vec::new()))
+}
+
+pub(in crate::ops::delta_rule) fn summarize_backward(
+    shape: &Shape,
+    inputs: &DeltaInputs,
+    positions: &Tensor,
+    d_o: &Tensor,
+) -> Result<Tensor> {
+    let (call, d_o) = (Call::new(shape, inputs, positions)?, read(d_o)?);
+    let summaries = call.each_head([], |head, []| {
+        vectorised(
+            #[inline(always)]
+            || head.is_first().then(|| head.summarize_backward(&d_o)),
+        )
+    });
+    gather(shape, inputs, summaries)
+}
+
+pub(in crate::ops::delta_rule) fn fold(shape: &Shape, summaries: &Tensor, states: &Tensor) -> Result<()> {
+    let (summaries, key_dim, state_len) = (read(summaries)?, shape.key_dim, shape.value_dim * shape.key_dim);
+    fill_rows([states], |sequence, [states]| {
+        let heads = summaries.row(sequence).chunks(state_len + key_dim * key_dim);
+        for (state, summary) in states.chunks_mut(state_len).zip(heads) {
+            let (before, (written, kept)) = (state.to_vec(), summary.split_at(state_len));
+            state.copy_from_slice(written);
+            let [before, kept] = [&before, kept].map(|values| Matrix::dense(values, key_dim).plain());
+            multiply(MatrixMut::dense(state, key_dim), Update::Add, before, kept);
+        }
+    })
+}
+
+fn gather(shape: &Shape, inputs: &DeltaInputs, heads: Vec<Option<Tile>>) -> Result<Tensor> {
+    let [rows, cols] = shape.summaries();
+    let summaries = Tensor::empty(inputs.q.device(), DType::F32, rows, cols)?;
+    store_transposed(heads, &summaries)?;
+    Ok(summaries)
+}
+
+impl Head<'_> {
+    #[inline(always)]
+    fn summarize(&self) -> Tile {
+        let mut state = self.empty_summary(self.continues());
+        for tokens in self.chunks() {
+            let chunk = Chunk::load(self, tokens.clone());
+            let solution = chunk.solve(&state, self.values(&self.call.v, tokens).widened(state.width()));
+            state = chunk.next_state(&state, &solution);
+            state.flush();
+        }
+        state
+    }
+
+    #[inline(always)]
+    fn summarize_backward(&self, d_o: &Input) -> Tile {
+        let mut dstate = self.empty_summary(self.continues() && self.is_last());
+        for tokens in self.chunks().rev().filter(|_| self.continues()) {
+            let d_o = self.values(d_o, tokens.clone()).widened(dstate.width());
+            Chunk::load(self, tokens).backward_state(&d_o, &mut dstate);
+            dstate.flush();
+        }
+        dstate
+    }
+
+    /// `[0 | I]`, or zeros if no state passes through the whole sequence.
+    fn empty_summary(&self, passes: bool) -> Tile {
+        let Shape { key_dim, value_dim, .. } = *self.call.shape;
+        let mut summary = Tile::zeros(key_dim, value_dim + key_dim);
+        (0..key_dim).for_each(|channel| summary.scalars_mut(channel)[value_dim + channel] = passes.into());
+        summary
+    }
+}

@@ -1,0 +1,37 @@
+// S ← M S + B, over the summaries of one sequence's segments in turn, for one value head.
+// Contract: S starts from `first`, or from [0 | I] if that is null. It goes to `entering` before each step and to `last`
+//           at the end, unless those are null; `last` may be `first`. If S is as wide as a summary, the result is one.
+// Tiling:   a block takes 16 columns of S, and a warp makes 16 key channels of them.
+// Why:      the steps are short and sequential, so each is spread widely. Operands in two parts keep 16 bits.
+#include "delta.cuh"
+
+struct Fold { int heads, tiles, steps, reverse; };
+
+KERNEL(THREADS) delta_fold(Fold fold, const float* summaries, const float* first, float* entering, float* last) {
+    auto& parts = shared_memory<Tiles<2, KEY_TILES>[2], SHARED_BYTES>();
+    const int tile = blockIdx.x % fold.tiles, record = blockIdx.x / fold.tiles, own = warp();
+    const auto mine = [&](auto* states, i64 record, int tiles) { return transposed_state(states, record, tiles, tile).from(0, own * TILE); };
+
+    Sums state = first ? load_rows(mine(first, record, fold.tiles), TILE) : identity_tile(tile == VALUE_TILES + own);
+    for (int step = 0; step < fold.steps; step++) {
+        const i64 segment = i64(record / fold.heads) * fold.steps + (fold.reverse ? fold.steps - 1 - step : step);
+        const i64 summary = segment * fold.heads + record % fold.heads;
+        Sums kept[KEY_TILES];
+        UNROLL for (int c = 0; c < KEY_TILES; c++) {
+            kept[c] = load_rows(transposed_state(summaries, summary, SUMMARY_TILES, VALUE_TILES + c).from(0, own * TILE), TILE);
+        }
+        const Sums written = load_rows(mine(summaries, summary, SUMMARY_TILES), tile < VALUE_TILES ? TILE : 0);
+        if (entering) store_rows(mine(entering, summary, fold.tiles), state, TILE);
+
+        auto& shared = parts[step % 2];
+        const SplitTile before = split(state);
+        shared.tiles[0][own] = before.high, shared.tiles[1][own] = before.low;
+        __syncthreads();
+        state = written;
+        UNROLL for (int c = 0; c < KEY_TILES; c++) {
+            const SplitTile m = split(kept[c]);
+            multiply(state, SplitTile{shared.get(0, c), shared.get(1, c)}, SplitTile{transposed(m.high), transposed(m.low)});
+        }
+    }
+    if (last) store_rows(mine(last, record, fold.tiles), state, TILE);
+}

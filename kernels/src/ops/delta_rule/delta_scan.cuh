@@ -1,0 +1,106 @@
+// What the two sequential passes share. Each runs over one segment of one sequence, for one value head.
+// Contract: `mixings` and `decayed` come from `delta_prepare`; outputs are overwritten and alias no input.
+// Tiling:   a block takes SLICE of the state's COLUMNS, and a warp 16 of them. It holds its part of the state transposed,
+//           in f32 registers, so each product's result is the next one's left operand and warps exchange nothing.
+// Why:      bandwidth-bound. With two STAGES, the next chunk loads while this one is computed.
+//
+// With SUMMARY, a pass has no output but its last state.
+#pragma once
+#include "delta.cuh"
+
+constexpr int SLICES = COLUMNS / SLICE;
+// The forward's summary reads neither q nor P.
+constexpr bool QUERIES = COLUMNS == VALUE_DIM;
+
+struct Segments { int per_sequence, chunks; };
+
+// GDN's right operands are q and k themselves.
+struct PlainKeys {
+    ChunkRows<KEY_DIM> rows[1 + QUERIES];
+    const auto& q_in() const { return rows[QUERIES]; }
+    const auto& k_in() const { return rows[0]; }
+    const auto& k_out() const { return rows[0]; }
+
+    void fetch(const Chunk& chunk, Matrix<const bf16> q, Matrix<const bf16> k, int col, const Decayed*) {
+        UNROLL for (int n = 0; n <= QUERIES; n++) rows[n].fetch(chunk, n ? q : k, col);
+    }
+};
+
+// `Decayed`, or its start.
+struct DecayedKeys {
+    Tiles<BLOCKS, KEY_TILES> parts[2 + QUERIES];
+    const auto& k_in() const { return parts[0]; }
+    const auto& k_out() const { return parts[1]; }
+    const auto& q_in() const { return parts[1 + QUERIES]; }
+
+    void fetch(const Chunk&, Matrix<const bf16>, Matrix<const bf16>, int, const Decayed* record) { copy_object<THREADS>(parts, record); }
+};
+
+struct Stage {
+    Either<PER_CHANNEL, DecayedKeys, PlainKeys> keys;
+    ChunkRows<SLICE> values;  // V, or dO.
+    Either<QUERIES, Mixing, Writing> mixing;
+};
+
+// What this warp works on. Its `segment` counts those of all sequences.
+struct Strip {
+    int segment, head, slice;
+
+    explicit Strip(const Sizes& sizes)
+        : segment(blockIdx.x / SLICES / sizes.value_heads), head(blockIdx.x / SLICES % sizes.value_heads), slice(blockIdx.x % SLICES) {}
+    // Its tile of the state's columns, and whether those are a value's.
+    int tile() const { return slice * (SLICE / TILE) + warp(); }
+    bool has_values() const { return COLUMNS == VALUE_DIM || slice < VALUE_DIM / SLICE; }
+
+    // Its head's part of states or summaries that have this many tiles of columns, from one of those on.
+    template <class T> Matrix<T> in(T* states, const Sizes& sizes, int tiles, int first) const {
+        return transposed_state(states, i64(segment) * sizes.value_heads + head, tiles, first);
+    }
+
+    // Writes the transposed tile of one block of tokens to O or dV.
+    void store(Matrix<bf16> tensor, const Chunk& chunk, int block, const Sums& sums) const {
+        store_rows(chunk.of(tensor, head * VALUE_DIM + tile() * TILE, block * TILE), transposed(rounded(sums)), chunk.valid - block * TILE);
+    }
+};
+
+// A strip's part of Sᵀ or dSᵀ.
+struct Running {
+    Sums tiles[KEY_TILES];
+
+    // From `states`, or if that is null, from [0 | I].
+    Running(const Sizes& sizes, const Strip& strip, const float* states) {
+        UNROLL for (int c = 0; c < KEY_TILES; c++) {
+            tiles[c] = !SUMMARY && states ? load_rows(strip.in(states, sizes, VALUE_TILES, strip.tile()).from(0, c * TILE), TILE)
+                                          : identity_tile(!strip.has_values() && strip.tile() == VALUE_TILES + c);
+        }
+    }
+
+    void carry_over(const Scales& scales) {
+        UNROLL for (int c = 0; c < KEY_TILES; c++) {
+            for_each([&](int e, int, int col) { tiles[c][e] *= scales.carry[PER_CHANNEL ? c * TILE + col : 0]; });
+        }
+    }
+
+    void store(const Sizes& sizes, const Strip& strip, float* states) const {
+        const Matrix<float> own = strip.in(states, sizes, SUMMARY ? SUMMARY_TILES : VALUE_TILES, strip.tile());
+        UNROLL for (int c = 0; c < KEY_TILES; c++) store_rows(own.from(0, c * TILE), tiles[c], TILE);
+    }
+};
+
+// Calls `compute(stage, chunk)` for each chunk of the strip's segment, once its inputs are in shared memory.
+template <bool REVERSE, class Compute>
+void for_each_chunk(const Sizes& sizes, const Segments& segments, const Strip& strip, Matrix<const bf16> q, Matrix<const bf16> k,
+                    Matrix<const bf16> values, const Mixing* mixings, const Decayed* decayed, Compute compute) {
+    auto& stages = shared_memory<Stage[STAGES], SHARED_BYTES>();
+    const int key_col = strip.head / (sizes.value_heads / sizes.key_heads) * KEY_DIM, sequence = strip.segment / segments.per_sequence;
+    const int first = strip.segment % segments.per_sequence * segments.chunks, count = lesser(segments.chunks, sizes.chunks - first);
+    const auto chunk_at = [&](int step) { return Chunk(sizes, sequence, first + (REVERSE ? count - 1 - step : step)); };
+    const auto fetch = [&](int step) {
+        const Chunk chunk = chunk_at(step);
+        Stage& stage = stages[step % STAGES];
+        stage.keys.fetch(chunk, q, k, key_col, decayed + (PER_CHANNEL ? chunk.record(sizes, strip.head) : 0));
+        if (strip.has_values()) stage.values.fetch(chunk, values, strip.head * VALUE_DIM + strip.slice * SLICE);
+        copy_object<THREADS>(stage.mixing, mixings + chunk.record(sizes, strip.head));
+    };
+    pipeline<STAGES>(count, fetch, [&](int step) { compute(stages[step % STAGES], chunk_at(step)); });
+}

@@ -1,0 +1,96 @@
+//! The delta rule on one run of a longer sequence, whose other runs are on other ranks.
+//!
+//! A run acts on the state as `S ← M S + B`, and on the state's gradient as `dS ← Mᵀ dS + Z`. So ranks trade these
+//! summaries, and each folds them into the states at its own ends. States and summaries are dense f32 with a row for
+//! each sequence. A row holds, head by head, the transpose of S, of `[B | M]` or of `[Z | Mᵀ]`.
+
+use super::{DeltaInputs, DeltaRule, DeltaSaved, Shape, cpu, gpu};
+use crate::ops::Sequences;
+use crate::ops::check::Check;
+use crate::{Result, Tensor};
+
+/// What [`DeltaRule::summarize`] leaves for [`DeltaRule::forward_from`].
+pub struct DeltaPrepared(DeltaSaved);
+
+impl DeltaRule {
+    /// Does the work that needs no state, and returns each sequence's effect on one, which must stay unchanged.
+    pub fn summarize(&self, inputs: &DeltaInputs, sequences: &Sequences) -> Result<(Tensor, DeltaPrepared)> {
+        let shape = self.shape(inputs, sequences)?;
+        let summarize = if inputs.q.device().is_cpu() { cpu::summarize } else { gpu::summarize };
+        let (summaries, tensors) = summarize(&shape, inputs, sequences.positions())?;
+        Ok((summaries, DeltaPrepared(DeltaSaved::new(shape, tensors))))
+    }
+
+    /// As `forward`, from the states that enter the sequences. The caller may change `states` afterwards.
+    pub fn forward_from(
+        &self,
+        inputs: &DeltaInputs,
+        sequences: &Sequences,
+        prepared: DeltaPrepared,
+        states: &Tensor,
+    ) -> Result<(Tensor, DeltaSaved)> {
+        let shape = self.shape_as_saved(inputs, sequences, &prepared.0)?;
+        Check::new("delta_rule", &inputs.q).sums("states", states, shape.states())?;
+        let (o, tensors) = if states.device().is_cpu() {
+            cpu::forward_from(&shape, inputs, sequences.positions(), states)?
+        } else {
+            gpu::forward_from(&shape, inputs, &prepared.0.tensors, states)?
+        };
+        Ok((o, DeltaSaved::new(shape, tensors)))
+    }
+
+    /// Each sequence's effect on the state's gradient, in the form that `fold` takes. `saved` is `forward_from`'s.
+    pub fn summarize_backward(
+        &self,
+        inputs: &DeltaInputs,
+        sequences: &Sequences,
+        saved: &DeltaSaved,
+        d_o: &Tensor,
+    ) -> Result<Tensor> {
+        let shape = self.shape_as_saved(inputs, sequences, saved)?;
+        Check::new("delta_rule", &inputs.q).activation("d_o", d_o, inputs.v.shape())?;
+        if d_o.device().is_cpu() {
+            return cpu::summarize_backward(&shape, inputs, sequences.positions(), d_o);
+        }
+        let [of_sequences, of_segments] = gpu::summarize_backward(&shape, inputs, &saved.tensors, d_o)?;
+        saved.d_summaries.set(Some(of_segments));
+        Ok(of_sequences)
+    }
+
+    /// As `backward`, from the gradients of the states that left the sequences. `d_o` is what
+    /// `summarize_backward` got.
+    pub fn backward_from(
+        &self,
+        inputs: &DeltaInputs,
+        sequences: &Sequences,
+        saved: &DeltaSaved,
+        d_o: &Tensor,
+        d_states: &Tensor,
+        grads: &DeltaInputs,
+    ) -> Result<()> {
+        self.any_backward(inputs, sequences, saved, d_o, Some(d_states), grads)
+    }
+
+    /// For each `first` of `order` in turn, moves row i of `states` on by row `first + i` of `summaries`.
+    pub fn fold(&self, summaries: &Tensor, order: &[usize], states: &Tensor) -> Result<()> {
+        let check = Check::new("delta_rule", states);
+        let (shape, rows) = (self.shape_without_tokens(&check, states.height())?, summaries.height());
+        let inside = order.iter().all(|&first| first.saturating_add(states.height()) <= rows);
+        check
+            .sums("states", states, shape.states())?
+            .sums("summaries", summaries, [rows, shape.summaries()[1]])?
+            .that(inside, || format!("{order:?} reaches past {rows} summaries"))?;
+        let fold = if states.device().is_cpu() { cpu::fold } else { gpu::fold };
+        order.iter().try_for_each(|&first| fold(&shape, &summaries.rows(first..first + states.height())?, states))
+    }
+}
+
+impl Shape {
+    pub(super) fn states(&self) -> [usize; 2] {
+        [self.sequences, self.value_heads * self.value_dim * self.key_dim]
+    }
+
+    pub(super) fn summaries(&self) -> [usize; 2] {
+        [self.sequences, self.value_heads * (self.value_dim + self.key_dim) * self.key_dim]
+    }
+}

@@ -1,0 +1,110 @@
+//! Sequences cut into runs, as context parallelism cuts them.
+
+use super::{Case, Checked, Keys, LONG, Layer, MAMBA2, MIXED, NONE, SLIGHT, USUAL};
+use crate::ops::{DeltaInputs, Sequences};
+use crate::testing::{Trial, on_every_device, stretch};
+use crate::{DType, Device, Result, Tensor, ops};
+
+const PACKED: Case = Case { sequences: 2, documents: &[64, 70, 16, 1, 2, 147], ..USUAL };
+const KDA: Case = Case { layer: Layer::Kda, ..PACKED };
+const WIDE: Case = Case { heads: [1, 1], documents: &[100], ..USUAL };
+
+/// Where each sequence is cut.
+const CASES: [(&str, (Case, &[usize])); 20] = [
+    ("one run", (USUAL, &[])),
+    ("two runs", (USUAL, &[50])),
+    ("runs of one token", (Case { documents: &[5], ..USUAL }, &[1, 2, 3, 4])),
+    ("documents that start on a cut, or span three runs", (PACKED, &[1, 64, 70, 100, 135])),
+    ("grouped heads, beta up to 2", (Case { heads: [2, 4], dims: [32, 64], beta: 0.0..2.0, ..PACKED }, &[30, 95])),
+    ("no decay", (Case { g: NONE, ..USUAL }, &[10, 20, 90])),
+    ("mixed decay", (Case { g: MIXED, ..PACKED }, &[3, 6, 75])),
+    ("one key", (Case { keys: Keys::Repeated, g: SLIGHT, beta: 1.9..2.0, ..USUAL }, &[33, 66])),
+    ("KDA with distinct slow gates", (KDA, &[1, 64, 70, 100, 135])),
+    ("KDA with beta up to 2", (Case { dims: [32, 64], beta: 0.0..2.0, ..KDA }, &[40, 110])),
+    ("KDA with mixed decay", (Case { g: MIXED, ..KDA }, &[3, 6, 75])),
+    ("Mamba2", (Case { sequences: 2, documents: PACKED.documents, ..MAMBA2 }, &[1, 64, 70, 100, 135])),
+    ("heads of 20", (Case { dims: [20, 20], ..KDA }, &[50, 100])),
+    ("heads of 80 and 48", (Case { dims: [80, 48], ..WIDE }, &[20, 90])),
+    ("heads of 128", (Case { dims: [128, 128], ..WIDE }, &[20, 90])),
+    ("heads of 256", (Case { dims: [256, 256], documents: &[30], ..WIDE }, &[10, 20])),
+    ("KDA with heads of 256", (Case { layer: Layer::Kda, dims: [256, 256], documents: &[30], ..WIDE }, &[10, 20])),
+    ("runs that a GPU cuts again", (LONG, &[20, 850, 1650])),
+    ("KDA runs that a GPU cuts again", (Case { layer: Layer::Kda, documents: &[1500, 200], ..LONG }, &[20, 850, 1650])),
+    ("Mamba2 runs that a GPU cuts again", (Case { layer: Layer::Mamba2, ..LONG }, &[20, 850, 1650])),
+];
+
+on_every_device!(CASES, runs_match_the_whole);
+
+fn runs_match_the_whole(t: &mut Trial, (case, cuts): &(Case, &[usize])) -> Result<()> {
+    let (rule, whole, device) = (case.rule(), Checked::new(t, case)?, t.device.clone());
+    let (count, length) = (case.sequences, whole.positions.len() / case.sequences);
+    let ends = [&[0], *cuts, &[length]].concat();
+    let (mut runs, mut prepared, mut summaries) = (Vec::new(), Vec::new(), Vec::new());
+    for run in ends.windows(2).map(|ends| ends[0]..ends[1]) {
+        let [q, k, v, g, beta] = tensors(&whole.inputs).map(|tensor| stretch(tensor, length, &run));
+        let inputs = DeltaInputs { q: q?, k: k?, v: v?, g: g?, beta: beta? };
+        let positions: Vec<_> = whole.positions.chunks(length).flat_map(|all| &all[run.clone()]).copied().collect();
+        let sequences = Sequences::continuing(&device, run.len(), &positions)?;
+        let (summary, own) = rule.summarize(&inputs, &sequences)?;
+        runs.push((inputs, sequences, stretch(&whole.d_o, length, &run)?));
+        prepared.push(own);
+        summaries.push(summary);
+    }
+
+    let firsts: Vec<_> = (0..runs.len()).map(|run| run * count).collect();
+    let (summaries, states) = (stack(&summaries)?, rule.zero_state(&device, count)?);
+    let (mut outputs, mut saved, mut d_summaries) = (Vec::new(), Vec::new(), Vec::new());
+    for (((inputs, sequences, d_o), prepared), &first) in runs.iter().zip(prepared).zip(&firsts) {
+        let (o, own) = rule.forward_from(inputs, sequences, prepared, &states)?;
+        rule.fold(&summaries, &[first], &states)?;
+        d_summaries.push(rule.summarize_backward(inputs, sequences, &own, d_o)?);
+        outputs.push(o);
+        saved.push(own);
+    }
+
+    let (d_summaries, mut grads) = (stack(&d_summaries)?, Vec::new());
+    for (run, ((inputs, sequences, d_o), saved)) in runs.iter().zip(&saved).enumerate() {
+        let (d_states, own) = (rule.zero_state(&device, count)?, inputs.empty_like()?);
+        rule.fold(&d_summaries, &firsts[run + 1..].iter().rev().copied().collect::<Vec<_>>(), &d_states)?;
+        rule.backward_from(inputs, sequences, saved, d_o, &d_states, &own)?;
+        grads.push(tensors(&own).map(Tensor::clone));
+    }
+    let [q, k, v, g, beta] = std::array::from_fn(|n| join(grads.iter().map(|run| &run[n]), count));
+    let grads = DeltaInputs { q: q?, k: k?, v: v?, g: g?, beta: beta? };
+    whole.check(t, case, &join(outputs.iter(), count)?, &grads)
+}
+
+#[test]
+fn fold_refuses_rows_that_do_not_exist() -> Result<()> {
+    let (rule, device) = (USUAL.rule(), Device::cpu());
+    let states = rule.zero_state(&device, 2)?;
+    let summaries = Tensor::zeros(&device, DType::F32, 3, 2 * states.width())?;
+    rule.fold(&summaries, &[1], &states)?;
+    for first in [2, usize::MAX] {
+        assert!(rule.fold(&summaries, &[first], &states).unwrap_err().to_string().contains("past 3 summaries"));
+    }
+    Ok(())
+}
+
+fn tensors(inputs: &DeltaInputs) -> [&Tensor; 5] {
+    [&inputs.q, &inputs.k, &inputs.v, &inputs.g, &inputs.beta]
+}
+
+fn stack(parts: &[Tensor]) -> Result<Tensor> {
+    join(parts.iter(), 1)
+}
+
+/// Undoes the cuts of this many sequences.
+fn join<'a>(runs: impl Iterator<Item = &'a Tensor>, sequences: usize) -> Result<Tensor> {
+    let runs: Vec<_> = runs.collect();
+    let rows = runs.iter().map(|run| run.height()).sum();
+    let (whole, mut row) = (Tensor::empty(runs[0].device(), runs[0].dtype(), rows, runs[0].width())?, 0);
+    for sequence in 0..sequences {
+        for run in &runs {
+            let length = run.height() / sequences;
+            ops::copy(&run.rows(sequence * length..(sequence + 1) * length)?, &whole.rows(row..row + length)?)?;
+            row += length;
+        }
+    }
+    Ok(whole)
+}
