@@ -148,6 +148,22 @@ fn no_damage_to_an_index_panics_or_leads_outside_the_tokens() {
     }
 }
 
+/// An input is the size of a `.bin`, and then its `.idx`.
+#[test]
+fn fuzzed_indexes_are_refused_or_stay_within_the_tokens() {
+    let indexes = (0..12).map(random_index).chain([(RawIndex::new(TokenType::U16, vec![2; 700]), 2800)]);
+    let samples: Vec<_> = indexes.map(|(raw, size)| [&size.to_le_bytes()[..], &raw.bytes()].concat()).collect();
+    primus_rt_fuzz::run(100_000, &samples, |bytes| {
+        let (size, bytes) = bytes.split_first_chunk().ok_or("no size")?;
+        let index = Index::parse(bytes, u64::from_le_bytes(*size), 0)?;
+        let (tokens, from) = (index.tokens(), index.tokens() / 3);
+        let starts = index.document_starts(from..tokens)?;
+        assert!(starts.is_sorted() && starts.iter().all(|start| (from..tokens).contains(start)));
+        assert!(index.nearest_boundary(from)? <= tokens);
+        Ok::<_, String>(())
+    });
+}
+
 #[test]
 fn the_writer_spreads_a_long_document_over_sequences() {
     let scratch = Scratch::new();
