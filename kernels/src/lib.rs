@@ -8,6 +8,7 @@ mod dtype;
 mod error;
 mod gpu;
 mod meta;
+mod mirror;
 pub mod ops;
 mod pool;
 mod random;
@@ -26,6 +27,7 @@ pub use dtype::{DType, padded};
 pub use error::{Error, Result};
 pub use gpu::{Event, Gpu, KernelTime, Library, Stream};
 pub use meta::Meta;
+pub use mirror::{Fence, Mirror};
 pub use self_check::{KernelCheck, self_check};
 pub use tensor::Tensor;
 
