@@ -347,6 +347,9 @@ class PrimusRtForCausalLM(PreTrainedModel, GenerationMixin):
     def get_input_embeddings(self) -> nn.Module:
         return self.model.embeddings
 
+    def set_input_embeddings(self, value: nn.Embedding) -> None:
+        self.model.embeddings = value
+
     @classmethod
     def _supports_default_dynamic_cache(cls) -> bool:
         return False
