@@ -58,6 +58,17 @@ impl Data {
         self.start().continue_from(saved)
     }
 
+    /// As [`resume`](Self::resume), for a new run that branches from the checkpoint: its seed and sources may differ.
+    pub fn branch(&self, saved: &Cursor) -> Result<Cursor> {
+        self.start().branch_from(saved)
+    }
+
+    /// The tokens that start and end each document, if there is a tokenizer and it knows them.
+    pub fn marks(&self) -> Option<[Option<&str>; 2]> {
+        let tokenizer = self.tokenizer.as_ref().filter(|tokenizer| tokenizer.document_marks().is_ok())?;
+        Some(tokenizer.id().mark_tokens())
+    }
+
     /// Refuses a checkpoint whose weights were trained on another tokenizer's ids. All else may differ.
     pub fn check_tokenizer(&self, saved: &Cursor) -> Result<()> {
         self.start().check_tokenizer(saved, TokenizerId::same_ids_as)

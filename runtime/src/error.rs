@@ -53,6 +53,10 @@ impl Error {
         Self::new(message, false)
     }
 
+    pub(crate) fn no_thread(cause: std::io::Error) -> Self {
+        Self::failed(format!("cannot start a thread: {cause}; raise `ulimit -u`"))
+    }
+
     fn new(message: impl Display, is_refusal: bool) -> Self {
         Self { message: message.to_string(), kind: if is_refusal { Kind::Refused } else { Kind::Failed } }
     }

@@ -1,6 +1,7 @@
 //! What a run tells whoever watches it.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use serde::Serialize;
 
@@ -27,11 +28,16 @@ pub enum Event<'a> {
     /// The validation loss has been measured.
     Evaluation(&'a Evaluation),
     /// A checkpoint is complete.
+    #[non_exhaustive]
     Checkpoint {
         /// The last step that it includes.
         step: u64,
         /// Its folder.
         path: &'a Path,
+        /// How long it took to save.
+        took: Duration,
+        /// The most that it held this rank's training up, if it was saved in the background.
+        stall: Option<Duration>,
     },
     /// The next piece of a sample's text. The first is the prompt.
     Text(&'a str),

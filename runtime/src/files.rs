@@ -1,7 +1,7 @@
 //! Writing files so that a crash leaves either the old one or the new one.
 
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 
 use crate::Result;
@@ -17,8 +17,8 @@ pub(crate) fn partial(path: &Path) -> PathBuf {
 /// Writes a small file under a temporary name, syncs it and renames it.
 pub(crate) fn replace(path: &Path, contents: &[u8]) -> Result<()> {
     let partial = partial(path);
-    File::create(&partial).and_then(|mut file| file.write_all(contents).and(file.sync_all())).writing(&partial)?;
-    fs::rename(&partial, path).writing(path)
+    let written = File::create(&partial).and_then(|mut file| file.write_all(contents).and_then(|()| file.sync_all()));
+    written.and_then(|()| fs::rename(&partial, path)).inspect_err(|_| drop(fs::remove_file(&partial))).writing(path)
 }
 
 /// Makes a file, or the names in a folder, outlast a power cut.
@@ -57,6 +57,13 @@ pub(crate) fn move_aside(path: &Path, label: &str) -> Result<PathBuf> {
 /// Unlike `Path::exists`, this is true of a broken link.
 pub(crate) fn exists(path: &Path) -> bool {
     path.symlink_metadata().is_ok()
+}
+
+/// The first bytes of a regular file, or none.
+pub(crate) fn start_of(path: &Path) -> Vec<u8> {
+    let mut start = Vec::new();
+    let read = path.is_file() && File::open(path).and_then(|file| file.take(4096).read_to_end(&mut start)).is_ok();
+    if read { start } else { Vec::new() }
 }
 
 /// `None` for a file that is missing or holds no JSON object.

@@ -29,6 +29,20 @@ pub(crate) struct Inputs {
     source_config: Option<Vec<u8>>,
 }
 
+/// The files that a checkpoint keeps beside its tensors, so that it stands alone.
+pub(crate) struct Attachments {
+    data: Arc<Data>,
+    source_config: Option<Vec<u8>>,
+}
+
+impl Attachments {
+    pub fn write(&self, folder: &Path) -> Result<()> {
+        self.data.save_tokenizer(folder)?;
+        let path = &folder.join(SOURCE_CONFIG);
+        self.source_config.iter().try_for_each(|contents| fs::write(path, contents).writing(path))
+    }
+}
+
 impl Inputs {
     /// `resumed` is the run's own newest checkpoint, which takes the place of `model.from`.
     pub fn open(
@@ -54,11 +68,16 @@ impl Inputs {
         }
     }
 
-    /// Writes the files that a checkpoint keeps beside its tensors, so that it stands alone.
-    pub fn save_files(&self, folder: &Path) -> Result<()> {
-        self.data.save_tokenizer(folder)?;
-        let path = &folder.join(SOURCE_CONFIG);
-        self.source_config.iter().try_for_each(|contents| fs::write(path, contents).writing(path))
+    /// The checkpoint whose step, optimizer and data position the run takes over: its own, or that of a branch point.
+    pub fn carried_on(&self) -> Option<&Checkpoint> {
+        match &self.weights {
+            Weights::Resumed(checkpoint) | Weights::Continued(checkpoint) => Some(checkpoint),
+            _ => None,
+        }
+    }
+
+    pub fn attachments(&self) -> Attachments {
+        Attachments { data: self.data.clone(), source_config: self.source_config.clone() }
     }
 
     fn of_sizes(config: &Config, sizes: &Sizes, mut options: DataOptions) -> Result<Self> {
@@ -80,15 +99,19 @@ impl Inputs {
             read_notes(folder)?.iter().for_each(|note| observer.observe(Event::Note(note)));
         }
         inputs.source_config = read(origin.source_config())?;
-        if init == Init::Pretrained {
+        if init != Init::Random {
             origin.cursor().map_or(Ok(()), |trained| inputs.data.check_tokenizer(trained))?;
-            inputs.weights = Weights::of(origin, &inputs.model)?;
+            inputs.weights = match origin {
+                Origin::Ours(checkpoint) if init == Init::Continue => Weights::Continued(checkpoint),
+                origin => Weights::of(origin, &inputs.model)?,
+            };
         }
         Ok(inputs)
     }
 
     fn resume(config: &Config, checkpoint: Checkpoint) -> Result<Self> {
         let (saved, saved_config) = (checkpoint.run(), Resolved::parse(&checkpoint.run().config));
+        check_same_branch(config, &saved_config)?;
         let mut options = config.data.clone();
         options.model_folder = Some(checkpoint.folder().to_owned());
         // The checkpoint's copy stands in for a tokenizer that would need the network, or has gone with `model.from`.
@@ -143,6 +166,22 @@ impl Inputs {
 
 fn read(path: Option<PathBuf>) -> Result<Option<Vec<u8>>> {
     path.map(|path| fs::read(&path).reading(&path)).transpose()
+}
+
+/// Resuming would silently ignore a new branch point. Its folder may have moved, so only its name counts.
+fn check_same_branch(config: &Config, saved: &Resolved) -> Result<()> {
+    let branch_point = |resolved: &Resolved| {
+        let from = resolved.text("model.from").filter(|_| resolved.text("model.init") == Some("continue"));
+        from.map(|from| Path::new(from).file_name().unwrap_or_default().to_owned())
+    };
+    match branch_point(&config.resolved) {
+        Some(name) if Some(&name) != branch_point(saved).as_ref() => Err(Error::refused(format!(
+            "model.init = \"continue\": output.dir = {:?} holds a run that did not branch from {name:?}, and would \
+             resume that; give the branch an output.dir of its own",
+            config.output_dir()
+        ))),
+        _ => Ok(()),
+    }
 }
 
 fn changed_model(now: &Resolved, saved: &Resolved, checkpoint: &Checkpoint) -> Error {

@@ -25,7 +25,14 @@ pub(crate) enum Origin {
 
 impl Origin {
     pub fn open(place: &Place, init: Init, world: &Group, observer: &mut dyn Observer) -> Result<Self> {
+        let not_ours = || {
+            let way_out = "name a run or checkpoint of primus-rt, or use \"pretrained\"";
+            let place = place.to_string();
+            Error::refused(format!("{place:?} has no optimizer state for model.init = \"continue\"; {way_out}"))
+        };
         let folder = world.agree(match place {
+            Place::Folder(folder) if init == Init::Continue && is_hugging_face(folder) => Err(not_ours()),
+            Place::Hub(_) if init == Init::Continue => Err(not_ours()),
             Place::Folder(folder) if folder.is_dir() => Ok(folder.clone()),
             Place::Folder(_) => Err(refuse(place, "there is no such folder")),
             Place::Hub(id) => download(id, init).map_err(|cause| refuse(place, cause)),
@@ -126,7 +133,7 @@ fn is_hugging_face(folder: &Path) -> bool {
 }
 
 fn refuse(place: &Place, cause: impl std::fmt::Display) -> Error {
-    let way_out = "name a Hugging Face folder, a hub id, or a run or checkpoint of primus-rt";
+    let way_out = "name a Hugging Face folder, a hub id (owner/name), or a run or checkpoint of primus-rt";
     Error::refused(format!("{:?}: {cause}; {way_out}", place.to_string()))
 }
 

@@ -14,6 +14,9 @@ use crate::{Error, Result};
 
 const _: () = assert!(cfg!(target_endian = "little"), "floats are stored as they lie in memory");
 
+/// With too many dirty pages the kernel slows every writer down, that of the metrics too.
+const MOST_UNSYNCED_BYTES: usize = 1 << 30;
+
 pub(crate) fn stored_bytes(dtype: Dtype, shape: &[usize]) -> usize {
     shape.iter().product::<usize>() * dtype.bitsize() / 8
 }
@@ -22,6 +25,7 @@ pub(crate) struct TensorFile {
     path: PathBuf,
     file: File,
     header_len: u64,
+    unsynced_bytes: usize,
     /// The bytes of each tensor that is still to be written, counted from the header's end.
     unwritten: HashMap<String, Range<usize>>,
 }
@@ -50,7 +54,7 @@ impl TensorFile {
         json.resize(json.len().next_multiple_of(8), b' ');
         let header = [&(json.len() as u64).to_le_bytes(), &json[..]].concat();
         let file = File::create(path).and_then(|mut file| file.write_all(&header).map(|()| file)).writing(path)?;
-        Ok(Self { path: path.to_owned(), file, header_len: header.len() as u64, unwritten })
+        Ok(Self { path: path.to_owned(), file, header_len: header.len() as u64, unsynced_bytes: 0, unwritten })
     }
 
     /// Whether a file that begins with `start` was created with this `content`.
@@ -73,6 +77,11 @@ impl TensorFile {
         let offset = self.header_len + start as u64;
         self.file.seek(SeekFrom::Start(offset)).writing(&self.path)?;
         self.file.write_all(bytemuck::cast_slice(values)).writing(&self.path)?;
+        self.unsynced_bytes += size_of_val(values);
+        if self.unsynced_bytes > MOST_UNSYNCED_BYTES {
+            self.file.sync_data().writing(&self.path)?;
+            self.unsynced_bytes = 0;
+        }
         Ok(offset)
     }
 

@@ -34,12 +34,13 @@ fn with_text() -> Scratch {
     scratch
 }
 
-/// The `.idx` of `documents` documents, each one sequence of `len` 16-bit tokens.
-fn index(documents: u64, len: u32) -> Vec<u8> {
-    let mut bytes = b"MMIDIDX\0\0\x01\0\0\0\0\0\0\0\x08".to_vec();
+/// The `.idx` of `documents` documents, each one sequence of `len` tokens of 2 or 4 bytes.
+fn index(documents: u64, len: u32, width: u64) -> Vec<u8> {
+    let mut bytes = b"MMIDIDX\0\0\x01\0\0\0\0\0\0\0".to_vec();
+    bytes.push(if width == 2 { 8 } else { 4 });
     bytes.extend([documents, documents + 1].into_iter().flat_map(u64::to_le_bytes));
     bytes.extend((0..documents).flat_map(|_| len.to_le_bytes()));
-    let offsets = (0..documents).map(|document| 2 * document * u64::from(len));
+    let offsets = (0..documents).map(|document| width * document * u64::from(len));
     bytes.extend(offsets.chain(0..=documents).flat_map(u64::to_le_bytes));
     bytes
 }
@@ -83,23 +84,48 @@ fn validation_counts_every_target_once_on_any_ranks() {
     }
 }
 
+/// Writes the pair `name`, of ten documents whose ids each take `width` bytes.
+fn write_tokens(scratch: &Scratch, name: &str, width: usize, id_at: impl Fn(i32) -> i32) {
+    let bytes = (0..1000).flat_map(|position| id_at(position).to_le_bytes().into_iter().take(width));
+    scratch.write(&format!("{name}.bin"), bytes.collect::<Vec<u8>>());
+    scratch.write(&format!("{name}.idx"), index(10, 100, width as u64));
+}
+
 #[test]
-fn an_id_outside_the_vocabulary_ends_the_job_on_any_ranks() {
+fn an_id_outside_the_vocabulary_gets_the_same_error_in_every_layout() {
     let scratch = Scratch::with_config(CONFIG);
-    let ids = (0..1000).map(|position| if position == 100 { 257u16 } else { 5 });
-    scratch.write("t.bin", ids.flat_map(u16::to_le_bytes).collect::<Vec<u8>>());
-    scratch.write("t.idx", index(10, 100));
-    for (launch, dir) in [(Launch::Alone, "output.dir=one"), (Launch::Ranks(4), "output.dir=four")] {
-        let run = scratch.train(launch, &["data.train=t", "data.shuffle=false", dir]);
-        run.refuses(&["t.bin", "position 100", "id 257", "vocabulary of 257"]);
+    // The vocabulary is stored padded to more than 100.
+    for (width, id) in [(2, 100), (4, -1)] {
+        write_tokens(&scratch, "t", width, |position| if position == 100 { id } else { 99 });
+        let errors = [(1, "parallel.tp=1"), (4, "parallel.tp=1"), (2, "parallel.tp=2")].map(|(ranks, tp)| {
+            let args = ["data.train=t", "data.shuffle=false", "model.vocab_size=100", "model.gdn.key_heads=2", tp];
+            let run = scratch.train(Launch::Ranks(ranks), &args);
+            run.refuses(&["t.bin", "position 100", &format!("id {id},"), "vocabulary of 100"]);
+            run.stderr.lines().last().unwrap().to_owned()
+        });
+        assert!(errors.iter().all(|error| *error == errors[0]), "{errors:?}");
     }
+}
+
+#[test]
+fn the_same_ids_give_the_same_run_in_either_type_under_any_spelling_of_their_prefix() {
+    let scratch = Scratch::with_config(CONFIG);
+    write_tokens(&scratch, "my data/短", 2, |position| position * 7 % 257);
+    write_tokens(&scratch, "my data/wide", 4, |position| position * 7 % 257);
+    let losses = ["短", "短.bin", "wide.idx"].map(|name| {
+        scratch
+            .train(Launch::Alone, &[&format!("data.train=my data/{name}"), "output.dir=my run", "--fresh"])
+            .succeeds();
+        scratch.series("my run", "loss")
+    });
+    assert!(losses.iter().all(|run| run.len() == 4 && *run == losses[0]), "{losses:?}");
 }
 
 #[test]
 fn a_trillion_tokens_in_a_thousand_parts_need_few_descriptors_and_little_memory() {
     let scratch = Scratch::with_config(CONFIG);
     let parts: Vec<String> = (0..1000).map(|part| format!("corpus/{part:04}")).collect();
-    let shared_index = scratch.write("index", index(100_000, 10_000));
+    let shared_index = scratch.write("index", index(100_000, 10_000, 2));
     fs::create_dir(scratch.path("corpus")).unwrap();
     for part in &parts {
         fs::hard_link(&shared_index, scratch.path(&format!("{part}.idx"))).unwrap();

@@ -29,12 +29,12 @@ fn prepare(scratch: &Scratch) -> Vec<u8> {
 #[test]
 fn a_wrong_key_type_or_size() {
     let scratch = Scratch::with_tiny_run();
-    let faults = ["train.stepz=3", "data.seq_len=long", "model.gdn.key_dim=999", "parallel.tp=2"];
+    let faults = ["train.stepz=3", "data.seq_len=long", "model.gdn.key_dim=999", "parallel.ep=2"];
     let words = [
         "train.stepz = 3: unknown key; did you mean train.steps?",
         "data.seq_len = \"long\": use a whole number",
         "model.gdn.key_dim = 999: use a number from 1 to 256",
-        "parallel.tp = 2: tensor parallelism is not available",
+        "parallel.ep = 2: expert parallelism is not available",
     ];
     assert_refused(&scratch, Ranks(2), &faults, &words);
 }
@@ -61,6 +61,7 @@ fn a_missing_or_truncated_input() {
     assert_refused(&scratch, Ranks(2), &["data.train=nowhere"], &["data.train", "nowhere"]);
     assert_refused(&scratch, Alone, &["data.valid=nowhere"], &["data.valid", "nowhere"]);
     assert_refused(&scratch, Ranks(2), &["model={ from = './nowhere' }"], &["model.from", "nowhere", "no such folder"]);
+    assert_refused(&scratch, Alone, &["model={ from = 'mistyped' }"], &["model.from", "no such folder", "owner/name"]);
     let tokens = prepare(&scratch);
     scratch.write("tokens.bin", &tokens[..tokens.len() / 2]);
     assert_refused(&scratch, Ranks(2), &["data.train=tokens"], &["tokens.bin"]);
@@ -184,9 +185,12 @@ fn files_that_are_not_a_runs_own() {
     assert_refused(&scratch, Alone, &["output.dir=text.jsonl/run"], &["output.dir", "text.jsonl is not a folder"]);
     assert_refused(&scratch, Alone, &["output.dump=text.jsonl"], &["output.dump", "text.jsonl", "not an earlier dump"]);
     assert_refused(&scratch, Alone, &["output.dump=runs/run/metrics.jsonl"], &["output.dump", "another file"]);
-    assert_refused(&scratch, Alone, &["output.dir=.", "--fresh"], &["output.dir", "--fresh would move"]);
+    assert_refused(&scratch, Alone, &["output.dir=.", "--fresh"], &["output.dir", "run.toml is not a run's own"]);
     assert_refused(&scratch, Alone, &["data.train=."], &["output.dir", "read as data"]);
     scratch.train(Alone, &[]).succeeds();
+    let own_weights = ["model={ from = 'runs/run' }", "--fresh"];
+    assert_refused(&scratch, Alone, &own_weights, &["output.dir", "--fresh would move", "which the run needs"]);
+    scratch.train(Alone, &["output.dir=runs"]).succeeds();
     assert_refused(&scratch, Alone, &["output.dir=runs", "--fresh"], &["--fresh would move another run"]);
 }
 

@@ -1,40 +1,12 @@
-//! Training: schedules, accumulation, evaluation, checkpoints and resuming.
+//! Training: schedules, accumulation, evaluation, and how a run starts and ends.
 
 use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::support::Launch::{self, Alone, Ranks};
-use crate::support::{RUN, Scratch, assert_close, finish, read_safetensors, relative_error, repository};
-
-/// The fields of the metrics that do not depend on the clock.
-fn results(scratch: &Scratch, dir: &str) -> Vec<Value> {
-    let mut lines = scratch.metrics(dir);
-    for line in lines.iter_mut().filter_map(Value::as_object_mut) {
-        line.retain(|field, _| !["tokens_per_s", "mfu", "peak_memory_bytes"].contains(&field.as_str()));
-    }
-    lines
-}
-
-fn status(scratch: &Scratch) -> Value {
-    serde_json::from_str(&scratch.read("runs/run/status.json")).unwrap()
-}
-
-fn checkpoints(scratch: &Scratch) -> Vec<String> {
-    let entries = fs::read_dir(scratch.path("runs/run/checkpoints")).unwrap();
-    let mut names: Vec<_> = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
-    names.sort();
-    names
-}
-
-fn evaluated_steps(scratch: &Scratch) -> Vec<Value> {
-    scratch
-        .metrics(RUN)
-        .iter()
-        .filter(|line| line.get("valid_loss").is_some())
-        .map(|line| line["step"].clone())
-        .collect()
-}
+use crate::runs::{checkpoints, evaluated_steps, results, status};
+use crate::support::Launch::{Alone, Ranks};
+use crate::support::{RUN, Scratch, assert_close, read_safetensors, relative_error, repository};
 
 #[test]
 fn a_run_learns_and_writes_its_files() {
@@ -55,9 +27,15 @@ fn the_resolved_config_gives_the_same_run_from_anywhere() {
     let scratch = Scratch::with_tiny_run();
     scratch.train(Alone, &[]).succeeds();
     let resolved = scratch.read("runs/run/run.toml");
-    for line in
-        ["micro_batch = 6", "precision = \"f32\"", "decay_steps = 6", "vocab_size = 257", "tokenizer = \"bytes\""]
-    {
+    for line in [
+        "micro_batch = 6",
+        "precision = \"f32\"",
+        "decay_steps = 6",
+        "vocab_size = 257",
+        "tokenizer = \"bytes\"",
+        "bos = false",
+        "eos = \"<|endoftext|>\"",
+    ] {
         assert!(resolved.lines().any(|other| other == line), "no {line} in {resolved}");
     }
     let elsewhere = Scratch::with_config(&resolved);
@@ -134,151 +112,6 @@ fn evaluation_is_the_same_in_training_and_on_any_ranks() {
     assert_eq!(scratch.eval(Ranks(2), &["data.split=[3, 1]", "eval.batches=2"])["valid_targets"], 2 * 6 * 20);
 }
 
-/// Saving, evaluating, stopping and resuming must change no bit of a run.
-fn assert_interruptions_change_nothing(launch: Launch, setting: &str) {
-    let scratch = Scratch::with_tiny_run();
-    // Long enough to cross into a second epoch.
-    let run = [setting, "train.steps=24", "data.split=[1, 1]", "data.skip=[[5, 6]]", "train.micro_batch=2"];
-    scratch.train(launch, &[&run[..], &["output.dir=unbroken"]].concat()).succeeds();
-    let busy = [&run[..], &["eval.every=8", "eval.batches=2", "checkpoint.every=5"]].concat();
-    for step in [3, 16] {
-        scratch.train(launch, &[&busy[..], &["--stop-after", &step.to_string()]].concat()).succeeds();
-        assert_eq!(status(&scratch), json!({ "state": "stopped", "step": step }));
-    }
-    scratch.train(launch, &busy).succeeds();
-    assert_eq!(evaluated_steps(&scratch), [8, 16, 24]);
-    for field in ["loss", "grad_norm", "lr", "tokens"] {
-        assert_eq!(scratch.series(RUN, field), scratch.series("unbroken", field), "{field}");
-    }
-    let shard = |dir| read_safetensors(&scratch.path(dir).join("checkpoints/step-000024/shard-00000.safetensors"));
-    assert!(shard(RUN) == shard("unbroken"));
-}
-
-#[test]
-fn interruptions_change_no_bit() {
-    assert_interruptions_change_nothing(Ranks(2), "train.precision=f32");
-    assert_interruptions_change_nothing(Ranks(2), "train.precision=bf16");
-}
-
-#[test]
-#[ignore = "needs MPI"]
-fn interruptions_change_no_bit_under_mpi() {
-    assert_interruptions_change_nothing(Launch::Mpirun(3), "data.packed=true");
-}
-
-#[test]
-#[ignore = "needs a GPU"]
-fn interruptions_change_no_bit_on_the_gpu() {
-    assert_interruptions_change_nothing(Alone, "train.device=cuda");
-    assert_interruptions_change_nothing(Launch::MpirunOnOneGpu(2), "train.device=cuda");
-}
-
-#[test]
-fn an_evaluation_that_a_job_did_not_reach_is_made_up() {
-    let scratch = Scratch::with_tiny_run();
-    let run = ["data.split=[3, 1]", "eval.every=1", "train.steps=2"];
-    scratch.train(Alone, &[&run[..], &["train.time_limit_s=0.001"]].concat()).succeeds();
-    assert!(evaluated_steps(&scratch).is_empty());
-    scratch.train(Alone, &run).succeeds();
-    assert_eq!(evaluated_steps(&scratch), [1, 2]);
-}
-
-#[test]
-fn a_checkpoint_of_format_1_resumes() {
-    let (scratch, fixture) = (Scratch::new(), repository("tests/fixtures/checkpoint-1"));
-    for name in ["manifest.json", "shard-00000.safetensors", "shard-00001.safetensors"] {
-        let name = format!("checkpoints/step-000003/{name}");
-        scratch.write(&format!("{RUN}/{name}"), fs::read(fixture.join(&name)).unwrap());
-    }
-    scratch.run(&["--config", fixture.join("run.toml").to_str().unwrap(), "--ranks", "3"]).succeeds();
-    // What the release that wrote the checkpoint went on to give.
-    let want: Value = serde_json::from_slice(&fs::read(fixture.join("expected.json")).unwrap()).unwrap();
-    for field in ["step", "loss", "grad_norm", "lr", "targets", "tokens"] {
-        let want: Vec<f64> = serde_json::from_value(want[field].clone()).unwrap();
-        assert_close(field, &scratch.series(RUN, field), &want, 1e-5);
-    }
-}
-
-#[test]
-fn a_hub_model_and_its_tokenizer_are_not_needed_to_resume() {
-    let (scratch, commit) = (Scratch::with_tiny_run(), "a".repeat(40));
-    let put = |name: &str, contents: &[u8]| scratch.write(&format!("hub/models--some--model/{name}"), contents);
-    put("refs/main", commit.as_bytes());
-    for name in ["config.json", "model.safetensors"] {
-        put(
-            &format!("snapshots/{commit}/{name}"),
-            &fs::read(repository("tests/fixtures/models/fla-gdn").join(name)).unwrap(),
-        );
-    }
-    let vocab = json!({ "?": 0, "The": 1, "square": 2, "<|endoftext|>": 3 });
-    let tokenizer = json!({
-        "pre_tokenizer": { "type": "Whitespace" },
-        "model": { "type": "WordLevel", "vocab": vocab, "unk_token": "?" },
-    });
-    put(&format!("snapshots/{commit}/tokenizer.json"), tokenizer.to_string().as_bytes());
-    let train = |args: &[&str]| {
-        let mut command =
-            scratch.command(Ranks(2), &["--config", "run.toml", "--set", "model={ from = 'some/model' }"]);
-        finish(command.args(args).env("HF_HUB_CACHE", scratch.path("hub")).env("HF_HUB_OFFLINE", "1"))
-    };
-    train(&["--set", "output.dir=unbroken"]).succeeds();
-    train(&["--set", "data.tokenizer=some/model", "--stop-after", "2"]).succeeds();
-    fs::remove_dir_all(scratch.path("hub")).unwrap();
-    train(&["--set", "model.from=other/model"]).refuses(&["model.from changed", "--fresh"]);
-    train(&["--set", "data.tokenizer=some/model", "--stop-after", "4"]).succeeds();
-    train(&[]).succeeds();
-    assert_eq!(results(&scratch, RUN), results(&scratch, "unbroken"));
-}
-
-#[test]
-fn a_run_resumes_on_any_number_of_ranks() {
-    let scratch = Scratch::with_tiny_run();
-    scratch.train(Alone, &["data.packed=true", "output.dir=unbroken"]).succeeds();
-    for (ranks, stop) in [(3, "2"), (1, "3"), (6, "4"), (2, "6")] {
-        scratch.train(Ranks(ranks), &["data.packed=true", "--stop-after", stop]).succeeds();
-    }
-    for field in ["step", "targets", "loss", "grad_norm"] {
-        assert_close(field, &scratch.series(RUN, field), &scratch.series("unbroken", field), 1e-4);
-    }
-}
-
-#[test]
-fn a_finished_run_says_so_and_continues_only_with_more_steps() {
-    let scratch = Scratch::with_tiny_run();
-    scratch.train(Alone, &["output.dump=runs/first.safetensors"]).succeeds();
-    let (before, dump) = (scratch.snapshot("runs"), scratch.snapshot("runs/first.safetensors"));
-    scratch.train(Alone, &[]).succeeds().says(&["already finished"]);
-    assert!(scratch.snapshot("runs") == before);
-    let longer = scratch.train(Alone, &["train.steps=8", "output.dump=runs/first.safetensors"]);
-    longer.succeeds().says(&["train.steps changed from 6 to 8"]);
-    // The schedule still ends at step 6.
-    assert_eq!(scratch.series(RUN, "lr")[5..], [0.001; 3]);
-    assert!(scratch.snapshot("runs/first.safetensors") == dump);
-}
-
-#[test]
-fn a_damaged_checkpoint_gives_way_to_the_one_before() {
-    type Damage = fn(Vec<u8>) -> Option<Vec<u8>>;
-    let damages: [Damage; 3] = [
-        |bytes| Some([&bytes[..bytes.len() - 1], &[bytes[bytes.len() - 1] ^ 1]].concat()),
-        |bytes| Some(bytes[..bytes.len() / 2].to_vec()),
-        |_| None,
-    ];
-    for damage in damages {
-        let scratch = Scratch::with_tiny_run();
-        scratch.train(Ranks(2), &["checkpoint.every=4"]).succeeds();
-        let want = results(&scratch, RUN);
-        let shard = scratch.path("runs/run/checkpoints/step-000006/shard-00001.safetensors");
-        damage(fs::read(&shard).unwrap())
-            .map_or_else(|| fs::remove_file(&shard), |bytes| fs::write(&shard, bytes))
-            .unwrap();
-        scratch.write("runs/run/checkpoints/step-000007.partial/shard-00000.safetensors", "of a save that was killed");
-        scratch.train(Ranks(2), &[]).succeeds().says(&["step-000006 is damaged", "shard-00001", "using step-000004"]);
-        assert_eq!(results(&scratch, RUN), want);
-        assert_eq!(checkpoints(&scratch), ["step-000004", "step-000006", "step-000006.damaged-1"]);
-    }
-}
-
 #[test]
 fn old_checkpoints_go_unless_they_are_to_be_kept() {
     let scratch = Scratch::with_tiny_run();
@@ -302,6 +135,14 @@ fn fresh_moves_each_earlier_run_aside() {
         scratch.train(Ranks(2), &[steps, "--fresh"]).succeeds();
     }
     assert_eq!(["runs/run.old-1", "runs/run.old-2", RUN].map(|dir| scratch.metrics(dir).len()), [1, 2, 3]);
+}
+
+#[test]
+fn fresh_leaves_a_folder_that_holds_no_run_where_it_is() {
+    let scratch = Scratch::with_tiny_run();
+    scratch.write("runs/run/slurm-1.out", "the log of this very job");
+    scratch.train(Alone, &["--fresh"]).succeeds();
+    assert!(scratch.path("runs/run/slurm-1.out").exists() && !scratch.path("runs/run.old-1").exists());
 }
 
 #[test]
@@ -343,10 +184,17 @@ fn non_finite_gradients_end_the_job_and_cost_no_good_checkpoint() {
 }
 
 #[test]
-fn a_run_that_ends_on_non_finite_gradients_says_so() {
+fn a_run_that_ends_on_non_finite_gradients_fails() {
     let (scratch, wild) = (Scratch::with_tiny_run(), "optimizer={ lr = 1e30, schedule = 'constant' }");
     assert!(!scratch.train(Alone, &[wild, "train.steps=1"]).succeeds().stderr.contains("diverged"));
-    scratch.train(Alone, &[wild, "train.steps=3"]).succeeds().says(&["may have diverged", "since step 2"]);
+    scratch.train(Alone, &[wild, "--stop-after", "2"]).succeeds().says(&["may have diverged", "since step 2"]);
+    // Running it again does not turn the failure into a success.
+    for _ in 0..2 {
+        scratch.train(Alone, &[wild, "train.steps=3"]).exits(1).says(&["may have diverged", "since step 2"]);
+        assert_eq!(status(&scratch), json!({ "state": "failed", "step": 3, "saved_step": 3 }));
+    }
+    // Nor do stops reset the count.
+    scratch.train(Alone, &[wild, "train.steps=9"]).exits(1).says(&["step 6: the gradient is not finite, for 5 steps"]);
 }
 
 #[test]

@@ -43,6 +43,10 @@ impl TokenizerId {
         self.same_ids_as(other) && self.mark_ids() == other.mark_ids()
     }
 
+    pub fn mark_tokens(&self) -> [Option<&str>; 2] {
+        [&self.bos, &self.eos].map(|mark| mark.as_ref().map(|mark| mark.token.as_str()))
+    }
+
     pub(super) fn mark_ids(&self) -> [Option<u32>; 2] {
         [&self.bos, &self.eos].map(|mark| mark.as_ref().map(|mark| mark.id))
     }

@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
-use std::ops::Range;
+use std::num::ParseIntError;
 use std::path::{Component, Path};
 
 use primus_rt_data::Cursor;
@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::boxes::StoredTensor;
 use crate::error::OnFile;
 use crate::learning_rate::LearningRate;
 use crate::{Error, Result, files};
@@ -49,6 +50,9 @@ pub(crate) struct RunState {
     pub step: u64,
     /// The steps that changed the weights, which AdamW's bias correction counts.
     pub updates: u64,
+    /// The last steps, in a row, that did not, since their gradient was not finite.
+    #[serde(default)]
+    pub skipped_in_a_row: u64,
     pub tokens: u64,
     pub model: ModelSpec,
     /// `model.family`, if it was set.
@@ -70,45 +74,28 @@ pub(super) struct StoredFile {
     pub checksum: Checksum,
 }
 
-/// A whole, unpadded tensor, seen as a matrix whose columns are its last axis.
-#[derive(Serialize, Deserialize)]
-pub(super) struct StoredTensor {
-    pub dtype: StoredType,
-    pub shape: Vec<usize>,
-    /// They cover the tensor without overlap.
-    pub boxes: Vec<StoredBox>,
-}
-
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) enum StoredType {
-    F32,
-}
-
-#[derive(Serialize, Deserialize)]
-pub(super) struct StoredBox {
-    /// The first and one past the last.
-    pub rows: [usize; 2],
-    pub columns: [usize; 2],
-    /// An index into [`Manifest::files`], and the byte there at which the box's rows begin.
-    pub file: usize,
-    pub offset: u64,
-    pub checksum: Checksum,
-}
-
 /// XXH3 of 64 bits. It is stored in hexadecimal, since many readers of JSON round large numbers.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(transparent)]
-pub(super) struct Checksum(String);
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub(super) struct Checksum(pub u64);
 
 impl Checksum {
     pub fn of(bytes: &[u8]) -> Self {
-        Self::from(xxh3_64(bytes))
+        Self(xxh3_64(bytes))
     }
 }
 
-impl From<u64> for Checksum {
-    fn from(hash: u64) -> Self {
-        Self(format!("{hash:016x}"))
+impl From<Checksum> for String {
+    fn from(Checksum(hash): Checksum) -> Self {
+        format!("{hash:016x}")
+    }
+}
+
+impl TryFrom<String> for Checksum {
+    type Error = ParseIntError;
+
+    fn try_from(text: String) -> Result<Self, ParseIntError> {
+        u64::from_str_radix(&text, 16).map(Self)
     }
 }
 
@@ -125,19 +112,23 @@ pub(super) fn tensor_name(state: State, region: &Region) -> Result<String> {
 impl Manifest {
     /// Reads the manifest in `folder`. Damage is a failure, and a format that this release cannot read is a refusal.
     pub fn read(folder: &Path) -> Result<Self> {
+        let path = &folder.join(FILE);
+        let file = File::open(path).reading(path)?;
+        if file.metadata().reading(path)?.len() > MAX_BYTES {
+            return Err(too_large()).reading(path);
+        }
+        let mut text = Vec::new();
+        file.take(MAX_BYTES).read_to_end(&mut text).reading(path)?;
+        Self::parse(&text, path)
+    }
+
+    pub fn parse(text: &[u8], path: &Path) -> Result<Self> {
         #[derive(Deserialize)]
         struct Versioned {
             version: u64,
         }
 
-        let path = &folder.join(FILE);
-        let file = File::open(path).reading(path)?;
-        if file.metadata().reading(path)?.len() > MAX_BYTES {
-            return Err(format!("it is larger than {} GiB", MAX_BYTES >> 30)).reading(path);
-        }
-        let mut text = String::new();
-        file.take(MAX_BYTES).read_to_string(&mut text).reading(path)?;
-        let Envelope { format, checksum, contents } = serde_json::from_str(&text).reading(path)?;
+        let Envelope { format, checksum, contents } = serde_json::from_slice(text).reading(path)?;
         if format != FORMAT || checksum != Checksum::of(contents.get().as_bytes()) {
             return Err("it does not match its checksum").reading(path);
         }
@@ -146,8 +137,8 @@ impl Manifest {
         if version != VERSION {
             return Err(unknown(format!("it has format version {version}, and this release reads {VERSION}")));
         }
-        let manifest: Self = serde_json::from_str(contents.get()).map_err(|cause| unknown(cause.to_string()))?;
-        manifest.check().reading(path)?;
+        let mut manifest: Self = serde_json::from_str(contents.get()).map_err(|cause| unknown(cause.to_string()))?;
+        manifest.index().reading(path)?;
         Ok(manifest)
     }
 
@@ -155,11 +146,15 @@ impl Manifest {
         let path = &folder.join(FILE);
         let contents = &serde_json::value::to_raw_value(self).writing(path)?;
         let envelope = Envelope { format: FORMAT, checksum: Checksum::of(contents.get().as_bytes()), contents };
-        files::replace(path, &serde_json::to_vec(&envelope).writing(path)?)
+        let text = serde_json::to_vec(&envelope).writing(path)?;
+        if text.len() as u64 > MAX_BYTES {
+            return Err(Error::failed(format!("cannot write {}: {}; use fewer ranks", path.display(), too_large())));
+        }
+        files::replace(path, &text)
     }
 
-    /// After this, no name leads out of the folder, and no index or size of a box is out of range.
-    fn check(&self) -> Result<(), String> {
+    /// After this, no name leads out of the folder, no box is out of range, and boxes can be looked up.
+    pub fn index(&mut self) -> Result<(), String> {
         for file in &self.files {
             let name = Path::new(&file.name);
             let parts: Vec<_> = name.strip_prefix(CHAT_TEMPLATES).unwrap_or(name).components().collect();
@@ -170,37 +165,12 @@ impl Manifest {
         if [self.run.step, self.run.updates].iter().any(|&count| i64::try_from(count).is_err()) {
             return Err("its step is out of range".into());
         }
-        match self.tensors.iter().find(|(_, tensor)| tensor.check(&self.files).is_none()) {
-            Some((name, _)) => Err(format!("the boxes of {name} do not make up the tensor")),
-            None => Ok(()),
-        }
+        self.tensors.iter_mut().try_for_each(|(name, tensor)| {
+            tensor.index(&self.files).ok_or_else(|| format!("the boxes of {name} do not make up the tensor"))
+        })
     }
 }
 
-impl StoredTensor {
-    fn check(&self, files: &[StoredFile]) -> Option<()> {
-        let (&width, leading) = self.shape.split_last().unwrap_or((&1, &[]));
-        let height = leading.iter().try_fold(1, |rows: usize, &axis| rows.checked_mul(axis))?;
-        let mut uncovered = height.checked_mul(width)?.checked_mul(size_of::<f32>())? as u64;
-        for piece in &self.boxes {
-            (piece.rows().end <= height && piece.columns().end <= width).then_some(())?;
-            (piece.offset.checked_add(piece.bytes())? <= files.get(piece.file)?.bytes).then_some(())?;
-            uncovered = uncovered.checked_sub(piece.bytes())?;
-        }
-        (uncovered == 0).then_some(())
-    }
-}
-
-impl StoredBox {
-    pub fn rows(&self) -> Range<usize> {
-        self.rows[0]..self.rows[1]
-    }
-
-    pub fn columns(&self) -> Range<usize> {
-        self.columns[0]..self.columns[1]
-    }
-
-    pub fn bytes(&self) -> u64 {
-        (self.rows().len() * self.columns().len() * size_of::<f32>()) as u64
-    }
+fn too_large() -> String {
+    format!("it is larger than {} GiB", MAX_BYTES >> 30)
 }

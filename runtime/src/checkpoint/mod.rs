@@ -1,5 +1,6 @@
 //! Checkpoints that know nothing of the layout: safetensors shards, and a manifest of the boxes that they hold.
 
+mod boxes;
 mod manifest;
 mod read;
 mod store;
@@ -12,7 +13,7 @@ use primus_rt_model::State;
 pub(crate) use self::manifest::RunState;
 pub(crate) use self::read::Checkpoint;
 pub(crate) use self::store::Store;
-pub(crate) use self::write::save;
+pub(crate) use self::write::{Shard, ShardWriter, commit};
 
 /// A copy of the `config.json` that the model first came from, for export.
 pub(crate) const SOURCE_CONFIG: &str = "source-config.json";

@@ -1,8 +1,9 @@
 //! Checking a checkpoint, and reading any region of its tensors.
 
-use std::fs::{self, File};
-use std::io::{self, BufReader, Read, Seek, SeekFrom};
+use std::collections::{BTreeMap, HashSet};
+use std::fs::File;
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use primus_rt_collectives::Group;
@@ -10,10 +11,11 @@ use primus_rt_model::{Region, State};
 use xxhash_rust::xxh3::Xxh3Default;
 
 use super::SOURCE_CONFIG;
-use super::manifest::{Checksum, FILE, Manifest, RunState, StoredBox, tensor_name};
+use super::boxes::StoredBox;
+use super::manifest::{Checksum, FILE, Manifest, RunState, tensor_name};
 use crate::error::OnFile;
 use crate::together::Together;
-use crate::{Error, Result};
+use crate::{Error, Result, files};
 
 pub(crate) struct Checkpoint {
     folder: PathBuf,
@@ -57,8 +59,9 @@ impl Checkpoint {
         let incomplete =
             || Error::refused(format!("{} lacks {name} of shape {:?}", self.folder.display(), region.shape));
         let tensor = self.manifest.tensors.get(&name).filter(|tensor| tensor.shape == region.shape);
+        let boxes = tensor.ok_or_else(incomplete)?.boxes_near(&region.rows);
         let (mut values, mut filled) = (vec![0.0; region.elements()], 0);
-        for piece in &tensor.ok_or_else(incomplete)?.boxes {
+        for piece in boxes {
             let (rows, columns) = (overlap(&piece.rows(), &region.rows), overlap(&piece.columns(), &region.columns));
             if rows.is_empty() || columns.is_empty() {
                 continue;
@@ -74,35 +77,59 @@ impl Checkpoint {
         if filled == values.len() { Ok(values) } else { Err(incomplete()) }
     }
 
+    /// Whether its folder holds nothing but what was saved.
+    pub fn is_alone(&self) -> bool {
+        let saved: HashSet<&str> = self.manifest.files.iter().map(|file| file.name.as_str()).chain([FILE]).collect();
+        files::names_in(&self.folder).is_ok_and(|names| names.iter().all(|name| saved.contains(name.as_str())))
+    }
+
     fn read_rows(&self, piece: &StoredBox, rows: &Range<usize>) -> Result<Vec<f32>> {
-        let (path, width) = (self.path(piece.file), piece.columns().len());
+        let width = piece.columns().len();
         let offset = piece.offset + ((rows.start - piece.rows().start) * width * size_of::<f32>()) as u64;
         let mut values = vec![0.0; rows.len() * width];
-        open_at(&path, offset)?.read_exact(bytemuck::cast_slice_mut(&mut values)).reading(&path)?;
+        OpenFile::at(self.path(piece.file))?.read(offset, bytemuck::cast_slice_mut(&mut values))?;
         Ok(values)
     }
 
-    /// Checks every `ranks`-th file and box, from the `rank`-th.
+    /// Checks this rank's share of the bytes.
     fn verify(&self, rank: usize, ranks: usize) -> Result<()> {
-        for (index, file) in self.manifest.files.iter().enumerate().skip(rank).step_by(ranks) {
-            let path = &self.path(index);
-            let bytes = fs::metadata(path).reading(path)?.len();
-            if bytes != file.bytes {
-                return Err(format!("it has {bytes} bytes, not {}", file.bytes)).reading(path);
+        for (index, Share { has_header, boxes }) in self.share(rank, ranks) {
+            let (file, stored) = (OpenFile::at(self.path(index))?, &self.manifest.files[index]);
+            let bytes = file.bytes()?;
+            if bytes != stored.bytes {
+                return Err(format!("it has {bytes} bytes, not {}", stored.bytes)).reading(&file.path);
             }
-            if checksum(path, 0, file.checked_bytes)? != file.checksum {
-                return Err("it does not match its checksum").reading(path);
+            if has_header && file.checksum(0, stored.checked_bytes)? != stored.checksum {
+                return Err("it does not match its checksum").reading(&file.path);
             }
-        }
-        let tensors = self.manifest.tensors.iter();
-        let boxes = tensors.flat_map(|(name, tensor)| tensor.boxes.iter().map(move |piece| (name, piece)));
-        for (name, piece) in boxes.skip(rank).step_by(ranks) {
-            let path = &self.path(piece.file);
-            if checksum(path, piece.offset, piece.bytes())? != piece.checksum {
-                return Err(format!("{name} does not match its checksum")).reading(path);
+            for (name, piece) in boxes {
+                if file.checksum(piece.offset, piece.bytes())? != piece.checksum {
+                    return Err(format!("{name} does not match its checksum")).reading(&file.path);
+                }
             }
         }
         Ok(())
+    }
+
+    /// What `rank` checks, by file. Each file goes to as few ranks as keeps all busy, so a rank opens few.
+    pub(super) fn share(&self, rank: usize, ranks: usize) -> BTreeMap<usize, Share<'_>> {
+        let Manifest { files, tensors, .. } = &self.manifest;
+        let boxes = tensors.iter().flat_map(|(name, tensor)| tensor.boxes.iter().map(move |piece| (&**name, piece)));
+        let shards = files.iter().filter(|file| file.checked_bytes < file.bytes).count();
+        let ranks_per_file = (ranks / shards.max(1)).max(1);
+        let is_own = |file: usize, turn: usize| (file * ranks_per_file + turn % ranks_per_file) % ranks == rank;
+        let own_files = (0..files.len()).filter(|&file| is_own(file, 0));
+        let mut shares: BTreeMap<_, _> =
+            own_files.map(|file| (file, Share { has_header: true, boxes: vec![] })).collect();
+        let mut turns = vec![0; files.len()];
+        for (name, piece) in boxes {
+            if is_own(piece.file, turns[piece.file]) {
+                shares.entry(piece.file).or_default().boxes.push((name, piece));
+            }
+            turns[piece.file] += 1;
+        }
+        shares.values_mut().for_each(|share| share.boxes.sort_by_key(|(_, piece)| piece.offset));
+        shares
     }
 
     fn path(&self, file: usize) -> PathBuf {
@@ -110,15 +137,42 @@ impl Checkpoint {
     }
 }
 
-pub(super) fn checksum(path: &Path, offset: u64, bytes: u64) -> Result<Checksum> {
-    let mut hasher = Xxh3Default::new();
-    let mut reader = BufReader::with_capacity(bytes.min(1 << 20) as usize, open_at(path, offset)?.take(bytes));
-    io::copy(&mut reader, &mut hasher).reading(path)?;
-    Ok(hasher.digest().into())
+/// The part of a file that one rank checks.
+#[derive(Default)]
+pub(super) struct Share<'a> {
+    /// The bytes that the file's own checksum covers.
+    pub has_header: bool,
+    pub boxes: Vec<(&'a str, &'a StoredBox)>,
 }
 
-fn open_at(path: &Path, offset: u64) -> Result<File> {
-    File::open(path).and_then(|mut file| file.seek(SeekFrom::Start(offset)).map(|_| file)).reading(path)
+pub(super) struct OpenFile {
+    path: PathBuf,
+    file: File,
+}
+
+impl OpenFile {
+    pub fn at(path: PathBuf) -> Result<Self> {
+        Ok(Self { file: File::open(&path).reading(&path)?, path })
+    }
+
+    pub fn bytes(&self) -> Result<u64> {
+        Ok(self.file.metadata().reading(&self.path)?.len())
+    }
+
+    pub fn checksum(&self, offset: u64, bytes: u64) -> Result<Checksum> {
+        const CHUNK: usize = 1 << 20;
+        let (mut hasher, mut buffer) = (Xxh3Default::new(), vec![0; bytes.min(CHUNK as u64) as usize]);
+        for done in (0..bytes).step_by(CHUNK) {
+            let chunk = &mut buffer[..(bytes - done).min(CHUNK as u64) as usize];
+            self.read(offset + done, chunk)?;
+            hasher.update(chunk);
+        }
+        Ok(Checksum(hasher.digest()))
+    }
+
+    fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
+        self.file.read_exact_at(bytes, offset).reading(&self.path)
+    }
 }
 
 fn overlap(a: &Range<usize>, b: &Range<usize>) -> Range<usize> {

@@ -50,28 +50,38 @@ impl Store {
         damage.first().map_or(Ok(None), |newest| Err(Error::refused(format!("{newest}; {way_out}"))))
     }
 
-    /// Clears the way for a run that goes on after `step`: any later checkpoint is a damaged one.
-    pub fn tidy(&self, step: u64) -> Result<()> {
-        for unfinished in self.steps_with(&format!(".{}", files::PARTIAL))? {
-            let partial = files::partial(&self.folder(unfinished));
+    /// Clears the way for a run that goes on after `step`, so any later checkpoint is a damaged one. Returns the later
+    /// steps whose saves were cut short.
+    pub fn tidy(&self, step: u64) -> Result<Vec<u64>> {
+        let mut unfinished = self.steps_with(&format!(".{}", files::PARTIAL))?;
+        for partial in unfinished.iter().map(|&step| files::partial(&self.folder(step))) {
             fs::remove_dir_all(&partial).writing(&partial)?;
         }
-        let mut damaged = self.steps()?.into_iter().filter(|&other| other > step);
-        damaged.try_for_each(|step| files::move_aside(&self.folder(step), "damaged").map(drop))
+        for damaged in self.steps()?.into_iter().filter(|&other| other > step) {
+            files::move_aside(&self.folder(damaged), "damaged")?;
+        }
+        unfinished.retain(|&other| other > step);
+        Ok(unfinished)
     }
 
-    /// Removes the checkpoints that `keep` and `keep_every` do not ask for, if their manifests show them to be ours.
-    pub fn prune(&self, &Checkpoints { keep, keep_every, .. }: &Checkpoints) -> Result<()> {
+    /// Removes the checkpoints before `newest`, which is complete, that `keep` and `keep_every` do not ask for.
+    pub fn prune(&self, newest: u64, &Checkpoints { keep, keep_every, .. }: &Checkpoints) -> Result<()> {
         let is_permanent = |step: u64| keep_every > 0 && step.is_multiple_of(keep_every);
-        for step in self.steps()?.into_iter().rev().skip(keep).filter(|&step| !is_permanent(step)) {
-            let folder = self.folder(step);
-            if Checkpoint::open_unchecked(&folder).is_ok() {
-                // Renamed first, so that a crash leaves no half of a checkpoint under a checkpoint's name.
-                let partial = files::partial(&folder);
-                fs::rename(&folder, &partial).and_then(|()| fs::remove_dir_all(&partial)).writing(&folder)?;
-            }
+        let older = self.steps()?.into_iter().rev().filter(|&step| step < newest);
+        let older = older.filter(|&step| is_permanent(step) || self.is_ours(step));
+        for step in older.skip(keep - 1).filter(|&step| !is_permanent(step)) {
+            // Renamed first, so that a crash leaves no half of a checkpoint under a checkpoint's name.
+            let (folder, partial) = (self.folder(step), files::partial(&self.folder(step)));
+            fs::rename(&folder, &partial).and_then(|()| fs::remove_dir_all(&partial)).writing(&folder)?;
         }
         Ok(())
+    }
+
+    /// Whether the folder is one that a save made, and nothing has been put in it since.
+    fn is_ours(&self, step: u64) -> bool {
+        let folder = self.folder(step);
+        let is_as_saved = |checkpoint: Checkpoint| checkpoint.run().step == step && checkpoint.is_alone();
+        !folder.is_symlink() && Checkpoint::open_unchecked(&folder).is_ok_and(is_as_saved)
     }
 
     fn steps_with(&self, suffix: &str) -> Result<Vec<u64>> {

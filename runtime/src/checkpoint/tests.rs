@@ -1,95 +1,158 @@
+mod retention;
+
 use std::fs;
 use std::path::Path;
 
-use primus_rt_collectives::{Mesh, run_threads};
+use primus_rt_collectives::Mesh;
 use primus_rt_data::{Data, DataOptions, Source};
-use primus_rt_kernels::{DType, Device};
-use primus_rt_model::{Model, Purpose, Region, Shards, Sizes};
+use primus_rt_model::{Model, Region, Sizes};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::manifest::{Checksum, FILE};
+use super::manifest::{Checksum, FILE, FORMAT, Manifest};
 use super::*;
+use crate::Result;
 use crate::learning_rate::{Decay, LearningRate};
-use crate::{Error, Result};
+
+const SHAPE: [usize; 3] = [3, 7, 11];
+const TENSOR: &str = "/tensors/weights~1w";
 
 /// A value that tells which element of which state it is.
 fn values(state: State, region: &Region) -> Vec<f32> {
     let (width, sign) = (region.shape.last().unwrap(), STATES.iter().position(|&other| other == state).unwrap());
     let indices = region.rows.clone().flat_map(|row| region.columns.clone().map(move |column| row * width + column));
-    indices.map(|index| (index * 3 + sign + region.name.len()) as f32).collect()
+    indices.map(|index| (index * 3 + sign) as f32).collect()
 }
 
-/// A checkpoint in `saved/` of a model whose sizes divide by nothing.
-fn save_on(ranks: usize, values: fn(State, &Region) -> Vec<f32>) -> (TempDir, Model, Result<()>) {
-    let spec = Sizes::new(7, 1).spec(21).unwrap();
-    let data = Data::open(&DataOptions::new(vec![Source::new("mock", Path::new(""), None)], 4, 1)).unwrap();
+fn mock_data() -> Data {
+    Data::open(&DataOptions::new(vec![Source::new("mock", Path::new(""), None)], 4, 1)).unwrap()
+}
+
+fn run_at(step: u64) -> RunState {
     let learning_rate =
         LearningRate { schedule: Decay::Wsd, lr: 0.1, min_lr: 0.0, warmup_steps: 1, decay_steps: 9, cooldown_steps: 2 };
-    let run = RunState {
-        step: 3,
-        updates: 2,
-        tokens: 12,
-        model: spec,
-        family: None,
-        data: data.start(),
-        learning_rate,
-        config: "".into(),
-    };
-    let dir = tempfile::tempdir().unwrap();
-    let results = run_threads(ranks, |mesh| {
-        let mut shards = Shards::new(&Model::new(&run.model)?, &Device::cpu(), &mesh, DType::Bf16, Purpose::Train)?;
-        for state in STATES {
-            shards.load(state, |region| Ok::<_, Error>(values(state, region)))?;
+    let (model, data, config) = (Sizes::new(7, 1).spec(21).unwrap(), mock_data().start(), String::new());
+    RunState { step, updates: 2, skipped_in_a_row: 1, tokens: 12, model, family: None, data, learning_rate, config }
+}
+
+/// Cuts `region` into at most `pieces` boxes of uneven sizes, along either axis by turns.
+fn cut(region: Region, pieces: usize) -> Vec<Region> {
+    let (mut first, mut second) = (region.clone(), region.clone());
+    let middle = |range: &std::ops::Range<usize>| range.start + (range.len() * 2 / 5).max(1);
+    match (region.rows.len(), region.columns.len()) {
+        (2.., _) if pieces > 1 && !pieces.is_multiple_of(3) => {
+            (first.rows.end, second.rows.start) = [middle(&region.rows); 2].into()
         }
-        Ok(save(&dir.path().join("saved"), &run, &mut shards, mesh.world(), |_| Ok(())))
-    });
-    (dir, Model::new(&run.model).unwrap(), results.unwrap().remove(0))
+        (_, 2..) if pieces > 1 => (first.columns.end, second.columns.start) = [middle(&region.columns); 2].into(),
+        _ => return vec![region],
+    }
+    [cut(first, pieces / 2), cut(second, pieces.div_ceil(2))].concat()
+}
+
+/// Saves each rank's regions, with these values.
+fn save(folder: &Path, step: u64, ranks: &[Vec<Region>], values: fn(State, &Region) -> Vec<f32>) -> Result<()> {
+    let write = |(rank, regions): (usize, &Vec<Region>)| {
+        if regions.is_empty() {
+            return Ok(None);
+        }
+        let all = regions.iter().flat_map(|region| STATES.map(|state| (state, region.clone())));
+        let mut shard = ShardWriter::create(folder, rank, all.clone())?;
+        all.into_iter().try_for_each(|(state, region)| shard.write(state, region.clone(), &values(state, &region)))?;
+        shard.finish().map(Some)
+    };
+    commit(folder, run_at(step), ranks.iter().enumerate().map(write).collect(), |_| Ok(()))
+}
+
+/// A checkpoint in `saved/`, of one tensor whose boxes are dealt to `ranks`.
+fn saved(pieces: usize, ranks: usize) -> TempDir {
+    let (dir, boxes) = (tempfile::tempdir().unwrap(), cut(Region::whole("w", &SHAPE), pieces));
+    let ranks: Vec<_> = (0..ranks).map(|rank| boxes.iter().skip(rank).step_by(ranks).cloned().collect()).collect();
+    save(&dir.path().join("saved"), 3, &ranks, values).unwrap();
+    dir
 }
 
 fn open(dir: &TempDir) -> Result<Checkpoint> {
     Checkpoint::open(&dir.path().join("saved"), Mesh::single().world())
 }
 
-/// Changes the manifest's contents, and gives them the right checksum.
+fn contents(folder: &Path) -> Value {
+    serde_json::from_slice::<Value>(&fs::read(folder.join(FILE)).unwrap()).unwrap()["contents"].take()
+}
+
+/// A manifest with these contents, and the right checksum.
+fn sealed(contents: &[u8]) -> Vec<u8> {
+    let checksum = json!(Checksum::of(contents));
+    [format!(r#"{{"format":"{FORMAT}","checksum":{checksum},"contents":"#).as_bytes(), contents, b"}"].concat()
+}
+
 fn edit_manifest(dir: &TempDir, edit: impl FnOnce(&mut Value)) {
-    let path = dir.path().join("saved").join(FILE);
-    let mut envelope: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
-    edit(&mut envelope["contents"]);
-    envelope["checksum"] = json!(Checksum::of(envelope["contents"].to_string().as_bytes()));
-    fs::write(path, envelope.to_string()).unwrap();
+    let mut contents = contents(&dir.path().join("saved"));
+    edit(&mut contents);
+    fs::write(dir.path().join("saved").join(FILE), sealed(contents.to_string().as_bytes())).unwrap();
 }
 
 #[test]
-fn any_region_reads_back_whatever_ranks_wrote_it() {
-    for ranks in [1, 3, 7] {
-        let (dir, model, _) = save_on(ranks, values);
+fn any_region_reads_back_however_the_tensor_was_cut() {
+    for (pieces, ranks) in [(1, 1), (1, 3), (5, 2), (6, 7), (100, 3)] {
+        let dir = saved(pieces, ranks);
         let checkpoint = open(&dir).unwrap();
-        assert_eq!((checkpoint.run().step, checkpoint.run().updates), (3, 2));
-        for (whole, state) in model.tensors().flat_map(|whole| STATES.map(|state| (whole.clone(), state))) {
-            let mut inner = whole.clone();
-            (inner.rows.start, inner.columns.start) = (whole.rows.end / 3, whole.columns.end / 2);
-            for region in [whole, inner] {
-                assert_eq!(checkpoint.read(state, &region).unwrap(), values(state, &region), "{region:?}");
-            }
+        assert_eq!((checkpoint.run().step, checkpoint.run().updates, checkpoint.run().skipped_in_a_row), (3, 2, 1));
+        let regions = (1..14).flat_map(|pieces| cut(Region::whole("w", &SHAPE), pieces));
+        for (region, state) in regions.zip(STATES.into_iter().cycle()) {
+            assert_eq!(checkpoint.read(state, &region).unwrap(), values(state, &region), "{region:?}");
         }
     }
 }
 
 #[test]
 fn shards_are_safetensors_that_hold_each_element_once() {
-    let (dir, model, _) = save_on(2, values);
+    let dir = saved(5, 2);
     let elements = [0, 1].map(|rank| {
         let bytes = fs::read(dir.path().join(format!("saved/shard-0000{rank}.safetensors"))).unwrap();
         let shard = safetensors::SafeTensors::deserialize(&bytes).unwrap();
         shard.iter().map(|(_, tensor)| tensor.shape().iter().product::<usize>()).sum::<usize>()
     });
-    assert_eq!((elements[0] + elements[1]) as u64, 3 * model.parameter_count());
+    assert_eq!(elements[0] + elements[1], 3 * SHAPE.iter().product::<usize>());
+}
+
+#[test]
+fn any_ranks_check_each_box_and_header_once_and_open_few_files() {
+    let dir = saved(60, 6);
+    let (checkpoint, manifest) = (open(&dir).unwrap(), Manifest::read(&dir.path().join("saved")).unwrap());
+    let boxes: usize = manifest.tensors.values().map(|tensor| tensor.boxes.len()).sum();
+    for ranks in [1, 4, 6, 13, 500] {
+        let shares: Vec<_> = (0..ranks).map(|rank| checkpoint.share(rank, ranks)).collect();
+        assert!(shares.iter().all(|files| files.len() <= 6usize.div_ceil(ranks)));
+        let shares = || shares.iter().flat_map(|files| files.values());
+        let mut places: Vec<_> = shares().flat_map(|share| &share.boxes).map(|(_, at)| (at.file, at.offset)).collect();
+        places.sort_unstable();
+        assert!(places.len() == boxes && places.windows(2).all(|pair| pair[0] != pair[1]), "{ranks}");
+        assert_eq!(shares().filter(|share| share.has_header).count(), 6);
+    }
+}
+
+#[test]
+fn a_rank_of_4096_looks_at_its_own_boxes_alone() {
+    // In memory, since a disk takes long to sync so many files.
+    let (dir, whole) = (tempfile::tempdir_in("/dev/shm").unwrap(), Region::whole("w", &[2 * 4096, 3]));
+    let own = |rank: usize| {
+        let mut region = whole.clone();
+        region.rows = 2 * rank..2 * rank + 2;
+        vec![region]
+    };
+    let folder = &dir.path().join("saved");
+    save(folder, 3, &(0..4096).map(own).collect::<Vec<_>>(), values).unwrap();
+    let (checkpoint, manifest) = (open(&dir).unwrap(), Manifest::read(folder).unwrap());
+    for rank in [0, 1234, 4095] {
+        assert_eq!(manifest.tensors["weights/w"].boxes_near(&own(rank)[0].rows).len(), 1);
+        assert!(checkpoint.share(rank, 4096).keys().eq([&rank]));
+    }
+    assert_eq!(checkpoint.read(State::Weights, &whole).unwrap(), values(State::Weights, &whole));
 }
 
 #[test]
 fn a_flipped_byte_anywhere_is_damage() {
-    let (dir, ..) = save_on(2, values);
+    let dir = saved(5, 2);
     for entry in fs::read_dir(dir.path().join("saved")).unwrap() {
         let path = entry.unwrap().path();
         let bytes = fs::read(&path).unwrap();
@@ -106,18 +169,19 @@ fn a_flipped_byte_anywhere_is_damage() {
 
 #[test]
 fn a_manifest_cannot_point_outside_its_tensors_or_its_folder() {
-    let norm = "/tensors/weights~1model.norm.weight";
     let cases = [
         ("/files/0/name".into(), json!("../saved/shard-00000.safetensors")),
-        (format!("{norm}/shape"), json!([u64::MAX, u64::MAX])),
-        (format!("{norm}/boxes"), json!([])),
-        (format!("{norm}/boxes/0/rows"), json!([0, u64::MAX])),
-        (format!("{norm}/boxes/0/columns"), json!([7, 0])),
-        (format!("{norm}/boxes/0/file"), json!(1)),
-        (format!("{norm}/boxes/0/offset"), json!(u64::MAX)),
+        (format!("{TENSOR}/shape"), json!([u64::MAX, u64::MAX])),
+        (format!("{TENSOR}/boxes"), json!([])),
+        (format!("{TENSOR}/boxes/0/rows"), json!([0, u64::MAX])),
+        // As large as before, but overlapping the other box.
+        (format!("{TENSOR}/boxes/0/rows"), json!([1, 9])),
+        (format!("{TENSOR}/boxes/0/columns"), json!([11, 0])),
+        (format!("{TENSOR}/boxes/0/file"), json!(1)),
+        (format!("{TENSOR}/boxes/0/offset"), json!(u64::MAX)),
     ];
     for (pointer, value) in cases {
-        let (dir, ..) = save_on(1, values);
+        let dir = saved(2, 1);
         edit_manifest(&dir, |contents| *contents.pointer_mut(&pointer).unwrap() = value);
         assert!(open(&dir).is_err_and(|error| error.to_string().contains(FILE)), "{pointer}");
     }
@@ -125,14 +189,35 @@ fn a_manifest_cannot_point_outside_its_tensors_or_its_folder() {
 
 #[test]
 fn a_newer_format_is_refused_and_not_taken_for_damage() {
-    let (dir, ..) = save_on(1, values);
+    let dir = saved(1, 1);
     edit_manifest(&dir, |contents| *contents = json!({ "version": 2 }));
     assert!(open(&dir).is_err_and(|error| error.is_refusal() && error.to_string().contains("format version 2")));
 }
 
 #[test]
-fn non_finite_state_is_not_saved() {
-    let (dir, _, result) = save_on(2, |_, region| vec![f32::INFINITY; region.elements()]);
-    assert!(result.unwrap_err().to_string().contains("no checkpoint was saved"));
+fn state_that_is_not_finite_or_not_whole_is_not_saved() {
+    let (dir, boxes) = (tempfile::tempdir().unwrap(), cut(Region::whole("w", &SHAPE), 2));
+    let folder = &dir.path().join("saved");
+    let overflowed = save(folder, 3, std::slice::from_ref(&boxes), |_, region| vec![f32::INFINITY; region.elements()]);
+    assert!(overflowed.unwrap_err().to_string().contains("no checkpoint was saved"));
+    assert!(save(folder, 3, &[boxes[1..].to_vec()], values).unwrap_err().to_string().contains("do not make up"));
     assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 0);
+}
+
+/// An input is a whole manifest or, since a checksum would stop every change at the door, its contents.
+#[test]
+fn fuzzed_manifests_are_refused_or_usable() {
+    let sample = |pieces| contents(&saved(pieces, 2).path().join("saved")).to_string().into_bytes();
+    let data = mock_data();
+    primus_rt_fuzz::run(4000, &[sample(1), sample(4), sealed(&sample(1))], |bytes| {
+        let text = if bytes.starts_with(br#"{"format""#) { bytes.to_vec() } else { sealed(bytes) };
+        let Manifest { run, files, tensors, .. } = Manifest::parse(&text, Path::new(FILE))?;
+        for piece in tensors.values().flat_map(|tensor| tensor.boxes_near(&(1..9))) {
+            assert!(piece.offset + piece.bytes() <= files[piece.file].bytes);
+        }
+        run.learning_rate.at(run.step + 1);
+        data.resume(&run.data)?;
+        Model::new(&run.model)?;
+        Ok::<_, crate::Error>(())
+    });
 }

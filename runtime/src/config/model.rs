@@ -6,11 +6,13 @@ use primus_rt_data::hub;
 use primus_rt_model::{Overrides, Sizes};
 use serde::{Deserialize, Serialize};
 
-use super::reader::{Reader, text};
+use super::reader::{Reader, text, word};
 use super::sizes::{self, size};
 
 /// That of the default tokenizer.
 pub(crate) const BYTES_VOCAB_SIZE: usize = 257;
+/// The hub's only models of our families that need no owner. Any other bare name is a folder, even a mistyped one.
+const IDS_WITHOUT_OWNER: [&str; 5] = ["gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl", "distilgpt2"];
 
 #[derive(Clone, Debug)]
 pub(crate) enum ModelConfig {
@@ -30,12 +32,14 @@ pub(crate) enum Place {
 pub(crate) enum Init {
     Pretrained,
     Random,
+    /// Weights, optimizer, step and data position.
+    Continue,
 }
 
 impl ModelConfig {
     pub(super) fn read(reader: &mut Reader, overrides: &Overrides) -> Self {
         let place = Place::read(reader);
-        let init = reader.available_word("model.init", "\"pretrained\" or \"random\"", &["continue"]);
+        let init = reader.optional("model.init", word("\"pretrained\", \"random\" or \"continue\""));
         let (sizes, mut size_keys) = reader.noting_keys(sizes::read);
         size_keys.retain(|key| reader.has(key));
 
@@ -47,7 +51,7 @@ impl ModelConfig {
             reader.resolved.set("model.init", init);
             return Self::From { place: place.unwrap_or(Place::Folder(PathBuf::new())), init };
         }
-        if init == Some(Init::Pretrained) {
+        if init.is_some_and(|init| init != Init::Random) {
             reader.refuse("model.init", "there are no weights without model.from; set that, or use \"random\"");
         }
         if !size_keys.is_empty() {
@@ -69,7 +73,8 @@ impl Place {
     /// A folder that is relative to `base`, or else a hub id.
     pub fn new(text: &str, base: &Path) -> Self {
         let folder: PathBuf = base.join(text).components().collect();
-        if !folder.exists() && hub::is_id(text) { Self::Hub(text.into()) } else { Self::Folder(folder) }
+        let is_id = hub::is_id(text) && (text.contains('/') || IDS_WITHOUT_OWNER.contains(&text));
+        if is_id && !folder.exists() { Self::Hub(text.into()) } else { Self::Folder(folder) }
     }
 
     fn read(reader: &mut Reader) -> Option<Self> {

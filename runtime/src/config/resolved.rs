@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 use toml::{Table, Value};
 
 use super::document::{insert, lookup, shorten};
@@ -35,6 +36,10 @@ impl Resolved {
     /// Keeps a table of the user's as it is: a detour through serde would turn its dates into tables.
     pub(super) fn keep(&mut self, key: &str, value: Value) {
         insert(&mut self.0, key, value);
+    }
+
+    pub fn get<T: DeserializeOwned>(&self, key: &str) -> Option<T> {
+        lookup(&self.0, key)?.clone().try_into().ok()
     }
 
     pub fn text(&self, key: &str) -> Option<&str> {

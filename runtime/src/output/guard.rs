@@ -1,34 +1,47 @@
 //! Refuses a run that would write over, or move away, something that is not its own. Nothing here writes.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use primus_rt_data::{Location, TokenizerSpec};
+use serde::{Deserialize, Serialize};
 
-use super::{CONFIG, HEADER, METRICS, STATUS, Status, dump, metrics};
+use super::lock::{LEASE, Vacancy};
+use super::{CONFIG, HEADER, METRICS, STATUS, Status, dump, read_status};
 use crate::checkpoint::Store;
 use crate::config::{ModelConfig, Place};
+use crate::files::start_of;
 use crate::tensor_file::TensorFile;
-use crate::{Config, Error, Result, files};
+use crate::{Config, Error, Observer, Result, files};
 
-/// Returns the status of the run that `output.dir` holds, unless `fresh` will move it aside.
-pub(crate) fn check(config: &Config, fresh: bool) -> Result<Option<Status>> {
+/// `output.dir` as a job found it.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Found {
+    /// That of the run which it holds, unless that is to be moved aside.
+    pub status: Option<Status>,
+    pub moves_aside: bool,
+    pub(super) vacancy: Vacancy,
+    /// Those with a checkpoint.
+    pub(super) steps: Option<Vec<u64>>,
+}
+
+pub(crate) fn check(config: &Config, fresh: bool, observer: &mut dyn Observer) -> Result<Found> {
     let dir = config.output_dir();
     check_folder("output.dir", dir, dir)?;
     check_outside_data(config)?;
-    if metrics::is_in_use(&dir.join(METRICS)) {
-        return Err(refuse("output.dir", dir, metrics::IN_USE));
-    }
-    config.output.dumps().try_for_each(|(key, dump)| check_dump(key, dump, dir, fresh))?;
+    let vacancy = Vacancy::find(dir, LEASE, observer).map_err(|error| refuse("output.dir", dir, &error.to_string()))?;
+    let steps = Store::of_run(dir).steps().ok();
+    let holds_a_run = has_config(dir) || read_status(dir).is_some() || steps.iter().flatten().next().is_some();
+    let moves_aside = fresh && holds_a_run;
+    config.output.dumps().try_for_each(|(key, dump)| check_dump(key, dump, dir, moves_aside))?;
     if let Some(dump) = config.output.dump.as_ref().filter(|_| config.output.dump == config.output.dump_activations) {
         return Err(refuse("output.dump", dump, "output.dump_activations names it too; name another file"));
     }
-    if fresh { check_movable(config).map(|()| None) } else { check_contents(dir) }
+    let status = if moves_aside { check_movable(config).map(|()| None) } else { check_contents(dir) }?;
+    Ok(Found { status, moves_aside, vacancy, steps })
 }
 
-pub(crate) fn read_status(dir: &Path) -> Option<Status> {
-    serde_json::from_slice(&start_of(&dir.join(STATUS))).ok()
+fn has_config(dir: &Path) -> bool {
+    start_of(&dir.join(CONFIG)).starts_with(HEADER.as_bytes())
 }
 
 /// The next start would take the run's files for data.
@@ -45,10 +58,9 @@ fn check_outside_data(config: &Config) -> Result<()> {
 }
 
 fn check_contents(dir: &Path) -> Result<Option<Status>> {
-    let (status, has_config) = (read_status(dir), start_of(&dir.join(CONFIG)).starts_with(HEADER.as_bytes()));
+    let (status, has_config) = (read_status(dir), has_config(dir));
     let is_run = has_config || status.is_some();
-    let has_empty_metrics = dir.join(METRICS).metadata().is_ok_and(|file| file.is_file() && file.len() == 0);
-    let owned = [(CONFIG, has_config), (STATUS, is_run), (METRICS, is_run || has_empty_metrics)];
+    let owned = [(CONFIG, has_config), (STATUS, is_run), (METRICS, is_run)];
     match owned.iter().find(|(name, is_ours)| !is_ours && files::exists(&dir.join(name))) {
         Some((name, _)) => {
             Err(refuse("output.dir", dir, &format!("its {name} is not a run's own; move that, or name another folder")))
@@ -57,9 +69,9 @@ fn check_contents(dir: &Path) -> Result<Option<Status>> {
     }
 }
 
-fn check_dump(key: &str, dump: &Path, dir: &Path, fresh: bool) -> Result<()> {
+fn check_dump(key: &str, dump: &Path, dir: &Path, moves_aside: bool) -> Result<()> {
     let is_reserved = [CONFIG, STATUS, METRICS, Store::NAME].iter().any(|name| dump.starts_with(dir.join(name)));
-    let stays = files::exists(dump) && !(fresh && dump.starts_with(dir));
+    let stays = files::exists(dump) && !(moves_aside && dump.starts_with(dir));
     if is_reserved || dir.starts_with(dump) {
         Err(refuse(key, dump, "the run writes something else there; name another file"))
     } else if stays && !TensorFile::has_content(&start_of(dump), dump::CONTENT) {
@@ -117,13 +129,6 @@ fn check_folder(key: &str, value: &Path, folder: &Path) -> Result<()> {
         }
         _ => Ok(()),
     }
-}
-
-/// The first bytes of a regular file, or none.
-fn start_of(path: &Path) -> Vec<u8> {
-    let mut start = Vec::new();
-    let read = path.is_file() && File::open(path).and_then(|file| file.take(4096).read_to_end(&mut start)).is_ok();
-    if read { start } else { Vec::new() }
 }
 
 fn refuse(key: &str, value: &Path, problem: &str) -> Error {

@@ -1,15 +1,14 @@
-//! `metrics.jsonl`. A job holds a lock on it, which keeps a second job out where the file system has locks.
+//! `metrics.jsonl`.
 
-use std::fs::{File, OpenOptions, TryLockError};
+use std::fs::{File, OpenOptions};
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use crate::Result;
 use crate::error::OnFile;
-use crate::{Error, Result};
 
-pub(super) const IN_USE: &str = "another job is writing there; wait for it, or name another folder";
 const MAX_LINE_BYTES: u64 = 1 << 20;
 
 pub(super) struct Metrics {
@@ -23,9 +22,6 @@ impl Metrics {
     /// Opens the file of a run that goes on after `step`. Lines of later steps, and a torn line, are dropped.
     pub fn open(path: &Path, step: u64) -> Result<Self> {
         let file = OpenOptions::new().read(true).append(true).create(true).open(path).writing(path)?;
-        if matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
-            return Err(Error::refused(IN_USE));
-        }
         let (bytes, is_evaluated) = scan(&file, step).reading(path)?;
         file.set_len(bytes).writing(path)?;
         Ok(Self { path: path.to_owned(), file, is_evaluated })
@@ -35,14 +31,6 @@ impl Metrics {
         let line = serde_json::to_string(line).writing(&self.path)? + "\n";
         self.file.write_all(line.as_bytes()).writing(&self.path)
     }
-
-    pub fn sync(&self) -> Result<()> {
-        self.file.sync_data().writing(&self.path)
-    }
-}
-
-pub(super) fn is_in_use(path: &Path) -> bool {
-    path.is_file() && File::open(path).is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
 }
 
 /// The bytes up to the end of the last line of `step` or before, and whether that is the step's evaluation.

@@ -2,84 +2,73 @@
 
 pub(crate) mod dump;
 mod guard;
+mod ledger;
+mod lock;
 mod metrics;
+mod status;
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
-pub(crate) use self::guard::{check, read_status};
+pub(crate) use self::guard::{Found, check};
+use self::ledger::Keeper;
+pub(crate) use self::ledger::Ledger;
+pub(crate) use self::lock::host;
+use self::lock::{Lock, Vacancy};
 use self::metrics::Metrics;
-use crate::checkpoint::Store;
+use self::status::Status;
+pub(crate) use self::status::{Phase, read_status};
+use crate::checkpoint::{RunState, Store};
 use crate::error::OnFile;
-use crate::{Config, Error, Evaluation, Result, StepMetrics, files};
+use crate::{Config, Error, Evaluation, Event, Observer, Result, StepMetrics, files};
 
 const CONFIG: &str = "run.toml";
 const STATUS: &str = "status.json";
 const METRICS: &str = "metrics.jsonl";
 /// Opens the resolved config, and so marks a folder as a run's. It can never change.
 const HEADER: &str = "# primus-rt writes this file";
-/// Writing the status takes a sync, which short steps would feel.
-const STATUS_INTERVAL: Duration = Duration::from_secs(5);
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Status {
-    pub state: Phase,
-    pub step: u64,
-    /// That of the newest checkpoint. A run that has stopped or finished leaves it out, since it is `step`.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    saved_step: Option<u64>,
-}
-
-impl Status {
-    /// Refuses a run in `dir` that has no checkpoint, if it has saved one.
-    pub fn check_never_saved(self, dir: &Path) -> Result<()> {
-        let has_ended = matches!(self.state, Phase::Stopped | Phase::Finished);
-        self.saved_step.or(has_ended.then_some(self.step)).map_or(Ok(()), |step| {
-            Err(Error::refused(format!(
-                "output.dir = {dir:?}: its run saved step {step}, but its checkpoints are gone; \
-                 restore them, or start again with --fresh"
-            )))
-        })
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum Phase {
-    Running,
-    Stopped,
-    Finished,
-    Failed,
-}
-
+/// The folder, locked for as long as this lives.
 pub(crate) struct RunFolder {
-    dir: PathBuf,
     metrics: Metrics,
-    saved_step: Option<u64>,
-    status_written: Instant,
+    ledger: Arc<Ledger>,
+    _keeper: Keeper,
 }
 
 impl RunFolder {
-    /// Makes the folder ready for a run that goes on from `saved_step`, or else starts. [`check`] must have passed.
-    pub fn open(config: &Config, resolved: &str, saved_step: Option<u64>) -> Result<Self> {
-        let (dir, step) = (config.output_dir(), saved_step.unwrap_or(0));
-        for folder in config.output.dumps().filter_map(|(_, path)| path.parent()).chain([dir]) {
+    /// Makes the folder ready for a job that starts at `run`, which `is_saved` there or else is new.
+    pub fn open(
+        config: &Config,
+        found: &Found,
+        run: &RunState,
+        is_saved: bool,
+        observer: &mut dyn Observer,
+    ) -> Result<Self> {
+        let dir = config.output_dir();
+        let ledger = Arc::new(Ledger::new(dir, lock(dir, found, observer)?, run.step, is_saved));
+        let keeper = Keeper::start(ledger.clone())?;
+        for folder in config.output.dumps().filter_map(|(_, path)| path.parent()) {
             fs::create_dir_all(folder).writing(folder)?;
         }
         let path = &dir.join(METRICS);
-        if saved_step.is_none() && fs::metadata(path).is_ok_and(|file| file.len() > 0) && !metrics::is_in_use(path) {
+        if !is_saved && fs::metadata(path).is_ok_and(|file| file.len() > 0) {
             files::move_aside(path, "old")?;
         }
-        let metrics = Metrics::open(path, step)?;
-        let text = format!("{HEADER} at every start: the config, with every default filled in.\n\n{resolved}");
+        // First, since it may free the room that the rest needs.
+        for step in Store::of_run(dir).tidy(run.step)? {
+            observer
+                .observe(Event::Warning(&format!("the last job did not finish saving step {step}; that is dropped")));
+        }
+        let text = format!("{HEADER} at every start: the config, with every default filled in.\n\n{}", run.config);
         files::replace(&dir.join(CONFIG), text.as_bytes())?;
-        Store::of_run(dir).tidy(step)?;
-        let mut folder = Self { dir: dir.to_owned(), metrics, saved_step, status_written: Instant::now() };
-        folder.set_status(Phase::Running, step)?;
-        Ok(folder)
+        let metrics = Metrics::open(path, run.step)?;
+        ledger.set_state(Phase::Running)?;
+        Ok(Self { metrics, ledger, _keeper: keeper })
+    }
+
+    pub fn ledger(&self) -> &Arc<Ledger> {
+        &self.ledger
     }
 
     /// Whether the step that the folder was opened at already has its evaluation.
@@ -88,46 +77,36 @@ impl RunFolder {
     }
 
     pub fn record_step(&mut self, metrics: &StepMetrics) -> Result<()> {
-        self.metrics.append(metrics)?;
-        if self.status_written.elapsed() < STATUS_INTERVAL {
-            return Ok(());
-        }
-        self.write_status(Phase::Running, metrics.step)
+        self.ledger.reach(metrics.step)?;
+        self.metrics.append(metrics)
     }
 
     pub fn record_evaluation(&mut self, evaluation: &Evaluation) -> Result<()> {
+        self.ledger.reach(evaluation.step)?;
         self.metrics.append(evaluation)
-    }
-
-    pub fn record_checkpoint(&mut self, step: u64) -> Result<()> {
-        self.saved_step = Some(step);
-        self.write_status(Phase::Running, step)
-    }
-
-    /// Also syncs the metrics, so that no crash after this loses a line before it.
-    pub fn set_status(&mut self, state: Phase, step: u64) -> Result<()> {
-        self.metrics.sync()?;
-        self.write_status(state, step)
-    }
-
-    fn write_status(&mut self, state: Phase, step: u64) -> Result<()> {
-        let saved_step = self.saved_step.filter(|_| matches!(state, Phase::Running | Phase::Failed));
-        let status = Status { state, step, saved_step };
-        let path = &self.dir.join(STATUS);
-        self.status_written = Instant::now();
-        files::replace(path, (serde_json::to_string(&status).writing(path)? + "\n").as_bytes())
     }
 }
 
-/// Moves the folder aside for `--fresh`, unless it is absent or empty, and returns its new name.
-pub(crate) fn move_aside(dir: &Path) -> Result<Option<PathBuf>> {
-    let is_empty = !fs::read_dir(dir).is_ok_and(|mut entries| entries.next().is_some());
-    if is_empty {
-        return Ok(None);
+/// Locks the folder, which must still be as it was `found`, after moving it aside if that was asked for.
+fn lock(dir: &Path, found: &Found, observer: &mut dyn Observer) -> Result<Lock> {
+    fs::create_dir_all(dir).writing(dir)?;
+    let lock = Lock::take(dir, &found.vacancy)?;
+    if Store::of_run(dir).steps().ok() != found.steps {
+        return Err(Error::refused("another job saved there while this one was starting; run the command again"));
     }
+    if !found.moves_aside {
+        return Ok(lock);
+    }
+    drop(lock);
+    let aside = move_aside(dir)?;
+    observer.observe(Event::Note(&format!("moved what output.dir held to {}", aside.display())));
+    Lock::take(dir, &Vacancy::default())
+}
+
+fn move_aside(dir: &Path) -> Result<PathBuf> {
     // A link, as to a scratch file system, stays and leads to the new run.
     let real = &dir.canonicalize().reading(dir)?;
     let aside = files::move_aside(real, "old")?;
-    fs::create_dir(real).writing(real)?;
-    Ok(Some(aside))
+    fs::create_dir_all(real).writing(real)?;
+    Ok(aside)
 }

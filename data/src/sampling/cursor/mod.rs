@@ -42,6 +42,11 @@ impl Cursor {
         self.tokenizer().is_some()
     }
 
+    /// The batches that lie behind it, skipped ones included.
+    pub fn batches(&self) -> u64 {
+        self.batches
+    }
+
     pub(crate) fn tokenizer(&self) -> Option<&TokenizerId> {
         self.tokenizer.as_ref()
     }
@@ -95,6 +100,22 @@ impl Cursor {
         self.dropped = unclaimed.into_iter().map(|(position, _)| position).collect();
         self.tokenizer = self.tokenizer.or_else(|| saved.tokenizer.clone());
         Ok(Self { batches: saved.batches, ..self })
+    }
+
+    /// As `continue_from`, for another run, which may have a seed and sources of its own.
+    pub(crate) fn branch_from(self, saved: &Self) -> Result<Self> {
+        if self.seed != saved.seed {
+            let (old, new) = (saved.seed, self.seed);
+            tracing::warn!("train.seed changed from {old} to {new}: shuffled data is reshuffled, so some may repeat");
+        }
+        let mut saved = Self { seed: self.seed, ..saved.clone() };
+        for (number, source) in (1..).zip(&self.sources) {
+            if !saved.sources.iter().chain(&saved.dropped).any(|old| old.id == source.id) {
+                tracing::warn!("data.train: the checkpoint never read source {number}, which starts at its beginning");
+                saved.mix.iter_mut().for_each(|share| share.weight = 0);
+            }
+        }
+        self.continue_from(&saved)
     }
 
     fn check_same_run(&self, saved: &Self) -> Result<()> {

@@ -1,0 +1,234 @@
+//! The loop around the trainer's step: metrics, evaluations and checkpoints.
+
+mod saves;
+
+use std::ops::ControlFlow;
+use std::path::Path;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use primus_rt_collectives::Axis;
+use primus_rt_kernels::Mirror;
+use primus_rt_kernels::ops::AdamW;
+
+use super::feed::{Feed, Portion};
+use super::saver::Saver;
+use super::{Outcome, TrainOptions};
+use crate::checkpoint::RunState;
+use crate::clock::Clock;
+use crate::output::{Phase, RunFolder, dump};
+use crate::report::{Notice, Report};
+use crate::session::Session;
+use crate::together::Together;
+use crate::trainer::{Step, Trainer};
+use crate::{Error, Event, Observer, Result, StepMetrics, evaluation, files};
+
+/// This many steps in a row with a non-finite gradient end the job.
+const MOST_SKIPPED_STEPS: u64 = 5;
+const AFTER_DIVERGING: &str = "go back to a checkpoint from before the loss began to rise, and go on with a lower \
+                               optimizer.lr, or with data.skip over those batches";
+
+pub(super) struct Job<'a> {
+    session: &'a Session<'a>,
+    trainer: Trainer<'a>,
+    state: RunState,
+    /// The lead's.
+    folder: Option<RunFolder>,
+    saver: Saver,
+    observer: &'a mut dyn Observer,
+    clock: Clock,
+    stop: &'a AtomicBool,
+    dump: Option<&'a Path>,
+    dump_activations: Option<&'a Path>,
+    /// Whether the current step has its checkpoint, complete or on its way, and its evaluation.
+    is_saved: bool,
+    is_evaluated: bool,
+    /// How long the last save held the training thread up, if it went on in the background.
+    pause: Option<Duration>,
+}
+
+impl<'a> Job<'a> {
+    pub fn new(
+        session: &'a Session<'a>,
+        (trainer, mirror): (Trainer<'a>, Option<Mirror>),
+        state: RunState,
+        folder: Option<RunFolder>,
+        options: &'a TrainOptions,
+        observer: &'a mut dyn Observer,
+    ) -> Result<Self> {
+        let (config, world, is_saved) = (session.config, session.world(), session.inputs.resumed().is_some());
+        let is_evaluated = world.on_lead(|| Ok(folder.as_ref().is_some_and(RunFolder::is_evaluated)))?;
+        let dumps = [&config.output.dump, &config.output.dump_activations].map(Option::as_deref);
+        // A resumed run keeps the dumps of its first step.
+        let is_wanted = world.on_lead(|| Ok(dumps.map(|path| !is_saved || !path.is_some_and(files::exists))))?;
+        let [dump, dump_activations] = [0, 1].map(|index| dumps[index].filter(|_| is_wanted[index]));
+        Ok(Self {
+            session,
+            trainer,
+            state,
+            saver: Saver::new(session, mirror, folder.as_ref().map(|folder| folder.ledger().clone())),
+            folder,
+            observer,
+            clock: Clock::new(session, options.started),
+            stop: &options.stop,
+            dump,
+            dump_activations,
+            is_saved,
+            is_evaluated,
+            pause: None,
+        })
+    }
+
+    pub fn run(mut self, feed: Feed, first: Portion, last_step: u64) -> Result<Outcome> {
+        let mesh = &self.session.mesh;
+        let _watch = mesh.control().watch(mesh.group(Axis::Pp).rank());
+        let outcome = self.train(feed, first, last_step).and_then(|flow| self.end(flow.is_continue()));
+        outcome.map_err(|error| {
+            // A save in flight is still good. The first error matters more than one in that, or in recording it.
+            let _ = (self.set_state(Phase::Failed), self.finish_save());
+            // Work has been done, so not even bad input is a refusal now.
+            if error.is_refusal() { Error::failed(error) } else { error }
+        })
+    }
+
+    /// It breaks if it was stopped with work left.
+    fn train(&mut self, mut feed: Feed, mut portion: Portion, last_step: u64) -> Result<ControlFlow<()>> {
+        if let Some(path) = self.dump_activations {
+            let _busy = self.session.mesh.control().busy("writing a dump");
+            dump::activations(path, self.session, &self.state.data, &mut self.trainer)?;
+        }
+        while self.state.step < last_step {
+            // Also that of the step which the run resumed at, if the last job ended before it.
+            if self.evaluate_if(self.evaluation_is_due(self.state.step))?.is_break() {
+                return self.save().map(ControlFlow::Break);
+            }
+            let began = Instant::now();
+            let next = (self.state.step + 1 < last_step).then(|| feed.read()).transpose();
+            let notice = self.step(portion, &next, began)?;
+            self.tend_saves(&notice)?;
+            let next = if notice.next_batch_failed { self.session.world().agree_on_input(next) } else { next };
+            let Some(next) = next? else { break };
+            if notice.stop_requested || notice.time_is_up {
+                let why = if notice.stop_requested { "as requested" } else { "to save within train.time_limit_s" };
+                self.observer.observe(Event::Note(&format!("stopping, {why}")));
+                return self.save().map(ControlFlow::Break);
+            }
+            portion = Portion { targets: notice.next_targets, ..next };
+        }
+        // Saved first: nothing that goes wrong in an evaluation may cost the run.
+        self.save()?;
+        self.evaluate_if(self.is_finished() || self.evaluation_is_due(self.state.step))
+    }
+
+    fn end(&mut self, is_done: bool) -> Result<Outcome> {
+        let (step, is_finished) = (self.state.step, is_done && self.is_finished());
+        if self.state.skipped_in_a_row > 0 {
+            let first = (step + 1).saturating_sub(self.state.skipped_in_a_row);
+            let news = format!("the run may have diverged: no gradient has been finite since step {first}");
+            if is_finished {
+                return Err(Error::failed(format!("{news}; check the loss in metrics.jsonl, or {AFTER_DIVERGING}")));
+            }
+            self.observer.observe(Event::Warning(&news));
+        }
+        self.set_state(if is_finished { Phase::Finished } else { Phase::Stopped })?;
+        Ok(if is_finished { Outcome::Finished { step } } else { Outcome::Stopped { step } })
+    }
+
+    fn step(&mut self, portion: Portion, next: &Result<Option<Portion>>, began: Instant) -> Result<Notice> {
+        let (step, Portion { batch, targets, cursor_after }) = (self.state.step + 1, portion);
+        let notice = Notice {
+            next_targets: next.iter().flatten().map(|next| next.targets).sum(),
+            next_batch_failed: next.is_err(),
+            save_is_due: self.clock.save_is_due(),
+            time_is_up: self.clock.time_is_up(self.evaluation_is_due(step)),
+            stop_requested: self.stop.load(Relaxed),
+            is_saving: self.saver.is_busy(),
+        };
+        let lr = self.state.learning_rate.at(step);
+        let adamw = AdamW { lr, step: self.state.updates + 1, ..self.session.config.optimizer.adamw };
+        let (dump, fence) = (self.dump.take(), self.saver.fence.take());
+        let _busy = dump.map(|_| self.session.mesh.control().busy("writing a dump"));
+        let before_update = fence.as_ref();
+        let report = self.trainer.step(&Step { batch: &batch, targets, adamw, dump, notice, before_update })?;
+        self.clock.step = began.elapsed();
+
+        (self.state.step, self.state.data, self.is_saved, self.is_evaluated) = (step, cursor_after, false, false);
+        self.state.tokens = self.state.tokens.saturating_add(self.session.tokens_per_step());
+        self.record(&report, targets, lr)?;
+        self.count_update(report.grad_norm)?;
+        Ok(report.notice)
+    }
+
+    fn record(&mut self, report: &Report, targets: u64, lr: f64) -> Result<()> {
+        let tokens_per_s = self.session.tokens_per_step() as f64 / self.clock.step.as_secs_f64();
+        let metrics = StepMetrics {
+            step: self.state.step,
+            loss: if targets == 0 { f64::NAN } else { report.loss_sum / targets as f64 },
+            grad_norm: report.grad_norm,
+            lr,
+            targets,
+            tokens: self.state.tokens,
+            tokens_per_s,
+            mfu: self.session.mfu(tokens_per_s),
+            peak_memory_bytes: report.peak_memory,
+        };
+        self.observer.observe(Event::Step(&metrics));
+        self.folder.as_mut().map_or(Ok(()), |folder| folder.record_step(&metrics))
+    }
+
+    fn count_update(&mut self, grad_norm: f64) -> Result<()> {
+        let RunState { step, updates, skipped_in_a_row: skipped, .. } = &mut self.state;
+        if grad_norm.is_finite() {
+            (*updates, *skipped) = (*updates + 1, 0);
+            return Ok(());
+        }
+        *skipped = skipped.saturating_add(1);
+        let news = format!("step {step}: the gradient is not finite");
+        self.observer.observe(Event::Warning(&format!("{news}, so it was not applied")));
+        if *skipped < MOST_SKIPPED_STEPS {
+            return Ok(());
+        }
+        Err(Error::failed(format!("{news}, for {skipped} steps in a row; {AFTER_DIVERGING}")))
+    }
+
+    /// It breaks if a stop cuts it short, which leaves it to the next job.
+    fn evaluate_if(&mut self, is_due: bool) -> Result<ControlFlow<()>> {
+        if !is_due || self.is_evaluated || self.session.inputs.data.valid_batch_count() == 0 {
+            return Ok(ControlFlow::Continue(()));
+        }
+        let began = Instant::now();
+        // A job that has taken no step overruns its limit rather than achieve nothing.
+        let must_stop = || self.stop.load(Relaxed) || (!self.clock.step.is_zero() && self.clock.time_is_up(false));
+        let evaluation = evaluation::measure(self.session, &mut self.trainer, self.state.step, must_stop);
+        // All ranks agree on bad validation data, so they can still save.
+        if evaluation.as_ref().is_err_and(Error::is_refusal) {
+            self.save()?;
+        }
+        let Some(evaluation) = evaluation? else {
+            self.observer.observe(Event::Note("stopping in an evaluation, which the next job makes up"));
+            return Ok(ControlFlow::Break(()));
+        };
+        (self.clock.evaluation, self.is_evaluated) = (began.elapsed(), true);
+        self.observer.observe(Event::Evaluation(&evaluation));
+        self.folder.as_mut().map_or(Ok(()), |folder| folder.record_evaluation(&evaluation)).map(ControlFlow::Continue)
+    }
+
+    fn set_state(&self, state: Phase) -> Result<()> {
+        let Some(ledger) = self.folder.as_ref().map(RunFolder::ledger) else { return Ok(()) };
+        let _busy = self.session.mesh.control().busy("saving");
+        ledger.sync_metrics().and(ledger.set_state(state))
+    }
+
+    fn is_finished(&self) -> bool {
+        self.state.step >= self.session.config.train.steps
+    }
+
+    fn evaluation_is_due(&self, step: u64) -> bool {
+        is_every(step, self.session.config.eval.every)
+    }
+}
+
+fn is_every(step: u64, every: u64) -> bool {
+    step > 0 && step.is_multiple_of(every)
+}

@@ -1,0 +1,55 @@
+//! When a job saves, and what it tells of that.
+
+use std::time::Instant;
+
+use super::{Job, is_every};
+use crate::report::Notice;
+use crate::run::saver::Saved;
+use crate::{Event, Result};
+
+impl Job<'_> {
+    /// After a step: takes the result of a save that has ended on all ranks, and starts one that is due.
+    pub(super) fn tend_saves(&mut self, notice: &Notice) -> Result<()> {
+        if !notice.is_saving {
+            self.finish_save()?;
+        }
+        if notice.next_batch_failed {
+            return self.save();
+        }
+        let is_due = notice.save_is_due || is_every(self.state.step, self.session.config.checkpoint.every);
+        if is_due && self.state.skipped_in_a_row == 0 { self.start_save() } else { Ok(()) }
+    }
+
+    /// Returns when the current step has a complete checkpoint.
+    pub(super) fn save(&mut self) -> Result<()> {
+        if !self.is_saved {
+            self.start_save()?;
+            self.pause = None;
+        }
+        self.finish_save()
+    }
+
+    fn start_save(&mut self) -> Result<()> {
+        let began = Instant::now();
+        self.finish_save()?;
+        let (waited, is_background) = (began.elapsed(), self.saver.has_mirror());
+        self.saver.start(self.state.clone(), &self.trainer.stage.shards)?;
+        (self.is_saved, self.pause) = (true, is_background.then_some(waited));
+        if !is_background {
+            self.finish_save()?;
+        }
+        self.clock.last_save = Instant::now();
+        Ok(())
+    }
+
+    pub(super) fn finish_save(&mut self) -> Result<()> {
+        let Some(Saved { step, path, copied_in, took, trouble }) = self.saver.finish()? else { return Ok(()) };
+        self.clock.save = took;
+        let stall = self.pause.map(|waited| waited + copied_in);
+        self.observer.observe(Event::Checkpoint { step, path: &path, took, stall });
+        if let Some(trouble) = trouble {
+            self.observer.observe(Event::Warning(&format!("after saving step {step}: {trouble}")));
+        }
+        Ok(())
+    }
+}

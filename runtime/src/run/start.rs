@@ -1,0 +1,78 @@
+//! Where a job starts: at the beginning, at its own checkpoint, or at another run's.
+
+use serde::Serialize;
+
+use crate::checkpoint::RunState;
+use crate::config::Resolved;
+use crate::memory::Plan;
+use crate::session::Session;
+use crate::{DeviceChoice, Error, Event, Observer, Result};
+
+/// Its `config` is still to be filled in.
+pub(super) fn state(session: &Session) -> Result<RunState> {
+    let Session { config, inputs, .. } = session;
+    let new = RunState {
+        step: 0,
+        updates: 0,
+        skipped_in_a_row: 0,
+        tokens: 0,
+        model: inputs.spec.clone(),
+        family: config.family.clone(),
+        data: inputs.data.start(),
+        learning_rate: config.optimizer.learning_rate(config.train.steps),
+        config: String::new(),
+    };
+    let Some(saved) = inputs.carried_on().map(|checkpoint| checkpoint.run()) else { return Ok(new) };
+    let (&RunState { step, updates, skipped_in_a_row, tokens, .. }, steps) = (saved, config.train.steps);
+    let data = match inputs.resumed() {
+        Some(_) => inputs.data.resume(&saved.data)?,
+        None if step < steps => inputs.data.branch(&saved.data)?,
+        None => {
+            return Err(Error::refused(format!(
+                "train.steps = {steps}: model.init = \"continue\" goes on counting from step {step}; raise it above that"
+            )));
+        }
+    };
+    let learning_rate = config.optimizer.learning_rate(saved.learning_rate.decay_steps);
+    Ok(RunState { step, updates, skipped_in_a_row, tokens, data, learning_rate, ..new })
+}
+
+/// Fills in the last defaults, and logs how the config differs from that of the checkpoint.
+pub(super) fn resolve(session: &Session, state: &RunState, plan: &Plan, observer: &mut dyn Observer) -> Resolved {
+    let resolved = with_defaults(session, state, plan);
+    let Some(checkpoint) = session.inputs.carried_on() else { return resolved };
+    let (before, is_own) = (Resolved::parse(&checkpoint.run().config), session.inputs.resumed().is_some());
+    let verb = if is_own { "resuming" } else { "branching" };
+    observer.observe(Event::Note(&format!("{verb} from {}", checkpoint.folder().display())));
+    // A branch has the same model under other keys.
+    for change in resolved.changes_since(&before).iter().filter(|change| is_own || !change.starts_with("model.")) {
+        observer.observe(Event::Note(change));
+    }
+    let (skipped_before, behind) = (before.get::<Vec<[u64; 2]>>("data.skip").unwrap_or_default(), state.data.batches());
+    for range in session.config.data.skip.iter().filter(|range| range[0] <= behind && !skipped_before.contains(range)) {
+        observer.observe(Event::Warning(&format!(
+            "data.skip has {range:?}, but the checkpoint is already past batch {behind}; to do without earlier \
+             batches, branch from an earlier checkpoint with model.init = \"continue\""
+        )));
+    }
+    resolved
+}
+
+fn with_defaults(session: &Session, state: &RunState, plan: &Plan) -> Resolved {
+    #[derive(Serialize)]
+    #[serde(untagged)]
+    enum Mark<'a> {
+        Token(&'a str),
+        Off(bool),
+    }
+
+    let mut resolved = session.inputs.resolved.clone();
+    resolved.set("train.micro_batch", session.config.train.micro_batch.unwrap_or(plan.micro_batch));
+    resolved.set("train.precision", session.precision);
+    resolved.set("train.device", if session.device.is_cpu() { DeviceChoice::Cpu } else { DeviceChoice::Cuda });
+    resolved.set_all("optimizer", state.learning_rate);
+    for (key, token) in ["data.bos", "data.eos"].into_iter().zip(session.inputs.data.marks().into_iter().flatten()) {
+        resolved.set(key, token.map_or(Mark::Off(false), Mark::Token));
+    }
+    resolved
+}

@@ -1,0 +1,67 @@
+//! `model.init = "continue"`.
+
+use crate::runs::{results, shards};
+use crate::support::Launch::{Alone, Ranks};
+use crate::support::{RUN, Scratch, assert_close, repository};
+
+const FROM_STEP_2: &str = "model={ from = 'parent/checkpoints/step-000002', init = 'continue' }";
+
+fn with_parent() -> Scratch {
+    let scratch = Scratch::with_tiny_run();
+    scratch.train(Ranks(2), &["output.dir=parent", "checkpoint.every=2"]).succeeds();
+    scratch
+}
+
+#[test]
+fn an_unchanged_branch_has_its_parents_bits_and_then_needs_it_no_more() {
+    let scratch = with_parent();
+    let (before, want) = (scratch.snapshot("parent"), results(&scratch, "parent"));
+    assert_eq!(scratch.eval(Alone, &[FROM_STEP_2, "data.valid=text.jsonl", "eval.batches=1"])["step"], 2);
+    scratch.train(Ranks(2), &[FROM_STEP_2, "--stop-after", "4"]).succeeds().says(&["branching from"]);
+    assert!(scratch.snapshot("parent") == before);
+    std::fs::rename(scratch.path("parent"), scratch.path("moved")).unwrap();
+    scratch.train(Ranks(2), &[FROM_STEP_2]).succeeds().says(&["resuming from"]);
+    assert_eq!(results(&scratch, RUN), want[2..]);
+    assert!(shards(&scratch, RUN, 6) == shards(&scratch, "moved", 6));
+}
+
+#[test]
+fn a_branch_passes_over_the_batches_of_a_spike() {
+    let scratch = with_parent();
+    scratch.train(Alone, &["output.dir=skipped", "data.skip=[[3, 4]]"]).succeeds();
+    let branch = scratch.train(Ranks(3), &[FROM_STEP_2, "data.skip=[[3, 4]]"]);
+    assert!(!branch.succeeds().says(&["data.skip changed"]).stderr.contains("already past"));
+    assert_close("loss", &scratch.series(RUN, "loss"), &scratch.series("skipped", "loss")[2..], 1e-4);
+    assert_ne!(scratch.series(RUN, "loss")[0], scratch.series("parent", "loss")[2]);
+    scratch.train(Alone, &[FROM_STEP_2, "output.dir=late", "data.skip=[[2, 4]]"]).succeeds().says(&["already past"]);
+}
+
+#[test]
+fn a_branch_may_have_a_longer_context_other_data_and_another_seed() {
+    let scratch = with_parent();
+    scratch.write("long.txt", "The square of 12 is 144. ".repeat(99));
+    let from_the_end = "model={ from = 'parent', init = 'continue' }";
+    let branch = scratch
+        .train(Alone, &[from_the_end, "train.steps=8", "data.seq_len=50", "data.train=long.txt", "train.seed=1"]);
+    branch.succeeds().says(&["data.seq_len changed from 20 to 50", "starts at its beginning", "train.seed changed"]);
+    assert_eq!(scratch.series(RUN, "tokens"), [720.0 + 300.0, 720.0 + 600.0]);
+    assert_eq!(scratch.series(RUN, "lr"), [0.001; 2]);
+}
+
+#[test]
+fn a_branch_that_cannot_be_is_refused() {
+    let scratch = with_parent();
+    let before = scratch.snapshot("");
+    let published = format!("model={{ from = {:?}, init = 'continue' }}", repository("tests/fixtures/models/fla-gdn"));
+    let cases: [(&[&str], &[&str]); 5] = [
+        (&[FROM_STEP_2, "output.dir=parent"], &["model.init", "an output.dir of its own"]),
+        (&[FROM_STEP_2, "train.steps=2"], &["train.steps = 2", "from step 2"]),
+        (&[FROM_STEP_2, "data.eos=false"], &["data.eos"]),
+        (&[&published], &["model.from", "no optimizer state"]),
+        (&["model.init=continue"], &["model.init", "model.from"]),
+    ];
+    for (args, words) in cases {
+        scratch.train(Ranks(2), args).refuses(words);
+    }
+    assert!(scratch.snapshot("") == before);
+}

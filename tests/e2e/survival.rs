@@ -1,0 +1,211 @@
+//! Kills, saves that never end, full disks and lost locks.
+
+use std::fs;
+use std::io::{self, BufRead, BufReader, Lines, PipeReader, Write};
+use std::os::unix::fs::symlink;
+use std::path::Path;
+use std::process::{Child, Command};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use serde_json::json;
+
+use crate::runs::{checkpoints, results, shards, status};
+use crate::support::Launch::{self, Alone, Ranks};
+use crate::support::{Finished, RUN, Scratch, with_config};
+
+/// A job whose log is read as it comes. Dropping it kills it.
+struct Running {
+    child: Child,
+    lines: Lines<BufReader<PipeReader>>,
+    log: String,
+}
+
+impl Running {
+    /// With `blank_lines` already in the pipe of its log.
+    fn start(scratch: &Scratch, launch: Launch, args: &[&str], blank_lines: usize) -> Self {
+        let (reader, mut writer) = io::pipe().unwrap();
+        writer.write_all(&vec![b'\n'; blank_lines]).unwrap();
+        let child = scratch.command(launch, &with_config(&[], args)).stderr(writer).spawn().unwrap();
+        Self { child, lines: BufReader::new(reader).lines(), log: String::new() }
+    }
+
+    /// Calls `meddle` after the job has tidied its folder and before its first step, while a full pipe holds it up.
+    fn start_and(scratch: &Scratch, launch: Launch, args: &[&str], meddle: impl FnOnce()) -> Self {
+        let job = Self::start(scratch, launch, args, 1 << 16);
+        wait_for(&scratch.path("runs/run/status.json"));
+        meddle();
+        job
+    }
+
+    /// Reads up to a line that starts with `start`, and says whether one came before the end.
+    fn read_to(&mut self, start: &str) -> bool {
+        let lines = self.lines.by_ref().map(Result::unwrap).filter(|line| !line.is_empty());
+        lines.inspect(|line| self.log += &format!("{line}\n")).any(|line| line.starts_with(start))
+    }
+
+    fn end(mut self) -> Finished {
+        while self.read_to("") {}
+        Finished { code: self.child.wait().unwrap().code(), stdout: String::new(), stderr: self.log.clone() }
+    }
+
+    /// Sends SIGKILL to the job or, under mpirun, to one of its ranks.
+    fn kill(mut self, launch: Launch, choice: usize) -> Finished {
+        match launch {
+            Alone | Ranks(_) => self.child.kill().unwrap(),
+            _ => {
+                let children = Command::new("pgrep").args(["-P", &self.child.id().to_string()]).output().unwrap();
+                let ranks: Vec<_> = str::from_utf8(&children.stdout).unwrap().lines().collect();
+                assert!(Command::new("kill").args(["-9", ranks[choice % ranks.len()]]).status().unwrap().success());
+            }
+        }
+        self.end()
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.child.kill().and_then(|()| self.child.wait());
+    }
+}
+
+fn wait_for(path: &Path) {
+    let began = Instant::now();
+    while !path.exists() {
+        assert!(began.elapsed() < Duration::from_secs(60), "{} never came", path.display());
+        sleep(Duration::from_millis(2));
+    }
+}
+
+fn newest_step(scratch: &Scratch) -> u64 {
+    checkpoints(scratch).iter().filter_map(|name| name.strip_prefix("step-")?.parse().ok()).max().unwrap_or(0)
+}
+
+/// Kills a run again and again: while it starts, trains and saves. `PRIMUS_RT_KILLS` overrides how often.
+fn assert_kills_change_nothing(launch: Launch, kills: usize, settings: &[&str]) {
+    let kills = std::env::var("PRIMUS_RT_KILLS").map_or(kills, |kills| kills.parse().unwrap());
+    let (scratch, mut state) = (Scratch::with_tiny_run(), 7u64);
+    let mut below = |bound: u64| {
+        state = state.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+        (state >> 33) % bound
+    };
+    let run = [&["train.steps=100000", "train.global_batch=12", "optimizer.lr=0.001"], settings].concat();
+    let (mut newest, mut in_mid_save) = (0, 0);
+    for _ in 0..kills {
+        let saving = format!("checkpoint={{ keep = 1, every = {}, background = {} }}", 1 + below(2), below(4) > 0);
+        let mut job = Running::start(&scratch, launch, &[&run[..], &[&saving]].concat(), 0);
+        // Only a rank that mpirun has started can be killed.
+        let steps = below(6) + u64::from(!matches!(launch, Alone | Ranks(_)));
+        assert!((0..steps).all(|_| job.read_to("step ")), "{}", job.log);
+        sleep(Duration::from_micros(below(if steps == 0 { 60_000 } else { 10_000 })));
+        let log = job.kill(launch, below(64) as usize).stderr;
+        assert!(!log.contains("damaged") && !log.contains("another job"), "{log}");
+        let saved = log.lines().filter_map(|line| line.strip_prefix("saved step ")?.split(' ').next()?.parse().ok());
+        assert!(newest_step(&scratch) >= saved.fold(newest, u64::max), "a checkpoint is lost:\n{log}");
+        newest = newest_step(&scratch);
+        in_mid_save += usize::from(checkpoints(&scratch).iter().any(|name| name.ends_with(".partial")));
+    }
+    println!("{kills} kills of {launch:?}, {in_mid_save} in mid-save, over {newest} steps");
+    let last = newest + 2;
+    for dir in ["output.dir=runs/run", "output.dir=unbroken"] {
+        let ended = scratch.train(launch, &[&run[..], &[dir, "--stop-after", &last.to_string()]].concat());
+        assert!(!ended.succeeds().stderr.contains("damaged"), "{}", ended.stderr);
+    }
+    assert_eq!(results(&scratch, RUN), results(&scratch, "unbroken"));
+    assert!(shards(&scratch, RUN, last) == shards(&scratch, "unbroken", last));
+}
+
+#[test]
+fn kills_change_nothing_on_one_rank() {
+    assert_kills_change_nothing(Alone, 12, &[]);
+}
+
+#[test]
+fn kills_change_nothing_on_four_ranks() {
+    assert_kills_change_nothing(Ranks(4), 12, &["parallel.pp=2", "parallel.zero=3"]);
+}
+
+#[test]
+#[ignore = "needs MPI"]
+fn kills_of_one_rank_change_nothing_under_mpi() {
+    assert_kills_change_nothing(Launch::Mpirun(4), 3, &[]);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn kills_change_nothing_on_the_gpu() {
+    assert_kills_change_nothing(Alone, 3, &["train.device=cuda"]);
+}
+
+/// The state is large and a step short, so that an update which did not wait would overtake the copy.
+#[test]
+#[ignore = "needs a GPU"]
+fn a_background_save_on_the_gpu_holds_the_step_that_it_is_named_for() {
+    let scratch = Scratch::with_tiny_run();
+    let run = ["train.device=cuda", "model.mlp_size=262144", "train.steps=3", "checkpoint.every=2"];
+    scratch.train(Alone, &run).succeeds().says(&["stalling training for at most"]);
+    scratch.train(Alone, &[&run[..], &["output.dir=waited", "checkpoint.background=false"]].concat()).succeeds();
+    assert!(shards(&scratch, RUN, 2) == shards(&scratch, "waited", 2));
+}
+
+const SAVES_AT_2_AND_4: [&str; 2] = ["data.train=mock", "checkpoint.every=2"];
+
+/// Where rank 1 is going to write its shard of step 4.
+fn second_shard(scratch: &Scratch) -> std::path::PathBuf {
+    let partial = scratch.path("runs/run/checkpoints/step-000004.partial");
+    fs::create_dir_all(&partial).unwrap();
+    partial.join("shard-00001.safetensors")
+}
+
+#[test]
+fn a_save_that_one_rank_never_finished_is_not_taken_for_a_checkpoint() {
+    // Only in the background does training go on past a save that hangs.
+    for (background, last_line) in
+        [("checkpoint.background=true", "step 6/"), ("checkpoint.background=false", "step 4/")]
+    {
+        let (scratch, run) = (Scratch::with_tiny_run(), [&SAVES_AT_2_AND_4[..], &[background]].concat());
+        scratch.train(Ranks(2), &[&run[..], &["output.dir=unbroken"]].concat()).succeeds();
+        // Opening a pipe that nobody reads never ends.
+        let hang = || assert!(Command::new("mkfifo").arg(second_shard(&scratch)).status().unwrap().success());
+        let mut job = Running::start_and(&scratch, Ranks(2), &run, hang);
+        assert!(job.read_to(last_line), "{}", job.log);
+        wait_for(&second_shard(&scratch).with_file_name("shard-00000.safetensors"));
+        drop(job);
+        assert_eq!(checkpoints(&scratch), ["step-000002", "step-000004.partial"]);
+
+        let words = ["step-000002", "did not finish saving step 4", "saved step 4"];
+        scratch.train(Ranks(2), &run).succeeds().says(&words);
+        assert_eq!(results(&scratch, RUN), results(&scratch, "unbroken"));
+        assert!(shards(&scratch, RUN, 4) == shards(&scratch, "unbroken", 4));
+    }
+}
+
+#[test]
+fn a_full_disk_is_one_clear_error_and_harms_no_checkpoint() {
+    let (scratch, run) = (Scratch::with_tiny_run(), [&SAVES_AT_2_AND_4[..], &["checkpoint.keep=1"]].concat());
+    scratch.train(Ranks(2), &[&run[..], &["output.dir=unbroken"]].concat()).succeeds();
+    let fill = || symlink("/dev/full", second_shard(&scratch)).unwrap();
+    let ended = Running::start_and(&scratch, Ranks(2), &run, fill).end();
+    ended.exits(1).says(&["step 4 was not saved", "shard-00001", "No space left on device", "free space"]);
+    assert_eq!(ended.stderr.matches("error:").count(), 1, "{}", ended.stderr);
+    assert_eq!((&status(&scratch)["state"], &status(&scratch)["saved_step"]), (&json!("failed"), &json!(2)));
+    assert_eq!(checkpoints(&scratch), ["step-000002"]);
+    scratch.train(Ranks(2), &run).succeeds();
+    assert_eq!(results(&scratch, RUN), results(&scratch, "unbroken"));
+}
+
+#[test]
+fn the_status_says_failed_even_where_no_new_file_can_be_made() {
+    let scratch = Scratch::with_tiny_run();
+    let block = || fs::create_dir(scratch.path("runs/run/status.json.partial")).unwrap();
+    Running::start_and(&scratch, Alone, &["data.train=mock"], block).end().exits(1).says(&["status.json"]);
+    assert_eq!(status(&scratch), json!({ "state": "failed", "step": 6, "saved_step": 6 }));
+}
+
+#[test]
+fn a_job_whose_lock_was_taken_over_commits_nothing() {
+    let scratch = Scratch::with_tiny_run();
+    let take_over = || fs::remove_file(scratch.path("runs/run/.lock-1")).unwrap();
+    Running::start_and(&scratch, Ranks(2), &SAVES_AT_2_AND_4, take_over).end().exits(1).says(&["lost its lock"]);
+    assert_eq!((newest_step(&scratch), status(&scratch)), (0, json!({ "state": "running", "step": 0 })));
+}
