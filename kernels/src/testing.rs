@@ -45,6 +45,12 @@ pub(crate) fn run_cases<Case: Sync>(
     cases: &[(impl AsRef<str>, Case)],
     body: fn(&mut Trial, &Case) -> Result<()>,
 ) {
+    if !device.is_cpu() {
+        // A dry run lets the kernels compile side by side.
+        let stand_in = device.stand_in();
+        cases.iter().for_each(|(_, case)| drop(Trial::run(&stand_in, dtype, false, |t| body(t, case))));
+        device.precompile(&stand_in).unwrap();
+    }
     let pools = [1, 3].map(|threads| rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap());
     let mut failures = Vec::new();
     for (why, case) in cases {

@@ -7,15 +7,15 @@ constexpr float LEAST_LOG_DECAY = -30;
 
 // KDA's decay between two tokens differs per channel, so it must go into the operands. At level h, tokens whose
 // indices first differ in bit h decay to and from the boundary between their halves: both factors are at most 1,
-// whatever the gates. GDN has one level, with every pair in it and no factors.
-constexpr int LEVELS = PER_CHANNEL ? 6 : 1, LEVELS_IN_BLOCK = 4;
+// whatever the gates. The level WHOLE has every pair. GDN needs no factors there, and KDA's go through the middle of
+// the chunk's decay, if that is gentle: they then lie within 2^±48.
+constexpr int LEVELS = 6, LEVELS_IN_BLOCK = 4, WHOLE = -1;
+constexpr float GENTLE_DECAY = 96;
 
-bool level_has_blocks(int level, int a, int b) {
-    return !PER_CHANNEL || (level < LEVELS_IN_BLOCK ? a == b : (a ^ b) >> (level - LEVELS_IN_BLOCK) == 1);
-}
+bool level_has_blocks(int level, int a, int b) { return level < LEVELS_IN_BLOCK ? a == b : (a ^ b) >> (level - LEVELS_IN_BLOCK) == 1; }
 
 // Given that it has their blocks.
-bool level_has_tokens(int level, int row, int col) { return !PER_CHANNEL || level >= LEVELS_IN_BLOCK || (row ^ col) >> level == 1; }
+bool level_has_tokens(int level, int row, int col) { return level >= LEVELS_IN_BLOCK || (row ^ col) >> level == 1; }
 
 // The sum of `value` over this lane and those before it, or with BACKWARD, after it.
 template <bool BACKWARD = false> float warp_running_sum(float value) {
@@ -27,30 +27,52 @@ template <bool BACKWARD = false> float warp_running_sum(float value) {
     return value;
 }
 
-// One head's gates over a chunk, in shared memory. Call `fetch` and `accumulate`, each followed by a barrier.
+// One head's gates over a chunk, in shared memory. Call `fetch`, `settle`, a barrier once the copies have landed, and for KDA `accumulate`.
 struct alignas(16) Gates {
     float total[CHUNK][PER_CHANNEL ? KEY_DIM + 8 : 1];  // G, in units of log 2.
     int first[CHUNK];                                   // Where each token's document starts; negative if before the chunk.
 
-    void fetch(const Chunk& chunk, Matrix<const float> g, const int* positions, int head) {
+    // Two tokens for each lane of the first warp. Nothing waits for them before `settle`.
+    struct Fetched { float g[2]; int position[2]; };
+
+    Fetched fetch(const Chunk& chunk, Matrix<const float> g, const int* positions, int head) {
         if constexpr (PER_CHANNEL) copy_rows<THREADS, KEY_DIM>(total, chunk.of(g, head * KEY_DIM), chunk.valid);
-        const int token = threadIdx.x, real = lesser(token, chunk.valid - 1);
-        if (token >= CHUNK) return;
-        first[token] = real - positions[chunk.first_token + real];
-        if (!PER_CHANNEL) total[token][0] = token == real ? g[chunk.first_token + token][head] : 0;
+        Fetched fetched = {};
+        UNROLL for (int half = 0; half < 2; half++) if (threadIdx.x < WARP) {
+            const int token = half * WARP + lane();
+            fetched.position[half] = positions[chunk.first_token + lesser(token, chunk.valid - 1)];
+            if (!PER_CHANNEL && token < chunk.valid) fetched.g[half] = g[chunk.first_token + token][head];
+        }
+        return fetched;
     }
 
-    void accumulate(int warp) {
-        const auto step = [](float g) { return (g < LEAST_LOG_DECAY ? LEAST_LOG_DECAY : g) * LOG2_E; };
-        if constexpr (PER_CHANNEL) {
-            for (int channel = threadIdx.x; channel < KEY_DIM; channel += THREADS) {
-                float sum = 0;
-                UNROLL_BY(16) for (int token = 0; token < CHUNK; token++) total[token][channel] = sum += step(total[token][channel]);
+    void settle(const Fetched& fetched, const Chunk& chunk, int warp) {
+        if (warp > 0) return;
+        UNROLL for (int half = 0; half < 2; half++) first[half * WARP + lane()] = lesser(half * WARP + lane(), chunk.valid - 1) - fetched.position[half];
+        const float early = warp_running_sum(step(fetched.g[0])), late = warp_running_sum(step(fetched.g[1]));
+        if (!PER_CHANNEL) total[lane()][0] = early, total[WARP + lane()][0] = late + shuffle(early, WARP - 1);
+    }
+
+    // KDA's running sums. The whole block must call it.
+    void accumulate() {
+        for (int channel = threadIdx.x; channel < KEY_DIM; channel += THREADS) {
+            float sum = 0;
+            UNROLL for (int base = 0; base < CHUNK; base += TILE) {
+                float steps[TILE];
+                UNROLL for (int n = 0; n < TILE; n++) steps[n] = step(total[base + n][channel]);
+                UNROLL for (int n = 0; n < TILE; n++) total[base + n][channel] = sum += steps[n];
             }
-        } else if (warp == 0) {
-            const float early = warp_running_sum(step(total[lane()][0])), late = warp_running_sum(step(total[WARP + lane()][0]));
-            total[lane()][0] = early, total[WARP + lane()][0] = late + shuffle(early, WARP - 1);
         }
+        __syncthreads();
+    }
+
+    static float step(float g) { return (g < LEAST_LOG_DECAY ? LEAST_LOG_DECAY : g) * LOG2_E; }
+
+    // Whether the level WHOLE can take the place of all the others. The whole warp must call it.
+    bool gentle() const {
+        float most = 0;
+        if (PER_CHANNEL) for (int channel = lane(); channel < KEY_DIM; channel += WARP) most = fmaxf(most, -total[CHUNK - 1][channel]);
+        return !PER_CHANNEL || shuffle(reduce<WARP>(most, Max{}), 0) <= GENTLE_DECAY;
     }
 
     // The decay between two tokens, given in either order, and from the chunk's start to one.
@@ -60,9 +82,13 @@ struct alignas(16) Gates {
     // What is left of E for the product of token i with token j, once the operands have their factors.
     float pair_weight(int i, int j) const { return j > i || j < first[i] ? 0 : PER_CHANNEL ? 1 : between(i, j); }
 
-    // KDA's factors for one tile of q or k: at a level, Γ, and Λ.
-    Sums at_level(int level, int block, int tile) const {
-        return factors(block, tile, [&](int token, int channel) { return between(token, (token >> level | 1) * (1 << level) - 1, channel); });
+    // KDA's factors for one tile of q or k: at a level, as the `later` token of its pairs or the earlier; Γ; and Λ.
+    Sums at_level(int level, int block, int tile, bool later) const {
+        return factors(block, tile, [&](int token, int channel) {
+            if (level != WHOLE) return between(token, (token >> level | 1) * (1 << level) - 1, channel);
+            const float from_middle = total[token][channel] - total[CHUNK - 1][channel] / 2;
+            return power_of_two(later ? from_middle : -from_middle);
+        });
     }
     Sums incoming(int block, int tile) const {
         return factors(block, tile, [&](int token, int channel) { return from_start(token, channel); });

@@ -2,10 +2,17 @@
 // Contract: dV and `dstates` come from `delta_scan_backward`; outputs are overwritten and alias no input.
 // Tiling:   GROUPS x 4 warps. A warp owns one block of tokens and every GROUPS-th tile of key channels. All results are
 //           linear in the value columns, so the block makes one pass per SLICE columns of each of its value heads.
-// Why:      dq and dk stay in registers across the passes, so shared key heads add up in a fixed order.
+// Why:      dq and dk stay in registers across the passes, so shared key heads add up in a fixed order. A block takes one
+//           job after another, and loads each half of a pass's inputs while it works on the other.
 #include "delta_gates.cuh"
 
 constexpr int WARPS = THREADS / WARP, SLICE_TILES = SLICE / TILE, OWN_TILES = (KEY_TILES + GROUPS - 1) / GROUPS;
+
+// The tiles whose products with the states a warp holds at once.
+constexpr int BATCH = lesser(OWN_TILES, 2), SLICES = VALUE_DIM / SLICE;
+
+// dO Sᵀ, dV Sᵀ and U dSᵀ.
+struct StateProducts { Sums q_reads, k_reads, k_writes; };
 
 // dg at token t is the sum of `later` over the tokens from t on, `earlier` over those before t, and the state's share.
 struct GateTerms { Sums later, earlier; };
@@ -21,7 +28,7 @@ struct Shared {
     float dp_diagonal[CHUNK];        // Kept apart, since its two shares of dg cancel.
     float dn_diagonal[CHUNK];        // β² dβ.
     float state_share[KEY_DIM];      // γ∘rowsum(S∘dS).
-    float by_token[2][GROUPS][CHUNK];  // Two sets of sums over a group's channels.
+    float by_token[4][GROUPS][CHUNK];  // Sets of sums over a group's channels.
     // KDA: `later` and `earlier`, summed over each block's tokens. GDN: `later` from each pair of blocks.
     Either<PER_CHANNEL, float[2][BLOCKS][KEY_DIM], float[1][BLOCKS + 1][CHUNK]> by_block;
 
@@ -34,8 +41,12 @@ struct Shared {
 
 // One slice of one value head.
 struct Pass {
-    const Chunk& chunk;
-    int head, slice;
+    Chunk chunk;
+    int key_head, head, slice;
+
+    // A job is a chunk of a key head.
+    Pass(const Sizes& sizes, int job, int step)
+        : chunk(sizes, job / sizes.key_heads), key_head(job % sizes.key_heads), head(key_head * SHARING + step / SLICES), slice(step % SLICES) {}
 
     // The first slice overwrites dg and dβ, and the same thread adds the others.
     void add(Matrix<float> tensor, int token, int col, float value) const {
@@ -50,7 +61,7 @@ struct Own {
     int warp = uniform_warp(), block = warp % BLOCKS, group = GROUPS == 1 ? 0 : warp / BLOCKS;
 
     int tile(int n) const { return group + n * GROUPS; }
-    static bool exists(int tile) { return KEY_TILES % GROUPS == 0 || tile < KEY_TILES; }
+    static bool exists(int tile) { return KEY_TILES % (GROUPS * BATCH) == 0 || tile < KEY_TILES; }
 };
 
 // GDN: a pair of tokens adds to `later` at the second, and takes from it at the first. With a repeated key the sum
@@ -103,16 +114,22 @@ void find_state_share(Shared& s, const Own& own) {
     }
 }
 
-// What reaches tile c of q and k through the states, and from each token's product with itself.
-GateTerms add_state_grads(const Shared& s, const Own& own, int c, Sums& dq, Sums& dk) {
-    const int block = own.block, first = block * TILE;
-    Sums q_reads = {}, k_reads = {}, k_writes = {};
+void multiply_states(const Shared& s, const Own& own, int first, StateProducts (&products)[BATCH]) {
     UNROLL for (int v = 0; v < SLICE_TILES; v++) {
-        const Tile state = s.state.get_transposed(v, c);
-        multiply(q_reads, s.d_o.get(block, v), state);
-        if (DELTA) multiply(k_reads, s.dv.get(block, v), state);
-        multiply(k_writes, s.u.get_transposed(v, block), s.dstate.get_transposed(v, c));
+        const Tile d_o = s.d_o.get(own.block, v), dv = DELTA ? s.dv.get(own.block, v) : Tile{}, u = s.u.get_transposed(v, own.block);
+        UNROLL for (int n = 0; n < BATCH; n++) if (own.exists(own.tile(first + n))) {
+            const Tile state = s.state.get_transposed(v, own.tile(first + n)), dstate = s.dstate.get_transposed(v, own.tile(first + n));
+            multiply(products[n].q_reads, d_o, state);
+            if (DELTA) multiply(products[n].k_reads, dv, state);
+            multiply(products[n].k_writes, u, dstate);
+        }
     }
+}
+
+// What reaches tile c of q and k through the states, and from each token's product with itself.
+GateTerms add_state_grads(const Shared& s, const Own& own, int c, StateProducts products, Sums& dq, Sums& dk) {
+    const int block = own.block, first = block * TILE;
+    Sums &q_reads = products.q_reads, &k_reads = products.k_reads, &k_writes = products.k_writes;
     const Sums in = s.gates.incoming(block, c), q = widened(s.q.get(block, c)), k = widened(s.k.get(block, c));
     q_reads = times_rows(q_reads, s.scales.q_in + first) * in;
     k_reads = times_rows(k_reads, s.scales.k_in + first) * in;
@@ -124,41 +141,48 @@ GateTerms add_state_grads(const Shared& s, const Own& own, int c, Sums& dq, Sums
     return {generate([&](int e, int, int) { return q[e] * q_reads[e] - k[e] * k_reads[e]; }), k * k_writes};
 }
 
-// What reaches tile c of q and k through one level's pairs of tokens.
-template <bool IN_BLOCK> void add_level_grads(const Shared& s, const Own& own, int level, int c, Sums& dq, Sums& dk, Sums& later) {
+// What reaches tile c of q and k through one level's pairs of tokens. Their blocks' indices differ by FIRST to LAST, in xor.
+template <int FIRST, int LAST> void add_level_grads(const Shared& s, const Own& own, int level, int c, Sums& dq, Sums& dk, Sums& later) {
     const int block = own.block;
-    const Sums factors = s.gates.at_level(level, block, c);
-    const Tile own_q = with_factors(s.q.get(block, c), factors), own_k = with_factors(s.k.get(block, c), factors);
-    const auto of_level = [&](const Tile& pairs) { return masked(pairs, [&](int row, int col) { return !IN_BLOCK || level_has_tokens(level, row, col); }); };
+    const Sums as_later = s.gates.at_level(level, block, c, true), as_earlier = s.gates.at_level(level, block, c, false);
+    const Tile own_k = s.k.get(block, c), later_q = with_factors(s.q.get(block, c), as_later);
+    const Tile later_k = with_factors(own_k, as_later), earlier_k = with_factors(own_k, as_earlier);
+    const auto of_level = [&](const Tile& pairs) { return masked(pairs, [&](int row, int col) { return LAST > 0 || level_has_tokens(level, row, col); }); };
 
     // GDN has no factors to apply afterwards, so its products go straight into the gradients.
     Sums apart[3] = {};
     Sums &q_reads = PER_CHANNEL ? apart[0] : dq, &k_reads = PER_CHANNEL ? apart[1] : dk, &k_is_read = PER_CHANNEL ? apart[2] : dk;
-    UNROLL for (int n = 0; n < (IN_BLOCK ? 1 : BLOCKS); n++) {
-        const int other = IN_BLOCK ? block : n;
-        if (!IN_BLOCK && !level_has_blocks(level, block, other)) continue;
-        const Sums theirs = s.gates.at_level(level, other, c);
-        const auto operand = [&](const ChunkRows<KEY_DIM>& rows, const Tile& mine) {
-            return !PER_CHANNEL ? rows.get_transposed(other, c) : transposed(IN_BLOCK ? mine : with_factors(rows.get(other, c), theirs));
+    UNROLL for (int n = FIRST; n <= LAST; n++) {
+        const int other = block ^ n;
+        const auto operand = [&](const ChunkRows<KEY_DIM>& rows, const Tile& mine, const Sums& factors) {
+            return !PER_CHANNEL ? rows.get_transposed(other, c) : transposed(n == 0 ? mine : with_factors(rows.get(other, c), factors));
         };
-        const Tile k = operand(s.k, own_k);
         if (other <= block) {
+            const Tile k = operand(s.k, earlier_k, s.gates.at_level(level, other, c, false));
             multiply(q_reads, of_level(s.dp(block, other).get()), k);
             if (DELTA) multiply(k_reads, of_level(s.dn(block, other).get()), k);
         }
-        if (other >= block) {
-            multiply(k_is_read, of_level(s.dp(other, block).get_transposed()), operand(s.q, own_q));
-            if (DELTA) multiply(k_is_read, of_level(s.dn(other, block).get_transposed()), k);
+        if (n == 0 || other > block) {
+            const Sums theirs = s.gates.at_level(level, other, c, true);
+            multiply(k_is_read, of_level(s.dp(other, block).get_transposed()), operand(s.q, later_q, theirs));
+            if (DELTA) multiply(k_is_read, of_level(s.dn(other, block).get_transposed()), operand(s.k, later_k, theirs));
         }
     }
     if (!PER_CHANNEL) return;
     // A pair enters `later` at both its tokens, with opposite signs. Using the rounded operands makes those cancel exactly.
-    const Sums q = widened(own_q), k = widened(own_k);
+    const Sums q = widened(later_q), reader = widened(later_k), read = widened(earlier_k);
     for_each([&](int e, int, int) {
-        dq[e] += factors[e] * q_reads[e];
-        dk[e] += factors[e] * (k_reads[e] + k_is_read[e]);
-        later[e] += q[e] * q_reads[e] + k[e] * (k_reads[e] - k_is_read[e]);
+        dq[e] += as_later[e] * q_reads[e];
+        dk[e] += as_later[e] * k_reads[e] + as_earlier[e] * k_is_read[e];
+        later[e] += q[e] * q_reads[e] + reader[e] * k_reads[e] - read[e] * k_is_read[e];
     });
+}
+
+void add_pair_grads(const Shared& s, const Own& own, bool gentle, int c, Sums& dq, Sums& dk, Sums& later) {
+    if (gentle) return add_level_grads<0, 3>(s, own, WHOLE, c, dq, dk, later);
+    UNROLL_BY(1) for (int level = 0; level < LEVELS_IN_BLOCK; level++) add_level_grads<0, 0>(s, own, level, c, dq, dk, later);
+    add_level_grads<1, 1>(s, own, LEVELS_IN_BLOCK, c, dq, dk, later);
+    add_level_grads<2, 3>(s, own, LEVELS_IN_BLOCK + 1, c, dq, dk, later);
 }
 
 // KDA: dg of tile c, which may lie past the last. The whole block must call it.
@@ -171,11 +195,17 @@ void store_channel_gate_grads(Shared& s, const Own& own, const Pass& pass, int c
     }
     __syncthreads();
     if (!own.exists(c)) return;
+    const Sums rest = generate([&](int, int, int col) {
+        float sum = s.state_share[c * TILE + col];
+        UNROLL for (int n = 1; n < BLOCKS; n++) sum += s.by_block[(block ^ n) < block][block ^ n][c * TILE + col];
+        return sum;
+    });
+    const Matrix<float> target = pass.chunk.of(dg, pass.head * KEY_DIM + c * TILE, block * TILE);
+    const int valid = pass.chunk.valid - block * TILE;
+    const Sums before = load_rows(target, SLICES > 1 && pass.slice > 0 ? valid : 0);
+    const Sums sums = generate([&](int e, int, int) { return later[e] + earlier[e] + rest[e] + (SLICES > 1 ? before[e] : 0); });
     for_each([&](int e, int row, int col) {
-        const int channel = c * TILE + col;
-        float rest = s.state_share[channel];
-        UNROLL for (int other = 0; other < BLOCKS; other++) if (other != block) rest += s.by_block[other < block][other][channel];
-        pass.add(dg, block * TILE + row, pass.head * KEY_DIM + channel, later[e] + earlier[e] + rest);
+        if (e % 2 == 0 && row < valid) store_word(reinterpret_cast<uint2*>(target[row] + col), uint2{__float_as_uint(sums[e]), __float_as_uint(sums[e + 1])});
     });
 }
 
@@ -199,72 +229,94 @@ void store_head_gate_grads(Shared& s, const Own& own, const Pass& pass, const Pe
     pass.add(dg, odd, pass.head, later_odd + (odd < CHUNK - 1 ? after : 0) + earlier + s.token_total(1, even) + state_share);
 }
 
-// The L2 norm's backward, which removes the part of the gradient along x. The whole block must call it.
-void store_normed_grads(Shared& s, const Own& own, int set, const ChunkRows<KEY_DIM>& x, const float* norms, const Sums (&dx)[OWN_TILES],
-                        Matrix<bf16> out, int valid) {
-    const int block = own.block, first = block * TILE;
-    PerRow dots = {};
-    UNROLL for (int n = 0; n < OWN_TILES; n++) if (DELTA && own.exists(own.tile(n))) dots.combine(widened(x.get(block, own.tile(n))) * dx[n], Add{});
-    dots.store_sums(s.by_token[set][own.group] + first);
-    __syncthreads();
-    const Sums along = generate([&](int, int row, int) { return s.token_total(set, first + row) * norms[first + row] * norms[first + row]; });
-    UNROLL for (int n = 0; n < OWN_TILES; n++) {
-        const int c = own.tile(n);
-        if (!own.exists(c)) break;
-        const Sums values = widened(x.get(block, c));
-        const Tile result = rounded(generate([&](int e, int, int) { return dx[n][e] - values[e] * along[e]; }));
-        store_rows(out.from(first, c * TILE), result, valid - first);
+// The L2 norm's backward removes the part of the gradient along x. A barrier must come between its two steps.
+struct Normed {
+    const ChunkRows<KEY_DIM>& x;
+    const float* norms;
+    const Sums (&dx)[OWN_TILES];
+    int set;
+
+    void measure(Shared& s, const Own& own) const {
+        PerRow dots = {};
+        UNROLL for (int n = 0; n < OWN_TILES; n++) if (DELTA && own.exists(own.tile(n))) dots.combine(widened(x.get(own.block, own.tile(n))) * dx[n], Add{});
+        dots.store_sums(s.by_token[set][own.group] + own.block * TILE);
     }
-}
+
+    void store(const Shared& s, const Own& own, const Pass& pass, Matrix<bf16> out) const {
+        const int first = own.block * TILE;
+        const Sums along = generate([&](int, int row, int) { return s.token_total(set, first + row) * norms[first + row] * norms[first + row]; });
+        UNROLL for (int n = 0; n < OWN_TILES; n++) if (own.exists(own.tile(n))) {
+            const Sums values = widened(x.get(own.block, own.tile(n)));
+            const Tile result = rounded(generate([&](int e, int, int) { return dx[n][e] - values[e] * along[e]; }));
+            store_rows(pass.chunk.of(out, pass.key_head * KEY_DIM + own.tile(n) * TILE, first), result, pass.chunk.valid - first);
+        }
+    }
+};
 
 KERNEL(THREADS, RESIDENT)
 delta_grads(Sizes sizes, Matrix<const bf16> q, Matrix<const bf16> k, Matrix<const float> g, Matrix<const float> beta, const int* positions,
             Matrix<const bf16> d_o, Matrix<const bf16> dv, const Mixing* mixings, const Writes* writes, const State* states,
-            const State* dstates, Matrix<bf16> dq_out, Matrix<bf16> dk_out, Matrix<float> dg, Matrix<float> dbeta, float scale) {
+            const State* dstates, Matrix<bf16> dq_out, Matrix<bf16> dk_out, Matrix<float> dg, Matrix<float> dbeta, float scale, int jobs) {
     Shared& s = shared_memory<Shared, SHARED_BYTES>();
-    const Chunk chunk(sizes, blockIdx.x / sizes.key_heads);
-    const int key_head = blockIdx.x % sizes.key_heads, sharing = sizes.value_heads / sizes.key_heads;
-    constexpr int SLICES = VALUE_DIM / SLICE;
     const Own own;
+    const auto fetch_values = [&](const Pass& pass) {
+        const i64 record = pass.chunk.record(sizes, pass.head);
+        const int col = pass.head * VALUE_DIM + pass.slice * SLICE, tile = pass.slice * SLICE_TILES;
+        s.d_o.fetch(pass.chunk, d_o, col), s.dv.fetch(pass.chunk, dv, col);
+        copy_object<THREADS>(s.u, writes[record].tiles[tile]);
+        copy_object<THREADS>(s.state, states[record].tiles[tile]);
+        copy_object<THREADS>(s.dstate, dstates[record].tiles[tile]);
+    };
 
-    Sums dq[OWN_TILES] = {}, dk[OWN_TILES] = {};
-    s.q.fetch(chunk, q, key_head * KEY_DIM), s.k.fetch(chunk, k, key_head * KEY_DIM);
-    for (int step = 0; step < sharing * SLICES; step++) {
-        const Pass pass = {chunk, key_head * sharing + step / SLICES, step % SLICES};
-        const i64 record = chunk.record(sizes, pass.head);
-        const int value_col = pass.head * VALUE_DIM + pass.slice * SLICE, value_tile = pass.slice * SLICE_TILES;
-        s.d_o.fetch(chunk, d_o, value_col), s.dv.fetch(chunk, dv, value_col);
-        copy_object<THREADS>(s.u, writes[record].tiles[value_tile]);
-        copy_object<THREADS>(s.state, states[record].tiles[value_tile]);
-        copy_object<THREADS>(s.dstate, dstates[record].tiles[value_tile]);
-        copy_object<THREADS>(s.scales, &mixings[record].scales);
-        s.gates.fetch(chunk, g, positions, pass.head);
-        const float own_beta = chunk.beta(beta, pass.head, threadIdx.x);
-        await_copies();
-        __syncthreads();
-        s.gates.accumulate(own.warp);
-        find_state_share(s, own);
-        __syncthreads();
-        find_pair_grads(s, own, scale);
-        __syncthreads();
-        if (threadIdx.x < CHUNK) pass.add(dbeta, threadIdx.x, pass.head, s.dn_diagonal[threadIdx.x] / (own_beta * own_beta));
+    fetch_values(Pass(sizes, blockIdx.x, 0));
+    for (int job = blockIdx.x; job < jobs; job += gridDim.x) {
+        Sums dq[OWN_TILES] = {}, dk[OWN_TILES] = {};
+        UNROLL_BY(1) for (int step = 0; step < SHARING * SLICES; step++) {
+            const Pass pass(sizes, job, step);
+            const Chunk& chunk = pass.chunk;
+            await_copies();
+            __syncthreads();
+            if (step == 0) s.q.fetch(chunk, q, pass.key_head * KEY_DIM), s.k.fetch(chunk, k, pass.key_head * KEY_DIM);
+            copy_object<THREADS>(s.scales, &mixings[chunk.record(sizes, pass.head)].scales);
+            const Gates::Fetched gates = s.gates.fetch(chunk, g, positions, pass.head);
+            const float own_beta = chunk.beta(beta, pass.head, threadIdx.x);
 
-        PerRow all_tiles[2] = {};
-        UNROLL for (int n = 0; n < OWN_TILES; n++) {
-            const int c = own.tile(n);
-            GateTerms terms = {};
-            if (own.exists(c)) {
-                terms = add_state_grads(s, own, c, dq[n], dk[n]);
-                constexpr int INNER = PER_CHANNEL ? LEVELS_IN_BLOCK : 0;
-                UNROLL_BY(1) for (int level = 0; level < INNER; level++) add_level_grads<true>(s, own, level, c, dq[n], dk[n], terms.later);
-                UNROLL_BY(1) for (int level = INNER; level < LEVELS; level++) add_level_grads<false>(s, own, level, c, dq[n], dk[n], terms.later);
+            PerRow all_tiles[2] = {};
+            UNROLL for (int first = 0; first < OWN_TILES; first += BATCH) {
+                StateProducts products[BATCH] = {};
+                multiply_states(s, own, first, products);
+                if (first == 0) {
+                    s.gates.settle(gates, chunk, own.warp);
+                    await_copies();
+                    __syncthreads();
+                    find_state_share(s, own);
+                    find_pair_grads(s, own, scale);
+                    if (PER_CHANNEL) s.gates.accumulate();
+                    else __syncthreads();
+                    if (threadIdx.x < CHUNK) pass.add(dbeta, threadIdx.x, pass.head, s.dn_diagonal[threadIdx.x] / (own_beta * own_beta));
+                }
+                if (first + BATCH >= OWN_TILES) {
+                    if (first > 0) __syncthreads();
+                    const bool more = step + 1 < SHARING * SLICES;
+                    if (more || job + gridDim.x < jobs) fetch_values(Pass(sizes, more ? job : job + gridDim.x, more ? step + 1 : 0));
+                }
+                const bool gentle = s.gates.gentle();
+                UNROLL for (int n = first; n < lesser(first + BATCH, OWN_TILES); n++) {
+                    const int c = own.tile(n);
+                    GateTerms terms = {};
+                    if (own.exists(c)) {
+                        terms = add_state_grads(s, own, c, products[n - first], dq[n], dk[n]);
+                        add_pair_grads(s, own, gentle, c, dq[n], dk[n], terms.later);
+                    }
+                    if (PER_CHANNEL) store_channel_gate_grads(s, own, pass, c, terms, dg);
+                    else all_tiles[0].combine(terms.later, Add{}), all_tiles[1].combine(terms.earlier, Add{});
+                }
             }
-            if (PER_CHANNEL) store_channel_gate_grads(s, own, pass, c, terms, dg);
-            else all_tiles[0].combine(terms.later, Add{}), all_tiles[1].combine(terms.earlier, Add{});
+            if (!PER_CHANNEL) store_head_gate_grads(s, own, pass, all_tiles, dg);
         }
-        if (!PER_CHANNEL) store_head_gate_grads(s, own, pass, all_tiles, dg);
+        const Normed normed_q = {s.q, s.scales.q_norm, dq, 2}, normed_k = {s.k, s.scales.k_norm, dk, 3};
+        normed_q.measure(s, own), normed_k.measure(s, own);
         __syncthreads();
+        normed_q.store(s, own, Pass(sizes, job, 0), dq_out), normed_k.store(s, own, Pass(sizes, job, 0), dk_out);
     }
-    store_normed_grads(s, own, 0, s.q, s.scales.q_norm, dq, chunk.of(dq_out, key_head * KEY_DIM), chunk.valid);
-    store_normed_grads(s, own, 1, s.k, s.scales.k_norm, dk, chunk.of(dk_out, key_head * KEY_DIM), chunk.valid);
 }

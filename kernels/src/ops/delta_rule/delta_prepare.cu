@@ -15,6 +15,7 @@ struct alignas(16) FloatBlock {
 
 struct Shared {
     ChunkRows<KEY_DIM> q, k;
+    Either<PER_CHANNEL, Tiles<BLOCKS, KEY_TILES>, uint4> earlier_k;  // At the level WHOLE.
     Gates gates;
     Triangle<FloatBlock> lower;  // L, until its diagonal blocks become T's.
     float beta[CHUNK], q_norm[CHUNK], k_norm[CHUNK];
@@ -48,27 +49,46 @@ void store_scales(const Shared& s, Scales& scales, float scale) {
 }
 
 void store_decayed(const Shared& s, Decayed& decayed, int block) {
-    for (int c = 0; c < KEY_TILES; c++) {
-        const Sums in = s.gates.incoming(block, c);
-        const Tile k = s.k.get(block, c);
-        decayed.q_in.tiles[block][c] = with_factors(s.q.get(block, c), in);
+    UNROLL_BY(2) for (int c = 0; c < KEY_TILES; c++) {
+        const Sums in = s.gates.incoming(block, c), out = s.gates.outgoing(block, c);
+        const Tile q = s.q.get(block, c), k = s.k.get(block, c);
+        decayed.q_in.tiles[block][c] = with_factors(q, in);
         decayed.k_in.tiles[block][c] = with_factors(k, in);
-        decayed.k_out.tiles[block][c] = with_factors(k, s.gates.outgoing(block, c));
+        decayed.k_out.tiles[block][c] = with_factors(k, out);
     }
 }
 
-// Adds one level's pairs to a block of Q Kᵀ and of K Kᵀ.
+// This warp's block row of Q Kᵀ and K Kᵀ, at the level WHOLE. The whole block must call it.
+template <class Memory> void multiply_whole(Memory& s, int block, Sums (&qk)[BLOCKS], Sums (&kk)[BLOCKS]) {
+    if constexpr (PER_CHANNEL) {
+        UNROLL_BY(2) for (int c = 0; c < KEY_TILES; c++) s.earlier_k.tiles[block][c] = with_factors(s.k.get(block, c), s.gates.at_level(WHOLE, block, c, false));
+        __syncthreads();
+    }
+    UNROLL_BY(2) for (int c = 0; c < KEY_TILES; c++) {
+        const Sums own = s.gates.at_level(WHOLE, block, c, true);
+        const Tile q = with_factors(s.q.get(block, c), own), k = with_factors(s.k.get(block, c), own);
+        UNROLL for (int other = 0; other < BLOCKS; other++) if (other <= block) {
+            Tile other_k;
+            if constexpr (PER_CHANNEL) other_k = s.earlier_k.get(other, c);
+            else other_k = s.k.get(other, c);
+            multiply(qk[other], q, other_k);
+            if (DELTA) multiply(kk[other], k, other_k);
+        }
+    }
+}
+
+// KDA: adds one level's pairs to a block of Q Kᵀ and of K Kᵀ.
 void add_level(const Shared& s, int level, int block, int other, Sums& qk, Sums& kk) {
     Sums level_qk = {}, level_kk = {};
     UNROLL_BY(4) for (int c = 0; c < KEY_TILES; c++) {
-        const Sums own = s.gates.at_level(level, block, c);
-        const bool same = PER_CHANNEL && level < LEVELS_IN_BLOCK;
-        const Sums theirs = same ? own : s.gates.at_level(level, other, c);
+        const Sums own = s.gates.at_level(level, block, c, true);
+        const bool same = level < LEVELS_IN_BLOCK;
+        const Sums theirs = same ? own : s.gates.at_level(level, other, c, false);
         const Tile k = s.k.get(block, c), other_k = same ? k : s.k.get(other, c);
         multiply(level_qk, with_factors(s.q.get(block, c), own), with_factors(other_k, theirs));
-        if (PER_CHANNEL && SPLIT) {  // Near beta = 2, the inverse magnifies the rounding of K Kᵀ.
+        if (SPLIT) {  // Near beta = 2, the inverse magnifies the rounding of K Kᵀ.
             multiply(level_kk, split(widened(k) * own), split(widened(other_k) * theirs));
-        } else if (DELTA) {
+        } else {
             multiply(level_kk, with_factors(k, own), with_factors(other_k, theirs));
         }
     }
@@ -88,6 +108,20 @@ void invert(FloatBlock& block) {
     }
     __syncwarp();
     UNROLL for (int i = 0; i < TILE; i++) if (lane() < TILE) block.values[i][col] = column[i];
+}
+
+// Makes a block of P and of L from those of Q Kᵀ and K Kᵀ.
+void store_pairs(Shared& s, Mixing& mixing, int block, int other, Sums qk, Sums kk, const Sums& plain_qk, float scale) {
+    for_each([&](int e, int row, int col) {
+        const int i = block * TILE + row, j = other * TILE + col;
+        const float weight = s.gates.pair_weight(i, j) * s.k_norm[j];
+        // Above the diagonal, KDA's products may have overflowed.
+        if (PER_CHANNEL && j >= i) qk[e] = plain_qk[e], kk[e] = 0;
+        qk[e] *= weight * s.q_norm[i] * scale;
+        kk[e] *= i == j ? 0 : weight * s.k_norm[i] * s.beta[i];
+    });
+    mixing.p(block, other) = rounded(qk);
+    s.lower(block, other) = kk;
 }
 
 void store_a(Mixing& mixing, int row, int col, const Sums& transposed_block) {
@@ -130,27 +164,27 @@ KERNEL(THREADS) delta_prepare(Sizes sizes, Matrix<const bf16> q, Matrix<const bf
     Mixing& mixing = mixings[chunk.record(sizes, head)];
 
     s.q.fetch(chunk, q, key_head * KEY_DIM), s.k.fetch(chunk, k, key_head * KEY_DIM);
-    s.gates.fetch(chunk, g, positions, head);
+    const Gates::Fetched gates = s.gates.fetch(chunk, g, positions, head);
     if (threadIdx.x >= CHUNK) s.beta[threadIdx.x - CHUNK] = chunk.beta(beta, head, threadIdx.x - CHUNK);
+    s.gates.settle(gates, chunk, block);
     await_copies();
     __syncthreads();
-    s.gates.accumulate(block);
     const Sums plain_qk = measure(s, block);
-    __syncthreads();
+    if (PER_CHANNEL) s.gates.accumulate();
+    else __syncthreads();
 
     store_scales(s, mixing.scales, scale);
     if (PER_CHANNEL) store_decayed(s, decayed[chunk.record(sizes, head)], block);
-    for (int other = 0; other <= block; other++) {
-        Sums qk = plain_qk, kk = {};  // The levels replace all but KDA's diagonal.
-        UNROLL for (int level = 0; level < LEVELS; level++) if (level_has_blocks(level, block, other)) add_level(s, level, block, other, qk, kk);
-        for_each([&](int e, int row, int col) {
-            const int i = block * TILE + row, j = other * TILE + col;
-            const float weight = s.gates.pair_weight(i, j) * s.k_norm[j];
-            qk[e] *= weight * s.q_norm[i] * scale;
-            kk[e] *= i == j ? 0 : weight * s.k_norm[i] * s.beta[i];
-        });
-        mixing.p(block, other) = rounded(qk);
-        s.lower(block, other) = kk;
+    if (!(PER_CHANNEL && SPLIT) && s.gates.gentle()) {
+        Sums qk[BLOCKS] = {}, kk[BLOCKS] = {};
+        multiply_whole(s, block, qk, kk);
+        UNROLL for (int other = 0; other < BLOCKS; other++) if (other <= block) store_pairs(s, mixing, block, other, qk[other], kk[other], plain_qk, scale);
+    } else {
+        for (int other = 0; other <= block; other++) {
+            Sums qk = {}, kk = {};
+            UNROLL for (int level = 0; level < LEVELS; level++) if (level_has_blocks(level, block, other)) add_level(s, level, block, other, qk, kk);
+            store_pairs(s, mixing, block, other, qk, kk, plain_qk, scale);
+        }
     }
     if (!DELTA) return store_diagonal(s, mixing, block);
     invert(s.lower(block, block));

@@ -79,12 +79,13 @@ pub(super) fn backward(
         }
     };
     let (Call { segments, mixing, decayed, .. }, device, dstates) = (&call, d_o.device(), &states.empty_like()?);
-    let (DeltaInputs { q, k, g, beta, .. }, scale) = (inputs, shape.scale);
+    let (DeltaInputs { q, k, g, beta, .. }, scale, jobs) = (inputs, shape.scale, shape.grads_jobs());
     let DeltaInputs { q: dq, k: dk, v: dv, g: dg, beta: dbeta } = grads;
     let arguments = arguments![shape, segments, q, k, d_o, mixing, decayed, given.as_ref(), NONE, dv, dstates];
     shape.scan(device, Pass::Backward, segments).launch(device, arguments)?;
-    let arguments =
-        arguments![shape, q, k, g, beta, positions, d_o, dv, mixing, writes, states, dstates, dq, dk, dg, dbeta, scale];
+    let arguments = arguments![
+        shape, q, k, g, beta, positions, d_o, dv, mixing, writes, states, dstates, dq, dk, dg, dbeta, scale, jobs
+    ];
     shape.grads(device).launch(device, arguments)
 }
 

@@ -42,6 +42,11 @@ const SLOW: &[Range<f64>] = &[-0.05..0.0, -0.01..0.0];
 const NONE: &[Range<f64>] = &[0.0..0.0];
 const SLIGHT: &[Range<f64>] = &[0.0..0.0, -0.002..0.0];
 const MIXED: &[Range<f64>] = &[0.0..0.0, 0.0..0.0, -0.1..0.0, -3.0..0.0, -30.0..-30.0, -1000.0..-1000.0];
+const RARELY_STRONG: &[Range<f64>] = &{
+    let mut ranges = [const { -0.01..0.0 }; 100];
+    ranges[0] = -30.0..-20.0;
+    ranges
+};
 
 const USUAL: Case = Case {
     layer: Layer::Gdn,
@@ -58,7 +63,7 @@ const LARGE: Case = Case { heads: [1, 1], documents: &[130, 9], ..USUAL };
 /// With few heads, and a memory longer than a segment.
 const LONG: Case = Case { heads: [1, 1], dims: [16, 32], documents: &[1700], g: SLIGHT, beta: 0.0..0.02, ..USUAL };
 
-const CASES: [(&str, Case); 37] = [
+const CASES: [(&str, Case); 39] = [
     ("no history", Case { documents: &[1], ..USUAL }),
     ("just short of a chunk", Case { documents: &[63], ..USUAL }),
     ("one whole chunk", Case { documents: &[64], ..USUAL }),
@@ -71,6 +76,8 @@ const CASES: [(&str, Case); 37] = [
     ("sequences of an odd length", Case { sequences: 3, documents: &[67; 3], ..USUAL }),
     ("no decay", Case { g: NONE, ..USUAL }),
     ("fast decay", Case { g: &[-1.0..0.0, -5.0..0.0], ..USUAL }),
+    ("nearly the strongest decay that a GPU takes in one step", Case { g: &[-1.05..-1.0], ..USUAL }),
+    ("a rare strong decay", Case { g: RARELY_STRONG, documents: &[300], dims: [8, 8], ..USUAL }),
     ("log decay -30", Case { g: &[-30.0..-30.0], ..USUAL }),
     ("log decay -1000", Case { g: &[-1000.0..-1000.0], documents: &[65], ..USUAL }),
     ("log decay 0 or -30", Case { g: &[0.0..0.0, -30.0..-30.0], documents: &[63], ..USUAL }),

@@ -71,8 +71,9 @@ impl Shape {
     }
 
     pub(super) fn prepare(&self) -> Plan {
-        let shared_bytes =
-            2 * rows_bytes(CHUNK, self.key_dim) + self.gates_bytes() + 10 * TILE * 24 * 4 + 3 * CHUNK * 4;
+        let keys_bytes =
+            2 * rows_bytes(CHUNK, self.key_dim) + if self.per_channel { tiles_bytes(CHUNK, self.key_dim) } else { 16 };
+        let shared_bytes = keys_bytes + self.gates_bytes() + 10 * TILE * 24 * 4 + 3 * CHUNK * 4;
         self.plan(&PREPARE, Grid { blocks: self.chunk_heads(), threads: 4 * WARP, shared_bytes }, &[])
     }
 
@@ -99,7 +100,7 @@ impl Shape {
     pub(super) fn grads(&self, device: &Device) -> Plan {
         let groups = (self.key_dim / TILE).div_ceil(2).min(4);
         let sums =
-            2 * CHUNK + self.key_dim + 2 * groups * CHUNK + if self.per_channel { 8 * self.key_dim } else { 5 * CHUNK };
+            2 * CHUNK + self.key_dim + 4 * groups * CHUNK + if self.per_channel { 8 * self.key_dim } else { 5 * CHUNK };
         let fixed = 2 * rows_bytes(CHUNK, self.key_dim)
             + 2 * TRIANGLE_BYTES
             + self.gates_bytes()
@@ -107,11 +108,16 @@ impl Shape {
             + 4 * sums;
         let bytes = |slice| fixed + 2 * rows_bytes(CHUNK, slice) + tiles_bytes(slice, CHUNK + 2 * self.key_dim);
         let slice = self.widest_slice(device, self.value_dim, bytes);
-        let blocks = self.chunk_heads() / self.value_heads * self.key_heads;
-        let grid = Grid { blocks, threads: groups * 4 * WARP, shared_bytes: bytes(slice) };
         // Registers are shared out among as many blocks as shared memory lets in, down to 128 per thread.
         let resident = device.limits().resident_blocks(bytes(slice)).clamp(1, 4 / groups);
-        self.plan(&GRADS, grid, &[("SLICE", slice), ("GROUPS", groups), ("RESIDENT", resident)])
+        let blocks = self.grads_jobs().min(resident * device.limits().processors);
+        let grid = Grid { blocks, threads: groups * 4 * WARP, shared_bytes: bytes(slice) };
+        let sharing = self.value_heads / self.key_heads;
+        self.plan(&GRADS, grid, &[("SLICE", slice), ("GROUPS", groups), ("RESIDENT", resident), ("SHARING", sharing)])
+    }
+
+    pub(super) fn grads_jobs(&self) -> usize {
+        self.sequences * self.chunks() * self.key_heads
     }
 
     fn any_scan(&self, device: &Device, pass: Pass, segments: &Segments, summary: bool) -> Plan {
