@@ -136,8 +136,6 @@ impl Mesh {
             };
             groups.push(self.world.axis(axis, &slice));
         }
-        // Through a group of its own, so that it is not counted as the pipeline's traffic.
-        self.world.axis(Axis::Pp, &groups[Axis::Pp as usize]).meet_neighbours()?;
         Ok(Self { layout, groups: groups.into(), ..self.clone() })
     }
 

@@ -1,6 +1,6 @@
 //! Sends and receives.
 
-use primus_rt_kernels::{DType, Tensor, ops};
+use primus_rt_kernels::{Tensor, ops};
 
 use super::{Group, Pending, ensure_dense};
 use crate::backend::Work;
@@ -12,6 +12,9 @@ impl Group {
     ///
     /// Only the ranks named take part, and what one sends to another arrives in order. A rank may name itself, which
     /// makes a copy. Empty tensors are left out. With every rank named, this is an all-to-all, even or not.
+    ///
+    /// Each peer must answer with one batch that mirrors this one. NCCL connects ranks and moves a batch's tensors in
+    /// an order of its own, and may hang if the answers are spread over several.
     pub fn exchange(
         &self,
         sends: Vec<(usize, Tensor)>,
@@ -50,18 +53,5 @@ impl Group {
         }
         let filled = messages.into_iter().filter(|(_, tensor)| !tensor.is_empty());
         Ok(filled.partition(|&(peer, _)| peer == self.rank).into())
-    }
-
-    /// Trades a word with the ranks before and after this one. Every member must call it.
-    ///
-    /// NCCL connects two ranks in their first batches, and hangs unless those mirror each other. Once they are
-    /// connected, one batch may be answered by several, as in a pipeline.
-    pub(crate) fn meet_neighbours(&self) -> Result<()> {
-        let Some(backend) = &self.backend else { return Ok(()) };
-        let (device, peers) = (backend.device(), [self.size - 1, 1].map(|step| (self.rank + step) % self.size));
-        let words = || -> Result<Vec<_>> {
-            peers.iter().map(|&peer| Ok((peer, Tensor::zeros(&device, DType::I32, 1, 1)?))).collect()
-        };
-        self.exchange(words()?, words()?)?.wait().map(drop)
     }
 }

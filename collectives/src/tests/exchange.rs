@@ -38,20 +38,6 @@ fn only_the_ranks_named_take_part() {
 }
 
 #[test]
-fn one_batch_may_be_answered_by_several() {
-    let received = run_threads_strict(2, |mesh| {
-        let world = mesh.world();
-        if world.rank() == 1 {
-            let sum = 10.0 * receive(world, 0)? + receive(world, 0)?;
-            return Ok(send(world, 0, sum).map(|()| sum)?);
-        }
-        let sends = vec![(1, row(&[1.0])), (1, row(&[2.0]))];
-        Ok(world.exchange(sends, vec![(1, row(&[0.0]))])?.wait()?[0].to_f32()?[0])
-    });
-    assert_eq!(received.unwrap(), [12.0; 2]);
-}
-
-#[test]
 fn groups_with_the_same_ranks_keep_their_messages_apart() {
     let received = run_threads(2, |mesh| {
         let mesh = mesh.with_layout(Layout { ring: 2, ..Layout::default() })?;

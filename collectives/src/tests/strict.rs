@@ -1,8 +1,14 @@
 //! Orders of collectives that would hang on a cluster are errors on threads.
 
+use primus_rt_kernels::Tensor;
+
 use super::exchange::{receive, send};
 use super::row;
 use crate::{Axis, Failure, Layout, Mesh, Reduce, run_threads, run_threads_strict};
+
+fn one_each(peers: &[usize]) -> Vec<(usize, Tensor)> {
+    peers.iter().map(|&peer| (peer, row(&[0.0]))).collect()
+}
 
 fn deadlock_of(size: usize, body: impl Fn(Mesh) -> Result<(), Failure> + Sync) -> String {
     run_threads_strict(size, body).unwrap_err().to_string()
@@ -44,6 +50,31 @@ fn a_batch_matches_only_one_on_its_own_group() {
         _ => Ok(receive(mesh.shard(), 0).map(drop)?),
     });
     assert!(message.contains("on dp to send to [1]; rank 1 waits in exchange on shard to receive"), "{message}");
+}
+
+#[test]
+fn a_batch_must_be_answered_by_one_batch() {
+    let message = deadlock_of(2, |mesh| match mesh.world() {
+        world if world.rank() == 0 => Ok(world.exchange(one_each(&[1]), one_each(&[1]))?.wait().map(drop)?),
+        world => Ok(send(world, 0, receive(world, 0)?)?),
+    });
+    assert!(
+        message.contains("rank 1 has [0, 1] sends and receives with rank 0, whose batch needs [1, 1]"),
+        "{message}"
+    );
+}
+
+#[test]
+fn no_part_of_a_batch_may_have_to_come_first() {
+    // This ends only if rank 0 serves rank 1 before rank 2.
+    let relay = |mesh: Mesh| match (mesh.world(), mesh.world().rank()) {
+        (world, 0) => Ok(world.exchange(one_each(&[1, 2]), Vec::new())?.wait().map(drop)?),
+        (world, 1) => Ok(send(world, 2, receive(world, 0)?)?),
+        (world, _) => Ok(receive(world, 1).and_then(|_| receive(world, 0)).map(drop)?),
+    };
+    run_threads(3, relay).unwrap();
+    let message = deadlock_of(3, relay);
+    assert!(message.contains("rank 1 waits in exchange on world for the batches of [0] to end"), "{message}");
 }
 
 #[test]

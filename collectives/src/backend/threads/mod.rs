@@ -1,5 +1,6 @@
 //! CPU ranks as the threads of one process.
 
+mod desk;
 mod post;
 
 use std::sync::Arc;
@@ -19,9 +20,10 @@ pub fn run_threads<T: Send>(size: usize, body: impl Fn(Mesh) -> Result<T, Failur
     run(size, false, body)
 }
 
-/// As [`run_threads`], but a send returns only once it has been received.
+/// As [`run_threads`], but nothing is buffered: a batch of sends and receives ends only when each of its peers is in a
+/// batch that mirrors it, and that can end too.
 ///
-/// That is the worst that NCCL or MPI may do, so an order of collectives that ends here ends there too.
+/// That is the worst that NCCL may do, so an order of collectives that ends here ends there too.
 pub fn run_threads_strict<T: Send>(
     size: usize,
     body: impl Fn(Mesh) -> Result<T, Failure> + Sync,

@@ -1,13 +1,15 @@
 //! Messages between threads. One lock guards them all, so a deadlock is seen the moment that it forms.
 
+use std::collections::BTreeSet;
 use std::mem;
 use std::sync::{Condvar, Mutex, PoisonError};
 
+use super::desk::{Batch, Desk, Letter, Life, Wanted};
 use crate::backend::Label;
 use crate::{Error, Result, lock};
 
 pub(super) struct Post {
-    /// Whether a sender waits until its letters are received.
+    /// Whether batches must mirror each other, and end together with all that they are linked to.
     strict: bool,
     state: Mutex<State>,
     /// One for each rank.
@@ -18,67 +20,6 @@ struct State {
     desks: Vec<Desk>,
     /// A deadlock or a mismatch, which ends every collective from then on.
     fault: Option<String>,
-}
-
-/// One rank's part.
-#[derive(Default)]
-struct Desk {
-    life: Life,
-    /// Letters that the rank has not asked for yet, oldest first.
-    inbox: Vec<Letter>,
-    /// The batch that it is in, or was in last.
-    label: Label,
-    wanted: Vec<Wanted>,
-    received: Vec<Vec<u8>>,
-    /// The ranks that have yet to take its letters, if it waits for that.
-    readers: Vec<usize>,
-}
-
-#[derive(Clone, Copy, Default, PartialEq)]
-enum Life {
-    #[default]
-    Running,
-    Succeeded,
-    Failed,
-    /// It needed a rank that had failed.
-    Aborted,
-}
-
-struct Letter {
-    source: usize,
-    label: Label,
-    bytes: Vec<u8>,
-}
-
-struct Wanted {
-    source: usize,
-    length: usize,
-    /// Its place in `received`.
-    slot: usize,
-}
-
-impl Desk {
-    fn waits(&self) -> bool {
-        !(self.wanted.is_empty() && self.readers.is_empty())
-    }
-
-    fn sources(&self) -> impl Iterator<Item = usize> {
-        self.wanted.iter().map(|wanted| wanted.source)
-    }
-
-    fn has_failed(&self) -> bool {
-        matches!(self.life, Life::Failed | Life::Aborted)
-    }
-
-    fn describe(&self, rank: usize) -> String {
-        if self.life != Life::Running {
-            return format!("rank {rank} has ended");
-        }
-        let needs = [("send to", self.readers.clone()), ("receive from", self.sources().collect())];
-        let needs =
-            needs.iter().filter(|(_, peers)| !peers.is_empty()).map(|(verb, peers)| format!("{verb} {peers:?}"));
-        format!("rank {rank} waits in {} to {}", self.label, needs.collect::<Vec<_>>().join(" and "))
-    }
 }
 
 impl Post {
@@ -95,27 +36,26 @@ impl Post {
         outgoing: Vec<(usize, Vec<u8>)>,
         incoming: &[(usize, usize)],
     ) -> Result<Vec<Vec<u8>>> {
-        let mut state = lock(&self.state);
+        let (batch, mut state) = (Batch::new(label, &outgoing, incoming, self.strict), lock(&self.state));
         let desk = &mut state.desks[rank];
         if desk.life != Life::Running {
             return Err(Error::Aborted);
         }
-        desk.label = label;
-        desk.wanted =
-            incoming.iter().zip(0..).map(|(&(source, length), slot)| Wanted { source, length, slot }).collect();
-        desk.received = vec![Vec::new(); incoming.len()];
-        desk.readers = outgoing.iter().filter(|_| self.strict).map(|&(reader, _)| reader).collect();
+        (desk.waits, desk.batch) = (true, batch);
         for letter in mem::take(&mut desk.inbox) {
             self.deliver(&mut state, rank, letter);
         }
         for (reader, bytes) in outgoing {
-            self.deliver(&mut state, reader, Letter { source: rank, label, bytes });
+            let mirror = state.desks[rank].batch.links.get(&reader).map(|&[sends, receives]| [receives, sends]);
+            self.deliver(&mut state, reader, Letter { source: rank, label, mirror, bytes });
+            self.release(&mut state, reader);
         }
+        self.release(&mut state, rank);
         loop {
             if let Some(fault) = &state.fault {
                 return Err(Error::Misuse(fault.clone()));
-            } else if !state.desks[rank].waits() {
-                return Ok(mem::take(&mut state.desks[rank].received));
+            } else if !state.desks[rank].waits {
+                return Ok(mem::take(&mut state.desks[rank].batch.received));
             } else if state.is_stranded(rank) {
                 state.desks[rank].life = Life::Aborted;
                 self.ring_all();
@@ -131,21 +71,31 @@ impl Post {
 
     /// Gives `letter` to the batch that `reader` is in, if that wants one from its source and group, and else keeps it.
     fn deliver(&self, state: &mut State, reader: usize, letter: Letter) {
-        let (desk, source) = (&mut state.desks[reader], letter.source);
-        let index = desk.sources().position(|wanted| wanted == source).filter(|_| desk.label.axis == letter.label.axis);
-        let Some(index) = index else { return desk.inbox.push(letter) };
-        let Wanted { length, slot, .. } = desk.wanted.remove(index);
-        if (desk.label, length) != (letter.label, letter.bytes.len()) {
-            let sent = format!("rank {source} sent {} bytes in {}", letter.bytes.len(), letter.label);
-            let expected = format!("rank {reader} expects {length} in {}", desk.label);
-            return self.fail(state, format!("the ranks are in different collectives: {sent}, and {expected}"));
+        let Desk { inbox, batch, .. } = &mut state.desks[reader];
+        let index = batch.sources().position(|source| source == letter.source);
+        let Some(index) = index.filter(|_| batch.label.axis == letter.label.axis) else { return inbox.push(letter) };
+        let Wanted { length, slot, .. } = batch.wanted.remove(index);
+        if let Some(fault) = batch.mismatch(reader, length, &letter) {
+            return self.fail(state, fault);
         }
-        desk.received[slot] = letter.bytes;
-        let readers = &mut state.desks[source].readers;
+        batch.received[slot] = letter.bytes;
+        let readers = &mut state.desks[letter.source].batch.readers;
         if let Some(index) = readers.iter().position(|&awaited| awaited == reader) {
             readers.remove(index);
         }
-        for rank in [reader, source].into_iter().filter(|&rank| !state.desks[rank].waits()) {
+    }
+
+    /// Ends the batch of `rank` and all that are linked to it, however far, if they have all been served.
+    fn release(&self, state: &mut State, rank: usize) {
+        let (mut linked, mut unseen) = (BTreeSet::from([rank]), vec![rank]);
+        while let Some(desk) = unseen.pop().map(|rank| &state.desks[rank]) {
+            if !(desk.waits && desk.batch.is_served()) {
+                return;
+            }
+            unseen.extend(desk.batch.links.keys().filter(|&&peer| linked.insert(peer)));
+        }
+        for rank in linked {
+            state.desks[rank].waits = false;
             self.bells[rank].notify_one();
         }
     }
@@ -177,12 +127,12 @@ impl Post {
 impl State {
     /// Whether a failure keeps `rank` waiting. Other ranks go on, since they may be about to fail in the same way.
     fn is_stranded(&self, rank: usize) -> bool {
-        let desk = &self.desks[rank];
-        desk.sources().chain(desk.readers.iter().copied()).any(|peer| self.desks[peer].has_failed())
+        let batch = &self.desks[rank].batch;
+        batch.sources().chain(batch.links.keys().copied()).any(|peer| self.desks[peer].has_failed())
             || (self.is_at_a_standstill() && self.desks.iter().any(Desk::has_failed))
     }
 
     fn is_at_a_standstill(&self) -> bool {
-        self.desks.iter().all(|desk| desk.life != Life::Running || desk.waits())
+        self.desks.iter().all(|desk| desk.life != Life::Running || desk.waits)
     }
 }
