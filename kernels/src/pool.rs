@@ -1,48 +1,77 @@
 //! The books of the caching allocator. GPUs and the meta device share them, so a dry run's peak is exact.
+//!
+//! Each allocation from the device is a *slab*. Free slabs are cut up for smaller requests, and the pieces join again
+//! when they are freed. So a short-lived large tensor wastes nothing when long-lived small ones take its place.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 const GRANULE: u64 = 512;
-/// A free block serves requests down to this fraction of its size, so a shorter micro-batch reuses a longer one's.
-const MOST_SLACK: u64 = 4;
+/// Smaller requests keep to slabs of their own, so that a scalar never splits the room of a matrix.
+const LARGE: u64 = 1 << 20;
 
 /// A range of device memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Block {
     pub address: u64,
     pub bytes: u64,
+    place: Place,
+}
+
+/// Choices go by this and never by an address, which differs from run to run.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Place {
+    slab: u64,
+    offset: u64,
+}
+
+struct Slab {
+    address: u64,
+    bytes: u64,
 }
 
 #[derive(Default)]
 pub(crate) struct Pool {
-    free: BTreeMap<u64, Vec<u64>>,
+    slabs: BTreeMap<u64, Slab>,
+    /// The free pieces, by place; and by size, those of small slabs and those of large ones.
+    free: BTreeMap<Place, u64>,
+    by_size: [BTreeSet<(u64, Place)>; 2],
     held: u64,
     peak: u64,
 }
 
 impl Pool {
-    /// The tightest free block that fits, or else a new one at the address that `allocate` returns.
+    /// The start of the tightest free piece that fits, or else a new slab at the address that `allocate` returns.
     pub fn take<E>(&mut self, bytes: usize, allocate: impl FnOnce(u64) -> Result<u64, E>) -> Result<Block, E> {
         let bytes = (bytes as u64).max(1).next_multiple_of(GRANULE);
-        let mut fitting = self.free.range_mut(bytes..=bytes.saturating_mul(MOST_SLACK));
-        if let Some(block) = fitting.find_map(|(&bytes, free)| Some(Block { address: free.pop()?, bytes })) {
-            return Ok(block);
-        }
-        let address = allocate(bytes)?;
-        self.held = self.held.saturating_add(bytes);
-        self.peak = self.peak.max(self.held);
-        Ok(Block { address, bytes })
+        let tightest = self.by_size[usize::from(bytes >= LARGE)].range((bytes, Place::default())..).next();
+        let place = match tightest {
+            Some(&(room, place)) => {
+                self.remove_free(place);
+                self.add_free(Place { offset: place.offset + bytes, ..place }, room - bytes);
+                place
+            }
+            None => self.add_slab(Slab { address: allocate(bytes)?, bytes }),
+        };
+        Ok(Block { address: self.slabs[&place.slab].address + place.offset, bytes, place })
     }
 
-    pub fn give_back(&mut self, block: Block) {
-        self.free.entry(block.bytes).or_default().push(block.address);
+    pub fn give_back(&mut self, Block { bytes, place, .. }: Block) {
+        let after = self.remove_free(Place { offset: place.offset + bytes, ..place });
+        let touches = |&(start, len): &(&Place, &u64)| start.slab == place.slab && start.offset + len == place.offset;
+        let start = self.free.range(..place).next_back().filter(touches).map_or(place, |(&start, _)| start);
+        let before = self.remove_free(start);
+        self.add_free(start, before + bytes + after);
     }
 
-    /// Forgets every free block, and returns their addresses for the caller to release.
+    /// Forgets every slab that is wholly free, and returns their addresses for the caller to release.
     pub fn drain(&mut self) -> Vec<u64> {
-        let free = std::mem::take(&mut self.free);
-        self.held -= free.iter().map(|(bytes, addresses)| bytes * addresses.len() as u64).sum::<u64>();
-        free.into_values().flatten().collect()
+        let whole = self.free.iter().filter(|&(place, &bytes)| bytes == self.slabs[&place.slab].bytes);
+        let places: Vec<_> = whole.map(|(&place, _)| place).collect();
+        let forget = |place: Place| {
+            self.held -= self.remove_free(place);
+            self.slabs.remove(&place.slab).map(|slab| slab.address)
+        };
+        places.into_iter().filter_map(forget).collect()
     }
 
     pub fn reset_peak(&mut self) {
@@ -57,11 +86,39 @@ impl Pool {
     pub fn peak(&self) -> u64 {
         self.peak
     }
+
+    fn add_slab(&mut self, slab: Slab) -> Place {
+        self.held = self.held.saturating_add(slab.bytes);
+        self.peak = self.peak.max(self.held);
+        let number = self.slabs.last_key_value().map_or(0, |(last, _)| last + 1);
+        self.slabs.insert(number, slab);
+        Place { slab: number, offset: 0 }
+    }
+
+    fn add_free(&mut self, place: Place, bytes: u64) {
+        if bytes > 0 {
+            self.free.insert(place, bytes);
+            self.sizes_of(place).insert((bytes, place));
+        }
+    }
+
+    /// Returns the size of the free piece at `place`, or zero if there is none.
+    fn remove_free(&mut self, place: Place) -> u64 {
+        let bytes = self.free.remove(&place).unwrap_or(0);
+        self.sizes_of(place).remove(&(bytes, place));
+        bytes
+    }
+
+    fn sizes_of(&mut self, place: Place) -> &mut BTreeSet<(u64, Place)> {
+        &mut self.by_size[usize::from(self.slabs[&place.slab].bytes >= LARGE)]
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    const MIB: usize = 1 << 20;
 
     fn take(pool: &mut Pool, bytes: usize) -> Block {
         let next = pool.held();
@@ -69,22 +126,33 @@ mod tests {
     }
 
     #[test]
-    fn a_freed_block_serves_requests_of_about_its_size() {
-        let mut pool = Pool::default();
-        let block = take(&mut pool, 8192);
-        pool.give_back(block);
-        assert_ne!(take(&mut pool, 8193).address, block.address);
-        assert_ne!(take(&mut pool, 1024).address, block.address);
-        assert_eq!(take(&mut pool, 4096), block);
-        assert_eq!(pool.peak(), 8192 + 8704 + 1024);
+    fn a_freed_slab_is_cut_up_and_joins_again_in_any_order() {
+        for order in [[0, 1, 2], [2, 1, 0], [0, 2, 1], [1, 0, 2]] {
+            let mut pool = Pool::default();
+            let whole = take(&mut pool, 8 * MIB);
+            pool.give_back(whole);
+            let pieces = [1, 4, 2].map(|size| take(&mut pool, size * MIB));
+            assert_eq!(pieces.map(|piece| piece.address as usize / MIB), [0, 1, 5]);
+            order.into_iter().for_each(|piece| pool.give_back(pieces[piece]));
+            assert_eq!((take(&mut pool, 8 * MIB), pool.peak()), (whole, whole.bytes));
+        }
     }
 
     #[test]
-    fn draining_releases_only_free_blocks_and_keeps_the_peak() {
+    fn neither_a_small_request_nor_a_neighbouring_slab_joins_a_large_one() {
         let mut pool = Pool::default();
-        let (freed, _kept) = (take(&mut pool, 1024), take(&mut pool, 512));
-        pool.give_back(freed);
+        [take(&mut pool, MIB), take(&mut pool, MIB)].into_iter().for_each(|block| pool.give_back(block));
+        let _ = [take(&mut pool, 4), take(&mut pool, 2 * MIB)];
+        assert_eq!(pool.held() as usize, 4 * MIB + 512);
+    }
+
+    #[test]
+    fn draining_releases_only_wholly_free_slabs_and_keeps_the_peak() {
+        let mut pool = Pool::default();
+        let [freed, cut] = [take(&mut pool, 2048), take(&mut pool, 1024)];
+        [freed, cut].into_iter().for_each(|block| pool.give_back(block));
+        assert_eq!(take(&mut pool, 512).address, cut.address);
         assert_eq!(pool.drain(), [freed.address]);
-        assert_eq!((pool.held(), pool.peak()), (512, 1536));
+        assert_eq!((pool.held(), pool.peak()), (1024, 3072));
     }
 }
