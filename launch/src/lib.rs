@@ -32,6 +32,7 @@ pub fn main() -> ExitCode {
     // SAFETY: the process has no other thread yet.
     unsafe { primus_rt_collectives::order_nccl_launches() };
     let started = Instant::now();
+    signals::outlive_oversized_writes();
     quieten_parquet();
     let placement = Placement::from_env().classified();
     let console = Console::install(placement.iter().flatten().next().map_or(0, |placement| placement.rank));
@@ -115,7 +116,7 @@ fn dispatch(context: &Context) -> Result<Option<Task>> {
         (Some(Command::Fetch { config, ranks: _ }), _) => context.alone("fetch", || models::fetch(&config)),
         (Some(Command::Export(args)), _) => context.alone("export", || models::export(args)),
         (Some(Command::Generate(args)), _) => context.alone("generate", || models::generate(args)),
-        (Some(Command::Bench(args)), _) => Ok(Some(bench::task(args))),
+        (Some(Command::Bench(args)), _) => bench::task(args, context).map(Some),
         (Some(Command::Doctor { ranks, format }), _) if context.world_size(ranks) == 1 => {
             doctor::run(format, context.placement.as_ref()).map(|()| None)
         }

@@ -1,4 +1,4 @@
-//! The signals that ask a training run to save and stop.
+//! Signals, above all those that ask a training run to save and stop.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -37,6 +37,12 @@ pub(crate) fn catch_stops(announce: bool) -> io::Result<Arc<AtomicBool>> {
     };
     thread::Builder::new().name("signals".into()).spawn(listen)?;
     Ok(stop)
+}
+
+/// Makes a write beyond `ulimit -f` an error that names its file, where it would end the process without a word.
+pub(crate) fn outlive_oversized_writes() {
+    // SAFETY: ignoring a signal runs no code of ours.
+    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
 }
 
 fn mask(how: libc::c_int) {

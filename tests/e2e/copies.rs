@@ -53,6 +53,8 @@ pub fn job_of_copies(name: &str, copies: Copies, body: fn(Job, usize) -> Result<
         command.args(args).env(MARKER, "1").current_dir(scratch.path(""));
         if let Copies::ChildrenOnOneGpu(_) = copies {
             command.envs(ONE_GPU).env("NCCL_HOSTID", format!("rank{rank}"));
+            // As the binary sets it for itself.
+            command.env("NCCL_LAUNCH_ORDER_IMPLICIT", "1");
         }
         command
     };

@@ -7,7 +7,8 @@ use std::thread;
 use std::time::Duration;
 
 use crate::running::{ENDLESS, Running, signal};
-use crate::support::{Launch, RUN, Scratch, assert_close, finish, mpirun};
+use crate::runs::{results, shards};
+use crate::support::{Launch, RUN, Scratch, finish, mpirun};
 
 const ARGS: [&str; 4] = ["--config", "run.toml", "--set", ENDLESS];
 
@@ -21,7 +22,8 @@ fn each_signal_saves_and_the_run_goes_on_unchanged() {
         step = job.saves_and_stops();
     }
     scratch.train(Launch::Ranks(2), &[ENDLESS, "output.dir=unbroken", &format!("--stop-after={step}")]).succeeds();
-    assert_close("loss", &scratch.series(RUN, "loss"), &scratch.series("unbroken", "loss"), 0.0);
+    assert_eq!(results(&scratch, RUN), results(&scratch, "unbroken"));
+    assert!(shards(&scratch, RUN, step as u64) == shards(&scratch, "unbroken", step as u64));
 }
 
 /// A run that is held up at its very start, since its config is a pipe; and the pipe's other end.

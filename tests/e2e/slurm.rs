@@ -4,7 +4,8 @@ use std::env;
 use std::process::Command;
 
 use crate::running::{Running, signal};
-use crate::support::{Launch, RUN, Scratch, assert_close, binary, repository};
+use crate::runs::results;
+use crate::support::{Launch, RUN, Scratch, binary, repository};
 
 fn slurm(command: &[&str]) -> Command {
     let mut slurm = Command::new(repository("tools/with-slurm"));
@@ -41,11 +42,15 @@ fn sigterm_to_one_task_saves() {
     job.saves_and_stops();
 }
 
-/// Sends the job the signal that Slurm sends before the time limit, and waits until it has left the queue.
+/// Sends the job the signal that Slurm sends before the time limit, and waits until it has left the queue. The run gets
+/// its length only while it is requeued, so that it cannot finish ahead of the signal.
 const SUBMIT: &str = r#"
 job=$(sbatch --parsable --nodes=1 --ntasks-per-node=2 --gres=none --output=log "$0" run.toml runs/run)
-until grep -q 'step 1/' log || [ -z "$(squeue --noheader)" ]; do sleep 0.01; done
+logged() { until grep -q "$1" log; do [ -n "$(squeue --noheader)" ] || exit 1; sleep 0.05; done; }
+logged 'step 3/'
 scancel --signal=USR1 "$job"
+logged 'stopped after'
+sed -i "s/100000000/$(($(wc -l <runs/run/metrics.jsonl) + 20))/" run.toml
 while [ -n "$(squeue --noheader)" ]; do sleep 0.2; done
 scontrol show job "$job" >job
 "#;
@@ -54,15 +59,16 @@ scontrol show job "$job" >job
 #[ignore = "needs Slurm, MPI and root"]
 fn the_example_script_is_signalled_requeued_and_finishes_as_if_unbroken() {
     let scratch = Scratch::with_tiny_run();
-    scratch.write("run.toml", scratch.read("run.toml").replace("steps = 6", "steps = 200"));
+    let config = scratch.read("run.toml").replace("steps = 6", "steps = 100000000");
+    scratch.write("run.toml", config.replace("lr = 0.01", "lr = 0.01, decay_steps = 1000"));
     let folders = [binary().parent().unwrap().into()].into_iter();
     let path = env::join_paths(folders.chain(env::split_paths(&env::var_os("PATH").unwrap()))).unwrap();
     let mut submit = slurm(&["sh", "-ec", SUBMIT]);
     let job = Running::start(&scratch, submit.arg(repository("examples/train.sbatch")).env("PATH", path)).ends();
-    job.succeeds().says(&["SIGUSR1", "stopped after step", "resuming from", "finished at step 200"]);
+    job.succeeds().says(&["SIGUSR1", "stopped after step", "resuming from", "finished at step"]);
     let record = scratch.read("job");
     assert!(record.contains("JobState=COMPLETED") && record.contains("Restarts=1"), "{record}");
 
     scratch.train(Launch::Ranks(2), &["output.dir=unbroken"]).succeeds();
-    assert_close("loss", &scratch.series(RUN, "loss"), &scratch.series("unbroken", "loss"), 0.0);
+    assert_eq!(results(&scratch, RUN), results(&scratch, "unbroken"));
 }

@@ -23,9 +23,9 @@ pub struct Control {
 /// What the watchdog may expect of a rank.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(super) enum Occupation {
-    /// Opening a back end together with its peers.
+    /// Libraries load their code and connect to peers, which takes long, but not for ever.
     #[default]
-    Joining,
+    WarmingUp,
     /// Work of any length.
     Busy(String),
     /// Taking steps, as quickly as the other ranks of this pipeline stage.
@@ -86,7 +86,12 @@ impl Control {
         self.enter(Occupation::Busy(doing.into()))
     }
 
-    pub(super) fn enter(&self, occupation: Occupation) -> Phase {
+    /// While the result lives, the job has some minutes beyond its timeout, as a first step needs.
+    pub fn warm_up(&self) -> Phase {
+        self.enter(Occupation::WarmingUp)
+    }
+
+    fn enter(&self, occupation: Occupation) -> Phase {
         let afterwards = mem::replace(&mut *lock(&self.occupation), occupation);
         Phase { occupation: self.occupation.clone(), afterwards }
     }

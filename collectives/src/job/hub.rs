@@ -59,9 +59,8 @@ impl Hub {
         let ending = self.follow();
         self.switchboard.shut_door();
         self.parts.clear();
-        // Rank 0 hears first if it has a failure to print, and else last, since its exit ends this thread.
-        let size = self.seats.len();
-        for rank in (0..size).map(|turn| if ending.is_some() { turn } else { size - 1 - turn }) {
+        // Rank 0 hears last, because it may then exit and take this thread with it.
+        for rank in (0..self.seats.len()).rev() {
             let for_rank = ending.as_ref().map(|Ending { failure, waits, stopped }| {
                 let is_near = |process: &&Process| self.watchdog.host(rank) == Some(&process.host);
                 let stopped = stopped.iter().filter(is_near).cloned().collect();

@@ -26,7 +26,6 @@ use std::{env, thread};
 
 use primus_rt_kernels::{Device, Gpu};
 
-use self::control::Occupation;
 pub use self::control::{Control, Phase};
 use self::follower::{Event, Follower, Role, Verdict};
 use self::link::Link;
@@ -38,6 +37,9 @@ use self::wire::{Ending, Report, Seat};
 use crate::backend::Session;
 use crate::backend::nccl::Nccl;
 use crate::{Error, Failure, Group, Mesh, RANK_STACK_BYTES, Result};
+
+/// The least time that communicators get to close, for which they may wait for their peers.
+const CLOSING: Duration = Duration::from_secs(30);
 
 /// Runs `body` as this process's rank of a job, and returns when every rank has succeeded or any has failed,
 /// panicked, died or stopped. After a failure `body` may still be stuck, so the process should exit at once.
@@ -96,9 +98,6 @@ pub fn run_process<T: Send + 'static>(
     outcome.recv_timeout(timeout.max(CLOSING)).unwrap_or_else(|_| Err(stuck())).map_err(own)
 }
 
-/// The least time that communicators get to close, for which they may wait for their peers.
-const CLOSING: Duration = Duration::from_secs(30);
-
 /// A rank that has yet to join its peers on a device.
 pub struct Job {
     placement: Placement,
@@ -112,7 +111,7 @@ pub struct Job {
 impl Job {
     /// Joins the other ranks: over NCCL if `device` is a GPU, which never initialises MPI, and else over MPI.
     pub fn join(self, device: &Device) -> Result<Mesh> {
-        let _joining = self.control.enter(Occupation::Joining);
+        let _joining = self.control.warm_up();
         let (world, session) = device.as_gpu().map_or_else(|| self.join_cpus(), |gpu| self.join_gpus(gpu))?;
         let _ = self.session.set(session);
         let followed = self.pulse.follow(world.monitor(), device.as_gpu());

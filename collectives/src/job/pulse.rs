@@ -42,7 +42,7 @@ impl Pulse {
     }
 
     pub fn beat(&self) -> Beat {
-        let is_compiling = lock(&self.gpu).as_ref().is_some_and(|_| false);
+        let is_compiling = lock(&self.gpu).as_ref().is_some_and(Gpu::is_compiling);
         let occupation = if is_compiling { Occupation::Busy("compiling".into()) } else { self.control.occupation() };
         Beat { occupation, ..lock(&self.sampled).clone() }
     }

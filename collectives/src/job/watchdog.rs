@@ -11,7 +11,7 @@ use super::wire::Ending;
 use crate::{Call, Failure};
 
 /// Added to the timeout where no training rank waits for another: then all may just be slow.
-pub(super) const BENEFIT_OF_DOUBT: Duration = Duration::from_secs(600);
+const BENEFIT_OF_DOUBT: Duration = Duration::from_secs(600);
 /// The most ranks, or collectives, that a message lists.
 const MOST_LISTED: usize = 8;
 

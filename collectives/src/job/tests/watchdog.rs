@@ -34,6 +34,7 @@ fn after_ten_seconds(one: Option<(Occupation, bool)>, others: (Occupation, bool)
 fn each_way_to_hang_ends_the_job_in_its_time() {
     let (works, waits) = (|| (TRAINING, false), || (TRAINING, true));
     let loads = |is_waiting| (Occupation::Busy("loading".into()), is_waiting);
+    let warms = |is_waiting| (Occupation::WarmingUp, is_waiting);
     let others_wait = "/ ranks 0 and 2 wait in the all-reduce on tp";
     let cases = [
         ("stopped", None, waits(), 15, "rank 1: no heartbeat", others_wait),
@@ -49,6 +50,7 @@ fn each_way_to_hang_ends_the_job_in_its_time() {
             "0, 1 and 2 wait in the all-reduce on tp",
         ),
         ("deadlock while loading", Some(loads(true)), loads(true), 616, "every rank has waited", "on tp"),
+        ("first step", Some(warms(false)), warms(true), 616, "rank 1: it has kept", others_wait),
         ("all hung", Some(works()), works(), 616, "no rank has reached a collective", "/ "),
     ];
     for (what, one, others, expected, start, end) in cases {
