@@ -7,7 +7,7 @@ use crate::{DType, Device, Result, Tensor, padded};
 /// Runs an op forward and backward in bf16, and returns every result.
 pub(crate) type Case = fn(&Device) -> Result<Vec<Tensor>>;
 
-pub(crate) const ALL: [(&str, Case); 24] = [
+pub(crate) const ALL: [(&str, Case); 25] = [
     ("linear", linear),
     ("bias", bias),
     ("embedding", embedding),
@@ -26,7 +26,8 @@ pub(crate) const ALL: [(&str, Case); 24] = [
     ("kda in runs", |device| delta_runs(device, true)),
     ("time_step", time_step),
     ("skip", skip),
-    ("attention", attention),
+    ("attention", |device| attention(device, 64, 32)),
+    ("attention, heads of 128", |device| attention(device, 128, 128)),
     ("rope", rope),
     ("join_heads", join_heads),
     ("cross_entropy", cross_entropy),
@@ -196,8 +197,8 @@ fn skip(device: &Device) -> Result<Vec<Tensor>> {
     Ok(vec![op.forward(&other)?, dx, dweight])
 }
 
-fn attention(device: &Device) -> Result<Vec<Tensor>> {
-    let op = ops::Attention { heads: 4, kv_heads: 2, key_dim: 64, value_dim: 32, scale: 0.125, window: Some(130) };
+pub(crate) fn attention(device: &Device, key_dim: usize, value_dim: usize) -> Result<Vec<Tensor>> {
+    let op = ops::Attention { heads: 4, kv_heads: 2, key_dim, value_dim, scale: 0.125, window: Some(130) };
     let (mut random, span) = (Random::new(device), ops::Span { queries: &sequences(device)?, offset: 0 });
     let inputs = random.attention_inputs(&op, TOKENS)?;
     let (out, grads) = (op.forward(&inputs, span)?, inputs.empty_like()?);

@@ -6,6 +6,9 @@ use crate::{DType, Device, Error, Result, Tensor};
 pub(crate) const WARP: usize = 32;
 /// The side of a tile in `tile.cuh`.
 pub(crate) const TILE: usize = 16;
+/// The threads that multiply together in `warpgroup.cuh`, and the rows of their product.
+pub(crate) const WARPGROUP: usize = 4 * WARP;
+pub(crate) const GROUP_ROWS: usize = 4 * TILE;
 
 /// What a GPU offers a kernel.
 #[derive(Clone, Copy, Debug)]
@@ -14,10 +17,12 @@ pub(crate) struct Limits {
     pub processors: usize,
     /// The most shared memory that one block may have.
     pub shared_bytes: usize,
+    /// Whether it runs `hopper_instructions.cuh`. Earlier and later GPUs do not.
+    pub hopper: bool,
 }
 
 impl Limits {
-    pub const H100: Self = Self { processors: 132, shared_bytes: 227 << 10 };
+    pub const H100: Self = Self { processors: 132, shared_bytes: 227 << 10, hopper: true };
 
     /// How many blocks with this much shared memory fit on a multiprocessor. The system keeps 1 KiB for each.
     pub fn resident_blocks(&self, shared_bytes: usize) -> usize {
@@ -45,15 +50,17 @@ impl Grid {
     }
 }
 
-/// The bytes of one parameter of a kernel.
+/// The bytes of one parameter of a kernel. The largest is a tensor map.
 #[derive(Clone, Copy)]
 #[repr(C, align(16))]
-pub(crate) struct Argument([u8; 16]);
+pub(crate) struct Argument([u8; Self::BYTES]);
 
 impl Argument {
-    fn of<T: bytemuck::Pod>(value: T) -> Self {
-        const { assert!(size_of::<T>() <= 16) };
-        let mut bytes = [0; 16];
+    const BYTES: usize = 128;
+
+    pub(super) fn of<T: bytemuck::Pod>(value: T) -> Self {
+        const { assert!(size_of::<T>() <= Self::BYTES) };
+        let mut bytes = [0; Self::BYTES];
         bytes[..size_of::<T>()].copy_from_slice(bytemuck::bytes_of(&value));
         Self(bytes)
     }
@@ -69,7 +76,7 @@ impl From<&Tensor> for Argument {
 /// Null where there is no tensor.
 impl From<Option<&Tensor>> for Argument {
     fn from(tensor: Option<&Tensor>) -> Self {
-        tensor.map_or(Self([0; 16]), Self::from)
+        tensor.map_or(Self([0; Self::BYTES]), Self::from)
     }
 }
 

@@ -7,19 +7,22 @@ mod launch;
 mod profile;
 mod program;
 mod staging;
+mod tensor_map;
 #[cfg(test)]
 mod tests;
 
 use std::sync::{Arc, Mutex};
 
+pub(crate) use cuda::PinnedBuffer;
 use cuda::{Blas, Context};
 pub use cuda::{Event, Stream};
 use kernels::Kernels;
-pub(crate) use launch::{Argument, Grid, Limits, TILE, WARP, arguments, records, rows_bytes};
+pub(crate) use launch::{Argument, GROUP_ROWS, Grid, Limits, TILE, WARP, WARPGROUP, arguments, records, rows_bytes};
 pub use profile::KernelTime;
 use profile::Span;
 pub(crate) use program::{Program, Source, source};
 use staging::Staging;
+pub(crate) use tensor_map::head_boxes;
 
 use crate::ops::Product;
 use crate::pool::{Block, Pool};
@@ -84,6 +87,14 @@ impl Gpu {
         })))
     }
 
+    /// Opens a GPU that keeps to the portable kernels, whatever else it could run.
+    #[cfg(test)]
+    pub(crate) fn open_portable(ordinal: usize) -> Result<Self> {
+        let mut gpu = Self::open(ordinal)?;
+        Arc::get_mut(&mut gpu.0).unwrap().limits.hopper = false;
+        Ok(gpu)
+    }
+
     /// The stream that ops run on.
     pub fn stream(&self) -> &Stream {
         &self.0.stream
@@ -102,6 +113,11 @@ impl Gpu {
     /// What tells this card, or this MIG slice of it, from every other.
     pub fn uuid(&self) -> Result<[u8; 16]> {
         self.0.context.uuid()
+    }
+
+    /// Whether another thread is compiling or loading a kernel just now.
+    pub fn is_compiling(&self) -> bool {
+        self.0.kernels.try_lock().is_err()
     }
 
     pub(crate) fn is(&self, other: &Self) -> bool {
@@ -149,6 +165,10 @@ impl Gpu {
 
     pub(crate) fn free(&self, block: Block) {
         lock(&self.0.pool).give_back(block);
+    }
+
+    pub(crate) fn pinned(&self, bytes: usize) -> Result<PinnedBuffer> {
+        PinnedBuffer::new(&self.0.context, bytes)
     }
 
     pub(crate) fn upload(&self, bytes: &[u8], address: u64) -> Result<()> {

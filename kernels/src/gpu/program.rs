@@ -19,10 +19,12 @@ macro_rules! source {
 }
 pub(crate) use source;
 
-const COMMON_HEADERS: [Source; 3] = [
+const COMMON_HEADERS: [Source; 5] = [
     Source { name: "instructions.cuh", text: include_str!("include/instructions.cuh"), headers: &[] },
     Source { name: "common.cuh", text: include_str!("include/common.cuh"), headers: &[] },
     Source { name: "tile.cuh", text: include_str!("include/tile.cuh"), headers: &[] },
+    Source { name: "hopper_instructions.cuh", text: include_str!("include/hopper_instructions.cuh"), headers: &[] },
+    Source { name: "warpgroup.cuh", text: include_str!("include/warpgroup.cuh"), headers: &[] },
 ];
 
 /// A source with values for its constants: what is compiled and cached.

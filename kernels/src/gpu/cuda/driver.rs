@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUdevice_attribute::*, CUfunction_attribute::*, CUresult};
 
-use super::{call, library_has};
+use super::{Stream, TensorMap, call, library_has};
 use crate::gpu::Limits;
 use crate::{Error, Result};
 
@@ -108,6 +108,7 @@ impl Context {
         Ok(Limits {
             processors: self.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             shared_bytes: self.attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+            hopper: self.architecture()? == "sm_90a" && TensorMap::is_supported(),
         })
     }
 
@@ -160,7 +161,7 @@ impl PinnedBuffer {
         let mut start = null_mut();
         // SAFETY: on success `start` points to `len` writable bytes, which are then initialised.
         unsafe {
-            call!(cuMemHostAlloc(&mut start, len, 0))?;
+            call!(cuMemHostAlloc(&mut start, len.max(1), 0))?;
             start.cast::<u8>().write_bytes(0, len);
         }
         Ok(Self { context: context.clone(), start: start.cast(), len })
@@ -173,6 +174,19 @@ impl PinnedBuffer {
     pub fn bytes(&mut self) -> &mut [u8] {
         // SAFETY: the memory is initialised and ours until `drop`.
         unsafe { std::slice::from_raw_parts_mut(self.start, self.len) }
+    }
+
+    /// Queues a copy from the device that fills the buffer.
+    ///
+    /// # Safety
+    /// The buffer must be neither used nor dropped until the copy has run.
+    pub unsafe fn fetch(&mut self, stream: &Stream, address: u64) -> Result<()> {
+        if self.len == 0 {
+            return Ok(());
+        }
+        self.context.bind()?;
+        // SAFETY: the target is as long as the copy, and is left alone by this function's contract.
+        unsafe { call!(cuMemcpyDtoHAsync_v2(self.start.cast(), address, self.len, stream.raw().cast())) }
     }
 }
 

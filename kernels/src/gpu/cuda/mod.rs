@@ -4,11 +4,14 @@ mod blas;
 mod driver;
 mod nvrtc;
 mod stream;
+mod tensor_map;
 
 pub(super) use blas::Blas;
-pub(super) use driver::{Context, Function, Module, PinnedBuffer, count};
+pub(crate) use driver::PinnedBuffer;
+pub(super) use driver::{Context, Function, Module, count};
 pub(super) use nvrtc::Compiler;
 pub use stream::{Event, Stream};
+pub(super) use tensor_map::TensorMap;
 
 use super::Library;
 use crate::{Error, Result};

@@ -86,8 +86,9 @@ template <int N, class T> void store(T* to, const Floats<N>& values) { assign(re
 
 int lane() { return threadIdx.x % WARP; }
 int warp() { return threadIdx.x / WARP; }
-// The same, for the whole warp to call. The compiler then knows that branches on it do not diverge.
-int uniform_warp() { return __float_as_uint(shuffle(__uint_as_float(warp()), 0)); }
+// For a value that the whole warp has, and passes. The compiler then knows that branches on it do not diverge.
+int uniform(int value) { return __float_as_uint(shuffle(__uint_as_float(value), 0)); }
+int uniform_warp() { return uniform(warp()); }
 i64 thread_index() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
 
 struct Cell { i64 row, col; };

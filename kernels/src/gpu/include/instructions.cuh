@@ -1,4 +1,4 @@
-// Every vendor-specific instruction that the kernels use. Nothing else contains assembly.
+// Every vendor-specific instruction that the portable kernels use. Only `hopper_instructions.cuh` has other assembly.
 #pragma once
 
 using u32 = unsigned int;

@@ -1,18 +1,28 @@
-// What attention's kernels share. In each, a warp owns OWN_TILES tiles of queries or of keys, and the other side
-// streams through shared memory, STEP tokens at a time. Scores are in units of log 2.
+// What attention's kernels share, in both tiers. A block owns BLOCK_TOKENS queries or keys, and each warp OWN_TILES tiles
+// of them. The other side streams through shared memory, STEP tokens at a time. Scores are in units of log 2.
 #pragma once
 #include "tile.cuh"
 
 constexpr int KEY_TILES = KEY_DIM / TILE, VALUE_TILES = VALUE_DIM / TILE, STEP_TILES = STEP / TILE;
-constexpr int WARP_TOKENS = OWN_TILES * TILE, BLOCK_TOKENS = THREADS / WARP * WARP_TOKENS, SHARING = HEADS / KV_HEADS;
+constexpr int WARP_TOKENS = OWN_TILES * TILE, SHARING = HEADS / KV_HEADS;
 
 // Per sequence.
 struct Sizes { int queries, keys, offset, reach; };
+
+// Some tokens of a sequence. It is empty unless start < end.
+struct Range {
+    int start, end;
+
+    int steps() const { return greater(end - start + STEP - 1, 0) / STEP; }
+    Range from_whole_step() const { return {start / STEP * STEP, start < end ? end : 0}; }
+};
 
 // The keys that a query sees are a range, whose two ends never fall as the query moves on.
 struct Mask {
     Sizes sizes;
     const int* positions;  // Of this sequence.
+
+    Mask(const Sizes& sizes, const int* positions, int sequence) : sizes(sizes), positions(positions + i64(sequence) * sizes.queries) {}
 
     // Queries past the end count as the last.
     int first(int query) const {
@@ -20,6 +30,23 @@ struct Mask {
         return sizes.offset + query - lesser(positions[query], sizes.reach);
     }
     int last(int query) const { return lesser(sizes.offset + query, sizes.keys - 1); }
+    // No earlier query sees this key.
+    int first_query(int key) const { return greater(key - sizes.offset, 0); }
+
+    // The keys that any of `count` queries see.
+    Range keys_for(int query, int count) const { return {greater(first(query), 0), query < sizes.queries ? last(query + count - 1) + 1 : 0}; }
+
+    // The queries that see any of `count` keys.
+    Range queries_for(int key, int count) const {
+        int low = first_query(key), high = sizes.queries;
+        if (first(high - 1) < key + count) low = high;
+        while (low < high) {
+            const int middle = (low + high) / 2;
+            if (first(middle) < key + count) low = middle + 1;
+            else high = middle;
+        }
+        return {first_query(key), high};
+    }
 };
 
 // What the queries' backward leaves for the keys', per tile of queries and head.
@@ -31,43 +58,7 @@ struct alignas(16) QueryStats {
 
 i64 stats_index(int sequence, int head, int tile, int tiles) { return (i64(sequence) * HEADS + head) * tiles + tile; }
 
-// TOKENS rows of q and dO, or of k and v.
-template <int TOKENS> struct Pair {
-    Rows<TOKENS, KEY_DIM> keyed;
-    Rows<TOKENS, VALUE_DIM> valued;
-
-    void fetch(Matrix<const bf16> keyed_from, Matrix<const bf16> valued_from, i64 token, int head, int valid) {
-        copy_rows<THREADS, KEY_DIM>(keyed.values, keyed_from.from(token, head * KEY_DIM), valid);
-        copy_rows<THREADS, VALUE_DIM>(valued.values, valued_from.from(token, head * VALUE_DIM), valid);
-    }
-};
-
 using Scores = Sums[OWN_TILES][STEP_TILES];
-
-// scores = (this warp's rows of `own`) streamedᵀ.
-template <int DIM> void score(Scores& scores, const Rows<BLOCK_TOKENS, DIM>& own, int warp, const Rows<STEP, DIM>& streamed) {
-    UNROLL for (int m = 0; m < OWN_TILES; m++) UNROLL for (int n = 0; n < STEP_TILES; n++) scores[m][n] = {};
-    UNROLL for (int c = 0; c < DIM / TILE; c++) {
-        Tile left[OWN_TILES];
-        UNROLL for (int m = 0; m < OWN_TILES; m++) left[m] = own.get(warp * OWN_TILES + m, c);
-        UNROLL for (int n = 0; n < STEP_TILES; n++) {
-            const Tile right = streamed.get(n, c);
-            UNROLL for (int m = 0; m < OWN_TILES; m++) multiply(scores[m][n], left[m], right);
-        }
-    }
-}
-
-// sums += weights streamed.
-template <int DIM> void add_weighted(Sums (&sums)[OWN_TILES][DIM / TILE], const Scores& weights, const Rows<STEP, DIM>& streamed) {
-    UNROLL for (int n = 0; n < STEP_TILES; n++) {
-        Tile left[OWN_TILES];
-        UNROLL for (int m = 0; m < OWN_TILES; m++) left[m] = rounded(weights[m][n]);
-        UNROLL for (int c = 0; c < DIM / TILE; c++) {
-            const Tile right = streamed.get_transposed(n, c);
-            UNROLL for (int m = 0; m < OWN_TILES; m++) multiply(sums[m][c], left[m], right);
-        }
-    }
-}
 
 // Calls `visit(m, n, element, own token, streamed token)` on this lane's scores, counting from the warp's and the step's first.
 template <class Visit> void for_each_score(Visit visit) {

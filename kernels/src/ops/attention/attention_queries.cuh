@@ -1,45 +1,131 @@
-// How a block that owns queries, of one head, streams the keys that they see.
-// Steps that a warp cannot see are skipped, and only those on the mask's edge are masked.
+// What a warp that owns queries, of one head, does between the products.
 #pragma once
 #include "attention.cuh"
 
-// The queries of this block and warp. Blocks with the most keys come first, so that the grid ends evenly.
+// The warp's queries, from `first` on.
 struct Queries {
-    int head, blocks, sequence, block_first, warp = uniform_warp(), first = block_first + warp * WARP_TOKENS;
+    int sequence, head, first;
     Mask mask;
+    int all_see_from = mask.first(first + WARP_TOKENS - 1);
 
-    Queries(const Sizes& sizes, const int* positions)
-        : head(blockIdx.x % HEADS),
-          blocks((sizes.queries + BLOCK_TOKENS - 1) / BLOCK_TOKENS),
-          sequence(blockIdx.x / HEADS / blocks),
-          block_first((blocks - 1 - blockIdx.x / HEADS % blocks) * BLOCK_TOKENS),
-          mask{sizes, positions + i64(sequence) * sizes.queries} {}
+    // Of `matrix`, whose heads have `dim` columns: this head, from the warp's tile m on.
+    template <class T> Matrix<T> part(Matrix<T> matrix, int dim, int m = 0) const {
+        return matrix.from(i64(sequence) * mask.sizes.queries + first + m * TILE, head * dim);
+    }
+    // How many of those rows exist.
+    int valid(int m = 0) const { return mask.sizes.queries - first - m * TILE; }
 
-    i64 token(int query) const { return i64(sequence) * mask.sizes.queries + query; }
-    int left_from(int query) const { return mask.sizes.queries - query; }
+    // Sets the hidden scores of the step from `key` on to -∞. Only steps on the mask's edge have any.
+    void hide(Scores& scores, int key) const {
+        if (key >= all_see_from && key + STEP - 1 <= mask.last(first)) return;
+        for_each_score([&](int m, int n, int e, int i, int j) {
+            if (j < mask.first(first + i) - key || j > mask.last(first + i) - key) scores[m][n][e] = -infinity();
+        });
+    }
 };
 
-// Calls `use(scores, keys and values)` for each step that this warp sees, with hidden scores at -∞ and none scaled yet.
-template <class Use>
-void for_each_step(Pair<STEP> (&stages)[2], const Queries& queries, const Rows<BLOCK_TOKENS, KEY_DIM>& q, Matrix<const bf16> k,
-                   Matrix<const bf16> v, Use use) {
-    const Mask& mask = queries.mask;
-    const int start = greater(mask.first(queries.block_first), 0) / STEP * STEP, end = mask.last(queries.block_first + BLOCK_TOKENS - 1) + 1;
-    const int last_query = queries.first + WARP_TOKENS - 1, some_see_from = mask.first(queries.first), all_see_from = mask.first(last_query);
-    const auto fetch = [&](int step) {
-        const int key = start + step * STEP;
-        stages[step % 2].fetch(k, v, i64(queries.sequence) * mask.sizes.keys + key, queries.head / SHARING, mask.sizes.keys - key);
-    };
-    pipeline<2>((end - start + STEP - 1) / STEP, fetch, [&](int step) {
-        const int key = start + step * STEP;
-        if (key > mask.last(last_query) || key + STEP <= some_see_from) return;
-        Scores scores;
-        score(scores, q, queries.warp, stages[step % 2].keyed);
-        if (key < all_see_from || key + STEP - 1 > mask.last(queries.first)) {
-            for_each_score([&](int m, int n, int e, int i, int j) {
-                if (key + j < mask.first(queries.first + i) || key + j > mask.last(queries.first + i)) scores[m][n][e] = -infinity();
+// The online softmax: weights, their sum and the output are relative to the greatest score so far.
+struct Softmax {
+    PerRow most[OWN_TILES], sum[OWN_TILES];  // `sum` is this lane's share.
+    PerRow shrink[OWN_TILES];                // What the last step did to the earlier weights.
+    Sums out[OWN_TILES][VALUE_TILES] = {};
+
+    // With ACCUMULATE, it goes on from the result in `o` and `log_sum`.
+    Softmax(const Queries& queries, Matrix<Result> o, Matrix<float> log_sum) {
+        UNROLL for (int m = 0; m < OWN_TILES; m++) {
+            for_each_row([&](int e, int row) {
+                most[m][e] = ACCUMULATE && row < queries.valid(m) ? queries.part(log_sum, 1, m)[row][0] * LOG2_E : -infinity();
+                sum[m][e] = 1.0f / PerRow::LANES_PER_ROW;
+            });
+            UNROLL for (int c = 0; c < VALUE_TILES; c++) {
+                if (ACCUMULATE) out[m][c] = load_rows(queries.part(o, VALUE_DIM, m).from(0, c * TILE), queries.valid(m));
+            }
+        }
+    }
+
+    // Turns scores into weights. `shrink_output` must follow before they are used.
+    void weigh(Scores& scores, float scale) {
+        UNROLL for (int m = 0; m < OWN_TILES; m++) {
+            PerRow top = {{-infinity(), -infinity()}}, base;
+            UNROLL for (int n = 0; n < STEP_TILES; n++) top.combine(scores[m][n], Max{});
+            top = top.across_lanes(Max{});
+            for_each_row([&](int e, int) {
+                const float now = fmaxf(most[m][e], top[e] * (scale * LOG2_E));
+                base[e] = now == -infinity() ? 0 : now;
+                shrink[m][e] = power_of_two(most[m][e] - base[e]);
+                most[m][e] = now, sum[m][e] *= shrink[m][e];
+            });
+            UNROLL for (int n = 0; n < STEP_TILES; n++) {
+                for_each([&](int e, int, int) { sum[m][e] += scores[m][n][e] = power_of_two(scores[m][n][e] * (scale * LOG2_E) - base[e]); });
+            }
+        }
+    }
+
+    void shrink_output() {
+        UNROLL for (int m = 0; m < OWN_TILES; m++) UNROLL for (int c = 0; c < VALUE_TILES; c++) out[m][c] = out[m][c] * shrink[m];
+    }
+
+    void store(const Queries& queries, Matrix<Result> o, Matrix<float> log_sum) const {
+        UNROLL for (int m = 0; m < OWN_TILES; m++) {
+            PerRow total = sum[m].across_lanes(Add{}), inverse;
+            for_each_row([&](int e, int row) {
+                inverse[e] = total[e] == 0 ? 0 : reciprocal(total[e]);
+                if (PerRow::leads() && row < queries.valid(m)) queries.part(log_sum, 1, m)[row][0] = (most[m][e] + log2f(total[e])) * (1 / LOG2_E);
+            });
+            UNROLL for (int c = 0; c < VALUE_TILES; c++) {
+                store_rows(queries.part(o, VALUE_DIM, m).from(0, c * TILE), out[m][c] * inverse, queries.valid(m));
+            }
+        }
+    }
+};
+
+// The lanes that hold a row share its dot product, in the widest vectors that divide it.
+float share_of_dot(const bf16* a, const bf16* b) {
+    constexpr int LANES = PerRow::LANES_PER_ROW, VECTOR = VALUE_DIM % (8 * LANES) == 0 ? 8 : 4;
+    float sum = 0;
+    UNROLL for (int base = 0; base < VALUE_DIM; base += VECTOR * LANES) {
+        const int col = base + lane() % LANES * VECTOR;
+        const Floats<VECTOR> of_a = load<VECTOR>(a + col), of_b = load<VECTOR>(b + col);
+        UNROLL for (int i = 0; i < VECTOR; i++) sum += of_a[i] * of_b[i];
+    }
+    return sum;
+}
+
+// The finished softmax, as the backward needs it.
+struct KnownSoftmax {
+    PerRow log_sum[OWN_TILES], delta[OWN_TILES];
+
+    KnownSoftmax(const Queries& queries, Matrix<const bf16> o, Matrix<const float> log_sums, Matrix<const bf16> d_o) {
+        UNROLL for (int m = 0; m < OWN_TILES; m++) {
+            for_each_row([&](int e, int row) {
+                const float given = row < queries.valid(m) ? queries.part(log_sums, 1, m)[row][0] : infinity();
+                log_sum[m][e] = given == -infinity() ? infinity() : given * LOG2_E;
+                const int near_row = lesser(row, queries.valid(m) - 1);  // Queries past the end count as the last.
+                delta[m][e] = share_of_dot(queries.part(o, VALUE_DIM, m)[near_row], queries.part(d_o, VALUE_DIM, m)[near_row]);
+            });
+            delta[m] = delta[m].across_lanes(Add{});
+        }
+    }
+
+    // `stats` has `tiles` entries per sequence and head.
+    void store(const Queries& queries, QueryStats* stats, int tiles) const {
+        UNROLL for (int m = 0; m < OWN_TILES; m++) {
+            const int first = queries.first + m * TILE;
+            if (!PerRow::leads() || first / TILE >= tiles) return;
+            QueryStats& tile = stats[stats_index(queries.sequence, queries.head, first / TILE, tiles)];
+            for_each_row([&](int e, int row) {
+                tile.log_sum[row] = log_sum[m][e], tile.delta[row] = delta[m][e], tile.first[row] = queries.mask.first(first + row);
             });
         }
-        use(scores, stages[step % 2]);
-    });
-}
+    }
+
+    // Turns scores into weights.
+    void weigh(Scores& scores, float scale) const {
+        for_each_score([&](int m, int n, int e, int, int) { scores[m][n][e] = power_of_two(scores[m][n][e] * (scale * LOG2_E) - log_sum[m][e]); });
+    }
+
+    // Turns the weights' gradients into the scores'.
+    void backward(Scores& gradients, const Scores& weights) const {
+        for_each_score([&](int m, int n, int e, int, int) { gradients[m][n][e] = weights[m][n][e] * (gradients[m][n][e] - delta[m][e]); });
+    }
+};

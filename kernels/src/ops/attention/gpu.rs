@@ -1,24 +1,55 @@
-//! Chooses attention's tiles, and launches its kernels. The byte counts follow their structs, which assert them.
+//! What the GPU's two tiers share: the passes, their arguments and the constants of `attention.cuh`.
 
-use super::{Attended, AttentionInputs, Shape};
-use crate::gpu::{Argument, Grid, Program, Source, TILE, WARP, arguments, records, rows_bytes, source};
-use crate::{Device, Result, Tensor};
+use super::{Attended, AttentionInputs, Shape, hopper, portable};
+use crate::gpu::{Argument, Source, TILE, arguments, records, source};
+use crate::{Result, Tensor};
 
-const FORWARD: Source = source!("attention.cu", source!("attention.cuh"), source!("attention_queries.cuh"));
-const QUERIES: Source = source!("attention_dq.cu", source!("attention.cuh"), source!("attention_queries.cuh"));
-const KEYS: Source = source!("attention_dkv.cu", source!("attention.cuh"));
+pub(super) const COMMON: Source = source!("attention.cuh");
+pub(super) const QUERIES: Source = source!("attention_queries.cuh");
+pub(super) const KEYS: Source = source!("attention_keys.cuh");
 
-const STATS_BYTES: usize = 3 * TILE * 4;
-const WARPS: usize = 4;
-const LONGEST_STEP: usize = 64;
-/// Of a thread's 255 registers, the most for results, and for results and scores together.
-const RESULT_REGISTERS: usize = 160;
-const SUM_REGISTERS: usize = 192;
+/// The size of `QueryStats`.
+pub(super) const STATS_BYTES: usize = 3 * TILE * 4;
+
+/// What one launch computes.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Pass {
+    Forward,
+    Queries,
+    Keys { dk: bool, dv: bool },
+}
+
+/// One launch, as either tier takes it.
+pub(super) struct Launch<'a> {
+    pub shape: &'a Shape,
+    pub pass: Pass,
+    pub inputs: &'a AttentionInputs,
+    pub d_o: Option<&'a Tensor>,
+    /// The tiles of queries in a sequence's stats, which may go past its end.
+    pub stats_tiles: usize,
+    /// The kernel's arguments from `sizes` on. The tier puts the products' operands before them.
+    pub arguments: &'a [Argument],
+}
+
+struct Tier {
+    launch: fn(&Launch) -> Result<()>,
+    /// The tokens in a step of a pass over keys, or a multiple of that.
+    key_step: fn(&Shape, Pass) -> usize,
+}
+
+impl Tier {
+    fn of(tensor: &Tensor) -> Self {
+        if tensor.device().limits().hopper {
+            Self { launch: hopper::launch, key_step: hopper::step }
+        } else {
+            Self { launch: portable::launch, key_step: |_, _| portable::LONGEST_STEP }
+        }
+    }
+}
 
 pub(super) fn forward(shape: &Shape, inputs: &AttentionInputs, positions: &Tensor, out: &Attended) -> Result<()> {
-    let AttentionInputs { q, k, v } = inputs;
-    let arguments = arguments![shape, q, k, v, positions, &out.o, &out.log_sum, shape.scale];
-    shape.launch(q.device(), Pass::Forward, arguments)
+    let arguments = arguments![shape, positions, &out.o, &out.log_sum, shape.scale];
+    (Tier::of(positions).launch)(&Launch { shape, pass: Pass::Forward, inputs, d_o: None, stats_tiles: 0, arguments })
 }
 
 pub(super) fn backward(
@@ -29,16 +60,16 @@ pub(super) fn backward(
     d_o: &Tensor,
     grads: &AttentionInputs,
 ) -> Result<()> {
-    let (AttentionInputs { q, k, v }, device, scale) = (inputs, d_o.device(), shape.scale);
-    let tiles = shape.queries.next_multiple_of(LONGEST_STEP) / TILE;
-    let stats = &records(device, shape.sequences * shape.heads * tiles, STATS_BYTES)?;
-    let arguments = arguments![shape, q, k, v, positions, &out.o, &out.log_sum, d_o, &grads.q, stats, tiles, scale];
-    shape.launch(device, Pass::Queries, arguments)?;
+    let (tier, key_passes, scale) = (Tier::of(d_o), shape.key_passes(), shape.scale);
+    let streamed = key_passes.iter().map(|&pass| shape.queries.next_multiple_of((tier.key_step)(shape, pass)));
+    let stats_tiles = streamed.fold(0, usize::max) / TILE;
+    let stats = &records(d_o.device(), shape.sequences * shape.heads * stats_tiles, STATS_BYTES)?;
 
-    let arguments = arguments![shape, q, k, v, positions, d_o, &grads.k, &grads.v, stats, tiles, scale];
-    let together = (shape.key_dim + shape.value_dim) / 2 <= RESULT_REGISTERS;
-    let parts: &[_] = if together { &[[true, true]] } else { &[[true, false], [false, true]] };
-    parts.iter().try_for_each(|&[dk, dv]| shape.launch(device, Pass::Keys { dk, dv }, arguments))
+    let arguments = arguments![shape, positions, &out.o, &out.log_sum, d_o, &grads.q, stats, stats_tiles, scale];
+    let launch = Launch { shape, pass: Pass::Queries, inputs, d_o: Some(d_o), stats_tiles, arguments };
+    (tier.launch)(&launch)?;
+    let arguments = arguments![shape, positions, &grads.k, &grads.v, stats, stats_tiles, scale];
+    key_passes.iter().try_for_each(|&pass| (tier.launch)(&Launch { pass, arguments, ..launch }))
 }
 
 /// `Sizes` in `attention.cuh`.
@@ -48,59 +79,37 @@ impl From<&Shape> for Argument {
     }
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Pass {
-    Forward,
-    Queries,
-    Keys { dk: bool, dv: bool },
+impl Shape {
+    /// dK and dV share a launch if their sums take at most 160 of a thread's 255 registers.
+    fn key_passes(&self) -> &'static [Pass] {
+        if (self.key_dim + self.value_dim) / 2 <= 160 {
+            &[Pass::Keys { dk: true, dv: true }]
+        } else {
+            &[Pass::Keys { dk: true, dv: false }, Pass::Keys { dk: false, dv: true }]
+        }
+    }
 }
 
-impl Shape {
-    fn launch(&self, device: &Device, pass: Pass, arguments: &[Argument]) -> Result<()> {
-        let (source, kernel, channels, [tokens, heads]) = match pass {
-            Pass::Forward => (&FORWARD, "attention", self.value_dim, [self.queries, self.heads]),
-            Pass::Queries => (&QUERIES, "attention_dq", self.key_dim, [self.queries, self.heads]),
-            Pass::Keys { dk, dv } => {
-                let channels = usize::from(dk) * self.key_dim + usize::from(dv) * self.value_dim;
-                (&KEYS, "attention_dkv", channels, [self.keys, self.kv_heads])
-            }
-        };
-        // Two tiles per warp halve the loads from shared memory. A tile of sums takes 8 registers.
-        let own_tiles = if channels <= 128 { 2 } else { 1 };
-        let (block, score_sets) = (WARPS * own_tiles * TILE, if pass == Pass::Forward { 1 } else { 2 });
-        let fits = |step: usize, resident: usize| {
-            own_tiles * (channels + score_sets * step) / 2 <= SUM_REGISTERS
-                && device.limits().resident_blocks(self.shared_bytes(pass, block, step)) >= resident
-        };
-        let choices = [(LONGEST_STEP, 2), (32, 2), (LONGEST_STEP, 1), (32, 1)];
-        let (step, resident) = choices.into_iter().find(|&(step, resident)| fits(step, resident)).unwrap_or((TILE, 1));
-
-        let shared_bytes = self.shared_bytes(pass, block, step);
-        let grid =
-            Grid { blocks: self.sequences * heads * tokens.div_ceil(block), threads: WARPS * WARP, shared_bytes };
-        let defines = [
-            ("HEADS", self.heads),
-            ("KV_HEADS", self.kv_heads),
-            ("KEY_DIM", self.key_dim),
-            ("VALUE_DIM", self.value_dim),
-            ("ACCUMULATE", self.accumulate.into()),
-            ("DK", matches!(pass, Pass::Keys { dk: true, .. }).into()),
-            ("DV", matches!(pass, Pass::Keys { dv: true, .. }).into()),
-            ("OWN_TILES", own_tiles),
-            ("STEP", step),
-            ("THREADS", grid.threads),
-            ("RESIDENT", resident),
-            ("SHARED_BYTES", shared_bytes),
-        ];
-        Program::new(source, &defines).launch(device, kernel, grid, arguments)
+impl Launch<'_> {
+    /// The tokens of a sequence that blocks own, and their heads.
+    pub fn owned(&self) -> [usize; 2] {
+        match self.pass {
+            Pass::Keys { .. } => [self.shape.keys, self.shape.kv_heads],
+            _ => [self.shape.queries.max(self.stats_tiles * TILE), self.shape.heads],
+        }
     }
 
-    fn shared_bytes(&self, pass: Pass, block: usize, step: usize) -> usize {
-        let pair = |tokens| rows_bytes(tokens, self.key_dim) + rows_bytes(tokens, self.value_dim);
-        match pass {
-            Pass::Forward => rows_bytes(block, self.key_dim) + 2 * pair(step),
-            Pass::Queries => pair(block) + 2 * pair(step),
-            Pass::Keys { .. } => pair(block) + 2 * (pair(step) + step / TILE * STATS_BYTES),
-        }
+    /// The constants that do not depend on the tiling.
+    pub fn defines(&self) -> [(&'static str, usize); 8] {
+        [
+            ("HEADS", self.shape.heads),
+            ("KV_HEADS", self.shape.kv_heads),
+            ("KEY_DIM", self.shape.key_dim),
+            ("VALUE_DIM", self.shape.value_dim),
+            ("ACCUMULATE", self.shape.accumulate.into()),
+            ("DQ", (self.pass == Pass::Queries).into()),
+            ("DK", matches!(self.pass, Pass::Keys { dk: true, .. }).into()),
+            ("DV", matches!(self.pass, Pass::Keys { dv: true, .. }).into()),
+        ]
     }
 }

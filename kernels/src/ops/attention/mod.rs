@@ -2,6 +2,8 @@
 
 mod cpu;
 mod gpu;
+mod hopper;
+mod portable;
 #[cfg(test)]
 mod tests;
 

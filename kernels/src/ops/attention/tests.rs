@@ -2,8 +2,8 @@ mod twin;
 
 use super::{Attended, Attention, AttentionInputs, Span};
 use crate::ops::{Sequences, copy};
-use crate::testing::{Data, Grid, Heads, Tolerance, Trial, grid, on_every_device, positions, stretch};
-use crate::{DType, Result, Tensor};
+use crate::testing::{Data, Grid, Heads, Tolerance, Trial, grid, on_every_device, positions, run_cases, stretch};
+use crate::{DType, Device, Gpu, Result, Tensor};
 
 #[derive(Clone, Copy)]
 struct Case {
@@ -34,8 +34,10 @@ const USUAL: Case = Case {
 };
 const PACKED: Case = Case { sequences: 2, documents: &[37, 51, 40, 1, 2, 64, 61], ..USUAL };
 const SIZED: Case = Case { heads: [2, 1], documents: &[150, 9], ..USUAL };
+/// Enough steps to use each buffer again, with both edges of the mask in play.
+const LONG: Case = Case { documents: &[430, 70], window: Some(400), offset: 21, ..SIZED };
 
-const CASES: [(&str, Case); 30] = [
+const CASES: [(&str, Case); 37] = [
     ("one token", Case { documents: &[1], ..USUAL }),
     ("just short of a tile", Case { documents: &[63], ..USUAL }),
     ("whole tiles", Case { documents: &[128], ..USUAL }),
@@ -65,22 +67,41 @@ const CASES: [(&str, Case); 30] = [
     ("heads of 192 and 128", Case { dims: [192, 128], ..SIZED }),
     ("heads of 256", Case { dims: [256, 256], ..SIZED }),
     ("heads of 16 and 256", Case { dims: [16, 256], ..SIZED }),
+    ("heads of 256 and 16", Case { dims: [256, 16], ..SIZED }),
+    ("heads of 144 and 112", Case { dims: [144, 112], ..SIZED }),
+    ("long heads of 128", Case { dims: [128, 128], ..LONG }),
+    ("long heads of 192 and 128", Case { dims: [192, 128], ..LONG }),
+    ("long heads of 256", Case { dims: [256, 256], ..LONG }),
+    ("several jobs for each core", Case { dims: [8, 8], heads: [150, 150], documents: &[140, 60], ..USUAL }),
+    ("several jobs for each core, in turns", Case { dims: [80, 8], heads: [150, 150], documents: &[135], ..USUAL }),
     ("more heads than cores", Case { dims: [8, 8], heads: [70, 35], sequences: 4, documents: &[20; 4], ..USUAL }),
 ];
 
-const RING_CASES: [(&str, Case); 6] = [
+const RING_CASES: [(&str, Case); 9] = [
     ("one document", USUAL),
     ("packed, grouped heads", Case { heads: [6, 2], ..PACKED }),
     ("a window", Case { window: Some(45), offset: 90, ..USUAL }),
     ("some queries see no key", Case { offset: 70, keys: Some(70), ..PACKED }),
     ("scores that differ by 100", Case { sharpness: 30.0, offset: 150, ..USUAL }),
     ("heads of 20", Case { dims: [20, 20], offset: 100, ..SIZED }),
+    ("heads of 128", Case { dims: [128, 128], ..SIZED }),
+    ("heads of 192 and 128", Case { dims: [192, 128], ..SIZED }),
+    ("heads of 256", Case { dims: [256, 256], ..SIZED }),
 ];
 
 on_every_device!(CASES, matches_twin);
 
 mod ring {
     super::on_every_device!(super::RING_CASES, super::blocks_of_keys_add_up);
+}
+
+/// On Hopper, the tests above run the other tier.
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_portable_tier() {
+    let device = Device::Gpu(Gpu::open_portable(0).unwrap());
+    run_cases(&device, DType::Bf16, &CASES, matches_twin);
+    run_cases(&device, DType::Bf16, &RING_CASES, blocks_of_keys_add_up);
 }
 
 /// A case's tensors, and the true results.

@@ -1,0 +1,120 @@
+// The instructions that only Hopper (sm_90a) has: barriers in memory, the copy engine (TMA), and products by four warps
+// at once (wgmma). `warpgroup.cuh` builds on them.
+#pragma once
+#include "instructions.cuh"
+
+using u64 = unsigned long long;
+
+constexpr int WARPGROUP = 4 * WARP;
+
+// A whole warpgroup gives registers up, or waits to get them, until each of its threads has COUNT.
+template <int COUNT> void lower_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> void raise_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+// The block's barrier `id`, from 1 to 15, opens once `threads` have reached it, whether they wait there or not.
+void wait_at(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+void arrive_at(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+
+// True in one lane. The whole warp must call it, and the compiler then knows that a branch on it has a single thread.
+bool elected() {
+    int chosen;
+    asm volatile("{ .reg .pred chosen; elect.sync _|chosen, ~0; selp.b32 %0, 1, 0, chosen; }" : "=r"(chosen));
+    return chosen;
+}
+
+// Orders this thread's writes to shared memory before what the copy engine and the tensor cores do there.
+void show_to_engines() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// In shared memory. A phase ends, and the next begins, once all arrivals have come and all expected bytes have landed.
+struct Barrier {
+    u64 state;
+
+    // `show_to_engines` and a barrier of the block must follow.
+    void init(int arrivals) { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory"); }
+    // A branch here would make the compiler doubt that the warp runs in step.
+    void arrive_if(bool chosen) {
+        asm volatile("{ .reg .pred chosen; setp.ne.b32 chosen, %1, 0; @chosen mbarrier.arrive.shared::cta.b64 _, [%0]; }"
+                     ::"r"(shared_address(this)), "r"(int(chosen)) : "memory");
+    }
+    void arrive_expecting(int bytes) {
+        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
+    }
+    // Waits for the end of `phase`, which is the current one or the one before. Phase -1 has ended from the start.
+    void await(u32 phase) {
+        asm volatile("{ .reg .pred ended; again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1; @!ended bra again; }"
+                     ::"r"(shared_address(this)), "r"(phase % 2) : "memory");
+    }
+};
+
+// ---- The copy engine. One thread starts a copy, whose bytes count toward `landed`.
+
+// The host's description of a tensor of four dimensions, and of a box in it. It must stay in the kernel's parameters.
+struct alignas(64) TensorMap { char opaque[128]; };
+#define MAP_PARAMETER const __grid_constant__ TensorMap
+
+// What lies outside the tensor arrives as zeros.
+void copy_box(void* shared, const TensorMap& map, int x, int y, int z, int w, Barrier& landed) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
+                 ::"r"(shared_address(shared)), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(shared_address(&landed)) : "memory");
+}
+
+// Both addresses and the size are multiples of 16.
+void copy_bytes(void* shared, const void* global, int bytes, Barrier& landed) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                 ::"r"(shared_address(shared)), "l"(global), "r"(bytes), "r"(shared_address(&landed)) : "memory");
+}
+
+// ---- Products. They run in the background, in batches that finish in order.
+
+void open_batch() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+void close_batch() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING> void await_batches() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+
+// The compiler does not know when a product uses a register. It moves no access to a pinned one across this point.
+void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
+// Tells it that the value is not needed any more.
+void forget(float& value) { asm volatile("" : "=f"(value)); }
+
+// An operand in shared memory, at `address` plus a constant `offset`, in panels whose rows are 128 swizzled bytes.
+u64 describe(u32 address, int offset, int panel_bytes) {
+    constexpr u64 SWIZZLE_128 = 1, EIGHT_ROWS = 1024;
+    return SWIZZLE_128 << 62 | EIGHT_ROWS / 16 << 32 | (address / 16 + (offset / 16 + (panel_bytes / 16 << 16)));
+}
+
+// d (64 x 16 TILES, f32) = a (64 x 16, bf16) b, plus d if `add`. Each warp holds 16 rows of d, and of a if that is in
+// registers, as `mma.sync` would. b's rows in memory are its columns, or with BY_ROWS its rows.
+template <int TILES> struct Product;
+
+// Assembly has no loops over operands, so each width is spelled out.
+#define NAMES_1 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define NAMES_2 NAMES_1 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define NAMES_3 NAMES_2 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define NAMES_4 NAMES_3 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define NAMES_5 NAMES_4 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define NAMES_6 NAMES_5 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define NAMES_7 NAMES_6 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define NAMES_8 NAMES_7 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define D(t) "+f"(d[t][0]), "+f"(d[t][1]), "+f"(d[t][2]), "+f"(d[t][3]), "+f"(d[t][4]), "+f"(d[t][5]), "+f"(d[t][6]), "+f"(d[t][7])
+#define WGMMA(TILES, WIDTH, ADD, REST) \
+    "{ .reg .pred add; setp.ne.b32 add, %" #ADD ", 0; wgmma.mma_async.sync.aligned.m64n" #WIDTH "k16.f32.bf16.bf16 {" NAMES_##TILES "}, " REST "; }"
+#define PRODUCT(TILES, WIDTH, ADD, B, ORDER, A0, A1, A2, A3, ...)                                                            \
+    template <> struct Product<TILES> {                                                                                      \
+        template <bool BY_ROWS, class Sums> static void start(Sums* d, u64 a, u64 b, bool add) {                             \
+            asm volatile(WGMMA(TILES, WIDTH, ADD, "%" #A0 ", %" #B ", add, 1, 1, 0, %" #ORDER)                               \
+                         : __VA_ARGS__ : "r"(int(add)), "l"(b), "n"(int(BY_ROWS)), "l"(a));                                  \
+        }                                                                                                                    \
+        template <bool BY_ROWS, class Sums> static void start(Sums* d, const u32 (&a)[4], u64 b, bool add) {                 \
+            asm volatile(WGMMA(TILES, WIDTH, ADD, "{%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, %" #B ", add, 1, 1, %" #ORDER)  \
+                         : __VA_ARGS__ : "r"(int(add)), "l"(b), "n"(int(BY_ROWS)), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])); \
+        }                                                                                                                    \
+    };
+PRODUCT(1, 16, 8, 9, 10, 11, 12, 13, 14, D(0))
+PRODUCT(2, 32, 16, 17, 18, 19, 20, 21, 22, D(0), D(1))
+PRODUCT(3, 48, 24, 25, 26, 27, 28, 29, 30, D(0), D(1), D(2))
+PRODUCT(4, 64, 32, 33, 34, 35, 36, 37, 38, D(0), D(1), D(2), D(3))
+PRODUCT(5, 80, 40, 41, 42, 43, 44, 45, 46, D(0), D(1), D(2), D(3), D(4))
+PRODUCT(6, 96, 48, 49, 50, 51, 52, 53, 54, D(0), D(1), D(2), D(3), D(4), D(5))
+PRODUCT(7, 112, 56, 57, 58, 59, 60, 61, 62, D(0), D(1), D(2), D(3), D(4), D(5), D(6))
+PRODUCT(8, 128, 64, 65, 66, 67, 68, 69, 70, D(0), D(1), D(2), D(3), D(4), D(5), D(6), D(7))
+#undef D

@@ -1,0 +1,40 @@
+// What a warp that owns keys, of one key-value head, does between the products. Its scores are transposed.
+#pragma once
+#include "attention.cuh"
+
+using StepStats = QueryStats[STEP_TILES];
+
+// The warp's keys, from `first` on.
+struct Keys {
+    int sequence, head, first;
+    Sizes sizes;
+
+    // How many queries, from `query` on, come before the first key.
+    int ahead_of(int query) const { return first - sizes.offset - query; }
+    bool seen_by_step(int query, const StepStats& stats) const { return ahead_of(query) < STEP && first + WARP_TOKENS > stats[0].first[0]; }
+
+    // Turns the scores of the step from `query` on into weights. Only steps on the mask's edge have hidden ones.
+    void weigh(Scores& scores, int query, const StepStats& stats, float scale) const {
+        const int ahead = ahead_of(query);
+        if (ahead + WARP_TOKENS > 1 || first < stats[STEP_TILES - 1].first[TILE - 1]) {
+            for_each_score([&](int m, int n, int e, int j, int i) {
+                // `||` would branch around each load.
+                if ((i < ahead + j) | (first + j < stats[n].first[i - n * TILE])) scores[m][n][e] = -infinity();
+            });
+        }
+        for_each_score([&](int m, int n, int e, int, int i) {
+            scores[m][n][e] = power_of_two(scores[m][n][e] * (scale * LOG2_E) - stats[n].log_sum[i - n * TILE]);
+        });
+    }
+
+    // Turns the weights' gradients into the scores'.
+    void backward(Scores& gradients, const Scores& weights, const StepStats& stats) const {
+        for_each_score([&](int m, int n, int e, int, int i) {
+            gradients[m][n][e] = weights[m][n][e] * (gradients[m][n][e] - stats[n].delta[i - n * TILE]);
+        });
+    }
+
+    template <int TILES> void store(Matrix<Result> gradient, const Sums (&sums)[OWN_TILES][TILES], float factor) const {
+        store_gradient(gradient.from(i64(sequence) * sizes.keys + first, head * TILES * TILE), sums, factor, sizes.keys - first);
+    }
+};

@@ -1,0 +1,74 @@
+//! The tier for every GPU, on `mma.sync`. The byte counts follow the kernels' structs, which assert them.
+
+use super::Shape;
+use super::gpu::{COMMON, KEYS, Launch, Pass, QUERIES, STATS_BYTES};
+use crate::Result;
+use crate::gpu::{Grid, Limits, Program, Source, TILE, WARP, arguments, rows_bytes, source};
+
+const STEPS: Source = source!("portable_steps.cuh");
+const FORWARD: Source = source!("attention.cu", COMMON, QUERIES, STEPS);
+const DQ: Source = source!("attention_dq.cu", COMMON, QUERIES, STEPS);
+const DKV: Source = source!("attention_dkv.cu", COMMON, QUERIES, KEYS, STEPS);
+
+const WARPS: usize = 4;
+pub(super) const LONGEST_STEP: usize = 64;
+/// Of a thread's 255 registers, the most for results and scores together.
+const SUM_REGISTERS: usize = 192;
+
+pub(super) fn launch(launch: &Launch) -> Result<()> {
+    let Launch { shape, pass, inputs, .. } = *launch;
+    let (source, kernel, d_o) = match pass {
+        Pass::Forward => (&FORWARD, "attention", None),
+        Pass::Queries => (&DQ, "attention_dq", None),
+        Pass::Keys { .. } => (&DKV, "attention_dkv", launch.d_o),
+    };
+    let (device, [tokens, heads]) = (inputs.q.device(), launch.owned());
+    let Tiling { own_tiles, block, step, resident, shared_bytes } = Tiling::new(shape, pass, device.limits());
+    let grid = Grid { blocks: shape.sequences * heads * tokens.div_ceil(block), threads: WARPS * WARP, shared_bytes };
+    let tiling = [
+        ("BLOCK_TOKENS", block),
+        ("OWN_TILES", own_tiles),
+        ("STEP", step),
+        ("THREADS", grid.threads),
+        ("RESIDENT", resident),
+        ("SHARED_BYTES", shared_bytes),
+    ];
+    let mut arguments = arguments![&inputs.q, &inputs.k, &inputs.v].to_vec();
+    arguments.extend(d_o.map(Into::into).iter().chain(launch.arguments));
+    Program::new(source, &[&launch.defines()[..], &tiling].concat()).launch(device, kernel, grid, &arguments)
+}
+
+struct Tiling {
+    own_tiles: usize,
+    block: usize,
+    step: usize,
+    /// Blocks per multiprocessor.
+    resident: usize,
+    shared_bytes: usize,
+}
+
+impl Tiling {
+    fn new(shape: &Shape, pass: Pass, limits: Limits) -> Self {
+        let channels = match pass {
+            Pass::Forward => shape.value_dim,
+            Pass::Queries => shape.key_dim,
+            Pass::Keys { dk, dv } => usize::from(dk) * shape.key_dim + usize::from(dv) * shape.value_dim,
+        };
+        // Two tiles per warp halve the loads from shared memory. A tile of sums takes 8 registers.
+        let own_tiles = if channels <= 128 { 2 } else { 1 };
+        let (block, score_sets) = (WARPS * own_tiles * TILE, if pass == Pass::Forward { 1 } else { 2 });
+        let pair = |tokens| rows_bytes(tokens, shape.key_dim) + rows_bytes(tokens, shape.value_dim);
+        let shared_bytes = |step| match pass {
+            Pass::Forward => rows_bytes(block, shape.key_dim) + 2 * pair(step),
+            Pass::Queries => pair(block) + 2 * pair(step),
+            Pass::Keys { .. } => pair(block) + 2 * (pair(step) + step / TILE * STATS_BYTES),
+        };
+        let fits = |step: usize, resident: usize| {
+            own_tiles * (channels + score_sets * step) / 2 <= SUM_REGISTERS
+                && limits.resident_blocks(shared_bytes(step)) >= resident
+        };
+        let choices = [(LONGEST_STEP, 2), (32, 2), (LONGEST_STEP, 1), (32, 1)];
+        let (step, resident) = choices.into_iter().find(|&(step, resident)| fits(step, resident)).unwrap_or((TILE, 1));
+        Self { own_tiles, block, step, resident, shared_bytes: shared_bytes(step) }
+    }
+}

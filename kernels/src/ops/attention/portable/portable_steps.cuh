@@ -1,0 +1,78 @@
+// How the portable tier streams and multiplies. All threads copy the next step while each warp works on this one.
+#pragma once
+#include "attention_queries.cuh"
+
+// TOKENS rows of q and dO, or of k and v.
+template <int TOKENS> struct Pair {
+    Rows<TOKENS, KEY_DIM> keyed;
+    Rows<TOKENS, VALUE_DIM> valued;
+
+    void fetch(Matrix<const bf16> keyed_from, Matrix<const bf16> valued_from, i64 token, int head, int valid) {
+        copy_rows<THREADS, KEY_DIM>(keyed.values, keyed_from.from(token, head * KEY_DIM), valid);
+        copy_rows<THREADS, VALUE_DIM>(valued.values, valued_from.from(token, head * VALUE_DIM), valid);
+    }
+};
+
+// scores = (this warp's rows of `own`) streamedᵀ.
+template <int DIM> void score(Scores& scores, const Rows<BLOCK_TOKENS, DIM>& own, int warp, const Rows<STEP, DIM>& streamed) {
+    UNROLL for (int m = 0; m < OWN_TILES; m++) UNROLL for (int n = 0; n < STEP_TILES; n++) scores[m][n] = {};
+    UNROLL for (int c = 0; c < DIM / TILE; c++) {
+        Tile left[OWN_TILES];
+        UNROLL for (int m = 0; m < OWN_TILES; m++) left[m] = own.get(warp * OWN_TILES + m, c);
+        UNROLL for (int n = 0; n < STEP_TILES; n++) {
+            const Tile right = streamed.get(n, c);
+            UNROLL for (int m = 0; m < OWN_TILES; m++) multiply(scores[m][n], left[m], right);
+        }
+    }
+}
+
+// sums += weights streamed.
+template <int DIM> void add_weighted(Sums (&sums)[OWN_TILES][DIM / TILE], const Scores& weights, const Rows<STEP, DIM>& streamed) {
+    UNROLL for (int n = 0; n < STEP_TILES; n++) {
+        Tile left[OWN_TILES];
+        UNROLL for (int m = 0; m < OWN_TILES; m++) left[m] = rounded(weights[m][n]);
+        UNROLL for (int c = 0; c < DIM / TILE; c++) {
+            const Tile right = streamed.get_transposed(n, c);
+            UNROLL for (int m = 0; m < OWN_TILES; m++) multiply(sums[m][c], left[m], right);
+        }
+    }
+}
+
+// The block's place in a grid with a block for every BLOCK_TOKENS of `length` tokens, sequence and head.
+struct Place {
+    int head, blocks, sequence, index;
+
+    Place(int heads, int length)
+        : head(blockIdx.x % heads), blocks((length + BLOCK_TOKENS - 1) / BLOCK_TOKENS), sequence(blockIdx.x / heads / blocks), index(blockIdx.x / heads % blocks) {}
+};
+
+// A block that owns queries, from `first` on. Those with the most keys come first, so that the grid ends evenly.
+struct QueryBlock {
+    int first, warp = uniform_warp();
+    i64 token;
+    Queries queries;  // This warp's.
+
+    QueryBlock(const Place& place, const Sizes& sizes, const int* positions)
+        : first((place.blocks - 1 - place.index) * BLOCK_TOKENS),
+          token(i64(place.sequence) * sizes.queries + first),
+          queries{place.sequence, place.head, first + warp * WARP_TOKENS, {sizes, positions, place.sequence}} {}
+
+    // Calls `use(scores, keys and values)` for each step that this warp sees, with hidden scores at -∞ and none scaled yet.
+    template <class Use>
+    void for_each_step(Pair<STEP> (&stages)[2], const Rows<BLOCK_TOKENS, KEY_DIM>& q, Matrix<const bf16> k, Matrix<const bf16> v, Use use) const {
+        const Mask& mask = queries.mask;
+        const Range all = mask.keys_for(first, BLOCK_TOKENS).from_whole_step(), seen = mask.keys_for(queries.first, WARP_TOKENS);
+        const auto fetch = [&](int step) {
+            const int key = all.start + step * STEP;
+            stages[step % 2].fetch(k, v, i64(queries.sequence) * mask.sizes.keys + key, queries.head / SHARING, mask.sizes.keys - key);
+        };
+        pipeline<2>(all.steps(), fetch, [&](int step) {
+            const int key = all.start + step * STEP;
+            if (key >= seen.end || key + STEP <= seen.start) return;
+            Scores scores;
+            score(scores, q, warp, stages[step % 2].keyed);
+            queries.hide(scores, key);
+            use(scores, stages[step % 2]);
+        });
+    }
+};
