@@ -80,7 +80,8 @@ fn time_steps(case: &str, profile: bool, session: &Session, plan: &Plan, feed: &
     let mut step = || {
         adamw.step += 1;
         let (batch, targets) = (&feed.read()?.batch, session.tokens_per_step());
-        let report = trainer.step(&Step { batch, targets, adamw, dump: None, notice: Notice::default() })?;
+        let notice = Notice::default();
+        let report = trainer.step(&Step { batch, targets, adamw, dump: None, notice, before_update: None })?;
         // The update of such a step is skipped, and products of NaN run faster.
         let broken = || Error::failed(format!("{case}: the gradient of step {} is not finite", adamw.step));
         report.grad_norm.is_finite().then_some(()).ok_or_else(broken)

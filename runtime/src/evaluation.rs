@@ -19,16 +19,16 @@ pub fn evaluate(config: &Config, device: &Device, mesh: &Mesh, observer: &mut dy
         let dir = config.output_dir();
         mesh.world().on_lead(|| output::read_status(dir).map_or(Ok(()), |status| status.check_never_saved(dir)))?;
     }
-    let step = newest.as_ref().map_or(0, |checkpoint| checkpoint.run().step);
     let session = Session::open(config, device, mesh, Purpose::Evaluate, newest, observer)?;
+    let step = session.inputs.carried_on().map_or(0, |checkpoint| checkpoint.run().step);
     let no_data = || Error::refused("there is no validation data; set data.valid, or data.split such as [949, 50, 1]");
     let plan = Plan::new(&session, &first_batch(&session)?.ok_or_else(no_data)?)?;
     if session.inputs.resumed().is_none() {
         let dir = config.output_dir().display();
         observer.observe(Event::Note(&format!("{dir} has no checkpoint: evaluating the starting weights")));
     }
-    let evaluation = session.trainer(&plan).and_then(|mut trainer| measure(&session, &mut trainer, step));
-    let evaluation = evaluation.map_err(|error| plan.explain(error))?;
+    let evaluation = session.trainer(&plan).and_then(|mut trainer| measure(&session, &mut trainer, step, || false));
+    let evaluation = evaluation.map_err(|error| plan.explain(error))?.ok_or_else(no_data)?;
     observer.observe(Event::Evaluation(&evaluation));
     Ok(evaluation)
 }
@@ -39,16 +39,25 @@ pub(crate) fn first_batch(session: &Session) -> Result<Option<Batch>> {
     session.world().agree_on_input(batch.map_err(Error::from))
 }
 
-pub(crate) fn measure(session: &Session, trainer: &mut Trainer, step: u64) -> Result<Evaluation> {
+/// `None` if any rank `must_stop` before the end.
+pub(crate) fn measure(
+    session: &Session,
+    trainer: &mut Trainer,
+    step: u64,
+    must_stop: impl Fn() -> bool,
+) -> Result<Option<Evaluation>> {
     let (world, most) = (session.world(), session.config.eval.batches);
     let (mut loss_sum, mut targets) = (0.0, 0);
     let batches = session.inputs.data.valid_batches(session.rows())?;
     for batch in batches.take(if most == 0 { usize::MAX } else { most as usize }) {
+        if world.all_gather_values(&must_stop())?.contains(&true) {
+            return Ok(None);
+        }
         let batch = world.agree_on_input(batch.map_err(Error::from))?;
         loss_sum += trainer.loss_sum(&batch)?;
-        targets += batch.counted_targets() as u64;
+        targets += if session.counts_targets() { batch.counted_targets() as u64 } else { 0 };
     }
     let (sums, counts): (Vec<f64>, Vec<u64>) = world.all_gather_values(&(loss_sum, targets))?.into_iter().unzip();
     let valid_targets = counts.iter().sum();
-    Ok(Evaluation { step, valid_loss: sums.iter().sum::<f64>() / valid_targets as f64, valid_targets })
+    Ok(Some(Evaluation { step, valid_loss: sums.iter().sum::<f64>() / valid_targets as f64, valid_targets }))
 }

@@ -9,15 +9,19 @@ use primus_rt_model::Purpose;
 use crate::checkpoint::Checkpoint;
 use crate::config::Precision;
 use crate::inputs::Inputs;
+use crate::layout::Demands;
 use crate::memory::Plan;
+use crate::together::Together;
 use crate::trainer::Trainer;
-use crate::{Config, Observer, Result, schedule};
+use crate::workload::Workload;
+use crate::{Config, Observer, Result};
 
-/// Opening one takes no device memory and writes no file.
+/// Opening one allocates no tensor and writes no file.
 pub(crate) struct Session<'a> {
     pub config: &'a Config,
     pub device: &'a Device,
-    pub mesh: &'a Mesh,
+    /// In the config's layout.
+    pub mesh: Mesh,
     pub purpose: Purpose,
     pub precision: Precision,
     pub inputs: Inputs,
@@ -27,18 +31,21 @@ impl<'a> Session<'a> {
     pub fn open(
         config: &'a Config,
         device: &'a Device,
-        mesh: &'a Mesh,
+        mesh: &Mesh,
         purpose: Purpose,
         resumed: Option<Checkpoint>,
         observer: &mut dyn Observer,
     ) -> Result<Self> {
-        config.check_ranks(mesh.group(Axis::Dp).size())?;
+        let (world, global_batch) = (mesh.world(), config.data.global_batch);
+        // Before the inputs, which can take long to open, and again once the model is certain.
+        world.agree(config.check_ranks(world.size()))?;
         let precision = config.precision(device)?;
-        let inputs = Inputs::open(config, resumed, mesh.world(), observer)?;
-        Ok(Self { config, device, mesh, purpose, precision, inputs })
+        let inputs = Inputs::open(config, resumed, world, observer)?;
+        Demands { ranks: world.size(), global_batch, model: Some(&inputs.model) }.check(&config.parallel)?;
+        Ok(Self { config, device, mesh: config.parallel.arrange(mesh)?, purpose, precision, inputs })
     }
 
-    pub fn world(&self) -> &'a Group {
+    pub fn world(&self) -> &Group {
         self.mesh.world()
     }
 
@@ -47,6 +54,11 @@ impl<'a> Session<'a> {
         let group = self.mesh.group(Axis::Dp);
         let share = self.config.data.global_batch / group.size();
         group.rank() * share..(group.rank() + 1) * share
+    }
+
+    /// Of the ranks that work on the same [rows](Self::rows), whether this is the one that counts their targets.
+    pub fn counts_targets(&self) -> bool {
+        [Axis::Pp, Axis::Context, Axis::Tp].into_iter().all(|axis| self.mesh.group(axis).is_lead())
     }
 
     pub fn tokens_per_step(&self) -> u64 {
@@ -59,11 +71,30 @@ impl<'a> Session<'a> {
         Some(self.inputs.model.flops_per_token(self.config.data.seq_len) as f64 * tokens_per_s / peak)
     }
 
+    pub fn workload(&self) -> Workload<'_> {
+        let Self { config, inputs, .. } = self;
+        Workload {
+            spec: &inputs.spec,
+            model: &inputs.model,
+            export: &inputs.export,
+            device: self.device.clone(),
+            mesh: self.mesh.clone(),
+            parallel: config.parallel,
+            recompute: config.train.recompute,
+            dtype: self.precision.dtype(),
+            purpose: self.purpose,
+            adamw: config.optimizer.adamw,
+            evaluates: inputs.data.valid_batch_count() > 0,
+            seq_len: config.data.seq_len,
+            sequences: self.rows().len(),
+            micro_batch: config.train.micro_batch,
+        }
+    }
+
     /// Allocates the model on the device, and loads it.
     pub fn trainer(&self, plan: &Plan) -> Result<Trainer<'_>> {
-        let micro_batches = schedule::micro_batches(self.rows().len(), plan.micro_batch);
-        let mut trainer = Trainer::new(self, self.device, self.mesh, micro_batches)?;
-        self.inputs.weights.load(&mut trainer.shards, self.purpose)?;
+        let mut trainer = Trainer::new(self.workload(), plan.micro_batch)?;
+        self.inputs.weights.load(&mut trainer.stage.shards, self.purpose)?;
         Ok(trainer)
     }
 }

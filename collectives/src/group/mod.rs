@@ -1,6 +1,7 @@
 //! A group of ranks and its collectives.
 
 mod bytes;
+mod dropping;
 mod exchange;
 mod pending;
 

@@ -2,8 +2,11 @@
 
 mod data;
 mod document;
+#[cfg(test)]
+mod fuzz;
 mod model;
 mod optimizer;
+mod parallel;
 mod reader;
 mod resolved;
 mod sizes;
@@ -15,12 +18,14 @@ use std::time::Duration;
 
 use primus_rt_data::DataOptions;
 use primus_rt_kernels::{DType, Device};
-use primus_rt_model::Overrides;
+use primus_rt_model::{Overrides, Recompute};
 use serde::{Deserialize, Serialize};
 
 use self::document::Document;
 pub(crate) use self::model::{BYTES_VOCAB_SIZE, Init, ModelConfig, Place};
 use self::optimizer::Optimizer;
+pub(crate) use self::parallel::Parallel;
+pub use self::parallel::layout_of;
 use self::reader::{Kind, Reader, flag, number, text, whole};
 pub(crate) use self::resolved::Resolved;
 use crate::shared_data::SharedData;
@@ -73,14 +78,9 @@ pub(crate) struct Train {
     pub steps: u64,
     pub micro_batch: Option<usize>,
     precision: Option<Precision>,
+    pub recompute: Recompute,
     device: DeviceChoice,
     pub time_limit: Option<Duration>,
-}
-
-#[derive(Clone, Debug)]
-pub(crate) struct Parallel {
-    pub overlap: bool,
-    timeout: Duration,
 }
 
 /// Zero stands for "only at the end" and for "all".
@@ -97,6 +97,7 @@ pub(crate) struct Checkpoints {
     pub interval: Option<Duration>,
     pub keep: usize,
     pub keep_every: u64,
+    pub background: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -132,20 +133,6 @@ impl Config {
     /// Where the run writes.
     pub fn output_dir(&self) -> &Path {
         &self.output.dir
-    }
-
-    /// Refuses a number of ranks that this config cannot run on.
-    pub fn check_ranks(&self, ranks: usize) -> Result<()> {
-        let batch = self.data.global_batch;
-        if batch.is_multiple_of(ranks) {
-            return Ok(());
-        }
-        let above = batch.next_multiple_of(ranks.max(1));
-        let nearest = if above > ranks { format!("{} or {above}", above - ranks) } else { above.to_string() };
-        Err(Error::refused(format!(
-            "train.global_batch = {batch}: {ranks} ranks cannot share it equally; \
-             use a multiple of {ranks}, such as {nearest}, or a number of ranks that divides {batch}"
-        )))
     }
 
     pub(crate) fn precision(&self, device: &Device) -> Result<Precision> {
@@ -215,31 +202,13 @@ impl Train {
         let steps = reader.required("train.steps", whole(1..=MAX_STEPS)).unwrap_or(1);
         let micro_batch = reader.optional("train.micro_batch", whole(1..=1 << 24));
         let precision = reader.available_word("train.precision", "\"f32\" or \"bf16\"", &["fp8", "mxfp8"]);
-        reader.only_default("train.recompute", "none", "recomputation");
+        let recompute = parallel::recompute(reader);
         let device = reader.available_word("train.device", "\"auto\", \"cpu\" or \"cuda\"", &["rocm"]);
         if precision == Some(Precision::F32) && device == Some(DeviceChoice::Cuda) {
             reader.refuse("train.precision", F32_ON_GPU);
         }
         let time_limit = seconds_or_never(reader, "train.time_limit_s", 0.0);
-        Self { steps, micro_batch, precision, device: device.unwrap_or(DeviceChoice::Auto), time_limit }
-    }
-}
-
-impl Parallel {
-    fn read(reader: &mut Reader) -> Self {
-        reader.only_default("parallel.tp", 1, "tensor parallelism");
-        reader.only_default("parallel.pp", 1, "pipeline parallelism");
-        reader.only_default("parallel.schedule", "1f1b", "pipeline parallelism");
-        reader.only_default("parallel.virtual_stages", 1, "pipeline parallelism");
-        reader.only_default("parallel.ulysses", 1, "context parallelism");
-        reader.only_default("parallel.ring", 1, "context parallelism");
-        reader.only_default("parallel.ep", 1, "expert parallelism");
-        reader.only_default("parallel.replicas", 1, "replicating the sharded state");
-        reader.only_default("parallel.zero", 1, "another level of sharding");
-        Self {
-            overlap: reader.or("parallel.overlap", flag(), true),
-            timeout: Duration::from_secs_f64(reader.or("parallel.timeout_s", number(0.001..=MAX_SECONDS), 600.0)),
-        }
+        Self { steps, micro_batch, precision, recompute, device: device.unwrap_or(DeviceChoice::Auto), time_limit }
     }
 }
 
@@ -260,6 +229,7 @@ impl Checkpoints {
             interval: seconds_or_never(reader, "checkpoint.every_s", 1800.0),
             keep: reader.or("checkpoint.keep", whole(1..=1_000_000_000), 3),
             keep_every: reader.or("checkpoint.keep_every", whole(0..=MAX_STEPS), 0),
+            background: reader.or("checkpoint.background", flag(), true),
         }
     }
 }

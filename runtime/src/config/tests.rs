@@ -120,22 +120,12 @@ fn each_fault_names_the_key_the_value_and_the_way_out() {
 #[test]
 fn missing_features_take_their_defaults_and_are_otherwise_refused() {
     let cases = [
-        ("parallel.tp", "1", "2"),
-        ("parallel.pp", "1", "2"),
-        ("parallel.schedule", "1f1b", "zero-bubble"),
-        ("parallel.virtual_stages", "1", "2"),
-        ("parallel.ulysses", "1", "2"),
-        ("parallel.ring", "1", "2"),
         ("parallel.ep", "1", "2"),
-        ("parallel.replicas", "1", "2"),
-        ("parallel.zero", "1", "3"),
-        ("train.recompute", "none", "full"),
         ("train.precision", "bf16", "fp8"),
         ("train.precision", "f32", "mxfp8"),
         ("train.device", "auto", "rocm"),
         ("moe.aux_loss", "0", "0.01"),
         ("moe.bias_update", "0.0", "0.01"),
-        ("model.init", "random", "continue"),
     ];
     for (key, default, other) in cases {
         parse(MINIMAL, &[&format!("{key}={default}")]).unwrap();

@@ -8,7 +8,7 @@ use std::path::Path;
 use primus_rt_collectives::Mesh;
 use primus_rt_data::Codec;
 use primus_rt_kernels::Device;
-use primus_rt_model::{Decoder, Model, ModelSpec, Purpose, Shards};
+use primus_rt_model::{Decoder, Model, ModelSpec, Purpose, Stage, StageOptions};
 
 use self::transcript::Transcript;
 use crate::config::{Init, Place, Precision};
@@ -69,15 +69,16 @@ pub fn generate(
     let tokens = tokens_to_add(origin.spec(), prompt.len(), options.tokens)?;
     let ends = origin.generation_ends();
     let weights = Weights::of(origin, &model)?;
-    let mut shards = Shards::new(&model, device, &mesh, Precision::default_on(device).dtype(), Purpose::Evaluate)?;
-    weights.load(&mut shards, Purpose::Evaluate)?;
+    let weights_alone = StageOptions::new(Precision::default_on(device).dtype(), Purpose::Evaluate);
+    let mut stage = Stage::new(&model, device, &mesh, &weights_alone)?;
+    weights.load(&mut stage.shards, Purpose::Evaluate)?;
 
     observer.observe(Event::Text(&options.prompt));
     let mut decoder = Decoder::new(prompt.len() + tokens);
     let mut transcript = Transcript::new(&codec, prompt.clone());
     let mut unseen = prompt;
     for index in 0..tokens {
-        let logits = decoder.feed(&model, &mut shards, &unseen)?;
+        let logits = decoder.feed(&mut stage, &unseen)?;
         let token = sampling::choose(&logits, temperature, sampling::uniform(seed, index))?;
         if Some(token) == codec.eos() || ends.contains(&token.into()) {
             break;

@@ -1,0 +1,63 @@
+//! `verify`.
+
+use primus_rt_collectives::Failure;
+use primus_rt_runtime::{Comparison, Config, Verification};
+
+use crate::Context;
+use crate::cli::{ConfigArgs, Format, RanksArg};
+use crate::failure::{Classified, Result};
+use crate::progress::Progress;
+use crate::ranks::Task;
+
+/// The gradients in the table. The JSON value has them all.
+const WORST: usize = 10;
+/// About what a lost sum does to a gradient. A wider bound proves little.
+const TELLING_BOUND: f64 = 0.5;
+
+pub(crate) fn task(config: &ConfigArgs, ranks: RanksArg, format: Format, context: &Context) -> Result<Task> {
+    let config = Config::load(&config.config, &config.set).classified()?;
+    config.check_ranks(context.world_size(ranks)).classified()?;
+    let (console, placed) = (context.console.clone(), config.clone());
+    let task = Task::new(ranks, move |device, mesh| {
+        let mut progress = Progress::new(&console, device, mesh.world());
+        let found = primus_rt_runtime::verify(&config, device, mesh, &mut progress).classified()?;
+        if mesh.world().rank() == 0 {
+            format.print(&found, describe(&found))?;
+        }
+        // A rank that fails ends the job, which must not happen before the result is out.
+        mesh.world().barrier().classified()?;
+        if found.ok { Ok(()) } else { Err(Failure::new(failure(&found), false)) }
+    });
+    Ok(task.placed_by(&placed))
+}
+
+fn describe(found: &Verification) -> String {
+    let Verification { layout, precision, gradients, .. } = found;
+    let rows = || [&found.loss, &found.grad_norm].into_iter().chain(gradients.iter().take(WORST));
+    let width = rows().map(|row| row.name.len()).max().unwrap_or(0);
+    let line = |row: &Comparison| {
+        let mark = if row.is_ok() { "ok" } else { "FAILED" };
+        format!("{:width$}  {:>8.1e}  {:>8.1e}  {mark}\n", row.name, row.error, row.bound)
+    };
+    let (table, count) = (rows().map(line).collect::<String>(), gradients.len());
+    let verdict = match (found.ok, gradients.iter().filter(|row| !row.is_ok()).count()) {
+        (true, _) => format!("passed: all {count} gradients match one rank's"),
+        (false, 0) => "FAILED: the loss or the norm differs from one rank's".into(),
+        (false, wrong) => format!("FAILED: {wrong} of {count} gradients differ from one rank's"),
+    };
+    let caveat = match gradients.iter().filter(|row| row.bound > TELLING_BOUND).count() {
+        0 => String::new(),
+        noisy => format!("rounding alone moves {noisy} of the gradients too far for a fault in them to show\n"),
+    };
+    let shrunk = if found.shrunk.is_some() { ", shrunk" } else { "" };
+    format!("{:width$}  {:>8}  {:>8}\n{table}{caveat}{verdict} ({layout}, {precision}{shrunk})", "", "error", "bound")
+}
+
+fn failure(found: &Verification) -> &'static str {
+    if found.grad_norm.error.is_finite() {
+        "the layout does not give the one-rank result; do not train in it. Run `primus-rt doctor` on the same ranks, \
+         and set the keys of [parallel] back to 1 in turn to find the one at fault"
+    } else {
+        "the gradient is not finite, in the layout or on one rank; check whether one rank can train this config"
+    }
+}

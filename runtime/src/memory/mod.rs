@@ -1,0 +1,175 @@
+//! Choosing a micro-batch, and refusing what cannot fit.
+//!
+//! The choice depends on the config and on a card's total memory, never on what is free, so a run is repeatable.
+
+#[cfg(test)]
+mod tests;
+
+use primus_rt_data::Batch;
+use primus_rt_kernels::Device;
+use primus_rt_model::{Purpose, Recompute, Zero};
+
+use crate::report::Notice;
+use crate::session::Session;
+use crate::together::Together;
+use crate::trainer::{Step, Trainer};
+use crate::workload::Workload;
+use crate::{Error, Result, host};
+
+/// A rank's tokens per micro-batch beyond which a step gets no faster.
+const USEFUL_GPU_TOKENS: usize = 65_536;
+const USEFUL_CPU_TOKENS: usize = 2048;
+/// With this many micro-batches for each stage after the first, a pipeline idles for at most a ninth of a step.
+const MICRO_BATCHES_PER_STAGE: usize = 8;
+/// What a default leaves of a card, besides a twentieth, for the driver, its libraries and NCCL.
+const GPU_RESERVE: u64 = 3 << 29;
+
+pub(crate) struct Plan {
+    pub micro_batch: usize,
+    /// What the run needs and which keys lower it.
+    advice: String,
+}
+
+impl Plan {
+    /// Also compiles the kernels that the run will use. `batch` is any batch of this rank.
+    pub fn new(session: &Session, batch: &Batch) -> Result<Self> {
+        Self::of(&session.workload(), batch)
+    }
+
+    /// As [`new`](Self::new). All ranks get the same plan.
+    pub fn of(workload: &Workload, batch: &Batch) -> Result<Self> {
+        if workload.device.is_cpu() {
+            return Self::for_cpu(workload);
+        }
+        let own = workload.device.total_memory().unwrap_or(u64::MAX);
+        let smallest = workload.mesh.world().all_gather_values(&own)?.into_iter().fold(own, u64::min);
+        let (plan, stand_in) = Self::for_gpu(workload, batch, smallest)?;
+        workload.device.precompile(&stand_in)?;
+        Ok(plan)
+    }
+
+    /// Adds the way out to an error that says that memory ran out.
+    pub fn explain(&self, error: Error) -> Error {
+        if !error.is_out_of_memory() {
+            return error;
+        }
+        Error::failed(format!("{error}; other programs may hold part of the card. {}", self.advice))
+    }
+
+    /// Each rank makes its own dry runs, and the one that needs most decides. Returns the device of the last too.
+    fn for_gpu(workload: &Workload, batch: &Batch, card: u64) -> Result<(Self, Device)> {
+        let world = workload.mesh.world();
+        let measure = |micro_batch| -> Result<_> {
+            let stand_in = world.agree(dry_run(workload, batch, micro_batch))?;
+            Ok((world.all_gather_values(&stand_in.peak_memory())?.into_iter().fold(0, u64::max), stand_in))
+        };
+        let fits = |micro_batch| Ok(measure(micro_batch)?.0 <= gpu_budget(card));
+        let micro_batch = choose_micro_batch(workload, USEFUL_GPU_TOKENS, fits)?;
+        let (needed, stand_in) = measure(micro_batch)?;
+        let advice = advice(workload, micro_batch, &format!("{} per GPU", gibibytes(needed)));
+        if needed > card {
+            return Err(Error::refused(format!("out of GPU memory on a card of {}. {advice}", gibibytes(card))));
+        }
+        Ok((Self { micro_batch, advice }, stand_in))
+    }
+
+    fn for_cpu(workload: &Workload) -> Result<Self> {
+        let (world, micro_batch) =
+            (workload.mesh.world(), choose_micro_batch(workload, USEFUL_CPU_TOKENS, |_| Ok(true))?);
+        let host = host::name().into_bytes();
+        let ranks_here = world.all_gather_bytes(&host)?.iter().filter(|&other| *other == host).count();
+        let needed = least_cpu_memory(workload, micro_batch).saturating_mul(ranks_here as u64);
+        let advice = advice(workload, micro_batch, &format!("at least {} on this host", gibibytes(needed)));
+        world.agree(match host::memory() {
+            Some(memory) if needed > memory => {
+                Err(Error::refused(format!("out of memory on a host with {}. {advice}", gibibytes(memory))))
+            }
+            _ => Ok(Self { micro_batch, advice }),
+        })
+    }
+}
+
+/// What tensors may take of a `card`.
+pub(crate) fn gpu_budget(card: u64) -> u64 {
+    (card - card / 20).saturating_sub(GPU_RESERVE)
+}
+
+fn choose_micro_batch(
+    workload: &Workload,
+    useful_tokens: usize,
+    fits: impl FnMut(usize) -> Result<bool>,
+) -> Result<usize> {
+    let (share, layout) = (workload.sequences, workload.parallel.layout);
+    if let Some(micro_batch) = workload.micro_batch {
+        return Ok(micro_batch.min(share));
+    }
+    let useful = useful_tokens * layout.ring * layout.ulysses / workload.seq_len;
+    largest_even_cut(share, useful.min(share / (MICRO_BATCHES_PER_STAGE * (layout.pp - 1)).max(1)), fits)
+}
+
+/// The largest micro-batch up to `most` that `fits`, lowered so that `share` is cut evenly; or else 1.
+fn largest_even_cut(share: usize, most: usize, mut fits: impl FnMut(usize) -> Result<bool>) -> Result<usize> {
+    let even = |micro_batch: usize| share.div_ceil(share.div_ceil(micro_batch));
+    let (mut low, mut high) = (1, most.clamp(1, share));
+    let mut guess = high;
+    while low < high {
+        (low, high) = if fits(even(guess))? { (guess, high) } else { (low, even(guess).max(low + 1) - 1) };
+        guess = (low + high).div_ceil(2);
+    }
+    Ok(even(low))
+}
+
+/// Runs this rank's real code on a device that only keeps the books.
+pub(crate) fn dry_run(workload: &Workload, batch: &Batch, micro_batch: usize) -> Result<Device> {
+    // Enough micro-batches to reach the steady state, and the last, take all the memory that more would.
+    let (enough, last) = (4 * workload.parallel.layout.pp - 2, (workload.sequences - 1) / micro_batch);
+    let schedule = workload.schedule(micro_batch)?.of_micro_batches(|micro| micro < enough || micro == last);
+    let stand_in = workload.stand_in()?;
+    let mut trainer = Trainer::with_schedule(stand_in.clone(), micro_batch, &schedule)?;
+    // Twice, since the pool can still grow when it starts from the first step's blocks.
+    for _ in 0..2 {
+        if workload.purpose == Purpose::Train {
+            let (adamw, notice) = (workload.adamw, Notice::default());
+            trainer.step(&Step { batch, targets: 1, adamw, dump: None, notice, before_update: None })?;
+        }
+        if workload.evaluates {
+            trainer.loss_sum(batch)?;
+        }
+    }
+    Ok(stand_in.device)
+}
+
+/// A bound from below on the mean bytes of a CPU rank.
+pub(crate) fn least_cpu_memory(workload: &Workload, micro_batch: usize) -> u64 {
+    let Workload { spec, parallel, mesh, .. } = workload;
+    let (parameters, hidden) = (workload.model.parameter_count() as f64, spec.hidden_size() as f64);
+    let value = workload.dtype.size() as f64;
+    let sharded = |bytes: f64, is_sharded| if is_sharded { bytes / mesh.shard().size() as f64 } else { bytes };
+    let (mut per_parameter, mut per_token) = (sharded(value, parallel.zero == Zero::Three), value * hidden);
+    if workload.purpose == Purpose::Train {
+        per_parameter += sharded(4.0, parallel.zero != Zero::One) + sharded(8.0, true);
+        // The backward pass needs the output of each matrix in a block.
+        let in_blocks = (parameters - 2.0 * hidden * spec.vocab_size() as f64).max(0.0);
+        per_token += if workload.recompute == Recompute::Full { 0.0 } else { value * in_blocks / hidden / 2.0 };
+    }
+    let state = parameters * per_parameter / (parallel.layout.tp * parallel.layout.pp) as f64;
+    (state + (micro_batch * workload.seq_len) as f64 * per_token / parallel.ranks_per_sequence() as f64) as u64
+}
+
+fn advice(workload: &Workload, micro_batch: usize, needed: &str) -> String {
+    let (seq_len, parameters) = (workload.seq_len, workload.model.parameter_count());
+    let keys = if micro_batch > 1 { "train.micro_batch or data.seq_len" } else { "data.seq_len" };
+    let can_recompute = workload.purpose == Purpose::Train && workload.recompute != Recompute::Full;
+    let can_shard = workload.parallel.zero != Zero::Three && workload.mesh.shard().size() > 1;
+    let settings = [(can_recompute, "set train.recompute = \"full\"; "), (can_shard, "set parallel.zero = 3; ")];
+    let settings: String = settings.into_iter().filter_map(|(helps, setting)| helps.then_some(setting)).collect();
+    format!(
+        "The run needs {needed}, for {parameters} parameters at train.micro_batch = {micro_batch} and \
+         data.seq_len = {seq_len}; lower {keys}, or the sizes in [model]; {settings}or cut it among more devices \
+         by parallel.tp, pp, ulysses or ring"
+    )
+}
+
+fn gibibytes(bytes: u64) -> String {
+    format!("{:.1} GiB", bytes as f64 / f64::from(1 << 30))
+}

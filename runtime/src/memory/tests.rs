@@ -1,0 +1,103 @@
+use std::path::Path;
+
+use primus_rt_collectives::{Mesh, run_threads};
+
+use super::*;
+use crate::{Config, Event};
+
+#[test]
+fn the_cut_is_the_fewest_even_micro_batches_that_fit() {
+    for (share, most, room) in (1..40).flat_map(|share| (0..12).flat_map(move |m| (0..12).map(move |r| (share, m, r))))
+    {
+        let got = largest_even_cut(share, most, |micro_batch| Ok(micro_batch <= room)).unwrap();
+        assert_eq!(got, share.div_ceil(share.div_ceil(most.min(room).max(1))), "{share} {most} {room}");
+    }
+}
+
+/// Calls `work` with one rank's workload for a recipe, on the meta device.
+fn with_recipe<T>(
+    recipe: &str,
+    overrides: &[&str],
+    mesh: &Mesh,
+    work: impl FnOnce(&Workload, &Batch) -> Result<T>,
+) -> Result<T> {
+    let overrides: Vec<_> = overrides.iter().map(|text| text.to_string()).collect();
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../configs/{recipe}.toml"));
+    let (config, device) = (Config::load(&path, &overrides)?, Device::meta());
+    let session = Session::open(&config, &device, mesh, Purpose::Train, None, &mut |_: Event| {})?;
+    let data = &session.inputs.data;
+    work(&session.workload(), &data.train_batches(&data.start(), session.rows())?.next().unwrap()?.0)
+}
+
+/// The micro-batch, and the memory of this rank.
+fn plan(recipe: &str, overrides: &[&str], mesh: &Mesh, card_gib: u64) -> Result<(usize, u64)> {
+    let (plan, stand_in) =
+        with_recipe(recipe, overrides, mesh, |workload, batch| Plan::for_gpu(workload, batch, card_gib << 30))?;
+    Ok((plan.micro_batch, stand_in.peak_memory()))
+}
+
+fn first_of(ranks: usize) -> Mesh {
+    Mesh::meta(ranks, 0).unwrap()
+}
+
+#[test]
+fn the_default_micro_batch_follows_the_card_and_keeps_a_pipeline_full() {
+    assert_eq!(plan("gdn-300m", &[], &first_of(8), 500).unwrap().0, 32);
+    let (micro_batch, needed) = plan("gdn-300m", &[], &first_of(8), 16).unwrap();
+    assert!((2..32).contains(&micro_batch) && needed < 15 << 30, "{micro_batch} takes {needed}");
+    assert_eq!(plan("gdn-300m", &["parallel.pp=2", "train.global_batch=256"], &first_of(8), 500).unwrap().0, 8);
+}
+
+#[test]
+fn the_stage_that_needs_most_sets_every_ranks_micro_batch() {
+    let settings = ["parallel.pp=2", "train.global_batch=256"];
+    let alone = [0, 1].map(|rank| plan("gdn-300m", &settings, &Mesh::meta(2, rank).unwrap(), 24).unwrap().0);
+    assert_ne!(alone[0], alone[1]);
+    let together = run_threads(2, |mesh| Ok(plan("gdn-300m", &settings, &mesh, 24)?.0)).unwrap();
+    assert_eq!(together, [alone[0].min(alone[1]); 2]);
+}
+
+#[test]
+fn a_dry_run_of_some_micro_batches_takes_the_memory_of_all() {
+    for (schedule, chunks) in [("1f1b", 1), ("zero-bubble", 1), ("interleaved", 2)] {
+        let keys = [format!("parallel.schedule={schedule}"), format!("parallel.virtual_stages={chunks}")];
+        let settings = [&keys[0], &keys[1], "parallel.pp=3", "train.global_batch=33"];
+        for mesh in (0..3).map(|rank| Mesh::meta(3, rank).unwrap()) {
+            let peaks = with_recipe("gdn-300m", &settings, &mesh, |workload, batch| {
+                let mut trainer = Trainer::new(workload.clone(), 2)?;
+                let (adamw, notice) = (workload.adamw, Notice::default());
+                let step = Step { batch, targets: 1, adamw, dump: None, notice, before_update: None };
+                (0..2).try_for_each(|_| trainer.step(&step).map(drop))?;
+                Ok([&dry_run(workload, batch, 2)?, &workload.device].map(|device| device.peak_memory() as f64))
+            });
+            let [some, all] = peaks.unwrap();
+            assert!((some / all - 1.0).abs() < 0.01, "{schedule}, rank {}: {some} of {all}", mesh.world().rank());
+        }
+    }
+}
+
+#[test]
+fn recipes_fit_the_gpus_that_they_are_meant_for() {
+    let small =
+        ["gdn-hybrid-300m", "mamba-hybrid-300m", "mamba-370m", "kda-hybrid-1b", "zebra-llama-1b", "zebra-llama-3b"];
+    let large = [("gpt-7b", 4), ("gpt-13b", 8), ("gpt-175b", 128), ("llama3-8b", 64), ("llama3-70b", 64)];
+    let on_80_gb = small.map(|recipe| (recipe, 8)).into_iter().chain(large).map(|(recipe, ranks)| (recipe, ranks, 79));
+    for (recipe, ranks, card_gib) in on_80_gb.chain([("zebra-llama-8b", 8, 139)]) {
+        // The first and the last stage of a pipeline.
+        for rank in [0, ranks - 1] {
+            let (micro_batch, needed) = plan(recipe, &[], &Mesh::meta(ranks, rank).unwrap(), card_gib).unwrap();
+            println!("{recipe}, rank {rank} of {ranks}: {} at micro-batch {micro_batch}", gibibytes(needed));
+            assert!(needed < (card_gib - 5) << 30, "{recipe} needs {needed}");
+        }
+    }
+}
+
+#[test]
+fn what_cannot_fit_is_refused_with_its_size_and_the_keys() {
+    let error = plan("gdn-300m", &["train.micro_batch=64"], &first_of(8), 16).unwrap_err();
+    assert!(error.is_refusal());
+    let keys = ["train.micro_batch = 64", "lower train.micro_batch", "train.recompute", "parallel.zero"];
+    for words in ["card of 16.0 GiB", "GiB per GPU"].iter().chain(&keys) {
+        assert!(error.to_string().contains(words), "{error}");
+    }
+}

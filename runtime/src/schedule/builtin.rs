@@ -1,0 +1,96 @@
+//! The schedules that `parallel.schedule` names.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Action, Schedule, Work};
+use crate::Result;
+
+/// With `p` ranks, `v` chunks on each, and a rank's times `F`, `B` and `W` for a micro-batch's three parts:
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum ScheduleKind {
+    /// A rank idles for `(p − 1)(F + B + W)` of a step.
+    #[serde(rename = "1f1b")]
+    OneForwardOneBackward,
+    /// For `(p − 1)(F + B + W) / v`, given `p` micro-batches or more.
+    Interleaved,
+    /// ZB-H1: for `(p − 1)(F + B − W)`, given `p` micro-batches or more.
+    ZeroBubble,
+}
+
+impl ScheduleKind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::OneForwardOneBackward => "1f1b",
+            Self::Interleaved => "interleaved",
+            Self::ZeroBubble => "zero-bubble",
+        }
+    }
+
+    pub fn schedule(self, ranks: usize, chunks_per_rank: usize, micro_batches: usize) -> Result<Schedule> {
+        let actions = (0..ranks).map(|rank| {
+            let actions = alternate(rank, ranks, chunks_per_rank, micro_batches);
+            // Rank r holds r micro-batches fewer than the first, so it has room to put off as many weight passes.
+            if self == Self::ZeroBubble && rank > 0 { defer_weights(&actions, rank) } else { actions }
+        });
+        Schedule::new(round_robin(ranks, chunks_per_rank), actions.collect(), micro_batches)
+    }
+}
+
+/// The rank of each chunk.
+pub(crate) fn round_robin(ranks: usize, chunks_per_rank: usize) -> Vec<usize> {
+    (0..ranks * chunks_per_rank).map(|chunk| chunk % ranks).collect()
+}
+
+/// Enough forwards to fill the pipeline, then one forward and one backward in turn, then the remaining backwards.
+fn alternate(rank: usize, ranks: usize, chunks_per_rank: usize, micro_batches: usize) -> Vec<Action> {
+    let groups = groups(micro_batches, ranks);
+    let order = |work, chunks: &[usize]| {
+        let of_chunk = |group: &Range<usize>, chunk| group.clone().map(move |micro| Action { work, chunk, micro });
+        groups.iter().flat_map(|group| chunks.iter().flat_map(move |&chunk| of_chunk(group, chunk))).collect::<Vec<_>>()
+    };
+    let mut chunks: Vec<_> = (0..chunks_per_rank).map(|turn| turn * ranks + rank).collect();
+    let mut forwards = order(Work::Forward, &chunks).into_iter();
+    chunks.reverse();
+
+    let later_ranks = ranks - 1 - rank;
+    let warm_up = match chunks_per_rank {
+        1 => later_ranks,
+        _ => 2 * later_ranks + (chunks_per_rank - 1) * groups.first().map_or(0, Range::len),
+    };
+    let mut actions: Vec<_> = forwards.by_ref().take(warm_up).collect();
+    for backward in order(Work::Backward, &chunks) {
+        actions.extend(forwards.next());
+        actions.push(backward);
+    }
+    actions
+}
+
+/// The micro-batches that a chunk takes before the rank turns to its next, larger groups first.
+///
+/// A group of fewer than `ranks` would end before its first came round again, so a remainder is shared among the rest.
+fn groups(micro_batches: usize, ranks: usize) -> Vec<Range<usize>> {
+    let count = (micro_batches / ranks).max(1);
+    let start = |group: usize| group * (micro_batches / count) + group.min(micro_batches % count);
+    (0..count).map(|group| start(group)..start(group + 1)).collect()
+}
+
+/// Splits each backward pass, and runs its second half `delay` backward passes later.
+fn defer_weights(actions: &[Action], delay: usize) -> Vec<Action> {
+    let backwards = actions.iter().filter(|action| action.work == Work::Backward);
+    let weights = backwards.map(|&action| Some(Action { work: Work::BackwardWeights, ..action }));
+    let mut weights = std::iter::repeat_n(None, delay).chain(weights);
+    let mut split = Vec::new();
+    for &action in actions {
+        if action.work == Work::Backward {
+            split.push(Action { work: Work::BackwardInputs, ..action });
+            split.extend(weights.next().flatten());
+        } else {
+            split.push(action);
+        }
+    }
+    split.extend(weights.flatten());
+    split
+}

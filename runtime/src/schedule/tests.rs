@@ -1,0 +1,176 @@
+use super::ScheduleKind::{Interleaved, OneForwardOneBackward, ZeroBubble};
+use super::Work::{Backward, BackwardInputs, BackwardWeights, Forward};
+use super::program::check_deadlock;
+use super::*;
+
+/// A chunk's times for the forward, the inputs' gradient and the weights'.
+const TIMES: [[u64; 3]; 3] = [[1, 1, 1], [10, 13, 8], [4, 9, 3]];
+
+/// Ranks and micro-batches: fewer than the ranks, a multiple of them, and neither.
+fn sizes() -> impl Iterator<Item = (usize, usize)> {
+    (1..=6).flat_map(|ranks| (1..=3 * ranks + 2).map(move |micro_batches| (ranks, micro_batches)))
+}
+
+fn all_schedules() -> impl Iterator<Item = Schedule> {
+    let kinds = [(OneForwardOneBackward, 1), (ZeroBubble, 1), (Interleaved, 2), (Interleaved, 3)];
+    sizes().flat_map(move |(p, m)| kinds.map(|(kind, v)| kind.schedule(p, v, m).unwrap()))
+}
+
+fn duration([f, b, w]: [u64; 3]) -> impl Fn(Work) -> u64 {
+    move |work| match work {
+        Forward => f,
+        Backward => b + w,
+        BackwardInputs => b,
+        BackwardWeights => w,
+    }
+}
+
+/// How long each rank idles in a step.
+fn bubble(schedule: &Schedule, times: [u64; 3]) -> u64 {
+    let ends = schedule.end_times(duration(times)).unwrap();
+    let step = ends.iter().flatten().max().unwrap();
+    step - schedule.actions[0].iter().map(|action| duration(times)(action.work)).sum::<u64>()
+}
+
+/// The most micro-batches, counted per chunk, of which a rank holds anything.
+fn most_held(actions: &[Action]) -> i32 {
+    let change = |work| i32::from(work == Forward) - i32::from(matches!(work, Backward | BackwardWeights));
+    let held = actions.iter().scan(0, |held, action| {
+        *held += change(action.work);
+        Some(*held)
+    });
+    held.max().unwrap()
+}
+
+#[test]
+fn each_bubble_equals_its_formula() {
+    for ((p, m), times @ [f, b, w]) in sizes().flat_map(|size| TIMES.map(|times| (size, times))) {
+        let bubble = |kind: ScheduleKind, v| bubble(&kind.schedule(p, v, m).unwrap(), times);
+        let (what, later) = (format!("{p} ranks, {m} micro-batches, {times:?}"), p as u64 - 1);
+        assert_eq!(bubble(OneForwardOneBackward, 1), later * (f + b + w), "{what}");
+        if m >= p {
+            assert_eq!(bubble(ZeroBubble, 1), later * (f + b - w), "{what}");
+            // The times are a chunk's here, which is a v-th of the rank's.
+            (1..=4).for_each(|v| assert_eq!(bubble(Interleaved, v), later * (f + b + w), "{what}, {v} chunks"));
+        }
+    }
+}
+
+#[test]
+fn no_rank_holds_more_micro_batches_than_there_are_ranks() {
+    for (p, m) in sizes() {
+        let held =
+            |kind: ScheduleKind| Vec::from_iter(kind.schedule(p, 1, m).unwrap().actions.iter().map(|a| most_held(a)));
+        assert_eq!(held(OneForwardOneBackward), Vec::from_iter((0..p).map(|rank| m.min(p - rank) as i32)));
+        assert_eq!(held(ZeroBubble), vec![m.min(p) as i32; p]);
+    }
+}
+
+#[test]
+fn no_program_deadlocks_and_every_input_is_there_in_time() {
+    for schedule in all_schedules().chain([v_shaped(3, 4)]).flat_map(|schedule| [schedule.forwards(), schedule]) {
+        let (programs, chunks) = (schedule.programs().unwrap(), schedule.holders.len());
+        check_deadlock(&programs).unwrap();
+        for program in programs {
+            let mut at_hand = Vec::new();
+            for instruction in program {
+                let (taken, given): (Vec<_>, Vec<_>) = match instruction {
+                    Instruction::Compute { action, .. } => {
+                        (Vec::from_iter(action.input(chunks)), Vec::from_iter(action.output(chunks)))
+                    }
+                    Instruction::Exchange(Exchange { sends, receives }) => {
+                        (sends.iter().map(|send| send.1).collect(), receives.iter().map(|receive| receive.1).collect())
+                    }
+                };
+                assert!(taken.iter().all(|message| at_hand.contains(message)), "{schedule:?}");
+                at_hand.retain(|message| !taken.contains(message));
+                at_hand.extend(given);
+            }
+            assert_eq!(at_hand, []);
+        }
+    }
+}
+
+/// Chunks go down the ranks and up again, so the last rank hands one to itself.
+fn v_shaped(ranks: usize, micro_batches: usize) -> Schedule {
+    let of_rank = |rank: usize| {
+        let (down, up) = (rank, 2 * ranks - 1 - rank);
+        let passes = [(Forward, down), (Forward, up), (Backward, up), (Backward, down)];
+        passes
+            .iter()
+            .flat_map(|&(work, chunk)| (0..micro_batches).map(move |micro| Action { work, chunk, micro }))
+            .collect()
+    };
+    Schedule::new((0..ranks).chain((0..ranks).rev()).collect(), (0..ranks).map(of_rank).collect(), micro_batches)
+        .unwrap()
+}
+
+#[test]
+fn a_steady_rank_sends_an_output_and_receives_a_gradient_in_one_batch() {
+    let program = OneForwardOneBackward.schedule(2, 1, 8).unwrap().program(0).unwrap();
+    let is_paired = |instruction: &&Instruction| matches!(instruction, Instruction::Exchange(batch) if (batch.sends.len(), batch.receives.len()) == (1, 1));
+    assert_eq!(program.iter().filter(is_paired).count(), 6);
+}
+
+#[test]
+fn one_rank_alternates_and_only_its_final_backward_is_last() {
+    let compute = |(work, micro, last)| Instruction::Compute { action: Action { work, chunk: 0, micro }, last };
+    let want = [(Forward, 0, false), (Backward, 0, false), (Forward, 1, false), (Backward, 1, true)].map(compute);
+    for kind in [OneForwardOneBackward, Interleaved, ZeroBubble] {
+        assert_eq!(kind.schedule(1, 1, 2).unwrap().program(0).unwrap(), want);
+    }
+}
+
+#[test]
+fn faulty_schedules_are_refused() {
+    let refusal = |change: fn(&mut Vec<Vec<Action>>)| {
+        let Schedule { holders, mut actions } = OneForwardOneBackward.schedule(2, 1, 2).unwrap();
+        change(&mut actions);
+        Schedule::new(holders, actions, 2).and_then(|schedule| schedule.program(0)).unwrap_err().to_string()
+    };
+    assert!(refusal(|actions| actions[1].truncate(3)).contains("chunk 1 takes micro-batch 1 through [Forward]"));
+    assert!(refusal(|actions| actions.swap(0, 1)).contains("rank 0 has no such chunk"));
+    // Rank 0 wants a gradient before its second forward, and rank 1 that forward's output before any backward.
+    assert!(refusal(|actions| actions.iter_mut().for_each(|actions| actions.swap(1, 2))).contains("would deadlock"));
+}
+
+#[test]
+fn sends_that_cross_deadlock_unless_they_are_batched() {
+    let [output, gradient] = [false, true].map(|is_gradient| Message { to: 0, is_gradient, micro: 0 });
+    let batch = |sends: &[_], receives: &[_]| {
+        Instruction::Exchange(Exchange { sends: sends.to_vec(), receives: receives.to_vec() })
+    };
+    let apart = |peer, out, back| vec![batch(&[(peer, out)], &[]), batch(&[], &[(peer, back)])];
+    let together = |peer, out, back| vec![batch(&[(peer, out)], &[(peer, back)])];
+    assert!(check_deadlock(&[apart(1, output, gradient), apart(0, gradient, output)]).is_err());
+    assert!(check_deadlock(&[together(1, output, gradient), apart(0, gradient, output)]).is_err());
+    assert!(check_deadlock(&[together(1, output, gradient), together(0, gradient, output)]).is_ok());
+}
+
+#[test]
+fn stages_are_balanced_with_the_head_counted() {
+    let model = |layers, head| [vec![0.0], vec![10.0; layers], vec![head]].concat();
+    assert_eq!(balance(&model(7, 10.0), 4), [0..3, 3..5, 5..7, 7..9]);
+    assert_eq!(balance(&model(8, 40.0), 2), [0..7, 7..10]);
+    assert_eq!(balance(&model(6, 90.0), 4), [0..3, 3..5, 5..7, 7..8]);
+    assert_eq!(balance(&model(2, 5.0), 4), [0..1, 1..2, 2..3, 3..4]);
+}
+
+#[test]
+fn no_cut_has_a_cheaper_dearest_stage() {
+    let costs = [0.0, 7.0, 3.0, 3.0, 12.0, 1.0, 8.0, 3.0, 15.0];
+    let dearest = |cuts: &[usize]| cuts.windows(2).map(|c| costs[c[0]..c[1]].iter().sum::<f64>() as u64).max();
+    for count in 1..=costs.len() {
+        let choices = (0..256u32).filter(|choice| choice.count_ones() as usize == count - 1);
+        let cuts = |choice: u32| Vec::from_iter((0..=9).filter(|at| (choice << 1 | 0x201) >> at & 1 == 1));
+        let got: Vec<_> = [0].into_iter().chain(balance(&costs, count).iter().map(|chunk| chunk.end)).collect();
+        assert_eq!(Some(dearest(&got)), choices.map(|choice| dearest(&cuts(choice))).min(), "{count}");
+    }
+}
+
+#[test]
+fn micro_batches_cover_every_sequence_once() {
+    assert_eq!(micro_batches(5, 2), [0..2, 2..4, 4..5]);
+    assert!(micro_batches(3, 8).into_iter().flatten().eq(0..3));
+    assert!(micro_batches(0, 8).is_empty());
+}

@@ -1,0 +1,120 @@
+//! The interpreter that runs a rank's program, whatever the schedule.
+
+use std::collections::{HashMap, VecDeque};
+use std::ops::Range;
+
+use primus_rt_collectives::{Group, Pending};
+use primus_rt_kernels::Tensor;
+use primus_rt_model::{Goal, MicroBatch, Pass, Stage, WeightPass};
+
+use crate::schedule::{Action, Exchange, Instruction, Message, Work};
+use crate::{Error, Result};
+
+/// An exchange holds its tensors until it is waited for. In a steady pipeline, older ones than these have ended.
+const MOST_IN_FLIGHT: usize = 3;
+
+/// One run of a program.
+pub(super) struct Pipeline<'a> {
+    stage: &'a mut Stage,
+    /// The blocks of each chunk of the model.
+    chunks: &'a [Range<usize>],
+    batches: &'a [MicroBatch<'a>],
+    mail: Mail<'a>,
+    /// By chunk and micro-batch.
+    passes: HashMap<(usize, usize), Pass>,
+    weight_passes: HashMap<(usize, usize), WeightPass>,
+}
+
+impl<'a> Pipeline<'a> {
+    pub fn new(
+        stage: &'a mut Stage,
+        group: &'a Group,
+        chunks: &'a [Range<usize>],
+        batches: &'a [MicroBatch<'a>],
+    ) -> Self {
+        let mail = Mail { group, at_hand: HashMap::new(), in_flight: VecDeque::new() };
+        Self { stage, chunks, batches, mail, passes: HashMap::new(), weight_passes: HashMap::new() }
+    }
+
+    pub fn run(mut self, program: &[Instruction], mut goal: Goal) -> Result<()> {
+        for instruction in program {
+            match instruction {
+                &Instruction::Compute { action, last } => self.compute(action, last, &mut goal)?,
+                Instruction::Exchange(exchange) => {
+                    self.mail.start(exchange, |message| Ok(self.stage.boundary(&self.batches[message.micro])?))?;
+                }
+            }
+        }
+        self.mail.wait_until(|mail| mail.in_flight.is_empty())
+    }
+
+    fn compute(&mut self, action: Action, last: bool, goal: &mut Goal) -> Result<()> {
+        let Action { work, chunk, micro } = action;
+        let input = action.input(self.chunks.len()).map(|message| self.mail.take(message)).transpose()?;
+        let (key, too_soon) = ((chunk, micro), || Error::failed(format!("internal error: {action:?} comes too soon")));
+        let output = match work {
+            Work::Forward => {
+                let (output, pass) =
+                    self.stage.forward(self.chunks[chunk].clone(), &self.batches[micro], input, reborrow(goal))?;
+                self.passes.insert(key, pass);
+                output
+            }
+            Work::Backward => self.stage.backward(self.passes.remove(&key).ok_or_else(too_soon)?, input, last)?,
+            Work::BackwardInputs => {
+                let (output, rest) =
+                    self.stage.backward_inputs(self.passes.remove(&key).ok_or_else(too_soon)?, input)?;
+                self.weight_passes.insert(key, rest);
+                output
+            }
+            Work::BackwardWeights => {
+                self.stage.backward_weights(self.weight_passes.remove(&key).ok_or_else(too_soon)?, last)?;
+                None
+            }
+        };
+        self.mail.at_hand.extend(action.output(self.chunks.len()).zip(output));
+        Ok(())
+    }
+}
+
+fn reborrow<'a>(goal: &'a mut Goal) -> Goal<'a> {
+    match *goal {
+        Goal::Train { loss, step_targets } => Goal::Train { loss, step_targets },
+        Goal::Evaluate { loss } => Goal::Evaluate { loss },
+        Goal::Observe(ref mut found) => Goal::Observe(found),
+    }
+}
+
+/// The tensors between chunks, from when they are made or expected until they are read or sent.
+struct Mail<'a> {
+    group: &'a Group,
+    at_hand: HashMap<Message, Tensor>,
+    /// Oldest first, each with the messages that it brings.
+    in_flight: VecDeque<(Vec<Message>, Pending<Vec<Tensor>>)>,
+}
+
+impl Mail<'_> {
+    fn start(&mut self, exchange: &Exchange, buffer: impl Fn(Message) -> Result<Tensor>) -> Result<()> {
+        self.wait_until(|mail| mail.in_flight.len() < MOST_IN_FLIGHT)?;
+        let sends = exchange.sends.iter().map(|&(peer, message)| Ok((peer, self.take(message)?)));
+        let sends = sends.collect::<Result<_>>()?;
+        let receives = exchange.receives.iter().map(|&(peer, message)| Ok((peer, buffer(message)?)));
+        let pending = self.group.exchange(sends, receives.collect::<Result<_>>()?)?;
+        self.in_flight.push_back((exchange.receives.iter().map(|&(_, message)| message).collect(), pending));
+        Ok(())
+    }
+
+    fn take(&mut self, message: Message) -> Result<Tensor> {
+        self.wait_until(|mail| mail.at_hand.contains_key(&message))?;
+        self.at_hand.remove(&message).ok_or_else(|| Error::failed(format!("internal error: {message:?} never came")))
+    }
+
+    /// Waits for the oldest exchanges. That orders a GPU's streams, and does not block the host.
+    fn wait_until(&mut self, is_enough: impl Fn(&Self) -> bool) -> Result<()> {
+        while !is_enough(self)
+            && let Some((messages, pending)) = self.in_flight.pop_front()
+        {
+            self.at_hand.extend(messages.into_iter().zip(pending.wait()?));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,42 @@
+use std::path::Path;
+
+use primus_rt_collectives::run_threads;
+
+use super::*;
+
+const CONFIG: &str = r#"
+data = { train = "mock", seq_len = 16 }
+train = { steps = 1, global_batch = 2 }
+
+[model]
+hidden_size = 16
+layers = 2
+pattern = ["gdn", "attention"]
+mlp_size = 24
+vocab_size = 31
+init_std = 0.1
+gdn.key_dim = 8
+attention.heads = 2
+"#;
+
+/// Drops each of a step's reductions in turn. All ranks of these layouts make the same ones.
+#[test]
+fn it_fails_if_any_one_reduction_is_dropped() {
+    let layouts: [(usize, &[&str]); 4] = [
+        (2, &["parallel.tp=2"]),
+        (2, &["parallel.ring=2", "parallel.zero=3"]),
+        (4, &["parallel.ulysses=2", "parallel.replicas=2"]),
+        (2, &["parallel.tp=2", "train.precision=bf16"]),
+    ];
+    for (ranks, settings) in layouts {
+        let settings: Vec<_> = settings.iter().map(|text| text.to_string()).collect();
+        let config = Config::parse(CONFIG, Path::new("run.toml"), &settings).unwrap();
+        let passes = |mesh: Mesh| Ok(verify(&config, &Device::cpu(), &mesh, &mut |_: Event| {})?.ok);
+        assert_eq!(run_threads(ranks, passes).unwrap(), vec![true; ranks], "{settings:?}");
+
+        let verdicts = (0..40).map(|nth| run_threads(ranks, |mesh| passes(mesh.dropping_reduction(nth))).unwrap()[0]);
+        let verdicts: Vec<_> = verdicts.collect();
+        // Only those past the step's last reduction pass.
+        assert!(verdicts.is_sorted() && !verdicts[5] && verdicts[39], "{settings:?}: {verdicts:?}");
+    }
+}

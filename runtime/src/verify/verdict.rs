@@ -1,0 +1,132 @@
+//! Telling rounding from a fault. `docs/parallelism.md` gives the reasoning.
+
+use std::collections::BTreeMap;
+
+use primus_rt_kernels::DType;
+use serde::{Deserialize, Serialize};
+
+use crate::config::Precision;
+
+/// A relative error below this always passes.
+const LEAST_BOUND: f64 = 3e-4;
+/// From this many elements on, a tensor's error varies little from one rounding to another.
+const LARGE_TENSOR: usize = 256;
+/// A bound is so many times what rounding does, for a large tensor and for a small one.
+const LARGE_FACTOR: f64 = 3.0;
+const SMALL_FACTOR: f64 = 6.0;
+
+/// What [`verify`](super::verify) found, which is also what `verify --json` prints.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Verification {
+    /// Whether every error is within its bound.
+    pub ok: bool,
+    /// The layout, in words.
+    pub layout: String,
+    /// `train.precision`, as resolved.
+    pub precision: String,
+    /// How the step was made smaller than the config's, if it was.
+    pub shrunk: Option<String>,
+    /// The step's loss.
+    pub loss: Comparison,
+    /// The norm that clipping goes by, on the rank where it is furthest off.
+    pub grad_norm: Comparison,
+    /// Each parameter's gradient, the nearest to failing first.
+    pub gradients: Vec<Comparison>,
+}
+
+/// One result of the layout, against one rank's.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Comparison {
+    /// For a gradient, the name in `output.dump`.
+    pub name: String,
+    /// `‖layout − one rank‖ / ‖one rank‖`.
+    pub error: f64,
+    /// The most that rounding explains.
+    pub bound: f64,
+}
+
+impl Comparison {
+    /// Whether the error is finite and within the bound.
+    pub fn is_ok(&self) -> bool {
+        self.error.is_finite() && self.error <= self.bound
+    }
+
+    fn severity(&self) -> f64 {
+        if self.error.is_finite() { self.error / self.bound } else { f64::INFINITY }
+    }
+}
+
+/// What a step gave.
+pub(super) struct Results {
+    pub loss: f64,
+    /// The gradient's, as each rank has it.
+    pub norms: Vec<f64>,
+    pub gradients: BTreeMap<String, Vec<f32>>,
+}
+
+/// The relative errors of some [`Results`].
+pub(super) struct Deviation {
+    loss: f64,
+    norm: f64,
+    /// By name: the error, and the number of elements.
+    gradients: BTreeMap<String, (f64, usize)>,
+}
+
+impl Results {
+    pub fn deviation_from(self, want: &Self) -> Deviation {
+        let gradients = want.gradients.iter().map(|(name, want)| {
+            let error = |got: &Vec<f32>| relative_error(got.iter().zip(want).map(|(&a, &b)| (a.into(), b.into())));
+            (name.clone(), (self.gradients.get(name).map_or(f64::NAN, error), want.len()))
+        });
+        let norms = self.norms.iter().map(|&norm| relative_error([(norm, want.norms[0])]).abs());
+        Deviation {
+            loss: relative_error([(self.loss, want.loss)]),
+            norm: norms.max_by(f64::total_cmp).unwrap_or(f64::NAN),
+            gradients: gradients.collect(),
+        }
+    }
+}
+
+impl Verification {
+    /// `noise` is that of steps on one rank which differ from the first by rounding alone.
+    pub(super) fn judge(
+        layout: String,
+        precision: Precision,
+        shrunk: Option<String>,
+        error: &Deviation,
+        noise: &[Deviation],
+    ) -> Self {
+        let noise_in = |name: &String| noise.iter().map(|noise| noise.gradients[name].0).fold(0.0, f64::max);
+        let mut all: Vec<_> = error.gradients.keys().map(noise_in).collect();
+        all.sort_by(f64::total_cmp);
+        let usual = all.get(all.len() / 2).copied().unwrap_or(0.0);
+        let compare =
+            |name: &str, error, bound: f64| Comparison { name: name.into(), error, bound: bound.max(LEAST_BOUND) };
+
+        let gradients = error.gradients.iter().map(|(name, &(error, elements))| {
+            let factor = if elements >= LARGE_TENSOR { LARGE_FACTOR } else { SMALL_FACTOR };
+            compare(name, error, factor * noise_in(name).max(usual))
+        });
+        let mut gradients: Vec<_> = gradients.collect();
+        gradients.sort_by(|a, b| b.severity().total_cmp(&a.severity()));
+        let loss = compare("loss", error.loss, rounding(precision.dtype()));
+        let grad_norm = compare("grad_norm", error.norm, LARGE_FACTOR * usual);
+        let ok = gradients.iter().chain([&loss, &grad_norm]).all(Comparison::is_ok);
+        Self { ok, layout, precision: precision.name().into(), shrunk, loss, grad_norm, gradients }
+    }
+}
+
+/// The largest relative error of rounding to `dtype`.
+pub(super) fn rounding(dtype: DType) -> f64 {
+    let epsilon = if dtype == DType::F32 { f32::EPSILON } else { half::bf16::EPSILON.into() };
+    f64::from(epsilon) / 2.0
+}
+
+/// Of pairs `(got, want)`. It is 0 where they are equal, and not finite if any value is not.
+fn relative_error(pairs: impl IntoIterator<Item = (f64, f64)>) -> f64 {
+    let add = |(error, size), (got, want): (f64, f64)| (error + (got - want) * (got - want), size + want * want);
+    let (error, size): (f64, f64) = pairs.into_iter().fold((0.0, 0.0), add);
+    if error == 0.0 { 0.0 } else { (error / size).sqrt() }
+}

@@ -1,0 +1,93 @@
+//! What a rank computes in each step, apart from the data and the weights.
+
+use std::ops::Range;
+
+use primus_rt_collectives::Mesh;
+use primus_rt_kernels::ops::AdamW;
+use primus_rt_kernels::{DType, Device};
+use primus_rt_model::{Export, Model, ModelSpec, Purpose, Recompute, Stage, StageOptions};
+
+use crate::Result;
+use crate::config::Parallel;
+use crate::schedule::{self, Schedule};
+
+/// A session has one. Dry runs and `verify` vary it.
+#[derive(Clone)]
+pub(crate) struct Workload<'a> {
+    pub spec: &'a ModelSpec,
+    pub model: &'a Model,
+    pub export: &'a Export,
+    pub device: Device,
+    /// In the layout of `parallel`.
+    pub mesh: Mesh,
+    pub parallel: Parallel,
+    pub recompute: Recompute,
+    pub dtype: DType,
+    pub purpose: Purpose,
+    pub adamw: AdamW,
+    /// Whether it also measures the validation loss.
+    pub evaluates: bool,
+    pub seq_len: usize,
+    /// This rank's sequences of each step.
+    pub sequences: usize,
+    /// Absent if it is to be chosen.
+    pub micro_batch: Option<usize>,
+}
+
+impl Workload<'_> {
+    /// The same rank on a device and a mesh that only keep the books.
+    pub fn stand_in(&self) -> Result<Self> {
+        let world = self.mesh.world();
+        let mesh = self.parallel.arrange(&Mesh::meta(world.size(), world.rank())?)?;
+        Ok(Self { device: self.device.stand_in(), mesh, ..self.clone() })
+    }
+
+    pub fn schedule(&self, micro_batch: usize) -> Result<Schedule> {
+        let Parallel { schedule, layout, virtual_stages, .. } = self.parallel;
+        schedule.schedule(layout.pp, virtual_stages, self.sequences.div_ceil(micro_batch))
+    }
+
+    /// The blocks of each chunk of the model.
+    pub fn chunks(&self) -> Vec<Range<usize>> {
+        schedule::balance(&self.model.block_costs(self.seq_len), self.holders().len())
+    }
+
+    /// Allocates this rank's share of its `chunks`.
+    pub fn stage(&self, chunks: &[Range<usize>]) -> Result<Stage> {
+        let mut options = StageOptions::new(self.dtype, self.purpose);
+        (options.zero, options.recompute) = (self.parallel.zero, self.recompute);
+        let holders = chunks.iter().zip(self.holders());
+        options.holders = holders.flat_map(|(blocks, rank)| blocks.clone().map(move |_| rank)).collect();
+        Ok(Stage::new(self.model, &self.device, &self.mesh, &options)?)
+    }
+
+    /// Lines for the log: the layout, unless it is one rank, and what each stage of a pipeline holds.
+    pub fn describe(&self) -> Vec<String> {
+        let (ranks, pp) = (self.mesh.world().size(), self.parallel.layout.pp);
+        let layout = (ranks > 1).then(|| format!("layout: {}", self.parallel.describe(ranks)));
+        let (chunks, holders, costs) = (self.chunks(), self.holders(), self.model.block_costs(self.seq_len));
+        let stage = |rank| {
+            let held = || chunks.iter().zip(&holders).filter(|&(_, &holder)| holder == rank).map(|(blocks, _)| blocks);
+            let names: Vec<_> = held().flat_map(|blocks| block_names(blocks, costs.len())).collect();
+            let share = held().flat_map(|blocks| &costs[blocks.clone()]).sum::<f64>() / costs.iter().sum::<f64>();
+            format!("stage {rank}: {} ({:.0}% of the work)", names.join(", "), 100.0 * share)
+        };
+        layout.into_iter().chain((0..pp).filter(|_| pp > 1).map(stage)).collect()
+    }
+
+    fn holders(&self) -> Vec<usize> {
+        schedule::round_robin(self.parallel.layout.pp, self.parallel.virtual_stages)
+    }
+}
+
+/// Some of a model's `count` blocks, in words. Layers are counted from 0, as in the names of tensors.
+fn block_names(blocks: &Range<usize>, count: usize) -> impl Iterator<Item = String> {
+    let (first, end) = (blocks.start.max(1) - 1, blocks.end.min(count - 1) - 1);
+    let layers = match end.saturating_sub(first) {
+        0 => None,
+        1 => Some(format!("layer {first}")),
+        _ => Some(format!("layers {first} to {}", end - 1)),
+    };
+    let (embedding, head) = (blocks.start == 0, blocks.end == count);
+    [embedding.then(|| "embedding".into()), layers, head.then(|| "head".into())].into_iter().flatten()
+}
