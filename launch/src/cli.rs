@@ -8,6 +8,8 @@ use primus_rt_runtime::ExportType;
 
 /// The most ranks that `--ranks` starts. CPU ranks keep a channel for each pair of them.
 const MOST_RANKS: u64 = 256;
+/// The largest collective that `bench` times. Bandwidth has levelled off long before.
+const MOST_BENCH_BYTES: u64 = 8 << 30;
 
 /// Trains Gated DeltaNet and Kimi Delta Attention language models, on CPUs and GPUs.
 ///
@@ -53,11 +55,20 @@ pub(crate) enum Command {
         #[command(flatten)]
         format: Format,
     },
+    /// Run one step in the config's layout and on one rank, and compare every gradient
+    Verify {
+        #[command(flatten)]
+        config: ConfigArgs,
+        #[command(flatten)]
+        ranks: RanksArg,
+        #[command(flatten)]
+        format: Format,
+    },
     /// Write a run's weights as a Hugging Face folder
     Export(ExportArgs),
     /// Continue a prompt with a trained model
     Generate(GenerateArgs),
-    /// Time kernels and training steps
+    /// Time kernels, training steps and collectives
     Bench(BenchArgs),
     /// Show what this host offers, and check that its kernels and collectives compute correctly
     Doctor {
@@ -180,12 +191,22 @@ pub(crate) enum DeviceArg {
 
 #[derive(Debug, Args)]
 pub(crate) struct BenchArgs {
-    /// What to time [default: every case on a GPU, the two smallest on the CPU]
+    /// What to time [default: collectives on several ranks; else all on a GPU, and the two smallest on the CPU]
     #[arg(value_name = "CASE", value_parser = crate::commands::bench::names())]
     pub cases: Vec<String>,
     /// Also time each GPU kernel
     #[arg(long)]
     pub profile: bool,
+    /// Time collectives in the groups of this run's layout, on its device
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// Override a dotted key with a TOML value, or a bare word as a string
+    #[arg(long, value_name = "KEY=VALUE", requires = "config")]
+    pub set: Vec<String>,
+    /// The sizes at which to time collectives [default: 16 KiB to 256 MiB, or to 1 MiB on the CPU]
+    #[arg(long, value_name = "N,...", value_delimiter = ',')]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=MOST_BENCH_BYTES))]
+    pub bytes: Vec<usize>,
     #[command(flatten)]
     pub ranks: RanksArg,
     #[command(flatten)]

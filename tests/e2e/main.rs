@@ -14,6 +14,7 @@ mod commands;
 mod data;
 mod export;
 mod fetch;
+mod groups;
 mod hybrids;
 mod launchers;
 mod layouts;

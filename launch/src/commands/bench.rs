@@ -1,53 +1,71 @@
 //! `bench`.
 
+mod collectives;
+
 use std::fmt::{self, Display};
 
 use clap::builder::PossibleValuesParser;
 use indicatif::{HumanBytes, HumanCount};
-use primus_rt_collectives::Mesh;
+use primus_rt_collectives::{Layout, Mesh};
 use primus_rt_kernels::bench::KERNEL_CASES;
 use primus_rt_kernels::{Device, KernelTime};
-use primus_rt_runtime::{STEP_CASES, StepBench, bench_step};
+use primus_rt_runtime::{Config, STEP_CASES, StepBench, bench_step, layout_of};
 use serde::{Serialize, Serializer};
 use serde_json::json;
 use tracing::info;
 
 use crate::cli::BenchArgs;
-use crate::console;
-use crate::failure::{Classified, Result};
+use crate::failure::{Classified, Result, refusal};
 use crate::ranks::Task;
+use crate::{Context, console};
 
 /// What the CPU times unless it is told otherwise. The other cases would take it minutes or hours.
 const CPU_CASES: [&str; 2] = ["gdn-seed", "kda-seed"];
 
+/// The cases that one rank can run.
 fn all() -> impl Iterator<Item = &'static str> {
     KERNEL_CASES.into_iter().map(|case| case.name).chain(STEP_CASES)
 }
 
 pub(crate) fn names() -> PossibleValuesParser {
-    PossibleValuesParser::new(all())
+    PossibleValuesParser::new(all().chain([collectives::CASE]))
 }
 
-pub(crate) fn task(args: BenchArgs) -> Task {
-    Task::new(args.ranks, move |device, mesh| {
-        let cases: Vec<&str> = match &args.cases[..] {
-            [] if device.is_cpu() => CPU_CASES.into(),
-            [] => all().collect(),
-            named => named.iter().map(String::as_str).collect(),
-        };
-        let (speaks, mut rows) = (mesh.world().rank() == 0, Vec::new());
-        if speaks {
-            info!("timing on {}", device.name());
-        }
-        for case in cases {
-            let row = Row::measure(case, args.profile, device, mesh)?;
-            if speaks && !args.format.json {
-                console::print(&row)?;
+pub(crate) fn task(args: BenchArgs, context: &Context) -> Result<Task> {
+    let ranks = context.world_size(args.ranks);
+    if ranks == 1 && (args.config.is_some() || args.cases.iter().any(|case| case == collectives::CASE)) {
+        return Err(refusal("collectives can be timed only between ranks; add `--ranks 2`, or use a launcher"));
+    }
+    let config = args.config.as_deref().map(|path| Config::load(path, &args.set)).transpose().classified()?;
+    let layout = config.as_ref().map(layout_of).unwrap_or_default();
+    let task = Task::new(args.ranks, move |device, mesh| run(&args, layout, device, mesh));
+    Ok(config.iter().fold(task, Task::placed_by))
+}
+
+fn run(args: &BenchArgs, layout: Layout, device: &Device, mesh: &Mesh) -> Result<()> {
+    let cases: Vec<&str> = match &args.cases[..] {
+        [] if mesh.world().size() > 1 => vec![collectives::CASE],
+        [] if device.is_cpu() => CPU_CASES.into(),
+        [] => all().collect(),
+        named => named.iter().map(String::as_str).collect(),
+    };
+    let (laid_out, speaks, mut rows) = (mesh.with_layout(layout).classified()?, mesh.world().rank() == 0, Vec::new());
+    if speaks {
+        info!("timing on {}", device.name());
+    }
+    let mut report = |row: Row| {
+        let row = rows.push_mut(row);
+        if speaks && !args.format.json { console::print(row) } else { Ok(()) }
+    };
+    for case in cases {
+        match case {
+            collectives::CASE => {
+                collectives::measure(&laid_out, device, &args.bytes, |row| report(Row::Collective(row)))?
             }
-            rows.push(row);
+            _ => report(Row::measure(case, args.profile, device, mesh)?)?,
         }
-        if speaks && args.format.json { console::print(serde_json::to_string(&rows)?) } else { Ok(()) }
-    })
+    }
+    if speaks && args.format.json { console::print(serde_json::to_string(&rows)?) } else { Ok(()) }
 }
 
 #[derive(Serialize)]
@@ -61,6 +79,7 @@ enum Row {
         kernels: Vec<KernelTime>,
     },
     Step(StepBench),
+    Collective(collectives::Timing),
 }
 
 fn kernels_as_json<S: Serializer>(kernels: &[KernelTime], serializer: S) -> std::result::Result<S::Ok, S::Error> {
@@ -85,6 +104,7 @@ impl Row {
 impl Display for Row {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let kernels = match self {
+            Self::Collective(timing) => return timing.fmt(f),
             Self::Kernel { case, forward_ms, forward_backward_ms, kernels } => {
                 write!(f, "{case:9} forward {forward_ms:.3} ms, with backward {forward_backward_ms:.3} ms")?;
                 kernels
