@@ -15,6 +15,7 @@ use crate::error::OnFile;
 use crate::together::Together;
 use crate::{Config, Error, Observer, Result, files};
 
+pub(crate) const NO_FOLDER: &str = "there is no such folder, so check its spelling";
 pub(crate) const GENERATION: &str = "generation_config.json";
 
 /// What `model.from` turned out to be.
@@ -34,7 +35,7 @@ impl Origin {
             Place::Folder(folder) if init == Init::Continue && is_hugging_face(folder) => Err(not_ours()),
             Place::Hub(_) if init == Init::Continue => Err(not_ours()),
             Place::Folder(folder) if folder.is_dir() => Ok(folder.clone()),
-            Place::Folder(_) => Err(refuse(place, "there is no such folder")),
+            Place::Folder(_) => Err(refuse(place, NO_FOLDER)),
             Place::Hub(id) => download(id, init).map_err(|cause| refuse(place, cause)),
         })?;
         if Checkpoint::is_at(&folder) && !is_hugging_face(&folder) {

@@ -71,7 +71,7 @@ fn a_base_may_be_a_hub_id_and_a_mistyped_folder_is_called_one() {
     scratch.run(&["export", RUN, "--out", "hub"]).succeeds();
     let extras = ["LICENSE", "preprocessor_config.json", "additional_chat_templates/tool_use.jinja"];
     extras.iter().for_each(|name| drop(scratch.write(&format!("hub/{name}"), name)));
-    let (endpoint, _requests) = serve(scratch.path("hub"));
+    let (endpoint, requests) = serve(scratch.path("hub"));
     let run = |args: &[&str]| {
         let mut command = scratch.command(Launch::Alone, args);
         finish(command.env_clear().env("HF_ENDPOINT", &endpoint).env("HF_HOME", scratch.path("cache")))
@@ -79,7 +79,9 @@ fn a_base_may_be_a_hub_id_and_a_mistyped_folder_is_called_one() {
 
     run(&["export", RUN, "--out", "out", "--base", "lab/tiny"]).succeeds();
     extras.iter().for_each(|name| assert_eq!(scratch.read(&format!("out/{name}")), *name));
+    requests.try_iter().for_each(drop);
     for args in [&["generate", "otu", "--prompt", "a"][..], &["export", RUN, "--out", "new", "--base", "otu"]] {
-        assert!(!run(args).refuses(&["no file or folder otu", "spelling"]).stderr.contains("HF_TOKEN"));
+        assert!(!run(args).refuses(&["otu", "no such folder", "spelling"]).stderr.contains("HF_TOKEN"));
     }
+    assert_eq!(requests.try_iter().count(), 0, "a bare name is not looked up");
 }

@@ -2,6 +2,9 @@ use std::path::Path;
 
 use super::Config;
 
+/// Loading declares the model's parameters to check its layout, and it may have 1,024 layers.
+const LARGEST_MODEL_BYTES: usize = 1024 * (16 << 10);
+
 const SAMPLES: [&str; 3] = [
     include_str!("../../recipes/gdn-300m.toml"),
     r#"
@@ -38,7 +41,7 @@ keep = 2
 /// An input is a file, and then the overrides of `--set`, each after a zero byte.
 #[test]
 fn fuzzed_configs_are_refused_or_resolve_to_one_that_loads() {
-    primus_rt_fuzz::run(1500, &SAMPLES, |bytes| {
+    primus_rt_fuzz::run_within(LARGEST_MODEL_BYTES, 1500, &SAMPLES, |bytes| {
         let (text, path) = (String::from_utf8_lossy(bytes), Path::new("/configs/run.toml"));
         let parts: Vec<String> = text.split('\0').map(String::from).collect();
         let config = Config::parse(&parts[0], path, &parts[1..]).inspect_err(|error| assert!(error.is_refusal()))?;

@@ -9,7 +9,7 @@ use super::{Folder, open_codec, weights};
 use crate::checkpoint::RunState;
 use crate::config::{Init, Place};
 use crate::error::OnFile;
-use crate::{Result, origin};
+use crate::{Error, Result, origin};
 
 /// The endings of a base's tokenizer, processors, chat templates and code.
 const ENDINGS: [&str; 6] = [".json", ".jinja", ".txt", ".model", ".tiktoken", ".py"];
@@ -36,7 +36,8 @@ impl Base {
                 HUB_FILES.iter().try_for_each(|file| hub::download(&id, file).map(drop))?;
                 folder
             }
-            _ => name.into(),
+            _ if name.is_dir() => name.into(),
+            _ => return Err(Error::refused(format!("{name:?}: {}", origin::NO_FOLDER))),
         };
         let has_other_tokenizer = run.data.knows_tokenizer() && open_codec(&folder, run).is_err();
         Ok(Self { folder, has_other_tokenizer })

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant, SystemTime};
 use serde::{Deserialize, Serialize};
 
 use crate::error::OnFile;
-use crate::{Error, Event, Observer, Result, files};
+use crate::{Error, Event, Observer, Result, files, host};
 
 pub(super) const BEAT: Duration = Duration::from_secs(2);
 pub(super) const LEASE: Duration = Duration::from_secs(20);
@@ -91,8 +91,8 @@ impl Lock {
             }
             file => file.writing(&path)?,
         };
-        let boot = file.try_lock().ok().and(boot());
-        let holder = Holder { host: host(), pid: std::process::id(), since: SystemTime::now(), boot };
+        let boot = file.try_lock().ok().and(host::boot());
+        let holder = Holder { host: host::name(), pid: std::process::id(), since: SystemTime::now(), boot };
         let lock = Self { path, file, holder };
         lock.beat(0).inspect_err(|_| drop(fs::remove_file(&lock.path)))?;
         let mut others = Vacancy::look(dir).0;
@@ -136,7 +136,7 @@ impl Holder {
 
     /// `None` unless it ran on this host, and `flock` can tell.
     fn lives_here(&self, path: &Path) -> Option<bool> {
-        (self.boot.is_some() && self.boot == boot() && self.host == host()).then_some(())?;
+        (self.boot.is_some() && self.boot == host::boot() && self.host == host::name()).then_some(())?;
         match File::open(path).ok()?.try_lock_shared() {
             Ok(()) => Some(false),
             Err(TryLockError::WouldBlock) => Some(true),
@@ -165,14 +165,6 @@ fn path_of(dir: &Path, number: u32) -> PathBuf {
 fn in_use(holder: Option<Holder>) -> Error {
     let who = holder.map(|Holder { host, pid, .. }| format!(" (process {pid} on {host})")).unwrap_or_default();
     Error::refused(format!("another job{who} is writing there; wait for it, or name another folder"))
-}
-
-pub(crate) fn host() -> String {
-    fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default().trim().into()
-}
-
-fn boot() -> Option<String> {
-    Some(fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?.trim().into())
 }
 
 #[cfg(test)]

@@ -14,7 +14,6 @@ use std::sync::Arc;
 pub(crate) use self::guard::{Found, check};
 use self::ledger::Keeper;
 pub(crate) use self::ledger::Ledger;
-pub(crate) use self::lock::host;
 use self::lock::{Lock, Vacancy};
 use self::metrics::Metrics;
 use self::status::Status;

@@ -12,10 +12,10 @@ use primus_rt_model::{Shards, State, Stored};
 use crate::checkpoint::{self, RunState, STATES, Shard, ShardWriter, Store};
 use crate::config::Checkpoints;
 use crate::inputs::Attachments;
-use crate::output::{self, Ledger};
+use crate::output::Ledger;
 use crate::session::Session;
 use crate::together::Together;
-use crate::{Error, Event, Observer, Result, memory};
+use crate::{Error, Event, Observer, Result, host};
 
 /// One save at a time: [`start`](Self::start), and then [`finish`](Self::finish).
 pub(super) struct Saver {
@@ -158,12 +158,12 @@ pub(super) fn reserve(session: &Session, shards: &Shards, observer: &mut dyn Obs
         return Ok(None);
     }
     let lens: Vec<usize> = stored(shards)?.iter().map(|(_, stored)| stored.tensor().len()).collect();
-    let (world, host, bytes) = (session.world(), output::host(), lens.iter().sum::<usize>() * size_of::<f32>());
+    let (world, host, bytes) = (session.world(), host::name(), lens.iter().sum::<usize>() * size_of::<f32>());
     let ranks = world.all_gather_values(&(host.clone(), bytes as u64))?;
     let needed: u64 = ranks.iter().filter(|(other, _)| *other == host).map(|(_, bytes)| bytes).sum();
     // The rest is for the data, and for the pages on their way to the disk. On the CPU it also holds the model.
     let share = if session.device.is_cpu() { 4 } else { 2 };
-    let mirror = match memory::host_memory() {
+    let mirror = match host::memory() {
         Some(memory) if needed > memory / share => {
             Err(Error::failed(format!("a copy of the state would take over 1/{share} of the memory of {host}")))
         }

@@ -28,20 +28,30 @@ const MOST_KEPT: usize = 4096;
 ///
 /// # Panics
 /// If `parse` panics, or allocates out of proportion to its input. That input is left in a file.
-pub fn run<E: fmt::Display>(cases: u64, samples: &[impl AsRef<[u8]>], mut parse: impl FnMut(&[u8]) -> Result<(), E>) {
+pub fn run<E: fmt::Display>(cases: u64, samples: &[impl AsRef<[u8]>], parse: impl FnMut(&[u8]) -> Result<(), E>) {
+    run_within(FREE_BYTES, cases, samples, parse);
+}
+
+/// As [`run`], for a parser whose own limits let a short input take up to `free_bytes`.
+pub fn run_within<E: fmt::Display>(
+    free_bytes: usize,
+    cases: u64,
+    samples: &[impl AsRef<[u8]>],
+    mut parse: impl FnMut(&[u8]) -> Result<(), E>,
+) {
     let setting = |name| env::var(name).ok().map(|text| text.parse::<u64>().expect(name));
     let deadline = setting("PRIMUS_RT_FUZZ_S").map(|seconds| Instant::now() + Duration::from_secs(seconds));
     let mut mutator = Mutator::new(setting("PRIMUS_RT_FUZZ_SEED").unwrap_or(0));
     let mut kept: Vec<Vec<u8>> = samples.iter().map(|sample| sample.as_ref().to_vec()).collect();
     for sample in &kept {
-        assert_eq!(attempt(sample, &mut parse).0, None, "a sample is refused");
+        assert_eq!(attempt(sample, free_bytes, &mut parse).0, None, "a sample is refused");
     }
     let (mut kinds, mut tried, mut accepted, mut most_bytes) = (HashSet::new(), 0, 0, 0);
     while deadline.map_or(tried < cases, |deadline| Instant::now() < deadline) {
         // Half of the time from the valid ones, since most that are kept stop at an early check.
         let parents = if tried % 2 == 0 { &kept[..samples.len()] } else { &kept[..] };
         let input = mutator.child_of(parents);
-        let (error, bytes) = attempt(&input, &mut parse);
+        let (error, bytes) = attempt(&input, free_bytes, &mut parse);
         (tried, accepted, most_bytes) = (tried + 1, accepted + u64::from(error.is_none()), most_bytes.max(bytes));
         if kept.len() < MOST_KEPT && kinds.insert(kind(&error.unwrap_or_default())) {
             kept.push(input);
@@ -51,10 +61,14 @@ pub fn run<E: fmt::Display>(cases: u64, samples: &[impl AsRef<[u8]>], mut parse:
 }
 
 /// The parser's error, and the most bytes that it held.
-fn attempt<E: fmt::Display>(input: &[u8], parse: &mut impl FnMut(&[u8]) -> Result<(), E>) -> (Option<String>, usize) {
+fn attempt<E: fmt::Display>(
+    input: &[u8],
+    free_bytes: usize,
+    parse: &mut impl FnMut(&[u8]) -> Result<(), E>,
+) -> (Option<String>, usize) {
     let (result, bytes) = allocator::peak_during(|| catch_unwind(AssertUnwindSafe(|| parse(input))));
     let fault = match result {
-        Ok(result) if bytes <= FREE_BYTES + BYTES_PER_BYTE * input.len() => {
+        Ok(result) if bytes <= free_bytes + BYTES_PER_BYTE * input.len() => {
             return (result.err().map(|error| error.to_string()), bytes);
         }
         Ok(_) => format!("held {bytes} bytes"),

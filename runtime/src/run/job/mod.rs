@@ -148,7 +148,9 @@ impl<'a> Job<'a> {
         let lr = self.state.learning_rate.at(step);
         let adamw = AdamW { lr, step: self.state.updates + 1, ..self.session.config.optimizer.adamw };
         let (dump, fence) = (self.dump.take(), self.saver.fence.take());
-        let _busy = dump.map(|_| self.session.mesh.control().busy("writing a dump"));
+        let control = self.session.mesh.control();
+        let _warming_up = self.clock.step.is_zero().then(|| control.warm_up());
+        let _busy = dump.map(|_| control.busy("writing a dump"));
         let before_update = fence.as_ref();
         let report = self.trainer.step(&Step { batch: &batch, targets, adamw, dump, notice, before_update })?;
         self.clock.step = began.elapsed();
