@@ -59,7 +59,6 @@ Centre centre_of(const Stored<bf16, VECTOR> (&xs)[ITEMS]) {
     return {CENTERED ? mean(sum) : 0};
 }
 
-#if SPLIT
 // Each head's sum of x * x, or of x * dy * (offset + w) if there is a dy.
 KERNEL(THREADS) norm_sums(Matrix<const bf16> x, Matrix<const bf16> dy, const float* w, float* sums, i64 tokens, float offset) {
     const Head head(blockIdx.x, tokens);
@@ -76,7 +75,6 @@ KERNEL(THREADS) norm_sums(Matrix<const bf16> x, Matrix<const bf16> dy, const flo
     sum = reduce<LANES>(sum, Add{});
     if (head.exists && threadIdx.x % LANES == 0) sums[head.place_of_sum(tokens)] = sum;
 }
-#endif
 
 KERNEL(THREADS) norm_forward(Matrix<const bf16> x, Matrix<const bf16> addend, Matrix<const bf16> z, const float* w,
                              const float* bias, Matrix<bf16> sum, Matrix<bf16> y, const float* all_squares, i64 tokens,
