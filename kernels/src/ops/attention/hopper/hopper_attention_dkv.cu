@@ -26,7 +26,6 @@ KERNEL(THREADS, 1) hopper_attention_dkv(MAP_PARAMETER q, MAP_PARAMETER k, MAP_PA
             step.finish_weight_gradients(gradients);
             if (!DV) step.release_valued();
             keys.backward(gradients, weights, step.stats());
-            if (OVERLAP) step.settle(gradients);
         };
         const auto round = [&] {
             if (DV) rounded_weights = weights;

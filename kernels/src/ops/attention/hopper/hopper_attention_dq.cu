@@ -22,7 +22,7 @@ KERNEL(THREADS, 1) hopper_attention_dq(MAP_PARAMETER q, MAP_PARAMETER k, MAP_PAR
             step.finish_scores(weights);
             queries.hide(weights, step.token);
             softmax.weigh(weights, scale);
-            step.settle(weights);
+            if (!OVERLAP) step.settle(weights);
             step.finish_weight_gradients(gradients), step.release_valued();
             softmax.backward(gradients, weights);
             if (OVERLAP) step.settle(gradients);

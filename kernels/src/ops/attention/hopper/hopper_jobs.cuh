@@ -23,21 +23,21 @@ struct Job {
 
 constexpr Job NO_JOB = {0, 0, 0, 0, -1};
 
-// The order of the jobs. A few heads run `together`, so that what they stream stays in the L2 cache. Their longest jobs come
-// first, so that the launch ends evenly.
+// The order of the jobs. Heads run in small parties, so that what they stream stays in the L2 cache. A party's longest jobs
+// come first, so that the launch ends evenly.
 struct Schedule {
-    u32 heads;   // Over all sequences.
-    u32 blocks;  // Jobs per head.
-    u32 together;
-    u32 quota;  // The most jobs for one block.
+    u32 heads;     // Over all sequences.
+    u32 per_head;  // Jobs.
+    u32 together;  // Heads in a full party.
+    u32 quota;     // The most jobs for one block.
 
     Job job(u32 ticket, const Sizes& sizes, const int* positions) const {
-        if (ticket >= heads * blocks) return NO_JOB;
+        if (ticket >= heads * per_head) return NO_JOB;
         // Counting from the end leaves the last heads a full party.
-        const u32 later = heads * blocks - 1 - ticket, first_head = later / (together * blocks) * together;
-        const u32 party = lesser(together, heads - first_head), place = later - first_head * blocks;
+        const u32 later = heads * per_head - 1 - ticket, first_head = later / (together * per_head) * together;
+        const u32 party = lesser(together, heads - first_head), place = later - first_head * per_head;
         const u32 head = first_head + place % party, length_rank = place / party;
-        const int sequence = head / OWN_HEADS, first = (OWNS_KEYS ? blocks - 1 - length_rank : length_rank) * BLOCK_TOKENS;
+        const int sequence = head / OWN_HEADS, first = (OWNS_KEYS ? per_head - 1 - length_rank : length_rank) * BLOCK_TOKENS;
         const Mask mask(sizes, positions, sequence);
         const Range range = OWNS_KEYS ? mask.queries_for(first, BLOCK_TOKENS).from_whole_step() : mask.keys_for(first, BLOCK_TOKENS);
         return {sequence, int(head % OWN_HEADS), first, range.start, range.steps() * STREAMED_HEADS};
@@ -51,9 +51,10 @@ using OwnKeyed = Swizzled<BLOCK_TOKENS, KEY_DIM>;
 using OwnValued = Swizzled<BLOCK_TOKENS, VALUE_DIM>;
 struct Absent {};
 
-// A second slot for the owned tokens hides the next job's start. It is left out where the steps would get too few.
 constexpr int KEYED_BYTES = sizeof(Keyed) + OWNS_KEYS * sizeof(StepStats), OWN_BYTES = sizeof(OwnKeyed) + OWNS_VALUED * sizeof(OwnValued);
-constexpr int stages_beside(int slots) { return (SHARED_BYTES - 512 - slots * OWN_BYTES) / int(KEYED_BYTES + sizeof(Valued)); }
+constexpr int BOOKKEEPING_BYTES = 512;
+constexpr int stages_beside(int slots) { return (SHARED_BYTES - BOOKKEEPING_BYTES - slots * OWN_BYTES) / int(KEYED_BYTES + sizeof(Valued)); }
+// A second slot for the owned tokens hides the next job's start. It is left out where the steps would get too few.
 constexpr int JOB_SLOTS = stages_beside(2) >= 2 + OVERLAP ? 2 : 1, STAGES = lesser(stages_beside(JOB_SLOTS), 4);
 static_assert(STAGES >= 2);
 
@@ -77,6 +78,7 @@ struct Producer {
     const QueryStats* stats;
     int tiles;
 
+    // A template, so that what is absent need not compile.
     template <class Memory> void run(Memory& s) const {
         for (u32 jobs = 0, steps = 0;; jobs++) {
             const Job job = jobs < schedule.quota ? schedule.job(atomicAdd(tickets, 1), sizes, positions) : NO_JOB;

@@ -8,6 +8,7 @@
 constexpr int THREADS = (1 + GROUPS) * WARPGROUP;
 // The producer's warpgroup gives the others nearly all of its registers.
 constexpr int PRODUCER_REGISTERS = GROUPS == 2 ? 24 : 32, GROUP_REGISTERS = (512 - PRODUCER_REGISTERS) / GROUPS / 8 * 8;
+static_assert(!(OVERLAP && DK && DV), "only one batch may lag behind the scores");
 
 // Scores as a product's left operand.
 struct Rounded {
@@ -41,7 +42,7 @@ template <int BEHIND, class Memory = Shared> struct Step {
     void release_valued() const { s.valued_ring.release(n); }
 
     // Keeps the arithmetic on `scores` ahead of the next wait for a product, which the assembler would move before it.
-    // It moves nothing over a branch, so this checks a barrier that is known to be open.
+    // It moves nothing over a branch, so this awaits the job again, which has long come.
     void settle(Scores& scores) const { pin(scores), s.job_ring.await(job); }
 };
 
@@ -53,7 +54,9 @@ struct Consumer {
     int first_of_warp(const Job& job) const { return job.first + warp * TILE; }
     int first_of_group(const Job& job) const { return job.first + group * GROUP_ROWS; }
     // The steps that this warpgroup needs, of a job that owns queries, or keys. The others lie beyond the causal edge.
-    Range steps_for_queries(const Job& job, const Mask& mask) const { return {0, Range{job.start, mask.keys_for(first_of_group(job), GROUP_ROWS).end}.steps()}; }
+    Range steps_for_queries(const Job& job, const Mask& mask) const {
+        return {0, Range{job.start, mask.keys_for(first_of_group(job), GROUP_ROWS).end}.steps()};
+    }
     Range steps_for_keys(const Job& job, const Mask& mask) const {
         return {lesser((mask.first_query(first_of_group(job)) - job.start) / STEP * SHARING, job.steps), job.steps};
     }
@@ -79,7 +82,7 @@ struct Consumer {
             begin(step_at<0>(steps++, job.token_at(needed.start)), [] {}), round();
             UNROLL_BY(1) for (int i = needed.start + 1; i < needed.end; i++, steps++) {
                 const auto before = step_at<0>(steps - 1);
-                begin(step_at<DK && DV ? 2 : 1>(steps, job.token_at(i)), [&] { add(before); });
+                begin(step_at<1>(steps, job.token_at(i)), [&] { add(before); });
                 end(before), round();
             }
             add(step_at<0>(steps - 1)), end(step_at<0>(steps - 1));
@@ -129,7 +132,7 @@ template <class Work> void for_each_job(const Producer& producer, Work work) {
             const Job job = consumer.next_job();
             if (!job.exists()) break;
             work(consumer, job);
-            __syncwarp();
+            __syncwarp();  // The compiler must see that the lanes meet again after their stores.
         }
         if (consumer.group == 0) consumer.take_turn();  // No barrier is left half full.
     }

@@ -11,8 +11,9 @@ const FORWARD: Source = source!("hopper_attention.cu", COMMON, QUERIES, KEYS, JO
 const DQ: Source = source!("hopper_attention_dq.cu", COMMON, QUERIES, KEYS, JOBS, STEPS);
 const DKV: Source = source!("hopper_attention_dkv.cu", COMMON, KEYS, JOBS, STEPS);
 
-/// A block ends once it may have streamed this many tokens, so that a collective soon finds a free multiprocessor.
-const TOKENS_PER_BLOCK: usize = 1 << 15;
+/// A block ends once it may have streamed this many tokens. A collective that starts late then waits for a free
+/// multiprocessor for a few milliseconds or one job, and not for the whole launch.
+const TOKENS_PER_BLOCK: usize = 1 << 17;
 
 struct Tiling {
     /// Three warpgroups have 160 registers a thread, and two have 240.
@@ -33,7 +34,7 @@ impl Tiling {
             (Pass::Queries, ..=128, ..=128) => (3, 64, false),
             (Pass::Queries, ..=192, ..=128) => (2, 64, true),
             (Pass::Keys { .. }, ..=64, ..=64) => (3, 64, false),
-            (Pass::Keys { .. }, ..=128, ..=128) => (2, 48, true),
+            (Pass::Keys { .. }, ..=128, ..=128) => (2, 80, false),
             (Pass::Keys { dk: false, .. }, ..) => (2, 80, true),
             (Pass::Queries | Pass::Keys { .. }, ..) => (2, 48, false),
         };
@@ -76,13 +77,13 @@ pub(super) fn launch(launch: &Launch) -> Result<()> {
 /// `Schedule` in `hopper_jobs.cuh`, and enough blocks that every multiprocessor has one until the jobs run out.
 fn schedule(launch: &Launch, block: usize, processors: usize) -> ([usize; 4], usize) {
     let (shape, [tokens, heads]) = (launch.shape, launch.owned());
-    let (heads, blocks, sharing) = (shape.sequences * heads, tokens.div_ceil(block), shape.heads / shape.kv_heads);
+    let (heads, per_head, sharing) = (shape.sequences * heads, tokens.div_ceil(block), shape.heads / shape.kv_heads);
     // With two jobs for each multiprocessor, a party's short jobs fill the time that its long ones take.
-    let party = (2 * processors).div_ceil(blocks);
+    let party = (2 * processors).div_ceil(per_head);
     let (together, streamed) = match launch.pass {
         Pass::Keys { .. } => (party, shape.queries * sharing),
         _ => (party.next_multiple_of(sharing), shape.keys),
     };
-    let (jobs, quota) = (heads * blocks, TOKENS_PER_BLOCK.div_ceil(streamed));
-    ([heads, blocks, together, quota], jobs.min(jobs / quota + processors))
+    let (jobs, quota) = (heads * per_head, TOKENS_PER_BLOCK.div_ceil(streamed));
+    ([heads, per_head, together, quota], jobs.min(jobs / quota + processors))
 }
