@@ -60,7 +60,11 @@ impl Observer for Progress {
             Event::Step(metrics) => self.run.iter_mut().for_each(|run| run.step(metrics)),
             // Outside training an evaluation is the command's result, and goes to standard output.
             Event::Evaluation(evaluation) if self.run.is_some() => info!("{}", describe(evaluation)),
-            Event::Checkpoint { step, path } => info!("saved step {step} to {}", path.display()),
+            Event::Checkpoint { step, path, took, stall, .. } => {
+                let stall = stall.map(|stall| format!(", stalling training for at most {:.3} s", stall.as_secs_f64()));
+                let (path, took) = (path.display(), took.as_secs_f64());
+                info!("saved step {step} to {path} in {took:.1} s{}", stall.unwrap_or_default());
+            }
             _ => log(event),
         }
     }

@@ -13,6 +13,9 @@ pub(crate) struct Notice {
     pub next_batch_failed: bool,
     pub save_is_due: bool,
     pub time_is_up: bool,
+    pub stop_requested: bool,
+    /// A save goes on in the background.
+    pub is_saving: bool,
 }
 
 /// A step's results over all ranks.
@@ -27,7 +30,7 @@ pub(crate) struct Report {
 /// A report on its way: a row of f32 per rank.
 pub(crate) struct PendingReport(Pending<Tensor>);
 
-const ROW: usize = 9;
+const ROW: usize = 11;
 /// Integers cross as two digits of this base, which f32 holds exactly.
 const BASE: u64 = 1 << f32::MANTISSA_DIGITS;
 
@@ -36,7 +39,8 @@ impl PendingReport {
     pub fn start(world: &Group, loss: &Tensor, norm_squared: &Tensor, notice: Notice) -> Result<Self> {
         let rows = Tensor::empty(loss.device(), loss.dtype(), world.size(), ROW)?;
         let digits = |count: u64| [count / BASE, count % BASE].map(|digit| digit as f32);
-        let flags = [notice.next_batch_failed, notice.save_is_due, notice.time_is_up].map(f32::from);
+        let Notice { next_batch_failed, save_is_due, time_is_up, stop_requested, is_saving, .. } = notice;
+        let flags = [next_batch_failed, save_is_due, time_is_up, stop_requested, is_saving].map(f32::from);
         let (targets, memory) = (digits(notice.next_targets), digits(loss.device().peak_memory()));
         let row = world.shard_of(&rows)?;
         row.write_f32(&[&[0.0; 2][..], &targets, &memory, &flags].concat())?;
@@ -50,14 +54,17 @@ impl PendingReport {
         let count = |high: f32, low: f32| high as u64 * BASE + low as u64;
         let mut all = Report::default();
         for row in self.0.wait()?.to_f32()?.as_chunks::<ROW>().0 {
-            let [loss, norm_squared, targets_high, targets_low, memory_high, memory_low, failed, save, stop] = *row;
+            let [loss, norm_squared, targets_high, targets_low, memory_high, memory_low, ref flags @ ..] = *row;
+            let [failed, save, time, stop, saving] = flags.map(|flag| flag > 0.0);
             all.loss_sum += f64::from(loss);
             all.grad_norm = f64::from(norm_squared).sqrt();
             all.peak_memory = all.peak_memory.max(count(memory_high, memory_low));
             all.notice.next_targets += count(targets_high, targets_low);
-            all.notice.next_batch_failed |= failed > 0.0;
-            all.notice.save_is_due |= save > 0.0;
-            all.notice.time_is_up |= stop > 0.0;
+            all.notice.next_batch_failed |= failed;
+            all.notice.save_is_due |= save;
+            all.notice.time_is_up |= time;
+            all.notice.stop_requested |= stop;
+            all.notice.is_saving |= saving;
         }
         Ok(all)
     }

@@ -13,6 +13,8 @@ pub(crate) enum Weights {
     Pretrained(Pretrained),
     /// Those of another run, without its optimizer.
     Borrowed(Box<Checkpoint>),
+    /// Those of another run, with its optimizer.
+    Continued(Box<Checkpoint>),
     Resumed(Box<Checkpoint>),
 }
 
@@ -30,8 +32,8 @@ impl Weights {
             states.iter().try_for_each(|&state| shards.load(state, |region| checkpoint.read(state, region)))
         };
         match self {
-            Self::Resumed(checkpoint) if purpose == Purpose::Train => restore(checkpoint, &STATES),
-            Self::Resumed(checkpoint) | Self::Borrowed(checkpoint) => restore(checkpoint, &[State::Weights]),
+            Self::Resumed(checkpoint) | Self::Continued(checkpoint) if purpose == Purpose::Train => restore(checkpoint, &STATES),
+            Self::Resumed(checkpoint) | Self::Continued(checkpoint) | Self::Borrowed(checkpoint) => restore(checkpoint, &[State::Weights]),
             Self::Pretrained(pretrained) => Ok(shards.load(State::Weights, |region| pretrained.read(region))?),
             &Self::Random { seed } => Ok(shards.initialize(seed)?),
         }

@@ -141,7 +141,8 @@ impl Scratch {
     }
 }
 
-fn with_config<'a>(subcommand: &[&'a str], args: &[&'a str]) -> Vec<&'a str> {
+/// The arguments of a subcommand, with `args` as for [`Scratch::train`].
+pub fn with_config<'a>(subcommand: &[&'a str], args: &[&'a str]) -> Vec<&'a str> {
     let expand =
         |&arg: &&'a str| if arg.contains('=') && !arg.starts_with('-') { vec!["--set", arg] } else { vec![arg] };
     subcommand.iter().copied().chain(["--config", "run.toml"]).chain(args.iter().flat_map(expand)).collect()
