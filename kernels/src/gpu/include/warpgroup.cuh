@@ -25,11 +25,12 @@ template <int ROWS, int COLS> struct alignas(1024) Swizzled {
 };
 
 // The barriers of a queue from one thread to some warps. Both sides count its items, and item n lies in slot n % SLOTS.
-template <int SLOTS> struct Ring {
+// Items that only products read are released by one lane of each warp. Where LANES_READ, each lane answers for its own loads.
+template <int SLOTS, bool LANES_READ> struct Ring {
     Barrier full[SLOTS], empty[SLOTS];
 
     void init(int warps) {
-        UNROLL for (int slot = 0; slot < SLOTS; slot++) full[slot].init(1), empty[slot].init(warps);
+        UNROLL for (int slot = 0; slot < SLOTS; slot++) full[slot].init(1), empty[slot].init(LANES_READ ? warps * WARP : warps);
     }
     void await_room(u32 n) { empty[n % SLOTS].await(n / SLOTS - 1); }
     // The item is ready once this many bytes have landed at the barrier.
@@ -40,8 +41,8 @@ template <int SLOTS> struct Ring {
     // Every warp must await and release every item.
     void await(u32 n) { full[n % SLOTS].await(n / SLOTS); }
     void release(u32 n) {
-        __syncwarp();
-        empty[n % SLOTS].arrive_if(lane() == 0);
+        if (!LANES_READ) __syncwarp();
+        empty[n % SLOTS].arrive_if(LANES_READ || lane() == 0);
     }
 };
 

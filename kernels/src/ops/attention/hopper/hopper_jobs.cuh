@@ -65,8 +65,9 @@ struct Shared {
     Either<OWNS_VALUED, OwnValued, Absent> own_valued[JOB_SLOTS];
     Either<OWNS_KEYS, StepStats, Absent> stats[STAGES];  // They come and go with `keyed`.
     Job jobs[JOB_SLOTS];
-    Ring<JOB_SLOTS> job_ring;
-    Ring<STAGES> keyed_ring, valued_ring;
+    Ring<JOB_SLOTS, true> job_ring;
+    Ring<STAGES, OWNS_KEYS> keyed_ring;
+    Ring<STAGES, false> valued_ring;
 };
 
 struct Producer {
