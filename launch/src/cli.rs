@@ -6,7 +6,7 @@ use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use primus_rt_runtime::ExportType;
 
-/// The most ranks that `--ranks` starts. CPU ranks keep a channel for each pair of them.
+/// The most ranks that `--ranks` starts.
 const MOST_RANKS: u64 = 256;
 /// The largest collective that `bench` times. Bandwidth has levelled off long before.
 const MOST_BENCH_BYTES: u64 = 8 << 30;

@@ -25,6 +25,8 @@ fn stop_if(stops: bool) -> Result<(), Failure> {
     if stops {
         thread::sleep(CONNECT);
         signal(process::id(), "STOP");
+        // The signal reaches this thread a moment later.
+        thread::sleep(Duration::from_secs(60));
     }
     Ok(())
 }

@@ -56,12 +56,14 @@ impl Hub {
 
     /// Returns when the job is over and every rank has hung up.
     pub fn serve(mut self) {
-        let ending = self.follow();
+        let mut stopwatch = Stopwatch::start();
+        let ending = self.follow(&mut stopwatch);
+        let stopped = self.watchdog.stopped(stopwatch.read());
         self.switchboard.shut_door();
         self.parts.clear();
         // Rank 0 hears last, because it may then exit and take this thread with it.
         for rank in (0..self.seats.len()).rev() {
-            let for_rank = ending.as_ref().map(|Ending { failure, waits, stopped }| {
+            let for_rank = ending.as_ref().map(|Ending { failure, waits, .. }| {
                 let is_near = |process: &&Process| self.watchdog.host(rank) == Some(&process.host);
                 let stopped = stopped.iter().filter(is_near).cloned().collect();
                 Ending { failure: failure.clone(), waits: waits.clone(), stopped }
@@ -72,8 +74,8 @@ impl Hub {
     }
 
     /// Follows the job to its end.
-    fn follow(&mut self) -> Option<Ending> {
-        let (mut stopwatch, mut checked) = (Stopwatch::start(), Duration::ZERO);
+    fn follow(&mut self, stopwatch: &mut Stopwatch) -> Option<Ending> {
+        let mut checked = Duration::ZERO;
         loop {
             let (heard, now) = (self.switchboard.listen(TICK), stopwatch.read());
             match heard {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::control::Occupation;
 use super::pace::Pace;
 use super::process::Process;
-use super::pulse::Beat;
+use super::pulse::{self, Beat};
 use super::wire::Ending;
 use crate::{Call, Failure};
 
@@ -96,6 +96,11 @@ impl Watchdog {
         self.members[rank].as_ref().map_or_else(|| death(None), |member| death(Some(&member.process))).on(rank)
     }
 
+    /// The processes that may be unable to hear a verdict.
+    pub fn stopped(&self, now: Duration) -> Vec<Process> {
+        self.unheard(now).map(|(_, member)| member.process.clone()).collect()
+    }
+
     /// Which ranks wait in which collectives, if any do.
     pub fn waits(&self) -> Option<String> {
         let mut calls: BTreeMap<String, Vec<usize>> = BTreeMap::new();
@@ -110,15 +115,17 @@ impl Watchdog {
         self.members.iter().enumerate().filter_map(|(rank, member)| Some((rank, member.as_ref()?)))
     }
 
+    /// The ranks that have missed a few heartbeats. Ranks that stop together were last heard up to one apart.
+    fn unheard(&self, now: Duration) -> impl Iterator<Item = (usize, &Member)> {
+        self.each().filter(move |(_, member)| now - member.heard > 3 * pulse::interval(self.timeout))
+    }
+
     fn silence(&mut self, now: Duration) -> Option<Ending> {
-        let silent_for = |limit| self.each().filter(move |(_, member)| now - member.heard > limit);
-        let (rank, first) = silent_for(self.timeout).next()?;
-        // Ranks that stop together were last heard up to a heartbeat apart.
-        let (ranks, stopped): (Vec<_>, _) =
-            silent_for(self.timeout * 3 / 4).map(|(rank, member)| (rank, member.process.clone())).unzip();
+        let (rank, first) = self.each().find(|(_, member)| now - member.heard > self.timeout)?;
+        let ranks: Vec<usize> = self.unheard(now).map(|(rank, _)| rank).collect();
         let failure = silence(&first.process, self.timeout, &others(&ranks, rank, "Also silent")).on(rank);
         ranks.into_iter().for_each(|rank| self.dismiss(rank));
-        Some(Ending { failure, waits: self.waits(), stopped })
+        Some(Ending { waits: self.waits(), ..Ending::of(failure) })
     }
 
     fn stall(&mut self, now: Duration) -> Option<Ending> {
