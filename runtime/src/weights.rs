@@ -32,8 +32,12 @@ impl Weights {
             states.iter().try_for_each(|&state| shards.load(state, |region| checkpoint.read(state, region)))
         };
         match self {
-            Self::Resumed(checkpoint) | Self::Continued(checkpoint) if purpose == Purpose::Train => restore(checkpoint, &STATES),
-            Self::Resumed(checkpoint) | Self::Continued(checkpoint) | Self::Borrowed(checkpoint) => restore(checkpoint, &[State::Weights]),
+            Self::Resumed(checkpoint) | Self::Continued(checkpoint) if purpose == Purpose::Train => {
+                restore(checkpoint, &STATES)
+            }
+            Self::Resumed(checkpoint) | Self::Continued(checkpoint) | Self::Borrowed(checkpoint) => {
+                restore(checkpoint, &[State::Weights])
+            }
             Self::Pretrained(pretrained) => Ok(shards.load(State::Weights, |region| pretrained.read(region))?),
             &Self::Random { seed } => Ok(shards.initialize(seed)?),
         }

@@ -2,11 +2,11 @@
 //!
 //! The tests also run on a host without cargo: from the repository's root, with the binary's path in `PRIMUS_RT_BIN`.
 
+mod compare;
 mod copies;
+mod fixtures;
 mod running;
 mod runs;
-mod compare;
-mod fixtures;
 mod support;
 
 mod branching;
