@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use super::{Action, Schedule, Work};
 use crate::Result;
 
-/// With `p` ranks, `v` chunks on each, and a rank's times `F`, `B` and `W` for a micro-batch's three parts:
+/// `parallel.schedule`. Below, there are `p` ranks, `v` chunks on each, and a rank takes `F`, `B` and `W` for a
+/// micro-batch's forward, its inputs' gradient and its weights'.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum ScheduleKind {

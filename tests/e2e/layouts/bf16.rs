@@ -28,26 +28,26 @@ const TIMED: [&str; 3] = [
 ];
 const IN_BF16: &str = "precision=bf16 micro_batch=1 steps=2";
 
-fn assert_about_as_exact_as_one_rank(device: &str, workers: usize) {
+fn assert_about_as_exact_as_one_rank(device: &str) {
     let alone = Setup::new(device).and(IN_BF16);
-    for cases in CASES.chunk_by(|a, b| a.0 == b.0) {
+    check_all(&Vec::from_iter(CASES.chunk_by(|a, b| a.0 == b.0)), 2, |cases| {
         let fixture = Fixture { model: cases[0].0, packed: true };
         let (one_rank, exact) = (fixture.train(&alone), fixture.expected());
-        check_all(cases, workers, |(model, words)| {
+        check_all(cases, 2, |(model, words)| {
             fixture.train(&alone.and(words)).assert_about_as_exact(&one_rank, &exact, &format!("{model}, {words}"));
         });
-    }
+    });
 }
 
 #[test]
 #[ignore = "needs a GPU, NCCL and mpirun"]
 fn gpu_layouts_are_about_as_exact_as_one_rank() {
-    assert_about_as_exact_as_one_rank("gpu", 4);
+    assert_about_as_exact_as_one_rank("gpu");
 }
 
 #[test]
 fn bf16_layouts_on_the_cpu_are_about_as_exact_as_one_rank() {
-    assert_about_as_exact_as_one_rank("", 2);
+    assert_about_as_exact_as_one_rank("");
 }
 
 #[test]
