@@ -1,6 +1,7 @@
 //! Runs a command's work on its ranks: alone, as threads, as child processes, or as one process of a launcher's job.
 
 use std::env;
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -94,6 +95,7 @@ impl Task {
 }
 
 /// Under a launcher. A rank whose `task` is already a failure joins the job too, so that the job reports it once.
+/// In a job of several ranks this ends the process.
 pub(crate) fn run_launched(placement: &Placement, task: Result<Task>) -> Result<Exit> {
     if placement.size == 1 {
         return task?.run_placed(placement, None).map(|()| Exit::Done);
@@ -104,7 +106,10 @@ pub(crate) fn run_launched(placement: &Placement, task: Result<Task>) -> Result<
     };
     let (own, report) = (placement.clone(), |failure: &Failure| error!("{failure}"));
     let body = move |job| task?.run_placed(&own, Some(job));
-    let Err(failure) = run_process(placement, &shared, timeout, report, body) else { return Ok(Exit::Done) };
-    // SAFETY: it only ends the process. Unlike `exit`, it runs no handler of CUDA or MPI, which could wait for a peer.
-    unsafe { libc::_exit(Exit::of(&failure) as i32) }
+    let outcome = run_process(placement, &shared, timeout, report, body);
+    let exit = outcome.map_or_else(|failure| Exit::of(&failure), |()| Exit::Done);
+    let _ = io::stdout().flush();
+    // SAFETY: it only ends the process. Unlike `exit`, it runs no handler of CUDA, NCCL or MPI, which could wait for a
+    // peer, or free what one of their threads still uses.
+    unsafe { libc::_exit(exit as i32) }
 }

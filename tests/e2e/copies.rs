@@ -2,7 +2,7 @@
 
 use std::env;
 use std::path::Path;
-use std::process::{self, Command, Stdio};
+use std::process::{Command, Stdio};
 
 use primus_rt_collectives::{Failure, Job, Placement, run_process};
 
@@ -44,7 +44,8 @@ pub fn job_of_copies(name: &str, copies: Copies, body: fn(Job, usize) -> Result<
         let (timeout, report) = (TIMEOUT, |failure: &Failure| eprintln!("error: {failure}"));
         let verdict = run_process(&placement, Path::new("."), timeout, report, move |job| body(job, rank));
         verdict.iter().for_each(|()| eprintln!("rank {rank} is done"));
-        process::exit(verdict.is_err().into());
+        // SAFETY: it only ends the process, as the binary does, without the exit handlers of CUDA, NCCL and MPI.
+        unsafe { libc::_exit(verdict.is_err().into()) }
     }
     let (scratch, test) = (Scratch::new(), env::current_exe().unwrap());
     let args = ["--exact", name, "--include-ignored", "--nocapture"];

@@ -62,11 +62,12 @@ pub fn run_process<T: Send + 'static>(
     let mut follower = Follower::new(rank, timeout, inbox, reports.clone(), pulse.clone());
     let job = Job { placement: placement.clone(), reports, started, session: session.clone(), control, pulse };
 
-    let (returned, own_session) = (events.clone(), session.clone());
+    let (returned, own_session, pulse) = (events.clone(), session.clone(), job.pulse.clone());
     let work = move || {
         let result = Failure::catch(|| body(job));
         let _ = returned.send(Event::Returned(result.as_ref().err().cloned()));
         if closing.recv().is_ok() {
+            pulse.stop();
             let ended = own_session.get().map_or(Ok(()), |session| session.close());
             let _ = closed.send(ended.map_err(Failure::from).and(result));
         }
@@ -78,7 +79,7 @@ pub fn run_process<T: Send + 'static>(
     };
     let worker = thread::Builder::new().name(format!("rank {rank}")).stack_size(RANK_STACK_BYTES).spawn(work);
     let linker = thread::Builder::new().name("control writer".into()).spawn(move || link.run(&events));
-    worker.and(linker).map_err(|error| own(error.into()))?;
+    let worker = linker.and(worker).map_err(|error| own(error.into()))?;
 
     if let Some(Verdict { ending: Ending { failure, waits, stopped }, role }) = follower.verdict(start) {
         if role == Role::Speaker {
@@ -95,7 +96,10 @@ pub fn run_process<T: Send + 'static>(
     }
     let _ = close.send(());
     let stuck = || Failure::new("its work is done, but closing its communicators has not ended", false);
-    outcome.recv_timeout(timeout.max(CLOSING)).unwrap_or_else(|_| Err(stuck())).map_err(own)
+    let result = outcome.recv_timeout(timeout.max(CLOSING)).map_err(|_| own(stuck()))?;
+    // No thread of ours may be in the GPU's driver when the process exits.
+    let _ = worker.join();
+    result.map_err(own)
 }
 
 /// A rank that has yet to join its peers on a device.

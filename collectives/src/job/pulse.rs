@@ -1,8 +1,10 @@
 //! A rank's heartbeat, and the thread that samples what it tells.
 
-use std::sync::{Arc, Mutex, Weak};
+use std::io;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
-use std::{io, thread};
 
 use primus_rt_kernels::Gpu;
 use serde::{Deserialize, Serialize};
@@ -33,32 +35,47 @@ pub(super) struct Beat {
 pub(super) struct Pulse {
     control: Control,
     sampled: Arc<Mutex<Beat>>,
-    gpu: Arc<Mutex<Option<Gpu>>>,
+    sampler: Arc<Mutex<Option<Sampler>>>,
+}
+
+struct Sampler {
+    gpu: Option<Gpu>,
+    thread: JoinHandle<()>,
+    /// Dropping it ends the thread.
+    running: Sender<()>,
 }
 
 impl Pulse {
     pub fn new(control: Control) -> Self {
-        Self { control, sampled: Arc::default(), gpu: Arc::default() }
+        Self { control, sampled: Arc::default(), sampler: Arc::default() }
     }
 
     pub fn beat(&self) -> Beat {
-        let is_compiling = lock(&self.gpu).as_ref().is_some_and(Gpu::is_compiling);
+        let is_compiling = lock(&self.sampler).iter().flat_map(|sampler| &sampler.gpu).any(Gpu::is_compiling);
         let occupation = if is_compiling { Occupation::Busy("compiling".into()) } else { self.control.occupation() };
         Beat { occupation, ..lock(&self.sampled).clone() }
     }
 
-    /// Samples `monitor` for as long as this pulse or a clone lives.
+    /// Samples `monitor` until [`Self::stop`], or until this pulse and its clones are gone.
     pub fn follow(&self, monitor: Monitor, gpu: Option<&Gpu>) -> io::Result<()> {
-        *lock(&self.gpu) = gpu.cloned();
-        let (control, sampled) = (self.control.clone(), Arc::downgrade(&self.sampled));
-        thread::Builder::new().name("pulse".into()).spawn(move || sample(&monitor, &control, &sampled)).map(drop)
+        let (control, sampled, (running, ended)) = (self.control.clone(), self.sampled.clone(), mpsc::channel());
+        let work = move || sample(&monitor, &control, &sampled, &ended);
+        let thread = thread::Builder::new().name("pulse".into()).spawn(work)?;
+        *lock(&self.sampler) = Some(Sampler { gpu: gpu.cloned(), thread, running });
+        Ok(())
+    }
+
+    /// Returns when the sampling thread, which calls the GPU's driver, has ended.
+    pub fn stop(&self) {
+        let Some(Sampler { thread, running, .. }) = lock(&self.sampler).take() else { return };
+        drop(running);
+        let _ = thread.join();
     }
 }
 
-fn sample(monitor: &Monitor, control: &Control, sampled: &Weak<Mutex<Beat>>) {
+fn sample(monitor: &Monitor, control: &Control, sampled: &Mutex<Beat>, ended: &Receiver<()>) {
     let (mut trained, mut waited, mut before) = (Duration::ZERO, Duration::ZERO, Instant::now());
-    while let Some(sampled) = sampled.upgrade() {
-        thread::sleep(SAMPLE_EVERY);
+    while ended.recv_timeout(SAMPLE_EVERY) == Err(RecvTimeoutError::Timeout) {
         let (progress, now) = (monitor.progress(), Instant::now());
         if let Occupation::Training { .. } = control.occupation() {
             trained += now - before;
@@ -67,7 +84,7 @@ fn sample(monitor: &Monitor, control: &Control, sampled: &Weak<Mutex<Beat>>) {
         }
         before = now;
         let (trained_ms, waited_ms) = (trained.as_millis() as u64, waited.as_millis() as u64);
-        *lock(&sampled) = Beat { progress, trained_ms, waited_ms, ..Beat::default() };
+        *lock(sampled) = Beat { progress, trained_ms, waited_ms, ..Beat::default() };
     }
 }
 
