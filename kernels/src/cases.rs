@@ -164,7 +164,7 @@ fn delta_rule(device: &Device, per_channel: bool, recurrence: Recurrence) -> Res
 
 /// A run in the middle of a document, long enough for a GPU to cut it again. It stands for its neighbours too.
 fn delta_runs(device: &Device, per_channel: bool) -> Result<Vec<Tensor>> {
-    let rule = DeltaRule { key_heads: 1, value_heads: 2, key_dim: 32, value_dim: 64, recurrence: Recurrence::Delta };
+    let rule = DeltaRule { key_heads: 1, value_heads: 2, key_dim: 64, value_dim: 64, recurrence: Recurrence::Delta };
     let (mut random, tokens) = (Random::new(device), 800);
     let sequences = Sequences::continuing(device, tokens, &(1..).take(tokens).collect::<Vec<_>>())?;
     let (inputs, d_o) = (random.delta_inputs(&rule, tokens, per_channel)?, random.bf16(tokens, 128)?);

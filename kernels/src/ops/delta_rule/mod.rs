@@ -150,11 +150,11 @@ impl DeltaRule {
         self.shape_as_saved(grads, sequences, saved)?;
         check.activation("d_o", d_o, inputs.v.shape())?.activation("dq", &grads.q, inputs.q.shape())?;
         d_states.map(|d_states| check.sums("d_states", d_states, shape.states())).transpose()?;
-        let (positions, summaries) = (sequences.positions(), d_states.and(saved.d_summaries.take()));
+        let summaries = d_states.and(saved.d_summaries.take());
         if d_o.device().is_cpu() {
-            cpu::backward(&shape, inputs, positions, &saved.tensors, d_o, d_states, grads)
+            cpu::backward(&shape, inputs, sequences.positions(), &saved.tensors, d_o, d_states, grads)
         } else {
-            gpu::backward(&shape, inputs, positions, &saved.tensors, d_o, [d_states, summaries.as_ref()], grads)
+            gpu::backward(&shape, inputs, &saved.tensors, d_o, [d_states, summaries.as_ref()], grads)
         }
     }
 

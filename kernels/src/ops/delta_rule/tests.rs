@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use super::{DeltaInputs, DeltaRule, Recurrence};
 use crate::ops::Sequences;
-use crate::testing::{Data, Grid, Heads, Tolerance, Trial, grid, on_every_device, positions, stretch};
-use crate::{DType, Result, Tensor};
+use crate::testing::{Data, Grid, Heads, Tolerance, Trial, grid, on_every_device, positions, run_cases, stretch};
+use crate::{DType, Device, Gpu, Result, Tensor};
 
 #[derive(Clone)]
 struct Case {
@@ -63,7 +63,7 @@ const LARGE: Case = Case { heads: [1, 1], documents: &[130, 9], ..USUAL };
 /// With few heads, and a memory longer than a segment.
 const LONG: Case = Case { heads: [1, 1], dims: [16, 32], documents: &[1700], g: SLIGHT, beta: 0.0..0.02, ..USUAL };
 
-const CASES: [(&str, Case); 39] = [
+const CASES: [(&str, Case); 43] = [
     ("no history", Case { documents: &[1], ..USUAL }),
     ("just short of a chunk", Case { documents: &[63], ..USUAL }),
     ("one whole chunk", Case { documents: &[64], ..USUAL }),
@@ -97,6 +97,10 @@ const CASES: [(&str, Case); 39] = [
     ("heads of 32 and 64", Case { dims: [32, 64], ..USUAL }),
     ("heads of 80 and 48", Case { dims: [80, 48], heads: [1, 2], ..LARGE }),
     ("heads of 128", Case { dims: [128, 128], heads: [2, 2], ..LARGE }),
+    ("grouped heads of 128, packed", Case { dims: [128, 128], heads: [1, 2], g: MIXED, ..LARGE }),
+    ("heads of 64 and 192", Case { dims: [64, 192], ..LARGE }),
+    ("heads of 128 and 256", Case { dims: [128, 256], documents: &[70], ..LARGE }),
+    ("more chunks than cores", Case { dims: [32, 64], heads: [30, 30], sequences: 12, documents: &[3; 12], ..USUAL }),
     ("heads of 256", Case { dims: [256, 256], documents: &[130], ..LARGE }),
     ("heads of 256 and 16", Case { dims: [256, 16], ..LARGE }),
     ("heads of 16 and 256", Case { dims: [16, 256], ..LARGE }),
@@ -152,6 +156,18 @@ mod mamba2 {
 
 mod resume {
     super::on_every_device!(super::RESUME_CASES, super::pieces_match_the_whole);
+}
+
+/// On Hopper, the tests above run the other tier for the usual head sizes.
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_portable_tier() {
+    let device = Device::Gpu(Gpu::open_portable(0).unwrap());
+    let usual = CASES.into_iter().filter(|(_, case)| [[64, 64], [128, 128]].contains(&case.dims) && case.heads[1] <= 2);
+    let cases: Vec<_> = usual
+        .flat_map(|(why, case)| [Layer::Gdn, Layer::Kda].map(|layer| (why, Case { layer, ..case.clone() })))
+        .collect();
+    run_cases(&device, DType::Bf16, &cases, matches_twin);
 }
 
 impl Case {

@@ -1,19 +1,21 @@
-//! The launch shapes. The byte counts follow the structs of `delta.cuh` and of each kernel, which assert them.
+//! What the launch shapes share. Byte counts follow the structs of the kernels, which assert them.
 
-use super::{FOLD, GRADS, PREPARE, SCAN, SCAN_BACKWARD};
-use crate::gpu::{Argument, Grid, Program, Source, TILE, WARP, rows_bytes};
+use super::{COMMON, GATES};
+use crate::gpu::{Argument, Grid, Limits, Program, Source, TILE, WARP, head_boxes, rows_bytes, source};
 use crate::ops::delta_rule::{Recurrence, Shape};
-use crate::{Device, Result};
+use crate::{Device, Result, Tensor};
 
-const CHUNK: usize = 64;
+const PREPARE: Source = source!("delta_prepare.cu", COMMON, GATES);
+const FOLD: Source = source!("delta_fold.cu", COMMON);
+
+pub(super) const CHUNK: usize = 64;
 /// The ten bf16 tiles on and below the diagonal of a chunk's 64 × 64 matrix.
-const TRIANGLE_BYTES: usize = 10 * TILE * TILE * 2;
+pub(super) const TRIANGLE_BYTES: usize = 10 * TILE * TILE * 2;
+pub(super) const REGISTERS: usize = 1 << 16;
 /// The most value columns that a block works on at once.
 const WIDEST_SLICE: usize = 128;
-/// Summaries cost nearly as much as the scans, so two segments would gain nothing.
-const FEWEST_SEGMENTS: usize = 3;
-/// A shorter segment would save less than its step of the fold costs.
-const SHORTEST_SEGMENT: usize = 4;
+/// The columns of a box of the copy engine, and the rows of a warpgroup's product.
+const PANEL: usize = 64;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Pass {
@@ -21,15 +23,36 @@ pub(super) enum Pass {
     Backward,
 }
 
-/// How each sequence is cut. Its last segment may be shorter.
-pub(super) struct Segments {
-    pub per_sequence: usize,
-    chunks: usize,
+/// The two sides of `delta_loads.cuh`.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Tier {
+    Portable,
+    Hopper,
 }
 
-impl From<&Segments> for Argument {
-    fn from(segments: &Segments) -> Self {
-        [segments.per_sequence, segments.chunks, 0, 0].into()
+impl Tier {
+    /// The size of `TokenRows`.
+    pub fn rows_bytes(self, cols: usize) -> usize {
+        if self == Self::Hopper { tiles_bytes(CHUNK, cols.next_multiple_of(PANEL)) } else { rows_bytes(CHUNK, cols) }
+    }
+
+    /// The size of a struct that holds `TokenRows` and `Scales`, from that of its fields.
+    pub fn aligned(self, bytes: usize) -> usize {
+        bytes.next_multiple_of(if self == Self::Hopper { 1024 } else { 128 })
+    }
+
+    /// The widest share of a state's columns that `fits`. Columns never mix.
+    pub fn widest_slice(self, fits: impl Fn(usize) -> bool) -> usize {
+        let step = if self == Self::Hopper { PANEL } else { TILE };
+        (step..=WIDEST_SLICE).rev().step_by(step).find(|&slice| fits(slice)).unwrap_or(step)
+    }
+
+    /// The `ROWS_PARAMETER` from which a kernel loads `cols` columns at a time.
+    pub fn rows(self, shape: &Shape, tensor: &Tensor, cols: usize) -> Result<Argument> {
+        match self {
+            Self::Portable => Ok(tensor.into()),
+            Self::Hopper => head_boxes(tensor, shape.sequences, tensor.width() / cols, CHUNK),
+        }
     }
 }
 
@@ -42,7 +65,7 @@ impl From<&Shape> for Argument {
 
 pub(super) struct Plan {
     program: Program,
-    grid: Grid,
+    pub grid: Grid,
 }
 
 impl Plan {
@@ -52,37 +75,19 @@ impl Plan {
     }
 }
 
-fn tiles_bytes(rows: usize, cols: usize) -> usize {
+pub(super) fn tiles_bytes(rows: usize, cols: usize) -> usize {
     rows * cols * 2
 }
 
 impl Shape {
-    /// As many as keep every multiprocessor busy.
-    pub(super) fn segments(&self, device: &Device) -> Segments {
-        let (whole, limits) = (Segments { per_sequence: 1, chunks: self.chunks() }, device.limits());
-        let grid = self.scan(device, Pass::Forward, &whole).grid;
-        let room = limits.processors * self.resident_scans(device, grid) / grid.blocks;
-        let count = room.min(self.chunks() / SHORTEST_SEGMENT);
-        if count < FEWEST_SEGMENTS {
-            return whole;
-        }
-        let chunks = self.chunks().div_ceil(count);
-        Segments { per_sequence: self.chunks().div_ceil(chunks), chunks }
-    }
-
-    pub(super) fn prepare(&self) -> Plan {
-        let keys_bytes =
-            2 * rows_bytes(CHUNK, self.key_dim) + if self.per_channel { tiles_bytes(CHUNK, self.key_dim) } else { 16 };
-        let shared_bytes = keys_bytes + self.gates_bytes() + 10 * TILE * 24 * 4 + 3 * CHUNK * 4;
-        self.plan(&PREPARE, Grid { blocks: self.chunk_heads(), threads: 4 * WARP, shared_bytes }, &[])
-    }
-
-    pub(super) fn scan(&self, device: &Device, pass: Pass, segments: &Segments) -> Plan {
-        self.any_scan(device, pass, segments, false)
-    }
-
-    pub(super) fn summarize(&self, device: &Device, pass: Pass, segments: &Segments) -> Plan {
-        self.any_scan(device, pass, segments, true)
+    pub(super) fn prepare(&self, limits: Limits) -> Plan {
+        let (keys, lower) = (2 * rows_bytes(CHUNK, self.key_dim), 10 * TILE * 24 * 4);
+        let operands = if self.per_channel { keys + lower + tiles_bytes(CHUNK, self.key_dim) } else { keys.max(lower) };
+        let shared_bytes = operands + self.gates_bytes() + 2 * CHUNK * 4;
+        // More would spill registers.
+        let resident = limits.resident_blocks(shared_bytes).clamp(1, 5);
+        let grid = Grid { blocks: self.chunk_heads(), threads: 4 * WARP, shared_bytes };
+        self.plan(&PREPARE, grid, &[("RESIDENT", resident)])
     }
 
     /// Also returns `Fold` of `delta_fold.cu`.
@@ -97,78 +102,28 @@ impl Shape {
         (plan, [self.value_heads, columns / TILE, steps, (pass == Pass::Backward).into()])
     }
 
-    pub(super) fn grads(&self, device: &Device) -> Plan {
-        let groups = (self.key_dim / TILE).div_ceil(2).min(4);
-        let sums =
-            2 * CHUNK + self.key_dim + 4 * groups * CHUNK + if self.per_channel { 8 * self.key_dim } else { 5 * CHUNK };
-        let fixed = 2 * rows_bytes(CHUNK, self.key_dim)
-            + 2 * TRIANGLE_BYTES
-            + self.gates_bytes()
-            + self.scales_bytes()
-            + 4 * sums;
-        let bytes = |slice| fixed + 2 * rows_bytes(CHUNK, slice) + tiles_bytes(slice, CHUNK + 2 * self.key_dim);
-        let slice = self.widest_slice(device, self.value_dim, bytes);
-        // Registers are shared out among as many blocks as shared memory lets in, down to 128 per thread.
-        let resident = device.limits().resident_blocks(bytes(slice)).clamp(1, 4 / groups);
-        let blocks = self.grads_jobs().min(resident * device.limits().processors);
-        let grid = Grid { blocks, threads: groups * 4 * WARP, shared_bytes: bytes(slice) };
-        let sharing = self.value_heads / self.key_heads;
-        self.plan(&GRADS, grid, &[("SLICE", slice), ("GROUPS", groups), ("RESIDENT", resident), ("SHARING", sharing)])
+    /// For a kernel that works on this many columns of the state.
+    pub(super) fn tier(&self, limits: Limits, columns: usize) -> Tier {
+        let whole_panels = self.value_dim.is_multiple_of(PANEL) && columns.is_multiple_of(PANEL);
+        if limits.hopper && whole_panels && [32, 64, 128].contains(&self.key_dim) {
+            Tier::Hopper
+        } else {
+            Tier::Portable
+        }
     }
 
-    pub(super) fn grads_jobs(&self) -> usize {
-        self.sequences * self.chunks() * self.key_heads
-    }
-
-    fn any_scan(&self, device: &Device, pass: Pass, segments: &Segments, summary: bool) -> Plan {
-        let queries = !summary || pass == Pass::Backward;
-        let columns = self.value_dim + if queries { 0 } else { self.key_dim };
-        let (keys, key_bytes) = match self.per_channel {
-            true => (2, tiles_bytes(CHUNK, self.key_dim)),
-            false => (1, rows_bytes(CHUNK, self.key_dim)),
-        };
-        let fixed = keys * key_bytes + self.mixing_bytes() - TRIANGLE_BYTES
-            + if queries { key_bytes + TRIANGLE_BYTES } else { 0 };
-        let stage_bytes = |slice| fixed + rows_bytes(CHUNK, slice);
-        let slice = self.widest_slice(device, columns, stage_bytes);
-        let stages = (device.limits().shared_bytes / stage_bytes(slice)).clamp(1, 2);
-        let blocks = self.sequences * segments.per_sequence * self.value_heads * (columns / slice);
-        let grid = Grid { blocks, threads: slice / TILE * WARP, shared_bytes: stages * stage_bytes(slice) };
-        let own = [
-            ("COLUMNS", columns),
-            ("SLICE", slice),
-            ("STAGES", stages),
-            ("SUMMARY", summary.into()),
-            ("RESIDENT", self.resident_scans(device, grid)),
-        ];
-        self.plan(if pass == Pass::Forward { &SCAN } else { &SCAN_BACKWARD }, grid, &own)
-    }
-
-    /// The blocks that fit on a multiprocessor, if each thread has registers for its part of the state and 64 more.
-    fn resident_scans(&self, device: &Device, grid: Grid) -> usize {
-        let by_registers = (1 << 16) / (grid.threads * (self.key_dim / 2 + 64).max(128));
-        device.limits().resident_blocks(grid.shared_bytes).min(by_registers).max(1)
-    }
-
-    fn plan(&self, source: &'static Source, grid: Grid, own: &[(&'static str, usize)]) -> Plan {
+    pub(super) fn plan(&self, source: &'static Source, grid: Grid, own: &[(&'static str, usize)]) -> Plan {
         let common = [
             ("KEY_DIM", self.key_dim),
             ("VALUE_DIM", self.value_dim),
             ("PER_CHANNEL", self.per_channel.into()),
             ("DELTA", (self.recurrence != Recurrence::Mamba2).into()),
             ("SPLIT", self.splits().into()),
-            ("MIXING_BYTES", self.mixing_bytes()),
+            ("PREPARED_BYTES", self.prepared_bytes()),
             ("THREADS", grid.threads),
             ("SHARED_BYTES", grid.shared_bytes),
         ];
         Plan { program: Program::new(source, &[&common, own].concat()), grid }
-    }
-
-    /// The widest equal share of a value head, and of `columns`, that fits in shared memory. Columns never mix.
-    fn widest_slice(&self, device: &Device, columns: usize, bytes: impl Fn(usize) -> usize) -> usize {
-        let divides = |slice| self.value_dim.is_multiple_of(slice) && columns.is_multiple_of(slice);
-        let fits = |&slice: &usize| divides(slice) && bytes(slice) <= device.limits().shared_bytes;
-        (TILE..=WIDEST_SLICE).rev().step_by(TILE).find(fits).unwrap_or(TILE)
     }
 
     /// Whether A is kept as two bf16 parts. Over a run of one key its rounding adds up: in the state if β is near 2,
@@ -177,7 +132,7 @@ impl Shape {
         self.recurrence == Recurrence::DeltaUpToTwo || !self.per_channel
     }
 
-    fn chunks(&self) -> usize {
+    pub(super) fn chunks(&self) -> usize {
         self.length.div_ceil(CHUNK)
     }
 
@@ -185,27 +140,23 @@ impl Shape {
         self.sequences * self.chunks() * self.value_heads
     }
 
-    fn gates_bytes(&self) -> usize {
-        4 * CHUNK * (1 + if self.per_channel { self.key_dim + 8 } else { 1 })
+    pub(super) fn gates_bytes(&self) -> usize {
+        4 * CHUNK * (2 + if self.per_channel { self.key_dim + 8 } else { 1 })
     }
 
-    fn scales_bytes(&self) -> usize {
-        4 * (5 * CHUNK + if self.per_channel { self.key_dim } else { 8 })
+    pub(super) fn scales_bytes(&self) -> usize {
+        (4 * (5 * CHUNK + if self.per_channel { self.key_dim } else { 8 })).next_multiple_of(128)
     }
 
-    pub(super) fn mixing_bytes(&self) -> usize {
-        (2 + usize::from(self.splits())) * TRIANGLE_BYTES + self.scales_bytes()
+    pub(super) fn writing_bytes(&self) -> usize {
+        (1 + usize::from(self.splits())) * TRIANGLE_BYTES + self.scales_bytes()
+    }
+
+    pub(super) fn prepared_bytes(&self) -> usize {
+        self.writing_bytes() + TRIANGLE_BYTES + 4 * CHUNK * if self.per_channel { 2 } else { 3 }
     }
 
     pub(super) fn decayed_bytes(&self) -> usize {
         if self.per_channel { 3 * tiles_bytes(CHUNK, self.key_dim) } else { 0 }
-    }
-
-    pub(super) fn writes_bytes(&self) -> usize {
-        tiles_bytes(self.value_dim, CHUNK)
-    }
-
-    pub(super) fn state_bytes(&self) -> usize {
-        tiles_bytes(self.value_dim, self.key_dim)
     }
 }

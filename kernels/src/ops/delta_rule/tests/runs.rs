@@ -10,7 +10,7 @@ const KDA: Case = Case { layer: Layer::Kda, ..PACKED };
 const WIDE: Case = Case { heads: [1, 1], documents: &[100], ..USUAL };
 
 /// Where each sequence is cut.
-const CASES: [(&str, (Case, &[usize])); 20] = [
+const CASES: [(&str, (Case, &[usize])); 21] = [
     ("one run", (USUAL, &[])),
     ("two runs", (USUAL, &[50])),
     ("runs of one token", (Case { documents: &[5], ..USUAL }, &[1, 2, 3, 4])),
@@ -30,6 +30,7 @@ const CASES: [(&str, (Case, &[usize])); 20] = [
     ("KDA with heads of 256", (Case { layer: Layer::Kda, dims: [256, 256], documents: &[30], ..WIDE }, &[10, 20])),
     ("runs that a GPU cuts again", (LONG, &[20, 850, 1650])),
     ("KDA runs that a GPU cuts again", (Case { layer: Layer::Kda, documents: &[1500, 200], ..LONG }, &[20, 850, 1650])),
+    ("wider runs that a GPU cuts again", (Case { dims: [64, 64], documents: &[900], ..LONG }, &[20, 850])),
     ("Mamba2 runs that a GPU cuts again", (Case { layer: Layer::Mamba2, ..LONG }, &[20, 850, 1650])),
 ];
 

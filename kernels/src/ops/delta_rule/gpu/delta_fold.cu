@@ -12,26 +12,31 @@ KERNEL(THREADS) delta_fold(Fold fold, const float* summaries, const float* first
     const int tile = blockIdx.x % fold.tiles, record = blockIdx.x / fold.tiles, own = warp();
     const auto mine = [&](auto* states, i64 record, int tiles) { return transposed_state(states, record, tiles, tile).from(0, own * TILE); };
 
+    const auto summary_at = [&](int step) {
+        return (i64(record / fold.heads) * fold.steps + (fold.reverse ? fold.steps - 1 - step : step)) * fold.heads + record % fold.heads;
+    };
+    Sums kept[KEY_TILES], written;
+    const auto fetch = [&](int step) {
+        const Matrix<const float> m = transposed_state(summaries, summary_at(step), SUMMARY_TILES, VALUE_TILES);
+        UNROLL for (int c = 0; c < KEY_TILES; c++) kept[c] = generate([&](int, int row, int col) { return m[c * TILE + col][own * TILE + row]; });
+        written = load_rows(mine(summaries, summary_at(step), SUMMARY_TILES), tile < VALUE_TILES ? TILE : 0);
+    };
+
+    fetch(0);
     Sums state = first ? load_rows(mine(first, record, fold.tiles), TILE) : identity_tile(tile == VALUE_TILES + own);
     for (int step = 0; step < fold.steps; step++) {
-        const i64 segment = i64(record / fold.heads) * fold.steps + (fold.reverse ? fold.steps - 1 - step : step);
-        const i64 summary = segment * fold.heads + record % fold.heads;
-        Sums kept[KEY_TILES];
-        UNROLL for (int c = 0; c < KEY_TILES; c++) {
-            kept[c] = load_rows(transposed_state(summaries, summary, SUMMARY_TILES, VALUE_TILES + c).from(0, own * TILE), TILE);
-        }
-        const Sums written = load_rows(mine(summaries, summary, SUMMARY_TILES), tile < VALUE_TILES ? TILE : 0);
-        if (entering) store_rows(mine(entering, summary, fold.tiles), state, TILE);
-
+        if (entering) store_rows(mine(entering, summary_at(step), fold.tiles), state, TILE);
         auto& shared = parts[step % 2];
         const SplitTile before = split(state);
         shared.tiles[0][own] = before.high, shared.tiles[1][own] = before.low;
+
+        SplitTile m[KEY_TILES];
+        UNROLL for (int c = 0; c < KEY_TILES; c++) m[c] = split(kept[c]);
+        Sums sums[2] = {written};
+        if (step + 1 < fold.steps) fetch(step + 1);
         __syncthreads();
-        state = written;
-        UNROLL for (int c = 0; c < KEY_TILES; c++) {
-            const SplitTile m = split(kept[c]);
-            multiply(state, SplitTile{shared.get(0, c), shared.get(1, c)}, SplitTile{transposed(m.high), transposed(m.low)});
-        }
+        UNROLL for (int c = 0; c < KEY_TILES; c++) multiply(sums[c % 2], SplitTile{shared.get(0, c), shared.get(1, c)}, m[c]);
+        state = generate([&](int e, int, int) { return sums[0][e] + sums[1][e]; });
     }
     if (last) store_rows(mine(last, record, fold.tiles), state, TILE);
 }

@@ -27,30 +27,35 @@ template <bool BACKWARD = false> float warp_running_sum(float value) {
     return value;
 }
 
-// One head's gates over a chunk, in shared memory. Call `fetch`, `settle`, a barrier once the copies have landed, and for KDA `accumulate`.
+// One head's gates over a chunk, in shared memory. KDA must `accumulate` once they have landed.
 struct alignas(16) Gates {
     float total[CHUNK][PER_CHANNEL ? KEY_DIM + 8 : 1];  // G, in units of log 2.
     int first[CHUNK];                                   // Where each token's document starts; negative if before the chunk.
+    float beta[CHUNK];
 
-    // Two tokens for each lane of the first warp. Nothing waits for them before `settle`.
-    struct Fetched { float g[2]; int position[2]; };
+    SavedGates& saved() { return reinterpret_cast<SavedGates*>(this + 1)[-1]; }
 
-    Fetched fetch(const Chunk& chunk, Matrix<const float> g, const int* positions, int head) {
+    void fetch_channels(const Chunk& chunk, Matrix<const float> g, int head) {
         if constexpr (PER_CHANNEL) copy_rows<THREADS, KEY_DIM>(total, chunk.of(g, head * KEY_DIM), chunk.valid);
-        Fetched fetched = {};
-        UNROLL for (int half = 0; half < 2; half++) if (threadIdx.x < WARP) {
-            const int token = half * WARP + lane();
-            fetched.position[half] = positions[chunk.first_token + lesser(token, chunk.valid - 1)];
-            if (!PER_CHANNEL && token < chunk.valid) fetched.g[half] = g[chunk.first_token + token][head];
-        }
-        return fetched;
     }
 
-    void settle(const Fetched& fetched, const Chunk& chunk, int warp) {
-        if (warp > 0) return;
-        UNROLL for (int half = 0; half < 2; half++) first[half * WARP + lane()] = lesser(half * WARP + lane(), chunk.valid - 1) - fetched.position[half];
-        const float early = warp_running_sum(step(fetched.g[0])), late = warp_running_sum(step(fetched.g[1]));
-        if (!PER_CHANNEL) total[lane()][0] = early, total[WARP + lane()][0] = late + shuffle(early, WARP - 1);
+    // The first three warps each load one thing, two tokens a lane.
+    void fetch(const Chunk& chunk, Matrix<const float> g, Matrix<const float> betas, const int* positions, int head, int warp) {
+        fetch_channels(chunk, g, head);
+        const int early = lane(), late = WARP + lane();
+        const auto own = [&](Matrix<const float> tensor, int token) { return token < chunk.valid ? tensor[chunk.first_token + token][head] : 0; };
+        const auto start = [&](int token) { return token - positions[chunk.first_token + token]; };
+        const auto raised = [](float value) { return value < LEAST_BETA ? LEAST_BETA : value; };
+        if (warp == 0) {
+            const int a = start(lesser(early, chunk.valid - 1)), b = start(lesser(late, chunk.valid - 1));
+            first[early] = a, first[late] = b;
+        } else if (warp == 1) {
+            const float a = own(betas, early), b = own(betas, late);
+            beta[early] = raised(a), beta[late] = raised(b);
+        } else if (warp == 2 && !PER_CHANNEL) {
+            const float a = own(g, early), b = own(g, late), sum = warp_running_sum(step(a));
+            total[early][0] = sum, total[late][0] = warp_running_sum(step(b)) + shuffle(sum, WARP - 1);
+        }
     }
 
     // KDA's running sums. The whole block must call it.
@@ -80,7 +85,10 @@ struct alignas(16) Gates {
     float from_start(int token, int channel = 0) const { return power_of_two(total[token][channel]); }
 
     // What is left of E for the product of token i with token j, once the operands have their factors.
-    float pair_weight(int i, int j) const { return j > i || j < first[i] ? 0 : PER_CHANNEL ? 1 : between(i, j); }
+    float pair_weight(int i, int j) const {
+        const float decay = PER_CHANNEL ? 1 : between(i, j);
+        return (j > i) | (j < first[i]) ? 0 : decay;
+    }
 
     // KDA's factors for one tile of q or k: at a level, as the `later` token of its pairs or the earlier; Γ; and Λ.
     Sums at_level(int level, int block, int tile, bool later) const {

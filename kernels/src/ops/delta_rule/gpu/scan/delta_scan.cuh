@@ -1,12 +1,12 @@
 // What the two sequential passes share. Each runs over one segment of one sequence, for one value head.
-// Contract: `mixings` and `decayed` come from `delta_prepare`; outputs are overwritten and alias no input.
+// Contract: `prepared` and `decayed` come from `delta_prepare`; outputs are overwritten and alias no input.
 // Tiling:   a block takes SLICE of the state's COLUMNS, and a warp 16 of them. It holds its part of the state transposed,
 //           in f32 registers, so each product's result is the next one's left operand and warps exchange nothing.
-// Why:      bandwidth-bound. With two STAGES, the next chunk loads while this one is computed.
+// Why:      bandwidth-bound. With several STAGES, later chunks load while this one is computed.
 //
 // With SUMMARY, a pass has no output but its last state.
 #pragma once
-#include "delta.cuh"
+#include "delta_scan_products.cuh"
 
 constexpr int SLICES = COLUMNS / SLICE;
 // The forward's summary reads neither q nor P.
@@ -16,30 +16,35 @@ struct Segments { int per_sequence, chunks; };
 
 // GDN's right operands are q and k themselves.
 struct PlainKeys {
-    ChunkRows<KEY_DIM> rows[1 + QUERIES];
+    TokenRows<KEY_DIM> rows[1 + QUERIES];
     const auto& q_in() const { return rows[QUERIES]; }
     const auto& k_in() const { return rows[0]; }
     const auto& k_out() const { return rows[0]; }
 
-    void fetch(const Chunk& chunk, Matrix<const bf16> q, Matrix<const bf16> k, int col, const Decayed*) {
-        UNROLL for (int n = 0; n <= QUERIES; n++) rows[n].fetch(chunk, n ? q : k, col);
+    void fetch(const Chunk& chunk, RowSource q, RowSource k, int head, const Decayed*, Landing& landing) {
+        UNROLL for (int n = 0; n <= QUERIES; n++) rows[n].fetch(chunk, n ? q : k, head, landing);
     }
 };
 
 // `Decayed`, or its start.
 struct DecayedKeys {
-    Tiles<BLOCKS, KEY_TILES> parts[2 + QUERIES];
+    Quarters parts[2 + QUERIES];
     const auto& k_in() const { return parts[0]; }
     const auto& k_out() const { return parts[1]; }
     const auto& q_in() const { return parts[1 + QUERIES]; }
 
-    void fetch(const Chunk&, Matrix<const bf16>, Matrix<const bf16>, int, const Decayed* record) { copy_object<THREADS>(parts, record); }
+    void fetch(const Chunk&, RowSource, RowSource, int, const Decayed* record, Landing& landing) { fetch_record(parts, record, landing); }
 };
 
 struct Stage {
     Either<PER_CHANNEL, DecayedKeys, PlainKeys> keys;
-    ChunkRows<SLICE> values;  // V, or dO.
+    TokenRows<SLICE> values;  // V, or dO.
     Either<QUERIES, Mixing, Writing> mixing;
+};
+
+struct Shared {
+    Stage stages[STAGES];
+    Landing landings[STAGES];
 };
 
 // What this warp works on. Its `segment` counts those of all sequences.
@@ -58,8 +63,8 @@ struct Strip {
     }
 
     // Writes the transposed tile of one block of tokens to O or dV.
-    void store(Matrix<bf16> tensor, const Chunk& chunk, int block, const Sums& sums) const {
-        store_rows(chunk.of(tensor, head * VALUE_DIM + tile() * TILE, block * TILE), transposed(rounded(sums)), chunk.valid - block * TILE);
+    void store(Matrix<bf16> tensor, const Chunk& chunk, int block, const Tile& values) const {
+        store_rows(chunk.of(tensor, head * VALUE_DIM + tile() * TILE, block * TILE), transposed(values), chunk.valid - block * TILE);
     }
 };
 
@@ -89,18 +94,31 @@ struct Running {
 
 // Calls `compute(stage, chunk)` for each chunk of the strip's segment, once its inputs are in shared memory.
 template <bool REVERSE, class Compute>
-void for_each_chunk(const Sizes& sizes, const Segments& segments, const Strip& strip, Matrix<const bf16> q, Matrix<const bf16> k,
-                    Matrix<const bf16> values, const Mixing* mixings, const Decayed* decayed, Compute compute) {
-    auto& stages = shared_memory<Stage[STAGES], SHARED_BYTES>();
-    const int key_col = strip.head / (sizes.value_heads / sizes.key_heads) * KEY_DIM, sequence = strip.segment / segments.per_sequence;
+void for_each_chunk(const Sizes& sizes, const Segments& segments, const Strip& strip, RowSource q, RowSource k, RowSource values,
+                    const Prepared* prepared, const Decayed* decayed, Compute compute) {
+    Shared& s = block_memory<Shared>();
+    const int key_head = strip.head / (sizes.value_heads / sizes.key_heads), sequence = strip.segment / segments.per_sequence, own = uniform_warp();
     const int first = strip.segment % segments.per_sequence * segments.chunks, count = lesser(segments.chunks, sizes.chunks - first);
     const auto chunk_at = [&](int step) { return Chunk(sizes, sequence, first + (REVERSE ? count - 1 - step : step)); };
-    const auto fetch = [&](int step) {
+    const auto fetch = [&](u32 step) {
+        if (step >= count || !starts_copies(own)) return;
         const Chunk chunk = chunk_at(step);
-        Stage& stage = stages[step % STAGES];
-        stage.keys.fetch(chunk, q, k, key_col, decayed + (PER_CHANNEL ? chunk.record(sizes, strip.head) : 0));
-        if (strip.has_values()) stage.values.fetch(chunk, values, strip.head * VALUE_DIM + strip.slice * SLICE);
-        copy_object<THREADS>(stage.mixing, mixings + chunk.record(sizes, strip.head));
+        Stage& stage = s.stages[step % STAGES];
+        Landing& landing = s.landings[step % STAGES];
+        landing.arrive_expecting(sizeof(stage.keys) + sizeof(stage.mixing) + (strip.has_values() ? sizeof(stage.values) : 0));
+        stage.keys.fetch(chunk, q, k, key_head, decayed + (PER_CHANNEL ? chunk.record(sizes, strip.head) : 0), landing);
+        if (strip.has_values()) stage.values.fetch(chunk, values, strip.head * (VALUE_DIM / SLICE) + strip.slice, landing);
+        fetch_record(stage.mixing, prepared + chunk.record(sizes, strip.head), landing);
     };
-    pipeline<STAGES>(count, fetch, [&](int step) { compute(stages[step % STAGES], chunk_at(step)); });
+
+    open_landings(s.landings, STAGES);
+    UNROLL for (int step = 0; step < STAGES - 1; step++) fetch(step);
+    UNROLL_BY(1) for (u32 step = 0; step < count; step++) {
+        if (STAGES == 1) __syncthreads(), fetch(step);
+        if (!HOPPER) await_copies();
+        __syncthreads();
+        if (STAGES > 1) fetch(step + STAGES - 1);
+        s.landings[step % STAGES].await(step / STAGES);
+        compute(s.stages[step % STAGES], chunk_at(step));
+    }
 }

@@ -1,18 +1,19 @@
 //! Launches the delta rule's kernels. Where sequences and heads are too few to fill the GPU, each sequence is cut into
 //! segments, which pass summaries as the runs of different ranks do.
 
+mod grads;
 mod plan;
+mod scan;
 
-use self::plan::{Pass, Segments};
+use self::plan::{CHUNK, Pass, tiles_bytes};
+use self::scan::{Scan, Segments};
 use super::{DeltaInputs, Shape};
 use crate::gpu::{Source, arguments, records, source};
 use crate::{DType, Error, Result, Tensor};
 
-const PREPARE: Source = source!("delta_prepare.cu", source!("delta.cuh"), source!("delta_gates.cuh"));
-const SCAN: Source = source!("delta_scan.cu", source!("delta.cuh"), source!("delta_scan.cuh"));
-const SCAN_BACKWARD: Source = source!("delta_scan_backward.cu", source!("delta.cuh"), source!("delta_scan.cuh"));
-const FOLD: Source = source!("delta_fold.cu", source!("delta.cuh"));
-const GRADS: Source = source!("delta_grads.cu", source!("delta.cuh"), source!("delta_gates.cuh"));
+const COMMON: Source = source!("delta.cuh");
+const GATES: Source = source!("delta_gates.cuh");
+const LOADS: Source = source!("delta_loads.cuh");
 
 const NONE: Option<&Tensor> = None;
 
@@ -34,7 +35,7 @@ pub(super) fn forward(
 pub(super) fn summarize(shape: &Shape, inputs: &DeltaInputs, positions: &Tensor) -> Result<(Tensor, Vec<Tensor>)> {
     let call = Call::prepare(shape, inputs, positions)?;
     let summaries = call.summarize()?;
-    Ok((call.compose(&summaries, Pass::Forward)?, vec![call.mixing, call.decayed, summaries]))
+    Ok((call.compose(&summaries, Pass::Forward)?, vec![call.prepared, call.decayed, summaries]))
 }
 
 pub(super) fn forward_from(
@@ -64,7 +65,6 @@ pub(super) fn summarize_backward(
 pub(super) fn backward(
     shape: &Shape,
     inputs: &DeltaInputs,
-    positions: &Tensor,
     saved: &[Tensor],
     d_o: &Tensor,
     leaving: [Option<&Tensor>; 2],
@@ -78,15 +78,9 @@ pub(super) fn backward(
             Some(call.spread(&summaries, Pass::Backward, d_states, None)?)
         }
     };
-    let (Call { segments, mixing, decayed, .. }, device, dstates) = (&call, d_o.device(), &states.empty_like()?);
-    let (DeltaInputs { q, k, g, beta, .. }, scale, jobs) = (inputs, shape.scale, shape.grads_jobs());
-    let DeltaInputs { q: dq, k: dk, v: dv, g: dg, beta: dbeta } = grads;
-    let arguments = arguments![shape, segments, q, k, d_o, mixing, decayed, given.as_ref(), NONE, dv, dstates];
-    shape.scan(device, Pass::Backward, segments).launch(device, arguments)?;
-    let arguments = arguments![
-        shape, q, k, g, beta, positions, d_o, dv, mixing, writes, states, dstates, dq, dk, dg, dbeta, scale, jobs
-    ];
-    shape.grads(device).launch(device, arguments)
+    let dstates = &states.empty_like()?;
+    call.launch_scan(Scan::Whole(Pass::Backward), d_o, arguments![given.as_ref(), NONE, &grads.v, dstates])?;
+    call.launch_grads(d_o, [writes, states, dstates], grads)
 }
 
 pub(super) fn fold(shape: &Shape, summaries: &Tensor, states: &Tensor) -> Result<()> {
@@ -99,17 +93,19 @@ struct Call<'a> {
     shape: &'a Shape,
     inputs: &'a DeltaInputs,
     segments: Segments,
-    mixing: Tensor,
+    prepared: Tensor,
     decayed: Tensor,
 }
 
 impl<'a> Call<'a> {
     fn prepare(shape: &'a Shape, inputs: &'a DeltaInputs, positions: &Tensor) -> Result<Self> {
         let (DeltaInputs { q, k, g, beta, .. }, device, count) = (inputs, inputs.q.device(), shape.chunk_heads());
-        let mixing = records(device, count, shape.mixing_bytes())?;
+        let prepared = records(device, count, shape.prepared_bytes())?;
         let decayed = records(device, count, shape.decayed_bytes())?;
-        shape.prepare().launch(device, arguments![shape, q, k, g, beta, positions, &mixing, &decayed, shape.scale])?;
-        Ok(Self { shape, inputs, segments: shape.segments(device), mixing, decayed })
+        shape
+            .prepare(device.limits())
+            .launch(device, arguments![shape, q, k, g, beta, positions, &prepared, &decayed, shape.scale])?;
+        Ok(Self { shape, inputs, segments: Segments::new(shape, device.limits()), prepared, decayed })
     }
 
     /// Also returns the rest of `saved`.
@@ -119,46 +115,43 @@ impl<'a> Call<'a> {
         saved: &'a [Tensor],
     ) -> Result<(Self, &'a [Tensor; N])> {
         let parts = saved.split_first_chunk().and_then(|(first, rest)| Some((first.clone(), rest.try_into().ok()?)));
-        let ([mixing, decayed], rest) =
+        let ([prepared, decayed], rest) =
             parts.ok_or_else(|| Error::argument("delta_rule", "the saved tensors are not a GPU's"))?;
-        Ok((Self { shape, inputs, segments: shape.segments(inputs.q.device()), mixing, decayed }, rest))
+        Ok((
+            Self { shape, inputs, segments: Segments::new(shape, inputs.q.device().limits()), prepared, decayed },
+            rest,
+        ))
     }
 
     /// Returns o, and all that the backward needs.
     fn scan(
-        self,
+        &self,
         summaries: Tensor,
         entering: Option<&Tensor>,
         leaving: Option<&Tensor>,
     ) -> Result<(Tensor, Vec<Tensor>)> {
-        let Self { shape, inputs: DeltaInputs { q, k, v, .. }, segments, mixing, decayed } = self;
-        let (device, o) = (q.device(), v.empty_like()?);
-        let writes = records(device, shape.chunk_heads(), shape.writes_bytes())?;
-        let states = records(device, shape.chunk_heads(), shape.state_bytes())?;
-        let arguments =
-            arguments![shape, &segments, q, k, v, &mixing, &decayed, entering, leaving, &o, &writes, &states];
-        shape.scan(device, Pass::Forward, &segments).launch(device, arguments)?;
-        Ok((o, vec![mixing, decayed, summaries, writes, states]))
+        let (shape, inputs, device) = (self.shape, self.inputs, self.prepared.device());
+        let o = inputs.v.empty_like()?;
+        let writes = records(device, shape.chunk_heads(), tiles_bytes(shape.value_dim, CHUNK))?;
+        let states = records(device, shape.chunk_heads(), tiles_bytes(shape.value_dim, shape.key_dim))?;
+        self.launch_scan(Scan::Whole(Pass::Forward), &inputs.v, arguments![entering, leaving, &o, &writes, &states])?;
+        Ok((o, vec![self.prepared.clone(), self.decayed.clone(), summaries, writes, states]))
     }
 
     /// Each segment's `[B | M]`.
     fn summarize(&self) -> Result<Tensor> {
-        let Self { shape, inputs: DeltaInputs { q, k, v, .. }, segments, mixing, decayed } = self;
-        let summaries = self.for_each_segment(shape.summaries())?;
-        let arguments = arguments![*shape, segments, q, k, v, mixing, decayed, NONE, &summaries, NONE, NONE, NONE];
-        shape.summarize(q.device(), Pass::Forward, segments).launch(q.device(), arguments)?;
+        let summaries = self.for_each_segment(self.shape.summaries())?;
+        self.launch_scan(Scan::Summary(Pass::Forward), &self.inputs.v, arguments![NONE, &summaries, NONE, NONE, NONE])?;
         Ok(summaries)
     }
 
     /// Each segment's `[Z | Mᵀ]`.
     fn summarize_backward(&self, forward: &Tensor, d_o: &Tensor) -> Result<Tensor> {
-        let Self { shape, inputs: DeltaInputs { q, k, .. }, segments, mixing, decayed } = self;
-        let summaries = self.for_each_segment(shape.summaries())?;
+        let summaries = self.for_each_segment(self.shape.summaries())?;
         if forward.shape() != summaries.shape() {
             return Err(Error::argument("delta_rule", "only a forward from states has a summary of its backward"));
         }
-        let arguments = arguments![*shape, segments, q, k, d_o, mixing, decayed, forward, &summaries, NONE, NONE];
-        shape.summarize(q.device(), Pass::Backward, segments).launch(q.device(), arguments)?;
+        self.launch_scan(Scan::Summary(Pass::Backward), d_o, arguments![forward, &summaries, NONE, NONE])?;
         Ok(summaries)
     }
 
@@ -185,6 +178,6 @@ impl<'a> Call<'a> {
     }
 
     fn for_each_segment(&self, [sequences, cols]: [usize; 2]) -> Result<Tensor> {
-        Tensor::empty(self.mixing.device(), DType::F32, sequences * self.segments.per_sequence, cols)
+        Tensor::empty(self.prepared.device(), DType::F32, sequences * self.segments.per_sequence, cols)
     }
 }

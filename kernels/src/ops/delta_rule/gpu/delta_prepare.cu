@@ -13,12 +13,23 @@ struct alignas(16) FloatBlock {
     Sums get_transposed() const { return generate([&](int, int row, int col) { return values[col][row]; }); }
 };
 
-struct Shared {
+// `lower` is L, until its diagonal blocks become T's. GDN is done with q and k by then.
+struct Overlaid {
+    union {
+        struct { ChunkRows<KEY_DIM> q, k; };
+        Triangle<FloatBlock> lower;
+    };
+};
+
+struct Apart {
     ChunkRows<KEY_DIM> q, k;
-    Either<PER_CHANNEL, Tiles<BLOCKS, KEY_TILES>, uint4> earlier_k;  // At the level WHOLE.
+    Triangle<FloatBlock> lower;
+    Tiles<BLOCKS, KEY_TILES> earlier_k;  // At the level WHOLE.
+};
+
+struct Shared : Either<PER_CHANNEL, Apart, Overlaid> {
     Gates gates;
-    Triangle<FloatBlock> lower;  // L, until its diagonal blocks become T's.
-    float beta[CHUNK], q_norm[CHUNK], k_norm[CHUNK];
+    float q_norm[CHUNK], k_norm[CHUNK];
 };
 
 // Finds this warp's tokens' norms, and returns the product of its q and k with no factors.
@@ -52,9 +63,9 @@ void store_decayed(const Shared& s, Decayed& decayed, int block) {
     UNROLL_BY(2) for (int c = 0; c < KEY_TILES; c++) {
         const Sums in = s.gates.incoming(block, c), out = s.gates.outgoing(block, c);
         const Tile q = s.q.get(block, c), k = s.k.get(block, c);
-        decayed.q_in.tiles[block][c] = with_factors(q, in);
-        decayed.k_in.tiles[block][c] = with_factors(k, in);
-        decayed.k_out.tiles[block][c] = with_factors(k, out);
+        decayed.q_in.set(block, c, with_factors(q, in));
+        decayed.k_in.set(block, c, with_factors(k, in));
+        decayed.k_out.set(block, c, with_factors(k, out));
     }
 }
 
@@ -64,17 +75,21 @@ template <class Memory> void multiply_whole(Memory& s, int block, Sums (&qk)[BLO
         UNROLL_BY(2) for (int c = 0; c < KEY_TILES; c++) s.earlier_k.tiles[block][c] = with_factors(s.k.get(block, c), s.gates.at_level(WHOLE, block, c, false));
         __syncthreads();
     }
-    UNROLL_BY(2) for (int c = 0; c < KEY_TILES; c++) {
-        const Sums own = s.gates.at_level(WHOLE, block, c, true);
-        const Tile q = with_factors(s.q.get(block, c), own), k = with_factors(s.k.get(block, c), own);
-        UNROLL for (int other = 0; other < BLOCKS; other++) if (other <= block) {
-            Tile other_k;
-            if constexpr (PER_CHANNEL) other_k = s.earlier_k.get(other, c);
-            else other_k = s.k.get(other, c);
-            multiply(qk[other], q, other_k);
-            if (DELTA) multiply(kk[other], k, other_k);
+    const auto& earlier_k = [&]() -> auto& {
+        if constexpr (PER_CHANNEL) return s.earlier_k;
+        else return s.k;
+    }();
+    for_row(block, [&](auto count) {
+        UNROLL_BY(2) for (int c = 0; c < KEY_TILES; c++) {
+            const Sums own = s.gates.at_level(WHOLE, block, c, true);
+            const Tile q = with_factors(s.q.get(block, c), own), k = with_factors(s.k.get(block, c), own);
+            UNROLL for (int other = 0; other < count.VALUE; other++) {
+                const Tile other_k = right(earlier_k, other, c);
+                multiply(qk[other], q, other_k);
+                if (DELTA) multiply(kk[other], k, other_k);
+            }
         }
-    }
+    });
 }
 
 // KDA: adds one level's pairs to a block of Q Kᵀ and of K Kᵀ.
@@ -118,7 +133,7 @@ void store_pairs(Shared& s, Mixing& mixing, int block, int other, Sums qk, Sums 
         // Above the diagonal, KDA's products may have overflowed.
         if (PER_CHANNEL && j >= i) qk[e] = plain_qk[e], kk[e] = 0;
         qk[e] *= weight * s.q_norm[i] * scale;
-        kk[e] *= i == j ? 0 : weight * s.k_norm[i] * s.beta[i];
+        kk[e] *= i == j ? 0 : weight * s.k_norm[i] * s.gates.beta[i];
     });
     mixing.p(block, other) = rounded(qk);
     s.lower(block, other) = kk;
@@ -145,39 +160,36 @@ void store_inverse(const Shared& s, Mixing& mixing, int col) {
             multiply(t, split(generate([&](int e, int, int) { return -inner[e]; })), split(s.lower(i, i).get()));
         }
         found[i] = split(t);
-        store_a(mixing, i, col, times_rows(t, s.beta + col * TILE));
+        store_a(mixing, i, col, times_rows(t, s.gates.beta + col * TILE));
     }
 }
 
 // Mamba2's block column of A = diag(β).
 void store_diagonal(const Shared& s, Mixing& mixing, int block) {
     for (int i = block; i < BLOCKS; i++) {
-        store_a(mixing, i, block, generate([&](int, int row, int col) { return i == block && row == col ? s.beta[i * TILE + row] : 0; }));
+        store_a(mixing, i, block, generate([&](int, int row, int col) { return i == block && row == col ? s.gates.beta[i * TILE + row] : 0; }));
     }
 }
 
-KERNEL(THREADS) delta_prepare(Sizes sizes, Matrix<const bf16> q, Matrix<const bf16> k, Matrix<const float> g,
-                              Matrix<const float> beta, const int* positions, Mixing* mixings, Decayed* decayed, float scale) {
+KERNEL(THREADS, RESIDENT) delta_prepare(Sizes sizes, Matrix<const bf16> q, Matrix<const bf16> k, Matrix<const float> g,
+                              Matrix<const float> beta, const int* positions, Prepared* prepared, Decayed* decayed, float scale) {
     Shared& s = shared_memory<Shared, SHARED_BYTES>();
     const Chunk chunk(sizes, blockIdx.x / sizes.value_heads);
     const int head = blockIdx.x % sizes.value_heads, key_head = head / (sizes.value_heads / sizes.key_heads), block = uniform_warp();
-    Mixing& mixing = mixings[chunk.record(sizes, head)];
+    Prepared& mixing = prepared[chunk.record(sizes, head)];
 
     s.q.fetch(chunk, q, key_head * KEY_DIM), s.k.fetch(chunk, k, key_head * KEY_DIM);
-    const Gates::Fetched gates = s.gates.fetch(chunk, g, positions, head);
-    if (threadIdx.x >= CHUNK) s.beta[threadIdx.x - CHUNK] = chunk.beta(beta, head, threadIdx.x - CHUNK);
-    s.gates.settle(gates, chunk, block);
+    s.gates.fetch(chunk, g, beta, positions, head, block);
     await_copies();
     __syncthreads();
     const Sums plain_qk = measure(s, block);
     if (PER_CHANNEL) s.gates.accumulate();
-    else __syncthreads();
 
-    store_scales(s, mixing.scales, scale);
     if (PER_CHANNEL) store_decayed(s, decayed[chunk.record(sizes, head)], block);
     if (!(PER_CHANNEL && SPLIT) && s.gates.gentle()) {
         Sums qk[BLOCKS] = {}, kk[BLOCKS] = {};
         multiply_whole(s, block, qk, kk);
+        if (!PER_CHANNEL) __syncthreads();
         UNROLL for (int other = 0; other < BLOCKS; other++) if (other <= block) store_pairs(s, mixing, block, other, qk[other], kk[other], plain_qk, scale);
     } else {
         for (int other = 0; other <= block; other++) {
@@ -186,6 +198,8 @@ KERNEL(THREADS) delta_prepare(Sizes sizes, Matrix<const bf16> q, Matrix<const bf
             store_pairs(s, mixing, block, other, qk, kk, plain_qk, scale);
         }
     }
+    store_scales(s, mixing.scales, scale);
+    if (threadIdx.x < sizeof(SavedGates) / 16) assign(reinterpret_cast<uint4*>(&mixing.gates) + threadIdx.x, reinterpret_cast<uint4*>(&s.gates.saved())[threadIdx.x]);
     if (!DELTA) return store_diagonal(s, mixing, block);
     invert(s.lower(block, block));
     __syncthreads();

@@ -1,0 +1,151 @@
+// What the delta rule's kernels share. Symbols are those of docs/kernels.md.
+//
+// A chunk is four blocks of 16 tokens. Tensor cores see q and k as they are stored: the L2 norms, the document masks
+// and GDN's decays are per-token factors, applied in f32 to the results. Without DELTA the layer is Mamba2: no norms, and N = 0.
+#pragma once
+#include "tile.cuh"
+
+// ---- More on tiles
+
+// Whether this element lies in a quarter on the diagonal.
+constexpr bool may_be_diagonal(int element) { return element / 2 % 2 == element / 4; }
+
+// Writes each column's sum to `totals`. At each trade, a lane keeps half of its columns and passes on the others.
+void store_column_sums(const Sums& sums, float* totals) {
+    const bool odd = lane() & 4, further = lane() & 8;
+    const auto trade = [](float first, float second, bool keep_second, int mask) {
+        return (keep_second ? second : first) + shuffle_xor(keep_second ? first : second, mask);
+    };
+    const float left = trade(sums[0] + sums[2], sums[1] + sums[3], odd, 4), right = trade(sums[4] + sums[6], sums[5] + sums[7], odd, 4);
+    float total = trade(left, right, further, 8);
+    total += shuffle_xor(total, 16);
+    if (lane() < TILE) totals[lane() % 4 * 2 + odd + further * 8] = total;
+}
+
+// The same tiles as `get` and `get_transposed` give, for use as `multiply`'s b. That takes the quarters in another
+// order, and loading them in it spares moves between registers.
+template <bool TRANSPOSE, class Row> Tile load_right(Row row) {
+    u32 r[4];
+    load_matrices<TRANSPOSE>(r, TRANSPOSE ? row(lane() / 8 % 2, lane() / 16) : row(lane() / 16, lane() / 8 % 2));
+    return {{r[0], r[2], r[1], r[3]}};
+}
+
+template <bool TRANSPOSE = false> Tile right(const PackedTile& tile) {
+    return load_right<TRANSPOSE>([&](int lower, int further) { return tile.quarters[lower + 2 * further] + lane() % 8 * 4; });
+}
+template <bool TRANSPOSE = false, int ROWS, int COLS> Tile right(const Tiles<ROWS, COLS>& matrix, int row, int col) {
+    return right<TRANSPOSE>(matrix.tiles[row][col]);
+}
+template <bool TRANSPOSE = false, int ROWS, int COLS> Tile right(const Rows<ROWS, COLS>& matrix, int row, int col) {
+    return load_right<TRANSPOSE>([&](int lower, int further) { return &matrix.values[row * TILE + lower * 8 + lane() % 8][col * TILE + further * 8]; });
+}
+template <class... Place> Tile right_transposed(const Place&... place) { return right<true>(place...); }
+
+// ---- Chunks
+
+constexpr int CHUNK = 64, BLOCKS = CHUNK / TILE, KEY_TILES = KEY_DIM / TILE, VALUE_TILES = VALUE_DIM / TILE;
+constexpr int GATES = PER_CHANNEL ? KEY_DIM : 1;
+
+// The backward divides by the square of beta.
+constexpr float LEAST_BETA = 0x1p-30f;
+
+struct Sizes { int length, chunks, key_heads, value_heads; };
+
+// One chunk of one sequence. `index` counts the chunks of all sequences.
+struct Chunk {
+    i64 index, first_token;
+    int sequence, start;  // Its first token within that sequence.
+    int valid;            // Tokens; the rest are read as zeros.
+
+    Chunk(const Sizes& sizes, int sequence, int chunk)
+        : index(i64(sequence) * sizes.chunks + chunk),
+          first_token(i64(sequence) * sizes.length + chunk * CHUNK),
+          sequence(sequence),
+          start(chunk * CHUNK),
+          valid(lesser(CHUNK, sizes.length - chunk * CHUNK)) {}
+    Chunk(const Sizes& sizes, int index) : Chunk(sizes, index / sizes.chunks, index % sizes.chunks) {}
+
+    // Where a value head's records of this chunk are.
+    i64 record(const Sizes& sizes, int head) const { return index * sizes.value_heads + head; }
+    // The part of a tensor that starts at this chunk's `token`, and at `col`.
+    template <class T> Matrix<T> of(Matrix<T> tensor, int col, int token = 0) const { return tensor.from(first_token + token, col); }
+};
+
+template <int COLS> struct ChunkRows : Rows<CHUNK, COLS> {
+    void fetch(const Chunk& chunk, Matrix<const bf16> tensor, int col) { copy_rows<THREADS, COLS>(this->values, chunk.of(tensor, col), chunk.valid); }
+};
+
+// The blocks on and below the diagonal of a chunk's 64 x 64 matrix.
+template <class Block> struct Triangle {
+    static constexpr int COUNT = BLOCKS * (BLOCKS + 1) / 2;
+    Block blocks[COUNT];
+
+    Block& operator()(int row, int col) { return blocks[row * (row + 1) / 2 + col]; }
+    const Block& operator()(int row, int col) const { return blocks[row * (row + 1) / 2 + col]; }
+};
+
+template <int N> struct Count { static constexpr int VALUE = N; };
+
+// Calls `work(Count<block + 1>)`: the blocks of a row of the triangle, as a constant. Loops over them then have no branches.
+template <int N = 1, class Work> void for_row(int block, Work work) {
+    if constexpr (N == BLOCKS) work(Count<N>{});
+    else if (block + 1 == N) work(Count<N>{});
+    else for_row<N + 1>(block, work);
+}
+
+// ---- What `delta_prepare` leaves for the others, per chunk and value head
+
+// With KDA, the decays in these go into `Decayed` instead. Its alignment keeps every tile of a record on whole cache lines.
+struct alignas(128) Scales {
+    float q_norm[CHUNK], k_norm[CHUNK];  // The reciprocal lengths.
+    float q_in[CHUNK], k_in[CHUNK];      // Those times Γ, and for q the scale: reading the incoming state.
+    float k_out[CHUNK];                  // Times Λ: writing to the outgoing state.
+    float carry[PER_CHANNEL ? KEY_DIM : 8];  // γ, for KDA too.
+};
+
+// What the state's path needs.
+struct Writing {
+    Triangle<PackedTile> a_transposed[1 + SPLIT];  // Each block of A transposed, and with SPLIT, what rounding lost.
+    Scales scales;
+};
+
+struct Mixing : Writing { Triangle<PackedTile> p; };
+
+// The part of `Gates` that the backward cannot load from g.
+struct alignas(16) SavedGates { float words[PER_CHANNEL ? 2 : 3][CHUNK]; };
+
+struct Prepared : Mixing { SavedGates gates; };
+static_assert(sizeof(Prepared) == PREPARED_BYTES);
+
+// A chunk of keys as 8 x 8 matrices in the order of registers, evenly spaced both ways.
+struct alignas(16) Quarters {
+    static constexpr int DOWN = WARP * sizeof(u32), ACROSS = 2 * BLOCKS * DOWN;
+    u32 quarters[2 * KEY_TILES][2 * BLOCKS][WARP];
+
+    void set(int row, int col, const Tile& tile) {
+        UNROLL for (int i = 0; i < 4; i++) quarters[2 * col + i / 2][2 * row + i % 2][lane()] = tile.quarters[i];
+    }
+};
+
+template <bool TRANSPOSE = false> Tile right(const Quarters& keys, int row, int col) {
+    return load_right<TRANSPOSE>([&](int lower, int further) { return keys.quarters[2 * col + further][2 * row + lower] + lane() % 8 * 4; });
+}
+
+// KDA's K∘Γ, K∘Λ and Q∘Γ, so that the scans need no exponentials.
+struct Decayed { Quarters k_in, k_out, q_in; };
+
+// ---- What the scans leave, transposed so that a slice of value columns is contiguous
+
+using Writes = Tiles<VALUE_TILES, BLOCKS>;   // Uᵀ
+using State = Tiles<VALUE_TILES, KEY_TILES>;  // Sᵀ or dSᵀ
+
+// ---- States and summaries between segments: transposed too, but plain f32 matrices
+
+constexpr int SUMMARY_TILES = VALUE_TILES + KEY_TILES;
+
+// One of the records in `states`, which each have this many tiles of columns, from one of those on.
+template <class T> Matrix<T> transposed_state(T* states, i64 record, int tiles, int first) {
+    return {states + (record * tiles + first) * TILE * KEY_DIM, KEY_DIM};
+}
+
+Sums identity_tile(bool on_diagonal) { return generate([&](int, int row, int col) { return float(on_diagonal && row == col); }); }

@@ -1,0 +1,55 @@
+// How `delta_grads` shares out its work.
+#pragma once
+#include "delta_gates.cuh"
+#include "delta_loads.cuh"
+
+constexpr int SLICES = VALUE_DIM / SLICE, SLICE_TILES = SLICE / TILE, OWN_TILES = (KEY_TILES + GROUPS - 1) / GROUPS;
+
+// One slice of one value head.
+struct Pass {
+    int key_head, head, slice;
+    Chunk chunk;
+
+    // A job is a chunk of a key head.
+    Pass(const Sizes& sizes, u32 job, int step)
+        : key_head(job % sizes.key_heads), head(key_head * SHARING + step / SLICES), slice(step % SLICES), chunk(sizes, job / sizes.key_heads) {}
+
+    // The first slice overwrites dg and dβ, and the same thread adds the others.
+    bool adds() const { return SLICES > 1 && slice > 0; }
+    void add(Matrix<float> tensor, int token, float value) const {
+        if (token >= chunk.valid) return;
+        float& target = tensor[chunk.first_token + token][head];
+        target = adds() ? target + value : value;
+    }
+};
+
+// The inputs that a pass needs until its end.
+struct Keys {
+    TokenRows<KEY_DIM> q, k;
+    Scales scales;
+    Gates gates;
+};
+
+// Those that it is soon done with.
+struct Values {
+    TokenRows<SLICE> d_o, dv;
+    Tiles<SLICE_TILES, BLOCKS> u;
+    Tiles<SLICE_TILES, KEY_TILES> state, dstate;
+};
+
+struct Operands : Values {
+    Keys slots[KEY_SLOTS];
+    Triangle<PackedTile> pairs[2];  // dP and dN, with the norms and `pair_weight` in them.
+};
+
+// This warp in one pass: its block of tokens, its group of channels, and the pass's keys.
+struct Own {
+    Keys& keys;
+    int warp = uniform_warp(), block = warp % BLOCKS, group = GROUPS == 1 ? 0 : warp / BLOCKS;
+
+    int tile(int n) const { return group * OWN_TILES + n; }
+    bool has(int n) const { return n < OWN_TILES && (KEY_TILES % GROUPS == 0 || tile(n) < KEY_TILES); }
+};
+
+// dO Sᵀ, dV Sᵀ and U dSᵀ, for BATCH of a warp's tiles.
+struct StateProducts { Sums q_reads[BATCH], k_reads[BATCH], k_writes[BATCH]; };

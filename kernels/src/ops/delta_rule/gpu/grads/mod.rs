@@ -1,0 +1,85 @@
+//! The part of the backward that is independent for each chunk.
+
+use super::plan::{CHUNK, REGISTERS, TRIANGLE_BYTES, Tier, tiles_bytes};
+use super::{COMMON, Call, GATES, LOADS};
+use crate::gpu::{Grid, Limits, Source, TILE, WARPGROUP, arguments, source};
+use crate::ops::delta_rule::{DeltaInputs, Shape};
+use crate::{Result, Tensor};
+
+const SOURCE: Source = source!(
+    "delta_grads.cu",
+    COMMON,
+    GATES,
+    LOADS,
+    source!("delta_passes.cuh"),
+    source!("delta_grads_portable.cuh"),
+    source!("delta_grads_hopper.cuh"),
+    source!("delta_grads.cuh"),
+    source!("delta_head_grads.cuh"),
+    source!("delta_channel_grads.cuh")
+);
+
+impl Call<'_> {
+    /// `records` are each chunk's U, S and dS. `grads.v` is already set.
+    pub(super) fn launch_grads(&self, d_o: &Tensor, records: [&Tensor; 3], grads: &DeltaInputs) -> Result<()> {
+        let (shape, inputs, device) = (self.shape, self.inputs, d_o.device());
+        let (tiling, jobs) = (Tiling::new(shape, device.limits()), shape.sequences * shape.chunks() * shape.key_heads);
+        let Tiling { tier, groups, batch, slice, key_slots, resident } = tiling;
+        let blocks = jobs.min(resident * device.limits().processors);
+        let grid = Grid { blocks, threads: groups * WARPGROUP, shared_bytes: tiling.shared_bytes(shape) };
+        let own = [
+            ("HOPPER", (tier == Tier::Hopper).into()),
+            ("SHARING", shape.value_heads / shape.key_heads),
+            ("GROUPS", groups),
+            ("BATCH", batch),
+            ("SLICE", slice),
+            ("KEY_SLOTS", key_slots),
+            ("RESIDENT", resident),
+        ];
+        let [q, k] = [&inputs.q, &inputs.k].map(|keys| tier.rows(shape, keys, shape.key_dim));
+        let [d_o, dv] = [d_o, &grads.v].map(|values| tier.rows(shape, values, slice));
+        let ([writes, states, dstates], DeltaInputs { q: dq, k: dk, g: dg, beta: dbeta, .. }) = (records, grads);
+        let given = arguments![shape, q?, k?, &inputs.g, d_o?, dv?, &self.prepared, writes, states, dstates];
+        let arguments = [&given[..], arguments![dq, dk, dg, dbeta, shape.scale, jobs]].concat();
+        shape.plan(&SOURCE, grid, &own).launch(device, &arguments)
+    }
+}
+
+/// The constants of `delta_passes.cuh`.
+#[derive(Clone, Copy)]
+struct Tiling {
+    tier: Tier,
+    groups: usize,
+    batch: usize,
+    slice: usize,
+    key_slots: usize,
+    /// Blocks on a multiprocessor.
+    resident: usize,
+}
+
+impl Tiling {
+    fn new(shape: &Shape, limits: Limits) -> Self {
+        let (tier, tiles) = (shape.tier(limits, shape.value_dim), shape.key_dim / TILE);
+        // KDA's work on a tile is long, and wants many warps. GDN's is short, and wants many tiles at once.
+        let few = !shape.per_channel && tiles <= 8;
+        let groups = if few && tier == Tier::Portable { tiles.div_ceil(4) } else { tiles.min(if few { 2 } else { 4 }) };
+        let batch = if few { tiles.div_ceil(groups) } else { 1 };
+        let narrow = Self { tier, groups, batch, slice: TILE, key_slots: 1, resident: 1 };
+        let fitting = |tiling: Self| limits.resident_blocks(tiling.shared_bytes(shape));
+        let slice =
+            tier.widest_slice(|slice| shape.value_dim.is_multiple_of(slice) && fitting(Self { slice, ..narrow }) > 0);
+        let by_registers =
+            REGISTERS / (groups * WARPGROUP * if few && (batch > 2 || tier == Tier::Portable) { 256 } else { 128 });
+        let single = Self { slice, resident: fitting(Self { slice, ..narrow }).clamp(1, by_registers), ..narrow };
+        let double = Self { key_slots: 2, ..single };
+        if tier == Tier::Hopper && fitting(double) >= single.resident { double } else { single }
+    }
+
+    fn shared_bytes(&self, shape: &Shape) -> usize {
+        let (Self { tier, slice, .. }, key_dim) = (*self, shape.key_dim);
+        let keys = tier.aligned(2 * tier.rows_bytes(key_dim) + shape.scales_bytes() + shape.gates_bytes());
+        let values = 2 * tier.rows_bytes(slice) + tiles_bytes(slice, CHUNK + 2 * key_dim);
+        let sums = (2 + 4 * self.groups) * CHUNK + key_dim + if shape.per_channel { 8 * key_dim } else { 10 * CHUNK };
+        tier.aligned(self.key_slots * keys + values + 2 * TRIANGLE_BYTES + 2 * 8 + 4 * sums)
+    }
+}

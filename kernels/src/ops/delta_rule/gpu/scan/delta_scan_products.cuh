@@ -1,0 +1,71 @@
+// The scans' products with the state. A warpgroup's rows are 64 of the state's columns.
+// Each calls `meanwhile`, which must leave the product's sums alone.
+#pragma once
+#include "delta_loads.cuh"
+
+using StateTiles = Sums[KEY_TILES];
+
+#if HOPPER
+
+u64 by_channels(const TokenRows<KEY_DIM>& keys, int c) { return keys.from(0, c * TILE); }
+u64 by_tokens(const TokenRows<KEY_DIM>& keys, int block) { return keys.from(block * TILE, 0); }
+u64 by_channels(const Quarters& keys, int c) { return describe_quarters(&keys, 2 * c * keys.ACROSS, keys.ACROSS, keys.DOWN); }
+u64 by_tokens(const Quarters& keys, int block) { return describe_quarters(&keys, 2 * block * keys.DOWN, keys.DOWN, keys.ACROSS); }
+
+#endif
+
+// a = Sᵀ Aᵀ if FIRST, and b = Sᵀ Bᵀ if SECOND. Calls `keep(c, tile)` with each rounded tile of Sᵀ.
+template <bool FIRST, bool SECOND, class Keys, class Keep, class Work>
+void read_state(const StateTiles& state, Sums (&a)[BLOCKS], const Keys& a_keys, Sums (&b)[BLOCKS], const Keys& b_keys, Keep keep, Work meanwhile) {
+#if HOPPER
+    Tile tiles[KEY_TILES];
+    UNROLL for (int c = 0; c < KEY_TILES; c++) tiles[c] = rounded(state[c]);
+    if (FIRST) forget(a);
+    if (SECOND) forget(b);
+    pin(tiles), open_batch();
+    UNROLL for (int c = 0; c < KEY_TILES; c++) {
+        if (FIRST) Product<BLOCKS>::start<false>(a, tiles[c].quarters, by_channels(a_keys, c), c > 0);
+        if (SECOND) Product<BLOCKS>::start<false>(b, tiles[c].quarters, by_channels(b_keys, c), c > 0);
+    }
+    close_batch();
+    UNROLL for (int c = 0; c < KEY_TILES; c++) keep(c, tiles[c]);
+    meanwhile();
+    finish<0>(tiles);
+    if (FIRST) pin(a);
+    if (SECOND) pin(b);
+#else
+    UNROLL for (int i = 0; i < BLOCKS; i++) a[i] = b[i] = {};
+    UNROLL for (int c = 0; c < KEY_TILES; c++) {
+        const Tile tile = rounded(state[c]);
+        keep(c, tile);
+        UNROLL for (int i = 0; i < BLOCKS; i++) {
+            if (FIRST) multiply(a[i], tile, right(a_keys, i, c));
+            if (SECOND) multiply(b[i], tile, right(b_keys, i, c));
+        }
+    }
+    meanwhile();
+#endif
+}
+
+// Sᵀ += a A, and if SECOND b B too.
+template <bool SECOND, class Keys, class Work>
+void add_to_state(StateTiles& state, Tile (&a)[BLOCKS], const Keys& a_keys, Tile (&b)[BLOCKS], const Keys& b_keys, Work meanwhile) {
+#if HOPPER
+    if (SECOND) pin(b);
+    pin(state), pin(a), open_batch();
+    UNROLL for (int i = 0; i < BLOCKS; i++) {
+        Product<KEY_TILES>::start<true>(state, a[i].quarters, by_tokens(a_keys, i), true);
+        if (SECOND) Product<KEY_TILES>::start<true>(state, b[i].quarters, by_tokens(b_keys, i), true);
+    }
+    close_batch();
+    meanwhile();
+    finish<0>(state, a);
+    if (SECOND) pin(b);
+#else
+    meanwhile();
+    UNROLL for (int i = 0; i < BLOCKS; i++) UNROLL for (int c = 0; c < KEY_TILES; c++) {
+        multiply(state[c], a[i], right_transposed(a_keys, i, c));
+        if (SECOND) multiply(state[c], b[i], right_transposed(b_keys, i, c));
+    }
+#endif
+}

@@ -1,0 +1,92 @@
+//! The two sequential passes, and their summaries.
+
+use super::plan::{CHUNK, Pass, Plan, REGISTERS, TRIANGLE_BYTES, Tier, tiles_bytes};
+use super::{COMMON, Call, LOADS};
+use crate::gpu::{Argument, Grid, Limits, Source, TILE, WARP, arguments, source};
+use crate::ops::delta_rule::Shape;
+use crate::{Result, Tensor};
+
+const PRODUCTS: Source = source!("delta_scan_products.cuh");
+const SCAN: Source = source!("delta_scan.cuh");
+const FORWARD: Source = source!("delta_scan.cu", COMMON, LOADS, PRODUCTS, SCAN);
+const BACKWARD: Source = source!("delta_scan_backward.cu", COMMON, LOADS, PRODUCTS, SCAN);
+
+/// Summaries cost nearly as much as the scans, so two segments would gain nothing.
+const FEWEST_SEGMENTS: usize = 3;
+/// In chunks. A shorter segment would save less than its step of the fold costs.
+const SHORTEST_SEGMENT: usize = 4;
+
+#[derive(Clone, Copy)]
+pub(super) enum Scan {
+    Whole(Pass),
+    Summary(Pass),
+}
+
+/// How each sequence is cut. Its last segment may be shorter.
+#[derive(Clone, Copy)]
+pub(super) struct Segments {
+    pub per_sequence: usize,
+    chunks: usize,
+}
+
+impl Segments {
+    /// As many as keep every multiprocessor busy.
+    pub fn new(shape: &Shape, limits: Limits) -> Self {
+        let Tiling { plan, resident, .. } = Tiling::new(shape, limits, Scan::Whole(Pass::Forward), 1);
+        let count = (limits.processors * resident / plan.grid.blocks).min(shape.chunks() / SHORTEST_SEGMENT);
+        let chunks = shape.chunks().div_ceil(if count < FEWEST_SEGMENTS { 1 } else { count });
+        Self { per_sequence: shape.chunks().div_ceil(chunks), chunks }
+    }
+}
+
+impl Call<'_> {
+    /// `values` are v or dO, and `rest` are the kernel's arguments after `decayed`.
+    pub(super) fn launch_scan(&self, scan: Scan, values: &Tensor, rest: &[Argument]) -> Result<()> {
+        let (shape, inputs, segments, device) = (self.shape, self.inputs, self.segments, values.device());
+        let Tiling { plan, tier, slice, .. } = Tiling::new(shape, device.limits(), scan, segments.per_sequence);
+        let [q, k] = [&inputs.q, &inputs.k].map(|keys| tier.rows(shape, keys, shape.key_dim));
+        let (cuts, values) = ([segments.per_sequence, segments.chunks, 0, 0], tier.rows(shape, values, slice)?);
+        plan.launch(device, &[arguments![shape, cuts, q?, k?, values, &self.prepared, &self.decayed], rest].concat())
+    }
+}
+
+struct Tiling {
+    plan: Plan,
+    tier: Tier,
+    slice: usize,
+    /// Blocks on a multiprocessor.
+    resident: usize,
+}
+
+impl Tiling {
+    fn new(shape: &Shape, limits: Limits, scan: Scan, segments: usize) -> Self {
+        let (Scan::Whole(pass) | Scan::Summary(pass), summary) = (scan, matches!(scan, Scan::Summary(_)));
+        let queries = !summary || pass == Pass::Backward;
+        let columns = shape.value_dim + if queries { 0 } else { shape.key_dim };
+        let tier = shape.tier(limits, columns);
+        let (keys, key_bytes) = match shape.per_channel {
+            true => (2, tiles_bytes(CHUNK, shape.key_dim)),
+            false => (1, tier.rows_bytes(shape.key_dim)),
+        };
+        let fixed = keys * key_bytes + shape.writing_bytes() + if queries { key_bytes + TRIANGLE_BYTES } else { 0 };
+        let bytes = |stages, slice| stages * tier.aligned(fixed + tier.rows_bytes(slice)) + tier.aligned(8 * stages);
+        let divides = |slice| shape.value_dim.is_multiple_of(slice) && columns.is_multiple_of(slice);
+        let slice = tier.widest_slice(|slice| divides(slice) && bytes(1, slice) <= limits.shared_bytes);
+        let stages = if bytes(2, slice) <= limits.shared_bytes { 2 } else { 1 };
+
+        let blocks = shape.sequences * segments * shape.value_heads * (columns / slice);
+        let grid = Grid { blocks, threads: slice / TILE * WARP, shared_bytes: bytes(stages, slice) };
+        let registers = (shape.key_dim / 2 + if tier == Tier::Hopper { 96 } else { 64 }).max(128);
+        let resident = limits.resident_blocks(grid.shared_bytes).min(REGISTERS / (grid.threads * registers)).max(1);
+        let own = [
+            ("HOPPER", (tier == Tier::Hopper).into()),
+            ("COLUMNS", columns),
+            ("SLICE", slice),
+            ("STAGES", stages),
+            ("SUMMARY", summary.into()),
+            ("RESIDENT", resident),
+        ];
+        let plan = shape.plan(if pass == Pass::Forward { &FORWARD } else { &BACKWARD }, grid, &own);
+        Self { plan, tier, slice, resident }
+    }
+}
