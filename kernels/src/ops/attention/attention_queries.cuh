@@ -24,6 +24,14 @@ struct Queries {
     }
 };
 
+// Narrow values leave the tensor cores idle, so the forward multiplies them by its weights in two bf16 parts.
+constexpr bool SPLIT_WEIGHTS = VALUE_DIM <= 32;
+
+// Leaves the second part: what rounding drops.
+void keep_remainders(Scores& weights) {
+    UNROLL for (auto& row : weights) UNROLL for (Sums& tile : row) tile = widened(split(tile).low);
+}
+
 // The online softmax: weights, their sum and the output are relative to the greatest score so far.
 struct Softmax {
     PerRow most[OWN_TILES], sum[OWN_TILES];  // `sum` is this lane's share.

@@ -77,13 +77,14 @@ const CASES: [(&str, Case); 37] = [
     ("more heads than cores", Case { dims: [8, 8], heads: [70, 35], sequences: 4, documents: &[20; 4], ..USUAL }),
 ];
 
-const RING_CASES: [(&str, Case); 9] = [
+const RING_CASES: [(&str, Case); 10] = [
     ("one document", USUAL),
     ("packed, grouped heads", Case { heads: [6, 2], ..PACKED }),
     ("a window", Case { window: Some(45), offset: 90, ..USUAL }),
     ("some queries see no key", Case { offset: 70, keys: Some(70), ..PACKED }),
     ("scores that differ by 100", Case { sharpness: 30.0, offset: 150, ..USUAL }),
     ("heads of 20", Case { dims: [20, 20], offset: 100, ..SIZED }),
+    ("heads of 256 and 16", Case { dims: [256, 16], ..SIZED }),
     ("heads of 128", Case { dims: [128, 128], ..SIZED }),
     ("heads of 192 and 128", Case { dims: [192, 128], ..SIZED }),
     ("heads of 256", Case { dims: [256, 256], ..SIZED }),
@@ -139,7 +140,10 @@ impl Setup {
     }
 
     fn check_output(&self, t: &mut Trial, out: &Attended) -> Result<()> {
-        t.check_within(t.tolerance(t.dtype), "o", &out.o, self.d_o.heads, &self.want.o)?;
+        // With narrow values the weights are not rounded to bf16, which an f32 result shows.
+        let precise = t.dtype == DType::Bf16 && out.o.dtype() == DType::F32 && self.op.value_dim <= 32;
+        let tolerance = if precise { Tolerance::relative(5e-5) } else { t.tolerance(t.dtype) };
+        t.check_within(tolerance, "o", &out.o, self.d_o.heads, &self.want.o)?;
         // −∞ must be where it belongs, and the rest is compared.
         let finite = |sums: &Grid| {
             grid(sums.len(), self.op.heads, |i, h| if sums[i][h] == f64::NEG_INFINITY { 0.0 } else { 1.0 + sums[i][h] })

@@ -12,7 +12,7 @@ KERNEL(THREADS, 1) hopper_attention(MAP_PARAMETER q, MAP_PARAMETER k, MAP_PARAME
         const Queries queries = {job.sequence, job.head, consumer.first_of_warp(job), {sizes, positions, job.sequence}};
         Softmax softmax(queries, o, log_sum);
         Scores scores;
-        Rounded weights;
+        Rounded weights, remainders;
 
         const auto score = [&](auto step) { step.start_scores(scores); };
         const auto weigh = [&](auto step) {
@@ -21,8 +21,14 @@ KERNEL(THREADS, 1) hopper_attention(MAP_PARAMETER q, MAP_PARAMETER k, MAP_PARAME
             softmax.weigh(scores, scale);
             if (OVERLAP) step.settle(scores);
         };
-        const auto round = [&] { weights = scores, softmax.shrink_output(); };
-        const auto add = [&](auto step) { step.start_adding_valued(softmax.out, weights); };
+        const auto round = [&] {
+            weights = scores, softmax.shrink_output();
+            if (SPLIT_WEIGHTS) keep_remainders(scores), remainders = scores;
+        };
+        const auto add = [&](auto step) {
+            step.start_adding_valued(softmax.out, weights);
+            if (SPLIT_WEIGHTS) step.start_adding_valued(softmax.out, remainders);
+        };
         const auto end = [&](auto step) { finish<0>(softmax.out), step.release_valued(); };
         consumer.walk(job, consumer.steps_for_queries(job, queries.mask), score, weigh, round, add, end);
         softmax.store(queries, o, log_sum);

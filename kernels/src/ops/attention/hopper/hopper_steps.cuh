@@ -8,7 +8,7 @@
 constexpr int THREADS = (1 + GROUPS) * WARPGROUP;
 // The producer's warpgroup gives the others nearly all of its registers.
 constexpr int PRODUCER_REGISTERS = GROUPS == 2 ? 24 : 32, GROUP_REGISTERS = (512 - PRODUCER_REGISTERS) / GROUPS / 8 * 8;
-static_assert(!(OVERLAP && DK && DV), "only one batch may lag behind the scores");
+static_assert(!(OVERLAP && DK && DV), "only one product may lag behind the scores");
 
 // Scores as a product's left operand.
 struct Rounded {
@@ -17,7 +17,7 @@ struct Rounded {
     void operator=(const Scores& scores) { UNROLL for (int n = 0; n < STEP_TILES; n++) tiles[n] = rounded(scores[0][n]); }
 };
 
-// The block's nth step, from `token` on, as one warpgroup sees it. BEHIND batches were started after those of its scores.
+// The block's nth step, from `token` on, as one warpgroup sees it. At least BEHIND batches were started after those of its scores.
 template <int BEHIND, class Memory = Shared> struct Step {
     Memory& s;
     u32 job, n;

@@ -20,6 +20,7 @@ KERNEL(THREADS, RESIDENT) attention(Matrix<const bf16> q, Matrix<const bf16> k, 
         softmax.weigh(scores, scale);
         softmax.shrink_output();
         add_weighted(softmax.out, scores, stage.valued);
+        if (SPLIT_WEIGHTS) keep_remainders(scores), add_weighted(softmax.out, scores, stage.valued);
     });
     softmax.store(block.queries, o, log_sum);
 }
