@@ -94,7 +94,7 @@ template <class... Parameter> void launch(void (*kernel)(Parameter...), unsigned
     static void** current_arguments;
     current = kernel, current_arguments = arguments, gridDim.x = blocks, blockDim.x = size;
     body = [] { call(current, current_arguments, std::index_sequence_for<Parameter...>{}); };
-    shared = static_cast<char*>(malloc(bytes + 1));
+    shared = static_cast<char*>(aligned_alloc(128, bytes / 128 * 128 + 128));
     for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++) memset(shared, 0xff, bytes), run_block();
     free(shared);
 }
@@ -117,6 +117,7 @@ void __syncthreads() { emulator::pause(emulator::Stop::Block); }
 void __syncwarp() { emulator::pause(emulator::Stop::Warp); }
 float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 u32 __float_as_uint(float value) { return __builtin_bit_cast(u32, value); }
+void atomicMax(u32* to, u32 value) { *to = *to < value ? value : *to; }
 float rsqrtf(float x) { return 1 / sqrtf(x); }
 
 char* dynamic_shared() { return emulator::shared; }
