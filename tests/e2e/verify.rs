@@ -26,13 +26,13 @@ fn a_right_layout_passes_and_nothing_is_written() {
     assert!(gradients.iter().all(|row| row["bound"] == 3e-4) && gradients[0]["error"] != 0.0, "{found}");
 }
 
-/// A reduction that is left out costs a gradient half of itself or more, which must be past any matrix's bound.
+/// A reduction that is left out costs a gradient half of itself or more, which must be past every bound.
 fn assert_passes_in_bf16_with_telling_bounds(setup: &Setup) {
     let found = setup.and("precision=bf16").run(&HYBRID.scratch(), &["verify", "--json"]).succeeds().json();
     let gradients = found["gradients"].as_array().unwrap();
     println!("{setup}: nearest to failing is {}", gradients[0]);
-    let matrices: Vec<_> = gradients.iter().filter(|row| row["name"].as_str().unwrap().contains("proj")).collect();
-    assert!(matrices.len() > 20 && matrices.iter().all(|row| row["bound"].as_f64().unwrap() < 0.5), "{found}");
+    let too_wide: Vec<_> = gradients.iter().filter(|row| row["bound"].as_f64().unwrap() >= 0.5).collect();
+    assert!(too_wide.is_empty(), "{too_wide:?}");
 }
 
 #[test]

@@ -14,6 +14,8 @@ const LARGE_TENSOR: usize = 256;
 /// A bound is so many times what rounding does, for a large tensor and for a small one.
 const LARGE_FACTOR: f64 = 3.0;
 const SMALL_FACTOR: f64 = 6.0;
+/// A small tensor's allowance for chance ends here, short of what a lost sum does.
+const MOST_FOR_CHANCE: f64 = 0.4;
 
 /// What [`verify`](super::verify) found, which is also what `verify --json` prints.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -106,8 +108,9 @@ impl Verification {
             |name: &str, error, bound: f64| Comparison { name: name.into(), error, bound: bound.max(LEAST_BOUND) };
 
         let gradients = error.gradients.iter().map(|(name, &(error, elements))| {
-            let factor = if elements >= LARGE_TENSOR { LARGE_FACTOR } else { SMALL_FACTOR };
-            compare(name, error, factor * noise_in(name).max(usual))
+            let noise = noise_in(name).max(usual);
+            let for_chance = if elements < LARGE_TENSOR { MOST_FOR_CHANCE.min(SMALL_FACTOR * noise) } else { 0.0 };
+            compare(name, error, for_chance.max(LARGE_FACTOR * noise))
         });
         let mut gradients: Vec<_> = gradients.collect();
         gradients.sort_by(|a, b| b.severity().total_cmp(&a.severity()));
