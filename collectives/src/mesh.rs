@@ -86,6 +86,23 @@ impl FromStr for Delay {
     }
 }
 
+/// Groups with the same members and lane share a communicator, on which collectives run one after another.
+///
+/// NCCL also launches a rank's collectives in one order over all communicators, so one that is queued behind another
+/// holds up all later ones. A pass waits for its activations at once, so the state's long transfers must not queue.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Lane {
+    /// Activations, and everything in a layout that sends none.
+    Main,
+    /// Gathers of weights, and sums across replicas.
+    State,
+    /// Reduce-scatters of gradients, which ZeRO 3 starts just ahead of a gather.
+    Reductions,
+}
+
+/// A size, a stride and a lane.
+type Slice = (usize, usize, Lane);
+
 /// A rank's view of the job: all ranks, and its group along each [`Axis`]. Cheap to clone.
 #[derive(Clone)]
 pub struct Mesh {
@@ -94,9 +111,8 @@ pub struct Mesh {
     control: Control,
     /// Indexed by [`Axis`].
     groups: Arc<[Group]>,
-    /// The slices of `world` made so far, by size and stride. A communicator costs hundreds of megabytes of a GPU, so
-    /// axes with the same members share one, in all layouts.
-    slices: Arc<Mutex<HashMap<(usize, usize), Group>>>,
+    /// The slices of `world` made so far, for all layouts: a communicator costs hundreds of megabytes of a GPU.
+    slices: Arc<Mutex<HashMap<Slice, Group>>>,
 }
 
 impl Mesh {
@@ -128,15 +144,28 @@ impl Mesh {
 
     /// The same ranks in another layout, whose axes have no [traffic](Group::traffic) yet. Every rank must call it.
     pub fn with_layout(&self, layout: Layout) -> Result<Self> {
+        let sends_activations = Layout { replicas: 1, ..layout } != Layout::default();
         let mut groups = Vec::new();
         for (&axis, (size, stride)) in Axis::ALL.iter().zip(slices(layout, self.world.size())?) {
-            let slice = match lock(&self.slices).entry((size, stride)) {
-                Entry::Occupied(known) => known.get().clone(),
-                Entry::Vacant(place) => place.insert(self.world.slice(size, stride)?).clone(),
+            let on = |lane| self.slice((size, stride, if sends_activations { lane } else { Lane::Main }));
+            let slice = match axis {
+                Axis::Shard => on(Lane::State)?.reducing_in(on(Lane::Reductions)?),
+                Axis::Dp | Axis::Replicas => on(Lane::State)?,
+                Axis::Pp | Axis::Ring | Axis::Ulysses | Axis::Tp | Axis::Context => on(Lane::Main)?,
             };
             groups.push(self.world.axis(axis, &slice));
         }
         Ok(Self { layout, groups: groups.into(), ..self.clone() })
+    }
+
+    fn slice(&self, slice @ (size, stride, lane): Slice) -> Result<Group> {
+        if (size, lane) == (self.world.size(), Lane::Main) {
+            return Ok(self.world.clone());
+        }
+        Ok(match lock(&self.slices).entry(slice) {
+            Entry::Occupied(known) => known.get().clone(),
+            Entry::Vacant(place) => place.insert(self.world.slice(size, stride)?).clone(),
+        })
     }
 
     /// The same groups, in which the device waits for each collective as soon as it is started.

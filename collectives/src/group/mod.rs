@@ -46,6 +46,8 @@ pub struct Group {
     axis: Option<Axis>,
     /// Absent if the group has one member.
     backend: Option<Arc<dyn Backend>>,
+    /// Where reduce-scatters go instead, if the other collectives must not queue behind them.
+    reducer: Option<Arc<dyn Backend>>,
     overlap: bool,
     traffic: Arc<Mutex<Traffic>>,
     monitor: Monitor,
@@ -59,7 +61,7 @@ impl Group {
 
     pub(crate) fn single() -> Self {
         let (traffic, monitor) = Default::default();
-        Self { rank: 0, size: 1, axis: None, backend: None, overlap: true, traffic, monitor }
+        Self { rank: 0, size: 1, axis: None, backend: None, reducer: None, overlap: true, traffic, monitor }
     }
 
     /// This rank's place in the group, from 0.
@@ -121,6 +123,7 @@ impl Group {
     fn start(&self, kind: &'static str, work: Work) -> Result<Option<Arc<dyn InFlight>>> {
         let moves_data = || work.tensors().iter().any(|tensor| !tensor.is_empty());
         let Some(backend) = self.backend.as_ref().filter(|_| moves_data()) else { return Ok(None) };
+        let backend = self.reducer.as_ref().filter(|_| matches!(work, Work::ReduceScatter(_))).unwrap_or(backend);
         let label = self.label(kind);
         let in_flight = self.monitor.follow(label, || backend.start(label, work))?;
         let mut traffic = lock(&self.traffic);
@@ -136,12 +139,9 @@ impl Group {
         Label { kind, axis: self.axis }
     }
 
-    /// The group of the `size` ranks that lie `stride` apart and include this one. Every member must call it.
+    /// A new group of the `size` ranks that lie `stride` apart and include this one. Every member must call it.
     pub(crate) fn slice(&self, size: usize, stride: usize) -> Result<Self> {
         let Some(backend) = self.backend.as_ref().filter(|_| size > 1) else { return Ok(self.alone()) };
-        if size == self.size {
-            return Ok(self.clone());
-        }
         let rank = self.rank / stride % size;
         let members: Vec<usize> = (0..size).map(|member| self.rank - rank * stride + member * stride).collect();
         let mut part = None;
@@ -159,6 +159,11 @@ impl Group {
     /// The members of `slice`, as an axis of this group that has sent nothing yet.
     pub(crate) fn axis(&self, axis: Axis, slice: &Self) -> Self {
         Self { axis: Some(axis), overlap: self.overlap, traffic: Arc::default(), ..slice.clone() }
+    }
+
+    /// The same group, whose reduce-scatters go through `twin`, which has the same members.
+    pub(crate) fn reducing_in(self, twin: Self) -> Self {
+        Self { reducer: twin.backend, ..self }
     }
 
     pub(crate) fn without_overlap(&self) -> Self {

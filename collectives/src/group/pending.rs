@@ -9,8 +9,8 @@ use crate::backend::InFlight;
 
 /// A collective that may still be running. It holds its tensors until it is waited for; dropping it waits too.
 ///
-/// Collectives may be waited for in any order. Those of different groups also run in any order, so one whose input is
-/// another's result must start after that one's `wait`.
+/// Collectives may be waited for in any order. They may also run in any order, so one whose input is another's result
+/// must start after that one's `wait`.
 #[must_use = "wait for the collective before using its tensors"]
 pub struct Pending<T> {
     // Declared first, so dropped first: the pool must not get the memory back before the streams are ordered.

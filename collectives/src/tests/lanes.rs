@@ -1,0 +1,68 @@
+//! Which collectives share a communicator, and so on a GPU a stream.
+
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex};
+
+use super::row;
+use crate::backend::{Backend, InFlight, Label, Work};
+use crate::{Axis, Group, Layout, Mesh, Reduce, Result, lock};
+
+#[derive(Default)]
+struct Log {
+    splits: usize,
+    /// The communicator of each collective.
+    calls: Vec<usize>,
+}
+
+struct Numbered {
+    number: usize,
+    log: Arc<Mutex<Log>>,
+}
+
+impl Backend for Numbered {
+    fn start(&self, _: Label, _: Work) -> Result<Option<Arc<dyn InFlight>>> {
+        lock(&self.log).calls.push(self.number);
+        Ok(None)
+    }
+
+    fn split(&self, _: &[usize], _: usize) -> Result<Arc<dyn Backend>> {
+        let log = &mut *lock(&self.log);
+        log.splits += 1;
+        Ok(Arc::new(Self { number: log.splits, log: self.log.clone() }))
+    }
+}
+
+/// Rank 0 of four gathers weights, reduces gradients, crosses the replicas and sends `activations`.
+fn log_of(layout: Layout, activations: Axis) -> Result<Log> {
+    let log = Arc::<Mutex<Log>>::default();
+    let world = Mesh::new(Group::new(0, 4, Arc::new(Numbered { number: 0, log: log.clone() })));
+    let (mesh, tensor) = (world.with_layout(layout)?, || row(&[0.0; 4]));
+    mesh.shard().all_gather(tensor())?.wait()?;
+    mesh.shard().reduce_scatter(tensor())?.wait()?;
+    mesh.group(Axis::Replicas).all_reduce(tensor(), Reduce::Sum)?.wait()?;
+    mesh.group(activations).all_gather(tensor())?.wait()?;
+    Ok(std::mem::take(&mut *lock(&log)))
+}
+
+#[test]
+fn weights_gradients_and_activations_never_queue_behind_each_other() -> Result<()> {
+    let plain = Layout::default();
+    let cases = [
+        ("the shards are the world and the context", Layout { ulysses: 4, ..plain }, Axis::Ulysses, 3),
+        ("the shards are a ring", Layout { pp: 2, ring: 2, ..plain }, Axis::Ring, 3),
+        ("the replicas are a ring", Layout { ring: 2, ulysses: 2, replicas: 2, ..plain }, Axis::Ring, 4),
+        ("no members are shared", Layout { tp: 2, ..plain }, Axis::Tp, 3),
+    ];
+    for (why, layout, activations, count) in cases {
+        let calls = log_of(layout, activations)?.calls;
+        assert_eq!([calls.len(), HashSet::<_>::from_iter(&calls).len()], [count; 2], "{why}: {calls:?}");
+    }
+    Ok(())
+}
+
+#[test]
+fn data_parallelism_alone_makes_no_spare_communicator() -> Result<()> {
+    assert_eq!(log_of(Layout::default(), Axis::Tp)?.splits, 0);
+    assert_eq!(log_of(Layout { replicas: 2, ..Layout::default() }, Axis::Tp)?.splits, 2);
+    Ok(())
+}
