@@ -7,7 +7,7 @@
 #SBATCH --ntasks-per-node=8
 #SBATCH --gres=gpu:8
 #SBATCH --time=04:00:00
-# The ranks get this signal five minutes before the limit, or up to a minute sooner. Allow for a step and a save.
+# The ranks get this signal five minutes before the limit, or up to a minute sooner. Allow for two steps and two saves.
 #SBATCH --signal=USR1@300
 #SBATCH --requeue
 #SBATCH --open-mode=append

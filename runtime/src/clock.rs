@@ -5,8 +5,9 @@ use std::time::{Duration, Instant};
 use crate::checkpoint::STATES;
 use crate::session::Session;
 
-/// Bytes per second that a rank is taken to write, until a save has been timed.
-const ASSUMED_WRITE_SPEED: f64 = 500e6;
+/// Bytes per second that a rank, and a whole file system, are taken to write until a save has been timed.
+const RANK_SPEED: f64 = 500e6;
+const FILE_SYSTEM_SPEED: f64 = 4e9;
 
 pub(crate) struct Clock {
     started: Instant,
@@ -14,6 +15,8 @@ pub(crate) struct Clock {
     interval: Option<Duration>,
     /// When training went on after it.
     pub last_save: Instant,
+    /// A save that was due has been put off.
+    pub owes_save: bool,
     /// How long the last of each took.
     pub step: Duration,
     pub evaluation: Duration,
@@ -24,15 +27,15 @@ impl Clock {
     pub fn new(session: &Session, started: Instant) -> Self {
         let Session { config, inputs, mesh, .. } = session;
         let writers = mesh.world().size() / mesh.layout().replicas;
-        let shard_bytes = inputs.model.parameter_count() * (STATES.len() * size_of::<f32>()) as u64 / writers as u64;
         Self {
             started,
             limit: config.train.time_limit,
             interval: config.checkpoint.interval,
             last_save: Instant::now(),
+            owes_save: false,
             step: Duration::ZERO,
             evaluation: Duration::ZERO,
-            save: Duration::from_secs_f64(shard_bytes as f64 / ASSUMED_WRITE_SPEED),
+            save: assumed_save(inputs.model.parameter_count(), writers),
         }
     }
 
@@ -47,5 +50,20 @@ impl Clock {
         let evaluation = if with_evaluation { self.evaluation } else { Duration::ZERO };
         let margin = 3 * self.step + evaluation + 2 * self.save + Duration::from_millis(200);
         self.limit.is_some_and(|limit| self.started.elapsed() + margin >= limit)
+    }
+}
+
+fn assumed_save(parameters: u64, writers: usize) -> Duration {
+    let bytes = parameters as f64 * (STATES.len() * size_of::<f32>()) as f64;
+    Duration::from_secs_f64(bytes / FILE_SYSTEM_SPEED.min(writers as f64 * RANK_SPEED))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn more_ranks_do_not_make_the_file_system_faster() {
+        assert_eq!([1, 4, 4096].map(|writers| assumed_save(1_000_000_000, writers).as_secs()), [24, 6, 3]);
     }
 }

@@ -11,7 +11,7 @@ use primus_rt_model::{Export, Model, ModelSpec, Sizes, read_notes};
 use crate::checkpoint::{Checkpoint, SOURCE_CONFIG};
 use crate::config::{BYTES_VOCAB_SIZE, Init, ModelConfig, Resolved};
 use crate::error::OnFile;
-use crate::origin::{Origin, is_other_model};
+use crate::origin::{Origin, has_other_weights, is_other_model};
 use crate::together::Together;
 use crate::weights::Weights;
 use crate::{Config, Error, Event, Observer, Result};
@@ -126,9 +126,10 @@ impl Inputs {
                 let is_other = !inputs.spec.same_function(&saved.model);
                 (inputs, is_other)
             }
-            ModelConfig::From { place, .. } => (
+            ModelConfig::From { place, init } => (
                 Self::of_spec(config, &saved.model, options)?,
-                is_other_model(config, place, &saved.model, &saved_config)?,
+                is_other_model(config, place, &saved.model, &saved_config)?
+                    || has_other_weights(place, *init, &saved_config),
             ),
         };
         inputs.data.check_tokenizer(&saved.data)?;

@@ -1,6 +1,8 @@
 //! Where a model comes from: its sizes, a Hugging Face folder, the hub, or a checkpoint.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use primus_rt_collectives::Group;
@@ -111,16 +113,46 @@ pub(crate) fn is_other_model(
             spec => Some(spec?),
         },
         Place::Folder(folder) => {
-            let store = Store::of_run(folder);
-            let newest = store.steps().ok().and_then(|steps| steps.last().map(|&step| store.folder(step)));
-            let checkpoint = Checkpoint::open_unchecked(newest.as_ref().unwrap_or(folder));
-            checkpoint.ok().map(|checkpoint| checkpoint.run().model.clone())
+            Checkpoint::open_unchecked(&weights_in(folder)).ok().map(|checkpoint| checkpoint.run().model.clone())
         }
     };
     Ok(match spec {
         Some(spec) => !spec.with_overrides(&config.overrides)?.same_function(saved),
         None => config.resolved.changes_since(saved_config).iter().any(|change| change.starts_with("model.rope_")),
     })
+}
+
+/// Whether `place` and `init` ask for other starting weights than a run had, which resuming it would ignore.
+///
+/// A new path to weights that are the same, or that can no longer be compared, is taken for a move.
+pub(crate) fn has_other_weights(place: &Place, init: Init, saved_config: &Resolved) -> bool {
+    let was_random = saved_config.get("model.init") == Some(Init::Random);
+    match (place, saved_config.text("model.from").map(Path::new)) {
+        _ if was_random || init == Init::Random => was_random != (init == Init::Random),
+        (Place::Folder(now), Some(before)) if now != before && before.is_absolute() => {
+            sample_weights(now).zip(sample_weights(before)).is_some_and(|(now, before)| now != before)
+        }
+        _ => false,
+    }
+}
+
+/// The newest checkpoint if `folder` is a run's, and otherwise `folder`.
+fn weights_in(folder: &Path) -> PathBuf {
+    let store = Store::of_run(folder);
+    store.steps().ok().and_then(|steps| steps.last().map(|&step| store.folder(step))).unwrap_or(folder.to_owned())
+}
+
+/// Bytes from all over the first file of a model's weights, if that can be read.
+fn sample_weights(folder: &Path) -> Option<Vec<u8>> {
+    const PIECES: usize = 256;
+    const PIECE_BYTES: usize = 64;
+    let paths = weights_in(folder).read_dir().ok()?.flatten().map(|entry| entry.path());
+    let file = File::open(paths.filter(|path| path.extension() == Some("safetensors".as_ref())).min()?).ok()?;
+    let (stride, mut sample) = (file.metadata().ok()?.len() / PIECES as u64, vec![0; PIECES * PIECE_BYTES]);
+    for (piece, index) in sample.chunks_mut(PIECE_BYTES).zip(0..) {
+        file.read_at(piece, index * stride).ok()?;
+    }
+    Some(sample)
 }
 
 /// The value of `key` for a config's text model, unless it is missing or null.

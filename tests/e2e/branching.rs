@@ -65,3 +65,24 @@ fn a_branch_that_cannot_be_is_refused() {
     }
     assert!(scratch.snapshot("") == before);
 }
+
+#[test]
+fn a_resumed_run_may_find_its_starting_weights_elsewhere_but_not_ask_for_others() {
+    let scratch = with_parent();
+    scratch.train(Alone, &["output.dir=other", "checkpoint.every=2", "train.seed=1"]).succeeds();
+    for (run, out) in [("parent", "base"), ("parent", "copy"), ("other", "tuned")] {
+        scratch.run(&["export", run, "--out", out]).succeeds();
+    }
+    let from = |model: &str| scratch.train(Alone, &[&format!("model={{ from = {model} }}"), "--stop-after", "2"]);
+    from("'base'").succeeds();
+    from("'tuned'").refuses(&["model.from changed", "another output.dir"]);
+    from("'base', init = 'random'").refuses(&["model.init changed"]);
+    from("'copy'").succeeds().says(&["resuming"]);
+    std::fs::rename(scratch.path("base"), scratch.path("moved")).unwrap();
+    from("'moved'").succeeds().says(&["resuming"]);
+
+    let branch = |model: &str| scratch.train(Alone, &[model, "output.dir=branch", "--stop-after", "3"]);
+    branch(FROM_STEP_2).succeeds();
+    branch(&FROM_STEP_2.replace("parent", "other")).refuses(&["model.from changed"]);
+    scratch.train(Alone, &["model={ from = 'other' }", "output.dir=parent"]).refuses(&["model.init changed"]);
+}

@@ -15,6 +15,7 @@ mod data;
 mod export;
 mod fetch;
 mod groups;
+mod hosts;
 mod hybrids;
 mod launchers;
 mod layouts;

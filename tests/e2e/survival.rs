@@ -8,6 +8,7 @@ use std::process::{Child, Command};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use safetensors::SafeTensors;
 use serde_json::json;
 
 use crate::runs::{checkpoints, results, shards, status};
@@ -208,4 +209,45 @@ fn a_job_whose_lock_was_taken_over_commits_nothing() {
     let take_over = || fs::remove_file(scratch.path("runs/run/.lock-1")).unwrap();
     Running::start_and(&scratch, Ranks(2), &SAVES_AT_2_AND_4, take_over).end().exits(1).says(&["lost its lock"]);
     assert_eq!((newest_step(&scratch), status(&scratch)), (0, json!({ "state": "running", "step": 0 })));
+}
+
+#[test]
+fn metrics_that_were_moved_away_cost_no_checkpoint() {
+    let scratch = Scratch::with_tiny_run();
+    let rotate = || fs::rename(scratch.path("runs/run/metrics.jsonl"), scratch.path("rotated")).unwrap();
+    Running::start_and(&scratch, Alone, &["data.train=mock"], rotate).end().succeeds();
+    assert_eq!(checkpoints(&scratch), ["step-000006"]);
+}
+
+#[test]
+fn a_newest_checkpoint_that_is_gone_gets_a_warning() {
+    let scratch = Scratch::with_tiny_run();
+    scratch.train(Alone, &SAVES_AT_2_AND_4).succeeds();
+    let want = results(&scratch, RUN);
+    fs::remove_dir_all(scratch.path("runs/run/checkpoints/step-000006")).unwrap();
+    let words = ["saved step 6, but that checkpoint is gone", "step-000004"];
+    scratch.train(Alone, &SAVES_AT_2_AND_4).succeeds().says(&words);
+    assert_eq!(results(&scratch, RUN), want);
+}
+
+#[test]
+fn a_save_that_falls_on_a_non_finite_step_follows_the_next_one() {
+    let scratch = Scratch::with_tiny_run();
+    scratch.train(Alone, &["model.tie_embeddings=false", "model.norm_eps=1e-30", "output.dir=base"]).succeeds();
+    scratch.run(&["export", "base", "--out", "model"]).succeeds();
+    // A large norm magnifies the gradient of an embedding of zeros until it overflows. Only step 2 has that one.
+    let mut weights = fs::read(scratch.path("model/model.safetensors")).unwrap();
+    let (header_len, header) = SafeTensors::read_metadata(&weights).unwrap();
+    for (name, row, value) in [("model.embeddings.weight", usize::from(b'Z'), 0.0), ("model.norm.weight", 0, 1e8f32)] {
+        let tensor = header.info(name).unwrap();
+        let bytes = value.to_le_bytes().repeat(*tensor.shape.last().unwrap());
+        weights[8 + header_len + tensor.data_offsets.0 + row * bytes.len()..][..bytes.len()].copy_from_slice(&bytes);
+    }
+    scratch.write("model/model.safetensors", weights);
+    scratch.write("text.txt", ["a".repeat(20), "Z".into(), "b".repeat(200)].concat());
+
+    let data = "data={ train = 'text.txt', seq_len = 20, shuffle = false }";
+    let run = ["model={ from = 'model' }", data, "train.global_batch=1", "checkpoint={ every = 2, keep = 9 }"];
+    scratch.train(Alone, &run).succeeds().says(&["step 2: the gradient is not finite"]);
+    assert_eq!(checkpoints(&scratch), ["step-000003", "step-000004", "step-000006"]);
 }

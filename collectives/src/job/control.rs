@@ -1,13 +1,15 @@
 //! What a rank's own code tells the job beside its collectives: what it is doing, and that its part of a save is done.
 
 use std::mem;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Result, lock};
+use crate::{Call, Error, Result, lock};
 
 /// The most that a rank gives to one [`Control::confirm`], or gets from it.
 pub(super) const MOST_PART_BYTES: usize = 64 << 20;
@@ -18,6 +20,8 @@ pub struct Control {
     occupation: Arc<Mutex<Occupation>>,
     /// Taken when a confirmation fails, which wakes the ranks that wait for this one.
     tally: Arc<Mutex<Option<Tally>>>,
+    /// It has given its part of a confirmation, and the rest is up to other ranks.
+    awaits_others: Arc<AtomicBool>,
 }
 
 /// What the watchdog may expect of a rank.
@@ -52,8 +56,8 @@ pub(super) enum Tally {
 
 impl Control {
     pub(super) fn new(tally: Tally) -> Self {
-        let occupation = Occupation::Busy("loading".into());
-        Self { occupation: Arc::new(Mutex::new(occupation)), tally: Arc::new(Mutex::new(Some(tally))) }
+        let occupation = Arc::new(Mutex::new(Occupation::Busy("loading".into())));
+        Self { occupation, tally: Arc::new(Mutex::new(Some(tally))), awaits_others: Arc::default() }
     }
 
     /// For a rank that has no peers.
@@ -100,6 +104,12 @@ impl Control {
         lock(&self.occupation).clone()
     }
 
+    /// The confirmation that a busy rank waits in. As in a collective, it then holds nobody up, and excuses no delay.
+    pub(super) fn waiting(&self) -> Option<Call> {
+        let is_waiting = matches!(self.occupation(), Occupation::Busy(_)) && self.awaits_others.load(Relaxed);
+        is_waiting.then(|| Call { number: 0, kind: "confirmation".into(), group: "world".into() })
+    }
+
     /// Gives every rank's `part`, in rank order, to `decide` on rank 0, and returns its answer on every rank.
     ///
     /// It blocks, but is no collective, so a background thread may call it while the rank trains. All ranks make the
@@ -111,7 +121,12 @@ impl Control {
     {
         let mut slot = lock(&self.tally);
         let (tally, part) = (slot.take().ok_or(Error::Aborted)?, encode(part)?);
-        let receive = |from: &Receiver<Vec<u8>>| from.recv().map_err(|_| Error::Aborted);
+        let receive = |from: &Receiver<Vec<u8>>| {
+            self.awaits_others.store(true, Relaxed);
+            let bytes = from.recv().map_err(|_| Error::Aborted);
+            self.awaits_others.store(false, Relaxed);
+            bytes
+        };
         let answer = match &tally {
             Tally::Lead { parts, announce } => {
                 let parts = [Ok(part)].into_iter().chain(parts.iter().map(receive));

@@ -53,7 +53,9 @@ impl Pulse {
     pub fn beat(&self) -> Beat {
         let is_compiling = lock(&self.sampler).iter().flat_map(|sampler| &sampler.gpu).any(Gpu::is_compiling);
         let occupation = if is_compiling { Occupation::Busy("compiling".into()) } else { self.control.occupation() };
-        Beat { occupation, ..lock(&self.sampled).clone() }
+        let mut beat = Beat { occupation, ..lock(&self.sampled).clone() };
+        beat.progress.waiting = beat.progress.waiting.or_else(|| self.control.waiting());
+        beat
     }
 
     /// Samples `monitor` until [`Self::stop`], or until this pulse and its clones are gone.

@@ -15,7 +15,7 @@ use super::boxes::StoredBox;
 use super::manifest::{Checksum, FILE, Manifest, RunState, tensor_name};
 use crate::error::OnFile;
 use crate::together::Together;
-use crate::{Error, Result, files};
+use crate::{Error, Result, files, host};
 
 pub(crate) struct Checkpoint {
     folder: PathBuf,
@@ -29,10 +29,14 @@ impl Checkpoint {
 
     /// Opens a checkpoint whose every byte matches its checksum. The ranks share the work of checking.
     pub fn open(folder: &Path, world: &Group) -> Result<Self> {
-        world.agree_on_input(Self::open_unchecked(folder).and_then(|checkpoint| {
-            checkpoint.verify(world.rank(), world.size())?;
-            Ok(checkpoint)
-        }))
+        let opened = Self::open_unchecked(folder);
+        // If any rank can read it, the fault is a host's, and going back to an earlier checkpoint would lose work.
+        let is_sound = world.all_gather_values(&opened.is_ok())?.contains(&true);
+        let of_the_host = |error| {
+            Error::refused(format!("{error}; other ranks can, so check that {} shares their file system", host::name()))
+        };
+        let checkpoint = world.agree(if is_sound { opened.map_err(of_the_host) } else { opened })?;
+        world.agree_on_input(checkpoint.verify(world.rank(), world.size()).map(|()| checkpoint))
     }
 
     /// Reads the manifest alone.

@@ -48,12 +48,18 @@ impl Resolved {
 
     /// A line for each key whose value is not what it was in `before`.
     pub fn changes_since(&self, before: &Self) -> Vec<String> {
-        let (before, now) = (flatten(&before.0), flatten(&self.0));
-        let keys: BTreeSet<_> = before.keys().chain(now.keys()).collect();
+        let line = |[key, now, before]: [String; 3]| format!("{key} changed from {before} to {now}");
+        self.differences(before).into_iter().map(line).collect()
+    }
+
+    /// Each key whose value differs in `other`, with its value here and there, all fit for a message.
+    pub fn differences(&self, other: &Self) -> Vec<[String; 3]> {
+        let (here, there) = (flatten(&self.0), flatten(&other.0));
+        let keys: BTreeSet<_> = here.keys().chain(there.keys()).collect();
         let show = |value: Option<&String>| value.map_or("unset".into(), |value| shorten(value));
         keys.into_iter()
-            .filter(|&key| before.get(key) != now.get(key))
-            .map(|key| format!("{} changed from {} to {}", shorten(key), show(before.get(key)), show(now.get(key))))
+            .filter(|&key| here.get(key) != there.get(key))
+            .map(|key| [shorten(key), show(here.get(key)), show(there.get(key))])
             .collect()
     }
 }

@@ -24,6 +24,13 @@ pub(crate) struct Found {
     pub(super) steps: Option<Vec<u64>>,
 }
 
+impl Found {
+    /// The last step that the run saved, if only earlier ones are there.
+    pub fn lost_step(&self) -> Option<u64> {
+        self.status?.saved().filter(|saved| self.steps.iter().flatten().all(|step| step < saved))
+    }
+}
+
 pub(crate) fn check(config: &Config, fresh: bool, observer: &mut dyn Observer) -> Result<Found> {
     let dir = config.output_dir();
     check_folder("output.dir", dir, dir)?;

@@ -52,9 +52,10 @@ impl Ledger {
         self.fail_if_lost()
     }
 
-    /// Makes the metrics so far outlast a power cut.
+    /// Makes the metrics so far outlast a power cut. A file that has been moved away must not cost a checkpoint.
     pub fn sync_metrics(&self) -> Result<()> {
-        files::sync(&self.dir.join(METRICS))
+        let path = &self.dir.join(METRICS);
+        if files::exists(path) { files::sync(path) } else { Ok(()) }
     }
 
     pub fn set_state(&self, state: Phase) -> Result<()> {

@@ -33,9 +33,14 @@ pub(crate) fn read_status(dir: &Path) -> Option<Status> {
 }
 
 impl Status {
+    /// The last step that the run saved.
+    pub(super) fn saved(self) -> Option<u64> {
+        self.saved_step.or(self.has_ended_well().then_some(self.step))
+    }
+
     /// Refuses a run in `dir` that has no checkpoint, if it has saved one.
     pub fn check_never_saved(self, dir: &Path) -> Result<()> {
-        self.saved_step.or(self.has_ended_well().then_some(self.step)).map_or(Ok(()), |step| {
+        self.saved().map_or(Ok(()), |step| {
             Err(Error::refused(format!(
                 "output.dir = {dir:?}: its run saved step {step}, but its checkpoints are gone; \
                  restore them, or start again with --fresh"

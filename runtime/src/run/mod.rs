@@ -1,5 +1,6 @@
 //! Starting or resuming a run. All checks come first, so a refusal has changed nothing.
 
+mod alike;
 mod feed;
 mod job;
 mod saver;
@@ -16,7 +17,7 @@ use primus_rt_model::Purpose;
 
 pub(crate) use self::feed::Feed;
 use self::job::Job;
-use crate::checkpoint::{RunState, Store};
+use crate::checkpoint::RunState;
 use crate::memory::Plan;
 use crate::output::{self, Found, Phase, RunFolder};
 use crate::session::Session;
@@ -86,18 +87,13 @@ pub fn train(
     observer: &mut dyn Observer,
 ) -> Result<Outcome> {
     let world = mesh.world();
+    alike::check_config(config, world)?;
     let found = &world.on_lead(|| output::check(config, options.fresh, observer))?;
-    let status = found.status;
-    let newest = if found.moves_aside { None } else { Store::of_run(config.output_dir()).newest(world, observer)? };
-    if let (None, Some(status)) = (&newest, status) {
-        status.check_never_saved(config.output_dir())?;
-        let dir = config.output_dir().display();
-        observer
-            .observe(Event::Warning(&format!("the run in {dir} ended before its first checkpoint: starting again")));
-    }
+    let newest = start::checkpoint(config.output_dir(), found, world, observer)?;
     let session = &Session::open(config, device, mesh, Purpose::Train, newest, observer)?;
     let mut state = start::state(session)?;
-    let has_finished = status.is_some_and(|status| (status.state, status.step) == (Phase::Finished, state.step));
+    alike::check_data(&state.data, world)?;
+    let has_finished = found.status.is_some_and(|status| (status.state, status.step) == (Phase::Finished, state.step));
     if has_finished && state.step >= config.train.steps {
         if session.inputs.resumed().is_some_and(|checkpoint| checkpoint.run().family != config.family) {
             let family = session.inputs.export.family;

@@ -1,12 +1,37 @@
 //! Where a job starts: at the beginning, at its own checkpoint, or at another run's.
 
+use std::path::Path;
+
+use primus_rt_collectives::Group;
 use serde::Serialize;
 
-use crate::checkpoint::RunState;
+use crate::checkpoint::{Checkpoint, RunState, Store};
 use crate::config::Resolved;
 use crate::memory::Plan;
+use crate::output::Found;
 use crate::session::Session;
 use crate::{DeviceChoice, Error, Event, Observer, Result};
+
+/// The one that the run in `dir` resumes from, if any. Work that has been lost gets a warning.
+pub(super) fn checkpoint(
+    dir: &Path,
+    found: &Found,
+    world: &Group,
+    observer: &mut dyn Observer,
+) -> Result<Option<Checkpoint>> {
+    let newest = if found.moves_aside { None } else { Store::of_run(dir).newest(world, observer)? };
+    let loss = match (&newest, found.status) {
+        (None, Some(status)) => {
+            status.check_never_saved(dir)?;
+            Some("ended before its first checkpoint: starting again".into())
+        }
+        _ => found.lost_step().map(|step| format!("saved step {step}, but that checkpoint is gone: going back")),
+    };
+    if let Some(loss) = loss {
+        observer.observe(Event::Warning(&format!("the run in {} {loss}", dir.display())));
+    }
+    Ok(newest)
+}
 
 /// Its `config` is still to be filled in.
 pub(super) fn state(session: &Session) -> Result<RunState> {

@@ -1,5 +1,7 @@
 use std::thread;
 
+use crate::job::Control;
+use crate::job::pulse::Pulse;
 use crate::{Error, Failure, run_threads};
 
 #[test]
@@ -29,5 +31,25 @@ fn a_rank_that_fails_before_it_confirms_wakes_the_others_and_is_the_cause() {
             Err(error.into())
         });
         assert_eq!(failure.unwrap_err().to_string(), format!("rank {failing}: no disk"));
+    }
+}
+
+#[test]
+fn a_busy_rank_waits_once_it_has_given_its_part_and_so_excuses_no_hang() {
+    for (early, late) in [(0, 1), (1, 0)] {
+        let controls = Control::for_threads(2);
+        let waiting = |rank: usize| Pulse::new(controls[rank].clone()).beat().progress.waiting;
+        thread::scope(|scope| {
+            scope.spawn(|| controls[early].confirm(&(), |_| assert_eq!(waiting(0), None)).unwrap());
+            while waiting(early).is_none() {
+                thread::yield_now();
+            }
+            let training = controls[early].watch(0);
+            let (in_the_background, of_the_late) = (waiting(early), waiting(late));
+            drop(training);
+            controls[late].confirm(&(), |_| assert_eq!(waiting(0), None)).unwrap();
+            assert_eq!((in_the_background, of_the_late), (None, None));
+        });
+        assert_eq!(waiting(early), None);
     }
 }

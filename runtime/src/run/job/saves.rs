@@ -16,8 +16,10 @@ impl Job<'_> {
         if notice.next_batch_failed {
             return self.save();
         }
-        let is_due = notice.save_is_due || is_every(self.state.step, self.session.config.checkpoint.every);
-        if is_due && self.state.skipped_in_a_row == 0 { self.start_save() } else { Ok(()) }
+        let every = self.session.config.checkpoint.every;
+        let is_due = notice.save_is_due || self.clock.owes_save || is_every(self.state.step, every);
+        self.clock.owes_save = is_due && self.state.skipped_in_a_row > 0;
+        if is_due && !self.clock.owes_save { self.start_save() } else { Ok(()) }
     }
 
     /// Returns when the current step has a complete checkpoint.
@@ -33,6 +35,7 @@ impl Job<'_> {
         let began = Instant::now();
         self.finish_save()?;
         let (waited, is_background) = (began.elapsed(), self.saver.has_mirror());
+        self.state.statistics = self.trainer.stage.shards.statistics();
         self.saver.start(self.state.clone(), &self.trainer.stage.shards)?;
         (self.is_saved, self.pause) = (true, is_background.then_some(waited));
         if !is_background {
