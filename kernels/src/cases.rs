@@ -7,8 +7,10 @@ use crate::{DType, Device, Result, Tensor, padded};
 /// Runs an op forward and backward in bf16, and returns every result.
 pub(crate) type Case = fn(&Device) -> Result<Vec<Tensor>>;
 
-pub(crate) const ALL: [(&str, Case); 25] = [
+pub(crate) const ALL: [(&str, Case); 27] = [
     ("linear", linear),
+    ("fp8 linear", |device| quantised_linear(device, ops::Scaling::Measured, ops::Element::E5M2)),
+    ("mxfp8 linear", |device| quantised_linear(device, ops::Scaling::Blocks(ops::Rule::RoundUp), ops::Element::E4M3)),
     ("bias", bias),
     ("embedding", embedding),
     ("rms_norm", |device| norm(device, 1, 1000, false, None)),
@@ -61,6 +63,21 @@ fn linear(device: &Device) -> Result<Vec<Tensor>> {
     ops::linear_input_grad(&dy, &weight, &dx)?;
     ops::linear_weight_grad(&dy, &x, &dweight)?;
     Ok(vec![ops::linear(&x, &weight)?, dx, dweight])
+}
+
+fn quantised_linear(device: &Device, scaling: ops::Scaling, gradients: ops::Element) -> Result<Vec<Tensor>> {
+    let (mut random, forward) = (Random::new(device), ops::Element::E4M3);
+    let mut operand = |rows, cols, element| {
+        let quantiser = ops::Quantiser { element, scaling: scaling.clone(), seen: None };
+        ops::Operand::new(random.bf16(rows, cols)?, quantiser).written()
+    };
+    let (x, weight, dy) = (operand(TOKENS, 48, forward)?, operand(80, 48, forward)?, operand(TOKENS, 80, gradients)?);
+    let (y, dx) = (Tensor::zeros(device, DType::Bf16, TOKENS, 80)?, Tensor::zeros(device, DType::Bf16, TOKENS, 48)?);
+    let dweight = Tensor::zeros(device, DType::F32, 80, 48)?;
+    ops::quantised_linear(&x, &weight, &y)?;
+    ops::quantised_input_grad(&dy, &weight, &dx)?;
+    ops::quantised_weight_grad(&dy, &x, &dweight)?;
+    Ok(vec![y, dx, dweight])
 }
 
 fn bias(device: &Device) -> Result<Vec<Tensor>> {

@@ -75,6 +75,11 @@ impl Device {
         matches!(self, Self::Meta(_))
     }
 
+    /// Whether its products take FP8 bytes with a scale for each tensor. The CPU's do, by decoding them.
+    pub fn multiplies_fp8(&self) -> bool {
+        self.limits().fp8
+    }
+
     /// A name for people, such as "NVIDIA H100 80GB HBM3".
     pub fn name(&self) -> &str {
         match self {

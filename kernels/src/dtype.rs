@@ -10,6 +10,8 @@ pub enum DType {
     Bf16,
     /// Token ids and positions.
     I32,
+    /// Floats of eight bits and their scales, whose format is kept beside the tensor.
+    U8,
 }
 
 impl DType {
@@ -18,6 +20,7 @@ impl DType {
         match self {
             Self::F32 | Self::I32 => 4,
             Self::Bf16 => 2,
+            Self::U8 => 1,
         }
     }
 }

@@ -32,7 +32,7 @@ impl Tensor {
         match self.dtype() {
             DType::F32 => self.write_raw(values),
             DType::Bf16 => self.write_raw(&Vec::<bf16>::from_f32_slice(values)),
-            DType::I32 => Err(Error::argument("write_f32", format!("{self:?} holds no floats"))),
+            DType::I32 | DType::U8 => Err(Error::argument("write_f32", format!("{self:?} holds no floats"))),
         }
     }
 
@@ -46,7 +46,7 @@ impl Tensor {
         match self.dtype() {
             DType::F32 => self.read_raw(),
             DType::Bf16 => Ok(self.read_raw::<bf16>()?.to_f32_vec()),
-            DType::I32 => Err(Error::argument("to_f32", format!("{self:?} holds no floats"))),
+            DType::I32 | DType::U8 => Err(Error::argument("to_f32", format!("{self:?} holds no floats"))),
         }
     }
 
@@ -84,7 +84,7 @@ impl Tensor {
         Ok(self.byte_offset()..self.byte_offset() + self.len() * self.dtype().size())
     }
 
-    fn write_raw<T: Pod>(&self, values: &[T]) -> Result<()> {
+    pub(crate) fn write_raw<T: Pod>(&self, values: &[T]) -> Result<()> {
         if size_of_val(values) != self.byte_range()?.len() {
             return Err(Error::argument("write", format!("{} values do not fill {self:?}", values.len())));
         }
@@ -95,7 +95,7 @@ impl Tensor {
         }
     }
 
-    fn read_raw<T: Pod>(&self) -> Result<Vec<T>> {
+    pub(crate) fn read_raw<T: Pod>(&self) -> Result<Vec<T>> {
         let mut values = bytemuck::zeroed_vec(self.byte_range()?.len() / size_of::<T>());
         match self.device() {
             Device::Cpu(_) => self.with_bytes(|bytes| cast_slice_mut(&mut values).copy_from_slice(bytes))?,

@@ -47,8 +47,8 @@ pub use decoder::Decoder;
 pub use error::{Error, Fault, Result};
 pub use family::{Export, FileTensor, Pretrained, read_notes, read_spec};
 pub use model::Model;
-pub use options::{Purpose, Recompute, StageOptions, Zero};
-pub use params::{Region, Shards, State, Stored};
+pub use options::{Fp8, KeptInBf16, Purpose, Recompute, StageOptions, Zero};
+pub use params::{Region, Shards, State, Statistics, Stored};
 pub use spec::{
     AttentionSizes, DeltaRuleSizes, Mamba2Sizes, MixerKind, MlaSizes, MlpKind, ModelSpec, NormKind, OutputGate,
     Overrides, QkNorm, RopeScaling, Sizes,

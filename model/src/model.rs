@@ -4,6 +4,7 @@ use primus_rt_collectives::Layout;
 
 use crate::error::{Error, Fault, Result};
 use crate::network::Network;
+use crate::options::KeptInBf16;
 use crate::params::{Kind, Region};
 use crate::share::Share;
 use crate::spec::ModelSpec;
@@ -21,7 +22,7 @@ impl Model {
         if !faults.is_empty() {
             return Err(Error::Invalid(faults));
         }
-        Ok(Self { spec: spec.clone(), whole: Network::new(spec, Share::WHOLE) })
+        Ok(Self { spec: spec.clone(), whole: Network::new(spec, Share::WHOLE, None, KeptInBf16::default()) })
     }
 
     /// How many blocks it has: the embedding, each layer, and the final norm with the head.

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use crate::error::{Error, Result};
+use crate::options::{Fp8, KeptInBf16};
 use crate::params::{Axis, Declare, Layout};
 use crate::share::Share;
 use crate::spec::{BlockSpec, ModelSpec};
@@ -22,7 +23,7 @@ pub(crate) struct Network {
 
 impl Network {
     /// `spec` must have no faults, and `tp` must be able to cut it.
-    pub fn new(spec: &ModelSpec, tp: Share) -> Self {
+    pub fn new(spec: &ModelSpec, tp: Share, fp8: Option<Fp8>, kept: KeptInBf16) -> Self {
         let (vocab, hidden) = (Axis::part(spec.vocab_size, tp), Axis::padded(spec.hidden_size));
         let mut layout = Layout::new(tp);
         let mut first = layout.block(spec.init_std);
@@ -31,13 +32,16 @@ impl Network {
             .learned_positions
             .map(|rows| Embedding::new(&mut first, "model.positions", Axis::padded(rows), hidden, None));
         let layers = spec.blocks.iter().enumerate().map(|(layer, block)| {
-            Arc::new(Layer::new(&mut layout.block(spec.init_std).within(&format!("model.layers.{layer}")), spec, block))
+            let mut declare = layout.block(spec.init_std);
+            declare.fp8 = fp8.filter(|_| !kept.has_layer(layer, spec.blocks.len()));
+            Arc::new(Layer::new(&mut declare.within(&format!("model.layers.{layer}")), spec, block))
         });
         let layers = layers.collect();
         let mut last = layout.block(spec.init_std);
         let norm = Norm::new(&mut last, "model.norm", spec.norm, hidden, spec.norm_eps);
-        let weight = if spec.tie_embeddings { embedding.table } else { last.matrix(&[("lm_head", vocab)], hidden) };
-        Self { layout, embedding, positions, layers, norm, head: Head { weight, vocab } }
+        last.fp8 = fp8.filter(|_| !kept.head);
+        let head = Head::new(&mut last, spec.tie_embeddings.then_some(embedding.table), vocab, hidden);
+        Self { layout, embedding, positions, layers, norm, head }
     }
 
     /// The block of the final norm and the head.
@@ -47,7 +51,7 @@ impl Network {
 
     /// The blocks whose weights `block` reads.
     pub fn weights_of(&self, block: usize) -> Vec<usize> {
-        if block == self.last_block() { vec![block, self.head.weight.block] } else { vec![block] }
+        if block == self.last_block() { vec![block, self.head.block] } else { vec![block] }
     }
 
     /// Only block 0 takes no `input`. The last one stops after its norm, and leaves the head to the caller.

@@ -1,6 +1,7 @@
 //! What a rank holds of a model, and what it keeps between the passes.
 
 use primus_rt_kernels::DType;
+use primus_rt_kernels::ops::{Element, Quantiser, Rule, Scaling};
 
 /// How a [`Stage`](crate::Stage) is built. The mesh says the rest.
 #[derive(Clone, Debug)]
@@ -8,6 +9,10 @@ use primus_rt_kernels::DType;
 pub struct StageOptions {
     /// The type of matrices and activations.
     pub precision: DType,
+    /// How the factors of matrix products are quantised, if they are.
+    pub fp8: Option<Fp8>,
+    /// What is not, besides gates.
+    pub kept_in_bf16: KeptInBf16,
     /// Whether it can train.
     pub purpose: Purpose,
     /// How much of the state is sharded.
@@ -21,11 +26,47 @@ pub struct StageOptions {
 impl StageOptions {
     /// One stage, under ZeRO 1 and without recompute.
     pub fn new(precision: DType, purpose: Purpose) -> Self {
-        Self { precision, purpose, zero: Zero::One, recompute: Recompute::None, holders: Vec::new() }
+        let (zero, recompute, kept_in_bf16) = (Zero::One, Recompute::None, KeptInBf16::default());
+        Self { precision, fp8: None, kept_in_bf16, purpose, zero, recompute, holders: Vec::new() }
     }
 
     pub(crate) fn holder(&self, block: usize) -> usize {
         self.holders.get(block).copied().unwrap_or(0)
+    }
+}
+
+/// How products in eight bits are scaled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Fp8 {
+    /// A scale for each tensor, and E5M2 for gradients. Those of activations and gradients come from earlier steps.
+    PerTensor,
+    /// MXFP8: E4M3 throughout, with a scale for each 32 values.
+    PerBlock,
+}
+
+impl Fp8 {
+    /// For a tensor whose scales come from its own values.
+    pub(crate) fn quantiser(self) -> Quantiser {
+        let scaling = if self == Self::PerBlock { Scaling::Blocks(Rule::RoundUp) } else { Scaling::Measured };
+        Quantiser { element: Element::E4M3, scaling, seen: None }
+    }
+}
+
+/// The parts of a model whose products are not quantised.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct KeptInBf16 {
+    /// So many layers at the start.
+    pub first_layers: usize,
+    /// So many at the end.
+    pub last_layers: usize,
+    /// The product that makes the logits.
+    pub head: bool,
+}
+
+impl KeptInBf16 {
+    pub(crate) fn has_layer(self, layer: usize, layers: usize) -> bool {
+        layer < self.first_layers || layers - layer <= self.last_layers
     }
 }
 

@@ -71,7 +71,8 @@ impl Stage {
         if ![0, model.blocks()].contains(&holders.len()) || holders.iter().any(|&rank| rank >= mesh.layout().pp) {
             return Err(Error::Misuse(format!("{holders:?} does not give each of {} blocks a stage", model.blocks())));
         }
-        let network = Network::new(&model.spec, Share::in_group(mesh.group(Axis::Tp)));
+        let tp = Share::in_group(mesh.group(Axis::Tp));
+        let network = Network::new(&model.spec, tp, options.fp8, options.kept_in_bf16);
         let shards = Shards::new(&network.layout, model.spec.tie_embeddings, device, mesh, options)?;
         Ok(Self { shards, spec: model.spec.clone(), network, options: options.clone() })
     }

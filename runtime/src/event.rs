@@ -93,6 +93,9 @@ pub struct StepMetrics {
     pub mfu: Option<f64>,
     /// The most memory that any rank's tensors have taken.
     pub peak_memory_bytes: u64,
+    /// In `fp8` alone: how many activations and gradients had values beyond their scale, which were clipped.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub saturated_tensors: Option<u64>,
 }
 
 /// An evaluation's line in `metrics.jsonl`, which is also what `eval --json` prints.

@@ -24,6 +24,8 @@ pub(crate) struct Report {
     pub loss_sum: f64,
     pub grad_norm: f64,
     pub peak_memory: u64,
+    /// The tensors that outgrew their FP8 scale, where scales come from earlier steps.
+    pub saturated_tensors: Option<u64>,
     pub notice: Notice,
 }
 

@@ -82,6 +82,8 @@ impl<'a> Session<'a> {
             parallel: config.parallel,
             recompute: config.train.recompute,
             dtype: self.precision.dtype(),
+            fp8: self.precision.fp8(),
+            kept_in_bf16: config.train.kept_in_bf16,
             purpose: self.purpose,
             adamw: config.optimizer.adamw,
             evaluates: inputs.data.valid_batch_count() > 0,

@@ -28,6 +28,9 @@ impl Weights {
 
     /// Sets the weights and, where training resumes, the optimizer's state.
     pub fn load(&self, shards: &mut Shards, purpose: Purpose) -> Result<()> {
+        if let Self::Resumed(checkpoint) | Self::Continued(checkpoint) = self {
+            shards.restore_statistics(&checkpoint.run().statistics)?;
+        }
         let mut restore = |checkpoint: &Checkpoint, states: &[State]| {
             states.iter().try_for_each(|&state| shards.load(state, |region| checkpoint.read(state, region)))
         };

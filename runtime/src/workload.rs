@@ -5,11 +5,14 @@ use std::ops::Range;
 use primus_rt_collectives::Mesh;
 use primus_rt_kernels::ops::AdamW;
 use primus_rt_kernels::{DType, Device};
-use primus_rt_model::{Export, Model, ModelSpec, Purpose, Recompute, Stage, StageOptions};
+use primus_rt_model::{Export, Fp8, KeptInBf16, Model, ModelSpec, Purpose, Recompute, Stage, StageOptions};
 
 use crate::Result;
-use crate::config::Parallel;
-use crate::schedule::{self, Schedule};
+use crate::config::{Parallel, emulation_note};
+use crate::schedule::{self, Schedule, ScheduleKind};
+
+/// From this share of a step on, the log says how to shrink a pipeline's bubble.
+const LARGE_BUBBLE: f64 = 0.25;
 
 /// A session has one. Dry runs and `verify` vary it.
 #[derive(Clone)]
@@ -23,6 +26,8 @@ pub(crate) struct Workload<'a> {
     pub parallel: Parallel,
     pub recompute: Recompute,
     pub dtype: DType,
+    pub fp8: Option<Fp8>,
+    pub kept_in_bf16: KeptInBf16,
     pub purpose: Purpose,
     pub adamw: AdamW,
     /// Whether it also measures the validation loss.
@@ -56,12 +61,13 @@ impl Workload<'_> {
     pub fn stage(&self, chunks: &[Range<usize>]) -> Result<Stage> {
         let mut options = StageOptions::new(self.dtype, self.purpose);
         (options.zero, options.recompute) = (self.parallel.zero, self.recompute);
+        (options.fp8, options.kept_in_bf16) = (self.fp8, self.kept_in_bf16);
         let holders = chunks.iter().zip(self.holders());
         options.holders = holders.flat_map(|(blocks, rank)| blocks.clone().map(move |_| rank)).collect();
         Ok(Stage::new(self.model, &self.device, &self.mesh, &options)?)
     }
 
-    /// Lines for the log: the layout, unless it is one rank, and what each stage of a pipeline holds.
+    /// Lines for the log: the layout, unless it is one rank, what each stage of a pipeline holds, and what is emulated.
     pub fn describe(&self) -> Vec<String> {
         let (ranks, pp) = (self.mesh.world().size(), self.parallel.layout.pp);
         let layout = (ranks > 1).then(|| format!("layout: {}", self.parallel.describe(ranks)));
@@ -72,7 +78,27 @@ impl Workload<'_> {
             let share = held().flat_map(|blocks| &costs[blocks.clone()]).sum::<f64>() / costs.iter().sum::<f64>();
             format!("stage {rank}: {} ({:.0}% of the work)", names.join(", "), 100.0 * share)
         };
-        layout.into_iter().chain((0..pp).filter(|_| pp > 1).map(stage)).collect()
+        let emulation = self.fp8.and_then(|mode| emulation_note(mode, &self.device));
+        layout.into_iter().chain((0..pp).filter(|_| pp > 1).map(stage)).chain(emulation).collect()
+    }
+
+    /// A line for the log on how long a pipeline idles, if there is one.
+    pub fn describe_bubble(&self, micro_batch: usize) -> Result<Option<String>> {
+        let Parallel { schedule, layout, virtual_stages, .. } = self.parallel;
+        if layout.pp == 1 {
+            return Ok(None);
+        }
+        let (idle, count) = (self.schedule(micro_batch)?.idle_share()?, self.sequences.div_ceil(micro_batch));
+        let advice = if schedule == ScheduleKind::Interleaved && virtual_stages == 1 {
+            "; nothing is interleaved until parallel.virtual_stages is 2 or more"
+        } else if idle < LARGE_BUBBLE {
+            ""
+        } else if micro_batch > 1 {
+            "; lower train.micro_batch"
+        } else {
+            "; raise train.global_batch, or lower parallel.pp"
+        };
+        Ok(Some(format!("micro-batches per step: {count}, so even stages idle {:.0}% of it{advice}", 100.0 * idle)))
     }
 
     fn holders(&self) -> Vec<usize> {

@@ -35,6 +35,12 @@ fn interruptions_change_no_bit() {
 }
 
 #[test]
+fn interruptions_change_no_bit_in_eight_bit_precision() {
+    assert_interruptions_change_nothing(Ranks(2), "train.precision=fp8");
+    assert_interruptions_change_nothing(Ranks(2), "train.precision=mxfp8");
+}
+
+#[test]
 fn a_later_epoch_is_shuffled_alike_by_a_resumed_job() {
     let scratch = Scratch::with_tiny_run();
     // With the end of the text, ten samples.

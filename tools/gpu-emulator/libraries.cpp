@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <chrono>
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <filesystem>
@@ -19,19 +20,27 @@ using Clock = std::chrono::steady_clock;
 using Kernel = void(unsigned blocks, unsigned threads, unsigned shared_bytes, void** arguments);
 
 constexpr size_t MEMORY_BYTES = size_t(8) << 30;
-constexpr int OUT_OF_MEMORY = 2, NOT_FOUND = 500, COMPILATION_FAILED = 6, BF16 = 14;
+constexpr int OUT_OF_MEMORY = 2, NOT_FOUND = 500, COMPILATION_FAILED = 6, BF16 = 14, E4M3 = 28, E5M2 = 29;
 
 struct Unit { std::map<std::string, std::string> files; std::string log, binary; };
 struct Layout { int type; uint64_t rows, cols; int64_t stride; };
-struct Operation { int transpose[2]; };
+struct Operation { int transpose[2]; const float* scales[2]; };
 
 std::string read(const std::string& path) {
     std::ifstream file(path, std::ios::binary);
     return {std::istreambuf_iterator<char>(file), {}};
 }
 
+float from_fp8(uint8_t byte, int fraction_bits, int bias) {
+    const int exponent = (byte & 0x7f) >> fraction_bits, fraction = byte % (1 << fraction_bits);
+    const float size = ldexpf(fraction + (exponent ? 1 << fraction_bits : 0), (exponent ? exponent : 1) - bias - fraction_bits);
+    return (byte & 0x7f) == 0x7f ? NAN : byte & 0x80 ? -size : size;
+}
+
 float get(const void* matrix, const Layout& layout, size_t row, size_t col) {
     const size_t at = row + col * layout.stride;
+    if (layout.type == E4M3) return from_fp8(static_cast<const uint8_t*>(matrix)[at], 3, 7);
+    if (layout.type == E5M2) return from_fp8(static_cast<const uint8_t*>(matrix)[at], 2, 15);
     if (layout.type != BF16) return static_cast<const float*>(matrix)[at];
     return __builtin_bit_cast(float, uint32_t(static_cast<const uint16_t*>(matrix)[at]) << 16);
 }
@@ -135,6 +144,7 @@ SUCCEED(cublasLtMatmulPreferenceCreate) SUCCEED(cublasLtMatmulPreferenceSetAttri
 int cublasLtMatmulDescCreate(Operation** operation) { return *operation = new Operation{}, 0; }
 int cublasLtMatmulDescDestroy(Operation* operation) { return delete operation, 0; }
 int cublasLtMatmulDescSetAttribute(Operation* operation, int attribute, const int* value) {
+    if (attribute >= 17) return memcpy(&operation->scales[attribute - 17], value, 8), 0;  // A_SCALE_POINTER, and B's.
     return operation->transpose[attribute - 3] = *value, 0;  // TRANSA is 3, and TRANSB 4.
 }
 int cublasLtMatrixLayoutCreate(Layout** layout, int type, uint64_t rows, uint64_t cols, int64_t stride) {
@@ -152,6 +162,7 @@ int cublasLtMatmul(void*, const Operation* operation, const float* alpha, const 
             for (size_t k = 0; k < (ta ? la->rows : la->cols); k++) {
                 sum += (ta ? get(a, *la, k, row) : get(a, *la, row, k)) * (tb ? get(b, *lb, col, k) : get(b, *lb, k, col));
             }
+            for (const float* scale : operation->scales) sum *= scale ? *scale : 1;
             put(d, *ld, row, col, *alpha * sum + (*beta ? *beta * get(c, *lc, row, col) : 0));
         }
     }

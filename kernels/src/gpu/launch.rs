@@ -19,10 +19,12 @@ pub(crate) struct Limits {
     pub shared_bytes: usize,
     /// Whether it runs `hopper_instructions.cuh`. Earlier and later GPUs do not.
     pub hopper: bool,
+    /// Whether it has FP8 tensor cores.
+    pub fp8: bool,
 }
 
 impl Limits {
-    pub const H100: Self = Self { processors: 132, shared_bytes: 227 << 10, hopper: true };
+    pub const H100: Self = Self { processors: 132, shared_bytes: 227 << 10, hopper: true, fp8: true };
 
     /// How many blocks with this much shared memory fit on a multiprocessor. The system keeps 1 KiB for each.
     pub fn resident_blocks(&self, shared_bytes: usize) -> usize {

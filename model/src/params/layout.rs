@@ -4,21 +4,25 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use primus_rt_kernels::Tensor;
+use primus_rt_kernels::ops::Element;
 
+use super::amax::{AmaxId, Tracked};
 use super::{Axis, Init, Parameter, Region};
 use crate::error::Result;
+use crate::options::Fp8;
 use crate::share::Share;
 
 /// Stored tensors and shards start at multiples of this many elements, which every vector load and GEMM accepts.
 pub(crate) const ALIGNMENT: usize = 128;
 
-/// Which of a block's buffers a parameter lives in.
+/// Which of a block's buffers a parameter lives in. They travel in this order: with NCCL's launches ordered, a call
+/// that is queued behind a long one holds up those of other groups too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Kind {
+    /// A gain, bias, rate or filter, in f32.
+    Small,
     /// An operand of matrix products, in the run's precision.
     Matrix,
-    /// Anything else, in f32.
-    Small,
 }
 
 /// A stored tensor: one parameter, or several stacked so that one op serves them all. It says where, and holds nothing.
@@ -32,6 +36,11 @@ pub(crate) struct ParamId {
 }
 
 impl ParamId {
+    /// With padding.
+    pub fn rows(self) -> usize {
+        self.rows
+    }
+
     /// This tensor in its flat buffer of weights or gradients.
     pub(super) fn view(self, buffer: &Tensor) -> Result<Tensor> {
         Ok(buffer.columns(self.offset..self.offset + self.rows * self.columns)?.reshape(self.rows, self.columns)?)
@@ -74,18 +83,21 @@ type BlockLayout = BTreeMap<Kind, BufferLayout>;
 pub(crate) struct Layout {
     tp: Share,
     pub blocks: Vec<BlockLayout>,
+    /// Those of the whole model, in the same order on every rank.
+    pub(super) tracked: Vec<Tracked>,
 }
 
 impl Layout {
     pub fn new(tp: Share) -> Self {
-        Self { tp, blocks: Vec::new() }
+        Self { tp, blocks: Vec::new(), tracked: Vec::new() }
     }
 
     /// Starts the next block. Its matrices and filters start normal, with the deviation `init_std`.
     pub fn block(&mut self, init_std: f64) -> Declare<'_> {
         let block = self.blocks.len();
         self.blocks.push(BlockLayout::default());
-        Declare { tp: self.tp, buffers: &mut self.blocks[block], block, prefix: String::new(), std: init_std }
+        let (buffers, tracked) = (&mut self.blocks[block], &mut self.tracked);
+        Declare { tp: self.tp, fp8: None, buffers, tracked, block, prefix: String::new(), std: init_std }
     }
 
     pub fn parameters(&self) -> impl Iterator<Item = &Parameter> {
@@ -97,8 +109,11 @@ impl Layout {
 pub(crate) struct Declare<'a> {
     /// Whose pieces they are. A parameter with no axis cut by it is whole on each of those ranks.
     pub tp: Share,
+    /// How the products of its linear layers are quantised, if they are.
+    pub fp8: Option<Fp8>,
     buffers: &'a mut BlockLayout,
-    block: usize,
+    tracked: &'a mut Vec<Tracked>,
+    pub block: usize,
     prefix: String,
     std: f64,
 }
@@ -109,12 +124,12 @@ pub(crate) type Parts<'a> = &'a [(&'a str, Axis)];
 impl Declare<'_> {
     /// Names declared through the result start with `name` and a dot.
     pub fn within(&mut self, name: &str) -> Declare<'_> {
-        Declare { prefix: format!("{}{name}.", self.prefix), buffers: self.buffers, ..*self }
+        Declare { prefix: format!("{}{name}.", self.prefix), buffers: self.buffers, tracked: self.tracked, ..*self }
     }
 
     /// Matrices and filters declared through the result start with this deviation.
     pub fn with_std(&mut self, std: f64) -> Declare<'_> {
-        Declare { std, prefix: self.prefix.clone(), buffers: self.buffers, ..*self }
+        Declare { std, prefix: self.prefix.clone(), buffers: self.buffers, tracked: self.tracked, ..*self }
     }
 
     /// Each part's `weight` `[rows, columns]`, stacked so that one product gives all their outputs side by side.
@@ -142,6 +157,12 @@ impl Declare<'_> {
         let id = self.start(Kind::Small, 1, axis.stored());
         self.push_vector(name, axis, init, id.offset);
         id
+    }
+
+    /// The history of the largest magnitude of a tensor that is quantised to `element`.
+    pub fn amax(&mut self, name: &str, element: Element) -> AmaxId {
+        self.tracked.push(Tracked { name: format!("{}{name}_amax", self.prefix), element });
+        AmaxId(self.tracked.len() - 1)
     }
 
     fn weights(&mut self, kind: Kind, parts: Parts, columns: Axis, row_shape: &[usize]) -> ParamId {

@@ -1,5 +1,6 @@
 //! Parameters: how they are declared, laid out, sharded and updated.
 
+mod amax;
 mod axis;
 mod buffer;
 mod copies;
@@ -12,6 +13,8 @@ mod shards;
 mod stored;
 mod weights;
 
+pub(crate) use amax::AmaxId;
+pub use amax::Statistics;
 pub(crate) use axis::Axis;
 use buffer::Buffer;
 pub(crate) use init::Init;

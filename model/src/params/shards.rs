@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 
 use primus_rt_collectives::{Axis, Group, Mesh, Reduce};
-use primus_rt_kernels::ops::AdamW;
+use primus_rt_kernels::ops::{AdamW, Operand, Quantiser};
 use primus_rt_kernels::{DType, Device, Tensor};
 
+use super::amax::{Amax, AmaxId, Statistics};
 use super::copies::{self, Copies};
 use super::{Buffer, Kind, Layout, ParamId, Parameter, Region, Stored};
 use crate::error::{Error, Result};
-use crate::options::StageOptions;
+use crate::options::{Fp8, StageOptions};
 
 /// How many elements of a tied embedding's gradient change stages at once. It bounds the memory for those that arrive.
 const TIE_PIECE: usize = 1 << 24;
@@ -33,8 +34,8 @@ pub enum State {
 /// Several ranks may *hold* an element, always with the same bits, and exactly one rank of the world *owns* it.
 /// A method that takes `&mut self` is collective: all ranks call it, in one order.
 ///
-/// A step is any number of passes, [`finish_gradients`](Self::finish_gradients) and [`update`](Self::update).
-/// None of those waits for the device.
+/// A step is any number of passes, [`finish_gradients`](Self::finish_gradients), [`update`](Self::update) and
+/// [`end_step`](Self::end_step). Only the last may wait for the device.
 pub struct Shards {
     device: Device,
     mesh: Mesh,
@@ -44,6 +45,7 @@ pub struct Shards {
     tie: Option<[usize; 2]>,
     /// The block whose reduction started last.
     reducing: Option<usize>,
+    amax: Option<Amax>,
 }
 
 impl Shards {
@@ -72,6 +74,7 @@ impl Shards {
             mesh: mesh.clone(),
             tie,
             reducing: None,
+            amax: Amax::new(&layout.tracked, device)?,
         })
     }
 
@@ -120,6 +123,7 @@ impl Shards {
         self.buffers_mut().rev().try_for_each(|buffer| buffer.gradients_mut()?.finish())?;
         self.buffers().try_for_each(|buffer| buffer.sum_copies(self.mesh.group(Axis::Tp)))?;
         self.tie.map(|stages| self.sum_tied(stages)).transpose()?;
+        self.amax.iter().try_for_each(|amax| amax.reduce(self.mesh.world()))?;
 
         let norm_squared = Tensor::zeros(&self.device, DType::F32, 1, 1)?;
         self.buffers().try_for_each(|buffer| buffer.add_squared_norm(&norm_squared))?;
@@ -127,9 +131,31 @@ impl Shards {
     }
 
     /// Clips, takes a step and clears the gradients. `norm_squared` comes from [`Self::finish_gradients`]; if it is not
-    /// finite, weights and moments stay as they are. The new weights travel while the next pass starts.
+    /// finite, weights and moments stay as they are.
+    ///
+    /// The first block's new weights travel behind the rest of it, and each other's behind the block before it.
     pub fn update(&mut self, adamw: &AdamW, norm_squared: &Tensor) -> Result<()> {
-        self.buffers_mut().try_for_each(|buffer| buffer.update(adamw, norm_squared))
+        for (turn, buffers) in self.blocks.iter_mut().filter(|buffers| !buffers.is_empty()).enumerate() {
+            buffers.values_mut().try_for_each(|buffer| buffer.update(adamw, norm_squared))?;
+            buffers.values_mut().filter(|_| turn == 0).try_for_each(|buffer| buffer.weights.prefetch())?;
+        }
+        Ok(())
+    }
+
+    /// Lets the step's magnitudes set later FP8 scales, if its update was `applied`. Returns how many tensors
+    /// outgrew this step's. Where no scale comes from earlier steps it returns nothing, and does not wait.
+    pub fn end_step(&mut self, applied: bool) -> Result<Option<u64>> {
+        self.amax.as_mut().map(|amax| amax.end_step(applied)).transpose()
+    }
+
+    /// What a checkpoint needs besides the regions. It is the same on all ranks.
+    pub fn statistics(&self) -> Statistics {
+        self.amax.as_ref().map(Amax::statistics).unwrap_or_default()
+    }
+
+    /// Takes those that this model gathers. Any that are missing start afresh.
+    pub fn restore_statistics(&mut self, statistics: &Statistics) -> Result<()> {
+        self.amax.iter_mut().try_for_each(|amax| amax.restore(statistics))
     }
 
     pub(crate) fn device(&self) -> &Device {
@@ -166,6 +192,15 @@ impl Shards {
 
     pub(crate) fn weight(&self, id: ParamId) -> Result<Tensor> {
         id.view(self.buffer(id)?.weights.whole()?)
+    }
+
+    /// A matrix, for quantised products.
+    pub(crate) fn operand(&self, id: ParamId, mode: Fp8) -> Result<Operand> {
+        Ok(Operand::new(self.weight(id)?, mode.quantiser()))
+    }
+
+    pub(crate) fn quantiser(&self, id: AmaxId, training: bool) -> Result<Quantiser> {
+        self.amax.as_ref().ok_or_else(|| Error::Misuse(format!("{id:?} was not declared")))?.quantiser(id, training)
     }
 
     pub(crate) fn gradient(&self, id: ParamId) -> Result<Tensor> {

@@ -69,11 +69,11 @@ impl DeltaMixer {
 
     pub fn kda(declare: &mut Declare, model: &ModelSpec, spec: &DeltaRuleSpec) -> Self {
         let (rank, decays) = (Axis::padded(spec.value_dim), Axis::heads(spec.value_heads, spec.key_dim));
-        let second = Linear::new(declare, &[("f_proj.1", decays.cut(declare.tp))], rank, false);
+        let second = Linear::with_gates(declare, &[("f_proj.1", decays.cut(declare.tp))], 1, rank, false);
         let a = GateInput { first: ("f_proj.0", rank), second: Some(second) };
         let z = activation(spec).map(|activation| {
             let values = Axis::heads(spec.value_heads, spec.value_dim).cut(declare.tp);
-            let second = Linear::new(declare, &[("g_proj.1", values)], rank, true);
+            let second = Linear::with_gates(declare, &[("g_proj.1", values)], 1, rank, true);
             (GateInput { first: ("g_proj.0", rank), second: Some(second) }, activation)
         });
         Self::new(declare, model, spec, decays, a, z)
@@ -95,13 +95,15 @@ impl DeltaMixer {
         let mut inputs = vec![("q_proj", keys), ("k_proj", keys), ("v_proj", values)];
         inputs.extend(z.map(|(z, _)| z.first));
         inputs.extend([a.first, ("b_proj", heads)]);
+        // In eight bits, KDA's narrow q and k can triple the error of every gradient, and would save little time.
+        let gates = if a.second.is_some() { inputs.len() } else { 2 };
         let filters = [("q_conv1d", keys), ("k_conv1d", keys), ("v_conv1d", values)];
         let qkv_widths = [keys, keys, values].map(Axis::stored);
         let (beta_max, recurrence) =
             if negative_eigenvalues { (2.0, Recurrence::DeltaUpToTwo) } else { (1.0, Recurrence::Delta) };
         let norm_eps = spec.norm_eps.unwrap_or(model.norm_eps);
         Self {
-            input: Linear::new(declare, &inputs, hidden, false),
+            input: Linear::with_gates(declare, &inputs, gates, hidden, false),
             input_widths: [qkv_widths.iter().sum(), z.map_or(0, |(z, _)| z.width()), a.width(), heads.stored()],
             qkv_widths,
             conv: Conv { filter: spec.conv_size.map(|taps| declare.filter(&filters, taps)), bias: None },

@@ -56,7 +56,7 @@ impl Mamba2 {
         let filter_std = (3.0 * conv_size as f64).sqrt().recip();
         let recurrence = Recurrence::Mamba2;
         Self {
-            input: Linear::new(declare, &inputs, Axis::padded(model.hidden_size), spec.bias),
+            input: Linear::with_gates(declare, &inputs, 1, Axis::padded(model.hidden_size), spec.bias),
             input_widths: [xbc_widths.iter().sum(), inner.stored(), steps.stored()],
             xbc_widths,
             conv: Conv {

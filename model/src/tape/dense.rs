@@ -4,7 +4,8 @@ use primus_rt_kernels::Tensor;
 use primus_rt_kernels::ops::{self, Activate, Activation};
 
 use super::rows::RowCut;
-use super::var::Outbox;
+use super::var::{Outbox, Saved};
+use super::weight::{Operands, Weight};
 use super::{Tape, Var};
 use crate::error::Result;
 use crate::params::{Axis, Declare, ParamId, Parts, Shards};
@@ -12,14 +13,46 @@ use crate::params::{Axis, Declare, ParamId, Parts, Shards};
 /// `y = x weightᵀ + bias`.
 #[derive(Clone, Copy)]
 pub(crate) struct Linear {
-    weight: ParamId,
+    weight: Weight,
     bias: Option<ParamId>,
 }
 
 impl Linear {
     /// One product for all of `outputs`, whose results lie side by side.
     pub fn new(declare: &mut Declare, outputs: Parts, input: Axis, bias: bool) -> Self {
-        Self { weight: declare.matrix(outputs, input), bias: bias.then(|| declare.bias(outputs)) }
+        Self::with_gates(declare, outputs, 0, input, bias)
+    }
+
+    /// The last `gates` of the outputs steer a recurrence, which magnifies their errors. They are never quantised.
+    pub fn with_gates(declare: &mut Declare, outputs: Parts, gates: usize, input: Axis, bias: bool) -> Self {
+        Self { weight: Weight::new(declare, outputs, gates, input), bias: bias.then(|| declare.bias(outputs)) }
+    }
+}
+
+/// What a product keeps of its input, for the weight's gradient.
+enum KeptInput {
+    /// The transposed bytes alone.
+    Quantised(Box<Operands>),
+    /// This rank's rows, or the way to make them again.
+    Rows(Saved, RowCut),
+}
+
+/// An input that may still be on its way.
+type Arriving = Box<dyn FnOnce(&Shards) -> Result<Operands>>;
+
+impl KeptInput {
+    fn fetch(&self, shards: &Shards, weight: Weight) -> Result<Arriving> {
+        Ok(match self {
+            Self::Quantised(x) => {
+                let x = x.clone();
+                Box::new(move |_| Ok(*x))
+            }
+            Self::Rows(saved, cut) => {
+                let rows = cut.gather(&saved(shards)?)?;
+                // The forward has noted its magnitude already.
+                Box::new(move |shards| weight.input(shards, rows.wait()?, false))
+            }
+        })
     }
 }
 
@@ -63,20 +96,28 @@ impl Tape<'_> {
     }
 
     /// Multiplies all the rows of which `x` is a `cut`. It keeps only its own, and gathers again in the backward.
-    fn product(&mut self, x: Var, weight: ParamId, cut: RowCut) -> Result<Var> {
-        let y = ops::linear(&cut.gather(&x.value)?.wait()?, &self.shards.weight(weight)?)?;
-        let (saved, gradient) = x.save();
+    fn product(&mut self, x: Var, weight: Weight, cut: RowCut) -> Result<Var> {
+        let (shards, training, [own_rows, width]) = (self.shards, self.recompute.is_some(), x.value.shape());
+        let all = weight.input(shards, cut.gather(&x.value)?.wait()?, training)?;
+        let keeps_bytes = training && all.is_compact() && all.height() == own_rows && x.remake.is_none();
+        let all = if keeps_bytes { all.written()? } else { all };
+        let y = weight.forward(shards, &all, &weight.matrix(shards)?, x.value.dtype())?;
+        let (bytes, (saved, gradient)) = (keeps_bytes.then_some(all), x.save());
+        let kept = match bytes {
+            Some(bytes) => KeptInput::Quantised(Box::new(bytes.for_weight_grad())),
+            None => KeptInput::Rows(saved, cut.clone()),
+        };
         Ok(self.record(y, move |backward, dy| {
-            let (matrix, scatter) = (backward.shards.weight(weight)?, cut.clone());
-            let gather = move |shards: &Shards| cut.gather(&saved(shards)?);
-            // Each collective hides behind one of the two products.
-            let early = backward.put_off.is_none().then(|| gather(backward.shards)).transpose()?;
-            let dx = Tensor::empty(dy.device(), dy.dtype(), dy.height(), matrix.width())?;
-            ops::linear_input_grad(&dy, &matrix, &dx)?;
-            let dx = scatter.scatter(dx)?;
+            let shards = backward.shards;
+            // Each collective hides behind one of the two products, unless the second is put off.
+            let early = backward.put_off.is_none().then(|| kept.fetch(shards, weight)).transpose()?;
+            let dx = Tensor::empty(dy.device(), dy.dtype(), dy.height(), width)?;
+            let dy = weight.output_gradient(shards, dy)?;
+            weight.input_grad(&dy, &weight.matrix(shards)?, &dx)?;
+            let (dx, dy) = (cut.scatter(dx)?, dy.for_weight_grad());
             backward.for_weights(move |shards| {
-                let x = early.map_or_else(|| gather(shards), Ok)?.wait()?;
-                Ok(ops::linear_weight_grad(&dy, &x, &shards.gradient(weight)?)?)
+                let x = early.map_or_else(|| kept.fetch(shards, weight), Ok)?(shards)?;
+                weight.weight_grad(shards, &dy, &x)
             })?;
             gradient.send(dx.wait()?)
         }))

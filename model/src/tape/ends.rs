@@ -4,8 +4,10 @@ use primus_rt_collectives::Axis::Tp;
 use primus_rt_kernels::ops::{self, CrossEntropy};
 use primus_rt_kernels::{DType, Device, Tensor, padded};
 
+use super::weight::Weight;
 use super::{Tape, Var};
 use crate::error::Result;
+use crate::options::Fp8;
 use crate::params::{Axis, Declare, ParamId};
 use crate::share::Share;
 
@@ -38,15 +40,28 @@ impl Embedding {
 
 #[derive(Clone, Copy)]
 pub(crate) struct Head {
-    pub weight: ParamId,
+    weight: Weight,
+    /// The block that holds the weight.
+    pub block: usize,
     pub vocab: Axis,
 }
 
 impl Head {
+    /// It has a matrix of its own, unless it is `tied` to a table.
+    pub fn new(declare: &mut Declare, tied: Option<ParamId>, vocab: Axis, hidden: Axis) -> Self {
+        let weight = match tied {
+            Some(table) => Weight::sharing(declare, "lm_head", table),
+            None => Weight::new(declare, &[("lm_head", vocab)], 0, hidden),
+        };
+        Self { weight, block: tied.map_or(declare.block, |table| table.block), vocab }
+    }
+
     /// How many tokens' logits exist at once. Each chunk rereads the weight and its gradient, so it should be large.
     fn chunk(self, device: &Device) -> usize {
         let logits = if device.is_cpu() { 1 << 25 } else { 1 << 31 };
-        (logits / self.vocab.stored()).clamp(64, 8192)
+        // Quantised copies of the logits' gradient and of the weight share that room.
+        let shares = self.weight.mode().map_or(1, |mode| if mode == Fp8::PerBlock { 4 } else { 2 });
+        (logits / self.vocab.stored()).clamp(64, 8192) / shares
     }
 }
 
@@ -74,24 +89,27 @@ impl Tape<'_> {
 
     /// This rank's unpadded logits, on the host.
     pub fn logits(&self, x: &Tensor, head: Head) -> Result<Vec<f32>> {
-        Ok(ops::linear(x, &self.shards.weight(head.weight)?)?.columns(0..head.vocab.size())?.to_f32()?)
+        let (Head { weight, vocab, .. }, shards) = (head, self.shards);
+        let input = weight.input(shards, x.clone(), false)?;
+        Ok(weight.forward(shards, &input, &weight.matrix(shards)?, x.dtype())?.columns(0..vocab.size())?.to_f32()?)
     }
 
     /// The head and its cross-entropy. Logits are too large to keep, so both gradients are made here, chunk by chunk.
     pub fn head_loss(&mut self, x: Var, head: Head, targets: Targets) -> Result<()> {
-        let (weight, device, all) =
-            (self.shards.weight(head.weight)?, self.shards.device(), self.gather_rows(&x.value)?);
-        let (ids, chunk) = (Tensor::from_i32(device, targets.ids)?, head.chunk(device));
+        let (weight, shards, all) = (head.weight, self.shards, self.gather_rows(&x.value)?);
+        let (ids, chunk) = (Tensor::from_i32(shards.device(), targets.ids)?, head.chunk(shards.device()));
         let dall = targets.gradient_scale.map(|_| all.empty_like()).transpose()?;
+        let matrix = weight.matrix(shards)?;
+        let matrix = if dall.is_some() { matrix.written_if_compact()? } else { matrix };
         for first in (0..ids.len()).step_by(chunk) {
             let rows = first..ids.len().min(first + chunk);
-            let x = all.rows(rows.clone())?;
-            let logits = ops::linear(&x, &weight)?;
+            let x = weight.input(shards, all.rows(rows.clone())?, dall.is_some())?;
+            let logits = weight.forward(shards, &x, &matrix, all.dtype())?;
             self.cross_entropy(&logits, head.vocab, &ids.rows(rows.clone())?, targets)?;
             if let Some(dall) = &dall {
-                let dlogits = logits;
-                ops::linear_input_grad(&dlogits, &weight, &dall.rows(rows)?)?;
-                ops::linear_weight_grad(&dlogits, &x, &self.shards.gradient(head.weight)?)?;
+                let dlogits = weight.output_gradient(shards, logits)?;
+                weight.input_grad(&dlogits, &matrix, &dall.rows(rows)?)?;
+                weight.weight_grad(shards, &dlogits, &x)?;
             }
         }
         dall.map_or(Ok(()), |dall| x.gradient.send(self.sequence_cut().scatter(dall)?.wait()?))

@@ -16,6 +16,7 @@ mod ring;
 mod rows;
 mod stream;
 mod var;
+mod weight;
 mod wide_norm;
 
 use std::rc::Rc;

@@ -10,7 +10,7 @@ use std::path::{Component, Path};
 
 use primus_rt_data::Cursor;
 use primus_rt_data::hub::CHAT_TEMPLATES;
-use primus_rt_model::{ModelSpec, Region, State};
+use primus_rt_model::{ModelSpec, Region, State, Statistics};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use xxhash_rust::xxh3::xxh3_64;
@@ -63,6 +63,8 @@ pub(crate) struct RunState {
     pub learning_rate: LearningRate,
     /// The resolved config as TOML, to tell the user what has changed since.
     pub config: String,
+    #[serde(default, skip_serializing_if = "Statistics::is_empty")]
+    pub statistics: Statistics,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -32,7 +32,19 @@ fn run_at(step: u64) -> RunState {
     let learning_rate =
         LearningRate { schedule: Decay::Wsd, lr: 0.1, min_lr: 0.0, warmup_steps: 1, decay_steps: 9, cooldown_steps: 2 };
     let (model, data, config) = (Sizes::new(7, 1).spec(21).unwrap(), mock_data().start(), String::new());
-    RunState { step, updates: 2, skipped_in_a_row: 1, tokens: 12, model, family: None, data, learning_rate, config }
+    let (family, statistics) = Default::default();
+    RunState {
+        step,
+        updates: 2,
+        skipped_in_a_row: 1,
+        tokens: 12,
+        model,
+        family,
+        data,
+        learning_rate,
+        config,
+        statistics,
+    }
 }
 
 /// Cuts `region` into at most `pieces` boxes of uneven sizes, along either axis by turns.

@@ -7,6 +7,7 @@ mod fuzz;
 mod model;
 mod optimizer;
 mod parallel;
+mod precision;
 mod reader;
 mod resolved;
 mod sizes;
@@ -17,8 +18,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use primus_rt_data::DataOptions;
-use primus_rt_kernels::{DType, Device};
-use primus_rt_model::{Overrides, Recompute};
+use primus_rt_kernels::Device;
+use primus_rt_model::{KeptInBf16, Overrides, Recompute};
 use serde::{Deserialize, Serialize};
 
 use self::document::Document;
@@ -26,7 +27,8 @@ pub(crate) use self::model::{BYTES_VOCAB_SIZE, Init, ModelConfig, Place};
 use self::optimizer::Optimizer;
 pub(crate) use self::parallel::Parallel;
 pub use self::parallel::layout_of;
-use self::reader::{Kind, Reader, flag, number, text, whole};
+pub(crate) use self::precision::{Precision, emulation_note};
+use self::reader::{Kind, Reader, flag, number, text, whole, word};
 pub(crate) use self::resolved::Resolved;
 use crate::shared_data::SharedData;
 use crate::{Error, Result};
@@ -66,18 +68,12 @@ pub enum DeviceChoice {
     Cuda,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum Precision {
-    F32,
-    Bf16,
-}
-
 #[derive(Clone, Debug)]
 pub(crate) struct Train {
     pub steps: u64,
     pub micro_batch: Option<usize>,
     precision: Option<Precision>,
+    pub kept_in_bf16: KeptInBf16,
     pub recompute: Recompute,
     device: DeviceChoice,
     pub time_limit: Option<Duration>,
@@ -177,38 +173,20 @@ impl Config {
     }
 }
 
-impl Precision {
-    pub fn default_on(device: &Device) -> Self {
-        if device.is_cpu() { Self::F32 } else { Self::Bf16 }
-    }
-
-    pub fn dtype(self) -> DType {
-        match self {
-            Self::F32 => DType::F32,
-            Self::Bf16 => DType::Bf16,
-        }
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::F32 => "f32",
-            Self::Bf16 => "bf16",
-        }
-    }
-}
-
 impl Train {
     fn read(reader: &mut Reader) -> Self {
         let steps = reader.required("train.steps", whole(1..=MAX_STEPS)).unwrap_or(1);
         let micro_batch = reader.optional("train.micro_batch", whole(1..=1 << 24));
-        let precision = reader.available_word("train.precision", "\"f32\" or \"bf16\"", &["fp8", "mxfp8"]);
+        let precision = reader.optional("train.precision", word(Precision::CHOICES));
+        let kept_in_bf16 = precision::kept_in_bf16(reader);
         let recompute = parallel::recompute(reader);
         let device = reader.available_word("train.device", "\"auto\", \"cpu\" or \"cuda\"", &["rocm"]);
         if precision == Some(Precision::F32) && device == Some(DeviceChoice::Cuda) {
             reader.refuse("train.precision", F32_ON_GPU);
         }
         let time_limit = seconds_or_never(reader, "train.time_limit_s", 0.0);
-        Self { steps, micro_batch, precision, recompute, device: device.unwrap_or(DeviceChoice::Auto), time_limit }
+        let device = device.unwrap_or(DeviceChoice::Auto);
+        Self { steps, micro_batch, precision, kept_in_bf16, recompute, device, time_limit }
     }
 }
 

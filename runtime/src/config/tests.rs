@@ -82,6 +82,8 @@ fn each_fault_names_the_key_the_value_and_the_way_out() {
         ("data.seqlen=1", "did you mean data.seq_len?"),
         ("train.microbatch=1", "did you mean train.micro_batch?"),
         ("model.gdn.key_head=1", "did you mean model.gdn.key_heads?"),
+        ("parallel.dp=2", "parallel.dp = 2: use --ranks or the launcher"),
+        ("parallel.cp=2", "parallel.cp = 2: use parallel.ulysses or parallel.ring"),
         ("eval=3", "eval = 3: this is a table; write [eval]"),
         ("train.steps=ten", "train.steps = \"ten\": use a whole number from 1 to"),
         ("train.steps=0", "train.steps = 0: use a whole number from 1 to"),
@@ -121,8 +123,6 @@ fn each_fault_names_the_key_the_value_and_the_way_out() {
 fn missing_features_take_their_defaults_and_are_otherwise_refused() {
     let cases = [
         ("parallel.ep", "1", "2"),
-        ("train.precision", "bf16", "fp8"),
-        ("train.precision", "f32", "mxfp8"),
         ("train.device", "auto", "rocm"),
         ("moe.aux_loss", "0", "0.01"),
         ("moe.bias_update", "0.0", "0.01"),

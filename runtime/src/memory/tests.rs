@@ -81,7 +81,8 @@ fn recipes_fit_the_gpus_that_they_are_meant_for() {
     let small =
         ["gdn-hybrid-300m", "mamba-hybrid-300m", "mamba-370m", "kda-hybrid-1b", "zebra-llama-1b", "zebra-llama-3b"];
     let large = [("gpt-7b", 4), ("gpt-13b", 8), ("gpt-175b", 128), ("llama3-8b", 64), ("llama3-70b", 64)];
-    let on_80_gb = small.map(|recipe| (recipe, 8)).into_iter().chain(large).map(|(recipe, ranks)| (recipe, ranks, 79));
+    let on_80_gb = small.map(|recipe| (recipe, 8)).into_iter().chain(large).chain([("llama2-7b", 8)]);
+    let on_80_gb = on_80_gb.map(|(recipe, ranks)| (recipe, ranks, 79));
     for (recipe, ranks, card_gib) in on_80_gb.chain([("zebra-llama-8b", 8, 139)]) {
         // The first and the last stage of a pipeline.
         for rank in [0, ranks - 1] {
@@ -94,10 +95,10 @@ fn recipes_fit_the_gpus_that_they_are_meant_for() {
 
 #[test]
 fn what_cannot_fit_is_refused_with_its_size_and_the_keys() {
-    let error = plan("gdn-300m", &["train.micro_batch=64"], &first_of(8), 16).unwrap_err();
+    let error = plan("gdn-300m", &["train.micro_batch=64", "parallel.replicas=2"], &first_of(8), 16).unwrap_err();
     assert!(error.is_refusal());
     let keys = ["train.micro_batch = 64", "lower train.micro_batch", "train.recompute", "parallel.zero"];
-    for words in ["card of 16.0 GiB", "GiB per GPU"].iter().chain(&keys) {
+    for words in ["card of 16.0 GiB", "GiB per GPU", "lower parallel.replicas"].iter().chain(&keys) {
         assert!(error.to_string().contains(words), "{error}");
     }
 }

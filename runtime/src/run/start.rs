@@ -46,6 +46,7 @@ pub(super) fn state(session: &Session) -> Result<RunState> {
         data: inputs.data.start(),
         learning_rate: config.optimizer.learning_rate(config.train.steps),
         config: String::new(),
+        statistics: Default::default(),
     };
     let Some(saved) = inputs.carried_on().map(|checkpoint| checkpoint.run()) else { return Ok(new) };
     let (&RunState { step, updates, skipped_in_a_row, tokens, .. }, steps) = (saved, config.train.steps);

@@ -81,7 +81,8 @@ impl<'a> Trainer<'a> {
         let report = PendingReport::start(world, &loss, &norm_squared, step.notice)?;
         step.before_update.map_or(Ok(()), Fence::wait)?;
         self.stage.shards.update(&step.adamw, &norm_squared)?;
-        report.wait() // the only host wait in a step
+        let report = report.wait()?; // the only host wait in a step
+        Ok(Report { saturated_tensors: self.stage.shards.end_step(report.grad_norm.is_finite())?, ..report })
     }
 
     /// A step up to its update. `step_targets` are those counted on all ranks.

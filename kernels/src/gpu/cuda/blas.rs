@@ -14,7 +14,7 @@ use cudarc::cublaslt::sys::{
 };
 
 use super::{Stream, call, library_has};
-use crate::ops::Product;
+use crate::ops::{Element, Product};
 use crate::{DType, Error, Result, Tensor};
 
 pub fn version() -> Result<String> {
@@ -45,15 +45,19 @@ impl Blas {
     }
 
     pub fn multiply(&mut self, stream: &Stream, product: &Product, workspace: &Tensor) -> Result<()> {
+        let [a_code, b_code] = product.codes;
+        let scales = [b_code, a_code].map(|code| code.map(|code| code.scales.address()));
+        let tensors = [(product.b, b_code), (product.a, a_code), (product.out, None)];
         let problem = Problem {
-            layouts: [product.b, product.a, product.out].map(Layout::of),
+            layouts: tensors.map(|(tensor, code)| Layout::of(tensor, code.map(|code| code.element))),
             transposes: [product.transpose_b, product.transpose_a],
             workspace_bytes: workspace.len() * workspace.dtype().size(),
         };
         let plan = match self.plans.entry(problem) {
             Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(Plan::new(self.handle.raw, &problem)?),
+            Entry::Vacant(entry) => entry.insert(Plan::new(self.handle.raw, &problem, scales)?),
         };
+        set_scales(&plan.operation, scales)?;
         let (alpha, beta) = (1.0f32, f32::from(product.accumulate));
         let [first, second, out, scratch] =
             [product.b, product.a, product.out, workspace].map(|t| t.address() as *mut c_void);
@@ -94,20 +98,27 @@ struct Problem {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 struct Layout {
     dtype: DType,
+    /// What its bytes are, if it holds bytes.
+    element: Option<Element>,
     shape: [usize; 2],
     stride: usize,
     alignment: u32,
 }
 
 impl Layout {
-    fn of(tensor: &Tensor) -> Self {
+    fn of(tensor: &Tensor, element: Option<Element>) -> Self {
         // Buffers start on 256 bytes, so only the view's offset matters.
         let alignment = 1 << (tensor.byte_offset() | 256).trailing_zeros();
-        Self { dtype: tensor.dtype(), shape: tensor.shape(), stride: tensor.stride(), alignment }
+        Self { dtype: tensor.dtype(), element, shape: tensor.shape(), stride: tensor.stride(), alignment }
     }
 
     fn describe(&self) -> Result<Owned<sys::cublasLtMatrixLayoutOpaque_t>> {
-        let dtype = if self.dtype == DType::Bf16 { CUDA_R_16BF } else { CUDA_R_32F };
+        let dtype = match (self.element, self.dtype) {
+            (Some(Element::E4M3), _) => CUDA_R_8F_E4M3,
+            (Some(Element::E5M2), _) => CUDA_R_8F_E5M2,
+            (None, DType::Bf16) => CUDA_R_16BF,
+            (None, _) => CUDA_R_32F,
+        };
         let ([rows, cols], stride) = (self.shape.map(|size| size as u64), self.stride as i64);
         // SAFETY: the pointer is to a live handle.
         let create = |raw| unsafe { call!(cublasLtMatrixLayoutCreate(raw, dtype, cols, rows, stride)) };
@@ -122,8 +133,9 @@ struct Plan {
 }
 
 impl Plan {
-    fn new(handle: sys::cublasLtHandle_t, problem: &Problem) -> Result<Self> {
+    fn new(handle: sys::cublasLtHandle_t, problem: &Problem, scales: [Option<u64>; 2]) -> Result<Self> {
         let (operation, preference) = (operation(problem)?, preference(problem)?);
+        set_scales(&operation, scales)?;
         let [first, second, out] = &problem.layouts;
         let layouts = [first.describe()?, second.describe()?, out.describe()?];
         let [first, second, out] = layouts.each_ref().map(|layout| layout.raw);
@@ -153,6 +165,17 @@ fn operation(problem: &Problem) -> Result<Owned<sys::cublasLtMatmulDescOpaque_t>
         unsafe { call!(cublasLtMatmulDescSetAttribute(operation.raw, attribute, from_ref(&transpose).cast(), 4))? };
     }
     Ok(operation)
+}
+
+/// The addresses of the f32 that each FP8 factor is multiplied by. Fast accumulation stays off, as it is by default.
+fn set_scales(operation: &Owned<sys::cublasLtMatmulDescOpaque_t>, scales: [Option<u64>; 2]) -> Result<()> {
+    let attributes = [CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER];
+    for (attribute, address) in attributes.into_iter().zip(scales) {
+        let Some(address) = address else { continue };
+        // SAFETY: both attributes are a pointer, which only the product on the device follows.
+        unsafe { call!(cublasLtMatmulDescSetAttribute(operation.raw, attribute, from_ref(&address).cast(), 8))? };
+    }
+    Ok(())
 }
 
 fn preference(problem: &Problem) -> Result<Owned<sys::cublasLtMatmulPreferenceOpaque_t>> {

@@ -109,6 +109,7 @@ impl Context {
             processors: self.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             shared_bytes: self.attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
             hopper: self.architecture()? == "sm_90a" && TensorMap::is_supported(),
+            fp8: !["sm_80", "sm_86", "sm_87"].contains(&self.architecture()?.as_str()),
         })
     }
 

@@ -2,10 +2,13 @@
 
 mod cpu;
 mod gpu;
+mod operand;
 #[cfg(test)]
 mod tests;
 
+pub use self::operand::{Operand, quantised_input_grad, quantised_linear, quantised_weight_grad};
 use super::check::Check;
+use super::quantise::Code;
 use crate::{Result, Tensor};
 
 /// `out = op(a) op(b)`, or `out +=` that, where `op` may transpose. Sums are taken in f32.
@@ -15,11 +18,18 @@ pub(crate) struct Product<'a> {
     pub transpose_a: bool,
     pub b: &'a Tensor,
     pub transpose_b: bool,
+    /// What a and b mean, if they are bytes. Only a GPU takes those.
+    pub codes: [Option<&'a Code>; 2],
     pub out: &'a Tensor,
     pub accumulate: bool,
 }
 
-impl Product<'_> {
+impl<'a> Product<'a> {
+    /// `out = a b`.
+    fn new(name: &'static str, a: &'a Tensor, b: &'a Tensor, out: &'a Tensor) -> Self {
+        Self { name, a, transpose_a: false, b, transpose_b: false, codes: [None; 2], out, accumulate: false }
+    }
+
     fn run(&self) -> Result<()> {
         if self.out.device().is_cpu() { cpu::product(self) } else { gpu::product(self) }
     }
@@ -27,22 +37,28 @@ impl Product<'_> {
 
 /// Returns `x weightᵀ`.
 pub fn linear(x: &Tensor, weight: &Tensor) -> Result<Tensor> {
-    let name = "linear";
-    Check::new(name, x).activation("x", x, x.shape())?.activation("weight", weight, [weight.height(), x.width()])?;
     let y = Tensor::empty(x.device(), x.dtype(), x.height(), weight.height())?;
-    Check::new(name, x).activation("the result", &y, y.shape())?;
-    Product { name, a: x, transpose_a: false, b: weight, transpose_b: true, out: &y, accumulate: false }.run()?;
-    Ok(y)
+    linear_into(x, weight, &y).map(|()| y)
+}
+
+/// Sets `y = x weightᵀ`.
+pub fn linear_into(x: &Tensor, weight: &Tensor, y: &Tensor) -> Result<()> {
+    let name = "linear";
+    Check::new(name, x)
+        .activation("x", x, x.shape())?
+        .activation("weight", weight, [weight.height(), x.width()])?
+        .activation("the result", y, [x.height(), weight.height()])?;
+    Product { transpose_b: true, ..Product::new(name, x, weight, y) }.run()
 }
 
 /// Sets `dx = dy weight`.
 pub fn linear_input_grad(dy: &Tensor, weight: &Tensor, dx: &Tensor) -> Result<()> {
-    let name = "linear_input_grad";
-    Check::new(name, dy)
-        .activation("dy", dy, [dx.height(), weight.height()])?
-        .activation("weight", weight, weight.shape())?
-        .activation("dx", dx, [dy.height(), weight.width()])?;
-    Product { name, a: dy, transpose_a: false, b: weight, transpose_b: false, out: dx, accumulate: false }.run()
+    input_grad(dy, weight, dx)?.run()
+}
+
+/// Adds `dy weight` to `dx`.
+pub fn add_linear_input_grad(dy: &Tensor, weight: &Tensor, dx: &Tensor) -> Result<()> {
+    Product { accumulate: true, ..input_grad(dy, weight, dx)? }.run()
 }
 
 /// Adds `dyᵀ x` to `dweight`.
@@ -53,5 +69,14 @@ pub fn linear_weight_grad(dy: &Tensor, x: &Tensor, dweight: &Tensor) -> Result<(
         dweight,
         [dy.width(), x.width()],
     )?;
-    Product { name, a: dy, transpose_a: true, b: x, transpose_b: false, out: dweight, accumulate: true }.run()
+    Product { transpose_a: true, accumulate: true, ..Product::new(name, dy, x, dweight) }.run()
+}
+
+fn input_grad<'a>(dy: &'a Tensor, weight: &'a Tensor, dx: &'a Tensor) -> Result<Product<'a>> {
+    let name = "linear_input_grad";
+    Check::new(name, dy)
+        .activation("dy", dy, [dx.height(), weight.height()])?
+        .activation("weight", weight, weight.shape())?
+        .activation("dx", dx, [dy.height(), weight.width()])?;
+    Ok(Product::new(name, dy, weight, dx))
 }

@@ -1,3 +1,5 @@
+mod quantised;
+
 use super::{linear, linear_input_grad, linear_weight_grad};
 use crate::Result;
 use crate::testing::{Heads, Trial, grid, on_every_device};

@@ -174,9 +174,10 @@ impl<'a> Job<'a> {
             tokens_per_s,
             mfu: self.session.mfu(tokens_per_s),
             peak_memory_bytes: report.peak_memory,
+            saturated_tensors: report.saturated_tensors,
         };
         self.observer.observe(Event::Step(&metrics));
-        self.folder.as_mut().map_or(Ok(()), |folder| folder.record_step(&metrics))
+        self.folder.as_mut().map_or(Ok(()), |folder| folder.record_step(&metrics, self.observer))
     }
 
     fn count_update(&mut self, grad_norm: f64) -> Result<()> {
@@ -213,7 +214,8 @@ impl<'a> Job<'a> {
         };
         (self.clock.evaluation, self.is_evaluated) = (began.elapsed(), true);
         self.observer.observe(Event::Evaluation(&evaluation));
-        self.folder.as_mut().map_or(Ok(()), |folder| folder.record_evaluation(&evaluation)).map(ControlFlow::Continue)
+        let recorded = self.folder.as_mut().map(|folder| folder.record_evaluation(&evaluation, self.observer));
+        recorded.unwrap_or(Ok(())).map(ControlFlow::Continue)
     }
 
     fn set_state(&self, state: Phase) -> Result<()> {

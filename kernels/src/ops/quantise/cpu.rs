@@ -1,0 +1,51 @@
+use rayon::prelude::*;
+
+use super::element::{Scale, amax};
+use super::{BLOCK, Code, Factor, Pass, Rule};
+use crate::cpu::{TASK_LEN, read};
+use crate::{DType, Result, Tensor};
+
+pub(super) fn run(pass: Pass) -> Result<()> {
+    let (input, [rows, cols]) = (read(pass.x)?, pass.x.shape());
+    let x = input.matrix();
+    if let Some(plain) = pass.copies[0] {
+        write(pass, plain, |row, col| x.row(row)[col])?;
+    }
+    if let Some(transposed) = pass.copies[1] {
+        write(pass, transposed, |col, row| if row < rows { x.row(row)[col] } else { 0.0 })?;
+    }
+    let Some(seen) = pass.seen else { return Ok(()) };
+    let of_rows = (0..rows).map(|row| amax(x.row(row)[..cols].iter().copied()));
+    seen.write_f32(&[amax(of_rows.chain(seen.to_f32()?))])
+}
+
+pub(super) fn decode(bytes: &Tensor, code: &Code) -> Result<Tensor> {
+    let scale = code.scales.to_f32()?[0];
+    let table: [f32; 256] = std::array::from_fn(|byte| code.element.decode(byte as u8, scale));
+    let values: Vec<_> = bytes.with_bytes(|bytes| bytes.iter().map(|&byte| table[usize::from(byte)]).collect())?;
+    Tensor::from_f32(bytes.device(), DType::Bf16, bytes.height(), bytes.width(), &values)
+}
+
+/// Fills `copy`, given the value that belongs in each of its rows and columns.
+fn write(pass: Pass, copy: &Factor, value: impl Fn(usize, usize) -> f32 + Sync) -> Result<()> {
+    let (element, [rows, cols]) = (pass.element, copy.values.shape());
+    let expected = pass.expected.map(Tensor::to_f32).transpose()?;
+    let common = element.scale(amax(expected.into_iter().flatten()), Rule::RoundUp);
+    let (mut bytes, mut scales) = (vec![0; rows * cols], vec![0; rows * cols.div_ceil(BLOCK)]);
+    let lines = bytes.par_chunks_mut(cols).zip(scales.par_chunks_mut(cols.div_ceil(BLOCK))).enumerate();
+    lines.with_min_len(TASK_LEN.div_ceil(cols)).for_each(|(row, (bytes, scales))| {
+        for (block, (bytes, stored)) in bytes.chunks_mut(BLOCK).zip(scales).enumerate() {
+            let values = (block * BLOCK..).take(bytes.len()).map(|col| value(row, col));
+            let scale = pass.blocks.map_or(common, |rule| element.scale(amax(values.clone()), rule));
+            bytes.iter_mut().zip(values).for_each(|(byte, x)| *byte = element.encode(x, scale));
+            *stored = scale.0;
+        }
+    });
+    let Some(code) = &copy.code else {
+        let blocks = bytes.chunks(cols).flat_map(|row| row.chunks(BLOCK)).zip(scales.into_iter().map(Scale));
+        let values = blocks.flat_map(|(bytes, scale)| bytes.iter().map(move |&b| element.decode(b, scale.value())));
+        return copy.values.write_f32(&values.collect::<Vec<_>>());
+    };
+    copy.values.write_raw(&bytes)?;
+    if pass.blocks.is_some() { code.scales.write_raw(&scales) } else { code.scales.write_f32(&[common.value()]) }
+}

@@ -1,0 +1,51 @@
+// Floats of eight bits, and their scales, as in `element.rs`. It needs no FP8 instruction, but it needs subnormals.
+#pragma once
+#include "common.cuh"
+
+using u8 = unsigned char;
+
+constexpr int BLOCK = 32;
+constexpr u32 DROPPED_BITS = 23 - FRACTION_BITS, NAN_ELEMENT = 0x7f, NAN_SCALE = 255, INFINITE_BITS = 0x7f800000;
+
+float with_exponent(u32 field) { return __uint_as_float(field << 23); }
+float not_a_number() { return __uint_as_float(0x7fffffff); }
+
+// NaN counts as infinity.
+float magnitude(float x) { return __uint_as_float(lesser(__float_as_uint(x) & 0x7fffffff, INFINITE_BITS)); }
+
+u32 scale_for(float amax) {
+    const u32 bits = __float_as_uint(amax);
+    return bits >= INFINITE_BITS ? NAN_SCALE : greater<u32>((bits + CARRY) >> 23, TOP_EXPONENT) - TOP_EXPONENT;
+}
+
+float scale_value(u32 scale) { return scale == NAN_SCALE ? not_a_number() : __uint_as_float(greater(scale << 23, 1u << 22)); }
+
+bool is_lost(float x, u32 scale) { return scale == NAN_SCALE || !(fabsf(x) < infinity()); }
+
+// The element nearest to |x| / scale.
+float element_size(float x, u32 scale) {
+    const float size = fminf(fabsf(x) * with_exponent(254 - scale), 1.75f * with_exponent(127 + TOP_EXPONENT));
+    const float large = with_exponent(greater<u32>(__float_as_uint(size) >> 23, 128 - BIAS) + DROPPED_BITS);
+    return (size + large) - large;
+}
+
+u32 encode(float x, u32 scale) {
+    const u32 size = __float_as_uint(element_size(x, scale) * with_exponent(BIAS)) >> DROPPED_BITS;
+    return is_lost(x, scale) ? NAN_ELEMENT : size | (__float_as_uint(x) >> 24 & 0x80);
+}
+
+// Eight neighbouring elements, to global memory.
+void store_quantised(u8* to, const Floats<8>& values, u32 scale) {
+    u32 words[2] = {};
+    UNROLL for (int i = 0; i < 8; i++) words[i / 4] |= encode(values[i], scale) << i % 4 * 8;
+    store_word(reinterpret_cast<uint2*>(to), uint2{words[0], words[1]});
+}
+
+// The values that those elements stand for.
+void store_quantised(bf16* to, Floats<8> values, u32 scale) {
+    UNROLL for (int i = 0; i < 8; i++) {
+        const float x = values[i];
+        values[i] = is_lost(x, scale) ? not_a_number() : copysignf(element_size(x, scale) * scale_value(scale), x);
+    }
+    store(to, values);
+}

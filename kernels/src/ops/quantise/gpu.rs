@@ -1,0 +1,35 @@
+//! Launches `quantise.cu`.
+
+use super::{Element, Pass, Rule};
+use crate::gpu::{Grid, Program, Source, arguments, source};
+use crate::{Result, padded};
+
+const SOURCE: Source = source!("quantise.cu", source!("fp8.cuh"));
+const SIDE: usize = 64;
+
+pub(super) fn run(Pass { x, element, blocks, expected, copies, seen }: Pass) -> Result<()> {
+    let [rows, cols] = x.shape();
+    let [plain, transposed] = copies.map(|copy| copy.map(|copy| &copy.values));
+    let [plain_scales, transposed_scales] = copies.map(|copy| copy?.code.as_ref().map(|code| &code.scales));
+    let own = [
+        ("BYTES", x.dtype().size()),
+        ("BLOCKS", blocks.is_some().into()),
+        ("CODED", copies.iter().flatten().all(|copy| copy.code.is_some()).into()),
+        ("SIDE", SIDE),
+    ];
+    let program = Program::new(&SOURCE, &[own, defines(element, blocks.unwrap_or(Rule::RoundUp))].concat());
+    let arguments =
+        arguments![x, rows, cols, padded(rows), plain, plain_scales, transposed, transposed_scales, expected, seen];
+    program.launch(x.device(), "quantise", Grid::new(rows.div_ceil(SIDE) * cols.div_ceil(SIDE), 256), arguments)
+}
+
+/// What `fp8.cuh` needs.
+pub(super) fn defines(element: Element, rule: Rule) -> [(&'static str, usize); 4] {
+    [
+        ("FRACTION_BITS", element.fraction_bits()),
+        ("BIAS", element.bias()),
+        ("TOP_EXPONENT", element.top_exponent()),
+        ("CARRY", rule.carry()),
+    ]
+    .map(|(name, value)| (name, value as usize))
+}

@@ -1,0 +1,123 @@
+//! The largest magnitudes that tensors had in recent steps, from which `fp8` takes their scales.
+
+use std::collections::BTreeMap;
+
+use primus_rt_collectives::{Group, Reduce};
+use primus_rt_kernels::ops::{Element, Quantiser, Scaling};
+use primus_rt_kernels::{DType, Device, Tensor};
+
+use crate::error::Result;
+
+/// How many steps a magnitude is remembered for.
+const STEPS: usize = 16;
+
+/// State that training gathers rather than learns, by name. Every rank has all of it, so it belongs to no layout.
+pub type Statistics = BTreeMap<String, Vec<f32>>;
+
+/// The declaration of a tensor whose magnitude is followed.
+#[derive(Clone, Debug)]
+pub(crate) struct Tracked {
+    pub name: String,
+    pub element: Element,
+}
+
+/// Its place among the declarations.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct AmaxId(pub(super) usize);
+
+pub(super) struct Amax {
+    histories: Vec<History>,
+    /// Each one row, with an entry for each history: what this step's scales are for, and what it has met so far.
+    expected: Tensor,
+    seen: Tensor,
+}
+
+struct History {
+    of: Tracked,
+    /// The oldest first.
+    steps: Vec<f32>,
+}
+
+impl Amax {
+    /// There is none if nothing is tracked.
+    pub fn new(tracked: &[Tracked], device: &Device) -> Result<Option<Self>> {
+        if tracked.is_empty() {
+            return Ok(None);
+        }
+        let histories = tracked.iter().map(|of| History { of: of.clone(), steps: Vec::new() }).collect();
+        let zeros = || Tensor::zeros(device, DType::F32, 1, tracked.len());
+        Ok(Some(Self { histories, expected: zeros()?, seen: zeros()? }))
+    }
+
+    /// Only what it sees in `training` counts. Seeing a tensor twice, as recompute does, changes nothing.
+    pub fn quantiser(&self, AmaxId(index): AmaxId, training: bool) -> Result<Quantiser> {
+        let (history, entry) = (&self.histories[index], |row: &Tensor| row.columns(index..index + 1));
+        let scaling =
+            if history.expected() > 0.0 { Scaling::Expected(entry(&self.expected)?) } else { Scaling::Measured };
+        Ok(Quantiser { element: history.of.element, scaling, seen: training.then(|| entry(&self.seen)).transpose()? })
+    }
+
+    pub fn reduce(&self, world: &Group) -> Result<()> {
+        Ok(world.all_reduce(self.seen.clone(), Reduce::Max)?.wait().map(drop)?)
+    }
+
+    /// Returns how many tensors were clipped. A step that was not `applied` is forgotten.
+    pub fn end_step(&mut self, applied: bool) -> Result<u64> {
+        let mut saturated = 0;
+        for (history, seen) in self.histories.iter_mut().zip(self.seen.to_f32()?) {
+            let expected = history.expected();
+            saturated += u64::from(expected > 0.0 && seen > history.of.element.reach(expected));
+            if applied && seen.is_finite() {
+                history.steps.push(seen);
+                history.steps.drain(..history.steps.len().saturating_sub(STEPS));
+            }
+        }
+        self.seen.zero()?;
+        self.upload().map(|()| saturated)
+    }
+
+    pub fn statistics(&self) -> Statistics {
+        self.histories.iter().map(|history| (history.of.name.clone(), history.steps.clone())).collect()
+    }
+
+    pub fn restore(&mut self, statistics: &Statistics) -> Result<()> {
+        for history in &mut self.histories {
+            history.steps = statistics.get(&history.of.name).cloned().unwrap_or_default();
+        }
+        self.upload()
+    }
+
+    fn upload(&self) -> Result<()> {
+        Ok(self.expected.write_f32(&self.histories.iter().map(History::expected).collect::<Vec<_>>())?)
+    }
+}
+
+impl History {
+    /// Zero if nothing is known. Gradients jump further than activations, and their element has the range to spare.
+    fn expected(&self) -> f32 {
+        let headroom = if self.of.element == Element::E5M2 { 16.0 } else { 4.0 };
+        (headroom * self.steps.iter().copied().fold(0.0, f32::max)).min(f32::MAX)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_history_holds_the_last_applied_steps_and_counts_what_it_did_not_expect() -> Result<()> {
+        let tracked = [Tracked { name: "x".into(), element: Element::E4M3 }];
+        let mut amax = Amax::new(&tracked, &Device::cpu())?.unwrap();
+        let mut step = |seen: f32, applied| {
+            amax.quantiser(AmaxId(0), true)?.seen.unwrap().write_f32(&[seen])?;
+            amax.end_step(applied).map(|saturated| (saturated, amax.statistics()["x"].clone()))
+        };
+        assert_eq!(step(1.0, true)?, (0, vec![1.0]));
+        assert_eq!(step(7.5, false)?, (1, vec![1.0]));
+        assert_eq!(step(f32::INFINITY, true)?, (1, vec![1.0]));
+        assert_eq!(step(7.0, true)?, (0, vec![1.0, 7.0]));
+        (1..STEPS).try_for_each(|_| step(0.5, true).map(drop))?;
+        assert_eq!(step(0.5, true)?, (0, vec![0.5; STEPS]));
+        Ok(())
+    }
+}

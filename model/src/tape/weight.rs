@@ -1,0 +1,158 @@
+//! A weight matrix and its three products, each partly in eight bits and partly in the run's own type.
+
+use primus_rt_kernels::ops::{self, Element, Operand, Quantiser};
+use primus_rt_kernels::{DType, Tensor};
+
+use crate::error::Result;
+use crate::options::Fp8;
+use crate::params::{AmaxId, Axis, Declare, ParamId, Parts, Shards};
+
+/// Its quantised rows come first. It has at least one of the two kinds.
+#[derive(Clone, Copy)]
+pub(crate) struct Weight {
+    quantised: Option<Quantised>,
+    plain: Option<ParamId>,
+}
+
+#[derive(Clone, Copy)]
+struct Quantised {
+    matrix: ParamId,
+    mode: Fp8,
+    /// Present if scales come from earlier steps.
+    input: Option<AmaxId>,
+    gradient: Option<AmaxId>,
+}
+
+/// An input, a weight or an output's gradient, as each kind of rows reads it.
+#[derive(Clone)]
+pub(super) struct Operands {
+    quantised: Option<Operand>,
+    plain: Option<Tensor>,
+}
+
+impl Weight {
+    /// The last `gates` of the `outputs` are never quantised.
+    pub fn new(declare: &mut Declare, outputs: Parts, gates: usize, input: Axis) -> Self {
+        let (first, rest) = outputs.split_at(if declare.fp8.is_some() { outputs.len() - gates } else { 0 });
+        let quantised = declare.fp8.zip(first.first()).map(|(mode, &(name, _))| {
+            let matrix = declare.matrix(first, input);
+            Quantised::new(declare, name, matrix, mode)
+        });
+        Self { quantised, plain: (!rest.is_empty()).then(|| declare.matrix(rest, input)) }
+    }
+
+    /// Another use, under `name`, of a matrix that is declared already.
+    pub fn sharing(declare: &mut Declare, name: &str, matrix: ParamId) -> Self {
+        let quantised = declare.fp8.map(|mode| Quantised::new(declare, name, matrix, mode));
+        Self { quantised, plain: quantised.is_none().then_some(matrix) }
+    }
+
+    pub(super) fn mode(self) -> Option<Fp8> {
+        self.quantised.map(|quantised| quantised.mode)
+    }
+
+    pub(super) fn matrix(self, shards: &Shards) -> Result<Operands> {
+        let quantised = self.quantised.map(|Quantised { matrix, mode, .. }| shards.operand(matrix, mode));
+        Ok(Operands { quantised: quantised.transpose()?, plain: shards.optional_weight(self.plain)? })
+    }
+
+    pub(super) fn input(self, shards: &Shards, x: Tensor, training: bool) -> Result<Operands> {
+        let quantiser = self.quantised.map(|part| part.quantiser(shards, part.input, training)).transpose()?;
+        Ok(Operands {
+            quantised: quantiser.map(|quantiser| Operand::new(x.clone(), quantiser)),
+            plain: self.plain.map(|_| x),
+        })
+    }
+
+    pub(super) fn output_gradient(self, shards: &Shards, dy: Tensor) -> Result<Operands> {
+        let [first, rest] = self.split(&dy)?;
+        let quantiser = self.quantised.map(|part| part.quantiser(shards, part.gradient, true)).transpose()?;
+        let quantised = quantiser.map(|quantiser| Operand::new(first, quantiser));
+        Operands { quantised, plain: self.plain.map(|_| rest) }.written_if_compact()
+    }
+
+    /// `x matrixᵀ`, of this `dtype`.
+    pub(super) fn forward(self, shards: &Shards, x: &Operands, matrix: &Operands, dtype: DType) -> Result<Tensor> {
+        let y = Tensor::empty(shards.device(), dtype, x.height(), matrix.height_of_both())?;
+        let [first, rest] = self.split(&y)?;
+        if let (Some(x), Some(matrix)) = (&x.quantised, &matrix.quantised) {
+            ops::quantised_linear(x, matrix, &first)?;
+        }
+        if let (Some(x), Some(matrix)) = (&x.plain, &matrix.plain) {
+            ops::linear_into(x, matrix, &rest)?;
+        }
+        Ok(y)
+    }
+
+    /// Sets `dx = dy matrix`.
+    pub(super) fn input_grad(self, dy: &Operands, matrix: &Operands, dx: &Tensor) -> Result<()> {
+        if let (Some(dy), Some(matrix)) = (&dy.quantised, &matrix.quantised) {
+            ops::quantised_input_grad(dy, matrix, dx)?;
+        }
+        let (Some(dy), Some(matrix)) = (&dy.plain, &matrix.plain) else { return Ok(()) };
+        let product = if self.quantised.is_some() { ops::add_linear_input_grad } else { ops::linear_input_grad };
+        Ok(product(dy, matrix, dx)?)
+    }
+
+    /// Adds `dyᵀ x` to the gradient.
+    pub(super) fn weight_grad(self, shards: &Shards, dy: &Operands, x: &Operands) -> Result<()> {
+        if let (Some(part), Some(dy), Some(x)) = (self.quantised, &dy.quantised, &x.quantised) {
+            ops::quantised_weight_grad(dy, x, &shards.gradient(part.matrix)?)?;
+        }
+        if let (Some(part), Some(dy), Some(x)) = (self.plain, &dy.plain, &x.plain) {
+            ops::linear_weight_grad(dy, x, &shards.gradient(part)?)?;
+        }
+        Ok(())
+    }
+
+    /// The columns of an output that come from each kind of rows.
+    fn split(self, y: &Tensor) -> Result<[Tensor; 2]> {
+        let edge = self.quantised.map_or(0, |part| part.matrix.rows());
+        Ok([y.columns(0..edge)?, y.columns(edge..y.width())?])
+    }
+}
+
+impl Quantised {
+    fn new(declare: &mut Declare, name: &str, matrix: ParamId, mode: Fp8) -> Self {
+        let mut track =
+            |what, element| (mode == Fp8::PerTensor).then(|| declare.amax(&format!("{name}.{what}"), element));
+        Self { matrix, mode, input: track("input", Element::E4M3), gradient: track("output_gradient", Element::E5M2) }
+    }
+
+    fn quantiser(self, shards: &Shards, amax: Option<AmaxId>, training: bool) -> Result<Quantiser> {
+        amax.map_or_else(|| Ok(self.mode.quantiser()), |amax| shards.quantiser(amax, training))
+    }
+}
+
+impl Operands {
+    /// Whether, once written, it holds nothing but bytes.
+    pub fn is_compact(&self) -> bool {
+        self.plain.is_none() && self.quantised.as_ref().is_some_and(Operand::is_compact)
+    }
+
+    /// Quantises for both of its products now.
+    pub fn written(self) -> Result<Self> {
+        Ok(Self { quantised: self.quantised.map(Operand::written).transpose()?, ..self })
+    }
+
+    /// Copies in bf16 are made one at a time instead, by the products that read them.
+    pub fn written_if_compact(self) -> Result<Self> {
+        if self.quantised.as_ref().is_some_and(Operand::is_compact) { self.written() } else { Ok(self) }
+    }
+
+    pub fn for_weight_grad(self) -> Self {
+        Self { quantised: self.quantised.map(Operand::for_weight_grad), ..self }
+    }
+
+    fn heights(&self) -> [usize; 2] {
+        [self.quantised.as_ref().map_or(0, |part| part.shape()[0]), self.plain.as_ref().map_or(0, Tensor::height)]
+    }
+
+    pub fn height(&self) -> usize {
+        self.heights().into_iter().fold(0, usize::max)
+    }
+
+    fn height_of_both(&self) -> usize {
+        self.heights().into_iter().sum()
+    }
+}

@@ -1,0 +1,63 @@
+//! `train.precision`, and the keys that keep parts of a model out of eight bits.
+
+use primus_rt_kernels::{DType, Device};
+use primus_rt_model::{Fp8, KeptInBf16};
+use serde::{Deserialize, Serialize};
+
+use super::reader::{Reader, flag, whole};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Precision {
+    F32,
+    Bf16,
+    Fp8,
+    Mxfp8,
+}
+
+impl Precision {
+    pub(super) const CHOICES: &str = "\"f32\", \"bf16\", \"fp8\" or \"mxfp8\"";
+
+    pub fn default_on(device: &Device) -> Self {
+        if device.is_cpu() { Self::F32 } else { Self::Bf16 }
+    }
+
+    /// That of activations.
+    pub fn dtype(self) -> DType {
+        if self == Self::F32 { DType::F32 } else { DType::Bf16 }
+    }
+
+    pub fn fp8(self) -> Option<Fp8> {
+        match self {
+            Self::F32 | Self::Bf16 => None,
+            Self::Fp8 => Some(Fp8::PerTensor),
+            Self::Mxfp8 => Some(Fp8::PerBlock),
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::F32 => "f32",
+            Self::Bf16 => "bf16",
+            Self::Fp8 => "fp8",
+            Self::Mxfp8 => "mxfp8",
+        }
+    }
+}
+
+/// The keys are taken in any precision, so that a run can change that one key alone.
+pub(super) fn kept_in_bf16(reader: &mut Reader) -> KeptInBf16 {
+    KeptInBf16 {
+        first_layers: reader.or("train.bf16_first_layers", whole(0..=1 << 24), 0),
+        last_layers: reader.or("train.bf16_last_layers", whole(0..=1 << 24), 0),
+        head: reader.or("train.bf16_head", flag(), true),
+    }
+}
+
+/// A line for the log, if the device lacks the instructions for `mode`.
+pub(crate) fn emulation_note(mode: Fp8, device: &Device) -> Option<String> {
+    let format = if mode == Fp8::PerBlock { "MXFP8" } else { "FP8" };
+    let is_native = mode == Fp8::PerTensor && device.multiplies_fp8() && !device.is_cpu();
+    let through = if device.is_cpu() { "f32" } else { "bf16" };
+    (!is_native).then(|| format!("{format} products are computed exactly through {through}, which gains no speed"))
+}
