@@ -68,6 +68,21 @@ pub(crate) enum Command {
     Export(ExportArgs),
     /// Continue a prompt with a trained model
     Generate(GenerateArgs),
+    /// Plot the loss, norm, rate, speed and memory of runs, on one HTML page
+    Report {
+        /// Each run's output.dir
+        #[arg(required = true, value_name = "RUN_DIR")]
+        runs: Vec<PathBuf>,
+        /// The page to write. Only an earlier report is replaced
+        #[arg(long, value_name = "FILE", default_value = "report.html")]
+        out: PathBuf,
+    },
+    /// Print the run.toml for a Megatron-LM or Megatron-DeepSpeed command line, and list what it lacks
+    Translate {
+        /// The arguments of pretrain_gpt.py, after `--`
+        #[arg(required = true, value_name = "MEGATRON_FLAGS", trailing_var_arg = true, allow_hyphen_values = true)]
+        flags: Vec<String>,
+    },
     /// Time kernels, training steps and collectives
     Bench(BenchArgs),
     /// Show what this host offers, and check that its kernels and collectives compute correctly

@@ -21,7 +21,7 @@ use clap::error::ErrorKind;
 use primus_rt_collectives::{Failure, Placement};
 
 use crate::cli::{Cli, Command};
-use crate::commands::{bench, doctor, init, models, prepare, train, verify};
+use crate::commands::{bench, doctor, init, models, prepare, train, verify, views};
 use crate::console::Console;
 pub use crate::device::device_of;
 use crate::failure::{Classified, Result, refusal};
@@ -116,6 +116,8 @@ fn dispatch(context: &Context) -> Result<Option<Task>> {
         (Some(Command::Fetch { config, ranks: _ }), _) => context.alone("fetch", || models::fetch(&config)),
         (Some(Command::Export(args)), _) => context.alone("export", || models::export(args)),
         (Some(Command::Generate(args)), _) => context.alone("generate", || models::generate(args)),
+        (Some(Command::Report { runs, out }), _) => context.alone("report", || views::report(&runs, &out)),
+        (Some(Command::Translate { flags }), _) => context.alone("translate", || views::translate(&flags)),
         (Some(Command::Bench(args)), _) => bench::task(args, context).map(Some),
         (Some(Command::Doctor { ranks, format }), _) if context.world_size(ranks) == 1 => {
             doctor::run(format, context.placement.as_ref()).map(|()| None)

@@ -6,3 +6,5 @@ pub(crate) mod init;
 pub(crate) mod models;
 pub(crate) mod prepare;
 pub(crate) mod train;
+pub(crate) mod verify;
+pub(crate) mod views;

@@ -6,6 +6,7 @@ mod ledger;
 mod lock;
 mod metrics;
 mod status;
+mod tensorboard;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -18,19 +19,21 @@ use self::lock::{Lock, Vacancy};
 use self::metrics::Metrics;
 use self::status::Status;
 pub(crate) use self::status::{Phase, read_status};
+use self::tensorboard::TensorBoard;
 use crate::checkpoint::{RunState, Store};
 use crate::error::OnFile;
 use crate::{Config, Error, Evaluation, Event, Observer, Result, StepMetrics, files};
 
 const CONFIG: &str = "run.toml";
 const STATUS: &str = "status.json";
-const METRICS: &str = "metrics.jsonl";
+pub(crate) const METRICS: &str = "metrics.jsonl";
 /// Opens the resolved config, and so marks a folder as a run's. It can never change.
 const HEADER: &str = "# primus-rt writes this file";
 
 /// The folder, locked for as long as this lives.
 pub(crate) struct RunFolder {
     metrics: Metrics,
+    tensorboard: TensorBoard,
     ledger: Arc<Ledger>,
     _keeper: Keeper,
 }
@@ -63,7 +66,8 @@ impl RunFolder {
         files::replace(&dir.join(CONFIG), text.as_bytes())?;
         let metrics = Metrics::open(path, run.step)?;
         ledger.set_state(Phase::Running)?;
-        Ok(Self { metrics, ledger, _keeper: keeper })
+        let tensorboard = TensorBoard::open(dir, if is_saved { run.step } else { 0 }, observer);
+        Ok(Self { metrics, tensorboard, ledger, _keeper: keeper })
     }
 
     pub fn ledger(&self) -> &Arc<Ledger> {
@@ -75,14 +79,14 @@ impl RunFolder {
         self.metrics.is_evaluated
     }
 
-    pub fn record_step(&mut self, metrics: &StepMetrics) -> Result<()> {
+    pub fn record_step(&mut self, metrics: &StepMetrics, observer: &mut dyn Observer) -> Result<()> {
         self.ledger.reach(metrics.step)?;
-        self.metrics.append(metrics)
+        self.metrics.append(metrics).map(|()| self.tensorboard.append(metrics.step, metrics, observer))
     }
 
-    pub fn record_evaluation(&mut self, evaluation: &Evaluation) -> Result<()> {
+    pub fn record_evaluation(&mut self, evaluation: &Evaluation, observer: &mut dyn Observer) -> Result<()> {
         self.ledger.reach(evaluation.step)?;
-        self.metrics.append(evaluation)
+        self.metrics.append(evaluation).map(|()| self.tensorboard.append(evaluation.step, evaluation, observer))
     }
 }
 

@@ -1,0 +1,176 @@
+//! `tensorboard/`: the lines of `metrics.jsonl` as TensorBoard's events. A failure here never ends a run.
+//!
+//! A file is a row of TFRecords: a length, its checksum, a protobuf `Event` and its checksum. Each job writes a file of
+//! its own, since a TensorBoard that is watching never reads a file's bytes twice.
+
+use std::fs::{self, File};
+use std::io::{self, BufReader, Read, Write};
+use std::path::{Path, PathBuf};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use serde::Serialize;
+
+use crate::{Event, Observer};
+
+const FOLDER: &str = "tensorboard";
+/// The job's number stands between these. TensorBoard reads files in the order of their names, so these hold no time.
+const NAME: [&str; 2] = ["events.out.tfevents.", ".primus-rt"];
+const MAX_EVENT_BYTES: u64 = 1 << 20;
+
+// Protobuf keys: a field's number in event.proto or summary.proto, and its wire type.
+const WALL_TIME: u8 = 1 << 3 | 1;
+const STEP: u8 = 2 << 3;
+const FILE_VERSION: u8 = 3 << 3 | 2;
+const SUMMARY: u8 = 5 << 3 | 2;
+const SESSION_LOG: u8 = 7 << 3 | 2;
+const SUMMARY_VALUE: u8 = 1 << 3 | 2;
+const VALUE_TAG: u8 = 1 << 3 | 2;
+const SIMPLE_VALUE: u8 = 2 << 3 | 5;
+/// A `SessionLog` with the status `START`, at which TensorBoard forgets what it has read of that step and later ones.
+const START: [u8; 2] = [1 << 3, 1];
+
+pub(super) struct TensorBoard {
+    folder: PathBuf,
+    /// `None` after a failure.
+    file: Option<File>,
+}
+
+impl TensorBoard {
+    /// Starts the file of a job that goes on after `step`. Earlier jobs' events of later steps are dropped.
+    pub fn open(run_dir: &Path, step: u64, observer: &mut dyn Observer) -> Self {
+        let mut board = Self { folder: run_dir.join(FOLDER), file: None };
+        match start_file(&board.folder, step) {
+            Ok(file) => board.file = Some(file),
+            Err(cause) => board.give_up(&cause, observer),
+        }
+        board
+    }
+
+    /// Writes each number of a line of metrics as a scalar.
+    pub fn append(&mut self, step: u64, line: &impl Serialize, observer: &mut dyn Observer) {
+        let Some(file) = &mut self.file else { return };
+        if let Err(cause) = summary(line).and_then(|summary| file.write_all(&record(step, SUMMARY, &summary))) {
+            self.give_up(&cause, observer);
+        }
+    }
+
+    fn give_up(&mut self, cause: &io::Error, observer: &mut dyn Observer) {
+        self.file = None;
+        let folder = self.folder.display();
+        let warning = format!("cannot write in {folder}: {cause}; this job goes on without TensorBoard's events");
+        observer.observe(Event::Warning(&warning));
+    }
+}
+
+fn start_file(folder: &Path, step: u64) -> io::Result<File> {
+    fs::create_dir_all(folder)?;
+    let ([prefix, suffix], mut last_job) = (NAME, 0);
+    for entry in fs::read_dir(folder)? {
+        let entry = entry?;
+        let number = |name: &str| name.strip_prefix(prefix)?.strip_suffix(suffix)?.parse::<u32>().ok();
+        let Some(job) = entry.file_name().to_str().and_then(number) else { continue };
+        last_job = last_job.max(u64::from(job));
+        if entry.file_type()?.is_file() {
+            cut_after(&entry.path(), step)?;
+        }
+    }
+    let mut file = File::create_new(folder.join(format!("{prefix}{:010}{suffix}", last_job + 1)))?;
+    let opening = [record(0, FILE_VERSION, b"brain.Event:2"), record(step.saturating_add(1), SESSION_LOG, &START)];
+    file.write_all(&opening.concat()).map(|()| file)
+}
+
+/// Ends a file before its first record that is torn, or is of a step after `step`.
+fn cut_after(path: &Path, step: u64) -> io::Result<()> {
+    let file = File::options().read(true).write(true).open(path)?;
+    let (mut reader, mut kept, mut bytes) = (BufReader::new(&file), 0, Vec::new());
+    let mut read = |bytes: &mut Vec<u8>, count| {
+        bytes.clear();
+        reader.by_ref().take(count).read_to_end(bytes).map(|got| got as u64 == count)
+    };
+    while read(&mut bytes, 12)? {
+        let Some((length, _)) = bytes.split_first_chunk().filter(|(length, sum)| checksum(*length) == **sum) else {
+            break;
+        };
+        let length = u64::from_le_bytes(*length);
+        if length > MAX_EVENT_BYTES || !read(&mut bytes, length + 4)? || step_of(&bytes).is_none_or(|at| at > step) {
+            break;
+        }
+        kept += 12 + length + 4;
+    }
+    if kept < file.metadata()?.len() { file.set_len(kept) } else { Ok(()) }
+}
+
+/// That of an event of ours, in which it follows the time.
+fn step_of(event: &[u8]) -> Option<u64> {
+    let varint = event.get(9..)?.strip_prefix(&[STEP])?;
+    let last = varint.iter().position(|&byte| byte < 0x80)?;
+    Some(varint[..=last].iter().rfold(0, |step, byte| step << 7 | u64::from(byte & 0x7f)))
+}
+
+fn summary(line: &impl Serialize) -> io::Result<Vec<u8>> {
+    let fields = serde_json::to_value(line)?;
+    let scalars = fields.as_object().into_iter().flatten().filter(|(name, _)| *name != "step");
+    let values = scalars.filter_map(|(name, value)| {
+        let number = (value.as_f64()? as f32).to_le_bytes();
+        Some(field(SUMMARY_VALUE, &[&field(VALUE_TAG, name.as_bytes())[..], &[SIMPLE_VALUE], &number].concat()))
+    });
+    Ok(values.flatten().collect())
+}
+
+/// An event with one field beside its time and step, framed.
+fn record(step: u64, key: u8, contents: &[u8]) -> Vec<u8> {
+    let time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64().to_le_bytes();
+    let event = [&[WALL_TIME][..], &time, &[STEP], &varint(step), &field(key, contents)].concat();
+    let length = (event.len() as u64).to_le_bytes();
+    [&length[..], &checksum(&length), &event, &checksum(&event)].concat()
+}
+
+fn field(key: u8, contents: &[u8]) -> Vec<u8> {
+    [&[key][..], &varint(contents.len() as u64), contents].concat()
+}
+
+fn varint(number: u64) -> Vec<u8> {
+    let rests = std::iter::successors(Some(number), |&rest| (rest >= 0x80).then_some(rest >> 7));
+    rests.map(|rest| rest as u8 & 0x7f | if rest >= 0x80 { 0x80 } else { 0 }).collect()
+}
+
+/// CRC-32C, masked as TFRecord does.
+fn checksum(bytes: &[u8]) -> [u8; 4] {
+    let shift = |crc: u32, _| (crc >> 1) ^ ((crc & 1) * 0x82f6_3b78);
+    let crc = !bytes.iter().fold(!0, |crc, &byte| (0..8).fold(crc ^ u32::from(byte), shift));
+    crc.rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_is_cut_at_later_steps_and_at_any_tear() {
+        let records = [1, 127, 128, 70_000].map(|step| record(step, SUMMARY, &[7; 200]));
+        let (file, whole) = (tempfile::NamedTempFile::new().unwrap(), records.concat());
+        let cut = |bytes: &[u8], step| {
+            fs::write(&file, bytes).unwrap();
+            cut_after(file.path(), step).unwrap();
+            fs::read(&file).unwrap()
+        };
+        for (step, kept) in [(0, 0), (126, 1), (127, 2), (69_999, 3), (70_000, 4)] {
+            assert_eq!(cut(&whole, step), records[..kept].concat(), "after step {step}");
+        }
+        for lost in 1..=records[3].len() {
+            assert_eq!(cut(&whole[..whole.len() - lost], u64::MAX), records[..3].concat(), "{lost} bytes lost");
+        }
+        assert_eq!(cut(&[&whole[..], &[0; 99]].concat(), u64::MAX), whole, "zeros, as after a power cut");
+    }
+
+    #[test]
+    fn a_full_disk_is_one_warning() {
+        let file = File::options().write(true).open("/dev/full").unwrap();
+        let (mut board, mut warnings) = (TensorBoard { folder: FOLDER.into(), file: Some(file) }, 0);
+        for step in 1..4 {
+            let mut count = |event: Event<'_>| warnings += usize::from(matches!(event, Event::Warning(_)));
+            board.append(step, &serde_json::json!({ "loss": 1.0 }), &mut count);
+        }
+        assert_eq!(warnings, 1);
+    }
+}

@@ -1,0 +1,200 @@
+use toml::Value;
+
+use super::*;
+
+const BASE: &str = "--num-layers 24 --hidden-size 1024 --num-attention-heads 16 --seq-length 512 \
+                    --global-batch-size 64 --lr 1e-4 --bf16 --vocab-size 1000";
+
+/// `BASE` and then `flags`, with `--train-iters 1000` and mock data unless they say otherwise.
+fn of(flags: &str) -> Result<Translation> {
+    let steps = if flags.contains("--train-samples") { "" } else { "--train-iters 1000" };
+    let data = if flags.contains("data-") { "" } else { "--mock-data" };
+    translate(&Vec::from_iter(format!("{BASE} {steps} {data} {flags}").split_whitespace().map(String::from)))
+}
+
+/// `keys` has `KEY=VALUE` pairs between semicolons. An empty value stands for an absent key.
+#[track_caller]
+fn assert_keys(translation: &Translation, keys: &str) {
+    let config = Resolved::parse(&translation.to_string());
+    for (key, value) in keys.split("; ").map(|pair| pair.split_once('=').unwrap()) {
+        assert_eq!(config.get::<Value>(key), value.parse().ok(), "{key} in:\n{translation}");
+    }
+}
+
+#[test]
+fn megatrons_defaults_are_written_or_listed() {
+    let translation = of("").unwrap();
+    assert_keys(
+        &translation,
+        "model.mlp='gelu'; model.mlp_size=4096; model.mlp_bias=true; model.attention.bias=true; model.norm='layer'; \
+         model.norm_eps=1e-5; model.learned_positions=512; model.tie_embeddings=true; model.scale_output_init=true; \
+         train.seed=1234; optimizer.schedule='linear'; optimizer.min_lr=0.0; optimizer.weight_decay=0.01; \
+         optimizer.betas=[0.9, 0.999]; optimizer.clip=1.0; optimizer.decay_steps=1000; eval.every=",
+    );
+    let listed: Vec<_> = translation.lost.iter().map(|entry| entry.split(" (Megatron's default)").next()).collect();
+    assert_eq!(
+        listed,
+        ["--make-vocab-size-divisible-by 128", "--hidden-dropout 0.1", "--attention-dropout 0.1"].map(Some)
+    );
+}
+
+#[test]
+fn flags_become_keys_and_are_not_listed() {
+    let cases = [
+        ("--swiglu", "model.mlp='swiglu'; model.mlp_size=2688"),
+        ("--hidden_size=1024 --lr=0.0001 --min-lr=1e-6", "model.hidden_size=1024; optimizer.min_lr=1e-6"),
+        ("--group-query-attention", "model.attention.kv_heads=1"),
+        ("--num-key-value-heads 4 --window-size 127,0", "model.attention.kv_heads=4; model.attention.window=128"),
+        ("--normalization rmsnorm --apply-layernorm-1p --qk-layernorm", "model.norm='rms_plus_one'"),
+        (
+            "--use-rotary-position-embeddings --rotary-percent 0.25",
+            "model.attention.rope_dim=16; model.learned_positions=",
+        ),
+        ("--no-position-embedding", "model.attention.rope_dim=0; model.learned_positions="),
+        (
+            "--position-embedding-type rope --rotary-base 500000 --use-rope-scaling",
+            "model.rope_theta=5e5; model.rope_scaling={ kind = 'llama3', original_length = 8192, factor = 8.0 }",
+        ),
+        (
+            "--multi-latent-attention --q-lora-rank 96 --position-embedding-type rope --rotary-scaling-factor 40",
+            "model.pattern=['mla']; model.mla.q_rank=96; model.mla.kv_rank=32; model.rope_scaling.kind='yarn'",
+        ),
+        ("--lr-decay-iters 800 --lr-warmup-fraction .01", "optimizer.decay_steps=800; optimizer.warmup_steps=8"),
+        ("--train-samples 6500 --lr-warmup-samples 640", "train.steps=101; optimizer.warmup_steps=10"),
+        ("--train-tokens 327681 --lr-warmup-tokens 65536", "train.steps=11; optimizer.warmup_steps=2"),
+        ("--lr-decay-style WSD --lr-wsd-decay-iters 50 --lr-wsd-decay-style linear", "optimizer.cooldown_steps=50"),
+        ("--data-path a", "data.train='a'; data.split=[969.0, 30.0, 1.0]; eval.every=1000; eval.batches=100"),
+        ("--data-path 3 a 1 b", "data.train=[{ path = 'a', weight = 3.0 }, { path = 'b', weight = 1.0 }]"),
+        ("--data-path a mock --split 100,0,0", "data.train=[{ path = 'a' }, { path = './mock' }]; eval.every="),
+        ("--data-path a --split 90/10 --eval-iters 0", "data.split=[90.0, 0.0, 10.0]; eval.batches="),
+        ("--train-data-path 1 a --valid-data-path 1 b --eval-interval 5", "data.valid='b'; data.split=; eval.every=5"),
+        ("--vocab-file v.json --merge-file m.txt", "data.tokenizer={ vocab = 'v.json', merges = 'm.txt' }"),
+        ("--tokenizer-type HFTokenizer --tokenizer-model a/b", "data.tokenizer='a/b'"),
+        ("--reset-position-ids --reset-attention-mask --eod-mask-loss", "data.packed=true"),
+        ("--save out --save-interval 20", "output.dir='out'; checkpoint.every=20; checkpoint.keep_every=20"),
+        ("--exit-duration-in-mins 2 --recompute-activations", "train.time_limit_s=120; train.recompute='selective'"),
+        ("--recompute-granularity full --recompute-method uniform --recompute-num-layers 1", "train.recompute='full'"),
+        ("--checkpoint-activations --zero-stage 3.0", "train.recompute='full'; parallel.zero=3"),
+        (
+            "--pipeline-model-parallel-size 4 --num-layers-per-virtual-pipeline-stage 2",
+            "parallel.pp=4; parallel.schedule='interleaved'; parallel.virtual_stages=3",
+        ),
+        ("--pipeline-model-parallel-size 2 --enable-zbh1-pipeline", "parallel.schedule='zero-bubble'"),
+        ("--ds-sequence-parallel-size 8 --ds-ring-sequence-parallel-size 2", "parallel.ulysses=4; parallel.ring=2"),
+        ("--ds-sequence-parallel-size 4", "parallel.ulysses=4; parallel.ring="),
+        ("--context-parallel-size 4", "parallel.ulysses=; parallel.ring=4"),
+        ("--context-parallel-size 4 --cp-comm-type a2a", "parallel.ulysses=4; parallel.ring="),
+        (
+            "--context-parallel-size 8 --cp-comm-type a2a+p2p --hierarchical-context-parallel-sizes 4 2",
+            "parallel.ulysses=4; parallel.ring=2",
+        ),
+        ("--use-distributed-optimizer --num-distributed-optimizer-instances 4", "parallel.zero=1; parallel.replicas=4"),
+        ("--use-megatron-fsdp", "parallel.zero=3"),
+    ];
+    for (flags, keys) in cases {
+        let translation = of(flags).unwrap();
+        assert_keys(&translation, keys);
+        let is_given = |entry: &String| flags.split(' ').any(|word| word.starts_with("--") && entry.starts_with(word));
+        let is_clean = translation.refused.is_empty() && translation.needless.is_empty();
+        assert!(is_clean && !translation.lost.iter().any(is_given), "{flags}:\n{translation}");
+    }
+}
+
+#[test]
+fn what_is_not_carried_over_is_listed() {
+    let cases = [
+        ("--never-heard-of 1 -2", "--never-heard-of 1 -2: it has no counterpart"),
+        ("--seed 1 --seed 2", "--seed 1: --seed 2 overrides it"),
+        ("--hidden-dropout 0.2", "--hidden-dropout 0.2: there is no dropout"),
+        ("--num-query-groups 2", "--num-query-groups 2: it counts only with --group-query-attention"),
+        ("--rotary-base 5", "--rotary-base 5: "),
+        ("--disable-bias-linear --add-qkv-bias", "--add-qkv-bias: "),
+        ("--lr-decay-style inverse-square-root", "--lr-decay-style inverse-square-root: "),
+        ("--lr-decay-style WSD", "--lr-wsd-decay-style exponential (Megatron's default)"),
+        ("--optimizer sgd", "--optimizer sgd: "),
+        ("--fp16", "--fp16: bf16 takes its place"),
+        ("--fp8-format e4m3", "--fp8-format e4m3: "),
+        ("--fp8-hybrid --fp8-recipe blockwise", "--fp8-recipe blockwise: "),
+        ("--num-experts 8", "--num-experts 8: "),
+        ("--vocab-file v.txt", "--vocab-file v.txt: "),
+        ("--tokenizer-type Llama2Tokenizer --tokenizer-model t.model", "--tokenizer-model t.model: "),
+        ("--train-data-path a --valid-data-path 1 b 2 c", "--valid-data-path 1 b 2 c: "),
+        ("--eod-mask-loss", "--eod-mask-loss: "),
+        ("--load old", "--load old: "),
+        ("--recompute-granularity full --recompute-method block", "--recompute-method block: "),
+    ];
+    for (flags, entry) in cases {
+        let translation = of(flags).unwrap();
+        assert!(translation.lost.iter().any(|lost| lost.starts_with(entry)), "{flags}:\n{translation}");
+    }
+}
+
+#[test]
+fn keys_are_written_and_then_listed_if_training_refuses_them() {
+    let cases = [
+        ("--fp8-format hybrid", "train.precision='fp8'"),
+        ("--fp8-format e4m3 --fp8-recipe mxfp8", "train.precision='mxfp8'"),
+        (
+            "--num-experts 8 --expert-model-parallel-size 4 --moe-aux-loss-coeff 1e-2",
+            "parallel.ep=4; moe.aux_loss=0.01",
+        ),
+    ];
+    for (flags, keys) in cases {
+        let translation = of(flags).unwrap();
+        assert_keys(&translation, keys);
+        let refusal = Config::parse(&translation.to_string(), Path::new("run.toml"), &[]).err();
+        for (key, _) in keys.split("; ").filter_map(|pair| pair.split_once('=')) {
+            let is_refused = refusal.as_ref().is_some_and(|error| error.to_string().contains(key));
+            assert_eq!(translation.refused.iter().any(|fault| fault.starts_with(key)), is_refused, "{translation}");
+        }
+    }
+    let incomplete = translate(&["--num-layers=2".into()]).unwrap().refused.join("\n");
+    assert!(["model.hidden_size", "data.seq_len", "train.steps"].iter().all(|key| incomplete.contains(key)));
+}
+
+#[test]
+fn deepspeeds_config_is_read() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let json = r#"{ "train_batch_size": 32, "train_micro_batch_size_per_gpu": 2, "gradient_clipping": 0.5,
+        "bf16": { "enabled": "auto" }, "zero_optimization": { "stage": 2, "offload_param": { "device": "cpu" } } }"#;
+    std::fs::write(&file, format!("\u{feff}{json}")).unwrap();
+    let flags = format!("--deepspeed --deepspeed_config={} --zero-stage 1 --clip-grad .5", file.path().display());
+    let translation = of(&flags).unwrap();
+    assert_keys(&translation, "train.global_batch=64; train.micro_batch=2; optimizer.clip=0.5; parallel.zero=2");
+    let lost = translation.lost.join("\n");
+    let listed = ["train_batch_size = 32", "--zero-stage 1", "offload_param.device", "bf16.enabled"];
+    assert!(listed.iter().all(|entry| lost.contains(entry)) && !lost.contains("clip"), "{lost}");
+
+    std::fs::write(&file, "{ \"train_batch_size\": GBSIZE }").unwrap();
+    assert!(of(&flags).is_err_and(|error| error.is_refusal() && error.to_string().contains("line 1")));
+}
+
+#[test]
+fn a_malformed_value_is_refused_by_its_flag() {
+    let cases = [
+        "--num-layers many",
+        "--global-batch-size 0",
+        "--lr nan",
+        "--seq-length",
+        "--swiglu false",
+        "--split 1,x",
+        "--data-path 1 a b c",
+        "--ds-ring-sequence-parallel-size 3 --ds-sequence-parallel-size 8",
+        "--num-layers-per-virtual-pipeline-stage 5",
+        "--deepspeed-config missing.json",
+    ];
+    for flags in cases {
+        let error = of(flags).unwrap_err();
+        assert!(error.is_refusal() && error.to_string().starts_with(flags.split(' ').next().unwrap()), "{error}");
+    }
+}
+
+#[test]
+fn users_text_stays_text() {
+    let text = "a\"'''\\\n[custom]\r\nx = 1\u{7f}\u{1b} # 注";
+    let flags = ["--data-path", text, "--save", text, "--load", text, &format!("--{text}"), text].map(String::from);
+    let output = translate(&flags).unwrap().to_string();
+    let table: toml::Table = output.parse().unwrap();
+    assert_eq!([table["data"]["train"].as_str(), table["output"]["dir"].as_str()], [Some(text); 2]);
+    assert!(!table.contains_key("custom") && output.contains("\\n[custom]\\r\\n"), "{output}");
+}

@@ -1,0 +1,39 @@
+"""Prints, as JSON, the scalars that TensorBoard reads from a folder, each time that a line arrives on standard input.
+
+`watching` is what a TensorBoard that has been running all along shows, `started` what a new one shows, and `stored`
+is every event in the files.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+Scalars = dict[str, list[tuple[int, float]]]
+
+
+def shown(reader: EventAccumulator) -> Scalars:
+    reader.Reload()
+    return {tag: [(event.step, event.value) for event in reader.Scalars(tag)] for tag in reader.Tags()["scalars"]}
+
+
+def stored(folder: str) -> Scalars:
+    scalars: Scalars = {}
+    for path in sorted(Path(folder).glob("*tfevents*")):
+        for event in LegacyEventFileLoader(str(path)).Load():
+            for value in event.summary.value:
+                scalars.setdefault(value.tag, []).append((event.step, value.simple_value))
+    return scalars
+
+
+def main(folder: str) -> None:
+    watching = EventAccumulator(folder)
+    for _ in sys.stdin:
+        views = {"watching": shown(watching), "started": shown(EventAccumulator(folder)), "stored": stored(folder)}
+        print(json.dumps(views), flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
