@@ -68,3 +68,11 @@ fn a_gradient_that_is_not_finite_fails_with_its_result() {
     assert!(setup.run(&scratch, &["verify"]).exits(1).stdout.contains("FAILED"));
     Setup::new("tp=5").run(&scratch, &["verify"]).refuses(&["parallel.tp = 5"]);
 }
+
+#[test]
+fn it_says_when_there_is_nothing_to_compare() {
+    let scratch = Scratch::with_tiny_run();
+    Setup::new("").run(&scratch, &["verify"]).succeeds().says(&["one rank has no layout to test"]);
+    scratch.write("text.jsonl", "{\"text\": \"a\"}\n".repeat(5000));
+    Setup::new("dp=2 data.packed=true data.eos=false").run(&scratch, &["verify"]).refuses(&["no counted target"]);
+}

@@ -15,6 +15,13 @@ const MAX_DEGREE: usize = 1 << 20;
 const ZERO_LEVELS: [Zero; 3] = [Zero::One, Zero::Two, Zero::Three];
 const RECOMPUTE: [(&str, Recompute); 3] =
     [("none", Recompute::None), ("selective", Recompute::Selective), ("full", Recompute::Full)];
+/// Keys that other trainers have, which are spelled too much like ours for a guess to help.
+const FOREIGN_KEYS: [(&str, &str); 4] = [
+    ("parallel.dp", "--ranks or the launcher: data parallelism takes the ranks that the other keys leave"),
+    ("parallel.cp", "parallel.ulysses or parallel.ring"),
+    ("parallel.sp", "parallel.tp, which implies sequence parallelism"),
+    ("parallel.vp", "parallel.virtual_stages"),
+];
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Parallel {
@@ -28,6 +35,11 @@ pub(crate) struct Parallel {
 
 impl Parallel {
     pub(super) fn read(reader: &mut Reader) -> Self {
+        for (key, instead) in FOREIGN_KEYS {
+            if reader.has(key) {
+                reader.take::<()>(key, Kind::new(instead, |_| None));
+            }
+        }
         let degree = |reader: &mut Reader, name| reader.or(&format!("parallel.{name}"), whole(1..=MAX_DEGREE), 1);
         let mut layout = Layout::default();
         (layout.tp, layout.pp) = (degree(reader, "tp"), degree(reader, "pp"));

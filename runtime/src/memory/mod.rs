@@ -161,7 +161,11 @@ fn advice(workload: &Workload, micro_batch: usize, needed: &str) -> String {
     let keys = if micro_batch > 1 { "train.micro_batch or data.seq_len" } else { "data.seq_len" };
     let can_recompute = workload.purpose == Purpose::Train && workload.recompute != Recompute::Full;
     let can_shard = workload.parallel.zero != Zero::Three && workload.mesh.shard().size() > 1;
-    let settings = [(can_recompute, "set train.recompute = \"full\"; "), (can_shard, "set parallel.zero = 3; ")];
+    let settings = [
+        (can_recompute, "set train.recompute = \"full\"; "),
+        (can_shard, "set parallel.zero = 3; "),
+        (workload.parallel.layout.replicas > 1, "lower parallel.replicas; "),
+    ];
     let settings: String = settings.into_iter().filter_map(|(helps, setting)| helps.then_some(setting)).collect();
     format!(
         "The run needs {needed}, for {parameters} parameters at train.micro_batch = {micro_batch} and \

@@ -122,7 +122,9 @@ pub fn train(
         precision: session.precision.name(),
         output_dir: config.output_dir().to_owned(),
     }));
-    session.workload().describe().iter().for_each(|line| observer.observe(Event::Note(line)));
+    let workload = session.workload();
+    let bubble = workload.describe_bubble(plan.micro_batch)?;
+    workload.describe().iter().chain(&bubble).for_each(|line| observer.observe(Event::Note(line)));
     session.inputs.export.notes.iter().for_each(|note| observer.observe(Event::Warning(note)));
     if let Some(tokens) = session.inputs.data.train_tokens() {
         let epochs = config.train.steps as f64 * session.tokens_per_step() as f64 / tokens as f64;

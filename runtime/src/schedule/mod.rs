@@ -28,6 +28,13 @@ pub(crate) enum Work {
     BackwardWeights,
 }
 
+impl Work {
+    /// Its time in units of a forward, as matrix products have it.
+    fn usual_duration(self) -> u64 {
+        if self == Self::Backward { 2 } else { 1 }
+    }
+}
+
 /// One chunk's work on one micro-batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Action {
@@ -103,6 +110,13 @@ impl Schedule {
     /// The same order for some of the micro-batches.
     pub fn of_micro_batches(&self, keep: impl Fn(usize) -> bool) -> Self {
         self.only(|action| keep(action.micro))
+    }
+
+    /// The share of a step for which a rank waits, if all chunks cost the same.
+    pub fn idle_share(&self) -> Result<f64> {
+        let step = self.end_times(Work::usual_duration)?.into_iter().flatten().max().unwrap_or(1);
+        let work: u64 = self.actions.iter().flatten().map(|action| action.work.usual_duration()).sum();
+        Ok(1.0 - work as f64 / (step * self.actions.len() as u64) as f64)
     }
 
     fn only(&self, keep: impl Fn(&Action) -> bool) -> Self {

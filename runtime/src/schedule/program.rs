@@ -34,7 +34,7 @@ impl Schedule {
     /// So all ranks share one order of transfers, and those of one moment make one batch. A receiver that is busy at
     /// that moment starts the transfer before its action, which then hides it.
     pub(super) fn programs(&self) -> Result<Vec<Vec<Instruction>>> {
-        let ends = self.end_times(|work| if work == Work::Backward { 2 } else { 1 })?;
+        let ends = self.end_times(Work::usual_duration)?;
         let mut exchanges = vec![BTreeMap::<u64, Exchange>::new(); ends.len()];
         for (sender, (actions, ends)) in self.actions.iter().zip(&ends).enumerate() {
             for (action, &time) in actions.iter().zip(ends) {

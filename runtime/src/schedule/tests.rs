@@ -57,6 +57,15 @@ fn each_bubble_equals_its_formula() {
 }
 
 #[test]
+fn the_idle_share_is_the_bubble_over_the_step() {
+    for (kind, v, share) in
+        [(OneForwardOneBackward, 1, 3.0 / 11.0), (Interleaved, 2, 3.0 / 19.0), (ZeroBubble, 1, 1.0 / 9.0)]
+    {
+        assert!((kind.schedule(4, v, 8).unwrap().idle_share().unwrap() - share).abs() < 1e-12, "{kind:?}");
+    }
+}
+
+#[test]
 fn no_rank_holds_more_micro_batches_than_there_are_ranks() {
     for (p, m) in sizes() {
         let held =

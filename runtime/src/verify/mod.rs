@@ -22,7 +22,7 @@ use crate::together::Together;
 use crate::trainer::Trainer;
 use crate::weights::Weights;
 use crate::workload::Workload;
-use crate::{Config, Event, Observer, Result, gather};
+use crate::{Config, Error, Event, Observer, Result, gather};
 
 /// The steps with nudged weights that measure how far rounding alone moves each gradient.
 const PROBES: u64 = 2;
@@ -39,10 +39,18 @@ pub fn verify(config: &Config, device: &Device, mesh: &Mesh, observer: &mut dyn 
     let workload = subject.workload(&trial, session);
     let notes = workload.describe().into_iter().chain(shrunk.iter().cloned());
     notes.for_each(|note| observer.observe(Event::Note(&note)));
+    if world.size() == 1 {
+        observer.observe(Event::Warning("one rank has no layout to test; use --ranks, or the run's launcher"));
+    }
 
     let rows = dp.rank() * trial.sequences..(dp.rank() + 1) * trial.sequences;
     let batch = world.agree_on_input(trial.batch(session, rows))?;
     let targets: usize = dp.all_gather_values(&batch.counted_targets())?.iter().sum();
+    if targets == 0 {
+        return Err(Error::refused(
+            "the first batch has no counted target, and so no gradient to compare; set data.packed = false",
+        ));
+    }
     let random = Weights::Random { seed: config.data.seed };
     let weights = if trial.spec == session.inputs.spec { &session.inputs.weights } else { &random };
     let got = Stepper::new(workload.clone(), &batch, targets)?.run(|shards| weights.load(shards, Purpose::Evaluate))?;

@@ -3,6 +3,7 @@ use std::path::Path;
 use primus_rt_collectives::run_threads;
 
 use super::*;
+use crate::config::Precision;
 
 const CONFIG: &str = r#"
 data = { train = "mock", seq_len = 16 }
@@ -38,5 +39,17 @@ fn it_fails_if_any_one_reduction_is_dropped() {
         let verdicts: Vec<_> = verdicts.collect();
         // Only those past the step's last reduction pass.
         assert!(verdicts.is_sorted() && !verdicts[5] && verdicts[39], "{settings:?}: {verdicts:?}");
+    }
+}
+
+#[test]
+fn a_gradient_of_zeros_allows_rounding_and_no_more() {
+    let results = |zeros: f32| {
+        let gradients = [("usual".into(), vec![3.0, 4.0]), ("zeros".into(), vec![0.0, zeros])].into();
+        Results { loss: 1.0, norms: vec![5.0], gradients }
+    };
+    for (left, ok) in [(0.0, true), (1e-7, true), (0.01, false), (f32::NAN, false)] {
+        let error = results(left).deviation_from(&results(0.0));
+        assert_eq!(Verification::judge(String::new(), Precision::F32, None, &error, &[]).ok, ok, "{left}");
     }
 }

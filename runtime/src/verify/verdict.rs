@@ -43,7 +43,7 @@ pub struct Verification {
 pub struct Comparison {
     /// For a gradient, the name in `output.dump`.
     pub name: String,
-    /// `‖layout − one rank‖ / ‖one rank‖`.
+    /// `‖layout − one rank‖ / ‖one rank‖`, or over the whole gradient's norm where one rank has only zeros.
     pub error: f64,
     /// The most that rounding explains.
     pub bound: f64,
@@ -78,11 +78,12 @@ pub(super) struct Deviation {
 
 impl Results {
     pub fn deviation_from(self, want: &Self) -> Deviation {
+        let whole_norm = want.norms[0];
         let gradients = want.gradients.iter().map(|(name, want)| {
-            let error = |got: &Vec<f32>| relative_error(got.iter().zip(want).map(|(&a, &b)| (a.into(), b.into())));
+            let error = |got: &Vec<f32>| gradient_error(got, want, whole_norm);
             (name.clone(), (self.gradients.get(name).map_or(f64::NAN, error), want.len()))
         });
-        let norms = self.norms.iter().map(|&norm| relative_error([(norm, want.norms[0])]).abs());
+        let norms = self.norms.iter().map(|&norm| relative_error([(norm, whole_norm)]).abs());
         Deviation {
             loss: relative_error([(self.loss, want.loss)]),
             norm: norms.max_by(f64::total_cmp).unwrap_or(f64::NAN),
@@ -125,6 +126,15 @@ impl Verification {
 pub(super) fn rounding(dtype: DType) -> f64 {
     let epsilon = if dtype == DType::F32 { f32::EPSILON } else { half::bf16::EPSILON.into() };
     f64::from(epsilon) / 2.0
+}
+
+/// Where terms cancel exactly on one rank, a layout may leave their rounding. That is measured against the whole gradient.
+fn gradient_error(got: &[f32], want: &[f32], whole_norm: f64) -> f64 {
+    if want.iter().any(|&value| value != 0.0) {
+        return relative_error(got.iter().zip(want).map(|(&a, &b)| (a.into(), b.into())));
+    }
+    let left = got.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt();
+    if left == 0.0 { 0.0 } else { left / whole_norm }
 }
 
 /// Of pairs `(got, want)`. It is 0 where they are equal, and not finite if any value is not.

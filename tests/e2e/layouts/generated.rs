@@ -136,3 +136,14 @@ fn the_log_names_the_layout_and_the_stages() {
         "stage 1: layers 2 to 3, layer 6, head (",
     ]);
 }
+
+#[test]
+fn the_log_says_when_a_pipeline_idles_for_want_of_a_setting() {
+    let cases = [
+        ("pp=4 micro_batch=12", "per step: 1, so even stages idle 75% of it; lower train.micro_batch"),
+        ("pp=2 micro_batch=3 schedule=interleaved", "idle 20% of it; nothing is interleaved"),
+    ];
+    for (words, line) in cases {
+        Setup::new(words).and("steps=1").run(&scratch(), &[]).succeeds().says(&[line]);
+    }
+}
