@@ -18,14 +18,17 @@ use crate::trainer::Step;
 use crate::{Config, Error, Event, Result};
 
 /// The cases of [`bench_step`].
-pub const STEP_CASES: [&str; 4] = ["gdn-300m", "kda-300m", "gdn-1b", "kda-1b"];
+pub const STEP_CASES: [&str; 5] = ["gdn-300m", "kda-300m", "gdn-1b", "kda-1b", CPU_CASE];
+/// The one that runs on the host's cores, whatever the device, and on each rank alone.
+const CPU_CASE: &str = "cpu";
 
-/// Each case's recipe, which is a copy of that in `configs/`, and the sequences that a rank takes per step.
+/// Each case's recipe, and the sequences that a rank takes per step. The GPU's are copies of those in `configs/`.
 const RECIPES: [(&str, usize); STEP_CASES.len()] = [
     (include_str!("../recipes/gdn-300m.toml"), 32),
     (include_str!("../recipes/kda-300m.toml"), 32),
     (include_str!("../recipes/gdn-1b.toml"), 16),
     (include_str!("../recipes/kda-1b.toml"), 16),
+    (include_str!("../recipes/cpu.toml"), 4),
 ];
 const WARM_UP_STEPS: usize = 3;
 const TIMED_STEPS: usize = 12;
@@ -58,11 +61,12 @@ fn kernels_as_json<S: Serializer>(kernels: &[KernelTime], serializer: S) -> Resu
     serializer.collect_seq(kernels.iter().map(row))
 }
 
-/// Trains a recipe's model on mock data for some steps, on a GPU. No file is written.
+/// Trains a recipe's model on mock data for some steps. No file is written.
 pub fn bench_step(case: &str, profile: bool, device: &Device, mesh: &Mesh) -> Result<StepBench> {
     let unknown = || Error::refused(format!("there is no step case {case:?}; use one of {}", STEP_CASES.join(", ")));
     let (recipe, sequences) = RECIPES[STEP_CASES.iter().position(|&known| known == case).ok_or_else(unknown)?];
-    if device.is_cpu() {
+    let (device, mesh) = if case == CPU_CASE { (&Device::cpu(), &Mesh::single()) } else { (device, mesh) };
+    if device.is_cpu() && case != CPU_CASE {
         return Err(Error::refused(format!("the case {case} would take hours on a CPU; run it on a host with a GPU")));
     }
     let global_batch = sequences * mesh.world().size();
@@ -120,7 +124,7 @@ mod tests {
 
     #[test]
     fn embedded_recipes_are_those_in_configs() {
-        for (case, (recipe, _)) in STEP_CASES.into_iter().zip(RECIPES) {
+        for (case, (recipe, _)) in STEP_CASES.into_iter().zip(RECIPES).filter(|&(case, _)| case != CPU_CASE) {
             let shipped = std::fs::read_to_string(format!("{}/../configs/{case}.toml", env!("CARGO_MANIFEST_DIR")));
             assert_eq!(recipe, shipped.unwrap(), "copy configs/{case}.toml to runtime/recipes/");
         }

@@ -20,7 +20,7 @@ use crate::ranks::Task;
 use crate::{Context, console};
 
 /// What the CPU times unless it is told otherwise. The other cases would take it minutes or hours.
-const CPU_CASES: [&str; 2] = ["gdn-seed", "kda-seed"];
+const CPU_CASES: [&str; 3] = ["gdn-seed", "kda-seed", "cpu"];
 
 /// The cases that one rank can run.
 fn all() -> impl Iterator<Item = &'static str> {

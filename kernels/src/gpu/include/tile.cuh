@@ -102,16 +102,6 @@ struct PerRow {
 
 Sums operator*(const Sums& a, const PerRow& b) { return generate([&](int e, int, int) { return a[e] * b[e]; }); }
 
-// Writes each column's sum, times `sign`, to `totals`.
-void store_column_sums(const Sums& sums, float sign, float* totals) {
-    for_each([&](int e, int row, int col) {
-        if (e / 2 % 2 == 1) return;
-        float total = sums[e] + sums[e + 2];
-        UNROLL for (int mask = 4; mask < WARP; mask *= 2) total += shuffle_xor(total, mask);
-        if (row == 0) totals[col] = sign * total;
-    });
-}
-
 // Running sums in each column: over the rows from this one down, or with ABOVE, over those strictly above it.
 // Writes each column's whole sum to `totals`. Nothing is subtracted, so a large element cannot blur the small ones.
 template <bool ABOVE> Sums running_sums(Sums sums, float* totals) {
