@@ -21,7 +21,8 @@ fn on_two_hosts() -> Command {
 #[ignore = "needs MPI and root"]
 fn mpi_ranks_on_two_hosts_give_the_bits_of_threads() {
     let scratch = Scratch::with_tiny_run();
-    scratch.write("run.toml", scratch.read("run.toml").replace("global_batch = 6", "global_batch = 4"));
+    // The stages are on different hosts, and each cuts its sequences and its state.
+    scratch.write("run.toml", scratch.read("run.toml") + "\n[parallel]\npp = 2\nring = 2\nzero = 3\n");
     scratch.train(Launch::Ranks(4), &["output.dir=threads"]).succeeds();
     let train = |interface: &str, last: &str| {
         let mut command = on_two_hosts();

@@ -16,13 +16,13 @@ use crate::support::Launch::{self, Alone, Ranks};
 use crate::support::{Finished, RUN, Scratch, with_config};
 
 /// A job whose log is read as it comes. Dropping it kills it.
-struct Running {
+struct Piped {
     child: Child,
     lines: Lines<BufReader<PipeReader>>,
     log: String,
 }
 
-impl Running {
+impl Piped {
     /// With `blank_lines` already in the pipe of its log.
     fn start(scratch: &Scratch, launch: Launch, args: &[&str], blank_lines: usize) -> Self {
         let (reader, mut writer) = io::pipe().unwrap();
@@ -64,7 +64,7 @@ impl Running {
     }
 }
 
-impl Drop for Running {
+impl Drop for Piped {
     fn drop(&mut self) {
         let _ = self.child.kill().and_then(|()| self.child.wait());
     }
@@ -94,7 +94,7 @@ fn assert_kills_change_nothing(launch: Launch, kills: usize, settings: &[&str]) 
     let (mut newest, mut in_mid_save) = (0, 0);
     for _ in 0..kills {
         let saving = format!("checkpoint={{ keep = 1, every = {}, background = {} }}", 1 + below(2), below(4) > 0);
-        let mut job = Running::start(&scratch, launch, &[&run[..], &[&saving]].concat(), 0);
+        let mut job = Piped::start(&scratch, launch, &[&run[..], &[&saving]].concat(), 0);
         // Only a rank that mpirun has started can be killed.
         let steps = below(6) + u64::from(!matches!(launch, Alone | Ranks(_)));
         assert!((0..steps).all(|_| job.read_to("step ")), "{}", job.log);
@@ -168,7 +168,7 @@ fn a_save_that_one_rank_never_finished_is_not_taken_for_a_checkpoint() {
         scratch.train(Ranks(2), &[&run[..], &["output.dir=unbroken"]].concat()).succeeds();
         // Opening a pipe that nobody reads never ends.
         let hang = || assert!(Command::new("mkfifo").arg(second_shard(&scratch)).status().unwrap().success());
-        let mut job = Running::start_and(&scratch, Ranks(2), &run, hang);
+        let mut job = Piped::start_and(&scratch, Ranks(2), &run, hang);
         assert!(job.read_to(last_line), "{}", job.log);
         wait_for(&second_shard(&scratch).with_file_name("shard-00000.safetensors"));
         drop(job);
@@ -186,7 +186,7 @@ fn a_full_disk_is_one_clear_error_and_harms_no_checkpoint() {
     let (scratch, run) = (Scratch::with_tiny_run(), [&SAVES_AT_2_AND_4[..], &["checkpoint.keep=1"]].concat());
     scratch.train(Ranks(2), &[&run[..], &["output.dir=unbroken"]].concat()).succeeds();
     let fill = || symlink("/dev/full", second_shard(&scratch)).unwrap();
-    let ended = Running::start_and(&scratch, Ranks(2), &run, fill).end();
+    let ended = Piped::start_and(&scratch, Ranks(2), &run, fill).end();
     ended.exits(1).says(&["step 4 was not saved", "shard-00001", "No space left on device", "free space"]);
     assert_eq!(ended.stderr.matches("error:").count(), 1, "{}", ended.stderr);
     assert_eq!((&status(&scratch)["state"], &status(&scratch)["saved_step"]), (&json!("failed"), &json!(2)));
@@ -199,7 +199,7 @@ fn a_full_disk_is_one_clear_error_and_harms_no_checkpoint() {
 fn the_status_says_failed_even_where_no_new_file_can_be_made() {
     let scratch = Scratch::with_tiny_run();
     let block = || fs::create_dir(scratch.path("runs/run/status.json.partial")).unwrap();
-    Running::start_and(&scratch, Alone, &["data.train=mock"], block).end().exits(1).says(&["status.json"]);
+    Piped::start_and(&scratch, Alone, &["data.train=mock"], block).end().exits(1).says(&["status.json"]);
     assert_eq!(status(&scratch), json!({ "state": "failed", "step": 6, "saved_step": 6 }));
 }
 
@@ -207,7 +207,7 @@ fn the_status_says_failed_even_where_no_new_file_can_be_made() {
 fn a_job_whose_lock_was_taken_over_commits_nothing() {
     let scratch = Scratch::with_tiny_run();
     let take_over = || fs::remove_file(scratch.path("runs/run/.lock-1")).unwrap();
-    Running::start_and(&scratch, Ranks(2), &SAVES_AT_2_AND_4, take_over).end().exits(1).says(&["lost its lock"]);
+    Piped::start_and(&scratch, Ranks(2), &SAVES_AT_2_AND_4, take_over).end().exits(1).says(&["lost its lock"]);
     assert_eq!((newest_step(&scratch), status(&scratch)), (0, json!({ "state": "running", "step": 0 })));
 }
 
@@ -215,7 +215,7 @@ fn a_job_whose_lock_was_taken_over_commits_nothing() {
 fn metrics_that_were_moved_away_cost_no_checkpoint() {
     let scratch = Scratch::with_tiny_run();
     let rotate = || fs::rename(scratch.path("runs/run/metrics.jsonl"), scratch.path("rotated")).unwrap();
-    Running::start_and(&scratch, Alone, &["data.train=mock"], rotate).end().succeeds();
+    Piped::start_and(&scratch, Alone, &["data.train=mock"], rotate).end().succeeds();
     assert_eq!(checkpoints(&scratch), ["step-000006"]);
 }
 
