@@ -7,10 +7,11 @@ use crate::{DType, Device, Result, Tensor, padded};
 /// Runs an op forward and backward in bf16, and returns every result.
 pub(crate) type Case = fn(&Device) -> Result<Vec<Tensor>>;
 
-pub(crate) const ALL: [(&str, Case); 27] = [
+pub(crate) const ALL: [(&str, Case); 28] = [
     ("linear", linear),
     ("fp8 linear", |device| quantised_linear(device, ops::Scaling::Measured, ops::Element::E5M2)),
     ("mxfp8 linear", |device| quantised_linear(device, ops::Scaling::Blocks(ops::Rule::RoundUp), ops::Element::E4M3)),
+    ("packed weights", packed_weights),
     ("bias", bias),
     ("embedding", embedding),
     ("rms_norm", |device| norm(device, 1, 1000, false, None)),
@@ -78,6 +79,21 @@ fn quantised_linear(device: &Device, scaling: ops::Scaling, gradients: ops::Elem
     ops::quantised_input_grad(&dy, &weight, &dx)?;
     ops::quantised_weight_grad(&dy, &x, &dweight)?;
     Ok(vec![y, dx, dweight])
+}
+
+fn packed_weights(device: &Device) -> Result<Vec<Tensor>> {
+    let weight = Random::new(device).bf16(1, 48 * 48)?;
+    let square = |sharing: ops::Sharing| {
+        let (packing, own) = (ops::Packing { shape: [48, 48], sharing }, ops::Stretch { first: 0, values: &weight });
+        let scales = Tensor::zeros(device, sharing.scale_type(), 1, packing.scales())?;
+        let (bytes, y) =
+            (Tensor::empty(device, DType::U8, 1, weight.len())?, Tensor::zeros(device, DType::Bf16, 48, 48)?);
+        packing.measure(own, &scales)?;
+        packing.encode(own, &scales, &bytes)?;
+        let operand = packing.operand(&bytes.reshape(48, 48)?, &scales)?;
+        ops::quantised_linear(&operand, &operand, &y).map(|()| y)
+    };
+    [ops::Sharing::Whole, ops::Sharing::RowBlocks, ops::Sharing::ColumnBlocks].into_iter().map(square).collect()
 }
 
 fn bias(device: &Device) -> Result<Vec<Tensor>> {

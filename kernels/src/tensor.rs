@@ -122,6 +122,16 @@ impl Tensor {
         Ok(Self { rows, cols, stride: cols, ..self.clone() })
     }
 
+    /// A view of a dense tensor's bytes as one row of integers.
+    pub(crate) fn words(&self) -> Result<Self> {
+        let bytes = self.len() * self.dtype.size();
+        if !self.is_dense() || !(self.byte_offset() | bytes).is_multiple_of(4) {
+            return Err(Error::argument("words", format!("{self:?} is not made of whole words")));
+        }
+        let (cols, offset) = (bytes / 4, self.byte_offset() / 4);
+        Ok(Self { dtype: DType::I32, rows: 1, cols, offset, stride: cols, ..self.clone() })
+    }
+
     pub(crate) fn stride(&self) -> usize {
         self.stride
     }

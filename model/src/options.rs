@@ -13,6 +13,8 @@ pub struct StageOptions {
     pub fp8: Option<Fp8>,
     /// What is not, besides gates.
     pub kept_in_bf16: KeptInBf16,
+    /// Whether ranks gather quantised matrices as bytes. It changes no bit.
+    pub(crate) packs_weights: bool,
     /// Whether it can train.
     pub purpose: Purpose,
     /// How much of the state is sharded.
@@ -27,7 +29,7 @@ impl StageOptions {
     /// One stage, under ZeRO 1 and without recompute.
     pub fn new(precision: DType, purpose: Purpose) -> Self {
         let (zero, recompute, kept_in_bf16) = (Zero::One, Recompute::None, KeptInBf16::default());
-        Self { precision, fp8: None, kept_in_bf16, purpose, zero, recompute, holders: Vec::new() }
+        Self { precision, fp8: None, kept_in_bf16, packs_weights: true, purpose, zero, recompute, holders: Vec::new() }
     }
 
     pub(crate) fn holder(&self, block: usize) -> usize {

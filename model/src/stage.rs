@@ -9,8 +9,8 @@ use crate::error::{Error, Result};
 use crate::model::Model;
 use crate::network::Network;
 use crate::observe::Observer;
-use crate::options::StageOptions;
-use crate::params::{Region, Shards};
+use crate::options::{Recompute, StageOptions};
+use crate::params::{Reading, Region, Shards};
 use crate::share::Share;
 use crate::spec::ModelSpec;
 use crate::tape::{Inbox, Recording, Stream, SumGradient, Tape, Targets, WeightSteps};
@@ -48,6 +48,9 @@ pub struct Pass {
 /// The half of a backward that makes the matrices' gradients, put off.
 #[must_use = "the gradients are incomplete without it"]
 pub struct WeightPass(Vec<(usize, WeightSteps)>);
+
+/// A block, and the products that are about to read its matrices.
+type Visit = (usize, Reading);
 
 /// The blocks that one rank runs, and their state.
 ///
@@ -150,7 +153,8 @@ impl Stage {
         let (mut stream, input) = input.map(Stream::entering).unzip();
         let mut recordings = Vec::new();
         for block in blocks.clone() {
-            self.focus(block, &blocks, [block + 1, if records { block.wrapping_sub(1) } else { block }])?;
+            let back = records.then_some((block.wrapping_sub(1), self.backward_reading()));
+            self.focus((block, Reading::Forward), &blocks, block + 1, back)?;
             let mut tape = Tape::new(&self.shards, records.then_some(self.options.recompute));
             let output = self.network.forward(&mut tape, block, stream, tokens)?;
             stream = after(&mut tape, block, output)?;
@@ -172,17 +176,22 @@ impl Stage {
             _ => return Err(Error::Misuse("a backward takes a gradient exactly if its forward gave an output".into())),
         }
         for (block, recording) in blocks.clone().zip(recordings).rev() {
-            self.focus(block, &blocks, [block.wrapping_sub(1), block + 1])?;
+            let back = Some((block + 1, Reading::Forward));
+            self.focus((block, self.backward_reading()), &blocks, block.wrapping_sub(1), back)?;
             backward(&mut self.shards, block, recording)?;
         }
         input.map(Inbox::take).transpose()
     }
 
-    /// Readies `block`, and fetches the first of `next` that is among `blocks`: the way on, or else the way back,
+    /// Readies a block, and fetches the one `ahead` if it is among `blocks`, or else the one on the way `back`,
     /// since a pass that ends here is mostly followed by one in the other direction.
-    fn focus(&mut self, block: usize, blocks: &Range<usize>, next: [usize; 2]) -> Result<()> {
-        let next = next.into_iter().find(|next| blocks.contains(next)).unwrap_or(block);
-        self.shards.focus(&self.network.weights_of(block), &self.network.weights_of(next))
+    fn focus(&mut self, now: Visit, blocks: &Range<usize>, ahead: usize, back: Option<Visit>) -> Result<()> {
+        let next = [(ahead, now.1)].into_iter().chain(back).find(|(next, _)| blocks.contains(next)).unwrap_or(now);
+        self.shards.focus((&self.network.weights_of(now.0), now.1), (&self.network.weights_of(next.0), next.1))
+    }
+
+    fn backward_reading(&self) -> Reading {
+        if self.options.recompute == Recompute::Full { Reading::Both } else { Reading::Backward }
     }
 
     fn runs(&self, batch: &MicroBatch) -> Result<Runs> {

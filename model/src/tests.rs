@@ -3,9 +3,10 @@
 mod costs;
 mod layouts;
 mod memory;
+mod precision;
 mod rank;
 
-use primus_rt_collectives::{Mesh, run_threads};
+use primus_rt_collectives::{Mesh, run_threads, run_threads_strict};
 use primus_rt_kernels::{DType, Device, Tensor};
 use serde_json::{Value, json};
 
@@ -67,7 +68,7 @@ fn the_head_gives_the_same_across_its_chunks() -> Result<()> {
 }
 
 #[test]
-fn ranks_start_alike_and_sum_their_gradients_even_if_one_has_no_work() -> Result<()> {
+fn ranks_start_alike_and_sum_their_gradients_even_if_one_makes_none() -> Result<()> {
     let model = hybrid();
     let mut alone = Rank::on_cpu(&model, &Mesh::single(), DType::F32)?;
     alone.pass(0..4, true)?;
@@ -75,6 +76,8 @@ fn ranks_start_alike_and_sum_their_gradients_even_if_one_has_no_work() -> Result
         let (mut rank, index) = (Rank::on_cpu(&model, &mesh, DType::F32)?, mesh.world().rank());
         if index < 4 {
             rank.pass(index..index + 1, true)?;
+        } else {
+            rank.evaluate(0..1)?;
         }
         Ok((rank.gradients()?, rank.state(State::Weights)?))
     });
@@ -82,6 +85,31 @@ fn ranks_start_alike_and_sum_their_gradients_even_if_one_has_no_work() -> Result
     assert_eq!(assemble(weights.concat()), assemble(alone.state(State::Weights)?));
     assert_close(&assemble(gradients.concat()), &assemble(alone.gradients()?), 1e-4);
     Ok(())
+}
+
+#[test]
+fn parameters_that_get_no_gradient_stall_nothing() {
+    let model = hybrid();
+    let gradients = |skipping: &[usize], overlap: bool| {
+        let pieces = run_threads_strict(2, |mesh| {
+            let (mesh, index) = (if overlap { mesh.clone() } else { mesh.without_overlap() }, mesh.world().rank());
+            let mut rank = Rank::on_cpu(&model, &mesh, DType::F32)?;
+            let (stage, goal) = (&mut rank.stage, || Goal::Train { loss: &rank.loss, step_targets: 1 });
+            with_batch(&[10], index..index + 1, |batch| {
+                let (middle, early) = stage.forward(0..3, batch, None, goal())?;
+                let (_, late) = stage.forward(3..7, batch, middle, goal())?;
+                let d_middle = stage.backward(late, None, true)?;
+                if skipping.contains(&index) { Ok(None) } else { stage.backward(early, d_middle, true) }
+            })?;
+            Ok(rank.gradients()?)
+        });
+        assemble(pieces.unwrap().concat())
+    };
+    for skipping in [&[0, 1][..], &[1]] {
+        let got = gradients(skipping, true);
+        assert!(got == gradients(skipping, false), "{skipping:?}");
+        assert_eq!(norm(got["model.layers.0.mlp.up_proj.weight"].clone()) == 0.0, skipping.len() == 2);
+    }
 }
 
 /// Loading zeroes the padding, so equal bits also show that training has left it zero.

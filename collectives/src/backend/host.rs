@@ -118,6 +118,7 @@ fn combine(result: &mut [u8], copies: &[Vec<u8>], dtype: DType, reduce: Reduce) 
         (DType::Bf16, Reduce::Max) => fold(result, copies, bf16::to_f32, f32::max, bf16::from_f32),
         (DType::I32, Reduce::Sum) => fold(result, copies, |x: i32| x, i32::wrapping_add, |x| x),
         (DType::I32, Reduce::Max) => fold(result, copies, |x: i32| x, i32::max, |x| x),
+        (DType::U8, Reduce::Max) => fold(result, copies, |x: u8| x, u8::max, |x| x),
         _ => return Err(Error::Misuse(format!("{dtype:?} cannot be reduced"))),
     }
     Ok(())

@@ -43,7 +43,7 @@ pub(crate) use linear::Product;
 pub use linear::{Operand, quantised_input_grad, quantised_linear, quantised_weight_grad};
 pub use linear::{add_linear_input_grad, linear, linear_input_grad, linear_into, linear_weight_grad};
 pub use norm::{Gate, MAX_NORM_WIDTH, Norm, NormGrads, SplitNorm};
-pub use quantise::{Element, Quantiser, Rule, Scaling};
+pub use quantise::{Element, Packing, Quantiser, Rule, Scaling, Sharing, Stretch};
 pub use reduce::{add_column_sums, add_sum_of_squares};
 pub use rope::Rope;
 pub use sequences::Sequences;

@@ -8,6 +8,7 @@ use primus_rt_kernels::{DType, Device, Tensor};
 
 use super::copies::{self, Copies};
 use super::gradients::Gradients;
+use super::packed::{Packed, Reading};
 use super::stored::Holding;
 use super::weights::Weights;
 use super::{ALIGNMENT, BufferLayout, Kind, Parameter, Region, State, Stored};
@@ -19,6 +20,8 @@ use crate::share::Share;
 pub(super) struct Buffer {
     pub holding: Holding,
     pub weights: Weights,
+    /// If there is one, it is gathered instead, and `weights` is only the master shard.
+    pub packed: Option<Packed>,
     /// The shard of the weights at its most exact: that very shard, unless it is rounded and being trained.
     master: Tensor,
     training: Option<Training>,
@@ -40,12 +43,15 @@ impl Buffer {
     ) -> Result<Self> {
         let group = mesh.shard();
         // Small parameters take too little memory to be worth a collective in every pass.
-        let zero = if kind == Kind::Matrix && group.size() > 1 { options.zero } else { Zero::One };
-        let dtype = if kind == Kind::Matrix { options.precision } else { DType::F32 };
+        let zero = if kind != Kind::Small && group.size() > 1 { options.zero } else { Zero::One };
+        let packs = kind == Kind::Quantised && group.size() > 1 && options.packs_weights;
+        let dtype = if kind == Kind::Small || packs { DType::F32 } else { options.precision };
         let len = layout.elements().div_ceil(group.size()).next_multiple_of(ALIGNMENT);
         let (range, tp) = (group.rank() * len..(group.rank() + 1) * len, Share::in_group(mesh.group(Axis::Tp)));
 
-        let weights = Weights::new(device, group, dtype, len, zero != Zero::Three)?;
+        let weights = Weights::new(device, group, dtype, len, zero != Zero::Three && !packs)?;
+        let pack = |mode| Packed::new(&layout.quantised, mode, weights.shard(), group, zero != Zero::Three);
+        let packed = options.fp8.filter(|_| packs).map(pack).transpose()?;
         let zeros = || Tensor::zeros(device, DType::F32, 1, len);
         let training = match options.purpose {
             Purpose::Evaluate => None,
@@ -57,7 +63,13 @@ impl Buffer {
         };
         let master = if training.is_some() && dtype != DType::F32 { zeros()? } else { weights.shard().clone() };
         let holding = Holding { layout: Arc::new(layout.clone()), range, tp, speaks_for_replicas };
-        Ok(Self { holding, weights, master, training })
+        Ok(Self { holding, weights, packed, master, training })
+    }
+
+    /// What has to be gathered for `reading`.
+    pub fn gathered(&mut self, reading: Reading) -> impl Iterator<Item = &mut Weights> {
+        let plain = self.packed.is_none().then_some(&mut self.weights);
+        plain.into_iter().chain(self.packed.iter_mut().flat_map(move |packed| packed.parts(reading)))
     }
 
     pub fn gradients(&self) -> Result<&Gradients> {

@@ -23,6 +23,8 @@ pub(crate) enum Kind {
     Small,
     /// An operand of matrix products, in the run's precision.
     Matrix,
+    /// A matrix that only quantised products read, so that ranks can gather it as bytes.
+    Quantised,
 }
 
 /// A stored tensor: one parameter, or several stacked so that one op serves them all. It says where, and holds nothing.
@@ -37,13 +39,17 @@ pub(crate) struct ParamId {
 
 impl ParamId {
     /// With padding.
-    pub fn rows(self) -> usize {
-        self.rows
+    pub fn shape(self) -> [usize; 2] {
+        [self.rows, self.columns]
+    }
+
+    pub(super) fn span(self) -> Range<usize> {
+        self.offset..self.offset + self.rows * self.columns
     }
 
     /// This tensor in its flat buffer of weights or gradients.
     pub(super) fn view(self, buffer: &Tensor) -> Result<Tensor> {
-        Ok(buffer.columns(self.offset..self.offset + self.rows * self.columns)?.reshape(self.rows, self.columns)?)
+        Ok(buffer.columns(self.span())?.reshape(self.rows, self.columns)?)
     }
 }
 
@@ -51,6 +57,8 @@ impl ParamId {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct BufferLayout {
     pub parameters: Vec<Parameter>,
+    /// The stacks that they make, in a buffer of quantised matrices.
+    pub quantised: Vec<ParamId>,
 }
 
 impl BufferLayout {
@@ -113,7 +121,7 @@ pub(crate) struct Declare<'a> {
     pub fp8: Option<Fp8>,
     buffers: &'a mut BlockLayout,
     tracked: &'a mut Vec<Tracked>,
-    pub block: usize,
+    block: usize,
     prefix: String,
     std: f64,
 }
@@ -135,6 +143,13 @@ impl Declare<'_> {
     /// Each part's `weight` `[rows, columns]`, stacked so that one product gives all their outputs side by side.
     pub fn matrix(&mut self, parts: Parts, columns: Axis) -> ParamId {
         self.weights(Kind::Matrix, parts, columns, &[columns.whole()])
+    }
+
+    /// The same, for quantised products alone.
+    pub fn quantised_matrix(&mut self, parts: Parts, columns: Axis) -> ParamId {
+        let id = self.weights(Kind::Quantised, parts, columns, &[columns.whole()]);
+        self.buffer(Kind::Quantised).quantised.push(id);
+        id
     }
 
     /// Each part's depthwise `weight` `[channels, 1, taps]`, stacked likewise.

@@ -8,7 +8,9 @@ use primus_rt_kernels::{DType, Device, Tensor};
 
 use super::amax::{Amax, AmaxId, Statistics};
 use super::copies::{self, Copies};
-use super::{Buffer, Kind, Layout, ParamId, Parameter, Region, Stored};
+use super::packed::Packed;
+use super::weights::Weights;
+use super::{Buffer, Kind, Layout, ParamId, Parameter, Reading, Region, Stored};
 use crate::error::{Error, Result};
 use crate::options::{Fp8, StageOptions};
 
@@ -137,9 +139,10 @@ impl Shards {
     pub fn update(&mut self, adamw: &AdamW, norm_squared: &Tensor) -> Result<()> {
         for (turn, buffers) in self.blocks.iter_mut().filter(|buffers| !buffers.is_empty()).enumerate() {
             buffers.values_mut().try_for_each(|buffer| buffer.update(adamw, norm_squared))?;
-            buffers.values_mut().filter(|_| turn == 0).try_for_each(|buffer| buffer.weights.prefetch())?;
+            let first = buffers.values_mut().filter(|buffer| turn == 0 && buffer.packed.is_none());
+            first.map(|buffer| &mut buffer.weights).try_for_each(Weights::prefetch)?;
         }
-        Ok(())
+        self.pack()
     }
 
     /// Lets the step's magnitudes set later FP8 scales, if its update was `applied`. Returns how many tensors
@@ -167,12 +170,13 @@ impl Shards {
     }
 
     /// Makes the weights of the blocks `now` ready, and fetches those of `next` behind their use. ZeRO 3 frees the rest.
-    pub(crate) fn focus(&mut self, now: &[usize], next: &[usize]) -> Result<()> {
+    pub(crate) fn focus(&mut self, now: (&[usize], Reading), next: (&[usize], Reading)) -> Result<()> {
         let others =
-            self.blocks.iter_mut().enumerate().filter(|(block, _)| !now.contains(block) && !next.contains(block));
-        others.flat_map(|(_, buffers)| buffers.values_mut()).for_each(|buffer| buffer.weights.release());
-        now.iter().try_for_each(|&block| self.block(block)?.try_for_each(|buffer| buffer.weights.acquire()))?;
-        next.iter().try_for_each(|&block| self.block(block)?.try_for_each(|buffer| buffer.weights.prefetch()))
+            self.blocks.iter_mut().enumerate().filter(|(block, _)| !now.0.contains(block) && !next.0.contains(block));
+        let others = others.flat_map(|(_, buffers)| buffers.values_mut());
+        others.flat_map(|buffer| buffer.gathered(Reading::Both)).for_each(Weights::release);
+        self.gather(now, Weights::acquire)?;
+        self.gather(next, Weights::prefetch)
     }
 
     /// Says that a backward through `block` is done, and whether it was the step's `last`.
@@ -195,8 +199,11 @@ impl Shards {
     }
 
     /// A matrix, for quantised products.
-    pub(crate) fn operand(&self, id: ParamId, mode: Fp8) -> Result<Operand> {
-        Ok(Operand::new(self.weight(id)?, mode.quantiser()))
+    pub(crate) fn operand(&self, id: ParamId, mode: Fp8, reading: Reading) -> Result<Operand> {
+        match &self.buffer(id)?.packed {
+            Some(packed) => packed.operand(id, reading),
+            None => Ok(Operand::new(self.weight(id)?, mode.quantiser())),
+        }
     }
 
     pub(crate) fn quantiser(&self, id: AmaxId, training: bool) -> Result<Quantiser> {
@@ -247,7 +254,20 @@ impl Shards {
         if self.device.is_meta() {
             return Ok(());
         }
-        self.buffers_mut().try_for_each(|buffer| buffer.write(state, &mut values))
+        self.buffers_mut().try_for_each(|buffer| buffer.write(state, &mut values))?;
+        if state == State::Weights { Ok(self.pack()?) } else { Ok(()) }
+    }
+
+    /// In two rounds, so that each buffer's scales travel behind the work on the others.
+    fn pack(&mut self) -> Result<()> {
+        self.buffers_mut().flat_map(|buffer| &mut buffer.packed).try_for_each(Packed::measure)?;
+        self.buffers_mut().flat_map(|buffer| &mut buffer.packed).try_for_each(Packed::encode)
+    }
+
+    fn gather(&mut self, (blocks, reading): (&[usize], Reading), how: fn(&mut Weights) -> Result<()>) -> Result<()> {
+        blocks
+            .iter()
+            .try_for_each(|&block| self.block(block)?.flat_map(|buffer| buffer.gathered(reading)).try_for_each(how))
     }
 
     fn buffer(&self, id: ParamId) -> Result<&Buffer> {

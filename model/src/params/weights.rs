@@ -68,11 +68,19 @@ impl Weights {
         }
     }
 
-    /// Lets `write` change the shard. A lasting whole then starts to catch up.
+    /// Lets `write` change the shard. The whole must then be gathered again.
     pub fn change(&mut self, write: impl FnOnce(&Tensor) -> Result<()>) -> Result<()> {
         self.whole = Whole::Absent; // waits for a gather that still reads the shard
-        write(&self.shard)?;
-        if self.home.is_some() { self.prefetch() } else { Ok(()) }
+        write(&self.shard)
+    }
+
+    /// Takes a new `whole` that every rank has.
+    pub fn replace(&mut self, whole: &Tensor) -> Result<()> {
+        self.whole = Whole::Absent;
+        let Some(home) = &self.home else { return Ok(ops::copy(&self.group.shard_of(whole)?, &self.shard)?) };
+        ops::copy(whole, home)?;
+        self.whole = Whole::Ready(home.clone());
+        Ok(())
     }
 
     fn new_whole(&self) -> Result<Tensor> {

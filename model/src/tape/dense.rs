@@ -8,7 +8,7 @@ use super::var::{Outbox, Saved};
 use super::weight::{Operands, Weight};
 use super::{Tape, Var};
 use crate::error::Result;
-use crate::params::{Axis, Declare, ParamId, Parts, Shards};
+use crate::params::{Axis, Declare, ParamId, Parts, Reading, Shards};
 
 /// `y = x weightᵀ + bias`.
 #[derive(Clone, Copy)]
@@ -101,7 +101,7 @@ impl Tape<'_> {
         let all = weight.input(shards, cut.gather(&x.value)?.wait()?, training)?;
         let keeps_bytes = training && all.is_compact() && all.height() == own_rows && x.remake.is_none();
         let all = if keeps_bytes { all.written()? } else { all };
-        let y = weight.forward(shards, &all, &weight.matrix(shards)?, x.value.dtype())?;
+        let y = weight.forward(shards, &all, &weight.matrix(shards, Reading::Forward)?, x.value.dtype())?;
         let (bytes, (saved, gradient)) = (keeps_bytes.then_some(all), x.save());
         let kept = match bytes {
             Some(bytes) => KeptInput::Quantised(Box::new(bytes.for_weight_grad())),
@@ -113,7 +113,7 @@ impl Tape<'_> {
             let early = backward.put_off.is_none().then(|| kept.fetch(shards, weight)).transpose()?;
             let dx = Tensor::empty(dy.device(), dy.dtype(), dy.height(), width)?;
             let dy = weight.output_gradient(shards, dy)?;
-            weight.input_grad(&dy, &weight.matrix(shards)?, &dx)?;
+            weight.input_grad(&dy, &weight.matrix(shards, Reading::Backward)?, &dx)?;
             let (dx, dy) = (cut.scatter(dx)?, dy.for_weight_grad());
             backward.for_weights(move |shards| {
                 let x = early.map_or_else(|| kept.fetch(shards, weight), Ok)?(shards)?;

@@ -8,7 +8,7 @@ use super::weight::Weight;
 use super::{Tape, Var};
 use crate::error::Result;
 use crate::options::Fp8;
-use crate::params::{Axis, Declare, ParamId};
+use crate::params::{Axis, Declare, ParamId, Reading};
 use crate::share::Share;
 
 /// The id that looks up a row of zeros.
@@ -49,11 +49,8 @@ pub(crate) struct Head {
 impl Head {
     /// It has a matrix of its own, unless it is `tied` to a table.
     pub fn new(declare: &mut Declare, tied: Option<ParamId>, vocab: Axis, hidden: Axis) -> Self {
-        let weight = match tied {
-            Some(table) => Weight::sharing(declare, "lm_head", table),
-            None => Weight::new(declare, &[("lm_head", vocab)], 0, hidden),
-        };
-        Self { weight, block: tied.map_or(declare.block, |table| table.block), vocab }
+        let matrix = tied.unwrap_or_else(|| declare.matrix(&[("lm_head", vocab)], hidden));
+        Self { weight: Weight::sharing(declare, "lm_head", matrix), block: matrix.block, vocab }
     }
 
     /// How many tokens' logits exist at once. Each chunk rereads the weight and its gradient, so it should be large.
@@ -90,8 +87,8 @@ impl Tape<'_> {
     /// This rank's unpadded logits, on the host.
     pub fn logits(&self, x: &Tensor, head: Head) -> Result<Vec<f32>> {
         let (Head { weight, vocab, .. }, shards) = (head, self.shards);
-        let input = weight.input(shards, x.clone(), false)?;
-        Ok(weight.forward(shards, &input, &weight.matrix(shards)?, x.dtype())?.columns(0..vocab.size())?.to_f32()?)
+        let (input, matrix) = (weight.input(shards, x.clone(), false)?, weight.matrix(shards, Reading::Forward)?);
+        Ok(weight.forward(shards, &input, &matrix, x.dtype())?.columns(0..vocab.size())?.to_f32()?)
     }
 
     /// The head and its cross-entropy. Logits are too large to keep, so both gradients are made here, chunk by chunk.
@@ -99,7 +96,7 @@ impl Tape<'_> {
         let (weight, shards, all) = (head.weight, self.shards, self.gather_rows(&x.value)?);
         let (ids, chunk) = (Tensor::from_i32(shards.device(), targets.ids)?, head.chunk(shards.device()));
         let dall = targets.gradient_scale.map(|_| all.empty_like()).transpose()?;
-        let matrix = weight.matrix(shards)?;
+        let matrix = weight.matrix(shards, Reading::Both)?;
         let matrix = if dall.is_some() { matrix.written_if_compact()? } else { matrix };
         for first in (0..ids.len()).step_by(chunk) {
             let rows = first..ids.len().min(first + chunk);

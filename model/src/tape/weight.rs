@@ -5,7 +5,7 @@ use primus_rt_kernels::{DType, Tensor};
 
 use crate::error::Result;
 use crate::options::Fp8;
-use crate::params::{AmaxId, Axis, Declare, ParamId, Parts, Shards};
+use crate::params::{AmaxId, Axis, Declare, ParamId, Parts, Reading, Shards};
 
 /// Its quantised rows come first. It has at least one of the two kinds.
 #[derive(Clone, Copy)]
@@ -35,13 +35,13 @@ impl Weight {
     pub fn new(declare: &mut Declare, outputs: Parts, gates: usize, input: Axis) -> Self {
         let (first, rest) = outputs.split_at(if declare.fp8.is_some() { outputs.len() - gates } else { 0 });
         let quantised = declare.fp8.zip(first.first()).map(|(mode, &(name, _))| {
-            let matrix = declare.matrix(first, input);
+            let matrix = declare.quantised_matrix(first, input);
             Quantised::new(declare, name, matrix, mode)
         });
         Self { quantised, plain: (!rest.is_empty()).then(|| declare.matrix(rest, input)) }
     }
 
-    /// Another use, under `name`, of a matrix that is declared already.
+    /// A use, under `name`, of a matrix that is declared already, and that ranks gather as it is.
     pub fn sharing(declare: &mut Declare, name: &str, matrix: ParamId) -> Self {
         let quantised = declare.fp8.map(|mode| Quantised::new(declare, name, matrix, mode));
         Self { quantised, plain: quantised.is_none().then_some(matrix) }
@@ -51,8 +51,8 @@ impl Weight {
         self.quantised.map(|quantised| quantised.mode)
     }
 
-    pub(super) fn matrix(self, shards: &Shards) -> Result<Operands> {
-        let quantised = self.quantised.map(|Quantised { matrix, mode, .. }| shards.operand(matrix, mode));
+    pub(super) fn matrix(self, shards: &Shards, reading: Reading) -> Result<Operands> {
+        let quantised = self.quantised.map(|Quantised { matrix, mode, .. }| shards.operand(matrix, mode, reading));
         Ok(Operands { quantised: quantised.transpose()?, plain: shards.optional_weight(self.plain)? })
     }
 
@@ -107,7 +107,7 @@ impl Weight {
 
     /// The columns of an output that come from each kind of rows.
     fn split(self, y: &Tensor) -> Result<[Tensor; 2]> {
-        let edge = self.quantised.map_or(0, |part| part.matrix.rows());
+        let edge = self.quantised.map_or(0, |part| part.matrix.shape()[0]);
         Ok([y.columns(0..edge)?, y.columns(edge..y.width())?])
     }
 }

@@ -33,6 +33,8 @@ pub(super) struct Setting {
     pub zero: Zero,
     pub recompute: Recompute,
     pub precision: DType,
+    pub fp8: Option<Fp8>,
+    pub packs_weights: bool,
     pub puts_off: bool,
     pub overlap: bool,
     pub documents: &'static [usize],
@@ -50,12 +52,23 @@ pub(super) fn setting(words: &str) -> Setting {
         ["tp", "pp", "ring", "ulysses", "replicas"].map(degree);
     let zero = [Zero::One, Zero::Two, Zero::Three][degree("zero") - 1];
     let (recompute, precision) = (Recompute::None, DType::F32);
-    Setting { dp: degree("dp"), layout, zero, recompute, precision, puts_off: false, overlap: true, documents: PACKED }
+    Setting {
+        dp: degree("dp"),
+        layout,
+        zero,
+        recompute,
+        precision,
+        fp8: None,
+        packs_weights: true,
+        puts_off: false,
+        overlap: true,
+        documents: PACKED,
+    }
 }
 
 /// What all ranks hold after two steps.
 #[derive(Debug, PartialEq)]
-struct Outcome {
+pub(super) struct Outcome {
     losses: Vec<f32>,
     norms: Vec<f32>,
     first_gradients: Tensors,
@@ -71,13 +84,14 @@ impl Setting {
         let (mesh, mut options) = (world.with_layout(self.layout)?, StageOptions::new(self.precision, Purpose::Train));
         let mesh = if self.overlap { mesh } else { mesh.without_overlap() };
         (options.zero, options.recompute) = (self.zero, self.recompute);
+        (options.fp8, options.packs_weights) = (self.fp8, self.packs_weights);
         let mut rank = Rank::new(model, device, &mesh, options)?;
         (rank.documents, rank.puts_off) = (self.documents, self.puts_off);
         Ok((rank, mesh))
     }
 
     /// Each rank's sequences go in two micro-batches, if it has several.
-    fn train(self, model: &Model) -> Outcome {
+    pub fn train(self, model: &Model) -> Outcome {
         let ranks = run_threads_strict(self.ranks(), |world| {
             let (mut rank, mesh) = self.rank(model, &Device::cpu(), &world)?;
             let (share, mut steps) = (SEQUENCES / self.dp, Vec::new());

@@ -73,7 +73,8 @@ impl Rank {
     pub fn apply(&mut self, step: u64, norm_squared: &Tensor) -> Result<()> {
         // With a small epsilon, gradients that are mere rounding noise would make whole steps.
         let adamw = AdamW { lr: 0.01, betas: [0.9, 0.95], eps: 1e-3, weight_decay: 0.1, clip: 1.0, step };
-        self.stage.shards.update(&adamw, norm_squared)
+        self.stage.shards.update(&adamw, norm_squared)?;
+        self.stage.shards.end_step(norm_squared.to_f32()?[0].is_finite()).map(drop)
     }
 
     pub fn train(&mut self, steps: Range<u64>) -> Result<()> {

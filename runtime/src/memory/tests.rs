@@ -94,6 +94,29 @@ fn recipes_fit_the_gpus_that_they_are_meant_for() {
 }
 
 #[test]
+fn eight_bits_need_at_most_a_twentieth_more_memory_than_bf16() {
+    let cases = [
+        ("gdn-300m", 1, "train.global_batch=16 train.micro_batch=16"),
+        ("gdn-300m", 1, "train.global_batch=4 train.micro_batch=4 train.bf16_head=false"),
+        ("gdn-1b", 2, "train.global_batch=2 train.micro_batch=1"),
+        ("gdn-1b", 8, "train.global_batch=64 train.micro_batch=8 parallel.zero=3 train.recompute=full"),
+        ("mamba-370m", 4, "train.global_batch=32 train.micro_batch=4 parallel.pp=4 parallel.schedule=zero-bubble"),
+        ("llama2-7b", 8, "train.global_batch=2 train.micro_batch=1"),
+        ("llama3-8b", 64, "train.global_batch=64 train.micro_batch=1 parallel.replicas=1 parallel.zero=3"),
+    ];
+    let mut worst = 0.0;
+    for (recipe, ranks, words) in cases {
+        let [bf16, fp8, mxfp8] = ["bf16", "fp8", "mxfp8"].map(|precision| {
+            let settings = format!("{words} train.precision={precision}");
+            plan(recipe, &Vec::from_iter(settings.split(' ')), &first_of(ranks), 500).unwrap().1 as f64
+        });
+        println!("{recipe}, {words}: {:.3} in fp8 and {:.3} in mxfp8", fp8 / bf16, mxfp8 / bf16);
+        worst = f64::max(worst, fp8.max(mxfp8) / bf16);
+    }
+    assert!(worst <= 1.05, "{worst}");
+}
+
+#[test]
 fn what_cannot_fit_is_refused_with_its_size_and_the_keys() {
     let error = plan("gdn-300m", &["train.micro_batch=64", "parallel.replicas=2"], &first_of(8), 16).unwrap_err();
     assert!(error.is_refusal());

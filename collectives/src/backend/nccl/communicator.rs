@@ -89,6 +89,7 @@ fn type_of(tensor: &Tensor) -> Result<DataType> {
         DType::F32 => Ok(DataType::Float32),
         DType::Bf16 => Ok(DataType::Bfloat16),
         DType::I32 => Ok(DataType::Int32),
+        DType::U8 => Ok(DataType::Uint8),
         other => Err(Error::Misuse(format!("NCCL cannot carry {other:?}"))),
     }
 }

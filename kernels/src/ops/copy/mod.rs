@@ -19,9 +19,13 @@ enum Mode {
 
 /// Sets `target = source`, rounding to the target's dtype. They may be views of one buffer that do not overlap.
 ///
-/// Dense integers can be copied too, to integers.
+/// Dense integers can be copied too, to integers, and so can bytes that make up whole words.
 pub fn copy(source: &Tensor, target: &Tensor) -> Result<()> {
     let (check, shape) = (Check::new("copy", target), target.shape());
+    if target.dtype() == DType::U8 {
+        check.dense("source", source, DType::U8, shape)?;
+        return copy(&source.words()?, &target.words()?);
+    }
     if target.dtype() == DType::I32 {
         // They are moved as the floats with the same bits.
         check.dense("source", source, DType::I32, shape)?;

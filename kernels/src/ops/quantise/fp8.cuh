@@ -34,6 +34,11 @@ u32 encode(float x, u32 scale) {
     return is_lost(x, scale) ? NAN_ELEMENT : size | (__float_as_uint(x) >> 24 & 0x80);
 }
 
+float decode(u32 byte, u32 scale) {
+    const float size = __uint_as_float((byte & 0x7f) << DROPPED_BITS) * with_exponent(254 - BIAS) * scale_value(scale);
+    return byte == NAN_ELEMENT ? not_a_number() : byte & 0x80 ? -size : size;
+}
+
 // Eight neighbouring elements, to global memory.
 void store_quantised(u8* to, const Floats<8>& values, u32 scale) {
     u32 words[2] = {};

@@ -4,7 +4,8 @@ use super::{Element, Pass, Rule};
 use crate::gpu::{Grid, Program, Source, arguments, source};
 use crate::{Result, padded};
 
-const SOURCE: Source = source!("quantise.cu", source!("fp8.cuh"));
+pub(super) const FP8: Source = source!("fp8.cuh");
+const SOURCE: Source = source!("quantise.cu", FP8);
 const SIDE: usize = 64;
 
 pub(super) fn run(Pass { x, element, blocks, expected, copies, seen }: Pass) -> Result<()> {

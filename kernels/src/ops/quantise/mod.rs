@@ -3,10 +3,12 @@
 mod cpu;
 mod element;
 mod gpu;
+mod packing;
 #[cfg(test)]
 mod tests;
 
 pub use self::element::{Element, Rule};
+pub use self::packing::{Packing, Sharing, Stretch};
 use super::check::Check;
 use crate::{DType, Device, Result, Tensor, padded};
 

@@ -1,0 +1,64 @@
+use super::*;
+use crate::testing::Random;
+use crate::{Device, ops};
+
+const SHAPE: [usize; 2] = [80, 112];
+/// Where one owner's stretch ends and the next begins: inside rows, and inside blocks of both kinds.
+const EDGES: [usize; 5] = [0, 128, 3712, 8064, 80 * 112];
+
+fn packed_by_several_owners(packing: Packing, weight: &Tensor) -> Result<Operand> {
+    let (device, flat) = (weight.device(), weight.reshape(1, weight.len())?);
+    let zeros = || Tensor::zeros(device, packing.sharing.scale_type(), 1, packing.scales());
+    let (scales, elements) = (zeros()?, Tensor::empty(device, DType::U8, 1, flat.len())?);
+    let stretches = || EDGES.windows(2).map(|edges| edges[0]..edges[1]);
+    for range in stretches() {
+        let own = zeros()?;
+        packing.measure(Stretch { first: range.start, values: &flat.columns(range)? }, &own)?;
+        if packing.sharing == Sharing::Whole {
+            scales.write_f32(&[scales.to_f32()?[0].max(own.to_f32()?[0])])?;
+        } else {
+            let pairs = scales.read_raw::<u8>()?.into_iter().zip(own.read_raw()?);
+            scales.write_raw(&pairs.map(|(a, b)| a.max(b)).collect::<Vec<_>>())?;
+        }
+    }
+    for range in stretches() {
+        let own = Stretch { first: range.start, values: &flat.columns(range.clone())? };
+        packing.encode(own, &scales, &elements.columns(range)?)?;
+    }
+    packing.operand(&elements.reshape(SHAPE[0], SHAPE[1])?, &scales)
+}
+
+fn products_keep_their_bits(device: &Device) -> Result<()> {
+    let mut random = Random::default();
+    let mut matrix = |[rows, cols]: [usize; 2]| {
+        // Sizes vary so widely that a wrong scale changes the rounding.
+        let mut value = || (random.uniform(&(-1.0..1.0)) * random.uniform(&(-24.0..0.0)).exp2()) as f32;
+        Tensor::from_f32(device, DType::Bf16, rows, cols, &(0..rows * cols).map(|_| value()).collect::<Vec<_>>())
+    };
+    let (weight, x, dy) = (matrix(SHAPE)?, matrix([200, SHAPE[1]])?, matrix([200, SHAPE[0]])?);
+    let (whole, rows, columns) = (Sharing::Whole, Sharing::RowBlocks, Sharing::ColumnBlocks);
+    for (sharing, forward) in [(whole, true), (whole, false), (rows, true), (columns, false)] {
+        let scaling = if sharing == whole { Scaling::Measured } else { Scaling::Blocks(Rule::RoundUp) };
+        let operand =
+            |x: &Tensor| Operand::new(x.clone(), Quantiser { element: ELEMENT, scaling: scaling.clone(), seen: None });
+        let product = |weight: &Operand| {
+            let (input, out) = if forward { (&x, dy.empty_like()?) } else { (&dy, x.empty_like()?) };
+            let multiply = if forward { ops::quantised_linear } else { ops::quantised_input_grad };
+            multiply(&operand(input), weight, &out).and_then(|()| out.to_f32())
+        };
+        let packed = packed_by_several_owners(Packing { shape: SHAPE, sharing }, &weight)?;
+        assert!(product(&packed)? == product(&operand(&weight))?, "{sharing:?}, forward: {forward}");
+    }
+    Ok(())
+}
+
+#[test]
+fn cpu_products_keep_their_bits() -> Result<()> {
+    products_keep_their_bits(&Device::cpu())
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_products_keep_their_bits() -> Result<()> {
+    products_keep_their_bits(&Device::gpu(0)?)
+}

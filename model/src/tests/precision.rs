@@ -1,0 +1,99 @@
+//! Products in eight bits: what must change no bit, and what is sent.
+
+use primus_rt_collectives::Axis;
+
+use super::layouts::{Setting, setting, twelve_heads};
+use super::*;
+
+const MODES: [Fp8; 2] = [Fp8::PerTensor, Fp8::PerBlock];
+
+fn quantised(mode: Fp8, layout: &str) -> Setting {
+    Setting { precision: DType::Bf16, fp8: Some(mode), documents: &[20, 1, 9], ..setting(layout) }
+}
+
+#[test]
+fn gathering_bytes_gives_the_bits_of_gathering_bf16() {
+    let model = twelve_heads(false);
+    for layout in ["dp=2", "dp=2 ring=3 zero=2", "dp=4 zero=3", "dp=4 tp=2 pp=2 replicas=2 zero=3"] {
+        for packed in MODES.map(|mode| quantised(mode, layout)) {
+            assert!(packed.train(&model) == Setting { packs_weights: false, ..packed }.train(&model), "{packed:?}");
+        }
+    }
+}
+
+#[test]
+fn recompute_and_late_weight_gradients_change_no_bit() {
+    let model = twelve_heads(true);
+    for plain in MODES.into_iter().flat_map(|mode| ["", "tp=2 dp=2 pp=2 zero=3"].map(|words| quantised(mode, words))) {
+        let want = plain.train(&model);
+        for (recompute, puts_off) in [(Recompute::Selective, true), (Recompute::Full, false), (Recompute::Full, true)] {
+            let changed = Setting { recompute, puts_off, ..plain };
+            assert!(changed.train(&model) == want, "{changed:?}");
+        }
+    }
+}
+
+#[test]
+fn evaluation_and_steps_that_are_not_applied_leave_the_histories_alone() -> Result<()> {
+    let histories = |disturbs: bool| {
+        let (mut rank, _) = quantised(Fp8::PerTensor, "").rank(&twelve_heads(true), &Device::cpu(), &Mesh::single())?;
+        if disturbs {
+            rank.pass(2..4, true)?;
+            let norm_squared = rank.stage.shards.finish_gradients()?;
+            norm_squared.write_f32(&[f32::NAN])?;
+            rank.apply(1, &norm_squared)?;
+            rank.evaluate(4..9)?;
+        }
+        rank.train(1..3).map(|()| rank.stage.shards.statistics())
+    };
+    let want = histories(false)?;
+    assert!(want.values().all(|steps| steps.len() == 2 && steps[0] > 0.0) && want == histories(true)?);
+    assert!(want.contains_key("model.layers.0.mlp.down_proj.output_gradient_amax"), "{want:?}");
+    Ok(())
+}
+
+#[test]
+fn gates_are_not_quantised() {
+    let network =
+        network::Network::new(&twelve_heads(true).spec, share::Share::WHOLE, Some(MODES[0]), KeptInBf16::default());
+    let kept = network.layout.blocks[1..].iter().filter_map(|block| block.get(&params::Kind::Matrix));
+    let names: Vec<_> =
+        kept.flat_map(|buffer| &buffer.parameters).map(|matrix| &matrix.name["model.layers.".len()..]).collect();
+    let want = [
+        "0.attn.a_proj",
+        "0.attn.b_proj",
+        "2.attn.f_proj.1",
+        "2.attn.g_proj.1",
+        "2.attn.q_proj",
+        "2.attn.k_proj",
+        "2.attn.v_proj",
+        "2.attn.g_proj.0",
+        "2.attn.f_proj.0",
+        "2.attn.b_proj",
+        "3.attn.dt_proj",
+    ];
+    assert_eq!(names, want.map(|name| format!("{name}.weight")));
+}
+
+#[test]
+fn a_gather_moves_little_more_than_half_the_bytes() {
+    // What two more layers add to a step, less their gradients: seven eighths of four bytes for each parameter.
+    let gathered = |setting: Setting| {
+        let [shallow, deep] = [2, 4].map(|layers| {
+            let model = model(json!({"hidden_size": 1024, "layers": layers, "pattern": ["attention"]}));
+            let (mut rank, mesh) = setting.rank(&model, &Device::meta(), &Mesh::meta(8, 0).unwrap()).unwrap();
+            let mut sent = |step| rank.train(step..step + 1).map(|()| mesh.group(Axis::Shard).traffic().bytes as f64);
+            let (first, second) = (sent(1).unwrap(), sent(2).unwrap());
+            second - first - 3.5 * model.parameter_count() as f64
+        });
+        deep - shallow
+    };
+    for (mode, zero) in MODES.into_iter().flat_map(|mode| (1..=3).map(move |zero| (mode, zero))) {
+        let packed = quantised(mode, &format!("dp=8 zero={zero}"));
+        // Below ZeRO 3 one gather of bf16 serves both passes, which need a copy each in MXFP8.
+        let gathers = if mode == Fp8::PerBlock && zero < 3 { 2.0 } else { 1.0 };
+        let share = gathered(packed) / gathers / gathered(Setting { fp8: None, ..packed });
+        println!("{mode:?}, ZeRO {zero}: {share:.4}");
+        assert!((0.5..0.55).contains(&share), "{mode:?}, ZeRO {zero}: {share}");
+    }
+}
