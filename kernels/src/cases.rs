@@ -7,10 +7,11 @@ use crate::{DType, Device, Result, Tensor, padded};
 /// Runs an op forward and backward in bf16, and returns every result.
 pub(crate) type Case = fn(&Device) -> Result<Vec<Tensor>>;
 
-pub(crate) const ALL: [(&str, Case); 28] = [
+pub(crate) const ALL: [(&str, Case); 29] = [
     ("linear", linear),
     ("fp8 linear", |device| quantised_linear(device, ops::Scaling::Measured, ops::Element::E5M2)),
     ("mxfp8 linear", |device| quantised_linear(device, ops::Scaling::Blocks(ops::Rule::RoundUp), ops::Element::E4M3)),
+    ("fp8 swiglu", quantised_swiglu),
     ("packed weights", packed_weights),
     ("bias", bias),
     ("embedding", embedding),
@@ -79,6 +80,18 @@ fn quantised_linear(device: &Device, scaling: ops::Scaling, gradients: ops::Elem
     ops::quantised_input_grad(&dy, &weight, &dx)?;
     ops::quantised_weight_grad(&dy, &x, &dweight)?;
     Ok(vec![y, dx, dweight])
+}
+
+fn quantised_swiglu(device: &Device) -> Result<Vec<Tensor>> {
+    let mut random = Random::new(device);
+    let (x, dy) = (random.bf16(TOKENS, 160)?, random.bf16(TOKENS, 80)?);
+    let operand = |source, element| {
+        ops::Operand::new(source, ops::Quantiser { element, scaling: ops::Scaling::Measured, seen: None })
+    };
+    let y = operand(ops::Source::swiglu(x.clone()), ops::Element::E4M3);
+    let (dx, product) =
+        (operand(ops::Source::swiglu_grad(x, dy), ops::Element::E5M2), Tensor::zeros(device, DType::F32, 160, 80)?);
+    ops::quantised_weight_grad(&dx, &y, &product).map(|()| vec![product])
 }
 
 fn packed_weights(device: &Device) -> Result<Vec<Tensor>> {

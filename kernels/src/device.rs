@@ -80,6 +80,16 @@ impl Device {
         self.limits().fp8
     }
 
+    /// Whether they take a scale for each block too. No GPU's do before [`enable_mxfp8`](Self::enable_mxfp8).
+    pub fn multiplies_mxfp8(&self) -> bool {
+        self.limits().mxfp8
+    }
+
+    /// Turns on a GPU's MXFP8 instructions, if it has any. If they fail a check against the exact path, that stays in use.
+    pub fn enable_mxfp8(&self) -> Result<()> {
+        self.as_gpu().map_or(Ok(()), |gpu| gpu.enable_mxfp8(|| crate::ops::check_native_mxfp8(self)))
+    }
+
     /// A name for people, such as "NVIDIA H100 80GB HBM3".
     pub fn name(&self) -> &str {
         match self {

@@ -37,7 +37,7 @@ pub fn self_check(device: &Device) -> Result<Vec<KernelCheck>> {
     cases::ALL.iter().map(check).collect()
 }
 
-fn distance(got: &Tensor, want: &Tensor) -> Result<f64> {
+pub(crate) fn distance(got: &Tensor, want: &Tensor) -> Result<f64> {
     let (got, want) = (got.to_f32()?, want.to_f32()?);
     let apart: f64 = got.iter().zip(&want).map(|(&got, &want)| f64::from(got - want).powi(2)).sum();
     Ok((apart / want.iter().map(|&want| f64::from(want).powi(2)).sum::<f64>()).sqrt())

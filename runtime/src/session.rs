@@ -14,7 +14,7 @@ use crate::memory::Plan;
 use crate::together::Together;
 use crate::trainer::Trainer;
 use crate::workload::Workload;
-use crate::{Config, Observer, Result};
+use crate::{Config, Event, Observer, Result};
 
 /// Opening one allocates no tensor and writes no file.
 pub(crate) struct Session<'a> {
@@ -40,6 +40,9 @@ impl<'a> Session<'a> {
         // Before the inputs, which can take long to open, and again once the model is certain.
         world.agree(config.check_ranks(world.size()))?;
         let precision = config.precision(device)?;
+        if let Some(Err(cause)) = (precision == Precision::Mxfp8).then(|| device.enable_mxfp8()) {
+            observer.observe(Event::Warning(&format!("this GPU's own MXFP8 products are not used: {cause}")));
+        }
         let inputs = Inputs::open(config, resumed, world, observer)?;
         Demands { ranks: world.size(), global_batch, model: Some(&inputs.model) }.check(&config.parallel)?;
         Ok(Self { config, device, mesh: config.parallel.arrange(mesh)?, purpose, precision, inputs })

@@ -24,7 +24,7 @@ constexpr int OUT_OF_MEMORY = 2, NOT_FOUND = 500, COMPILATION_FAILED = 6, BF16 =
 
 struct Unit { std::map<std::string, std::string> files; std::string log, binary; };
 struct Layout { int type; uint64_t rows, cols; int64_t stride; };
-struct Operation { int transpose[2]; const float* scales[2]; };
+struct Operation { int transpose[2]; const void* scales[2]; int by_blocks[2]; };
 
 std::string read(const std::string& path) {
     std::ifstream file(path, std::ios::binary);
@@ -43,6 +43,14 @@ float get(const void* matrix, const Layout& layout, size_t row, size_t col) {
     if (layout.type == E5M2) return from_fp8(static_cast<const uint8_t*>(matrix)[at], 2, 15);
     if (layout.type != BF16) return static_cast<const float*>(matrix)[at];
     return __builtin_bit_cast(float, uint32_t(static_cast<const uint16_t*>(matrix)[at]) << 16);
+}
+
+// For element k of line `outer` of a factor. Block scales lie in tiles of 128 x 4.
+float scale(const Operation& operation, int factor, size_t outer, size_t k, size_t depth) {
+    const void* scales = operation.scales[factor];
+    if (!operation.by_blocks[factor]) return scales ? *static_cast<const float*>(scales) : 1;
+    const size_t inner = k / 32, per_row = (depth + 127) / 128 * 4, tile = (inner / 4 * 4 + outer / 128 * per_row) * 128;
+    return ldexpf(1, static_cast<const uint8_t*>(scales)[tile + outer % 32 * 16 + outer % 128 / 32 * 4 + inner % 4] - 127);
 }
 
 void put(void* matrix, const Layout& layout, size_t row, size_t col, float value) {
@@ -144,6 +152,7 @@ SUCCEED(cublasLtMatmulPreferenceCreate) SUCCEED(cublasLtMatmulPreferenceSetAttri
 int cublasLtMatmulDescCreate(Operation** operation) { return *operation = new Operation{}, 0; }
 int cublasLtMatmulDescDestroy(Operation* operation) { return delete operation, 0; }
 int cublasLtMatmulDescSetAttribute(Operation* operation, int attribute, const int* value) {
+    if (attribute >= 31) return operation->by_blocks[attribute - 31] = *value == 2, 0;  // A_SCALE_MODE, and B's.
     if (attribute >= 17) return memcpy(&operation->scales[attribute - 17], value, 8), 0;  // A_SCALE_POINTER, and B's.
     return operation->transpose[attribute - 3] = *value, 0;  // TRANSA is 3, and TRANSB 4.
 }
@@ -159,10 +168,10 @@ int cublasLtMatmul(void*, const Operation* operation, const float* alpha, const 
     for (size_t col = 0; col < ld->cols; col++) {
         for (size_t row = 0; row < ld->rows; row++) {
             float sum = 0;
-            for (size_t k = 0; k < (ta ? la->rows : la->cols); k++) {
-                sum += (ta ? get(a, *la, k, row) : get(a, *la, row, k)) * (tb ? get(b, *lb, col, k) : get(b, *lb, k, col));
+            for (size_t k = 0, depth = ta ? la->rows : la->cols; k < depth; k++) {
+                const float x = ta ? get(a, *la, k, row) : get(a, *la, row, k), y = tb ? get(b, *lb, col, k) : get(b, *lb, k, col);
+                sum += x * scale(*operation, 0, row, k, depth) * (y * scale(*operation, 1, col, k, depth));
             }
-            for (const float* scale : operation->scales) sum *= scale ? *scale : 1;
             put(d, *ld, row, col, *alpha * sum + (*beta ? *beta * get(c, *lc, row, col) : 0));
         }
     }

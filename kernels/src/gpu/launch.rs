@@ -21,10 +21,12 @@ pub(crate) struct Limits {
     pub hopper: bool,
     /// Whether it has FP8 tensor cores.
     pub fp8: bool,
+    /// Whether they take a scale for each block.
+    pub mxfp8: bool,
 }
 
 impl Limits {
-    pub const H100: Self = Self { processors: 132, shared_bytes: 227 << 10, hopper: true, fp8: true };
+    pub const H100: Self = Self { processors: 132, shared_bytes: 227 << 10, hopper: true, fp8: true, mxfp8: false };
 
     /// How many blocks with this much shared memory fit on a multiprocessor. The system keeps 1 KiB for each.
     pub fn resident_blocks(&self, shared_bytes: usize) -> usize {

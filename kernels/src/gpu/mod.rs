@@ -11,7 +11,7 @@ mod tensor_map;
 #[cfg(test)]
 mod tests;
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 pub(crate) use cuda::PinnedBuffer;
 use cuda::{Blas, Context};
@@ -49,6 +49,8 @@ struct State {
     name: String,
     total_memory: u64,
     limits: Limits,
+    /// Set once its MXFP8 products have passed their check.
+    trusts_mxfp8: OnceLock<()>,
     pool: Mutex<Pool>,
     staging: Mutex<Staging>,
     kernels: Mutex<Kernels>,
@@ -77,6 +79,7 @@ impl Gpu {
             name: context.name()?,
             total_memory: context.total_memory()?,
             limits: context.limits()?,
+            trusts_mxfp8: OnceLock::new(),
             pool: Mutex::default(),
             staging: Mutex::default(),
             kernels: Mutex::new(Kernels::new(&context)?),
@@ -129,7 +132,15 @@ impl Gpu {
     }
 
     pub(crate) fn limits(&self) -> Limits {
-        self.0.limits
+        Limits { mxfp8: self.0.trusts_mxfp8.get().is_some(), ..self.0.limits }
+    }
+
+    pub(crate) fn enable_mxfp8(&self, check: impl FnOnce() -> Result<()>) -> Result<()> {
+        if self.0.limits.mxfp8 && !self.limits().mxfp8 {
+            check()?;
+            self.0.trusts_mxfp8.get_or_init(|| ());
+        }
+        Ok(())
     }
 
     pub(crate) fn total_memory(&self) -> u64 {

@@ -11,7 +11,6 @@ use crate::tape::{Context, Linear, Tape, Var};
 /// `down(silu(gate x) ∘ up x)`, or `down(gelu(up x))`.
 pub(super) struct Mlp {
     gated: bool,
-    inner: Axis,
     /// Makes `gate | up`, or only the latter.
     input: Linear,
     down: Linear,
@@ -19,13 +18,11 @@ pub(super) struct Mlp {
 
 impl Sublayer for Mlp {
     fn forward(&self, t: &mut Tape, x: Var, _: &Context) -> Result<Var> {
+        if self.gated {
+            return t.swiglu(x, self.input, self.down);
+        }
         let x = t.column_linear(x, self.input)?;
-        let y = if self.gated {
-            let [gate, up] = x.split([self.inner.stored(); 2])?;
-            t.activate(Activation::Silu, gate, Some(up))?
-        } else {
-            t.activate(Activation::GeluTanh, x, None)?
-        };
+        let y = t.activate(Activation::GeluTanh, x, None)?;
         t.row_linear(y, self.down)
     }
 }
@@ -37,6 +34,6 @@ impl Mlp {
         let inputs = [("gate_proj", inner), ("up_proj", inner)];
         let inputs = if gated { &inputs } else { &inputs[1..] };
         let input = Linear::new(declare, inputs, Axis::padded(model.hidden_size), dense.bias);
-        Self { gated, inner, input, down: output(declare, model, "down_proj", inner, dense.bias) }
+        Self { gated, input, down: output(declare, model, "down_proj", inner, dense.bias) }
     }
 }

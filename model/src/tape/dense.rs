@@ -1,14 +1,15 @@
 //! Ops that take each token alone.
 
-use primus_rt_kernels::Tensor;
-use primus_rt_kernels::ops::{self, Activate, Activation};
+use primus_rt_kernels::ops::{self, Activate, Activation, Source};
 
+use super::product::Product;
 use super::rows::RowCut;
-use super::var::{Outbox, Saved};
-use super::weight::{Operands, Weight};
+use super::var::Outbox;
+use super::weight::Weight;
 use super::{Tape, Var};
 use crate::error::Result;
-use crate::params::{Axis, Declare, ParamId, Parts, Reading, Shards};
+use crate::options::Recompute;
+use crate::params::{Axis, Declare, ParamId, Parts, Shards};
 
 /// `y = x weightᵀ + bias`.
 #[derive(Clone, Copy)]
@@ -26,33 +27,6 @@ impl Linear {
     /// The last `gates` of the outputs steer a recurrence, which magnifies their errors. They are never quantised.
     pub fn with_gates(declare: &mut Declare, outputs: Parts, gates: usize, input: Axis, bias: bool) -> Self {
         Self { weight: Weight::new(declare, outputs, gates, input), bias: bias.then(|| declare.bias(outputs)) }
-    }
-}
-
-/// What a product keeps of its input, for the weight's gradient.
-enum KeptInput {
-    /// The transposed bytes alone.
-    Quantised(Box<Operands>),
-    /// This rank's rows, or the way to make them again.
-    Rows(Saved, RowCut),
-}
-
-/// An input that may still be on its way.
-type Arriving = Box<dyn FnOnce(&Shards) -> Result<Operands>>;
-
-impl KeptInput {
-    fn fetch(&self, shards: &Shards, weight: Weight) -> Result<Arriving> {
-        Ok(match self {
-            Self::Quantised(x) => {
-                let x = x.clone();
-                Box::new(move |_| Ok(*x))
-            }
-            Self::Rows(saved, cut) => {
-                let rows = cut.gather(&saved(shards)?)?;
-                // The forward has noted its magnitude already.
-                Box::new(move |shards| weight.input(shards, rows.wait()?, false))
-            }
-        })
     }
 }
 
@@ -76,6 +50,17 @@ impl Tape<'_> {
         self.add_bias(y, bias)
     }
 
+    /// A whole sublayer: `down(silu(gate) ∘ up)`, where `input` makes `gate | up`.
+    pub fn swiglu(&mut self, x: Var, input: Linear, down: Linear) -> Result<Var> {
+        if input.bias.is_none() && input.weight.takes_produced(self.shards) && down.weight.takes_produced(self.shards) {
+            let y = self.quantised_swiglu(x, input.weight, down.weight)?;
+            return self.add_bias(y, down.bias);
+        }
+        let [gate, up] = self.column_linear(x, input)?.split([down.weight.inputs(); 2])?;
+        let inner = self.activate(Activation::Silu, gate, Some(up))?;
+        self.row_linear(inner, down)
+    }
+
     /// `activation(z)`, times `factor` if there is one.
     pub fn activate(&mut self, activation: Activation, z: Var, factor: Option<Var>) -> Result<Var> {
         let (factor, dfactor) = factor.map(|factor| (factor.value, factor.gradient)).unzip();
@@ -95,32 +80,27 @@ impl Tape<'_> {
         Ok(self.record(y, move |_, dy| partial.gradient.send(cut.gather(&dy)?.wait()?)))
     }
 
-    /// Multiplies all the rows of which `x` is a `cut`. It keeps only its own, and gathers again in the backward.
     fn product(&mut self, x: Var, weight: Weight, cut: RowCut) -> Result<Var> {
-        let (shards, training, [own_rows, width]) = (self.shards, self.recompute.is_some(), x.value.shape());
-        let all = weight.input(shards, cut.gather(&x.value)?.wait()?, training)?;
-        let keeps_bytes = training && all.is_compact() && all.height() == own_rows && x.remake.is_none();
-        let all = if keeps_bytes { all.written()? } else { all };
-        let y = weight.forward(shards, &all, &weight.matrix(shards, Reading::Forward)?, x.value.dtype())?;
-        let (bytes, (saved, gradient)) = (keeps_bytes.then_some(all), x.save());
-        let kept = match bytes {
-            Some(bytes) => KeptInput::Quantised(Box::new(bytes.for_weight_grad())),
-            None => KeptInput::Rows(saved, cut.clone()),
-        };
+        let (y, product, dx) = self.multiply(x, weight, cut)?;
         Ok(self.record(y, move |backward, dy| {
-            let shards = backward.shards;
-            // Each collective hides behind one of the two products, unless the second is put off.
-            let early = backward.put_off.is_none().then(|| kept.fetch(shards, weight)).transpose()?;
-            let dx = Tensor::empty(dy.device(), dy.dtype(), dy.height(), width)?;
-            let dy = weight.output_gradient(shards, dy)?;
-            weight.input_grad(&dy, &weight.matrix(shards, Reading::Backward)?, &dx)?;
-            let (dx, dy) = (cut.scatter(dx)?, dy.for_weight_grad());
-            backward.for_weights(move |shards| {
-                let x = early.map_or_else(|| kept.fetch(shards, weight), Ok)?(shards)?;
-                weight.weight_grad(shards, &dy, &x)
-            })?;
-            gradient.send(dx.wait()?)
+            let dy = weight.output_gradient(backward.shards, dy)?;
+            dx.send(product.backward(backward, dy)?)
         }))
+    }
+
+    /// SwiGLU's result and its input's gradient are quantised as they are computed, and never stored in bf16.
+    fn quantised_swiglu(&mut self, x: Var, input: Weight, down: Weight) -> Result<Var> {
+        let (z, first, dx) = self.multiply(x, input, self.sequence_cut())?;
+        let inner = down.produced_input(self.shards, Source::swiglu(z.clone()), self.recompute.is_some())?;
+        let inner = if self.recompute == Some(Recompute::None) { inner.written()? } else { inner };
+        let (y, second) = Product::of(self.shards, inner, down, z.dtype())?;
+        let partial = self.record(y, move |backward, dy| {
+            let dy = down.output_gradient(backward.shards, dy)?;
+            let dz = Source::swiglu_grad(z, second.backward(backward, dy)?);
+            let dz = input.produced_gradient(backward.shards, dz)?;
+            dx.send(first.backward(backward, dz)?)
+        });
+        self.sum_and_scatter(partial)
     }
 
     /// In place: no op saves a product's result for its own backward.

@@ -10,6 +10,7 @@ mod dense;
 mod ends;
 mod heads;
 mod norm;
+mod product;
 mod recurrent;
 mod relay;
 mod ring;

@@ -1,6 +1,6 @@
 //! A weight matrix and its three products, each partly in eight bits and partly in the run's own type.
 
-use primus_rt_kernels::ops::{self, Element, Operand, Quantiser};
+use primus_rt_kernels::ops::{self, Element, Operand, Quantiser, Source};
 use primus_rt_kernels::{DType, Tensor};
 
 use crate::error::Result;
@@ -51,24 +51,40 @@ impl Weight {
         self.quantised.map(|quantised| quantised.mode)
     }
 
+    /// The stored width of an input.
+    pub(super) fn inputs(self) -> usize {
+        self.quantised.map(|part| part.matrix).or(self.plain).map_or(0, |matrix| matrix.shape()[1])
+    }
+
+    /// Whether its products read nothing but bytes with one scale, which the op that makes a factor can write itself.
+    pub(super) fn takes_produced(self, shards: &Shards) -> bool {
+        self.plain.is_none() && self.mode() == Some(Fp8::PerTensor) && shards.device().multiplies_fp8()
+    }
+
     pub(super) fn matrix(self, shards: &Shards, reading: Reading) -> Result<Operands> {
         let quantised = self.quantised.map(|Quantised { matrix, mode, .. }| shards.operand(matrix, mode, reading));
         Ok(Operands { quantised: quantised.transpose()?, plain: shards.optional_weight(self.plain)? })
     }
 
     pub(super) fn input(self, shards: &Shards, x: Tensor, training: bool) -> Result<Operands> {
-        let quantiser = self.quantised.map(|part| part.quantiser(shards, part.input, training)).transpose()?;
-        Ok(Operands {
-            quantised: quantiser.map(|quantiser| Operand::new(x.clone(), quantiser)),
-            plain: self.plain.map(|_| x),
-        })
+        Ok(Operands { plain: self.plain.map(|_| x.clone()), ..self.produced_input(shards, x.into(), training)? })
     }
 
     pub(super) fn output_gradient(self, shards: &Shards, dy: Tensor) -> Result<Operands> {
         let [first, rest] = self.split(&dy)?;
+        Ok(Operands { plain: self.plain.map(|_| rest), ..self.produced_gradient(shards, first.into())? })
+    }
+
+    /// For the quantised rows alone.
+    pub(super) fn produced_input(self, shards: &Shards, x: Source, training: bool) -> Result<Operands> {
+        let quantiser = self.quantised.map(|part| part.quantiser(shards, part.input, training)).transpose()?;
+        Ok(Operands { quantised: quantiser.map(|quantiser| Operand::new(x, quantiser)), plain: None })
+    }
+
+    /// For the quantised rows alone.
+    pub(super) fn produced_gradient(self, shards: &Shards, dy: Source) -> Result<Operands> {
         let quantiser = self.quantised.map(|part| part.quantiser(shards, part.gradient, true)).transpose()?;
-        let quantised = quantiser.map(|quantiser| Operand::new(first, quantiser));
-        Operands { quantised, plain: self.plain.map(|_| rest) }.written_if_compact()
+        Operands { quantised: quantiser.map(|quantiser| Operand::new(dy, quantiser)), plain: None }.written_if_compact()
     }
 
     /// `x matrixᵀ`, of this `dtype`.

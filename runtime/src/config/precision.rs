@@ -57,7 +57,8 @@ pub(super) fn kept_in_bf16(reader: &mut Reader) -> KeptInBf16 {
 /// A line for the log, if the device lacks the instructions for `mode`.
 pub(crate) fn emulation_note(mode: Fp8, device: &Device) -> Option<String> {
     let format = if mode == Fp8::PerBlock { "MXFP8" } else { "FP8" };
-    let is_native = mode == Fp8::PerTensor && device.multiplies_fp8() && !device.is_cpu();
+    let is_native = if mode == Fp8::PerBlock { device.multiplies_mxfp8() } else { device.multiplies_fp8() };
     let through = if device.is_cpu() { "f32" } else { "bf16" };
-    (!is_native).then(|| format!("{format} products are computed exactly through {through}, which gains no speed"))
+    (device.is_cpu() || !is_native)
+        .then(|| format!("{format} products are computed exactly through {through}, which gains no speed"))
 }

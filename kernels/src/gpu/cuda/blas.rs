@@ -51,6 +51,7 @@ impl Blas {
         let problem = Problem {
             layouts: tensors.map(|(tensor, code)| Layout::of(tensor, code.map(|code| code.element))),
             transposes: [product.transpose_b, product.transpose_a],
+            has_block_scales: a_code.is_some_and(|code| code.is_by_blocks()),
             workspace_bytes: workspace.len() * workspace.dtype().size(),
         };
         let plan = match self.plans.entry(problem) {
@@ -92,6 +93,7 @@ impl Blas {
 struct Problem {
     layouts: [Layout; 3],
     transposes: [bool; 2],
+    has_block_scales: bool,
     workspace_bytes: usize,
 }
 
@@ -159,15 +161,18 @@ fn operation(problem: &Problem) -> Result<Owned<sys::cublasLtMatmulDescOpaque_t>
     // SAFETY: the pointer is to a live handle.
     let create = |raw| unsafe { call!(cublasLtMatmulDescCreate(raw, CUBLAS_COMPUTE_32F, CUDA_R_32F)) };
     let operation = Owned::new(sys::cublasLtMatmulDescDestroy, create)?;
-    let attributes = [CUBLASLT_MATMUL_DESC_TRANSA, CUBLASLT_MATMUL_DESC_TRANSB];
-    for (attribute, transpose) in attributes.into_iter().zip(problem.transposes.map(i32::from)) {
-        // SAFETY: both attributes are an int32, in which CUBLAS_OP_N is 0 and CUBLAS_OP_T is 1.
-        unsafe { call!(cublasLtMatmulDescSetAttribute(operation.raw, attribute, from_ref(&transpose).cast(), 4))? };
+    let transposes = [CUBLASLT_MATMUL_DESC_TRANSA, CUBLASLT_MATMUL_DESC_TRANSB].into_iter();
+    let modes = [CUBLASLT_MATMUL_DESC_A_SCALE_MODE, CUBLASLT_MATMUL_DESC_B_SCALE_MODE].into_iter();
+    let by_blocks = sys::cublasLtMatmulMatrixScale_t::CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0 as i32;
+    let modes = modes.filter(|_| problem.has_block_scales).map(|mode| (mode, by_blocks));
+    for (attribute, value) in transposes.zip(problem.transposes.map(i32::from)).chain(modes) {
+        // SAFETY: each attribute is an int32. In a transposition, CUBLAS_OP_N is 0 and CUBLAS_OP_T is 1.
+        unsafe { call!(cublasLtMatmulDescSetAttribute(operation.raw, attribute, from_ref(&value).cast(), 4))? };
     }
     Ok(operation)
 }
 
-/// The addresses of the f32 that each FP8 factor is multiplied by. Fast accumulation stays off, as it is by default.
+/// The addresses of each FP8 factor's scales. Fast accumulation stays off, as it is by default.
 fn set_scales(operation: &Owned<sys::cublasLtMatmulDescOpaque_t>, scales: [Option<u64>; 2]) -> Result<()> {
     let attributes = [CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER];
     for (attribute, address) in attributes.into_iter().zip(scales) {

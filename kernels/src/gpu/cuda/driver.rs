@@ -110,6 +110,7 @@ impl Context {
             shared_bytes: self.attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
             hopper: self.architecture()? == "sm_90a" && TensorMap::is_supported(),
             fp8: !["sm_80", "sm_86", "sm_87"].contains(&self.architecture()?.as_str()),
+            mxfp8: self.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? >= 10,
         })
     }
 

@@ -36,6 +36,17 @@ u32 pack_bf16(float low, float high) {
     return pair;
 }
 
+#if __CUDA_ARCH__ >= 890
+#define PACKS_FP8
+// Two values of E4M3 or E5M2, rounded to nearest even and clipped.
+template <int FRACTION> u32 pack_fp8(float low, float high) {
+    unsigned short pair;
+    if constexpr (FRACTION == 3) asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+    else asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+#endif
+
 // One store to global memory. Left to itself, the compiler often splits a vector's store into words.
 void store_word(uint4* to, uint4 v) { asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory"); }
 void store_word(uint2* to, uint2 v) { asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(v.x), "r"(v.y) : "memory"); }

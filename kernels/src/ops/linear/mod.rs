@@ -2,10 +2,12 @@
 
 mod cpu;
 mod gpu;
+mod native;
 mod operand;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use self::native::check_native_mxfp8;
 pub use self::operand::{Operand, quantised_input_grad, quantised_linear, quantised_weight_grad};
 use super::check::Check;
 use super::quantise::Code;

@@ -2,7 +2,7 @@
 
 use super::Product;
 use crate::ops::check::Check;
-use crate::ops::quantise::{Factor, Quantiser};
+use crate::ops::quantise::{Factor, Quantiser, Source};
 use crate::{Error, Result, Tensor};
 
 /// An input, a weight or an output's gradient, as quantised products read it.
@@ -12,20 +12,24 @@ pub struct Operand {
     /// The copies that exist: along the rows, and transposed.
     copies: [Option<Factor>; 2],
     /// What any other is made from, for as long as a product needs it.
-    source: Option<(Tensor, Quantiser)>,
+    source: Option<(Source, Quantiser)>,
 }
 
 impl Operand {
     /// Nothing is quantised yet.
-    pub fn new(x: Tensor, quantiser: Quantiser) -> Self {
+    pub fn new(x: impl Into<Source>, quantiser: Quantiser) -> Self {
+        let x = x.into();
         Self { shape: x.shape(), copies: [None, None], source: Some((x, quantiser)) }
     }
 
     /// Writes both copies in one pass, and lets go of the source.
     pub fn written(self) -> Result<Self> {
         let Some((x, quantiser)) = &self.source else { return Ok(self) };
-        let copies = quantiser.copies(x, [false, true], quantiser.is_native(x.device()))?;
-        Ok(Self { copies: copies.map(Some), source: None, ..self })
+        Self::of_copies(x, quantiser, quantiser.is_native(x.device()))
+    }
+
+    pub(super) fn of_copies(x: &Source, quantiser: &Quantiser, coded: bool) -> Result<Self> {
+        Ok(Self { shape: x.shape(), copies: quantiser.copies(x, [false, true], coded)?.map(Some), source: None })
     }
 
     /// Whether a copy takes one byte for each value, so that both together are no larger than the source.

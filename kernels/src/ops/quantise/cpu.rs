@@ -1,29 +1,36 @@
 use rayon::prelude::*;
 
 use super::element::{Scale, amax};
-use super::{BLOCK, Code, Factor, Pass, Rule};
+use super::{BLOCK, Code, Factor, Pass, Rule, tiled};
 use crate::cpu::{TASK_LEN, read};
 use crate::{DType, Result, Tensor};
 
 pub(super) fn run(pass: Pass) -> Result<()> {
-    let (input, [rows, cols]) = (read(pass.x)?, pass.x.shape());
+    let stored = pass.x.stored()?;
+    let (input, [rows, cols]) = (read(&stored)?, stored.shape());
     let x = input.matrix();
     if let Some(plain) = pass.copies[0] {
-        write(pass, plain, |row, col| x.row(row)[col])?;
+        write(pass, plain, |row, col| if col < cols { x.row(row)[col] } else { 0.0 })?;
     }
     if let Some(transposed) = pass.copies[1] {
         write(pass, transposed, |col, row| if row < rows { x.row(row)[col] } else { 0.0 })?;
     }
     let Some(seen) = pass.seen else { return Ok(()) };
-    let of_rows = (0..rows).map(|row| amax(x.row(row)[..cols].iter().copied()));
+    let of_rows = (0..rows).map(|row| amax(x.row(row).iter().copied()));
     seen.write_f32(&[amax(of_rows.chain(seen.to_f32()?))])
 }
 
 pub(super) fn decode(bytes: &Tensor, code: &Code) -> Result<Tensor> {
-    let scale = code.scales.to_f32()?[0];
-    let table: [f32; 256] = std::array::from_fn(|byte| code.element.decode(byte as u8, scale));
-    let values: Vec<_> = bytes.with_bytes(|bytes| bytes.iter().map(|&byte| table[usize::from(byte)]).collect())?;
-    Tensor::from_f32(bytes.device(), DType::Bf16, bytes.height(), bytes.width(), &values)
+    let ([rows, cols], mut values) = (bytes.shape(), Vec::with_capacity(bytes.len()));
+    let (common, tiles) =
+        if code.is_by_blocks() { (Vec::new(), code.scales.read_raw()?) } else { (code.scales.to_f32()?, Vec::new()) };
+    for (row, bytes) in bytes.read_raw::<u8>()?.chunks(cols.max(1)).enumerate() {
+        for (block, bytes) in bytes.chunks(BLOCK).enumerate() {
+            let scale = common.first().copied().unwrap_or_else(|| Scale(tiles[tiled(cols, row, block)]).value());
+            values.extend(bytes.iter().map(|&byte| code.element.decode(byte, scale)));
+        }
+    }
+    Tensor::from_f32(bytes.device(), DType::Bf16, rows, cols, &values)
 }
 
 /// Fills `copy`, given the value that belongs in each of its rows and columns.
@@ -47,5 +54,10 @@ fn write(pass: Pass, copy: &Factor, value: impl Fn(usize, usize) -> f32 + Sync) 
         return copy.values.write_f32(&values.collect::<Vec<_>>());
     };
     copy.values.write_raw(&bytes)?;
-    if pass.blocks.is_some() { code.scales.write_raw(&scales) } else { code.scales.write_f32(&[common.value()]) }
+    if !code.is_by_blocks() {
+        return code.scales.write_f32(&[common.value()]);
+    }
+    let place = |index| tiled(cols, index / (cols / BLOCK), index % (cols / BLOCK));
+    code.scales
+        .with_bytes_mut(|tiles| scales.iter().enumerate().for_each(|(index, &scale)| tiles[place(index)] = scale))
 }

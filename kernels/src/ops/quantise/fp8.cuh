@@ -1,4 +1,4 @@
-// Floats of eight bits, and their scales, as in `element.rs`. It needs no FP8 instruction, but it needs subnormals.
+// Floats of eight bits, and their scales, as in `element.rs`. It works without FP8 instructions, but needs subnormals.
 #pragma once
 #include "common.cuh"
 
@@ -42,7 +42,14 @@ float decode(u32 byte, u32 scale) {
 // Eight neighbouring elements, to global memory.
 void store_quantised(u8* to, const Floats<8>& values, u32 scale) {
     u32 words[2] = {};
+#ifdef PACKS_FP8
+    const float inverse = scale == NAN_SCALE ? not_a_number() : with_exponent(254 - scale);
+    // Zero times infinity is NaN, which the instruction does not clip.
+    const auto scaled = [&](int i) { return fmaf(values[i], 0.0f, values[i] * inverse); };
+    UNROLL for (int i = 0; i < 8; i += 2) words[i / 4] |= pack_fp8<FRACTION_BITS>(scaled(i), scaled(i + 1)) << i % 4 * 8;
+#else
     UNROLL for (int i = 0; i < 8; i++) words[i / 4] |= encode(values[i], scale) << i % 4 * 8;
+#endif
     store_word(reinterpret_cast<uint2*>(to), uint2{words[0], words[1]});
 }
 

@@ -4,16 +4,20 @@ mod cpu;
 mod element;
 mod gpu;
 mod packing;
+mod source;
 #[cfg(test)]
 mod tests;
 
 pub use self::element::{Element, Rule};
 pub use self::packing::{Packing, Sharing, Stretch};
+pub use self::source::Source;
 use super::check::Check;
 use crate::{DType, Device, Result, Tensor, padded};
 
 /// The neighbours that share a scale in MXFP8.
 const BLOCK: usize = 32;
+/// The rows, and the columns, whose scales make one tile.
+const TILE: usize = 128;
 
 /// Where scales come from.
 #[derive(Clone)]
@@ -50,14 +54,14 @@ pub(crate) struct Factor {
 #[derive(Clone)]
 pub(crate) struct Code {
     pub element: Element,
-    /// One f32, or an E8M0 byte for each block of each row.
+    /// One f32, or an E8M0 byte for each block of each row, [in tiles](tiled).
     pub scales: Tensor,
 }
 
 /// One reading of a matrix.
 #[derive(Clone, Copy)]
 struct Pass<'a> {
-    x: &'a Tensor,
+    x: &'a Source,
     element: Element,
     /// Present if scales are by block. Otherwise a copy needs `expected`.
     blocks: Option<Rule>,
@@ -70,15 +74,16 @@ struct Pass<'a> {
 impl Quantiser {
     /// Whether `device` multiplies the bytes themselves. If not, it gets the same result through bf16.
     pub(crate) fn is_native(&self, device: &Device) -> bool {
-        self.blocks().is_none() && device.multiplies_fp8()
+        if self.blocks().is_some() { device.multiplies_mxfp8() } else { device.multiplies_fp8() }
     }
 
     /// Makes a copy of `x` for each of `transposed`, in one pass. They are bytes if `coded`.
-    pub(crate) fn copies<const N: usize>(&self, x: &Tensor, transposed: [bool; N], coded: bool) -> Result<[Factor; N]> {
+    pub(crate) fn copies<const N: usize>(&self, x: &Source, transposed: [bool; N], coded: bool) -> Result<[Factor; N]> {
         self.check(x)?;
-        let factors = transposed.iter().map(|&transposed| {
-            self.allocate(x.device(), if transposed { [x.width(), padded(x.height())] } else { x.shape() }, coded)
-        });
+        let [rows, cols] = x.shape();
+        let factors = transposed
+            .iter()
+            .map(|&transposed| self.allocate(x.device(), if transposed { [cols, rows] } else { [rows, cols] }, coded));
         let factors = factors.collect::<Result<Vec<_>>>()?;
         let copies = [false, true].map(|kind| transposed.iter().position(|&t| t == kind).map(|index| &factors[index]));
         let (element, blocks, expected) = (self.element, self.blocks(), self.expected(x)?);
@@ -86,11 +91,9 @@ impl Quantiser {
         Ok(std::array::from_fn(|index| factors[index].clone()))
     }
 
-    fn check(&self, x: &Tensor) -> Result<()> {
-        let check = Check::new("quantise", x);
-        check.floats("x", x, x.shape())?.that(x.width().is_multiple_of(16) && x.is_vectorised(), || {
-            format!("x is {x:?}, but its rows must be padded to 16 elements and aligned to 8")
-        })?;
+    fn check(&self, source: &Source) -> Result<()> {
+        let check = Check::new("quantise", &source.x);
+        source.check(&check, self.blocks().is_some())?;
         if let Scaling::Expected(expected) = &self.scaling {
             check.parameter("the expected magnitude", expected, 1)?;
         }
@@ -101,7 +104,7 @@ impl Quantiser {
         if let Scaling::Blocks(rule) = self.scaling { Some(rule) } else { None }
     }
 
-    fn expected(&self, x: &Tensor) -> Result<Option<Tensor>> {
+    fn expected(&self, x: &Source) -> Result<Option<Tensor>> {
         match &self.scaling {
             Scaling::Blocks(_) => Ok(None),
             Scaling::Expected(amax) => Ok(Some(amax.clone())),
@@ -113,33 +116,50 @@ impl Quantiser {
     }
 
     fn allocate(&self, device: &Device, [rows, cols]: [usize; 2], coded: bool) -> Result<Factor> {
+        let is_tiled = coded && self.blocks().is_some();
+        let cols = if is_tiled { cols.next_multiple_of(BLOCK) } else { padded(cols) };
         let values = Tensor::empty(device, if coded { DType::U8 } else { DType::Bf16 }, rows, cols)?;
-        let scales = coded.then(|| match self.blocks() {
-            Some(_) => Tensor::empty(device, DType::U8, rows, cols.div_ceil(BLOCK)),
-            None => Tensor::empty(device, DType::F32, 1, 1),
-        });
-        let factor = Factor { values, code: scales.transpose()?.map(|scales| Code { element: self.element, scales }) };
         #[cfg(test)]
-        tests::poison(&factor)?;
-        Ok(factor)
+        tests::poison(&values)?;
+        let scales = match (coded, is_tiled) {
+            (false, _) => None,
+            (true, false) => Some(Tensor::empty(device, DType::F32, 1, 1)?),
+            // The product reads whole tiles, and zero times a stray NaN is NaN.
+            (true, true) => Some(Tensor::zeros(device, DType::U8, 1, tiled(cols, rows.next_multiple_of(TILE), 0))?),
+        };
+        Ok(Factor { values, code: scales.map(|scales| Code { element: self.element, scales }) })
+    }
+}
+
+/// Where the scale of a `block` of a `row` lies, for a matrix of `cols` columns, as Blackwell's tensor cores want it.
+///
+/// Tiles go row by row. Each has four scales of 128 rows, and keeps rows that are 32 apart side by side.
+fn tiled(cols: usize, row: usize, block: usize) -> usize {
+    let tile = row / TILE * cols.div_ceil(TILE) + block / 4;
+    tile * TILE * 4 + row % 32 * 16 + row % TILE / 32 * 4 + block % 4
+}
+
+impl Code {
+    pub fn is_by_blocks(&self) -> bool {
+        self.scales.dtype() == DType::U8
     }
 }
 
 impl Factor {
-    /// Its values in bf16. Bytes must be on the CPU, with one scale.
+    /// Its values in bf16. Bytes must be on the CPU.
     pub fn decoded(&self) -> Result<Tensor> {
         self.code.as_ref().map_or_else(|| Ok(self.values.clone()), |code| cpu::decode(&self.values, code))
     }
 }
 
 impl<'a> Pass<'a> {
-    fn measuring(x: &'a Tensor, element: Element, amax: &'a Tensor) -> Self {
+    fn measuring(x: &'a Source, element: Element, amax: &'a Tensor) -> Self {
         Self { x, element, blocks: None, expected: None, copies: [None; 2], seen: Some(amax) }
     }
 
     fn run(self) -> Result<()> {
         match self.x.device() {
-            _ if self.x.is_empty() => Ok(()),
+            _ if self.x.shape().contains(&0) => Ok(()),
             Device::Cpu(_) => cpu::run(self),
             _ => gpu::run(self),
         }

@@ -7,18 +7,50 @@ const TORCHAO: &[u8] = include_bytes!("mxfp8.safetensors");
 const ELEMENTS: [(&str, Element); 2] = [("e4m3", Element::E4M3), ("e5m2", Element::E5M2)];
 
 /// In tests, every copy starts as NaNs.
-pub(super) fn poison(factor: &Factor) -> Result<()> {
-    let mut tensors = [&factor.values].into_iter().chain(factor.code.iter().map(|code| &code.scales));
-    tensors.try_for_each(|tensor| tensor.write_raw(&vec![u8::MAX; tensor.len() * tensor.dtype().size()]))
+pub(super) fn poison(copy: &Tensor) -> Result<()> {
+    copy.write_raw(&vec![u8::MAX; copy.len() * copy.dtype().size()])
 }
 
 fn by_blocks(element: Element, rule: Rule) -> Quantiser {
     Quantiser { element, scaling: Scaling::Blocks(rule), seen: None }
 }
 
-/// The elements and the scales.
+/// The elements and the scales, row by row. Tiles are taken apart as cuBLAS's "1D Block Scaling Factors Layout" says.
 fn bytes(factor: &Factor) -> Result<[Vec<u8>; 2]> {
-    Ok([factor.values.read_raw()?, factor.code.as_ref().unwrap().scales.read_raw()?])
+    let (code, [rows, cols]) = (factor.code.as_ref().unwrap(), factor.values.shape());
+    let (stored, across) = (code.scales.read_raw::<u8>()?, cols.div_ceil(128));
+    if !code.is_by_blocks() {
+        return Ok([factor.values.read_raw()?, stored]);
+    }
+    assert_eq!(stored.len(), rows.div_ceil(128) * across * 512);
+    let mut scales = vec![0; rows * cols / BLOCK];
+    for (tile, offset) in (0..stored.len()).map(|place| (place / 512, place % 512)) {
+        let (outer, inner) = (offset % 16 / 4 * 32 + offset / 16, offset % 4);
+        let (row, block, scale) = (tile / across * 128 + outer, tile % across * 4 + inner, stored[tile * 512 + offset]);
+        if row < rows && block < cols / BLOCK {
+            scales[row * cols / BLOCK + block] = scale;
+        } else {
+            assert_eq!(scale, 0, "the padding at row {row}, block {block}");
+        }
+    }
+    Ok([factor.values.read_raw()?, scales])
+}
+
+fn scales_lie_in_tiles(device: &Device) -> Result<()> {
+    for [rows, cols] in [[160usize, 576usize], [576, 160], [1, 2880], [130, 48]] {
+        let blocks = cols.div_ceil(BLOCK);
+        let want: Vec<_> = (0..rows * blocks).map(|index| (index % 199 + 20) as u8).collect();
+        let value = |i: usize| 256.0 * element::Scale(want[i / cols * blocks + i % cols / BLOCK]).value();
+        let x = Tensor::from_f32(device, DType::Bf16, rows, cols, &Vec::from_iter((0..rows * cols).map(value)))?;
+        poison(&Tensor::empty(device, DType::U8, 1, tiled(cols, rows.next_multiple_of(TILE), 0))?)?;
+        let [elements, scales] =
+            bytes(&by_blocks(Element::E4M3, Rule::RoundUp).copies(&x.clone().into(), [false], true)?[0])?;
+        assert!(scales == want, "[{rows}, {cols}]");
+        assert!(
+            elements.iter().enumerate().all(|(i, &byte)| byte == if i % (blocks * BLOCK) < cols { 0x78 } else { 0 })
+        );
+    }
+    Ok(())
 }
 
 fn gives_torchaos_bytes(device: &Device) -> Result<()> {
@@ -34,7 +66,10 @@ fn gives_torchaos_bytes(device: &Device) -> Result<()> {
         for ((name, element), (rule_name, rule)) in ELEMENTS.into_iter().flat_map(|e| rules.map(|rule| (e, rule))) {
             let (case, quantiser) = (format!("{source}.{name}.{rule_name}"), by_blocks(element, rule));
             let [want, want_scales] = ["elements", "scales"].map(|part| stored(format!("{case}.{part}")));
-            for [copy] in [quantiser.copies(&x, [false], true)?, quantiser.copies(&turned, [true], true)?] {
+            for [copy] in [
+                quantiser.copies(&x.clone().into(), [false], true)?,
+                quantiser.copies(&turned.clone().into(), [true], true)?,
+            ] {
                 let [got, scales] = bytes(&copy)?;
                 assert_eq!(&scales[..want_scales.len()], want_scales, "{case}");
                 // Under the least scale torchao divides by another, and only the last row shows it.
@@ -61,7 +96,10 @@ fn special_blocks_have_fixed_bytes(device: &Device) -> Result<()> {
         let x = Tensor::from_f32(device, DType::F32, 1, BLOCK, &[&[first][..], &[rest; BLOCK - 1]].concat())?;
         for ((name, element), [scale, head, tail]) in ELEMENTS.into_iter().zip(wants) {
             let quantiser = by_blocks(element, Rule::RoundUp);
-            let ([coded], [decoded]) = (quantiser.copies(&x, [false], true)?, quantiser.copies(&x, [false], false)?);
+            let ([coded], [decoded]) = (
+                quantiser.copies(&x.clone().into(), [false], true)?,
+                quantiser.copies(&x.clone().into(), [false], false)?,
+            );
             assert_eq!(bytes(&coded)?, [[&[head][..], &[tail; BLOCK - 1]].concat(), vec![scale]], "{name}, {first}");
             assert!(decoded.values.to_f32()?.iter().all(|x| x.is_nan() == (scale == 255)), "{name}, {first}");
         }
@@ -75,9 +113,24 @@ fn an_expected_scale_clips_numbers_but_not_infinity(device: &Device) -> Result<(
     let quantiser = Quantiser { element: Element::E4M3, scaling, seen: Some(seen.clone()) };
     assert_eq!(Element::E4M3.reach(3.0), 3.5);
     for (value, byte, amax) in [(1.0, 0x70, 5.0), (-9.0, 0xfe, 9.0), (f32::INFINITY, 0x7f, f32::INFINITY)] {
-        let [copy] = quantiser.copies(&row(&[value; 16])?, [false], true)?;
+        let [copy] = quantiser.copies(&row(&[value; 16])?.into(), [false], true)?;
         assert_eq!(bytes(&copy)?, [vec![byte; 16], (1.0f32 / 128.0).to_ne_bytes().into()], "{value}");
         assert_eq!(seen.to_f32()?, [amax]);
+    }
+    Ok(())
+}
+
+fn a_producer_gives_the_bytes_of_its_stored_result(device: &Device) -> Result<()> {
+    let mut random = crate::random::Random::new(device);
+    let (x, dy) = (random.bf16(77, 2 * 176)?, random.bf16(77, 176)?);
+    for source in [Source::swiglu(x.clone()), Source::swiglu_grad(x, dy)] {
+        let results = |source: &Source| -> Result<_> {
+            let seen = Tensor::zeros(device, DType::F32, 1, 1)?;
+            let quantiser = Quantiser { element: Element::E5M2, scaling: Scaling::Measured, seen: Some(seen.clone()) };
+            let [plain, transposed] = quantiser.copies(source, [false, true], true)?;
+            Ok((bytes(&plain)?, bytes(&transposed)?, seen.to_f32()?))
+        };
+        assert!(results(&source)? == results(&source.stored()?.into())?, "{:?}", source.shape());
     }
     Ok(())
 }
@@ -85,6 +138,8 @@ fn an_expected_scale_clips_numbers_but_not_infinity(device: &Device) -> Result<(
 fn check_all(device: &Device) -> Result<()> {
     gives_torchaos_bytes(device)?;
     special_blocks_have_fixed_bytes(device)?;
+    scales_lie_in_tiles(device)?;
+    a_producer_gives_the_bytes_of_its_stored_result(device)?;
     an_expected_scale_clips_numbers_but_not_infinity(device)
 }
 

@@ -69,8 +69,8 @@ impl Packing {
     pub fn measure(self, own: Stretch, scales: &Tensor) -> Result<()> {
         self.check("measure", own, scales)?;
         if self.sharing == Sharing::Whole {
-            return Pass::measuring(&own.values.reshape(own.values.len() / ALIGNMENT, ALIGNMENT)?, ELEMENT, scales)
-                .run();
+            let rows = own.values.reshape(own.values.len() / ALIGNMENT, ALIGNMENT)?;
+            return Pass::measuring(&rows.into(), ELEMENT, scales).run();
         }
         if scales.device().is_cpu() { cpu::measure(self, own, scales) } else { gpu::measure(self, own, scales) }
     }

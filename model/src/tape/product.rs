@@ -1,0 +1,80 @@
+//! One product with a weight: what it keeps, and its backward.
+
+use primus_rt_kernels::{DType, Tensor};
+
+use super::rows::RowCut;
+use super::var::{Outbox, Saved};
+use super::weight::{Operands, Weight};
+use super::{Backward, Tape, Var};
+use crate::error::Result;
+use crate::params::{Reading, Shards};
+
+/// A product whose forward has run.
+pub(super) struct Product {
+    weight: Weight,
+    kept: KeptInput,
+    cut: RowCut,
+    dtype: DType,
+}
+
+/// What the weight's gradient needs of the input.
+enum KeptInput {
+    /// Its transposed bytes, or the way to make them.
+    Quantised(Box<Operands>),
+    /// This rank's rows, or the way to make them again.
+    Rows(Saved),
+}
+
+/// An input that may still be on its way.
+type Arriving = Box<dyn FnOnce(&Shards) -> Result<Operands>>;
+
+impl Tape<'_> {
+    /// Multiplies all the rows of which `x` is a `cut`. It keeps only its own, and gathers again in the backward.
+    pub(super) fn multiply(&self, x: Var, weight: Weight, cut: RowCut) -> Result<(Tensor, Product, Outbox)> {
+        let (shards, training, dtype) = (self.shards, self.recompute.is_some(), x.value.dtype());
+        let all = weight.input(shards, cut.gather(&x.value)?.wait()?, training)?;
+        if training && all.is_compact() && all.height() == x.value.height() && x.remake.is_none() {
+            return Product::of(shards, all.written()?, weight, dtype).map(|(y, product)| (y, product, x.gradient));
+        }
+        let y = weight.forward(shards, &all, &weight.matrix(shards, Reading::Forward)?, dtype)?;
+        let (saved, gradient) = x.save();
+        Ok((y, Product { weight, kept: KeptInput::Rows(saved), cut, dtype }, gradient))
+    }
+}
+
+impl Product {
+    /// Multiplies an input that is not cut, and keeps it as it is quantised.
+    pub fn of(shards: &Shards, x: Operands, weight: Weight, dtype: DType) -> Result<(Tensor, Self)> {
+        let y = weight.forward(shards, &x, &weight.matrix(shards, Reading::Forward)?, dtype)?;
+        Ok((y, Self { weight, kept: KeptInput::Quantised(Box::new(x.for_weight_grad())), cut: RowCut::NONE, dtype }))
+    }
+
+    /// Returns this rank's rows of the input's gradient.
+    pub fn backward(self, backward: &mut Backward, dy: Operands) -> Result<Tensor> {
+        let (shards, weight) = (backward.shards, self.weight);
+        // Each collective hides behind one of the two products, unless the second is put off.
+        let early = backward.put_off.is_none().then(|| self.fetch(shards)).transpose()?;
+        let dx = Tensor::empty(shards.device(), self.dtype, dy.height(), weight.inputs())?;
+        weight.input_grad(&dy, &weight.matrix(shards, Reading::Backward)?, &dx)?;
+        let (dx, dy) = (self.cut.scatter(dx)?, dy.for_weight_grad());
+        backward.for_weights(move |shards| {
+            let x = early.map_or_else(|| self.fetch(shards), Ok)?(shards)?;
+            weight.weight_grad(shards, &dy, &x)
+        })?;
+        dx.wait()
+    }
+
+    fn fetch(&self, shards: &Shards) -> Result<Arriving> {
+        Ok(match &self.kept {
+            KeptInput::Quantised(x) => {
+                let x = x.clone();
+                Box::new(move |_| Ok(*x))
+            }
+            KeptInput::Rows(saved) => {
+                let (rows, weight) = (self.cut.gather(&saved(shards)?)?, self.weight);
+                // The forward has noted its magnitude already.
+                Box::new(move |shards| weight.input(shards, rows.wait()?, false))
+            }
+        })
+    }
+}
