@@ -1,7 +1,8 @@
-//! Timing the delta rule and attention alone.
+//! Timing the delta rule, attention and a layer of experts alone.
 
 use std::time::Instant;
 
+use crate::cases::experts::{Mixture, Mlp};
 use crate::ops::{Attention, DeltaRule, Recurrence, Sequences, Span};
 use crate::random::Random;
 use crate::{Device, KernelTime, Result};
@@ -13,6 +14,7 @@ pub struct KernelCase {
     pub name: &'static str,
     kind: Kind,
     /// Sequences, their length, the heads of q and of v, and the channels of a key and of a value.
+    /// For an MLP, the last four are the experts, those of a token, the hidden size and an expert's width.
     sizes: [usize; 6],
 }
 
@@ -21,10 +23,15 @@ enum Kind {
     Gdn,
     Kda,
     Attention,
+    Experts,
+    /// One MLP, as wide as a token's experts together.
+    Dense,
 }
 
+const EXPERT_LAYER: [usize; 6] = [4, 4096, 64, 8, 2048, 1024];
+
 /// Every case.
-pub const KERNEL_CASES: [KernelCase; 10] = [
+pub const KERNEL_CASES: [KernelCase; 12] = [
     KernelCase { name: "gdn-seed", kind: Kind::Gdn, sizes: [32, 2048, 4, 8, 64, 64] },
     KernelCase { name: "gdn-128", kind: Kind::Gdn, sizes: [4, 4096, 16, 32, 128, 128] },
     KernelCase { name: "gdn-long", kind: Kind::Gdn, sizes: [1, 65536, 4, 8, 128, 128] },
@@ -35,6 +42,8 @@ pub const KERNEL_CASES: [KernelCase; 10] = [
     KernelCase { name: "attn-8k", kind: Kind::Attention, sizes: [2, 8192, 32, 8, 128, 128] },
     KernelCase { name: "attn-256", kind: Kind::Attention, sizes: [1, 32768, 16, 4, 256, 256] },
     KernelCase { name: "attn-mla", kind: Kind::Attention, sizes: [1, 32768, 16, 16, 192, 128] },
+    KernelCase { name: "moe", kind: Kind::Experts, sizes: EXPERT_LAYER },
+    KernelCase { name: "moe-dense", kind: Kind::Dense, sizes: EXPERT_LAYER },
 ];
 
 /// What a case took.
@@ -52,6 +61,22 @@ pub struct KernelTiming {
 impl KernelCase {
     /// Times the case in bf16, on random inputs.
     pub fn run(&self, device: &Device) -> Result<KernelTiming> {
+        if matches!(self.kind, Kind::Experts | Kind::Dense) { self.run_mlp(device) } else { self.run_mixer(device) }
+    }
+
+    fn run_mlp(&self, device: &Device) -> Result<KernelTiming> {
+        let ([count, length, experts, top_k, hidden, width], mut random) = (self.sizes, Random::new(device));
+        let (x, dy) = (random.bf16(count * length, hidden)?, random.bf16(count * length, hidden)?);
+        if self.kind == Kind::Experts {
+            let layer = Mixture::new(&mut random, [experts, top_k], hidden, width)?;
+            time(device, || layer.forward(&x), |mixed| layer.backward(&x, &mixed, &dy).map(drop))
+        } else {
+            let layer = Mlp::new(&mut random, 1, hidden, top_k * width)?;
+            time(device, || layer.forward(&x, None), |saved| layer.backward(&saved, &dy, None).map(drop))
+        }
+    }
+
+    fn run_mixer(&self, device: &Device) -> Result<KernelTiming> {
         let [count, length, heads, value_heads, key_dim, value_dim] = self.sizes;
         let (mut random, tokens) = (Random::new(device), count * length);
         let positions: Vec<_> = (0..tokens).map(|token| (token % length) as i32).collect();

@@ -1,5 +1,7 @@
 //! Every op on small, seeded inputs: what `self_check` runs on each device, and what shows that every kernel compiles.
 
+pub(crate) mod experts;
+
 use crate::ops::{self, Activation, DeltaInputs, DeltaRule, Recurrence, Sequences};
 use crate::random::Random;
 use crate::{DType, Device, Result, Tensor, padded};
@@ -7,7 +9,7 @@ use crate::{DType, Device, Result, Tensor, padded};
 /// Runs an op forward and backward in bf16, and returns every result.
 pub(crate) type Case = fn(&Device) -> Result<Vec<Tensor>>;
 
-pub(crate) const ALL: [(&str, Case); 29] = [
+pub(crate) const ALL: [(&str, Case); 31] = [
     ("linear", linear),
     ("fp8 linear", |device| quantised_linear(device, ops::Scaling::Measured, ops::Element::E5M2)),
     ("mxfp8 linear", |device| quantised_linear(device, ops::Scaling::Blocks(ops::Rule::RoundUp), ops::Element::E4M3)),
@@ -34,6 +36,8 @@ pub(crate) const ALL: [(&str, Case); 29] = [
     ("attention, heads of 128", |device| attention(device, 128, 128)),
     ("rope", rope),
     ("join_heads", join_heads),
+    ("experts", experts::mixture),
+    ("balanced router", experts::balanced_router),
     ("cross_entropy", cross_entropy),
     ("split_cross_entropy", split_cross_entropy),
     ("adamw", adamw),

@@ -21,6 +21,11 @@ impl<'a> Random<'a> {
         self.tensor(DType::Bf16, rows, cols, |x, _| x)
     }
 
+    /// In bf16, and small enough that a product with it keeps the size of its input.
+    pub fn weight(&mut self, rows: usize, cols: usize) -> Result<Tensor> {
+        self.tensor(DType::Bf16, rows, cols, |x, _| x / (cols as f32).sqrt())
+    }
+
     /// With `shape` applied to each value.
     pub fn f32(&mut self, rows: usize, cols: usize, shape: impl Fn(f32) -> f32 + Sync) -> Result<Tensor> {
         self.tensor(DType::F32, rows, cols, |x, _| shape(x))

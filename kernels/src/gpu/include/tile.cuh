@@ -165,6 +165,13 @@ template <int ROWS, int COLS> struct alignas(16) Rows {
         load_matrices<true>(tile.quarters, &values[row * TILE + lane() % 8 + lane() / 16 * 8][col * TILE + lane() / 8 % 2 * 8]);
         return tile;
     }
+    // The same tiles, for the right of `multiply`: the quarters that it pairs land in neighbouring registers, so none is moved.
+    template <bool TRANSPOSE> Tile get_right(int row, int col) const {
+        const int low = lane() / 8 % 2 * 8, high = lane() / 16 * 8;
+        u32 q[4];
+        load_matrices<TRANSPOSE>(q, &values[row * TILE + lane() % 8 + (TRANSPOSE ? low : high)][col * TILE + (TRANSPOSE ? high : low)]);
+        return {{q[0], q[2], q[1], q[3]}};
+    }
 };
 
 // Starts copying a whole object from global to shared memory, with all BLOCK threads.
@@ -177,12 +184,15 @@ template <int BLOCK, class T> void copy_object(T& shared, const void* global) {
     }
 }
 
-// Starts copying COLS columns of the first `valid` rows of `global` in the same way, and zeros into the other rows.
-template <int BLOCK, int COLS, class T, int ROWS, int STRIDE> void copy_rows(T (&shared)[ROWS][STRIDE], Matrix<const T> global, int valid) {
+// Starts copying COLS columns of the first `valid` rows of `global` in the same way, and zeros into the other rows
+// and from `valid_cols` on.
+template <int BLOCK, int COLS, class T, int ROWS, int STRIDE>
+void copy_rows(T (&shared)[ROWS][STRIDE], Matrix<const T> global, int valid, int valid_cols = COLS) {
     constexpr int VECTOR = 16 / sizeof(T), PER_ROW = COLS / VECTOR, AT_ONCE = BLOCK / PER_ROW;
     static_assert(AT_ONCE > 0, "a block must have a thread for each piece of a row");
     const int first = threadIdx.x / PER_ROW, col = threadIdx.x % PER_ROW * VECTOR;
     if (BLOCK % PER_ROW != 0 && first == AT_ONCE) return;
+    if (valid_cols < COLS && col >= valid_cols) valid = 0;
     const T* from = global[first] + col;
     UNROLL for (int base = 0; base < ROWS; base += AT_ONCE, from += AT_ONCE * global.stride) {
         if (base + AT_ONCE <= ROWS || base + first < ROWS) copy_async(&shared[base + first][col], from, base + first < valid);

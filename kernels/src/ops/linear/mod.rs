@@ -11,7 +11,7 @@ pub(crate) use self::native::check_native_mxfp8;
 pub use self::operand::{Operand, quantised_input_grad, quantised_linear, quantised_weight_grad};
 use super::check::Check;
 use super::quantise::Code;
-use crate::{Result, Tensor};
+use crate::{DType, Result, Tensor};
 
 /// `out = op(a) op(b)`, or `out +=` that, where `op` may transpose. Sums are taken in f32.
 pub(crate) struct Product<'a> {
@@ -51,6 +51,14 @@ pub fn linear_into(x: &Tensor, weight: &Tensor, y: &Tensor) -> Result<()> {
         .activation("weight", weight, [weight.height(), x.width()])?
         .activation("the result", y, [x.height(), weight.height()])?;
     Product { transpose_b: true, ..Product::new(name, x, weight, y) }.run()
+}
+
+/// Returns `x weightᵀ` without rounding it, for logits whose order matters.
+pub fn linear_to_f32(x: &Tensor, weight: &Tensor) -> Result<Tensor> {
+    let name = "linear_to_f32";
+    Check::new(name, x).activation("x", x, x.shape())?.activation("weight", weight, [weight.height(), x.width()])?;
+    let y = Tensor::empty(x.device(), DType::F32, x.height(), weight.height())?;
+    Product { transpose_b: true, ..Product::new(name, x, weight, &y) }.run().map(|()| y)
 }
 
 /// Sets `dx = dy weight`.

@@ -1,6 +1,6 @@
 mod quantised;
 
-use super::{linear, linear_input_grad, linear_weight_grad};
+use super::{linear, linear_input_grad, linear_to_f32, linear_weight_grad};
 use crate::Result;
 use crate::testing::{Heads, Trial, grid, on_every_device};
 
@@ -26,6 +26,7 @@ fn matches_twin(t: &mut Trial, &[tokens, inputs, outputs]: &[usize; 3]) -> Resul
     t.poison_results(t.dtype, tokens, wide)?;
     let want_y = grid(tokens, outputs, |i, o| (0..inputs).map(|c| x[i][c] * weight[o][c]).sum());
     t.check("y", &linear(&x.tensor, &weight.tensor)?, wide, &want_y)?;
+    t.check("y in f32", &linear_to_f32(&x.tensor, &weight.tensor)?, wide, &want_y)?;
 
     let [dx] = t.outputs(tokens, [narrow])?;
     linear_input_grad(&dy.tensor, &weight.tensor, &dx)?;

@@ -1,0 +1,113 @@
+//! Moving tokens to their experts' rows, and back.
+
+mod cpu;
+mod gpu;
+#[cfg(test)]
+mod tests;
+
+use super::Groups;
+use super::check::Check;
+use crate::{DType, Device, Error, Result, Tensor};
+
+/// Counts up to this are exact in f32.
+const MOST_TOKENS: usize = 1 << 24;
+
+/// Where each choice of each token lies among `tokens × top_k` rows, which are sorted by expert and then by token.
+#[derive(Clone)]
+pub struct Permutation {
+    /// I32 `[tokens, top_k]`: the row of each choice.
+    slots: Tensor,
+    counts: Tensor,
+    groups: Groups,
+}
+
+impl Permutation {
+    /// `choices` is I32 `[tokens, top_k]`, and anything but an expert stands for the last. The host does not wait.
+    pub fn sort(choices: &Tensor, experts: usize) -> Result<Self> {
+        let (device, [tokens, top_k]) = (choices.device(), choices.shape());
+        let fits = tokens <= MOST_TOKENS && i32::try_from(choices.len().max(experts)).is_ok();
+        Check::new("sort_choices", choices)
+            .dense("choices", choices, DType::I32, choices.shape())?
+            .that(fits && top_k > 0 && experts > 0, || {
+                format!("{tokens} tokens cannot take {top_k} of {experts} experts")
+            })?;
+        let offsets = Tensor::empty(device, DType::I32, experts + 1, 1)?;
+        let sorted = Self {
+            slots: choices.empty_like()?,
+            counts: Tensor::empty(device, DType::F32, 1, experts)?,
+            groups: Groups { offsets, rows: choices.len() },
+        };
+        if device.is_cpu() { cpu::sort(choices, &sorted) } else { gpu::sort(choices, &sorted) }.map(|()| sorted)
+    }
+
+    /// For rows that lie by source and then by expert, `counts[source * experts + expert]` of each. Every such row is
+    /// a token with one choice.
+    pub fn regroup(device: &Device, counts: &[usize], experts: usize) -> Result<Self> {
+        let rows = counts.iter().fold(0, |rows: usize, &count| rows.saturating_add(count));
+        if rows > MOST_TOKENS || experts == 0 || !counts.len().is_multiple_of(experts) {
+            let fault = format!("{} counts of {rows} rows in all cannot go to {experts} experts", counts.len());
+            return Err(Error::argument("regroup", fault));
+        }
+        let runs = counts.iter().enumerate().map(|(run, &count)| std::iter::repeat_n((run % experts) as i32, count));
+        Self::sort(&Tensor::from_i32(device, &runs.flatten().collect::<Vec<_>>())?, experts)
+    }
+
+    /// F32 `[1, experts]`: how many rows each has.
+    pub fn counts(&self) -> &Tensor {
+        &self.counts
+    }
+
+    /// Which rows each expert has.
+    pub fn groups(&self) -> &Groups {
+        &self.groups
+    }
+
+    /// Copies each token to its rows.
+    pub fn permute(&self, x: &Tensor) -> Result<Tensor> {
+        let rows = Tensor::empty(x.device(), x.dtype(), self.slots.len(), x.width())?;
+        self.check("permute", x, &rows, None)?;
+        let permute = if x.device().is_cpu() { cpu::permute } else { gpu::permute };
+        permute(&self.slots, x, &rows).map(|()| rows)
+    }
+
+    /// Sets each token of `x` to the sum of its rows. This and [`permute`](Self::permute) are each other's backward.
+    pub fn unpermute(&self, rows: &Tensor, x: &Tensor) -> Result<()> {
+        self.gather("unpermute", rows, None, x)
+    }
+
+    /// Returns the sum of each token's rows times its `weights`, which are f32 `[tokens, top_k]`, in their order.
+    pub fn combine(&self, rows: &Tensor, weights: &Tensor) -> Result<Tensor> {
+        let y = Tensor::empty(rows.device(), rows.dtype(), self.slots.height(), rows.width())?;
+        self.gather("combine", rows, Some(weights), &y).map(|()| y)
+    }
+
+    /// Sets `drows` and `dweights`.
+    pub fn combine_backward(
+        &self,
+        rows: &Tensor,
+        weights: &Tensor,
+        dy: &Tensor,
+        drows: &Tensor,
+        dweights: &Tensor,
+    ) -> Result<()> {
+        self.check("combine_backward", dy, rows, Some(weights))?;
+        self.check("combine_backward", dy, drows, Some(dweights))?;
+        let backward = if dy.device().is_cpu() { cpu::combine_backward } else { gpu::combine_backward };
+        backward(&self.slots, rows, weights, dy, [drows, dweights])
+    }
+
+    fn gather(&self, op: &'static str, rows: &Tensor, weights: Option<&Tensor>, y: &Tensor) -> Result<()> {
+        self.check(op, y, rows, weights)?;
+        let combine = if y.device().is_cpu() { cpu::combine } else { gpu::combine };
+        combine(&self.slots, rows, weights, y)
+    }
+
+    fn check(&self, op: &'static str, tokens: &Tensor, rows: &Tensor, weights: Option<&Tensor>) -> Result<()> {
+        let (check, shape) = (Check::new(op, tokens), self.slots.shape());
+        check
+            .dense("the permutation", &self.slots, DType::I32, shape)?
+            .activation("the tensor of tokens", tokens, [self.slots.height(), tokens.width()])?
+            .activation("the tensor of rows", rows, [self.slots.len(), tokens.width()])?;
+        weights.map_or(Ok(()), |weights| check.dense("the tensor of weights", weights, DType::F32, shape).map(drop))
+    }
+}

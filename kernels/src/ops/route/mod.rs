@@ -1,0 +1,117 @@
+//! Choosing each token's experts, and what keeps their load even.
+
+mod balance;
+mod cpu;
+mod gpu;
+#[cfg(test)]
+mod tests;
+
+pub use self::balance::{Balance, Load, update_expert_bias};
+use super::check::Check;
+use crate::{DType, Error, Result, Tensor, padded};
+
+/// The most experts of one router.
+pub const MAX_EXPERTS: usize = 1024;
+/// The most experts of one token.
+pub const MAX_TOP_K: usize = 32;
+
+/// How logits become scores.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Scoring {
+    /// Over all experts.
+    Softmax,
+    /// Of each logit alone.
+    Sigmoid,
+}
+
+/// Gives each token the `top_k` experts with the largest keys, where a key is the score plus a bias.
+///
+/// Ties go to the lower index, among experts and among groups. A NaN beats every number, so it reaches the weights.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Router {
+    /// Over all ranks.
+    pub experts: usize,
+    /// Experts per token.
+    pub top_k: usize,
+    /// How logits become scores.
+    pub scoring: Scoring,
+    /// Equal runs of experts, which are ranked by the sum of their two largest keys.
+    pub groups: usize,
+    /// How many of the best groups a token may choose from.
+    pub top_groups: usize,
+    /// Whether the chosen scores are divided by their sum.
+    pub normalise: bool,
+    /// What they are then multiplied by.
+    pub scale: f32,
+}
+
+/// What a router chose.
+#[derive(Clone)]
+pub struct Routes {
+    /// I32 `[tokens, top_k]`, the best first.
+    pub choices: Tensor,
+    /// F32 `[tokens, top_k]`. The bias has no part in them.
+    pub weights: Tensor,
+    /// F32 `[tokens, experts]`: the scores, divided by their sum over all experts.
+    pub shares: Tensor,
+}
+
+impl Router {
+    /// Why no router can have these options, if so.
+    pub fn fault(&self) -> Option<String> {
+        let Self { experts, top_k, groups, top_groups, .. } = *self;
+        if !(1..=MAX_EXPERTS).contains(&experts) {
+            return Some(format!("there are {experts} experts, but must be from 1 to {MAX_EXPERTS}"));
+        }
+        if !experts.is_multiple_of(groups) {
+            return Some(format!("{experts} experts cannot form {groups} equal groups"));
+        }
+        if !(1..=groups).contains(&top_groups) {
+            return Some(format!("a token is limited to {top_groups} groups, but must have from 1 to {groups}"));
+        }
+        let most = MAX_TOP_K.min(experts / groups * top_groups);
+        (!(1..=most).contains(&top_k)).then(|| format!("a token takes {top_k} experts, but must take from 1 to {most}"))
+    }
+
+    /// `logits` are dense f32 `[tokens, padded(experts)]`, and `bias` has an element for each expert.
+    pub fn forward(&self, logits: &Tensor, bias: Option<&Tensor>) -> Result<Routes> {
+        let (check, tokens) = (self.check("route", logits)?, logits.height());
+        check.dense("logits", logits, DType::F32, [tokens, padded(self.experts)])?;
+        bias.map(|bias| check.parameter("the bias", bias, self.experts)).transpose()?;
+        let empty = |dtype, cols| Tensor::empty(logits.device(), dtype, tokens, cols);
+        let routes = Routes {
+            choices: empty(DType::I32, self.top_k)?,
+            weights: empty(DType::F32, self.top_k)?,
+            shares: empty(DType::F32, self.experts)?,
+        };
+        let forward = if logits.device().is_cpu() { cpu::forward } else { gpu::forward };
+        forward(self, logits, bias, &routes).map(|()| routes)
+    }
+
+    /// Sets `dlogits`, an activation. With `balance`, it includes the gradient of the balancing loss.
+    pub fn backward(
+        &self,
+        logits: &Tensor,
+        choices: &Tensor,
+        dweights: &Tensor,
+        balance: Option<&Balance>,
+        dlogits: &Tensor,
+    ) -> Result<()> {
+        let (check, tokens) = (self.check("route_backward", dlogits)?, logits.height());
+        check
+            .dense("logits", logits, DType::F32, [tokens, padded(self.experts)])?
+            .dense("choices", choices, DType::I32, [tokens, self.top_k])?
+            .dense("dweights", dweights, DType::F32, [tokens, self.top_k])?
+            .activation("dlogits", dlogits, logits.shape())?;
+        if let Some(balance) = balance {
+            balance.check(check.dense("owners", balance.owners, DType::I32, [tokens, 1])?, self.experts)?;
+        }
+        let backward = if logits.device().is_cpu() { cpu::backward } else { gpu::backward };
+        backward(self, logits, choices, dweights, balance, dlogits)
+    }
+
+    fn check<'a>(&self, op: &'static str, first: &'a Tensor) -> Result<Check<'a>> {
+        self.fault().map_or(Ok(Check::new(op, first)), |fault| Err(Error::argument(op, fault)))
+    }
+}
