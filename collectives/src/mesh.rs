@@ -22,16 +22,19 @@ pub struct Layout {
     pub tp: usize,
     /// Copies of the sharded state. It divides `dp * ring * ulysses`.
     pub replicas: usize,
+    /// Ranks that hold different experts. It divides `dp * ring * ulysses / replicas`.
+    pub ep: usize,
 }
 
 impl Default for Layout {
     fn default() -> Self {
-        Self { pp: 1, ring: 1, ulysses: 1, tp: 1, replicas: 1 }
+        Self { pp: 1, ring: 1, ulysses: 1, tp: 1, replicas: 1, ep: 1 }
     }
 }
 
 /// An axis of the grid, outermost first. The ranks of `Dp`, `Ring` and `Ulysses` hold the same weights, and
-/// `Replicas` and `Shard` are a second view of those three. `Context` is `Ring` and `Ulysses` as one.
+/// `Replicas` and `Shard` are a second view of those three. `Context` is `Ring` and `Ulysses` as one, and `Ep`
+/// is the inner part of `Shard`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Axis {
@@ -51,16 +54,27 @@ pub enum Axis {
     Shard,
     /// All parts of a sequence. A rank is `ring_rank * ulysses + ulysses_rank`.
     Context,
+    /// Different experts.
+    Ep,
 }
 
 impl Axis {
     /// Every axis.
-    pub const ALL: &[Self] =
-        &[Self::Pp, Self::Dp, Self::Ring, Self::Ulysses, Self::Tp, Self::Replicas, Self::Shard, Self::Context];
+    pub const ALL: &[Self] = &[
+        Self::Pp,
+        Self::Dp,
+        Self::Ring,
+        Self::Ulysses,
+        Self::Tp,
+        Self::Replicas,
+        Self::Shard,
+        Self::Context,
+        Self::Ep,
+    ];
 
     /// What messages call it.
     pub fn name(self) -> &'static str {
-        ["pp", "dp", "ring", "ulysses", "tp", "replicas", "shard", "context"][self as usize]
+        ["pp", "dp", "ring", "ulysses", "tp", "replicas", "shard", "context", "ep"][self as usize]
     }
 }
 
@@ -100,8 +114,8 @@ enum Lane {
     Reductions,
 }
 
-/// A size, a stride and a lane.
-type Slice = (usize, usize, Lane);
+/// The arguments of [`Group::slice`], and a lane.
+type Slice = ([usize; 3], Lane);
 
 /// A rank's view of the job: all ranks, and its group along each [`Axis`]. Cheap to clone.
 #[derive(Clone)]
@@ -144,27 +158,37 @@ impl Mesh {
 
     /// The same ranks in another layout, whose axes have no [traffic](Group::traffic) yet. Every rank must call it.
     pub fn with_layout(&self, layout: Layout) -> Result<Self> {
-        let sends_activations = Layout { replicas: 1, ..layout } != Layout::default();
         let mut groups = Vec::new();
         for (&axis, (size, stride)) in Axis::ALL.iter().zip(slices(layout, self.world.size())?) {
-            let on = |lane| self.slice((size, stride, if sends_activations { lane } else { Lane::Main }));
+            let on = |lane| self.slice(layout, [size, stride, 1], lane);
             let slice = match axis {
                 Axis::Shard => on(Lane::State)?.reducing_in(on(Lane::Reductions)?),
                 Axis::Dp | Axis::Replicas => on(Lane::State)?,
-                Axis::Pp | Axis::Ring | Axis::Ulysses | Axis::Tp | Axis::Context => on(Lane::Main)?,
+                Axis::Pp | Axis::Ring | Axis::Ulysses | Axis::Tp | Axis::Context | Axis::Ep => on(Lane::Main)?,
             };
             groups.push(self.world.axis(axis, &slice));
         }
         Ok(Self { layout, groups: groups.into(), ..self.clone() })
     }
 
-    fn slice(&self, slice @ (size, stride, lane): Slice) -> Result<Group> {
+    /// The ranks of one replica that hold the same experts, and shard their state. Every rank must call it.
+    ///
+    /// Experts are not cut by `tp`, so those ranks are among them. It is no [`Axis`], to spare dense models its memory.
+    pub fn expert_shard(&self) -> Result<Group> {
+        let Layout { tp, ep, .. } = self.layout;
+        let on = |lane| self.slice(self.layout, [self.shard().size() / ep * tp, ep * tp, tp], lane);
+        Ok(self.world.axis(Axis::Shard, &on(Lane::State)?.reducing_in(on(Lane::Reductions)?)))
+    }
+
+    fn slice(&self, layout: Layout, shape @ [size, stride, run]: [usize; 3], lane: Lane) -> Result<Group> {
+        let sends_activations = Layout { replicas: 1, ..layout } != Layout::default();
+        let lane = if sends_activations { lane } else { Lane::Main };
         if (size, lane) == (self.world.size(), Lane::Main) {
             return Ok(self.world.clone());
         }
-        Ok(match lock(&self.slices).entry(slice) {
+        Ok(match lock(&self.slices).entry((shape, lane)) {
             Entry::Occupied(known) => known.get().clone(),
-            Entry::Vacant(place) => place.insert(self.world.slice(size, stride)?).clone(),
+            Entry::Vacant(place) => place.insert(self.world.slice(size, stride, run)?).clone(),
         })
     }
 
@@ -207,7 +231,7 @@ impl Mesh {
 
 /// The size and the stride of each [`Axis`].
 fn slices(layout: Layout, world: usize) -> Result<[(usize, usize); Axis::ALL.len()]> {
-    let Layout { pp, ring, ulysses, tp, replicas } = layout;
+    let Layout { pp, ring, ulysses, tp, replicas, ep } = layout;
     let divide = |ranks: usize, degree: usize| ranks.is_multiple_of(degree).then(|| ranks / degree);
     let Some(dp) = [pp, ring, ulysses, tp].into_iter().try_fold(world, divide) else {
         return Err(Error::Refused(format!(
@@ -219,6 +243,9 @@ fn slices(layout: Layout, world: usize) -> Result<[(usize, usize); Axis::ALL.len
     let Some(shard) = divide(holders, replicas) else {
         return Err(Error::Refused(format!("replicas = {replicas}: use a divisor of dp * ring * ulysses = {holders}")));
     };
+    if divide(shard, ep).is_none() {
+        return Err(Error::Refused(format!("ep = {ep}: use a divisor of dp * ring * ulysses / replicas = {shard}")));
+    }
     Ok([
         (pp, holders * tp),
         (dp, ring * ulysses * tp),
@@ -228,5 +255,6 @@ fn slices(layout: Layout, world: usize) -> Result<[(usize, usize); Axis::ALL.len
         (replicas, shard * tp),
         (shard, tp),
         (ring * ulysses, tp),
+        (ep, tp),
     ])
 }

@@ -71,7 +71,7 @@ fn unsuitable_tensors_are_errors() {
 
 #[test]
 fn groups_are_slices_of_the_grid() {
-    let layout = Layout { pp: 2, ring: 2, ulysses: 1, tp: 2, replicas: 3 };
+    let layout = Layout { pp: 2, ring: 2, ulysses: 1, tp: 2, replicas: 3, ep: 1 };
     let axes = [Axis::Pp, Axis::Dp, Axis::Ring, Axis::Ulysses, Axis::Tp, Axis::Replicas, Axis::Shard];
     let members = run_threads(24, |mesh| {
         let (rank, mesh) = (mesh.world().rank(), mesh.with_layout(layout)?);
@@ -96,6 +96,16 @@ fn context_is_the_ring_of_ulysses_groups() {
         Ok(context.all_gather_values(&mesh.world().rank())?)
     });
     assert_eq!(members.unwrap()[19], [13, 15, 17, 19, 21, 23]);
+}
+
+#[test]
+fn the_same_experts_are_held_by_tensor_parallel_ranks_in_each_expert_parallel_group() {
+    let members = run_threads(24, |mesh| {
+        let (rank, mesh) =
+            (mesh.world().rank(), mesh.with_layout(Layout { tp: 2, ep: 3, replicas: 2, ..Layout::default() })?);
+        Ok([mesh.group(Axis::Ep).all_gather_values(&rank)?, mesh.expert_shard()?.all_gather_values(&rank)?])
+    });
+    assert_eq!(members.unwrap()[21], [vec![19, 21, 23], vec![14, 15, 20, 21]]);
 }
 
 #[test]

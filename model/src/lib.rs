@@ -47,11 +47,11 @@ pub use decoder::Decoder;
 pub use error::{Error, Fault, Result};
 pub use family::{Export, FileTensor, Pretrained, read_notes, read_spec};
 pub use model::Model;
-pub use options::{Fp8, KeptInBf16, Purpose, Recompute, StageOptions, Zero};
-pub use params::{Region, Shards, State, Statistics, Stored};
+pub use options::{Balancing, Fp8, KeptInBf16, Purpose, Recompute, StageOptions, Zero};
+pub use params::{ExpertLoad, Region, Shards, State, Statistics, StepEnd, Stored};
 pub use spec::{
-    AttentionSizes, DeltaRuleSizes, Mamba2Sizes, MixerKind, MlaSizes, MlpKind, ModelSpec, NormKind, OutputGate,
-    Overrides, QkNorm, RopeScaling, Sizes,
+    AttentionSizes, DeltaRuleSizes, Mamba2Sizes, MixerKind, MlaSizes, MlpKind, ModelSpec, MoeSizes, NormKind,
+    OutputGate, Overrides, QkNorm, RopeScaling, RouterKind, Sizes,
 };
 pub use stage::{Goal, Pass, Stage, WeightPass};
 pub use tokens::MicroBatch;

@@ -22,7 +22,7 @@ impl Model {
         if !faults.is_empty() {
             return Err(Error::Invalid(faults));
         }
-        Ok(Self { spec: spec.clone(), whole: Network::new(spec, Share::WHOLE, None, KeptInBf16::default()) })
+        Ok(Self { spec: spec.clone(), whole: Network::new(spec, [Share::WHOLE; 2], None, KeptInBf16::default()) })
     }
 
     /// How many blocks it has: the embedding, each layer, and the final norm with the head.
@@ -40,7 +40,13 @@ impl Model {
         self.whole.layout.parameters().map(|parameter| parameter.elements() as u64).sum()
     }
 
-    /// Each block's mean multiply-adds per token, in the forward's products.
+    /// How many of those belong to routed experts.
+    pub fn expert_parameter_count(&self) -> u64 {
+        let buffers = self.whole.layout.blocks.iter().filter_map(|buffers| buffers.get(&Kind::Experts));
+        buffers.flat_map(|buffer| &buffer.parameters).map(|parameter| parameter.elements() as u64).sum()
+    }
+
+    /// Each block's mean multiply-adds per token, in the forward's products. Of the experts, only its own count.
     pub fn block_costs(&self, seq_len: usize) -> Vec<f64> {
         let layers = self.whole.layers.iter().zip(&self.whole.layout.blocks[1..]).map(|(layer, buffers)| {
             let matrices = buffers.get(&Kind::Matrix).into_iter().flat_map(|buffer| &buffer.parameters);
@@ -56,6 +62,6 @@ impl Model {
 
     /// Why `layout` cannot cut this model, if it cannot.
     pub fn faults(&self, layout: &Layout) -> Vec<Fault> {
-        self.spec.layout_faults(layout.tp, layout.ulysses)
+        self.spec.layout_faults(layout.tp, layout.ulysses, layout.ep)
     }
 }

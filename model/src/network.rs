@@ -22,10 +22,10 @@ pub(crate) struct Network {
 }
 
 impl Network {
-    /// `spec` must have no faults, and `tp` must be able to cut it.
-    pub fn new(spec: &ModelSpec, tp: Share, fp8: Option<Fp8>, kept: KeptInBf16) -> Self {
+    /// `spec` must have no faults, and `tp` and `ep` must be able to cut it.
+    pub fn new(spec: &ModelSpec, [tp, ep]: [Share; 2], fp8: Option<Fp8>, kept: KeptInBf16) -> Self {
         let (vocab, hidden) = (Axis::part(spec.vocab_size, tp), Axis::padded(spec.hidden_size));
-        let mut layout = Layout::new(tp);
+        let mut layout = Layout::new(tp, ep);
         let mut first = layout.block(spec.init_std);
         let embedding = Embedding::new(&mut first, "model.embeddings", vocab, hidden, spec.pad_token);
         let positions = spec

@@ -21,6 +21,8 @@ pub struct StageOptions {
     pub zero: Zero,
     /// What the backward computes again.
     pub recompute: Recompute,
+    /// How the experts' loads are evened out.
+    pub balancing: Balancing,
     /// The pipeline rank that runs each block. If it is empty, rank 0 runs them all.
     pub holders: Vec<usize>,
 }
@@ -29,12 +31,22 @@ impl StageOptions {
     /// One stage, under ZeRO 1 and without recompute.
     pub fn new(precision: DType, purpose: Purpose) -> Self {
         let (zero, recompute, kept_in_bf16) = (Zero::One, Recompute::None, KeptInBf16::default());
-        Self { precision, fp8: None, kept_in_bf16, packs_weights: true, purpose, zero, recompute, holders: Vec::new() }
+        let (balancing, holders) = (Balancing::default(), Vec::new());
+        Self { precision, fp8: None, kept_in_bf16, packs_weights: true, purpose, zero, recompute, balancing, holders }
     }
 
     pub(crate) fn holder(&self, block: usize) -> usize {
         self.holders.get(block).copied().unwrap_or(0)
     }
+}
+
+/// Two ways to spread tokens evenly over the experts. Zero turns each off.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Balancing {
+    /// What each sequence's imbalance in each layer weighs in the loss: the coefficient over the step's sequences.
+    pub sequence_weight: f64,
+    /// How far a router's bias moves after each step, down for the experts above the mean and up for those below.
+    pub bias_update: f64,
 }
 
 /// How products in eight bits are scaled.

@@ -54,7 +54,7 @@ type Visit = (usize, Reading);
 
 /// The blocks that one rank runs, and their state.
 ///
-/// Tensor, context and data parallelism happen inside its calls, which all ranks of a pipeline stage make alike.
+/// Tensor, context, expert and data parallelism happen inside its calls, which all ranks of a pipeline stage make alike.
 /// Carrying tensors between stages is the caller's work.
 pub struct Stage {
     /// The weights, gradients and optimizer state.
@@ -74,8 +74,8 @@ impl Stage {
         if ![0, model.blocks()].contains(&holders.len()) || holders.iter().any(|&rank| rank >= mesh.layout().pp) {
             return Err(Error::Misuse(format!("{holders:?} does not give each of {} blocks a stage", model.blocks())));
         }
-        let tp = Share::in_group(mesh.group(Axis::Tp));
-        let network = Network::new(&model.spec, tp, options.fp8, options.kept_in_bf16);
+        let shares = [Axis::Tp, Axis::Ep].map(|axis| Share::in_group(mesh.group(axis)));
+        let network = Network::new(&model.spec, shares, options.fp8, options.kept_in_bf16);
         let shards = Shards::new(&network.layout, model.spec.tie_embeddings, device, mesh, options)?;
         Ok(Self { shards, spec: model.spec.clone(), network, options: options.clone() })
     }

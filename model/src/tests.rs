@@ -1,6 +1,7 @@
 //! Whole steps through the public API. Parity with the models' own libraries is tested through the binary.
 
 mod costs;
+mod experts;
 mod layouts;
 mod memory;
 mod precision;

@@ -10,11 +10,12 @@ use std::rc::Rc;
 
 use primus_rt_collectives::Axis;
 use primus_rt_kernels::ops::Sequences;
+use primus_rt_kernels::{DType, Tensor};
 
 use crate::error::{Error, Result};
 use crate::params::Shards;
 use crate::share::Share;
-use crate::tape::{Context, Earlier};
+use crate::tape::{Context, Earlier, Owners};
 
 /// Some sequences of one length, one after another. Each slice has an entry per token.
 #[derive(Clone, Copy, Debug)]
@@ -106,6 +107,16 @@ impl Runs {
         own
     }
 
+    /// Those of this rank's rows of the stream, where each sequence has this `weight`.
+    fn owners(self, weight: f64, shards: &Shards) -> Result<Owners> {
+        let all: Vec<_> = (0..self.sequences * self.seq_len).map(|token| (token / self.seq_len) as i32).collect();
+        let (device, rows) = (shards.device(), Share::in_group(shards.group(Axis::Tp)).range(self.rows()));
+        Ok(Owners {
+            sequences: Tensor::from_i32(device, &self.take(&all, -1)[rows])?,
+            factors: Tensor::from_f32(device, DType::F32, 1, self.sequences, &vec![weight as f32; self.sequences])?,
+        })
+    }
+
     /// The runs that the Ulysses group has together: this ring rank's segments.
     fn joined(self) -> Self {
         Self { ulysses: Share::WHOLE, length: self.length * self.ulysses.of, ..self }
@@ -124,14 +135,15 @@ impl Tokens {
     /// Each token of padding is a document of its own.
     pub fn new(batch: &MicroBatch, runs: Runs, shards: &Shards) -> Result<Self> {
         let (device, positions) = (shards.device(), runs.take(batch.positions, 0));
+        let owners = shards.loads().map(|loads| runs.owners(loads.balancing.sequence_weight, shards)).transpose()?;
         let context = if runs.count() == 1 {
-            Context { sequences: Sequences::new(device, runs.length, &positions)?, earlier: Earlier::None }
+            Context { sequences: Sequences::new(device, runs.length, &positions)?, earlier: Earlier::None, owners }
         } else {
             let (joined, all) = (runs.joined(), runs.joined().take(batch.positions, 0));
             let parts = all.chunks(joined.sequences * joined.length);
             let segments = parts.map(|part| Sequences::continuing(device, joined.length, part));
             let earlier = Earlier::Elsewhere { runs, segments: segments.collect::<Result<Rc<_>, _>>()? };
-            Context { sequences: Sequences::continuing(device, runs.length, &positions)?, earlier }
+            Context { sequences: Sequences::continuing(device, runs.length, &positions)?, earlier, owners }
         };
         Ok(Self { ids: runs.take(batch.tokens, 0), targets: runs.take(batch.targets, -1), positions, context })
     }

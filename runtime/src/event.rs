@@ -96,6 +96,15 @@ pub struct StepMetrics {
     /// In `fp8` alone: how many activations and gradients had values beyond their scale, which were clipped.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub saturated_tensors: Option<u64>,
+    /// With experts: the tokens of a layer's busiest over that layer's mean, in the layer where that is most.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub expert_load: Option<f64>,
+    /// With experts: how many, of all layers, took no token.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub idle_experts: Option<u64>,
+    /// The balancing loss, times `moe.aux_loss`, if that is on. It is no part of `loss`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub aux_loss: Option<f64>,
 }
 
 /// An evaluation's line in `metrics.jsonl`, which is also what `eval --json` prints.

@@ -64,10 +64,13 @@ impl Demands<'_> {
                 count(ranks, "rank")
             )];
         }
-        let (dp, Layout { ring, ulysses, replicas, .. }) = (ranks / per_sequence, parallel.layout);
+        let (dp, Layout { ring, ulysses, replicas, ep, .. }) = (ranks / per_sequence, parallel.layout);
         let (mut faults, holders) = (Vec::new(), dp * ring * ulysses);
         if !holders.is_multiple_of(replicas) {
             faults.push(format!("parallel.replicas = {replicas}: use a divisor of dp x ring x ulysses = {holders}"));
+        } else if !(holders / replicas).is_multiple_of(ep) {
+            let shards = holders / replicas;
+            faults.push(format!("parallel.ep = {ep}: use a divisor of dp x ring x ulysses / replicas = {shards}"));
         }
         if !batch.is_multiple_of(dp) {
             let above = batch.next_multiple_of(dp);
@@ -88,12 +91,19 @@ impl Demands<'_> {
         layouts.into_iter().filter(|other| self.faults(other).is_empty()).take(SUGGESTIONS)
     }
 
-    /// `wanted` with these degrees, and as many of its replicas and virtual stages as they allow.
+    /// `wanted` with these degrees, and as much of its replicas, ep and virtual stages as they allow.
     fn adapt(&self, wanted: &Parallel, [tp, pp, ulysses, ring]: [usize; 4]) -> Parallel {
         let mut other = *wanted;
         let replicas = divisors(self.ranks / tp / pp).filter(|&replicas| replicas <= wanted.layout.replicas).last();
         (other.layout.tp, other.layout.pp, other.layout.ulysses, other.layout.ring) = (tp, pp, ulysses, ring);
         other.layout.replicas = replicas.unwrap_or(1);
+        let cuts_experts = |&ep: &usize| {
+            let mut layout = Layout::default();
+            layout.ep = ep;
+            ep <= wanted.layout.ep && self.model.is_none_or(|model| model.faults(&layout).is_empty())
+        };
+        other.layout.ep =
+            divisors(self.ranks / tp / pp / other.layout.replicas).filter(cuts_experts).last().unwrap_or(1);
         other.virtual_stages =
             self.model.map_or(usize::MAX, |model| model.blocks() / pp).clamp(1, wanted.virtual_stages);
         other
@@ -127,7 +137,8 @@ fn divisors(n: usize) -> impl Iterator<Item = usize> {
 }
 
 fn keys(parallel: &Parallel) -> impl Iterator<Item = (&'static str, usize)> {
-    let rest = [("virtual_stages", parallel.virtual_stages), ("replicas", parallel.layout.replicas)];
+    let Layout { replicas, ep, .. } = parallel.layout;
+    let rest = [("virtual_stages", parallel.virtual_stages), ("replicas", replicas), ("ep", ep)];
     parallel.degrees().into_iter().chain(rest)
 }
 

@@ -2,6 +2,7 @@
 
 use primus_rt_collectives::{Group, Pending};
 use primus_rt_kernels::{Tensor, ops};
+use primus_rt_model::StepEnd;
 
 use crate::Result;
 
@@ -24,8 +25,7 @@ pub(crate) struct Report {
     pub loss_sum: f64,
     pub grad_norm: f64,
     pub peak_memory: u64,
-    /// The tensors that outgrew their FP8 scale, where scales come from earlier steps.
-    pub saturated_tensors: Option<u64>,
+    pub end: StepEnd,
     pub notice: Notice,
 }
 

@@ -45,6 +45,7 @@ impl<'a> Session<'a> {
         }
         let inputs = Inputs::open(config, resumed, world, observer)?;
         Demands { ranks: world.size(), global_batch, model: Some(&inputs.model) }.check(&config.parallel)?;
+        config.moe.check(&inputs.spec)?;
         Ok(Self { config, device, mesh: config.parallel.arrange(mesh)?, purpose, precision, inputs })
     }
 
@@ -87,6 +88,7 @@ impl<'a> Session<'a> {
             dtype: self.precision.dtype(),
             fp8: self.precision.fp8(),
             kept_in_bf16: config.train.kept_in_bf16,
+            moe: config.moe,
             purpose: self.purpose,
             adamw: config.optimizer.adamw,
             evaluates: inputs.data.valid_batch_count() > 0,

@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use primus_rt_collectives::Mesh;
+use primus_rt_collectives::{Axis, Mesh};
 use primus_rt_kernels::ops::AdamW;
 use primus_rt_kernels::{DType, Device};
-use primus_rt_model::{Export, Fp8, KeptInBf16, Model, ModelSpec, Purpose, Recompute, Stage, StageOptions};
+use primus_rt_model::{Balancing, Export, Fp8, KeptInBf16, Model, ModelSpec, Purpose, Recompute, Stage, StageOptions};
 
 use crate::Result;
-use crate::config::{Parallel, emulation_note};
+use crate::config::{Moe, Parallel, emulation_note};
 use crate::schedule::{self, Schedule, ScheduleKind};
 
 /// From this share of a step on, the log says how to shrink a pipeline's bubble.
@@ -28,6 +28,7 @@ pub(crate) struct Workload<'a> {
     pub dtype: DType,
     pub fp8: Option<Fp8>,
     pub kept_in_bf16: KeptInBf16,
+    pub moe: Moe,
     pub purpose: Purpose,
     pub adamw: AdamW,
     /// Whether it also measures the validation loss.
@@ -62,6 +63,9 @@ impl Workload<'_> {
         let mut options = StageOptions::new(self.dtype, self.purpose);
         (options.zero, options.recompute) = (self.parallel.zero, self.recompute);
         (options.fp8, options.kept_in_bf16) = (self.fp8, self.kept_in_bf16);
+        let step_sequences = self.sequences * self.mesh.group(Axis::Dp).size();
+        let sequence_weight = self.moe.aux_loss(self.spec) / step_sequences as f64;
+        options.balancing = Balancing { sequence_weight, bias_update: self.moe.bias_update };
         let holders = chunks.iter().zip(self.holders());
         options.holders = holders.flat_map(|(blocks, rank)| blocks.clone().map(move |_| rank)).collect();
         Ok(Stage::new(self.model, &self.device, &self.mesh, &options)?)
@@ -79,7 +83,9 @@ impl Workload<'_> {
             format!("stage {rank}: {} ({:.0}% of the work)", names.join(", "), 100.0 * share)
         };
         let emulation = self.fp8.and_then(|mode| emulation_note(mode, &self.device));
-        layout.into_iter().chain((0..pp).filter(|_| pp > 1).map(stage)).chain(emulation).collect()
+        let experts =
+            (self.fp8.is_some() && self.spec.has_experts()).then(|| "routers and routed experts stay in bf16".into());
+        layout.into_iter().chain((0..pp).filter(|_| pp > 1).map(stage)).chain(emulation).chain(experts).collect()
     }
 
     /// A line for the log on how long a pipeline idles, if there is one.

@@ -12,6 +12,7 @@ mod support;
 mod branching;
 mod commands;
 mod data;
+mod experts;
 mod export;
 mod fetch;
 mod groups;

@@ -29,12 +29,12 @@ fn prepare(scratch: &Scratch) -> Vec<u8> {
 #[test]
 fn a_wrong_key_type_or_size() {
     let scratch = Scratch::with_tiny_run();
-    let faults = ["train.stepz=3", "data.seq_len=long", "model.gdn.key_dim=999", "parallel.ep=2"];
+    let faults = ["train.stepz=3", "data.seq_len=long", "model.gdn.key_dim=999", "parallel.ep=0"];
     let words = [
         "train.stepz = 3: unknown key; did you mean train.steps?",
         "data.seq_len = \"long\": use a whole number",
         "model.gdn.key_dim = 999: use a number from 1 to 256",
-        "parallel.ep = 2: expert parallelism is not available",
+        "parallel.ep = 0: use a whole number from 1",
     ];
     assert_refused(&scratch, Ranks(2), &faults, &words);
 }

@@ -139,11 +139,13 @@ impl Group {
         Label { kind, axis: self.axis }
     }
 
-    /// A new group of the `size` ranks that lie `stride` apart and include this one. Every member must call it.
-    pub(crate) fn slice(&self, size: usize, stride: usize) -> Result<Self> {
+    /// A new group of `size` ranks that includes this one: runs of `run` neighbours, which start `stride` apart.
+    /// Every member must call it.
+    pub(crate) fn slice(&self, size: usize, stride: usize, run: usize) -> Result<Self> {
         let Some(backend) = self.backend.as_ref().filter(|_| size > 1) else { return Ok(self.alone()) };
-        let rank = self.rank / stride % size;
-        let members: Vec<usize> = (0..size).map(|member| self.rank - rank * stride + member * stride).collect();
+        let rank = self.rank / stride % (size / run) * run + self.rank % run;
+        let place = |member: usize| member / run * stride + member % run;
+        let members: Vec<usize> = (0..size).map(|member| self.rank - place(rank) + place(member)).collect();
         let mut part = None;
         self.monitor.follow(self.label("split"), || {
             part = Some(backend.split(&members, rank)?);

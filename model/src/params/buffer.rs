@@ -11,7 +11,7 @@ use super::gradients::Gradients;
 use super::packed::{Packed, Reading};
 use super::stored::Holding;
 use super::weights::Weights;
-use super::{ALIGNMENT, BufferLayout, Kind, Parameter, Region, State, Stored};
+use super::{ALIGNMENT, BufferLayout, Kind, ParamId, Parameter, Region, State, Stored};
 use crate::error::{Error, Result};
 use crate::options::{Purpose, StageOptions, Zero};
 use crate::share::Share;
@@ -34,20 +34,23 @@ struct Training {
 }
 
 impl Buffer {
+    /// It is sharded among `group`.
     pub fn new(
         (kind, layout): (Kind, &BufferLayout),
+        group: &Group,
         speaks_for_replicas: bool,
         device: &Device,
         mesh: &Mesh,
         options: &StageOptions,
     ) -> Result<Self> {
-        let group = mesh.shard();
         // Small parameters take too little memory to be worth a collective in every pass.
         let zero = if kind != Kind::Small && group.size() > 1 { options.zero } else { Zero::One };
         let packs = kind == Kind::Quantised && group.size() > 1 && options.packs_weights;
         let dtype = if kind == Kind::Small || packs { DType::F32 } else { options.precision };
         let len = layout.elements().div_ceil(group.size()).next_multiple_of(ALIGNMENT);
-        let (range, tp) = (group.rank() * len..(group.rank() + 1) * len, Share::in_group(mesh.group(Axis::Tp)));
+        let range = group.rank() * len..(group.rank() + 1) * len;
+        // For experts, the tensor-parallel ranks are shards rather than copies.
+        let tp = if kind == Kind::Experts { Share::WHOLE } else { Share::in_group(mesh.group(Axis::Tp)) };
 
         let weights = Weights::new(device, group, dtype, len, zero != Zero::Three && !packs)?;
         let pack = |mode| Packed::new(&layout.quantised, mode, weights.shard(), group, zero != Zero::Three);
@@ -56,7 +59,7 @@ impl Buffer {
         let training = match options.purpose {
             Purpose::Evaluate => None,
             Purpose::Train => Some(Training {
-                gradients: Gradients::new(device, mesh, len, zero == Zero::One)?,
+                gradients: Gradients::new(device, mesh, group, len, zero == Zero::One)?,
                 first_moment: zeros()?,
                 second_moment: zeros()?,
             }),
@@ -83,7 +86,7 @@ impl Buffer {
     /// Completes the finished gradients of the pieces that other ranks of `tp` hold too.
     pub fn sum_copies(&self, tp: &Group) -> Result<()> {
         let sum = self.gradients()?.sum()?;
-        let shared = self.holding.runs(Parameter::pieces).filter(|&(_, pieces)| pieces < tp.size());
+        let shared = self.holding.runs(Parameter::pieces).filter(|&(_, pieces)| pieces < self.holding.tp.of);
         let shared = shared.map(|(range, pieces)| {
             Ok(Copies { gradient: sum.columns(range)?, ranks: self.holding.copies(pieces).collect() })
         });
@@ -116,6 +119,16 @@ impl Buffer {
             Ok(())
         })?;
         gradients.clear()
+    }
+
+    /// Adds `step` to a vector among the small parameters, which are their own master.
+    pub fn shift(&mut self, id: ParamId, step: &Tensor) -> Result<()> {
+        let (span, held) = (id.span(), &self.holding.range);
+        let (start, end) = (span.start.max(held.start), span.end.min(held.end));
+        let part = |tensor: &Tensor, origin: usize| tensor.columns(start - origin..end - origin);
+        self.weights.change(|shard| {
+            if start < end { Ok(ops::add(&part(step, span.start)?, &part(shard, held.start)?)?) } else { Ok(()) }
+        })
     }
 
     pub fn stored(&self, state: State) -> Result<Stored> {

@@ -21,8 +21,8 @@ pub(super) struct Gradients {
 }
 
 impl Gradients {
-    pub fn new(device: &Device, mesh: &Mesh, shard_len: usize, keeps_whole: bool) -> Result<Self> {
-        let (shards, replicas) = (mesh.shard().clone(), mesh.group(Axis::Replicas).clone());
+    pub fn new(device: &Device, mesh: &Mesh, shards: &Group, shard_len: usize, keeps_whole: bool) -> Result<Self> {
+        let (shards, replicas) = (shards.clone(), mesh.group(Axis::Replicas).clone());
         let zeros = |len| Tensor::zeros(device, DType::F32, 1, len);
         let (sum, whole) = if keeps_whole {
             let whole = zeros(shard_len * shards.size())?;

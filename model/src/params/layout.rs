@@ -7,6 +7,7 @@ use primus_rt_kernels::Tensor;
 use primus_rt_kernels::ops::Element;
 
 use super::amax::{AmaxId, Tracked};
+use super::loads::{Tally, TallyId};
 use super::{Axis, Init, Parameter, Region};
 use crate::error::Result;
 use crate::options::Fp8;
@@ -25,6 +26,8 @@ pub(crate) enum Kind {
     Matrix,
     /// A matrix that only quantised products read, so that ranks can gather it as bytes.
     Quantised,
+    /// A matrix of a routed expert. Only the ranks that hold the same experts shard these.
+    Experts,
 }
 
 /// A stored tensor: one parameter, or several stacked so that one op serves them all. It says where, and holds nothing.
@@ -84,28 +87,41 @@ impl BufferLayout {
 
 type BlockLayout = BTreeMap<Kind, BufferLayout>;
 
-/// One tensor-parallel rank's piece of every parameter. Blocks declare theirs here, one block after another.
+/// One tensor-parallel rank's piece of every parameter, with one share of the experts. Blocks declare theirs here,
+/// one block after another.
 ///
 /// All those ranks have the same offsets, whatever their pieces' sizes.
 #[derive(Clone, Debug)]
 pub(crate) struct Layout {
     tp: Share,
+    ep: Share,
     pub blocks: Vec<BlockLayout>,
     /// Those of the whole model, in the same order on every rank.
     pub(super) tracked: Vec<Tracked>,
+    pub(super) tallies: Vec<Tally>,
 }
 
 impl Layout {
-    pub fn new(tp: Share) -> Self {
-        Self { tp, blocks: Vec::new(), tracked: Vec::new() }
+    pub fn new(tp: Share, ep: Share) -> Self {
+        Self { tp, ep, blocks: Vec::new(), tracked: Vec::new(), tallies: Vec::new() }
     }
 
     /// Starts the next block. Its matrices and filters start normal, with the deviation `init_std`.
     pub fn block(&mut self, init_std: f64) -> Declare<'_> {
         let block = self.blocks.len();
         self.blocks.push(BlockLayout::default());
-        let (buffers, tracked) = (&mut self.blocks[block], &mut self.tracked);
-        Declare { tp: self.tp, fp8: None, buffers, tracked, block, prefix: String::new(), std: init_std }
+        let (buffers, tracked, tallies) = (&mut self.blocks[block], &mut self.tracked, &mut self.tallies);
+        Declare {
+            tp: self.tp,
+            ep: self.ep,
+            fp8: None,
+            buffers,
+            tracked,
+            tallies,
+            block,
+            prefix: String::new(),
+            std: init_std,
+        }
     }
 
     pub fn parameters(&self) -> impl Iterator<Item = &Parameter> {
@@ -117,10 +133,13 @@ impl Layout {
 pub(crate) struct Declare<'a> {
     /// Whose pieces they are. A parameter with no axis cut by it is whole on each of those ranks.
     pub tp: Share,
+    /// Which of the experts it holds.
+    pub ep: Share,
     /// How the products of its linear layers are quantised, if they are.
     pub fp8: Option<Fp8>,
     buffers: &'a mut BlockLayout,
     tracked: &'a mut Vec<Tracked>,
+    tallies: &'a mut Vec<Tally>,
     block: usize,
     prefix: String,
     std: f64,
@@ -132,12 +151,19 @@ pub(crate) type Parts<'a> = &'a [(&'a str, Axis)];
 impl Declare<'_> {
     /// Names declared through the result start with `name` and a dot.
     pub fn within(&mut self, name: &str) -> Declare<'_> {
-        Declare { prefix: format!("{}{name}.", self.prefix), buffers: self.buffers, tracked: self.tracked, ..*self }
+        Declare { prefix: format!("{}{name}.", self.prefix), ..self.with_std(self.std) }
     }
 
     /// Matrices and filters declared through the result start with this deviation.
     pub fn with_std(&mut self, std: f64) -> Declare<'_> {
-        Declare { std, prefix: self.prefix.clone(), buffers: self.buffers, tracked: self.tracked, ..*self }
+        Declare {
+            std,
+            prefix: self.prefix.clone(),
+            buffers: self.buffers,
+            tracked: self.tracked,
+            tallies: self.tallies,
+            ..*self
+        }
     }
 
     /// Each part's `weight` `[rows, columns]`, stacked so that one product gives all their outputs side by side.
@@ -150,6 +176,11 @@ impl Declare<'_> {
         let id = self.weights(Kind::Quantised, parts, columns, &[columns.whole()]);
         self.buffer(Kind::Quantised).quantised.push(id);
         id
+    }
+
+    /// The same, for grouped products.
+    pub fn experts(&mut self, parts: Parts, columns: Axis) -> ParamId {
+        self.weights(Kind::Experts, parts, columns, &[columns.whole()])
     }
 
     /// Each part's depthwise `weight` `[channels, 1, taps]`, stacked likewise.
@@ -178,6 +209,12 @@ impl Declare<'_> {
     pub fn amax(&mut self, name: &str, element: Element) -> AmaxId {
         self.tracked.push(Tracked { name: format!("{}{name}_amax", self.prefix), element });
         AmaxId(self.tracked.len() - 1)
+    }
+
+    /// The count of a router's choices in a step, which steers its `bias`.
+    pub fn tally(&mut self, experts: usize, bias: Option<ParamId>) -> TallyId {
+        self.tallies.push(Tally { experts, bias });
+        TallyId(self.tallies.len() - 1)
     }
 
     fn weights(&mut self, kind: Kind, parts: Parts, columns: Axis, row_shape: &[usize]) -> ParamId {

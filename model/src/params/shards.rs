@@ -8,11 +8,12 @@ use primus_rt_kernels::{DType, Device, Tensor};
 
 use super::amax::{Amax, AmaxId, Statistics};
 use super::copies::{self, Copies};
+use super::loads::{ExpertLoad, Loads};
 use super::packed::Packed;
 use super::weights::Weights;
 use super::{Buffer, Kind, Layout, ParamId, Parameter, Reading, Region, Stored};
 use crate::error::{Error, Result};
-use crate::options::{Fp8, StageOptions};
+use crate::options::{Fp8, Purpose, StageOptions};
 
 /// How many elements of a tied embedding's gradient change stages at once. It bounds the memory for those that arrive.
 const TIE_PIECE: usize = 1 << 24;
@@ -29,6 +30,16 @@ pub enum State {
     SecondMoment,
     /// The step's unclipped gradient, from [`Shards::finish_gradients`] until the update.
     Gradient,
+}
+
+/// What a step has met, over all ranks.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct StepEnd {
+    /// How many tensors outgrew their FP8 scale, where scales come from earlier steps.
+    pub saturated_tensors: Option<u64>,
+    /// Present if the model has experts.
+    pub experts: Option<ExpertLoad>,
 }
 
 /// One rank's share of a model's state, by block: the embedding, each layer, and the final norm with the head.
@@ -48,6 +59,7 @@ pub struct Shards {
     /// The block whose reduction started last.
     reducing: Option<usize>,
     amax: Option<Amax>,
+    loads: Option<Loads>,
 }
 
 impl Shards {
@@ -62,13 +74,18 @@ impl Shards {
         let (stage, replicas) = (mesh.group(Axis::Pp).rank(), mesh.group(Axis::Replicas));
         let ends = [0, layout.blocks.len() - 1].map(|block| options.holder(block));
         let tie = (tied && ends[0] != ends[1] && ends.contains(&stage)).then_some(ends);
+        let expert_shard = (!layout.tallies.is_empty()).then(|| mesh.expert_shard()).transpose()?;
+        let group = |kind| expert_shard.as_ref().filter(|_| kind == Kind::Experts).unwrap_or(mesh.shard());
+        let tallies = if options.purpose == Purpose::Train { &layout.tallies[..] } else { &[] };
         let blocks = layout.blocks.iter().enumerate().map(|(block, buffers)| {
             let runs_here = options.holder(block) == stage;
             // Replicas take turns, so that each has a part of a checkpoint to write.
             let speaks = runs_here && block % replicas.size() == replicas.rank();
             let held = buffers.iter().filter(|_| runs_here || (block == 0 && tie.is_some()));
-            held.map(|(&kind, layout)| Ok((kind, Buffer::new((kind, layout), speaks, device, mesh, options)?)))
-                .collect()
+            held.map(|(&kind, layout)| {
+                Ok((kind, Buffer::new((kind, layout), group(kind), speaks, device, mesh, options)?))
+            })
+            .collect()
         });
         Ok(Self {
             blocks: blocks.collect::<Result<_>>()?,
@@ -77,6 +94,7 @@ impl Shards {
             tie,
             reducing: None,
             amax: Amax::new(&layout.tracked, device)?,
+            loads: Loads::new(tallies, options.balancing, device)?,
         })
     }
 
@@ -126,6 +144,7 @@ impl Shards {
         self.buffers().try_for_each(|buffer| buffer.sum_copies(self.mesh.group(Axis::Tp)))?;
         self.tie.map(|stages| self.sum_tied(stages)).transpose()?;
         self.amax.iter().try_for_each(|amax| amax.reduce(self.mesh.world()))?;
+        self.loads.iter().try_for_each(|loads| loads.reduce(self.mesh.world()))?;
 
         let norm_squared = Tensor::zeros(&self.device, DType::F32, 1, 1)?;
         self.buffers().try_for_each(|buffer| buffer.add_squared_norm(&norm_squared))?;
@@ -145,10 +164,17 @@ impl Shards {
         self.pack()
     }
 
-    /// Lets the step's magnitudes set later FP8 scales, if its update was `applied`. Returns how many tensors
-    /// outgrew this step's. Where no scale comes from earlier steps it returns nothing, and does not wait.
-    pub fn end_step(&mut self, applied: bool) -> Result<Option<u64>> {
-        self.amax.as_mut().map(|amax| amax.end_step(applied)).transpose()
+    /// If the step's update was `applied`, lets its magnitudes set later FP8 scales, and its loads move the routers'
+    /// biases. With neither such scales nor experts, it does not wait.
+    pub fn end_step(&mut self, applied: bool) -> Result<StepEnd> {
+        let steps = self.loads.as_ref().filter(|_| applied).map(Loads::bias_steps).transpose()?;
+        for (bias, step) in steps.into_iter().flatten() {
+            self.blocks[bias.block].get_mut(&bias.kind).map(|buffer| buffer.shift(bias, &step)).transpose()?;
+        }
+        Ok(StepEnd {
+            saturated_tensors: self.amax.as_mut().map(|amax| amax.end_step(applied)).transpose()?,
+            experts: self.loads.as_ref().map(Loads::take).transpose()?,
+        })
     }
 
     /// What a checkpoint needs besides the regions. It is the same on all ranks.
@@ -163,6 +189,11 @@ impl Shards {
 
     pub(crate) fn device(&self) -> &Device {
         &self.device
+    }
+
+    /// Present if it trains experts.
+    pub(crate) fn loads(&self) -> Option<&Loads> {
+        self.loads.as_ref()
     }
 
     pub(crate) fn group(&self, axis: Axis) -> &Group {

@@ -4,19 +4,32 @@ use super::{MixerSpec, MlpSpec, ModelSpec};
 use crate::error::Fault;
 
 impl ModelSpec {
-    pub(crate) fn layout_faults(&self, tp: usize, ulysses: usize) -> Vec<Fault> {
+    pub(crate) fn layout_faults(&self, tp: usize, ulysses: usize, ep: usize) -> Vec<Fault> {
         let mlps = self.blocks.iter().filter_map(|block| block.mlp);
-        let widths = mlps.map(|(MlpSpec::SwiGlu(mlp) | MlpSpec::Gelu(mlp))| ("the MLP's width", mlp.size));
+        let widths = mlps.filter_map(|mlp| match mlp {
+            MlpSpec::SwiGlu(mlp) | MlpSpec::Gelu(mlp) => Some(("the MLP's width", mlp.size)),
+            MlpSpec::Moe(moe) => moe.shared.map(|shared| ("the shared expert's width", shared.size)),
+        });
         let narrow = widths.chain([("the vocabulary", self.vocab_size)]).filter(|&(_, width)| width < tp);
         let narrow = narrow.map(|(what, width)| Fault::new("parallel.tp", tp, format!("{what} is only {width}")));
 
         let mut faults = Vec::new();
-        for fault in self.mixers().filter_map(|mixer| mixer.head_fault(tp, ulysses)).chain(narrow) {
+        for fault in
+            self.mixers().filter_map(|mixer| mixer.head_fault(tp, ulysses)).chain(narrow).chain(self.expert_fault(ep))
+        {
             if !faults.contains(&fault) {
                 faults.push(fault);
             }
         }
         faults
+    }
+
+    fn expert_fault(&self, ep: usize) -> Option<Fault> {
+        if ep > 1 && !self.has_experts() {
+            return Some(Fault::new("parallel.ep", ep, "this model has no experts; remove the key"));
+        }
+        let experts = self.moes().map(|moe| moe.experts).find(|experts| !experts.is_multiple_of(ep))?;
+        Some(Fault::new("parallel.ep", ep, format!("it does not divide the experts, which are {experts}")))
     }
 
     /// How many earlier tokens its widest convolution reads.

@@ -1,10 +1,11 @@
 //! Which specs can be built. Within these limits no product of sizes overflows.
 
-use primus_rt_kernels::ops::{MAX_CONV_WIDTH, MAX_HEAD_DIM, MAX_NORM_WIDTH};
+use primus_rt_kernels::ops::{MAX_CONV_WIDTH, MAX_EXPERTS, MAX_HEAD_DIM, MAX_NORM_WIDTH, MAX_TOP_K};
 use primus_rt_kernels::padded;
 
 use super::{
-    AttentionSpec, DeltaRuleSpec, Mamba2Spec, MixerSpec, MlaSpec, MlpSpec, ModelSpec, QkNorm, RopeScaling, RopeSpec,
+    AttentionSpec, DeltaRuleSpec, Mamba2Spec, MixerSpec, MlaSpec, MlpSpec, ModelSpec, MoeSpec, QkNorm, RopeScaling,
+    RopeSpec, RouterKind,
 };
 use crate::error::Fault;
 
@@ -13,9 +14,14 @@ pub(super) const MAX_HIDDEN_SIZE: usize = MAX_NORM_WIDTH;
 pub(super) const MAX_HEADS: usize = 1024;
 const MAX_TABLE_ROWS: usize = 1 << 22;
 const MAX_MLP_SIZE: usize = 1 << 18;
+/// Each has tensors of its own, which every rank lists.
+const MAX_EXPERTS_IN_ALL: usize = 1 << 16;
 const MAX_LENGTH: usize = 1 << 30;
 
 impl ModelSpec {
+    /// The largest coefficient of the balancing loss.
+    pub const MAX_AUX_LOSS: f64 = 100.0;
+
     /// Everything that is wrong with this spec, under the keys of `run.toml`.
     pub(crate) fn faults(&self) -> Vec<Fault> {
         let mut faults = Vec::new();
@@ -41,6 +47,16 @@ impl ModelSpec {
             if let Some(MlpSpec::SwiGlu(mlp) | MlpSpec::Gelu(mlp)) = block.mlp {
                 model.size("mlp_size", mlp.size, MAX_MLP_SIZE);
             }
+        }
+        let within = &mut model.within("model.moe.");
+        self.moes().for_each(|moe| within.moe(moe));
+        let counts = || self.moes().map(|moe| moe.experts).filter(|&experts| experts <= MAX_EXPERTS);
+        if let Some(most) = counts().max().filter(|_| counts().sum::<usize>() > MAX_EXPERTS_IN_ALL) {
+            within.add("experts", most, format!("keep the experts of all layers together within {MAX_EXPERTS_IN_ALL}"));
+        }
+        if !(0.0..=Self::MAX_AUX_LOSS).contains(&self.aux_loss) {
+            let problem = format!("the model's own coefficient must be from 0 to {}", Self::MAX_AUX_LOSS);
+            model.within("moe.").add("aux_loss", self.aux_loss, problem);
         }
         faults
     }
@@ -105,6 +121,10 @@ impl Table<'_> {
     fn mla(&mut self, mixer: &MlaSpec) {
         self.size("heads", mixer.heads, MAX_HEADS);
         self.optional_size("q_rank", mixer.q_rank, MAX_NORM_WIDTH);
+        mixer.norm_eps.map(|eps| self.fraction("norm_eps", eps));
+        if !(0.0..=100.0).contains(&mixer.yarn_strength) {
+            self.add("yarn_strength", format!("{:?}", mixer.yarn_strength), "use a number from 0 to 100");
+        }
         self.size("kv_rank", mixer.kv_rank, MAX_NORM_WIDTH);
         self.size("value_dim", mixer.value_dim, MAX_HEAD_DIM);
         if self.size("plain_dim", mixer.plain_dim, MAX_HEAD_DIM - padded(1)) {
@@ -114,6 +134,24 @@ impl Table<'_> {
             self.add("rope_dim", mixer.rope.dim, "use an even number");
         }
         self.within("model.").rope(&mixer.rope);
+    }
+
+    fn moe(&mut self, moe: &MoeSpec) {
+        self.size("size", moe.size, MAX_MLP_SIZE);
+        self.optional_size("shared_size", moe.shared.map(|shared| shared.size), MAX_MLP_SIZE);
+        if !(1e-6..=1e6).contains(&moe.scale) {
+            self.add("scale", format!("{:?}", moe.scale), "use a number from 1e-6 to 1e6");
+        }
+        if !(self.size("experts", moe.experts, MAX_EXPERTS) && self.size("groups", moe.groups, moe.experts)) {
+            return;
+        }
+        if moe.groups > 1 && moe.router != RouterKind::Sigmoid {
+            self.add("groups", moe.groups, "only the sigmoid router has groups; use that router, or remove the key");
+        } else if !moe.experts.is_multiple_of(moe.groups) {
+            self.add("groups", moe.groups, format!("use a divisor of the {} experts", moe.experts));
+        } else if self.size("top_groups", moe.top_groups, moe.groups) {
+            self.size("top_k", moe.top_k, MAX_TOP_K.min(moe.experts / moe.groups * moe.top_groups));
+        }
     }
 
     fn rope(&mut self, rope: &RopeSpec) {

@@ -28,6 +28,8 @@ pub struct DeltaRuleSizes {
     pub output_gate: Option<OutputGate>,
     /// KDA only: the least log decay per token. Default: unbounded.
     pub lower_bound: Option<f64>,
+    /// KDA only: whether the output gate's projection has a bias. Default: true.
+    pub gate_bias: Option<bool>,
 }
 
 /// The table `[model.mamba2]`.
@@ -93,6 +95,10 @@ pub struct MlaSizes {
     pub value_dim: Option<usize>,
     /// Whether RoPE pairs neighbours rather than halves. Default: false.
     pub rope_interleaved: Option<bool>,
+    /// Whether RoPE is applied at all. Default: true.
+    pub rotate: Option<bool>,
+    /// The epsilon of the latents' norms. Default: the model's.
+    pub norm_eps: Option<f64>,
 }
 
 impl DeltaRuleSizes {
@@ -107,6 +113,7 @@ impl DeltaRuleSizes {
             negative_eigenvalues: *self.negative_eigenvalues.get_or_insert(false),
             output_gate: *self.output_gate.get_or_insert(OutputGate::Silu),
             lower_bound: self.lower_bound,
+            unbiased_gate: self.gate_bias == Some(false),
             ..DeltaRuleSpec::gdn([key_heads, value_heads], [key_dim, value_dim])
         }
     }
@@ -169,6 +176,10 @@ impl MlaSizes {
             plain_dim: *self.plain_dim.get_or_insert(32),
             value_dim,
             rope: RopeSpec { interleaved, ..RopeSpec::new(*self.rope_dim.get_or_insert(32)) },
+            unrotated: self.rotate == Some(false),
+            bias: false,
+            norm_eps: self.norm_eps,
+            yarn_strength: 0.0,
         }
     }
 }

@@ -29,7 +29,7 @@ impl MixerSpec {
     pub fn rope_mut(&mut self) -> Option<&mut RopeSpec> {
         match self {
             Self::Attention(spec) => spec.rope.as_mut(),
-            Self::Mla(spec) => Some(&mut spec.rope),
+            Self::Mla(spec) if !spec.unrotated => Some(&mut spec.rope),
             _ => None,
         }
     }
@@ -53,6 +53,9 @@ pub(crate) struct DeltaRuleSpec {
     pub norm_eps: Option<f64>,
     /// `exp(A_log)` starts uniform between these.
     pub init_decay_rate: [f64; 2],
+    /// Whether the projection of KDA's output gate lacks its bias.
+    #[serde(default)]
+    pub unbiased_gate: bool,
 }
 
 impl DeltaRuleSpec {
@@ -69,6 +72,7 @@ impl DeltaRuleSpec {
             lower_bound: None,
             norm_eps: None,
             init_decay_rate: [0.0, 16.0],
+            unbiased_gate: false,
         }
     }
 }
@@ -146,4 +150,15 @@ pub(crate) struct MlaSpec {
     pub plain_dim: usize,
     pub value_dim: usize,
     pub rope: RopeSpec,
+    /// Whether the rotary channels enter the scores as they are, without RoPE.
+    #[serde(default)]
+    pub unrotated: bool,
+    /// Whether the projections to the latents and to k's rotary part have a bias, and the output's.
+    #[serde(default)]
+    pub bias: bool,
+    /// The epsilon of the latents' norms, where it is not the model's.
+    pub norm_eps: Option<f64>,
+    /// The scores are multiplied by the square of YaRN's magnification at this strength.
+    #[serde(default)]
+    pub yarn_strength: f64,
 }

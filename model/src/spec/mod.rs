@@ -7,6 +7,7 @@ mod cuts;
 mod limits;
 mod mixer_sizes;
 mod mixers;
+mod moe;
 mod overrides;
 mod rope;
 mod sizes;
@@ -20,6 +21,8 @@ pub(crate) use limits::MAX_LAYERS;
 pub use mixer_sizes::{AttentionSizes, DeltaRuleSizes, Mamba2Sizes, MlaSizes};
 pub(crate) use mixers::{AttentionSpec, DeltaRuleSpec, Mamba2Spec, MixerSpec, MlaSpec};
 pub use mixers::{OutputGate, QkNorm};
+pub use moe::{MoeSizes, RouterKind};
+pub(crate) use moe::{MoeSpec, SharedSpec};
 pub use overrides::Overrides;
 pub use rope::RopeScaling;
 pub(crate) use rope::{DEFAULT_THETA, RopeSpec, yarn_scale};
@@ -53,6 +56,13 @@ pub struct ModelSpec {
     pub(crate) family: Option<String>,
     /// The length that an export advertises. It limits nothing here.
     pub(crate) context_length: Option<usize>,
+    /// The coefficient of the balancing loss, unless a run sets its own.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub(crate) aux_loss: f64,
+}
+
+fn is_zero(value: &f64) -> bool {
+    *value == 0.0
 }
 
 impl ModelSpec {
@@ -137,6 +147,7 @@ pub(crate) enum MlpSpec {
     SwiGlu(DenseSpec),
     /// `down(gelu(up x))`, in GELU's tanh form.
     Gelu(DenseSpec),
+    Moe(MoeSpec),
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -101,6 +101,11 @@ impl RopeSpec {
         }
     }
 
+    /// What the slowest frequencies are divided by.
+    pub fn stretch(&self) -> f64 {
+        self.blend(0.0, 1.0).0
+    }
+
     /// The stretch, and the share of a pair's frequency that is exempt from it.
     fn blend(&self, pair: f64, frequency: f64) -> (f64, f64) {
         match self.scaling {

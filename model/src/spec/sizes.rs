@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::limits::{MAX_HIDDEN_SIZE, MAX_LAYERS};
 use super::{
     AttentionSizes, BlockSpec, DeltaRuleSizes, DenseSpec, Mamba2Sizes, MixerSpec, MlaSizes, MlpSpec, ModelSpec,
-    NormKind,
+    MoeSizes, NormKind,
 };
 use crate::error::{Error, Fault, Result};
 
@@ -22,7 +22,7 @@ pub struct Sizes {
     pub layers: usize,
     /// The blocks' mixers, repeated as often as needed. Default: `["gdn"]`.
     pub pattern: Option<Vec<MixerKind>>,
-    /// The kind of MLP. Default: `swiglu`.
+    /// The kind of MLP. Default: `swiglu`, or `moe` if that table is there.
     pub mlp: Option<MlpKind>,
     /// Its inner width. Default: four times `hidden_size`.
     pub mlp_size: Option<usize>,
@@ -50,6 +50,8 @@ pub struct Sizes {
     pub attention: Option<AttentionSizes>,
     /// The options of `mla` mixers.
     pub mla: Option<MlaSizes>,
+    /// The options of `moe` MLPs.
+    pub moe: Option<MoeSizes>,
 }
 
 /// An entry of [`Sizes::pattern`], and the name of its table of options.
@@ -78,6 +80,8 @@ pub enum MlpKind {
     SwiGlu,
     /// `down(gelu(up x))`, in GELU's tanh form.
     Gelu,
+    /// A mixture of SwiGLU experts.
+    Moe,
     /// Nothing.
     None,
 }
@@ -106,9 +110,10 @@ impl Sizes {
             norm_eps: *self.norm_eps.get_or_insert(1e-6),
             init_std: *self.init_std.get_or_insert(0.02),
             scale_output_init: *self.scale_output_init.get_or_insert(false),
-            blocks: kinds.map(|&kind| self.block(kind, width)).collect(),
+            blocks: kinds.enumerate().map(|(layer, &kind)| self.block(kind, layer, width)).collect(),
             ..ModelSpec::default()
         };
+        faults.extend(self.moe.iter().filter(|_| self.mlp == Some(MlpKind::Moe)).flat_map(|moe| moe.faults(&spec)));
         faults.extend(spec.faults());
         if faults.is_empty() { Ok(spec) } else { Err(Error::Invalid(faults)) }
     }
@@ -134,13 +139,30 @@ impl Sizes {
         if self.mlp == Some(MlpKind::None) && (self.mlp_size.is_some() || self.mlp_bias.is_some()) {
             faults.push(Fault::new("model.mlp", "\"none\"", "remove model.mlp_size and model.mlp_bias, or this key"));
         }
+        if let Some(bias) = self.gdn.as_ref().and_then(|gdn| gdn.gate_bias) {
+            faults.push(Fault::new("model.gdn.gate_bias", bias, "only KDA has this option; remove it"));
+        }
+        if self.moe.is_some() && self.mlp.is_some_and(|kind| kind != MlpKind::Moe) {
+            faults.push(Fault::new(
+                "model.moe",
+                "{ ... }",
+                "no block uses this table; set model.mlp = \"moe\", or remove it",
+            ));
+        }
+        if self.mlp_kind() == MlpKind::Moe && self.mlp_bias == Some(true) {
+            faults.push(Fault::new("model.mlp_bias", true, "experts have no biases; remove the key"));
+        }
         if !(1..=MAX_LAYERS).contains(&self.layers) {
             faults.push(Fault::new("model.layers", self.layers, format!("use a number from 1 to {MAX_LAYERS}")));
         }
         faults
     }
 
-    fn block(&mut self, kind: MixerKind, width: usize) -> BlockSpec {
+    fn mlp_kind(&self) -> MlpKind {
+        self.mlp.unwrap_or(if self.moe.is_some() { MlpKind::Moe } else { MlpKind::SwiGlu })
+    }
+
+    fn block(&mut self, kind: MixerKind, layer: usize, width: usize) -> BlockSpec {
         let mut norm_after = false;
         let mixer = match kind {
             MixerKind::Gdn => MixerSpec::Gdn(self.gdn.get_or_insert_default().gdn(width)),
@@ -153,12 +175,15 @@ impl Sizes {
                 MixerSpec::Attention(table.spec(width, self.learned_positions.is_some()))
             }
         };
-        let kind = *self.mlp.get_or_insert(MlpKind::SwiGlu);
+        let kind = *self.mlp.insert(self.mlp_kind());
+        let moe = (kind == MlpKind::Moe)
+            .then(|| self.moe.get_or_insert_default().spec(layer, self.mlp_size.unwrap_or(width)));
         let mut dense =
             || DenseSpec { size: *self.mlp_size.get_or_insert(4 * width), bias: *self.mlp_bias.get_or_insert(false) };
         let mlp = match kind {
             MlpKind::SwiGlu => Some(MlpSpec::SwiGlu(dense())),
             MlpKind::Gelu => Some(MlpSpec::Gelu(dense())),
+            MlpKind::Moe => Some(moe.flatten().map_or_else(|| MlpSpec::SwiGlu(dense()), MlpSpec::Moe)),
             MlpKind::None => None,
         };
         BlockSpec { mixer, mlp, norm_after }

@@ -73,7 +73,7 @@ impl DeltaMixer {
         let a = GateInput { first: ("f_proj.0", rank), second: Some(second) };
         let z = activation(spec).map(|activation| {
             let values = Axis::heads(spec.value_heads, spec.value_dim).cut(declare.tp);
-            let second = Linear::with_gates(declare, &[("g_proj.1", values)], 1, rank, true);
+            let second = Linear::with_gates(declare, &[("g_proj.1", values)], 1, rank, !spec.unbiased_gate);
             (GateInput { first: ("g_proj.0", rank), second: Some(second) }, activation)
         });
         Self::new(declare, model, spec, decays, a, z)

@@ -7,7 +7,7 @@ use super::attention::mean_keys;
 use super::{Sublayer, output};
 use crate::error::Result;
 use crate::params::{Axis, Declare};
-use crate::spec::{MlaSpec, ModelSpec, NormKind};
+use crate::spec::{MlaSpec, ModelSpec, NormKind, yarn_scale};
 use crate::tape::{Context, Linear, Norm, Rope, Tape, Var};
 
 /// Attention whose k and v come through a narrow latent. A head of q or k is `plain | rotary`, and k's rotary part is
@@ -33,14 +33,15 @@ struct Latent {
 
 impl Sublayer for Mla {
     fn forward(&self, t: &mut Tape, x: Var, context: &Context) -> Result<Var> {
-        let MlaSpec { plain_dim, rope: spec, .. } = self.spec;
+        let MlaSpec { plain_dim, rope: spec, unrotated, .. } = self.spec;
+        let turn = |t: &mut Tape, x, rope| if unrotated { Ok(x) } else { t.rope(x, rope, context) };
         let [mut q, kv, k_rotary] = t.column_linear(x, self.input)?.split(self.input_widths)?;
         if let Some(latent) = self.q {
             q = latent.expand(t, q)?;
         }
-        let q = t.rope(q, Rope { spec, stored: self.op.key_dim, first: padded(plain_dim) }, context)?;
+        let q = turn(t, q, Rope { spec, stored: self.op.key_dim, first: padded(plain_dim) })?;
         let [k_plain, v] = self.kv.expand(t, kv)?.split(self.kv_widths)?;
-        let k_rotary = t.rope(k_rotary, Rope { spec, stored: padded(spec.dim), first: 0 }, context)?;
+        let k_rotary = turn(t, k_rotary, Rope { spec, stored: padded(spec.dim), first: 0 })?;
         let k = t.join_heads(k_plain, k_rotary, self.op.heads)?;
         let o = t.attention([q, k, v], self.op, context)?;
         t.row_linear(o, self.output)
@@ -62,13 +63,16 @@ impl Mla {
         let q_rank = spec.q_rank.map(Axis::padded);
         let q = q_rank.map_or(("q_proj", queries), |rank| ("q_a_proj", rank));
         let inputs = [q, ("kv_a_proj", kv_rank), ("k_rope_proj", Axis::padded(rope.dim))];
+        let biased = &inputs[usize::from(q_rank.is_none())..];
         let input = Linear::new(declare, &inputs, Axis::padded(model.hidden_size), false);
+        let input = if spec.bias { input.with_bias(declare, biased) } else { input };
 
         let mut latent = |name, rank, outputs: &[_]| Latent {
-            norm: Norm::new(declare, name, NormKind::Rms, rank, model.norm_eps),
+            norm: Norm::new(declare, name, NormKind::Rms, rank, spec.norm_eps.unwrap_or(model.norm_eps)),
             up: Linear::new(declare, outputs, rank, false),
         };
-        let scale = ((plain_dim + rope.dim) as f32).sqrt().recip();
+        let scale = ((plain_dim + rope.dim) as f32).sqrt().recip()
+            * yarn_scale(rope.stretch(), spec.yarn_strength).powi(2) as f32;
         Self {
             spec,
             input,
@@ -77,7 +81,7 @@ impl Mla {
             kv: latent("kv_a_norm", kv_rank, &[("k_b_proj", keys), ("v_b_proj", values)]),
             kv_widths: [keys, values].map(Axis::stored),
             op: Attention { heads, kv_heads: heads, key_dim: queries.stored() / heads, value_dim, scale, window: None },
-            output: output(declare, model, "o_proj", values, false),
+            output: output(declare, model, "o_proj", values, spec.bias),
         }
     }
 }

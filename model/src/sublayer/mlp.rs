@@ -5,7 +5,7 @@ use primus_rt_kernels::ops::Activation;
 use super::{Sublayer, output};
 use crate::error::Result;
 use crate::params::{Axis, Declare};
-use crate::spec::{MlpSpec, ModelSpec};
+use crate::spec::{DenseSpec, ModelSpec};
 use crate::tape::{Context, Linear, Tape, Var};
 
 /// `down(silu(gate x) ∘ up x)`, or `down(gelu(up x))`.
@@ -28,9 +28,8 @@ impl Sublayer for Mlp {
 }
 
 impl Mlp {
-    pub fn new(declare: &mut Declare, model: &ModelSpec, spec: &MlpSpec) -> Self {
-        let (MlpSpec::SwiGlu(dense) | MlpSpec::Gelu(dense)) = spec;
-        let (gated, inner) = (matches!(spec, MlpSpec::SwiGlu(_)), Axis::part(dense.size, declare.tp));
+    pub fn new(declare: &mut Declare, model: &ModelSpec, dense: DenseSpec, gated: bool) -> Self {
+        let inner = Axis::part(dense.size, declare.tp);
         let inputs = [("gate_proj", inner), ("up_proj", inner)];
         let inputs = if gated { &inputs } else { &inputs[1..] };
         let input = Linear::new(declare, inputs, Axis::padded(model.hidden_size), dense.bias);

@@ -8,12 +8,14 @@ mod delta_mixer;
 mod mamba2;
 mod mla;
 mod mlp;
+mod moe;
 
 use self::attention::SelfAttention;
 use self::delta_mixer::DeltaMixer;
 use self::mamba2::Mamba2;
 use self::mla::Mla;
 use self::mlp::Mlp;
+use self::moe::Moe;
 use crate::error::Result;
 use crate::params::{Axis, Declare};
 use crate::spec::{MixerSpec, MlpSpec, ModelSpec};
@@ -23,7 +25,7 @@ use crate::tape::{Context, Linear, Tape, Var};
 pub(crate) trait Sublayer: Send + Sync {
     fn forward(&self, t: &mut Tape, x: Var, context: &Context) -> Result<Var>;
 
-    /// A token's mean multiply-adds in the forward, other than those with weight matrices.
+    /// A token's mean multiply-adds in the forward, other than those with the matrices that every token meets.
     fn mixing_cost(&self, _seq_len: usize) -> f64 {
         0.0
     }
@@ -40,11 +42,18 @@ pub(crate) fn mixer(declare: &mut Declare, model: &ModelSpec, spec: &MixerSpec) 
 }
 
 pub(crate) fn mlp(declare: &mut Declare, model: &ModelSpec, spec: &MlpSpec) -> Box<dyn Sublayer> {
-    Box::new(Mlp::new(declare, model, spec))
+    match spec {
+        &MlpSpec::SwiGlu(dense) => Box::new(Mlp::new(declare, model, dense, true)),
+        &MlpSpec::Gelu(dense) => Box::new(Mlp::new(declare, model, dense, false)),
+        MlpSpec::Moe(spec) => Box::new(Moe::new(declare, model, spec)),
+    }
 }
 
 /// A sublayer's last projection, back to the stream.
 fn output(declare: &mut Declare, model: &ModelSpec, name: &str, input: Axis, bias: bool) -> Linear {
-    let shrink = if model.scale_output_init { (2.0 * model.layers() as f64).sqrt() } else { 1.0 };
-    Linear::new(&mut declare.with_std(model.init_std / shrink), &[(name, Axis::padded(model.hidden_size))], input, bias)
+    Linear::new(&mut declare.with_std(output_std(model)), &[(name, Axis::padded(model.hidden_size))], input, bias)
+}
+
+fn output_std(model: &ModelSpec) -> f64 {
+    model.init_std / if model.scale_output_init { (2.0 * model.layers() as f64).sqrt() } else { 1.0 }
 }

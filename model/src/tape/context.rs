@@ -6,6 +6,7 @@ use std::rc::Rc;
 use primus_rt_kernels::Tensor;
 use primus_rt_kernels::ops::Sequences;
 
+use super::Owners;
 use crate::error::Result;
 use crate::tokens::Runs;
 
@@ -14,6 +15,8 @@ use crate::tokens::Runs;
 pub(crate) struct Context {
     pub sequences: Sequences,
     pub earlier: Earlier,
+    /// Present if routers count them.
+    pub owners: Option<Owners>,
 }
 
 /// What comes before those sequences.

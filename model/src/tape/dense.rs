@@ -28,6 +28,11 @@ impl Linear {
     pub fn with_gates(declare: &mut Declare, outputs: Parts, gates: usize, input: Axis, bias: bool) -> Self {
         Self { weight: Weight::new(declare, outputs, gates, input), bias: bias.then(|| declare.bias(outputs)) }
     }
+
+    /// Gives a bias to the `last` of its outputs alone.
+    pub fn with_bias(self, declare: &mut Declare, last: Parts) -> Self {
+        Self { bias: Some(declare.bias(last)), ..self }
+    }
 }
 
 impl Tape<'_> {
@@ -106,9 +111,10 @@ impl Tape<'_> {
     /// In place: no op saves a product's result for its own backward.
     fn add_bias(&mut self, y: Var, bias: Option<ParamId>) -> Result<Var> {
         let Some(bias) = bias else { return Ok(y) };
-        ops::add_bias(&self.shards.weight(bias)?, &y.value)?;
+        let columns = y.value.width() - bias.shape()[1]..y.value.width();
+        ops::add_bias(&self.shards.weight(bias)?, &y.value.columns(columns.clone())?)?;
         Ok(self.record(y.value, move |backward, dy| {
-            ops::add_column_sums(&dy, &backward.shards.gradient(bias)?)?;
+            ops::add_column_sums(&dy.columns(columns)?, &backward.shards.gradient(bias)?)?;
             y.gradient.send(dy)
         }))
     }

@@ -7,13 +7,16 @@
 mod attention;
 mod context;
 mod dense;
+mod dispatch;
 mod ends;
+mod experts;
 mod heads;
 mod norm;
 mod product;
 mod recurrent;
 mod relay;
 mod ring;
+mod route;
 mod rows;
 mod stream;
 mod var;
@@ -28,9 +31,11 @@ pub(crate) use self::attention::Rope;
 pub(crate) use self::context::{Cache, Context, Earlier};
 pub(crate) use self::dense::Linear;
 pub(crate) use self::ends::{Embedding, Head, Targets};
+pub(crate) use self::experts::Experts;
 pub(crate) use self::heads::SharedHeads;
 pub(crate) use self::norm::Norm;
 pub(crate) use self::recurrent::{Conv, Decay};
+pub(crate) use self::route::{Owners, Router};
 pub(crate) use self::stream::{Stream, SumGradient};
 pub(crate) use self::var::{Inbox, Var};
 pub(crate) use self::wide_norm::WideNorm;
@@ -81,10 +86,14 @@ impl<'a> Tape<'a> {
     /// Makes `output` a variable, whose gradient `backward` will get.
     fn record(&mut self, output: Tensor, backward: impl FnOnce(&mut Backward, Tensor) -> Result<()> + 'static) -> Var {
         let (output, gradient) = Var::new(output);
-        if self.recompute.is_some() {
-            self.steps.push(Box::new(move |context| backward(context, gradient.take()?)));
-        }
+        self.record_step(move |context| backward(context, gradient.take()?));
         output
+    }
+
+    fn record_step(&mut self, step: impl FnOnce(&mut Backward) -> Result<()> + 'static) {
+        if self.recompute.is_some() {
+            self.steps.push(Box::new(step));
+        }
     }
 
     /// Offers selective recompute a cheap way to `y`, from what its op saves anyway. It may read no matrix.

@@ -23,7 +23,11 @@ impl RowCut {
     pub const NONE: Self = Self(None);
 
     pub fn along(axis: Axis, shards: &Shards) -> Self {
-        Self(Some(shards.group(axis)).filter(|group| group.size() > 1).cloned())
+        Self::among(shards.group(axis))
+    }
+
+    pub fn among(group: &Group) -> Self {
+        Self((group.size() > 1).then(|| group.clone()))
     }
 
     /// Every rank's rows.

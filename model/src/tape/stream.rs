@@ -55,6 +55,17 @@ impl Tape<'_> {
         let (first, dfirst) = Var::new(sum.clone());
         Ok((first, self.record(sum, move |_, dsecond| dsum.send(&add(&dfirst.take()?, &dsecond)?))))
     }
+
+    /// Returns `x` twice, for two readers.
+    pub fn fork(&mut self, x: Var) -> Result<(Var, Var)> {
+        let (remake, (first, second)) = (x.remake.clone(), self.add_and_fork(x.into())?);
+        Ok((Var { remake: remake.clone(), ..first }, Var { remake, ..second }))
+    }
+
+    pub fn add(&mut self, a: Var, b: Var) -> Result<Var> {
+        let (sum, dsum) = Stream { residual: a, update: Some(b) }.leave()?;
+        Ok(self.record(sum, move |_, dy| dsum.send(&dy)))
+    }
 }
 
 fn add(a: &Tensor, b: &Tensor) -> Result<Tensor> {

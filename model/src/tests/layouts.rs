@@ -35,6 +35,7 @@ pub(super) struct Setting {
     pub precision: DType,
     pub fp8: Option<Fp8>,
     pub packs_weights: bool,
+    pub balancing: Balancing,
     pub puts_off: bool,
     pub overlap: bool,
     pub documents: &'static [usize],
@@ -48,8 +49,8 @@ pub(super) fn setting(words: &str) -> Setting {
         .map(|(key, value)| (key, value.parse().unwrap()))
         .collect();
     let (degree, mut layout) = (|key| keys.get(key).copied().unwrap_or(1), Layout::default());
-    [layout.tp, layout.pp, layout.ring, layout.ulysses, layout.replicas] =
-        ["tp", "pp", "ring", "ulysses", "replicas"].map(degree);
+    [layout.tp, layout.pp, layout.ring, layout.ulysses, layout.replicas, layout.ep] =
+        ["tp", "pp", "ring", "ulysses", "replicas", "ep"].map(degree);
     let zero = [Zero::One, Zero::Two, Zero::Three][degree("zero") - 1];
     let (recompute, precision) = (Recompute::None, DType::F32);
     Setting {
@@ -60,6 +61,7 @@ pub(super) fn setting(words: &str) -> Setting {
         precision,
         fp8: None,
         packs_weights: true,
+        balancing: Balancing::default(),
         puts_off: false,
         overlap: true,
         documents: PACKED,
@@ -71,8 +73,9 @@ pub(super) fn setting(words: &str) -> Setting {
 pub(super) struct Outcome {
     losses: Vec<f32>,
     norms: Vec<f32>,
-    first_gradients: Tensors,
-    weights: Tensors,
+    pub first_gradients: Tensors,
+    pub weights: Tensors,
+    pub loads: Option<ExpertLoad>,
 }
 
 impl Setting {
@@ -85,6 +88,7 @@ impl Setting {
         let mesh = if self.overlap { mesh } else { mesh.without_overlap() };
         (options.zero, options.recompute) = (self.zero, self.recompute);
         (options.fp8, options.packs_weights) = (self.fp8, self.packs_weights);
+        options.balancing = self.balancing;
         let mut rank = Rank::new(model, device, &mesh, options)?;
         (rank.documents, rank.puts_off) = (self.documents, self.puts_off);
         Ok((rank, mesh))
@@ -103,7 +107,7 @@ impl Setting {
                 steps.push((rank.loss.to_f32()?[0], norm_squared.to_f32()?[0].sqrt(), rank.state(State::Gradient)?));
                 rank.apply(step as u64 + 1, &norm_squared)?;
             }
-            Ok((steps, rank.state(State::Weights)?, rank.stage.shards.held_weights()?))
+            Ok((steps, rank.state(State::Weights)?, rank.stage.shards.held_weights()?, rank.end.experts))
         });
         let ranks = ranks.unwrap_or_else(|failure| panic!("{self:?}: {failure}"));
         let weights = assemble(ranks.iter().flat_map(|rank| rank.1.clone()).collect());
@@ -117,19 +121,29 @@ impl Setting {
             norms: ranks[0].0.iter().map(|step| step.1).collect(),
             first_gradients: assemble(ranks.iter().flat_map(|rank| rank.0[0].2.clone()).collect()),
             weights,
+            loads: ranks[0].3,
         }
     }
 }
 
 fn check(model: &Model, documents: &'static [usize], layouts: &[&str]) {
-    let want = Setting { documents, ..setting("") }.train(model);
+    check_balanced(model, documents, Balancing::default(), layouts);
+}
+
+pub(super) fn check_balanced(model: &Model, documents: &'static [usize], balancing: Balancing, layouts: &[&str]) {
+    let want = Setting { documents, balancing, ..setting("") }.train(model);
     for layout in layouts {
         println!("{layout}, on documents of {documents:?}");
-        let got = Setting { documents, ..setting(layout) }.train(model);
+        let got = Setting { documents, balancing, ..setting(layout) }.train(model);
         assert_close(&got.first_gradients, &want.first_gradients, 1e-4);
         assert_close(&got.weights, &want.weights, 1e-3);
         for (got, want) in got.losses.iter().chain(&got.norms).zip(want.losses.iter().chain(&want.norms)) {
             assert!((got / want - 1.0).abs() < 1e-4, "{got} against {want}");
+        }
+        if let Some((got, want)) = got.loads.zip(want.loads) {
+            assert_eq!((got.busiest, got.idle), (want.busiest, want.idle));
+            let [got, want] = [got, want].map(|load| load.aux_loss.unwrap_or(1.0));
+            assert!((got / want - 1.0).abs() < 1e-4, "a balancing loss of {got} against {want}");
         }
     }
 }

@@ -54,8 +54,12 @@ fn evaluation_and_steps_that_are_not_applied_leave_the_histories_alone() -> Resu
 
 #[test]
 fn gates_are_not_quantised() {
-    let network =
-        network::Network::new(&twelve_heads(true).spec, share::Share::WHOLE, Some(MODES[0]), KeptInBf16::default());
+    let network = network::Network::new(
+        &twelve_heads(true).spec,
+        [share::Share::WHOLE; 2],
+        Some(MODES[0]),
+        KeptInBf16::default(),
+    );
     let kept = network.layout.blocks[1..].iter().filter_map(|block| block.get(&params::Kind::Matrix));
     let names: Vec<_> =
         kept.flat_map(|buffer| &buffer.parameters).map(|matrix| &matrix.name["model.layers.".len()..]).collect();

@@ -18,6 +18,8 @@ pub struct Rank {
     pub documents: &'static [usize],
     /// Whether weight gradients are made after all the others.
     pub puts_off: bool,
+    /// What the last step met.
+    pub end: StepEnd,
     blocks: Range<usize>,
     pipeline: Group,
 }
@@ -31,7 +33,15 @@ impl Rank {
         let mut stage = Stage::new(model, device, mesh, &options)?;
         stage.shards.initialize(1)?;
         let loss = Tensor::zeros(device, DType::F32, 1, 1)?;
-        Ok(Self { stage, loss, documents: &[7, 3], puts_off: false, blocks: start..end, pipeline })
+        Ok(Self {
+            stage,
+            loss,
+            documents: &[7, 3],
+            puts_off: false,
+            end: StepEnd::default(),
+            blocks: start..end,
+            pipeline,
+        })
     }
 
     pub fn on_cpu(model: &Model, mesh: &Mesh, precision: DType) -> Result<Self> {
@@ -74,7 +84,7 @@ impl Rank {
         // With a small epsilon, gradients that are mere rounding noise would make whole steps.
         let adamw = AdamW { lr: 0.01, betas: [0.9, 0.95], eps: 1e-3, weight_decay: 0.1, clip: 1.0, step };
         self.stage.shards.update(&adamw, norm_squared)?;
-        self.stage.shards.end_step(norm_squared.to_f32()?[0].is_finite()).map(drop)
+        self.stage.shards.end_step(norm_squared.to_f32()?[0].is_finite()).map(|end| self.end = end)
     }
 
     pub fn train(&mut self, steps: Range<u64>) -> Result<()> {
@@ -151,6 +161,6 @@ pub fn assert_close(got: &Tensors, want: &Tensors, bound: f32) {
     assert!(got.keys().eq(want.keys()));
     for (name, want) in want {
         let error = norm(got[name].iter().zip(want).map(|(a, b)| a - b)) / norm(want.iter().copied());
-        assert!(error <= bound, "{name} is off by {error}");
+        assert!(error <= bound || got[name] == *want, "{name} is off by {error}");
     }
 }

@@ -5,6 +5,7 @@ mod document;
 #[cfg(test)]
 mod fuzz;
 mod model;
+mod moe;
 mod optimizer;
 mod parallel;
 mod precision;
@@ -24,6 +25,7 @@ use serde::{Deserialize, Serialize};
 
 use self::document::Document;
 pub(crate) use self::model::{BYTES_VOCAB_SIZE, Init, ModelConfig, Place};
+pub(crate) use self::moe::Moe;
 use self::optimizer::Optimizer;
 pub(crate) use self::parallel::Parallel;
 pub use self::parallel::layout_of;
@@ -47,6 +49,7 @@ pub struct Config {
     pub(crate) train: Train,
     pub(crate) optimizer: Optimizer,
     pub(crate) parallel: Parallel,
+    pub(crate) moe: Moe,
     pub(crate) eval: Eval,
     pub(crate) checkpoint: Checkpoints,
     pub(crate) output: Output,
@@ -164,6 +167,7 @@ impl Config {
             train: Train::read(reader),
             optimizer: Optimizer::read(reader),
             parallel: Parallel::read(reader),
+            moe: Moe::read(reader),
             eval: Eval::read(reader),
             checkpoint: Checkpoints::read(reader),
             output: Output::read(reader, path),
@@ -230,10 +234,8 @@ impl Output {
     }
 }
 
-/// Reads the tables that nothing in this version uses, and ends the reading.
+/// Reads the table that nothing in this version uses, and ends the reading.
 fn read_rest(reader: &mut Reader) -> Resolved {
-    reader.only_default("moe.aux_loss", 0.0, "a mixture of experts");
-    reader.only_default("moe.bias_update", 0.0, "a mixture of experts");
     if let Some(custom) = reader.take("custom", Kind::new("a table, [custom]", |value| value.as_table().cloned())) {
         reader.resolved.keep("custom", custom.into());
     }

@@ -51,7 +51,7 @@ impl Parallel {
                 .refuse("parallel.virtual_stages", "it needs parallel.schedule = \"interleaved\"; set that, or use 1");
         }
         (layout.ulysses, layout.ring) = (degree(reader, "ulysses"), degree(reader, "ring"));
-        reader.only_default("parallel.ep", 1, "expert parallelism");
+        layout.ep = degree(reader, "ep");
         layout.replicas = degree(reader, "replicas");
         Self {
             layout,
@@ -91,6 +91,7 @@ impl Parallel {
         let mut text = format!("dp {}", ranks / self.ranks_per_sequence());
         let degrees = self.degrees().into_iter().filter(|&(_, degree)| degree > 1);
         text.extend(degrees.map(|(name, degree)| format!(" x {name} {degree}")));
+        text.extend((self.layout.ep > 1).then(|| format!(", ep {}", self.layout.ep)));
         text.extend((self.layout.pp > 1).then(|| format!(", {}", self.schedule.name())));
         text.extend((self.virtual_stages > 1).then(|| format!(" in {} virtual stages", self.virtual_stages)));
         text.extend(ZERO_LEVELS.iter().position(|&zero| zero == self.zero).map(|at| format!(", ZeRO {}", at + 1)));

@@ -128,22 +128,13 @@ impl Reader {
         self.document.base(key)
     }
 
-    /// A key whose other values need `feature`, which this version lacks.
-    pub fn only_default(&mut self, key: &str, default: impl Into<Value>, feature: &str) {
-        let default = default.into();
-        if self.take(key, Kind::<Value>::any("")).is_some_and(|value| !is_same(&value, &default)) {
-            self.refuse(key, format!("{feature} is not available in this version; use {default}, or remove the key"));
-        }
-        self.resolved.set(key, default);
-    }
-
     /// A word of which `planned` are the values that this version lacks.
     pub fn available_word<T>(&mut self, key: &str, choices: &str, planned: &[&str]) -> Option<T>
     where
         T: Serialize + DeserializeOwned + 'static,
     {
-        let value = lookup(&self.document.table, key);
-        if value.is_some_and(|value| planned.iter().any(|&word| is_same(value, &word.into()))) {
+        let value = lookup(&self.document.table, key).and_then(Value::as_str);
+        if value.is_some_and(|value| planned.iter().any(|word| value.eq_ignore_ascii_case(word))) {
             self.known.push(key.to_owned());
             self.refuse(key, format!("it is not available in this version; use {choices}"));
             return None;
@@ -200,13 +191,5 @@ impl Reader {
             of_names + 0.6 * strsim::normalized_damerau_levenshtein(table, known_table)
         };
         self.known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).map_or("", String::as_str)
-    }
-}
-
-fn is_same(value: &Value, default: &Value) -> bool {
-    match (value, default) {
-        (Value::String(value), Value::String(default)) => value.eq_ignore_ascii_case(default),
-        (&Value::Integer(value), &Value::Float(default)) => value as f64 == default,
-        _ => value == default,
     }
 }

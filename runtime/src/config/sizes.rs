@@ -1,6 +1,6 @@
 //! The keys of `[model]` that describe an architecture. The model crate checks ranges, so only types are checked here.
 
-use primus_rt_model::{AttentionSizes, DeltaRuleSizes, Mamba2Sizes, MlaSizes, Overrides, Sizes};
+use primus_rt_model::{AttentionSizes, DeltaRuleSizes, Mamba2Sizes, MlaSizes, MoeSizes, Overrides, Sizes};
 
 use super::reader::{Kind, Reader, flag, word, words};
 
@@ -24,7 +24,7 @@ pub(super) fn read(reader: &mut Reader) -> Sizes {
     let mut sizes = Sizes::new(hidden_size, reader.take("model.layers", size()).unwrap_or(fitting_layers));
     sizes.pattern = pattern;
     sizes.vocab_size = reader.take("model.vocab_size", size());
-    sizes.mlp = reader.take("model.mlp", word("\"swiglu\", \"gelu\" or \"none\""));
+    sizes.mlp = reader.take("model.mlp", word("\"swiglu\", \"gelu\", \"moe\" or \"none\""));
     sizes.mlp_size = reader.take("model.mlp_size", size());
     sizes.mlp_bias = reader.take("model.mlp_bias", flag());
     sizes.tie_embeddings = reader.take("model.tie_embeddings", flag());
@@ -38,6 +38,7 @@ pub(super) fn read(reader: &mut Reader) -> Sizes {
     sizes.mamba2 = mamba2(reader);
     sizes.attention = attention(reader);
     sizes.mla = mla(reader);
+    sizes.moe = moe(reader);
     sizes
 }
 
@@ -62,6 +63,7 @@ fn delta_rule(reader: &mut Reader, table: &str) -> Option<DeltaRuleSizes> {
     sizes.negative_eigenvalues = reader.take(&key("negative_eigenvalues"), flag());
     sizes.output_gate = reader.take(&key("output_gate"), word("\"silu\", \"sigmoid\" or \"none\""));
     sizes.lower_bound = reader.take(&key("lower_bound"), real());
+    sizes.gate_bias = reader.take(&key("gate_bias"), flag());
     reader.has(table).then_some(sizes)
 }
 
@@ -99,5 +101,24 @@ fn mla(reader: &mut Reader) -> Option<MlaSizes> {
     sizes.rope_dim = reader.take("model.mla.rope_dim", size());
     sizes.value_dim = reader.take("model.mla.value_dim", size());
     sizes.rope_interleaved = reader.take("model.mla.rope_interleaved", flag());
+    sizes.rotate = reader.take("model.mla.rotate", flag());
+    sizes.norm_eps = reader.take("model.mla.norm_eps", real());
     reader.has("model.mla").then_some(sizes)
+}
+
+fn moe(reader: &mut Reader) -> Option<MoeSizes> {
+    let mut sizes = MoeSizes::default();
+    sizes.experts = reader.take("model.moe.experts", size());
+    sizes.top_k = reader.take("model.moe.top_k", size());
+    sizes.size = reader.take("model.moe.size", size());
+    sizes.router = reader.take("model.moe.router", word("\"softmax\" or \"sigmoid\""));
+    sizes.groups = reader.take("model.moe.groups", size());
+    sizes.top_groups = reader.take("model.moe.top_groups", size());
+    sizes.normalize = reader.take("model.moe.normalize", flag());
+    sizes.scale = reader.take("model.moe.scale", real());
+    sizes.shared_size = reader.take("model.moe.shared_size", size_or_none());
+    sizes.shared_gate = reader.take("model.moe.shared_gate", flag());
+    sizes.dense_layers = reader.take("model.moe.dense_layers", size_or_none());
+    sizes.every = reader.take("model.moe.every", size().such_that(|&every| every > 0));
+    reader.has("model.moe").then_some(sizes)
 }

@@ -121,17 +121,9 @@ fn each_fault_names_the_key_the_value_and_the_way_out() {
 
 #[test]
 fn missing_features_take_their_defaults_and_are_otherwise_refused() {
-    let cases = [
-        ("parallel.ep", "1", "2"),
-        ("train.device", "auto", "rocm"),
-        ("moe.aux_loss", "0", "0.01"),
-        ("moe.bias_update", "0.0", "0.01"),
-    ];
-    for (key, default, other) in cases {
-        parse(MINIMAL, &[&format!("{key}={default}")]).unwrap();
-        let message = refusal(MINIMAL, &[&format!("{key}={other}")]);
-        assert!([key, other, "not available in this version"].iter().all(|word| message.contains(word)), "{message}");
-    }
+    parse(MINIMAL, &["train.device=auto"]).unwrap();
+    let message = refusal(MINIMAL, &["train.device=ROCm"]);
+    assert!(message.contains("train.device = \"ROCm\": it is not available in this version"), "{message}");
 }
 
 #[test]

@@ -144,12 +144,14 @@ pub(crate) fn least_cpu_memory(workload: &Workload, micro_batch: usize) -> u64 {
     let Workload { spec, parallel, mesh, .. } = workload;
     let (parameters, hidden) = (workload.model.parameter_count() as f64, spec.hidden_size() as f64);
     let value = workload.dtype.size() as f64;
-    let sharded = |bytes: f64, is_sharded| if is_sharded { bytes / mesh.shard().size() as f64 } else { bytes };
+    let experts = workload.model.expert_parameter_count() as f64;
+    let held = 1.0 - experts / parameters * (1.0 - 1.0 / parallel.layout.ep as f64);
+    let sharded = |bytes: f64, is_sharded| if is_sharded { bytes / mesh.shard().size() as f64 } else { bytes * held };
     let (mut per_parameter, mut per_token) = (sharded(value, parallel.zero == Zero::Three), value * hidden);
     if workload.purpose == Purpose::Train {
         per_parameter += sharded(4.0, parallel.zero != Zero::One) + sharded(8.0, true);
         // The backward pass needs the output of each matrix in a block.
-        let in_blocks = (parameters - 2.0 * hidden * spec.vocab_size() as f64).max(0.0);
+        let in_blocks = (parameters - experts - 2.0 * hidden * spec.vocab_size() as f64).max(0.0);
         per_token += if workload.recompute == Recompute::Full { 0.0 } else { value * in_blocks / hidden / 2.0 };
     }
     let state = parameters * per_parameter / (parallel.layout.tp * parallel.layout.pp) as f64;
@@ -163,6 +165,10 @@ fn advice(workload: &Workload, micro_batch: usize, needed: &str) -> String {
     let can_shard = workload.parallel.zero != Zero::Three && workload.mesh.shard().size() > 1;
     let settings = [
         (can_recompute, "set train.recompute = \"full\"; "),
+        (
+            workload.spec.has_experts() && workload.parallel.layout.ep < workload.mesh.shard().size(),
+            "raise parallel.ep; ",
+        ),
         (can_shard, "set parallel.zero = 3; "),
         (workload.parallel.layout.replicas > 1, "lower parallel.replicas; "),
     ];

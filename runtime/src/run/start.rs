@@ -96,6 +96,7 @@ fn with_defaults(session: &Session, state: &RunState, plan: &Plan) -> Resolved {
     resolved.set("train.micro_batch", session.config.train.micro_batch.unwrap_or(plan.micro_batch));
     resolved.set("train.precision", session.precision);
     resolved.set("train.device", if session.device.is_cpu() { DeviceChoice::Cpu } else { DeviceChoice::Cuda });
+    resolved.set("moe.aux_loss", session.config.moe.aux_loss(&session.inputs.spec));
     resolved.set_all("optimizer", state.learning_rate);
     for (key, token) in ["data.bos", "data.eos"].into_iter().zip(session.inputs.data.marks().into_iter().flatten()) {
         resolved.set(key, token.map_or(Mark::Off(false), Mark::Token));

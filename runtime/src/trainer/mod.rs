@@ -82,7 +82,7 @@ impl<'a> Trainer<'a> {
         step.before_update.map_or(Ok(()), Fence::wait)?;
         self.stage.shards.update(&step.adamw, &norm_squared)?;
         let report = report.wait()?; // the only host wait in a step
-        Ok(Report { saturated_tensors: self.stage.shards.end_step(report.grad_norm.is_finite())?, ..report })
+        Ok(Report { end: self.stage.shards.end_step(report.grad_norm.is_finite())?, ..report })
     }
 
     /// A step up to its update. `step_targets` are those counted on all ranks.

@@ -111,6 +111,7 @@ impl Verification {
         let gradients = error.gradients.iter().map(|(name, &(error, elements))| {
             let noise = noise_in(name).max(usual);
             let for_chance = if elements < LARGE_TENSOR { MOST_FOR_CHANCE.min(SMALL_FACTOR * noise) } else { 0.0 };
+            let for_chance = if precision != Precision::F32 && is_routed(name) { MOST_FOR_CHANCE } else { for_chance };
             compare(name, error, for_chance.max(LARGE_FACTOR * noise))
         });
         let mut gradients: Vec<_> = gradients.collect();
@@ -120,6 +121,12 @@ impl Verification {
         let ok = gradients.iter().chain([&loss, &grad_norm]).all(Comparison::is_ok);
         Self { ok, layout, precision: precision.name().into(), shrunk, loss, grad_norm, gradients }
     }
+}
+
+/// Whether it is a router's or a routed expert's. Rounding sends a few tokens to other experts, and a probe's are not
+/// the layout's, so its noise says little of these.
+fn is_routed(name: &str) -> bool {
+    name.contains(".experts.") || name.ends_with(".gate.weight")
 }
 
 /// The largest relative error of rounding to `dtype`.

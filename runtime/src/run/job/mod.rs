@@ -174,7 +174,10 @@ impl<'a> Job<'a> {
             tokens_per_s,
             mfu: self.session.mfu(tokens_per_s),
             peak_memory_bytes: report.peak_memory,
-            saturated_tensors: report.saturated_tensors,
+            saturated_tensors: report.end.saturated_tensors,
+            expert_load: report.end.experts.map(|load| load.busiest),
+            idle_experts: report.end.experts.map(|load| load.idle),
+            aux_loss: report.end.experts.and_then(|load| load.aux_loss),
         };
         self.observer.observe(Event::Step(&metrics));
         self.folder.as_mut().map_or(Ok(()), |folder| folder.record_step(&metrics, self.observer))

@@ -1,0 +1,81 @@
+//! The mixture of experts.
+
+use primus_rt_kernels::ops::{self, Scoring};
+
+use super::mlp::Mlp;
+use super::{Sublayer, output_std};
+use crate::error::Result;
+use crate::params::{Axis, Declare, ParamId};
+use crate::spec::{DenseSpec, ModelSpec, MoeSpec, RouterKind};
+use crate::tape::{Context, Experts, Router, Tape, Var};
+
+/// The weighted sum of each token's chosen experts, plus the shared one. No token is dropped.
+///
+/// Routed experts take a rank's own tokens of the stream, so tensor parallelism cuts only the shared one.
+pub(super) struct Moe {
+    router: Router,
+    experts: Experts,
+    shared: Option<Shared>,
+    /// A token's multiply-adds in its chosen experts.
+    routed_cost: f64,
+}
+
+struct Shared {
+    mlp: Mlp,
+    gate: Option<Router>,
+}
+
+impl Sublayer for Moe {
+    fn forward(&self, t: &mut Tape, x: Var, context: &Context) -> Result<Var> {
+        let (x, scored) = t.fork(x)?;
+        let route = t.route(scored, self.router, context)?;
+        let Some(shared) = &self.shared else { return Ok(t.experts(x, route, self.experts, |_| Ok(()))?.0) };
+        let (x, copy) = t.fork(x)?;
+        let (routed, common) = t.experts(x, route, self.experts, |t| shared.forward(t, copy, context))?;
+        t.add(routed, common)
+    }
+
+    fn mixing_cost(&self, _: usize) -> f64 {
+        self.routed_cost
+    }
+}
+
+impl Shared {
+    fn forward(&self, t: &mut Tape, x: Var, context: &Context) -> Result<Var> {
+        let Some(gate) = self.gate else { return self.mlp.forward(t, x, context) };
+        let (x, scored) = t.fork(x)?;
+        let (weights, y) = (t.route(scored, gate, context)?, self.mlp.forward(t, x, context)?);
+        t.combine(y, weights)
+    }
+}
+
+impl Moe {
+    pub fn new(declare: &mut Declare, model: &ModelSpec, spec: &MoeSpec) -> Self {
+        let &MoeSpec { experts, top_k, size, groups, top_groups, normalize: normalise, .. } = spec;
+        let (hidden, inner) = (Axis::padded(model.hidden_size), Axis::padded(size));
+        let scoring = if spec.router == RouterKind::Sigmoid { Scoring::Sigmoid } else { Scoring::Softmax };
+        let op = ops::Router { experts, top_k, scoring, groups, top_groups, normalise, scale: spec.scale as f32 };
+        Self {
+            router: Router::new(declare, "gate", op, hidden),
+            experts: Experts {
+                input: stack(declare, experts, &["gate_proj", "up_proj"], [inner, hidden]),
+                down: stack(&mut declare.with_std(output_std(model)), experts, &["down_proj"], [hidden, inner]),
+            },
+            shared: spec.shared.map(|shared| {
+                let dense = DenseSpec { size: shared.size, bias: false };
+                Shared {
+                    mlp: Mlp::new(&mut declare.within("shared_experts"), model, dense, true),
+                    gate: shared.gated.then(|| Router::gate(declare, "shared_expert_gate", hidden)),
+                }
+            }),
+            routed_cost: (3 * top_k * size * model.hidden_size) as f64,
+        }
+    }
+}
+
+/// The `modules` of each of this rank's share of the `experts`.
+fn stack(declare: &mut Declare, experts: usize, modules: &[&str], [rows, columns]: [Axis; 2]) -> ParamId {
+    let of_expert = |expert| modules.iter().map(move |module| format!("experts.{expert}.{module}"));
+    let names: Vec<_> = declare.ep.range(experts).flat_map(of_expert).collect();
+    declare.experts(&names.iter().map(|name| (name.as_str(), rows)).collect::<Vec<_>>(), columns)
+}

@@ -1,0 +1,123 @@
+//! Mixtures of experts by sizes: layouts, balancing, resuming and refusals.
+
+use crate::compare::Setup;
+use crate::support::Launch::{Alone, Ranks};
+use crate::support::{RUN, Scratch, assert_close};
+
+const CONFIG: &str = r#"
+data = { train = "text.jsonl", seq_len = 21, packed = true }
+train = { steps = 4, global_batch = 4, device = "cpu" }
+optimizer = { lr = 0.003 }
+moe = { aux_loss = 1.0, bias_update = 0.01 }
+
+[model]
+hidden_size = 24
+layers = 3
+init_std = 0.2
+mlp_size = 40
+gdn.key_dim = 12
+moe = { experts = 8, size = 10, router = "sigmoid", groups = 2, top_groups = 1, shared_size = 9, dense_layers = 1 }
+"#;
+
+fn scratch() -> Scratch {
+    let scratch = Scratch::with_tiny_run();
+    scratch.write("run.toml", CONFIG);
+    scratch
+}
+
+#[test]
+fn balancing_gives_the_same_run_in_every_layout() {
+    let scratch = scratch();
+    let figures = || ["aux_loss", "expert_load", "idle_experts"].map(|field| scratch.series(RUN, field)).concat();
+    let (want, want_figures) = (Setup::new("").train(&scratch), figures());
+    // Two layers, each a little above its even value of 1.
+    assert!(want_figures.len() == 12 && (2.0..3.0).contains(&want_figures[0]), "{want_figures:?}");
+    for words in [
+        "micro_batch=3 recompute=full",
+        "ring=2",
+        "tp=2",
+        "dp=4 ep=4",
+        "dp=2 ep=2 pp=2 schedule=zero-bubble micro_batch=1 zero=2 recompute=selective",
+        "ulysses=2 ep=2 pp=2 schedule=interleaved virtual_stages=2 micro_batch=1 recompute=full",
+        "dp=4 ring=2 tp=2 ep=2 replicas=2 zero=3",
+    ] {
+        Setup::new(words).and(Setup::STRICT).train(&scratch).assert_matches(&want, words);
+        assert_close(words, &figures(), &want_figures, 1e-4);
+    }
+}
+
+#[test]
+fn a_checkpoint_resumes_at_another_ep() {
+    let scratch = scratch();
+    scratch.train(Alone, &["output.dir=whole"]).succeeds();
+    scratch.train(Ranks(4), &["parallel.ep=4", "--stop-after", "1"]).succeeds();
+    scratch.train(Ranks(8), &["parallel.ep=2", "parallel.tp=2", "parallel.zero=3", "--stop-after", "3"]).succeeds();
+    scratch.train(Alone, &[]).succeeds();
+    for field in ["loss", "grad_norm", "aux_loss", "expert_load"] {
+        assert_close(field, &scratch.series(RUN, field), &scratch.series("whole", field), 1e-4);
+    }
+}
+
+#[test]
+fn evaluating_between_steps_changes_no_bit() {
+    let scratch = scratch();
+    let run = ["parallel.ep=2", "data.valid=text.jsonl", "eval.batches=1"];
+    scratch.train(Ranks(2), &[&run[..], &["output.dir=seldom"]].concat()).succeeds();
+    scratch.train(Ranks(2), &[&run[..], &["eval.every=1"]].concat()).succeeds();
+    for field in ["loss", "aux_loss", "expert_load"] {
+        assert_eq!(scratch.series(RUN, field), scratch.series("seldom", field));
+    }
+    let last = scratch.series(RUN, "valid_loss")[3];
+    assert!((scratch.eval(Alone, &run[1..])["valid_loss"].as_f64().unwrap() - last).abs() < 1e-4);
+}
+
+#[test]
+fn experts_recite_what_they_have_learned() {
+    let (scratch, line) = (scratch(), "Naïve café quiz.");
+    scratch.write("text.jsonl", format!("{{\"text\": \"{line}\"}}\n").repeat(40));
+    scratch.train(Alone, &["train.steps=80", "optimizer.lr=0.02", "moe.aux_loss=0.01"]).succeeds();
+    let sample = scratch.run(&["generate", RUN, "--device", "cpu", "--prompt", "Naï", "--temperature", "0"]);
+    assert_eq!(sample.succeeds().stdout.trim_end(), line);
+}
+
+#[test]
+fn verify_passes_and_says_what_stays_in_bf16() {
+    let scratch = scratch();
+    for precision in ["precision=f32", "precision=bf16"] {
+        Setup::new("dp=2 ep=2 tp=2 data.seq_len=128").and(precision).run(&scratch, &["verify"]).succeeds();
+    }
+    let run = scratch.train(Ranks(2), &["parallel.ep=2", "train.precision=mxfp8"]);
+    assert!([&run.succeeds().stdout, &run.stderr].iter().any(|log| log.contains("routed experts stay in bf16")));
+}
+
+#[test]
+fn what_cannot_run_is_refused_with_the_way_out() {
+    let scratch = scratch();
+    scratch.train(Alone, &["parallel.ep=2"]).refuses(&["parallel.ep = 2", "replicas = 1", "--set parallel.ep=1"]);
+    let on_six = ["parallel.ep=3", "train.global_batch=6"];
+    scratch.train(Ranks(6), &on_six).refuses(&["the experts, which are 8", "--set parallel.ep=2"]);
+    for (keys, words) in [
+        (&["model.moe.top_k=5"][..], "model.moe.top_k = 5: use a number from 1 to 4"),
+        (&["model.moe.groups=3"], "model.moe.groups = 3: use a divisor of the 8 experts"),
+        (&["model.moe.experts=0"], "model.moe.experts = 0"),
+        (&["model.moe.dense_layers=3"], "model.moe.dense_layers = 3: it leaves none"),
+        (&["model.mlp=gelu"], "model.moe = { ... }: no block uses this table"),
+        (&["model.moe.router=softmax", "model.moe.groups=1"], "moe.bias_update = 0.01: only a sigmoid router"),
+        (&["model={ hidden_size = 8, layers = 1 }"], "moe.aux_loss = 1: this model has no experts"),
+    ] {
+        scratch.train(Alone, keys).refuses(&[words]);
+    }
+    Scratch::with_tiny_run()
+        .train(Ranks(2), &["parallel.ep=2"])
+        .refuses(&["parallel.ep = 2: this model has no experts"]);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn balanced_experts_on_two_gpu_ranks_match_the_cpu() {
+    let (scratch, gpu) = (scratch(), Setup::new("gpu dp=2 ep=2"));
+    let figures = |setup: &Setup| (setup.train(&scratch).losses, scratch.series(RUN, "aux_loss"));
+    let (want, got) = (figures(&Setup::new("")), figures(&gpu));
+    assert_close("loss", &got.0, &want.0, 0.1);
+    assert_close("aux_loss", &got.1, &want.1, 0.1);
+}
