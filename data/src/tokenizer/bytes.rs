@@ -10,11 +10,14 @@ use crate::{Result, TokenizerSpec};
 pub(super) const FINGERPRINT: &str = "df9c59cb9bcda1a8";
 
 pub(super) fn as_pretrained() -> Result<Pretrained> {
-    // Byte-level BPE spells a printable byte as itself, and the others as the characters from U+0100 on.
-    let is_printable = |byte: &u8| matches!(byte, b'!'..=b'~' | 0xa1..=0xac | 0xae..);
-    let printable = (0..=u8::MAX).filter(is_printable).map(|byte| (char::from(byte), byte));
-    let others = ('\u{100}'..).zip((0..=u8::MAX).filter(|byte| !is_printable(byte)));
-    let mut vocab: Map<_, _> = printable.chain(others).map(|(letter, byte)| (letter.into(), json!(byte))).collect();
+    let mut vocab: Map<_, _> = letters().into_iter().zip(0..).map(|(letter, id)| (letter.into(), json!(id))).collect();
     vocab.insert(END_OF_TEXT.into(), json!(BYTES_END));
     Pretrained::new(&TokenizerSpec::Bytes, byte_level_bpe(vocab.into(), &[]), &|_| Ok(None))
+}
+
+/// How byte-level BPE spells each byte: a printable one as itself, and the others as the characters from U+0100 on.
+pub(super) fn letters() -> Vec<char> {
+    let is_printable = |byte| matches!(byte, b'!'..=b'~' | 0xa1..=0xac | 0xae..);
+    let mut others = '\u{100}'..;
+    (0..=u8::MAX).filter_map(|byte| if is_printable(byte) { Some(byte.into()) } else { others.next() }).collect()
 }

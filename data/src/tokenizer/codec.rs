@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::id::Mark;
 use super::pretrained::{self, Pretrained, SETTINGS, TOKENIZER};
-use super::{BYTES_VOCAB_SIZE, Tokenizer, TokenizerId, bytes};
+use super::{BYTES_VOCAB_SIZE, Tokenizer, TokenizerId, bytes, tiktoken};
 use crate::error::refused;
 use crate::{Cursor, Error, Result, Special, TokenizerSpec};
 
@@ -103,7 +103,7 @@ impl Codec {
 fn settle_class_and_start(settings: &mut Value, pretrained: &Pretrained, bos: Option<&Mark>) {
     // The code that `auto_map` names is not kept.
     let has_own_code = settings.as_object_mut().and_then(|settings| settings.remove("auto_map")).is_some();
-    if has_own_code || !settings["tokenizer_class"].is_string() {
+    if has_own_code || settings["tokenizer_class"].as_str().is_none_or(|class| class == tiktoken::CLASS) {
         settings["tokenizer_class"] = json!(PLAIN_CLASS);
         // GPT-2's files leave this name to its class.
         if let (None, Some(token)) = (settings.get("bos_token"), pretrained.generation_start()) {

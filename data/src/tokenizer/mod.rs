@@ -6,6 +6,7 @@ mod id;
 mod pretrained;
 #[cfg(test)]
 mod tests;
+mod tiktoken;
 
 use std::path::Path;
 

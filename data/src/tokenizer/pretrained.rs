@@ -5,13 +5,14 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use super::END_OF_TEXT;
+use super::{END_OF_TEXT, tiktoken};
 use crate::error::refused;
 use crate::{Error, Result, TokenizerSpec, files, hub, text};
 
 pub(super) const TOKENIZER: &str = "tokenizer.json";
 const VOCAB: &str = "vocab.json";
 const MERGES: &str = "merges.txt";
+const TIKTOKEN: &str = "tiktoken.model";
 /// The files that name special tokens; the first to name one counts.
 pub(super) const SETTINGS: [&str; 2] = ["tokenizer_config.json", "special_tokens_map.json"];
 /// Training does not use these, but keeps them for an export.
@@ -26,6 +27,7 @@ pub const TOKENIZER_FILES: &[&str] = &[
     TOKENIZER,
     VOCAB,
     MERGES,
+    TIKTOKEN,
     SETTINGS[0],
     SETTINGS[1],
     CARRIED[0],
@@ -50,7 +52,8 @@ pub(super) struct Pretrained {
 }
 
 pub(super) fn is_in(folder: &Path) -> bool {
-    folder.join(TOKENIZER).is_file() || (folder.join(VOCAB).is_file() && folder.join(MERGES).is_file())
+    let has = |name| folder.join(name).is_file();
+    has(TOKENIZER) || (has(VOCAB) && has(MERGES)) || has(TIKTOKEN)
 }
 
 impl Pretrained {
@@ -65,6 +68,9 @@ impl Pretrained {
             TokenizerSpec::Path(path) if path.ends_with(TOKENIZER) => {
                 Self::new(spec, read_json(path)?, &|name| within(files::folder_of(path), name))?
             }
+            TokenizerSpec::Path(path) if path.ends_with(TIKTOKEN) => {
+                Self::from_tiktoken(spec, path, &|name| within(files::folder_of(path), name))?
+            }
             TokenizerSpec::Path(path) => Self::new(spec, read_json(path)?, nowhere)?,
             TokenizerSpec::VocabAndMerges { vocab, merges } => Self::new(spec, read_bpe(vocab, merges)?, nowhere)?,
         }))
@@ -74,12 +80,17 @@ impl Pretrained {
         if let Some(path) = find(TOKENIZER)? {
             return Self::new(spec, read_json(&path)?, find);
         }
-        let (Some(vocab), Some(merges)) = (find(VOCAB)?, find(MERGES)?) else {
-            return Err(refused!(
-                "{spec} has neither {TOKENIZER} nor {VOCAB} with {MERGES}; transformers' save_pretrained writes them"
-            ));
-        };
-        Self::new(spec, read_bpe(&vocab, &merges)?, find)
+        if let (Some(vocab), Some(merges)) = (find(VOCAB)?, find(MERGES)?) {
+            return Self::new(spec, read_bpe(&vocab, &merges)?, find);
+        }
+        let kinds = format!("neither {TOKENIZER} nor {VOCAB} with {MERGES}, nor {TIKTOKEN}");
+        let missing = || refused!("{spec} has {kinds}; transformers' save_pretrained writes them");
+        Self::from_tiktoken(spec, &find(TIKTOKEN)?.ok_or_else(missing)?, find)
+    }
+
+    fn from_tiktoken(spec: &TokenizerSpec, path: &Path, find: Find) -> Result<Self> {
+        let settings = find(SETTINGS[0])?.map(|path| read_json(&path)).transpose()?.unwrap_or_default();
+        Self::new(spec, tiktoken::definition(path, &read_text(path)?, &settings)?, find)
     }
 
     pub fn new(spec: &TokenizerSpec, mut definition: Value, find: Find) -> Result<Self> {
@@ -176,10 +187,7 @@ fn read_bpe(vocab: &Path, merges: &Path) -> Result<Value> {
 }
 
 pub(super) fn byte_level_bpe(vocab: Value, merges: &[&str]) -> Value {
-    let end = vocab.get(END_OF_TEXT).map(|id| {
-        json!({"id": id, "content": END_OF_TEXT, "special": true,
-               "single_word": false, "lstrip": false, "rstrip": false, "normalized": false})
-    });
+    let end = vocab.get(END_OF_TEXT).map(|id| special_token(id, END_OF_TEXT));
     let byte_level = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false});
     json!({
         "version": "1.0",
@@ -188,6 +196,11 @@ pub(super) fn byte_level_bpe(vocab: Value, merges: &[&str]) -> Value {
         "decoder": byte_level,
         "model": {"type": "BPE", "vocab": vocab, "merges": merges},
     })
+}
+
+pub(super) fn special_token(id: &Value, content: &str) -> Value {
+    json!({"id": id, "content": content, "special": true,
+           "single_word": false, "lstrip": false, "rstrip": false, "normalized": false})
 }
 
 fn read_json(path: &Path) -> Result<Value> {
