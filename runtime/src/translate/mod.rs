@@ -1,6 +1,7 @@
 //! The flags of Megatron-LM and Megatron-DeepSpeed, as a `run.toml`.
 
 mod data;
+mod experts;
 mod flags;
 mod model;
 mod parallel;
@@ -46,6 +47,7 @@ enum Type {
 pub fn translate(arguments: &[String]) -> Result<Translation> {
     let mut translator = Translator { flags: Flags::parse(arguments)?, config: Resolved::default() };
     translator.model()?;
+    translator.experts()?;
     let has_validation = translator.data()?;
     translator.training()?;
     translator.parallel()?;

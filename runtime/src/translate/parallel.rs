@@ -1,6 +1,6 @@
-//! `[parallel]` and `[moe]`.
+//! `[parallel]`.
 
-use super::Type::{Minutes, Real, Whole};
+use super::Type::{Minutes, Whole};
 use super::flags::whole;
 use super::{Row, Translator};
 use crate::{Error, Result};
@@ -26,7 +26,7 @@ impl Translator {
         self.config.set("parallel.ring", (ring > 1).then_some(ring));
         let zero = self.zero()?;
         self.config.set("parallel.zero", zero);
-        self.experts()
+        Ok(())
     }
 
     fn pipeline(&mut self) -> Result<()> {
@@ -96,21 +96,6 @@ impl Translator {
         } else {
             Ok(if flags.switch("use-torch-fsdp2")? { 3 } else { 1 })
         }
-    }
-
-    fn experts(&mut self) -> Result<()> {
-        // Megatron-DeepSpeed takes a count for each layer, and 1 for a dense one.
-        let most =
-            |counts: &[String]| counts.iter().map(|count| whole(count)).collect::<Option<Vec<_>>>()?.into_iter().max();
-        if self.flags.list("num-experts", "whole numbers", most)?.unwrap_or(1) <= 1 {
-            return Ok(());
-        }
-        self.flags.leave("num-experts", "there is no mixture of experts yet, so [model] is dense");
-        self.carry(&[("moe-aux-loss-coeff|moe-loss-coeff", "moe.aux_loss", Real(None))])?;
-        if self.flags.switch("moe-router-enable-expert-bias")? {
-            self.carry(&[("moe-router-bias-update-rate", "moe.bias_update", Real(Some(1e-3)))])?;
-        }
-        Ok(())
     }
 }
 

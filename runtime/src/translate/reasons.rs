@@ -14,7 +14,8 @@ const NEEDLESS: &[(&str, &str)] = &[
         "primus-rt arranges its own transfers",
         "overlap-* tp-comm-* ddp-* DDP-impl distributed-backend no-async-tensor-model-parallel-allreduce \
          no-pipeline-parallel *bucket-size *bucket_size *.overlap_comm *.contiguous_gradients *.reduce_scatter \
-         *.allgather_partitions zero_optimization.stage3_*",
+         *.allgather_partitions zero_optimization.stage3_* moe-token-dispatcher-type moe-shared-expert-overlap \
+         moe-enable-deepep",
     ),
     (
         "primus-rt manages its own memory",
@@ -23,7 +24,7 @@ const NEEDLESS: &[(&str, &str)] = &[
     (
         "sums are in f32 and over all targets, with no loss scale",
         "*loss-scale* hysteresis fp16.* prescale_gradients accumulate-allreduce-grads-in-fp32 \
-         attention-softmax-in-fp32 calculate-per-token-loss *query-key-layer-scaling",
+         attention-softmax-in-fp32 calculate-per-token-loss *query-key-layer-scaling moe-router-dtype",
     ),
     ("it follows from the batch sizes and the ranks", "gradient_accumulation_steps"),
     (
@@ -48,7 +49,9 @@ const LOST: &[(&str, &str)] = &[
     ("it counts only with --group-query-attention", "num-query-groups"),
     ("it counts only with --fp8-format", "fp8-recipe"),
     ("FP8 has no such option", "fp8-* no-fp8-*"),
-    ("there is no mixture of experts yet", "moe-* *-moe-* expert-* topk"),
+    ("no token is dropped", "*capacity* moe-token-drop*"),
+    ("it counts only with a sigmoid router", "moe-router-num-groups moe-router-group-topk"),
+    ("experts have no such option, or --num-experts gives none", "moe-* *-moe-* expert-* topk"),
     ("every block here has attention; see model.pattern", "hybrid-*pattern mamba-* linear-* spec"),
     ("the MLP here is GELU or SwiGLU", "squared-relu quick-geglu"),
     ("all tensors have one rate", "decoupled-*"),

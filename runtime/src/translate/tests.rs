@@ -42,6 +42,20 @@ fn megatrons_defaults_are_written_or_listed() {
 fn flags_become_keys_and_are_not_listed() {
     let cases = [
         ("--swiglu", "model.mlp='swiglu'; model.mlp_size=2688"),
+        (
+            "--swiglu --disable-bias-linear --num-experts 8 --moe-router-pre-softmax",
+            "model.mlp='moe'; model.moe.experts=8; model.moe.size=2688; model.moe.top_k=2; model.moe.normalize=false",
+        ),
+        (
+            "--swiglu --disable-bias-linear --num-experts 64 --moe-ffn-hidden-size 128 --moe-router-topk 8 \
+             --moe-layer-freq ([0]*3+[1]*21) --moe-router-score-function sigmoid --moe-router-num-groups 8 \
+             --moe-router-group-topk 4 --moe-router-topk-scaling-factor 2.5 --moe-router-enable-expert-bias \
+             --moe-shared-expert-intermediate-size 256 --moe-router-load-balancing-type seq_aux_loss \
+             --moe-aux-loss-coeff 1e-4",
+            "model.moe.size=128; model.moe.dense_layers=3; model.moe.router='sigmoid'; model.moe.groups=8; \
+             model.moe.top_groups=4; model.moe.scale=2.5; model.moe.normalize=true; model.moe.shared_size=256; \
+             moe.aux_loss=1e-4; moe.bias_update=1e-3",
+        ),
         ("--hidden_size=1024 --lr=0.0001 --min-lr=1e-6", "model.hidden_size=1024; optimizer.min_lr=1e-6"),
         ("--group-query-attention", "model.attention.kv_heads=1"),
         ("--num-key-value-heads 4 --window-size 127,0", "model.attention.kv_heads=4; model.attention.window=128"),
@@ -115,7 +129,11 @@ fn what_is_not_carried_over_is_listed() {
         ("--fp16", "--fp16: bf16 takes its place"),
         ("--fp8-format e4m3", "--fp8-format e4m3: "),
         ("--fp8-hybrid --fp8-recipe blockwise", "--fp8-recipe blockwise: "),
-        ("--num-experts 8", "--num-experts 8: "),
+        ("--num-experts 8 4", "--num-experts 8 4: "),
+        ("--num-experts 8", "experts without both --swiglu"),
+        ("--num-experts 8 --moe-layer-freq 2", "--moe-layer-freq 2: "),
+        ("--num-experts 8 --moe-aux-loss-coeff 1", "--moe-router-load-balancing-type aux_loss (Megatron's default)"),
+        ("--num-experts 8 --moe-expert-capacity-factor 1", "--moe-expert-capacity-factor 1: no token is dropped"),
         ("--vocab-file v.txt", "--vocab-file v.txt: "),
         ("--tokenizer-type Llama2Tokenizer --tokenizer-model t.model", "--tokenizer-model t.model: "),
         ("--train-data-path a --valid-data-path 1 b 2 c", "--valid-data-path 1 b 2 c: "),

@@ -1,0 +1,93 @@
+//! `[model.moe]` and `[moe]`.
+
+use super::Type::{Real, Switch, Whole};
+use super::flags::whole;
+use super::{Row, Translator};
+use crate::Result;
+
+const OPTIONS: &[Row] = &[
+    ("moe-router-topk-scaling-factor", "model.moe.scale", Real(None)),
+    ("moe-shared-expert-intermediate-size", "model.moe.shared_size", Whole(None)),
+    ("moe-shared-expert-gate", "model.moe.shared_gate", Switch),
+];
+
+impl Translator {
+    pub(super) fn experts(&mut self) -> Result<()> {
+        // Megatron-DeepSpeed takes a count for each layer, and 1 for a dense one.
+        let counts = self.flags.list("num-experts", "whole numbers", |counts| {
+            counts.iter().map(|count| whole(count)).collect::<Option<Vec<_>>>()
+        })?;
+        let counts = counts.unwrap_or_default();
+        let Some(&most @ 2..) = counts.iter().max() else { return Ok(()) };
+        if counts.iter().any(|&count| count != most) {
+            self.flags.leave("num-experts", "every layer with experts gets the largest count");
+        }
+        if self.config.text("model.mlp") != Some("swiglu") || self.config.get("model.mlp_bias") == Some(true) {
+            self.flags.note("experts without both --swiglu and --disable-bias-linear", "MLPs are SwiGLU with no bias");
+        }
+        self.config.set("model.mlp", "moe");
+        self.config.set("model.mlp_bias", false);
+        self.config.set("model.moe.experts", most);
+        let size = self.flags.count("moe-ffn-hidden-size")?.or(self.config.get("model.mlp_size"));
+        self.config.set("model.moe.size", size);
+        self.carry(OPTIONS)?;
+        self.expert_layers()?;
+        self.router()?;
+        self.balancing()
+    }
+
+    fn expert_layers(&mut self) -> Result<()> {
+        self.carry(&[("expert-interval", "model.moe.every", Whole(None))])?;
+        if let Some(pattern) = self.flags.text("moe-layer-freq")?.filter(|pattern| pattern != "1") {
+            let dense = leading_dense_layers(&pattern);
+            self.config.set("model.moe.dense_layers", dense);
+            if dense.is_none() {
+                self.flags.leave("moe-layer-freq", "every layer has experts; see model.moe.dense_layers and every");
+            }
+        }
+        Ok(())
+    }
+
+    fn router(&mut self) -> Result<()> {
+        let Self { flags, config } = self;
+        let top_k = flags.count("moe-router-topk|topk")?.unwrap_or(2);
+        let kinds = [("softmax", false), ("sigmoid", true)];
+        let is_sigmoid = flags.choice("moe-router-score-function", &kinds, "the config has softmax")? == Some(true);
+        config.set("model.moe.top_k", top_k);
+        config.set("model.moe.router", if is_sigmoid { "sigmoid" } else { "softmax" });
+        // A softmax over the chosen alone is one over all, normalised.
+        config
+            .set("model.moe.normalize", if is_sigmoid { top_k > 1 } else { !flags.switch("moe-router-pre-softmax")? });
+        if is_sigmoid && let Some(top_groups) = flags.count("moe-router-group-topk")? {
+            config.set("model.moe.groups", flags.count("moe-router-num-groups")?);
+            config.set("model.moe.top_groups", top_groups);
+            if top_k / top_groups != 2 {
+                flags.leave("moe-router-group-topk", "a group is always scored by its two best experts");
+            }
+        }
+        Ok(())
+    }
+
+    fn balancing(&mut self) -> Result<()> {
+        const KIND: &str = "moe-router-load-balancing-type";
+        let kinds = self.flags.list(KIND, "a kind, such as seq_aux_loss", |kinds| Some(kinds.join(" ")))?;
+        if kinds.as_deref() != Some("none") {
+            self.carry(&[("moe-aux-loss-coeff|moe-loss-coeff", "moe.aux_loss", Real(None))])?;
+            let has_loss = self.config.get::<f64>("moe.aux_loss").is_some_and(|coefficient| coefficient > 0.0);
+            if kinds.as_deref().map_or(has_loss, |kinds| kinds != "seq_aux_loss") {
+                self.flags.leave_or_default(KIND, "aux_loss", "the balancing loss is that of each sequence");
+            }
+        }
+        if self.flags.switch("moe-router-enable-expert-bias")? {
+            self.carry(&[("moe-router-bias-update-rate", "moe.bias_update", Real(Some(1e-3)))])?;
+        }
+        Ok(())
+    }
+}
+
+/// The 3 of `([0]*3+[1]*58)`.
+fn leading_dense_layers(pattern: &str) -> Option<i64> {
+    let pattern = pattern.replace([' ', '(', ')'], "");
+    let (dense, sparse) = pattern.strip_prefix("[0]")?.split_once("+[1]*")?;
+    whole(sparse).and(if dense.is_empty() { Some(1) } else { whole(dense.strip_prefix('*')?) })
+}
