@@ -24,6 +24,10 @@ pub const ODD: [&str; 10] = [
     "olmo-hybrid-odd",
     "mamba2-odd",
 ];
+/// The same for models with experts. Rounding changes some of their routers' choices, so only f32 is exact enough for
+/// the checks that dense models get.
+pub const USUAL_MOE: [&str; 4] = ["deepseek-v3", "qwen3-next", "kimi-linear", "qwen3-5-moe"];
+pub const ODD_MOE: [&str; 2] = ["deepseek-v3-odd", "qwen3-next-odd"];
 
 const CONFIG: &str = r#"
 [data]
@@ -51,6 +55,10 @@ pub fn fixtures(models: &[&'static str]) -> impl Iterator<Item = Fixture> {
 
 pub fn all_fixtures() -> impl Iterator<Item = Fixture> {
     fixtures(&USUAL).chain(fixtures(&ODD))
+}
+
+pub fn moe_fixtures() -> impl Iterator<Item = Fixture> {
+    fixtures(&USUAL_MOE).chain(fixtures(&ODD_MOE))
 }
 
 impl Fixture {

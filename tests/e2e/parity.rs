@@ -6,7 +6,7 @@ use std::path::Path;
 use safetensors::SafeTensors;
 
 use crate::compare::{BF16_LOSS_BOUND, GRADIENT_BOUND, Setup, check_all, largest_gap, median};
-use crate::fixtures::{Fixture, USUAL, all_fixtures, fixtures};
+use crate::fixtures::{Fixture, USUAL, USUAL_MOE, all_fixtures, fixtures, moe_fixtures};
 use crate::support::assert_close;
 
 /// Enough to cover each kind of parameter in each layout.
@@ -24,6 +24,11 @@ fn read_logits(file: &Path) -> (Vec<usize>, Vec<f64>) {
 #[test]
 fn one_rank_matches() {
     all_fixtures().for_each(|fixture| fixture.check(&Setup::new("micro_batch=4")));
+}
+
+#[test]
+fn moe_fixtures_match_on_one_rank() {
+    check_all(&Vec::from_iter(moe_fixtures()), 2, |fixture| fixture.check(&Setup::new("micro_batch=4")));
 }
 
 #[test]
@@ -85,9 +90,37 @@ fn check_all_on_gpu(setup: &Setup) {
     });
 }
 
+/// Rounding sends some tokens to other experts, and how many is a matter of chance. So single tensors say little, and
+/// the bounds are wider than for dense models.
+fn check_moe_in_bf16(words: &str, workers: usize) {
+    let cases = ["", "dp=2 ep=2"].into_iter().flat_map(|layout| USUAL_MOE.map(|model| (model, layout)));
+    check_all(&Vec::from_iter(cases), workers, |&(model, layout)| {
+        let fixture = Fixture { model, packed: true };
+        let (got, want) = (fixture.train(&Setup::new(words).and(layout)), fixture.expected());
+        let (error, library) = (median(&got.gradient_errors(&want)), fixture.figure("bf16_distance").as_f64().unwrap());
+        let loss = largest_gap(&got.losses, &want.losses);
+        println!(
+            "{model} {layout}: loss off by {loss:.1e}, median gradient by {error:.1e}, the library's by {library:.1e}"
+        );
+        assert!((GRADIENT_BOUND..3.0 * library).contains(&error), "{model} {layout}: {error}, against {library}");
+        assert_close(&format!("{model} {layout}: loss"), &got.losses, &want.losses, 2.0 * BF16_LOSS_BOUND);
+    });
+}
+
+#[test]
+fn moe_fixtures_in_bf16_are_about_as_exact_as_the_library() {
+    check_moe_in_bf16("precision=bf16", 2);
+}
+
+#[test]
+#[ignore = "needs a GPU, NCCL and mpirun"]
+fn gpu_moe_fixtures_on_one_and_two_ranks_are_about_as_exact_as_the_library() {
+    check_moe_in_bf16("gpu", 8);
+}
+
 #[test]
 fn dumped_activations_end_in_the_librarys_logits() {
-    for model in USUAL {
+    for model in USUAL.into_iter().chain(USUAL_MOE) {
         let fixture = Fixture { model, packed: false };
         let scratch = fixture.scratch();
         Setup::new("steps=1 output.dump_activations=activations.safetensors").run(&scratch, &[]).succeeds();

@@ -99,6 +99,22 @@ impl Config {
         self.get(key)?.ok_or_else(|| self.refuse(key, format!("use {}", T::WANTED)))
     }
 
+    /// The first of a key's spellings that is present, or else the very first.
+    pub fn spelling<'a>(&self, keys: &[&'a str]) -> &'a str {
+        keys.iter().find(|key| self.keys.contains_key(**key)).unwrap_or(&keys[0])
+    }
+
+    /// For each layer, whether the list under `key` has a name of the second kind for it.
+    pub fn per_layer(&self, key: &str, layers: usize, kinds: [&[&str]; 2]) -> Result<Option<Vec<bool>>> {
+        let Some(names) = self.get_or::<Option<Vec<String>>>(key, None)? else {
+            return Ok(None);
+        };
+        let is_second = |name: &String| kinds.iter().position(|kind| kind.contains(&&**name)).map(|kind| kind == 1);
+        let found = names.iter().map(is_second).collect::<Option<Vec<_>>>().filter(|found| found.len() == layers);
+        let problem = format!("give {:?} or {:?} for each of the {layers} layers", kinds[0][0], kinds[1][0]);
+        found.map(Some).ok_or_else(|| self.refuse(key, problem))
+    }
+
     /// A number of layers, checked before anything is made that many times.
     pub fn layers(&self, key: &str, default: usize) -> Result<usize> {
         let layers = Some(self.get_or(key, default)?).filter(|layers| (1..=MAX_LAYERS).contains(layers));

@@ -5,7 +5,7 @@ use std::path::Path;
 use safetensors::Dtype;
 use serde_json::{Map, Value, json};
 
-use super::{Config, FAMILIES, Family, FileTensor, Pretrained, llama, mamba2, merged, own};
+use super::{Config, FAMILIES, Family, FileTensor, Pretrained, llama, mamba2, merged, own, stored};
 use crate::error::{Error, Fault, Result};
 use crate::model::Model;
 use crate::params::Region;
@@ -40,13 +40,17 @@ impl Export {
         let config = chosen.config(spec).map_err(way_out)?;
         let fallback = family.is_none().then(|| fallback_note(spec, chosen)).flatten();
         let notes = fallback.into_iter().chain(chosen.note(spec)).collect();
-        Ok(Self { family: chosen.name, config, tensors: chosen.names.tensors(&model), notes, base: None })
+        Ok(Self { family: chosen.name, config, tensors: chosen.names.tensors(&model, |_| false), notes, base: None })
     }
 
     /// The model with the config and tensor names of the checkpoint in `base`, and its own RoPE and length.
     pub fn like(spec: &ModelSpec, base: &Path) -> Result<Self> {
         let (family, mut config) = Family::open(base)?;
         let before = family.spec(&config)?;
+        if stored::read_block(&config)?.is_some() {
+            let problem = "an export is not quantised; give a base in BF16, or export without a base";
+            return Err(config.refuse("quantization_config", problem));
+        }
         if !before.same_function(spec)
             || spec.context_length.is_some_and(|length| before.context_length != Some(length))
         {
@@ -71,10 +75,15 @@ impl Export {
         self.base.iter().flat_map(Pretrained::skipped)
     }
 
-    /// The file's tensors that can be made from `ours`, which are whole tensors, such as a block's gradients.
+    /// The file's tensors that have a gradient in the family's library.
+    pub fn with_gradients(&self) -> impl Iterator<Item = &FileTensor> {
+        self.tensors.iter().filter(|tensor| !tensor.is_selection_bias())
+    }
+
+    /// Those of them that can be made from `ours`, which are whole gradients, such as a block's.
     pub fn convert(&self, ours: &[(Region, Vec<f32>)]) -> Vec<(&FileTensor, Vec<f32>)> {
         let find = |whole: &Region| ours.iter().find(|(region, _)| region == whole).map(|(_, values)| values).ok_or(());
-        self.tensors.iter().filter_map(|tensor| Some((tensor, tensor.assemble(find).ok()?))).collect()
+        self.with_gradients().filter_map(|tensor| Some((tensor, tensor.assemble(find).ok()?))).collect()
     }
 }
 
@@ -139,7 +148,8 @@ fn carry_overrides(config: &mut Map<String, Value>, written: Value) {
             before.filter_map(|rope| rope.as_object().cloned()).flatten().filter(|(key, _)| key.starts_with("mrope")),
         );
     }
-    for key in ["rope_parameters", "rope_theta", "rope_scaling", "max_position_embeddings", "attn", "spec"] {
+    let rope = ["rope_parameters", "rope_theta", "rope_scaling", "partial_rotary_factor", "attn", "spec"];
+    for key in rope.into_iter().chain(["max_position_embeddings", "model_max_length"]) {
         if let Some(value) = written.get(key) {
             let kept = (key == "rope_parameters").then_some(&kept);
             config.insert(key.into(), merged(value.clone(), json!(kept)));

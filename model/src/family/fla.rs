@@ -22,7 +22,7 @@ pub(super) const GDN: Family = Family {
             json!({"use_gate": mixer.output_gate != OutputGate::None, "output_gate_activation": activation})
         })
     },
-    keys: &[
+    keys: &[&[
         ("key_heads", "num_heads"),
         ("value_heads", "num_v_heads"),
         ("key_dim", "head_dim"),
@@ -33,7 +33,7 @@ pub(super) const GDN: Family = Family {
         ("rope_dim", "hidden_size / attn.num_heads"),
         ("window", "attn.window_size"),
         ("rope_theta", "attn.rope_theta"),
-    ],
+    ]],
     dropout: (&[], 0.0),
     names: Names::OURS,
 };

@@ -12,14 +12,14 @@ pub(super) const FAMILY: Family = Family {
     class: "GPT2LMHeadModel",
     read,
     write,
-    keys: &[
+    keys: &[&[
         ("hidden_size", "n_embd"),
         ("learned_positions", "n_positions"),
         ("norm_eps", "layer_norm_epsilon"),
         ("mlp_size", "n_inner"),
         ("heads", "n_head"),
         ("head_dim", "n_embd / n_head"),
-    ],
+    ]],
     dropout: (&["embd_pdrop", "attn_pdrop", "resid_pdrop"], 0.1),
     names: Names {
         outer: &[

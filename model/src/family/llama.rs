@@ -15,7 +15,7 @@ pub(super) const FAMILY: Family = Family {
         let older = rope::write_older(first(spec, MixerSpec::attention)?.rope);
         Some(merged(merged(write(spec)?, older), json!({"mlp_bias": first_mlp(spec)?.bias})))
     },
-    keys: &[("norm_eps", "rms_norm_eps"), ("rope_dim", "head_dim")],
+    keys: &[&[("norm_eps", "rms_norm_eps"), ("rope_dim", "head_dim")]],
     dropout: (&["attention_dropout"], 0.0),
     names: Names {
         outer: &[Rule::new("model.embed_tokens", &["model.embeddings"])],
@@ -34,7 +34,9 @@ pub(super) const SELF_ATTN: Rule = Rule::new("self_attn", &["attn"]);
 pub(super) struct Defaults {
     pub vocab_size: usize,
     pub hidden_size: usize,
+    pub layers: usize,
     pub mlp_size: usize,
+    pub norm_eps: f64,
     pub heads: usize,
     pub kv_heads: Option<usize>,
     pub head_dim: Option<usize>,
@@ -53,22 +55,23 @@ pub(super) struct Shared {
     pub mlp: DenseSpec,
 }
 
+pub(super) const DEFAULTS: Defaults = Defaults {
+    vocab_size: 32000,
+    hidden_size: 4096,
+    layers: 32,
+    mlp_size: 11008,
+    norm_eps: 1e-6,
+    heads: 32,
+    kv_heads: None,
+    head_dim: None,
+    context_length: 2048,
+    pad_token: None,
+    rotary_share: None,
+};
+
 fn read(config: &Config) -> Result<ModelSpec> {
-    let defaults = Defaults {
-        vocab_size: 32000,
-        hidden_size: 4096,
-        mlp_size: 11008,
-        heads: 32,
-        kv_heads: None,
-        head_dim: None,
-        context_length: 2048,
-        pad_token: None,
-        rotary_share: None,
-    };
-    let Shared { model, layers, attention, mlp } = read_shared(config, &defaults)?;
-    if attention.rope.is_none() && attention.head_dim > 0 {
-        return Err(rope::parameters(config)?.refuse("rope_theta", "use a number, such as 10000"));
-    }
+    let Shared { model, layers, attention, mlp } = read_shared(config, &DEFAULTS)?;
+    rope::require_base(config)?;
     let mlp = MlpSpec::SwiGlu(DenseSpec { bias: config.get_or("mlp_bias", false)?, ..mlp });
     Ok(ModelSpec { blocks: vec![BlockSpec::new(MixerSpec::Attention(attention), Some(mlp)); layers], ..model })
 }
@@ -98,12 +101,12 @@ pub(super) fn read_shared(config: &Config, default: &Defaults) -> Result<Shared>
             hidden_size,
             tie_embeddings: config.get_or("tie_word_embeddings", false)?,
             pad_token: config.pad_token(default.pad_token, vocab_size)?,
-            norm_eps: config.get_or("rms_norm_eps", 1e-6)?,
+            norm_eps: config.get_or("rms_norm_eps", default.norm_eps)?,
             init_std: config.get_or("initializer_range", 0.02)?,
             context_length: Some(context_length),
             ..ModelSpec::default()
         },
-        layers: config.layers("num_hidden_layers", 32)?,
+        layers: config.layers("num_hidden_layers", default.layers)?,
         attention: AttentionSpec {
             heads,
             kv_heads: config.get_or("num_key_value_heads", default.kv_heads)?.unwrap_or(heads),
@@ -118,8 +121,14 @@ pub(super) fn read_shared(config: &Config, default: &Defaults) -> Result<Shared>
 }
 
 /// The shared keys. Those of a kind of layer that the model lacks stay at their defaults.
-fn write(spec: &ModelSpec) -> Option<Value> {
-    let keys = json!({"hidden_act": "silu", "intermediate_size": first_mlp(spec)?.size, "rms_norm_eps": spec.norm_eps});
+pub(super) fn write(spec: &ModelSpec) -> Option<Value> {
+    spec.blocks.first()?.mlp?;
+    let dense = first_mlp(spec).map(|mlp| json!({"intermediate_size": mlp.size}));
+    let mut keys = merged(json!({"hidden_act": "silu", "rms_norm_eps": spec.norm_eps}), json!(dense));
+    // The library's default, a grouped product, fails on rows that are no multiple of 16 bytes.
+    if spec.moes().any(|moe| !(moe.size.is_multiple_of(8) && spec.hidden_size.is_multiple_of(8))) {
+        keys["experts_implementation"] = json!("eager");
+    }
     let attention = first(spec, MixerSpec::attention).map(|attention| {
         json!({
             "num_attention_heads": attention.heads,
@@ -145,19 +154,9 @@ pub(super) fn common_keys(spec: &ModelSpec) -> Value {
     merged(keys, json!(spec.context_length.map(|length| json!({"max_position_embeddings": length}))))
 }
 
-/// For each layer, whether `layer_types` makes it attention rather than GDN.
+/// For each layer, whether `layer_types` makes it attention rather than recurrent.
 pub(super) fn read_layer_types(config: &Config, layers: usize) -> Result<Option<Vec<bool>>> {
-    let Some(types) = config.get_or::<Option<Vec<String>>>("layer_types", None)? else {
-        return Ok(None);
-    };
-    let is_attention = |name: &String| match name.as_str() {
-        "full_attention" | "attention" => Some(true),
-        "linear_attention" | "mamba" => Some(false),
-        _ => None,
-    };
-    let types = types.iter().map(is_attention).collect::<Option<Vec<_>>>().filter(|types| types.len() == layers);
-    let problem = format!("give \"linear_attention\" or \"full_attention\" for each of the {layers} layers");
-    types.map(Some).ok_or_else(|| config.refuse("layer_types", problem))
+    config.per_layer("layer_types", layers, [&["linear_attention", "mamba"], &["full_attention", "attention"]])
 }
 
 /// The shared keys, `layer_types` and the sizes of GDN.

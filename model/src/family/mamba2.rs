@@ -12,12 +12,12 @@ pub(super) const FAMILY: Family = Family {
     class: "Mamba2ForCausalLM",
     read,
     write,
-    keys: &[
+    keys: &[&[
         ("norm_eps", "layer_norm_epsilon"),
         ("heads", "num_heads"),
         ("groups", "n_groups"),
         ("conv_size", "conv_kernel"),
-    ],
+    ]],
     dropout: (&[], 0.0),
     names: Names {
         outer: &[

@@ -1,9 +1,11 @@
 //! Hugging Face folders. A family is only a mapping between its `config.json` and tensor names and ours.
 
 mod config;
+mod deepseek;
 mod export;
 mod fla;
 mod gpt2;
+mod kimi;
 mod llama;
 mod mamba2;
 mod names;
@@ -11,7 +13,9 @@ mod olmo;
 mod own;
 mod pretrained;
 mod qwen;
+mod qwen_moe;
 mod rope;
+mod stored;
 #[cfg(test)]
 mod tests;
 
@@ -25,11 +29,23 @@ pub use self::names::FileTensor;
 use self::names::{Names, Rule};
 pub use self::pretrained::Pretrained;
 use crate::error::{Error, Fault, Result};
-use crate::spec::{DenseSpec, MixerSpec, MlpSpec, ModelSpec};
+use crate::spec::{BlockSpec, DenseSpec, MixerSpec, MlpSpec, ModelSpec};
 
 /// In the order in which they are tried for a model that was given by its sizes.
-const FAMILIES: [&Family; 8] =
-    [&llama::FAMILY, &gpt2::FAMILY, &qwen::FAMILY, &olmo::FAMILY, &mamba2::FAMILY, &fla::GDN, &fla::KDA, &own::FAMILY];
+const FAMILIES: [&Family; 12] = [
+    &llama::FAMILY,
+    &gpt2::FAMILY,
+    &qwen::FAMILY,
+    &olmo::FAMILY,
+    &mamba2::FAMILY,
+    &fla::GDN,
+    &fla::KDA,
+    &qwen_moe::QWEN3_5,
+    &qwen_moe::NEXT,
+    &deepseek::FAMILY,
+    &kimi::FAMILY,
+    &own::FAMILY,
+];
 
 struct Family {
     /// What `model.family` calls it.
@@ -42,7 +58,7 @@ struct Family {
     /// The keys for a spec, as nearly as the family can say it. Reading them back shows whether that was exact.
     write: fn(&ModelSpec) -> Option<Value>,
     /// What `config.json` calls the keys of `run.toml`, for messages.
-    keys: &'static [(&'static str, &'static str)],
+    keys: &'static [&'static [(&'static str, &'static str)]],
     /// Its dropout rates, and their default.
     dropout: (&'static [&'static str], f64),
     names: Names,
@@ -85,7 +101,7 @@ impl Family {
     }
 
     fn spec(&self, config: &Config) -> Result<ModelSpec> {
-        config.require("quantization_config", &[Value::Null])?;
+        stored::read_block(config)?;
         let text_model = config.text_model()?;
         // transformers takes a null for false.
         [config, &text_model].iter().try_for_each(|level| level.require("is_causal", &[Value::Bool(true)]))?;
@@ -97,7 +113,7 @@ impl Family {
 
     /// Puts a fault under the key that `config.json` has for it.
     fn respell(&self, fault: Fault, config: &Config) -> Fault {
-        const COMMON: [(&str, &str); 7] = [
+        const COMMON: &[(&str, &str)] = &[
             ("layers", "num_hidden_layers"),
             ("mlp_size", "intermediate_size"),
             ("init_std", "initializer_range"),
@@ -105,12 +121,18 @@ impl Family {
             ("max_length", "max_position_embeddings"),
             ("attention.heads", "num_attention_heads"),
             ("attention.kv_heads", "num_key_value_heads"),
+            ("moe.experts", "num_experts"),
+            ("moe.top_k", "num_experts_per_tok"),
+            ("moe.size", "moe_intermediate_size"),
+            ("moe.top_groups", "topk_group"),
+            ("moe.scale", "routed_scaling_factor"),
+            ("moe.shared_size", "moe_intermediate_size * n_shared_experts"),
         ];
         let (ours, last) = (fault.key.trim_start_matches("model."), fault.key.rsplit('.').next().unwrap_or_default());
         if self.name == own::FAMILY.name {
             return Fault { key: own::key_in_spec(ours), ..fault };
         }
-        let theirs = self.keys.iter().chain(&COMMON).find(|(key, _)| [ours, last].contains(key));
+        let theirs = self.keys.iter().copied().flatten().chain(COMMON).find(|(key, _)| [ours, last].contains(key));
         Fault { key: theirs.map_or(last, |(_, theirs)| gpt2::key_in_force(config, theirs)).to_owned(), ..fault }
     }
 }
@@ -120,8 +142,16 @@ fn first<T>(spec: &ModelSpec, pick: impl Fn(&MixerSpec) -> Option<T>) -> Option<
     spec.mixers().find_map(pick)
 }
 
+fn has_experts(block: &BlockSpec) -> bool {
+    matches!(block.mlp, Some(MlpSpec::Moe(_)))
+}
+
+/// The first that is dense.
 fn first_mlp(spec: &ModelSpec) -> Option<DenseSpec> {
-    spec.blocks.first()?.mlp.map(|(MlpSpec::SwiGlu(mlp) | MlpSpec::Gelu(mlp))| mlp)
+    spec.blocks.iter().find_map(|block| match block.mlp? {
+        MlpSpec::SwiGlu(mlp) | MlpSpec::Gelu(mlp) => Some(mlp),
+        MlpSpec::Moe(_) => None,
+    })
 }
 
 /// `part / whole`, such that Python's `int(whole * ratio)` is `part` again.

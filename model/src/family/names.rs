@@ -24,10 +24,13 @@ impl Names {
     pub const OURS: Self = Self { outer: &[], layers: OUR_LAYERS, block: |_| vec![], usual: |name| Some(name.into()) };
 
     /// The tensors of a checkpoint of `model`, block by block.
-    pub fn tensors(&self, model: &Model) -> Vec<FileTensor> {
+    ///
+    /// Each expert has its own, unless `is_stored` knows the name of a stack of them.
+    pub fn tensors(&self, model: &Model, is_stored: impl Fn(&str) -> bool) -> Vec<FileTensor> {
         let (mut groups, mut places) = (Vec::<(String, Arrangement, BTreeMap<_, _>)>::new(), BTreeMap::new());
         for tensor in model.tensors() {
-            let (name, arrangement, turn) = self.rename(model, &tensor.name);
+            let alone = self.rename(model, &tensor.name);
+            let (name, arrangement, turn) = in_stack(&alone.0).filter(|(name, ..)| is_stored(name)).unwrap_or(alone);
             let place = *places.entry(name.clone()).or_insert(groups.len());
             if place == groups.len() {
                 groups.push((name, arrangement, BTreeMap::new()));
@@ -46,17 +49,42 @@ impl Names {
             Some((format!("{}{layer}.", self.layers), local, (self.block)(block)))
         });
         let (prefix, local, rules) = in_layer.unwrap_or((String::new(), ours, self.outer.to_vec()));
+        let expert = split_expert(local);
+        let pattern = expert.map_or(local.into(), |(module, _, matrix)| format!("{module}.experts.*.{matrix}"));
         let renamed = rules.iter().find_map(|rule| {
             rule.ours.iter().enumerate().find_map(|(turn, module)| {
-                let rest = local.strip_prefix(module).filter(|rest| rest.starts_with('.'))?;
-                Some((format!("{prefix}{}{rest}", rule.theirs), rule.arrangement, turn))
+                let rest = pattern.strip_prefix(module).filter(|rest| rest.is_empty() || rest.starts_with('.'))?;
+                let name = format!("{prefix}{}{rest}", rule.theirs);
+                let numbered = expert.map(|(_, number, _)| name.replace('*', &number.to_string()));
+                Some((numbered.unwrap_or(name), rule.arrangement, turn))
             })
         });
         renamed.unwrap_or((format!("{prefix}{local}"), Arrangement::Stacked, 0))
     }
 }
 
+/// What stands before `.experts.`, the expert's number, and what follows that.
+fn split_expert(name: &str) -> Option<(&str, usize, &str)> {
+    let (module, rest) = name.split_once(".experts.")?;
+    let (number, matrix) = rest.split_once('.')?;
+    Some((module, number.parse().ok()?, matrix))
+}
+
+/// The tensor of all a layer's experts that one expert's matrix would be a part of, and which of its parts.
+fn in_stack(name: &str) -> Option<(String, Arrangement, usize)> {
+    let (module, expert, matrix) = split_expert(name)?;
+    let (stack, matrices, turn) = match matrix {
+        "gate_proj.weight" => ("gate_up_proj", 2, 0),
+        "up_proj.weight" => ("gate_up_proj", 2, 1),
+        "down_proj.weight" => ("down_proj", 1, 0),
+        _ => return None,
+    };
+    Some((format!("{module}.experts.{stack}"), Arrangement::ByExpert(matrices), expert * matrices + turn))
+}
+
 /// One of their modules is these of ours, stacked by rows. The first rule that covers a tensor applies.
+///
+/// A `*` stands for an expert's number.
 #[derive(Clone, Copy)]
 pub(super) struct Rule {
     theirs: &'static str,
@@ -69,6 +97,9 @@ enum Arrangement {
     Stacked,
     Transposed,
     ByHead(usize),
+    /// `[experts, rows, columns]`, with so many matrices for each expert.
+    ByExpert(usize),
+    OnHeadAxis,
 }
 
 impl Rule {
@@ -84,6 +115,11 @@ impl Rule {
     /// The stack is made for each head in turn.
     pub const fn by_head(self, heads: usize) -> Self {
         Self { arrangement: Arrangement::ByHead(heads), ..self }
+    }
+
+    /// Their vector is `[1, 1, heads, 1]`.
+    pub const fn on_head_axis(self) -> Self {
+        Self { arrangement: Arrangement::OnHeadAxis, ..self }
     }
 }
 
@@ -112,10 +148,20 @@ impl FileTensor {
         let mut shape = sources[0].shape.clone();
         shape[0] = sources.iter().map(|source| source.shape[0]).sum();
         let transposed = arrangement == Arrangement::Transposed && shape.len() == 2;
-        if transposed {
-            shape.reverse();
+        match arrangement {
+            Arrangement::Transposed if transposed => shape.reverse(),
+            Arrangement::ByExpert(matrices) => {
+                shape = vec![sources.len() / matrices, matrices * sources[0].shape[0], shape[1]];
+            }
+            Arrangement::OnHeadAxis => shape = vec![1, 1, shape[0], 1],
+            _ => {}
         }
         Self { name, shape, parts: parts.collect(), transposed }
+    }
+
+    /// Whether it is the bias by which a router chooses its experts. That has no gradient, and is always kept in F32.
+    pub fn is_selection_bias(&self) -> bool {
+        self.name.ends_with(".e_score_correction_bias")
     }
 
     /// Its values, in the file's order. `source` is asked once for each of our tensors that it is made of, whole.

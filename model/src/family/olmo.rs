@@ -16,7 +16,7 @@ pub(super) const FAMILY: Family = Family {
     class: "OlmoHybridForCausalLM",
     read,
     write,
-    keys: llama::HYBRID_KEYS,
+    keys: &[llama::HYBRID_KEYS],
     names: Names { block: rules, usual, ..llama::FAMILY.names },
     ..llama::FAMILY
 };
@@ -25,13 +25,10 @@ fn read(config: &Config) -> Result<ModelSpec> {
     let defaults = Defaults {
         vocab_size: 100_352,
         hidden_size: 3840,
-        mlp_size: 11008,
         heads: 30,
-        kv_heads: None,
-        head_dim: None,
         context_length: 65536,
         pad_token: Some(100_277),
-        rotary_share: None,
+        ..llama::DEFAULTS
     };
     let Shared { model, layers, attention, mlp } = llama::read_shared(config, &defaults)?;
     let size = |key, default| config.get_or(key, None).map(|size: Option<usize>| size.unwrap_or(default));

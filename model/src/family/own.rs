@@ -32,6 +32,9 @@ fn read(config: &Config) -> Result<ModelSpec> {
 /// Where the spec holds a key of `[model]`, such as `gdn.key_dim`.
 pub(super) fn key_in_spec(ours: &str) -> String {
     let in_mixer = |key: &str| format!("spec.blocks[].mixer.{key}");
+    if let Some(key) = ours.strip_prefix("moe.") {
+        return format!("spec.blocks[].mlp.{}", key.replace("shared_", "shared."));
+    }
     match ours.split_once('.').map_or((false, ours), |(_, key)| (true, key)) {
         (_, "layers") => "the length of spec.blocks".into(),
         (_, "max_length") => "spec.context_length".into(),

@@ -5,12 +5,12 @@ use std::fs::File;
 use std::ops::Range;
 use std::path::{Component, Path, PathBuf};
 
-use half::{bf16, f16};
 use memmap2::Mmap;
 use rayon::prelude::*;
 use safetensors::{Dtype, SafeTensors};
 
-use super::{Config, Family, FileTensor, olmo};
+use super::stored::{self, Stored};
+use super::{Config, Family, FileTensor, deepseek, olmo};
 use crate::error::{Error, Result};
 use crate::model::Model;
 use crate::params::Region;
@@ -34,15 +34,6 @@ pub struct Pretrained {
     stretches: BTreeMap<String, Vec<Stretch>>,
 }
 
-#[derive(Debug)]
-struct Stored {
-    name: String,
-    file: usize,
-    bytes: Range<usize>,
-    dtype: Dtype,
-    shape: Vec<usize>,
-}
-
 /// Some `elements` of one of our tensors, which start at `offset` among the parts of `tensors[tensor]`.
 #[derive(Debug)]
 struct Stretch {
@@ -54,30 +45,25 @@ struct Stretch {
 impl Pretrained {
     /// Opens `model.safetensors` in `folder`, or the shards that its index lists, and checks them against `model`.
     pub fn open(folder: &Path, model: &Model) -> Result<Self> {
-        let (family, _) = Family::open(folder)?;
+        let (family, config) = Family::open(folder)?;
         let mut this =
             Self { files: vec![], tensors: vec![], head_copy: None, skipped: vec![], stretches: BTreeMap::new() };
-        let mut found = BTreeMap::new();
-        for path in weight_files(folder)? {
-            for stored in this.map(path)? {
-                let Some(usual) = (family.names.usual)(&stored.name) else {
-                    this.skipped.push(stored);
-                    continue;
-                };
-                if let Some(other) = found.get(&usual) {
-                    let Stored { name, .. } = other;
-                    return Err(this.refuse(&stored, format!("{name} is in another shard too; fetch the model again")));
-                }
-                found.insert(usual, stored);
-            }
-        }
-        let mut wanted = family.names.tensors(model);
+        let predictors = prediction_layers(&config, model)?;
+        let is_predictor = |name: &str| {
+            let layer = name.strip_prefix(family.names.layers).and_then(|rest| rest.split_once('.')?.0.parse().ok());
+            layer.is_some_and(|layer| predictors.contains(&layer))
+        };
+        let mut found = this.find(folder, |name| (family.names.usual)(name).filter(|name| !is_predictor(name)))?;
+        let block = stored::read_block(&config)?;
+        let mut wanted = family.names.tensors(model, |name| found.contains_key(name));
         if family.name == olmo::FAMILY.name {
             follow_filter_cuts(&mut wanted, &found);
         }
         for tensor in wanted {
             let missing = || Error::file(folder, format!("the weights have no tensor {}; {WAY_OUT}", tensor.name));
-            let stored = found.remove(&tensor.name).ok_or_else(missing)?;
+            let mut stored = found.remove(&tensor.name).ok_or_else(missing)?;
+            stored.scales =
+                block.and_then(|block| Some((Box::new(found.remove(&format!("{}_scale_inv", tensor.name))?), block)));
             this.add(tensor, stored)?;
         }
         found.remove(HEAD).map(|head| this.add_head_copy(head)).transpose()?;
@@ -111,7 +97,27 @@ impl Pretrained {
     }
 
     pub(super) fn skipped(&self) -> impl Iterator<Item = (&str, Dtype, &[usize], &[u8])> {
-        self.skipped.iter().map(|stored| (&*stored.name, stored.dtype, &*stored.shape, self.bytes(stored)))
+        self.skipped.iter().map(|stored| (&*stored.name, stored.dtype, &*stored.shape, stored.bytes(&self.files)))
+    }
+
+    /// Maps all files, and returns their tensors by the `usual` names. Those without one are skipped.
+    fn find(&mut self, folder: &Path, usual: impl Fn(&str) -> Option<String>) -> Result<BTreeMap<String, Stored>> {
+        let mut found = BTreeMap::new();
+        for path in weight_files(folder)? {
+            for stored in self.map(path)? {
+                // transformers saves empty matrices in the place of a shared expert that a model lacks.
+                let is_vestige = stored.bytes.is_empty() && stored.name.contains(".shared_experts.");
+                let Some(usual) = usual(&stored.name).filter(|_| !is_vestige) else {
+                    self.skipped.push(stored);
+                    continue;
+                };
+                if let Some(Stored { name, .. }) = found.get(&usual) {
+                    return Err(self.refuse(&stored, format!("{name} is in another shard too; fetch the model again")));
+                }
+                found.insert(usual, stored);
+            }
+        }
+        Ok(found)
     }
 
     /// Maps a file, and returns its tensors.
@@ -127,19 +133,19 @@ impl Pretrained {
         self.files.push((path, map));
         let tensors = BTreeMap::from_iter(header.tensors()).into_iter().map(|(name, info)| {
             let bytes = data + info.data_offsets.0..data + info.data_offsets.1;
-            Stored { name, file, bytes, dtype: info.dtype, shape: info.shape.clone() }
+            Stored { name, file, bytes, dtype: info.dtype, shape: info.shape.clone(), scales: None }
         });
         Ok(tensors.collect())
     }
 
     fn add(&mut self, mut tensor: FileTensor, stored: Stored) -> Result<()> {
-        let Stored { name, shape, dtype, .. } = &stored;
+        let Stored { name, shape, .. } = &stored;
         if *shape != tensor.shape {
             let problem = format!("{name} has shape {shape:?}, but config.json implies {:?}", tensor.shape);
             return Err(self.refuse(&stored, format!("{problem}; {WAY_OUT}")));
         }
-        if !matches!(dtype, Dtype::F32 | Dtype::F16 | Dtype::BF16) {
-            return Err(self.refuse(&stored, format!("{name} is {dtype}; save it as F32, F16 or BF16")));
+        if let Some(problem) = stored.fault() {
+            return Err(self.refuse(&stored, problem));
         }
         let mut offset = 0;
         for (ours, elements) in &tensor.parts {
@@ -154,7 +160,7 @@ impl Pretrained {
 
     fn add_head_copy(&mut self, head: Stored) -> Result<()> {
         let (embedding, stored) = &self.tensors[0];
-        if self.bytes(&head) != self.bytes(stored) {
+        if head.bytes(&self.files) != stored.bytes(&self.files) {
             let problem =
                 format!("{HEAD} differs from {}; set tie_word_embeddings to false in config.json", stored.name);
             return Err(self.refuse(&head, problem));
@@ -173,21 +179,19 @@ impl Pretrained {
         }
         let (tensor, stored) = &self.tensors[stretch.tensor];
         let positions = (stretch.offset + start - stretch.elements.start..).map(|index| tensor.position(index));
-        let (row, bytes) = (&mut row[start - first..end - first], self.bytes(stored));
-        match stored.dtype {
-            Dtype::BF16 => decode(bytes, positions, row, |bytes| bf16::from_le_bytes(bytes).to_f32()),
-            Dtype::F16 => decode(bytes, positions, row, |bytes| f16::from_le_bytes(bytes).to_f32()),
-            _ => decode(bytes, positions, row, f32::from_le_bytes),
-        }
-    }
-
-    fn bytes(&self, stored: &Stored) -> &[u8] {
-        &self.files[stored.file].1[stored.bytes.clone()]
+        stored.read(&self.files, positions, &mut row[start - first..end - first]);
     }
 
     fn refuse(&self, stored: &Stored, problem: String) -> Error {
         Error::file(&self.files[stored.file].0, problem)
     }
+}
+
+/// The layers after the model's last, which predict further tokens and are not trained.
+fn prediction_layers(config: &Config, model: &Model) -> Result<Range<usize>> {
+    let default = usize::from(config.get::<String>("model_type")?.is_some_and(|name| name == deepseek::FAMILY.name));
+    let count = config.get_or(config.spelling(&["num_nextn_predict_layers", "num_mtp_layers"]), Some(default))?;
+    Ok(model.spec.layers()..model.spec.layers().saturating_add(count.unwrap_or(0)))
 }
 
 /// transformers 5.17 saves OLMo's stacked q, k and v filters as equal thirds, whatever their true sizes.
@@ -219,14 +223,4 @@ fn weight_files(folder: &Path) -> Result<Vec<PathBuf>> {
         return Err(index.refuse("weight_map", "it must map each tensor to a file inside this folder"));
     }
     Ok(shards.iter().map(|shard| folder.join(shard)).collect())
-}
-
-fn decode<const N: usize>(
-    bytes: &[u8],
-    positions: impl Iterator<Item = usize>,
-    row: &mut [f32],
-    value: impl Fn([u8; N]) -> f32,
-) {
-    let (elements, _) = bytes.as_chunks();
-    row.iter_mut().zip(positions).for_each(|(to, position)| *to = value(elements[position]));
 }

@@ -11,29 +11,27 @@ pub(super) const FAMILY: Family = Family {
     name: "qwen3_5",
     model_type: "qwen3_5_text",
     class: "Qwen3_5ForCausalLM",
-    read,
+    read: |config| read(config, &DEFAULTS),
     write,
-    keys: llama::HYBRID_KEYS,
+    keys: &[llama::HYBRID_KEYS],
     names: Names { block: rules, usual, ..llama::FAMILY.names },
     ..llama::FAMILY
 };
 
-fn read(config: &Config) -> Result<ModelSpec> {
-    let defaults = Defaults {
-        vocab_size: 248_320,
-        hidden_size: 4096,
-        mlp_size: 12288,
-        heads: 16,
-        kv_heads: Some(4),
-        head_dim: Some(256),
-        context_length: 32768,
-        pad_token: None,
-        rotary_share: Some(0.25),
-    };
-    let Shared { model, layers, attention, mlp } = llama::read_shared(config, &defaults)?;
-    if rope::parameters(config)?.keys.get("rope_theta") == Some(&Value::Null) {
-        return Err(rope::parameters(config)?.refuse("rope_theta", "use a number, such as 10000"));
-    }
+pub(super) const DEFAULTS: Defaults = Defaults {
+    vocab_size: 248_320,
+    mlp_size: 12288,
+    heads: 16,
+    kv_heads: Some(4),
+    head_dim: Some(256),
+    context_length: 32768,
+    rotary_share: Some(0.25),
+    ..llama::DEFAULTS
+};
+
+pub(super) fn read(config: &Config, defaults: &Defaults) -> Result<ModelSpec> {
+    let Shared { model, layers, attention, mlp } = llama::read_shared(config, defaults)?;
+    rope::require_base(config)?;
     let attention = MixerSpec::Attention(AttentionSpec { qk_norm: QkNorm::Head, output_gate: true, ..attention });
     let heads = [config.get_or("linear_num_key_heads", 16)?, config.get_or("linear_num_value_heads", 32)?];
     let dims = [config.get_or("linear_key_head_dim", 128)?, config.get_or("linear_value_head_dim", 128)?];
@@ -47,7 +45,7 @@ fn read(config: &Config) -> Result<ModelSpec> {
     Ok(ModelSpec { norm: NormKind::RmsPlusOne, blocks: types.into_iter().map(block).collect(), ..model })
 }
 
-fn write(spec: &ModelSpec) -> Option<Value> {
+pub(super) fn write(spec: &ModelSpec) -> Option<Value> {
     let mut keys = llama::write_hybrid(spec)?;
     if let Some(attention) = first(spec, MixerSpec::attention) {
         keys["rope_parameters"]["partial_rotary_factor"] = json!(ratio(attention.rope?.dim, attention.head_dim));
@@ -55,7 +53,7 @@ fn write(spec: &ModelSpec) -> Option<Value> {
     Some(keys)
 }
 
-fn rules(block: &BlockSpec) -> Vec<Rule> {
+pub(super) fn rules(block: &BlockSpec) -> Vec<Rule> {
     let mixer = match block.mixer.attention() {
         Some(attention) => {
             vec![

@@ -19,6 +19,13 @@ pub(super) fn parameters(config: &Config) -> Result<Config> {
     Ok(parameters)
 }
 
+/// Refuses a null base, in a family that cannot do without RoPE.
+pub(super) fn require_base(config: &Config) -> Result<()> {
+    let rope = parameters(config)?;
+    let is_null = rope.keys.get("rope_theta") == Some(&Value::Null);
+    if is_null { Err(rope.refuse("rope_theta", "use a number, such as 10000")) } else { Ok(()) }
+}
+
 /// RoPE on `dim` channels. There is none if its base is null.
 pub(super) fn read(config: &Config, dim: usize, context_length: usize) -> Result<Option<RopeSpec>> {
     let rope = parameters(config)?;

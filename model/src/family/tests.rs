@@ -1,4 +1,5 @@
 mod both_ways;
+mod experts;
 
 use std::fs;
 

@@ -1,4 +1,4 @@
-"""A primus-rt model in plain PyTorch: any mix of GDN, KDA, Mamba2, attention and MLA, as `config.spec` lists them.
+"""A primus-rt model in plain PyTorch: any mix of GDN, KDA, Mamba2, attention, MLA and experts, from `config.spec`.
 
 Load it with `AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)`.
 In shapes, B is sequences, T tokens, H heads, K the key and V the value width of a head.
@@ -185,7 +185,7 @@ class DeltaMixer(nn.Module):
 
         self.decay_name, decays = ("f_proj", heads * spec["key_dim"]) if is_kda else ("a_proj", heads)
         setattr(self, self.decay_name, gate(decays, False))
-        self.g_proj = None if spec["output_gate"] == "none" else gate(values, True)
+        self.g_proj = None if spec["output_gate"] == "none" else gate(values, not spec.get("unbiased_gate"))
         self.b_proj, self.o_proj = nn.Linear(hidden, heads, False), nn.Linear(values, hidden, False)
         self.A_log, self.dt_bias = nn.Parameter(torch.zeros(heads)), nn.Parameter(torch.zeros(decays))
         self.o_norm = RmsNorm(rank, spec["norm_eps"] or model["norm_eps"])
@@ -264,22 +264,28 @@ class Mla(nn.Module):
         super().__init__()
         self.spec, hidden, heads, rank = spec, model["hidden_size"], spec["heads"], spec["kv_rank"]
         queries, values = heads * (spec["plain_dim"] + spec["rope"]["dim"]), heads * spec["value_dim"]
+        bias, eps = spec.get("bias", False), spec.get("norm_eps") or model["norm_eps"]
         if q_rank := spec["q_rank"]:
-            self.q_a_proj, self.q_b_proj = nn.Linear(hidden, q_rank, False), nn.Linear(q_rank, queries, False)
-            self.q_a_norm = RmsNorm(q_rank, model["norm_eps"])
+            self.q_a_proj, self.q_b_proj = nn.Linear(hidden, q_rank, bias), nn.Linear(q_rank, queries, False)
+            self.q_a_norm = RmsNorm(q_rank, eps)
         else:
             self.q_proj = nn.Linear(hidden, queries, False)
-        self.kv_a_proj, self.kv_a_norm = nn.Linear(hidden, rank, False), RmsNorm(rank, model["norm_eps"])
+        self.kv_a_proj, self.kv_a_norm = nn.Linear(hidden, rank, bias), RmsNorm(rank, eps)
         self.k_b_proj, self.v_b_proj = nn.Linear(rank, heads * spec["plain_dim"], False), nn.Linear(rank, values, False)
-        self.k_rope_proj, self.o_proj = nn.Linear(hidden, spec["rope"]["dim"], False), nn.Linear(values, hidden, False)
+        self.k_rope_proj, self.o_proj = nn.Linear(hidden, spec["rope"]["dim"], bias), nn.Linear(values, hidden, bias)
+
+    def turn(self, x: Tensor, context: Context) -> Tensor:
+        return x if self.spec.get("unrotated") else rotate(x, self.spec["rope"], context)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         spec, heads, latent = self.spec, self.spec["heads"], self.kv_a_norm(self.kv_a_proj(x))
         q = split_heads(self.q_b_proj(self.q_a_norm(self.q_a_proj(x))) if spec["q_rank"] else self.q_proj(x), heads)
-        q = torch.cat([q[..., : spec["plain_dim"]], rotate(q[..., spec["plain_dim"] :], spec["rope"], context)], -1)
-        k_rotary = rotate(self.k_rope_proj(x)[:, None], spec["rope"], context).expand(-1, heads, -1, -1)
+        q = torch.cat([q[..., : spec["plain_dim"]], self.turn(q[..., spec["plain_dim"] :], context)], -1)
+        k_rotary = self.turn(self.k_rope_proj(x)[:, None], context).expand(-1, heads, -1, -1)
         k = torch.cat([split_heads(self.k_b_proj(latent), heads), k_rotary], -1)
-        return self.o_proj(attend(self, q, k, split_heads(self.v_b_proj(latent), heads), context, spec))
+        gain = 1 + 0.1 * spec.get("yarn_strength", 0) * math.log(max(spec["rope"]["scaling"].get("factor", 1), 1))
+        v, scale = split_heads(self.v_b_proj(latent), heads), gain**2 * q.shape[-1] ** -0.5
+        return self.o_proj(attend(self, q, k, v, context, {"scale": scale}))
 
 
 class Mlp(nn.Module):
@@ -296,6 +302,50 @@ class Mlp(nn.Module):
         )
 
 
+class Router(nn.Linear):
+    def __init__(self, model: Spec, spec: Spec) -> None:
+        super().__init__(model["hidden_size"], spec["experts"], False)
+        self.spec = spec
+        if spec["router"] == "sigmoid":
+            self.register_buffer("e_score_correction_bias", torch.zeros(spec["experts"], dtype=torch.float32))
+
+    def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The experts of each row of `x`, and their weights."""
+        spec, logits = self.spec, F.linear(x.float(), self.weight.float())
+        scores = logits.sigmoid() if spec["router"] == "sigmoid" else logits.softmax(-1)
+        groups = (scores + getattr(self, "e_score_correction_bias", 0)).unflatten(-1, (spec["groups"], -1))
+        ranks = groups.topk(min(2, groups.shape[-1])).values.sum(-1)
+        is_out = torch.ones_like(ranks, dtype=torch.bool).scatter(1, ranks.topk(spec["top_groups"]).indices, False)
+        chosen = groups.masked_fill(is_out[..., None], -math.inf).flatten(1).topk(spec["top_k"]).indices
+        weights = scores.gather(1, chosen)
+        return chosen, spec["scale"] * (weights / (weights.sum(-1, True) + 1e-20) if spec["normalize"] else weights)
+
+
+class Moe(nn.Module):
+    def __init__(self, model: Spec, spec: Spec) -> None:
+        super().__init__()
+
+        def expert(size: int) -> Mlp:
+            return Mlp(model, {"kind": "swiglu", "size": size, "bias": False})
+
+        self.gate, shared = Router(model, spec), spec["shared"]
+        self.experts = nn.ModuleList(expert(spec["size"]) for _ in range(spec["experts"]))
+        self.shared_experts = expert(shared["size"]) if shared else None
+        self.shared_expert_gate = nn.Linear(model["hidden_size"], 1, False) if shared and shared["gated"] else None
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        rows = x.flatten(0, 1)
+        chosen, weights = self.gate.route(rows)
+        y = torch.zeros_like(rows) if self.shared_experts is None else self.shared_experts(rows, context)
+        if self.shared_expert_gate is not None:
+            y = y * self.shared_expert_gate(rows).sigmoid()
+        for number in chosen.unique().tolist():
+            tokens, turns = torch.where(chosen == number)
+            output = self.experts[number](rows[tokens], context) * weights[tokens, turns, None]
+            y = y.index_add(0, tokens, output.to(y.dtype))
+        return y.view_as(x)
+
+
 MIXERS: dict[str, Any] = {"gdn": DeltaMixer, "kda": DeltaMixer, "mamba2": Mamba2, "attention": Attention, "mla": Mla}
 
 
@@ -305,7 +355,7 @@ class Block(nn.Module):
         self.norm_after = spec["norm_after"]
         self.attn_norm, self.attn = stream_norm(model), MIXERS[spec["mixer"]["kind"]](model, spec["mixer"])
         self.mlp_norm = stream_norm(model) if spec["mlp"] else None
-        self.mlp = Mlp(model, spec["mlp"]) if spec["mlp"] else None
+        self.mlp = (Moe if spec["mlp"]["kind"] == "moe" else Mlp)(model, spec["mlp"]) if spec["mlp"] else None
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         for norm, sublayer in [(self.attn_norm, self.attn), (self.mlp_norm, self.mlp)]:
@@ -335,6 +385,7 @@ class PrimusRtForCausalLM(PreTrainedModel, GenerationMixin):
     config_class = PrimusRtConfig
     base_model_prefix = "model"
     _is_stateful = True
+    _keep_in_fp32_modules_strict = ("e_score_correction_bias",)
     _no_split_modules = ("Block",)
     _tied_weights_keys = {"lm_head.weight": "model.embeddings.weight"}  # noqa: RUF012
 

@@ -70,7 +70,8 @@ enum Source<'a> {
 pub(super) fn write(folder: &Folder, checkpoint: &Checkpoint, export: &Export, options: &ExportOptions) -> Result<()> {
     let trained = export.tensors.iter().map(|tensor| {
         let (name, shape) = (tensor.name.clone(), tensor.shape.clone());
-        Entry { name, dtype: options.dtype.stored(), shape, source: Source::Trained(tensor) }
+        let dtype = if tensor.is_selection_bias() { Dtype::F32 } else { options.dtype.stored() };
+        Entry { name, dtype, shape, source: Source::Trained(tensor) }
     });
     let copied = export.copied().map(|(name, dtype, shape, bytes)| Entry {
         name: name.into(),

@@ -21,7 +21,7 @@ const TOKENS: &str = "tokens";
 
 /// A step's whole, unclipped gradients.
 pub(crate) fn gradients(path: &Path, export: &Export, shards: &Shards, world: &Group) -> Result<()> {
-    let tensors = export.tensors.iter().map(|tensor| (tensor.name.clone(), tensor.shape.clone()));
+    let tensors = export.with_gradients().map(|tensor| (tensor.name.clone(), tensor.shape.clone()));
     let mut file = world.is_lead().then(|| TensorFile::create(&files::partial(path), CONTENT, tensors)).transpose()?;
     gather::gradients(world, shards, export, |tensor, values| write(&mut file, &tensor.name, &values))?;
     publish(file, path)

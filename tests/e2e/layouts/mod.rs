@@ -7,7 +7,7 @@ mod pitfalls;
 mod refusals;
 
 use crate::compare::{Setup, check_all};
-use crate::fixtures::{Fixture, ODD, USUAL, all_fixtures, fixtures};
+use crate::fixtures::{Fixture, ODD, ODD_MOE, USUAL, all_fixtures, fixtures, moe_fixtures};
 
 const SCHEDULES: [&str; 3] = ["schedule=1f1b", "schedule=interleaved virtual_stages=2", "schedule=zero-bubble"];
 const EVERY_KIND: &str = "dp=4 tp=2 pp=2 ulysses=2 ring=2 replicas=2 zero=3";
@@ -17,9 +17,15 @@ fn limits(fixture: Fixture) -> (usize, usize) {
     match fixture.model {
         "fla-gdn-bare" => (1, 3),
         "fla-kda-attn-odd" => (1, 5),
-        model if ODD.contains(&model) => (3, 4),
+        "qwen3-5-moe" => (4, 4),
+        model if ODD.contains(&model) || ODD_MOE.contains(&model) => (3, 4),
         _ => (4, 6),
     }
+}
+
+/// The degrees of `ep` above 1 that divide its experts.
+fn expert_degrees(fixture: Fixture) -> &'static [usize] {
+    if ODD_MOE.contains(&fixture.model) { &[3] } else { &[2, 4] }
 }
 
 /// Each fixture under each setup that `setups` gives for its limits, strictly either when plain or when packed.
@@ -67,17 +73,34 @@ fn sharding_alone_matches() {
     });
 }
 
+#[test]
+fn expert_parallelism_alone_matches_the_moe_fixtures() {
+    let setups = |fixture: Fixture| {
+        expert_degrees(fixture).iter().map(move |ep| {
+            // Three ranks cannot share a batch of four, but they can share each sequence.
+            let words = format!("{}={ep} ep={ep}", if 4 % ep == 0 { "dp" } else { "ring" });
+            (fixture, Setup::new(&words).and(if fixture.packed { Setup::STRICT } else { "" }))
+        })
+    };
+    check(&Vec::from_iter(moe_fixtures().flat_map(setups)));
+}
+
 /// The same series of choices every time.
 struct Dice(u64);
 
 impl Dice {
+    /// `PRIMUS_RT_LAYOUT_SEED` draws another sample.
+    fn new() -> Self {
+        Self(std::env::var("PRIMUS_RT_LAYOUT_SEED").map_or(4, |seed| seed.parse().unwrap()))
+    }
+
     fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
         self.0 = self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
         choices[(self.0 >> 33) as usize % choices.len()]
     }
 
-    /// A layout of 4 to 16 ranks that `fixture` can run in.
-    fn setup(&mut self, fixture: Fixture) -> Setup {
+    /// A layout of 4 to 16 ranks that `fixture` can run in, with `ep`.
+    fn setup(&mut self, fixture: Fixture, ep: usize) -> Setup {
         let (heads, stages) = limits(fixture);
         loop {
             let degrees @ [dp, tp, pp, ulysses, ring] = [(); 5].map(|()| self.pick(&[1, 1, 2, 2, 3, 4]));
@@ -85,11 +108,11 @@ impl Dice {
                 (self.pick(&[1, 2, 3]), self.pick(&[1, 2, 3]), self.pick(&[1, 1, 2, 3]));
             let (schedule, recompute) = (self.pick(&SCHEDULES), self.pick(&["none", "selective", "full"]));
             let chunks = if schedule.contains("virtual_stages") { 2 * pp } else { pp };
-            let divides = heads % (tp * ulysses) == 0 && 4 % dp == 0 && dp * ulysses * ring % replicas == 0;
+            let divides = heads % (tp * ulysses) == 0 && 4 % dp == 0 && dp * ulysses * ring % (replicas * ep) == 0;
             if divides && chunks <= stages && (4..=16).contains(&degrees.iter().product::<usize>()) {
                 return Setup::new(&format!(
                     "dp={dp} tp={tp} pp={pp} ulysses={ulysses} ring={ring} replicas={replicas} zero={zero} {schedule} \
-                     micro_batch={micro_batch} recompute={recompute} overlap={}",
+                     ep={ep} micro_batch={micro_batch} recompute={recompute} overlap={}",
                     self.pick(&[true, true, false])
                 ));
             }
@@ -97,13 +120,24 @@ impl Dice {
     }
 }
 
-/// `PRIMUS_RT_LAYOUT_SEED` draws another sample.
 #[test]
 fn a_random_sample_of_combinations_matches_also_in_strict_mode() {
-    let mut dice = Dice(std::env::var("PRIMUS_RT_LAYOUT_SEED").map_or(4, |seed| seed.parse().unwrap()));
-    let mut cases = Vec::new();
+    let (mut dice, mut cases) = (Dice::new(), Vec::new());
     for fixture in all_fixtures() {
-        cases.extend(["", Setup::STRICT].map(|strictness| (fixture, dice.setup(fixture).and(strictness))));
+        cases.extend(["", Setup::STRICT].map(|strictness| (fixture, dice.setup(fixture, 1).and(strictness))));
+    }
+    check(&cases);
+}
+
+#[test]
+fn a_random_sample_of_combinations_matches_the_moe_fixtures() {
+    let (mut dice, mut cases) = (Dice::new(), Vec::new());
+    for fixture in moe_fixtures() {
+        let degrees = expert_degrees(fixture);
+        for (choices, strictness) in [(&[1, degrees[0]][..], ""), (degrees, Setup::STRICT)] {
+            let ep = dice.pick(choices);
+            cases.push((fixture, dice.setup(fixture, ep).and(strictness)));
+        }
     }
     check(&cases);
 }

@@ -74,10 +74,11 @@ impl Element {
         sign | ((rounded * with_exponent(self.bias())).to_bits() >> self.dropped_bits()) as u8
     }
 
-    pub(super) fn decode(self, byte: u8, scale: f32) -> f32 {
+    /// The number that `byte` stands for, times `scale`.
+    pub fn decode(self, byte: u8, scale: f32) -> f32 {
         let size = f32::from_bits(u32::from(byte & !SIGN) << self.dropped_bits()) * with_exponent(254 - self.bias());
         match byte {
-            NAN => f32::NAN,
+            NAN | u8::MAX => f32::NAN,
             SIGN.. => -size * scale,
             _ => size * scale,
         }

@@ -7,15 +7,33 @@ use crate::{Export, Overrides};
 
 type File = Vec<(String, Vec<usize>, Vec<f32>)>;
 
-fn sizes(more: Value) -> ModelSpec {
+pub(super) fn sizes(more: Value) -> ModelSpec {
     let sizes = merged(json!({"hidden_size": 12, "layers": 2, "mlp_size": 5}), more);
     serde_json::from_value::<Sizes>(sizes).unwrap().spec(9).unwrap()
 }
 
 /// A model for each family that is that family's by default.
-fn example(family: &str) -> ModelSpec {
+pub(super) fn example(family: &str) -> ModelSpec {
     let gdn = json!({"key_heads": 1, "value_heads": 2, "key_dim": 3, "value_dim": 5});
+    let qwen = json!({
+        "pattern": ["gdn", "attention"], "gdn": merged(gdn.clone(), json!({"key_heads": 2, "value_heads": 4})),
+        "norm": "rms_plus_one", "attention": {"heads": 3, "rope_dim": 2, "qk_norm": "head", "output_gate": true},
+        "mlp": "moe",
+    });
+    let softmax = json!({"experts": 4, "size": 3, "shared_size": 7, "shared_gate": true});
+    let sigmoid =
+        json!({"router": "sigmoid", "size": 3, "groups": 4, "top_groups": 2, "scale": 1.5, "dense_layers": 1});
     sizes(match family {
+        "qwen3_5_moe" => merged(qwen, json!({"moe": softmax, "mlp_size": null})),
+        "qwen3_next" => merged(qwen, json!({"moe": merged(softmax, json!({"every": 2, "normalize": false}))})),
+        "deepseek_v3" => json!({
+            "pattern": ["mla"], "mla": {"heads": 3, "q_rank": 5, "kv_rank": 7, "plain_dim": 3, "rope_dim": 4, "value_dim": 2},
+            "mlp": "moe", "moe": merged(sigmoid, json!({"shared_size": 6})),
+        }),
+        "kimi_linear" => json!({
+            "pattern": ["kda", "mla"], "kda": {"key_dim": 5, "gate_bias": false}, "mla": {"heads": 2, "rotate": false},
+            "mlp": "moe", "moe": sigmoid, "tie_embeddings": false,
+        }),
         "llama" => {
             json!({"pattern": ["attention"], "attention": {"heads": 2, "kv_heads": 1}, "mlp_bias": true})
         }
@@ -50,12 +68,12 @@ fn values(ours: &Region) -> Vec<f32> {
     (0..ours.elements()).map(|index| (index as u64 * 1000 + tag) as f32).collect()
 }
 
-fn contents(export: &Export) -> File {
+pub(super) fn contents(export: &Export) -> File {
     let filled = |tensor: &FileTensor| tensor.assemble(|ours| Ok::<_, Infallible>(values(ours))).unwrap();
     export.tensors.iter().map(|tensor| (tensor.name.clone(), tensor.shape.clone(), filled(tensor))).collect()
 }
 
-fn write(config: &str, file: &File) -> TempDir {
+pub(super) fn write(config: &str, file: &File) -> TempDir {
     let folder = with_config(config);
     let bytes: Vec<Vec<u8>> =
         file.iter().map(|(.., values)| values.iter().flat_map(|x| x.to_le_bytes()).collect()).collect();
@@ -68,7 +86,7 @@ fn write(config: &str, file: &File) -> TempDir {
 }
 
 #[track_caller]
-fn assert_holds(folder: &TempDir, spec: &ModelSpec) {
+pub(super) fn assert_holds(folder: &TempDir, spec: &ModelSpec) {
     assert_eq!(read_spec(folder.path()).unwrap().function(), spec.function());
     let model = model(folder);
     let pretrained = Pretrained::open(folder.path(), &model).unwrap();
@@ -176,7 +194,8 @@ fn our_own_config_is_refused_by_the_keys_that_it_has() -> Result<()> {
 #[test]
 fn published_spellings_are_read_and_a_base_keeps_them() -> Result<()> {
     type Respell = fn(&str) -> String;
-    let cases: [(&str, Respell, &[&str]); 5] = [
+    let cases: [(&str, Respell, &[&str]); 6] = [
+        ("kimi_linear", |name| name.replace(".mlp.", ".block_sparse_moe."), &[]),
         ("gpt2", |name| name.replace("transformer.", ""), &["h.0.attn.bias", "h.0.attn.masked_bias"]),
         ("llama", str::to_owned, &["model.layers.0.self_attn.rotary_emb.inv_freq"]),
         ("qwen3_5", |name| name.replace("model.", "model.language_model."), &["model.visual.x", "mtp.x"]),

@@ -1,13 +1,15 @@
-//! `export`. The `python` tests load its folders with their own libraries, in the interpreter `PRIMUS_RT_PYTHON`.
+//! `export`.
+
+mod python;
 
 use std::fs;
-use std::process::Command;
 
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde_json::{Value, json};
 
-use crate::support::{Launch, RUN, Scratch, assert_close, finish, read_safetensors, repository};
+use crate::fixtures::USUAL_MOE;
+use crate::support::{Launch, RUN, Scratch, assert_close, read_safetensors, repository};
 
 /// The validation data: one document, shorter than a sample.
 const HELD: &str =
@@ -56,7 +58,8 @@ fn json_of(scratch: &Scratch, name: &str) -> Value {
 
 #[test]
 fn an_export_has_its_familys_tensors_and_reads_back() {
-    for name in ["fla-gdn-attn", "fla-kda-odd", "llama", "gpt2", "qwen3-5", "olmo-hybrid", "mamba2"] {
+    let dense = ["fla-gdn-attn", "fla-kda-odd", "llama", "gpt2", "qwen3-5", "olmo-hybrid", "mamba2"];
+    for name in dense.into_iter().chain(USUAL_MOE) {
         let (scratch, mut settings) = (with_model(""), from_fixture(name));
         settings.push("optimizer.lr=0".into());
         let loss = train_and_export(&scratch, &settings, &[]);
@@ -85,6 +88,16 @@ fn any_step_exports_in_shards_or_in_bf16() {
     assert!(SafeTensors::deserialize(&file).unwrap().iter().all(|(_, tensor)| tensor.dtype() == Dtype::BF16));
     assert_eq!(json_of(&scratch, "half/config.json")["dtype"], "bfloat16");
     assert_close("bf16", &[loss_of(&scratch, "half")], &losses[2..], 5e-3);
+}
+
+#[test]
+fn a_bf16_export_of_moe_keeps_the_routers_biases_exact() {
+    let scratch = with_model("");
+    train_and_export(&scratch, &from_fixture("deepseek-v3-odd"), &["--dtype", "bf16"]);
+    let file = fs::read(scratch.path("out/model.safetensors")).unwrap();
+    let tensors = SafeTensors::deserialize(&file).unwrap();
+    let exact = tensors.iter().filter(|(_, tensor)| tensor.dtype() == Dtype::F32).map(|(name, _)| name);
+    assert_eq!(Vec::from_iter(exact), ["model.layers.1.mlp.gate.e_score_correction_bias"]);
 }
 
 const OTHER_TEMPLATES: [&str; 3] =
@@ -264,141 +277,21 @@ fn a_run_without_a_tokenizer_exports_with_a_warning() {
     assert_eq!(read_safetensors(&scratch.path("out/model.safetensors"))["model.embeddings.weight"].shape, [127, 24]);
 }
 
-/// An export, the class that must load it, and our loss.
-struct Case(Scratch, &'static str, f64);
-
-impl Case {
-    fn of_fixture(name: &str, class: &'static str) -> Self {
-        let scratch = with_model("");
-        let loss = train_and_export(&scratch, &from_fixture(name), &[]);
-        Self(scratch, class, loss)
-    }
-
-    /// Qwen3.5 as it is published, with a vision tower.
-    fn of_vision_base() -> Self {
-        let make = "import json, sys, transformers as t
-vision = dict(depth=1, hidden_size=16, intermediate_size=16, num_heads=2, out_hidden_size=16)
-text = json.load(open(sys.argv[1]))
-config = t.Qwen3_5Config(text_config=text, vision_config=vision, tie_word_embeddings=text['tie_word_embeddings'])
-t.Qwen3_5ForConditionalGeneration(config).save_pretrained(sys.argv[2])";
-        let (scratch, config) = (with_model(""), repository("tests/fixtures/models/qwen3-5/config.json"));
-        finish(python().args(["-c", make]).arg(config).arg(scratch.path("base"))).succeeds();
-        let loss = train_and_export(&scratch, &from_folder("base"), &["--base", "base"]);
-        Self(scratch, "Qwen3_5ForConditionalGeneration", loss)
-    }
-
-    fn of_sizes(sizes: &str, class: &'static str) -> Self {
-        // Weights this large make every sublayer matter to the loss.
-        let scratch = with_model(&format!("hidden_size = 40, init_std = 0.2, {sizes}"));
-        let loss = train_and_export(&scratch, &[], &["--shard-size", "50000"]);
-        Self(scratch, class, loss)
-    }
-}
-
-fn python() -> Command {
-    Command::new(std::env::var_os("PRIMUS_RT_PYTHON").unwrap_or("python3".into()))
-}
-
-/// Returns what `load_exports.py` found.
-fn assert_loaded(cases: &[Case]) -> Value {
-    let (first, mut command) = (&cases[0].0, python());
-    command.arg(repository("tests/e2e/load_exports.py")).arg(first.path("held.txt"));
-    command.args(cases.iter().map(|Case(scratch, ..)| scratch.path("out"))).env("HF_HOME", first.path("cache"));
-    let found = finish(command.env("HF_HUB_OFFLINE", "1")).succeeds().json();
-    for (number, Case(scratch, class, loss)) in cases.iter().enumerate() {
-        let (what, theirs) = (format!("case {number}, {class}"), &found[number]);
-        assert_eq!((&theirs["class"], &theirs["faults"]), (&json!(class), &json!([])), "{what}");
-        assert_eq!(theirs["targets"].as_f64(), Some(scratch.series(RUN, "valid_targets")[0]), "{what}");
-        assert_close(&what, &[theirs["loss"].as_f64().unwrap()], &[*loss], 3e-5);
-        println!("{what}: our loss {loss}, theirs {}", theirs["loss"]);
-    }
-    found
-}
-
 #[test]
-#[ignore = "needs Python with transformers"]
-fn python_loads_each_family_of_transformers() {
-    assert_loaded(&[
-        Case::of_fixture("llama", "LlamaForCausalLM"),
-        Case::of_fixture("gpt2", "GPT2LMHeadModel"),
-        Case::of_fixture("qwen3-5", "Qwen3_5ForCausalLM"),
-        Case::of_vision_base(),
-        Case::of_fixture("llama-odd", "LlamaForCausalLM"),
-        Case::of_fixture("gpt2-odd", "GPT2LMHeadModel"),
-        Case::of_fixture("qwen3-5-odd", "Qwen3_5ForCausalLM"),
-        Case::of_fixture("olmo-hybrid-odd", "OlmoHybridForCausalLM"),
-        Case::of_fixture("mamba2-odd", "Mamba2ForCausalLM"),
-        Case::of_fixture("olmo-hybrid", "OlmoHybridForCausalLM"),
-        Case::of_fixture("mamba2", "Mamba2ForCausalLM"),
-        Case::of_sizes(
-            "layers = 2, pattern = ['attention'], attention = { heads = 4, kv_heads = 2, head_dim = 14 }, \
-             family = 'llama', rope_scaling = { kind = 'yarn', factor = 4, original_length = 32 }",
-            "LlamaForCausalLM",
-        ),
-        Case::of_sizes(
-            "layers = 2, pattern = ['attention'], attention = { heads = 4, bias = true }, norm = 'layer', \
-             mlp = 'gelu', mlp_bias = true, learned_positions = 130, tie_embeddings = false",
-            "GPT2LMHeadModel",
-        ),
-        Case::of_sizes(
-            "layers = 3, pattern = ['gdn', 'attention'], norm = 'rms_plus_one', gdn = { key_heads = 1, \
-             value_heads = 3, key_dim = 8 }, attention = { heads = 2, qk_norm = 'head', output_gate = true, rope_dim = 6 }",
-            "Qwen3_5ForCausalLM",
-        ),
-        Case::of_sizes("layers = 2, pattern = ['mamba2'], mlp = 'none', mamba2.head_dim = 10", "Mamba2ForCausalLM"),
-    ]);
-}
-
-#[test]
-#[ignore = "needs Python with flash-linear-attention"]
-fn python_loads_each_family_of_fla() {
-    assert_loaded(&[
-        Case::of_fixture("fla-gdn", "GatedDeltaNetForCausalLM"),
-        Case::of_fixture("fla-gdn-attn", "GatedDeltaNetForCausalLM"),
-        Case::of_fixture("fla-gdn-bare", "GatedDeltaNetForCausalLM"),
-        Case::of_fixture("fla-kda", "KDAForCausalLM"),
-        Case::of_fixture("fla-kda-odd", "KDAForCausalLM"),
-        Case::of_fixture("fla-kda-attn-odd", "KDAForCausalLM"),
-        Case::of_sizes("layers = 2, gdn = { key_dim = 12, value_dim = 20 }", "GatedDeltaNetForCausalLM"),
-        Case::of_sizes("layers = 2, pattern = ['kda'], kda.key_dim = 12", "KDAForCausalLM"),
-    ]);
-}
-
-/// The recipe's layers and options, at a fraction of its widths.
-fn shrunk_zebra_llama() -> Case {
-    let scratch = with_model("");
-    scratch.write("run.toml", fs::read(repository("configs/zebra-llama-1b.toml")).unwrap());
-    let settings = "model.vocab_size=257 model.hidden_size=64 model.mlp_size=96 model.init_std=0.1 \
-        model.mamba2.heads=16 model.mamba2.head_dim=4 model.mamba2.state_size=8 model.mla.heads=4 model.mla.q_rank=42 \
-        model.mla.kv_rank=12 model.mla.plain_dim=8 model.mla.rope_dim=8 model.mla.value_dim=16 data.train=text.jsonl \
-        data.valid=held.txt data.tokenizer=bytes data.seq_len=128 train.steps=3 train.global_batch=2 train.device=cpu \
-        train.micro_batch=1 train.precision=f32 optimizer.warmup_steps=0 output.dir=runs/run";
-    let loss = train_and_export(&scratch, &settings.split_whitespace().map(Into::into).collect::<Vec<_>>(), &[]);
-    Case(scratch, "PrimusRtForCausalLM", loss)
-}
-
-#[test]
-#[ignore = "needs Python with transformers"]
-fn python_loads_any_mix_with_the_code_that_comes_with_it() {
-    let chat = with_model(HYBRID);
-    write_chat_model(&chat);
-    let loss = train_and_export(&chat, &["data.bos=^".into()], &[]);
-    let mix = |sizes: &str| Case::of_sizes(sizes, "PrimusRtForCausalLM");
-    let found = assert_loaded(&[
-        Case(chat, "PrimusRtForCausalLM", loss),
-        shrunk_zebra_llama(),
-        mix("layers = 5, pattern = ['gdn', 'kda', 'mamba2', 'attention', 'mla'], tie_embeddings = false, \
-             gdn = { key_heads = 1, value_heads = 3, key_dim = 12, value_dim = 7, negative_eigenvalues = true }, \
-             kda = { key_dim = 10, conv_size = 2 }, mamba2 = { heads = 6, head_dim = 5, state_size = 9, groups = 3 }, \
-             attention = { heads = 4, kv_heads = 2, window = 9, qk_norm = 'all', norm_after = true }, \
-             mla = { heads = 3, q_rank = 11, rope_interleaved = true }, \
-             rope_scaling = { kind = 'yarn', factor = 4, original_length = 32 }"),
-        mix("layers = 3, pattern = ['kda', 'attention', 'gdn'], norm = 'rms_plus_one', mlp = 'none', \
-             kda = { key_dim = 8, lower_bound = -3 }, gdn = { key_dim = 8, conv_size = 0, output_gate = 'none' }, \
-             attention = { heads = 2, qk_norm = 'head', output_gate = true, bias = true, rope_dim = 12 }, \
-             rope_scaling = { kind = 'llama3', factor = 8, original_length = 64 }"),
-        mix("layers = 2, pattern = ['mamba2', 'attention'], norm = 'layer', mlp = 'gelu', mlp_bias = true, \
-             learned_positions = 130, mamba2 = { head_dim = 16, conv_size = 1 }"),
-    ]);
-    assert_eq!(found[0]["chat"], "<user>hi");
+fn shrunk_moe_recipes_train_and_export_as_their_families() {
+    const SHRUNK: &str = "model.vocab_size=257 model.hidden_size=32 model.moe.experts=16 model.moe.size=8 \
+        model.moe.shared_size=8 data.seq_len=32 train.steps=2 train.global_batch=4 train.device=cpu parallel.pp=1 \
+        parallel.ep=2 optimizer.warmup_steps=0 optimizer.schedule=constant output.dir=runs/run";
+    const MLA: &str = "model.mlp_size=16 model.mla.heads=2 model.mla.kv_rank=8";
+    let cases = [
+        ("deepseek-v3", "deepseek_v3", format!("{MLA} model.layers=4 model.mla.q_rank=8")),
+        ("qwen3-next-80b", "qwen3_next", "model.layers=4 model.gdn.key_dim=4 model.attention.heads=2".into()),
+        ("kimi-linear-48b", "kimi_linear", format!("{MLA} model.kda.key_heads=2 model.kda.key_dim=8")),
+    ];
+    for (recipe, family, sizes) in cases {
+        let scratch = Scratch::with_config(&fs::read_to_string(repository(&format!("configs/{recipe}.toml"))).unwrap());
+        scratch.train(Launch::Ranks(2), &Vec::from_iter(SHRUNK.split_whitespace().chain(sizes.split(' ')))).succeeds();
+        scratch.run(&["export", RUN, "--out", "out"]).succeeds();
+        assert_eq!(json_of(&scratch, "out/config.json")["model_type"], family);
+    }
 }

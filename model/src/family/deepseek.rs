@@ -1,0 +1,203 @@
+//! `deepseek_v3`: MLA, and experts under a sigmoid router. Kimi Linear has both from it.
+
+use serde_json::{Value, json};
+
+use super::llama::{self, Defaults, Shared};
+use super::{Config, Family, Names, Rule, first, has_experts, merged, rope};
+use crate::error::Result;
+use crate::spec::{
+    AttentionSpec, BlockSpec, MixerSpec, MlaSpec, MlpSpec, ModelSpec, MoeSpec, RopeSpec, RouterKind, SharedSpec,
+};
+
+/// That of the latents' norms, whatever the config says.
+const LATENT_NORM_EPS: f64 = 1e-6;
+
+pub(super) const FAMILY: Family = Family {
+    name: "deepseek_v3",
+    model_type: "deepseek_v3",
+    class: "DeepseekV3ForCausalLM",
+    read,
+    write,
+    keys: &[MLA_KEYS, &[("moe.experts", "n_routed_experts"), ("moe.groups", "n_group")]],
+    names: Names { block: rules, ..llama::FAMILY.names },
+    ..llama::FAMILY
+};
+
+pub(super) const MLA_KEYS: &[(&str, &str)] = &[
+    ("norm_eps", "rms_norm_eps"),
+    ("mla.heads", "num_attention_heads"),
+    ("q_rank", "q_lora_rank"),
+    ("kv_rank", "kv_lora_rank"),
+    ("plain_dim", "qk_nope_head_dim"),
+    ("rope_dim", "qk_rope_head_dim"),
+    ("mla.value_dim", "v_head_dim"),
+    ("yarn_strength", "mscale_all_dim"),
+    ("aux_loss", "aux_loss_alpha"),
+];
+
+/// A family's keys for its router: the one that is written, and then its alias.
+pub(super) struct RouterKeys {
+    pub experts: &'static [&'static str],
+    pub top_k: &'static [&'static str],
+    pub groups: &'static [&'static str],
+    pub normalize: &'static [&'static str],
+    pub shared: &'static [&'static str],
+}
+
+const ROUTER_KEYS: RouterKeys = RouterKeys {
+    experts: &["n_routed_experts", "num_local_experts"],
+    top_k: &["num_experts_per_tok"],
+    groups: &["n_group"],
+    normalize: &["norm_topk_prob"],
+    shared: &["n_shared_experts"],
+};
+
+/// What absent keys stand for.
+pub(super) const EXPERTS: MoeSpec = MoeSpec {
+    experts: 256,
+    top_k: 8,
+    size: 2048,
+    router: RouterKind::Sigmoid,
+    groups: 8,
+    top_groups: 4,
+    normalize: true,
+    scale: 2.5,
+    shared: None,
+};
+
+fn read(config: &Config) -> Result<ModelSpec> {
+    let defaults = Defaults {
+        vocab_size: 129_280,
+        hidden_size: 7168,
+        layers: 61,
+        mlp_size: 18432,
+        heads: 128,
+        context_length: 4096,
+        ..llama::DEFAULTS
+    };
+    let Shared { model, layers, attention, mlp } = llama::read_shared(config, &defaults)?;
+    let mla = read_mla(config, &model, &attention, Some(1536))?;
+    rope::require_base(config)?;
+    let turns = rope::read(config, mla.rope.dim, model.context_length.unwrap_or_default())?.unwrap_or(mla.rope);
+    let mixer = MixerSpec::Mla(MlaSpec {
+        rope: RopeSpec { interleaved: config.get_or("rope_interleave", Some(true))?.unwrap_or(false), ..turns },
+        yarn_strength: rope::parameters(config)?.get_or("mscale_all_dim", None)?.unwrap_or(0.0),
+        ..mla
+    });
+
+    let (experts, dense) = (read_experts(config, &ROUTER_KEYS, EXPERTS)?, config.get_or("first_k_dense_replace", 3)?);
+    let block = |layer| BlockSpec::new(mixer, Some(if layer < dense { MlpSpec::SwiGlu(mlp) } else { experts }));
+    Ok(ModelSpec { blocks: (0..layers).map(block).collect(), aux_loss: read_aux_loss(config)?, ..model })
+}
+
+/// MLA but for its RoPE's options. `shared` is what Llama's keys say of attention.
+pub(super) fn read_mla(
+    config: &Config,
+    model: &ModelSpec,
+    shared: &AttentionSpec,
+    default_q_rank: Option<usize>,
+) -> Result<MlaSpec> {
+    if shared.kv_heads != shared.heads {
+        let problem = format!("MLA has keys and values for every head; use {}", shared.heads);
+        return Err(config.refuse("num_key_value_heads", problem));
+    }
+    Ok(MlaSpec {
+        heads: shared.heads,
+        q_rank: config.get_or("q_lora_rank", default_q_rank)?,
+        kv_rank: config.get_or("kv_lora_rank", 512)?,
+        plain_dim: config.get_or("qk_nope_head_dim", 128)?,
+        value_dim: config.get_or("v_head_dim", 128)?,
+        rope: RopeSpec::new(config.get_or("qk_rope_head_dim", 64)?),
+        bias: shared.input_bias,
+        norm_eps: Some(LATENT_NORM_EPS).filter(|&eps| eps != model.norm_eps),
+        unrotated: false,
+        yarn_strength: 0.0,
+    })
+}
+
+pub(super) fn read_experts(config: &Config, keys: &RouterKeys, default: MoeSpec) -> Result<MlpSpec> {
+    // Only the code that is published with the models follows these.
+    config.require("scoring_func", &[json!("sigmoid")])?;
+    config.require("topk_method", &[json!("noaux_tc")])?;
+    config.require("moe_layer_freq", &[json!(1)])?;
+    let size = config.get_or("moe_intermediate_size", default.size)?;
+    let shared: usize = config.get_or(config.spelling(keys.shared), 1)?;
+    Ok(MlpSpec::Moe(MoeSpec {
+        experts: config.get_or(config.spelling(keys.experts), default.experts)?,
+        top_k: config.get_or(config.spelling(keys.top_k), default.top_k)?,
+        size,
+        groups: config.get_or(config.spelling(keys.groups), default.groups)?,
+        top_groups: config.get_or("topk_group", default.top_groups)?,
+        normalize: config.get_or(config.spelling(keys.normalize), Some(default.normalize))?.unwrap_or(false),
+        scale: config.get_or("routed_scaling_factor", default.scale)?,
+        shared: (shared > 0).then(|| SharedSpec { size: size.saturating_mul(shared), gated: false }),
+        ..default
+    }))
+}
+
+pub(super) fn read_aux_loss(config: &Config) -> Result<f64> {
+    config.get_or("aux_loss_alpha", 0.0)
+}
+
+fn write(spec: &ModelSpec) -> Option<Value> {
+    let mla = first(spec, latent)?;
+    let mut keys = merged(write_shared(spec, &ROUTER_KEYS)?, rope::write_older(Some(mla.rope)));
+    keys["rope_parameters"] = rope::write(Some(mla.rope));
+    keys["rope_interleave"] = json!(mla.rope.interleaved);
+    for spelling in ["rope_parameters", "rope_scaling"] {
+        if mla.yarn_strength != 0.0 && keys[spelling].is_object() {
+            keys[spelling]["mscale_all_dim"] = json!(mla.yarn_strength);
+        }
+    }
+    Some(keys)
+}
+
+/// Llama's keys, and those of MLA and the experts.
+pub(super) fn write_shared(spec: &ModelSpec, keys: &RouterKeys) -> Option<Value> {
+    let mla = first(spec, latent).map(|mla| {
+        json!({
+            "num_attention_heads": mla.heads,
+            "num_key_value_heads": mla.heads,
+            "q_lora_rank": mla.q_rank,
+            "kv_lora_rank": mla.kv_rank,
+            "qk_nope_head_dim": mla.plain_dim,
+            "qk_rope_head_dim": mla.rope.dim,
+            "v_head_dim": mla.value_dim,
+            "attention_bias": mla.bias,
+        })
+    });
+    let experts = spec.moes().next().map(|moe| {
+        json!({
+            keys.experts[0]: moe.experts,
+            keys.top_k[0]: moe.top_k,
+            keys.groups[0]: moe.groups,
+            keys.normalize[0]: moe.normalize,
+            keys.shared[0]: moe.shared.map_or(0, |shared| shared.size / moe.size),
+            "moe_intermediate_size": moe.size,
+            "topk_group": moe.top_groups,
+            "routed_scaling_factor": moe.scale,
+            "aux_loss_alpha": spec.aux_loss,
+        })
+    });
+    // The library scores a group by its two best experts, even if there is only one group.
+    let is_scored = spec.moes().all(|moe| moe.experts >= 2 * moe.groups);
+    let dense = spec.blocks.iter().take_while(|block| !has_experts(block)).count();
+    let layers = json!({"first_k_dense_replace": dense, "num_nextn_predict_layers": 0});
+    is_scored.then_some([json!(mla), json!(experts), layers].into_iter().fold(llama::write(spec)?, merged))
+}
+
+fn latent(mixer: &MixerSpec) -> Option<MlaSpec> {
+    if let MixerSpec::Mla(spec) = mixer { Some(*spec) } else { None }
+}
+
+pub(super) fn rules(block: &BlockSpec) -> Vec<Rule> {
+    let heads = latent(&block.mixer).map_or(1, |mla| mla.heads);
+    let mixer = [
+        Rule::new("self_attn.q_a_layernorm", &["attn.q_a_norm"]),
+        Rule::new("self_attn.kv_a_proj_with_mqa", &["attn.kv_a_proj", "attn.k_rope_proj"]),
+        Rule::new("self_attn.kv_a_layernorm", &["attn.kv_a_norm"]),
+        Rule::new("self_attn.kv_b_proj", &["attn.k_b_proj", "attn.v_b_proj"]).by_head(heads),
+        llama::SELF_ATTN,
+    ];
+    [&mixer[..], &llama::NORMS].concat()
+}
