@@ -1,5 +1,5 @@
-//! Trains Gated DeltaNet and Kimi Delta Attention language models from a program, as the `primus-rt` binary does from
-//! a shell. A run here has one rank, on the device that its config asks for.
+//! Trains hybrids of Gated DeltaNet, Kimi Delta Attention, Mamba2 and attention from a program, as the `primus-rt`
+//! binary does from a shell. A run here has one rank, on the device that its config asks for.
 //!
 //! ```no_run
 //! use primus_rt::{Config, Event, TrainOptions};

@@ -11,7 +11,7 @@ const MOST_RANKS: u64 = 256;
 /// The largest collective that `bench` times. Bandwidth has levelled off long before.
 const MOST_BENCH_BYTES: u64 = 8 << 30;
 
-/// Trains Gated DeltaNet and Kimi Delta Attention language models, on CPUs and GPUs.
+/// Trains hybrids of Gated DeltaNet, Kimi Delta Attention, Mamba2 and attention, on CPUs and GPUs.
 ///
 /// With no subcommand it trains. Under mpirun, srun or torchrun each process is one rank.
 #[derive(Debug, Parser)]

@@ -1,19 +1,21 @@
 //! One rank's parameters, gradients and optimizer state.
 
+mod passes;
+
 use std::collections::BTreeMap;
 
-use primus_rt_collectives::{Axis, Group, Mesh, Reduce};
-use primus_rt_kernels::ops::{AdamW, Operand, Quantiser};
+use primus_rt_collectives::{Axis, Mesh, Reduce};
+use primus_rt_kernels::ops::AdamW;
 use primus_rt_kernels::{DType, Device, Tensor};
 
-use super::amax::{Amax, AmaxId, Statistics};
+use super::amax::{Amax, Statistics};
 use super::copies::{self, Copies};
 use super::loads::{ExpertLoad, Loads};
 use super::packed::Packed;
 use super::weights::Weights;
-use super::{Buffer, Kind, Layout, ParamId, Parameter, Reading, Region, Stored};
+use super::{Buffer, Kind, Layout, Parameter, Region, Stored};
 use crate::error::{Error, Result};
-use crate::options::{Fp8, Purpose, StageOptions};
+use crate::options::{Purpose, StageOptions};
 
 /// How many elements of a tied embedding's gradient change stages at once. It bounds the memory for those that arrive.
 const TIE_PIECE: usize = 1 << 24;
@@ -187,72 +189,6 @@ impl Shards {
         self.amax.iter_mut().try_for_each(|amax| amax.restore(statistics))
     }
 
-    pub(crate) fn device(&self) -> &Device {
-        &self.device
-    }
-
-    /// Present if it trains experts.
-    pub(crate) fn loads(&self) -> Option<&Loads> {
-        self.loads.as_ref()
-    }
-
-    pub(crate) fn group(&self, axis: Axis) -> &Group {
-        self.mesh.group(axis)
-    }
-
-    /// Makes the weights of the blocks `now` ready, and fetches those of `next` behind their use. ZeRO 3 frees the rest.
-    pub(crate) fn focus(&mut self, now: (&[usize], Reading), next: (&[usize], Reading)) -> Result<()> {
-        let others =
-            self.blocks.iter_mut().enumerate().filter(|(block, _)| !now.0.contains(block) && !next.0.contains(block));
-        let others = others.flat_map(|(_, buffers)| buffers.values_mut());
-        others.flat_map(|buffer| buffer.gathered(Reading::Both)).for_each(Weights::release);
-        self.gather(now, Weights::acquire)?;
-        self.gather(next, Weights::prefetch)
-    }
-
-    /// Says that a backward through `block` is done, and whether it was the step's `last`.
-    ///
-    /// Its reduction runs behind the next block's backward, after which it is waited for if need be.
-    pub(crate) fn reduce(&mut self, block: usize, last: bool) -> Result<()> {
-        if let Some(earlier) = self.reducing.replace(block) {
-            self.block(earlier)?.try_for_each(|buffer| buffer.gradients_mut()?.advance())?;
-        }
-        let tied_copy =
-            (self.tie.is_some() && block + 1 == self.blocks() && !self.blocks[block].is_empty()).then_some(0);
-        for block in [block].into_iter().chain(tied_copy) {
-            self.block(block)?.try_for_each(|buffer| buffer.gradients_mut()?.reduce(last))?;
-        }
-        Ok(())
-    }
-
-    pub(crate) fn weight(&self, id: ParamId) -> Result<Tensor> {
-        id.view(self.buffer(id)?.weights.whole()?)
-    }
-
-    /// A matrix, for quantised products.
-    pub(crate) fn operand(&self, id: ParamId, mode: Fp8, reading: Reading) -> Result<Operand> {
-        match &self.buffer(id)?.packed {
-            Some(packed) => packed.operand(id, reading),
-            None => Ok(Operand::new(self.weight(id)?, mode.quantiser())),
-        }
-    }
-
-    pub(crate) fn quantiser(&self, id: AmaxId, training: bool) -> Result<Quantiser> {
-        self.amax.as_ref().ok_or_else(|| Error::Misuse(format!("{id:?} was not declared")))?.quantiser(id, training)
-    }
-
-    pub(crate) fn gradient(&self, id: ParamId) -> Result<Tensor> {
-        id.view(self.buffer(id)?.gradients()?.open()?)
-    }
-
-    pub(crate) fn optional_weight(&self, id: Option<ParamId>) -> Result<Option<Tensor>> {
-        id.map(|id| self.weight(id)).transpose()
-    }
-
-    pub(crate) fn optional_gradient(&self, id: Option<ParamId>) -> Result<Option<Tensor>> {
-        id.map(|id| self.gradient(id)).transpose()
-    }
-
     /// The weights of every region that this rank holds, owned or not.
     #[cfg(test)]
     pub(crate) fn held_weights(&self) -> Result<Vec<(Region, Vec<f32>)>> {
@@ -293,20 +229,6 @@ impl Shards {
     fn pack(&mut self) -> Result<()> {
         self.buffers_mut().flat_map(|buffer| &mut buffer.packed).try_for_each(Packed::measure)?;
         self.buffers_mut().flat_map(|buffer| &mut buffer.packed).try_for_each(Packed::encode)
-    }
-
-    fn gather(&mut self, (blocks, reading): (&[usize], Reading), how: fn(&mut Weights) -> Result<()>) -> Result<()> {
-        blocks
-            .iter()
-            .try_for_each(|&block| self.block(block)?.flat_map(|buffer| buffer.gathered(reading)).try_for_each(how))
-    }
-
-    fn buffer(&self, id: ParamId) -> Result<&Buffer> {
-        self.blocks.get(id.block).and_then(|block| block.get(&id.kind)).ok_or_else(|| no_such_block(id.block))
-    }
-
-    fn block(&mut self, block: usize) -> Result<impl Iterator<Item = &mut Buffer>> {
-        self.blocks.get_mut(block).map(BTreeMap::values_mut).ok_or_else(|| no_such_block(block))
     }
 
     fn buffers(&self) -> impl Iterator<Item = &Buffer> {
