@@ -1,6 +1,7 @@
 //! Jobs whose ranks are copies of this test binary, for what no config can make a rank do.
 
 use std::env;
+use std::io::{self, Write};
 use std::path::Path;
 use std::process::{Command, Stdio};
 
@@ -24,6 +25,11 @@ pub fn as_children(scratch: &Scratch, commands: Vec<Command>) -> Finished {
     Finished { code: codes.first().copied(), stdout: String::new(), stderr }
 }
 
+/// In one write, as the binary does. `eprintln!` writes piece by piece, and a launcher mixes the ranks' pieces.
+pub fn say(line: String) {
+    io::stderr().write_all((line + "\n").as_bytes()).unwrap();
+}
+
 /// How a test starts copies of itself.
 #[derive(Clone, Copy)]
 pub enum Copies {
@@ -40,10 +46,10 @@ pub fn job_of_copies(name: &str, copies: Copies, body: fn(Job, usize) -> Result<
     if env::var_os(MARKER).is_some() {
         let placement = Placement::from_env().unwrap().unwrap();
         let rank = placement.rank;
-        tracing_subscriber::fmt().with_writer(std::io::stderr).init();
-        let (timeout, report) = (TIMEOUT, |failure: &Failure| eprintln!("error: {failure}"));
+        tracing_subscriber::fmt().with_writer(io::stderr).init();
+        let (timeout, report) = (TIMEOUT, |failure: &Failure| say(format!("error: {failure}")));
         let verdict = run_process(&placement, Path::new("."), timeout, report, move |job| body(job, rank));
-        verdict.iter().for_each(|()| eprintln!("rank {rank} is done"));
+        verdict.iter().for_each(|()| say(format!("rank {rank} is done")));
         // SAFETY: it only ends the process, as the binary does, without the exit handlers of CUDA, NCCL and MPI.
         unsafe { libc::_exit(verdict.is_err().into()) }
     }

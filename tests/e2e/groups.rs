@@ -7,7 +7,7 @@ use primus_rt_collectives::{Axis, Delay, Failure, Group, Layout, Mesh, Pending, 
 use primus_rt_kernels::{DType, Device, Tensor, ops};
 use serde_json::{Value, json};
 
-use crate::copies::{Copies, ONE_GPU, job_of_copies};
+use crate::copies::{Copies, ONE_GPU, job_of_copies, say};
 use crate::support::{Launch, Scratch, finish};
 
 const CONFIG: &str = r#"
@@ -148,7 +148,7 @@ mod gpu {
             let mesh = two_stages_of_two(&job.join(&device)?)?;
             relay(&mesh, &device)?;
             for delay in [Delay::Communication, Delay::Compute] {
-                eprintln!("delaying {delay:?}");
+                say(format!("delaying {delay:?}"));
                 mesh.delay(delay);
                 relay(&mesh, &device)?;
                 relay(&mesh.without_overlap(), &device)?;
@@ -206,7 +206,7 @@ mod gpu {
             }
             // No peer joins these, and that of the oldest communicator is queued behind the others.
             sums()?;
-            eprintln!("rank 0 got {:?}", mesh.world().barrier());
+            say(format!("rank 0 got {:?}", mesh.world().barrier()));
             Ok(())
         });
         job.exits(1).reports_once("rank 1: no disk").says(&["rank 0 got Err(Aborted)"]);

@@ -6,7 +6,7 @@ use std::time::Duration;
 use primus_rt_collectives::{Axis, Failure, Job, Layout, Mesh, Reduce, run_threads, self_check};
 use primus_rt_kernels::{DType, Device, Tensor};
 
-use crate::copies::{Copies, ONE_GPU, as_children, job_of_copies};
+use crate::copies::{Copies, ONE_GPU, as_children, job_of_copies, say};
 use crate::support::{Launch, Scratch, assert_close, binary, finish, mpirun};
 
 const CONFIG: &str = r#"
@@ -48,7 +48,7 @@ fn fail_on_rank_1(job: Job, device: &Device, fail: fn() -> Result<(), Failure>) 
     }
     // On a GPU an aborted collective still ends, and it is the next one that fails.
     let woken = sum().and_then(|_| mesh.world().barrier());
-    eprintln!("rank {} got {woken:?}", mesh.world().rank());
+    say(format!("rank {} got {woken:?}", mesh.world().rank()));
     Ok(woken?)
 }
 
