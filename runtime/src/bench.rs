@@ -56,7 +56,8 @@ pub struct StepBench {
     pub kernels: Vec<KernelTime>,
 }
 
-fn kernels_as_json<S: Serializer>(kernels: &[KernelTime], serializer: S) -> Result<S::Ok, S::Error> {
+/// Writes a profile as `bench --json` does, for `serialize_with`.
+pub fn kernels_as_json<S: Serializer>(kernels: &[KernelTime], serializer: S) -> Result<S::Ok, S::Error> {
     let row = |KernelTime { name, launches, ms, .. }: &_| json!({ "name": name, "launches": launches, "ms": ms });
     serializer.collect_seq(kernels.iter().map(row))
 }

@@ -36,7 +36,7 @@ mod verify;
 mod weights;
 mod workload;
 
-pub use bench::{STEP_CASES, StepBench, bench_step};
+pub use bench::{STEP_CASES, StepBench, bench_step, kernels_as_json};
 pub use config::{Config, DeviceChoice, layout_of};
 pub use error::{Error, Result};
 pub use evaluation::evaluate;

@@ -9,9 +9,8 @@ use indicatif::{HumanBytes, HumanCount};
 use primus_rt_collectives::{Layout, Mesh};
 use primus_rt_kernels::bench::KERNEL_CASES;
 use primus_rt_kernels::{Device, KernelTime};
-use primus_rt_runtime::{Config, STEP_CASES, StepBench, bench_step, layout_of};
-use serde::{Serialize, Serializer};
-use serde_json::json;
+use primus_rt_runtime::{Config, STEP_CASES, StepBench, bench_step, kernels_as_json, layout_of};
+use serde::Serialize;
 use tracing::info;
 
 use crate::cli::BenchArgs;
@@ -80,10 +79,6 @@ enum Row {
     },
     Step(StepBench),
     Collective(collectives::Timing),
-}
-
-fn kernels_as_json<S: Serializer>(kernels: &[KernelTime], serializer: S) -> std::result::Result<S::Ok, S::Error> {
-    serializer.collect_seq(kernels.iter().map(|k| json!({ "name": k.name, "launches": k.launches, "ms": k.ms })))
 }
 
 impl Row {
