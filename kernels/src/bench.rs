@@ -106,8 +106,7 @@ fn time<T>(
 ) -> Result<KernelTiming> {
     let both = || backward(forward()?);
     let (forward_ms, forward_backward_ms) = (median_ms(device, || forward().map(drop))?, median_ms(device, both)?);
-    let (result, profile) = device.profile(both)?;
-    result.map(|()| KernelTiming { forward_ms, forward_backward_ms, profile })
+    Ok(KernelTiming { forward_ms, forward_backward_ms, profile: device.profile(both)? })
 }
 
 /// By the host's clock, over bursts of calls long enough to hide the wait at their end.

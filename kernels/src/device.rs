@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::Result;
-use crate::gpu::{Gpu, KernelTime, Limits};
+use crate::gpu::{Gpu, Limits};
 use crate::meta::Meta;
+use crate::timeline::Timeline;
 
 /// One rank's device. Clones are handles to the same device.
 #[derive(Clone)]
@@ -24,6 +25,7 @@ pub enum Device {
 pub struct Cpu {
     live: Arc<AtomicU64>,
     peak: Arc<AtomicU64>,
+    pub(crate) timeline: Arc<Timeline>,
 }
 
 impl Cpu {
@@ -136,14 +138,6 @@ impl Device {
         match (self, stand_in) {
             (Self::Gpu(gpu), Self::Meta(meta)) => gpu.precompile(&meta.programs()),
             _ => Ok(()),
-        }
-    }
-
-    /// Runs `work` and times each GPU kernel that it launches, slowest first. Other devices report none.
-    pub fn profile<T>(&self, work: impl FnOnce() -> T) -> Result<(T, Vec<KernelTime>)> {
-        match self {
-            Self::Gpu(gpu) => gpu.profile(work),
-            _ => Ok((work(), Vec::new())),
         }
     }
 

@@ -16,6 +16,7 @@ mod storage;
 mod tensor;
 #[cfg(test)]
 mod testing;
+mod timeline;
 mod transfer;
 
 pub mod bench;
@@ -25,11 +26,12 @@ mod self_check;
 pub use device::{Cpu, Device};
 pub use dtype::{DType, padded};
 pub use error::{Error, Result};
-pub use gpu::{Event, Gpu, KernelTime, Library, Stream};
+pub use gpu::{Event, Gpu, Library, Stream};
 pub use meta::Meta;
 pub use mirror::{Fence, Mirror};
 pub use self_check::{KernelCheck, self_check};
 pub use tensor::Tensor;
+pub use timeline::{Interval, KernelTime};
 
 /// Locks bookkeeping that stays consistent even if another thread panicked while holding it.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

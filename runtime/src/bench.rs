@@ -101,7 +101,7 @@ fn time_steps(case: &str, profile: bool, session: &Session, plan: &Plan, feed: &
     let tokens_per_s = session.tokens_per_step() as f64 / seconds;
     let peak_memory_bytes =
         session.world().all_gather_values(&session.device.peak_memory())?.into_iter().fold(0, u64::max);
-    let profiled = profile.then(|| session.device.profile(&mut step)).transpose()?;
+    let kernels = if profile { session.device.profile(&mut step)? } else { Vec::new() };
     Ok(StepBench {
         case: case.to_owned(),
         parameters: session.inputs.model.parameter_count(),
@@ -110,7 +110,7 @@ fn time_steps(case: &str, profile: bool, session: &Session, plan: &Plan, feed: &
         tokens_per_s,
         mfu: session.mfu(tokens_per_s),
         peak_memory_bytes,
-        kernels: profiled.map_or(Ok(Vec::new()), |(stepped, kernels)| stepped.map(|()| kernels))?,
+        kernels,
     })
 }
 

@@ -31,6 +31,7 @@ mod signals;
 mod slurm;
 mod survival;
 mod tensorboard;
+mod trace;
 mod training;
 mod translate;
 mod verify;

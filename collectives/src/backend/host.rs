@@ -92,16 +92,16 @@ impl Backend for Host {
         if let Some(tensor) = work.tensors().into_iter().find(|tensor| !tensor.device().is_cpu()) {
             return Err(Error::Misuse(format!("{label} between CPU ranks was given {tensor:?}")));
         }
-        match work {
+        let carry_out = || match work {
             Work::AllReduce(whole, reduce) => {
                 self.reduce_segments(label, whole, reduce)?;
-                self.gather_segments(label, whole)?;
+                self.gather_segments(label, whole)
             }
-            Work::ReduceScatter(whole) => self.reduce_segments(label, whole, Reduce::Sum)?,
-            Work::AllGather(whole) => self.gather_segments(label, whole)?,
-            Work::Exchange { sends, receives } => self.exchange(label, sends, receives)?,
-        }
-        Ok(None)
+            Work::ReduceScatter(whole) => self.reduce_segments(label, whole, Reduce::Sum),
+            Work::AllGather(whole) => self.gather_segments(label, whole),
+            Work::Exchange { sends, receives } => self.exchange(label, sends, receives),
+        };
+        work.tensors()[0].device().timed(label.group(), || work.title(label), carry_out).map(|()| None)
     }
 
     fn split(&self, members: &[usize], rank: usize) -> Result<Arc<dyn Backend>> {

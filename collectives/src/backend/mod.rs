@@ -54,6 +54,11 @@ impl<'a> Work<'a> {
         }
     }
 
+    /// Its name in a trace, with the bytes of all of its tensors.
+    pub fn title(self, label: Label) -> String {
+        format!("{}, {} bytes", label.kind, self.tensors().into_iter().map(bytes_of).sum::<usize>())
+    }
+
     /// What one of `size` ranks sends, if they form a ring.
     pub fn sent_bytes(self, size: usize) -> usize {
         match self {

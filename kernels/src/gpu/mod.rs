@@ -4,7 +4,6 @@ mod cache;
 mod cuda;
 mod kernels;
 mod launch;
-mod profile;
 mod program;
 mod staging;
 mod tensor_map;
@@ -18,14 +17,13 @@ use cuda::{Blas, Context};
 pub use cuda::{Event, Stream};
 use kernels::Kernels;
 pub(crate) use launch::{Argument, GROUP_ROWS, Grid, Limits, TILE, WARP, WARPGROUP, arguments, records, rows_bytes};
-pub use profile::KernelTime;
-use profile::Span;
 pub(crate) use program::{Program, Source, source};
 use staging::Staging;
 pub(crate) use tensor_map::head_boxes;
 
 use crate::ops::Product;
 use crate::pool::{Block, Pool};
+use crate::timeline::Timeline;
 use crate::{Error, Result, Tensor, lock};
 
 /// A library that a GPU needs.
@@ -55,8 +53,7 @@ struct State {
     staging: Mutex<Staging>,
     kernels: Mutex<Kernels>,
     blas: Mutex<Blas>,
-    /// Present while a profile is taken.
-    spans: Mutex<Option<Vec<Span>>>,
+    timeline: Timeline,
     stream: Stream,
     context: Arc<Context>,
 }
@@ -84,7 +81,7 @@ impl Gpu {
             staging: Mutex::default(),
             kernels: Mutex::new(Kernels::new(&context)?),
             blas: Mutex::new(Blas::new()?),
-            spans: Mutex::default(),
+            timeline: Timeline::default(),
             stream: Stream::new(&context)?,
             context,
         })))
@@ -202,20 +199,8 @@ impl Gpu {
         self.timed(name, || lock(&self.0.blas).multiply(self.stream(), product, workspace))
     }
 
-    pub(crate) fn profile<T>(&self, work: impl FnOnce() -> T) -> Result<(T, Vec<KernelTime>)> {
-        *lock(&self.0.spans) = Some(Vec::new());
-        let result = work();
-        let spans = lock(&self.0.spans).take().unwrap_or_default();
-        self.stream().synchronize()?;
-        Ok((result, profile::summarise(spans)?))
-    }
-
-    fn timed(&self, name: impl FnOnce() -> String, launch: impl FnOnce() -> Result<()>) -> Result<()> {
-        let Some(spans) = &mut *lock(&self.0.spans) else { return launch() };
-        let start = self.stream().record_time()?;
-        launch()?;
-        spans.push(Span { name: name(), start, end: self.stream().record_time()? });
-        Ok(())
+    pub(crate) fn timeline(&self) -> &Timeline {
+        &self.0.timeline
     }
 }
 

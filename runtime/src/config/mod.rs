@@ -104,6 +104,8 @@ pub(crate) struct Output {
     pub dir: PathBuf,
     pub dump: Option<PathBuf>,
     pub dump_activations: Option<PathBuf>,
+    /// The steps to trace.
+    pub trace: Vec<u64>,
 }
 
 impl Config {
@@ -220,10 +222,12 @@ impl Output {
     fn read(reader: &mut Reader, config_path: &Path) -> Self {
         let default = reader.document.working_dir.join("runs").join(config_path.file_stem().unwrap_or_default());
         reader.resolved.set("output.dir", default.to_string_lossy());
+        let steps = Kind::<Vec<u64>>::any("a list of steps, counted from 1, such as [10, 11]");
         Self {
             dir: reader.path("output.dir").unwrap_or(default),
             dump: reader.path("output.dump"),
             dump_activations: reader.path("output.dump_activations"),
+            trace: reader.or("output.trace", steps.such_that(|steps| !steps.contains(&0)), Vec::new()),
         }
     }
 

@@ -7,6 +7,7 @@ mod lock;
 mod metrics;
 mod status;
 mod tensorboard;
+pub(crate) mod trace;
 
 use std::fs;
 use std::path::{Path, PathBuf};

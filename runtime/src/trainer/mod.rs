@@ -14,6 +14,7 @@ use primus_rt_model::{Goal, MicroBatch, Region, Stage};
 use self::pipeline::Pipeline;
 use crate::Result;
 use crate::output::dump;
+use crate::output::trace::PASSES;
 use crate::report::{Notice, PendingReport, Report};
 use crate::schedule::{self, Instruction, Schedule};
 use crate::workload::Workload;
@@ -80,7 +81,11 @@ impl<'a> Trainer<'a> {
         // Ahead of the update, whose gathers can then run on into the next step.
         let report = PendingReport::start(world, &loss, &norm_squared, step.notice)?;
         step.before_update.map_or(Ok(()), Fence::wait)?;
-        self.stage.shards.update(&step.adamw, &norm_squared)?;
+        self.workload.device.timed(
+            PASSES,
+            || "update".into(),
+            || self.stage.shards.update(&step.adamw, &norm_squared),
+        )?;
         let report = report.wait()?; // the only host wait in a step
         Ok(Report { end: self.stage.shards.end_step(report.grad_norm.is_finite())?, ..report })
     }
@@ -88,15 +93,16 @@ impl<'a> Trainer<'a> {
     /// A step up to its update. `step_targets` are those counted on all ranks.
     pub fn gradients(&mut self, batch: &Batch, step_targets: u64) -> Result<Sums> {
         let (loss, batches) = (self.zero()?, self.cut(batch, &self.micro_batches));
-        let pipeline = Pipeline::new(&mut self.stage, self.workload.mesh.group(Axis::Pp), &self.chunks, &batches);
+        let pipeline = Pipeline::new(&mut self.stage, &self.workload, &self.chunks, &batches);
         pipeline.run(&self.training, Goal::Train { loss: &loss, step_targets })?;
-        Ok(Sums { loss, norm_squared: self.stage.shards.finish_gradients()? })
+        let finish = || self.stage.shards.finish_gradients();
+        Ok(Sums { loss, norm_squared: self.workload.device.timed(PASSES, || "finish gradients".into(), finish)? })
     }
 
     /// This rank's share of the cross-entropy, summed over the counted targets.
     pub fn loss_sum(&mut self, batch: &Batch) -> Result<f64> {
         let (loss, batches) = (self.zero()?, self.cut(batch, &self.micro_batches));
-        let pipeline = Pipeline::new(&mut self.stage, self.workload.mesh.group(Axis::Pp), &self.chunks, &batches);
+        let pipeline = Pipeline::new(&mut self.stage, &self.workload, &self.chunks, &batches);
         pipeline.run(&self.evaluation, Goal::Evaluate { loss: &loss })?;
         Ok(loss.to_f32()?.into_iter().map(f64::from).sum())
     }
@@ -104,9 +110,10 @@ impl<'a> Trainer<'a> {
     /// This rank's regions of what each block makes of one of the batch's sequences.
     pub fn activations(&mut self, batch: &Batch, sequence: usize) -> Result<Vec<(Region, Vec<f32>)>> {
         let (mut found, batches) = (Vec::new(), self.cut(batch, std::slice::from_ref(&(sequence..sequence + 1))));
-        let group = self.workload.mesh.group(Axis::Pp);
-        let program = self.workload.schedule(self.workload.sequences)?.forwards().program(group.rank())?;
-        Pipeline::new(&mut self.stage, group, &self.chunks, &batches).run(&program, Goal::Observe(&mut found))?;
+        let rank = self.workload.mesh.group(Axis::Pp).rank();
+        let program = self.workload.schedule(self.workload.sequences)?.forwards().program(rank)?;
+        Pipeline::new(&mut self.stage, &self.workload, &self.chunks, &batches)
+            .run(&program, Goal::Observe(&mut found))?;
         Ok(found)
     }
 

@@ -3,11 +3,13 @@
 use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 
-use primus_rt_collectives::{Group, Pending};
-use primus_rt_kernels::Tensor;
+use primus_rt_collectives::{Axis, Group, Pending};
+use primus_rt_kernels::{Device, Tensor};
 use primus_rt_model::{Goal, MicroBatch, Pass, Stage, WeightPass};
 
+use crate::output::trace::PASSES;
 use crate::schedule::{Action, Exchange, Instruction, Message, Work};
+use crate::workload::Workload;
 use crate::{Error, Result};
 
 /// An exchange holds its tensors until it is waited for. In a steady pipeline, older ones than these have ended.
@@ -16,6 +18,7 @@ const MOST_IN_FLIGHT: usize = 3;
 /// One run of a program.
 pub(super) struct Pipeline<'a> {
     stage: &'a mut Stage,
+    device: &'a Device,
     /// The blocks of each chunk of the model.
     chunks: &'a [Range<usize>],
     batches: &'a [MicroBatch<'a>],
@@ -28,12 +31,13 @@ pub(super) struct Pipeline<'a> {
 impl<'a> Pipeline<'a> {
     pub fn new(
         stage: &'a mut Stage,
-        group: &'a Group,
+        workload: &'a Workload,
         chunks: &'a [Range<usize>],
         batches: &'a [MicroBatch<'a>],
     ) -> Self {
+        let (device, group) = (&workload.device, workload.mesh.group(Axis::Pp));
         let mail = Mail { group, at_hand: HashMap::new(), in_flight: VecDeque::new() };
-        Self { stage, chunks, batches, mail, passes: HashMap::new(), weight_passes: HashMap::new() }
+        Self { stage, device, chunks, batches, mail, passes: HashMap::new(), weight_passes: HashMap::new() }
     }
 
     pub fn run(mut self, program: &[Instruction], mut goal: Goal) -> Result<()> {
@@ -49,10 +53,16 @@ impl<'a> Pipeline<'a> {
     }
 
     fn compute(&mut self, action: Action, last: bool, goal: &mut Goal) -> Result<()> {
-        let Action { work, chunk, micro } = action;
         let input = action.input(self.chunks.len()).map(|message| self.mail.take(message)).transpose()?;
+        let output = self.device.timed(PASSES, || title(action), || self.pass(action, input, last, goal))?;
+        self.mail.at_hand.extend(action.output(self.chunks.len()).zip(output));
+        Ok(())
+    }
+
+    fn pass(&mut self, action: Action, input: Option<Tensor>, last: bool, goal: &mut Goal) -> Result<Option<Tensor>> {
+        let Action { work, chunk, micro } = action;
         let (key, too_soon) = ((chunk, micro), || Error::failed(format!("internal error: {action:?} comes too soon")));
-        let output = match work {
+        Ok(match work {
             Work::Forward => {
                 let (output, pass) =
                     self.stage.forward(self.chunks[chunk].clone(), &self.batches[micro], input, reborrow(goal))?;
@@ -70,10 +80,19 @@ impl<'a> Pipeline<'a> {
                 self.stage.backward_weights(self.weight_passes.remove(&key).ok_or_else(too_soon)?, last)?;
                 None
             }
-        };
-        self.mail.at_hand.extend(action.output(self.chunks.len()).zip(output));
-        Ok(())
+        })
     }
+}
+
+/// Its name in a trace.
+fn title(Action { work, chunk, micro }: Action) -> String {
+    let pass = match work {
+        Work::Forward => "forward",
+        Work::Backward => "backward",
+        Work::BackwardInputs => "input backward",
+        Work::BackwardWeights => "weight backward",
+    };
+    format!("{pass} {micro} of chunk {chunk}")
 }
 
 fn reborrow<'a>(goal: &'a mut Goal) -> Goal<'a> {

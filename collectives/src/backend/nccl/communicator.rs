@@ -111,7 +111,8 @@ impl Backend for Communicator {
             None => {}
         }
         // SAFETY: the tensors are on this GPU, and the caller's `Pending` holds them until it has waited for `end`.
-        self.with_comm(|api, comm| unsafe { self.issue(api, comm, work) })?;
+        let issue = || self.with_comm(|api, comm| unsafe { self.issue(api, comm, work) });
+        gpu.timed_on(stream, label.group(), || work.title(label), issue)?;
         Ok(Some(Arc::new(Running { gpu: gpu.clone(), due, end: stream.record()? })))
     }
 

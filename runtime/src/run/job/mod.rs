@@ -1,6 +1,7 @@
 //! The loop around the trainer's step: metrics, evaluations and checkpoints.
 
 mod saves;
+mod traces;
 
 use std::ops::ControlFlow;
 use std::path::Path;
@@ -152,8 +153,10 @@ impl<'a> Job<'a> {
         let _warming_up = self.clock.step.is_zero().then(|| control.warm_up());
         let _busy = dump.map(|_| control.busy("writing a dump"));
         let before_update = fence.as_ref();
-        let report = self.trainer.step(&Step { batch: &batch, targets, adamw, dump, notice, before_update })?;
+        let work = Step { batch: &batch, targets, adamw, dump, notice, before_update };
+        let (report, intervals) = self.take_step(step, &work)?;
         self.clock.step = began.elapsed();
+        intervals.map_or(Ok(()), |intervals| self.write_trace(step, intervals))?;
 
         (self.state.step, self.state.data, self.is_saved, self.is_evaluated) = (step, cursor_after, false, false);
         self.state.tokens = self.state.tokens.saturating_add(self.session.tokens_per_step());
