@@ -3,11 +3,10 @@
 use super::Program;
 use crate::{DType, Device, Error, Result, Tensor};
 
-pub(crate) const WARP: usize = 32;
 /// The side of a tile in `tile.cuh`.
 pub(crate) const TILE: usize = 16;
 /// The threads that multiply together in `warpgroup.cuh`, and the rows of their product.
-pub(crate) const WARPGROUP: usize = 4 * WARP;
+pub(crate) const WARPGROUP: usize = 128;
 pub(crate) const GROUP_ROWS: usize = 4 * TILE;
 
 /// What a GPU offers a kernel.
@@ -15,6 +14,8 @@ pub(crate) const GROUP_ROWS: usize = 4 * TILE;
 pub(crate) struct Limits {
     /// Multiprocessors.
     pub processors: usize,
+    /// The lanes of a warp: `WARP` in a kernel. AMD's have 64, and are also called waves.
+    pub warp: usize,
     /// The most shared memory that one block may have.
     pub shared_bytes: usize,
     /// Whether it runs `hopper_instructions.cuh`. Earlier and later GPUs do not.
@@ -23,10 +24,17 @@ pub(crate) struct Limits {
     pub fp8: bool,
     /// Whether they take a scale for each block.
     pub mxfp8: bool,
+    /// Whether its FP8 formats are the FNUZ ones, as on MI300.
+    #[allow(dead_code)]
+    pub fnuz: bool,
 }
 
 impl Limits {
-    pub const H100: Self = Self { processors: 132, shared_bytes: 227 << 10, hopper: true, fp8: true, mxfp8: false };
+    pub const H100: Self =
+        Self { processors: 132, warp: 32, shared_bytes: 227 << 10, hopper: true, fp8: true, mxfp8: false, fnuz: false };
+    #[allow(dead_code)]
+    pub const MI300X: Self =
+        Self { processors: 304, warp: 64, shared_bytes: 64 << 10, hopper: false, fp8: true, mxfp8: false, fnuz: true };
 
     /// How many blocks with this much shared memory fit on a multiprocessor. The system keeps 1 KiB for each.
     pub fn resident_blocks(&self, shared_bytes: usize) -> usize {

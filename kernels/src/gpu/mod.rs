@@ -16,10 +16,10 @@ pub(crate) use cuda::PinnedBuffer;
 use cuda::{Blas, Context};
 pub use cuda::{Event, Stream};
 use kernels::Kernels;
-pub(crate) use launch::{Argument, GROUP_ROWS, Grid, Limits, TILE, WARP, WARPGROUP, arguments, records, rows_bytes};
+pub(crate) use launch::{Argument, GROUP_ROWS, Grid, Limits, TILE, WARPGROUP, arguments, records, rows_bytes};
 pub(crate) use program::{Program, Source, source};
 use staging::Staging;
-pub(crate) use tensor_map::head_boxes;
+pub(crate) use tensor_map::{head_boxes, run_boxes, stack_boxes};
 
 use crate::ops::Product;
 use crate::pool::{Block, Pool};

@@ -13,7 +13,7 @@ use crate::{Device, cases};
 #[test]
 #[ignore = "needs NVRTC"]
 fn nvrtc_compiles_every_kernel() {
-    let a100 = Limits { processors: 108, shared_bytes: 163 << 10, hopper: false, fp8: false, mxfp8: false };
+    let a100 = Limits { processors: 108, shared_bytes: 163 << 10, hopper: false, fp8: false, ..Limits::H100 };
     let b200 = Limits { processors: 148, hopper: false, mxfp8: true, ..Limits::H100 };
     let mut compiled = HashSet::new();
     for (architecture, limits) in [("sm_80", a100), ("sm_90a", Limits::H100), ("sm_100a", b200)] {

@@ -106,6 +106,8 @@ impl Context {
 
     pub fn limits(&self) -> Result<Limits> {
         Ok(Limits {
+            warp: 32,
+            fnuz: false,
             processors: self.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             shared_bytes: self.attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
             hopper: self.architecture()? == "sm_90a" && TensorMap::is_supported(),

@@ -13,7 +13,7 @@ const RESERVED_BYTES: usize = 1024;
 /// `parts` is 0 for a whole vocabulary.
 fn plan(vocab: usize, logits: &Tensor, gradient: bool, parts: usize) -> (Program, Grid) {
     let vectors = logits.width() * logits.dtype().size() / VECTOR_BYTES;
-    let threads = vectors.div_ceil(8).next_power_of_two().clamp(32, 1024);
+    let threads = vectors.div_ceil(8).next_power_of_two().clamp(logits.device().limits().warp, 1024);
     let room = (logits.device().limits().shared_bytes - RESERVED_BYTES) / VECTOR_BYTES;
     let kept = if gradient && parts == 0 { vectors.min(room) } else { 0 };
     let defines = [

@@ -1,26 +1,75 @@
-//! Launches `grouped.cu`, with enough blocks for any split of the rows among the experts.
+//! Launches either tier, with enough jobs for any split of the rows among the experts.
 
-use super::{Groups, Pass};
-use crate::gpu::{Grid, Program, Source, WARP, arguments, rows_bytes, source};
-use crate::{Result, Tensor};
+use super::{Pass, Product};
+use crate::gpu::{Grid, Program, Source, WARPGROUP, arguments, rows_bytes, run_boxes, source, stack_boxes};
+use crate::{DType, Result, Tensor};
 
-const SOURCE: Source = source!("grouped.cu");
-/// A block's rows and columns of the result, and the terms of one step.
-const SIDE: usize = 128;
-const DEPTH: usize = 64;
-const THREADS: usize = 4 * WARP;
+pub(crate) const JOBS: Source = source!("grouped.cuh");
+const PORTABLE: Source = source!("grouped.cu", JOBS);
+const HOPPER: Source = source!("hopper_grouped.cu", JOBS);
 
-pub(super) fn product(groups: &Groups, pass: Pass, a: &Tensor, b: &Tensor, out: &Tensor) -> Result<()> {
-    let experts = groups.experts();
-    let (kernel, down) = match pass {
-        Pass::Forward => ("grouped_linear", groups.rows / SIDE + experts),
-        Pass::InputGrad { .. } => ("grouped_input_grad", groups.rows / SIDE + experts),
-        Pass::WeightGrad => ("grouped_weight_grad", experts * a.width().div_ceil(SIDE)),
-    };
+/// A Hopper block ends once it may have added this many terms, which lets a collective in after a few milliseconds.
+const TERMS_PER_BLOCK: usize = 1 << 18;
+
+pub(super) fn run(product: &Product) -> Result<()> {
+    if product.out.device().limits().hopper { hopper(product) } else { portable(product) }
+}
+
+fn portable(product: &Product) -> Result<()> {
+    const SIDE: usize = 128;
+    let (&Product { groups, pass, a, b, out }, limits) = (product, product.out.device().limits());
     // Two steps of two factors, each in the larger of its layouts.
-    let shared_bytes = 4 * rows_bytes(SIDE, DEPTH);
-    let grid = Grid { blocks: down * out.width().div_ceil(SIDE), threads: THREADS, shared_bytes };
-    let defines = [("SIDE", SIDE), ("DEPTH", DEPTH), ("THREADS", THREADS), ("SHARED_BYTES", shared_bytes)];
-    let sizes = [experts, a.width(), out.width(), (pass == Pass::InputGrad { add: true }).into()];
-    Program::new(&SOURCE, &defines).launch(a.device(), kernel, grid, arguments![&groups.offsets, a, b, out, sizes])
+    let bytes = |depth| 4 * rows_bytes(SIDE, depth);
+    let depth = if bytes(64) <= limits.shared_bytes { 64 } else { 32 };
+    let grid = Grid { blocks: product.jobs([SIDE; 2]), threads: 4 * limits.warp, shared_bytes: bytes(depth) };
+    let defines = [("SIDE", SIDE), ("DEPTH", depth), ("THREADS", grid.threads), ("SHARED_BYTES", grid.shared_bytes)];
+    let arguments = arguments![&groups.offsets, a, b, out, product.sizes()];
+    Program::new(&PORTABLE, &defines).launch(a.device(), pass.name(), grid, arguments)
+}
+
+fn hopper(product: &Product) -> Result<()> {
+    const JOB: [usize; 2] = [128, 256];
+    let (&Product { groups, pass, a, b, out }, device) = (product, product.out.device());
+    let (experts, limits) = (groups.experts(), device.limits());
+    // A box has a warpgroup's rows on the way in, and a warp's on the way out.
+    let (b_map, out_map, terms) = match pass {
+        Pass::Forward => (stack_boxes(b, experts, out.width(), 64)?, run_boxes(out, 16)?, a.width()),
+        Pass::InputGrad => (stack_boxes(b, experts, a.width(), 64)?, run_boxes(out, 16)?, a.width()),
+        Pass::WeightGrad => {
+            (run_boxes(b, 64)?, stack_boxes(out, experts, a.width(), 16)?, groups.rows.div_ceil(experts))
+        }
+    };
+    let (jobs, quota, tickets) =
+        (product.jobs(JOB), TERMS_PER_BLOCK.div_ceil(terms), Tensor::zeros(device, DType::I32, 1, 1)?);
+    let blocks = jobs.min(jobs / quota + limits.processors);
+    let grid = Grid { blocks, threads: 3 * WARPGROUP, shared_bytes: limits.shared_bytes };
+    let tune = |name, default| std::env::var(name).map_or(default, |text: String| text.parse().unwrap()); // TUNE
+    let defines = [
+        ("PASS", pass as usize),
+        ("JOB_ROWS", JOB[0]),
+        ("JOB_COLS", JOB[1]),
+        ("SHARED_BYTES", grid.shared_bytes),
+        ("STAGES", tune("MOE_STAGES", 4)),         // TUNE
+        ("SLABS", tune("MOE_SLABS", 2)),           // TUNE
+        ("PREFETCH", tune("MOE_PREFETCH", 0)),     // TUNE
+        ("UNCONFLICT", tune("MOE_UNCONFLICT", 0)), // TUNE
+    ];
+    let arguments =
+        arguments![run_boxes(a, 64)?, b_map, out_map, &groups.offsets, product.sizes(), jobs, quota, &tickets];
+    Program::new(&HOPPER, &defines).launch(device, pass.name(), grid, arguments)
+}
+
+impl Product<'_> {
+    /// `Sizes` in `grouped.cuh`.
+    fn sizes(&self) -> [usize; 4] {
+        [self.groups.experts(), self.a.width(), self.out.width(), self.pitch()]
+    }
+
+    /// How many it takes, if each makes so many rows and columns of the result.
+    fn jobs(&self, [rows, cols]: [usize; 2]) -> usize {
+        let is_stacked = self.pass == Pass::WeightGrad;
+        let bands =
+            if is_stacked { self.groups.experts() * self.a.width().div_ceil(rows) } else { self.groups.bands(rows) };
+        bands * self.out.width().div_ceil(cols)
+    }
 }

@@ -1,7 +1,7 @@
 //! Launches `norm.cu`.
 
 use super::{Norm, NormGrads};
-use crate::gpu::{Grid, Program, Source, WARP, arguments, source};
+use crate::gpu::{Grid, Program, Source, arguments, source};
 use crate::ops::add_column_sums;
 use crate::{DType, Result, Tensor};
 
@@ -12,7 +12,8 @@ const BLOCKS_PER_PROCESSOR: usize = 12;
 /// The program, and a grid with a group of threads for every head of every token.
 fn plan(norm: &Norm, x: &Tensor, residual: bool, split: bool) -> (Program, Grid) {
     let (vectors, weights) = (norm.stored / 8, norm.weight.len() / norm.stored);
-    let lanes = if vectors <= WARP { vectors } else { vectors.div_ceil(2) }.next_power_of_two().min(512);
+    let lanes =
+        if vectors <= x.device().limits().warp { vectors } else { vectors.div_ceil(2) }.next_power_of_two().min(512);
     let threads = lanes.max(256);
     let defines = [
         ("WIDTH", norm.width),

@@ -1,7 +1,7 @@
 //! Launches `sort.cu` and `permute.cu`.
 
 use super::Permutation;
-use crate::gpu::{Grid, Program, Source, WARP, arguments, source};
+use crate::gpu::{Grid, Program, Source, arguments, source};
 use crate::{DType, Result, Tensor};
 
 const SORT: Source = source!("sort.cu");
@@ -47,5 +47,10 @@ pub(super) fn combine_backward(
     [drows, dweights]: [&Tensor; 2],
 ) -> Result<()> {
     let arguments = arguments![slots, rows, weights, dy, drows, dweights, slots.len(), dy.width()];
-    program(slots).launch(dy.device(), "combine_backward", Grid::covering(slots.len() * WARP), arguments)
+    program(slots).launch(
+        dy.device(),
+        "combine_backward",
+        Grid::covering(slots.len() * dy.device().limits().warp),
+        arguments,
+    )
 }

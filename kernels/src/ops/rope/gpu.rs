@@ -1,13 +1,14 @@
 //! Launches `rope.cu`.
 
 use super::Rope;
-use crate::gpu::{Grid, Program, Source, WARP, arguments, source};
+use crate::gpu::{Grid, Program, Source, arguments, source};
 use crate::{Result, Tensor};
 
 const SOURCE: Source = source!("rope.cu");
 
 pub(super) fn turn(rope: &Rope, sign: f32, source: &Tensor, target: &Tensor) -> Result<()> {
-    let threads = (source.width() / 8).next_multiple_of(WARP).clamp(WARP, 256);
+    let warp = source.device().limits().warp;
+    let threads = (source.width() / 8).next_multiple_of(warp).clamp(warp, 256);
     let defines = [
         ("STORED", rope.stored),
         ("FIRST_TURNED", rope.first),

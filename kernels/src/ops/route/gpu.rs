@@ -1,7 +1,7 @@
 //! Launches `route.cu` and `expert_bias.cu`.
 
 use super::{Balance, Load, Router, Routes, Scoring};
-use crate::gpu::{Grid, Program, Source, WARP, arguments, source};
+use crate::gpu::{Grid, Program, Source, arguments, source};
 use crate::ops::add_column_sums;
 use crate::{DType, Result, Tensor};
 
@@ -26,14 +26,14 @@ fn program(router: &Router) -> Program {
     Program::new(&SOURCE, &defines)
 }
 
-fn warp_per_token(tokens: usize) -> Grid {
-    Grid::new(tokens.div_ceil(BLOCK_TOKENS), BLOCK_TOKENS * WARP)
+fn warp_per_token(logits: &Tensor, tokens: usize) -> Grid {
+    Grid::new(tokens.div_ceil(BLOCK_TOKENS), BLOCK_TOKENS * logits.device().limits().warp)
 }
 
 pub(super) fn forward(router: &Router, logits: &Tensor, bias: Option<&Tensor>, routes: &Routes) -> Result<()> {
     let (Routes { choices, weights, shares }, tokens) = (routes, logits.height());
     let arguments = arguments![logits, bias, router.scale, choices, weights, shares, tokens];
-    program(router).launch(logits.device(), "route", warp_per_token(tokens), arguments)
+    program(router).launch(logits.device(), "route", warp_per_token(logits, tokens), arguments)
 }
 
 pub(super) fn backward(
@@ -48,7 +48,7 @@ pub(super) fn backward(
     let (tokens, sequences) = (logits.height(), balance.map_or(0, Balance::sequences));
     let arguments =
         arguments![logits, choices, dweights, router.scale, owners, counts, factors, sequences, dlogits, tokens];
-    program(router).launch(logits.device(), "route_backward", warp_per_token(tokens), arguments)
+    program(router).launch(logits.device(), "route_backward", warp_per_token(logits, tokens), arguments)
 }
 
 pub(super) fn add_load(router: &Router, routes: &Routes, owners: &Tensor, load: &Load) -> Result<()> {
@@ -63,7 +63,7 @@ pub(super) fn add_load(router: &Router, routes: &Routes, owners: &Tensor, load: 
 
 pub(super) fn add_balance_loss(router: &Router, balance: &Balance, shares: &Tensor, total: &Tensor) -> Result<()> {
     let arguments = arguments![balance.counts, balance.factors, shares, balance.sequences(), total];
-    program(router).launch(total.device(), "balance_loss", Grid::new(1, WARP), arguments)
+    program(router).launch(total.device(), "balance_loss", Grid::new(1, total.device().limits().warp), arguments)
 }
 
 pub(super) fn update_bias(bias: &Tensor, totals: &Tensor, rate: f32) -> Result<()> {

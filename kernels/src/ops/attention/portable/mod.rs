@@ -3,7 +3,7 @@
 use super::Shape;
 use super::gpu::{COMMON, KEYS, Launch, Pass, QUERIES, STATS_BYTES};
 use crate::Result;
-use crate::gpu::{Grid, Limits, Program, Source, TILE, WARP, arguments, rows_bytes, source};
+use crate::gpu::{Grid, Limits, Program, Source, TILE, arguments, rows_bytes, source};
 
 const STEPS: Source = source!("portable_steps.cuh");
 const FORWARD: Source = source!("attention.cu", COMMON, QUERIES, STEPS);
@@ -24,7 +24,11 @@ pub(super) fn launch(launch: &Launch) -> Result<()> {
     };
     let (device, [tokens, heads]) = (inputs.q.device(), launch.owned());
     let Tiling { own_tiles, block, step, resident, shared_bytes } = Tiling::new(shape, pass, device.limits());
-    let grid = Grid { blocks: shape.sequences * heads * tokens.div_ceil(block), threads: WARPS * WARP, shared_bytes };
+    let grid = Grid {
+        blocks: shape.sequences * heads * tokens.div_ceil(block),
+        threads: WARPS * device.limits().warp,
+        shared_bytes,
+    };
     let tiling = [
         ("BLOCK_TOKENS", block),
         ("OWN_TILES", own_tiles),

@@ -84,7 +84,7 @@ pub(super) fn backward(
 }
 
 pub(super) fn fold(shape: &Shape, summaries: &Tensor, states: &Tensor) -> Result<()> {
-    let (plan, fold) = shape.fold(shape.value_dim, 1, Pass::Forward);
+    let (plan, fold) = shape.fold(summaries.device().limits(), shape.value_dim, 1, Pass::Forward);
     plan.launch(states.device(), arguments![fold, summaries, states, NONE, states])
 }
 
@@ -161,7 +161,12 @@ impl<'a> Call<'a> {
             return Ok(summaries.clone());
         }
         let whole = Tensor::empty(summaries.device(), DType::F32, self.shape.sequences, summaries.width())?;
-        let (plan, fold) = self.shape.fold(self.shape.value_dim + self.shape.key_dim, self.segments.per_sequence, pass);
+        let (plan, fold) = self.shape.fold(
+            summaries.device().limits(),
+            self.shape.value_dim + self.shape.key_dim,
+            self.segments.per_sequence,
+            pass,
+        );
         plan.launch(summaries.device(), arguments![fold, summaries, NONE, NONE, &whole])?;
         Ok(whole)
     }
@@ -172,7 +177,8 @@ impl<'a> Call<'a> {
             return Ok(first.clone());
         }
         let entering = self.for_each_segment(self.shape.states())?;
-        let (plan, fold) = self.shape.fold(self.shape.value_dim, self.segments.per_sequence, pass);
+        let (plan, fold) =
+            self.shape.fold(summaries.device().limits(), self.shape.value_dim, self.segments.per_sequence, pass);
         plan.launch(summaries.device(), arguments![fold, summaries, first, &entering, last])?;
         Ok(entering)
     }

@@ -1,7 +1,7 @@
 //! What the launch shapes share. Byte counts follow the structs of the kernels, which assert them.
 
 use super::{COMMON, GATES};
-use crate::gpu::{Argument, Grid, Limits, Program, Source, TILE, WARP, head_boxes, rows_bytes, source};
+use crate::gpu::{Argument, Grid, Limits, Program, Source, TILE, head_boxes, rows_bytes, source};
 use crate::ops::delta_rule::{Recurrence, Shape};
 use crate::{Device, Result, Tensor};
 
@@ -86,15 +86,15 @@ impl Shape {
         let shared_bytes = operands + self.gates_bytes() + 2 * CHUNK * 4;
         // More would spill registers.
         let resident = limits.resident_blocks(shared_bytes).clamp(1, 5);
-        let grid = Grid { blocks: self.chunk_heads(), threads: 4 * WARP, shared_bytes };
+        let grid = Grid { blocks: self.chunk_heads(), threads: 4 * limits.warp, shared_bytes };
         self.plan(&PREPARE, grid, &[("RESIDENT", resident)])
     }
 
     /// Also returns `Fold` of `delta_fold.cu`.
-    pub(super) fn fold(&self, columns: usize, steps: usize, pass: Pass) -> (Plan, [usize; 4]) {
+    pub(super) fn fold(&self, limits: Limits, columns: usize, steps: usize, pass: Pass) -> (Plan, [usize; 4]) {
         let grid = Grid {
             blocks: self.sequences * self.value_heads * columns / TILE,
-            threads: self.key_dim / TILE * WARP,
+            threads: self.key_dim / TILE * limits.warp,
             shared_bytes: 4 * tiles_bytes(TILE, self.key_dim),
         };
         // One program serves every form of the recurrence.

@@ -2,7 +2,7 @@
 
 use super::plan::{CHUNK, Pass, Plan, REGISTERS, TRIANGLE_BYTES, Tier, tiles_bytes};
 use super::{COMMON, Call, LOADS};
-use crate::gpu::{Argument, Grid, Limits, Source, TILE, WARP, arguments, source};
+use crate::gpu::{Argument, Grid, Limits, Source, TILE, arguments, source};
 use crate::ops::delta_rule::Shape;
 use crate::{Result, Tensor};
 
@@ -75,7 +75,7 @@ impl Tiling {
         let stages = if bytes(2, slice) <= limits.shared_bytes { 2 } else { 1 };
 
         let blocks = shape.sequences * segments * shape.value_heads * (columns / slice);
-        let grid = Grid { blocks, threads: slice / TILE * WARP, shared_bytes: bytes(stages, slice) };
+        let grid = Grid { blocks, threads: slice / TILE * limits.warp, shared_bytes: bytes(stages, slice) };
         let registers = (shape.key_dim / 2 + if tier == Tier::Hopper { 96 } else { 64 }).max(128);
         let resident = limits.resident_blocks(grid.shared_bytes).min(REGISTERS / (grid.threads * registers)).max(1);
         let own = [
