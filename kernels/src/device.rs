@@ -1,10 +1,10 @@
 //! Where tensors live and ops run.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::Result;
-use crate::gpu::{Gpu, Limits};
+use crate::gpu::{Gpu, Limits, Vendor};
+use crate::heap::Heap;
 use crate::meta::Meta;
 use crate::timeline::Timeline;
 
@@ -23,19 +23,8 @@ pub enum Device {
 /// The host as one rank sees it: ranks in one process count their memory apart.
 #[derive(Clone, Default)]
 pub struct Cpu {
-    live: Arc<AtomicU64>,
-    peak: Arc<AtomicU64>,
+    pub(crate) heap: Arc<Heap>,
     pub(crate) timeline: Arc<Timeline>,
-}
-
-impl Cpu {
-    pub(crate) fn allocated(&self, bytes: usize) {
-        self.peak.fetch_max(self.live.fetch_add(bytes as u64, Relaxed) + bytes as u64, Relaxed);
-    }
-
-    pub(crate) fn freed(&self, bytes: usize) {
-        self.live.fetch_sub(bytes as u64, Relaxed);
-    }
 }
 
 impl Device {
@@ -44,9 +33,14 @@ impl Device {
         Self::Cpu(Cpu::default())
     }
 
-    /// Opens the visible GPU with this number.
+    /// Opens the visible GPU with this number, of the first vendor that has any here.
     pub fn gpu(ordinal: usize) -> Result<Self> {
-        Gpu::open(ordinal).map(Self::Gpu)
+        Self::gpu_of(Vendor::present().unwrap_or(Vendor::Nvidia), ordinal)
+    }
+
+    /// Opens this vendor's visible GPU with this number.
+    pub fn gpu_of(vendor: Vendor, ordinal: usize) -> Result<Self> {
+        Gpu::open(vendor, ordinal).map(Self::Gpu)
     }
 
     /// A meta device that stands in for an H100.
@@ -109,7 +103,7 @@ impl Device {
     /// The most bytes that tensors have held. On a GPU that includes the pool's free blocks.
     pub fn peak_memory(&self) -> u64 {
         match self {
-            Self::Cpu(cpu) => cpu.peak.load(Relaxed),
+            Self::Cpu(cpu) => cpu.heap.peak(),
             Self::Gpu(gpu) => gpu.peak_memory(),
             Self::Meta(meta) => meta.peak_memory(),
         }
@@ -118,7 +112,7 @@ impl Device {
     /// Gives a GPU's free blocks back to it, and restarts the peak from the tensors that are still alive.
     pub fn reset_peak_memory(&self) -> Result<()> {
         if let Self::Cpu(cpu) = self {
-            cpu.peak.store(cpu.live.load(Relaxed), Relaxed);
+            cpu.heap.reset_peak();
         }
         self.as_gpu().map_or(Ok(()), Gpu::reset_peak_memory)
     }

@@ -1,6 +1,6 @@
 //! The memory behind a tensor and its views.
 
-use std::sync::{RwLock, RwLockReadGuard, RwLockWriteGuard, TryLockError};
+use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, TryLockError};
 
 use crate::pool::Block;
 use crate::{Device, Error, Result};
@@ -11,39 +11,25 @@ pub(crate) struct Storage {
 }
 
 enum Memory {
-    /// Words of four bytes, whatever the dtype, so that an op's f32 result becomes a tensor without a copy.
-    Host {
-        words: RwLock<Vec<f32>>,
-        bytes: usize,
-    },
+    /// Words of four bytes, whatever the dtype, so that ops work on f32 in place.
+    Host(RwLock<Vec<f32>>),
     Pooled(Block),
 }
 
 impl Storage {
     pub fn new(device: &Device, bytes: usize) -> Result<Self> {
-        let block = match device {
-            Device::Cpu(_) => {
-                let words = bytemuck::try_zeroed_vec(bytes.div_ceil(4));
-                return Ok(Self::on_host(device, words.map_err(|()| Error::OutOfHostMemory(bytes as u64))?));
-            }
-            Device::Gpu(gpu) => gpu.allocate(bytes)?,
-            Device::Meta(meta) => meta.allocate(bytes),
+        let memory = match device {
+            Device::Cpu(cpu) => Memory::Host(RwLock::new(cpu.heap.take(bytes.div_ceil(4))?)),
+            Device::Gpu(gpu) => Memory::Pooled(gpu.allocate(bytes)?),
+            Device::Meta(meta) => Memory::Pooled(meta.allocate(bytes)),
         };
-        Ok(Self { device: device.clone(), memory: Memory::Pooled(block) })
-    }
-
-    pub fn on_host(device: &Device, words: Vec<f32>) -> Self {
-        let bytes = size_of_val(words.as_slice());
-        if let Device::Cpu(cpu) = device {
-            cpu.allocated(bytes);
-        }
-        Self { device: device.clone(), memory: Memory::Host { words: RwLock::new(words), bytes } }
+        Ok(Self { device: device.clone(), memory })
     }
 
     /// Where the memory starts on its GPU; zero on other devices.
     pub fn address(&self) -> u64 {
         match self.memory {
-            Memory::Host { .. } => 0,
+            Memory::Host(_) => 0,
             Memory::Pooled(block) => block.address,
         }
     }
@@ -58,7 +44,7 @@ impl Storage {
 
     fn words(&self) -> Result<&RwLock<Vec<f32>>> {
         match &self.memory {
-            Memory::Host { words, .. } => Ok(words),
+            Memory::Host(words) => Ok(words),
             Memory::Pooled(_) => Err(Error::argument("host access", format!("the tensor is on {:?}", self.device))),
         }
     }
@@ -71,8 +57,10 @@ fn granted<Guard>(attempt: Result<Guard, TryLockError<Guard>>) -> Result<Guard> 
 
 impl Drop for Storage {
     fn drop(&mut self) {
-        match (&self.device, &self.memory) {
-            (Device::Cpu(cpu), Memory::Host { bytes, .. }) => cpu.freed(*bytes),
+        match (&self.device, &mut self.memory) {
+            (Device::Cpu(cpu), Memory::Host(words)) => {
+                cpu.heap.give_back(std::mem::take(words.get_mut().unwrap_or_else(PoisonError::into_inner)));
+            }
             (Device::Gpu(gpu), Memory::Pooled(block)) => gpu.free(*block),
             (Device::Meta(meta), Memory::Pooled(block)) => meta.free(*block),
             _ => {}

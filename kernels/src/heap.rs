@@ -1,0 +1,106 @@
+//! A CPU rank's memory for tensors.
+//!
+//! It keeps freed buffers for the next step, which would otherwise spend a tenth of its time on page faults.
+
+use std::collections::VecDeque;
+use std::sync::Mutex;
+
+use rayon::prelude::*;
+
+use crate::cpu::TASK_LEN;
+use crate::{Error, Result, lock};
+
+/// The allocator reuses buffers of fewer words by itself.
+const LEAST_SPARE_WORDS: usize = 1 << 14;
+/// Spare buffers take no more than this, and no more than the peak.
+const MOST_SPARE_BYTES: u64 = 1 << 30;
+
+#[derive(Default)]
+pub(crate) struct Heap(Mutex<Books>);
+
+#[derive(Default)]
+struct Books {
+    live: u64,
+    peak: u64,
+    /// Oldest first.
+    spares: VecDeque<Vec<f32>>,
+    spare_bytes: u64,
+}
+
+impl Heap {
+    /// So many words, all zero.
+    pub fn take(&self, len: usize) -> Result<Vec<f32>> {
+        let spare = lock(&self.0).take_spare(len);
+        let words = match spare {
+            Some(mut words) => {
+                words.par_chunks_mut(4 * TASK_LEN).for_each(|chunk| chunk.fill(0.0));
+                words
+            }
+            None => bytemuck::try_zeroed_vec(len).map_err(|()| Error::OutOfHostMemory(bytes(len)))?,
+        };
+        let books = &mut *lock(&self.0);
+        books.live += bytes(len);
+        books.peak = books.peak.max(books.live);
+        Ok(words)
+    }
+
+    pub fn give_back(&self, words: Vec<f32>) {
+        let books = &mut *lock(&self.0);
+        books.live -= bytes(words.len());
+        if words.len() >= LEAST_SPARE_WORDS {
+            books.spare_bytes += bytes(words.len());
+            books.spares.push_back(words);
+        }
+        while books.spare_bytes > books.peak.min(MOST_SPARE_BYTES)
+            && let Some(oldest) = books.spares.pop_front()
+        {
+            books.spare_bytes -= bytes(oldest.len());
+        }
+    }
+
+    /// The most bytes that were in use at once.
+    pub fn peak(&self) -> u64 {
+        lock(&self.0).peak
+    }
+
+    /// Frees the spare buffers, and restarts the peak from those in use.
+    pub fn reset_peak(&self) {
+        let books = &mut *lock(&self.0);
+        *books = Books { live: books.live, peak: books.live, ..Books::default() };
+    }
+}
+
+impl Books {
+    fn take_spare(&mut self, len: usize) -> Option<Vec<f32>> {
+        let newest = self.spares.iter().rposition(|spare| spare.len() == len)?;
+        self.spare_bytes -= bytes(len);
+        self.spares.remove(newest)
+    }
+}
+
+fn bytes(words: usize) -> u64 {
+    (words as u64).saturating_mul(4)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_buffer_comes_back_zeroed_and_spares_stay_under_the_peak() {
+        let heap = Heap::default();
+        let mut first = heap.take(LEAST_SPARE_WORDS).unwrap();
+        first.fill(1.0);
+        let address = first.as_ptr();
+        heap.give_back(first);
+        let second = heap.take(LEAST_SPARE_WORDS).unwrap();
+        assert!(second.as_ptr() == address && second.iter().all(|&word| word == 0.0));
+        heap.give_back(second);
+
+        for len in LEAST_SPARE_WORDS..LEAST_SPARE_WORDS + 50 {
+            heap.give_back(heap.take(len).unwrap());
+        }
+        assert_eq!(heap.peak(), bytes(LEAST_SPARE_WORDS + 49));
+        assert_eq!(lock(&heap.0).spares.len(), 1);
+    }
+}
