@@ -2,10 +2,13 @@
 
     compare.py BINARY FOLDER CASE...
 
-FOLDER gets speed.md and speed.svg. Run `bench.py warm` first: see docs/performance.md.
+A case such as gdn-1b:fp8 is compared with the peers' gdn-1b. FOLDER gets speed.md and speed.svg.
+Run `bench.py warm` first: see docs/performance.md.
 """
 
 import json
+import os
+import platform
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -21,7 +24,8 @@ FLOPS_PER_S, BYTES_PER_S = 710e12, 3.03e12
 CHUNK = 64
 # Peers that beat FLA on a case.
 FASTER_PEERS = {"gdn-128": "flashqla", "gdn-long": "flashqla", "kda-128": "cudnn"}
-PACKAGES = ("torch", "transformers", "triton", "flash-linear-attention", "flash-qla", "nvidia-cudnn-frontend")
+PACKAGES = ("torch", "transformers", "triton", "flash-linear-attention", "flash-qla", "nvidia-cudnn-cu13",
+            "nvidia-cudnn-frontend")
 
 
 @dataclass
@@ -31,6 +35,7 @@ class Result:
     peer: str
     ratio: float
     share_of_limit: float | None
+    memory: str = ""
 
 
 def output(*command: str) -> str:
@@ -58,39 +63,42 @@ def compare(ours: dict[str, Any], peers: list[dict[str, Any]]) -> Result:
     if "tokens_per_s" in ours:
         peer = max(peers, key=lambda row: row["tokens_per_s"])
         mine, theirs = ours["tokens_per_s"], peer["tokens_per_s"]
-        return Result(case, f"{mine:,.0f} tokens/s", f"{peer['peer']} {theirs:,.0f}", mine / theirs, ours["mfu"])
+        memory = f"{ours['peak_memory_bytes'] / 2**30:.1f} / {peer['peak_gib']:.1f}" if "peak_gib" in peer else ""
+        return Result(case, f"{mine:,.0f} tokens/s", f"{peer['peer']} {theirs:,.0f}", mine / theirs, ours["mfu"], memory)
     peer = min(peers, key=lambda row: row["forward_backward_gpu_ms"])
     mine, theirs = ours["forward_backward_ms"], peer["forward_backward_gpu_ms"]
     return Result(case, f"{mine:.3g} ms", f"{peer['peer']} {theirs:.3g}", theirs / mine, least_ms(case) / mine)
 
 
-def setting(binary: str) -> str:
-    doctor = json.loads(output(binary, "doctor", "--json"))
-    hardware = doctor["gpus"][0]["name"] if doctor["gpus"] else f"{doctor['cores']} {doctor['architecture']} cores"
-    libraries = [f"{library['name']} {library['version']}" for library in doctor["libraries"] if library["version"]]
+def setting(binary: str, cases: list[str]) -> str:
+    if cases == ["cpu"]:
+        hardware = f"{os.cpu_count()} {platform.machine()} cores"
+    else:
+        card = output("nvidia-smi", "--id=0", "--query-gpu=name,driver_version", "--format=csv,noheader")
+        hardware = card.strip().replace(", ", ", driver ")
     installed = {package.name.lower().replace("_", "-"): package.version for package in metadata.distributions()}
     packages = [f"{name} {installed[name]}" for name in PACKAGES if name in installed]
-    return ", ".join([hardware, f"primus-rt {doctor['version']}", *libraries, *packages])
+    return ", ".join([hardware, output(binary, "--version").strip(), *packages])
 
 
 def table(results: list[Result]) -> str:
-    lines = ["| Case | Ours | Fastest peer | Ratio | Share of the limit |", "| --- | --- | --- | --- | --- |"]
+    lines = ["| Case | Ours | Fastest peer | Ratio | Share of the limit | Peak GiB, ours / peer's |", "| --- " * 6 + "|"]
     for result in results:
         share = "" if result.share_of_limit is None else f"{100 * result.share_of_limit:.0f} %"
-        lines.append(f"| `{result.case}` | {result.ours} | {result.peer} | {result.ratio:.2f} | {share} |")
+        lines.append(f"| `{result.case}` | {result.ours} | {result.peer} | {result.ratio:.2f} | {share} | {result.memory} |")
     return "\n".join(lines)
 
 
 def chart(results: list[Result]) -> str:
     """A bar for each ratio, and a line at the peer's speed."""
-    left, row = 90, 26
-    unit, bottom = 440 / max(1.0, *(result.ratio for result in results)), row * len(results) + 8
+    left, row = 150, 22
+    unit, bottom = 390 / max(1.0, *(result.ratio for result in results)), row * len(results) + 8
     shapes = [f'<rect width="600" height="{bottom + 24}" fill="white"/>']
     for index, result in enumerate(results):
         top, width = 8 + row * index, unit * result.ratio
         shapes += [
             f'<text x="{left - 8}" y="{top + 14}" text-anchor="end">{escape(result.case)}</text>',
-            f'<rect x="{left}" y="{top}" width="{width:.0f}" height="18" fill="#2563eb"/>',
+            f'<rect x="{left}" y="{top}" width="{width:.0f}" height="16" fill="#2563eb"/>',
             f'<text x="{left + max(width, unit) + 6:.0f}" y="{top + 14}">{result.ratio:.2f}×</text>',
         ]
     shapes += [
@@ -101,14 +109,31 @@ def chart(results: list[Result]) -> str:
     return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', *shapes, "</svg>"])
 
 
+def recipe(case: str) -> str:
+    return case.partition(":")[0]
+
+
+def lines_of(*command: str) -> list[str]:
+    """Shows each as it comes, since the peers take minutes."""
+    lines = []
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        for line in process.stdout or []:
+            print(line, end="", flush=True)
+            lines.append(line)
+    if process.returncode:
+        sys.exit(f"{command[1]} failed with status {process.returncode}")
+    return lines
+
+
 def main(binary: str, folder: Path, cases: list[str]) -> None:
-    ours = json.loads(output(binary, "bench", "--json", *cases))
-    faster = [f"{case}:{FASTER_PEERS[case]}" for case in cases if case in FASTER_PEERS]
-    lines = output(sys.executable, bench.__file__, "run", *cases, *faster).splitlines()
+    ours = json.loads("".join(lines_of(binary, "bench", "--json", *cases)))
+    theirs = list(dict.fromkeys(map(recipe, cases)))
+    theirs += [f"{case}:{FASTER_PEERS[case]}" for case in theirs if case in FASTER_PEERS]
+    lines = lines_of(sys.executable, bench.__file__, "run", *theirs)
     peers = [json.loads(line) for line in lines if line.startswith("{")]
-    results = [compare(row, [peer for peer in peers if peer["case"] == row["case"]]) for row in ours]
-    page = f"{table(results)}\n\n{setting(binary)}.\n"
-    print(*lines, page, sep="\n")
+    results = [compare(row, [peer for peer in peers if peer["case"] == recipe(row["case"])]) for row in ours]
+    page = f"{table(results)}\n\n{setting(binary, cases)}.\n"
+    print(page)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "speed.md").write_text(page, encoding="utf-8")
     (folder / "speed.svg").write_text(chart(results) + "\n", encoding="utf-8")
