@@ -15,7 +15,8 @@ mod self_check;
 #[cfg(test)]
 mod tests;
 
-pub use backend::nccl::{nccl_version, order_nccl_launches};
+pub use backend::meta::Links;
+pub use backend::nccl::{nccl_name, nccl_version, order_nccl_launches};
 pub use backend::threads::{run_threads, run_threads_strict};
 pub use error::{Error, Failure, Result};
 pub use group::{Group, Pending, Reduce, Traffic};

@@ -202,6 +202,7 @@ pub(crate) enum DeviceArg {
     Auto,
     Cpu,
     Cuda,
+    Rocm,
 }
 
 #[derive(Debug, Args)]

@@ -1,6 +1,6 @@
 //! Which device a rank computes on.
 
-use primus_rt_kernels::{Device, Error, Gpu};
+use primus_rt_kernels::{Device, Error, Gpu, Vendor};
 use primus_rt_runtime::{Config, DeviceChoice};
 
 /// How the user writes the choice of a device, for messages.
@@ -10,29 +10,46 @@ pub(crate) fn config_key(device: &str) -> String {
     format!("train.device = \"{device}\"")
 }
 
-/// How many GPUs `choice` may use. None means the CPU, which `cuda` never falls back on.
+/// The vendor that `choice` insists on.
+fn vendor_of(choice: DeviceChoice) -> Option<Vendor> {
+    Vendor::ALL.into_iter().find(|&vendor| [DeviceChoice::Cuda, DeviceChoice::Rocm][vendor] == choice)
+}
+
+/// How many GPUs `choice` may use. None means the CPU, which `cuda` and `rocm` never fall back on.
 pub(crate) fn usable_gpus(choice: DeviceChoice, spell: Spelling) -> Result<usize, Error> {
-    if choice == DeviceChoice::Cpu {
-        return Ok(0);
-    }
-    let (cuda, cpu) = (spell("cuda"), spell("cpu"));
-    match (Gpu::count(), choice == DeviceChoice::Auto) {
-        (Ok(0), false) => Err(Error::Unavailable(format!(
-            "{cuda}: no GPU is visible; check CUDA_VISIBLE_DEVICES and nvidia-smi, or use {cpu}"
-        ))),
-        (Ok(count), _) => Ok(count),
-        (Err(error), false) => Err(Error::Unavailable(format!("{cuda}: {error}; or use {cpu}"))),
-        (Err(Error::MissingLibrary { .. }), true) => Ok(0),
-        (Err(error), true) => {
-            tracing::warn!("using the CPU, because the GPU driver does not start: {error}");
-            Ok(0)
+    let Some(vendor) = vendor_of(choice) else { return Ok(if choice == DeviceChoice::Cpu { 0 } else { any_gpus() }) };
+    let (chosen, cpu) = (spell(["cuda", "rocm"][vendor]), spell("cpu"));
+    let (gpu, tool) = [("GPU", "nvidia-smi"), ("AMD GPU", "rocminfo")][vendor];
+    let fault = match Gpu::count(vendor) {
+        Ok(0) => format!("no {gpu} is visible; check {} and {tool}, or use {cpu}", vendor.visibility_variables()),
+        Ok(count) => return Ok(count),
+        Err(error) => format!("{error}; or use {cpu}"),
+    };
+    Err(Error::Unavailable(format!("{chosen}: {fault}")))
+}
+
+/// Those of the first vendor that has any.
+fn any_gpus() -> usize {
+    let mut faults = Vec::new();
+    for vendor in Vendor::ALL {
+        match Gpu::count(vendor) {
+            Ok(0) | Err(Error::MissingLibrary { .. }) => {}
+            Ok(count) => return count,
+            Err(error) => faults.push(error),
         }
     }
+    faults.iter().for_each(|error| tracing::warn!("using the CPU, because the GPU cannot be used: {error}"));
+    0
+}
+
+/// One of the GPUs that [`usable_gpus`] counts.
+pub(crate) fn open_gpu(choice: DeviceChoice, ordinal: usize) -> Result<Device, Error> {
+    vendor_of(choice).map_or_else(|| Device::gpu(ordinal), |vendor| Device::gpu_of(vendor, ordinal))
 }
 
 /// The device of a job of one rank: the first GPU that `choice` may use, or else the CPU.
 pub(crate) fn open_device(choice: DeviceChoice, spell: Spelling) -> Result<Device, Error> {
-    if usable_gpus(choice, spell)? > 0 { Device::gpu(0) } else { Ok(Device::cpu()) }
+    if usable_gpus(choice, spell)? > 0 { open_gpu(choice, 0) } else { Ok(Device::cpu()) }
 }
 
 /// The device on which one rank runs `config`.

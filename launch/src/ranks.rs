@@ -15,7 +15,7 @@ use primus_rt_runtime::{Config, DeviceChoice};
 use tracing::{error, info};
 
 use crate::cli::RanksArg;
-use crate::device::{config_key, usable_gpus};
+use crate::device::{config_key, open_gpu, usable_gpus};
 use crate::failure::{Classified, Result, refusal};
 use crate::{Exit, children};
 
@@ -69,7 +69,7 @@ impl Task {
         match (ranks, gpus) {
             (_, 0) if is_strict => run_threads_strict(ranks, on_cpu).map(|_| Exit::Done),
             (_, 0) => run_threads(ranks, on_cpu).map(|_| Exit::Done),
-            (1, _) => (self.work)(&Device::gpu(0).classified()?, &Mesh::single()).map(|()| Exit::Done),
+            (1, _) => (self.work)(&open_gpu(self.device, 0).classified()?, &Mesh::single()).map(|()| Exit::Done),
             _ => children::run(ranks, gpus, &self.stop),
         }
     }
@@ -84,7 +84,7 @@ impl Task {
         }
         let device = match usable_gpus(self.device, config_key).classified()? {
             0 => Device::cpu(),
-            gpus => Device::gpu(placement.gpu(gpus)).classified()?,
+            gpus => open_gpu(self.device, placement.gpu(gpus)).classified()?,
         };
         let mesh = job.map_or_else(|| Ok(Mesh::single()), |job| job.join(&device)).classified()?;
         if let Ok(stream) = env::var(DELAY) {

@@ -1,8 +1,9 @@
 //! NCCL, loaded at run time: the functions and constants of `nccl.h` (2.18 and later) that primus-rt uses.
 //!
-//! RCCL exports the same names, so [`Api::load`] takes the library's file names.
+//! RCCL exports the same names, so [`Api::load`] takes the library's paths.
 
 use std::ffi::{c_char, c_int, c_void};
+use std::path::PathBuf;
 
 use libloading::Library;
 
@@ -16,7 +17,7 @@ pub const SUCCESS: Status = 0;
 
 /// `ncclComm_t`.
 pub type Comm = *mut c_void;
-/// `cudaStream_t`, which is also the driver's `CUstream`.
+/// `cudaStream_t`, which is also the driver's `CUstream`, or `hipStream_t`.
 pub type Stream = *mut c_void;
 
 /// `ncclUniqueId`.
@@ -102,14 +103,15 @@ api! {
 }
 
 impl Api {
-    /// Loads the first of `names` that opens. If none does, the error is the first one's.
+    /// Loads the first of `paths` that opens. If none does, the error is the first one's.
     ///
     /// # Safety
     ///
-    /// Each name must be that of a library which implements `nccl.h`, or of none.
-    pub unsafe fn load([name, other]: [&str; 2]) -> Result<Self, libloading::Error> {
+    /// Each path must be that of a library which implements `nccl.h`, or of none.
+    pub unsafe fn load(paths: &[PathBuf]) -> Result<Self, libloading::Error> {
         // SAFETY: the caller vouches for the library, and NCCL's initialisers ask nothing of the process.
-        let library = unsafe { Library::new(name).or_else(|error| Library::new(other).map_err(|_| error)) };
-        Self::resolve(library?)
+        let mut attempts = paths.iter().map(|path| unsafe { Library::new(path) });
+        let first = attempts.next().unwrap_or(Err(libloading::Error::DlOpenUnknown));
+        Self::resolve(first.or_else(|error| attempts.flatten().next().ok_or(error))?)
     }
 }

@@ -175,7 +175,8 @@ pub(super) fn conflict(seats: &[&Seat]) -> Option<String> {
         if let Some(other) = taken.insert((uuid, host_id), rank) {
             return Some(format!(
                 "ranks {other} and {rank} would share one GPU; start no more ranks on a host than it has GPUs, and \
-                 check CUDA_VISIBLE_DEVICES. To share one in a test, give each rank its own NCCL_HOSTID"
+                 check CUDA_VISIBLE_DEVICES or ROCR_VISIBLE_DEVICES. To share one in a test, give each rank its own \
+                 NCCL_HOSTID"
             ));
         }
     }

@@ -7,7 +7,7 @@ use rayon::prelude::*;
 
 use super::Program;
 use super::cache::Cache;
-use super::cuda::{Compiler, Context, Function, Module};
+use super::vendor::{Compiler, Context, Function, Module};
 use crate::Result;
 
 pub(super) struct Kernels {
@@ -23,8 +23,8 @@ struct Loaded {
 }
 
 impl Kernels {
-    pub fn new(context: &Arc<Context>) -> Result<Self> {
-        let compiler = Compiler::new(context.architecture()?)?;
+    pub fn new(context: &Arc<Context>, architecture: &str) -> Result<Self> {
+        let compiler = Compiler::new(context.vendor(), architecture)?;
         let cache = Cache::for_user(compiler.identity());
         Ok(Self { context: context.clone(), compiler, cache, loaded: HashMap::new() })
     }
@@ -35,7 +35,7 @@ impl Kernels {
         let new: Vec<_> = programs.iter().filter(|program| !self.loaded.contains_key(program)).collect();
         let binaries = new.par_iter().map(|program| cache.get_or_compile(program, || compiler.compile(program)));
         for (program, binary) in new.iter().zip(binaries.collect::<Result<Vec<_>>>()?) {
-            let module = Module::load(&self.context, &binary)?;
+            let module = Module::load(&self.context, binary)?;
             self.loaded.insert((*program).clone(), Loaded { module, functions: HashMap::new() });
         }
         Ok(())

@@ -1,6 +1,6 @@
 //! Launching a kernel on whichever device stands for a GPU.
 
-use super::Program;
+use super::{Program, Vendor};
 use crate::{DType, Device, Error, Result, Tensor};
 
 /// The side of a tile in `tile.cuh`.
@@ -12,6 +12,7 @@ pub(crate) const GROUP_ROWS: usize = 4 * TILE;
 /// What a GPU offers a kernel.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Limits {
+    pub vendor: Vendor,
     /// Multiprocessors.
     pub processors: usize,
     /// The lanes of a warp: `WARP` in a kernel. AMD's have 64, and are also called waves.
@@ -25,16 +26,32 @@ pub(crate) struct Limits {
     /// Whether they take a scale for each block.
     pub mxfp8: bool,
     /// Whether its FP8 formats are the FNUZ ones, as on MI300.
-    #[allow(dead_code)]
     pub fnuz: bool,
 }
 
 impl Limits {
-    pub const H100: Self =
-        Self { processors: 132, warp: 32, shared_bytes: 227 << 10, hopper: true, fp8: true, mxfp8: false, fnuz: false };
-    #[allow(dead_code)]
-    pub const MI300X: Self =
-        Self { processors: 304, warp: 64, shared_bytes: 64 << 10, hopper: false, fp8: true, mxfp8: false, fnuz: true };
+    pub const H100: Self = Self {
+        vendor: Vendor::Nvidia,
+        processors: 132,
+        warp: 32,
+        shared_bytes: 227 << 10,
+        hopper: true,
+        fp8: true,
+        mxfp8: false,
+        fnuz: false,
+    };
+    pub const MI300X: Self = Self {
+        vendor: Vendor::Amd,
+        processors: 304,
+        warp: 64,
+        shared_bytes: 64 << 10,
+        hopper: false,
+        fp8: true,
+        mxfp8: false,
+        fnuz: true,
+    };
+    pub const MI355X: Self =
+        Self { processors: 256, shared_bytes: 160 << 10, mxfp8: true, fnuz: false, ..Self::MI300X };
 
     /// How many blocks with this much shared memory fit on a multiprocessor. The system keeps 1 KiB for each.
     pub fn resident_blocks(&self, shared_bytes: usize) -> usize {
@@ -65,7 +82,12 @@ impl Grid {
 /// The bytes of one parameter of a kernel. The largest is a tensor map.
 #[derive(Clone, Copy)]
 #[repr(C, align(16))]
-pub(crate) struct Argument([u8; Self::BYTES]);
+pub(crate) struct Argument {
+    /// First, so that a pointer to the argument points to it.
+    value: [u8; Self::BYTES],
+    /// The size of the tensor that it stands for, if any.
+    tensor_bytes: usize,
+}
 
 impl Argument {
     const BYTES: usize = 128;
@@ -74,21 +96,21 @@ impl Argument {
         const { assert!(size_of::<T>() <= Self::BYTES) };
         let mut bytes = [0; Self::BYTES];
         bytes[..size_of::<T>()].copy_from_slice(bytemuck::bytes_of(&value));
-        Self(bytes)
+        Self { value: bytes, tensor_bytes: 0 }
     }
 }
 
 /// A `Matrix<T>`. Its address comes first, so it also serves as a `T*`.
 impl From<&Tensor> for Argument {
     fn from(tensor: &Tensor) -> Self {
-        Self::of([tensor.address(), tensor.stride() as u64])
+        Self { tensor_bytes: tensor.bytes(), ..Self::of([tensor.address(), tensor.stride() as u64]) }
     }
 }
 
 /// Null where there is no tensor.
 impl From<Option<&Tensor>> for Argument {
     fn from(tensor: Option<&Tensor>) -> Self {
-        tensor.map_or(Self([0; Self::BYTES]), Self::from)
+        tensor.map_or(Self::of(0_u64), Self::from)
     }
 }
 
@@ -119,7 +141,7 @@ macro_rules! arguments {
 pub(crate) use arguments;
 
 impl Program {
-    /// Queues this program's `kernel`. The meta device only notes the program.
+    /// Queues this program's `kernel`. The meta device only notes it.
     pub fn launch(&self, device: &Device, kernel: &'static str, grid: Grid, arguments: &[Argument]) -> Result<()> {
         let (needed, offered) = (grid.shared_bytes, device.limits().shared_bytes);
         if needed > offered {
@@ -128,7 +150,7 @@ impl Program {
         }
         match device {
             Device::Gpu(gpu) if grid.blocks > 0 => return gpu.launch(self, kernel, grid, arguments),
-            Device::Meta(meta) => meta.record(self),
+            Device::Meta(meta) => meta.record(self, arguments.iter().map(|argument| argument.tensor_bytes).sum()),
             _ => {}
         }
         Ok(())

@@ -1,7 +1,6 @@
 //! A GPU: its memory pool, its compute stream and the kernels that it has loaded.
 
 mod cache;
-mod cuda;
 mod kernels;
 mod launch;
 mod program;
@@ -9,17 +8,18 @@ mod staging;
 mod tensor_map;
 #[cfg(test)]
 mod tests;
+mod vendor;
 
 use std::sync::{Arc, Mutex, OnceLock};
 
-pub(crate) use cuda::PinnedBuffer;
-use cuda::{Blas, Context};
-pub use cuda::{Event, Stream};
 use kernels::Kernels;
 pub(crate) use launch::{Argument, GROUP_ROWS, Grid, Limits, TILE, WARPGROUP, arguments, records, rows_bytes};
 pub(crate) use program::{Program, Source, source};
 use staging::Staging;
 pub(crate) use tensor_map::{head_boxes, run_boxes, stack_boxes};
+pub(crate) use vendor::PinnedBuffer;
+use vendor::{Blas, Card, Context};
+pub use vendor::{Event, Stream, Vendor};
 
 use crate::ops::Product;
 use crate::pool::{Block, Pool};
@@ -45,6 +45,7 @@ pub struct Gpu(Arc<State>);
 
 struct State {
     name: String,
+    architecture: String,
     total_memory: u64,
     limits: Limits,
     /// Set once its MXFP8 products have passed their check.
@@ -59,30 +60,27 @@ struct State {
 }
 
 impl Gpu {
-    /// The number of GPUs that this process sees. It is an error if the driver is missing.
-    pub fn count() -> Result<usize> {
-        cuda::count()
+    /// The number of this vendor's GPUs that this process sees. It is an error if the driver is missing.
+    pub fn count(vendor: Vendor) -> Result<usize> {
+        vendor::count(vendor)
     }
 
-    /// The libraries that a GPU needs, found or not.
-    pub fn libraries() -> Vec<Library> {
-        cuda::libraries()
-    }
-
-    pub(crate) fn open(ordinal: usize) -> Result<Self> {
-        let context = Context::open(ordinal)?;
+    pub(crate) fn open(vendor: Vendor, ordinal: usize) -> Result<Self> {
+        let context = Context::open(vendor, ordinal)?;
         context.bind()?;
+        let Card { architecture, limits } = Card::of(&context)?;
         Ok(Self(Arc::new(State {
             name: context.name()?,
             total_memory: context.total_memory()?,
-            limits: context.limits()?,
+            limits,
             trusts_mxfp8: OnceLock::new(),
             pool: Mutex::default(),
             staging: Mutex::default(),
-            kernels: Mutex::new(Kernels::new(&context)?),
-            blas: Mutex::new(Blas::new()?),
+            kernels: Mutex::new(Kernels::new(&context, &architecture)?),
+            blas: Mutex::new(Blas::new(&limits)?),
             timeline: Timeline::default(),
             stream: Stream::new(&context)?,
+            architecture,
             context,
         })))
     }
@@ -90,9 +88,19 @@ impl Gpu {
     /// Opens a GPU that keeps to the portable kernels, whatever else it could run.
     #[cfg(test)]
     pub(crate) fn open_portable(ordinal: usize) -> Result<Self> {
-        let mut gpu = Self::open(ordinal)?;
+        let mut gpu = Self::open(Vendor::Nvidia, ordinal)?;
         Arc::get_mut(&mut gpu.0).unwrap().limits.hopper = false;
         Ok(gpu)
+    }
+
+    /// Who makes it.
+    pub fn vendor(&self) -> Vendor {
+        self.0.context.vendor()
+    }
+
+    /// The compiler's name for it, such as `sm_90a` or `gfx942`.
+    pub fn architecture(&self) -> &str {
+        &self.0.architecture
     }
 
     /// The stream that ops run on.
@@ -107,7 +115,7 @@ impl Gpu {
 
     /// Makes this the calling thread's current GPU, as libraries such as NCCL expect.
     pub fn bind_to_thread(&self) -> Result<()> {
-        self.0.context.bind()
+        self.0.context.bind().map(drop)
     }
 
     /// What tells this card, or this MIG slice of it, from every other.
@@ -154,7 +162,7 @@ impl Gpu {
     }
 
     pub(crate) fn peak_flops(&self) -> Option<f64> {
-        cuda::peak_flops(self.name())
+        vendor::peak_flops(self.name())
     }
 
     pub(crate) fn allocate(&self, bytes: usize) -> Result<Block> {

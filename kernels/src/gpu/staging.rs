@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::cuda::{Context, Event, PinnedBuffer, Stream};
+use super::vendor::{Context, Event, PinnedBuffer, Stream};
 use crate::Result;
 
 /// Larger uploads are weights at start-up, which may as well wait.

@@ -1,24 +1,42 @@
 //! Describing tensors to Hopper's copy engine.
 
 use super::Argument;
-use super::cuda::TensorMap;
+use super::vendor::TensorMap;
 use crate::{Device, Result, Tensor};
 
-/// The columns of a panel of `Swizzled`, in `warpgroup.cuh`.
-const PANEL: usize = 64;
+/// The width of a box: a panel of `Swizzled`, in `warpgroup.cuh`.
+const PANEL_BYTES: usize = 128;
 
 /// The `TensorMap` from which `Swizzled::fetch` copies one head of `tokens` tokens. `tensor` is an activation in bf16.
 pub(crate) fn head_boxes(tensor: &Tensor, sequences: usize, heads: usize, tokens: usize) -> Result<Argument> {
-    let Device::Gpu(gpu) = tensor.device() else { return Ok(Argument::from(0)) };
-    let (length, channels) = (tensor.height() / sequences, tensor.width() / heads);
-    // A single row may have any stride.
-    let stride = if tensor.is_dense() { tensor.width() } else { tensor.stride() };
-    let map = TensorMap {
-        address: tensor.address(),
-        sizes: [channels, heads, length, sequences],
-        strides: [channels, stride, stride * length],
-        box_sizes: [PANEL, 1, tokens, 1],
-    };
-    gpu.bind_to_thread()?;
-    map.encode().map(Argument::of)
+    let (length, channels, stride) = (tensor.height() / sequences, tensor.width() / heads, stride(tensor));
+    let (sizes, strides) = ([channels, heads, length, sequences], [channels, stride, stride * length]);
+    encode(tensor, 0, sizes, strides, [1, tokens])
+}
+
+/// For boxes of this `height` in the first `rows` rows of each of some stacked `matrices`, by column, row and matrix.
+pub(crate) fn stack_boxes(tensor: &Tensor, matrices: usize, rows: usize, height: usize) -> Result<Argument> {
+    let (stride, apart) = (stride(tensor), tensor.height() / matrices * stride(tensor));
+    encode(tensor, 0, [tensor.width(), rows, matrices, 1], [stride, apart, apart], [height, 1])
+}
+
+/// For boxes that are cut short at any row. Place (y, z) is row `y + z − height`, and y ends at `height`. So the box
+/// at (height − n, r + n) has the n rows from r on, and its others lie outside.
+pub(crate) fn run_boxes(tensor: &Tensor, height: usize) -> Result<Argument> {
+    let (sizes, stride) = ([tensor.width(), height, tensor.height() + 1, 1], stride(tensor));
+    encode(tensor, height * stride, sizes, [stride; 3], [height, 1])
+}
+
+/// A single row may have any stride.
+fn stride(tensor: &Tensor) -> usize {
+    if tensor.is_dense() { tensor.width() } else { tensor.stride() }
+}
+
+/// The map starts `lead` elements before the tensor. A box has `inner` entries of its second and third dimensions.
+fn encode(tensor: &Tensor, lead: usize, sizes: [usize; 4], strides: [usize; 3], inner: [usize; 2]) -> Result<Argument> {
+    let (Device::Gpu(gpu), dtype) = (tensor.device(), tensor.dtype()) else { return Ok(tensor.into()) };
+    let address = tensor.address() - (lead * dtype.size()) as u64;
+    let map =
+        TensorMap { address, dtype, sizes, strides, box_sizes: [PANEL_BYTES / dtype.size(), inner[0], inner[1], 1] };
+    map.encode(&gpu.0.context).map(Argument::of)
 }

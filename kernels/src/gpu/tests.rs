@@ -6,7 +6,7 @@ use std::path::Path;
 use rayon::prelude::*;
 
 use super::Limits;
-use super::cuda::Compiler;
+use super::vendor::{Compiler, Vendor};
 use crate::meta::Meta;
 use crate::{Device, cases};
 
@@ -27,7 +27,7 @@ fn nvrtc_compiles_every_kernel() {
             cases::attention(&device, 192, 128).unwrap();
             cases::attention(&device, 256, 256).unwrap();
         }
-        let (compiler, programs) = (Compiler::new(architecture.into()).unwrap(), meta.programs());
+        let (compiler, programs) = (Compiler::new(Vendor::Nvidia, architecture).unwrap(), meta.programs());
         programs.par_iter().for_each(|program| match compiler.compile(program) {
             Ok(binary) => assert!(binary.starts_with(b"\x7fELF"), "{program} gave no cubin"),
             Err(error) => panic!("{error}"),

@@ -5,7 +5,7 @@ use std::{env, thread};
 
 use indicatif::HumanBytes;
 use primus_rt_collectives::{self as collectives, Failure, Group, HAS_MPI, Placement, run_threads};
-use primus_rt_kernels::{self as kernels, Device, Gpu};
+use primus_rt_kernels::{self as kernels, Device, Vendor};
 use primus_rt_runtime::DeviceChoice;
 use serde::{Deserialize, Serialize};
 
@@ -30,7 +30,8 @@ pub(crate) fn task(ranks: RanksArg, format: Format, placement: Option<Placement>
         let mut checks = worst_of_all(world, check_kernels(device))?;
         // Ranks that disagree about a collective cannot be asked to agree on a report, so this failure ends the job.
         collectives::self_check(world, device).classified()?;
-        let transport = if device.is_cpu() { placement.as_ref().map_or("threads", |_| "MPI") } else { "NCCL" };
+        let on_cpu = placement.as_ref().map_or("threads", |_| "MPI");
+        let transport = device.as_gpu().map_or(on_cpu, |gpu| collectives::nccl_name(gpu.vendor()));
         checks.push(Check::new(format!("collectives over {transport}"), true, format!("{} ranks", world.size())));
         if world.rank() == 0 { Report::new(placement.as_ref(), world.size(), checks).print(format) } else { Ok(()) }
     })
@@ -107,6 +108,11 @@ impl Library {
     fn new(name: &'static str, version: std::result::Result<String, impl Display>) -> Self {
         Self { name, error: version.as_ref().err().map(ToString::to_string), version: version.ok() }
     }
+
+    fn all_of(vendor: Vendor) -> impl Iterator<Item = Self> {
+        let own = vendor.libraries().into_iter().map(|library| Self::new(library.name, library.version));
+        own.chain([Self::new(collectives::nccl_name(vendor), collectives::nccl_version(vendor))])
+    }
 }
 
 impl Report {
@@ -118,13 +124,14 @@ impl Report {
                 Err(error) => checks.push(Check::new(format!("opening GPU {ordinal}"), false, error)),
             }
         }
-        let libraries = Gpu::libraries().into_iter().map(|library| Library::new(library.name, library.version));
+        // With no GPU, either vendor's may be what is missing.
+        let vendors = Vendor::present().map_or(Vendor::ALL.to_vec(), |vendor| vec![vendor]);
         Self {
             version: env!("CARGO_PKG_VERSION"),
             architecture: env::consts::ARCH,
             cores: thread::available_parallelism().map_or(1, usize::from),
             gpus,
-            libraries: libraries.chain([Library::new("NCCL", collectives::nccl_version())]).collect(),
+            libraries: vendors.into_iter().flat_map(Library::all_of).collect(),
             mpi: HAS_MPI,
             launcher: placement.map(|placement| placement.launcher.to_string()),
             ranks,

@@ -33,6 +33,7 @@ pub(crate) fn generate(args: GenerateArgs) -> Result<()> {
         DeviceArg::Auto => DeviceChoice::Auto,
         DeviceArg::Cpu => DeviceChoice::Cpu,
         DeviceArg::Cuda => DeviceChoice::Cuda,
+        DeviceArg::Rocm => DeviceChoice::Rocm,
     };
     let device = open_device(choice, |device| format!("--device {device}")).classified()?;
 

@@ -69,6 +69,8 @@ pub enum DeviceChoice {
     Cpu,
     /// An NVIDIA GPU.
     Cuda,
+    /// An AMD GPU.
+    Rocm,
 }
 
 #[derive(Clone, Debug)]
@@ -184,10 +186,10 @@ impl Train {
         let steps = reader.required("train.steps", whole(1..=MAX_STEPS)).unwrap_or(1);
         let micro_batch = reader.optional("train.micro_batch", whole(1..=1 << 24));
         let precision = reader.optional("train.precision", word(Precision::CHOICES));
-        let kept_in_bf16 = precision::kept_in_bf16(reader);
+        let kept_in_bf16 = precision::kept_in_bf16(reader, precision);
         let recompute = parallel::recompute(reader);
-        let device = reader.available_word("train.device", "\"auto\", \"cpu\" or \"cuda\"", &["rocm"]);
-        if precision == Some(Precision::F32) && device == Some(DeviceChoice::Cuda) {
+        let device = reader.optional("train.device", word("\"auto\", \"cpu\", \"cuda\" or \"rocm\""));
+        if precision == Some(Precision::F32) && matches!(device, Some(DeviceChoice::Cuda | DeviceChoice::Rocm)) {
             reader.refuse("train.precision", F32_ON_GPU);
         }
         let time_limit = seconds_or_never(reader, "train.time_limit_s", 0.0);

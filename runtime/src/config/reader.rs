@@ -128,20 +128,6 @@ impl Reader {
         self.document.base(key)
     }
 
-    /// A word of which `planned` are the values that this version lacks.
-    pub fn available_word<T>(&mut self, key: &str, choices: &str, planned: &[&str]) -> Option<T>
-    where
-        T: Serialize + DeserializeOwned + 'static,
-    {
-        let value = lookup(&self.document.table, key).and_then(Value::as_str);
-        if value.is_some_and(|value| planned.iter().any(|word| value.eq_ignore_ascii_case(word))) {
-            self.known.push(key.to_owned());
-            self.refuse(key, format!("it is not available in this version; use {choices}"));
-            return None;
-        }
-        self.optional(key, word(choices))
-    }
-
     /// Calls `read`, and also returns the keys that it asked for.
     pub fn noting_keys<T>(&mut self, read: impl FnOnce(&mut Self) -> T) -> (T, Vec<String>) {
         let before = self.known.len();

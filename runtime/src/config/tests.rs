@@ -120,10 +120,12 @@ fn each_fault_names_the_key_the_value_and_the_way_out() {
 }
 
 #[test]
-fn missing_features_take_their_defaults_and_are_otherwise_refused() {
-    parse(MINIMAL, &["train.device=auto"]).unwrap();
-    let message = refusal(MINIMAL, &["train.device=ROCm"]);
-    assert!(message.contains("train.device = \"ROCm\": it is not available in this version"), "{message}");
+fn either_vendors_gpu_may_be_chosen_but_not_for_f32() {
+    assert_eq!(parse(MINIMAL, &["train.device=ROCm"]).unwrap().device(), DeviceChoice::Rocm);
+    for device in ["train.device=cuda", "train.device=rocm"] {
+        let message = refusal(MINIMAL, &[device, "train.precision=f32"]);
+        assert!(message.contains("train.precision"), "{message}");
+    }
 }
 
 #[test]

@@ -95,7 +95,8 @@ fn with_defaults(session: &Session, state: &RunState, plan: &Plan) -> Resolved {
     let mut resolved = session.inputs.resolved.clone();
     resolved.set("train.micro_batch", session.config.train.micro_batch.unwrap_or(plan.micro_batch));
     resolved.set("train.precision", session.precision);
-    resolved.set("train.device", if session.device.is_cpu() { DeviceChoice::Cpu } else { DeviceChoice::Cuda });
+    let gpu = session.device.as_gpu().map(|gpu| [DeviceChoice::Cuda, DeviceChoice::Rocm][gpu.vendor()]);
+    resolved.set("train.device", gpu.unwrap_or(DeviceChoice::Cpu));
     resolved.set("moe.aux_loss", session.config.moe.aux_loss(&session.inputs.spec));
     resolved.set_all("optimizer", state.learning_rate);
     for (key, token) in ["data.bos", "data.eos"].into_iter().zip(session.inputs.data.marks().into_iter().flatten()) {

@@ -1,9 +1,11 @@
-//! Finding NCCL, and what it reports.
+//! Finding NCCL or RCCL, and what it reports.
 
 use std::ffi::CStr;
 use std::{env, ptr};
 
-use primus_rt_nccl_sys::{self as sys, Api};
+use primus_rt_kernels::Vendor;
+use primus_rt_nccl_sys::{self as sys, Api, NCCL};
+use primus_rt_rccl_sys::RCCL;
 
 use crate::{Error, Result};
 
@@ -25,13 +27,20 @@ pub unsafe fn order_nccl_launches() {
     }
 }
 
-pub(super) fn orders_launches(api: &Api) -> Result<bool> {
-    Ok(version_code(api)? >= ORDERS_LAUNCHES_SINCE && env::var_os(ORDERED_LAUNCHES).is_some_and(|value| value == "1"))
+/// RCCL is not relied on for that, whatever its version: sharing one stream is always safe.
+pub(super) fn orders_launches(api: &Api, vendor: Vendor) -> Result<bool> {
+    let is_asked = env::var_os(ORDERED_LAUNCHES).is_some_and(|value| value == "1");
+    Ok(vendor == Vendor::Nvidia && is_asked && version_code(api)? >= ORDERS_LAUNCHES_SINCE)
 }
 
-/// The version of the NCCL that GPU ranks would use, or why there is none.
-pub fn nccl_version() -> Result<String> {
-    let code = version_code(&load()?)?;
+/// What this vendor calls its library of collectives.
+pub fn nccl_name(vendor: Vendor) -> &'static str {
+    ["NCCL", "RCCL"][vendor]
+}
+
+/// The version of the one that GPU ranks would use, or why there is none.
+pub fn nccl_version(vendor: Vendor) -> Result<String> {
+    let code = version_code(&load(vendor)?)?;
     Ok(format!("{}.{}.{}", code / 10_000, code / 100 % 100, code % 100))
 }
 
@@ -42,14 +51,15 @@ fn version_code(api: &Api) -> Result<i32> {
     Ok(code)
 }
 
-pub(super) fn load() -> Result<Api> {
-    // SAFETY: these are NCCL's own file names.
-    unsafe { Api::load(sys::NCCL) }.map_err(|error| {
+pub(super) fn load(vendor: Vendor) -> Result<Api> {
+    let (files, name) = ([NCCL, RCCL][vendor], nccl_name(vendor));
+    // SAFETY: these are the library's own file names.
+    unsafe { Api::load(&vendor.library_paths(&files)) }.map_err(|error| {
         let cause = std::error::Error::source(&error).map_or_else(|| error.to_string(), ToString::to_string);
         Error::Refused(format!(
             "{} cannot be loaded ({cause}), and several GPU ranks need it; \
-             install NCCL 2.18 or later and add its folder to LD_LIBRARY_PATH",
-            sys::NCCL[0]
+             install {name} 2.18 or later and add its folder to LD_LIBRARY_PATH",
+            files[0]
         ))
     })
 }

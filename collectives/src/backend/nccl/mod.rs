@@ -1,4 +1,4 @@
-//! GPU ranks, over NCCL.
+//! GPU ranks, over NCCL or RCCL, which has the same interface.
 //!
 //! Communicators deadlock unless their kernels start in the same order on all ranks. Where NCCL keeps the host's order
 //! itself, each communicator has a stream of its own, so that groups overlap each other as well as the compute stream.
@@ -17,7 +17,7 @@ use primus_rt_nccl_sys::{self as sys, Api, UniqueId};
 
 use self::communicator::Communicator;
 use self::library::check;
-pub use self::library::{nccl_version, order_nccl_launches};
+pub use self::library::{nccl_name, nccl_version, order_nccl_launches};
 use super::Session;
 use crate::{Delay, Error, Group, Result, lock};
 
@@ -48,8 +48,9 @@ unsafe impl Send for Comm {}
 
 impl Nccl {
     pub fn load(gpu: &Gpu) -> Result<Self> {
-        let api = library::load()?;
-        let only_stream = if library::orders_launches(&api)? { None } else { Some(gpu.stream().new_urgent()?.into()) };
+        let api = library::load(gpu.vendor())?;
+        let is_ordered = library::orders_launches(&api, gpu.vendor())?;
+        let only_stream = if is_ordered { None } else { Some(gpu.stream().new_urgent()?.into()) };
         let (channels, aborted, delay) = Default::default();
         Ok(Self { api, gpu: gpu.clone(), only_stream, channels, aborted, delay })
     }
