@@ -9,7 +9,7 @@ use crate::{DType, Device, Result, Tensor, padded};
 /// Runs an op forward and backward in bf16, and returns every result.
 pub(crate) type Case = fn(&Device) -> Result<Vec<Tensor>>;
 
-pub(crate) const ALL: [(&str, Case); 31] = [
+pub(crate) const ALL: [(&str, Case); 34] = [
     ("linear", linear),
     ("fp8 linear", |device| quantised_linear(device, ops::Scaling::Measured, ops::Element::E5M2)),
     ("mxfp8 linear", |device| quantised_linear(device, ops::Scaling::Blocks(ops::Rule::RoundUp), ops::Element::E4M3)),
@@ -24,10 +24,12 @@ pub(crate) const ALL: [(&str, Case); 31] = [
     ("swiglu", swiglu),
     ("causal_conv", causal_conv),
     ("gates", gates),
-    ("gdn", |device| delta_rule(device, false, Recurrence::Delta)),
-    ("kda", |device| delta_rule(device, true, Recurrence::Delta)),
-    ("kda, beta up to 2", |device| delta_rule(device, true, Recurrence::DeltaUpToTwo)),
-    ("mamba2", |device| delta_rule(device, false, Recurrence::Mamba2)),
+    ("gdn", |device| delta_rule(device, [32, 64], false, Recurrence::Delta)),
+    ("kda", |device| delta_rule(device, [32, 64], true, Recurrence::Delta)),
+    ("gdn, heads of 128", |device| delta_rule(device, [128, 128], false, Recurrence::Delta)),
+    ("kda, heads of 128", |device| delta_rule(device, [128, 128], true, Recurrence::Delta)),
+    ("kda, beta up to 2", |device| delta_rule(device, [32, 64], true, Recurrence::DeltaUpToTwo)),
+    ("mamba2", |device| delta_rule(device, [32, 64], false, Recurrence::Mamba2)),
     ("gdn in runs", |device| delta_runs(device, false)),
     ("kda in runs", |device| delta_runs(device, true)),
     ("time_step", time_step),
@@ -37,6 +39,7 @@ pub(crate) const ALL: [(&str, Case); 31] = [
     ("rope", rope),
     ("join_heads", join_heads),
     ("experts", experts::mixture),
+    ("mxfp8 experts", experts::rounded_rows),
     ("balanced router", experts::balanced_router),
     ("cross_entropy", cross_entropy),
     ("split_cross_entropy", split_cross_entropy),
@@ -201,8 +204,8 @@ fn gates(device: &Device) -> Result<Vec<Tensor>> {
     Ok(vec![decay.forward(&x)?, beta.forward(&x)?, da, db, da_log, ddt_bias])
 }
 
-fn delta_rule(device: &Device, per_channel: bool, recurrence: Recurrence) -> Result<Vec<Tensor>> {
-    let rule = DeltaRule { key_heads: 1, value_heads: 2, key_dim: 32, value_dim: 64, recurrence };
+fn delta_rule(device: &Device, dims: [usize; 2], per_channel: bool, recurrence: Recurrence) -> Result<Vec<Tensor>> {
+    let rule = DeltaRule { key_heads: 1, value_heads: 2, key_dim: dims[0], value_dim: dims[1], recurrence };
     let (mut random, sequences) = (Random::new(device), sequences(device)?);
     let inputs = random.delta_inputs(&rule, TOKENS, per_channel)?;
     let (o, saved) = rule.forward(&inputs, &sequences)?;

@@ -26,6 +26,9 @@ pub enum Error {
     /// The GPU is absent, or cannot run what was asked of it.
     #[error("{0}")]
     Unavailable(String),
+    /// The GPU does not compute what the CPU does.
+    #[error("{0}")]
+    FailedChecks(String),
     /// The GPU has no room for a tensor.
     #[error("out of GPU memory: {requested} more bytes were needed with {held} held, on a card of {total}")]
     OutOfMemory {

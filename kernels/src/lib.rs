@@ -18,6 +18,8 @@ mod tensor;
 #[cfg(test)]
 mod testing;
 mod timeline;
+#[cfg(test)]
+mod toolchains;
 mod transfer;
 
 pub mod bench;
@@ -27,7 +29,7 @@ mod self_check;
 pub use device::{Cpu, Device};
 pub use dtype::{DType, padded};
 pub use error::{Error, Result};
-pub use gpu::{Event, Gpu, Library, Stream, Vendor};
+pub use gpu::{Event, Gpu, Library, Receipt, Stream, Vendor};
 pub use meta::{Card, Meta, Usage};
 pub use mirror::{Fence, Mirror};
 pub use self_check::{KernelCheck, self_check};

@@ -6,35 +6,49 @@ use crate::{Device, Result, Tensor, cases};
 const TOLERANCE: f64 = 2e-2;
 
 /// How one op did on a device.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 #[non_exhaustive]
 pub struct KernelCheck {
     /// The op.
     pub name: &'static str,
-    /// The worst relative L2 distance of any output or gradient from the CPU's. NaN if one was not finite.
-    pub error: f64,
-    /// Whether that is within rounding.
-    pub passed: bool,
+    /// The worst relative L2 distance of any output or gradient from the CPU's, or why the op did not run.
+    /// NaN if one was not finite.
+    pub distance: Result<f64>,
 }
 
-/// Runs every op forward and backward on `device`, in bf16, and compares the results with the CPU's.
+impl KernelCheck {
+    /// Whether the op ran, and is within rounding.
+    pub fn passed(&self) -> bool {
+        self.distance.as_ref().is_ok_and(|&distance| distance <= TOLERANCE)
+    }
+
+    /// What was found, for people.
+    pub fn finding(&self) -> String {
+        self.distance.as_ref().map_or_else(ToString::to_string, |distance| format!("{distance:.1e} from the CPU"))
+    }
+}
+
+/// Runs every op forward and backward on `device`, in bf16, and compares the results with the CPU's. MXFP8 takes the
+/// path that training would take.
 ///
 /// On the CPU itself, that shows only that the ops run, repeat and stay finite.
-pub fn self_check(device: &Device) -> Result<Vec<KernelCheck>> {
+pub fn self_check(device: &Device) -> Vec<KernelCheck> {
+    // A failure here leaves the exact path in use. Each later one is met again by the op that it belongs to.
+    let _ = device.enable_mxfp8();
     let (cpu, stand_in) = (Device::cpu(), device.stand_in());
-    cases::ALL.iter().try_for_each(|(_, case)| case(&stand_in).map(drop))?;
-    device.precompile(&stand_in)?;
-    let check = |&(name, case): &(&'static str, cases::Case)| {
-        let mut error = 0.0;
+    cases::ALL.iter().for_each(|(_, case)| drop(case(&stand_in)));
+    let _ = device.precompile(&stand_in);
+    let worst = |case: cases::Case| {
+        let mut worst = 0.0;
         for (got, want) in case(device)?.iter().zip(&case(&cpu)?) {
             let distance = distance(got, want)?;
-            if distance > error || distance.is_nan() {
-                error = distance;
+            if distance > worst || distance.is_nan() {
+                worst = distance;
             }
         }
-        Ok(KernelCheck { name, error, passed: error <= TOLERANCE })
+        Ok(worst)
     };
-    cases::ALL.iter().map(check).collect()
+    cases::ALL.iter().map(|&(name, case)| KernelCheck { name, distance: worst(case) }).collect()
 }
 
 pub(crate) fn distance(got: &Tensor, want: &Tensor) -> Result<f64> {
@@ -48,9 +62,9 @@ mod tests {
     use super::*;
 
     fn assert_passes(device: &Device) {
-        let checks = self_check(device).unwrap();
+        let checks = self_check(device);
         println!("{checks:?}");
-        assert_eq!(checks.iter().filter(|check| check.passed).count(), cases::ALL.len());
+        assert_eq!(checks.iter().filter(|check| check.passed()).count(), cases::ALL.len());
     }
 
     #[test]
@@ -66,6 +80,6 @@ mod tests {
 
     #[test]
     fn a_device_that_computes_nothing_fails() {
-        assert!(self_check(&Device::meta()).unwrap().iter().all(|check| !check.passed));
+        assert!(self_check(&Device::meta()).iter().all(|check| !check.passed()));
     }
 }

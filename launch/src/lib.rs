@@ -8,6 +8,7 @@ mod commands;
 mod console;
 mod device;
 mod failure;
+mod first_run;
 mod progress;
 mod ranks;
 mod signals;
@@ -24,6 +25,7 @@ use crate::cli::{Cli, Command};
 use crate::commands::{bench, doctor, init, models, prepare, train, verify, views};
 use crate::console::Console;
 pub use crate::device::device_of;
+pub use crate::first_run::check_first_run;
 use crate::failure::{Classified, Result, refusal};
 use crate::ranks::Task;
 

@@ -9,6 +9,7 @@ mod running;
 mod runs;
 mod support;
 
+mod amd;
 mod branching;
 mod commands;
 mod data;

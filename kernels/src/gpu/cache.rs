@@ -14,12 +14,16 @@ pub(super) struct Cache {
     compiler: String,
 }
 
+/// The user's cache of kernels, unless nothing says where that is.
+pub(super) fn folder() -> Option<PathBuf> {
+    let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let caches = variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));
+    Some(variable("PRIMUS_RT_CACHE").or_else(|| Some(caches?.join("primus-rt")))?.join("kernels"))
+}
+
 impl Cache {
     pub fn for_user(compiler: String) -> Self {
-        let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-        let caches = variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));
-        let folder = variable("PRIMUS_RT_CACHE").or_else(|| Some(caches?.join("primus-rt")));
-        Self { folder: folder.map(|folder| folder.join("kernels")), compiler }
+        Self { folder: folder(), compiler }
     }
 
     /// The program's binary. A cache that cannot be read or written costs only time.

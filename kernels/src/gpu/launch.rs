@@ -150,7 +150,7 @@ impl Program {
         }
         match device {
             Device::Gpu(gpu) if grid.blocks > 0 => return gpu.launch(self, kernel, grid, arguments),
-            Device::Meta(meta) => meta.record(self, arguments.iter().map(|argument| argument.tensor_bytes).sum()),
+            Device::Meta(meta) => meta.record(self, kernel, grid, arguments.iter().map(|it| it.tensor_bytes).sum()),
             _ => {}
         }
         Ok(())

@@ -4,17 +4,17 @@ mod cache;
 mod kernels;
 mod launch;
 mod program;
+mod receipt;
 mod staging;
 mod tensor_map;
-#[cfg(test)]
-mod tests;
-mod vendor;
+pub(crate) mod vendor;
 
 use std::sync::{Arc, Mutex, OnceLock};
 
 use kernels::Kernels;
 pub(crate) use launch::{Argument, GROUP_ROWS, Grid, Limits, TILE, WARPGROUP, arguments, records, rows_bytes};
 pub(crate) use program::{Program, Source, source};
+pub use receipt::Receipt;
 use staging::Staging;
 pub(crate) use tensor_map::{head_boxes, run_boxes, stack_boxes};
 pub(crate) use vendor::PinnedBuffer;

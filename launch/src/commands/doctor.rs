@@ -16,11 +16,12 @@ use crate::ranks::Task;
 
 /// On one rank. A GPU that does not open is a finding of the report, not the end of the command.
 pub(crate) fn run(format: Format, placement: Option<&Placement>) -> Result<()> {
-    let mut checks = check_kernels(&open_device(DeviceChoice::Auto, config_key).unwrap_or_else(|_| Device::cpu()));
+    let device = open_device(DeviceChoice::Auto, config_key).unwrap_or_else(|_| Device::cpu());
+    let mut checks = check_kernels(&device);
     let threads = run_threads(2, |mesh| collectives::self_check(mesh.world(), &Device::cpu()).classified());
     let name = "collectives over threads";
     checks.push(threads.map_or_else(|error| Check::new(name, false, error), |_| Check::new(name, true, "2 ranks")));
-    Report::new(placement, 1, checks).print(format)
+    Report::new(&device, placement, 1, checks).print(format)
 }
 
 /// On several ranks.
@@ -33,7 +34,11 @@ pub(crate) fn task(ranks: RanksArg, format: Format, placement: Option<Placement>
         let on_cpu = placement.as_ref().map_or("threads", |_| "MPI");
         let transport = device.as_gpu().map_or(on_cpu, |gpu| collectives::nccl_name(gpu.vendor()));
         checks.push(Check::new(format!("collectives over {transport}"), true, format!("{} ranks", world.size())));
-        if world.rank() == 0 { Report::new(placement.as_ref(), world.size(), checks).print(format) } else { Ok(()) }
+        if world.rank() == 0 {
+            Report::new(device, placement.as_ref(), world.size(), checks).print(format)
+        } else {
+            Ok(())
+        }
     })
 }
 
@@ -51,18 +56,19 @@ impl Check {
 }
 
 fn check_kernels(device: &Device) -> Vec<Check> {
-    let describe = |check: kernels::KernelCheck| {
-        let detail = if device.is_cpu() && check.passed {
-            "finite and repeatable on the CPU".into()
-        } else {
-            format!("{} is {:.1e} from the CPU", device.name(), check.error)
-        };
-        Check::new(check.name, check.passed, detail)
+    let describe = |check: kernels::KernelCheck| match device.is_cpu() && check.passed() {
+        true => Check::new(check.name, true, "finite and repeatable on the CPU"),
+        false => Check::new(check.name, check.passed(), check.finding()),
     };
-    match kernels::self_check(device) {
-        Ok(checks) => checks.into_iter().map(describe).collect(),
-        Err(error) => vec![Check::new("kernels", false, error)],
-    }
+    kernels::self_check(device).into_iter().map(describe).collect()
+}
+
+/// How `device` multiplies in eight bits.
+fn products_of(device: &Device) -> String {
+    let way = |is_native| if is_native { "native" } else { "by the exact path" };
+    let cause = device.enable_mxfp8().err().map(|error| format!(", because its own failed a check: {error}"));
+    let [fp8, mxfp8] = [device.multiplies_fp8(), device.multiplies_mxfp8()].map(way);
+    format!("FP8 {fp8}, MXFP8 {mxfp8}{}", cause.unwrap_or_default())
 }
 
 /// Rank 0's checks, and then those that failed on any other rank.
@@ -82,6 +88,8 @@ struct Report {
     architecture: &'static str,
     cores: usize,
     gpus: Vec<Card>,
+    /// Of the GPU that was checked.
+    products: Option<String>,
     libraries: Vec<Library>,
     mpi: bool,
     launcher: Option<String>,
@@ -93,7 +101,15 @@ struct Report {
 #[derive(Serialize)]
 struct Card {
     name: String,
+    architecture: String,
     memory_bytes: u64,
+}
+
+impl Card {
+    fn of(device: &Device) -> Option<Self> {
+        let (architecture, memory_bytes) = (device.as_gpu()?.architecture().into(), device.total_memory()?);
+        Some(Self { name: device.name().into(), architecture, memory_bytes })
+    }
 }
 
 #[derive(Serialize)]
@@ -116,11 +132,11 @@ impl Library {
 }
 
 impl Report {
-    fn new(placement: Option<&Placement>, ranks: usize, mut checks: Vec<Check>) -> Self {
+    fn new(device: &Device, placement: Option<&Placement>, ranks: usize, mut checks: Vec<Check>) -> Self {
         let mut gpus = Vec::new();
         for ordinal in 0..usable_gpus(DeviceChoice::Auto, config_key).unwrap_or(0) {
             match Device::gpu(ordinal) {
-                Ok(gpu) => gpus.push(Card { name: gpu.name().into(), memory_bytes: gpu.total_memory().unwrap_or(0) }),
+                Ok(gpu) => gpus.extend(Card::of(&gpu)),
                 Err(error) => checks.push(Check::new(format!("opening GPU {ordinal}"), false, error)),
             }
         }
@@ -131,6 +147,7 @@ impl Report {
             architecture: env::consts::ARCH,
             cores: thread::available_parallelism().map_or(1, usize::from),
             gpus,
+            products: device.as_gpu().map(|_| products_of(device)),
             libraries: vendors.into_iter().flat_map(Library::all_of).collect(),
             mpi: HAS_MPI,
             launcher: placement.map(|placement| placement.launcher.to_string()),
@@ -152,9 +169,10 @@ impl Display for Report {
         let mut line = |name: &str, value: &str| writeln!(f, "{name:12} {value}");
         line("primus-rt", self.version)?;
         line("CPU", &format!("{}, {} cores", self.architecture, self.cores))?;
-        let cards: Vec<_> =
-            self.gpus.iter().map(|gpu| format!("{} ({})", gpu.name, HumanBytes(gpu.memory_bytes))).collect();
+        let describe = |gpu: &Card| format!("{} ({}, {})", gpu.name, gpu.architecture, HumanBytes(gpu.memory_bytes));
+        let cards: Vec<_> = self.gpus.iter().map(describe).collect();
         line("GPUs", &if cards.is_empty() { "none".into() } else { cards.join(", ") })?;
+        self.products.iter().try_for_each(|products| line("products", products))?;
         for Library { name, version, error } in &self.libraries {
             line(name, version.as_deref().or(error.as_deref()).unwrap_or_default())?;
         }

@@ -9,6 +9,7 @@ use tracing::info;
 use crate::Context;
 use crate::cli::{ConfigArgs, Format, RanksArg, TrainArgs};
 use crate::failure::{Classified, Result};
+use crate::first_run::check_first_run;
 use crate::progress::{Progress, describe};
 use crate::ranks::Task;
 use crate::signals::catch_stops;
@@ -27,6 +28,7 @@ pub(crate) fn train(config: &ConfigArgs, ranks: RanksArg, args: &TrainArgs, cont
         if speaks && ignored_fresh {
             info!("the job was requeued, so it goes on in spite of --fresh");
         }
+        check_first_run(device, mesh.world()).classified()?;
         let mut progress = Progress::new(&console, device, mesh.world());
         let outcome = primus_rt_runtime::train(&config, &options, device, mesh, &mut progress).classified()?;
         if speaks {

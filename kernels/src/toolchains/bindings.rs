@@ -5,9 +5,9 @@ use std::fmt::Write;
 use std::mem::offset_of;
 use std::process::Command;
 
-use super::bindings::{BlasLt, CONSTANTS, Choice, Driver, EncodedMap, Properties, Rtc};
-use super::library::Opened;
-use super::{Vendor, amd, count, peak_flops};
+use crate::gpu::vendor::bindings::{BlasLt, CONSTANTS, Choice, Driver, EncodedMap, Properties, Rtc};
+use crate::gpu::vendor::library::Opened;
+use crate::gpu::vendor::{Vendor, amd, count, peak_flops};
 
 /// A function as we call it.
 pub struct Declaration {
@@ -141,7 +141,7 @@ fn rocm_has_every_function_that_we_call() {
             assert!(unsafe { library.symbol::<*const c_void>(name) }.exists(), "{:?} lacks {name}", library.path);
         }
     }
-    assert!(super::context::version(vendor).unwrap().starts_with(['6', '7']));
+    assert!(vendor.libraries().remove(0).version.unwrap().starts_with(['6', '7']));
     // Without a card, that is no error.
     count(vendor).unwrap();
 }

@@ -1,0 +1,92 @@
+//! What the vendors' compilers, libraries and headers can show without a GPU.
+
+mod amd;
+pub mod bindings;
+
+use std::collections::HashSet;
+use std::path::Path;
+
+use rayon::prelude::*;
+
+use crate::gpu::vendor::Compiler;
+use crate::gpu::{Limits, Program};
+use crate::meta::Meta;
+use crate::{Device, Vendor, cases};
+
+/// A meta device that has run all of `self_check`'s cases.
+fn checked(limits: Limits) -> Meta {
+    let meta = Meta::new(limits);
+    for (name, case) in cases::ALL {
+        case(&Device::Meta(meta.clone())).unwrap_or_else(|error| panic!("{name}: {error}"));
+    }
+    meta
+}
+
+/// One that has also run the largest heads, which have tilings of their own and fill shared memory.
+fn stretched(limits: Limits) -> Meta {
+    let meta = checked(limits);
+    for [key_dim, value_dim] in [[192, 128], [256, 256]] {
+        cases::attention(&Device::Meta(meta.clone()), key_dim, value_dim).unwrap();
+    }
+    meta
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn nvrtc_compiles_every_kernel() {
+    let a100 = Limits { processors: 108, shared_bytes: 163 << 10, hopper: false, fp8: false, ..Limits::H100 };
+    let b200 = Limits { processors: 148, hopper: false, mxfp8: true, ..Limits::H100 };
+    let metas = [("sm_80", checked(a100)), ("sm_90a", stretched(Limits::H100)), ("sm_100a", checked(b200))];
+    for (architecture, meta) in metas {
+        let compiler = Compiler::new(Vendor::Nvidia, architecture).unwrap();
+        meta.programs().par_iter().for_each(|program| match compiler.compile(program) {
+            Ok(binary) => assert!(binary.starts_with(b"\x7fELF"), "{program} gave no cubin"),
+            Err(error) => panic!("{error}"),
+        });
+    }
+}
+
+/// So none is missing from `doctor`, nor from the tests of compiling.
+#[test]
+fn the_self_check_launches_every_kernel() {
+    let sources = sources_in(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src/ops"));
+    assert!(sources.len() > 20);
+    let mut missing = Vec::new();
+    let metas = [Limits::H100, Limits::MI300X, Limits::MI355X].map(checked);
+    for meta in &metas {
+        let launched: HashSet<_> =
+            meta.launches().iter().map(|(program, name, _)| (program.source.name, *name)).collect();
+        for Program { source, .. } in meta.programs() {
+            let declared = kernels_in(source.text).map(|name| (source.name, name));
+            missing.extend(declared.filter(|kernel| !launched.contains(kernel)).map(|(_, name)| name));
+        }
+        // Only Hopper's own sources may be left out on another card.
+        let is_run = |source: &str| launched.iter().any(|(name, _)| *name == source);
+        let due = sources.iter().filter(|source| source.starts_with("hopper_") == meta.limits.hopper);
+        missing.extend(due.map(String::as_str).filter(|source| !is_run(source)));
+    }
+    missing.sort();
+    missing.dedup();
+    assert!(missing.is_empty(), "no case runs {missing:?}");
+}
+
+/// The names after each `KERNEL(…)`, but for those that a macro stands for.
+fn kernels_in(text: &str) -> impl Iterator<Item = &str> {
+    text.split("\nKERNEL(").skip(1).filter_map(|rest| {
+        let mut depth = 1;
+        let end = rest.find(|c| {
+            depth += i32::from(c == '(') - i32::from(c == ')');
+            depth == 0
+        });
+        let name = rest[end.unwrap() + 1..].split('(').next().unwrap().trim();
+        name.starts_with(char::is_lowercase).then_some(name)
+    })
+}
+
+fn sources_in(path: &Path) -> Vec<String> {
+    match std::fs::read_dir(path) {
+        Ok(entries) => entries.flat_map(|entry| sources_in(&entry.unwrap().path())).collect(),
+        Err(_) if path.extension() == Some("cu".as_ref()) => vec![path.file_name().unwrap().to_string_lossy().into()],
+        Err(_) => Vec::new(),
+    }
+}

@@ -1,0 +1,113 @@
+//! AMD's GPUs, without one: what is said when ROCm or the card is missing, and whole runs on the emulator.
+
+use std::fs;
+use std::process::Command;
+
+use crate::support::{Finished, Launch, Scratch, assert_close, binary, finish, repository, with_config};
+
+const ON_ROCM: &str = "train.device=rocm";
+const CHECKING: &str = "checking the kernels against the CPU";
+const UNCHECKED: (&str, &str) = ("PRIMUS_RT_UNCHECKED", "1");
+
+/// Runs `args` with every real card hidden, and returns also whether HIP was found.
+fn without_cards(scratch: &Scratch, args: &[&str]) -> (Finished, bool) {
+    let hidden = [("CUDA_VISIBLE_DEVICES", ""), ("ROCR_VISIBLE_DEVICES", "-1")];
+    let run = |args: &[&str]| finish(scratch.command(Launch::Alone, args).envs(hidden));
+    let report = run(&["doctor", "--json"]).succeeds().json();
+    let hip = report["libraries"].as_array().unwrap().iter().find(|library| library["name"] == "HIP").unwrap();
+    (run(args), hip["version"].is_string())
+}
+
+#[test]
+fn rocm_is_refused_without_its_library_or_a_card() {
+    let scratch = Scratch::with_tiny_run();
+    let (run, has_hip) = without_cards(&scratch, &with_config(&[], &[ON_ROCM]));
+    let missing = if has_hip { "no AMD GPU is visible" } else { "libamdhip64.so was not found" };
+    run.refuses(&["train.device = \"rocm\"", missing, "train.device = \"cpu\""]);
+    assert!(!scratch.path("runs").exists());
+}
+
+#[test]
+#[ignore = "needs HIP"]
+fn the_real_hip_without_a_card_is_refused_and_auto_takes_the_cpu() {
+    let scratch = Scratch::with_tiny_run();
+    let (run, has_hip) = without_cards(&scratch, &with_config(&[], &[ON_ROCM]));
+    assert!(has_hip, "set ROCM_PATH");
+    run.refuses(&["no AMD GPU is visible", "ROCR_VISIBLE_DEVICES"]);
+    let (auto, _) = without_cards(&scratch, &with_config(&[], &["train.device=auto"]));
+    assert!(!auto.succeeds().stderr.contains("GPU cannot be used"), "{}", auto.stderr);
+    assert!(scratch.read("runs/run/run.toml").contains("device = \"cpu\""));
+}
+
+/// A tiny run, on the emulator of one architecture.
+struct Host {
+    scratch: Scratch,
+    architecture: &'static str,
+}
+
+impl Host {
+    fn new(architecture: &'static str) -> Self {
+        Self { scratch: Scratch::with_tiny_run(), architecture }
+    }
+
+    fn run(&self, args: &[&str], variables: &[(&str, &str)]) -> Finished {
+        let (mut command, folder) = (Command::new(repository("tools/gpu-emulator/run-rocm")), self.scratch.path(""));
+        command.args([self.architecture, "env", "PRIMUS_RT_CACHE=cache"]).arg(binary()).args(args);
+        command.current_dir(&folder).env("TMPDIR", &folder).env("CUDA_VISIBLE_DEVICES", "");
+        finish(command.envs(variables.iter().copied()))
+    }
+
+    fn train(&self, args: &[&str], variables: &[(&str, &str)]) -> Finished {
+        let _ = fs::remove_dir_all(self.scratch.path("runs"));
+        self.run(&with_config(&[], &[&["train.steps=3"], args].concat()), variables)
+    }
+
+    /// Asserts that the last run's losses are those of the CPU in this precision.
+    fn assert_as_on_the_cpu(&self, precision: &str) {
+        let (cpu, precision) = (Scratch::with_tiny_run(), format!("train.precision={precision}"));
+        cpu.train(Launch::Alone, &["train.steps=3", &precision]).succeeds();
+        assert_close(&precision, &self.scratch.series("runs/run", "loss"), &cpu.series("runs/run", "loss"), 0.01);
+    }
+}
+
+/// One story, since compiling the kernels takes most of its time.
+#[test]
+#[ignore = "needs g++, and HIP's headers on CPATH"]
+fn an_emulated_mi300_trains_only_after_passing_its_checks() {
+    let host = Host::new("gfx942");
+    let broken = [("EMULATED_FAULT", "rope")];
+    host.train(&[ON_ROCM], &broken).exits(1).says(&[CHECKING, "nothing was trained", "rope: ", "primus-rt doctor"]);
+    assert!(!host.scratch.path("runs").exists());
+
+    host.train(&["train.device=auto"], &[]).succeeds().says(&[CHECKING]);
+    assert!(host.scratch.read("runs/run/run.toml").contains("device = \"rocm\""));
+    host.assert_as_on_the_cpu("bf16");
+    let again = host.train(&[ON_ROCM, "train.precision=fp8"], &[]);
+    assert!(!again.succeeds().stderr.contains(CHECKING), "{}", again.stderr);
+    host.assert_as_on_the_cpu("fp8");
+
+    // One rank's pass says nothing of RCCL.
+    let on_two = [ON_ROCM, "--ranks", "2"];
+    host.train(&on_two, &[("EMULATED_FAULT", "ncclReduceScatter")]).exits(1).says(&[CHECKING, "reduce-scatter"]);
+    host.train(&on_two, &[("HIP_VISIBLE_DEVICES", "1,0")]).succeeds().says(&[CHECKING]);
+    host.assert_as_on_the_cpu("bf16");
+    host.train(&on_two, &[("ROCR_VISIBLE_DEVICES", "1")]).refuses(&["this host shows 1"]);
+    host.train(&on_two, &[("HIP_VISIBLE_DEVICES", "1,1")]).refuses(&["would share one GPU"]);
+}
+
+#[test]
+#[ignore = "needs g++, and HIP's headers on CPATH"]
+fn an_emulated_mi355_trains_with_its_own_mxfp8_products() {
+    let host = Host::new("gfx950");
+    let run = host.train(&[ON_ROCM, "train.precision=mxfp8"], &[UNCHECKED]);
+    assert!(!run.succeeds().stderr.contains(CHECKING) && !run.stderr.contains("are not used"), "{}", run.stderr);
+    host.assert_as_on_the_cpu("mxfp8");
+}
+
+#[test]
+#[ignore = "needs g++, and HIP's headers on CPATH"]
+fn an_emulated_desktop_card_is_refused_and_auto_takes_the_cpu() {
+    let host = Host::new("gfx1100");
+    host.train(&[ON_ROCM], &[]).refuses(&["gfx1100", "gfx942"]);
+    host.train(&["train.device=auto"], &[]).succeeds().says(&["using the CPU", "gfx1100"]);
+}
