@@ -1,4 +1,4 @@
-//! A layer of experts made of its ops, and the dense MLP with the same arithmetic.
+//! A layer of experts made of the ops that a model runs, and the dense MLP with the same arithmetic.
 
 use super::{LENGTH, TOKENS, gradient_of};
 use crate::ops::{self, Activate, Activation, Groups, Permutation, Router, Routes, Scoring};
@@ -7,6 +7,7 @@ use crate::{DType, Device, Result, Tensor, padded};
 
 /// A SwiGLU MLP, or one for each expert.
 pub(crate) struct Mlp {
+    experts: usize,
     /// The gate with the up projection, and the down projection.
     weights: [Tensor; 2],
     grads: [Tensor; 2],
@@ -15,12 +16,15 @@ pub(crate) struct Mlp {
 impl Mlp {
     pub fn new(random: &mut Random, experts: usize, hidden: usize, width: usize) -> Result<Self> {
         let weights = [random.weight(experts * 2 * width, hidden)?, random.weight(experts * hidden, width)?];
-        Ok(Self { grads: [gradient_of(&weights[0])?, gradient_of(&weights[1])?], weights })
+        Ok(Self { experts, grads: [gradient_of(&weights[0])?, gradient_of(&weights[1])?], weights })
     }
 
     /// Returns the input, the gate with the up projection, their product, and the output.
     pub fn forward(&self, x: &Tensor, groups: Option<&Groups>) -> Result<[Tensor; 4]> {
-        let linear = |x, weight| groups.map_or_else(|| ops::linear(x, weight), |groups| groups.linear(x, weight));
+        let linear = |x, weight: &Tensor| match groups {
+            Some(groups) => groups.linear(x, weight, weight.height() / self.experts),
+            None => ops::linear(x, weight),
+        };
         let both = linear(x, &self.weights[0])?;
         let [gate, up] = halves(&both)?;
         let inner = swiglu(&gate, &up).forward()?;
@@ -58,6 +62,7 @@ pub(crate) struct Mixture {
     router: Router,
     weight: Tensor,
     dweight: Tensor,
+    counts: Tensor,
     experts: Mlp,
 }
 
@@ -73,13 +78,23 @@ pub(crate) struct Mixed {
 impl Mixture {
     pub fn new(random: &mut Random, [experts, top_k]: [usize; 2], hidden: usize, width: usize) -> Result<Self> {
         let (router, weight) = (softmax_router(experts, top_k), random.weight(padded(experts), hidden)?);
-        Ok(Self { router, dweight: gradient_of(&weight)?, weight, experts: Mlp::new(random, experts, hidden, width)? })
+        let counts = Tensor::zeros(weight.device(), DType::F32, 1, experts)?;
+        Ok(Self {
+            router,
+            counts,
+            dweight: gradient_of(&weight)?,
+            weight,
+            experts: Mlp::new(random, experts, hidden, width)?,
+        })
     }
 
     pub fn forward(&self, x: &Tensor) -> Result<Mixed> {
         let logits = ops::linear_to_f32(x, &self.weight)?;
         let routes = self.router.forward(&logits, None)?;
         let sorted = Permutation::sort(&routes.choices, self.router.experts)?;
+        // A training pass counts its choices, for the metrics.
+        let load = self.router.load(&routes, &Tensor::zeros(x.device(), DType::I32, x.height(), 1)?, 1)?;
+        ops::add_column_sums(&load.counts, &self.counts)?;
         let rows = self.experts.forward(&sorted.permute(x)?, Some(sorted.groups()))?;
         Ok(Mixed { y: sorted.combine(&rows[3], &routes.weights)?, logits, routes, sorted, rows })
     }
@@ -97,7 +112,11 @@ impl Mixture {
         let dlogits = Tensor::empty(x.device(), x.dtype(), x.height(), logits.width())?;
         self.router.backward(logits, &routes.choices, &dweights, None, &dlogits)?;
         ops::linear_weight_grad(&dlogits, x, &self.dweight)?;
-        ops::add_linear_input_grad(&dlogits, &self.weight, &dx).map(|()| dx)
+        // The model adds the gradients of an input's two readers in a third tensor.
+        let (scored, sum) = (x.empty_like()?, x.empty_like()?);
+        ops::linear_input_grad(&dlogits, &self.weight, &scored)?;
+        ops::copy(&dx, &sum)?;
+        ops::add(&scored, &sum).map(|()| sum)
     }
 }
 
@@ -111,6 +130,13 @@ pub(super) fn mixture(device: &Device) -> Result<Vec<Tensor>> {
     let mixed = layer.forward(&x)?;
     let dx = layer.backward(&x, &mixed, &random.bf16(TOKENS, 144)?)?;
     Ok([mixed.y, mixed.logits, dx, layer.dweight].into_iter().chain(layer.experts.grads).collect())
+}
+
+pub(super) fn rounded_rows(device: &Device) -> Result<Vec<Tensor>> {
+    let (element, scaling) = (ops::Element::E4M3, ops::Scaling::Blocks(ops::Rule::RoundUp));
+    let (quantiser, x) = (ops::Quantiser { element, scaling, seen: None }, Random::new(device).bf16(TOKENS, 48)?);
+    let sorted = Permutation::regroup(device, &[37, 0, TOKENS - 37], 3)?;
+    Ok(vec![quantiser.rounded_down(&x, Some(sorted.groups()))?])
 }
 
 pub(super) fn balanced_router(device: &Device) -> Result<Vec<Tensor>> {

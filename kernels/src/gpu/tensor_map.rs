@@ -11,20 +11,22 @@ const PANEL_BYTES: usize = 128;
 pub(crate) fn head_boxes(tensor: &Tensor, sequences: usize, heads: usize, tokens: usize) -> Result<Argument> {
     let (length, channels, stride) = (tensor.height() / sequences, tensor.width() / heads, stride(tensor));
     let (sizes, strides) = ([channels, heads, length, sequences], [channels, stride, stride * length]);
-    encode(tensor, 0, sizes, strides, [1, tokens])
+    encode(tensor, sizes, strides, [1, tokens])
 }
 
 /// For boxes of this `height` in the first `rows` rows of each of some stacked `matrices`, by column, row and matrix.
 pub(crate) fn stack_boxes(tensor: &Tensor, matrices: usize, rows: usize, height: usize) -> Result<Argument> {
     let (stride, apart) = (stride(tensor), tensor.height() / matrices * stride(tensor));
-    encode(tensor, 0, [tensor.width(), rows, matrices, 1], [stride, apart, apart], [height, 1])
+    encode(tensor, [tensor.width(), rows, matrices, 1], [stride, apart, apart], [height, 1])
 }
 
-/// For boxes that are cut short at any row. Place (y, z) is row `y + z − height`, and y ends at `height`. So the box
-/// at (height − n, r + n) has the n rows from r on, and its others lie outside.
+/// For boxes that are cut short at any row. With L = 2³⁰, place (y, z, L) is row `y + z − L`, and y ends at L. So the
+/// box at (L − n, r + n, L) has the n rows from r on, and its others lie outside.
+///
+/// The last stride subtracts those L rows, as addresses wrap at 2⁶⁴. A load can fault if a map starts before its tensor.
 pub(crate) fn run_boxes(tensor: &Tensor, height: usize) -> Result<Argument> {
-    let (sizes, stride) = ([tensor.width(), height, tensor.height() + 1, 1], stride(tensor));
-    encode(tensor, height * stride, sizes, [stride; 3], [height, 1])
+    let (sizes, stride) = ([tensor.width(), 1 << 30, 0x7fff_0000, 0x7fff_0000], stride(tensor));
+    encode(tensor, sizes, [stride, stride, (1 << 34) - stride], [height, 1])
 }
 
 /// A single row may have any stride.
@@ -32,10 +34,10 @@ fn stride(tensor: &Tensor) -> usize {
     if tensor.is_dense() { tensor.width() } else { tensor.stride() }
 }
 
-/// The map starts `lead` elements before the tensor. A box has `inner` entries of its second and third dimensions.
-fn encode(tensor: &Tensor, lead: usize, sizes: [usize; 4], strides: [usize; 3], inner: [usize; 2]) -> Result<Argument> {
+/// A box has `inner` entries of its second and third dimensions.
+fn encode(tensor: &Tensor, sizes: [usize; 4], strides: [usize; 3], inner: [usize; 2]) -> Result<Argument> {
     let (Device::Gpu(gpu), dtype) = (tensor.device(), tensor.dtype()) else { return Ok(tensor.into()) };
-    let address = tensor.address() - (lead * dtype.size()) as u64;
+    let address = tensor.address();
     let map =
         TensorMap { address, dtype, sizes, strides, box_sizes: [PANEL_BYTES / dtype.size(), inner[0], inner[1], 1] };
     map.encode(&gpu.0.context).map(Argument::of)

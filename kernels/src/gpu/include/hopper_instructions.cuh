@@ -64,6 +64,23 @@ void copy_bytes(void* shared, const void* global, int bytes, Barrier& landed) {
                  ::"r"(shared_address(shared)), "l"(global), "r"(bytes), "r"(shared_address(&landed)) : "memory");
 }
 
+// Starts copying a box out, or with ADD adding it to the tensor. What lies outside the tensor is dropped.
+template <bool ADD> void send_box(const TensorMap& map, int x, int y, int z, int w, const void* shared) {
+#define OPERANDS " [%0, {%1, %2, %3, %4}], [%5]; cp.async.bulk.commit_group;" ::"l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(shared_address(shared)) : "memory"
+    if constexpr (ADD) asm volatile("cp.reduce.async.bulk.tensor.4d.global.shared::cta.add.bulk_group" OPERANDS);
+    else asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group" OPERANDS);
+#undef OPERANDS
+}
+
+// Waits until all but the last PENDING of the boxes that this thread sent have been read.
+template <int PENDING> void await_sent() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory"); }
+
+// The inverse of `load_matrices`.
+void store_matrices(void* row, const u32 (&r)[4]) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                 ::"r"(shared_address(row)), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]) : "memory");
+}
+
 // ---- Products. They run in the background, in batches that finish in order.
 
 void open_batch() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -117,4 +134,17 @@ PRODUCT(5, 80, 40, 41, 42, 43, 44, 45, 46, D(0), D(1), D(2), D(3), D(4))
 PRODUCT(6, 96, 48, 49, 50, 51, 52, 53, 54, D(0), D(1), D(2), D(3), D(4), D(5))
 PRODUCT(7, 112, 56, 57, 58, 59, 60, 61, 62, D(0), D(1), D(2), D(3), D(4), D(5), D(6))
 PRODUCT(8, 128, 64, 65, 66, 67, 68, 69, 70, D(0), D(1), D(2), D(3), D(4), D(5), D(6), D(7))
+
+#define NAMES_16 NAMES_8 \
+    ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
+    ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95" \
+    ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
+    ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+
+// The same for 16 tiles. With TURNED, a's rows in memory are its columns.
+template <bool TURNED, bool BY_ROWS, class Sums> void start_widest_product(Sums (&d)[16], u64 a, u64 b, bool add) {
+    asm volatile(WGMMA(16, 256, 128, "%129, %130, add, 1, 1, %131, %132")
+                 : D(0), D(1), D(2), D(3), D(4), D(5), D(6), D(7), D(8), D(9), D(10), D(11), D(12), D(13), D(14), D(15)
+                 : "r"(int(add)), "l"(a), "l"(b), "n"(int(TURNED)), "n"(int(BY_ROWS)));
+}
 #undef D

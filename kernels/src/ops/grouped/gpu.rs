@@ -4,7 +4,7 @@ use super::{Pass, Product};
 use crate::gpu::{Grid, Program, Source, WARPGROUP, arguments, rows_bytes, run_boxes, source, stack_boxes};
 use crate::{DType, Result, Tensor};
 
-pub(crate) const JOBS: Source = source!("grouped.cuh");
+pub(in crate::ops) const JOBS: Source = source!("grouped.cuh");
 const PORTABLE: Source = source!("grouped.cu", JOBS);
 const HOPPER: Source = source!("hopper_grouped.cu", JOBS);
 
@@ -43,17 +43,8 @@ fn hopper(product: &Product) -> Result<()> {
         (product.jobs(JOB), TERMS_PER_BLOCK.div_ceil(terms), Tensor::zeros(device, DType::I32, 1, 1)?);
     let blocks = jobs.min(jobs / quota + limits.processors);
     let grid = Grid { blocks, threads: 3 * WARPGROUP, shared_bytes: limits.shared_bytes };
-    let tune = |name, default| std::env::var(name).map_or(default, |text: String| text.parse().unwrap()); // TUNE
-    let defines = [
-        ("PASS", pass as usize),
-        ("JOB_ROWS", JOB[0]),
-        ("JOB_COLS", JOB[1]),
-        ("SHARED_BYTES", grid.shared_bytes),
-        ("STAGES", tune("MOE_STAGES", 4)),         // TUNE
-        ("SLABS", tune("MOE_SLABS", 2)),           // TUNE
-        ("PREFETCH", tune("MOE_PREFETCH", 0)),     // TUNE
-        ("UNCONFLICT", tune("MOE_UNCONFLICT", 0)), // TUNE
-    ];
+    let defines =
+        [("PASS", pass as usize), ("JOB_ROWS", JOB[0]), ("JOB_COLS", JOB[1]), ("SHARED_BYTES", grid.shared_bytes)];
     let arguments =
         arguments![run_boxes(a, 64)?, b_map, out_map, &groups.offsets, product.sizes(), jobs, quota, &tickets];
     Program::new(&HOPPER, &defines).launch(device, pass.name(), grid, arguments)

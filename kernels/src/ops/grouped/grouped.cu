@@ -1,12 +1,11 @@
 // The products of all experts in one launch.
-// Contract: expert e has rows offsets[e] to offsets[e + 1]. Widths are multiples of 16. `out` aliases no factor.
+// Contract: see `grouped.cuh`. Widths are multiples of 16. `out` aliases no factor.
 // Tiling:   a block makes SIDE x SIDE results of one expert, a quarter for each warp, and adds all their terms in order.
 //           A step's DEPTH terms arrive during the step before. Neighbouring blocks share an expert, and so the cache.
+#include "grouped.cuh"
 #include "tile.cuh"
 
 constexpr int WARP_TILES = SIDE / TILE / 2;
-
-struct Sizes { int experts, a_cols, out_cols, add; };
 
 // One step of a factor, whose terms run along the rows in memory or, with DOWN, down the columns.
 template <bool DOWN> union Factor {
@@ -33,7 +32,7 @@ template <class Result> struct Job {
     Matrix<Result> out;
     int rows, cols, depth;
 
-    template <bool A_DOWN, bool B_DOWN> void run(bool add) const {
+    template <bool A_DOWN, bool B_DOWN> void run() const {
         auto& shared = shared_memory<Steps<A_DOWN, B_DOWN>, SHARED_BYTES>();
         const int top = uniform_warp() / 2 * WARP_TILES, left = uniform_warp() % 2 * WARP_TILES;
         Sums sums[WARP_TILES][WARP_TILES] = {};
@@ -53,10 +52,10 @@ template <class Result> struct Job {
                 }
             }
         });
-        UNROLL for (int i = 0; i < WARP_TILES; i++) write(sums[i], (top + i) * TILE, left * TILE, add);
+        UNROLL for (int i = 0; i < WARP_TILES; i++) write(sums[i], (top + i) * TILE, left * TILE, A_DOWN);
     }
 
-    // A row of tiles. All its loads come before its first store, so that they overlap.
+    // A row of tiles, which a weight's gradient adds. All its loads come before its first store, so that they overlap.
     void write(Sums (&sums)[WARP_TILES], int row, int col, bool add) const {
         const auto valid = [&](int j) { return col + j * TILE < cols ? rows - row : 0; };
         UNROLL for (int j = 0; add && j < WARP_TILES; j++) {
@@ -67,32 +66,14 @@ template <class Result> struct Job {
     }
 };
 
-// A block's band of SIDE rows, and its first column.
-struct Corner {
-    int band, col;
-
-    Corner(int cols) {
-        const int across = (cols + SIDE - 1) / SIDE;
-        band = blockIdx.x / across, col = blockIdx.x % across * SIDE;
-    }
-};
-
-// Expert e's bands start at offsets[e] / SIDE + e. That leaves room for all of its rows and at most one idle band, and
-// needs no table.
 template <bool B_DOWN> void multiply_rows(const int* offsets, Matrix<const bf16> a, Matrix<const bf16> weights, Matrix<bf16> out, Sizes sizes) {
-    const Corner corner(sizes.out_cols);
-    const auto first_band = [&](int expert) { return offsets[expert] / SIDE + expert; };
-    int expert = 0;
-    for (int end = sizes.experts; end - expert > 1;) {
-        const int middle = (expert + end) / 2;
-        if (first_band(middle) <= corner.band) expert = middle;
-        else end = middle;
-    }
-    const int row = offsets[expert] + (corner.band - first_band(expert)) * SIDE, rows = offsets[expert + 1] - row;
+    const Corner corner = corner_of<SIDE>(blockIdx.x, sizes);
+    const Band band = band_of_rows<SIDE>(corner.band, offsets, sizes.experts);
+    const int rows = uniform(offsets[band.expert + 1] - band.row);
     if (rows <= 0) return;
-    const auto own = B_DOWN ? weights.from(i64(expert) * sizes.a_cols, corner.col) : weights.from(i64(expert) * sizes.out_cols + corner.col, 0);
-    const Job<bf16> job = {a.from(row, 0), own, out.from(row, corner.col), rows, sizes.out_cols - corner.col, sizes.a_cols};
-    job.run<false, B_DOWN>(B_DOWN && sizes.add);
+    const auto own = weights.from(i64(band.expert) * sizes.pitch + (B_DOWN ? 0 : corner.col), B_DOWN ? corner.col : 0);
+    const Job<bf16> job = {a.from(band.row, 0), own, out.from(band.row, corner.col), rows, sizes.out_cols - corner.col, sizes.a_cols};
+    job.run<false, B_DOWN>();
 }
 
 KERNEL(THREADS, 2) grouped_linear(const int* offsets, Matrix<const bf16> x, Matrix<const bf16> weights, Matrix<bf16> y, Sizes sizes) {
@@ -104,11 +85,11 @@ KERNEL(THREADS, 2) grouped_input_grad(const int* offsets, Matrix<const bf16> dy,
 }
 
 KERNEL(THREADS, 2) grouped_weight_grad(const int* offsets, Matrix<const bf16> dy, Matrix<const bf16> x, Matrix<float> dweights, Sizes sizes) {
-    const Corner corner(sizes.out_cols);
-    const int bands = (sizes.a_cols + SIDE - 1) / SIDE, expert = corner.band / bands, row = corner.band % bands * SIDE;
-    const int first = offsets[expert], depth = offsets[expert + 1] - first;
+    const Corner corner = corner_of<SIDE>(blockIdx.x, sizes);
+    const Band band = band_of_stack<SIDE>(corner.band, sizes);
+    const int first = offsets[band.expert], depth = uniform(offsets[band.expert + 1] - first);
     if (depth == 0) return;
-    const Matrix<float> own = dweights.from(i64(expert) * sizes.a_cols + row, corner.col);
-    const Job<float> job = {dy.from(first, row), x.from(first, corner.col), own, sizes.a_cols - row, sizes.out_cols - corner.col, depth};
-    job.run<true, true>(true);
+    const Matrix<float> own = dweights.from(i64(band.expert) * sizes.pitch + band.row, corner.col);
+    const Job<float> job = {dy.from(first, band.row), x.from(first, corner.col), own, sizes.a_cols - band.row, sizes.out_cols - corner.col, depth};
+    job.run<true, true>();
 }

@@ -1,11 +1,17 @@
-//! The three products of a linear layer for each expert, with x `[rows, in]` and the weights `[experts × out, in]`.
+//! The three products of a linear layer for each expert, with x `[rows, in]` and y `[rows, out]`.
+//!
+//! The weights are stacked, `[experts × pitch, in]`. An expert's first `out` rows are its own, and any others padding.
 
 mod cpu;
 mod gpu;
 #[cfg(test)]
 mod tests;
 
+use std::ops::Range;
+
+pub(super) use self::gpu::JOBS;
 use super::check::Check;
+use crate::meta::{Cost, Multiplier};
 use crate::{DType, Result, Tensor};
 
 /// Consecutive runs of rows, one for each expert. Any may be empty. Only the device knows their lengths.
@@ -20,55 +26,92 @@ pub struct Groups {
 enum Pass {
     /// `out = a bᵀ`, where b is stacked.
     Forward,
-    /// `out = a b`, or `out +=` that, where b is stacked.
-    InputGrad { add: bool },
+    /// `out = a b`, where b is stacked.
+    InputGrad,
     /// `out += aᵀ b`, where out is stacked.
     WeightGrad,
 }
 
+struct Product<'a> {
+    groups: &'a Groups,
+    pass: Pass,
+    a: &'a Tensor,
+    b: &'a Tensor,
+    out: &'a Tensor,
+}
+
 impl Groups {
-    /// Returns `x weightᵀ`.
-    pub fn linear(&self, x: &Tensor, weight: &Tensor) -> Result<Tensor> {
-        let y = Tensor::empty(x.device(), x.dtype(), self.rows, weight.height() / self.experts())?;
-        self.run("grouped_linear", Pass::Forward, x, weight, &y).map(|()| y)
+    /// Returns `x weightᵀ`, which has so many `outputs`.
+    pub fn linear(&self, x: &Tensor, weight: &Tensor, outputs: usize) -> Result<Tensor> {
+        let y = Tensor::empty(x.device(), x.dtype(), self.rows, outputs)?;
+        Product { groups: self, pass: Pass::Forward, a: x, b: weight, out: &y }.run().map(|()| y)
     }
 
     /// Sets `dx = dy weight`.
     pub fn input_grad(&self, dy: &Tensor, weight: &Tensor, dx: &Tensor) -> Result<()> {
-        self.run("grouped_input_grad", Pass::InputGrad { add: false }, dy, weight, dx)
-    }
-
-    /// Adds `dy weight` to `dx`.
-    pub fn add_input_grad(&self, dy: &Tensor, weight: &Tensor, dx: &Tensor) -> Result<()> {
-        self.run("grouped_input_grad", Pass::InputGrad { add: true }, dy, weight, dx)
+        Product { groups: self, pass: Pass::InputGrad, a: dy, b: weight, out: dx }.run()
     }
 
     /// Adds `dyᵀ x` to `dweight`. The part of an expert without rows is not touched.
     pub fn weight_grad(&self, dy: &Tensor, x: &Tensor, dweight: &Tensor) -> Result<()> {
-        self.run("grouped_weight_grad", Pass::WeightGrad, dy, x, dweight)
+        Product { groups: self, pass: Pass::WeightGrad, a: dy, b: x, out: dweight }.run()
     }
 
-    fn experts(&self) -> usize {
+    pub(super) fn experts(&self) -> usize {
         self.offsets.len() - 1
     }
 
-    fn run(&self, op: &'static str, pass: Pass, a: &Tensor, b: &Tensor, out: &Tensor) -> Result<()> {
+    /// How many bands of this `height` `grouped.cuh` numbers.
+    pub(super) fn bands(&self, height: usize) -> usize {
+        self.rows / height + self.experts()
+    }
+
+    /// Each expert's rows. It waits for the device.
+    pub(super) fn runs(&self) -> Result<Vec<Range<usize>>> {
+        Ok(self.offsets.to_i32()?.windows(2).map(|ends| ends[0] as usize..ends[1] as usize).collect())
+    }
+}
+
+impl Pass {
+    fn name(self) -> &'static str {
+        ["grouped_linear", "grouped_input_grad", "grouped_weight_grad"][self as usize]
+    }
+}
+
+impl Product<'_> {
+    fn pitch(&self) -> usize {
+        (if self.pass == Pass::WeightGrad { self.out } else { self.b }).height() / self.groups.experts()
+    }
+
+    fn run(&self) -> Result<()> {
+        let Self { groups, pass, a, b, out } = *self;
         let (x, stacked, y) = match pass {
             Pass::Forward => (a, b, out),
-            Pass::InputGrad { .. } => (out, b, a),
+            Pass::InputGrad => (out, b, a),
             Pass::WeightGrad => (b, out, a),
         };
-        let (check, shape) = (Check::new(op, a), [self.experts().saturating_mul(y.width()), x.width()]);
-        let fits = !stacked.is_empty() && i32::try_from(x.width().max(y.width())).is_ok();
+        let (check, shape) = (Check::new(pass.name(), a), [groups.experts() * self.pitch(), x.width()]);
+        let fits = (1..=self.pitch()).contains(&y.width()) && i32::try_from(x.width().max(self.pitch())).is_ok();
         check
-            .dense("the offsets", &self.offsets, DType::I32, self.offsets.shape())?
-            .activation("the input", x, [self.rows, x.width()])?
-            .activation("the output", y, [self.rows, y.width()])?
-            .that(fits, || format!("the weights cannot be {stacked:?}"))?;
+            .dense("the offsets", &groups.offsets, DType::I32, groups.offsets.shape())?
+            .activation("the input", x, [groups.rows, x.width()])?
+            .activation("the output", y, [groups.rows, y.width()])?
+            .that(fits && !stacked.is_empty(), || format!("the weights for {y:?} cannot be {stacked:?}"))?;
         match pass {
             Pass::WeightGrad => check.sums("dweight", stacked, shape)?,
             _ => check.activation("weight", stacked, shape)?,
         };
-        if a.device().is_cpu() { cpu::product(self, pass, a, b, out) } else { gpu::product(self, pass, a, b, out) }
+        let _cost = a.device().costs(|| Cost::Products {
+            by: Multiplier::Own,
+            // Each expert's last tile is half empty.
+            flops: 2.0 * (groups.rows + 64 * groups.experts()) as f64 * x.width() as f64 * y.width() as f64,
+            read: a.bytes() + b.bytes() + if pass == Pass::WeightGrad { out.bytes() } else { 0 },
+            written: out.bytes(),
+        });
+        match groups.rows {
+            0 => Ok(()),
+            _ if a.device().is_cpu() => cpu::run(self),
+            _ => gpu::run(self),
+        }
     }
 }

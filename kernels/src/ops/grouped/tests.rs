@@ -1,11 +1,12 @@
 use crate::ops::Permutation;
-use crate::testing::{Heads, Trial, dot, grid, on_every_device};
-use crate::{DType, Device, Result, Tensor};
+use crate::random::Random;
+use crate::testing::{Heads, Trial, dot, grid, on_every_device, run_cases};
+use crate::{DType, Device, Gpu, Result, Tensor};
 
 /// Each expert's rows; inputs and outputs.
 type Case = (&'static [usize], [usize; 2]);
 
-const CASES: [(&str, Case); 7] = [
+const CASES: [(&str, Case); 8] = [
     ("one row", (&[1], [16, 16])),
     ("no rows", (&[0, 0, 0], [48, 32])),
     ("one busy expert", (&[300, 0, 0, 0], [32, 48])),
@@ -13,13 +14,21 @@ const CASES: [(&str, Case); 7] = [
     ("rows around a block's", (&[127, 129, 128, 256, 1, 257], [16, 16])),
     ("several blocks each way", (&[131, 70], [272, 300])),
     ("many experts", (&[3; 67], [32, 16])),
+    ("more jobs than a GPU runs at once", (&[2; 300], [16, 16])),
 ];
 
 on_every_device!(CASES, matches_twin);
 
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_portable_tier() {
+    run_cases(&Device::Gpu(Gpu::open_portable(0).unwrap()), DType::Bf16, &CASES, matches_twin);
+}
+
 fn matches_twin(t: &mut Trial, &(counts, [inputs, outputs]): &Case) -> Result<()> {
     let (narrow, wide) = (Heads::padded(1, inputs), Heads::padded(1, outputs));
-    let (rows, stored, stacked) = (counts.iter().sum(), wide.stored(), counts.len() * wide.stored());
+    let (rows, stored) = (counts.iter().sum(), outputs.next_multiple_of(32));
+    let stacked = counts.len() * stored;
     let expert: Vec<_> = counts.iter().enumerate().flat_map(|(expert, &count)| vec![expert; count]).collect();
     let sorted = Permutation::regroup(&t.device, counts, counts.len())?;
     let groups = sorted.groups();
@@ -37,17 +46,14 @@ fn matches_twin(t: &mut Trial, &(counts, [inputs, outputs]): &Case) -> Result<()
     t.report.expect(untouched, || "an idle expert has a gradient".into());
 
     t.poison_results(t.dtype, rows, wide)?;
-    let (y, [dx]) = (groups.linear(&x.tensor, &weight.tensor)?, t.outputs(rows, [narrow])?);
-    let sum = t.input(rows, narrow, -9.0..9.0)?;
+    let (y, [dx]) = (groups.linear(&x.tensor, &weight.tensor, wide.stored())?, t.outputs(rows, [narrow])?);
     groups.input_grad(&dy.tensor, &weight.tensor, &dx)?;
-    groups.add_input_grad(&dy.tensor, &weight.tensor, &sum.tensor)?;
     if rows == 0 {
         return Ok(());
     }
     t.check("y", &y, wide, &grid(rows, outputs, |i, o| dot(&x[i], &weight[expert[i] * stored + o])))?;
     let want_dx = grid(rows, inputs, |i, c| (0..outputs).map(|o| dy[i][o] * weight[expert[i] * stored + o][c]).sum());
-    t.check("dx", &dx, narrow, &want_dx)?;
-    t.check_added("added dx", &sum, &want_dx)
+    t.check("dx", &dx, narrow, &want_dx)
 }
 
 #[test]
@@ -55,7 +61,30 @@ fn weights_that_the_experts_cannot_share_are_refused() -> Result<()> {
     let (cpu, experts) = (Device::cpu(), 3);
     let (sorted, x) = (Permutation::regroup(&cpu, &[1; 3], experts)?, Tensor::zeros(&cpu, DType::F32, 3, 16)?);
     for rows in [0, 32, 49] {
-        assert!(sorted.groups().linear(&x, &Tensor::zeros(&cpu, DType::F32, rows, 16)?).is_err(), "{rows} rows");
+        assert!(sorted.groups().linear(&x, &Tensor::zeros(&cpu, DType::F32, rows, 16)?, 16).is_err(), "{rows} rows");
+    }
+    Ok(())
+}
+
+/// Each block takes many jobs of many steps.
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_tiers_agree_on_a_large_skewed_layer() -> Result<()> {
+    let counts: Vec<_> = (0..37).map(|expert| expert * expert % 11 * expert * 13).collect();
+    let ([inputs, outputs], rows) = ([2064, 400], counts.iter().sum());
+    let products = |device: &Device| -> Result<_> {
+        let (sorted, mut random) = (Permutation::regroup(device, &counts, counts.len())?, Random::new(device));
+        let (x, dy) = (random.bf16(rows, inputs)?, random.bf16(rows, outputs)?);
+        let weight = random.weight(counts.len() * outputs, inputs)?;
+        let (dx, dweight) = (x.empty_like()?, random.f32(weight.height(), inputs, |x| x)?);
+        sorted.groups().input_grad(&dy, &weight, &dx)?;
+        sorted.groups().weight_grad(&dy, &x, &dweight)?;
+        Ok([sorted.groups().linear(&x, &weight, outputs)?.to_f32()?, dx.to_f32()?, dweight.to_f32()?])
+    };
+    let (got, want) = (products(&Device::gpu(0)?)?, products(&Device::Gpu(Gpu::open_portable(0)?))?);
+    for (name, (got, want)) in ["y", "dx", "dweight"].into_iter().zip(got.iter().zip(&want)) {
+        let is_near = |(got, want): (&f32, &f32)| (got - want).abs() <= 0.01 * (1.0 + want.abs());
+        assert_eq!(got.iter().zip(want).position(|pair| !is_near(pair)), None, "{name}");
     }
     Ok(())
 }

@@ -12,6 +12,14 @@ pub(super) fn sort(choices: &Tensor, sorted: &Permutation) -> Result<()> {
     let (Permutation { slots, counts, groups }, device) = (sorted, choices.device());
     let (program, len, experts) = (Program::new(&SORT, &[]), choices.len(), counts.len());
     let (chunks, offsets) = (Grid::covering(len), &groups.offsets);
+    if experts == 1 {
+        return program.launch(
+            device,
+            "keep_order",
+            Grid::covering(len.max(1)),
+            arguments![len, offsets, slots, counts],
+        );
+    }
     let table = &Tensor::zeros(device, DType::I32, experts, chunks.blocks)?;
     program.launch(device, "rank_choices", chunks, arguments![choices, len, experts, slots, table])?;
     let scan = |values: &Tensor, totals: &Tensor| {

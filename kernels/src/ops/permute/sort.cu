@@ -47,3 +47,9 @@ KERNEL(DEFAULT_THREADS) place_choices(const int* choices, i64 len, int experts, 
     const int expert = expert_of(choices[own], experts);
     slots[own] += offsets[expert] + table[expert][blockIdx.x];
 }
+
+// All of the sort, if there is one expert.
+KERNEL(DEFAULT_THREADS) keep_order(i64 len, int* offsets, int* slots, float* counts) {
+    if (thread_index() == 0) offsets[0] = 0, offsets[1] = len, *counts = len;
+    if (thread_index() < len) slots[thread_index()] = thread_index();
+}

@@ -3,8 +3,9 @@ use crate::testing::{Heads, Tolerance, Trial, dot, grid, on_every_device};
 use crate::{DType, Device, Result, Tensor};
 
 /// Tokens, their choices, the experts, how many of those are ever chosen, and the width.
-const CASES: [(&str, [usize; 5]); 6] = [
+const CASES: [(&str, [usize; 5]); 7] = [
     ("one token", [1, 1, 1, 1, 16]),
+    ("a gate, which has one expert", [300, 1, 1, 1, 16]),
     ("odd sizes", [37, 3, 7, 7, 100]),
     ("one busy expert", [300, 1, 4, 1, 16]),
     ("more experts than rows", [9, 10, 1024, 1000, 48]),

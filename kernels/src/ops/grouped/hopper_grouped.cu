@@ -1,0 +1,179 @@
+// `grouped.cu` for Hopper: the products of all experts in one launch, by `wgmma` and the copy engine.
+// Contract: PASS is 0 for out = a bᵀ and 1 for out = a b, where b is stacked, and 2 for out += aᵀ b, where out is.
+//           One copy adds to each element of that out, so there is no order to vary.
+// Layout:   the maps are those of `run_boxes` and `stack_boxes`, so no copy reaches another expert's rows.
+// Tiling:   a job is JOB_ROWS x JOB_COLS results of one expert, 64 rows for each warpgroup, with all their terms in order. Blocks draw
+//           jobs from a counter, as in `hopper_jobs.cuh`. Neighbouring jobs share an expert, and so the cache.
+// Why:      only wgmma reaches the tensor cores' full rate, and this is the largest job whose sums fit the registers.
+#include "grouped.cuh"
+#include "warpgroup.cuh"
+
+constexpr bool STACKS_OUT = PASS == 2, A_DOWN = STACKS_OUT, B_DOWN = PASS > 0;
+constexpr int GROUPS = JOB_ROWS / GROUP_ROWS, WARPS = GROUPS * GROUP_WARPS, DEPTH = PANEL, TILES = JOB_COLS / TILE;
+
+// Where a box starts among a map's rows.
+struct Place { int y, z, w; };
+
+// From `row` on, in a run that ends at `end`, as `run_boxes` explains.
+Place in_run(int row, int end) { return {(1 << 30) - (end - row), end, 1 << 30}; }
+Place in_stack(int row, int expert) { return {row, expert, 0}; }
+
+struct Job {
+    int expert, first, end;  // Whose rows.
+    int top, left;           // The corner in `out`.
+    int steps;               // With none, the job is idle.
+
+    bool exists() const { return steps >= 0; }
+    bool reaches(int row, const Sizes& sizes) const { return top + row < (STACKS_OUT ? sizes.a_cols : end); }
+    Place out_at(int row) const { return STACKS_OUT ? in_stack(top + row, expert) : in_run(top + row, end); }
+};
+
+Job job_of(u32 ticket, const int* offsets, const Sizes& sizes) {
+    const Corner corner = corner_of<JOB_COLS>(ticket, sizes);
+    const Band band = STACKS_OUT ? band_of_stack<JOB_ROWS>(corner.band, sizes) : band_of_rows<JOB_ROWS>(corner.band, offsets, sizes.experts);
+    const int first = offsets[band.expert], end = offsets[band.expert + 1];
+    const int depth = STACKS_OUT ? end - first : band.row < end ? sizes.a_cols : 0;
+    return {band.expert, first, end, band.row, corner.col, (depth + DEPTH - 1) / DEPTH};
+}
+
+// A step's operands, in boxes. Those of b, side by side or one below another, make one operand.
+using Box = Swizzled<PANEL, PANEL>;
+struct Stage { Box a[GROUPS], b[JOB_COLS / PANEL]; };
+
+// A warp's rows of the result, on their way out. Its 16-byte pieces lie as in `Swizzled`.
+struct alignas(1024) Slab {
+    static constexpr int PIECES = 8;
+    uint4 pieces[TILE][PIECES];
+
+    void* at(int row, int piece) { return &pieces[row][piece ^ row % PIECES]; }
+};
+
+constexpr int STAGES = 4, JOB_SLOTS = 2, SLABS = 2, SLAB_TILES = STACKS_OUT ? 2 : 4;
+
+struct Shared {
+    Stage stages[STAGES];
+    Slab slabs[WARPS][SLABS];
+    Job jobs[JOB_SLOTS];
+    Ring<STAGES, false> stage_ring;
+    Ring<JOB_SLOTS, true> job_ring;
+};
+
+// ---- The producer: one thread, which runs ahead.
+
+void fetch(Stage& stage, const TensorMap& a, const TensorMap& b, const Job& job, int term, Barrier& landed) {
+    const auto copy = [&](Box& box, const TensorMap& map, int col, Place at) { copy_box(&box, map, col, at.y, at.z, at.w, landed); };
+    const Place terms = STACKS_OUT ? in_run(job.first + term, job.end) : in_stack(term, job.expert);
+    UNROLL for (int i = 0; i < GROUPS; i++) {
+        const int row = job.top + i * GROUP_ROWS;
+        copy(stage.a[i], a, A_DOWN ? row : term, A_DOWN ? terms : in_run(row, job.end));
+    }
+    UNROLL for (int i = 0; i < JOB_COLS / PANEL; i++) {
+        const int col = job.left + i * PANEL;
+        copy(stage.b[i], b, B_DOWN ? col : term, B_DOWN ? terms : in_stack(col, job.expert));
+    }
+}
+
+void produce(Shared& s, const TensorMap& a, const TensorMap& b, const int* offsets, const Sizes& sizes, u32 jobs, u32 quota, u32* tickets) {
+    for (u32 drawn = 0, n = 0;; drawn++) {
+        const u32 ticket = drawn < quota ? atomicAdd(tickets, 1) : jobs;
+        const Job job = ticket < jobs ? job_of(ticket, offsets, sizes) : Job{0, 0, 0, 0, 0, -1};
+        s.job_ring.await_room(drawn);
+        s.jobs[drawn % JOB_SLOTS] = job;
+        s.job_ring.publish(drawn, 0);
+        if (!job.exists()) return;
+        UNROLL_BY(1) for (int step = 0; step < job.steps; step++, n++) {
+            s.stage_ring.await_room(n);
+            fetch(s.stages[n % STAGES], a, b, job, step * DEPTH, s.stage_ring.publish(n, sizeof(Stage)));
+        }
+    }
+}
+
+// ---- The warpgroups
+
+// Adds up a job's steps, the first of which is the block's nth.
+void multiply(Sums (&sums)[TILES], Shared& s, u32 n, int steps, int group) {
+    UNROLL for (Sums& tile : sums) UNROLL for (float& value : tile.values) forget(value);
+    UNROLL_BY(1) for (int step = 0; step < steps; step++, n++) {
+        const Stage& stage = s.stages[n % STAGES];
+        s.stage_ring.await(n);
+        open_batch();
+        UNROLL for (int term = 0; term < DEPTH; term += TILE) {
+            const u64 a = A_DOWN ? stage.a[group].from(term, 0) : stage.a[group].from(0, term);
+            start_widest_product<A_DOWN, B_DOWN>(sums, a, B_DOWN ? stage.b[0].from(term, 0) : stage.b[0].from(0, term), step + term > 0);
+        }
+        close_batch();
+        await_batches<1>();
+        if (step > 0) s.stage_ring.release(n - 1);
+    }
+    finish<0>(sums);
+    s.stage_ring.release(n - 1);
+}
+
+void fill(Slab& slab, const Sums* sums) {
+    UNROLL for (int t = 0; t < SLAB_TILES; t++) {
+        if constexpr (STACKS_OUT) {
+            for_each([&](int e, int row, int col) {
+                if (e % 2 == 0) static_cast<float2*>(slab.at(row, 4 * t + col / 4))[col / 2 % 2] = {sums[t][e], sums[t][e + 1]};
+            });
+        } else {
+            store_matrices(slab.at(lane() % TILE, 2 * t + lane() / TILE), rounded(sums[t]).quarters);
+        }
+    }
+}
+
+// A warp's rows go out slab by slab. The last ones travel during the next job.
+void write(const Sums (&sums)[TILES], Slab (&slabs)[SLABS], const TensorMap& out, int left, Place at) {
+    static_assert(TILES / SLAB_TILES % SLABS == 0);
+    UNROLL for (int t = 0; t < TILES; t += SLAB_TILES) {
+        Slab& slab = slabs[t / SLAB_TILES % SLABS];
+        await_sent<SLABS - 1>();
+        __syncwarp();
+        fill(slab, sums + t), show_to_engines();
+        __syncwarp();
+        if (elected()) send_box<STACKS_OUT>(out, left + t * TILE, at.y, at.z, at.w, &slab);
+    }
+}
+
+void consume(Shared& s, const TensorMap& out, const Sizes& sizes, int warp) {
+    const int group = warp / GROUP_WARPS;
+    for (u32 drawn = 0, n = 0;; drawn++) {
+        s.job_ring.await(drawn);
+        const Job& slot = s.jobs[drawn % JOB_SLOTS];
+        const Job job = {uniform(slot.expert), 0, uniform(slot.end), uniform(slot.top), uniform(slot.left), uniform(slot.steps)};
+        s.job_ring.release(drawn);
+        if (!job.exists()) return await_sent<0>();
+        if (job.steps > 0 && job.reaches(group * GROUP_ROWS, sizes)) {
+            Sums sums[TILES];
+            multiply(sums, s, n, job.steps, group);
+            write(sums, s.slabs[warp], out, job.left, job.out_at(warp * TILE));
+        } else {
+            UNROLL_BY(1) for (int step = 0; step < job.steps; step++) s.stage_ring.await(n + step), s.stage_ring.release(n + step);
+        }
+        n += job.steps;
+        __syncwarp();
+    }
+}
+
+// A name for each pass, which profiles show.
+#if PASS == 0
+#define NAME grouped_linear
+#elif PASS == 1
+#define NAME grouped_input_grad
+#else
+#define NAME grouped_weight_grad
+#endif
+
+KERNEL((1 + GROUPS) * WARPGROUP, 1) NAME(MAP_PARAMETER a, MAP_PARAMETER b, MAP_PARAMETER out, const int* offsets, Sizes sizes,
+                                         u32 jobs, u32 quota, u32* tickets) {
+    Shared& s = swizzled_memory<Shared, SHARED_BYTES>();
+    if (threadIdx.x == 0) s.stage_ring.init(WARPS), s.job_ring.init(WARPS), show_to_engines();
+    __syncthreads();
+    const int warp = uniform_warp();
+    if (warp < GROUP_WARPS) {
+        lower_registers<40>();
+        if (warp == 0 && elected()) produce(s, a, b, offsets, sizes, jobs, quota, tickets);
+    } else {
+        raise_registers<232>();
+        consume(s, out, sizes, warp - GROUP_WARPS);
+    }
+}
