@@ -53,6 +53,11 @@ impl Axis {
         Self { groups: heads.len(), first: heads.start * self.size, pieces: piece.of, ..self }
     }
 
+    /// With so many more zeros after each group.
+    pub fn followed_by(self, zeros: usize) -> Self {
+        Self { pitch: self.pitch + zeros, ..self }
+    }
+
     fn uncut(groups: usize, size: usize, pitch: usize, lead: usize) -> Self {
         Self { groups, size, pitch, lead, first: 0, whole: groups * size, pieces: 1 }
     }
@@ -77,7 +82,7 @@ impl Axis {
         self.whole
     }
 
-    pub(super) fn pieces(self) -> usize {
+    pub fn pieces(self) -> usize {
         self.pieces
     }
 

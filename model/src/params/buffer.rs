@@ -45,7 +45,7 @@ impl Buffer {
     ) -> Result<Self> {
         // Small parameters take too little memory to be worth a collective in every pass.
         let zero = if kind != Kind::Small && group.size() > 1 { options.zero } else { Zero::One };
-        let packs = kind == Kind::Quantised && group.size() > 1 && options.packs_weights;
+        let packs = !layout.quantised.is_empty() && group.size() > 1 && options.packs_weights;
         let dtype = if kind == Kind::Small || packs { DType::F32 } else { options.precision };
         let len = layout.elements().div_ceil(group.size()).next_multiple_of(ALIGNMENT);
         let range = group.rank() * len..(group.rank() + 1) * len;

@@ -3,11 +3,11 @@
 use primus_rt_kernels::ops::{self, Scoring};
 
 use super::mlp::Mlp;
-use super::{Sublayer, output_std};
+use super::{Fused, output_std};
 use crate::error::Result;
-use crate::params::{Axis, Declare, ParamId};
+use crate::params::{Axis, Declare};
 use crate::spec::{DenseSpec, ModelSpec, MoeSpec, RouterKind};
-use crate::tape::{Context, Experts, Router, Tape, Var};
+use crate::tape::{Context, Experts, Router, Stack, Tape, Var};
 
 /// The weighted sum of each token's chosen experts, plus the shared one. No token is dropped.
 ///
@@ -25,7 +25,7 @@ struct Shared {
     gate: Option<Router>,
 }
 
-impl Sublayer for Moe {
+impl Fused for Moe {
     fn forward(&self, t: &mut Tape, x: Var, context: &Context) -> Result<Var> {
         let (x, scored) = t.fork(x)?;
         let route = t.route(scored, self.router, context)?;
@@ -58,8 +58,8 @@ impl Moe {
         Self {
             router: Router::new(declare, "gate", op, hidden),
             experts: Experts {
-                input: stack(declare, experts, &["gate_proj", "up_proj"], [inner, hidden]),
-                down: stack(&mut declare.with_std(output_std(model)), experts, &["down_proj"], [hidden, inner]),
+                input: Stack::new(declare, experts, &["gate_proj", "up_proj"], [inner, hidden]),
+                down: Stack::new(&mut declare.with_std(output_std(model)), experts, &["down_proj"], [hidden, inner]),
             },
             shared: spec.shared.map(|shared| {
                 let dense = DenseSpec { size: shared.size, bias: false };
@@ -71,11 +71,4 @@ impl Moe {
             routed_cost: (3 * top_k * size * model.hidden_size) as f64,
         }
     }
-}
-
-/// The `modules` of each of this rank's share of the `experts`.
-fn stack(declare: &mut Declare, experts: usize, modules: &[&str], [rows, columns]: [Axis; 2]) -> ParamId {
-    let of_expert = |expert| modules.iter().map(move |module| format!("experts.{expert}.{module}"));
-    let names: Vec<_> = declare.ep.range(experts).flat_map(of_expert).collect();
-    declare.experts(&names.iter().map(|name| (name.as_str(), rows)).collect::<Vec<_>>(), columns)
 }

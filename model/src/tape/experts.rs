@@ -5,16 +5,15 @@ use primus_rt_kernels::ops::{Activation, Groups, Permutation};
 
 use super::dispatch::Dispatch;
 use super::route::Route;
-use super::{Tape, Var};
+use super::{Stack, Tape, Var};
 use crate::error::Result;
-use crate::params::ParamId;
 
 /// The SwiGLUs that a rank holds, stacked expert after expert.
 #[derive(Clone, Copy)]
 pub(crate) struct Experts {
     /// Makes `gate | up`.
-    pub input: ParamId,
-    pub down: ParamId,
+    pub input: Stack,
+    pub down: Stack,
 }
 
 impl Tape<'_> {
@@ -66,18 +65,8 @@ impl Tape<'_> {
     }
 
     fn grouped_swiglu(&mut self, rows: Var, experts: Experts, groups: &Groups) -> Result<Var> {
-        let [gate, up] = self.grouped_linear(rows, experts.input, groups)?.split([experts.down.shape()[1]; 2])?;
+        let [gate, up] = self.grouped_linear(rows, experts.input, groups)?.split([experts.down.inputs(); 2])?;
         let inner = self.activate(Activation::Silu, gate, Some(up))?;
         self.grouped_linear(inner, experts.down, groups)
-    }
-
-    fn grouped_linear(&mut self, x: Var, weight: ParamId, groups: &Groups) -> Result<Var> {
-        let y = groups.linear(&x.value, &self.shards.weight(weight)?)?;
-        let (groups, (saved, dx)) = (groups.clone(), x.save());
-        Ok(self.record(y, move |backward, dy| {
-            groups.input_grad(&dy, &backward.shards.weight(weight)?, &dx.open()?)?;
-            backward
-                .for_weights(move |shards| Ok(groups.weight_grad(&dy, &saved(shards)?, &shards.gradient(weight)?)?))
-        }))
     }
 }

@@ -1,0 +1,97 @@
+//! One matrix of each of a rank's experts, and its three products.
+//!
+//! In eight bits, each factor is rounded to the values that its bytes would stand for, just before its product.
+
+use primus_rt_kernels::Tensor;
+use primus_rt_kernels::ops::Groups;
+
+use super::weight::Quantised;
+use super::{Tape, Var};
+use crate::error::Result;
+use crate::options::Fp8;
+use crate::params::{AmaxId, Axis, Declare, ParamId, Reading, Shards};
+
+/// The rows of an MXFP8 block, which must not span two experts.
+const BLOCK: usize = 32;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Stack {
+    matrices: ParamId,
+    /// The stored width of a result.
+    outputs: usize,
+    quantised: Option<Quantised>,
+}
+
+/// Which of a product's histories a factor has.
+type History = fn(Quantised) -> Option<AmaxId>;
+const INPUT: History = |part| part.input;
+const GRADIENT: History = |part| part.gradient;
+
+impl Stack {
+    /// The `modules` of each of this rank's share of the `experts`. One product makes their results side by side.
+    pub fn new(declare: &mut Declare, experts: usize, modules: &[&str], [rows, columns]: [Axis; 2]) -> Self {
+        let outputs = modules.len() * rows.stored();
+        let padding = if declare.fp8 == Some(Fp8::PerBlock) { outputs.next_multiple_of(BLOCK) - outputs } else { 0 };
+        let part = |expert, (index, module)| {
+            (
+                format!("experts.{expert}.{module}"),
+                rows.followed_by(if index + 1 == modules.len() { padding } else { 0 }),
+            )
+        };
+        let of_expert = |expert| modules.iter().enumerate().map(move |module| part(expert, module));
+        let parts: Vec<_> = declare.ep.range(experts).flat_map(of_expert).collect();
+        let matrices = declare.experts(&Vec::from_iter(parts.iter().map(|(name, rows)| (&**name, *rows))), columns);
+        let quantised =
+            declare.fp8.map(|mode| Quantised::new(declare, &format!("experts.{}", modules[0]), matrices, mode));
+        Self { matrices, outputs, quantised }
+    }
+
+    /// The stored width of an input.
+    pub(super) fn inputs(self) -> usize {
+        self.matrices.shape()[1]
+    }
+
+    fn weights(self, shards: &Shards, reading: Reading) -> Result<Tensor> {
+        match self.quantised {
+            Some(part) => shards.rounded(self.matrices, part.mode, reading),
+            None => shards.weight(self.matrices),
+        }
+    }
+
+    /// For the forward or the input's gradient. Only a pass in `training` notes its magnitude.
+    fn along(self, shards: &Shards, history: History, x: Tensor, training: bool) -> Result<Tensor> {
+        let Some(part) = self.quantised else { return Ok(x) };
+        Ok(part.quantiser(shards, history(part), training)?.rounded(&x)?)
+    }
+
+    /// For the weights' gradient, which sums over each expert's tokens.
+    fn down(self, shards: &Shards, history: History, x: Tensor, groups: &Groups) -> Result<Tensor> {
+        let Some(part) = self.quantised else { return Ok(x) };
+        Ok(part.quantiser(shards, history(part), false)?.rounded_down(&x, Some(groups))?)
+    }
+}
+
+impl Tape<'_> {
+    /// Each of the `groups` of rows times its expert's matrix.
+    pub(super) fn grouped_linear(&mut self, x: Var, stack: Stack, groups: &Groups) -> Result<Var> {
+        let rows = stack.along(self.shards, INPUT, x.value.clone(), self.recompute.is_some())?;
+        let y = groups.linear(&rows, &stack.weights(self.shards, Reading::Forward)?, stack.outputs)?;
+        let (groups, (saved, dx)) = (groups.clone(), x.save());
+        Ok(self.record(y, move |backward, dy| {
+            // In this order, each rounded copy takes the place of a tensor that is done with.
+            let (own, whole) = (groups.clone(), dy.clone());
+            backward.for_weights(move |shards| {
+                let x = saved(shards)?;
+                drop(saved);
+                let x = stack.down(shards, INPUT, x, &own)?;
+                Ok(own.weight_grad(
+                    &stack.down(shards, GRADIENT, whole, &own)?,
+                    &x,
+                    &shards.gradient(stack.matrices)?,
+                )?)
+            })?;
+            let dy = stack.along(backward.shards, GRADIENT, dy, true)?;
+            Ok(groups.input_grad(&dy, &stack.weights(backward.shards, Reading::Backward)?, &dx.open()?)?)
+        }))
+    }
+}

@@ -1,0 +1,109 @@
+//! Experts in bf16 and in eight bits: how far off they are, what must change no bit, and what they hold.
+
+use std::collections::BTreeMap;
+
+use primus_rt_collectives::Axis;
+
+use super::layouts::{Setting, setting};
+use super::*;
+
+const MODES: [Fp8; 2] = [Fp8::PerTensor, Fp8::PerBlock];
+
+/// A hidden size of 40 is stored as 48, so a block of 32 rows would span two experts' `down_proj`.
+fn mixture() -> Model {
+    model(json!({
+        "hidden_size": 40, "layers": 2, "init_std": 0.1, "pattern": ["attention"], "attention": {"heads": 2},
+        "moe": {"experts": 8, "top_k": 2, "size": 20, "shared_size": 9, "shared_gate": true},
+    }))
+}
+
+fn rounded(fp8: Option<Fp8>, layout: &str) -> Setting {
+    Setting { precision: DType::Bf16, fp8, ..setting(layout) }
+}
+
+/// The first step's, from four sequences.
+fn gradients(setting: Setting, pinned: bool) -> Tensors {
+    let pieces = run_threads_strict(setting.ranks(), |world| {
+        let (mut rank, mesh) = setting.rank(&mixture(), &Device::cpu(), &world)?;
+        if pinned {
+            rank.stage.shards.pin_routes();
+        }
+        let (index, share) = (mesh.group(Axis::Dp).rank(), 4 / setting.dp);
+        rank.pass(index * share..(index + 1) * share, true)?;
+        Ok(rank.gradients()?)
+    });
+    assemble(pieces.unwrap().concat())
+}
+
+/// The median and the largest relative error of the routed experts' gradients.
+fn errors(got: &Tensors, want: &Tensors) -> [f32; 2] {
+    let routed: BTreeMap<_, _> = want.iter().filter(|(name, _)| name.contains(".experts.")).collect();
+    let error = |(name, want): (&String, &Vec<f32>)| {
+        norm(got[name].iter().zip(want).map(|(a, b)| a - b)) / norm(want.iter().copied())
+    };
+    let mut errors: Vec<_> = routed.into_iter().map(error).collect();
+    errors.sort_by(f32::total_cmp);
+    [errors[errors.len() / 2], errors[errors.len() - 1]]
+}
+
+#[test]
+fn changed_choices_explain_the_large_errors_of_bf16() {
+    let [free, pinned] =
+        [false, true].map(|pinned| errors(&gradients(rounded(None, ""), pinned), &gradients(setting(""), pinned)));
+    println!("median and worst: {free:?} with free routes, and {pinned:?} with pinned ones");
+    assert!(pinned[1] < 0.03 && free[1] > 3.0 * pinned[1]);
+}
+
+#[test]
+fn eight_bits_are_about_as_exact_in_every_layout() {
+    let want = gradients(setting(""), true);
+    for layout in ["", "dp=2 ep=2 zero=3", "tp=2 ring=2 ep=2", "dp=4 ep=2 pp=2 zero=2"] {
+        for mode in MODES {
+            let [median, worst] = errors(&gradients(rounded(Some(mode), layout), true), &want);
+            println!("{mode:?} {layout}: median {median:.3}, worst {worst:.3}");
+            assert!(median > 0.04 && worst < 0.25, "{mode:?} {layout}");
+        }
+    }
+}
+
+#[test]
+fn mxfp8_scales_do_not_depend_on_who_holds_an_expert() {
+    let [whole, cut] = ["dp=2", "dp=2 ep=2"].map(|layout| gradients(rounded(Some(Fp8::PerBlock), layout), false));
+    // These have passed the experts in both directions. An expert's own sums over tokens are cut otherwise.
+    for name in whole.keys().filter(|name| !name.contains(".experts.")) {
+        assert!(whole[name] == cut[name], "{name}");
+    }
+}
+
+#[test]
+fn gathering_experts_as_bytes_gives_the_bits_of_gathering_bf16() {
+    for layout in ["tp=2", "dp=4 ep=2 zero=3", "dp=2 ring=3 ep=2 zero=2"] {
+        for packed in MODES.map(|mode| Setting { documents: &[20, 1, 9], ..rounded(Some(mode), layout) }) {
+            let plain = Setting { packs_weights: false, ..packed };
+            assert!(packed.train(&mixture()) == plain.train(&mixture()), "{packed:?}");
+        }
+    }
+}
+
+/// At the depth of Kimi Linear, the shallowest recipe with experts.
+#[test]
+fn eight_bits_need_at_most_a_twentieth_more_memory() -> Result<()> {
+    let model = model(json!({"hidden_size": 2048, "layers": 27, "moe": {"experts": 64, "top_k": 8, "size": 1024}}));
+    for layout in ["", "dp=8", "dp=8 zero=3", "dp=8 ep=8", "dp=8 ep=4 tp=2 zero=3"] {
+        for recompute in [Recompute::None, Recompute::Selective, Recompute::Full] {
+            let bytes = |fp8| -> Result<_> {
+                let (device, setting) =
+                    (Device::meta(), Setting { recompute, documents: &[8192], ..rounded(fp8, layout) });
+                let (mut rank, _) = setting.rank(&model, &device, &Mesh::meta(setting.ranks(), 0)?)?;
+                rank.train(1..3).map(|()| device.peak_memory() as f64)
+            };
+            let plain = bytes(None)?;
+            for mode in MODES {
+                let ratio = bytes(Some(mode))? / plain;
+                println!("{mode:?} {layout} {recompute:?}: {ratio:.3} of {plain:.2e} bytes");
+                assert!(ratio <= 1.05, "{mode:?} {layout} {recompute:?}: {ratio}");
+            }
+        }
+    }
+    Ok(())
+}
