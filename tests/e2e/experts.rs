@@ -1,6 +1,6 @@
 //! Mixtures of experts by sizes: layouts, balancing, resuming and refusals.
 
-use crate::compare::Setup;
+use crate::compare::{Setup, check_all, median};
 use crate::support::Launch::{Alone, Ranks};
 use crate::support::{RUN, Scratch, assert_close};
 
@@ -81,13 +81,36 @@ fn experts_recite_what_they_have_learned() {
 }
 
 #[test]
-fn verify_passes_and_says_what_stays_in_bf16() {
+fn verify_passes_and_holds_experts_to_the_bounds_of_other_tensors() {
     let scratch = scratch();
-    for precision in ["precision=f32", "precision=bf16"] {
+    for (precision, most) in [("f32", 1e-3), ("bf16", 0.3)] {
+        let setup = Setup::new(&format!("dp=2 ep=2 tp=2 data.seq_len=128 model.moe.size=12 precision={precision}"));
+        let report = setup.run(&scratch, &["verify", "--json"]).succeeds().json();
+        let gradients = report["gradients"].as_array().unwrap().iter();
+        let routed = gradients.filter(|tensor| tensor["name"].as_str().unwrap().contains(".experts."));
+        let bounds: Vec<_> = routed.map(|tensor| tensor["bound"].as_f64().unwrap()).collect();
+        println!("{precision}: bounds up to {:.1e}", bounds.iter().copied().fold(0.0, f64::max));
+        assert!(bounds.len() == 48 && bounds.iter().all(|&bound| bound < most), "{precision}: {bounds:?}");
+    }
+    for precision in ["precision=fp8", "precision=mxfp8"] {
         Setup::new("dp=2 ep=2 tp=2 data.seq_len=128").and(precision).run(&scratch, &["verify"]).succeeds();
     }
-    let run = scratch.train(Ranks(2), &["parallel.ep=2", "train.precision=mxfp8"]);
-    assert!([&run.succeeds().stdout, &run.stderr].iter().any(|log| log.contains("routed experts stay in bf16")));
+}
+
+#[test]
+fn experts_in_eight_bits_resume_exactly_and_at_another_ep() {
+    for precision in ["train.precision=fp8", "train.precision=mxfp8"] {
+        let (scratch, layout) = (scratch(), [precision, "parallel.ep=2", "parallel.zero=3"]);
+        let train = |more: &[&str]| scratch.train(Ranks(4), &[&layout[..], more].concat());
+        let whole = train(&["output.dir=whole"]);
+        assert!([&whole.succeeds().stdout, &whole.stderr].iter().any(|log| log.contains("exactly through")));
+        train(&["--stop-after", "1"]).succeeds();
+        train(&["--stop-after", "3"]).succeeds();
+        scratch.train(Ranks(4), &[precision, "parallel.ep=4"]).succeeds();
+        let [got, want] = [RUN, "whole"].map(|dir| scratch.series(dir, "loss"));
+        assert_eq!(got[..3], want[..3], "{precision}");
+        assert_close(precision, &got, &want, 0.05);
+    }
 }
 
 #[test]
@@ -120,4 +143,24 @@ fn balanced_experts_on_two_gpu_ranks_match_the_cpu() {
     let (want, got) = (figures(&Setup::new("")), figures(&gpu));
     assert_close("loss", &got.0, &want.0, 0.1);
     assert_close("aux_loss", &got.1, &want.1, 0.1);
+}
+
+/// Each token takes all experts, so that there is no choice for rounding to change.
+#[test]
+#[ignore = "needs a GPU, NCCL and mpirun"]
+fn gpu_experts_in_eight_bits_are_about_as_exact_as_the_cpu() {
+    let base = Setup::new("dp=2 model.moe.top_k=8 model.moe.top_groups=2 model.init_std=0.05");
+    let cases = ["fp8", "mxfp8"].map(|precision| [(precision, "ep=2"), (precision, "zero=3 recompute=full")]).concat();
+    check_all(&cases, cases.len(), |(precision, layout)| {
+        let (scratch, cpu) = (scratch(), base.and(&format!("{layout} precision={precision}")));
+        let [exact, peer, got] = [&base, &cpu, &cpu.and("gpu")].map(|setup| setup.train(&scratch));
+        let [peer_error, error] = [&peer, &got].map(|run| {
+            median(&run.gradient_errors(&exact).into_iter().filter(|(name, _)| name.contains(".experts.")).collect())
+        });
+        println!(
+            "{precision} {layout}: the experts' median gradient is off by {error:.3}, and {peer_error:.3} on the CPU"
+        );
+        assert!((0.5..1.5).contains(&(error / peer_error)), "{precision} {layout}");
+        assert_close("loss", &got.losses, &exact.losses, 0.05);
+    });
 }

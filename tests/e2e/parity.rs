@@ -4,10 +4,11 @@ use std::fs;
 use std::path::Path;
 
 use safetensors::SafeTensors;
+use serde_json::Value;
 
 use crate::compare::{BF16_LOSS_BOUND, GRADIENT_BOUND, Setup, check_all, largest_gap, median};
 use crate::fixtures::{Fixture, USUAL, USUAL_MOE, all_fixtures, fixtures, moe_fixtures};
-use crate::support::assert_close;
+use crate::support::{Scratch, assert_close};
 
 /// Enough to cover each kind of parameter in each layout.
 const SOME: [&str; 6] = ["fla-gdn", "fla-kda", "fla-kda-odd", "gpt2-odd", "qwen3-5-odd", "mamba2-odd"];
@@ -91,7 +92,7 @@ fn check_all_on_gpu(setup: &Setup) {
 }
 
 /// Rounding sends some tokens to other experts, and how many is a matter of chance. So single tensors say little, and
-/// the bounds are wider than for dense models.
+/// the bounds are wider than for dense models. [`with_every_expert`] takes that chance away.
 fn check_moe_in_bf16(words: &str, workers: usize) {
     let cases = ["", "dp=2 ep=2"].into_iter().flat_map(|layout| USUAL_MOE.map(|model| (model, layout)));
     check_all(&Vec::from_iter(cases), workers, |&(model, layout)| {
@@ -116,6 +117,51 @@ fn moe_fixtures_in_bf16_are_about_as_exact_as_the_library() {
 #[ignore = "needs a GPU, NCCL and mpirun"]
 fn gpu_moe_fixtures_on_one_and_two_ranks_are_about_as_exact_as_the_library() {
     check_moe_in_bf16("gpu", 8);
+}
+
+/// The fixture, but each token takes all experts, so that there is no choice for rounding to change.
+fn with_every_expert(model: &'static str) -> Scratch {
+    let fixture = Fixture { model, packed: true };
+    let (scratch, folder) = (fixture.scratch(), fixture.folder());
+    let mut config: Value = serde_json::from_slice(&fs::read(folder.join("config.json")).unwrap()).unwrap();
+    let wholes = [
+        ("num_experts_per_tok", "n_routed_experts"),
+        ("num_experts_per_tok", "num_experts"),
+        ("num_experts_per_token", "num_experts"),
+        ("topk_group", "n_group"),
+    ];
+    for (taken, of) in wholes {
+        if let Some(all) = config.get(taken).and(config.get(of)).cloned() {
+            config[taken] = all;
+        }
+    }
+    scratch.write("model/config.json", config.to_string());
+    scratch.write("model/model.safetensors", fs::read(folder.join("model.safetensors")).unwrap());
+    scratch.write("run.toml", scratch.read("run.toml").replace(&format!("{folder:?}"), "\"model\""));
+    scratch
+}
+
+/// Holds `layouts` to the bounds of dense models, against f32 and bf16 on the CPU.
+fn check_with_every_expert(layouts: &[&str], workers: usize) {
+    let cases = layouts.iter().flat_map(|layout| USUAL_MOE.map(|model| (model, layout)));
+    check_all(&Vec::from_iter(cases), workers, |&(model, layout)| {
+        let scratch = with_every_expert(model);
+        let [exact, peer, got] = ["", "precision=bf16", layout].map(|words| Setup::new(words).train(&scratch));
+        let library = Fixture { model, packed: true }.figure("bf16_distance").as_f64().unwrap();
+        got.assert_about_as_exact(&peer, &exact, &format!("{model} {layout}"));
+        assert!(median(&peer.gradient_errors(&exact)) < library, "{model}");
+    });
+}
+
+#[test]
+fn moe_fixtures_without_choices_meet_the_bounds_of_dense_models() {
+    check_with_every_expert(&["precision=bf16 dp=2 ep=2"], 2);
+}
+
+#[test]
+#[ignore = "needs a GPU, NCCL and mpirun"]
+fn gpu_moe_fixtures_without_choices_are_about_as_exact_as_the_cpu() {
+    check_with_every_expert(&["gpu", "gpu dp=2 ep=2"], 8);
 }
 
 #[test]

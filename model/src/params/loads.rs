@@ -34,6 +34,8 @@ pub struct ExpertLoad {
 
 pub(crate) struct Loads {
     pub balancing: Balancing,
+    /// See [`Shards::pin_routes`](super::Shards::pin_routes).
+    pub pinned: bool,
     tallies: Vec<Tally>,
     /// A row for each router of the whole model: its counts, and then its balancing loss. Recompute meets the layers
     /// in reverse, so one sum for all of them would round differently.
@@ -45,7 +47,12 @@ impl Loads {
     pub(super) fn new(tallies: &[Tally], balancing: Balancing, device: &Device) -> Result<Option<Self>> {
         let Some(most) = tallies.iter().map(|tally| tally.experts).max() else { return Ok(None) };
         let table = Tensor::zeros(device, DType::F32, tallies.len(), padded(most + 1))?;
-        Ok(Some(Self { balancing, tallies: tallies.to_vec(), table }))
+        Ok(Some(Self { balancing, pinned: false, tallies: tallies.to_vec(), table }))
+    }
+
+    /// Those of a router. A model's all have as many.
+    pub fn experts(&self) -> usize {
+        self.tallies[0].experts
     }
 
     /// For a pass to add to.

@@ -49,6 +49,8 @@ pub(crate) struct Owners {
     pub sequences: Tensor,
     /// Each sequence's weight in the balancing loss.
     pub factors: Tensor,
+    /// `[rows, experts]`, if routes are pinned: biases so large that no score counts beside them.
+    pub pins: Option<Tensor>,
 }
 
 /// What the gradient of the balancing loss needs.
@@ -69,7 +71,8 @@ impl Tape<'_> {
     pub fn route(&mut self, x: Var, router: Router, context: &Context) -> Result<Route> {
         let (Router { op, weight, bias, tally }, dtype) = (router, x.value.dtype());
         let logits = ops::linear_to_f32(&x.value, &self.shards.weight(weight)?)?;
-        let routes = op.forward(&logits, self.shards.optional_weight(bias)?.as_ref())?;
+        let pins = tally.and(context.owners.as_ref()).and_then(|owners| owners.pins.clone());
+        let routes = op.forward(&logits, pins.or(self.shards.optional_weight(bias)?).as_ref())?;
         let order = Permutation::sort(&routes.choices, op.experts)?;
         // Of all the passes over a token, only one is recorded, whatever is recomputed.
         let imbalance = match (tally, &context.owners, self.recompute) {

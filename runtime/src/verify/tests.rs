@@ -19,15 +19,18 @@ init_std = 0.1
 gdn.key_dim = 8
 attention.heads = 2
 "#;
+const EXPERTS: &str = "model.moe={ experts = 4, size = 16 }";
 
 /// Drops each of a step's reductions in turn. All ranks of these layouts make the same ones.
 #[test]
 fn it_fails_if_any_one_reduction_is_dropped() {
-    let layouts: [(usize, &[&str]); 4] = [
+    let layouts: [(usize, &[&str]); 6] = [
         (2, &["parallel.tp=2"]),
         (2, &["parallel.ring=2", "parallel.zero=3"]),
         (4, &["parallel.ulysses=2", "parallel.replicas=2"]),
         (2, &["parallel.tp=2", "train.precision=bf16"]),
+        (4, &[EXPERTS, "parallel.ep=2", "parallel.tp=2", "train.precision=bf16"]),
+        (4, &[EXPERTS, "parallel.ep=2", "parallel.replicas=2", "train.global_batch=4", "train.precision=bf16"]),
     ];
     for (ranks, settings) in layouts {
         let settings: Vec<_> = settings.iter().map(|text| text.to_string()).collect();
@@ -46,7 +49,7 @@ fn it_fails_if_any_one_reduction_is_dropped() {
 fn a_gradient_of_zeros_allows_rounding_and_no_more() {
     let results = |zeros: f32| {
         let gradients = [("usual".into(), vec![3.0, 4.0]), ("zeros".into(), vec![0.0, zeros])].into();
-        Results { loss: 1.0, norms: vec![5.0], gradients }
+        Results { loss: 1.0, norms: vec![5.0], load: None, gradients }
     };
     for (left, ok) in [(0.0, true), (1e-7, true), (0.01, false), (f32::NAN, false)] {
         let error = results(left).deviation_from(&results(0.0));

@@ -33,6 +33,9 @@ pub struct Verification {
     pub loss: Comparison,
     /// The norm that clipping goes by, on the rank where it is furthest off.
     pub grad_norm: Comparison,
+    /// With experts, the busiest one's load, from the counts that steer the routers' biases.
+    #[serde(default)]
+    pub expert_load: Option<Comparison>,
     /// Each parameter's gradient, the nearest to failing first.
     pub gradients: Vec<Comparison>,
 }
@@ -65,6 +68,7 @@ pub(super) struct Results {
     pub loss: f64,
     /// The gradient's, as each rank has it.
     pub norms: Vec<f64>,
+    pub load: Option<f64>,
     pub gradients: BTreeMap<String, Vec<f32>>,
 }
 
@@ -72,6 +76,7 @@ pub(super) struct Results {
 pub(super) struct Deviation {
     loss: f64,
     norm: f64,
+    load: Option<f64>,
     /// By name: the error, and the number of elements.
     gradients: BTreeMap<String, (f64, usize)>,
 }
@@ -87,6 +92,7 @@ impl Results {
         Deviation {
             loss: relative_error([(self.loss, want.loss)]),
             norm: norms.max_by(f64::total_cmp).unwrap_or(f64::NAN),
+            load: self.load.zip(want.load).map(|loads| relative_error([loads])),
             gradients: gradients.collect(),
         }
     }
@@ -111,22 +117,16 @@ impl Verification {
         let gradients = error.gradients.iter().map(|(name, &(error, elements))| {
             let noise = noise_in(name).max(usual);
             let for_chance = if elements < LARGE_TENSOR { MOST_FOR_CHANCE.min(SMALL_FACTOR * noise) } else { 0.0 };
-            let for_chance = if precision != Precision::F32 && is_routed(name) { MOST_FOR_CHANCE } else { for_chance };
             compare(name, error, for_chance.max(LARGE_FACTOR * noise))
         });
         let mut gradients: Vec<_> = gradients.collect();
         gradients.sort_by(|a, b| b.severity().total_cmp(&a.severity()));
         let loss = compare("loss", error.loss, rounding(precision.dtype()));
         let grad_norm = compare("grad_norm", error.norm, LARGE_FACTOR * usual);
-        let ok = gradients.iter().chain([&loss, &grad_norm]).all(Comparison::is_ok);
-        Self { ok, layout, precision: precision.name().into(), shrunk, loss, grad_norm, gradients }
+        let expert_load = error.load.map(|error| compare("expert_load", error, 0.0));
+        let ok = gradients.iter().chain([&loss, &grad_norm]).chain(&expert_load).all(Comparison::is_ok);
+        Self { ok, layout, precision: precision.name().into(), shrunk, loss, grad_norm, expert_load, gradients }
     }
-}
-
-/// Whether it is a router's or a routed expert's. Rounding sends a few tokens to other experts, and a probe's are not
-/// the layout's, so its noise says little of these.
-fn is_routed(name: &str) -> bool {
-    name.contains(".experts.") || name.ends_with(".gate.weight")
 }
 
 /// The largest relative error of rounding to `dtype`.

@@ -11,7 +11,8 @@ pub(super) fn forward(router: &Router, logits: &Tensor, bias: Option<&Tensor>, r
     let (logits, bias) = (read(logits)?, bias.map_or(Ok(vec![0.0; router.experts]), Tensor::to_f32)?);
     let mut choices = vec![0; routes.choices.len()];
     let tokens = choices.par_chunks_mut(router.top_k).enumerate().with_min_len(TASK_LEN / router.experts);
-    tokens.for_each(|(token, chosen)| choose(router, &scores(router, logits.row(token)), &bias, chosen));
+    let bias = |token: usize| &bias[token * router.experts % bias.len()..];
+    tokens.for_each(|(token, chosen)| choose(router, &scores(router, logits.row(token)), bias(token), chosen));
     fill_rows([&routes.shares, &routes.weights], |token, [shares, weights]| {
         let scores = scores(router, logits.row(token));
         let chosen = choices[token * router.top_k..][..router.top_k].iter().map(|&expert| scores[expert as usize]);

@@ -32,7 +32,8 @@ fn warp_per_token(logits: &Tensor, tokens: usize) -> Grid {
 
 pub(super) fn forward(router: &Router, logits: &Tensor, bias: Option<&Tensor>, routes: &Routes) -> Result<()> {
     let (Routes { choices, weights, shares }, tokens) = (routes, logits.height());
-    let arguments = arguments![logits, bias, router.scale, choices, weights, shares, tokens];
+    let bias_stride = if bias.is_some_and(|bias| bias.len() > router.experts) { router.experts } else { 0 };
+    let arguments = arguments![logits, bias, bias_stride, router.scale, choices, weights, shares, tokens];
     program(router).launch(logits.device(), "route", warp_per_token(logits, tokens), arguments)
 }
 

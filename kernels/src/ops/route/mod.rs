@@ -74,11 +74,13 @@ impl Router {
         (!(1..=most).contains(&top_k)).then(|| format!("a token takes {top_k} experts, but must take from 1 to {most}"))
     }
 
-    /// `logits` are dense f32 `[tokens, padded(experts)]`, and `bias` has an element for each expert.
+    /// `logits` are dense f32 `[tokens, padded(experts)]`, and `bias` has an element for each expert, or a row of
+    /// them for each token.
     pub fn forward(&self, logits: &Tensor, bias: Option<&Tensor>) -> Result<Routes> {
         let (check, tokens) = (self.check("route", logits)?, logits.height());
         check.dense("logits", logits, DType::F32, [tokens, padded(self.experts)])?;
-        bias.map(|bias| check.parameter("the bias", bias, self.experts)).transpose()?;
+        let rows = if bias.is_some_and(|bias| bias.shape() == [tokens, self.experts]) { tokens } else { 1 };
+        bias.map(|bias| check.parameter("the bias", bias, rows * self.experts)).transpose()?;
         let empty = |dtype, cols| Tensor::empty(logits.device(), dtype, tokens, cols);
         let routes = Routes {
             choices: empty(DType::I32, self.top_k)?,

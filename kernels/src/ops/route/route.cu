@@ -84,7 +84,8 @@ int take_best(PerExpert& keys) {
     return first;
 }
 
-KERNEL(BLOCK_TOKENS * WARP) route(Matrix<const float> logits, const float* bias, float scale, int* choices, float* weights, float* shares, i64 tokens) {
+KERNEL(BLOCK_TOKENS * WARP) route(Matrix<const float> logits, const float* bias, i64 bias_stride, float scale, int* choices, float* weights,
+                                  float* shares, i64 tokens) {
     const i64 token = thread_index() / WARP;
     if (token >= tokens) return;
     const PerExpert scores = scores_of(logits[token]);
@@ -92,7 +93,7 @@ KERNEL(BLOCK_TOKENS * WARP) route(Matrix<const float> logits, const float* bias,
     PerExpert keys = {};
     for_each_expert([&](int i, int expert) {
         shares[token * EXPERTS + expert] = scores[i] / total;
-        keys[i] = choosable(bias ? scores[i] + bias[expert] : scores[i]);
+        keys[i] = choosable(bias ? scores[i] + bias[token * bias_stride + expert] : scores[i]);
     });
     if constexpr (TOP_GROUPS < GROUPS) limit_groups(keys);
 
