@@ -40,5 +40,5 @@ pub use error::{Error, Result};
 pub use options::{DataOptions, Location, Source, Special, TokenizerSpec};
 pub use prefetch::Prefetcher;
 pub use prepare::{PrepareOptions, Progress, prepare};
-pub use sampling::{Batch, Cursor, UNCOUNTED};
+pub use sampling::{Batch, Cursor, MAX_TOKENS_PER_RANK, UNCOUNTED};
 pub use tokenizer::Codec;

@@ -48,6 +48,12 @@ pub struct DataOptions {
 }
 
 impl DataOptions {
+    /// The vocabulary that [`Data`](crate::Data) would have. It may load the tokenizer, and opens no source.
+    pub fn vocabulary(&self) -> Result<usize> {
+        let of_tokenizer = || Ok(crate::tokenizer::Tokenizer::for_run(self)?.map_or(0, |found| found.vocab_size()));
+        self.vocab_size.map_or_else(of_tokenizer, Ok)
+    }
+
     /// The required options, with the default of every other.
     pub fn new(train: Vec<Source>, seq_len: usize, global_batch: usize) -> Self {
         Self {

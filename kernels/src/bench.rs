@@ -109,9 +109,13 @@ fn time<T>(
     Ok(KernelTiming { forward_ms, forward_backward_ms, profile: device.profile(both)? })
 }
 
-/// By the host's clock, over bursts of calls long enough to hide the wait at their end.
+/// By the host's clock, over bursts of calls long enough to hide the wait at their end. A meta device has its own.
 fn median_ms(device: &Device, work: impl Fn() -> Result<()>) -> Result<f64> {
     let (bursts, calls) = if device.is_cpu() { (3, 1) } else { (5, 10) };
+    if let Device::Meta(meta) = device {
+        let start = meta.now();
+        return work().map(|()| (meta.now() - start) * 1e3);
+    }
     work()?;
     let mut times = Vec::new();
     for _ in 0..bursts {

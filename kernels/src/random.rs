@@ -65,6 +65,9 @@ impl<'a> Random<'a> {
         shape: impl Fn(f32, usize) -> f32 + Sync,
     ) -> Result<Tensor> {
         self.drawn += 1;
+        if self.device.is_meta() {
+            return Tensor::empty(self.device, dtype, rows, cols);
+        }
         let values: Vec<_> = (0..rows * cols).into_par_iter().map(|i| shape(normal(self.drawn, i), i % cols)).collect();
         Tensor::from_f32(self.device, dtype, rows, cols, &values)
     }

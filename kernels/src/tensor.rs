@@ -132,6 +132,11 @@ impl Tensor {
         Ok(Self { dtype: DType::I32, rows: 1, cols, offset, stride: cols, ..self.clone() })
     }
 
+    /// The size of its elements together.
+    pub(crate) fn bytes(&self) -> usize {
+        self.len() * self.dtype.size()
+    }
+
     pub(crate) fn stride(&self) -> usize {
         self.stride
     }

@@ -63,7 +63,10 @@ impl Tensor {
         match self.device() {
             Device::Cpu(_) => self.with_bytes_mut(|bytes| bytes.fill(0)),
             Device::Gpu(gpu) => gpu.stream().zero(self.address(), self.byte_range()?.len()),
-            Device::Meta(_) => Ok(()),
+            Device::Meta(meta) => {
+                meta.fill(self.bytes());
+                Ok(())
+            }
         }
     }
 
@@ -91,7 +94,10 @@ impl Tensor {
         match self.device() {
             Device::Cpu(_) => self.with_bytes_mut(|bytes| bytes.copy_from_slice(cast_slice(values))),
             Device::Gpu(gpu) => gpu.upload(cast_slice(values), self.address()),
-            Device::Meta(_) => Ok(()),
+            Device::Meta(meta) => {
+                meta.fill(self.bytes());
+                Ok(())
+            }
         }
     }
 
@@ -100,7 +106,7 @@ impl Tensor {
         match self.device() {
             Device::Cpu(_) => self.with_bytes(|bytes| cast_slice_mut(&mut values).copy_from_slice(bytes))?,
             Device::Gpu(gpu) => gpu.stream().download(self.address(), cast_slice_mut(&mut values))?,
-            Device::Meta(_) => {}
+            Device::Meta(meta) => meta.read(),
         }
         Ok(values)
     }

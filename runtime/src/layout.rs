@@ -39,15 +39,16 @@ impl Demands<'_> {
         }
         let nearest = self.nearest(parallel).map(|other| format!("\n  {}", changes(parallel, &other, self.ranks)));
         let ranks = count(self.ranks, "rank");
-        let nearest: String = nearest.collect();
-        Err(Error::refused(format!("{}\nThe nearest that can run on {ranks}:{nearest}", faults.join("\n"))))
+        let nearest = Some(nearest.collect::<String>()).filter(|lines| !lines.is_empty());
+        let nearest = nearest.map(|lines| format!("\nThe nearest that can run on {ranks}:{lines}"));
+        Err(Error::refused(faults.join("\n") + &nearest.unwrap_or_default()))
     }
 
-    fn faults(&self, parallel: &Parallel) -> Vec<String> {
+    pub fn faults(&self, parallel: &Parallel) -> Vec<String> {
         let mut faults = self.grid_faults(parallel);
         if let Some(model) = self.model {
             faults.extend(model.faults(&parallel.layout).iter().map(ToString::to_string));
-            faults.extend(depth_fault(parallel, model.blocks()));
+            faults.extend(parallel.faults(self.ranks, model.blocks()));
         }
         faults
     }
@@ -84,7 +85,7 @@ impl Demands<'_> {
         faults
     }
 
-    /// A ring takes any number of ranks, so there is always one.
+    /// A ring takes any number of ranks, so there is one unless a program's own parts refuse it.
     fn nearest(&self, wanted: &Parallel) -> impl Iterator<Item = Parallel> {
         let mut layouts: Vec<_> = grids(self.ranks).map(|grid| self.adapt(wanted, grid)).collect();
         layouts.sort_by_cached_key(|other| distance(wanted, other));
@@ -93,7 +94,7 @@ impl Demands<'_> {
 
     /// `wanted` with these degrees, and as much of its replicas, ep and virtual stages as they allow.
     fn adapt(&self, wanted: &Parallel, [tp, pp, ulysses, ring]: [usize; 4]) -> Parallel {
-        let mut other = *wanted;
+        let mut other = wanted.clone();
         let replicas = divisors(self.ranks / tp / pp).filter(|&replicas| replicas <= wanted.layout.replicas).last();
         (other.layout.tp, other.layout.pp, other.layout.ulysses, other.layout.ring) = (tp, pp, ulysses, ring);
         other.layout.replicas = replicas.unwrap_or(1);
@@ -110,18 +111,6 @@ impl Demands<'_> {
     }
 }
 
-fn depth_fault(parallel: &Parallel, blocks: usize) -> Option<String> {
-    let (pp, virtual_stages) = (parallel.layout.pp, parallel.virtual_stages);
-    let also = if virtual_stages > 1 { format!(", parallel.virtual_stages = {virtual_stages}") } else { String::new() };
-    (pp * virtual_stages > blocks).then(|| {
-        format!(
-            "parallel.pp = {pp}{also}: the model's embedding, {} and head make at most {blocks} stages, not {}",
-            count(blocks - 2, "layer"),
-            pp * virtual_stages
-        )
-    })
-}
-
 /// Every `[tp, pp, ulysses, ring]` whose product divides `ranks`.
 fn grids(ranks: usize) -> impl Iterator<Item = [usize; 4]> {
     divisors(ranks).flat_map(move |tp| {
@@ -132,8 +121,10 @@ fn grids(ranks: usize) -> impl Iterator<Item = [usize; 4]> {
     })
 }
 
-fn divisors(n: usize) -> impl Iterator<Item = usize> {
-    (1..=n).filter(move |&divisor| n.is_multiple_of(divisor))
+/// Smallest first.
+pub(crate) fn divisors(n: usize) -> impl Iterator<Item = usize> {
+    let small = (1..=n.isqrt()).filter(move |&divisor| n.is_multiple_of(divisor));
+    small.clone().chain(small.rev().filter(move |&divisor| divisor * divisor < n).map(move |divisor| n / divisor))
 }
 
 fn keys(parallel: &Parallel) -> impl Iterator<Item = (&'static str, usize)> {

@@ -1,6 +1,7 @@
 //! What a [`Group`](crate::Group) asks of whatever moves its data.
 
 pub(crate) mod host;
+pub(crate) mod meta;
 #[cfg(feature = "mpi")]
 pub(crate) mod mpi;
 pub(crate) mod nccl;
@@ -114,17 +115,4 @@ pub(crate) trait Session: Send + Sync {
 
     /// From the thread that opened it, once every rank has succeeded.
     fn close(&self) -> Result<()>;
-}
-
-/// Moves nothing.
-pub(crate) struct Meta;
-
-impl Backend for Meta {
-    fn start(&self, _: Label, _: Work) -> Result<Option<Arc<dyn InFlight>>> {
-        Ok(None)
-    }
-
-    fn split(&self, _: &[usize], _: usize) -> Result<Arc<dyn Backend>> {
-        Ok(Arc::new(Self))
-    }
 }

@@ -9,7 +9,8 @@ use crate::{DataOptions, Result};
 /// The target of a token that does not count towards the loss.
 pub const UNCOUNTED: i32 = -1;
 
-const MAX_TOKENS_PER_RANK: usize = 1 << 28;
+/// The most tokens of a step that one rank takes.
+pub const MAX_TOKENS_PER_RANK: usize = 1 << 28;
 
 /// One rank's samples of a global batch. Each array is `[rows, seq_len]`, row-major.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

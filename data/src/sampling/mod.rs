@@ -9,7 +9,7 @@ mod tests;
 mod training;
 mod validation;
 
-pub use batch::{Batch, UNCOUNTED};
+pub use batch::{Batch, MAX_TOKENS_PER_RANK, UNCOUNTED};
 pub use cursor::Cursor;
 pub(crate) use stream::Stream;
 pub(crate) use training::Training;

@@ -4,8 +4,8 @@ use std::cell::Cell;
 use std::rc::Rc;
 
 use primus_rt_collectives::{Group, Pending};
-use primus_rt_kernels::Tensor;
 use primus_rt_kernels::ops::Permutation;
+use primus_rt_kernels::{Device, Tensor};
 
 use super::{Tape, Var};
 use crate::error::{Error, Result};
@@ -31,7 +31,12 @@ impl Dispatch {
     /// It waits for the device, since the host must know the sizes of the messages.
     pub fn plan(group: &Group, counts: &Tensor, rows: usize) -> Result<(Self, Permutation)> {
         let (experts, held) = (counts.len(), counts.len() / group.size());
-        let table = if counts.device().is_meta() { skewed(group, experts, rows) } else { gathered(group, counts)? };
+        let table = match (gathered(group, counts)?, counts.device()) {
+            (_, Device::Meta(meta)) => {
+                skewed(group, experts, rows, if meta.routes_evenly() { 1 } else { DRY_RUN_SKEW })
+            }
+            (table, _) => table,
+        };
         let between = |source: usize, target: usize| &table[source * experts + target * held..][..held];
         let (rank, peers) = (group.rank(), || 0..group.size());
         let arriving: Vec<_> = peers().flat_map(|peer| between(peer, rank)).copied().collect();
@@ -85,9 +90,9 @@ fn gathered(group: &Group, counts: &Tensor) -> Result<Vec<usize>> {
     Ok(all.to_f32()?.into_iter().map(|count| count as usize).collect())
 }
 
-fn skewed(group: &Group, experts: usize, rows: usize) -> Vec<usize> {
+fn skewed(group: &Group, experts: usize, rows: usize, skew: usize) -> Vec<usize> {
     let of_rank = |source| {
-        let skew = if source == group.rank() { 1 } else { DRY_RUN_SKEW };
+        let skew = if source == group.rank() { 1 } else { skew };
         (0..experts).map(move |rank| Share { rank, of: experts }.range(skew * rows).len())
     };
     (0..group.size()).flat_map(of_rank).collect()

@@ -5,6 +5,7 @@
 #[cfg(test)]
 mod tests;
 
+use primus_rt_collectives::Layout;
 use primus_rt_data::Batch;
 use primus_rt_kernels::Device;
 use primus_rt_model::{Purpose, Recompute, Zero};
@@ -57,14 +58,14 @@ impl Plan {
     }
 
     /// Each rank makes its own dry runs, and the one that needs most decides. Returns the device of the last too.
-    fn for_gpu(workload: &Workload, batch: &Batch, card: u64) -> Result<(Self, Device)> {
+    pub fn for_gpu(workload: &Workload, batch: &Batch, card: u64) -> Result<(Self, Device)> {
         let world = workload.mesh.world();
         let measure = |micro_batch| -> Result<_> {
             let stand_in = world.agree(dry_run(workload, batch, micro_batch))?;
             Ok((world.all_gather_values(&stand_in.peak_memory())?.into_iter().fold(0, u64::max), stand_in))
         };
         let fits = |micro_batch| Ok(measure(micro_batch)?.0 <= gpu_budget(card));
-        let micro_batch = choose_micro_batch(workload, USEFUL_GPU_TOKENS, fits)?;
+        let micro_batch = choose_for_gpu(workload, fits)?;
         let (needed, stand_in) = measure(micro_batch)?;
         let advice = advice(workload, micro_batch, &format!("{} per GPU", gibibytes(needed)));
         if needed > card {
@@ -94,6 +95,25 @@ pub(crate) fn gpu_budget(card: u64) -> u64 {
     (card - card / 20).saturating_sub(GPU_RESERVE)
 }
 
+/// The config's micro-batch, or else the best of those that `fit`.
+pub(crate) fn choose_for_gpu(workload: &Workload, fit: impl FnMut(usize) -> Result<bool>) -> Result<usize> {
+    choose_micro_batch(workload, USEFUL_GPU_TOKENS, fit)
+}
+
+/// The micro-batch beyond which a step gets no faster. It may be zero.
+pub(crate) fn most_useful_on_gpu(layout: Layout, seq_len: usize) -> usize {
+    most_useful(USEFUL_GPU_TOKENS, layout, seq_len)
+}
+
+fn most_useful(tokens: usize, layout: Layout, seq_len: usize) -> usize {
+    tokens * layout.ring * layout.ulysses / seq_len
+}
+
+/// `micro_batch`, lowered as far as it can be without cutting `share` into more.
+pub(crate) fn even_cut(share: usize, micro_batch: usize) -> usize {
+    share.div_ceil(share.div_ceil(micro_batch))
+}
+
 fn choose_micro_batch(
     workload: &Workload,
     useful_tokens: usize,
@@ -103,13 +123,13 @@ fn choose_micro_batch(
     if let Some(micro_batch) = workload.micro_batch {
         return Ok(micro_batch.min(share));
     }
-    let useful = useful_tokens * layout.ring * layout.ulysses / workload.seq_len;
+    let useful = most_useful(useful_tokens, layout, workload.seq_len);
     largest_even_cut(share, useful.min(share / (MICRO_BATCHES_PER_STAGE * (layout.pp - 1)).max(1)), fits)
 }
 
 /// The largest micro-batch up to `most` that `fits`, lowered so that `share` is cut evenly; or else 1.
 fn largest_even_cut(share: usize, most: usize, mut fits: impl FnMut(usize) -> Result<bool>) -> Result<usize> {
-    let even = |micro_batch: usize| share.div_ceil(share.div_ceil(micro_batch));
+    let even = |micro_batch| even_cut(share, micro_batch);
     let (mut low, mut high) = (1, most.clamp(1, share));
     let mut guess = high;
     while low < high {
@@ -121,9 +141,7 @@ fn largest_even_cut(share: usize, most: usize, mut fits: impl FnMut(usize) -> Re
 
 /// Runs this rank's real code on a device that only keeps the books.
 pub(crate) fn dry_run(workload: &Workload, batch: &Batch, micro_batch: usize) -> Result<Device> {
-    // Enough micro-batches to reach the steady state, and the last, take all the memory that more would.
-    let (enough, last) = (4 * workload.parallel.layout.pp - 2, (workload.sequences - 1) / micro_batch);
-    let schedule = workload.schedule(micro_batch)?.of_micro_batches(|micro| micro < enough || micro == last);
+    let schedule = workload.schedule(micro_batch)?.shortened();
     let stand_in = workload.stand_in()?;
     let mut trainer = Trainer::with_schedule(stand_in.clone(), micro_batch, &schedule)?;
     // Twice, since the pool can still grow when it starts from the first step's blocks.
@@ -176,7 +194,7 @@ fn advice(workload: &Workload, micro_batch: usize, needed: &str) -> String {
     format!(
         "The run needs {needed}, for {parameters} parameters at train.micro_batch = {micro_batch} and \
          data.seq_len = {seq_len}; lower {keys}, or the sizes in [model]; {settings}or cut it among more devices \
-         by parallel.tp, pp, ulysses or ring"
+         by parallel.tp, pp, ulysses or ring. `primus-rt plan` lists what fits"
     )
 }
 

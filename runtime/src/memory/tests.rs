@@ -98,14 +98,22 @@ fn eight_bits_need_at_most_a_twentieth_more_memory_than_bf16() {
     let cases = [
         ("gdn-300m", 1, "train.global_batch=16 train.micro_batch=16"),
         ("gdn-300m", 1, "train.global_batch=4 train.micro_batch=4 train.bf16_head=false"),
+        ("gdn-300m", 1, "train.global_batch=1 train.micro_batch=1"),
+        ("gdn-300m", 1, "train.global_batch=32 train.micro_batch=32 model.vocab_size=256"),
+        ("gdn-hybrid-300m", 2, "train.global_batch=16 train.micro_batch=8"),
+        ("gdn-1b", 4, "train.global_batch=32 train.micro_batch=4 parallel.pp=4 parallel.schedule=zero-bubble"),
+        ("gdn-1b", 2, "train.global_batch=8 train.micro_batch=8 parallel.tp=2"),
         ("gdn-1b", 2, "train.global_batch=2 train.micro_batch=1"),
-        ("gdn-1b", 8, "train.global_batch=64 train.micro_batch=8 parallel.zero=3 train.recompute=full"),
+        ("gdn-1b", 8, "train.global_batch=64 train.micro_batch=8 parallel.zero=3"),
         ("mamba-370m", 4, "train.global_batch=32 train.micro_batch=4 parallel.pp=4 parallel.schedule=zero-bubble"),
         ("llama2-7b", 8, "train.global_batch=2 train.micro_batch=1"),
         ("llama3-8b", 64, "train.global_batch=64 train.micro_batch=1 parallel.replicas=1 parallel.zero=3"),
     ];
     let mut worst = 0.0;
-    for (recipe, ranks, words) in cases {
+    let recomputing = |(recipe, ranks, words)| {
+        ["none", "selective", "full"].map(|what| (recipe, ranks, format!("{words} train.recompute={what}")))
+    };
+    for (recipe, ranks, words) in cases.into_iter().flat_map(recomputing) {
         let [bf16, fp8, mxfp8] = ["bf16", "fp8", "mxfp8"].map(|precision| {
             let settings = format!("{words} train.precision={precision}");
             plan(recipe, &Vec::from_iter(settings.split(' ')), &first_of(ranks), 500).unwrap().1 as f64

@@ -6,6 +6,7 @@ mod gpu;
 mod tests;
 
 use super::check::Check;
+use crate::meta::Cost;
 use crate::{Result, Tensor};
 
 /// One step of AdamW with decoupled weight decay.
@@ -70,6 +71,8 @@ impl AdamW {
         if let Some(weights) = weights {
             check.floats("weights", &weights.reshape(1, grad.len())?, [1, grad.len()])?;
         }
+        // It reads four tensors of f32, and writes three.
+        let _cost = grad.device().costs(|| Cost::Bytes(7 * grad.bytes() + weights.map_or(0, Tensor::bytes)));
         let update = if grad.device().is_cpu() { cpu::update } else { gpu::update };
         update(&self.coefficients(), grad, norm_squared, state, weights)
     }

@@ -38,6 +38,11 @@ struct Tier {
 }
 
 impl Tier {
+    fn run(&self, launch: &Launch) -> Result<()> {
+        let _cost = launch.inputs.q.device().costs(|| launch.cost());
+        (self.launch)(launch)
+    }
+
     fn of(tensor: &Tensor) -> Self {
         if tensor.device().limits().hopper {
             Self { launch: hopper::launch, key_step: hopper::step }
@@ -49,7 +54,7 @@ impl Tier {
 
 pub(super) fn forward(shape: &Shape, inputs: &AttentionInputs, positions: &Tensor, out: &Attended) -> Result<()> {
     let arguments = arguments![shape, positions, &out.o, &out.log_sum, shape.scale];
-    (Tier::of(positions).launch)(&Launch { shape, pass: Pass::Forward, inputs, d_o: None, stats_tiles: 0, arguments })
+    Tier::of(positions).run(&Launch { shape, pass: Pass::Forward, inputs, d_o: None, stats_tiles: 0, arguments })
 }
 
 pub(super) fn backward(
@@ -67,9 +72,9 @@ pub(super) fn backward(
 
     let arguments = arguments![shape, positions, &out.o, &out.log_sum, d_o, &grads.q, stats, stats_tiles, scale];
     let launch = Launch { shape, pass: Pass::Queries, inputs, d_o: Some(d_o), stats_tiles, arguments };
-    (tier.launch)(&launch)?;
+    tier.run(&launch)?;
     let arguments = arguments![shape, positions, &grads.k, &grads.v, stats, stats_tiles, scale];
-    key_passes.iter().try_for_each(|&pass| (tier.launch)(&Launch { pass, arguments, ..launch }))
+    key_passes.iter().try_for_each(|&pass| tier.run(&Launch { pass, arguments, ..launch }))
 }
 
 /// `Sizes` in `attention.cuh`.

@@ -1,5 +1,6 @@
 //! Causal softmax attention, in memory linear in the length.
 
+mod cost;
 mod cpu;
 mod gpu;
 mod hopper;

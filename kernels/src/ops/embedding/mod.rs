@@ -6,6 +6,7 @@ mod gpu;
 mod tests;
 
 use super::check::Check;
+use crate::meta::Cost;
 use crate::{Result, Tensor};
 
 const ABSENT: i32 = -1;
@@ -13,6 +14,7 @@ const ABSENT: i32 = -1;
 /// Returns the row of `table` for each id. The id −1, a token whose row is on another rank, gives zeros.
 pub fn embed(table: &Tensor, ids: &[i32]) -> Result<Tensor> {
     check_ids(Check::new("embed", table).activation("table", table, table.shape())?, ids, table.height())?;
+    let _cost = table.device().costs(|| Cost::Bytes(2 * ids.len() * table.width() * table.dtype().size()));
     if table.device().is_cpu() { cpu::embed(table, ids) } else { gpu::embed(table, ids) }
 }
 
@@ -22,6 +24,7 @@ pub fn embed_backward(dy: &Tensor, ids: &[i32], frozen: Option<i32>, dtable: &Te
     check.activation("dy", dy, [ids.len(), dy.width()])?;
     check.sums("dtable", dtable, [dtable.height(), dy.width()])?;
     check_ids(&check, ids, dtable.height())?;
+    let _cost = dy.device().costs(|| Cost::Bytes(dy.bytes() + 2 * dy.len() * dtable.dtype().size()));
     let backward = if dy.device().is_cpu() { cpu::embed_backward } else { gpu::embed_backward };
     backward(dy, ids, frozen, dtable)
 }

@@ -1,0 +1,111 @@
+//! How long a GPU would have taken. The constants are fitted to one H100, and other cards scale by their peaks.
+
+use super::Card;
+
+/// The shares of the vendor's figures that kernels reach.
+const BANDWIDTH: f64 = 0.85;
+const LIBRARY_BF16: f64 = 0.76;
+const LIBRARY_FP8: f64 = 0.69;
+const HOPPER_TIER: f64 = 0.72;
+const PORTABLE_TIER: f64 = 0.3;
+/// How much of the time to write a product's result its arithmetic does not hide.
+const EXPOSED_WRITES: f64 = 0.35;
+
+/// What any kernel, and any product, takes to start and to drain, on the device and on the host.
+const KERNEL: Overhead = Overhead { device_s: 3.2e-6, host_s: 4.3e-6 };
+const PRODUCT: Overhead = Overhead { device_s: 6e-6, host_s: 15e-6 };
+/// How long the device idles when the host has waited for it.
+const ROUND_TRIP_S: f64 = 40e-6;
+
+struct Overhead {
+    device_s: f64,
+    host_s: f64,
+}
+
+/// What a meta device has been asked to do so far.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Usage {
+    /// The seconds that its kernels would have run for.
+    pub busy_s: f64,
+    /// Those that it would have waited for collectives.
+    pub waiting_s: f64,
+    /// Those that the host would have taken to launch the kernels, which it does while they run.
+    pub host_s: f64,
+    /// How many those are.
+    pub launches: u64,
+    /// The bytes of the tensors that are alive.
+    pub live_bytes: u64,
+}
+
+/// Which code multiplies.
+#[derive(Clone, Copy)]
+pub(crate) enum Multiplier {
+    LibraryBf16,
+    LibraryFp8,
+    /// A kernel of ours, in the card's tier.
+    Own,
+}
+
+/// What an op does, where the sizes of its kernels' tensors do not say.
+#[derive(Clone, Copy)]
+pub(crate) enum Cost {
+    /// Reads and writes so many bytes.
+    Bytes(usize),
+    Products {
+        by: Multiplier,
+        flops: f64,
+        read: usize,
+        written: usize,
+    },
+}
+
+pub(super) struct Clock {
+    card: Card,
+    pub usage: Usage,
+    /// Whether the op that is running has stated its cost.
+    pub is_stated: bool,
+}
+
+impl Clock {
+    pub fn new(card: Card) -> Self {
+        Self { card, usage: Usage::default(), is_stated: false }
+    }
+
+    /// A kernel that passes once over tensors of so many `bytes`.
+    pub fn launch(&mut self, bytes: usize) {
+        self.start(KERNEL);
+        if !self.is_stated {
+            self.spend(Cost::Bytes(bytes));
+        }
+    }
+
+    pub fn spend(&mut self, cost: Cost) {
+        let Card { bytes_per_s, bf16_flops, fp8_flops, limits, .. } = self.card;
+        let moving = |bytes: usize| bytes as f64 / (BANDWIDTH * bytes_per_s);
+        self.usage.busy_s += match cost {
+            Cost::Bytes(bytes) => moving(bytes),
+            Cost::Products { by, flops, read, written } => {
+                let rate = match by {
+                    Multiplier::LibraryBf16 => LIBRARY_BF16 * bf16_flops,
+                    Multiplier::LibraryFp8 => LIBRARY_FP8 * fp8_flops,
+                    Multiplier::Own => bf16_flops * if limits.hopper { HOPPER_TIER } else { PORTABLE_TIER },
+                };
+                if !matches!(by, Multiplier::Own) {
+                    self.start(PRODUCT);
+                }
+                (flops / rate + EXPOSED_WRITES * moving(written)).max(moving(read.saturating_add(written)))
+            }
+        };
+    }
+
+    pub fn round_trip(&mut self) {
+        self.usage.busy_s += ROUND_TRIP_S;
+    }
+
+    fn start(&mut self, Overhead { device_s, host_s }: Overhead) {
+        self.usage.busy_s += device_s;
+        self.usage.host_s += host_s;
+        self.usage.launches += 1;
+    }
+}

@@ -1,0 +1,55 @@
+//! What a plan needs to know of a timetable.
+
+use super::{Timetable, Work};
+use crate::Result;
+
+/// What a rank holds at some moment, counted in chunks and micro-batches.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Holding {
+    /// Forward passes that wait for their backward.
+    pub passes: usize,
+    /// Backward passes that wait for their second half.
+    pub weight_passes: usize,
+}
+
+impl Timetable {
+    /// The share of a step for which a rank waits, if each chunk takes these times for a forward pass and for the two
+    /// halves of a backward pass.
+    pub fn idle_share_at(&self, [forward, inputs, weights]: [u64; 3]) -> Result<f64> {
+        let duration = |work| match work {
+            Work::Forward => forward,
+            Work::Backward => inputs + weights,
+            Work::BackwardInputs => inputs,
+            Work::BackwardWeights => weights,
+        };
+        let step = self.end_times(duration)?.into_iter().flatten().max().unwrap_or(1);
+        let work: u64 = self.actions.iter().flatten().map(|action| duration(action.work)).sum();
+        Ok(1.0 - work as f64 / (step * self.actions.len() as u64) as f64)
+    }
+
+    pub fn splits_backward(&self) -> bool {
+        self.actions.iter().flatten().any(|action| action.work == Work::BackwardInputs)
+    }
+
+    /// For each rank, the moments at which it may hold most: no other has more of both kinds.
+    pub fn holdings(&self) -> Vec<Vec<Holding>> {
+        let covers = |a: &Holding, b: &Holding| a.passes >= b.passes && a.weight_passes >= b.weight_passes;
+        let of_rank = |actions: &Vec<super::Action>| {
+            let (mut now, mut peaks) = (Holding::default(), Vec::new());
+            for action in actions {
+                match action.work {
+                    Work::Forward => now.passes += 1,
+                    Work::Backward => now.passes -= 1,
+                    Work::BackwardInputs => (now.passes, now.weight_passes) = (now.passes - 1, now.weight_passes + 1),
+                    Work::BackwardWeights => now.weight_passes -= 1,
+                }
+                if !peaks.iter().any(|peak| covers(peak, &now)) {
+                    peaks.retain(|peak| !covers(&now, peak));
+                    peaks.push(now);
+                }
+            }
+            peaks
+        };
+        self.actions.iter().map(of_rank).collect()
+    }
+}
