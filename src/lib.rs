@@ -1,31 +1,46 @@
-//! Trains hybrids of Gated DeltaNet, Kimi Delta Attention, Mamba2 and attention from a program, as the `primus-rt`
-//! binary does from a shell. A run here has one rank, on the device that its config asks for.
+//! A library for experiments in parallelism, and for training from a program.
+//!
+//! A [`Program`] is the `primus-rt` command line with parts of one's own, which a `run.toml` chooses by name:
+//!
+//! | Trait | Key | Decides |
+//! | --- | --- | --- |
+//! | [`Schedule`] | `parallel.schedule` | which rank holds each chunk of the model, and the order of its work |
+//! | [`ContextExchange`] | `parallel.context_exchange` | how attention's queries meet the keys of other ranks |
+//! | [`Sublayer`] | `model.pattern`, `model.mlp` | what a layer computes, and how its parameters are cut |
 //!
 //! ```no_run
-//! use primus_rt::{Config, Event, TrainOptions};
+//! use primus_rt::{Action, Pipeline, Program, Result, Schedule, Work};
 //!
-//! let config = Config::load("run.toml".as_ref(), &["train.steps=100".into()])?;
-//! let outcome = primus_rt::train(&config, &TrainOptions::default(), |event| {
-//!     if let Event::Step(metrics) = event {
-//!         println!("step {}: loss {}", metrics.step, metrics.loss);
+//! /// All forwards, and then all backwards.
+//! struct GPipe;
+//!
+//! impl Schedule for GPipe {
+//!     fn actions(&self, pipeline: &Pipeline, micro_batches: usize) -> Result<Vec<Action>> {
+//!         let chunks = 0..self.placement(pipeline).len();
+//!         let pass = |work, chunk| (0..micro_batches).map(move |micro| Action::new(work, chunk, micro));
+//!         let forwards = chunks.clone().flat_map(|chunk| pass(Work::Forward, chunk));
+//!         Ok(forwards.chain(chunks.rev().flat_map(|chunk| pass(Work::Backward, chunk))).collect())
 //!     }
-//! })?;
-//! println!("{outcome}; validation loss {}", primus_rt::evaluate(&config)?.valid_loss);
-//! # Ok::<(), primus_rt::Error>(())
+//! }
+//!
+//! fn main() -> std::process::ExitCode {
+//!     Program::new().schedule("gpipe", GPipe).main()
+//! }
 //! ```
+//!
+//! [`run_ranks`] gives a [`Mesh`] and its collectives without any model, and [`train`] runs a [`Config`] on one rank.
 
-use primus_rt_collectives::Mesh;
-use primus_rt_launch::device_of;
+mod one_rank;
+mod program;
+
+pub use primus_rt_collectives::{Axis, Layout, Reduce};
+pub use primus_rt_model::api::{
+    Activation, Attended, Attention, Backward, Block, ContextExchange, DType, Declare, Device, Error, Group, Init,
+    Linear, Mesh, Norm, Options, Parameter, Pending, Result, Sublayer, Tape, Tensor, Tokens, Var, Width,
+};
 pub use primus_rt_runtime::{
-    Config, DeviceChoice, Error, Evaluation, Event, Outcome, Result, Start, StepMetrics, TrainOptions,
+    Action, DeviceChoice, Evaluation, Event, Outcome, Pipeline, Schedule, Start, StepMetrics, TrainOptions, Work,
 };
 
-/// Trains as `config` says, from its newest checkpoint if it has one, and calls `observe` between steps.
-pub fn train(config: &Config, options: &TrainOptions, mut observe: impl FnMut(Event<'_>)) -> Result<Outcome> {
-    primus_rt_runtime::train(config, options, &device_of(config)?, &Mesh::single(), &mut observe)
-}
-
-/// The loss on the validation data, of the run's newest checkpoint or else of its starting weights.
-pub fn evaluate(config: &Config) -> Result<Evaluation> {
-    primus_rt_runtime::evaluate(config, &device_of(config)?, &Mesh::single(), &mut |_: Event<'_>| {})
-}
+pub use self::one_rank::{Config, evaluate, train};
+pub use self::program::{Program, run_ranks};

@@ -1,5 +1,5 @@
 //! The `primus-rt` binary.
 
 fn main() -> std::process::ExitCode {
-    primus_rt_launch::main()
+    primus_rt::Program::new().main()
 }

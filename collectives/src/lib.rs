@@ -23,6 +23,7 @@ pub use group::{Group, Pending, Reduce, Traffic};
 pub use job::{Control, Job, Launcher, Phase, Placement, run_process};
 pub use mesh::{Axis, Delay, Layout, Mesh};
 pub use monitor::{Call, Monitor, Progress};
+use primus_rt_kernels::lock;
 pub use self_check::self_check;
 
 /// Whether this build can join CPU processes over MPI.
@@ -30,8 +31,3 @@ pub const HAS_MPI: bool = cfg!(feature = "mpi");
 
 /// The stack of a rank's thread: what a process's main thread usually gets.
 const RANK_STACK_BYTES: usize = 8 << 20;
-
-/// Locks bookkeeping that stays consistent even if another thread panicked while holding it.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}

@@ -37,6 +37,6 @@ pub use tensor::Tensor;
 pub use timeline::{Interval, KernelTime};
 
 /// Locks bookkeeping that stays consistent even if another thread panicked while holding it.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

@@ -7,7 +7,9 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 use primus_rt_runtime::ExportType;
 
 /// The most ranks that `--ranks` starts.
-const MOST_RANKS: u64 = 256;
+pub(crate) const MOST_RANKS: u64 = 256;
+/// The most that `plan` takes.
+const MOST_PLANNED_RANKS: u64 = 1 << 18;
 /// The largest collective that `bench` times. Bandwidth has levelled off long before.
 const MOST_BENCH_BYTES: u64 = 8 << 30;
 
@@ -64,6 +66,8 @@ pub(crate) enum Command {
         #[command(flatten)]
         format: Format,
     },
+    /// Rank the layouts of a config by memory and step time, without a GPU
+    Plan(PlanArgs),
     /// Write a run's weights as a Hugging Face folder
     Export(ExportArgs),
     /// Continue a prompt with a trained model
@@ -126,6 +130,24 @@ pub(crate) struct TrainArgs {
     /// Move an existing output.dir aside and start anew, unless the job has been requeued
     #[arg(long)]
     pub fresh: bool,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct PlanArgs {
+    #[command(flatten)]
+    pub config: ConfigArgs,
+    /// The number of GPUs
+    #[arg(long, value_name = "N", default_value = "1")]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=MOST_PLANNED_RANKS))]
+    pub ranks: usize,
+    /// h100, h200, b200, mi300x or mi355x, in nodes of eight; or a TOML file that describes a node
+    #[arg(long, value_name = "NAME", default_value = "h100")]
+    pub gpu: String,
+    /// Try every layout of a large job too, however long it takes
+    #[arg(long)]
+    pub all: bool,
+    #[command(flatten)]
+    pub format: Format,
 }
 
 #[derive(Debug, Args)]

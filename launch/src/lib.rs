@@ -13,32 +13,56 @@ mod progress;
 mod ranks;
 mod signals;
 
-use std::panic;
 use std::process::ExitCode;
 use std::time::Instant;
+use std::{fs, panic};
 
 use clap::Parser;
 use clap::error::ErrorKind;
-use primus_rt_collectives::{Failure, Placement};
+use primus_rt_collectives::{Failure, Mesh, Placement};
+use primus_rt_kernels::Device;
+use primus_rt_runtime::{Config, DeviceChoice, Registry};
 
-use crate::cli::{Cli, Command};
-use crate::commands::{bench, doctor, init, models, prepare, train, verify, views};
+use crate::cli::{Cli, Command, ConfigArgs};
+use crate::commands::{bench, doctor, init, models, plan, prepare, train, verify, views};
 use crate::console::Console;
 pub use crate::device::device_of;
-pub use crate::first_run::check_first_run;
 use crate::failure::{Classified, Result, refusal};
+pub use crate::first_run::check_first_run;
 use crate::ranks::Task;
 
-/// Does what the process's arguments ask, and returns its exit status. Call it first, before any thread starts.
-pub fn main() -> ExitCode {
-    // SAFETY: the process has no other thread yet.
-    unsafe { primus_rt_collectives::order_nccl_launches() };
+/// Does what the process's arguments ask, and returns its exit status.
+pub fn main(registry: Registry) -> ExitCode {
+    start(registry, dispatch)
+}
+
+/// Runs `work` on the launcher's ranks, or else on `ranks` of this host, and returns the exit status.
+pub fn run_ranks(
+    ranks: usize,
+    device: DeviceChoice,
+    work: impl Fn(&Device, &Mesh) -> Result<()> + Send + Sync + 'static,
+) -> ExitCode {
+    start(Registry::default(), |context| {
+        if !(1..=cli::MOST_RANKS).contains(&(ranks as u64)) {
+            return Err(refusal(format!("{ranks} ranks on one host: use 1 to {}", cli::MOST_RANKS)));
+        }
+        let ranks = cli::RanksArg { ranks: context.placement.is_none().then_some(ranks) };
+        Ok(Some(Task::new(ranks, work).on(device)))
+    })
+}
+
+fn start(registry: Registry, dispatch: impl FnOnce(&Context) -> Result<Option<Task>>) -> ExitCode {
+    // In a program that has started threads, NCCL's collectives share one stream instead.
+    if fs::read_dir("/proc/self/task").is_ok_and(|threads| threads.count() == 1) {
+        // SAFETY: the process has no other thread.
+        unsafe { primus_rt_collectives::order_nccl_launches() };
+    }
     let started = Instant::now();
     signals::outlive_oversized_writes();
     quieten_parquet();
     let placement = Placement::from_env().classified();
     let console = Console::install(placement.iter().flatten().next().map_or(0, |placement| placement.rank));
-    let exit = placement.and_then(|placement| run(&Context { console, placement, started }));
+    let exit = placement.and_then(|placement| run(&Context { console, placement, started, registry }, dispatch));
     ExitCode::from(exit.unwrap_or_else(|failure| Exit::report(&failure)) as u8)
 }
 
@@ -75,9 +99,14 @@ struct Context {
     console: Console,
     placement: Option<Placement>,
     started: Instant,
+    registry: Registry,
 }
 
 impl Context {
+    fn load(&self, args: &ConfigArgs) -> Result<Config> {
+        Config::load_with(&self.registry, &args.config, &args.set).classified()
+    }
+
     /// How many ranks the command will have.
     fn world_size(&self, ranks: cli::RanksArg) -> usize {
         self.placement.as_ref().map_or(ranks.ranks.unwrap_or(1), |placement| placement.size)
@@ -94,7 +123,7 @@ impl Context {
     }
 }
 
-fn run(context: &Context) -> Result<Exit> {
+fn run(context: &Context, dispatch: impl FnOnce(&Context) -> Result<Option<Task>>) -> Result<Exit> {
     let Some(task) = dispatch(context).transpose() else { return Ok(Exit::Done) };
     match &context.placement {
         Some(placement) => ranks::run_launched(placement, task),
@@ -115,9 +144,12 @@ fn dispatch(context: &Context) -> Result<Option<Task>> {
         (Some(Command::Prepare(args)), _) => context.alone("prepare", || prepare::run(args, &context.console)),
         (Some(Command::Eval { config, ranks, format }), _) => train::eval(&config, ranks, format, context).map(Some),
         (Some(Command::Verify { config, ranks, format }), _) => verify::task(&config, ranks, format, context).map(Some),
-        (Some(Command::Fetch { config, ranks: _ }), _) => context.alone("fetch", || models::fetch(&config)),
+        (Some(Command::Plan(args)), _) => context.alone("plan", || plan::run(args, context)),
+        (Some(Command::Fetch { config, ranks: _ }), _) => {
+            context.alone("fetch", || models::fetch(&context.load(&config)?))
+        }
         (Some(Command::Export(args)), _) => context.alone("export", || models::export(args)),
-        (Some(Command::Generate(args)), _) => context.alone("generate", || models::generate(args)),
+        (Some(Command::Generate(args)), _) => context.alone("generate", || models::generate(args, &context.registry)),
         (Some(Command::Report { runs, out }), _) => context.alone("report", || views::report(&runs, &out)),
         (Some(Command::Translate { flags }), _) => context.alone("translate", || views::translate(&flags)),
         (Some(Command::Bench(args)), _) => bench::task(args, context).map(Some),

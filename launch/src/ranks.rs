@@ -54,6 +54,11 @@ impl Task {
         Self { device: config.device(), shared: config.output_dir().into(), timeout: config.timeout(), ..self }
     }
 
+    /// The same work, on this kind of device.
+    pub fn on(self, device: DeviceChoice) -> Self {
+        Self { device, ..self }
+    }
+
     /// The same work, which ends early once `stop` is set.
     pub fn stopped_by(self, stop: Arc<AtomicBool>) -> Self {
         Self { stop, ..self }

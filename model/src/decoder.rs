@@ -33,7 +33,7 @@ impl Decoder {
         }
         let positions: Vec<_> = (cache.tokens() as i32..).take(count).collect();
         let sequences = Sequences::continuing(stage.shards.device(), count, &positions)?;
-        let context = Context { sequences, earlier: Earlier::Cached(Rc::clone(&cache)), owners: None };
+        let context = Context { sequences, earlier: Earlier::Cached(Rc::clone(&cache)), owners: None, tokens: None };
         let tokens = Tokens { ids: ids.to_vec(), targets: Vec::new(), positions, context };
 
         let (last, head, mut logits) = (stage.network.last_block(), stage.network.head, Vec::new());

@@ -24,6 +24,14 @@ pub enum Error {
     /// The calling code broke this crate's contract.
     #[error("internal error: {0}")]
     Misuse(String),
+    /// A program on the library has refused or failed, or has misused it.
+    #[error("{message}")]
+    Program {
+        /// The whole message.
+        message: String,
+        /// Whether the config or an input is at fault.
+        is_refusal: bool,
+    },
     /// A device or an op failed.
     #[error(transparent)]
     Kernel(#[from] primus_rt_kernels::Error),
@@ -35,7 +43,16 @@ pub enum Error {
 impl Error {
     /// Whether the user's input is at fault, as opposed to a failure while running.
     pub fn is_refusal(&self) -> bool {
-        matches!(self, Self::Invalid(_) | Self::File { .. })
+        matches!(self, Self::Invalid(_) | Self::File { .. } | Self::Program { is_refusal: true, .. })
+            || matches!(self, Self::Collective(error) if error.is_refusal())
+    }
+
+    pub(crate) fn refused(message: impl Display) -> Self {
+        Self::Program { message: message.to_string(), is_refusal: true }
+    }
+
+    pub(crate) fn failed(message: impl Display) -> Self {
+        Self::Program { message: message.to_string(), is_refusal: false }
     }
 
     pub(crate) fn file(path: &Path, problem: impl Display) -> Self {

@@ -26,10 +26,12 @@
 //! # Ok::<(), primus_rt_model::Error>(())
 //! ```
 
+pub mod api;
 mod decoder;
 mod error;
 mod family;
 mod model;
+mod named;
 mod network;
 mod observe;
 mod options;
@@ -47,11 +49,12 @@ pub use decoder::Decoder;
 pub use error::{Error, Fault, Result};
 pub use family::{Export, FileTensor, Pretrained, read_notes, read_spec};
 pub use model::Model;
-pub use options::{Balancing, Fp8, KeptInBf16, Purpose, Recompute, StageOptions, Zero};
+pub use named::Named;
+pub use options::{Balancing, Exchange, Fp8, KeptInBf16, Purpose, Recompute, StageOptions, Zero};
 pub use params::{ExpertLoad, Region, Shards, State, Statistics, StepEnd, Stored};
 pub use spec::{
-    AttentionSizes, DeltaRuleSizes, Mamba2Sizes, MixerKind, MlaSizes, MlpKind, ModelSpec, MoeSizes, NormKind,
-    OutputGate, Overrides, QkNorm, RopeScaling, RouterKind, Sizes,
+    AttentionSizes, CustomSpec, DeltaRuleSizes, Mamba2Sizes, MixerKind, MlaSizes, MlpKind, ModelSpec, MoeSizes,
+    NormKind, OutputGate, Overrides, QkNorm, RopeScaling, RouterKind, Sizes,
 };
 pub use stage::{Goal, Pass, Stage, WeightPass};
 pub use tokens::MicroBatch;

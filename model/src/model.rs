@@ -8,6 +8,7 @@ use crate::options::KeptInBf16;
 use crate::params::{Kind, Region};
 use crate::share::Share;
 use crate::spec::ModelSpec;
+use crate::sublayer;
 
 /// The tensors and the costs that follow from a [`ModelSpec`]. A [`Stage`](crate::Stage) runs it.
 pub struct Model {
@@ -22,7 +23,7 @@ impl Model {
         if !faults.is_empty() {
             return Err(Error::Invalid(faults));
         }
-        Ok(Self { spec: spec.clone(), whole: Network::new(spec, [Share::WHOLE; 2], None, KeptInBf16::default()) })
+        Ok(Self { spec: spec.clone(), whole: Network::new(spec, [Share::WHOLE; 2], None, KeptInBf16::default())? })
     }
 
     /// How many blocks it has: the embedding, each layer, and the final norm with the head.
@@ -62,6 +63,7 @@ impl Model {
 
     /// Why `layout` cannot cut this model, if it cannot.
     pub fn faults(&self, layout: &Layout) -> Vec<Fault> {
-        self.spec.layout_faults(layout.tp, layout.ulysses, layout.ep)
+        let custom = self.spec.custom.iter().filter_map(|spec| sublayer::layout_fault(&self.spec, spec, *layout));
+        self.spec.layout_faults(layout.tp, layout.ulysses, layout.ep).into_iter().chain(custom).collect()
     }
 }

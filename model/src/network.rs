@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
+use crate::api;
 use crate::error::{Error, Result};
 use crate::options::{Fp8, KeptInBf16};
 use crate::params::{Axis, Declare, Layout};
 use crate::share::Share;
 use crate::spec::{BlockSpec, ModelSpec};
-use crate::sublayer::{self, Sublayer};
+use crate::sublayer::{self, Built};
 use crate::tape::{Context, Embedding, Head, Norm, Stream, Tape};
 use crate::tokens::Tokens;
 
@@ -23,7 +24,7 @@ pub(crate) struct Network {
 
 impl Network {
     /// `spec` must have no faults, and `tp` and `ep` must be able to cut it.
-    pub fn new(spec: &ModelSpec, [tp, ep]: [Share; 2], fp8: Option<Fp8>, kept: KeptInBf16) -> Self {
+    pub fn new(spec: &ModelSpec, [tp, ep]: [Share; 2], fp8: Option<Fp8>, kept: KeptInBf16) -> Result<Self> {
         let (vocab, hidden) = (Axis::part(spec.vocab_size, tp), Axis::padded(spec.hidden_size));
         let mut layout = Layout::new(tp, ep);
         let mut first = layout.block(spec.init_std);
@@ -34,14 +35,14 @@ impl Network {
         let layers = spec.blocks.iter().enumerate().map(|(layer, block)| {
             let mut declare = layout.block(spec.init_std);
             declare.fp8 = fp8.filter(|_| !kept.has_layer(layer, spec.blocks.len()));
-            Arc::new(Layer::new(&mut declare.within(&format!("model.layers.{layer}")), spec, block))
+            Layer::new(&mut declare.within(&format!("model.layers.{layer}")), spec, block).map(Arc::new)
         });
-        let layers = layers.collect();
+        let layers = layers.collect::<Result<_>>()?;
         let mut last = layout.block(spec.init_std);
         let norm = Norm::new(&mut last, "model.norm", spec.norm, hidden, spec.norm_eps);
         last.fp8 = fp8.filter(|_| !kept.head);
         let head = Head::new(&mut last, spec.tie_embeddings.then_some(embedding.table), vocab, hidden);
-        Self { layout, embedding, positions, layers, norm, head }
+        Ok(Self { layout, embedding, positions, layers, norm, head })
     }
 
     /// The block of the final norm and the head.
@@ -65,7 +66,7 @@ impl Network {
                 let (layer, context) = (Arc::clone(&self.layers[layer]), tokens.context.clone());
                 t.replayable(stream, move |t, stream| layer.forward(t, stream, &context))
             }
-            (Some(_), Some(stream)) => Ok(t.add_norm(stream, self.norm)?.1.into()),
+            (Some(_), Some(stream)) => Ok(t.add_norm(stream, self.norm, None)?.1.into()),
             _ => Err(Error::Misuse(format!("block {block} cannot start so: all but the first take an input"))),
         }
     }
@@ -73,27 +74,29 @@ impl Network {
 
 /// `x += sublayer(norm(x))` or `x += norm(sublayer(x))`, for each sublayer in turn.
 pub(crate) struct Layer {
-    sublayers: Vec<(Norm, Box<dyn Sublayer>)>,
+    sublayers: Vec<(Norm, Built)>,
     norm_after: bool,
 }
 
 impl Layer {
-    fn new(declare: &mut Declare, model: &ModelSpec, spec: &BlockSpec) -> Self {
-        let mixer = ("attn_norm", sublayer::mixer(&mut declare.within("attn"), model, &spec.mixer));
-        let mlp = spec.mlp.map(|mlp| ("mlp_norm", sublayer::mlp(&mut declare.within("mlp"), model, &mlp)));
+    fn new(declare: &mut Declare, model: &ModelSpec, spec: &BlockSpec) -> Result<Self> {
+        let mixer = ("attn_norm", sublayer::mixer(&mut declare.within("attn"), model, &spec.mixer)?);
+        let mlp = spec.mlp.map(|mlp| sublayer::mlp(&mut declare.within("mlp"), model, &mlp)).transpose()?;
+        let mlp = mlp.map(|mlp| ("mlp_norm", mlp));
         let mut norm = |name| Norm::new(declare, name, model.norm, Axis::padded(model.hidden_size), model.norm_eps);
         let sublayers = [mixer].into_iter().chain(mlp).map(|(name, sublayer)| (norm(name), sublayer)).collect();
-        Self { sublayers, norm_after: spec.norm_after }
+        Ok(Self { sublayers, norm_after: spec.norm_after })
     }
 
     pub fn mixing_cost(&self, seq_len: usize) -> f64 {
-        self.sublayers.iter().map(|(_, sublayer)| sublayer.mixing_cost(seq_len)).sum()
+        self.sublayers.iter().map(|(_, built)| built.sublayer.mixing_cost(seq_len)).sum()
     }
 
     fn forward(&self, t: &mut Tape, stream: Stream, context: &Context) -> Result<Stream> {
-        self.sublayers.iter().try_fold(stream, |stream, &(norm, ref sublayer)| {
-            let (residual, x) = if self.norm_after { t.add_and_fork(stream)? } else { t.add_norm(stream, norm)? };
-            let y = sublayer.forward(t, x, context)?;
+        self.sublayers.iter().try_fold(stream, |stream, &(norm, Built { ref sublayer, sole_reader })| {
+            let (residual, x) =
+                if self.norm_after { t.add_and_fork(stream)? } else { t.add_norm(stream, norm, sole_reader)? };
+            let y = api::Tape::run_sublayer(t, &**sublayer, x, context)?;
             Ok(Stream { residual, update: Some(if self.norm_after { t.norm(y, None, norm)? } else { y }) })
         })
     }

@@ -1,7 +1,15 @@
 //! What a rank holds of a model, and what it keeps between the passes.
 
-use primus_rt_kernels::DType;
+use std::sync::Arc;
+
+use primus_rt_collectives::{Axis, Mesh};
 use primus_rt_kernels::ops::{Element, Quantiser, Rule, Scaling};
+use primus_rt_kernels::{DType, Device};
+
+use crate::api::bridge::{self, OpenExchange};
+use crate::api::{ContextExchange, Options};
+use crate::error::Result;
+use crate::named::Named;
 
 /// How a [`Stage`](crate::Stage) is built. The mesh says the rest.
 #[derive(Clone, Debug)]
@@ -25,18 +33,54 @@ pub struct StageOptions {
     pub balancing: Balancing,
     /// The pipeline rank that runs each block. If it is empty, rank 0 runs them all.
     pub holders: Vec<usize>,
+    /// How attention crosses the ranks of the context.
+    pub exchange: Exchange,
 }
 
 impl StageOptions {
     /// One stage, under ZeRO 1 and without recompute.
     pub fn new(precision: DType, purpose: Purpose) -> Self {
         let (zero, recompute, kept_in_bf16) = (Zero::One, Recompute::None, KeptInBf16::default());
-        let (balancing, holders) = (Balancing::default(), Vec::new());
-        Self { precision, fp8: None, kept_in_bf16, packs_weights: true, purpose, zero, recompute, balancing, holders }
+        let (balancing, holders, exchange) = Default::default();
+        Self {
+            precision,
+            fp8: None,
+            kept_in_bf16,
+            packs_weights: true,
+            purpose,
+            zero,
+            recompute,
+            balancing,
+            holders,
+            exchange,
+        }
     }
 
     pub(crate) fn holder(&self, block: usize) -> usize {
         self.holders.get(block).copied().unwrap_or(0)
+    }
+}
+
+/// The choice of a context exchange.
+#[derive(Clone, Debug)]
+pub struct Exchange {
+    /// What makes it.
+    pub code: Named<OpenExchange>,
+    /// The config's `[custom]`.
+    pub custom: Options,
+}
+
+impl Default for Exchange {
+    fn default() -> Self {
+        Self { code: bridge::ulysses_ring(), custom: bridge::no_options() }
+    }
+}
+
+impl Exchange {
+    /// This rank's, unless it has whole sequences. Every rank must call it.
+    pub fn open(&self, mesh: &Mesh, device: &Device) -> Result<Option<Arc<dyn ContextExchange>>> {
+        let open = || (self.code.value)(&bridge::mesh(mesh, device), &self.custom).map_err(bridge::cause);
+        (mesh.group(Axis::Context).size() > 1).then(open).transpose()
     }
 }
 

@@ -1,10 +1,12 @@
 //! One rank's part of a model, and passes through its blocks.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use primus_rt_collectives::{Axis, Mesh};
 use primus_rt_kernels::{Device, Tensor, padded};
 
+use crate::api::ContextExchange;
 use crate::error::{Error, Result};
 use crate::model::Model;
 use crate::network::Network;
@@ -62,6 +64,8 @@ pub struct Stage {
     pub(crate) spec: ModelSpec,
     pub(crate) network: Network,
     options: StageOptions,
+    /// Present under context parallelism.
+    exchange: Option<Arc<dyn ContextExchange>>,
 }
 
 impl Stage {
@@ -75,9 +79,10 @@ impl Stage {
             return Err(Error::Misuse(format!("{holders:?} does not give each of {} blocks a stage", model.blocks())));
         }
         let shares = [Axis::Tp, Axis::Ep].map(|axis| Share::in_group(mesh.group(axis)));
-        let network = Network::new(&model.spec, shares, options.fp8, options.kept_in_bf16);
+        let network = Network::new(&model.spec, shares, options.fp8, options.kept_in_bf16)?;
+        let exchange = options.exchange.open(mesh, device)?;
         let shards = Shards::new(&network.layout, model.spec.tie_embeddings, device, mesh, options)?;
-        Ok(Self { shards, spec: model.spec.clone(), network, options: options.clone() })
+        Ok(Self { shards, spec: model.spec.clone(), network, options: options.clone(), exchange })
     }
 
     /// An empty tensor for what passes between stages: a forward's input, or the gradient of its output.
@@ -97,7 +102,7 @@ impl Stage {
         goal: Goal,
     ) -> Result<(Option<Tensor>, Pass)> {
         let (runs, last, head) = (self.runs(batch)?, self.network.last_block(), self.network.head);
-        let tokens = &Tokens::new(batch, runs, &self.shards)?;
+        let tokens = &Tokens::new(batch, runs, &self.shards, self.exchange.clone())?;
         let (loss, gradient_scale) = match goal {
             Goal::Train { loss, step_targets } => (loss, Some((step_targets.max(1) as f64).recip() as f32)),
             Goal::Evaluate { loss } => (loss, None),

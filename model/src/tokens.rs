@@ -5,15 +5,18 @@
 //! So a rank has one or two *parts*, each a run of every sequence, and its rows go part by part, sequence by sequence.
 //! Between sublayers, tensor parallelism cuts those rows again.
 
-use std::ops::Range;
+use std::ops::{Div, Range, Rem};
 use std::rc::Rc;
+use std::sync::Arc;
 
 use primus_rt_collectives::Axis;
 use primus_rt_kernels::ops::Sequences;
 use primus_rt_kernels::{DType, Tensor};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use crate::api::{self, ContextExchange};
 use crate::error::{Error, Result};
-use crate::params::Shards;
+use crate::params::{Loads, Shards};
 use crate::share::Share;
 use crate::tape::{Context, Earlier, Owners};
 
@@ -56,6 +59,13 @@ impl Runs {
         let least = if runs.count() > 1 { halo } else { 0 };
         let length = seq_len.div_ceil(runs.count()).max(least).next_multiple_of(shards.group(Axis::Tp).size());
         Ok(Self { length, ..runs })
+    }
+
+    /// Those of a rank of the context group, if it has that rank.
+    pub fn of_rank(self, rank: usize) -> Option<Self> {
+        let ring = Share { rank: rank / self.ulysses.of, ..self.ring };
+        let ulysses = Share { rank: rank % self.ulysses.of, ..self.ulysses };
+        (ring.rank < ring.of).then_some(Self { ring, ulysses, ..self })
     }
 
     pub fn parts(self) -> usize {
@@ -101,19 +111,29 @@ impl Runs {
     }
 
     /// This rank's entries of `values`, which has one per token of the batch.
-    fn take(self, values: &[i32], padding: i32) -> Vec<i32> {
+    pub fn take(self, values: &[i32], padding: i32) -> Vec<i32> {
         let mut own = vec![padding; self.rows()];
         self.places(0..self.rows()).for_each(|(rows, tokens)| own[rows].copy_from_slice(&values[tokens]));
         own
     }
 
-    /// Those of this rank's rows of the stream, where each sequence has this `weight`.
-    fn owners(self, weight: f64, shards: &Shards) -> Result<Owners> {
-        let all: Vec<_> = (0..self.sequences * self.seq_len).map(|token| (token / self.seq_len) as i32).collect();
+    /// Those of this rank's rows of the stream.
+    fn owners(self, batch: &MicroBatch, loads: &Loads, shards: &Shards) -> Result<Owners> {
         let (device, rows) = (shards.device(), Share::in_group(shards.group(Axis::Tp)).range(self.rows()));
+        let own = |values: &[i32]| self.take(values, -1)[rows.clone()].to_vec();
+        let by_token = |of: fn(usize, usize) -> usize| {
+            own(&Vec::from_iter((0..batch.tokens.len()).map(|token| of(token, self.seq_len) as i32)))
+        };
+        let pins = || {
+            let tokens = own(batch.tokens).into_iter().zip(by_token(usize::rem));
+            let keys = tokens.flat_map(|(id, place)| (0..loads.experts()).map(move |expert| pin(id, place, expert)));
+            Tensor::from_f32(device, DType::F32, rows.len(), loads.experts(), &Vec::from_iter(keys))
+        };
+        let weights = vec![loads.balancing.sequence_weight as f32; self.sequences];
         Ok(Owners {
-            sequences: Tensor::from_i32(device, &self.take(&all, -1)[rows])?,
-            factors: Tensor::from_f32(device, DType::F32, 1, self.sequences, &vec![weight as f32; self.sequences])?,
+            sequences: Tensor::from_i32(device, &by_token(usize::div))?,
+            factors: Tensor::from_f32(device, DType::F32, 1, self.sequences, &weights)?,
+            pins: loads.pinned.then(pins).transpose()?,
         })
     }
 
@@ -121,6 +141,12 @@ impl Runs {
     fn joined(self) -> Self {
         Self { ulysses: Share::WHOLE, length: self.length * self.ulysses.of, ..self }
     }
+}
+
+/// How much a token leans to an expert, if routes are pinned. Adding a score to it changes no bit.
+fn pin(id: i32, place: i32, expert: usize) -> f32 {
+    let hash = xxh3_64_with_seed([id, place].map(i32::to_le_bytes).as_flattened(), expert as u64);
+    (hash | 1 << 32) as f32
 }
 
 /// What a rank's blocks read of a micro-batch: an entry for each row of its runs.
@@ -132,19 +158,25 @@ pub(crate) struct Tokens {
 }
 
 impl Tokens {
-    /// Each token of padding is a document of its own.
-    pub fn new(batch: &MicroBatch, runs: Runs, shards: &Shards) -> Result<Self> {
+    /// Each token of padding is a document of its own. There is an `exchange` under context parallelism.
+    pub fn new(
+        batch: &MicroBatch,
+        runs: Runs,
+        shards: &Shards,
+        exchange: Option<Arc<dyn ContextExchange>>,
+    ) -> Result<Self> {
         let (device, positions) = (shards.device(), runs.take(batch.positions, 0));
-        let owners = shards.loads().map(|loads| runs.owners(loads.balancing.sequence_weight, shards)).transpose()?;
-        let context = if runs.count() == 1 {
-            Context { sequences: Sequences::new(device, runs.length, &positions)?, earlier: Earlier::None, owners }
-        } else {
+        let owners = shards.loads().map(|loads| runs.owners(batch, loads, shards)).transpose()?;
+        let (earlier, sequences) = if let Some(exchange) = exchange {
             let (joined, all) = (runs.joined(), runs.joined().take(batch.positions, 0));
             let parts = all.chunks(joined.sequences * joined.length);
             let segments = parts.map(|part| Sequences::continuing(device, joined.length, part));
-            let earlier = Earlier::Elsewhere { runs, segments: segments.collect::<Result<Rc<_>, _>>()? };
-            Context { sequences: Sequences::continuing(device, runs.length, &positions)?, earlier, owners }
+            let earlier = Earlier::Elsewhere { runs, segments: segments.collect::<Result<Rc<_>, _>>()?, exchange };
+            (earlier, Sequences::continuing(device, runs.length, &positions)?)
+        } else {
+            (Earlier::None, Sequences::new(device, runs.length, &positions)?)
         };
+        let context = Context { sequences, earlier, owners, tokens: Some(api::Tokens::new(runs, batch.positions)) };
         Ok(Self { ids: runs.take(batch.tokens, 0), targets: runs.take(batch.targets, -1), positions, context })
     }
 }

@@ -93,6 +93,12 @@ impl From<model::Error> for Error {
     }
 }
 
+impl From<model::api::Error> for Error {
+    fn from(error: model::api::Error) -> Self {
+        model::api::bridge::cause(error).into()
+    }
+}
+
 impl From<primus_rt_data::Error> for Error {
     fn from(error: primus_rt_data::Error) -> Self {
         Self::new(&error, error.is_refusal())

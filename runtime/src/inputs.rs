@@ -146,11 +146,7 @@ impl Inputs {
     }
 
     fn with_random_weights(config: &Config, spec: ModelSpec, data: Arc<Data>) -> Result<Self> {
-        let (spec, seq_len) = (spec.with_overrides(&config.overrides)?, config.data.seq_len);
-        if let Some(most) = spec.max_length().filter(|&most| seq_len > most) {
-            let problem = format!("the model has learned {most} positions; use at most that");
-            return Err(Error::refused(format!("data.seq_len = {seq_len}: {problem}")));
-        }
+        let spec = adapt(config, spec)?;
         let export = Export::new(&spec, config.family.as_deref())?;
         let weights = Weights::Random { seed: config.data.seed };
         Ok(Self {
@@ -163,6 +159,17 @@ impl Inputs {
             source_config: None,
         })
     }
+}
+
+/// `spec` with the config's overrides, if it can take the config's sequences.
+pub(crate) fn adapt(config: &Config, spec: ModelSpec) -> Result<ModelSpec> {
+    let (spec, seq_len) =
+        (spec.with_overrides(&config.overrides)?.bind(&config.registry.sublayers), config.data.seq_len);
+    if let Some(most) = spec.max_length().filter(|&most| seq_len > most) {
+        let problem = format!("the model has learned {most} positions; use at most that");
+        return Err(Error::refused(format!("data.seq_len = {seq_len}: {problem}")));
+    }
+    Ok(spec)
 }
 
 fn read(path: Option<PathBuf>) -> Result<Option<Vec<u8>>> {

@@ -83,7 +83,7 @@ impl<'a> Session<'a> {
             export: &inputs.export,
             device: self.device.clone(),
             mesh: self.mesh.clone(),
-            parallel: config.parallel,
+            parallel: config.parallel.clone(),
             recompute: config.train.recompute,
             dtype: self.precision.dtype(),
             fp8: self.precision.fp8(),

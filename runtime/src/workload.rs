@@ -9,7 +9,7 @@ use primus_rt_model::{Balancing, Export, Fp8, KeptInBf16, Model, ModelSpec, Purp
 
 use crate::Result;
 use crate::config::{Moe, Parallel, emulation_note};
-use crate::schedule::{self, Schedule, ScheduleKind};
+use crate::schedule::{self, ScheduleKind, Timetable};
 
 /// From this share of a step on, the log says how to shrink a pipeline's bubble.
 const LARGE_BUBBLE: f64 = 0.25;
@@ -48,14 +48,13 @@ impl Workload<'_> {
         Ok(Self { device: self.device.stand_in(), mesh, ..self.clone() })
     }
 
-    pub fn schedule(&self, micro_batch: usize) -> Result<Schedule> {
-        let Parallel { schedule, layout, virtual_stages, .. } = self.parallel;
-        schedule.schedule(layout.pp, virtual_stages, self.sequences.div_ceil(micro_batch))
+    pub fn schedule(&self, micro_batch: usize) -> Result<Timetable> {
+        self.parallel.timetable(self.sequences.div_ceil(micro_batch))
     }
 
     /// The blocks of each chunk of the model.
     pub fn chunks(&self) -> Vec<Range<usize>> {
-        schedule::balance(&self.model.block_costs(self.seq_len), self.holders().len())
+        schedule::balance(&self.model.block_costs(self.seq_len), self.parallel.holders().len())
     }
 
     /// Allocates this rank's share of its `chunks`.
@@ -63,10 +62,11 @@ impl Workload<'_> {
         let mut options = StageOptions::new(self.dtype, self.purpose);
         (options.zero, options.recompute) = (self.parallel.zero, self.recompute);
         (options.fp8, options.kept_in_bf16) = (self.fp8, self.kept_in_bf16);
+        options.exchange = self.parallel.exchange.clone();
         let step_sequences = self.sequences * self.mesh.group(Axis::Dp).size();
         let sequence_weight = self.moe.aux_loss(self.spec) / step_sequences as f64;
         options.balancing = Balancing { sequence_weight, bias_update: self.moe.bias_update };
-        let holders = chunks.iter().zip(self.holders());
+        let holders = chunks.iter().zip(self.parallel.holders());
         options.holders = holders.flat_map(|(blocks, rank)| blocks.clone().map(move |_| rank)).collect();
         Ok(Stage::new(self.model, &self.device, &self.mesh, &options)?)
     }
@@ -75,7 +75,7 @@ impl Workload<'_> {
     pub fn describe(&self) -> Vec<String> {
         let (ranks, pp) = (self.mesh.world().size(), self.parallel.layout.pp);
         let layout = (ranks > 1).then(|| format!("layout: {}", self.parallel.describe(ranks)));
-        let (chunks, holders, costs) = (self.chunks(), self.holders(), self.model.block_costs(self.seq_len));
+        let (chunks, holders, costs) = (self.chunks(), self.parallel.holders(), self.model.block_costs(self.seq_len));
         let stage = |rank| {
             let held = || chunks.iter().zip(&holders).filter(|&(_, &holder)| holder == rank).map(|(blocks, _)| blocks);
             let names: Vec<_> = held().flat_map(|blocks| block_names(blocks, costs.len())).collect();
@@ -83,19 +83,19 @@ impl Workload<'_> {
             format!("stage {rank}: {} ({:.0}% of the work)", names.join(", "), 100.0 * share)
         };
         let emulation = self.fp8.and_then(|mode| emulation_note(mode, &self.device));
-        let experts =
-            (self.fp8.is_some() && self.spec.has_experts()).then(|| "routers and routed experts stay in bf16".into());
+        let experts = (self.fp8.is_some() && self.spec.has_experts() && emulation.is_none())
+            .then(|| "the routed experts' products are computed exactly through bf16, which gains no speed".into());
         layout.into_iter().chain((0..pp).filter(|_| pp > 1).map(stage)).chain(emulation).chain(experts).collect()
     }
 
     /// A line for the log on how long a pipeline idles, if there is one.
     pub fn describe_bubble(&self, micro_batch: usize) -> Result<Option<String>> {
-        let Parallel { schedule, layout, virtual_stages, .. } = self.parallel;
+        let Parallel { layout, virtual_stages, .. } = self.parallel;
         if layout.pp == 1 {
             return Ok(None);
         }
         let (idle, count) = (self.schedule(micro_batch)?.idle_share()?, self.sequences.div_ceil(micro_batch));
-        let advice = if schedule == ScheduleKind::Interleaved && virtual_stages == 1 {
+        let advice = if self.parallel.has_schedule(ScheduleKind::Interleaved) && virtual_stages == 1 {
             "; nothing is interleaved until parallel.virtual_stages is 2 or more"
         } else if idle < LARGE_BUBBLE {
             ""
@@ -105,10 +105,6 @@ impl Workload<'_> {
             "; raise train.global_batch, or lower parallel.pp"
         };
         Ok(Some(format!("micro-batches per step: {count}, so even stages idle {:.0}% of it{advice}", 100.0 * idle)))
-    }
-
-    fn holders(&self) -> Vec<usize> {
-        schedule::round_robin(self.parallel.layout.pp, self.parallel.virtual_stages)
     }
 }
 

@@ -47,11 +47,16 @@ pub enum Launch {
 }
 
 /// A folder that is the binary's working directory, and is removed when the test ends.
-pub struct Scratch(TempDir);
+pub struct Scratch(TempDir, PathBuf);
 
 impl Scratch {
     pub fn new() -> Self {
-        Self(tempfile::tempdir().unwrap())
+        Self(tempfile::tempdir().unwrap(), binary())
+    }
+
+    /// The same folder, in which commands start `program` in place of the binary.
+    pub fn running(self, program: PathBuf) -> Self {
+        Self(self.0, program)
     }
 
     /// A folder with `config` as its `run.toml`.
@@ -88,12 +93,12 @@ impl Scratch {
     /// The command that starts the binary here with `args`.
     pub fn command(&self, launch: Launch, args: &[impl AsRef<OsStr>]) -> Command {
         let mut command = match launch {
-            Launch::Alone | Launch::Ranks(_) => Command::new(binary()),
+            Launch::Alone | Launch::Ranks(_) => Command::new(&self.1),
             Launch::Mpirun(ranks) => mpirun(ranks),
             Launch::MpirunOnOneGpu(ranks) => mpirun_on_one_gpu(ranks),
         };
         if let Launch::Mpirun(_) | Launch::MpirunOnOneGpu(_) = launch {
-            command.arg(binary());
+            command.arg(&self.1);
         }
         command.args(args).current_dir(self.0.path()).stdin(Stdio::null());
         if let Launch::Ranks(ranks) = launch {

@@ -4,12 +4,14 @@ mod bytes;
 mod dropping;
 mod exchange;
 mod pending;
+mod split;
 
 use std::sync::{Arc, Mutex};
 
 use primus_rt_kernels::Tensor;
 
 pub use self::pending::Pending;
+use self::split::Splits;
 use crate::backend::{Backend, InFlight, Label, Work};
 use crate::{Axis, Delay, Error, Monitor, Result, lock};
 
@@ -51,6 +53,7 @@ pub struct Group {
     overlap: bool,
     traffic: Arc<Mutex<Traffic>>,
     monitor: Monitor,
+    splits: Splits,
 }
 
 impl Group {
@@ -60,8 +63,8 @@ impl Group {
     }
 
     pub(crate) fn single() -> Self {
-        let (traffic, monitor) = Default::default();
-        Self { rank: 0, size: 1, axis: None, backend: None, reducer: None, overlap: true, traffic, monitor }
+        let (traffic, monitor, splits) = Default::default();
+        Self { rank: 0, size: 1, axis: None, backend: None, reducer: None, overlap: true, traffic, monitor, splits }
     }
 
     /// This rank's place in the group, from 0.
@@ -146,12 +149,8 @@ impl Group {
         let rank = self.rank / stride % (size / run) * run + self.rank % run;
         let place = |member: usize| member / run * stride + member % run;
         let members: Vec<usize> = (0..size).map(|member| self.rank - place(rank) + place(member)).collect();
-        let mut part = None;
-        self.monitor.follow(self.label("split"), || {
-            part = Some(backend.split(&members, rank)?);
-            Ok(None)
-        })?;
-        Ok(Self { rank, size, backend: part, ..self.clone() })
+        let backend = self.part(&**backend, &members, rank)?;
+        Ok(Self { rank, size, backend, splits: Splits::default(), ..self.clone() })
     }
 
     pub(crate) fn alone(&self) -> Self {
@@ -166,6 +165,10 @@ impl Group {
     /// The same group, whose reduce-scatters go through `twin`, which has the same members.
     pub(crate) fn reducing_in(self, twin: Self) -> Self {
         Self { reducer: twin.backend, ..self }
+    }
+
+    pub(crate) fn counted_by(self, counter: &Self) -> Self {
+        Self { traffic: counter.traffic.clone(), ..self }
     }
 
     pub(crate) fn without_overlap(&self) -> Self {

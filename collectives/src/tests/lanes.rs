@@ -61,6 +61,19 @@ fn weights_gradients_and_activations_never_queue_behind_each_other() -> Result<(
 }
 
 #[test]
+fn a_split_makes_one_communicator_however_often_it_is_asked_for() -> Result<()> {
+    let log = Arc::<Mutex<Log>>::default();
+    let world = Group::new(4, 6, Arc::new(Numbered { number: 0, log: log.clone() }));
+    for _ in 0..2 {
+        let (even, alone) = (world.split(|rank| rank % 2)?, world.split(|rank| usize::from(rank == 4))?);
+        let parts = [even.split(|rank| rank % 2)?, even, alone, world.split(|_| 7)?];
+        assert_eq!(parts.map(|part| (part.rank(), part.size())), [(1, 2), (2, 3), (0, 1), (4, 6)]);
+        assert_eq!(lock(&log).splits, 3);
+    }
+    Ok(())
+}
+
+#[test]
 fn data_parallelism_alone_makes_no_spare_communicator() -> Result<()> {
     assert_eq!(log_of(Layout::default(), Axis::Tp)?.splits, 0);
     assert_eq!(log_of(Layout { replicas: 2, ..Layout::default() }, Axis::Tp)?.splits, 2);

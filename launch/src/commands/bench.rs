@@ -35,7 +35,8 @@ pub(crate) fn task(args: BenchArgs, context: &Context) -> Result<Task> {
     if ranks == 1 && (args.config.is_some() || args.cases.iter().any(|case| case == collectives::CASE)) {
         return Err(refusal("collectives can be timed only between ranks; add `--ranks 2`, or use a launcher"));
     }
-    let config = args.config.as_deref().map(|path| Config::load(path, &args.set)).transpose().classified()?;
+    let config = args.config.as_deref().map(|path| Config::load_with(&context.registry, path, &args.set));
+    let config = config.transpose().classified()?;
     let layout = config.as_ref().map(layout_of).unwrap_or_default();
     let task = Task::new(args.ranks, move |device, mesh| run(&args, layout, device, mesh));
     Ok(config.iter().fold(task, Task::placed_by))

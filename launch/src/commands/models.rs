@@ -1,17 +1,16 @@
 //! `fetch`, `export` and `generate`, which are one process each.
 
-use primus_rt_runtime::{Config, DeviceChoice, Event, ExportOptions, GenerateOptions};
+use primus_rt_runtime::{Config, DeviceChoice, Event, ExportOptions, GenerateOptions, Registry};
 use tracing::info;
 
-use crate::cli::{ConfigArgs, DeviceArg, ExportArgs, GenerateArgs};
+use crate::cli::{DeviceArg, ExportArgs, GenerateArgs};
 use crate::console;
 use crate::device::open_device;
 use crate::failure::{Classified, Result};
 use crate::progress::log;
 
-pub(crate) fn fetch(args: &ConfigArgs) -> Result<()> {
-    let config = Config::load(&args.config, &args.set).classified()?;
-    info!("{}", primus_rt_runtime::fetch(&config, &mut log).classified()?);
+pub(crate) fn fetch(config: &Config) -> Result<()> {
+    info!("{}", primus_rt_runtime::fetch(config, &mut log).classified()?);
     Ok(())
 }
 
@@ -24,7 +23,7 @@ pub(crate) fn export(args: ExportArgs) -> Result<()> {
     Ok(())
 }
 
-pub(crate) fn generate(args: GenerateArgs) -> Result<()> {
+pub(crate) fn generate(args: GenerateArgs, registry: &Registry) -> Result<()> {
     let mut options = GenerateOptions::new(args.prompt);
     options.tokens = args.tokens;
     options.temperature = args.temperature.unwrap_or(options.temperature);
@@ -43,7 +42,7 @@ pub(crate) fn generate(args: GenerateArgs) -> Result<()> {
         Event::Text(text) => written = Some(written.take().unwrap_or(Ok(())).and_then(|()| console::write(text))),
         _ => log(event),
     };
-    let sample = primus_rt_runtime::generate(&args.model, &options, &device, &mut show).classified();
+    let sample = primus_rt_runtime::generate(&args.model, &options, registry, &device, &mut show).classified();
     let ended = written.map_or(Ok(()), |written| written.and_then(|()| console::print("")));
     sample.and(ended)
 }

@@ -3,7 +3,7 @@
 use std::env;
 
 use primus_rt_collectives::Launcher;
-use primus_rt_runtime::{Config, TrainOptions};
+use primus_rt_runtime::TrainOptions;
 use tracing::info;
 
 use crate::Context;
@@ -17,7 +17,7 @@ use crate::signals::catch_stops;
 pub(crate) fn train(config: &ConfigArgs, ranks: RanksArg, args: &TrainArgs, context: &Context) -> Result<Task> {
     let is_child = context.placement.as_ref().is_some_and(|placement| placement.launcher == Launcher::Parent);
     let stop = catch_stops(!is_child)?;
-    let config = Config::load(&config.config, &config.set).classified()?;
+    let config = context.load(config)?;
     config.check_ranks(context.world_size(ranks)).classified()?;
     let mut options = TrainOptions::default();
     (options.stop_after, options.started, options.stop) = (args.stop_after, context.started, stop.clone());
@@ -40,7 +40,7 @@ pub(crate) fn train(config: &ConfigArgs, ranks: RanksArg, args: &TrainArgs, cont
 }
 
 pub(crate) fn eval(config: &ConfigArgs, ranks: RanksArg, format: Format, context: &Context) -> Result<Task> {
-    let config = Config::load(&config.config, &config.set).classified()?;
+    let config = context.load(config)?;
     let (console, placed) = (context.console.clone(), config.clone());
     let task = Task::new(ranks, move |device, mesh| {
         let mut progress = Progress::new(&console, device, mesh.world());

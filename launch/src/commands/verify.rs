@@ -1,7 +1,7 @@
 //! `verify`.
 
 use primus_rt_collectives::Failure;
-use primus_rt_runtime::{Comparison, Config, Verification};
+use primus_rt_runtime::{Comparison, Verification};
 
 use crate::Context;
 use crate::cli::{ConfigArgs, Format, RanksArg};
@@ -15,7 +15,7 @@ const WORST: usize = 10;
 const TELLING_BOUND: f64 = 0.5;
 
 pub(crate) fn task(config: &ConfigArgs, ranks: RanksArg, format: Format, context: &Context) -> Result<Task> {
-    let config = Config::load(&config.config, &config.set).classified()?;
+    let config = context.load(config)?;
     config.check_ranks(context.world_size(ranks)).classified()?;
     let (console, placed) = (context.console.clone(), config.clone());
     let task = Task::new(ranks, move |device, mesh| {
@@ -33,7 +33,8 @@ pub(crate) fn task(config: &ConfigArgs, ranks: RanksArg, format: Format, context
 
 fn describe(found: &Verification) -> String {
     let Verification { layout, precision, gradients, .. } = found;
-    let rows = || [&found.loss, &found.grad_norm].into_iter().chain(gradients.iter().take(WORST));
+    let rows =
+        || [&found.loss, &found.grad_norm].into_iter().chain(&found.expert_load).chain(gradients.iter().take(WORST));
     let width = rows().map(|row| row.name.len()).max().unwrap_or(0);
     let line = |row: &Comparison| {
         let mark = if row.is_ok() { "ok" } else { "FAILED" };
@@ -42,7 +43,7 @@ fn describe(found: &Verification) -> String {
     let (table, count) = (rows().map(line).collect::<String>(), gradients.len());
     let verdict = match (found.ok, gradients.iter().filter(|row| !row.is_ok()).count()) {
         (true, _) => format!("passed: all {count} gradients match one rank's"),
-        (false, 0) => "FAILED: the loss or the norm differs from one rank's".into(),
+        (false, 0) => "FAILED: the loss, the norm or the experts' load differs from one rank's".into(),
         (false, wrong) => format!("FAILED: {wrong} of {count} gradients differ from one rank's"),
     };
     let caveat = match gradients.iter().filter(|row| row.bound > TELLING_BOUND).count() {

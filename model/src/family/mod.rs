@@ -150,7 +150,7 @@ fn has_experts(block: &BlockSpec) -> bool {
 fn first_mlp(spec: &ModelSpec) -> Option<DenseSpec> {
     spec.blocks.iter().find_map(|block| match block.mlp? {
         MlpSpec::SwiGlu(mlp) | MlpSpec::Gelu(mlp) => Some(mlp),
-        MlpSpec::Moe(_) => None,
+        MlpSpec::Moe(_) | MlpSpec::Custom { .. } => None,
     })
 }
 

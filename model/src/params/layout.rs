@@ -142,7 +142,8 @@ pub(crate) struct Declare<'a> {
     tallies: &'a mut Vec<Tally>,
     block: usize,
     prefix: String,
-    std: f64,
+    /// The deviation with which its matrices and filters start.
+    pub std: f64,
 }
 
 /// The name and the size of each module in a stack of them.
@@ -178,9 +179,11 @@ impl Declare<'_> {
         id
     }
 
-    /// The same, for grouped products.
+    /// The same, for grouped products, which are quantised if the block's others are.
     pub fn experts(&mut self, parts: Parts, columns: Axis) -> ParamId {
-        self.weights(Kind::Experts, parts, columns, &[columns.whole()])
+        let (id, fp8) = (self.weights(Kind::Experts, parts, columns, &[columns.whole()]), self.fp8);
+        self.buffer(Kind::Experts).quantised.extend(fp8.map(|_| id));
+        id
     }
 
     /// Each part's depthwise `weight` `[channels, 1, taps]`, stacked likewise.

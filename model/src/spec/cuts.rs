@@ -9,6 +9,7 @@ impl ModelSpec {
         let widths = mlps.filter_map(|mlp| match mlp {
             MlpSpec::SwiGlu(mlp) | MlpSpec::Gelu(mlp) => Some(("the MLP's width", mlp.size)),
             MlpSpec::Moe(moe) => moe.shared.map(|shared| ("the shared expert's width", shared.size)),
+            MlpSpec::Custom { .. } => None,
         });
         let narrow = widths.chain([("the vocabulary", self.vocab_size)]).filter(|&(_, width)| width < tp);
         let narrow = narrow.map(|(what, width)| Fault::new("parallel.tp", tp, format!("{what} is only {width}")));
@@ -37,7 +38,7 @@ impl ModelSpec {
         let taps = self.mixers().filter_map(|mixer| match mixer {
             MixerSpec::Gdn(spec) | MixerSpec::Kda(spec) => spec.conv_size,
             MixerSpec::Mamba2(spec) => Some(spec.conv_size),
-            MixerSpec::Attention(_) | MixerSpec::Mla(_) => None,
+            MixerSpec::Attention(_) | MixerSpec::Mla(_) | MixerSpec::Custom { .. } => None,
         });
         taps.max().map_or(0, |taps| taps - 1)
     }
@@ -52,6 +53,7 @@ impl MixerSpec {
             Self::Mamba2(spec) => ("Mamba2's heads", spec.heads, false),
             Self::Attention(spec) => ("attention's heads", spec.heads, true),
             Self::Mla(spec) => ("MLA's heads", spec.heads, true),
+            Self::Custom { .. } => return None,
         };
         if !heads.is_multiple_of(tp) {
             return Some(Fault::new("parallel.tp", tp, format!("it does not divide {what}, which are {heads}")));

@@ -43,6 +43,10 @@ impl ModelSpec {
                 MixerSpec::Mamba2(mixer) => model.within("model.mamba2.").mamba2(mixer),
                 MixerSpec::Attention(mixer) => model.within("model.attention.").attention(mixer),
                 MixerSpec::Mla(mixer) => model.within("model.mla.").mla(mixer),
+                MixerSpec::Custom { .. } => {}
+            }
+            if let Some(index) = block.custom().into_iter().flatten().find(|&index| index >= self.custom.len()) {
+                model.add("custom", index, "a block names a custom sublayer that the model does not list");
             }
             if let Some(MlpSpec::SwiGlu(mlp) | MlpSpec::Gelu(mlp)) = block.mlp {
                 model.size("mlp_size", mlp.size, MAX_MLP_SIZE);

@@ -15,6 +15,10 @@ pub(crate) enum MixerSpec {
     Attention(AttentionSpec),
     /// Multi-head latent attention.
     Mla(MlaSpec),
+    /// One of the model's `custom` sublayers.
+    Custom {
+        index: usize,
+    },
 }
 
 impl MixerSpec {

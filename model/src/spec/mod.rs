@@ -3,7 +3,9 @@
 //! Checkpoints store these types, so a field is never renamed or removed, and a new one gets a default that keeps the
 //! meaning of older files. Unknown fields are refused: an old release must not run a newer model as something else.
 
+mod custom;
 mod cuts;
+mod likeness;
 mod limits;
 mod mixer_sizes;
 mod mixers;
@@ -17,6 +19,7 @@ mod tests;
 
 use serde::{Deserialize, Serialize};
 
+pub use custom::CustomSpec;
 pub(crate) use limits::MAX_LAYERS;
 pub use mixer_sizes::{AttentionSizes, DeltaRuleSizes, Mamba2Sizes, MlaSizes};
 pub(crate) use mixers::{AttentionSpec, DeltaRuleSpec, Mamba2Spec, MixerSpec, MlaSpec};
@@ -59,6 +62,9 @@ pub struct ModelSpec {
     /// The coefficient of the balancing loss, unless a run sets its own.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub(crate) aux_loss: f64,
+    /// The sublayers of a program's own that its blocks refer to.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) custom: Vec<CustomSpec>,
 }
 
 fn is_zero(value: &f64) -> bool {
@@ -100,7 +106,17 @@ impl ModelSpec {
             }
         }
         let &Self { vocab_size, hidden_size, tie_embeddings, learned_positions, norm, norm_eps, .. } = self;
-        Self { vocab_size, hidden_size, tie_embeddings, learned_positions, norm, norm_eps, blocks, ..Self::default() }
+        Self {
+            vocab_size,
+            hidden_size,
+            tie_embeddings,
+            learned_positions,
+            norm,
+            norm_eps,
+            blocks,
+            custom: self.custom.clone(),
+            ..Self::default()
+        }
     }
 
     pub(crate) fn mixers(&self) -> impl Iterator<Item = &MixerSpec> {
@@ -148,6 +164,10 @@ pub(crate) enum MlpSpec {
     /// `down(gelu(up x))`, in GELU's tanh form.
     Gelu(DenseSpec),
     Moe(MoeSpec),
+    /// One of [`ModelSpec::custom`].
+    Custom {
+        index: usize,
+    },
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

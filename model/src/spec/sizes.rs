@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use super::limits::{MAX_HIDDEN_SIZE, MAX_LAYERS};
 use super::{
-    AttentionSizes, BlockSpec, DeltaRuleSizes, DenseSpec, Mamba2Sizes, MixerSpec, MlaSizes, MlpSpec, ModelSpec,
-    MoeSizes, NormKind,
+    AttentionSizes, BlockSpec, CustomSpec, DeltaRuleSizes, DenseSpec, Mamba2Sizes, MixerSpec, MlaSizes, MlpSpec,
+    ModelSpec, MoeSizes, NormKind,
 };
 use crate::error::{Error, Fault, Result};
 
@@ -52,10 +52,13 @@ pub struct Sizes {
     pub mla: Option<MlaSizes>,
     /// The options of `moe` MLPs.
     pub moe: Option<MoeSizes>,
+    /// One for each of [`Self::custom_names`].
+    #[serde(skip)]
+    pub custom: Vec<CustomSpec>,
 }
 
 /// An entry of [`Sizes::pattern`], and the name of its table of options.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum MixerKind {
@@ -69,10 +72,13 @@ pub enum MixerKind {
     Attention,
     /// Multi-head latent attention.
     Mla,
+    /// A sublayer that a program has registered under this name.
+    #[serde(untagged, skip_deserializing)]
+    Custom(String),
 }
 
 /// What follows the mixer in each block.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum MlpKind {
@@ -84,6 +90,9 @@ pub enum MlpKind {
     Moe,
     /// Nothing.
     None,
+    /// A sublayer that a program has registered under this name.
+    #[serde(untagged, skip_deserializing)]
+    Custom(String),
 }
 
 impl Sizes {
@@ -110,12 +119,33 @@ impl Sizes {
             norm_eps: *self.norm_eps.get_or_insert(1e-6),
             init_std: *self.init_std.get_or_insert(0.02),
             scale_output_init: *self.scale_output_init.get_or_insert(false),
-            blocks: kinds.enumerate().map(|(layer, &kind)| self.block(kind, layer, width)).collect(),
+            blocks: kinds.enumerate().map(|(layer, kind)| self.block(kind, layer, width)).collect(),
+            custom: self.custom.clone(),
             ..ModelSpec::default()
         };
         faults.extend(self.moe.iter().filter(|_| self.mlp == Some(MlpKind::Moe)).flat_map(|moe| moe.faults(&spec)));
         faults.extend(spec.faults());
         if faults.is_empty() { Ok(spec) } else { Err(Error::Invalid(faults)) }
+    }
+
+    /// The registered sublayers that it uses, each once.
+    pub fn custom_names(&self) -> Vec<&str> {
+        let mixers = self.pattern.iter().flatten();
+        let mut names = Vec::from_iter(mixers.filter_map(|kind| match kind {
+            MixerKind::Custom(name) => Some(name.as_str()),
+            _ => None,
+        }));
+        if let Some(MlpKind::Custom(name)) = &self.mlp {
+            names.push(name);
+        }
+        names.sort_unstable();
+        names.dedup();
+        names
+    }
+
+    /// Past the end if there is none, which is a fault of the spec.
+    fn custom_index(&self, name: &str) -> usize {
+        self.custom.iter().take_while(|custom| custom.name != name).count()
     }
 
     /// The faults that a spec cannot show.
@@ -136,13 +166,19 @@ impl Sizes {
             let problem = format!("no block uses this table; add \"{name}\" to model.pattern, or remove it");
             faults.push(Fault::new(format!("model.{name}"), "{ ... }", problem));
         }
-        if self.mlp == Some(MlpKind::None) && (self.mlp_size.is_some() || self.mlp_bias.is_some()) {
-            faults.push(Fault::new("model.mlp", "\"none\"", "remove model.mlp_size and model.mlp_bias, or this key"));
+        if matches!(self.mlp, Some(MlpKind::None | MlpKind::Custom(_)))
+            && (self.mlp_size.is_some() || self.mlp_bias.is_some())
+        {
+            faults.push(Fault::new(
+                "model.mlp",
+                serde_json::json!(self.mlp),
+                "remove model.mlp_size and model.mlp_bias, or this key",
+            ));
         }
         if let Some(bias) = self.gdn.as_ref().and_then(|gdn| gdn.gate_bias) {
             faults.push(Fault::new("model.gdn.gate_bias", bias, "only KDA has this option; remove it"));
         }
-        if self.moe.is_some() && self.mlp.is_some_and(|kind| kind != MlpKind::Moe) {
+        if self.moe.is_some() && self.mlp_kind() != MlpKind::Moe {
             faults.push(Fault::new(
                 "model.moe",
                 "{ ... }",
@@ -159,23 +195,24 @@ impl Sizes {
     }
 
     fn mlp_kind(&self) -> MlpKind {
-        self.mlp.unwrap_or(if self.moe.is_some() { MlpKind::Moe } else { MlpKind::SwiGlu })
+        self.mlp.clone().unwrap_or(if self.moe.is_some() { MlpKind::Moe } else { MlpKind::SwiGlu })
     }
 
-    fn block(&mut self, kind: MixerKind, layer: usize, width: usize) -> BlockSpec {
+    fn block(&mut self, kind: &MixerKind, layer: usize, width: usize) -> BlockSpec {
         let mut norm_after = false;
         let mixer = match kind {
             MixerKind::Gdn => MixerSpec::Gdn(self.gdn.get_or_insert_default().gdn(width)),
             MixerKind::Kda => MixerSpec::Kda(self.kda.get_or_insert_default().kda(width)),
             MixerKind::Mamba2 => MixerSpec::Mamba2(self.mamba2.get_or_insert_default().spec(width)),
             MixerKind::Mla => MixerSpec::Mla(self.mla.get_or_insert_default().spec(width)),
+            MixerKind::Custom(name) => MixerSpec::Custom { index: self.custom_index(name) },
             MixerKind::Attention => {
                 let table = self.attention.get_or_insert_default();
                 norm_after = *table.norm_after.get_or_insert(false);
                 MixerSpec::Attention(table.spec(width, self.learned_positions.is_some()))
             }
         };
-        let kind = *self.mlp.insert(self.mlp_kind());
+        let kind = self.mlp.insert(self.mlp_kind()).clone();
         let moe = (kind == MlpKind::Moe)
             .then(|| self.moe.get_or_insert_default().spec(layer, self.mlp_size.unwrap_or(width)));
         let mut dense =
@@ -185,6 +222,7 @@ impl Sizes {
             MlpKind::Gelu => Some(MlpSpec::Gelu(dense())),
             MlpKind::Moe => Some(moe.flatten().map_or_else(|| MlpSpec::SwiGlu(dense()), MlpSpec::Moe)),
             MlpKind::None => None,
+            MlpKind::Custom(name) => Some(MlpSpec::Custom { index: self.custom_index(&name) }),
         };
         BlockSpec { mixer, mlp, norm_after }
     }

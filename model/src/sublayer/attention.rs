@@ -3,7 +3,7 @@
 use primus_rt_kernels::ops::{Activation, Attention};
 use primus_rt_kernels::padded;
 
-use super::{Sublayer, output};
+use super::{Fused, output};
 use crate::error::Result;
 use crate::params::{Axis, Declare};
 use crate::spec::{AttentionSpec, ModelSpec, NormKind, QkNorm};
@@ -29,7 +29,7 @@ enum HeadNorm {
     All(WideNorm),
 }
 
-impl Sublayer for SelfAttention {
+impl Fused for SelfAttention {
     fn forward(&self, t: &mut Tape, x: Var, context: &Context) -> Result<Var> {
         let [q, k, v, gate] = t.column_linear(x, self.input)?.split(self.input_widths)?;
         let q = self.prepare(t, q, &self.q_norm, context)?;
@@ -40,6 +40,10 @@ impl Sublayer for SelfAttention {
             o = t.activate(Activation::Sigmoid, gate, Some(o))?;
         }
         t.row_linear(o, self.output)
+    }
+
+    fn sole_reader(&self) -> Option<Linear> {
+        Some(self.input)
     }
 
     fn mixing_cost(&self, seq_len: usize) -> f64 {

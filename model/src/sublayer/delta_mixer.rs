@@ -2,7 +2,7 @@
 
 use primus_rt_kernels::ops::{Activation, Beta, DeltaRule, Recurrence};
 
-use super::{Sublayer, output};
+use super::{Fused, output};
 use crate::error::Result;
 use crate::params::{Axis, Declare};
 use crate::spec::{DeltaRuleSpec, ModelSpec, NormKind, OutputGate};
@@ -34,7 +34,7 @@ struct GateInput {
     second: Option<Linear>,
 }
 
-impl Sublayer for DeltaMixer {
+impl Fused for DeltaMixer {
     fn forward(&self, t: &mut Tape, x: Var, context: &Context) -> Result<Var> {
         let [qkv, z, a, b] = t.column_linear(x, self.input)?.split(self.input_widths)?;
         let [q, k, v] = t.conv_silu(qkv, self.conv, context)?.split(self.qkv_widths)?;

@@ -2,7 +2,7 @@
 
 use primus_rt_kernels::ops::{Activation, DeltaRule, Recurrence};
 
-use super::{Sublayer, output};
+use super::{Fused, output};
 use crate::error::Result;
 use crate::params::{Axis, Declare, Init, ParamId};
 use crate::spec::{Mamba2Spec, ModelSpec, NormKind};
@@ -25,7 +25,7 @@ pub(super) struct Mamba2 {
     output: Linear,
 }
 
-impl Sublayer for Mamba2 {
+impl Fused for Mamba2 {
     fn forward(&self, t: &mut Tape, x: Var, context: &Context) -> Result<Var> {
         let [xbc, z, dt] = t.column_linear(x, self.input)?.split(self.input_widths)?;
         let [x, b, c] = t.conv_silu(xbc, self.conv, context)?.split(self.xbc_widths)?;
@@ -56,7 +56,8 @@ impl Mamba2 {
         let filter_std = (3.0 * conv_size as f64).sqrt().recip();
         let recurrence = Recurrence::Mamba2;
         Self {
-            input: Linear::with_gates(declare, &inputs, 1, Axis::padded(model.hidden_size), spec.bias),
+            // Both dt and z count as gates: the output is nearly x times z, so their errors would add up in every layer.
+            input: Linear::with_gates(declare, &inputs, 2, Axis::padded(model.hidden_size), spec.bias),
             input_widths: [xbc_widths.iter().sum(), inner.stored(), steps.stored()],
             xbc_widths,
             conv: Conv {

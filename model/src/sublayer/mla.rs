@@ -4,7 +4,7 @@ use primus_rt_kernels::ops::Attention;
 use primus_rt_kernels::padded;
 
 use super::attention::mean_keys;
-use super::{Sublayer, output};
+use super::{Fused, output};
 use crate::error::Result;
 use crate::params::{Axis, Declare};
 use crate::spec::{MlaSpec, ModelSpec, NormKind, yarn_scale};
@@ -31,7 +31,7 @@ struct Latent {
     up: Linear,
 }
 
-impl Sublayer for Mla {
+impl Fused for Mla {
     fn forward(&self, t: &mut Tape, x: Var, context: &Context) -> Result<Var> {
         let MlaSpec { plain_dim, rope: spec, unrotated, .. } = self.spec;
         let turn = |t: &mut Tape, x, rope| if unrotated { Ok(x) } else { t.rope(x, rope, context) };
@@ -45,6 +45,10 @@ impl Sublayer for Mla {
         let k = t.join_heads(k_plain, k_rotary, self.op.heads)?;
         let o = t.attention([q, k, v], self.op, context)?;
         t.row_linear(o, self.output)
+    }
+
+    fn sole_reader(&self) -> Option<Linear> {
+        Some(self.input)
     }
 
     fn mixing_cost(&self, seq_len: usize) -> f64 {

@@ -2,7 +2,7 @@
 
 use primus_rt_kernels::ops::Activation;
 
-use super::{Sublayer, output};
+use super::{Fused, output};
 use crate::error::Result;
 use crate::params::{Axis, Declare};
 use crate::spec::{DenseSpec, ModelSpec};
@@ -16,7 +16,7 @@ pub(super) struct Mlp {
     down: Linear,
 }
 
-impl Sublayer for Mlp {
+impl Fused for Mlp {
     fn forward(&self, t: &mut Tape, x: Var, _: &Context) -> Result<Var> {
         if self.gated {
             return t.swiglu(x, self.input, self.down);
@@ -24,6 +24,10 @@ impl Sublayer for Mlp {
         let x = t.column_linear(x, self.input)?;
         let y = t.activate(Activation::GeluTanh, x, None)?;
         t.row_linear(y, self.down)
+    }
+
+    fn sole_reader(&self) -> Option<Linear> {
+        Some(self.input)
     }
 }
 

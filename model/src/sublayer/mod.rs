@@ -10,20 +10,29 @@ mod mla;
 mod mlp;
 mod moe;
 
+use primus_rt_collectives::Layout;
+
 use self::attention::SelfAttention;
 use self::delta_mixer::DeltaMixer;
 use self::mamba2::Mamba2;
 use self::mla::Mla;
 use self::mlp::Mlp;
 use self::moe::Moe;
-use crate::error::Result;
-use crate::params::{Axis, Declare};
-use crate::spec::{MixerSpec, MlpSpec, ModelSpec};
+use crate::api::{self, Sublayer, bridge};
+use crate::error::{Fault, Result};
+use crate::params::{self, Axis, Declare};
+use crate::share::Share;
+use crate::spec::{CustomSpec, MixerSpec, MlpSpec, ModelSpec};
 use crate::tape::{Context, Linear, Tape, Var};
 
-/// A function from the stream `[T, D]` to what is added to it.
-pub(crate) trait Sublayer: Send + Sync {
+/// A built-in [`Sublayer`], which may use the tape's fused ops too. Those are no part of the public API.
+trait Fused: Send + Sync {
     fn forward(&self, t: &mut Tape, x: Var, context: &Context) -> Result<Var>;
+
+    /// The projection that `forward` starts with, if nothing else reads `x`. The norm in front may then be left to its quantiser.
+    fn sole_reader(&self) -> Option<Linear> {
+        None
+    }
 
     /// A token's mean multiply-adds in the forward, other than those with the matrices that every token meets.
     fn mixing_cost(&self, _seq_len: usize) -> f64 {
@@ -31,22 +40,61 @@ pub(crate) trait Sublayer: Send + Sync {
     }
 }
 
-pub(crate) fn mixer(declare: &mut Declare, model: &ModelSpec, spec: &MixerSpec) -> Box<dyn Sublayer> {
-    match spec {
-        MixerSpec::Gdn(spec) => Box::new(DeltaMixer::gdn(declare, model, spec)),
-        MixerSpec::Kda(spec) => Box::new(DeltaMixer::kda(declare, model, spec)),
-        MixerSpec::Mamba2(spec) => Box::new(Mamba2::new(declare, model, spec)),
-        MixerSpec::Attention(spec) => Box::new(SelfAttention::new(declare, model, spec)),
-        MixerSpec::Mla(spec) => Box::new(Mla::new(declare, model, spec)),
+struct Builtin<T>(T);
+
+impl<T: Fused> Sublayer for Builtin<T> {
+    fn forward(&self, t: &mut api::Tape, x: api::Var) -> api::Result<api::Var> {
+        self.0.forward(&mut t.inner, x.0, t.context).map(api::Var).map_err(api::Error)
+    }
+
+    fn mixing_cost(&self, seq_len: usize) -> f64 {
+        self.0.mixing_cost(seq_len)
     }
 }
 
-pub(crate) fn mlp(declare: &mut Declare, model: &ModelSpec, spec: &MlpSpec) -> Box<dyn Sublayer> {
-    match spec {
-        &MlpSpec::SwiGlu(dense) => Box::new(Mlp::new(declare, model, dense, true)),
-        &MlpSpec::Gelu(dense) => Box::new(Mlp::new(declare, model, dense, false)),
-        MlpSpec::Moe(spec) => Box::new(Moe::new(declare, model, spec)),
+/// A sublayer whose parameters are declared.
+pub(crate) struct Built {
+    pub sublayer: Box<dyn Sublayer>,
+    /// See [`Fused::sole_reader`].
+    pub sole_reader: Option<Linear>,
+}
+
+impl Built {
+    fn fused(sublayer: impl Fused + 'static) -> Result<Self> {
+        Ok(Self { sole_reader: sublayer.sole_reader(), sublayer: Box::new(Builtin(sublayer)) })
     }
+
+    fn custom(declare: &mut Declare, model: &ModelSpec, spec: &CustomSpec) -> Result<Self> {
+        Ok(Self { sublayer: api::Declare::build(declare, model, spec)?, sole_reader: None })
+    }
+}
+
+pub(crate) fn mixer(declare: &mut Declare, model: &ModelSpec, spec: &MixerSpec) -> Result<Built> {
+    match spec {
+        MixerSpec::Gdn(spec) => Built::fused(DeltaMixer::gdn(declare, model, spec)),
+        MixerSpec::Kda(spec) => Built::fused(DeltaMixer::kda(declare, model, spec)),
+        MixerSpec::Mamba2(spec) => Built::fused(Mamba2::new(declare, model, spec)),
+        MixerSpec::Attention(spec) => Built::fused(SelfAttention::new(declare, model, spec)),
+        MixerSpec::Mla(spec) => Built::fused(Mla::new(declare, model, spec)),
+        &MixerSpec::Custom { index } => Built::custom(declare, model, &model.custom[index]),
+    }
+}
+
+pub(crate) fn mlp(declare: &mut Declare, model: &ModelSpec, spec: &MlpSpec) -> Result<Built> {
+    match spec {
+        &MlpSpec::SwiGlu(dense) => Built::fused(Mlp::new(declare, model, dense, true)),
+        &MlpSpec::Gelu(dense) => Built::fused(Mlp::new(declare, model, dense, false)),
+        MlpSpec::Moe(spec) => Built::fused(Moe::new(declare, model, spec)),
+        &MlpSpec::Custom { index } => Built::custom(declare, model, &model.custom[index]),
+    }
+}
+
+/// Why a program's sublayer cannot run in `layout`, if it cannot.
+pub(crate) fn layout_fault(model: &ModelSpec, spec: &CustomSpec, layout: Layout) -> Option<Fault> {
+    let mut scratch = params::Layout::new(Share { rank: 0, of: layout.tp }, Share::WHOLE);
+    let built = Built::custom(&mut scratch.block(model.init_std), model, spec);
+    let problem = built.and_then(|built| built.sublayer.check_layout(layout).map_err(bridge::cause)).err()?;
+    Some(Fault::new("the sublayer", format!("{:?}", spec.name), problem))
 }
 
 /// A sublayer's last projection, back to the stream.

@@ -7,7 +7,8 @@ use primus_rt_kernels::{DType, Tensor};
 use super::ring::Ring;
 use super::var::Outbox;
 use super::{Cache, Context, Earlier, Tape, Var};
-use crate::error::Result;
+use crate::api;
+use crate::error::{Error, Result};
 use crate::spec::RopeSpec;
 
 /// RoPE on the channels from `first` on, of heads that are `stored` wide.
@@ -50,19 +51,25 @@ impl Tape<'_> {
                 let values = AttentionInputs { q: q.value, k: append(cache, &k.value)?, v: append(cache, &v.value)? };
                 Ok(Var::new(op.forward(&values, Span { queries: &context.sequences, offset: cache.tokens() })?.o).0)
             }
-            &Earlier::Elsewhere { runs, ref segments } => {
-                let q = self.trade_tokens_for_heads(q, op.heads, runs)?;
-                let k = self.trade_tokens_for_heads(k, op.kv_heads, runs)?;
-                let v = self.trade_tokens_for_heads(v, op.kv_heads, runs)?;
-                let [heads, kv_heads] = [op.heads, op.kv_heads].map(|heads| runs.ulysses.reads(heads).len());
-                let (share, group) = (Attention { heads, kv_heads, ..op }, self.shards.group(Axis::Ring).clone());
-                let o = match &segments[..] {
-                    [whole] => self.attend([q, k, v], share, whole.clone())?,
-                    _ => self.attend_in_ring([q, k, v], Ring { group, op: share, runs, segments: segments.clone() })?,
-                };
-                self.trade_heads_for_tokens(o, op.heads, runs)
-            }
+            Earlier::Elsewhere { exchange, .. } => api::Tape::run_exchange(self, &**exchange, ([q, k, v], op), context),
         }
+    }
+
+    /// The built-in context exchange.
+    pub fn attend_by_heads_in_ring(&mut self, [q, k, v]: [Var; 3], op: Attention, context: &Context) -> Result<Var> {
+        let &Earlier::Elsewhere { runs, ref segments, .. } = &context.earlier else {
+            return Err(Error::Misuse("there is no context to exchange".into()));
+        };
+        let q = self.trade_tokens_for_heads(q, op.heads, runs)?;
+        let k = self.trade_tokens_for_heads(k, op.kv_heads, runs)?;
+        let v = self.trade_tokens_for_heads(v, op.kv_heads, runs)?;
+        let [heads, kv_heads] = [op.heads, op.kv_heads].map(|heads| runs.ulysses.reads(heads).len());
+        let (share, group) = (Attention { heads, kv_heads, ..op }, self.shards.group(Axis::Ring).clone());
+        let o = match &segments[..] {
+            [whole] => self.attend([q, k, v], share, whole.clone())?,
+            _ => self.attend_in_ring([q, k, v], Ring { group, op: share, runs, segments: segments.clone() })?,
+        };
+        self.trade_heads_for_tokens(o, op.heads, runs)
     }
 
     fn attend(&mut self, inputs: [Var; 3], op: Attention, sequences: Sequences) -> Result<Var> {

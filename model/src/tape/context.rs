@@ -2,11 +2,13 @@
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
+use std::sync::Arc;
 
 use primus_rt_kernels::Tensor;
 use primus_rt_kernels::ops::Sequences;
 
 use super::Owners;
+use crate::api::{ContextExchange, Tokens};
 use crate::error::Result;
 use crate::tokens::Runs;
 
@@ -17,6 +19,8 @@ pub(crate) struct Context {
     pub earlier: Earlier,
     /// Present if routers count them.
     pub owners: Option<Owners>,
+    /// Absent in a decoder.
+    pub tokens: Option<Tokens>,
 }
 
 /// What comes before those sequences.
@@ -30,6 +34,7 @@ pub(crate) enum Earlier {
         runs: Runs,
         /// The documents of this ring rank's segments.
         segments: Rc<[Sequences]>,
+        exchange: Arc<dyn ContextExchange>,
     },
 }
 

@@ -6,7 +6,7 @@ use primus_rt_collectives::{Group, Pending};
 use primus_rt_kernels::ops::{self, Attended, Attention, AttentionInputs, Sequences, Span};
 use primus_rt_kernels::{DType, Tensor, padded};
 
-use super::rows::dense_copy;
+use super::rows::dense_as;
 use crate::error::Result;
 use crate::tokens::Runs;
 
@@ -73,7 +73,7 @@ impl Ring {
         mut visit: impl FnMut(&AttentionInputs, &[Meeting]) -> Result<()>,
     ) -> Result<()> {
         let (rank, size) = (self.group.rank(), self.group.size());
-        let dense = |x: &Tensor| if x.is_dense() { Ok(x.clone()) } else { dense_copy(x) };
+        let dense = |x: &Tensor| dense_as(x, x.dtype());
         let mut block = AttentionInputs { q: own.q.clone(), k: dense(&own.k)?, v: dense(&own.v)? };
         for hops in 0..size {
             let next = (hops + 1 < size).then(|| self.pass_on([&block.k, &block.v])).transpose()?;

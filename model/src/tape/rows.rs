@@ -1,7 +1,7 @@
 //! Tensors whose rows are cut among ranks, as the stream's are under tensor parallelism.
 
 use primus_rt_collectives::{Axis, Group, Pending};
-use primus_rt_kernels::{Tensor, ops};
+use primus_rt_kernels::{DType, Tensor, ops};
 
 use super::Tape;
 use crate::error::Result;
@@ -9,11 +9,11 @@ use crate::params::Shards;
 
 /// The ranks that share the rows equally, in order, if there are several.
 #[derive(Clone)]
-pub(super) struct RowCut(Option<Group>);
+pub(crate) struct RowCut(Option<Group>);
 
 /// The result of a gather or a scatter, which may be on its way.
 #[must_use]
-pub(super) enum Rows {
+pub(crate) enum Rows {
     Here(Tensor),
     Gathering(Pending<Tensor>),
     Scattering { pending: Pending<Tensor>, width: usize },
@@ -68,6 +68,16 @@ impl Tape<'_> {
     pub(super) fn sequence_cut(&self) -> RowCut {
         RowCut::along(Axis::Tp, self.shards)
     }
+}
+
+/// `source` itself, if it is dense and of this type.
+pub(crate) fn dense_as(source: &Tensor, dtype: DType) -> Result<Tensor> {
+    if source.is_dense() && source.dtype() == dtype {
+        return Ok(source.clone());
+    }
+    let copy = Tensor::empty(source.device(), dtype, source.height(), source.width())?;
+    ops::copy(source, &copy)?;
+    Ok(copy)
 }
 
 pub(super) fn dense_copy(source: &Tensor) -> Result<Tensor> {

@@ -59,7 +59,8 @@ fn gates_are_not_quantised() {
         [share::Share::WHOLE; 2],
         Some(MODES[0]),
         KeptInBf16::default(),
-    );
+    )
+    .unwrap();
     let kept = network.layout.blocks[1..].iter().filter_map(|block| block.get(&params::Kind::Matrix));
     let names: Vec<_> =
         kept.flat_map(|buffer| &buffer.parameters).map(|matrix| &matrix.name["model.layers.".len()..]).collect();
@@ -74,6 +75,7 @@ fn gates_are_not_quantised() {
         "2.attn.g_proj.0",
         "2.attn.f_proj.0",
         "2.attn.b_proj",
+        "3.attn.z_proj",
         "3.attn.dt_proj",
     ];
     assert_eq!(names, want.map(|name| format!("{name}.weight")));

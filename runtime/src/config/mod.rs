@@ -1,5 +1,6 @@
 //! `run.toml`, checked whole.
 
+mod custom;
 mod data;
 mod document;
 #[cfg(test)]
@@ -20,6 +21,7 @@ use std::time::Duration;
 
 use primus_rt_data::DataOptions;
 use primus_rt_kernels::Device;
+use primus_rt_model::api::Options;
 use primus_rt_model::{KeptInBf16, Overrides, Recompute};
 use serde::{Deserialize, Serialize};
 
@@ -27,13 +29,13 @@ use self::document::Document;
 pub(crate) use self::model::{BYTES_VOCAB_SIZE, Init, ModelConfig, Place};
 pub(crate) use self::moe::Moe;
 use self::optimizer::Optimizer;
-pub(crate) use self::parallel::Parallel;
 pub use self::parallel::layout_of;
+pub(crate) use self::parallel::{Parallel, RECOMPUTE, ZERO_LEVELS};
 pub(crate) use self::precision::{Precision, emulation_note};
 use self::reader::{Kind, Reader, flag, number, text, whole, word};
 pub(crate) use self::resolved::Resolved;
 use crate::shared_data::SharedData;
-use crate::{Error, Result};
+use crate::{Error, Registry, Result};
 
 const MAX_STEPS: u64 = 1_000_000_000_000;
 const MAX_SECONDS: f64 = 1e9;
@@ -56,6 +58,7 @@ pub struct Config {
     /// It lacks the defaults that depend on the device, the data or a checkpoint.
     pub(crate) resolved: Resolved,
     pub(crate) shared_data: SharedData,
+    pub(crate) registry: Registry,
 }
 
 /// `train.device`.
@@ -115,12 +118,22 @@ impl Config {
     ///
     /// The error lists every fault.
     pub fn load(path: &Path, overrides: &[String]) -> Result<Self> {
-        Self::from_document(Document::read(path)?, path, overrides)
+        Self::load_with(&Registry::default(), path, overrides)
+    }
+
+    /// The same, for a program that has registered names of its own.
+    pub fn load_with(registry: &Registry, path: &Path, overrides: &[String]) -> Result<Self> {
+        Self::from_document(Document::read(path)?, registry, path, overrides)
     }
 
     /// As [`load`](Self::load), for a file at `path` that would hold `text`.
     pub(crate) fn parse(text: &str, path: &Path, overrides: &[String]) -> Result<Self> {
-        Self::from_document(Document::parse(text, path)?, path, overrides)
+        Self::from_document(Document::parse(text, path)?, &Registry::default(), path, overrides)
+    }
+
+    /// `[custom]`.
+    pub fn custom(&self) -> &Options {
+        &self.parallel.exchange.custom
     }
 
     /// The kind of device to run on.
@@ -148,9 +161,9 @@ impl Config {
         }
     }
 
-    fn from_document(mut document: Document, path: &Path, overrides: &[String]) -> Result<Self> {
+    fn from_document(mut document: Document, registry: &Registry, path: &Path, overrides: &[String]) -> Result<Self> {
         let malformed: Vec<_> = overrides.iter().filter_map(|assignment| document.set(assignment).err()).collect();
-        let reader = &mut Reader::new(document);
+        let reader = &mut Reader::new(document, registry.clone());
         reader.faults = malformed;
         let config = Self::read(reader, path);
         let source = format!("{}{}", path.display(), if overrides.is_empty() { "" } else { " with --set" });
@@ -175,8 +188,9 @@ impl Config {
             eval: Eval::read(reader),
             checkpoint: Checkpoints::read(reader),
             output: Output::read(reader, path),
-            resolved: read_rest(reader),
+            resolved: std::mem::take(&mut reader.resolved),
             shared_data: SharedData::default(),
+            registry: reader.registry.clone(),
         }
     }
 }
@@ -238,14 +252,6 @@ impl Output {
         let dumps = [("output.dump", &self.dump), ("output.dump_activations", &self.dump_activations)];
         dumps.into_iter().filter_map(|(key, path)| Some((key, path.as_deref()?)))
     }
-}
-
-/// Reads the table that nothing in this version uses, and ends the reading.
-fn read_rest(reader: &mut Reader) -> Resolved {
-    if let Some(custom) = reader.take("custom", Kind::new("a table, [custom]", |value| value.as_table().cloned())) {
-        reader.resolved.keep("custom", custom.into());
-    }
-    std::mem::take(&mut reader.resolved)
 }
 
 fn seconds_or_never(reader: &mut Reader, key: &str, default: f64) -> Option<Duration> {

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use primus_rt_data::hub;
-use primus_rt_model::{Overrides, Sizes};
+use primus_rt_model::{Model, Overrides, Sizes};
 use serde::{Deserialize, Serialize};
 
 use super::reader::{Reader, text, word};
@@ -61,7 +61,9 @@ impl ModelConfig {
             reader.faults.push("[model] is missing: set model.from, or model.hidden_size and model.layers".into());
         }
         // The tokenizer's own vocabulary is not known before the data is opened.
-        if let Err(error) = sizes.clone().spec(BYTES_VOCAB_SIZE).and_then(|spec| spec.with_overrides(overrides)) {
+        let spec = sizes.clone().spec(BYTES_VOCAB_SIZE).and_then(|spec| spec.with_overrides(overrides));
+        // A program's sublayers check their options as they are built.
+        if let Err(error) = spec.and_then(|spec| spec.custom_sublayer().map(|_| Model::new(&spec)).transpose()) {
             reader.faults.extend(error.to_string().lines().map(String::from));
         }
         reader.resolved.set("model.init", Init::Random);

@@ -3,17 +3,19 @@
 use std::time::Duration;
 
 use primus_rt_collectives::{Layout, Mesh};
-use primus_rt_model::{Recompute, Zero};
+use primus_rt_kernels::Device;
+use primus_rt_model::{Exchange, Named, Recompute, Zero};
 
-use super::MAX_SECONDS;
-use super::reader::{Kind, Reader, flag, number, whole, word};
+use super::reader::{Kind, Reader, flag, number, whole};
+use super::{MAX_SECONDS, custom};
 use crate::Result;
-use crate::schedule::ScheduleKind;
+use crate::schedule::{Pipeline, Schedule, ScheduleKind, Timetable, checked_placement};
 
 /// More ranks than any job has.
 const MAX_DEGREE: usize = 1 << 20;
-const ZERO_LEVELS: [Zero; 3] = [Zero::One, Zero::Two, Zero::Three];
-const RECOMPUTE: [(&str, Recompute); 3] =
+const ONE_CHUNK_EACH: [ScheduleKind; 2] = [ScheduleKind::OneForwardOneBackward, ScheduleKind::ZeroBubble];
+pub(crate) const ZERO_LEVELS: [Zero; 3] = [Zero::One, Zero::Two, Zero::Three];
+pub(crate) const RECOMPUTE: [(&str, Recompute); 3] =
     [("none", Recompute::None), ("selective", Recompute::Selective), ("full", Recompute::Full)];
 /// Keys that other trainers have, which are spelled too much like ours for a guess to help.
 const FOREIGN_KEYS: [(&str, &str); 4] = [
@@ -23,11 +25,12 @@ const FOREIGN_KEYS: [(&str, &str); 4] = [
     ("parallel.vp", "parallel.virtual_stages"),
 ];
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Parallel {
     pub layout: Layout,
-    pub schedule: ScheduleKind,
+    pub schedule: Named<dyn Schedule>,
     pub virtual_stages: usize,
+    pub exchange: Exchange,
     pub zero: Zero,
     pub overlap: bool,
     pub(super) timeout: Duration,
@@ -43,20 +46,21 @@ impl Parallel {
         let degree = |reader: &mut Reader, name| reader.or(&format!("parallel.{name}"), whole(1..=MAX_DEGREE), 1);
         let mut layout = Layout::default();
         (layout.tp, layout.pp) = (degree(reader, "tp"), degree(reader, "pp"));
-        let schedules = word("\"1f1b\", \"interleaved\" or \"zero-bubble\"");
-        let schedule = reader.or("parallel.schedule", schedules, ScheduleKind::OneForwardOneBackward);
+        let schedule = custom::named(reader, "parallel.schedule", reader.registry.schedules.clone());
         let virtual_stages = degree(reader, "virtual_stages");
-        if virtual_stages > 1 && schedule != ScheduleKind::Interleaved {
+        if virtual_stages > 1 && ONE_CHUNK_EACH.iter().any(|kind| schedule.is_called(kind.name())) {
             reader
                 .refuse("parallel.virtual_stages", "it needs parallel.schedule = \"interleaved\"; set that, or use 1");
         }
         (layout.ulysses, layout.ring) = (degree(reader, "ulysses"), degree(reader, "ring"));
+        let code = custom::named(reader, "parallel.context_exchange", reader.registry.exchanges.clone());
         layout.ep = degree(reader, "ep");
         layout.replicas = degree(reader, "replicas");
         Self {
             layout,
             schedule,
             virtual_stages,
+            exchange: Exchange { code, custom: custom::options(reader) },
             zero: ZERO_LEVELS[reader.or("parallel.zero", whole(1..=ZERO_LEVELS.len()), 1) - 1],
             overlap: reader.or("parallel.overlap", flag(), true),
             timeout: Duration::from_secs_f64(reader.or("parallel.timeout_s", number(0.001..=MAX_SECONDS), 600.0)),
@@ -64,9 +68,61 @@ impl Parallel {
     }
 
     /// No parallelism of any kind.
-    pub fn on_one_rank(self) -> Self {
-        let schedule = ScheduleKind::OneForwardOneBackward;
-        Self { layout: Layout::default(), schedule, virtual_stages: 1, zero: Zero::One, ..self }
+    pub fn on_one_rank(&self) -> Self {
+        let schedule = ScheduleKind::OneForwardOneBackward.into();
+        Self { layout: Layout::default(), schedule, virtual_stages: 1, zero: Zero::One, ..self.clone() }
+    }
+
+    pub fn has_schedule(&self, kind: ScheduleKind) -> bool {
+        self.schedule.is_called(kind.name())
+    }
+
+    /// The pipeline rank of each chunk of the model. It holds once there are no [faults](Self::faults).
+    pub fn holders(&self) -> Vec<usize> {
+        self.schedule.value.placement(&self.pipeline())
+    }
+
+    pub fn timetable(&self, micro_batches: usize) -> Result<Timetable> {
+        Timetable::new(&self.schedule, &self.pipeline(), micro_batches)
+    }
+
+    /// Why the schedule cannot place a model of so many `blocks`, or the context exchange cannot run on `ranks`.
+    pub fn faults(&self, ranks: usize, blocks: usize) -> Vec<String> {
+        self.placement_fault(blocks).into_iter().chain(self.exchange_fault(ranks)).collect()
+    }
+
+    fn placement_fault(&self, blocks: usize) -> Option<String> {
+        let (pp, virtual_stages, name) = (self.layout.pp, self.virtual_stages, &self.schedule.name);
+        let (chunks, also) = if pp * virtual_stages > blocks {
+            let also = (virtual_stages > 1).then(|| format!(", parallel.virtual_stages = {virtual_stages}"));
+            (pp * virtual_stages, also.unwrap_or_default())
+        } else {
+            match checked_placement(&self.schedule, &self.pipeline()) {
+                Ok(holders) => (holders.len(), format!(", parallel.schedule = {name:?}")),
+                Err(error) => return Some(error.to_string()),
+            }
+        };
+        let layers = format!("{} layer{}", blocks - 2, if blocks == 3 { "" } else { "s" });
+        let problem = format!("the model's embedding, {layers} and head make at most {blocks} stages, not {chunks}");
+        (chunks > blocks).then(|| format!("parallel.pp = {pp}{also}: {problem}"))
+    }
+
+    /// A grid that does not fit has a fault of its own.
+    fn exchange_fault(&self, ranks: usize) -> Option<String> {
+        let name = self.own_exchange()?;
+        let mesh = Mesh::meta(ranks, 0).and_then(|mesh| mesh.with_layout(self.layout)).ok()?;
+        let problem = self.exchange.open(&mesh, &Device::meta()).err()?;
+        Some(format!("parallel.context_exchange = {name:?}: {problem}"))
+    }
+
+    /// The name of the context exchange, if one is used and it is not the default.
+    fn own_exchange(&self) -> Option<&str> {
+        let (code, Layout { ring, ulysses, .. }) = (&self.exchange.code, self.layout);
+        (ring * ulysses > 1 && code.name != Exchange::default().code.name).then_some(&code.name)
+    }
+
+    fn pipeline(&self) -> Pipeline {
+        Pipeline { ranks: self.layout.pp, virtual_stages: self.virtual_stages, custom: self.exchange.custom.clone() }
     }
 
     /// The ranks of `mesh`, in this layout. Every rank must call it.
@@ -92,8 +148,9 @@ impl Parallel {
         let degrees = self.degrees().into_iter().filter(|&(_, degree)| degree > 1);
         text.extend(degrees.map(|(name, degree)| format!(" x {name} {degree}")));
         text.extend((self.layout.ep > 1).then(|| format!(", ep {}", self.layout.ep)));
-        text.extend((self.layout.pp > 1).then(|| format!(", {}", self.schedule.name())));
+        text.extend((self.layout.pp > 1).then(|| format!(", {}", self.schedule.name)));
         text.extend((self.virtual_stages > 1).then(|| format!(" in {} virtual stages", self.virtual_stages)));
+        text.extend(self.own_exchange().map(|name| format!(", {name} exchange")));
         text.extend(ZERO_LEVELS.iter().position(|&zero| zero == self.zero).map(|at| format!(", ZeRO {}", at + 1)));
         text.extend((self.layout.replicas > 1).then(|| format!(" in {} replicas", self.layout.replicas)));
         text

@@ -12,11 +12,13 @@ use toml::{Table, Value};
 
 use super::Resolved;
 use super::document::{Document, is_inside, lookup, shorten};
+use crate::Registry;
 
 const MAX_UNKNOWN_KEYS: usize = 50;
 
 pub(super) struct Reader {
     pub document: Document,
+    pub registry: Registry,
     pub resolved: Resolved,
     pub faults: Vec<String>,
     known: Vec<String>,
@@ -72,14 +74,9 @@ pub(super) fn word<T: DeserializeOwned + 'static>(choices: &str) -> Kind<T> {
     Kind::new(choices, |value| Value::from(value.as_str()?.to_lowercase()).try_into().ok())
 }
 
-pub(super) fn words<T: DeserializeOwned + 'static>(choices: &str) -> Kind<Vec<T>> {
-    let word = word(choices);
-    Kind::new(choices, move |value| value.as_array()?.iter().map(&word.read).collect())
-}
-
 impl Reader {
-    pub fn new(document: Document) -> Self {
-        Self { document, resolved: Resolved::default(), faults: Vec::new(), known: Vec::new() }
+    pub fn new(document: Document, registry: Registry) -> Self {
+        Self { document, registry, resolved: Resolved::default(), faults: Vec::new(), known: Vec::new() }
     }
 
     pub fn has(&self, key: &str) -> bool {

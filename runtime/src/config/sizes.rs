@@ -2,7 +2,8 @@
 
 use primus_rt_model::{AttentionSizes, DeltaRuleSizes, Mamba2Sizes, MlaSizes, MoeSizes, Overrides, Sizes};
 
-use super::reader::{Kind, Reader, flag, word, words};
+use super::custom;
+use super::reader::{Kind, Reader, flag, word};
 
 pub(super) fn size() -> Kind<usize> {
     Kind::any("a whole number above 0")
@@ -17,14 +18,13 @@ fn real() -> Kind<f64> {
 }
 
 pub(super) fn read(reader: &mut Reader) -> Sizes {
-    let mixers = words("a list of \"gdn\", \"kda\", \"mamba2\", \"attention\" and \"mla\"");
-    let pattern: Option<Vec<_>> = reader.take("model.pattern", mixers);
+    let pattern = custom::pattern(reader);
     let fitting_layers = pattern.as_ref().map_or(1, Vec::len).max(1);
     let hidden_size = reader.take("model.hidden_size", size()).unwrap_or(1024);
     let mut sizes = Sizes::new(hidden_size, reader.take("model.layers", size()).unwrap_or(fitting_layers));
     sizes.pattern = pattern;
     sizes.vocab_size = reader.take("model.vocab_size", size());
-    sizes.mlp = reader.take("model.mlp", word("\"swiglu\", \"gelu\", \"moe\" or \"none\""));
+    sizes.mlp = custom::mlp(reader);
     sizes.mlp_size = reader.take("model.mlp_size", size());
     sizes.mlp_bias = reader.take("model.mlp_bias", flag());
     sizes.tie_embeddings = reader.take("model.tie_embeddings", flag());
@@ -39,6 +39,7 @@ pub(super) fn read(reader: &mut Reader) -> Sizes {
     sizes.attention = attention(reader);
     sizes.mla = mla(reader);
     sizes.moe = moe(reader);
+    sizes.custom = custom::sublayers(reader, &sizes);
     sizes
 }
 

@@ -1,3 +1,5 @@
+use std::collections::BTreeSet;
+
 use super::*;
 
 const MINIMAL: &str = "[model]\nhidden_size = 32\nlayers = 2\n[data]\ntrain = \"web\"\nseq_len = 16\n\
@@ -69,6 +71,8 @@ fn the_resolved_config_loads_as_itself() {
     assert_eq!(second.data, first.data);
     assert_eq!(second.resolved.changes_since(&first.resolved), [""; 0]);
     assert!(first.resolved.to_string().contains("when = 2020-01-02"));
+    assert_eq!(second.custom().get("when").unwrap(), Some(String::from("2020-01-02")));
+    assert_eq!(second.custom().get::<u8>("when.not").unwrap(), None);
 }
 
 #[test]
@@ -169,16 +173,36 @@ fn a_batch_that_the_ranks_do_not_divide_suggests_those_that_they_do() {
     assert!(config.check_ranks(8).unwrap_err().to_string().contains("such as 8,"));
 }
 
-#[test]
-fn the_manual_lists_every_key() {
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs/configuration.md");
-    let manual = std::fs::read_to_string(&path).unwrap();
-    let mut reader = Reader::new(Document::parse("", &path).unwrap());
-    let (_, keys) = reader.noting_keys(|reader| Config::read(reader, &path));
-    assert!(keys.len() > 60);
-    for key in keys {
-        assert!(manual.contains(&format!("`{}`", key.rsplit('.').next().unwrap())), "{key}");
+/// The keys in the first column of each table that has defaults, under the TOML tables that were named last.
+fn keys_in(manual: &str) -> BTreeSet<String> {
+    let quoted = |text: &str| Vec::from_iter(text.split('`').skip(1).step_by(2).map(String::from));
+    let (mut keys, mut tables, mut has_defaults) = (BTreeSet::new(), Vec::new(), false);
+    for line in manual.lines() {
+        let first_cell = line.strip_prefix('|').and_then(|row| row.split('|').next());
+        let (named, words): (Vec<_>, Vec<_>) =
+            quoted(first_cell.unwrap_or(line)).into_iter().partition(|word| word.starts_with("[model."));
+        if let Some(heading) = line.strip_prefix("## ") {
+            tables = vec![heading.to_owned()];
+        } else if !named.is_empty() {
+            tables = named;
+        }
+        has_defaults = first_cell.is_some() && (has_defaults || line.contains("| Default |"));
+        for table in tables.iter().filter(|_| has_defaults) {
+            keys.extend(words.iter().map(|word| format!("{}.{word}", table.trim_matches(['[', ']']))));
+        }
     }
+    keys
+}
+
+#[test]
+fn the_manual_has_a_row_for_every_key_and_for_no_other() {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs/configuration.md");
+    let listed = keys_in(&std::fs::read_to_string(&path).unwrap());
+    let mut reader = Reader::new(Document::parse("", &path).unwrap(), Registry::default());
+    let (_, keys) = reader.noting_keys(|reader| Config::read(reader, &path));
+    let keys: BTreeSet<_> = keys.into_iter().filter(|key| key != "custom").collect();
+    let astray: Vec<_> = keys.symmetric_difference(&listed).collect();
+    assert!(keys.len() > 60 && astray.is_empty(), "only in the manual, or only in the code: {astray:?}");
 }
 
 #[test]

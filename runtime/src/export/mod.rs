@@ -74,6 +74,11 @@ pub fn export(run: &Path, options: &ExportOptions, observer: &mut dyn Observer) 
     Folder::check(&options.out)?;
     let checkpoint = &open(run, options.step, observer)?;
     let state = checkpoint.run();
+    if let Some(name) = state.model.custom_sublayer() {
+        let way_out = "use `eval` or `generate` of the program that trained it, or read the checkpoint's safetensors";
+        let problem = format!("its sublayer {name:?} is a program's own, so no library could load an export");
+        return Err(Error::refused(format!("{}: {problem}; {way_out}", run.display())));
+    }
     let about_base = |cause: Error| Error::refused(format!("--base: {cause}"));
     if options.base.is_some() && options.family.is_some() {
         return Err(Error::refused("--family: an export with --base has the base's family; give one of the two"));

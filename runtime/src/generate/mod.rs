@@ -14,7 +14,7 @@ use self::transcript::Transcript;
 use crate::config::{Init, Place, Precision};
 use crate::origin::Origin;
 use crate::weights::Weights;
-use crate::{Error, Event, Observer, Result};
+use crate::{Error, Event, Observer, Registry, Result};
 
 const DEFAULT_TOKENS: usize = 200;
 const MAX_TOKENS: usize = 1 << 17;
@@ -54,6 +54,7 @@ pub struct Sample {
 pub fn generate(
     model: &str,
     options: &GenerateOptions,
+    registry: &Registry,
     device: &Device,
     observer: &mut dyn Observer,
 ) -> Result<Sample> {
@@ -63,7 +64,7 @@ pub fn generate(
     }
     let mesh = Mesh::single();
     let origin = Origin::open(&Place::new(model, Path::new("")), Init::Pretrained, mesh.world(), observer)?;
-    let model = Model::new(origin.spec())?;
+    let model = Model::new(&origin.spec().clone().bind(&registry.sublayers))?;
     let codec = Codec::open(origin.folder(), origin.spec().vocab_size(), origin.cursor())?;
     let prompt = encode(&codec, origin.spec(), options)?;
     let tokens = tokens_to_add(origin.spec(), prompt.len(), options.tokens)?;

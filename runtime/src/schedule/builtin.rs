@@ -1,19 +1,18 @@
-//! The schedules that `parallel.schedule` names.
+//! The schedules that every program has.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
+use primus_rt_model::Named;
+use primus_rt_model::api::Result;
 
-use super::{Action, Schedule, Work};
-use crate::Result;
+use super::{Action, Pipeline, Schedule, Work};
 
 /// `parallel.schedule`. Below, there are `p` ranks, `v` chunks on each, and a rank takes `F`, `B` and `W` for a
 /// micro-batch's forward, its inputs' gradient and its weights'.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum ScheduleKind {
     /// A rank idles for `(p − 1)(F + B + W)` of a step.
-    #[serde(rename = "1f1b")]
     OneForwardOneBackward,
     /// For `(p − 1)(F + B + W) / v`, given `p` micro-batches or more.
     Interleaved,
@@ -22,6 +21,9 @@ pub(crate) enum ScheduleKind {
 }
 
 impl ScheduleKind {
+    /// The default comes first.
+    pub const ALL: [Self; 3] = [Self::OneForwardOneBackward, Self::Interleaved, Self::ZeroBubble];
+
     pub fn name(self) -> &'static str {
         match self {
             Self::OneForwardOneBackward => "1f1b",
@@ -29,20 +31,23 @@ impl ScheduleKind {
             Self::ZeroBubble => "zero-bubble",
         }
     }
+}
 
-    pub fn schedule(self, ranks: usize, chunks_per_rank: usize, micro_batches: usize) -> Result<Schedule> {
-        let actions = (0..ranks).map(|rank| {
-            let actions = alternate(rank, ranks, chunks_per_rank, micro_batches);
-            // Rank r holds r micro-batches fewer than the first, so it has room to put off as many weight passes.
-            if self == Self::ZeroBubble && rank > 0 { defer_weights(&actions, rank) } else { actions }
-        });
-        Schedule::new(round_robin(ranks, chunks_per_rank), actions.collect(), micro_batches)
+impl From<ScheduleKind> for Named<dyn Schedule> {
+    fn from(kind: ScheduleKind) -> Self {
+        Self { name: kind.name().into(), value: Arc::new(kind) }
     }
 }
 
-/// The rank of each chunk.
-pub(crate) fn round_robin(ranks: usize, chunks_per_rank: usize) -> Vec<usize> {
-    (0..ranks * chunks_per_rank).map(|chunk| chunk % ranks).collect()
+impl Schedule for ScheduleKind {
+    fn actions(&self, pipeline: &Pipeline, micro_batches: usize) -> Result<Vec<Action>> {
+        let of_rank = |rank| {
+            let actions = alternate(rank, pipeline.ranks, pipeline.virtual_stages, micro_batches);
+            // Rank r holds r micro-batches fewer than the first, so it has room to put off as many weight passes.
+            if *self == Self::ZeroBubble && rank > 0 { defer_weights(&actions, rank) } else { actions }
+        };
+        Ok((0..pipeline.ranks).flat_map(of_rank).collect())
+    }
 }
 
 /// Enough forwards to fill the pipeline, then one forward and one backward in turn, then the remaining backwards.

@@ -1,46 +1,34 @@
 //! Pipeline schedules: which rank holds each chunk of the model, and the order in which it works on them.
 //!
-//! A [`Schedule`] lists computations alone. [`Schedule::program`] adds the transfers between ranks, and checks that
+//! A [`Schedule`] lists computations alone. [`Timetable::program`] adds the transfers between ranks, and checks that
 //! they cannot deadlock. Nothing here touches a device, and a run without a pipeline is one rank with one chunk.
 
 mod balance;
 mod builtin;
+mod definition;
 mod program;
+mod shape;
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
+use std::sync::Arc;
+
+use primus_rt_model::Named;
 
 pub(crate) use self::balance::balance;
-pub(crate) use self::builtin::{ScheduleKind, round_robin};
+pub(crate) use self::builtin::ScheduleKind;
+pub use self::definition::{Action, Pipeline, Schedule, Work};
 pub(crate) use self::program::{Exchange, Instruction};
+pub(crate) use self::shape::Holding;
 use crate::{Error, Result};
-
-/// What an [`Action`] computes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Work {
-    Forward,
-    Backward,
-    /// The half of a backward pass that the chunk before waits for.
-    BackwardInputs,
-    /// The other half, which nothing waits for.
-    BackwardWeights,
-}
 
 impl Work {
     /// Its time in units of a forward, as matrix products have it.
     fn usual_duration(self) -> u64 {
         if self == Self::Backward { 2 } else { 1 }
     }
-}
-
-/// One chunk's work on one micro-batch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Action {
-    pub work: Work,
-    pub chunk: usize,
-    pub micro: usize,
 }
 
 /// A tensor that goes from a chunk to its neighbour, `to`: an output, or the gradient of one.
@@ -53,7 +41,7 @@ pub(crate) struct Message {
 
 impl Action {
     /// What it needs from another of the model's `chunks`.
-    pub fn input(self, chunks: usize) -> Option<Message> {
+    pub(crate) fn input(self, chunks: usize) -> Option<Message> {
         let message = |is_gradient| Message { to: self.chunk, is_gradient, micro: self.micro };
         match self.work {
             Work::Forward => (self.chunk > 0).then(|| message(false)),
@@ -63,7 +51,7 @@ impl Action {
     }
 
     /// What it makes for another of the model's `chunks`.
-    pub fn output(self, chunks: usize) -> Option<Message> {
+    pub(crate) fn output(self, chunks: usize) -> Option<Message> {
         let message = |to, is_gradient| Message { to, is_gradient, micro: self.micro };
         match self.work {
             Work::Forward => (self.chunk + 1 < chunks).then(|| message(self.chunk + 1, false)),
@@ -75,31 +63,61 @@ impl Action {
 
 /// The computations of one step.
 #[derive(Clone, Debug)]
-pub(crate) struct Schedule {
+pub(crate) struct Timetable {
+    /// Its schedule's.
+    name: Arc<str>,
     /// The rank of each chunk, in the model's order.
     holders: Vec<usize>,
     /// Each rank's actions, in its order.
     actions: Vec<Vec<Action>>,
 }
 
-impl Schedule {
-    /// Checks that each chunk's holder, and no other rank, takes each micro-batch forward and then backward, once.
-    pub fn new(holders: Vec<usize>, actions: Vec<Vec<Action>>, micro_batches: usize) -> Result<Self> {
-        let mut done = vec![Vec::new(); holders.len() * micro_batches];
-        for (rank, action) in with_ranks(&actions) {
-            if holders.get(action.chunk) != Some(&rank) || action.micro >= micro_batches {
-                return Err(faulty(format!("rank {rank} has no such chunk or micro-batch as in {action:?}")));
+/// The rank of each chunk, if `schedule` takes this pipeline and gives each of its ranks some.
+pub(crate) fn checked_placement(schedule: &Named<dyn Schedule>, pipeline: &Pipeline) -> Result<Vec<usize>> {
+    schedule.value.check(pipeline).map_err(|error| Error::from(error).about(&key(&schedule.name)))?;
+    let (holders, ranks) = (schedule.value.placement(pipeline), pipeline.ranks);
+    let used: BTreeSet<_> = holders.iter().copied().collect();
+    if !used.into_iter().eq(0..ranks) {
+        let way_out = format!("its placement must use each rank from 0 to {} and no other", ranks - 1);
+        return Err(faulty(&schedule.name, format!("it puts chunks on the ranks {holders:?}; {way_out}")));
+    }
+    Ok(holders)
+}
+
+impl Timetable {
+    /// Checks that each chunk takes each micro-batch forward and then backward, once.
+    pub fn new(schedule: &Named<dyn Schedule>, pipeline: &Pipeline, micro_batches: usize) -> Result<Self> {
+        let (name, holders) = (schedule.name.clone(), checked_placement(schedule, pipeline)?);
+        let all =
+            schedule.value.actions(pipeline, micro_batches).map_err(|error| Error::from(error).about(&key(&name)))?;
+        let (mut actions, chunks) = (vec![Vec::new(); pipeline.ranks], holders.len());
+        let mut done = vec![Vec::new(); chunks * micro_batches];
+        for action in all {
+            if action.chunk >= chunks || action.micro >= micro_batches {
+                let sizes = format!("{chunks} chunks and {micro_batches} micro-batches");
+                return Err(faulty(&name, format!("it lists {action:?}, but the step has only {sizes}")));
             }
             done[action.chunk * micro_batches + action.micro].push(action.work);
+            actions[holders[action.chunk]].push(action);
         }
         for (index, works) in done.iter().enumerate() {
             use Work::{Backward, BackwardInputs, BackwardWeights, Forward};
             if !matches!(works[..], [Forward, Backward] | [Forward, BackwardInputs, BackwardWeights]) {
                 let (chunk, micro) = (index / micro_batches, index % micro_batches);
-                return Err(faulty(format!("chunk {chunk} takes micro-batch {micro} through {works:?}")));
+                let way_out = "list Forward and then Backward, or Forward, BackwardInputs and BackwardWeights";
+                let problem = format!("chunk {chunk} takes micro-batch {micro} through {works:?}; {way_out}");
+                return Err(faulty(&name, problem));
             }
         }
-        Ok(Self { holders, actions })
+        Ok(Self { name, holders, actions })
+    }
+
+    /// For a dry run: enough micro-batches to reach the steady state, and the last. They take all the memory of the rest.
+    pub fn shortened(&self) -> Self {
+        let enough =
+            self.actions.iter().map(|actions| most_begun(actions) + 1).fold(4 * self.actions.len() - 2, usize::max);
+        let last = self.actions.iter().flatten().map(|action| action.micro).max();
+        self.of_micro_batches(|micro| micro < enough || Some(micro) == last)
     }
 
     /// The same order without the backward passes.
@@ -114,14 +132,12 @@ impl Schedule {
 
     /// The share of a step for which a rank waits, if all chunks cost the same.
     pub fn idle_share(&self) -> Result<f64> {
-        let step = self.end_times(Work::usual_duration)?.into_iter().flatten().max().unwrap_or(1);
-        let work: u64 = self.actions.iter().flatten().map(|action| action.work.usual_duration()).sum();
-        Ok(1.0 - work as f64 / (step * self.actions.len() as u64) as f64)
+        self.idle_share_at([1; 3])
     }
 
     fn only(&self, keep: impl Fn(&Action) -> bool) -> Self {
         let actions = self.actions.iter().map(|actions| actions.iter().copied().filter(&keep).collect()).collect();
-        Self { holders: self.holders.clone(), actions }
+        Self { name: self.name.clone(), holders: self.holders.clone(), actions }
     }
 
     /// When each action ends, if it starts as soon as its rank and its input are ready, and transfers take no time.
@@ -142,7 +158,7 @@ impl Schedule {
             }
         }
         let stuck = self.actions.iter().zip(&ends).map(|(actions, ends)| actions.get(ends.len()));
-        deadlock(stuck).map_or(Ok(ends), Err)
+        deadlock(&self.name, stuck).map_or(Ok(ends), Err)
     }
 }
 
@@ -151,17 +167,33 @@ pub(crate) fn micro_batches(sequences: usize, micro_batch: usize) -> Vec<Range<u
     (0..sequences).step_by(micro_batch).map(|first| first..sequences.min(first + micro_batch)).collect()
 }
 
-fn with_ranks<T>(lists: &[Vec<T>]) -> impl Iterator<Item = (usize, &T)> {
-    lists.iter().enumerate().flat_map(|(rank, list)| list.iter().map(move |item| (rank, item)))
+/// The most micro-batches of which a rank holds anything at once.
+fn most_begun(actions: &[Action]) -> usize {
+    let ends: HashMap<_, _> = actions.iter().enumerate().map(|(index, action)| (action.micro, index)).collect();
+    let mut begun = BTreeSet::new();
+    let counts = actions.iter().enumerate().map(|(index, action)| {
+        begun.insert(action.micro);
+        let count = begun.len();
+        if ends[&action.micro] == index {
+            begun.remove(&action.micro);
+        }
+        count
+    });
+    counts.max().unwrap_or(0)
 }
 
 /// The error for ranks that cannot go on, given what each has left to do next.
-fn deadlock(next: impl Iterator<Item = Option<impl std::fmt::Debug>>) -> Option<Error> {
+fn deadlock(name: &str, next: impl Iterator<Item = Option<impl std::fmt::Debug>>) -> Option<Error> {
     let waits: Vec<_> =
         next.enumerate().filter_map(|(rank, next)| Some(format!("rank {rank} in {:?}", next?))).collect();
-    (!waits.is_empty()).then(|| faulty(format!("it would deadlock, with {}", waits.join(", "))))
+    let way_out = "list each action after those that make its input";
+    (!waits.is_empty()).then(|| faulty(name, format!("it would deadlock, with {}; {way_out}", waits.join(", "))))
 }
 
-fn faulty(problem: String) -> Error {
-    Error::refused(format!("the pipeline's schedule cannot run: {problem}"))
+fn faulty(name: &str, problem: String) -> Error {
+    Error::refused(problem).about(&key(name))
+}
+
+fn key(name: &str) -> String {
+    format!("parallel.schedule = {name:?}")
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::{Action, Message, Schedule, Work, deadlock};
+use super::{Action, Message, Timetable, Work, deadlock};
 use crate::Result;
 
 /// One entry of a rank's program.
@@ -21,11 +21,11 @@ pub(crate) struct Exchange {
     pub receives: Vec<(usize, Message)>,
 }
 
-impl Schedule {
+impl Timetable {
     /// What `rank` does in a step. It fails, on every rank alike, if any of them could deadlock.
     pub fn program(&self, rank: usize) -> Result<Vec<Instruction>> {
         let mut programs = self.programs()?;
-        check_deadlock(&programs)?;
+        check_deadlock(&self.name, &programs)?;
         Ok(programs.swap_remove(rank))
     }
 
@@ -64,7 +64,7 @@ fn merge(actions: &[Action], ends: &[u64], exchanges: BTreeMap<u64, Exchange>) -
 
 /// Runs the programs under the worst that a transport may do: nothing is buffered, and a batch blocks its rank until
 /// each of its peers is in a batch that mirrors it and can end too.
-pub(super) fn check_deadlock(programs: &[Vec<Instruction>]) -> Result<()> {
+pub(super) fn check_deadlock(name: &str, programs: &[Vec<Instruction>]) -> Result<()> {
     let exchanges = |program| {
         <[Instruction]>::iter(program).filter_map(|instruction| match instruction {
             Instruction::Exchange(exchange) => Some(exchange),
@@ -79,7 +79,7 @@ pub(super) fn check_deadlock(programs: &[Vec<Instruction>]) -> Result<()> {
             ending[blocked] = None;
         }
         if ending.iter().all(Option::is_none) {
-            return deadlock(current.into_iter()).map_or(Ok(()), Err);
+            return deadlock(name, current.into_iter()).map_or(Ok(()), Err);
         }
         for (queue, exchange) in queues.iter_mut().zip(ending) {
             queue.next_if(|_| exchange.is_some());

@@ -1,3 +1,5 @@
+use primus_rt_model::api::{self, bridge};
+
 use super::ScheduleKind::{Interleaved, OneForwardOneBackward, ZeroBubble};
 use super::Work::{Backward, BackwardInputs, BackwardWeights, Forward};
 use super::program::check_deadlock;
@@ -6,12 +8,42 @@ use super::*;
 /// A chunk's times for the forward, the inputs' gradient and the weights'.
 const TIMES: [[u64; 3]; 3] = [[1, 1, 1], [10, 13, 8], [4, 9, 3]];
 
+fn pipeline(ranks: usize, virtual_stages: usize) -> Pipeline {
+    Pipeline { ranks, virtual_stages, custom: bridge::no_options() }
+}
+
+impl ScheduleKind {
+    fn schedule(self, ranks: usize, chunks_per_rank: usize, micro_batches: usize) -> Result<Timetable> {
+        Timetable::new(&self.into(), &pipeline(ranks, chunks_per_rank), micro_batches)
+    }
+}
+
+/// A placement, and each rank's actions.
+struct Listed(Vec<usize>, Vec<Vec<Action>>);
+
+impl Schedule for Listed {
+    fn actions(&self, _: &Pipeline, _: usize) -> api::Result<Vec<Action>> {
+        Ok(self.1.concat())
+    }
+
+    fn placement(&self, _: &Pipeline) -> Vec<usize> {
+        self.0.clone()
+    }
+}
+
+impl Listed {
+    fn timetable(self, micro_batches: usize) -> Result<Timetable> {
+        let pipeline = pipeline(self.1.len(), 1);
+        Timetable::new(&Named { name: "mine".into(), value: Arc::new(self) }, &pipeline, micro_batches)
+    }
+}
+
 /// Ranks and micro-batches: fewer than the ranks, a multiple of them, and neither.
 fn sizes() -> impl Iterator<Item = (usize, usize)> {
     (1..=6).flat_map(|ranks| (1..=3 * ranks + 2).map(move |micro_batches| (ranks, micro_batches)))
 }
 
-fn all_schedules() -> impl Iterator<Item = Schedule> {
+fn all_schedules() -> impl Iterator<Item = Timetable> {
     let kinds = [(OneForwardOneBackward, 1), (ZeroBubble, 1), (Interleaved, 2), (Interleaved, 3)];
     sizes().flat_map(move |(p, m)| kinds.map(|(kind, v)| kind.schedule(p, v, m).unwrap()))
 }
@@ -26,7 +58,7 @@ fn duration([f, b, w]: [u64; 3]) -> impl Fn(Work) -> u64 {
 }
 
 /// How long each rank idles in a step.
-fn bubble(schedule: &Schedule, times: [u64; 3]) -> u64 {
+fn bubble(schedule: &Timetable, times: [u64; 3]) -> u64 {
     let ends = schedule.end_times(duration(times)).unwrap();
     let step = ends.iter().flatten().max().unwrap();
     step - schedule.actions[0].iter().map(|action| duration(times)(action.work)).sum::<u64>()
@@ -79,7 +111,7 @@ fn no_rank_holds_more_micro_batches_than_there_are_ranks() {
 fn no_program_deadlocks_and_every_input_is_there_in_time() {
     for schedule in all_schedules().chain([v_shaped(3, 4)]).flat_map(|schedule| [schedule.forwards(), schedule]) {
         let (programs, chunks) = (schedule.programs().unwrap(), schedule.holders.len());
-        check_deadlock(&programs).unwrap();
+        check_deadlock("", &programs).unwrap();
         for program in programs {
             let mut at_hand = Vec::new();
             for instruction in program {
@@ -101,7 +133,7 @@ fn no_program_deadlocks_and_every_input_is_there_in_time() {
 }
 
 /// Chunks go down the ranks and up again, so the last rank hands one to itself.
-fn v_shaped(ranks: usize, micro_batches: usize) -> Schedule {
+fn v_shaped(ranks: usize, micro_batches: usize) -> Timetable {
     let of_rank = |rank: usize| {
         let (down, up) = (rank, 2 * ranks - 1 - rank);
         let passes = [(Forward, down), (Forward, up), (Backward, up), (Backward, down)];
@@ -110,7 +142,8 @@ fn v_shaped(ranks: usize, micro_batches: usize) -> Schedule {
             .flat_map(|&(work, chunk)| (0..micro_batches).map(move |micro| Action { work, chunk, micro }))
             .collect()
     };
-    Schedule::new((0..ranks).chain((0..ranks).rev()).collect(), (0..ranks).map(of_rank).collect(), micro_batches)
+    Listed((0..ranks).chain((0..ranks).rev()).collect(), (0..ranks).map(of_rank).collect())
+        .timetable(micro_batches)
         .unwrap()
 }
 
@@ -132,15 +165,34 @@ fn one_rank_alternates_and_only_its_final_backward_is_last() {
 
 #[test]
 fn faulty_schedules_are_refused() {
-    let refusal = |change: fn(&mut Vec<Vec<Action>>)| {
-        let Schedule { holders, mut actions } = OneForwardOneBackward.schedule(2, 1, 2).unwrap();
-        change(&mut actions);
-        Schedule::new(holders, actions, 2).and_then(|schedule| schedule.program(0)).unwrap_err().to_string()
+    let refused = |change: fn(&mut Listed), words: &str| {
+        let Timetable { holders, actions, .. } = OneForwardOneBackward.schedule(2, 1, 2).unwrap();
+        let mut listed = Listed(holders, actions);
+        change(&mut listed);
+        let error = listed.timetable(2).and_then(|timetable| timetable.program(0)).unwrap_err();
+        let message = error.to_string();
+        assert!(error.is_refusal() && message.starts_with("parallel.schedule = \"mine\": "), "{message}");
+        assert!(message.contains(words), "{message}");
     };
-    assert!(refusal(|actions| actions[1].truncate(3)).contains("chunk 1 takes micro-batch 1 through [Forward]"));
-    assert!(refusal(|actions| actions.swap(0, 1)).contains("rank 0 has no such chunk"));
+    refused(|listed| listed.1[1].truncate(3), "chunk 1 takes micro-batch 1 through [Forward]");
+    refused(|listed| listed.1[1].swap(0, 1), "chunk 1 takes micro-batch 0 through [Backward, Forward]");
+    refused(|listed| listed.1[0].push(Action::new(Forward, 0, 0)), "through [Forward, Backward, Forward]");
+    refused(|listed| listed.1[0][0].chunk = 2, "only 2 chunks and 2 micro-batches");
+    refused(|listed| listed.1[0][0].micro = usize::MAX, "only 2 chunks and 2 micro-batches");
+    refused(|listed| listed.0 = vec![0, 0], "puts chunks on the ranks [0, 0]");
+    refused(|listed| listed.0 = vec![0, 1, 2], "each rank from 0 to 1");
     // Rank 0 wants a gradient before its second forward, and rank 1 that forward's output before any backward.
-    assert!(refusal(|actions| actions.iter_mut().for_each(|actions| actions.swap(1, 2))).contains("would deadlock"));
+    refused(|listed| listed.1.iter_mut().for_each(|actions| actions.swap(1, 2)), "would deadlock, with rank 0 in");
+}
+
+#[test]
+fn a_shortened_step_holds_as_much_as_the_whole() {
+    let long = [(OneForwardOneBackward, 1), (ZeroBubble, 1), (Interleaved, 3)].map(|(kind, v)| kind.schedule(4, v, 40));
+    for timetable in long.into_iter().map(Result::unwrap).chain([v_shaped(2, 40)]) {
+        let held = |timetable: &Timetable| Vec::from_iter(timetable.actions.iter().map(|actions| most_held(actions)));
+        assert_eq!(held(&timetable.shortened()), held(&timetable), "{}", timetable.name);
+    }
+    assert_eq!(OneForwardOneBackward.schedule(4, 1, 40).unwrap().shortened().actions[0].len(), 2 * 15);
 }
 
 #[test]
@@ -151,9 +203,9 @@ fn sends_that_cross_deadlock_unless_they_are_batched() {
     };
     let apart = |peer, out, back| vec![batch(&[(peer, out)], &[]), batch(&[], &[(peer, back)])];
     let together = |peer, out, back| vec![batch(&[(peer, out)], &[(peer, back)])];
-    assert!(check_deadlock(&[apart(1, output, gradient), apart(0, gradient, output)]).is_err());
-    assert!(check_deadlock(&[together(1, output, gradient), apart(0, gradient, output)]).is_err());
-    assert!(check_deadlock(&[together(1, output, gradient), together(0, gradient, output)]).is_ok());
+    assert!(check_deadlock("", &[apart(1, output, gradient), apart(0, gradient, output)]).is_err());
+    assert!(check_deadlock("", &[together(1, output, gradient), apart(0, gradient, output)]).is_err());
+    assert!(check_deadlock("", &[together(1, output, gradient), together(0, gradient, output)]).is_ok());
 }
 
 #[test]

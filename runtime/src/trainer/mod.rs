@@ -16,7 +16,7 @@ use crate::Result;
 use crate::output::dump;
 use crate::output::trace::PASSES;
 use crate::report::{Notice, PendingReport, Report};
-use crate::schedule::{self, Instruction, Schedule};
+use crate::schedule::{self, Instruction, Timetable};
 use crate::workload::Workload;
 
 pub(crate) struct Trainer<'a> {
@@ -59,7 +59,7 @@ impl<'a> Trainer<'a> {
     }
 
     /// A dry run leaves micro-batches out of the workload's schedule.
-    pub fn with_schedule(workload: Workload<'a>, micro_batch: usize, schedule: &Schedule) -> Result<Self> {
+    pub fn with_schedule(workload: Workload<'a>, micro_batch: usize, schedule: &Timetable) -> Result<Self> {
         let (rank, chunks) = (workload.mesh.group(Axis::Pp).rank(), workload.chunks());
         Ok(Self {
             training: schedule.program(rank)?,
@@ -111,7 +111,8 @@ impl<'a> Trainer<'a> {
     pub fn activations(&mut self, batch: &Batch, sequence: usize) -> Result<Vec<(Region, Vec<f32>)>> {
         let (mut found, batches) = (Vec::new(), self.cut(batch, std::slice::from_ref(&(sequence..sequence + 1))));
         let rank = self.workload.mesh.group(Axis::Pp).rank();
-        let program = self.workload.schedule(self.workload.sequences)?.forwards().program(rank)?;
+        let timetable = self.workload.parallel.timetable(self.micro_batches.len())?;
+        let program = timetable.of_micro_batches(|micro| micro == 0).forwards().program(rank)?;
         Pipeline::new(&mut self.stage, &self.workload, &self.chunks, &batches)
             .run(&program, Goal::Observe(&mut found))?;
         Ok(found)

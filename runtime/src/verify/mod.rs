@@ -34,7 +34,8 @@ const NUDGED_ONE_IN: u64 = 64;
 pub fn verify(config: &Config, device: &Device, mesh: &Mesh, observer: &mut dyn Observer) -> Result<Verification> {
     let session = &Session::open(config, device, mesh, Purpose::Train, None, observer)?;
     let (world, dp) = (session.world(), session.mesh.group(Axis::Dp));
-    let trial = world.on_lead(|| Trial::choose(session))?;
+    let mut trial = world.on_lead(|| Trial::choose(session))?;
+    trial.spec = trial.spec.bind(&config.registry.sublayers);
     let (subject, shrunk) = (Subject::new(&trial, session)?, trial.changes(session)?);
     let workload = subject.workload(&trial, session);
     let notes = workload.describe().into_iter().chain(shrunk.iter().cloned());
@@ -85,6 +86,7 @@ impl<'a> Stepper<'a> {
         let step = || {
             let mut trainer = Trainer::new(self.workload.clone(), self.plan.micro_batch)?;
             load(&mut trainer.stage.shards)?;
+            trainer.stage.shards.pin_routes();
             let sums = trainer.gradients(self.batch, self.targets as u64)?;
             let [loss, norm_squared] = [sums.loss.to_f32()?[0], sums.norm_squared.to_f32()?[0]].map(f64::from);
             let (losses, norms): (Vec<f64>, _) =
@@ -94,7 +96,8 @@ impl<'a> Stepper<'a> {
                 gradients.insert(tensor.name.clone(), values);
                 Ok(())
             })?;
-            Ok(Results { loss: losses.iter().sum(), norms, gradients })
+            let load = trainer.stage.shards.end_step(false)?.experts.map(|load| load.busiest);
+            Ok(Results { loss: losses.iter().sum(), norms, load, gradients })
         };
         step().map_err(|error| self.plan.explain(error))
     }

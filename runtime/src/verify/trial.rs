@@ -83,13 +83,13 @@ impl Trial {
 
     /// A smaller trial, if this one is too large and there is one. The model is the last thing to give way.
     fn next(&self, session: &Session) -> Result<Option<Self>> {
-        let (parallel, subject) = (session.config.parallel, Subject::new(self, session)?);
+        let (parallel, subject) = (&session.config.parallel, Subject::new(self, session)?);
         let halved = |size: usize, least: usize| (size > least).then(|| size.div_ceil(2).max(least));
         let shortest = SHORT_SEQUENCE.max(SHORT_RUN * parallel.layout.ring * parallel.layout.ulysses).min(self.seq_len);
         let shorter = halved(self.seq_len, shortest).map(|seq_len| Self { seq_len, ..self.clone() });
         let fewer = halved(self.sequences, least_micro_batches(session));
         let fewer = fewer.map(|sequences| Self { sequences, ..self.clone() });
-        let smaller = self.spec.smaller(parallel.layout.pp * parallel.virtual_stages);
+        let smaller = self.spec.smaller(parallel.holders().len());
         let smaller = smaller.map(|spec| Self { spec, ..self.clone() });
 
         let tokens = session.mesh.group(Axis::Dp).size() * self.sequences * self.seq_len;

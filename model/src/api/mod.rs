@@ -1,0 +1,23 @@
+//! What `primus-rt` exports for programs that bring their own sublayers and context exchanges.
+//!
+//! Every public item here, but for those of [`bridge`], is a promise to all later releases. So each type wraps the
+//! one that the crates use among themselves, and shows only what is meant.
+
+mod attention;
+pub mod bridge;
+mod declare;
+mod error;
+mod mesh;
+mod options;
+mod tape;
+mod tensor;
+mod tokens;
+
+pub use self::attention::{Attended, Attention, Block, ContextExchange};
+pub use self::declare::{Declare, Init, Linear, Norm, Parameter, Width};
+pub use self::error::{Error, Result};
+pub use self::mesh::{Group, Mesh, Pending};
+pub use self::options::Options;
+pub use self::tape::{Activation, Backward, Sublayer, Tape, Var};
+pub use self::tensor::{DType, Device, Tensor};
+pub use self::tokens::Tokens;

@@ -1,0 +1,241 @@
+//! A sublayer's forward.
+
+use primus_rt_collectives::{Axis, Layout};
+use primus_rt_kernels::{self as kernels, ops, padded};
+
+use super::error::Public;
+use super::{Attention, ContextExchange, Error, Group, Linear, Norm, Parameter, Result, Tensor, Tokens, bridge};
+use crate::params::Shards;
+use crate::spec::RopeSpec;
+use crate::tape::{self, Context, Rope};
+
+/// A layer's mixer or MLP, run as `x += sublayer(norm(x))`. `model.pattern` and `model.mlp` name it.
+pub trait Sublayer: Send + Sync {
+    /// From this rank's tokens of the stream, `[tokens, hidden]`, to what is added to them.
+    ///
+    /// The tape supplies the backward. Recompute calls this again, so it must be a function of its inputs alone.
+    fn forward(&self, t: &mut Tape, x: Var) -> Result<Var>;
+
+    /// Refuses a layout that it cannot run in, such as context parallelism for a mixer that has no way across ranks.
+    fn check_layout(&self, _layout: Layout) -> Result<()> {
+        Ok(())
+    }
+
+    /// A token's mean multiply-adds in the forward, besides one for each element of a matrix. It balances pipeline
+    /// stages, and counts in `mfu`.
+    fn mixing_cost(&self, _seq_len: usize) -> f64 {
+        0.0
+    }
+}
+
+/// An activation `[tokens, channels]` on a [`Tape`].
+///
+/// Exactly one op must read each, which is why ops take it by value. For two readers, [fork](Tape::fork) it.
+#[must_use = "an op must read it, or it gets no gradient"]
+pub struct Var(pub(crate) tape::Var);
+
+impl Var {
+    /// Its contents. Other ops may have saved them, so do not change them.
+    pub fn value(&self) -> Tensor {
+        Tensor(self.0.tensor().clone())
+    }
+
+    /// Cuts the channels into parts of these [stored](super::Width::stored) widths, without copying.
+    pub fn split<const N: usize>(self, widths: [usize; N]) -> Result<[Self; N]> {
+        self.0.split(widths).map(|parts| parts.map(Self)).public()
+    }
+}
+
+/// A function of each element.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Activation {
+    /// `z σ(z)`.
+    Silu,
+    /// GELU in its tanh form.
+    Gelu,
+    /// `σ(z)`. It needs a factor, since alone it would fill the padding.
+    Sigmoid,
+}
+
+/// Runs the ops of a forward, and records their backwards.
+///
+/// Between sublayers, tensor parallelism cuts the stream's tokens. Inside one it usually cuts the channels instead:
+/// [`column_linear`](Self::column_linear) leads in, and [`row_linear`](Self::row_linear) leads out. Any other
+/// sharding is a matter of [recording](Self::record) collectives.
+pub struct Tape<'a> {
+    pub(crate) inner: tape::Tape<'a>,
+    pub(crate) context: &'a Context,
+    /// The activations'.
+    dtype: kernels::DType,
+    is_in_exchange: bool,
+}
+
+impl Tape<'_> {
+    pub(crate) fn run_sublayer(
+        t: &mut tape::Tape,
+        sublayer: &dyn Sublayer,
+        x: tape::Var,
+        context: &Context,
+    ) -> crate::Result<tape::Var> {
+        let result = Shaped::of(x.tensor(), x.tensor().width(), "a sublayer");
+        Self::run(t, context, result, false, |t| sublayer.forward(t, Var(x)))
+    }
+
+    pub(crate) fn run_exchange(
+        t: &mut tape::Tape,
+        exchange: &dyn ContextExchange,
+        (qkv, op): ([tape::Var; 3], ops::Attention),
+        context: &Context,
+    ) -> crate::Result<tape::Var> {
+        let result = Shaped::of(qkv[0].tensor(), op.heads * padded(op.value_dim), "a context exchange");
+        Self::run(t, context, result, true, |t| {
+            let attention = Attention { op, tokens: t.tokens()? };
+            exchange.attend(t, qkv.map(Var), &attention)
+        })
+    }
+
+    fn run(
+        t: &mut tape::Tape,
+        context: &Context,
+        Shaped { shape, dtype, maker }: Shaped,
+        is_in_exchange: bool,
+        forward: impl FnOnce(&mut Tape) -> Result<Var>,
+    ) -> crate::Result<tape::Var> {
+        let mut public = Tape { inner: t.branch(), context, dtype, is_in_exchange };
+        let Var(y) = forward(&mut public).map_err(bridge::cause)?;
+        t.join(public.inner.finish());
+        if y.tensor().shape() != shape {
+            return Err(crate::Error::failed(format!("{maker} must return {shape:?}, not {:?}", y.tensor().shape())));
+        }
+        Ok(y)
+    }
+
+    /// This rank's group along `axis`.
+    pub fn group(&self, axis: Axis) -> Group {
+        Group(self.inner.shards().group(axis).clone())
+    }
+
+    /// Where the sequences and documents lie among the rows of all tensor-parallel ranks together.
+    ///
+    /// `generate` has no state to give a mixer of one's own, so there this is a refusal.
+    pub fn tokens(&self) -> Result<Tokens> {
+        let refusal = || Error::refused("`generate` cannot run a sublayer that mixes tokens by ops of its own");
+        self.context.tokens.clone().ok_or_else(refusal)
+    }
+
+    /// Gathers all tensor-parallel ranks' tokens, and multiplies them by a matrix whose output is cut.
+    pub fn column_linear(&mut self, x: Var, linear: Linear) -> Result<Var> {
+        self.inner.column_linear(x.0, linear.0).map(Var).public()
+    }
+
+    /// A product that needs no other rank.
+    pub fn linear(&mut self, x: Var, linear: Linear) -> Result<Var> {
+        self.inner.linear(x.0, linear.0).map(Var).public()
+    }
+
+    /// Multiplies by a matrix whose input is cut, sums over the tensor-parallel ranks, and keeps this one's tokens.
+    pub fn row_linear(&mut self, x: Var, linear: Linear) -> Result<Var> {
+        self.inner.row_linear(x.0, linear.0).map(Var).public()
+    }
+
+    /// `activation(z)`, times `factor` if there is one.
+    pub fn activate(&mut self, activation: Activation, z: Var, factor: Option<Var>) -> Result<Var> {
+        let activation = match activation {
+            Activation::Silu => ops::Activation::Silu,
+            Activation::Gelu => ops::Activation::GeluTanh,
+            Activation::Sigmoid if factor.is_some() => ops::Activation::Sigmoid,
+            Activation::Sigmoid => return Err(Error::failed("a sigmoid needs a factor, to keep the padding zero")),
+        };
+        self.inner.activate(activation, z.0, factor.map(|factor| factor.0)).map(Var).public()
+    }
+
+    /// The RMS norm of each stretch of `x`'s channels.
+    pub fn norm(&mut self, x: Var, norm: Norm) -> Result<Var> {
+        self.inner.norm(x.0, None, norm.0).map(Var).public()
+    }
+
+    /// `a + b`.
+    pub fn add(&mut self, a: Var, b: Var) -> Result<Var> {
+        self.inner.add(a.0, b.0).map(Var).public()
+    }
+
+    /// `x` twice, for two readers.
+    pub fn fork(&mut self, x: Var) -> Result<[Var; 2]> {
+        self.inner.fork(x.0).map(|(first, second)| [Var(first), Var(second)]).public()
+    }
+
+    /// RoPE with the base `theta`, on heads of an even `head_dim`.
+    pub fn rope(&mut self, x: Var, head_dim: usize, theta: f64) -> Result<Var> {
+        let rope = Rope { spec: RopeSpec { theta, ..RopeSpec::new(head_dim) }, stored: padded(head_dim), first: 0 };
+        self.inner.rope(x.0, rope, self.context).map(Var).public()
+    }
+
+    /// Causal attention within documents, on heads of `head_dim`, across ranks by the run's context exchange.
+    ///
+    /// k and v may have fewer heads than q. `parallel.ulysses` must divide this rank's query heads.
+    pub fn attention(&mut self, qkv: [Var; 3], head_dim: usize) -> Result<Var> {
+        let [heads, kv_heads] = [0, 1].map(|input| qkv[input].0.tensor().width() / padded(head_dim.max(1)));
+        if self.is_in_exchange {
+            return Err(Error::failed("a context exchange cannot call itself; compute with its `Attention`"));
+        }
+        let ulysses = self.group(Axis::Ulysses).size();
+        if kv_heads == 0 || !heads.is_multiple_of(ulysses) {
+            let problem = format!("it cannot share {heads} query and {kv_heads} key heads of {head_dim}");
+            return Err(Error::refused(format!("parallel.ulysses = {ulysses}: {problem}; use parallel.ring")));
+        }
+        let scale = (head_dim as f32).sqrt().recip();
+        let op = ops::Attention { heads, kv_heads, key_dim: head_dim, value_dim: head_dim, scale, window: None };
+        self.inner.attention(qkv.map(|input| input.0), op, self.context).map(Var).public()
+    }
+
+    /// This rank's piece of a parameter, with its padding. Do not change it, or keep it for the backward.
+    pub fn weight(&self, parameter: Parameter) -> Result<Tensor> {
+        self.inner.shards().weight(parameter.0).map(Tensor).public()
+    }
+
+    /// Records an op of one's own, which has made `output` from `inputs`: by collectives, on the host, or in any way.
+    ///
+    /// `backward` gets the output's gradient, which it must not change, and returns one for each input. Evaluation
+    /// drops it. The output and the gradients are rounded to the activations' dtype.
+    pub fn record<const N: usize>(
+        &mut self,
+        inputs: [Var; N],
+        output: Tensor,
+        backward: impl FnOnce(&Backward, Tensor) -> Result<[Tensor; N]> + 'static,
+    ) -> Result<Var> {
+        let backward = |shards: &Shards, dy| match backward(&Backward(shards), Tensor(dy)) {
+            Ok(gradients) => Ok(gradients.map(|gradient| gradient.0)),
+            Err(error) => Err(bridge::cause(error)),
+        };
+        self.inner.custom(inputs.map(|input| input.0), (&output.0, self.dtype), backward).map(Var).public()
+    }
+}
+
+/// What a program's forward has to return.
+struct Shaped {
+    shape: [usize; 2],
+    dtype: kernels::DType,
+    maker: &'static str,
+}
+
+impl Shaped {
+    fn of(input: &kernels::Tensor, width: usize, maker: &'static str) -> Self {
+        Self { shape: [input.height(), width], dtype: input.dtype(), maker }
+    }
+}
+
+/// The parameters, as the backward of a [recorded](Tape::record) op sees them.
+pub struct Backward<'a>(&'a Shards);
+
+impl Backward<'_> {
+    /// As [`Tape::weight`].
+    pub fn weight(&self, parameter: Parameter) -> Result<Tensor> {
+        self.0.weight(parameter.0).map(Tensor).public()
+    }
+
+    /// Adds to a parameter's gradient. `gradient` has the shape of its weight, with zeros in the padding.
+    pub fn add_gradient(&self, parameter: Parameter, gradient: &Tensor) -> Result<()> {
+        Tensor(self.0.gradient(parameter.0).public()?).add_from(gradient)
+    }
+}

@@ -1,0 +1,60 @@
+//! Sublayers that a program has registered. A spec stores their names and options; the code is the program's.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::{BlockSpec, MixerSpec, MlpSpec, ModelSpec};
+use crate::api::bridge::BuildSublayer;
+use crate::named::Named;
+
+/// One kind of registered sublayer, as a model uses it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct CustomSpec {
+    pub(crate) name: String,
+    pub(crate) options: Map<String, Value>,
+    /// Absent in a stored spec until it is [bound](ModelSpec::bind).
+    #[serde(skip)]
+    pub(crate) code: Option<Named<BuildSublayer>>,
+}
+
+impl CustomSpec {
+    /// `options` are the keys of its table in `[model.custom]`.
+    pub fn new(code: Named<BuildSublayer>, options: Map<String, Value>) -> Self {
+        Self { name: code.name.to_string(), options, code: Some(code) }
+    }
+
+    /// The table of its options.
+    pub(crate) fn key(&self) -> String {
+        format!("model.custom.{}", self.name)
+    }
+}
+
+impl PartialEq for CustomSpec {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.name, &self.options) == (&other.name, &other.options)
+    }
+}
+
+impl ModelSpec {
+    /// Gives its custom sublayers their code. [`Model::new`](crate::Model::new) refuses any that are left without.
+    pub fn bind(mut self, registered: &[Named<BuildSublayer>]) -> Self {
+        for custom in &mut self.custom {
+            custom.code = registered.iter().find(|code| code.is_called(&custom.name)).cloned();
+        }
+        self
+    }
+
+    /// The name of a sublayer that is a program's own, if it has any.
+    pub fn custom_sublayer(&self) -> Option<&str> {
+        self.custom.first().map(|custom| &*custom.name)
+    }
+}
+
+impl BlockSpec {
+    /// Which of the model's custom sublayers its mixer and its MLP are.
+    pub(crate) fn custom(&self) -> [Option<usize>; 2] {
+        let mixer = if let MixerSpec::Custom { index } = self.mixer { Some(index) } else { None };
+        [mixer, if let Some(MlpSpec::Custom { index }) = self.mlp { Some(index) } else { None }]
+    }
+}

@@ -1,0 +1,62 @@
+//! The schedules, context exchanges and sublayers that a config can name.
+
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+use primus_rt_model::Named;
+use primus_rt_model::api::bridge::{self, BuildSublayer, OpenExchange};
+use primus_rt_model::api::{self, ContextExchange, Declare, Mesh, Options, Sublayer};
+
+use crate::schedule::{Schedule, ScheduleKind};
+
+/// The default has the built-in ones. Adding under a name that is taken, in any letter case, replaces what it had.
+#[derive(Clone, Debug)]
+pub struct Registry {
+    pub(crate) schedules: Vec<Named<dyn Schedule>>,
+    pub(crate) exchanges: Vec<Named<OpenExchange>>,
+    /// A program's own. The built-in ones are part of the stored form of a model.
+    pub(crate) sublayers: Vec<Named<BuildSublayer>>,
+}
+
+impl Default for Registry {
+    fn default() -> Self {
+        let schedules = ScheduleKind::ALL.map(Named::from).into();
+        Self { schedules, exchanges: vec![bridge::ulysses_ring()], sublayers: Vec::new() }
+    }
+}
+
+impl Registry {
+    /// For `parallel.schedule`.
+    pub fn add_schedule(&mut self, name: &str, schedule: impl Schedule + 'static) {
+        add(&mut self.schedules, name, Arc::new(schedule));
+    }
+
+    /// For `parallel.context_exchange`.
+    pub fn add_exchange<E: ContextExchange + 'static>(
+        &mut self,
+        name: &str,
+        open: impl Fn(&Mesh, &Options) -> api::Result<E> + Send + Sync + 'static,
+    ) {
+        let open = move |mesh: &Mesh, custom: &Options| Ok(Arc::new(open(mesh, custom)?) as _);
+        add(&mut self.exchanges, name, Arc::new(open));
+    }
+
+    /// For `model.pattern` and `model.mlp`.
+    pub fn add_sublayer<S: Sublayer + 'static>(
+        &mut self,
+        name: &str,
+        build: impl Fn(&mut Declare) -> api::Result<S> + Send + Sync + 'static,
+    ) {
+        add(&mut self.sublayers, name, Arc::new(move |declare: &mut Declare| Ok(Box::new(build(declare)?) as _)));
+    }
+}
+
+fn add<T: ?Sized>(all: &mut Vec<Named<T>>, name: &str, value: Arc<T>) {
+    let new = Named { name: name.into(), value };
+    match all.iter_mut().find(|known| known.is_called(name)) {
+        Some(known) => *known = new,
+        None => all.push(new),
+    }
+}

@@ -1,0 +1,71 @@
+//! What a schedule is. `primus-rt` exports all that is public here.
+
+use primus_rt_model::api::{Options, Result};
+
+/// Where the chunks of a model live, and the order in which each rank works on them: `parallel.schedule`.
+///
+/// It lists computations alone. The runtime adds the transfers, and refuses a schedule that is incomplete or could
+/// deadlock. Every rank asks it the same questions, and must get the same answers.
+pub trait Schedule: Send + Sync {
+    /// Every action of a step. Each rank takes those of its own chunks, in this order; the rest of the order is ignored.
+    ///
+    /// Each chunk must take each micro-batch forward and then backward, whole or in its two halves, once.
+    fn actions(&self, pipeline: &Pipeline, micro_batches: usize) -> Result<Vec<Action>>;
+
+    /// The rank of each chunk, in the model's order. The model is cut into that many, of about equal cost.
+    ///
+    /// The default deals `virtual_stages` chunks to each rank, in turns.
+    fn placement(&self, pipeline: &Pipeline) -> Vec<usize> {
+        (0..pipeline.ranks * pipeline.virtual_stages).map(|chunk| chunk % pipeline.ranks).collect()
+    }
+
+    /// Refuses a pipeline that it cannot run. It is asked first.
+    fn check(&self, _pipeline: &Pipeline) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// What a config says of its pipeline.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Pipeline {
+    /// `parallel.pp`.
+    pub ranks: usize,
+    /// `parallel.virtual_stages`.
+    pub virtual_stages: usize,
+    /// `[custom]`.
+    pub custom: Options,
+}
+
+/// What an [`Action`] computes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Work {
+    /// The chunk's output, from that of the chunk before.
+    Forward,
+    /// Both halves of a backward pass.
+    Backward,
+    /// The half that the chunk before waits for.
+    BackwardInputs,
+    /// The other half, which nothing waits for.
+    BackwardWeights,
+}
+
+/// One chunk's work on one micro-batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Action {
+    /// What it computes.
+    pub work: Work,
+    /// Counted from 0, which has the embedding.
+    pub chunk: usize,
+    /// The micro-batch, counted from 0.
+    pub micro: usize,
+}
+
+impl Action {
+    /// The `work` of a `chunk` on the micro-batch `micro`.
+    pub fn new(work: Work, chunk: usize, micro: usize) -> Self {
+        Self { work, chunk, micro }
+    }
+}
