@@ -20,6 +20,8 @@ const EFFICIENCY: f64 = 0.8;
 pub struct Links {
     /// The GPUs in a node.
     pub node_size: usize,
+    /// The nodes of the job.
+    pub nodes: usize,
     /// To the others in its node.
     pub inside: f64,
     /// Whether any one of them can take all of that, as through a switch. Otherwise each pair has its own link.
@@ -29,6 +31,14 @@ pub struct Links {
 }
 
 impl Links {
+    /// The size of a group, and how many of its ranks share a node, from how far each lies behind the first.
+    pub fn spread(&self, size: usize, distance: impl Fn(usize) -> usize) -> [usize; 2] {
+        let local = (0..size).take_while(|&member| distance(member) < self.node_size).count();
+        // Some of the groups that do not fill a node evenly lie across two, and the others wait for those.
+        let straddles = || self.nodes > 1 && !self.node_size.is_multiple_of(distance(size - 1) + distance(1));
+        [size, if local == size && size > 1 && straddles() { size.div_ceil(2) } else { local }]
+    }
+
     /// The time of `calls` collectives round a ring of `size` ranks, `local` of them in each node, in which each rank
     /// sends `bytes`. The library runs several rings, so that every member's port to the network is used.
     pub fn ring_seconds(&self, [size, local]: [usize; 2], calls: u64, bytes: u64) -> f64 {
@@ -99,8 +109,7 @@ impl Backend for Meta {
 
     fn split(&self, members: &[usize], _: usize) -> Result<Arc<dyn Backend>> {
         Ok(Arc::new(self.0.as_ref().map_or_else(Self::default, |&Timing { links, axes, .. }| {
-            let local = members.iter().take_while(|&&member| member.abs_diff(members[0]) < links.node_size).count();
-            Self::timed(links, axes, [members.len(), local])
+            Self::timed(links, axes, links.spread(members.len(), |member| members[member].abs_diff(members[0])))
         })))
     }
 }
@@ -117,5 +126,31 @@ impl InFlight for Ending {
 
     fn has_ended(&self) -> bool {
         true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LINKS: Links = Links { node_size: 8, nodes: 3, inside: 400e9, is_switched: true, between: 50e9 };
+
+    #[test]
+    fn a_group_is_within_a_node_only_if_all_its_like_are() {
+        let local = |links: Links, size, stride: usize| links.spread(size, |member| member * stride)[1];
+        let groups = [(1, 5), (4, 2), (6, 4), (3, 8), (3, 1), (24, 1)];
+        assert_eq!(groups.map(|(size, stride)| local(LINKS, size, stride)), [1, 4, 2, 1, 2, 8]);
+        assert_eq!(local(Links { nodes: 1, ..LINKS }, 3, 1), 3);
+    }
+
+    #[test]
+    fn the_slowest_link_sets_the_rate() {
+        let bytes = 1 << 40;
+        let rate = |seconds: f64| (bytes as f64 / seconds / EFFICIENCY / 1e9).round();
+        let ring = |links: Links, spread| rate(links.ring_seconds(spread, 1, bytes));
+        assert_eq!([[2, 2], [4, 1], [4, 2], [16, 8]].map(|spread| ring(LINKS, spread)), [400.0, 50.0, 100.0, 400.0]);
+        assert_eq!(ring(Links { is_switched: false, ..LINKS }, [2, 2]), 57.0);
+        let exchange = |(spread, peers)| rate(LINKS.exchange_seconds(spread, peers, bytes));
+        assert_eq!([([8, 8], 7), ([16, 8], 15), ([16, 8], 1)].map(exchange), [400.0, 94.0, 50.0]);
     }
 }

@@ -151,18 +151,15 @@ impl Sum<'_> {
     }
 
     fn hop_seconds(&self, bytes: f64) -> f64 {
-        let (node, pp) = (self.subject.node, self.layout.pp);
-        if pp == 1 {
-            0.0
-        } else {
-            node.links.exchange_seconds(node.spread(pp, self.subject.ranks / pp), 1, bytes as u64)
-        }
+        let (Subject { links, ranks, .. }, pp) = (self.subject, self.layout.pp);
+        let spread = links.spread(pp, |stage| stage * (ranks / pp));
+        if pp == 1 { 0.0 } else { links.exchange_seconds(spread, 1, bytes as u64) }
     }
 
     fn crossing_replicas(&self, mut sent: Sent) -> f64 {
-        let (node, Layout { replicas, pp, .. }) = (self.subject.node, self.layout);
+        let (Subject { links, ranks, .. }, Layout { replicas, pp, .. }) = (self.subject, self.layout);
         let bytes = *sent.along(Some(Axis::Replicas)) * self.more_replicas();
-        node.links.ring_seconds(node.spread(replicas, self.subject.ranks / pp / replicas), 1, bytes as u64)
+        links.ring_seconds(links.spread(replicas, |replica| replica * (ranks / pp / replicas)), 1, bytes as u64)
     }
 
     /// What a sum across this many replicas sends, against one across the two that a probe has.

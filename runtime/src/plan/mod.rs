@@ -64,7 +64,8 @@ pub fn plan(config: &Config, options: &PlanOptions, observer: &mut dyn Observer)
     let space = &Space::new(subject, &options.fixed);
     let search = &Search::run(subject, space, options)?;
     if search.found.is_empty() {
-        return Err(search.failure.as_ref().map_or_else(|| no_layout(subject, space), Error::refused));
+        let failed = |error| Error::refused(format!("no setting can run on {}: {error}", options.node.name));
+        return Err(search.failure.as_ref().map_or_else(|| no_layout(subject, space), failed));
     }
     let mut note = |note: String| observer.observe(Event::Note(&note));
     if let Some(failure) = &search.failure {

@@ -25,7 +25,7 @@ const KNOWN: [(&str, Card, Links); 5] = [
 ];
 
 const fn eight(inside: f64, is_switched: bool) -> Links {
-    Links { node_size: 8, inside, is_switched, between: 50e9 }
+    Links { node_size: 8, nodes: 1, inside, is_switched, between: 50e9 }
 }
 
 /// A kind of GPU, and how a cluster of them is joined.
@@ -92,11 +92,6 @@ impl Node {
         card.bf16_flops = teraflops("bf16_tflops", given.bf16_tflops)?.unwrap_or(card.bf16_flops);
         card.fp8_flops = teraflops("fp8_tflops", given.fp8_tflops)?.unwrap_or(card.bf16_flops * eight_bit_gain);
         Ok(Self { name: name.into(), card, links })
-    }
-
-    /// How many of `size` ranks that lie `stride` apart share a node, after that size.
-    pub(super) fn spread(&self, size: usize, stride: usize) -> [usize; 2] {
-        [size, self.links.node_size.div_ceil(stride).min(size)]
     }
 }
 

@@ -68,7 +68,7 @@ impl Rig {
         let mut parallel = scheduled(&setting.parallel, ScheduleKind::Interleaved, blocks.len());
         parallel.layout.pp = if part == Part::Ends { 2 } else { 3 };
         let (ranks, meta) = (setting.ranks, Meta::of(subject.node.card));
-        let mesh = Mesh::meta_timed(parallel.layout.pp * ranks, blocks[0] * ranks, subject.node.links, setting.timed)?;
+        let mesh = Mesh::meta_timed(parallel.layout.pp * ranks, blocks[0] * ranks, subject.links, setting.timed)?;
         let meta = if setting.routes_evenly { meta.routing_evenly() } else { meta };
 
         let whole = subject.workload(meta.clone(), &mesh, parallel, setting.recompute, setting.sequences)?;

@@ -1,6 +1,6 @@
 //! What is planned: a config's model and batch, without its data or its weights.
 
-use primus_rt_collectives::Mesh;
+use primus_rt_collectives::{Links, Mesh};
 use primus_rt_data::Batch;
 use primus_rt_kernels::{DType, Device, Meta};
 use primus_rt_model::{Export, Model, ModelSpec, Purpose, Recompute};
@@ -15,6 +15,7 @@ pub(super) struct Subject<'a> {
     pub config: &'a Config,
     pub ranks: usize,
     pub node: &'a Node,
+    pub links: Links,
     pub spec: ModelSpec,
     pub model: Model,
     export: Export,
@@ -46,7 +47,8 @@ impl<'a> Subject<'a> {
             observer.observe(Event::Note(&format!("on {}, {note}", node.name)));
         }
         let (model, export) = (Model::new(&spec)?, Export::new(&spec, config.family.as_deref())?);
-        Ok(Self { config, ranks, node, spec, model, export, precision })
+        let links = Links { nodes: ranks.div_ceil(node.links.node_size), ..node.links };
+        Ok(Self { config, ranks, node, links, spec, model, export, precision })
     }
 
     /// A data-parallel rank's sequences of each step.
