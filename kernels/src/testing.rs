@@ -3,6 +3,7 @@
 mod all_ops;
 mod report;
 mod trial;
+pub(crate) mod waves;
 
 use std::ops::Range;
 
@@ -32,6 +33,12 @@ macro_rules! on_every_device {
         #[ignore = "needs a GPU"]
         fn gpu_bf16() {
             $crate::testing::run_cases(&$crate::Device::gpu(0).unwrap(), $crate::DType::Bf16, &$cases, $body);
+        }
+
+        #[test]
+        #[ignore = "needs a GPU"]
+        fn gpu_wide_waves() {
+            $crate::testing::waves::run_cases(&$cases, $body);
         }
     };
 }

@@ -53,6 +53,11 @@ impl Limits {
     pub const MI355X: Self =
         Self { processors: 256, shared_bytes: 160 << 10, mxfp8: true, fnuz: false, ..Self::MI300X };
 
+    /// Whether kernels are compiled with `WIDE_WAVES`, for AMD's instructions and tiles.
+    pub fn wide_waves(&self) -> bool {
+        self.warp == 64
+    }
+
     /// How many blocks with this much shared memory fit on a multiprocessor. The system keeps 1 KiB for each.
     pub fn resident_blocks(&self, shared_bytes: usize) -> usize {
         (self.shared_bytes + 1024) / (shared_bytes + 1024)
@@ -148,9 +153,12 @@ impl Program {
             let fault = format!("{kernel} needs {needed} bytes of shared memory, and this GPU has {offered}");
             return Err(Error::Unavailable(format!("{fault}: use smaller heads")));
         }
+        let program = self;
+        #[cfg(test)]
+        let program = &crate::testing::waves::emulated(program, device.limits());
         match device {
-            Device::Gpu(gpu) if grid.blocks > 0 => return gpu.launch(self, kernel, grid, arguments),
-            Device::Meta(meta) => meta.record(self, kernel, grid, arguments.iter().map(|it| it.tensor_bytes).sum()),
+            Device::Gpu(gpu) if grid.blocks > 0 => return gpu.launch(program, kernel, grid, arguments),
+            Device::Meta(meta) => meta.record(program, kernel, grid, arguments.iter().map(|it| it.tensor_bytes).sum()),
             _ => {}
         }
         Ok(())

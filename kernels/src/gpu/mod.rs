@@ -88,8 +88,15 @@ impl Gpu {
     /// Opens a GPU that keeps to the portable kernels, whatever else it could run.
     #[cfg(test)]
     pub(crate) fn open_portable(ordinal: usize) -> Result<Self> {
+        Self::open_with(ordinal, |limits| Limits { hopper: false, ..limits })
+    }
+
+    /// Opens an NVIDIA GPU that claims other limits than its own.
+    #[cfg(test)]
+    pub(crate) fn open_with(ordinal: usize, claimed: impl FnOnce(Limits) -> Limits) -> Result<Self> {
         let mut gpu = Self::open(Vendor::Nvidia, ordinal)?;
-        Arc::get_mut(&mut gpu.0).unwrap().limits.hopper = false;
+        let state = Arc::get_mut(&mut gpu.0).unwrap();
+        state.limits = claimed(state.limits);
         Ok(gpu)
     }
 

@@ -19,12 +19,23 @@ macro_rules! source {
 }
 pub(crate) use source;
 
-const COMMON_HEADERS: [Source; 5] = [
-    Source { name: "instructions.cuh", text: include_str!("include/instructions.cuh"), headers: &[] },
-    Source { name: "common.cuh", text: include_str!("include/common.cuh"), headers: &[] },
-    Source { name: "tile.cuh", text: include_str!("include/tile.cuh"), headers: &[] },
-    Source { name: "hopper_instructions.cuh", text: include_str!("include/hopper_instructions.cuh"), headers: &[] },
-    Source { name: "warpgroup.cuh", text: include_str!("include/warpgroup.cuh"), headers: &[] },
+macro_rules! common {
+    ($folder:literal, $name:literal) => {
+        Source { name: $name, text: include_str!(concat!($folder, $name)), headers: &[] }
+    };
+}
+
+const COMMON_HEADERS: &[Source] = &[
+    common!("include/", "instructions.cuh"),
+    common!("include/", "amd_instructions.cuh"),
+    common!("include/", "common.cuh"),
+    common!("include/", "nvidia_tile.cuh"),
+    common!("include/", "amd_tile.cuh"),
+    common!("include/", "tile.cuh"),
+    common!("include/", "hopper_instructions.cuh"),
+    common!("include/", "warpgroup.cuh"),
+    #[cfg(test)]
+    common!("../testing/", "emulated_waves.cuh"),
 ];
 
 /// A source with values for its constants: what is compiled and cached.

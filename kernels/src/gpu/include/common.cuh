@@ -1,6 +1,14 @@
 // What all kernels share: element types, vector loads and stores, activations and reductions.
 #pragma once
+
+#ifdef __HIP__
+#define WIDE_WAVES 1
+#endif
+#if WIDE_WAVES
+#include "amd_instructions.cuh"
+#else
 #include "instructions.cuh"
+#endif
 
 constexpr int DEFAULT_THREADS = 256;  // As in `Grid::covering`.
 constexpr float LOG2_E = 1.4426950408889634f;
@@ -86,8 +94,6 @@ template <int N, class T> void store(T* to, const Floats<N>& values) { assign(re
 
 int lane() { return threadIdx.x % WARP; }
 int warp() { return threadIdx.x / WARP; }
-// For a value that the whole warp has, and passes. The compiler then knows that branches on it do not diverge.
-int uniform(int value) { return __float_as_uint(shuffle(__uint_as_float(value), 0)); }
 int uniform_warp() { return uniform(warp()); }
 i64 thread_index() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
 

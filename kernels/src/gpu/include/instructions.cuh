@@ -1,4 +1,4 @@
-// Every vendor-specific instruction that the portable kernels use. Only `hopper_instructions.cuh` has other assembly.
+// Every instruction of NVIDIA's that the portable kernels use. Only `hopper_instructions.cuh` has other assembly.
 #pragma once
 
 using u32 = unsigned int;
@@ -18,6 +18,8 @@ char* dynamic_shared() {
 
 float shuffle(float value, int from_lane) { return __shfl_sync(~0u, value, from_lane); }
 float shuffle_xor(float value, int lane_mask) { return __shfl_xor_sync(~0u, value, lane_mask); }
+// For a value that the whole warp has, and passes. The compiler then knows that branches on it do not diverge.
+int uniform(int value) { return __float_as_uint(shuffle(__uint_as_float(value), 0)); }
 
 // Both are good to two units in the last place, and flush subnormals.
 float power_of_two(float x) {

@@ -54,7 +54,7 @@ struct Softmax {
     // Turns scores into weights. `shrink_output` must follow before they are used.
     void weigh(Scores& scores, float scale) {
         UNROLL for (int m = 0; m < OWN_TILES; m++) {
-            PerRow top = {{-infinity(), -infinity()}}, base;
+            PerRow top = PerRow::of(-infinity()), base;
             UNROLL for (int n = 0; n < STEP_TILES; n++) top.combine(scores[m][n], Max{});
             top = top.across_lanes(Max{});
             for_each_row([&](int e, int) {
@@ -92,7 +92,7 @@ float share_of_dot(const bf16* a, const bf16* b) {
     constexpr int LANES = PerRow::LANES_PER_ROW, VECTOR = VALUE_DIM % (8 * LANES) == 0 ? 8 : 4;
     float sum = 0;
     UNROLL for (int base = 0; base < VALUE_DIM; base += VECTOR * LANES) {
-        const int col = base + lane() % LANES * VECTOR;
+        const int col = base + place_in_row(lane()) * VECTOR;
         const Floats<VECTOR> of_a = load<VECTOR>(a + col), of_b = load<VECTOR>(b + col);
         UNROLL for (int i = 0; i < VECTOR; i++) sum += of_a[i] * of_b[i];
     }

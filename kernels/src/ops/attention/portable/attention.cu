@@ -4,19 +4,14 @@
 // Why:      the scores never leave the registers, so memory is linear in the length.
 #include "portable_steps.cuh"
 
-struct Shared {
-    Rows<BLOCK_TOKENS, KEY_DIM> own;
-    Pair<STEP> stages[2];
-};
-
 KERNEL(THREADS, RESIDENT) attention(Matrix<const bf16> q, Matrix<const bf16> k, Matrix<const bf16> v, Sizes sizes, const int* positions,
                                     Matrix<Result> o, Matrix<float> log_sum, float scale) {
-    Shared& s = shared_memory<Shared, SHARED_BYTES>();
+    Memory<Owned<KEY_DIM>, Pair<Streamed>> s;
     const QueryBlock block({HEADS, sizes.queries}, sizes, positions);
-    copy_rows<THREADS, KEY_DIM>(s.own.values, q.from(block.token, block.queries.head * KEY_DIM), sizes.queries - block.first);
+    s.own.fetch(q.from(block.token, block.queries.head * KEY_DIM), sizes.queries - block.first);
 
     Softmax softmax(block.queries, o, log_sum);
-    block.for_each_step(s.stages, s.own, k, v, [&](Scores& scores, const Pair<STEP>& stage) {
+    block.for_each_step(s.stages, s.own, k, v, [&](Scores& scores, const Pair<Streamed>& stage) {
         softmax.weigh(scores, scale);
         softmax.shrink_output();
         add_weighted(softmax.out, scores, stage.valued);

@@ -6,19 +6,14 @@
 #include "portable_steps.cuh"
 
 struct Stage {
-    Pair<STEP> pair;
+    Pair<Streamed> pair;
     StepStats stats;
-};
-
-struct Shared {
-    Pair<BLOCK_TOKENS> own;
-    Stage stages[2];
 };
 
 KERNEL(THREADS, RESIDENT) attention_dkv(Matrix<const bf16> q, Matrix<const bf16> k, Matrix<const bf16> v, Matrix<const bf16> d_o, Sizes sizes,
                                         const int* positions, Matrix<Result> dk, Matrix<Result> dv, const QueryStats* stats, int tiles,
                                         float scale) {
-    Shared& s = shared_memory<Shared, SHARED_BYTES>();
+    Memory<Pair<Owned>, Stage> s;
     const Place place(KV_HEADS, sizes.keys);
     const int first = place.index * BLOCK_TOKENS, warp = uniform_warp();
     const Keys keys = {place.sequence, place.head, first + warp * WARP_TOKENS, sizes};
@@ -29,13 +24,13 @@ KERNEL(THREADS, RESIDENT) attention_dkv(Matrix<const bf16> q, Matrix<const bf16>
     const auto query_at = [&](int step) { return all.start + (SHARING == 1 ? step : step % per_head) * STEP; };
     const auto fetch = [&](int step) {
         const int query = query_at(step), head = keys.head * SHARING + (SHARING == 1 ? 0 : step / per_head);
-        s.stages[step % 2].pair.fetch(q, d_o, i64(keys.sequence) * sizes.queries + query, head, sizes.queries - query);
-        copy_object<THREADS>(s.stages[step % 2].stats, stats + stats_index(keys.sequence, head, query / TILE, tiles));
+        s.stages[step % STAGES].pair.fetch(q, d_o, i64(keys.sequence) * sizes.queries + query, head, sizes.queries - query);
+        copy_object<THREADS>(s.stages[step % STAGES].stats, stats + stats_index(keys.sequence, head, query / TILE, tiles));
     };
 
     Sums key_sums[OWN_TILES][KEY_TILES] = {}, value_sums[OWN_TILES][VALUE_TILES] = {};
-    pipeline<2>(SHARING * per_head, fetch, [&](int step) {
-        const Stage& stage = s.stages[step % 2];
+    pipeline<STAGES>(SHARING * per_head, fetch, [&](int step) {
+        const Stage& stage = s.stages[step % STAGES];
         if (!keys.seen_by_step(query_at(step), stage.stats)) return;
         Scores weights, gradients;
         score(weights, s.own.keyed, warp, stage.pair.keyed);

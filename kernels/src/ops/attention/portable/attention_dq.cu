@@ -4,15 +4,10 @@
 // Why:      a kernel of its own repeats two products, but no sum then needs atomics.
 #include "portable_steps.cuh"
 
-struct Shared {
-    Pair<BLOCK_TOKENS> own;
-    Pair<STEP> stages[2];
-};
-
 KERNEL(THREADS, RESIDENT) attention_dq(Matrix<const bf16> q, Matrix<const bf16> k, Matrix<const bf16> v, Sizes sizes, const int* positions,
                                        Matrix<const bf16> o, Matrix<const float> log_sums, Matrix<const bf16> d_o, Matrix<Result> dq,
                                        QueryStats* stats, int tiles, float scale) {
-    Shared& s = shared_memory<Shared, SHARED_BYTES>();
+    Memory<Pair<Owned>, Pair<Streamed>> s;
     const QueryBlock block({HEADS, sizes.queries}, sizes, positions);
     const Queries& queries = block.queries;
     s.own.fetch(q, d_o, block.token, queries.head, sizes.queries - block.first);
@@ -20,7 +15,7 @@ KERNEL(THREADS, RESIDENT) attention_dq(Matrix<const bf16> q, Matrix<const bf16> 
     softmax.store(queries, stats, tiles);
 
     Sums sums[OWN_TILES][KEY_TILES] = {};
-    block.for_each_step(s.stages, s.own.keyed, k, v, [&](Scores& weights, const Pair<STEP>& stage) {
+    block.for_each_step(s.stages, s.own.keyed, k, v, [&](Scores& weights, const Pair<Streamed>& stage) {
         Scores gradients;
         score(gradients, s.own.valued, block.warp, stage.valued);
         softmax.weigh(weights, scale);

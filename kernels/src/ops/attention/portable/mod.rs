@@ -1,4 +1,4 @@
-//! The tier for every GPU, on `mma.sync`. The byte counts follow the kernels' structs, which assert them.
+//! The tier for every GPU, on `mma.sync` or MFMA. The byte counts follow the kernels' structs, which assert them.
 
 use super::Shape;
 use super::gpu::{COMMON, KEYS, Launch, Pass, QUERIES, STATS_BYTES};
@@ -23,7 +23,7 @@ pub(super) fn launch(launch: &Launch) -> Result<()> {
         Pass::Keys { .. } => (&DKV, "attention_dkv", launch.d_o),
     };
     let (device, [tokens, heads]) = (inputs.q.device(), launch.owned());
-    let Tiling { own_tiles, block, step, resident, shared_bytes } = Tiling::new(shape, pass, device.limits());
+    let Tiling { own_tiles, block, step, stages, resident, shared_bytes } = Tiling::new(shape, pass, device.limits());
     let grid = Grid {
         blocks: shape.sequences * heads * tokens.div_ceil(block),
         threads: WARPS * device.limits().warp,
@@ -33,6 +33,7 @@ pub(super) fn launch(launch: &Launch) -> Result<()> {
         ("BLOCK_TOKENS", block),
         ("OWN_TILES", own_tiles),
         ("STEP", step),
+        ("STAGES", stages),
         ("THREADS", grid.threads),
         ("RESIDENT", resident),
         ("SHARED_BYTES", shared_bytes),
@@ -46,6 +47,7 @@ struct Tiling {
     own_tiles: usize,
     block: usize,
     step: usize,
+    stages: usize,
     /// Blocks per multiprocessor.
     resident: usize,
     shared_bytes: usize,
@@ -62,10 +64,12 @@ impl Tiling {
         let own_tiles = if channels <= 128 { 2 } else { 1 };
         let (block, score_sets) = (WARPS * own_tiles * TILE, if pass == Pass::Forward { 1 } else { 2 });
         let pair = |tokens| rows_bytes(tokens, shape.key_dim) + rows_bytes(tokens, shape.value_dim);
+        // AMD keeps the block's own rows in registers. Its copies are done at once, so a second stage would hide nothing.
+        let (copied, stages) = if limits.wide_waves() { (0, 1) } else { (block, 2) };
         let shared_bytes = |step| match pass {
-            Pass::Forward => rows_bytes(block, shape.key_dim) + 2 * pair(step),
-            Pass::Queries => pair(block) + 2 * pair(step),
-            Pass::Keys { .. } => pair(block) + 2 * (pair(step) + step / TILE * STATS_BYTES),
+            Pass::Forward => rows_bytes(copied, shape.key_dim) + stages * pair(step),
+            Pass::Queries => pair(copied) + stages * pair(step),
+            Pass::Keys { .. } => pair(copied) + stages * (pair(step) + step / TILE * STATS_BYTES),
         };
         let fits = |step: usize, resident: usize| {
             own_tiles * (channels + score_sets * step) / 2 <= SUM_REGISTERS
@@ -73,6 +77,6 @@ impl Tiling {
         };
         let choices = [(LONGEST_STEP, 2), (32, 2), (LONGEST_STEP, 1), (32, 1)];
         let (step, resident) = choices.into_iter().find(|&(step, resident)| fits(step, resident)).unwrap_or((TILE, 1));
-        Self { own_tiles, block, step, resident, shared_bytes: shared_bytes(step) }
+        Self { own_tiles, block, step, stages, resident, shared_bytes: shared_bytes(step) }
     }
 }

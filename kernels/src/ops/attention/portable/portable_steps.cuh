@@ -1,24 +1,61 @@
-// How the portable tier streams and multiplies. All threads copy the next step while each warp works on this one.
+// How the portable tier streams and multiplies. With two STAGES, all threads copy the next step while each warp works on this one.
 #pragma once
 #include "attention_queries.cuh"
 
-// TOKENS rows of q and dO, or of k and v.
-template <int TOKENS> struct Pair {
-    Rows<TOKENS, KEY_DIM> keyed;
-    Rows<TOKENS, VALUE_DIM> valued;
+template <int TOKENS, int DIM> struct Copied : Rows<TOKENS, DIM> {
+    void fetch(Matrix<const bf16> from, int valid) { copy_rows<THREADS, DIM>(this->values, from, valid); }
+};
+
+template <int DIM> using Streamed = Copied<STEP, DIM>;
+
+// `Owned` has the block's own rows, of which `tile` gives a warp's. `Memory` has those and the stages.
+#if WIDE_WAVES
+// AMD's GPUs have twice the registers and little shared memory, so each warp keeps its own rows in registers.
+template <int DIM> struct Owned {
+    Tile tiles[OWN_TILES][DIM / TILE];
+
+    void fetch(Matrix<const bf16> from, int valid) {
+        UNROLL for (int m = 0; m < OWN_TILES; m++) {
+            const int first = warp() * WARP_TOKENS + m * TILE;
+            UNROLL for (int c = 0; c < DIM / TILE; c++) tiles[m][c] = rounded(load_rows(from.from(first, c * TILE), valid - first));
+        }
+    }
+    Tile tile(int, int m, int c) const { return tiles[m][c]; }
+};
+
+template <class Own, class Stage> struct Memory {
+    Own own;
+    Stage (&stages)[STAGES] = shared_memory<Stage[STAGES], SHARED_BYTES>();
+};
+#else
+template <int DIM> struct Owned : Copied<BLOCK_TOKENS, DIM> {
+    Tile tile(int warp, int m, int c) const { return this->get(warp * OWN_TILES + m, c); }
+};
+
+template <class Own, class Stage> struct Memory {
+    struct Shared { Own own; Stage stages[STAGES]; };
+    Own& own = shared_memory<Shared, SHARED_BYTES>().own;
+    Stage (&stages)[STAGES] = shared_memory<Shared, SHARED_BYTES>().stages;
+};
+#endif
+
+// Rows of q and dO, or of k and v.
+template <template <int> class Side> struct Pair {
+    Side<KEY_DIM> keyed;
+    Side<VALUE_DIM> valued;
 
     void fetch(Matrix<const bf16> keyed_from, Matrix<const bf16> valued_from, i64 token, int head, int valid) {
-        copy_rows<THREADS, KEY_DIM>(keyed.values, keyed_from.from(token, head * KEY_DIM), valid);
-        copy_rows<THREADS, VALUE_DIM>(valued.values, valued_from.from(token, head * VALUE_DIM), valid);
+        keyed.fetch(keyed_from.from(token, head * KEY_DIM), valid);
+        valued.fetch(valued_from.from(token, head * VALUE_DIM), valid);
     }
 };
 
 // scores = (this warp's rows of `own`) streamedᵀ.
-template <int DIM> void score(Scores& scores, const Rows<BLOCK_TOKENS, DIM>& own, int warp, const Rows<STEP, DIM>& streamed) {
+template <int DIM> void score(Scores& scores, const Owned<DIM>& own, int warp, const Rows<STEP, DIM>& streamed) {
     UNROLL for (int m = 0; m < OWN_TILES; m++) UNROLL for (int n = 0; n < STEP_TILES; n++) scores[m][n] = {};
     UNROLL for (int c = 0; c < DIM / TILE; c++) {
         Tile left[OWN_TILES];
-        UNROLL for (int m = 0; m < OWN_TILES; m++) left[m] = own.get(warp * OWN_TILES + m, c);
+        UNROLL for (int m = 0; m < OWN_TILES; m++) left[m] = own.tile(warp, m, c);
         UNROLL for (int n = 0; n < STEP_TILES; n++) {
             const Tile right = streamed.get(n, c);
             UNROLL for (int m = 0; m < OWN_TILES; m++) multiply(scores[m][n], left[m], right);
@@ -59,20 +96,20 @@ struct QueryBlock {
 
     // Calls `use(scores, keys and values)` for each step that this warp sees, with hidden scores at -∞ and none scaled yet.
     template <class Use>
-    void for_each_step(Pair<STEP> (&stages)[2], const Rows<BLOCK_TOKENS, KEY_DIM>& q, Matrix<const bf16> k, Matrix<const bf16> v, Use use) const {
+    void for_each_step(Pair<Streamed> (&stages)[STAGES], const Owned<KEY_DIM>& q, Matrix<const bf16> k, Matrix<const bf16> v, Use use) const {
         const Mask& mask = queries.mask;
         const Range all = mask.keys_for(first, BLOCK_TOKENS).from_whole_step(), seen = mask.keys_for(queries.first, WARP_TOKENS);
         const auto fetch = [&](int step) {
             const int key = all.start + step * STEP;
-            stages[step % 2].fetch(k, v, i64(queries.sequence) * mask.sizes.keys + key, queries.head / SHARING, mask.sizes.keys - key);
+            stages[step % STAGES].fetch(k, v, i64(queries.sequence) * mask.sizes.keys + key, queries.head / SHARING, mask.sizes.keys - key);
         };
-        pipeline<2>(all.steps(), fetch, [&](int step) {
+        pipeline<STAGES>(all.steps(), fetch, [&](int step) {
             const int key = all.start + step * STEP;
             if (key >= seen.end || key + STEP <= seen.start) return;
             Scores scores;
-            score(scores, q, warp, stages[step % 2].keyed);
+            score(scores, q, warp, stages[step % STAGES].keyed);
             queries.hide(scores, key);
-            use(scores, stages[step % 2]);
+            use(scores, stages[step % STAGES]);
         });
     }
 };

@@ -5,41 +5,11 @@
 #pragma once
 #include "tile.cuh"
 
-// ---- More on tiles
-
-// Whether this element lies in a quarter on the diagonal.
-constexpr bool may_be_diagonal(int element) { return element / 2 % 2 == element / 4; }
-
-// Writes each column's sum to `totals`. At each trade, a lane keeps half of its columns and passes on the others.
-void store_column_sums(const Sums& sums, float* totals) {
-    const bool odd = lane() & 4, further = lane() & 8;
-    const auto trade = [](float first, float second, bool keep_second, int mask) {
-        return (keep_second ? second : first) + shuffle_xor(keep_second ? first : second, mask);
-    };
-    const float left = trade(sums[0] + sums[2], sums[1] + sums[3], odd, 4), right = trade(sums[4] + sums[6], sums[5] + sums[7], odd, 4);
-    float total = trade(left, right, further, 8);
-    total += shuffle_xor(total, 16);
-    if (lane() < TILE) totals[lane() % 4 * 2 + odd + further * 8] = total;
-}
-
-// The same tiles as `get` and `get_transposed` give, for use as `multiply`'s b. That takes the quarters in another
-// order, and loading them in it spares moves between registers.
-template <bool TRANSPOSE, class Row> Tile load_right(Row row) {
-    u32 r[4];
-    load_matrices<TRANSPOSE>(r, TRANSPOSE ? row(lane() / 8 % 2, lane() / 16) : row(lane() / 16, lane() / 8 % 2));
-    return {{r[0], r[2], r[1], r[3]}};
-}
-
-template <bool TRANSPOSE = false> Tile right(const PackedTile& tile) {
-    return load_right<TRANSPOSE>([&](int lower, int further) { return tile.quarters[lower + 2 * further] + lane() % 8 * 4; });
-}
-template <bool TRANSPOSE = false, int ROWS, int COLS> Tile right(const Tiles<ROWS, COLS>& matrix, int row, int col) {
-    return right<TRANSPOSE>(matrix.tiles[row][col]);
-}
-template <bool TRANSPOSE = false, int ROWS, int COLS> Tile right(const Rows<ROWS, COLS>& matrix, int row, int col) {
-    return load_right<TRANSPOSE>([&](int lower, int further) { return &matrix.values[row * TILE + lower * 8 + lane() % 8][col * TILE + further * 8]; });
-}
-template <class... Place> Tile right_transposed(const Place&... place) { return right<true>(place...); }
+// Tiles for the right of `multiply`.
+Tile right(const PackedTile& tile) { return tile.get_right<false>(); }
+Tile right_transposed(const PackedTile& tile) { return tile.get_right<true>(); }
+template <class T> Tile right(const T& matrix, int row, int col) { return matrix.template get_right<false>(row, col); }
+template <class T> Tile right_transposed(const T& matrix, int row, int col) { return matrix.template get_right<true>(row, col); }
 
 // ---- Chunks
 
@@ -71,9 +41,18 @@ struct Chunk {
     template <class T> Matrix<T> of(Matrix<T> tensor, int col, int token = 0) const { return tensor.from(first_token + token, col); }
 };
 
+// 64 KiB of shared memory cannot hold a chunk's operands. AMD's kernels keep only their addresses there, and read through the cache.
+#if WIDE_WAVES
+template <int COLS> struct ChunkRows : RowsInPlace {
+    void fetch(const Chunk& chunk, Matrix<const bf16> tensor, int col) { rows = chunk.of(tensor, col), valid = chunk.valid; }
+};
+template <class T> using Record = InPlace<T>;
+#else
 template <int COLS> struct ChunkRows : Rows<CHUNK, COLS> {
     void fetch(const Chunk& chunk, Matrix<const bf16> tensor, int col) { copy_rows<THREADS, COLS>(this->values, chunk.of(tensor, col), chunk.valid); }
 };
+template <class T> using Record = T;
+#endif
 
 // The blocks on and below the diagonal of a chunk's 64 x 64 matrix.
 template <class Block> struct Triangle {
@@ -117,22 +96,27 @@ struct alignas(16) SavedGates { float words[PER_CHANNEL ? 2 : 3][CHUNK]; };
 struct Prepared : Mixing { SavedGates gates; };
 static_assert(sizeof(Prepared) == PREPARED_BYTES);
 
+#if WIDE_WAVES
+struct KeyTiles : Tiles<BLOCKS, KEY_TILES> {
+    void set(int row, int col, const Tile& tile) { tiles[row][col] = tile; }
+};
+#else
 // A chunk of keys as 8 x 8 matrices in the order of registers, evenly spaced both ways.
-struct alignas(16) Quarters {
+struct alignas(16) KeyTiles {
     static constexpr int DOWN = WARP * sizeof(u32), ACROSS = 2 * BLOCKS * DOWN;
     u32 quarters[2 * KEY_TILES][2 * BLOCKS][WARP];
 
     void set(int row, int col, const Tile& tile) {
         UNROLL for (int i = 0; i < 4; i++) quarters[2 * col + i / 2][2 * row + i % 2][lane()] = tile.quarters[i];
     }
+    template <bool TRANSPOSE> Tile get_right(int row, int col) const {
+        return load_right<TRANSPOSE>([&](int lower, int further) { return quarters[2 * col + further][2 * row + lower] + lane() % 8 * 4; });
+    }
 };
-
-template <bool TRANSPOSE = false> Tile right(const Quarters& keys, int row, int col) {
-    return load_right<TRANSPOSE>([&](int lower, int further) { return keys.quarters[2 * col + further][2 * row + lower] + lane() % 8 * 4; });
-}
+#endif
 
 // KDA's K∘Γ, K∘Λ and Q∘Γ, so that the scans need no exponentials.
-struct Decayed { Quarters k_in, k_out, q_in; };
+struct Decayed { KeyTiles k_in, k_out, q_in; };
 
 // ---- What the scans leave, transposed so that a slice of value columns is contiguous
 

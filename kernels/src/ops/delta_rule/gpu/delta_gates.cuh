@@ -17,12 +17,15 @@ bool level_has_blocks(int level, int a, int b) { return level < LEVELS_IN_BLOCK 
 // Given that it has their blocks.
 bool level_has_tokens(int level, int row, int col) { return level >= LEVELS_IN_BLOCK || (row ^ col) >> level == 1; }
 
-// The sum of `value` over this lane and those before it, or with BACKWARD, after it.
+// Some steps give each lane two of a chunk's tokens. The second half of a wider warp repeats the first's work.
+constexpr int HALF_CHUNK = CHUNK / 2;
+
+// The sum of `value` over this one of those lanes and those before it, or with BACKWARD, after it.
 template <bool BACKWARD = false> float warp_running_sum(float value) {
-    UNROLL for (int step = 1; step < WARP; step *= 2) {
-        const int from = BACKWARD ? lane() + step : lane() - step;
-        const float other = shuffle(value, from & (WARP - 1));
-        if (from >= 0 && from < WARP) value += other;
+    UNROLL for (int step = 1; step < HALF_CHUNK; step *= 2) {
+        const int from = BACKWARD ? lane() % HALF_CHUNK + step : lane() % HALF_CHUNK - step;
+        const float other = shuffle(value, from & (HALF_CHUNK - 1));
+        if (from >= 0 && from < HALF_CHUNK) value += other;
     }
     return value;
 }
@@ -42,7 +45,7 @@ struct alignas(16) Gates {
     // The first three warps each load one thing, two tokens a lane.
     void fetch(const Chunk& chunk, Matrix<const float> g, Matrix<const float> betas, const int* positions, int head, int warp) {
         fetch_channels(chunk, g, head);
-        const int early = lane(), late = WARP + lane();
+        const int early = lane() % HALF_CHUNK, late = HALF_CHUNK + lane() % HALF_CHUNK;
         const auto own = [&](Matrix<const float> tensor, int token) { return token < chunk.valid ? tensor[chunk.first_token + token][head] : 0; };
         const auto start = [&](int token) { return token - positions[chunk.first_token + token]; };
         const auto raised = [](float value) { return value < LEAST_BETA ? LEAST_BETA : value; };
@@ -54,7 +57,7 @@ struct alignas(16) Gates {
             beta[early] = raised(a), beta[late] = raised(b);
         } else if (warp == 2 && !PER_CHANNEL) {
             const float a = own(g, early), b = own(g, late), sum = warp_running_sum(step(a));
-            total[early][0] = sum, total[late][0] = warp_running_sum(step(b)) + shuffle(sum, WARP - 1);
+            total[early][0] = sum, total[late][0] = warp_running_sum(step(b)) + shuffle(sum, HALF_CHUNK - 1);
         }
     }
 
@@ -77,7 +80,7 @@ struct alignas(16) Gates {
     bool gentle() const {
         float most = 0;
         if (PER_CHANNEL) for (int channel = lane(); channel < KEY_DIM; channel += WARP) most = fmaxf(most, -total[CHUNK - 1][channel]);
-        return !PER_CHANNEL || shuffle(reduce<WARP>(most, Max{}), 0) <= GENTLE_DECAY;
+        return !PER_CHANNEL || __uint_as_float(uniform(__float_as_uint(reduce<WARP>(most, Max{})))) <= GENTLE_DECAY;
     }
 
     // The decay between two tokens, given in either order, and from the chunk's start to one.

@@ -58,6 +58,9 @@ struct Landing {
 template <class Shared> Shared& block_memory() { return shared_memory<Shared, SHARED_BYTES>(); }
 bool starts_copies(int) { return true; }
 template <class T> void fetch_record(T& shared, const void* global, Landing&) { copy_object<THREADS>(shared, global); }
+#if WIDE_WAVES
+template <class T> void fetch_record(InPlace<T>& shared, const void* global, Landing&) { shared.object = static_cast<const T*>(global); }
+#endif
 
 template <int COLS> struct TokenRows : ChunkRows<COLS> {
     void fetch(const Chunk& chunk, RowSource source, int part, Landing&) { ChunkRows<COLS>::fetch(chunk, source, part * COLS); }

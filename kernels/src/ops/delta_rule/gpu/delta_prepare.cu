@@ -13,21 +13,35 @@ struct alignas(16) FloatBlock {
     Sums get_transposed() const { return generate([&](int, int row, int col) { return values[col][row]; }); }
 };
 
-// `lower` is L, until its diagonal blocks become T's. GDN is done with q and k by then.
-struct Overlaid {
+// `lower` is L, until its diagonal blocks become T's. Where it is OVERLAID, a barrier comes before it is written.
+// `earlier_k` is KDA's, at the level WHOLE.
+#if WIDE_WAVES
+constexpr bool OVERLAID = true;
+struct Operands {
+    ChunkRows<KEY_DIM> q, k;
+    union {
+        Tiles<BLOCKS, PER_CHANNEL ? KEY_TILES : 1> earlier_k;
+        Triangle<FloatBlock> lower;
+    };
+};
+#elif PER_CHANNEL
+constexpr bool OVERLAID = false;
+struct Operands {
+    ChunkRows<KEY_DIM> q, k;
+    Triangle<FloatBlock> lower;
+    Tiles<BLOCKS, KEY_TILES> earlier_k;
+};
+#else
+constexpr bool OVERLAID = true;
+struct Operands {
     union {
         struct { ChunkRows<KEY_DIM> q, k; };
         Triangle<FloatBlock> lower;
     };
 };
+#endif
 
-struct Apart {
-    ChunkRows<KEY_DIM> q, k;
-    Triangle<FloatBlock> lower;
-    Tiles<BLOCKS, KEY_TILES> earlier_k;  // At the level WHOLE.
-};
-
-struct Shared : Either<PER_CHANNEL, Apart, Overlaid> {
+struct Shared : Operands {
     Gates gates;
     float q_norm[CHUNK], k_norm[CHUNK];
 };
@@ -189,7 +203,7 @@ KERNEL(THREADS, RESIDENT) delta_prepare(Sizes sizes, Matrix<const bf16> q, Matri
     if (!(PER_CHANNEL && SPLIT) && s.gates.gentle()) {
         Sums qk[BLOCKS] = {}, kk[BLOCKS] = {};
         multiply_whole(s, block, qk, kk);
-        if (!PER_CHANNEL) __syncthreads();
+        if (OVERLAID) __syncthreads();
         UNROLL for (int other = 0; other < BLOCKS; other++) if (other <= block) store_pairs(s, mixing, block, other, qk[other], kk[other], plain_qk, scale);
     } else {
         for (int other = 0; other <= block; other++) {

@@ -11,7 +11,8 @@ const FOLD: Source = source!("delta_fold.cu", COMMON);
 pub(super) const CHUNK: usize = 64;
 /// The ten bf16 tiles on and below the diagonal of a chunk's 64 × 64 matrix.
 pub(super) const TRIANGLE_BYTES: usize = 10 * TILE * TILE * 2;
-pub(super) const REGISTERS: usize = 1 << 16;
+/// A multiprocessor's registers, for each lane of a warp. AMD's GPUs have as many, and tiles take half as many there.
+pub(super) const REGISTERS: usize = 2048;
 /// The most value columns that a block works on at once.
 const WIDEST_SLICE: usize = 128;
 /// The columns of a box of the copy engine, and the rows of a warpgroup's product.
@@ -23,17 +24,32 @@ pub(super) enum Pass {
     Backward,
 }
 
-/// The two sides of `delta_loads.cuh`.
+/// How operands reach the products: see `delta_loads.cuh`.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Tier {
     Portable,
+    /// The portable code on AMD, where shared memory holds only the operands' addresses.
+    InPlace,
     Hopper,
 }
 
 impl Tier {
+    fn portable(limits: Limits) -> Self {
+        if limits.wide_waves() { Self::InPlace } else { Self::Portable }
+    }
+
     /// The size of `TokenRows`.
     pub fn rows_bytes(self, cols: usize) -> usize {
-        if self == Self::Hopper { tiles_bytes(CHUNK, cols.next_multiple_of(PANEL)) } else { rows_bytes(CHUNK, cols) }
+        match self {
+            Self::Portable => rows_bytes(CHUNK, cols),
+            Self::InPlace => 24,
+            Self::Hopper => tiles_bytes(CHUNK, cols.next_multiple_of(PANEL)),
+        }
+    }
+
+    /// The size of a `Record` of tiles.
+    pub fn record_bytes(self, rows: usize, cols: usize) -> usize {
+        if self == Self::InPlace { 8 } else { tiles_bytes(rows, cols) }
     }
 
     /// The size of a struct that holds `TokenRows` and `Scales`, from that of its fields.
@@ -50,7 +66,7 @@ impl Tier {
     /// The `ROWS_PARAMETER` from which a kernel loads `cols` columns at a time.
     pub fn rows(self, shape: &Shape, tensor: &Tensor, cols: usize) -> Result<Argument> {
         match self {
-            Self::Portable => Ok(tensor.into()),
+            Self::Portable | Self::InPlace => Ok(tensor.into()),
             Self::Hopper => head_boxes(tensor, shape.sequences, tensor.width() / cols, CHUNK),
         }
     }
@@ -81,8 +97,14 @@ pub(super) fn tiles_bytes(rows: usize, cols: usize) -> usize {
 
 impl Shape {
     pub(super) fn prepare(&self, limits: Limits) -> Plan {
-        let (keys, lower) = (2 * rows_bytes(CHUNK, self.key_dim), 10 * TILE * 24 * 4);
-        let operands = if self.per_channel { keys + lower + tiles_bytes(CHUNK, self.key_dim) } else { keys.max(lower) };
+        let tier = Tier::portable(limits);
+        let (keys, lower) = (2 * tier.rows_bytes(self.key_dim), 10 * TILE * 24 * 4);
+        let earlier_keys = if self.per_channel { tiles_bytes(CHUNK, self.key_dim) } else { 0 };
+        let operands = match tier {
+            Tier::InPlace => keys + lower.max(earlier_keys),
+            _ if self.per_channel => keys + lower + earlier_keys,
+            _ => keys.max(lower),
+        };
         let shared_bytes = operands + self.gates_bytes() + 2 * CHUNK * 4;
         // More would spill registers.
         let resident = limits.resident_blocks(shared_bytes).clamp(1, 5);
@@ -108,7 +130,7 @@ impl Shape {
         if limits.hopper && whole_panels && [32, 64, 128].contains(&self.key_dim) {
             Tier::Hopper
         } else {
-            Tier::Portable
+            Tier::portable(limits)
         }
     }
 

@@ -8,7 +8,7 @@ void store_gate_grads(const Shared& s, const Pass& pass, Matrix<float> dg) {
     for (int channel = lane(); channel < KEY_DIM; channel += WARP) state_share += s.state_share[channel];
     state_share = reduce<WARP>(state_share, Add{});
 
-    const int even = 2 * lane(), odd = even + 1;
+    const int even = 2 * (lane() % HALF_CHUNK), odd = even + 1;
     const auto later_at = [&](int token) {
         float sum = s.token_total(0, token);
         UNROLL for (int erasing = 0; erasing <= DELTA; erasing++) {
@@ -19,7 +19,8 @@ void store_gate_grads(const Shared& s, const Pass& pass, Matrix<float> dg) {
     };
     const float later_odd = later_at(odd), later = warp_running_sum<true>(later_at(even) + later_odd);
     const float earlier = warp_running_sum(even == 0 ? 0 : s.token_total(1, even - 2) + s.token_total(1, even - 1));
-    const float after = shuffle(later, (lane() + 1) % WARP);
+    const float after = shuffle(later, (lane() + 1) % HALF_CHUNK);
+    if (WARP > HALF_CHUNK && lane() >= HALF_CHUNK) return;
     pass.add(dg, even, later + earlier + state_share);
     pass.add(dg, odd, later_odd + (odd < CHUNK - 1 ? after : 0) + earlier + s.token_total(1, even) + state_share);
 }

@@ -33,8 +33,8 @@ struct Keys {
 // Those that it is soon done with.
 struct Values {
     TokenRows<SLICE> d_o, dv;
-    Tiles<SLICE_TILES, BLOCKS> u;
-    Tiles<SLICE_TILES, KEY_TILES> state, dstate;
+    Record<Tiles<SLICE_TILES, BLOCKS>> u;
+    Record<Tiles<SLICE_TILES, KEY_TILES>> state, dstate;
 };
 
 struct Operands : Values {

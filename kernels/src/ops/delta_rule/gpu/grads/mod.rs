@@ -1,8 +1,8 @@
 //! The part of the backward that is independent for each chunk.
 
-use super::plan::{CHUNK, REGISTERS, TRIANGLE_BYTES, Tier, tiles_bytes};
+use super::plan::{CHUNK, REGISTERS, TRIANGLE_BYTES, Tier};
 use super::{COMMON, Call, GATES, LOADS};
-use crate::gpu::{Grid, Limits, Source, TILE, WARPGROUP, arguments, source};
+use crate::gpu::{Grid, Limits, Source, TILE, arguments, source};
 use crate::ops::delta_rule::{DeltaInputs, Shape};
 use crate::{Result, Tensor};
 
@@ -19,6 +19,9 @@ const SOURCE: Source = source!(
     source!("delta_channel_grads.cuh")
 );
 
+/// One for each block of a chunk's tokens.
+const GROUP_WARPS: usize = CHUNK / TILE;
+
 impl Call<'_> {
     /// `records` are each chunk's U, S and dS. `grads.v` is already set.
     pub(super) fn launch_grads(&self, d_o: &Tensor, records: [&Tensor; 3], grads: &DeltaInputs) -> Result<()> {
@@ -26,7 +29,11 @@ impl Call<'_> {
         let (tiling, jobs) = (Tiling::new(shape, device.limits()), shape.sequences * shape.chunks() * shape.key_heads);
         let Tiling { tier, groups, batch, slice, key_slots, resident } = tiling;
         let blocks = jobs.min(resident * device.limits().processors);
-        let grid = Grid { blocks, threads: groups * WARPGROUP, shared_bytes: tiling.shared_bytes(shape) };
+        let grid = Grid {
+            blocks,
+            threads: groups * GROUP_WARPS * device.limits().warp,
+            shared_bytes: tiling.shared_bytes(shape),
+        };
         let own = [
             ("HOPPER", (tier == Tier::Hopper).into()),
             ("SHARING", shape.value_heads / shape.key_heads),
@@ -62,14 +69,14 @@ impl Tiling {
         let (tier, tiles) = (shape.tier(limits, shape.value_dim), shape.key_dim / TILE);
         // KDA's work on a tile is long, and wants many warps. GDN's is short, and wants many tiles at once.
         let few = !shape.per_channel && tiles <= 8;
-        let groups = if few && tier == Tier::Portable { tiles.div_ceil(4) } else { tiles.min(if few { 2 } else { 4 }) };
+        let groups = if few && tier != Tier::Hopper { tiles.div_ceil(4) } else { tiles.min(if few { 2 } else { 4 }) };
         let batch = if few { tiles.div_ceil(groups) } else { 1 };
         let narrow = Self { tier, groups, batch, slice: TILE, key_slots: 1, resident: 1 };
         let fitting = |tiling: Self| limits.resident_blocks(tiling.shared_bytes(shape));
         let slice =
             tier.widest_slice(|slice| shape.value_dim.is_multiple_of(slice) && fitting(Self { slice, ..narrow }) > 0);
         let by_registers =
-            REGISTERS / (groups * WARPGROUP * if few && (batch > 2 || tier == Tier::Portable) { 256 } else { 128 });
+            REGISTERS / (groups * GROUP_WARPS * if few && (batch > 2 || tier != Tier::Hopper) { 256 } else { 128 });
         let single = Self { slice, resident: fitting(Self { slice, ..narrow }).clamp(1, by_registers), ..narrow };
         let double = Self { key_slots: 2, ..single };
         if tier == Tier::Hopper && fitting(double) >= single.resident { double } else { single }
@@ -78,7 +85,8 @@ impl Tiling {
     fn shared_bytes(&self, shape: &Shape) -> usize {
         let (Self { tier, slice, .. }, key_dim) = (*self, shape.key_dim);
         let keys = tier.aligned(2 * tier.rows_bytes(key_dim) + shape.scales_bytes() + shape.gates_bytes());
-        let values = 2 * tier.rows_bytes(slice) + tiles_bytes(slice, CHUNK + 2 * key_dim);
+        let records = tier.record_bytes(slice, CHUNK) + 2 * tier.record_bytes(slice, key_dim);
+        let values = tier.aligned(2 * tier.rows_bytes(slice) + records);
         let sums = (2 + 4 * self.groups) * CHUNK + key_dim + if shape.per_channel { 8 * key_dim } else { 10 * CHUNK };
         tier.aligned(self.key_slots * keys + values + 2 * TRIANGLE_BYTES + 2 * 8 + 4 * sums)
     }

@@ -28,7 +28,7 @@ struct PlainKeys {
 
 // `Decayed`, or its start.
 struct DecayedKeys {
-    Quarters parts[2 + QUERIES];
+    Record<KeyTiles[2 + QUERIES]> parts;
     const auto& k_in() const { return parts[0]; }
     const auto& k_out() const { return parts[1]; }
     const auto& q_in() const { return parts[1 + QUERIES]; }

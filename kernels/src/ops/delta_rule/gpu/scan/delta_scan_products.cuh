@@ -9,8 +9,8 @@ using StateTiles = Sums[KEY_TILES];
 
 u64 by_channels(const TokenRows<KEY_DIM>& keys, int c) { return keys.from(0, c * TILE); }
 u64 by_tokens(const TokenRows<KEY_DIM>& keys, int block) { return keys.from(block * TILE, 0); }
-u64 by_channels(const Quarters& keys, int c) { return describe_quarters(&keys, 2 * c * keys.ACROSS, keys.ACROSS, keys.DOWN); }
-u64 by_tokens(const Quarters& keys, int block) { return describe_quarters(&keys, 2 * block * keys.DOWN, keys.DOWN, keys.ACROSS); }
+u64 by_channels(const KeyTiles& keys, int c) { return describe_quarters(&keys, 2 * c * keys.ACROSS, keys.ACROSS, keys.DOWN); }
+u64 by_tokens(const KeyTiles& keys, int block) { return describe_quarters(&keys, 2 * block * keys.DOWN, keys.DOWN, keys.ACROSS); }
 
 #endif
 

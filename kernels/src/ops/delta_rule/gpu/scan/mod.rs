@@ -1,6 +1,6 @@
 //! The two sequential passes, and their summaries.
 
-use super::plan::{CHUNK, Pass, Plan, REGISTERS, TRIANGLE_BYTES, Tier, tiles_bytes};
+use super::plan::{CHUNK, Pass, Plan, REGISTERS, TRIANGLE_BYTES, Tier};
 use super::{COMMON, Call, LOADS};
 use crate::gpu::{Argument, Grid, Limits, Source, TILE, arguments, source};
 use crate::ops::delta_rule::Shape;
@@ -65,19 +65,20 @@ impl Tiling {
         let columns = shape.value_dim + if queries { 0 } else { shape.key_dim };
         let tier = shape.tier(limits, columns);
         let (keys, key_bytes) = match shape.per_channel {
-            true => (2, tiles_bytes(CHUNK, shape.key_dim)),
+            true => (2, tier.record_bytes(CHUNK, shape.key_dim)),
             false => (1, tier.rows_bytes(shape.key_dim)),
         };
         let fixed = keys * key_bytes + shape.writing_bytes() + if queries { key_bytes + TRIANGLE_BYTES } else { 0 };
         let bytes = |stages, slice| stages * tier.aligned(fixed + tier.rows_bytes(slice)) + tier.aligned(8 * stages);
         let divides = |slice| shape.value_dim.is_multiple_of(slice) && columns.is_multiple_of(slice);
         let slice = tier.widest_slice(|slice| divides(slice) && bytes(1, slice) <= limits.shared_bytes);
-        let stages = if bytes(2, slice) <= limits.shared_bytes { 2 } else { 1 };
+        // Where copies are done at once, a second stage would only keep other blocks out.
+        let stages = if tier != Tier::InPlace && bytes(2, slice) <= limits.shared_bytes { 2 } else { 1 };
 
         let blocks = shape.sequences * segments * shape.value_heads * (columns / slice);
         let grid = Grid { blocks, threads: slice / TILE * limits.warp, shared_bytes: bytes(stages, slice) };
         let registers = (shape.key_dim / 2 + if tier == Tier::Hopper { 96 } else { 64 }).max(128);
-        let resident = limits.resident_blocks(grid.shared_bytes).min(REGISTERS / (grid.threads * registers)).max(1);
+        let resident = limits.resident_blocks(grid.shared_bytes).min(REGISTERS / (slice / TILE * registers)).max(1);
         let own = [
             ("HOPPER", (tier == Tier::Hopper).into()),
             ("COLUMNS", columns),

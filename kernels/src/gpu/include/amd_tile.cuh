@@ -1,0 +1,114 @@
+// How a tile spreads over 64 lanes, and all that depends on it: lane l holds four neighbouring columns of row l % 16.
+// It has the same names as `nvidia_tile.cuh`, which gives their contracts.
+#pragma once
+#include "common.cuh"
+
+constexpr int TILE = 16, TILE_SHARE = 4, OWN_ROWS = 1;
+
+struct alignas(8) Tile { u32 quarters[2]; };
+using Sums = Floats<TILE_SHARE>;
+
+int own_row() { return lane() % TILE; }
+constexpr int place_in_row(int lane) { return lane / TILE; }
+int own_column(int element) { return place_in_row(lane()) * TILE_SHARE + element; }
+constexpr int which_row(int) { return 0; }
+constexpr bool may_be_diagonal(int) { return true; }
+
+template <class Visit> void for_each(Visit visit) { UNROLL for (int e = 0; e < TILE_SHARE; e++) visit(e, own_row(), own_column(e)); }
+template <class Visit> void for_each_row(Visit visit) { visit(0, own_row()); }
+
+// MFMA's result lies the other way round from its left operand. Asked for b aᵀ, it leaves a bᵀ in the operands' layout.
+void multiply(Sums& sums, const Tile& a, const Tile& b) { multiply_16x16x16(sums.values, b.quarters, a.quarters); }
+
+// By a product with the identity. That is exact, but an element that is not finite spoils its column of the result.
+Tile transposed(const Tile& tile) {
+    constexpr u32 ONE = 0x3f80;
+    Tile identity = {}, result;
+    for_each([&](int e, int row, int col) { identity.quarters[e / 2] |= row == col ? ONE << e % 2 * 16 : 0; });
+    Sums sums = {};
+    multiply(sums, identity, tile);
+    UNROLL for (int i = 0; i < 2; i++) result.quarters[i] = __float_as_uint(sums[2 * i]) >> 16 | (__float_as_uint(sums[2 * i + 1]) & 0xffff0000u);
+    return result;
+}
+
+// ---- Sums along a tile
+
+template <class Combine> float reduce_row(float value, Combine with) {
+    UNROLL for (int mask = TILE; mask < WARP; mask *= 2) value = with(value, shuffle_xor(value, mask));
+    return value;
+}
+
+void store_column_sums(const Sums& sums, float* totals) {
+    for_each([&](int e, int row, int col) {
+        const float total = reduce<TILE>(sums[e], Add{});
+        if (row == 0) totals[col] = total;
+    });
+}
+
+template <bool ABOVE> Sums running_sums(Sums sums, float* totals) {
+    for_each([&](int e, int row, int col) {
+        const auto neighbour = [&](int rows) {
+            const float other = shuffle(sums[e], (lane() + (ABOVE ? -rows : rows)) & (WARP - 1));
+            return (ABOVE ? row >= rows : row + rows < TILE) ? other : 0.0f;
+        };
+        UNROLL for (int rows = 1; rows < TILE; rows *= 2) sums[e] += neighbour(rows);
+        if (row == (ABOVE ? TILE - 1 : 0)) totals[col] = sums[e];
+        if (ABOVE) sums[e] = neighbour(1);
+    });
+    return sums;
+}
+
+// ---- Tiles in memory. Plain loads read them, so they may also lie in global memory.
+
+struct alignas(16) PackedTile {
+    Tile shares[WARP];
+
+    void operator=(const Tile& tile) { shares[lane()] = tile; }
+    Tile get() const { return shares[lane()]; }
+    Tile get_transposed() const { return transposed(get()); }
+    template <bool TRANSPOSE> Tile get_right() const { return TRANSPOSE ? get_transposed() : get(); }
+};
+
+// This lane's share of tile `col`, given its row.
+Tile share_of(const bf16* row, int col) { return *reinterpret_cast<const Tile*>(row + col * TILE + own_column(0)); }
+
+template <int ROWS, int COLS> struct alignas(16) Rows {
+    bf16 values[ROWS][COLS + 8];
+
+    Tile get(int row, int col) const { return share_of(values[row * TILE + own_row()], col); }
+    Tile get_transposed(int row, int col) const {
+        Tile tile = {};
+        for_each([&](int e, int i, int j) { tile.quarters[e / 2] |= u32(values[row * TILE + j][col * TILE + i].bits) << e % 2 * 16; });
+        return tile;
+    }
+    template <bool TRANSPOSE> Tile get_right(int row, int col) const { return TRANSPOSE ? get_transposed(row, col) : get(row, col); }
+};
+
+void store_rows(Matrix<bf16> global, const Tile& tile, int valid) {
+    if (own_row() < valid) *reinterpret_cast<Tile*>(global[own_row()] + own_column(0)) = tile;
+}
+
+// ---- Operands that stay in global memory, where shared memory has no room for a copy
+
+// As `Rows`, with zeros from row `valid` on. It must have at least one.
+struct RowsInPlace {
+    Matrix<const bf16> rows;
+    int valid;
+
+    Tile get(int row, int col) const {
+        const int own = row * TILE + own_row();
+        const Tile tile = share_of(in_global(rows.data) + lesser(own, valid - 1) * rows.stride, col);
+        return {{own < valid ? tile.quarters[0] : 0, own < valid ? tile.quarters[1] : 0}};
+    }
+    Tile get_transposed(int row, int col) const { return transposed(get(row, col)); }
+    template <bool TRANSPOSE> Tile get_right(int row, int col) const { return TRANSPOSE ? get_transposed(row, col) : get(row, col); }
+};
+
+// As T, which is `Tiles` or an array of them.
+template <class T> struct InPlace {
+    const T* object;
+
+    const auto& operator[](int i) const { return (*in_global(object))[i]; }
+    Tile get_transposed(int row, int col) const { return in_global(object)->get_transposed(row, col); }
+    template <bool TRANSPOSE> Tile get_right(int row, int col) const { return in_global(object)->template get_right<TRANSPOSE>(row, col); }
+};

@@ -1,0 +1,22 @@
+//! AMD's code paths on an NVIDIA GPU, or on the emulator: `emulated_waves.cuh` stands in for the compiler's built-ins.
+
+use super::Trial;
+use crate::gpu::{Limits, Program};
+use crate::{DType, Device, Gpu, Result, Vendor};
+
+/// A GPU with an MI300X's waves, shared memory and FP8 formats. cuBLASLt cannot multiply those, so the exact path does.
+pub(crate) fn device() -> Device {
+    let claimed = |own: Limits| Limits { vendor: own.vendor, processors: own.processors, fp8: false, ..Limits::MI300X };
+    Device::Gpu(Gpu::open_with(0, claimed).unwrap())
+}
+
+pub(crate) fn run_cases<Case: Sync>(cases: &[(impl AsRef<str>, Case)], body: fn(&mut Trial, &Case) -> Result<()>) {
+    super::run_cases(&device(), DType::Bf16, cases, body);
+}
+
+/// The program as a device with these limits compiles it. AMD's own compiler needs no telling.
+pub(crate) fn emulated(program: &Program, limits: Limits) -> Program {
+    let mut program = program.clone();
+    program.defines.extend((limits.wide_waves() && limits.vendor == Vendor::Nvidia).then_some(("WIDE_WAVES", 1)));
+    program
+}
