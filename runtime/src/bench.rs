@@ -17,18 +17,32 @@ use crate::session::Session;
 use crate::trainer::Step;
 use crate::{Config, Error, Event, Result};
 
-/// The cases of [`bench_step`].
-pub const STEP_CASES: [&str; 5] = ["gdn-300m", "kda-300m", "gdn-1b", "kda-1b", CPU_CASE];
+/// The cases of [`bench_step`]: a recipe, and after a colon its `train.precision` if that is not the default.
+pub const STEP_CASES: [&str; 13] = [
+    "gdn-300m",
+    "kda-300m",
+    "gdn-1b",
+    "kda-1b",
+    "gdn-300m:fp8",
+    "kda-300m:fp8",
+    "gdn-1b:fp8",
+    "kda-1b:fp8",
+    "gdn-300m:mxfp8",
+    "kda-300m:mxfp8",
+    "gdn-1b:mxfp8",
+    "kda-1b:mxfp8",
+    CPU_CASE,
+];
 /// The one that runs on the host's cores, whatever the device, and on each rank alone.
 const CPU_CASE: &str = "cpu";
 
-/// Each case's recipe, and the sequences that a rank takes per step. The GPU's are copies of those in `configs/`.
-const RECIPES: [(&str, usize); STEP_CASES.len()] = [
-    (include_str!("../recipes/gdn-300m.toml"), 32),
-    (include_str!("../recipes/kda-300m.toml"), 32),
-    (include_str!("../recipes/gdn-1b.toml"), 16),
-    (include_str!("../recipes/kda-1b.toml"), 16),
-    (include_str!("../recipes/cpu.toml"), 4),
+/// Each recipe's name and text, and the sequences that a rank takes per step. The GPU's are copies of those in `configs/`.
+const RECIPES: [(&str, &str, usize); 5] = [
+    ("gdn-300m", include_str!("../recipes/gdn-300m.toml"), 32),
+    ("kda-300m", include_str!("../recipes/kda-300m.toml"), 32),
+    ("gdn-1b", include_str!("../recipes/gdn-1b.toml"), 16),
+    ("kda-1b", include_str!("../recipes/kda-1b.toml"), 16),
+    (CPU_CASE, include_str!("../recipes/cpu.toml"), 4),
 ];
 const WARM_UP_STEPS: usize = 3;
 const TIMED_STEPS: usize = 12;
@@ -65,14 +79,17 @@ pub fn kernels_as_json<S: Serializer>(kernels: &[KernelTime], serializer: S) -> 
 /// Trains a recipe's model on mock data for some steps. No file is written.
 pub fn bench_step(case: &str, profile: bool, device: &Device, mesh: &Mesh) -> Result<StepBench> {
     let unknown = || Error::refused(format!("there is no step case {case:?}; use one of {}", STEP_CASES.join(", ")));
-    let (recipe, sequences) = RECIPES[STEP_CASES.iter().position(|&known| known == case).ok_or_else(unknown)?];
+    let (name, precision) = case.split_once(':').map_or((case, None), |(name, precision)| (name, Some(precision)));
+    let found = RECIPES.into_iter().find(|&(known, ..)| known == name && STEP_CASES.contains(&case));
+    let (_, recipe, sequences) = found.ok_or_else(unknown)?;
     let (device, mesh) = if case == CPU_CASE { (&Device::cpu(), &Mesh::single()) } else { (device, mesh) };
     if device.is_cpu() && case != CPU_CASE {
         return Err(Error::refused(format!("the case {case} would take hours on a CPU; run it on a host with a GPU")));
     }
     let global_batch = sequences * mesh.world().size();
-    let overrides = [format!("train.global_batch={global_batch}"), format!("train.micro_batch={sequences}")];
-    let config = Config::parse(recipe, Path::new(case), &overrides)?;
+    let mut overrides = vec![format!("train.global_batch={global_batch}"), format!("train.micro_batch={sequences}")];
+    overrides.extend(precision.map(|precision| format!("train.precision={precision}")));
+    let config = Config::parse(recipe, Path::new(name), &overrides)?;
     device.reset_peak_memory()?;
     let session = Session::open(&config, device, mesh, Purpose::Train, None, &mut |_: Event| {})?;
     let (mut feed, first) = Feed::start(&session, &session.inputs.data.start())?;
@@ -125,7 +142,7 @@ mod tests {
 
     #[test]
     fn embedded_recipes_are_those_in_configs() {
-        for (case, (recipe, _)) in STEP_CASES.into_iter().zip(RECIPES).filter(|&(case, _)| case != CPU_CASE) {
+        for (case, recipe, _) in RECIPES.into_iter().filter(|&(case, ..)| case != CPU_CASE) {
             let shipped = std::fs::read_to_string(format!("{}/../configs/{case}.toml", env!("CARGO_MANIFEST_DIR")));
             assert_eq!(recipe, shipped.unwrap(), "copy configs/{case}.toml to runtime/recipes/");
         }
@@ -137,6 +154,16 @@ mod tests {
             let bench = bench_step(case, false, &Device::meta(), &Mesh::single()).unwrap();
             assert_eq!(bench.parameters, parameters, "{case}");
             assert!((18 * parameters..78 << 30).contains(&bench.peak_memory_bytes), "{bench:?}");
+        }
+    }
+
+    #[test]
+    fn eight_bits_take_about_the_memory_of_bf16() {
+        let bytes = |case| bench_step(case, false, &Device::meta(), &Mesh::single()).unwrap().peak_memory_bytes as f64;
+        for (case, (plain, _)) in STEP_CASES.into_iter().filter_map(|case| case.split_once(':').map(|of| (case, of))) {
+            let share = bytes(case) / bytes(plain);
+            println!("{case}: {share:.3}");
+            assert!(share != 1.0 && share <= 1.05, "{case}: {share}");
         }
     }
 }

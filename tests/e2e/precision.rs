@@ -69,7 +69,7 @@ fn gradients_under_delayed_scales_are_close_to_f32() {
     // A resumed job dumps its own first step.
     let third_step = |precision: &str| {
         let scratch = Fixture { model: "fla-gdn", packed: false }.scratch();
-        let setup = Setup::new("model.init=random steps=3 optimizer.lr=1e-7 train.bf16_head=false").and(precision);
+        let setup = Setup::new("model.init=random steps=3 optimizer.lr=1e-7").and(precision);
         setup.run(&scratch, &["--stop-after", "2"]).succeeds();
         setup.and("output.dump=third.safetensors").run(&scratch, &[]).succeeds();
         (read_safetensors(&scratch.path("third.safetensors")), scratch)
@@ -94,9 +94,11 @@ fn what_is_kept_in_bf16_has_the_bits_of_bf16() {
     let (fixture, plain) = (Fixture { model: "qwen3-5", packed: false }, Setup::new(FROM_RANDOM));
     let want = fixture.train(&plain.and("precision=bf16"));
     for mode in MODES {
-        let kept = |words| fixture.train(&plain.and(mode).and("train.bf16_first_layers=1").and(words)) == want;
-        assert!(kept("train.bf16_last_layers=3"), "{mode}");
-        assert!(!kept("train.bf16_last_layers=2") && !kept("train.bf16_last_layers=9 train.bf16_head=false"), "{mode}");
+        let kept = |words: &str| fixture.train(&plain.and(mode).and("train.bf16_first_layers=1").and(words)) == want;
+        assert!(kept("train.bf16_last_layers=3 train.bf16_head=true"), "{mode}");
+        assert!(!kept("train.bf16_last_layers=2 train.bf16_head=true"), "{mode}");
+        assert!(!kept("train.bf16_last_layers=9 train.bf16_head=false"), "{mode}");
+        assert_eq!(kept("train.bf16_last_layers=9"), mode == "precision=mxfp8", "the head's default");
     }
 }
 

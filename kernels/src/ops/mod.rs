@@ -27,6 +27,7 @@ mod quantise;
 mod reduce;
 mod rope;
 mod route;
+mod scale_rows;
 mod sequences;
 mod skip;
 mod time_step;
@@ -52,6 +53,7 @@ pub use quantise::{Element, Packing, Quantiser, Rule, Scaling, Sharing, Source, 
 pub use reduce::{add_column_sums, add_sum_of_squares};
 pub use rope::Rope;
 pub use route::{Balance, Load, MAX_EXPERTS, MAX_TOP_K, Router, Routes, Scoring, update_expert_bias};
+pub use scale_rows::scale_rows;
 pub use sequences::Sequences;
 pub use skip::Skip;
 pub use time_step::TimeStep;

@@ -66,7 +66,7 @@ impl Amax {
         let mut saturated = 0;
         for (history, seen) in self.histories.iter_mut().zip(self.seen.to_f32()?) {
             let expected = history.expected();
-            saturated += u64::from(expected > 0.0 && seen > history.of.element.reach(expected));
+            saturated += u64::from(expected > 0.0 && seen > history.of.element.on(self.seen.device()).reach(expected));
             if applied && seen.is_finite() {
                 history.steps.push(seen);
                 history.steps.drain(..history.steps.len().saturating_sub(STEPS));

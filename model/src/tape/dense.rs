@@ -1,14 +1,13 @@
 //! Ops that take each token alone.
 
+use primus_rt_collectives::Axis::Tp;
 use primus_rt_kernels::ops::{self, Activate, Activation, Source};
 
-use super::product::Product;
 use super::rows::RowCut;
 use super::var::Outbox;
 use super::weight::Weight;
 use super::{Tape, Var};
 use crate::error::Result;
-use crate::options::Recompute;
 use crate::params::{Axis, Declare, ParamId, Parts, Shards};
 
 /// `y = x weightᵀ + bias`.
@@ -24,7 +23,7 @@ impl Linear {
         Self::with_gates(declare, outputs, 0, input, bias)
     }
 
-    /// The last `gates` of the outputs steer a recurrence, which magnifies their errors. They are never quantised.
+    /// The last `gates` of the outputs steer a recurrence or gate its output, which magnifies their errors. They are never quantised.
     pub fn with_gates(declare: &mut Declare, outputs: Parts, gates: usize, input: Axis, bias: bool) -> Self {
         Self { weight: Weight::new(declare, outputs, gates, input), bias: bias.then(|| declare.bias(outputs)) }
     }
@@ -57,7 +56,7 @@ impl Tape<'_> {
 
     /// A whole sublayer: `down(silu(gate) ∘ up)`, where `input` makes `gate | up`.
     pub fn swiglu(&mut self, x: Var, input: Linear, down: Linear) -> Result<Var> {
-        if input.bias.is_none() && input.weight.takes_produced(self.shards) && down.weight.takes_produced(self.shards) {
+        if input.bias.is_none() && input.weight.takes_produced() && down.weight.takes_produced() {
             let y = self.quantised_swiglu(x, input.weight, down.weight)?;
             return self.add_bias(y, down.bias);
         }
@@ -85,6 +84,11 @@ impl Tape<'_> {
         Ok(self.record(y, move |_, dy| partial.gradient.send(cut.gather(&dy)?.wait()?)))
     }
 
+    /// Whether [`Self::column_linear`] would do nothing with its input but quantise it.
+    pub(super) fn quantises_at_once(&self, linear: Linear) -> bool {
+        linear.weight.takes_produced() && self.shards.group(Tp).size() == 1
+    }
+
     fn product(&mut self, x: Var, weight: Weight, cut: RowCut) -> Result<Var> {
         let (y, product, dx) = self.multiply(x, weight, cut)?;
         Ok(self.record(y, move |backward, dy| {
@@ -96,9 +100,7 @@ impl Tape<'_> {
     /// SwiGLU's result and its input's gradient are quantised as they are computed, and never stored in bf16.
     fn quantised_swiglu(&mut self, x: Var, input: Weight, down: Weight) -> Result<Var> {
         let (z, first, dx) = self.multiply(x, input, self.sequence_cut())?;
-        let inner = down.produced_input(self.shards, Source::swiglu(z.clone()), self.recompute.is_some())?;
-        let inner = if self.recompute == Some(Recompute::None) { inner.written()? } else { inner };
-        let (y, second) = Product::of(self.shards, inner, down, z.dtype())?;
+        let (y, second) = self.multiply_produced(Source::swiglu(z.clone()), down, z.dtype())?;
         let partial = self.record(y, move |backward, dy| {
             let dy = down.output_gradient(backward.shards, dy)?;
             let dz = Source::swiglu_grad(z, second.backward(backward, dy)?);

@@ -4,7 +4,7 @@ use primus_rt_kernels::Tensor;
 use primus_rt_kernels::ops::{self, Activation, Gate, NormGrads};
 
 use super::var::Outbox;
-use super::{Stream, Tape, Var};
+use super::{Linear, Stream, Tape, Var};
 use crate::error::Result;
 use crate::params::{Axis, Declare, Init, ParamId, Shards};
 use crate::spec::NormKind;
@@ -53,11 +53,15 @@ impl Norm {
 
 impl Tape<'_> {
     /// Returns the stream's sum, which may go unused, and the norm of that.
-    pub fn add_norm(&mut self, stream: Stream, norm: Norm) -> Result<(Var, Var)> {
-        let residual = &stream.residual.value;
-        let (x, y) = norm.with_op(self.shards, None, |op| match &stream.update {
-            Some(update) => op.add_forward(residual, &update.value),
-            None => Ok((residual.clone(), op.forward(residual)?)),
+    ///
+    /// If the norm has a `reader`, it may go to nothing but [`Self::column_linear`] or [`Self::swiglu`] with that.
+    pub fn add_norm(&mut self, stream: Stream, norm: Norm, reader: Option<Linear>) -> Result<(Var, Var)> {
+        let (residual, update) = (&stream.residual.value, stream.update.as_ref().map(|update| &update.value));
+        let defers = norm.bias.is_none() && reader.is_some_and(|reader| self.quantises_at_once(reader));
+        let (x, y, deferred) = norm.with_op(self.shards, None, |op| match update {
+            _ if defers => op.deferred(residual, update).map(|(x, y)| (x.clone(), x, Some(y))),
+            Some(update) => op.add_forward(residual, update).map(|(x, y)| (x, y, None)),
+            None => Ok((residual.clone(), op.forward(residual)?, None)),
         })?;
         let (terms, (sum, dsum), remake) = (stream.into_gradient(), Var::new(x.clone()), norm.of(x.clone(), None));
         let y = self.record(y, move |backward, dy| {
@@ -69,7 +73,7 @@ impl Tape<'_> {
             norm.with_op(shards, None, |op| op.backward(&x, &grads))?;
             terms.send(&dx)
         });
-        Ok((sum, self.remakeable(y, remake)))
+        Ok((sum, Var { deferred, ..self.remakeable(y, remake) }))
     }
 
     /// The norm of `x`, times the activation of `z` if there is a gate.

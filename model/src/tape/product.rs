@@ -1,5 +1,6 @@
 //! One product with a weight: what it keeps, and its backward.
 
+use primus_rt_kernels::ops::Source;
 use primus_rt_kernels::{DType, Tensor};
 
 use super::rows::RowCut;
@@ -7,6 +8,7 @@ use super::var::{Outbox, Saved};
 use super::weight::{Operands, Weight};
 use super::{Backward, Tape, Var};
 use crate::error::Result;
+use crate::options::Recompute;
 use crate::params::{Reading, Shards};
 
 /// A product whose forward has run.
@@ -32,6 +34,9 @@ impl Tape<'_> {
     /// Multiplies all the rows of which `x` is a `cut`. It keeps only its own, and gathers again in the backward.
     pub(super) fn multiply(&self, x: Var, weight: Weight, cut: RowCut) -> Result<(Tensor, Product, Outbox)> {
         let (shards, training, dtype) = (self.shards, self.recompute.is_some(), x.value.dtype());
+        if let Some(source) = x.deferred {
+            return self.multiply_produced(source, weight, dtype).map(|(y, product)| (y, product, x.gradient));
+        }
         let all = weight.input(shards, cut.gather(&x.value)?.wait()?, training)?;
         if training && all.is_compact() && all.height() == x.value.height() && x.remake.is_none() {
             return Product::of(shards, all.written()?, weight, dtype).map(|(y, product)| (y, product, x.gradient));
@@ -40,11 +45,18 @@ impl Tape<'_> {
         let (saved, gradient) = x.save();
         Ok((y, Product { weight, kept: KeptInput::Rows(saved), cut, dtype }, gradient))
     }
+
+    /// Multiplies what the quantiser computes. Under selective recompute, and on the exact path, it does so again in the backward.
+    pub(super) fn multiply_produced(&self, x: Source, weight: Weight, dtype: DType) -> Result<(Tensor, Product)> {
+        let x = weight.produced_input(self.shards, x, self.recompute.is_some())?;
+        let x = if self.recompute == Some(Recompute::None) { x.written_if_compact()? } else { x };
+        Product::of(self.shards, x, weight, dtype)
+    }
 }
 
 impl Product {
     /// Multiplies an input that is not cut, and keeps it as it is quantised.
-    pub fn of(shards: &Shards, x: Operands, weight: Weight, dtype: DType) -> Result<(Tensor, Self)> {
+    fn of(shards: &Shards, x: Operands, weight: Weight, dtype: DType) -> Result<(Tensor, Self)> {
         let y = weight.forward(shards, &x, &weight.matrix(shards, Reading::Forward)?, dtype)?;
         Ok((y, Self { weight, kept: KeptInput::Quantised(Box::new(x.for_weight_grad())), cut: RowCut::NONE, dtype }))
     }

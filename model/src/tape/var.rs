@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::ops::Range;
 use std::rc::Rc;
 
+use primus_rt_kernels::ops::Source;
 use primus_rt_kernels::{DType, Device, Tensor, ops};
 
 use crate::error::{Error, Result};
@@ -20,6 +21,8 @@ pub(crate) struct Var {
     pub(super) gradient: Outbox,
     /// How to compute it again, if that is better than keeping it.
     pub(super) remake: Option<Saved>,
+    /// Present if it is left to the quantiser of the one product that reads it. `value` then only has its shape and type.
+    pub(super) deferred: Option<Source>,
 }
 
 /// Where an op's backward puts the gradient of an input: some columns of its maker's [`Inbox`].
@@ -45,12 +48,12 @@ impl Var {
         let (device, dtype, shape) = (value.device().clone(), value.dtype(), value.shape());
         let slot = Rc::new(Slot { device, dtype, shape, tensor: Cell::new(None), written_columns: Cell::new(0) });
         let gradient = Outbox { slot: Rc::clone(&slot), columns: 0..value.width() };
-        (Self { value, gradient, remake: None }, Inbox(slot))
+        (Self { value, gradient, remake: None, deferred: None }, Inbox(slot))
     }
 
     /// What the backward of its reader needs of it.
     pub(super) fn save(self) -> (Saved, Outbox) {
-        let Self { value, gradient, remake } = self;
+        let Self { value, gradient, remake, .. } = self;
         (remake.unwrap_or_else(|| Rc::new(move |_| Ok(value.clone()))), gradient)
     }
 
@@ -66,7 +69,7 @@ impl Var {
             end += width;
             let gradient = Outbox { slot: Rc::clone(&slot), columns: columns.start + start..columns.start + end };
             let value = self.value.columns(start..end).expect("the widths add up to the tensor's");
-            Self { value, gradient, remake: None }
+            Self { value, gradient, remake: None, deferred: None }
         }))
     }
 }

@@ -1,6 +1,6 @@
 //! A weight matrix and its three products, each partly in eight bits and partly in the run's own type.
 
-use primus_rt_kernels::ops::{self, Element, Operand, Quantiser, Source};
+use primus_rt_kernels::ops::{self, Element, Operand, Quantiser, Scaling, Source};
 use primus_rt_kernels::{DType, Tensor};
 
 use crate::error::Result;
@@ -15,12 +15,12 @@ pub(crate) struct Weight {
 }
 
 #[derive(Clone, Copy)]
-struct Quantised {
+pub(super) struct Quantised {
     matrix: ParamId,
-    mode: Fp8,
+    pub mode: Fp8,
     /// Present if scales come from earlier steps.
-    input: Option<AmaxId>,
-    gradient: Option<AmaxId>,
+    pub input: Option<AmaxId>,
+    pub gradient: Option<AmaxId>,
 }
 
 /// An input, a weight or an output's gradient, as each kind of rows reads it.
@@ -41,9 +41,10 @@ impl Weight {
         Self { quantised, plain: (!rest.is_empty()).then(|| declare.matrix(rest, input)) }
     }
 
-    /// A use, under `name`, of a matrix that is declared already, and that ranks gather as it is.
+    /// A use, under `name`, of a matrix that is declared already, and that ranks gather as it is. Its output's gradient is
+    /// [bounded](Self::bounded_gradient).
     pub fn sharing(declare: &mut Declare, name: &str, matrix: ParamId) -> Self {
-        let quantised = declare.fp8.map(|mode| Quantised::new(declare, name, matrix, mode));
+        let quantised = declare.fp8.map(|mode| Quantised::without_gradient(declare, name, matrix, mode));
         Self { quantised, plain: quantised.is_none().then_some(matrix) }
     }
 
@@ -56,9 +57,9 @@ impl Weight {
         self.quantised.map(|part| part.matrix).or(self.plain).map_or(0, |matrix| matrix.shape()[1])
     }
 
-    /// Whether its products read nothing but bytes with one scale, which the op that makes a factor can write itself.
-    pub(super) fn takes_produced(self, shards: &Shards) -> bool {
-        self.plain.is_none() && self.mode() == Some(Fp8::PerTensor) && shards.device().multiplies_fp8()
+    /// Whether its products read only quantised factors, so that those need never be stored as they are.
+    pub(super) fn takes_produced(self) -> bool {
+        self.plain.is_none()
     }
 
     pub(super) fn matrix(self, shards: &Shards, reading: Reading) -> Result<Operands> {
@@ -78,13 +79,24 @@ impl Weight {
     /// For the quantised rows alone.
     pub(super) fn produced_input(self, shards: &Shards, x: Source, training: bool) -> Result<Operands> {
         let quantiser = self.quantised.map(|part| part.quantiser(shards, part.input, training)).transpose()?;
-        Ok(Operands { quantised: quantiser.map(|quantiser| Operand::new(x, quantiser)), plain: None })
+        Ok(Operands::quantised(x, quantiser))
     }
 
     /// For the quantised rows alone.
     pub(super) fn produced_gradient(self, shards: &Shards, dy: Source) -> Result<Operands> {
         let quantiser = self.quantised.map(|part| part.quantiser(shards, part.gradient, true)).transpose()?;
-        Operands { quantised: quantiser.map(|quantiser| Operand::new(dy, quantiser)), plain: None }.written_if_compact()
+        Operands::quantised(dy, quantiser).written_if_compact()
+    }
+
+    /// The same for a gradient that never exceeds the one f32 in `bound`, and so needs no history.
+    pub(super) fn bounded_gradient(self, dy: Source, bound: &Tensor) -> Result<Operands> {
+        let quantiser = self.mode().map(|mode| match mode {
+            Fp8::PerTensor => {
+                Quantiser { element: Element::E5M2, scaling: Scaling::Expected(bound.clone()), seen: None }
+            }
+            Fp8::PerBlock => mode.quantiser(),
+        });
+        Operands::quantised(dy, quantiser).written_if_compact()
     }
 
     /// `x matrixᵀ`, of this `dtype`.
@@ -129,18 +141,29 @@ impl Weight {
 }
 
 impl Quantised {
-    fn new(declare: &mut Declare, name: &str, matrix: ParamId, mode: Fp8) -> Self {
-        let mut track =
-            |what, element| (mode == Fp8::PerTensor).then(|| declare.amax(&format!("{name}.{what}"), element));
-        Self { matrix, mode, input: track("input", Element::E4M3), gradient: track("output_gradient", Element::E5M2) }
+    pub fn new(declare: &mut Declare, name: &str, matrix: ParamId, mode: Fp8) -> Self {
+        let tracked = Self::without_gradient(declare, name, matrix, mode);
+        Self {
+            gradient: tracked.input.map(|_| declare.amax(&format!("{name}.output_gradient"), Element::E5M2)),
+            ..tracked
+        }
     }
 
-    fn quantiser(self, shards: &Shards, amax: Option<AmaxId>, training: bool) -> Result<Quantiser> {
+    fn without_gradient(declare: &mut Declare, name: &str, matrix: ParamId, mode: Fp8) -> Self {
+        let input = (mode == Fp8::PerTensor).then(|| declare.amax(&format!("{name}.input"), Element::E4M3));
+        Self { matrix, mode, input, gradient: None }
+    }
+
+    pub fn quantiser(self, shards: &Shards, amax: Option<AmaxId>, training: bool) -> Result<Quantiser> {
         amax.map_or_else(|| Ok(self.mode.quantiser()), |amax| shards.quantiser(amax, training))
     }
 }
 
 impl Operands {
+    fn quantised(x: Source, quantiser: Option<Quantiser>) -> Self {
+        Self { quantised: quantiser.map(|quantiser| Operand::new(x, quantiser)), plain: None }
+    }
+
     /// Whether, once written, it holds nothing but bytes.
     pub fn is_compact(&self) -> bool {
         self.plain.is_none() && self.quantised.as_ref().is_some_and(Operand::is_compact)

@@ -46,11 +46,13 @@ impl Precision {
 }
 
 /// The keys are taken in any precision, so that a run can change that one key alone.
-pub(super) fn kept_in_bf16(reader: &mut Reader) -> KeptInBf16 {
+///
+/// Only `fp8` quantises the head unasked. On the exact path of `mxfp8` that would cost a tenth of the speed.
+pub(super) fn kept_in_bf16(reader: &mut Reader, precision: Option<Precision>) -> KeptInBf16 {
     KeptInBf16 {
         first_layers: reader.or("train.bf16_first_layers", whole(0..=1 << 24), 0),
         last_layers: reader.or("train.bf16_last_layers", whole(0..=1 << 24), 0),
-        head: reader.or("train.bf16_head", flag(), true),
+        head: reader.or("train.bf16_head", flag(), precision != Some(Precision::Fp8)),
     }
 }
 

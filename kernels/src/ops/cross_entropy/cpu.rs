@@ -8,10 +8,7 @@ pub(super) fn log_sums(op: &CrossEntropy, logits: &Tensor, log_sums: &Tensor) ->
     fill_rows(
         [&log_sums.reshape(log_sums.len(), 1)?],
         #[inline(always)]
-        |token, [log_sum]| {
-            let softmax = Softmax::of(&logits.row(token)[..op.vocab]);
-            log_sum[0] = (f64::from(softmax.top) + softmax.sum.ln()) as f32;
-        },
+        |token, [log_sum]| log_sum[0] = Softmax::of(&logits.row(token)[..op.vocab]).log_sum(),
     )
 }
 
@@ -21,9 +18,28 @@ pub(super) fn run(
     part: Option<Part>,
     targets: &Tensor,
     total: &Tensor,
+    deferred: Option<[&Tensor; 2]>,
 ) -> Result<()> {
     let (shape, vocab, tokens) = (logits.shape(), op.vocab, tokens(op.vocab, part, targets)?);
-    let loss = if let Some(scale) = op.gradient_scale {
+    let loss = if let Some((results, scale)) = deferred.zip(op.gradient_scale) {
+        let logits = read(logits)?;
+        sum_rows(
+            shape,
+            results,
+            1,
+            #[inline(always)]
+            |token, [log_sum, at_target], loss| {
+                (log_sum[0], at_target[0]) = (f32::INFINITY, 0.0);
+                let Some(Token { target, whole }) = tokens[token] else { return };
+                let logits = &logits.row(token)[..vocab];
+                let softmax = if let Some(whole) = whole { whole } else { Softmax::of(logits) };
+                log_sum[0] = softmax.log_sum();
+                let Some(own) = target.map(|target| softmax.loss(logits[target])) else { return };
+                at_target[0] = scale * (-own).exp_m1();
+                loss[0] += own;
+            },
+        )?
+    } else if let Some(scale) = op.gradient_scale {
         sum_rows(
             shape,
             [logits],
@@ -79,6 +95,11 @@ impl Softmax {
     fn of(logits: &[f32]) -> Self {
         let top = largest(logits);
         Self { top, sum: sum_by(logits, |logit| exp(logit - top)) }
+    }
+
+    #[inline(always)]
+    fn log_sum(self) -> f32 {
+        (f64::from(self.top) + self.sum.ln()) as f32
     }
 
     #[inline(always)]

@@ -1,4 +1,5 @@
 // Each token's loss; and if GRADIENT, the logits become scale * (softmax - one-hot).
+// If DEFERRED they stay, and it sets what that gradient follows from: each token's log-sum-exp, and the entry at its target.
 // Contract: a row has VECTORS vectors, of which the first VOCAB elements count. Unless PARTS is 0, they are the classes
 //           from `first` on of a larger vocabulary, and the log-sum-exps of all its parts are given.
 // Tiling:   a block per row. The first pass finds the log-sum-exp, and keeps KEPT vectors in shared memory.
@@ -56,12 +57,14 @@ KERNEL(THREADS) row_log_sums(Matrix<const bf16> logits, float* log_sums) {
     if (threadIdx.x == 0) log_sums[blockIdx.x] = log_sum * (1 / LOG2_E);
 }
 
-KERNEL(THREADS) cross_entropy(Matrix<bf16> logits, const int* targets, float* losses, float scale, int first, Matrix<const float> log_sums) {
+KERNEL(THREADS) cross_entropy(Matrix<bf16> logits, const int* targets, float* losses, float scale, int first, Matrix<const float> log_sums,
+                              float* whole_log_sums, float* at_targets) {
     Logits* row = reinterpret_cast<Logits*>(logits[blockIdx.x]);
     Logits* kept = reinterpret_cast<Logits*>(dynamic_shared());
     const int id = targets[blockIdx.x];
     if (id < 0 || (PARTS == 0 && id >= VOCAB)) {
         if (threadIdx.x == 0) losses[blockIdx.x] = 0;
+        if (DEFERRED && threadIdx.x == 0) whole_log_sums[blockIdx.x] = infinity(), at_targets[blockIdx.x] = 0;
         for (int vector = threadIdx.x; GRADIENT && vector < VECTORS; vector += THREADS) row[vector] = {};
         return;
     }
@@ -70,6 +73,8 @@ KERNEL(THREADS) cross_entropy(Matrix<bf16> logits, const int* targets, float* lo
     const float target_logit = held ? to_float(logits[blockIdx.x][target]) : 0;
     const float log_sum = PARTS == 0 ? log_sum_of(row, kept) : log_sum_of_parts(log_sums);
     if (threadIdx.x == 0) losses[blockIdx.x] = held ? log_sum * (1 / LOG2_E) - target_logit : 0;
+    const auto at_target = [&] { return scale * (power_of_two(target_logit * LOG2_E - log_sum) - 1); };
+    if (DEFERRED && threadIdx.x == 0) whole_log_sums[blockIdx.x] = log_sum * (1 / LOG2_E), at_targets[blockIdx.x] = held ? at_target() : 0;
     if (!GRADIENT) return;
 
     const auto write_gradient = [&](const Logits& stored, int vector) {
@@ -81,5 +86,5 @@ KERNEL(THREADS) cross_entropy(Matrix<bf16> logits, const int* targets, float* lo
     for_each_vector(row, KEPT, write_gradient);
     UNROLL_BY(BATCH) for (int vector = threadIdx.x; vector < KEPT; vector += THREADS) write_gradient(kept[vector], vector);
     __syncthreads();
-    if (threadIdx.x == 0 && held) logits[blockIdx.x][target] = to_bf16(scale * (power_of_two(target_logit * LOG2_E - log_sum) - 1));
+    if (threadIdx.x == 0 && held) logits[blockIdx.x][target] = to_bf16(at_target());
 }

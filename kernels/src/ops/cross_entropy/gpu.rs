@@ -10,25 +10,33 @@ const VECTOR_BYTES: usize = 16;
 /// Shared memory left for the block's reductions.
 const RESERVED_BYTES: usize = 1024;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Gradient {
+    None,
+    InPlace,
+    Deferred,
+}
+
 /// `parts` is 0 for a whole vocabulary.
-fn plan(vocab: usize, logits: &Tensor, gradient: bool, parts: usize) -> (Program, Grid) {
+fn plan(vocab: usize, logits: &Tensor, gradient: Gradient, parts: usize) -> (Program, Grid) {
     let vectors = logits.width() * logits.dtype().size() / VECTOR_BYTES;
     let threads = vectors.div_ceil(8).next_power_of_two().clamp(logits.device().limits().warp, 1024);
     let room = (logits.device().limits().shared_bytes - RESERVED_BYTES) / VECTOR_BYTES;
-    let kept = if gradient && parts == 0 { vectors.min(room) } else { 0 };
+    let kept = if gradient == Gradient::InPlace && parts == 0 { vectors.min(room) } else { 0 };
     let defines = [
         ("VOCAB", vocab),
         ("VECTORS", vectors),
         ("KEPT", kept),
         ("THREADS", threads),
-        ("GRADIENT", gradient.into()),
+        ("GRADIENT", (gradient == Gradient::InPlace).into()),
+        ("DEFERRED", (gradient == Gradient::Deferred).into()),
         ("PARTS", parts),
     ];
     (Program::new(&SOURCE, &defines), Grid { blocks: logits.height(), threads, shared_bytes: kept * VECTOR_BYTES })
 }
 
 pub(super) fn log_sums(op: &CrossEntropy, logits: &Tensor, log_sums: &Tensor) -> Result<()> {
-    let (program, grid) = plan(op.vocab, logits, false, 0);
+    let (program, grid) = plan(op.vocab, logits, Gradient::None, 0);
     program.launch(logits.device(), "row_log_sums", grid, arguments![logits, log_sums])
 }
 
@@ -38,11 +46,16 @@ pub(super) fn run(
     part: Option<Part>,
     targets: &Tensor,
     total: &Tensor,
+    deferred: Option<[&Tensor; 2]>,
 ) -> Result<()> {
     let (first, log_sums) = (part.map_or(0, |part| part.first), part.map(|part| part.log_sums));
-    let (program, grid) = plan(op.vocab, logits, op.gradient_scale.is_some(), log_sums.map_or(0, Tensor::height));
+    let gradient =
+        deferred.map_or(op.gradient_scale.map_or(Gradient::None, |_| Gradient::InPlace), |_| Gradient::Deferred);
+    let (program, grid) = plan(op.vocab, logits, gradient, log_sums.map_or(0, Tensor::height));
     let losses = Tensor::empty(logits.device(), DType::F32, logits.height(), 1)?;
-    let arguments = arguments![logits, targets, &losses, op.gradient_scale.unwrap_or(0.0), first, log_sums];
+    let (scale, (whole_log_sums, at_targets)) =
+        (op.gradient_scale.unwrap_or(0.0), deferred.map(<(_, _)>::from).unzip());
+    let arguments = arguments![logits, targets, &losses, scale, first, log_sums, whole_log_sums, at_targets];
     program.launch(logits.device(), "cross_entropy", grid, arguments)?;
     add_column_sums(&losses, total)
 }

@@ -5,8 +5,11 @@ mod gpu;
 #[cfg(test)]
 mod tests;
 
+use super::Source;
 use super::check::Check;
-use crate::{DType, Result, Tensor, padded};
+use super::quantise::{Producer, Softmax};
+use crate::meta::Cost;
+use crate::{DType, Error, Result, Tensor, padded};
 
 /// Softmax cross-entropy over the first `vocab` columns of logits `[tokens, padded(vocab)]`.
 #[derive(Clone, Copy, Debug)]
@@ -33,7 +36,7 @@ impl CrossEntropy {
     /// `targets` is I32 `[tokens, 1]`. A target outside the vocabulary, such as −1, is not counted: it has no loss,
     /// and its row's gradient is zero.
     pub fn run(&self, logits: &Tensor, targets: &Tensor, total: &Tensor) -> Result<()> {
-        self.apply(logits, None, targets, total)
+        self.apply(logits, None, targets, total, None)
     }
 
     /// Sets `log_sums`, dense f32 `[1, tokens]`, to each row's log-sum-exp.
@@ -55,18 +58,50 @@ impl CrossEntropy {
         targets: &Tensor,
         total: &Tensor,
     ) -> Result<()> {
-        self.check(logits)?
-            .that(first < MOST_CLASSES, || format!("a part that starts at class {first} is not supported"))?
-            .dense("log_sums", log_sums, DType::F32, [log_sums.height().max(1), logits.height()])?;
-        self.apply(logits, Some(Part { first, log_sums }), targets, total)
+        self.apply(logits, Some(Part { first, log_sums }), targets, total, None)
     }
 
-    fn apply(&self, logits: &Tensor, part: Option<Part>, targets: &Tensor, total: &Tensor) -> Result<()> {
-        self.check(logits)?
-            .dense("targets", targets, DType::I32, [logits.height(), 1])?
-            .parameter("total", total, 1)?;
+    /// As [`Self::run`], or as [`Self::run_part`] if there is a `part`, but the logits stay and may have more padding.
+    ///
+    /// The gradient comes in two terms. It sets `at_targets`, dense f32 `[tokens, 1]`, to each row's entry at its target, and
+    /// returns the rest for a quantiser to compute. None of that exceeds the gradient's scale.
+    pub fn run_deferred(
+        &self,
+        logits: &Tensor,
+        part: Option<(usize, &Tensor)>,
+        targets: &Tensor,
+        total: &Tensor,
+        at_targets: &Tensor,
+    ) -> Result<Source> {
+        let scale =
+            self.gradient_scale.ok_or_else(|| Error::argument("cross_entropy", "there is no gradient to defer"))?;
+        Check::new("cross_entropy", logits).dense("at_targets", at_targets, DType::F32, [logits.height(), 1])?;
+        let (log_sums, part) = (at_targets.empty_like()?, part.map(|(first, log_sums)| Part { first, log_sums }));
+        self.apply(&logits.columns(0..padded(self.vocab))?, part, targets, total, Some([&log_sums, at_targets]))?;
+        let first = part.map_or(0, |part| part.first);
+        let softmax = Softmax { log_sums, targets: targets.clone(), scale, classes: first..first + self.vocab };
+        Ok(Source { x: logits.clone(), producer: Producer::Softmax(softmax) })
+    }
+
+    /// What is `deferred` gets each token's log-sum-exp, or infinity if it is not counted, and the entry at its target.
+    fn apply(
+        &self,
+        logits: &Tensor,
+        part: Option<Part>,
+        targets: &Tensor,
+        total: &Tensor,
+        deferred: Option<[&Tensor; 2]>,
+    ) -> Result<()> {
+        let check = self.check(logits)?;
+        check.dense("targets", targets, DType::I32, [logits.height(), 1])?.parameter("total", total, 1)?;
+        if let Some(Part { first, log_sums }) = part {
+            check.that(first < MOST_CLASSES, || format!("a part that starts at class {first} is not supported"))?;
+            check.dense("log_sums", log_sums, DType::F32, [log_sums.height().max(1), logits.height()])?;
+        }
+        let passes = if deferred.is_some() { 1 } else { 2 };
+        let _cost = logits.device().costs(|| Cost::Bytes(passes * logits.bytes()));
         let run = if logits.device().is_cpu() { cpu::run } else { gpu::run };
-        run(self, logits, part, targets, total)
+        run(self, logits, part, targets, total, deferred)
     }
 
     fn check<'a>(&self, logits: &'a Tensor) -> Result<Check<'a>> {

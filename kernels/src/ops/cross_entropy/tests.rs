@@ -1,6 +1,7 @@
 use std::ops::Range;
 
 use super::CrossEntropy;
+use crate::ops::{Element, Quantiser, Rule, Scaling};
 use crate::testing::{Grid, Heads, Tolerance, Trial, grid, on_every_device};
 use crate::{DType, Result, Tensor};
 
@@ -46,6 +47,11 @@ fn matches_twin(t: &mut Trial, &(tokens, vocab, ref range): &Case) -> Result<()>
     let targets: Vec<i32> = (0..tokens).map(target).collect();
     let (loss, softmax) = twin(&logits.values, &targets);
 
+    let total = t.parameter(1, one, 1.0..2.0)?;
+    let got = deferred(t, &logits.tensor, vocab, None, &targets, &total.tensor)?;
+    t.check_within(Tolerance::relative(1e-5), "deferred loss", &total.tensor, one, &vec![vec![total[0][0] + loss]])?;
+    check_deferred(t, &got, &targets, &softmax);
+
     for (name, gradient_scale) in [("loss alone", None), ("loss", Some(SCALE))] {
         t.check_within(Tolerance::relative(0.0), "untouched logits", &logits.tensor, heads, &logits.values)?;
         let (op, total) = (CrossEntropy { vocab, gradient_scale }, t.parameter(1, one, 1.0..2.0)?);
@@ -56,6 +62,40 @@ fn matches_twin(t: &mut Trial, &(tokens, vocab, ref range): &Case) -> Result<()>
     let got = t.download("dlogits", &logits.tensor, heads)?;
     check_gradient(t, &got, &targets, &softmax);
     Ok(())
+}
+
+/// The gradient from its two terms, the larger of which is quantised.
+fn deferred(
+    t: &mut Trial,
+    logits: &Tensor,
+    vocab: usize,
+    part: Option<(usize, &Tensor)>,
+    targets: &[i32],
+    total: &Tensor,
+) -> Result<Grid> {
+    let (ids, at_targets) = (Tensor::from_i32(&t.device, targets)?, t.dense_output(DType::F32, [targets.len(), 1], 0)?);
+    let others =
+        CrossEntropy { vocab, gradient_scale: Some(SCALE) }.run_deferred(logits, part, &ids, total, &at_targets)?;
+    let quantiser = Quantiser { element: Element::E5M2, scaling: Scaling::Blocks(Rule::RoundUp), seen: None };
+    let [others] = quantiser.copies(&others, [false], false)?;
+    let mut gradient = t.download("deferred dlogits", &others.values, Heads::padded(1, vocab))?;
+    for ((row, &target), entry) in gradient.iter_mut().zip(targets).zip(at_targets.to_f32()?) {
+        match row.get_mut((target as usize).wrapping_sub(part.map_or(0, |(first, _)| first))) {
+            Some(zero) => *zero += f64::from(entry),
+            None => assert_eq!(entry, 0.0),
+        }
+    }
+    Ok(gradient)
+}
+
+/// Targets are exact, and the others within half of E5M2's step.
+fn check_deferred(t: &mut Trial, got: &Grid, targets: &[i32], softmax: &Grid) {
+    let unrounded = grid(got.len(), got[0].len(), |i, c| {
+        let (want, largest) = (f64::from(SCALE) * softmax[i][c], f64::from(SCALE));
+        let is_near = (got[i][c] - want).abs() <= 0.13 * want + 1e-9 * largest;
+        if is_near && c as i32 != targets[i] { want } else { got[i][c] }
+    });
+    check_gradient(t, &unrounded, targets, softmax);
 }
 
 /// The targets' gradients are checked apart, since they would hide errors in the many small ones.
@@ -103,6 +143,20 @@ mod in_parts {
             CrossEntropy { vocab, gradient_scale: Some(SCALE) }
                 .log_sums(&part.tensor, &log_sums.rows(index..index + 1)?)?;
         }
+        let total = t.parameter(1, one, 1.0..2.0)?;
+        let got = parts.iter().zip(sizes).enumerate().map(|(index, (part, &vocab))| {
+            deferred(t, &part.tensor, vocab, Some((sizes[..index].iter().sum(), &log_sums)), &targets, &total.tensor)
+        });
+        let got = join(got.collect::<Result<_>>()?);
+        check_deferred(t, &got, &targets, &softmax);
+        t.check_within(
+            Tolerance::relative(1e-5),
+            "deferred loss",
+            &total.tensor,
+            one,
+            &vec![vec![total[0][0] + loss]],
+        )?;
+
         for (name, gradient_scale) in [("loss alone", None), ("loss", Some(SCALE))] {
             let (total, ids) = (t.parameter(1, one, 1.0..2.0)?, Tensor::from_i32(&t.device, &targets)?);
             for (index, (part, &vocab)) in parts.iter().zip(sizes).enumerate() {

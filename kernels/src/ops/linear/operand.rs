@@ -90,6 +90,16 @@ fn multiply(name: &'static str, operands: [(&Operand, bool); 2], out: &Tensor, a
     Check::new(name, out).that(depths[0] == depths[1] && a.code.is_some() == b.code.is_some() && is_near, || {
         format!("{:?} and {:?} cannot be multiplied into {out:?}", a.values, b.values)
     })?;
+    if a.values.height() == out.height() {
+        return multiply_factors(name, [&a, &b], out, accumulate);
+    }
+    // Tokens were padded for the tensor cores. A weight's rows need no more padding, so nothing is added to here.
+    let taller = Tensor::empty(out.device(), out.dtype(), a.values.height(), out.width())?;
+    multiply_factors(name, [&a, &b], &taller, false)?;
+    crate::ops::copy(&taller.rows(0..out.height())?, out)
+}
+
+fn multiply_factors(name: &'static str, [a, b]: [&Factor; 2], out: &Tensor, accumulate: bool) -> Result<()> {
     let product = Product { transpose_b: true, accumulate, ..Product::new(name, &a.values, &b.values, out) };
     if out.device().is_cpu() {
         return Product { a: &a.decoded()?, b: &b.decoded()?, ..product }.run();

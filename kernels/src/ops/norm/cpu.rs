@@ -70,7 +70,7 @@ pub(super) fn backward(op: &Norm, x: &Tensor, grads: &NormGrads, sums: Option<[&
     add_to(grads.dweight, dweight?)
 }
 
-fn add(x: &Tensor, addend: &Tensor) -> Result<Tensor> {
+pub(super) fn add(x: &Tensor, addend: &Tensor) -> Result<Tensor> {
     let (sum, x, addend) = (x.empty_like()?, read(x)?, read(addend)?);
     fill_rows(
         [&sum],

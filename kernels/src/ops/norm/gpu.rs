@@ -9,8 +9,17 @@ const SOURCE: Source = source!("norm.cu");
 /// The backward's blocks loop over rows. This many fill whole waves, whether 1, 2, 3, 4 or 6 are resident.
 const BLOCKS_PER_PROCESSOR: usize = 12;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Form {
+    Whole,
+    /// The sums over all ranks are given.
+    Split,
+    /// The forward stops at each token's scale.
+    Deferred,
+}
+
 /// The program, and a grid with a group of threads for every head of every token.
-fn plan(norm: &Norm, x: &Tensor, residual: bool, split: bool) -> (Program, Grid) {
+fn plan(norm: &Norm, x: &Tensor, residual: bool, form: Form) -> (Program, Grid) {
     let (vectors, weights) = (norm.stored / 8, norm.weight.len() / norm.stored);
     let lanes =
         if vectors <= x.device().limits().warp { vectors } else { vectors.div_ceil(2) }.next_power_of_two().min(512);
@@ -23,7 +32,8 @@ fn plan(norm: &Norm, x: &Tensor, residual: bool, split: bool) -> (Program, Grid)
         ("LANES", lanes),
         ("THREADS", threads),
         ("RESIDUAL", residual.into()),
-        ("SPLIT", split.into()),
+        ("SPLIT", (form == Form::Split).into()),
+        ("DEFERRED", (form == Form::Deferred).into()),
         ("CENTERED", norm.bias.is_some().into()),
         ("GATE", norm.gate.map_or(0, |gate| gate.activation.gpu_code())),
     ];
@@ -32,7 +42,7 @@ fn plan(norm: &Norm, x: &Tensor, residual: bool, split: bool) -> (Program, Grid)
 }
 
 pub(super) fn sums(norm: &Norm, x: &Tensor, dy: Option<&Tensor>, sums: &Tensor) -> Result<()> {
-    let (program, grid) = plan(norm, x, false, true);
+    let (program, grid) = plan(norm, x, false, Form::Split);
     program.launch(x.device(), "norm_sums", grid, arguments![x, dy, norm.weight, sums, x.height(), norm.weight_offset])
 }
 
@@ -42,16 +52,25 @@ pub(super) fn forward(
     addend: Option<&Tensor>,
     squares: Option<&Tensor>,
 ) -> Result<(Tensor, Tensor)> {
-    let ((program, grid), z) = (plan(norm, x, addend.is_some(), squares.is_some()), norm.gate.map(|gate| gate.z));
+    let ((program, grid), z) =
+        (plan(norm, x, addend.is_some(), squares.map_or(Form::Whole, |_| Form::Split)), norm.gate.map(|gate| gate.z));
     let (sum, y) = (if addend.is_some() { x.empty_like()? } else { x.clone() }, x.empty_like()?);
     let (tokens, offset) = (x.height(), norm.weight_offset);
-    let arguments = arguments![x, addend, z, norm.weight, norm.bias, &sum, &y, squares, tokens, offset, norm.eps];
+    let arguments = arguments![x, addend, z, norm.weight, norm.bias, &sum, &y, None, squares, tokens, offset, norm.eps];
     program.launch(x.device(), "norm_forward", grid, arguments)?;
     Ok((sum, y))
 }
 
+/// Returns the sum, and sets each token's scale.
+pub(super) fn scales(norm: &Norm, x: &Tensor, addend: Option<&Tensor>, scales: &Tensor) -> Result<Tensor> {
+    let (program, grid) = plan(norm, x, addend.is_some(), Form::Deferred);
+    let sum = if addend.is_some() { x.empty_like()? } else { x.clone() };
+    let arguments = arguments![x, addend, None, None, None, &sum, None, scales, None, x.height(), 0.0, norm.eps];
+    program.launch(x.device(), "norm_forward", grid, arguments).map(|()| sum)
+}
+
 pub(super) fn backward(norm: &Norm, x: &Tensor, grads: &NormGrads, sums: Option<[&Tensor; 2]>) -> Result<()> {
-    let (program, mut grid) = plan(norm, x, grads.bypass.is_some(), sums.is_some());
+    let (program, mut grid) = plan(norm, x, grads.bypass.is_some(), sums.map_or(Form::Whole, |_| Form::Split));
     let (weights, tokens, offset) = (norm.weight.len() / norm.stored, x.height(), norm.weight_offset);
     grid.blocks = grid.blocks.min((x.device().limits().processors * BLOCKS_PER_PROCESSOR / weights).max(1) * weights);
     let partial = Tensor::empty(x.device(), DType::F32, grid.blocks / weights, norm.weight.len())?;

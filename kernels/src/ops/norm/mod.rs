@@ -8,8 +8,9 @@ mod tests;
 
 pub use self::split::SplitNorm;
 use super::check::Check;
-use super::{Activation, add_column_sums};
-use crate::{Result, Tensor};
+use super::quantise::{Normed, Producer};
+use super::{Activation, Source, add_column_sums};
+use crate::{DType, Result, Tensor};
 
 /// The most channels that one norm may span.
 pub const MAX_NORM_WIDTH: usize = 32768;
@@ -71,6 +72,23 @@ impl Norm<'_> {
     /// Returns `x + addend`, rounded to their dtype, and the norm of that. The sum is the backward's x.
     pub fn add_forward(&self, x: &Tensor, addend: &Tensor) -> Result<(Tensor, Tensor)> {
         self.run(x, Some(addend))
+    }
+
+    /// Returns the sum, which is x without an addend, and its norm for a quantiser to compute.
+    ///
+    /// It must be an RMS norm of one head, with no gate.
+    pub fn deferred(&self, x: &Tensor, addend: Option<&Tensor>) -> Result<(Tensor, Source)> {
+        let plain = self.bias.is_none() && self.gate.is_none() && self.stored == x.width();
+        self.check(x, &[("addend", addend)])?.that(plain, || "only a plain RMS norm can be deferred".into())?;
+        let scales = Tensor::empty(x.device(), DType::F32, x.height(), 1)?;
+        let sum = match addend {
+            _ if !x.device().is_cpu() => gpu::scales(self, x, addend, &scales)?,
+            Some(addend) => cpu::add(x, addend)?,
+            None => x.clone(),
+        };
+        let Self { weight, weight_offset, width, eps, .. } = *self;
+        let producer = Producer::Norm(Normed { scales, weight: weight.clone(), weight_offset, width, eps });
+        Ok((sum.clone(), Source { x: sum, producer }))
     }
 
     /// The backward, from the x that was normalised.

@@ -76,9 +76,10 @@ KERNEL(THREADS) norm_sums(Matrix<const bf16> x, Matrix<const bf16> dy, const flo
     if (head.exists && threadIdx.x % LANES == 0) sums[head.place_of_sum(tokens)] = sum;
 }
 
+// If DEFERRED, it sets each token's scale and leaves y to the quantiser.
 KERNEL(THREADS) norm_forward(Matrix<const bf16> x, Matrix<const bf16> addend, Matrix<const bf16> z, const float* w,
-                             const float* bias, Matrix<bf16> sum, Matrix<bf16> y, const float* all_squares, i64 tokens,
-                             float offset, float eps) {
+                             const float* bias, Matrix<bf16> sum, Matrix<bf16> y, float* scales, const float* all_squares,
+                             i64 tokens, float offset, float eps) {
     const Head head(blockIdx.x, tokens);
     Stored<bf16, VECTOR> xs[ITEMS], addends[ITEMS] = {}, zs[ITEMS] = {};
     UNROLL for (int n = 0; n < ITEMS; n++) {
@@ -98,7 +99,8 @@ KERNEL(THREADS) norm_forward(Matrix<const bf16> x, Matrix<const bf16> addend, Ma
         UNROLL for (int i = 0; i < VECTOR; i++) squares += centred(xs[n][i], n, i) * centred(xs[n][i], n, i);
     }
     const float scale = rsqrtf(mean(squares, all_squares, head, tokens) + eps);
-    UNROLL for (int n = 0; n < ITEMS; n++) {
+    if (DEFERRED && head.exists && threadIdx.x % LANES == 0) scales[head.token] = scale;
+    UNROLL for (int n = 0; n < !DEFERRED * ITEMS; n++) {
         const Vector weight = parameters(w, n, offset);
         Vector out = CENTERED ? parameters(bias, n) : Vector{};
         UNROLL for (int i = 0; i < VECTOR; i++) out[i] += weight[i] * centred(xs[n][i], n, i) * scale * gate(zs[n][i]).value;

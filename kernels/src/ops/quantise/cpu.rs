@@ -1,7 +1,7 @@
 use rayon::prelude::*;
 
 use super::element::{Scale, amax};
-use super::{BLOCK, Code, Factor, Pass, Rule, tiled};
+use super::{BLOCK, Code, Factor, Pass, Rule};
 use crate::cpu::{TASK_LEN, read};
 use crate::{DType, Result, Tensor};
 
@@ -10,7 +10,7 @@ pub(super) fn run(pass: Pass) -> Result<()> {
     let (input, [rows, cols]) = (read(&stored)?, stored.shape());
     let x = input.matrix();
     if let Some(plain) = pass.copies[0] {
-        write(pass, plain, |row, col| if col < cols { x.row(row)[col] } else { 0.0 })?;
+        write(pass, plain, |row, col| if row < rows && col < cols { x.row(row)[col] } else { 0.0 })?;
     }
     if let Some(transposed) = pass.copies[1] {
         write(pass, transposed, |col, row| if row < rows { x.row(row)[col] } else { 0.0 })?;
@@ -22,11 +22,11 @@ pub(super) fn run(pass: Pass) -> Result<()> {
 
 pub(super) fn decode(bytes: &Tensor, code: &Code) -> Result<Tensor> {
     let ([rows, cols], mut values) = (bytes.shape(), Vec::with_capacity(bytes.len()));
-    let (common, tiles) =
-        if code.is_by_blocks() { (Vec::new(), code.scales.read_raw()?) } else { (code.scales.to_f32()?, Vec::new()) };
+    let (common, of_blocks) =
+        if code.is_by_blocks() { (0.0, code.scales.read_raw()?) } else { (code.scales.to_f32()?[0], Vec::new()) };
     for (row, bytes) in bytes.read_raw::<u8>()?.chunks(cols.max(1)).enumerate() {
         for (block, bytes) in bytes.chunks(BLOCK).enumerate() {
-            let scale = common.first().copied().unwrap_or_else(|| Scale(tiles[tiled(cols, row, block)]).value());
+            let scale = code.blocks.map_or(common, |layout| Scale(of_blocks[layout.place(cols, row, block)]).value());
             values.extend(bytes.iter().map(|&byte| code.element.decode(byte, scale)));
         }
     }
@@ -54,10 +54,8 @@ fn write(pass: Pass, copy: &Factor, value: impl Fn(usize, usize) -> f32 + Sync) 
         return copy.values.write_f32(&values.collect::<Vec<_>>());
     };
     copy.values.write_raw(&bytes)?;
-    if !code.is_by_blocks() {
-        return code.scales.write_f32(&[common.value()]);
-    }
-    let place = |index| tiled(cols, index / (cols / BLOCK), index % (cols / BLOCK));
+    let Some(layout) = code.blocks else { return code.scales.write_f32(&[common.value()]) };
+    let place = |index| layout.place(cols, index / (cols / BLOCK), index % (cols / BLOCK));
     code.scales
-        .with_bytes_mut(|tiles| scales.iter().enumerate().for_each(|(index, &scale)| tiles[place(index)] = scale))
+        .with_bytes_mut(|stored| scales.iter().enumerate().for_each(|(index, &scale)| stored[place(index)] = scale))
 }

@@ -1,13 +1,19 @@
 //! Floats of eight bits, and their scales. `fp8.cuh` does the same arithmetic, so every device gives the same bytes.
 
-/// An 8-bit float of the OCP standard. A value is an element times a scale, which is a power of two.
+use crate::Device;
+
+/// An 8-bit float. A value is an element times a scale, which is a power of two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Element {
-    /// Four significant bits, up to 448.
+    /// The OCP standard's with four significant bits, up to 448.
     E4M3,
-    /// Three significant bits, up to 57344.
+    /// Its other, with three significant bits, up to 57344.
     E5M2,
+    /// MI300's E4M3: a bias of 8, up to 240. The byte of −0 is its only NaN.
+    E4M3Fnuz,
+    /// MI300's E5M2: a bias of 16, up to 57344, with the same NaN and no infinity.
+    E5M2Fnuz,
 }
 
 /// How a scale follows from the largest magnitude that it has to serve.
@@ -23,13 +29,20 @@ pub enum Rule {
 #[derive(Clone, Copy)]
 pub(super) struct Scale(pub u8);
 
-const NAN: u8 = 0x7f;
 const SIGN: u8 = 0x80;
 const F32_FRACTION_BITS: u32 = 23;
-/// That of 1.75, which is the significand of either element's largest value.
-const TOP_FRACTION: u32 = 0x60_0000;
+const F32_FRACTION: u32 = (1 << F32_FRACTION_BITS) - 1;
 
 impl Element {
+    /// The variant that `device` multiplies under one scale for each tensor.
+    pub fn on(self, device: &Device) -> Self {
+        match (self, device.limits().fnuz) {
+            (Self::E4M3, true) => Self::E4M3Fnuz,
+            (Self::E5M2, true) => Self::E5M2Fnuz,
+            _ => self,
+        }
+    }
+
     /// The largest magnitude that is not clipped under the scale which is chosen for `amax`.
     pub fn reach(self, amax: f32) -> f32 {
         self.top() * self.scale(amax, Rule::RoundUp).value()
@@ -37,8 +50,8 @@ impl Element {
 
     pub(super) const fn fraction_bits(self) -> u32 {
         match self {
-            Self::E4M3 => 3,
-            Self::E5M2 => 2,
+            Self::E4M3 | Self::E4M3Fnuz => 3,
+            Self::E5M2 | Self::E5M2Fnuz => 2,
         }
     }
 
@@ -46,31 +59,44 @@ impl Element {
         match self {
             Self::E4M3 => 7,
             Self::E5M2 => 15,
+            Self::E4M3Fnuz => 8,
+            Self::E5M2Fnuz => 16,
         }
     }
 
-    pub(super) const fn top_exponent(self) -> u32 {
+    pub(super) const fn top(self) -> f32 {
         match self {
-            Self::E4M3 => 8,
-            Self::E5M2 => 15,
+            Self::E4M3 => 448.0,
+            Self::E4M3Fnuz => 240.0,
+            Self::E5M2 | Self::E5M2Fnuz => 57344.0,
         }
+    }
+
+    pub(super) const fn is_fnuz(self) -> bool {
+        matches!(self, Self::E4M3Fnuz | Self::E5M2Fnuz)
+    }
+
+    /// Added to the bits of an f32, it raises the exponent of those that would be clipped.
+    pub(super) fn carry(self, rule: Rule) -> u32 {
+        if rule == Rule::RoundUp { !self.top().to_bits() & F32_FRACTION } else { 0 }
     }
 
     pub(super) fn scale(self, amax: f32, rule: Rule) -> Scale {
-        let exponent = (amax.to_bits() + rule.carry()) >> F32_FRACTION_BITS;
-        Scale(if amax.is_finite() { exponent.saturating_sub(self.top_exponent()) as u8 } else { u8::MAX })
+        let exponent = (amax.to_bits() + self.carry(rule)) >> F32_FRACTION_BITS;
+        let top_exponent = (self.top().to_bits() >> F32_FRACTION_BITS) - 127;
+        Scale(if amax.is_finite() { exponent.saturating_sub(top_exponent) as u8 } else { u8::MAX })
     }
 
     /// Rounds to nearest even, and clips. What is not finite becomes NaN, so that it cannot pass for a number.
     pub(super) fn encode(self, x: f32, scale: Scale) -> u8 {
         if !x.is_finite() || scale.0 == u8::MAX {
-            return NAN;
+            return self.nan();
         }
         let size = (x.abs() * with_exponent(254 - u32::from(scale.0))).min(self.top());
         // The last place of this number is the element's, so the sum does the rounding.
         let large = with_exponent((size.to_bits() >> F32_FRACTION_BITS).max(128 - self.bias()) + self.dropped_bits());
         let rounded = (size + large) - large;
-        let sign = if x.is_sign_negative() { SIGN } else { 0 };
+        let sign = if x.is_sign_negative() && !(self.is_fnuz() && rounded == 0.0) { SIGN } else { 0 };
         sign | ((rounded * with_exponent(self.bias())).to_bits() >> self.dropped_bits()) as u8
     }
 
@@ -78,25 +104,18 @@ impl Element {
     pub fn decode(self, byte: u8, scale: f32) -> f32 {
         let size = f32::from_bits(u32::from(byte & !SIGN) << self.dropped_bits()) * with_exponent(254 - self.bias());
         match byte {
-            NAN | u8::MAX => f32::NAN,
+            _ if byte == self.nan() || byte == self.nan() | SIGN => f32::NAN,
             SIGN.. => -size * scale,
             _ => size * scale,
         }
     }
 
-    fn top(self) -> f32 {
-        1.75 * with_exponent(127 + self.top_exponent())
+    fn nan(self) -> u8 {
+        if self.is_fnuz() { SIGN } else { !SIGN }
     }
 
     fn dropped_bits(self) -> u32 {
         F32_FRACTION_BITS - self.fraction_bits()
-    }
-}
-
-impl Rule {
-    /// Added to the bits of an f32, it raises the exponent of those that would be clipped.
-    pub(super) fn carry(self) -> u32 {
-        if self == Self::RoundUp { (1 << F32_FRACTION_BITS) - 1 - TOP_FRACTION } else { 0 }
     }
 }
 

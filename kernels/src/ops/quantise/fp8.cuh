@@ -5,7 +5,8 @@
 using u8 = unsigned char;
 
 constexpr int BLOCK = 32;
-constexpr u32 DROPPED_BITS = 23 - FRACTION_BITS, NAN_ELEMENT = 0x7f, NAN_SCALE = 255, INFINITE_BITS = 0x7f800000;
+constexpr u32 DROPPED_BITS = 23 - FRACTION_BITS, TOP_EXPONENT = (TOP_BITS >> 23) - 127;
+constexpr u32 NAN_ELEMENT = FNUZ ? 0x80 : 0x7f, NAN_SCALE = 255, INFINITE_BITS = 0x7f800000;
 
 float with_exponent(u32 field) { return __uint_as_float(field << 23); }
 float not_a_number() { return __uint_as_float(0x7fffffff); }
@@ -24,14 +25,15 @@ bool is_lost(float x, u32 scale) { return scale == NAN_SCALE || !(fabsf(x) < inf
 
 // The element nearest to |x| / scale.
 float element_size(float x, u32 scale) {
-    const float size = fminf(fabsf(x) * with_exponent(254 - scale), 1.75f * with_exponent(127 + TOP_EXPONENT));
+    const float size = fminf(fabsf(x) * with_exponent(254 - scale), __uint_as_float(TOP_BITS));
     const float large = with_exponent(greater<u32>(__float_as_uint(size) >> 23, 128 - BIAS) + DROPPED_BITS);
     return (size + large) - large;
 }
 
 u32 encode(float x, u32 scale) {
     const u32 size = __float_as_uint(element_size(x, scale) * with_exponent(BIAS)) >> DROPPED_BITS;
-    return is_lost(x, scale) ? NAN_ELEMENT : size | (__float_as_uint(x) >> 24 & 0x80);
+    const u32 sign = FNUZ && size == 0 ? 0 : __float_as_uint(x) >> 24 & 0x80;
+    return is_lost(x, scale) ? NAN_ELEMENT : sign | size;
 }
 
 float decode(u32 byte, u32 scale) {
@@ -40,9 +42,9 @@ float decode(u32 byte, u32 scale) {
 }
 
 // Eight neighbouring elements, to global memory.
-void store_quantised(u8* to, const Floats<8>& values, u32 scale) {
+template <bool CLIPS> void store_quantised(u8* to, const Floats<8>& values, u32 scale) {
     u32 words[2] = {};
-#ifdef PACKS_FP8
+#if defined(PACKS_FP8) && !FNUZ
     const float inverse = scale == NAN_SCALE ? not_a_number() : with_exponent(254 - scale);
     // Zero times infinity is NaN, which the instruction does not clip.
     const auto scaled = [&](int i) { return fmaf(values[i], 0.0f, values[i] * inverse); };
@@ -53,11 +55,15 @@ void store_quantised(u8* to, const Floats<8>& values, u32 scale) {
     store_word(reinterpret_cast<uint2*>(to), uint2{words[0], words[1]});
 }
 
-// The values that those elements stand for.
-void store_quantised(bf16* to, Floats<8> values, u32 scale) {
+// The values that those elements stand for, though a zero may lose its sign. Unless CLIPS, none may be beyond the scale's reach.
+template <bool CLIPS> void store_quantised(bf16* to, Floats<8> values, u32 scale) {
+    // Times a number's power of two, this has the element's last place, whichever sign is added to it.
+    constexpr float LARGE = 3 << (DROPPED_BITS - 1);
+    const float top = __uint_as_float(TOP_BITS), inverse = with_exponent(254 - scale), value = scale_value(scale);
     UNROLL for (int i = 0; i < 8; i++) {
-        const float x = values[i];
-        values[i] = is_lost(x, scale) ? not_a_number() : copysignf(element_size(x, scale) * scale_value(scale), x);
+        const float scaled = values[i] * inverse, x = CLIPS ? fmaf(values[i], 0.0f, fminf(fmaxf(scaled, -top), top)) : scaled;
+        const float power = fmaxf(__uint_as_float(__float_as_uint(x) & INFINITE_BITS), with_exponent(128 - BIAS));
+        values[i] = fmaf(power, -LARGE, fmaf(power, LARGE, x)) * value;
     }
     store(to, values);
 }

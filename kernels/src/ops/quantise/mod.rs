@@ -4,20 +4,22 @@ mod cpu;
 mod element;
 mod gpu;
 mod packing;
+mod rounding;
+mod scales;
 mod source;
 #[cfg(test)]
 mod tests;
 
 pub use self::element::{Element, Rule};
 pub use self::packing::{Packing, Sharing, Stretch};
+use self::scales::ScaleLayout;
 pub use self::source::Source;
+pub(super) use self::source::{Normed, Producer, Softmax};
 use super::check::Check;
 use crate::{DType, Device, Result, Tensor, padded};
 
 /// The neighbours that share a scale in MXFP8.
 const BLOCK: usize = 32;
-/// The rows, and the columns, whose scales make one tile.
-const TILE: usize = 128;
 
 /// Where scales come from.
 #[derive(Clone)]
@@ -34,7 +36,7 @@ pub enum Scaling {
 /// How a tensor is quantised.
 #[derive(Clone)]
 pub struct Quantiser {
-    /// What each value becomes.
+    /// What each value becomes. Under one scale for the tensor, that is its variant [on](Element::on) the device.
     pub element: Element,
     /// What it is divided by first.
     pub scaling: Scaling,
@@ -54,8 +56,9 @@ pub(crate) struct Factor {
 #[derive(Clone)]
 pub(crate) struct Code {
     pub element: Element,
-    /// One f32, or an E8M0 byte for each block of each row, [in tiles](tiled).
+    /// One f32, or a byte for each block.
     pub scales: Tensor,
+    blocks: Option<ScaleLayout>,
 }
 
 /// One reading of a matrix.
@@ -79,21 +82,36 @@ impl Quantiser {
 
     /// Makes a copy of `x` for each of `transposed`, in one pass. They are bytes if `coded`.
     pub(crate) fn copies<const N: usize>(&self, x: &Source, transposed: [bool; N], coded: bool) -> Result<[Factor; N]> {
+        self.copies_in(ScaleLayout::on(x.device()), x, transposed, coded)
+    }
+
+    fn copies_in<const N: usize>(
+        &self,
+        layout: ScaleLayout,
+        x: &Source,
+        transposed: [bool; N],
+        coded: bool,
+    ) -> Result<[Factor; N]> {
         self.check(x)?;
-        let [rows, cols] = x.shape();
-        let factors = transposed
-            .iter()
-            .map(|&transposed| self.allocate(x.device(), if transposed { [cols, rows] } else { [rows, cols] }, coded));
+        let (blocks, [rows, cols]) = (self.blocks(), x.shape());
+        let (x, element) = match blocks {
+            Some(_) => (&x.for_blocks()?, self.element),
+            None => (x, self.element.on(x.device())),
+        };
+        let factors = transposed.iter().map(|&transposed| {
+            let shape = if transposed { [cols, rows] } else { [rows, cols] };
+            Factor::allocate(x.device(), shape, coded.then_some(element), blocks.map(|_| layout))
+        });
         let factors = factors.collect::<Result<Vec<_>>>()?;
         let copies = [false, true].map(|kind| transposed.iter().position(|&t| t == kind).map(|index| &factors[index]));
-        let (element, blocks, expected) = (self.element, self.blocks(), self.expected(x)?);
+        let expected = self.expected(x)?;
         Pass { x, element, blocks, expected: expected.as_ref(), copies, seen: self.seen.as_ref() }.run()?;
         Ok(std::array::from_fn(|index| factors[index].clone()))
     }
 
     fn check(&self, source: &Source) -> Result<()> {
         let check = Check::new("quantise", &source.x);
-        source.check(&check, self.blocks().is_some())?;
+        source.check(&check)?;
         if let Scaling::Expected(expected) = &self.scaling {
             check.parameter("the expected magnitude", expected, 1)?;
         }
@@ -114,38 +132,38 @@ impl Quantiser {
             }
         }
     }
-
-    fn allocate(&self, device: &Device, [rows, cols]: [usize; 2], coded: bool) -> Result<Factor> {
-        let is_tiled = coded && self.blocks().is_some();
-        let cols = if is_tiled { cols.next_multiple_of(BLOCK) } else { padded(cols) };
-        let values = Tensor::empty(device, if coded { DType::U8 } else { DType::Bf16 }, rows, cols)?;
-        #[cfg(test)]
-        tests::poison(&values)?;
-        let scales = match (coded, is_tiled) {
-            (false, _) => None,
-            (true, false) => Some(Tensor::empty(device, DType::F32, 1, 1)?),
-            // The product reads whole tiles, and zero times a stray NaN is NaN.
-            (true, true) => Some(Tensor::zeros(device, DType::U8, 1, tiled(cols, rows.next_multiple_of(TILE), 0))?),
-        };
-        Ok(Factor { values, code: scales.map(|scales| Code { element: self.element, scales }) })
-    }
-}
-
-/// Where the scale of a `block` of a `row` lies, for a matrix of `cols` columns, as Blackwell's tensor cores want it.
-///
-/// Tiles go row by row. Each has four scales of 128 rows, and keeps rows that are 32 apart side by side.
-fn tiled(cols: usize, row: usize, block: usize) -> usize {
-    let tile = row / TILE * cols.div_ceil(TILE) + block / 4;
-    tile * TILE * 4 + row % 32 * 16 + row % TILE / 32 * 4 + block % 4
 }
 
 impl Code {
     pub fn is_by_blocks(&self) -> bool {
-        self.scales.dtype() == DType::U8
+        self.blocks.is_some()
     }
 }
 
 impl Factor {
+    /// Room for bytes of this `element`, or else for the values that they stand for.
+    fn allocate(
+        device: &Device,
+        [rows, cols]: [usize; 2],
+        element: Option<Element>,
+        blocks: Option<ScaleLayout>,
+    ) -> Result<Self> {
+        let shape = element.and(blocks).map_or([rows, padded(cols)], |layout| layout.padded([rows, cols]));
+        let values = Tensor::empty(device, element.map_or(DType::Bf16, |_| DType::U8), shape[0], shape[1])?;
+        #[cfg(test)]
+        tests::poison(&values)?;
+        let Some(element) = element else { return Ok(Self { values, code: None }) };
+        if shape[0] > rows {
+            values.rows(rows..shape[0])?.zero()?;
+        }
+        let scales = match blocks {
+            // The product reads the padding's too, and zero times a stray NaN is NaN.
+            Some(layout) => Tensor::zeros(device, DType::U8, 1, layout.len(shape))?,
+            None => Tensor::empty(device, DType::F32, 1, 1)?,
+        };
+        Ok(Self { values, code: Some(Code { element, scales, blocks }) })
+    }
+
     /// Its values in bf16. Bytes must be on the CPU.
     pub fn decoded(&self) -> Result<Tensor> {
         self.code.as_ref().map_or_else(|| Ok(self.values.clone()), |code| cpu::decode(&self.values, code))

@@ -1,27 +1,16 @@
-// Quantises a matrix along its rows, and along its columns into a transposed copy, and raises `seen` to its largest magnitude.
-// The matrix is x, or with PRODUCER 1 the SwiGLU of x = gate | up, or with 2 the gradient of that x. `cols` is then a half's.
-// Contract: any result may be null. Rows are whole, aligned vectors. A copy is padded with zeros to its width, within SIDE.
-//           Without BLOCKS, the one scale follows from `expected`.
-// Tiling:   a block takes SIDE x SIDE elements of each half. A thread takes eight neighbours along the axis, TURNS times.
+// Quantises the matrix of a `Producer` along its rows, and along its columns into a transposed copy, and raises `seen` to its
+// largest magnitude.
+// Contract: PLAIN, TRANSPOSED and SEEN say which results are wanted. Rows are whole, aligned vectors. A copy is padded with
+//           zeros to its width, which the grid covers. Without BLOCKS, the one scale follows from `expected`.
+// Tiling:   a block takes ROWS x COLS elements of each half, and a thread eight neighbours along the summed axis at a time.
+// Why:      bandwidth-bound. What is produced here is never stored in bf16, and each input is read once for both copies.
 #include "fp8.cuh"
+#include "producers.cuh"
 
 using Element = Either<CODED, u8, bf16>;
 using Scale = Either<BLOCKS, u8, float>;
-using Input = Matrix<const Float<BYTES>>;
 
-constexpr int PER_LINE = SIDE / 8, LINES = DEFAULT_THREADS / PER_LINE, TURNS = SIDE / LINES, HALVES = PRODUCER == 2 ? 2 : 1;
-
-// Rounded to bf16, as `activate.cu` would store them.
-void produce(Floats<8> (&halves)[HALVES], Input x, Input dy, Cell at, i64 cols) {
-    halves[0] = load<8>(x[at.row] + at.col);
-    if (PRODUCER == 0) return;
-    const Floats<8> up = load<8>(x[at.row] + cols + at.col), dys = PRODUCER == 2 ? load<8>(dy[at.row] + at.col) : Floats<8>{};
-    UNROLL for (int i = 0; i < 8; i++) {
-        const Curve curve = silu(halves[0][i]);
-        const u32 pair = PRODUCER == 1 ? pack_bf16(curve.value * up[i], 0) : pack_bf16(dys[i] * curve.slope * up[i], dys[i] * curve.value);
-        UNROLL for (int half = 0; half < HALVES; half++) halves[half][i] = unpack_bf16(pair, half);
-    }
-}
+constexpr int TURNS = ROWS * COLS / 8 / DEFAULT_THREADS;
 
 float largest(const Floats<8>& values) {
     u32 bits = 0;
@@ -29,50 +18,81 @@ float largest(const Floats<8>& values) {
     return magnitude(__uint_as_float(bits));
 }
 
-// As in `mod.rs`.
-i64 tiled(i64 width, i64 row, i64 block) { return (row / 128 * ((width + 127) / 128) + block / 4) * 512 + row % 32 * 16 + row % 128 / 32 * 4 + block % 4; }
-
-// The whole warp must call it.
-void write(Matrix<Element> elements, Scale* scales, i64 height, i64 width, Cell at, const Floats<8>& values, u32 scale) {
-    if (BLOCKS) scale = scale_for(reduce<BLOCK / 8>(largest(values), Max{}));
-    if (at.row >= height || at.col >= width) return;
-    store_quantised(elements[at.row] + at.col, values, scale);
-    if (CODED && BLOCKS && at.col % BLOCK == 0) scales[tiled(width, at.row, at.col / BLOCK)] = scale;
-    if (CODED && !BLOCKS && at.row == 0 && at.col == 0) *scales = scale_value(scale);
+// As `ScaleLayout::place`.
+i64 scale_place(i64 width, i64 row, i64 block) {
+    if (!TILED) return row * (width / BLOCK) + block;
+    return (row / 128 * ((width + 127) / 128) + block / 4) * 512 + row % 32 * 16 + row % 128 / 32 * 4 + block % 4;
 }
 
-KERNEL(DEFAULT_THREADS) quantise(Input x, Input dy, i64 rows, i64 cols, Matrix<Element> plain, Scale* plain_scales, i64 plain_width,
-                                 Matrix<Element> transposed, Scale* transposed_scales, i64 transposed_width, const float* expected, u32* seen) {
-    __shared__ float tile[HALVES][SIDE][SIDE + 1];
-    const u32 across = (cols + SIDE - 1) / SIDE, scale = expected ? scale_for(*expected) : 0;
-    const i64 top = i64(blockIdx.x / across) * SIDE, left = i64(blockIdx.x % across) * SIDE;
-    const int first_line = threadIdx.x / PER_LINE, along = threadIdx.x % PER_LINE * 8;
+struct Copy {
+    Matrix<Element> elements;
+    Scale* scales;
+    int width;
 
-    Floats<8> own[TURNS][HALVES] = {};
-    UNROLL for (int turn = 0; turn < TURNS; turn++) {
-        const Cell at = {top + first_line + turn * LINES, left + along};
-        if (at.row < rows && at.col < cols) produce(own[turn], x, dy, at, cols);
+    // The whole warp must call it.
+    void write(int row, int col, bool inside, const Floats<8>& values, u32 scale) const {
+        if (BLOCKS) scale = scale_for(reduce<BLOCK / 8>(largest(values), Max{}));
+        if (!inside || col >= width) return;
+        store_quantised<!BLOCKS || CARRY == 0>(start_of(elements, row) + col, values, scale);
+        if (CODED && BLOCKS && col % BLOCK == 0) scales[scale_place(width, row, col / BLOCK)] = scale;
     }
+};
+
+// In shared memory. Each eight rows have their vectors in another order, so that a column spans the banks.
+struct Patch {
+    alignas(16) Input values[ROWS][COLS];
+
+    Input* at(int row, int col) { return &values[row][col ^ row / 8 % 8 * 8]; }
+};
+
+KERNEL(DEFAULT_THREADS, 3) quantise(Matrix<const Input> x, Matrix<const Input> dy, const float* of_rows, const float* of_columns,
+                                    const int* targets, float constant, int first, int classes, int rows, int cols, int across,
+                                    Matrix<Element> plain_elements, Scale* plain_scales, int plain_width,
+                                    Matrix<Element> transposed_elements, Scale* transposed_scales, int transposed_width,
+                                    const float* expected, u32* seen) {
+    __shared__ Patch patches[HALVES];
+    const Copy plain = {plain_elements, plain_scales, plain_width}, transposed = {transposed_elements, transposed_scales, transposed_width};
+    const int top = blockIdx.x / across * ROWS, left = blockIdx.x % across * COLS;
+    const int first_row = threadIdx.x / (COLS / 8), col = threadIdx.x % (COLS / 8) * 8;
+    const auto row_of = [&](int turn) { return first_row + turn * (ROWS / TURNS); };
+    const Producer producer(x, dy, of_rows, of_columns, targets, constant, first, classes, rows, cols, left + col);
+    Ingredients fetched[TURNS];
+    UNROLL for (int turn = 0; turn < TURNS; turn++) fetched[turn] = producer.fetch_row(top + row_of(turn));
+    const u32 scale = !BLOCKS && (PLAIN || TRANSPOSED) ? scale_for(*expected) : 0, seen_before = SEEN ? *static_cast<volatile u32*>(seen) : 0;
+
     float amax = 0;
-    UNROLL for (int step = 0; step < HALVES * TURNS; step++) {
-        const int half = step / TURNS, line = first_line + step % TURNS * LINES;
-        const Floats<8>& values = own[step % TURNS][half];
-        const i64 end = half + 1 < HALVES ? cols : plain_width;
-        if (seen) amax = fmaxf(amax, largest(values));
-        if (plain.data) write(plain, plain_scales, rows, end, {top + line, half * cols + left + along}, values, scale);
-        if (transposed.data) UNROLL for (int i = 0; i < 8; i++) tile[half][line][along + i] = values[i];
-    }
-    if (transposed.data) {
-        __syncthreads();
-        UNROLL for (int step = 0; step < HALVES * TURNS; step++) {
-            const int half = step / TURNS, line = first_line + step % TURNS * LINES;
-            Floats<8> values;
-            UNROLL for (int i = 0; i < 8; i++) values[i] = tile[half][along + i][line];
-            write(transposed, transposed_scales, (half + 1) * cols, transposed_width, {half * cols + left + line, top + along}, values, scale);
+    UNROLL for (int turn = 0; turn < TURNS; turn++) {
+        const int row = top + row_of(turn);
+        Vector halves[HALVES];
+        producer.produce(halves, fetched[turn], row);
+        UNROLL for (int half = 0; half < HALVES; half++) {
+            const Floats<8> values = unpacked(halves[half]);
+            const bool inside = row < rows && (half + 1 == HALVES || left + col < cols);
+            amax = fmaxf(amax, largest(values));
+            if (PLAIN) plain.write(row, half * cols + left + col, inside, values, scale);
+            if (TRANSPOSED) *reinterpret_cast<Vector*>(patches[half].at(row_of(turn), col)) = halves[half];
         }
     }
-    if (!seen) return;
-    // Magnitudes are ordered as their bits are, and a maximum does not depend on the order of its terms.
-    const u32 bits = __float_as_uint(reduce<DEFAULT_THREADS>(amax, Max{}));
-    if (threadIdx.x == 0 && bits > *seen) atomicMax(seen, bits);
+    if (SEEN) {
+        // Magnitudes are ordered as their bits are, and a maximum does not depend on the order of its terms.
+        const u32 bits = __float_as_uint(reduce<WARP>(amax, Max{}));
+        if (lane() == 0 && bits > seen_before) atomicMax(seen, bits);
+    }
+    if (CODED && !BLOCKS && blockIdx.x == 0 && threadIdx.x == 0) {
+        if (PLAIN) *plain.scales = scale_value(scale);
+        if (TRANSPOSED) *transposed.scales = scale_value(scale);
+    }
+    if (!TRANSPOSED) return;
+
+    __syncthreads();
+    const int row = threadIdx.x % (ROWS / 8) * 8;
+    UNROLL for (int step = 0; step < HALVES * TURNS / 2; step++) {
+        const int half = step / (TURNS / 2), pair = 2 * (threadIdx.x / (ROWS / 8) + step % (TURNS / 2) * (COLS / TURNS));
+        Floats<8> columns[2];
+        UNROLL for (int i = 0; i < 8; i++) {
+            const Floats<2> two = load<2>(patches[half].at(row + i, pair));
+            columns[0][i] = two[0], columns[1][i] = two[1];
+        }
+        UNROLL for (int n = 0; n < 2; n++) transposed.write(half * cols + left + pair + n, top + row, left + pair < cols, columns[n], scale);
+    }
 }

@@ -1,3 +1,6 @@
+mod copies;
+mod elements;
+
 use safetensors::SafeTensors;
 
 use super::*;
@@ -13,6 +16,10 @@ pub(super) fn poison(copy: &Tensor) -> Result<()> {
 
 fn by_blocks(element: Element, rule: Rule) -> Quantiser {
     Quantiser { element, scaling: Scaling::Blocks(rule), seen: None }
+}
+
+fn tiled_copy(quantiser: &Quantiser, x: &Tensor, transposed: bool) -> Result<Factor> {
+    quantiser.copies_in(ScaleLayout::Tiles, &x.clone().into(), [transposed], true).map(|[copy]| copy)
 }
 
 /// The elements and the scales, row by row. Tiles are taken apart as cuBLAS's "1D Block Scaling Factors Layout" says.
@@ -42,9 +49,8 @@ fn scales_lie_in_tiles(device: &Device) -> Result<()> {
         let want: Vec<_> = (0..rows * blocks).map(|index| (index % 199 + 20) as u8).collect();
         let value = |i: usize| 256.0 * element::Scale(want[i / cols * blocks + i % cols / BLOCK]).value();
         let x = Tensor::from_f32(device, DType::Bf16, rows, cols, &Vec::from_iter((0..rows * cols).map(value)))?;
-        poison(&Tensor::empty(device, DType::U8, 1, tiled(cols, rows.next_multiple_of(TILE), 0))?)?;
-        let [elements, scales] =
-            bytes(&by_blocks(Element::E4M3, Rule::RoundUp).copies(&x.clone().into(), [false], true)?[0])?;
+        poison(&Tensor::empty(device, DType::U8, 1, ScaleLayout::Tiles.len([rows, cols]))?)?;
+        let [elements, scales] = bytes(&tiled_copy(&by_blocks(Element::E4M3, Rule::RoundUp), &x, false)?)?;
         assert!(scales == want, "[{rows}, {cols}]");
         assert!(
             elements.iter().enumerate().all(|(i, &byte)| byte == if i % (blocks * BLOCK) < cols { 0x78 } else { 0 })
@@ -66,10 +72,7 @@ fn gives_torchaos_bytes(device: &Device) -> Result<()> {
         for ((name, element), (rule_name, rule)) in ELEMENTS.into_iter().flat_map(|e| rules.map(|rule| (e, rule))) {
             let (case, quantiser) = (format!("{source}.{name}.{rule_name}"), by_blocks(element, rule));
             let [want, want_scales] = ["elements", "scales"].map(|part| stored(format!("{case}.{part}")));
-            for [copy] in [
-                quantiser.copies(&x.clone().into(), [false], true)?,
-                quantiser.copies(&turned.clone().into(), [true], true)?,
-            ] {
+            for copy in [tiled_copy(&quantiser, &x, false)?, tiled_copy(&quantiser, &turned, true)?] {
                 let [got, scales] = bytes(&copy)?;
                 assert_eq!(&scales[..want_scales.len()], want_scales, "{case}");
                 // Under the least scale torchao divides by another, and only the last row shows it.
@@ -96,10 +99,8 @@ fn special_blocks_have_fixed_bytes(device: &Device) -> Result<()> {
         let x = Tensor::from_f32(device, DType::F32, 1, BLOCK, &[&[first][..], &[rest; BLOCK - 1]].concat())?;
         for ((name, element), [scale, head, tail]) in ELEMENTS.into_iter().zip(wants) {
             let quantiser = by_blocks(element, Rule::RoundUp);
-            let ([coded], [decoded]) = (
-                quantiser.copies(&x.clone().into(), [false], true)?,
-                quantiser.copies(&x.clone().into(), [false], false)?,
-            );
+            let (coded, [decoded]) =
+                (tiled_copy(&quantiser, &x, false)?, quantiser.copies(&x.clone().into(), [false], false)?);
             assert_eq!(bytes(&coded)?, [[&[head][..], &[tail; BLOCK - 1]].concat(), vec![scale]], "{name}, {first}");
             assert!(decoded.values.to_f32()?.iter().all(|x| x.is_nan() == (scale == 255)), "{name}, {first}");
         }
@@ -112,25 +113,11 @@ fn an_expected_scale_clips_numbers_but_not_infinity(device: &Device) -> Result<(
     let (seen, scaling) = (row(&[5.0])?, Scaling::Expected(row(&[3.0])?));
     let quantiser = Quantiser { element: Element::E4M3, scaling, seen: Some(seen.clone()) };
     assert_eq!(Element::E4M3.reach(3.0), 3.5);
-    for (value, byte, amax) in [(1.0, 0x70, 5.0), (-9.0, 0xfe, 9.0), (f32::INFINITY, 0x7f, f32::INFINITY)] {
+    let (want, scale) = if device.limits().fnuz { ([0x70, 0xff, 0x80], 64.0f32) } else { ([0x70, 0xfe, 0x7f], 128.0) };
+    for ((value, amax), byte) in [(1.0, 5.0), (-9.0, 9.0), (f32::INFINITY, f32::INFINITY)].into_iter().zip(want) {
         let [copy] = quantiser.copies(&row(&[value; 16])?.into(), [false], true)?;
-        assert_eq!(bytes(&copy)?, [vec![byte; 16], (1.0f32 / 128.0).to_ne_bytes().into()], "{value}");
+        assert_eq!(bytes(&copy)?, [vec![byte; 16], scale.recip().to_ne_bytes().into()], "{value}");
         assert_eq!(seen.to_f32()?, [amax]);
-    }
-    Ok(())
-}
-
-fn a_producer_gives_the_bytes_of_its_stored_result(device: &Device) -> Result<()> {
-    let mut random = crate::random::Random::new(device);
-    let (x, dy) = (random.bf16(77, 2 * 176)?, random.bf16(77, 176)?);
-    for source in [Source::swiglu(x.clone()), Source::swiglu_grad(x, dy)] {
-        let results = |source: &Source| -> Result<_> {
-            let seen = Tensor::zeros(device, DType::F32, 1, 1)?;
-            let quantiser = Quantiser { element: Element::E5M2, scaling: Scaling::Measured, seen: Some(seen.clone()) };
-            let [plain, transposed] = quantiser.copies(source, [false, true], true)?;
-            Ok((bytes(&plain)?, bytes(&transposed)?, seen.to_f32()?))
-        };
-        assert!(results(&source)? == results(&source.stored()?.into())?, "{:?}", source.shape());
     }
     Ok(())
 }
@@ -139,7 +126,6 @@ fn check_all(device: &Device) -> Result<()> {
     gives_torchaos_bytes(device)?;
     special_blocks_have_fixed_bytes(device)?;
     scales_lie_in_tiles(device)?;
-    a_producer_gives_the_bytes_of_its_stored_result(device)?;
     an_expected_scale_clips_numbers_but_not_infinity(device)
 }
 

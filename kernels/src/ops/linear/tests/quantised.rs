@@ -24,8 +24,12 @@ mod fp8 {
 
 /// What is left of each row, with a scale for each 32 values or with one for all.
 fn dequantised(values: &Grid, element: Element, by_blocks: bool) -> Grid {
-    let (top, fraction_bits, least_exponent) =
-        if element == Element::E4M3 { (448.0, 3.0, -6.0) } else { (57344.0, 2.0, -14.0) };
+    let (top, fraction_bits, least_exponent) = match element {
+        Element::E4M3 => (448.0, 3.0, -6.0),
+        Element::E5M2 => (57344.0, 2.0, -14.0),
+        Element::E4M3Fnuz => (240.0, 3.0, -7.0),
+        Element::E5M2Fnuz => (57344.0, 2.0, -15.0),
+    };
     let amax = |values: &[f64]| values.iter().fold(f64::from(f32::MIN_POSITIVE), |amax, x| x.abs().max(amax));
     let whole = amax(&values.concat());
     let block = |block: &[f64]| {
@@ -53,6 +57,7 @@ fn matches_twin(t: &mut Trial, [tokens, inputs, outputs]: [usize; 3], by_blocks:
     let all = [(&x, Element::E4M3), (&weight, Element::E4M3), (&dy, gradients)];
     let [[x_rows, x_cols], [weight_rows, weight_cols], [dy_rows, dy_cols]] = all.map(|(data, element)| {
         let transposed = grid(data.heads.used(), data.values.len(), |col, row| data[row][col]);
+        let element = if by_blocks { element } else { element.on(&t.device) };
         [&data.values, &transposed].map(|values| dequantised(values, element, by_blocks))
     });
     let [x, weight, dy] = all.map(|(data, element)| {

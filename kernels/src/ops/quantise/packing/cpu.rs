@@ -13,20 +13,22 @@ pub(super) fn measure(packing: Packing, own: Stretch, scales: &Tensor) -> Result
 }
 
 pub(super) fn encode(packing: Packing, own: Stretch, scales: &Tensor, elements: &Tensor) -> Result<()> {
+    let element = packing.element(scales.device());
     let (scales, values) = (read(packing, scales)?, own.range().zip(own.values.to_f32()?));
-    let bytes = values.map(|(place, x)| ELEMENT.encode(x, scales[packing.scale_index(place)]));
+    let bytes = values.map(|(place, x)| element.encode(x, scales[packing.scale_index(place)]));
     elements.write_raw(&bytes.collect::<Vec<_>>())
 }
 
 pub(super) fn decode(packing: Packing, elements: &Tensor, scales: &Tensor, values: &Tensor) -> Result<()> {
+    let element = packing.element(scales.device());
     let (scales, bytes) = (read(packing, scales)?, elements.read_raw::<u8>()?.into_iter().enumerate());
-    let decoded = bytes.map(|(place, byte)| ELEMENT.decode(byte, scales[packing.scale_index(place)].value()));
+    let decoded = bytes.map(|(place, byte)| element.decode(byte, scales[packing.scale_index(place)].value()));
     values.write_f32(&decoded.collect::<Vec<_>>())
 }
 
 fn read(packing: Packing, scales: &Tensor) -> Result<Vec<Scale>> {
     if packing.sharing == Sharing::Whole {
-        return Ok(vec![ELEMENT.scale(amax(scales.to_f32()?), Rule::RoundUp)]);
+        return Ok(vec![packing.element(scales.device()).scale(amax(scales.to_f32()?), Rule::RoundUp)]);
     }
     Ok(scales.read_raw()?.into_iter().map(Scale).collect())
 }

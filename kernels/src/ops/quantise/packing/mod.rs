@@ -12,7 +12,7 @@ use std::ops::Range;
 use super::{BLOCK, Element, Pass, Quantiser, Rule, Scaling};
 use crate::ops::Operand;
 use crate::ops::check::Check;
-use crate::{DType, Result, Tensor};
+use crate::{DType, Device, Result, Tensor};
 
 const ELEMENT: Element = Element::E4M3;
 /// Stretches start and end at multiples of this many elements.
@@ -86,13 +86,18 @@ impl Packing {
         }
     }
 
-    /// The whole matrix, from its bytes. The products that it is for get the bits that its bf16 values would give.
-    pub fn operand(self, elements: &Tensor, scales: &Tensor) -> Result<Operand> {
+    /// The values that the whole matrix's bytes stand for, in bf16.
+    pub fn decoded(self, elements: &Tensor, scales: &Tensor) -> Result<Tensor> {
         Check::new("decode", scales).dense("scales", scales, self.sharing.scale_type(), [1, self.scales()])?;
         check_bytes("decode", scales, elements, self.shape)?;
         let values = Tensor::empty(scales.device(), DType::Bf16, self.shape[0], self.shape[1])?;
         let decode = if scales.device().is_cpu() { cpu::decode } else { gpu::decode };
-        decode(self, elements, scales, &values)?;
+        decode(self, elements, scales, &values).map(|()| values)
+    }
+
+    /// The whole matrix, from its bytes. The products that it is for get the bits that its bf16 values would give.
+    pub fn operand(self, elements: &Tensor, scales: &Tensor) -> Result<Operand> {
+        let values = self.decoded(elements, scales)?;
         // Quantising them again in the same way rounds nothing.
         let is_whole = self.sharing == Sharing::Whole;
         let scaling = if is_whole { Scaling::Expected(scales.clone()) } else { Scaling::Blocks(Rule::RoundUp) };
@@ -109,6 +114,10 @@ impl Packing {
                 format!("{range:?} is no aligned stretch of a padded {:?}", self.shape)
             })
             .map(drop)
+    }
+
+    fn element(self, device: &Device) -> Element {
+        if self.sharing == Sharing::Whole { ELEMENT.on(device) } else { ELEMENT }
     }
 
     /// Which scale serves the element at `place`.

@@ -1,0 +1,12 @@
+//! Launches `scale_rows.cu`.
+
+use crate::gpu::{Grid, Program, Source, arguments, source};
+use crate::{Result, Tensor};
+
+const SOURCE: Source = source!("scale_rows.cu");
+const VECTOR: usize = 8;
+
+pub(super) fn run(x: &Tensor, factors: &Tensor, y: &Tensor) -> Result<()> {
+    let (grid, arguments) = (Grid::covering(x.len() / VECTOR), arguments![x, factors, y, x.height(), x.width()]);
+    Program::new(&SOURCE, &[("VECTOR", VECTOR)]).launch(x.device(), "scale_rows", grid, arguments)
+}

@@ -1,0 +1,21 @@
+//! Multiplying each row by a number of its own.
+
+mod cpu;
+mod gpu;
+#[cfg(test)]
+mod tests;
+
+use super::check::Check;
+use crate::{DType, Result, Tensor};
+
+/// Returns each row of `x` times its entry of `factors`, which is dense f32 `[tokens, 1]`.
+pub fn scale_rows(x: &Tensor, factors: &Tensor) -> Result<Tensor> {
+    Check::new("scale_rows", x).activation("x", x, x.shape())?.dense(
+        "factors",
+        factors,
+        DType::F32,
+        [x.height(), 1],
+    )?;
+    let (y, run) = (x.empty_like()?, if x.device().is_cpu() { cpu::run } else { gpu::run });
+    run(x, factors, &y).map(|()| y)
+}
