@@ -83,17 +83,14 @@ fn experts_recite_what_they_have_learned() {
 #[test]
 fn verify_passes_and_holds_experts_to_the_bounds_of_other_tensors() {
     let scratch = scratch();
-    for (precision, most) in [("f32", 1e-3), ("bf16", 0.3)] {
-        let setup = Setup::new(&format!("dp=2 ep=2 tp=2 data.seq_len=128 model.moe.size=12 precision={precision}"));
+    for (precision, most) in [("f32", 1e-3), ("bf16", 0.2), ("fp8", 0.6), ("mxfp8", 0.6)] {
+        let setup = Setup::new(&format!("dp=2 ep=2 tp=2 data.seq_len=128 model.init_std=0.05 precision={precision}"));
         let report = setup.run(&scratch, &["verify", "--json"]).succeeds().json();
         let gradients = report["gradients"].as_array().unwrap().iter();
         let routed = gradients.filter(|tensor| tensor["name"].as_str().unwrap().contains(".experts."));
         let bounds: Vec<_> = routed.map(|tensor| tensor["bound"].as_f64().unwrap()).collect();
         println!("{precision}: bounds up to {:.1e}", bounds.iter().copied().fold(0.0, f64::max));
         assert!(bounds.len() == 48 && bounds.iter().all(|&bound| bound < most), "{precision}: {bounds:?}");
-    }
-    for precision in ["precision=fp8", "precision=mxfp8"] {
-        Setup::new("dp=2 ep=2 tp=2 data.seq_len=128").and(precision).run(&scratch, &["verify"]).succeeds();
     }
 }
 

@@ -66,6 +66,27 @@ fn eight_bits_are_about_as_exact_in_every_layout() {
     }
 }
 
+/// So all three of its products are quantised, and in the same way.
+#[test]
+fn a_lone_expert_has_the_gradients_of_a_dense_mlp() -> Result<()> {
+    let sizes = json!({"hidden_size": 40, "layers": 1, "init_std": 0.1, "pattern": ["attention"], "mlp_size": 20});
+    let mut with_expert = sizes.clone();
+    with_expert["moe"] = json!({"experts": 1, "top_k": 1});
+    let (dense, mixture) = (model(sizes), model(with_expert));
+    let as_dense = |tensors: Tensors| -> Tensors {
+        let others = tensors.into_iter().filter(|(name, _)| !name.ends_with("mlp.gate.weight"));
+        others.map(|(name, values)| (name.replace("experts.0.", ""), values)).collect()
+    };
+    for mode in MODES {
+        let rank = |model| rounded(Some(mode), "").rank(model, &Device::cpu(), &Mesh::single()).map(|(rank, _)| rank);
+        let (mut dense, mut mixture) = (rank(&dense)?, rank(&mixture)?);
+        dense.load(State::Weights, &as_dense(assemble(mixture.state(State::Weights)?)))?;
+        dense.pass(0..2, true).and(mixture.pass(0..2, true))?;
+        assert_close(&as_dense(assemble(mixture.gradients()?)), &assemble(dense.gradients()?), 1e-3);
+    }
+    Ok(())
+}
+
 #[test]
 fn mxfp8_scales_do_not_depend_on_who_holds_an_expert() {
     let [whole, cut] = ["dp=2", "dp=2 ep=2"].map(|layout| gradients(rounded(Some(Fp8::PerBlock), layout), false));

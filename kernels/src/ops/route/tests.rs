@@ -118,6 +118,11 @@ fn special_values(device: &Device) -> Result<()> {
     assert_eq!(routes.choices.to_i32()?, [0, 1, 0, 1, 5, 0]);
     assert_eq!(format!("{:?}", routes.weights.to_f32()?), "[NaN, NaN, 0.0, 0.0, NaN, NaN]");
 
+    let leanings: Vec<_> = (0..16).map(|place| if [6, 7, 10, 11].contains(&place) { 9.0 } else { 0.0 }).collect();
+    let (logits, biases) =
+        (Tensor::zeros(device, DType::F32, 2, 16)?, Tensor::from_f32(device, DType::F32, 2, 8, &leanings)?);
+    assert_eq!(SIGMOID.forward(&logits, Some(&biases))?.choices.to_i32()?, [6, 7, 2, 3], "a bias for each token");
+
     let none = Tensor::zeros(device, DType::F32, 0, 16)?;
     let routes = SIGMOID.forward(&none, None)?;
     SIGMOID.backward(&none, &routes.choices, &routes.weights, None, &Tensor::zeros(device, DType::Bf16, 0, 16)?)?;
