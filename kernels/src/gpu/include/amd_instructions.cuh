@@ -66,7 +66,7 @@ void await_copies() {}
 // c (16 x 16, f32) += a b (each 16 x 16, bf16), by MFMA. Lane l holds columns 4 (l / 16) to 4 (l / 16) + 3 of a's row l % 16,
 // and those rows of b's and c's column l % 16. It ignores which lanes are active, so the whole wave must call it.
 void multiply_16x16x16(float* c, const u32 (&a)[2], const u32 (&b)[2]) {
-    const auto halves = [](const u32(&pairs)[2]) { return __builtin_bit_cast(Four<short>, pairs); };
+    const auto halves = [](const u32(&pairs)[2]) { return Four<short>{short(pairs[0]), short(pairs[0] >> 16), short(pairs[1]), short(pairs[1] >> 16)}; };
     const Four<float> d = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(halves(a), halves(b), Four<float>{c[0], c[1], c[2], c[3]}, 0, 0, 0);
     UNROLL for (int i = 0; i < 4; i++) c[i] = d[i];
 }

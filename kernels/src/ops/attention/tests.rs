@@ -1,9 +1,11 @@
 mod twin;
 
 use super::{Attended, Attention, AttentionInputs, Span};
-use crate::ops::{Sequences, copy};
+use crate::gpu::Limits;
+use crate::meta::Meta;
+use crate::ops::{MAX_HEAD_DIM, Sequences, copy};
 use crate::testing::{Data, Grid, Heads, Tolerance, Trial, grid, on_every_device, positions, run_cases, stretch};
-use crate::{DType, Device, Gpu, Result, Tensor};
+use crate::{DType, Device, Gpu, Result, Tensor, cases};
 
 #[derive(Clone, Copy)]
 struct Case {
@@ -103,6 +105,14 @@ fn gpu_portable_tier() {
     let device = Device::Gpu(Gpu::open_portable(0).unwrap());
     run_cases(&device, DType::Bf16, &CASES, matches_twin);
     run_cases(&device, DType::Bf16, &RING_CASES, blocks_of_keys_add_up);
+}
+
+#[test]
+fn every_size_fits_an_amd_gpu() {
+    let (meta, sizes) = (Device::Meta(Meta::new(Limits::MI300X)), || (16..=MAX_HEAD_DIM).step_by(16));
+    for (keys, values) in sizes().flat_map(|keys| sizes().map(move |values| (keys, values))) {
+        cases::attention(&meta, keys, values).unwrap_or_else(|error| panic!("{keys} and {values}: {error}"));
+    }
 }
 
 /// A case's tensors, and the true results.

@@ -1,4 +1,5 @@
 mod runs;
+mod sizes;
 mod twin;
 
 use std::ops::Range;
@@ -63,7 +64,7 @@ const LARGE: Case = Case { heads: [1, 1], documents: &[130, 9], ..USUAL };
 /// With few heads, and a memory longer than a segment.
 const LONG: Case = Case { heads: [1, 1], dims: [16, 32], documents: &[1700], g: SLIGHT, beta: 0.0..0.02, ..USUAL };
 
-const CASES: [(&str, Case); 43] = [
+const CASES: [(&str, Case); 44] = [
     ("no history", Case { documents: &[1], ..USUAL }),
     ("just short of a chunk", Case { documents: &[63], ..USUAL }),
     ("one whole chunk", Case { documents: &[64], ..USUAL }),
@@ -98,6 +99,7 @@ const CASES: [(&str, Case); 43] = [
     ("heads of 80 and 48", Case { dims: [80, 48], heads: [1, 2], ..LARGE }),
     ("heads of 128", Case { dims: [128, 128], heads: [2, 2], ..LARGE }),
     ("grouped heads of 128, packed", Case { dims: [128, 128], heads: [1, 2], g: MIXED, ..LARGE }),
+    ("heads of 144 and 16", Case { dims: [144, 16], ..LARGE }),
     ("heads of 64 and 192", Case { dims: [64, 192], ..LARGE }),
     ("heads of 128 and 256", Case { dims: [128, 256], documents: &[70], ..LARGE }),
     ("more chunks than cores", Case { dims: [32, 64], heads: [30, 30], sequences: 12, documents: &[3; 12], ..USUAL }),
@@ -257,6 +259,10 @@ impl Checked {
 }
 
 fn matches_twin(t: &mut Trial, case: &Case) -> Result<()> {
+    if sizes::is_refused(case.layer, case.dims[0], t.device.limits()) {
+        sizes::assert_refused(sizes::run(&t.device.stand_in(), case.layer, case.dims));
+        return Ok(());
+    }
     let (rule, checked) = (case.rule(), Checked::new(t, case)?);
     let (Checked { positions, inputs, d_o, heads, .. }, tokens) = (&checked, checked.positions.len());
     let sequences = Sequences::new(&t.device, tokens / case.sequences, positions)?;

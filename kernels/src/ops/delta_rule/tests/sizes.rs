@@ -1,0 +1,49 @@
+//! Which head sizes fit in a GPU's shared memory.
+
+use super::{Case, Layer, USUAL};
+use crate::gpu::Limits;
+use crate::meta::Meta;
+use crate::ops::{DeltaInputs, MAX_HEAD_DIM, Sequences};
+use crate::testing::positions;
+use crate::{DType, Device, Result, Tensor};
+
+/// KDA keeps a chunk's gates in shared memory.
+pub(super) fn is_refused(layer: Layer, key_dim: usize, limits: Limits) -> bool {
+    layer == Layer::Kda && key_dim > 144 && limits.shared_bytes <= 64 << 10
+}
+
+pub(super) fn assert_refused(result: Result<()>) {
+    let message = result.unwrap_err().to_string();
+    assert!(message.contains("bytes of shared memory") && message.contains("use smaller heads"), "{message}");
+}
+
+/// One head, forward and backward, over a sequence that is cut into segments.
+pub(super) fn run(meta: &Device, layer: Layer, dims: [usize; 2]) -> Result<()> {
+    const LENGTH: usize = 1024;
+    let rule = Case { layer, heads: [1, 1], dims, beta: 0.0..2.0, ..USUAL }.rule();
+    let tensor = |dtype, cols| Tensor::empty(meta, dtype, LENGTH, cols);
+    let inputs = || -> Result<_> {
+        let [q, k, v] = [dims[0], dims[0], dims[1]].map(|cols| tensor(DType::Bf16, cols));
+        let [g, beta] = [if layer == Layer::Kda { dims[0] } else { 1 }, 1].map(|cols| tensor(DType::F32, cols));
+        Ok(DeltaInputs { q: q?, k: k?, v: v?, g: g?, beta: beta? })
+    };
+    let (inputs, grads, sequences) = (inputs()?, inputs()?, Sequences::new(meta, LENGTH, &positions(&[LENGTH]))?);
+    let (o, saved) = rule.forward(&inputs, &sequences)?;
+    rule.backward(&inputs, &sequences, &saved, &o, &grads)
+}
+
+#[test]
+fn every_size_fits_an_amd_gpu_or_is_refused() {
+    let sizes = || (16..=MAX_HEAD_DIM).step_by(16);
+    for limits in [Limits::MI300X, Limits::MI355X] {
+        let meta = Device::Meta(Meta::new(limits));
+        for dims in sizes().flat_map(|keys| sizes().map(move |values| [keys, values])) {
+            for layer in [Layer::Gdn, Layer::Kda, Layer::Mamba2] {
+                match run(&meta, layer, dims) {
+                    result if is_refused(layer, dims[0], limits) => assert_refused(result),
+                    result => result.unwrap_or_else(|error| panic!("{dims:?}: {error}")),
+                }
+            }
+        }
+    }
+}
