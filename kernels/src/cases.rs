@@ -9,13 +9,14 @@ use crate::{DType, Device, Result, Tensor, padded};
 /// Runs an op forward and backward in bf16, and returns every result.
 pub(crate) type Case = fn(&Device) -> Result<Vec<Tensor>>;
 
-pub(crate) const ALL: [(&str, Case); 34] = [
+pub(crate) const ALL: [(&str, Case); 36] = [
     ("linear", linear),
     ("fp8 linear", |device| quantised_linear(device, ops::Scaling::Measured, ops::Element::E5M2)),
     ("mxfp8 linear", |device| quantised_linear(device, ops::Scaling::Blocks(ops::Rule::RoundUp), ops::Element::E4M3)),
     ("fp8 swiglu", quantised_swiglu),
     ("packed weights", packed_weights),
     ("bias", bias),
+    ("scale_rows", scale_rows),
     ("embedding", embedding),
     ("rms_norm", |device| norm(device, 1, 1000, false, None)),
     ("layer_norm", |device| norm(device, 1, 96, true, None)),
@@ -40,6 +41,7 @@ pub(crate) const ALL: [(&str, Case); 34] = [
     ("join_heads", join_heads),
     ("experts", experts::mixture),
     ("mxfp8 experts", experts::rounded_rows),
+    ("a single expert", experts::single),
     ("balanced router", experts::balanced_router),
     ("cross_entropy", cross_entropy),
     ("split_cross_entropy", split_cross_entropy),
@@ -123,6 +125,11 @@ fn bias(device: &Device) -> Result<Vec<Tensor>> {
     ops::add_bias(&bias, &y)?;
     ops::add_column_sums(&y, &dbias)?;
     Ok(vec![y, dbias])
+}
+
+fn scale_rows(device: &Device) -> Result<Vec<Tensor>> {
+    let mut random = Random::new(device);
+    Ok(vec![ops::scale_rows(&random.bf16(TOKENS, 80)?, &random.f32(TOKENS, 1, |x| x)?)?])
 }
 
 fn embedding(device: &Device) -> Result<Vec<Tensor>> {

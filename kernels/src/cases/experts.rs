@@ -139,6 +139,12 @@ pub(super) fn rounded_rows(device: &Device) -> Result<Vec<Tensor>> {
     Ok(vec![quantiser.rounded_down(&x, Some(sorted.groups()))?])
 }
 
+/// Its rows need no sorting.
+pub(super) fn single(device: &Device) -> Result<Vec<Tensor>> {
+    let sorted = Permutation::regroup(device, &[100, TOKENS - 100], 1)?;
+    Ok(vec![sorted.permute(&Random::new(device).bf16(TOKENS, 48)?)?, sorted.counts().clone()])
+}
+
 pub(super) fn balanced_router(device: &Device) -> Result<Vec<Tensor>> {
     let router = Router { scoring: Scoring::Sigmoid, groups: 4, top_groups: 2, ..softmax_router(48, 4) };
     let mut random = Random::new(device);

@@ -12,7 +12,7 @@ use crate::gpu::vendor::{Compiler, amd};
 use crate::gpu::{Grid, Limits, Program};
 
 /// Sources whose products must use the matrix cores, by the start of their names.
-const ON_MATRIX_CORES: [&str; 5] = ["attention", "delta_prepare", "delta_scan", "delta_grads", "grouped"];
+const ON_MATRIX_CORES: [&str; 3] = ["attention", "delta", "grouped"];
 
 #[test]
 #[ignore = "needs hipRTC and LLVM 22"]

@@ -1,6 +1,7 @@
 // How both tiers cut the experts' products into jobs, though the host does not know how the rows fall.
 // Contract: expert e has rows offsets[e] to offsets[e + 1], and `pitch` rows of a stacked matrix from e × pitch on.
 #pragma once
+#include "common.cuh"
 
 struct Sizes { int experts, a_cols, out_cols, pitch; };
 
