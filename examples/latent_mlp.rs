@@ -15,7 +15,7 @@ fn main() -> ExitCode {
 }
 
 /// `widen(down(gain ∘ relu(up(narrow x))²))`.
-struct LatentMlp {
+pub(crate) struct LatentMlp {
     narrow: Linear,
     up: Linear,
     gain: Parameter,
@@ -25,7 +25,7 @@ struct LatentMlp {
 
 impl LatentMlp {
     /// Starting values, ZeRO, the optimizer and checkpoints all follow from this.
-    fn new(declare: &mut Declare) -> Result<Self> {
+    pub fn new(declare: &mut Declare) -> Result<Self> {
         let (latent, size) = (declare.option("latent")?.unwrap_or(16), declare.option("size")?.unwrap_or(256));
         let (hidden, latent, inner) = (declare.hidden(), declare.whole(latent)?, declare.cut(size)?);
         Ok(Self {

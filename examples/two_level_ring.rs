@@ -18,7 +18,7 @@ fn main() -> ExitCode {
 type Pair = [Tensor; 2];
 
 #[derive(Clone)]
-struct TwoLevelRing {
+pub(crate) struct TwoLevelRing {
     /// In the context group.
     rank: usize,
     node: Group,
@@ -63,7 +63,7 @@ impl ContextExchange for TwoLevelRing {
 }
 
 impl TwoLevelRing {
-    fn open(mesh: &Mesh, custom: &Options) -> Result<Self> {
+    pub fn open(mesh: &Mesh, custom: &Options) -> Result<Self> {
         let (context, node_size) = (mesh.group(Axis::Context), custom.get("node_size")?.unwrap_or(2));
         if !context.size().is_multiple_of(node_size) {
             let way_out = format!("use a divisor of ring x ulysses = {}", context.size());

@@ -14,7 +14,7 @@ fn main() -> ExitCode {
     Program::new().schedule("v", VShape).main()
 }
 
-struct VShape;
+pub(crate) struct VShape;
 
 /// A rank's ticks for one micro-batch: a forward and both halves of a backward, in each of its two chunks.
 const PERIOD: usize = 6;

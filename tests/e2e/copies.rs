@@ -4,6 +4,7 @@ use std::env;
 use std::io::{self, Write};
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use primus_rt_collectives::{Failure, Job, Placement, run_process};
 
@@ -40,14 +41,21 @@ pub enum Copies {
     Under(fn() -> Command),
 }
 
+type Body = fn(Job, usize) -> Result<(), Failure>;
+
 /// Runs the test `name` again as a job whose ranks each do `body`. In those copies this function does not return.
-pub fn job_of_copies(name: &str, copies: Copies, body: fn(Job, usize) -> Result<(), Failure>) -> Finished {
+pub fn job_of_copies(name: &str, copies: Copies, body: Body) -> Finished {
+    job_with_timeout(name, copies, TIMEOUT, body)
+}
+
+/// The same, where a rank waits this long for the others.
+pub fn job_with_timeout(name: &str, copies: Copies, timeout: Duration, body: Body) -> Finished {
     const MARKER: &str = "E2E_COPY";
     if env::var_os(MARKER).is_some() {
         let placement = Placement::from_env().unwrap().unwrap();
         let rank = placement.rank;
         tracing_subscriber::fmt().with_writer(io::stderr).init();
-        let (timeout, report) = (TIMEOUT, |failure: &Failure| say(format!("error: {failure}")));
+        let report = |failure: &Failure| say(format!("error: {failure}"));
         let verdict = run_process(&placement, Path::new("."), timeout, report, move |job| body(job, rank));
         verdict.iter().for_each(|()| say(format!("rank {rank} is done")));
         // SAFETY: it only ends the process, as the binary does, without the exit handlers of CUDA, NCCL and MPI.

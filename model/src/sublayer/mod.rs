@@ -94,7 +94,8 @@ pub(crate) fn layout_fault(model: &ModelSpec, spec: &CustomSpec, layout: Layout)
     let mut scratch = params::Layout::new(Share { rank: 0, of: layout.tp }, Share::WHOLE);
     let built = Built::custom(&mut scratch.block(model.init_std), model, spec);
     let problem = built.and_then(|built| built.sublayer.check_layout(layout).map_err(bridge::cause)).err()?;
-    Some(Fault::new("the sublayer", format!("{:?}", spec.name), problem))
+    let is_mlp = model.blocks.iter().any(|block| block.custom()[1].is_some_and(|index| model.custom[index] == *spec));
+    Some(Fault::new(if is_mlp { "model.mlp" } else { "model.pattern" }, format!("{:?}", spec.name), problem))
 }
 
 /// A sublayer's last projection, back to the stream.

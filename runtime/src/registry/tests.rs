@@ -4,7 +4,9 @@ use std::fs;
 
 use primus_rt_collectives::{Axis, Failure, Layout, run_threads_strict};
 use primus_rt_kernels::Device;
-use primus_rt_model::api::{Activation, Attention, Block, DType, Error, Linear, Norm, Result, Tape, Tensor, Var};
+use primus_rt_model::api::{
+    Activation, Attention, Block, DType, Error, Init, Linear, Norm, Parameter, Result, Tape, Tensor, Var,
+};
 
 use super::*;
 use crate::{Action, Config, Event, Pipeline, Work};
@@ -12,7 +14,7 @@ use crate::{Action, Config, Event, Pipeline, Work};
 const CONFIG: &str = r#"
 data = { train = "text.jsonl", seq_len = 21, packed = true }
 train = { steps = 1, global_batch = 4, micro_batch = 2 }
-model = { hidden_size = 16, layers = 4, pattern = ["attention"], mlp_size = 24, init_std = 0.2 }
+model = { hidden_size = 16, layers = 4, pattern = ["attention"], init_std = 0.2 }
 "#;
 
 /// All forwards and then all backwards, with chunks wherever `custom.holders` says.
@@ -47,6 +49,10 @@ impl ContextExchange for ByHeads {
             let width = tensor.shape()[1] / heads;
             tensor.rows(rank * rows..(rank + 1) * rows).unwrap().columns(head * width..(head + 1) * width).unwrap()
         };
+        let runs = (0..ranks).flat_map(|rank| attention.tokens().runs(rank).unwrap());
+        let mut places: Vec<_> = runs.flatten().collect();
+        places.sort_unstable();
+        assert!(places.into_iter().eq(0..ranks * rows / attention.tokens().sequences()));
         let (output, mut results) = (attention.begin(&own[0])?.output, Vec::new());
         for head in 0..heads {
             let q = part(&all[0], rank, head);
@@ -148,6 +154,51 @@ impl Sublayer for Shift {
     }
 }
 
+/// `x + (a + b) matrixᵀ + bias`, where `a | b` is a projection of x. The product is on the host.
+struct OnHost {
+    input: Linear,
+    matrix: Parameter,
+    bias: Parameter,
+}
+
+impl OnHost {
+    fn new(declare: &mut Declare) -> Result<Self> {
+        let (hidden, half, both) = (declare.hidden(), declare.whole(16)?, declare.whole(32)?);
+        declare.set_init_std(0.3);
+        let (input, matrix) = (declare.linear("input", hidden, both, false)?, declare.matrix("own", hidden, half)?);
+        Ok(Self { input, matrix, bias: declare.vector("bias", hidden, Init::Normal(0.1))? })
+    }
+}
+
+/// `a b`, either of which may be transposed first.
+fn product([a, b]: [&Tensor; 2], transposed: [bool; 2]) -> Result<Tensor> {
+    let (values, widths) = ([a.to_vec()?, b.to_vec()?], [a.shape()[1], b.shape()[1]]);
+    let at =
+        |side: usize, i, j| values[side][if transposed[side] { j * widths[side] + i } else { i * widths[side] + j }];
+    let [a_turned, b_turned] = transposed.map(usize::from);
+    let (shape, depth) = ([a.shape()[a_turned], b.shape()[1 - b_turned]], a.shape()[1 - a_turned]);
+    let entry = |index: usize| (0..depth).map(|k| at(0, index / shape[1], k) * at(1, k, index % shape[1])).sum();
+    Tensor::from_slice(&a.device(), DType::F32, shape, &Vec::from_iter((0..shape[0] * shape[1]).map(entry)))
+}
+
+impl Sublayer for OnHost {
+    fn forward(&self, t: &mut Tape, x: Var) -> Result<Var> {
+        let [x, skip] = t.fork(x)?;
+        let [a, b] = t.linear(x, self.input)?.split([16, 16])?;
+        let (x, matrix, bias) = (t.add(a, b)?, self.matrix, self.bias);
+        let (saved, rows) = (x.value(), x.value().shape()[0]);
+        let ones = Tensor::from_slice(&saved.device(), DType::F32, [rows, 1], &vec![1.0; rows])?;
+        let y = product([&saved, &t.weight(matrix)?], [false, true])?;
+        y.add_from(&product([&ones, &t.weight(bias)?], [false; 2])?)?;
+        let y = t.record([x], y, move |backward, dy| {
+            backward.add_gradient(matrix, &product([&dy, &saved], [true, false])?)?;
+            backward.add_gradient(bias, &product([&ones, &dy], [true, false])?)?;
+            Ok([product([&dy, &backward.weight(matrix)?], [false; 2])?])
+        })?;
+        t.add(y, skip)
+    }
+}
+
 /// Whether `verify` passes with these `settings`, which stand apart by spaces.
 fn verify(ranks: usize, settings: &str) -> Result<bool, Failure> {
     let mut registry = Registry::default();
@@ -155,6 +206,7 @@ fn verify(ranks: usize, settings: &str) -> Result<bool, Failure> {
     registry.add_exchange("by-heads", |_, _| Ok(ByHeads));
     registry.add_sublayer("gated", Gated::new);
     registry.add_sublayer("shift", Shift::new);
+    registry.add_sublayer("on-host", OnHost::new);
 
     let folder = tempfile::tempdir()?;
     let document = |n: u32| format!("{{\"text\": \"{n} and {}\"}}\n", n.pow(n % 4));
@@ -170,7 +222,10 @@ fn verify(ranks: usize, settings: &str) -> Result<bool, Failure> {
 fn other_experiments_give_one_ranks_gradients() {
     let anywhere = "parallel.schedule=anywhere parallel.pp=3";
     let by_heads = "parallel.context_exchange=by-heads";
+    let on_host = "model.mlp=on-host parallel={pp=2,zero=3,schedule='zero-bubble'} train.micro_batch=1";
     let cases = [
+        ("a matrix of its own is gathered and reduced", 4, on_host.into()),
+        ("and in eight bits", 4, format!("{on_host} train.precision=fp8 train.recompute=full")),
         ("the embedding is not on the first rank", 3, format!("{anywhere} custom.holders=[2,0,0,1]")),
         ("the ends meet in the middle", 6, format!("{anywhere} custom.holders=[1,0,2,0,1] parallel.zero=3")),
         ("blocks hold some heads", 3, format!("{by_heads} parallel.ring=3 model.attention={{heads=4,kv_heads=2}}")),
@@ -190,7 +245,7 @@ fn faulty_experiments_get_clear_errors() {
         (format!("{anywhere} custom.holders=[1,1]"), "\"Anywhere\": it puts chunks on the ranks [1, 1]"),
         (format!("{anywhere} custom={{holders=[0,1,0],backwards_in_model_order=true}}"), "it would deadlock"),
         ("model.pattern=['shift'] parallel.ring=2".into(), "\"shift\": it needs whole sequences"),
-        ("model.pattern=['shiftt']".into(), "\"gated\", \"shift\", or"),
+        ("model.pattern=['shiftt']".into(), "\"gated\", \"shift\", \"on-host\", or"),
         (format!("{shift} model.custom.shift=3"), "model.custom.shift = 3: use the table"),
         (format!("{shift} model.custom.shift.fault=cut"), "both widths of \"input\" are cut"),
         (format!("{shift} model.custom.shift.fault=name"), "declares \"input.weight\" twice"),

@@ -1,5 +1,7 @@
 //! The examples, which are programs on the library. `cargo test` builds them, unless it is told which tests to build.
 
+mod together;
+
 use std::fs;
 
 use crate::compare::Setup;
@@ -26,7 +28,7 @@ fn assert_verified(scratch: &Scratch, words: &str, layout: &str) {
     assert!(found["ok"] == true && found["layout"].as_str().unwrap().contains(layout), "{words}: {found}");
 }
 
-/// The rows of `plan` that are the config's own schedule and degrees.
+/// The rows of `plan`, with one degree held.
 fn planned(scratch: &Scratch, ranks: &str, [key, degree]: [&str; 2]) -> Vec<serde_json::Value> {
     let fixed = format!("parallel.{key}={degree}");
     let rows = scratch.run(&["plan", "--json", "--config", "run.toml", "--ranks", ranks, "--set", &fixed]);
@@ -69,16 +71,6 @@ fn mpi_ranks_run_the_examples() {
 }
 
 #[test]
-#[ignore = "needs a GPU, NCCL and mpirun"]
-fn gpu_ranks_run_the_examples() {
-    let own_mesh = program("own_mesh");
-    finish(&mut own_mesh.command(Launch::MpirunOnOneGpu(2), &["--gpu"])).succeeds();
-    assert_verified(&example("v_schedule"), "gpu pp=2", "pp 2, v");
-    assert_verified(&example("latent_mlp"), "gpu tp=2", "tp 2");
-    assert_verified(&example("two_level_ring"), "gpu ring=4", "two-level exchange");
-}
-
-#[test]
 fn the_v_schedule_gives_one_ranks_gradients() {
     let scratch = example("v_schedule");
     assert_verified(&scratch, "pp=3", "pp 3, v");
@@ -93,7 +85,7 @@ fn the_v_schedule_gives_one_ranks_gradients() {
 #[test]
 fn the_v_schedule_trains_and_resumes_and_the_binary_takes_its_checkpoints() {
     let (scratch, v) = (example("v_schedule"), Setup::new("pp=3 output.dump_activations=a.safetensors"));
-    let stage = "stage 0: embedding, layer 0, head";
+    let stage = "stage 0: embedding, layer 0, layer 5, head";
     v.and("output.dir=unbroken").run(&scratch, &[]).succeeds().says(&[stage]);
     let losses = scratch.series("unbroken", "loss");
     assert!(losses.len() == 20 && losses[19] < losses[0] - 2.0, "{losses:?}");
@@ -119,8 +111,13 @@ fn the_latent_mlp_gives_one_ranks_gradients() {
     assert_verified(&scratch, "dp=2 tp=2 recompute=full precision=bf16", "tp 2");
     assert_verified(&scratch, "dp=2 tp=2 recompute=selective precision=fp8", "tp 2");
     planned(&scratch, "6", ["tp", "3"]);
-    let refuses = |words, message: &[&str]| drop(Setup::new(words).run(&scratch, &[]).refuses(message));
-    refuses("tp=3 model.custom.latent.size=2", &["\"latent\": parallel.tp = 3", "only 2 channels", "parallel.tp=1"]);
+    let refuses = |words, message: &[&str]| {
+        Setup::new(words).run(&scratch, &[]).refuses(message);
+    };
+    refuses(
+        "tp=3 model.custom.latent.size=2",
+        &["model.mlp = \"latent\": parallel.tp = 3", "only 2 channels", "parallel.tp=1"],
+    );
     refuses("tp=3 model.custom.latent.size=0", &["model.custom.latent: it asks for 0 channels"]);
     refuses("tp=3 model.custom.latent.sise=2", &["model.custom.latent.sise = 2: unknown key", "\"size\""]);
     refuses("tp=3 model.mlp=gelu", &["model.custom.latent = ", "or remove it"]);
