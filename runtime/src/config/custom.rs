@@ -76,8 +76,10 @@ fn sublayer<T: DeserializeOwned>(reader: &Reader, custom: fn(String) -> T) -> im
 
 fn choices<T: ?Sized>(builtin: &[&str], registered: &[Named<T>]) -> String {
     let names = builtin.iter().copied().chain(registered.iter().map(|known| &*known.name));
-    let names: String = names.map(|name| format!("{name:?}, ")).collect();
-    format!("{names}or a name of your own with the program that registers it")
+    let mut names: Vec<_> = names.map(|name| format!("{name:?}")).collect();
+    let last = names.pop().unwrap_or_default();
+    let list = if names.is_empty() { last } else { format!("{} or {last}", names.join(", ")) };
+    format!("{list}; any other name needs the program that registers it")
 }
 
 fn table(reader: &mut Reader, key: &str) -> Table {

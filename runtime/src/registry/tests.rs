@@ -245,7 +245,7 @@ fn faulty_experiments_get_clear_errors() {
         (format!("{anywhere} custom.holders=[1,1]"), "\"Anywhere\": it puts chunks on the ranks [1, 1]"),
         (format!("{anywhere} custom={{holders=[0,1,0],backwards_in_model_order=true}}"), "it would deadlock"),
         ("model.pattern=['shift'] parallel.ring=2".into(), "\"shift\": it needs whole sequences"),
-        ("model.pattern=['shiftt']".into(), "\"gated\", \"shift\", \"on-host\", or"),
+        ("model.pattern=['shiftt']".into(), "\"gated\", \"shift\" or \"on-host\"; any other"),
         (format!("{shift} model.custom.shift=3"), "model.custom.shift = 3: use the table"),
         (format!("{shift} model.custom.shift.fault=cut"), "both widths of \"input\" are cut"),
         (format!("{shift} model.custom.shift.fault=name"), "declares \"input.weight\" twice"),
