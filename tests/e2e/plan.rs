@@ -115,9 +115,14 @@ fn set_holds_a_key_and_the_files_own_keys_are_always_listed() {
 #[test]
 fn it_needs_no_data_and_no_weights() {
     let scratch = Scratch::with_config(
-        "model.from = 'base'\ndata = { train = 'gone', seq_len = 8 }\ntrain = { steps = 1, global_batch = 2, precision = 'f32' }",
+        "model.from = 'base'
+         data = { train = 'gone', seq_len = 8 }
+         train = { steps = 1, global_batch = 2, precision = 'f32' }",
     );
-    let sizes = json!({ "model_type": "llama", "vocab_size": 99, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2 });
+    let sizes = json!({
+        "model_type": "llama", "vocab_size": 99, "hidden_size": 32, "intermediate_size": 64,
+        "num_hidden_layers": 2, "num_attention_heads": 2,
+    });
     scratch.write("base/config.json", sizes.to_string());
     plan(&scratch, "--ranks 2").succeeds().says(&["the figures are for bf16"]);
 }

@@ -13,6 +13,8 @@ use crate::schedule::Holding;
 
 /// A collective behind a computation takes multiprocessors from it, and costs this share of its own time.
 const INTERFERENCE: f64 = 0.1;
+/// The pool's gaps grow by about this share of a block's whole state, where that comes and goes.
+const GAPS: f64 = 0.3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Candidate {
@@ -79,7 +81,8 @@ impl<'a> Estimator<'a> {
         let (pipeline, count) = (self.pipelines.shape(choice), sequences.div_ceil(micro_batch));
         self.own_effort += 2.0 + layout.pp as f64 / 8.0;
         let of = PassesOf { micro_batch, recompute, splits_backward: pipeline.splits_backward };
-        let cost = |&part| Ok((self.probes.passes(part, layout, of)?, self.probes.state(part, layout, zero)?));
+        let cost =
+            |&part| Ok((self.probes.passes(part, layout, of)?, self.probes.state(part, layout, zero, recompute)?));
         let costs = pipeline.parts.iter().map(cost).collect::<Result<_>>()?;
         let (micro_batches, whole_micro_batches) = (count as f64, sequences as f64 / micro_batch as f64);
         let sum = Sum { subject: self.subject, layout, costs, micro_batches, whole_micro_batches };
@@ -175,8 +178,9 @@ impl Sum<'_> {
         let held = |holding: &Holding| holding.passes as f64 * kept + holding.weight_passes as f64 * put_off;
         let activations = holdings.iter().map(held).fold(0.0, f64::max) / stage.chunks;
         // While one block is in use, the next one's weights arrive, or the last one's gradients leave.
-        let scratch =
-            |&(part, count): &(usize, f64)| self.costs[part].0.scratch + self.costs[part].1.scratch * count.min(2.0);
+        let scratch = |&(part, count): &(usize, f64)| {
+            self.costs[part].0.scratch + self.costs[part].1.scratch * (count.min(2.0) + GAPS)
+        };
         let mail = stage.sends.min(2.0) * 2.0 * self.costs[0].0.boundary;
         let total = weights + optimizer + activations + mail + stage.counts.iter().map(scratch).fold(0.0, f64::max);
         Memory { weights, optimizer, activations, total }

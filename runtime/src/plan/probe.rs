@@ -55,7 +55,7 @@ pub(super) struct Probes<'a> {
     /// For each layer, whether it has experts.
     routes: Vec<bool>,
     passes: HashMap<(Part, [usize; 7]), Result<Passes>>,
-    states: HashMap<(Part, [usize; 5]), Result<State>>,
+    states: HashMap<(Part, [usize; 6]), Result<State>>,
     /// About the microseconds that they have taken. It is counted, so that a plan is the same on every host.
     pub effort: f64,
 }
@@ -80,14 +80,16 @@ impl<'a> Probes<'a> {
     }
 
     /// With two replicas, if `layout` has any more than one.
-    pub fn state(&mut self, part: Part, layout: Layout, zero: Zero) -> Result<State> {
+    pub fn state(&mut self, part: Part, layout: Layout, zero: Zero, recompute: Recompute) -> Result<State> {
+        // A layer that runs again also reads its weights as the forward does, which ZeRO 3 may have to gather apart.
+        let recompute = if (zero, recompute) == (Zero::Three, Recompute::Full) { recompute } else { Recompute::None };
         let (mut small, shards) = (grid([layout.tp, 1, 1, 1, self.ep(part, layout)]), self.shards(layout));
         small.replicas = layout.replicas.min(2);
-        let key = (part, [small.tp, small.ep, small.replicas, shards, zero as usize]);
+        let key = (part, [small.tp, small.ep, small.replicas, shards, zero as usize, recompute as usize]);
         if let Some(known) = self.states.get(&key) {
             return known.clone();
         }
-        let state = self.measure_state(part, small, shards, zero);
+        let state = self.measure_state(part, small, shards, (zero, recompute));
         self.states.entry(key).or_insert(state).clone()
     }
 
@@ -124,11 +126,17 @@ impl<'a> Probes<'a> {
         Ok(Passes { kept, kept_for_weights, scratch, ..even })
     }
 
-    fn measure_state(&mut self, part: Part, layout: Layout, shards: usize, zero: Zero) -> Result<State> {
+    fn measure_state(
+        &mut self,
+        part: Part,
+        layout: Layout,
+        shards: usize,
+        (zero, recompute): (Zero, Recompute),
+    ) -> Result<State> {
         let config = self.subject.config;
         let mut setting = Setting {
             parallel: config.parallel.clone(),
-            recompute: Recompute::None,
+            recompute,
             purpose: Purpose::Evaluate,
             ranks: layout.tp * shards * layout.replicas,
             timed: &[Axis::Shard],
@@ -194,21 +202,21 @@ fn passes(rig: &mut Rig, splits_backward: bool) -> Result<Passes> {
 fn state(rig: &mut Rig) -> Result<State> {
     let resting = rig.live_bytes();
     rig.update()?;
-    let mut marks = vec![(rig.time(), rig.sent())];
+    let mut marks = vec![(rig.time(), rig.sent(), resting)];
     for last in [false, false, true] {
         let recorded = rig.forward()?;
         rig.backward(recorded, last)?;
         if last {
             rig.update()?;
         }
-        marks.push((rig.time(), rig.sent()));
+        marks.push((rig.time(), rig.sent(), rig.peak_bytes()));
     }
     let between = |from: usize, to: usize| (marks[to].0 - marks[from].0, marks[to].1 - marks[from].1);
     let ((time, sent), (all_time, all_sent)) = (between(1, 2), between(0, 3));
     Ok(State {
         weights: 0.0,
         optimizer: resting,
-        scratch: rig.peak_bytes() - resting,
+        scratch: marks[1].2 - resting,
         per_micro_batch: (time, sent),
         per_step: (all_time - time * 3.0, all_sent - sent * 3.0),
     })

@@ -12,7 +12,7 @@ use super::{PlanOptions, exact};
 use crate::{Error, Result, memory};
 
 /// Efforts are about microseconds. A job with few combinations of degrees gets more, so that all are tried.
-const EFFORT: f64 = 3e6;
+const EFFORT: f64 = 2e6;
 const FEW_GRIDS: usize = 256;
 const EFFORT_FOR_FEW: f64 = 8e6;
 /// For dry runs of whole stages: of the next best in all, and of one that must have it.

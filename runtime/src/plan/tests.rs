@@ -40,7 +40,7 @@ fn with_sum<T>(config: &Config, ranks: usize, work: impl FnOnce(&Subject, &Space
     work(subject, space, sum.unwrap())
 }
 
-/// If a kernel is made faster, measure these again with `tools/check-plan`, and refit the meta device's clock.
+/// If a kernel is made faster, measure these again with `tools/check_plan.py`, and refit the meta device's clock.
 #[test]
 fn step_times_are_within_a_fifth_of_those_that_the_clock_was_fitted_on() {
     let measured_ms = [
@@ -48,7 +48,8 @@ fn step_times_are_within_a_fifth_of_those_that_the_clock_was_fitted_on() {
         (242.0, "gdn-300m train.global_batch=32 train.micro_batch=32 train.recompute=selective"),
         (
             36.6,
-            "gdn-hybrid-300m model.hidden_size=128 model.mlp_size=256 model.vocab_size=512 data.seq_len=128 train.global_batch=8 train.micro_batch=1",
+            "gdn-hybrid-300m model.hidden_size=128 model.mlp_size=256 model.vocab_size=512 data.seq_len=128 \
+             train.global_batch=8 train.micro_batch=1",
         ),
         (82.1, "gdn-300m train.global_batch=8 train.micro_batch=1"),
         (46.2, "gdn-300m train.global_batch=8 train.micro_batch=1 data.seq_len=512"),
@@ -56,13 +57,15 @@ fn step_times_are_within_a_fifth_of_those_that_the_clock_was_fitted_on() {
         (62.7, "zebra-llama-1b model.layers=4 model.vocab_size=32000 train.global_batch=2 train.micro_batch=2"),
         (
             84.4,
-            "gpt-7b model.layers=2 model.hidden_size=2048 model.attention.heads=16 parallel.ring=1 parallel.ulysses=1 train.global_batch=4 train.micro_batch=2",
+            "gpt-7b model.layers=2 model.hidden_size=2048 model.attention.heads=16 parallel.ring=1 \
+             parallel.ulysses=1 train.global_batch=4 train.micro_batch=2",
         ),
         (91.3, "gdn-300m train.global_batch=16 train.micro_batch=16 train.precision=fp8"),
         (126.0, "gdn-300m train.global_batch=16 train.micro_batch=16 train.precision=mxfp8"),
         (
             23.9,
-            "kda-300m model.layers=6 model.vocab_size=8192 model.mlp_size=1024 train.global_batch=2 train.micro_batch=1 data.seq_len=16384",
+            "kda-300m model.layers=6 model.vocab_size=8192 model.mlp_size=1024 train.global_batch=2 \
+             train.micro_batch=1 data.seq_len=16384",
         ),
     ];
     let ratios = measured_ms.map(|(ms, case)| with_sum(&recipe(case), 1, |_, _, sum| sum.step_s * 1e3 / ms));
@@ -103,6 +106,7 @@ fn the_parts_add_up_to_about_the_memory_of_the_fullest_stage() {
         (8, "gpt-13b"),
         (64, "llama3-70b train.micro_batch=2"),
         (32, "kimi-linear-48b train.micro_batch=1"),
+        (16, "kimi-linear-48b train.micro_batch=1 parallel.tp=4 parallel.ep=2 parallel.zero=3"),
         (256, "deepseek-v3 train.micro_batch=1 model.layers=12 parallel.pp=4"),
     ];
     let ratios = cases.map(|(ranks, case)| {

@@ -17,7 +17,7 @@ const EXPERTS: &str = "model.mlp=moe model.moe.experts=4 model.moe.top_k=4 model
                        model.moe.dense_layers=1 model.tie_embeddings=false";
 
 /// Ranks, and keys of `[parallel]` or else whole ones.
-const DENSE_LAYOUTS: [(usize, &str); 14] = [
+const DENSE_LAYOUTS: [(usize, &str); 15] = [
     (3, ""),
     (4, "zero=2 replicas=2"),
     (2, "zero=3 train.micro_batch=4"),
@@ -31,6 +31,7 @@ const DENSE_LAYOUTS: [(usize, &str); 14] = [
     (8, "tp=2 pp=2 ulysses=2 zero=2"),
     (2, "train.precision=fp8"),
     (2, "train.precision=mxfp8 zero=3"),
+    (2, "train.precision=mxfp8 zero=3 train.recompute=full"),
     (4, "train.precision=mxfp8 tp=2"),
 ];
 const EXPERT_LAYOUTS: [(usize, &str); 5] = [

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Compares `primus-rt plan` with real runs on one GPU. Run it in the folder that holds configs/.
 
-    tools/check-plan BINARY [--gpu h100] ['FILE KEY=VALUE ...']...
+    tools/check_plan.py BINARY [--gpu h100] ['FILE KEY=VALUE ...']...
 
 Each case trains for a few steps and is then killed. The exit status is 1 if a plan misses memory by more than 5 % or
 the time of a step by more than 20 %.
