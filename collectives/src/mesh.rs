@@ -5,8 +5,8 @@ use std::collections::hash_map::Entry;
 use std::str::FromStr;
 use std::sync::{Arc, Mutex};
 
-use crate::backend::Meta;
-use crate::{Control, Error, Group, Result, lock};
+use crate::backend::meta::{Links, Meta};
+use crate::{Control, Error, Group, Result, Traffic, lock};
 
 /// The degrees of parallelism. Data parallelism takes the ranks that are left; the default is nothing else.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -125,6 +125,8 @@ pub struct Mesh {
     control: Control,
     /// Indexed by [`Axis`].
     groups: Arc<[Group]>,
+    /// What counts the traffic of [`Self::expert_shard`].
+    expert_counter: Group,
     /// The slices of `world` made so far, for all layouts: a communicator costs hundreds of megabytes of a GPU.
     slices: Arc<Mutex<HashMap<Slice, Group>>>,
 }
@@ -135,7 +137,8 @@ impl Mesh {
         let alone = world.alone();
         let group = |&axis| world.axis(axis, if matches!(axis, Axis::Dp | Axis::Shard) { &world } else { &alone });
         let groups = Axis::ALL.iter().map(group).collect();
-        Self { world, layout: Layout::default(), control: Control::single(), groups, slices: Arc::default() }
+        let (expert_counter, control) = (world.axis(Axis::Shard, &alone), Control::single());
+        Self { world, layout: Layout::default(), control, groups, expert_counter, slices: Arc::default() }
     }
 
     pub(crate) fn with_control(self, control: Control) -> Self {
@@ -150,10 +153,19 @@ impl Mesh {
     /// One rank of an imagined job, for dry runs. Collectives are counted but move nothing, and in an all-gather of
     /// bytes or values every peer answers as this rank does.
     pub fn meta(size: usize, rank: usize) -> Result<Self> {
+        Self::imagined(size, rank, Meta::default())
+    }
+
+    /// The same, where a meta device that waits for a collective along one of `axes` idles until `links` would end it.
+    pub fn meta_timed(size: usize, rank: usize, links: Links, axes: &'static [Axis]) -> Result<Self> {
+        Self::imagined(size, rank, Meta::timed(links, axes, [size, size.min(links.node_size)]))
+    }
+
+    fn imagined(size: usize, rank: usize, backend: Meta) -> Result<Self> {
         if rank >= size {
             return Err(Error::Misuse(format!("a job of {size} ranks has no rank {rank}")));
         }
-        Ok(Self::new(Group::new(rank, size, Arc::new(Meta))))
+        Ok(Self::new(Group::new(rank, size, Arc::new(backend))))
     }
 
     /// The same ranks in another layout, whose axes have no [traffic](Group::traffic) yet. Every rank must call it.
@@ -168,7 +180,8 @@ impl Mesh {
             };
             groups.push(self.world.axis(axis, &slice));
         }
-        Ok(Self { layout, groups: groups.into(), ..self.clone() })
+        let expert_counter = self.world.axis(Axis::Shard, &self.world.alone());
+        Ok(Self { layout, groups: groups.into(), expert_counter, ..self.clone() })
     }
 
     /// The ranks of one replica that hold the same experts, and shard their state. Every rank must call it.
@@ -177,7 +190,13 @@ impl Mesh {
     pub fn expert_shard(&self) -> Result<Group> {
         let Layout { tp, ep, .. } = self.layout;
         let on = |lane| self.slice(self.layout, [self.shard().size() / ep * tp, ep * tp, tp], lane);
-        Ok(self.world.axis(Axis::Shard, &on(Lane::State)?.reducing_in(on(Lane::Reductions)?)))
+        let group = self.world.axis(Axis::Shard, &on(Lane::State)?.reducing_in(on(Lane::Reductions)?));
+        Ok(group.counted_by(&self.expert_counter))
+    }
+
+    /// The [traffic](Group::traffic) of all that [`Self::expert_shard`] has returned.
+    pub fn expert_shard_traffic(&self) -> Traffic {
+        self.expert_counter.traffic()
     }
 
     fn slice(&self, layout: Layout, shape @ [size, stride, run]: [usize; 3], lane: Lane) -> Result<Group> {
