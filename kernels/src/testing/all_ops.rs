@@ -33,11 +33,7 @@ fn gpu_nan_is_passed_on() -> Result<()> {
     nan_reaches_every_result(&Device::gpu(0)?)
 }
 
-#[test]
-#[ignore = "needs a GPU"]
-fn gpu_wide_waves_pass_nan_on() -> Result<()> {
-    nan_reaches_every_result(&super::waves::device())
-}
+super::waves::on_wide_waves!(nan_reaches_every_result);
 
 fn last_sequence_equals_it_alone(device: &Device, count: usize, length: usize, heads: usize) -> Result<()> {
     let mut random = Random::default();

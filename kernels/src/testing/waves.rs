@@ -14,6 +14,18 @@ pub(crate) fn run_cases<Case: Sync>(cases: &[(impl AsRef<str>, Case)], body: fn(
     super::run_cases(&device(), DType::Bf16, cases, body);
 }
 
+/// Declares a test that runs a check which takes a device and has no table of cases.
+macro_rules! on_wide_waves {
+    ($check:path) => {
+        #[test]
+        #[ignore = "needs a GPU"]
+        fn gpu_wide_waves_too() -> $crate::Result<()> {
+            $check(&$crate::testing::waves::device())
+        }
+    };
+}
+pub(crate) use on_wide_waves;
+
 /// The program as a device with these limits compiles it. AMD's own compiler needs no telling.
 pub(crate) fn emulated(program: &Program, limits: Limits) -> Program {
     let mut program = program.clone();

@@ -72,6 +72,8 @@ fn gpu_rows_from_two_ranks_or_none() -> Result<()> {
     arrivals_are_regrouped(&Device::gpu(0)?)
 }
 
+crate::testing::waves::on_wide_waves!(arrivals_are_regrouped);
+
 #[test]
 fn impossible_counts_are_refused() {
     for (counts, experts) in [(&[1, 2, 3][..], 2), (&[], 0), (&[usize::MAX, 2], 2)] {

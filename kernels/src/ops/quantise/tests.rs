@@ -139,3 +139,5 @@ fn cpu_bytes() -> Result<()> {
 fn gpu_bytes() -> Result<()> {
     check_all(&Device::gpu(0)?)
 }
+
+crate::testing::waves::on_wide_waves!(check_all);

@@ -147,6 +147,8 @@ fn gpu_nan_underflow_no_tokens_and_large_counts() -> Result<()> {
     special_values(&Device::gpu(0)?)
 }
 
+crate::testing::waves::on_wide_waves!(special_values);
+
 #[test]
 fn impossible_routers_are_refused() -> Result<()> {
     let logits = Tensor::zeros(&Device::cpu(), DType::F32, 1, 16)?;

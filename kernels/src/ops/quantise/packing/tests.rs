@@ -62,3 +62,5 @@ fn cpu_products_keep_their_bits() -> Result<()> {
 fn gpu_products_keep_their_bits() -> Result<()> {
     products_keep_their_bits(&Device::gpu(0)?)
 }
+
+crate::testing::waves::on_wide_waves!(products_keep_their_bits);

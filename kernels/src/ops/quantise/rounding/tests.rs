@@ -42,3 +42,5 @@ fn no_block_straddles_two_experts() -> Result<()> {
 fn gpu_no_block_straddles_two_experts() -> Result<()> {
     each_expert_is_rounded_as_if_it_were_alone(&Device::gpu(0)?)
 }
+
+crate::testing::waves::on_wide_waves!(each_expert_is_rounded_as_if_it_were_alone);

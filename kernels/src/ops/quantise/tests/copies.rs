@@ -61,6 +61,8 @@ fn gpu_producers() -> Result<()> {
     a_producer_gives_the_bytes_of_its_stored_result(&Device::gpu(0)?)
 }
 
+crate::testing::waves::on_wide_waves!(a_producer_gives_the_bytes_of_its_stored_result);
+
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_copies_are_the_cpus() -> Result<()> {

@@ -59,3 +59,5 @@ fn cpu_rounding() -> Result<()> {
 fn gpu_rounding() -> Result<()> {
     every_bf16_becomes_the_nearest_number(&Device::gpu(0)?)
 }
+
+crate::testing::waves::on_wide_waves!(every_bf16_becomes_the_nearest_number);

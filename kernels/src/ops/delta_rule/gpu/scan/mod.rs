@@ -77,7 +77,12 @@ impl Tiling {
 
         let blocks = shape.sequences * segments * shape.value_heads * (columns / slice);
         let grid = Grid { blocks, threads: slice / TILE * limits.warp, shared_bytes: bytes(stages, slice) };
-        let registers = (shape.key_dim / 2 + if tier == Tier::Hopper { 96 } else { 64 }).max(128);
+        let registers = match tier {
+            Tier::Portable => (shape.key_dim / 2 + 64).max(128),
+            Tier::Hopper => (shape.key_dim / 2 + 96).max(128),
+            // Loads from global memory run far ahead of their products.
+            Tier::InPlace => 256,
+        };
         let resident = limits.resident_blocks(grid.shared_bytes).min(REGISTERS / (slice / TILE * registers)).max(1);
         let own = [
             ("HOPPER", (tier == Tier::Hopper).into()),
