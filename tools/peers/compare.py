@@ -113,6 +113,11 @@ def recipe(case: str) -> str:
     return case.partition(":")[0]
 
 
+def peers_of(cases: list[str]) -> list[str]:
+    """The names in bench.py of the fastest peers."""
+    return [f"{name}:{FASTER_PEERS[name]}" if name in FASTER_PEERS else name for name in dict.fromkeys(map(recipe, cases))]
+
+
 def lines_of(*command: str) -> list[str]:
     """Shows each as it comes, since the peers take minutes."""
     lines = []
@@ -127,9 +132,7 @@ def lines_of(*command: str) -> list[str]:
 
 def main(binary: str, folder: Path, cases: list[str]) -> None:
     ours = json.loads("".join(lines_of(binary, "bench", "--json", *cases)))
-    theirs = list(dict.fromkeys(map(recipe, cases)))
-    theirs += [f"{case}:{FASTER_PEERS[case]}" for case in theirs if case in FASTER_PEERS]
-    lines = lines_of(sys.executable, bench.__file__, "run", *theirs)
+    lines = lines_of(sys.executable, bench.__file__, "run", *peers_of(cases))
     peers = [json.loads(line) for line in lines if line.startswith("{")]
     results = [compare(row, [peer for peer in peers if peer["case"] == recipe(row["case"])]) for row in ours]
     page = f"{table(results)}\n\n{setting(binary, cases)}.\n"
