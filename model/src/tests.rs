@@ -6,6 +6,7 @@ mod layouts;
 mod memory;
 mod precision;
 mod rank;
+mod rounded_experts;
 
 use primus_rt_collectives::{Mesh, run_threads, run_threads_strict};
 use primus_rt_kernels::{DType, Device, Tensor};

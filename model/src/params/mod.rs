@@ -23,7 +23,7 @@ pub(crate) use init::Init;
 use layout::{ALIGNMENT, BufferLayout};
 pub(crate) use layout::{Declare, Kind, Layout, ParamId, Parts};
 pub use loads::ExpertLoad;
-pub(crate) use loads::TallyId;
+pub(crate) use loads::{Loads, TallyId};
 pub(crate) use packed::Reading;
 pub(crate) use parameter::Parameter;
 pub use region::Region;

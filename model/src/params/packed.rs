@@ -77,12 +77,24 @@ impl Packed {
     }
 
     pub fn operand(&self, id: ParamId, reading: Reading) -> Result<Operand> {
+        let (packing, [elements, scales]) = self.find(id, reading)?;
+        Ok(packing.operand(&elements, &scales)?)
+    }
+
+    /// The values that a matrix's bytes stand for.
+    pub fn decoded(&self, id: ParamId, reading: Reading) -> Result<Tensor> {
+        let (packing, [elements, scales]) = self.find(id, reading)?;
+        Ok(packing.decoded(&elements, &scales)?)
+    }
+
+    /// A matrix's elements and scales.
+    fn find(&self, id: ParamId, reading: Reading) -> Result<(Packing, [Tensor; 2])> {
         let copy = self.copies.iter().find(|copy| copy.serves.overlaps(reading));
         let found =
             copy.and_then(|copy| Some((copy, copy.matrices.iter().find(|matrix| matrix.id.span() == id.span())?)));
         let (copy, matrix) = found.ok_or_else(|| Error::Misuse(format!("{id:?} is not packed")))?;
         let scales = copy.scales.whole()?.columns(matrix.scales.clone())?;
-        Ok(matrix.packing.operand(&id.view(copy.elements.whole()?)?, &scales)?)
+        Ok((matrix.packing, [id.view(copy.elements.whole()?)?, scales]))
     }
 
     /// Starts to agree on scales for the master weights as they are now.

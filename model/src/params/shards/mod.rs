@@ -179,6 +179,13 @@ impl Shards {
         })
     }
 
+    /// From now on, training sends each token to experts that follow from its id and place alone, and the routers only
+    /// weigh them. No rounding then changes a choice, so runs can be compared as closely as those of a dense model.
+    #[doc(hidden)]
+    pub fn pin_routes(&mut self) {
+        self.loads.iter_mut().for_each(|loads| loads.pinned = true);
+    }
+
     /// What a checkpoint needs besides the regions. It is the same on all ranks.
     pub fn statistics(&self) -> Statistics {
         self.amax.as_ref().map(Amax::statistics).unwrap_or_default()

@@ -37,6 +37,11 @@ impl Shards {
         self.gather(next, Weights::prefetch)
     }
 
+    /// Frees what ZeRO 3 has gathered, as a pass through other blocks would.
+    pub fn release(&mut self) -> Result<()> {
+        self.focus((&[], Reading::Both), (&[], Reading::Both))
+    }
+
     /// Says that a backward through `block` is done, and whether it was the step's `last`.
     ///
     /// Its reduction runs behind the next block's backward, after which it is waited for if need be.
@@ -61,6 +66,15 @@ impl Shards {
         match &self.buffer(id)?.packed {
             Some(packed) => packed.operand(id, reading),
             None => Ok(Operand::new(self.weight(id)?, mode.quantiser())),
+        }
+    }
+
+    /// The values that those products read, in bf16 and in the matrix's own layout.
+    pub(crate) fn rounded(&self, id: ParamId, mode: Fp8, reading: Reading) -> Result<Tensor> {
+        match &self.buffer(id)?.packed {
+            Some(packed) => packed.decoded(id, reading),
+            None if reading == Reading::Backward => Ok(mode.quantiser().rounded_down(&self.weight(id)?, None)?),
+            None => Ok(mode.quantiser().rounded(&self.weight(id)?)?),
         }
     }
 
