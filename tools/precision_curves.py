@@ -1,7 +1,7 @@
 """Trains gdn-300m on Python sources in bf16, fp8 and mxfp8, and compares the losses.
 
 Writes PRECISION.jsonl and curves.svg into FOLDER, and fails unless the means of the last 50 losses are within 1 % of
-bf16's. It takes about four minutes on an H100. The text and the checkpoints go to a temporary folder.
+bf16's. It takes about four minutes on an H100. With --only, the other curves are those that FOLDER has already.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import statistics
 import subprocess
 import sys
 import sysconfig
+import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
@@ -56,7 +57,12 @@ def prepare(args: argparse.Namespace, work: Path) -> Path:
     return prefix
 
 
-def train(args: argparse.Namespace, precision: str, tokens: Path, run: Path) -> list[float]:
+def read_losses(metrics: Path) -> list[float]:
+    """Those of its whole lines."""
+    return [json.loads(line)["loss"] for line in metrics.read_text().split("\n")[:-1]] if metrics.exists() else []
+
+
+def train(args: argparse.Namespace, precision: str, tokens: Path, run: Path) -> None:
     """The recipe keeps its model and its schedule of rates, which ends with the run."""
     settings = {
         "data.train": str(tokens),
@@ -69,10 +75,14 @@ def train(args: argparse.Namespace, precision: str, tokens: Path, run: Path) -> 
         "output.dir": str(run),
     }
     overrides = [f"--set={key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.items()]
-    subprocess.run([args.binary, "--config", args.config, f"--stop-after={args.stop_after}", *overrides], check=True)
-    metrics = shutil.copy(run / "metrics.jsonl", args.folder / f"{precision}.jsonl")
-    shutil.rmtree(run)
-    return [json.loads(line)["loss"] for line in Path(metrics).read_text().splitlines()]
+    command = [args.binary, "--config", args.config, f"--stop-after={args.stop_after}", *overrides]
+    with subprocess.Popen(command) as job:
+        while job.poll() is None and len(read_losses(run / "metrics.jsonl")) < args.stop_after:
+            time.sleep(0.2)
+        job.kill()  # Nothing needs its checkpoint.
+    if len(read_losses(run / "metrics.jsonl")) < args.stop_after:
+        sys.exit(f"the run in {precision} ended before step {args.stop_after}")
+    shutil.copy(run / "metrics.jsonl", args.folder / f"{precision}.jsonl")
 
 
 def panel(title: str, curves: Curves, left: int, ticks: list[float]) -> list[str]:
@@ -95,12 +105,14 @@ def panel(title: str, curves: Curves, left: int, ticks: list[float]) -> list[str
     return parts
 
 
+def smoothed(values: list[float]) -> list[float]:
+    return [statistics.mean(values[i : i + SMOOTHED]) for i in range(0, len(values), SMOOTHED)]
+
+
 def chart(losses: Curves) -> str:
-    means = {
-        name: [statistics.mean(values[i : i + SMOOTHED]) for i in range(0, len(values), SMOOTHED)]
-        for name, values in losses.items()
-    }
-    gaps = {name: [100 * (a / b - 1) for a, b in zip(values, means["bf16"])] for name, values in means.items()}
+    means = {name: smoothed(values) for name, values in losses.items()}
+    percents = {name: [100 * (a / b - 1) for a, b in zip(values, losses["bf16"])] for name, values in losses.items()}
+    gaps = {name: smoothed(values) for name, values in percents.items()}
     widest = max(1, math.ceil(max(abs(gap) for values in gaps.values() for gap in values)))
     parts = [
         '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 720 272" font-family="sans-serif" font-size="12">',
@@ -115,6 +127,14 @@ def chart(losses: Curves) -> str:
     return "\n".join([*parts, "</svg>\n"])
 
 
+def report(name: str, losses: list[float], plain: list[float]) -> float:
+    """Compares the last steps that both curves have, and returns the size of the gap."""
+    steps = min(len(losses), len(plain))
+    mean, plain_mean = (statistics.mean(values[:steps][-LAST:]) for values in (losses, plain))
+    print(f"{name:6} up to step {steps}: {mean:.4f}, {mean / plain_mean - 1:+.2%}")
+    return abs(mean / plain_mean - 1)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binary", help="primus-rt")
@@ -123,18 +143,21 @@ def main() -> None:
     parser.add_argument("--sources", type=Path, default=sysconfig.get_path("purelib"), help="default: %(default)s")
     parser.add_argument("--config", default=Path(__file__).parent.parent / "configs/gdn-300m.toml")
     parser.add_argument("--stop-after", type=int, default=STEPS, metavar="STEP", help="without shortening the schedule")
+    parser.add_argument("--only", nargs="+", choices=COLOURS, default=list(COLOURS), help="the precisions to train in")
     args = parser.parse_args()
+    if "bf16" not in args.only and not (args.folder / "bf16.jsonl").exists():
+        parser.error(f"{args.folder} has no bf16.jsonl to compare with; add bf16 to --only")
+    if not 1 <= args.stop_after <= STEPS:
+        parser.error(f"--stop-after must be from 1 to {STEPS}")
 
     args.folder.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory() as work:
         tokens = prepare(args, Path(work))
-        losses = {precision: train(args, precision, tokens, Path(work) / "run") for precision in COLOURS}
+        for precision in args.only:
+            train(args, precision, tokens, Path(work) / precision)
+    losses = {name: values for name in COLOURS if (values := read_losses(args.folder / f"{name}.jsonl"))}
     (args.folder / "curves.svg").write_text(chart(losses))
-    means = {name: statistics.mean(values[-LAST:]) for name, values in losses.items()}
-    gaps = {name: mean / means["bf16"] - 1 for name, mean in means.items()}
-    for name, mean in means.items():
-        print(f"{name:6} {mean:.4f} {gaps[name]:+.2%}")
-    sys.exit(0 if all(abs(gap) <= 0.01 for gap in gaps.values()) else 1)
+    sys.exit(0 if max(report(name, values, losses["bf16"]) for name, values in losses.items()) <= 0.01 else 1)
 
 
 if __name__ == "__main__":

@@ -17,8 +17,8 @@ use crate::session::Session;
 use crate::trainer::Step;
 use crate::{Config, Error, Event, Result};
 
-/// The cases of [`bench_step`]: a recipe, and after a colon its `train.precision` if that is not the default.
-pub const STEP_CASES: [&str; 13] = [
+/// The cases of [`bench_step`]: a recipe, and after a colon a variant of it.
+pub const STEP_CASES: [&str; 19] = [
     "gdn-300m",
     "kda-300m",
     "gdn-1b",
@@ -31,6 +31,12 @@ pub const STEP_CASES: [&str; 13] = [
     "kda-300m:mxfp8",
     "gdn-1b:mxfp8",
     "kda-1b:mxfp8",
+    "gdn-300m:selective",
+    "kda-300m:selective",
+    "gdn-1b:selective",
+    "kda-1b:selective",
+    "gdn-300m:packed",
+    "gdn-300m:long",
     CPU_CASE,
 ];
 /// The one that runs on the host's cores, whatever the device, and on each rank alone.
@@ -79,22 +85,32 @@ pub fn kernels_as_json<S: Serializer>(kernels: &[KernelTime], serializer: S) -> 
 /// Trains a recipe's model on mock data for some steps. No file is written.
 pub fn bench_step(case: &str, profile: bool, device: &Device, mesh: &Mesh) -> Result<StepBench> {
     let unknown = || Error::refused(format!("there is no step case {case:?}; use one of {}", STEP_CASES.join(", ")));
-    let (name, precision) = case.split_once(':').map_or((case, None), |(name, precision)| (name, Some(precision)));
+    let (name, variant) = case.split_once(':').unwrap_or((case, ""));
     let found = RECIPES.into_iter().find(|&(known, ..)| known == name && STEP_CASES.contains(&case));
     let (_, recipe, sequences) = found.ok_or_else(unknown)?;
     let (device, mesh) = if case == CPU_CASE { (&Device::cpu(), &Mesh::single()) } else { (device, mesh) };
     if device.is_cpu() && case != CPU_CASE {
         return Err(Error::refused(format!("the case {case} would take hours on a CPU; run it on a host with a GPU")));
     }
-    let global_batch = sequences * mesh.world().size();
-    let mut overrides = vec![format!("train.global_batch={global_batch}"), format!("train.micro_batch={sequences}")];
-    overrides.extend(precision.map(|precision| format!("train.precision={precision}")));
-    let config = Config::parse(recipe, Path::new(name), &overrides)?;
+    let config = Config::parse(recipe, Path::new(name), &overrides(variant, sequences, mesh.world().size()))?;
     device.reset_peak_memory()?;
     let session = Session::open(&config, device, mesh, Purpose::Train, None, &mut |_: Event| {})?;
     let (mut feed, first) = Feed::start(&session, &session.inputs.data.start())?;
     let plan = Plan::new(&session, &first.batch)?;
     time_steps(case, profile, &session, &plan, &mut feed).map_err(|error| plan.explain(error))
+}
+
+fn overrides(variant: &str, sequences: usize, ranks: usize) -> Vec<String> {
+    let (sequences, setting) = match variant {
+        "fp8" | "mxfp8" => (sequences, Some(format!("train.precision={variant}"))),
+        "selective" => (sequences, Some("train.recompute=selective".into())),
+        "packed" => (sequences, Some("data.packed=true".into())),
+        // The same tokens, as one sequence.
+        "long" => (1, Some("data.seq_len=65536".into())),
+        _ => (sequences, None),
+    };
+    let batch = [format!("train.global_batch={}", sequences * ranks), format!("train.micro_batch={sequences}")];
+    batch.into_iter().chain(setting).collect()
 }
 
 fn time_steps(case: &str, profile: bool, session: &Session, plan: &Plan, feed: &mut Feed) -> Result<StepBench> {
@@ -158,12 +174,13 @@ mod tests {
     }
 
     #[test]
-    fn eight_bits_take_about_the_memory_of_bf16() {
+    fn eight_bits_take_about_the_memory_of_bf16_and_selective_recompute_less() {
         let bytes = |case| bench_step(case, false, &Device::meta(), &Mesh::single()).unwrap().peak_memory_bytes as f64;
-        for (case, (plain, _)) in STEP_CASES.into_iter().filter_map(|case| case.split_once(':').map(|of| (case, of))) {
-            let share = bytes(case) / bytes(plain);
-            println!("{case}: {share:.3}");
-            assert!(share != 1.0 && share <= 1.05, "{case}: {share}");
+        for (case, (plain, variant)) in STEP_CASES.into_iter().filter_map(|case| Some((case, case.split_once(':')?))) {
+            let (own, share) = (bytes(case), bytes(case) / bytes(plain));
+            println!("{case}: {:.1} GiB, {share:.3}", own / f64::from(1 << 30));
+            assert!(share <= if variant == "selective" { 0.85 } else { 1.05 }, "{case}: {share}");
+            assert!(share != 1.0 || variant == "packed", "{case} changes nothing");
         }
     }
 }

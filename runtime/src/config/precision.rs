@@ -47,7 +47,7 @@ impl Precision {
 
 /// The keys are taken in any precision, so that a run can change that one key alone.
 ///
-/// Only `fp8` quantises the head unasked. On the exact path of `mxfp8` that would cost a tenth of the speed.
+/// Only `fp8` quantises the head unasked. On the exact path of `mxfp8` that would only cost time.
 pub(super) fn kept_in_bf16(reader: &mut Reader, precision: Option<Precision>) -> KeptInBf16 {
     KeptInBf16 {
         first_layers: reader.or("train.bf16_first_layers", whole(0..=1 << 24), 0),
