@@ -5,6 +5,7 @@
 
 constexpr int TILE = 16, TILE_SHARE = 4, OWN_ROWS = 1;
 
+// A register for each pair of elements. The name is that of NVIDIA's, where a pair lies in one quarter.
 struct alignas(8) Tile { u32 quarters[2]; };
 using Sums = Floats<TILE_SHARE>;
 
@@ -91,7 +92,8 @@ void store_rows(Matrix<bf16> global, const Tile& tile, int valid) {
 // ---- Operands that stay in global memory, where shared memory has no room for a copy
 
 // As `Rows`, with zeros from row `valid` on. It must have at least one.
-struct RowsInPlace {
+// The alignment is for the tests: given `c ? a : b`, NVRTC 13.0 loads either as if it had the better aligned one's address.
+struct alignas(16) RowsInPlace {
     Matrix<const bf16> rows;
     int valid;
 

@@ -42,7 +42,7 @@ impl Tier {
     pub fn rows_bytes(self, cols: usize) -> usize {
         match self {
             Self::Portable => rows_bytes(CHUNK, cols),
-            Self::InPlace => 24,
+            Self::InPlace => 32,
             Self::Hopper => tiles_bytes(CHUNK, cols.next_multiple_of(PANEL)),
         }
     }
