@@ -155,7 +155,7 @@ pub enum Zero {
 pub enum Recompute {
     /// Nothing.
     None,
-    /// The inputs of matrix products, where a norm or an activation function makes them.
+    /// The inputs of matrix products, where a norm or an activation function makes them, and what a recurrence reads and keeps.
     Selective,
     /// Each layer, from its input.
     Full,

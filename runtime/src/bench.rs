@@ -179,7 +179,7 @@ mod tests {
         for (case, (plain, variant)) in STEP_CASES.into_iter().filter_map(|case| Some((case, case.split_once(':')?))) {
             let (own, share) = (bytes(case), bytes(case) / bytes(plain));
             println!("{case}: {:.1} GiB, {share:.3}", own / f64::from(1 << 30));
-            assert!(share <= if variant == "selective" { 0.85 } else { 1.05 }, "{case}: {share}");
+            assert!(share <= if variant == "selective" { 0.78 } else { 1.05 }, "{case}: {share}");
             assert!(share != 1.0 || variant == "packed", "{case} changes nothing");
         }
     }

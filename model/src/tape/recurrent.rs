@@ -1,13 +1,15 @@
 //! The ops of recurrent mixers.
 
 use primus_rt_kernels::Tensor;
-use primus_rt_kernels::ops::{self, Beta, CausalConv, ConvGrads, DecayGrads, DeltaInputs, DeltaRule, Sequences, Skip};
+use primus_rt_kernels::ops::{
+    self, Beta, CausalConv, ConvGrads, DecayGrads, DeltaInputs, DeltaRule, DeltaSaved, Sequences, Skip,
+};
 
 use super::relay::Toward;
 use super::rows::dense_copy;
-use super::var::Outbox;
 use super::{Cache, Context, Earlier, Tape, Var};
 use crate::error::Result;
+use crate::options::Recompute;
 use crate::params::{Axis, Declare, Init, ParamId, Shards};
 
 /// `softplus(dt_bias)` starts log-uniform in this range.
@@ -78,19 +80,42 @@ impl Decay {
     }
 }
 
+/// What the recurrence keeps of its forward.
+enum Kept {
+    All(DeltaSaved),
+    /// Only the states that came from other ranks, if any did.
+    Start(Option<Tensor>),
+}
+
+impl Kept {
+    fn for_backward(self, op: DeltaRule, values: &DeltaInputs, sequences: &Sequences) -> Result<DeltaSaved> {
+        Ok(match self {
+            Self::All(saved) => saved,
+            Self::Start(None) => op.forward(values, sequences)?.1,
+            Self::Start(Some(states)) => {
+                op.forward_from(values, sequences, op.summarize(values, sequences)?.1, &states)?.1
+            }
+        })
+    }
+}
+
 impl Tape<'_> {
     pub fn conv_silu(&mut self, x: Var, conv: Conv, context: &Context) -> Result<Var> {
         let (sequences, runs) = (context.sequences.clone(), context.runs());
         let history = conv.history(&x.value, context, self.shards)?;
-        let y = conv.with_op(self.shards, &sequences, history.as_ref(), |op| op.forward(&x.value))?;
-        Ok(self.record(y, move |backward, dy| {
+        let forward = {
+            let (x, sequences, history) = (x.value.clone(), sequences.clone(), history.clone());
+            move |shards: &Shards| conv.with_op(shards, &sequences, history.as_ref(), |op| op.forward(&x))
+        };
+        let y = self.record(forward(self.shards)?, move |backward, dy| {
             let shards = backward.shards;
             let (dweight, dbias) = (shards.optional_gradient(conv.filter)?, shards.optional_gradient(conv.bias)?);
             let (dx, dhistory) = (&x.gradient.open()?, history.as_ref().map(Tensor::empty_like).transpose()?);
             let grads = ConvGrads { dx, dhistory: dhistory.as_ref(), dweight: dweight.as_ref(), dbias: dbias.as_ref() };
             conv.with_op(shards, &sequences, history.as_ref(), |op| op.backward(&x.value, &dy, &grads))?;
             runs.zip(dhistory).map_or(Ok(()), |(runs, dhistory)| runs.return_history(&dhistory, dx, shards))
-        }))
+        });
+        Ok(self.remakeable(y, forward))
     }
 
     pub fn log_decay(&mut self, a: Var, decay: Decay, lower_bound: Option<f32>) -> Result<Var> {
@@ -126,31 +151,32 @@ impl Tape<'_> {
     /// `inputs` are q, k, v, the log decay and β. With a `skip`, each head's v times that weight is added.
     pub fn recur(&mut self, inputs: [Var; 5], op: DeltaRule, skip: Option<ParamId>, context: &Context) -> Result<Var> {
         let [q, k, v, g, beta] = inputs.each_ref().map(|input| input.value.clone());
-        let (values, gradients) = (DeltaInputs { q, k, v, g, beta }, inputs.map(|input| input.gradient));
+        let (values, inputs) = (DeltaInputs { q, k, v, g, beta }, inputs.map(Var::save));
         let (sequences, runs, weight) = (context.sequences.clone(), context.runs(), self.shards.optional_weight(skip)?);
         let add_skip = |o| match &weight {
             Some(weight) => Skip { weight, x: &values.v }.forward(&o),
             None => Ok(o),
         };
-        let (o, saved) = match &context.earlier {
-            Earlier::None => op.forward(&values, &sequences)?,
+        let ((o, saved), states) = match &context.earlier {
+            Earlier::None => (op.forward(&values, &sequences)?, None),
             Earlier::Cached(cache) => {
                 let state = cache.next(|| op.zero_state(self.shards.device(), 1))?;
                 return Ok(Var::new(add_skip(op.resume(&values, &sequences, &state)?)?).0);
             }
             Earlier::Elsewhere { runs, .. } => {
                 let (summaries, prepared) = op.summarize(&values, &sequences)?;
-                op.forward_from(
-                    &values,
-                    &sequences,
-                    prepared,
-                    &runs.states(op, &summaries, Toward::Later, self.shards)?,
-                )?
+                let states = runs.states(op, &summaries, Toward::Later, self.shards)?;
+                (op.forward_from(&values, &sequences, prepared, &states)?, Some(states))
             }
         };
+        let kept = if self.recompute == Some(Recompute::Selective) { Kept::Start(states) } else { Kept::All(saved) };
         let y = add_skip(o)?;
         Ok(self.record(y, move |backward, dy| {
-            let (shards, [q, k, v, g, beta]) = (backward.shards, gradients.map(Outbox::open));
+            let shards = backward.shards;
+            let [q, k, v, g, beta] = inputs.each_ref().map(|(value, _)| value(shards));
+            let values = DeltaInputs { q: q?, k: k?, v: v?, g: g?, beta: beta? };
+            let saved = kept.for_backward(op, &values, &sequences)?;
+            let [q, k, v, g, beta] = inputs.map(|(_, gradient)| gradient.open());
             let grads = DeltaInputs { q: q?, k: k?, v: v?, g: g?, beta: beta? };
             if let Some(runs) = runs {
                 let summaries = op.summarize_backward(&values, &sequences, &saved, &dy)?;

@@ -1,6 +1,6 @@
 //! Variables, and the way of their gradients from the op that reads a value back to the op that made it.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 use std::ops::Range;
 use std::rc::Rc;
 
@@ -63,15 +63,26 @@ impl Var {
             return Err(Error::Misuse(format!("{:?} cannot be split into {widths:?}", self.value)));
         }
         let Outbox { slot, columns } = self.gradient;
-        let mut end = 0;
+        let (remake, mut end) = (self.remake.map(only_once), 0);
         Ok(widths.map(|width| {
             let start = end;
             end += width;
             let gradient = Outbox { slot: Rc::clone(&slot), columns: columns.start + start..columns.start + end };
             let value = self.value.columns(start..end).expect("the widths add up to the tensor's");
-            Self { value, gradient, remake: None, deferred: None }
+            let part_of =
+                |whole: Saved| Rc::new(move |shards: &Shards| Ok(whole(shards)?.columns(start..start + width)?));
+            Self { value, gradient, remake: remake.clone().map(|whole| part_of(whole) as Saved), deferred: None }
         }))
     }
+}
+
+/// Keeps what `remake` makes, for as long as any part may still ask for it.
+fn only_once(remake: Saved) -> Saved {
+    let made = OnceCell::new();
+    Rc::new(move |shards| match made.get() {
+        Some(tensor) => Ok(Tensor::clone(tensor)),
+        None => remake(shards).map(|tensor| made.get_or_init(|| tensor).clone()),
+    })
 }
 
 impl Outbox {
@@ -104,7 +115,9 @@ impl Inbox {
     pub fn take(self) -> Result<Tensor> {
         let complete = self.0.written_columns.get() == self.0.shape[1];
         let gradient = self.0.tensor.take().filter(|_| complete);
-        gradient.ok_or_else(|| Error::Misuse(format!("no op used all of an activation of {:?}", self.0.shape)))
+        let way_out = "a sublayer's ops must read its input, each `Var` that they make, and each part of a split";
+        gradient
+            .ok_or_else(|| Error::failed(format!("no op used all of an activation of {:?}; {way_out}", self.0.shape)))
     }
 
     /// The gradient of a variable that need not be used.
@@ -147,7 +160,7 @@ mod tests {
         let (x, inbox) = Var::new(row(&[1.0, 2.0])?);
         let [used, _unused] = x.split([1, 1])?;
         used.gradient.open()?;
-        assert!(matches!(inbox.take_if_used(), Err(Error::Misuse(_))));
+        assert!(inbox.take_if_used().is_err_and(|error| error.to_string().starts_with("no op used all")));
         Ok(())
     }
 }
