@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::llama::{self, Defaults, Shared};
-use super::{Config, Family, Names, Rule, first, has_experts, merged, rope};
+use super::{Config, Family, FileTensor, Names, Rule, first, has_experts, merged, rope};
 use crate::error::Result;
 use crate::spec::{
     AttentionSpec, BlockSpec, MixerSpec, MlaSpec, MlpSpec, ModelSpec, MoeSpec, RopeSpec, RouterKind, SharedSpec,
@@ -184,6 +184,17 @@ pub(super) fn write_shared(spec: &ModelSpec, keys: &RouterKeys) -> Option<Value>
     let dense = spec.blocks.iter().take_while(|block| !has_experts(block)).count();
     let layers = json!({"first_k_dense_replace": dense, "num_nextn_predict_layers": 0});
     is_scored.then_some([json!(mla), json!(experts), layers].into_iter().fold(llama::write(spec)?, merged))
+}
+
+/// The empty matrices that the library expects beside each router that has no shared expert, or else calls missing.
+pub(super) fn absent_shared(spec: &ModelSpec, tensors: &[FileTensor]) -> Vec<(String, [usize; 2])> {
+    let (mut empty, hidden) = (Vec::new(), spec.hidden_size);
+    let modules = tensors.iter().filter_map(|tensor| tensor.name.strip_suffix(".gate.e_score_correction_bias"));
+    for (module, _) in modules.zip(spec.moes()).filter(|(_, moe)| moe.shared.is_none()) {
+        let matrices = [("gate", [0, hidden]), ("up", [0, hidden]), ("down", [hidden, 0])];
+        empty.extend(matrices.map(|(name, shape)| (format!("{module}.shared_experts.{name}_proj.weight"), shape)));
+    }
+    empty
 }
 
 fn latent(mixer: &MixerSpec) -> Option<MlaSpec> {

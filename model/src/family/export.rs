@@ -5,7 +5,7 @@ use std::path::Path;
 use safetensors::Dtype;
 use serde_json::{Map, Value, json};
 
-use super::{Config, FAMILIES, Family, FileTensor, Pretrained, llama, mamba2, merged, own, stored};
+use super::{Config, FAMILIES, Family, FileTensor, Pretrained, deepseek, llama, mamba2, merged, own, stored};
 use crate::error::{Error, Fault, Result};
 use crate::model::Model;
 use crate::params::Region;
@@ -23,6 +23,8 @@ pub struct Export {
     /// What a user would not expect of this export, to be shown once.
     pub notes: Vec<String>,
     base: Option<Pretrained>,
+    /// The names and shapes of tensors without elements.
+    empty: Vec<(String, [usize; 2])>,
 }
 
 impl Export {
@@ -40,7 +42,9 @@ impl Export {
         let config = chosen.config(spec).map_err(way_out)?;
         let fallback = family.is_none().then(|| fallback_note(spec, chosen)).flatten();
         let notes = fallback.into_iter().chain(chosen.note(spec)).collect();
-        Ok(Self { family: chosen.name, config, tensors: chosen.names.tensors(&model, |_| false), notes, base: None })
+        let tensors = chosen.names.tensors(&model, |_| false);
+        let empty = if chosen.name == own::FAMILY.name { vec![] } else { deepseek::absent_shared(spec, &tensors) };
+        Ok(Self { family: chosen.name, config, tensors, notes, base: None, empty })
     }
 
     /// The model with the config and tensor names of the checkpoint in `base`, and its own RoPE and length.
@@ -67,12 +71,14 @@ impl Export {
         }
         let base = Pretrained::open(base, &Model::new(spec)?)?;
         let notes = Vec::from_iter(family.note(spec));
-        Ok(Self { family: family.name, config: config.keys, tensors: base.tensors(), notes, base: Some(base) })
+        let tensors = base.tensors();
+        Ok(Self { family: family.name, config: config.keys, tensors, notes, base: Some(base), empty: vec![] })
     }
 
-    /// The base's tensors that training skips: name, type, shape and bytes.
+    /// The tensors that training skips, which are the base's or empty: name, type, shape and bytes.
     pub fn copied(&self) -> impl Iterator<Item = (&str, Dtype, &[usize], &[u8])> {
-        self.base.iter().flat_map(Pretrained::skipped)
+        let empty = self.empty.iter().map(|(name, shape)| (&**name, Dtype::F32, &shape[..], &[][..]));
+        self.base.iter().flat_map(Pretrained::skipped).chain(empty)
     }
 
     /// The file's tensors that have a gradient in the family's library.

@@ -122,6 +122,26 @@ fn only_the_prediction_layers_that_the_config_names_are_skipped() -> Result<()> 
 }
 
 #[test]
+fn a_missing_shared_expert_is_exported_as_empty_matrices() -> Result<()> {
+    let families =
+        [("deepseek_v3", "n_shared_experts", "mlp"), ("kimi_linear", "num_shared_experts", "block_sparse_moe")];
+    for (family, key, module) in families {
+        let config = Export::new(&example(family), None)?.config;
+        let with = |shared: usize| read(merged(json!(config), json!({key: shared})));
+        let (spec, with_shared) = (with(0)?, Export::new(&with(1)?, None)?);
+        let export = Export::new(&spec, None)?;
+        let empty = Vec::from_iter(export.copied().map(|(name, _, shape, _)| (name.into(), shape.into(), vec![])));
+        let want = [("gate", [0, 12]), ("up", [0, 12]), ("down", [12, 0])].map(|(name, shape)| {
+            (format!("model.layers.1.{module}.shared_experts.{name}_proj.weight"), shape.into(), vec![])
+        });
+        assert_eq!(empty, want);
+        assert_holds(&write(&json!(export.config).to_string(), &[contents(&export), empty].concat()), &spec);
+        assert_eq!(with_shared.copied().count() + Export::new(&spec, Some("primus_rt"))?.copied().count(), 0);
+    }
+    Ok(())
+}
+
+#[test]
 fn experts_that_no_library_has_export_as_ours() -> Result<()> {
     let spec = sizes(json!({"mlp": "moe", "mlp_size": null, "moe": {"experts": 3}}));
     assert_eq!(Export::new(&spec, None)?.family, "primus_rt");
