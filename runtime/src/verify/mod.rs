@@ -63,7 +63,7 @@ pub fn verify(config: &Config, device: &Device, mesh: &Mesh, observer: &mut dyn 
         let one_rank = Stepper::new(alone(&workload), &batch, targets)?;
         let (error, noise) = one_rank.compare(got, weights)?;
         let layout = config.parallel.describe(world.size());
-        Ok(Verification::judge(layout, session.precision, shrunk, &error, &noise))
+        Ok(Verification::judge(layout, session.precision, shrunk, targets, &error, &noise))
     })
 }
 

@@ -53,6 +53,22 @@ fn a_gradient_of_zeros_allows_rounding_and_no_more() {
     };
     for (left, ok) in [(0.0, true), (1e-7, true), (0.01, false), (f32::NAN, false)] {
         let error = results(left).deviation_from(&results(0.0));
-        assert_eq!(Verification::judge(String::new(), Precision::F32, None, &error, &[]).ok, ok, "{left}");
+        assert_eq!(Verification::judge(String::new(), Precision::F32, None, 1, &error, &[]).ok, ok, "{left}");
+    }
+}
+
+#[test]
+fn the_loss_of_few_targets_may_move_with_the_noise() {
+    let results = |loss, gradient| Results {
+        loss,
+        norms: vec![1.0],
+        load: None,
+        gradients: [("weight".into(), vec![gradient])].into(),
+    };
+    let deviation = |loss, gradient| results(loss, gradient).deviation_from(&results(1.0, 1.0));
+    let (error, noise) = (deviation(1.01, 1.0), [deviation(1.0, 1.25)]);
+    for (targets, bound, ok) in [(64, 1.0 / 32.0, true), (1 << 20, 1.0 / 256.0, false)] {
+        let found = Verification::judge(String::new(), Precision::Fp8, None, targets, &error, &noise);
+        assert_eq!((found.loss.bound, found.ok), (bound, ok));
     }
 }

@@ -99,11 +99,13 @@ impl Results {
 }
 
 impl Verification {
-    /// `noise` is that of steps on one rank which differ from the first by rounding alone.
+    /// `noise` is that of steps on one rank which differ from the first by rounding alone. The loss is a mean over
+    /// `targets`, which evens their noise out.
     pub(super) fn judge(
         layout: String,
         precision: Precision,
         shrunk: Option<String>,
+        targets: usize,
         error: &Deviation,
         noise: &[Deviation],
     ) -> Self {
@@ -121,7 +123,7 @@ impl Verification {
         });
         let mut gradients: Vec<_> = gradients.collect();
         gradients.sort_by(|a, b| b.severity().total_cmp(&a.severity()));
-        let loss = compare("loss", error.loss, rounding(precision.dtype()));
+        let loss = compare("loss", error.loss, rounding(precision.dtype()).max(usual / (targets as f64).sqrt()));
         let grad_norm = compare("grad_norm", error.norm, LARGE_FACTOR * usual);
         let expert_load = error.load.map(|error| compare("expert_load", error, 0.0));
         let ok = gradients.iter().chain([&loss, &grad_norm]).chain(&expert_load).all(Comparison::is_ok);
