@@ -80,18 +80,30 @@ fn experts_recite_what_they_have_learned() {
     assert_eq!(sample.succeeds().stdout.trim_end(), line);
 }
 
+/// A lost reduction costs a gradient half of itself or more, which the bounds of routed experts must be able to show.
+fn assert_verifies(words: &str, most: f64) {
+    let setup = Setup::new("dp=2 ep=2 data.seq_len=128 model.init_std=0.05").and(words);
+    let report = setup.run(&scratch(), &["verify", "--json"]).succeeds().json();
+    let gradients = report["gradients"].as_array().unwrap();
+    let routed = gradients.iter().filter(|tensor| tensor["name"].as_str().unwrap().contains(".experts."));
+    let bounds: Vec<_> = routed.map(|tensor| tensor["bound"].as_f64().unwrap()).collect();
+    let widest = bounds.iter().copied().fold(0.0, f64::max);
+    println!("{words}: bounds up to {widest:.1e}; nearest to failing is {}", gradients[0]);
+    assert!(bounds.len() == 48 && widest < most, "{words}: {bounds:?}");
+    assert!(report["expert_load"]["error"] == 0.0, "{words}: {}", report["expert_load"]);
+}
+
 #[test]
 fn verify_passes_and_holds_experts_to_the_bounds_of_other_tensors() {
-    let scratch = scratch();
     for (precision, most) in [("f32", 1e-3), ("bf16", 0.2), ("fp8", 0.6), ("mxfp8", 0.6)] {
-        let setup = Setup::new(&format!("dp=2 ep=2 tp=2 data.seq_len=128 model.init_std=0.05 precision={precision}"));
-        let report = setup.run(&scratch, &["verify", "--json"]).succeeds().json();
-        let gradients = report["gradients"].as_array().unwrap().iter();
-        let routed = gradients.filter(|tensor| tensor["name"].as_str().unwrap().contains(".experts."));
-        let bounds: Vec<_> = routed.map(|tensor| tensor["bound"].as_f64().unwrap()).collect();
-        println!("{precision}: bounds up to {:.1e}", bounds.iter().copied().fold(0.0, f64::max));
-        assert!(bounds.len() == 48 && bounds.iter().all(|&bound| bound < most), "{precision}: {bounds:?}");
+        assert_verifies(&format!("tp=2 precision={precision}"), most);
     }
+}
+
+#[test]
+#[ignore = "needs a GPU, NCCL and mpirun"]
+fn verify_passes_with_experts_on_two_gpu_ranks() {
+    assert_verifies("gpu", 0.2);
 }
 
 #[test]
