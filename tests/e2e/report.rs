@@ -51,7 +51,8 @@ fn chromium_draws_every_plot_and_shows_names_as_text() {
     let hostile = "</script><img src=x onerror=\"document.body.remove()\"><!--";
     write_metrics(&scratch, &format!("b/{hostile}"), 5, 4, "{\"step\":6,\"lo");
     scratch.write("c/<script>/metrics.jsonl", "");
-    scratch.run(&["report", "a/<script>", &format!("b/{hostile}"), "c/<script>"]).succeeds();
+    scratch.write("moe/metrics.jsonl", "{\"step\":1,\"expert_load\":3}\n{\"step\":2,\"expert_load\":1.5}\n");
+    scratch.run(&["report", "a/<script>", &format!("b/{hostile}"), "c/<script>", "moe"]).succeeds();
 
     let body = rendered(&scratch);
     let escaped = hostile.replace('<', "&lt;").replace('>', "&gt;");
@@ -63,6 +64,7 @@ fn chromium_draws_every_plot_and_shows_names_as_text() {
     }
     assert!(heights(&body, "lr", "mean").is_sorted_by(|a, b| a < b), "the rate falls");
     assert_eq!(heights(&body, "valid_loss", "mean").len(), 1);
+    assert!(matches!(heights(&body, "expert_load", "mean")[..], [first, last] if first < last), "the load falls");
 }
 
 #[test]

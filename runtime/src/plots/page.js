@@ -33,6 +33,7 @@ const plots = [
   { field: "tokens_per_s", title: "Tokens per second", fromZero: true, format: compact },
   { field: "mfu", title: "MFU, %", fromZero: true, unit: 0.01 },
   { field: "peak_memory_bytes", title: `Peak memory, ${memory.name}`, fromZero: true, unit: memory.unit },
+  { field: "expert_load", title: "Busiest expert, over the mean", fromZero: true },
 ].map((plot) => ({ unit: 1, format: plain, ...plot })).filter(({ field }) => (
   field === "loss" || runs.some((run) => valued(spansOf(run, field)).length > 0)));
 const tip = document.getElementById("tip");

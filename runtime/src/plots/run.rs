@@ -33,6 +33,7 @@ struct Line {
     tokens_per_s: Option<f64>,
     mfu: Option<f64>,
     peak_memory_bytes: Option<f64>,
+    expert_load: Option<f64>,
     valid_loss: Option<f64>,
     valid_targets: Option<f64>,
 }
@@ -81,6 +82,9 @@ impl Run {
         push("tokens_per_s", line.tokens_per_s);
         push("mfu", line.mfu);
         push("peak_memory_bytes", line.peak_memory_bytes);
+        if line.expert_load.is_some() {
+            push("expert_load", line.expert_load);
+        }
         (self.step, self.tokens) = (Some(line.step), line.tokens);
     }
 }
