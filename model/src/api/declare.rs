@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use serde::de::DeserializeOwned;
 
+use super::watched::Watched;
 use super::{Error, Options, Result, Sublayer, bridge};
 use crate::params::{self, Axis, ParamId};
 use crate::spec::{CustomSpec, ModelSpec, NormKind};
@@ -23,7 +24,7 @@ pub struct Declare<'a> {
     model: &'a ModelSpec,
     options: Options,
     asked: BTreeSet<String>,
-    names: BTreeSet<String>,
+    names: Vec<String>,
 }
 
 /// The channels along one axis of a parameter or an activation, as this rank holds them.
@@ -64,7 +65,11 @@ pub struct Norm(pub(super) tape::Norm);
 
 /// A parameter for an op of one's own. It names the weights, and holds none.
 #[derive(Clone, Copy, Debug)]
-pub struct Parameter(pub(super) ParamId);
+pub struct Parameter {
+    pub(super) id: ParamId,
+    /// Among its sublayer's.
+    pub(super) index: usize,
+}
 
 impl Declare<'_> {
     /// Runs the program's code for `spec`.
@@ -81,7 +86,7 @@ impl Declare<'_> {
             ))
         })?;
         let (inner, options) = (declare.with_std(model.init_std), bridge::options(&spec.key(), spec.options.clone()));
-        let mut declare = Declare { inner, model, options, asked: BTreeSet::new(), names: BTreeSet::new() };
+        let mut declare = Declare { inner, model, options, asked: BTreeSet::new(), names: Vec::new() };
         let sublayer = (code.value)(&mut declare).map_err(bridge::cause)?;
         match spec.options.iter().find(|(key, _)| !declare.asked.contains(*key)) {
             Some((key, value)) => Err(crate::Error::refused(format!(
@@ -89,7 +94,9 @@ impl Declare<'_> {
                 spec.key(),
                 Vec::from_iter(declare.asked)
             ))),
-            None => Ok(sublayer),
+            None => {
+                Ok(Box::new(Watched { name: spec.name.as_str().into(), sublayer, parameters: declare.names.into() }))
+            }
         }
     }
 
@@ -146,18 +153,20 @@ impl Declare<'_> {
 
     /// The matrix `NAME.weight`, in the activations' dtype and with weight decay. At most one width is cut.
     pub fn matrix(&mut self, name: &str, rows: Width, columns: Width) -> Result<Parameter> {
-        self.claim_matrix(name, rows, columns)?;
-        Ok(Parameter(self.inner.matrix(&[(name, rows.0)], columns.0)))
+        let index = self.claim_matrix(name, rows, columns)?;
+        Ok(Parameter { id: self.inner.matrix(&[(name, rows.0)], columns.0), index })
     }
 
     /// The vector `NAME`: one row of f32, without weight decay.
     pub fn vector(&mut self, name: &str, width: Width, init: Init) -> Result<Parameter> {
-        self.claim(name.into())?;
+        let index = self.claim(name.into())?;
+        let (Init::Constant(value) | Init::Normal(value)) = init;
+        self.check_start(name, value.into())?;
         let init = match init {
             Init::Constant(value) => params::Init::Constant(value),
             Init::Normal(deviation) => params::Init::Normal(deviation),
         };
-        Ok(Parameter(self.inner.vector(name, width.0, init)))
+        Ok(Parameter { id: self.inner.vector(name, width.0, init), index })
     }
 
     fn check_size(&self, channels: usize) -> Result<()> {
@@ -167,23 +176,34 @@ impl Declare<'_> {
         Err(Error::refused(format!("{}: it asks for {channels} channels; use 1 to {MAX_WIDTH}", self.options.key)))
     }
 
+    fn check_start(&self, name: &str, value: f64) -> Result<()> {
+        let refusal =
+            || Error::refused(format!("{}: {name:?} starts from {value}; use a finite number", self.options.key));
+        value.is_finite().then_some(()).ok_or_else(refusal)
+    }
+
     fn check_cut(&self, fits: bool, problem: String) -> Result<()> {
         let refusal = || Error::refused(format!("parallel.tp = {}: the sublayer {problem}", self.inner.tp.of));
         fits.then_some(()).ok_or_else(refusal)
     }
 
-    fn claim_matrix(&mut self, name: &str, a: Width, b: Width) -> Result<()> {
+    fn claim_matrix(&mut self, name: &str, a: Width, b: Width) -> Result<usize> {
         if a.0.pieces() > 1 && b.0.pieces() > 1 {
             return Err(Error::refused(format!(
                 "{}: both widths of {name:?} are cut; keep one whole",
                 self.options.key
             )));
         }
+        self.check_start(name, self.inner.std)?;
         self.claim(format!("{name}.weight"))
     }
 
-    fn claim(&mut self, name: String) -> Result<()> {
-        let refusal = Error::refused(format!("{}: it declares {name:?} twice; rename one", self.options.key));
-        self.names.insert(name).then_some(()).ok_or(refusal)
+    /// Returns its place among the names.
+    fn claim(&mut self, name: String) -> Result<usize> {
+        if self.names.contains(&name) {
+            return Err(Error::refused(format!("{}: it declares {name:?} twice; rename one", self.options.key)));
+        }
+        self.names.push(name);
+        Ok(self.names.len() - 1)
     }
 }

@@ -12,6 +12,7 @@ mod options;
 mod tape;
 mod tensor;
 mod tokens;
+mod watched;
 
 pub use self::attention::{Attended, Attention, Block, ContextExchange};
 pub use self::declare::{Declare, Init, Linear, Norm, Parameter, Width};

@@ -4,6 +4,7 @@ use primus_rt_collectives::{Axis, Layout};
 use primus_rt_kernels::{self as kernels, ops, padded};
 
 use super::error::Public;
+use super::watched::Owed;
 use super::{Attention, ContextExchange, Error, Group, Linear, Norm, Parameter, Result, Tensor, Tokens, bridge};
 use crate::params::Shards;
 use crate::spec::RopeSpec;
@@ -44,6 +45,15 @@ impl Var {
     pub fn split<const N: usize>(self, widths: [usize; N]) -> Result<[Self; N]> {
         self.0.split(widths).map(|parts| parts.map(Self)).public()
     }
+
+    pub(super) fn returned_as(self, shape: [usize; 2], maker: &str) -> Result<Self> {
+        let given = self.0.tensor().shape();
+        if given == shape {
+            Ok(self)
+        } else {
+            Err(Error::failed(format!("{maker} must return {shape:?}, not {given:?}")))
+        }
+    }
 }
 
 /// A function of each element.
@@ -69,6 +79,7 @@ pub struct Tape<'a> {
     /// The activations'.
     dtype: kernels::DType,
     is_in_exchange: bool,
+    pub(super) owed: Owed,
 }
 
 impl Tape<'_> {
@@ -78,8 +89,7 @@ impl Tape<'_> {
         x: tape::Var,
         context: &Context,
     ) -> crate::Result<tape::Var> {
-        let result = Shaped::of(x.tensor(), x.tensor().width(), "a sublayer");
-        Self::run(t, context, result, false, |t| sublayer.forward(t, Var(x)))
+        Self::run(t, context, x.tensor().dtype(), false, |t| sublayer.forward(t, Var(x)))
     }
 
     pub(crate) fn run_exchange(
@@ -88,26 +98,24 @@ impl Tape<'_> {
         (qkv, op): ([tape::Var; 3], ops::Attention),
         context: &Context,
     ) -> crate::Result<tape::Var> {
-        let result = Shaped::of(qkv[0].tensor(), op.heads * padded(op.value_dim), "a context exchange");
-        Self::run(t, context, result, true, |t| {
+        let shape = [qkv[0].tensor().height(), op.heads * padded(op.value_dim)];
+        Self::run(t, context, qkv[0].tensor().dtype(), true, |t| {
             let attention = Attention { op, tokens: t.tokens()? };
-            exchange.attend(t, qkv.map(Var), &attention)
+            exchange.attend(t, qkv.map(Var), &attention)?.returned_as(shape, "a context exchange")
         })
     }
 
+    /// Gives `forward` a tape that has only its own ops.
     fn run(
         t: &mut tape::Tape,
         context: &Context,
-        Shaped { shape, dtype, maker }: Shaped,
+        dtype: kernels::DType,
         is_in_exchange: bool,
         forward: impl FnOnce(&mut Tape) -> Result<Var>,
     ) -> crate::Result<tape::Var> {
-        let mut public = Tape { inner: t.branch(), context, dtype, is_in_exchange };
+        let mut public = Tape { inner: t.branch(), context, dtype, is_in_exchange, owed: Owed::default() };
         let Var(y) = forward(&mut public).map_err(bridge::cause)?;
         t.join(public.inner.finish());
-        if y.tensor().shape() != shape {
-            return Err(crate::Error::failed(format!("{maker} must return {shape:?}, not {:?}", y.tensor().shape())));
-        }
         Ok(y)
     }
 
@@ -167,6 +175,11 @@ impl Tape<'_> {
 
     /// RoPE with the base `theta`, on heads of an even `head_dim`.
     pub fn rope(&mut self, x: Var, head_dim: usize, theta: f64) -> Result<Var> {
+        let fits = head_dim.is_multiple_of(2) && (2..=x.0.tensor().width()).contains(&head_dim);
+        if !(fits && theta > 1.0 && theta.is_finite()) {
+            let way_out = "use an even width within the activation's, and a base above 1";
+            return Err(Error::refused(format!("RoPE on heads of {head_dim} with the base {theta}: {way_out}")));
+        }
         let rope = Rope { spec: RopeSpec { theta, ..RopeSpec::new(head_dim) }, stored: padded(head_dim), first: 0 };
         self.inner.rope(x.0, rope, self.context).map(Var).public()
     }
@@ -190,8 +203,11 @@ impl Tape<'_> {
     }
 
     /// This rank's piece of a parameter, with its padding. Do not change it, or keep it for the backward.
+    ///
+    /// It is an error if no backward of this forward then [gives it a gradient](Backward::add_gradient).
     pub fn weight(&self, parameter: Parameter) -> Result<Tensor> {
-        self.inner.shards().weight(parameter.0).map(Tensor).public()
+        self.owed.borrow_mut().insert(parameter.index);
+        self.inner.shards().weight(parameter.id).map(Tensor).public()
     }
 
     /// Records an op of one's own, which has made `output` from `inputs`: by collectives, on the host, or in any way.
@@ -204,7 +220,8 @@ impl Tape<'_> {
         output: Tensor,
         backward: impl FnOnce(&Backward, Tensor) -> Result<[Tensor; N]> + 'static,
     ) -> Result<Var> {
-        let backward = |shards: &Shards, dy| match backward(&Backward(shards), Tensor(dy)) {
+        let owed = self.owed.clone();
+        let backward = |shards: &Shards, dy| match backward(&Backward { shards, owed }, Tensor(dy)) {
             Ok(gradients) => Ok(gradients.map(|gradient| gradient.0)),
             Err(error) => Err(bridge::cause(error)),
         };
@@ -212,30 +229,21 @@ impl Tape<'_> {
     }
 }
 
-/// What a program's forward has to return.
-struct Shaped {
-    shape: [usize; 2],
-    dtype: kernels::DType,
-    maker: &'static str,
-}
-
-impl Shaped {
-    fn of(input: &kernels::Tensor, width: usize, maker: &'static str) -> Self {
-        Self { shape: [input.height(), width], dtype: input.dtype(), maker }
-    }
-}
-
 /// The parameters, as the backward of a [recorded](Tape::record) op sees them.
-pub struct Backward<'a>(&'a Shards);
+pub struct Backward<'a> {
+    shards: &'a Shards,
+    owed: Owed,
+}
 
 impl Backward<'_> {
     /// As [`Tape::weight`].
     pub fn weight(&self, parameter: Parameter) -> Result<Tensor> {
-        self.0.weight(parameter.0).map(Tensor).public()
+        self.shards.weight(parameter.id).map(Tensor).public()
     }
 
     /// Adds to a parameter's gradient. `gradient` has the shape of its weight, with zeros in the padding.
     pub fn add_gradient(&self, parameter: Parameter, gradient: &Tensor) -> Result<()> {
-        Tensor(self.0.gradient(parameter.0).public()?).add_from(gradient)
+        self.owed.borrow_mut().remove(&parameter.index);
+        Tensor(self.shards.gradient(parameter.id).public()?).add_from(gradient)
     }
 }

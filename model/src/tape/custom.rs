@@ -27,6 +27,12 @@ impl<'a> Tape<'a> {
         self.steps.extend(steps);
     }
 
+    /// Lets `review` see and change how the backward of all ops so far has ended.
+    pub fn review_backward(&mut self, review: impl FnOnce(Result<()>) -> Result<()> + 'static) {
+        let recording = Recording(std::mem::take(&mut self.steps));
+        self.record_step(move |backward| review(recording.run(backward)));
+    }
+
     /// An op whose `backward` returns the gradients of its `inputs`. Every tensor is brought to `dtype`.
     pub fn custom<const N: usize>(
         &mut self,

@@ -124,6 +124,9 @@ struct Shift {
 impl Shift {
     fn new(declare: &mut Declare) -> Result<Self> {
         let (hidden, inner, fault) = (declare.hidden(), declare.cut(7)?, declare.option::<String>("fault")?);
+        if fault.as_deref() == Some("start") {
+            declare.set_init_std(f64::NAN);
+        }
         let input =
             declare.linear("input", if fault.as_deref() == Some("cut") { inner } else { hidden }, inner, false)?;
         let name = if fault.as_deref() == Some("name") { "input" } else { "output" };
@@ -134,6 +137,12 @@ impl Shift {
 impl Sublayer for Shift {
     fn forward(&self, t: &mut Tape, x: Var) -> Result<Var> {
         let x = t.column_linear(x, self.input)?;
+        let x = match &*self.fault {
+            "unread" => t.fork(x).map(|[x, _]| x)?,
+            "rope" => t.rope(x, 3, 100.0)?,
+            "product" => x.split([8, 8]).and_then(|[x, _]| t.linear(x, self.output))?,
+            _ => x,
+        };
         let (value, positions) = (x.value(), t.tokens()?.positions(0)?);
         let shifted = move |tensor: &Tensor, is_backward: bool| {
             let (values, shape @ [rows, width]) = (tensor.to_vec()?, tensor.shape());
@@ -159,6 +168,7 @@ struct OnHost {
     input: Linear,
     matrix: Parameter,
     bias: Parameter,
+    forgets_bias: bool,
 }
 
 impl OnHost {
@@ -166,7 +176,8 @@ impl OnHost {
         let (hidden, half, both) = (declare.hidden(), declare.whole(16)?, declare.whole(32)?);
         declare.set_init_std(0.3);
         let (input, matrix) = (declare.linear("input", hidden, both, false)?, declare.matrix("own", hidden, half)?);
-        Ok(Self { input, matrix, bias: declare.vector("bias", hidden, Init::Normal(0.1))? })
+        let forgets_bias = declare.option("forgets_bias")?.unwrap_or(false);
+        Ok(Self { input, matrix, bias: declare.vector("bias", hidden, Init::Normal(0.1))?, forgets_bias })
     }
 }
 
@@ -185,14 +196,16 @@ impl Sublayer for OnHost {
     fn forward(&self, t: &mut Tape, x: Var) -> Result<Var> {
         let [x, skip] = t.fork(x)?;
         let [a, b] = t.linear(x, self.input)?.split([16, 16])?;
-        let (x, matrix, bias) = (t.add(a, b)?, self.matrix, self.bias);
+        let (x, &Self { matrix, bias, forgets_bias, .. }) = (t.add(a, b)?, self);
         let (saved, rows) = (x.value(), x.value().shape()[0]);
         let ones = Tensor::from_slice(&saved.device(), DType::F32, [rows, 1], &vec![1.0; rows])?;
         let y = product([&saved, &t.weight(matrix)?], [false, true])?;
         y.add_from(&product([&ones, &t.weight(bias)?], [false; 2])?)?;
         let y = t.record([x], y, move |backward, dy| {
             backward.add_gradient(matrix, &product([&dy, &saved], [true, false])?)?;
-            backward.add_gradient(bias, &product([&ones, &dy], [true, false])?)?;
+            if !forgets_bias {
+                backward.add_gradient(bias, &product([&ones, &dy], [true, false])?)?;
+            }
             Ok([product([&dy, &backward.weight(matrix)?], [false; 2])?])
         })?;
         t.add(y, skip)
@@ -241,6 +254,8 @@ fn other_experiments_give_one_ranks_gradients() {
 #[test]
 fn faulty_experiments_get_clear_errors() {
     let (anywhere, shift) = ("parallel.schedule=anywhere parallel.pp=2", "model.pattern=['shift'] parallel.tp=2");
+    let forgetful = "model.mlp=on-host model.custom.on-host.forgets_bias=true";
+    let no_gradient = "the sublayer \"on-host\": it reads \"bias\" but gives it no gradient";
     let cases = [
         (format!("{anywhere} custom.holders=[1,1]"), "\"Anywhere\": it puts chunks on the ranks [1, 1]"),
         (format!("{anywhere} custom={{holders=[0,1,0],backwards_in_model_order=true}}"), "it would deadlock"),
@@ -249,8 +264,14 @@ fn faulty_experiments_get_clear_errors() {
         (format!("{shift} model.custom.shift=3"), "model.custom.shift = 3: use the table"),
         (format!("{shift} model.custom.shift.fault=cut"), "both widths of \"input\" are cut"),
         (format!("{shift} model.custom.shift.fault=name"), "declares \"input.weight\" twice"),
-        (format!("{shift} model.custom.shift.fault=output"), "a sublayer must return [22, 16], not [44, 16]"),
+        (format!("{shift} model.custom.shift.fault=output"), "\"shift\": it must return [22, 16], not [44, 16]"),
         (format!("{shift} model.custom.shift.fault=gradient"), "a gradient of [1, 16] for an input of [44, 16]"),
+        (format!("{shift} model.custom.shift.fault=start"), "model.custom.shift: \"input\" starts from NaN"),
+        (format!("{shift} model.custom.shift.fault=unread"), "the sublayer \"shift\": no op used all of"),
+        (format!("{shift} model.custom.shift.fault=rope"), "the sublayer \"shift\": RoPE on heads of 3"),
+        (format!("{shift} model.custom.shift.fault=product"), "the sublayer \"shift\": linear"),
+        (forgetful.into(), no_gradient),
+        (format!("{forgetful} train.recompute=full parallel={{pp=2,schedule='zero-bubble'}}"), no_gradient),
     ];
     for (settings, words) in cases {
         let message = verify(2, &settings).unwrap_err().to_string();
