@@ -38,7 +38,7 @@ pub struct Pipeline {
 }
 
 /// What an [`Action`] computes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Work {
     /// The chunk's output, from that of the chunk before.
@@ -52,7 +52,7 @@ pub enum Work {
 }
 
 /// One chunk's work on one micro-batch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Action {
     /// What it computes.
