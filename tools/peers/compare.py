@@ -2,7 +2,9 @@
 
     compare.py BINARY FOLDER CASE...
 
-A case such as gdn-1b:fp8 is compared with the peers' gdn-1b. FOLDER gets speed.md and speed.svg.
+A case such as gdn-1b:fp8 is compared with the peers' gdn-1b, in bf16. The peers do not run the data of :packed and
+:long, so those are compared with our own plain case, which must be named too. FOLDER gets speed.md and speed.svg,
+which are rewritten as each result comes. A case that fails is left out, and the status is then 1.
 Run `bench.py warm` first: see docs/performance.md.
 """
 
@@ -11,6 +13,7 @@ import os
 import platform
 import subprocess
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from html import escape
 from importlib import metadata
@@ -24,8 +27,12 @@ FLOPS_PER_S, BYTES_PER_S = 710e12, 3.03e12
 CHUNK = 64
 # Peers that beat FLA on a case.
 FASTER_PEERS = {"gdn-128": "flashqla", "gdn-long": "flashqla", "kda-128": "cudnn"}
+# Variants that change the data, and so the work.
+OTHER_DATA = (":packed", ":long")
 PACKAGES = ("torch", "transformers", "triton", "flash-linear-attention", "flash-qla", "nvidia-cudnn-cu13",
             "nvidia-cudnn-frontend")
+
+Row = dict[str, Any]
 
 
 @dataclass
@@ -57,7 +64,12 @@ def least_ms(case: str) -> float:
     return batch * tokens * max(flops / FLOPS_PER_S, moved / BYTES_PER_S) * 1e3
 
 
-def compare(ours: dict[str, Any], peers: list[dict[str, Any]]) -> Result:
+def peer_ms(row: Row) -> float:
+    """Python's overhead lengthens the time between events, and the profiler that of some kernels. So the lesser counts."""
+    return min(row["forward_backward_ms"], row["forward_backward_gpu_ms"])
+
+
+def compare(ours: Row, peers: list[Row]) -> Result:
     """Against the fastest peer."""
     case = ours["case"]
     if "tokens_per_s" in ours:
@@ -65,9 +77,20 @@ def compare(ours: dict[str, Any], peers: list[dict[str, Any]]) -> Result:
         mine, theirs = ours["tokens_per_s"], peer["tokens_per_s"]
         memory = f"{ours['peak_memory_bytes'] / 2**30:.1f} / {peer['peak_gib']:.1f}" if "peak_gib" in peer else ""
         return Result(case, f"{mine:,.0f} tokens/s", f"{peer['peer']} {theirs:,.0f}", mine / theirs, ours["mfu"], memory)
-    peer = min(peers, key=lambda row: row["forward_backward_gpu_ms"])
-    mine, theirs = ours["forward_backward_ms"], peer["forward_backward_gpu_ms"]
+    peer = min(peers, key=peer_ms)
+    mine, theirs = ours["forward_backward_ms"], peer_ms(peer)
     return Result(case, f"{mine:.3g} ms", f"{peer['peer']} {theirs:.3g}", theirs / mine, least_ms(case) / mine)
+
+
+def compare_all(ours: list[Row], peers: list[Row]) -> list[Result]:
+    """Of the cases that have both sides."""
+    own = [dict(row, peer="our plain case", peak_gib=row.get("peak_memory_bytes", 0) / 2**30) for row in ours]
+    results = []
+    for row in ours:
+        others = own if row["case"].endswith(OTHER_DATA) else peers
+        if matching := [other for other in others if other["case"] == recipe(row["case"])]:
+            results.append(compare(row, matching))
+    return results
 
 
 def setting(binary: str, cases: list[str]) -> str:
@@ -76,13 +99,12 @@ def setting(binary: str, cases: list[str]) -> str:
     else:
         card = output("nvidia-smi", "--id=0", "--query-gpu=name,driver_version", "--format=csv,noheader")
         hardware = card.strip().replace(", ", ", driver ")
-    installed = {package.name.lower().replace("_", "-"): package.version for package in metadata.distributions()}
-    packages = [f"{name} {installed[name]}" for name in PACKAGES if name in installed]
+    packages = [f"{name} {metadata.version(name)}" for name in PACKAGES if any(metadata.distributions(name=name))]
     return ", ".join([hardware, output(binary, "--version").strip(), *packages])
 
 
 def table(results: list[Result]) -> str:
-    lines = ["| Case | Ours | Fastest peer | Ratio | Share of the limit | Peak GiB, ours / peer's |", "| --- " * 6 + "|"]
+    lines = ["| Case | Ours | Against | Ratio | Share of the limit | Peak GiB, ours / theirs |", "| --- " * 6 + "|"]
     for result in results:
         share = "" if result.share_of_limit is None else f"{100 * result.share_of_limit:.0f} %"
         lines.append(f"| `{result.case}` | {result.ours} | {result.peer} | {result.ratio:.2f} | {share} | {result.memory} |")
@@ -92,7 +114,7 @@ def table(results: list[Result]) -> str:
 def chart(results: list[Result]) -> str:
     """A bar for each ratio, and a line at the peer's speed."""
     left, row = 150, 22
-    unit, bottom = 390 / max(1.0, *(result.ratio for result in results)), row * len(results) + 8
+    unit, bottom = 390 / max([1.0, *(result.ratio for result in results)]), row * len(results) + 8
     shapes = [f'<rect width="600" height="{bottom + 24}" fill="white"/>']
     for index, result in enumerate(results):
         top, width = 8 + row * index, unit * result.ratio
@@ -103,7 +125,7 @@ def chart(results: list[Result]) -> str:
         ]
     shapes += [
         f'<path d="M{left + unit:.0f} 2V{bottom}" stroke="black" stroke-dasharray="4 3"/>',
-        f'<text x="{left + unit:.0f}" y="{bottom + 16}" text-anchor="middle">the fastest peer</text>',
+        f'<text x="{left + unit:.0f}" y="{bottom + 16}" text-anchor="middle">the peer</text>',
     ]
     size = f'width="600" height="{bottom + 24}" font-family="sans-serif" font-size="13"'
     return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', *shapes, "</svg>"])
@@ -118,28 +140,37 @@ def peers_of(cases: list[str]) -> list[str]:
     return [f"{name}:{FASTER_PEERS[name]}" if name in FASTER_PEERS else name for name in dict.fromkeys(map(recipe, cases))]
 
 
-def lines_of(*command: str) -> list[str]:
-    """Shows each as it comes, since the peers take minutes."""
-    lines = []
+def rows_of(*command: str) -> Iterator[Row]:
+    """Shows each line as it comes, since the peers take minutes. A command that fails says why itself."""
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         for line in process.stdout or []:
             print(line, end="", flush=True)
-            lines.append(line)
-    if process.returncode:
-        sys.exit(f"{command[1]} failed with status {process.returncode}")
-    return lines
+            if line.startswith(('{"case"', '[{"case"')):
+                rows = json.loads(line)
+                yield from rows if isinstance(rows, list) else [rows]
+
+
+def time_ours(binary: str, cases: list[str]) -> list[Row]:
+    """A step may not fit the card, so each has its own process."""
+    kernels = [case for case in cases if case in bench.DELTA_RULE | bench.ATTENTION]
+    batches = [[case] for case in cases if case not in kernels] + [kernels]
+    return [row for batch in batches if batch for row in rows_of(binary, "bench", "--json", *batch)]
 
 
 def main(binary: str, folder: Path, cases: list[str]) -> None:
-    ours = json.loads("".join(lines_of(binary, "bench", "--json", *cases)))
-    lines = lines_of(sys.executable, bench.__file__, "run", *peers_of(cases))
-    peers = [json.loads(line) for line in lines if line.startswith("{")]
-    results = [compare(row, [peer for peer in peers if peer["case"] == recipe(row["case"])]) for row in ours]
-    page = f"{table(results)}\n\n{setting(binary, cases)}.\n"
-    print(page)
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "speed.md").write_text(page, encoding="utf-8")
-    (folder / "speed.svg").write_text(chart(results) + "\n", encoding="utf-8")
+    footer, ours = setting(binary, cases), time_ours(binary, cases)
+    peers: list[Row] = []
+    results: list[Result] = []
+    for peer in rows_of(sys.executable, bench.__file__, "run", *peers_of(cases)):
+        peers.append(peer)
+        results = compare_all(ours, peers)
+        beside_peers = [result for result in results if not result.case.endswith(OTHER_DATA)]
+        (folder / "speed.md").write_text(f"{table(results)}\n\n{footer}.\n", encoding="utf-8")
+        (folder / "speed.svg").write_text(chart(beside_peers) + "\n", encoding="utf-8")
+    print(table(results), footer, sep="\n\n")
+    if missing := set(cases) - {result.case for result in results}:
+        sys.exit(f"no ratio for {', '.join(sorted(missing))}: one side failed, or has no such case")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,53 @@
+"""Runs compare.py against stand-ins for our binary and for the peers."""
+
+import contextlib
+import io
+import json
+import sys
+import tempfile
+import unittest
+from pathlib import Path
+from unittest import mock
+
+import bench
+import compare
+
+STEP = {"mfu": 0.5, "peak_memory_bytes": 40 << 30}
+OURS = {
+    "gdn-300m": {"tokens_per_s": 300.0, **STEP},
+    "gdn-300m:fp8": {"tokens_per_s": 400.0, **STEP},
+    "gdn-300m:packed": {"tokens_per_s": 291.0, **STEP},
+    "kda-1b": {"tokens_per_s": 80.0, **STEP},
+    "attn-mla": {"forward_backward_ms": 36.0},
+}
+PEERS = [
+    {"case": "gdn-300m", "peer": "fla", "tokens_per_s": 200, "peak_gib": 45.6},
+    {"case": "attn-mla", "peer": "cudnn", "forward_backward_ms": 37.8, "forward_backward_gpu_ms": 43.1},
+    {"case": "attn-mla", "peer": "flash-2", "forward_backward_ms": 60.0, "forward_backward_gpu_ms": 40.0},
+]
+
+
+class Compare(unittest.TestCase):
+    def test_each_case_meets_its_own_baseline_and_failures_lose_no_other(self) -> None:
+        folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        binary, peers = folder / "ours", folder / "peers.py"
+        binary.write_text(f"#!{sys.executable}\nimport json, sys\nsys.stderr = None\n"
+                          f"print(json.dumps([dict(case=case, **{OURS}[case]) for case in sys.argv[3:]]))")
+        binary.chmod(0o755)
+        peers.write_text("".join(f"print({json.dumps(row)!r})\n" for row in PEERS) + "raise SystemExit(1)")
+        self.enterContext(mock.patch.object(bench, "__file__", str(peers)))
+        self.enterContext(mock.patch.object(compare, "output", return_value="card"))
+        self.enterContext(contextlib.redirect_stdout(io.StringIO()))
+
+        with self.assertRaisesRegex(SystemExit, "no ratio for gdn-1b, kda-1b:"):
+            compare.main(str(binary), folder, ["gdn-1b", *OURS])
+        rows = [line.split(" | ") for line in (folder / "speed.md").read_text().splitlines() if "`" in line]
+        self.assertEqual([row[2:4] for row in rows],
+                         [["fla 200", "1.50"], ["fla 200", "2.00"], ["our plain case 300", "0.97"], ["cudnn 37.8", "1.05"]])
+        self.assertNotIn("packed", (folder / "speed.svg").read_text(encoding="utf-8"))
+
+    def test_a_peer_that_fails_is_reported(self) -> None:
+        self.enterContext(mock.patch.dict(bench.CASES, broken=lambda: 1 / 0, fine=lambda: None))
+        with contextlib.redirect_stderr(io.StringIO()) as errors:
+            self.assertEqual([bench.succeeds("broken"), bench.succeeds("fine")], [False, True])
+        self.assertIn("ZeroDivisionError", errors.getvalue())
