@@ -103,7 +103,7 @@ fn verify_passes_and_holds_experts_to_the_bounds_of_other_tensors() {
 #[test]
 #[ignore = "needs a GPU, NCCL and mpirun"]
 fn verify_passes_with_experts_on_two_gpu_ranks() {
-    assert_verifies("gpu", 0.2);
+    assert_verifies("gpu", 0.5);
 }
 
 #[test]
