@@ -10,6 +10,9 @@ const OPTIONS: &[Row] = &[
     ("moe-shared-expert-intermediate-size", "model.moe.shared_size", Whole(None)),
     ("moe-shared-expert-gate", "model.moe.shared_gate", Switch),
 ];
+/// Any of these marks a command line as Megatron-DeepSpeed's, whose experts have other defaults than Megatron-LM's.
+const OF_DEEPSPEED: &str = "deepspeed|deepspeed-config|topk|expert-interval|moe-loss-coeff|moe-expert-parallel-size";
+const PER_SEQUENCE: &str = "the balancing loss is that of each sequence";
 
 impl Translator {
     pub(super) fn experts(&mut self) -> Result<()> {
@@ -31,13 +34,30 @@ impl Translator {
         let size = self.flags.count("moe-ffn-hidden-size")?.or(self.config.get("model.mlp_size"));
         self.config.set("model.moe.size", size);
         self.carry(OPTIONS)?;
+        if self.flags.has(OF_DEEPSPEED) {
+            self.router(1)?;
+            return self.deepspeeds_experts();
+        }
         self.expert_layers()?;
-        self.router()?;
+        self.router(2)?;
         self.balancing()
     }
 
+    fn deepspeeds_experts(&mut self) -> Result<()> {
+        self.carry(&[
+            ("expert-interval", "model.moe.every", Whole(Some(2))),
+            ("moe-loss-coeff", "moe.aux_loss", Real(Some(0.1))),
+        ])?;
+        if self.config.get::<f64>("moe.aux_loss") != Some(0.0) {
+            self.flags.note("DeepSpeed's balancing over a micro-batch", PER_SEQUENCE);
+        }
+        if !self.flags.switch("disable-moe-token-dropping")? {
+            self.flags.note("no --disable-moe-token-dropping", "no token is dropped");
+        }
+        Ok(())
+    }
+
     fn expert_layers(&mut self) -> Result<()> {
-        self.carry(&[("expert-interval", "model.moe.every", Whole(None))])?;
         if let Some(pattern) = self.flags.text("moe-layer-freq")?.filter(|pattern| pattern != "1") {
             let dense = leading_dense_layers(&pattern);
             self.config.set("model.moe.dense_layers", dense);
@@ -48,16 +68,16 @@ impl Translator {
         Ok(())
     }
 
-    fn router(&mut self) -> Result<()> {
+    fn router(&mut self, default_top_k: i64) -> Result<()> {
         let Self { flags, config } = self;
-        let top_k = flags.count("moe-router-topk|topk")?.unwrap_or(2);
+        let top_k = flags.count("moe-router-topk|topk")?.unwrap_or(default_top_k);
         let kinds = [("softmax", false), ("sigmoid", true)];
         let is_sigmoid = flags.choice("moe-router-score-function", &kinds, "the config has softmax")? == Some(true);
         config.set("model.moe.top_k", top_k);
         config.set("model.moe.router", if is_sigmoid { "sigmoid" } else { "softmax" });
-        // A softmax over the chosen alone is one over all, normalised.
-        config
-            .set("model.moe.normalize", if is_sigmoid { top_k > 1 } else { !flags.switch("moe-router-pre-softmax")? });
+        // A softmax over the chosen alone is one over all, normalised. A lone expert keeps its score.
+        let is_over_all = flags.switch("moe-router-pre-softmax")? && !is_sigmoid;
+        config.set("model.moe.normalize", top_k > 1 && !is_over_all);
         if is_sigmoid && let Some(top_groups) = flags.count("moe-router-group-topk")? {
             config.set("model.moe.groups", flags.count("moe-router-num-groups")?);
             config.set("model.moe.top_groups", top_groups);
@@ -72,10 +92,10 @@ impl Translator {
         const KIND: &str = "moe-router-load-balancing-type";
         let kinds = self.flags.list(KIND, "a kind, such as seq_aux_loss", |kinds| Some(kinds.join(" ")))?;
         if kinds.as_deref() != Some("none") {
-            self.carry(&[("moe-aux-loss-coeff|moe-loss-coeff", "moe.aux_loss", Real(None))])?;
+            self.carry(&[("moe-aux-loss-coeff", "moe.aux_loss", Real(None))])?;
             let has_loss = self.config.get::<f64>("moe.aux_loss").is_some_and(|coefficient| coefficient > 0.0);
             if kinds.as_deref().map_or(has_loss, |kinds| kinds != "seq_aux_loss") {
-                self.flags.leave_or_default(KIND, "aux_loss", "the balancing loss is that of each sequence");
+                self.flags.leave_or_default(KIND, "aux_loss", PER_SEQUENCE);
             }
         }
         if self.flags.switch("moe-router-enable-expert-bias")? {

@@ -73,6 +73,11 @@ impl Flags {
         self.0.iter()
     }
 
+    /// Whether any is given. That does not count it as carried over.
+    pub fn has(&self, names: &str) -> bool {
+        self.0.iter().any(|flag| names.split('|').any(|name| name == flag.name))
+    }
+
     /// Counts a flag as carried over. As in Megatron, its last mention wins.
     fn take(&mut self, names: &str) -> Option<&Flag> {
         let is_open = |flag: &Flag, name| flag.name == name && !matches!(flag.fate, Fate::Left(_));
@@ -99,7 +104,7 @@ impl Flags {
 
     /// Lists a flag, or else the value that Megatron gives it.
     pub fn leave_or_default(&mut self, name: &str, default: &str, why: &str) {
-        if self.0.iter().any(|flag| flag.name == name) {
+        if self.has(name) {
             self.take(name);
             self.leave(name, why);
         } else {

@@ -17,6 +17,9 @@ use self::flags::{Fate, Flags};
 use crate::config::Resolved;
 use crate::{Config, Result};
 
+/// Thirty years, which a config takes. Megatron-DeepSpeed's scripts give more to mean no limit.
+const MOST_MINUTES: i64 = 16_000_000;
+
 /// A config, and what it lacks of the command line. It displays as a `run.toml` with the lists as comments.
 #[derive(Clone, Debug)]
 pub struct Translation {
@@ -78,7 +81,7 @@ impl Translator {
             match *kind {
                 Type::Whole(default) => config.set(key, flags.whole(names)?.or(default)),
                 Type::Real(default) => config.set(key, flags.real(names)?.or(default)),
-                Type::Minutes => config.set(key, flags.whole(names)?.map(|minutes| minutes.saturating_mul(60))),
+                Type::Minutes => config.set(key, flags.whole(names)?.map(|minutes| minutes.min(MOST_MINUTES) * 60)),
                 Type::Switch => config.set(key, flags.switch(names)?.then_some(true)),
             }
         }

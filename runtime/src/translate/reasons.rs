@@ -3,7 +3,10 @@
 /// These leave the mathematics alone.
 const NEEDLESS: &[(&str, &str)] = &[
     ("the event files are in output.dir/tensorboard", "tensorboard* *-to-tensorboard"),
-    ("every step is logged, in metrics.jsonl", "log-* wandb* timing-log-* *one-logger* steps_per_print wall_clock_*"),
+    (
+        "every step is logged, in metrics.jsonl",
+        "log-* logging-level wandb* timing-log-* *one-logger* steps_per_print wall_clock_*",
+    ),
     ("there is no such profiler", "profile* use-pytorch-profiler flops_profiler.*"),
     (
         "primus-rt chooses its own kernels",
@@ -15,11 +18,12 @@ const NEEDLESS: &[(&str, &str)] = &[
         "overlap-* tp-comm-* ddp-* DDP-impl distributed-backend no-async-tensor-model-parallel-allreduce \
          no-pipeline-parallel *bucket-size *bucket_size *.overlap_comm *.contiguous_gradients *.reduce_scatter \
          *.allgather_partitions zero_optimization.stage3_* moe-token-dispatcher-type moe-shared-expert-overlap \
-         moe-enable-deepep",
+         moe-enable-deepep moe-flex-dispatcher-* use-nccl-ub",
     ),
     (
         "primus-rt manages its own memory",
-        "manual-gc* empty-unused-memory-level use-cpu-initialization deepspeed-activation-checkpointing",
+        "manual-gc* empty-unused-memory-level use-cpu-initialization deepspeed-activation-checkpointing \
+         init-model-with-meta-device fsdp-double-buffer create-moe-param-group",
     ),
     (
         "sums are in f32 and over all targets, with no loss scale",
@@ -48,6 +52,7 @@ const LOST: &[(&str, &str)] = &[
     ("use --stop-after", "exit-interval"),
     ("it counts only with --group-query-attention", "num-query-groups"),
     ("it counts only with --fp8-format", "fp8-recipe"),
+    ("it counts only with FP8 and --first-last-layers-bf16", "first-last-layers-bf16 num-layers-at-*"),
     ("FP8 has no such option", "fp8-* no-fp8-*"),
     ("no token is dropped", "*capacity* moe-token-drop*"),
     ("it counts only with a sigmoid router", "moe-router-num-groups moe-router-group-topk"),

@@ -56,6 +56,25 @@ fn flags_become_keys_and_are_not_listed() {
              model.moe.top_groups=4; model.moe.scale=2.5; model.moe.normalize=true; model.moe.shared_size=256; \
              moe.aux_loss=1e-4; moe.bias_update=1e-3",
         ),
+        (
+            "--swiglu --disable-bias-linear --num-experts 8 --deepspeed",
+            "model.moe.top_k=1; model.moe.normalize=false; model.moe.every=2; moe.aux_loss=0.1",
+        ),
+        (
+            "--swiglu --disable-bias-linear --num-experts 8 --topk 2 --expert-interval 1 --moe-loss-coeff 0.01 \
+             --moe-expert-parallel-size 4 --disable-moe-token-dropping",
+            "model.moe.top_k=2; model.moe.normalize=true; model.moe.every=1; moe.aux_loss=0.01; parallel.ep=4",
+        ),
+        (
+            "--swiglu --disable-bias-linear --num-experts 8 --expert-model-parallel-size 4 --moe-aux-loss-coeff 1e-2",
+            "model.moe.top_k=2; model.moe.every=; parallel.ep=4; moe.aux_loss=0.01",
+        ),
+        ("--fp8-format hybrid", "train.precision='fp8'; train.bf16_head=true; train.bf16_first_layers="),
+        (
+            "--fp8-format e4m3 --fp8-recipe mxfp8 --fp8-output-proj --first-last-layers-bf16 \
+             --num-layers-at-end-in-bf16 3",
+            "train.precision='mxfp8'; train.bf16_head=false; train.bf16_first_layers=1; train.bf16_last_layers=3",
+        ),
         ("--hidden_size=1024 --lr=0.0001 --min-lr=1e-6", "model.hidden_size=1024; optimizer.min_lr=1e-6"),
         ("--group-query-attention", "model.attention.kv_heads=1"),
         ("--num-key-value-heads 4 --window-size 127,0", "model.attention.kv_heads=4; model.attention.window=128"),
@@ -87,6 +106,7 @@ fn flags_become_keys_and_are_not_listed() {
         ("--reset-position-ids --reset-attention-mask --eod-mask-loss", "data.packed=true"),
         ("--save out --save-interval 20", "output.dir='out'; checkpoint.every=20; checkpoint.keep_every=20"),
         ("--exit-duration-in-mins 2 --recompute-activations", "train.time_limit_s=120; train.recompute='selective'"),
+        ("--exit-duration-in-mins 30000000", "train.time_limit_s=960000000"),
         ("--recompute-granularity full --recompute-method uniform --recompute-num-layers 1", "train.recompute='full'"),
         ("--checkpoint-activations --zero-stage 3.0", "train.recompute='full'; parallel.zero=3"),
         (
@@ -129,6 +149,9 @@ fn what_is_not_carried_over_is_listed() {
         ("--fp16", "--fp16: bf16 takes its place"),
         ("--fp8-format e4m3", "--fp8-format e4m3: "),
         ("--fp8-hybrid --fp8-recipe blockwise", "--fp8-recipe blockwise: "),
+        ("--fp8-format hybrid", "--fp8-amax-history-len 1 (Megatron's default)"),
+        ("--fp8-format hybrid --num-layers-at-end-in-bf16 2", "--num-layers-at-end-in-bf16 2: it counts only with"),
+        ("--num-experts 8 --deepspeed", "no --disable-moe-token-dropping: no token is dropped"),
         ("--num-experts 8 4", "--num-experts 8 4: "),
         ("--num-experts 8", "experts without both --swiglu"),
         ("--num-experts 8 --moe-layer-freq 2", "--moe-layer-freq 2: "),
@@ -149,23 +172,9 @@ fn what_is_not_carried_over_is_listed() {
 
 #[test]
 fn keys_are_written_and_then_listed_if_training_refuses_them() {
-    let cases = [
-        ("--fp8-format hybrid", "train.precision='fp8'"),
-        ("--fp8-format e4m3 --fp8-recipe mxfp8", "train.precision='mxfp8'"),
-        (
-            "--num-experts 8 --expert-model-parallel-size 4 --moe-aux-loss-coeff 1e-2",
-            "parallel.ep=4; moe.aux_loss=0.01",
-        ),
-    ];
-    for (flags, keys) in cases {
-        let translation = of(flags).unwrap();
-        assert_keys(&translation, keys);
-        let refusal = Config::parse(&translation.to_string(), Path::new("run.toml"), &[]).err();
-        for (key, _) in keys.split("; ").filter_map(|pair| pair.split_once('=')) {
-            let is_refused = refusal.as_ref().is_some_and(|error| error.to_string().contains(key));
-            assert_eq!(translation.refused.iter().any(|fault| fault.starts_with(key)), is_refused, "{translation}");
-        }
-    }
+    let translation = of("--hidden-size 65536").unwrap();
+    assert_keys(&translation, "model.hidden_size=65536");
+    assert!(translation.refused.iter().any(|fault| fault.starts_with("model.hidden_size")), "{translation}");
     let incomplete = translate(&["--num-layers=2".into()]).unwrap().refused.join("\n");
     assert!(["model.hidden_size", "data.seq_len", "train.steps"].iter().all(|key| incomplete.contains(key)));
 }

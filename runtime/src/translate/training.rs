@@ -17,6 +17,10 @@ const OPTIMIZER: &[Row] = &[
     // Under DeepSpeed it is the engine that clips.
     ("gradient_clipping|clip-grad", "optimizer.clip", Real(Some(1.0))),
 ];
+const ENDS_IN_BF16: &[Row] = &[
+    ("num-layers-at-start-in-bf16", "train.bf16_first_layers", Whole(Some(1))),
+    ("num-layers-at-end-in-bf16", "train.bf16_last_layers", Whole(Some(1))),
+];
 const BOOLEAN: &[(&str, bool)] = &[("true", true), ("false", false)];
 
 /// What a step takes, to count in steps what Megatron counts otherwise.
@@ -123,19 +127,29 @@ impl Translator {
             format = flags.switch(name)?.then(|| its_format.into()).or(format);
         }
         if let Some(format) = format {
-            let recipes = [("delayed", ("fp8", "hybrid")), ("mxfp8", ("mxfp8", "e4m3"))];
-            let recipe = flags.choice("fp8-recipe", &recipes, "the config has \"fp8\", which is delayed scaling")?;
-            let (precision, its_format) = recipe.unwrap_or(recipes[0].1);
-            config.set("train.precision", precision);
-            if !format.eq_ignore_ascii_case(its_format) {
-                flags.leave("fp8-format|fp8-hybrid|fp8-e4m3", &format!("the format of {precision} is {its_format}"));
-            }
+            self.fp8(&format)?;
         } else if is_16_bit {
             config.set("train.precision", "bf16");
         } else {
             flags.note("f32 (Megatron's default)", "it runs only on the CPU, and a GPU takes bf16");
         }
         Ok(())
+    }
+
+    fn fp8(&mut self, format: &str) -> Result<()> {
+        let Self { flags, config } = self;
+        let recipes = [("delayed", ("fp8", "hybrid")), ("mxfp8", ("mxfp8", "e4m3"))];
+        let recipe = flags.choice("fp8-recipe", &recipes, "the config has \"fp8\", which is delayed scaling")?;
+        let (precision, its_format) = recipe.unwrap_or(recipes[0].1);
+        config.set("train.precision", precision);
+        if !format.eq_ignore_ascii_case(its_format) {
+            flags.leave("fp8-format|fp8-hybrid|fp8-e4m3", &format!("the format of {precision} is {its_format}"));
+        }
+        if precision == "fp8" {
+            flags.leave_or_default("fp8-amax-history-len", "1", "a scale follows several steps, and has a margin");
+        }
+        config.set("train.bf16_head", !flags.switch("fp8-output-proj")?);
+        if flags.switch("first-last-layers-bf16")? { self.carry(ENDS_IN_BF16) } else { Ok(()) }
     }
 
     fn recompute(&mut self) -> Result<()> {
