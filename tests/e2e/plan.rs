@@ -77,6 +77,8 @@ fn the_list_is_ranked_and_has_every_field() {
         assert_eq!(row["bubble"].as_f64().unwrap() > 0.0, degrees[1] > 1, "{row}");
     }
     assert_eq!(rows.iter().filter(|row| row["configured"] == true).count(), 1);
+    let table = plan(&scratch, "--ranks 2").stdout;
+    assert!(table.contains(&format!(" {:.5} ", rows[0]["step_s"].as_f64().unwrap())), "{table}");
 }
 
 #[test]
@@ -173,7 +175,11 @@ fn every_recipe_fits_the_gpus_that_it_is_meant_for() {
     let files = fs::read_dir(repository("configs")).unwrap().map(|entry| entry.unwrap().path());
     assert_eq!(files.filter(|path| path.extension() == Some("toml".as_ref())).count(), RECIPES.len());
     for (name, ranks, gpu) in RECIPES {
-        let rows = rows(&with_recipe(name), &format!("--ranks {ranks} --gpu {gpu}"));
+        let scratch = with_recipe(name);
+        let finished = plan(&scratch, &format!("--json --ranks {ranks} --gpu {gpu}"));
+        let rows: Vec<Value> = serde_json::from_value(finished.succeeds().json()).unwrap();
+        let is_ordinary = ranks <= if scratch.read("run.toml").contains("[model.moe]") { 16 } else { 64 };
+        assert!(!(is_ordinary && finished.stderr.contains("around the best")), "{name}: {}", finished.stderr);
         for row in [&rows[0], rows.iter().find(|row| row["configured"] == true).unwrap()] {
             assert!(row["fits"] == true && row["exact"] == true, "{name}: {row}");
         }

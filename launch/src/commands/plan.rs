@@ -96,7 +96,8 @@ fn table(rows: &[&PlanRow]) -> String {
         column("fits", rows, |row| if row.fits { "yes" } else { "no" }),
     ]);
     columns.extend(has_pipeline.then(|| column("bubble", rows, |row| format!("{:.0}%", 100.0 * row.bubble))));
-    columns.push(column("step s", rows, |row| format!("{:.3}", row.step_s)));
+    let decimals = if rows.iter().any(|row| row.step_s < 0.1) { 5 } else { 3 };
+    columns.push(column("step s", rows, |row| format!("{:.decimals$}", row.step_s)));
     columns.push(column("MFU", rows, |row| format!("{:.0}%", 100.0 * row.mfu)));
 
     let sends = rows.iter().any(|row| !row.traffic_bytes.is_empty());

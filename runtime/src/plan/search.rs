@@ -11,7 +11,10 @@ use super::subject::{Subject, blank_batch};
 use super::{PlanOptions, exact};
 use crate::{Error, Result, memory};
 
-/// Efforts are about microseconds. A job with few combinations of degrees gets more, so that all are tried.
+/// On up to so many ranks every layout is tried. Experts make several times as many, each dearer to try.
+const RANKS_FOR_ALL: usize = 64;
+const RANKS_FOR_ALL_WITH_EXPERTS: usize = 16;
+/// Efforts are about microseconds. A job with few combinations of degrees gets more, so that most are tried.
 const EFFORT: f64 = 2e6;
 const FEW_GRIDS: usize = 256;
 const EFFORT_FOR_FEW: f64 = 8e6;
@@ -46,7 +49,9 @@ impl<'a> Search<'a> {
             search.add_configured()?;
         }
         let most = if grids <= FEW_GRIDS { EFFORT_FOR_FEW } else { EFFORT };
-        let limit = search.estimator.effort() + if options.all { f64::INFINITY } else { most };
+        let few_ranks = if subject.spec.has_experts() { RANKS_FOR_ALL_WITH_EXPERTS } else { RANKS_FOR_ALL };
+        let tries_all = options.all || subject.ranks <= few_ranks;
+        let limit = if tries_all { f64::INFINITY } else { search.estimator.effort() + most };
         let mut centre = None;
         while search.estimator.effort() < limit {
             let best = degrees(search.best.map_or(space.own, |best| best.candidate.choice).layout);
