@@ -62,7 +62,11 @@ pub struct Exported {
 
 impl fmt::Display for Exported {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let how = if self.family == OWN_FAMILY { ", to be loaded with trust_remote_code=True" } else { "" };
+        let how = match self.family.as_str() {
+            OWN_FAMILY => ", to be loaded with trust_remote_code=True",
+            "gated_deltanet" | "kda" => ", to be loaded after `import fla`; --family primus_rt needs only transformers",
+            _ => "",
+        };
         write!(f, "exported step {} to {} as {}{how}", self.step, self.out.display(), self.family)
     }
 }

@@ -197,6 +197,8 @@ fn a_finished_run_exports_as_another_family() {
     assert_eq!(json_of(&scratch, "out/config.json")["model_type"], "primus_rt");
     assert_close("family", &[loss_of(&scratch, "out")], &[loss], 1e-6);
     scratch.train(Launch::Alone, &["model.family=primus_rt"]).succeeds().says(&["export --family primus_rt"]);
+    let as_its_own = scratch.run(&["export", RUN, "--out", "own"]);
+    as_its_own.succeeds().says(&["as gated_deltanet", "`import fla`", "--family primus_rt"]);
 }
 
 #[test]
