@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 use std::{io, mem, ptr, thread};
 
+use primus_rt_collectives::Launcher;
 use signal_hook::consts::{SIGINT, SIGTERM, SIGUSR1};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::{emulate_default_handler, signal_name};
@@ -18,7 +19,7 @@ const ECHO: Duration = Duration::from_millis(100);
 ///
 /// The signals stay blocked in this thread, and so in the threads and processes that it starts. No library's system
 /// call is interrupted, and a child that is signalled before it comes here gets the signal when it does.
-pub(crate) fn catch_stops(announce: bool) -> io::Result<Arc<AtomicBool>> {
+pub(crate) fn catch_stops(launcher: Option<Launcher>) -> io::Result<Arc<AtomicBool>> {
     let (mut signals, stop) = (Signals::new(STOPS)?, Arc::new(AtomicBool::new(false)));
     mask(libc::SIG_BLOCK);
     let flag = stop.clone();
@@ -29,14 +30,24 @@ pub(crate) fn catch_stops(announce: bool) -> io::Result<Arc<AtomicBool>> {
             if signal == SIGINT && first_interrupt.get_or_insert_with(Instant::now).elapsed() > ECHO {
                 let _ = emulate_default_handler(SIGINT);
             }
-            if !flag.swap(true, Ordering::Relaxed) && announce {
-                let hint = if signal == SIGINT { "; Ctrl-C again exits without saving" } else { "" };
-                info!("{}: the run will save and stop{hint}", signal_name(signal).unwrap_or("signal"));
+            // A parent announces it for its children.
+            if !flag.swap(true, Ordering::Relaxed) && launcher != Some(Launcher::Parent) {
+                info!("{}", announcement(signal, launcher));
             }
         }
     };
     thread::Builder::new().name("signals".into()).spawn(listen)?;
     Ok(stop)
+}
+
+fn announcement(signal: libc::c_int, launcher: Option<Launcher>) -> String {
+    let hint = match (signal, launcher) {
+        (SIGINT, _) => "; Ctrl-C again exits without saving",
+        // That is how Ctrl-C to mpirun arrives.
+        (SIGTERM, Some(Launcher::OpenMpi)) => ", unless mpirun kills it first; `kill -USR1` to mpirun always saves",
+        _ => "",
+    };
+    format!("{}: the run will save and stop{hint}", signal_name(signal).unwrap_or("signal"))
 }
 
 /// Makes a write beyond `ulimit -f` an error that names its file, where it would end the process without a word.
@@ -54,5 +65,17 @@ fn mask(how: libc::c_int) {
             libc::sigaddset(&mut set, signal);
         }
         libc::pthread_sigmask(how, &set, ptr::null_mut());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_save_is_promised_where_mpirun_may_prevent_it() {
+        assert!(announcement(SIGTERM, Some(Launcher::OpenMpi)).contains("`kill -USR1` to mpirun"));
+        assert_eq!(announcement(SIGUSR1, Some(Launcher::OpenMpi)), "SIGUSR1: the run will save and stop");
+        assert_eq!(announcement(SIGTERM, Some(Launcher::Slurm)), "SIGTERM: the run will save and stop");
     }
 }

@@ -2,7 +2,6 @@
 
 use std::env;
 
-use primus_rt_collectives::Launcher;
 use primus_rt_runtime::TrainOptions;
 use tracing::info;
 
@@ -15,8 +14,7 @@ use crate::ranks::Task;
 use crate::signals::catch_stops;
 
 pub(crate) fn train(config: &ConfigArgs, ranks: RanksArg, args: &TrainArgs, context: &Context) -> Result<Task> {
-    let is_child = context.placement.as_ref().is_some_and(|placement| placement.launcher == Launcher::Parent);
-    let stop = catch_stops(!is_child)?;
+    let stop = catch_stops(context.placement.as_ref().map(|placement| placement.launcher))?;
     let config = context.load(config)?;
     config.check_ranks(context.world_size(ranks)).classified()?;
     let mut options = TrainOptions::default();
