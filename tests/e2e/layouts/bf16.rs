@@ -61,3 +61,23 @@ fn gpu_bits_do_not_depend_on_overlap_or_on_a_delayed_stream() {
         check_all(&changes, 1, |change| assert!(fixture.train(&setup.and(change)) == want, "{setup} {change}"));
     });
 }
+
+/// It runs a recurrence's forward again, from the states that other ranks sent if there are any.
+fn assert_selective_recompute_changes_no_bit(device: &str) {
+    let cases = [("qwen3-5", ""), ("fla-kda", "tp=2 ring=2 zero=2"), ("mamba2", "schedule=zero-bubble pp=2 zero=3")];
+    check_all(&cases, cases.len(), |&(model, words)| {
+        let (fixture, setup) = (Fixture { model, packed: true }, Setup::new(device).and(IN_BF16).and(words));
+        assert!(fixture.train(&setup.and("recompute=selective")) == fixture.train(&setup), "{model}, {setup}");
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU, NCCL and mpirun"]
+fn gpu_selective_recompute_changes_no_bit() {
+    assert_selective_recompute_changes_no_bit("gpu");
+}
+
+#[test]
+fn selective_recompute_on_the_cpu_changes_no_bit() {
+    assert_selective_recompute_changes_no_bit("");
+}
