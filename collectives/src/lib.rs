@@ -16,7 +16,7 @@ mod self_check;
 mod tests;
 
 pub use backend::meta::Links;
-pub use backend::nccl::{nccl_name, nccl_version, order_nccl_launches};
+pub use backend::nccl::{nccl_name, nccl_version, set_nccl_variables};
 pub use backend::threads::{run_threads, run_threads_strict};
 pub use error::{Error, Failure, Result};
 pub use group::{Group, Pending, Reduce, Traffic};

@@ -52,10 +52,10 @@ pub fn run_ranks(
 }
 
 fn start(registry: Registry, dispatch: impl FnOnce(&Context) -> Result<Option<Task>>) -> ExitCode {
-    // In a program that has started threads, NCCL's collectives share one stream instead.
+    // A program that has started threads must set them itself.
     if fs::read_dir("/proc/self/task").is_ok_and(|threads| threads.count() == 1) {
         // SAFETY: the process has no other thread.
-        unsafe { primus_rt_collectives::order_nccl_launches() };
+        unsafe { primus_rt_collectives::set_nccl_variables() };
     }
     let started = Instant::now();
     signals::outlive_oversized_writes();

@@ -5,7 +5,7 @@
 
 namespace {
 
-constexpr int INVALID_USAGE = 5, NCCL_UINT8 = 1, NCCL_INT32 = 2, NCCL_BF16 = 9, NCCL_MAX = 2;
+constexpr int SYSTEM_ERROR = 2, INVALID_USAGE = 5, NCCL_UINT8 = 1, NCCL_INT32 = 2, NCCL_BF16 = 9, NCCL_MAX = 2;
 
 struct UniqueId { char folder[128]; };
 
@@ -68,6 +68,7 @@ int ncclGetUniqueId(UniqueId* id) {
     return mkdtemp(id->folder) ? 0 : INVALID_USAGE;
 }
 int ncclCommInitRank(Comm** comm, int size, UniqueId id, int rank) {
+    if (variable("HSA_NO_SCRATCH_RECLAIM") != "1") return SYSTEM_ERROR;  // As with older firmware.
     const int card = visible_cards().at(current_device);
     const auto cards = (*comm = new Comm{std::string(id.folder) + "/world", size, rank})->exchange(&card, sizeof card);
     return std::count(cards.begin(), cards.end(), cards[rank]) == 1 ? 0 : INVALID_USAGE;

@@ -13,21 +13,23 @@ use crate::{Error, Result};
 const ORDERED_LAUNCHES: &str = "NCCL_LAUNCH_ORDER_IMPLICIT";
 /// The version code of 2.26, the first that reads it.
 const ORDERS_LAUNCHES_SINCE: i32 = 22_600;
+/// Unless this is 1, RCCL refuses to start on an MI300 or MI355 whose firmware or HIP is older than it would like.
+const KEPT_SCRATCH: &str = "HSA_NO_SCRATCH_RECLAIM";
 
-/// Asks NCCL to keep its kernels in the host's order, unless the user has decided that. Only then can the
-/// collectives of different groups run side by side.
+/// Sets the variables that NCCL and RCCL need, unless the user has. Only with ordered launches can the collectives of
+/// different groups run side by side.
 ///
 /// # Safety
 ///
-/// It sets a variable of the environment, so the process must have no other thread yet.
-pub unsafe fn order_nccl_launches() {
-    if env::var_os(ORDERED_LAUNCHES).is_none() {
+/// It changes the environment, so the process must have no other thread yet.
+pub unsafe fn set_nccl_variables() {
+    for name in [ORDERED_LAUNCHES, KEPT_SCRATCH].into_iter().filter(|name| env::var_os(name).is_none()) {
         // SAFETY: by this function's contract, nothing reads the environment meanwhile.
-        unsafe { env::set_var(ORDERED_LAUNCHES, "1") };
+        unsafe { env::set_var(name, "1") };
     }
 }
 
-/// RCCL is not relied on for that, whatever its version: sharing one stream is always safe.
+/// RCCL is not relied on to order them, whatever its version: sharing one stream is always safe.
 pub(super) fn orders_launches(api: &Api, vendor: Vendor) -> Result<bool> {
     let is_asked = env::var_os(ORDERED_LAUNCHES).is_some_and(|value| value == "1");
     Ok(vendor == Vendor::Nvidia && is_asked && version_code(api)? >= ORDERS_LAUNCHES_SINCE)

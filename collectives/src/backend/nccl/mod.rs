@@ -17,7 +17,7 @@ use primus_rt_nccl_sys::{self as sys, Api, UniqueId};
 
 use self::communicator::Communicator;
 use self::library::check;
-pub use self::library::{nccl_name, nccl_version, order_nccl_launches};
+pub use self::library::{nccl_name, nccl_version, set_nccl_variables};
 use super::Session;
 use crate::{Delay, Error, Group, Result, lock};
 
