@@ -28,6 +28,23 @@ fn rocm_is_refused_without_its_library_or_a_card() {
 }
 
 #[test]
+#[ignore = "needs a host without ROCm"]
+fn libraries_that_do_not_load_are_named_with_the_cause() {
+    let scratch = Scratch::with_tiny_run();
+    fs::create_dir_all(scratch.path("rocm/lib")).unwrap();
+    for name in ["libamdhip64.so.7", "librccl.so"] {
+        fs::write(scratch.path("rocm/lib").join(name), "cut off").unwrap();
+    }
+    let variables = [("CUDA_VISIBLE_DEVICES", ""), ("ROCM_PATH", "rocm"), ("LC_ALL", "C")];
+    let run = |args: &[&str]| finish(scratch.command(Launch::Alone, args).envs(variables));
+    let cause = "rocm/lib/libamdhip64.so.7: file too short";
+    run(&with_config(&[], &[ON_ROCM])).refuses(&[cause]);
+    run(&with_config(&[], &["train.device=auto"])).succeeds().says(&["using the CPU", cause]);
+    let report = run(&["doctor"]);
+    assert!(report.stdout.contains("rocm/lib/librccl.so: file too short"), "{}", report.stdout);
+}
+
+#[test]
 #[ignore = "needs HIP"]
 fn the_real_hip_without_a_card_is_refused_and_auto_takes_the_cpu() {
     let scratch = Scratch::with_tiny_run();

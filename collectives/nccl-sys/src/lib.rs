@@ -103,15 +103,22 @@ api! {
 }
 
 impl Api {
-    /// Loads the first of `paths` that opens. If none does, the error is the first one's.
+    /// Loads the first of `paths` that opens. If none does, the error is that of the first that is a file, which may
+    /// name a library that it lacks, or else of the first.
     ///
     /// # Safety
     ///
     /// Each path must be that of a library which implements `nccl.h`, or of none.
     pub unsafe fn load(paths: &[PathBuf]) -> Result<Self, libloading::Error> {
-        // SAFETY: the caller vouches for the library, and NCCL's initialisers ask nothing of the process.
-        let mut attempts = paths.iter().map(|path| unsafe { Library::new(path) });
-        let first = attempts.next().unwrap_or(Err(libloading::Error::DlOpenUnknown));
-        Self::resolve(first.or_else(|error| attempts.flatten().next().ok_or(error))?)
+        let mut faults = Vec::new();
+        for path in paths {
+            // SAFETY: the caller vouches for the library, and NCCL's initialisers ask nothing of the process.
+            match unsafe { Library::new(path) } {
+                Ok(library) => return Self::resolve(library),
+                Err(error) => faults.push((path, error)),
+            }
+        }
+        let telling = faults.into_iter().min_by_key(|(path, _)| !path.is_file());
+        Err(telling.map_or(libloading::Error::DlOpenUnknown, |(_, error)| error))
     }
 }
