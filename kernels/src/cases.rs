@@ -72,7 +72,9 @@ fn linear(device: &Device) -> Result<Vec<Tensor>> {
     let (dx, dweight) = (Tensor::zeros(device, DType::Bf16, TOKENS, 48)?, gradient_of(&weight)?);
     drop(Tensor::zeros(device, DType::Bf16, TOKENS, 80)?);
     ops::linear_input_grad(&dy, &weight, &dx)?;
-    ops::linear_weight_grad(&dy, &x, &dweight)?;
+    ops::add_linear_input_grad(&dy, &weight, &dx)?;
+    // The second sum shows whether the first is kept.
+    (0..2).try_for_each(|_| ops::linear_weight_grad(&dy, &x, &dweight))?;
     Ok(vec![ops::linear(&x, &weight)?, dx, dweight])
 }
 
@@ -87,7 +89,7 @@ fn quantised_linear(device: &Device, scaling: ops::Scaling, gradients: ops::Elem
     let dweight = Tensor::zeros(device, DType::F32, 80, 48)?;
     ops::quantised_linear(&x, &weight, &y)?;
     ops::quantised_input_grad(&dy, &weight, &dx)?;
-    ops::quantised_weight_grad(&dy, &x, &dweight)?;
+    (0..2).try_for_each(|_| ops::quantised_weight_grad(&dy, &x, &dweight))?;
     Ok(vec![y, dx, dweight])
 }
 

@@ -35,7 +35,8 @@ fn products(device: &Device, coded: bool) -> Result<[Tensor; 3]> {
     let (y, dx, dweight) = (y?, dx?, Tensor::zeros(device, DType::F32, outputs, inputs)?);
     quantised_linear(&x, &weight, &y)?;
     quantised_input_grad(&dy, &weight, &dx)?;
-    quantised_weight_grad(&dy, &x, &dweight)?;
+    // The second sum shows whether the first is kept.
+    (0..2).try_for_each(|_| quantised_weight_grad(&dy, &x, &dweight))?;
     Ok([y, dx, dweight])
 }
 
