@@ -259,8 +259,7 @@ impl Checked {
 }
 
 fn matches_twin(t: &mut Trial, case: &Case) -> Result<()> {
-    if sizes::is_refused(case.layer, case.dims[0], t.device.limits()) {
-        sizes::assert_refused(sizes::run(&t.device.stand_in(), case.layer, case.dims));
+    if sizes::is_duly_refused(&t.device, case) {
         return Ok(());
     }
     let (rule, checked) = (case.rule(), Checked::new(t, case)?);

@@ -37,6 +37,9 @@ const CASES: [(&str, (Case, &[usize])); 21] = [
 on_every_device!(CASES, runs_match_the_whole);
 
 fn runs_match_the_whole(t: &mut Trial, (case, cuts): &(Case, &[usize])) -> Result<()> {
+    if super::sizes::is_duly_refused(&t.device, case) {
+        return Ok(());
+    }
     let (rule, whole, device) = (case.rule(), Checked::new(t, case)?, t.device.clone());
     let (count, length) = (case.sequences, whole.positions.len() / case.sequences);
     let ends = [&[0], *cuts, &[length]].concat();

@@ -7,18 +7,27 @@ use crate::ops::{DeltaInputs, MAX_HEAD_DIM, Sequences};
 use crate::testing::positions;
 use crate::{DType, Device, Result, Tensor};
 
+/// Whether the case is too large for the device. If so, it checks that the device says so.
+pub(super) fn is_duly_refused(device: &Device, case: &Case) -> bool {
+    let refused = is_refused(case.layer, case.dims[0], device.limits());
+    if refused {
+        assert_refused(run(&device.stand_in(), case.layer, case.dims));
+    }
+    refused
+}
+
 /// KDA keeps a chunk's gates in shared memory.
-pub(super) fn is_refused(layer: Layer, key_dim: usize, limits: Limits) -> bool {
+fn is_refused(layer: Layer, key_dim: usize, limits: Limits) -> bool {
     layer == Layer::Kda && key_dim > 144 && limits.shared_bytes <= 64 << 10
 }
 
-pub(super) fn assert_refused(result: Result<()>) {
+fn assert_refused(result: Result<()>) {
     let message = result.unwrap_err().to_string();
     assert!(message.contains("bytes of shared memory") && message.contains("use smaller heads"), "{message}");
 }
 
 /// One head, forward and backward, over a sequence that is cut into segments.
-pub(super) fn run(meta: &Device, layer: Layer, dims: [usize; 2]) -> Result<()> {
+fn run(meta: &Device, layer: Layer, dims: [usize; 2]) -> Result<()> {
     const LENGTH: usize = 1024;
     let rule = Case { layer, heads: [1, 1], dims, beta: 0.0..2.0, ..USUAL }.rule();
     let tensor = |dtype, cols| Tensor::empty(meta, dtype, LENGTH, cols);
