@@ -5,9 +5,6 @@
 use std::collections::VecDeque;
 use std::sync::Mutex;
 
-use rayon::prelude::*;
-
-use crate::cpu::TASK_LEN;
 use crate::{Error, Result, lock};
 
 /// The allocator reuses buffers of fewer words by itself.
@@ -28,16 +25,14 @@ struct Books {
 }
 
 impl Heap {
-    /// So many words, all zero.
+    /// So many words, of any value. Tests make them NaN, to expose an op that reads what it never wrote.
     pub fn take(&self, len: usize) -> Result<Vec<f32>> {
         let spare = lock(&self.0).take_spare(len);
-        let words = match spare {
-            Some(mut words) => {
-                words.par_chunks_mut(4 * TASK_LEN).for_each(|chunk| chunk.fill(0.0));
-                words
-            }
-            None => bytemuck::try_zeroed_vec(len).map_err(|()| Error::OutOfHostMemory(bytes(len)))?,
-        };
+        let fresh = || bytemuck::try_zeroed_vec(len).map_err(|()| Error::OutOfHostMemory(bytes(len)));
+        let mut words = spare.map_or_else(fresh, Ok)?;
+        if cfg!(test) {
+            words.fill(f32::from_bits(u32::MAX));
+        }
         let books = &mut *lock(&self.0);
         books.live += bytes(len);
         books.peak = books.peak.max(books.live);
@@ -87,14 +82,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_buffer_comes_back_zeroed_and_spares_stay_under_the_peak() {
+    fn a_buffer_comes_back_and_spares_stay_under_the_peak() {
         let heap = Heap::default();
-        let mut first = heap.take(LEAST_SPARE_WORDS).unwrap();
-        first.fill(1.0);
+        let first = heap.take(LEAST_SPARE_WORDS).unwrap();
         let address = first.as_ptr();
         heap.give_back(first);
         let second = heap.take(LEAST_SPARE_WORDS).unwrap();
-        assert!(second.as_ptr() == address && second.iter().all(|&word| word == 0.0));
+        assert_eq!(second.as_ptr(), address);
         heap.give_back(second);
 
         for len in LEAST_SPARE_WORDS..LEAST_SPARE_WORDS + 50 {
