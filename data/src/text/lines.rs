@@ -1,10 +1,11 @@
 //! Plain text and JSON Lines.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
+use std::collections::BTreeMap;
 use std::io::{BufRead, Read};
 use std::path::Path;
 
-use serde_json::{Map, Value};
+use serde_json::value::RawValue;
 
 use super::input::{Chunk, Place, Sink};
 use crate::{Error, Result};
@@ -72,7 +73,8 @@ impl Lines<'_> {
             (_, true) => (bytes.iter().position(|&byte| byte == 0).unwrap_or_default(), "does not occur in text"),
         };
         let message = format!(
-            "the byte {:#04x} {fault}; save the file as UTF-8, or end its name in .gz, .zst or .parquet if it is one",
+            "the byte {:#04x} {fault}; save the file as UTF-8, unpack it if it is an archive, or end its name in .gz, .zst or \
+             .parquet if it is one",
             bytes[at]
         );
         Err(Place::Line(first_line + count_lines(&bytes[..at])).fault(self.path, message))
@@ -88,22 +90,33 @@ impl Lines<'_> {
 }
 
 fn field_of(json: &str, field: &str) -> std::result::Result<String, String> {
-    let mut object: Map<String, Value> = serde_json::from_str(json).map_err(|error| {
+    // Python writes these words as numbers. With digits in their place, each value still lies where it did.
+    let mended = OnceCell::new();
+    let mend = || mended.get_or_init(|| json.replace("NaN", "111").replace("Infinity", "11111111"));
+    let parsed = serde_json::from_str(json).or_else(|_| serde_json::from_str(mend()));
+    let object: BTreeMap<String, &RawValue> = parsed.map_err(|error| {
         // The parser sees one line, and would quote all of a string that stands in an object's place.
         let cause = if error.is_data() { "it is another kind of value".into() } else { error.to_string() };
         format!("not a JSON object ({}); JSON Lines has one whole object on each line", cause.replace("line 1 ", ""))
     })?;
-    let kind = match object.remove(field) {
-        Some(Value::String(text)) => return Ok(text),
-        Some(Value::Null) => "null",
-        Some(Value::Array(_)) => "a list",
-        Some(Value::Object(_)) => "an object",
-        Some(Value::Number(_)) => "a number",
-        Some(Value::Bool(_)) => "a boolean",
-        None => {
-            let fields: Vec<&String> = object.keys().take(20).collect();
-            return Err(format!("there is no field {field:?}; set data.field (--field) to one of {fields:?}"));
+    let Some(value) = object.get(field).map(|value| value.get()) else {
+        let fields: Vec<&String> = object.keys().take(20).collect();
+        return Err(format!("there is no field {field:?}; set data.field (--field) to one of {fields:?}"));
+    };
+    let value =
+        &json[value.as_ptr().addr() - mended.get().map_or(json, String::as_str).as_ptr().addr()..][..value.len()];
+    let kind = match value.as_bytes()[0] {
+        b'"' => {
+            let fault = |_| {
+                format!("the field {field:?} has a \\u escape that is not a whole character; mend or remove the line")
+            };
+            return serde_json::from_str(value).map_err(fault);
         }
+        b'n' => "null",
+        b'[' => "a list",
+        b'{' => "an object",
+        b't' | b'f' => "a boolean",
+        _ => "a number",
     };
     Err(format!("the field {field:?} is {kind}, not text; remove the line, or set data.field (--field)"))
 }

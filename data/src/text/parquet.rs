@@ -59,6 +59,10 @@ fn find_column(schema: &SchemaDescriptor, path: &Path, field: &str) -> Result<(u
     found.map(|number| (number, columns[number].max_def_level())).ok_or_else(|| {
         let names: Vec<_> =
             columns.iter().filter(|column| is_text(column)).map(|column| column.path().string()).collect();
-        refused!("{} has no text column {field:?}; set data.field (--field) to one of {names:?}", path.display())
+        let way_out = match &names[..] {
+            [] => "its columns hold only numbers or lists: write it with one string in each row".into(),
+            _ => format!("set data.field (--field) to one of {names:?}"),
+        };
+        refused!("{} has no text column {field:?}; {way_out}", path.display())
     })
 }

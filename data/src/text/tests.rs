@@ -87,16 +87,24 @@ fn rows_in_any_format_give_the_same_documents() {
 }
 
 #[test]
+fn what_python_writes_in_other_fields_is_passed_over() {
+    let row = r#"{"a": NaN, "b": [-Infinity, "\ud83d", 1e999], "text": "NaN is not Infinity", "c": Infinity}"#;
+    assert_eq!(documents("a.jsonl", row).unwrap(), as_bytes(&["NaN is not Infinity"]));
+}
+
+#[test]
 fn bad_input_is_refused_with_its_file_and_line() {
     let good = "{\"text\": \"a\"}\n\n";
     let cut_short = |bytes: Vec<u8>| bytes[..bytes.len() - 5].to_vec();
     let table = |column, rows| parquet(column, &[&[Some("a")], rows], Compression::UNCOMPRESSED);
-    let cases: [(&str, Vec<u8>, &[&str]); 12] = [
+    let cases: [(&str, Vec<u8>, &[&str]); 14] = [
         ("a.jsonl", format!("{good}{{\"text\": \"b").into(), &["line 3", "not a JSON object"]),
         ("a.jsonl", format!("{good}{{\"Body\": \"b\"}}").into(), &["line 3", "--field", "[\"Body\"]"]),
         ("a.jsonl", format!("{good}{{\"text\": null}}").into(), &["line 3", "is null"]),
         ("a.json", "[\n  {\"text\": \"a\"}\n]".into(), &["line 1", "one whole object on each line"]),
-        ("a.jsonl", format!("{{\"a\": {}", "[".repeat(100_000)).into(), &["line 1", "recursion limit"]),
+        ("a.jsonl", format!("{{\"a\": {}", "[".repeat(100_000)).into(), &["line 1", "not a JSON object"]),
+        ("a.jsonl", br#"{"text": "\ud83d"}"#.into(), &["line 1", "not a whole character"]),
+        ("a.jsonl", br#"{"text": NaN}"#.into(), &["line 1", "is a number"]),
         ("a.txt", ["ok\n".repeat(50_000).as_bytes(), b"caf\xe9\n"].concat(), &["line 50001", "0xe9", "UTF-8"]),
         ("a.txt", b"a\0b\0".into(), &["line 1", "0x00"]),
         ("a.jsonl.gz", cut_short(gzip(good)), &["truncated"]),
