@@ -145,7 +145,11 @@ fn carry_overrides(config: &mut Map<String, Value>, written: Value) {
         return carry_overrides(text_model, written);
     }
     let mut kept = Map::new();
-    if written.get("rope_parameters").is_some() {
+    if let Some(rope) = written.get("rope_parameters") {
+        // A family that has no such factor ignores it only until RoPE is scaled.
+        if rope.get("partial_rotary_factor").is_none() && rope["rope_type"] != "default" {
+            config.remove("partial_rotary_factor");
+        }
         config.remove("rope_theta");
         config.remove("original_max_position_embeddings");
         let before = ["rope_parameters", "rope_scaling"].map(|key| config.remove(key)).into_iter().flatten();

@@ -5,7 +5,9 @@ use serde_json::{Value, json};
 use super::llama::{self, Defaults, Shared};
 use super::{Config, Family, Names, Rule, first, ratio, rope};
 use crate::error::Result;
-use crate::spec::{AttentionSpec, BlockSpec, DeltaRuleSpec, MixerSpec, MlpSpec, ModelSpec, NormKind, QkNorm};
+use crate::spec::{
+    AttentionSpec, BlockSpec, DeltaRuleSpec, MixerSpec, MlpSpec, ModelSpec, NormKind, QkNorm, RopeScaling,
+};
 
 pub(super) const FAMILY: Family = Family {
     name: "qwen3_5",
@@ -48,7 +50,10 @@ pub(super) fn read(config: &Config, defaults: &Defaults) -> Result<ModelSpec> {
 pub(super) fn write(spec: &ModelSpec) -> Option<Value> {
     let mut keys = llama::write_hybrid(spec)?;
     if let Some(attention) = first(spec, MixerSpec::attention) {
-        keys["rope_parameters"]["partial_rotary_factor"] = json!(ratio(attention.rope?.dim, attention.head_dim));
+        // transformers' YaRN fails on an odd number of channels.
+        let rope =
+            attention.rope.filter(|rope| rope.dim % 2 == 0 || !matches!(rope.scaling, RopeScaling::Yarn { .. }))?;
+        keys["rope_parameters"]["partial_rotary_factor"] = json!(ratio(rope.dim, attention.head_dim));
     }
     Some(keys)
 }

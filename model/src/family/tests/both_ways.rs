@@ -122,6 +122,14 @@ fn a_family_that_cannot_express_a_model_says_why() -> Result<()> {
     refused(five_heads, "llama", "5 attention heads to divide hidden_size = 12");
     refused(example("llama"), "bert", "use one of llama, gpt2");
 
+    let odd_yarn = sizes(json!({
+        "pattern": ["gdn", "attention"], "norm": "rms_plus_one",
+        "attention": {"heads": 2, "head_dim": 20, "rope_dim": 5, "qk_norm": "head", "output_gate": true},
+    }));
+    assert_eq!(Export::new(&odd_yarn, None)?.family, "qwen3_5");
+    let yarn = json!({"rope_scaling": {"kind": "yarn", "factor": 4, "original_length": 16}});
+    assert_eq!(Export::new(&overridden(&odd_yarn, yarn), None)?.family, "primus_rt");
+
     let grouped =
         sizes(json!({"pattern": ["mamba2"], "mamba2": {"head_dim": 4, "groups": 2}, "mlp": "none", "mlp_size": null}));
     assert_eq!(Export::new(&grouped, None)?.family, "primus_rt");
@@ -248,6 +256,7 @@ fn a_base_takes_the_overrides_but_no_other_change() -> Result<()> {
     let mut config = export.config.clone();
     config.remove("rope_parameters");
     config.extend([("rope_theta".into(), json!(5e5)), ("rope_scaling".into(), json!(null)), ("kept".into(), json!(1))]);
+    config.insert("partial_rotary_factor".into(), json!(0.5));
     let base = write(&json!(config).to_string(), &contents(&export));
     assert_eq!(Export::like(&read_spec(base.path())?, base.path())?.config, config);
 
@@ -255,6 +264,7 @@ fn a_base_takes_the_overrides_but_no_other_change() -> Result<()> {
     let spec = overridden(&read_spec(base.path())?, longer);
     let config = Export::like(&spec, base.path())?.config;
     assert_eq!((&config["kept"], &config["rope_parameters"]["rope_theta"]), (&json!(1), &json!(5e5)));
+    assert!(!config.contains_key("partial_rotary_factor"));
     assert_eq!(read_spec(with_config(&json!(config).to_string()).path())?, spec);
 
     let wider = ModelSpec { vocab_size: 10, ..spec };
