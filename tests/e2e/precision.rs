@@ -90,6 +90,14 @@ fn saturation_is_counted() {
 }
 
 #[test]
+fn a_resume_with_a_smaller_batch_clips_nothing() {
+    let scratch = Scratch::with_tiny_run();
+    scratch.train(Alone, &["train.precision=fp8", "train.steps=1", "train.global_batch=256"]).succeeds();
+    scratch.train(Alone, &["train.precision=fp8", "train.steps=2", "train.global_batch=1"]).succeeds();
+    assert_eq!(scratch.series(RUN, "saturated_tensors"), [0.0; 2]);
+}
+
+#[test]
 fn what_is_kept_in_bf16_has_the_bits_of_bf16() {
     let (fixture, plain) = (Fixture { model: "qwen3-5", packed: false }, Setup::new(FROM_RANDOM));
     let want = fixture.train(&plain.and("precision=bf16"));

@@ -105,7 +105,10 @@ pub fn train(
     let (feed, first) = Feed::start(session, &state.data)?;
     evaluation::first_batch(session)?;
     let plan = Plan::new(session, &first.batch)?;
-    let trainer = session.trainer(&plan).map_err(|error| plan.explain(error))?;
+    let mut trainer = session.trainer(&plan).map_err(|error| plan.explain(error))?;
+    if start::has_other_batch(session) {
+        trainer.stage.shards.restore_statistics(&Default::default())?;
+    }
     let mirror = saver::reserve(session, &trainer.stage.shards, observer)?;
     state.config = start::resolve(session, &state, &plan, observer).to_string();
 

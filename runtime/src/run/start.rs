@@ -63,6 +63,14 @@ pub(super) fn state(session: &Session) -> Result<RunState> {
     Ok(RunState { step, updates, skipped_in_a_row, tokens, data, learning_rate, ..new })
 }
 
+/// Whether a step has other sizes than in the run that this one carries on. Its gradients then have other magnitudes.
+pub(super) fn has_other_batch(session: &Session) -> bool {
+    session.inputs.carried_on().is_some_and(|checkpoint| {
+        let (before, data) = (Resolved::parse(&checkpoint.run().config), &session.config.data);
+        ["train.global_batch", "data.seq_len"].map(|key| before.get(key)) != [data.global_batch, data.seq_len].map(Some)
+    })
+}
+
 /// Fills in the last defaults, and logs how the config differs from that of the checkpoint.
 pub(super) fn resolve(session: &Session, state: &RunState, plan: &Plan, observer: &mut dyn Observer) -> Resolved {
     let resolved = with_defaults(session, state, plan);
