@@ -56,9 +56,10 @@ impl Check {
 }
 
 fn check_kernels(device: &Device) -> Vec<Check> {
-    let describe = |check: kernels::KernelCheck| match device.is_cpu() && check.passed() {
-        true => Check::new(check.name, true, "finite and repeatable on the CPU"),
-        false => Check::new(check.name, check.passed(), check.finding()),
+    let describe = |check: kernels::KernelCheck| {
+        let is_own_judge = device.is_cpu() && check.passed();
+        let finding = if is_own_judge { "finite and repeatable on the CPU".into() } else { check.finding() };
+        Check::new(check.name, check.passed(), finding)
     };
     kernels::self_check(device).into_iter().map(describe).collect()
 }

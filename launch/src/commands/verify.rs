@@ -41,14 +41,16 @@ fn describe(found: &Verification) -> String {
         format!("{:width$}  {:>8.1e}  {:>8.1e}  {mark}\n", row.name, row.error, row.bound)
     };
     let (table, count) = (rows().map(line).collect::<String>(), gradients.len());
+    let noisy = gradients.iter().filter(|row| row.bound > TELLING_BOUND).count();
     let verdict = match (found.ok, gradients.iter().filter(|row| !row.is_ok()).count()) {
+        (true, _) if 2 * noisy > count => "inconclusive: add --set train.device=cpu --set train.precision=f32".into(),
         (true, _) => format!("passed: all {count} gradients match one rank's"),
         (false, 0) => "FAILED: the loss, the norm or the experts' load differs from one rank's".into(),
         (false, wrong) => format!("FAILED: {wrong} of {count} gradients differ from one rank's"),
     };
-    let caveat = match gradients.iter().filter(|row| row.bound > TELLING_BOUND).count() {
+    let caveat = match noisy {
         0 => String::new(),
-        noisy => format!("rounding alone moves {noisy} of the gradients too far for a fault in them to show\n"),
+        _ => format!("rounding alone moves {noisy} of the gradients too far for a fault in them to show\n"),
     };
     let shrunk = if found.shrunk.is_some() { ", shrunk" } else { "" };
     format!("{:width$}  {:>8}  {:>8}\n{table}{caveat}{verdict} ({layout}, {precision}{shrunk})", "", "error", "bound")
