@@ -86,8 +86,8 @@ int cuMemAlloc_v2(void** address, size_t bytes) {
     return memset(*address, 0xff, bytes), 0;
 }
 int cuMemFree_v2(void* address) { return free(address), 0; }
-int cuMemHostAlloc(void** address, size_t bytes) { return cuMemAlloc_v2(address, bytes); }
-int cuMemFreeHost(void* address) { return free(address), 0; }
+int cuMemHostRegister_v2(void*, size_t) { return 0; }
+int cuMemHostUnregister(void*) { return 0; }
 int cuMemsetD8Async(void* to, unsigned char value, size_t bytes) { return memset(to, value, bytes), 0; }
 int cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t bytes) { return memcpy(to, from, bytes), 0; }
 int cuMemcpyDtoHAsync_v2(void* to, const void* from, size_t bytes) { return memcpy(to, from, bytes), 0; }

@@ -99,8 +99,8 @@ hipError_t hipDeviceGetAttribute(int* value, hipDeviceAttribute_t attribute, int
 
 hipError_t hipMalloc(void** address, size_t bytes) { return bound(cuMemAlloc_v2(address, bytes)); }
 hipError_t hipFree(void* address) { return bound(cuMemFree_v2(address)); }
-hipError_t hipHostMalloc(void** address, size_t bytes, unsigned) { return hipMalloc(address, bytes); }
-hipError_t hipHostFree(void* address) { return hipFree(address); }
+hipError_t hipHostRegister(void*, size_t, unsigned) { return bound(); }
+hipError_t hipHostUnregister(void*) { return bound(); }
 hipError_t hipMemsetD8Async(hipDeviceptr_t to, unsigned char value, size_t bytes, hipStream_t) { return memset(to, value, bytes), bound(); }
 hipError_t hipMemcpyHtoDAsync(hipDeviceptr_t to, const void* from, size_t bytes, hipStream_t) { return memcpy(to, from, bytes), bound(); }
 hipError_t hipMemcpyDtoHAsync(void* to, hipDeviceptr_t from, size_t bytes, hipStream_t) { return memcpy(to, from, bytes), bound(); }

@@ -14,11 +14,12 @@ pub(super) struct Staging(Vec<(PinnedBuffer, Event)>);
 
 impl Staging {
     pub fn upload(&mut self, context: &Arc<Context>, stream: &Stream, bytes: &[u8], address: u64) -> Result<()> {
-        if bytes.len() > MOST_STAGED_BYTES {
+        let len = bytes.len().max(4096).next_power_of_two();
+        // Some hosts cannot lock pages.
+        let Some(Ok(mut buffer)) = (len <= MOST_STAGED_BYTES).then(|| self.take(context, len)) else {
             // SAFETY: the bytes stay borrowed until the copy has run.
             return unsafe { stream.upload(bytes, address) }.and_then(|()| stream.synchronize());
-        }
-        let mut buffer = self.take(context, bytes.len().max(4096).next_power_of_two())?;
+        };
         let staged = &mut buffer.bytes()[..bytes.len()];
         staged.copy_from_slice(bytes);
         // SAFETY: the buffer is not written again until the event below is done, nor freed before the stream is idle.

@@ -51,7 +51,7 @@ struct Writer {
 }
 
 impl Saver {
-    /// Page-locking memory takes seconds, which no save should, so `mirror` comes from [`reserve`].
+    /// Page-locking memory takes long, which no save should, so `mirror` comes from [`reserve`].
     pub fn new(session: &Session, mirror: Option<Mirror>, ledger: Option<Arc<Ledger>>) -> Self {
         let writer = Writer {
             store: Store::of_run(session.config.output_dir()),
