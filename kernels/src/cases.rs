@@ -9,7 +9,7 @@ use crate::{DType, Device, Result, Tensor, padded};
 /// Runs an op forward and backward in bf16, and returns every result.
 pub(crate) type Case = fn(&Device) -> Result<Vec<Tensor>>;
 
-pub(crate) const ALL: [(&str, Case); 36] = [
+pub(crate) const ALL: [(&str, Case); 38] = [
     ("linear", linear),
     ("fp8 linear", |device| quantised_linear(device, ops::Scaling::Measured, ops::Element::E5M2)),
     ("mxfp8 linear", |device| quantised_linear(device, ops::Scaling::Blocks(ops::Rule::RoundUp), ops::Element::E4M3)),
@@ -23,6 +23,7 @@ pub(crate) const ALL: [(&str, Case); 36] = [
     ("gated_rms_norm", |device| norm(device, 3, 64, false, Some(Activation::Silu))),
     ("split_rms_norm", split_norm),
     ("swiglu", swiglu),
+    ("swiglu in products", swiglu_in_products),
     ("causal_conv", causal_conv),
     ("gates", gates),
     ("gdn", |device| delta_rule(device, [32, 64], false, Recurrence::Delta)),
@@ -44,6 +45,7 @@ pub(crate) const ALL: [(&str, Case); 36] = [
     ("a single expert", experts::single),
     ("balanced router", experts::balanced_router),
     ("cross_entropy", cross_entropy),
+    ("cross_entropy with its head", head),
     ("split_cross_entropy", split_cross_entropy),
     ("adamw", adamw),
 ];
@@ -188,6 +190,13 @@ fn swiglu(device: &Device) -> Result<Vec<Tensor>> {
     Ok(vec![op.forward()?, dgate, dup])
 }
 
+fn swiglu_in_products(device: &Device) -> Result<Vec<Tensor>> {
+    let mut random = Random::new(device);
+    let (x, dy, z) = (random.bf16(TOKENS, 272)?, random.bf16(TOKENS, 272)?, random.bf16(TOKENS, 288)?);
+    let dz = ops::swiglu_input_grad(&dy, &random.weight(272, 144)?, &z)?;
+    ops::linear_swiglu(&x, &random.weight(288, 272)?).map(|[z, y]| vec![z, y, dz])
+}
+
 fn causal_conv(device: &Device) -> Result<Vec<Tensor>> {
     let mut random = Random::new(device);
     let (x, dy, weight) = (random.bf16(TOKENS, 48)?, random.bf16(TOKENS, 48)?, random.f32(48, 4, |x| x)?);
@@ -291,6 +300,15 @@ fn cross_entropy(device: &Device) -> Result<Vec<Tensor>> {
     let targets = Tensor::from_i32(device, &ids(vocab))?;
     ops::CrossEntropy { vocab, gradient_scale: Some(0.5) }.run(&logits, &targets, &total)?;
     Ok(vec![logits, total])
+}
+
+fn head(device: &Device) -> Result<Vec<Tensor>> {
+    let (mut random, op) = (Random::new(device), ops::CrossEntropy { vocab: 600, gradient_scale: Some(0.5) });
+    let (x, weight) = (random.bf16(TOKENS, 48)?, random.weight(padded(op.vocab), 48)?);
+    let (dx, dweight) = (Tensor::zeros(device, DType::Bf16, TOKENS, 48)?, gradient_of(&weight)?);
+    let (targets, total) = (Tensor::from_i32(device, &ids(op.vocab))?, Tensor::zeros(device, DType::F32, 1, 1)?);
+    op.run_with_head(&ops::Head { x: &x, weight: &weight, dx: &dx, dweight: &dweight }, &targets, &total)?;
+    Ok(vec![dx, dweight, total])
 }
 
 fn split_cross_entropy(device: &Device) -> Result<Vec<Tensor>> {

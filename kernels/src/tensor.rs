@@ -50,6 +50,11 @@ impl Tensor {
         &self.storage.device
     }
 
+    /// Whether no clone or view shares its memory.
+    pub(crate) fn is_sole_owner(&self) -> bool {
+        Arc::strong_count(&self.storage) == 1
+    }
+
     /// The type of its elements.
     pub fn dtype(&self) -> DType {
         self.dtype

@@ -1,7 +1,7 @@
 //! A layer of experts made of the ops that a model runs, and the dense MLP with the same arithmetic.
 
 use super::{LENGTH, TOKENS, gradient_of};
-use crate::ops::{self, Activate, Activation, Groups, Permutation, Router, Routes, Scoring};
+use crate::ops::{self, Groups, Permutation, Router, Routes, Scoring};
 use crate::random::Random;
 use crate::{DType, Device, Result, Tensor, padded};
 
@@ -21,13 +21,13 @@ impl Mlp {
 
     /// Returns the input, the gate with the up projection, their product, and the output.
     pub fn forward(&self, x: &Tensor, groups: Option<&Groups>) -> Result<[Tensor; 4]> {
-        let linear = |x, weight: &Tensor| match groups {
-            Some(groups) => groups.linear(x, weight, weight.height() / self.experts),
-            None => ops::linear(x, weight),
+        let Some(groups) = groups else {
+            let [both, inner] = ops::linear_swiglu(x, &self.weights[0])?;
+            return ops::linear(&inner, &self.weights[1]).map(|y| [x.clone(), both, inner, y]);
         };
+        let linear = |x, weight: &Tensor| groups.linear(x, weight, weight.height() / self.experts);
         let both = linear(x, &self.weights[0])?;
-        let [gate, up] = halves(&both)?;
-        let inner = swiglu(&gate, &up).forward()?;
+        let inner = ops::swiglu(&both)?;
         let y = linear(&inner, &self.weights[1])?;
         Ok([x.clone(), both, inner, y])
     }
@@ -42,19 +42,14 @@ impl Mlp {
             }
             .map(|()| dx)
         };
-        let dboth = both.empty_like()?;
-        let ([gate, up], [dgate, dup]) = (halves(both)?, halves(&dboth)?);
-        swiglu(&gate, &up).backward(&linear(1, inner, dy)?, &dgate, Some(&dup))?;
+        let dboth = if groups.is_some() {
+            ops::swiglu_grad(both, &linear(1, inner, dy)?)?
+        } else {
+            ops::linear_weight_grad(dy, inner, &self.grads[1])?;
+            ops::swiglu_input_grad(dy, &self.weights[1], both)?
+        };
         linear(0, x, &dboth)
     }
-}
-
-fn halves(both: &Tensor) -> Result<[Tensor; 2]> {
-    Ok([both.columns(0..both.width() / 2)?, both.columns(both.width() / 2..both.width())?])
-}
-
-fn swiglu<'a>(gate: &'a Tensor, up: &'a Tensor) -> Activate<'a> {
-    Activate { activation: Activation::Silu, z: gate, factor: Some(up) }
 }
 
 /// A router and its experts.

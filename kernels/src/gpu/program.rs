@@ -34,6 +34,7 @@ const COMMON_HEADERS: &[Source] = &[
     common!("include/", "tile.cuh"),
     common!("include/", "hopper_instructions.cuh"),
     common!("include/", "warpgroup.cuh"),
+    common!("include/", "hopper_product.cuh"),
     #[cfg(test)]
     common!("../testing/", "emulated_waves.cuh"),
 ];

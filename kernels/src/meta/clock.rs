@@ -10,6 +10,7 @@ const HOPPER_TIER: f64 = 0.72;
 const PORTABLE_TIER: f64 = 0.3;
 /// How much of the time to write a product's result its arithmetic does not hide.
 const EXPOSED_WRITES: f64 = 0.35;
+const EXPOSED_FUSED_WRITES: f64 = 0.8;
 
 /// What any kernel, and any product, takes to start and to drain, on the device and on the host.
 const KERNEL: Overhead = Overhead { device_s: 3.2e-6, host_s: 4.3e-6 };
@@ -45,6 +46,8 @@ pub(crate) enum Multiplier {
     LibraryFp8,
     /// A kernel of ours, in the card's tier.
     Own,
+    /// One of Hopper's that also works on its results.
+    Fused,
 }
 
 /// What an op does, where the sizes of its kernels' tensors do not say.
@@ -89,12 +92,15 @@ impl Clock {
                 let rate = match by {
                     Multiplier::LibraryBf16 => LIBRARY_BF16 * bf16_flops,
                     Multiplier::LibraryFp8 => LIBRARY_FP8 * fp8_flops,
-                    Multiplier::Own => bf16_flops * if limits.hopper { HOPPER_TIER } else { PORTABLE_TIER },
+                    Multiplier::Own | Multiplier::Fused => {
+                        bf16_flops * if limits.hopper { HOPPER_TIER } else { PORTABLE_TIER }
+                    }
                 };
-                if !matches!(by, Multiplier::Own) {
+                if matches!(by, Multiplier::LibraryBf16 | Multiplier::LibraryFp8) {
                     self.start(PRODUCT);
                 }
-                (flops / rate + EXPOSED_WRITES * moving(written)).max(moving(read.saturating_add(written)))
+                let exposed = if matches!(by, Multiplier::Fused) { EXPOSED_FUSED_WRITES } else { EXPOSED_WRITES };
+                (flops / rate + exposed * moving(written)).max(moving(read.saturating_add(written)))
             }
         };
     }

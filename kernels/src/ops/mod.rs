@@ -30,6 +30,7 @@ mod route;
 mod scale_rows;
 mod sequences;
 mod skip;
+mod swiglu;
 mod time_step;
 
 pub use activate::{Activate, Activation};
@@ -38,7 +39,7 @@ pub use attention::{Attended, Attention, AttentionInputs, Span};
 pub use beta::Beta;
 pub use conv::{CausalConv, ConvGrads, MAX_CONV_WIDTH};
 pub use copy::{add, add_bias, copy};
-pub use cross_entropy::CrossEntropy;
+pub use cross_entropy::{CrossEntropy, Head};
 pub use decay::{Decay, DecayGrads};
 pub use delta_rule::{DeltaInputs, DeltaPrepared, DeltaRule, DeltaSaved, MAX_HEAD_DIM, Recurrence};
 pub use embedding::{embed, embed_backward};
@@ -56,4 +57,6 @@ pub use route::{Balance, Load, MAX_EXPERTS, MAX_TOP_K, Router, Routes, Scoring, 
 pub use scale_rows::scale_rows;
 pub use sequences::Sequences;
 pub use skip::Skip;
+pub(crate) use swiglu::{halves, swiglu_grad};
+pub use swiglu::{linear_swiglu, swiglu, swiglu_input_grad};
 pub use time_step::TimeStep;

@@ -95,7 +95,11 @@ impl<'a> Run<'a> {
         self.keep("linear", &[("dx", first)])?;
         let swiglu = Activate { activation: Activation::Silu, z: x, factor: Some(x) };
         swiglu.backward(x, first, Some(second))?;
-        self.keep("swiglu", &[("y", &swiglu.forward()?), ("dgate", first), ("dup", second)])
+        self.keep("swiglu", &[("y", &swiglu.forward()?), ("dgate", first), ("dup", second)])?;
+        let [z, y] = ops::linear_swiglu(x, &weight)?;
+        self.keep("linear_swiglu", &[("z", &z), ("y", &y)])?;
+        drop((z, y));
+        self.keep("swiglu_input_grad", &[("dz", &ops::swiglu_input_grad(x, &weight.columns(0..x.width() / 2)?, x)?)])
     }
 
     fn conv_and_norm(&mut self, [dx, dz, _]: &[Tensor; 3]) -> Result<()> {
@@ -151,8 +155,16 @@ impl<'a> Run<'a> {
         ops::copy(self.x, logits)?;
         let (loss, total) =
             (CrossEntropy { vocab: logits.width(), gradient_scale: Some(1.0) }, self.random(DType::F32, [1, 1])?);
-        loss.run(logits, &Tensor::from_i32(logits.device(), &vec![5; logits.height()])?, &total)?;
-        self.keep("cross_entropy", &[("dlogits", logits)])
+        let targets = Tensor::from_i32(logits.device(), &vec![5; logits.height()])?;
+        loss.run(logits, &targets, &total)?;
+        self.keep("cross_entropy", &[("dlogits", logits)])?;
+        let [weight, dweight] = [DType::Bf16, DType::F32].map(|dtype| self.random(dtype, [logits.width(); 2]));
+        loss.run_with_head(
+            &ops::Head { x: self.x, weight: &weight?, dx: logits, dweight: &dweight? },
+            &targets,
+            &total,
+        )?;
+        self.keep("head", &[("dx", logits)])
     }
 
     fn delta_rule(&mut self, op: &str, gates: usize, [dq, dk, dv]: &[Tensor; 3]) -> Result<()> {

@@ -72,7 +72,7 @@ fn the_self_check_launches_every_kernel() {
 
 /// The names after each `KERNEL(…)`, but for those that a macro stands for.
 fn kernels_in(text: &str) -> impl Iterator<Item = &str> {
-    text.split("\nKERNEL(").skip(1).filter_map(|rest| {
+    text.split("KERNEL(").skip(1).filter_map(|rest| {
         let mut depth = 1;
         let end = rest.find(|c| {
             depth += i32::from(c == '(') - i32::from(c == ')');

@@ -3,6 +3,7 @@
 use primus_rt_collectives::Axis::Tp;
 use primus_rt_kernels::ops::{self, Activate, Activation, Source};
 
+use super::product::Product;
 use super::rows::RowCut;
 use super::var::Outbox;
 use super::weight::Weight;
@@ -60,6 +61,10 @@ impl Tape<'_> {
             let y = self.quantised_swiglu(x, input.weight, down.weight)?;
             return self.add_bias(y, down.bias);
         }
+        if let (None, Some(first), Some(second)) = (input.bias, input.weight.all_plain(), down.weight.all_plain()) {
+            let y = self.plain_swiglu(x, (input.weight, first), (down.weight, second))?;
+            return self.add_bias(y, down.bias);
+        }
         let [gate, up] = self.column_linear(x, input)?.split([down.weight.inputs(); 2])?;
         let inner = self.activate(Activation::Silu, gate, Some(up))?;
         self.row_linear(inner, down)
@@ -106,6 +111,28 @@ impl Tape<'_> {
             let dz = Source::swiglu_grad(z, second.backward(backward, dy)?);
             let dz = input.produced_gradient(backward.shards, dz)?;
             dx.send(first.backward(backward, dz)?)
+        });
+        self.sum_and_scatter(partial)
+    }
+
+    /// SwiGLU and its gradient are computed with the products that make their inputs. Each weight comes with its matrix.
+    fn plain_swiglu(
+        &mut self,
+        x: Var,
+        (input, input_matrix): (Weight, ParamId),
+        (down, down_matrix): (Weight, ParamId),
+    ) -> Result<Var> {
+        let cut = self.sequence_cut();
+        let [z, inner] = ops::linear_swiglu(&cut.gather(&x.value)?.wait()?, &self.shards.weight(input_matrix)?)?;
+        let ((first, dx), kept) = (Product::keeping_rows(x, input, cut), z.clone());
+        let inner = self.remakeable(Var::new(inner).0, move |_| Ok(ops::swiglu(&kept)?));
+        let (y, second, _) = self.multiply(inner, down, RowCut::NONE)?;
+        let partial = self.record(y, move |backward, dy| {
+            let shards = backward.shards;
+            let dz = second.backward_by(backward, down.output_gradient(shards, dy.clone())?, move |_| {
+                Ok(ops::swiglu_input_grad(&dy, &shards.weight(down_matrix)?, &z)?)
+            })?;
+            dx.send(first.backward(backward, input.output_gradient(shards, dz)?)?)
         });
         self.sum_and_scatter(partial)
     }

@@ -28,22 +28,31 @@ impl Head {
         Self { matrix, weight: Weight::sharing(declare, "lm_head", matrix), block: matrix.block, vocab }
     }
 
-    /// How many tokens' logits exist at once. Each chunk rereads the weight and its gradient, so it should be large.
-    fn chunk(self, tape: &Tape, tokens: usize) -> Result<usize> {
-        let device = tape.shards.device();
+    fn is_plain_and_whole(self) -> bool {
+        self.weight.mode().is_none() && self.vocab.size() == self.vocab.whole()
+    }
+
+    /// How many tokens' logits exist at once, and whether there is room to keep the `matrix`'s quantised copies for them all.
+    /// Each chunk rereads the weight and its gradient, so it should be large.
+    fn chunk(self, tape: &Tape, tokens: usize, matrix: &Operands) -> Result<(usize, bool)> {
+        let (device, hidden) = (tape.shards.device(), self.weight.inputs());
         let logits = if device.is_cpu() { 1 << 25 } else { 1 << 31 };
         let room = (logits / self.vocab.stored()).clamp(64, 8192).min(tokens).max(1);
         if self.weight.mode().is_none() {
-            return Ok(room);
+            return Ok((room, false));
         }
         if tape.recompute == Some(Recompute::Full) {
             // The pool gets the room in one piece, as in bf16, so that the backward's large tensors can reuse it.
             drop(Tensor::empty(device, DType::Bf16, room, self.vocab.stored())?);
         }
-        // Quantised copies share it. The gradient's are as large as the logits, and the weight's as `hidden` rows of them.
-        // Those may lie outside it only where they are small beside it, and it is small beside the activations.
-        let shares = if 4 * self.weight.inputs() <= room && 4 * room <= tokens { 2 } else { 4 };
-        Ok(room.div_ceil(shares).next_multiple_of(32))
+        // Quantised copies share it. The gradient's are as large as the logits, and the weight's as `hidden` rows of them,
+        // or in bf16 twice that. Those may lie outside it only where they are small beside it, and it is small beside the activations.
+        let (shares, keeps_copies) = if 4 * hidden <= room && 4 * room <= tokens {
+            (2, true)
+        } else {
+            (4, hidden * if matrix.is_compact() { 2 } else { 4 } <= room)
+        };
+        Ok((room.div_ceil(shares).next_multiple_of(32), keeps_copies))
     }
 }
 
@@ -88,12 +97,17 @@ impl Tape<'_> {
         let (weight, shards, all) = (head.weight, self.shards, self.gather_rows(&x.value)?);
         let (loss, dall) =
             (Loss::new(self, head, targets)?, targets.gradient_scale.map(|_| all.empty_like()).transpose()?);
-        let (chunk, matrix) = (head.chunk(self, all.height())?, weight.matrix(shards, Reading::Both)?);
-        let matrix = if dall.is_some() { matrix.written_if_compact()? } else { matrix };
+        let matrix = weight.matrix(shards, Reading::Both)?;
+        let (chunk, keeps_copies) = head.chunk(self, all.height(), &matrix)?;
+        let matrix = if keeps_copies && dall.is_some() { matrix.written()? } else { matrix };
         for first in (0..all.height()).step_by(chunk) {
             let rows = first..all.height().min(first + chunk);
+            if let Some(dall) = dall.as_ref().filter(|_| head.is_plain_and_whole()) {
+                loss.add_with_products(&all, dall, rows)?;
+                continue;
+            }
             let x = weight.input(shards, all.rows(rows.clone())?, dall.is_some())?;
-            let x = if dall.is_some() { x.written_if_compact()? } else { x };
+            let x = if dall.is_some() { x.written_if_free()? } else { x };
             let dlogits = loss.add(weight.forward(shards, &x, &matrix, all.dtype())?, rows.clone())?;
             if let Some((dlogits, dall)) = dlogits.zip(dall.as_ref()) {
                 weight.input_grad(&dlogits, &matrix, &dall.rows(rows)?)?;
@@ -121,18 +135,33 @@ impl<'a> Loss<'a> {
         let (Head { weight, vocab, .. }, Targets { loss, gradient_scale, .. }) = (self.head, self.targets);
         let (op, ids) = (CrossEntropy { vocab: vocab.size(), gradient_scale }, &self.ids.rows(rows.clone())?);
         // The logits of padding rows are zero, and so are their own gradient.
-        let used = &logits.columns(0..padded(vocab.size()))?;
-        let log_sums = (vocab.size() < vocab.whole()).then(|| self.log_sums_of_all(op, used)).transpose()?;
+        let used = || logits.columns(0..padded(vocab.size()));
+        let log_sums = (vocab.size() < vocab.whole()).then(|| self.log_sums_of_all(op, &used()?)).transpose()?;
         let part = log_sums.as_ref().map(|log_sums| (vocab.entries().start, log_sums));
         if let Some(Apart { at_targets, bound }) = &self.apart {
             let others = op.run_deferred(&logits, part, ids, loss, &at_targets.rows(rows)?)?;
+            // Their gradient may then take their place.
+            drop(logits);
             return weight.bounded_gradient(others, bound).map(Some);
         }
         match part {
-            Some((first, log_sums)) => op.run_part(used, first, log_sums, ids, loss)?,
-            None => op.run(used, ids, loss)?,
+            Some((first, log_sums)) => op.run_part(&used()?, first, log_sums, ids, loss)?,
+            None => op.run(&used()?, ids, loss)?,
         }
         gradient_scale.map(|_| weight.output_gradient(self.tape.shards, logits)).transpose()
+    }
+
+    /// Adds the loss of these `rows` of `x`, and makes both gradients.
+    fn add_with_products(&self, x: &Tensor, dx: &Tensor, rows: Range<usize>) -> Result<()> {
+        let (Head { matrix, vocab, .. }, Targets { loss, gradient_scale, .. }) = (self.head, self.targets);
+        let (shards, used) = (self.tape.shards, |matrix: Tensor| matrix.rows(0..padded(vocab.size())));
+        let head = ops::Head {
+            x: &x.rows(rows.clone())?,
+            weight: &used(shards.weight(matrix)?)?,
+            dx: &dx.rows(rows.clone())?,
+            dweight: &used(shards.gradient(matrix)?)?,
+        };
+        Ok(CrossEntropy { vocab: vocab.size(), gradient_scale }.run_with_head(&head, &self.ids.rows(rows)?, loss)?)
     }
 
     fn log_sums_of_all(&self, op: CrossEntropy, logits: &Tensor) -> Result<Tensor> {

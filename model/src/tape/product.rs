@@ -42,19 +42,25 @@ impl Tape<'_> {
             return Product::of(shards, all.written()?, weight, dtype).map(|(y, product)| (y, product, x.gradient));
         }
         let y = weight.forward(shards, &all, &weight.matrix(shards, Reading::Forward)?, dtype)?;
-        let (saved, gradient) = x.save();
-        Ok((y, Product { weight, kept: KeptInput::Rows(saved), cut, dtype }, gradient))
+        let (product, gradient) = Product::keeping_rows(x, weight, cut);
+        Ok((y, product, gradient))
     }
 
     /// Multiplies what the quantiser computes. Under selective recompute, and on the exact path, it does so again in the backward.
     pub(super) fn multiply_produced(&self, x: Source, weight: Weight, dtype: DType) -> Result<(Tensor, Product)> {
         let x = weight.produced_input(self.shards, x, self.recompute.is_some())?;
-        let x = if self.recompute == Some(Recompute::None) { x.written_if_compact()? } else { x };
+        let x = if self.recompute == Some(Recompute::None) { x.written_if_free()? } else { x };
         Product::of(self.shards, x, weight, dtype)
     }
 }
 
 impl Product {
+    /// One whose forward has multiplied all the rows of which `x` is a `cut`.
+    pub fn keeping_rows(x: Var, weight: Weight, cut: RowCut) -> (Self, Outbox) {
+        let (dtype, (saved, gradient)) = (x.value.dtype(), x.save());
+        (Self { weight, kept: KeptInput::Rows(saved), cut, dtype }, gradient)
+    }
+
     /// Multiplies an input that is not cut, and keeps it as it is quantised.
     fn of(shards: &Shards, x: Operands, weight: Weight, dtype: DType) -> Result<(Tensor, Self)> {
         let y = weight.forward(shards, &x, &weight.matrix(shards, Reading::Forward)?, dtype)?;
@@ -63,16 +69,37 @@ impl Product {
 
     /// Returns this rank's rows of the input's gradient.
     pub fn backward(self, backward: &mut Backward, dy: Operands) -> Result<Tensor> {
+        let (shards, weight, dtype) = (backward.shards, self.weight, self.dtype);
+        self.backward_by(backward, dy, |dy| {
+            let dx = Tensor::empty(shards.device(), dtype, dy.height(), weight.inputs())?;
+            weight.input_grad(dy, &weight.matrix(shards, Reading::Backward)?, &dx).map(|()| dx)
+        })
+    }
+
+    /// The same, where `input_grad` makes that gradient for all rows, or one further back.
+    pub fn backward_by(
+        self,
+        backward: &mut Backward,
+        dy: Operands,
+        input_grad: impl FnOnce(&Operands) -> Result<Tensor>,
+    ) -> Result<Tensor> {
         let (shards, weight) = (backward.shards, self.weight);
         // Each collective hides behind one of the two products, unless the second is put off.
         let early = backward.put_off.is_none().then(|| self.fetch(shards)).transpose()?;
-        let dx = Tensor::empty(shards.device(), self.dtype, dy.height(), weight.inputs())?;
-        weight.input_grad(&dy, &weight.matrix(shards, Reading::Backward)?, &dx)?;
-        let (dx, dy) = (self.cut.scatter(dx)?, dy.for_weight_grad());
-        backward.for_weights(move |shards| {
-            let x = early.map_or_else(|| self.fetch(shards), Ok)?(shards)?;
-            weight.weight_grad(shards, &dy, &x)
-        })?;
+        let cut = self.cut.clone();
+        let weight_grad = move |dy: Operands| {
+            move |shards: &Shards| {
+                let x = early.map_or_else(|| self.fetch(shards), Ok)?(shards)?;
+                weight.weight_grad(shards, &dy, &x)
+            }
+        };
+        if cut.is_whole() {
+            // With no collective, this order lets the input's gradient take the input's place.
+            backward.for_weights(weight_grad(dy.clone().for_weight_grad()))?;
+            return input_grad(&dy);
+        }
+        let dx = cut.scatter(input_grad(&dy)?)?;
+        backward.for_weights(weight_grad(dy.for_weight_grad()))?;
         dx.wait()
     }
 

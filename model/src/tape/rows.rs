@@ -30,6 +30,11 @@ impl RowCut {
         Self((group.size() > 1).then(|| group.clone()))
     }
 
+    /// Whether this rank has them all.
+    pub fn is_whole(&self) -> bool {
+        self.0.is_none()
+    }
+
     /// Every rank's rows.
     pub fn gather(&self, own: &Tensor) -> Result<Rows> {
         let Some(group) = &self.0 else { return Ok(Rows::Here(own.clone())) };

@@ -62,6 +62,11 @@ impl Weight {
         self.plain.is_none()
     }
 
+    /// The whole matrix, if none of it is quantised.
+    pub(super) fn all_plain(self) -> Option<ParamId> {
+        self.plain.filter(|_| self.quantised.is_none())
+    }
+
     pub(super) fn matrix(self, shards: &Shards, reading: Reading) -> Result<Operands> {
         let quantised = self.quantised.map(|Quantised { matrix, mode, .. }| shards.operand(matrix, mode, reading));
         Ok(Operands { quantised: quantised.transpose()?, plain: shards.optional_weight(self.plain)? })
@@ -85,7 +90,7 @@ impl Weight {
     /// For the quantised rows alone.
     pub(super) fn produced_gradient(self, shards: &Shards, dy: Source) -> Result<Operands> {
         let quantiser = self.quantised.map(|part| part.quantiser(shards, part.gradient, true)).transpose()?;
-        Operands::quantised(dy, quantiser).written_if_compact()
+        Operands::quantised(dy, quantiser).written_if_free()
     }
 
     /// The same for a gradient that never exceeds the one f32 in `bound`, and so needs no history.
@@ -96,7 +101,7 @@ impl Weight {
             }
             Fp8::PerBlock => mode.quantiser(),
         });
-        Operands::quantised(dy, quantiser).written_if_compact()
+        Operands::quantised(dy, quantiser).written_if_free()
     }
 
     /// `x matrixᵀ`, of this `dtype`.
@@ -174,9 +179,9 @@ impl Operands {
         Ok(Self { quantised: self.quantised.map(Operand::written).transpose()?, ..self })
     }
 
-    /// Copies in bf16 are made one at a time instead, by the products that read them.
-    pub fn written_if_compact(self) -> Result<Self> {
-        if self.quantised.as_ref().is_some_and(Operand::is_compact) { self.written() } else { Ok(self) }
+    /// Copies that would take more memory together are made one at a time instead, by the products that read them.
+    pub fn written_if_free(self) -> Result<Self> {
+        Ok(Self { quantised: self.quantised.map(Operand::written_if_free).transpose()?, ..self })
     }
 
     pub fn for_weight_grad(self) -> Self {

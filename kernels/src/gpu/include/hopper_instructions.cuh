@@ -25,6 +25,44 @@ bool elected() {
 // Orders this thread's writes to shared memory before what the copy engine and the tensor cores do there.
 void show_to_engines() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// Each is one instruction, where floats take five shuffles in a row.
+int warp_max(int value) { return __reduce_max_sync(~0u, value); }
+u32 warp_sum(u32 value) { return __reduce_add_sync(~0u, value); }
+
+// Starts moving a line to the L2 cache.
+void bring_to_cache(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+
+// 16 bytes, which the caches then let go first.
+void load_streaming(u32 (&r)[4], const void* global) {
+    asm volatile("ld.global.cs.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "l"(global));
+}
+void store_streaming(void* global, const u32 (&r)[4]) {
+    asm volatile("st.global.cs.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(global), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]) : "memory");
+}
+
+// ---- Clusters: blocks that run at the same time, and reach each other's shared memory.
+
+// In place of `KERNEL`, for CLUSTER_BLOCKS blocks that each fill a multiprocessor.
+#define CLUSTER_KERNEL(threads) KERNEL(threads, 1) __cluster_dims__(CLUSTER_BLOCKS, 1, 1)
+
+int block_in_cluster() {
+    int block;
+    asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(block));
+    return block;
+}
+
+// The same place in the shared memory of another of them.
+u32 address_in(int block, const void* shared) {
+    u32 address;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(shared)), "r"(block));
+    return address;
+}
+
+// A barrier of all their threads. One must come before a block reaches into another, and one before that other ends.
+void wait_for_cluster() { asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+// ---- Barriers
+
 // In shared memory. A phase ends, and the next begins, once all arrivals have come and all expected bytes have landed.
 struct Barrier {
     u64 state;
@@ -35,6 +73,11 @@ struct Barrier {
     void arrive_if(bool chosen) {
         asm volatile("{ .reg .pred chosen; setp.ne.b32 chosen, %1, 0; @chosen mbarrier.arrive.shared::cta.b64 _, [%0]; }"
                      ::"r"(shared_address(this)), "r"(int(chosen)) : "memory");
+    }
+    // It orders nothing but the arrival, so it suits a reader that is done. Data from another block comes as expected bytes.
+    void arrive_in_if(int block, bool chosen) {
+        asm volatile("{ .reg .pred chosen; setp.ne.b32 chosen, %1, 0; @chosen mbarrier.arrive.shared::cluster.b64 _, [%0]; }"
+                     ::"r"(address_in(block, this)), "r"(int(chosen)) : "memory");
     }
     void arrive_expecting(int bytes) {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
@@ -56,6 +99,19 @@ struct alignas(64) TensorMap { char opaque[128]; };
 void copy_box(void* shared, const TensorMap& map, int x, int y, int z, int w, Barrier& landed) {
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
                  ::"r"(shared_address(shared)), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(shared_address(&landed)) : "memory");
+}
+
+// The same into each of a cluster's MEMBERS, where the bytes count toward that block's own barrier.
+template <int MEMBERS> void copy_box_to_all(void* shared, const TensorMap& map, int x, int y, int z, int w, Barrier& landed) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
+                 ::"r"(shared_address(shared)), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(shared_address(&landed)),
+                   "h"(static_cast<unsigned short>((1 << MEMBERS) - 1)) : "memory");
+}
+
+// Likewise two numbers, into one of them.
+void send_pair(int block, void* shared, int first, int second, Barrier& landed) {
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%1, %2}, [%3];"
+                 ::"r"(address_in(block, shared)), "r"(first), "r"(second), "r"(address_in(block, &landed)) : "memory");
 }
 
 // Both addresses and the size are multiples of 16.
@@ -96,6 +152,9 @@ void forget(float& value) { asm volatile("" : "=f"(value)); }
 // An operand in shared memory, at `address` plus a constant `offset`, in panels whose rows are 128 swizzled bytes.
 u64 describe(u32 address, int offset, int panel_bytes) {
     constexpr u64 SWIZZLE_128 = 1, EIGHT_ROWS = 1024;
+#ifdef CLUSTER_BLOCKS
+    address %= 1 << 18;  // The higher bits number the block in its cluster, and would spill into the next field.
+#endif
     return SWIZZLE_128 << 62 | EIGHT_ROWS / 16 << 32 | (address / 16 + (offset / 16 + (panel_bytes / 16 << 16)));
 }
 

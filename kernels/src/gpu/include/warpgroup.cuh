@@ -26,11 +26,12 @@ template <int ROWS, int COLS> struct alignas(1024) Swizzled {
 
 // The barriers of a queue from one thread to some warps. Both sides count its items, and item n lies in slot n % SLOTS.
 // Items that only products read are released by one lane of each warp. Where LANES_READ, each lane answers for its own loads.
-template <int SLOTS, bool LANES_READ> struct Ring {
+// Where a cluster's MEMBERS fill each other's slots, each has a ring, and a slot has room once all have released it.
+template <int SLOTS, bool LANES_READ, int MEMBERS = 1> struct Ring {
     Barrier full[SLOTS], empty[SLOTS];
 
     void init(int warps) {
-        UNROLL for (int slot = 0; slot < SLOTS; slot++) full[slot].init(1), empty[slot].init(LANES_READ ? warps * WARP : warps);
+        UNROLL for (int slot = 0; slot < SLOTS; slot++) full[slot].init(1), empty[slot].init(MEMBERS * warps * (LANES_READ ? WARP : 1));
     }
     void await_room(u32 n) { empty[n % SLOTS].await(n / SLOTS - 1); }
     // The item is ready once this many bytes have landed at the barrier.
@@ -42,7 +43,9 @@ template <int SLOTS, bool LANES_READ> struct Ring {
     void await(u32 n) { full[n % SLOTS].await(n / SLOTS); }
     void release(u32 n) {
         if (!LANES_READ) __syncwarp();
-        empty[n % SLOTS].arrive_if(LANES_READ || lane() == 0);
+        const bool answers = LANES_READ || lane() == 0;
+        if constexpr (MEMBERS == 1) empty[n % SLOTS].arrive_if(answers);
+        else UNROLL for (int block = 0; block < MEMBERS; block++) empty[n % SLOTS].arrive_in_if(block, answers);
     }
 };
 

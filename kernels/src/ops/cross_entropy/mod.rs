@@ -2,9 +2,12 @@
 
 mod cpu;
 mod gpu;
+mod head;
+mod hopper;
 #[cfg(test)]
 mod tests;
 
+pub use self::head::Head;
 use super::Source;
 use super::check::Check;
 use super::quantise::{Producer, Softmax};

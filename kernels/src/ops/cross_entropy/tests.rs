@@ -1,3 +1,5 @@
+mod head;
+
 use std::ops::Range;
 
 use super::CrossEntropy;

@@ -2,14 +2,12 @@
 
 use super::{Pass, Product};
 use crate::gpu::{Grid, Program, Source, WARPGROUP, arguments, rows_bytes, run_boxes, source, stack_boxes};
+use crate::ops::linear::TERMS_PER_BLOCK;
 use crate::{DType, Result, Tensor};
 
 pub(in crate::ops) const JOBS: Source = source!("grouped.cuh");
 const PORTABLE: Source = source!("grouped.cu", JOBS);
 const HOPPER: Source = source!("hopper_grouped.cu", JOBS);
-
-/// A Hopper block ends once it may have added this many terms, which lets a collective in after a few milliseconds.
-const TERMS_PER_BLOCK: usize = 1 << 18;
 
 pub(super) fn run(product: &Product) -> Result<()> {
     if product.out.device().limits().hopper { hopper(product) } else { portable(product) }

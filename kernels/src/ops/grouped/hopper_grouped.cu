@@ -2,14 +2,13 @@
 // Contract: PASS is 0 for out = a bᵀ and 1 for out = a b, where b is stacked, and 2 for out += aᵀ b, where out is.
 //           One copy adds to each element of that out, so there is no order to vary.
 // Layout:   the maps are those of `run_boxes` and `stack_boxes`, so no copy reaches another expert's rows.
-// Tiling:   a job is JOB_ROWS x JOB_COLS results of one expert, 64 rows for each warpgroup, with all their terms in order. Blocks draw
-//           jobs from a counter, as in `hopper_jobs.cuh`. Neighbouring jobs share an expert, and so the cache.
-// Why:      only wgmma reaches the tensor cores' full rate, and this is the largest job whose sums fit the registers.
+// Tiling:   a job of `hopper_product.cuh` lies within one expert. Blocks draw jobs from a counter, as in `hopper_jobs.cuh`.
+//           Neighbouring jobs share an expert, and so the cache.
+// Why:      only wgmma reaches the tensor cores' full rate.
 #include "grouped.cuh"
-#include "warpgroup.cuh"
+#include "hopper_product.cuh"
 
 constexpr bool STACKS_OUT = PASS == 2, A_DOWN = STACKS_OUT, B_DOWN = PASS > 0;
-constexpr int GROUPS = JOB_ROWS / GROUP_ROWS, WARPS = GROUPS * GROUP_WARPS, DEPTH = PANEL, TILES = JOB_COLS / TILE;
 
 // Where a box starts among a map's rows.
 struct Place { int y, z, w; };
@@ -36,23 +35,12 @@ Job job_of(u32 ticket, const int* offsets, const Sizes& sizes) {
     return {band.expert, first, end, band.row, corner.col, (depth + DEPTH - 1) / DEPTH};
 }
 
-// A step's operands, in boxes. Those of b, side by side or one below another, make one operand.
-using Box = Swizzled<PANEL, PANEL>;
-struct Stage { Box a[GROUPS], b[JOB_COLS / PANEL]; };
-
-// A warp's rows of the result, on their way out. Its 16-byte pieces lie as in `Swizzled`.
-struct alignas(1024) Slab {
-    static constexpr int PIECES = 8;
-    uint4 pieces[TILE][PIECES];
-
-    void* at(int row, int piece) { return &pieces[row][piece ^ row % PIECES]; }
-};
-
 constexpr int STAGES = 4, JOB_SLOTS = 2, SLABS = 2, SLAB_TILES = STACKS_OUT ? 2 : 4;
+using OutBox = Slab<8>;
 
 struct Shared {
     Stage stages[STAGES];
-    Slab slabs[WARPS][SLABS];
+    OutBox slabs[WARPS][SLABS];
     Job jobs[JOB_SLOTS];
     Ring<STAGES, false> stage_ring;
     Ring<JOB_SLOTS, true> job_ring;
@@ -90,42 +78,23 @@ void produce(Shared& s, const TensorMap& a, const TensorMap& b, const int* offse
 
 // ---- The warpgroups
 
-// Adds up a job's steps, the first of which is the block's nth.
-void multiply(Sums (&sums)[TILES], Shared& s, u32 n, int steps, int group) {
-    UNROLL for (Sums& tile : sums) UNROLL for (float& value : tile.values) forget(value);
-    UNROLL_BY(1) for (int step = 0; step < steps; step++, n++) {
-        const Stage& stage = s.stages[n % STAGES];
-        s.stage_ring.await(n);
-        open_batch();
-        UNROLL for (int term = 0; term < DEPTH; term += TILE) {
-            const u64 a = A_DOWN ? stage.a[group].from(term, 0) : stage.a[group].from(0, term);
-            start_widest_product<A_DOWN, B_DOWN>(sums, a, B_DOWN ? stage.b[0].from(term, 0) : stage.b[0].from(0, term), step + term > 0);
-        }
-        close_batch();
-        await_batches<1>();
-        if (step > 0) s.stage_ring.release(n - 1);
-    }
-    finish<0>(sums);
-    s.stage_ring.release(n - 1);
-}
-
-void fill(Slab& slab, const Sums* sums) {
+void fill(OutBox& slab, const Sums* sums) {
     UNROLL for (int t = 0; t < SLAB_TILES; t++) {
         if constexpr (STACKS_OUT) {
             for_each([&](int e, int row, int col) {
                 if (e % 2 == 0) static_cast<float2*>(slab.at(row, 4 * t + col / 4))[col / 2 % 2] = {sums[t][e], sums[t][e + 1]};
             });
         } else {
-            store_matrices(slab.at(lane() % TILE, 2 * t + lane() / TILE), rounded(sums[t]).quarters);
+            slab.put(t, sums[t]);
         }
     }
 }
 
 // A warp's rows go out slab by slab. The last ones travel during the next job.
-void write(const Sums (&sums)[TILES], Slab (&slabs)[SLABS], const TensorMap& out, int left, Place at) {
+void write(const Sums (&sums)[TILES], OutBox (&slabs)[SLABS], const TensorMap& out, int left, Place at) {
     static_assert(TILES / SLAB_TILES % SLABS == 0);
     UNROLL for (int t = 0; t < TILES; t += SLAB_TILES) {
-        Slab& slab = slabs[t / SLAB_TILES % SLABS];
+        OutBox& slab = slabs[t / SLAB_TILES % SLABS];
         await_sent<SLABS - 1>();
         __syncwarp();
         fill(slab, sums + t), show_to_engines();
@@ -144,7 +113,7 @@ void consume(Shared& s, const TensorMap& out, const Sizes& sizes, int warp) {
         if (!job.exists()) return await_sent<0>();
         if (job.steps > 0 && job.reaches(group * GROUP_ROWS, sizes)) {
             Sums sums[TILES];
-            multiply(sums, s, n, job.steps, group);
+            multiply<A_DOWN, B_DOWN>(sums, s.stages, s.stage_ring, n, job.steps, group, [](int) {});
             write(sums, s.slabs[warp], out, job.left, job.out_at(warp * TILE));
         } else {
             UNROLL_BY(1) for (int step = 0; step < job.steps; step++) s.stage_ring.await(n + step), s.stage_ring.release(n + step);

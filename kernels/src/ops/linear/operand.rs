@@ -28,6 +28,17 @@ impl Operand {
         Self::of_copies(x, quantiser, quantiser.is_native(x.device()))
     }
 
+    /// The same, if that takes no more memory than making each copy for its product.
+    pub fn written_if_free(self) -> Result<Self> {
+        match &self.source {
+            _ if self.is_compact() => self.written(),
+            Some((x, quantiser)) if x.is_disposable() => {
+                Ok(Self { shape: self.shape, copies: quantiser.copies_over(x)?.map(Some), source: None })
+            }
+            _ => Ok(self),
+        }
+    }
+
     pub(super) fn of_copies(x: &Source, quantiser: &Quantiser, coded: bool) -> Result<Self> {
         Ok(Self { shape: x.shape(), copies: quantiser.copies(x, [false, true], coded)?.map(Some), source: None })
     }

@@ -92,21 +92,37 @@ impl Quantiser {
         transposed: [bool; N],
         coded: bool,
     ) -> Result<[Factor; N]> {
-        self.check(x)?;
-        let (blocks, [rows, cols]) = (self.blocks(), x.shape());
-        let (x, element) = match blocks {
-            Some(_) => (&x.for_blocks()?, self.element),
-            None => (x, self.element.on(x.device())),
-        };
+        let ([rows, cols], blocks) = (x.shape(), self.blocks().map(|_| layout));
         let factors = transposed.iter().map(|&transposed| {
             let shape = if transposed { [cols, rows] } else { [rows, cols] };
-            Factor::allocate(x.device(), shape, coded.then_some(element), blocks.map(|_| layout))
+            Factor::allocate(x.device(), shape, coded.then_some(self.element_on(x.device())), blocks)
         });
         let factors = factors.collect::<Result<Vec<_>>>()?;
-        let copies = [false, true].map(|kind| transposed.iter().position(|&t| t == kind).map(|index| &factors[index]));
-        let expected = self.expected(x)?;
-        Pass { x, element, blocks, expected: expected.as_ref(), copies, seen: self.seen.as_ref() }.run()?;
+        self.fill(
+            x,
+            [false, true].map(|kind| transposed.iter().position(|&t| t == kind).map(|index| &factors[index])),
+        )?;
         Ok(std::array::from_fn(|index| factors[index].clone()))
+    }
+
+    /// Both copies in bf16, the first in the place of `x`, which must be [disposable](Source::is_disposable).
+    pub(crate) fn copies_over(&self, x: &Source) -> Result<[Factor; 2]> {
+        let [rows, cols] = x.shape();
+        let copies =
+            [Factor { values: x.x.clone(), code: None }, Factor::allocate(x.device(), [cols, rows], None, None)?];
+        self.fill(x, copies.each_ref().map(Some)).map(|()| copies)
+    }
+
+    fn fill(&self, x: &Source, copies: [Option<&Factor>; 2]) -> Result<()> {
+        self.check(x)?;
+        let (blocks, element) = (self.blocks(), self.element_on(x.device()));
+        let x = if blocks.is_some() { &x.for_blocks()? } else { x };
+        let expected = self.expected(x)?;
+        Pass { x, element, blocks, expected: expected.as_ref(), copies, seen: self.seen.as_ref() }.run()
+    }
+
+    fn element_on(&self, device: &Device) -> Element {
+        if self.blocks().is_some() { self.element } else { self.element.on(device) }
     }
 
     fn check(&self, source: &Source) -> Result<()> {

@@ -2,6 +2,7 @@
 // largest magnitude.
 // Contract: PLAIN, TRANSPOSED and SEEN say which results are wanted. Rows are whole, aligned vectors. A copy is padded with
 //           zeros to its width, which the grid covers. Without BLOCKS, the one scale follows from `expected`.
+//           The plain copy may be x itself: a thread writes only what it has read, and one outside the matrix discards what it reads.
 // Tiling:   a block takes ROWS x COLS elements of each half, and a thread eight neighbours along the summed axis at a time.
 // Why:      bandwidth-bound. What is produced here is never stored in bf16, and each input is read once for both copies.
 #include "fp8.cuh"

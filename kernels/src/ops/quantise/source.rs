@@ -6,8 +6,8 @@ use super::BLOCK;
 use crate::cpu::scalar::exp;
 use crate::cpu::{fill_rows, read};
 use crate::ops::check::Check;
-use crate::ops::{Activate, Activation, Norm};
-use crate::{Result, Tensor};
+use crate::ops::{Norm, halves, swiglu, swiglu_grad};
+use crate::{DType, Result, Tensor};
 
 /// So that a padded side fits an `int`.
 const MOST_SIDE: usize = 1 << 30;
@@ -87,6 +87,12 @@ impl Source {
         check.activations(&[("gate", Some(&halves(x)?[0])), ("dy", dy)], self.half_shape()).map(drop)
     }
 
+    /// Whether a copy in bf16 could take the place of what it is computed from, which nothing else can read.
+    pub(crate) fn is_disposable(&self) -> bool {
+        let is_in_step = matches!(self.producer, Producer::SwiGluGrad(_) | Producer::Softmax(_));
+        is_in_step && self.x.dtype() == DType::Bf16 && self.x.is_sole_owner()
+    }
+
     /// The same values, stored if a block of a row would span both halves of SwiGLU's gradient.
     pub(super) fn for_blocks(&self) -> Result<Self> {
         let spans = matches!(self.producer, Producer::SwiGluGrad(_)) && !self.half_shape()[1].is_multiple_of(BLOCK);
@@ -95,16 +101,10 @@ impl Source {
 
     /// The values, by the producer's own op. Only the CPU has one for the softmax.
     pub(in crate::ops) fn stored(&self) -> Result<Tensor> {
-        let [gate, up] = halves(&self.x)?;
-        let swiglu = Activate { activation: Activation::Silu, z: &gate, factor: Some(&up) };
         match &self.producer {
             Producer::None => Ok(self.x.clone()),
-            Producer::SwiGlu => swiglu.forward(),
-            Producer::SwiGluGrad(dy) => {
-                let dx = self.x.empty_like()?;
-                let [dgate, dup] = halves(&dx)?;
-                swiglu.backward(dy, &dgate, Some(&dup)).map(|()| dx)
-            }
+            Producer::SwiGlu => swiglu(&self.x),
+            Producer::SwiGluGrad(dy) => swiglu_grad(&self.x, dy),
             &Producer::Norm(Normed { ref weight, weight_offset, width, eps, .. }) => {
                 Norm { weight, weight_offset, width, stored: weight.len(), eps, bias: None, gate: None }
                     .forward(&self.x)
@@ -138,8 +138,4 @@ impl Softmax {
         )?;
         Ok(y)
     }
-}
-
-fn halves(x: &Tensor) -> Result<[Tensor; 2]> {
-    Ok([x.columns(0..x.width() / 2)?, x.columns(x.width() / 2..x.width())?])
 }

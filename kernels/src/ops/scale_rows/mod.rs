@@ -16,6 +16,11 @@ pub fn scale_rows(x: &Tensor, factors: &Tensor) -> Result<Tensor> {
         DType::F32,
         [x.height(), 1],
     )?;
-    let (y, run) = (x.empty_like()?, if x.device().is_cpu() { cpu::run } else { gpu::run });
+    let y = x.empty_like()?;
     run(x, factors, &y).map(|()| y)
+}
+
+/// On a GPU, `y` may be `x`.
+pub(super) fn run(x: &Tensor, factors: &Tensor, y: &Tensor) -> Result<()> {
+    if x.device().is_cpu() { cpu::run(x, factors, y) } else { gpu::run(x, factors, y) }
 }

@@ -1,7 +1,7 @@
 //! Both copies of a matrix of many tiles, in every form.
 
 use super::*;
-use crate::ops::Norm;
+use crate::ops::{CrossEntropy, Norm};
 use crate::random::Random;
 
 /// What the copies of `x` hold, and the magnitude that was seen.
@@ -46,6 +46,27 @@ fn a_producer_gives_the_bytes_of_its_stored_result(device: &Device) -> Result<()
             let [got, want] = [source, &source.stored()?.into()].map(|x| results(x, element, &scaling, layout));
             assert!(got? == want?, "source {index}, form {form}");
         }
+    }
+    copies_over_their_source_are_the_same(device)
+}
+
+fn copies_over_their_source_are_the_same(device: &Device) -> Result<()> {
+    let gradient = |width: usize| {
+        let mut random = Random::new(device);
+        Ok(Source::swiglu_grad(random.bf16(277, 2 * width)?, random.bf16(277, width)?))
+    };
+    let softmax = || {
+        let (op, mut random) = (CrossEntropy { vocab: 170, gradient_scale: Some(0.5) }, Random::new(device));
+        let (total, at_targets) = (random.f32(1, 1, |x| x)?, random.f32(277, 1, |x| x)?);
+        op.run_deferred(&random.bf16(277, 192)?, None, &Tensor::from_i32(device, &[7; 277])?, &total, &at_targets)
+    };
+    let values = |copies: [Factor; 2]| copies.map(|copy| copy.values.to_f32().unwrap());
+    for (index, source) in [gradient(160), gradient(176), softmax()].into_iter().enumerate() {
+        let (source, quantiser): (Source, _) = (source?, by_blocks(Element::E4M3, Rule::RoundUp));
+        assert!(!source.clone().is_disposable());
+        assert!(source.is_disposable());
+        let want = values(quantiser.copies(&source, [false, true], false)?);
+        assert!(values(quantiser.copies_over(&source)?) == want, "source {index}");
     }
     Ok(())
 }
