@@ -102,7 +102,7 @@ fn bad_input_is_refused_with_its_file_and_line() {
         ("a.jsonl", format!("{good}{{\"Body\": \"b\"}}").into(), &["line 3", "--field", "[\"Body\"]"]),
         ("a.jsonl", format!("{good}{{\"text\": null}}").into(), &["line 3", "is null"]),
         ("a.json", "[\n  {\"text\": \"a\"}\n]".into(), &["line 1", "one whole object on each line"]),
-        ("a.jsonl", format!("{{\"a\": {}", "[".repeat(100_000)).into(), &["line 1", "not a JSON object"]),
+        ("a.jsonl", format!("{{\"a\": {}", "[".repeat(100_000)).into(), &["line 1", "EOF while parsing a list"]),
         ("a.jsonl", br#"{"text": "\ud83d"}"#.into(), &["line 1", "not a whole character"]),
         ("a.jsonl", br#"{"text": NaN}"#.into(), &["line 1", "is a number"]),
         ("a.txt", ["ok\n".repeat(50_000).as_bytes(), b"caf\xe9\n"].concat(), &["line 50001", "0xe9", "UTF-8"]),

@@ -41,12 +41,17 @@ fn twin(logits: &Grid, targets: &[i32]) -> (f64, Grid) {
     (loss, softmax)
 }
 
+/// Random classes, with those at and past both ends of the vocabulary.
+fn targets(t: &mut Trial, tokens: usize, vocab: usize) -> Vec<i32> {
+    let edges = [vocab as i32 - 1, -1, 0, vocab as i32];
+    let target = |i: usize| edges.get(i % 9).copied().unwrap_or_else(|| t.random.uniform(&(0.0..vocab as f64)) as i32);
+    (0..tokens).map(target).collect()
+}
+
 fn matches_twin(t: &mut Trial, &(tokens, vocab, ref range): &Case) -> Result<()> {
     let (heads, one) = (Heads::padded(1, vocab), Heads::exact(1));
     let logits = t.input(tokens, heads, range.clone())?;
-    let edges = [vocab as i32 - 1, -1, 0, vocab as i32];
-    let target = |i: usize| edges.get(i % 9).copied().unwrap_or_else(|| t.random.uniform(&(0.0..vocab as f64)) as i32);
-    let targets: Vec<i32> = (0..tokens).map(target).collect();
+    let targets = targets(t, tokens, vocab);
     let (loss, softmax) = twin(&logits.values, &targets);
 
     let total = t.parameter(1, one, 1.0..2.0)?;

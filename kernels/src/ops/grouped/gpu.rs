@@ -2,7 +2,7 @@
 
 use super::{Pass, Product};
 use crate::gpu::{Grid, Program, Source, WARPGROUP, arguments, rows_bytes, run_boxes, source, stack_boxes};
-use crate::ops::linear::TERMS_PER_BLOCK;
+use crate::ops::linear::{JOB_COLS, JOB_ROWS, TERMS_PER_BLOCK};
 use crate::{DType, Result, Tensor};
 
 pub(in crate::ops) const JOBS: Source = source!("grouped.cuh");
@@ -26,7 +26,6 @@ fn portable(product: &Product) -> Result<()> {
 }
 
 fn hopper(product: &Product) -> Result<()> {
-    const JOB: [usize; 2] = [128, 256];
     let (&Product { groups, pass, a, b, out }, device) = (product, product.out.device());
     let (experts, limits) = (groups.experts(), device.limits());
     // A box has a warpgroup's rows on the way in, and a warp's on the way out.
@@ -38,11 +37,11 @@ fn hopper(product: &Product) -> Result<()> {
         }
     };
     let (jobs, quota, tickets) =
-        (product.jobs(JOB), TERMS_PER_BLOCK.div_ceil(terms), Tensor::zeros(device, DType::I32, 1, 1)?);
+        (product.jobs([JOB_ROWS, JOB_COLS]), TERMS_PER_BLOCK.div_ceil(terms), Tensor::zeros(device, DType::I32, 1, 1)?);
     let blocks = jobs.min(jobs / quota + limits.processors);
     let grid = Grid { blocks, threads: 3 * WARPGROUP, shared_bytes: limits.shared_bytes };
     let defines =
-        [("PASS", pass as usize), ("JOB_ROWS", JOB[0]), ("JOB_COLS", JOB[1]), ("SHARED_BYTES", grid.shared_bytes)];
+        [("PASS", pass as usize), ("JOB_ROWS", JOB_ROWS), ("JOB_COLS", JOB_COLS), ("SHARED_BYTES", grid.shared_bytes)];
     let arguments =
         arguments![run_boxes(a, 64)?, b_map, out_map, &groups.offsets, product.sizes(), jobs, quota, &tickets];
     Program::new(&HOPPER, &defines).launch(device, pass.name(), grid, arguments)

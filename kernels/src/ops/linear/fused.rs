@@ -6,7 +6,8 @@ use crate::{DType, Result, Tensor};
 
 pub(in crate::ops) const FUSED: Source = source!("hopper_fused.cuh");
 
-const JOB_ROWS: usize = 128;
+/// A job of `hopper_product.cuh`.
+pub(in crate::ops) const JOB_ROWS: usize = 128;
 pub(in crate::ops) const JOB_COLS: usize = 256;
 const BOX: usize = 64;
 const CLUSTER_BLOCKS: usize = 2;

@@ -118,7 +118,7 @@ template <class Finisher> struct Fused {
     // A lane's way down its warp's results.
     struct Turns {
         int done = TURNS, row = 0, col = 0;
-        // For the next turn. A turn that waited for them would leave the tensor cores without work.
+        // Those of the next turn, loaded ahead.
         Vector made[Finisher::PARTS];
         decltype(Finisher().read(0, 0)) inputs;
 

@@ -8,7 +8,7 @@ mod operand;
 #[cfg(test)]
 mod tests;
 
-pub(super) use self::fused::{FUSED, Fused, JOB_COLS, TERMS_PER_BLOCK};
+pub(super) use self::fused::{FUSED, Fused, JOB_COLS, JOB_ROWS, TERMS_PER_BLOCK};
 pub(crate) use self::native::check_native_mxfp8;
 pub use self::operand::{Operand, quantised_input_grad, quantised_linear, quantised_weight_grad};
 use super::check::Check;

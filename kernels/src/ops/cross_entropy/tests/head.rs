@@ -1,4 +1,4 @@
-use super::{SCALE, twin};
+use super::{SCALE, targets, twin};
 use crate::ops::{CrossEntropy, Head};
 use crate::random::Random;
 use crate::testing::{Heads, Tolerance, Trial, dot, grid, on_every_device, round};
@@ -71,9 +71,7 @@ fn matches_twin(t: &mut Trial, &Case { tokens, hidden, vocab, bias }: &Case) -> 
     };
     let weight = grid(classes, hidden, entry);
     let (x, weight) = (t.activation(&x, heads)?, t.activation(&weight, heads)?);
-    let edges = [vocab as i32 - 1, -1, 0, vocab as i32];
-    let target = |i: usize| edges.get(i % 9).copied().unwrap_or_else(|| t.random.uniform(&(0.0..vocab as f64)) as i32);
-    let targets: Vec<i32> = (0..tokens).map(target).collect();
+    let targets = targets(t, tokens, vocab);
 
     let (total, [dx]) = (t.parameter(1, one, 1.0..2.0)?, t.outputs(tokens, [heads])?);
     let dweight = t.parameter(classes, heads, -1e-3..1e-3)?;
