@@ -119,6 +119,13 @@ fn bad_input_is_refused_with_its_file_and_line() {
 }
 
 #[test]
+fn a_table_without_any_text_is_refused_as_such() {
+    let schema = parse_message_type("message m { required int32 text; repeated binary words (UTF8); }").unwrap();
+    let table = SerializedFileWriter::new(Vec::new(), Arc::new(schema), Arc::default()).unwrap().into_inner().unwrap();
+    assert_refused(documents("a.parquet", table), &["a.parquet", "only numbers or lists"]);
+}
+
+#[test]
 fn no_damage_to_a_parquet_file_ends_the_process() {
     let whole = parquet("text", &[&[Some("first"), Some("second"), Some("first")]], Compression::SNAPPY);
     let scratch = Scratch::new();

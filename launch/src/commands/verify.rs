@@ -64,3 +64,28 @@ fn failure(found: &Verification) -> &'static str {
         "the gradient is not finite, in the layout or on one rank; check whether one rank can train this config"
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::describe;
+
+    fn table(ok: bool, bounds: [f64; 4]) -> String {
+        let row = |bound| json!({"name": "a", "error": if ok { 0.01 } else { 9.0 }, "bound": bound});
+        let found = json!({
+            "ok": ok, "layout": "dp 2", "precision": "fp8", "loss": row(0.1), "grad_norm": row(0.1),
+            "gradients": bounds.map(row),
+        });
+        describe(&serde_json::from_value(found).unwrap())
+    }
+
+    #[test]
+    fn a_pass_is_inconclusive_once_most_bounds_would_hide_a_fault() {
+        let (half, most) = ([0.6, 0.6, 0.1, 0.1], [0.6, 0.6, 0.6, 0.1]);
+        assert!(!table(true, [0.1; 4]).contains("rounding"));
+        assert!(table(true, half).contains("moves 2 of the gradients too far for a fault in them to show\npassed"));
+        assert!(table(true, most).contains("\ninconclusive") && !table(true, most).contains("passed"));
+        assert!(table(false, most).contains("\nFAILED: 4 of 4"));
+    }
+}
