@@ -11,9 +11,9 @@ pub(crate) type Case = fn(&Device) -> Result<Vec<Tensor>>;
 
 pub(crate) const ALL: [(&str, Case); 38] = [
     ("linear", linear),
-    ("fp8 linear", |device| quantised_linear(device, ops::Scaling::Measured, ops::Element::E5M2)),
-    ("mxfp8 linear", |device| quantised_linear(device, ops::Scaling::Blocks(ops::Rule::RoundUp), ops::Element::E4M3)),
-    ("fp8 swiglu", quantised_swiglu),
+    ("fp8 linear", |device| quantized_linear(device, ops::Scaling::Measured, ops::Element::E5M2)),
+    ("mxfp8 linear", |device| quantized_linear(device, ops::Scaling::Blocks(ops::Rule::RoundUp), ops::Element::E4M3)),
+    ("fp8 swiglu", quantized_swiglu),
     ("packed weights", packed_weights),
     ("bias", bias),
     ("scale_rows", scale_rows),
@@ -80,31 +80,31 @@ fn linear(device: &Device) -> Result<Vec<Tensor>> {
     Ok(vec![ops::linear(&x, &weight)?, dx, dweight])
 }
 
-fn quantised_linear(device: &Device, scaling: ops::Scaling, gradients: ops::Element) -> Result<Vec<Tensor>> {
+fn quantized_linear(device: &Device, scaling: ops::Scaling, gradients: ops::Element) -> Result<Vec<Tensor>> {
     let (mut random, forward) = (Random::new(device), ops::Element::E4M3);
     let mut operand = |rows, cols, element| {
-        let quantiser = ops::Quantiser { element, scaling: scaling.clone(), seen: None };
-        ops::Operand::new(random.bf16(rows, cols)?, quantiser).written()
+        let quantizer = ops::Quantizer { element, scaling: scaling.clone(), seen: None };
+        ops::Operand::new(random.bf16(rows, cols)?, quantizer).written()
     };
     let (x, weight, dy) = (operand(TOKENS, 48, forward)?, operand(80, 48, forward)?, operand(TOKENS, 80, gradients)?);
     let (y, dx) = (Tensor::zeros(device, DType::Bf16, TOKENS, 80)?, Tensor::zeros(device, DType::Bf16, TOKENS, 48)?);
     let dweight = Tensor::zeros(device, DType::F32, 80, 48)?;
-    ops::quantised_linear(&x, &weight, &y)?;
-    ops::quantised_input_grad(&dy, &weight, &dx)?;
-    (0..2).try_for_each(|_| ops::quantised_weight_grad(&dy, &x, &dweight))?;
+    ops::quantized_linear(&x, &weight, &y)?;
+    ops::quantized_input_grad(&dy, &weight, &dx)?;
+    (0..2).try_for_each(|_| ops::quantized_weight_grad(&dy, &x, &dweight))?;
     Ok(vec![y, dx, dweight])
 }
 
-fn quantised_swiglu(device: &Device) -> Result<Vec<Tensor>> {
+fn quantized_swiglu(device: &Device) -> Result<Vec<Tensor>> {
     let mut random = Random::new(device);
     let (x, dy) = (random.bf16(TOKENS, 160)?, random.bf16(TOKENS, 80)?);
     let operand = |source, element| {
-        ops::Operand::new(source, ops::Quantiser { element, scaling: ops::Scaling::Measured, seen: None })
+        ops::Operand::new(source, ops::Quantizer { element, scaling: ops::Scaling::Measured, seen: None })
     };
     let y = operand(ops::Source::swiglu(x.clone()), ops::Element::E4M3);
     let (dx, product) =
         (operand(ops::Source::swiglu_grad(x, dy), ops::Element::E5M2), Tensor::zeros(device, DType::F32, 160, 80)?);
-    ops::quantised_weight_grad(&dx, &y, &product).map(|()| vec![product])
+    ops::quantized_weight_grad(&dx, &y, &product).map(|()| vec![product])
 }
 
 fn packed_weights(device: &Device) -> Result<Vec<Tensor>> {
@@ -117,7 +117,7 @@ fn packed_weights(device: &Device) -> Result<Vec<Tensor>> {
         packing.measure(own, &scales)?;
         packing.encode(own, &scales, &bytes)?;
         let operand = packing.operand(&bytes.reshape(48, 48)?, &scales)?;
-        ops::quantised_linear(&operand, &operand, &y).map(|()| y)
+        ops::quantized_linear(&operand, &operand, &y).map(|()| y)
     };
     [ops::Sharing::Whole, ops::Sharing::RowBlocks, ops::Sharing::ColumnBlocks].into_iter().map(square).collect()
 }

@@ -49,7 +49,7 @@ impl Device {
     }
 
     /// A fresh meta device that chooses kernels and workspaces as this device does.
-    pub fn stand_in(&self) -> Self {
+    pub fn to_meta(&self) -> Self {
         Self::Meta(Meta::new(self.limits()))
     }
 

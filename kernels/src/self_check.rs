@@ -35,7 +35,7 @@ impl KernelCheck {
 pub fn self_check(device: &Device) -> Vec<KernelCheck> {
     // A failure here leaves the exact path in use. Each later one is met again by the op that it belongs to.
     let _ = device.enable_mxfp8();
-    let (cpu, stand_in) = (Device::cpu(), device.stand_in());
+    let (cpu, stand_in) = (Device::cpu(), device.to_meta());
     cases::ALL.iter().for_each(|(_, case)| drop(case(&stand_in)));
     let _ = device.precompile(&stand_in);
     let worst = |case: cases::Case| {

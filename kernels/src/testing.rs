@@ -54,7 +54,7 @@ pub(crate) fn run_cases<Case: Sync>(
 ) {
     if !device.is_cpu() {
         // A dry run lets the kernels compile side by side.
-        let stand_in = device.stand_in();
+        let stand_in = device.to_meta();
         cases.iter().for_each(|(_, case)| drop(Trial::run(&stand_in, dtype, false, |t| body(t, case))));
         device.precompile(&stand_in).unwrap();
     }

@@ -3,7 +3,7 @@
 use std::env;
 
 use primus_rt_collectives::{self as collectives, Group};
-use primus_rt_kernels::{self as kernels, Device, Receipt};
+use primus_rt_kernels::{self as kernels, Device, SelfCheckStamp};
 use primus_rt_runtime::Result;
 use tracing::info;
 
@@ -18,7 +18,8 @@ pub fn check_first_run(device: &Device, world: &Group) -> Result<()> {
     let is_exempt = PROVEN.contains(&gpu.architecture()) || env::var(UNCHECKED).as_deref() == Ok("1");
     // A run on one rank shows nothing of the collectives.
     let transport = || if world.size() > 1 { collectives::nccl_version(gpu.vendor()).ok() } else { None };
-    let due = (!is_exempt).then(|| Receipt::new(gpu, &transport().unwrap_or_default())).filter(|it| !it.exists());
+    let due =
+        (!is_exempt).then(|| SelfCheckStamp::new(gpu, &transport().unwrap_or_default())).filter(|it| !it.exists());
     let Some(first) = world.all_gather_values(&due.is_some())?.iter().position(|&is_due| is_due) else { return Ok(()) };
     if world.rank() == first {
         info!("checking the kernels against the CPU, since this is the first run on a {}", gpu.architecture());
@@ -29,7 +30,7 @@ pub fn check_first_run(device: &Device, world: &Group) -> Result<()> {
     if world.size() > 1 {
         collectives::self_check(world, device)?;
     }
-    due.iter().for_each(Receipt::write);
+    due.iter().for_each(SelfCheckStamp::write);
     Ok(device.reset_peak_memory()?)
 }
 

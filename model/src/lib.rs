@@ -3,7 +3,7 @@
 //! - A [`ModelSpec`] is a model as data, from [`Sizes`] or from a Hugging Face folder ([`read_spec`]).
 //! - A [`Model`] knows its tensors and costs, and holds no weights.
 //! - A [`Stage`] runs one rank's part of it, in any layout.
-//! - Its [`Shards`] hold the weights, gradients and optimizer state. Outside, those are [`Region`]s of whole tensors.
+//! - Its [`ShardedParams`] hold the weights, gradients and optimizer state. Outside, those are [`Region`]s of whole tensors.
 //!
 //! ```
 //! use primus_rt_collectives::Mesh;
@@ -50,8 +50,8 @@ pub use error::{Error, Fault, Result};
 pub use family::{Export, FileTensor, Pretrained, read_notes, read_spec};
 pub use model::Model;
 pub use named::Named;
-pub use options::{Balancing, Exchange, Fp8, KeptInBf16, Purpose, Recompute, StageOptions, Zero};
-pub use params::{ExpertLoad, Region, Shards, State, Statistics, StepEnd, Stored};
+pub use options::{Balancing, Exchange, Fp8Recipe, KeptInBf16, Purpose, Recompute, StageOptions, Zero};
+pub use params::{ExpertLoad, Region, ShardedParams, State, Statistics, StepEnd, Stored};
 pub use spec::{
     AttentionSizes, CustomSpec, DeltaRuleSizes, Mamba2Sizes, MixerKind, MlaSizes, MlpKind, ModelSpec, MoeSizes,
     NormKind, OutputGate, Overrides, QkNorm, RopeScaling, RouterKind, Sizes,

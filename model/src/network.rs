@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::api;
 use crate::error::{Error, Result};
-use crate::options::{Fp8, KeptInBf16};
+use crate::options::{Fp8Recipe, KeptInBf16};
 use crate::params::{Axis, Declare, Layout};
 use crate::share::Share;
 use crate::spec::{BlockSpec, ModelSpec};
@@ -24,7 +24,7 @@ pub(crate) struct Network {
 
 impl Network {
     /// `spec` must have no faults, and `tp` and `ep` must be able to cut it.
-    pub fn new(spec: &ModelSpec, [tp, ep]: [Share; 2], fp8: Option<Fp8>, kept: KeptInBf16) -> Result<Self> {
+    pub fn new(spec: &ModelSpec, [tp, ep]: [Share; 2], fp8: Option<Fp8Recipe>, kept: KeptInBf16) -> Result<Self> {
         let (vocab, hidden) = (Axis::part(spec.vocab_size, tp), Axis::padded(spec.hidden_size));
         let mut layout = Layout::new(tp, ep);
         let mut first = layout.block(spec.init_std);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use primus_rt_collectives::{Axis, Mesh};
-use primus_rt_kernels::ops::{Element, Quantiser, Rule, Scaling};
+use primus_rt_kernels::ops::{Element, Quantizer, Rule, Scaling};
 use primus_rt_kernels::{DType, Device};
 
 use crate::api::bridge::{self, OpenExchange};
@@ -17,11 +17,11 @@ use crate::named::Named;
 pub struct StageOptions {
     /// The type of matrices and activations.
     pub precision: DType,
-    /// How the factors of matrix products are quantised, if they are.
-    pub fp8: Option<Fp8>,
+    /// How the factors of matrix products are quantized, if they are.
+    pub fp8: Option<Fp8Recipe>,
     /// What is not, besides gates.
     pub kept_in_bf16: KeptInBf16,
-    /// Whether ranks gather quantised matrices as bytes. It changes no bit.
+    /// Whether ranks gather quantized matrices as bytes. It changes no bit.
     pub(crate) packs_weights: bool,
     /// Whether it can train.
     pub purpose: Purpose,
@@ -96,22 +96,22 @@ pub struct Balancing {
 /// How products in eight bits are scaled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Fp8 {
+pub enum Fp8Recipe {
     /// A scale for each tensor, and E5M2 for gradients. Those of activations and gradients come from earlier steps.
-    PerTensor,
+    Delayed,
     /// MXFP8: E4M3 throughout, with a scale for each 32 values.
-    PerBlock,
+    Mx,
 }
 
-impl Fp8 {
+impl Fp8Recipe {
     /// For a tensor whose scales come from its own values.
-    pub(crate) fn quantiser(self) -> Quantiser {
-        let scaling = if self == Self::PerBlock { Scaling::Blocks(Rule::RoundUp) } else { Scaling::Measured };
-        Quantiser { element: Element::E4M3, scaling, seen: None }
+    pub(crate) fn quantizer(self) -> Quantizer {
+        let scaling = if self == Self::Mx { Scaling::Blocks(Rule::RoundUp) } else { Scaling::Measured };
+        Quantizer { element: Element::E4M3, scaling, seen: None }
     }
 }
 
-/// The parts of a model whose products are not quantised.
+/// The parts of a model whose products are not quantized.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct KeptInBf16 {
     /// So many layers at the start.

@@ -12,7 +12,7 @@ use crate::model::Model;
 use crate::network::Network;
 use crate::observe::Observer;
 use crate::options::{Recompute, StageOptions};
-use crate::params::{Reading, Region, Shards};
+use crate::params::{Reading, Region, ShardedParams};
 use crate::share::Share;
 use crate::spec::ModelSpec;
 use crate::tape::{Inbox, Recording, Stream, SumGradient, Tape, Targets, WeightSteps};
@@ -60,7 +60,7 @@ type Visit = (usize, Reading);
 /// Carrying tensors between stages is the caller's work.
 pub struct Stage {
     /// The weights, gradients and optimizer state.
-    pub shards: Shards,
+    pub shards: ShardedParams,
     pub(crate) spec: ModelSpec,
     pub(crate) network: Network,
     options: StageOptions,
@@ -69,7 +69,7 @@ pub struct Stage {
 }
 
 impl Stage {
-    /// Allocates this rank's share. Its weights are unspecified until they are initialised or loaded.
+    /// Allocates this rank's share. Its weights are unspecified until they are initialized or loaded.
     pub fn new(model: &Model, device: &Device, mesh: &Mesh, options: &StageOptions) -> Result<Self> {
         let (faults, holders) = (model.faults(&mesh.layout()), &options.holders);
         if !faults.is_empty() {
@@ -81,7 +81,7 @@ impl Stage {
         let shares = [Axis::Tp, Axis::Ep].map(|axis| Share::in_group(mesh.group(axis)));
         let network = Network::new(&model.spec, shares, options.fp8, options.kept_in_bf16)?;
         let exchange = options.exchange.open(mesh, device)?;
-        let shards = Shards::new(&network.layout, model.spec.tie_embeddings, device, mesh, options)?;
+        let shards = ShardedParams::new(&network.layout, model.spec.tie_embeddings, device, mesh, options)?;
         Ok(Self { shards, spec: model.spec.clone(), network, options: options.clone(), exchange })
     }
 
@@ -173,7 +173,7 @@ impl Stage {
         &mut self,
         Pass { blocks, recordings, input, output }: Pass,
         d_output: Option<Tensor>,
-        mut backward: impl FnMut(&mut Shards, usize, Recording) -> Result<()>,
+        mut backward: impl FnMut(&mut ShardedParams, usize, Recording) -> Result<()>,
     ) -> Result<Option<Tensor>> {
         match (output, d_output) {
             (Some(output), Some(gradient)) => output.send(&gradient)?,

@@ -16,7 +16,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::api::{self, ContextExchange};
 use crate::error::{Error, Result};
-use crate::params::{Loads, Shards};
+use crate::params::{Loads, ShardedParams};
 use crate::share::Share;
 use crate::tape::{Context, Earlier, Owners};
 
@@ -46,7 +46,7 @@ pub(crate) struct Runs {
 
 impl Runs {
     /// `halo` is how far a convolution looks back, which must not be past the run before.
-    pub fn new(batch: &MicroBatch, shards: &Shards, halo: usize) -> Result<Self> {
+    pub fn new(batch: &MicroBatch, shards: &ShardedParams, halo: usize) -> Result<Self> {
         let (seq_len, tokens) = (batch.seq_len, batch.tokens.len());
         let whole = tokens > 0 && tokens.is_multiple_of(seq_len);
         if !whole || batch.targets.len() != tokens || batch.positions.len() != tokens {
@@ -118,7 +118,7 @@ impl Runs {
     }
 
     /// Those of this rank's rows of the stream.
-    fn owners(self, batch: &MicroBatch, loads: &Loads, shards: &Shards) -> Result<Owners> {
+    fn owners(self, batch: &MicroBatch, loads: &Loads, shards: &ShardedParams) -> Result<Owners> {
         let (device, rows) = (shards.device(), Share::in_group(shards.group(Axis::Tp)).range(self.rows()));
         let own = |values: &[i32]| self.take(values, -1)[rows.clone()].to_vec();
         let by_token = |of: fn(usize, usize) -> usize| {
@@ -162,7 +162,7 @@ impl Tokens {
     pub fn new(
         batch: &MicroBatch,
         runs: Runs,
-        shards: &Shards,
+        shards: &ShardedParams,
         exchange: Option<Arc<dyn ContextExchange>>,
     ) -> Result<Self> {
         let (device, positions) = (shards.device(), runs.take(batch.positions, 0));

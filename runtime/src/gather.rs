@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use primus_rt_collectives::Group;
-use primus_rt_model::{Export, FileTensor, Region, Shards, State};
+use primus_rt_model::{Export, FileTensor, Region, ShardedParams, State};
 
 use crate::{Error, Result};
 
@@ -42,7 +42,7 @@ pub(crate) fn whole(world: &Group, pieces: Pieces) -> Result<Pieces> {
 /// Gives the lead's `take` each of the step's whole, unclipped gradients as `export` has them, a block at a time.
 pub(crate) fn gradients(
     world: &Group,
-    shards: &Shards,
+    shards: &ShardedParams,
     export: &Export,
     mut take: impl FnMut(&FileTensor, Vec<f32>) -> Result<()>,
 ) -> Result<()> {

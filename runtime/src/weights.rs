@@ -1,6 +1,6 @@
 //! The weights that a model starts with.
 
-use primus_rt_model::{Model, Pretrained, Purpose, Shards, State};
+use primus_rt_model::{Model, Pretrained, Purpose, ShardedParams, State};
 
 use crate::Result;
 use crate::checkpoint::{Checkpoint, STATES};
@@ -27,7 +27,7 @@ impl Weights {
     }
 
     /// Sets the weights and, where training resumes, the optimizer's state.
-    pub fn load(&self, shards: &mut Shards, purpose: Purpose) -> Result<()> {
+    pub fn load(&self, shards: &mut ShardedParams, purpose: Purpose) -> Result<()> {
         if let Self::Resumed(checkpoint) | Self::Continued(checkpoint) = self {
             shards.restore_statistics(&checkpoint.run().statistics)?;
         }

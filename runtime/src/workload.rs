@@ -5,7 +5,9 @@ use std::ops::Range;
 use primus_rt_collectives::{Axis, Mesh};
 use primus_rt_kernels::ops::AdamW;
 use primus_rt_kernels::{DType, Device};
-use primus_rt_model::{Balancing, Export, Fp8, KeptInBf16, Model, ModelSpec, Purpose, Recompute, Stage, StageOptions};
+use primus_rt_model::{
+    Balancing, Export, Fp8Recipe, KeptInBf16, Model, ModelSpec, Purpose, Recompute, Stage, StageOptions,
+};
 
 use crate::Result;
 use crate::config::{Moe, Parallel, emulation_note};
@@ -26,7 +28,7 @@ pub(crate) struct Workload<'a> {
     pub parallel: Parallel,
     pub recompute: Recompute,
     pub dtype: DType,
-    pub fp8: Option<Fp8>,
+    pub fp8: Option<Fp8Recipe>,
     pub kept_in_bf16: KeptInBf16,
     pub moe: Moe,
     pub purpose: Purpose,
@@ -42,10 +44,10 @@ pub(crate) struct Workload<'a> {
 
 impl Workload<'_> {
     /// The same rank on a device and a mesh that only keep the books.
-    pub fn stand_in(&self) -> Result<Self> {
+    pub fn to_meta(&self) -> Result<Self> {
         let world = self.mesh.world();
         let mesh = self.parallel.arrange(&Mesh::meta(world.size(), world.rank())?)?;
-        Ok(Self { device: self.device.stand_in(), mesh, ..self.clone() })
+        Ok(Self { device: self.device.to_meta(), mesh, ..self.clone() })
     }
 
     pub fn schedule(&self, micro_batch: usize) -> Result<Timetable> {

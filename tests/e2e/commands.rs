@@ -8,7 +8,7 @@ use crate::support::{Finished, Launch, RUN, Scratch, finish};
 
 const SHORT: [&str; 4] = ["--config", "run.toml", "--set", "train.steps=12"];
 
-fn initialised() -> Scratch {
+fn initialized() -> Scratch {
     let scratch = Scratch::new();
     scratch.run(&["init"]).succeeds();
     scratch
@@ -38,7 +38,7 @@ fn init_overwrites_nothing() {
 
 #[test]
 fn prepare_logs_its_totals_and_a_name_that_training_takes() {
-    let scratch = initialised();
+    let scratch = initialized();
     scratch.write("a.txt", "abc".repeat(500));
     for out in ["p/a", "p/b.bin"] {
         let log = scratch.run(&["prepare", "a.txt", "--out", out, "--tokenizer", "bytes"]);
@@ -65,7 +65,7 @@ fn a_run_and_its_export_generate_the_same_text() {
 
 #[test]
 fn wrong_usage_is_refused() {
-    let scratch = initialised();
+    let scratch = initialized();
     let cases: [(&[&str], &str); 11] = [
         (&[], "Usage"),
         (&["--fresh"], "--config"),
@@ -88,7 +88,7 @@ fn wrong_usage_is_refused() {
 
 #[test]
 fn a_reader_that_has_left_stops_nothing() {
-    let scratch = initialised();
+    let scratch = initialized();
     for args in [&SHORT[..], &["--help"]] {
         let writer = std::io::pipe().unwrap().1;
         let mut command = scratch.command(Launch::Alone, args);
@@ -108,7 +108,7 @@ fn results_that_cannot_be_written_are_a_failure() {
 
 #[test]
 fn a_requeued_job_ignores_fresh() {
-    let scratch = initialised();
+    let scratch = initialized();
     scratch.run(&SHORT).succeeds();
     let mut command = scratch.command(Launch::Alone, &SHORT);
     let again = finish(command.arg("--fresh").env("SLURM_RESTART_COUNT", "1"));
@@ -118,7 +118,7 @@ fn a_requeued_job_ignores_fresh() {
 
 #[test]
 fn cuda_is_refused_without_its_library_or_a_card() {
-    let scratch = initialised();
+    let scratch = initialized();
     let report = without_gpus(&scratch, Launch::Alone, &["doctor", "--json"]).succeeds().json();
     let has_driver = report["libraries"][0]["version"].is_string();
     without_gpus(&scratch, Launch::Alone, &["--config", "run.toml", "--set", "train.device=cuda"]).refuses(&[

@@ -27,28 +27,28 @@ char* dynamic_shared() { return dynamic_bytes; }
 float shuffle(float value, int from_lane) { return emulator::exchange(value)[from_lane]; }
 float shuffle_xor(float value, int lane_mask) { return shuffle(value, threadIdx.x % WARP ^ lane_mask); }
 int uniform(int value) { return emulator::exchange(value)[0]; }
-float power_of_two(float x) { return x < -126 ? 0 : exp2f(x); }
-float reciprocal(float x) { return 1 / x; }
+float ex2_approx(float x) { return x < -126 ? 0 : exp2f(x); }
+float rcp_approx(float x) { return 1 / x; }
 
 u32 pack_bf16(float low, float high) {
     const auto round = [](u32 bits) { return (bits & 0x7fffffff) > 0x7f800000 ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16; };
     return round(__float_as_uint(low)) | round(__float_as_uint(high)) << 16;
 }
 
-template <class T> void store_word(T* to, const T& value) { *to = value; }
+template <class T> void st_global(T* to, const T& value) { *to = value; }
 
-void copy_async(void* shared, const void* global, bool valid = true) {
+void cp_async(void* shared, const void* global, bool valid = true) {
     static const char zeros[16] = {};
     emulator::require((uintptr_t(shared) | uintptr_t(global)) % 16 == 0, "a misaligned copy");
     memset(shared, 0xff, 16);
     emulator::threads[threadIdx.x].copies.push_back({shared, valid ? global : zeros});
 }
 
-void await_copies() {
+void cp_async_wait_all() {
     for (auto [to, from] : std::exchange(emulator::threads[threadIdx.x].copies, {})) memcpy(to, from, 16);
 }
 
-template <bool TRANSPOSE> void load_matrices(u32 (&r)[4], const void* row) {
+template <bool TRANSPOSE> void ldmatrix(u32 (&r)[4], const void* row) {
     using namespace emulator;
     require(uintptr_t(row) % 16 == 0, "a misaligned matrix row");
     struct Row { unsigned short values[8]; } own;
@@ -60,14 +60,14 @@ template <bool TRANSPOSE> void load_matrices(u32 (&r)[4], const void* row) {
     }
 }
 
-u32 transpose_matrix(u32 pair) {
+u32 movmatrix(u32 pair) {
     using namespace emulator;
     const u32* pairs = exchange(pair);
     const auto at = [&](int row) { return pairs[4 * row + group() / 2] >> group() % 2 * 16 & 0xffff; };
     return at(2 * member()) | at(2 * member() + 1) << 16;
 }
 
-void multiply_16x8x16(float* c, const u32 (&a)[4], u32 b0, u32 b1) {
+void mma_m16n8k16(float* c, const u32 (&a)[4], u32 b0, u32 b1) {
     using namespace emulator;
     struct Operands { u32 a[4], b[2]; };
     const Operands* lanes = exchange(Operands{{a[0], a[1], a[2], a[3]}, {b0, b1}});

@@ -112,7 +112,7 @@ impl Api {
     pub unsafe fn load(paths: &[PathBuf]) -> Result<Self, libloading::Error> {
         let mut faults = Vec::new();
         for path in paths {
-            // SAFETY: the caller vouches for the library, and NCCL's initialisers ask nothing of the process.
+            // SAFETY: the caller vouches for the library, and NCCL's initializers ask nothing of the process.
             match unsafe { Library::new(path) } {
                 Ok(library) => return Self::resolve(library),
                 Err(error) => faults.push((path, error)),

@@ -19,10 +19,10 @@ const SPIN: Duration = Duration::from_micros(200);
 /// MPI counts in an `int`, so a longer message goes as several. Those of one pair and tag arrive in order.
 const PIECE_BYTES: usize = 1 << 22;
 
-/// Initialises MPI, which must agree with the launcher that this is `rank` of `size`.
+/// Initializes MPI, which must agree with the launcher that this is `rank` of `size`.
 pub(crate) fn open(rank: usize, size: usize) -> Result<(Group, Arc<dyn Session>)> {
     let (universe, threading) = mpi::initialize_with_threading(Threading::Serialized)
-        .ok_or_else(|| Error::Misuse("MPI is already initialised in this process".into()))?;
+        .ok_or_else(|| Error::Misuse("MPI is already initialized in this process".into()))?;
     let found = (universe.world().rank() as usize, universe.world().size() as usize);
     // Dropping it would finalise, which waits for every rank: a failed job must not.
     mem::forget(universe);
@@ -109,7 +109,7 @@ impl Session for Mpi {
     fn close(&self) -> Result<()> {
         let mut open = lock(&self.open);
         if mem::take(&mut *open) {
-            // SAFETY: this thread initialised MPI, no request is pending, and no call follows.
+            // SAFETY: this thread initialized MPI, no request is pending, and no call follows.
             unsafe { ffi::MPI_Finalize() };
         }
         Ok(())

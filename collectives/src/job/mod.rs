@@ -113,7 +113,7 @@ pub struct Job {
 }
 
 impl Job {
-    /// Joins the other ranks: over NCCL if `device` is a GPU, which never initialises MPI, and else over MPI.
+    /// Joins the other ranks: over NCCL if `device` is a GPU, which never initializes MPI, and else over MPI.
     pub fn join(self, device: &Device) -> Result<Mesh> {
         let _joining = self.control.warm_up();
         let (world, session) = device.as_gpu().map_or_else(|| self.join_cpus(), |gpu| self.join_gpus(gpu))?;

@@ -65,7 +65,7 @@ pub(super) fn setting(mark: &Option<Mark>) -> String {
 }
 
 /// Hashes what a tokenizer does rather than its files, which every library saves in its own way: the vocabulary, the
-/// merges, and the ids of a text that shows how it normalises and splits. Stored files rely on this staying as it is.
+/// merges, and the ids of a text that shows how it normalizes and splits. Stored files rely on this staying as it is.
 pub(super) fn fingerprint(pretrained: &Pretrained) -> String {
     const PROBE: &str = "The QUICK fox's  tale,\tand I'LL add 1234567 + 3.14!\n\n    if (x_1) {\r\n\
                          Caf\u{e9} cafe\u{301} \u{fb01}n \u{41c}\u{438}\u{440} \u{4e16}\u{754c}\u{3002} \u{1f642} ";

@@ -116,7 +116,7 @@ impl Mixture {
 }
 
 fn softmax_router(experts: usize, top_k: usize) -> Router {
-    Router { experts, top_k, scoring: Scoring::Softmax, groups: 1, top_groups: 1, normalise: true, scale: 1.0 }
+    Router { experts, top_k, scoring: Scoring::Softmax, groups: 1, top_groups: 1, normalize: true, scale: 1.0 }
 }
 
 pub(super) fn mixture(device: &Device) -> Result<Vec<Tensor>> {
@@ -129,9 +129,9 @@ pub(super) fn mixture(device: &Device) -> Result<Vec<Tensor>> {
 
 pub(super) fn rounded_rows(device: &Device) -> Result<Vec<Tensor>> {
     let (element, scaling) = (ops::Element::E4M3, ops::Scaling::Blocks(ops::Rule::RoundUp));
-    let (quantiser, x) = (ops::Quantiser { element, scaling, seen: None }, Random::new(device).bf16(TOKENS, 48)?);
+    let (quantizer, x) = (ops::Quantizer { element, scaling, seen: None }, Random::new(device).bf16(TOKENS, 48)?);
     let sorted = Permutation::regroup(device, &[37, 0, TOKENS - 37], 3)?;
-    Ok(vec![quantiser.rounded_down(&x, Some(sorted.groups()))?])
+    Ok(vec![quantizer.rounded_down(&x, Some(sorted.groups()))?])
 }
 
 /// Its rows need no sorting.

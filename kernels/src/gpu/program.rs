@@ -1,4 +1,4 @@
-//! GPU source, embedded in the binary and specialised by constants.
+//! GPU source, embedded in the binary and specialized by constants.
 
 use std::hash::{Hash, Hasher};
 

@@ -6,7 +6,7 @@ use primus_rt_kernels::{self as kernels, ops, padded};
 use super::error::Public;
 use super::watched::Owed;
 use super::{Attention, ContextExchange, Error, Group, Linear, Norm, Parameter, Result, Tensor, Tokens, bridge};
-use crate::params::Shards;
+use crate::params::ShardedParams;
 use crate::spec::RopeSpec;
 use crate::tape::{self, Context, Rope};
 
@@ -221,7 +221,7 @@ impl Tape<'_> {
         backward: impl FnOnce(&Backward, Tensor) -> Result<[Tensor; N]> + 'static,
     ) -> Result<Var> {
         let owed = self.owed.clone();
-        let backward = |shards: &Shards, dy| match backward(&Backward { shards, owed }, Tensor(dy)) {
+        let backward = |shards: &ShardedParams, dy| match backward(&Backward { shards, owed }, Tensor(dy)) {
             Ok(gradients) => Ok(gradients.map(|gradient| gradient.0)),
             Err(error) => Err(bridge::cause(error)),
         };
@@ -231,7 +231,7 @@ impl Tape<'_> {
 
 /// The parameters, as the backward of a [recorded](Tape::record) op sees them.
 pub struct Backward<'a> {
-    shards: &'a Shards,
+    shards: &'a ShardedParams,
     owed: Owed,
 }
 

@@ -52,7 +52,7 @@ impl Export {
         let (family, mut config) = Family::open(base)?;
         let before = family.spec(&config)?;
         if stored::read_block(&config)?.is_some() {
-            let problem = "an export is not quantised; give a base in BF16, or export without a base";
+            let problem = "an export is not quantized; give a base in BF16, or export without a base";
             return Err(config.refuse("quantization_config", problem));
         }
         if !before.same_function(spec)

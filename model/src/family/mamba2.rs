@@ -100,9 +100,9 @@ fn write(spec: &ModelSpec) -> Option<Value> {
 }
 
 pub(super) const GROUPS_NOTE: &str = "with several groups, a mamba2 export gives our results only on transformers' GPU \
-    kernels, as its CPU code normalises all groups at once; the primus_rt family gives them everywhere";
+    kernels, as its CPU code normalizes all groups at once; the primus_rt family gives them everywhere";
 
-/// Whether the library agrees with itself on this model: its GPU kernels normalise each group, and its CPU code does not.
+/// Whether the library agrees with itself on this model: its GPU kernels normalize each group, and its CPU code does not.
 pub(super) fn is_unambiguous(spec: &ModelSpec) -> bool {
     spec.mixers().all(|mixer| !matches!(mixer, MixerSpec::Mamba2(mixer) if mixer.groups > 1))
 }

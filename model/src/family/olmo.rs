@@ -1,4 +1,4 @@
-//! `olmo_hybrid`: GDN, and attention blocks that normalise their sublayers' outputs.
+//! `olmo_hybrid`: GDN, and attention blocks that normalize their sublayers' outputs.
 
 use serde_json::{Value, json};
 

@@ -12,7 +12,7 @@ use serde_json::json;
 use super::Config;
 use crate::error::Result;
 
-const QUANTISATION: &str = "quantization_config";
+const QUANTIZATION: &str = "quantization_config";
 
 pub(super) type Files = [(PathBuf, Mmap)];
 /// The rows and columns of a block of FP8 elements that share a scale.
@@ -29,13 +29,13 @@ pub(super) struct Stored {
     pub scales: Option<(Box<Self>, Block)>,
 }
 
-/// The block, if the config says that weights are in FP8. Other kinds of quantisation are refused.
+/// The block, if the config says that weights are in FP8. Other kinds of quantization are refused.
 pub(super) fn read_block(config: &Config) -> Result<Option<Block>> {
-    let Some(keys) = config.object(QUANTISATION)? else {
+    let Some(keys) = config.object(QUANTIZATION)? else {
         return Ok(None);
     };
     if keys.keys.get("quant_method") != Some(&json!("fp8")) {
-        return Err(config.refuse(QUANTISATION, "not implemented; only quant_method = \"fp8\" can be read"));
+        return Err(config.refuse(QUANTIZATION, "not implemented; only quant_method = \"fp8\" can be read"));
     }
     keys.require("fmt", &[json!("e4m3")])?;
     keys.require("activation_scheme", &[json!("dynamic")])?;
@@ -63,7 +63,7 @@ impl Stored {
                 (*shape != grid).then(misfit).or_else(|| scales.fault())
             }
             (Dtype::F8_E4M3, None, _) => {
-                Some(format!("{name} is {dtype}, which needs {name}_scale_inv and a {QUANTISATION} in config.json"))
+                Some(format!("{name} is {dtype}, which needs {name}_scale_inv and a {QUANTIZATION} in config.json"))
             }
             (_, Some((scales, _)), _) => {
                 Some(format!("{name} has the scales {} but is no F8_E4M3 matrix; remove them", scales.name))

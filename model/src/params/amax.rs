@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use primus_rt_collectives::{Group, Reduce};
-use primus_rt_kernels::ops::{Element, Quantiser, Scaling};
+use primus_rt_kernels::ops::{Element, Quantizer, Scaling};
 use primus_rt_kernels::{DType, Device, Tensor};
 
 use crate::error::Result;
@@ -50,11 +50,11 @@ impl Amax {
     }
 
     /// Only what it sees in `training` counts. Seeing a tensor twice, as recompute does, changes nothing.
-    pub fn quantiser(&self, AmaxId(index): AmaxId, training: bool) -> Result<Quantiser> {
+    pub fn quantizer(&self, AmaxId(index): AmaxId, training: bool) -> Result<Quantizer> {
         let (history, entry) = (&self.histories[index], |row: &Tensor| row.columns(index..index + 1));
         let scaling =
             if history.expected() > 0.0 { Scaling::Expected(entry(&self.expected)?) } else { Scaling::Measured };
-        Ok(Quantiser { element: history.of.element, scaling, seen: training.then(|| entry(&self.seen)).transpose()? })
+        Ok(Quantizer { element: history.of.element, scaling, seen: training.then(|| entry(&self.seen)).transpose()? })
     }
 
     pub fn reduce(&self, world: &Group) -> Result<()> {
@@ -109,7 +109,7 @@ mod tests {
         let tracked = [Tracked { name: "x".into(), element: Element::E4M3 }];
         let mut amax = Amax::new(&tracked, &Device::cpu())?.unwrap();
         let mut step = |seen: f32, applied| {
-            amax.quantiser(AmaxId(0), true)?.seen.unwrap().write_f32(&[seen])?;
+            amax.quantizer(AmaxId(0), true)?.seen.unwrap().write_f32(&[seen])?;
             amax.end_step(applied).map(|saturated| (saturated, amax.statistics()["x"].clone()))
         };
         assert_eq!(step(1.0, true)?, (0, vec![1.0]));

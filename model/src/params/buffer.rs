@@ -45,7 +45,7 @@ impl Buffer {
     ) -> Result<Self> {
         // Small parameters take too little memory to be worth a collective in every pass.
         let zero = if kind != Kind::Small && group.size() > 1 { options.zero } else { Zero::One };
-        let packs = !layout.quantised.is_empty() && group.size() > 1 && options.packs_weights;
+        let packs = !layout.quantized.is_empty() && group.size() > 1 && options.packs_weights;
         let dtype = if kind == Kind::Small || packs { DType::F32 } else { options.precision };
         let len = layout.elements().div_ceil(group.size()).next_multiple_of(ALIGNMENT);
         let range = group.rank() * len..(group.rank() + 1) * len;
@@ -53,7 +53,7 @@ impl Buffer {
         let tp = if kind == Kind::Experts { Share::WHOLE } else { Share::in_group(mesh.group(Axis::Tp)) };
 
         let weights = Weights::new(device, group, dtype, len, zero != Zero::Three && !packs)?;
-        let pack = |mode| Packed::new(&layout.quantised, mode, weights.shard(), group, zero != Zero::Three);
+        let pack = |mode| Packed::new(&layout.quantized, mode, weights.shard(), group, zero != Zero::Three);
         let packed = options.fp8.filter(|_| packs).map(pack).transpose()?;
         let zeros = || Tensor::zeros(device, DType::F32, 1, len);
         let training = match options.purpose {

@@ -10,7 +10,7 @@ use super::amax::{AmaxId, Tracked};
 use super::loads::{Tally, TallyId};
 use super::{Axis, Init, Parameter, Region};
 use crate::error::Result;
-use crate::options::Fp8;
+use crate::options::Fp8Recipe;
 use crate::share::Share;
 
 /// Stored tensors and shards start at multiples of this many elements, which every vector load and GEMM accepts.
@@ -24,8 +24,8 @@ pub(crate) enum Kind {
     Small,
     /// An operand of matrix products, in the run's precision.
     Matrix,
-    /// A matrix that only quantised products read, so that ranks can gather it as bytes.
-    Quantised,
+    /// A matrix that only quantized products read, so that ranks can gather it as bytes.
+    Quantized,
     /// A matrix of a routed expert. Only the ranks that hold the same experts shard these.
     Experts,
 }
@@ -60,8 +60,8 @@ impl ParamId {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct BufferLayout {
     pub parameters: Vec<Parameter>,
-    /// The stacks that they make, in a buffer of quantised matrices.
-    pub quantised: Vec<ParamId>,
+    /// The stacks that they make, in a buffer of quantized matrices.
+    pub quantized: Vec<ParamId>,
 }
 
 impl BufferLayout {
@@ -135,8 +135,8 @@ pub(crate) struct Declare<'a> {
     pub tp: Share,
     /// Which of the experts it holds.
     pub ep: Share,
-    /// How the products of its linear layers are quantised, if they are.
-    pub fp8: Option<Fp8>,
+    /// How the products of its linear layers are quantized, if they are.
+    pub fp8: Option<Fp8Recipe>,
     buffers: &'a mut BlockLayout,
     tracked: &'a mut Vec<Tracked>,
     tallies: &'a mut Vec<Tally>,
@@ -172,17 +172,17 @@ impl Declare<'_> {
         self.weights(Kind::Matrix, parts, columns, &[columns.whole()])
     }
 
-    /// The same, for quantised products alone.
-    pub fn quantised_matrix(&mut self, parts: Parts, columns: Axis) -> ParamId {
-        let id = self.weights(Kind::Quantised, parts, columns, &[columns.whole()]);
-        self.buffer(Kind::Quantised).quantised.push(id);
+    /// The same, for quantized products alone.
+    pub fn quantized_matrix(&mut self, parts: Parts, columns: Axis) -> ParamId {
+        let id = self.weights(Kind::Quantized, parts, columns, &[columns.whole()]);
+        self.buffer(Kind::Quantized).quantized.push(id);
         id
     }
 
-    /// The same, for grouped products, which are quantised if the block's others are.
+    /// The same, for grouped products, which are quantized if the block's others are.
     pub fn experts(&mut self, parts: Parts, columns: Axis) -> ParamId {
         let (id, fp8) = (self.weights(Kind::Experts, parts, columns, &[columns.whole()]), self.fp8);
-        self.buffer(Kind::Experts).quantised.extend(fp8.map(|_| id));
+        self.buffer(Kind::Experts).quantized.extend(fp8.map(|_| id));
         id
     }
 
@@ -208,7 +208,7 @@ impl Declare<'_> {
         id
     }
 
-    /// The history of the largest magnitude of a tensor that is quantised to `element`.
+    /// The history of the largest magnitude of a tensor that is quantized to `element`.
     pub fn amax(&mut self, name: &str, element: Element) -> AmaxId {
         self.tracked.push(Tracked { name: format!("{}{name}_amax", self.prefix), element });
         AmaxId(self.tracked.len() - 1)

@@ -34,7 +34,7 @@ pub struct ExpertLoad {
 
 pub(crate) struct Loads {
     pub balancing: Balancing,
-    /// See [`Shards::pin_routes`](super::Shards::pin_routes).
+    /// See [`ShardedParams::pin_routes`](super::ShardedParams::pin_routes).
     pub pinned: bool,
     tallies: Vec<Tally>,
     /// A row for each router of the whole model: its counts, and then its balancing loss. Recompute meets the layers

@@ -27,5 +27,5 @@ pub(crate) use loads::{Loads, TallyId};
 pub(crate) use packed::Reading;
 pub(crate) use parameter::Parameter;
 pub use region::Region;
-pub use shards::{Shards, State, StepEnd};
+pub use shards::{ShardedParams, State, StepEnd};
 pub use stored::Stored;

@@ -11,7 +11,7 @@ use primus_rt_kernels::{DType, Tensor};
 use super::weights::Weights;
 use super::{ALIGNMENT, ParamId};
 use crate::error::{Error, Result};
-use crate::options::Fp8;
+use crate::options::Fp8Recipe;
 
 /// The products that read a block's matrices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,10 +47,10 @@ struct Matrix {
 }
 
 impl Packed {
-    pub fn new(ids: &[ParamId], mode: Fp8, master: &Tensor, group: &Group, keeps_whole: bool) -> Result<Self> {
+    pub fn new(ids: &[ParamId], mode: Fp8Recipe, master: &Tensor, group: &Group, keeps_whole: bool) -> Result<Self> {
         let kinds: &[_] = match mode {
-            Fp8::PerTensor => &[(Sharing::Whole, Reading::Both)],
-            Fp8::PerBlock => &[(Sharing::RowBlocks, Reading::Forward), (Sharing::ColumnBlocks, Reading::Backward)],
+            Fp8Recipe::Delayed => &[(Sharing::Whole, Reading::Both)],
+            Fp8Recipe::Mx => &[(Sharing::RowBlocks, Reading::Forward), (Sharing::ColumnBlocks, Reading::Backward)],
         };
         let copy = |&(sharing, serves): &(Sharing, Reading)| {
             let (mut matrices, mut end) = (Vec::new(), 0);

@@ -43,7 +43,7 @@ pub struct Mamba2Sizes {
     pub head_dim: Option<usize>,
     /// The width of B and C. Default: 64.
     pub state_size: Option<usize>,
-    /// Sets of heads that share B and C and are normalised together. Default: 1.
+    /// Sets of heads that share B and C and are normalized together. Default: 1.
     pub groups: Option<usize>,
     /// The taps of the convolution over x, B and C. Default: 4.
     pub conv_size: Option<usize>,
@@ -72,7 +72,7 @@ pub struct AttentionSizes {
     pub rope_dim: Option<usize>,
     /// Whether RoPE pairs neighbours rather than halves. Default: false.
     pub rope_interleaved: Option<bool>,
-    /// Whether these blocks normalise their sublayers' outputs rather than inputs. Default: false.
+    /// Whether these blocks normalize their sublayers' outputs rather than inputs. Default: false.
     pub norm_after: Option<bool>,
 }
 

@@ -81,7 +81,7 @@ impl DeltaRuleSpec {
     }
 }
 
-/// The function of `z` that scales a mixer's normalised output.
+/// The function of `z` that scales a mixer's normalized output.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
@@ -100,7 +100,7 @@ pub(crate) struct Mamba2Spec {
     pub heads: usize,
     pub head_dim: usize,
     pub state_size: usize,
-    /// The heads of a group share B and C, and are normalised together.
+    /// The heads of a group share B and C, and are normalized together.
     pub groups: usize,
     pub conv_size: usize,
     pub conv_bias: bool,

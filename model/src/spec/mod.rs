@@ -5,13 +5,13 @@
 
 mod custom;
 mod cuts;
-mod likeness;
 mod limits;
 mod mixer_sizes;
 mod mixers;
 mod moe;
 mod overrides;
 mod rope;
+mod single_layer;
 mod sizes;
 mod smaller;
 #[cfg(test)]
@@ -33,7 +33,7 @@ pub use sizes::{MixerKind, MlpKind, Sizes};
 
 /// An architecture: an embedding, blocks, a final norm and a head.
 ///
-/// It comes from [`Sizes::spec`], from [`read_spec`](crate::read_spec) or from its own serialised form.
+/// It comes from [`Sizes::spec`], from [`read_spec`](crate::read_spec) or from its own serialized form.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ModelSpec {
@@ -124,7 +124,7 @@ impl ModelSpec {
     }
 }
 
-/// How the residual stream is normalised.
+/// How the residual stream is normalized.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]

@@ -9,7 +9,7 @@ use crate::params::{Axis, Declare};
 use crate::spec::{AttentionSpec, ModelSpec, NormKind, QkNorm};
 use crate::tape::{Context, Linear, Norm, Rope, SharedHeads, Tape, Var, WideNorm};
 
-/// `o_proj(softmax(scale · q kᵀ) v ∘ σ(gate))`, with q and k normalised and then turned.
+/// `o_proj(softmax(scale · q kᵀ) v ∘ σ(gate))`, with q and k normalized and then turned.
 pub(super) struct SelfAttention {
     /// Makes `q | k | v | gate`.
     input: Linear,

@@ -42,7 +42,7 @@ impl Fused for DeltaMixer {
         let a = self.a.finish(t, a)?;
         let g = t.log_decay(a, self.decay, self.lower_bound)?; // [T, H], or [T, H, K] in KDA
         let beta = t.beta(b, self.beta)?; // [T, H]
-        let o = t.recur([q, k, v, g, beta], self.rule, None, context)?; // [T, H, V]; L2-normalises q and k
+        let o = t.recur([q, k, v, g, beta], self.rule, None, context)?; // [T, H, V]; L2-normalizes q and k
         let gate = match self.z {
             Some((input, activation)) => Some((input.finish(t, z)?, activation)),
             None => None,

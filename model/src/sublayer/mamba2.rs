@@ -52,7 +52,7 @@ impl Mamba2 {
         let inputs = [("x_proj", inner), ("b_proj", state), ("c_proj", state), ("z_proj", inner), ("dt_proj", steps)];
         let filters = [("x_conv1d", inner), ("b_conv1d", state), ("c_conv1d", state)];
         let xbc_widths = [inner, state, state].map(Axis::stored);
-        // Nothing normalises B and C, so their filters start as large as PyTorch's own default.
+        // Nothing normalizes B and C, so their filters start as large as PyTorch's own default.
         let filter_std = (3.0 * conv_size as f64).sqrt().recip();
         let recurrence = Recurrence::Mamba2;
         Self {

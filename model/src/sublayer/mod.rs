@@ -29,7 +29,7 @@ use crate::tape::{Context, Linear, Tape, Var};
 trait Fused: Send + Sync {
     fn forward(&self, t: &mut Tape, x: Var, context: &Context) -> Result<Var>;
 
-    /// The projection that `forward` starts with, if nothing else reads `x`. The norm in front may then be left to its quantiser.
+    /// The projection that `forward` starts with, if nothing else reads `x`. The norm in front may then be left to its quantizer.
     fn sole_reader(&self) -> Option<Linear> {
         None
     }

@@ -51,10 +51,10 @@ impl Shared {
 
 impl Moe {
     pub fn new(declare: &mut Declare, model: &ModelSpec, spec: &MoeSpec) -> Self {
-        let &MoeSpec { experts, top_k, size, groups, top_groups, normalize: normalise, .. } = spec;
+        let &MoeSpec { experts, top_k, size, groups, top_groups, normalize, .. } = spec;
         let (hidden, inner) = (Axis::padded(model.hidden_size), Axis::padded(size));
         let scoring = if spec.router == RouterKind::Sigmoid { Scoring::Sigmoid } else { Scoring::Softmax };
-        let op = ops::Router { experts, top_k, scoring, groups, top_groups, normalise, scale: spec.scale as f32 };
+        let op = ops::Router { experts, top_k, scoring, groups, top_groups, normalize, scale: spec.scale as f32 };
         Self {
             router: Router::new(declare, "gate", op, hidden),
             experts: Experts {

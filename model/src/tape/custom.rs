@@ -5,7 +5,7 @@ use primus_rt_kernels::{DType, Tensor};
 use super::rows::dense_as;
 use super::{Recording, Tape, Var};
 use crate::error::{Error, Result};
-use crate::params::Shards;
+use crate::params::ShardedParams;
 
 impl Var {
     pub fn tensor(&self) -> &Tensor {
@@ -14,7 +14,7 @@ impl Var {
 }
 
 impl<'a> Tape<'a> {
-    pub fn shards(&self) -> &'a Shards {
+    pub fn shards(&self) -> &'a ShardedParams {
         self.shards
     }
 
@@ -38,7 +38,7 @@ impl<'a> Tape<'a> {
         &mut self,
         inputs: [Var; N],
         (output, dtype): (&Tensor, DType),
-        backward: impl FnOnce(&Shards, Tensor) -> Result<[Tensor; N]> + 'static,
+        backward: impl FnOnce(&ShardedParams, Tensor) -> Result<[Tensor; N]> + 'static,
     ) -> Result<Var> {
         let inputs = inputs.map(|input| (input.value.shape(), input.gradient));
         Ok(self.record(dense_as(output, dtype)?, move |context, dy| {

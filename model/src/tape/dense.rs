@@ -9,7 +9,7 @@ use super::var::Outbox;
 use super::weight::Weight;
 use super::{Tape, Var};
 use crate::error::Result;
-use crate::params::{Axis, Declare, ParamId, Parts, Shards};
+use crate::params::{Axis, Declare, ParamId, Parts, ShardedParams};
 
 /// `y = x weightᵀ + bias`.
 #[derive(Clone, Copy)]
@@ -24,7 +24,7 @@ impl Linear {
         Self::with_gates(declare, outputs, 0, input, bias)
     }
 
-    /// The last `gates` of the outputs steer a recurrence or gate its output, which magnifies their errors. They are never quantised.
+    /// The last `gates` of the outputs steer a recurrence or gate its output, which magnifies their errors. They are never quantized.
     pub fn with_gates(declare: &mut Declare, outputs: Parts, gates: usize, input: Axis, bias: bool) -> Self {
         Self { weight: Weight::new(declare, outputs, gates, input), bias: bias.then(|| declare.bias(outputs)) }
     }
@@ -58,7 +58,7 @@ impl Tape<'_> {
     /// A whole sublayer: `down(silu(gate) ∘ up)`, where `input` makes `gate | up`.
     pub fn swiglu(&mut self, x: Var, input: Linear, down: Linear) -> Result<Var> {
         if input.bias.is_none() && input.weight.takes_produced() && down.weight.takes_produced() {
-            let y = self.quantised_swiglu(x, input.weight, down.weight)?;
+            let y = self.quantized_swiglu(x, input.weight, down.weight)?;
             return self.add_bias(y, down.bias);
         }
         if let (None, Some(first), Some(second)) = (input.bias, input.weight.all_plain(), down.weight.all_plain()) {
@@ -74,7 +74,8 @@ impl Tape<'_> {
     pub fn activate(&mut self, activation: Activation, z: Var, factor: Option<Var>) -> Result<Var> {
         let (factor, dfactor) = factor.map(|factor| (factor.value, factor.gradient)).unzip();
         let inputs = (z.value.clone(), factor.clone());
-        let forward = move |_: &Shards| Ok(Activate { activation, z: &inputs.0, factor: inputs.1.as_ref() }.forward()?);
+        let forward =
+            move |_: &ShardedParams| Ok(Activate { activation, z: &inputs.0, factor: inputs.1.as_ref() }.forward()?);
         let y = self.record(forward(self.shards)?, move |_, dy| {
             let (dz, dfactor) = (z.gradient.open()?, dfactor.map(Outbox::open).transpose()?);
             Ok(Activate { activation, z: &z.value, factor: factor.as_ref() }.backward(&dy, &dz, dfactor.as_ref())?)
@@ -89,8 +90,8 @@ impl Tape<'_> {
         Ok(self.record(y, move |_, dy| partial.gradient.send(cut.gather(&dy)?.wait()?)))
     }
 
-    /// Whether [`Self::column_linear`] would do nothing with its input but quantise it.
-    pub(super) fn quantises_at_once(&self, linear: Linear) -> bool {
+    /// Whether [`Self::column_linear`] would do nothing with its input but quantize it.
+    pub(super) fn quantizes_at_once(&self, linear: Linear) -> bool {
         linear.weight.takes_produced() && self.shards.group(Tp).size() == 1
     }
 
@@ -102,8 +103,8 @@ impl Tape<'_> {
         }))
     }
 
-    /// SwiGLU's result and its input's gradient are quantised as they are computed, and never stored in bf16.
-    fn quantised_swiglu(&mut self, x: Var, input: Weight, down: Weight) -> Result<Var> {
+    /// SwiGLU's result and its input's gradient are quantized as they are computed, and never stored in bf16.
+    fn quantized_swiglu(&mut self, x: Var, input: Weight, down: Weight) -> Result<Var> {
         let (z, first, dx) = self.multiply(x, input, self.sequence_cut())?;
         let (y, second) = self.multiply_produced(Source::swiglu(z.clone()), down, z.dtype())?;
         let partial = self.record(y, move |backward, dy| {

@@ -32,7 +32,7 @@ impl Head {
         self.weight.mode().is_none() && self.vocab.size() == self.vocab.whole()
     }
 
-    /// How many tokens' logits exist at once, and whether there is room to keep the `matrix`'s quantised copies for them all.
+    /// How many tokens' logits exist at once, and whether there is room to keep the `matrix`'s quantized copies for them all.
     /// Each chunk rereads the weight and its gradient, so it should be large.
     fn chunk(self, tape: &Tape, tokens: usize, matrix: &Operands) -> Result<(usize, bool)> {
         let (device, hidden) = (tape.shards.device(), self.weight.inputs());
@@ -45,7 +45,7 @@ impl Head {
             // The pool gets the room in one piece, as in bf16, so that the backward's large tensors can reuse it.
             drop(Tensor::empty(device, DType::Bf16, room, self.vocab.stored())?);
         }
-        // Quantised copies share it. The gradient's are as large as the logits, and the weight's as `hidden` rows of them,
+        // Quantized copies share it. The gradient's are as large as the logits, and the weight's as `hidden` rows of them,
         // or in bf16 twice that. Those may lie outside it only where they are small beside it, and it is small beside the activations.
         let (shares, keeps_copies) = if 4 * hidden <= room && 4 * room <= tokens {
             (2, true)
@@ -72,11 +72,11 @@ struct Loss<'a> {
     head: Head,
     targets: Targets<'a>,
     ids: Tensor,
-    /// Present if the logits' gradient is quantised.
+    /// Present if the logits' gradient is quantized.
     apart: Option<Apart>,
 }
 
-/// The gradient's entries at the targets, which are not quantised. They outweigh all others, and are so alike early in a
+/// The gradient's entries at the targets, which are not quantized. They outweigh all others, and are so alike early in a
 /// run that their rounding errors would not cancel.
 struct Apart {
     at_targets: Tensor,

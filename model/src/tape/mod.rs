@@ -47,21 +47,21 @@ pub(crate) use self::var::{Inbox, Var};
 pub(crate) use self::wide_norm::WideNorm;
 use crate::error::Result;
 use crate::options::Recompute;
-use crate::params::Shards;
+use crate::params::ShardedParams;
 
 type Step = Box<dyn FnOnce(&mut Backward) -> Result<()>>;
-type WeightStep = Box<dyn FnOnce(&Shards) -> Result<()>>;
+type WeightStep = Box<dyn FnOnce(&ShardedParams) -> Result<()>>;
 
 /// Runs one block's ops.
 pub(crate) struct Tape<'a> {
-    shards: &'a Shards,
+    shards: &'a ShardedParams,
     /// Absent in evaluation, which saves nothing.
     recompute: Option<Recompute>,
     steps: Vec<Step>,
 }
 
 impl<'a> Tape<'a> {
-    pub fn new(shards: &'a Shards, recompute: Option<Recompute>) -> Self {
+    pub fn new(shards: &'a ShardedParams, recompute: Option<Recompute>) -> Self {
         Self { shards, recompute, steps: Vec::new() }
     }
 
@@ -103,7 +103,7 @@ impl<'a> Tape<'a> {
     }
 
     /// Offers selective recompute a cheap way to `y`, from what its op saves anyway. It may read no matrix.
-    fn remakeable(&self, mut y: Var, remake: impl Fn(&Shards) -> Result<Tensor> + 'static) -> Var {
+    fn remakeable(&self, mut y: Var, remake: impl Fn(&ShardedParams) -> Result<Tensor> + 'static) -> Var {
         if self.recompute == Some(Recompute::Selective) {
             y.remake = Some(Rc::new(remake));
         }
@@ -115,12 +115,12 @@ impl<'a> Tape<'a> {
 pub(crate) struct Recording(Vec<Step>);
 
 impl Recording {
-    pub fn backward(self, shards: &Shards) -> Result<()> {
+    pub fn backward(self, shards: &ShardedParams) -> Result<()> {
         self.run(&mut Backward { shards, put_off: None })
     }
 
     /// Runs only what leads to the input's gradient, and returns the rest.
-    pub fn backward_inputs(self, shards: &Shards) -> Result<WeightSteps> {
+    pub fn backward_inputs(self, shards: &ShardedParams) -> Result<WeightSteps> {
         let mut backward = Backward { shards, put_off: Some(Vec::new()) };
         self.run(&mut backward)?;
         Ok(WeightSteps(backward.put_off.unwrap_or_default()))
@@ -135,21 +135,21 @@ impl Recording {
 pub(crate) struct WeightSteps(Vec<WeightStep>);
 
 impl WeightSteps {
-    pub fn run(self, shards: &Shards) -> Result<()> {
+    pub fn run(self, shards: &ShardedParams) -> Result<()> {
         self.0.into_iter().try_for_each(|step| step(shards))
     }
 }
 
 /// What a step of the backward works with.
 struct Backward<'a> {
-    shards: &'a Shards,
+    shards: &'a ShardedParams,
     /// Present if weight gradients are for later.
     put_off: Option<Vec<WeightStep>>,
 }
 
 impl Backward<'_> {
     /// Runs or puts off work that only makes weight gradients. It may read no matrix.
-    fn for_weights(&mut self, step: impl FnOnce(&Shards) -> Result<()> + 'static) -> Result<()> {
+    fn for_weights(&mut self, step: impl FnOnce(&ShardedParams) -> Result<()> + 'static) -> Result<()> {
         match &mut self.put_off {
             Some(steps) => steps.push(Box::new(step)),
             None => step(self.shards)?,

@@ -6,7 +6,7 @@ use primus_rt_kernels::ops::{self, Activation, Gate, NormGrads};
 use super::var::Outbox;
 use super::{Linear, Stream, Tape, Var};
 use crate::error::Result;
-use crate::params::{Axis, Declare, Init, ParamId, Shards};
+use crate::params::{Axis, Declare, Init, ParamId, ShardedParams};
 use crate::spec::NormKind;
 
 /// A norm over each stretch of channels of the size `span`.
@@ -28,19 +28,19 @@ impl Norm {
         Self { weight, weight_offset, bias, span, eps: eps as f32 }
     }
 
-    /// Keeps the weight of each channel, but normalises shorter stretches of them.
+    /// Keeps the weight of each channel, but normalizes shorter stretches of them.
     pub(super) fn in_stretches(self, span: Axis) -> Self {
         Self { span, ..self }
     }
 
     /// Its forward, to be run at any time.
-    fn of(self, x: Tensor, gate: Option<(Tensor, Activation)>) -> impl Fn(&Shards) -> Result<Tensor> {
+    fn of(self, x: Tensor, gate: Option<(Tensor, Activation)>) -> impl Fn(&ShardedParams) -> Result<Tensor> {
         move |shards| self.with_op(shards, gate.as_ref(), |op| op.forward(&x))
     }
 
     fn with_op<T>(
         self,
-        shards: &Shards,
+        shards: &ShardedParams,
         gate: Option<&(Tensor, Activation)>,
         run: impl FnOnce(ops::Norm) -> primus_rt_kernels::Result<T>,
     ) -> Result<T> {
@@ -57,7 +57,7 @@ impl Tape<'_> {
     /// If the norm has a `reader`, it may go to nothing but [`Self::column_linear`] or [`Self::swiglu`] with that.
     pub fn add_norm(&mut self, stream: Stream, norm: Norm, reader: Option<Linear>) -> Result<(Var, Var)> {
         let (residual, update) = (&stream.residual.value, stream.update.as_ref().map(|update| &update.value));
-        let defers = norm.bias.is_none() && reader.is_some_and(|reader| self.quantises_at_once(reader));
+        let defers = norm.bias.is_none() && reader.is_some_and(|reader| self.quantizes_at_once(reader));
         let (x, y, deferred) = norm.with_op(self.shards, None, |op| match update {
             _ if defers => op.deferred(residual, update).map(|(x, y)| (x.clone(), x, Some(y))),
             Some(update) => op.add_forward(residual, update).map(|(x, y)| (x, y, None)),

@@ -9,7 +9,7 @@ use super::weight::{Operands, Weight};
 use super::{Backward, Tape, Var};
 use crate::error::Result;
 use crate::options::Recompute;
-use crate::params::{Reading, Shards};
+use crate::params::{Reading, ShardedParams};
 
 /// A product whose forward has run.
 pub(super) struct Product {
@@ -22,13 +22,13 @@ pub(super) struct Product {
 /// What the weight's gradient needs of the input.
 enum KeptInput {
     /// Its transposed bytes, or the way to make them.
-    Quantised(Box<Operands>),
+    Quantized(Box<Operands>),
     /// This rank's rows, or the way to make them again.
     Rows(Saved),
 }
 
 /// An input that may still be on its way.
-type Arriving = Box<dyn FnOnce(&Shards) -> Result<Operands>>;
+type Arriving = Box<dyn FnOnce(&ShardedParams) -> Result<Operands>>;
 
 impl Tape<'_> {
     /// Multiplies all the rows of which `x` is a `cut`. It keeps only its own, and gathers again in the backward.
@@ -46,7 +46,7 @@ impl Tape<'_> {
         Ok((y, product, gradient))
     }
 
-    /// Multiplies what the quantiser computes. Under selective recompute, and on the exact path, it does so again in the backward.
+    /// Multiplies what the quantizer computes. Under selective recompute, and on the exact path, it does so again in the backward.
     pub(super) fn multiply_produced(&self, x: Source, weight: Weight, dtype: DType) -> Result<(Tensor, Product)> {
         let x = weight.produced_input(self.shards, x, self.recompute.is_some())?;
         let x = if self.recompute == Some(Recompute::None) { x.written_if_free()? } else { x };
@@ -61,10 +61,10 @@ impl Product {
         (Self { weight, kept: KeptInput::Rows(saved), cut, dtype }, gradient)
     }
 
-    /// Multiplies an input that is not cut, and keeps it as it is quantised.
-    fn of(shards: &Shards, x: Operands, weight: Weight, dtype: DType) -> Result<(Tensor, Self)> {
+    /// Multiplies an input that is not cut, and keeps it as it is quantized.
+    fn of(shards: &ShardedParams, x: Operands, weight: Weight, dtype: DType) -> Result<(Tensor, Self)> {
         let y = weight.forward(shards, &x, &weight.matrix(shards, Reading::Forward)?, dtype)?;
-        Ok((y, Self { weight, kept: KeptInput::Quantised(Box::new(x.for_weight_grad())), cut: RowCut::NONE, dtype }))
+        Ok((y, Self { weight, kept: KeptInput::Quantized(Box::new(x.for_weight_grad())), cut: RowCut::NONE, dtype }))
     }
 
     /// Returns this rank's rows of the input's gradient.
@@ -88,7 +88,7 @@ impl Product {
         let early = backward.put_off.is_none().then(|| self.fetch(shards)).transpose()?;
         let cut = self.cut.clone();
         let weight_grad = move |dy: Operands| {
-            move |shards: &Shards| {
+            move |shards: &ShardedParams| {
                 let x = early.map_or_else(|| self.fetch(shards), Ok)?(shards)?;
                 weight.weight_grad(shards, &dy, &x)
             }
@@ -103,9 +103,9 @@ impl Product {
         dx.wait()
     }
 
-    fn fetch(&self, shards: &Shards) -> Result<Arriving> {
+    fn fetch(&self, shards: &ShardedParams) -> Result<Arriving> {
         Ok(match &self.kept {
-            KeptInput::Quantised(x) => {
+            KeptInput::Quantized(x) => {
                 let x = x.clone();
                 Box::new(move |_| Ok(*x))
             }

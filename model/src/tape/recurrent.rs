@@ -10,7 +10,7 @@ use super::rows::dense_copy;
 use super::{Cache, Context, Earlier, Tape, Var};
 use crate::error::Result;
 use crate::options::Recompute;
-use crate::params::{Axis, Declare, Init, ParamId, Shards};
+use crate::params::{Axis, Declare, Init, ParamId, ShardedParams};
 
 /// `softplus(dt_bias)` starts log-uniform in this range.
 const INIT_TIME_STEP: [f32; 2] = [0.001, 0.1];
@@ -25,7 +25,7 @@ pub(crate) struct Conv {
 impl Conv {
     fn with_op<T>(
         self,
-        shards: &Shards,
+        shards: &ShardedParams,
         sequences: &Sequences,
         history: Option<&Tensor>,
         run: impl FnOnce(CausalConv) -> primus_rt_kernels::Result<T>,
@@ -35,7 +35,7 @@ impl Conv {
     }
 
     /// The inputs just before each sequence of `x`, if there are any and the filter reads them.
-    fn history(self, x: &Tensor, context: &Context, shards: &Shards) -> Result<Option<Tensor>> {
+    fn history(self, x: &Tensor, context: &Context, shards: &ShardedParams) -> Result<Option<Tensor>> {
         let halo = shards.optional_weight(self.filter)?.map_or(0, |filter| filter.width() - 1);
         match &context.earlier {
             Earlier::Cached(cache) if halo > 0 => slide(cache, x, halo).map(Some),
@@ -71,11 +71,11 @@ impl Decay {
         }
     }
 
-    fn weights(self, shards: &Shards) -> Result<[Tensor; 2]> {
+    fn weights(self, shards: &ShardedParams) -> Result<[Tensor; 2]> {
         Ok([shards.weight(self.a_log)?, shards.weight(self.dt_bias)?])
     }
 
-    fn gradients(self, shards: &Shards) -> Result<[Tensor; 2]> {
+    fn gradients(self, shards: &ShardedParams) -> Result<[Tensor; 2]> {
         Ok([shards.gradient(self.a_log)?, shards.gradient(self.dt_bias)?])
     }
 }
@@ -105,7 +105,7 @@ impl Tape<'_> {
         let history = conv.history(&x.value, context, self.shards)?;
         let forward = {
             let (x, sequences, history) = (x.value.clone(), sequences.clone(), history.clone());
-            move |shards: &Shards| conv.with_op(shards, &sequences, history.as_ref(), |op| op.forward(&x))
+            move |shards: &ShardedParams| conv.with_op(shards, &sequences, history.as_ref(), |op| op.forward(&x))
         };
         let y = self.record(forward(self.shards)?, move |backward, dy| {
             let shards = backward.shards;

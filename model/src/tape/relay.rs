@@ -6,7 +6,7 @@ use primus_rt_kernels::ops::{self, DeltaRule};
 
 use super::rows::RowCut;
 use crate::error::Result;
-use crate::params::Shards;
+use crate::params::ShardedParams;
 use crate::tokens::Runs;
 
 /// Values go to later runs, and gradients to earlier ones.
@@ -18,7 +18,13 @@ pub(super) enum Toward {
 
 impl Runs {
     /// The state, or its gradient, that reaches each of this rank's runs, from the `summaries` of what each does to one.
-    pub(super) fn states(self, op: DeltaRule, summaries: &Tensor, toward: Toward, shards: &Shards) -> Result<Tensor> {
+    pub(super) fn states(
+        self,
+        op: DeltaRule,
+        summaries: &Tensor,
+        toward: Toward,
+        shards: &ShardedParams,
+    ) -> Result<Tensor> {
         let all = RowCut::along(Axis::Context, shards).gather(summaries)?.wait()?;
         let states = op.zero_state(shards.device(), summaries.height())?;
         let first_row = |run| {
@@ -36,14 +42,14 @@ impl Runs {
     }
 
     /// The last `halo` rows of x in the run before each of this rank's.
-    pub(super) fn history(self, x: &Tensor, halo: usize, shards: &Shards) -> Result<Tensor> {
+    pub(super) fn history(self, x: &Tensor, halo: usize, shards: &ShardedParams) -> Result<Tensor> {
         let tails = Tensor::empty(x.device(), x.dtype(), x.height() / self.length * halo, x.width())?;
         self.for_each_tail(x, &tails, ops::copy)?;
         self.shift(&tails, Toward::Later, shards)
     }
 
     /// The transpose of [`Self::history`], added to `dx`.
-    pub(super) fn return_history(self, dhistory: &Tensor, dx: &Tensor, shards: &Shards) -> Result<()> {
+    pub(super) fn return_history(self, dhistory: &Tensor, dx: &Tensor, shards: &ShardedParams) -> Result<()> {
         let dtails = self.shift(dhistory, Toward::Earlier, shards)?;
         self.for_each_tail(dx, &dtails, |in_place, apart| ops::add(apart, in_place))
     }
@@ -61,7 +67,7 @@ impl Runs {
     }
 
     /// Sends each part's rows to the neighbouring run, and returns what came from the other side: zeros, at the ends.
-    fn shift(self, outgoing: &Tensor, toward: Toward, shards: &Shards) -> Result<Tensor> {
+    fn shift(self, outgoing: &Tensor, toward: Toward, shards: &ShardedParams) -> Result<Tensor> {
         let incoming = Tensor::zeros(outgoing.device(), outgoing.dtype(), outgoing.height(), outgoing.width())?;
         let messages = |tensor: &Tensor, step: isize| -> Result<Vec<_>> {
             let neighbour = |part| self.own(part).checked_add_signed(step).filter(|&run| run < self.count());

@@ -6,9 +6,9 @@ use primus_rt_kernels::ops::{self, Balance, Permutation, Routes, Scoring};
 
 use super::{Context, Tape, Var};
 use crate::error::Result;
-use crate::params::{Axis, Declare, Init, ParamId, Shards, TallyId};
+use crate::params::{Axis, Declare, Init, ParamId, ShardedParams, TallyId};
 
-/// It is whole on each tensor-parallel rank, and never quantised.
+/// It is whole on each tensor-parallel rank, and never quantized.
 #[derive(Clone, Copy)]
 pub(crate) struct Router {
     op: ops::Router,
@@ -30,7 +30,7 @@ impl Router {
     /// A sigmoid gate, which is a router with one expert to choose from.
     pub fn gate(declare: &mut Declare, name: &str, hidden: Axis) -> Self {
         let scoring = Scoring::Sigmoid;
-        let op = ops::Router { experts: 1, top_k: 1, scoring, groups: 1, top_groups: 1, normalise: false, scale: 1.0 };
+        let op = ops::Router { experts: 1, top_k: 1, scoring, groups: 1, top_groups: 1, normalize: false, scale: 1.0 };
         Self { op, weight: declare.matrix(&[(name, Axis::padded(1))], hidden), bias: None, tally: None }
     }
 }
@@ -93,7 +93,13 @@ impl Tape<'_> {
 }
 
 /// Adds this rank's choices to the step's, and its part of the balancing loss if that is on.
-fn count(shards: &Shards, op: ops::Router, tally: TallyId, routes: &Routes, of: &Owners) -> Result<Option<Imbalance>> {
+fn count(
+    shards: &ShardedParams,
+    op: ops::Router,
+    tally: TallyId,
+    routes: &Routes,
+    of: &Owners,
+) -> Result<Option<Imbalance>> {
     let Some(loads) = shards.loads() else { return Ok(None) };
     let load = op.load(routes, &of.sequences, of.factors.len())?;
     ops::add_column_sums(&load.counts, &loads.counts(tally)?)?;

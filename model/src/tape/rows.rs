@@ -5,7 +5,7 @@ use primus_rt_kernels::{DType, Tensor, ops};
 
 use super::Tape;
 use crate::error::Result;
-use crate::params::Shards;
+use crate::params::ShardedParams;
 
 /// The ranks that share the rows equally, in order, if there are several.
 #[derive(Clone)]
@@ -22,7 +22,7 @@ pub(crate) enum Rows {
 impl RowCut {
     pub const NONE: Self = Self(None);
 
-    pub fn along(axis: Axis, shards: &Shards) -> Self {
+    pub fn along(axis: Axis, shards: &ShardedParams) -> Self {
         Self::among(shards.group(axis))
     }
 

@@ -5,11 +5,11 @@
 use primus_rt_kernels::Tensor;
 use primus_rt_kernels::ops::Groups;
 
-use super::weight::Quantised;
+use super::weight::Quantized;
 use super::{Tape, Var};
 use crate::error::Result;
-use crate::options::Fp8;
-use crate::params::{AmaxId, Axis, Declare, ParamId, Reading, Shards};
+use crate::options::Fp8Recipe;
+use crate::params::{AmaxId, Axis, Declare, ParamId, Reading, ShardedParams};
 
 /// The rows of an MXFP8 block, which must not span two experts.
 const BLOCK: usize = 32;
@@ -19,11 +19,11 @@ pub(crate) struct Stack {
     matrices: ParamId,
     /// The stored width of a result.
     outputs: usize,
-    quantised: Option<Quantised>,
+    quantized: Option<Quantized>,
 }
 
 /// Which of a product's histories a factor has.
-type History = fn(Quantised) -> Option<AmaxId>;
+type History = fn(Quantized) -> Option<AmaxId>;
 const INPUT: History = |part| part.input;
 const GRADIENT: History = |part| part.gradient;
 
@@ -31,7 +31,7 @@ impl Stack {
     /// The `modules` of each of this rank's share of the `experts`. One product makes their results side by side.
     pub fn new(declare: &mut Declare, experts: usize, modules: &[&str], [rows, columns]: [Axis; 2]) -> Self {
         let outputs = modules.len() * rows.stored();
-        let padding = if declare.fp8 == Some(Fp8::PerBlock) { outputs.next_multiple_of(BLOCK) - outputs } else { 0 };
+        let padding = if declare.fp8 == Some(Fp8Recipe::Mx) { outputs.next_multiple_of(BLOCK) - outputs } else { 0 };
         let part = |expert, (index, module)| {
             (
                 format!("experts.{expert}.{module}"),
@@ -41,9 +41,9 @@ impl Stack {
         let of_expert = |expert| modules.iter().enumerate().map(move |module| part(expert, module));
         let parts: Vec<_> = declare.ep.range(experts).flat_map(of_expert).collect();
         let matrices = declare.experts(&Vec::from_iter(parts.iter().map(|(name, rows)| (&**name, *rows))), columns);
-        let quantised =
-            declare.fp8.map(|mode| Quantised::new(declare, &format!("experts.{}", modules[0]), matrices, mode));
-        Self { matrices, outputs, quantised }
+        let quantized =
+            declare.fp8.map(|mode| Quantized::new(declare, &format!("experts.{}", modules[0]), matrices, mode));
+        Self { matrices, outputs, quantized }
     }
 
     /// The stored width of an input.
@@ -51,23 +51,23 @@ impl Stack {
         self.matrices.shape()[1]
     }
 
-    fn weights(self, shards: &Shards, reading: Reading) -> Result<Tensor> {
-        match self.quantised {
+    fn weights(self, shards: &ShardedParams, reading: Reading) -> Result<Tensor> {
+        match self.quantized {
             Some(part) => shards.rounded(self.matrices, part.mode, reading),
             None => shards.weight(self.matrices),
         }
     }
 
     /// For the forward or the input's gradient. Only a pass in `training` notes its magnitude.
-    fn along(self, shards: &Shards, history: History, x: Tensor, training: bool) -> Result<Tensor> {
-        let Some(part) = self.quantised else { return Ok(x) };
-        Ok(part.quantiser(shards, history(part), training)?.rounded(&x)?)
+    fn along(self, shards: &ShardedParams, history: History, x: Tensor, training: bool) -> Result<Tensor> {
+        let Some(part) = self.quantized else { return Ok(x) };
+        Ok(part.quantizer(shards, history(part), training)?.rounded(&x)?)
     }
 
     /// For the weights' gradient, which sums over each expert's tokens.
-    fn down(self, shards: &Shards, history: History, x: Tensor, groups: &Groups) -> Result<Tensor> {
-        let Some(part) = self.quantised else { return Ok(x) };
-        Ok(part.quantiser(shards, history(part), false)?.rounded_down(&x, Some(groups))?)
+    fn down(self, shards: &ShardedParams, history: History, x: Tensor, groups: &Groups) -> Result<Tensor> {
+        let Some(part) = self.quantized else { return Ok(x) };
+        Ok(part.quantizer(shards, history(part), false)?.rounded_down(&x, Some(groups))?)
     }
 }
 

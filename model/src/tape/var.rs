@@ -8,10 +8,10 @@ use primus_rt_kernels::ops::Source;
 use primus_rt_kernels::{DType, Device, Tensor, ops};
 
 use crate::error::{Error, Result};
-use crate::params::Shards;
+use crate::params::ShardedParams;
 
 /// A way to have a value in the backward.
-pub(super) type Saved = Rc<dyn Fn(&Shards) -> Result<Tensor>>;
+pub(super) type Saved = Rc<dyn Fn(&ShardedParams) -> Result<Tensor>>;
 
 /// An activation `[tokens, channels]`.
 ///
@@ -21,7 +21,7 @@ pub(crate) struct Var {
     pub(super) gradient: Outbox,
     /// How to compute it again, if that is better than keeping it.
     pub(super) remake: Option<Saved>,
-    /// Present if it is left to the quantiser of the one product that reads it. `value` then only has its shape and type.
+    /// Present if it is left to the quantizer of the one product that reads it. `value` then only has its shape and type.
     pub(super) deferred: Option<Source>,
 }
 
@@ -70,7 +70,7 @@ impl Var {
             let gradient = Outbox { slot: Rc::clone(&slot), columns: columns.start + start..columns.start + end };
             let value = self.value.columns(start..end).expect("the widths add up to the tensor's");
             let part_of =
-                |whole: Saved| Rc::new(move |shards: &Shards| Ok(whole(shards)?.columns(start..start + width)?));
+                |whole: Saved| Rc::new(move |shards: &ShardedParams| Ok(whole(shards)?.columns(start..start + width)?));
             Self { value, gradient, remake: remake.clone().map(|whole| part_of(whole) as Saved), deferred: None }
         }))
     }

@@ -8,7 +8,7 @@ use primus_rt_kernels::{DType, Tensor};
 
 use super::{Norm, Tape, Var};
 use crate::error::Result;
-use crate::params::{Axis, Declare, Shards};
+use crate::params::{Axis, Declare, ShardedParams};
 use crate::spec::NormKind;
 
 /// A norm over each of some equal groups of heads, with a weight per channel.
@@ -47,14 +47,14 @@ struct Split {
 
 impl Split {
     /// Heads that several ranks hold count once for each, in the sums and in the width, which leaves the mean as it is.
-    fn op<'a>(&self, weight: &'a Tensor, shards: &Shards) -> SplitNorm<'a> {
+    fn op<'a>(&self, weight: &'a Tensor, shards: &ShardedParams) -> SplitNorm<'a> {
         let Norm { weight_offset, span, eps, .. } = self.norm;
         let width = span.size() * self.stretches.len() * shards.group(Tp).size() / self.groups;
         SplitNorm { weight, weight_offset, width, stored: span.stored(), eps }
     }
 
     /// Replaces each stretch's row of `sums` with that of its whole group.
-    fn complete(&self, sums: Tensor, shards: &Shards) -> Result<Tensor> {
+    fn complete(&self, sums: Tensor, shards: &ShardedParams) -> Result<Tensor> {
         let pairs = || self.stretches.iter().enumerate();
         let row = |tensor: &Tensor, index: usize| tensor.rows(index..index + 1);
         let totals = Tensor::zeros(sums.device(), DType::F32, self.groups, sums.width())?;

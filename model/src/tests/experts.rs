@@ -64,8 +64,8 @@ fn recompute_overlap_and_late_weight_gradients_change_no_bit_and_no_count() {
     for (model, layout, fp8) in [
         (sigmoid(), "", None),
         (softmax(), "tp=2 dp=2 ep=2 pp=2 zero=3", None),
-        (sigmoid(), "dp=2 ep=2", Some(Fp8::PerTensor)),
-        (softmax(), "dp=4 ep=2 zero=3", Some(Fp8::PerBlock)),
+        (sigmoid(), "dp=2 ep=2", Some(Fp8Recipe::Delayed)),
+        (softmax(), "dp=4 ep=2 zero=3", Some(Fp8Recipe::Mx)),
     ] {
         let plain = Setting { precision: DType::Bf16, fp8, documents: DOCUMENTS, balancing: BOTH, ..setting(layout) };
         let want = plain.train(&model);
@@ -134,7 +134,7 @@ fn only_the_training_passes_of_an_applied_step_move_the_bias() -> Result<()> {
 
 #[test]
 fn an_expert_or_a_rank_without_tokens_has_zero_gradients_right_after_a_balanced_step() {
-    let modes = [None, Some(Fp8::PerTensor), Some(Fp8::PerBlock)];
+    let modes = [None, Some(Fp8Recipe::Delayed), Some(Fp8Recipe::Mx)];
     for (layout, fp8) in ["", "dp=2 ep=2"].map(|layout| modes.map(|fp8| (layout, fp8))).concat() {
         let setting = Setting { precision: DType::Bf16, fp8, ..setting(layout) };
         let pieces = run_threads_strict(setting.ranks(), |world| {

@@ -33,7 +33,7 @@ pub(super) struct Setting {
     pub zero: Zero,
     pub recompute: Recompute,
     pub precision: DType,
-    pub fp8: Option<Fp8>,
+    pub fp8: Option<Fp8Recipe>,
     pub packs_weights: bool,
     pub balancing: Balancing,
     pub puts_off: bool,

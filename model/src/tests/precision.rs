@@ -5,9 +5,9 @@ use primus_rt_collectives::Axis;
 use super::layouts::{Setting, setting, twelve_heads};
 use super::*;
 
-const MODES: [Fp8; 2] = [Fp8::PerTensor, Fp8::PerBlock];
+const MODES: [Fp8Recipe; 2] = [Fp8Recipe::Delayed, Fp8Recipe::Mx];
 
-fn quantised(mode: Fp8, layout: &str) -> Setting {
+fn quantized(mode: Fp8Recipe, layout: &str) -> Setting {
     Setting { precision: DType::Bf16, fp8: Some(mode), documents: &[20, 1, 9], ..setting(layout) }
 }
 
@@ -15,7 +15,7 @@ fn quantised(mode: Fp8, layout: &str) -> Setting {
 fn gathering_bytes_gives_the_bits_of_gathering_bf16() {
     let model = twelve_heads(false);
     for layout in ["dp=2", "dp=2 ring=3 zero=2", "dp=4 zero=3", "dp=4 tp=2 pp=2 replicas=2 zero=3"] {
-        for packed in MODES.map(|mode| quantised(mode, layout)) {
+        for packed in MODES.map(|mode| quantized(mode, layout)) {
             assert!(packed.train(&model) == Setting { packs_weights: false, ..packed }.train(&model), "{packed:?}");
         }
     }
@@ -24,7 +24,7 @@ fn gathering_bytes_gives_the_bits_of_gathering_bf16() {
 #[test]
 fn recompute_and_late_weight_gradients_change_no_bit() {
     let model = twelve_heads(true);
-    for plain in MODES.into_iter().flat_map(|mode| ["", "tp=2 dp=2 pp=2 zero=3"].map(|words| quantised(mode, words))) {
+    for plain in MODES.into_iter().flat_map(|mode| ["", "tp=2 dp=2 pp=2 zero=3"].map(|words| quantized(mode, words))) {
         let want = plain.train(&model);
         for (recompute, puts_off) in [(Recompute::Selective, true), (Recompute::Full, false), (Recompute::Full, true)] {
             let changed = Setting { recompute, puts_off, ..plain };
@@ -36,7 +36,8 @@ fn recompute_and_late_weight_gradients_change_no_bit() {
 #[test]
 fn evaluation_and_steps_that_are_not_applied_leave_the_histories_alone() -> Result<()> {
     let histories = |disturbs: bool| {
-        let (mut rank, _) = quantised(Fp8::PerTensor, "").rank(&twelve_heads(true), &Device::cpu(), &Mesh::single())?;
+        let (mut rank, _) =
+            quantized(Fp8Recipe::Delayed, "").rank(&twelve_heads(true), &Device::cpu(), &Mesh::single())?;
         if disturbs {
             rank.pass(2..4, true)?;
             let norm_squared = rank.stage.shards.finish_gradients()?;
@@ -53,7 +54,7 @@ fn evaluation_and_steps_that_are_not_applied_leave_the_histories_alone() -> Resu
 }
 
 #[test]
-fn gates_are_not_quantised() {
+fn gates_are_not_quantized() {
     let network = network::Network::new(
         &twelve_heads(true).spec,
         [share::Share::WHOLE; 2],
@@ -95,9 +96,9 @@ fn a_gather_moves_little_more_than_half_the_bytes() {
         deep - shallow
     };
     for (mode, zero) in MODES.into_iter().flat_map(|mode| (1..=3).map(move |zero| (mode, zero))) {
-        let packed = quantised(mode, &format!("dp=8 zero={zero}"));
+        let packed = quantized(mode, &format!("dp=8 zero={zero}"));
         // Below ZeRO 3 one gather of bf16 serves both passes, which need a copy each in MXFP8.
-        let gathers = if mode == Fp8::PerBlock && zero < 3 { 2.0 } else { 1.0 };
+        let gathers = if mode == Fp8Recipe::Mx && zero < 3 { 2.0 } else { 1.0 };
         let share = gathered(packed) / gathers / gathered(Setting { fp8: None, ..packed });
         println!("{mode:?}, ZeRO {zero}: {share:.4}");
         assert!((0.5..0.55).contains(&share), "{mode:?}, ZeRO {zero}: {share}");

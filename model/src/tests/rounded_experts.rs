@@ -7,7 +7,7 @@ use primus_rt_collectives::Axis;
 use super::layouts::{Setting, setting};
 use super::*;
 
-const MODES: [Fp8; 2] = [Fp8::PerTensor, Fp8::PerBlock];
+const MODES: [Fp8Recipe; 2] = [Fp8Recipe::Delayed, Fp8Recipe::Mx];
 
 /// A hidden size of 40 is stored as 48, so a block of 32 rows would span two experts' `down_proj`.
 fn mixture() -> Model {
@@ -17,7 +17,7 @@ fn mixture() -> Model {
     }))
 }
 
-fn rounded(fp8: Option<Fp8>, layout: &str) -> Setting {
+fn rounded(fp8: Option<Fp8Recipe>, layout: &str) -> Setting {
     Setting { precision: DType::Bf16, fp8, ..setting(layout) }
 }
 
@@ -66,7 +66,7 @@ fn eight_bits_are_about_as_exact_in_every_layout() {
     }
 }
 
-/// So all three of its products are quantised, and in the same way.
+/// So all three of its products are quantized, and in the same way.
 #[test]
 fn a_lone_expert_has_the_gradients_of_a_dense_mlp() -> Result<()> {
     let sizes = json!({"hidden_size": 40, "layers": 1, "init_std": 0.1, "pattern": ["attention"], "mlp_size": 20});
@@ -89,7 +89,7 @@ fn a_lone_expert_has_the_gradients_of_a_dense_mlp() -> Result<()> {
 
 #[test]
 fn mxfp8_scales_do_not_depend_on_who_holds_an_expert() {
-    let [whole, cut] = ["dp=2", "dp=2 ep=2"].map(|layout| gradients(rounded(Some(Fp8::PerBlock), layout), false));
+    let [whole, cut] = ["dp=2", "dp=2 ep=2"].map(|layout| gradients(rounded(Some(Fp8Recipe::Mx), layout), false));
     // These have passed the experts in both directions. An expert's own sums over tokens are cut otherwise.
     for name in whole.keys().filter(|name| !name.contains(".experts.")) {
         assert!(whole[name] == cut[name], "{name}");

@@ -1,7 +1,7 @@
 //! `train.precision`, and the keys that keep parts of a model out of eight bits.
 
 use primus_rt_kernels::{DType, Device};
-use primus_rt_model::{Fp8, KeptInBf16};
+use primus_rt_model::{Fp8Recipe, KeptInBf16};
 use serde::{Deserialize, Serialize};
 
 use super::reader::{Reader, flag, whole};
@@ -27,11 +27,11 @@ impl Precision {
         if self == Self::F32 { DType::F32 } else { DType::Bf16 }
     }
 
-    pub fn fp8(self) -> Option<Fp8> {
+    pub fn fp8(self) -> Option<Fp8Recipe> {
         match self {
             Self::F32 | Self::Bf16 => None,
-            Self::Fp8 => Some(Fp8::PerTensor),
-            Self::Mxfp8 => Some(Fp8::PerBlock),
+            Self::Fp8 => Some(Fp8Recipe::Delayed),
+            Self::Mxfp8 => Some(Fp8Recipe::Mx),
         }
     }
 
@@ -47,7 +47,7 @@ impl Precision {
 
 /// The keys are taken in any precision, so that a run can change that one key alone.
 ///
-/// Only `fp8` quantises the head unasked. On the exact path of `mxfp8` that would only cost time.
+/// Only `fp8` quantizes the head unasked. On the exact path of `mxfp8` that would only cost time.
 pub(super) fn kept_in_bf16(reader: &mut Reader, precision: Option<Precision>) -> KeptInBf16 {
     KeptInBf16 {
         first_layers: reader.or("train.bf16_first_layers", whole(0..=1 << 24), 0),
@@ -57,9 +57,9 @@ pub(super) fn kept_in_bf16(reader: &mut Reader, precision: Option<Precision>) ->
 }
 
 /// A line for the log, if the device lacks the instructions for `mode`.
-pub(crate) fn emulation_note(mode: Fp8, device: &Device) -> Option<String> {
-    let format = if mode == Fp8::PerBlock { "MXFP8" } else { "FP8" };
-    let is_native = if mode == Fp8::PerBlock { device.multiplies_mxfp8() } else { device.multiplies_fp8() };
+pub(crate) fn emulation_note(mode: Fp8Recipe, device: &Device) -> Option<String> {
+    let format = if mode == Fp8Recipe::Mx { "MXFP8" } else { "FP8" };
+    let is_native = if mode == Fp8Recipe::Mx { device.multiplies_mxfp8() } else { device.multiplies_fp8() };
     let through = if device.is_cpu() { "f32" } else { "bf16" };
     (device.is_cpu() || !is_native)
         .then(|| format!("{format} products are computed exactly through {through}, which gains no speed"))

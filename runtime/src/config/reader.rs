@@ -38,7 +38,7 @@ impl<T: 'static> Kind<T> {
         Self { expected: expected.to_string(), read: Box::new(read) }
     }
 
-    /// Whatever deserialises as a `T`.
+    /// Whatever deserializes as a `T`.
     pub fn any(expected: impl Display) -> Self
     where
         T: DeserializeOwned,

@@ -55,7 +55,7 @@ class Context:
 
 
 class RmsNorm(nn.Module):
-    """Normalises each stretch of `span` channels, by default all."""
+    """Normalizes each stretch of `span` channels, by default all."""
 
     def __init__(self, width: int, eps: float, plus_one: bool = False, span: int | None = None) -> None:
         super().__init__()

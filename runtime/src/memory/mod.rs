@@ -142,7 +142,7 @@ fn largest_even_cut(share: usize, most: usize, mut fits: impl FnMut(usize) -> Re
 /// Runs this rank's real code on a device that only keeps the books.
 pub(crate) fn dry_run(workload: &Workload, batch: &Batch, micro_batch: usize) -> Result<Device> {
     let schedule = workload.schedule(micro_batch)?.shortened();
-    let stand_in = workload.stand_in()?;
+    let stand_in = workload.to_meta()?;
     let mut trainer = Trainer::with_schedule(stand_in.clone(), micro_batch, &schedule)?;
     // Twice, since the pool can still grow when it starts from the first step's blocks.
     for _ in 0..2 {

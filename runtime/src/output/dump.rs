@@ -5,7 +5,7 @@ use std::path::Path;
 
 use primus_rt_collectives::{Axis, Group};
 use primus_rt_data::Cursor;
-use primus_rt_model::{Export, Shards};
+use primus_rt_model::{Export, ShardedParams};
 use safetensors::Dtype;
 
 use crate::error::OnFile;
@@ -20,7 +20,7 @@ const LOGITS: &str = "logits";
 const TOKENS: &str = "tokens";
 
 /// A step's whole, unclipped gradients.
-pub(crate) fn gradients(path: &Path, export: &Export, shards: &Shards, world: &Group) -> Result<()> {
+pub(crate) fn gradients(path: &Path, export: &Export, shards: &ShardedParams, world: &Group) -> Result<()> {
     let tensors = export.with_gradients().map(|tensor| (tensor.name.clone(), tensor.shape.clone()));
     let mut file = world.is_lead().then(|| TensorFile::create(&files::partial(path), CONTENT, tensors)).transpose()?;
     gather::gradients(world, shards, export, |tensor, values| write(&mut file, &tensor.name, &values))?;

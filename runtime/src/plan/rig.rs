@@ -72,11 +72,11 @@ impl Rig {
         let meta = if setting.routes_evenly { meta.routing_evenly() } else { meta };
 
         let whole = subject.workload(meta.clone(), &mesh, parallel, setting.recompute, setting.sequences)?;
-        let (spec, kept_in_bf16) = subject.spec.likeness(layer, whole.kept_in_bf16);
+        let (spec, kept_in_bf16) = subject.spec.single_layer(layer, whole.kept_in_bf16);
         let model = Model::new(&spec)?;
         let workload = Workload { spec: &spec, model: &model, kept_in_bf16, purpose: setting.purpose, ..whole };
         let mut stage = workload.stage(&[EMBEDDING, LAYER, HEAD].map(|block| block..block + 1))?;
-        // After its first step, `fp8` no longer measures a tensor before it quantises it.
+        // After its first step, `fp8` no longer measures a tensor before it quantizes it.
         let history = stage.shards.statistics().into_keys().map(|name| (name, vec![1.0])).collect();
         stage.shards.restore_statistics(&history)?;
 

@@ -6,8 +6,8 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use primus_rt_collectives::Control;
-use primus_rt_kernels::{Fence, Mirror};
-use primus_rt_model::{Shards, State, Stored};
+use primus_rt_kernels::{Fence, HostSnapshot};
+use primus_rt_model::{ShardedParams, State, Stored};
 
 use crate::checkpoint::{self, RunState, STATES, Shard, ShardWriter, Store};
 use crate::config::Checkpoints;
@@ -21,10 +21,10 @@ use crate::{Error, Event, Observer, Result, host};
 pub(super) struct Saver {
     writer: Arc<Writer>,
     /// The writing thread has it meanwhile. Without one, that thread reads the device, and training must wait.
-    mirror: Option<Mirror>,
+    mirror: Option<HostSnapshot>,
     /// The next update must not overtake the copy to the mirror.
     pub fence: Option<Fence>,
-    thread: Option<JoinHandle<(Option<Mirror>, Result<Saved>)>>,
+    thread: Option<JoinHandle<(Option<HostSnapshot>, Result<Saved>)>>,
     outcome: Option<Result<Saved>>,
 }
 
@@ -52,7 +52,7 @@ struct Writer {
 
 impl Saver {
     /// Page-locking memory takes long, which no save should, so `mirror` comes from [`reserve`].
-    pub fn new(session: &Session, mirror: Option<Mirror>, ledger: Option<Arc<Ledger>>) -> Self {
+    pub fn new(session: &Session, mirror: Option<HostSnapshot>, ledger: Option<Arc<Ledger>>) -> Self {
         let writer = Writer {
             store: Store::of_run(session.config.output_dir()),
             retention: session.config.checkpoint.clone(),
@@ -70,7 +70,7 @@ impl Saver {
     }
 
     /// Every rank must call it.
-    pub fn start(&mut self, run: RunState, shards: &Shards) -> Result<()> {
+    pub fn start(&mut self, run: RunState, shards: &ShardedParams) -> Result<()> {
         let (began, stored) = (Instant::now(), stored(shards)?);
         let tensors: Vec<_> = stored.iter().map(|(_, stored)| stored.tensor()).collect();
         self.fence = self.mirror.as_mut().map(|mirror| mirror.copy(&tensors)).transpose()?;
@@ -108,11 +108,11 @@ impl Saver {
 }
 
 impl Writer {
-    fn save(&self, run: RunState, stored: &Owned, mirror: Option<&mut Mirror>, began: Instant) -> Result<Saved> {
+    fn save(&self, run: RunState, stored: &Owned, mirror: Option<&mut HostSnapshot>, began: Instant) -> Result<Saved> {
         let (step, path) = (run.step, self.store.folder(run.step));
         // After steps that were not finite, the older checkpoints may be the only good ones.
         let prunes = run.skipped_in_a_row == 0;
-        let copies = mirror.map(Mirror::values).transpose().map_err(Error::from);
+        let copies = mirror.map(HostSnapshot::values).transpose().map_err(Error::from);
         let copied_in = began.elapsed();
         let shard = copies.and_then(|copies| self.write_shard(step, stored, copies));
         self.control.confirm(&shard, |shards| self.commit(run, shards))??;
@@ -152,7 +152,11 @@ impl Writer {
 }
 
 /// The host memory for saving in the background, if the run is to do so and every host has room.
-pub(super) fn reserve(session: &Session, shards: &Shards, observer: &mut dyn Observer) -> Result<Option<Mirror>> {
+pub(super) fn reserve(
+    session: &Session,
+    shards: &ShardedParams,
+    observer: &mut dyn Observer,
+) -> Result<Option<HostSnapshot>> {
     let Checkpoints { every, interval, background, .. } = session.config.checkpoint;
     if !background || (every == 0 && interval.is_none()) {
         return Ok(None);
@@ -167,7 +171,7 @@ pub(super) fn reserve(session: &Session, shards: &Shards, observer: &mut dyn Obs
         Some(memory) if needed > memory / share => {
             Err(Error::failed(format!("a copy of the state would take over 1/{share} of the memory of {host}")))
         }
-        _ => Mirror::new(session.device, &lens).map_err(Error::from),
+        _ => HostSnapshot::new(session.device, &lens).map_err(Error::from),
     };
     let mirror = world.agree(mirror);
     Ok(mirror.inspect_err(|why| observer.observe(Event::Warning(&format!("training waits for each save: {why}")))).ok())
@@ -176,7 +180,7 @@ pub(super) fn reserve(session: &Session, shards: &Shards, observer: &mut dyn Obs
 /// The state that a rank owns.
 type Owned = [(State, Stored)];
 
-fn stored(shards: &Shards) -> Result<Vec<(State, Stored)>> {
+fn stored(shards: &ShardedParams) -> Result<Vec<(State, Stored)>> {
     let mut all = Vec::new();
     for (block, state) in (0..shards.blocks()).flat_map(|block| STATES.map(|state| (block, state))) {
         all.extend(shards.stored(block, state)?.into_iter().map(|stored| (state, stored)));

@@ -75,7 +75,7 @@ impl Translator {
         let is_sigmoid = flags.choice("moe-router-score-function", &kinds, "the config has softmax")? == Some(true);
         config.set("model.moe.top_k", top_k);
         config.set("model.moe.router", if is_sigmoid { "sigmoid" } else { "softmax" });
-        // A softmax over the chosen alone is one over all, normalised. A lone expert keeps its score.
+        // A softmax over the chosen alone is one over all, normalized. A lone expert keeps its score.
         let is_over_all = flags.switch("moe-router-pre-softmax")? && !is_sigmoid;
         config.set("model.moe.normalize", top_k > 1 && !is_over_all);
         if is_sigmoid && let Some(top_groups) = flags.count("moe-router-group-topk")? {

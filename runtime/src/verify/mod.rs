@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, HashMap};
 use primus_rt_collectives::{Axis, Mesh};
 use primus_rt_data::Batch;
 use primus_rt_kernels::{DType, Device};
-use primus_rt_model::{Purpose, Region, Shards, State};
+use primus_rt_model::{Purpose, Region, ShardedParams, State};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use self::trial::{Subject, Trial, alone};
@@ -81,7 +81,7 @@ impl<'a> Stepper<'a> {
     }
 
     /// Only the lead gets the gradients.
-    fn run(&self, load: impl FnOnce(&mut Shards) -> Result<()>) -> Result<Results> {
+    fn run(&self, load: impl FnOnce(&mut ShardedParams) -> Result<()>) -> Result<Results> {
         let world = self.workload.mesh.world();
         let step = || {
             let mut trainer = Trainer::new(self.workload.clone(), self.plan.micro_batch)?;

@@ -40,8 +40,8 @@ float shuffle_xor(float value, int lane_mask) { return shuffle(value, threadIdx.
 int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
 
 // Both are good to one unit in the last place, and flush subnormals.
-float power_of_two(float x) { return __builtin_amdgcn_exp2f(x); }
-float reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
+float ex2_approx(float x) { return __builtin_amdgcn_exp2f(x); }
+float rcp_approx(float x) { return __builtin_amdgcn_rcpf(x); }
 
 // Two bf16 values, rounded to nearest even. gfx942 has no instruction for it.
 u32 pack_bf16(float low, float high) {
@@ -49,7 +49,7 @@ u32 pack_bf16(float low, float high) {
     return in_top_half(low) >> 16 | (in_top_half(high) & 0xffff0000u);
 }
 
-template <class T> void store_word(T* to, const T& value) { *to = value; }
+template <class T> void st_global(T* to, const T& value) { *to = value; }
 
 // The same pointer, known to lie in global memory. A load that might be from shared memory would wait for all others.
 template <class T> const T* in_global(const T* pointer) { return (const T*)(const GLOBAL_SPACE T*)(i64)pointer; }
@@ -57,11 +57,11 @@ template <class T> const T* in_global(const T* pointer) { return (const T*)(cons
 __device__ uint4 zero_word;
 
 // The copy is done at once. With no branch around it, a thread's loads overlap.
-void copy_async(void* shared, const void* global, bool valid = true) {
+void cp_async(void* shared, const void* global, bool valid = true) {
     *static_cast<uint4*>(shared) = *in_global(valid ? static_cast<const uint4*>(global) : &zero_word);
 }
 
-void await_copies() {}
+void cp_async_wait_all() {}
 
 // c (16 x 16, f32) += a b (each 16 x 16, bf16), by MFMA. Lane l holds columns 4 (l / 16) to 4 (l / 16) + 3 of a's row l % 16,
 // and those rows of b's and c's column l % 16. It ignores which lanes are active, so the whole wave must call it.

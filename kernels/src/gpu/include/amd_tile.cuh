@@ -7,7 +7,7 @@ constexpr int TILE = 16, TILE_SHARE = 4, OWN_ROWS = 1;
 
 // A register for each pair of elements. The name is that of NVIDIA's, where a pair lies in one quarter.
 struct alignas(8) Tile { u32 quarters[2]; };
-using Sums = Floats<TILE_SHARE>;
+using Accumulator = Floats<TILE_SHARE>;
 
 int own_row() { return lane() % TILE; }
 constexpr int place_in_row(int lane) { return lane / TILE; }
@@ -19,14 +19,14 @@ template <class Visit> void for_each(Visit visit) { UNROLL for (int e = 0; e < T
 template <class Visit> void for_each_row(Visit visit) { visit(0, own_row()); }
 
 // MFMA's result lies the other way round from its left operand. Asked for b aᵀ, it leaves a bᵀ in the operands' layout.
-void multiply(Sums& sums, const Tile& a, const Tile& b) { multiply_16x16x16(sums.values, b.quarters, a.quarters); }
+void multiply(Accumulator& sums, const Tile& a, const Tile& b) { multiply_16x16x16(sums.values, b.quarters, a.quarters); }
 
 // By a product with the identity. That is exact, but an element that is not finite spoils its column of the result.
 Tile transposed(const Tile& tile) {
     constexpr u32 ONE = 0x3f80;
     Tile identity = {}, result;
     for_each([&](int e, int row, int col) { identity.quarters[e / 2] |= row == col ? ONE << e % 2 * 16 : 0; });
-    Sums sums = {};
+    Accumulator sums = {};
     multiply(sums, identity, tile);
     UNROLL for (int i = 0; i < 2; i++) result.quarters[i] = __float_as_uint(sums[2 * i]) >> 16 | (__float_as_uint(sums[2 * i + 1]) & 0xffff0000u);
     return result;
@@ -39,14 +39,14 @@ template <class Combine> float reduce_row(float value, Combine with) {
     return value;
 }
 
-void store_column_sums(const Sums& sums, float* totals) {
+void store_column_sums(const Accumulator& sums, float* totals) {
     for_each([&](int e, int row, int col) {
         const float total = reduce<TILE>(sums[e], Add{});
         if (row == 0) totals[col] = total;
     });
 }
 
-template <bool ABOVE> Sums running_sums(Sums sums, float* totals) {
+template <bool ABOVE> Accumulator running_sums(Accumulator sums, float* totals) {
     for_each([&](int e, int row, int col) {
         const auto neighbour = [&](int rows) {
             const float other = shuffle(sums[e], (lane() + (ABOVE ? -rows : rows)) & (WARP - 1));

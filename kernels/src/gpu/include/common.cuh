@@ -75,7 +75,7 @@ template <> struct Stored<bf16, 1> {
 // `*to = from` in global memory, by the widest stores that the alignment allows.
 template <class T> void assign(T* to, const T& from) {
     using Word = Either<alignof(T) == 16, uint4, Either<alignof(T) == 8, uint2, T>>;
-    UNROLL for (int i = 0; i < sizeof(T) / sizeof(Word); i++) store_word(reinterpret_cast<Word*>(to) + i, reinterpret_cast<const Word*>(&from)[i]);
+    UNROLL for (int i = 0; i < sizeof(T) / sizeof(Word); i++) st_global(reinterpret_cast<Word*>(to) + i, reinterpret_cast<const Word*>(&from)[i]);
 }
 
 template <int N, class T> Stored<T, N> fetch(const T* from) { return *reinterpret_cast<const Stored<T, N>*>(from); }
@@ -128,10 +128,10 @@ template <int SPAN, class Combine> float reduce(float value, Combine combine) {
 // A function's value and derivative at one point. The compiler drops whichever is unused.
 struct Curve { float value, slope; };
 
-float exponential(float x) { return power_of_two(x * LOG2_E); }
+float exponential(float x) { return ex2_approx(x * LOG2_E); }
 
 Curve sigmoid(float x) {
-    const float s = reciprocal(1 + exponential(-x));
+    const float s = rcp_approx(1 + exponential(-x));
     return {s, s - s * s};
 }
 

@@ -22,11 +22,11 @@ float shuffle_xor(float value, int lane_mask) { return __shfl_xor_sync(~0u, valu
 int uniform(int value) { return __float_as_uint(shuffle(__uint_as_float(value), 0)); }
 
 // Both are good to two units in the last place, and flush subnormals.
-float power_of_two(float x) {
+float ex2_approx(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
 }
-float reciprocal(float x) {
+float rcp_approx(float x) {
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
 }
@@ -50,23 +50,23 @@ template <int FRACTION> u32 pack_fp8(float low, float high) {
 #endif
 
 // One store to global memory. Left to itself, the compiler often splits a vector's store into words.
-void store_word(uint4* to, uint4 v) { asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory"); }
-void store_word(uint2* to, uint2 v) { asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(v.x), "r"(v.y) : "memory"); }
-template <class T> void store_word(T* to, const T& value) { *to = value; }
+void st_global(uint4* to, uint4 v) { asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory"); }
+void st_global(uint2* to, uint2 v) { asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(v.x), "r"(v.y) : "memory"); }
+template <class T> void st_global(T* to, const T& value) { *to = value; }
 
 u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 // Starts copying 16 bytes to shared memory, or zeros if `valid` is false: then `global` is not read.
-void copy_async(void* shared, const void* global, bool valid = true) {
+void cp_async(void* shared, const void* global, bool valid = true) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global), "r"(valid ? 16 : 0) : "memory");
 }
 
 // Waits for this thread's copies. A barrier must follow before other threads read them.
-void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Four 8 x 8 matrices of 16-bit values. Lane l names row l % 8 of matrix l / 8, and gets from each matrix
 // the elements (l / 4, 2 (l % 4)) and the next, after the transposition if there is one.
-template <bool TRANSPOSE> void load_matrices(u32 (&r)[4], const void* row) {
+template <bool TRANSPOSE> void ldmatrix(u32 (&r)[4], const void* row) {
     if constexpr (TRANSPOSE) {
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                      : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(shared_address(row)) : "memory");
@@ -77,13 +77,13 @@ template <bool TRANSPOSE> void load_matrices(u32 (&r)[4], const void* row) {
 }
 
 // One such matrix, held in registers.
-u32 transpose_matrix(u32 pair) {
+u32 movmatrix(u32 pair) {
     asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
     return pair;
 }
 
 // c (16 x 8, f32) += a (16 x 16, bf16) b (16 x 8, bf16).
-void multiply_16x8x16(float* c, const u32 (&a)[4], u32 b0, u32 b1) {
+void mma_m16n8k16(float* c, const u32 (&a)[4], u32 b0, u32 b1) {
     asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
                  : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));

@@ -8,7 +8,7 @@ constexpr int TILE = 16, TILE_SHARE = 8, OWN_ROWS = 2;
 // bf16: one register for each 8 x 8 quarter, the left two first.
 struct Tile { u32 quarters[4]; };
 // f32: elements 2 i and 2 i + 1 correspond to quarter i.
-using Sums = Floats<TILE_SHARE>;
+using Accumulator = Floats<TILE_SHARE>;
 
 // Which of the lane's rows has this element.
 constexpr int which_row(int element) { return element / 2 % 2; }
@@ -25,14 +25,14 @@ template <class Visit> void for_each(Visit visit) {
 template <class Visit> void for_each_row(Visit visit) { visit(0, lane() / 4), visit(2, lane() / 4 + 8); }
 
 // sums += a bᵀ.
-void multiply(Sums& sums, const Tile& a, const Tile& b) {
-    multiply_16x8x16(sums.values, a.quarters, b.quarters[0], b.quarters[2]);
-    multiply_16x8x16(sums.values + 4, a.quarters, b.quarters[1], b.quarters[3]);
+void multiply(Accumulator& sums, const Tile& a, const Tile& b) {
+    mma_m16n8k16(sums.values, a.quarters, b.quarters[0], b.quarters[2]);
+    mma_m16n8k16(sums.values + 4, a.quarters, b.quarters[1], b.quarters[3]);
 }
 
 Tile transposed(const Tile& tile) {
     const u32(&q)[4] = tile.quarters;
-    return {{transpose_matrix(q[0]), transpose_matrix(q[2]), transpose_matrix(q[1]), transpose_matrix(q[3])}};
+    return {{movmatrix(q[0]), movmatrix(q[2]), movmatrix(q[1]), movmatrix(q[3])}};
 }
 
 // ---- Sums along a tile
@@ -41,7 +41,7 @@ Tile transposed(const Tile& tile) {
 template <class Combine> float reduce_row(float value, Combine with) { return reduce<4>(value, with); }
 
 // Writes each column's sum to `totals`. At each trade, a lane keeps half of its columns and passes on the others.
-void store_column_sums(const Sums& sums, float* totals) {
+void store_column_sums(const Accumulator& sums, float* totals) {
     const bool odd = lane() & 4, further = lane() & 8;
     const auto trade = [](float first, float second, bool keep_second, int mask) {
         return (keep_second ? second : first) + shuffle_xor(keep_second ? first : second, mask);
@@ -54,7 +54,7 @@ void store_column_sums(const Sums& sums, float* totals) {
 
 // Running sums in each column: over the rows from this one down, or with ABOVE, over those strictly above it.
 // Writes each column's whole sum to `totals`. Nothing is subtracted, so a large element cannot blur the small ones.
-template <bool ABOVE> Sums running_sums(Sums sums, float* totals) {
+template <bool ABOVE> Accumulator running_sums(Accumulator sums, float* totals) {
     const int row = lane() / 4, toward = ABOVE ? -4 : 4, last_lane = lane() % 4 + (ABOVE ? 28 : 0);
     const auto neighbour = [&](float value, int rows) {
         const float other = shuffle(value, (lane() + rows * toward) & (WARP - 1));
@@ -78,7 +78,7 @@ template <bool ABOVE> Sums running_sums(Sums sums, float* totals) {
 // another order, and loading them in it spares moves between registers.
 template <bool TRANSPOSE, class Row> Tile load_right(Row row) {
     u32 r[4];
-    load_matrices<TRANSPOSE>(r, TRANSPOSE ? row(lane() / 8 % 2, lane() / 16) : row(lane() / 16, lane() / 8 % 2));
+    ldmatrix<TRANSPOSE>(r, TRANSPOSE ? row(lane() / 8 % 2, lane() / 16) : row(lane() / 16, lane() / 8 % 2));
     return {{r[0], r[2], r[1], r[3]}};
 }
 
@@ -91,12 +91,12 @@ struct alignas(16) PackedTile {
     }
     Tile get() const {
         Tile tile;
-        load_matrices<false>(tile.quarters, quarters[lane() / 8] + lane() % 8 * 4);
+        ldmatrix<false>(tile.quarters, quarters[lane() / 8] + lane() % 8 * 4);
         return tile;
     }
     Tile get_transposed() const {
         Tile tile;
-        load_matrices<true>(tile.quarters, quarters[lane() / 8 % 2 * 2 + lane() / 16] + lane() % 8 * 4);
+        ldmatrix<true>(tile.quarters, quarters[lane() / 8 % 2 * 2 + lane() / 16] + lane() % 8 * 4);
         return tile;
     }
     template <bool TRANSPOSE> Tile get_right() const {
@@ -110,12 +110,12 @@ template <int ROWS, int COLS> struct alignas(16) Rows {
 
     Tile get(int row, int col) const {
         Tile tile;
-        load_matrices<false>(tile.quarters, &values[row * TILE + lane() % 16][col * TILE + lane() / 16 * 8]);
+        ldmatrix<false>(tile.quarters, &values[row * TILE + lane() % 16][col * TILE + lane() / 16 * 8]);
         return tile;
     }
     Tile get_transposed(int row, int col) const {
         Tile tile;
-        load_matrices<true>(tile.quarters, &values[row * TILE + lane() % 8 + lane() / 16 * 8][col * TILE + lane() / 8 % 2 * 8]);
+        ldmatrix<true>(tile.quarters, &values[row * TILE + lane() % 8 + lane() / 16 * 8][col * TILE + lane() / 8 % 2 * 8]);
         return tile;
     }
     template <bool TRANSPOSE> Tile get_right(int row, int col) const {

@@ -11,25 +11,25 @@
 #endif
 
 // The tile whose elements are `value(element, row, col)`.
-template <class Value> Sums generate(Value value) {
-    Sums sums;
+template <class Value> Accumulator generate(Value value) {
+    Accumulator sums;
     for_each([&](int e, int row, int col) { sums[e] = value(e, row, col); });
     return sums;
 }
 
-Tile rounded(const Sums& sums) {
+Tile rounded(const Accumulator& sums) {
     Tile tile;
     UNROLL for (int i = 0; i < TILE_SHARE / 2; i++) tile.quarters[i] = pack_bf16(sums[2 * i], sums[2 * i + 1]);
     return tile;
 }
 
-Sums widened(const Tile& tile) {
+Accumulator widened(const Tile& tile) {
     return generate([&](int e, int, int) { return unpack_bf16(tile.quarters[e / 2], e % 2); });
 }
 
-Sums operator*(const Sums& a, const Sums& b) { return generate([&](int e, int, int) { return a[e] * b[e]; }); }
-Sums times_rows(const Sums& a, const float* factors) { return generate([&](int e, int row, int) { return a[e] * factors[row]; }); }
-Sums times_columns(const Sums& a, const float* factors) { return generate([&](int e, int, int col) { return a[e] * factors[col]; }); }
+Accumulator operator*(const Accumulator& a, const Accumulator& b) { return generate([&](int e, int, int) { return a[e] * b[e]; }); }
+Accumulator times_rows(const Accumulator& a, const float* factors) { return generate([&](int e, int row, int) { return a[e] * factors[row]; }); }
+Accumulator times_columns(const Accumulator& a, const float* factors) { return generate([&](int e, int, int col) { return a[e] * factors[col]; }); }
 
 // The tile with zeros wherever `keep(row, col)` is false.
 template <class Keep> Tile masked(Tile tile, Keep keep) {
@@ -40,20 +40,20 @@ template <class Keep> Tile masked(Tile tile, Keep keep) {
 // A value as the sum of two bf16 parts, which keeps 16 significant bits.
 struct SplitTile { Tile high, low; };
 
-SplitTile split(const Sums& sums) {
+SplitTile split(const Accumulator& sums) {
     const Tile high = rounded(sums);
-    const Sums kept = widened(high);
+    const Accumulator kept = widened(high);
     return {high, rounded(generate([&](int e, int, int) { return sums[e] - kept[e]; }))};
 }
 
-void multiply(Sums& sums, const SplitTile& a, const SplitTile& b) {
+void multiply(Accumulator& sums, const SplitTile& a, const SplitTile& b) {
     multiply(sums, a.low, b.high), multiply(sums, a.high, b.low), multiply(sums, a.high, b.high);
 }
 
 // ---- Sums along a tile
 
 // Calls `use(index, value)` once for each element of the diagonal.
-template <class Use> void for_diagonal(const Sums& sums, Use use) {
+template <class Use> void for_diagonal(const Accumulator& sums, Use use) {
     for_each([&](int e, int row, int col) { if (may_be_diagonal(e) && row == col) use(row, sums[e]); });
 }
 
@@ -72,7 +72,7 @@ struct PerRow {
     // Whether this lane is the one that writes its rows' values.
     static bool leads() { return place_in_row(lane()) == 0; }
 
-    template <class Combine> void combine(const Sums& sums, Combine with) {
+    template <class Combine> void combine(const Accumulator& sums, Combine with) {
         for_each([&](int e, int, int) { (*this)[e] = with((*this)[e], sums[e]); });
     }
     template <class Combine> PerRow across_lanes(Combine with) const {
@@ -86,7 +86,7 @@ struct PerRow {
     }
 };
 
-Sums operator*(const Sums& a, const PerRow& b) { return generate([&](int e, int, int) { return a[e] * b[e]; }); }
+Accumulator operator*(const Accumulator& a, const PerRow& b) { return generate([&](int e, int, int) { return a[e] * b[e]; }); }
 
 // ---- Tiles in memory
 
@@ -105,7 +105,7 @@ template <int BLOCK, class T> void copy_object(T& shared, const void* global) {
     uint4* to = reinterpret_cast<uint4*>(&shared) + threadIdx.x;
     const uint4* from = static_cast<const uint4*>(global) + threadIdx.x;
     UNROLL for (int base = 0; base < PIECES; base += BLOCK) {
-        if (base + BLOCK <= PIECES || threadIdx.x < PIECES - base) copy_async(to + base, from + base);
+        if (base + BLOCK <= PIECES || threadIdx.x < PIECES - base) cp_async(to + base, from + base);
     }
 }
 
@@ -120,18 +120,18 @@ void copy_rows(T (&shared)[ROWS][STRIDE], Matrix<const T> global, int valid, int
     if (valid_cols < COLS && col >= valid_cols) valid = 0;
     const T* from = global[first] + col;
     UNROLL for (int base = 0; base < ROWS; base += AT_ONCE, from += AT_ONCE * global.stride) {
-        if (base + AT_ONCE <= ROWS || base + first < ROWS) copy_async(&shared[base + first][col], from, base + first < valid);
+        if (base + AT_ONCE <= ROWS || base + first < ROWS) cp_async(&shared[base + first][col], from, base + first < valid);
     }
 }
 
-void store_rows(Matrix<bf16> global, const Sums& sums, int valid) { store_rows(global, rounded(sums), valid); }
+void store_rows(Matrix<bf16> global, const Accumulator& sums, int valid) { store_rows(global, rounded(sums), valid); }
 
-void store_rows(Matrix<float> global, const Sums& sums, int valid) {
+void store_rows(Matrix<float> global, const Accumulator& sums, int valid) {
     for_each([&](int e, int row, int col) { if (row < valid) global[row][col] = sums[e]; });
 }
 
 // Reads a tile's first `valid` rows straight from global memory, and zeros for the rest.
-template <class T> Sums load_rows(Matrix<T> global, int valid) {
+template <class T> Accumulator load_rows(Matrix<T> global, int valid) {
     return generate([&](int e, int row, int col) { return row < valid ? fetch<2>(global[row] + col - e % 2)[e % 2] : 0.0f; });
 }
 
@@ -147,12 +147,12 @@ template <class Shared, int ALLOWED> Shared& shared_memory() {
 // With two BUFFERS, a step's copies overlap the step before.
 template <int BUFFERS, class Fetch, class Compute> void pipeline(int steps, Fetch fetch, Compute compute) {
     if (steps > 0) fetch(0);
-    await_copies();
+    cp_async_wait_all();
     UNROLL_BY(1) for (int step = 0; step < steps; step++) {
         __syncthreads();
         if (BUFFERS == 2 && step + 1 < steps) fetch(step + 1);
         compute(step);
         if (BUFFERS == 1 && step + 1 < steps) __syncthreads(), fetch(step + 1);
-        await_copies();
+        cp_async_wait_all();
     }
 }

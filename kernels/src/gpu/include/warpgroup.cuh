@@ -15,28 +15,28 @@ template <int ROWS, int COLS> struct alignas(1024) Swizzled {
     bf16 values[PANELS][ROWS][PANEL];
 
     // Starts copying one head of some tokens, by the map of a `HeadBoxes`. Tokens past the sequence's end are zeros.
-    void fetch(const TensorMap& map, int sequence, int token, int head, Barrier& landed) {
-        UNROLL for (int p = 0; p < PANELS; p++) copy_box(values[p], map, p * PANEL, head, token, sequence, landed);
+    void fetch(const TensorMap& map, int sequence, int token, int head, Mbarrier& landed) {
+        UNROLL for (int p = 0; p < PANELS; p++) tma_load(values[p], map, p * PANEL, head, token, sequence, landed);
     }
     // The operand that starts there. Both are multiples of 16.
     u64 from(int row, int col) const {
-        return describe(shared_address(values[0][row]), col / PANEL * PANEL_BYTES + col % PANEL * sizeof(bf16), PANEL_BYTES);
+        return smem_descriptor(shared_address(values[0][row]), col / PANEL * PANEL_BYTES + col % PANEL * sizeof(bf16), PANEL_BYTES);
     }
 };
 
 // The barriers of a queue from one thread to some warps. Both sides count its items, and item n lies in slot n % SLOTS.
 // Items that only products read are released by one lane of each warp. Where LANES_READ, each lane answers for its own loads.
 // Where a cluster's MEMBERS fill each other's slots, each has a ring, and a slot has room once all have released it.
-template <int SLOTS, bool LANES_READ, int MEMBERS = 1> struct Ring {
-    Barrier full[SLOTS], empty[SLOTS];
+template <int SLOTS, bool LANES_READ, int MEMBERS = 1> struct Pipeline {
+    Mbarrier full[SLOTS], empty[SLOTS];
 
     void init(int warps) {
         UNROLL for (int slot = 0; slot < SLOTS; slot++) full[slot].init(1), empty[slot].init(MEMBERS * warps * (LANES_READ ? WARP : 1));
     }
     void await_room(u32 n) { empty[n % SLOTS].await(n / SLOTS - 1); }
     // The item is ready once this many bytes have landed at the barrier.
-    Barrier& publish(u32 n, int bytes) {
-        full[n % SLOTS].arrive_expecting(bytes);
+    Mbarrier& publish(u32 n, int bytes) {
+        full[n % SLOTS].arrive_expect_tx(bytes);
         return full[n % SLOTS];
     }
     // Every warp must await and release every item.
@@ -58,38 +58,38 @@ template <class Shared, int ALLOWED> Shared& swizzled_memory() {
 
 // ---- Products. Each call starts one batch, whose operands and sums must be left alone until `finish`.
 
-void pin(Sums& sums) { UNROLL for (float& value : sums.values) pin(value); }
-void pin(Tile& tile) { UNROLL for (u32& pair : tile.quarters) pin(pair); }
-template <class T, int N> void pin(T (&items)[N]) { UNROLL for (T& item : items) pin(item); }
+void fence_operand(Accumulator& sums) { UNROLL for (float& value : sums.values) fence_operand(value); }
+void fence_operand(Tile& tile) { UNROLL for (u32& pair : tile.quarters) fence_operand(pair); }
+template <class T, int N> void fence_operand(T (&items)[N]) { UNROLL for (T& item : items) fence_operand(item); }
 
 // Waits until only the last PENDING batches are left. `results` are the sums of the others.
 template <int PENDING, class... Results> void finish(Results&... results) {
-    await_batches<PENDING>();
-    (pin(results), ...);
+    wgmma_wait<PENDING>();
+    (fence_operand(results), ...);
 }
 
 // sums = (the 64 rows of `left` that belong to warpgroup `group`) rightᵀ.
 // Holding `left` in registers through a loop is not safe: CUDA 13.0's assembler may give them to another product's operand.
 template <int LEFT_ROWS, int ROWS, int COLS>
-void start_product(Sums (&sums)[ROWS / TILE], const Swizzled<LEFT_ROWS, COLS>& left, int group, const Swizzled<ROWS, COLS>& right) {
-    UNROLL for (Sums& tile : sums) UNROLL for (float& value : tile.values) forget(value);
-    open_batch();
+void start_product(Accumulator (&sums)[ROWS / TILE], const Swizzled<LEFT_ROWS, COLS>& left, int group, const Swizzled<ROWS, COLS>& right) {
+    UNROLL for (Accumulator& tile : sums) UNROLL for (float& value : tile.values) forget(value);
+    wgmma_fence();
     UNROLL for (int c = 0; c < COLS / TILE; c++) {
-        Product<ROWS / TILE>::template start<false>(sums, left.from(group * GROUP_ROWS, c * TILE), right.from(0, c * TILE), c > 0);
+        Wgmma<ROWS / TILE>::template start<false>(sums, left.from(group * GROUP_ROWS, c * TILE), right.from(0, c * TILE), c > 0);
     }
-    close_batch();
+    wgmma_commit();
 }
 
 // sums += left right.
-template <int ROWS, int COLS> void start_adding(Sums (&sums)[COLS / TILE], Tile (&left)[ROWS / TILE], const Swizzled<ROWS, COLS>& right) {
+template <int ROWS, int COLS> void start_adding(Accumulator (&sums)[COLS / TILE], Tile (&left)[ROWS / TILE], const Swizzled<ROWS, COLS>& right) {
     constexpr int WIDEST = 8, TILES = COLS / TILE;
-    pin(sums), pin(left);
-    open_batch();
+    fence_operand(sums), fence_operand(left);
+    wgmma_fence();
     UNROLL for (int r = 0; r < ROWS / TILE; r++) {
-        Product<lesser(TILES, WIDEST)>::template start<true>(sums, left[r].quarters, right.from(r * TILE, 0), true);
+        Wgmma<lesser(TILES, WIDEST)>::template start<true>(sums, left[r].quarters, right.from(r * TILE, 0), true);
         if constexpr (TILES > WIDEST) {
-            Product<TILES - WIDEST>::template start<true>(sums + WIDEST, left[r].quarters, right.from(r * TILE, WIDEST * TILE), true);
+            Wgmma<TILES - WIDEST>::template start<true>(sums + WIDEST, left[r].quarters, right.from(r * TILE, WIDEST * TILE), true);
         }
     }
-    close_batch();
+    wgmma_commit();
 }

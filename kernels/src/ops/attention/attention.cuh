@@ -58,7 +58,7 @@ struct alignas(16) QueryStats {
 
 i64 stats_index(int sequence, int head, int tile, int tiles) { return (i64(sequence) * HEADS + head) * tiles + tile; }
 
-using Scores = Sums[OWN_TILES][STEP_TILES];
+using Scores = Accumulator[OWN_TILES][STEP_TILES];
 
 // Calls `visit(m, n, element, own token, streamed token)` on this lane's scores, counting from the warp's and the step's first.
 template <class Visit> void for_each_score(Visit visit) {
@@ -70,11 +70,11 @@ template <class Visit> void for_each_score(Visit visit) {
 using Result = Either<ACCUMULATE, float, bf16>;
 
 // Writes `factor` times a warp's gradients to the first `valid` rows of `out`, or with ACCUMULATE adds them.
-template <int TILES> void store_gradient(Matrix<Result> out, const Sums (&sums)[OWN_TILES][TILES], float factor, int valid) {
+template <int TILES> void store_gradient(Matrix<Result> out, const Accumulator (&sums)[OWN_TILES][TILES], float factor, int valid) {
     UNROLL for (int m = 0; m < OWN_TILES; m++) {
         UNROLL for (int c = 0; c < TILES; c++) {
             const Matrix<Result> tile = out.from(m * TILE, c * TILE);
-            const Sums before = ACCUMULATE ? load_rows(tile, valid - m * TILE) : Sums{};
+            const Accumulator before = ACCUMULATE ? load_rows(tile, valid - m * TILE) : Accumulator{};
             store_rows(tile, generate([&](int e, int, int) { return before[e] + factor * sums[m][c][e]; }), valid - m * TILE);
         }
     }

@@ -23,7 +23,7 @@ struct Keys {
             });
         }
         for_each_score([&](int m, int n, int e, int, int i) {
-            scores[m][n][e] = power_of_two(scores[m][n][e] * (scale * LOG2_E) - stats[n].log_sum[i - n * TILE]);
+            scores[m][n][e] = ex2_approx(scores[m][n][e] * (scale * LOG2_E) - stats[n].log_sum[i - n * TILE]);
         });
     }
 
@@ -34,7 +34,7 @@ struct Keys {
         });
     }
 
-    template <int TILES> void store(Matrix<Result> gradient, const Sums (&sums)[OWN_TILES][TILES], float factor) const {
+    template <int TILES> void store(Matrix<Result> gradient, const Accumulator (&sums)[OWN_TILES][TILES], float factor) const {
         store_gradient(gradient.from(i64(sequence) * sizes.keys + first, head * TILES * TILE), sums, factor, sizes.keys - first);
     }
 };

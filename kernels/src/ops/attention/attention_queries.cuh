@@ -29,14 +29,14 @@ constexpr bool SPLIT_WEIGHTS = VALUE_DIM <= 32;
 
 // Leaves the second part: what rounding drops.
 void keep_remainders(Scores& weights) {
-    UNROLL for (auto& row : weights) UNROLL for (Sums& tile : row) tile = widened(split(tile).low);
+    UNROLL for (auto& row : weights) UNROLL for (Accumulator& tile : row) tile = widened(split(tile).low);
 }
 
 // The online softmax: weights, their sum and the output are relative to the greatest score so far.
 struct Softmax {
     PerRow most[OWN_TILES], sum[OWN_TILES];  // `sum` is this lane's share.
     PerRow shrink[OWN_TILES];                // What the last step did to the earlier weights.
-    Sums out[OWN_TILES][VALUE_TILES] = {};
+    Accumulator out[OWN_TILES][VALUE_TILES] = {};
 
     // With ACCUMULATE, it goes on from the result in `o` and `log_sum`.
     Softmax(const Queries& queries, Matrix<Result> o, Matrix<float> log_sum) {
@@ -60,11 +60,11 @@ struct Softmax {
             for_each_row([&](int e, int) {
                 const float now = fmaxf(most[m][e], top[e] * (scale * LOG2_E));
                 base[e] = now == -infinity() ? 0 : now;
-                shrink[m][e] = power_of_two(most[m][e] - base[e]);
+                shrink[m][e] = ex2_approx(most[m][e] - base[e]);
                 most[m][e] = now, sum[m][e] *= shrink[m][e];
             });
             UNROLL for (int n = 0; n < STEP_TILES; n++) {
-                for_each([&](int e, int, int) { sum[m][e] += scores[m][n][e] = power_of_two(scores[m][n][e] * (scale * LOG2_E) - base[e]); });
+                for_each([&](int e, int, int) { sum[m][e] += scores[m][n][e] = ex2_approx(scores[m][n][e] * (scale * LOG2_E) - base[e]); });
             }
         }
     }
@@ -77,7 +77,7 @@ struct Softmax {
         UNROLL for (int m = 0; m < OWN_TILES; m++) {
             PerRow total = sum[m].across_lanes(Add{}), inverse;
             for_each_row([&](int e, int row) {
-                inverse[e] = total[e] == 0 ? 0 : reciprocal(total[e]);
+                inverse[e] = total[e] == 0 ? 0 : rcp_approx(total[e]);
                 if (PerRow::leads() && row < queries.valid(m)) queries.part(log_sum, 1, m)[row][0] = (most[m][e] + log2f(total[e])) * (1 / LOG2_E);
             });
             UNROLL for (int c = 0; c < VALUE_TILES; c++) {
@@ -129,7 +129,7 @@ struct KnownSoftmax {
 
     // Turns scores into weights.
     void weigh(Scores& scores, float scale) const {
-        for_each_score([&](int m, int n, int e, int, int) { scores[m][n][e] = power_of_two(scores[m][n][e] * (scale * LOG2_E) - log_sum[m][e]); });
+        for_each_score([&](int m, int n, int e, int, int) { scores[m][n][e] = ex2_approx(scores[m][n][e] * (scale * LOG2_E) - log_sum[m][e]); });
     }
 
     // Turns the weights' gradients into the scores'.

@@ -37,11 +37,11 @@ float log_sum_of(const Logits* row, Logits* kept) {
         const Floats<VECTOR> values = scaled(stored, vector);
         const float before = most;
         UNROLL for (int i = 0; i < VECTOR; i++) most = fmaxf(most, values[i]);
-        sum *= power_of_two(before - most);
-        UNROLL for (int i = 0; i < VECTOR; i++) sum += power_of_two(values[i] - most);
+        sum *= ex2_approx(before - most);
+        UNROLL for (int i = 0; i < VECTOR; i++) sum += ex2_approx(values[i] - most);
     });
     const float row_most = reduce<THREADS>(most, Max{});
-    return row_most + log2f(reduce<THREADS>(sum * power_of_two(most - row_most), Add{}));
+    return row_most + log2f(reduce<THREADS>(sum * ex2_approx(most - row_most), Add{}));
 }
 
 // The same over all parts, from theirs in natural units.
@@ -73,13 +73,13 @@ KERNEL(THREADS) cross_entropy(Matrix<bf16> logits, const int* targets, float* lo
     const float target_logit = held ? to_float(logits[blockIdx.x][target]) : 0;
     const float log_sum = PARTS == 0 ? log_sum_of(row, kept) : log_sum_of_parts(log_sums);
     if (threadIdx.x == 0) losses[blockIdx.x] = held ? log_sum * (1 / LOG2_E) - target_logit : 0;
-    const auto at_target = [&] { return scale * (power_of_two(target_logit * LOG2_E - log_sum) - 1); };
+    const auto at_target = [&] { return scale * (ex2_approx(target_logit * LOG2_E - log_sum) - 1); };
     if (DEFERRED && threadIdx.x == 0) whole_log_sums[blockIdx.x] = log_sum * (1 / LOG2_E), at_targets[blockIdx.x] = held ? at_target() : 0;
     if (!GRADIENT) return;
 
     const auto write_gradient = [&](const Logits& stored, int vector) {
         Floats<VECTOR> values = scaled(stored, vector);
-        UNROLL for (int i = 0; i < VECTOR; i++) values[i] = scale * power_of_two(values[i] - log_sum);
+        UNROLL for (int i = 0; i < VECTOR; i++) values[i] = scale * ex2_approx(values[i] - log_sum);
         assign(row + vector, Logits::from(values));
     };
     __syncthreads();  // Every thread has read the target's logit.

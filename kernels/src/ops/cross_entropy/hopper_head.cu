@@ -39,11 +39,11 @@ struct Powers {
         float most = NEGLIGIBLE, sum = 0;
         UNROLL for (int i = 0; i < VECTOR; i++) most = fmaxf(most, values[i]);
         const float top = warp_max(__float2int_ru(most * LOG2_E)), shift = STRIDE * ceilf((top - HIGHEST) * (1 / STRIDE));
-        UNROLL for (int i = 0; i < VECTOR; i++) sum += values[i] = power_of_two(values[i] * LOG2_E - shift);
+        UNROLL for (int i = 0; i < VECTOR; i++) sum += values[i] = ex2_approx(values[i] * LOG2_E - shift);
         // No power is above 2^(top − shift), so the span's 256 add up to at most 2³¹ units. An integer cannot be NaN, so that goes apart.
         const bool is_finite = __all_sync(~0u, sum < infinity());
-        const u32 units = warp_sum(__float2uint_rn(sum * power_of_two(shift - top + UNIT_BITS)));
-        sum = is_finite ? units * power_of_two(top - shift - UNIT_BITS) : not_a_number();
+        const u32 units = warp_sum(__float2uint_rn(sum * ex2_approx(shift - top + UNIT_BITS)));
+        sum = is_finite ? units * ex2_approx(top - shift - UNIT_BITS) : not_a_number();
         if (!sizes.has(row, col)) return;
         store_once(powers[row] + col, Vector::from(values));
         if (lane() == 0) spans[i64(row) * sizes.across(JOB_COLS) + col / JOB_COLS] = {shift, sum};
@@ -68,7 +68,7 @@ KERNEL(DEFAULT_THREADS) head_losses(Matrix<bf16> powers, int cols, int vocab, co
     shift = reduce<DEFAULT_THREADS>(shift, Max{});
     // In two halves, since the whole factor may be too small for a float when the result is not.
     const auto lowered = [&](float value, int span) {
-        const float half = power_of_two((spans[span].shift - shift) / 2);
+        const float half = ex2_approx((spans[span].shift - shift) / 2);
         return value * half * half;
     };
     for (int i = threadIdx.x; i < count; i += DEFAULT_THREADS) sum += lowered(spans[i].sum, i);
@@ -83,7 +83,7 @@ KERNEL(DEFAULT_THREADS) head_losses(Matrix<bf16> powers, int cols, int vocab, co
     }
     if (threadIdx.x > 0) return;
     const float exponent = target_logits[row] * LOG2_E - shift;
-    powers[row][target] = to_bf16(power_of_two(exponent) - sum);
+    powers[row][target] = to_bf16(ex2_approx(exponent) - sum);
     losses[row] = (log2f(sum) - exponent) * (1 / LOG2_E);
     factors[row] = scale / sum;
 }

@@ -10,7 +10,7 @@ mod tests;
 pub use self::head::Head;
 use super::Source;
 use super::check::Check;
-use super::quantise::{Producer, Softmax};
+use super::quantize::{Producer, Softmax};
 use crate::meta::Cost;
 use crate::{DType, Error, Result, Tensor, padded};
 
@@ -67,7 +67,7 @@ impl CrossEntropy {
     /// As [`Self::run`], or as [`Self::run_part`] if there is a `part`, but the logits stay and may have more padding.
     ///
     /// The gradient comes in two terms. It sets `at_targets`, dense f32 `[tokens, 1]`, to each row's entry at its target, and
-    /// returns the rest for a quantiser to compute. None of that exceeds the gradient's scale.
+    /// returns the rest for a quantizer to compute. None of that exceeds the gradient's scale.
     pub fn run_deferred(
         &self,
         logits: &Tensor,

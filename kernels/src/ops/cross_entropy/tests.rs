@@ -3,7 +3,7 @@ mod head;
 use std::ops::Range;
 
 use super::CrossEntropy;
-use crate::ops::{Element, Quantiser, Rule, Scaling};
+use crate::ops::{Element, Quantizer, Rule, Scaling};
 use crate::testing::{Grid, Heads, Tolerance, Trial, grid, on_every_device};
 use crate::{DType, Result, Tensor};
 
@@ -71,7 +71,7 @@ fn matches_twin(t: &mut Trial, &(tokens, vocab, ref range): &Case) -> Result<()>
     Ok(())
 }
 
-/// The gradient from its two terms, the larger of which is quantised.
+/// The gradient from its two terms, the larger of which is quantized.
 fn deferred(
     t: &mut Trial,
     logits: &Tensor,
@@ -83,8 +83,8 @@ fn deferred(
     let (ids, at_targets) = (Tensor::from_i32(&t.device, targets)?, t.dense_output(DType::F32, [targets.len(), 1], 0)?);
     let others =
         CrossEntropy { vocab, gradient_scale: Some(SCALE) }.run_deferred(logits, part, &ids, total, &at_targets)?;
-    let quantiser = Quantiser { element: Element::E5M2, scaling: Scaling::Blocks(Rule::RoundUp), seen: None };
-    let [others] = quantiser.copies(&others, [false], false)?;
+    let quantizer = Quantizer { element: Element::E5M2, scaling: Scaling::Blocks(Rule::RoundUp), seen: None };
+    let [others] = quantizer.copies(&others, [false], false)?;
     let mut gradient = t.download("deferred dlogits", &others.values, Heads::padded(1, vocab))?;
     for ((row, &target), entry) in gradient.iter_mut().zip(targets).zip(at_targets.to_f32()?) {
         match row.get_mut((target as usize).wrapping_sub(part.map_or(0, |(first, _)| first))) {

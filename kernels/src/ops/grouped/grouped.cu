@@ -35,7 +35,7 @@ template <class Result> struct Job {
     template <bool A_DOWN, bool B_DOWN> void run() const {
         auto& shared = shared_memory<Steps<A_DOWN, B_DOWN>, SHARED_BYTES>();
         const int top = uniform_warp() / 2 * WARP_TILES, left = uniform_warp() % 2 * WARP_TILES;
-        Sums sums[WARP_TILES][WARP_TILES] = {};
+        Accumulator sums[WARP_TILES][WARP_TILES] = {};
 
         const auto fetch_step = [&](int step) {
             shared.a[step % 2].fetch(a, rows, depth, step * DEPTH);
@@ -56,10 +56,10 @@ template <class Result> struct Job {
     }
 
     // A row of tiles, which a weight's gradient adds. All its loads come before its first store, so that they overlap.
-    void write(Sums (&sums)[WARP_TILES], int row, int col, bool add) const {
+    void write(Accumulator (&sums)[WARP_TILES], int row, int col, bool add) const {
         const auto valid = [&](int j) { return col + j * TILE < cols ? rows - row : 0; };
         UNROLL for (int j = 0; add && j < WARP_TILES; j++) {
-            const Sums old = load_rows(out.from(row, col + j * TILE), valid(j));
+            const Accumulator old = load_rows(out.from(row, col + j * TILE), valid(j));
             for_each([&](int e, int, int) { sums[j][e] += old[e]; });
         }
         UNROLL for (int j = 0; j < WARP_TILES; j++) store_rows(out.from(row, col + j * TILE), sums[j], valid(j));

@@ -42,14 +42,14 @@ struct Shared {
     Stage stages[STAGES];
     OutBox slabs[WARPS][SLABS];
     Job jobs[JOB_SLOTS];
-    Ring<STAGES, false> stage_ring;
-    Ring<JOB_SLOTS, true> job_ring;
+    Pipeline<STAGES, false> stage_ring;
+    Pipeline<JOB_SLOTS, true> job_ring;
 };
 
 // ---- The producer: one thread, which runs ahead.
 
-void fetch(Stage& stage, const TensorMap& a, const TensorMap& b, const Job& job, int term, Barrier& landed) {
-    const auto copy = [&](Box& box, const TensorMap& map, int col, Place at) { copy_box(&box, map, col, at.y, at.z, at.w, landed); };
+void fetch(Stage& stage, const TensorMap& a, const TensorMap& b, const Job& job, int term, Mbarrier& landed) {
+    const auto copy = [&](Box& box, const TensorMap& map, int col, Place at) { tma_load(&box, map, col, at.y, at.z, at.w, landed); };
     const Place terms = STACKS_OUT ? in_run(job.first + term, job.end) : in_stack(term, job.expert);
     UNROLL for (int i = 0; i < GROUPS; i++) {
         const int row = job.top + i * GROUP_ROWS;
@@ -78,7 +78,7 @@ void produce(Shared& s, const TensorMap& a, const TensorMap& b, const int* offse
 
 // ---- The warpgroups
 
-void fill(OutBox& slab, const Sums* sums) {
+void fill(OutBox& slab, const Accumulator* sums) {
     UNROLL for (int t = 0; t < SLAB_TILES; t++) {
         if constexpr (STACKS_OUT) {
             for_each([&](int e, int row, int col) {
@@ -91,15 +91,15 @@ void fill(OutBox& slab, const Sums* sums) {
 }
 
 // A warp's rows go out slab by slab. The last ones travel during the next job.
-void write(const Sums (&sums)[TILES], OutBox (&slabs)[SLABS], const TensorMap& out, int left, Place at) {
+void write(const Accumulator (&sums)[TILES], OutBox (&slabs)[SLABS], const TensorMap& out, int left, Place at) {
     static_assert(TILES / SLAB_TILES % SLABS == 0);
     UNROLL for (int t = 0; t < TILES; t += SLAB_TILES) {
         OutBox& slab = slabs[t / SLAB_TILES % SLABS];
-        await_sent<SLABS - 1>();
+        tma_store_wait<SLABS - 1>();
         __syncwarp();
-        fill(slab, sums + t), show_to_engines();
+        fill(slab, sums + t), fence_proxy_async();
         __syncwarp();
-        if (elected()) send_box<STACKS_OUT>(out, left + t * TILE, at.y, at.z, at.w, &slab);
+        if (elect_one()) tma_store<STACKS_OUT>(out, left + t * TILE, at.y, at.z, at.w, &slab);
     }
 }
 
@@ -110,9 +110,9 @@ void consume(Shared& s, const TensorMap& out, const Sizes& sizes, int warp) {
         const Job& slot = s.jobs[drawn % JOB_SLOTS];
         const Job job = {uniform(slot.expert), 0, uniform(slot.end), uniform(slot.top), uniform(slot.left), uniform(slot.steps)};
         s.job_ring.release(drawn);
-        if (!job.exists()) return await_sent<0>();
+        if (!job.exists()) return tma_store_wait<0>();
         if (job.steps > 0 && job.reaches(group * GROUP_ROWS, sizes)) {
-            Sums sums[TILES];
+            Accumulator sums[TILES];
             multiply<A_DOWN, B_DOWN>(sums, s.stages, s.stage_ring, n, job.steps, group, [](int) {});
             write(sums, s.slabs[warp], out, job.left, job.out_at(warp * TILE));
         } else {
@@ -135,14 +135,14 @@ void consume(Shared& s, const TensorMap& out, const Sizes& sizes, int warp) {
 KERNEL((1 + GROUPS) * WARPGROUP, 1) NAME(MAP_PARAMETER a, MAP_PARAMETER b, MAP_PARAMETER out, const int* offsets, Sizes sizes,
                                          u32 jobs, u32 quota, u32* tickets) {
     Shared& s = swizzled_memory<Shared, SHARED_BYTES>();
-    if (threadIdx.x == 0) s.stage_ring.init(WARPS), s.job_ring.init(WARPS), show_to_engines();
+    if (threadIdx.x == 0) s.stage_ring.init(WARPS), s.job_ring.init(WARPS), fence_proxy_async();
     __syncthreads();
     const int warp = uniform_warp();
     if (warp < GROUP_WARPS) {
-        lower_registers<40>();
-        if (warp == 0 && elected()) produce(s, a, b, offsets, sizes, jobs, quota, tickets);
+        setmaxnreg_dec<40>();
+        if (warp == 0 && elect_one()) produce(s, a, b, offsets, sizes, jobs, quota, tickets);
     } else {
-        raise_registers<232>();
+        setmaxnreg_inc<232>();
         consume(s, out, sizes, warp - GROUP_WARPS);
     }
 }

@@ -22,10 +22,10 @@ using Results = Slab<JOB_COLS / VECTOR>;
 // What passes through once should not push the factors out of the cache.
 Vector fetch_once(const bf16* from) {
     Vector vector;
-    load_streaming(vector.pairs, from);
+    ld_global_cs(vector.pairs, from);
     return vector;
 }
-void store_once(bf16* to, const Vector& vector) { store_streaming(to, vector.pairs); }
+void store_once(bf16* to, const Vector& vector) { st_global_cs(to, vector.pairs); }
 
 struct alignas(8) Corner {
     int top, left;
@@ -53,8 +53,8 @@ struct Shared {
     Stage stages[STAGES];
     Results results[WARPS];
     Corner corners[JOB_SLOTS];
-    Ring<STAGES, false, CLUSTER_BLOCKS> stage_ring;
-    Ring<JOB_SLOTS, false, CLUSTER_BLOCKS> job_ring;
+    Pipeline<STAGES, false, CLUSTER_BLOCKS> stage_ring;
+    Pipeline<JOB_SLOTS, false, CLUSTER_BLOCKS> job_ring;
 };
 
 template <class Finisher> struct Fused {
@@ -69,40 +69,40 @@ template <class Finisher> struct Fused {
 
     void run() const {
         Shared& s = swizzled_memory<Shared, SHARED_BYTES>();
-        if (threadIdx.x == 0) s.stage_ring.init(WARPS), s.job_ring.init(WARPS), show_to_engines();
-        wait_for_cluster();
+        if (threadIdx.x == 0) s.stage_ring.init(WARPS), s.job_ring.init(WARPS), fence_proxy_async();
+        cluster_sync();
         const int warp = uniform_warp();
         if (warp < GROUP_WARPS) {
-            lower_registers<40>();
-            if (warp == 0 && elected()) produce(s);
+            setmaxnreg_dec<40>();
+            if (warp == 0 && elect_one()) produce(s);
         } else {
-            raise_registers<232>();
+            setmaxnreg_inc<232>();
             consume(s, warp - GROUP_WARPS);
         }
         __syncwarp();
-        wait_for_cluster();
+        cluster_sync();
     }
 
-    void fetch(Stage& stage, Corner corner, int term, Barrier& landed) const {
+    void fetch(Stage& stage, Corner corner, int term, Mbarrier& landed) const {
         constexpr int SHARE = JOB_COLS / PANEL / CLUSTER_BLOCKS;
-        UNROLL for (int i = 0; i < GROUPS; i++) copy_box(&stage.a[i], a, term, corner.top + i * GROUP_ROWS, 0, 0, landed);
+        UNROLL for (int i = 0; i < GROUPS; i++) tma_load(&stage.a[i], a, term, corner.top + i * GROUP_ROWS, 0, 0, landed);
         UNROLL for (int own = 0; own < SHARE; own++) {
-            const int i = block_in_cluster() * SHARE + own, col = corner.left + i * PANEL % WIDTH, part = i * PANEL / WIDTH;
-            copy_box_to_all<CLUSTER_BLOCKS>(&stage.b[i], b, Finisher::B_DOWN ? col : term, Finisher::B_DOWN ? term : col, part, 0, landed);
+            const int i = cluster_ctarank() * SHARE + own, col = corner.left + i * PANEL % WIDTH, part = i * PANEL / WIDTH;
+            tma_load_multicast<CLUSTER_BLOCKS>(&stage.b[i], b, Finisher::B_DOWN ? col : term, Finisher::B_DOWN ? term : col, part, 0, landed);
         }
     }
 
     // One thread of each block. The first block's draws for all, a job ahead.
     void produce(Shared& s) const {
-        const bool draws = block_in_cluster() == 0;
+        const bool draws = cluster_ctarank() == 0;
         u32 ticket = draws ? atomicAdd(counter, 1) : 0;
         for (u32 drawn = 0, n = 0;; drawn++) {
             Corner* slot = &s.corners[drawn % JOB_SLOTS];
             s.job_ring.await_room(drawn);
-            Barrier& landed = s.job_ring.publish(drawn, sizeof(Corner));
+            Mbarrier& landed = s.job_ring.publish(drawn, sizeof(Corner));
             if (draws) {
                 const auto [top, left] = sizes.corner(ticket, WIDTH);
-                UNROLL for (int block = 0; block < CLUSTER_BLOCKS; block++) send_pair(block, slot, top + block * JOB_ROWS, left, landed);
+                UNROLL for (int block = 0; block < CLUSTER_BLOCKS; block++) st_async(block, slot, top + block * JOB_ROWS, left, landed);
                 ticket = drawn + 1 < quota ? atomicAdd(counter, 1) : ~0u;
             }
             s.job_ring.await(drawn);
@@ -147,7 +147,7 @@ template <class Finisher> struct Fused {
             s.job_ring.await(drawn);
             const Corner read = lane() == 0 ? s.corners[drawn % JOB_SLOTS] : Corner{}, corner = {uniform(read.top), uniform(read.left)};
             if (!corner.exists()) break;
-            Sums sums[TILES];
+            Accumulator sums[TILES];
             multiply<false, Finisher::B_DOWN>(sums, s.stages, s.stage_ring, n, sizes.steps, warp / GROUP_WARPS, [&](int step) {
                 UNROLL_BY(1) while (turns.done * sizes.steps < (step + 1) * TURNS) turns.take(finisher, results);
                 if (step + 1 == sizes.steps) turns.begin(finisher, corner.top + warp * TILE, corner.left);

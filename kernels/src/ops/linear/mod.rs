@@ -10,9 +10,9 @@ mod tests;
 
 pub(super) use self::fused::{FUSED, Fused, JOB_COLS, JOB_ROWS, TERMS_PER_BLOCK};
 pub(crate) use self::native::check_native_mxfp8;
-pub use self::operand::{Operand, quantised_input_grad, quantised_linear, quantised_weight_grad};
+pub use self::operand::{Operand, quantized_input_grad, quantized_linear, quantized_weight_grad};
 use super::check::Check;
-use super::quantise::Code;
+use super::quantize::Code;
 use crate::{DType, Result, Tensor};
 
 /// `out = op(a) op(b)`, or `out +=` that, where `op` may transpose. Sums are taken in f32.

@@ -1,7 +1,7 @@
 //! Trying a GPU's own MXFP8 products against the exact path, before anything relies on them.
 
-use super::{Operand, quantised_input_grad, quantised_linear, quantised_weight_grad};
-use crate::ops::{Element, Quantiser, Rule, Scaling};
+use super::{Operand, quantized_input_grad, quantized_linear, quantized_weight_grad};
+use crate::ops::{Element, Quantizer, Rule, Scaling};
 use crate::random::Random;
 use crate::self_check::distance;
 use crate::{DType, Device, Error, Result, Tensor};
@@ -27,16 +27,16 @@ fn products(device: &Device, coded: bool) -> Result<[Tensor; 3]> {
     let mut operand = |rows, cols| {
         // With a long tail, neighbouring blocks get different scales.
         let x = random.f32(rows, cols, |x| x.powi(3))?;
-        let quantiser = Quantiser { element: Element::E4M3, scaling: Scaling::Blocks(Rule::RoundUp), seen: None };
-        Operand::of_copies(&x.into(), &quantiser, coded)
+        let quantizer = Quantizer { element: Element::E4M3, scaling: Scaling::Blocks(Rule::RoundUp), seen: None };
+        Operand::of_copies(&x.into(), &quantizer, coded)
     };
     let (x, weight, dy) = (operand(tokens, inputs)?, operand(outputs, inputs)?, operand(tokens, outputs)?);
     let [y, dx] = [outputs, inputs].map(|width| Tensor::zeros(device, DType::Bf16, tokens, width));
     let (y, dx, dweight) = (y?, dx?, Tensor::zeros(device, DType::F32, outputs, inputs)?);
-    quantised_linear(&x, &weight, &y)?;
-    quantised_input_grad(&dy, &weight, &dx)?;
+    quantized_linear(&x, &weight, &y)?;
+    quantized_input_grad(&dy, &weight, &dx)?;
     // The second sum shows whether the first is kept.
-    (0..2).try_for_each(|_| quantised_weight_grad(&dy, &x, &dweight))?;
+    (0..2).try_for_each(|_| quantized_weight_grad(&dy, &x, &dweight))?;
     Ok([y, dx, dweight])
 }
 

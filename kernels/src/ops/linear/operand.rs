@@ -1,55 +1,55 @@
-//! The three products in eight bits. Each factor is quantised along the summed axis, so a tensor has two copies.
+//! The three products in eight bits. Each factor is quantized along the summed axis, so a tensor has two copies.
 
 use super::Product;
 use crate::ops::check::Check;
-use crate::ops::quantise::{Factor, Quantiser, Source};
+use crate::ops::quantize::{Factor, Quantizer, Source};
 use crate::{Error, Result, Tensor};
 
-/// An input, a weight or an output's gradient, as quantised products read it.
+/// An input, a weight or an output's gradient, as quantized products read it.
 #[derive(Clone)]
 pub struct Operand {
     shape: [usize; 2],
     /// The copies that exist: along the rows, and transposed.
     copies: [Option<Factor>; 2],
     /// What any other is made from, for as long as a product needs it.
-    source: Option<(Source, Quantiser)>,
+    source: Option<(Source, Quantizer)>,
 }
 
 impl Operand {
-    /// Nothing is quantised yet.
-    pub fn new(x: impl Into<Source>, quantiser: Quantiser) -> Self {
+    /// Nothing is quantized yet.
+    pub fn new(x: impl Into<Source>, quantizer: Quantizer) -> Self {
         let x = x.into();
-        Self { shape: x.shape(), copies: [None, None], source: Some((x, quantiser)) }
+        Self { shape: x.shape(), copies: [None, None], source: Some((x, quantizer)) }
     }
 
     /// Writes both copies in one pass, and lets go of the source.
     pub fn written(self) -> Result<Self> {
-        let Some((x, quantiser)) = &self.source else { return Ok(self) };
-        Self::of_copies(x, quantiser, quantiser.is_native(x.device()))
+        let Some((x, quantizer)) = &self.source else { return Ok(self) };
+        Self::of_copies(x, quantizer, quantizer.is_native(x.device()))
     }
 
     /// The same, if that takes no more memory than making each copy for its product.
     pub fn written_if_free(self) -> Result<Self> {
         match &self.source {
             _ if self.is_compact() => self.written(),
-            Some((x, quantiser)) if x.is_disposable() => {
-                Ok(Self { shape: self.shape, copies: quantiser.copies_over(x)?.map(Some), source: None })
+            Some((x, quantizer)) if x.is_disposable() => {
+                Ok(Self { shape: self.shape, copies: quantizer.copies_over(x)?.map(Some), source: None })
             }
             _ => Ok(self),
         }
     }
 
-    pub(super) fn of_copies(x: &Source, quantiser: &Quantiser, coded: bool) -> Result<Self> {
-        Ok(Self { shape: x.shape(), copies: quantiser.copies(x, [false, true], coded)?.map(Some), source: None })
+    pub(super) fn of_copies(x: &Source, quantizer: &Quantizer, coded: bool) -> Result<Self> {
+        Ok(Self { shape: x.shape(), copies: quantizer.copies(x, [false, true], coded)?.map(Some), source: None })
     }
 
     /// Whether a copy takes one byte for each value, so that both together are no larger than the source.
     pub fn is_compact(&self) -> bool {
         let is_coded = self.copies.iter().flatten().all(|copy| copy.code.is_some());
-        self.source.as_ref().map_or(is_coded, |(x, quantiser)| quantiser.is_native(x.device()))
+        self.source.as_ref().map_or(is_coded, |(x, quantizer)| quantizer.is_native(x.device()))
     }
 
-    /// Keeps only what [`quantised_weight_grad`] reads.
+    /// Keeps only what [`quantized_weight_grad`] reads.
     pub fn for_weight_grad(mut self) -> Self {
         self.copies[0] = None;
         self
@@ -63,8 +63,8 @@ impl Operand {
     fn factor(&self, op: &'static str, transposed: bool) -> Result<Factor> {
         match (&self.copies[usize::from(transposed)], &self.source) {
             (Some(copy), _) => Ok(copy.clone()),
-            (_, Some((x, quantiser))) => {
-                quantiser.copies(x, [transposed], quantiser.is_native(x.device())).map(|[copy]| copy)
+            (_, Some((x, quantizer))) => {
+                quantizer.copies(x, [transposed], quantizer.is_native(x.device())).map(|[copy]| copy)
             }
             _ => Err(Error::argument(op, "an operand lacks the copy that this product reads")),
         }
@@ -72,22 +72,22 @@ impl Operand {
 }
 
 /// Sets `y = x weightᵀ`.
-pub fn quantised_linear(x: &Operand, weight: &Operand, y: &Tensor) -> Result<()> {
-    let name = "quantised_linear";
+pub fn quantized_linear(x: &Operand, weight: &Operand, y: &Tensor) -> Result<()> {
+    let name = "quantized_linear";
     Check::new(name, y).activation("y", y, [x.shape[0], weight.shape[0]])?;
     multiply(name, [(x, false), (weight, false)], y, false)
 }
 
 /// Sets `dx = dy weight`.
-pub fn quantised_input_grad(dy: &Operand, weight: &Operand, dx: &Tensor) -> Result<()> {
-    let name = "quantised_input_grad";
+pub fn quantized_input_grad(dy: &Operand, weight: &Operand, dx: &Tensor) -> Result<()> {
+    let name = "quantized_input_grad";
     Check::new(name, dx).activation("dx", dx, [dy.shape[0], weight.shape[1]])?;
     multiply(name, [(dy, false), (weight, true)], dx, false)
 }
 
 /// Adds `dyᵀ x` to `dweight`.
-pub fn quantised_weight_grad(dy: &Operand, x: &Operand, dweight: &Tensor) -> Result<()> {
-    let name = "quantised_weight_grad";
+pub fn quantized_weight_grad(dy: &Operand, x: &Operand, dweight: &Tensor) -> Result<()> {
+    let name = "quantized_weight_grad";
     Check::new(name, dweight).sums("dweight", dweight, [dy.shape[1], x.shape[1]])?;
     multiply(name, [(dy, true), (x, true)], dweight, true)
 }

@@ -1,4 +1,4 @@
-mod quantised;
+mod quantized;
 
 use super::{linear, linear_input_grad, linear_to_f32, linear_weight_grad};
 use crate::Result;

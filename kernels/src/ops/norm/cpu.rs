@@ -84,7 +84,7 @@ pub(super) fn add(x: &Tensor, addend: &Tensor) -> Result<Tensor> {
     Ok(sum)
 }
 
-/// What is normalised: x, less its mean in a LayerNorm.
+/// What is normalized: x, less its mean in a LayerNorm.
 fn centred(op: &Norm, x: &Tensor) -> Result<Tensor> {
     if op.bias.is_none() {
         return Ok(x.clone());
@@ -146,7 +146,7 @@ impl<'a> Call<'a> {
 
     /// The output in front of the gate.
     #[inline(always)]
-    fn normalise(&self, token: usize, y: &mut [Lanes]) {
+    fn normalize(&self, token: usize, y: &mut [Lanes]) {
         let heads = y.chunks_mut(self.vectors).zip(self.x.lanes(token).chunks(self.vectors));
         for ((head, (y, x)), weight) in heads.enumerate().zip(lanes(&self.weight).chunks(self.vectors).cycle()) {
             let scale = self.inverse_rms(token, head, x);
@@ -158,7 +158,7 @@ impl<'a> Call<'a> {
 
     #[inline(always)]
     fn forward(&self, token: usize, y: &mut [Lanes]) {
-        self.normalise(token, y);
+        self.normalize(token, y);
         for (y, &bias) in y.iter_mut().zip(self.bias.as_deref().map_or(&[][..], lanes)) {
             *y += bias;
         }
@@ -172,7 +172,7 @@ impl<'a> Call<'a> {
     #[inline(always)]
     fn gate_backward(&self, token: usize, dy: &[Lanes], dnormed: &mut [Lanes], dz: &mut [Lanes]) {
         let Some((z, activation)) = &self.gate else { return };
-        self.normalise(token, dz);
+        self.normalize(token, dz);
         for (((dnormed, dz), &z), &dy) in dnormed.iter_mut().zip(dz).zip(z.lanes(token)).zip(dy) {
             let (gate, slope) = activation.with_slope(z);
             *dnormed = dy * gate;

@@ -8,7 +8,7 @@ mod tests;
 
 pub use self::split::SplitNorm;
 use super::check::Check;
-use super::quantise::{Normed, Producer};
+use super::quantize::{Normed, Producer};
 use super::{Activation, Source, add_column_sums};
 use crate::{DType, Result, Tensor};
 
@@ -26,7 +26,7 @@ pub struct Gate<'a> {
 
 /// `y = (weight_offset + weight) ∘ x / sqrt(mean(x²) + eps)`, then plus the bias or times the gate.
 ///
-/// x is `[tokens, heads × stored]`, and each head is normalised alone.
+/// x is `[tokens, heads × stored]`, and each head is normalized alone.
 #[derive(Clone, Copy)]
 pub struct Norm<'a> {
     /// `stored` elements that all heads share, or `heads × stored`.
@@ -74,7 +74,7 @@ impl Norm<'_> {
         self.run(x, Some(addend))
     }
 
-    /// Returns the sum, which is x without an addend, and its norm for a quantiser to compute.
+    /// Returns the sum, which is x without an addend, and its norm for a quantizer to compute.
     ///
     /// It must be an RMS norm of one head, with no gate.
     pub fn deferred(&self, x: &Tensor, addend: Option<&Tensor>) -> Result<(Tensor, Source)> {
@@ -91,7 +91,7 @@ impl Norm<'_> {
         Ok((sum.clone(), Source { x: sum, producer }))
     }
 
-    /// The backward, from the x that was normalised.
+    /// The backward, from the x that was normalized.
     pub fn backward(&self, x: &Tensor, grads: &NormGrads) -> Result<()> {
         self.check(x, &[("dy", Some(grads.dy)), ("bypass", grads.bypass), ("dx", Some(grads.dx)), ("dz", grads.dz)])?
             .parameter("dweight", grads.dweight, self.weight.len())?

@@ -76,7 +76,7 @@ KERNEL(THREADS) norm_sums(Matrix<const bf16> x, Matrix<const bf16> dy, const flo
     if (head.exists && threadIdx.x % LANES == 0) sums[head.place_of_sum(tokens)] = sum;
 }
 
-// If DEFERRED, it sets each token's scale and leaves y to the quantiser.
+// If DEFERRED, it sets each token's scale and leaves y to the quantizer.
 KERNEL(THREADS) norm_forward(Matrix<const bf16> x, Matrix<const bf16> addend, Matrix<const bf16> z, const float* w,
                              const float* bias, Matrix<bf16> sum, Matrix<bf16> y, float* scales, const float* all_squares,
                              i64 tokens, float offset, float eps) {
@@ -87,7 +87,7 @@ KERNEL(THREADS) norm_forward(Matrix<const bf16> x, Matrix<const bf16> addend, Ma
         if (RESIDUAL) addends[n] = head.get(addend, n);
         if (GATE) zs[n] = head.get(z, n);
     }
-    UNROLL for (int n = 0; n < RESIDUAL * ITEMS; n++) {  // The rounded sum is normalised, since that is what the backward sees.
+    UNROLL for (int n = 0; n < RESIDUAL * ITEMS; n++) {  // The rounded sum is normalized, since that is what the backward sees.
         Vector total;
         UNROLL for (int i = 0; i < VECTOR; i++) total[i] = xs[n][i] + addends[n][i];
         head.put(sum, n, total);

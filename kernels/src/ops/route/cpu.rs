@@ -35,7 +35,7 @@ fn scores(router: &Router, logits: &[f32]) -> Vec<f32> {
 }
 
 fn divisor(router: &Router, chosen_scores: impl Iterator<Item = f32>) -> f32 {
-    if router.normalise { chosen_scores.sum::<f32>() + TINY } else { 1.0 }
+    if router.normalize { chosen_scores.sum::<f32>() + TINY } else { 1.0 }
 }
 
 /// Minus infinity is kept for what cannot be chosen.
@@ -95,7 +95,7 @@ pub(super) fn backward(
 fn add_weight_grads(router: &Router, scores: &[f32], chosen: &[i32], dweights: &[f32], dscores: &mut [f32]) {
     let picked: Vec<_> = chosen.iter().map(|&expert| scores.get(expert as usize).map_or(0.0, |&s| s)).collect();
     let divisor = divisor(router, picked.iter().copied());
-    let mean = if router.normalise { weighted_sum(&picked, dweights) / divisor } else { 0.0 };
+    let mean = if router.normalize { weighted_sum(&picked, dweights) / divisor } else { 0.0 };
     for (&expert, dweight) in chosen.iter().zip(dweights) {
         if let Some(dscore) = dscores.get_mut(expert as usize) {
             *dscore += router.scale * (dweight - mean) / divisor;

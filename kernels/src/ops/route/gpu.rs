@@ -19,7 +19,7 @@ fn program(router: &Router) -> Program {
         ("SIGMOID", (router.scoring == Scoring::Sigmoid).into()),
         ("GROUPS", router.groups),
         ("TOP_GROUPS", router.top_groups),
-        ("NORMALISE", router.normalise.into()),
+        ("NORMALIZE", router.normalize.into()),
         ("BLOCK_TOKENS", BLOCK_TOKENS),
         ("RUN", RUN),
     ];

@@ -41,7 +41,7 @@ pub struct Router {
     /// How many of the best groups a token may choose from.
     pub top_groups: usize,
     /// Whether the chosen scores are divided by their sum.
-    pub normalise: bool,
+    pub normalize: bool,
     /// What they are then multiplied by.
     pub scale: f32,
 }

@@ -46,7 +46,7 @@ float value_of(const PerExpert& values, u32 expert) {
     return value;
 }
 
-float divisor_of(float chosen_score) { return NORMALISE ? reduce<WARP>(chosen_score, Add{}) + TINY : 1.0f; }
+float divisor_of(float chosen_score) { return NORMALIZE ? reduce<WARP>(chosen_score, Add{}) + TINY : 1.0f; }
 
 // Minus infinity is kept for what cannot be chosen.
 float choosable(float key) { return key != key ? infinity() : fmaxf(key, -3.40282347e38f); }
@@ -122,7 +122,7 @@ KERNEL(BLOCK_TOKENS * WARP) route_backward(Matrix<const float> logits, const int
     if (token >= tokens) return;
     const PerExpert scores = scores_of(logits[token]);
     const float score = value_of(scores, lane() < TOP_K ? choices[token * TOP_K + lane()] : -1), divisor = divisor_of(score);
-    const float mean_dweight = NORMALISE ? reduce<WARP>(lane() < TOP_K ? score * dweights[token * TOP_K + lane()] : 0.0f, Add{}) / divisor : 0.0f;
+    const float mean_dweight = NORMALIZE ? reduce<WARP>(lane() < TOP_K ? score * dweights[token * TOP_K + lane()] : 0.0f, Add{}) / divisor : 0.0f;
 
     PerExpert dscores = {};
     UNROLL_BY(1) for (i64 k = token * TOP_K; k < (token + 1) * TOP_K; k++) {

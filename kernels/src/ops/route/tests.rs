@@ -3,7 +3,7 @@ use crate::testing::{Grid, Heads, Tolerance, Trial, column_sums, dot, grid, on_e
 use crate::{DType, Device, Result, Tensor};
 
 const SOFTMAX: Router =
-    Router { experts: 8, top_k: 2, scoring: Scoring::Softmax, groups: 1, top_groups: 1, normalise: true, scale: 1.0 };
+    Router { experts: 8, top_k: 2, scoring: Scoring::Softmax, groups: 1, top_groups: 1, normalize: true, scale: 1.0 };
 const SIGMOID: Router = Router { scoring: Scoring::Sigmoid, groups: 4, top_groups: 2, scale: 2.5, ..SOFTMAX };
 
 /// The router, its tokens, and whether logits have only three values and no bias.
@@ -11,11 +11,11 @@ type Case = (Router, usize, bool);
 
 const CASES: [(&str, Case); 12] = [
     ("softmax", (SOFTMAX, 300, false)),
-    ("one token and one choice", (Router { top_k: 1, normalise: false, ..SOFTMAX }, 1, false)),
+    ("one token and one choice", (Router { top_k: 1, normalize: false, ..SOFTMAX }, 1, false)),
     ("every expert", (Router { experts: 5, top_k: 5, ..SOFTMAX }, 9, false)),
     ("Qwen3-Next", (Router { experts: 512, top_k: 10, ..SOFTMAX }, 5, false)),
     ("sigmoid", (SIGMOID, 131, false)),
-    ("odd groups", (Router { experts: 35, groups: 5, top_k: 3, normalise: false, ..SIGMOID }, 37, false)),
+    ("odd groups", (Router { experts: 35, groups: 5, top_k: 3, normalize: false, ..SIGMOID }, 37, false)),
     ("groups of one", (Router { experts: 40, groups: 40, top_groups: 3, ..SIGMOID }, 9, false)),
     ("DeepSeek-V3", (Router { experts: 256, groups: 8, top_groups: 4, top_k: 8, ..SIGMOID }, 9, false)),
     ("the limits", (Router { experts: 1024, groups: 64, top_k: 32, ..SIGMOID }, 2, false)),
@@ -52,7 +52,7 @@ fn choose(router: &Router, logits: &[f64], bias: &[f64]) -> Vec<usize> {
 /// A token's weights and shares.
 fn weigh(router: &Router, logits: &[f64], chosen: &[usize]) -> (Vec<f64>, Vec<f64>) {
     let scores = scores(router, logits);
-    let divisor = if router.normalise { chosen.iter().map(|&e| scores[e]).sum() } else { 1.0 };
+    let divisor = if router.normalize { chosen.iter().map(|&e| scores[e]).sum() } else { 1.0 };
     let total: f64 = scores.iter().sum();
     let weights = chosen.iter().map(|&e| scores[e] / divisor * f64::from(router.scale)).collect();
     (weights, scores.iter().map(|score| score / total).collect())

@@ -35,7 +35,7 @@ struct Backward {
     const bf16* gate_at(int row, int col) const { return z[lesser(row, sizes.rows - 1)] + lesser(col, sizes.cols - VECTOR); }
     Inputs read(int row, int col) const { return {fetch_once(gate_at(row, col)), fetch_once(gate_at(row, col) + sizes.cols)}; }
     // Two lanes share a sector of each half.
-    void expect(int row, int col) const { bring_to_cache(gate_at(row, col) + lane() % 2 * sizes.cols); }
+    void expect(int row, int col) const { prefetch_l2(gate_at(row, col) + lane() % 2 * sizes.cols); }
     void write(const Vector (&dy)[PARTS], const Inputs& inputs, int row, int col) const {
         Floats<VECTOR> dgate, dup;
         UNROLL for (int i = 0; i < VECTOR; i++) {

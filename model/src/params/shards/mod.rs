@@ -30,7 +30,7 @@ pub enum State {
     FirstMoment,
     /// AdamW's running mean of its square.
     SecondMoment,
-    /// The step's unclipped gradient, from [`Shards::finish_gradients`] until the update.
+    /// The step's unclipped gradient, from [`ShardedParams::finish_gradients`] until the update.
     Gradient,
 }
 
@@ -51,7 +51,7 @@ pub struct StepEnd {
 ///
 /// A step is any number of passes, [`finish_gradients`](Self::finish_gradients), [`update`](Self::update) and
 /// [`end_step`](Self::end_step). Only the last may wait for the device.
-pub struct Shards {
+pub struct ShardedParams {
     device: Device,
     mesh: Mesh,
     /// Empty for the blocks of other stages.
@@ -64,8 +64,8 @@ pub struct Shards {
     loads: Option<Loads>,
 }
 
-impl Shards {
-    /// The moments start at zero. The weights are unspecified until they are initialised or loaded.
+impl ShardedParams {
+    /// The moments start at zero. The weights are unspecified until they are initialized or loaded.
     pub(crate) fn new(
         layout: &Layout,
         tied: bool,

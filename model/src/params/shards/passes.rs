@@ -3,17 +3,17 @@
 use std::collections::BTreeMap;
 
 use primus_rt_collectives::{Axis, Group};
-use primus_rt_kernels::ops::{Operand, Quantiser};
+use primus_rt_kernels::ops::{Operand, Quantizer};
 use primus_rt_kernels::{Device, Tensor};
 
-use super::{Shards, no_such_block};
+use super::{ShardedParams, no_such_block};
 use crate::error::{Error, Result};
-use crate::options::Fp8;
+use crate::options::Fp8Recipe;
 use crate::params::loads::Loads;
 use crate::params::weights::Weights;
 use crate::params::{AmaxId, Buffer, ParamId, Reading};
 
-impl Shards {
+impl ShardedParams {
     pub(crate) fn device(&self) -> &Device {
         &self.device
     }
@@ -61,25 +61,25 @@ impl Shards {
         id.view(self.buffer(id)?.weights.whole()?)
     }
 
-    /// A matrix, for quantised products.
-    pub(crate) fn operand(&self, id: ParamId, mode: Fp8, reading: Reading) -> Result<Operand> {
+    /// A matrix, for quantized products.
+    pub(crate) fn operand(&self, id: ParamId, mode: Fp8Recipe, reading: Reading) -> Result<Operand> {
         match &self.buffer(id)?.packed {
             Some(packed) => packed.operand(id, reading),
-            None => Ok(Operand::new(self.weight(id)?, mode.quantiser())),
+            None => Ok(Operand::new(self.weight(id)?, mode.quantizer())),
         }
     }
 
     /// The values that those products read, in bf16 and in the matrix's own layout.
-    pub(crate) fn rounded(&self, id: ParamId, mode: Fp8, reading: Reading) -> Result<Tensor> {
+    pub(crate) fn rounded(&self, id: ParamId, mode: Fp8Recipe, reading: Reading) -> Result<Tensor> {
         match &self.buffer(id)?.packed {
             Some(packed) => packed.decoded(id, reading),
-            None if reading == Reading::Backward => Ok(mode.quantiser().rounded_down(&self.weight(id)?, None)?),
-            None => Ok(mode.quantiser().rounded(&self.weight(id)?)?),
+            None if reading == Reading::Backward => Ok(mode.quantizer().rounded_down(&self.weight(id)?, None)?),
+            None => Ok(mode.quantizer().rounded(&self.weight(id)?)?),
         }
     }
 
-    pub(crate) fn quantiser(&self, id: AmaxId, training: bool) -> Result<Quantiser> {
-        self.amax.as_ref().ok_or_else(|| Error::Misuse(format!("{id:?} was not declared")))?.quantiser(id, training)
+    pub(crate) fn quantizer(&self, id: AmaxId, training: bool) -> Result<Quantizer> {
+        self.amax.as_ref().ok_or_else(|| Error::Misuse(format!("{id:?} was not declared")))?.quantizer(id, training)
     }
 
     pub(crate) fn gradient(&self, id: ParamId) -> Result<Tensor> {

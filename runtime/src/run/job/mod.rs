@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use primus_rt_collectives::Axis;
-use primus_rt_kernels::Mirror;
+use primus_rt_kernels::HostSnapshot;
 use primus_rt_kernels::ops::AdamW;
 
 use super::feed::{Feed, Portion};
@@ -52,7 +52,7 @@ pub(super) struct Job<'a> {
 impl<'a> Job<'a> {
     pub fn new(
         session: &'a Session<'a>,
-        (trainer, mirror): (Trainer<'a>, Option<Mirror>),
+        (trainer, mirror): (Trainer<'a>, Option<HostSnapshot>),
         state: RunState,
         folder: Option<RunFolder>,
         options: &'a TrainOptions,

@@ -10,7 +10,7 @@ KERNEL(THREADS, 1) hopper_attention_dkv(MAP_PARAMETER q, MAP_PARAMETER k, MAP_PA
                                         int tiles, float scale) {
     for_each_job({k, v, q, d_o, schedule, tickets, sizes, positions, stats, tiles}, [&](Consumer& consumer, const Job& job) {
         const Keys keys = {job.sequence, job.head, consumer.first_of_warp(job), sizes};
-        Sums key_sums[1][KEY_TILES] = {}, value_sums[1][VALUE_TILES] = {};
+        Accumulator key_sums[1][KEY_TILES] = {}, value_sums[1][VALUE_TILES] = {};
         Scores weights, gradients;
         Rounded rounded_weights, dscores;
 

@@ -13,7 +13,7 @@ KERNEL(THREADS, 1) hopper_attention_dq(MAP_PARAMETER q, MAP_PARAMETER k, MAP_PAR
         const Queries queries = {job.sequence, job.head, consumer.first_of_warp(job), {sizes, positions, job.sequence}};
         const KnownSoftmax softmax(queries, o, log_sums, d_o);
         softmax.store(queries, stats, tiles);
-        Sums sums[1][KEY_TILES] = {};
+        Accumulator sums[1][KEY_TILES] = {};
         Scores weights, gradients;
         Rounded dscores;
 

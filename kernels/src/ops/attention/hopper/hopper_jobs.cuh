@@ -65,9 +65,9 @@ struct Shared {
     Either<OWNS_VALUED, OwnValued, Absent> own_valued[JOB_SLOTS];
     Either<OWNS_KEYS, StepStats, Absent> stats[STAGES];  // They come and go with `keyed`.
     Job jobs[JOB_SLOTS];
-    Ring<JOB_SLOTS, true> job_ring;
-    Ring<STAGES, OWNS_KEYS> keyed_ring;
-    Ring<STAGES, false> valued_ring;
+    Pipeline<JOB_SLOTS, true> job_ring;
+    Pipeline<STAGES, OWNS_KEYS> keyed_ring;
+    Pipeline<STAGES, false> valued_ring;
 };
 
 struct Producer {
@@ -86,7 +86,7 @@ struct Producer {
             const int slot = jobs % JOB_SLOTS;
             s.job_ring.await_room(jobs);
             s.jobs[slot] = job;
-            Barrier& landed = s.job_ring.publish(jobs, job.exists() ? OWN_BYTES : 0);
+            Mbarrier& landed = s.job_ring.publish(jobs, job.exists() ? OWN_BYTES : 0);
             if (!job.exists()) return;
             s.own_keyed[slot].fetch(own_keyed, job.sequence, job.first, job.head, landed);
             if constexpr (OWNS_VALUED) s.own_valued[slot].fetch(own_valued, job.sequence, job.first, job.head, landed);
@@ -96,9 +96,9 @@ struct Producer {
 
     void fetch_step(Shared& s, u32 n, int sequence, int token, int head) const {
         s.keyed_ring.await_room(n);
-        Barrier& landed = s.keyed_ring.publish(n, KEYED_BYTES);
+        Mbarrier& landed = s.keyed_ring.publish(n, KEYED_BYTES);
         s.keyed[n % STAGES].fetch(keyed, sequence, token, head, landed);
-        if (OWNS_KEYS) copy_bytes(&s.stats[n % STAGES], stats + stats_index(sequence, head, token / TILE, tiles), sizeof(StepStats), landed);
+        if (OWNS_KEYS) cp_async_bulk(&s.stats[n % STAGES], stats + stats_index(sequence, head, token / TILE, tiles), sizeof(StepStats), landed);
         s.valued_ring.await_room(n);
         s.valued[n % STAGES].fetch(valued, sequence, token, head, s.valued_ring.publish(n, sizeof(Valued)));
     }

@@ -31,8 +31,8 @@ template <int BEHIND, class Memory = Shared> struct Step {
     void finish_scores(Scores& scores) const { finish<BEHIND + OWNS_VALUED>(scores); }
     void finish_weight_gradients(Scores& gradients) const { finish<BEHIND>(gradients); }
 
-    void start_adding_keyed(Sums (&sums)[1][KEY_TILES], Rounded& left) const { start_adding(sums[0], left.tiles, s.keyed[n % STAGES]); }
-    void start_adding_valued(Sums (&sums)[1][VALUE_TILES], Rounded& left) const {
+    void start_adding_keyed(Accumulator (&sums)[1][KEY_TILES], Rounded& left) const { start_adding(sums[0], left.tiles, s.keyed[n % STAGES]); }
+    void start_adding_valued(Accumulator (&sums)[1][VALUE_TILES], Rounded& left) const {
         if (!OWNS_VALUED) s.valued_ring.await(n);
         start_adding(sums[0], left.tiles, s.valued[n % STAGES]);
     }
@@ -43,7 +43,7 @@ template <int BEHIND, class Memory = Shared> struct Step {
 
     // Keeps the arithmetic on `scores` ahead of the next wait for a product, which the assembler would move before it.
     // It moves nothing over a branch, so this awaits the job again, which has long come.
-    void settle(Scores& scores) const { pin(scores), s.job_ring.await(job); }
+    void settle(Scores& scores) const { fence_operand(scores), s.job_ring.await(job); }
 };
 
 struct Consumer {
@@ -103,8 +103,8 @@ struct Consumer {
 
     // Two warpgroups start their scores in turn, or they would fall into step and leave the tensor cores idle together.
     // Three do better without.
-    void take_turn() const { if (GROUPS == 2) wait_at(1 + group, 2 * WARPGROUP); }
-    void pass_turn() const { if (GROUPS == 2) arrive_at(2 - group, 2 * WARPGROUP); }
+    void take_turn() const { if (GROUPS == 2) bar_sync(1 + group, 2 * WARPGROUP); }
+    void pass_turn() const { if (GROUPS == 2) bar_arrive(2 - group, 2 * WARPGROUP); }
 
     // The compiler must see that all lanes have the same job, to keep the addresses in the warp's common registers.
     Job next_job() const {
@@ -118,14 +118,14 @@ struct Consumer {
 template <class Work> void for_each_job(const Producer& producer, Work work) {
     Shared& s = swizzled_memory<Shared, SHARED_BYTES>();
     constexpr int WARPS = GROUPS * GROUP_WARPS;
-    if (threadIdx.x == 0) s.job_ring.init(WARPS), s.keyed_ring.init(WARPS), s.valued_ring.init(WARPS), show_to_engines();
+    if (threadIdx.x == 0) s.job_ring.init(WARPS), s.keyed_ring.init(WARPS), s.valued_ring.init(WARPS), fence_proxy_async();
     __syncthreads();
     const int warp = uniform_warp();
     if (warp < GROUP_WARPS) {
-        lower_registers<PRODUCER_REGISTERS>();
-        if (warp == 0 && elected()) producer.run(s);
+        setmaxnreg_dec<PRODUCER_REGISTERS>();
+        if (warp == 0 && elect_one()) producer.run(s);
     } else {
-        raise_registers<GROUP_REGISTERS>();
+        setmaxnreg_inc<GROUP_REGISTERS>();
         Consumer consumer = {s, warp - GROUP_WARPS};
         if (consumer.group == 1) consumer.pass_turn();
         for (;;) {

@@ -28,7 +28,7 @@ KERNEL(THREADS, RESIDENT) attention_dkv(Matrix<const bf16> q, Matrix<const bf16>
         copy_object<THREADS>(s.stages[step % STAGES].stats, stats + stats_index(keys.sequence, head, query / TILE, tiles));
     };
 
-    Sums key_sums[OWN_TILES][KEY_TILES] = {}, value_sums[OWN_TILES][VALUE_TILES] = {};
+    Accumulator key_sums[OWN_TILES][KEY_TILES] = {}, value_sums[OWN_TILES][VALUE_TILES] = {};
     pipeline<STAGES>(SHARING * per_head, fetch, [&](int step) {
         const Stage& stage = s.stages[step % STAGES];
         if (!keys.seen_by_step(query_at(step), stage.stats)) return;

@@ -14,7 +14,7 @@ KERNEL(THREADS, RESIDENT) attention_dq(Matrix<const bf16> q, Matrix<const bf16> 
     const KnownSoftmax softmax(queries, o, log_sums, d_o);
     softmax.store(queries, stats, tiles);
 
-    Sums sums[OWN_TILES][KEY_TILES] = {};
+    Accumulator sums[OWN_TILES][KEY_TILES] = {};
     block.for_each_step(s.stages, s.own.keyed, k, v, [&](Scores& weights, const Pair<Streamed>& stage) {
         Scores gradients;
         score(gradients, s.own.valued, block.warp, stage.valued);

@@ -64,7 +64,7 @@ template <int DIM> void score(Scores& scores, const Owned<DIM>& own, int warp, c
 }
 
 // sums += weights streamed.
-template <int DIM> void add_weighted(Sums (&sums)[OWN_TILES][DIM / TILE], const Scores& weights, const Rows<STEP, DIM>& streamed) {
+template <int DIM> void add_weighted(Accumulator (&sums)[OWN_TILES][DIM / TILE], const Scores& weights, const Rows<STEP, DIM>& streamed) {
     UNROLL for (int n = 0; n < STEP_TILES; n++) {
         Tile left[OWN_TILES];
         UNROLL for (int m = 0; m < OWN_TILES; m++) left[m] = rounded(weights[m][n]);

@@ -13,7 +13,7 @@ pub(super) struct ChunkGrads {
     pub dbeta: [f32; CHUNK],
 }
 
-/// The gradients of the normalised q and k by their roles, without each token's read of its own write.
+/// The gradients of the normalized q and k by their roles, without each token's read of its own write.
 struct Roles {
     /// q reads earlier tokens.
     q_reads: Tile,

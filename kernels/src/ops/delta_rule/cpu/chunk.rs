@@ -24,8 +24,8 @@ pub(super) const CHUNK: usize = 16;
 pub(super) struct Chunk {
     /// Whether a write first takes away what its key reads.
     pub erases: bool,
-    pub q: Normalised,
-    pub k: Normalised,
+    pub q: Normalized,
+    pub k: Normalized,
     pub beta: [f32; CHUNK],
     /// `exp g`.
     pub decay: Tile,
@@ -62,11 +62,11 @@ impl Chunk {
             }
         }
         let erases = call.shape.recurrence != Recurrence::Mamba2;
-        let q = Normalised::new(
+        let q = Normalized::new(
             Tile::gather(&call.q, tokens.clone(), head.key_head, key_dim),
             erases.then_some(call.shape.scale),
         );
-        let k = Normalised::new(Tile::gather(&call.k, tokens, head.key_head, key_dim), erases.then_some(1.0));
+        let k = Normalized::new(Tile::gather(&call.k, tokens, head.key_head, key_dim), erases.then_some(1.0));
         Self { erases, q, k, beta, decay, from_start, to_end }
     }
 
@@ -158,14 +158,14 @@ fn decays(head: &Head, tokens: Range<usize>) -> Tile {
 }
 
 /// Rows brought to one length, if one is given.
-pub(super) struct Normalised {
+pub(super) struct Normalized {
     pub rows: Tile,
     length: Option<f32>,
     /// What each row was multiplied by.
     factors: [f32; CHUNK],
 }
 
-impl Normalised {
+impl Normalized {
     #[inline(always)]
     fn new(mut rows: Tile, length: Option<f32>) -> Self {
         let mut factors = [1.0; CHUNK];
@@ -178,7 +178,7 @@ impl Normalised {
         Self { rows, length, factors }
     }
 
-    /// From the gradient of the normalised rows to that of the original ones.
+    /// From the gradient of the normalized rows to that of the original ones.
     #[inline(always)]
     pub fn backward(&self, mut grad: Tile) -> Tile {
         let Some(length) = self.length else { return grad };

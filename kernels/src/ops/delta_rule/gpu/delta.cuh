@@ -132,4 +132,4 @@ template <class T> Matrix<T> transposed_state(T* states, i64 record, int tiles, 
     return {states + (record * tiles + first) * TILE * KEY_DIM, KEY_DIM};
 }
 
-Sums identity_tile(bool on_diagonal) { return generate([&](int, int row, int col) { return float(on_diagonal && row == col); }); }
+Accumulator identity_tile(bool on_diagonal) { return generate([&](int, int row, int col) { return float(on_diagonal && row == col); }); }

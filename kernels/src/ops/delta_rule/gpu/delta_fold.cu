@@ -15,7 +15,7 @@ KERNEL(THREADS) delta_fold(Fold fold, const float* summaries, const float* first
     const auto summary_at = [&](int step) {
         return (i64(record / fold.heads) * fold.steps + (fold.reverse ? fold.steps - 1 - step : step)) * fold.heads + record % fold.heads;
     };
-    Sums kept[KEY_TILES], written;
+    Accumulator kept[KEY_TILES], written;
     const auto fetch = [&](int step) {
         const Matrix<const float> m = transposed_state(summaries, summary_at(step), SUMMARY_TILES, VALUE_TILES);
         UNROLL for (int c = 0; c < KEY_TILES; c++) kept[c] = generate([&](int, int row, int col) { return m[c * TILE + col][own * TILE + row]; });
@@ -23,7 +23,7 @@ KERNEL(THREADS) delta_fold(Fold fold, const float* summaries, const float* first
     };
 
     fetch(0);
-    Sums state = first ? load_rows(mine(first, record, fold.tiles), TILE) : identity_tile(tile == VALUE_TILES + own);
+    Accumulator state = first ? load_rows(mine(first, record, fold.tiles), TILE) : identity_tile(tile == VALUE_TILES + own);
     for (int step = 0; step < fold.steps; step++) {
         if (entering) store_rows(mine(entering, summary_at(step), fold.tiles), state, TILE);
         auto& shared = parts[step % 2];
@@ -32,7 +32,7 @@ KERNEL(THREADS) delta_fold(Fold fold, const float* summaries, const float* first
 
         SplitTile m[KEY_TILES];
         UNROLL for (int c = 0; c < KEY_TILES; c++) m[c] = split(kept[c]);
-        Sums sums[2] = {written};
+        Accumulator sums[2] = {written};
         if (step + 1 < fold.steps) fetch(step + 1);
         __syncthreads();
         UNROLL for (int c = 0; c < KEY_TILES; c++) multiply(sums[c % 2], SplitTile{shared.get(0, c), shared.get(1, c)}, m[c]);

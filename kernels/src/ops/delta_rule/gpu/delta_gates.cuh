@@ -84,8 +84,8 @@ struct alignas(16) Gates {
     }
 
     // The decay between two tokens, given in either order, and from the chunk's start to one.
-    float between(int a, int b, int channel = 0) const { return power_of_two(-fabsf(total[a][channel] - total[b][channel])); }
-    float from_start(int token, int channel = 0) const { return power_of_two(total[token][channel]); }
+    float between(int a, int b, int channel = 0) const { return ex2_approx(-fabsf(total[a][channel] - total[b][channel])); }
+    float from_start(int token, int channel = 0) const { return ex2_approx(total[token][channel]); }
 
     // What is left of E for the product of token i with token j, once the operands have their factors.
     float pair_weight(int i, int j) const {
@@ -94,24 +94,24 @@ struct alignas(16) Gates {
     }
 
     // KDA's factors for one tile of q or k: at a level, as the `later` token of its pairs or the earlier; Γ; and Λ.
-    Sums at_level(int level, int block, int tile, bool later) const {
+    Accumulator at_level(int level, int block, int tile, bool later) const {
         return factors(block, tile, [&](int token, int channel) {
             if (level != WHOLE) return between(token, (token >> level | 1) * (1 << level) - 1, channel);
             const float from_middle = total[token][channel] - total[CHUNK - 1][channel] / 2;
-            return power_of_two(later ? from_middle : -from_middle);
+            return ex2_approx(later ? from_middle : -from_middle);
         });
     }
-    Sums incoming(int block, int tile) const {
+    Accumulator incoming(int block, int tile) const {
         return factors(block, tile, [&](int token, int channel) { return from_start(token, channel); });
     }
-    Sums outgoing(int block, int tile) const {
+    Accumulator outgoing(int block, int tile) const {
         return factors(block, tile, [&](int token, int channel) { return between(token, CHUNK - 1, channel); });
     }
 
-    template <class Factor> static Sums factors(int block, int tile, Factor factor) {
+    template <class Factor> static Accumulator factors(int block, int tile, Factor factor) {
         return generate([&](int, int row, int col) { return PER_CHANNEL ? factor(block * TILE + row, tile * TILE + col) : 1.0f; });
     }
 };
 
 // A tile of q or k with its factors, as an operand.
-Tile with_factors(const Tile& tile, const Sums& factors) { return PER_CHANNEL ? rounded(widened(tile) * factors) : tile; }
+Tile with_factors(const Tile& tile, const Accumulator& factors) { return PER_CHANNEL ? rounded(widened(tile) * factors) : tile; }

@@ -8,9 +8,9 @@
 struct alignas(16) FloatBlock {
     float values[TILE][24];
 
-    void operator=(const Sums& sums) { for_each([&](int e, int row, int col) { values[row][col] = sums[e]; }); }
-    Sums get() const { return generate([&](int, int row, int col) { return values[row][col]; }); }
-    Sums get_transposed() const { return generate([&](int, int row, int col) { return values[col][row]; }); }
+    void operator=(const Accumulator& sums) { for_each([&](int e, int row, int col) { values[row][col] = sums[e]; }); }
+    Accumulator get() const { return generate([&](int, int row, int col) { return values[row][col]; }); }
+    Accumulator get_transposed() const { return generate([&](int, int row, int col) { return values[col][row]; }); }
 };
 
 // `lower` is L, until its diagonal blocks become T's. Where it is OVERLAID, a barrier comes before it is written.
@@ -47,8 +47,8 @@ struct Shared : Operands {
 };
 
 // Finds this warp's tokens' norms, and returns the product of its q and k with no factors.
-Sums measure(Shared& s, int block) {
-    Sums qq = {}, kk = {}, qk = {};
+Accumulator measure(Shared& s, int block) {
+    Accumulator qq = {}, kk = {}, qk = {};
     UNROLL for (int c = 0; c < KEY_TILES; c++) {
         const Tile q = s.q.get(block, c), k = s.k.get(block, c);
         if (DELTA) multiply(qq, q, q), multiply(kk, k, k);
@@ -75,7 +75,7 @@ void store_scales(const Shared& s, Scales& scales, float scale) {
 
 void store_decayed(const Shared& s, Decayed& decayed, int block) {
     UNROLL_BY(2) for (int c = 0; c < KEY_TILES; c++) {
-        const Sums in = s.gates.incoming(block, c), out = s.gates.outgoing(block, c);
+        const Accumulator in = s.gates.incoming(block, c), out = s.gates.outgoing(block, c);
         const Tile q = s.q.get(block, c), k = s.k.get(block, c);
         decayed.q_in.set(block, c, with_factors(q, in));
         decayed.k_in.set(block, c, with_factors(k, in));
@@ -84,7 +84,7 @@ void store_decayed(const Shared& s, Decayed& decayed, int block) {
 }
 
 // This warp's block row of Q Kᵀ and K Kᵀ, at the level WHOLE. The whole block must call it.
-template <class Memory> void multiply_whole(Memory& s, int block, Sums (&qk)[BLOCKS], Sums (&kk)[BLOCKS]) {
+template <class Memory> void multiply_whole(Memory& s, int block, Accumulator (&qk)[BLOCKS], Accumulator (&kk)[BLOCKS]) {
     if constexpr (PER_CHANNEL) {
         UNROLL_BY(2) for (int c = 0; c < KEY_TILES; c++) s.earlier_k.tiles[block][c] = with_factors(s.k.get(block, c), s.gates.at_level(WHOLE, block, c, false));
         __syncthreads();
@@ -95,7 +95,7 @@ template <class Memory> void multiply_whole(Memory& s, int block, Sums (&qk)[BLO
     }();
     for_row(block, [&](auto count) {
         UNROLL_BY(2) for (int c = 0; c < KEY_TILES; c++) {
-            const Sums own = s.gates.at_level(WHOLE, block, c, true);
+            const Accumulator own = s.gates.at_level(WHOLE, block, c, true);
             const Tile q = with_factors(s.q.get(block, c), own), k = with_factors(s.k.get(block, c), own);
             UNROLL for (int other = 0; other < count.VALUE; other++) {
                 const Tile other_k = right(earlier_k, other, c);
@@ -107,12 +107,12 @@ template <class Memory> void multiply_whole(Memory& s, int block, Sums (&qk)[BLO
 }
 
 // KDA: adds one level's pairs to a block of Q Kᵀ and of K Kᵀ.
-void add_level(const Shared& s, int level, int block, int other, Sums& qk, Sums& kk) {
-    Sums level_qk = {}, level_kk = {};
+void add_level(const Shared& s, int level, int block, int other, Accumulator& qk, Accumulator& kk) {
+    Accumulator level_qk = {}, level_kk = {};
     UNROLL_BY(4) for (int c = 0; c < KEY_TILES; c++) {
-        const Sums own = s.gates.at_level(level, block, c, true);
+        const Accumulator own = s.gates.at_level(level, block, c, true);
         const bool same = level < LEVELS_IN_BLOCK;
-        const Sums theirs = same ? own : s.gates.at_level(level, other, c, false);
+        const Accumulator theirs = same ? own : s.gates.at_level(level, other, c, false);
         const Tile k = s.k.get(block, c), other_k = same ? k : s.k.get(other, c);
         multiply(level_qk, with_factors(s.q.get(block, c), own), with_factors(other_k, theirs));
         if (SPLIT) {  // Near beta = 2, the inverse magnifies the rounding of K Kᵀ.
@@ -140,7 +140,7 @@ void invert(FloatBlock& block) {
 }
 
 // Makes a block of P and of L from those of Q Kᵀ and K Kᵀ.
-void store_pairs(Shared& s, Mixing& mixing, int block, int other, Sums qk, Sums kk, const Sums& plain_qk, float scale) {
+void store_pairs(Shared& s, Mixing& mixing, int block, int other, Accumulator qk, Accumulator kk, const Accumulator& plain_qk, float scale) {
     for_each([&](int e, int row, int col) {
         const int i = block * TILE + row, j = other * TILE + col;
         const float weight = s.gates.pair_weight(i, j) * s.k_norm[j];
@@ -153,7 +153,7 @@ void store_pairs(Shared& s, Mixing& mixing, int block, int other, Sums qk, Sums 
     s.lower(block, other) = kk;
 }
 
-void store_a(Mixing& mixing, int row, int col, const Sums& transposed_block) {
+void store_a(Mixing& mixing, int row, int col, const Accumulator& transposed_block) {
     const SplitTile a = split(transposed_block);
     mixing.a_transposed[0](row, col) = a.high;
     if (SPLIT) mixing.a_transposed[SPLIT](row, col) = a.low;
@@ -165,11 +165,11 @@ void store_inverse(const Shared& s, Mixing& mixing, int col) {
     SplitTile found[BLOCKS];
     UNROLL for (int i = 0; i < BLOCKS; i++) {
         if (i < col) continue;
-        Sums t = {};
+        Accumulator t = {};
         if (i == col) {
             t = s.lower(i, i).get_transposed();
         } else {
-            Sums inner = {};
+            Accumulator inner = {};
             UNROLL for (int k = 0; k < i; k++) if (k >= col) multiply(inner, found[k], split(s.lower(i, k).get()));
             multiply(t, split(generate([&](int e, int, int) { return -inner[e]; })), split(s.lower(i, i).get()));
         }
@@ -194,20 +194,20 @@ KERNEL(THREADS, RESIDENT) delta_prepare(Sizes sizes, Matrix<const bf16> q, Matri
 
     s.q.fetch(chunk, q, key_head * KEY_DIM), s.k.fetch(chunk, k, key_head * KEY_DIM);
     s.gates.fetch(chunk, g, beta, positions, head, block);
-    await_copies();
+    cp_async_wait_all();
     __syncthreads();
-    const Sums plain_qk = measure(s, block);
+    const Accumulator plain_qk = measure(s, block);
     if (PER_CHANNEL) s.gates.accumulate();
 
     if (PER_CHANNEL) store_decayed(s, decayed[chunk.record(sizes, head)], block);
     if (!(PER_CHANNEL && SPLIT) && s.gates.gentle()) {
-        Sums qk[BLOCKS] = {}, kk[BLOCKS] = {};
+        Accumulator qk[BLOCKS] = {}, kk[BLOCKS] = {};
         multiply_whole(s, block, qk, kk);
         if (OVERLAID) __syncthreads();
         UNROLL for (int other = 0; other < BLOCKS; other++) if (other <= block) store_pairs(s, mixing, block, other, qk[other], kk[other], plain_qk, scale);
     } else {
         for (int other = 0; other <= block; other++) {
-            Sums qk = {}, kk = {};
+            Accumulator qk = {}, kk = {};
             UNROLL for (int level = 0; level < LEVELS; level++) if (level_has_blocks(level, block, other)) add_level(s, level, block, other, qk, kk);
             store_pairs(s, mixing, block, other, qk, kk, plain_qk, scale);
         }

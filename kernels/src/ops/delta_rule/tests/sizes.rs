@@ -11,7 +11,7 @@ use crate::{DType, Device, Result, Tensor};
 pub(super) fn is_duly_refused(device: &Device, case: &Case) -> bool {
     let refused = is_refused(case.layer, case.dims[0], device.limits());
     if refused {
-        assert_refused(run(&device.stand_in(), case.layer, case.dims));
+        assert_refused(run(&device.to_meta(), case.layer, case.dims));
     }
     refused
 }

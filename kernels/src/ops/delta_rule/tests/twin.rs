@@ -93,8 +93,8 @@ struct Unit {
 }
 
 impl Unit {
-    fn new(x: &[f64], normalise: bool) -> Self {
-        let length = normalise.then(|| (dot(x, x) + 1e-6).sqrt());
+    fn new(x: &[f64], normalize: bool) -> Self {
+        let length = normalize.then(|| (dot(x, x) + 1e-6).sqrt());
         Self { unit: x.iter().map(|x| x / length.unwrap_or(1.0)).collect(), length }
     }
 

@@ -2,15 +2,15 @@
 #pragma once
 #include "delta_grads.cuh"
 
-struct GateTerms { Sums later, earlier; };
+struct GateTerms { Accumulator later, earlier; };
 
 // What reaches tile c of q and k through the states, and from each token's product with itself.
-GateTerms add_state_grads(const Shared& s, const Own& own, int c, const StateProducts& products, int n, Sums& dq, Sums& dk) {
+GateTerms add_state_grads(const Shared& s, const Own& own, int c, const StateProducts& products, int n, Accumulator& dq, Accumulator& dk) {
     const int block = own.block, first = block * TILE;
-    const Sums in = own.keys.gates.incoming(block, c), q = widened(own.keys.q.get(block, c)), k = widened(own.keys.k.get(block, c));
-    const Sums q_reads = times_rows(products.q_reads[n], own.keys.scales.q_in + first) * in;
-    const Sums k_reads = times_rows(products.k_reads[n], own.keys.scales.k_in + first) * in;
-    const Sums k_writes = times_rows(products.k_writes[n], own.keys.scales.k_out + first) * own.keys.gates.outgoing(block, c);
+    const Accumulator in = own.keys.gates.incoming(block, c), q = widened(own.keys.q.get(block, c)), k = widened(own.keys.k.get(block, c));
+    const Accumulator q_reads = times_rows(products.q_reads[n], own.keys.scales.q_in + first) * in;
+    const Accumulator k_reads = times_rows(products.k_reads[n], own.keys.scales.k_in + first) * in;
+    const Accumulator k_writes = times_rows(products.k_writes[n], own.keys.scales.k_out + first) * own.keys.gates.outgoing(block, c);
     for_each([&](int e, int row, int) {
         dq[e] += q_reads[e] + s.diagonals[0][first + row] * k[e];
         dk[e] += k_writes[e] - k_reads[e] + s.diagonals[0][first + row] * q[e];
@@ -19,17 +19,17 @@ GateTerms add_state_grads(const Shared& s, const Own& own, int c, const StatePro
 }
 
 // What reaches tile c of q and k through one level's pairs of tokens. Their blocks' indices differ by FIRST to LAST, in xor.
-template <int FIRST, int LAST> void add_level_grads(const Shared& s, const Own& own, int level, int c, Sums& dq, Sums& dk, Sums& later) {
+template <int FIRST, int LAST> void add_level_grads(const Shared& s, const Own& own, int level, int c, Accumulator& dq, Accumulator& dk, Accumulator& later) {
     const int block = own.block;
-    const Sums as_later = own.keys.gates.at_level(level, block, c, true), as_earlier = own.keys.gates.at_level(level, block, c, false);
+    const Accumulator as_later = own.keys.gates.at_level(level, block, c, true), as_earlier = own.keys.gates.at_level(level, block, c, false);
     const Tile own_k = own.keys.k.get(block, c), later_q = with_factors(own.keys.q.get(block, c), as_later);
     const Tile later_k = with_factors(own_k, as_later), earlier_k = with_factors(own_k, as_earlier);
     const auto of_level = [&](const Tile& pairs) { return masked(pairs, [&](int row, int col) { return LAST > 0 || level_has_tokens(level, row, col); }); };
 
-    Sums q_reads = {}, k_reads = {}, k_is_read = {};
+    Accumulator q_reads = {}, k_reads = {}, k_is_read = {};
     UNROLL for (int n = FIRST; n <= LAST; n++) {
         const int other = block ^ n;
-        const auto operand = [&](const TokenRows<KEY_DIM>& rows, const Tile& mine, const Sums& factors) {
+        const auto operand = [&](const TokenRows<KEY_DIM>& rows, const Tile& mine, const Accumulator& factors) {
             return transposed(n == 0 ? mine : with_factors(rows.get(other, c), factors));
         };
         if (other <= block) {
@@ -38,13 +38,13 @@ template <int FIRST, int LAST> void add_level_grads(const Shared& s, const Own& 
             multiply(k_reads, of_level(s.pairs[1](block, other).get()), k);
         }
         if (n == 0 || other > block) {
-            const Sums theirs = own.keys.gates.at_level(level, other, c, true);
+            const Accumulator theirs = own.keys.gates.at_level(level, other, c, true);
             multiply(k_is_read, of_level(s.pairs[0](other, block).get_transposed()), operand(own.keys.q, later_q, theirs));
             multiply(k_is_read, of_level(s.pairs[1](other, block).get_transposed()), operand(own.keys.k, later_k, theirs));
         }
     }
     // A pair enters `later` at both its tokens, with opposite signs. Using the rounded operands makes those cancel exactly.
-    const Sums q = widened(later_q), reader = widened(later_k), read = widened(earlier_k);
+    const Accumulator q = widened(later_q), reader = widened(later_k), read = widened(earlier_k);
     for_each([&](int e, int, int) {
         dq[e] += as_later[e] * q_reads[e];
         dk[e] += as_later[e] * k_reads[e] + as_earlier[e] * k_is_read[e];
@@ -52,7 +52,7 @@ template <int FIRST, int LAST> void add_level_grads(const Shared& s, const Own& 
     });
 }
 
-void add_all_levels(const Shared& s, const Own& own, bool gentle, int c, Sums& dq, Sums& dk, Sums& later) {
+void add_all_levels(const Shared& s, const Own& own, bool gentle, int c, Accumulator& dq, Accumulator& dk, Accumulator& later) {
     if (gentle) return add_level_grads<0, 3>(s, own, WHOLE, c, dq, dk, later);
     UNROLL_BY(1) for (int level = 0; level < LEVELS_IN_BLOCK; level++) add_level_grads<0, 0>(s, own, level, c, dq, dk, later);
     add_level_grads<1, 1>(s, own, LEVELS_IN_BLOCK, c, dq, dk, later);
@@ -62,30 +62,30 @@ void add_all_levels(const Shared& s, const Own& own, bool gentle, int c, Sums& d
 // dg of this warp's tile n, which may lie past the last. The whole block must call it.
 void store_gate_grads(Shared& s, const Own& own, const Pass& pass, int n, const GateTerms& terms, Matrix<float> dg) {
     const int block = own.block, c = own.tile(n);
-    Sums later, earlier;
+    Accumulator later, earlier;
     if (own.has(n)) {
         later = running_sums<false>(terms.later, s.by_block[0][block] + c * TILE);
         earlier = running_sums<true>(terms.earlier, s.by_block[1][block] + c * TILE);
     }
     __syncthreads();
     if (!own.has(n)) return;
-    const Sums rest = generate([&](int, int, int col) {
+    const Accumulator rest = generate([&](int, int, int col) {
         float sum = s.state_share[c * TILE + col];
         UNROLL for (int step = 1; step < BLOCKS; step++) sum += s.by_block[(block ^ step) < block][block ^ step][c * TILE + col];
         return sum;
     });
     const Matrix<float> target = pass.chunk.of(dg, pass.head * KEY_DIM + c * TILE, block * TILE);
     const int valid = pass.chunk.valid - block * TILE;
-    const Sums before = load_rows(target, pass.adds() ? valid : 0);
-    const Sums sums = generate([&](int e, int, int) { return later[e] + earlier[e] + rest[e] + (SLICES > 1 ? before[e] : 0); });
+    const Accumulator before = load_rows(target, pass.adds() ? valid : 0);
+    const Accumulator sums = generate([&](int e, int, int) { return later[e] + earlier[e] + rest[e] + (SLICES > 1 ? before[e] : 0); });
     for_each([&](int e, int row, int col) {
-        if (e % 2 == 0 && row < valid) store_word(reinterpret_cast<uint2*>(target[row] + col), uint2{__float_as_uint(sums[e]), __float_as_uint(sums[e + 1])});
+        if (e % 2 == 0 && row < valid) st_global(reinterpret_cast<uint2*>(target[row] + col), uint2{__float_as_uint(sums[e]), __float_as_uint(sums[e + 1])});
     });
 }
 
 // As in delta_head_grads.cuh.
 template <class Await, class Release>
-void run_pass(Shared& s, const Own& own, const Pass& pass, float scale, Sums (&dq)[OWN_TILES], Sums (&dk)[OWN_TILES], Matrix<float> dg,
+void run_pass(Shared& s, const Own& own, const Pass& pass, float scale, Accumulator (&dq)[OWN_TILES], Accumulator (&dk)[OWN_TILES], Matrix<float> dg,
               Await await_keys, Release release_values) {
     UNROLL for (int first = 0; first < OWN_TILES; first += BATCH) {
         const StateProducts products = multiply_states(s, own, first);

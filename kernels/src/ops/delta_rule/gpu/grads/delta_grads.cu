@@ -22,7 +22,7 @@ delta_grads(Sizes sizes, ROWS_PARAMETER q, ROWS_PARAMETER k, Matrix<const float>
         keys.gates.fetch_channels(pass.chunk, g, pass.head);
         if (!starts_copies(warp)) return;
         const Prepared& record = prepared[pass.chunk.record(sizes, pass.head)];
-        keys_landing.arrive_expecting(2 * sizeof(keys.q) + sizeof(Scales) + sizeof(SavedGates));
+        keys_landing.arrive_expect_tx(2 * sizeof(keys.q) + sizeof(Scales) + sizeof(SavedGates));
         keys.q.fetch(pass.chunk, q, pass.key_head, keys_landing), keys.k.fetch(pass.chunk, k, pass.key_head, keys_landing);
         fetch_record(keys.scales, &record.scales, keys_landing), fetch_record(keys.gates.saved(), &record.gates, keys_landing);
     };
@@ -31,7 +31,7 @@ delta_grads(Sizes sizes, ROWS_PARAMETER q, ROWS_PARAMETER k, Matrix<const float>
         if (starts_copies(warp)) {
             const i64 record = pass.chunk.record(sizes, pass.head);
             const int part = pass.head * SLICES + pass.slice, tile = pass.slice * SLICE_TILES;
-            values_landing.arrive_expecting(sizeof(Values));
+            values_landing.arrive_expect_tx(sizeof(Values));
             s.d_o.fetch(pass.chunk, d_o, part, values_landing), s.dv.fetch(pass.chunk, dv, part, values_landing);
             fetch_record(s.u, writes[record].tiles[tile], values_landing);
             fetch_record(s.state, states[record].tiles[tile], values_landing);
@@ -45,17 +45,17 @@ delta_grads(Sizes sizes, ROWS_PARAMETER q, ROWS_PARAMETER k, Matrix<const float>
     fetch_ahead(next, 0, uniform_warp());
     u32 count = 0;
     for (int job = blockIdx.x; job < jobs; job += gridDim.x) {
-        Sums dq[OWN_TILES] = {}, dk[OWN_TILES] = {};
+        Accumulator dq[OWN_TILES] = {}, dk[OWN_TILES] = {};
         UNROLL_BY(1) for (int step = 0; step < STEPS; step++, count++) {
             const Own own = {s.slots[count % KEY_SLOTS]};
             const int next_job = step + 1 < STEPS ? job : job + gridDim.x;
             pass = next, next = Pass(sizes, next_job, (step + 1) % STEPS);
-            await_copies();
+            cp_async_wait_all();
             __syncthreads();
             if (KEY_SLOTS == 1) fetch_keys(pass, own.keys, own.warp);
             values_landing.await(count);
             const auto await_keys = [&] {
-                if (KEY_SLOTS == 1) await_copies(), __syncthreads();
+                if (KEY_SLOTS == 1) cp_async_wait_all(), __syncthreads();
                 keys_landing.await(count);
             };
             run_pass(s, own, pass, scale, dq, dk, dg, await_keys, [&] {

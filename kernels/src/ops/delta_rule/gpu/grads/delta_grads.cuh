@@ -29,22 +29,22 @@ struct Shared : Operands {
 // over pairs cancels almost wholly, so it is taken here, before the rounding.
 void find_pair_grads(Shared& s, const Own& own, bool erasing, float scale) {
     const int block = own.block, first = block * TILE;
-    Sums grads[BLOCKS], products[BLOCKS];
+    Accumulator grads[BLOCKS], products[BLOCKS];
     multiply_pairs(s, own, erasing, grads, products);
     const float* norms = erasing ? own.keys.scales.k_norm : own.keys.scales.q_norm;
-    const Sums by_row = generate([&](int, int row, int) { return norms[first + row] * (erasing ? -1 : scale); });
+    const Accumulator by_row = generate([&](int, int row, int) { return norms[first + row] * (erasing ? -1 : scale); });
     PerRow later = {};
-    Sums diagonal = {};
+    Accumulator diagonal = {};
     UNROLL for (int other = 0; other < BLOCKS; other++) if (other <= block) {
-        const Sums weighted = generate([&](int e, int row, int col) {
+        const Accumulator weighted = generate([&](int e, int row, int col) {
             const int j = other * TILE + col;
             return grads[other][e] * by_row[e] * (own.keys.gates.pair_weight(first + row, j) * own.keys.scales.k_norm[j]);
         });
-        const Sums apart = generate([&](int e, int row, int col) { return may_be_diagonal(e) && first + row == other * TILE + col ? 0 : weighted[e]; });
+        const Accumulator apart = generate([&](int e, int row, int col) { return may_be_diagonal(e) && first + row == other * TILE + col ? 0 : weighted[e]; });
         diagonal = grads[other];  // The last block's stays.
         s.pairs[erasing](block, other) = rounded(generate([&](int e, int, int) { return PER_CHANNEL || erasing ? apart[e] : weighted[e]; }));
         if (PER_CHANNEL) continue;
-        const Sums terms = apart * products[other];
+        const Accumulator terms = apart * products[other];
         later.combine(terms, Add{});
         store_column_sums(terms, s.by_block[erasing][block] + other * TILE);
     }
@@ -60,7 +60,7 @@ void find_pairs_and_state_share(Shared& s, const Own& own, float scale) {
     UNROLL_BY(1) for (int erasing = own.group; erasing < 2; erasing += GROUPS) find_pair_grads(s, own, erasing, scale);
     if (own.block >= 2) return;  // They have the most pairs.
     for (int c = own.group * 2 + own.block; c < KEY_TILES; c += 2 * GROUPS) {
-        Sums products = {};
+        Accumulator products = {};
         UNROLL for (int v = 0; v < SLICE_TILES; v++) multiply(products, s.state.get_transposed(v, c), right_transposed(s.dstate, v, c));
         for_diagonal(products, [&](int i, float value) { s.state_share[c * TILE + i] = value * own.keys.scales.carry[(c * TILE + i) % GATES]; });
     }
@@ -70,7 +70,7 @@ void find_pairs_and_state_share(Shared& s, const Own& own, float scale) {
 struct Normed {
     const TokenRows<KEY_DIM>& x;
     const float* norms;
-    const Sums (&dx)[OWN_TILES];
+    const Accumulator (&dx)[OWN_TILES];
     int set;
 
     void measure(Shared& s, const Own& own) const {
@@ -84,7 +84,7 @@ struct Normed {
         const Sums along = generate([&](int, int row, int) { return s.token_total(set, first + row) * norms[first + row] * norms[first + row]; });
         out = pass.chunk.of(out, pass.key_head * KEY_DIM + own.tile(0) * TILE, first);
         UNROLL for (int n = 0; n < OWN_TILES; n++) if (own.has(n)) {
-            const Sums values = widened(x.get(own.block, own.tile(n)));
+            const Accumulator values = widened(x.get(own.block, own.tile(n)));
             store_rows(out.from(0, n * TILE), generate([&](int e, int, int) { return dx[n][e] - values[e] * along[e]; }), pass.chunk.valid - first);
         }
     }

@@ -18,7 +18,7 @@ StateProducts multiply_states(const Operands& s, const Own& own, int first) {
 }
 
 // This warp's block row, up to the diagonal, of dO Uᵀ and for GDN of Q Kᵀ; or with `erasing`, of dV Uᵀ and K Kᵀ.
-void multiply_pairs(const Operands& s, const Own& own, bool erasing, Sums (&grads)[BLOCKS], Sums (&products)[BLOCKS]) {
+void multiply_pairs(const Operands& s, const Own& own, bool erasing, Accumulator (&grads)[BLOCKS], Accumulator (&products)[BLOCKS]) {
     UNROLL for (int other = 0; other < BLOCKS; other++) grads[other] = products[other] = {};
     for_row(own.block, [&](auto count) {
         UNROLL for (int v = 0; v < SLICE_TILES; v++) {
@@ -33,8 +33,8 @@ void multiply_pairs(const Operands& s, const Own& own, bool erasing, Sums (&grad
 }
 
 // GDN: dq += dP K and dk += dN K + dPᵀ Q + dNᵀ K. Calls `meanwhile`, which must leave both alone.
-template <class Work> void add_pair_grads(const Operands& s, const Own& own, Sums (&dq)[OWN_TILES], Sums (&dk)[OWN_TILES], Work meanwhile) {
-    const auto add = [&](Sums (&sums)[OWN_TILES], const Tile& pairs, const TokenRows<KEY_DIM>& rows, int other) {
+template <class Work> void add_pair_grads(const Operands& s, const Own& own, Accumulator (&dq)[OWN_TILES], Accumulator (&dk)[OWN_TILES], Work meanwhile) {
+    const auto add = [&](Accumulator (&sums)[OWN_TILES], const Tile& pairs, const TokenRows<KEY_DIM>& rows, int other) {
         UNROLL for (int n = 0; n < OWN_TILES; n++) if (own.has(n)) multiply(sums[n], pairs, right_transposed(rows, other, own.tile(n)));
     };
     meanwhile();

@@ -27,7 +27,7 @@ void store_gate_grads(const Shared& s, const Pass& pass, Matrix<float> dg) {
 
 // `await_keys` comes before the first use of the keys. `release_values` follows one, after the last use of dO, dV, U and the states.
 template <class Await, class Release>
-void run_pass(Shared& s, const Own& own, const Pass& pass, float scale, Sums (&dq)[OWN_TILES], Sums (&dk)[OWN_TILES], Matrix<float> dg,
+void run_pass(Shared& s, const Own& own, const Pass& pass, float scale, Accumulator (&dq)[OWN_TILES], Accumulator (&dk)[OWN_TILES], Matrix<float> dg,
               Await await_keys, Release release_values) {
     const int first_token = own.block * TILE;
     PerRow later = {}, earlier = {};
@@ -35,10 +35,10 @@ void run_pass(Shared& s, const Own& own, const Pass& pass, float scale, Sums (&d
         const StateProducts products = multiply_states(s, own, first);
         if (first == 0) await_keys();
         UNROLL for (int n = first; n < first + BATCH; n++) if (own.has(n)) {
-            const Sums q_reads = times_rows(products.q_reads[n - first], own.keys.scales.q_in + first_token);
-            const Sums k_reads = times_rows(products.k_reads[n - first], own.keys.scales.k_in + first_token);
-            const Sums k_writes = times_rows(products.k_writes[n - first], own.keys.scales.k_out + first_token);
-            const Sums q = widened(own.keys.q.get(own.block, own.tile(n))), k = widened(own.keys.k.get(own.block, own.tile(n)));
+            const Accumulator q_reads = times_rows(products.q_reads[n - first], own.keys.scales.q_in + first_token);
+            const Accumulator k_reads = times_rows(products.k_reads[n - first], own.keys.scales.k_in + first_token);
+            const Accumulator k_writes = times_rows(products.k_writes[n - first], own.keys.scales.k_out + first_token);
+            const Accumulator q = widened(own.keys.q.get(own.block, own.tile(n))), k = widened(own.keys.k.get(own.block, own.tile(n)));
             for_each([&](int e, int, int) {
                 dq[n][e] += q_reads[e], dk[n][e] += k_writes[e];
                 later[e] += q[e] * q_reads[e], earlier[e] += k[e] * k_writes[e];

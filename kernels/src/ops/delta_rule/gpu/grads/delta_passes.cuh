@@ -52,4 +52,4 @@ struct Own {
 };
 
 // dO Sᵀ, dV Sᵀ and U dSᵀ, for BATCH of a warp's tiles.
-struct StateProducts { Sums q_reads[BATCH], k_reads[BATCH], k_writes[BATCH]; };
+struct StateProducts { Accumulator q_reads[BATCH], k_reads[BATCH], k_writes[BATCH]; };

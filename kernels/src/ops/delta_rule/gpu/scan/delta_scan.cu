@@ -14,15 +14,15 @@ delta_scan(Sizes sizes, Segments segments, ROWS_PARAMETER q, ROWS_PARAMETER k, R
         const i64 record = chunk.record(sizes, strip.head);
         const auto& keys = stage.keys;
 
-        Sums recalled[BLOCKS], out[BLOCKS];
+        Accumulator recalled[BLOCKS], out[BLOCKS];
         const auto keep = [&](int c, const Tile& tile) { if (!SUMMARY) states[record].tiles[strip.tile()][c] = tile; };
         read_state<DELTA, !SUMMARY>(state.tiles, recalled, keys.k_in(), out, keys.q_in(), keep, [&] { state.carry_over(scales); });
 
         Tile r[BLOCKS], u[BLOCKS], kept[BLOCKS];
         UNROLL for (int i = 0; i < BLOCKS; i++) {
-            const Sums value = widened(strip.has_values() ? stage.values.get_transposed(i, warp()) : Tile{});
+            const Accumulator value = widened(strip.has_values() ? stage.values.get_transposed(i, warp()) : Tile{});
             r[i] = rounded(generate([&](int e, int, int col) { return DELTA ? value[e] - recalled[i][e] * scales.k_in[i * TILE + col] : value[e]; }));
-            Sums written = {};
+            Accumulator written = {};
             UNROLL for (int part = SPLIT; part >= 0; part--) {
                 UNROLL for (int j = DELTA ? 0 : i; j <= i; j++) multiply(written, r[j], right_transposed(mixing.a_transposed[part](i, j)));
             }

@@ -70,7 +70,7 @@ struct Strip {
 
 // A strip's part of Sᵀ or dSᵀ.
 struct Running {
-    Sums tiles[KEY_TILES];
+    Accumulator tiles[KEY_TILES];
 
     // From `states`, or if that is null, from [0 | I].
     Running(const Sizes& sizes, const Strip& strip, const float* states) {
@@ -105,7 +105,7 @@ void for_each_chunk(const Sizes& sizes, const Segments& segments, const Strip& s
         const Chunk chunk = chunk_at(step);
         Stage& stage = s.stages[step % STAGES];
         Landing& landing = s.landings[step % STAGES];
-        landing.arrive_expecting(sizeof(stage.keys) + sizeof(stage.mixing) + (strip.has_values() ? sizeof(stage.values) : 0));
+        landing.arrive_expect_tx(sizeof(stage.keys) + sizeof(stage.mixing) + (strip.has_values() ? sizeof(stage.values) : 0));
         stage.keys.fetch(chunk, q, k, key_head, decayed + (PER_CHANNEL ? chunk.record(sizes, strip.head) : 0), landing);
         if (strip.has_values()) stage.values.fetch(chunk, values, strip.head * (VALUE_DIM / SLICE) + strip.slice, landing);
         fetch_record(stage.mixing, prepared + chunk.record(sizes, strip.head), landing);
@@ -115,7 +115,7 @@ void for_each_chunk(const Sizes& sizes, const Segments& segments, const Strip& s
     UNROLL for (int step = 0; step < STAGES - 1; step++) fetch(step);
     UNROLL_BY(1) for (u32 step = 0; step < count; step++) {
         if (STAGES == 1) __syncthreads(), fetch(step);
-        if (!HOPPER) await_copies();
+        if (!HOPPER) cp_async_wait_all();
         __syncthreads();
         if (STAGES > 1) fetch(step + STAGES - 1);
         s.landings[step % STAGES].await(step / STAGES);

@@ -24,7 +24,7 @@ delta_scan_backward(Sizes sizes, Segments segments, ROWS_PARAMETER q, ROWS_PARAM
         const auto& keys = stage.keys;
         constexpr bool SOLVES = DELTA || !SUMMARY;
 
-        Sums dwritten[BLOCKS], unused[BLOCKS];
+        Accumulator dwritten[BLOCKS], unused[BLOCKS];
         const auto keep = [&](int c, const Tile& tile) { if (!SUMMARY) dstates[chunk.record(sizes, strip.head)].tiles[strip.tile()][c] = tile; };
         read_state<SOLVES, false>(dstate.tiles, dwritten, keys.k_out(), unused, keys.k_out(), keep, [&] { dstate.carry_over(scales); });
 
@@ -36,7 +36,7 @@ delta_scan_backward(Sizes sizes, Segments segments, ROWS_PARAMETER q, ROWS_PARAM
             dwritten[j] = times_columns(dwritten[j], scales.k_out + j * TILE);
             UNROLL for (int i = j; i < BLOCKS; i++) multiply(dwritten[j], dout[i], right_transposed(mixing.p(i, j)));
             du[j] = rounded(dwritten[j]);
-            Sums dvalue = {};
+            Accumulator dvalue = {};
             UNROLL for (int part = SPLIT; part >= 0; part--) {
                 UNROLL for (int i = j; i < (DELTA ? BLOCKS : j + 1); i++) multiply(dvalue, du[i], right(mixing.a_transposed[part](i, j)));
             }

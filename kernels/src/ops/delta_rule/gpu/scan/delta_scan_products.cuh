@@ -3,7 +3,7 @@
 #pragma once
 #include "delta_loads.cuh"
 
-using StateTiles = Sums[KEY_TILES];
+using StateTiles = Accumulator[KEY_TILES];
 
 #if HOPPER
 
@@ -16,23 +16,23 @@ u64 by_tokens(const KeyTiles& keys, int block) { return describe_quarters(&keys,
 
 // a = Sᵀ Aᵀ if FIRST, and b = Sᵀ Bᵀ if SECOND. Calls `keep(c, tile)` with each rounded tile of Sᵀ.
 template <bool FIRST, bool SECOND, class Keys, class Keep, class Work>
-void read_state(const StateTiles& state, Sums (&a)[BLOCKS], const Keys& a_keys, Sums (&b)[BLOCKS], const Keys& b_keys, Keep keep, Work meanwhile) {
+void read_state(const StateTiles& state, Accumulator (&a)[BLOCKS], const Keys& a_keys, Accumulator (&b)[BLOCKS], const Keys& b_keys, Keep keep, Work meanwhile) {
 #if HOPPER
     Tile tiles[KEY_TILES];
     UNROLL for (int c = 0; c < KEY_TILES; c++) tiles[c] = rounded(state[c]);
     if (FIRST) forget(a);
     if (SECOND) forget(b);
-    pin(tiles), open_batch();
+    fence_operand(tiles), wgmma_fence();
     UNROLL for (int c = 0; c < KEY_TILES; c++) {
-        if (FIRST) Product<BLOCKS>::start<false>(a, tiles[c].quarters, by_channels(a_keys, c), c > 0);
-        if (SECOND) Product<BLOCKS>::start<false>(b, tiles[c].quarters, by_channels(b_keys, c), c > 0);
+        if (FIRST) Wgmma<BLOCKS>::start<false>(a, tiles[c].quarters, by_channels(a_keys, c), c > 0);
+        if (SECOND) Wgmma<BLOCKS>::start<false>(b, tiles[c].quarters, by_channels(b_keys, c), c > 0);
     }
-    close_batch();
+    wgmma_commit();
     UNROLL for (int c = 0; c < KEY_TILES; c++) keep(c, tiles[c]);
     meanwhile();
     finish<0>(tiles);
-    if (FIRST) pin(a);
-    if (SECOND) pin(b);
+    if (FIRST) fence_operand(a);
+    if (SECOND) fence_operand(b);
 #else
     UNROLL for (int i = 0; i < BLOCKS; i++) a[i] = b[i] = {};
     UNROLL for (int c = 0; c < KEY_TILES; c++) {
@@ -51,16 +51,16 @@ void read_state(const StateTiles& state, Sums (&a)[BLOCKS], const Keys& a_keys, 
 template <bool SECOND, class Keys, class Work>
 void add_to_state(StateTiles& state, Tile (&a)[BLOCKS], const Keys& a_keys, Tile (&b)[BLOCKS], const Keys& b_keys, Work meanwhile) {
 #if HOPPER
-    if (SECOND) pin(b);
-    pin(state), pin(a), open_batch();
+    if (SECOND) fence_operand(b);
+    fence_operand(state), fence_operand(a), wgmma_fence();
     UNROLL for (int i = 0; i < BLOCKS; i++) {
-        Product<KEY_TILES>::start<true>(state, a[i].quarters, by_tokens(a_keys, i), true);
-        if (SECOND) Product<KEY_TILES>::start<true>(state, b[i].quarters, by_tokens(b_keys, i), true);
+        Wgmma<KEY_TILES>::start<true>(state, a[i].quarters, by_tokens(a_keys, i), true);
+        if (SECOND) Wgmma<KEY_TILES>::start<true>(state, b[i].quarters, by_tokens(b_keys, i), true);
     }
-    close_batch();
+    wgmma_commit();
     meanwhile();
     finish<0>(state, a);
-    if (SECOND) pin(b);
+    if (SECOND) fence_operand(b);
 #else
     meanwhile();
     UNROLL for (int i = 0; i < BLOCKS; i++) UNROLL for (int c = 0; c < KEY_TILES; c++) {

@@ -1,5 +1,5 @@
 use super::{ELEMENT, Packing, Rule, Sharing, Stretch};
-use crate::ops::quantise::element::{Scale, amax};
+use crate::ops::quantize::element::{Scale, amax};
 use crate::{Result, Tensor};
 
 pub(super) fn measure(packing: Packing, own: Stretch, scales: &Tensor) -> Result<()> {

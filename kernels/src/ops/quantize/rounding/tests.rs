@@ -1,8 +1,8 @@
-use crate::ops::{Element, Permutation, Quantiser, Rule, Scaling};
+use crate::ops::{Element, Permutation, Quantizer, Rule, Scaling};
 use crate::random::Random;
 use crate::{DType, Device, Result, Tensor, ops};
 
-const MXFP8: Quantiser = Quantiser { element: Element::E4M3, scaling: Scaling::Blocks(Rule::RoundUp), seen: None };
+const MXFP8: Quantizer = Quantizer { element: Element::E4M3, scaling: Scaling::Blocks(Rule::RoundUp), seen: None };
 const COLS: usize = 48;
 
 /// What a dense layer's weight gradient would read of these rows alone.

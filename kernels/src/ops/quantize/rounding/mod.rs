@@ -5,12 +5,12 @@ mod gpu;
 #[cfg(test)]
 mod tests;
 
-use super::Quantiser;
+use super::Quantizer;
 use crate::ops::Groups;
 use crate::ops::check::Check;
 use crate::{DType, Result, Tensor};
 
-impl Quantiser {
+impl Quantizer {
     /// For a product that sums along the rows of `x`.
     pub fn rounded(&self, x: &Tensor) -> Result<Tensor> {
         self.copies(&x.clone().into(), [false], false).map(|[copy]| copy.values)

@@ -2,7 +2,7 @@
 
 use super::{BLOCK, Packing, Rule, Sharing, Stretch};
 use crate::gpu::{Grid, Program, Source, arguments, source};
-use crate::ops::quantise::gpu::{FP8, defines};
+use crate::ops::quantize::gpu::{FP8, defines};
 use crate::{Device, Result, Tensor};
 
 const SOURCE: Source = source!("packing.cu", FP8);

@@ -32,8 +32,8 @@ fn every_bf16_becomes_the_nearest_number(device: &Device) -> Result<()> {
         assert_eq!([top, top.next_up()].map(|amax| element.reach(amax)), [top, 2.0 * top], "{element:?}");
 
         let scaling = Scaling::Expected(Tensor::from_f32(device, DType::F32, 1, 1, &[top])?);
-        let quantiser = Quantiser { element, scaling, seen: None };
-        let ([coded], [exact]) = (quantiser.copies(&x, [false], true)?, quantiser.copies(&x, [false], false)?);
+        let quantizer = Quantizer { element, scaling, seen: None };
+        let ([coded], [exact]) = (quantizer.copies(&x, [false], true)?, quantizer.copies(&x, [false], false)?);
         for ((&x, byte), value) in values.iter().zip(coded.values.read_raw::<u8>()?).zip(exact.values.to_f32()?) {
             let decoded = element.decode(byte, SCALE);
             if x.is_finite() {

@@ -1,4 +1,4 @@
-// Quantises the matrix of a `Producer` along its rows, and along its columns into a transposed copy, and raises `seen` to its
+// Quantizes the matrix of a `Producer` along its rows, and along its columns into a transposed copy, and raises `seen` to its
 // largest magnitude.
 // Contract: PLAIN, TRANSPOSED and SEEN say which results are wanted. Rows are whole, aligned vectors. A copy is padded with
 //           zeros to its width, which the grid covers. Without BLOCKS, the one scale follows from `expected`.
@@ -34,7 +34,7 @@ struct Copy {
     void write(int row, int col, bool inside, const Floats<8>& values, u32 scale) const {
         if (BLOCKS) scale = scale_for(reduce<BLOCK / 8>(largest(values), Max{}));
         if (!inside || col >= width) return;
-        store_quantised<!BLOCKS || CARRY == 0>(start_of(elements, row) + col, values, scale);
+        store_quantized<!BLOCKS || CARRY == 0>(start_of(elements, row) + col, values, scale);
         if (CODED && BLOCKS && col % BLOCK == 0) scales[scale_place(width, row, col / BLOCK)] = scale;
     }
 };
@@ -46,7 +46,7 @@ struct Patch {
     Input* at(int row, int col) { return &values[row][col ^ row / 8 % 8 * 8]; }
 };
 
-KERNEL(DEFAULT_THREADS, 3) quantise(Matrix<const Input> x, Matrix<const Input> dy, const float* of_rows, const float* of_columns,
+KERNEL(DEFAULT_THREADS, 3) quantize(Matrix<const Input> x, Matrix<const Input> dy, const float* of_rows, const float* of_columns,
                                     const int* targets, float constant, int first, int classes, int rows, int cols, int across,
                                     Matrix<Element> plain_elements, Scale* plain_scales, int plain_width,
                                     Matrix<Element> transposed_elements, Scale* transposed_scales, int transposed_width,

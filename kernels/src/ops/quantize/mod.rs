@@ -1,4 +1,4 @@
-//! Quantising a matrix to eight bits, along the axis that a product sums over.
+//! Quantizing a matrix to eight bits, along the axis that a product sums over.
 
 mod cpu;
 mod element;
@@ -33,9 +33,9 @@ pub enum Scaling {
     Expected(Tensor),
 }
 
-/// How a tensor is quantised.
+/// How a tensor is quantized.
 #[derive(Clone)]
-pub struct Quantiser {
+pub struct Quantizer {
     /// What each value becomes. Under one scale for the tensor, that is its variant [on](Element::on) the device.
     pub element: Element,
     /// What it is divided by first.
@@ -44,7 +44,7 @@ pub struct Quantiser {
     pub seen: Option<Tensor>,
 }
 
-/// A quantised matrix whose rows run along the summed axis, padded with zeros.
+/// A quantized matrix whose rows run along the summed axis, padded with zeros.
 #[derive(Clone)]
 pub(crate) struct Factor {
     /// Bytes, if there is a code. Otherwise the values that they stand for, which bf16 holds exactly.
@@ -74,7 +74,7 @@ struct Pass<'a> {
     seen: Option<&'a Tensor>,
 }
 
-impl Quantiser {
+impl Quantizer {
     /// Whether `device` multiplies the bytes themselves. If not, it gets the same result through bf16.
     pub(crate) fn is_native(&self, device: &Device) -> bool {
         if self.blocks().is_some() { device.multiplies_mxfp8() } else { device.multiplies_fp8() }
@@ -126,7 +126,7 @@ impl Quantiser {
     }
 
     fn check(&self, source: &Source) -> Result<()> {
-        let check = Check::new("quantise", &source.x);
+        let check = Check::new("quantize", &source.x);
         source.check(&check)?;
         if let Scaling::Expected(expected) = &self.scaling {
             check.parameter("the expected magnitude", expected, 1)?;

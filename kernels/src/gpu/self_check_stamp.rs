@@ -7,9 +7,9 @@ use xxhash_rust::xxh3::xxh3_128;
 use super::{Gpu, cache};
 
 /// The place of one such note. A cache that cannot be read or written costs only time.
-pub struct Receipt(Option<PathBuf>);
+pub struct SelfCheckStamp(Option<PathBuf>);
 
-impl Receipt {
+impl SelfCheckStamp {
     /// For this GPU's kind, its libraries, the running program and whatever else `more` describes.
     pub fn new(gpu: &Gpu, more: &str) -> Self {
         let path = || {

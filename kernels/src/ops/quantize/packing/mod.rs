@@ -9,7 +9,7 @@ mod tests;
 
 use std::ops::Range;
 
-use super::{BLOCK, Element, Pass, Quantiser, Rule, Scaling};
+use super::{BLOCK, Element, Pass, Quantizer, Rule, Scaling};
 use crate::ops::Operand;
 use crate::ops::check::Check;
 use crate::{DType, Device, Result, Tensor};
@@ -98,10 +98,10 @@ impl Packing {
     /// The whole matrix, from its bytes. The products that it is for get the bits that its bf16 values would give.
     pub fn operand(self, elements: &Tensor, scales: &Tensor) -> Result<Operand> {
         let values = self.decoded(elements, scales)?;
-        // Quantising them again in the same way rounds nothing.
+        // Quantizing them again in the same way rounds nothing.
         let is_whole = self.sharing == Sharing::Whole;
         let scaling = if is_whole { Scaling::Expected(scales.clone()) } else { Scaling::Blocks(Rule::RoundUp) };
-        Ok(Operand::new(values, Quantiser { element: ELEMENT, scaling, seen: None }))
+        Ok(Operand::new(values, Quantizer { element: ELEMENT, scaling, seen: None }))
     }
 
     fn check(self, op: &'static str, own: Stretch, scales: &Tensor) -> Result<()> {

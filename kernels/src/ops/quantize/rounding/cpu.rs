@@ -1,7 +1,7 @@
 use crate::cpu::{fill_rows, read};
 use crate::ops::Groups;
-use crate::ops::quantise::element::amax;
-use crate::ops::quantise::{BLOCK, Element, Rule};
+use crate::ops::quantize::element::amax;
+use crate::ops::quantize::{BLOCK, Element, Rule};
 use crate::{Result, Tensor};
 
 pub(super) fn round_columns(

@@ -1,4 +1,4 @@
-//! What is quantised: a tensor, or the result of an op that a GPU then never stores.
+//! What is quantized: a tensor, or the result of an op that a GPU then never stores.
 
 use std::ops::Range;
 

@@ -1,4 +1,4 @@
-// The matrices that the quantiser can compute as it goes, as `source.rs` defines them.
+// The matrices that the quantizer can compute as it goes, as `source.rs` defines them.
 // Each value is rounded to bf16 first, so the bytes are those that storing the op's result would give.
 #pragma once
 #include "common.cuh"
@@ -65,7 +65,7 @@ struct Producer {
             if (KIND == SWIGLU) values[0][i] = silu(x).value * own.up[i];
             if (KIND == SWIGLU_GRADIENT) values[0][i] = own.dy[i] * silu(x).slope * own.up[i], values[1][i] = own.dy[i] * silu(x).value;
             if (KIND == NORM) values[0][i] += (of_columns[i] + constant) * x * own.of_row;
-            if (KIND == SOFTMAX) values[0][i] = constant * power_of_two(x * LOG2_E - own.of_row * LOG2_E);
+            if (KIND == SOFTMAX) values[0][i] = constant * ex2_approx(x * LOG2_E - own.of_row * LOG2_E);
         }
         if (KIND == SOFTMAX && (classes < 8 || u32(own.target) - u32(first) < 8)) {
             UNROLL for (int i = 0; i < 8; i++) if (i >= classes || own.target == first + i) values[0][i] = 0;

@@ -6,7 +6,7 @@ use crate::gpu::PinnedBuffer;
 use crate::{DType, Device, Error, Event, Gpu, Result, Stream, Tensor};
 
 /// Host memory for a list of dense f32 tensors. For a GPU it is page-locked, which takes long, so make it once.
-pub struct Mirror(Memory);
+pub struct HostSnapshot(Memory);
 
 enum Memory {
     Plain(Vec<Vec<f32>>),
@@ -19,11 +19,11 @@ enum Memory {
     },
 }
 
-/// The end of a [`Mirror`]'s copy.
+/// The end of a [`HostSnapshot`]'s copy.
 #[must_use = "wait for it before the tensors change"]
 pub struct Fence(Option<(Gpu, Event)>);
 
-impl Mirror {
+impl HostSnapshot {
     /// Room for tensors of these numbers of elements.
     pub fn new(device: &Device, lens: &[usize]) -> Result<Self> {
         let bytes = |len: usize| len * size_of::<f32>();
@@ -80,7 +80,7 @@ impl Mirror {
     }
 }
 
-impl Drop for Mirror {
+impl Drop for HostSnapshot {
     fn drop(&mut self) {
         if let Memory::Pinned { stream, .. } = &self.0 {
             // Only a broken device fails here, and it copies no more.
@@ -104,7 +104,7 @@ mod tests {
         let values: Vec<f32> = (0..len).map(|index| (index % 1009) as f32).collect();
         let whole = Tensor::empty(device, DType::F32, 1, len)?;
         let parts = [whole.columns(3..len)?, whole.columns(0..0)?, whole.columns(1..3)?];
-        let mut mirror = Mirror::new(device, &[len - 3, 0, 2])?;
+        let mut mirror = HostSnapshot::new(device, &[len - 3, 0, 2])?;
         for _ in 0..2 {
             whole.write_f32(&values)?;
             mirror.copy(&parts.each_ref())?.wait()?;

@@ -42,7 +42,7 @@ float decode(u32 byte, u32 scale) {
 }
 
 // Eight neighbouring elements, to global memory.
-template <bool CLIPS> void store_quantised(u8* to, const Floats<8>& values, u32 scale) {
+template <bool CLIPS> void store_quantized(u8* to, const Floats<8>& values, u32 scale) {
     u32 words[2] = {};
 #if defined(PACKS_FP8) && !FNUZ
     const float inverse = scale == NAN_SCALE ? not_a_number() : with_exponent(254 - scale);
@@ -52,11 +52,11 @@ template <bool CLIPS> void store_quantised(u8* to, const Floats<8>& values, u32 
 #else
     UNROLL for (int i = 0; i < 8; i++) words[i / 4] |= encode(values[i], scale) << i % 4 * 8;
 #endif
-    store_word(reinterpret_cast<uint2*>(to), uint2{words[0], words[1]});
+    st_global(reinterpret_cast<uint2*>(to), uint2{words[0], words[1]});
 }
 
 // The values that those elements stand for, though a zero may lose its sign. Unless CLIPS, none may be beyond the scale's reach.
-template <bool CLIPS> void store_quantised(bf16* to, Floats<8> values, u32 scale) {
+template <bool CLIPS> void store_quantized(bf16* to, Floats<8> values, u32 scale) {
     // Times a number's power of two, this has the element's last place, whichever sign is added to it.
     constexpr float LARGE = 3 << (DROPPED_BITS - 1);
     const float top = __uint_as_float(TOP_BITS), inverse = with_exponent(254 - scale), value = scale_value(scale);

@@ -7,9 +7,9 @@ use crate::random::Random;
 /// What the copies of `x` hold, and the magnitude that was seen.
 fn results(x: &Source, element: Element, scaling: &Scaling, layout: Option<ScaleLayout>) -> Result<Vec<Vec<u8>>> {
     let seen = Tensor::zeros(x.device(), DType::F32, 1, 1)?;
-    let quantiser = Quantiser { element, scaling: scaling.clone(), seen: Some(seen.clone()) };
+    let quantizer = Quantizer { element, scaling: scaling.clone(), seen: Some(seen.clone()) };
     let mut results = Vec::new();
-    for copy in quantiser.copies_in(layout.unwrap_or(ScaleLayout::Tiles), x, [false, true], layout.is_some())? {
+    for copy in quantizer.copies_in(layout.unwrap_or(ScaleLayout::Tiles), x, [false, true], layout.is_some())? {
         results.extend(match copy.code {
             Some(code) => vec![copy.values.read_raw()?, code.scales.read_raw()?],
             // The sign of a zero is left open.
@@ -62,11 +62,11 @@ fn copies_over_their_source_are_the_same(device: &Device) -> Result<()> {
     };
     let values = |copies: [Factor; 2]| copies.map(|copy| copy.values.to_f32().unwrap());
     for (index, source) in [gradient(160), gradient(176), softmax()].into_iter().enumerate() {
-        let (source, quantiser): (Source, _) = (source?, by_blocks(Element::E4M3, Rule::RoundUp));
+        let (source, quantizer): (Source, _) = (source?, by_blocks(Element::E4M3, Rule::RoundUp));
         assert!(!source.clone().is_disposable());
         assert!(source.is_disposable());
-        let want = values(quantiser.copies(&source, [false, true], false)?);
-        assert!(values(quantiser.copies_over(&source)?) == want, "source {index}");
+        let want = values(quantizer.copies(&source, [false, true], false)?);
+        assert!(values(quantizer.copies_over(&source)?) == want, "source {index}");
     }
     Ok(())
 }

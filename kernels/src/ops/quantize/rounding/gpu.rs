@@ -3,8 +3,8 @@
 use crate::gpu::{Grid, Program, Source, arguments, source};
 use crate::ops::Groups;
 use crate::ops::grouped::JOBS;
-use crate::ops::quantise::gpu::{FP8, defines};
-use crate::ops::quantise::{BLOCK, Element, Rule};
+use crate::ops::quantize::gpu::{FP8, defines};
+use crate::ops::quantize::{BLOCK, Element, Rule};
 use crate::{Result, Tensor};
 
 const SOURCE: Source = source!("round_columns.cu", FP8, JOBS);

@@ -17,7 +17,7 @@ impl ModelSpec {
     }
 
     /// The same embedding and head around one `layer`, or else around a mere mixer; and what of that stays in bf16.
-    pub fn likeness(&self, layer: Option<usize>, kept: KeptInBf16) -> (Self, KeptInBf16) {
+    pub fn single_layer(&self, layer: Option<usize>, kept: KeptInBf16) -> (Self, KeptInBf16) {
         let (mut block, mut likeness) = (self.blocks[layer.unwrap_or(0)].clone(), self.clone());
         block.mlp.take_if(|_| layer.is_none());
         likeness.blocks = vec![block];

@@ -1,6 +1,6 @@
-//! Products in eight bits, against those of the dequantised operands in f64. Every copy starts as NaNs.
+//! Products in eight bits, against those of the dequantized operands in f64. Every copy starts as NaNs.
 
-use crate::ops::{self, Element, Operand, Quantiser, Rule, Scaling};
+use crate::ops::{self, Element, Operand, Quantizer, Rule, Scaling};
 use crate::testing::{Data, Grid, Heads, Trial, dot, grid, on_every_device};
 use crate::{DType, Device, Result, Tensor};
 
@@ -23,7 +23,7 @@ mod fp8 {
 }
 
 /// What is left of each row, with a scale for each 32 values or with one for all.
-fn dequantised(values: &Grid, element: Element, by_blocks: bool) -> Grid {
+fn dequantized(values: &Grid, element: Element, by_blocks: bool) -> Grid {
     let (top, fraction_bits, least_exponent) = match element {
         Element::E4M3 => (448.0, 3.0, -6.0),
         Element::E5M2 => (57344.0, 2.0, -14.0),
@@ -58,21 +58,21 @@ fn matches_twin(t: &mut Trial, [tokens, inputs, outputs]: [usize; 3], by_blocks:
     let [[x_rows, x_cols], [weight_rows, weight_cols], [dy_rows, dy_cols]] = all.map(|(data, element)| {
         let transposed = grid(data.heads.used(), data.values.len(), |col, row| data[row][col]);
         let element = if by_blocks { element } else { element.on(&t.device) };
-        [&data.values, &transposed].map(|values| dequantised(values, element, by_blocks))
+        [&data.values, &transposed].map(|values| dequantized(values, element, by_blocks))
     });
     let [x, weight, dy] = all.map(|(data, element)| {
-        Operand::new(data.tensor.clone(), Quantiser { element, scaling: scaling.clone(), seen: None })
+        Operand::new(data.tensor.clone(), Quantizer { element, scaling: scaling.clone(), seen: None })
     });
     let (x, dy) = if t.views { (x.written()?, dy.written()?) } else { (x, dy) };
 
     let ([y], [dx]) = (t.outputs(tokens, [wide])?, t.outputs(tokens, [narrow])?);
-    ops::quantised_linear(&x, &weight, &y)?;
+    ops::quantized_linear(&x, &weight, &y)?;
     t.check("y", &y, wide, &grid(tokens, outputs, |i, o| dot(&x_rows[i], &weight_rows[o])))?;
-    ops::quantised_input_grad(&dy, &weight, &dx)?;
+    ops::quantized_input_grad(&dy, &weight, &dx)?;
     t.check("dx", &dx, narrow, &grid(tokens, inputs, |i, c| dot(&dy_rows[i], &weight_cols[c])))?;
 
     let dweight = t.parameter(wide.stored(), narrow, -1.0..1.0)?;
-    ops::quantised_weight_grad(&dy.for_weight_grad(), &x.for_weight_grad(), &dweight.tensor)?;
+    ops::quantized_weight_grad(&dy.for_weight_grad(), &x.for_weight_grad(), &dweight.tensor)?;
     let added = grid(wide.stored(), inputs, |o, c| dy_cols.get(o).map_or(0.0, |dy| dot(dy, &x_cols[c])));
     t.check_added("dweight", &dweight, &added)
 }
@@ -81,10 +81,10 @@ fn matches_twin(t: &mut Trial, [tokens, inputs, outputs]: [usize; 3], by_blocks:
 fn no_tokens_add_nothing() -> Result<()> {
     let device = Device::cpu();
     for scaling in [Scaling::Blocks(Rule::RoundUp), Scaling::Measured] {
-        let quantiser = Quantiser { element: Element::E4M3, scaling, seen: None };
-        let x = Operand::new(Tensor::empty(&device, DType::Bf16, 0, 16)?, quantiser);
+        let quantizer = Quantizer { element: Element::E4M3, scaling, seen: None };
+        let x = Operand::new(Tensor::empty(&device, DType::Bf16, 0, 16)?, quantizer);
         let dweight = Tensor::from_f32(&device, DType::F32, 16, 16, &[1.0; 256])?;
-        ops::quantised_weight_grad(&x, &x, &dweight)?;
+        ops::quantized_weight_grad(&x, &x, &dweight)?;
         assert_eq!(dweight.to_f32()?, [1.0; 256]);
     }
     Ok(())

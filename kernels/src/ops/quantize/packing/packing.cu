@@ -35,7 +35,7 @@ KERNEL(DEFAULT_THREADS) encode_weights(const bf16* values, i64 first, i64 len, i
     load_scales(eight, scales, first + at, cols);
     const Floats<8> own = load<8>(values + at);
     UNROLL for (int i = 0; i < 8; i++) words[i / 4] |= encode(own[i], eight[i]) << i % 4 * 8;
-    store_word(reinterpret_cast<uint2*>(elements + at), uint2{words[0], words[1]});
+    st_global(reinterpret_cast<uint2*>(elements + at), uint2{words[0], words[1]});
 }
 
 KERNEL(DEFAULT_THREADS) decode_weights(const u8* elements, i64 len, i64 cols, const Scale* scales, bf16* values) {

@@ -40,10 +40,10 @@ fn products_keep_their_bits(device: &Device) -> Result<()> {
     for (sharing, forward) in [(whole, true), (whole, false), (rows, true), (columns, false)] {
         let scaling = if sharing == whole { Scaling::Measured } else { Scaling::Blocks(Rule::RoundUp) };
         let operand =
-            |x: &Tensor| Operand::new(x.clone(), Quantiser { element: ELEMENT, scaling: scaling.clone(), seen: None });
+            |x: &Tensor| Operand::new(x.clone(), Quantizer { element: ELEMENT, scaling: scaling.clone(), seen: None });
         let product = |weight: &Operand| {
             let (input, out) = if forward { (&x, dy.empty_like()?) } else { (&dy, x.empty_like()?) };
-            let multiply = if forward { ops::quantised_linear } else { ops::quantised_input_grad };
+            let multiply = if forward { ops::quantized_linear } else { ops::quantized_input_grad };
             multiply(&operand(input), weight, &out).and_then(|()| out.to_f32())
         };
         let packed = packed_by_several_owners(Packing { shape: SHAPE, sharing }, &weight)?;

@@ -5,7 +5,7 @@ use safetensors::SafeTensors;
 
 use super::*;
 
-/// Inputs `[12, 128]` and the results of torchao's quantiser.
+/// Inputs `[12, 128]` and the results of torchao's quantizer.
 const TORCHAO: &[u8] = include_bytes!("mxfp8.safetensors");
 const ELEMENTS: [(&str, Element); 2] = [("e4m3", Element::E4M3), ("e5m2", Element::E5M2)];
 
@@ -14,12 +14,12 @@ pub(super) fn poison(copy: &Tensor) -> Result<()> {
     copy.write_raw(&vec![u8::MAX; copy.len() * copy.dtype().size()])
 }
 
-fn by_blocks(element: Element, rule: Rule) -> Quantiser {
-    Quantiser { element, scaling: Scaling::Blocks(rule), seen: None }
+fn by_blocks(element: Element, rule: Rule) -> Quantizer {
+    Quantizer { element, scaling: Scaling::Blocks(rule), seen: None }
 }
 
-fn tiled_copy(quantiser: &Quantiser, x: &Tensor, transposed: bool) -> Result<Factor> {
-    quantiser.copies_in(ScaleLayout::Tiles, &x.clone().into(), [transposed], true).map(|[copy]| copy)
+fn tiled_copy(quantizer: &Quantizer, x: &Tensor, transposed: bool) -> Result<Factor> {
+    quantizer.copies_in(ScaleLayout::Tiles, &x.clone().into(), [transposed], true).map(|[copy]| copy)
 }
 
 /// The elements and the scales, row by row. Tiles are taken apart as cuBLAS's "1D Block Scaling Factors Layout" says.
@@ -70,9 +70,9 @@ fn gives_torchaos_bytes(device: &Device) -> Result<()> {
         let turned = Tensor::from_f32(device, dtype, 128, 16, &turned)?;
         let rules = [("rceil", Rule::RoundUp), ("floor", Rule::Floor)];
         for ((name, element), (rule_name, rule)) in ELEMENTS.into_iter().flat_map(|e| rules.map(|rule| (e, rule))) {
-            let (case, quantiser) = (format!("{source}.{name}.{rule_name}"), by_blocks(element, rule));
+            let (case, quantizer) = (format!("{source}.{name}.{rule_name}"), by_blocks(element, rule));
             let [want, want_scales] = ["elements", "scales"].map(|part| stored(format!("{case}.{part}")));
-            for copy in [tiled_copy(&quantiser, &x, false)?, tiled_copy(&quantiser, &turned, true)?] {
+            for copy in [tiled_copy(&quantizer, &x, false)?, tiled_copy(&quantizer, &turned, true)?] {
                 let [got, scales] = bytes(&copy)?;
                 assert_eq!(&scales[..want_scales.len()], want_scales, "{case}");
                 // Under the least scale torchao divides by another, and only the last row shows it.
@@ -98,9 +98,9 @@ fn special_blocks_have_fixed_bytes(device: &Device) -> Result<()> {
     for ([first, rest], wants) in cases {
         let x = Tensor::from_f32(device, DType::F32, 1, BLOCK, &[&[first][..], &[rest; BLOCK - 1]].concat())?;
         for ((name, element), [scale, head, tail]) in ELEMENTS.into_iter().zip(wants) {
-            let quantiser = by_blocks(element, Rule::RoundUp);
+            let quantizer = by_blocks(element, Rule::RoundUp);
             let (coded, [decoded]) =
-                (tiled_copy(&quantiser, &x, false)?, quantiser.copies(&x.clone().into(), [false], false)?);
+                (tiled_copy(&quantizer, &x, false)?, quantizer.copies(&x.clone().into(), [false], false)?);
             assert_eq!(bytes(&coded)?, [[&[head][..], &[tail; BLOCK - 1]].concat(), vec![scale]], "{name}, {first}");
             assert!(decoded.values.to_f32()?.iter().all(|x| x.is_nan() == (scale == 255)), "{name}, {first}");
         }
@@ -111,11 +111,11 @@ fn special_blocks_have_fixed_bytes(device: &Device) -> Result<()> {
 fn an_expected_scale_clips_numbers_but_not_infinity(device: &Device) -> Result<()> {
     let row = |values: &[f32]| Tensor::from_f32(device, DType::F32, 1, values.len(), values);
     let (seen, scaling) = (row(&[5.0])?, Scaling::Expected(row(&[3.0])?));
-    let quantiser = Quantiser { element: Element::E4M3, scaling, seen: Some(seen.clone()) };
+    let quantizer = Quantizer { element: Element::E4M3, scaling, seen: Some(seen.clone()) };
     assert_eq!(Element::E4M3.reach(3.0), 3.5);
     let (want, scale) = if device.limits().fnuz { ([0x70, 0xff, 0x80], 64.0f32) } else { ([0x70, 0xfe, 0x7f], 128.0) };
     for ((value, amax), byte) in [(1.0, 5.0), (-9.0, 9.0), (f32::INFINITY, f32::INFINITY)].into_iter().zip(want) {
-        let [copy] = quantiser.copies(&row(&[value; 16])?.into(), [false], true)?;
+        let [copy] = quantizer.copies(&row(&[value; 16])?.into(), [false], true)?;
         assert_eq!(bytes(&copy)?, [vec![byte; 16], scale.recip().to_ne_bytes().into()], "{value}");
         assert_eq!(seen.to_f32()?, [amax]);
     }

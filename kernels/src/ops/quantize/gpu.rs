@@ -1,4 +1,4 @@
-//! Launches `quantise.cu`.
+//! Launches `quantize.cu`.
 
 use super::source::{Normed, Producer, Softmax};
 use super::{Element, Pass, Rule, ScaleLayout};
@@ -6,7 +6,7 @@ use crate::gpu::{Argument, Grid, Program, Source, arguments, source};
 use crate::{Result, Tensor};
 
 pub(super) const FP8: Source = source!("fp8.cuh");
-const SOURCE: Source = source!("quantise.cu", FP8, source!("producers.cuh"));
+const SOURCE: Source = source!("quantize.cu", FP8, source!("producers.cuh"));
 /// A block's part of the matrix. Other shapes are no faster: all reach 2.8 to 3.0 TB/s on an H100.
 const ROWS: usize = 128;
 const COLS: usize = 64;
@@ -43,7 +43,7 @@ pub(super) fn run(Pass { x: source, element, blocks, expected, copies, seen }: P
         arguments![transposed, transposed_scales, turned_width],
         arguments![expected, seen],
     ];
-    program.launch(x.device(), "quantise", Grid::new(down * across, 256), &arguments.concat())
+    program.launch(x.device(), "quantize", Grid::new(down * across, 256), &arguments.concat())
 }
 
 /// Its `Kind` in `producers.cuh`, and the kernel's parameters from `dy` to `classes`.
