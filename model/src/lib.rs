@@ -39,11 +39,13 @@ mod params;
 mod share;
 mod spec;
 mod stage;
+mod statistics;
 mod sublayer;
 mod tape;
 #[cfg(test)]
 mod tests;
 mod tokens;
+mod zero;
 
 pub use decoder::Decoder;
 pub use error::{Error, Fault, Result};
@@ -51,10 +53,12 @@ pub use family::{Export, FileTensor, Pretrained, read_notes, read_spec};
 pub use model::Model;
 pub use named::Named;
 pub use options::{Balancing, Exchange, Fp8Recipe, KeptInBf16, Purpose, Recompute, StageOptions, Zero};
-pub use params::{ExpertLoad, Region, ShardedParams, State, Statistics, StepEnd, Stored};
+pub use params::Region;
 pub use spec::{
     AttentionSizes, CustomSpec, DeltaRuleSizes, Mamba2Sizes, MixerKind, MlaSizes, MlpKind, ModelSpec, MoeSizes,
     NormKind, OutputGate, Overrides, QkNorm, RopeScaling, RouterKind, Sizes,
 };
 pub use stage::{Goal, Pass, Stage, WeightPass};
+pub use statistics::{ExpertLoad, Statistics};
 pub use tokens::MicroBatch;
+pub use zero::{ShardedParams, State, StepEnd, Stored};

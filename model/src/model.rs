@@ -43,13 +43,13 @@ impl Model {
 
     /// How many of those belong to routed experts.
     pub fn expert_parameter_count(&self) -> u64 {
-        let buffers = self.whole.layout.blocks.iter().filter_map(|buffers| buffers.get(&Kind::Experts));
+        let buffers = self.whole.layout.units.iter().filter_map(|buffers| buffers.get(&Kind::Experts));
         buffers.flat_map(|buffer| &buffer.parameters).map(|parameter| parameter.elements() as u64).sum()
     }
 
     /// Each block's mean multiply-adds per token, in the forward's products. Of the experts, only its own count.
     pub fn block_costs(&self, seq_len: usize) -> Vec<f64> {
-        let layers = self.whole.layers.iter().zip(&self.whole.layout.blocks[1..]).map(|(layer, buffers)| {
+        let layers = self.whole.layers.iter().zip(&self.whole.layout.units[1..]).map(|(layer, buffers)| {
             let matrices = buffers.get(&Kind::Matrix).into_iter().flat_map(|buffer| &buffer.parameters);
             matrices.map(|matrix| matrix.elements()).sum::<usize>() as f64 + layer.mixing_cost(seq_len)
         });

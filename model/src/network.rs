@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::api;
 use crate::error::{Error, Result};
 use crate::options::{Fp8Recipe, KeptInBf16};
-use crate::params::{Axis, Declare, Layout};
+use crate::params::{Declare, Dim, ParamLayout};
 use crate::share::Share;
 use crate::spec::{BlockSpec, ModelSpec};
 use crate::sublayer::{self, Built};
@@ -14,7 +14,7 @@ use crate::tokens::Tokens;
 
 /// It declares the parameters, and holds no weights.
 pub(crate) struct Network {
-    pub layout: Layout,
+    pub layout: ParamLayout,
     embedding: Embedding,
     positions: Option<Embedding>,
     pub layers: Vec<Arc<Layer>>,
@@ -25,20 +25,20 @@ pub(crate) struct Network {
 impl Network {
     /// `spec` must have no faults, and `tp` and `ep` must be able to cut it.
     pub fn new(spec: &ModelSpec, [tp, ep]: [Share; 2], fp8: Option<Fp8Recipe>, kept: KeptInBf16) -> Result<Self> {
-        let (vocab, hidden) = (Axis::part(spec.vocab_size, tp), Axis::padded(spec.hidden_size));
-        let mut layout = Layout::new(tp, ep);
-        let mut first = layout.block(spec.init_std);
+        let (vocab, hidden) = (Dim::part(spec.vocab_size, tp), Dim::padded(spec.hidden_size));
+        let mut layout = ParamLayout::new(tp, ep);
+        let mut first = layout.unit(spec.init_std);
         let embedding = Embedding::new(&mut first, "model.embeddings", vocab, hidden, spec.pad_token);
         let positions = spec
             .learned_positions
-            .map(|rows| Embedding::new(&mut first, "model.positions", Axis::padded(rows), hidden, None));
+            .map(|rows| Embedding::new(&mut first, "model.positions", Dim::padded(rows), hidden, None));
         let layers = spec.blocks.iter().enumerate().map(|(layer, block)| {
-            let mut declare = layout.block(spec.init_std);
+            let mut declare = layout.unit(spec.init_std);
             declare.fp8 = fp8.filter(|_| !kept.has_layer(layer, spec.blocks.len()));
             Layer::new(&mut declare.within(&format!("model.layers.{layer}")), spec, block).map(Arc::new)
         });
         let layers = layers.collect::<Result<_>>()?;
-        let mut last = layout.block(spec.init_std);
+        let mut last = layout.unit(spec.init_std);
         let norm = Norm::new(&mut last, "model.norm", spec.norm, hidden, spec.norm_eps);
         last.fp8 = fp8.filter(|_| !kept.head);
         let head = Head::new(&mut last, spec.tie_embeddings.then_some(embedding.table), vocab, hidden);
@@ -83,7 +83,7 @@ impl Layer {
         let mixer = ("attn_norm", sublayer::mixer(&mut declare.within("attn"), model, &spec.mixer)?);
         let mlp = spec.mlp.map(|mlp| sublayer::mlp(&mut declare.within("mlp"), model, &mlp)).transpose()?;
         let mlp = mlp.map(|mlp| ("mlp_norm", mlp));
-        let mut norm = |name| Norm::new(declare, name, model.norm, Axis::padded(model.hidden_size), model.norm_eps);
+        let mut norm = |name| Norm::new(declare, name, model.norm, Dim::padded(model.hidden_size), model.norm_eps);
         let sublayers = [mixer].into_iter().chain(mlp).map(|(name, sublayer)| (norm(name), sublayer)).collect();
         Ok(Self { sublayers, norm_after: spec.norm_after })
     }

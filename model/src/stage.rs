@@ -12,11 +12,12 @@ use crate::model::Model;
 use crate::network::Network;
 use crate::observe::Observer;
 use crate::options::{Recompute, StageOptions};
-use crate::params::{Reading, Region, ShardedParams};
+use crate::params::Region;
 use crate::share::Share;
 use crate::spec::ModelSpec;
 use crate::tape::{Inbox, Recording, Stream, SumGradient, Tape, Targets, WeightSteps};
 use crate::tokens::{MicroBatch, Runs, Tokens};
+use crate::zero::{ShardedParams, WeightUse};
 
 /// What a forward is for. Each rank adds its share of the cross-entropy, summed over the counted targets, to the one
 /// f32 in `loss`; the sum over the world is the total.
@@ -52,7 +53,7 @@ pub struct Pass {
 pub struct WeightPass(Vec<(usize, WeightSteps)>);
 
 /// A block, and the products that are about to read its matrices.
-type Visit = (usize, Reading);
+type Visit = (usize, WeightUse);
 
 /// The blocks that one rank runs, and their state.
 ///
@@ -159,7 +160,7 @@ impl Stage {
         let mut recordings = Vec::new();
         for block in blocks.clone() {
             let back = records.then_some((block.wrapping_sub(1), self.backward_reading()));
-            self.focus((block, Reading::Forward), &blocks, block + 1, back)?;
+            self.focus((block, WeightUse::Forward), &blocks, block + 1, back)?;
             let mut tape = Tape::new(&self.shards, records.then_some(self.options.recompute));
             let output = self.network.forward(&mut tape, block, stream, tokens)?;
             stream = after(&mut tape, block, output)?;
@@ -181,7 +182,7 @@ impl Stage {
             _ => return Err(Error::Misuse("a backward takes a gradient exactly if its forward gave an output".into())),
         }
         for (block, recording) in blocks.clone().zip(recordings).rev() {
-            let back = Some((block + 1, Reading::Forward));
+            let back = Some((block + 1, WeightUse::Forward));
             self.focus((block, self.backward_reading()), &blocks, block.wrapping_sub(1), back)?;
             backward(&mut self.shards, block, recording)?;
         }
@@ -192,11 +193,12 @@ impl Stage {
     /// since a pass that ends here is mostly followed by one in the other direction.
     fn focus(&mut self, now: Visit, blocks: &Range<usize>, ahead: usize, back: Option<Visit>) -> Result<()> {
         let next = [(ahead, now.1)].into_iter().chain(back).find(|(next, _)| blocks.contains(next)).unwrap_or(now);
-        self.shards.focus((&self.network.weights_of(now.0), now.1), (&self.network.weights_of(next.0), next.1))
+        self.shards
+            .unshard_and_prefetch((&self.network.weights_of(now.0), now.1), (&self.network.weights_of(next.0), next.1))
     }
 
-    fn backward_reading(&self) -> Reading {
-        if self.options.recompute == Recompute::Full { Reading::Both } else { Reading::Backward }
+    fn backward_reading(&self) -> WeightUse {
+        if self.options.recompute == Recompute::Full { WeightUse::Both } else { WeightUse::Backward }
     }
 
     fn runs(&self, batch: &MicroBatch) -> Result<Runs> {

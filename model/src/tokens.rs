@@ -16,9 +16,10 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::api::{self, ContextExchange};
 use crate::error::{Error, Result};
-use crate::params::{Loads, ShardedParams};
 use crate::share::Share;
+use crate::statistics::ExpertLoads;
 use crate::tape::{Context, Earlier, Owners};
+use crate::zero::ShardedParams;
 
 /// Some sequences of one length, one after another. Each slice has an entry per token.
 #[derive(Clone, Copy, Debug)]
@@ -118,7 +119,7 @@ impl Runs {
     }
 
     /// Those of this rank's rows of the stream.
-    fn owners(self, batch: &MicroBatch, loads: &Loads, shards: &ShardedParams) -> Result<Owners> {
+    fn owners(self, batch: &MicroBatch, loads: &ExpertLoads, shards: &ShardedParams) -> Result<Owners> {
         let (device, rows) = (shards.device(), Share::in_group(shards.group(Axis::Tp)).range(self.rows()));
         let own = |values: &[i32]| self.take(values, -1)[rows.clone()].to_vec();
         let by_token = |of: fn(usize, usize) -> usize| {

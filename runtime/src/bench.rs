@@ -11,9 +11,9 @@ use serde::{Serialize, Serializer};
 use serde_json::json;
 
 use crate::memory::Plan;
-use crate::report::Notice;
 use crate::run::Feed;
 use crate::session::Session;
+use crate::step_stats::StepFlags;
 use crate::trainer::Step;
 use crate::{Config, Error, Event, Result};
 
@@ -118,7 +118,7 @@ fn time_steps(case: &str, profile: bool, session: &Session, plan: &Plan, feed: &
     let mut step = || {
         adamw.step += 1;
         let (batch, targets) = (&feed.read()?.batch, session.tokens_per_step());
-        let notice = Notice::default();
+        let notice = StepFlags::default();
         let report = trainer.step(&Step { batch, targets, adamw, dump: None, notice, before_update: None })?;
         // The update of such a step is skipped, and products of NaN run faster.
         let broken = || Error::failed(format!("{case}: the gradient of step {} is not finite", adamw.step));

@@ -46,7 +46,7 @@ pub(crate) fn gradients(
     export: &Export,
     mut take: impl FnMut(&FileTensor, Vec<f32>) -> Result<()>,
 ) -> Result<()> {
-    for block in 0..shards.blocks() {
+    for block in 0..shards.units() {
         let gradients = whole(world, shards.read(block, State::Gradient)?)?;
         export.convert(&gradients).into_iter().try_for_each(|(tensor, values)| take(tensor, values))?;
     }

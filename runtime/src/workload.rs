@@ -11,7 +11,7 @@ use primus_rt_model::{
 
 use crate::Result;
 use crate::config::{Moe, Parallel, emulation_note};
-use crate::schedule::{self, ScheduleKind, Timetable};
+use crate::schedule::{self, ResolvedSchedule, ScheduleKind};
 
 /// From this share of a step on, the log says how to shrink a pipeline's bubble.
 const LARGE_BUBBLE: f64 = 0.25;
@@ -50,7 +50,7 @@ impl Workload<'_> {
         Ok(Self { device: self.device.to_meta(), mesh, ..self.clone() })
     }
 
-    pub fn schedule(&self, micro_batch: usize) -> Result<Timetable> {
+    pub fn schedule(&self, micro_batch: usize) -> Result<ResolvedSchedule> {
         self.parallel.timetable(self.sequences.div_ceil(micro_batch))
     }
 

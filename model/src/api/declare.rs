@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 
 use super::watched::Watched;
 use super::{Error, Options, Result, Sublayer, bridge};
-use crate::params::{self, Axis, ParamId};
+use crate::params::{self, Dim, ParamId};
 use crate::spec::{CustomSpec, ModelSpec, NormKind};
 use crate::tape;
 
@@ -31,7 +31,7 @@ pub struct Declare<'a> {
 ///
 /// They are stored padded with zeros to a multiple of 16, head by head. Ops keep the padding and its gradient zero.
 #[derive(Clone, Copy, Debug)]
-pub struct Width(Axis);
+pub struct Width(Dim);
 
 impl Width {
     /// Which of the whole model's channels these are.
@@ -110,26 +110,26 @@ impl Declare<'_> {
 
     /// The width of the stream, which every rank has whole.
     pub fn hidden(&self) -> Width {
-        Width(Axis::padded(self.model.hidden_size))
+        Width(Dim::padded(self.model.hidden_size))
     }
 
     /// So many channels, which every rank has.
     pub fn whole(&self, channels: usize) -> Result<Width> {
-        self.check_size(channels).map(|()| Width(Axis::padded(channels)))
+        self.check_size(channels).map(|()| Width(Dim::padded(channels)))
     }
 
     /// This tensor-parallel rank's part of so many channels. The ranks need not divide them.
     pub fn cut(&self, channels: usize) -> Result<Width> {
         self.check_size(channels)?;
         self.check_cut(channels >= self.inner.tp.of, format!("has only {channels} channels to cut"))?;
-        Ok(Width(Axis::part(channels, self.inner.tp)))
+        Ok(Width(Dim::part(channels, self.inner.tp)))
     }
 
     /// Its equal share of so many `heads`, each of `channels`.
     pub fn cut_heads(&self, heads: usize, channels: usize) -> Result<Width> {
         self.check_size(heads.saturating_mul(channels))?;
         self.check_cut(heads.is_multiple_of(self.inner.tp.of), format!("has {heads} heads to share equally"))?;
-        Ok(Width(Axis::heads(heads, channels).cut(self.inner.tp)))
+        Ok(Width(Dim::heads(heads, channels).cut(self.inner.tp)))
     }
 
     /// Sets the deviation with which the matrices declared from now on start. It is `model.init_std` at first.

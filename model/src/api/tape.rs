@@ -6,9 +6,9 @@ use primus_rt_kernels::{self as kernels, ops, padded};
 use super::error::Public;
 use super::watched::Owed;
 use super::{Attention, ContextExchange, Error, Group, Linear, Norm, Parameter, Result, Tensor, Tokens, bridge};
-use crate::params::ShardedParams;
 use crate::spec::RopeSpec;
 use crate::tape::{self, Context, Rope};
+use crate::zero::ShardedParams;
 
 /// A layer's mixer or MLP, run as `x += sublayer(norm(x))`. `model.pattern` and `model.mlp` name it.
 pub trait Sublayer: Send + Sync {

@@ -1,31 +1,17 @@
-//! Parameters: how they are declared, laid out, sharded and updated.
+//! Parameters: how they are declared, laid out in flat buffers and initialized. Nothing here holds memory.
 
-mod amax;
-mod axis;
-mod buffer;
-mod copies;
-mod gradients;
+mod declare;
+mod dim;
 mod init;
 mod layout;
-mod loads;
-mod packed;
 mod parameter;
 mod region;
-mod shards;
-mod stored;
-mod weights;
+mod tracked;
 
-pub(crate) use amax::AmaxId;
-pub use amax::Statistics;
-pub(crate) use axis::Axis;
-use buffer::Buffer;
+pub(crate) use declare::{Declare, Parts};
+pub(crate) use dim::Dim;
 pub(crate) use init::Init;
-use layout::{ALIGNMENT, BufferLayout};
-pub(crate) use layout::{Declare, Kind, Layout, ParamId, Parts};
-pub use loads::ExpertLoad;
-pub(crate) use loads::{Loads, TallyId};
-pub(crate) use packed::Reading;
+pub(crate) use layout::{ALIGNMENT, BufferLayout, Kind, ParamId, ParamLayout};
 pub(crate) use parameter::Parameter;
 pub use region::Region;
-pub use shards::{ShardedParams, State, StepEnd};
-pub use stored::Stored;
+pub(crate) use tracked::{AmaxDecl, AmaxId, RouterDecl, RouterId};

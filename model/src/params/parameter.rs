@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::{Axis, Init, Region};
+use super::{Dim, Init, Region};
 
 /// The one declaration of a tensor, from which its initial values, reduction, optimizer state and checkpoints follow.
 #[derive(Clone, Debug)]
@@ -14,8 +14,8 @@ pub(crate) struct Parameter {
     pub shape: Vec<usize>,
     pub init: Init,
     pub decays: bool,
-    pub rows: Axis,
-    pub columns: Axis,
+    pub rows: Dim,
+    pub columns: Dim,
     /// Where it starts in its buffer.
     pub offset: usize,
 }
@@ -101,7 +101,7 @@ mod tests {
 
     #[test]
     fn any_cut_of_the_buffer_holds_each_element_once_and_in_its_place() {
-        let (rows, columns) = (Axis::two_part_heads(2, 1, 2), Axis::heads(3, 5));
+        let (rows, columns) = (Dim::two_part_heads(2, 1, 2), Dim::heads(3, 5));
         let (name, shape, init) = ("w".to_owned(), vec![6, 15], Init::Constant(0.0));
         let parameter = Parameter { name, shape, init, decays: true, rows, columns, offset: 7 };
         let len = parameter.span().end + 9;

@@ -5,7 +5,7 @@ use primus_rt_kernels::padded;
 
 use super::{Fused, output};
 use crate::error::Result;
-use crate::params::{Axis, Declare};
+use crate::params::{Declare, Dim};
 use crate::spec::{AttentionSpec, ModelSpec, NormKind, QkNorm};
 use crate::tape::{Context, Linear, Norm, Rope, SharedHeads, Tape, Var, WideNorm};
 
@@ -55,15 +55,15 @@ impl SelfAttention {
     pub fn new(declare: &mut Declare, model: &ModelSpec, spec: &AttentionSpec) -> Self {
         let &AttentionSpec { heads, kv_heads, head_dim, window, output_gate: gated, .. } = spec;
         let (tp, shared) = (declare.tp, SharedHeads::new(kv_heads, declare.tp));
-        let [queries, keys] = [heads, kv_heads].map(|heads| Axis::heads(heads, head_dim).cut(tp));
+        let [queries, keys] = [heads, kv_heads].map(|heads| Dim::heads(heads, head_dim).cut(tp));
         let mut inputs = vec![("q_proj", queries), ("k_proj", keys), ("v_proj", keys)];
         inputs.extend(gated.then_some(("g_proj", queries)));
-        let input = Linear::new(declare, &inputs, Axis::padded(model.hidden_size), spec.input_bias);
+        let input = Linear::new(declare, &inputs, Dim::padded(model.hidden_size), spec.input_bias);
 
         let kind = if model.norm == NormKind::RmsPlusOne { model.norm } else { NormKind::Rms };
         let mut norm = |name, heads| match spec.qk_norm {
             QkNorm::None => HeadNorm::None,
-            QkNorm::Head => HeadNorm::Each(Norm::new(declare, name, kind, Axis::padded(head_dim), model.norm_eps)),
+            QkNorm::Head => HeadNorm::Each(Norm::new(declare, name, kind, Dim::padded(head_dim), model.norm_eps)),
             QkNorm::All => HeadNorm::All(WideNorm::new(declare, name, kind, [heads, head_dim], 1, model.norm_eps)),
         };
         let scale = spec.scale.unwrap_or((head_dim as f64).sqrt().recip()) as f32;

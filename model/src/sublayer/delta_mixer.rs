@@ -4,7 +4,7 @@ use primus_rt_kernels::ops::{Activation, Beta, DeltaRule, Recurrence};
 
 use super::{Fused, output};
 use crate::error::Result;
-use crate::params::{Axis, Declare};
+use crate::params::{Declare, Dim};
 use crate::spec::{DeltaRuleSpec, ModelSpec, NormKind, OutputGate};
 use crate::tape::{Context, Conv, Decay, Linear, Norm, SharedHeads, Tape, Var};
 
@@ -30,7 +30,7 @@ pub(super) struct DeltaMixer {
 /// How a or z comes from x: as a part of the input projection, and in KDA through a second factor after that.
 #[derive(Clone, Copy)]
 struct GateInput {
-    first: (&'static str, Axis),
+    first: (&'static str, Dim),
     second: Option<Linear>,
 }
 
@@ -59,20 +59,20 @@ impl Fused for DeltaMixer {
 
 impl DeltaMixer {
     pub fn gdn(declare: &mut Declare, model: &ModelSpec, spec: &DeltaRuleSpec) -> Self {
-        let a = GateInput { first: ("a_proj", Axis::part(spec.value_heads, declare.tp)), second: None };
+        let a = GateInput { first: ("a_proj", Dim::part(spec.value_heads, declare.tp)), second: None };
         let z = activation(spec).map(|activation| {
-            let values = Axis::heads(spec.value_heads, spec.value_dim).cut(declare.tp);
+            let values = Dim::heads(spec.value_heads, spec.value_dim).cut(declare.tp);
             (GateInput { first: ("g_proj", values), second: None }, activation)
         });
-        Self::new(declare, model, spec, Axis::exact(spec.value_heads), a, z)
+        Self::new(declare, model, spec, Dim::exact(spec.value_heads), a, z)
     }
 
     pub fn kda(declare: &mut Declare, model: &ModelSpec, spec: &DeltaRuleSpec) -> Self {
-        let (rank, decays) = (Axis::padded(spec.value_dim), Axis::heads(spec.value_heads, spec.key_dim));
+        let (rank, decays) = (Dim::padded(spec.value_dim), Dim::heads(spec.value_heads, spec.key_dim));
         let second = Linear::with_gates(declare, &[("f_proj.1", decays.cut(declare.tp))], 1, rank, false);
         let a = GateInput { first: ("f_proj.0", rank), second: Some(second) };
         let z = activation(spec).map(|activation| {
-            let values = Axis::heads(spec.value_heads, spec.value_dim).cut(declare.tp);
+            let values = Dim::heads(spec.value_heads, spec.value_dim).cut(declare.tp);
             let second = Linear::with_gates(declare, &[("g_proj.1", values)], 1, rank, !spec.unbiased_gate);
             (GateInput { first: ("g_proj.0", rank), second: Some(second) }, activation)
         });
@@ -83,14 +83,14 @@ impl DeltaMixer {
         declare: &mut Declare,
         model: &ModelSpec,
         spec: &DeltaRuleSpec,
-        decays: Axis,
+        decays: Dim,
         a: GateInput,
         z: Option<(GateInput, Activation)>,
     ) -> Self {
         let &DeltaRuleSpec { key_heads, value_heads, key_dim, value_dim, negative_eigenvalues, .. } = spec;
         let (tp, shared) = (declare.tp, SharedHeads::new(key_heads, declare.tp));
-        let (hidden, heads) = (Axis::padded(model.hidden_size), Axis::part(value_heads, tp));
-        let (keys, values) = (Axis::heads(key_heads, key_dim).cut(tp), Axis::heads(value_heads, value_dim).cut(tp));
+        let (hidden, heads) = (Dim::padded(model.hidden_size), Dim::part(value_heads, tp));
+        let (keys, values) = (Dim::heads(key_heads, key_dim).cut(tp), Dim::heads(value_heads, value_dim).cut(tp));
 
         let mut inputs = vec![("q_proj", keys), ("k_proj", keys), ("v_proj", values)];
         inputs.extend(z.map(|(z, _)| z.first));
@@ -98,7 +98,7 @@ impl DeltaMixer {
         // In eight bits, KDA's narrow q and k can triple the error of every gradient, and would save little time.
         let gates = if a.second.is_some() { inputs.len() } else { 2 };
         let filters = [("q_conv1d", keys), ("k_conv1d", keys), ("v_conv1d", values)];
-        let qkv_widths = [keys, keys, values].map(Axis::stored);
+        let qkv_widths = [keys, keys, values].map(Dim::stored);
         let (beta_max, recurrence) =
             if negative_eigenvalues { (2.0, Recurrence::DeltaUpToTwo) } else { (1.0, Recurrence::Delta) };
         let norm_eps = spec.norm_eps.unwrap_or(model.norm_eps);
@@ -114,7 +114,7 @@ impl DeltaMixer {
             rule: DeltaRule { key_heads: shared.count(), value_heads: heads.size(), key_dim, value_dim, recurrence },
             key_heads: shared,
             z,
-            norm: Norm::new(declare, "o_norm", NormKind::Rms, Axis::padded(value_dim), norm_eps),
+            norm: Norm::new(declare, "o_norm", NormKind::Rms, Dim::padded(value_dim), norm_eps),
             output: output(declare, model, "o_proj", values, false),
         }
     }

@@ -4,7 +4,7 @@ use primus_rt_kernels::ops::{Activation, DeltaRule, Recurrence};
 
 use super::{Fused, output};
 use crate::error::Result;
-use crate::params::{Axis, Declare, Init, ParamId};
+use crate::params::{Declare, Dim, Init, ParamId};
 use crate::spec::{Mamba2Spec, ModelSpec, NormKind};
 use crate::tape::{Context, Conv, Decay, Linear, SharedHeads, Tape, Var, WideNorm};
 
@@ -47,24 +47,24 @@ impl Mamba2 {
     pub fn new(declare: &mut Declare, model: &ModelSpec, spec: &Mamba2Spec) -> Self {
         let &Mamba2Spec { heads, head_dim, state_size, groups, conv_size, .. } = spec;
         let (tp, shared) = (declare.tp, SharedHeads::new(groups, declare.tp));
-        let (inner, state) = (Axis::heads(heads, head_dim).cut(tp), Axis::heads(groups, state_size).cut(tp));
-        let steps = Axis::part(heads, tp);
+        let (inner, state) = (Dim::heads(heads, head_dim).cut(tp), Dim::heads(groups, state_size).cut(tp));
+        let steps = Dim::part(heads, tp);
         let inputs = [("x_proj", inner), ("b_proj", state), ("c_proj", state), ("z_proj", inner), ("dt_proj", steps)];
         let filters = [("x_conv1d", inner), ("b_conv1d", state), ("c_conv1d", state)];
-        let xbc_widths = [inner, state, state].map(Axis::stored);
+        let xbc_widths = [inner, state, state].map(Dim::stored);
         // Nothing normalizes B and C, so their filters start as large as PyTorch's own default.
         let filter_std = (3.0 * conv_size as f64).sqrt().recip();
         let recurrence = Recurrence::Mamba2;
         Self {
             // Both dt and z count as gates: the output is nearly x times z, so their errors would add up in every layer.
-            input: Linear::with_gates(declare, &inputs, 2, Axis::padded(model.hidden_size), spec.bias),
+            input: Linear::with_gates(declare, &inputs, 2, Dim::padded(model.hidden_size), spec.bias),
             input_widths: [xbc_widths.iter().sum(), inner.stored(), steps.stored()],
             xbc_widths,
             conv: Conv {
                 filter: Some(declare.with_std(filter_std).filter(&filters, conv_size)),
                 bias: spec.conv_bias.then(|| declare.bias(&filters)),
             },
-            decay: Decay::new(declare, heads, Axis::exact(heads), [1.0, 16.0]),
+            decay: Decay::new(declare, heads, Dim::exact(heads), [1.0, 16.0]),
             step_limits: [spec.min_time_step as f32, spec.max_time_step.unwrap_or(f64::INFINITY) as f32],
             rule: DeltaRule {
                 key_heads: shared.count(),
@@ -74,7 +74,7 @@ impl Mamba2 {
                 recurrence,
             },
             groups: shared,
-            skip: declare.vector("D", Axis::exact(heads).cut(tp), Init::Constant(1.0)),
+            skip: declare.vector("D", Dim::exact(heads).cut(tp), Init::Constant(1.0)),
             norm: WideNorm::new(declare, "o_norm", NormKind::Rms, [heads, head_dim], groups, model.norm_eps),
             output: output(declare, model, "o_proj", inner, spec.bias),
         }

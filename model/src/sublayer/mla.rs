@@ -6,7 +6,7 @@ use primus_rt_kernels::padded;
 use super::attention::mean_keys;
 use super::{Fused, output};
 use crate::error::Result;
-use crate::params::{Axis, Declare};
+use crate::params::{Declare, Dim};
 use crate::spec::{MlaSpec, ModelSpec, NormKind, yarn_scale};
 use crate::tape::{Context, Linear, Norm, Rope, Tape, Var};
 
@@ -60,15 +60,14 @@ impl Fused for Mla {
 impl Mla {
     pub fn new(declare: &mut Declare, model: &ModelSpec, &spec: &MlaSpec) -> Self {
         let MlaSpec { heads, plain_dim, rope, value_dim, .. } = spec;
-        let [queries, keys] =
-            [rope.dim, 0].map(|rotary| Axis::two_part_heads(heads, plain_dim, rotary).cut(declare.tp));
-        let (values, kv_rank) = (Axis::heads(heads, value_dim).cut(declare.tp), Axis::padded(spec.kv_rank));
+        let [queries, keys] = [rope.dim, 0].map(|rotary| Dim::two_part_heads(heads, plain_dim, rotary).cut(declare.tp));
+        let (values, kv_rank) = (Dim::heads(heads, value_dim).cut(declare.tp), Dim::padded(spec.kv_rank));
         let heads = heads / declare.tp.of;
-        let q_rank = spec.q_rank.map(Axis::padded);
+        let q_rank = spec.q_rank.map(Dim::padded);
         let q = q_rank.map_or(("q_proj", queries), |rank| ("q_a_proj", rank));
-        let inputs = [q, ("kv_a_proj", kv_rank), ("k_rope_proj", Axis::padded(rope.dim))];
+        let inputs = [q, ("kv_a_proj", kv_rank), ("k_rope_proj", Dim::padded(rope.dim))];
         let biased = &inputs[usize::from(q_rank.is_none())..];
-        let input = Linear::new(declare, &inputs, Axis::padded(model.hidden_size), false);
+        let input = Linear::new(declare, &inputs, Dim::padded(model.hidden_size), false);
         let input = if spec.bias { input.with_bias(declare, biased) } else { input };
 
         let mut latent = |name, rank, outputs: &[_]| Latent {
@@ -83,7 +82,7 @@ impl Mla {
             input_widths: inputs.map(|(_, axis)| axis.stored()),
             q: q_rank.map(|rank| latent("q_a_norm", rank, &[("q_b_proj", queries)])),
             kv: latent("kv_a_norm", kv_rank, &[("k_b_proj", keys), ("v_b_proj", values)]),
-            kv_widths: [keys, values].map(Axis::stored),
+            kv_widths: [keys, values].map(Dim::stored),
             op: Attention { heads, kv_heads: heads, key_dim: queries.stored() / heads, value_dim, scale, window: None },
             output: output(declare, model, "o_proj", values, spec.bias),
         }

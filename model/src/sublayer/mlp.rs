@@ -4,7 +4,7 @@ use primus_rt_kernels::ops::Activation;
 
 use super::{Fused, output};
 use crate::error::Result;
-use crate::params::{Axis, Declare};
+use crate::params::{Declare, Dim};
 use crate::spec::{DenseSpec, ModelSpec};
 use crate::tape::{Context, Linear, Tape, Var};
 
@@ -33,10 +33,10 @@ impl Fused for Mlp {
 
 impl Mlp {
     pub fn new(declare: &mut Declare, model: &ModelSpec, dense: DenseSpec, gated: bool) -> Self {
-        let inner = Axis::part(dense.size, declare.tp);
+        let inner = Dim::part(dense.size, declare.tp);
         let inputs = [("gate_proj", inner), ("up_proj", inner)];
         let inputs = if gated { &inputs } else { &inputs[1..] };
-        let input = Linear::new(declare, inputs, Axis::padded(model.hidden_size), dense.bias);
+        let input = Linear::new(declare, inputs, Dim::padded(model.hidden_size), dense.bias);
         Self { gated, input, down: output(declare, model, "down_proj", inner, dense.bias) }
     }
 }

@@ -20,7 +20,7 @@ use self::mlp::Mlp;
 use self::moe::Moe;
 use crate::api::{self, Sublayer, bridge};
 use crate::error::{Fault, Result};
-use crate::params::{self, Axis, Declare};
+use crate::params::{self, Declare, Dim};
 use crate::share::Share;
 use crate::spec::{CustomSpec, MixerSpec, MlpSpec, ModelSpec};
 use crate::tape::{Context, Linear, Tape, Var};
@@ -91,16 +91,16 @@ pub(crate) fn mlp(declare: &mut Declare, model: &ModelSpec, spec: &MlpSpec) -> R
 
 /// Why a program's sublayer cannot run in `layout`, if it cannot.
 pub(crate) fn layout_fault(model: &ModelSpec, spec: &CustomSpec, layout: Layout) -> Option<Fault> {
-    let mut scratch = params::Layout::new(Share { rank: 0, of: layout.tp }, Share::WHOLE);
-    let built = Built::custom(&mut scratch.block(model.init_std), model, spec);
+    let mut scratch = params::ParamLayout::new(Share { rank: 0, of: layout.tp }, Share::WHOLE);
+    let built = Built::custom(&mut scratch.unit(model.init_std), model, spec);
     let problem = built.and_then(|built| built.sublayer.check_layout(layout).map_err(bridge::cause)).err()?;
     let is_mlp = model.blocks.iter().any(|block| block.custom()[1].is_some_and(|index| model.custom[index] == *spec));
     Some(Fault::new(if is_mlp { "model.mlp" } else { "model.pattern" }, format!("{:?}", spec.name), problem))
 }
 
 /// A sublayer's last projection, back to the stream.
-fn output(declare: &mut Declare, model: &ModelSpec, name: &str, input: Axis, bias: bool) -> Linear {
-    Linear::new(&mut declare.with_std(output_std(model)), &[(name, Axis::padded(model.hidden_size))], input, bias)
+fn output(declare: &mut Declare, model: &ModelSpec, name: &str, input: Dim, bias: bool) -> Linear {
+    Linear::new(&mut declare.with_std(output_std(model)), &[(name, Dim::padded(model.hidden_size))], input, bias)
 }
 
 fn output_std(model: &ModelSpec) -> f64 {

@@ -5,7 +5,7 @@ use primus_rt_kernels::ops::{self, Scoring};
 use super::mlp::Mlp;
 use super::{Fused, output_std};
 use crate::error::Result;
-use crate::params::{Axis, Declare};
+use crate::params::{Declare, Dim};
 use crate::spec::{DenseSpec, ModelSpec, MoeSpec, RouterKind};
 use crate::tape::{Context, Experts, Router, Stack, Tape, Var};
 
@@ -52,7 +52,7 @@ impl Shared {
 impl Moe {
     pub fn new(declare: &mut Declare, model: &ModelSpec, spec: &MoeSpec) -> Self {
         let &MoeSpec { experts, top_k, size, groups, top_groups, normalize, .. } = spec;
-        let (hidden, inner) = (Axis::padded(model.hidden_size), Axis::padded(size));
+        let (hidden, inner) = (Dim::padded(model.hidden_size), Dim::padded(size));
         let scoring = if spec.router == RouterKind::Sigmoid { Scoring::Sigmoid } else { Scoring::Softmax };
         let op = ops::Router { experts, top_k, scoring, groups, top_groups, normalize, scale: spec.scale as f32 };
         Self {

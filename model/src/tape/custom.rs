@@ -5,7 +5,7 @@ use primus_rt_kernels::{DType, Tensor};
 use super::rows::dense_as;
 use super::{Recording, Tape, Var};
 use crate::error::{Error, Result};
-use crate::params::ShardedParams;
+use crate::zero::ShardedParams;
 
 impl Var {
     pub fn tensor(&self) -> &Tensor {

@@ -9,7 +9,8 @@ use super::var::Outbox;
 use super::weight::Weight;
 use super::{Tape, Var};
 use crate::error::Result;
-use crate::params::{Axis, Declare, ParamId, Parts, ShardedParams};
+use crate::params::{Declare, Dim, ParamId, Parts};
+use crate::zero::ShardedParams;
 
 /// `y = x weightᵀ + bias`.
 #[derive(Clone, Copy)]
@@ -20,12 +21,12 @@ pub(crate) struct Linear {
 
 impl Linear {
     /// One product for all of `outputs`, whose results lie side by side.
-    pub fn new(declare: &mut Declare, outputs: Parts, input: Axis, bias: bool) -> Self {
+    pub fn new(declare: &mut Declare, outputs: Parts, input: Dim, bias: bool) -> Self {
         Self::with_gates(declare, outputs, 0, input, bias)
     }
 
     /// The last `gates` of the outputs steer a recurrence or gate its output, which magnifies their errors. They are never quantized.
-    pub fn with_gates(declare: &mut Declare, outputs: Parts, gates: usize, input: Axis, bias: bool) -> Self {
+    pub fn with_gates(declare: &mut Declare, outputs: Parts, gates: usize, input: Dim, bias: bool) -> Self {
         Self { weight: Weight::new(declare, outputs, gates, input), bias: bias.then(|| declare.bias(outputs)) }
     }
 

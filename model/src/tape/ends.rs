@@ -5,7 +5,7 @@ use primus_rt_kernels::ops;
 
 use super::{Tape, Var};
 use crate::error::Result;
-use crate::params::{Axis, Declare, ParamId};
+use crate::params::{Declare, Dim, ParamId};
 use crate::share::Share;
 
 /// The id that looks up a row of zeros.
@@ -14,13 +14,13 @@ pub(super) const NO_ROW: i32 = -1;
 #[derive(Clone, Copy)]
 pub(crate) struct Embedding {
     pub table: ParamId,
-    rows: Axis,
+    rows: Dim,
     /// The id whose row gets no gradient from being looked up.
     frozen: Option<usize>,
 }
 
 impl Embedding {
-    pub fn new(declare: &mut Declare, name: &str, rows: Axis, hidden: Axis, frozen: Option<usize>) -> Self {
+    pub fn new(declare: &mut Declare, name: &str, rows: Dim, hidden: Dim, frozen: Option<usize>) -> Self {
         Self { table: declare.matrix(&[(name, rows)], hidden), rows, frozen }
     }
 

@@ -10,7 +10,8 @@ use super::weight::{Operands, Weight};
 use super::{Tape, Var};
 use crate::error::Result;
 use crate::options::Recompute;
-use crate::params::{Axis, Declare, ParamId, Reading};
+use crate::params::{Declare, Dim, ParamId};
+use crate::zero::WeightUse;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Head {
@@ -18,14 +19,14 @@ pub(crate) struct Head {
     weight: Weight,
     /// The block that holds the weight.
     pub block: usize,
-    pub vocab: Axis,
+    pub vocab: Dim,
 }
 
 impl Head {
     /// It has a matrix of its own, unless it is `tied` to a table.
-    pub fn new(declare: &mut Declare, tied: Option<ParamId>, vocab: Axis, hidden: Axis) -> Self {
+    pub fn new(declare: &mut Declare, tied: Option<ParamId>, vocab: Dim, hidden: Dim) -> Self {
         let matrix = tied.unwrap_or_else(|| declare.matrix(&[("lm_head", vocab)], hidden));
-        Self { matrix, weight: Weight::sharing(declare, "lm_head", matrix), block: matrix.block, vocab }
+        Self { matrix, weight: Weight::sharing(declare, "lm_head", matrix), block: matrix.unit, vocab }
     }
 
     fn is_plain_and_whole(self) -> bool {
@@ -88,7 +89,7 @@ impl Tape<'_> {
     /// This rank's unpadded logits, on the host.
     pub fn logits(&self, x: &Tensor, head: Head) -> Result<Vec<f32>> {
         let (Head { weight, vocab, .. }, shards) = (head, self.shards);
-        let (input, matrix) = (weight.input(shards, x.clone(), false)?, weight.matrix(shards, Reading::Forward)?);
+        let (input, matrix) = (weight.input(shards, x.clone(), false)?, weight.matrix(shards, WeightUse::Forward)?);
         Ok(weight.forward(shards, &input, &matrix, x.dtype())?.columns(0..vocab.size())?.to_f32()?)
     }
 
@@ -97,7 +98,7 @@ impl Tape<'_> {
         let (weight, shards, all) = (head.weight, self.shards, self.gather_rows(&x.value)?);
         let (loss, dall) =
             (Loss::new(self, head, targets)?, targets.gradient_scale.map(|_| all.empty_like()).transpose()?);
-        let matrix = weight.matrix(shards, Reading::Both)?;
+        let matrix = weight.matrix(shards, WeightUse::Both)?;
         let (chunk, keeps_copies) = head.chunk(self, all.height(), &matrix)?;
         let matrix = if keeps_copies && dall.is_some() { matrix.written()? } else { matrix };
         for first in (0..all.height()).step_by(chunk) {

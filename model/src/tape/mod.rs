@@ -47,7 +47,7 @@ pub(crate) use self::var::{Inbox, Var};
 pub(crate) use self::wide_norm::WideNorm;
 use crate::error::Result;
 use crate::options::Recompute;
-use crate::params::ShardedParams;
+use crate::zero::ShardedParams;
 
 type Step = Box<dyn FnOnce(&mut Backward) -> Result<()>>;
 type WeightStep = Box<dyn FnOnce(&ShardedParams) -> Result<()>>;

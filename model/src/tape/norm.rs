@@ -6,8 +6,9 @@ use primus_rt_kernels::ops::{self, Activation, Gate, NormGrads};
 use super::var::Outbox;
 use super::{Linear, Stream, Tape, Var};
 use crate::error::Result;
-use crate::params::{Axis, Declare, Init, ParamId, ShardedParams};
+use crate::params::{Declare, Dim, Init, ParamId};
 use crate::spec::NormKind;
+use crate::zero::ShardedParams;
 
 /// A norm over each stretch of channels of the size `span`.
 #[derive(Clone, Copy)]
@@ -15,13 +16,13 @@ pub(crate) struct Norm {
     pub(super) weight: ParamId,
     pub(super) weight_offset: f32,
     bias: Option<ParamId>,
-    pub(super) span: Axis,
+    pub(super) span: Dim,
     pub(super) eps: f32,
 }
 
 impl Norm {
     /// All stretches share one weight.
-    pub fn new(declare: &mut Declare, name: &str, kind: NormKind, span: Axis, eps: f64) -> Self {
+    pub fn new(declare: &mut Declare, name: &str, kind: NormKind, span: Dim, eps: f64) -> Self {
         let weight_offset = if kind == NormKind::RmsPlusOne { 1.0 } else { 0.0 };
         let weight = declare.vector(&format!("{name}.weight"), span, Init::Constant(1.0 - weight_offset));
         let bias = (kind == NormKind::Layer).then(|| declare.bias(&[(name, span)]));
@@ -29,7 +30,7 @@ impl Norm {
     }
 
     /// Keeps the weight of each channel, but normalizes shorter stretches of them.
-    pub(super) fn in_stretches(self, span: Axis) -> Self {
+    pub(super) fn in_stretches(self, span: Dim) -> Self {
         Self { span, ..self }
     }
 

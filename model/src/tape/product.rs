@@ -9,7 +9,7 @@ use super::weight::{Operands, Weight};
 use super::{Backward, Tape, Var};
 use crate::error::Result;
 use crate::options::Recompute;
-use crate::params::{Reading, ShardedParams};
+use crate::zero::{ShardedParams, WeightUse};
 
 /// A product whose forward has run.
 pub(super) struct Product {
@@ -41,7 +41,7 @@ impl Tape<'_> {
         if training && all.is_compact() && all.height() == x.value.height() && x.remake.is_none() {
             return Product::of(shards, all.written()?, weight, dtype).map(|(y, product)| (y, product, x.gradient));
         }
-        let y = weight.forward(shards, &all, &weight.matrix(shards, Reading::Forward)?, dtype)?;
+        let y = weight.forward(shards, &all, &weight.matrix(shards, WeightUse::Forward)?, dtype)?;
         let (product, gradient) = Product::keeping_rows(x, weight, cut);
         Ok((y, product, gradient))
     }
@@ -63,7 +63,7 @@ impl Product {
 
     /// Multiplies an input that is not cut, and keeps it as it is quantized.
     fn of(shards: &ShardedParams, x: Operands, weight: Weight, dtype: DType) -> Result<(Tensor, Self)> {
-        let y = weight.forward(shards, &x, &weight.matrix(shards, Reading::Forward)?, dtype)?;
+        let y = weight.forward(shards, &x, &weight.matrix(shards, WeightUse::Forward)?, dtype)?;
         Ok((y, Self { weight, kept: KeptInput::Quantized(Box::new(x.for_weight_grad())), cut: RowCut::NONE, dtype }))
     }
 
@@ -72,7 +72,7 @@ impl Product {
         let (shards, weight, dtype) = (backward.shards, self.weight, self.dtype);
         self.backward_by(backward, dy, |dy| {
             let dx = Tensor::empty(shards.device(), dtype, dy.height(), weight.inputs())?;
-            weight.input_grad(dy, &weight.matrix(shards, Reading::Backward)?, &dx).map(|()| dx)
+            weight.input_grad(dy, &weight.matrix(shards, WeightUse::Backward)?, &dx).map(|()| dx)
         })
     }
 

@@ -10,7 +10,8 @@ use super::rows::dense_copy;
 use super::{Cache, Context, Earlier, Tape, Var};
 use crate::error::Result;
 use crate::options::Recompute;
-use crate::params::{Axis, Declare, Init, ParamId, ShardedParams};
+use crate::params::{Declare, Dim, Init, ParamId};
+use crate::zero::ShardedParams;
 
 /// `softplus(dt_bias)` starts log-uniform in this range.
 const INIT_TIME_STEP: [f32; 2] = [0.001, 0.1];
@@ -63,8 +64,8 @@ pub(crate) struct Decay {
 
 impl Decay {
     /// `heads` and `gates` are those of the whole model. `exp(A_log)` starts uniform in `init_rate`.
-    pub fn new(declare: &mut Declare, heads: usize, gates: Axis, init_rate: [f64; 2]) -> Self {
-        let (heads, gates) = (Axis::exact(heads).cut(declare.tp), gates.cut(declare.tp));
+    pub fn new(declare: &mut Declare, heads: usize, gates: Dim, init_rate: [f64; 2]) -> Self {
+        let (heads, gates) = (Dim::exact(heads).cut(declare.tp), gates.cut(declare.tp));
         Self {
             a_log: declare.vector("A_log", heads, Init::LogOfUniform(init_rate.map(|rate| rate as f32))),
             dt_bias: declare.vector("dt_bias", gates, Init::InverseSoftplusOfLogUniform(INIT_TIME_STEP)),

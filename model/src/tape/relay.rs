@@ -6,8 +6,8 @@ use primus_rt_kernels::ops::{self, DeltaRule};
 
 use super::rows::RowCut;
 use crate::error::Result;
-use crate::params::ShardedParams;
 use crate::tokens::Runs;
+use crate::zero::ShardedParams;
 
 /// Values go to later runs, and gradients to earlier ones.
 #[derive(Clone, Copy, PartialEq, Eq)]

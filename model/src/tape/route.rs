@@ -6,7 +6,8 @@ use primus_rt_kernels::ops::{self, Balance, Permutation, Routes, Scoring};
 
 use super::{Context, Tape, Var};
 use crate::error::Result;
-use crate::params::{Axis, Declare, Init, ParamId, ShardedParams, TallyId};
+use crate::params::{Declare, Dim, Init, ParamId, RouterId};
+use crate::zero::ShardedParams;
 
 /// It is whole on each tensor-parallel rank, and never quantized.
 #[derive(Clone, Copy)]
@@ -15,23 +16,23 @@ pub(crate) struct Router {
     weight: ParamId,
     /// It gets no gradient and does not decay, so the optimizer leaves it as it is.
     bias: Option<ParamId>,
-    tally: Option<TallyId>,
+    tally: Option<RouterId>,
 }
 
 impl Router {
-    pub fn new(declare: &mut Declare, name: &str, op: ops::Router, hidden: Axis) -> Self {
-        let weight = declare.matrix(&[(name, Axis::padded(op.experts))], hidden);
+    pub fn new(declare: &mut Declare, name: &str, op: ops::Router, hidden: Dim) -> Self {
+        let weight = declare.matrix(&[(name, Dim::padded(op.experts))], hidden);
         let bias = (op.scoring == Scoring::Sigmoid).then(|| {
-            declare.vector(&format!("{name}.e_score_correction_bias"), Axis::exact(op.experts), Init::Constant(0.0))
+            declare.vector(&format!("{name}.e_score_correction_bias"), Dim::exact(op.experts), Init::Constant(0.0))
         });
-        Self { op, weight, bias, tally: Some(declare.tally(op.experts, bias)) }
+        Self { op, weight, bias, tally: Some(declare.router(op.experts, bias)) }
     }
 
     /// A sigmoid gate, which is a router with one expert to choose from.
-    pub fn gate(declare: &mut Declare, name: &str, hidden: Axis) -> Self {
+    pub fn gate(declare: &mut Declare, name: &str, hidden: Dim) -> Self {
         let scoring = Scoring::Sigmoid;
         let op = ops::Router { experts: 1, top_k: 1, scoring, groups: 1, top_groups: 1, normalize: false, scale: 1.0 };
-        Self { op, weight: declare.matrix(&[(name, Axis::padded(1))], hidden), bias: None, tally: None }
+        Self { op, weight: declare.matrix(&[(name, Dim::padded(1))], hidden), bias: None, tally: None }
     }
 }
 
@@ -96,7 +97,7 @@ impl Tape<'_> {
 fn count(
     shards: &ShardedParams,
     op: ops::Router,
-    tally: TallyId,
+    tally: RouterId,
     routes: &Routes,
     of: &Owners,
 ) -> Result<Option<Imbalance>> {

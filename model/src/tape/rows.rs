@@ -5,7 +5,7 @@ use primus_rt_kernels::{DType, Tensor, ops};
 
 use super::Tape;
 use crate::error::Result;
-use crate::params::ShardedParams;
+use crate::zero::ShardedParams;
 
 /// The ranks that share the rows equally, in order, if there are several.
 #[derive(Clone)]

@@ -9,7 +9,8 @@ use super::weight::Quantized;
 use super::{Tape, Var};
 use crate::error::Result;
 use crate::options::Fp8Recipe;
-use crate::params::{AmaxId, Axis, Declare, ParamId, Reading, ShardedParams};
+use crate::params::{AmaxId, Declare, Dim, ParamId};
+use crate::zero::{ShardedParams, WeightUse};
 
 /// The rows of an MXFP8 block, which must not span two experts.
 const BLOCK: usize = 32;
@@ -29,7 +30,7 @@ const GRADIENT: History = |part| part.gradient;
 
 impl Stack {
     /// The `modules` of each of this rank's share of the `experts`. One product makes their results side by side.
-    pub fn new(declare: &mut Declare, experts: usize, modules: &[&str], [rows, columns]: [Axis; 2]) -> Self {
+    pub fn new(declare: &mut Declare, experts: usize, modules: &[&str], [rows, columns]: [Dim; 2]) -> Self {
         let outputs = modules.len() * rows.stored();
         let padding = if declare.fp8 == Some(Fp8Recipe::Mx) { outputs.next_multiple_of(BLOCK) - outputs } else { 0 };
         let part = |expert, (index, module)| {
@@ -51,7 +52,7 @@ impl Stack {
         self.matrices.shape()[1]
     }
 
-    fn weights(self, shards: &ShardedParams, reading: Reading) -> Result<Tensor> {
+    fn weights(self, shards: &ShardedParams, reading: WeightUse) -> Result<Tensor> {
         match self.quantized {
             Some(part) => shards.rounded(self.matrices, part.mode, reading),
             None => shards.weight(self.matrices),
@@ -75,7 +76,7 @@ impl Tape<'_> {
     /// Each of the `groups` of rows times its expert's matrix.
     pub(super) fn grouped_linear(&mut self, x: Var, stack: Stack, groups: &Groups) -> Result<Var> {
         let rows = stack.along(self.shards, INPUT, x.value.clone(), self.recompute.is_some())?;
-        let y = groups.linear(&rows, &stack.weights(self.shards, Reading::Forward)?, stack.outputs)?;
+        let y = groups.linear(&rows, &stack.weights(self.shards, WeightUse::Forward)?, stack.outputs)?;
         let (groups, (saved, dx)) = (groups.clone(), x.save());
         Ok(self.record(y, move |backward, dy| {
             // In this order, each rounded copy takes the place of a tensor that is done with.
@@ -91,7 +92,7 @@ impl Tape<'_> {
                 )?)
             })?;
             let dy = stack.along(backward.shards, GRADIENT, dy, true)?;
-            Ok(groups.input_grad(&dy, &stack.weights(backward.shards, Reading::Backward)?, &dx.open()?)?)
+            Ok(groups.input_grad(&dy, &stack.weights(backward.shards, WeightUse::Backward)?, &dx.open()?)?)
         }))
     }
 }

@@ -8,7 +8,7 @@ use primus_rt_kernels::ops::Source;
 use primus_rt_kernels::{DType, Device, Tensor, ops};
 
 use crate::error::{Error, Result};
-use crate::params::ShardedParams;
+use crate::zero::ShardedParams;
 
 /// A way to have a value in the backward.
 pub(super) type Saved = Rc<dyn Fn(&ShardedParams) -> Result<Tensor>>;

@@ -5,7 +5,8 @@ use primus_rt_kernels::{DType, Tensor};
 
 use crate::error::Result;
 use crate::options::Fp8Recipe;
-use crate::params::{AmaxId, Axis, Declare, ParamId, Parts, Reading, ShardedParams};
+use crate::params::{AmaxId, Declare, Dim, ParamId, Parts};
+use crate::zero::{ShardedParams, WeightUse};
 
 /// Its quantized rows come first. It has at least one of the two kinds.
 #[derive(Clone, Copy)]
@@ -32,7 +33,7 @@ pub(super) struct Operands {
 
 impl Weight {
     /// The last `gates` of the `outputs` are never quantized.
-    pub fn new(declare: &mut Declare, outputs: Parts, gates: usize, input: Axis) -> Self {
+    pub fn new(declare: &mut Declare, outputs: Parts, gates: usize, input: Dim) -> Self {
         let (first, rest) = outputs.split_at(if declare.fp8.is_some() { outputs.len() - gates } else { 0 });
         let quantized = declare.fp8.zip(first.first()).map(|(mode, &(name, _))| {
             let matrix = declare.quantized_matrix(first, input);
@@ -67,7 +68,7 @@ impl Weight {
         self.plain.filter(|_| self.quantized.is_none())
     }
 
-    pub(super) fn matrix(self, shards: &ShardedParams, reading: Reading) -> Result<Operands> {
+    pub(super) fn matrix(self, shards: &ShardedParams, reading: WeightUse) -> Result<Operands> {
         let quantized = self.quantized.map(|Quantized { matrix, mode, .. }| shards.operand(matrix, mode, reading));
         Ok(Operands { quantized: quantized.transpose()?, plain: shards.optional_weight(self.plain)? })
     }

@@ -8,8 +8,9 @@ use primus_rt_kernels::{DType, Tensor};
 
 use super::{Norm, Tape, Var};
 use crate::error::Result;
-use crate::params::{Axis, Declare, ShardedParams};
+use crate::params::{Declare, Dim};
 use crate::spec::NormKind;
+use crate::zero::ShardedParams;
 
 /// A norm over each of some equal groups of heads, with a weight per channel.
 #[derive(Clone)]
@@ -31,8 +32,8 @@ impl WideNorm {
         groups: usize,
         eps: f64,
     ) -> Self {
-        let (channels, stretches) = (Axis::heads(heads, size).cut(declare.tp), declare.tp.reads(groups));
-        let stretch = Axis::heads(channels.size() / size / stretches.len(), size);
+        let (channels, stretches) = (Dim::heads(heads, size).cut(declare.tp), declare.tp.reads(groups));
+        let stretch = Dim::heads(channels.size() / size / stretches.len(), size);
         let split = (!groups.is_multiple_of(declare.tp.of)).then(|| stretches.into());
         Self { norm: Norm::new(declare, name, kind, channels, eps).in_stretches(stretch), groups, split }
     }

@@ -62,7 +62,7 @@ fn gates_are_not_quantized() {
         KeptInBf16::default(),
     )
     .unwrap();
-    let kept = network.layout.blocks[1..].iter().filter_map(|block| block.get(&params::Kind::Matrix));
+    let kept = network.layout.units[1..].iter().filter_map(|block| block.get(&params::Kind::Matrix));
     let names: Vec<_> =
         kept.flat_map(|buffer| &buffer.parameters).map(|matrix| &matrix.name["model.layers.".len()..]).collect();
     let want = [

@@ -97,7 +97,7 @@ impl Rank {
     }
 
     pub fn state(&self, state: State) -> Result<Pieces> {
-        let blocks = (0..self.stage.shards.blocks()).map(|block| self.stage.shards.read(block, state));
+        let blocks = (0..self.stage.shards.units()).map(|block| self.stage.shards.read(block, state));
         Ok(blocks.collect::<Result<Vec<_>>>()?.concat())
     }
 

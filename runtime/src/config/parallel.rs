@@ -9,7 +9,7 @@ use primus_rt_model::{Exchange, Named, Recompute, Zero};
 use super::reader::{Kind, Reader, flag, number, whole};
 use super::{MAX_SECONDS, custom};
 use crate::Result;
-use crate::schedule::{Pipeline, Schedule, ScheduleKind, Timetable, checked_placement};
+use crate::schedule::{Pipeline, ResolvedSchedule, Schedule, ScheduleKind, checked_placement};
 
 /// More ranks than any job has.
 const MAX_DEGREE: usize = 1 << 20;
@@ -82,8 +82,8 @@ impl Parallel {
         self.schedule.value.placement(&self.pipeline())
     }
 
-    pub fn timetable(&self, micro_batches: usize) -> Result<Timetable> {
-        Timetable::new(&self.schedule, &self.pipeline(), micro_batches)
+    pub fn timetable(&self, micro_batches: usize) -> Result<ResolvedSchedule> {
+        ResolvedSchedule::new(&self.schedule, &self.pipeline(), micro_batches)
     }
 
     /// Why the schedule cannot place a model of so many `blocks`, or the context exchange cannot run on `ranks`.

@@ -65,7 +65,7 @@ fn a_dry_run_of_some_micro_batches_takes_the_memory_of_all() {
         for mesh in (0..3).map(|rank| Mesh::meta(3, rank).unwrap()) {
             let peaks = with_recipe("gdn-300m", &settings, &mesh, |workload, batch| {
                 let mut trainer = Trainer::new(workload.clone(), 2)?;
-                let (adamw, notice) = (workload.adamw, Notice::default());
+                let (adamw, notice) = (workload.adamw, StepFlags::default());
                 let step = Step { batch, targets: 1, adamw, dump: None, notice, before_update: None };
                 (0..2).try_for_each(|_| trainer.step(&step).map(drop))?;
                 Ok([&dry_run(workload, batch, 2)?, &workload.device].map(|device| device.peak_memory() as f64))

@@ -8,7 +8,7 @@ use super::rig;
 use super::space::Space;
 use super::subject::{Subject, blank_batch};
 use super::tally::Sent;
-use crate::report::Notice;
+use crate::step_stats::StepFlags;
 use crate::trainer::{Step, Trainer};
 use crate::workload::Workload;
 use crate::{Result, memory};
@@ -41,7 +41,7 @@ impl Estimate {
                 targets: 1,
                 adamw,
                 dump: None,
-                notice: Notice::default(),
+                notice: StepFlags::default(),
                 before_update: None,
             })?;
             self.sent = Sent::by(&mesh) - before;

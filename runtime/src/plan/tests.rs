@@ -9,8 +9,8 @@ use primus_rt_model::Purpose;
 
 use super::estimate::{Candidate, Estimate, Estimator};
 use super::*;
-use crate::report::Notice;
 use crate::session::Session;
+use crate::step_stats::StepFlags;
 use crate::trainer::{Step, Trainer};
 
 fn words(text: &str) -> Vec<String> {
@@ -85,7 +85,7 @@ fn the_parts_add_up_to_the_time_of_a_whole_step_on_one_rank() {
             let workload = exact::workload(subject, space, sum.candidate, 0, meta.clone()).unwrap();
             let (batch, adamw) = (&subject::blank_batch(workload.sequences * workload.seq_len), workload.adamw);
             let (mut trainer, start) = (Trainer::new(workload, sum.candidate.micro_batch).unwrap(), meta.now());
-            let step = Step { batch, targets: 1, adamw, dump: None, notice: Notice::default(), before_update: None };
+            let step = Step { batch, targets: 1, adamw, dump: None, notice: StepFlags::default(), before_update: None };
             trainer.step(&step).unwrap();
             sum.step_s / (meta.now() - start)
         });

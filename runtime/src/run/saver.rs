@@ -182,7 +182,7 @@ type Owned = [(State, Stored)];
 
 fn stored(shards: &ShardedParams) -> Result<Vec<(State, Stored)>> {
     let mut all = Vec::new();
-    for (block, state) in (0..shards.blocks()).flat_map(|block| STATES.map(|state| (block, state))) {
+    for (block, state) in (0..shards.units()).flat_map(|block| STATES.map(|state| (block, state))) {
         all.extend(shards.stored(block, state)?.into_iter().map(|stored| (state, stored)));
     }
     Ok(all)

@@ -1,6 +1,6 @@
 //! Pipeline schedules: which rank holds each chunk of the model, and the order in which it works on them.
 //!
-//! A [`Schedule`] lists computations alone. [`Timetable::program`] adds the transfers between ranks, and checks that
+//! A [`Schedule`] lists computations alone. [`ResolvedSchedule::program`] adds the transfers between ranks, and checks that
 //! they cannot deadlock. Nothing here touches a device, and a run without a pipeline is one rank with one chunk.
 
 mod balance;
@@ -63,7 +63,7 @@ impl Action {
 
 /// The computations of one step.
 #[derive(Clone, Debug)]
-pub(crate) struct Timetable {
+pub(crate) struct ResolvedSchedule {
     /// Its schedule's.
     name: Arc<str>,
     /// The rank of each chunk, in the model's order.
@@ -84,7 +84,7 @@ pub(crate) fn checked_placement(schedule: &Named<dyn Schedule>, pipeline: &Pipel
     Ok(holders)
 }
 
-impl Timetable {
+impl ResolvedSchedule {
     /// Checks that each chunk takes each micro-batch forward and then backward, once.
     pub fn new(schedule: &Named<dyn Schedule>, pipeline: &Pipeline, micro_batches: usize) -> Result<Self> {
         let (name, holders) = (schedule.name.clone(), checked_placement(schedule, pipeline)?);

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::{Action, Message, Timetable, Work, deadlock};
+use super::{Action, Message, ResolvedSchedule, Work, deadlock};
 use crate::Result;
 
 /// One entry of a rank's program.
@@ -21,7 +21,7 @@ pub(crate) struct Exchange {
     pub receives: Vec<(usize, Message)>,
 }
 
-impl Timetable {
+impl ResolvedSchedule {
     /// What `rank` does in a step. It fails, on every rank alike, if any of them could deadlock.
     pub fn program(&self, rank: usize) -> Result<Vec<Instruction>> {
         let mut programs = self.programs()?;

@@ -1,6 +1,6 @@
 //! What a plan needs to know of a timetable.
 
-use super::{Timetable, Work};
+use super::{ResolvedSchedule, Work};
 use crate::Result;
 
 /// What a rank holds at some moment, counted in chunks and micro-batches.
@@ -12,7 +12,7 @@ pub(crate) struct Holding {
     pub weight_passes: usize,
 }
 
-impl Timetable {
+impl ResolvedSchedule {
     /// The share of a step for which a rank waits, if each chunk takes these times for a forward pass and for the two
     /// halves of a backward pass.
     pub fn idle_share_at(&self, [forward, inputs, weights]: [u64; 3]) -> Result<f64> {

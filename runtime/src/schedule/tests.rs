@@ -13,8 +13,8 @@ fn pipeline(ranks: usize, virtual_stages: usize) -> Pipeline {
 }
 
 impl ScheduleKind {
-    fn schedule(self, ranks: usize, chunks_per_rank: usize, micro_batches: usize) -> Result<Timetable> {
-        Timetable::new(&self.into(), &pipeline(ranks, chunks_per_rank), micro_batches)
+    fn schedule(self, ranks: usize, chunks_per_rank: usize, micro_batches: usize) -> Result<ResolvedSchedule> {
+        ResolvedSchedule::new(&self.into(), &pipeline(ranks, chunks_per_rank), micro_batches)
     }
 }
 
@@ -32,9 +32,9 @@ impl Schedule for Listed {
 }
 
 impl Listed {
-    fn timetable(self, micro_batches: usize) -> Result<Timetable> {
+    fn timetable(self, micro_batches: usize) -> Result<ResolvedSchedule> {
         let pipeline = pipeline(self.1.len(), 1);
-        Timetable::new(&Named { name: "mine".into(), value: Arc::new(self) }, &pipeline, micro_batches)
+        ResolvedSchedule::new(&Named { name: "mine".into(), value: Arc::new(self) }, &pipeline, micro_batches)
     }
 }
 
@@ -43,7 +43,7 @@ fn sizes() -> impl Iterator<Item = (usize, usize)> {
     (1..=6).flat_map(|ranks| (1..=3 * ranks + 2).map(move |micro_batches| (ranks, micro_batches)))
 }
 
-fn all_schedules() -> impl Iterator<Item = Timetable> {
+fn all_schedules() -> impl Iterator<Item = ResolvedSchedule> {
     let kinds = [(OneForwardOneBackward, 1), (ZeroBubble, 1), (Interleaved, 2), (Interleaved, 3)];
     sizes().flat_map(move |(p, m)| kinds.map(|(kind, v)| kind.schedule(p, v, m).unwrap()))
 }
@@ -58,7 +58,7 @@ fn duration([f, b, w]: [u64; 3]) -> impl Fn(Work) -> u64 {
 }
 
 /// How long each rank idles in a step.
-fn bubble(schedule: &Timetable, times: [u64; 3]) -> u64 {
+fn bubble(schedule: &ResolvedSchedule, times: [u64; 3]) -> u64 {
     let ends = schedule.end_times(duration(times)).unwrap();
     let step = ends.iter().flatten().max().unwrap();
     step - schedule.actions[0].iter().map(|action| duration(times)(action.work)).sum::<u64>()
@@ -133,7 +133,7 @@ fn no_program_deadlocks_and_every_input_is_there_in_time() {
 }
 
 /// Chunks go down the ranks and up again, so the last rank hands one to itself.
-fn v_shaped(ranks: usize, micro_batches: usize) -> Timetable {
+fn v_shaped(ranks: usize, micro_batches: usize) -> ResolvedSchedule {
     let of_rank = |rank: usize| {
         let (down, up) = (rank, 2 * ranks - 1 - rank);
         let passes = [(Forward, down), (Forward, up), (Backward, up), (Backward, down)];
@@ -166,7 +166,7 @@ fn one_rank_alternates_and_only_its_final_backward_is_last() {
 #[test]
 fn faulty_schedules_are_refused() {
     let refused = |change: fn(&mut Listed), words: &str| {
-        let Timetable { holders, actions, .. } = OneForwardOneBackward.schedule(2, 1, 2).unwrap();
+        let ResolvedSchedule { holders, actions, .. } = OneForwardOneBackward.schedule(2, 1, 2).unwrap();
         let mut listed = Listed(holders, actions);
         change(&mut listed);
         let error = listed.timetable(2).and_then(|timetable| timetable.program(0)).unwrap_err();
@@ -189,7 +189,8 @@ fn faulty_schedules_are_refused() {
 fn a_shortened_step_holds_as_much_as_the_whole() {
     let long = [(OneForwardOneBackward, 1), (ZeroBubble, 1), (Interleaved, 3)].map(|(kind, v)| kind.schedule(4, v, 40));
     for timetable in long.into_iter().map(Result::unwrap).chain([v_shaped(2, 40)]) {
-        let held = |timetable: &Timetable| Vec::from_iter(timetable.actions.iter().map(|actions| most_held(actions)));
+        let held =
+            |timetable: &ResolvedSchedule| Vec::from_iter(timetable.actions.iter().map(|actions| most_held(actions)));
         assert_eq!(held(&timetable.shortened()), held(&timetable), "{}", timetable.name);
     }
     assert_eq!(OneForwardOneBackward.schedule(4, 1, 40).unwrap().shortened().actions[0].len(), 2 * 15);

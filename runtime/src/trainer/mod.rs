@@ -1,6 +1,6 @@
 //! One step on one rank. Logging, evaluation and checkpoints belong to the caller.
 
-mod pipeline;
+mod executor;
 
 use std::ops::Range;
 use std::path::Path;
@@ -11,12 +11,12 @@ use primus_rt_kernels::ops::AdamW;
 use primus_rt_kernels::{DType, Fence, Tensor};
 use primus_rt_model::{Goal, MicroBatch, Region, Stage};
 
-use self::pipeline::Pipeline;
+use self::executor::Executor;
 use crate::Result;
 use crate::output::dump;
 use crate::output::trace::PASSES;
-use crate::report::{Notice, PendingReport, Report};
-use crate::schedule::{self, Instruction, Timetable};
+use crate::schedule::{self, Instruction, ResolvedSchedule};
+use crate::step_stats::{PendingStepStats, StepFlags, StepStats};
 use crate::workload::Workload;
 
 pub(crate) struct Trainer<'a> {
@@ -38,7 +38,7 @@ pub(crate) struct Step<'a> {
     pub adamw: AdamW,
     /// Where to write the gradients.
     pub dump: Option<&'a Path>,
-    pub notice: Notice,
+    pub notice: StepFlags,
     /// Copies of the state that the update must not overtake.
     pub before_update: Option<&'a Fence>,
 }
@@ -59,7 +59,7 @@ impl<'a> Trainer<'a> {
     }
 
     /// A dry run leaves micro-batches out of the workload's schedule.
-    pub fn with_schedule(workload: Workload<'a>, micro_batch: usize, schedule: &Timetable) -> Result<Self> {
+    pub fn with_schedule(workload: Workload<'a>, micro_batch: usize, schedule: &ResolvedSchedule) -> Result<Self> {
         let (rank, chunks) = (workload.mesh.group(Axis::Pp).rank(), workload.chunks());
         Ok(Self {
             training: schedule.program(rank)?,
@@ -72,14 +72,14 @@ impl<'a> Trainer<'a> {
     }
 
     /// Weights and moments stay as they are if the report's norm is not finite.
-    pub fn step(&mut self, step: &Step) -> Result<Report> {
+    pub fn step(&mut self, step: &Step) -> Result<StepStats> {
         let Sums { loss, norm_squared } = self.gradients(step.batch, step.targets)?;
         let world = self.workload.mesh.world();
         if let Some(path) = step.dump {
             dump::gradients(path, self.workload.export, &self.stage.shards, world)?;
         }
         // Ahead of the update, whose gathers can then run on into the next step.
-        let report = PendingReport::start(world, &loss, &norm_squared, step.notice)?;
+        let report = PendingStepStats::start(world, &loss, &norm_squared, step.notice)?;
         step.before_update.map_or(Ok(()), Fence::wait)?;
         self.workload.device.timed(
             PASSES,
@@ -87,13 +87,13 @@ impl<'a> Trainer<'a> {
             || self.stage.shards.update(&step.adamw, &norm_squared),
         )?;
         let report = report.wait()?; // the only host wait in a step
-        Ok(Report { end: self.stage.shards.end_step(report.grad_norm.is_finite())?, ..report })
+        Ok(StepStats { end: self.stage.shards.end_step(report.grad_norm.is_finite())?, ..report })
     }
 
     /// A step up to its update. `step_targets` are those counted on all ranks.
     pub fn gradients(&mut self, batch: &Batch, step_targets: u64) -> Result<Sums> {
         let (loss, batches) = (self.zero()?, self.cut(batch, &self.micro_batches));
-        let pipeline = Pipeline::new(&mut self.stage, &self.workload, &self.chunks, &batches);
+        let pipeline = Executor::new(&mut self.stage, &self.workload, &self.chunks, &batches);
         pipeline.run(&self.training, Goal::Train { loss: &loss, step_targets })?;
         let finish = || self.stage.shards.finish_gradients();
         Ok(Sums { loss, norm_squared: self.workload.device.timed(PASSES, || "finish gradients".into(), finish)? })
@@ -102,7 +102,7 @@ impl<'a> Trainer<'a> {
     /// This rank's share of the cross-entropy, summed over the counted targets.
     pub fn loss_sum(&mut self, batch: &Batch) -> Result<f64> {
         let (loss, batches) = (self.zero()?, self.cut(batch, &self.micro_batches));
-        let pipeline = Pipeline::new(&mut self.stage, &self.workload, &self.chunks, &batches);
+        let pipeline = Executor::new(&mut self.stage, &self.workload, &self.chunks, &batches);
         pipeline.run(&self.evaluation, Goal::Evaluate { loss: &loss })?;
         Ok(loss.to_f32()?.into_iter().map(f64::from).sum())
     }
@@ -113,7 +113,7 @@ impl<'a> Trainer<'a> {
         let rank = self.workload.mesh.group(Axis::Pp).rank();
         let timetable = self.workload.parallel.timetable(self.micro_batches.len())?;
         let program = timetable.of_micro_batches(|micro| micro == 0).forwards().program(rank)?;
-        Pipeline::new(&mut self.stage, &self.workload, &self.chunks, &batches)
+        Executor::new(&mut self.stage, &self.workload, &self.chunks, &batches)
             .run(&program, Goal::Observe(&mut found))?;
         Ok(found)
     }

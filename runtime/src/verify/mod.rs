@@ -107,7 +107,7 @@ impl<'a> Stepper<'a> {
         let mut start = HashMap::new();
         let want = self.run(|shards| {
             weights.load(shards, Purpose::Evaluate)?;
-            for block in 0..shards.blocks() {
+            for block in 0..shards.units() {
                 let tensors = gather::whole(self.workload.mesh.world(), shards.read(block, State::Weights)?)?;
                 start.extend(tensors.into_iter().map(|(region, values)| (region.name, values)));
             }

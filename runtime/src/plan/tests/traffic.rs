@@ -56,7 +56,7 @@ fn counted(config: &Config, ranks: usize) -> Vec<Sent> {
         let (data, adamw) = (&session.inputs.data, config.optimizer.adamw);
         let batch = &data.train_batches(&data.start(), session.rows())?.next().unwrap()?.0;
         let mut trainer = session.trainer(&memory::Plan::new(&session, batch)?)?;
-        let step = Step { batch, targets: 1, adamw, dump: None, notice: Notice::default(), before_update: None };
+        let step = Step { batch, targets: 1, adamw, dump: None, notice: StepFlags::default(), before_update: None };
         trainer.step(&step)?;
         let before = Sent::by(&session.mesh);
         trainer.step(&step)?;

@@ -19,8 +19,8 @@ use super::{Outcome, TrainOptions};
 use crate::checkpoint::RunState;
 use crate::clock::Clock;
 use crate::output::{Phase, RunFolder, dump};
-use crate::report::{Notice, Report};
 use crate::session::Session;
+use crate::step_stats::{StepFlags, StepStats};
 use crate::together::Together;
 use crate::trainer::{Step, Trainer};
 use crate::{Error, Event, Observer, Result, StepMetrics, evaluation, files};
@@ -136,9 +136,9 @@ impl<'a> Job<'a> {
         Ok(if is_finished { Outcome::Finished { step } } else { Outcome::Stopped { step } })
     }
 
-    fn step(&mut self, portion: Portion, next: &Result<Option<Portion>>, began: Instant) -> Result<Notice> {
+    fn step(&mut self, portion: Portion, next: &Result<Option<Portion>>, began: Instant) -> Result<StepFlags> {
         let (step, Portion { batch, targets, cursor_after }) = (self.state.step + 1, portion);
-        let notice = Notice {
+        let notice = StepFlags {
             next_targets: next.iter().flatten().map(|next| next.targets).sum(),
             next_batch_failed: next.is_err(),
             save_is_due: self.clock.save_is_due(),
@@ -165,7 +165,7 @@ impl<'a> Job<'a> {
         Ok(report.notice)
     }
 
-    fn record(&mut self, report: &Report, targets: u64, lr: f64) -> Result<()> {
+    fn record(&mut self, report: &StepStats, targets: u64, lr: f64) -> Result<()> {
         let tokens_per_s = self.session.tokens_per_step() as f64 / self.clock.step.as_secs_f64();
         let metrics = StepMetrics {
             step: self.state.step,

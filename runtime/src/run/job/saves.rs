@@ -3,13 +3,13 @@
 use std::time::Instant;
 
 use super::{Job, is_every};
-use crate::report::Notice;
 use crate::run::saver::Saved;
+use crate::step_stats::StepFlags;
 use crate::{Event, Result};
 
 impl Job<'_> {
     /// After a step: takes the result of a save that has ended on all ranks, and starts one that is due.
-    pub(super) fn tend_saves(&mut self, notice: &Notice) -> Result<()> {
+    pub(super) fn tend_saves(&mut self, notice: &StepFlags) -> Result<()> {
         if !notice.is_saving {
             self.finish_save()?;
         }

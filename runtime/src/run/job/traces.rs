@@ -4,13 +4,13 @@ use primus_rt_kernels::Interval;
 
 use super::Job;
 use crate::output::trace;
-use crate::report::Report;
+use crate::step_stats::StepStats;
 use crate::trainer::Step;
 use crate::{Event, Result};
 
 impl Job<'_> {
     /// Also returns this rank's intervals, if step `number` is one to trace.
-    pub(super) fn take_step(&mut self, number: u64, step: &Step) -> Result<(Report, Option<Vec<Interval>>)> {
+    pub(super) fn take_step(&mut self, number: u64, step: &Step) -> Result<(StepStats, Option<Vec<Interval>>)> {
         if !self.session.config.output.trace.contains(&number) {
             return Ok((self.trainer.step(step)?, None));
         }

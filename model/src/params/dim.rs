@@ -8,7 +8,7 @@ use crate::share::Share;
 
 /// An axis made of `groups` runs of `size` entries, stored `pitch` apart with zeros in between.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Axis {
+pub(crate) struct Dim {
     groups: usize,
     size: usize,
     pitch: usize,
@@ -20,7 +20,7 @@ pub(crate) struct Axis {
     pieces: usize,
 }
 
-impl Axis {
+impl Dim {
     /// No padding: an entry per head, or per tap.
     pub fn exact(count: usize) -> Self {
         Self::uncut(count, 1, 1, 0)
@@ -87,21 +87,21 @@ impl Axis {
     }
 
     /// Where entry `index` of this piece is stored.
-    pub(super) fn position(self, index: usize) -> usize {
+    pub(crate) fn position(self, index: usize) -> usize {
         index / self.size * self.pitch + self.lead + index % self.size
     }
 
     /// How many entries are stored before `position`.
-    pub(super) fn entries_before(self, position: usize) -> usize {
+    pub(crate) fn entries_before(self, position: usize) -> usize {
         position / self.pitch * self.size + (position % self.pitch).saturating_sub(self.lead).min(self.size)
     }
 
-    pub(super) fn is_padding(self, position: usize) -> bool {
+    pub(crate) fn is_padding(self, position: usize) -> bool {
         !(self.lead..self.lead + self.size).contains(&(position % self.pitch))
     }
 
     /// The stretches of `entries` without padding inside: each as positions and as entries, both from the first.
-    pub(super) fn runs(self, entries: Range<usize>) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
+    pub(crate) fn runs(self, entries: Range<usize>) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
         let origin = self.position(entries.start);
         (entries.start / self.size..entries.end.div_ceil(self.size)).map(move |group| {
             let (start, end) = (entries.start.max(group * self.size), entries.end.min((group + 1) * self.size));

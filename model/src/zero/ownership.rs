@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use primus_rt_kernels::Tensor;
 
-use super::{BufferLayout, Parameter, Region};
+use crate::params::{BufferLayout, Parameter, Region};
 use crate::share::Share;
 
 /// One rank's part of a flat buffer.

@@ -7,6 +7,7 @@ use primus_rt_kernels::ops::{Element, Quantizer, Scaling};
 use primus_rt_kernels::{DType, Device, Tensor};
 
 use crate::error::Result;
+use crate::params::{AmaxDecl, AmaxId};
 
 /// How many steps a magnitude is remembered for.
 const STEPS: usize = 16;
@@ -14,38 +15,27 @@ const STEPS: usize = 16;
 /// State that training gathers rather than learns, by name. Every rank has all of it, so it belongs to no layout.
 pub type Statistics = BTreeMap<String, Vec<f32>>;
 
-/// The declaration of a tensor whose magnitude is followed.
-#[derive(Clone, Debug)]
-pub(crate) struct Tracked {
-    pub name: String,
-    pub element: Element,
-}
-
-/// Its place among the declarations.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct AmaxId(pub(super) usize);
-
-pub(super) struct Amax {
-    histories: Vec<History>,
+pub(crate) struct DelayedScaling {
+    histories: Vec<AmaxHistory>,
     /// Each one row, with an entry for each history: what this step's scales are for, and what it has met so far.
     expected: Tensor,
     seen: Tensor,
 }
 
-struct History {
-    of: Tracked,
+struct AmaxHistory {
+    of: AmaxDecl,
     /// The oldest first.
     steps: Vec<f32>,
 }
 
-impl Amax {
-    /// There is none if nothing is tracked.
-    pub fn new(tracked: &[Tracked], device: &Device) -> Result<Option<Self>> {
-        if tracked.is_empty() {
+impl DelayedScaling {
+    /// There is none if nothing is amaxes.
+    pub fn new(amaxes: &[AmaxDecl], device: &Device) -> Result<Option<Self>> {
+        if amaxes.is_empty() {
             return Ok(None);
         }
-        let histories = tracked.iter().map(|of| History { of: of.clone(), steps: Vec::new() }).collect();
-        let zeros = || Tensor::zeros(device, DType::F32, 1, tracked.len());
+        let histories = amaxes.iter().map(|of| AmaxHistory { of: of.clone(), steps: Vec::new() }).collect();
+        let zeros = || Tensor::zeros(device, DType::F32, 1, amaxes.len());
         Ok(Some(Self { histories, expected: zeros()?, seen: zeros()? }))
     }
 
@@ -88,11 +78,11 @@ impl Amax {
     }
 
     fn upload(&self) -> Result<()> {
-        Ok(self.expected.write_f32(&self.histories.iter().map(History::expected).collect::<Vec<_>>())?)
+        Ok(self.expected.write_f32(&self.histories.iter().map(AmaxHistory::expected).collect::<Vec<_>>())?)
     }
 }
 
-impl History {
+impl AmaxHistory {
     /// Zero if nothing is known. Gradients jump further than activations, and their element has the range to spare.
     fn expected(&self) -> f32 {
         let headroom = if self.of.element == Element::E5M2 { 16.0 } else { 4.0 };
@@ -106,8 +96,8 @@ mod tests {
 
     #[test]
     fn a_history_holds_the_last_applied_steps_and_counts_what_it_did_not_expect() -> Result<()> {
-        let tracked = [Tracked { name: "x".into(), element: Element::E4M3 }];
-        let mut amax = Amax::new(&tracked, &Device::cpu())?.unwrap();
+        let amaxes = [AmaxDecl { name: "x".into(), element: Element::E4M3 }];
+        let mut amax = DelayedScaling::new(&amaxes, &Device::cpu())?.unwrap();
         let mut step = |seen: f32, applied| {
             amax.quantizer(AmaxId(0), true)?.seen.unwrap().write_f32(&[seen])?;
             amax.end_step(applied).map(|saturated| (saturated, amax.statistics()["x"].clone()))

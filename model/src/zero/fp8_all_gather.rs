@@ -8,20 +8,20 @@ use primus_rt_collectives::{Group, Pending, Reduce};
 use primus_rt_kernels::ops::{self, Operand, Packing, Sharing, Stretch};
 use primus_rt_kernels::{DType, Tensor};
 
-use super::weights::Weights;
-use super::{ALIGNMENT, ParamId};
+use super::all_gather::Weights;
 use crate::error::{Error, Result};
 use crate::options::Fp8Recipe;
+use crate::params::{ALIGNMENT, ParamId};
 
-/// The products that read a block's matrices.
+/// The products that read a unit's matrices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Reading {
+pub(crate) enum WeightUse {
     Forward,
     Backward,
     Both,
 }
 
-pub(super) struct Packed {
+pub(super) struct Fp8Weights {
     group: Group,
     /// This rank's shard in f32, which starts at element `origin` of the buffer.
     master: Tensor,
@@ -31,7 +31,7 @@ pub(super) struct Packed {
 
 /// The matrices, packed in one way.
 struct Version {
-    serves: Reading,
+    serves: WeightUse,
     matrices: Vec<Matrix>,
     elements: Weights,
     scales: Weights,
@@ -46,13 +46,13 @@ struct Matrix {
     scales: Range<usize>,
 }
 
-impl Packed {
+impl Fp8Weights {
     pub fn new(ids: &[ParamId], mode: Fp8Recipe, master: &Tensor, group: &Group, keeps_whole: bool) -> Result<Self> {
         let kinds: &[_] = match mode {
-            Fp8Recipe::Delayed => &[(Sharing::Whole, Reading::Both)],
-            Fp8Recipe::Mx => &[(Sharing::RowBlocks, Reading::Forward), (Sharing::ColumnBlocks, Reading::Backward)],
+            Fp8Recipe::Delayed => &[(Sharing::Whole, WeightUse::Both)],
+            Fp8Recipe::Mx => &[(Sharing::RowBlocks, WeightUse::Forward), (Sharing::ColumnBlocks, WeightUse::Backward)],
         };
-        let copy = |&(sharing, serves): &(Sharing, Reading)| {
+        let copy = |&(sharing, serves): &(Sharing, WeightUse)| {
             let (mut matrices, mut end) = (Vec::new(), 0);
             for &id in ids {
                 let packing = Packing { shape: id.shape(), sharing };
@@ -72,23 +72,23 @@ impl Packed {
     }
 
     /// What has to be gathered for `reading`.
-    pub fn parts(&mut self, reading: Reading) -> impl Iterator<Item = &mut Weights> {
+    pub fn parts(&mut self, reading: WeightUse) -> impl Iterator<Item = &mut Weights> {
         self.copies.iter_mut().filter(move |copy| copy.serves.overlaps(reading)).flat_map(Version::parts)
     }
 
-    pub fn operand(&self, id: ParamId, reading: Reading) -> Result<Operand> {
+    pub fn operand(&self, id: ParamId, reading: WeightUse) -> Result<Operand> {
         let (packing, [elements, scales]) = self.find(id, reading)?;
         Ok(packing.operand(&elements, &scales)?)
     }
 
     /// The values that a matrix's bytes stand for.
-    pub fn decoded(&self, id: ParamId, reading: Reading) -> Result<Tensor> {
+    pub fn decoded(&self, id: ParamId, reading: WeightUse) -> Result<Tensor> {
         let (packing, [elements, scales]) = self.find(id, reading)?;
         Ok(packing.decoded(&elements, &scales)?)
     }
 
     /// A matrix's elements and scales.
-    fn find(&self, id: ParamId, reading: Reading) -> Result<(Packing, [Tensor; 2])> {
+    fn find(&self, id: ParamId, reading: WeightUse) -> Result<(Packing, [Tensor; 2])> {
         let copy = self.copies.iter().find(|copy| copy.serves.overlaps(reading));
         let found =
             copy.and_then(|copy| Some((copy, copy.matrices.iter().find(|matrix| matrix.id.span() == id.span())?)));
@@ -144,7 +144,7 @@ impl Version {
     }
 }
 
-impl Reading {
+impl WeightUse {
     fn overlaps(self, other: Self) -> bool {
         self == other || [self, other].contains(&Self::Both)
     }

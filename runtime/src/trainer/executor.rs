@@ -16,19 +16,19 @@ use crate::{Error, Result};
 const MOST_IN_FLIGHT: usize = 3;
 
 /// One run of a program.
-pub(super) struct Pipeline<'a> {
+pub(super) struct Executor<'a> {
     stage: &'a mut Stage,
     device: &'a Device,
     /// The blocks of each chunk of the model.
     chunks: &'a [Range<usize>],
     batches: &'a [MicroBatch<'a>],
-    mail: Mail<'a>,
+    p2p: P2pBuffers<'a>,
     /// By chunk and micro-batch.
     passes: HashMap<(usize, usize), Pass>,
     weight_passes: HashMap<(usize, usize), WeightPass>,
 }
 
-impl<'a> Pipeline<'a> {
+impl<'a> Executor<'a> {
     pub fn new(
         stage: &'a mut Stage,
         workload: &'a Workload,
@@ -36,8 +36,8 @@ impl<'a> Pipeline<'a> {
         batches: &'a [MicroBatch<'a>],
     ) -> Self {
         let (device, group) = (&workload.device, workload.mesh.group(Axis::Pp));
-        let mail = Mail { group, at_hand: HashMap::new(), in_flight: VecDeque::new() };
-        Self { stage, device, chunks, batches, mail, passes: HashMap::new(), weight_passes: HashMap::new() }
+        let p2p = P2pBuffers { group, at_hand: HashMap::new(), in_flight: VecDeque::new() };
+        Self { stage, device, chunks, batches, p2p, passes: HashMap::new(), weight_passes: HashMap::new() }
     }
 
     pub fn run(mut self, program: &[Instruction], mut goal: Goal) -> Result<()> {
@@ -45,17 +45,17 @@ impl<'a> Pipeline<'a> {
             match instruction {
                 &Instruction::Compute { action, last } => self.compute(action, last, &mut goal)?,
                 Instruction::Exchange(exchange) => {
-                    self.mail.start(exchange, |message| Ok(self.stage.boundary(&self.batches[message.micro])?))?;
+                    self.p2p.start(exchange, |message| Ok(self.stage.boundary(&self.batches[message.micro])?))?;
                 }
             }
         }
-        self.mail.wait_until(|mail| mail.in_flight.is_empty())
+        self.p2p.wait_until(|p2p| p2p.in_flight.is_empty())
     }
 
     fn compute(&mut self, action: Action, last: bool, goal: &mut Goal) -> Result<()> {
-        let input = action.input(self.chunks.len()).map(|message| self.mail.take(message)).transpose()?;
+        let input = action.input(self.chunks.len()).map(|message| self.p2p.take(message)).transpose()?;
         let output = self.device.timed(PASSES, || title(action), || self.pass(action, input, last, goal))?;
-        self.mail.at_hand.extend(action.output(self.chunks.len()).zip(output));
+        self.p2p.at_hand.extend(action.output(self.chunks.len()).zip(output));
         Ok(())
     }
 
@@ -104,16 +104,16 @@ fn reborrow<'a>(goal: &'a mut Goal) -> Goal<'a> {
 }
 
 /// The tensors between chunks, from when they are made or expected until they are read or sent.
-struct Mail<'a> {
+struct P2pBuffers<'a> {
     group: &'a Group,
     at_hand: HashMap<Message, Tensor>,
     /// Oldest first, each with the messages that it brings.
     in_flight: VecDeque<(Vec<Message>, Pending<Vec<Tensor>>)>,
 }
 
-impl Mail<'_> {
+impl P2pBuffers<'_> {
     fn start(&mut self, exchange: &Exchange, buffer: impl Fn(Message) -> Result<Tensor>) -> Result<()> {
-        self.wait_until(|mail| mail.in_flight.len() < MOST_IN_FLIGHT)?;
+        self.wait_until(|p2p| p2p.in_flight.len() < MOST_IN_FLIGHT)?;
         let sends = exchange.sends.iter().map(|&(peer, message)| Ok((peer, self.take(message)?)));
         let sends = sends.collect::<Result<_>>()?;
         let receives = exchange.receives.iter().map(|&(peer, message)| Ok((peer, buffer(message)?)));
@@ -123,7 +123,7 @@ impl Mail<'_> {
     }
 
     fn take(&mut self, message: Message) -> Result<Tensor> {
-        self.wait_until(|mail| mail.at_hand.contains_key(&message))?;
+        self.wait_until(|p2p| p2p.at_hand.contains_key(&message))?;
         self.at_hand.remove(&message).ok_or_else(|| Error::failed(format!("internal error: {message:?} never came")))
     }
 

@@ -6,22 +6,23 @@ use primus_rt_collectives::{Axis, Group, Mesh};
 use primus_rt_kernels::ops::{self, AdamW, Moments};
 use primus_rt_kernels::{DType, Device, Tensor};
 
-use super::copies::{self, Copies};
-use super::gradients::Gradients;
-use super::packed::{Packed, Reading};
-use super::stored::Holding;
-use super::weights::Weights;
-use super::{ALIGNMENT, BufferLayout, Kind, ParamId, Parameter, Region, State, Stored};
+use super::all_gather::Weights;
+use super::fp8_all_gather::{Fp8Weights, WeightUse};
+use super::ownership::Holding;
+use super::reduce_scatter::Gradients;
+use super::replicated::{self, ReplicatedGrad};
+use super::{State, Stored};
 use crate::error::{Error, Result};
 use crate::options::{Purpose, StageOptions, Zero};
+use crate::params::{ALIGNMENT, BufferLayout, Kind, ParamId, Parameter, Region};
 use crate::share::Share;
 
 /// All tensors here are one row.
-pub(super) struct Buffer {
+pub(super) struct FlatBuffer {
     pub holding: Holding,
     pub weights: Weights,
     /// If there is one, it is gathered instead, and `weights` is only the master shard.
-    pub packed: Option<Packed>,
+    pub packed: Option<Fp8Weights>,
     /// The shard of the weights at its most exact: that very shard, unless it is rounded and being trained.
     master: Tensor,
     training: Option<Training>,
@@ -33,7 +34,7 @@ struct Training {
     second_moment: Tensor,
 }
 
-impl Buffer {
+impl FlatBuffer {
     /// It is sharded among `group`.
     pub fn new(
         (kind, layout): (Kind, &BufferLayout),
@@ -53,7 +54,7 @@ impl Buffer {
         let tp = if kind == Kind::Experts { Share::WHOLE } else { Share::in_group(mesh.group(Axis::Tp)) };
 
         let weights = Weights::new(device, group, dtype, len, zero != Zero::Three && !packs)?;
-        let pack = |mode| Packed::new(&layout.quantized, mode, weights.shard(), group, zero != Zero::Three);
+        let pack = |mode| Fp8Weights::new(&layout.quantized, mode, weights.shard(), group, zero != Zero::Three);
         let packed = options.fp8.filter(|_| packs).map(pack).transpose()?;
         let zeros = || Tensor::zeros(device, DType::F32, 1, len);
         let training = match options.purpose {
@@ -70,7 +71,7 @@ impl Buffer {
     }
 
     /// What has to be gathered for `reading`.
-    pub fn gathered(&mut self, reading: Reading) -> impl Iterator<Item = &mut Weights> {
+    pub fn gathered(&mut self, reading: WeightUse) -> impl Iterator<Item = &mut Weights> {
         let plain = self.packed.is_none().then_some(&mut self.weights);
         plain.into_iter().chain(self.packed.iter_mut().flat_map(move |packed| packed.parts(reading)))
     }
@@ -88,9 +89,9 @@ impl Buffer {
         let sum = self.gradients()?.sum()?;
         let shared = self.holding.runs(Parameter::pieces).filter(|&(_, pieces)| pieces < self.holding.tp.of);
         let shared = shared.map(|(range, pieces)| {
-            Ok(Copies { gradient: sum.columns(range)?, ranks: self.holding.copies(pieces).collect() })
+            Ok(ReplicatedGrad { gradient: sum.columns(range)?, ranks: self.holding.copies(pieces).collect() })
         });
-        copies::sum(tp, &shared.collect::<Result<Vec<_>>>()?)
+        replicated::sum(tp, &shared.collect::<Result<Vec<_>>>()?)
     }
 
     /// Adds the squares of the finished gradients that this rank owns to `total`.

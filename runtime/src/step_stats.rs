@@ -8,7 +8,7 @@ use crate::Result;
 
 /// What a rank knows before a step, and all must know after it. Over the ranks, counts add and flags combine by "or".
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct Notice {
+pub(crate) struct StepFlags {
     /// Counted a step ahead, so that no step waits for its own count.
     pub next_targets: u64,
     pub next_batch_failed: bool,
@@ -21,27 +21,27 @@ pub(crate) struct Notice {
 
 /// A step's results over all ranks.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct Report {
+pub(crate) struct StepStats {
     pub loss_sum: f64,
     pub grad_norm: f64,
     pub peak_memory: u64,
     pub end: StepEnd,
-    pub notice: Notice,
+    pub notice: StepFlags,
 }
 
 /// A report on its way: a row of f32 per rank.
-pub(crate) struct PendingReport(Pending<Tensor>);
+pub(crate) struct PendingStepStats(Pending<Tensor>);
 
 const ROW: usize = 11;
 /// Integers cross as two digits of this base, which f32 holds exactly.
 const BASE: u64 = 1 << f32::MANTISSA_DIGITS;
 
-impl PendingReport {
+impl PendingStepStats {
     /// `loss` is this rank's sum and `norm_squared` the job's, each one f32 on the device.
-    pub fn start(world: &Group, loss: &Tensor, norm_squared: &Tensor, notice: Notice) -> Result<Self> {
+    pub fn start(world: &Group, loss: &Tensor, norm_squared: &Tensor, notice: StepFlags) -> Result<Self> {
         let rows = Tensor::empty(loss.device(), loss.dtype(), world.size(), ROW)?;
         let digits = |count: u64| [count / BASE, count % BASE].map(|digit| digit as f32);
-        let Notice { next_batch_failed, save_is_due, time_is_up, stop_requested, is_saving, .. } = notice;
+        let StepFlags { next_batch_failed, save_is_due, time_is_up, stop_requested, is_saving, .. } = notice;
         let flags = [next_batch_failed, save_is_due, time_is_up, stop_requested, is_saving].map(f32::from);
         let (targets, memory) = (digits(notice.next_targets), digits(loss.device().peak_memory()));
         let row = world.shard_of(&rows)?;
@@ -52,9 +52,9 @@ impl PendingReport {
     }
 
     /// Blocks until the device has finished the step.
-    pub fn wait(self) -> Result<Report> {
+    pub fn wait(self) -> Result<StepStats> {
         let count = |high: f32, low: f32| high as u64 * BASE + low as u64;
-        let mut all = Report::default();
+        let mut all = StepStats::default();
         for row in self.0.wait()?.to_f32()?.as_chunks::<ROW>().0 {
             let [loss, norm_squared, targets_high, targets_low, memory_high, memory_low, ref flags @ ..] = *row;
             let [failed, save, time, stop, saving] = flags.map(|flag| flag > 0.0);
@@ -84,12 +84,15 @@ mod tests {
         let reports = run_threads(3, |mesh| {
             let rank = mesh.world().rank();
             let scalar = |value| Tensor::from_f32(&Device::cpu(), DType::F32, 1, 1, &[value]);
-            let notice = Notice { next_targets: (1 << 40) + 1, time_is_up: rank == 1, ..Notice::default() };
-            Ok(PendingReport::start(mesh.world(), &scalar(rank as f32)?, &scalar(16.0)?, notice)?.wait()?)
+            let notice = StepFlags { next_targets: (1 << 40) + 1, time_is_up: rank == 1, ..StepFlags::default() };
+            Ok(PendingStepStats::start(mesh.world(), &scalar(rank as f32)?, &scalar(16.0)?, notice)?.wait()?)
         });
         for report in reports.unwrap() {
             assert_eq!((report.loss_sum, report.grad_norm), (3.0, 4.0));
-            assert_eq!(report.notice, Notice { next_targets: (3 << 40) + 3, time_is_up: true, ..Notice::default() });
+            assert_eq!(
+                report.notice,
+                StepFlags { next_targets: (3 << 40) + 3, time_is_up: true, ..StepFlags::default() }
+            );
         }
     }
 }
