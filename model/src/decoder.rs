@@ -5,8 +5,8 @@ use std::rc::Rc;
 use primus_rt_kernels::ops::Sequences;
 
 use crate::error::{Error, Result};
+use crate::nn::{Cache, Context, SequenceMode};
 use crate::stage::Stage;
-use crate::tape::{Cache, Context, Earlier};
 use crate::tokens::Tokens;
 
 /// One sequence of one model, with the recurrent states, keys and values that its tokens have left.
@@ -33,10 +33,11 @@ impl Decoder {
         }
         let positions: Vec<_> = (cache.tokens() as i32..).take(count).collect();
         let sequences = Sequences::continuing(stage.shards.device(), count, &positions)?;
-        let context = Context { sequences, earlier: Earlier::Cached(Rc::clone(&cache)), owners: None, tokens: None };
+        let context =
+            Context { sequences, earlier: SequenceMode::Decode(Rc::clone(&cache)), owners: None, tokens: None };
         let tokens = Tokens { ids: ids.to_vec(), targets: Vec::new(), positions, context };
 
-        let (last, head, mut logits) = (stage.network.last_block(), stage.network.head, Vec::new());
+        let (last, head, mut logits) = (stage.transformer.last_unit(), stage.transformer.head, Vec::new());
         let _ = stage.run(0..last + 1, &tokens, None, false, |t, block, stream| {
             if block == last {
                 logits = t.logits(&stream.sum()?.rows(count - 1..count)?, head)?;

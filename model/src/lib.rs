@@ -17,7 +17,7 @@
 //!
 //! let batch = MicroBatch { seq_len: 3, tokens: &[7, 8, 9], targets: &[8, 9, 10], positions: &[0, 1, 2] };
 //! let loss = Tensor::zeros(&device, DType::F32, 1, 1)?;
-//! let (_, pass) = stage.forward(0..model.blocks(), &batch, None, Goal::Train { loss: &loss, step_targets: 3 })?;
+//! let (_, pass) = stage.forward(0..model.units(), &batch, None, Goal::Train { loss: &loss, step_targets: 3 })?;
 //! stage.backward(pass, None, true)?;
 //! let norm_squared = stage.shards.finish_gradients()?;
 //! let adamw = AdamW { lr: 3e-4, betas: [0.9, 0.95], eps: 1e-8, weight_decay: 0.1, clip: 1.0, step: 1 };
@@ -27,24 +27,26 @@
 //! ```
 
 pub mod api;
+mod autograd;
 mod decoder;
 mod error;
 mod family;
 mod model;
 mod named;
-mod network;
+mod nn;
 mod observe;
 mod options;
+mod parallel;
 mod params;
-mod share;
+mod partition;
 mod spec;
 mod stage;
 mod statistics;
 mod sublayer;
-mod tape;
 #[cfg(test)]
 mod tests;
 mod tokens;
+mod transformer;
 mod zero;
 
 pub use decoder::Decoder;

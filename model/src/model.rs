@@ -3,17 +3,17 @@
 use primus_rt_collectives::Layout;
 
 use crate::error::{Error, Fault, Result};
-use crate::network::Network;
 use crate::options::KeptInBf16;
 use crate::params::{Kind, Region};
-use crate::share::Share;
+use crate::partition::Partition;
 use crate::spec::ModelSpec;
 use crate::sublayer;
+use crate::transformer::Transformer;
 
 /// The tensors and the costs that follow from a [`ModelSpec`]. A [`Stage`](crate::Stage) runs it.
 pub struct Model {
     pub(crate) spec: ModelSpec,
-    whole: Network,
+    whole: Transformer,
 }
 
 impl Model {
@@ -23,12 +23,15 @@ impl Model {
         if !faults.is_empty() {
             return Err(Error::Invalid(faults));
         }
-        Ok(Self { spec: spec.clone(), whole: Network::new(spec, [Share::WHOLE; 2], None, KeptInBf16::default())? })
+        Ok(Self {
+            spec: spec.clone(),
+            whole: Transformer::new(spec, [Partition::WHOLE; 2], None, KeptInBf16::default())?,
+        })
     }
 
     /// How many blocks it has: the embedding, each layer, and the final norm with the head.
-    pub fn blocks(&self) -> usize {
-        self.whole.last_block() + 1
+    pub fn units(&self) -> usize {
+        self.whole.last_unit() + 1
     }
 
     /// Every parameter tensor, whole, block by block.
@@ -48,7 +51,7 @@ impl Model {
     }
 
     /// Each block's mean multiply-adds per token, in the forward's products. Of the experts, only its own count.
-    pub fn block_costs(&self, seq_len: usize) -> Vec<f64> {
+    pub fn unit_costs(&self, seq_len: usize) -> Vec<f64> {
         let layers = self.whole.layers.iter().zip(&self.whole.layout.units[1..]).map(|(layer, buffers)| {
             let matrices = buffers.get(&Kind::Matrix).into_iter().flat_map(|buffer| &buffer.parameters);
             matrices.map(|matrix| matrix.elements()).sum::<usize>() as f64 + layer.mixing_cost(seq_len)
@@ -58,7 +61,7 @@ impl Model {
 
     /// The FLOPs that training needs per token: six for each multiply-add of the forward's products.
     pub fn flops_per_token(&self, seq_len: usize) -> u64 {
-        (6.0 * self.block_costs(seq_len).iter().sum::<f64>()).round() as u64
+        (6.0 * self.unit_costs(seq_len).iter().sum::<f64>()).round() as u64
     }
 
     /// Why `layout` cannot cut this model, if it cannot.

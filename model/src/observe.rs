@@ -5,34 +5,35 @@ use std::ops::Range;
 use primus_rt_collectives::Axis;
 use primus_rt_kernels::Tensor;
 
+use crate::autograd::{Residual, Tape};
 use crate::error::Result;
+use crate::nn::Head;
 use crate::params::Region;
-use crate::share::Share;
+use crate::partition::Partition;
 use crate::stage::Stage;
-use crate::tape::{Head, Stream, Tape};
-use crate::tokens::{MicroBatch, Runs};
+use crate::tokens::{MicroBatch, ZigzagLayout};
 
 pub(crate) struct Observer<'a> {
     found: &'a mut Vec<(Region, Vec<f32>)>,
-    runs: Runs,
+    runs: ZigzagLayout,
     /// This rank's rows of the stream.
     rows: Range<usize>,
     /// `[sequences, seq_len, hidden_size]`.
     shape: [usize; 3],
     head: Head,
-    last_block: usize,
+    last_unit: usize,
 }
 
 impl<'a> Observer<'a> {
-    pub fn new(stage: &Stage, batch: &MicroBatch, runs: Runs, found: &'a mut Vec<(Region, Vec<f32>)>) -> Self {
-        let rows = Share::in_group(stage.shards.group(Axis::Tp)).range(runs.rows());
+    pub fn new(stage: &Stage, batch: &MicroBatch, runs: ZigzagLayout, found: &'a mut Vec<(Region, Vec<f32>)>) -> Self {
+        let rows = Partition::in_group(stage.shards.group(Axis::Tp)).range(runs.rows());
         let shape = [runs.sequences, batch.seq_len, stage.spec.hidden_size];
-        Self { found, runs, rows, shape, head: stage.network.head, last_block: stage.network.last_block() }
+        Self { found, runs, rows, shape, head: stage.transformer.head, last_unit: stage.transformer.last_unit() }
     }
 
     /// Takes a block's output, and gives it back unless it was the final norm's.
-    pub fn see(&mut self, t: &Tape, block: usize, stream: Stream) -> Result<Option<Stream>> {
-        if block == self.last_block {
+    pub fn see(&mut self, t: &Tape, block: usize, stream: Residual) -> Result<Option<Residual>> {
+        if block == self.last_unit {
             return self.logits(t, &t.gather_rows(&stream.sum()?)?).map(|()| None);
         }
         let name = block.checked_sub(1).map_or("embedding".into(), |layer| format!("block.{layer}"));

@@ -7,16 +7,17 @@ use primus_rt_collectives::{Axis, Mesh};
 use primus_rt_kernels::{Device, Tensor, padded};
 
 use crate::api::ContextExchange;
+use crate::autograd::{GradReader, Recording, Residual, SumGradient, Tape, WeightSteps};
 use crate::error::{Error, Result};
 use crate::model::Model;
-use crate::network::Network;
+use crate::nn::Targets;
 use crate::observe::Observer;
 use crate::options::{Recompute, StageOptions};
 use crate::params::Region;
-use crate::share::Share;
+use crate::partition::Partition;
 use crate::spec::ModelSpec;
-use crate::tape::{Inbox, Recording, Stream, SumGradient, Tape, Targets, WeightSteps};
-use crate::tokens::{MicroBatch, Runs, Tokens};
+use crate::tokens::{MicroBatch, Tokens, ZigzagLayout};
+use crate::transformer::Transformer;
 use crate::zero::{ShardedParams, WeightUse};
 
 /// What a forward is for. Each rank adds its share of the cross-entropy, summed over the counted targets, to the one
@@ -44,7 +45,7 @@ pub enum Goal<'a> {
 pub struct Pass {
     blocks: Range<usize>,
     recordings: Vec<Recording>,
-    input: Option<Inbox>,
+    input: Option<GradReader>,
     output: Option<SumGradient>,
 }
 
@@ -63,7 +64,7 @@ pub struct Stage {
     /// The weights, gradients and optimizer state.
     pub shards: ShardedParams,
     pub(crate) spec: ModelSpec,
-    pub(crate) network: Network,
+    pub(crate) transformer: Transformer,
     options: StageOptions,
     /// Present under context parallelism.
     exchange: Option<Arc<dyn ContextExchange>>,
@@ -76,14 +77,14 @@ impl Stage {
         if !faults.is_empty() {
             return Err(Error::Invalid(faults));
         }
-        if ![0, model.blocks()].contains(&holders.len()) || holders.iter().any(|&rank| rank >= mesh.layout().pp) {
-            return Err(Error::Misuse(format!("{holders:?} does not give each of {} blocks a stage", model.blocks())));
+        if ![0, model.units()].contains(&holders.len()) || holders.iter().any(|&rank| rank >= mesh.layout().pp) {
+            return Err(Error::Misuse(format!("{holders:?} does not give each of {} blocks a stage", model.units())));
         }
-        let shares = [Axis::Tp, Axis::Ep].map(|axis| Share::in_group(mesh.group(axis)));
-        let network = Network::new(&model.spec, shares, options.fp8, options.kept_in_bf16)?;
+        let shares = [Axis::Tp, Axis::Ep].map(|axis| Partition::in_group(mesh.group(axis)));
+        let transformer = Transformer::new(&model.spec, shares, options.fp8, options.kept_in_bf16)?;
         let exchange = options.exchange.open(mesh, device)?;
-        let shards = ShardedParams::new(&network.layout, model.spec.tie_embeddings, device, mesh, options)?;
-        Ok(Self { shards, spec: model.spec.clone(), network, options: options.clone(), exchange })
+        let shards = ShardedParams::new(&transformer.layout, model.spec.tie_embeddings, device, mesh, options)?;
+        Ok(Self { shards, spec: model.spec.clone(), transformer, options: options.clone(), exchange })
     }
 
     /// An empty tensor for what passes between stages: a forward's input, or the gradient of its output.
@@ -92,7 +93,7 @@ impl Stage {
         Ok(Tensor::empty(self.shards.device(), self.options.precision, rows, padded(self.spec.hidden_size))?)
     }
 
-    /// Runs this rank's tokens of `batch`, which holds whole sequences, through `blocks`.
+    /// ZigzagLayout this rank's tokens of `batch`, which holds whole sequences, through `blocks`.
     ///
     /// There is an `input` unless they start with the embedding, and an output unless they end with the head.
     pub fn forward(
@@ -102,7 +103,7 @@ impl Stage {
         input: Option<Tensor>,
         goal: Goal,
     ) -> Result<(Option<Tensor>, Pass)> {
-        let (runs, last, head) = (self.runs(batch)?, self.network.last_block(), self.network.head);
+        let (runs, last, head) = (self.runs(batch)?, self.transformer.last_unit(), self.transformer.head);
         let tokens = &Tokens::new(batch, runs, &self.shards, self.exchange.clone())?;
         let (loss, gradient_scale) = match goal {
             Goal::Train { loss, step_targets } => (loss, Some((step_targets.max(1) as f64).recip() as f32)),
@@ -154,19 +155,19 @@ impl Stage {
         tokens: &Tokens,
         input: Option<Tensor>,
         records: bool,
-        mut after: impl FnMut(&mut Tape, usize, Stream) -> Result<Option<Stream>>,
+        mut after: impl FnMut(&mut Tape, usize, Residual) -> Result<Option<Residual>>,
     ) -> Result<(Option<Tensor>, Pass)> {
-        let (mut stream, input) = input.map(Stream::entering).unzip();
+        let (mut stream, input) = input.map(Residual::entering).unzip();
         let mut recordings = Vec::new();
         for block in blocks.clone() {
             let back = records.then_some((block.wrapping_sub(1), self.backward_reading()));
             self.focus((block, WeightUse::Forward), &blocks, block + 1, back)?;
             let mut tape = Tape::new(&self.shards, records.then_some(self.options.recompute));
-            let output = self.network.forward(&mut tape, block, stream, tokens)?;
+            let output = self.transformer.forward(&mut tape, block, stream, tokens)?;
             stream = after(&mut tape, block, output)?;
             recordings.push(tape.finish());
         }
-        let (value, output) = stream.map(Stream::leave).transpose()?.unzip();
+        let (value, output) = stream.map(Residual::leave).transpose()?.unzip();
         Ok((value, Pass { blocks, recordings, input, output }))
     }
 
@@ -186,22 +187,24 @@ impl Stage {
             self.focus((block, self.backward_reading()), &blocks, block.wrapping_sub(1), back)?;
             backward(&mut self.shards, block, recording)?;
         }
-        input.map(Inbox::take).transpose()
+        input.map(GradReader::take).transpose()
     }
 
     /// Readies a block, and fetches the one `ahead` if it is among `blocks`, or else the one on the way `back`,
     /// since a pass that ends here is mostly followed by one in the other direction.
     fn focus(&mut self, now: Visit, blocks: &Range<usize>, ahead: usize, back: Option<Visit>) -> Result<()> {
         let next = [(ahead, now.1)].into_iter().chain(back).find(|(next, _)| blocks.contains(next)).unwrap_or(now);
-        self.shards
-            .unshard_and_prefetch((&self.network.weights_of(now.0), now.1), (&self.network.weights_of(next.0), next.1))
+        self.shards.unshard_and_prefetch(
+            (&self.transformer.weights_of(now.0), now.1),
+            (&self.transformer.weights_of(next.0), next.1),
+        )
     }
 
     fn backward_reading(&self) -> WeightUse {
         if self.options.recompute == Recompute::Full { WeightUse::Both } else { WeightUse::Backward }
     }
 
-    fn runs(&self, batch: &MicroBatch) -> Result<Runs> {
-        Runs::new(batch, &self.shards, self.spec.halo())
+    fn runs(&self, batch: &MicroBatch) -> Result<ZigzagLayout> {
+        ZigzagLayout::new(batch, &self.shards, self.spec.halo())
     }
 }

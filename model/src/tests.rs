@@ -169,7 +169,7 @@ fn decoding_in_pieces_gives_the_logits_of_the_whole_sequence() -> Result<()> {
     let (tokens, positions): (Vec<i32>, Vec<i32>) = (0..30).map(|i| (i * i % 19, i)).unzip();
     let batch = MicroBatch { seq_len: 30, tokens: &tokens, targets: &tokens, positions: &positions };
     let mut activations = Vec::new();
-    let _ = stage.forward(0..model.blocks(), &batch, None, Goal::Observe(&mut activations))?;
+    let _ = stage.forward(0..model.units(), &batch, None, Goal::Observe(&mut activations))?;
     let names: Vec<_> = activations.iter().map(|(region, _)| &*region.name).collect();
     assert_eq!(names, ["embedding", "block.0", "block.1", "block.2", "block.3", "block.4", "logits"]);
     assert!(activations.iter().all(|(region, values)| region.elements() == values.len()));

@@ -16,9 +16,9 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::api::{self, ContextExchange};
 use crate::error::{Error, Result};
-use crate::share::Share;
+use crate::nn::{Context, RouterTokens, SequenceMode};
+use crate::partition::Partition;
 use crate::statistics::ExpertLoads;
-use crate::tape::{Context, Earlier, Owners};
 use crate::zero::ShardedParams;
 
 /// Some sequences of one length, one after another. Each slice has an entry per token.
@@ -36,16 +36,16 @@ pub struct MicroBatch<'a> {
 
 /// One rank's runs of a micro-batch.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Runs {
-    pub ring: Share,
-    pub ulysses: Share,
+pub(crate) struct ZigzagLayout {
+    pub ring: Partition,
+    pub ulysses: Partition,
     pub sequences: usize,
-    /// Tokens per run. Runs may reach past `seq_len`, into padding that nothing counts or sees.
+    /// Tokens per run. ZigzagLayout may reach past `seq_len`, into padding that nothing counts or sees.
     pub length: usize,
     seq_len: usize,
 }
 
-impl Runs {
+impl ZigzagLayout {
     /// `halo` is how far a convolution looks back, which must not be past the run before.
     pub fn new(batch: &MicroBatch, shards: &ShardedParams, halo: usize) -> Result<Self> {
         let (seq_len, tokens) = (batch.seq_len, batch.tokens.len());
@@ -55,7 +55,7 @@ impl Runs {
                 "a micro-batch needs whole sequences, with a target and a position per token".into(),
             ));
         }
-        let [ring, ulysses] = [Axis::Ring, Axis::Ulysses].map(|axis| Share::in_group(shards.group(axis)));
+        let [ring, ulysses] = [Axis::Ring, Axis::Ulysses].map(|axis| Partition::in_group(shards.group(axis)));
         let runs = Self { ring, ulysses, sequences: tokens / seq_len, length: 0, seq_len };
         let least = if runs.count() > 1 { halo } else { 0 };
         let length = seq_len.div_ceil(runs.count()).max(least).next_multiple_of(shards.group(Axis::Tp).size());
@@ -64,8 +64,8 @@ impl Runs {
 
     /// Those of a rank of the context group, if it has that rank.
     pub fn of_rank(self, rank: usize) -> Option<Self> {
-        let ring = Share { rank: rank / self.ulysses.of, ..self.ring };
-        let ulysses = Share { rank: rank % self.ulysses.of, ..self.ulysses };
+        let ring = Partition { rank: rank / self.ulysses.of, ..self.ring };
+        let ulysses = Partition { rank: rank % self.ulysses.of, ..self.ulysses };
         (ring.rank < ring.of).then_some(Self { ring, ulysses, ..self })
     }
 
@@ -73,7 +73,7 @@ impl Runs {
         self.ring.of.min(2)
     }
 
-    /// Runs per sequence, on all ranks.
+    /// ZigzagLayout per sequence, on all ranks.
     pub fn count(self) -> usize {
         self.parts() * self.ring.of * self.ulysses.of
     }
@@ -119,8 +119,8 @@ impl Runs {
     }
 
     /// Those of this rank's rows of the stream.
-    fn owners(self, batch: &MicroBatch, loads: &ExpertLoads, shards: &ShardedParams) -> Result<Owners> {
-        let (device, rows) = (shards.device(), Share::in_group(shards.group(Axis::Tp)).range(self.rows()));
+    fn owners(self, batch: &MicroBatch, loads: &ExpertLoads, shards: &ShardedParams) -> Result<RouterTokens> {
+        let (device, rows) = (shards.device(), Partition::in_group(shards.group(Axis::Tp)).range(self.rows()));
         let own = |values: &[i32]| self.take(values, -1)[rows.clone()].to_vec();
         let by_token = |of: fn(usize, usize) -> usize| {
             own(&Vec::from_iter((0..batch.tokens.len()).map(|token| of(token, self.seq_len) as i32)))
@@ -131,7 +131,7 @@ impl Runs {
             Tensor::from_f32(device, DType::F32, rows.len(), loads.experts(), &Vec::from_iter(keys))
         };
         let weights = vec![loads.balancing.sequence_weight as f32; self.sequences];
-        Ok(Owners {
+        Ok(RouterTokens {
             sequences: Tensor::from_i32(device, &by_token(usize::div))?,
             factors: Tensor::from_f32(device, DType::F32, 1, self.sequences, &weights)?,
             pins: loads.pinned.then(pins).transpose()?,
@@ -140,7 +140,7 @@ impl Runs {
 
     /// The runs that the Ulysses group has together: this ring rank's segments.
     fn joined(self) -> Self {
-        Self { ulysses: Share::WHOLE, length: self.length * self.ulysses.of, ..self }
+        Self { ulysses: Partition::WHOLE, length: self.length * self.ulysses.of, ..self }
     }
 }
 
@@ -162,7 +162,7 @@ impl Tokens {
     /// Each token of padding is a document of its own. There is an `exchange` under context parallelism.
     pub fn new(
         batch: &MicroBatch,
-        runs: Runs,
+        runs: ZigzagLayout,
         shards: &ShardedParams,
         exchange: Option<Arc<dyn ContextExchange>>,
     ) -> Result<Self> {
@@ -172,10 +172,11 @@ impl Tokens {
             let (joined, all) = (runs.joined(), runs.joined().take(batch.positions, 0));
             let parts = all.chunks(joined.sequences * joined.length);
             let segments = parts.map(|part| Sequences::continuing(device, joined.length, part));
-            let earlier = Earlier::Elsewhere { runs, segments: segments.collect::<Result<Rc<_>, _>>()?, exchange };
+            let earlier =
+                SequenceMode::ContextParallel { runs, segments: segments.collect::<Result<Rc<_>, _>>()?, exchange };
             (earlier, Sequences::continuing(device, runs.length, &positions)?)
         } else {
-            (Earlier::None, Sequences::new(device, runs.length, &positions)?)
+            (SequenceMode::Local, Sequences::new(device, runs.length, &positions)?)
         };
         let context = Context { sequences, earlier, owners, tokens: Some(api::Tokens::new(runs, batch.positions)) };
         Ok(Self { ids: runs.take(batch.tokens, 0), targets: runs.take(batch.targets, -1), positions, context })
@@ -186,11 +187,11 @@ impl Tokens {
 mod tests {
     use super::*;
 
-    fn ranks(ring: usize, ulysses: usize, length: usize, seq_len: usize) -> impl Iterator<Item = Runs> {
+    fn ranks(ring: usize, ulysses: usize, length: usize, seq_len: usize) -> impl Iterator<Item = ZigzagLayout> {
         (0..ring * ulysses).map(move |rank| {
             let (ring, ulysses) =
-                (Share { rank: rank / ulysses, of: ring }, Share { rank: rank % ulysses, of: ulysses });
-            Runs { ring, ulysses, sequences: 2, length, seq_len }
+                (Partition { rank: rank / ulysses, of: ring }, Partition { rank: rank % ulysses, of: ulysses });
+            ZigzagLayout { ring, ulysses, sequences: 2, length, seq_len }
         })
     }
 

@@ -48,7 +48,7 @@ impl Demands<'_> {
         let mut faults = self.grid_faults(parallel);
         if let Some(model) = self.model {
             faults.extend(model.faults(&parallel.layout).iter().map(ToString::to_string));
-            faults.extend(parallel.faults(self.ranks, model.blocks()));
+            faults.extend(parallel.faults(self.ranks, model.units()));
         }
         faults
     }
@@ -106,7 +106,7 @@ impl Demands<'_> {
         other.layout.ep =
             divisors(self.ranks / tp / pp / other.layout.replicas).filter(cuts_experts).last().unwrap_or(1);
         other.virtual_stages =
-            self.model.map_or(usize::MAX, |model| model.blocks() / pp).clamp(1, wanted.virtual_stages);
+            self.model.map_or(usize::MAX, |model| model.units() / pp).clamp(1, wanted.virtual_stages);
         other
     }
 }

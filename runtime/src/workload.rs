@@ -56,7 +56,7 @@ impl Workload<'_> {
 
     /// The blocks of each chunk of the model.
     pub fn chunks(&self) -> Vec<Range<usize>> {
-        schedule::balance(&self.model.block_costs(self.seq_len), self.parallel.holders().len())
+        schedule::balance(&self.model.unit_costs(self.seq_len), self.parallel.holders().len())
     }
 
     /// Allocates this rank's share of its `chunks`.
@@ -77,7 +77,7 @@ impl Workload<'_> {
     pub fn describe(&self) -> Vec<String> {
         let (ranks, pp) = (self.mesh.world().size(), self.parallel.layout.pp);
         let layout = (ranks > 1).then(|| format!("layout: {}", self.parallel.describe(ranks)));
-        let (chunks, holders, costs) = (self.chunks(), self.parallel.holders(), self.model.block_costs(self.seq_len));
+        let (chunks, holders, costs) = (self.chunks(), self.parallel.holders(), self.model.unit_costs(self.seq_len));
         let stage = |rank| {
             let held = || chunks.iter().zip(&holders).filter(|&(_, &holder)| holder == rank).map(|(blocks, _)| blocks);
             let names: Vec<_> = held().flat_map(|blocks| block_names(blocks, costs.len())).collect();

@@ -5,7 +5,7 @@ use primus_rt_kernels::{self as kernels, padded};
 
 use super::error::Public;
 use super::{DType, Error, Result, Tape, Tensor, Tokens, Var};
-use crate::tape::dense_as;
+use crate::parallel::dense_as;
 
 /// How attention's queries meet the keys of other ranks: `parallel.context_exchange`.
 ///
@@ -64,7 +64,7 @@ pub struct Attended {
 }
 
 /// One run of queries, and one of keys that they may see, as parts of their ranks' rows.
-struct Meeting<'a> {
+struct BlockPair<'a> {
     parts: usize,
     queries: usize,
     keys: usize,
@@ -129,7 +129,7 @@ impl Attention {
         ops::Attention { heads, kv_heads, ..self.op }
     }
 
-    fn meetings(&self, block: Block) -> Result<Vec<Meeting<'_>>> {
+    fn meetings(&self, block: Block) -> Result<Vec<BlockPair<'_>>> {
         let (own, other) = (self.tokens.of_rank(block.queries_of)?, self.tokens.of_rank(block.keys_of)?);
         if let Some(tensor) = block.qkv.into_iter().find(|tensor| tensor.shape()[0] != own.rows()) {
             return Err(Error::failed(format!("a block takes a rank's {} rows, not {:?}", own.rows(), tensor.shape())));
@@ -140,14 +140,14 @@ impl Attention {
             let in_reach = |offset: &usize| self.op.window.is_none_or(|window| offset + 1 < window + own.length);
             if let Some(offset) = offset.filter(in_reach) {
                 let span = Span { queries: self.tokens.documents(own, queries, block.qkv[0].0.device())?, offset };
-                meetings.push(Meeting { parts, queries, keys, span });
+                meetings.push(BlockPair { parts, queries, keys, span });
             }
         }
         Ok(meetings)
     }
 }
 
-impl Meeting<'_> {
+impl BlockPair<'_> {
     fn inputs(&self, [q, k, v]: [&Tensor; 3]) -> Result<AttentionInputs> {
         let (q, k, v) = (self.part(&q.0, self.queries)?, self.part(&k.0, self.keys)?, self.part(&v.0, self.keys)?);
         Ok(AttentionInputs { q, k, v })

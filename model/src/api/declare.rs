@@ -7,9 +7,9 @@ use serde::de::DeserializeOwned;
 
 use super::watched::Watched;
 use super::{Error, Options, Result, Sublayer, bridge};
+use crate::nn;
 use crate::params::{self, Dim, ParamId};
 use crate::spec::{CustomSpec, ModelSpec, NormKind};
-use crate::tape;
 
 /// The most channels of a [`Width`]. Within it no product of sizes overflows.
 const MAX_WIDTH: usize = 1 << 22;
@@ -57,11 +57,11 @@ pub enum Init {
 
 /// A matrix for the tape's own products, which are in eight bits if the run is.
 #[derive(Clone, Copy)]
-pub struct Linear(pub(super) tape::Linear);
+pub struct Linear(pub(super) nn::Linear);
 
 /// The gain of an RMS norm.
 #[derive(Clone, Copy)]
-pub struct Norm(pub(super) tape::Norm);
+pub struct Norm(pub(super) nn::Norm);
 
 /// A parameter for an op of one's own. It names the weights, and holds none.
 #[derive(Clone, Copy, Debug)]
@@ -72,7 +72,7 @@ pub struct Parameter {
 }
 
 impl Declare<'_> {
-    /// Runs the program's code for `spec`.
+    /// ZigzagLayout the program's code for `spec`.
     pub(crate) fn build(
         declare: &mut params::Declare,
         model: &ModelSpec,
@@ -141,14 +141,14 @@ impl Declare<'_> {
     pub fn linear(&mut self, name: &str, input: Width, output: Width, bias: bool) -> Result<Linear> {
         self.claim_matrix(name, input, output)?;
         bias.then(|| self.claim(format!("{name}.bias"))).transpose()?;
-        Ok(Linear(tape::Linear::new(&mut self.inner, &[(name, output.0)], input.0, bias)))
+        Ok(Linear(nn::Linear::new(&mut self.inner, &[(name, output.0)], input.0, bias)))
     }
 
     /// The gain `NAME.weight` of a norm over each stretch of so many `channels`: a whole width, or a head.
     pub fn norm(&mut self, name: &str, channels: usize) -> Result<Norm> {
         let span = self.whole(channels)?.0;
         self.claim(format!("{name}.weight"))?;
-        Ok(Norm(tape::Norm::new(&mut self.inner, name, NormKind::Rms, span, self.model.norm_eps)))
+        Ok(Norm(nn::Norm::new(&mut self.inner, name, NormKind::Rms, span, self.model.norm_eps)))
     }
 
     /// The matrix `NAME.weight`, in the activations' dtype and with weight decay. At most one width is cut.

@@ -4,7 +4,7 @@ use primus_rt_collectives::{self as collectives, Axis, Layout, Reduce};
 
 use super::error::Public;
 use super::{Device, Error, Result, Tensor};
-use crate::tape::{RowCut, dense_as};
+use crate::parallel::{SequenceParallel, dense_as};
 
 /// One rank's view of a job: its device, all ranks, and its group along each [`Axis`]. Cheap to clone.
 #[derive(Clone)]
@@ -80,14 +80,14 @@ impl Group {
     /// Every member's rows, in rank order.
     pub fn all_gather(&self, own: &Tensor) -> Result<Pending<Tensor>> {
         let own = if self.size() == 1 { own.copied(own.dtype())? } else { own.clone() };
-        let rows = RowCut::among(&self.0).gather(&own.0).public()?;
+        let rows = SequenceParallel::among(&self.0).gather(&own.0).public()?;
         Ok(Pending::new(|| rows.wait().map(Tensor).public()))
     }
 
     /// This member's equal share of the rows of the sum of all members' tensors: the transpose of an all-gather.
     pub fn reduce_scatter(&self, all: &Tensor) -> Result<Pending<Tensor>> {
         self.rows_each(all)?;
-        let rows = RowCut::among(&self.0).scatter(all.copied(all.dtype())?.0).public()?;
+        let rows = SequenceParallel::among(&self.0).scatter(all.copied(all.dtype())?.0).public()?;
         Ok(Pending::new(|| rows.wait().map(Tensor).public()))
     }
 

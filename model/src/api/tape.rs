@@ -6,8 +6,9 @@ use primus_rt_kernels::{self as kernels, ops, padded};
 use super::error::Public;
 use super::watched::Owed;
 use super::{Attention, ContextExchange, Error, Group, Linear, Norm, Parameter, Result, Tensor, Tokens, bridge};
+use crate::autograd;
+use crate::nn::{Context, Rope};
 use crate::spec::RopeSpec;
-use crate::tape::{self, Context, Rope};
 use crate::zero::ShardedParams;
 
 /// A layer's mixer or MLP, run as `x += sublayer(norm(x))`. `model.pattern` and `model.mlp` name it.
@@ -33,7 +34,7 @@ pub trait Sublayer: Send + Sync {
 ///
 /// Exactly one op must read each, which is why ops take it by value. For two readers, [fork](Tape::fork) it.
 #[must_use = "an op must read it, or it gets no gradient"]
-pub struct Var(pub(crate) tape::Var);
+pub struct Var(pub(crate) autograd::Var);
 
 impl Var {
     /// Its contents. Other ops may have saved them, so do not change them.
@@ -68,13 +69,13 @@ pub enum Activation {
     Sigmoid,
 }
 
-/// Runs the ops of a forward, and records their backwards.
+/// ZigzagLayout the ops of a forward, and records their backwards.
 ///
 /// Between sublayers, tensor parallelism cuts the stream's tokens. Inside one it usually cuts the channels instead:
 /// [`column_linear`](Self::column_linear) leads in, and [`row_linear`](Self::row_linear) leads out. Any other
 /// sharding is a matter of [recording](Self::record) collectives.
 pub struct Tape<'a> {
-    pub(crate) inner: tape::Tape<'a>,
+    pub(crate) inner: autograd::Tape<'a>,
     pub(crate) context: &'a Context,
     /// The activations'.
     dtype: kernels::DType,
@@ -84,20 +85,20 @@ pub struct Tape<'a> {
 
 impl Tape<'_> {
     pub(crate) fn run_sublayer(
-        t: &mut tape::Tape,
+        t: &mut autograd::Tape,
         sublayer: &dyn Sublayer,
-        x: tape::Var,
+        x: autograd::Var,
         context: &Context,
-    ) -> crate::Result<tape::Var> {
+    ) -> crate::Result<autograd::Var> {
         Self::run(t, context, x.tensor().dtype(), false, |t| sublayer.forward(t, Var(x)))
     }
 
     pub(crate) fn run_exchange(
-        t: &mut tape::Tape,
+        t: &mut autograd::Tape,
         exchange: &dyn ContextExchange,
-        (qkv, op): ([tape::Var; 3], ops::Attention),
+        (qkv, op): ([autograd::Var; 3], ops::Attention),
         context: &Context,
-    ) -> crate::Result<tape::Var> {
+    ) -> crate::Result<autograd::Var> {
         let shape = [qkv[0].tensor().height(), op.heads * padded(op.value_dim)];
         Self::run(t, context, qkv[0].tensor().dtype(), true, |t| {
             let attention = Attention { op, tokens: t.tokens()? };
@@ -107,12 +108,12 @@ impl Tape<'_> {
 
     /// Gives `forward` a tape that has only its own ops.
     fn run(
-        t: &mut tape::Tape,
+        t: &mut autograd::Tape,
         context: &Context,
         dtype: kernels::DType,
         is_in_exchange: bool,
         forward: impl FnOnce(&mut Tape) -> Result<Var>,
-    ) -> crate::Result<tape::Var> {
+    ) -> crate::Result<autograd::Var> {
         let mut public = Tape { inner: t.branch(), context, dtype, is_in_exchange, owed: Owed::default() };
         let Var(y) = forward(&mut public).map_err(bridge::cause)?;
         t.join(public.inner.finish());

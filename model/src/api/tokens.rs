@@ -9,18 +9,18 @@ use primus_rt_kernels::ops::Sequences;
 
 use super::error::Public;
 use super::{Error, Result};
-use crate::tokens::Runs;
+use crate::tokens::ZigzagLayout;
 
 /// Which tokens of a micro-batch each rank of the [context](primus_rt_collectives::Axis::Context) group has. Cheap to clone.
 ///
 /// Every sequence is cut into equal *runs*, and a rank has the same runs of each. Its rows go run by run, and within
-/// a run sequence by sequence. Without context parallelism rank 0 has the one run. Runs may reach past the end of the
+/// a run sequence by sequence. Without context parallelism rank 0 has the one run. ZigzagLayout may reach past the end of the
 /// sequence, into padding: each such token is a document of its own, and adds nothing to the loss.
 #[derive(Clone)]
 pub struct Tokens(Rc<Placement>);
 
 struct Placement {
-    runs: Runs,
+    runs: ZigzagLayout,
     /// Of the whole micro-batch.
     positions: Vec<i32>,
     /// By run, once an exchange has asked for them.
@@ -28,7 +28,7 @@ struct Placement {
 }
 
 impl Tokens {
-    pub(crate) fn new(runs: Runs, positions: &[i32]) -> Self {
+    pub(crate) fn new(runs: ZigzagLayout, positions: &[i32]) -> Self {
         let documents = vec![OnceCell::new(); runs.count()];
         Self(Rc::new(Placement { runs, positions: positions.to_vec(), documents }))
     }
@@ -49,13 +49,13 @@ impl Tokens {
         Ok(self.of_rank(rank)?.take(&self.0.positions, 0).into_iter().map(|position| position as usize).collect())
     }
 
-    pub(super) fn of_rank(&self, rank: usize) -> Result<Runs> {
+    pub(super) fn of_rank(&self, rank: usize) -> Result<ZigzagLayout> {
         let missing = || Error::failed(format!("the context group has no rank {rank}"));
         self.0.runs.of_rank(rank).ok_or_else(missing)
     }
 
     /// Those of one `part` of the rank that has these `runs`.
-    pub(super) fn documents(&self, runs: Runs, part: usize, device: &Device) -> Result<&Sequences> {
+    pub(super) fn documents(&self, runs: ZigzagLayout, part: usize, device: &Device) -> Result<&Sequences> {
         let cell = &self.0.documents[runs.own(part)];
         if let Some(documents) = cell.get() {
             return Ok(documents);

@@ -5,7 +5,7 @@ use primus_rt_kernels::ops::Element;
 use super::layout::UnitLayout;
 use super::{AmaxDecl, AmaxId, BufferLayout, Dim, Init, Kind, ParamId, ParamLayout, Parameter, RouterDecl, RouterId};
 use crate::options::Fp8Recipe;
-use crate::share::Share;
+use crate::partition::Partition;
 
 impl ParamLayout {
     /// Starts the next unit. Its matrices and filters start normal, with the deviation `init_std`.
@@ -30,9 +30,9 @@ impl ParamLayout {
 /// Declares parameters of one unit under one prefix.
 pub(crate) struct Declare<'a> {
     /// Whose pieces they are. A parameter with no axis cut by it is whole on each of those ranks.
-    pub tp: Share,
+    pub tp: Partition,
     /// Which of the experts it holds.
-    pub ep: Share,
+    pub ep: Partition,
     /// How the products of its linear layers are quantized, if they are.
     pub fp8: Option<Fp8Recipe>,
     buffers: &'a mut UnitLayout,

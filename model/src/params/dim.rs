@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use primus_rt_kernels::padded;
 
-use crate::share::Share;
+use crate::partition::Partition;
 
 /// An axis made of `groups` runs of `size` entries, stored `pitch` apart with zeros in between.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,13 +41,13 @@ impl Dim {
     }
 
     /// One rank's part of a plain width. It need not divide: all parts are stored as wide as the widest.
-    pub fn part(whole: usize, share: Share) -> Self {
+    pub fn part(whole: usize, share: Partition) -> Self {
         let (entries, pitch) = (share.range(whole), padded(whole.div_ceil(share.of)));
         Self { first: entries.start, whole, pieces: share.of, ..Self::uncut(1, entries.len(), pitch, 0) }
     }
 
     /// The heads that one rank holds. Where they are too few to go round, neighbours hold the same.
-    pub fn cut(self, share: Share) -> Self {
+    pub fn cut(self, share: Partition) -> Self {
         let piece = share.of_heads(self.groups);
         let heads = piece.range(self.groups);
         Self { groups: heads.len(), first: heads.start * self.size, pieces: piece.of, ..self }

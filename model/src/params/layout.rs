@@ -7,7 +7,7 @@ use primus_rt_kernels::Tensor;
 
 use super::{AmaxDecl, Parameter, Region, RouterDecl};
 use crate::error::Result;
-use crate::share::Share;
+use crate::partition::Partition;
 
 /// Stored tensors and shards start at multiples of this many elements, which every vector load and GEMM accepts.
 pub(crate) const ALIGNMENT: usize = 128;
@@ -89,8 +89,8 @@ pub(super) type UnitLayout = BTreeMap<Kind, BufferLayout>;
 /// All those ranks have the same offsets, whatever their pieces' sizes.
 #[derive(Clone, Debug)]
 pub(crate) struct ParamLayout {
-    pub(super) tp: Share,
-    pub(super) ep: Share,
+    pub(super) tp: Partition,
+    pub(super) ep: Partition,
     pub units: Vec<UnitLayout>,
     /// Those of the whole model, in the same order on every rank.
     pub(crate) amaxes: Vec<AmaxDecl>,
@@ -98,7 +98,7 @@ pub(crate) struct ParamLayout {
 }
 
 impl ParamLayout {
-    pub fn new(tp: Share, ep: Share) -> Self {
+    pub fn new(tp: Partition, ep: Partition) -> Self {
         Self { tp, ep, units: Vec::new(), amaxes: Vec::new(), routers: Vec::new() }
     }
 

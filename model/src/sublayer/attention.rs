@@ -4,10 +4,12 @@ use primus_rt_kernels::ops::{Activation, Attention};
 use primus_rt_kernels::padded;
 
 use super::{Fused, output};
+use crate::autograd::{Tape, Var};
 use crate::error::Result;
+use crate::nn::{Context, Linear, Norm, Rope, WideNorm};
+use crate::parallel::SharedHeads;
 use crate::params::{Declare, Dim};
 use crate::spec::{AttentionSpec, ModelSpec, NormKind, QkNorm};
-use crate::tape::{Context, Linear, Norm, Rope, SharedHeads, Tape, Var, WideNorm};
 
 /// `o_proj(softmax(scale · q kᵀ) v ∘ σ(gate))`, with q and k normalized and then turned.
 pub(super) struct SelfAttention {

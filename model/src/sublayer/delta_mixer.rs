@@ -3,10 +3,12 @@
 use primus_rt_kernels::ops::{Activation, Beta, DeltaRule, Recurrence};
 
 use super::{Fused, output};
+use crate::autograd::{Tape, Var};
 use crate::error::Result;
+use crate::nn::{Context, Conv, Decay, Linear, Norm};
+use crate::parallel::SharedHeads;
 use crate::params::{Declare, Dim};
 use crate::spec::{DeltaRuleSpec, ModelSpec, NormKind, OutputGate};
-use crate::tape::{Context, Conv, Decay, Linear, Norm, SharedHeads, Tape, Var};
 
 /// Per head, `S ← diag(exp g) S`, then `S ← S + β k (v − Sᵀk)ᵀ` and `o = Sᵀq`.
 pub(super) struct DeltaMixer {
@@ -42,7 +44,7 @@ impl Fused for DeltaMixer {
         let a = self.a.finish(t, a)?;
         let g = t.log_decay(a, self.decay, self.lower_bound)?; // [T, H], or [T, H, K] in KDA
         let beta = t.beta(b, self.beta)?; // [T, H]
-        let o = t.recur([q, k, v, g, beta], self.rule, None, context)?; // [T, H, V]; L2-normalizes q and k
+        let o = t.delta_rule([q, k, v, g, beta], self.rule, None, context)?; // [T, H, V]; L2-normalizes q and k
         let gate = match self.z {
             Some((input, activation)) => Some((input.finish(t, z)?, activation)),
             None => None,

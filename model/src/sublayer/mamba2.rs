@@ -3,10 +3,12 @@
 use primus_rt_kernels::ops::{Activation, DeltaRule, Recurrence};
 
 use super::{Fused, output};
+use crate::autograd::{Tape, Var};
 use crate::error::Result;
+use crate::nn::{Context, Conv, Decay, Linear, WideNorm};
+use crate::parallel::SharedHeads;
 use crate::params::{Declare, Dim, Init, ParamId};
 use crate::spec::{Mamba2Spec, ModelSpec, NormKind};
-use crate::tape::{Context, Conv, Decay, Linear, SharedHeads, Tape, Var, WideNorm};
 
 /// Per head, `S ← exp(−exp(A_log) Δ) S + Δ B xᵀ` and `y = SᵀC + D x`; then `o_proj(norm(y ∘ silu(z)))`.
 pub(super) struct Mamba2 {
@@ -31,7 +33,7 @@ impl Fused for Mamba2 {
         let [x, b, c] = t.conv_silu(xbc, self.conv, context)?.split(self.xbc_widths)?;
         let (b, c) = (t.spread_heads(b, &self.groups)?, t.spread_heads(c, &self.groups)?);
         let [g, step] = t.time_step(dt, self.decay, self.step_limits)?; // [T, H]
-        let y = t.recur([c, b, x, g, step], self.rule, Some(self.skip), context)?; // [T, H, V]
+        let y = t.delta_rule([c, b, x, g, step], self.rule, Some(self.skip), context)?; // [T, H, V]
         let y = t.activate(Activation::Silu, z, Some(y))?;
         let y = t.wide_norm(y, &self.norm)?; // group by group
         t.row_linear(y, self.output)

@@ -5,10 +5,11 @@ use primus_rt_kernels::padded;
 
 use super::attention::mean_keys;
 use super::{Fused, output};
+use crate::autograd::{Tape, Var};
 use crate::error::Result;
+use crate::nn::{Context, Linear, Norm, Rope};
 use crate::params::{Declare, Dim};
 use crate::spec::{MlaSpec, ModelSpec, NormKind, yarn_scale};
-use crate::tape::{Context, Linear, Norm, Rope, Tape, Var};
 
 /// Attention whose k and v come through a narrow latent. A head of q or k is `plain | rotary`, and k's rotary part is
 /// one for all heads. Every tensor-parallel rank makes the latents and that part for itself.

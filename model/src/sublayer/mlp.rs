@@ -3,10 +3,11 @@
 use primus_rt_kernels::ops::Activation;
 
 use super::{Fused, output};
+use crate::autograd::{Tape, Var};
 use crate::error::Result;
+use crate::nn::{Context, Linear};
 use crate::params::{Declare, Dim};
 use crate::spec::{DenseSpec, ModelSpec};
-use crate::tape::{Context, Linear, Tape, Var};
 
 /// `down(silu(gate x) ∘ up x)`, or `down(gelu(up x))`.
 pub(super) struct Mlp {

@@ -19,11 +19,12 @@ use self::mla::Mla;
 use self::mlp::Mlp;
 use self::moe::Moe;
 use crate::api::{self, Sublayer, bridge};
+use crate::autograd::{Tape, Var};
 use crate::error::{Fault, Result};
+use crate::nn::{Context, Linear};
 use crate::params::{self, Declare, Dim};
-use crate::share::Share;
+use crate::partition::Partition;
 use crate::spec::{CustomSpec, MixerSpec, MlpSpec, ModelSpec};
-use crate::tape::{Context, Linear, Tape, Var};
 
 /// A built-in [`Sublayer`], which may use the tape's fused ops too. Those are no part of the public API.
 trait Fused: Send + Sync {
@@ -91,7 +92,7 @@ pub(crate) fn mlp(declare: &mut Declare, model: &ModelSpec, spec: &MlpSpec) -> R
 
 /// Why a program's sublayer cannot run in `layout`, if it cannot.
 pub(crate) fn layout_fault(model: &ModelSpec, spec: &CustomSpec, layout: Layout) -> Option<Fault> {
-    let mut scratch = params::ParamLayout::new(Share { rank: 0, of: layout.tp }, Share::WHOLE);
+    let mut scratch = params::ParamLayout::new(Partition { rank: 0, of: layout.tp }, Partition::WHOLE);
     let built = Built::custom(&mut scratch.unit(model.init_std), model, spec);
     let problem = built.and_then(|built| built.sublayer.check_layout(layout).map_err(bridge::cause)).err()?;
     let is_mlp = model.blocks.iter().any(|block| block.custom()[1].is_some_and(|index| model.custom[index] == *spec));

@@ -4,10 +4,11 @@ use primus_rt_kernels::ops::{self, Scoring};
 
 use super::mlp::Mlp;
 use super::{Fused, output_std};
+use crate::autograd::{Tape, Var};
 use crate::error::Result;
+use crate::nn::{Context, Experts, GroupedLinear, Router};
 use crate::params::{Declare, Dim};
 use crate::spec::{DenseSpec, ModelSpec, MoeSpec, RouterKind};
-use crate::tape::{Context, Experts, Router, Stack, Tape, Var};
 
 /// The weighted sum of each token's chosen experts, plus the shared one. No token is dropped.
 ///
@@ -58,8 +59,13 @@ impl Moe {
         Self {
             router: Router::new(declare, "gate", op, hidden),
             experts: Experts {
-                input: Stack::new(declare, experts, &["gate_proj", "up_proj"], [inner, hidden]),
-                down: Stack::new(&mut declare.with_std(output_std(model)), experts, &["down_proj"], [hidden, inner]),
+                input: GroupedLinear::new(declare, experts, &["gate_proj", "up_proj"], [inner, hidden]),
+                down: GroupedLinear::new(
+                    &mut declare.with_std(output_std(model)),
+                    experts,
+                    &["down_proj"],
+                    [hidden, inner],
+                ),
             },
             shared: spec.shared.map(|shared| {
                 let dense = DenseSpec { size: shared.size, bias: false };

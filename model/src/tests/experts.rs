@@ -171,7 +171,7 @@ fn ranks_with_different_experts_add_their_squared_norms() {
 
 #[test]
 fn costs_count_only_the_experts_that_a_token_meets() {
-    let cost = |experts, top_k| with_experts(1, json!({"experts": experts, "top_k": top_k})).block_costs(8)[1];
+    let cost = |experts, top_k| with_experts(1, json!({"experts": experts, "top_k": top_k})).unit_costs(8)[1];
     assert_eq!([cost(8, 3) - cost(8, 2), cost(9, 2) - cost(8, 2)], [3.0 * 9.0 * 20.0, 20.0]);
 }
 

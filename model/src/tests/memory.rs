@@ -30,7 +30,7 @@ fn bytes(model: &Model, purpose: Purpose) -> Result<[u64; 2]> {
             rank.run(&batch, true)?;
             rank.update(step)?;
         } else {
-            let _ = rank.stage.forward(0..model.blocks(), &batch, None, Goal::Evaluate { loss: &rank.loss })?;
+            let _ = rank.stage.forward(0..model.units(), &batch, None, Goal::Evaluate { loss: &rank.loss })?;
         }
     }
     Ok([state, device.peak_memory() - state])

@@ -55,9 +55,9 @@ fn evaluation_and_steps_that_are_not_applied_leave_the_histories_alone() -> Resu
 
 #[test]
 fn gates_are_not_quantized() {
-    let network = network::Network::new(
+    let network = transformer::Transformer::new(
         &twelve_heads(true).spec,
-        [share::Share::WHOLE; 2],
+        [partition::Partition::WHOLE; 2],
         Some(MODES[0]),
         KeptInBf16::default(),
     )

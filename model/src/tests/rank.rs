@@ -28,7 +28,7 @@ impl Rank {
     /// Pipeline stages get equally many blocks.
     pub fn new(model: &Model, device: &Device, mesh: &Mesh, mut options: StageOptions) -> Result<Self> {
         let pipeline = mesh.group(Axis::Pp).clone();
-        options.holders = (0..model.blocks()).map(|block| block * pipeline.size() / model.blocks()).collect();
+        options.holders = (0..model.units()).map(|block| block * pipeline.size() / model.units()).collect();
         let [start, end] = [0, 1].map(|past| options.holders.partition_point(|&rank| rank < pipeline.rank() + past));
         let mut stage = Stage::new(model, device, mesh, &options)?;
         stage.shards.initialize(1)?;
@@ -48,7 +48,7 @@ impl Rank {
         Self::new(model, &Device::cpu(), mesh, StageOptions::new(precision, Purpose::Train))
     }
 
-    /// Runs these sequences of the corpus, forward and backward.
+    /// ZigzagLayout these sequences of the corpus, forward and backward.
     pub fn pass(&mut self, sequences: Range<usize>, last: bool) -> Result<()> {
         with_batch(self.documents, sequences, |batch| self.run(batch, last))
     }

@@ -15,7 +15,7 @@ use super::{State, Stored};
 use crate::error::{Error, Result};
 use crate::options::{Purpose, StageOptions, Zero};
 use crate::params::{ALIGNMENT, BufferLayout, Kind, ParamId, Parameter, Region};
-use crate::share::Share;
+use crate::partition::Partition;
 
 /// All tensors here are one row.
 pub(super) struct FlatBuffer {
@@ -51,7 +51,7 @@ impl FlatBuffer {
         let len = layout.elements().div_ceil(group.size()).next_multiple_of(ALIGNMENT);
         let range = group.rank() * len..(group.rank() + 1) * len;
         // For experts, the tensor-parallel ranks are shards rather than copies.
-        let tp = if kind == Kind::Experts { Share::WHOLE } else { Share::in_group(mesh.group(Axis::Tp)) };
+        let tp = if kind == Kind::Experts { Partition::WHOLE } else { Partition::in_group(mesh.group(Axis::Tp)) };
 
         let weights = Weights::new(device, group, dtype, len, zero != Zero::Three && !packs)?;
         let pack = |mode| Fp8Weights::new(&layout.quantized, mode, weights.shard(), group, zero != Zero::Three);

@@ -6,14 +6,14 @@ use std::sync::Arc;
 use primus_rt_kernels::Tensor;
 
 use crate::params::{BufferLayout, Parameter, Region};
-use crate::share::Share;
+use crate::partition::Partition;
 
 /// One rank's part of a flat buffer.
 #[derive(Clone)]
 pub(super) struct Holding {
     pub layout: Arc<BufferLayout>,
     pub range: Range<usize>,
-    pub tp: Share,
+    pub tp: Partition,
     /// Whether it is this rank, and no other replica or stage, that counts and saves this part.
     pub speaks_for_replicas: bool,
 }

@@ -112,7 +112,7 @@ fn no_layout(subject: &Subject, space: &Space) -> Error {
             "--ranks {ranks}: no layout has that many. It must be the product of dp, which divides \
              train.global_batch = {batch}; tp and ulysses, which divide the heads; pp, at most {}; and ring, which a \
              plan takes up to {LONGEST_RING}. Use another number of ranks, such as {}, or another batch",
-            subject.model.blocks(),
+            subject.model.units(),
             1_usize << ranks.ilog2()
         )
     } else {

@@ -77,14 +77,14 @@ impl<'a> Pipelines<'a> {
 fn shape(subject: &Subject, space: &Space, choice: Choice) -> Pipeline {
     let (config, parallel) = (subject.config, space.parallel(choice));
     let (holders, alike) = (parallel.holders(), subject.spec.first_alike(config.train.kept_in_bf16));
-    let chunks = schedule::balance(&subject.model.block_costs(config.data.seq_len), holders.len());
+    let chunks = schedule::balance(&subject.model.unit_costs(config.data.seq_len), holders.len());
     let ends_meet = holders.first() == holders.last();
     let part = |block: usize| match block.checked_sub(1).map(|layer| alike.get(layer)) {
         Some(Some(&layer)) => Some(Part::Layer(layer)),
         Some(None) => (!ends_meet).then_some(Part::Head),
         None => Some(if ends_meet { Part::Ends } else { Part::Embedding }),
     };
-    let mut parts: Vec<_> = (0..subject.model.blocks()).filter_map(part).collect();
+    let mut parts: Vec<_> = (0..subject.model.units()).filter_map(part).collect();
     parts.sort_unstable();
     parts.dedup();
 

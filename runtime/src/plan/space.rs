@@ -81,7 +81,7 @@ impl<'a> Space<'a> {
         let mut grids = Vec::new();
         for tp in self.degrees("tp", own.tp, *ranks).filter(|&tp| cuts(tp, 1, 1)) {
             for ulysses in self.degrees("ulysses", own.ulysses, ranks / tp).filter(|&ulysses| cuts(tp, ulysses, 1)) {
-                for pp in self.degrees("pp", own.pp, ranks / tp / ulysses).filter(|&pp| pp <= model.blocks()) {
+                for pp in self.degrees("pp", own.pp, ranks / tp / ulysses).filter(|&pp| pp <= model.units()) {
                     let rest = ranks / tp / ulysses / pp;
                     let is_possible =
                         |&ring: &usize| config.data.global_batch.is_multiple_of(rest / ring) && ring <= LONGEST_RING;

@@ -4,7 +4,8 @@ use primus_rt_collectives::{Axis::Context as ContextRanks, Axis::Tp, Reduce};
 use primus_rt_kernels::Tensor;
 use primus_rt_kernels::ops::{self, Balance, Permutation, Routes, Scoring};
 
-use super::{Context, Tape, Var};
+use super::Context;
+use crate::autograd::{Tape, Var};
 use crate::error::Result;
 use crate::params::{Declare, Dim, Init, ParamId, RouterId};
 use crate::zero::ShardedParams;
@@ -38,14 +39,14 @@ impl Router {
 
 /// Each token's choices.
 pub(crate) struct Route {
-    pub(super) order: Permutation,
+    pub(crate) order: Permutation,
     /// `[T, top_k]`, in f32.
-    pub(super) weights: Var,
+    pub(crate) weights: Var,
 }
 
 /// Whose tokens a rank's rows of the stream are.
 #[derive(Clone)]
-pub(crate) struct Owners {
+pub(crate) struct RouterTokens {
     /// Each row's sequence, or −1 for padding.
     pub sequences: Tensor,
     /// Each sequence's weight in the balancing loss.
@@ -56,7 +57,7 @@ pub(crate) struct Owners {
 
 /// What the gradient of the balancing loss needs.
 struct Imbalance {
-    owners: Owners,
+    owners: RouterTokens,
     /// `[sequences, experts]`, over all ranks that share the sequences.
     counts: Tensor,
 }
@@ -99,7 +100,7 @@ fn count(
     op: ops::Router,
     tally: RouterId,
     routes: &Routes,
-    of: &Owners,
+    of: &RouterTokens,
 ) -> Result<Option<Imbalance>> {
     let Some(loads) = shards.loads() else { return Ok(None) };
     let load = op.load(routes, &of.sequences, of.factors.len())?;

@@ -5,9 +5,9 @@ use std::ops::Range;
 use primus_rt_kernels::ops::{self, CrossEntropy};
 use primus_rt_kernels::{DType, Tensor, padded};
 
-use super::ends::NO_ROW;
+use super::embedding::NO_ROW;
 use super::weight::{Operands, Weight};
-use super::{Tape, Var};
+use crate::autograd::{Tape, Var};
 use crate::error::Result;
 use crate::options::Recompute;
 use crate::params::{Declare, Dim, ParamId};
@@ -74,12 +74,12 @@ struct Loss<'a> {
     targets: Targets<'a>,
     ids: Tensor,
     /// Present if the logits' gradient is quantized.
-    apart: Option<Apart>,
+    apart: Option<TargetGrad>,
 }
 
 /// The gradient's entries at the targets, which are not quantized. They outweigh all others, and are so alike early in a
 /// run that their rounding errors would not cancel.
-struct Apart {
+struct TargetGrad {
     at_targets: Tensor,
     /// What no other entry exceeds.
     bound: Tensor,
@@ -126,7 +126,7 @@ impl<'a> Loss<'a> {
         let device = tape.shards.device();
         let apart = head.weight.mode().and(targets.gradient_scale).map(|scale| -> Result<_> {
             let at_targets = Tensor::empty(device, DType::F32, targets.ids.len(), 1)?;
-            Ok(Apart { at_targets, bound: Tensor::from_f32(device, DType::F32, 1, 1, &[scale])? })
+            Ok(TargetGrad { at_targets, bound: Tensor::from_f32(device, DType::F32, 1, 1, &[scale])? })
         });
         Ok(Self { tape, head, targets, ids: Tensor::from_i32(device, targets.ids)?, apart: apart.transpose()? })
     }
@@ -139,7 +139,7 @@ impl<'a> Loss<'a> {
         let used = || logits.columns(0..padded(vocab.size()));
         let log_sums = (vocab.size() < vocab.whole()).then(|| self.log_sums_of_all(op, &used()?)).transpose()?;
         let part = log_sums.as_ref().map(|log_sums| (vocab.entries().start, log_sums));
-        if let Some(Apart { at_targets, bound }) = &self.apart {
+        if let Some(TargetGrad { at_targets, bound }) = &self.apart {
             let others = op.run_deferred(&logits, part, ids, loss, &at_targets.rows(rows)?)?;
             // Their gradient may then take their place.
             drop(logits);
@@ -173,7 +173,7 @@ impl<'a> Loss<'a> {
 
     /// What was kept apart has one entry in each row, so its two products are lookups.
     fn add_targets_gradients(&self, x: &Tensor, dx: &Tensor) -> Result<()> {
-        let Some(Apart { at_targets, .. }) = &self.apart else { return Ok(()) };
+        let Some(TargetGrad { at_targets, .. }) = &self.apart else { return Ok(()) };
         let (shards, matrix, held) = (self.tape.shards, self.head.matrix, self.head.vocab.entries());
         let row = |&id: &i32| if held.contains(&(id as usize)) { id - held.start as i32 } else { NO_ROW };
         let rows: Vec<_> = self.targets.ids.iter().map(row).collect();

@@ -2,9 +2,9 @@
 
 use primus_rt_kernels::{DType, Tensor};
 
-use super::rows::dense_as;
 use super::{Recording, Tape, Var};
 use crate::error::{Error, Result};
+use crate::parallel::dense_as;
 use crate::zero::ShardedParams;
 
 impl Var {

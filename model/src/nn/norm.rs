@@ -3,8 +3,9 @@
 use primus_rt_kernels::Tensor;
 use primus_rt_kernels::ops::{self, Activation, Gate, NormGrads};
 
-use super::var::Outbox;
-use super::{Linear, Stream, Tape, Var};
+use super::Linear;
+use crate::autograd::GradWriter;
+use crate::autograd::{Residual, Tape, Var};
 use crate::error::Result;
 use crate::params::{Declare, Dim, Init, ParamId};
 use crate::spec::NormKind;
@@ -13,11 +14,11 @@ use crate::zero::ShardedParams;
 /// A norm over each stretch of channels of the size `span`.
 #[derive(Clone, Copy)]
 pub(crate) struct Norm {
-    pub(super) weight: ParamId,
-    pub(super) weight_offset: f32,
+    pub(crate) weight: ParamId,
+    pub(crate) weight_offset: f32,
     bias: Option<ParamId>,
-    pub(super) span: Dim,
-    pub(super) eps: f32,
+    pub(crate) span: Dim,
+    pub(crate) eps: f32,
 }
 
 impl Norm {
@@ -30,7 +31,7 @@ impl Norm {
     }
 
     /// Keeps the weight of each channel, but normalizes shorter stretches of them.
-    pub(super) fn in_stretches(self, span: Dim) -> Self {
+    pub(crate) fn in_stretches(self, span: Dim) -> Self {
         Self { span, ..self }
     }
 
@@ -56,7 +57,7 @@ impl Tape<'_> {
     /// Returns the stream's sum, which may go unused, and the norm of that.
     ///
     /// If the norm has a `reader`, it may go to nothing but [`Self::column_linear`] or [`Self::swiglu`] with that.
-    pub fn add_norm(&mut self, stream: Stream, norm: Norm, reader: Option<Linear>) -> Result<(Var, Var)> {
+    pub fn add_norm(&mut self, stream: Residual, norm: Norm, reader: Option<Linear>) -> Result<(Var, Var)> {
         let (residual, update) = (&stream.residual.value, stream.update.as_ref().map(|update| &update.value));
         let defers = norm.bias.is_none() && reader.is_some_and(|reader| self.quantizes_at_once(reader));
         let (x, y, deferred) = norm.with_op(self.shards, None, |op| match update {
@@ -74,7 +75,7 @@ impl Tape<'_> {
             norm.with_op(shards, None, |op| op.backward(&x, &grads))?;
             terms.send(&dx)
         });
-        Ok((sum, Var { deferred, ..self.remakeable(y, remake) }))
+        Ok((sum, Var { deferred, ..self.recomputable(y, remake) }))
     }
 
     /// The norm of `x`, times the activation of `z` if there is a gate.
@@ -84,10 +85,10 @@ impl Tape<'_> {
         let y = self.record(forward(self.shards)?, move |backward, dy| {
             let shards = backward.shards;
             let (dweight, dbias) = (&shards.gradient(norm.weight)?, shards.optional_gradient(norm.bias)?);
-            let (dx, dz) = (&x.gradient.open()?, dz.map(Outbox::open).transpose()?);
+            let (dx, dz) = (&x.gradient.open()?, dz.map(GradWriter::open).transpose()?);
             let grads = NormGrads { dy: &dy, bypass: None, dx, dz: dz.as_ref(), dweight, dbias: dbias.as_ref() };
             norm.with_op(shards, gate.as_ref(), |op| op.backward(&x.value, &grads))
         });
-        Ok(self.remakeable(y, forward))
+        Ok(self.recomputable(y, forward))
     }
 }

@@ -7,16 +7,16 @@ use primus_rt_collectives::{Group, Pending};
 use primus_rt_kernels::ops::Permutation;
 use primus_rt_kernels::{Device, Tensor};
 
-use super::{Tape, Var};
+use crate::autograd::{Tape, Var};
 use crate::error::{Error, Result};
-use crate::share::Share;
+use crate::partition::Partition;
 
 /// A dry run has no routes. It makes room for this many times an even share of each other rank's rows.
 const DRY_RUN_SKEW: usize = 2;
 
 /// How many rows this rank sends to each of the group, and receives from each.
 #[derive(Clone)]
-pub(super) struct Dispatch {
+pub(crate) struct Dispatch {
     group: Group,
     sent: Vec<usize>,
     received: Vec<usize>,
@@ -64,7 +64,7 @@ impl Arriving {
 
 impl Tape<'_> {
     /// Returns the rows that arrive. In both passes, `meanwhile` runs while they travel.
-    pub(super) fn send_rows<T>(
+    pub(crate) fn send_rows<T>(
         &mut self,
         Var { value, gradient, .. }: Var,
         dispatch: Dispatch,
@@ -86,14 +86,14 @@ impl Tape<'_> {
 
 /// `[ranks, experts]`: every rank's counts.
 fn gathered(group: &Group, counts: &Tensor) -> Result<Vec<usize>> {
-    let all = super::rows::RowCut::among(group).gather(counts)?.wait()?;
+    let all = crate::parallel::SequenceParallel::among(group).gather(counts)?.wait()?;
     Ok(all.to_f32()?.into_iter().map(|count| count as usize).collect())
 }
 
 fn skewed(group: &Group, experts: usize, rows: usize, skew: usize) -> Vec<usize> {
     let of_rank = |source| {
         let skew = if source == group.rank() { 1 } else { skew };
-        (0..experts).map(move |rank| Share { rank, of: experts }.range(skew * rows).len())
+        (0..experts).map(move |rank| Partition { rank, of: experts }.range(skew * rows).len())
     };
     (0..group.size()).flat_map(of_rank).collect()
 }

@@ -3,19 +3,19 @@
 use primus_rt_kernels::ops::Source;
 use primus_rt_kernels::{DType, Tensor};
 
-use super::rows::RowCut;
-use super::var::{Outbox, Saved};
 use super::weight::{Operands, Weight};
-use super::{Backward, Tape, Var};
+use crate::autograd::{Backward, Tape, Var};
+use crate::autograd::{GradWriter, Saved};
 use crate::error::Result;
 use crate::options::Recompute;
+use crate::parallel::SequenceParallel;
 use crate::zero::{ShardedParams, WeightUse};
 
 /// A product whose forward has run.
-pub(super) struct Product {
+pub(crate) struct Matmul {
     weight: Weight,
     kept: KeptInput,
-    cut: RowCut,
+    cut: SequenceParallel,
     dtype: DType,
 }
 
@@ -32,31 +32,36 @@ type Arriving = Box<dyn FnOnce(&ShardedParams) -> Result<Operands>>;
 
 impl Tape<'_> {
     /// Multiplies all the rows of which `x` is a `cut`. It keeps only its own, and gathers again in the backward.
-    pub(super) fn multiply(&self, x: Var, weight: Weight, cut: RowCut) -> Result<(Tensor, Product, Outbox)> {
+    pub(crate) fn multiply(
+        &self,
+        x: Var,
+        weight: Weight,
+        cut: SequenceParallel,
+    ) -> Result<(Tensor, Matmul, GradWriter)> {
         let (shards, training, dtype) = (self.shards, self.recompute.is_some(), x.value.dtype());
         if let Some(source) = x.deferred {
             return self.multiply_produced(source, weight, dtype).map(|(y, product)| (y, product, x.gradient));
         }
         let all = weight.input(shards, cut.gather(&x.value)?.wait()?, training)?;
         if training && all.is_compact() && all.height() == x.value.height() && x.remake.is_none() {
-            return Product::of(shards, all.written()?, weight, dtype).map(|(y, product)| (y, product, x.gradient));
+            return Matmul::of(shards, all.written()?, weight, dtype).map(|(y, product)| (y, product, x.gradient));
         }
         let y = weight.forward(shards, &all, &weight.matrix(shards, WeightUse::Forward)?, dtype)?;
-        let (product, gradient) = Product::keeping_rows(x, weight, cut);
+        let (product, gradient) = Matmul::keeping_rows(x, weight, cut);
         Ok((y, product, gradient))
     }
 
     /// Multiplies what the quantizer computes. Under selective recompute, and on the exact path, it does so again in the backward.
-    pub(super) fn multiply_produced(&self, x: Source, weight: Weight, dtype: DType) -> Result<(Tensor, Product)> {
+    pub(crate) fn multiply_produced(&self, x: Source, weight: Weight, dtype: DType) -> Result<(Tensor, Matmul)> {
         let x = weight.produced_input(self.shards, x, self.recompute.is_some())?;
         let x = if self.recompute == Some(Recompute::None) { x.written_if_free()? } else { x };
-        Product::of(self.shards, x, weight, dtype)
+        Matmul::of(self.shards, x, weight, dtype)
     }
 }
 
-impl Product {
+impl Matmul {
     /// One whose forward has multiplied all the rows of which `x` is a `cut`.
-    pub fn keeping_rows(x: Var, weight: Weight, cut: RowCut) -> (Self, Outbox) {
+    pub fn keeping_rows(x: Var, weight: Weight, cut: SequenceParallel) -> (Self, GradWriter) {
         let (dtype, (saved, gradient)) = (x.value.dtype(), x.save());
         (Self { weight, kept: KeptInput::Rows(saved), cut, dtype }, gradient)
     }
@@ -64,7 +69,15 @@ impl Product {
     /// Multiplies an input that is not cut, and keeps it as it is quantized.
     fn of(shards: &ShardedParams, x: Operands, weight: Weight, dtype: DType) -> Result<(Tensor, Self)> {
         let y = weight.forward(shards, &x, &weight.matrix(shards, WeightUse::Forward)?, dtype)?;
-        Ok((y, Self { weight, kept: KeptInput::Quantized(Box::new(x.for_weight_grad())), cut: RowCut::NONE, dtype }))
+        Ok((
+            y,
+            Self {
+                weight,
+                kept: KeptInput::Quantized(Box::new(x.for_weight_grad())),
+                cut: SequenceParallel::NONE,
+                dtype,
+            },
+        ))
     }
 
     /// Returns this rank's rows of the input's gradient.

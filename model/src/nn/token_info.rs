@@ -7,31 +7,31 @@ use std::sync::Arc;
 use primus_rt_kernels::Tensor;
 use primus_rt_kernels::ops::Sequences;
 
-use super::Owners;
+use super::RouterTokens;
 use crate::api::{ContextExchange, Tokens};
 use crate::error::Result;
-use crate::tokens::Runs;
+use crate::tokens::ZigzagLayout;
 
 /// The tokens of one pass on one rank.
 #[derive(Clone)]
 pub(crate) struct Context {
     pub sequences: Sequences,
-    pub earlier: Earlier,
+    pub earlier: SequenceMode,
     /// Present if routers count them.
-    pub owners: Option<Owners>,
+    pub owners: Option<RouterTokens>,
     /// Absent in a decoder.
     pub tokens: Option<Tokens>,
 }
 
 /// What comes before those sequences.
 #[derive(Clone)]
-pub(crate) enum Earlier {
-    None,
+pub(crate) enum SequenceMode {
+    Local,
     /// There is one sequence, it continues the cached tokens, and the pass has no backward.
-    Cached(Rc<Cache>),
+    Decode(Rc<Cache>),
     /// The sequences are runs of longer ones, under context parallelism.
-    Elsewhere {
-        runs: Runs,
+    ContextParallel {
+        runs: ZigzagLayout,
         /// The documents of this ring rank's segments.
         segments: Rc<[Sequences]>,
         exchange: Arc<dyn ContextExchange>,
@@ -39,8 +39,8 @@ pub(crate) enum Earlier {
 }
 
 impl Context {
-    pub(super) fn runs(&self) -> Option<Runs> {
-        if let Earlier::Elsewhere { runs, .. } = self.earlier { Some(runs) } else { None }
+    pub(crate) fn runs(&self) -> Option<ZigzagLayout> {
+        if let SequenceMode::ContextParallel { runs, .. } = self.earlier { Some(runs) } else { None }
     }
 }
 
@@ -64,7 +64,7 @@ impl Cache {
     }
 
     /// The calling op's tensor, for it to change in place. In the first pass `create` makes it.
-    pub(super) fn next(&self, create: impl FnOnce() -> primus_rt_kernels::Result<Tensor>) -> Result<Tensor> {
+    pub(crate) fn next(&self, create: impl FnOnce() -> primus_rt_kernels::Result<Tensor>) -> Result<Tensor> {
         let (mut tensors, turn) = (self.tensors.borrow_mut(), self.turn.replace(self.turn.get() + 1));
         if turn == tensors.len() {
             tensors.push(create()?);

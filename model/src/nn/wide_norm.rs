@@ -6,7 +6,8 @@ use primus_rt_collectives::{Axis::Tp, Reduce};
 use primus_rt_kernels::ops::{self, SplitNorm};
 use primus_rt_kernels::{DType, Tensor};
 
-use super::{Norm, Tape, Var};
+use super::Norm;
+use crate::autograd::{Tape, Var};
 use crate::error::Result;
 use crate::params::{Declare, Dim};
 use crate::spec::NormKind;

@@ -3,17 +3,18 @@
 use std::sync::Arc;
 
 use crate::api;
+use crate::autograd::{Residual, Tape};
 use crate::error::{Error, Result};
+use crate::nn::{Context, Embedding, Head, Norm};
 use crate::options::{Fp8Recipe, KeptInBf16};
 use crate::params::{Declare, Dim, ParamLayout};
-use crate::share::Share;
+use crate::partition::Partition;
 use crate::spec::{BlockSpec, ModelSpec};
 use crate::sublayer::{self, Built};
-use crate::tape::{Context, Embedding, Head, Norm, Stream, Tape};
 use crate::tokens::Tokens;
 
 /// It declares the parameters, and holds no weights.
-pub(crate) struct Network {
+pub(crate) struct Transformer {
     pub layout: ParamLayout,
     embedding: Embedding,
     positions: Option<Embedding>,
@@ -22,9 +23,9 @@ pub(crate) struct Network {
     pub head: Head,
 }
 
-impl Network {
+impl Transformer {
     /// `spec` must have no faults, and `tp` and `ep` must be able to cut it.
-    pub fn new(spec: &ModelSpec, [tp, ep]: [Share; 2], fp8: Option<Fp8Recipe>, kept: KeptInBf16) -> Result<Self> {
+    pub fn new(spec: &ModelSpec, [tp, ep]: [Partition; 2], fp8: Option<Fp8Recipe>, kept: KeptInBf16) -> Result<Self> {
         let (vocab, hidden) = (Dim::part(spec.vocab_size, tp), Dim::padded(spec.hidden_size));
         let mut layout = ParamLayout::new(tp, ep);
         let mut first = layout.unit(spec.init_std);
@@ -46,25 +47,25 @@ impl Network {
     }
 
     /// The block of the final norm and the head.
-    pub fn last_block(&self) -> usize {
+    pub fn last_unit(&self) -> usize {
         self.layers.len() + 1
     }
 
     /// The blocks whose weights `block` reads.
     pub fn weights_of(&self, block: usize) -> Vec<usize> {
-        if block == self.last_block() { vec![block, self.head.block] } else { vec![block] }
+        if block == self.last_unit() { vec![block, self.head.block] } else { vec![block] }
     }
 
     /// Only block 0 takes no `input`. The last one stops after its norm, and leaves the head to the caller.
-    pub fn forward(&self, t: &mut Tape, block: usize, input: Option<Stream>, tokens: &Tokens) -> Result<Stream> {
+    pub fn forward(&self, t: &mut Tape, block: usize, input: Option<Residual>, tokens: &Tokens) -> Result<Residual> {
         match (block.checked_sub(1), input) {
-            (None, None) => Ok(Stream {
+            (None, None) => Ok(Residual {
                 residual: t.embed(&tokens.ids, self.embedding)?,
                 update: self.positions.map(|table| t.embed_own(&tokens.positions, table)).transpose()?,
             }),
             (Some(layer), Some(stream)) if layer < self.layers.len() => {
                 let (layer, context) = (Arc::clone(&self.layers[layer]), tokens.context.clone());
-                t.replayable(stream, move |t, stream| layer.forward(t, stream, &context))
+                t.checkpoint(stream, move |t, stream| layer.forward(t, stream, &context))
             }
             (Some(_), Some(stream)) => Ok(t.add_norm(stream, self.norm, None)?.1.into()),
             _ => Err(Error::Misuse(format!("block {block} cannot start so: all but the first take an input"))),
@@ -92,12 +93,12 @@ impl Layer {
         self.sublayers.iter().map(|(_, built)| built.sublayer.mixing_cost(seq_len)).sum()
     }
 
-    fn forward(&self, t: &mut Tape, stream: Stream, context: &Context) -> Result<Stream> {
+    fn forward(&self, t: &mut Tape, stream: Residual, context: &Context) -> Result<Residual> {
         self.sublayers.iter().try_fold(stream, |stream, &(norm, Built { ref sublayer, sole_reader })| {
             let (residual, x) =
                 if self.norm_after { t.add_and_fork(stream)? } else { t.add_norm(stream, norm, sole_reader)? };
             let y = api::Tape::run_sublayer(t, &**sublayer, x, context)?;
-            Ok(Stream { residual, update: Some(if self.norm_after { t.norm(y, None, norm)? } else { y }) })
+            Ok(Residual { residual, update: Some(if self.norm_after { t.norm(y, None, norm)? } else { y }) })
         })
     }
 }

@@ -11,28 +11,28 @@ use crate::error::{Error, Result};
 use crate::zero::ShardedParams;
 
 /// A way to have a value in the backward.
-pub(super) type Saved = Rc<dyn Fn(&ShardedParams) -> Result<Tensor>>;
+pub(crate) type Saved = Rc<dyn Fn(&ShardedParams) -> Result<Tensor>>;
 
 /// An activation `[tokens, channels]`.
 ///
 /// It cannot be cloned, and ops take it by value. So each gradient has one writer, and is never zeroed or added to.
 pub(crate) struct Var {
-    pub(super) value: Tensor,
-    pub(super) gradient: Outbox,
+    pub(crate) value: Tensor,
+    pub(crate) gradient: GradWriter,
     /// How to compute it again, if that is better than keeping it.
-    pub(super) remake: Option<Saved>,
+    pub(crate) remake: Option<Saved>,
     /// Present if it is left to the quantizer of the one product that reads it. `value` then only has its shape and type.
-    pub(super) deferred: Option<Source>,
+    pub(crate) deferred: Option<Source>,
 }
 
-/// Where an op's backward puts the gradient of an input: some columns of its maker's [`Inbox`].
-pub(super) struct Outbox {
+/// Where an op's backward puts the gradient of an input: some columns of its maker's [`GradReader`].
+pub(crate) struct GradWriter {
     slot: Rc<Slot>,
     columns: Range<usize>,
 }
 
 /// Where an op's backward finds the gradient of its output.
-pub(crate) struct Inbox(Rc<Slot>);
+pub(crate) struct GradReader(Rc<Slot>);
 
 struct Slot {
     device: Device,
@@ -44,15 +44,15 @@ struct Slot {
 }
 
 impl Var {
-    pub(super) fn new(value: Tensor) -> (Self, Inbox) {
+    pub(crate) fn new(value: Tensor) -> (Self, GradReader) {
         let (device, dtype, shape) = (value.device().clone(), value.dtype(), value.shape());
         let slot = Rc::new(Slot { device, dtype, shape, tensor: Cell::new(None), written_columns: Cell::new(0) });
-        let gradient = Outbox { slot: Rc::clone(&slot), columns: 0..value.width() };
-        (Self { value, gradient, remake: None, deferred: None }, Inbox(slot))
+        let gradient = GradWriter { slot: Rc::clone(&slot), columns: 0..value.width() };
+        (Self { value, gradient, remake: None, deferred: None }, GradReader(slot))
     }
 
     /// What the backward of its reader needs of it.
-    pub(super) fn save(self) -> (Saved, Outbox) {
+    pub(crate) fn save(self) -> (Saved, GradWriter) {
         let Self { value, gradient, remake, .. } = self;
         (remake.unwrap_or_else(|| Rc::new(move |_| Ok(value.clone()))), gradient)
     }
@@ -62,12 +62,12 @@ impl Var {
         if widths.iter().sum::<usize>() != self.value.width() {
             return Err(Error::Misuse(format!("{:?} cannot be split into {widths:?}", self.value)));
         }
-        let Outbox { slot, columns } = self.gradient;
+        let GradWriter { slot, columns } = self.gradient;
         let (remake, mut end) = (self.remake.map(only_once), 0);
         Ok(widths.map(|width| {
             let start = end;
             end += width;
-            let gradient = Outbox { slot: Rc::clone(&slot), columns: columns.start + start..columns.start + end };
+            let gradient = GradWriter { slot: Rc::clone(&slot), columns: columns.start + start..columns.start + end };
             let value = self.value.columns(start..end).expect("the widths add up to the tensor's");
             let part_of =
                 |whole: Saved| Rc::new(move |shards: &ShardedParams| Ok(whole(shards)?.columns(start..start + width)?));
@@ -85,7 +85,7 @@ fn only_once(remake: Saved) -> Saved {
     })
 }
 
-impl Outbox {
+impl GradWriter {
     /// The tensor that the backward must overwrite with the gradient.
     pub fn open(self) -> Result<Tensor> {
         let Slot { device, dtype, shape: [rows, columns], tensor, .. } = &*self.slot;
@@ -110,7 +110,7 @@ impl Outbox {
     }
 }
 
-impl Inbox {
+impl GradReader {
     /// The gradient. If some of the variable went unused, that is an error rather than memory that nobody wrote.
     pub fn take(self) -> Result<Tensor> {
         let complete = self.0.written_columns.get() == self.0.shape[1];
@@ -121,7 +121,7 @@ impl Inbox {
     }
 
     /// The gradient of a variable that need not be used.
-    pub(super) fn take_if_used(self) -> Result<Option<Tensor>> {
+    pub(crate) fn take_if_used(self) -> Result<Option<Tensor>> {
         (self.0.written_columns.get() > 0).then(|| self.take()).transpose()
     }
 }

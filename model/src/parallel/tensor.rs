@@ -3,13 +3,13 @@
 use primus_rt_collectives::{Axis, Group, Pending};
 use primus_rt_kernels::{DType, Tensor, ops};
 
-use super::Tape;
+use crate::autograd::Tape;
 use crate::error::Result;
 use crate::zero::ShardedParams;
 
 /// The ranks that share the rows equally, in order, if there are several.
 #[derive(Clone)]
-pub(crate) struct RowCut(Option<Group>);
+pub(crate) struct SequenceParallel(Option<Group>);
 
 /// The result of a gather or a scatter, which may be on its way.
 #[must_use]
@@ -19,7 +19,7 @@ pub(crate) enum Rows {
     Scattering { pending: Pending<Tensor>, width: usize },
 }
 
-impl RowCut {
+impl SequenceParallel {
     pub const NONE: Self = Self(None);
 
     pub fn along(axis: Axis, shards: &ShardedParams) -> Self {
@@ -70,8 +70,8 @@ impl Tape<'_> {
         self.sequence_cut().gather(own)?.wait()
     }
 
-    pub(super) fn sequence_cut(&self) -> RowCut {
-        RowCut::along(Axis::Tp, self.shards)
+    pub(crate) fn sequence_cut(&self) -> SequenceParallel {
+        SequenceParallel::along(Axis::Tp, self.shards)
     }
 }
 
@@ -85,7 +85,7 @@ pub(crate) fn dense_as(source: &Tensor, dtype: DType) -> Result<Tensor> {
     Ok(copy)
 }
 
-pub(super) fn dense_copy(source: &Tensor) -> Result<Tensor> {
+pub(crate) fn dense_copy(source: &Tensor) -> Result<Tensor> {
     let copy = source.empty_like()?;
     ops::copy(source, &copy)?;
     Ok(copy)

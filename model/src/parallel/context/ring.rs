@@ -6,20 +6,20 @@ use primus_rt_collectives::{Group, Pending};
 use primus_rt_kernels::ops::{self, Attended, Attention, AttentionInputs, Sequences, Span};
 use primus_rt_kernels::{DType, Tensor, padded};
 
-use super::rows::dense_as;
 use crate::error::Result;
-use crate::tokens::Runs;
+use crate::parallel::dense_as;
+use crate::tokens::ZigzagLayout;
 
 /// All tensors here have a ring rank's two segments, one after the other.
-pub(super) struct Ring {
+pub(crate) struct Ring {
     pub group: Group,
     pub op: Attention,
-    pub runs: Runs,
+    pub runs: ZigzagLayout,
     pub segments: Rc<[Sequences]>,
 }
 
 /// One segment of queries, and one of keys that they may see.
-struct Meeting<'a> {
+struct BlockPair<'a> {
     queries: usize,
     keys: usize,
     span: Span<'a>,
@@ -70,7 +70,7 @@ impl Ring {
     fn circulate(
         &self,
         own: &AttentionInputs,
-        mut visit: impl FnMut(&AttentionInputs, &[Meeting]) -> Result<()>,
+        mut visit: impl FnMut(&AttentionInputs, &[BlockPair]) -> Result<()>,
     ) -> Result<()> {
         let (rank, size) = (self.group.rank(), self.group.size());
         let dense = |x: &Tensor| dense_as(x, x.dtype());
@@ -96,19 +96,19 @@ impl Ring {
     }
 
     /// Leaves out the keys of `source` that lie after the queries, or wholly before their window.
-    fn meetings(&self, source: usize) -> Vec<Meeting<'_>> {
+    fn meetings(&self, source: usize) -> Vec<BlockPair<'_>> {
         let meeting = |[queries, keys]: [usize; 2]| {
             let length = self.segments[queries].length();
             let ahead = self.runs.segment(self.group.rank(), queries).checked_sub(self.runs.segment(source, keys))?;
             let span = Span { queries: &self.segments[queries], offset: ahead * length };
             let in_reach = self.op.window.is_none_or(|window| span.offset + 1 < window + length);
-            in_reach.then_some(Meeting { queries, keys, span })
+            in_reach.then_some(BlockPair { queries, keys, span })
         };
         [[0, 0], [0, 1], [1, 0], [1, 1]].into_iter().filter_map(meeting).collect()
     }
 }
 
-impl Meeting<'_> {
+impl BlockPair<'_> {
     fn inputs(&self, AttentionInputs { q, k, v }: &AttentionInputs) -> Result<AttentionInputs> {
         Ok(AttentionInputs { q: segment(q, self.queries)?, k: segment(k, self.keys)?, v: segment(v, self.keys)? })
     }

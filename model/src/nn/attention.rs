@@ -4,11 +4,12 @@ use primus_rt_collectives::Axis;
 use primus_rt_kernels::ops::{self, Attention, AttentionInputs, JoinHeads, Sequences, Span};
 use primus_rt_kernels::{DType, Tensor};
 
-use super::ring::Ring;
-use super::var::Outbox;
-use super::{Cache, Context, Earlier, Tape, Var};
+use super::{Cache, Context, SequenceMode};
 use crate::api;
+use crate::autograd::GradWriter;
+use crate::autograd::{Tape, Var};
 use crate::error::{Error, Result};
+use crate::parallel::Ring;
 use crate::spec::RopeSpec;
 
 /// RoPE on the channels from `first` on, of heads that are `stored` wide.
@@ -46,18 +47,20 @@ impl Tape<'_> {
     /// `inputs` are q, k and v.
     pub fn attention(&mut self, [q, k, v]: [Var; 3], op: Attention, context: &Context) -> Result<Var> {
         match &context.earlier {
-            Earlier::None => self.attend([q, k, v], op, context.sequences.clone()),
-            Earlier::Cached(cache) => {
+            SequenceMode::Local => self.attend([q, k, v], op, context.sequences.clone()),
+            SequenceMode::Decode(cache) => {
                 let values = AttentionInputs { q: q.value, k: append(cache, &k.value)?, v: append(cache, &v.value)? };
                 Ok(Var::new(op.forward(&values, Span { queries: &context.sequences, offset: cache.tokens() })?.o).0)
             }
-            Earlier::Elsewhere { exchange, .. } => api::Tape::run_exchange(self, &**exchange, ([q, k, v], op), context),
+            SequenceMode::ContextParallel { exchange, .. } => {
+                api::Tape::run_exchange(self, &**exchange, ([q, k, v], op), context)
+            }
         }
     }
 
     /// The built-in context exchange.
     pub fn attend_by_heads_in_ring(&mut self, [q, k, v]: [Var; 3], op: Attention, context: &Context) -> Result<Var> {
-        let &Earlier::Elsewhere { runs, ref segments, .. } = &context.earlier else {
+        let &SequenceMode::ContextParallel { runs, ref segments, .. } = &context.earlier else {
             return Err(Error::Misuse("there is no context to exchange".into()));
         };
         let q = self.trade_tokens_for_heads(q, op.heads, runs)?;
@@ -92,7 +95,7 @@ fn take_apart(inputs: [Var; 3]) -> (AttentionInputs, impl FnOnce() -> Result<Att
     let ([q, k, v], gradients) =
         (inputs.each_ref().map(|input| input.value.clone()), inputs.map(|input| input.gradient));
     (AttentionInputs { q, k, v }, move || {
-        let [q, k, v] = gradients.map(Outbox::open);
+        let [q, k, v] = gradients.map(GradWriter::open);
         Ok(AttentionInputs { q: q?, k: k?, v: v? })
     })
 }

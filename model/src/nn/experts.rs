@@ -3,17 +3,18 @@
 use primus_rt_collectives::Axis::Ep;
 use primus_rt_kernels::ops::{Activation, Groups, Permutation};
 
-use super::dispatch::Dispatch;
-use super::route::Route;
-use super::{Stack, Tape, Var};
+use super::GroupedLinear;
+use super::router::Route;
+use crate::autograd::{Tape, Var};
 use crate::error::Result;
+use crate::parallel::Dispatch;
 
 /// The SwiGLUs that a rank holds, stacked expert after expert.
 #[derive(Clone, Copy)]
 pub(crate) struct Experts {
     /// Makes `gate | up`.
-    pub input: Stack,
-    pub down: Stack,
+    pub input: GroupedLinear,
+    pub down: GroupedLinear,
 }
 
 impl Tape<'_> {
@@ -54,7 +55,7 @@ impl Tape<'_> {
         let (rows, inverse, order) = (order.permute(&x.value)?, order.clone(), order.clone());
         let (grows, (saved, dx)) = (rows.height() > x.value.height(), x.save());
         let rows = self.record(rows, move |_, drows| Ok(inverse.unpermute(&drows, &dx.open()?)?));
-        Ok(if grows { self.remakeable(rows, move |shards| Ok(order.permute(&saved(shards)?)?)) } else { rows })
+        Ok(if grows { self.recomputable(rows, move |shards| Ok(order.permute(&saved(shards)?)?)) } else { rows })
     }
 
     /// Undoes an `order` with one choice for each row.

@@ -6,12 +6,12 @@ use primus_rt_collectives::Group;
 
 /// Number `rank` among `of`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Share {
+pub(crate) struct Partition {
     pub rank: usize,
     pub of: usize,
 }
 
-impl Share {
+impl Partition {
     pub const WHOLE: Self = Self { rank: 0, of: 1 };
 
     pub fn in_group(group: &Group) -> Self {
@@ -50,7 +50,7 @@ mod tests {
     fn each_reader_finds_its_own_head_in_the_piece_that_its_rank_holds() {
         let (readers, divisors) = (12, [1, 2, 3, 4, 6, 12]);
         for (shared, of) in divisors.into_iter().flat_map(|shared| divisors.map(|of| (shared, of))) {
-            for share in (0..of).map(|rank| Share { rank, of }) {
+            for share in (0..of).map(|rank| Partition { rank, of }) {
                 let (own, reads) = (share.range(readers), share.reads(shared));
                 for (index, reader) in own.clone().enumerate() {
                     assert_eq!(reads[index / (own.len() / reads.len())], reader / (readers / shared), "{share:?}");

@@ -3,12 +3,12 @@
 use primus_rt_collectives::Axis::Tp;
 use primus_rt_kernels::ops::{self, Activate, Activation, Source};
 
-use super::product::Product;
-use super::rows::RowCut;
-use super::var::Outbox;
+use super::matmul::Matmul;
 use super::weight::Weight;
-use super::{Tape, Var};
+use crate::autograd::GradWriter;
+use crate::autograd::{Tape, Var};
 use crate::error::Result;
+use crate::parallel::SequenceParallel;
 use crate::params::{Declare, Dim, ParamId, Parts};
 use crate::zero::ShardedParams;
 
@@ -45,13 +45,13 @@ impl Tape<'_> {
 
     /// A product inside a sublayer, which needs no other rank.
     pub fn linear(&mut self, x: Var, Linear { weight, bias }: Linear) -> Result<Var> {
-        let y = self.product(x, weight, RowCut::NONE)?;
+        let y = self.product(x, weight, SequenceParallel::NONE)?;
         self.add_bias(y, bias)
     }
 
     /// A sublayer's way out: from this rank's channels of all those tokens, back to its tokens of the stream.
     pub fn row_linear(&mut self, x: Var, Linear { weight, bias }: Linear) -> Result<Var> {
-        let partial = self.product(x, weight, RowCut::NONE)?;
+        let partial = self.product(x, weight, SequenceParallel::NONE)?;
         let y = self.sum_and_scatter(partial)?;
         self.add_bias(y, bias)
     }
@@ -78,25 +78,25 @@ impl Tape<'_> {
         let forward =
             move |_: &ShardedParams| Ok(Activate { activation, z: &inputs.0, factor: inputs.1.as_ref() }.forward()?);
         let y = self.record(forward(self.shards)?, move |_, dy| {
-            let (dz, dfactor) = (z.gradient.open()?, dfactor.map(Outbox::open).transpose()?);
+            let (dz, dfactor) = (z.gradient.open()?, dfactor.map(GradWriter::open).transpose()?);
             Ok(Activate { activation, z: &z.value, factor: factor.as_ref() }.backward(&dy, &dz, dfactor.as_ref())?)
         });
-        Ok(self.remakeable(y, forward))
+        Ok(self.recomputable(y, forward))
     }
 
     /// This rank's tokens of the sum of all tensor-parallel ranks' `partial`.
-    pub(super) fn sum_and_scatter(&mut self, partial: Var) -> Result<Var> {
+    pub(crate) fn sum_and_scatter(&mut self, partial: Var) -> Result<Var> {
         let cut = self.sequence_cut();
         let y = cut.scatter(partial.value)?.wait()?;
         Ok(self.record(y, move |_, dy| partial.gradient.send(cut.gather(&dy)?.wait()?)))
     }
 
     /// Whether [`Self::column_linear`] would do nothing with its input but quantize it.
-    pub(super) fn quantizes_at_once(&self, linear: Linear) -> bool {
+    pub(crate) fn quantizes_at_once(&self, linear: Linear) -> bool {
         linear.weight.takes_produced() && self.shards.group(Tp).size() == 1
     }
 
-    fn product(&mut self, x: Var, weight: Weight, cut: RowCut) -> Result<Var> {
+    fn product(&mut self, x: Var, weight: Weight, cut: SequenceParallel) -> Result<Var> {
         let (y, product, dx) = self.multiply(x, weight, cut)?;
         Ok(self.record(y, move |backward, dy| {
             let dy = weight.output_gradient(backward.shards, dy)?;
@@ -126,9 +126,9 @@ impl Tape<'_> {
     ) -> Result<Var> {
         let cut = self.sequence_cut();
         let [z, inner] = ops::linear_swiglu(&cut.gather(&x.value)?.wait()?, &self.shards.weight(input_matrix)?)?;
-        let ((first, dx), kept) = (Product::keeping_rows(x, input, cut), z.clone());
-        let inner = self.remakeable(Var::new(inner).0, move |_| Ok(ops::swiglu(&kept)?));
-        let (y, second, _) = self.multiply(inner, down, RowCut::NONE)?;
+        let ((first, dx), kept) = (Matmul::keeping_rows(x, input, cut), z.clone());
+        let inner = self.recomputable(Var::new(inner).0, move |_| Ok(ops::swiglu(&kept)?));
+        let (y, second, _) = self.multiply(inner, down, SequenceParallel::NONE)?;
         let partial = self.record(y, move |backward, dy| {
             let shards = backward.shards;
             let dz = second.backward_by(backward, down.output_gradient(shards, dy.clone())?, move |_| {

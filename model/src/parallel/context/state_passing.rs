@@ -4,28 +4,28 @@ use primus_rt_collectives::Axis;
 use primus_rt_kernels::Tensor;
 use primus_rt_kernels::ops::{self, DeltaRule};
 
-use super::rows::RowCut;
 use crate::error::Result;
-use crate::tokens::Runs;
+use crate::parallel::SequenceParallel;
+use crate::tokens::ZigzagLayout;
 use crate::zero::ShardedParams;
 
 /// Values go to later runs, and gradients to earlier ones.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Toward {
+pub(crate) enum Toward {
     Later,
     Earlier,
 }
 
-impl Runs {
+impl ZigzagLayout {
     /// The state, or its gradient, that reaches each of this rank's runs, from the `summaries` of what each does to one.
-    pub(super) fn states(
+    pub(crate) fn states(
         self,
         op: DeltaRule,
         summaries: &Tensor,
         toward: Toward,
         shards: &ShardedParams,
     ) -> Result<Tensor> {
-        let all = RowCut::along(Axis::Context, shards).gather(summaries)?.wait()?;
+        let all = SequenceParallel::along(Axis::Context, shards).gather(summaries)?.wait()?;
         let states = op.zero_state(shards.device(), summaries.height())?;
         let first_row = |run| {
             let (rank, part) = self.holder(run);
@@ -42,14 +42,14 @@ impl Runs {
     }
 
     /// The last `halo` rows of x in the run before each of this rank's.
-    pub(super) fn history(self, x: &Tensor, halo: usize, shards: &ShardedParams) -> Result<Tensor> {
+    pub(crate) fn history(self, x: &Tensor, halo: usize, shards: &ShardedParams) -> Result<Tensor> {
         let tails = Tensor::empty(x.device(), x.dtype(), x.height() / self.length * halo, x.width())?;
         self.for_each_tail(x, &tails, ops::copy)?;
         self.shift(&tails, Toward::Later, shards)
     }
 
     /// The transpose of [`Self::history`], added to `dx`.
-    pub(super) fn return_history(self, dhistory: &Tensor, dx: &Tensor, shards: &ShardedParams) -> Result<()> {
+    pub(crate) fn return_history(self, dhistory: &Tensor, dx: &Tensor, shards: &ShardedParams) -> Result<()> {
         let dtails = self.shift(dhistory, Toward::Earlier, shards)?;
         self.for_each_tail(dx, &dtails, |in_place, apart| ops::add(apart, in_place))
     }

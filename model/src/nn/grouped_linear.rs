@@ -6,7 +6,7 @@ use primus_rt_kernels::Tensor;
 use primus_rt_kernels::ops::Groups;
 
 use super::weight::Quantized;
-use super::{Tape, Var};
+use crate::autograd::{Tape, Var};
 use crate::error::Result;
 use crate::options::Fp8Recipe;
 use crate::params::{AmaxId, Declare, Dim, ParamId};
@@ -16,7 +16,7 @@ use crate::zero::{ShardedParams, WeightUse};
 const BLOCK: usize = 32;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Stack {
+pub(crate) struct GroupedLinear {
     matrices: ParamId,
     /// The stored width of a result.
     outputs: usize,
@@ -28,7 +28,7 @@ type History = fn(Quantized) -> Option<AmaxId>;
 const INPUT: History = |part| part.input;
 const GRADIENT: History = |part| part.gradient;
 
-impl Stack {
+impl GroupedLinear {
     /// The `modules` of each of this rank's share of the `experts`. One product makes their results side by side.
     pub fn new(declare: &mut Declare, experts: usize, modules: &[&str], [rows, columns]: [Dim; 2]) -> Self {
         let outputs = modules.len() * rows.stored();
@@ -48,7 +48,7 @@ impl Stack {
     }
 
     /// The stored width of an input.
-    pub(super) fn inputs(self) -> usize {
+    pub(crate) fn inputs(self) -> usize {
         self.matrices.shape()[1]
     }
 
@@ -74,7 +74,7 @@ impl Stack {
 
 impl Tape<'_> {
     /// Each of the `groups` of rows times its expert's matrix.
-    pub(super) fn grouped_linear(&mut self, x: Var, stack: Stack, groups: &Groups) -> Result<Var> {
+    pub(crate) fn grouped_linear(&mut self, x: Var, stack: GroupedLinear, groups: &Groups) -> Result<Var> {
         let rows = stack.along(self.shards, INPUT, x.value.clone(), self.recompute.is_some())?;
         let y = groups.linear(&rows, &stack.weights(self.shards, WeightUse::Forward)?, stack.outputs)?;
         let (groups, (saved, dx)) = (groups.clone(), x.save());

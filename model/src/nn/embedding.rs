@@ -3,13 +3,13 @@
 use primus_rt_collectives::Axis::Tp;
 use primus_rt_kernels::ops;
 
-use super::{Tape, Var};
+use crate::autograd::{Tape, Var};
 use crate::error::Result;
 use crate::params::{Declare, Dim, ParamId};
-use crate::share::Share;
+use crate::partition::Partition;
 
 /// The id that looks up a row of zeros.
-pub(super) const NO_ROW: i32 = -1;
+pub(crate) const NO_ROW: i32 = -1;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Embedding {
@@ -44,7 +44,7 @@ impl Tape<'_> {
 
     /// The same, from a table that each of them has whole.
     pub fn embed_own(&mut self, ids: &[i32], embedding: Embedding) -> Result<Var> {
-        self.look_up(&ids[Share::in_group(self.shards.group(Tp)).range(ids.len())], embedding)
+        self.look_up(&ids[Partition::in_group(self.shards.group(Tp)).range(ids.len())], embedding)
     }
 
     fn look_up(&mut self, ids: &[i32], embedding: Embedding) -> Result<Var> {

@@ -5,11 +5,12 @@ use primus_rt_kernels::ops::{
     self, Beta, CausalConv, ConvGrads, DecayGrads, DeltaInputs, DeltaRule, DeltaSaved, Sequences, Skip,
 };
 
-use super::relay::Toward;
-use super::rows::dense_copy;
-use super::{Cache, Context, Earlier, Tape, Var};
+use super::{Cache, Context, SequenceMode};
+use crate::autograd::{Tape, Var};
 use crate::error::Result;
 use crate::options::Recompute;
+use crate::parallel::Toward;
+use crate::parallel::dense_copy;
 use crate::params::{Declare, Dim, Init, ParamId};
 use crate::zero::ShardedParams;
 
@@ -39,8 +40,8 @@ impl Conv {
     fn history(self, x: &Tensor, context: &Context, shards: &ShardedParams) -> Result<Option<Tensor>> {
         let halo = shards.optional_weight(self.filter)?.map_or(0, |filter| filter.width() - 1);
         match &context.earlier {
-            Earlier::Cached(cache) if halo > 0 => slide(cache, x, halo).map(Some),
-            Earlier::Elsewhere { runs, .. } if halo > 0 => runs.history(x, halo, shards).map(Some),
+            SequenceMode::Decode(cache) if halo > 0 => slide(cache, x, halo).map(Some),
+            SequenceMode::ContextParallel { runs, .. } if halo > 0 => runs.history(x, halo, shards).map(Some),
             _ => Ok(None),
         }
     }
@@ -116,7 +117,7 @@ impl Tape<'_> {
             conv.with_op(shards, &sequences, history.as_ref(), |op| op.backward(&x.value, &dy, &grads))?;
             runs.zip(dhistory).map_or(Ok(()), |(runs, dhistory)| runs.return_history(&dhistory, dx, shards))
         });
-        Ok(self.remakeable(y, forward))
+        Ok(self.recomputable(y, forward))
     }
 
     pub fn log_decay(&mut self, a: Var, decay: Decay, lower_bound: Option<f32>) -> Result<Var> {
@@ -150,7 +151,13 @@ impl Tape<'_> {
     }
 
     /// `inputs` are q, k, v, the log decay and β. With a `skip`, each head's v times that weight is added.
-    pub fn recur(&mut self, inputs: [Var; 5], op: DeltaRule, skip: Option<ParamId>, context: &Context) -> Result<Var> {
+    pub fn delta_rule(
+        &mut self,
+        inputs: [Var; 5],
+        op: DeltaRule,
+        skip: Option<ParamId>,
+        context: &Context,
+    ) -> Result<Var> {
         let [q, k, v, g, beta] = inputs.each_ref().map(|input| input.value.clone());
         let (values, inputs) = (DeltaInputs { q, k, v, g, beta }, inputs.map(Var::save));
         let (sequences, runs, weight) = (context.sequences.clone(), context.runs(), self.shards.optional_weight(skip)?);
@@ -159,12 +166,12 @@ impl Tape<'_> {
             None => Ok(o),
         };
         let ((o, saved), states) = match &context.earlier {
-            Earlier::None => (op.forward(&values, &sequences)?, None),
-            Earlier::Cached(cache) => {
+            SequenceMode::Local => (op.forward(&values, &sequences)?, None),
+            SequenceMode::Decode(cache) => {
                 let state = cache.next(|| op.zero_state(self.shards.device(), 1))?;
                 return Ok(Var::new(add_skip(op.resume(&values, &sequences, &state)?)?).0);
             }
-            Earlier::Elsewhere { runs, .. } => {
+            SequenceMode::ContextParallel { runs, .. } => {
                 let (summaries, prepared) = op.summarize(&values, &sequences)?;
                 let states = runs.states(op, &summaries, Toward::Later, self.shards)?;
                 (op.forward_from(&values, &sequences, prepared, &states)?, Some(states))

@@ -16,7 +16,7 @@ pub(crate) struct Weight {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Quantized {
+pub(crate) struct Quantized {
     matrix: ParamId,
     pub mode: Fp8Recipe,
     /// Present if scales come from earlier steps.
@@ -26,7 +26,7 @@ pub(super) struct Quantized {
 
 /// An input, a weight or an output's gradient, as each kind of rows reads it.
 #[derive(Clone)]
-pub(super) struct Operands {
+pub(crate) struct Operands {
     quantized: Option<Operand>,
     plain: Option<Tensor>,
 }
@@ -49,53 +49,53 @@ impl Weight {
         Self { quantized, plain: quantized.is_none().then_some(matrix) }
     }
 
-    pub(super) fn mode(self) -> Option<Fp8Recipe> {
+    pub(crate) fn mode(self) -> Option<Fp8Recipe> {
         self.quantized.map(|quantized| quantized.mode)
     }
 
     /// The stored width of an input.
-    pub(super) fn inputs(self) -> usize {
+    pub(crate) fn inputs(self) -> usize {
         self.quantized.map(|part| part.matrix).or(self.plain).map_or(0, |matrix| matrix.shape()[1])
     }
 
     /// Whether its products read only quantized factors, so that those need never be stored as they are.
-    pub(super) fn takes_produced(self) -> bool {
+    pub(crate) fn takes_produced(self) -> bool {
         self.plain.is_none()
     }
 
     /// The whole matrix, if none of it is quantized.
-    pub(super) fn all_plain(self) -> Option<ParamId> {
+    pub(crate) fn all_plain(self) -> Option<ParamId> {
         self.plain.filter(|_| self.quantized.is_none())
     }
 
-    pub(super) fn matrix(self, shards: &ShardedParams, reading: WeightUse) -> Result<Operands> {
+    pub(crate) fn matrix(self, shards: &ShardedParams, reading: WeightUse) -> Result<Operands> {
         let quantized = self.quantized.map(|Quantized { matrix, mode, .. }| shards.operand(matrix, mode, reading));
         Ok(Operands { quantized: quantized.transpose()?, plain: shards.optional_weight(self.plain)? })
     }
 
-    pub(super) fn input(self, shards: &ShardedParams, x: Tensor, training: bool) -> Result<Operands> {
+    pub(crate) fn input(self, shards: &ShardedParams, x: Tensor, training: bool) -> Result<Operands> {
         Ok(Operands { plain: self.plain.map(|_| x.clone()), ..self.produced_input(shards, x.into(), training)? })
     }
 
-    pub(super) fn output_gradient(self, shards: &ShardedParams, dy: Tensor) -> Result<Operands> {
+    pub(crate) fn output_gradient(self, shards: &ShardedParams, dy: Tensor) -> Result<Operands> {
         let [first, rest] = self.split(&dy)?;
         Ok(Operands { plain: self.plain.map(|_| rest), ..self.produced_gradient(shards, first.into())? })
     }
 
     /// For the quantized rows alone.
-    pub(super) fn produced_input(self, shards: &ShardedParams, x: Source, training: bool) -> Result<Operands> {
+    pub(crate) fn produced_input(self, shards: &ShardedParams, x: Source, training: bool) -> Result<Operands> {
         let quantizer = self.quantized.map(|part| part.quantizer(shards, part.input, training)).transpose()?;
         Ok(Operands::quantized(x, quantizer))
     }
 
     /// For the quantized rows alone.
-    pub(super) fn produced_gradient(self, shards: &ShardedParams, dy: Source) -> Result<Operands> {
+    pub(crate) fn produced_gradient(self, shards: &ShardedParams, dy: Source) -> Result<Operands> {
         let quantizer = self.quantized.map(|part| part.quantizer(shards, part.gradient, true)).transpose()?;
         Operands::quantized(dy, quantizer).written_if_free()
     }
 
     /// The same for a gradient that never exceeds the one f32 in `bound`, and so needs no history.
-    pub(super) fn bounded_gradient(self, dy: Source, bound: &Tensor) -> Result<Operands> {
+    pub(crate) fn bounded_gradient(self, dy: Source, bound: &Tensor) -> Result<Operands> {
         let quantizer = self.mode().map(|mode| match mode {
             Fp8Recipe::Delayed => {
                 Quantizer { element: Element::E5M2, scaling: Scaling::Expected(bound.clone()), seen: None }
@@ -106,7 +106,7 @@ impl Weight {
     }
 
     /// `x matrixᵀ`, of this `dtype`.
-    pub(super) fn forward(
+    pub(crate) fn forward(
         self,
         shards: &ShardedParams,
         x: &Operands,
@@ -125,7 +125,7 @@ impl Weight {
     }
 
     /// Sets `dx = dy matrix`.
-    pub(super) fn input_grad(self, dy: &Operands, matrix: &Operands, dx: &Tensor) -> Result<()> {
+    pub(crate) fn input_grad(self, dy: &Operands, matrix: &Operands, dx: &Tensor) -> Result<()> {
         if let (Some(dy), Some(matrix)) = (&dy.quantized, &matrix.quantized) {
             ops::quantized_input_grad(dy, matrix, dx)?;
         }
@@ -135,7 +135,7 @@ impl Weight {
     }
 
     /// Adds `dyᵀ x` to the gradient.
-    pub(super) fn weight_grad(self, shards: &ShardedParams, dy: &Operands, x: &Operands) -> Result<()> {
+    pub(crate) fn weight_grad(self, shards: &ShardedParams, dy: &Operands, x: &Operands) -> Result<()> {
         if let (Some(part), Some(dy), Some(x)) = (self.quantized, &dy.quantized, &x.quantized) {
             ops::quantized_weight_grad(dy, x, &shards.gradient(part.matrix)?)?;
         }

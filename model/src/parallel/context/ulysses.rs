@@ -6,10 +6,10 @@ use std::sync::Arc;
 use primus_rt_collectives::{Axis::Ulysses, Group};
 use primus_rt_kernels::{Tensor, ops};
 
-use super::{Tape, Var};
+use crate::autograd::{Tape, Var};
 use crate::error::Result;
-use crate::share::Share;
-use crate::tokens::Runs;
+use crate::partition::Partition;
+use crate::tokens::ZigzagLayout;
 
 /// Which of a tensor's heads each of some takers gets.
 struct Picks {
@@ -56,7 +56,7 @@ fn stretches(picks: &[usize], width: usize) -> impl Iterator<Item = [Range<usize
 pub(crate) struct SharedHeads(Arc<Picks>);
 
 impl SharedHeads {
-    pub fn new(heads: usize, tp: Share) -> Self {
+    pub fn new(heads: usize, tp: Partition) -> Self {
         let held = tp.of_heads(heads).range(heads);
         let picks = tp.reads(heads).into_iter().map(|head| head - held.start).collect();
         Self(Arc::new(Picks { heads: held.len(), takers: vec![picks] }))
@@ -69,13 +69,13 @@ impl SharedHeads {
 }
 
 /// Ulysses' all-to-all, between a rank's runs with all heads and whole segments with a share of the heads.
-struct Trade {
+struct UlyssesAllToAll {
     group: Group,
     picks: Picks,
-    runs: Runs,
+    runs: ZigzagLayout,
 }
 
-impl Trade {
+impl UlyssesAllToAll {
     fn to_heads(&self, x: &Tensor) -> Result<Tensor> {
         let parts = self.picks.take(x)?;
         let joined = Tensor::empty(x.device(), x.dtype(), parts.len() * x.height(), parts[0].width())?;
@@ -117,15 +117,15 @@ impl Tape<'_> {
         Ok(self.record(y, move |_, dy| picks.give_back(&[dy], &gradient.open()?)))
     }
 
-    /// From this rank's runs with all `heads`, to its ring rank's segments with the heads that [`Share::reads`] lists.
-    pub(super) fn trade_tokens_for_heads(&mut self, x: Var, heads: usize, runs: Runs) -> Result<Var> {
+    /// From this rank's runs with all `heads`, to its ring rank's segments with the heads that [`Partition::reads`] lists.
+    pub(crate) fn trade_tokens_for_heads(&mut self, x: Var, heads: usize, runs: ZigzagLayout) -> Result<Var> {
         let Some(trade) = self.trade(heads, runs) else { return Ok(x) };
         let gradient = x.gradient;
         Ok(self.record(trade.to_heads(&x.value)?, move |_, dy| trade.to_tokens(&dy, &gradient.open()?)))
     }
 
     /// The way back, for `heads` that the group divides.
-    pub(super) fn trade_heads_for_tokens(&mut self, x: Var, heads: usize, runs: Runs) -> Result<Var> {
+    pub(crate) fn trade_heads_for_tokens(&mut self, x: Var, heads: usize, runs: ZigzagLayout) -> Result<Var> {
         let Some(trade) = self.trade(heads, runs) else { return Ok(x) };
         let y = Tensor::empty(x.value.device(), x.value.dtype(), runs.rows(), x.value.width() * runs.ulysses.of)?;
         trade.to_tokens(&x.value, &y)?;
@@ -133,9 +133,9 @@ impl Tape<'_> {
         Ok(self.record(y, move |_, dy| gradient.send(trade.to_heads(&dy)?)))
     }
 
-    fn trade(&self, heads: usize, runs: Runs) -> Option<Trade> {
+    fn trade(&self, heads: usize, runs: ZigzagLayout) -> Option<UlyssesAllToAll> {
         let of = runs.ulysses.of;
-        let picks = Picks { heads, takers: (0..of).map(|rank| Share { rank, of }.reads(heads)).collect() };
-        (of > 1).then(|| Trade { group: self.shards.group(Ulysses).clone(), picks, runs })
+        let picks = Picks { heads, takers: (0..of).map(|rank| Partition { rank, of }.reads(heads)).collect() };
+        (of > 1).then(|| UlyssesAllToAll { group: self.shards.group(Ulysses).clone(), picks, runs })
     }
 }
