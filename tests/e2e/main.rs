@@ -28,6 +28,7 @@ mod precision;
 mod published;
 mod ranks;
 mod refusals;
+mod released;
 mod report;
 mod resuming;
 mod signals;
