@@ -19,6 +19,7 @@
 
 mod corpus;
 mod data;
+mod discovery;
 mod error;
 mod files;
 pub mod hub;
@@ -39,6 +40,7 @@ pub use data::Data;
 pub use error::{Error, Result};
 pub use options::{DataOptions, Location, Source, Special, TokenizerSpec};
 pub use prefetch::Prefetcher;
-pub use prepare::{PrepareOptions, Progress, prepare};
+pub use prepare::{PrepareOptions, prepare};
 pub use sampling::{Batch, Cursor, MAX_TOKENS_PER_RANK, UNCOUNTED};
+pub use text::Progress;
 pub use tokenizer::Codec;

@@ -31,7 +31,7 @@ impl Record {
 
     /// `None` if there is no such file, or if it is another program's, such as the text that the tokens came from.
     pub fn read(path: &Path) -> Result<Option<Self>> {
-        let text = match crate::text::read_start(path, MAX_BYTES) {
+        let text = match crate::files::read_start(path, MAX_BYTES) {
             Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(None),
             result => String::from_utf8_lossy(&result.map_err(|cause| Error::reading(path, cause))?).into_owned(),
         };

@@ -7,8 +7,7 @@ use std::path::PathBuf;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::files::Prefix;
-use crate::megatron::{TokenFile, TokenType};
+use crate::megatron::{Prefix, TokenFile, TokenType};
 use crate::random::random;
 use crate::{Batch, Cursor, Data, DataOptions, PrepareOptions, Progress, Result, Source, TokenizerSpec};
 

@@ -1,11 +1,13 @@
 //! Megatron's token files: `PREFIX.bin` holds the bare ids, and `PREFIX.idx` says where sequences and documents lie.
 
 mod index;
+mod prefix;
 mod reader;
 #[cfg(test)]
 mod tests;
 mod writer;
 
+pub(crate) use prefix::{Prefix, is_token_file};
 pub(crate) use reader::TokenFile;
 pub(crate) use writer::Writer;
 

@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 
 use memmap2::{Advice, Mmap};
 
+use super::Prefix;
 use super::index::Index;
 use crate::error::refused;
-use crate::files::Prefix;
 use crate::{Error, Result};
 
 pub(crate) struct TokenFile {

@@ -4,7 +4,6 @@ use std::os::unix::fs::FileExt;
 use super::index::Index;
 use super::*;
 use crate::Data;
-use crate::files::Prefix;
 use crate::random::random;
 use crate::testing::{RawIndex, Scratch, assert_refused, read, read_from};
 

@@ -7,11 +7,10 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 use crate::error::refused;
-use crate::files::{self, Prefix};
-use crate::megatron::Writer;
+use crate::megatron::{Prefix, Writer};
 use crate::record::Record;
 use crate::tokenizer::Tokenizer;
-use crate::{Error, Result, Special, TokenizerSpec, text};
+use crate::{Error, Progress, Result, Special, TokenizerSpec, discovery, files, text};
 
 /// What [`prepare`] reads and writes. Start from [`PrepareOptions::new`] and set the rest.
 #[derive(Clone, Debug)]
@@ -38,20 +37,6 @@ impl PrepareOptions {
     }
 }
 
-/// How far [`prepare`] has come.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Progress {
-    /// The bytes of the input files, as stored, that are done.
-    pub bytes_done: u64,
-    /// The bytes of all input files, as stored.
-    pub bytes_total: u64,
-    /// The documents written.
-    pub documents: u64,
-    /// The tokens written.
-    pub tokens: u64,
-}
-
 /// Tokenises the inputs on every core and returns the totals. The outputs appear only when they are whole, and
 /// never replace a file.
 ///
@@ -59,7 +44,7 @@ pub struct Progress {
 /// error. No error leaves a file behind.
 pub fn prepare(options: &PrepareOptions, mut report: impl FnMut(&Progress) -> ControlFlow<()>) -> Result<Progress> {
     let out = output_prefix(&options.out)?;
-    let inputs = options.inputs.iter().map(|input| files::find_text(input)).collect::<Result<Vec<_>>>()?.concat();
+    let inputs = options.inputs.iter().map(|input| discovery::find_text(input)).collect::<Result<Vec<_>>>()?.concat();
     let mut seen = HashSet::new();
     if let Some(path) = inputs.iter().find(|path| files::identity(path).is_some_and(|file| !seen.insert(file))) {
         tracing::warn!("{} is among the inputs more than once, and is written each time", path.display());

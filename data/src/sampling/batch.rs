@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::Stream;
+use super::TokenStream;
 use crate::error::refused;
 use crate::{DataOptions, Result};
 
@@ -47,7 +47,7 @@ impl Batch {
     }
 
     /// Adds the sample made of `len` tokens from `start`, wrapping at the stream's end. A whole one has `seq_len + 1`.
-    pub(super) fn push_sample(&mut self, stream: &Stream, start: u64, len: usize, shape: Shape) -> Result<()> {
+    pub(super) fn push_sample(&mut self, stream: &TokenStream, start: u64, len: usize, shape: Shape) -> Result<()> {
         let ids = stream.read(start, len)?;
         let document_starts = if shape.packed { stream.document_starts(start, len)? } else { Vec::new() };
         self.push_row(&ids, &document_starts, shape);

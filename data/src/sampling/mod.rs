@@ -3,14 +3,14 @@
 mod batch;
 mod cursor;
 mod mix;
-mod stream;
 #[cfg(test)]
 mod tests;
+mod token_stream;
 mod training;
 mod validation;
 
 pub use batch::{Batch, MAX_TOKENS_PER_RANK, UNCOUNTED};
 pub use cursor::Cursor;
-pub(crate) use stream::Stream;
+pub(crate) use token_stream::TokenStream;
 pub(crate) use training::Training;
 pub(crate) use validation::Validation;

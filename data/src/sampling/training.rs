@@ -5,14 +5,14 @@ use std::ops::Range;
 use super::batch::Shape;
 use super::cursor::{Position, VERSION};
 use super::mix::{self, Share};
-use super::{Batch, Cursor, Stream};
+use super::{Batch, Cursor, TokenStream};
 use crate::corpus::CorpusId;
 use crate::random::{permute, random};
 use crate::tokenizer::TokenizerId;
 use crate::{DataOptions, Result};
 
 pub(crate) struct Training {
-    streams: Vec<Stream>,
+    streams: Vec<TokenStream>,
     ids: Vec<CorpusId>,
     weights: Vec<u64>,
     shape: Shape,
@@ -23,7 +23,7 @@ pub(crate) struct Training {
 
 impl Training {
     /// `sources` has a stream of two tokens or more for each of `options.train`.
-    pub fn new(sources: Vec<(Stream, CorpusId)>, options: &DataOptions) -> Self {
+    pub fn new(sources: Vec<(TokenStream, CorpusId)>, options: &DataOptions) -> Self {
         let (streams, ids): (Vec<_>, _) = sources.into_iter().unzip();
         let sources = options.train.iter().zip(&streams);
         let weights: Vec<f64> = sources.map(|(source, stream)| source.weight.unwrap_or(stream.len() as f64)).collect();
@@ -43,7 +43,8 @@ impl Training {
     }
 
     pub fn start(&self, tokenizer: Option<TokenizerId>) -> Cursor {
-        let start = |(&id, stream): (_, &Stream)| Position { id, tokens_read: 0, train_tokens: Some(stream.len()) };
+        let start =
+            |(&id, stream): (_, &TokenStream)| Position { id, tokens_read: 0, train_tokens: Some(stream.len()) };
         Cursor {
             version: VERSION,
             seed: self.seed,
@@ -79,7 +80,7 @@ impl Training {
         Ok(batch)
     }
 
-    fn sample_start(&self, stream: &Stream, tokens_read: u64) -> u64 {
+    fn sample_start(&self, stream: &TokenStream, tokens_read: u64) -> u64 {
         if !self.shuffle {
             return tokens_read;
         }

@@ -5,17 +5,17 @@ use std::sync::Arc;
 
 use super::batch::Shape;
 use super::mix::{self, Share};
-use super::{Batch, Stream};
+use super::{Batch, TokenStream};
 use crate::{DataOptions, Result};
 
 pub(crate) struct Validation {
-    streams: Vec<Stream>,
+    streams: Vec<TokenStream>,
     shape: Shape,
 }
 
 impl Validation {
     /// Each stream has two tokens or more.
-    pub fn new(streams: Vec<Stream>, options: &DataOptions) -> Self {
+    pub fn new(streams: Vec<TokenStream>, options: &DataOptions) -> Self {
         Self { streams, shape: Shape::of(options) }
     }
 

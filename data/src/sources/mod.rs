@@ -9,11 +9,12 @@ use rayon::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use crate::corpus::{Corpus, CorpusId};
+use crate::discovery::{self, Found};
 use crate::error::refused;
-use crate::files::{self, Found, Prefix};
-use crate::megatron::TokenFile;
+use crate::files;
+use crate::megatron::{Prefix, TokenFile};
 use crate::record::Record;
-use crate::sampling::Stream;
+use crate::sampling::TokenStream;
 use crate::tokenizer::{Tokenizer, TokenizerId};
 use crate::{DataOptions, Error, Location, Result, Source, text};
 
@@ -25,8 +26,8 @@ const MOCK_VALID_SAMPLES: u64 = 64;
 
 pub(crate) struct Sources {
     /// One for each of `data.train`.
-    pub train: Vec<(Stream, CorpusId)>,
-    pub valid: Vec<Stream>,
+    pub train: Vec<(TokenStream, CorpusId)>,
+    pub valid: Vec<TokenStream>,
     /// The run's tokenizer, or else the one that its token files record.
     pub tokenizer_id: Option<TokenizerId>,
 }
@@ -52,12 +53,12 @@ impl Sources {
                     train.end
                 ));
             }
-            sources.train.push((Stream::new(corpus.clone(), train), id));
-            sources.valid.push(Stream::new(corpus, valid));
+            sources.train.push((TokenStream::new(corpus.clone(), train), id));
+            sources.valid.push(TokenStream::new(corpus, valid));
         }
         for corpus in opener.open_all(&valid)? {
             let tokens = if corpus.is_mock() { mock_validation(&corpus, options) } else { 0..corpus.len() };
-            sources.valid.push(Stream::new(corpus, tokens));
+            sources.valid.push(TokenStream::new(corpus, tokens));
         }
         sources.valid.retain(|stream| stream.len() >= 2);
         match (valid.first(), &options.split) {
@@ -100,7 +101,7 @@ fn find<'a>(key: &'a str, sources: &'a [Source]) -> Result<Vec<Entry<'a>>> {
     let entry = |Source { location, .. }: &'a Source| {
         let found = match location {
             Location::Mock => None,
-            Location::Path(path) => Some(files::find(path).map_err(|error| refused!("{key}: {error}"))?),
+            Location::Path(path) => Some(discovery::find(path).map_err(|error| refused!("{key}: {error}"))?),
         };
         Ok(Entry { key, location, found })
     };

@@ -9,8 +9,8 @@ use xxhash_rust::xxh3::Xxh3Default;
 
 use super::Job;
 use super::input::classify;
-use crate::files::{self, Prefix};
-use crate::megatron::{TokenFile, Writer};
+use crate::files;
+use crate::megatron::{Prefix, TokenFile, Writer};
 use crate::{Error, Result, hub};
 
 impl Job<'_> {

@@ -2,12 +2,11 @@
 
 use std::cell::Cell;
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, Read};
 use std::path::Path;
 
-use encoding_rs_io::DecodeReaderBytesBuilder;
-
 use super::{lines, parquet};
+use crate::files::decode;
 use crate::{Error, Result};
 
 /// A document, or the next stretch of a long one.
@@ -106,18 +105,6 @@ pub(super) fn read(path: &Path, field: &str, sink: Sink) -> Result<()> {
 fn starts_with_row(text: &str, field: &str) -> bool {
     let mut values = serde_json::Deserializer::from_str(text).into_iter::<serde_json::Value>();
     values.next().is_some_and(|row| row.is_ok_and(|row| row[field].is_string()))
-}
-
-/// Up to `limit` bytes of a text file, as UTF-8 with no byte order mark.
-pub(crate) fn read_start(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    decode(File::open(path)?).take(limit).read_to_end(&mut bytes)?;
-    Ok(bytes)
-}
-
-/// Drops a byte order mark, and turns UTF-16 that has one into UTF-8. Other bytes pass unchanged.
-fn decode(bytes: impl Read) -> impl BufRead {
-    BufReader::with_capacity(1 << 16, DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes))
 }
 
 struct Counted<'a> {

@@ -17,18 +17,32 @@ use std::sync::mpsc::{Receiver, sync_channel};
 use std::{fs, thread};
 
 use cutter::{Cutter, Piece};
-pub(crate) use input::{has_rows, read_start};
+pub(crate) use input::has_rows;
 use rayon::prelude::*;
 
 use crate::corpus::outside_vocabulary;
 use crate::error::refused;
 use crate::megatron::{TokenFile, Writer};
 use crate::tokenizer::Tokenizer;
-use crate::{Error, Progress, Result};
+use crate::{Error, Result};
 
 /// How much text one source may have without `prepare`: every process tokenises it at every start.
 const MAX_TRAINING_BYTES: u64 = 1 << 30;
 const BATCH_BYTES_PER_THREAD: usize = 1 << 20;
+
+/// How far [`prepare`](crate::prepare) has come.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Progress {
+    /// The bytes of the input files, as stored, that are done.
+    pub bytes_done: u64,
+    /// The bytes of all input files, as stored.
+    pub bytes_total: u64,
+    /// The documents written.
+    pub documents: u64,
+    /// The tokens written.
+    pub tokens: u64,
+}
 
 pub(crate) type Report<'a> = dyn FnMut(&Progress) -> ControlFlow<()> + 'a;
 

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::{END_OF_TEXT, tiktoken};
 use crate::error::refused;
-use crate::{Error, Result, TokenizerSpec, files, hub, text};
+use crate::{Error, Result, TokenizerSpec, files, hub};
 
 pub(super) const TOKENIZER: &str = "tokenizer.json";
 const VOCAB: &str = "vocab.json";
@@ -209,7 +209,7 @@ fn read_json(path: &Path) -> Result<Value> {
 }
 
 fn read_text(path: &Path) -> Result<String> {
-    let bytes = text::read_start(path, MAX_FILE_BYTES).map_err(|cause| Error::reading(path, cause))?;
+    let bytes = files::read_start(path, MAX_FILE_BYTES).map_err(|cause| Error::reading(path, cause))?;
     if bytes.len() as u64 == MAX_FILE_BYTES {
         return Err(refused!(
             "{} has {} MiB or more, so it is no tokenizer; check the path",

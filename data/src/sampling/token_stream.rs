@@ -7,12 +7,12 @@ use crate::Result;
 use crate::corpus::Corpus;
 
 /// Positions count from the stream's start, and wrap at its end.
-pub(crate) struct Stream {
+pub(crate) struct TokenStream {
     pub corpus: Arc<Corpus>,
     tokens: Range<u64>,
 }
 
-impl Stream {
+impl TokenStream {
     pub fn new(corpus: Arc<Corpus>, tokens: Range<u64>) -> Self {
         Self { corpus, tokens }
     }
