@@ -30,7 +30,7 @@ pub mod api;
 mod autograd;
 mod decoder;
 mod error;
-mod family;
+mod hf;
 mod model;
 mod named;
 mod nn;
@@ -51,7 +51,7 @@ mod zero;
 
 pub use decoder::Decoder;
 pub use error::{Error, Fault, Result};
-pub use family::{Export, FileTensor, Pretrained, read_notes, read_spec};
+pub use hf::{Export, FileTensor, Pretrained, read_notes, read_spec};
 pub use model::Model;
 pub use named::Named;
 pub use options::{Balancing, Exchange, Fp8Recipe, KeptInBf16, Purpose, Recompute, StageOptions, Zero};
