@@ -2,39 +2,27 @@
 //!
 //! This crate is a part of `primus-rt`. Only what that crate re-exports is kept stable between releases.
 
-mod cpu;
+mod check;
 mod device;
-mod dtype;
 mod error;
-mod gpu;
-mod heap;
-mod host_snapshot;
-mod meta;
 pub mod ops;
-mod pool;
-mod random;
-mod storage;
-mod tensor;
+mod quantize;
 #[cfg(test)]
 mod testing;
-mod timeline;
 #[cfg(test)]
 mod toolchains;
-mod transfer;
+mod validate;
 
-pub mod bench;
-mod cases;
-mod self_check;
-
+pub use check::bench;
+pub use check::self_check::{KernelCheck, self_check};
+pub use device::dtype::{DType, padded};
+pub use device::gpu::{Event, Gpu, Library, SelfCheckStamp, Stream, Vendor};
+pub use device::host_snapshot::{Fence, HostSnapshot};
+pub use device::meta::{Card, Meta, Usage};
+pub use device::tensor::Tensor;
+pub use device::timeline::{Interval, KernelTime};
 pub use device::{Cpu, Device};
-pub use dtype::{DType, padded};
 pub use error::{Error, Result};
-pub use gpu::{Event, Gpu, Library, SelfCheckStamp, Stream, Vendor};
-pub use host_snapshot::{Fence, HostSnapshot};
-pub use meta::{Card, Meta, Usage};
-pub use self_check::{KernelCheck, self_check};
-pub use tensor::Tensor;
-pub use timeline::{Interval, KernelTime};
 
 /// Locks bookkeeping that stays consistent even if another thread panicked while holding it.
 pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

@@ -1,5 +1,5 @@
 // The calls that primus-rt makes to the CUDA driver, NVRTC and cuBLASLt, carried out at once on the CPU.
-// "Compiling" runs g++ with EMULATED_HEADER in place of the kernels' own `instructions.cuh`. AMD's header stays, and
+// "Compiling" runs g++ with EMULATED_HEADER in place of the kernels' own `nvidia_instructions.cuh`. AMD's header stays, and
 // gets its built-ins from `emulated_waves.cuh`.
 #include <dlfcn.h>
 #include <sys/mman.h>
@@ -126,7 +126,7 @@ int nvrtcCreateProgram(Unit** unit, const char* source, const char*, int count, 
     for (int i = 0; i < count; i++) files[names[i]] = texts[i];
     // `builtins.cuh` declares the dynamic shared memory.
     files["amd_instructions.cuh"] = std::regex_replace(files["amd_instructions.cuh"], std::regex("extern __shared__.*"), "");
-    files["instructions.cuh"] = "#include \"" EMULATED_HEADER "\"\n";
+    files["nvidia_instructions.cuh"] = "#include \"" EMULATED_HEADER "\"\n";
     const std::string text = files["main.cpp"] = source;
     const std::regex kernel(R"(KERNEL\(.*?\)\s+(\w+)\()");
     for (auto match = std::sregex_iterator(text.begin(), text.end(), kernel); match != std::sregex_iterator(); ++match) {
@@ -143,7 +143,7 @@ int nvrtcCompileProgram(Unit* unit, int count, const char** options) {
     std::string command = "cd '" + folder + "' && g++ -std=c++17 -O1 -w -shared -fPIC -fvisibility=hidden -fno-gnu-unique "
                           "-fno-strict-aliasing -fsanitize=alignment -fsanitize-undefined-trap-on-error main.cpp -o out 2>log";
     const std::string here = std::filesystem::path(EMULATED_HEADER).parent_path();
-    command += " -include '" + here + "/builtins.cuh' -I '" + here + "/../../kernels/src/testing'";
+    command += " -include '" + here + "/builtins.cuh' -I '" + here + "/../../kernels/src/device/gpu/include'";
     for (int i = 0; i < count; i++) if (!strncmp(options[i], "-D", 2)) command += std::string(" ") + options[i];
     const int status = system(command.c_str());
     unit->log = read(folder + "/log"), unit->binary = read(folder + "/out");

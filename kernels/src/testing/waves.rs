@@ -1,8 +1,8 @@
 //! AMD's code paths on an NVIDIA GPU, or on the emulator: `emulated_waves.cuh` stands in for the compiler's built-ins.
 
 use super::Trial;
-use crate::gpu::{Limits, Program};
-use crate::{DType, Device, Gpu, Result, Vendor};
+use crate::device::gpu::Limits;
+use crate::{DType, Device, Gpu, Result};
 
 /// A GPU with an MI300X's waves, shared memory and FP8 formats. cuBLASLt cannot multiply those, so the exact path does.
 pub(crate) fn device() -> Device {
@@ -25,10 +25,3 @@ macro_rules! on_wide_waves {
     };
 }
 pub(crate) use on_wide_waves;
-
-/// The program as a device with these limits compiles it. AMD's own compiler needs no telling.
-pub(crate) fn emulated(program: &Program, limits: Limits) -> Program {
-    let mut program = program.clone();
-    program.defines.extend((limits.wide_waves() && limits.vendor == Vendor::Nvidia).then_some(("WIDE_WAVES", 1)));
-    program
-}

@@ -7,9 +7,9 @@ use rayon::prelude::*;
 
 use super::stretched;
 use crate::Vendor;
-use crate::gpu::vendor::library::{Opened, Search};
-use crate::gpu::vendor::{Compiler, amd};
-use crate::gpu::{Grid, Limits, Program};
+use crate::device::gpu::vendor::library::{Opened, Search};
+use crate::device::gpu::vendor::{Compiler, amd};
+use crate::device::gpu::{Grid, Limits, Program};
 
 /// Sources whose products must use the matrix cores, by the start of their names.
 const ON_MATRIX_CORES: [&str; 3] = ["attention", "delta", "grouped"];

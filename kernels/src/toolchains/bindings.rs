@@ -5,9 +5,9 @@ use std::fmt::Write;
 use std::mem::offset_of;
 use std::process::Command;
 
-use crate::gpu::vendor::bindings::{BlasLt, CONSTANTS, Choice, Driver, EncodedMap, Properties, Rtc};
-use crate::gpu::vendor::library::Opened;
-use crate::gpu::vendor::{Vendor, amd, count, peak_flops};
+use crate::device::gpu::vendor::bindings::{BlasLt, CONSTANTS, Choice, Driver, EncodedMap, Properties, Rtc};
+use crate::device::gpu::vendor::library::Opened;
+use crate::device::gpu::vendor::{Vendor, amd, count, peak_flops};
 
 /// A function as we call it.
 pub struct Declaration {

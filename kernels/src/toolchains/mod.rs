@@ -8,10 +8,11 @@ use std::path::Path;
 
 use rayon::prelude::*;
 
-use crate::gpu::vendor::Compiler;
-use crate::gpu::{Limits, Program};
-use crate::meta::Meta;
-use crate::{Device, Vendor, cases};
+use crate::device::gpu::vendor::Compiler;
+use crate::device::gpu::{Limits, Program};
+use crate::device::meta::Meta;
+use crate::check::cases;
+use crate::{Device, Vendor};
 
 /// A meta device that has run all of `self_check`'s cases.
 fn checked(limits: Limits) -> Meta {
@@ -49,7 +50,7 @@ fn nvrtc_compiles_every_kernel() {
 /// So none is missing from `doctor`, nor from the tests of compiling.
 #[test]
 fn the_self_check_launches_every_kernel() {
-    let sources = sources_in(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src/ops"));
+    let sources = sources_in(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src"));
     assert!(sources.len() > 20);
     let mut missing = Vec::new();
     let metas = [Limits::H100, Limits::MI300X, Limits::MI355X].map(checked);

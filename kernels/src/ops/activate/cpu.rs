@@ -1,5 +1,5 @@
 use super::{Activate, Activation};
-use crate::cpu::{Lanes, fill_rows, lanes_mut, read};
+use crate::device::cpu::{Lanes, fill_rows, lanes_mut, read};
 use crate::{Result, Tensor};
 
 pub(super) fn forward(op: &Activate) -> Result<Tensor> {

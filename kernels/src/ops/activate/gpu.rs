@@ -1,7 +1,7 @@
 //! Launches `activate.cu`.
 
 use super::{Activate, Activation};
-use crate::gpu::{Argument, Grid, Program, Source, arguments, source};
+use crate::device::gpu::{Argument, Grid, Program, Source, arguments, source};
 use crate::{Result, Tensor};
 
 const SOURCE: Source = source!("activate.cu");

@@ -1,8 +1,8 @@
 use rayon::prelude::*;
 
 use super::{Coefficients, Moments};
-use crate::cpu::scalar::flush;
-use crate::cpu::{TASK_LEN, edit, read, vectorised};
+use crate::device::cpu::scalar::flush;
+use crate::device::cpu::{TASK_LEN, edit, read, vectorised};
 use crate::{Result, Tensor, ops};
 
 pub(super) fn update(

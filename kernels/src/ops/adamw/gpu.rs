@@ -1,7 +1,7 @@
 //! Launches `adamw.cu`.
 
 use super::{Coefficients, Moments};
-use crate::gpu::{Grid, Program, Source, arguments, source};
+use crate::device::gpu::{Grid, Program, Source, arguments, source};
 use crate::{Result, Tensor};
 
 const SOURCE: Source = source!("adamw.cu");

@@ -2,7 +2,7 @@
 
 use super::Shape;
 use super::gpu::{Launch, Pass};
-use crate::meta::{Cost, Multiplier};
+use crate::device::meta::{Cost, Multiplier};
 
 /// The softmax between a pass's products takes as long as so many more channels in each would.
 const SOFTMAX_CHANNELS: usize = 14;

@@ -5,9 +5,9 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use super::{Attended, AttentionInputs, Shape};
-use crate::cpu::scalar::exp;
-use crate::cpu::{Input, Matrix, MatrixMut, Operand, Rows, Update};
-use crate::cpu::{dot, edit, fill_rows, lanes, largest, multiply, read, sum_by, vectorised};
+use crate::device::cpu::scalar::exp;
+use crate::device::cpu::{Input, Matrix, MatrixMut, Operand, Rows, Update};
+use crate::device::cpu::{dot, edit, fill_rows, lanes, largest, multiply, read, sum_by, vectorised};
 use crate::{Result, Tensor};
 
 const QUERY_BLOCK: usize = 64;

@@ -1,7 +1,7 @@
 //! What the GPU's two tiers share: the passes, their arguments and the constants of `attention.cuh`.
 
 use super::{Attended, AttentionInputs, Shape, hopper, portable};
-use crate::gpu::{Argument, Source, TILE, arguments, records, source};
+use crate::device::gpu::{Argument, Source, TILE, arguments, records, source};
 use crate::{Result, Tensor};
 
 pub(super) const COMMON: Source = source!("attention.cuh");

@@ -8,7 +8,7 @@ mod portable;
 #[cfg(test)]
 mod tests;
 
-use super::check::Check;
+use crate::validate::Check;
 use super::{MAX_HEAD_DIM, Sequences};
 use crate::{DType, Result, Tensor, padded};
 

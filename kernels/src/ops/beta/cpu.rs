@@ -1,6 +1,6 @@
 use super::Beta;
-use crate::cpu::scalar::{sigmoid, sigmoid_slope};
-use crate::cpu::{fill_rows, read};
+use crate::device::cpu::scalar::{sigmoid, sigmoid_slope};
+use crate::device::cpu::{fill_rows, read};
 use crate::{DType, Result, Tensor};
 
 pub(super) fn forward(op: &Beta, b: &Tensor) -> Result<Tensor> {

@@ -1,7 +1,7 @@
 //! Launches `beta.cu`.
 
 use super::Beta;
-use crate::gpu::{Grid, Program, Source, arguments, source};
+use crate::device::gpu::{Grid, Program, Source, arguments, source};
 use crate::{DType, Result, Tensor};
 
 const SOURCE: Source = source!("beta.cu");

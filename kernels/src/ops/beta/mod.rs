@@ -5,7 +5,7 @@ mod gpu;
 #[cfg(test)]
 mod tests;
 
-use super::check::Check;
+use crate::validate::Check;
 use crate::{DType, Result, Tensor, padded};
 
 /// `β = max · σ(b)`, from b `[tokens, padded(heads)]` to dense f32 `[tokens, heads]`.

@@ -1,5 +1,5 @@
 use super::{CausalConv, ConvGrads};
-use crate::cpu::{Input, LANES, Lanes, add_to, fill_rows, lanes, lanes_mut, read, sum_rows};
+use crate::device::cpu::{Input, LANES, Lanes, add_to, fill_rows, lanes, lanes_mut, read, sum_rows};
 use crate::ops::add_column_sums;
 use crate::{DType, Result, Tensor};
 

@@ -6,7 +6,7 @@ mod gpu;
 mod tests;
 
 use super::Sequences;
-use super::check::Check;
+use crate::validate::Check;
 use crate::{DType, Result, Tensor};
 
 /// The most tokens that the convolution may span.

@@ -1,5 +1,5 @@
 use super::Mode;
-use crate::cpu::{fill_rows, read};
+use crate::device::cpu::{fill_rows, read};
 use crate::{Result, Tensor};
 
 pub(super) fn apply(mode: Mode, source: &Tensor, target: &Tensor) -> Result<()> {

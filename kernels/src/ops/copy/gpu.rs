@@ -1,7 +1,7 @@
 //! Launches `copy.cu`.
 
 use super::Mode;
-use crate::gpu::{Grid, Program, Source, arguments, source};
+use crate::device::gpu::{Grid, Program, Source, arguments, source};
 use crate::{Result, Tensor};
 
 const SOURCE: Source = source!("copy.cu");

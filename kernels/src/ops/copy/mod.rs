@@ -2,10 +2,11 @@
 
 mod cpu;
 mod gpu;
+mod host;
 #[cfg(test)]
 mod tests;
 
-use super::check::Check;
+use crate::validate::Check;
 use crate::{DType, Result, Tensor};
 
 /// What happens to the target.

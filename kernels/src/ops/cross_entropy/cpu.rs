@@ -1,6 +1,6 @@
 use super::{CrossEntropy, Part};
-use crate::cpu::scalar::exp;
-use crate::cpu::{add_to, fill_rows, largest, read, sum_by, sum_rows};
+use crate::device::cpu::scalar::exp;
+use crate::device::cpu::{add_to, fill_rows, largest, read, sum_by, sum_rows};
 use crate::{Result, Tensor};
 
 pub(super) fn log_sums(op: &CrossEntropy, logits: &Tensor, log_sums: &Tensor) -> Result<()> {

@@ -1,7 +1,7 @@
 //! Launches `cross_entropy.cu`.
 
 use super::{CrossEntropy, Part};
-use crate::gpu::{Grid, Program, Source, arguments, source};
+use crate::device::gpu::{Grid, Program, Source, arguments, source};
 use crate::ops::add_column_sums;
 use crate::{DType, Result, Tensor};
 

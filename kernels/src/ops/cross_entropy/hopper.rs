@@ -1,8 +1,8 @@
 //! Launches `hopper_head.cu`.
 
 use super::Head;
-use crate::gpu::{Grid, Source, arguments, records, source};
-use crate::meta::Cost;
+use crate::device::gpu::{Grid, Source, arguments, records, source};
+use crate::device::meta::Cost;
 use crate::ops::add_column_sums;
 use crate::ops::linear::{FUSED, Fused, JOB_COLS};
 use crate::{DType, Result, Tensor};

@@ -1,6 +1,6 @@
 use super::{Decay, DecayGrads};
-use crate::cpu::scalar::{sigmoid, sigmoid_slope, softplus};
-use crate::cpu::{add_to, fill_rows, read, sum_rows};
+use crate::device::cpu::scalar::{sigmoid, sigmoid_slope, softplus};
+use crate::device::cpu::{add_to, fill_rows, read, sum_rows};
 use crate::{DType, Result, Tensor};
 
 pub(super) fn forward(op: &Decay, a: &Tensor) -> Result<Tensor> {

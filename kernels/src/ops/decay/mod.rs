@@ -5,7 +5,7 @@ mod gpu;
 #[cfg(test)]
 mod tests;
 
-use super::check::Check;
+use crate::validate::Check;
 use crate::{DType, Result, Tensor, padded};
 
 /// The log decay `g = −exp(A_log) softplus(a + dt_bias)`, or `lower_bound · σ(exp(A_log) (a + dt_bias))`.

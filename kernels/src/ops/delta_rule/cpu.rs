@@ -17,7 +17,7 @@ use self::chunk::{CHUNK, Chunk};
 pub(super) use self::summary::{fold, summarize, summarize_backward};
 use self::tile::Tile;
 use super::{DeltaInputs, Shape};
-use crate::cpu::{Input, MatrixMut, Rows, edit, fill_rows, lanes_mut, read, sum_by, vectorised};
+use crate::device::cpu::{Input, MatrixMut, Rows, edit, fill_rows, lanes_mut, read, sum_by, vectorised};
 use crate::{Result, Tensor, ops};
 
 pub(super) fn forward(

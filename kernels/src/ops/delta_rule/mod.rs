@@ -10,7 +10,7 @@ use std::cell::Cell;
 
 pub use self::runs::DeltaPrepared;
 use super::Sequences;
-use super::check::Check;
+use crate::validate::Check;
 use crate::{DType, Device, Result, Tensor, padded};
 
 /// The most channels in a key or a value.

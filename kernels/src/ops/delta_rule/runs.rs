@@ -6,7 +6,7 @@
 
 use super::{DeltaInputs, DeltaRule, DeltaSaved, Shape, cpu, gpu};
 use crate::ops::Sequences;
-use crate::ops::check::Check;
+use crate::validate::Check;
 use crate::{Result, Tensor};
 
 /// What [`DeltaRule::summarize`] leaves for [`DeltaRule::forward_from`].

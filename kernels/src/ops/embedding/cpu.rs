@@ -1,5 +1,5 @@
 use super::{ABSENT, has_gradient};
-use crate::cpu::{edit, fill_rows, read};
+use crate::device::cpu::{edit, fill_rows, read};
 use crate::{Result, Tensor};
 
 pub(super) fn embed(table: &Tensor, ids: &[i32]) -> Result<Tensor> {

@@ -1,7 +1,7 @@
 //! Launches `embedding.cu`.
 
 use super::has_gradient;
-use crate::gpu::{Grid, Program, Source, arguments, source};
+use crate::device::gpu::{Grid, Program, Source, arguments, source};
 use crate::{Result, Tensor};
 
 const SOURCE: Source = source!("embedding.cu");

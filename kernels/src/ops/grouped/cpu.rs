@@ -2,7 +2,7 @@ use rayon::prelude::*;
 
 use super::{Pass, Product};
 use crate::Result;
-use crate::cpu::{Update, edit, multiply_in_parallel, read};
+use crate::device::cpu::{Update, edit, multiply_in_parallel, read};
 
 pub(super) fn run(product: &Product) -> Result<()> {
     let (&Product { groups, pass, a, b, out }, pitch) = (product, product.pitch());

@@ -1,11 +1,11 @@
 //! Launches either tier, with enough jobs for any split of the rows among the experts.
 
 use super::{Pass, Product};
-use crate::gpu::{Grid, Program, Source, WARPGROUP, arguments, rows_bytes, run_boxes, source, stack_boxes};
+use crate::device::gpu::{Grid, Program, Source, WARPGROUP, arguments, rows_bytes, run_boxes, source, stack_boxes};
 use crate::ops::linear::{JOB_COLS, JOB_ROWS, TERMS_PER_BLOCK};
 use crate::{DType, Result, Tensor};
 
-pub(in crate::ops) const JOBS: Source = source!("grouped.cuh");
+pub(crate) const JOBS: Source = source!("grouped.cuh");
 const PORTABLE: Source = source!("grouped.cu", JOBS);
 const HOPPER: Source = source!("hopper_grouped.cu", JOBS);
 

@@ -2,7 +2,7 @@
 // Contract: PASS is 0 for out = a bᵀ and 1 for out = a b, where b is stacked, and 2 for out += aᵀ b, where out is.
 //           One copy adds to each element of that out, so there is no order to vary.
 // Layout:   the maps are those of `run_boxes` and `stack_boxes`, so no copy reaches another expert's rows.
-// Tiling:   a job of `hopper_product.cuh` lies within one expert. Blocks draw jobs from a counter, as in `hopper_jobs.cuh`.
+// Tiling:   a job of `hopper_product.cuh` lies within one expert. Blocks draw jobs from a counter, as in `hopper_attention_producer.cuh`.
 //           Neighbouring jobs share an expert, and so the cache.
 // Why:      only wgmma reaches the tensor cores' full rate.
 #include "grouped.cuh"

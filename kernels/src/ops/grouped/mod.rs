@@ -9,17 +9,17 @@ mod tests;
 
 use std::ops::Range;
 
-pub(super) use self::gpu::JOBS;
-use super::check::Check;
-use crate::meta::{Cost, Multiplier};
+pub(crate) use self::gpu::JOBS;
+use crate::validate::Check;
+use crate::device::meta::{Cost, Multiplier};
 use crate::{DType, Result, Tensor};
 
 /// Consecutive runs of rows, one for each expert. Any may be empty. Only the device knows their lengths.
 #[derive(Clone)]
 pub struct Groups {
     /// I32 `[experts + 1, 1]`, rising from zero to `rows`.
-    pub(super) offsets: Tensor,
-    pub(super) rows: usize,
+    pub(crate) offsets: Tensor,
+    pub(crate) rows: usize,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -57,17 +57,17 @@ impl Groups {
         Product { groups: self, pass: Pass::WeightGrad, a: dy, b: x, out: dweight }.run()
     }
 
-    pub(super) fn experts(&self) -> usize {
+    pub(crate) fn experts(&self) -> usize {
         self.offsets.len() - 1
     }
 
     /// How many bands of this `height` `grouped.cuh` numbers.
-    pub(super) fn bands(&self, height: usize) -> usize {
+    pub(crate) fn bands(&self, height: usize) -> usize {
         self.rows / height + self.experts()
     }
 
     /// Each expert's rows. It waits for the device.
-    pub(super) fn runs(&self) -> Result<Vec<Range<usize>>> {
+    pub(crate) fn runs(&self) -> Result<Vec<Range<usize>>> {
         Ok(self.offsets.to_i32()?.windows(2).map(|ends| ends[0] as usize..ends[1] as usize).collect())
     }
 }

@@ -1,4 +1,4 @@
-use crate::cpu::{fill_rows, read};
+use crate::device::cpu::{fill_rows, read};
 use crate::{Result, Tensor};
 
 pub(super) fn forward(heads: usize, own: &Tensor, shared: &Tensor, y: &Tensor) -> Result<()> {

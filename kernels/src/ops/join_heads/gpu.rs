@@ -1,6 +1,6 @@
 //! Launches `join_heads.cu`.
 
-use crate::gpu::{Grid, Program, Source, arguments, source};
+use crate::device::gpu::{Grid, Program, Source, arguments, source};
 use crate::{Result, Tensor};
 
 const SOURCE: Source = source!("join_heads.cu");

@@ -5,7 +5,7 @@ mod gpu;
 #[cfg(test)]
 mod tests;
 
-use super::check::Check;
+use crate::validate::Check;
 use crate::{Result, Tensor};
 
 /// From `own` `[tokens, heads × a]` and `shared` `[tokens, b]` to `[tokens, heads × (a + b)]`, where head h is

@@ -1,6 +1,6 @@
 use super::Product;
 use crate::Result;
-use crate::cpu::{Update, edit, multiply_in_parallel, read};
+use crate::device::cpu::{Update, edit, multiply_in_parallel, read};
 
 pub(super) fn product(product: &Product) -> Result<()> {
     let (a, b) = (read(product.a)?, read(product.b)?);

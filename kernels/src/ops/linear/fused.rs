@@ -1,7 +1,7 @@
 //! Launches the kernels that are built on `hopper_fused.cuh`.
 
-use crate::gpu::{Argument, Grid, Program, Source, WARPGROUP, arguments, source, stack_boxes};
-use crate::meta::{Cost, Multiplier};
+use crate::device::gpu::{Argument, Grid, Program, Source, WARPGROUP, arguments, source, stack_boxes};
+use crate::device::meta::{Cost, Multiplier};
 use crate::{DType, Result, Tensor};
 
 pub(in crate::ops) const FUSED: Source = source!("hopper_fused.cuh");

@@ -2,8 +2,8 @@
 
 use super::Product;
 use crate::Result;
-use crate::gpu::records;
-use crate::meta::{Cost, Multiplier};
+use crate::device::gpu::{Fp8Scales, Matmul, MatmulInput, records};
+use crate::device::meta::{Cost, Multiplier};
 
 /// What NVIDIA recommends for Hopper and later.
 const WORKSPACE_BYTES: usize = 32 << 20;
@@ -13,9 +13,19 @@ pub(super) fn product(product: &Product) -> Result<()> {
     let workspace = records(device, 1, WORKSPACE_BYTES)?;
     let _cost = device.costs(|| cost(product));
     match device.as_gpu() {
-        Some(gpu) if !product.a.is_empty() && !product.b.is_empty() => gpu.multiply(product, &workspace),
+        Some(gpu) if !product.a.is_empty() && !product.b.is_empty() => gpu.matmul(&matmul(product), &workspace),
         _ => Ok(()),
     }
+}
+
+fn matmul<'a>(product: &Product<'a>) -> Matmul<'a> {
+    let &Product { name, a, transpose_a, b, transpose_b, codes, out, accumulate } = product;
+    let [a_fp8, b_fp8] = codes.map(|code| {
+        code.map(|code| Fp8Scales { element: code.element, scales: &code.scales, per_block: code.is_by_blocks() })
+    });
+    let a = MatmulInput { values: a, transposed: transpose_a, fp8: a_fp8 };
+    let b = MatmulInput { values: b, transposed: transpose_b, fp8: b_fp8 };
+    Matmul { name, a, b, out, accumulate }
 }
 
 fn cost(&Product { a, b, out, transpose_a, codes, accumulate, .. }: &Product) -> Cost {

@@ -3,20 +3,18 @@
 mod cpu;
 mod fused;
 mod gpu;
-mod native;
 mod operand;
 #[cfg(test)]
 mod tests;
 
 pub(super) use self::fused::{FUSED, Fused, JOB_COLS, JOB_ROWS, TERMS_PER_BLOCK};
-pub(crate) use self::native::check_native_mxfp8;
 pub use self::operand::{Operand, quantized_input_grad, quantized_linear, quantized_weight_grad};
-use super::check::Check;
-use super::quantize::Code;
+use crate::validate::Check;
+use crate::quantize::Code;
 use crate::{DType, Result, Tensor};
 
 /// `out = op(a) op(b)`, or `out +=` that, where `op` may transpose. Sums are taken in f32.
-pub(crate) struct Product<'a> {
+struct Product<'a> {
     pub name: &'static str,
     pub a: &'a Tensor,
     pub transpose_a: bool,

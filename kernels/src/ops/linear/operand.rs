@@ -1,8 +1,8 @@
 //! The three products in eight bits. Each factor is quantized along the summed axis, so a tensor has two copies.
 
 use super::Product;
-use crate::ops::check::Check;
-use crate::ops::quantize::{Factor, Quantizer, Source};
+use crate::validate::Check;
+use crate::quantize::{Factor, Quantizer, Source};
 use crate::{Error, Result, Tensor};
 
 /// An input, a weight or an output's gradient, as quantized products read it.
@@ -39,7 +39,7 @@ impl Operand {
         }
     }
 
-    pub(super) fn of_copies(x: &Source, quantizer: &Quantizer, coded: bool) -> Result<Self> {
+    pub(crate) fn of_copies(x: &Source, quantizer: &Quantizer, coded: bool) -> Result<Self> {
         Ok(Self { shape: x.shape(), copies: quantizer.copies(x, [false, true], coded)?.map(Some), source: None })
     }
 

@@ -1,5 +1,5 @@
 use super::{Norm, NormGrads};
-use crate::cpu::{Input, LANES, Lanes, add_to, dot, fill_rows, lanes, lanes_mut, read, sum_by, sum_rows};
+use crate::device::cpu::{Input, LANES, Lanes, add_to, dot, fill_rows, lanes, lanes_mut, read, sum_by, sum_rows};
 use crate::ops::Activation;
 use crate::{DType, Result, Tensor};
 

@@ -1,7 +1,7 @@
 //! Launches `norm.cu`.
 
 use super::{Norm, NormGrads};
-use crate::gpu::{Grid, Program, Source, arguments, source};
+use crate::device::gpu::{Grid, Program, Source, arguments, source};
 use crate::ops::add_column_sums;
 use crate::{DType, Result, Tensor};
 

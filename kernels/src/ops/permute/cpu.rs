@@ -1,5 +1,5 @@
 use super::Permutation;
-use crate::cpu::{dot, fill_rows, read};
+use crate::device::cpu::{dot, fill_rows, read};
 use crate::{Result, Tensor};
 
 pub(super) fn sort(choices: &Tensor, sorted: &Permutation) -> Result<()> {

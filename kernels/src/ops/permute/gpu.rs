@@ -1,7 +1,7 @@
 //! Launches `sort.cu` and `permute.cu`.
 
 use super::Permutation;
-use crate::gpu::{Grid, Program, Source, arguments, source};
+use crate::device::gpu::{Grid, Program, Source, arguments, source};
 use crate::{DType, Result, Tensor};
 
 const SORT: Source = source!("sort.cu");

@@ -6,7 +6,7 @@ mod gpu;
 mod tests;
 
 use super::Groups;
-use super::check::Check;
+use crate::validate::Check;
 use crate::{DType, Device, Error, Result, Tensor};
 
 /// Counts up to this are exact in f32.

@@ -1,6 +1,6 @@
 use rayon::prelude::*;
 
-use crate::cpu::{TASK_LEN, add_to, read, sum_by, sum_rows, vectorised};
+use crate::device::cpu::{TASK_LEN, add_to, read, sum_by, sum_rows, vectorised};
 use crate::{Result, Tensor};
 
 pub(super) fn add_column_sums(x: &Tensor, sums: &Tensor) -> Result<()> {

@@ -1,6 +1,6 @@
 //! Launches `reduce.cu`. Long sums go through partial sums, whose number depends on the shape alone.
 
-use crate::gpu::{Grid, Program, Source, arguments, source};
+use crate::device::gpu::{Grid, Program, Source, arguments, source};
 use crate::{DType, Result, Tensor};
 
 const SOURCE: Source = source!("reduce.cu");

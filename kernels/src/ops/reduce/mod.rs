@@ -5,7 +5,7 @@ mod gpu;
 #[cfg(test)]
 mod tests;
 
-use super::check::Check;
+use crate::validate::Check;
 use crate::{Result, Tensor};
 
 /// Adds the sum of each column of `x` to that element of `sums`.

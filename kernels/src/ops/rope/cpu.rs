@@ -1,5 +1,5 @@
 use super::Rope;
-use crate::cpu::{fill_rows, read};
+use crate::device::cpu::{fill_rows, read};
 use crate::{Result, Tensor};
 
 pub(super) fn turn(op: &Rope, sign: f32, source: &Tensor, target: &Tensor) -> Result<()> {

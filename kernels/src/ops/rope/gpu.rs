@@ -1,7 +1,7 @@
 //! Launches `rope.cu`.
 
 use super::Rope;
-use crate::gpu::{Grid, Program, Source, arguments, source};
+use crate::device::gpu::{Grid, Program, Source, arguments, source};
 use crate::{Result, Tensor};
 
 const SOURCE: Source = source!("rope.cu");

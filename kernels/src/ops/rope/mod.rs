@@ -6,7 +6,7 @@ mod gpu;
 mod tests;
 
 use super::Sequences;
-use super::check::Check;
+use crate::validate::Check;
 use crate::{DType, Result, Tensor};
 
 /// Turns pairs of channels of each head: `(a, b)` becomes `scale · (a cos − b sin, b cos + a sin)`, at an angle of

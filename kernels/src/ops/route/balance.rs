@@ -1,7 +1,7 @@
 //! The two ways to even out the experts' load: a loss on each sequence, and a bias that moves after each step.
 
 use super::{Router, Routes, cpu, gpu};
-use crate::ops::check::Check;
+use crate::validate::Check;
 use crate::{DType, Result, Tensor};
 
 /// Sums over the tokens of each sequence that one rank holds. Both are f32 `[sequences, experts]`.

@@ -1,7 +1,7 @@
 use rayon::prelude::*;
 
 use super::{Balance, Load, Router, Routes, Scoring};
-use crate::cpu::{TASK_LEN, add_to, fill_rows, read};
+use crate::device::cpu::{TASK_LEN, add_to, fill_rows, read};
 use crate::{Result, Tensor};
 
 /// Added to a sum of scores, which may all underflow.

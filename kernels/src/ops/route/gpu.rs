@@ -1,7 +1,7 @@
 //! Launches `route.cu` and `expert_bias.cu`.
 
 use super::{Balance, Load, Router, Routes, Scoring};
-use crate::gpu::{Grid, Program, Source, arguments, source};
+use crate::device::gpu::{Grid, Program, Source, arguments, source};
 use crate::ops::add_column_sums;
 use crate::{DType, Result, Tensor};
 

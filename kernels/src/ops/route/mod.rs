@@ -7,7 +7,7 @@ mod gpu;
 mod tests;
 
 pub use self::balance::{Balance, Load, update_expert_bias};
-use super::check::Check;
+use crate::validate::Check;
 use crate::{DType, Error, Result, Tensor, padded};
 
 /// The most experts of one router.

@@ -1,4 +1,4 @@
-use crate::cpu::{fill_rows, read};
+use crate::device::cpu::{fill_rows, read};
 use crate::{Result, Tensor};
 
 pub(super) fn run(x: &Tensor, factors: &Tensor, y: &Tensor) -> Result<()> {

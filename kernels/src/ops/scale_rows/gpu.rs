@@ -1,6 +1,6 @@
 //! Launches `scale_rows.cu`.
 
-use crate::gpu::{Grid, Program, Source, arguments, source};
+use crate::device::gpu::{Grid, Program, Source, arguments, source};
 use crate::{Result, Tensor};
 
 const SOURCE: Source = source!("scale_rows.cu");

@@ -5,7 +5,7 @@ mod gpu;
 #[cfg(test)]
 mod tests;
 
-use super::check::Check;
+use crate::validate::Check;
 use crate::{DType, Result, Tensor};
 
 /// Returns each row of `x` times its entry of `factors`, which is dense f32 `[tokens, 1]`.

@@ -1,5 +1,5 @@
 use super::Skip;
-use crate::cpu::{add_to, dot, fill_rows, lanes, read, sum_rows};
+use crate::device::cpu::{add_to, dot, fill_rows, lanes, read, sum_rows};
 use crate::{Result, Tensor};
 
 pub(super) fn forward(op: &Skip, o: &Tensor) -> Result<Tensor> {

@@ -5,7 +5,7 @@ mod gpu;
 #[cfg(test)]
 mod tests;
 
-use super::check::Check;
+use crate::validate::Check;
 use crate::{Result, Tensor};
 
 /// `y = o + weight ∘ x`, with one weight for all of a head's channels.

@@ -1,6 +1,6 @@
 //! Launches `hopper_swiglu.cu`.
 
-use crate::gpu::{Source, arguments, source};
+use crate::device::gpu::{Source, arguments, source};
 use crate::ops::linear::{FUSED, Fused};
 use crate::{Result, Tensor};
 

@@ -6,7 +6,7 @@ mod hopper;
 #[cfg(test)]
 mod tests;
 
-use super::check::Check;
+use crate::validate::Check;
 use super::linear::Fused;
 use super::{Activate, Activation, linear_input_grad, linear_into};
 use crate::{Result, Tensor};

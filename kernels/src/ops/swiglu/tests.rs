@@ -1,5 +1,5 @@
 use super::{linear_swiglu, swiglu, swiglu_input_grad};
-use crate::random::Random;
+use crate::check::random::Random;
 use crate::testing::{Heads, Trial, dot, grid, on_every_device, round, silu, slope};
 use crate::{DType, Device, Gpu, Result, Tensor};
 

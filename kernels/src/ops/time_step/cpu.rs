@@ -1,6 +1,6 @@
 use super::TimeStep;
-use crate::cpu::scalar::{sigmoid, softplus};
-use crate::cpu::{add_to, fill_rows, read, sum_rows};
+use crate::device::cpu::scalar::{sigmoid, softplus};
+use crate::device::cpu::{add_to, fill_rows, read, sum_rows};
 use crate::ops::DecayGrads;
 use crate::{DType, Result, Tensor};
 

@@ -1,7 +1,7 @@
 //! Launches `time_step.cu`.
 
 use super::TimeStep;
-use crate::gpu::{Grid, Program, Source, arguments, source};
+use crate::device::gpu::{Grid, Program, Source, arguments, source};
 use crate::ops::{DecayGrads, add_column_sums};
 use crate::{DType, Result, Tensor};
 

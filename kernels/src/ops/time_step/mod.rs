@@ -6,7 +6,7 @@ mod gpu;
 mod tests;
 
 use super::DecayGrads;
-use super::check::Check;
+use crate::validate::Check;
 use crate::{DType, Result, Tensor, padded};
 
 /// `β = clamp(softplus(a + dt_bias), limits)` and `g = −exp(A_log) β`, from a `[tokens, padded(heads)]` to dense

@@ -1,10 +1,10 @@
 // o = softmax(scale q kᵀ) v, and each query's log-sum-exp.
 // Contract: outputs alias no input. With ACCUMULATE, o is f32, and both hold a result that is extended to these keys.
 // Layout:   q, k and v come as maps of [sequence, token, head, channel], whose boxes are a job's or a step's tokens.
-// Tiling:   see hopper_jobs.cuh and hopper_steps.cuh; a job owns queries.
+// Tiling:   see hopper_attention_producer.cuh and hopper_attention_consumer.cuh; a job owns queries.
 // Why:      only wgmma reaches the tensor cores' full rate, and it reads k and v once for four warps.
 #include "attention_queries.cuh"
-#include "hopper_steps.cuh"
+#include "hopper_attention_consumer.cuh"
 
 KERNEL(THREADS, 1) hopper_attention(MAP_PARAMETER q, MAP_PARAMETER k, MAP_PARAMETER v, Schedule schedule, u32* tickets, Sizes sizes,
                                     const int* positions, Matrix<Result> o, Matrix<float> log_sum, float scale) {

@@ -1,9 +1,9 @@
 // dV = Wᵀ dO and dK = scale · (W∘(dO Vᵀ - Δ))ᵀ Q, with W the softmax.
 // Contract: `stats` comes from `hopper_attention_dq`; outputs alias no input. With ACCUMULATE they are f32, and are added to.
 // Layout:   as in hopper_attention.cu.
-// Tiling:   see hopper_jobs.cuh and hopper_steps.cuh; a job owns keys, and streams the queries of all heads that share them.
+// Tiling:   see hopper_attention_producer.cuh and hopper_attention_consumer.cuh; a job owns keys, and streams the queries of all heads that share them.
 // Why:      each output has one writer. Where both gradients do not fit in registers, each gets a launch of its own.
-#include "hopper_steps.cuh"
+#include "hopper_attention_consumer.cuh"
 
 KERNEL(THREADS, 1) hopper_attention_dkv(MAP_PARAMETER q, MAP_PARAMETER k, MAP_PARAMETER v, MAP_PARAMETER d_o, Schedule schedule, u32* tickets,
                                         Sizes sizes, const int* positions, Matrix<Result> dk, Matrix<Result> dv, const QueryStats* stats,

@@ -1,10 +1,10 @@
 // dQ = scale · (W∘(dO Vᵀ - Δ)) K, with W the softmax. Also fills `stats`, which has `tiles` entries per sequence and head.
 // Contract: outputs alias no input. With ACCUMULATE, dq is f32, and is added to. The jobs cover every tile of `stats`.
 // Layout:   as in hopper_attention.cu. dO comes both as a map and as a matrix, for Δ.
-// Tiling:   see hopper_jobs.cuh and hopper_steps.cuh; a job owns queries.
+// Tiling:   see hopper_attention_producer.cuh and hopper_attention_consumer.cuh; a job owns queries.
 // Why:      a kernel of its own repeats two products, but no sum then needs atomics, nor any block another's result.
 #include "attention_queries.cuh"
-#include "hopper_steps.cuh"
+#include "hopper_attention_consumer.cuh"
 
 KERNEL(THREADS, 1) hopper_attention_dq(MAP_PARAMETER q, MAP_PARAMETER k, MAP_PARAMETER v, MAP_PARAMETER d_o_map, Schedule schedule, u32* tickets,
                                        Sizes sizes, const int* positions, Matrix<const bf16> o, Matrix<const float> log_sums,

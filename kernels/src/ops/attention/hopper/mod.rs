@@ -2,11 +2,11 @@
 
 use super::Shape;
 use super::gpu::{COMMON, KEYS, Launch, Pass, QUERIES};
-use crate::gpu::{GROUP_ROWS, Grid, Program, Source, WARPGROUP, arguments, head_boxes, source};
+use crate::device::gpu::{GROUP_ROWS, Grid, Program, Source, WARPGROUP, arguments, head_boxes, source};
 use crate::{DType, Result, Tensor};
 
-const JOBS: Source = source!("hopper_jobs.cuh");
-const STEPS: Source = source!("hopper_steps.cuh");
+const JOBS: Source = source!("hopper_attention_producer.cuh");
+const STEPS: Source = source!("hopper_attention_consumer.cuh");
 const FORWARD: Source = source!("hopper_attention.cu", COMMON, QUERIES, KEYS, JOBS, STEPS);
 const DQ: Source = source!("hopper_attention_dq.cu", COMMON, QUERIES, KEYS, JOBS, STEPS);
 const DKV: Source = source!("hopper_attention_dkv.cu", COMMON, KEYS, JOBS, STEPS);
@@ -74,7 +74,7 @@ pub(super) fn launch(launch: &Launch) -> Result<()> {
     Program::new(source, &[&launch.defines()[..], &tiling].concat()).launch(device, kernel, grid, &arguments)
 }
 
-/// `Schedule` in `hopper_jobs.cuh`, and enough blocks that every multiprocessor has one until the jobs run out.
+/// `Schedule` in `hopper_attention_producer.cuh`, and enough blocks that every multiprocessor has one until the jobs run out.
 fn schedule(launch: &Launch, block: usize, processors: usize) -> ([usize; 4], usize) {
     let (shape, [tokens, heads]) = (launch.shape, launch.owned());
     let (heads, per_head, sharing) = (shape.sequences * heads, tokens.div_ceil(block), shape.heads / shape.kv_heads);

@@ -1,8 +1,8 @@
 // o = softmax(scale q kᵀ) v, and each query's log-sum-exp.
 // Contract: outputs alias no input. With ACCUMULATE, o is f32, and both hold a result that is extended to these keys.
-// Tiling:   see attention.cuh and portable_steps.cuh; a block owns queries.
+// Tiling:   see attention.cuh and portable_attention_mainloop.cuh; a block owns queries.
 // Why:      the scores never leave the registers, so memory is linear in the length.
-#include "portable_steps.cuh"
+#include "portable_attention_mainloop.cuh"
 
 KERNEL(THREADS, RESIDENT) attention(Matrix<const bf16> q, Matrix<const bf16> k, Matrix<const bf16> v, Sizes sizes, const int* positions,
                                     Matrix<Result> o, Matrix<float> log_sum, float scale) {

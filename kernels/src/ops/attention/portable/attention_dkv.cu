@@ -3,7 +3,7 @@
 // Tiling:   see attention.cuh. The block streams the queries that see its keys, head after head of those that share them.
 // Why:      each output has one writer. Where both gradients do not fit in registers, each gets a launch of its own.
 #include "attention_keys.cuh"
-#include "portable_steps.cuh"
+#include "portable_attention_mainloop.cuh"
 
 struct Stage {
     Pair<Streamed> pair;

@@ -3,9 +3,9 @@
 use super::Shape;
 use super::gpu::{COMMON, KEYS, Launch, Pass, QUERIES, STATS_BYTES};
 use crate::Result;
-use crate::gpu::{Grid, Limits, Program, Source, TILE, arguments, rows_bytes, source};
+use crate::device::gpu::{Grid, Limits, Program, Source, TILE, arguments, rows_bytes, source};
 
-const STEPS: Source = source!("portable_steps.cuh");
+const STEPS: Source = source!("portable_attention_mainloop.cuh");
 const FORWARD: Source = source!("attention.cu", COMMON, QUERIES, STEPS);
 const DQ: Source = source!("attention_dq.cu", COMMON, QUERIES, STEPS);
 const DKV: Source = source!("attention_dkv.cu", COMMON, QUERIES, KEYS, STEPS);

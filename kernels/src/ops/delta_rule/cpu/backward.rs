@@ -2,7 +2,7 @@
 
 use super::Tile;
 use super::chunk::{CHUNK, Chunk, Solution, fade};
-use crate::cpu::{Lanes, Update, dot, lanes};
+use crate::device::cpu::{Lanes, Update, dot, lanes};
 
 /// The gradients of a chunk's inputs, with dg for each key channel.
 pub(super) struct ChunkGrads {

@@ -13,8 +13,8 @@
 use std::ops::Range;
 
 use super::{Head, Tile};
-use crate::cpu::scalar::{NEGLIGIBLE, exp, flush};
-use crate::cpu::{Lanes, Update, dot};
+use crate::device::cpu::scalar::{NEGLIGIBLE, exp, flush};
+use crate::device::cpu::{Lanes, Update, dot};
 use crate::ops::Recurrence;
 
 /// Tokens per chunk. The work on pairs of tokens grows with it, and the products with S gain little from more.

@@ -2,7 +2,7 @@
 
 use super::chunk::Chunk;
 use super::{Call, Head, Tile, store_transposed};
-use crate::cpu::{Input, Matrix, MatrixMut, Update, fill_rows, multiply, read, vectorised};
+use crate::device::cpu::{Input, Matrix, MatrixMut, Update, fill_rows, multiply, read, vectorised};
 use crate::ops::delta_rule::{DeltaInputs, Shape};
 use crate::{DType, Result, Tensor};
 

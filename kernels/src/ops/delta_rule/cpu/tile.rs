@@ -5,8 +5,8 @@ use std::ops::{Index, IndexMut, Range};
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::CHUNK;
-use crate::cpu::scalar::{NEGLIGIBLE, flush};
-use crate::cpu::{Input, LANES, Lanes, Matrix, MatrixMut, Operand, Update, multiply};
+use crate::device::cpu::scalar::{NEGLIGIBLE, flush};
+use crate::device::cpu::{Input, LANES, Lanes, Matrix, MatrixMut, Operand, Update, multiply};
 
 /// A dense matrix of padded rows. Indexing gives a row.
 #[derive(Clone)]

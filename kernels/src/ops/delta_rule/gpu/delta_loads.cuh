@@ -6,7 +6,7 @@
 #include "delta.cuh"
 
 #if HOPPER
-#include "warpgroup.cuh"
+#include "hopper_warpgroup.cuh"
 
 #define ROWS_PARAMETER MAP_PARAMETER
 using RowSource = const TensorMap&;

@@ -8,7 +8,7 @@ mod scan;
 use self::plan::{CHUNK, Pass, tiles_bytes};
 use self::scan::{Scan, Segments};
 use super::{DeltaInputs, Shape};
-use crate::gpu::{Source, arguments, records, source};
+use crate::device::gpu::{Source, arguments, records, source};
 use crate::{DType, Error, Result, Tensor};
 
 const COMMON: Source = source!("delta.cuh");

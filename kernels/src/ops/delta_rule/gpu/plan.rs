@@ -1,7 +1,7 @@
 //! What the launch shapes share. Byte counts follow the structs of the kernels, which assert them.
 
 use super::{COMMON, GATES};
-use crate::gpu::{Argument, Grid, Limits, Program, Source, TILE, head_boxes, rows_bytes, source};
+use crate::device::gpu::{Argument, Grid, Limits, Program, Source, TILE, head_boxes, rows_bytes, source};
 use crate::ops::delta_rule::{Recurrence, Shape};
 use crate::{Device, Result, Tensor};
 

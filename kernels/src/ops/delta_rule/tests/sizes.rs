@@ -1,8 +1,8 @@
 //! Which head sizes fit in a GPU's shared memory.
 
 use super::{Case, Layer, USUAL};
-use crate::gpu::Limits;
-use crate::meta::Meta;
+use crate::device::gpu::Limits;
+use crate::device::meta::Meta;
 use crate::ops::{DeltaInputs, MAX_HEAD_DIM, Sequences};
 use crate::testing::positions;
 use crate::{DType, Device, Result, Tensor};

@@ -1,9 +1,9 @@
 // What `delta_grads` does in the same way for every kind of gate.
 #pragma once
 #if HOPPER
-#include "delta_grads_hopper.cuh"
+#include "hopper_delta_grads.cuh"
 #else
-#include "delta_grads_portable.cuh"
+#include "portable_delta_grads.cuh"
 #endif
 
 // dg at token t is the sum of `later` over the tokens from t on, `earlier` over those before t, and the state's share.

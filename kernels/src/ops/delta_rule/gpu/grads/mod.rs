@@ -2,7 +2,7 @@
 
 use super::plan::{CHUNK, REGISTERS, TRIANGLE_BYTES, Tier};
 use super::{COMMON, Call, GATES, LOADS};
-use crate::gpu::{Grid, Limits, Source, TILE, arguments, source};
+use crate::device::gpu::{Grid, Limits, Source, TILE, arguments, source};
 use crate::ops::delta_rule::{DeltaInputs, Shape};
 use crate::{Result, Tensor};
 
@@ -12,8 +12,8 @@ const SOURCE: Source = source!(
     GATES,
     LOADS,
     source!("delta_passes.cuh"),
-    source!("delta_grads_portable.cuh"),
-    source!("delta_grads_hopper.cuh"),
+    source!("portable_delta_grads.cuh"),
+    source!("hopper_delta_grads.cuh"),
     source!("delta_grads.cuh"),
     source!("delta_head_grads.cuh"),
     source!("delta_channel_grads.cuh")

@@ -6,7 +6,7 @@
 //
 // With SUMMARY, a pass has no output but its last state.
 #pragma once
-#include "delta_scan_products.cuh"
+#include "delta_scan_mma.cuh"
 
 constexpr int SLICES = COLUMNS / SLICE;
 // The forward's summary reads neither q nor P.

@@ -2,11 +2,11 @@
 
 use super::plan::{CHUNK, Pass, Plan, REGISTERS, TRIANGLE_BYTES, Tier};
 use super::{COMMON, Call, LOADS};
-use crate::gpu::{Argument, Grid, Limits, Source, TILE, arguments, source};
+use crate::device::gpu::{Argument, Grid, Limits, Source, TILE, arguments, source};
 use crate::ops::delta_rule::Shape;
 use crate::{Result, Tensor};
 
-const PRODUCTS: Source = source!("delta_scan_products.cuh");
+const PRODUCTS: Source = source!("delta_scan_mma.cuh");
 const SCAN: Source = source!("delta_scan.cuh");
 const FORWARD: Source = source!("delta_scan.cu", COMMON, LOADS, PRODUCTS, SCAN);
 const BACKWARD: Source = source!("delta_scan_backward.cu", COMMON, LOADS, PRODUCTS, SCAN);

@@ -1,0 +1,156 @@
+//! A layer of experts made of the ops that a model runs, and the dense MLP with the same arithmetic.
+
+use super::{LENGTH, TOKENS, gradient_of};
+use crate::ops::{self, Groups, Permutation, Router, Routes, Scoring};
+use crate::check::random::Random;
+use crate::{DType, Device, Result, Tensor, padded};
+
+/// A SwiGLU MLP, or one for each expert.
+pub(crate) struct Mlp {
+    experts: usize,
+    /// The gate with the up projection, and the down projection.
+    weights: [Tensor; 2],
+    grads: [Tensor; 2],
+}
+
+impl Mlp {
+    pub fn new(random: &mut Random, experts: usize, hidden: usize, width: usize) -> Result<Self> {
+        let weights = [random.weight(experts * 2 * width, hidden)?, random.weight(experts * hidden, width)?];
+        Ok(Self { experts, grads: [gradient_of(&weights[0])?, gradient_of(&weights[1])?], weights })
+    }
+
+    /// Returns the input, the gate with the up projection, their product, and the output.
+    pub fn forward(&self, x: &Tensor, groups: Option<&Groups>) -> Result<[Tensor; 4]> {
+        let Some(groups) = groups else {
+            let [both, inner] = ops::linear_swiglu(x, &self.weights[0])?;
+            return ops::linear(&inner, &self.weights[1]).map(|y| [x.clone(), both, inner, y]);
+        };
+        let linear = |x, weight: &Tensor| groups.linear(x, weight, weight.height() / self.experts);
+        let both = linear(x, &self.weights[0])?;
+        let inner = ops::swiglu(&both)?;
+        let y = linear(&inner, &self.weights[1])?;
+        Ok([x.clone(), both, inner, y])
+    }
+
+    /// Returns the input's gradient.
+    pub fn backward(&self, [x, both, inner, _]: &[Tensor; 4], dy: &Tensor, groups: Option<&Groups>) -> Result<Tensor> {
+        let linear = |index: usize, x: &Tensor, dy: &Tensor| {
+            let (weight, dweight, dx) = (&self.weights[index], &self.grads[index], x.empty_like()?);
+            match groups {
+                Some(groups) => groups.input_grad(dy, weight, &dx).and(groups.weight_grad(dy, x, dweight)),
+                None => ops::linear_input_grad(dy, weight, &dx).and(ops::linear_weight_grad(dy, x, dweight)),
+            }
+            .map(|()| dx)
+        };
+        let dboth = if groups.is_some() {
+            ops::swiglu_grad(both, &linear(1, inner, dy)?)?
+        } else {
+            ops::linear_weight_grad(dy, inner, &self.grads[1])?;
+            ops::swiglu_input_grad(dy, &self.weights[1], both)?
+        };
+        linear(0, x, &dboth)
+    }
+}
+
+/// A router and its experts.
+pub(crate) struct Mixture {
+    router: Router,
+    weight: Tensor,
+    dweight: Tensor,
+    counts: Tensor,
+    experts: Mlp,
+}
+
+/// A forward's result, and what its backward needs.
+pub(crate) struct Mixed {
+    y: Tensor,
+    logits: Tensor,
+    routes: Routes,
+    sorted: Permutation,
+    rows: [Tensor; 4],
+}
+
+impl Mixture {
+    pub fn new(random: &mut Random, [experts, top_k]: [usize; 2], hidden: usize, width: usize) -> Result<Self> {
+        let (router, weight) = (softmax_router(experts, top_k), random.weight(padded(experts), hidden)?);
+        let counts = Tensor::zeros(weight.device(), DType::F32, 1, experts)?;
+        Ok(Self {
+            router,
+            counts,
+            dweight: gradient_of(&weight)?,
+            weight,
+            experts: Mlp::new(random, experts, hidden, width)?,
+        })
+    }
+
+    pub fn forward(&self, x: &Tensor) -> Result<Mixed> {
+        let logits = ops::linear_to_f32(x, &self.weight)?;
+        let routes = self.router.forward(&logits, None)?;
+        let sorted = Permutation::sort(&routes.choices, self.router.experts)?;
+        // A training pass counts its choices, for the metrics.
+        let load = self.router.load(&routes, &Tensor::zeros(x.device(), DType::I32, x.height(), 1)?, 1)?;
+        ops::add_column_sums(&load.counts, &self.counts)?;
+        let rows = self.experts.forward(&sorted.permute(x)?, Some(sorted.groups()))?;
+        Ok(Mixed { y: sorted.combine(&rows[3], &routes.weights)?, logits, routes, sorted, rows })
+    }
+
+    /// Returns the input's gradient.
+    pub fn backward(
+        &self,
+        x: &Tensor,
+        Mixed { logits, routes, sorted, rows, .. }: &Mixed,
+        dy: &Tensor,
+    ) -> Result<Tensor> {
+        let (drows, dweights, dx) = (rows[3].empty_like()?, routes.weights.empty_like()?, x.empty_like()?);
+        sorted.combine_backward(&rows[3], &routes.weights, dy, &drows, &dweights)?;
+        sorted.unpermute(&self.experts.backward(rows, &drows, Some(sorted.groups()))?, &dx)?;
+        let dlogits = Tensor::empty(x.device(), x.dtype(), x.height(), logits.width())?;
+        self.router.backward(logits, &routes.choices, &dweights, None, &dlogits)?;
+        ops::linear_weight_grad(&dlogits, x, &self.dweight)?;
+        // The model adds the gradients of an input's two readers in a third tensor.
+        let (scored, sum) = (x.empty_like()?, x.empty_like()?);
+        ops::linear_input_grad(&dlogits, &self.weight, &scored)?;
+        ops::copy(&dx, &sum)?;
+        ops::add(&scored, &sum).map(|()| sum)
+    }
+}
+
+fn softmax_router(experts: usize, top_k: usize) -> Router {
+    Router { experts, top_k, scoring: Scoring::Softmax, groups: 1, top_groups: 1, normalize: true, scale: 1.0 }
+}
+
+pub(super) fn mixture(device: &Device) -> Result<Vec<Tensor>> {
+    let mut random = Random::new(device);
+    let (layer, x) = (Mixture::new(&mut random, [5, 2], 144, 80)?, random.bf16(TOKENS, 144)?);
+    let mixed = layer.forward(&x)?;
+    let dx = layer.backward(&x, &mixed, &random.bf16(TOKENS, 144)?)?;
+    Ok([mixed.y, mixed.logits, dx, layer.dweight].into_iter().chain(layer.experts.grads).collect())
+}
+
+pub(super) fn rounded_rows(device: &Device) -> Result<Vec<Tensor>> {
+    let (element, scaling) = (ops::Element::E4M3, ops::Scaling::Blocks(ops::Rule::RoundUp));
+    let (quantizer, x) = (ops::Quantizer { element, scaling, seen: None }, Random::new(device).bf16(TOKENS, 48)?);
+    let sorted = Permutation::regroup(device, &[37, 0, TOKENS - 37], 3)?;
+    Ok(vec![quantizer.rounded_down(&x, Some(sorted.groups()))?])
+}
+
+/// Its rows need no sorting.
+pub(super) fn single(device: &Device) -> Result<Vec<Tensor>> {
+    let sorted = Permutation::regroup(device, &[100, TOKENS - 100], 1)?;
+    Ok(vec![sorted.permute(&Random::new(device).bf16(TOKENS, 48)?)?, sorted.counts().clone()])
+}
+
+pub(super) fn balanced_router(device: &Device) -> Result<Vec<Tensor>> {
+    let router = Router { scoring: Scoring::Sigmoid, groups: 4, top_groups: 2, ..softmax_router(48, 4) };
+    let mut random = Random::new(device);
+    let (logits, bias) = (random.f32(TOKENS, 48, |x| x)?, random.f32(1, 48, |x| x / 10.0)?);
+    let routes = router.forward(&logits, Some(&bias))?;
+    let owners = &Tensor::from_i32(device, &(1..=TOKENS).map(|token| (token / LENGTH) as i32).collect::<Vec<_>>())?;
+    let (load, factors) = (router.load(&routes, owners, 2)?, &random.f32(1, 2, |x| 100.0 + x)?);
+    let (loss, dlogits) = (Tensor::zeros(device, DType::F32, 1, 1)?, Tensor::empty(device, DType::Bf16, TOKENS, 48)?);
+    let balance = ops::Balance { owners, counts: &load.counts, factors };
+    router.add_balance_loss(&balance, &load.shares, &loss)?;
+    router.backward(&logits, &routes.choices, &random.f32(TOKENS, 4, |x| x)?, Some(&balance), &dlogits)?;
+    ops::update_expert_bias(&bias, &load.counts.rows(0..1)?, 0.1)?;
+    Ok(vec![routes.weights, load.counts, load.shares, loss, dlogits, bias])
+}

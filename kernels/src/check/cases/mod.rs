@@ -1,0 +1,333 @@
+//! Every op on small, seeded inputs: what `self_check` runs on each device, and what shows that every kernel compiles.
+
+pub(crate) mod experts;
+
+use crate::ops::{self, Activation, DeltaInputs, DeltaRule, Recurrence, Sequences};
+use crate::check::random::Random;
+use crate::{DType, Device, Result, Tensor, padded};
+
+/// Runs an op forward and backward in bf16, and returns every result.
+pub(crate) type Case = fn(&Device) -> Result<Vec<Tensor>>;
+
+pub(crate) const ALL: [(&str, Case); 38] = [
+    ("linear", linear),
+    ("fp8 linear", |device| quantized_linear(device, ops::Scaling::Measured, ops::Element::E5M2)),
+    ("mxfp8 linear", |device| quantized_linear(device, ops::Scaling::Blocks(ops::Rule::RoundUp), ops::Element::E4M3)),
+    ("fp8 swiglu", quantized_swiglu),
+    ("packed weights", packed_weights),
+    ("bias", bias),
+    ("scale_rows", scale_rows),
+    ("embedding", embedding),
+    ("rms_norm", |device| norm(device, 1, 1000, false, None)),
+    ("layer_norm", |device| norm(device, 1, 96, true, None)),
+    ("gated_rms_norm", |device| norm(device, 3, 64, false, Some(Activation::Silu))),
+    ("split_rms_norm", split_norm),
+    ("swiglu", swiglu),
+    ("swiglu in products", swiglu_in_products),
+    ("causal_conv", causal_conv),
+    ("gates", gates),
+    ("gdn", |device| delta_rule(device, [32, 64], false, Recurrence::Delta)),
+    ("kda", |device| delta_rule(device, [32, 64], true, Recurrence::Delta)),
+    ("gdn, heads of 128", |device| delta_rule(device, [128, 128], false, Recurrence::Delta)),
+    ("kda, heads of 128", |device| delta_rule(device, [128, 128], true, Recurrence::Delta)),
+    ("kda, beta up to 2", |device| delta_rule(device, [32, 64], true, Recurrence::DeltaUpToTwo)),
+    ("mamba2", |device| delta_rule(device, [32, 64], false, Recurrence::Mamba2)),
+    ("gdn in runs", |device| delta_runs(device, false)),
+    ("kda in runs", |device| delta_runs(device, true)),
+    ("time_step", time_step),
+    ("skip", skip),
+    ("attention", |device| attention(device, 64, 32)),
+    ("attention, heads of 128", |device| attention(device, 128, 128)),
+    ("rope", rope),
+    ("join_heads", join_heads),
+    ("experts", experts::mixture),
+    ("mxfp8 experts", experts::rounded_rows),
+    ("a single expert", experts::single),
+    ("balanced router", experts::balanced_router),
+    ("cross_entropy", cross_entropy),
+    ("cross_entropy with its head", head),
+    ("split_cross_entropy", split_cross_entropy),
+    ("adamw", adamw),
+];
+
+/// Two sequences, each of two documents that end inside a chunk.
+const LENGTH: usize = 150;
+const TOKENS: usize = 2 * LENGTH;
+
+fn sequences(device: &Device) -> Result<Sequences> {
+    Sequences::new(device, LENGTH, &[0..100, 0..50, 0..3, 0..147].into_iter().flatten().collect::<Vec<_>>())
+}
+
+fn ids(vocab: usize) -> Vec<i32> {
+    (0..TOKENS).map(|token| (token * token % vocab) as i32).collect()
+}
+
+fn gradient_of(parameter: &Tensor) -> Result<Tensor> {
+    Tensor::zeros(parameter.device(), DType::F32, parameter.height(), parameter.width())
+}
+
+fn linear(device: &Device) -> Result<Vec<Tensor>> {
+    let mut random = Random::new(device);
+    let (x, weight, dy) = (random.bf16(TOKENS, 48)?, random.bf16(80, 48)?, random.bf16(TOKENS, 80)?);
+    // compute-sanitizer takes cuBLASLt's bf16 results on Hopper for unwritten memory. So dx starts as zeros, as does
+    // the block that the pool will give to y.
+    let (dx, dweight) = (Tensor::zeros(device, DType::Bf16, TOKENS, 48)?, gradient_of(&weight)?);
+    drop(Tensor::zeros(device, DType::Bf16, TOKENS, 80)?);
+    ops::linear_input_grad(&dy, &weight, &dx)?;
+    ops::add_linear_input_grad(&dy, &weight, &dx)?;
+    // The second sum shows whether the first is kept.
+    (0..2).try_for_each(|_| ops::linear_weight_grad(&dy, &x, &dweight))?;
+    Ok(vec![ops::linear(&x, &weight)?, dx, dweight])
+}
+
+fn quantized_linear(device: &Device, scaling: ops::Scaling, gradients: ops::Element) -> Result<Vec<Tensor>> {
+    let (mut random, forward) = (Random::new(device), ops::Element::E4M3);
+    let mut operand = |rows, cols, element| {
+        let quantizer = ops::Quantizer { element, scaling: scaling.clone(), seen: None };
+        ops::Operand::new(random.bf16(rows, cols)?, quantizer).written()
+    };
+    let (x, weight, dy) = (operand(TOKENS, 48, forward)?, operand(80, 48, forward)?, operand(TOKENS, 80, gradients)?);
+    let (y, dx) = (Tensor::zeros(device, DType::Bf16, TOKENS, 80)?, Tensor::zeros(device, DType::Bf16, TOKENS, 48)?);
+    let dweight = Tensor::zeros(device, DType::F32, 80, 48)?;
+    ops::quantized_linear(&x, &weight, &y)?;
+    ops::quantized_input_grad(&dy, &weight, &dx)?;
+    (0..2).try_for_each(|_| ops::quantized_weight_grad(&dy, &x, &dweight))?;
+    Ok(vec![y, dx, dweight])
+}
+
+fn quantized_swiglu(device: &Device) -> Result<Vec<Tensor>> {
+    let mut random = Random::new(device);
+    let (x, dy) = (random.bf16(TOKENS, 160)?, random.bf16(TOKENS, 80)?);
+    let operand = |source, element| {
+        ops::Operand::new(source, ops::Quantizer { element, scaling: ops::Scaling::Measured, seen: None })
+    };
+    let y = operand(ops::Source::swiglu(x.clone()), ops::Element::E4M3);
+    let (dx, product) =
+        (operand(ops::Source::swiglu_grad(x, dy), ops::Element::E5M2), Tensor::zeros(device, DType::F32, 160, 80)?);
+    ops::quantized_weight_grad(&dx, &y, &product).map(|()| vec![product])
+}
+
+fn packed_weights(device: &Device) -> Result<Vec<Tensor>> {
+    let weight = Random::new(device).bf16(1, 48 * 48)?;
+    let square = |sharing: ops::Sharing| {
+        let (packing, own) = (ops::Packing { shape: [48, 48], sharing }, ops::Stretch { first: 0, values: &weight });
+        let scales = Tensor::zeros(device, sharing.scale_type(), 1, packing.scales())?;
+        let (bytes, y) =
+            (Tensor::empty(device, DType::U8, 1, weight.len())?, Tensor::zeros(device, DType::Bf16, 48, 48)?);
+        packing.measure(own, &scales)?;
+        packing.encode(own, &scales, &bytes)?;
+        let operand = packing.operand(&bytes.reshape(48, 48)?, &scales)?;
+        ops::quantized_linear(&operand, &operand, &y).map(|()| y)
+    };
+    [ops::Sharing::Whole, ops::Sharing::RowBlocks, ops::Sharing::ColumnBlocks].into_iter().map(square).collect()
+}
+
+fn bias(device: &Device) -> Result<Vec<Tensor>> {
+    let mut random = Random::new(device);
+    let (y, bias) = (random.bf16(TOKENS, 80)?, random.f32(1, 80, |x| x)?);
+    let dbias = gradient_of(&bias)?;
+    ops::add_bias(&bias, &y)?;
+    ops::add_column_sums(&y, &dbias)?;
+    Ok(vec![y, dbias])
+}
+
+fn scale_rows(device: &Device) -> Result<Vec<Tensor>> {
+    let mut random = Random::new(device);
+    Ok(vec![ops::scale_rows(&random.bf16(TOKENS, 80)?, &random.f32(TOKENS, 1, |x| x)?)?])
+}
+
+fn embedding(device: &Device) -> Result<Vec<Tensor>> {
+    let mut random = Random::new(device);
+    let (table, dy) = (random.bf16(64, 48)?, random.bf16(TOKENS, 48)?);
+    let dtable = gradient_of(&table)?;
+    let ids: Vec<i32> = ids(65).iter().map(|id| id - 1).collect();
+    ops::embed_backward(&dy, &ids, None, &dtable)?;
+    Ok(vec![ops::embed(&table, &ids)?, dtable])
+}
+
+fn norm(
+    device: &Device,
+    heads: usize,
+    width: usize,
+    centered: bool,
+    activation: Option<Activation>,
+) -> Result<Vec<Tensor>> {
+    let (mut random, cols) = (Random::new(device), heads * padded(width));
+    let (x, other, dy) = (random.bf16(TOKENS, cols)?, random.bf16(TOKENS, cols)?, random.bf16(TOKENS, cols)?);
+    let weight = random.f32(1, padded(width), |x| x)?;
+    let gate = activation.map(|activation| ops::Gate { z: &other, activation });
+    let (bias, dbias) = (centered.then_some(&weight), centered.then(|| gradient_of(&weight)).transpose()?);
+    let norm = ops::Norm { weight: &weight, weight_offset: 0.0, stored: padded(width), bias, width, eps: 1e-6, gate };
+    let (x, y) = if gate.is_some() { (x.clone(), norm.forward(&x)?) } else { norm.add_forward(&x, &other)? };
+    let (dx, dz, dweight) = (x.empty_like()?, gate.map(|_| x.empty_like()).transpose()?, gradient_of(&weight)?);
+    let bypass = gate.is_none().then_some(&other);
+    norm.backward(
+        &x,
+        &ops::NormGrads { dy: &dy, bypass, dx: &dx, dz: dz.as_ref(), dweight: &dweight, dbias: dbias.as_ref() },
+    )?;
+    Ok([y, dx, dweight].into_iter().chain(dz).chain(dbias).collect())
+}
+
+fn split_norm(device: &Device) -> Result<Vec<Tensor>> {
+    let mut random = Random::new(device);
+    let (x, dy, weight) = (random.bf16(TOKENS, 96)?, random.bf16(TOKENS, 96)?, random.f32(1, 96, |x| x)?);
+    let norm = ops::SplitNorm { weight: &weight, weight_offset: 1.0, width: 96, stored: 48, eps: 1e-6 };
+    let (squares, products) = (norm.squares(&x)?, norm.products(&x, &dy)?);
+    let (dx, dweight) = (x.empty_like()?, gradient_of(&weight)?);
+    norm.backward(&x, &dy, [&squares, &products], &dx, &dweight)?;
+    Ok(vec![norm.forward(&x, &squares)?, squares, products, dx, dweight])
+}
+
+fn swiglu(device: &Device) -> Result<Vec<Tensor>> {
+    let mut random = Random::new(device);
+    let (gate, up, dy) = (random.bf16(TOKENS, 48)?, random.bf16(TOKENS, 48)?, random.bf16(TOKENS, 48)?);
+    let (op, dgate, dup) = (
+        ops::Activate { activation: Activation::Silu, z: &gate, factor: Some(&up) },
+        dy.empty_like()?,
+        dy.empty_like()?,
+    );
+    op.backward(&dy, &dgate, Some(&dup))?;
+    Ok(vec![op.forward()?, dgate, dup])
+}
+
+fn swiglu_in_products(device: &Device) -> Result<Vec<Tensor>> {
+    let mut random = Random::new(device);
+    let (x, dy, z) = (random.bf16(TOKENS, 272)?, random.bf16(TOKENS, 272)?, random.bf16(TOKENS, 288)?);
+    let dz = ops::swiglu_input_grad(&dy, &random.weight(272, 144)?, &z)?;
+    ops::linear_swiglu(&x, &random.weight(288, 272)?).map(|[z, y]| vec![z, y, dz])
+}
+
+fn causal_conv(device: &Device) -> Result<Vec<Tensor>> {
+    let mut random = Random::new(device);
+    let (x, dy, weight) = (random.bf16(TOKENS, 48)?, random.bf16(TOKENS, 48)?, random.f32(48, 4, |x| x)?);
+    let (dx, dweight) = (x.empty_like()?, gradient_of(&weight)?);
+    let (history, dhistory) = (random.bf16(6, 48)?, Tensor::empty(device, DType::Bf16, 6, 48)?);
+    let positions: Vec<_> = [7..107, 0..50, 1..4, 0..147].into_iter().flatten().collect();
+    let sequences = &Sequences::continuing(device, LENGTH, &positions)?;
+    let conv = ops::CausalConv { weight: Some(&weight), bias: None, sequences, history: Some(&history) };
+    let grads = ops::ConvGrads { dx: &dx, dhistory: Some(&dhistory), dweight: Some(&dweight), dbias: None };
+    conv.backward(&x, &dy, &grads)?;
+    Ok(vec![conv.forward(&x)?, dx, dhistory, dweight])
+}
+
+fn gates(device: &Device) -> Result<Vec<Tensor>> {
+    let (mut random, heads) = (Random::new(device), 6);
+    let (x, upstream) = (random.bf16(TOKENS, padded(heads))?, random.f32(TOKENS, heads, |x| x)?);
+    let (a_log, dt_bias) = (random.f32(1, heads, |x| x)?, random.f32(1, heads, |x| x)?);
+    let (da, db, da_log, ddt_bias) = (x.empty_like()?, x.empty_like()?, gradient_of(&a_log)?, gradient_of(&dt_bias)?);
+    let decay = ops::Decay { a_log: &a_log, dt_bias: &dt_bias, lower_bound: None };
+    let beta = ops::Beta { heads, max: 2.0 };
+    decay.backward(&x, &upstream, &ops::DecayGrads { da: &da, da_log: &da_log, ddt_bias: &ddt_bias })?;
+    beta.backward(&x, &upstream, &db)?;
+    Ok(vec![decay.forward(&x)?, beta.forward(&x)?, da, db, da_log, ddt_bias])
+}
+
+fn delta_rule(device: &Device, dims: [usize; 2], per_channel: bool, recurrence: Recurrence) -> Result<Vec<Tensor>> {
+    let rule = DeltaRule { key_heads: 1, value_heads: 2, key_dim: dims[0], value_dim: dims[1], recurrence };
+    let (mut random, sequences) = (Random::new(device), sequences(device)?);
+    let inputs = random.delta_inputs(&rule, TOKENS, per_channel)?;
+    let (o, saved) = rule.forward(&inputs, &sequences)?;
+    let grads = inputs.empty_like()?;
+    rule.backward(&inputs, &sequences, &saved, &random.bf16(TOKENS, o.width())?, &grads)?;
+    let DeltaInputs { q, k, v, g, beta } = grads;
+    Ok(vec![o, q, k, v, g, beta])
+}
+
+/// A run in the middle of a document, long enough for a GPU to cut it again. It stands for its neighbours too.
+fn delta_runs(device: &Device, per_channel: bool) -> Result<Vec<Tensor>> {
+    let rule = DeltaRule { key_heads: 1, value_heads: 2, key_dim: 64, value_dim: 64, recurrence: Recurrence::Delta };
+    let (mut random, tokens) = (Random::new(device), 800);
+    let sequences = Sequences::continuing(device, tokens, &(1..).take(tokens).collect::<Vec<_>>())?;
+    let (inputs, d_o) = (random.delta_inputs(&rule, tokens, per_channel)?, random.bf16(tokens, 128)?);
+    let (states, grads) = (rule.zero_state(device, 1)?, inputs.empty_like()?);
+    let (summaries, prepared) = rule.summarize(&inputs, &sequences)?;
+    rule.fold(&summaries, &[0], &states)?;
+    let (o, saved) = rule.forward_from(&inputs, &sequences, prepared, &states)?;
+    rule.fold(&rule.summarize_backward(&inputs, &sequences, &saved, &d_o)?, &[0], &states)?;
+    rule.backward_from(&inputs, &sequences, &saved, &d_o, &states, &grads)?;
+    let DeltaInputs { q, k, v, g, beta } = grads;
+    Ok(vec![summaries, states, o, q, k, v, g, beta])
+}
+
+fn time_step(device: &Device) -> Result<Vec<Tensor>> {
+    let (mut random, heads) = (Random::new(device), 6);
+    let (a, upstream) = (random.bf16(TOKENS, padded(heads))?, random.f32(TOKENS, heads, |x| x)?);
+    let parameter = random.f32(1, heads, |x| x)?;
+    let (da, da_log, ddt_bias) = (a.empty_like()?, gradient_of(&parameter)?, gradient_of(&parameter)?);
+    let op = ops::TimeStep { a_log: &parameter, dt_bias: &parameter, limits: [0.0, f32::INFINITY] };
+    op.backward(&a, [&upstream; 2], &ops::DecayGrads { da: &da, da_log: &da_log, ddt_bias: &ddt_bias })?;
+    Ok(op.forward(&a)?.into_iter().chain([da, da_log, ddt_bias]).collect())
+}
+
+fn skip(device: &Device) -> Result<Vec<Tensor>> {
+    let mut random = Random::new(device);
+    let (x, other, dx) = (random.bf16(TOKENS, 96)?, random.bf16(TOKENS, 96)?, random.bf16(TOKENS, 96)?);
+    let weight = random.f32(1, 3, |x| x)?;
+    let (op, dweight) = (ops::Skip { weight: &weight, x: &x }, gradient_of(&weight)?);
+    op.backward(&other, &dx, &dweight)?;
+    Ok(vec![op.forward(&other)?, dx, dweight])
+}
+
+pub(crate) fn attention(device: &Device, key_dim: usize, value_dim: usize) -> Result<Vec<Tensor>> {
+    let op = ops::Attention { heads: 4, kv_heads: 2, key_dim, value_dim, scale: 0.125, window: Some(130) };
+    let (mut random, span) = (Random::new(device), ops::Span { queries: &sequences(device)?, offset: 0 });
+    let inputs = random.attention_inputs(&op, TOKENS)?;
+    let (out, grads) = (op.forward(&inputs, span)?, inputs.empty_like()?);
+    op.backward(&inputs, span, &out, &random.bf16(TOKENS, out.o.width())?, &grads)?;
+    Ok(vec![out.o, out.log_sum, grads.q, grads.k, grads.v])
+}
+
+fn rope(device: &Device) -> Result<Vec<Tensor>> {
+    let mut random = Random::new(device);
+    let (x, frequencies, sequences) = (random.bf16(TOKENS, 128)?, &random.f32(1, 16, f32::abs)?, &sequences(device)?);
+    let rope = ops::Rope { frequencies, stored: 64, first: 16, interleaved: false, scale: 1.0, sequences };
+    let dx = x.empty_like()?;
+    rope.backward(&x, &dx)?;
+    Ok(vec![rope.forward(&x)?, dx])
+}
+
+fn join_heads(device: &Device) -> Result<Vec<Tensor>> {
+    let (mut random, op) = (Random::new(device), ops::JoinHeads { heads: 3 });
+    let (own, shared) = (random.bf16(TOKENS, 96)?, random.bf16(TOKENS, 16)?);
+    let (y, down, dshared) = (op.forward(&own, &shared)?, own.empty_like()?, shared.empty_like()?);
+    op.backward(&random.bf16(TOKENS, y.width())?, &down, &dshared)?;
+    Ok(vec![y, down, dshared])
+}
+
+fn cross_entropy(device: &Device) -> Result<Vec<Tensor>> {
+    let vocab = 1000;
+    let (logits, total) = (Random::new(device).bf16(TOKENS, padded(vocab))?, Tensor::zeros(device, DType::F32, 1, 1)?);
+    let targets = Tensor::from_i32(device, &ids(vocab))?;
+    ops::CrossEntropy { vocab, gradient_scale: Some(0.5) }.run(&logits, &targets, &total)?;
+    Ok(vec![logits, total])
+}
+
+fn head(device: &Device) -> Result<Vec<Tensor>> {
+    let (mut random, op) = (Random::new(device), ops::CrossEntropy { vocab: 600, gradient_scale: Some(0.5) });
+    let (x, weight) = (random.bf16(TOKENS, 48)?, random.weight(padded(op.vocab), 48)?);
+    let (dx, dweight) = (Tensor::zeros(device, DType::Bf16, TOKENS, 48)?, gradient_of(&weight)?);
+    let (targets, total) = (Tensor::from_i32(device, &ids(op.vocab))?, Tensor::zeros(device, DType::F32, 1, 1)?);
+    op.run_with_head(&ops::Head { x: &x, weight: &weight, dx: &dx, dweight: &dweight }, &targets, &total)?;
+    Ok(vec![dx, dweight, total])
+}
+
+fn split_cross_entropy(device: &Device) -> Result<Vec<Tensor>> {
+    let (mut random, op) = (Random::new(device), ops::CrossEntropy { vocab: 500, gradient_scale: Some(0.5) });
+    let (logits, log_sums) = (random.bf16(TOKENS, padded(op.vocab))?, random.f32(2, TOKENS, |x| x + 6.0)?);
+    let total = Tensor::zeros(device, DType::F32, 1, 1)?;
+    op.log_sums(&logits, &log_sums.rows(1..2)?)?;
+    op.run_part(&logits, op.vocab, &log_sums, &Tensor::from_i32(device, &ids(2 * op.vocab))?, &total)?;
+    Ok(vec![logits, log_sums, total])
+}
+
+fn adamw(device: &Device) -> Result<Vec<Tensor>> {
+    let mut random = Random::new(device);
+    let (grad, master) = (random.f32(1, 4096, |x| x)?, random.f32(1, 4096, |x| x)?);
+    let (first, second, weights) = (gradient_of(&grad)?, gradient_of(&grad)?, random.bf16(1, 4096)?);
+    let norm_squared = Tensor::zeros(device, DType::F32, 1, 1)?;
+    ops::add_sum_of_squares(&grad, &norm_squared)?;
+    let adamw = ops::AdamW { lr: 0.5, betas: [0.9, 0.95], eps: 1e-8, weight_decay: 0.1, clip: 1.0, step: 1 };
+    let state = ops::Moments { master: &master, first: &first, second: &second };
+    adamw.update(&grad, &norm_squared, &state, Some(&weights))?;
+    Ok(vec![norm_squared, master, first, second, weights])
+}

@@ -1,0 +1,73 @@
+//! Trying a GPU's own MXFP8 products against the exact path, before anything relies on them.
+
+use crate::ops::{Operand, quantized_input_grad, quantized_linear, quantized_weight_grad};
+use crate::quantize::{Element, Quantizer, Rule, Scaling};
+use crate::check::random::Random;
+use crate::check::self_check::distance;
+use crate::{DType, Device, Error, Result, Tensor};
+
+/// Tokens, inputs and outputs: several tiles of scales each way, and no whole number of blocks.
+const SIZES: [usize; 3] = [301, 176, 144];
+/// Another order of summation explains this much. Scales that are read in another layout give far more.
+const TOLERANCE: f64 = 3e-3;
+
+impl Device {
+    /// Turns on a GPU's MXFP8 GEMMs, if it has any. If they fail a check against the exact path, that path stays in use.
+    pub fn enable_mxfp8(&self) -> Result<()> {
+        self.as_gpu().map_or(Ok(()), |gpu| gpu.enable_mxfp8(|| check_native_mxfp8(self)))
+    }
+}
+
+/// Fails unless all three products of block-scaled bytes match those through bf16. It waits for the device.
+fn check_native_mxfp8(device: &Device) -> Result<()> {
+    for (native, exact) in products(device, true)?.iter().zip(&products(device, false)?) {
+        let error = distance(native, exact)?;
+        if error.is_nan() || error > TOLERANCE {
+            return Err(Error::Unavailable(format!("a product is off by {error:.1e} of its size")));
+        }
+    }
+    Ok(())
+}
+
+fn products(device: &Device, coded: bool) -> Result<[Tensor; 3]> {
+    let ([tokens, inputs, outputs], mut random) = (SIZES, Random::new(device));
+    let mut operand = |rows, cols| {
+        // With a long tail, neighbouring blocks get different scales.
+        let x = random.f32(rows, cols, |x| x.powi(3))?;
+        let quantizer = Quantizer { element: Element::E4M3, scaling: Scaling::Blocks(Rule::RoundUp), seen: None };
+        Operand::of_copies(&x.into(), &quantizer, coded)
+    };
+    let (x, weight, dy) = (operand(tokens, inputs)?, operand(outputs, inputs)?, operand(tokens, outputs)?);
+    let [y, dx] = [outputs, inputs].map(|width| Tensor::zeros(device, DType::Bf16, tokens, width));
+    let (y, dx, dweight) = (y?, dx?, Tensor::zeros(device, DType::F32, outputs, inputs)?);
+    quantized_linear(&x, &weight, &y)?;
+    quantized_input_grad(&dy, &weight, &dx)?;
+    // The second sum shows whether the first is kept.
+    (0..2).try_for_each(|_| quantized_weight_grad(&dy, &x, &dweight))?;
+    Ok([y, dx, dweight])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_cpu_passes_and_a_device_that_computes_nothing_fails() {
+        check_native_mxfp8(&Device::cpu()).unwrap();
+        assert!(check_native_mxfp8(&Device::meta()).is_err());
+    }
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn gpu_uses_native_mxfp8_only_after_passing() -> Result<()> {
+        let device = Device::gpu(0)?;
+        assert!(!device.multiplies_mxfp8());
+        device.enable_mxfp8()?;
+        // The emulator reads scales as NVIDIA documents them, though it stands for a GPU that cannot.
+        let (check, is_emulated) = (check_native_mxfp8(&device), device.name() == "emulated GPU");
+        assert_eq!(check.is_ok(), device.multiplies_mxfp8() || is_emulated, "{check:?}");
+        // A refusal leaves the exact path working.
+        assert!(products(&device, false)?[0].to_f32()?.iter().any(|&y| y > 1.0));
+        Ok(())
+    }
+}

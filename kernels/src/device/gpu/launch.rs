@@ -1,0 +1,184 @@
+//! Launching a kernel on whichever device stands for a GPU.
+
+use super::{Program, Vendor};
+use crate::{DType, Device, Error, Result, Tensor};
+
+/// The side of a tile in `tile.cuh`.
+pub(crate) const TILE: usize = 16;
+/// The threads that multiply together in `hopper_warpgroup.cuh`, and the rows of their product.
+pub(crate) const WARPGROUP: usize = 128;
+pub(crate) const GROUP_ROWS: usize = 4 * TILE;
+
+/// What a GPU offers a kernel.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Limits {
+    pub vendor: Vendor,
+    /// Multiprocessors.
+    pub processors: usize,
+    /// The lanes of a warp: `WARP` in a kernel. AMD's have 64, and are also called waves.
+    pub warp: usize,
+    /// The most shared memory that one block may have.
+    pub shared_bytes: usize,
+    /// Whether it runs `hopper_instructions.cuh`. Earlier and later GPUs do not.
+    pub hopper: bool,
+    /// Whether it has FP8 tensor cores.
+    pub fp8: bool,
+    /// Whether they take a scale for each block.
+    pub mxfp8: bool,
+    /// Whether its FP8 formats are the FNUZ ones, as on MI300.
+    pub fnuz: bool,
+}
+
+impl Limits {
+    pub const H100: Self = Self {
+        vendor: Vendor::Nvidia,
+        processors: 132,
+        warp: 32,
+        shared_bytes: 227 << 10,
+        hopper: true,
+        fp8: true,
+        mxfp8: false,
+        fnuz: false,
+    };
+    pub const MI300X: Self = Self {
+        vendor: Vendor::Amd,
+        processors: 304,
+        warp: 64,
+        shared_bytes: 64 << 10,
+        hopper: false,
+        fp8: true,
+        mxfp8: false,
+        fnuz: true,
+    };
+    pub const MI355X: Self =
+        Self { processors: 256, shared_bytes: 160 << 10, mxfp8: true, fnuz: false, ..Self::MI300X };
+
+    /// Whether kernels are compiled with `WIDE_WAVES`, for AMD's instructions and tiles.
+    pub fn wide_waves(&self) -> bool {
+        self.warp == 64
+    }
+
+    /// How many blocks with this much shared memory fit on a multiprocessor. The system keeps 1 KiB for each.
+    pub fn resident_blocks(&self, shared_bytes: usize) -> usize {
+        (self.shared_bytes + 1024) / (shared_bytes + 1024)
+    }
+}
+
+/// The shape of a launch. Grids have one dimension, the only one that reaches 2³¹ blocks.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Grid {
+    pub blocks: usize,
+    pub threads: usize,
+    /// Dynamic shared memory. It must be the same in every launch of one kernel of a program.
+    pub shared_bytes: usize,
+}
+
+impl Grid {
+    pub fn new(blocks: usize, threads: usize) -> Self {
+        Self { blocks, threads, shared_bytes: 0 }
+    }
+
+    /// At least one thread for each of `items`, in blocks of `DEFAULT_THREADS` (see `common.cuh`).
+    pub fn covering(items: usize) -> Self {
+        Self::new(items.div_ceil(256), 256)
+    }
+}
+
+/// The bytes of one parameter of a kernel. The largest is a tensor map.
+#[derive(Clone, Copy)]
+#[repr(C, align(16))]
+pub(crate) struct Argument {
+    /// First, so that a pointer to the argument points to it.
+    value: [u8; Self::BYTES],
+    /// The size of the tensor that it stands for, if any.
+    tensor_bytes: usize,
+}
+
+impl Argument {
+    const BYTES: usize = 128;
+
+    pub(super) fn of<T: bytemuck::Pod>(value: T) -> Self {
+        const { assert!(size_of::<T>() <= Self::BYTES) };
+        let mut bytes = [0; Self::BYTES];
+        bytes[..size_of::<T>()].copy_from_slice(bytemuck::bytes_of(&value));
+        Self { value: bytes, tensor_bytes: 0 }
+    }
+}
+
+/// A `Matrix<T>`. Its address comes first, so it also serves as a `T*`.
+impl From<&Tensor> for Argument {
+    fn from(tensor: &Tensor) -> Self {
+        Self { tensor_bytes: tensor.bytes(), ..Self::of([tensor.address(), tensor.stride() as u64]) }
+    }
+}
+
+/// Null where there is no tensor.
+impl From<Option<&Tensor>> for Argument {
+    fn from(tensor: Option<&Tensor>) -> Self {
+        tensor.map_or(Self::of(0_u64), Self::from)
+    }
+}
+
+/// An `i64`, or an `int` if it is known to fit.
+impl From<usize> for Argument {
+    fn from(value: usize) -> Self {
+        Self::of(value as u64)
+    }
+}
+
+impl From<f32> for Argument {
+    fn from(value: f32) -> Self {
+        Self::of(value)
+    }
+}
+
+/// A struct of four `int`s, which are known to fit.
+impl From<[usize; 4]> for Argument {
+    fn from(values: [usize; 4]) -> Self {
+        Self::of(values.map(|value| value as u32))
+    }
+}
+
+/// A kernel's arguments, in the order of its parameters.
+macro_rules! arguments {
+    ($($value:expr),* $(,)?) => { &[$($crate::device::gpu::Argument::from($value)),*] };
+}
+pub(crate) use arguments;
+
+impl Program {
+    /// Queues this program's `kernel`. The meta device only notes it.
+    pub fn launch(&self, device: &Device, kernel: &'static str, grid: Grid, arguments: &[Argument]) -> Result<()> {
+        let (needed, offered) = (grid.shared_bytes, device.limits().shared_bytes);
+        if needed > offered {
+            let fault = format!("{kernel} needs {needed} bytes of shared memory, and this GPU has {offered}");
+            return Err(Error::Unavailable(format!("{fault}: use smaller heads")));
+        }
+        let program = self;
+        #[cfg(test)]
+        let program = &program.with_emulated_waves(device.limits());
+        match device {
+            Device::Gpu(gpu) if grid.blocks > 0 => return gpu.launch(program, kernel, grid, arguments),
+            Device::Meta(meta) => meta.record(program, kernel, grid, arguments.iter().map(|it| it.tensor_bytes).sum()),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// The program for an NVIDIA GPU that stands in for AMD's 64-lane waves. AMD's own compiler needs no define.
+    #[cfg(test)]
+    fn with_emulated_waves(&self, limits: Limits) -> Self {
+        let mut program = self.clone();
+        program.defines.extend((limits.wide_waves() && limits.vendor == Vendor::Nvidia).then_some(("WIDE_WAVES", 1)));
+        program
+    }
+}
+
+/// The size of `Rows` in `tile.cuh`.
+pub(crate) fn rows_bytes(rows: usize, cols: usize) -> usize {
+    rows * (cols + 8) * 2
+}
+
+/// Memory whose layout only kernels know: `count` records of `bytes` each.
+pub(crate) fn records(device: &Device, count: usize, bytes: usize) -> Result<Tensor> {
+    Tensor::empty(device, DType::F32, count, bytes.div_ceil(4))
+}

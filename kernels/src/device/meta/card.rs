@@ -1,0 +1,50 @@
+//! The GPUs that a meta device can stand in for.
+
+use crate::device::gpu::Limits;
+
+/// A kind of GPU, with its vendor's figures. Rates are per second, and those of products are for dense matrices.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Card {
+    /// What its driver offers, in bytes.
+    pub memory: u64,
+    /// The bandwidth of that memory.
+    pub bytes_per_s: f64,
+    /// In products of bf16.
+    pub bf16_flops: f64,
+    /// In products of eight bits.
+    pub fp8_flops: f64,
+    pub(crate) limits: Limits,
+}
+
+impl Card {
+    /// NVIDIA's H100 SXM.
+    pub const H100: Self = Self {
+        memory: 81_000 << 20,
+        bytes_per_s: 3.35e12,
+        bf16_flops: 989e12,
+        fp8_flops: 1979e12,
+        limits: Limits::H100,
+    };
+    /// NVIDIA's H200 SXM.
+    pub const H200: Self = Self { memory: 139 << 30, bytes_per_s: 4.8e12, ..Self::H100 };
+    /// NVIDIA's B200.
+    pub const B200: Self = Self {
+        memory: 178 << 30,
+        bytes_per_s: 7.7e12,
+        bf16_flops: 2250e12,
+        fp8_flops: 4500e12,
+        limits: Limits { processors: 148, hopper: false, mxfp8: true, ..Limits::H100 },
+    };
+    /// AMD's MI300X.
+    pub const MI300X: Self = Self {
+        memory: 191 << 30,
+        bytes_per_s: 5.3e12,
+        bf16_flops: 1307e12,
+        fp8_flops: 2615e12,
+        limits: Limits::MI300X,
+    };
+    /// AMD's MI355X.
+    pub const MI355X: Self =
+        Self { memory: 287 << 30, bytes_per_s: 8e12, bf16_flops: 2517e12, fp8_flops: 5033e12, limits: Limits::MI355X };
+}

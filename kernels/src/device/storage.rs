@@ -1,0 +1,69 @@
+//! The memory behind a tensor and its views.
+
+use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, TryLockError};
+
+use crate::device::pool::Block;
+use crate::{Device, Error, Result};
+
+pub(crate) struct Storage {
+    pub device: Device,
+    memory: Memory,
+}
+
+enum Memory {
+    /// Words of four bytes, whatever the dtype, so that ops work on f32 in place.
+    Host(RwLock<Vec<f32>>),
+    Pooled(Block),
+}
+
+impl Storage {
+    pub fn new(device: &Device, bytes: usize) -> Result<Self> {
+        let memory = match device {
+            Device::Cpu(cpu) => Memory::Host(RwLock::new(cpu.heap.take(bytes.div_ceil(4))?)),
+            Device::Gpu(gpu) => Memory::Pooled(gpu.allocate(bytes)?),
+            Device::Meta(meta) => Memory::Pooled(meta.allocate(bytes)),
+        };
+        Ok(Self { device: device.clone(), memory })
+    }
+
+    /// Where the memory starts on its GPU; zero on other devices.
+    pub fn address(&self) -> u64 {
+        match self.memory {
+            Memory::Host(_) => 0,
+            Memory::Pooled(block) => block.address,
+        }
+    }
+
+    pub fn read(&self) -> Result<RwLockReadGuard<'_, Vec<f32>>> {
+        granted(self.words()?.try_read())
+    }
+
+    pub fn write(&self) -> Result<RwLockWriteGuard<'_, Vec<f32>>> {
+        granted(self.words()?.try_write())
+    }
+
+    fn words(&self) -> Result<&RwLock<Vec<f32>>> {
+        match &self.memory {
+            Memory::Host(words) => Ok(words),
+            Memory::Pooled(_) => Err(Error::argument("host access", format!("the tensor is on {:?}", self.device))),
+        }
+    }
+}
+
+/// Never waits for the lock: its holder is the same op, and waiting would hang.
+fn granted<Guard>(attempt: Result<Guard, TryLockError<Guard>>) -> Result<Guard> {
+    attempt.map_err(|_| Error::argument("host access", "a tensor is written while a view of its buffer is in use"))
+}
+
+impl Drop for Storage {
+    fn drop(&mut self) {
+        match (&self.device, &mut self.memory) {
+            (Device::Cpu(cpu), Memory::Host(words)) => {
+                cpu.heap.give_back(std::mem::take(words.get_mut().unwrap_or_else(PoisonError::into_inner)));
+            }
+            (Device::Gpu(gpu), Memory::Pooled(block)) => gpu.free(*block),
+            (Device::Meta(meta), Memory::Pooled(block)) => meta.free(*block),
+            _ => {}
+        }
+    }
+}
