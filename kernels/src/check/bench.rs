@@ -3,8 +3,8 @@
 use std::time::Instant;
 
 use crate::check::cases::experts::{Mixture, Mlp};
-use crate::ops::{Attention, DeltaRule, Recurrence, Sequences, Span};
 use crate::check::random::Random;
+use crate::ops::{Attention, DeltaRule, Recurrence, Sequences, Span};
 use crate::{Device, KernelTime, Result};
 
 /// A benchmark of one op. The delta rule's includes the L2 norms, and takes the log decay and β as given.

@@ -1,9 +1,9 @@
 //! Trying a GPU's own MXFP8 products against the exact path, before anything relies on them.
 
-use crate::ops::{Operand, quantized_input_grad, quantized_linear, quantized_weight_grad};
-use crate::quantize::{Element, Quantizer, Rule, Scaling};
 use crate::check::random::Random;
 use crate::check::self_check::distance;
+use crate::ops::{Operand, quantized_input_grad, quantized_linear, quantized_weight_grad};
+use crate::quantize::{Element, Quantizer, Rule, Scaling};
 use crate::{DType, Device, Error, Result, Tensor};
 
 /// Tokens, inputs and outputs: several tiles of scales each way, and no whole number of blocks.

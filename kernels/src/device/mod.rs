@@ -14,11 +14,11 @@ mod transfer;
 
 use std::sync::Arc;
 
-use crate::Result;
 use self::gpu::{Gpu, Limits, Vendor};
 use self::heap::Heap;
 use self::meta::Meta;
 use self::timeline::Timeline;
+use crate::Result;
 
 /// One rank's device. Clones are handles to the same device.
 #[derive(Clone)]

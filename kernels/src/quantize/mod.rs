@@ -11,11 +11,11 @@ mod source;
 mod tests;
 
 pub use self::element::Rule;
-pub use crate::device::dtype::Element;
 pub use self::packing::{Packing, Sharing, Stretch};
 use self::scales::ScaleLayout;
 pub use self::source::Source;
 pub(crate) use self::source::{Normed, Producer, Softmax};
+pub use crate::device::dtype::Element;
 use crate::validate::Check;
 use crate::{DType, Device, Result, Tensor, padded};
 

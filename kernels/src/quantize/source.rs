@@ -5,8 +5,8 @@ use std::ops::Range;
 use super::BLOCK;
 use crate::device::cpu::scalar::exp;
 use crate::device::cpu::{fill_rows, read};
-use crate::validate::Check;
 use crate::ops::{Norm, halves, swiglu, swiglu_grad};
+use crate::validate::Check;
 use crate::{DType, Result, Tensor};
 
 /// So that a padded side fits an `int`.

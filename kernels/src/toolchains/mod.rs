@@ -8,10 +8,10 @@ use std::path::Path;
 
 use rayon::prelude::*;
 
+use crate::check::cases;
 use crate::device::gpu::vendor::Compiler;
 use crate::device::gpu::{Limits, Program};
 use crate::device::meta::Meta;
-use crate::check::cases;
 use crate::{Device, Vendor};
 
 /// A meta device that has run all of `self_check`'s cases.

@@ -1,8 +1,8 @@
 //! A layer of experts made of the ops that a model runs, and the dense MLP with the same arithmetic.
 
 use super::{LENGTH, TOKENS, gradient_of};
-use crate::ops::{self, Groups, Permutation, Router, Routes, Scoring};
 use crate::check::random::Random;
+use crate::ops::{self, Groups, Permutation, Router, Routes, Scoring};
 use crate::{DType, Device, Result, Tensor, padded};
 
 /// A SwiGLU MLP, or one for each expert.

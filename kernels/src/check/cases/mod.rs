@@ -2,8 +2,8 @@
 
 pub(crate) mod experts;
 
-use crate::ops::{self, Activation, DeltaInputs, DeltaRule, Recurrence, Sequences};
 use crate::check::random::Random;
+use crate::ops::{self, Activation, DeltaInputs, DeltaRule, Recurrence, Sequences};
 use crate::{DType, Device, Result, Tensor, padded};
 
 /// Runs an op forward and backward in bf16, and returns every result.

@@ -50,14 +50,14 @@ pub(crate) enum Update {
 }
 
 /// Updates `out` with `a b`, on this thread.
-pub(crate) fn multiply(out: MatrixMut, update: Update, a: Operand, b: Operand) {
+pub(crate) fn matmul(out: MatrixMut, update: Update, a: Operand, b: Operand) {
     let [rows, cols] = out.shape();
     // SAFETY: the block is all of `out`, and there is no other.
     unsafe { Product::new(out, update, a, b).block(0..rows, 0..cols, Parallelism::None) }
 }
 
 /// As [`multiply`], on all cores.
-pub(crate) fn multiply_in_parallel(out: MatrixMut, update: Update, a: Operand, b: Operand) {
+pub(crate) fn matmul_in_parallel(out: MatrixMut, update: Update, a: Operand, b: Operand) {
     let [rows, cols] = out.shape();
     let across = cols.div_ceil(BLOCK[1]).max(1);
     // A small result is cut into four blocks if it has the rows for that.

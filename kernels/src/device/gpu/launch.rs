@@ -7,7 +7,7 @@ use crate::{DType, Device, Error, Result, Tensor};
 pub(crate) const TILE: usize = 16;
 /// The threads that multiply together in `hopper_warpgroup.cuh`, and the rows of their product.
 pub(crate) const WARPGROUP: usize = 128;
-pub(crate) const GROUP_ROWS: usize = 4 * TILE;
+pub(crate) const WGMMA_M: usize = 4 * TILE;
 
 /// What a GPU offers a kernel.
 #[derive(Clone, Copy, Debug)]

@@ -12,14 +12,14 @@ pub(crate) mod vendor;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use kernels::Kernels;
-pub(crate) use launch::{Argument, GROUP_ROWS, Grid, Limits, TILE, WARPGROUP, arguments, records, rows_bytes};
+pub(crate) use launch::{Argument, Grid, Limits, TILE, WARPGROUP, WGMMA_M, arguments, records, rows_bytes};
 pub(crate) use program::{Program, Source, source};
 pub use self_check_stamp::SelfCheckStamp;
 use staging::Staging;
-pub(crate) use tensor_map::{head_boxes, run_boxes, stack_boxes};
-pub(crate) use vendor::{Fp8Scales, Matmul, MatmulInput, PinnedBuffer};
+pub(crate) use tensor_map::{head_tensor_map, ragged_tensor_map, stacked_tensor_map};
 use vendor::{Blas, Card, Context};
 pub use vendor::{Event, Stream, Vendor};
+pub(crate) use vendor::{Fp8Scales, Matmul, MatmulInput, PinnedBuffer};
 
 use crate::device::pool::{Block, Pool};
 use crate::device::timeline::Timeline;

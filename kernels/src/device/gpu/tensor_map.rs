@@ -1,4 +1,4 @@
-//! Describing tensors to Hopper's copy engine.
+//! TMA tensor maps, as kernel arguments. A box is the block of elements that one TMA copy moves.
 
 use super::Argument;
 use super::vendor::TensorMap;
@@ -7,36 +7,43 @@ use crate::{Device, Result, Tensor};
 /// The width of a box: a panel of `Swizzled`, in `hopper_warpgroup.cuh`.
 const PANEL_BYTES: usize = 128;
 
-/// The `TensorMap` from which `Swizzled::fetch` copies one head of `tokens` tokens. `tensor` is an activation in bf16.
-pub(crate) fn head_boxes(tensor: &Tensor, sequences: usize, heads: usize, tokens: usize) -> Result<Argument> {
-    let (length, channels, stride) = (tensor.height() / sequences, tensor.width() / heads, stride(tensor));
-    let (sizes, strides) = ([channels, heads, length, sequences], [channels, stride, stride * length]);
-    encode(tensor, sizes, strides, [1, tokens])
+/// The tensor map through which `Swizzled::tma_load_head` loads one head of `tokens` tokens of a bf16 activation.
+pub(crate) fn head_tensor_map(tensor: &Tensor, sequences: usize, heads: usize, tokens: usize) -> Result<Argument> {
+    let length = tensor.height() / sequences;
+    let channels = tensor.width() / heads;
+    let stride = stride(tensor);
+    encode(tensor, [channels, heads, length, sequences], [channels, stride, stride * length], [1, tokens])
 }
 
-/// For boxes of this `height` in the first `rows` rows of each of some stacked `matrices`, by column, row and matrix.
-pub(crate) fn stack_boxes(tensor: &Tensor, matrices: usize, rows: usize, height: usize) -> Result<Argument> {
-    let (stride, apart) = (stride(tensor), tensor.height() / matrices * stride(tensor));
-    encode(tensor, [tensor.width(), rows, matrices, 1], [stride, apart, apart], [height, 1])
+/// A tensor map of the first `rows` rows of each of some stacked `matrices`, indexed by column, row and matrix.
+/// Its boxes have `height` rows.
+pub(crate) fn stacked_tensor_map(tensor: &Tensor, matrices: usize, rows: usize, height: usize) -> Result<Argument> {
+    let stride = stride(tensor);
+    let matrix_stride = tensor.height() / matrices * stride;
+    encode(tensor, [tensor.width(), rows, matrices, 1], [stride, matrix_stride, matrix_stride], [height, 1])
 }
 
-/// For boxes that are cut short at any row. With L = 2³⁰, place (y, z, L) is row `y + z − L`, and y ends at L. So the
-/// box at (L − n, r + n, L) has the n rows from r on, and its others lie outside.
+/// A tensor map for ragged groups of rows, whose boxes can be cut short at any row. With L = 2³⁰, coordinates (y, z, L)
+/// are row `y + z − L`, and y ends at L. So the box at (L − n, r + n, L) has the n rows from r on, and its other rows
+/// are out of bounds.
 ///
-/// The last stride subtracts those L rows, as addresses wrap at 2⁶⁴. A load can fault if a map starts before its tensor.
-pub(crate) fn run_boxes(tensor: &Tensor, height: usize) -> Result<Argument> {
-    let (sizes, stride) = ([tensor.width(), 1 << 30, 0x7fff_0000, 0x7fff_0000], stride(tensor));
+/// The last stride subtracts those L rows, as addresses wrap at 2⁶⁴.
+/// A load can fault if a map starts before its tensor.
+pub(crate) fn ragged_tensor_map(tensor: &Tensor, height: usize) -> Result<Argument> {
+    let sizes = [tensor.width(), 1 << 30, 0x7fff_0000, 0x7fff_0000];
+    let stride = stride(tensor);
     encode(tensor, sizes, [stride, stride, (1 << 34) - stride], [height, 1])
 }
 
-/// A single row may have any stride.
+/// The row stride to give TMA. A tensor of one row may carry any stride, which TMA could refuse.
 fn stride(tensor: &Tensor) -> usize {
     if tensor.is_dense() { tensor.width() } else { tensor.stride() }
 }
 
-/// A box has `inner` entries of its second and third dimensions.
+/// Encodes a tensor map whose box is one panel wide, and has `inner` entries of the second and third dimensions.
 fn encode(tensor: &Tensor, sizes: [usize; 4], strides: [usize; 3], inner: [usize; 2]) -> Result<Argument> {
-    let (Device::Gpu(gpu), dtype) = (tensor.device(), tensor.dtype()) else { return Ok(tensor.into()) };
+    let Device::Gpu(gpu) = tensor.device() else { return Ok(tensor.into()) };
+    let dtype = tensor.dtype();
     let address = tensor.address();
     let map =
         TensorMap { address, dtype, sizes, strides, box_sizes: [PANEL_BYTES / dtype.size(), inner[0], inner[1], 1] };

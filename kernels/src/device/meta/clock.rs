@@ -14,7 +14,7 @@ const EXPOSED_FUSED_WRITES: f64 = 0.8;
 
 /// What any kernel, and any product, takes to start and to drain, on the device and on the host.
 const KERNEL: Overhead = Overhead { device_s: 3.2e-6, host_s: 4.3e-6 };
-const PRODUCT: Overhead = Overhead { device_s: 6e-6, host_s: 15e-6 };
+const LIBRARY_GEMM: Overhead = Overhead { device_s: 6e-6, host_s: 15e-6 };
 /// How long the device idles when the host has waited for it.
 const ROUND_TRIP_S: f64 = 40e-6;
 
@@ -41,7 +41,7 @@ pub struct Usage {
 
 /// Which code multiplies.
 #[derive(Clone, Copy)]
-pub(crate) enum Multiplier {
+pub(crate) enum GemmKernel {
     LibraryBf16,
     LibraryFp8,
     /// A kernel of ours, in the card's tier.
@@ -55,8 +55,8 @@ pub(crate) enum Multiplier {
 pub(crate) enum Cost {
     /// Reads and writes so many bytes.
     Bytes(usize),
-    Products {
-        by: Multiplier,
+    Gemm {
+        kernel: GemmKernel,
         flops: f64,
         read: usize,
         written: usize,
@@ -88,18 +88,18 @@ impl Clock {
         let moving = |bytes: usize| bytes as f64 / (BANDWIDTH * bytes_per_s);
         self.usage.busy_s += match cost {
             Cost::Bytes(bytes) => moving(bytes),
-            Cost::Products { by, flops, read, written } => {
-                let rate = match by {
-                    Multiplier::LibraryBf16 => LIBRARY_BF16 * bf16_flops,
-                    Multiplier::LibraryFp8 => LIBRARY_FP8 * fp8_flops,
-                    Multiplier::Own | Multiplier::Fused => {
+            Cost::Gemm { kernel, flops, read, written } => {
+                let rate = match kernel {
+                    GemmKernel::LibraryBf16 => LIBRARY_BF16 * bf16_flops,
+                    GemmKernel::LibraryFp8 => LIBRARY_FP8 * fp8_flops,
+                    GemmKernel::Own | GemmKernel::Fused => {
                         bf16_flops * if limits.hopper { HOPPER_TIER } else { PORTABLE_TIER }
                     }
                 };
-                if matches!(by, Multiplier::LibraryBf16 | Multiplier::LibraryFp8) {
-                    self.start(PRODUCT);
+                if matches!(kernel, GemmKernel::LibraryBf16 | GemmKernel::LibraryFp8) {
+                    self.start(LIBRARY_GEMM);
                 }
-                let exposed = if matches!(by, Multiplier::Fused) { EXPOSED_FUSED_WRITES } else { EXPOSED_WRITES };
+                let exposed = if matches!(kernel, GemmKernel::Fused) { EXPOSED_FUSED_WRITES } else { EXPOSED_WRITES };
                 (flops / rate + exposed * moving(written)).max(moving(read.saturating_add(written)))
             }
         };

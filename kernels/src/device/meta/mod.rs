@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex};
 pub use self::card::Card;
 use self::clock::Clock;
 pub use self::clock::Usage;
-pub(crate) use self::clock::{Cost, Multiplier};
+pub(crate) use self::clock::{Cost, GemmKernel};
 use crate::device::gpu::{Grid, Limits, Program};
 use crate::device::pool::{Block, Pool};
 use crate::{Device, lock};

@@ -5,8 +5,8 @@ mod gpu;
 #[cfg(test)]
 mod tests;
 
-use crate::validate::Check;
 use crate::device::meta::Cost;
+use crate::validate::Check;
 use crate::{Result, Tensor};
 
 /// One step of AdamW with decoupled weight decay.

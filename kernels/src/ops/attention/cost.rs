@@ -2,7 +2,7 @@
 
 use super::Shape;
 use super::gpu::{Launch, Pass};
-use crate::device::meta::{Cost, Multiplier};
+use crate::device::meta::{Cost, GemmKernel};
 
 /// The softmax between a pass's products takes as long as so many more channels in each would.
 const SOFTMAX_CHANNELS: usize = 14;
@@ -28,7 +28,7 @@ impl Launch<'_> {
         let longest = (device.limits().processors * BLOCK_TOKENS) as f64 * streamed as f64;
         let [q, k, v] = [&self.inputs.q, &self.inputs.k, &self.inputs.v].map(|tensor| tensor.bytes());
         let flops = 2.0 * channels as f64 * all.max(longest);
-        Cost::Products { by: Multiplier::Own, flops, read: q + k + v, written: q }
+        Cost::Gemm { kernel: GemmKernel::Own, flops, read: q + k + v, written: q }
     }
 }
 

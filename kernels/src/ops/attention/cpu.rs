@@ -7,7 +7,7 @@ use rayon::prelude::*;
 use super::{Attended, AttentionInputs, Shape};
 use crate::device::cpu::scalar::exp;
 use crate::device::cpu::{Input, Matrix, MatrixMut, Operand, Rows, Update};
-use crate::device::cpu::{dot, edit, fill_rows, lanes, largest, multiply, read, sum_by, vectorised};
+use crate::device::cpu::{dot, edit, fill_rows, lanes, largest, matmul, read, sum_by, vectorised};
 use crate::{Result, Tensor};
 
 const QUERY_BLOCK: usize = 64;
@@ -219,10 +219,10 @@ fn cut(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
 /// `a bᵀ`.
 fn pair_products(a: Matrix, b: Matrix) -> Vec<f32> {
     let mut products = vec![0.0; a.shape()[0] * b.shape()[0]];
-    multiply(MatrixMut::dense(&mut products, b.shape()[0]), Update::Set, a.plain(), b.transposed());
+    matmul(MatrixMut::dense(&mut products, b.shape()[0]), Update::Set, a.plain(), b.transposed());
     products
 }
 
 fn add_product(sum: &mut [f32], a: Operand, b: Matrix) {
-    multiply(MatrixMut::dense(sum, b.shape()[1]), Update::Add, a, b.plain());
+    matmul(MatrixMut::dense(sum, b.shape()[1]), Update::Add, a, b.plain());
 }

@@ -8,8 +8,8 @@ mod portable;
 #[cfg(test)]
 mod tests;
 
-use crate::validate::Check;
 use super::{MAX_HEAD_DIM, Sequences};
+use crate::validate::Check;
 use crate::{DType, Result, Tensor, padded};
 
 /// `o = softmax(scale · q kᵀ) v`, where a query sees itself and the earlier tokens of its document and window.

@@ -40,5 +40,4 @@ impl Tensor {
             DType::I32 | DType::U8 => Err(Error::argument("to_f32", format!("{self:?} holds no floats"))),
         }
     }
-
 }

@@ -9,9 +9,9 @@ mod tests;
 
 pub use self::head::Head;
 use super::Source;
-use crate::validate::Check;
-use crate::quantize::{Producer, Softmax};
 use crate::device::meta::Cost;
+use crate::quantize::{Producer, Softmax};
+use crate::validate::Check;
 use crate::{DType, Error, Result, Tensor, padded};
 
 /// Softmax cross-entropy over the first `vocab` columns of logits `[tokens, padded(vocab)]`.

@@ -2,7 +2,7 @@ use rayon::prelude::*;
 
 use super::{Pass, Product};
 use crate::Result;
-use crate::device::cpu::{Update, edit, multiply_in_parallel, read};
+use crate::device::cpu::{Update, edit, matmul_in_parallel, read};
 
 pub(super) fn run(product: &Product) -> Result<()> {
     let (&Product { groups, pass, a, b, out }, pitch) = (product, product.pitch());
@@ -22,7 +22,7 @@ pub(super) fn run(product: &Product) -> Result<()> {
                 Pass::InputGrad => (Update::Set, a.plain(), b.rows(own).plain()),
                 Pass::WeightGrad => (Update::Add, a.transposed(), b.rows(rows).plain()),
             };
-            multiply_in_parallel(out, update, a, b);
+            matmul_in_parallel(out, update, a, b);
         });
     })
 }

@@ -1,7 +1,9 @@
 //! Launches either tier, with enough jobs for any split of the rows among the experts.
 
 use super::{Pass, Product};
-use crate::device::gpu::{Grid, Program, Source, WARPGROUP, arguments, rows_bytes, run_boxes, source, stack_boxes};
+use crate::device::gpu::{
+    Grid, Program, Source, WARPGROUP, arguments, ragged_tensor_map, rows_bytes, source, stacked_tensor_map,
+};
 use crate::ops::linear::{JOB_COLS, JOB_ROWS, TERMS_PER_BLOCK};
 use crate::{DType, Result, Tensor};
 
@@ -30,10 +32,10 @@ fn hopper(product: &Product) -> Result<()> {
     let (experts, limits) = (groups.experts(), device.limits());
     // A box has a warpgroup's rows on the way in, and a warp's on the way out.
     let (b_map, out_map, terms) = match pass {
-        Pass::Forward => (stack_boxes(b, experts, out.width(), 64)?, run_boxes(out, 16)?, a.width()),
-        Pass::InputGrad => (stack_boxes(b, experts, a.width(), 64)?, run_boxes(out, 16)?, a.width()),
+        Pass::Forward => (stacked_tensor_map(b, experts, out.width(), 64)?, ragged_tensor_map(out, 16)?, a.width()),
+        Pass::InputGrad => (stacked_tensor_map(b, experts, a.width(), 64)?, ragged_tensor_map(out, 16)?, a.width()),
         Pass::WeightGrad => {
-            (run_boxes(b, 64)?, stack_boxes(out, experts, a.width(), 16)?, groups.rows.div_ceil(experts))
+            (ragged_tensor_map(b, 64)?, stacked_tensor_map(out, experts, a.width(), 16)?, groups.rows.div_ceil(experts))
         }
     };
     let (jobs, quota, tickets) =
@@ -43,7 +45,7 @@ fn hopper(product: &Product) -> Result<()> {
     let defines =
         [("PASS", pass as usize), ("JOB_ROWS", JOB_ROWS), ("JOB_COLS", JOB_COLS), ("SHARED_BYTES", grid.shared_bytes)];
     let arguments =
-        arguments![run_boxes(a, 64)?, b_map, out_map, &groups.offsets, product.sizes(), jobs, quota, &tickets];
+        arguments![ragged_tensor_map(a, 64)?, b_map, out_map, &groups.offsets, product.sizes(), jobs, quota, &tickets];
     Program::new(&HOPPER, &defines).launch(device, pass.name(), grid, arguments)
 }
 

@@ -48,7 +48,7 @@ template <class Result> struct Job {
                 UNROLL for (int i = 0; i < WARP_TILES; i++) a_tiles[i] = shared.a[step % 2].left(top + i, terms);
                 UNROLL for (int j = 0; j < WARP_TILES; j++) {
                     const Tile b_tile = shared.b[step % 2].right(left + j, terms);
-                    UNROLL for (int i = 0; i < WARP_TILES; i++) multiply(sums[i][j], a_tiles[i], b_tile);
+                    UNROLL for (int i = 0; i < WARP_TILES; i++) mma(sums[i][j], a_tiles[i], b_tile);
                 }
             }
         });

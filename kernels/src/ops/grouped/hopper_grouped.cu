@@ -1,7 +1,7 @@
 // `grouped.cu` for Hopper: the products of all experts in one launch, by `wgmma` and the copy engine.
 // Contract: PASS is 0 for out = a bᵀ and 1 for out = a b, where b is stacked, and 2 for out += aᵀ b, where out is.
 //           One copy adds to each element of that out, so there is no order to vary.
-// Layout:   the maps are those of `run_boxes` and `stack_boxes`, so no copy reaches another expert's rows.
+// Layout:   the maps are those of `ragged_tensor_map` and `stacked_tensor_map`, so no copy reaches another expert's rows.
 // Tiling:   a job of `hopper_product.cuh` lies within one expert. Blocks draw jobs from a counter, as in `hopper_attention_producer.cuh`.
 //           Neighbouring jobs share an expert, and so the cache.
 // Why:      only wgmma reaches the tensor cores' full rate.
@@ -13,7 +13,7 @@ constexpr bool STACKS_OUT = PASS == 2, A_DOWN = STACKS_OUT, B_DOWN = PASS > 0;
 // Where a box starts among a map's rows.
 struct Place { int y, z, w; };
 
-// From `row` on, in a run that ends at `end`, as `run_boxes` explains.
+// From `row` on, in a run that ends at `end`, as `ragged_tensor_map` explains.
 Place in_run(int row, int end) { return {(1 << 30) - (end - row), end, 1 << 30}; }
 Place in_stack(int row, int expert) { return {row, expert, 0}; }
 
@@ -42,17 +42,17 @@ struct Shared {
     Stage stages[STAGES];
     OutBox slabs[WARPS][SLABS];
     Job jobs[JOB_SLOTS];
-    Pipeline<STAGES, false> stage_ring;
-    Pipeline<JOB_SLOTS, true> job_ring;
+    Pipeline<STAGES, false> stage_pipeline;
+    Pipeline<JOB_SLOTS, true> job_pipeline;
 };
 
 // ---- The producer: one thread, which runs ahead.
 
-void fetch(Stage& stage, const TensorMap& a, const TensorMap& b, const Job& job, int term, Mbarrier& landed) {
-    const auto copy = [&](Box& box, const TensorMap& map, int col, Place at) { tma_load(&box, map, col, at.y, at.z, at.w, landed); };
+void fetch(Stage& stage, const TensorMap& a, const TensorMap& b, const Job& job, int term, Mbarrier& barrier) {
+    const auto copy = [&](Box& box, const TensorMap& map, int col, Place at) { tma_load(&box, map, col, at.y, at.z, at.w, barrier); };
     const Place terms = STACKS_OUT ? in_run(job.first + term, job.end) : in_stack(term, job.expert);
     UNROLL for (int i = 0; i < GROUPS; i++) {
-        const int row = job.top + i * GROUP_ROWS;
+        const int row = job.top + i * WGMMA_M;
         copy(stage.a[i], a, A_DOWN ? row : term, A_DOWN ? terms : in_run(row, job.end));
     }
     UNROLL for (int i = 0; i < JOB_COLS / PANEL; i++) {
@@ -65,13 +65,13 @@ void produce(Shared& s, const TensorMap& a, const TensorMap& b, const int* offse
     for (u32 drawn = 0, n = 0;; drawn++) {
         const u32 ticket = drawn < quota ? atomicAdd(tickets, 1) : jobs;
         const Job job = ticket < jobs ? job_of(ticket, offsets, sizes) : Job{0, 0, 0, 0, 0, -1};
-        s.job_ring.await_room(drawn);
+        s.job_pipeline.producer_acquire(drawn);
         s.jobs[drawn % JOB_SLOTS] = job;
-        s.job_ring.publish(drawn, 0);
+        s.job_pipeline.producer_expect_tx(drawn, 0);
         if (!job.exists()) return;
         UNROLL_BY(1) for (int step = 0; step < job.steps; step++, n++) {
-            s.stage_ring.await_room(n);
-            fetch(s.stages[n % STAGES], a, b, job, step * DEPTH, s.stage_ring.publish(n, sizeof(Stage)));
+            s.stage_pipeline.producer_acquire(n);
+            fetch(s.stages[n % STAGES], a, b, job, step * DEPTH, s.stage_pipeline.producer_expect_tx(n, sizeof(Stage)));
         }
     }
 }
@@ -104,19 +104,19 @@ void write(const Accumulator (&sums)[TILES], OutBox (&slabs)[SLABS], const Tenso
 }
 
 void consume(Shared& s, const TensorMap& out, const Sizes& sizes, int warp) {
-    const int group = warp / GROUP_WARPS;
+    const int group = warp / WARPGROUP_WARPS;
     for (u32 drawn = 0, n = 0;; drawn++) {
-        s.job_ring.await(drawn);
+        s.job_pipeline.consumer_wait(drawn);
         const Job& slot = s.jobs[drawn % JOB_SLOTS];
         const Job job = {uniform(slot.expert), 0, uniform(slot.end), uniform(slot.top), uniform(slot.left), uniform(slot.steps)};
-        s.job_ring.release(drawn);
+        s.job_pipeline.consumer_release(drawn);
         if (!job.exists()) return tma_store_wait<0>();
-        if (job.steps > 0 && job.reaches(group * GROUP_ROWS, sizes)) {
+        if (job.steps > 0 && job.reaches(group * WGMMA_M, sizes)) {
             Accumulator sums[TILES];
-            multiply<A_DOWN, B_DOWN>(sums, s.stages, s.stage_ring, n, job.steps, group, [](int) {});
+            gemm_mainloop<A_DOWN, B_DOWN>(sums, s.stages, s.stage_pipeline, n, job.steps, group, [](int) {});
             write(sums, s.slabs[warp], out, job.left, job.out_at(warp * TILE));
         } else {
-            UNROLL_BY(1) for (int step = 0; step < job.steps; step++) s.stage_ring.await(n + step), s.stage_ring.release(n + step);
+            UNROLL_BY(1) for (int step = 0; step < job.steps; step++) s.stage_pipeline.consumer_wait(n + step), s.stage_pipeline.consumer_release(n + step);
         }
         n += job.steps;
         __syncwarp();
@@ -135,14 +135,14 @@ void consume(Shared& s, const TensorMap& out, const Sizes& sizes, int warp) {
 KERNEL((1 + GROUPS) * WARPGROUP, 1) NAME(MAP_PARAMETER a, MAP_PARAMETER b, MAP_PARAMETER out, const int* offsets, Sizes sizes,
                                          u32 jobs, u32 quota, u32* tickets) {
     Shared& s = swizzled_memory<Shared, SHARED_BYTES>();
-    if (threadIdx.x == 0) s.stage_ring.init(WARPS), s.job_ring.init(WARPS), fence_proxy_async();
+    if (threadIdx.x == 0) s.stage_pipeline.init(WARPS), s.job_pipeline.init(WARPS), fence_proxy_async();
     __syncthreads();
     const int warp = uniform_warp();
-    if (warp < GROUP_WARPS) {
+    if (warp < WARPGROUP_WARPS) {
         setmaxnreg_dec<40>();
         if (warp == 0 && elect_one()) produce(s, a, b, offsets, sizes, jobs, quota, tickets);
     } else {
         setmaxnreg_inc<232>();
-        consume(s, out, sizes, warp - GROUP_WARPS);
+        consume(s, out, sizes, warp - WARPGROUP_WARPS);
     }
 }

@@ -10,8 +10,8 @@ mod tests;
 use std::ops::Range;
 
 pub(crate) use self::gpu::JOBS;
+use crate::device::meta::{Cost, GemmKernel};
 use crate::validate::Check;
-use crate::device::meta::{Cost, Multiplier};
 use crate::{DType, Result, Tensor};
 
 /// Consecutive runs of rows, one for each expert. Any may be empty. Only the device knows their lengths.
@@ -101,8 +101,8 @@ impl Product<'_> {
             Pass::WeightGrad => check.sums("dweight", stacked, shape)?,
             _ => check.activation("weight", stacked, shape)?,
         };
-        let _cost = a.device().costs(|| Cost::Products {
-            by: Multiplier::Own,
+        let _cost = a.device().costs(|| Cost::Gemm {
+            kernel: GemmKernel::Own,
             // Each expert's last tile is half empty.
             flops: 2.0 * (groups.rows + 64 * groups.experts()) as f64 * x.width() as f64 * y.width() as f64,
             read: a.bytes() + b.bytes() + if pass == Pass::WeightGrad { out.bytes() } else { 0 },

@@ -1,5 +1,5 @@
-use crate::ops::Permutation;
 use crate::check::random::Random;
+use crate::ops::Permutation;
 use crate::testing::{Heads, Trial, dot, grid, on_every_device, run_cases};
 use crate::{DType, Device, Gpu, Result, Tensor};
 

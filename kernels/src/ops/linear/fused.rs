@@ -1,7 +1,7 @@
 //! Launches the kernels that are built on `hopper_fused.cuh`.
 
-use crate::device::gpu::{Argument, Grid, Program, Source, WARPGROUP, arguments, source, stack_boxes};
-use crate::device::meta::{Cost, Multiplier};
+use crate::device::gpu::{Argument, Grid, Program, Source, WARPGROUP, arguments, source, stacked_tensor_map};
+use crate::device::meta::{Cost, GemmKernel};
 use crate::{DType, Result, Tensor};
 
 pub(in crate::ops) const FUSED: Source = source!("hopper_fused.cuh");
@@ -57,15 +57,15 @@ impl Fused<'_> {
         let clusters = limits.processors / CLUSTER_BLOCKS;
         let quota = if jobs <= clusters { 1 } else { TERMS_PER_BLOCK.div_ceil(depth) };
         let counter = Tensor::zeros(device, DType::I32, 1, 1)?;
-        let _cost = device.costs(|| Cost::Products {
-            by: Multiplier::Fused,
+        let _cost = device.costs(|| Cost::Gemm {
+            kernel: GemmKernel::Fused,
             flops: 2.0 * (jobs * BAND * JOB_COLS) as f64 * depth as f64,
             read: a.bytes() + b.bytes(),
             written: self.moved,
         });
         let blocks = CLUSTER_BLOCKS * jobs.min(jobs / quota + clusters);
         let grid = Grid { blocks, threads: 3 * WARPGROUP, shared_bytes: limits.shared_bytes };
-        let (a, b) = (stack_boxes(a, 1, rows, BOX)?, stack_boxes(b, parts, b.height() / parts, BOX)?);
+        let (a, b) = (stacked_tensor_map(a, 1, rows, BOX)?, stacked_tensor_map(b, parts, b.height() / parts, BOX)?);
         // Fewer bands would read b too often, and more would not stay in the cache.
         let together = if depth <= 2048 { 8 } else { 4 };
         let sizes = [rows, cols, depth.div_ceil(BOX), together];

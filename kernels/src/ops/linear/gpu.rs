@@ -3,7 +3,7 @@
 use super::Product;
 use crate::Result;
 use crate::device::gpu::{Fp8Scales, Matmul, MatmulInput, records};
-use crate::device::meta::{Cost, Multiplier};
+use crate::device::meta::{Cost, GemmKernel};
 
 /// What NVIDIA recommends for Hopper and later.
 const WORKSPACE_BYTES: usize = 32 << 20;
@@ -30,8 +30,8 @@ fn matmul<'a>(product: &Product<'a>) -> Matmul<'a> {
 
 fn cost(&Product { a, b, out, transpose_a, codes, accumulate, .. }: &Product) -> Cost {
     let (depth, [rows, columns]) = (a.shape()[usize::from(!transpose_a)], out.shape());
-    Cost::Products {
-        by: if codes[0].is_some() { Multiplier::LibraryFp8 } else { Multiplier::LibraryBf16 },
+    Cost::Gemm {
+        kernel: if codes[0].is_some() { GemmKernel::LibraryFp8 } else { GemmKernel::LibraryBf16 },
         // A result is made of whole tiles.
         flops: 2.0 * depth as f64 * rows.next_multiple_of(64) as f64 * columns.next_multiple_of(64) as f64,
         read: a.bytes() + b.bytes() + if accumulate { out.bytes() } else { 0 },

@@ -53,8 +53,8 @@ struct Shared {
     Stage stages[STAGES];
     Results results[WARPS];
     Corner corners[JOB_SLOTS];
-    Pipeline<STAGES, false, CLUSTER_BLOCKS> stage_ring;
-    Pipeline<JOB_SLOTS, false, CLUSTER_BLOCKS> job_ring;
+    Pipeline<STAGES, false, CLUSTER_BLOCKS> stage_pipeline;
+    Pipeline<JOB_SLOTS, false, CLUSTER_BLOCKS> job_pipeline;
 };
 
 template <class Finisher> struct Fused {
@@ -69,26 +69,26 @@ template <class Finisher> struct Fused {
 
     void run() const {
         Shared& s = swizzled_memory<Shared, SHARED_BYTES>();
-        if (threadIdx.x == 0) s.stage_ring.init(WARPS), s.job_ring.init(WARPS), fence_proxy_async();
+        if (threadIdx.x == 0) s.stage_pipeline.init(WARPS), s.job_pipeline.init(WARPS), fence_proxy_async();
         cluster_sync();
         const int warp = uniform_warp();
-        if (warp < GROUP_WARPS) {
+        if (warp < WARPGROUP_WARPS) {
             setmaxnreg_dec<40>();
             if (warp == 0 && elect_one()) produce(s);
         } else {
             setmaxnreg_inc<232>();
-            consume(s, warp - GROUP_WARPS);
+            consume(s, warp - WARPGROUP_WARPS);
         }
         __syncwarp();
         cluster_sync();
     }
 
-    void fetch(Stage& stage, Corner corner, int term, Mbarrier& landed) const {
+    void fetch(Stage& stage, Corner corner, int term, Mbarrier& barrier) const {
         constexpr int SHARE = JOB_COLS / PANEL / CLUSTER_BLOCKS;
-        UNROLL for (int i = 0; i < GROUPS; i++) tma_load(&stage.a[i], a, term, corner.top + i * GROUP_ROWS, 0, 0, landed);
+        UNROLL for (int i = 0; i < GROUPS; i++) tma_load(&stage.a[i], a, term, corner.top + i * WGMMA_M, 0, 0, barrier);
         UNROLL for (int own = 0; own < SHARE; own++) {
             const int i = cluster_ctarank() * SHARE + own, col = corner.left + i * PANEL % WIDTH, part = i * PANEL / WIDTH;
-            tma_load_multicast<CLUSTER_BLOCKS>(&stage.b[i], b, Finisher::B_DOWN ? col : term, Finisher::B_DOWN ? term : col, part, 0, landed);
+            tma_load_multicast<CLUSTER_BLOCKS>(&stage.b[i], b, Finisher::B_DOWN ? col : term, Finisher::B_DOWN ? term : col, part, 0, barrier);
         }
     }
 
@@ -98,19 +98,19 @@ template <class Finisher> struct Fused {
         u32 ticket = draws ? atomicAdd(counter, 1) : 0;
         for (u32 drawn = 0, n = 0;; drawn++) {
             Corner* slot = &s.corners[drawn % JOB_SLOTS];
-            s.job_ring.await_room(drawn);
-            Mbarrier& landed = s.job_ring.publish(drawn, sizeof(Corner));
+            s.job_pipeline.producer_acquire(drawn);
+            Mbarrier& barrier = s.job_pipeline.producer_expect_tx(drawn, sizeof(Corner));
             if (draws) {
                 const auto [top, left] = sizes.corner(ticket, WIDTH);
-                UNROLL for (int block = 0; block < CLUSTER_BLOCKS; block++) st_async(block, slot, top + block * JOB_ROWS, left, landed);
+                UNROLL for (int block = 0; block < CLUSTER_BLOCKS; block++) st_async(block, slot, top + block * JOB_ROWS, left, barrier);
                 ticket = drawn + 1 < quota ? atomicAdd(counter, 1) : ~0u;
             }
-            s.job_ring.await(drawn);
+            s.job_pipeline.consumer_wait(drawn);
             const Corner corner = *slot;
             if (!corner.exists()) return;
             UNROLL_BY(1) for (int step = 0; step < sizes.steps; step++, n++) {
-                s.stage_ring.await_room(n);
-                fetch(s.stages[n % STAGES], corner, step * DEPTH, s.stage_ring.publish(n, sizeof(Stage)));
+                s.stage_pipeline.producer_acquire(n);
+                fetch(s.stages[n % STAGES], corner, step * DEPTH, s.stage_pipeline.producer_expect_tx(n, sizeof(Stage)));
             }
         }
     }
@@ -144,16 +144,16 @@ template <class Finisher> struct Fused {
         Results& results = s.results[warp];
         Turns turns;
         for (u32 drawn = 0, n = 0;; drawn++, n += sizes.steps) {
-            s.job_ring.await(drawn);
+            s.job_pipeline.consumer_wait(drawn);
             const Corner read = lane() == 0 ? s.corners[drawn % JOB_SLOTS] : Corner{}, corner = {uniform(read.top), uniform(read.left)};
             if (!corner.exists()) break;
             Accumulator sums[TILES];
-            multiply<false, Finisher::B_DOWN>(sums, s.stages, s.stage_ring, n, sizes.steps, warp / GROUP_WARPS, [&](int step) {
+            gemm_mainloop<false, Finisher::B_DOWN>(sums, s.stages, s.stage_pipeline, n, sizes.steps, warp / WARPGROUP_WARPS, [&](int step) {
                 UNROLL_BY(1) while (turns.done * sizes.steps < (step + 1) * TURNS) turns.take(finisher, results);
                 if (step + 1 == sizes.steps) turns.begin(finisher, corner.top + warp * TILE, corner.left);
             });
             // Not sooner: only its steps show that the producer has read the corner too.
-            s.job_ring.release(drawn);
+            s.job_pipeline.consumer_release(drawn);
             UNROLL for (int t = 0; t < TILES; t++) results.put(t, sums[t]);
             __syncwarp();
             turns.pick_up(results);

@@ -9,8 +9,8 @@ mod tests;
 
 pub(super) use self::fused::{FUSED, Fused, JOB_COLS, JOB_ROWS, TERMS_PER_BLOCK};
 pub use self::operand::{Operand, quantized_input_grad, quantized_linear, quantized_weight_grad};
-use crate::validate::Check;
 use crate::quantize::Code;
+use crate::validate::Check;
 use crate::{DType, Result, Tensor};
 
 /// `out = op(a) op(b)`, or `out +=` that, where `op` may transpose. Sums are taken in f32.

@@ -1,8 +1,8 @@
 //! The three products in eight bits. Each factor is quantized along the summed axis, so a tensor has two copies.
 
 use super::Product;
-use crate::validate::Check;
 use crate::quantize::{Factor, Quantizer, Source};
+use crate::validate::Check;
 use crate::{Error, Result, Tensor};
 
 /// An input, a weight or an output's gradient, as quantized products read it.

@@ -7,9 +7,9 @@ mod split;
 mod tests;
 
 pub use self::split::SplitNorm;
-use crate::validate::Check;
-use crate::quantize::{Normed, Producer, Source};
 use super::{Activation, add_column_sums};
+use crate::quantize::{Normed, Producer, Source};
+use crate::validate::Check;
 use crate::{DType, Result, Tensor};
 
 /// The most channels that one norm may span.

@@ -6,9 +6,9 @@ mod hopper;
 #[cfg(test)]
 mod tests;
 
-use crate::validate::Check;
 use super::linear::Fused;
 use super::{Activate, Activation, linear_input_grad, linear_into};
+use crate::validate::Check;
 use crate::{Result, Tensor};
 
 /// Returns `silu(gate) ∘ up`.

@@ -1,5 +1,5 @@
-use crate::ops::{Element, Permutation, Quantizer, Rule, Scaling};
 use crate::check::random::Random;
+use crate::ops::{Element, Permutation, Quantizer, Rule, Scaling};
 use crate::{DType, Device, Result, Tensor, ops};
 
 const MXFP8: Quantizer = Quantizer { element: Element::E4M3, scaling: Scaling::Blocks(Rule::RoundUp), seen: None };

@@ -1,8 +1,8 @@
 //! Both copies of a matrix of many tiles, in every form.
 
 use super::*;
-use crate::ops::{CrossEntropy, Norm};
 use crate::check::random::Random;
+use crate::ops::{CrossEntropy, Norm};
 
 /// What the copies of `x` hold, and the magnitude that was seen.
 fn results(x: &Source, element: Element, scaling: &Scaling, layout: Option<ScaleLayout>) -> Result<Vec<Vec<u8>>> {

@@ -28,12 +28,12 @@ char* dynamic_shared() {
 }
 
 // The lanes move in step, so this only keeps the compiler from moving their loads and stores across it.
-void order_lanes() {
+void wave_barrier() {
     __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
     __builtin_amdgcn_wave_barrier();
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
 }
-#define __syncwarp order_lanes
+#define __syncwarp wave_barrier
 
 float shuffle(float value, int from_lane) { return __uint_as_float(__builtin_amdgcn_ds_bpermute(4 * from_lane, __float_as_uint(value))); }
 float shuffle_xor(float value, int lane_mask) { return shuffle(value, threadIdx.x % WARP ^ lane_mask); }
@@ -65,7 +65,7 @@ void cp_async_wait_all() {}
 
 // c (16 x 16, f32) += a b (each 16 x 16, bf16), by MFMA. Lane l holds columns 4 (l / 16) to 4 (l / 16) + 3 of a's row l % 16,
 // and those rows of b's and c's column l % 16. It ignores which lanes are active, so the whole wave must call it.
-void multiply_16x16x16(float* c, const u32 (&a)[2], const u32 (&b)[2]) {
+void mfma_16x16x16(float* c, const u32 (&a)[2], const u32 (&b)[2]) {
     const auto halves = [](const u32(&pairs)[2]) { return Four<short>{short(pairs[0]), short(pairs[0] >> 16), short(pairs[1]), short(pairs[1] >> 16)}; };
     const Four<float> d = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(halves(a), halves(b), Four<float>{c[0], c[1], c[2], c[3]}, 0, 0, 0);
     UNROLL for (int i = 0; i < 4; i++) c[i] = d[i];

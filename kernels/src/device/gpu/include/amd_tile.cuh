@@ -19,7 +19,7 @@ template <class Visit> void for_each(Visit visit) { UNROLL for (int e = 0; e < T
 template <class Visit> void for_each_row(Visit visit) { visit(0, own_row()); }
 
 // MFMA's result lies the other way round from its left operand. Asked for b aᵀ, it leaves a bᵀ in the operands' layout.
-void multiply(Accumulator& sums, const Tile& a, const Tile& b) { multiply_16x16x16(sums.values, b.quarters, a.quarters); }
+void mma(Accumulator& sums, const Tile& a, const Tile& b) { mfma_16x16x16(sums.values, b.quarters, a.quarters); }
 
 // By a product with the identity. That is exact, but an element that is not finite spoils its column of the result.
 Tile transposed(const Tile& tile) {
@@ -27,7 +27,7 @@ Tile transposed(const Tile& tile) {
     Tile identity = {}, result;
     for_each([&](int e, int row, int col) { identity.quarters[e / 2] |= row == col ? ONE << e % 2 * 16 : 0; });
     Accumulator sums = {};
-    multiply(sums, identity, tile);
+    mma(sums, identity, tile);
     UNROLL for (int i = 0; i < 2; i++) result.quarters[i] = __float_as_uint(sums[2 * i]) >> 16 | (__float_as_uint(sums[2 * i + 1]) & 0xffff0000u);
     return result;
 }

@@ -3,7 +3,7 @@
 #pragma once
 #include "hopper_warpgroup.cuh"
 
-constexpr int GROUPS = JOB_ROWS / GROUP_ROWS, WARPS = GROUPS * GROUP_WARPS, DEPTH = PANEL, TILES = JOB_COLS / TILE;
+constexpr int GROUPS = JOB_ROWS / WGMMA_M, WARPS = GROUPS * WARPGROUP_WARPS, DEPTH = PANEL, TILES = JOB_COLS / TILE;
 
 // A step's operands, in boxes. Those of b, side by side or one below another, make one operand.
 using Box = Swizzled<PANEL, PANEL>;
@@ -20,21 +20,21 @@ template <int PIECES> struct alignas(1024) Slab {
 // Adds up a job's steps, the first of which is the block's nth, and calls `meanwhile(step)` while each runs.
 // The terms of an operand run along its rows, or DOWN them.
 template <bool A_DOWN, bool B_DOWN, int STAGES, class StagePipeline, class Meanwhile>
-void multiply(Accumulator (&sums)[TILES], const Stage (&stages)[STAGES], StagePipeline& ring, u32 n, int steps, int group, Meanwhile meanwhile) {
-    UNROLL for (Accumulator& tile : sums) UNROLL for (float& value : tile.values) forget(value);
+void gemm_mainloop(Accumulator (&sums)[TILES], const Stage (&stages)[STAGES], StagePipeline& stage_pipeline, u32 n, int steps, int group, Meanwhile meanwhile) {
+    mark_undefined(sums);
     UNROLL_BY(1) for (int step = 0; step < steps; step++, n++) {
         const Stage& stage = stages[n % STAGES];
-        ring.await(n);
+        stage_pipeline.consumer_wait(n);
         wgmma_fence();
         UNROLL for (int term = 0; term < DEPTH; term += TILE) {
-            const u64 a = A_DOWN ? stage.a[group].from(term, 0) : stage.a[group].from(0, term);
-            start_widest_product<A_DOWN, B_DOWN>(sums, a, B_DOWN ? stage.b[0].from(term, 0) : stage.b[0].from(0, term), step + term > 0);
+            const u64 a = A_DOWN ? stage.a[group].descriptor(term, 0) : stage.a[group].descriptor(0, term);
+            wgmma_m64n256k16<A_DOWN, B_DOWN>(sums, a, B_DOWN ? stage.b[0].descriptor(term, 0) : stage.b[0].descriptor(0, term), step + term > 0);
         }
         wgmma_commit();
         wgmma_wait<1>();
-        if (step > 0) ring.release(n - 1);
+        if (step > 0) stage_pipeline.consumer_release(n - 1);
         meanwhile(step);
     }
-    finish<0>(sums);
-    ring.release(n - 1);
+    wgmma_wait_for<0>(sums);
+    stage_pipeline.consumer_release(n - 1);
 }

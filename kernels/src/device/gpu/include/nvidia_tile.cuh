@@ -25,7 +25,7 @@ template <class Visit> void for_each(Visit visit) {
 template <class Visit> void for_each_row(Visit visit) { visit(0, lane() / 4), visit(2, lane() / 4 + 8); }
 
 // sums += a bᵀ.
-void multiply(Accumulator& sums, const Tile& a, const Tile& b) {
+void mma(Accumulator& sums, const Tile& a, const Tile& b) {
     mma_m16n8k16(sums.values, a.quarters, b.quarters[0], b.quarters[2]);
     mma_m16n8k16(sums.values + 4, a.quarters, b.quarters[1], b.quarters[3]);
 }

@@ -46,8 +46,8 @@ SplitTile split(const Accumulator& sums) {
     return {high, rounded(generate([&](int e, int, int) { return sums[e] - kept[e]; }))};
 }
 
-void multiply(Accumulator& sums, const SplitTile& a, const SplitTile& b) {
-    multiply(sums, a.low, b.high), multiply(sums, a.high, b.low), multiply(sums, a.high, b.high);
+void mma(Accumulator& sums, const SplitTile& a, const SplitTile& b) {
+    mma(sums, a.low, b.high), mma(sums, a.high, b.low), mma(sums, a.high, b.high);
 }
 
 // ---- Sums along a tile

@@ -29,7 +29,7 @@ KERNEL(THREADS, 1) hopper_attention(MAP_PARAMETER q, MAP_PARAMETER k, MAP_PARAME
             step.start_adding_valued(softmax.out, weights);
             if (SPLIT_WEIGHTS) step.start_adding_valued(softmax.out, remainders);
         };
-        const auto end = [&](auto step) { finish<0>(softmax.out), step.release_valued(); };
+        const auto end = [&](auto step) { wgmma_wait_for<0>(softmax.out), step.release_valued(); };
         consumer.walk(job, consumer.steps_for_queries(job, queries.mask), score, weigh, round, add, end);
         softmax.store(queries, o, log_sum);
     });

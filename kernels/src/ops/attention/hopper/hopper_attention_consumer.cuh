@@ -23,39 +23,39 @@ template <int BEHIND, class Memory = Shared> struct Step {
     u32 job, n;
     int group, token;
 
-    void start_scores(Scores& scores) const { start_product(scores[0], s.own_keyed[job % JOB_SLOTS], group, s.keyed[n % STAGES]); }
+    void start_scores(Scores& scores) const { wgmma_ss(scores[0], s.own_keyed[job % JOB_SLOTS], group, s.keyed[n % STAGES]); }
     void start_weight_gradients(Scores& gradients) const {
-        s.valued_ring.await(n);
-        start_product(gradients[0], s.own_valued[job % JOB_SLOTS], group, s.valued[n % STAGES]);
+        s.valued_pipeline.consumer_wait(n);
+        wgmma_ss(gradients[0], s.own_valued[job % JOB_SLOTS], group, s.valued[n % STAGES]);
     }
-    void finish_scores(Scores& scores) const { finish<BEHIND + OWNS_VALUED>(scores); }
-    void finish_weight_gradients(Scores& gradients) const { finish<BEHIND>(gradients); }
+    void finish_scores(Scores& scores) const { wgmma_wait_for<BEHIND + OWNS_VALUED>(scores); }
+    void finish_weight_gradients(Scores& gradients) const { wgmma_wait_for<BEHIND>(gradients); }
 
-    void start_adding_keyed(Accumulator (&sums)[1][KEY_TILES], Rounded& left) const { start_adding(sums[0], left.tiles, s.keyed[n % STAGES]); }
+    void start_adding_keyed(Accumulator (&sums)[1][KEY_TILES], Rounded& left) const { wgmma_rs(sums[0], left.tiles, s.keyed[n % STAGES]); }
     void start_adding_valued(Accumulator (&sums)[1][VALUE_TILES], Rounded& left) const {
-        if (!OWNS_VALUED) s.valued_ring.await(n);
-        start_adding(sums[0], left.tiles, s.valued[n % STAGES]);
+        if (!OWNS_VALUED) s.valued_pipeline.consumer_wait(n);
+        wgmma_rs(sums[0], left.tiles, s.valued[n % STAGES]);
     }
 
     const auto& stats() const { return s.stats[n % STAGES]; }
-    void release_keyed() const { s.keyed_ring.release(n); }
-    void release_valued() const { s.valued_ring.release(n); }
+    void release_keyed() const { s.keyed_pipeline.consumer_release(n); }
+    void release_valued() const { s.valued_pipeline.consumer_release(n); }
 
     // Keeps the arithmetic on `scores` ahead of the next wait for a product, which the assembler would move before it.
     // It moves nothing over a branch, so this awaits the job again, which has long come.
-    void settle(Scores& scores) const { fence_operand(scores), s.job_ring.await(job); }
+    void settle(Scores& scores) const { fence_operand(scores), s.job_pipeline.consumer_wait(job); }
 };
 
 struct Consumer {
     Shared& s;
-    int warp, group = warp / GROUP_WARPS;
+    int warp, group = warp / WARPGROUP_WARPS;
     u32 jobs = 0, steps = 0;  // Done so far.
 
     int first_of_warp(const Job& job) const { return job.first + warp * TILE; }
-    int first_of_group(const Job& job) const { return job.first + group * GROUP_ROWS; }
+    int first_of_group(const Job& job) const { return job.first + group * WGMMA_M; }
     // The steps that this warpgroup needs, of a job that owns queries, or keys. The others lie beyond the causal edge.
     Range steps_for_queries(const Job& job, const Mask& mask) const {
-        return {0, Range{job.start, mask.keys_for(first_of_group(job), GROUP_ROWS).end}.steps()};
+        return {0, Range{job.start, mask.keys_for(first_of_group(job), WGMMA_M).end}.steps()};
     }
     Range steps_for_keys(const Job& job, const Mask& mask) const {
         return {lesser((mask.first_query(first_of_group(job)) - job.start) / STEP * SHARING, job.steps), job.steps};
@@ -67,7 +67,7 @@ struct Consumer {
     template <class Score, class Weigh, class Round, class Add, class End>
     void walk(const Job& job, Range needed, Score score, Weigh weigh, Round round, Add add, End end) {
         const auto begin = [&](auto step, auto also) {
-            s.keyed_ring.await(step.n);
+            s.keyed_pipeline.consumer_wait(step.n);
             take_turn(), score(step), also(), pass_turn();
             weigh(step);
         };
@@ -87,7 +87,7 @@ struct Consumer {
             }
             add(step_at<0>(steps - 1)), end(step_at<0>(steps - 1));
         }
-        s.job_ring.release(jobs++);
+        s.job_pipeline.consumer_release(jobs++);
         skip(job.steps - needed.end);
     }
 
@@ -95,9 +95,9 @@ struct Consumer {
 
     void skip(int count) {
         UNROLL_BY(1) for (int i = 0; i < count; i++, steps++) {
-            s.keyed_ring.await(steps), s.keyed_ring.release(steps);
+            s.keyed_pipeline.consumer_wait(steps), s.keyed_pipeline.consumer_release(steps);
             take_turn(), pass_turn();
-            s.valued_ring.await(steps), s.valued_ring.release(steps);
+            s.valued_pipeline.consumer_wait(steps), s.valued_pipeline.consumer_release(steps);
         }
     }
 
@@ -108,7 +108,7 @@ struct Consumer {
 
     // The compiler must see that all lanes have the same job, to keep the addresses in the warp's common registers.
     Job next_job() const {
-        s.job_ring.await(jobs);
+        s.job_pipeline.consumer_wait(jobs);
         const Job& job = s.jobs[jobs % JOB_SLOTS];
         return {uniform(job.sequence), uniform(job.head), uniform(job.first), uniform(job.start), uniform(job.steps)};
     }
@@ -117,16 +117,16 @@ struct Consumer {
 // The whole of a kernel: every warpgroup but the first calls `work(consumer, job)`, which must call `walk` once.
 template <class Work> void for_each_job(const Producer& producer, Work work) {
     Shared& s = swizzled_memory<Shared, SHARED_BYTES>();
-    constexpr int WARPS = GROUPS * GROUP_WARPS;
-    if (threadIdx.x == 0) s.job_ring.init(WARPS), s.keyed_ring.init(WARPS), s.valued_ring.init(WARPS), fence_proxy_async();
+    constexpr int WARPS = GROUPS * WARPGROUP_WARPS;
+    if (threadIdx.x == 0) s.job_pipeline.init(WARPS), s.keyed_pipeline.init(WARPS), s.valued_pipeline.init(WARPS), fence_proxy_async();
     __syncthreads();
     const int warp = uniform_warp();
-    if (warp < GROUP_WARPS) {
+    if (warp < WARPGROUP_WARPS) {
         setmaxnreg_dec<PRODUCER_REGISTERS>();
         if (warp == 0 && elect_one()) producer.run(s);
     } else {
         setmaxnreg_inc<GROUP_REGISTERS>();
-        Consumer consumer = {s, warp - GROUP_WARPS};
+        Consumer consumer = {s, warp - WARPGROUP_WARPS};
         if (consumer.group == 1) consumer.pass_turn();
         for (;;) {
             const Job job = consumer.next_job();

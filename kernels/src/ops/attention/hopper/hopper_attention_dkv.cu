@@ -36,8 +36,8 @@ KERNEL(THREADS, 1) hopper_attention_dkv(MAP_PARAMETER q, MAP_PARAMETER k, MAP_PA
             if (DK) step.start_adding_keyed(key_sums, dscores);
         };
         const auto end = [&](auto step) {
-            if (DV) finish<DK>(value_sums), step.release_valued();
-            if (DK) finish<0>(key_sums), step.release_keyed();
+            if (DV) wgmma_wait_for<DK>(value_sums), step.release_valued();
+            if (DK) wgmma_wait_for<0>(key_sums), step.release_keyed();
         };
         consumer.walk(job, consumer.steps_for_keys(job, {sizes, positions, job.sequence}), score, weigh, round, add, end);
         if (DK) keys.store(dk, key_sums, scale);

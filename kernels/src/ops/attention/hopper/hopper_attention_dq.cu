@@ -29,7 +29,7 @@ KERNEL(THREADS, 1) hopper_attention_dq(MAP_PARAMETER q, MAP_PARAMETER k, MAP_PAR
         };
         const auto round = [&] { dscores = gradients; };
         const auto add = [&](auto step) { step.start_adding_keyed(sums, dscores); };
-        const auto end = [&](auto step) { finish<0>(sums), step.release_keyed(); };
+        const auto end = [&](auto step) { wgmma_wait_for<0>(sums), step.release_keyed(); };
         consumer.walk(job, consumer.steps_for_queries(job, queries.mask), score, weigh, round, add, end);
         store_gradient(queries.part(dq, KEY_DIM), sums, scale, queries.valid());
     });

@@ -7,7 +7,7 @@
 #include "attention_keys.cuh"
 #include "hopper_warpgroup.cuh"
 
-constexpr int GROUPS = BLOCK_TOKENS / GROUP_ROWS;
+constexpr int GROUPS = BLOCK_TOKENS / WGMMA_M;
 constexpr bool OWNS_KEYS = DK || DV, OWNS_VALUED = DQ || DK;
 constexpr int OWN_HEADS = OWNS_KEYS ? KV_HEADS : HEADS, STREAMED_HEADS = OWNS_KEYS ? SHARING : 1;
 
@@ -65,9 +65,9 @@ struct Shared {
     Either<OWNS_VALUED, OwnValued, Absent> own_valued[JOB_SLOTS];
     Either<OWNS_KEYS, StepStats, Absent> stats[STAGES];  // They come and go with `keyed`.
     Job jobs[JOB_SLOTS];
-    Pipeline<JOB_SLOTS, true> job_ring;
-    Pipeline<STAGES, OWNS_KEYS> keyed_ring;
-    Pipeline<STAGES, false> valued_ring;
+    Pipeline<JOB_SLOTS, true> job_pipeline;
+    Pipeline<STAGES, OWNS_KEYS> keyed_pipeline;
+    Pipeline<STAGES, false> valued_pipeline;
 };
 
 struct Producer {
@@ -84,22 +84,22 @@ struct Producer {
         for (u32 jobs = 0, steps = 0;; jobs++) {
             const Job job = jobs < schedule.quota ? schedule.job(atomicAdd(tickets, 1), sizes, positions) : NO_JOB;
             const int slot = jobs % JOB_SLOTS;
-            s.job_ring.await_room(jobs);
+            s.job_pipeline.producer_acquire(jobs);
             s.jobs[slot] = job;
-            Mbarrier& landed = s.job_ring.publish(jobs, job.exists() ? OWN_BYTES : 0);
+            Mbarrier& barrier = s.job_pipeline.producer_expect_tx(jobs, job.exists() ? OWN_BYTES : 0);
             if (!job.exists()) return;
-            s.own_keyed[slot].fetch(own_keyed, job.sequence, job.first, job.head, landed);
-            if constexpr (OWNS_VALUED) s.own_valued[slot].fetch(own_valued, job.sequence, job.first, job.head, landed);
+            s.own_keyed[slot].tma_load_head(own_keyed, job.sequence, job.first, job.head, barrier);
+            if constexpr (OWNS_VALUED) s.own_valued[slot].tma_load_head(own_valued, job.sequence, job.first, job.head, barrier);
             UNROLL_BY(1) for (int step = 0; step < job.steps; step++) fetch_step(s, steps++, job.sequence, job.token_at(step), job.head_at(step));
         }
     }
 
     void fetch_step(Shared& s, u32 n, int sequence, int token, int head) const {
-        s.keyed_ring.await_room(n);
-        Mbarrier& landed = s.keyed_ring.publish(n, KEYED_BYTES);
-        s.keyed[n % STAGES].fetch(keyed, sequence, token, head, landed);
-        if (OWNS_KEYS) cp_async_bulk(&s.stats[n % STAGES], stats + stats_index(sequence, head, token / TILE, tiles), sizeof(StepStats), landed);
-        s.valued_ring.await_room(n);
-        s.valued[n % STAGES].fetch(valued, sequence, token, head, s.valued_ring.publish(n, sizeof(Valued)));
+        s.keyed_pipeline.producer_acquire(n);
+        Mbarrier& barrier = s.keyed_pipeline.producer_expect_tx(n, KEYED_BYTES);
+        s.keyed[n % STAGES].tma_load_head(keyed, sequence, token, head, barrier);
+        if (OWNS_KEYS) cp_async_bulk(&s.stats[n % STAGES], stats + stats_index(sequence, head, token / TILE, tiles), sizeof(StepStats), barrier);
+        s.valued_pipeline.producer_acquire(n);
+        s.valued[n % STAGES].tma_load_head(valued, sequence, token, head, s.valued_pipeline.producer_expect_tx(n, sizeof(Valued)));
     }
 };

@@ -2,7 +2,7 @@
 
 use super::Shape;
 use super::gpu::{COMMON, KEYS, Launch, Pass, QUERIES};
-use crate::device::gpu::{GROUP_ROWS, Grid, Program, Source, WARPGROUP, arguments, head_boxes, source};
+use crate::device::gpu::{Grid, Program, Source, WARPGROUP, WGMMA_M, arguments, head_tensor_map, source};
 use crate::{DType, Result, Tensor};
 
 const JOBS: Source = source!("hopper_attention_producer.cuh");
@@ -49,14 +49,14 @@ pub(super) fn step(shape: &Shape, pass: Pass) -> usize {
 pub(super) fn launch(launch: &Launch) -> Result<()> {
     let Launch { shape, pass, inputs, .. } = *launch;
     let (device, Tiling { groups, step, overlap }) = (inputs.q.device(), Tiling::new(shape, pass));
-    let (block, limits) = (groups * GROUP_ROWS, device.limits());
+    let (block, limits) = (groups * WGMMA_M, device.limits());
     let (source, kernel, [query_box, key_box]) = match pass {
         Pass::Forward => (&FORWARD, "hopper_attention", [block, step]),
         Pass::Queries => (&DQ, "hopper_attention_dq", [block, step]),
         Pass::Keys { .. } => (&DKV, "hopper_attention_dkv", [step, block]),
     };
-    let of_queries = |tensor| head_boxes(tensor, shape.sequences, shape.heads, query_box);
-    let of_keys = |tensor| head_boxes(tensor, shape.sequences, shape.kv_heads, key_box);
+    let of_queries = |tensor| head_tensor_map(tensor, shape.sequences, shape.heads, query_box);
+    let of_keys = |tensor| head_tensor_map(tensor, shape.sequences, shape.kv_heads, key_box);
     let mut arguments = vec![of_queries(&inputs.q)?, of_keys(&inputs.k)?, of_keys(&inputs.v)?];
     arguments.extend(launch.d_o.map(of_queries).transpose()?);
 

@@ -58,7 +58,7 @@ template <int DIM> void score(Scores& scores, const Owned<DIM>& own, int warp, c
         UNROLL for (int m = 0; m < OWN_TILES; m++) left[m] = own.tile(warp, m, c);
         UNROLL for (int n = 0; n < STEP_TILES; n++) {
             const Tile right = streamed.get(n, c);
-            UNROLL for (int m = 0; m < OWN_TILES; m++) multiply(scores[m][n], left[m], right);
+            UNROLL for (int m = 0; m < OWN_TILES; m++) mma(scores[m][n], left[m], right);
         }
     }
 }
@@ -70,7 +70,7 @@ template <int DIM> void add_weighted(Accumulator (&sums)[OWN_TILES][DIM / TILE],
         UNROLL for (int m = 0; m < OWN_TILES; m++) left[m] = rounded(weights[m][n]);
         UNROLL for (int c = 0; c < DIM / TILE; c++) {
             const Tile right = streamed.get_transposed(n, c);
-            UNROLL for (int m = 0; m < OWN_TILES; m++) multiply(sums[m][c], left[m], right);
+            UNROLL for (int m = 0; m < OWN_TILES; m++) mma(sums[m][c], left[m], right);
         }
     }
 }

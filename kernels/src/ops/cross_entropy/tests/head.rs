@@ -1,6 +1,6 @@
 use super::{SCALE, targets, twin};
-use crate::ops::{CrossEntropy, Head};
 use crate::check::random::Random;
+use crate::ops::{CrossEntropy, Head};
 use crate::testing::{Heads, Tolerance, Trial, dot, grid, on_every_device, round};
 use crate::{DType, Device, Result, Tensor, padded};
 

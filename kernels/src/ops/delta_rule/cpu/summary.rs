@@ -2,7 +2,7 @@
 
 use super::chunk::Chunk;
 use super::{Call, Head, Tile, store_transposed};
-use crate::device::cpu::{Input, Matrix, MatrixMut, Update, fill_rows, multiply, read, vectorised};
+use crate::device::cpu::{Input, Matrix, MatrixMut, Update, fill_rows, matmul, read, vectorised};
 use crate::ops::delta_rule::{DeltaInputs, Shape};
 use crate::{DType, Result, Tensor};
 
@@ -45,7 +45,7 @@ pub(in crate::ops::delta_rule) fn fold(shape: &Shape, summaries: &Tensor, states
             let (before, (written, kept)) = (state.to_vec(), summary.split_at(state_len));
             state.copy_from_slice(written);
             let [before, kept] = [&before, kept].map(|values| Matrix::dense(values, key_dim).plain());
-            multiply(MatrixMut::dense(state, key_dim), Update::Add, before, kept);
+            matmul(MatrixMut::dense(state, key_dim), Update::Add, before, kept);
         }
     })
 }

@@ -6,7 +6,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::CHUNK;
 use crate::device::cpu::scalar::{NEGLIGIBLE, flush};
-use crate::device::cpu::{Input, LANES, Lanes, Matrix, MatrixMut, Operand, Update, multiply};
+use crate::device::cpu::{Input, LANES, Lanes, Matrix, MatrixMut, Operand, Update, matmul};
 
 /// A dense matrix of padded rows. Indexing gives a row.
 #[derive(Clone)]
@@ -55,7 +55,7 @@ impl Tile {
 
     pub fn update(&mut self, update: Update, a: Operand, b: Operand) {
         let out = MatrixMut::new(cast_slice_mut(&mut self.values), self.shape, self.shape[1]);
-        multiply(out, update, a, b);
+        matmul(out, update, a, b);
     }
 
     pub fn plain(&self) -> Operand<'_> {

@@ -35,7 +35,7 @@ KERNEL(THREADS) delta_fold(Fold fold, const float* summaries, const float* first
         Accumulator sums[2] = {written};
         if (step + 1 < fold.steps) fetch(step + 1);
         __syncthreads();
-        UNROLL for (int c = 0; c < KEY_TILES; c++) multiply(sums[c % 2], SplitTile{shared.get(0, c), shared.get(1, c)}, m[c]);
+        UNROLL for (int c = 0; c < KEY_TILES; c++) mma(sums[c % 2], SplitTile{shared.get(0, c), shared.get(1, c)}, m[c]);
         state = generate([&](int e, int, int) { return sums[0][e] + sums[1][e]; });
     }
     if (last) store_rows(mine(last, record, fold.tiles), state, TILE);

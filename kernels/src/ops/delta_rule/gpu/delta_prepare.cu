@@ -51,8 +51,8 @@ Accumulator measure(Shared& s, int block) {
     Accumulator qq = {}, kk = {}, qk = {};
     UNROLL for (int c = 0; c < KEY_TILES; c++) {
         const Tile q = s.q.get(block, c), k = s.k.get(block, c);
-        if (DELTA) multiply(qq, q, q), multiply(kk, k, k);
-        if (PER_CHANNEL) multiply(qk, q, k);
+        if (DELTA) mma(qq, q, q), mma(kk, k, k);
+        if (PER_CHANNEL) mma(qk, q, k);
     }
     for_diagonal(qq, [&](int i, float squares) { s.q_norm[block * TILE + i] = DELTA ? rsqrtf(squares + 1e-6f) : 1; });
     for_diagonal(kk, [&](int i, float squares) { s.k_norm[block * TILE + i] = DELTA ? rsqrtf(squares + 1e-6f) : 1; });
@@ -99,8 +99,8 @@ template <class Memory> void multiply_whole(Memory& s, int block, Accumulator (&
             const Tile q = with_factors(s.q.get(block, c), own), k = with_factors(s.k.get(block, c), own);
             UNROLL for (int other = 0; other < count.VALUE; other++) {
                 const Tile other_k = right(earlier_k, other, c);
-                multiply(qk[other], q, other_k);
-                if (DELTA) multiply(kk[other], k, other_k);
+                mma(qk[other], q, other_k);
+                if (DELTA) mma(kk[other], k, other_k);
             }
         }
     });
@@ -114,11 +114,11 @@ void add_level(const Shared& s, int level, int block, int other, Accumulator& qk
         const bool same = level < LEVELS_IN_BLOCK;
         const Accumulator theirs = same ? own : s.gates.at_level(level, other, c, false);
         const Tile k = s.k.get(block, c), other_k = same ? k : s.k.get(other, c);
-        multiply(level_qk, with_factors(s.q.get(block, c), own), with_factors(other_k, theirs));
+        mma(level_qk, with_factors(s.q.get(block, c), own), with_factors(other_k, theirs));
         if (SPLIT) {  // Near beta = 2, the inverse magnifies the rounding of K Kᵀ.
-            multiply(level_kk, split(widened(k) * own), split(widened(other_k) * theirs));
+            mma(level_kk, split(widened(k) * own), split(widened(other_k) * theirs));
         } else {
-            multiply(level_kk, with_factors(k, own), with_factors(other_k, theirs));
+            mma(level_kk, with_factors(k, own), with_factors(other_k, theirs));
         }
     }
     for_each([&](int e, int row, int col) {
@@ -170,8 +170,8 @@ void store_inverse(const Shared& s, Mixing& mixing, int col) {
             t = s.lower(i, i).get_transposed();
         } else {
             Accumulator inner = {};
-            UNROLL for (int k = 0; k < i; k++) if (k >= col) multiply(inner, found[k], split(s.lower(i, k).get()));
-            multiply(t, split(generate([&](int e, int, int) { return -inner[e]; })), split(s.lower(i, i).get()));
+            UNROLL for (int k = 0; k < i; k++) if (k >= col) mma(inner, found[k], split(s.lower(i, k).get()));
+            mma(t, split(generate([&](int e, int, int) { return -inner[e]; })), split(s.lower(i, i).get()));
         }
         found[i] = split(t);
         store_a(mixing, i, col, times_rows(t, s.gates.beta + col * TILE));

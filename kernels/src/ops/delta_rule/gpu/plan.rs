@@ -1,7 +1,7 @@
 //! What the launch shapes share. Byte counts follow the structs of the kernels, which assert them.
 
 use super::{COMMON, GATES};
-use crate::device::gpu::{Argument, Grid, Limits, Program, Source, TILE, head_boxes, rows_bytes, source};
+use crate::device::gpu::{Argument, Grid, Limits, Program, Source, TILE, head_tensor_map, rows_bytes, source};
 use crate::ops::delta_rule::{Recurrence, Shape};
 use crate::{Device, Result, Tensor};
 
@@ -67,7 +67,7 @@ impl Tier {
     pub fn rows(self, shape: &Shape, tensor: &Tensor, cols: usize) -> Result<Argument> {
         match self {
             Self::Portable | Self::InPlace => Ok(tensor.into()),
-            Self::Hopper => head_boxes(tensor, shape.sequences, tensor.width() / cols, CHUNK),
+            Self::Hopper => head_tensor_map(tensor, shape.sequences, tensor.width() / cols, CHUNK),
         }
     }
 }

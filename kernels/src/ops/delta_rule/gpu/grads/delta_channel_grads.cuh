@@ -34,13 +34,13 @@ template <int FIRST, int LAST> void add_level_grads(const Shared& s, const Own& 
         };
         if (other <= block) {
             const Tile k = operand(own.keys.k, earlier_k, own.keys.gates.at_level(level, other, c, false));
-            multiply(q_reads, of_level(s.pairs[0](block, other).get()), k);
-            multiply(k_reads, of_level(s.pairs[1](block, other).get()), k);
+            mma(q_reads, of_level(s.pairs[0](block, other).get()), k);
+            mma(k_reads, of_level(s.pairs[1](block, other).get()), k);
         }
         if (n == 0 || other > block) {
             const Accumulator theirs = own.keys.gates.at_level(level, other, c, true);
-            multiply(k_is_read, of_level(s.pairs[0](other, block).get_transposed()), operand(own.keys.q, later_q, theirs));
-            multiply(k_is_read, of_level(s.pairs[1](other, block).get_transposed()), operand(own.keys.k, later_k, theirs));
+            mma(k_is_read, of_level(s.pairs[0](other, block).get_transposed()), operand(own.keys.q, later_q, theirs));
+            mma(k_is_read, of_level(s.pairs[1](other, block).get_transposed()), operand(own.keys.k, later_k, theirs));
         }
     }
     // A pair enters `later` at both its tokens, with opposite signs. Using the rounded operands makes those cancel exactly.

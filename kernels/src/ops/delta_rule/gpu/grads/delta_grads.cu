@@ -16,31 +16,31 @@ delta_grads(Sizes sizes, ROWS_PARAMETER q, ROWS_PARAMETER k, Matrix<const float>
             Matrix<bf16> dk_out, Matrix<float> dg, Matrix<float> dbeta, float scale, int jobs) {
     constexpr int STEPS = SHARING * SLICES;
     Shared& s = block_memory<Shared>();
-    Landing &values_landing = s.landings[0], &keys_landing = s.landings[1];
+    LoadBarrier &values_barrier = s.load_barriers[0], &keys_barrier = s.load_barriers[1];
 
     const auto fetch_keys = [&](const Pass& pass, Keys& keys, int warp) {
         keys.gates.fetch_channels(pass.chunk, g, pass.head);
         if (!starts_copies(warp)) return;
         const Prepared& record = prepared[pass.chunk.record(sizes, pass.head)];
-        keys_landing.arrive_expect_tx(2 * sizeof(keys.q) + sizeof(Scales) + sizeof(SavedGates));
-        keys.q.fetch(pass.chunk, q, pass.key_head, keys_landing), keys.k.fetch(pass.chunk, k, pass.key_head, keys_landing);
-        fetch_record(keys.scales, &record.scales, keys_landing), fetch_record(keys.gates.saved(), &record.gates, keys_landing);
+        keys_barrier.arrive_expect_tx(2 * sizeof(keys.q) + sizeof(Scales) + sizeof(SavedGates));
+        keys.q.fetch(pass.chunk, q, pass.key_head, keys_barrier), keys.k.fetch(pass.chunk, k, pass.key_head, keys_barrier);
+        fetch_record(keys.scales, &record.scales, keys_barrier), fetch_record(keys.gates.saved(), &record.gates, keys_barrier);
     };
     // The values, and if they have a slot of their own the keys, of the block's pass number `count`.
     const auto fetch_ahead = [&](const Pass& pass, u32 count, int warp) {
         if (starts_copies(warp)) {
             const i64 record = pass.chunk.record(sizes, pass.head);
             const int part = pass.head * SLICES + pass.slice, tile = pass.slice * SLICE_TILES;
-            values_landing.arrive_expect_tx(sizeof(Values));
-            s.d_o.fetch(pass.chunk, d_o, part, values_landing), s.dv.fetch(pass.chunk, dv, part, values_landing);
-            fetch_record(s.u, writes[record].tiles[tile], values_landing);
-            fetch_record(s.state, states[record].tiles[tile], values_landing);
-            fetch_record(s.dstate, dstates[record].tiles[tile], values_landing);
+            values_barrier.arrive_expect_tx(sizeof(Values));
+            s.d_o.fetch(pass.chunk, d_o, part, values_barrier), s.dv.fetch(pass.chunk, dv, part, values_barrier);
+            fetch_record(s.u, writes[record].tiles[tile], values_barrier);
+            fetch_record(s.state, states[record].tiles[tile], values_barrier);
+            fetch_record(s.dstate, dstates[record].tiles[tile], values_barrier);
         }
         if (KEY_SLOTS == 2) fetch_keys(pass, s.slots[count % KEY_SLOTS], warp);
     };
 
-    open_landings(s.landings, 2);
+    init_load_barriers(s.load_barriers, 2);
     Pass next(sizes, blockIdx.x, 0), pass = next;
     fetch_ahead(next, 0, uniform_warp());
     u32 count = 0;
@@ -53,10 +53,10 @@ delta_grads(Sizes sizes, ROWS_PARAMETER q, ROWS_PARAMETER k, Matrix<const float>
             cp_async_wait_all();
             __syncthreads();
             if (KEY_SLOTS == 1) fetch_keys(pass, own.keys, own.warp);
-            values_landing.await(count);
+            values_barrier.wait(count);
             const auto await_keys = [&] {
                 if (KEY_SLOTS == 1) cp_async_wait_all(), __syncthreads();
-                keys_landing.await(count);
+                keys_barrier.wait(count);
             };
             run_pass(s, own, pass, scale, dq, dk, dg, await_keys, [&] {
                 if (next_job < jobs) fetch_ahead(next, count + 1, own.warp);

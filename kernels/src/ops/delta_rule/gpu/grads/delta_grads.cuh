@@ -8,7 +8,7 @@
 
 // dg at token t is the sum of `later` over the tokens from t on, `earlier` over those before t, and the state's share.
 struct Shared : Operands {
-    Landing landings[2];               // Of values, and of keys that come later.
+    LoadBarrier load_barriers[2];               // Of values, and of keys that come later.
     float diagonals[2][CHUNK];         // dP's, which KDA keeps apart since its two shares of dg cancel; and β² dβ.
     float state_share[KEY_DIM];        // γ∘rowsum(S∘dS).
     float by_token[4][GROUPS][CHUNK];  // Sets of sums over a group's channels.
@@ -61,7 +61,7 @@ void find_pairs_and_state_share(Shared& s, const Own& own, float scale) {
     if (own.block >= 2) return;  // They have the most pairs.
     for (int c = own.group * 2 + own.block; c < KEY_TILES; c += 2 * GROUPS) {
         Accumulator products = {};
-        UNROLL for (int v = 0; v < SLICE_TILES; v++) multiply(products, s.state.get_transposed(v, c), right_transposed(s.dstate, v, c));
+        UNROLL for (int v = 0; v < SLICE_TILES; v++) mma(products, s.state.get_transposed(v, c), right_transposed(s.dstate, v, c));
         for_diagonal(products, [&](int i, float value) { s.state_share[c * TILE + i] = value * own.keys.scales.carry[(c * TILE + i) % GATES]; });
     }
 }

@@ -20,7 +20,7 @@ const SOURCE: Source = source!(
 );
 
 /// One for each block of a chunk's tokens.
-const GROUP_WARPS: usize = CHUNK / TILE;
+const WARPGROUP_WARPS: usize = CHUNK / TILE;
 
 impl Call<'_> {
     /// `records` are each chunk's U, S and dS. `grads.v` is already set.
@@ -31,7 +31,7 @@ impl Call<'_> {
         let blocks = jobs.min(resident * device.limits().processors);
         let grid = Grid {
             blocks,
-            threads: groups * GROUP_WARPS * device.limits().warp,
+            threads: groups * WARPGROUP_WARPS * device.limits().warp,
             shared_bytes: tiling.shared_bytes(shape),
         };
         let own = [
@@ -76,7 +76,7 @@ impl Tiling {
         let slice =
             tier.widest_slice(|slice| shape.value_dim.is_multiple_of(slice) && fitting(Self { slice, ..narrow }) > 0);
         let by_registers =
-            REGISTERS / (groups * GROUP_WARPS * if few && (batch > 2 || tier != Tier::Hopper) { 256 } else { 128 });
+            REGISTERS / (groups * WARPGROUP_WARPS * if few && (batch > 2 || tier != Tier::Hopper) { 256 } else { 128 });
         let single = Self { slice, resident: fitting(Self { slice, ..narrow }).clamp(1, by_registers), ..narrow };
         let double = Self { key_slots: 2, ..single };
         if tier == Tier::Hopper && fitting(double) >= single.resident { double } else { single }

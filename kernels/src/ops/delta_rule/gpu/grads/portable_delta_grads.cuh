@@ -9,9 +9,9 @@ StateProducts multiply_states(const Operands& s, const Own& own, int first) {
         const Tile d_o = s.d_o.get(own.block, v), dv = DELTA ? s.dv.get(own.block, v) : Tile{}, u = s.u.get_transposed(v, own.block);
         UNROLL for (int n = 0; n < BATCH; n++) if (own.has(first + n)) {
             const Tile state = right_transposed(s.state, v, own.tile(first + n)), dstate = right_transposed(s.dstate, v, own.tile(first + n));
-            multiply(products.q_reads[n], d_o, state);
-            if (DELTA) multiply(products.k_reads[n], dv, state);
-            multiply(products.k_writes[n], u, dstate);
+            mma(products.q_reads[n], d_o, state);
+            if (DELTA) mma(products.k_reads[n], dv, state);
+            mma(products.k_writes[n], u, dstate);
         }
     }
     return products;
@@ -23,11 +23,11 @@ void multiply_pairs(const Operands& s, const Own& own, bool erasing, Accumulator
     for_row(own.block, [&](auto count) {
         UNROLL for (int v = 0; v < SLICE_TILES; v++) {
             const Tile left = (erasing ? s.dv : s.d_o).get(own.block, v);
-            UNROLL for (int other = 0; other < count.VALUE; other++) multiply(grads[other], left, right_transposed(s.u, v, other));
+            UNROLL for (int other = 0; other < count.VALUE; other++) mma(grads[other], left, right_transposed(s.u, v, other));
         }
         UNROLL for (int c = 0; c < (PER_CHANNEL ? 0 : KEY_TILES); c++) {
             const Tile left = (erasing ? own.keys.k : own.keys.q).get(own.block, c);
-            UNROLL for (int other = 0; other < count.VALUE; other++) multiply(products[other], left, right(own.keys.k, other, c));
+            UNROLL for (int other = 0; other < count.VALUE; other++) mma(products[other], left, right(own.keys.k, other, c));
         }
     });
 }
@@ -35,7 +35,7 @@ void multiply_pairs(const Operands& s, const Own& own, bool erasing, Accumulator
 // GDN: dq += dP K and dk += dN K + dPᵀ Q + dNᵀ K. Calls `meanwhile`, which must leave both alone.
 template <class Work> void add_pair_grads(const Operands& s, const Own& own, Accumulator (&dq)[OWN_TILES], Accumulator (&dk)[OWN_TILES], Work meanwhile) {
     const auto add = [&](Accumulator (&sums)[OWN_TILES], const Tile& pairs, const TokenRows<KEY_DIM>& rows, int other) {
-        UNROLL for (int n = 0; n < OWN_TILES; n++) if (own.has(n)) multiply(sums[n], pairs, right_transposed(rows, other, own.tile(n)));
+        UNROLL for (int n = 0; n < OWN_TILES; n++) if (own.has(n)) mma(sums[n], pairs, right_transposed(rows, other, own.tile(n)));
     };
     meanwhile();
     UNROLL for (int other = 0; other < BLOCKS; other++) UNROLL for (int erasing = 0; erasing <= DELTA; erasing++) {

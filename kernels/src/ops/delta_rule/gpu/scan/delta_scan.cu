@@ -24,7 +24,7 @@ delta_scan(Sizes sizes, Segments segments, ROWS_PARAMETER q, ROWS_PARAMETER k, R
             r[i] = rounded(generate([&](int e, int, int col) { return DELTA ? value[e] - recalled[i][e] * scales.k_in[i * TILE + col] : value[e]; }));
             Accumulator written = {};
             UNROLL for (int part = SPLIT; part >= 0; part--) {
-                UNROLL for (int j = DELTA ? 0 : i; j <= i; j++) multiply(written, r[j], right_transposed(mixing.a_transposed[part](i, j)));
+                UNROLL for (int j = DELTA ? 0 : i; j <= i; j++) mma(written, r[j], right_transposed(mixing.a_transposed[part](i, j)));
             }
             u[i] = rounded(written), kept[i] = rounded(times_columns(written, scales.k_out + i * TILE));
         }
@@ -34,7 +34,7 @@ delta_scan(Sizes sizes, Segments segments, ROWS_PARAMETER q, ROWS_PARAMETER k, R
                 UNROLL for (int i = 0; i < BLOCKS; i++) {
                     writes[record].tiles[strip.tile()][i] = u[i];
                     out[i] = times_columns(out[i], scales.q_in + i * TILE);
-                    UNROLL for (int j = 0; j <= i; j++) multiply(out[i], u[j], right(mixing.p(i, j)));
+                    UNROLL for (int j = 0; j <= i; j++) mma(out[i], u[j], right(mixing.p(i, j)));
                     strip.store(o, chunk, i, rounded(out[i]));
                 }
             }

@@ -21,8 +21,8 @@ struct PlainKeys {
     const auto& k_in() const { return rows[0]; }
     const auto& k_out() const { return rows[0]; }
 
-    void fetch(const Chunk& chunk, RowSource q, RowSource k, int head, const Decayed*, Landing& landing) {
-        UNROLL for (int n = 0; n <= QUERIES; n++) rows[n].fetch(chunk, n ? q : k, head, landing);
+    void fetch(const Chunk& chunk, RowSource q, RowSource k, int head, const Decayed*, LoadBarrier& barrier) {
+        UNROLL for (int n = 0; n <= QUERIES; n++) rows[n].fetch(chunk, n ? q : k, head, barrier);
     }
 };
 
@@ -33,7 +33,7 @@ struct DecayedKeys {
     const auto& k_out() const { return parts[1]; }
     const auto& q_in() const { return parts[1 + QUERIES]; }
 
-    void fetch(const Chunk&, RowSource, RowSource, int, const Decayed* record, Landing& landing) { fetch_record(parts, record, landing); }
+    void fetch(const Chunk&, RowSource, RowSource, int, const Decayed* record, LoadBarrier& barrier) { fetch_record(parts, record, barrier); }
 };
 
 struct Stage {
@@ -44,7 +44,7 @@ struct Stage {
 
 struct Shared {
     Stage stages[STAGES];
-    Landing landings[STAGES];
+    LoadBarrier load_barriers[STAGES];
 };
 
 // What this warp works on. Its `segment` counts those of all sequences.
@@ -104,21 +104,21 @@ void for_each_chunk(const Sizes& sizes, const Segments& segments, const Strip& s
         if (step >= count || !starts_copies(own)) return;
         const Chunk chunk = chunk_at(step);
         Stage& stage = s.stages[step % STAGES];
-        Landing& landing = s.landings[step % STAGES];
-        landing.arrive_expect_tx(sizeof(stage.keys) + sizeof(stage.mixing) + (strip.has_values() ? sizeof(stage.values) : 0));
-        stage.keys.fetch(chunk, q, k, key_head, decayed + (PER_CHANNEL ? chunk.record(sizes, strip.head) : 0), landing);
-        if (strip.has_values()) stage.values.fetch(chunk, values, strip.head * (VALUE_DIM / SLICE) + strip.slice, landing);
-        fetch_record(stage.mixing, prepared + chunk.record(sizes, strip.head), landing);
+        LoadBarrier& barrier = s.load_barriers[step % STAGES];
+        barrier.arrive_expect_tx(sizeof(stage.keys) + sizeof(stage.mixing) + (strip.has_values() ? sizeof(stage.values) : 0));
+        stage.keys.fetch(chunk, q, k, key_head, decayed + (PER_CHANNEL ? chunk.record(sizes, strip.head) : 0), barrier);
+        if (strip.has_values()) stage.values.fetch(chunk, values, strip.head * (VALUE_DIM / SLICE) + strip.slice, barrier);
+        fetch_record(stage.mixing, prepared + chunk.record(sizes, strip.head), barrier);
     };
 
-    open_landings(s.landings, STAGES);
+    init_load_barriers(s.load_barriers, STAGES);
     UNROLL for (int step = 0; step < STAGES - 1; step++) fetch(step);
     UNROLL_BY(1) for (u32 step = 0; step < count; step++) {
         if (STAGES == 1) __syncthreads(), fetch(step);
         if (!HOPPER) cp_async_wait_all();
         __syncthreads();
         if (STAGES > 1) fetch(step + STAGES - 1);
-        s.landings[step % STAGES].await(step / STAGES);
+        s.load_barriers[step % STAGES].wait(step / STAGES);
         compute(s.stages[step % STAGES], chunk_at(step));
     }
 }

@@ -34,11 +34,11 @@ delta_scan_backward(Sizes sizes, Segments segments, ROWS_PARAMETER q, ROWS_PARAM
             by_q[j] = rounded(times_columns(widened(dout[j]), scales.q_in + j * TILE));
             if (!SOLVES) continue;
             dwritten[j] = times_columns(dwritten[j], scales.k_out + j * TILE);
-            UNROLL for (int i = j; i < BLOCKS; i++) multiply(dwritten[j], dout[i], right_transposed(mixing.p(i, j)));
+            UNROLL for (int i = j; i < BLOCKS; i++) mma(dwritten[j], dout[i], right_transposed(mixing.p(i, j)));
             du[j] = rounded(dwritten[j]);
             Accumulator dvalue = {};
             UNROLL for (int part = SPLIT; part >= 0; part--) {
-                UNROLL for (int i = j; i < (DELTA ? BLOCKS : j + 1); i++) multiply(dvalue, du[i], right(mixing.a_transposed[part](i, j)));
+                UNROLL for (int i = j; i < (DELTA ? BLOCKS : j + 1); i++) mma(dvalue, du[i], right(mixing.a_transposed[part](i, j)));
             }
             dvalues[j] = rounded(dvalue);
             by_k[j] = rounded(generate([&](int e, int, int col) { return -dvalue[e] * scales.k_in[j * TILE + col]; }));

@@ -7,10 +7,10 @@ using StateTiles = Accumulator[KEY_TILES];
 
 #if HOPPER
 
-u64 by_channels(const TokenRows<KEY_DIM>& keys, int c) { return keys.from(0, c * TILE); }
-u64 by_tokens(const TokenRows<KEY_DIM>& keys, int block) { return keys.from(block * TILE, 0); }
-u64 by_channels(const KeyTiles& keys, int c) { return describe_quarters(&keys, 2 * c * keys.ACROSS, keys.ACROSS, keys.DOWN); }
-u64 by_tokens(const KeyTiles& keys, int block) { return describe_quarters(&keys, 2 * block * keys.DOWN, keys.DOWN, keys.ACROSS); }
+u64 by_channels(const TokenRows<KEY_DIM>& keys, int c) { return keys.descriptor(0, c * TILE); }
+u64 by_tokens(const TokenRows<KEY_DIM>& keys, int block) { return keys.descriptor(block * TILE, 0); }
+u64 by_channels(const KeyTiles& keys, int c) { return unswizzled_descriptor(&keys, 2 * c * keys.ACROSS, keys.ACROSS, keys.DOWN); }
+u64 by_tokens(const KeyTiles& keys, int block) { return unswizzled_descriptor(&keys, 2 * block * keys.DOWN, keys.DOWN, keys.ACROSS); }
 
 #endif
 
@@ -20,17 +20,17 @@ void read_state(const StateTiles& state, Accumulator (&a)[BLOCKS], const Keys& a
 #if HOPPER
     Tile tiles[KEY_TILES];
     UNROLL for (int c = 0; c < KEY_TILES; c++) tiles[c] = rounded(state[c]);
-    if (FIRST) forget(a);
-    if (SECOND) forget(b);
+    if (FIRST) mark_undefined(a);
+    if (SECOND) mark_undefined(b);
     fence_operand(tiles), wgmma_fence();
     UNROLL for (int c = 0; c < KEY_TILES; c++) {
-        if (FIRST) Wgmma<BLOCKS>::start<false>(a, tiles[c].quarters, by_channels(a_keys, c), c > 0);
-        if (SECOND) Wgmma<BLOCKS>::start<false>(b, tiles[c].quarters, by_channels(b_keys, c), c > 0);
+        if (FIRST) Wgmma<BLOCKS>::mma_async<false>(a, tiles[c].quarters, by_channels(a_keys, c), c > 0);
+        if (SECOND) Wgmma<BLOCKS>::mma_async<false>(b, tiles[c].quarters, by_channels(b_keys, c), c > 0);
     }
     wgmma_commit();
     UNROLL for (int c = 0; c < KEY_TILES; c++) keep(c, tiles[c]);
     meanwhile();
-    finish<0>(tiles);
+    wgmma_wait_for<0>(tiles);
     if (FIRST) fence_operand(a);
     if (SECOND) fence_operand(b);
 #else
@@ -39,8 +39,8 @@ void read_state(const StateTiles& state, Accumulator (&a)[BLOCKS], const Keys& a
         const Tile tile = rounded(state[c]);
         keep(c, tile);
         UNROLL for (int i = 0; i < BLOCKS; i++) {
-            if (FIRST) multiply(a[i], tile, right(a_keys, i, c));
-            if (SECOND) multiply(b[i], tile, right(b_keys, i, c));
+            if (FIRST) mma(a[i], tile, right(a_keys, i, c));
+            if (SECOND) mma(b[i], tile, right(b_keys, i, c));
         }
     }
     meanwhile();
@@ -54,18 +54,18 @@ void add_to_state(StateTiles& state, Tile (&a)[BLOCKS], const Keys& a_keys, Tile
     if (SECOND) fence_operand(b);
     fence_operand(state), fence_operand(a), wgmma_fence();
     UNROLL for (int i = 0; i < BLOCKS; i++) {
-        Wgmma<KEY_TILES>::start<true>(state, a[i].quarters, by_tokens(a_keys, i), true);
-        if (SECOND) Wgmma<KEY_TILES>::start<true>(state, b[i].quarters, by_tokens(b_keys, i), true);
+        Wgmma<KEY_TILES>::mma_async<true>(state, a[i].quarters, by_tokens(a_keys, i), true);
+        if (SECOND) Wgmma<KEY_TILES>::mma_async<true>(state, b[i].quarters, by_tokens(b_keys, i), true);
     }
     wgmma_commit();
     meanwhile();
-    finish<0>(state, a);
+    wgmma_wait_for<0>(state, a);
     if (SECOND) fence_operand(b);
 #else
     meanwhile();
     UNROLL for (int i = 0; i < BLOCKS; i++) UNROLL for (int c = 0; c < KEY_TILES; c++) {
-        multiply(state[c], a[i], right_transposed(a_keys, i, c));
-        if (SECOND) multiply(state[c], b[i], right_transposed(b_keys, i, c));
+        mma(state[c], a[i], right_transposed(a_keys, i, c));
+        if (SECOND) mma(state[c], b[i], right_transposed(b_keys, i, c));
     }
 #endif
 }
