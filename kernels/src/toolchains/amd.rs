@@ -89,7 +89,7 @@ fn check_kernel(program: &Program, binary: &Path, kernel: &str, grid: &Grid, lim
     let needs_products = ON_MATRIX_CORES.iter().any(|start| program.source.name.starts_with(start));
     let faults = [
         (shared > limits.shared_bytes, format!("takes {shared} bytes of shared memory")),
-        (field(".wavefront_size:") != limits.warp, "has waves of another size".into()),
+        (field(".wavefront_size:") != limits.arch.warp(), "has waves of another size".into()),
         (grid.threads > field(".max_flat_workgroup_size:"), format!("cannot have {} threads", grid.threads)),
         (needs_products && products == 0, "has no MFMA instruction".into()),
     ];

@@ -10,7 +10,7 @@ use rayon::prelude::*;
 
 use crate::check::cases;
 use crate::device::gpu::vendor::Compiler;
-use crate::device::gpu::{Limits, Program};
+use crate::device::gpu::{Arch, Limits, Program};
 use crate::device::meta::Meta;
 use crate::{Device, Vendor};
 
@@ -35,8 +35,8 @@ fn stretched(limits: Limits) -> Meta {
 #[test]
 #[ignore = "needs NVRTC"]
 fn nvrtc_compiles_every_kernel() {
-    let a100 = Limits { processors: 108, shared_bytes: 163 << 10, hopper: false, fp8: false, ..Limits::H100 };
-    let b200 = Limits { processors: 148, hopper: false, mxfp8: true, ..Limits::H100 };
+    let a100 = Limits { processors: 108, shared_bytes: 163 << 10, arch: Arch::Sm80, fp8: false, ..Limits::H100 };
+    let b200 = Limits { processors: 148, arch: Arch::Sm80, mxfp8: true, ..Limits::H100 };
     let metas = [("sm_80", checked(a100)), ("sm_90a", stretched(Limits::H100)), ("sm_100a", checked(b200))];
     for (architecture, meta) in metas {
         let compiler = Compiler::new(Vendor::Nvidia, architecture).unwrap();
@@ -63,7 +63,7 @@ fn the_self_check_launches_every_kernel() {
         }
         // Only Hopper's own sources may be left out on another card.
         let is_run = |source: &str| launched.iter().any(|(name, _)| *name == source);
-        let due = sources.iter().filter(|source| source.starts_with("hopper_") == meta.limits.hopper);
+        let due = sources.iter().filter(|source| source.starts_with("hopper_") == (meta.limits.arch == Arch::Sm90));
         missing.extend(due.map(String::as_str).filter(|source| !is_run(source)));
     }
     missing.sort();

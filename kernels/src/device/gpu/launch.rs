@@ -9,18 +9,33 @@ pub(crate) const TILE: usize = 16;
 pub(crate) const WARPGROUP: usize = 128;
 pub(crate) const WGMMA_M: usize = 4 * TILE;
 
+/// The instruction set that a GPU's kernels are written in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Arch {
+    /// The portable tier on `mma.sync` and `cp.async`: every NVIDIA GPU from Ampere on, Blackwell included.
+    Sm80,
+    /// The Hopper tier on wgmma and TMA, which no earlier or later GPU runs.
+    Sm90,
+    /// The portable tier on AMD's MFMA.
+    Cdna,
+}
+
+impl Arch {
+    /// The lanes of a warp: `WARP` in a kernel. AMD calls a warp a wave.
+    pub fn warp(self) -> usize {
+        if self == Self::Cdna { 64 } else { 32 }
+    }
+}
+
 /// What a GPU offers a kernel.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Limits {
     pub vendor: Vendor,
+    pub arch: Arch,
     /// Multiprocessors.
     pub processors: usize,
-    /// The lanes of a warp: `WARP` in a kernel. AMD's have 64, and are also called waves.
-    pub warp: usize,
     /// The most shared memory that one block may have.
     pub shared_bytes: usize,
-    /// Whether it runs `hopper_instructions.cuh`. Earlier and later GPUs do not.
-    pub hopper: bool,
     /// Whether it has FP8 tensor cores.
     pub fp8: bool,
     /// Whether they take a scale for each block.
@@ -32,20 +47,18 @@ pub(crate) struct Limits {
 impl Limits {
     pub const H100: Self = Self {
         vendor: Vendor::Nvidia,
+        arch: Arch::Sm90,
         processors: 132,
-        warp: 32,
         shared_bytes: 227 << 10,
-        hopper: true,
         fp8: true,
         mxfp8: false,
         fnuz: false,
     };
     pub const MI300X: Self = Self {
         vendor: Vendor::Amd,
+        arch: Arch::Cdna,
         processors: 304,
-        warp: 64,
         shared_bytes: 64 << 10,
-        hopper: false,
         fp8: true,
         mxfp8: false,
         fnuz: true,
@@ -55,7 +68,7 @@ impl Limits {
 
     /// Whether kernels are compiled with `WIDE_WAVES`, for AMD's instructions and tiles.
     pub fn wide_waves(&self) -> bool {
-        self.warp == 64
+        self.arch == Arch::Cdna
     }
 
     /// How many blocks with this much shared memory fit on a multiprocessor. The system keeps 1 KiB for each.

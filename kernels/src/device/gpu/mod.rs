@@ -12,7 +12,7 @@ pub(crate) mod vendor;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use kernels::Kernels;
-pub(crate) use launch::{Argument, Grid, Limits, TILE, WARPGROUP, WGMMA_M, arguments, records, rows_bytes};
+pub(crate) use launch::{Arch, Argument, Grid, Limits, TILE, WARPGROUP, WGMMA_M, arguments, records, rows_bytes};
 pub(crate) use program::{Program, Source, source};
 pub use self_check_stamp::SelfCheckStamp;
 use staging::Staging;
@@ -87,7 +87,7 @@ impl Gpu {
     /// Opens a GPU that keeps to the portable kernels, whatever else it could run.
     #[cfg(test)]
     pub(crate) fn open_portable(ordinal: usize) -> Result<Self> {
-        Self::open_with(ordinal, |limits| Limits { hopper: false, ..limits })
+        Self::open_with(ordinal, |limits| Limits { arch: Arch::Sm80, ..limits })
     }
 
     /// Opens an NVIDIA GPU that claims other limits than its own.

@@ -1,6 +1,6 @@
 //! The GPUs that a meta device can stand in for.
 
-use crate::device::gpu::Limits;
+use crate::device::gpu::{Arch, Limits};
 
 /// A kind of GPU, with its vendor's figures. Rates are per second, and those of products are for dense matrices.
 #[derive(Clone, Copy, Debug)]
@@ -34,7 +34,7 @@ impl Card {
         bytes_per_s: 7.7e12,
         bf16_flops: 2250e12,
         fp8_flops: 4500e12,
-        limits: Limits { processors: 148, hopper: false, mxfp8: true, ..Limits::H100 },
+        limits: Limits { processors: 148, arch: Arch::Sm80, mxfp8: true, ..Limits::H100 },
     };
     /// AMD's MI300X.
     pub const MI300X: Self = Self {

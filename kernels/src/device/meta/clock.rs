@@ -1,6 +1,7 @@
 //! How long a GPU would have taken. The constants are fitted to one H100, and other cards scale by their peaks.
 
 use super::Card;
+use crate::device::gpu::Arch;
 
 /// The shares of the vendor's figures that kernels reach.
 const BANDWIDTH: f64 = 0.85;
@@ -93,7 +94,7 @@ impl Clock {
                     GemmKernel::LibraryBf16 => LIBRARY_BF16 * bf16_flops,
                     GemmKernel::LibraryFp8 => LIBRARY_FP8 * fp8_flops,
                     GemmKernel::Own | GemmKernel::Fused => {
-                        bf16_flops * if limits.hopper { HOPPER_TIER } else { PORTABLE_TIER }
+                        bf16_flops * if limits.arch == Arch::Sm90 { HOPPER_TIER } else { PORTABLE_TIER }
                     }
                 };
                 if matches!(kernel, GemmKernel::LibraryBf16 | GemmKernel::LibraryFp8) {

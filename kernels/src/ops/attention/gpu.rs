@@ -1,7 +1,7 @@
 //! What the GPU's two tiers share: the passes, their arguments and the constants of `attention.cuh`.
 
 use super::{Attended, AttentionInputs, Shape, hopper, portable};
-use crate::device::gpu::{Argument, Source, TILE, arguments, records, source};
+use crate::device::gpu::{Arch, Argument, Source, TILE, arguments, records, source};
 use crate::{Result, Tensor};
 
 pub(super) const COMMON: Source = source!("attention.cuh");
@@ -44,7 +44,7 @@ impl Tier {
     }
 
     fn of(tensor: &Tensor) -> Self {
-        if tensor.device().limits().hopper {
+        if tensor.device().limits().arch == Arch::Sm90 {
             Self { launch: hopper::launch, key_step: hopper::step }
         } else {
             Self { launch: portable::launch, key_step: |_, _| portable::LONGEST_STEP }

@@ -1,11 +1,12 @@
 mod twin;
 
 use super::{Attended, Attention, AttentionInputs, Span};
+use crate::check::cases;
 use crate::device::gpu::Limits;
 use crate::device::meta::Meta;
 use crate::ops::{MAX_HEAD_DIM, Sequences, copy};
 use crate::testing::{Data, Grid, Heads, Tolerance, Trial, grid, on_every_device, positions, run_cases, stretch};
-use crate::{DType, Device, Gpu, Result, Tensor, cases};
+use crate::{DType, Device, Gpu, Result, Tensor};
 
 #[derive(Clone, Copy)]
 struct Case {

@@ -20,7 +20,7 @@ enum Gradient {
 /// `parts` is 0 for a whole vocabulary.
 fn plan(vocab: usize, logits: &Tensor, gradient: Gradient, parts: usize) -> (Program, Grid) {
     let vectors = logits.width() * logits.dtype().size() / VECTOR_BYTES;
-    let threads = vectors.div_ceil(8).next_power_of_two().clamp(logits.device().limits().warp, 1024);
+    let threads = vectors.div_ceil(8).next_power_of_two().clamp(logits.device().limits().arch.warp(), 1024);
     let room = (logits.device().limits().shared_bytes - RESERVED_BYTES) / VECTOR_BYTES;
     let kept = if gradient == Gradient::InPlace && parts == 0 { vectors.min(room) } else { 0 };
     let defines = [

@@ -2,7 +2,7 @@
 
 use super::{Pass, Product};
 use crate::device::gpu::{
-    Grid, Program, Source, WARPGROUP, arguments, ragged_tensor_map, rows_bytes, source, stacked_tensor_map,
+    Arch, Grid, Program, Source, WARPGROUP, arguments, ragged_tensor_map, rows_bytes, source, stacked_tensor_map,
 };
 use crate::ops::linear::{JOB_COLS, JOB_ROWS, TERMS_PER_BLOCK};
 use crate::{DType, Result, Tensor};
@@ -12,7 +12,7 @@ const PORTABLE: Source = source!("grouped.cu", JOBS);
 const HOPPER: Source = source!("hopper_grouped.cu", JOBS);
 
 pub(super) fn run(product: &Product) -> Result<()> {
-    if product.out.device().limits().hopper { hopper(product) } else { portable(product) }
+    if product.out.device().limits().arch == Arch::Sm90 { hopper(product) } else { portable(product) }
 }
 
 fn portable(product: &Product) -> Result<()> {
@@ -21,7 +21,7 @@ fn portable(product: &Product) -> Result<()> {
     // Two steps of two factors, each in the larger of its layouts.
     let bytes = |depth| 4 * rows_bytes(SIDE, depth);
     let depth = if bytes(64) <= limits.shared_bytes { 64 } else { 32 };
-    let grid = Grid { blocks: product.jobs([SIDE; 2]), threads: 4 * limits.warp, shared_bytes: bytes(depth) };
+    let grid = Grid { blocks: product.jobs([SIDE; 2]), threads: 4 * limits.arch.warp(), shared_bytes: bytes(depth) };
     let defines = [("SIDE", SIDE), ("DEPTH", depth), ("THREADS", grid.threads), ("SHARED_BYTES", grid.shared_bytes)];
     let arguments = arguments![&groups.offsets, a, b, out, product.sizes()];
     Program::new(&PORTABLE, &defines).launch(a.device(), pass.name(), grid, arguments)

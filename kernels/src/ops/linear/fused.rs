@@ -1,6 +1,6 @@
 //! Launches the kernels that are built on `hopper_fused.cuh`.
 
-use crate::device::gpu::{Argument, Grid, Program, Source, WARPGROUP, arguments, source, stacked_tensor_map};
+use crate::device::gpu::{Arch, Argument, Grid, Program, Source, WARPGROUP, arguments, source, stacked_tensor_map};
 use crate::device::meta::{Cost, GemmKernel};
 use crate::{DType, Result, Tensor};
 
@@ -33,7 +33,7 @@ pub(in crate::ops) struct Fused<'a> {
 impl Fused<'_> {
     /// Whether the device of these factors runs such kernels on them.
     pub fn takes(a: &Tensor, b: &Tensor) -> bool {
-        !a.device().is_cpu() && a.device().limits().hopper && !a.is_empty() && !b.is_empty()
+        !a.device().is_cpu() && a.device().limits().arch == Arch::Sm90 && !a.is_empty() && !b.is_empty()
     }
 
     pub fn program(&self) -> Program {

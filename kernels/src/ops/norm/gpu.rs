@@ -21,8 +21,9 @@ enum Form {
 /// The program, and a grid with a group of threads for every head of every token.
 fn plan(norm: &Norm, x: &Tensor, residual: bool, form: Form) -> (Program, Grid) {
     let (vectors, weights) = (norm.stored / 8, norm.weight.len() / norm.stored);
-    let lanes =
-        if vectors <= x.device().limits().warp { vectors } else { vectors.div_ceil(2) }.next_power_of_two().min(512);
+    let lanes = if vectors <= x.device().limits().arch.warp() { vectors } else { vectors.div_ceil(2) }
+        .next_power_of_two()
+        .min(512);
     let threads = lanes.max(256);
     let defines = [
         ("WIDTH", norm.width),

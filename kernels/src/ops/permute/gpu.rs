@@ -58,7 +58,7 @@ pub(super) fn combine_backward(
     program(slots).launch(
         dy.device(),
         "combine_backward",
-        Grid::covering(slots.len() * dy.device().limits().warp),
+        Grid::covering(slots.len() * dy.device().limits().arch.warp()),
         arguments,
     )
 }

@@ -27,7 +27,7 @@ fn program(router: &Router) -> Program {
 }
 
 fn warp_per_token(logits: &Tensor, tokens: usize) -> Grid {
-    Grid::new(tokens.div_ceil(BLOCK_TOKENS), BLOCK_TOKENS * logits.device().limits().warp)
+    Grid::new(tokens.div_ceil(BLOCK_TOKENS), BLOCK_TOKENS * logits.device().limits().arch.warp())
 }
 
 pub(super) fn forward(router: &Router, logits: &Tensor, bias: Option<&Tensor>, routes: &Routes) -> Result<()> {
@@ -64,7 +64,7 @@ pub(super) fn add_load(router: &Router, routes: &Routes, owners: &Tensor, load: 
 
 pub(super) fn add_balance_loss(router: &Router, balance: &Balance, shares: &Tensor, total: &Tensor) -> Result<()> {
     let arguments = arguments![balance.counts, balance.factors, shares, balance.sequences(), total];
-    program(router).launch(total.device(), "balance_loss", Grid::new(1, total.device().limits().warp), arguments)
+    program(router).launch(total.device(), "balance_loss", Grid::new(1, total.device().limits().arch.warp()), arguments)
 }
 
 pub(super) fn update_bias(bias: &Tensor, totals: &Tensor, rate: f32) -> Result<()> {

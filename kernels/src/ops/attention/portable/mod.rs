@@ -26,7 +26,7 @@ pub(super) fn launch(launch: &Launch) -> Result<()> {
     let Tiling { own_tiles, block, step, stages, resident, shared_bytes } = Tiling::new(shape, pass, device.limits());
     let grid = Grid {
         blocks: shape.sequences * heads * tokens.div_ceil(block),
-        threads: WARPS * device.limits().warp,
+        threads: WARPS * device.limits().arch.warp(),
         shared_bytes,
     };
     let tiling = [

@@ -1,7 +1,7 @@
 //! What the launch shapes share. Byte counts follow the structs of the kernels, which assert them.
 
 use super::{COMMON, GATES};
-use crate::device::gpu::{Argument, Grid, Limits, Program, Source, TILE, head_tensor_map, rows_bytes, source};
+use crate::device::gpu::{Arch, Argument, Grid, Limits, Program, Source, TILE, head_tensor_map, rows_bytes, source};
 use crate::ops::delta_rule::{Recurrence, Shape};
 use crate::{Device, Result, Tensor};
 
@@ -108,7 +108,7 @@ impl Shape {
         let shared_bytes = operands + self.gates_bytes() + 2 * CHUNK * 4;
         // More would spill registers.
         let resident = limits.resident_blocks(shared_bytes).clamp(1, 5);
-        let grid = Grid { blocks: self.chunk_heads(), threads: 4 * limits.warp, shared_bytes };
+        let grid = Grid { blocks: self.chunk_heads(), threads: 4 * limits.arch.warp(), shared_bytes };
         self.plan(&PREPARE, grid, &[("RESIDENT", resident)])
     }
 
@@ -116,7 +116,7 @@ impl Shape {
     pub(super) fn fold(&self, limits: Limits, columns: usize, steps: usize, pass: Pass) -> (Plan, [usize; 4]) {
         let grid = Grid {
             blocks: self.sequences * self.value_heads * columns / TILE,
-            threads: self.key_dim / TILE * limits.warp,
+            threads: self.key_dim / TILE * limits.arch.warp(),
             shared_bytes: 4 * tiles_bytes(TILE, self.key_dim),
         };
         // One program serves every form of the recurrence.
@@ -127,7 +127,7 @@ impl Shape {
     /// For a kernel that works on this many columns of the state.
     pub(super) fn tier(&self, limits: Limits, columns: usize) -> Tier {
         let whole_panels = self.value_dim.is_multiple_of(PANEL) && columns.is_multiple_of(PANEL);
-        if limits.hopper && whole_panels && [32, 64, 128].contains(&self.key_dim) {
+        if limits.arch == Arch::Sm90 && whole_panels && [32, 64, 128].contains(&self.key_dim) {
             Tier::Hopper
         } else {
             Tier::portable(limits)

@@ -31,7 +31,7 @@ impl Call<'_> {
         let blocks = jobs.min(resident * device.limits().processors);
         let grid = Grid {
             blocks,
-            threads: groups * WARPGROUP_WARPS * device.limits().warp,
+            threads: groups * WARPGROUP_WARPS * device.limits().arch.warp(),
             shared_bytes: tiling.shared_bytes(shape),
         };
         let own = [

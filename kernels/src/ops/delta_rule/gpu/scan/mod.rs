@@ -76,7 +76,7 @@ impl Tiling {
         let stages = if tier != Tier::InPlace && bytes(2, slice) <= limits.shared_bytes { 2 } else { 1 };
 
         let blocks = shape.sequences * segments * shape.value_heads * (columns / slice);
-        let grid = Grid { blocks, threads: slice / TILE * limits.warp, shared_bytes: bytes(stages, slice) };
+        let grid = Grid { blocks, threads: slice / TILE * limits.arch.warp(), shared_bytes: bytes(stages, slice) };
         let registers = match tier {
             Tier::Portable => (shape.key_dim / 2 + 64).max(128),
             Tier::Hopper => (shape.key_dim / 2 + 96).max(128),
