@@ -22,9 +22,15 @@ using std::isfinite;
 #define __shared__ static
 #define __align__(bytes) __attribute__((aligned(bytes)))
 
-struct alignas(8) uint2 { u32 x, y; };
-struct alignas(16) uint4 { u32 x, y, z, w; };
-struct { unsigned x; } threadIdx, blockIdx, blockDim, gridDim;
+struct alignas(8) uint2 {
+    u32 x, y;
+};
+struct alignas(16) uint4 {
+    u32 x, y, z, w;
+};
+struct {
+    unsigned x;
+} threadIdx, blockIdx, blockDim, gridDim;
 
 char* dynamic_bytes;
 
@@ -41,7 +47,10 @@ void require(bool holds, const char* fault) {
 }
 
 enum class Stop { Warp, Block, Exit };
-struct Copy { void* to; const void* from; };
+struct Copy {
+    void* to;
+    const void* from;
+};
 struct Thread {
     void* stack_pointer;
     Stop stop;
@@ -91,11 +100,13 @@ void run_block() {
     }
 }
 
-template <class... Parameter, size_t... I> void call(void (*kernel)(Parameter...), void** arguments, std::index_sequence<I...>) {
+template <class... Parameter, size_t... I>
+void call(void (*kernel)(Parameter...), void** arguments, std::index_sequence<I...>) {
     kernel(*static_cast<Parameter*>(arguments[I])...);
 }
 
-template <class... Parameter> void launch(void (*kernel)(Parameter...), unsigned blocks, unsigned size, unsigned bytes, void** arguments) {
+template <class... Parameter>
+void launch(void (*kernel)(Parameter...), unsigned blocks, unsigned size, unsigned bytes, void** arguments) {
     static decltype(kernel) current;
     static void** current_arguments;
     current = kernel, current_arguments = arguments, gridDim.x = blocks, blockDim.x = size;

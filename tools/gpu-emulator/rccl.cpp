@@ -7,7 +7,9 @@ namespace {
 
 constexpr int SYSTEM_ERROR = 2, INVALID_USAGE = 5, NCCL_UINT8 = 1, NCCL_INT32 = 2, NCCL_BF16 = 9, NCCL_MAX = 2;
 
-struct UniqueId { char folder[128]; };
+struct UniqueId {
+    char folder[128];
+};
 
 size_t size_of(int type) { return type == NCCL_UINT8 ? 1 : type == NCCL_BF16 ? 2 : 4; }
 
@@ -44,7 +46,8 @@ int reduce(const std::vector<std::string>& parts, void* result, size_t count, in
     for (size_t i = 0; i < count; i++) {
         double total = op == NCCL_MAX ? -INFINITY : 0;
         for (const std::string& part : parts) {
-            const double x = type == NCCL_INT32 ? reinterpret_cast<const int*>(part.data())[i] : double(get(part.data(), layout, i, 0));
+            const double x = type == NCCL_INT32 ? reinterpret_cast<const int*>(part.data())[i]
+                                                : double(get(part.data(), layout, i, 0));
             total = op == NCCL_MAX ? std::max(total, x) : total + x;
         }
         if (type == NCCL_INT32) static_cast<int*>(result)[i] = total;
@@ -57,7 +60,10 @@ int reduce(const std::vector<std::string>& parts, void* result, size_t count, in
 
 extern "C" {
 
-SUCCEED(ncclGroupStart) SUCCEED(ncclGroupEnd) SUCCEED(ncclCommDestroy) SUCCEED(ncclCommAbort)
+SUCCEED(ncclGroupStart)
+SUCCEED(ncclGroupEnd)
+SUCCEED(ncclCommDestroy)
+SUCCEED(ncclCommAbort)
 
 int ncclGetVersion(int* version) { return *version = 22705, 0; }
 const char* ncclGetErrorString(int) { return "invalid usage"; }
@@ -77,7 +83,9 @@ int ncclCommInitRank(Comm** comm, int size, UniqueId id, int rank) {
 int ncclCommSplit(Comm* comm, int color, int key, Comm** part, void*) {
     const auto colors = comm->exchange(&color, sizeof color);
     const int size = std::count(colors.begin(), colors.end(), colors[comm->rank]);
-    return *part = new Comm{comm->prefix + "." + std::to_string(comm->splits++) + "." + std::to_string(color), size, key}, 0;
+    return *part =
+               new Comm{comm->prefix + "." + std::to_string(comm->splits++) + "." + std::to_string(color), size, key},
+           0;
 }
 
 int ncclAllReduce(const void* from, void* to, size_t count, int type, int op, Comm* comm) {
@@ -92,7 +100,10 @@ int ncclAllGather(const void* from, char* to, size_t count, int type, Comm* comm
     for (const std::string& part : comm->exchange(from, count * size_of(type))) to += part.copy(to, part.size());
     return 0;
 }
-int ncclSend(const void* from, size_t count, int type, int peer, Comm* comm) { return comm->send(peer, from, count * size_of(type)), 0; }
-int ncclRecv(char* to, size_t count, int type, int peer, Comm* comm) { return comm->receive(peer).copy(to, count * size_of(type)), 0; }
-
+int ncclSend(const void* from, size_t count, int type, int peer, Comm* comm) {
+    return comm->send(peer, from, count * size_of(type)), 0;
+}
+int ncclRecv(char* to, size_t count, int type, int peer, Comm* comm) {
+    return comm->receive(peer).copy(to, count * size_of(type)), 0;
+}
 }

@@ -37,7 +37,8 @@ void do_nothing(unsigned, unsigned, unsigned, void**) {}
 
 float from_fnuz(uint8_t byte, int fraction_bits, int bias) {
     const int exponent = (byte & 0x7f) >> fraction_bits, fraction = byte % (1 << fraction_bits);
-    const float size = ldexpf(fraction + (exponent ? 1 << fraction_bits : 0), (exponent ? exponent : 1) - bias - fraction_bits);
+    const float size =
+        ldexpf(fraction + (exponent ? 1 << fraction_bits : 0), (exponent ? exponent : 1) - bias - fraction_bits);
     return byte == 0x80 ? NAN : byte & 0x80 ? -size : size;
 }
 
@@ -51,7 +52,8 @@ std::vector<float> decoded(const Operation& operation, int factor, const void* m
             float value = layout.type == HIP_R_8F_E4M3_FNUZ   ? from_fnuz(byte(), 3, 8)
                           : layout.type == HIP_R_8F_E5M2_FNUZ ? from_fnuz(byte(), 2, 16)
                                                               : get(matrix, layout, row, col);
-            if (operation.by_blocks[factor]) value = ldexpf(value, static_cast<const uint8_t*>(scales)[values.size() / 32] - 127);
+            if (operation.by_blocks[factor])
+                value = ldexpf(value, static_cast<const uint8_t*>(scales)[values.size() / 32] - 127);
             else if (scales) value *= *static_cast<const float*>(scales);
             values.push_back(value);
         }
@@ -101,17 +103,29 @@ hipError_t hipMalloc(void** address, size_t bytes) { return bound(cuMemAlloc_v2(
 hipError_t hipFree(void* address) { return bound(cuMemFree_v2(address)); }
 hipError_t hipHostRegister(void*, size_t, unsigned) { return bound(); }
 hipError_t hipHostUnregister(void*) { return bound(); }
-hipError_t hipMemsetD8Async(hipDeviceptr_t to, unsigned char value, size_t bytes, hipStream_t) { return memset(to, value, bytes), bound(); }
-hipError_t hipMemcpyHtoDAsync(hipDeviceptr_t to, const void* from, size_t bytes, hipStream_t) { return memcpy(to, from, bytes), bound(); }
-hipError_t hipMemcpyDtoHAsync(void* to, hipDeviceptr_t from, size_t bytes, hipStream_t) { return memcpy(to, from, bytes), bound(); }
+hipError_t hipMemsetD8Async(hipDeviceptr_t to, unsigned char value, size_t bytes, hipStream_t) {
+    return memset(to, value, bytes), bound();
+}
+hipError_t hipMemcpyHtoDAsync(hipDeviceptr_t to, const void* from, size_t bytes, hipStream_t) {
+    return memcpy(to, from, bytes), bound();
+}
+hipError_t hipMemcpyDtoHAsync(void* to, hipDeviceptr_t from, size_t bytes, hipStream_t) {
+    return memcpy(to, from, bytes), bound();
+}
 
 hipError_t hipDeviceGetStreamPriorityRange(int* least, int* greatest) { return *least = 1, *greatest = -1, bound(); }
-hipError_t hipStreamCreateWithFlags(hipStream_t*, unsigned flags) { return flags == hipStreamNonBlocking ? bound() : hipErrorInvalidValue; }
-hipError_t hipStreamCreateWithPriority(hipStream_t* stream, unsigned flags, int) { return hipStreamCreateWithFlags(stream, flags); }
+hipError_t hipStreamCreateWithFlags(hipStream_t*, unsigned flags) {
+    return flags == hipStreamNonBlocking ? bound() : hipErrorInvalidValue;
+}
+hipError_t hipStreamCreateWithPriority(hipStream_t* stream, unsigned flags, int) {
+    return hipStreamCreateWithFlags(stream, flags);
+}
 hipError_t hipStreamDestroy(hipStream_t) { return bound(); }
 hipError_t hipStreamSynchronize(hipStream_t) { return bound(); }
 hipError_t hipStreamWaitEvent(hipStream_t, hipEvent_t, unsigned) { return bound(); }
-hipError_t hipEventCreateWithFlags(hipEvent_t* event, unsigned) { return bound(cuEventCreate((Clock::time_point**)event)); }
+hipError_t hipEventCreateWithFlags(hipEvent_t* event, unsigned) {
+    return bound(cuEventCreate((Clock::time_point**)event));
+}
 hipError_t hipEventDestroy(hipEvent_t event) { return bound(cuEventDestroy_v2((Clock::time_point*)event)); }
 hipError_t hipEventRecord(hipEvent_t event, hipStream_t) { return bound(cuEventRecord((Clock::time_point*)event)); }
 hipError_t hipEventQuery(hipEvent_t) { return bound(); }
@@ -119,19 +133,23 @@ hipError_t hipEventElapsedTime(float* ms, hipEvent_t start, hipEvent_t end) {
     return bound(cuEventElapsedTime(ms, (Clock::time_point*)start, (Clock::time_point*)end));
 }
 
-hipError_t hipModuleLoadData(hipModule_t* module, const void* binary) { return bound(cuModuleLoadData((void**)module, (const size_t*)binary)); }
+hipError_t hipModuleLoadData(hipModule_t* module, const void* binary) {
+    return bound(cuModuleLoadData((void**)module, (const size_t*)binary));
+}
 hipError_t hipModuleUnload(hipModule_t) { return bound(); }
 hipError_t hipModuleGetFunction(hipFunction_t* kernel, hipModule_t module, const char* name) {
     if (variable("EMULATED_FAULT") == name) return *kernel = (hipFunction_t)do_nothing, bound();
     return bound(cuModuleGetFunction((void**)kernel, module, name));
 }
-hipError_t hipModuleLaunchKernel(hipFunction_t kernel, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned, unsigned,
-                                 unsigned shared_bytes, hipStream_t, void** arguments, void**) {
-    if (shared_bytes > most_shared_bytes() || threads > 1024 || uint64_t(blocks) * threads >> 32) return hipErrorInvalidValue;
+hipError_t hipModuleLaunchKernel(hipFunction_t kernel, unsigned blocks, unsigned, unsigned, unsigned threads, unsigned,
+                                 unsigned, unsigned shared_bytes, hipStream_t, void** arguments, void**) {
+    if (shared_bytes > most_shared_bytes() || threads > 1024 || uint64_t(blocks) * threads >> 32)
+        return hipErrorInvalidValue;
     return bound(cuLaunchKernel((Kernel*)kernel, blocks, 1, 1, threads, 1, 1, shared_bytes, nullptr, arguments));
 }
 
-int hiprtcCreateProgram(Unit** unit, const char* source, const char* name, int count, const char** texts, const char** names) {
+int hiprtcCreateProgram(Unit** unit, const char* source, const char* name, int count, const char** texts,
+                        const char** names) {
     return nvrtcCreateProgram(unit, source, name, count, texts, names);
 }
 int hiprtcDestroyProgram(Unit** unit) { return nvrtcDestroyProgram(unit); }
@@ -145,19 +163,24 @@ int hiprtcCompileProgram(Unit* unit, int count, const char** given) {
     return nvrtcCompileProgram(unit, options.size(), options.data());
 }
 
-SUCCEED(hipblasLtCreate) SUCCEED(hipblasLtDestroy) SUCCEED(hipblasLtMatmulPreferenceCreate) SUCCEED(hipblasLtMatmulPreferenceDestroy)
+SUCCEED(hipblasLtCreate)
+SUCCEED(hipblasLtDestroy)
+SUCCEED(hipblasLtMatmulPreferenceCreate)
+SUCCEED(hipblasLtMatmulPreferenceDestroy)
 
 // Only MAX_WORKSPACE_BYTES.
 int hipblasLtMatmulPreferenceSetAttribute(void*, int attribute, const void*, size_t bytes) {
     return attribute == 1 && bytes == 8 ? HIPBLAS_STATUS_SUCCESS : HIPBLAS_STATUS_INVALID_VALUE;
 }
 int hipblasLtMatmulDescCreate(Operation** operation, hipblasComputeType_t sums, hipDataType scalars) {
-    return sums == HIPBLAS_COMPUTE_32F && scalars == HIP_R_32F ? cublasLtMatmulDescCreate(operation) : HIPBLAS_STATUS_INVALID_VALUE;
+    return sums == HIPBLAS_COMPUTE_32F && scalars == HIP_R_32F ? cublasLtMatmulDescCreate(operation)
+                                                               : HIPBLAS_STATUS_INVALID_VALUE;
 }
 int hipblasLtMatmulDescDestroy(Operation* operation) { return cublasLtMatmulDescDestroy(operation); }
 int hipblasLtMatmulDescSetAttribute(Operation* operation, int attribute, const int* value, size_t bytes) {
     // TRANSA, A_SCALE_POINTER and A_SCALE_MODE, each with B's after it.
-    if (attribute / 2 == 0 && (*value == HIPBLAS_OP_N || *value == HIPBLAS_OP_T)) operation->transpose[attribute] = *value == HIPBLAS_OP_T;
+    if (attribute / 2 == 0 && (*value == HIPBLAS_OP_N || *value == HIPBLAS_OP_T))
+        operation->transpose[attribute] = *value == HIPBLAS_OP_T;
     else if ((attribute == 5 || attribute == 6) && bytes == 8) memcpy(&operation->scales[attribute - 5], value, 8);
     else if ((attribute == 31 || attribute == 32) && *value == 2) operation->by_blocks[attribute - 31] = true;
     else return HIPBLAS_STATUS_INVALID_VALUE;
@@ -167,20 +190,22 @@ int hipblasLtMatrixLayoutCreate(Layout** layout, int type, uint64_t rows, uint64
     return cublasLtMatrixLayoutCreate(layout, type, rows, cols, stride);
 }
 int hipblasLtMatrixLayoutDestroy(Layout* layout) { return cublasLtMatrixLayoutDestroy(layout); }
-int hipblasLtMatmulAlgoGetHeuristic(void*, const Operation* operation, const Layout* a, const Layout* b, void*, const Layout* out, void*, int,
-                                    void*, int* found) {
+int hipblasLtMatmulAlgoGetHeuristic(void*, const Operation* operation, const Layout* a, const Layout* b, void*,
+                                    const Layout* out, void*, int, void*, int* found) {
     return *found = has_algorithm(*operation, *a, *b, *out), 0;
 }
 
-int hipblasLtMatmul(void*, const Operation* operation, const float* alpha, const void* a, const Layout* la, const void* b,
-                    const Layout* lb, const float* beta, const void* c, const Layout* lc, void* d, const Layout* ld) {
-    const auto dense = [](const Layout* layout) { return Layout{HIP_R_32F, layout->rows, layout->cols, int64_t(layout->rows)}; };
+int hipblasLtMatmul(void*, const Operation* operation, const float* alpha, const void* a, const Layout* la,
+                    const void* b, const Layout* lb, const float* beta, const void* c, const Layout* lc, void* d,
+                    const Layout* ld) {
+    const auto dense = [](const Layout* layout) {
+        return Layout{HIP_R_32F, layout->rows, layout->cols, int64_t(layout->rows)};
+    };
     const Layout layouts[] = {dense(la), dense(lb)};
     const Operation plain{{operation->transpose[0], operation->transpose[1]}};
     return cublasLtMatmul(nullptr, &plain, alpha, decoded(*operation, 0, a, *la).data(), &layouts[0],
                           decoded(*operation, 1, b, *lb).data(), &layouts[1], beta, c, lc, d, ld);
 }
-
 }
 
 #include "rccl.cpp"

@@ -19,7 +19,9 @@ u32 scale_for(float amax) {
     return bits >= INFINITE_BITS ? NAN_SCALE : greater<u32>((bits + CARRY) >> 23, TOP_EXPONENT) - TOP_EXPONENT;
 }
 
-float scale_value(u32 scale) { return scale == NAN_SCALE ? not_a_number() : __uint_as_float(greater(scale << 23, 1u << 22)); }
+float scale_value(u32 scale) {
+    return scale == NAN_SCALE ? not_a_number() : __uint_as_float(greater(scale << 23, 1u << 22));
+}
 
 bool is_lost(float x, u32 scale) { return scale == NAN_SCALE || !(fabsf(x) < infinity()); }
 
@@ -48,20 +50,23 @@ template <bool CLIPS> void store_quantized(u8* to, const Floats<8>& values, u32 
     const float inverse = scale == NAN_SCALE ? not_a_number() : with_exponent(254 - scale);
     // Zero times infinity is NaN, which the instruction does not clip.
     const auto scaled = [&](int i) { return fmaf(values[i], 0.0f, values[i] * inverse); };
-    UNROLL for (int i = 0; i < 8; i += 2) words[i / 4] |= pack_fp8<FRACTION_BITS>(scaled(i), scaled(i + 1)) << i % 4 * 8;
+    UNROLL for (int i = 0; i < 8; i += 2) words[i / 4] |= pack_fp8<FRACTION_BITS>(scaled(i), scaled(i + 1))
+                                                          << i % 4 * 8;
 #else
     UNROLL for (int i = 0; i < 8; i++) words[i / 4] |= encode(values[i], scale) << i % 4 * 8;
 #endif
     st_global(reinterpret_cast<uint2*>(to), uint2{words[0], words[1]});
 }
 
-// The values that those elements stand for, though a zero may lose its sign. Unless CLIPS, none may be beyond the scale's reach.
+// The values that those elements stand for, though a zero may lose its sign. Unless CLIPS, none may be beyond the
+// scale's reach.
 template <bool CLIPS> void store_quantized(bf16* to, Floats<8> values, u32 scale) {
     // Times a number's power of two, this has the element's last place, whichever sign is added to it.
     constexpr float LARGE = 3 << (DROPPED_BITS - 1);
     const float top = __uint_as_float(TOP_BITS), inverse = with_exponent(254 - scale), value = scale_value(scale);
     UNROLL for (int i = 0; i < 8; i++) {
-        const float scaled = values[i] * inverse, x = CLIPS ? fmaf(values[i], 0.0f, fminf(fmaxf(scaled, -top), top)) : scaled;
+        const float scaled = values[i] * inverse,
+                    x = CLIPS ? fmaf(values[i], 0.0f, fminf(fmaxf(scaled, -top), top)) : scaled;
         const float power = fmaxf(__uint_as_float(__float_as_uint(x) & INFINITE_BITS), with_exponent(128 - BIAS));
         values[i] = fmaf(power, -LARGE, fmaf(power, LARGE, x)) * value;
     }

@@ -27,7 +27,8 @@ struct Ingredients {
     int target;
 };
 
-// One thread's eight columns. Loads are apart from the arithmetic and have no branch, so that those of many rows overlap.
+// One thread's eight columns. Loads are apart from the arithmetic and have no branch, so that those of many rows
+// overlap.
 struct Producer {
     Matrix<const Input> x, dy;
     const float* of_rows;
@@ -39,9 +40,16 @@ struct Producer {
     bool inside;
     Floats<8> of_columns = {};
 
-    Producer(Matrix<const Input> all_x, Matrix<const Input> all_dy, const float* of_rows, const float* all_of_columns, const int* targets,
-             float constant, int first, int classes, int rows, int cols, int col)
-        : of_rows(of_rows), targets(targets), constant(constant), first(first + col), classes(classes - col), rows(rows), cols(cols), inside(col < cols) {
+    Producer(Matrix<const Input> all_x, Matrix<const Input> all_dy, const float* of_rows, const float* all_of_columns,
+             const int* targets, float constant, int first, int classes, int rows, int cols, int col)
+        : of_rows(of_rows),
+          targets(targets),
+          constant(constant),
+          first(first + col),
+          classes(classes - col),
+          rows(rows),
+          cols(cols),
+          inside(col < cols) {
         if (!inside) col = 0;
         x = all_x.from(0, col), dy = all_dy.from(0, col);
         if (KIND == NORM) of_columns = load<8>(all_of_columns + col);
@@ -63,7 +71,8 @@ struct Producer {
         UNROLL for (int i = 0; i < 8; i++) {
             const float x = own.x[i];
             if (KIND == SWIGLU) values[0][i] = silu(x).value * own.up[i];
-            if (KIND == SWIGLU_GRADIENT) values[0][i] = own.dy[i] * silu(x).slope * own.up[i], values[1][i] = own.dy[i] * silu(x).value;
+            if (KIND == SWIGLU_GRADIENT)
+                values[0][i] = own.dy[i] * silu(x).slope * own.up[i], values[1][i] = own.dy[i] * silu(x).value;
             if (KIND == NORM) values[0][i] += (of_columns[i] + constant) * x * own.of_row;
             if (KIND == SOFTMAX) values[0][i] = constant * ex2_approx(x * LOG2_E - own.of_row * LOG2_E);
         }

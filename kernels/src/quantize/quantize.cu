@@ -1,10 +1,13 @@
-// Quantizes the matrix of a `Producer` along its rows, and along its columns into a transposed copy, and raises `seen` to its
-// largest magnitude.
-// Contract: PLAIN, TRANSPOSED and SEEN say which results are wanted. Rows are whole, aligned vectors. A copy is padded with
-//           zeros to its width, which the grid covers. Without BLOCKS, the one scale follows from `expected`.
-//           The plain copy may be x itself: a thread writes only what it has read, and one outside the matrix discards what it reads.
-// Tiling:   a block takes ROWS x COLS elements of each half, and a thread eight neighbours along the summed axis at a time.
-// Why:      bandwidth-bound. What is produced here is never stored in bf16, and each input is read once for both copies.
+// Quantizes the matrix of a `Producer` along its rows, and along its columns into a transposed copy, and raises `seen`
+// to its largest magnitude.
+// Contract: PLAIN, TRANSPOSED and SEEN say which results are wanted. Rows are whole, aligned vectors. A copy is padded
+//           with zeros to its width, which the grid covers. Without BLOCKS, the one scale follows from `expected`. The
+//           plain copy may be x itself: a thread writes only what it has read, and one outside the matrix discards what
+//           it reads.
+// Tiling:   a block takes ROWS x COLS elements of each half, and a thread eight neighbours along the summed axis at a
+//           time.
+// Why:      bandwidth-bound. What is produced here is never stored in bf16, and each input is read once for both
+//           copies.
 #include "fp8.cuh"
 #include "producers.cuh"
 
@@ -46,20 +49,22 @@ struct Patch {
     Input* at(int row, int col) { return &values[row][col ^ row / 8 % 8 * 8]; }
 };
 
-KERNEL(DEFAULT_THREADS, 3) quantize(Matrix<const Input> x, Matrix<const Input> dy, const float* of_rows, const float* of_columns,
-                                    const int* targets, float constant, int first, int classes, int rows, int cols, int across,
-                                    Matrix<Element> plain_elements, Scale* plain_scales, int plain_width,
-                                    Matrix<Element> transposed_elements, Scale* transposed_scales, int transposed_width,
-                                    const float* expected, u32* seen) {
+KERNEL(DEFAULT_THREADS, 3) quantize(Matrix<const Input> x, Matrix<const Input> dy, const float* of_rows,
+                                    const float* of_columns, const int* targets, float constant, int first, int classes,
+                                    int rows, int cols, int across, Matrix<Element> plain_elements, Scale* plain_scales,
+                                    int plain_width, Matrix<Element> transposed_elements, Scale* transposed_scales,
+                                    int transposed_width, const float* expected, u32* seen) {
     __shared__ Patch patches[HALVES];
-    const Copy plain = {plain_elements, plain_scales, plain_width}, transposed = {transposed_elements, transposed_scales, transposed_width};
+    const Copy plain = {plain_elements, plain_scales, plain_width},
+               transposed = {transposed_elements, transposed_scales, transposed_width};
     const int top = blockIdx.x / across * ROWS, left = blockIdx.x % across * COLS;
     const int first_row = threadIdx.x / (COLS / 8), col = threadIdx.x % (COLS / 8) * 8;
     const auto row_of = [&](int turn) { return first_row + turn * (ROWS / TURNS); };
     const Producer producer(x, dy, of_rows, of_columns, targets, constant, first, classes, rows, cols, left + col);
     Ingredients fetched[TURNS];
     UNROLL for (int turn = 0; turn < TURNS; turn++) fetched[turn] = producer.fetch_row(top + row_of(turn));
-    const u32 scale = !BLOCKS && (PLAIN || TRANSPOSED) ? scale_for(*expected) : 0, seen_before = SEEN ? *static_cast<volatile u32*>(seen) : 0;
+    const u32 scale = !BLOCKS && (PLAIN || TRANSPOSED) ? scale_for(*expected) : 0,
+              seen_before = SEEN ? *static_cast<volatile u32*>(seen) : 0;
 
     float amax = 0;
     UNROLL for (int turn = 0; turn < TURNS; turn++) {
@@ -88,12 +93,14 @@ KERNEL(DEFAULT_THREADS, 3) quantize(Matrix<const Input> x, Matrix<const Input> d
     __syncthreads();
     const int row = threadIdx.x % (ROWS / 8) * 8;
     UNROLL for (int step = 0; step < HALVES * TURNS / 2; step++) {
-        const int half = step / (TURNS / 2), pair = 2 * (threadIdx.x / (ROWS / 8) + step % (TURNS / 2) * (COLS / TURNS));
+        const int half = step / (TURNS / 2),
+                  pair = 2 * (threadIdx.x / (ROWS / 8) + step % (TURNS / 2) * (COLS / TURNS));
         Floats<8> columns[2];
         UNROLL for (int i = 0; i < 8; i++) {
             const Floats<2> two = load<2>(patches[half].at(row + i, pair));
             columns[0][i] = two[0], columns[1][i] = two[1];
         }
-        UNROLL for (int n = 0; n < 2; n++) transposed.write(half * cols + left + pair + n, top + row, left + pair < cols, columns[n], scale);
+        UNROLL for (int n = 0; n < 2; n++)
+            transposed.write(half * cols + left + pair + n, top + row, left + pair < cols, columns[n], scale);
     }
 }

@@ -1,5 +1,5 @@
-// What attention's kernels share, in both tiers. A block owns BLOCK_TOKENS queries or keys, and each warp OWN_TILES tiles
-// of them. The other side streams through shared memory, STEP tokens at a time. Scores are in units of log 2.
+// What attention's kernels share, in both tiers. A block owns BLOCK_TOKENS queries or keys, and each warp OWN_TILES
+// tiles of them. The other side streams through shared memory, STEP tokens at a time. Scores are in units of log 2.
 #pragma once
 #include "tile.cuh"
 
@@ -7,7 +7,9 @@ constexpr int KEY_TILES = KEY_DIM / TILE, VALUE_TILES = VALUE_DIM / TILE, STEP_T
 constexpr int WARP_TOKENS = OWN_TILES * TILE, SHARING = HEADS / KV_HEADS;
 
 // Per sequence.
-struct Sizes { int queries, keys, offset, reach; };
+struct Sizes {
+    int queries, keys, offset, reach;
+};
 
 // Some tokens of a sequence. It is empty unless start < end.
 struct Range {
@@ -22,7 +24,8 @@ struct Mask {
     Sizes sizes;
     const int* positions;  // Of this sequence.
 
-    Mask(const Sizes& sizes, const int* positions, int sequence) : sizes(sizes), positions(positions + i64(sequence) * sizes.queries) {}
+    Mask(const Sizes& sizes, const int* positions, int sequence)
+        : sizes(sizes), positions(positions + i64(sequence) * sizes.queries) {}
 
     // Queries past the end count as the last.
     int first(int query) const {
@@ -34,7 +37,9 @@ struct Mask {
     int first_query(int key) const { return greater(key - sizes.offset, 0); }
 
     // The keys that any of `count` queries see.
-    Range keys_for(int query, int count) const { return {greater(first(query), 0), query < sizes.queries ? last(query + count - 1) + 1 : 0}; }
+    Range keys_for(int query, int count) const {
+        return {greater(first(query), 0), query < sizes.queries ? last(query + count - 1) + 1 : 0};
+    }
 
     // The queries that see any of `count` keys.
     Range queries_for(int key, int count) const {
@@ -60,22 +65,26 @@ i64 stats_index(int sequence, int head, int tile, int tiles) { return (i64(seque
 
 using Scores = Accumulator[OWN_TILES][STEP_TILES];
 
-// Calls `visit(m, n, element, own token, streamed token)` on this lane's scores, counting from the warp's and the step's first.
+// Calls `visit(m, n, element, own token, streamed token)` on this lane's scores, counting from the warp's and the
+// step's first.
 template <class Visit> void for_each_score(Visit visit) {
     UNROLL for (int m = 0; m < OWN_TILES; m++) {
-        UNROLL for (int n = 0; n < STEP_TILES; n++) for_each([&](int e, int row, int col) { visit(m, n, e, m * TILE + row, n * TILE + col); });
+        UNROLL for (int n = 0; n < STEP_TILES; n++)
+            for_each([&](int e, int row, int col) { visit(m, n, e, m * TILE + row, n * TILE + col); });
     }
 }
 
 using Result = Either<ACCUMULATE, float, bf16>;
 
 // Writes `factor` times a warp's gradients to the first `valid` rows of `out`, or with ACCUMULATE adds them.
-template <int TILES> void store_gradient(Matrix<Result> out, const Accumulator (&sums)[OWN_TILES][TILES], float factor, int valid) {
+template <int TILES>
+void store_gradient(Matrix<Result> out, const Accumulator (&sums)[OWN_TILES][TILES], float factor, int valid) {
     UNROLL for (int m = 0; m < OWN_TILES; m++) {
         UNROLL for (int c = 0; c < TILES; c++) {
             const Matrix<Result> tile = out.from(m * TILE, c * TILE);
             const Accumulator before = ACCUMULATE ? load_rows(tile, valid - m * TILE) : Accumulator{};
-            store_rows(tile, generate([&](int e, int, int) { return before[e] + factor * sums[m][c][e]; }), valid - m * TILE);
+            store_rows(tile, generate([&](int e, int, int) { return before[e] + factor * sums[m][c][e]; }),
+                       valid - m * TILE);
         }
     }
 }

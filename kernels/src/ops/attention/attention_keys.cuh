@@ -11,7 +11,9 @@ struct Keys {
 
     // How many queries, from `query` on, come before the first key.
     int ahead_of(int query) const { return first - sizes.offset - query; }
-    bool seen_by_step(int query, const StepStats& stats) const { return ahead_of(query) < STEP && first + WARP_TOKENS > stats[0].first[0]; }
+    bool seen_by_step(int query, const StepStats& stats) const {
+        return ahead_of(query) < STEP && first + WARP_TOKENS > stats[0].first[0];
+    }
 
     // Turns the scores of the step from `query` on into weights. Only steps on the mask's edge have hidden ones.
     void weigh(Scores& scores, int query, const StepStats& stats, float scale) const {
@@ -34,7 +36,9 @@ struct Keys {
         });
     }
 
-    template <int TILES> void store(Matrix<Result> gradient, const Accumulator (&sums)[OWN_TILES][TILES], float factor) const {
-        store_gradient(gradient.from(i64(sequence) * sizes.keys + first, head * TILES * TILE), sums, factor, sizes.keys - first);
+    template <int TILES>
+    void store(Matrix<Result> gradient, const Accumulator (&sums)[OWN_TILES][TILES], float factor) const {
+        store_gradient(gradient.from(i64(sequence) * sizes.keys + first, head * TILES * TILE), sums, factor,
+                       sizes.keys - first);
     }
 };

@@ -42,11 +42,13 @@ struct Softmax {
     Softmax(const Queries& queries, Matrix<Result> o, Matrix<float> log_sum) {
         UNROLL for (int m = 0; m < OWN_TILES; m++) {
             for_each_row([&](int e, int row) {
-                most[m][e] = ACCUMULATE && row < queries.valid(m) ? queries.part(log_sum, 1, m)[row][0] * LOG2_E : -infinity();
+                most[m][e] =
+                    ACCUMULATE && row < queries.valid(m) ? queries.part(log_sum, 1, m)[row][0] * LOG2_E : -infinity();
                 sum[m][e] = 1.0f / PerRow::LANES_PER_ROW;
             });
             UNROLL for (int c = 0; c < VALUE_TILES; c++) {
-                if (ACCUMULATE) out[m][c] = load_rows(queries.part(o, VALUE_DIM, m).from(0, c * TILE), queries.valid(m));
+                if (ACCUMULATE)
+                    out[m][c] = load_rows(queries.part(o, VALUE_DIM, m).from(0, c * TILE), queries.valid(m));
             }
         }
     }
@@ -64,13 +66,16 @@ struct Softmax {
                 most[m][e] = now, sum[m][e] *= shrink[m][e];
             });
             UNROLL for (int n = 0; n < STEP_TILES; n++) {
-                for_each([&](int e, int, int) { sum[m][e] += scores[m][n][e] = ex2_approx(scores[m][n][e] * (scale * LOG2_E) - base[e]); });
+                for_each([&](int e, int, int) {
+                    sum[m][e] += scores[m][n][e] = ex2_approx(scores[m][n][e] * (scale * LOG2_E) - base[e]);
+                });
             }
         }
     }
 
     void shrink_output() {
-        UNROLL for (int m = 0; m < OWN_TILES; m++) UNROLL for (int c = 0; c < VALUE_TILES; c++) out[m][c] = out[m][c] * shrink[m];
+        UNROLL for (int m = 0; m < OWN_TILES; m++) UNROLL for (int c = 0; c < VALUE_TILES; c++) out[m][c] =
+            out[m][c] * shrink[m];
     }
 
     void store(const Queries& queries, Matrix<Result> o, Matrix<float> log_sum) const {
@@ -78,7 +83,8 @@ struct Softmax {
             PerRow total = sum[m].across_lanes(Add{}), inverse;
             for_each_row([&](int e, int row) {
                 inverse[e] = total[e] == 0 ? 0 : rcp_approx(total[e]);
-                if (PerRow::leads() && row < queries.valid(m)) queries.part(log_sum, 1, m)[row][0] = (most[m][e] + log2f(total[e])) * (1 / LOG2_E);
+                if (PerRow::leads() && row < queries.valid(m))
+                    queries.part(log_sum, 1, m)[row][0] = (most[m][e] + log2f(total[e])) * (1 / LOG2_E);
             });
             UNROLL for (int c = 0; c < VALUE_TILES; c++) {
                 store_rows(queries.part(o, VALUE_DIM, m).from(0, c * TILE), out[m][c] * inverse, queries.valid(m));
@@ -109,7 +115,8 @@ struct KnownSoftmax {
                 const float given = row < queries.valid(m) ? queries.part(log_sums, 1, m)[row][0] : infinity();
                 log_sum[m][e] = given == -infinity() ? infinity() : given * LOG2_E;
                 const int near_row = lesser(row, queries.valid(m) - 1);  // Queries past the end count as the last.
-                delta[m][e] = share_of_dot(queries.part(o, VALUE_DIM, m)[near_row], queries.part(d_o, VALUE_DIM, m)[near_row]);
+                delta[m][e] =
+                    share_of_dot(queries.part(o, VALUE_DIM, m)[near_row], queries.part(d_o, VALUE_DIM, m)[near_row]);
             });
             delta[m] = delta[m].across_lanes(Add{});
         }
@@ -122,18 +129,23 @@ struct KnownSoftmax {
             if (!PerRow::leads() || first / TILE >= tiles) return;
             QueryStats& tile = stats[stats_index(queries.sequence, queries.head, first / TILE, tiles)];
             for_each_row([&](int e, int row) {
-                tile.log_sum[row] = log_sum[m][e], tile.delta[row] = delta[m][e], tile.first[row] = queries.mask.first(first + row);
+                tile.log_sum[row] = log_sum[m][e], tile.delta[row] = delta[m][e],
+                tile.first[row] = queries.mask.first(first + row);
             });
         }
     }
 
     // Turns scores into weights.
     void weigh(Scores& scores, float scale) const {
-        for_each_score([&](int m, int n, int e, int, int) { scores[m][n][e] = ex2_approx(scores[m][n][e] * (scale * LOG2_E) - log_sum[m][e]); });
+        for_each_score([&](int m, int n, int e, int, int) {
+            scores[m][n][e] = ex2_approx(scores[m][n][e] * (scale * LOG2_E) - log_sum[m][e]);
+        });
     }
 
     // Turns the weights' gradients into the scores'.
     void backward(Scores& gradients, const Scores& weights) const {
-        for_each_score([&](int m, int n, int e, int, int) { gradients[m][n][e] = weights[m][n][e] * (gradients[m][n][e] - delta[m][e]); });
+        for_each_score([&](int m, int n, int e, int, int) {
+            gradients[m][n][e] = weights[m][n][e] * (gradients[m][n][e] - delta[m][e]);
+        });
     }
 };

@@ -8,7 +8,9 @@
 constexpr int BATCH = 8;
 using Vector = Floats<VECTOR>;
 
-struct Sizes { int sequences, length, runs_per_sequence, cols; };
+struct Sizes {
+    int sequences, length, runs_per_sequence, cols;
+};
 
 // This thread's tokens, which lie in one sequence, and its channels.
 struct Run {
@@ -16,13 +18,17 @@ struct Run {
 
     explicit Run(const Sizes& sizes) {
         const Cell cell = own_cell(sizes.cols, VECTOR);
-        index = cell.row, col = cell.col, sequence = index / sizes.runs_per_sequence, sequence_start = sequence * sizes.length;
-        first = sequence_start + index % sizes.runs_per_sequence * RUN, end = lesser(first + RUN, sequence_start + sizes.length);
+        index = cell.row, col = cell.col, sequence = index / sizes.runs_per_sequence,
+        sequence_start = sequence * sizes.length;
+        first = sequence_start + index % sizes.runs_per_sequence * RUN,
+        end = lesser(first + RUN, sequence_start + sizes.length);
     }
 
     // A token's channels, in `history` if it lies before the sequence.
     template <class T> T* in(Matrix<T> tokens, Matrix<T> history, i64 token) const {
-        return (token >= sequence_start ? tokens[token] : history[(sequence + 1) * (WIDTH - 1) + token - sequence_start]) + col;
+        return (token >= sequence_start ? tokens[token]
+                                        : history[(sequence + 1) * (WIDTH - 1) + token - sequence_start]) +
+               col;
     }
 };
 
@@ -31,12 +37,15 @@ struct Window {
     Vector w[WIDTH], x[WIDTH], bias;
 
     // Ready to `advance` to the run's first token.
-    Window(const Run& run, Matrix<const bf16> input, Matrix<const bf16> history, const float* weight, const float* biases, int position) {
+    Window(const Run& run, Matrix<const bf16> input, Matrix<const bf16> history, const float* weight,
+           const float* biases, int position) {
         const i64 col = run.col;
         UNROLL for (int i = 0; i < VECTOR; i++) bias[i] = BIASED ? biases[col + i] : 0;
         UNROLL for (int lag = 0; lag < WIDTH; lag++) {
-            UNROLL for (int i = 0; i < VECTOR; i++) w[lag][i] = WEIGHTED ? weight[(col + i) * WIDTH + WIDTH - 1 - lag] : 1;
-            x[lag] = lag + 1 < WIDTH && lag < position ? load<VECTOR>(run.in(input, history, run.first - 1 - lag)) : Vector{};
+            UNROLL for (int i = 0; i < VECTOR; i++) w[lag][i] =
+                WEIGHTED ? weight[(col + i) * WIDTH + WIDTH - 1 - lag] : 1;
+            x[lag] = lag + 1 < WIDTH && lag < position ? load<VECTOR>(run.in(input, history, run.first - 1 - lag))
+                                                       : Vector{};
         }
     }
 
@@ -53,8 +62,8 @@ struct Window {
     }
 };
 
-KERNEL(DEFAULT_THREADS) conv(Sizes sizes, Matrix<const bf16> x, Matrix<const bf16> history, const float* w, const float* bias,
-                             const int* positions, Matrix<bf16> y) {
+KERNEL(DEFAULT_THREADS) conv(Sizes sizes, Matrix<const bf16> x, Matrix<const bf16> history, const float* w,
+                             const float* bias, const int* positions, Matrix<bf16> y) {
     const Run run(sizes);
     if (run.sequence >= sizes.sequences) return;
     const i64 first = run.first, end = run.end, col = run.col;
@@ -76,12 +85,13 @@ KERNEL(DEFAULT_THREADS) conv(Sizes sizes, Matrix<const bf16> x, Matrix<const bf1
 
 // A token's dx is complete WIDTH - 1 tokens later, so each thread reads that far past its run.
 // The partial sums are [runs, channels, WIDTH] and [runs, channels].
-KERNEL(DEFAULT_THREADS) conv_backward(Sizes sizes, Matrix<const bf16> x, Matrix<const bf16> history, const float* w, const float* bias,
-                                      const int* positions, Matrix<const bf16> dy, Matrix<bf16> dx, Matrix<bf16> dhistory,
-                                      float* dw_parts, float* dbias_parts) {
+KERNEL(DEFAULT_THREADS) conv_backward(Sizes sizes, Matrix<const bf16> x, Matrix<const bf16> history, const float* w,
+                                      const float* bias, const int* positions, Matrix<const bf16> dy, Matrix<bf16> dx,
+                                      Matrix<bf16> dhistory, float* dw_parts, float* dbias_parts) {
     const Run run(sizes);
     if (run.sequence >= sizes.sequences) return;
-    const i64 first = run.first, end = run.end, col = run.col, read_end = lesser(end + WIDTH - 1, run.sequence_start + sizes.length);
+    const i64 first = run.first, end = run.end, col = run.col,
+              read_end = lesser(end + WIDTH - 1, run.sequence_start + sizes.length);
     const i64 first_stored = dhistory.data && first == run.sequence_start ? first - (WIDTH - 1) : first;
     Window window(run, x, history, w, bias, positions[first]);
     Vector dxs[WIDTH] = {}, dbias = {};

@@ -3,7 +3,8 @@
 // Tiling:   one vector per thread.
 #include "common.cuh"
 
-KERNEL(DEFAULT_THREADS) copy(Matrix<const Float<SOURCE_BYTES>> source, Matrix<Float<TARGET_BYTES>> target, i64 rows, i64 cols) {
+KERNEL(DEFAULT_THREADS) copy(Matrix<const Float<SOURCE_BYTES>> source, Matrix<Float<TARGET_BYTES>> target, i64 rows,
+                             i64 cols) {
     const Cell cell = own_cell(cols, VECTOR);
     if (cell.row >= rows) return;
     Floats<VECTOR> values = load<VECTOR>(source[ONE_ROW ? 0 : cell.row] + cell.col);

@@ -1,9 +1,10 @@
-// Each token's loss; and if GRADIENT, the logits become scale * (softmax - one-hot).
-// If DEFERRED they stay, and it sets what that gradient follows from: each token's log-sum-exp, and the entry at its target.
+// Each token's loss; and if GRADIENT, the logits become scale * (softmax - one-hot). If DEFERRED they stay, and it sets
+// what that gradient follows from: each token's log-sum-exp, and the entry at its target.
 // Contract: a row has VECTORS vectors, of which the first VOCAB elements count. Unless PARTS is 0, they are the classes
 //           from `first` on of a larger vocabulary, and the log-sum-exps of all its parts are given.
 // Tiling:   a block per row. The first pass finds the log-sum-exp, and keeps KEPT vectors in shared memory.
-// Why:      bandwidth-bound. The second pass finds the rest of a row that is too long in L2, so DRAM sees each logit once.
+// Why:      bandwidth-bound. The second pass finds the rest of a row that is too long in L2, so DRAM sees each logit
+//           once.
 #include "common.cuh"
 
 constexpr int VECTOR = 8, BATCH = 4;
@@ -53,12 +54,13 @@ float log_sum_of_parts(Matrix<const float> log_sums) {
 }
 
 KERNEL(THREADS) row_log_sums(Matrix<const bf16> logits, float* log_sums) {
-    const float log_sum = log_sum_of(reinterpret_cast<const Logits*>(logits[blockIdx.x]), reinterpret_cast<Logits*>(dynamic_shared()));
+    const float log_sum =
+        log_sum_of(reinterpret_cast<const Logits*>(logits[blockIdx.x]), reinterpret_cast<Logits*>(dynamic_shared()));
     if (threadIdx.x == 0) log_sums[blockIdx.x] = log_sum * (1 / LOG2_E);
 }
 
-KERNEL(THREADS) cross_entropy(Matrix<bf16> logits, const int* targets, float* losses, float scale, int first, Matrix<const float> log_sums,
-                              float* whole_log_sums, float* at_targets) {
+KERNEL(THREADS) cross_entropy(Matrix<bf16> logits, const int* targets, float* losses, float scale, int first,
+                              Matrix<const float> log_sums, float* whole_log_sums, float* at_targets) {
     Logits* row = reinterpret_cast<Logits*>(logits[blockIdx.x]);
     Logits* kept = reinterpret_cast<Logits*>(dynamic_shared());
     const int id = targets[blockIdx.x];
@@ -74,7 +76,8 @@ KERNEL(THREADS) cross_entropy(Matrix<bf16> logits, const int* targets, float* lo
     const float log_sum = PARTS == 0 ? log_sum_of(row, kept) : log_sum_of_parts(log_sums);
     if (threadIdx.x == 0) losses[blockIdx.x] = held ? log_sum * (1 / LOG2_E) - target_logit : 0;
     const auto at_target = [&] { return scale * (ex2_approx(target_logit * LOG2_E - log_sum) - 1); };
-    if (DEFERRED && threadIdx.x == 0) whole_log_sums[blockIdx.x] = log_sum * (1 / LOG2_E), at_targets[blockIdx.x] = held ? at_target() : 0;
+    if (DEFERRED && threadIdx.x == 0)
+        whole_log_sums[blockIdx.x] = log_sum * (1 / LOG2_E), at_targets[blockIdx.x] = held ? at_target() : 0;
     if (!GRADIENT) return;
 
     const auto write_gradient = [&](const Logits& stored, int vector) {
@@ -84,7 +87,8 @@ KERNEL(THREADS) cross_entropy(Matrix<bf16> logits, const int* targets, float* lo
     };
     __syncthreads();  // Every thread has read the target's logit.
     for_each_vector(row, KEPT, write_gradient);
-    UNROLL_BY(BATCH) for (int vector = threadIdx.x; vector < KEPT; vector += THREADS) write_gradient(kept[vector], vector);
+    UNROLL_BY(BATCH)
+    for (int vector = threadIdx.x; vector < KEPT; vector += THREADS) write_gradient(kept[vector], vector);
     __syncthreads();
     if (threadIdx.x == 0 && held) logits[blockIdx.x][target] = to_bf16(at_target());
 }

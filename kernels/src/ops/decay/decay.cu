@@ -5,7 +5,9 @@
 constexpr int GATES = HEADS * CHANNELS, BATCH = 8;
 
 // The log decay, and its derivatives by the biased input and by A_log.
-struct Decay { float value, by_input, by_a_log; };
+struct Decay {
+    float value, by_input, by_a_log;
+};
 
 Decay log_decay(float input, float rate, float bound) {
     if (BOUNDED) {
@@ -16,20 +18,23 @@ Decay log_decay(float input, float rate, float bound) {
     return {-rate * curve.value, -rate * curve.slope, -rate * curve.value};
 }
 
-KERNEL(DEFAULT_THREADS) decay(Matrix<const bf16> a, const float* a_log, const float* dt_bias, Matrix<float> g, i64 tokens, float bound) {
+KERNEL(DEFAULT_THREADS) decay(Matrix<const bf16> a, const float* a_log, const float* dt_bias, Matrix<float> g,
+                              i64 tokens, float bound) {
     const auto [run, gate] = own_cell(GATES, 1);
     const i64 end = lesser((run + 1) * RUN, tokens);
     const float rate = expf(a_log[gate / CHANNELS]), bias = dt_bias[gate];
     for (i64 base = run * RUN; base < end; base += BATCH) {
         float inputs[BATCH];
         UNROLL for (int n = 0; n < BATCH; n++) inputs[n] = to_float(a[lesser(base + n, end - 1)][gate]) + bias;
-        UNROLL for (int n = 0; n < BATCH; n++) if (base + n < end) g[base + n][gate] = log_decay(inputs[n], rate, bound).value;
+        UNROLL for (int n = 0; n < BATCH; n++) if (base + n < end) g[base + n][gate] =
+            log_decay(inputs[n], rate, bound).value;
     }
 }
 
 // The partial sums are da_log [runs, CHANNELS, HEADS] and ddt_bias [runs, GATES].
-KERNEL(DEFAULT_THREADS) decay_backward(Matrix<const bf16> a, const float* a_log, const float* dt_bias, Matrix<const float> dg,
-                                       Matrix<bf16> da, float* da_log, float* ddt_bias, i64 tokens, i64 cols, float bound) {
+KERNEL(DEFAULT_THREADS) decay_backward(Matrix<const bf16> a, const float* a_log, const float* dt_bias,
+                                       Matrix<const float> dg, Matrix<bf16> da, float* da_log, float* ddt_bias,
+                                       i64 tokens, i64 cols, float bound) {
     const auto [run, gate] = own_cell(cols, 1);
     const i64 first = run * RUN, end = lesser(first + RUN, tokens);
     if (first >= tokens || gate >= GATES) {

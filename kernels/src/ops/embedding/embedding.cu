@@ -10,10 +10,13 @@ KERNEL(DEFAULT_THREADS) embed(Matrix<const bf16> table, const int* ids, Matrix<b
     store(y[cell.row] + cell.col, id < 0 ? Floats<VECTOR>{} : load<VECTOR>(table[id] + cell.col));
 }
 
-struct Run { int id, length; };
+struct Run {
+    int id, length;
+};
 
 // `tokens` is sorted by id. The first entry of each id adds up all of that id's rows, so no atomics are needed.
-KERNEL(DEFAULT_THREADS) embed_backward(Matrix<const bf16> dy, const int* tokens, const Run* runs, float* dtable, i64 rows, i64 cols) {
+KERNEL(DEFAULT_THREADS) embed_backward(Matrix<const bf16> dy, const int* tokens, const Run* runs, float* dtable,
+                                       i64 rows, i64 cols) {
     const Cell cell = own_cell(cols, VECTOR);
     if (cell.row >= rows) return;
     const Run run = runs[cell.row];

@@ -1,7 +1,8 @@
 // The products of all experts in one launch.
 // Contract: see `grouped.cuh`. Widths are multiples of 16. `out` aliases no factor.
-// Tiling:   a block makes SIDE x SIDE results of one expert, a quarter for each warp, and adds all their terms in order.
-//           A step's DEPTH terms arrive during the step before. Neighbouring blocks share an expert, and so the cache.
+// Tiling:   a block makes SIDE x SIDE results of one expert, a quarter for each warp, and adds all their terms in
+//           order. A step's DEPTH terms arrive during the step before. Neighbouring blocks share an expert, and so the
+//           cache.
 #include "grouped.cuh"
 #include "tile.cuh"
 
@@ -18,7 +19,9 @@ template <bool DOWN> union Factor {
         else copy_rows<THREADS, DEPTH>(along.values, global.from(0, first), side, depth - first);
     }
     Tile left(int tile, int terms) const { return DOWN ? down.get_transposed(terms, tile) : along.get(tile, terms); }
-    Tile right(int tile, int terms) const { return DOWN ? down.get_right<true>(terms, tile) : along.get_right<false>(tile, terms); }
+    Tile right(int tile, int terms) const {
+        return DOWN ? down.get_right<true>(terms, tile) : along.get_right<false>(tile, terms);
+    }
 };
 
 template <bool A_DOWN, bool B_DOWN> struct Steps {
@@ -66,30 +69,36 @@ template <class Result> struct Job {
     }
 };
 
-template <bool B_DOWN> void multiply_rows(const int* offsets, Matrix<const bf16> a, Matrix<const bf16> weights, Matrix<bf16> out, Sizes sizes) {
+template <bool B_DOWN> void multiply_rows(const int* offsets, Matrix<const bf16> a, Matrix<const bf16> weights,
+                                          Matrix<bf16> out, Sizes sizes) {
     const Corner corner = corner_of<SIDE>(blockIdx.x, sizes);
     const Band band = band_of_rows<SIDE>(corner.band, offsets, sizes.experts);
     const int rows = uniform(offsets[band.expert + 1] - band.row);
     if (rows <= 0) return;
     const auto own = weights.from(i64(band.expert) * sizes.pitch + (B_DOWN ? 0 : corner.col), B_DOWN ? corner.col : 0);
-    const Job<bf16> job = {a.from(band.row, 0), own, out.from(band.row, corner.col), rows, sizes.out_cols - corner.col, sizes.a_cols};
+    const Job<bf16> job = {a.from(band.row, 0),         own,         out.from(band.row, corner.col), rows,
+                           sizes.out_cols - corner.col, sizes.a_cols};
     job.run<false, B_DOWN>();
 }
 
-KERNEL(THREADS, 2) grouped_linear(const int* offsets, Matrix<const bf16> x, Matrix<const bf16> weights, Matrix<bf16> y, Sizes sizes) {
+KERNEL(THREADS, 2) grouped_linear(const int* offsets, Matrix<const bf16> x, Matrix<const bf16> weights, Matrix<bf16> y,
+                                  Sizes sizes) {
     multiply_rows<false>(offsets, x, weights, y, sizes);
 }
 
-KERNEL(THREADS, 2) grouped_input_grad(const int* offsets, Matrix<const bf16> dy, Matrix<const bf16> weights, Matrix<bf16> dx, Sizes sizes) {
+KERNEL(THREADS, 2) grouped_input_grad(const int* offsets, Matrix<const bf16> dy, Matrix<const bf16> weights,
+                                      Matrix<bf16> dx, Sizes sizes) {
     multiply_rows<true>(offsets, dy, weights, dx, sizes);
 }
 
-KERNEL(THREADS, 2) grouped_weight_grad(const int* offsets, Matrix<const bf16> dy, Matrix<const bf16> x, Matrix<float> dweights, Sizes sizes) {
+KERNEL(THREADS, 2) grouped_weight_grad(const int* offsets, Matrix<const bf16> dy, Matrix<const bf16> x,
+                                       Matrix<float> dweights, Sizes sizes) {
     const Corner corner = corner_of<SIDE>(blockIdx.x, sizes);
     const Band band = band_of_stack<SIDE>(corner.band, sizes);
     const int first = offsets[band.expert], depth = uniform(offsets[band.expert + 1] - first);
     if (depth == 0) return;
     const Matrix<float> own = dweights.from(i64(band.expert) * sizes.pitch + band.row, corner.col);
-    const Job<float> job = {dy.from(first, band.row), x.from(first, corner.col), own, sizes.a_cols - band.row, sizes.out_cols - corner.col, depth};
+    const Job<float> job = {dy.from(first, band.row), x.from(first, corner.col),   own,
+                            sizes.a_cols - band.row,  sizes.out_cols - corner.col, depth};
     job.run<true, true>();
 }

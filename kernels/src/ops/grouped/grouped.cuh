@@ -3,20 +3,26 @@
 #pragma once
 #include "common.cuh"
 
-struct Sizes { int experts, a_cols, out_cols, pitch; };
+struct Sizes {
+    int experts, a_cols, out_cols, pitch;
+};
 
 // A job's band of rows, and its first column.
-struct Corner { int band, col; };
+struct Corner {
+    int band, col;
+};
 
 template <int WIDTH> Corner corner_of(unsigned job, const Sizes& sizes) {
     const unsigned across = (sizes.out_cols + WIDTH - 1) / WIDTH;
     return {int(job / across), int(job % across * WIDTH)};
 }
 
-struct Band { int expert, row; };
+struct Band {
+    int expert, row;
+};
 
-// Expert e's bands start at offsets[e] / HEIGHT + e. That leaves room for all of its rows and at most one idle band, and
-// needs no table.
+// Expert e's bands start at offsets[e] / HEIGHT + e. That leaves room for all of its rows and at most one idle band,
+// and needs no table.
 template <int HEIGHT> Band band_of_rows(int band, const int* offsets, int experts) {
     const auto first_band = [&](int expert) { return offsets[expert] / HEIGHT + expert; };
     int expert = 0;

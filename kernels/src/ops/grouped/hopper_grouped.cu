@@ -1,9 +1,10 @@
 // `grouped.cu` for Hopper: the products of all experts in one launch, by `wgmma` and the copy engine.
 // Contract: PASS is 0 for out = a bᵀ and 1 for out = a b, where b is stacked, and 2 for out += aᵀ b, where out is.
 //           One copy adds to each element of that out, so there is no order to vary.
-// Layout:   the maps are those of `ragged_tensor_map` and `stacked_tensor_map`, so no copy reaches another expert's rows.
-// Tiling:   a job of `hopper_product.cuh` lies within one expert. Blocks draw jobs from a counter, as in `hopper_attention_producer.cuh`.
-//           Neighbouring jobs share an expert, and so the cache.
+// Layout:   the maps are those of `ragged_tensor_map` and `stacked_tensor_map`, so no copy reaches another expert's
+//           rows.
+// Tiling:   a job of `hopper_product.cuh` lies within one expert. Blocks draw jobs from a counter, as in
+//           `hopper_attention_producer.cuh`. Neighbouring jobs share an expert, and so the cache.
 // Why:      only wgmma reaches the tensor cores' full rate.
 #include "grouped.cuh"
 #include "hopper_product.cuh"
@@ -11,7 +12,9 @@
 constexpr bool STACKS_OUT = PASS == 2, A_DOWN = STACKS_OUT, B_DOWN = PASS > 0;
 
 // Where a box starts among a map's rows.
-struct Place { int y, z, w; };
+struct Place {
+    int y, z, w;
+};
 
 // From `row` on, in a run that ends at `end`, as `ragged_tensor_map` explains.
 Place in_run(int row, int end) { return {(1 << 30) - (end - row), end, 1 << 30}; }
@@ -29,7 +32,8 @@ struct Job {
 
 Job job_of(u32 ticket, const int* offsets, const Sizes& sizes) {
     const Corner corner = corner_of<JOB_COLS>(ticket, sizes);
-    const Band band = STACKS_OUT ? band_of_stack<JOB_ROWS>(corner.band, sizes) : band_of_rows<JOB_ROWS>(corner.band, offsets, sizes.experts);
+    const Band band = STACKS_OUT ? band_of_stack<JOB_ROWS>(corner.band, sizes)
+                                 : band_of_rows<JOB_ROWS>(corner.band, offsets, sizes.experts);
     const int first = offsets[band.expert], end = offsets[band.expert + 1];
     const int depth = STACKS_OUT ? end - first : band.row < end ? sizes.a_cols : 0;
     return {band.expert, first, end, band.row, corner.col, (depth + DEPTH - 1) / DEPTH};
@@ -49,7 +53,9 @@ struct Shared {
 // ---- The producer: one thread, which runs ahead.
 
 void fetch(Stage& stage, const TensorMap& a, const TensorMap& b, const Job& job, int term, Mbarrier& barrier) {
-    const auto copy = [&](Box& box, const TensorMap& map, int col, Place at) { tma_load(&box, map, col, at.y, at.z, at.w, barrier); };
+    const auto copy = [&](Box& box, const TensorMap& map, int col, Place at) {
+        tma_load(&box, map, col, at.y, at.z, at.w, barrier);
+    };
     const Place terms = STACKS_OUT ? in_run(job.first + term, job.end) : in_stack(term, job.expert);
     UNROLL for (int i = 0; i < GROUPS; i++) {
         const int row = job.top + i * WGMMA_M;
@@ -61,7 +67,8 @@ void fetch(Stage& stage, const TensorMap& a, const TensorMap& b, const Job& job,
     }
 }
 
-void produce(Shared& s, const TensorMap& a, const TensorMap& b, const int* offsets, const Sizes& sizes, u32 jobs, u32 quota, u32* tickets) {
+void produce(Shared& s, const TensorMap& a, const TensorMap& b, const int* offsets, const Sizes& sizes, u32 jobs,
+             u32 quota, u32* tickets) {
     for (u32 drawn = 0, n = 0;; drawn++) {
         const u32 ticket = drawn < quota ? atomicAdd(tickets, 1) : jobs;
         const Job job = ticket < jobs ? job_of(ticket, offsets, sizes) : Job{0, 0, 0, 0, 0, -1};
@@ -82,7 +89,8 @@ void fill(OutBox& slab, const Accumulator* sums) {
     UNROLL for (int t = 0; t < SLAB_TILES; t++) {
         if constexpr (STACKS_OUT) {
             for_each([&](int e, int row, int col) {
-                if (e % 2 == 0) static_cast<float2*>(slab.at(row, 4 * t + col / 4))[col / 2 % 2] = {sums[t][e], sums[t][e + 1]};
+                if (e % 2 == 0)
+                    static_cast<float2*>(slab.at(row, 4 * t + col / 4))[col / 2 % 2] = {sums[t][e], sums[t][e + 1]};
             });
         } else {
             slab.put(t, sums[t]);
@@ -108,7 +116,8 @@ void consume(Shared& s, const TensorMap& out, const Sizes& sizes, int warp) {
     for (u32 drawn = 0, n = 0;; drawn++) {
         s.job_pipeline.consumer_wait(drawn);
         const Job& slot = s.jobs[drawn % JOB_SLOTS];
-        const Job job = {uniform(slot.expert), 0, uniform(slot.end), uniform(slot.top), uniform(slot.left), uniform(slot.steps)};
+        const Job job = {uniform(slot.expert), 0, uniform(slot.end), uniform(slot.top), uniform(slot.left),
+                         uniform(slot.steps)};
         s.job_pipeline.consumer_release(drawn);
         if (!job.exists()) return tma_store_wait<0>();
         if (job.steps > 0 && job.reaches(group * WGMMA_M, sizes)) {
@@ -116,7 +125,9 @@ void consume(Shared& s, const TensorMap& out, const Sizes& sizes, int warp) {
             gemm_mainloop<A_DOWN, B_DOWN>(sums, s.stages, s.stage_pipeline, n, job.steps, group, [](int) {});
             write(sums, s.slabs[warp], out, job.left, job.out_at(warp * TILE));
         } else {
-            UNROLL_BY(1) for (int step = 0; step < job.steps; step++) s.stage_pipeline.consumer_wait(n + step), s.stage_pipeline.consumer_release(n + step);
+            UNROLL_BY(1)
+            for (int step = 0; step < job.steps; step++)
+                s.stage_pipeline.consumer_wait(n + step), s.stage_pipeline.consumer_release(n + step);
         }
         n += job.steps;
         __syncwarp();
@@ -132,8 +143,8 @@ void consume(Shared& s, const TensorMap& out, const Sizes& sizes, int warp) {
 #define NAME grouped_weight_grad
 #endif
 
-KERNEL((1 + GROUPS) * WARPGROUP, 1) NAME(MAP_PARAMETER a, MAP_PARAMETER b, MAP_PARAMETER out, const int* offsets, Sizes sizes,
-                                         u32 jobs, u32 quota, u32* tickets) {
+KERNEL((1 + GROUPS) * WARPGROUP, 1) NAME(MAP_PARAMETER a, MAP_PARAMETER b, MAP_PARAMETER out, const int* offsets,
+                                         Sizes sizes, u32 jobs, u32 quota, u32* tickets) {
     Shared& s = swizzled_memory<Shared, SHARED_BYTES>();
     if (threadIdx.x == 0) s.stage_pipeline.init(WARPS), s.job_pipeline.init(WARPS), fence_proxy_async();
     __syncthreads();

@@ -8,10 +8,12 @@ KERNEL(DEFAULT_THREADS) join_heads(Matrix<const bf16> own, Matrix<const bf16> sh
     const auto [token, col] = own_cell(HEADS * JOINED, VECTOR);
     if (token >= tokens) return;
     const int channel = col % JOINED;
-    store(y[token] + col, load<VECTOR>(channel < OWN ? own[token] + col / JOINED * OWN + channel : shared[token] + channel - OWN));
+    store(y[token] + col,
+          load<VECTOR>(channel < OWN ? own[token] + col / JOINED * OWN + channel : shared[token] + channel - OWN));
 }
 
-KERNEL(DEFAULT_THREADS) join_heads_backward(Matrix<const bf16> dy, Matrix<bf16> down, Matrix<bf16> dshared, i64 tokens) {
+KERNEL(DEFAULT_THREADS) join_heads_backward(Matrix<const bf16> dy, Matrix<bf16> down, Matrix<bf16> dshared,
+                                            i64 tokens) {
     const auto [token, col] = own_cell(HEADS * OWN + SHARED, VECTOR);
     if (token >= tokens) return;
     const int shared_channel = col - HEADS * OWN;

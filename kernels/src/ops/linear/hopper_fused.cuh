@@ -1,15 +1,15 @@
 // A product whose results, rounded to bf16, go to a `Finisher` and need never be stored.
 //
-// Each warp leaves its results in shared memory, and finishes them turn by turn while the tensor cores work on its next job.
-// A cluster's blocks take rows below one another, so each fetches only its share of b. They wait for each other, but
-// for no other cluster. Clusters draw jobs from a counter, and who draws a job changes no bit.
+// Each warp leaves its results in shared memory, and finishes them turn by turn while the tensor cores work on its next
+// job. A cluster's blocks take rows below one another, so each fetches only its share of b. They wait for each other,
+// but for no other cluster. Clusters draw jobs from a counter, and who draws a job changes no bit.
 //
 // A Finisher has:
 //   B_DOWN                  whether the product is a b, and not a bᵀ
 //   PARTS                   how many matrices are stacked in b. A job has the same columns of each.
 //   read(row, col)          loads its other inputs for a vector, a turn before they are needed
 //   expect(row, col)        learns of such a read some turns before
-//   write(made, inputs, row, col)   gets a vector of each part. The whole warp calls it, with places that may lie outside.
+//   write(made, inputs, row, col)   gets a vector of each part. The whole warp calls it, also for places outside.
 #pragma once
 #include "hopper_product.cuh"
 
@@ -33,7 +33,8 @@ struct alignas(8) Corner {
     bool exists() const { return left >= 0; }
 };
 
-// A band is a cluster's rows. Jobs run down a party of `together` bands and then across, so those rows of a stay in the cache.
+// A band is a cluster's rows. Jobs run down a party of `together` bands and then across, so those rows of a stay in the
+// cache.
 struct Sizes {
     int rows, cols, steps, together;
 
@@ -43,7 +44,8 @@ struct Sizes {
     // That of the cluster's first block.
     Corner corner(u32 ticket, int width) const {
         if (ticket >= bands() * across(width)) return {0, -1};
-        const u32 first = ticket / (together * across(width)) * together, party = lesser(u32(together), bands() - first);
+        const u32 first = ticket / (together * across(width)) * together,
+                  party = lesser(u32(together), bands() - first);
         const u32 place = ticket - first * across(width);
         return {int(first + place % party) * CLUSTER_BLOCKS * JOB_ROWS, int(place / party) * width};
     }
@@ -59,7 +61,8 @@ struct Shared {
 
 template <class Finisher> struct Fused {
     // A job's columns of each part. In a turn, each lane takes a vector of them.
-    static constexpr int WIDTH = JOB_COLS / Finisher::PARTS, ROW_LANES = WIDTH / VECTOR, TURN_ROWS = WARP / ROW_LANES, TURNS = TILE / TURN_ROWS;
+    static constexpr int WIDTH = JOB_COLS / Finisher::PARTS, ROW_LANES = WIDTH / VECTOR, TURN_ROWS = WARP / ROW_LANES,
+                         TURNS = TILE / TURN_ROWS;
 
     const TensorMap &a, &b;
     const Sizes& sizes;
@@ -87,8 +90,10 @@ template <class Finisher> struct Fused {
         constexpr int SHARE = JOB_COLS / PANEL / CLUSTER_BLOCKS;
         UNROLL for (int i = 0; i < GROUPS; i++) tma_load(&stage.a[i], a, term, corner.top + i * WGMMA_M, 0, 0, barrier);
         UNROLL for (int own = 0; own < SHARE; own++) {
-            const int i = cluster_ctarank() * SHARE + own, col = corner.left + i * PANEL % WIDTH, part = i * PANEL / WIDTH;
-            tma_load_multicast<CLUSTER_BLOCKS>(&stage.b[i], b, Finisher::B_DOWN ? col : term, Finisher::B_DOWN ? term : col, part, 0, barrier);
+            const int i = cluster_ctarank() * SHARE + own, col = corner.left + i * PANEL % WIDTH,
+                      part = i * PANEL / WIDTH;
+            tma_load_multicast<CLUSTER_BLOCKS>(&stage.b[i], b, Finisher::B_DOWN ? col : term,
+                                               Finisher::B_DOWN ? term : col, part, 0, barrier);
         }
     }
 
@@ -102,7 +107,8 @@ template <class Finisher> struct Fused {
             Mbarrier& barrier = s.job_pipeline.producer_expect_tx(drawn, sizeof(Corner));
             if (draws) {
                 const auto [top, left] = sizes.corner(ticket, WIDTH);
-                UNROLL for (int block = 0; block < CLUSTER_BLOCKS; block++) st_async(block, slot, top + block * JOB_ROWS, left, barrier);
+                UNROLL for (int block = 0; block < CLUSTER_BLOCKS; block++)
+                    st_async(block, slot, top + block * JOB_ROWS, left, barrier);
                 ticket = drawn + 1 < quota ? atomicAdd(counter, 1) : ~0u;
             }
             s.job_pipeline.consumer_wait(drawn);
@@ -110,7 +116,8 @@ template <class Finisher> struct Fused {
             if (!corner.exists()) return;
             UNROLL_BY(1) for (int step = 0; step < sizes.steps; step++, n++) {
                 s.stage_pipeline.producer_acquire(n);
-                fetch(s.stages[n % STAGES], corner, step * DEPTH, s.stage_pipeline.producer_expect_tx(n, sizeof(Stage)));
+                fetch(s.stages[n % STAGES], corner, step * DEPTH,
+                      s.stage_pipeline.producer_expect_tx(n, sizeof(Stage)));
             }
         }
     }
@@ -129,7 +136,8 @@ template <class Finisher> struct Fused {
         }
         void pick_up(Results& results) {
             UNROLL for (int part = 0; part < Finisher::PARTS; part++) {
-                made[part] = *static_cast<const Vector*>(results.at(u32(row) % TILE, part * ROW_LANES + lane() % ROW_LANES));
+                made[part] =
+                    *static_cast<const Vector*>(results.at(u32(row) % TILE, part * ROW_LANES + lane() % ROW_LANES));
             }
         }
         void take(const Finisher& finisher, Results& results) {
@@ -145,13 +153,15 @@ template <class Finisher> struct Fused {
         Turns turns;
         for (u32 drawn = 0, n = 0;; drawn++, n += sizes.steps) {
             s.job_pipeline.consumer_wait(drawn);
-            const Corner read = lane() == 0 ? s.corners[drawn % JOB_SLOTS] : Corner{}, corner = {uniform(read.top), uniform(read.left)};
+            const Corner read = lane() == 0 ? s.corners[drawn % JOB_SLOTS] : Corner{},
+                         corner = {uniform(read.top), uniform(read.left)};
             if (!corner.exists()) break;
             Accumulator sums[TILES];
-            gemm_mainloop<false, Finisher::B_DOWN>(sums, s.stages, s.stage_pipeline, n, sizes.steps, warp / WARPGROUP_WARPS, [&](int step) {
-                UNROLL_BY(1) while (turns.done * sizes.steps < (step + 1) * TURNS) turns.take(finisher, results);
-                if (step + 1 == sizes.steps) turns.begin(finisher, corner.top + warp * TILE, corner.left);
-            });
+            gemm_mainloop<false, Finisher::B_DOWN>(
+                sums, s.stages, s.stage_pipeline, n, sizes.steps, warp / WARPGROUP_WARPS, [&](int step) {
+                    UNROLL_BY(1) while (turns.done * sizes.steps < (step + 1) * TURNS) turns.take(finisher, results);
+                    if (step + 1 == sizes.steps) turns.begin(finisher, corner.top + warp * TILE, corner.left);
+                });
             // Not sooner: only its steps show that the producer has read the corner too.
             s.job_pipeline.consumer_release(drawn);
             UNROLL for (int t = 0; t < TILES; t++) results.put(t, sums[t]);
@@ -163,4 +173,4 @@ template <class Finisher> struct Fused {
 };
 
 // Such a kernel's first parameters, as `fused.rs` gives them.
-#define FUSED_PARAMETERS MAP_PARAMETER a, MAP_PARAMETER b, Sizes sizes, u32 quota, u32* counter
+#define FUSED_PARAMETERS MAP_PARAMETER a, MAP_PARAMETER b, Sizes sizes, u32 quota, u32 *counter

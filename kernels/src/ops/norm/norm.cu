@@ -1,6 +1,8 @@
-// y = (offset + w) * x / sqrt(mean(x²) + eps) * gate(z), for each of a token's HEADS heads. CENTERED makes it a LayerNorm.
-// Contract: nothing aliases; a head has WIDTH channels, stored as STORED with zeros; w has WEIGHTS rows, 1 or HEADS.
-//           If SPLIT, WIDTH also counts channels on other ranks, and the sums over all of them are given, as [HEADS, tokens].
+// y = (offset + w) * x / sqrt(mean(x²) + eps) * gate(z), for each of a token's HEADS heads. CENTERED makes it a
+// LayerNorm.
+// Contract: nothing aliases; a head has WIDTH channels, stored as STORED with zeros; w has WEIGHTS rows, 1 or HEADS. If
+//           SPLIT, WIDTH also counts channels on other ranks, and the sums over all of them are given, as [HEADS,
+//           tokens].
 // Tiling:   LANES threads share a head, and hold it in registers as ITEMS vectors each. A block keeps to one row of w.
 // Why:      bandwidth-bound, so the residual sum and the gate are fused, and the backward redoes the mean.
 #include "common.cuh"
@@ -60,7 +62,8 @@ Centre centre_of(const Stored<bf16, VECTOR> (&xs)[ITEMS]) {
 }
 
 // Each head's sum of x * x, or of x * dy * (offset + w) if there is a dy.
-KERNEL(THREADS) norm_sums(Matrix<const bf16> x, Matrix<const bf16> dy, const float* w, float* sums, i64 tokens, float offset) {
+KERNEL(THREADS) norm_sums(Matrix<const bf16> x, Matrix<const bf16> dy, const float* w, float* sums, i64 tokens,
+                          float offset) {
     const Head head(blockIdx.x, tokens);
     Stored<bf16, VECTOR> xs[ITEMS], dys[ITEMS] = {};
     UNROLL for (int n = 0; n < ITEMS; n++) {
@@ -78,8 +81,8 @@ KERNEL(THREADS) norm_sums(Matrix<const bf16> x, Matrix<const bf16> dy, const flo
 
 // If DEFERRED, it sets each token's scale and leaves y to the quantizer.
 KERNEL(THREADS) norm_forward(Matrix<const bf16> x, Matrix<const bf16> addend, Matrix<const bf16> z, const float* w,
-                             const float* bias, Matrix<bf16> sum, Matrix<bf16> y, float* scales, const float* all_squares,
-                             i64 tokens, float offset, float eps) {
+                             const float* bias, Matrix<bf16> sum, Matrix<bf16> y, float* scales,
+                             const float* all_squares, i64 tokens, float offset, float eps) {
     const Head head(blockIdx.x, tokens);
     Stored<bf16, VECTOR> xs[ITEMS], addends[ITEMS] = {}, zs[ITEMS] = {};
     UNROLL for (int n = 0; n < ITEMS; n++) {
@@ -87,7 +90,8 @@ KERNEL(THREADS) norm_forward(Matrix<const bf16> x, Matrix<const bf16> addend, Ma
         if (RESIDUAL) addends[n] = head.get(addend, n);
         if (GATE) zs[n] = head.get(z, n);
     }
-    UNROLL for (int n = 0; n < RESIDUAL * ITEMS; n++) {  // The rounded sum is normalized, since that is what the backward sees.
+    UNROLL for (int n = 0; n < RESIDUAL * ITEMS;
+                n++) {  // The rounded sum is normalized, since that is what the backward sees.
         Vector total;
         UNROLL for (int i = 0; i < VECTOR; i++) total[i] = xs[n][i] + addends[n][i];
         head.put(sum, n, total);
@@ -103,7 +107,8 @@ KERNEL(THREADS) norm_forward(Matrix<const bf16> x, Matrix<const bf16> addend, Ma
     UNROLL for (int n = 0; n < !DEFERRED * ITEMS; n++) {
         const Vector weight = parameters(w, n, offset);
         Vector out = CENTERED ? parameters(bias, n) : Vector{};
-        UNROLL for (int i = 0; i < VECTOR; i++) out[i] += weight[i] * centred(xs[n][i], n, i) * scale * gate(zs[n][i]).value;
+        UNROLL for (int i = 0; i < VECTOR; i++) out[i] +=
+            weight[i] * centred(xs[n][i], n, i) * scale * gate(zs[n][i]).value;
         head.put(y, n, out);
     }
 }
@@ -127,7 +132,8 @@ void store_partial(const Vector (&dw)[ITEMS], float* partial) {
 
 KERNEL(THREADS) norm_backward(Matrix<const bf16> x, Matrix<const bf16> z, const float* w, Matrix<const bf16> dy,
                               Matrix<const bf16> bypass, Matrix<bf16> dx, Matrix<bf16> dz, float* partial,
-                              const float* all_squares, const float* all_products, i64 tokens, float offset, float eps) {
+                              const float* all_squares, const float* all_products, i64 tokens, float offset,
+                              float eps) {
     Vector dw[ITEMS] = {};
     for (i64 block = blockIdx.x; block / WEIGHTS * GROUPS < tokens * (HEADS / WEIGHTS); block += gridDim.x) {
         const Head head(block, tokens);

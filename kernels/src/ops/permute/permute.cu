@@ -11,7 +11,8 @@ KERNEL(DEFAULT_THREADS) permute(const int* slots, Matrix<const bf16> x, Matrix<b
 }
 
 // Null weights are ones.
-KERNEL(DEFAULT_THREADS) combine(const int* slots, Matrix<const bf16> rows, const float* weights, Matrix<bf16> y, i64 tokens, i64 cols) {
+KERNEL(DEFAULT_THREADS) combine(const int* slots, Matrix<const bf16> rows, const float* weights, Matrix<bf16> y,
+                                i64 tokens, i64 cols) {
     const Cell cell = own_cell(cols, VECTOR);
     if (cell.row >= tokens) return;
     Floats<VECTOR> sum = {};
@@ -25,8 +26,9 @@ KERNEL(DEFAULT_THREADS) combine(const int* slots, Matrix<const bf16> rows, const
 }
 
 // A warp takes a choice. Its neighbours take the token's others, and share its dy in the cache.
-KERNEL(DEFAULT_THREADS) combine_backward(const int* slots, Matrix<const bf16> rows, const float* weights, Matrix<const bf16> dy,
-                                         Matrix<bf16> drows, float* dweights, i64 choices, i64 cols) {
+KERNEL(DEFAULT_THREADS) combine_backward(const int* slots, Matrix<const bf16> rows, const float* weights,
+                                         Matrix<const bf16> dy, Matrix<bf16> drows, float* dweights, i64 choices,
+                                         i64 cols) {
     const i64 choice = thread_index() / WARP;
     if (choice >= choices) return;
     const int slot = slots[choice];

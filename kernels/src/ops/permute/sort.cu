@@ -25,7 +25,8 @@ KERNEL(DEFAULT_THREADS) rank_choices(const int* choices, i64 len, int experts, i
 KERNEL(DEFAULT_THREADS) scan_rows(Matrix<int> values, int cols, int* totals) {
     __shared__ int stretches[DEFAULT_THREADS];
     int* row = values[blockIdx.x];
-    const int length = (cols + DEFAULT_THREADS - 1) / DEFAULT_THREADS, start = threadIdx.x * length, end = lesser(start + length, cols);
+    const int length = (cols + DEFAULT_THREADS - 1) / DEFAULT_THREADS, start = threadIdx.x * length,
+              end = lesser(start + length, cols);
     int sum = 0;
     for (int col = start; col < end; col++) sum += row[col];
     stretches[threadIdx.x] = sum;
@@ -40,7 +41,8 @@ KERNEL(DEFAULT_THREADS) scan_rows(Matrix<int> values, int cols, int* totals) {
 }
 
 // Turns the ranks in `slots` into rows.
-KERNEL(DEFAULT_THREADS) place_choices(const int* choices, i64 len, int experts, Matrix<const int> table, const int* offsets, int* slots, float* counts) {
+KERNEL(DEFAULT_THREADS) place_choices(const int* choices, i64 len, int experts, Matrix<const int> table,
+                                      const int* offsets, int* slots, float* counts) {
     const i64 own = thread_index();
     if (own < experts) counts[own] = offsets[own + 1] - offsets[own];
     if (own >= len) return;

@@ -1,6 +1,7 @@
 // target = source, with PAIRS pairs of each head's channels turned, from channel FIRST_TURNED on.
 // Contract: they do not overlap.
-// Tiling:   a block per token. It tabulates what each channel takes from itself and from its partner, for all heads to use.
+// Tiling:   a block per token. It tabulates what each channel takes from itself and from its partner, for all heads to
+//           use.
 #include "common.cuh"
 
 constexpr int VECTOR = 8;
@@ -15,8 +16,8 @@ int to_partner(int channel) {
     return INTERLEAVED ? 1 - index % 2 * 2 : index < PAIRS ? PAIRS : -PAIRS;
 }
 
-KERNEL(THREADS) rope(Matrix<const bf16> source, const float* frequencies, const int* positions, Matrix<bf16> target, int cols,
-                     float sign, float scale) {
+KERNEL(THREADS) rope(Matrix<const bf16> source, const float* frequencies, const int* positions, Matrix<bf16> target,
+                     int cols, float sign, float scale) {
     __shared__ __align__(16) float own_share[STORED], partner_share[STORED];
     for (int channel = threadIdx.x; channel < STORED; channel += THREADS) {
         own_share[channel] = 1, partner_share[channel] = 0;
@@ -24,7 +25,8 @@ KERNEL(THREADS) rope(Matrix<const bf16> source, const float* frequencies, const 
         const int index = channel - FIRST_TURNED;
         float sine, cosine;
         sincosf(positions[blockIdx.x] * frequencies[INTERLEAVED ? index / 2 : index % PAIRS], &sine, &cosine);
-        own_share[channel] = scale * cosine, partner_share[channel] = scale * sine * (to_partner(channel) > 0 ? -sign : sign);
+        own_share[channel] = scale * cosine,
+        partner_share[channel] = scale * sine * (to_partner(channel) > 0 ? -sign : sign);
     }
     __syncthreads();
 
@@ -36,7 +38,8 @@ KERNEL(THREADS) rope(Matrix<const bf16> source, const float* frequencies, const 
             if (is_turned(channel)) partners = load<VECTOR>(from + to_partner(channel));
         } else {
             UNROLL for (int i = 0; i < VECTOR; i++) {
-                if (is_turned(channel + i)) partners[i] = PARTNERS_IN_VECTORS ? values[i ^ 1] : to_float(from[i + to_partner(channel + i)]);
+                if (is_turned(channel + i))
+                    partners[i] = PARTNERS_IN_VECTORS ? values[i ^ 1] : to_float(from[i + to_partner(channel + i)]);
             }
         }
         const Floats<VECTOR> own = load<VECTOR>(own_share + channel), other = load<VECTOR>(partner_share + channel);

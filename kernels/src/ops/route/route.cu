@@ -69,7 +69,8 @@ void limit_groups(PerExpert& keys) {
     for_each_expert([&](int i, int expert) {
         const int own = expert / GROUP_SIZE;
         int better = 0;
-        for (int group = 0; group < GROUPS; group++) better += group < own ? merits[group] >= merits[own] : merits[group] > merits[own];
+        for (int group = 0; group < GROUPS; group++)
+            better += group < own ? merits[group] >= merits[own] : merits[group] > merits[own];
         if (better >= TOP_GROUPS) keys[i] = -infinity();
     });
 }
@@ -78,14 +79,18 @@ void limit_groups(PerExpert& keys) {
 int take_best(PerExpert& keys) {
     const float largest = largest_of(keys);
     int first = EXPERTS;
-    for_each_expert([&](int i, int expert) { if (keys[i] == largest) first = lesser(first, expert); });
+    for_each_expert([&](int i, int expert) {
+        if (keys[i] == largest) first = lesser(first, expert);
+    });
     first = -int(reduce<WARP>(-first, Max{}));
-    for_each_expert([&](int i, int expert) { if (expert == first) keys[i] = -infinity(); });
+    for_each_expert([&](int i, int expert) {
+        if (expert == first) keys[i] = -infinity();
+    });
     return first;
 }
 
-KERNEL(BLOCK_TOKENS * WARP) route(Matrix<const float> logits, const float* bias, i64 bias_stride, float scale, int* choices, float* weights,
-                                  float* shares, i64 tokens) {
+KERNEL(BLOCK_TOKENS* WARP) route(Matrix<const float> logits, const float* bias, i64 bias_stride, float scale,
+                                 int* choices, float* weights, float* shares, i64 tokens) {
     const i64 token = thread_index() / WARP;
     if (token >= tokens) return;
     const PerExpert scores = scores_of(logits[token]);
@@ -116,18 +121,24 @@ PerExpert share_slopes(const float* counts, float factor) {
 }
 
 // Without the balancing loss, `sequences` is zero.
-KERNEL(BLOCK_TOKENS * WARP) route_backward(Matrix<const float> logits, const int* choices, const float* dweights, float scale, const int* owners,
-                                    const float* counts, const float* factors, i64 sequences, Matrix<bf16> dlogits, i64 tokens) {
+KERNEL(BLOCK_TOKENS* WARP) route_backward(Matrix<const float> logits, const int* choices, const float* dweights,
+                                          float scale, const int* owners, const float* counts, const float* factors,
+                                          i64 sequences, Matrix<bf16> dlogits, i64 tokens) {
     const i64 token = thread_index() / WARP;
     if (token >= tokens) return;
     const PerExpert scores = scores_of(logits[token]);
-    const float score = value_of(scores, lane() < TOP_K ? choices[token * TOP_K + lane()] : -1), divisor = divisor_of(score);
-    const float mean_dweight = NORMALIZE ? reduce<WARP>(lane() < TOP_K ? score * dweights[token * TOP_K + lane()] : 0.0f, Add{}) / divisor : 0.0f;
+    const float score = value_of(scores, lane() < TOP_K ? choices[token * TOP_K + lane()] : -1),
+                divisor = divisor_of(score);
+    const float mean_dweight =
+        NORMALIZE ? reduce<WARP>(lane() < TOP_K ? score * dweights[token * TOP_K + lane()] : 0.0f, Add{}) / divisor
+                  : 0.0f;
 
     PerExpert dscores = {};
     UNROLL_BY(1) for (i64 k = token * TOP_K; k < (token + 1) * TOP_K; k++) {
         const float dscore = scale * (dweights[k] - mean_dweight) / divisor;
-        for_each_expert([&](int i, int expert) { if (expert == choices[k]) dscores[i] += dscore; });
+        for_each_expert([&](int i, int expert) {
+            if (expert == choices[k]) dscores[i] += dscore;
+        });
     }
     const i64 owner = sequences > 0 ? owners[token] : -1;
     if (owner >= 0 && owner < sequences) {
@@ -138,12 +149,15 @@ KERNEL(BLOCK_TOKENS * WARP) route_backward(Matrix<const float> logits, const int
     }
 
     const float mean = SIGMOID ? 0.0f : sum_over_experts([&](int i, int) { return scores[i] * dscores[i]; });
-    for_each_expert([&](int i, int expert) { dlogits[token][expert] = to_bf16(scores[i] * (SIGMOID ? (1 - scores[i]) * dscores[i] : dscores[i] - mean)); });
+    for_each_expert([&](int i, int expert) {
+        dlogits[token][expert] = to_bf16(scores[i] * (SIGMOID ? (1 - scores[i]) * dscores[i] : dscores[i] - mean));
+    });
     if (lane() < (16 - EXPERTS % 16) % 16) dlogits[token][EXPERTS + lane()] = to_bf16(0);
 }
 
 // The load of each RUN tokens, as rows of `cols` = sequences × EXPERTS. A thread makes one element of both.
-KERNEL(DEFAULT_THREADS) expert_load(const int* choices, const float* shares, const int* owners, i64 tokens, float* counts, float* sums, i64 cols) {
+KERNEL(DEFAULT_THREADS) expert_load(const int* choices, const float* shares, const int* owners, i64 tokens,
+                                    float* counts, float* sums, i64 cols) {
     const Cell cell = own_cell(cols, 1);
     if (cell.row * RUN >= tokens) return;
     const int sequence = cell.col / EXPERTS, expert = cell.col % EXPERTS;

@@ -14,7 +14,8 @@ KERNEL(DEFAULT_THREADS) skip(Matrix<const bf16> o, Matrix<const bf16> x, const f
 }
 
 // Adds to dx. `partial` is [runs, a head's vectors, HEADS].
-KERNEL(DEFAULT_THREADS) skip_backward(Matrix<const bf16> x, const float* w, Matrix<const bf16> dy, Matrix<bf16> dx, Matrix<float> partial, i64 tokens) {
+KERNEL(DEFAULT_THREADS) skip_backward(Matrix<const bf16> x, const float* w, Matrix<const bf16> dy, Matrix<bf16> dx,
+                                      Matrix<float> partial, i64 tokens) {
     const auto [run, col] = own_cell(HEADS * STORED, VECTOR);
     if (run * RUN >= tokens) return;
     const float weight = w[col / STORED];

@@ -1,6 +1,7 @@
 // SwiGLU, and its gradient, inside the products that make their inputs.
 // Contract: z and dz are `gate | up`, of `sizes.cols` columns each. The arithmetic is that of `activate.cu`.
-// Why:      apart, SwiGLU moves 16 bytes per element while the tensor cores idle. Here it adds 8 to the products', and they run on.
+// Why:      apart, SwiGLU moves 16 bytes per element while the tensor cores idle. Here it adds 8 to the products', and
+//           they run on.
 #include "hopper_fused.cuh"
 
 struct Forward {
@@ -25,15 +26,21 @@ struct Forward {
 struct Backward {
     static constexpr bool B_DOWN = true;
     static constexpr int PARTS = 1;
-    struct Inputs { Vector gate, up; };
+    struct Inputs {
+        Vector gate, up;
+    };
 
     Sizes sizes;
     Matrix<const bf16> z;
     Matrix<bf16> dz;
 
     // A place outside reads the nearest one inside, which needs no branch.
-    const bf16* gate_at(int row, int col) const { return z[lesser(row, sizes.rows - 1)] + lesser(col, sizes.cols - VECTOR); }
-    Inputs read(int row, int col) const { return {fetch_once(gate_at(row, col)), fetch_once(gate_at(row, col) + sizes.cols)}; }
+    const bf16* gate_at(int row, int col) const {
+        return z[lesser(row, sizes.rows - 1)] + lesser(col, sizes.cols - VECTOR);
+    }
+    Inputs read(int row, int col) const {
+        return {fetch_once(gate_at(row, col)), fetch_once(gate_at(row, col) + sizes.cols)};
+    }
     // Two lanes share a sector of each half.
     void expect(int row, int col) const { prefetch_l2(gate_at(row, col) + lane() % 2 * sizes.cols); }
     void write(const Vector (&dy)[PARTS], const Inputs& inputs, int row, int col) const {

@@ -7,17 +7,18 @@ Curve step_size(float input, float least, float most) {
     return step.value < least ? Curve{least, 0} : step.value > most ? Curve{most, 0} : step;
 }
 
-KERNEL(DEFAULT_THREADS) time_step(Matrix<const bf16> a, const float* a_log, const float* dt_bias, Matrix<float> g, Matrix<float> beta,
-                                  i64 tokens, i64 heads, float least, float most) {
+KERNEL(DEFAULT_THREADS) time_step(Matrix<const bf16> a, const float* a_log, const float* dt_bias, Matrix<float> g,
+                                  Matrix<float> beta, i64 tokens, i64 heads, float least, float most) {
     const auto [token, head] = own_cell(heads, 1);
     if (token >= tokens) return;
     const float step = step_size(to_float(a[token][head]) + dt_bias[head], least, most).value;
     beta[token][head] = step, g[token][head] = -expf(a_log[head]) * step;
 }
 
-KERNEL(DEFAULT_THREADS) time_step_backward(Matrix<const bf16> a, const float* a_log, const float* dt_bias, Matrix<const float> dg,
-                                           Matrix<const float> dbeta, Matrix<bf16> da, Matrix<float> da_log, Matrix<float> ddt_bias,
-                                           i64 tokens, i64 cols, i64 heads, float least, float most) {
+KERNEL(DEFAULT_THREADS) time_step_backward(Matrix<const bf16> a, const float* a_log, const float* dt_bias,
+                                           Matrix<const float> dg, Matrix<const float> dbeta, Matrix<bf16> da,
+                                           Matrix<float> da_log, Matrix<float> ddt_bias, i64 tokens, i64 cols,
+                                           i64 heads, float least, float most) {
     const auto [token, head] = own_cell(cols, 1);
     if (token >= tokens) return;
     float by_input = 0;

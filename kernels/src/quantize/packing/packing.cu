@@ -10,7 +10,8 @@ i64 blocks_in(i64 cols) { return (cols + BLOCK - 1) / BLOCK; }
 void load_scales(u32 (&eight)[8], const Scale* scales, i64 place, i64 cols) {
     const i64 row = place / cols, col = place - row * cols;
     UNROLL for (int i = 0; i < 8; i++) {
-        eight[i] = WHOLE ? scale_for(scales[0]) : u32(scales[TRANS_B ? row * blocks_in(cols) + col / BLOCK : row / BLOCK * cols + col + i]);
+        eight[i] = WHOLE ? scale_for(scales[0])
+                         : u32(scales[TRANS_B ? row * blocks_in(cols) + col / BLOCK : row / BLOCK * cols + col + i]);
     }
 }
 
@@ -22,13 +23,15 @@ KERNEL(DEFAULT_THREADS) measure_blocks(const bf16* values, i64 first, i64 end, i
     float amax = 0;
     UNROLL_BY(8) for (int i = 0; i < BLOCK; i++) {
         const i64 place = row * cols + col + (TRANS_B ? i : i * cols);
-        if (place >= first && place < end && (!TRANS_B || col + i < cols)) amax = fmaxf(amax, magnitude(to_float(values[place - first])));
+        if (place >= first && place < end && (!TRANS_B || col + i < cols))
+            amax = fmaxf(amax, magnitude(to_float(values[place - first])));
     }
     scales[index] = scale_for(amax);
 }
 
 // Tiling: eight elements per thread.
-KERNEL(DEFAULT_THREADS) encode_weights(const bf16* values, i64 first, i64 len, i64 cols, const Scale* scales, u8* elements) {
+KERNEL(DEFAULT_THREADS) encode_weights(const bf16* values, i64 first, i64 len, i64 cols, const Scale* scales,
+                                       u8* elements) {
     const i64 at = thread_index() * 8;
     if (at >= len) return;
     u32 eight[8], words[2] = {};

@@ -3,7 +3,8 @@
 #include "fp8.cuh"
 #include "grouped.cuh"
 
-KERNEL(DEFAULT_THREADS, 2) round_columns(const int* offsets, int experts, Matrix<const bf16> x, Matrix<bf16> y, int rows, i64 cols, i64 bands) {
+KERNEL(DEFAULT_THREADS, 2) round_columns(const int* offsets, int experts, Matrix<const bf16> x, Matrix<bf16> y,
+                                         int rows, i64 cols, i64 bands) {
     const Cell cell = own_cell(cols, VECTOR);
     if (cell.row >= bands) return;
     const Band band = offsets ? band_of_rows<BLOCK>(cell.row, offsets, experts) : Band{0, int(cell.row * BLOCK)};
@@ -22,7 +23,9 @@ KERNEL(DEFAULT_THREADS, 2) round_columns(const int* offsets, int experts, Matrix
         Floats<VECTOR> values;
         UNROLL for (int i = 0; i < VECTOR; i++) {
             const float value = own[row][i];
-            values[i] = scales[i] == NAN_SCALE ? not_a_number() : copysignf(element_size(value, scales[i]) * scale_value(scales[i]), value);
+            values[i] = scales[i] == NAN_SCALE
+                            ? not_a_number()
+                            : copysignf(element_size(value, scales[i]) * scale_value(scales[i]), value);
         }
         if (row < valid) store(y[band.row + row] + cell.col, values);
     }

@@ -1,4 +1,5 @@
-// What `nvidia_instructions.cuh` is to NVIDIA's GPUs, for AMD's gfx942 and gfx950. Their warps, or waves, have 64 lanes.
+// What `nvidia_instructions.cuh` is to NVIDIA's GPUs, for AMD's gfx942 and gfx950. Their warps, or waves, have 64
+// lanes.
 #pragma once
 
 using u32 = unsigned int;
@@ -35,7 +36,9 @@ void wave_barrier() {
 }
 #define __syncwarp wave_barrier
 
-float shuffle(float value, int from_lane) { return __uint_as_float(__builtin_amdgcn_ds_bpermute(4 * from_lane, __float_as_uint(value))); }
+float shuffle(float value, int from_lane) {
+    return __uint_as_float(__builtin_amdgcn_ds_bpermute(4 * from_lane, __float_as_uint(value)));
+}
 float shuffle_xor(float value, int lane_mask) { return shuffle(value, threadIdx.x % WARP ^ lane_mask); }
 int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
 
@@ -45,7 +48,9 @@ float rcp_approx(float x) { return __builtin_amdgcn_rcpf(x); }
 
 // Two bf16 values, rounded to nearest even. gfx942 has no instruction for it.
 u32 pack_bf16(float low, float high) {
-    const auto in_top_half = [](float x) { return x != x ? 0x7fff0000u : __float_as_uint(x) + 0x7fff + (__float_as_uint(x) >> 16 & 1); };
+    const auto in_top_half = [](float x) {
+        return x != x ? 0x7fff0000u : __float_as_uint(x) + 0x7fff + (__float_as_uint(x) >> 16 & 1);
+    };
     return in_top_half(low) >> 16 | (in_top_half(high) & 0xffff0000u);
 }
 
@@ -63,10 +68,13 @@ void cp_async(void* shared, const void* global, bool valid = true) {
 
 void cp_async_wait_all() {}
 
-// c (16 x 16, f32) += a b (each 16 x 16, bf16), by MFMA. Lane l holds columns 4 (l / 16) to 4 (l / 16) + 3 of a's row l % 16,
-// and those rows of b's and c's column l % 16. It ignores which lanes are active, so the whole wave must call it.
+// c (16 x 16, f32) += a b (each 16 x 16, bf16), by MFMA. Lane l holds columns 4 (l / 16) to 4 (l / 16) + 3 of a's row l
+// % 16, and those rows of b's and c's column l % 16. It ignores which lanes are active, so the whole wave must call it.
 void mfma_16x16x16(float* c, const u32 (&a)[2], const u32 (&b)[2]) {
-    const auto halves = [](const u32(&pairs)[2]) { return Four<short>{short(pairs[0]), short(pairs[0] >> 16), short(pairs[1]), short(pairs[1] >> 16)}; };
-    const Four<float> d = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(halves(a), halves(b), Four<float>{c[0], c[1], c[2], c[3]}, 0, 0, 0);
+    const auto halves = [](const u32(&pairs)[2]) {
+        return Four<short>{short(pairs[0]), short(pairs[0] >> 16), short(pairs[1]), short(pairs[1] >> 16)};
+    };
+    const Four<float> d =
+        __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(halves(a), halves(b), Four<float>{c[0], c[1], c[2], c[3]}, 0, 0, 0);
     UNROLL for (int i = 0; i < 4; i++) c[i] = d[i];
 }

@@ -6,7 +6,9 @@
 constexpr int TILE = 16, TILE_SHARE = 4, OWN_ROWS = 1;
 
 // A register for each pair of elements. The name is that of NVIDIA's, where a pair lies in one quarter.
-struct alignas(8) Tile { u32 quarters[2]; };
+struct alignas(8) Tile {
+    u32 quarters[2];
+};
 using Accumulator = Floats<TILE_SHARE>;
 
 int own_row() { return lane() % TILE; }
@@ -15,7 +17,9 @@ int own_column(int element) { return place_in_row(lane()) * TILE_SHARE + element
 constexpr int which_row(int) { return 0; }
 constexpr bool may_be_diagonal(int) { return true; }
 
-template <class Visit> void for_each(Visit visit) { UNROLL for (int e = 0; e < TILE_SHARE; e++) visit(e, own_row(), own_column(e)); }
+template <class Visit> void for_each(Visit visit) {
+    UNROLL for (int e = 0; e < TILE_SHARE; e++) visit(e, own_row(), own_column(e));
+}
 template <class Visit> void for_each_row(Visit visit) { visit(0, own_row()); }
 
 // MFMA's result lies the other way round from its left operand. Asked for b aᵀ, it leaves a bᵀ in the operands' layout.
@@ -28,7 +32,8 @@ Tile transposed(const Tile& tile) {
     for_each([&](int e, int row, int col) { identity.quarters[e / 2] |= row == col ? ONE << e % 2 * 16 : 0; });
     Accumulator sums = {};
     mma(sums, identity, tile);
-    UNROLL for (int i = 0; i < 2; i++) result.quarters[i] = __float_as_uint(sums[2 * i]) >> 16 | (__float_as_uint(sums[2 * i + 1]) & 0xffff0000u);
+    UNROLL for (int i = 0; i < 2; i++) result.quarters[i] =
+        __float_as_uint(sums[2 * i]) >> 16 | (__float_as_uint(sums[2 * i + 1]) & 0xffff0000u);
     return result;
 }
 
@@ -79,10 +84,14 @@ template <int ROWS, int COLS> struct alignas(16) Rows {
     Tile get(int row, int col) const { return share_of(values[row * TILE + own_row()], col); }
     Tile get_transposed(int row, int col) const {
         Tile tile = {};
-        for_each([&](int e, int i, int j) { tile.quarters[e / 2] |= u32(values[row * TILE + j][col * TILE + i].bits) << e % 2 * 16; });
+        for_each([&](int e, int i, int j) {
+            tile.quarters[e / 2] |= u32(values[row * TILE + j][col * TILE + i].bits) << e % 2 * 16;
+        });
         return tile;
     }
-    template <bool TRANSPOSE> Tile get_right(int row, int col) const { return TRANSPOSE ? get_transposed(row, col) : get(row, col); }
+    template <bool TRANSPOSE> Tile get_right(int row, int col) const {
+        return TRANSPOSE ? get_transposed(row, col) : get(row, col);
+    }
 };
 
 void store_rows(Matrix<bf16> global, const Tile& tile, int valid) {
@@ -92,7 +101,8 @@ void store_rows(Matrix<bf16> global, const Tile& tile, int valid) {
 // ---- Operands that stay in global memory, where shared memory has no room for a copy
 
 // As `Rows`, with zeros from row `valid` on. It must have at least one.
-// The alignment is for the tests: given `c ? a : b`, NVRTC 13.0 loads either as if it had the better aligned one's address.
+// The alignment is for the tests: given `c ? a : b`, NVRTC 13.0 loads either as if it had the better aligned one's
+// address.
 struct alignas(16) RowsInPlace {
     Matrix<const bf16> rows;
     int valid;
@@ -103,7 +113,9 @@ struct alignas(16) RowsInPlace {
         return {{own < valid ? tile.quarters[0] : 0, own < valid ? tile.quarters[1] : 0}};
     }
     Tile get_transposed(int row, int col) const { return transposed(get(row, col)); }
-    template <bool TRANSPOSE> Tile get_right(int row, int col) const { return TRANSPOSE ? get_transposed(row, col) : get(row, col); }
+    template <bool TRANSPOSE> Tile get_right(int row, int col) const {
+        return TRANSPOSE ? get_transposed(row, col) : get(row, col);
+    }
 };
 
 // As T, which is `Tiles` or an array of them.
@@ -112,5 +124,7 @@ template <class T> struct InPlace {
 
     const auto& operator[](int i) const { return (*in_global(object))[i]; }
     Tile get_transposed(int row, int col) const { return in_global(object)->get_transposed(row, col); }
-    template <bool TRANSPOSE> Tile get_right(int row, int col) const { return in_global(object)->template get_right<TRANSPOSE>(row, col); }
+    template <bool TRANSPOSE> Tile get_right(int row, int col) const {
+        return in_global(object)->template get_right<TRANSPOSE>(row, col);
+    }
 };

@@ -17,13 +17,19 @@ template <class T> constexpr T lesser(T a, T b) { return a < b ? a : b; }
 template <class T> constexpr T greater(T a, T b) { return a < b ? b : a; }
 float infinity() { return __uint_as_float(0x7f800000); }
 
-template <bool FIRST, class A, class B> struct Choice { using type = A; };
-template <class A, class B> struct Choice<false, A, B> { using type = B; };
+template <bool FIRST, class A, class B> struct Choice {
+    using type = A;
+};
+template <class A, class B> struct Choice<false, A, B> {
+    using type = B;
+};
 template <bool FIRST, class A, class B> using Either = typename Choice<FIRST, A, B>::type;
 
 // ---- Elements
 
-struct bf16 { unsigned short bits; };
+struct bf16 {
+    unsigned short bits;
+};
 template <int SIZE> using Float = Either<SIZE == 2, bf16, float>;
 
 float to_float(float x) { return x; }
@@ -75,7 +81,8 @@ template <> struct Stored<bf16, 1> {
 // `*to = from` in global memory, by the widest stores that the alignment allows.
 template <class T> void assign(T* to, const T& from) {
     using Word = Either<alignof(T) == 16, uint4, Either<alignof(T) == 8, uint2, T>>;
-    UNROLL for (int i = 0; i < sizeof(T) / sizeof(Word); i++) st_global(reinterpret_cast<Word*>(to) + i, reinterpret_cast<const Word*>(&from)[i]);
+    UNROLL for (int i = 0; i < sizeof(T) / sizeof(Word); i++)
+        st_global(reinterpret_cast<Word*>(to) + i, reinterpret_cast<const Word*>(&from)[i]);
 }
 
 template <int N, class T> Stored<T, N> fetch(const T* from) { return *reinterpret_cast<const Stored<T, N>*>(from); }
@@ -88,7 +95,9 @@ template <int N, class T> Floats<N> load(const T* from) {
 }
 
 // To global memory.
-template <int N, class T> void store(T* to, const Floats<N>& values) { assign(reinterpret_cast<Stored<T, N>*>(to), Stored<T, N>::from(values)); }
+template <int N, class T> void store(T* to, const Floats<N>& values) {
+    assign(reinterpret_cast<Stored<T, N>*>(to), Stored<T, N>::from(values));
+}
 
 // ---- Threads
 
@@ -97,7 +106,9 @@ int warp() { return threadIdx.x / WARP; }
 int uniform_warp() { return uniform(warp()); }
 i64 thread_index() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
 
-struct Cell { i64 row, col; };
+struct Cell {
+    i64 row, col;
+};
 
 // This thread's place, when threads take `vector` columns each, row after row. The row may lie past the end.
 Cell own_cell(i64 cols, int vector) {
@@ -105,8 +116,12 @@ Cell own_cell(i64 cols, int vector) {
     return {i64(index / per_row), i64(index % per_row * vector)};
 }
 
-struct Add { float operator()(float a, float b) const { return a + b; } };
-struct Max { float operator()(float a, float b) const { return fmaxf(a, b); } };
+struct Add {
+    float operator()(float a, float b) const { return a + b; }
+};
+struct Max {
+    float operator()(float a, float b) const { return fmaxf(a, b); }
+};
 
 // Combines the values of each SPAN neighbouring threads, and gives all of them the same result.
 // The whole warp must call it, and above a warp the whole block.
@@ -126,7 +141,9 @@ template <int SPAN, class Combine> float reduce(float value, Combine combine) {
 // ---- Activations
 
 // A function's value and derivative at one point. The compiler drops whichever is unused.
-struct Curve { float value, slope; };
+struct Curve {
+    float value, slope;
+};
 
 float exponential(float x) { return ex2_approx(x * LOG2_E); }
 
@@ -150,4 +167,6 @@ Curve gelu_tanh(float x) {
 Curve softplus(float x) { return {x > 20 ? x : log1pf(exponential(x)), sigmoid(x).value}; }
 
 // By `Activation::gpu_code`. Zero is the constant 1.
-template <int CODE> Curve activation(float x) { return CODE == 0 ? Curve{1, 0} : CODE == 1 ? silu(x) : CODE == 2 ? sigmoid(x) : gelu_tanh(x); }
+template <int CODE> Curve activation(float x) {
+    return CODE == 0 ? Curve{1, 0} : CODE == 1 ? silu(x) : CODE == 2 ? sigmoid(x) : gelu_tanh(x);
+}

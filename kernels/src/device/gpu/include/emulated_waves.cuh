@@ -1,5 +1,6 @@
 // The AMD compiler's built-ins that `amd_instructions.cuh` uses, for tests on an NVIDIA GPU or on tools/gpu-emulator.
-// A wave is two warps, which trade through shared memory. Its lanes are not in step, so a missing `__syncwarp` can show.
+// A wave is two warps, which trade through shared memory. Its lanes are not in step, so a missing `__syncwarp` can
+// show.
 #pragma once
 
 #define BOUNDS(threads, ...) __launch_bounds__(threads)
@@ -53,13 +54,17 @@ __noinline__ int ds_bpermute(int address, int value) {
 // A[i][k] is element k % 4 of lane 16 (k / 4) + i, B[k][j] is that of lane 16 (k / 4) + j, and
 // C[i][j] and D[i][j] are element i % 4 of lane 16 (i / 4) + j.
 __noinline__ Four<float> mfma(Four<short> a, Four<short> b, Four<float> c, int, int, int) {
-    struct alignas(16) Operands { Four<short> a, b; };
+    struct alignas(16) Operands {
+        Four<short> a, b;
+    };
     const auto widened = [](short bits) { return __uint_as_float(u32(bits) << 16); };
     return exchange(Operands{a, b}, [&](const Operands* lanes) {
         const int lane = threadIdx.x % WARP, j = lane % 16;
         for (int element = 0; element < 4; element++) {
             const int i = lane / 16 * 4 + element;
-            for (int k = 0; k < 16; k++) c.values[element] += widened(lanes[16 * (k / 4) + i].a[k % 4]) * widened(lanes[16 * (k / 4) + j].b[k % 4]);
+            for (int k = 0; k < 16; k++)
+                c.values[element] +=
+                    widened(lanes[16 * (k / 4) + i].a[k % 4]) * widened(lanes[16 * (k / 4) + j].b[k % 4]);
         }
         return c;
     });

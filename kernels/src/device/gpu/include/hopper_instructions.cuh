@@ -34,10 +34,13 @@ void prefetch_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" :
 
 // A streaming load and store of 16 bytes: the caches evict their lines first.
 void ld_global_cs(u32 (&r)[4], const void* global) {
-    asm volatile("ld.global.cs.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "l"(global));
+    asm volatile("ld.global.cs.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+                 : "l"(global));
 }
 void st_global_cs(void* global, const u32 (&r)[4]) {
-    asm volatile("st.global.cs.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(global), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]) : "memory");
+    asm volatile("st.global.cs.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(global), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3])
+                 : "memory");
 }
 
 // ---- Clusters: blocks that run at the same time, and reach each other's shared memory.
@@ -60,7 +63,9 @@ u32 mapa(int block, const void* shared) {
 
 // A barrier of all the cluster's threads. One must come before a block accesses another's shared memory, and one
 // before that other block exits.
-void cluster_sync() { asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+void cluster_sync() {
+    asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
 
 // ---- Mbarriers
 
@@ -70,82 +75,122 @@ struct Mbarrier {
     u64 state;
 
     // Sets the arrivals per phase. `fence_proxy_async` and a barrier of the block must follow.
-    void init(int arrivals) { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory"); }
+    void init(int arrivals) {
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" : : "r"(shared_address(this)), "r"(arrivals) : "memory");
+    }
     // Arrives if `predicate` holds. A branch in its place would make the compiler treat the warp as divergent.
     void arrive(bool predicate) {
-        asm volatile("{ .reg .pred chosen; setp.ne.b32 chosen, %1, 0; @chosen mbarrier.arrive.shared::cta.b64 _, [%0]; }"
-                     ::"r"(shared_address(this)), "r"(int(predicate)) : "memory");
+        asm volatile(
+            "{ .reg .pred chosen; setp.ne.b32 chosen, %1, 0; @chosen mbarrier.arrive.shared::cta.b64 _, [%0]; }"
+            :
+            : "r"(shared_address(this)), "r"(int(predicate))
+            : "memory");
     }
     // Arrives at this barrier in the cluster's `block`. It orders no other access, so it suits a consumer that is done
     // reading. Data from another block comes as transaction bytes.
     void arrive_cluster(int block, bool predicate) {
-        asm volatile("{ .reg .pred chosen; setp.ne.b32 chosen, %1, 0; @chosen mbarrier.arrive.shared::cluster.b64 _, [%0]; }"
-                     ::"r"(mapa(block, this)), "r"(int(predicate)) : "memory");
+        asm volatile(
+            "{ .reg .pred chosen; setp.ne.b32 chosen, %1, 0; @chosen mbarrier.arrive.shared::cluster.b64 _, [%0]; }"
+            :
+            : "r"(mapa(block, this)), "r"(int(predicate))
+            : "memory");
     }
     // Arrives, and makes the phase wait for `bytes` more of asynchronous writes.
     void arrive_expect_tx(int bytes) {
-        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
+        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                     : "memory");
     }
     // Waits until `phase`, the current one or the one before, has completed. Phase -1 is complete from the start.
     void wait(u32 phase) {
-        asm volatile("{ .reg .pred ended; again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1; @!ended bra again; }"
-                     ::"r"(shared_address(this)), "r"(phase % 2) : "memory");
+        asm volatile("{ .reg .pred ended; again: "
+                     "mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1; @!ended bra again; }"
+                     :
+                     : "r"(shared_address(this)), "r"(phase % 2)
+                     : "memory");
     }
 };
 
 // ---- TMA. One thread issues a copy, whose bytes count toward `barrier`'s transaction count.
 
-// A `CUtensorMap`: a tensor of four dimensions, and the box that one copy moves. It must stay in the kernel's parameters.
-struct alignas(64) TensorMap { char opaque[128]; };
+// A `CUtensorMap`: a tensor of four dimensions, and the box that one copy moves. It must stay in the kernel's
+// parameters.
+struct alignas(64) TensorMap {
+    char opaque[128];
+};
 #define MAP_PARAMETER const __grid_constant__ TensorMap
 
 // Loads the box at (x, y, z, w). Elements outside the tensor arrive as zeros.
 void tma_load(void* shared, const TensorMap& map, int x, int y, int z, int w, Mbarrier& barrier) {
-    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
-                 ::"r"(shared_address(shared)), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(shared_address(&barrier)) : "memory");
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+                 "[%0], [%1, {%2, %3, %4, %5}], [%6];"
+                 :
+                 : "r"(shared_address(shared)), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(shared_address(&barrier))
+                 : "memory");
 }
 
 // Loads a box into each of the cluster's MEMBERS blocks, where the bytes count toward that block's own barrier.
-template <int MEMBERS> void tma_load_multicast(void* shared, const TensorMap& map, int x, int y, int z, int w, Mbarrier& barrier) {
-    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
-                 ::"r"(shared_address(shared)), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(shared_address(&barrier)),
-                   "h"(static_cast<unsigned short>((1 << MEMBERS) - 1)) : "memory");
+template <int MEMBERS>
+void tma_load_multicast(void* shared, const TensorMap& map, int x, int y, int z, int w, Mbarrier& barrier) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+                 "[%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
+                 :
+                 : "r"(shared_address(shared)), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w),
+                   "r"(shared_address(&barrier)), "h"(static_cast<unsigned short>((1 << MEMBERS) - 1))
+                 : "memory");
 }
 
 // Writes two integers to the shared memory of the cluster's `block`. Their bytes count toward that block's barrier.
 void st_async(int block, void* shared, int first, int second, Mbarrier& barrier) {
     asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%1, %2}, [%3];"
-                 ::"r"(mapa(block, shared)), "r"(first), "r"(second), "r"(mapa(block, &barrier)) : "memory");
+                 :
+                 : "r"(mapa(block, shared)), "r"(first), "r"(second), "r"(mapa(block, &barrier))
+                 : "memory");
 }
 
 // Loads contiguous bytes, with no tensor map. Both addresses and the size are multiples of 16.
 void cp_async_bulk(void* shared, const void* global, int bytes, Mbarrier& barrier) {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-                 ::"r"(shared_address(shared)), "l"(global), "r"(bytes), "r"(shared_address(&barrier)) : "memory");
+                 :
+                 : "r"(shared_address(shared)), "l"(global), "r"(bytes), "r"(shared_address(&barrier))
+                 : "memory");
 }
 
-// Stores a box, or with ADD adds it to the tensor, and commits that as a group. Elements outside the tensor are dropped.
+// Stores a box, or with ADD adds it to the tensor, and commits that as a group. Elements outside the tensor are
+// dropped.
 template <bool ADD> void tma_store(const TensorMap& map, int x, int y, int z, int w, const void* shared) {
-#define OPERANDS " [%0, {%1, %2, %3, %4}], [%5]; cp.async.bulk.commit_group;" ::"l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(shared_address(shared)) : "memory"
+#define OPERANDS                                                                                 \
+    " [%0, {%1, %2, %3, %4}], [%5]; cp.async.bulk.commit_group;" : : "l"(&map),                  \
+                                                                     "r"(x),                     \
+                                                                     "r"(y),                     \
+                                                                     "r"(z),                     \
+                                                                     "r"(w),                     \
+                                                                     "r"(shared_address(shared)) \
+        : "memory"
     if constexpr (ADD) asm volatile("cp.reduce.async.bulk.tensor.4d.global.shared::cta.add.bulk_group" OPERANDS);
     else asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group" OPERANDS);
 #undef OPERANDS
 }
 
 // Waits until all but the last PENDING of this thread's TMA stores have finished reading shared memory.
-template <int PENDING> void tma_store_wait() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory"); }
+template <int PENDING> void tma_store_wait() {
+    asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+}
 
 // The inverse of `ldmatrix`.
 void stmatrix(void* row, const u32 (&r)[4]) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-                 ::"r"(shared_address(row)), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]) : "memory");
+                 :
+                 : "r"(shared_address(row)), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3])
+                 : "memory");
 }
 
 // ---- wgmma. It runs asynchronously, in committed groups that complete in order.
 
 void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int PENDING> void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+template <int PENDING> void wgmma_wait() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
 
 // Keeps the compiler from moving any access to a register across this point: it does not know when wgmma uses it.
 void fence_operand(float& value) { asm volatile("" : "+f"(value)::"memory"); }
@@ -155,7 +200,8 @@ void mark_undefined(float& value) { asm volatile("" : "=f"(value)); }
 
 // The wgmma descriptor of an operand at `address` plus a constant `offset`, in panels with the 128-byte swizzle.
 u64 smem_descriptor(u32 address, int offset, int panel_bytes) {
-    constexpr u64 SWIZZLE_128 = 1, EIGHT_ROWS = 1024;
+    constexpr u64 SWIZZLE_128 = 1;
+    constexpr u64 EIGHT_ROWS = 1024;
 #ifdef CLUSTER_BLOCKS
     address %= 1 << 18;  // The higher bits number the block in its cluster, and would spill into the next field.
 #endif
@@ -175,19 +221,27 @@ template <int TILES> struct Wgmma;
 #define NAMES_6 NAMES_5 ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define NAMES_7 NAMES_6 ", %48, %49, %50, %51, %52, %53, %54, %55"
 #define NAMES_8 NAMES_7 ", %56, %57, %58, %59, %60, %61, %62, %63"
-#define D(t) "+f"(d[t][0]), "+f"(d[t][1]), "+f"(d[t][2]), "+f"(d[t][3]), "+f"(d[t][4]), "+f"(d[t][5]), "+f"(d[t][6]), "+f"(d[t][7])
-#define WGMMA(TILES, WIDTH, ADD, REST) \
-    "{ .reg .pred add; setp.ne.b32 add, %" #ADD ", 0; wgmma.mma_async.sync.aligned.m64n" #WIDTH "k16.f32.bf16.bf16 {" NAMES_##TILES "}, " REST "; }"
-#define DEFINE_WGMMA(TILES, WIDTH, ADD, B, ORDER, A0, A1, A2, A3, ...)                                                            \
-    template <> struct Wgmma<TILES> {                                                                                      \
-        template <bool TRANS_B, class Accumulator> static void mma_async(Accumulator* d, u64 a, u64 b, bool accumulate) {                             \
-            asm volatile(WGMMA(TILES, WIDTH, ADD, "%" #A0 ", %" #B ", add, 1, 1, 0, %" #ORDER)                               \
-                         : __VA_ARGS__ : "r"(int(accumulate)), "l"(b), "n"(int(TRANS_B)), "l"(a));                                  \
-        }                                                                                                                    \
-        template <bool TRANS_B, class Accumulator> static void mma_async(Accumulator* d, const u32 (&a)[4], u64 b, bool accumulate) {                 \
-            asm volatile(WGMMA(TILES, WIDTH, ADD, "{%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, %" #B ", add, 1, 1, %" #ORDER)  \
-                         : __VA_ARGS__ : "r"(int(accumulate)), "l"(b), "n"(int(TRANS_B)), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])); \
-        }                                                                                                                    \
+#define D(t)                                                                                                 \
+    "+f"(d[t][0]), "+f"(d[t][1]), "+f"(d[t][2]), "+f"(d[t][3]), "+f"(d[t][4]), "+f"(d[t][5]), "+f"(d[t][6]), \
+        "+f"(d[t][7])
+#define WGMMA(TILES, WIDTH, ADD, REST)                                                          \
+    "{ .reg .pred add; setp.ne.b32 add, %" #ADD ", 0; wgmma.mma_async.sync.aligned.m64n" #WIDTH \
+    "k16.f32.bf16.bf16 {" NAMES_##TILES "}, " REST "; }"
+#define DEFINE_WGMMA(TILES, WIDTH, ADD, B, ORDER, A0, A1, A2, A3, ...)                                             \
+    template <> struct Wgmma<TILES> {                                                                              \
+        template <bool TRANS_B, class Accumulator>                                                                 \
+        static void mma_async(Accumulator* d, u64 a, u64 b, bool accumulate) {                                     \
+            asm volatile(WGMMA(TILES, WIDTH, ADD, "%" #A0 ", %" #B ", add, 1, 1, 0, %" #ORDER)                     \
+                         : __VA_ARGS__                                                                             \
+                         : "r"(int(accumulate)), "l"(b), "n"(int(TRANS_B)), "l"(a));                               \
+        }                                                                                                          \
+        template <bool TRANS_B, class Accumulator>                                                                 \
+        static void mma_async(Accumulator* d, const u32 (&a)[4], u64 b, bool accumulate) {                         \
+            asm volatile(                                                                                          \
+                WGMMA(TILES, WIDTH, ADD, "{%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, %" #B ", add, 1, 1, %" #ORDER) \
+                : __VA_ARGS__                                                                                      \
+                : "r"(int(accumulate)), "l"(b), "n"(int(TRANS_B)), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));    \
+        }                                                                                                          \
     };
 DEFINE_WGMMA(1, 16, 8, 9, 10, 11, 12, 13, 14, D(0))
 DEFINE_WGMMA(2, 32, 16, 17, 18, 19, 20, 21, 22, D(0), D(1))
@@ -198,14 +252,16 @@ DEFINE_WGMMA(6, 96, 48, 49, 50, 51, 52, 53, 54, D(0), D(1), D(2), D(3), D(4), D(
 DEFINE_WGMMA(7, 112, 56, 57, 58, 59, 60, 61, 62, D(0), D(1), D(2), D(3), D(4), D(5), D(6))
 DEFINE_WGMMA(8, 128, 64, 65, 66, 67, 68, 69, 70, D(0), D(1), D(2), D(3), D(4), D(5), D(6), D(7))
 
-#define NAMES_16 NAMES_8 \
-    ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
-    ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95" \
+#define NAMES_16                                                                                   \
+    NAMES_8                                                                                        \
+    ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"             \
+    ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"             \
     ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
     ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 
 // The widest wgmma, with both operands in shared memory. There a is K-major, or with TRANS_A M-major.
-template <bool TRANS_A, bool TRANS_B, class Accumulator> void wgmma_m64n256k16(Accumulator (&d)[16], u64 a, u64 b, bool accumulate) {
+template <bool TRANS_A, bool TRANS_B, class Accumulator>
+void wgmma_m64n256k16(Accumulator (&d)[16], u64 a, u64 b, bool accumulate) {
     asm volatile(WGMMA(16, 256, 128, "%129, %130, add, 1, 1, %131, %132")
                  : D(0), D(1), D(2), D(3), D(4), D(5), D(6), D(7), D(8), D(9), D(10), D(11), D(12), D(13), D(14), D(15)
                  : "r"(int(accumulate)), "l"(a), "l"(b), "n"(int(TRANS_A)), "n"(int(TRANS_B)));

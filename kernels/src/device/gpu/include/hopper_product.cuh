@@ -7,20 +7,25 @@ constexpr int GROUPS = JOB_ROWS / WGMMA_M, WARPS = GROUPS * WARPGROUP_WARPS, DEP
 
 // A step's operands, in boxes. Those of b, side by side or one below another, make one operand.
 using Box = Swizzled<PANEL, PANEL>;
-struct Stage { Box a[GROUPS], b[JOB_COLS / PANEL]; };
+struct Stage {
+    Box a[GROUPS], b[JOB_COLS / PANEL];
+};
 
 // A warp's rows of the result, on their way out. Its 16-byte pieces lie as in `Swizzled`.
 template <int PIECES> struct alignas(1024) Slab {
     uint4 pieces[TILE][PIECES];
 
     void* at(int row, int piece) { return &pieces[row][piece ^ row % 8]; }
-    void put(int tile, const Accumulator& sums) { stmatrix(at(lane() % TILE, 2 * tile + lane() / TILE), rounded(sums).quarters); }
+    void put(int tile, const Accumulator& sums) {
+        stmatrix(at(lane() % TILE, 2 * tile + lane() / TILE), rounded(sums).quarters);
+    }
 };
 
 // Adds up a job's steps, the first of which is the block's nth, and calls `meanwhile(step)` while each runs.
 // The terms of an operand run along its rows, or DOWN them.
 template <bool A_DOWN, bool B_DOWN, int STAGES, class StagePipeline, class Meanwhile>
-void gemm_mainloop(Accumulator (&sums)[TILES], const Stage (&stages)[STAGES], StagePipeline& stage_pipeline, u32 n, int steps, int group, Meanwhile meanwhile) {
+void gemm_mainloop(Accumulator (&sums)[TILES], const Stage (&stages)[STAGES], StagePipeline& stage_pipeline, u32 n,
+                   int steps, int group, Meanwhile meanwhile) {
     mark_undefined(sums);
     UNROLL_BY(1) for (int step = 0; step < steps; step++, n++) {
         const Stage& stage = stages[n % STAGES];
@@ -28,7 +33,8 @@ void gemm_mainloop(Accumulator (&sums)[TILES], const Stage (&stages)[STAGES], St
         wgmma_fence();
         UNROLL for (int term = 0; term < DEPTH; term += TILE) {
             const u64 a = A_DOWN ? stage.a[group].descriptor(term, 0) : stage.a[group].descriptor(0, term);
-            wgmma_m64n256k16<A_DOWN, B_DOWN>(sums, a, B_DOWN ? stage.b[0].descriptor(term, 0) : stage.b[0].descriptor(0, term), step + term > 0);
+            wgmma_m64n256k16<A_DOWN, B_DOWN>(
+                sums, a, B_DOWN ? stage.b[0].descriptor(term, 0) : stage.b[0].descriptor(0, term), step + term > 0);
         }
         wgmma_commit();
         wgmma_wait<1>();

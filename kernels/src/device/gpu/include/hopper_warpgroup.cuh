@@ -24,7 +24,8 @@ template <int ROWS, int COLS> struct alignas(1024) Swizzled {
     }
     // The wgmma descriptor of the operand that starts at (row, col). Both are multiples of 16.
     u64 descriptor(int row, int col) const {
-        return smem_descriptor(shared_address(values[0][row]), col / PANEL * PANEL_BYTES + col % PANEL * sizeof(bf16), PANEL_BYTES);
+        return smem_descriptor(shared_address(values[0][row]), col / PANEL * PANEL_BYTES + col % PANEL * sizeof(bf16),
+                               PANEL_BYTES);
     }
 };
 
@@ -78,9 +79,7 @@ void fence_operand(Tile& tile) { UNROLL for (u32& pair : tile.quarters) fence_op
 template <class T, int N> void fence_operand(T (&items)[N]) { UNROLL for (T& item : items) fence_operand(item); }
 
 template <int N> void mark_undefined(Accumulator (&acc)[N]) {
-    UNROLL for (Accumulator& tile : acc) {
-        UNROLL for (float& value : tile.values) mark_undefined(value);
-    }
+    UNROLL for (Accumulator& tile : acc) { UNROLL for (float& value : tile.values) mark_undefined(value); }
 }
 
 // Waits until only the last PENDING groups are in flight. `registers` are those that the completed groups use.
@@ -91,18 +90,21 @@ template <int PENDING, class... Registers> void wgmma_wait_for(Registers&... reg
 
 // acc = (the 64 rows of `a` that belong to `warpgroup`) bᵀ.
 // Holding `a` in registers through a loop is not safe: CUDA 13.0's ptxas may give them to another wgmma's operand.
-template <int A_ROWS, int ROWS, int COLS>
-void wgmma_ss(Accumulator (&acc)[ROWS / TILE], const Swizzled<A_ROWS, COLS>& a, int warpgroup, const Swizzled<ROWS, COLS>& b) {
+template <int A_ROWS, int ROWS, int COLS> void wgmma_ss(Accumulator (&acc)[ROWS / TILE],
+                                                        const Swizzled<A_ROWS, COLS>& a, int warpgroup,
+                                                        const Swizzled<ROWS, COLS>& b) {
     mark_undefined(acc);
     wgmma_fence();
     UNROLL for (int c = 0; c < COLS / TILE; c++) {
-        Wgmma<ROWS / TILE>::template mma_async<false>(acc, a.descriptor(warpgroup * WGMMA_M, c * TILE), b.descriptor(0, c * TILE), c > 0);
+        Wgmma<ROWS / TILE>::template mma_async<false>(acc, a.descriptor(warpgroup * WGMMA_M, c * TILE),
+                                                      b.descriptor(0, c * TILE), c > 0);
     }
     wgmma_commit();
 }
 
 // acc += a b.
-template <int ROWS, int COLS> void wgmma_rs(Accumulator (&acc)[COLS / TILE], Tile (&a)[ROWS / TILE], const Swizzled<ROWS, COLS>& b) {
+template <int ROWS, int COLS>
+void wgmma_rs(Accumulator (&acc)[COLS / TILE], Tile (&a)[ROWS / TILE], const Swizzled<ROWS, COLS>& b) {
     constexpr int WIDEST = 8;
     constexpr int TILES = COLS / TILE;
     fence_operand(acc), fence_operand(a);
@@ -110,7 +112,8 @@ template <int ROWS, int COLS> void wgmma_rs(Accumulator (&acc)[COLS / TILE], Til
     UNROLL for (int r = 0; r < ROWS / TILE; r++) {
         Wgmma<lesser(TILES, WIDEST)>::template mma_async<true>(acc, a[r].quarters, b.descriptor(r * TILE, 0), true);
         if constexpr (TILES > WIDEST) {
-            Wgmma<TILES - WIDEST>::template mma_async<true>(acc + WIDEST, a[r].quarters, b.descriptor(r * TILE, WIDEST * TILE), true);
+            Wgmma<TILES - WIDEST>::template mma_async<true>(acc + WIDEST, a[r].quarters,
+                                                            b.descriptor(r * TILE, WIDEST * TILE), true);
         }
     }
     wgmma_commit();

@@ -6,7 +6,9 @@
 constexpr int TILE = 16, TILE_SHARE = 8, OWN_ROWS = 2;
 
 // bf16: one register for each 8 x 8 quarter, the left two first.
-struct Tile { u32 quarters[4]; };
+struct Tile {
+    u32 quarters[4];
+};
 // f32: elements 2 i and 2 i + 1 correspond to quarter i.
 using Accumulator = Floats<TILE_SHARE>;
 
@@ -46,7 +48,8 @@ void store_column_sums(const Accumulator& sums, float* totals) {
     const auto trade = [](float first, float second, bool keep_second, int mask) {
         return (keep_second ? second : first) + shuffle_xor(keep_second ? first : second, mask);
     };
-    const float left = trade(sums[0] + sums[2], sums[1] + sums[3], odd, 4), right = trade(sums[4] + sums[6], sums[5] + sums[7], odd, 4);
+    const float left = trade(sums[0] + sums[2], sums[1] + sums[3], odd, 4),
+                right = trade(sums[4] + sums[6], sums[5] + sums[7], odd, 4);
     float total = trade(left, right, further, 8);
     total += shuffle_xor(total, 16);
     if (lane() < TILE) totals[lane() % 4 * 2 + odd + further * 8] = total;
@@ -74,8 +77,8 @@ template <bool ABOVE> Accumulator running_sums(Accumulator sums, float* totals) 
 
 // ---- Tiles in memory
 
-// `get_right` gives the same tiles as `get` and `get_transposed`, for the right of `multiply`. That takes the quarters in
-// another order, and loading them in it spares moves between registers.
+// `get_right` gives the same tiles as `get` and `get_transposed`, for the right of `multiply`. That takes the quarters
+// in another order, and loading them in it spares moves between registers.
 template <bool TRANSPOSE, class Row> Tile load_right(Row row) {
     u32 r[4];
     ldmatrix<TRANSPOSE>(r, TRANSPOSE ? row(lane() / 8 % 2, lane() / 16) : row(lane() / 16, lane() / 8 % 2));
@@ -86,9 +89,7 @@ template <bool TRANSPOSE, class Row> Tile load_right(Row row) {
 struct alignas(16) PackedTile {
     u32 quarters[4][WARP];
 
-    void operator=(const Tile& tile) {
-        UNROLL for (int i = 0; i < 4; i++) quarters[i][lane()] = tile.quarters[i];
-    }
+    void operator=(const Tile& tile) { UNROLL for (int i = 0; i < 4; i++) quarters[i][lane()] = tile.quarters[i]; }
     Tile get() const {
         Tile tile;
         ldmatrix<false>(tile.quarters, quarters[lane() / 8] + lane() % 8 * 4);
@@ -100,7 +101,8 @@ struct alignas(16) PackedTile {
         return tile;
     }
     template <bool TRANSPOSE> Tile get_right() const {
-        return load_right<TRANSPOSE>([&](int lower, int further) { return quarters[lower + 2 * further] + lane() % 8 * 4; });
+        return load_right<TRANSPOSE>(
+            [&](int lower, int further) { return quarters[lower + 2 * further] + lane() % 8 * 4; });
     }
 };
 
@@ -115,15 +117,19 @@ template <int ROWS, int COLS> struct alignas(16) Rows {
     }
     Tile get_transposed(int row, int col) const {
         Tile tile;
-        ldmatrix<true>(tile.quarters, &values[row * TILE + lane() % 8 + lane() / 16 * 8][col * TILE + lane() / 8 % 2 * 8]);
+        ldmatrix<true>(tile.quarters,
+                       &values[row * TILE + lane() % 8 + lane() / 16 * 8][col * TILE + lane() / 8 % 2 * 8]);
         return tile;
     }
     template <bool TRANSPOSE> Tile get_right(int row, int col) const {
-        return load_right<TRANSPOSE>([&](int lower, int further) { return &values[row * TILE + lower * 8 + lane() % 8][col * TILE + further * 8]; });
+        return load_right<TRANSPOSE>([&](int lower, int further) {
+            return &values[row * TILE + lower * 8 + lane() % 8][col * TILE + further * 8];
+        });
     }
 };
 
-// Writes a tile's first `valid` rows to global memory. Neighbouring lanes trade halves, so each store fills whole sectors.
+// Writes a tile's first `valid` rows to global memory. Neighbouring lanes trade halves, so each store fills whole
+// sectors.
 void store_rows(Matrix<bf16> global, const Tile& tile, int valid) {
     const bool right = lane() % 2;
     UNROLL for (int half = 0; half < 2; half++) {

@@ -27,18 +27,28 @@ Accumulator widened(const Tile& tile) {
     return generate([&](int e, int, int) { return unpack_bf16(tile.quarters[e / 2], e % 2); });
 }
 
-Accumulator operator*(const Accumulator& a, const Accumulator& b) { return generate([&](int e, int, int) { return a[e] * b[e]; }); }
-Accumulator times_rows(const Accumulator& a, const float* factors) { return generate([&](int e, int row, int) { return a[e] * factors[row]; }); }
-Accumulator times_columns(const Accumulator& a, const float* factors) { return generate([&](int e, int, int col) { return a[e] * factors[col]; }); }
+Accumulator operator*(const Accumulator& a, const Accumulator& b) {
+    return generate([&](int e, int, int) { return a[e] * b[e]; });
+}
+Accumulator times_rows(const Accumulator& a, const float* factors) {
+    return generate([&](int e, int row, int) { return a[e] * factors[row]; });
+}
+Accumulator times_columns(const Accumulator& a, const float* factors) {
+    return generate([&](int e, int, int col) { return a[e] * factors[col]; });
+}
 
 // The tile with zeros wherever `keep(row, col)` is false.
 template <class Keep> Tile masked(Tile tile, Keep keep) {
-    for_each([&](int e, int row, int col) { tile.quarters[e / 2] &= keep(row, col) ? ~0u : e % 2 ? 0xffffu : 0xffff0000u; });
+    for_each([&](int e, int row, int col) {
+        tile.quarters[e / 2] &= keep(row, col) ? ~0u : e % 2 ? 0xffffu : 0xffff0000u;
+    });
     return tile;
 }
 
 // A value as the sum of two bf16 parts, which keeps 16 significant bits.
-struct SplitTile { Tile high, low; };
+struct SplitTile {
+    Tile high, low;
+};
 
 SplitTile split(const Accumulator& sums) {
     const Tile high = rounded(sums);
@@ -54,10 +64,13 @@ void mma(Accumulator& sums, const SplitTile& a, const SplitTile& b) {
 
 // Calls `use(index, value)` once for each element of the diagonal.
 template <class Use> void for_diagonal(const Accumulator& sums, Use use) {
-    for_each([&](int e, int row, int col) { if (may_be_diagonal(e) && row == col) use(row, sums[e]); });
+    for_each([&](int e, int row, int col) {
+        if (may_be_diagonal(e) && row == col) use(row, sums[e]);
+    });
 }
 
-// A value for each row of a tile, indexed by any of the row's elements. Until `across_lanes`, it covers this lane's alone.
+// A value for each row of a tile, indexed by any of the row's elements. Until `across_lanes`, it covers this lane's
+// alone.
 struct PerRow {
     static constexpr int LANES_PER_ROW = 4;
     float values[OWN_ROWS];
@@ -82,11 +95,15 @@ struct PerRow {
     }
     void store_sums(float* totals) const {
         const PerRow whole = across_lanes(Add{});
-        for_each_row([&](int e, int row) { if (leads()) totals[row] = whole[e]; });
+        for_each_row([&](int e, int row) {
+            if (leads()) totals[row] = whole[e];
+        });
     }
 };
 
-Accumulator operator*(const Accumulator& a, const PerRow& b) { return generate([&](int e, int, int) { return a[e] * b[e]; }); }
+Accumulator operator*(const Accumulator& a, const PerRow& b) {
+    return generate([&](int e, int, int) { return a[e] * b[e]; });
+}
 
 // ---- Tiles in memory
 
@@ -96,7 +113,9 @@ template <int ROWS, int COLS> struct Tiles {
 
     Tile get(int row, int col) const { return tiles[row][col].get(); }
     Tile get_transposed(int row, int col) const { return tiles[row][col].get_transposed(); }
-    template <bool TRANSPOSE> Tile get_right(int row, int col) const { return tiles[row][col].template get_right<TRANSPOSE>(); }
+    template <bool TRANSPOSE> Tile get_right(int row, int col) const {
+        return tiles[row][col].template get_right<TRANSPOSE>();
+    }
 };
 
 // Starts copying a whole object from global to shared memory, with all BLOCK threads.
@@ -120,19 +139,23 @@ void copy_rows(T (&shared)[ROWS][STRIDE], Matrix<const T> global, int valid, int
     if (valid_cols < COLS && col >= valid_cols) valid = 0;
     const T* from = global[first] + col;
     UNROLL for (int base = 0; base < ROWS; base += AT_ONCE, from += AT_ONCE * global.stride) {
-        if (base + AT_ONCE <= ROWS || base + first < ROWS) cp_async(&shared[base + first][col], from, base + first < valid);
+        if (base + AT_ONCE <= ROWS || base + first < ROWS)
+            cp_async(&shared[base + first][col], from, base + first < valid);
     }
 }
 
 void store_rows(Matrix<bf16> global, const Accumulator& sums, int valid) { store_rows(global, rounded(sums), valid); }
 
 void store_rows(Matrix<float> global, const Accumulator& sums, int valid) {
-    for_each([&](int e, int row, int col) { if (row < valid) global[row][col] = sums[e]; });
+    for_each([&](int e, int row, int col) {
+        if (row < valid) global[row][col] = sums[e];
+    });
 }
 
 // Reads a tile's first `valid` rows straight from global memory, and zeros for the rest.
 template <class T> Accumulator load_rows(Matrix<T> global, int valid) {
-    return generate([&](int e, int row, int col) { return row < valid ? fetch<2>(global[row] + col - e % 2)[e % 2] : 0.0f; });
+    return generate(
+        [&](int e, int row, int col) { return row < valid ? fetch<2>(global[row] + col - e % 2)[e % 2] : 0.0f; });
 }
 
 // ---- Blocks

@@ -6,8 +6,9 @@
 #include "attention_queries.cuh"
 #include "hopper_attention_consumer.cuh"
 
-KERNEL(THREADS, 1) hopper_attention(MAP_PARAMETER q, MAP_PARAMETER k, MAP_PARAMETER v, Schedule schedule, u32* tickets, Sizes sizes,
-                                    const int* positions, Matrix<Result> o, Matrix<float> log_sum, float scale) {
+KERNEL(THREADS, 1) hopper_attention(MAP_PARAMETER q, MAP_PARAMETER k, MAP_PARAMETER v, Schedule schedule, u32* tickets,
+                                    Sizes sizes, const int* positions, Matrix<Result> o, Matrix<float> log_sum,
+                                    float scale) {
     for_each_job({q, q, k, v, schedule, tickets, sizes, positions}, [&](Consumer& consumer, const Job& job) {
         const Queries queries = {job.sequence, job.head, consumer.first_of_warp(job), {sizes, positions, job.sequence}};
         Softmax softmax(queries, o, log_sum);

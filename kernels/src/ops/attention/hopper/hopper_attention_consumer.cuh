@@ -1,7 +1,8 @@
 // How the Hopper tier's warpgroups walk through a job. Each owns 64 of its tokens.
 //
-// A step has three parts: products that make scores, arithmetic on those, and products that add to the sums. The tensor cores
-// stay busy because one warpgroup multiplies while another does its arithmetic, and with OVERLAP also within a warpgroup.
+// A step has three parts: products that make scores, arithmetic on those, and products that add to the sums. The tensor
+// cores stay busy because one warpgroup multiplies while another does its arithmetic, and with OVERLAP also within a
+// warpgroup.
 #pragma once
 #include "hopper_attention_producer.cuh"
 
@@ -14,16 +15,21 @@ static_assert(!(OVERLAP && DK && DV), "only one product may lag behind the score
 struct Rounded {
     Tile tiles[STEP_TILES];
 
-    void operator=(const Scores& scores) { UNROLL for (int n = 0; n < STEP_TILES; n++) tiles[n] = rounded(scores[0][n]); }
+    void operator=(const Scores& scores) {
+        UNROLL for (int n = 0; n < STEP_TILES; n++) tiles[n] = rounded(scores[0][n]);
+    }
 };
 
-// The block's nth step, from `token` on, as one warpgroup sees it. At least BEHIND batches were started after those of its scores.
+// The block's nth step, from `token` on, as one warpgroup sees it. At least BEHIND batches were started after those of
+// its scores.
 template <int BEHIND, class Memory = Shared> struct Step {
     Memory& s;
     u32 job, n;
     int group, token;
 
-    void start_scores(Scores& scores) const { wgmma_ss(scores[0], s.own_keyed[job % JOB_SLOTS], group, s.keyed[n % STAGES]); }
+    void start_scores(Scores& scores) const {
+        wgmma_ss(scores[0], s.own_keyed[job % JOB_SLOTS], group, s.keyed[n % STAGES]);
+    }
     void start_weight_gradients(Scores& gradients) const {
         s.valued_pipeline.consumer_wait(n);
         wgmma_ss(gradients[0], s.own_valued[job % JOB_SLOTS], group, s.valued[n % STAGES]);
@@ -31,7 +37,9 @@ template <int BEHIND, class Memory = Shared> struct Step {
     void finish_scores(Scores& scores) const { wgmma_wait_for<BEHIND + OWNS_VALUED>(scores); }
     void finish_weight_gradients(Scores& gradients) const { wgmma_wait_for<BEHIND>(gradients); }
 
-    void start_adding_keyed(Accumulator (&sums)[1][KEY_TILES], Rounded& left) const { wgmma_rs(sums[0], left.tiles, s.keyed[n % STAGES]); }
+    void start_adding_keyed(Accumulator (&sums)[1][KEY_TILES], Rounded& left) const {
+        wgmma_rs(sums[0], left.tiles, s.keyed[n % STAGES]);
+    }
     void start_adding_valued(Accumulator (&sums)[1][VALUE_TILES], Rounded& left) const {
         if (!OWNS_VALUED) s.valued_pipeline.consumer_wait(n);
         wgmma_rs(sums[0], left.tiles, s.valued[n % STAGES]);
@@ -61,9 +69,9 @@ struct Consumer {
         return {lesser((mask.first_query(first_of_group(job)) - job.start) / STEP * SHARING, job.steps), job.steps};
     }
 
-    // For each `needed` step: `score` starts its first products, and `weigh` finishes them and does the arithmetic. `round`
-    // makes the left operands, once the step before has no more use for them. `add` starts the other products, and `end`
-    // finishes them. Between them, they must release the step's two matrices.
+    // For each `needed` step: `score` starts its first products, and `weigh` finishes them and does the arithmetic.
+    // `round` makes the left operands, once the step before has no more use for them. `add` starts the other products,
+    // and `end` finishes them. Between them, they must release the step's two matrices.
     template <class Score, class Weigh, class Round, class Add, class End>
     void walk(const Job& job, Range needed, Score score, Weigh weigh, Round round, Add add, End end) {
         const auto begin = [&](auto step, auto also) {
@@ -103,8 +111,12 @@ struct Consumer {
 
     // Two warpgroups start their scores in turn, or they would fall into step and leave the tensor cores idle together.
     // Three do better without.
-    void take_turn() const { if (GROUPS == 2) bar_sync(1 + group, 2 * WARPGROUP); }
-    void pass_turn() const { if (GROUPS == 2) bar_arrive(2 - group, 2 * WARPGROUP); }
+    void take_turn() const {
+        if (GROUPS == 2) bar_sync(1 + group, 2 * WARPGROUP);
+    }
+    void pass_turn() const {
+        if (GROUPS == 2) bar_arrive(2 - group, 2 * WARPGROUP);
+    }
 
     // The compiler must see that all lanes have the same job, to keep the addresses in the warp's common registers.
     Job next_job() const {
@@ -118,7 +130,8 @@ struct Consumer {
 template <class Work> void for_each_job(const Producer& producer, Work work) {
     Shared& s = swizzled_memory<Shared, SHARED_BYTES>();
     constexpr int WARPS = GROUPS * WARPGROUP_WARPS;
-    if (threadIdx.x == 0) s.job_pipeline.init(WARPS), s.keyed_pipeline.init(WARPS), s.valued_pipeline.init(WARPS), fence_proxy_async();
+    if (threadIdx.x == 0)
+        s.job_pipeline.init(WARPS), s.keyed_pipeline.init(WARPS), s.valued_pipeline.init(WARPS), fence_proxy_async();
     __syncthreads();
     const int warp = uniform_warp();
     if (warp < WARPGROUP_WARPS) {

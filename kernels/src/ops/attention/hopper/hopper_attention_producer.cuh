@@ -1,8 +1,8 @@
 // How the Hopper tier's blocks get their work and their operands.
 //
-// A block draws jobs from a counter. One thread, the producer, runs ahead: it plans each job and has the copy engine fill
-// shared memory for the warpgroups. No block waits for another, and a job's result does not depend on who draws it, so any
-// number of blocks may run at once, beside any other work.
+// A block draws jobs from a counter. One thread, the producer, runs ahead: it plans each job and has the copy engine
+// fill shared memory for the warpgroups. No block waits for another, and a job's result does not depend on who draws
+// it, so any number of blocks may run at once, beside any other work.
 #pragma once
 #include "attention_keys.cuh"
 #include "hopper_warpgroup.cuh"
@@ -11,8 +11,8 @@ constexpr int GROUPS = BLOCK_TOKENS / WGMMA_M;
 constexpr bool OWNS_KEYS = DK || DV, OWNS_VALUED = DQ || DK;
 constexpr int OWN_HEADS = OWNS_KEYS ? KV_HEADS : HEADS, STREAMED_HEADS = OWNS_KEYS ? SHARING : 1;
 
-// BLOCK_TOKENS tokens of one head, from `first` on, and the steps that they need of the other side, from token `start` on.
-// Keys take each step of queries once for every head that shares them.
+// BLOCK_TOKENS tokens of one head, from `first` on, and the steps that they need of the other side, from token `start`
+// on. Keys take each step of queries once for every head that shares them.
 struct Job {
     int sequence, head, first, start, steps;
 
@@ -23,8 +23,8 @@ struct Job {
 
 constexpr Job NO_JOB = {0, 0, 0, 0, -1};
 
-// The order of the jobs. Heads run in small parties, so that what they stream stays in the L2 cache. A party's longest jobs
-// come first, so that the launch ends evenly.
+// The order of the jobs. Heads run in small parties, so that what they stream stays in the L2 cache. A party's longest
+// jobs come first, so that the launch ends evenly.
 struct Schedule {
     u32 heads;     // Over all sequences.
     u32 per_head;  // Jobs.
@@ -37,9 +37,11 @@ struct Schedule {
         const u32 later = heads * per_head - 1 - ticket, first_head = later / (together * per_head) * together;
         const u32 party = lesser(together, heads - first_head), place = later - first_head * per_head;
         const u32 head = first_head + place % party, length_rank = place / party;
-        const int sequence = head / OWN_HEADS, first = (OWNS_KEYS ? per_head - 1 - length_rank : length_rank) * BLOCK_TOKENS;
+        const int sequence = head / OWN_HEADS,
+                  first = (OWNS_KEYS ? per_head - 1 - length_rank : length_rank) * BLOCK_TOKENS;
         const Mask mask(sizes, positions, sequence);
-        const Range range = OWNS_KEYS ? mask.queries_for(first, BLOCK_TOKENS).from_whole_step() : mask.keys_for(first, BLOCK_TOKENS);
+        const Range range =
+            OWNS_KEYS ? mask.queries_for(first, BLOCK_TOKENS).from_whole_step() : mask.keys_for(first, BLOCK_TOKENS);
         return {sequence, int(head % OWN_HEADS), first, range.start, range.steps() * STREAMED_HEADS};
     }
 };
@@ -51,9 +53,12 @@ using OwnKeyed = Swizzled<BLOCK_TOKENS, KEY_DIM>;
 using OwnValued = Swizzled<BLOCK_TOKENS, VALUE_DIM>;
 struct Absent {};
 
-constexpr int KEYED_BYTES = sizeof(Keyed) + OWNS_KEYS * sizeof(StepStats), OWN_BYTES = sizeof(OwnKeyed) + OWNS_VALUED * sizeof(OwnValued);
+constexpr int KEYED_BYTES = sizeof(Keyed) + OWNS_KEYS * sizeof(StepStats),
+              OWN_BYTES = sizeof(OwnKeyed) + OWNS_VALUED * sizeof(OwnValued);
 constexpr int BOOKKEEPING_BYTES = 512;
-constexpr int stages_beside(int slots) { return (SHARED_BYTES - BOOKKEEPING_BYTES - slots * OWN_BYTES) / int(KEYED_BYTES + sizeof(Valued)); }
+constexpr int stages_beside(int slots) {
+    return (SHARED_BYTES - BOOKKEEPING_BYTES - slots * OWN_BYTES) / int(KEYED_BYTES + sizeof(Valued));
+}
 // A second slot for the owned tokens hides the next job's start. It is left out where the steps would get too few.
 constexpr int JOB_SLOTS = stages_beside(2) >= 2 + OVERLAP ? 2 : 1, STAGES = lesser(stages_beside(JOB_SLOTS), 4);
 static_assert(STAGES >= 2);
@@ -89,8 +94,11 @@ struct Producer {
             Mbarrier& barrier = s.job_pipeline.producer_expect_tx(jobs, job.exists() ? OWN_BYTES : 0);
             if (!job.exists()) return;
             s.own_keyed[slot].tma_load_head(own_keyed, job.sequence, job.first, job.head, barrier);
-            if constexpr (OWNS_VALUED) s.own_valued[slot].tma_load_head(own_valued, job.sequence, job.first, job.head, barrier);
-            UNROLL_BY(1) for (int step = 0; step < job.steps; step++) fetch_step(s, steps++, job.sequence, job.token_at(step), job.head_at(step));
+            if constexpr (OWNS_VALUED)
+                s.own_valued[slot].tma_load_head(own_valued, job.sequence, job.first, job.head, barrier);
+            UNROLL_BY(1)
+            for (int step = 0; step < job.steps; step++)
+                fetch_step(s, steps++, job.sequence, job.token_at(step), job.head_at(step));
         }
     }
 
@@ -98,8 +106,11 @@ struct Producer {
         s.keyed_pipeline.producer_acquire(n);
         Mbarrier& barrier = s.keyed_pipeline.producer_expect_tx(n, KEYED_BYTES);
         s.keyed[n % STAGES].tma_load_head(keyed, sequence, token, head, barrier);
-        if (OWNS_KEYS) cp_async_bulk(&s.stats[n % STAGES], stats + stats_index(sequence, head, token / TILE, tiles), sizeof(StepStats), barrier);
+        if (OWNS_KEYS)
+            cp_async_bulk(&s.stats[n % STAGES], stats + stats_index(sequence, head, token / TILE, tiles),
+                          sizeof(StepStats), barrier);
         s.valued_pipeline.producer_acquire(n);
-        s.valued[n % STAGES].tma_load_head(valued, sequence, token, head, s.valued_pipeline.producer_expect_tx(n, sizeof(Valued)));
+        s.valued[n % STAGES].tma_load_head(valued, sequence, token, head,
+                                           s.valued_pipeline.producer_expect_tx(n, sizeof(Valued)));
     }
 };

@@ -4,8 +4,8 @@
 // Why:      the scores never leave the registers, so memory is linear in the length.
 #include "portable_attention_mainloop.cuh"
 
-KERNEL(THREADS, RESIDENT) attention(Matrix<const bf16> q, Matrix<const bf16> k, Matrix<const bf16> v, Sizes sizes, const int* positions,
-                                    Matrix<Result> o, Matrix<float> log_sum, float scale) {
+KERNEL(THREADS, RESIDENT) attention(Matrix<const bf16> q, Matrix<const bf16> k, Matrix<const bf16> v, Sizes sizes,
+                                    const int* positions, Matrix<Result> o, Matrix<float> log_sum, float scale) {
     Memory<Owned<KEY_DIM>, Pair<Streamed>> s;
     const QueryBlock block({HEADS, sizes.queries}, sizes, positions);
     s.own.fetch(q.from(block.token, block.queries.head * KEY_DIM), sizes.queries - block.first);

@@ -1,6 +1,7 @@
 // dV = Wᵀ dO and dK = scale · (W∘(dO Vᵀ - Δ))ᵀ Q, with W the softmax, for some keys of one key-value head.
 // Contract: `stats` comes from `attention_dq`; outputs alias no input. With ACCUMULATE they are f32, and are added to.
-// Tiling:   see attention.cuh. The block streams the queries that see its keys, head after head of those that share them.
+// Tiling:   see attention.cuh. The block streams the queries that see its keys, head after head of those that share
+//           them.
 // Why:      each output has one writer. Where both gradients do not fit in registers, each gets a launch of its own.
 #include "attention_keys.cuh"
 #include "portable_attention_mainloop.cuh"
@@ -10,9 +11,9 @@ struct Stage {
     StepStats stats;
 };
 
-KERNEL(THREADS, RESIDENT) attention_dkv(Matrix<const bf16> q, Matrix<const bf16> k, Matrix<const bf16> v, Matrix<const bf16> d_o, Sizes sizes,
-                                        const int* positions, Matrix<Result> dk, Matrix<Result> dv, const QueryStats* stats, int tiles,
-                                        float scale) {
+KERNEL(THREADS, RESIDENT) attention_dkv(Matrix<const bf16> q, Matrix<const bf16> k, Matrix<const bf16> v,
+                                        Matrix<const bf16> d_o, Sizes sizes, const int* positions, Matrix<Result> dk,
+                                        Matrix<Result> dv, const QueryStats* stats, int tiles, float scale) {
     Memory<Pair<Owned>, Stage> s;
     const Place place(KV_HEADS, sizes.keys);
     const int first = place.index * BLOCK_TOKENS, warp = uniform_warp();
@@ -24,8 +25,10 @@ KERNEL(THREADS, RESIDENT) attention_dkv(Matrix<const bf16> q, Matrix<const bf16>
     const auto query_at = [&](int step) { return all.start + (SHARING == 1 ? step : step % per_head) * STEP; };
     const auto fetch = [&](int step) {
         const int query = query_at(step), head = keys.head * SHARING + (SHARING == 1 ? 0 : step / per_head);
-        s.stages[step % STAGES].pair.fetch(q, d_o, i64(keys.sequence) * sizes.queries + query, head, sizes.queries - query);
-        copy_object<THREADS>(s.stages[step % STAGES].stats, stats + stats_index(keys.sequence, head, query / TILE, tiles));
+        s.stages[step % STAGES].pair.fetch(q, d_o, i64(keys.sequence) * sizes.queries + query, head,
+                                           sizes.queries - query);
+        copy_object<THREADS>(s.stages[step % STAGES].stats,
+                             stats + stats_index(keys.sequence, head, query / TILE, tiles));
     };
 
     Accumulator key_sums[OWN_TILES][KEY_TILES] = {}, value_sums[OWN_TILES][VALUE_TILES] = {};

@@ -1,12 +1,14 @@
-// dQ = scale · (W∘(dO Vᵀ - Δ)) K, with W the softmax. Also fills `stats`, which has `tiles` entries per sequence and head.
+// dQ = scale · (W∘(dO Vᵀ - Δ)) K, with W the softmax. Also fills `stats`, which has `tiles` entries per sequence and
+// head.
 // Contract: outputs alias no input. With ACCUMULATE, dq is f32, and is added to.
 // Tiling:   see attention.cuh and portable_attention_mainloop.cuh; a block owns queries.
 // Why:      a kernel of its own repeats two products, but no sum then needs atomics.
 #include "portable_attention_mainloop.cuh"
 
-KERNEL(THREADS, RESIDENT) attention_dq(Matrix<const bf16> q, Matrix<const bf16> k, Matrix<const bf16> v, Sizes sizes, const int* positions,
-                                       Matrix<const bf16> o, Matrix<const float> log_sums, Matrix<const bf16> d_o, Matrix<Result> dq,
-                                       QueryStats* stats, int tiles, float scale) {
+KERNEL(THREADS, RESIDENT) attention_dq(Matrix<const bf16> q, Matrix<const bf16> k, Matrix<const bf16> v, Sizes sizes,
+                                       const int* positions, Matrix<const bf16> o, Matrix<const float> log_sums,
+                                       Matrix<const bf16> d_o, Matrix<Result> dq, QueryStats* stats, int tiles,
+                                       float scale) {
     Memory<Pair<Owned>, Pair<Streamed>> s;
     const QueryBlock block({HEADS, sizes.queries}, sizes, positions);
     const Queries& queries = block.queries;

@@ -1,4 +1,5 @@
-// How the portable tier streams and multiplies. With two STAGES, all threads copy the next step while each warp works on this one.
+// How the portable tier streams and multiplies. With two STAGES, all threads copy the next step while each warp works
+// on this one.
 #pragma once
 #include "attention_queries.cuh"
 
@@ -17,7 +18,8 @@ template <int DIM> struct Owned {
     void fetch(Matrix<const bf16> from, int valid) {
         UNROLL for (int m = 0; m < OWN_TILES; m++) {
             const int first = warp() * WARP_TOKENS + m * TILE;
-            UNROLL for (int c = 0; c < DIM / TILE; c++) tiles[m][c] = rounded(load_rows(from.from(first, c * TILE), valid - first));
+            UNROLL for (int c = 0; c < DIM / TILE; c++) tiles[m][c] =
+                rounded(load_rows(from.from(first, c * TILE), valid - first));
         }
     }
     Tile tile(int, int m, int c) const { return tiles[m][c]; }
@@ -33,7 +35,10 @@ template <int DIM> struct Owned : Copied<BLOCK_TOKENS, DIM> {
 };
 
 template <class Own, class Stage> struct Memory {
-    struct Shared { Own own; Stage stages[STAGES]; };
+    struct Shared {
+        Own own;
+        Stage stages[STAGES];
+    };
     Own& own = shared_memory<Shared, SHARED_BYTES>().own;
     Stage (&stages)[STAGES] = shared_memory<Shared, SHARED_BYTES>().stages;
 };
@@ -64,7 +69,8 @@ template <int DIM> void score(Scores& scores, const Owned<DIM>& own, int warp, c
 }
 
 // sums += weights streamed.
-template <int DIM> void add_weighted(Accumulator (&sums)[OWN_TILES][DIM / TILE], const Scores& weights, const Rows<STEP, DIM>& streamed) {
+template <int DIM>
+void add_weighted(Accumulator (&sums)[OWN_TILES][DIM / TILE], const Scores& weights, const Rows<STEP, DIM>& streamed) {
     UNROLL for (int n = 0; n < STEP_TILES; n++) {
         Tile left[OWN_TILES];
         UNROLL for (int m = 0; m < OWN_TILES; m++) left[m] = rounded(weights[m][n]);
@@ -80,7 +86,10 @@ struct Place {
     int head, blocks, sequence, index;
 
     Place(int heads, int length)
-        : head(blockIdx.x % heads), blocks((length + BLOCK_TOKENS - 1) / BLOCK_TOKENS), sequence(blockIdx.x / heads / blocks), index(blockIdx.x / heads % blocks) {}
+        : head(blockIdx.x % heads),
+          blocks((length + BLOCK_TOKENS - 1) / BLOCK_TOKENS),
+          sequence(blockIdx.x / heads / blocks),
+          index(blockIdx.x / heads % blocks) {}
 };
 
 // A block that owns queries, from `first` on. Those with the most keys come first, so that the grid ends evenly.
@@ -94,14 +103,17 @@ struct QueryBlock {
           token(i64(place.sequence) * sizes.queries + first),
           queries{place.sequence, place.head, first + warp * WARP_TOKENS, {sizes, positions, place.sequence}} {}
 
-    // Calls `use(scores, keys and values)` for each step that this warp sees, with hidden scores at -∞ and none scaled yet.
-    template <class Use>
-    void for_each_step(Pair<Streamed> (&stages)[STAGES], const Owned<KEY_DIM>& q, Matrix<const bf16> k, Matrix<const bf16> v, Use use) const {
+    // Calls `use(scores, keys and values)` for each step that this warp sees, with hidden scores at -∞ and none scaled
+    // yet.
+    template <class Use> void for_each_step(Pair<Streamed> (&stages)[STAGES], const Owned<KEY_DIM>& q,
+                                            Matrix<const bf16> k, Matrix<const bf16> v, Use use) const {
         const Mask& mask = queries.mask;
-        const Range all = mask.keys_for(first, BLOCK_TOKENS).from_whole_step(), seen = mask.keys_for(queries.first, WARP_TOKENS);
+        const Range all = mask.keys_for(first, BLOCK_TOKENS).from_whole_step(),
+                    seen = mask.keys_for(queries.first, WARP_TOKENS);
         const auto fetch = [&](int step) {
             const int key = all.start + step * STEP;
-            stages[step % STAGES].fetch(k, v, i64(queries.sequence) * mask.sizes.keys + key, queries.head / SHARING, mask.sizes.keys - key);
+            stages[step % STAGES].fetch(k, v, i64(queries.sequence) * mask.sizes.keys + key, queries.head / SHARING,
+                                        mask.sizes.keys - key);
         };
         pipeline<STAGES>(all.steps(), fetch, [&](int step) {
             const int key = all.start + step * STEP;

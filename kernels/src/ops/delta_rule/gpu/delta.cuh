@@ -1,7 +1,8 @@
 // What the delta rule's kernels share. Symbols are those of docs/kernels.md.
 //
 // A chunk is four blocks of 16 tokens. Tensor cores see q and k as they are stored: the L2 norms, the document masks
-// and GDN's decays are per-token factors, applied in f32 to the results. Without DELTA the layer is Mamba2: no norms, and N = 0.
+// and GDN's decays are per-token factors, applied in f32 to the results. Without DELTA the layer is Mamba2: no norms,
+// and N = 0.
 #pragma once
 #include "tile.cuh"
 
@@ -9,7 +10,9 @@
 Tile right(const PackedTile& tile) { return tile.get_right<false>(); }
 Tile right_transposed(const PackedTile& tile) { return tile.get_right<true>(); }
 template <class T> Tile right(const T& matrix, int row, int col) { return matrix.template get_right<false>(row, col); }
-template <class T> Tile right_transposed(const T& matrix, int row, int col) { return matrix.template get_right<true>(row, col); }
+template <class T> Tile right_transposed(const T& matrix, int row, int col) {
+    return matrix.template get_right<true>(row, col);
+}
 
 // ---- Chunks
 
@@ -19,7 +22,9 @@ constexpr int GATES = PER_CHANNEL ? KEY_DIM : 1;
 // The backward divides by the square of beta.
 constexpr float LEAST_BETA = 0x1p-30f;
 
-struct Sizes { int length, chunks, key_heads, value_heads; };
+struct Sizes {
+    int length, chunks, key_heads, value_heads;
+};
 
 // One chunk of one sequence. `index` counts the chunks of all sequences.
 struct Chunk {
@@ -38,18 +43,25 @@ struct Chunk {
     // Where a value head's records of this chunk are.
     i64 record(const Sizes& sizes, int head) const { return index * sizes.value_heads + head; }
     // The part of a tensor that starts at this chunk's `token`, and at `col`.
-    template <class T> Matrix<T> of(Matrix<T> tensor, int col, int token = 0) const { return tensor.from(first_token + token, col); }
+    template <class T> Matrix<T> of(Matrix<T> tensor, int col, int token = 0) const {
+        return tensor.from(first_token + token, col);
+    }
 };
 
-// 64 KiB of shared memory cannot hold a chunk's operands. AMD's kernels keep only their addresses there, and read through the cache.
+// 64 KiB of shared memory cannot hold a chunk's operands. AMD's kernels keep only their addresses there, and read
+// through the cache.
 #if WIDE_WAVES
 template <int COLS> struct ChunkRows : RowsInPlace {
-    void fetch(const Chunk& chunk, Matrix<const bf16> tensor, int col) { rows = chunk.of(tensor, col), valid = chunk.valid; }
+    void fetch(const Chunk& chunk, Matrix<const bf16> tensor, int col) {
+        rows = chunk.of(tensor, col), valid = chunk.valid;
+    }
 };
 template <class T> using Record = InPlace<T>;
 #else
 template <int COLS> struct ChunkRows : Rows<CHUNK, COLS> {
-    void fetch(const Chunk& chunk, Matrix<const bf16> tensor, int col) { copy_rows<THREADS, COLS>(this->values, chunk.of(tensor, col), chunk.valid); }
+    void fetch(const Chunk& chunk, Matrix<const bf16> tensor, int col) {
+        copy_rows<THREADS, COLS>(this->values, chunk.of(tensor, col), chunk.valid);
+    }
 };
 template <class T> using Record = T;
 #endif
@@ -63,9 +75,12 @@ template <class Block> struct Triangle {
     const Block& operator()(int row, int col) const { return blocks[row * (row + 1) / 2 + col]; }
 };
 
-template <int N> struct Count { static constexpr int VALUE = N; };
+template <int N> struct Count {
+    static constexpr int VALUE = N;
+};
 
-// Calls `work(Count<block + 1>)`: the blocks of a row of the triangle, as a constant. Loops over them then have no branches.
+// Calls `work(Count<block + 1>)`: the blocks of a row of the triangle, as a constant. Loops over them then have no
+// branches.
 template <int N = 1, class Work> void for_row(int block, Work work) {
     if constexpr (N == BLOCKS) work(Count<N>{});
     else if (block + 1 == N) work(Count<N>{});
@@ -74,11 +89,12 @@ template <int N = 1, class Work> void for_row(int block, Work work) {
 
 // ---- What `delta_prepare` leaves for the others, per chunk and value head
 
-// With KDA, the decays in these go into `Decayed` instead. Its alignment keeps every tile of a record on whole cache lines.
+// With KDA, the decays in these go into `Decayed` instead. Its alignment keeps every tile of a record on whole cache
+// lines.
 struct alignas(128) Scales {
-    float q_norm[CHUNK], k_norm[CHUNK];  // The reciprocal lengths.
-    float q_in[CHUNK], k_in[CHUNK];      // Those times Γ, and for q the scale: reading the incoming state.
-    float k_out[CHUNK];                  // Times Λ: writing to the outgoing state.
+    float q_norm[CHUNK], k_norm[CHUNK];      // The reciprocal lengths.
+    float q_in[CHUNK], k_in[CHUNK];          // Those times Γ, and for q the scale: reading the incoming state.
+    float k_out[CHUNK];                      // Times Λ: writing to the outgoing state.
     float carry[PER_CHANNEL ? KEY_DIM : 8];  // γ, for KDA too.
 };
 
@@ -88,12 +104,18 @@ struct Writing {
     Scales scales;
 };
 
-struct Mixing : Writing { Triangle<PackedTile> p; };
+struct Mixing : Writing {
+    Triangle<PackedTile> p;
+};
 
 // The part of `Gates` that the backward cannot load from g.
-struct alignas(16) SavedGates { float words[PER_CHANNEL ? 2 : 3][CHUNK]; };
+struct alignas(16) SavedGates {
+    float words[PER_CHANNEL ? 2 : 3][CHUNK];
+};
 
-struct Prepared : Mixing { SavedGates gates; };
+struct Prepared : Mixing {
+    SavedGates gates;
+};
 static_assert(sizeof(Prepared) == PREPARED_BYTES);
 
 #if WIDE_WAVES
@@ -110,17 +132,20 @@ struct alignas(16) KeyTiles {
         UNROLL for (int i = 0; i < 4; i++) quarters[2 * col + i / 2][2 * row + i % 2][lane()] = tile.quarters[i];
     }
     template <bool TRANSPOSE> Tile get_right(int row, int col) const {
-        return load_right<TRANSPOSE>([&](int lower, int further) { return quarters[2 * col + further][2 * row + lower] + lane() % 8 * 4; });
+        return load_right<TRANSPOSE>(
+            [&](int lower, int further) { return quarters[2 * col + further][2 * row + lower] + lane() % 8 * 4; });
     }
 };
 #endif
 
 // KDA's K∘Γ, K∘Λ and Q∘Γ, so that the scans need no exponentials.
-struct Decayed { KeyTiles k_in, k_out, q_in; };
+struct Decayed {
+    KeyTiles k_in, k_out, q_in;
+};
 
 // ---- What the scans leave, transposed so that a slice of value columns is contiguous
 
-using Writes = Tiles<VALUE_TILES, BLOCKS>;   // Uᵀ
+using Writes = Tiles<VALUE_TILES, BLOCKS>;    // Uᵀ
 using State = Tiles<VALUE_TILES, KEY_TILES>;  // Sᵀ or dSᵀ
 
 // ---- States and summaries between segments: transposed too, but plain f32 matrices
@@ -132,4 +157,6 @@ template <class T> Matrix<T> transposed_state(T* states, i64 record, int tiles, 
     return {states + (record * tiles + first) * TILE * KEY_DIM, KEY_DIM};
 }
 
-Accumulator identity_tile(bool on_diagonal) { return generate([&](int, int row, int col) { return float(on_diagonal && row == col); }); }
+Accumulator identity_tile(bool on_diagonal) {
+    return generate([&](int, int row, int col) { return float(on_diagonal && row == col); });
+}

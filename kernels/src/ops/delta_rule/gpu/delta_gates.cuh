@@ -12,7 +12,9 @@ constexpr float LEAST_LOG_DECAY = -30;
 constexpr int LEVELS = 6, LEVELS_IN_BLOCK = 4, WHOLE = -1;
 constexpr float GENTLE_DECAY = 96;
 
-bool level_has_blocks(int level, int a, int b) { return level < LEVELS_IN_BLOCK ? a == b : (a ^ b) >> (level - LEVELS_IN_BLOCK) == 1; }
+bool level_has_blocks(int level, int a, int b) {
+    return level < LEVELS_IN_BLOCK ? a == b : (a ^ b) >> (level - LEVELS_IN_BLOCK) == 1;
+}
 
 // Given that it has their blocks.
 bool level_has_tokens(int level, int row, int col) { return level >= LEVELS_IN_BLOCK || (row ^ col) >> level == 1; }
@@ -33,7 +35,7 @@ template <bool BACKWARD = false> float warp_running_sum(float value) {
 // One head's gates over a chunk, in shared memory. KDA must `accumulate` once they have landed.
 struct alignas(16) Gates {
     float total[CHUNK][PER_CHANNEL ? KEY_DIM + 8 : 1];  // G, in units of log 2.
-    int first[CHUNK];                                   // Where each token's document starts; negative if before the chunk.
+    int first[CHUNK];  // Where each token's document starts; negative if before the chunk.
     float beta[CHUNK];
 
     SavedGates& saved() { return reinterpret_cast<SavedGates*>(this + 1)[-1]; }
@@ -43,10 +45,13 @@ struct alignas(16) Gates {
     }
 
     // The first three warps each load one thing, two tokens a lane.
-    void fetch(const Chunk& chunk, Matrix<const float> g, Matrix<const float> betas, const int* positions, int head, int warp) {
+    void fetch(const Chunk& chunk, Matrix<const float> g, Matrix<const float> betas, const int* positions, int head,
+               int warp) {
         fetch_channels(chunk, g, head);
         const int early = lane() % HALF_CHUNK, late = HALF_CHUNK + lane() % HALF_CHUNK;
-        const auto own = [&](Matrix<const float> tensor, int token) { return token < chunk.valid ? tensor[chunk.first_token + token][head] : 0; };
+        const auto own = [&](Matrix<const float> tensor, int token) {
+            return token < chunk.valid ? tensor[chunk.first_token + token][head] : 0;
+        };
         const auto start = [&](int token) { return token - positions[chunk.first_token + token]; };
         const auto raised = [](float value) { return value < LEAST_BETA ? LEAST_BETA : value; };
         if (warp == 0) {
@@ -79,12 +84,16 @@ struct alignas(16) Gates {
     // Whether the level WHOLE can take the place of all the others. The whole warp must call it.
     bool gentle() const {
         float most = 0;
-        if (PER_CHANNEL) for (int channel = lane(); channel < KEY_DIM; channel += WARP) most = fmaxf(most, -total[CHUNK - 1][channel]);
+        if (PER_CHANNEL)
+            for (int channel = lane(); channel < KEY_DIM; channel += WARP)
+                most = fmaxf(most, -total[CHUNK - 1][channel]);
         return !PER_CHANNEL || __uint_as_float(uniform(__float_as_uint(reduce<WARP>(most, Max{})))) <= GENTLE_DECAY;
     }
 
     // The decay between two tokens, given in either order, and from the chunk's start to one.
-    float between(int a, int b, int channel = 0) const { return ex2_approx(-fabsf(total[a][channel] - total[b][channel])); }
+    float between(int a, int b, int channel = 0) const {
+        return ex2_approx(-fabsf(total[a][channel] - total[b][channel]));
+    }
     float from_start(int token, int channel = 0) const { return ex2_approx(total[token][channel]); }
 
     // What is left of E for the product of token i with token j, once the operands have their factors.
@@ -109,9 +118,12 @@ struct alignas(16) Gates {
     }
 
     template <class Factor> static Accumulator factors(int block, int tile, Factor factor) {
-        return generate([&](int, int row, int col) { return PER_CHANNEL ? factor(block * TILE + row, tile * TILE + col) : 1.0f; });
+        return generate(
+            [&](int, int row, int col) { return PER_CHANNEL ? factor(block * TILE + row, tile * TILE + col) : 1.0f; });
     }
 };
 
 // A tile of q or k with its factors, as an operand.
-Tile with_factors(const Tile& tile, const Accumulator& factors) { return PER_CHANNEL ? rounded(widened(tile) * factors) : tile; }
+Tile with_factors(const Tile& tile, const Accumulator& factors) {
+    return PER_CHANNEL ? rounded(widened(tile) * factors) : tile;
+}

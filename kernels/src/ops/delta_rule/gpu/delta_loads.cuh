@@ -1,7 +1,8 @@
 // How a chunk's operands reach shared memory: on HOPPER by TMA, and elsewhere by all threads.
 //
-// The threads for which `starts_copies` holds tell a `LoadBarrier` how many bytes to expect, and start the copies. All threads
-// then call `cp_async_wait_all` and `__syncthreads`, and wait at the `LoadBarrier`, whose phases count these rounds.
+// The threads for which `starts_copies` holds tell a `LoadBarrier` how many bytes to expect, and start the copies. All
+// threads then call `cp_async_wait_all` and `__syncthreads`, and wait at the `LoadBarrier`, whose phases count these
+// rounds.
 #pragma once
 #include "delta.cuh"
 
@@ -14,7 +15,9 @@ using LoadBarrier = Mbarrier;
 
 template <class Shared> Shared& block_memory() { return swizzled_memory<Shared, SHARED_BYTES>(); }
 bool starts_copies(int warp) { return warp == THREADS / WARP - 1 && elect_one(); }
-template <class T> void fetch_record(T& shared, const void* global, LoadBarrier& barrier) { cp_async_bulk(&shared, global, sizeof(T), barrier); }
+template <class T> void fetch_record(T& shared, const void* global, LoadBarrier& barrier) {
+    cp_async_bulk(&shared, global, sizeof(T), barrier);
+}
 
 // A chunk of q, k, v or a gradient. `part` counts stretches of COLS columns.
 template <int COLS> struct TokenRows : Swizzled<CHUNK, COLS> {
@@ -24,7 +27,9 @@ template <int COLS> struct TokenRows : Swizzled<CHUNK, COLS> {
     template <bool TRANSPOSE> Tile load(int row, int col, int lower, int further) const {
         Tile tile;
         const int piece = col % (PANEL / TILE) * 2 + further;
-        ldmatrix<TRANSPOSE>(tile.quarters, &this->values[col / (PANEL / TILE)][row * TILE + lower * 8 + lane() % 8][(piece ^ lane() % 8) * 8]);
+        ldmatrix<TRANSPOSE>(
+            tile.quarters,
+            &this->values[col / (PANEL / TILE)][row * TILE + lower * 8 + lane() % 8][(piece ^ lane() % 8) * 8]);
         return tile;
     }
     Tile get(int row, int col) const { return load<false>(row, col, lane() / 8 % 2, lane() / 16); }
@@ -55,13 +60,19 @@ struct LoadBarrier {
 
 template <class Shared> Shared& block_memory() { return shared_memory<Shared, SHARED_BYTES>(); }
 bool starts_copies(int) { return true; }
-template <class T> void fetch_record(T& shared, const void* global, LoadBarrier&) { copy_object<THREADS>(shared, global); }
+template <class T> void fetch_record(T& shared, const void* global, LoadBarrier&) {
+    copy_object<THREADS>(shared, global);
+}
 #if WIDE_WAVES
-template <class T> void fetch_record(InPlace<T>& shared, const void* global, LoadBarrier&) { shared.object = static_cast<const T*>(global); }
+template <class T> void fetch_record(InPlace<T>& shared, const void* global, LoadBarrier&) {
+    shared.object = static_cast<const T*>(global);
+}
 #endif
 
 template <int COLS> struct TokenRows : ChunkRows<COLS> {
-    void fetch(const Chunk& chunk, RowSource source, int part, LoadBarrier&) { ChunkRows<COLS>::fetch(chunk, source, part * COLS); }
+    void fetch(const Chunk& chunk, RowSource source, int part, LoadBarrier&) {
+        ChunkRows<COLS>::fetch(chunk, source, part * COLS);
+    }
 };
 
 void init_load_barriers(LoadBarrier*, int) {}

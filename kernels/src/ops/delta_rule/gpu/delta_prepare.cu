@@ -8,9 +8,15 @@
 struct alignas(16) FloatBlock {
     float values[TILE][24];
 
-    void operator=(const Accumulator& sums) { for_each([&](int e, int row, int col) { values[row][col] = sums[e]; }); }
-    Accumulator get() const { return generate([&](int, int row, int col) { return values[row][col]; }); }
-    Accumulator get_transposed() const { return generate([&](int, int row, int col) { return values[col][row]; }); }
+    void operator=(const Accumulator& sums) {
+        for_each([&](int e, int row, int col) { values[row][col] = sums[e]; });
+    }
+    Accumulator get() const {
+        return generate([&](int, int row, int col) { return values[row][col]; });
+    }
+    Accumulator get_transposed() const {
+        return generate([&](int, int row, int col) { return values[col][row]; });
+    }
 };
 
 // `lower` is L, until its diagonal blocks become T's. Where it is OVERLAID, a barrier comes before it is written.
@@ -35,7 +41,9 @@ struct Operands {
 constexpr bool OVERLAID = true;
 struct Operands {
     union {
-        struct { ChunkRows<KEY_DIM> q, k; };
+        struct {
+            ChunkRows<KEY_DIM> q, k;
+        };
         Triangle<FloatBlock> lower;
     };
 };
@@ -84,9 +92,12 @@ void store_decayed(const Shared& s, Decayed& decayed, int block) {
 }
 
 // This warp's block row of Q Kᵀ and K Kᵀ, at the level WHOLE. The whole block must call it.
-template <class Memory> void multiply_whole(Memory& s, int block, Accumulator (&qk)[BLOCKS], Accumulator (&kk)[BLOCKS]) {
+template <class Memory>
+void multiply_whole(Memory& s, int block, Accumulator (&qk)[BLOCKS], Accumulator (&kk)[BLOCKS]) {
     if constexpr (PER_CHANNEL) {
-        UNROLL_BY(2) for (int c = 0; c < KEY_TILES; c++) s.earlier_k.tiles[block][c] = with_factors(s.k.get(block, c), s.gates.at_level(WHOLE, block, c, false));
+        UNROLL_BY(2)
+        for (int c = 0; c < KEY_TILES; c++)
+            s.earlier_k.tiles[block][c] = with_factors(s.k.get(block, c), s.gates.at_level(WHOLE, block, c, false));
         __syncthreads();
     }
     const auto& earlier_k = [&]() -> auto& {
@@ -140,7 +151,8 @@ void invert(FloatBlock& block) {
 }
 
 // Makes a block of P and of L from those of Q Kᵀ and K Kᵀ.
-void store_pairs(Shared& s, Mixing& mixing, int block, int other, Accumulator qk, Accumulator kk, const Accumulator& plain_qk, float scale) {
+void store_pairs(Shared& s, Mixing& mixing, int block, int other, Accumulator qk, Accumulator kk,
+                 const Accumulator& plain_qk, float scale) {
     for_each([&](int e, int row, int col) {
         const int i = block * TILE + row, j = other * TILE + col;
         const float weight = s.gates.pair_weight(i, j) * s.k_norm[j];
@@ -181,15 +193,19 @@ void store_inverse(const Shared& s, Mixing& mixing, int col) {
 // Mamba2's block column of A = diag(β).
 void store_diagonal(const Shared& s, Mixing& mixing, int block) {
     for (int i = block; i < BLOCKS; i++) {
-        store_a(mixing, i, block, generate([&](int, int row, int col) { return i == block && row == col ? s.gates.beta[i * TILE + row] : 0; }));
+        store_a(mixing, i, block, generate([&](int, int row, int col) {
+                    return i == block && row == col ? s.gates.beta[i * TILE + row] : 0;
+                }));
     }
 }
 
 KERNEL(THREADS, RESIDENT) delta_prepare(Sizes sizes, Matrix<const bf16> q, Matrix<const bf16> k, Matrix<const float> g,
-                              Matrix<const float> beta, const int* positions, Prepared* prepared, Decayed* decayed, float scale) {
+                                        Matrix<const float> beta, const int* positions, Prepared* prepared,
+                                        Decayed* decayed, float scale) {
     Shared& s = shared_memory<Shared, SHARED_BYTES>();
     const Chunk chunk(sizes, blockIdx.x / sizes.value_heads);
-    const int head = blockIdx.x % sizes.value_heads, key_head = head / (sizes.value_heads / sizes.key_heads), block = uniform_warp();
+    const int head = blockIdx.x % sizes.value_heads, key_head = head / (sizes.value_heads / sizes.key_heads),
+              block = uniform_warp();
     Prepared& mixing = prepared[chunk.record(sizes, head)];
 
     s.q.fetch(chunk, q, key_head * KEY_DIM), s.k.fetch(chunk, k, key_head * KEY_DIM);
@@ -204,16 +220,20 @@ KERNEL(THREADS, RESIDENT) delta_prepare(Sizes sizes, Matrix<const bf16> q, Matri
         Accumulator qk[BLOCKS] = {}, kk[BLOCKS] = {};
         multiply_whole(s, block, qk, kk);
         if (OVERLAID) __syncthreads();
-        UNROLL for (int other = 0; other < BLOCKS; other++) if (other <= block) store_pairs(s, mixing, block, other, qk[other], kk[other], plain_qk, scale);
+        UNROLL for (int other = 0; other < BLOCKS; other++) if (other <= block)
+            store_pairs(s, mixing, block, other, qk[other], kk[other], plain_qk, scale);
     } else {
         for (int other = 0; other <= block; other++) {
             Accumulator qk = {}, kk = {};
-            UNROLL for (int level = 0; level < LEVELS; level++) if (level_has_blocks(level, block, other)) add_level(s, level, block, other, qk, kk);
+            UNROLL for (int level = 0; level < LEVELS; level++) if (level_has_blocks(level, block, other))
+                add_level(s, level, block, other, qk, kk);
             store_pairs(s, mixing, block, other, qk, kk, plain_qk, scale);
         }
     }
     store_scales(s, mixing.scales, scale);
-    if (threadIdx.x < sizeof(SavedGates) / 16) assign(reinterpret_cast<uint4*>(&mixing.gates) + threadIdx.x, reinterpret_cast<uint4*>(&s.gates.saved())[threadIdx.x]);
+    if (threadIdx.x < sizeof(SavedGates) / 16)
+        assign(reinterpret_cast<uint4*>(&mixing.gates) + threadIdx.x,
+               reinterpret_cast<uint4*>(&s.gates.saved())[threadIdx.x]);
     if (!DELTA) return store_diagonal(s, mixing, block);
     invert(s.lower(block, block));
     __syncthreads();

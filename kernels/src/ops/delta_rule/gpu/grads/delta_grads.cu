@@ -2,8 +2,8 @@
 // Contract: dV and `dstates` come from `delta_scan_backward`; outputs are overwritten and alias no input.
 // Tiling:   GROUPS x 4 warps. A warp owns one block of tokens and a group's share of the key channels. All results are
 //           linear in the value columns, so the block makes one pass per SLICE columns of each of its value heads.
-// Why:      dq and dk stay in registers across the passes, so shared key heads add up in a fixed order. A block takes one
-//           job after another, and loads each half of a pass's inputs while it works on the other.
+// Why:      dq and dk stay in registers across the passes, so shared key heads add up in a fixed order. A block takes
+//           one job after another, and loads each half of a pass's inputs while it works on the other.
 #if PER_CHANNEL
 #include "delta_channel_grads.cuh"
 #else
@@ -11,9 +11,10 @@
 #endif
 
 KERNEL(THREADS, RESIDENT)
-delta_grads(Sizes sizes, ROWS_PARAMETER q, ROWS_PARAMETER k, Matrix<const float> g, ROWS_PARAMETER d_o, ROWS_PARAMETER dv,
-            const Prepared* prepared, const Writes* writes, const State* states, const State* dstates, Matrix<bf16> dq_out,
-            Matrix<bf16> dk_out, Matrix<float> dg, Matrix<float> dbeta, float scale, int jobs) {
+delta_grads(Sizes sizes, ROWS_PARAMETER q, ROWS_PARAMETER k, Matrix<const float> g, ROWS_PARAMETER d_o,
+            ROWS_PARAMETER dv, const Prepared* prepared, const Writes* writes, const State* states,
+            const State* dstates, Matrix<bf16> dq_out, Matrix<bf16> dk_out, Matrix<float> dg, Matrix<float> dbeta,
+            float scale, int jobs) {
     constexpr int STEPS = SHARING * SLICES;
     Shared& s = block_memory<Shared>();
     LoadBarrier &values_barrier = s.load_barriers[0], &keys_barrier = s.load_barriers[1];
@@ -23,8 +24,10 @@ delta_grads(Sizes sizes, ROWS_PARAMETER q, ROWS_PARAMETER k, Matrix<const float>
         if (!starts_copies(warp)) return;
         const Prepared& record = prepared[pass.chunk.record(sizes, pass.head)];
         keys_barrier.arrive_expect_tx(2 * sizeof(keys.q) + sizeof(Scales) + sizeof(SavedGates));
-        keys.q.fetch(pass.chunk, q, pass.key_head, keys_barrier), keys.k.fetch(pass.chunk, k, pass.key_head, keys_barrier);
-        fetch_record(keys.scales, &record.scales, keys_barrier), fetch_record(keys.gates.saved(), &record.gates, keys_barrier);
+        keys.q.fetch(pass.chunk, q, pass.key_head, keys_barrier),
+            keys.k.fetch(pass.chunk, k, pass.key_head, keys_barrier);
+        fetch_record(keys.scales, &record.scales, keys_barrier),
+            fetch_record(keys.gates.saved(), &record.gates, keys_barrier);
     };
     // The values, and if they have a slot of their own the keys, of the block's pass number `count`.
     const auto fetch_ahead = [&](const Pass& pass, u32 count, int warp) {
@@ -61,11 +64,14 @@ delta_grads(Sizes sizes, ROWS_PARAMETER q, ROWS_PARAMETER k, Matrix<const float>
             run_pass(s, own, pass, scale, dq, dk, dg, await_keys, [&] {
                 if (next_job < jobs) fetch_ahead(next, count + 1, own.warp);
                 const int token = threadIdx.x;
-                if (token < CHUNK) pass.add(dbeta, token, s.diagonals[1][token] / (own.keys.gates.beta[token] * own.keys.gates.beta[token]));
+                if (token < CHUNK)
+                    pass.add(dbeta, token,
+                             s.diagonals[1][token] / (own.keys.gates.beta[token] * own.keys.gates.beta[token]));
             });
         }
         const Own own = {s.slots[(count - 1) % KEY_SLOTS]};
-        const Normed normed_q = {own.keys.q, own.keys.scales.q_norm, dq, 2}, normed_k = {own.keys.k, own.keys.scales.k_norm, dk, 3};
+        const Normed normed_q = {own.keys.q, own.keys.scales.q_norm, dq, 2},
+                     normed_k = {own.keys.k, own.keys.scales.k_norm, dk, 3};
         normed_q.measure(s, own), normed_k.measure(s, own);
         __syncthreads();
         normed_q.store(s, own, pass, dq_out), normed_k.store(s, own, pass, dk_out);

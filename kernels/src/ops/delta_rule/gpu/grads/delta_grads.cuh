@@ -8,7 +8,7 @@
 
 // dg at token t is the sum of `later` over the tokens from t on, `earlier` over those before t, and the state's share.
 struct Shared : Operands {
-    LoadBarrier load_barriers[2];               // Of values, and of keys that come later.
+    LoadBarrier load_barriers[2];      // Of values, and of keys that come later.
     float diagonals[2][CHUNK];         // dP's, which KDA keeps apart since its two shares of dg cancel; and β² dβ.
     float state_share[KEY_DIM];        // γ∘rowsum(S∘dS).
     float by_token[4][GROUPS][CHUNK];  // Sets of sums over a group's channels.
@@ -38,11 +38,15 @@ void find_pair_grads(Shared& s, const Own& own, bool erasing, float scale) {
     UNROLL for (int other = 0; other < BLOCKS; other++) if (other <= block) {
         const Accumulator weighted = generate([&](int e, int row, int col) {
             const int j = other * TILE + col;
-            return grads[other][e] * by_row[e] * (own.keys.gates.pair_weight(first + row, j) * own.keys.scales.k_norm[j]);
+            return grads[other][e] * by_row[e] *
+                   (own.keys.gates.pair_weight(first + row, j) * own.keys.scales.k_norm[j]);
         });
-        const Accumulator apart = generate([&](int e, int row, int col) { return may_be_diagonal(e) && first + row == other * TILE + col ? 0 : weighted[e]; });
+        const Accumulator apart = generate([&](int e, int row, int col) {
+            return may_be_diagonal(e) && first + row == other * TILE + col ? 0 : weighted[e];
+        });
         diagonal = grads[other];  // The last block's stays.
-        s.pairs[erasing](block, other) = rounded(generate([&](int e, int, int) { return PER_CHANNEL || erasing ? apart[e] : weighted[e]; }));
+        s.pairs[erasing](block, other) =
+            rounded(generate([&](int e, int, int) { return PER_CHANNEL || erasing ? apart[e] : weighted[e]; }));
         if (PER_CHANNEL) continue;
         const Accumulator terms = apart * products[other];
         later.combine(terms, Add{});
@@ -50,7 +54,8 @@ void find_pair_grads(Shared& s, const Own& own, bool erasing, float scale) {
     }
     for_diagonal(diagonal, [&](int row, float value) {
         const int i = first + row;
-        s.diagonals[erasing][i] = erasing ? value : value * own.keys.scales.q_norm[i] * scale * own.keys.scales.k_norm[i];
+        s.diagonals[erasing][i] =
+            erasing ? value : value * own.keys.scales.q_norm[i] * scale * own.keys.scales.k_norm[i];
     });
     if (!PER_CHANNEL) later.store_sums(s.by_block[erasing][BLOCKS * !PER_CHANNEL] + first);
 }
@@ -61,8 +66,11 @@ void find_pairs_and_state_share(Shared& s, const Own& own, float scale) {
     if (own.block >= 2) return;  // They have the most pairs.
     for (int c = own.group * 2 + own.block; c < KEY_TILES; c += 2 * GROUPS) {
         Accumulator products = {};
-        UNROLL for (int v = 0; v < SLICE_TILES; v++) mma(products, s.state.get_transposed(v, c), right_transposed(s.dstate, v, c));
-        for_diagonal(products, [&](int i, float value) { s.state_share[c * TILE + i] = value * own.keys.scales.carry[(c * TILE + i) % GATES]; });
+        UNROLL for (int v = 0; v < SLICE_TILES; v++)
+            mma(products, s.state.get_transposed(v, c), right_transposed(s.dstate, v, c));
+        for_diagonal(products, [&](int i, float value) {
+            s.state_share[c * TILE + i] = value * own.keys.scales.carry[(c * TILE + i) % GATES];
+        });
     }
 }
 
@@ -75,17 +83,22 @@ struct Normed {
 
     void measure(Shared& s, const Own& own) const {
         PerRow dots = {};
-        UNROLL for (int n = 0; n < OWN_TILES; n++) if (DELTA && own.has(n)) dots.combine(widened(x.get(own.block, own.tile(n))) * dx[n], Add{});
+        UNROLL for (int n = 0; n < OWN_TILES; n++) if (DELTA && own.has(n))
+            dots.combine(widened(x.get(own.block, own.tile(n))) * dx[n], Add{});
         dots.store_sums(s.by_token[set][own.group] + own.block * TILE);
     }
 
     void store(const Shared& s, const Own& own, const Pass& pass, Matrix<bf16> out) const {
         const int first = own.block * TILE;
-        const Sums along = generate([&](int, int row, int) { return s.token_total(set, first + row) * norms[first + row] * norms[first + row]; });
+        const Sums along = generate([&](int, int row, int) {
+            return s.token_total(set, first + row) * norms[first + row] * norms[first + row];
+        });
         out = pass.chunk.of(out, pass.key_head * KEY_DIM + own.tile(0) * TILE, first);
         UNROLL for (int n = 0; n < OWN_TILES; n++) if (own.has(n)) {
             const Accumulator values = widened(x.get(own.block, own.tile(n)));
-            store_rows(out.from(0, n * TILE), generate([&](int e, int, int) { return dx[n][e] - values[e] * along[e]; }), pass.chunk.valid - first);
+            store_rows(out.from(0, n * TILE),
+                       generate([&](int e, int, int) { return dx[n][e] - values[e] * along[e]; }),
+                       pass.chunk.valid - first);
         }
     }
 };

@@ -13,7 +13,8 @@ void store_gate_grads(const Shared& s, const Pass& pass, Matrix<float> dg) {
         float sum = s.token_total(0, token);
         UNROLL for (int erasing = 0; erasing <= DELTA; erasing++) {
             sum += s.by_block[erasing][BLOCKS][token];
-            UNROLL for (int block = 0; block < BLOCKS; block++) if (block >= token / TILE) sum -= s.by_block[erasing][block][token];
+            UNROLL for (int block = 0; block < BLOCKS; block++) if (block >= token / TILE) sum -=
+                s.by_block[erasing][block][token];
         }
         return sum;
     };
@@ -25,10 +26,11 @@ void store_gate_grads(const Shared& s, const Pass& pass, Matrix<float> dg) {
     pass.add(dg, odd, later_odd + (odd < CHUNK - 1 ? after : 0) + earlier + s.token_total(1, even) + state_share);
 }
 
-// `await_keys` comes before the first use of the keys. `release_values` follows one, after the last use of dO, dV, U and the states.
-template <class Await, class Release>
-void run_pass(Shared& s, const Own& own, const Pass& pass, float scale, Accumulator (&dq)[OWN_TILES], Accumulator (&dk)[OWN_TILES], Matrix<float> dg,
-              Await await_keys, Release release_values) {
+// `await_keys` comes before the first use of the keys. `release_values` follows one, after the last use of dO, dV, U
+// and the states.
+template <class Await, class Release> void run_pass(Shared& s, const Own& own, const Pass& pass, float scale,
+                                                    Accumulator (&dq)[OWN_TILES], Accumulator (&dk)[OWN_TILES],
+                                                    Matrix<float> dg, Await await_keys, Release release_values) {
     const int first_token = own.block * TILE;
     PerRow later = {}, earlier = {};
     UNROLL for (int first = 0; first < OWN_TILES; first += BATCH) {
@@ -38,7 +40,8 @@ void run_pass(Shared& s, const Own& own, const Pass& pass, float scale, Accumula
             const Accumulator q_reads = times_rows(products.q_reads[n - first], own.keys.scales.q_in + first_token);
             const Accumulator k_reads = times_rows(products.k_reads[n - first], own.keys.scales.k_in + first_token);
             const Accumulator k_writes = times_rows(products.k_writes[n - first], own.keys.scales.k_out + first_token);
-            const Accumulator q = widened(own.keys.q.get(own.block, own.tile(n))), k = widened(own.keys.k.get(own.block, own.tile(n)));
+            const Accumulator q = widened(own.keys.q.get(own.block, own.tile(n))),
+                              k = widened(own.keys.k.get(own.block, own.tile(n)));
             for_each([&](int e, int, int) {
                 dq[n][e] += q_reads[e], dk[n][e] += k_writes[e];
                 later[e] += q[e] * q_reads[e], earlier[e] += k[e] * k_writes[e];
@@ -46,9 +49,12 @@ void run_pass(Shared& s, const Own& own, const Pass& pass, float scale, Accumula
             });
         }
     }
-    later.store_sums(s.by_token[0][own.group] + first_token), earlier.store_sums(s.by_token[1][own.group] + first_token);
+    later.store_sums(s.by_token[0][own.group] + first_token),
+        earlier.store_sums(s.by_token[1][own.group] + first_token);
     find_pairs_and_state_share(s, own, scale);
     __syncthreads();
     release_values();
-    add_pair_grads(s, own, dq, dk, [&] { if (own.warp == 2) store_gate_grads(s, pass, dg); });
+    add_pair_grads(s, own, dq, dk, [&] {
+        if (own.warp == 2) store_gate_grads(s, pass, dg);
+    });
 }

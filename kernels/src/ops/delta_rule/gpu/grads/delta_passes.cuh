@@ -12,7 +12,10 @@ struct Pass {
 
     // A job is a chunk of a key head.
     Pass(const Sizes& sizes, u32 job, int step)
-        : key_head(job % sizes.key_heads), head(key_head * SHARING + step / SLICES), slice(step % SLICES), chunk(sizes, job / sizes.key_heads) {}
+        : key_head(job % sizes.key_heads),
+          head(key_head * SHARING + step / SLICES),
+          slice(step % SLICES),
+          chunk(sizes, job / sizes.key_heads) {}
 
     // The first slice overwrites dg and dβ, and the same thread adds the others.
     bool adds() const { return SLICES > 1 && slice > 0; }
@@ -52,4 +55,6 @@ struct Own {
 };
 
 // dO Sᵀ, dV Sᵀ and U dSᵀ, for BATCH of a warp's tiles.
-struct StateProducts { Accumulator q_reads[BATCH], k_reads[BATCH], k_writes[BATCH]; };
+struct StateProducts {
+    Accumulator q_reads[BATCH], k_reads[BATCH], k_writes[BATCH];
+};

@@ -4,41 +4,49 @@
 #include "delta_scan.cuh"
 
 KERNEL(THREADS, RESIDENT)
-delta_scan(Sizes sizes, Segments segments, ROWS_PARAMETER q, ROWS_PARAMETER k, ROWS_PARAMETER v, const Prepared* prepared,
-           const Decayed* decayed, const float* entering, float* leaving, Matrix<bf16> o, Writes* writes, State* states) {
+delta_scan(Sizes sizes, Segments segments, ROWS_PARAMETER q, ROWS_PARAMETER k, ROWS_PARAMETER v,
+           const Prepared* prepared, const Decayed* decayed, const float* entering, float* leaving, Matrix<bf16> o,
+           Writes* writes, State* states) {
     const Strip strip(sizes);
     Running state(sizes, strip, entering);
-    for_each_chunk<false>(sizes, segments, strip, q, k, v, prepared, decayed, [&](const auto& stage, const Chunk& chunk) {
-        const auto& mixing = stage.mixing;
-        const Scales& scales = mixing.scales;
-        const i64 record = chunk.record(sizes, strip.head);
-        const auto& keys = stage.keys;
+    for_each_chunk<false>(
+        sizes, segments, strip, q, k, v, prepared, decayed, [&](const auto& stage, const Chunk& chunk) {
+            const auto& mixing = stage.mixing;
+            const Scales& scales = mixing.scales;
+            const i64 record = chunk.record(sizes, strip.head);
+            const auto& keys = stage.keys;
 
-        Accumulator recalled[BLOCKS], out[BLOCKS];
-        const auto keep = [&](int c, const Tile& tile) { if (!SUMMARY) states[record].tiles[strip.tile()][c] = tile; };
-        read_state<DELTA, !SUMMARY>(state.tiles, recalled, keys.k_in(), out, keys.q_in(), keep, [&] { state.carry_over(scales); });
+            Accumulator recalled[BLOCKS], out[BLOCKS];
+            const auto keep = [&](int c, const Tile& tile) {
+                if (!SUMMARY) states[record].tiles[strip.tile()][c] = tile;
+            };
+            read_state<DELTA, !SUMMARY>(state.tiles, recalled, keys.k_in(), out, keys.q_in(), keep,
+                                        [&] { state.carry_over(scales); });
 
-        Tile r[BLOCKS], u[BLOCKS], kept[BLOCKS];
-        UNROLL for (int i = 0; i < BLOCKS; i++) {
-            const Accumulator value = widened(strip.has_values() ? stage.values.get_transposed(i, warp()) : Tile{});
-            r[i] = rounded(generate([&](int e, int, int col) { return DELTA ? value[e] - recalled[i][e] * scales.k_in[i * TILE + col] : value[e]; }));
-            Accumulator written = {};
-            UNROLL for (int part = SPLIT; part >= 0; part--) {
-                UNROLL for (int j = DELTA ? 0 : i; j <= i; j++) mma(written, r[j], right_transposed(mixing.a_transposed[part](i, j)));
-            }
-            u[i] = rounded(written), kept[i] = rounded(times_columns(written, scales.k_out + i * TILE));
-        }
-
-        add_to_state<false>(state.tiles, kept, keys.k_out(), kept, keys.k_out(), [&] {
-            if constexpr (!SUMMARY) {
-                UNROLL for (int i = 0; i < BLOCKS; i++) {
-                    writes[record].tiles[strip.tile()][i] = u[i];
-                    out[i] = times_columns(out[i], scales.q_in + i * TILE);
-                    UNROLL for (int j = 0; j <= i; j++) mma(out[i], u[j], right(mixing.p(i, j)));
-                    strip.store(o, chunk, i, rounded(out[i]));
+            Tile r[BLOCKS], u[BLOCKS], kept[BLOCKS];
+            UNROLL for (int i = 0; i < BLOCKS; i++) {
+                const Accumulator value = widened(strip.has_values() ? stage.values.get_transposed(i, warp()) : Tile{});
+                r[i] = rounded(generate([&](int e, int, int col) {
+                    return DELTA ? value[e] - recalled[i][e] * scales.k_in[i * TILE + col] : value[e];
+                }));
+                Accumulator written = {};
+                UNROLL for (int part = SPLIT; part >= 0; part--) {
+                    UNROLL for (int j = DELTA ? 0 : i; j <= i; j++)
+                        mma(written, r[j], right_transposed(mixing.a_transposed[part](i, j)));
                 }
+                u[i] = rounded(written), kept[i] = rounded(times_columns(written, scales.k_out + i * TILE));
             }
+
+            add_to_state<false>(state.tiles, kept, keys.k_out(), kept, keys.k_out(), [&] {
+                if constexpr (!SUMMARY) {
+                    UNROLL for (int i = 0; i < BLOCKS; i++) {
+                        writes[record].tiles[strip.tile()][i] = u[i];
+                        out[i] = times_columns(out[i], scales.q_in + i * TILE);
+                        UNROLL for (int j = 0; j <= i; j++) mma(out[i], u[j], right(mixing.p(i, j)));
+                        strip.store(o, chunk, i, rounded(out[i]));
+                    }
+                }
+            });
         });
-    });
     if (leaving) state.store(sizes, strip, leaving);
 }

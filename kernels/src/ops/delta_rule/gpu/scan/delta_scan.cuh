@@ -1,7 +1,8 @@
 // What the two sequential passes share. Each runs over one segment of one sequence, for one value head.
 // Contract: `prepared` and `decayed` come from `delta_prepare`; outputs are overwritten and alias no input.
-// Tiling:   a block takes SLICE of the state's COLUMNS, and a warp 16 of them. It holds its part of the state transposed,
-//           in f32 registers, so each product's result is the next one's left operand and warps exchange nothing.
+// Tiling:   a block takes SLICE of the state's COLUMNS, and a warp 16 of them. It holds its part of the state
+//           transposed, in f32 registers, so each product's result is the next one's left operand and warps exchange
+//           nothing.
 // Why:      bandwidth-bound. With several STAGES, later chunks load while this one is computed.
 //
 // With SUMMARY, a pass has no output but its last state.
@@ -12,7 +13,9 @@ constexpr int SLICES = COLUMNS / SLICE;
 // The forward's summary reads neither q nor P.
 constexpr bool QUERIES = COLUMNS == VALUE_DIM;
 
-struct Segments { int per_sequence, chunks; };
+struct Segments {
+    int per_sequence, chunks;
+};
 
 // GDN's right operands are q and k themselves.
 struct PlainKeys {
@@ -33,7 +36,9 @@ struct DecayedKeys {
     const auto& k_out() const { return parts[1]; }
     const auto& q_in() const { return parts[1 + QUERIES]; }
 
-    void fetch(const Chunk&, RowSource, RowSource, int, const Decayed* record, LoadBarrier& barrier) { fetch_record(parts, record, barrier); }
+    void fetch(const Chunk&, RowSource, RowSource, int, const Decayed* record, LoadBarrier& barrier) {
+        fetch_record(parts, record, barrier);
+    }
 };
 
 struct Stage {
@@ -52,7 +57,9 @@ struct Strip {
     int segment, head, slice;
 
     explicit Strip(const Sizes& sizes)
-        : segment(blockIdx.x / SLICES / sizes.value_heads), head(blockIdx.x / SLICES % sizes.value_heads), slice(blockIdx.x % SLICES) {}
+        : segment(blockIdx.x / SLICES / sizes.value_heads),
+          head(blockIdx.x / SLICES % sizes.value_heads),
+          slice(blockIdx.x % SLICES) {}
     // Its tile of the state's columns, and whether those are a value's.
     int tile() const { return slice * (SLICE / TILE) + warp(); }
     bool has_values() const { return COLUMNS == VALUE_DIM || slice < VALUE_DIM / SLICE; }
@@ -64,7 +71,8 @@ struct Strip {
 
     // Writes the transposed tile of one block of tokens to O or dV.
     void store(Matrix<bf16> tensor, const Chunk& chunk, int block, const Tile& values) const {
-        store_rows(chunk.of(tensor, head * VALUE_DIM + tile() * TILE, block * TILE), transposed(values), chunk.valid - block * TILE);
+        store_rows(chunk.of(tensor, head * VALUE_DIM + tile() * TILE, block * TILE), transposed(values),
+                   chunk.valid - block * TILE);
     }
 };
 
@@ -75,8 +83,9 @@ struct Running {
     // From `states`, or if that is null, from [0 | I].
     Running(const Sizes& sizes, const Strip& strip, const float* states) {
         UNROLL for (int c = 0; c < KEY_TILES; c++) {
-            tiles[c] = !SUMMARY && states ? load_rows(strip.in(states, sizes, VALUE_TILES, strip.tile()).from(0, c * TILE), TILE)
-                                          : identity_tile(!strip.has_values() && strip.tile() == VALUE_TILES + c);
+            tiles[c] = !SUMMARY && states
+                           ? load_rows(strip.in(states, sizes, VALUE_TILES, strip.tile()).from(0, c * TILE), TILE)
+                           : identity_tile(!strip.has_values() && strip.tile() == VALUE_TILES + c);
         }
     }
 
@@ -94,20 +103,24 @@ struct Running {
 
 // Calls `compute(stage, chunk)` for each chunk of the strip's segment, once its inputs are in shared memory.
 template <bool REVERSE, class Compute>
-void for_each_chunk(const Sizes& sizes, const Segments& segments, const Strip& strip, RowSource q, RowSource k, RowSource values,
-                    const Prepared* prepared, const Decayed* decayed, Compute compute) {
+void for_each_chunk(const Sizes& sizes, const Segments& segments, const Strip& strip, RowSource q, RowSource k,
+                    RowSource values, const Prepared* prepared, const Decayed* decayed, Compute compute) {
     Shared& s = block_memory<Shared>();
-    const int key_head = strip.head / (sizes.value_heads / sizes.key_heads), sequence = strip.segment / segments.per_sequence, own = uniform_warp();
-    const int first = strip.segment % segments.per_sequence * segments.chunks, count = lesser(segments.chunks, sizes.chunks - first);
+    const int key_head = strip.head / (sizes.value_heads / sizes.key_heads),
+              sequence = strip.segment / segments.per_sequence, own = uniform_warp();
+    const int first = strip.segment % segments.per_sequence * segments.chunks,
+              count = lesser(segments.chunks, sizes.chunks - first);
     const auto chunk_at = [&](int step) { return Chunk(sizes, sequence, first + (REVERSE ? count - 1 - step : step)); };
     const auto fetch = [&](u32 step) {
         if (step >= count || !starts_copies(own)) return;
         const Chunk chunk = chunk_at(step);
         Stage& stage = s.stages[step % STAGES];
         LoadBarrier& barrier = s.load_barriers[step % STAGES];
-        barrier.arrive_expect_tx(sizeof(stage.keys) + sizeof(stage.mixing) + (strip.has_values() ? sizeof(stage.values) : 0));
+        barrier.arrive_expect_tx(sizeof(stage.keys) + sizeof(stage.mixing) +
+                                 (strip.has_values() ? sizeof(stage.values) : 0));
         stage.keys.fetch(chunk, q, k, key_head, decayed + (PER_CHANNEL ? chunk.record(sizes, strip.head) : 0), barrier);
-        if (strip.has_values()) stage.values.fetch(chunk, values, strip.head * (VALUE_DIM / SLICE) + strip.slice, barrier);
+        if (strip.has_values())
+            stage.values.fetch(chunk, values, strip.head * (VALUE_DIM / SLICE) + strip.slice, barrier);
         fetch_record(stage.mixing, prepared + chunk.record(sizes, strip.head), barrier);
     };
 

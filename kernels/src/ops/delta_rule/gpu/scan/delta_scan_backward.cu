@@ -1,4 +1,5 @@
-// dU = Pᵀ dO + (K∘Λ) dS      dV = Aᵀ dU      dS ← γ dS + (Q∘Γ)ᵀ dO - (K∘Γ)ᵀ dV.      Keeps the dS that leaves each chunk.
+// dU = Pᵀ dO + (K∘Λ) dS      dV = Aᵀ dU      dS ← γ dS + (Q∘Γ)ᵀ dO - (K∘Γ)ᵀ dV.      Keeps the dS that leaves each
+// chunk.
 // Contract: see delta_scan.cuh. dS starts from `given`, which may be null. With SUMMARY it starts from zero, `given`
 //           holds the forward's [B | M], and [Z | Mᵀ] goes to `summaries`.
 #include "delta_scan.cuh"
@@ -14,39 +15,46 @@ void transpose_kept(const Sizes& sizes, const Strip& strip, const float* forward
 }
 
 KERNEL(THREADS, RESIDENT)
-delta_scan_backward(Sizes sizes, Segments segments, ROWS_PARAMETER q, ROWS_PARAMETER k, ROWS_PARAMETER d_o, const Prepared* prepared,
-                    const Decayed* decayed, const float* given, float* summaries, Matrix<bf16> dv, State* dstates) {
+delta_scan_backward(Sizes sizes, Segments segments, ROWS_PARAMETER q, ROWS_PARAMETER k, ROWS_PARAMETER d_o,
+                    const Prepared* prepared, const Decayed* decayed, const float* given, float* summaries,
+                    Matrix<bf16> dv, State* dstates) {
     const Strip strip(sizes);
     Running dstate(sizes, strip, given);
-    for_each_chunk<true>(sizes, segments, strip, q, k, d_o, prepared, decayed, [&](const Stage& stage, const Chunk& chunk) {
-        const Mixing& mixing = stage.mixing;
-        const Scales& scales = mixing.scales;
-        const auto& keys = stage.keys;
-        constexpr bool SOLVES = DELTA || !SUMMARY;
+    for_each_chunk<true>(
+        sizes, segments, strip, q, k, d_o, prepared, decayed, [&](const Stage& stage, const Chunk& chunk) {
+            const Mixing& mixing = stage.mixing;
+            const Scales& scales = mixing.scales;
+            const auto& keys = stage.keys;
+            constexpr bool SOLVES = DELTA || !SUMMARY;
 
-        Accumulator dwritten[BLOCKS], unused[BLOCKS];
-        const auto keep = [&](int c, const Tile& tile) { if (!SUMMARY) dstates[chunk.record(sizes, strip.head)].tiles[strip.tile()][c] = tile; };
-        read_state<SOLVES, false>(dstate.tiles, dwritten, keys.k_out(), unused, keys.k_out(), keep, [&] { dstate.carry_over(scales); });
+            Accumulator dwritten[BLOCKS], unused[BLOCKS];
+            const auto keep = [&](int c, const Tile& tile) {
+                if (!SUMMARY) dstates[chunk.record(sizes, strip.head)].tiles[strip.tile()][c] = tile;
+            };
+            read_state<SOLVES, false>(dstate.tiles, dwritten, keys.k_out(), unused, keys.k_out(), keep,
+                                      [&] { dstate.carry_over(scales); });
 
-        Tile dout[BLOCKS], du[BLOCKS], dvalues[BLOCKS], by_q[BLOCKS], by_k[BLOCKS];
-        UNROLL for (int j = BLOCKS - 1; j >= 0; j--) {
-            dout[j] = stage.values.get_transposed(j, warp());
-            by_q[j] = rounded(times_columns(widened(dout[j]), scales.q_in + j * TILE));
-            if (!SOLVES) continue;
-            dwritten[j] = times_columns(dwritten[j], scales.k_out + j * TILE);
-            UNROLL for (int i = j; i < BLOCKS; i++) mma(dwritten[j], dout[i], right_transposed(mixing.p(i, j)));
-            du[j] = rounded(dwritten[j]);
-            Accumulator dvalue = {};
-            UNROLL for (int part = SPLIT; part >= 0; part--) {
-                UNROLL for (int i = j; i < (DELTA ? BLOCKS : j + 1); i++) mma(dvalue, du[i], right(mixing.a_transposed[part](i, j)));
+            Tile dout[BLOCKS], du[BLOCKS], dvalues[BLOCKS], by_q[BLOCKS], by_k[BLOCKS];
+            UNROLL for (int j = BLOCKS - 1; j >= 0; j--) {
+                dout[j] = stage.values.get_transposed(j, warp());
+                by_q[j] = rounded(times_columns(widened(dout[j]), scales.q_in + j * TILE));
+                if (!SOLVES) continue;
+                dwritten[j] = times_columns(dwritten[j], scales.k_out + j * TILE);
+                UNROLL for (int i = j; i < BLOCKS; i++) mma(dwritten[j], dout[i], right_transposed(mixing.p(i, j)));
+                du[j] = rounded(dwritten[j]);
+                Accumulator dvalue = {};
+                UNROLL for (int part = SPLIT; part >= 0; part--) {
+                    UNROLL for (int i = j; i < (DELTA ? BLOCKS : j + 1); i++)
+                        mma(dvalue, du[i], right(mixing.a_transposed[part](i, j)));
+                }
+                dvalues[j] = rounded(dvalue);
+                by_k[j] =
+                    rounded(generate([&](int e, int, int col) { return -dvalue[e] * scales.k_in[j * TILE + col]; }));
             }
-            dvalues[j] = rounded(dvalue);
-            by_k[j] = rounded(generate([&](int e, int, int col) { return -dvalue[e] * scales.k_in[j * TILE + col]; }));
-        }
 
-        add_to_state<DELTA>(dstate.tiles, by_q, keys.q_in(), by_k, keys.k_in(), [&] {
-            if (!SUMMARY) UNROLL for (int j = 0; j < BLOCKS; j++) strip.store(dv, chunk, j, dvalues[j]);
+            add_to_state<DELTA>(dstate.tiles, by_q, keys.q_in(), by_k, keys.k_in(), [&] {
+                if (!SUMMARY) UNROLL for (int j = 0; j < BLOCKS; j++) strip.store(dv, chunk, j, dvalues[j]);
+            });
         });
-    });
     if (SUMMARY) dstate.store(sizes, strip, summaries), transpose_kept(sizes, strip, given, summaries);
 }

@@ -9,14 +9,19 @@ using StateTiles = Accumulator[KEY_TILES];
 
 u64 by_channels(const TokenRows<KEY_DIM>& keys, int c) { return keys.descriptor(0, c * TILE); }
 u64 by_tokens(const TokenRows<KEY_DIM>& keys, int block) { return keys.descriptor(block * TILE, 0); }
-u64 by_channels(const KeyTiles& keys, int c) { return unswizzled_descriptor(&keys, 2 * c * keys.ACROSS, keys.ACROSS, keys.DOWN); }
-u64 by_tokens(const KeyTiles& keys, int block) { return unswizzled_descriptor(&keys, 2 * block * keys.DOWN, keys.DOWN, keys.ACROSS); }
+u64 by_channels(const KeyTiles& keys, int c) {
+    return unswizzled_descriptor(&keys, 2 * c * keys.ACROSS, keys.ACROSS, keys.DOWN);
+}
+u64 by_tokens(const KeyTiles& keys, int block) {
+    return unswizzled_descriptor(&keys, 2 * block * keys.DOWN, keys.DOWN, keys.ACROSS);
+}
 
 #endif
 
 // a = Sᵀ Aᵀ if FIRST, and b = Sᵀ Bᵀ if SECOND. Calls `keep(c, tile)` with each rounded tile of Sᵀ.
 template <bool FIRST, bool SECOND, class Keys, class Keep, class Work>
-void read_state(const StateTiles& state, Accumulator (&a)[BLOCKS], const Keys& a_keys, Accumulator (&b)[BLOCKS], const Keys& b_keys, Keep keep, Work meanwhile) {
+void read_state(const StateTiles& state, Accumulator (&a)[BLOCKS], const Keys& a_keys, Accumulator (&b)[BLOCKS],
+                const Keys& b_keys, Keep keep, Work meanwhile) {
 #if HOPPER
     Tile tiles[KEY_TILES];
     UNROLL for (int c = 0; c < KEY_TILES; c++) tiles[c] = rounded(state[c]);
@@ -48,8 +53,9 @@ void read_state(const StateTiles& state, Accumulator (&a)[BLOCKS], const Keys& a
 }
 
 // Sᵀ += a A, and if SECOND b B too.
-template <bool SECOND, class Keys, class Work>
-void add_to_state(StateTiles& state, Tile (&a)[BLOCKS], const Keys& a_keys, Tile (&b)[BLOCKS], const Keys& b_keys, Work meanwhile) {
+template <bool SECOND, class Keys, class Work> void add_to_state(StateTiles& state, Tile (&a)[BLOCKS],
+                                                                 const Keys& a_keys, Tile (&b)[BLOCKS],
+                                                                 const Keys& b_keys, Work meanwhile) {
 #if HOPPER
     if (SECOND) fence_operand(b);
     fence_operand(state), fence_operand(a), wgmma_fence();
@@ -63,9 +69,11 @@ void add_to_state(StateTiles& state, Tile (&a)[BLOCKS], const Keys& a_keys, Tile
     if (SECOND) fence_operand(b);
 #else
     meanwhile();
-    UNROLL for (int i = 0; i < BLOCKS; i++) UNROLL for (int c = 0; c < KEY_TILES; c++) {
-        mma(state[c], a[i], right_transposed(a_keys, i, c));
-        if (SECOND) mma(state[c], b[i], right_transposed(b_keys, i, c));
+    UNROLL for (int i = 0; i < BLOCKS; i++) {
+        UNROLL for (int c = 0; c < KEY_TILES; c++) {
+            mma(state[c], a[i], right_transposed(a_keys, i, c));
+            if (SECOND) mma(state[c], b[i], right_transposed(b_keys, i, c));
+        }
     }
 #endif
 }
