@@ -11,19 +11,19 @@ void load_scales(u32 (&eight)[8], const Scale* scales, i64 place, i64 cols) {
     const i64 row = place / cols, col = place - row * cols;
     UNROLL for (int i = 0; i < 8; i++) {
         eight[i] = WHOLE ? scale_for(scales[0])
-                         : u32(scales[TRANS_B ? row * blocks_in(cols) + col / BLOCK : row / BLOCK * cols + col + i]);
+                         : u32(scales[BY_ROWS ? row * blocks_in(cols) + col / BLOCK : row / BLOCK * cols + col + i]);
     }
 }
 
 // Tiling: a thread for each of the scales from `from` up to `to`.
 KERNEL(DEFAULT_THREADS) measure_blocks(const bf16* values, i64 first, i64 end, i64 cols, u8* scales, i64 from, i64 to) {
-    const i64 index = from + thread_index(), per_line = TRANS_B ? blocks_in(cols) : cols;
+    const i64 index = from + thread_index(), per_line = BY_ROWS ? blocks_in(cols) : cols;
     if (index >= to) return;
-    const i64 row = index / per_line * (TRANS_B ? 1 : BLOCK), col = index % per_line * (TRANS_B ? BLOCK : 1);
+    const i64 row = index / per_line * (BY_ROWS ? 1 : BLOCK), col = index % per_line * (BY_ROWS ? BLOCK : 1);
     float amax = 0;
     UNROLL_BY(8) for (int i = 0; i < BLOCK; i++) {
-        const i64 place = row * cols + col + (TRANS_B ? i : i * cols);
-        if (place >= first && place < end && (!TRANS_B || col + i < cols))
+        const i64 place = row * cols + col + (BY_ROWS ? i : i * cols);
+        if (place >= first && place < end && (!BY_ROWS || col + i < cols))
             amax = fmaxf(amax, magnitude(to_float(values[place - first])));
     }
     scales[index] = scale_for(amax);

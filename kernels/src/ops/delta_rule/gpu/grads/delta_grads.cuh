@@ -90,7 +90,7 @@ struct Normed {
 
     void store(const Shared& s, const Own& own, const Pass& pass, Matrix<bf16> out) const {
         const int first = own.block * TILE;
-        const Sums along = generate([&](int, int row, int) {
+        const Accumulator along = generate([&](int, int row, int) {
             return s.token_total(set, first + row) * norms[first + row] * norms[first + row];
         });
         out = pass.chunk.of(out, pass.key_head * KEY_DIM + own.tile(0) * TILE, first);
