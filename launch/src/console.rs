@@ -2,8 +2,9 @@
 
 use std::fmt::{self, Display};
 use std::io::{self, Write};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle, WeakProgressBar};
 use primus_rt_collectives::Failure;
 use serde::Serialize;
 use tracing::{Event, Level, Subscriber};
@@ -15,12 +16,16 @@ use crate::cli::Format;
 
 /// Standard error, on which log lines pass above any progress bar.
 #[derive(Clone, Default)]
-pub(crate) struct Console(MultiProgress);
+pub(crate) struct Console {
+    /// The one bar that may be showing. indicatif's `MultiProgress` would panic once the terminal has hung up.
+    bar: Arc<Mutex<WeakProgressBar>>,
+}
 
 impl Console {
     /// Sends `tracing`'s events here. Ranks other than 0 keep to warnings and errors.
     pub fn install(rank: usize) -> Self {
-        let (console, level) = (Self::default(), if rank == 0 { Level::INFO } else { Level::WARN });
+        let console = Self::default();
+        let level = if rank == 0 { Level::INFO } else { Level::WARN };
         let writer = console.clone();
         let log = tracing_subscriber::fmt().with_max_level(level).event_format(Plain);
         // A program that embeds the command line may have a subscriber of its own.
@@ -32,13 +37,20 @@ impl Console {
     pub fn bar(&self, length: u64) -> Option<ProgressBar> {
         let style = ProgressStyle::with_template("{bar:10} {wide_msg}").ok()?;
         let bar = ProgressBar::new(length).with_style(style).with_finish(ProgressFinish::AndClear);
-        (!self.0.is_hidden()).then(|| self.0.add(bar))
+        *self.current_bar() = bar.downgrade();
+        (!bar.is_hidden()).then_some(bar)
+    }
+
+    fn current_bar(&self) -> MutexGuard<'_, WeakProgressBar> {
+        self.bar.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 impl Write for Console {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        let _ = self.0.suspend(|| io::stderr().write_all(line));
+        let write = || io::stderr().write_all(line);
+        let bar = self.current_bar().upgrade();
+        let _ = bar.map_or_else(write, |bar| bar.suspend(write));
         Ok(line.len())
     }
 

@@ -6,25 +6,32 @@ use std::time::{Duration, Instant};
 use std::{io, mem, ptr, thread};
 
 use primus_rt_collectives::Launcher;
-use signal_hook::consts::{SIGINT, SIGTERM, SIGUSR1};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGXCPU};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::{emulate_default_handler, signal_name};
 use tracing::info;
 
-const STOPS: [libc::c_int; 3] = [SIGUSR1, SIGTERM, SIGINT];
 /// Wrappers such as `timeout` send one Ctrl-C twice, to the process and to its group.
 const ECHO: Duration = Duration::from_millis(100);
 
-/// Returns the flag that those signals set from now on. A second Ctrl-C ends the process at once.
+/// The signals that ask a command to stop in good order. SIGHUP is not one under `nohup`, which has it ignored.
+pub(crate) fn stop_signals() -> Vec<libc::c_int> {
+    let hangup = (!is_ignored(SIGHUP)).then_some(SIGHUP);
+    [SIGUSR1, SIGTERM, SIGINT, SIGXCPU].into_iter().chain(hangup).collect()
+}
+
+/// Returns the flag that the [`stop_signals`] set from now on. A second Ctrl-C ends the process at once.
 ///
 /// The signals stay blocked in this thread, and so in the threads and processes that it starts. No library's system
 /// call is interrupted, and a child that is signalled before it comes here gets the signal when it does.
 pub(crate) fn catch_stops(launcher: Option<Launcher>) -> io::Result<Arc<AtomicBool>> {
-    let (mut signals, stop) = (Signals::new(STOPS)?, Arc::new(AtomicBool::new(false)));
-    mask(libc::SIG_BLOCK);
+    let stops = stop_signals();
+    let mut signals = Signals::new(&stops)?;
+    let stop = Arc::new(AtomicBool::new(false));
+    mask(libc::SIG_BLOCK, &stops);
     let flag = stop.clone();
     let listen = move || {
-        mask(libc::SIG_UNBLOCK);
+        mask(libc::SIG_UNBLOCK, &stops);
         let mut first_interrupt = None;
         for signal in &mut signals {
             if signal == SIGINT && first_interrupt.get_or_insert_with(Instant::now).elapsed() > ECHO {
@@ -56,12 +63,21 @@ pub(crate) fn outlive_oversized_writes() {
     unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
 }
 
-fn mask(how: libc::c_int) {
+fn is_ignored(signal: libc::c_int) -> bool {
+    // SAFETY: without a new action the call only fills in the old one, for which a zeroed struct is a valid place.
+    unsafe {
+        let mut action: libc::sigaction = mem::zeroed();
+        libc::sigaction(signal, ptr::null(), &mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+/// Blocks or unblocks `signals` in the calling thread.
+fn mask(how: libc::c_int, signals: &[libc::c_int]) {
     // SAFETY: a zeroed set is a valid place to make an empty one, and the signals and `how` are valid.
     unsafe {
         let mut set = mem::zeroed();
         libc::sigemptyset(&mut set);
-        for signal in STOPS {
+        for &signal in signals {
             libc::sigaddset(&mut set, signal);
         }
         libc::pthread_sigmask(how, &set, ptr::null_mut());

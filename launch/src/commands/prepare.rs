@@ -14,6 +14,7 @@ use tracing::info;
 use crate::cli::PrepareArgs;
 use crate::console::Console;
 use crate::failure::{Classified, Result};
+use crate::signals::stop_signals;
 
 /// How often a log file gets a line.
 const LINE_EVERY: Duration = Duration::from_secs(10);
@@ -23,10 +24,12 @@ pub(crate) fn run(args: PrepareArgs, console: &Console) -> Result<()> {
     let special = |token: Option<String>| token.as_deref().map_or(Special::Default, Special::from);
     (options.bos, options.eos, options.field) = (special(args.bos), special(args.eos), args.field);
 
-    // The first signal lets the unfinished files be removed. A second one does not wait.
+    // The first signal lets the unfinished files be removed. A second Ctrl-C or SIGTERM does not wait.
     let interrupted = Arc::new(AtomicBool::new(false));
     for signal in [SIGINT, SIGTERM] {
         signal_hook::flag::register_conditional_default(signal, interrupted.clone())?;
+    }
+    for signal in stop_signals() {
         signal_hook::flag::register(signal, interrupted.clone())?;
     }
 
