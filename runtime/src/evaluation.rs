@@ -40,6 +40,8 @@ pub(crate) fn first_batch(session: &Session) -> Result<Option<Batch>> {
 }
 
 /// `None` if any rank `must_stop` before the end.
+///
+/// Any error in reading the data is the same refusal on every rank, after which a training job can still save.
 pub(crate) fn measure(
     session: &Session,
     trainer: &mut Trainer,
@@ -48,12 +50,12 @@ pub(crate) fn measure(
 ) -> Result<Option<Evaluation>> {
     let (world, most) = (session.world(), session.config.eval.batches);
     let (mut loss_sum, mut targets) = (0.0, 0);
-    let batches = session.inputs.data.valid_batches(session.rows())?;
+    let batches = world.agree_on_input(session.inputs.data.valid_batches(session.rows()).map_err(Error::refused))?;
     for batch in batches.take(if most == 0 { usize::MAX } else { most as usize }) {
         if world.all_gather_values(&must_stop())?.contains(&true) {
             return Ok(None);
         }
-        let batch = world.agree_on_input(batch.map_err(Error::from))?;
+        let batch = world.agree_on_input(batch.map_err(Error::refused))?;
         loss_sum += trainer.loss_sum(&batch)?;
         targets += if session.counts_targets() { batch.counted_targets() as u64 } else { 0 };
     }

@@ -14,8 +14,9 @@ use crate::{Error, Result};
 
 const _: () = assert!(cfg!(target_endian = "little"), "floats are stored as they lie in memory");
 
-/// With too many dirty pages the kernel slows every writer down, that of the metrics too.
-const MOST_UNSYNCED_BYTES: usize = 1 << 30;
+/// With too many dirty pages the kernel slows every writer down, that of the metrics too. And a long sync shows
+/// no progress, so it could pass for a hang.
+const MOST_UNSYNCED_BYTES: usize = 64 << 20;
 
 pub(crate) fn stored_bytes(dtype: Dtype, shape: &[usize]) -> usize {
     shape.iter().product::<usize>() * dtype.bitsize() / 8
@@ -42,7 +43,9 @@ impl TensorFile {
         (key, value): (&str, &str),
         tensors: impl Iterator<Item = (String, Dtype, Vec<usize>)>,
     ) -> Result<Self> {
-        let (mut infos, mut unwritten, mut end) = (Vec::new(), HashMap::new(), 0);
+        let mut infos = Vec::new();
+        let mut unwritten = HashMap::new();
+        let mut end = 0;
         for (name, dtype, shape) in tensors {
             let start = end;
             end += stored_bytes(dtype, &shape);

@@ -26,6 +26,14 @@ impl Weights {
         })
     }
 
+    /// The checkpoint that the weights are read from, if they come from one.
+    pub fn checkpoint(&self) -> Option<&Checkpoint> {
+        match self {
+            Self::Borrowed(checkpoint) | Self::Continued(checkpoint) | Self::Resumed(checkpoint) => Some(checkpoint),
+            Self::Random { .. } | Self::Pretrained(_) => None,
+        }
+    }
+
     /// Sets the weights and, where training resumes, the optimizer's state.
     pub fn load(&self, shards: &mut ShardedParams, purpose: Purpose) -> Result<()> {
         if let Self::Resumed(checkpoint) | Self::Continued(checkpoint) = self {

@@ -45,7 +45,17 @@ fn a_branch_may_have_a_longer_context_other_data_and_another_seed() {
         .train(Alone, &[from_the_end, "train.steps=8", "data.seq_len=50", "data.train=long.txt", "train.seed=1"]);
     branch.succeeds().says(&["data.seq_len changed from 20 to 50", "starts at its beginning", "train.seed changed"]);
     assert_eq!(scratch.series(RUN, "tokens"), [720.0 + 300.0, 720.0 + 600.0]);
-    assert_eq!(scratch.series(RUN, "lr"), [0.001; 2]);
+    let cosine_at_7_of_8 = 0.001 + 0.009 * (1.0 + (std::f64::consts::PI * 7.0 / 8.0).cos()) / 2.0;
+    assert_close("lr", &scratch.series(RUN, "lr"), &[cosine_at_7_of_8, 0.001], 1e-15);
+}
+
+#[test]
+fn a_shorter_wsd_branch_cools_down_by_its_own_end() {
+    let scratch = Scratch::with_tiny_run();
+    let wsd = "optimizer={ lr = 0.01, min_lr = 0, schedule = 'wsd', cooldown_steps = 2 }";
+    scratch.train(Alone, &[wsd, "train.steps=40", "output.dir=parent", "--stop-after", "2"]).succeeds();
+    scratch.train(Alone, &[wsd, "train.steps=5", FROM_STEP_2]).succeeds();
+    assert_eq!(scratch.series(RUN, "lr"), [0.01, 0.005, 0.0]);
 }
 
 #[test]

@@ -180,9 +180,64 @@ fn a_finished_run_says_so_and_continues_only_with_more_steps() {
     assert!(scratch.snapshot("runs") == before);
     let longer = scratch.train(Alone, &["train.steps=8", "output.dump=runs/first.safetensors"]);
     longer.succeeds().says(&["train.steps changed from 6 to 8"]);
-    // The schedule still ends at step 6.
-    assert_eq!(scratch.series(RUN, "lr")[5..], [0.001; 3]);
+    scratch.train(Alone, &["train.steps=8", "output.dir=unbroken"]).succeeds();
+    assert_eq!(scratch.series(RUN, "lr")[6..], scratch.series("unbroken", "lr")[6..]);
     assert!(scratch.snapshot("runs/first.safetensors") == dump);
+}
+
+#[test]
+fn a_schedule_with_its_own_length_keeps_it_when_the_run_is_extended() {
+    let scratch = Scratch::with_tiny_run();
+    for steps in ["train.steps=2", "train.steps=4"] {
+        scratch.train(Alone, &[steps, "optimizer.decay_steps=2"]).succeeds();
+    }
+    assert_eq!(scratch.series(RUN, "lr")[1..], [0.001; 3]);
+}
+
+#[test]
+fn a_finished_run_is_not_the_result_of_another_config() {
+    let scratch = Scratch::with_tiny_run();
+    scratch.train(Alone, &["train.steps=2"]).succeeds();
+    let before = scratch.snapshot("runs");
+    let deciding = [
+        "optimizer.lr=0.02",
+        "optimizer.betas=[0.8, 0.9]",
+        "train.steps=1",
+        "train.global_batch=4",
+        "train.precision=bf16",
+        "model.init_std=0.01",
+        "data.seq_len=10",
+        "data.packed=true",
+        "data.train=[{ path = 'text.jsonl', weight = 1 }, { path = 'mock', weight = 1 }]",
+    ];
+    for setting in deciding {
+        let key = setting.split('=').next().unwrap();
+        let words = [&format!("{key} = "), "already reached step 2", "another output.dir", "--fresh"];
+        scratch.train(Ranks(2), &["train.steps=2", setting]).refuses(&words);
+    }
+    fs::copy(scratch.path("text.jsonl"), scratch.path("moved.jsonl")).unwrap();
+    let neutral = ["data.train=moved.jsonl", "parallel.zero=3", "train.micro_batch=1", "checkpoint.keep=9"];
+    scratch.train(Ranks(2), &[&["train.steps=2"], &neutral[..]].concat()).succeeds().says(&["already finished"]);
+    assert!(scratch.snapshot("runs") == before);
+}
+
+#[test]
+fn a_stopped_run_can_be_ended_at_its_step_but_not_before_it() {
+    let scratch = Scratch::with_tiny_run();
+    scratch.train(Alone, &["--stop-after", "3"]).succeeds();
+    scratch.train(Alone, &["train.steps=2"]).refuses(&["train.steps = 2", "reached step 3"]);
+    scratch.train(Alone, &["train.steps=3", "optimizer.lr=0.02"]).refuses(&["optimizer.lr = 0.02, not 0.01"]);
+    scratch.train(Alone, &["train.steps=3"]).succeeds().says(&["finished at step 3"]);
+    scratch.train(Alone, &["train.steps=3"]).succeeds().says(&["already finished"]);
+}
+
+#[test]
+fn milestones_outlast_a_resume_without_keep_every() {
+    let scratch = Scratch::with_tiny_run();
+    scratch.train(Alone, &["checkpoint={ keep = 1, keep_every = 2 }", "--stop-after", "5"]).succeeds();
+    assert_eq!(checkpoints(&scratch), ["step-000002", "step-000004", "step-000005"]);
+    scratch.train(Ranks(2), &["checkpoint={ keep = 1, every = 1 }", "train.steps=7"]).succeeds();
+    assert_eq!(checkpoints(&scratch), ["step-000002", "step-000004", "step-000007"]);
 }
 
 #[test]

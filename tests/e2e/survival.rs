@@ -2,7 +2,8 @@
 
 use std::fs;
 use std::io::{self, BufRead, BufReader, Lines, PipeReader, Write};
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command};
 use std::thread::sleep;
@@ -11,9 +12,10 @@ use std::time::{Duration, Instant};
 use safetensors::SafeTensors;
 use serde_json::json;
 
+use crate::running::{ENDLESS, Running};
 use crate::runs::{checkpoints, results, shards, status};
 use crate::support::Launch::{self, Alone, Ranks};
-use crate::support::{Finished, RUN, Scratch, with_config};
+use crate::support::{Finished, RUN, Scratch, finish, with_config};
 
 /// A job whose log is read as it comes. Dropping it kills it.
 struct Piped {
@@ -204,11 +206,104 @@ fn the_status_says_failed_even_where_no_new_file_can_be_made() {
 }
 
 #[test]
-fn a_job_whose_lock_was_taken_over_commits_nothing() {
+fn a_save_that_hangs_ends_the_job_and_names_its_rank_and_file() {
+    let cases = [
+        (Ranks(2), "checkpoint.background=true", "rank 1", "shard-00001.safetensors"),
+        (Ranks(2), "checkpoint.background=false", "rank 0", "manifest.json.partial"),
+        (Alone, "checkpoint.background=true", "rank 0", "shard-00000.safetensors"),
+    ];
+    for (launch, background, rank, file) in cases {
+        let scratch = Scratch::with_tiny_run();
+        let run = [&SAVES_AT_2_AND_4[..], &[background]].concat();
+        let hang = || {
+            let pipe = second_shard(&scratch).with_file_name(file);
+            assert!(Command::new("mkfifo").arg(pipe).status().unwrap().success());
+        };
+        let ended = Piped::start_and(&scratch, launch, &[&run[..], &["parallel.timeout_s=3"]].concat(), hang).end();
+        ended.exits(1).reports_once("step 4 was not saved").says(&[&format!("{rank} has made no progress"), file]);
+        assert_eq!(status(&scratch)["state"], "failed");
+        assert_eq!(checkpoints(&scratch), ["step-000002"]);
+        scratch.train(launch, &run).succeeds().says(&["step-000002", "finished at step 6"]);
+    }
+}
+
+#[test]
+fn a_lock_that_was_removed_is_taken_again() {
     let scratch = Scratch::with_tiny_run();
-    let take_over = || fs::remove_file(scratch.path("runs/run/.lock-1")).unwrap();
-    Piped::start_and(&scratch, Ranks(2), &SAVES_AT_2_AND_4, take_over).end().exits(1).says(&["lost its lock"]);
-    assert_eq!((newest_step(&scratch), status(&scratch)), (0, json!({ "state": "running", "step": 0 })));
+    let lock = scratch.path("runs/run/.lock-1");
+    let run = ["data.train=mock", "train.steps=100000000", "checkpoint.every=2"];
+    let mut job = Piped::start_and(&scratch, Ranks(2), &run, || fs::remove_file(&lock).unwrap());
+    assert!(job.read_to("saved step 2") && lock.exists(), "{}", job.log);
+    scratch.train(Alone, &run).refuses(&["another job"]);
+}
+
+#[test]
+fn a_job_whose_folder_was_taken_over_commits_nothing() {
+    // The other job still holds a lock, or has come and gone.
+    for is_still_there in [true, false] {
+        let scratch = Scratch::with_tiny_run();
+        let take_over = || {
+            if is_still_there {
+                scratch.write("runs/run/.lock-2", "another job's");
+            } else {
+                fs::rename(scratch.write("next.toml", "another job's"), scratch.path("runs/run/run.toml")).unwrap();
+            }
+            fs::remove_file(scratch.path("runs/run/.lock-1")).unwrap();
+        };
+        Piped::start_and(&scratch, Ranks(2), &SAVES_AT_2_AND_4, take_over).end().exits(1).says(&["lost its lock"]);
+        assert_eq!((newest_step(&scratch), status(&scratch)), (0, json!({ "state": "running", "step": 0 })));
+    }
+}
+
+/// Trains as a user whom permission bits bind, even if the tests run as root.
+fn train_unprivileged(scratch: &Scratch, args: &[&str]) -> Finished {
+    const CAP_DAC_OVERRIDE: libc::c_ulong = 1;
+    const CAP_DAC_READ_SEARCH: libc::c_ulong = 2;
+    let drop_privileges = || {
+        for capability in [CAP_DAC_OVERRIDE, CAP_DAC_READ_SEARCH] {
+            // SAFETY: the option takes one integer. It fails for an ordinary user, who has neither capability.
+            unsafe { libc::prctl(libc::PR_CAPBSET_DROP, capability) };
+        }
+        Ok(())
+    };
+    let mut command = scratch.command(Ranks(2), &with_config(&[], args));
+    // SAFETY: between fork and exec it only makes system calls.
+    finish(unsafe { command.pre_exec(drop_privileges) })
+}
+
+#[test]
+fn a_checkpoint_or_folder_without_permission_is_refused_at_the_start() {
+    let scratch = Scratch::with_tiny_run();
+    scratch.train(Ranks(2), &["checkpoint.every=2", "--stop-after", "4"]).succeeds();
+    let before = scratch.snapshot(RUN);
+    let cases = [
+        ("checkpoints/step-000004/shard-00001.safetensors", 0o000),
+        ("checkpoints/step-000004/manifest.json", 0o000),
+        ("checkpoints/step-000004", 0o000),
+        ("checkpoints", 0o555),
+        ("", 0o555),
+    ];
+    for (name, mode) in cases {
+        let path = scratch.path(RUN).join(name);
+        let permissions = path.metadata().unwrap().permissions();
+        fs::set_permissions(&path, fs::Permissions::from_mode(mode)).unwrap();
+        let refused = train_unprivileged(&scratch, &[]);
+        fs::set_permissions(&path, permissions).unwrap();
+        refused.refuses(&[name, "Permission denied"]);
+        assert!(scratch.snapshot(RUN) == before, "{name}");
+    }
+}
+
+#[test]
+fn exports_complete_while_the_run_prunes_at_every_step() {
+    let scratch = Scratch::with_tiny_run();
+    let run = with_config(&[], &[ENDLESS, "train.global_batch=1", "checkpoint={ every = 1, keep = 1 }"]);
+    let mut job = Running::start(&scratch, &mut scratch.command(Alone, &run));
+    job.wait_for("saved step 1 ");
+    for out in ["a", "b", "c", "d", "e"] {
+        let exported = scratch.run(&["export", RUN, "--out", out]);
+        assert!(!exported.succeeds().stderr.contains("warning"), "{}", exported.stderr);
+    }
 }
 
 #[test]

@@ -30,7 +30,6 @@ fn the_resolved_config_gives_the_same_run_from_anywhere() {
     for line in [
         "micro_batch = 6",
         "precision = \"f32\"",
-        "decay_steps = 6",
         "vocab_size = 257",
         "tokenizer = \"bytes\"",
         "bos = false",
@@ -41,6 +40,9 @@ fn the_resolved_config_gives_the_same_run_from_anywhere() {
     let elsewhere = Scratch::with_config(&resolved);
     elsewhere.train(Alone, &["output.dir=again"]).succeeds();
     assert_eq!(results(&elsewhere, "again"), results(&scratch, RUN));
+    // The schedule still follows `train.steps`.
+    elsewhere.train(Alone, &["output.dir=again", "train.steps=12"]).succeeds();
+    assert!(elsewhere.series("again", "lr")[6] > 0.004);
 }
 
 #[test]

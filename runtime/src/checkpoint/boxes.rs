@@ -5,7 +5,8 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::manifest::{Checksum, StoredFile};
+use super::file::Checksum;
+use super::manifest::StoredFile;
 
 /// A whole, unpadded tensor, seen as a matrix whose columns are its last axis.
 #[derive(Serialize, Deserialize)]

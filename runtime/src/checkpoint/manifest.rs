@@ -3,9 +3,6 @@
 //! Every later release must read what this one writes: never rename or remove a field, and give a new one a default.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::Read;
-use std::num::ParseIntError;
 use std::path::{Component, Path};
 
 use primus_rt_data::Cursor;
@@ -13,9 +10,9 @@ use primus_rt_data::hub::CHAT_TEMPLATES;
 use primus_rt_model::{ModelSpec, Region, State, Statistics};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
-use xxhash_rust::xxh3::xxh3_64;
 
 use super::boxes::StoredTensor;
+use super::file::{Checksum, OpenFile};
 use crate::error::OnFile;
 use crate::learning_rate::LearningRate;
 use crate::{Error, Result, files};
@@ -76,31 +73,6 @@ pub(super) struct StoredFile {
     pub checksum: Checksum,
 }
 
-/// XXH3 of 64 bits. It is stored in hexadecimal, since many readers of JSON round large numbers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(into = "String", try_from = "String")]
-pub(super) struct Checksum(pub u64);
-
-impl Checksum {
-    pub fn of(bytes: &[u8]) -> Self {
-        Self(xxh3_64(bytes))
-    }
-}
-
-impl From<Checksum> for String {
-    fn from(Checksum(hash): Checksum) -> Self {
-        format!("{hash:016x}")
-    }
-}
-
-impl TryFrom<String> for Checksum {
-    type Error = ParseIntError;
-
-    fn try_from(text: String) -> Result<Self, ParseIntError> {
-        u64::from_str_radix(&text, 16).map(Self)
-    }
-}
-
 pub(super) fn tensor_name(state: State, region: &Region) -> Result<String> {
     let kind = match state {
         State::Weights => "weights",
@@ -112,15 +84,16 @@ pub(super) fn tensor_name(state: State, region: &Region) -> Result<String> {
 }
 
 impl Manifest {
-    /// Reads the manifest in `folder`. Damage is a failure, and a format that this release cannot read is a refusal.
+    /// Reads the manifest in `folder`. Damage is a failure, and any other error, such as a newer format, a refusal.
     pub fn read(folder: &Path) -> Result<Self> {
         let path = &folder.join(FILE);
-        let file = File::open(path).reading(path)?;
-        if file.metadata().reading(path)?.len() > MAX_BYTES {
+        let file = OpenFile::at(path.clone())?;
+        let bytes = file.bytes()?;
+        if bytes > MAX_BYTES {
             return Err(too_large()).reading(path);
         }
-        let mut text = Vec::new();
-        file.take(MAX_BYTES).read_to_end(&mut text).reading(path)?;
+        let mut text = vec![0; bytes as usize];
+        file.read(0, &mut text)?;
         Self::parse(&text, path)
     }
 

@@ -1,18 +1,17 @@
 //! Checking a checkpoint, and reading any region of its tensors.
 
 use std::collections::{BTreeMap, HashSet};
-use std::fs::File;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use primus_rt_collectives::Group;
 use primus_rt_model::{Region, State};
-use xxhash_rust::xxh3::Xxh3Default;
 
 use super::SOURCE_CONFIG;
 use super::boxes::StoredBox;
-use super::manifest::{Checksum, FILE, Manifest, RunState, tensor_name};
+use super::file::OpenFile;
+use super::lock::ReadLock;
+use super::manifest::{FILE, Manifest, RunState, tensor_name};
 use crate::error::OnFile;
 use crate::together::Together;
 use crate::{Error, Result, files, host};
@@ -20,6 +19,8 @@ use crate::{Error, Result, files, host};
 pub(crate) struct Checkpoint {
     folder: PathBuf,
     manifest: Manifest,
+    /// Only rank 0 holds one, for all ranks.
+    lock: Option<ReadLock>,
 }
 
 impl Checkpoint {
@@ -28,8 +29,12 @@ impl Checkpoint {
     }
 
     /// Opens a checkpoint whose every byte matches its checksum. The ranks share the work of checking.
+    ///
+    /// No training job removes it until it is [released](Self::release) or dropped.
     pub fn open(folder: &Path, world: &Group) -> Result<Self> {
-        let opened = Self::open_unchecked(folder);
+        let lock = if world.is_lead() { ReadLock::take(folder) } else { None };
+        world.barrier()?;
+        let opened = Self::open_unchecked(folder).map(|checkpoint| Self { lock, ..checkpoint });
         // If any rank can read it, the fault is a host's, and going back to an earlier checkpoint would lose work.
         let is_sound = world.all_gather_values(&opened.is_ok())?.contains(&true);
         let of_the_host = |error| {
@@ -41,7 +46,12 @@ impl Checkpoint {
 
     /// Reads the manifest alone.
     pub fn open_unchecked(folder: &Path) -> Result<Self> {
-        Ok(Self { folder: folder.to_owned(), manifest: Manifest::read(folder)? })
+        Ok(Self { folder: folder.to_owned(), manifest: Manifest::read(folder)?, lock: None })
+    }
+
+    /// Lets training jobs remove it. Call this once every rank has read what it needs.
+    pub fn release(&self) {
+        self.lock.iter().for_each(ReadLock::release);
     }
 
     pub fn folder(&self) -> &Path {
@@ -64,9 +74,11 @@ impl Checkpoint {
             || Error::refused(format!("{} lacks {name} of shape {:?}", self.folder.display(), region.shape));
         let tensor = self.manifest.tensors.get(&name).filter(|tensor| tensor.shape == region.shape);
         let boxes = tensor.ok_or_else(incomplete)?.boxes_near(&region.rows);
-        let (mut values, mut filled) = (vec![0.0; region.elements()], 0);
+        let mut values = vec![0.0; region.elements()];
+        let mut filled = 0;
         for piece in boxes {
-            let (rows, columns) = (overlap(&piece.rows(), &region.rows), overlap(&piece.columns(), &region.columns));
+            let rows = overlap(&piece.rows(), &region.rows);
+            let columns = overlap(&piece.columns(), &region.columns);
             if rows.is_empty() || columns.is_empty() {
                 continue;
             }
@@ -82,7 +94,7 @@ impl Checkpoint {
     }
 
     /// Whether its folder holds nothing but what was saved.
-    pub fn is_alone(&self) -> bool {
+    pub fn is_as_saved(&self) -> bool {
         let saved: HashSet<&str> = self.manifest.files.iter().map(|file| file.name.as_str()).chain([FILE]).collect();
         files::names_in(&self.folder).is_ok_and(|names| names.iter().all(|name| saved.contains(name.as_str())))
     }
@@ -98,7 +110,8 @@ impl Checkpoint {
     /// Checks this rank's share of the bytes.
     fn verify(&self, rank: usize, ranks: usize) -> Result<()> {
         for (index, Share { has_header, boxes }) in self.share(rank, ranks) {
-            let (file, stored) = (OpenFile::at(self.path(index))?, &self.manifest.files[index]);
+            let file = OpenFile::at(self.path(index))?;
+            let stored = &self.manifest.files[index];
             let bytes = file.bytes()?;
             if bytes != stored.bytes {
                 return Err(format!("it has {bytes} bytes, not {}", stored.bytes)).reading(&file.path);
@@ -147,36 +160,6 @@ pub(super) struct Share<'a> {
     /// The bytes that the file's own checksum covers.
     pub has_header: bool,
     pub boxes: Vec<(&'a str, &'a StoredBox)>,
-}
-
-pub(super) struct OpenFile {
-    path: PathBuf,
-    file: File,
-}
-
-impl OpenFile {
-    pub fn at(path: PathBuf) -> Result<Self> {
-        Ok(Self { file: File::open(&path).reading(&path)?, path })
-    }
-
-    pub fn bytes(&self) -> Result<u64> {
-        Ok(self.file.metadata().reading(&self.path)?.len())
-    }
-
-    pub fn checksum(&self, offset: u64, bytes: u64) -> Result<Checksum> {
-        const CHUNK: usize = 1 << 20;
-        let (mut hasher, mut buffer) = (Xxh3Default::new(), vec![0; bytes.min(CHUNK as u64) as usize]);
-        for done in (0..bytes).step_by(CHUNK) {
-            let chunk = &mut buffer[..(bytes - done).min(CHUNK as u64) as usize];
-            self.read(offset + done, chunk)?;
-            hasher.update(chunk);
-        }
-        Ok(Checksum(hasher.digest()))
-    }
-
-    fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
-        self.file.read_exact_at(bytes, offset).reading(&self.path)
-    }
 }
 
 fn overlap(a: &Range<usize>, b: &Range<usize>) -> Range<usize> {

@@ -7,11 +7,11 @@ use std::path::{Path, PathBuf};
 use primus_rt_collectives::Group;
 
 use super::Checkpoint;
-use crate::config::Checkpoints;
 use crate::error::OnFile;
 use crate::together::Together;
 use crate::{Error, Event, Observer, Result, files};
 
+#[derive(Clone)]
 pub(crate) struct Store(PathBuf);
 
 impl Store {
@@ -32,9 +32,12 @@ impl Store {
 
     /// The newest checkpoint that is intact, or `None` if the run has never saved one.
     pub fn newest(&self, world: &Group, observer: &mut dyn Observer) -> Result<Option<Checkpoint>> {
+        let list = || world.on_lead(|| self.steps().map_err(Error::refused));
+        let mut steps = list()?;
         let mut damage = Vec::new();
-        for step in world.on_lead(|| self.steps().map_err(Error::refused))?.into_iter().rev() {
-            match Checkpoint::open(&self.folder(step), world) {
+        while let Some(step) = steps.pop() {
+            let folder = &self.folder(step);
+            match Checkpoint::open(folder, world) {
                 Ok(checkpoint) if checkpoint.run().step == step => {
                     for damage in damage {
                         observer.observe(Event::Warning(&format!("{damage}; using {} instead", name(step))));
@@ -42,6 +45,11 @@ impl Store {
                     return Ok(Some(checkpoint));
                 }
                 Ok(other) => damage.push(format!("checkpoint {} holds step {}", name(step), other.run().step)),
+                // A running job has removed it since the listing, so it has saved a newer one.
+                Err(_) if !list()?.contains(&step) => {
+                    steps = list()?;
+                    damage.clear();
+                }
                 Err(error) if error.is_refusal() => return Err(error),
                 Err(error) => damage.push(format!("checkpoint {} is damaged: {error}", name(step))),
             }
@@ -62,26 +70,6 @@ impl Store {
         }
         unfinished.retain(|&other| other > step);
         Ok(unfinished)
-    }
-
-    /// Removes the checkpoints before `newest`, which is complete, that `keep` and `keep_every` do not ask for.
-    pub fn prune(&self, newest: u64, &Checkpoints { keep, keep_every, .. }: &Checkpoints) -> Result<()> {
-        let is_permanent = |step: u64| keep_every > 0 && step.is_multiple_of(keep_every);
-        let older = self.steps()?.into_iter().rev().filter(|&step| step < newest);
-        let older = older.filter(|&step| is_permanent(step) || self.is_ours(step));
-        for step in older.skip(keep - 1).filter(|&step| !is_permanent(step)) {
-            // Renamed first, so that a crash leaves no half of a checkpoint under a checkpoint's name.
-            let (folder, partial) = (self.folder(step), files::partial(&self.folder(step)));
-            fs::rename(&folder, &partial).and_then(|()| fs::remove_dir_all(&partial)).writing(&folder)?;
-        }
-        Ok(())
-    }
-
-    /// Whether the folder is one that a save made, and nothing has been put in it since.
-    fn is_ours(&self, step: u64) -> bool {
-        let folder = self.folder(step);
-        let is_as_saved = |checkpoint: Checkpoint| checkpoint.run().step == step && checkpoint.is_alone();
-        !folder.is_symlink() && Checkpoint::open_unchecked(&folder).is_ok_and(is_as_saved)
     }
 
     fn steps_with(&self, suffix: &str) -> Result<Vec<u64>> {

@@ -2,6 +2,7 @@ mod retention;
 
 use std::fs;
 use std::path::Path;
+use std::time::Duration;
 
 use primus_rt_collectives::Mesh;
 use primus_rt_data::{Data, DataOptions, Source};
@@ -9,7 +10,8 @@ use primus_rt_model::{Model, Region, Sizes};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::manifest::{Checksum, FILE, FORMAT, Manifest};
+use super::file::Checksum;
+use super::manifest::{FILE, FORMAT, Manifest};
 use super::*;
 use crate::Result;
 use crate::learning_rate::{Decay, LearningRate};
@@ -61,18 +63,31 @@ fn cut(region: Region, pieces: usize) -> Vec<Region> {
     [cut(first, pieces / 2), cut(second, pieces.div_ceil(2))].concat()
 }
 
+const WATCHDOG: IoWatchdog = IoWatchdog { rank: 0, timeout: Duration::from_secs(600) };
+
+type Values = fn(State, &Region) -> Vec<f32>;
+
 /// Saves each rank's regions, with these values.
-fn save(folder: &Path, step: u64, ranks: &[Vec<Region>], values: fn(State, &Region) -> Vec<f32>) -> Result<()> {
-    let write = |(rank, regions): (usize, &Vec<Region>)| {
-        if regions.is_empty() {
-            return Ok(None);
-        }
-        let all = regions.iter().flat_map(|region| STATES.map(|state| (state, region.clone())));
-        let mut shard = ShardWriter::create(folder, rank, all.clone())?;
-        all.into_iter().try_for_each(|(state, region)| shard.write(state, region.clone(), &values(state, &region)))?;
-        shard.finish().map(Some)
-    };
-    commit(folder, run_at(step), ranks.iter().enumerate().map(write).collect(), |_| Ok(()))
+fn save(folder: &Path, step: u64, ranks: &[Vec<Region>], values: Values) -> Result<()> {
+    save_run(folder, run_at(step), ranks.to_vec(), values)
+}
+
+fn save_run(folder: &Path, run: RunState, ranks: Vec<Vec<Region>>, values: Values) -> Result<()> {
+    let folder = folder.to_owned();
+    WATCHDOG.run(Path::new(""), move |progress| {
+        let write = |(rank, regions): (usize, &Vec<Region>)| {
+            if regions.is_empty() {
+                return Ok(None);
+            }
+            let mut all = regions.iter().flat_map(|region| STATES.map(|state| (state, region.clone())));
+            let mut shard = ShardWriter::create(&folder, rank, all.clone(), progress)?;
+            all.try_for_each(|(state, region)| shard.write(state, region.clone(), &values(state, &region)))?;
+            shard.finish().map(Some)
+        };
+        let shards = ranks.iter().enumerate().map(write).collect::<Result<_>>();
+        let committed = shards.and_then(|shards| commit(&folder, run, shards, |_| Ok(()), progress));
+        committed.inspect_err(|_| discard(&folder, progress).unwrap())
+    })?
 }
 
 /// A checkpoint in `saved/`, of one tensor whose boxes are dealt to `ranks`.
@@ -112,6 +127,28 @@ fn any_region_reads_back_however_the_tensor_was_cut() {
         let regions = (1..14).flat_map(|pieces| cut(Region::whole("w", &SHAPE), pieces));
         for (region, state) in regions.zip(STATES.into_iter().cycle()) {
             assert_eq!(checkpoint.read(state, &region).unwrap(), values(state, &region), "{region:?}");
+        }
+    }
+}
+
+#[test]
+fn a_box_that_is_written_in_chunks_reads_back() {
+    let dir = tempfile::tempdir().unwrap();
+    let whole = Region::whole("w", &[601, 1000]);
+    save(&dir.path().join("saved"), 3, &[vec![whole.clone()]], values).unwrap();
+    assert!(open(&dir).unwrap().read(State::Weights, &whole).unwrap() == values(State::Weights, &whole));
+}
+
+#[test]
+fn a_file_that_cannot_be_opened_is_refused_and_not_taken_for_damage() {
+    for name in [FILE, "shard-00001.safetensors"] {
+        // A link to itself fails to open even for root, and a broken one may be an absent mount.
+        for target in [name, "unmounted"] {
+            let dir = saved(5, 2);
+            let path = dir.path().join("saved").join(name);
+            fs::remove_file(&path).unwrap();
+            std::os::unix::fs::symlink(target, &path).unwrap();
+            assert!(open(&dir).is_err_and(|error| error.is_refusal() && error.to_string().contains(name)), "{name}");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Saving: every rank writes its shard into a temporary folder, which the lead renames once all have confirmed.
+//! Saving: every rank writes its shard into a temporary folder, which rank 0 renames once all have confirmed.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -7,40 +7,53 @@ use std::path::{Path, PathBuf};
 use primus_rt_model::{Region, State};
 use serde::{Deserialize, Serialize};
 
+use super::Progress;
 use super::boxes::{StoredBox, StoredTensor};
-use super::manifest::{Checksum, FORMAT, Manifest, RunState, StoredFile, VERSION, tensor_name};
-use super::read::OpenFile;
+use super::file::{Checksum, OpenFile};
+use super::manifest::{FILE, FORMAT, Manifest, RunState, StoredFile, VERSION, tensor_name};
 use crate::error::OnFile;
 use crate::tensor_file::TensorFile;
 use crate::{Error, Result, files};
+
+/// The most values that are written between two reports of progress.
+const CHUNK_VALUES: usize = 1 << 18;
 
 /// A rank's part of the manifest.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Shard {
     file: StoredFile,
-    /// Each with its tensor's name and shape. Their `file` is not yet known.
+    /// Each box, after its tensor's name and shape. The boxes' `file` is not yet known.
     boxes: Vec<(String, Vec<usize>, StoredBox)>,
 }
 
 /// Writes one rank's shard, a region at a time.
-pub(crate) struct ShardWriter {
-    partial: PathBuf,
+pub(crate) struct ShardWriter<'a> {
+    path: PathBuf,
     name: String,
+    progress: &'a Progress,
     file: TensorFile,
     boxes: Vec<(String, Vec<usize>, StoredBox)>,
 }
 
-impl ShardWriter {
+impl<'a> ShardWriter<'a> {
     /// A shard of the checkpoint that is to be at `folder`, with room for `regions`.
-    pub fn create(folder: &Path, rank: usize, regions: impl Iterator<Item = (State, Region)>) -> Result<Self> {
-        let (partial, name) = (files::partial(folder), format!("shard-{rank:05}.safetensors"));
+    pub fn create(
+        folder: &Path,
+        rank: usize,
+        regions: impl Iterator<Item = (State, Region)>,
+        progress: &'a Progress,
+    ) -> Result<Self> {
+        let partial = files::partial(folder);
+        let name = format!("shard-{rank:05}.safetensors");
+        let path = partial.join(&name);
         let entry = |(state, region): (State, Region)| {
             Ok((entry_name(state, &region)?, vec![region.rows.len(), region.columns.len()]))
         };
         let entries = regions.map(entry).collect::<Result<Vec<_>>>()?;
+        progress.report(&path)?;
         fs::create_dir_all(&partial).writing(&partial)?;
-        let file = TensorFile::create(&partial.join(&name), FORMAT, entries.into_iter())?;
-        Ok(Self { partial, name, file, boxes: Vec::new() })
+        let file = TensorFile::create(&path, FORMAT, entries.into_iter())?;
+        Ok(Self { path, name, progress, file, boxes: Vec::new() })
     }
 
     pub fn write(&mut self, state: State, region: Region, values: &[f32]) -> Result<()> {
@@ -49,11 +62,18 @@ impl ShardWriter {
             let way_out = "lower optimizer.lr, and start again or resume from an earlier checkpoint";
             return Err(Error::failed(format!("{name} has overflowed, so no checkpoint was saved; {way_out}")));
         }
+        let entry = &entry_name(state, &region)?;
+        let mut write = |chunk: &[f32]| self.progress.report(&self.path).and_then(|()| self.file.write(entry, chunk));
+        let (first, rest) = values.split_at(values.len().min(CHUNK_VALUES));
+        let offset = write(first)?;
+        for chunk in rest.chunks(CHUNK_VALUES) {
+            write(chunk)?;
+        }
         let piece = StoredBox {
             rows: [region.rows.start, region.rows.end],
             columns: [region.columns.start, region.columns.end],
             file: 0,
-            offset: self.file.write(&entry_name(state, &region)?, values)?,
+            offset,
             checksum: Checksum::of(bytemuck::cast_slice(values)),
         };
         self.boxes.push((name, region.shape, piece));
@@ -63,8 +83,10 @@ impl ShardWriter {
     /// Syncs the file.
     pub fn finish(self) -> Result<Shard> {
         let header_len = self.file.header_len();
+        self.progress.report(&self.path)?;
         self.file.finish()?;
-        Ok(Shard { file: describe(&self.partial, self.name, header_len)?, boxes: self.boxes })
+        self.progress.report(&self.path)?;
+        Ok(Shard { file: describe(self.path, self.name, header_len)?, boxes: self.boxes })
     }
 }
 
@@ -73,37 +95,47 @@ fn entry_name(state: State, region: &Region) -> Result<String> {
     Ok(format!("{}[{}:{},{}:{}]", tensor_name(state, region)?, rows.start, rows.end, columns.start, columns.end))
 }
 
-/// Makes the checkpoint at `folder` out of the shard of every rank that owns anything, or else leaves nothing of it.
+/// Makes the checkpoint at `folder` out of the shard of every rank that owns anything.
 ///
-/// `add_files` is called on the temporary folder.
+/// `add_files` is called on the temporary folder. After an error, [`discard`] removes that folder.
 pub(crate) fn commit(
     folder: &Path,
     run: RunState,
-    shards: Vec<Result<Option<Shard>>>,
+    shards: Vec<Option<Shard>>,
     add_files: impl FnOnce(&Path) -> Result<()>,
+    progress: &Progress,
 ) -> Result<()> {
     let partial = &files::partial(folder);
-    let seal = || {
-        let mut manifest = merge(partial, run, shards.into_iter().collect::<Result<_>>()?)?;
-        add_files(partial)?;
-        manifest.files.extend(added_files(partial)?);
-        manifest.write(partial)?;
-        files::sync(partial)?;
-        fs::rename(partial, folder).writing(folder)
-    };
-    seal().inspect_err(|_| {
-        // It may be what fills the disk. If it stays, the next start removes it.
-        let _ = fs::remove_dir_all(partial);
-    })?;
+    let mut manifest = merge(partial, run, shards, progress)?;
+    progress.report(partial)?;
+    add_files(partial)?;
+    manifest.files.extend(added_files(partial, progress)?);
+    progress.report(&files::partial(&partial.join(FILE)))?;
+    manifest.write(partial)?;
+    progress.report(partial)?;
+    files::sync(partial)?;
+    progress.report(folder)?;
+    fs::rename(partial, folder).writing(folder)?;
     // The folder of checkpoints may be new too.
-    folder.ancestors().skip(1).take(2).try_for_each(files::sync)
+    folder.ancestors().skip(1).take(2).try_for_each(|parent| progress.report(parent).and_then(|()| files::sync(parent)))
 }
 
-fn merge(partial: &Path, run: RunState, shards: Vec<Option<Shard>>) -> Result<Manifest> {
+/// Removes the temporary folder of the checkpoint at `folder`, a file at a time, since a large one takes long.
+pub(crate) fn discard(folder: &Path, progress: &Progress) -> Result<()> {
+    let partial = &files::partial(folder);
+    for path in files::names_in(partial)?.iter().map(|name| partial.join(name)) {
+        progress.report(&path)?;
+        fs::remove_file(&path).writing(&path)?;
+    }
+    fs::remove_dir_all(partial).writing(partial)
+}
+
+fn merge(partial: &Path, run: RunState, shards: Vec<Option<Shard>>, progress: &Progress) -> Result<Manifest> {
     let mut manifest = Manifest { version: VERSION, run, files: Vec::new(), tensors: BTreeMap::new() };
     for (file, shard) in shards.into_iter().flatten().enumerate() {
         let path = partial.join(&shard.file.name);
-        if !fs::metadata(&path).is_ok_and(|file| file.len() == shard.file.bytes) {
+        progress.report(&path)?;
+        if OpenFile::at(path.clone()).and_then(|file| file.bytes()) != Ok(shard.file.bytes) {
             let way_out = "put output.dir on a file system that all hosts share";
             return Err(Error::failed(format!("rank 0 cannot see all of {}; {way_out}", path.display())));
         }
@@ -119,17 +151,21 @@ fn merge(partial: &Path, run: RunState, shards: Vec<Option<Shard>>) -> Result<Ma
 }
 
 /// Syncs and describes every file but the shards.
-fn added_files(folder: &Path) -> Result<Vec<StoredFile>> {
+fn added_files(folder: &Path, progress: &Progress) -> Result<Vec<StoredFile>> {
     let mut names = files::names_in(folder)?;
     names.retain(|name| !name.ends_with(".safetensors"));
-    let stored =
-        |name: String| files::sync_with_name(&folder.join(&name)).and_then(|()| describe(folder, name, u64::MAX));
+    let stored = |name: String| {
+        let path = folder.join(&name);
+        progress.report(&path)?;
+        files::sync_with_name(&path)?;
+        describe(path, name, u64::MAX)
+    };
     names.into_iter().map(stored).collect()
 }
 
 /// A file's entry in the manifest, with a checksum of at most its first `checked_bytes`.
-fn describe(folder: &Path, name: String, checked_bytes: u64) -> Result<StoredFile> {
-    let file = OpenFile::at(folder.join(&name))?;
+fn describe(path: PathBuf, name: String, checked_bytes: u64) -> Result<StoredFile> {
+    let file = OpenFile::at(path)?;
     let bytes = file.bytes()?;
     let checked_bytes = checked_bytes.min(bytes);
     Ok(StoredFile { name, bytes, checked_bytes, checksum: file.checksum(0, checked_bytes)? })

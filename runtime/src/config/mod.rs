@@ -224,11 +224,13 @@ impl Eval {
 
 impl Checkpoints {
     fn read(reader: &mut Reader) -> Self {
+        let keep_every = reader.or("checkpoint.keep_every", whole(0..=MAX_STEPS), 0);
         Self {
-            every: reader.or("checkpoint.every", whole(0..=MAX_STEPS), 0),
+            // Saves by the clock would almost never fall on a milestone.
+            every: reader.or("checkpoint.every", whole(0..=MAX_STEPS), keep_every),
             interval: seconds_or_never(reader, "checkpoint.every_s", 1800.0),
             keep: reader.or("checkpoint.keep", whole(1..=1_000_000_000), 3),
-            keep_every: reader.or("checkpoint.keep_every", whole(0..=MAX_STEPS), 0),
+            keep_every,
             background: reader.or("checkpoint.background", flag(), true),
         }
     }

@@ -42,6 +42,22 @@ impl Resolved {
         lookup(&self.0, key)?.clone().try_into().ok()
     }
 
+    /// Sets every key that only `defaults` has.
+    pub fn fill_from(&mut self, defaults: Self) {
+        fill(&mut self.0, defaults.0);
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        lookup(&self.0, key).is_some()
+    }
+
+    /// Removes `name` from the top-level table `table`.
+    pub fn remove(&mut self, table: &str, name: &str) {
+        if let Some(Value::Table(table)) = self.0.get_mut(table) {
+            table.remove(name);
+        }
+    }
+
     pub fn text(&self, key: &str) -> Option<&str> {
         lookup(&self.0, key)?.as_str()
     }
@@ -67,6 +83,16 @@ impl Resolved {
 impl fmt::Display for Resolved {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
+    }
+}
+
+fn fill(table: &mut Table, defaults: Table) {
+    for (name, default) in defaults {
+        match (table.get_mut(&name), default) {
+            (Some(Value::Table(inner)), Value::Table(defaults)) => fill(inner, defaults),
+            (Some(_), _) => {}
+            (None, default) => drop(table.insert(name, default)),
+        }
     }
 }
 

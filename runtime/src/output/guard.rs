@@ -1,5 +1,6 @@
-//! Refuses a run that would write over, or move away, something that is not its own. Nothing here writes.
+//! Refuses a run that would write over, or move away, something that is not its own. Nothing here leaves a file.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use primus_rt_data::{Location, TokenizerSpec};
@@ -11,16 +12,16 @@ use crate::checkpoint::Store;
 use crate::config::{ModelConfig, Place};
 use crate::files::start_of;
 use crate::tensor_file::TensorFile;
-use crate::{Config, Error, Observer, Result, files};
+use crate::{Config, Error, Observer, Result, files, host};
 
 /// `output.dir` as a job found it.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Found {
-    /// That of the run which it holds, unless that is to be moved aside.
+    /// The status of the run that it holds, unless that run is to be moved aside.
     pub status: Option<Status>,
     pub moves_aside: bool,
     pub(super) vacancy: Vacancy,
-    /// Those with a checkpoint.
+    /// The steps that have a checkpoint.
     pub(super) steps: Option<Vec<u64>>,
 }
 
@@ -47,6 +48,26 @@ pub(crate) fn check(config: &Config, fresh: bool, observer: &mut dyn Observer) -
     Ok(Found { status, moves_aside, vacancy, steps })
 }
 
+/// Refuses a folder in which this rank could not save, before any work that the first save would lose.
+pub(crate) fn check_writable(config: &Config, found: &Found, rank: usize) -> Result<()> {
+    let dir = config.output_dir();
+    let store = dir.join(Store::NAME);
+    let folders = if found.moves_aside { &[dir][..] } else { &[dir, &store] };
+    for folder in folders.iter().filter_map(|folder| nearest_real(folder)) {
+        // Only an attempt is sure: permission bits say nothing of quotas, or of a server's own rules.
+        let probe = folder.join(format!(".write-test-{}-{}-{rank}", host::name(), std::process::id()));
+        fs::create_dir_all(&probe).and_then(|()| fs::remove_dir(&probe)).map_err(|cause| {
+            let problem = format!("{} cannot write in {}: {cause}", host::name(), folder.display());
+            refuse(
+                "output.dir",
+                dir,
+                &format!("{problem}; check its permissions and free space, or name another folder"),
+            )
+        })?;
+    }
+    Ok(())
+}
+
 fn has_config(dir: &Path) -> bool {
     start_of(&dir.join(CONFIG)).starts_with(HEADER.as_bytes())
 }
@@ -65,7 +86,8 @@ fn check_outside_data(config: &Config) -> Result<()> {
 }
 
 fn check_contents(dir: &Path) -> Result<Option<Status>> {
-    let (status, has_config) = (read_status(dir), has_config(dir));
+    let status = read_status(dir);
+    let has_config = has_config(dir);
     let is_run = has_config || status.is_some();
     let owned = [(CONFIG, has_config), (STATUS, is_run), (METRICS, is_run)];
     match owned.iter().find(|(name, is_ours)| !is_ours && files::exists(&dir.join(name))) {

@@ -1,32 +1,63 @@
 //! The lock and the status of a running job. Both take a sync to write, so the training thread leaves that to others.
 
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::{self, JoinHandle};
+use std::time::SystemTime;
 
-use super::lock::{BEAT, Lock};
-use super::{METRICS, Phase, Status};
+use super::lock::{BEAT, Lock, Vacancy};
+use super::{CONFIG, METRICS, Phase, STATUS, Status};
+use crate::checkpoint::Progress;
 use crate::{Error, Result, files};
 
 pub(crate) struct Ledger {
     dir: PathBuf,
-    lock: Lock,
+    lock: Mutex<Lock>,
     has_lost_lock: AtomicBool,
+    /// The `run.toml` that this job wrote. Every job replaces that file, so it shows whether another has been here.
+    config: OnceLock<FileVersion>,
     step: AtomicU64,
-    /// As last written. Holding it also keeps two threads from writing at once.
+    /// The status as last written. Holding it also keeps two threads from writing at once.
     status: Mutex<Status>,
 }
+
+/// A file's inode and the time of its last change.
+type FileVersion = (u64, SystemTime);
 
 /// The thread that keeps a ledger's files fresh, until this is dropped.
 pub(super) struct Keeper(Option<(Sender<()>, JoinHandle<()>)>);
 
 impl Ledger {
     pub(super) fn new(dir: &Path, lock: Lock, step: u64, is_saved: bool) -> Self {
-        let status = Mutex::new(Status { state: Phase::Running, step, saved_step: is_saved.then_some(step) });
-        Self { dir: dir.to_owned(), lock, has_lost_lock: AtomicBool::new(false), step: step.into(), status }
+        Self {
+            dir: dir.to_owned(),
+            lock: Mutex::new(lock),
+            has_lost_lock: AtomicBool::new(false),
+            config: OnceLock::new(),
+            step: step.into(),
+            status: Mutex::new(Status { state: Phase::Running, step, saved_step: is_saved.then_some(step) }),
+        }
+    }
+
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    /// Notes that the folder's `run.toml` is the one that this job has written.
+    pub(super) fn note_config(&self) {
+        if let Some(version) = self.config_version() {
+            self.config.get_or_init(|| version);
+        }
+    }
+
+    fn config_version(&self) -> Option<FileVersion> {
+        let metadata = File::open(self.dir.join(CONFIG)).ok()?.metadata().ok()?;
+        Some((metadata.ino(), metadata.modified().ok()?))
     }
 
     /// Notes the step for the next status. It touches no file, and fails if the lock is known to be lost.
@@ -46,24 +77,46 @@ impl Ledger {
         )))
     }
 
-    /// Fails unless the folder is still this job's.
+    /// Fails unless the folder is still this job's. A lock that was removed is taken again if no other job has come.
     pub fn check_lock(&self) -> Result<()> {
-        self.has_lost_lock.fetch_or(self.lock.is_lost(), Relaxed);
+        self.fail_if_lost()?;
+        let mut lock = self.lock();
+        if lock.is_lost() {
+            let is_untouched = self.config_version().is_some_and(|version| self.config.get() == Some(&version));
+            match is_untouched.then(|| Lock::take(&self.dir, &Vacancy::default())) {
+                Some(Ok(new)) => *lock = new,
+                // A fault of the file system is no other job. The next check tries again.
+                Some(Err(error)) if !error.is_refusal() => {}
+                _ => self.has_lost_lock.store(true, Relaxed),
+            }
+        }
         self.fail_if_lost()
     }
 
+    fn lock(&self) -> MutexGuard<'_, Lock> {
+        self.lock.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// Makes the metrics so far outlast a power cut. A file that has been moved away must not cost a checkpoint.
-    pub fn sync_metrics(&self) -> Result<()> {
+    pub fn sync_metrics(&self, progress: &Progress) -> Result<()> {
         let path = &self.dir.join(METRICS);
+        progress.report(path)?;
         if files::exists(path) { files::sync(path) } else { Ok(()) }
     }
 
-    pub fn set_state(&self, state: Phase) -> Result<()> {
+    pub fn set_state(&self, state: Phase, progress: &Progress) -> Result<()> {
+        progress.report(&self.dir.join(STATUS))?;
         self.update(|status| status.state = state)
     }
 
-    pub fn set_saved(&self, step: u64) -> Result<()> {
+    pub fn set_saved(&self, step: u64, progress: &Progress) -> Result<()> {
+        progress.report(&self.dir.join(STATUS))?;
         self.update(|status| status.saved_step = Some(step))
+    }
+
+    /// Writes `status.json`, with the step that was last reached.
+    pub(super) fn write_status(&self) -> Result<()> {
+        self.update(|_| {})
     }
 
     fn update(&self, change: impl FnOnce(&mut Status)) -> Result<()> {
@@ -82,9 +135,9 @@ impl Keeper {
         let keep = move || {
             for beat in (1..).take_while(|_| stopped.recv_timeout(BEAT) == Err(RecvTimeoutError::Timeout)) {
                 // A file system that falters is tried again. If it stays broken, the metrics or a save say so.
-                let _ = ledger.check_lock().and_then(|()| ledger.lock.beat(beat));
+                let _ = ledger.check_lock().and_then(|()| ledger.lock().beat(beat));
                 let step = ledger.step.load(Relaxed);
-                if step != shown && ledger.update(|_| {}).is_ok() {
+                if step != shown && ledger.write_status().is_ok() {
                     shown = step;
                 }
             }

@@ -49,7 +49,8 @@ impl Vacancy {
     pub fn find(dir: &Path, lease: Duration, observer: &mut dyn Observer) -> Result<Self> {
         let mut found = Self::look(dir);
         for (&number, contents) in &mut found.0 {
-            let (path, holder) = (&path_of(dir, number), Holder::parse(contents));
+            let path = &path_of(dir, number);
+            let holder = Holder::parse(contents);
             let is_live = match holder.as_ref().map(|holder| (holder, holder.lives_here(path))) {
                 // A killed process takes a moment to end.
                 Some((holder, Some(_))) => {

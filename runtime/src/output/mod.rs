@@ -1,4 +1,4 @@
-//! The files of `output.dir`, which the lead rank alone writes.
+//! The files of `output.dir`, which rank 0 alone writes.
 
 pub(crate) mod dump;
 mod guard;
@@ -13,7 +13,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-pub(crate) use self::guard::{Found, check};
+pub(crate) use self::guard::{Found, check, check_writable};
 use self::ledger::Keeper;
 pub(crate) use self::ledger::Ledger;
 use self::lock::{Lock, Vacancy};
@@ -22,6 +22,7 @@ use self::status::Status;
 pub(crate) use self::status::{Phase, read_status};
 use self::tensorboard::TensorBoard;
 use crate::checkpoint::{RunState, Store};
+use crate::config::Resolved;
 use crate::error::OnFile;
 use crate::{Config, Error, Evaluation, Event, Observer, Result, StepMetrics, files};
 
@@ -63,10 +64,10 @@ impl RunFolder {
             observer
                 .observe(Event::Warning(&format!("the last job did not finish saving step {step}; that is dropped")));
         }
-        let text = format!("{HEADER} at every start: the config, with every default filled in.\n\n{}", run.config);
-        files::replace(&dir.join(CONFIG), text.as_bytes())?;
+        files::replace(&dir.join(CONFIG), config_text(config, run).as_bytes())?;
+        ledger.note_config();
         let metrics = Metrics::open(path, run.step)?;
-        ledger.set_state(Phase::Running)?;
+        ledger.write_status()?;
         let tensorboard = TensorBoard::open(dir, if is_saved { run.step } else { 0 }, observer);
         Ok(Self { metrics, tensorboard, ledger, _keeper: keeper })
     }
@@ -89,6 +90,17 @@ impl RunFolder {
         self.ledger.reach(evaluation.step)?;
         self.metrics.append(evaluation).map(|()| self.tensorboard.append(evaluation.step, evaluation, observer))
     }
+}
+
+/// The text of `run.toml`. Lengths that follow `train.steps` stay unset, so that they still do if it is raised there.
+fn config_text(config: &Config, run: &RunState) -> String {
+    let mut resolved = Resolved::parse(&run.config);
+    for name in ["decay_steps", "cooldown_steps"] {
+        if !config.resolved.has(&format!("optimizer.{name}")) {
+            resolved.remove("optimizer", name);
+        }
+    }
+    format!("{HEADER} at every start: the config, with its defaults filled in.\n\n{resolved}")
 }
 
 /// Locks the folder, which must still be as it was `found`, after moving it aside if that was asked for.

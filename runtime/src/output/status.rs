@@ -14,7 +14,7 @@ use crate::{Error, Result, files};
 pub(crate) struct Status {
     pub state: Phase,
     pub step: u64,
-    /// That of the newest checkpoint. A run that has stopped or finished leaves it out, since it is `step`.
+    /// The step of the newest checkpoint. A run that has stopped or finished leaves it out, since it is `step`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) saved_step: Option<u64>,
 }

@@ -2,7 +2,9 @@
 
 mod alike;
 mod feed;
+mod finished;
 mod job;
+mod save_thread;
 mod saver;
 mod start;
 
@@ -17,7 +19,7 @@ use primus_rt_model::Purpose;
 
 pub(crate) use self::feed::Feed;
 use self::job::Job;
-use crate::checkpoint::RunState;
+use crate::checkpoint::{Checkpoint, RunState};
 use crate::memory::Plan;
 use crate::output::{self, Found, Phase, RunFolder};
 use crate::session::Session;
@@ -93,6 +95,7 @@ pub fn train(
     let session = &Session::open(config, device, mesh, Purpose::Train, newest, observer)?;
     let mut state = start::state(session)?;
     alike::check_data(&state.data, world)?;
+    world.on_lead(|| finished::check_same_result(session, &state))?;
     let has_finished = found.status.is_some_and(|status| (status.state, status.step) == (Phase::Finished, state.step));
     if has_finished && state.step >= config.train.steps {
         if session.inputs.resumed().is_some_and(|checkpoint| checkpoint.run().family != config.family) {
@@ -102,6 +105,7 @@ pub fn train(
         }
         return Ok(Outcome::AlreadyFinished { step: state.step });
     }
+    world.agree_on_input(output::check_writable(config, found, world.rank()))?;
     let (feed, first) = Feed::start(session, &state.data)?;
     evaluation::first_batch(session)?;
     let plan = Plan::new(session, &first.batch)?;
@@ -137,17 +141,21 @@ pub fn train(
     job.run(feed, first, last_step).map_err(|error| plan.explain(error))
 }
 
-/// The first change to the file system. Only the lead gets the folder.
+/// The first change to the file system. Only rank 0 gets the folder.
 fn open_folder(
     session: &Session,
     found: &Found,
     state: &RunState,
     observer: &mut dyn Observer,
 ) -> Result<Option<RunFolder>> {
-    let (config, world) = (session.config, session.world());
+    let config = session.config;
+    let world = session.world();
     // Any rank that is going to refuse the run does so before this.
     world.barrier()?;
-    let (mut folder, is_saved) = (None, session.inputs.resumed().is_some());
+    // Every rank has loaded its weights.
+    session.inputs.weights.checkpoint().into_iter().for_each(Checkpoint::release);
+    let mut folder = None;
+    let is_saved = session.inputs.resumed().is_some();
     let opened =
         world.on_lead(|| RunFolder::open(config, found, state, is_saved, observer).map(|new| folder = Some(new)));
     opened.map_err(|error| Error::refused(format!("output.dir = {:?}: {error}", config.output_dir())))?;

@@ -12,7 +12,7 @@ use crate::output::Found;
 use crate::session::Session;
 use crate::{DeviceChoice, Error, Event, Observer, Result};
 
-/// The one that the run in `dir` resumes from, if any. Work that has been lost gets a warning.
+/// The checkpoint that the run in `dir` resumes from, if any. Work that has been lost gets a warning.
 pub(super) fn checkpoint(
     dir: &Path,
     found: &Found,
@@ -33,7 +33,7 @@ pub(super) fn checkpoint(
     Ok(newest)
 }
 
-/// Its `config` is still to be filled in.
+/// The state that the job starts in. Its `config` is still to be filled in.
 pub(super) fn state(session: &Session) -> Result<RunState> {
     let Session { config, inputs, .. } = session;
     let new = RunState {
@@ -49,7 +49,8 @@ pub(super) fn state(session: &Session) -> Result<RunState> {
         statistics: Default::default(),
     };
     let Some(saved) = inputs.carried_on().map(|checkpoint| checkpoint.run()) else { return Ok(new) };
-    let (&RunState { step, updates, skipped_in_a_row, tokens, .. }, steps) = (saved, config.train.steps);
+    let &RunState { step, updates, skipped_in_a_row, tokens, .. } = saved;
+    let steps = config.train.steps;
     let data = match inputs.resumed() {
         Some(_) => inputs.data.resume(&saved.data)?,
         None if step < steps => inputs.data.branch(&saved.data)?,
@@ -59,30 +60,33 @@ pub(super) fn state(session: &Session) -> Result<RunState> {
             )));
         }
     };
-    let learning_rate = config.optimizer.learning_rate(saved.learning_rate.decay_steps);
-    Ok(RunState { step, updates, skipped_in_a_row, tokens, data, learning_rate, ..new })
+    Ok(RunState { step, updates, skipped_in_a_row, tokens, data, ..new })
 }
 
 /// Whether a step has other sizes than in the run that this one carries on. Its gradients then have other magnitudes.
 pub(super) fn has_other_batch(session: &Session) -> bool {
     session.inputs.carried_on().is_some_and(|checkpoint| {
-        let (before, data) = (Resolved::parse(&checkpoint.run().config), &session.config.data);
+        let before = Resolved::parse(&checkpoint.run().config);
+        let data = &session.config.data;
         ["train.global_batch", "data.seq_len"].map(|key| before.get(key)) != [data.global_batch, data.seq_len].map(Some)
     })
 }
 
 /// Fills in the last defaults, and logs how the config differs from that of the checkpoint.
 pub(super) fn resolve(session: &Session, state: &RunState, plan: &Plan, observer: &mut dyn Observer) -> Resolved {
-    let resolved = with_defaults(session, state, plan);
+    let mut resolved = with_defaults(session, state);
+    resolved.set("train.micro_batch", session.config.train.micro_batch.unwrap_or(plan.micro_batch));
     let Some(checkpoint) = session.inputs.carried_on() else { return resolved };
-    let (before, is_own) = (Resolved::parse(&checkpoint.run().config), session.inputs.resumed().is_some());
+    let before = Resolved::parse(&checkpoint.run().config);
+    let is_own = session.inputs.resumed().is_some();
     let verb = if is_own { "resuming" } else { "branching" };
     observer.observe(Event::Note(&format!("{verb} from {}", checkpoint.folder().display())));
     // A branch has the same model under other keys.
     for change in resolved.changes_since(&before).iter().filter(|change| is_own || !change.starts_with("model.")) {
         observer.observe(Event::Note(change));
     }
-    let (skipped_before, behind) = (before.get::<Vec<[u64; 2]>>("data.skip").unwrap_or_default(), state.data.batches());
+    let skipped_before = before.get::<Vec<[u64; 2]>>("data.skip").unwrap_or_default();
+    let behind = state.data.batches();
     for range in session.config.data.skip.iter().filter(|range| range[0] <= behind && !skipped_before.contains(range)) {
         observer.observe(Event::Warning(&format!(
             "data.skip has {range:?}, but the checkpoint is already past batch {behind}; to do without earlier \
@@ -92,7 +96,8 @@ pub(super) fn resolve(session: &Session, state: &RunState, plan: &Plan, observer
     resolved
 }
 
-fn with_defaults(session: &Session, state: &RunState, plan: &Plan) -> Resolved {
+/// The config with the defaults that follow from the device, the model, the data and `train.steps`.
+pub(super) fn with_defaults(session: &Session, state: &RunState) -> Resolved {
     #[derive(Serialize)]
     #[serde(untagged)]
     enum Mark<'a> {
@@ -101,7 +106,6 @@ fn with_defaults(session: &Session, state: &RunState, plan: &Plan) -> Resolved {
     }
 
     let mut resolved = session.inputs.resolved.clone();
-    resolved.set("train.micro_batch", session.config.train.micro_batch.unwrap_or(plan.micro_batch));
     resolved.set("train.precision", session.precision);
     let gpu = session.device.as_gpu().map(|gpu| [DeviceChoice::Cuda, DeviceChoice::Rocm][gpu.vendor()]);
     resolved.set("train.device", gpu.unwrap_or(DeviceChoice::Cpu));

@@ -16,7 +16,7 @@ use primus_rt_kernels::ops::AdamW;
 use super::feed::{Feed, Portion};
 use super::saver::Saver;
 use super::{Outcome, TrainOptions};
-use crate::checkpoint::RunState;
+use crate::checkpoint::{IoWatchdog, RunState};
 use crate::clock::Clock;
 use crate::output::{Phase, RunFolder, dump};
 use crate::session::Session;
@@ -87,7 +87,12 @@ impl<'a> Job<'a> {
         let outcome = self.train(feed, first, last_step).and_then(|flow| self.end(flow.is_continue()));
         outcome.map_err(|error| {
             // A save in flight is still good. The first error matters more than one in that, or in recording it.
-            let _ = (self.set_state(Phase::Failed), self.finish_save());
+            let watchdog = self.saver.watchdog().for_cleanup();
+            let _ = self.set_state(Phase::Failed, watchdog);
+            let _ = self.finish_save();
+            // Closing the folder waits for the thread that writes its lock.
+            let folder = self.folder.take();
+            let _ = watchdog.run(self.session.config.output_dir(), |_| drop(folder));
             // Work has been done, so not even bad input is a refusal now.
             if error.is_refusal() { Error::failed(error) } else { error }
         })
@@ -132,7 +137,7 @@ impl<'a> Job<'a> {
             }
             self.observer.observe(Event::Warning(&news));
         }
-        self.set_state(if is_finished { Phase::Finished } else { Phase::Stopped })?;
+        self.set_state(if is_finished { Phase::Finished } else { Phase::Stopped }, self.saver.watchdog())?;
         Ok(if is_finished { Outcome::Finished { step } } else { Outcome::Stopped { step } })
     }
 
@@ -224,10 +229,11 @@ impl<'a> Job<'a> {
         recorded.unwrap_or(Ok(())).map(ControlFlow::Continue)
     }
 
-    fn set_state(&self, state: Phase) -> Result<()> {
-        let Some(ledger) = self.folder.as_ref().map(RunFolder::ledger) else { return Ok(()) };
+    fn set_state(&self, state: Phase, watchdog: IoWatchdog) -> Result<()> {
+        let Some(ledger) = self.folder.as_ref().map(RunFolder::ledger).cloned() else { return Ok(()) };
         let _busy = self.session.mesh.control().busy("saving");
-        ledger.sync_metrics().and(ledger.set_state(state))
+        let write = move |progress: &_| ledger.sync_metrics(progress).and(ledger.set_state(state, progress));
+        watchdog.run(self.session.config.output_dir(), write)?
     }
 
     fn is_finished(&self) -> bool {

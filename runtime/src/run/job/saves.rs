@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::{Job, is_every};
-use crate::run::saver::Saved;
+use crate::run::save_thread::Saved;
 use crate::step_stats::StepFlags;
 use crate::{Event, Result};
 
@@ -34,10 +34,12 @@ impl Job<'_> {
     fn start_save(&mut self) -> Result<()> {
         let began = Instant::now();
         self.finish_save()?;
-        let (waited, is_background) = (began.elapsed(), self.saver.has_mirror());
+        let waited = began.elapsed();
+        let is_background = self.saver.saves_in_background();
         self.state.statistics = self.trainer.stage.shards.statistics();
         self.saver.start(self.state.clone(), &self.trainer.stage.shards)?;
-        (self.is_saved, self.pause) = (true, is_background.then_some(waited));
+        self.is_saved = true;
+        self.pause = is_background.then_some(waited);
         if !is_background {
             self.finish_save()?;
         }

@@ -1,0 +1,106 @@
+//! Which checkpoints a run keeps, and removing the others.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+
+use super::lock::RemovalLock;
+use super::{Checkpoint, Progress, Store, write};
+use crate::config::{Checkpoints, Resolved};
+use crate::error::OnFile;
+use crate::{Result, files};
+
+/// An empty file that makes a milestone of a checkpoint which was not saved as one.
+const MILESTONE_MARKER: &str = "milestone";
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    /// Removed once `checkpoint.keep` newer ones exist.
+    Ordinary,
+    /// Never removed, whatever `checkpoint.keep_every` is in later jobs.
+    Milestone,
+    /// A link, or a folder that is not as a save left it. It is neither removed nor counted.
+    Foreign,
+}
+
+/// Applies `checkpoint.keep` and `checkpoint.keep_every` after each save of a job.
+pub(crate) struct Retention {
+    store: Store,
+    keep: usize,
+    keep_every: u64,
+    /// The kind of each step that has been looked at, so that no save parses the kept manifests again.
+    kinds: BTreeMap<u64, Kind>,
+}
+
+impl Retention {
+    pub fn new(store: Store, config: &Checkpoints) -> Self {
+        Self { store, keep: config.keep, keep_every: config.keep_every, kinds: BTreeMap::new() }
+    }
+
+    /// Removes the checkpoints before step `newest`, which is complete, that the run does not keep.
+    ///
+    /// A checkpoint that is being read stays until a later call.
+    pub fn prune(&mut self, newest: u64, progress: &Progress) -> Result<()> {
+        let mut older = self.store.steps()?;
+        older.retain(|&step| step < newest);
+        if older.len() < self.keep {
+            return Ok(());
+        }
+        let mut kept = 1;
+        for step in older.into_iter().rev() {
+            let kind = match self.kinds.get(&step) {
+                Some(&kind) => kind,
+                None => self.classify(step, progress)?,
+            };
+            match kind {
+                Kind::Foreign => {}
+                Kind::Ordinary if kept >= self.keep => self.remove(step, progress)?,
+                Kind::Ordinary | Kind::Milestone => kept += 1,
+            }
+        }
+        Ok(())
+    }
+
+    fn remove(&mut self, step: u64, progress: &Progress) -> Result<()> {
+        // The user may have added files to it since it was classified.
+        if self.classify(step, progress)? != Kind::Ordinary {
+            return Ok(());
+        }
+        let folder = &self.store.folder(step);
+        let Some(lock) = RemovalLock::try_take(folder)? else { return Ok(()) };
+        // Renamed first, so that a crash leaves no half of a checkpoint under a checkpoint's name.
+        fs::rename(folder, files::partial(folder)).writing(folder)?;
+        // NFS cannot remove a folder that holds an open file.
+        drop(lock);
+        self.kinds.remove(&step);
+        write::discard(folder, progress)
+    }
+
+    /// Finds a step's kind from its folder, and remembers it.
+    fn classify(&mut self, step: u64, progress: &Progress) -> Result<Kind> {
+        let folder = &self.store.folder(step);
+        let marker = &folder.join(MILESTONE_MARKER);
+        progress.report(folder)?;
+        let kind = match Checkpoint::open_unchecked(folder) {
+            Ok(checkpoint) if checkpoint.run().step == step && !folder.is_symlink() => {
+                let saved_with = Resolved::parse(&checkpoint.run().config).get("checkpoint.keep_every");
+                if is_multiple(step, saved_with.unwrap_or(0)) || files::exists(marker) {
+                    Kind::Milestone
+                } else if !checkpoint.is_as_saved() {
+                    Kind::Foreign
+                } else if is_multiple(step, self.keep_every) {
+                    File::create(marker).writing(marker)?;
+                    Kind::Milestone
+                } else {
+                    Kind::Ordinary
+                }
+            }
+            _ => Kind::Foreign,
+        };
+        self.kinds.insert(step, kind);
+        Ok(kind)
+    }
+}
+
+fn is_multiple(step: u64, keep_every: u64) -> bool {
+    keep_every > 0 && step.is_multiple_of(keep_every)
+}
