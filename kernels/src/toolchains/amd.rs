@@ -1,11 +1,12 @@
 //! Compiling for AMD's GPUs, and reading the result.
 
+use std::collections::HashMap;
 use std::path::Path;
 use std::process::Command;
 
 use rayon::prelude::*;
 
-use super::stretched;
+use super::{stretched, with_signature_checks};
 use crate::Vendor;
 use crate::device::gpu::vendor::library::{Opened, Search};
 use crate::device::gpu::vendor::{Compiler, amd};
@@ -59,18 +60,20 @@ fn built_in_header() -> &'static [u8] {
 /// `compile` writes a program's binary to a path in an empty folder.
 fn assert_all_fit(limits: Limits, compile: impl Fn(&Program, &Path) -> Result<(), String> + Sync) {
     let meta = stretched(limits);
-    let (programs, launches) = (meta.programs(), meta.launches());
+    let programs = meta.programs();
+    let launches = meta.launches();
     let check = |program: &Program| {
         let folder = tempfile::tempdir().unwrap();
         let binary = folder.path().join("binary");
-        compile(program, &binary)?;
-        let mut own = launches.iter().filter(|(launched, ..)| launched == program);
-        own.try_for_each(|(_, kernel, grid)| check_kernel(program, &binary, kernel, grid, limits))
+        compile(&with_signature_checks(program, &launches), &binary)?;
+        let own = launches.iter().filter(|launch| launch.program == *program);
+        let grids: HashMap<_, _> = own.map(|launch| (launch.kernel, &launch.grid)).collect();
+        grids.into_iter().try_for_each(|(kernel, grid)| check_kernel(program, &binary, kernel, grid, limits))
     };
     let fault = |program| check(program).err().map(|fault| format!("{program}: {fault}"));
     let faults: Vec<_> = programs.par_iter().filter_map(fault).collect();
     assert!(faults.is_empty(), "{} of {} programs fail:\n{}", faults.len(), programs.len(), faults.join("\n"));
-    println!("{} programs, {} kernels", programs.len(), launches.len());
+    println!("{} programs, {} launches", programs.len(), launches.len());
 }
 
 /// Checks what HIP would check of a launch, and the use of the matrix cores.

@@ -2,12 +2,14 @@
 
 mod amd;
 pub mod bindings;
+mod signature;
 
 use std::collections::HashSet;
 use std::path::Path;
 
 use rayon::prelude::*;
 
+use self::signature::with_signature_checks;
 use crate::check::cases;
 use crate::device::gpu::vendor::Compiler;
 use crate::device::gpu::{Arch, Limits, Program};
@@ -34,13 +36,15 @@ fn stretched(limits: Limits) -> Meta {
 
 #[test]
 #[ignore = "needs NVRTC"]
-fn nvrtc_compiles_every_kernel() {
+fn nvrtc_compiles_every_kernel_with_the_signature_that_its_launches_assume() {
     let a100 = Limits { processors: 108, shared_bytes: 163 << 10, arch: Arch::Sm80, fp8: false, ..Limits::H100 };
     let b200 = Limits { processors: 148, arch: Arch::Sm80, mxfp8: true, ..Limits::H100 };
     let metas = [("sm_80", checked(a100)), ("sm_90a", stretched(Limits::H100)), ("sm_100a", checked(b200))];
     for (architecture, meta) in metas {
         let compiler = Compiler::new(Vendor::Nvidia, architecture).unwrap();
-        meta.programs().par_iter().for_each(|program| match compiler.compile(program) {
+        let launches = meta.launches();
+        let compile = |program| compiler.compile(&with_signature_checks(program, &launches));
+        meta.programs().par_iter().for_each(|program| match compile(program) {
             Ok(binary) => assert!(binary.starts_with(b"\x7fELF"), "{program} gave no cubin"),
             Err(error) => panic!("{error}"),
         });
@@ -56,7 +60,7 @@ fn the_self_check_launches_every_kernel() {
     let metas = [Limits::H100, Limits::MI300X, Limits::MI355X].map(checked);
     for meta in &metas {
         let launched: HashSet<_> =
-            meta.launches().iter().map(|(program, name, _)| (program.source.name, *name)).collect();
+            meta.launches().iter().map(|launch| (launch.program.source.name, launch.kernel)).collect();
         for Program { source, .. } in meta.programs() {
             let declared = kernels_in(source.text).map(|name| (source.name, name));
             missing.extend(declared.filter(|kernel| !launched.contains(kernel)).map(|(_, name)| name));

@@ -1,6 +1,6 @@
 //! Launching a kernel on whichever device stands for a GPU.
 
-use super::{Program, Vendor};
+use super::{Argument, Program, Vendor};
 use crate::{DType, Device, Error, Result, Tensor};
 
 /// The side of a tile in `tile.cuh`.
@@ -97,67 +97,6 @@ impl Grid {
     }
 }
 
-/// The bytes of one parameter of a kernel. The largest is a tensor map.
-#[derive(Clone, Copy)]
-#[repr(C, align(16))]
-pub(crate) struct Argument {
-    /// First, so that a pointer to the argument points to it.
-    value: [u8; Self::BYTES],
-    /// The size of the tensor that it stands for, if any.
-    tensor_bytes: usize,
-}
-
-impl Argument {
-    const BYTES: usize = 128;
-
-    pub(super) fn of<T: bytemuck::Pod>(value: T) -> Self {
-        const { assert!(size_of::<T>() <= Self::BYTES) };
-        let mut bytes = [0; Self::BYTES];
-        bytes[..size_of::<T>()].copy_from_slice(bytemuck::bytes_of(&value));
-        Self { value: bytes, tensor_bytes: 0 }
-    }
-}
-
-/// A `Matrix<T>`. Its address comes first, so it also serves as a `T*`.
-impl From<&Tensor> for Argument {
-    fn from(tensor: &Tensor) -> Self {
-        Self { tensor_bytes: tensor.bytes(), ..Self::of([tensor.address(), tensor.stride() as u64]) }
-    }
-}
-
-/// Null where there is no tensor.
-impl From<Option<&Tensor>> for Argument {
-    fn from(tensor: Option<&Tensor>) -> Self {
-        tensor.map_or(Self::of(0_u64), Self::from)
-    }
-}
-
-/// An `i64`, or an `int` if it is known to fit.
-impl From<usize> for Argument {
-    fn from(value: usize) -> Self {
-        Self::of(value as u64)
-    }
-}
-
-impl From<f32> for Argument {
-    fn from(value: f32) -> Self {
-        Self::of(value)
-    }
-}
-
-/// A struct of four `int`s, which are known to fit.
-impl From<[usize; 4]> for Argument {
-    fn from(values: [usize; 4]) -> Self {
-        Self::of(values.map(|value| value as u32))
-    }
-}
-
-/// A kernel's arguments, in the order of its parameters.
-macro_rules! arguments {
-    ($($value:expr),* $(,)?) => { &[$($crate::device::gpu::Argument::from($value)),*] };
-}
-pub(crate) use arguments;
-
 impl Program {
     /// Queues this program's `kernel`. The meta device only notes it.
     pub fn launch(&self, device: &Device, kernel: &'static str, grid: Grid, arguments: &[Argument]) -> Result<()> {
@@ -171,7 +110,7 @@ impl Program {
         let program = &program.with_emulated_waves(device.limits());
         match device {
             Device::Gpu(gpu) if grid.blocks > 0 => return gpu.launch(program, kernel, grid, arguments),
-            Device::Meta(meta) => meta.record(program, kernel, grid, arguments.iter().map(|it| it.tensor_bytes).sum()),
+            Device::Meta(meta) => meta.record(program, kernel, grid, arguments),
             _ => {}
         }
         Ok(())

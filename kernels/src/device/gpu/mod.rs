@@ -1,5 +1,6 @@
 //! A GPU: its memory pool, its compute stream and the kernels that it has loaded.
 
+pub(crate) mod argument;
 mod cache;
 mod kernels;
 mod launch;
@@ -11,8 +12,9 @@ pub(crate) mod vendor;
 
 use std::sync::{Arc, Mutex, OnceLock};
 
+pub(crate) use argument::{Argument, arguments};
 use kernels::Kernels;
-pub(crate) use launch::{Arch, Argument, Grid, Limits, TILE, WARPGROUP, WGMMA_M, arguments, records, rows_bytes};
+pub(crate) use launch::{Arch, Grid, Limits, TILE, WARPGROUP, WGMMA_M, records, rows_bytes};
 pub(crate) use program::{Program, Source, source};
 pub use self_check_stamp::SelfCheckStamp;
 use staging::Staging;
@@ -203,7 +205,7 @@ impl Gpu {
 
     fn launch(&self, program: &Program, kernel: &'static str, grid: Grid, arguments: &[Argument]) -> Result<()> {
         let function = lock(&self.0.kernels).function(program, kernel, grid.shared_bytes)?;
-        // SAFETY: each op lists its kernel's arguments beside the kernel, after checking its tensors' shapes.
+        // SAFETY: each op has checked its tensors' shapes, and tests check its arguments against the kernel's signature.
         self.timed(|| kernel.into(), || unsafe { self.stream().launch(function, grid, arguments) })
     }
 

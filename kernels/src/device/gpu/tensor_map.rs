@@ -42,10 +42,10 @@ fn stride(tensor: &Tensor) -> usize {
 
 /// Encodes a tensor map whose box is one panel wide, and has `inner` entries of the second and third dimensions.
 fn encode(tensor: &Tensor, sizes: [usize; 4], strides: [usize; 3], inner: [usize; 2]) -> Result<Argument> {
-    let Device::Gpu(gpu) = tensor.device() else { return Ok(tensor.into()) };
+    let Device::Gpu(gpu) = tensor.device() else { return Ok(Argument::tensor_map(tensor, [0; 16])) };
     let dtype = tensor.dtype();
     let address = tensor.address();
     let map =
         TensorMap { address, dtype, sizes, strides, box_sizes: [PANEL_BYTES / dtype.size(), inner[0], inner[1], 1] };
-    map.encode(&gpu.0.context).map(Argument::of)
+    map.encode(&gpu.0.context).map(|encoded| Argument::tensor_map(tensor, encoded))
 }

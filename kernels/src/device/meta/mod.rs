@@ -5,14 +5,14 @@
 mod card;
 mod clock;
 
-use std::collections::HashMap;
+use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 
 pub use self::card::Card;
 use self::clock::Clock;
 pub use self::clock::Usage;
 pub(crate) use self::clock::{Cost, GemmKernel};
-use crate::device::gpu::{Grid, Limits, Program};
+use crate::device::gpu::{Argument, Grid, Limits, Program};
 use crate::device::pool::{Block, Pool};
 use crate::{Device, lock};
 
@@ -26,9 +26,20 @@ pub struct Meta {
 
 struct Books {
     pool: Pool,
-    /// With a launch of each of their kernels.
-    programs: HashMap<Program, HashMap<&'static str, Grid>>,
+    programs: HashSet<Program>,
+    #[cfg(test)]
+    launches: Vec<Launch>,
     clock: Clock,
+}
+
+/// A kernel launch, as the tests of the toolchains check it.
+#[cfg(test)]
+#[derive(Clone)]
+pub(crate) struct Launch {
+    pub program: Program,
+    pub kernel: &'static str,
+    pub grid: Grid,
+    pub arguments: Vec<Argument>,
 }
 
 /// While it lives, the device's kernels are part of a cost that has been stated.
@@ -38,7 +49,13 @@ pub(crate) struct Stated(Option<Meta>);
 impl Meta {
     /// One that chooses its kernels as `card` does, and is as fast.
     pub fn of(card: Card) -> Self {
-        let books = Books { pool: Pool::default(), programs: HashMap::new(), clock: Clock::new(card) };
+        let books = Books {
+            pool: Pool::default(),
+            programs: HashSet::new(),
+            #[cfg(test)]
+            launches: Vec::new(),
+            clock: Clock::new(card),
+        };
         Self { limits: card.limits, routes_evenly: false, books: Arc::new(Mutex::new(books)) }
     }
 
@@ -90,13 +107,16 @@ impl Meta {
         lock(&self.books).pool.peak()
     }
 
-    /// Notes a kernel of `program`, whose tensors have so many `bytes`.
-    pub(crate) fn record(&self, program: &Program, kernel: &'static str, grid: Grid, bytes: usize) {
-        let Books { programs, clock, .. } = &mut *lock(&self.books);
-        if !programs.get(program).is_some_and(|kernels| kernels.contains_key(kernel)) {
-            programs.entry(program.clone()).or_default().insert(kernel, grid);
+    /// Notes a launch of `program`'s `kernel`.
+    #[cfg_attr(not(test), expect(unused_variables))]
+    pub(crate) fn record(&self, program: &Program, kernel: &'static str, grid: Grid, arguments: &[Argument]) {
+        let books = &mut *lock(&self.books);
+        if !books.programs.contains(program) {
+            books.programs.insert(program.clone());
         }
-        clock.launch(bytes);
+        #[cfg(test)]
+        books.launches.push(Launch { program: program.clone(), kernel, grid, arguments: arguments.into() });
+        books.clock.launch(arguments.iter().map(Argument::tensor_bytes).sum());
     }
 
     /// Notes that the driver writes so many `bytes`.
@@ -111,17 +131,13 @@ impl Meta {
 
     /// Every program that a GPU would have needed so far.
     pub(crate) fn programs(&self) -> Vec<Program> {
-        lock(&self.books).programs.keys().cloned().collect()
+        lock(&self.books).programs.iter().cloned().collect()
     }
 
-    /// Every kernel of those that it would have launched.
+    /// Every launch so far, in order.
     #[cfg(test)]
-    pub(crate) fn launches(&self) -> Vec<(Program, &'static str, Grid)> {
-        let programs = &lock(&self.books).programs;
-        programs
-            .iter()
-            .flat_map(|(it, kernels)| kernels.iter().map(|(&name, &grid)| (it.clone(), name, grid)))
-            .collect()
+    pub(crate) fn launches(&self) -> Vec<Launch> {
+        lock(&self.books).launches.clone()
     }
 
     pub(crate) fn is(&self, other: &Self) -> bool {

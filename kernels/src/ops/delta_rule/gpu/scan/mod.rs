@@ -45,7 +45,7 @@ impl Call<'_> {
         let (shape, inputs, segments, device) = (self.shape, self.inputs, self.segments, values.device());
         let Tiling { plan, tier, slice, .. } = Tiling::new(shape, device.limits(), scan, segments.per_sequence);
         let [q, k] = [&inputs.q, &inputs.k].map(|keys| tier.rows(shape, keys, shape.key_dim));
-        let (cuts, values) = ([segments.per_sequence, segments.chunks, 0, 0], tier.rows(shape, values, slice)?);
+        let (cuts, values) = ([segments.per_sequence, segments.chunks], tier.rows(shape, values, slice)?);
         plan.launch(device, &[arguments![shape, cuts, q?, k?, values, &self.prepared, &self.decayed], rest].concat())
     }
 }
