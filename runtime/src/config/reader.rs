@@ -2,6 +2,8 @@
 //!
 //! Asking for a key is what makes it known. A faulty key reads as absent, so that the rest can still be checked.
 
+mod suggest;
+
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
@@ -26,7 +28,7 @@ pub(super) struct Reader {
 
 /// The values that a key takes.
 pub(super) struct Kind<T> {
-    /// Completes "use ...".
+    /// The values in words, which complete "use ...".
     expected: String,
     read: Read<T>,
 }
@@ -38,7 +40,7 @@ impl<T: 'static> Kind<T> {
         Self { expected: expected.to_string(), read: Box::new(read) }
     }
 
-    /// Whatever deserializes as a `T`.
+    /// Accepts any value that deserializes as a `T`.
     pub fn any(expected: impl Display) -> Self
     where
         T: DeserializeOwned,
@@ -152,27 +154,15 @@ impl Reader {
                 continue;
             }
             let is_section = self.known.iter().any(|known| is_inside(known, &key));
-            let (key, shown) = (shorten(&key), || shorten(&value.to_string()));
+            let key = shorten(&key);
+            let shown = || shorten(&value.to_string());
             match value {
                 Value::Table(inner) if is_section || !inner.is_empty() => {
                     self.find_unknown(&format!("{key}."), inner, faults);
                 }
                 _ if is_section => faults.push(format!("{key} = {}: this is a table; write [{key}]", shown())),
-                _ => faults.push(format!("{key} = {}: unknown key; did you mean {}?", shown(), self.nearest(&key))),
+                _ => faults.push(format!("{key} = {}: unknown key; {}", shown(), suggest::advice(&key, &self.known))),
             }
         }
-    }
-
-    /// The known key that is spelled most like `key`, in its own table or in another.
-    fn nearest(&self, key: &str) -> &str {
-        let key = key.to_lowercase();
-        let split = |key| str::rsplit_once(key, '.').unwrap_or(("", key));
-        let (table, name) = split(&key);
-        let likeness = |known| {
-            let (known_table, known_name) = split(known);
-            let of_names = strsim::normalized_damerau_levenshtein(name, known_name) + strsim::jaro(name, known_name);
-            of_names + 0.6 * strsim::normalized_damerau_levenshtein(table, known_table)
-        };
-        self.known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).map_or("", String::as_str)
     }
 }
