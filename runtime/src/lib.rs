@@ -52,4 +52,4 @@ pub use registry::Registry;
 pub use run::{Outcome, TrainOptions, train};
 pub use schedule::{Action, Pipeline, Schedule, Work};
 pub use translate::{Translation, translate};
-pub use verify::{Comparison, Verification, verify};
+pub use verify::{Comparison, Verdict, Verification, verify};

@@ -84,6 +84,8 @@ fn experts_recite_what_they_have_learned() {
 fn assert_verifies(words: &str, most: f64) {
     let setup = Setup::new("dp=2 ep=2 data.seq_len=128 model.init_std=0.05").and(words);
     let report = setup.run(&scratch(), &["verify", "--json"]).succeeds().json();
+    // The comparison in the config's own precision.
+    let report = report["earlier"].get(0).unwrap_or(&report);
     let gradients = report["gradients"].as_array().unwrap();
     let routed = gradients.iter().filter(|tensor| tensor["name"].as_str().unwrap().contains(".experts."));
     let bounds: Vec<_> = routed.map(|tensor| tensor["bound"].as_f64().unwrap()).collect();

@@ -29,6 +29,7 @@ fn a_right_layout_passes_and_nothing_is_written() {
 /// A reduction that is left out costs a gradient half of itself or more, which must be past every bound.
 fn assert_passes_in_bf16_with_telling_bounds(setup: &Setup) {
     let found = setup.and("precision=bf16").run(&HYBRID.scratch(), &["verify", "--json"]).succeeds().json();
+    assert!(found["precision"] == "bf16" && found["earlier"] == serde_json::json!([]), "{found}");
     let gradients = found["gradients"].as_array().unwrap();
     println!("{setup}: nearest to failing is {}", gradients[0]);
     let too_wide: Vec<_> = gradients.iter().filter(|row| row["bound"].as_f64().unwrap() >= 0.5).collect();
@@ -38,6 +39,15 @@ fn assert_passes_in_bf16_with_telling_bounds(setup: &Setup) {
 #[test]
 fn bf16_passes_within_what_rounding_does() {
     assert_passes_in_bf16_with_telling_bounds(&Setup::new("dp=2 tp=2 ulysses=2 ring=2"));
+}
+
+#[test]
+fn fp8_is_decided_in_a_sharper_precision() {
+    let finished = Setup::new("tp=2 precision=fp8").run(&HYBRID.scratch(), &["verify", "--json"]);
+    let found = finished.succeeds().says(&["in fp8, rounding could hide a fault", "again in bf16"]).json();
+    assert!(found["verdict"] == "passed" && found["ok"] == true && found["precision"] == "bf16", "{found}");
+    let first = &found["earlier"][0];
+    assert!(first["verdict"] == "inconclusive" && first["ok"] == false && first["precision"] == "fp8", "{first}");
 }
 
 #[test]
@@ -64,7 +74,8 @@ fn a_gradient_that_is_not_finite_fails_with_its_result() {
     scratch.write("huge/config.json", config);
     scratch.write("huge/model.safetensors", weights);
     let finished = setup.run(&scratch, &["verify", "--json"]);
-    assert!(finished.exits(1).says(&["not finite"]).json()["ok"] == false);
+    assert!(finished.exits(1).says(&["not finite"]).json()["verdict"] == "failed");
+    assert!(finished.json()["ok"] == false);
     assert!(setup.run(&scratch, &["verify"]).exits(1).stdout.contains("FAILED"));
     Setup::new("tp=5").run(&scratch, &["verify"]).refuses(&["parallel.tp = 5"]);
 }

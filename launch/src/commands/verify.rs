@@ -1,7 +1,7 @@
-//! `verify`.
+//! The command `verify`: its table, and its exit status.
 
 use primus_rt_collectives::Failure;
-use primus_rt_runtime::{Comparison, Verification};
+use primus_rt_runtime::{Comparison, Verdict, Verification};
 
 use crate::Context;
 use crate::cli::{ConfigArgs, Format, RanksArg};
@@ -11,13 +11,12 @@ use crate::ranks::Task;
 
 /// The gradients in the table. The JSON value has them all.
 const WORST: usize = 10;
-/// About what a lost sum does to a gradient. A wider bound proves little.
-const TELLING_BOUND: f64 = 0.5;
 
 pub(crate) fn task(config: &ConfigArgs, ranks: RanksArg, format: Format, context: &Context) -> Result<Task> {
     let config = context.load(config)?;
     config.check_ranks(context.world_size(ranks)).classified()?;
-    let (console, placed) = (context.console.clone(), config.clone());
+    let console = context.console.clone();
+    let placed = config.clone();
     let task = Task::new(ranks, move |device, mesh| {
         let mut progress = Progress::new(&console, device, mesh.world());
         let found = primus_rt_runtime::verify(&config, device, mesh, &mut progress).classified()?;
@@ -40,13 +39,14 @@ fn describe(found: &Verification) -> String {
         let mark = if row.is_ok() { "ok" } else { "FAILED" };
         format!("{:width$}  {:>8.1e}  {:>8.1e}  {mark}\n", row.name, row.error, row.bound)
     };
-    let (table, count) = (rows().map(line).collect::<String>(), gradients.len());
-    let noisy = gradients.iter().filter(|row| row.bound > TELLING_BOUND).count();
-    let verdict = match (found.ok, gradients.iter().filter(|row| !row.is_ok()).count()) {
-        (true, _) if 2 * noisy > count => "inconclusive: add --set train.device=cpu --set train.precision=f32".into(),
-        (true, _) => format!("passed: all {count} gradients match one rank's"),
-        (false, 0) => "FAILED: the loss, the norm or the experts' load differs from one rank's".into(),
-        (false, wrong) => format!("FAILED: {wrong} of {count} gradients differ from one rank's"),
+    let table: String = rows().map(line).collect();
+    let count = gradients.len();
+    let noisy = found.noisy_gradients();
+    let verdict = match (found.verdict, gradients.iter().filter(|row| !row.is_ok()).count()) {
+        (Verdict::Passed, _) => format!("passed: all {count} gradients match one rank's"),
+        (Verdict::Inconclusive, _) => "inconclusive: no fault showed, but one could be hidden".into(),
+        (Verdict::Failed, 0) => "FAILED: the loss, the norm or the experts' load differs from one rank's".into(),
+        (Verdict::Failed, wrong) => format!("FAILED: {wrong} of {count} gradients differ from one rank's"),
     };
     let caveat = match noisy {
         0 => String::new(),
@@ -57,7 +57,10 @@ fn describe(found: &Verification) -> String {
 }
 
 fn failure(found: &Verification) -> &'static str {
-    if found.grad_norm.error.is_finite() {
+    if found.verdict == Verdict::Inconclusive {
+        "this model magnifies rounding too much to verify the layout on this device; try smaller random weights, with \
+         --set model.init=random or a lower model.init_std, or f32 on CPU ranks, with --set train.device=cpu"
+    } else if found.grad_norm.error.is_finite() {
         "the layout does not give the one-rank result; do not train in it. Run `primus-rt doctor` on the same ranks, \
          and set the keys of [parallel] back to 1 in turn to find the one at fault"
     } else {
@@ -71,21 +74,25 @@ mod tests {
 
     use super::describe;
 
-    fn table(ok: bool, bounds: [f64; 4]) -> String {
-        let row = |bound| json!({"name": "a", "error": if ok { 0.01 } else { 9.0 }, "bound": bound});
+    fn table(verdict: &str, bounds: [f64; 4]) -> String {
+        let error = if verdict == "failed" { 9.0 } else { 0.01 };
+        let row = |bound| json!({"name": "a", "error": error, "bound": bound});
         let found = json!({
-            "ok": ok, "layout": "dp 2", "precision": "fp8", "loss": row(0.1), "grad_norm": row(0.1),
-            "gradients": bounds.map(row),
+            "ok": verdict == "passed", "verdict": verdict, "layout": "dp 2", "precision": "bf16", "loss": row(0.1),
+            "grad_norm": row(0.1), "gradients": bounds.map(row), "earlier": [],
         });
         describe(&serde_json::from_value(found).unwrap())
     }
 
     #[test]
-    fn a_pass_is_inconclusive_once_most_bounds_would_hide_a_fault() {
-        let (half, most) = ([0.6, 0.6, 0.1, 0.1], [0.6, 0.6, 0.6, 0.1]);
-        assert!(!table(true, [0.1; 4]).contains("rounding"));
-        assert!(table(true, half).contains("moves 2 of the gradients too far for a fault in them to show\npassed"));
-        assert!(table(true, most).contains("\ninconclusive") && !table(true, most).contains("passed"));
-        assert!(table(false, most).contains("\nFAILED: 4 of 4"));
+    fn the_table_ends_with_the_verdict_and_counts_the_bounds_that_would_hide_a_fault() {
+        let half = [0.6, 0.6, 0.1, 0.1];
+        let most = [0.6, 0.6, 0.6, 0.1];
+        assert!(!table("passed", [0.1; 4]).contains("rounding"));
+        assert!(table("passed", half).contains("moves 2 of the gradients too far for a fault in them to show\npassed"));
+        assert!(
+            table("inconclusive", most).contains("\ninconclusive") && !table("inconclusive", most).contains("passed")
+        );
+        assert!(table("failed", most).contains("\nFAILED: 4 of 4"));
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! The choice depends on the config and on a card's total memory, never on what is free, so a run is repeatable.
 
+mod cpu;
 #[cfg(test)]
 mod tests;
 
@@ -10,6 +11,7 @@ use primus_rt_data::Batch;
 use primus_rt_kernels::Device;
 use primus_rt_model::{Purpose, Recompute, Zero};
 
+pub(crate) use self::cpu::cpu_memory;
 use crate::session::Session;
 use crate::step_stats::StepFlags;
 use crate::together::Together;
@@ -32,20 +34,20 @@ pub(crate) struct Plan {
 }
 
 impl Plan {
-    /// Also compiles the kernels that the run will use. `batch` is any batch of this rank.
+    /// Chooses the micro-batch, and compiles the kernels that the run will use. `batch` is any batch of this rank.
     pub fn new(session: &Session, batch: &Batch) -> Result<Self> {
         Self::of(&session.workload(), batch)
     }
 
-    /// As [`new`](Self::new). All ranks get the same plan.
+    /// Chooses a workload's micro-batch, as [`new`](Self::new) does a session's. All ranks get the same one.
     pub fn of(workload: &Workload, batch: &Batch) -> Result<Self> {
         if workload.device.is_cpu() {
-            return Self::for_cpu(workload);
+            return Self::for_cpu(workload, batch, host::memory());
         }
         let own = workload.device.total_memory().unwrap_or(u64::MAX);
         let smallest = workload.mesh.world().all_gather_values(&own)?.into_iter().fold(own, u64::min);
-        let (plan, stand_in) = Self::for_gpu(workload, batch, smallest)?;
-        workload.device.precompile(&stand_in)?;
+        let (plan, meta) = Self::for_gpu(workload, batch, smallest)?;
+        workload.device.precompile(&meta)?;
         Ok(plan)
     }
 
@@ -57,31 +59,33 @@ impl Plan {
         Error::failed(format!("{error}; other programs may hold part of the card. {}", self.advice))
     }
 
-    /// Each rank makes its own dry runs, and the one that needs most decides. Returns the device of the last too.
+    /// Chooses the micro-batch by each rank's dry runs, for the rank that needs most. Also returns the last one's device.
     pub fn for_gpu(workload: &Workload, batch: &Batch, card: u64) -> Result<(Self, Device)> {
         let world = workload.mesh.world();
         let measure = |micro_batch| -> Result<_> {
-            let stand_in = world.agree(dry_run(workload, batch, micro_batch))?;
-            Ok((world.all_gather_values(&stand_in.peak_memory())?.into_iter().fold(0, u64::max), stand_in))
+            let meta = world.agree(dry_run(workload, batch, micro_batch))?;
+            Ok((world.all_gather_values(&meta.peak_memory())?.into_iter().fold(0, u64::max), meta))
         };
         let fits = |micro_batch| Ok(measure(micro_batch)?.0 <= gpu_budget(card));
         let micro_batch = choose_for_gpu(workload, fits)?;
-        let (needed, stand_in) = measure(micro_batch)?;
+        let (needed, meta) = measure(micro_batch)?;
         let advice = advice(workload, micro_batch, &format!("{} per GPU", gibibytes(needed)));
         if needed > card {
             return Err(Error::refused(format!("out of GPU memory on a card of {}. {advice}", gibibytes(card))));
         }
-        Ok((Self { micro_batch, advice }, stand_in))
+        Ok((Self { micro_batch, advice }, meta))
     }
 
-    fn for_cpu(workload: &Workload) -> Result<Self> {
-        let (world, micro_batch) =
-            (workload.mesh.world(), choose_micro_batch(workload, USEFUL_CPU_TOKENS, |_| Ok(true))?);
-        let host = host::name().into_bytes();
-        let ranks_here = world.all_gather_bytes(&host)?.iter().filter(|&other| *other == host).count();
-        let needed = least_cpu_memory(workload, micro_batch).saturating_mul(ranks_here as u64);
-        let advice = advice(workload, micro_batch, &format!("at least {} on this host", gibibytes(needed)));
-        world.agree(match host::memory() {
+    /// Refuses a run whose ranks on this host need more than its `host_memory`.
+    fn for_cpu(workload: &Workload, batch: &Batch, host_memory: Option<u64>) -> Result<Self> {
+        let world = workload.mesh.world();
+        let micro_batch = choose_micro_batch(workload, USEFUL_CPU_TOKENS, |_| Ok(true))?;
+        let host = host::name();
+        let own = world.agree(cpu_memory(workload, batch, micro_batch))?;
+        let ranks = world.all_gather_values(&(host.clone(), own))?;
+        let needed = ranks.iter().filter(|rank| rank.0 == host).map(|rank| rank.1).fold(0, u64::saturating_add);
+        let advice = advice(workload, micro_batch, &format!("about {} on this host", gibibytes(needed)));
+        world.agree(match host_memory {
             Some(memory) if needed > memory => {
                 Err(Error::refused(format!("out of memory on a host with {}. {advice}", gibibytes(memory))))
             }
@@ -90,7 +94,7 @@ impl Plan {
     }
 }
 
-/// What tensors may take of a `card`.
+/// The bytes that tensors may take of a GPU with `card` bytes.
 pub(crate) fn gpu_budget(card: u64) -> u64 {
     (card - card / 20).saturating_sub(GPU_RESERVE)
 }
@@ -119,7 +123,8 @@ fn choose_micro_batch(
     useful_tokens: usize,
     fits: impl FnMut(usize) -> Result<bool>,
 ) -> Result<usize> {
-    let (share, layout) = (workload.sequences, workload.parallel.layout);
+    let share = workload.sequences;
+    let layout = workload.parallel.layout;
     if let Some(micro_batch) = workload.micro_batch {
         return Ok(micro_batch.min(share));
     }
@@ -130,20 +135,25 @@ fn choose_micro_batch(
 /// The largest micro-batch up to `most` that `fits`, lowered so that `share` is cut evenly; or else 1.
 fn largest_even_cut(share: usize, most: usize, mut fits: impl FnMut(usize) -> Result<bool>) -> Result<usize> {
     let even = |micro_batch| even_cut(share, micro_batch);
-    let (mut low, mut high) = (1, most.clamp(1, share));
+    let mut low = 1;
+    let mut high = most.clamp(1, share);
     let mut guess = high;
     while low < high {
-        (low, high) = if fits(even(guess))? { (guess, high) } else { (low, even(guess).max(low + 1) - 1) };
+        if fits(even(guess))? {
+            low = guess;
+        } else {
+            high = even(guess).max(low + 1) - 1;
+        }
         guess = (low + high).div_ceil(2);
     }
     Ok(even(low))
 }
 
-/// Runs this rank's real code on a device that only keeps the books.
+/// Runs this rank's real step on a meta device, which tracks memory and computes nothing, and returns that device.
 pub(crate) fn dry_run(workload: &Workload, batch: &Batch, micro_batch: usize) -> Result<Device> {
     let schedule = workload.schedule(micro_batch)?.shortened();
-    let stand_in = workload.to_meta()?;
-    let mut trainer = Trainer::with_schedule(stand_in.clone(), micro_batch, &schedule)?;
+    let meta = workload.to_meta()?;
+    let mut trainer = Trainer::with_schedule(meta.clone(), micro_batch, &schedule)?;
     // Twice, since the pool can still grow when it starts from the first step's blocks.
     for _ in 0..2 {
         if workload.purpose == Purpose::Train {
@@ -154,30 +164,12 @@ pub(crate) fn dry_run(workload: &Workload, batch: &Batch, micro_batch: usize) ->
             trainer.loss_sum(batch)?;
         }
     }
-    Ok(stand_in.device)
-}
-
-/// A bound from below on the mean bytes of a CPU rank.
-pub(crate) fn least_cpu_memory(workload: &Workload, micro_batch: usize) -> u64 {
-    let Workload { spec, parallel, mesh, .. } = workload;
-    let (parameters, hidden) = (workload.model.parameter_count() as f64, spec.hidden_size() as f64);
-    let value = workload.dtype.size() as f64;
-    let experts = workload.model.expert_parameter_count() as f64;
-    let held = 1.0 - experts / parameters * (1.0 - 1.0 / parallel.layout.ep as f64);
-    let sharded = |bytes: f64, is_sharded| if is_sharded { bytes / mesh.shard().size() as f64 } else { bytes * held };
-    let (mut per_parameter, mut per_token) = (sharded(value, parallel.zero == Zero::Three), value * hidden);
-    if workload.purpose == Purpose::Train {
-        per_parameter += sharded(4.0, parallel.zero != Zero::One) + sharded(8.0, true);
-        // The backward pass needs the output of each matrix in a block.
-        let in_blocks = (parameters - experts - 2.0 * hidden * spec.vocab_size() as f64).max(0.0);
-        per_token += if workload.recompute == Recompute::Full { 0.0 } else { value * in_blocks / hidden / 2.0 };
-    }
-    let state = parameters * per_parameter / (parallel.layout.tp * parallel.layout.pp) as f64;
-    (state + (micro_batch * workload.seq_len) as f64 * per_token / parallel.ranks_per_sequence() as f64) as u64
+    Ok(meta.device)
 }
 
 fn advice(workload: &Workload, micro_batch: usize, needed: &str) -> String {
-    let (seq_len, parameters) = (workload.seq_len, workload.model.parameter_count());
+    let seq_len = workload.seq_len;
+    let parameters = workload.model.parameter_count();
     let keys = if micro_batch > 1 { "train.micro_batch or data.seq_len" } else { "data.seq_len" };
     let can_recompute = workload.purpose == Purpose::Train && workload.recompute != Recompute::Full;
     let can_shard = workload.parallel.zero != Zero::Three && workload.mesh.shard().size() > 1;

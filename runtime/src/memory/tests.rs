@@ -23,7 +23,8 @@ fn with_recipe<T>(
 ) -> Result<T> {
     let overrides: Vec<_> = overrides.iter().map(|text| text.to_string()).collect();
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../configs/{recipe}.toml"));
-    let (config, device) = (Config::load(&path, &overrides)?, Device::meta());
+    let config = Config::load(&path, &overrides)?;
+    let device = Device::meta();
     let session = Session::open(&config, &device, mesh, Purpose::Train, None, &mut |_: Event| {})?;
     let data = &session.inputs.data;
     work(&session.workload(), &data.train_batches(&data.start(), session.rows())?.next().unwrap()?.0)
@@ -31,9 +32,9 @@ fn with_recipe<T>(
 
 /// The micro-batch, and the memory of this rank.
 fn plan(recipe: &str, overrides: &[&str], mesh: &Mesh, card_gib: u64) -> Result<(usize, u64)> {
-    let (plan, stand_in) =
+    let (plan, meta) =
         with_recipe(recipe, overrides, mesh, |workload, batch| Plan::for_gpu(workload, batch, card_gib << 30))?;
-    Ok((plan.micro_batch, stand_in.peak_memory()))
+    Ok((plan.micro_batch, meta.peak_memory()))
 }
 
 fn first_of(ranks: usize) -> Mesh {
@@ -133,4 +134,62 @@ fn what_cannot_fit_is_refused_with_its_size_and_the_keys() {
     for words in ["card of 16.0 GiB", "GiB per GPU", "lower parallel.replicas"].iter().chain(&keys) {
         assert!(error.to_string().contains(words), "{error}");
     }
+}
+
+/// Calls `work` with a rank's workload on the CPU, for a model of these sizes and one sequence.
+fn on_cpu<T>(
+    model: &str,
+    settings: &[&str],
+    mesh: &Mesh,
+    work: impl FnOnce(&Session, &Batch) -> Result<T>,
+) -> Result<T> {
+    let text = format!(
+        "model = {{ {model} }}\ndata = {{ train = 'mock', seq_len = 4096 }}\ntrain = {{ steps = 1, global_batch = 1 }}"
+    );
+    let settings: Vec<_> = settings.iter().map(|text| text.to_string()).collect();
+    let config = Config::parse(&text, Path::new("run.toml"), &settings)?;
+    let device = Device::cpu();
+    let session = Session::open(&config, &device, mesh, Purpose::Train, None, &mut |_: Event| {})?;
+    let data = &session.inputs.data;
+    work(&session, &data.train_batches(&data.start(), session.rows())?.next().unwrap()?.0)
+}
+
+/// The estimate is meant to be the larger, since the CPU's ops also take scratch memory that is not in tensors.
+#[test]
+fn the_cpus_estimate_is_near_what_its_tensors_take() {
+    // A GPU's workspaces, which do not grow with the run.
+    const WORKSPACE_MIB: f64 = 100.0;
+    let models = [
+        "hidden_size = 24, layers = 2, pattern = ['gdn', 'kda'], gdn.key_dim = 3, kda.key_dim = 8",
+        "hidden_size = 32, layers = 4, pattern = ['mamba2'], mlp = 'none'",
+        "hidden_size = 16, layers = 2, pattern = ['attention', 'mla'], moe.experts = 4",
+        "hidden_size = 16, layers = 1, vocab_size = 4000",
+    ];
+    for model in models {
+        for setting in ["train.precision=f32", "train.precision=bf16", "train.recompute=full"] {
+            let bytes = on_cpu(model, &[setting], &Mesh::single(), |session, batch| {
+                session.trainer(&Plan::new(session, batch)?)?.gradients(batch, 1)?;
+                Ok([cpu_memory(&session.workload(), batch, 1)?, session.device.peak_memory()])
+            });
+            let [estimate, taken] = bytes.unwrap().map(|bytes| bytes as f64 / f64::from(1 << 20));
+            println!("{model}, {setting}: {estimate:.0} MiB for {taken:.0}");
+            assert!((0.8 * taken..2.0 * taken + WORKSPACE_MIB).contains(&estimate), "{model}, {setting}");
+        }
+    }
+}
+
+#[test]
+fn a_sequence_too_long_for_the_host_is_refused_for_all_its_ranks_together() {
+    let model =
+        "hidden_size = 24, layers = 2, pattern = ['gdn', 'kda'], mlp_size = 40, gdn.key_dim = 12, kda.key_dim = 8";
+    let choose = |settings: &[&str], mesh: &Mesh, gib: u64| {
+        on_cpu(model, settings, mesh, |session, batch| Plan::for_cpu(&session.workload(), batch, Some(gib << 30)))
+    };
+    // Its tensors take 6.3 KiB for each token, and so 1.6 GiB.
+    let one_rank = ["data.seq_len=262144"];
+    let error = choose(&one_rank, &Mesh::single(), 1).err().unwrap();
+    assert!(error.is_refusal() && error.to_string().contains("lower data.seq_len"), "{error}");
+    assert!(choose(&one_rank, &Mesh::single(), 3).is_ok());
+    let four_ranks = ["data.seq_len=262144", "parallel.ring=4"];
+    assert_eq!(run_threads(4, |mesh| Ok(choose(&four_ranks, &mesh, 1).is_ok())).unwrap(), [false; 4]);
 }

@@ -13,9 +13,10 @@ use primus_rt_kernels::{DType, Device};
 use primus_rt_model::{Purpose, Region, ShardedParams, State};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use self::trial::{Subject, Trial, alone};
-pub use self::verdict::{Comparison, Verification};
+use self::trial::{Trial, TrialModel, on_one_rank};
+pub use self::verdict::{Comparison, Verdict, Verification};
 use self::verdict::{Deviation, Results};
+use crate::config::Precision;
 use crate::memory::Plan;
 use crate::session::Session;
 use crate::together::Together;
@@ -30,19 +31,62 @@ const NUDGED_ONE_IN: u64 = 64;
 
 /// Runs the first step of `config` in its layout and on one rank, and compares every gradient. Nothing is written.
 ///
-/// A step that is too large for one rank is made smaller, and the layout is kept. All ranks get the result.
+/// A step that is too large for one rank is made smaller, and the layout is kept. While rounding could hide a fault,
+/// the comparison is repeated in a sharper precision, and then with a smaller model. All ranks get the result.
 pub fn verify(config: &Config, device: &Device, mesh: &Mesh, observer: &mut dyn Observer) -> Result<Verification> {
-    let session = &Session::open(config, device, mesh, Purpose::Train, None, observer)?;
-    let (world, dp) = (session.world(), session.mesh.group(Axis::Dp));
-    let mut trial = world.on_lead(|| Trial::choose(session))?;
-    trial.spec = trial.spec.bind(&config.registry.sublayers);
-    let (subject, shrunk) = (Subject::new(&trial, session)?, trial.changes(session)?);
-    let workload = subject.workload(&trial, session);
-    let notes = workload.describe().into_iter().chain(shrunk.iter().cloned());
-    notes.for_each(|note| observer.observe(Event::Note(&note)));
-    if world.size() == 1 {
+    let session = Session::open(config, device, mesh, Purpose::Train, None, observer)?;
+    if session.world().size() == 1 {
         observer.observe(Event::Warning("one rank has no layout to test; use --ranks, or the run's launcher"));
     }
+    let sharpest = if device.is_cpu() { Precision::F32 } else { Precision::Bf16 };
+    compare_until_decided(session, sharpest, observer)
+}
+
+/// Repeats the comparison until it can decide. `sharpest` is the device's most exact precision.
+fn compare_until_decided(
+    mut session: Session,
+    sharpest: Precision,
+    observer: &mut dyn Observer,
+) -> Result<Verification> {
+    let mut spec = session.inputs.spec.clone();
+    let mut earlier = Vec::new();
+    loop {
+        let trial = Trial::choose(&session, spec.clone())?;
+        let found = compare(&session, &trial, observer)?;
+        let smaller = trial.spec.smaller(session.config.parallel.holders().len());
+        let next = match (found.verdict, smaller) {
+            (Verdict::Failed, _) => None,
+            _ if found.noisy_gradients() > 0 && session.precision != sharpest => {
+                session.precision = if session.precision.fp8().is_some() { Precision::Bf16 } else { sharpest };
+                Some(format!("in {}", session.precision.name()))
+            }
+            // Fewer layers magnify rounding less, and the ranks' own kernels and links are still the ones tested.
+            (Verdict::Inconclusive, Some(smaller)) => {
+                spec = smaller;
+                Some("with a smaller model".into())
+            }
+            _ => None,
+        };
+        let Some(next) = next else { return Ok(Verification { earlier, ..found }) };
+        observer.observe(Event::Note(&format!(
+            "in {}, rounding could hide a fault in {} of {} gradients; comparing again {next}",
+            found.precision,
+            found.noisy_gradients(),
+            found.gradients.len()
+        )));
+        earlier.push(found);
+    }
+}
+
+/// Compares the trial's step in the config's layout with the same step on rank 0 alone.
+fn compare(session: &Session, trial: &Trial, observer: &mut dyn Observer) -> Result<Verification> {
+    let world = session.world();
+    let dp = session.mesh.group(Axis::Dp);
+    let model = TrialModel::new(trial, session)?;
+    let shrunk = trial.changes(session)?;
+    let workload = model.workload(trial, session);
+    let notes = workload.describe().into_iter().chain(shrunk.iter().cloned());
+    notes.for_each(|note| observer.observe(Event::Note(&note)));
 
     let rows = dp.rank() * trial.sequences..(dp.rank() + 1) * trial.sequences;
     let batch = world.agree_on_input(trial.batch(session, rows))?;
@@ -52,17 +96,18 @@ pub fn verify(config: &Config, device: &Device, mesh: &Mesh, observer: &mut dyn 
             "the first batch has no counted target, and so no gradient to compare; set data.packed = false",
         ));
     }
-    let random = Weights::Random { seed: config.data.seed };
+    let random = Weights::Random { seed: session.config.data.seed };
     let weights = if trial.spec == session.inputs.spec { &session.inputs.weights } else { &random };
+    // Each step's tensors have other sizes than the one before, so it could not use the memory that the pool has kept.
+    session.device.reset_peak_memory()?;
     let got = Stepper::new(workload.clone(), &batch, targets)?.run(|shards| weights.load(shards, Purpose::Evaluate))?;
-    // One rank's tensors have other sizes, so it could not use the blocks that the pool has kept.
-    device.reset_peak_memory()?;
+    session.device.reset_peak_memory()?;
 
     world.on_lead(|| {
         let batch = trial.batch(session, 0..dp.size() * trial.sequences)?;
-        let one_rank = Stepper::new(alone(&workload), &batch, targets)?;
+        let one_rank = Stepper::new(on_one_rank(&workload), &batch, targets)?;
         let (error, noise) = one_rank.compare(got, weights)?;
-        let layout = config.parallel.describe(world.size());
+        let layout = session.config.parallel.describe(world.size());
         Ok(Verification::judge(layout, session.precision, shrunk, targets, &error, &noise))
     })
 }
@@ -80,7 +125,7 @@ impl<'a> Stepper<'a> {
         Ok(Self { plan: Plan::of(&workload, batch)?, workload, batch, targets })
     }
 
-    /// Only the lead gets the gradients.
+    /// Runs the step from the weights that `load` sets. Only rank 0's results have the gradients.
     fn run(&self, load: impl FnOnce(&mut ShardedParams) -> Result<()>) -> Result<Results> {
         let world = self.workload.mesh.world();
         let step = || {
@@ -127,7 +172,8 @@ impl<'a> Stepper<'a> {
 /// That is less of a change than rounding them was, but enough to make the step's roundings fall differently.
 fn nudge(whole: &[f32], region: &Region, dtype: DType, seed: u64) -> Vec<f32> {
     let step = if region.shape.len() > 1 { 1.5 * verdict::rounding(dtype) } else { 0.0 };
-    let (seed, width) = (xxh3_64(region.name.as_bytes()) ^ seed, region.shape.last().unwrap_or(&1));
+    let seed = xxh3_64(region.name.as_bytes()) ^ seed;
+    let width = region.shape.last().unwrap_or(&1);
     let indices = region.rows.clone().flat_map(|row| region.columns.clone().map(move |column| row * width + column));
     let moved = |index: usize| match xxh3_64_with_seed(&index.to_le_bytes(), seed) % (2 * NUDGED_ONE_IN) {
         0 => (f64::from(whole[index]) * (1.0 + step)) as f32,

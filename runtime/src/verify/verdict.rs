@@ -17,15 +17,32 @@ const SMALL_FACTOR: f64 = 6.0;
 /// A small tensor's allowance for chance ends here, short of what a lost sum does.
 const MOST_FOR_CHANCE: f64 = 0.4;
 
+/// About the relative error that a lost sum gives a gradient. A wider bound proves little.
+const TELLING_BOUND: f64 = 0.5;
+
+/// Whether a layout gives the one-rank result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    /// Every error is within its bound, and the bounds would show a fault.
+    Passed,
+    /// An error is beyond its bound.
+    Failed,
+    /// Every error is within its bound, but most bounds are too wide to show a fault.
+    Inconclusive,
+}
+
 /// What [`verify`](super::verify) found, which is also what `verify --json` prints.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Verification {
-    /// Whether every error is within its bound.
+    /// Whether the verdict is [`Verdict::Passed`].
     pub ok: bool,
+    /// The outcome of this comparison.
+    pub verdict: Verdict,
     /// The layout, in words.
     pub layout: String,
-    /// `train.precision`, as resolved.
+    /// The precision of this comparison: `train.precision`, or a sharper one.
     pub precision: String,
     /// How the step was made smaller than the config's, if it was.
     pub shrunk: Option<String>,
@@ -38,6 +55,8 @@ pub struct Verification {
     pub expert_load: Option<Comparison>,
     /// Each parameter's gradient, the nearest to failing first.
     pub gradients: Vec<Comparison>,
+    /// The comparisons before this one, which found no fault but could have hidden one.
+    pub earlier: Vec<Verification>,
 }
 
 /// One result of the layout, against one rank's.
@@ -63,10 +82,10 @@ impl Comparison {
     }
 }
 
-/// What a step gave.
+/// The loss, gradients and experts' load of one step.
 pub(super) struct Results {
     pub loss: f64,
-    /// The gradient's, as each rank has it.
+    /// The whole gradient's norm, as each rank has it.
     pub norms: Vec<f64>,
     pub load: Option<f64>,
     pub gradients: BTreeMap<String, Vec<f32>>,
@@ -99,7 +118,12 @@ impl Results {
 }
 
 impl Verification {
-    /// `noise` is that of steps on one rank which differ from the first by rounding alone. The loss is a mean over
+    /// How many gradients rounding alone moves too far for a fault in them to show.
+    pub fn noisy_gradients(&self) -> usize {
+        count_noisy(&self.gradients)
+    }
+
+    /// Holds each `error` to a bound. `noise` is that of steps on one rank which differ from the first by rounding alone. The loss is a mean over
     /// `targets`, which evens their noise out.
     pub(super) fn judge(
         layout: String,
@@ -126,9 +150,30 @@ impl Verification {
         let loss = compare("loss", error.loss, rounding(precision.dtype()).max(usual / (targets as f64).sqrt()));
         let grad_norm = compare("grad_norm", error.norm, LARGE_FACTOR * usual);
         let expert_load = error.load.map(|error| compare("expert_load", error, 0.0));
-        let ok = gradients.iter().chain([&loss, &grad_norm]).chain(&expert_load).all(Comparison::is_ok);
-        Self { ok, layout, precision: precision.name().into(), shrunk, loss, grad_norm, expert_load, gradients }
+        let verdict = if !gradients.iter().chain([&loss, &grad_norm]).chain(&expert_load).all(Comparison::is_ok) {
+            Verdict::Failed
+        } else if 2 * count_noisy(&gradients) > gradients.len() {
+            Verdict::Inconclusive
+        } else {
+            Verdict::Passed
+        };
+        Self {
+            ok: verdict == Verdict::Passed,
+            verdict,
+            layout,
+            precision: precision.name().into(),
+            shrunk,
+            loss,
+            grad_norm,
+            expert_load,
+            gradients,
+            earlier: Vec::new(),
+        }
     }
+}
+
+fn count_noisy(gradients: &[Comparison]) -> usize {
+    gradients.iter().filter(|gradient| gradient.bound > TELLING_BOUND).count()
 }
 
 /// The largest relative error of rounding to `dtype`.
@@ -137,7 +182,8 @@ pub(super) fn rounding(dtype: DType) -> f64 {
     f64::from(epsilon) / 2.0
 }
 
-/// Where terms cancel exactly on one rank, a layout may leave their rounding. That is measured against the whole gradient.
+/// A tensor's relative error. Where its terms cancel exactly on one rank, a layout may leave their rounding, which is
+/// measured against the whole gradient's norm.
 fn gradient_error(got: &[f32], want: &[f32], whole_norm: f64) -> f64 {
     if want.iter().any(|&value| value != 0.0) {
         return relative_error(got.iter().zip(want).map(|(&a, &b)| (a.into(), b.into())));
@@ -146,7 +192,7 @@ fn gradient_error(got: &[f32], want: &[f32], whole_norm: f64) -> f64 {
     if left == 0.0 { 0.0 } else { left / whole_norm }
 }
 
-/// Of pairs `(got, want)`. It is 0 where they are equal, and not finite if any value is not.
+/// The relative error of pairs `(got, want)`. It is 0 where they are equal, and not finite if any value is not.
 fn relative_error(pairs: impl IntoIterator<Item = (f64, f64)>) -> f64 {
     let add = |(error, size), (got, want): (f64, f64)| (error + (got - want) * (got - want), size + want * want);
     let (error, size): (f64, f64) = pairs.into_iter().fold((0.0, 0.0), add);
