@@ -3,25 +3,28 @@
 //! - A [`ModelSpec`] is a model as data, from [`Sizes`] or from a Hugging Face folder ([`read_spec`]).
 //! - A [`Model`] knows its tensors and costs, and holds no weights.
 //! - A [`Stage`] runs one rank's part of it, in any layout.
-//! - Its [`ShardedParams`] hold the weights, gradients and optimizer state. Outside, those are [`Region`]s of whole tensors.
+//! - Its [`ShardedParams`] hold the weights and gradients. Outside, those are [`Region`]s of whole tensors.
+//! - An [`Optimizer`] holds its own state, and updates the weights.
 //!
 //! ```
 //! use primus_rt_collectives::Mesh;
-//! use primus_rt_kernels::ops::AdamW;
 //! use primus_rt_kernels::{DType, Device, Tensor};
+//! use primus_rt_model::{AdamW, Algorithm, Optimizer, OptimizerOptions, Update};
 //! use primus_rt_model::{Goal, MicroBatch, Model, Purpose, Sizes, Stage, StageOptions};
 //!
 //! let (model, device) = (Model::new(&Sizes::new(32, 2).spec(257)?)?, Device::cpu());
 //! let mut stage = Stage::new(&model, &device, &Mesh::single(), &StageOptions::new(DType::F32, Purpose::Train))?;
 //! stage.shards.initialize(0)?;
+//! let algorithm = Algorithm::AdamW(AdamW { betas: [0.9, 0.95], eps: 1e-8 });
+//! let options = OptimizerOptions { algorithm, weight_decay: 0.1, max_grad_norm: 1.0 };
+//! let mut optimizer = Optimizer::new(&stage.shards, &options)?;
 //!
 //! let batch = MicroBatch { seq_len: 3, tokens: &[7, 8, 9], targets: &[8, 9, 10], positions: &[0, 1, 2] };
 //! let loss = Tensor::zeros(&device, DType::F32, 1, 1)?;
 //! let (_, pass) = stage.forward(0..model.units(), &batch, None, Goal::Train { loss: &loss, step_targets: 3 })?;
 //! stage.backward(pass, None, true)?;
-//! let norm_squared = stage.shards.finish_gradients()?;
-//! let adamw = AdamW { lr: 3e-4, betas: [0.9, 0.95], eps: 1e-8, weight_decay: 0.1, clip: 1.0, step: 1 };
-//! stage.shards.update(&adamw, &norm_squared)?;
+//! let grad_norm = stage.reduce_gradients()?;
+//! optimizer.update(&mut stage.shards, &grad_norm, Update { lr: 3e-4, number: 1 })?;
 //! assert!((loss.to_f32()?[0] / 3.0 - 257f32.ln()).abs() < 0.5);
 //! # Ok::<(), primus_rt_model::Error>(())
 //! ```
@@ -35,6 +38,7 @@ mod model;
 mod named;
 mod nn;
 mod observe;
+mod optim;
 mod options;
 mod parallel;
 mod params;
@@ -54,13 +58,14 @@ pub use error::{Error, Fault, Result};
 pub use hf::{Export, FileTensor, Pretrained, read_notes, read_spec};
 pub use model::Model;
 pub use named::Named;
+pub use optim::{AdamW, Algorithm, GradNorm, Optimizer, OptimizerOptions, Update};
 pub use options::{Balancing, Exchange, Fp8Recipe, KeptInBf16, Purpose, Recompute, StageOptions, Zero};
-pub use params::Region;
+pub use params::{ParamGroup, ParamGroups, Region, State};
 pub use spec::{
     AttentionSizes, CustomSpec, DeltaRuleSizes, Mamba2Sizes, MixerKind, MlaSizes, MlpKind, ModelSpec, MoeSizes,
     NormKind, OutputGate, Overrides, QkNorm, RopeScaling, RouterKind, Sizes,
 };
 pub use stage::{Goal, Pass, Stage, WeightPass};
-pub use statistics::{ExpertLoad, Statistics};
+pub use statistics::{ExpertLoad, RunningStats, Statistics, StepEnd};
 pub use tokens::MicroBatch;
-pub use zero::{ShardedParams, State, StepEnd, Stored};
+pub use zero::{ShardedParams, Stored};

@@ -4,7 +4,7 @@ use primus_rt_collectives::Layout;
 
 use crate::error::{Error, Fault, Result};
 use crate::options::KeptInBf16;
-use crate::params::{Kind, Region};
+use crate::params::{Kind, ParamGroups, Region};
 use crate::partition::Partition;
 use crate::spec::ModelSpec;
 use crate::sublayer;
@@ -25,7 +25,7 @@ impl Model {
         }
         Ok(Self {
             spec: spec.clone(),
-            whole: Transformer::new(spec, [Partition::WHOLE; 2], None, KeptInBf16::default())?,
+            whole: Transformer::new(spec, [Partition::WHOLE; 2], None, KeptInBf16::default(), &ParamGroups::default())?,
         })
     }
 
@@ -46,16 +46,17 @@ impl Model {
 
     /// How many of those belong to routed experts.
     pub fn expert_parameter_count(&self) -> u64 {
-        let buffers = self.whole.layout.units.iter().filter_map(|buffers| buffers.get(&Kind::Experts));
-        buffers.flat_map(|buffer| &buffer.parameters).map(|parameter| parameter.elements() as u64).sum()
+        (0..self.units()).map(|unit| self.whole.layout.count(unit, Kind::Experts) as u64).sum()
     }
 
     /// Each block's mean multiply-adds per token, in the forward's products. Of the experts, only its own count.
     pub fn unit_costs(&self, seq_len: usize) -> Vec<f64> {
-        let layers = self.whole.layers.iter().zip(&self.whole.layout.units[1..]).map(|(layer, buffers)| {
-            let matrices = buffers.get(&Kind::Matrix).into_iter().flat_map(|buffer| &buffer.parameters);
-            matrices.map(|matrix| matrix.elements()).sum::<usize>() as f64 + layer.mixing_cost(seq_len)
-        });
+        let layers = self
+            .whole
+            .layers
+            .iter()
+            .zip(1..)
+            .map(|(layer, unit)| self.whole.layout.count(unit, Kind::Matrix) as f64 + layer.mixing_cost(seq_len));
         [0.0].into_iter().chain(layers).chain([(self.spec.vocab_size * self.spec.hidden_size) as f64]).collect()
     }
 

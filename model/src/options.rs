@@ -10,6 +10,7 @@ use crate::api::bridge::{self, OpenExchange};
 use crate::api::{ContextExchange, Options};
 use crate::error::Result;
 use crate::named::Named;
+use crate::params::ParamGroups;
 
 /// How a [`Stage`](crate::Stage) is built. The mesh says the rest.
 #[derive(Clone, Debug)]
@@ -29,6 +30,8 @@ pub struct StageOptions {
     pub zero: Zero,
     /// What the backward computes again.
     pub recompute: Recompute,
+    /// The parameters that are frozen, or have a learning rate or weight decay of their own.
+    pub groups: ParamGroups,
     /// How the experts' loads are evened out.
     pub balancing: Balancing,
     /// The pipeline rank that runs each block. If it is empty, rank 0 runs them all.
@@ -50,6 +53,7 @@ impl StageOptions {
             purpose,
             zero,
             recompute,
+            groups: ParamGroups::default(),
             balancing,
             holders,
             exchange,

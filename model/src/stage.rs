@@ -12,10 +12,12 @@ use crate::error::{Error, Result};
 use crate::model::Model;
 use crate::nn::Targets;
 use crate::observe::Observer;
+use crate::optim::GradNorm;
 use crate::options::{Recompute, StageOptions};
 use crate::params::Region;
 use crate::partition::Partition;
 use crate::spec::ModelSpec;
+use crate::statistics::{RunningStats, StepEnd};
 use crate::tokens::{MicroBatch, Tokens, ZigzagLayout};
 use crate::transformer::Transformer;
 use crate::zero::{ShardedParams, WeightUse};
@@ -61,7 +63,7 @@ type Visit = (usize, WeightUse);
 /// Tensor, context, expert and data parallelism happen inside its calls, which all ranks of a pipeline stage make alike.
 /// Carrying tensors between stages is the caller's work.
 pub struct Stage {
-    /// The weights, gradients and optimizer state.
+    /// The weights and their gradients.
     pub shards: ShardedParams,
     pub(crate) spec: ModelSpec,
     pub(crate) transformer: Transformer,
@@ -73,7 +75,9 @@ pub struct Stage {
 impl Stage {
     /// Allocates this rank's share. Its weights are unspecified until they are initialized or loaded.
     pub fn new(model: &Model, device: &Device, mesh: &Mesh, options: &StageOptions) -> Result<Self> {
-        let (faults, holders) = (model.faults(&mesh.layout()), &options.holders);
+        let mut faults = model.faults(&mesh.layout());
+        faults.extend(options.groups.faults(model.tensors().map(|tensor| tensor.name)));
+        let holders = &options.holders;
         if !faults.is_empty() {
             return Err(Error::Invalid(faults));
         }
@@ -81,7 +85,7 @@ impl Stage {
             return Err(Error::Misuse(format!("{holders:?} does not give each of {} blocks a stage", model.units())));
         }
         let shares = [Axis::Tp, Axis::Ep].map(|axis| Partition::in_group(mesh.group(axis)));
-        let transformer = Transformer::new(&model.spec, shares, options.fp8, options.kept_in_bf16)?;
+        let transformer = Transformer::new(&model.spec, shares, options.fp8, options.kept_in_bf16, &options.groups)?;
         let exchange = options.exchange.open(mesh, device)?;
         let shards = ShardedParams::new(&transformer.layout, model.spec.tie_embeddings, device, mesh, options)?;
         Ok(Self { shards, spec: model.spec.clone(), transformer, options: options.clone(), exchange })
@@ -146,6 +150,38 @@ impl Stage {
             steps.run(&self.shards)?;
             self.shards.reduce(block, last)
         })
+    }
+
+    /// Completes the sums of the step's gradients and running statistics over the ranks, and returns the gradient's norm.
+    ///
+    /// A step is any number of passes, this call, [`Optimizer::update`](crate::Optimizer::update) and
+    /// [`end_step`](Self::end_step). Only the last may wait for the device.
+    pub fn reduce_gradients(&mut self) -> Result<GradNorm> {
+        self.shards.finish_gradients()?;
+        let world = self.shards.world();
+        self.running_stats().reduce(world)?;
+        GradNorm::measure(&self.shards, world)
+    }
+
+    /// Reads back the step's running statistics. If its update was `applied`, they move the routers' biases and later FP8
+    /// scales. With neither experts nor delayed scaling, it does not wait for the device.
+    pub fn end_step(&mut self, applied: bool) -> Result<StepEnd> {
+        if applied {
+            for (bias, update) in self.running_stats().router_bias_updates()? {
+                self.shards.add_to_vector(bias, &update)?;
+            }
+        }
+        self.running_stats_mut().end_step(applied)
+    }
+
+    /// The FP8 amax histories and the experts' loads.
+    pub fn running_stats(&self) -> &RunningStats {
+        &self.shards.running_stats
+    }
+
+    /// The FP8 amax histories and the experts' loads, for changing.
+    pub fn running_stats_mut(&mut self) -> &mut RunningStats {
+        &mut self.shards.running_stats
     }
 
     /// The one forward. `after` gets each block's output, and returns it unless that was the final norm's.

@@ -2,6 +2,7 @@
 
 mod costs;
 mod experts;
+mod groups;
 mod layouts;
 mod memory;
 mod precision;
@@ -15,7 +16,7 @@ use serde_json::{Value, json};
 use self::rank::*;
 use crate::*;
 
-const STATES: [State; 3] = [State::Weights, State::FirstMoment, State::SecondMoment];
+const STATES: [State; 3] = [State::Weights, AdamW::STATES[0], AdamW::STATES[1]];
 
 fn model(sizes: Value) -> Model {
     Model::new(&serde_json::from_value::<Sizes>(sizes).unwrap().spec(19).unwrap()).unwrap()

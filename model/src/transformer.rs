@@ -7,7 +7,7 @@ use crate::autograd::{Residual, Tape};
 use crate::error::{Error, Result};
 use crate::nn::{Context, Embedding, Head, Norm};
 use crate::options::{Fp8Recipe, KeptInBf16};
-use crate::params::{Declare, Dim, ParamLayout};
+use crate::params::{Declare, Dim, ParamGroups, ParamLayout};
 use crate::partition::Partition;
 use crate::spec::{BlockSpec, ModelSpec};
 use crate::sublayer::{self, Built};
@@ -25,9 +25,15 @@ pub(crate) struct Transformer {
 
 impl Transformer {
     /// `spec` must have no faults, and `tp` and `ep` must be able to cut it.
-    pub fn new(spec: &ModelSpec, [tp, ep]: [Partition; 2], fp8: Option<Fp8Recipe>, kept: KeptInBf16) -> Result<Self> {
+    pub fn new(
+        spec: &ModelSpec,
+        [tp, ep]: [Partition; 2],
+        fp8: Option<Fp8Recipe>,
+        kept: KeptInBf16,
+        groups: &ParamGroups,
+    ) -> Result<Self> {
         let (vocab, hidden) = (Dim::part(spec.vocab_size, tp), Dim::padded(spec.hidden_size));
-        let mut layout = ParamLayout::new(tp, ep);
+        let mut layout = ParamLayout::new(tp, ep).with_groups(groups);
         let mut first = layout.unit(spec.init_std);
         let embedding = Embedding::new(&mut first, "model.embeddings", vocab, hidden, spec.pad_token);
         let positions = spec

@@ -4,9 +4,8 @@ use std::path::Path;
 use std::time::Instant;
 
 use primus_rt_collectives::Mesh;
-use primus_rt_kernels::ops::AdamW;
 use primus_rt_kernels::{Device, KernelTime};
-use primus_rt_model::Purpose;
+use primus_rt_model::{Purpose, Update};
 use serde::{Serialize, Serializer};
 use serde_json::json;
 
@@ -53,7 +52,7 @@ const RECIPES: [(&str, &str, usize); 5] = [
 const WARM_UP_STEPS: usize = 3;
 const TIMED_STEPS: usize = 12;
 
-/// The speed of a whole step: forward, backward, clipping and AdamW.
+/// The speed of a whole step: forward, backward, clipping and the optimizer's update.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct StepBench {
@@ -114,14 +113,14 @@ fn overrides(variant: &str, sequences: usize, ranks: usize) -> Vec<String> {
 }
 
 fn time_steps(case: &str, profile: bool, session: &Session, plan: &Plan, feed: &mut Feed) -> Result<StepBench> {
-    let (mut trainer, mut adamw) = (session.trainer(plan)?, AdamW { step: 0, ..session.config.optimizer.adamw });
+    let mut trainer = session.trainer(plan)?;
+    let mut update = Update { lr: session.config.optimizer.lr, number: 0 };
     let mut step = || {
-        adamw.step += 1;
+        update.number += 1;
         let (batch, targets) = (&feed.read()?.batch, session.tokens_per_step());
-        let notice = StepFlags::default();
-        let report = trainer.step(&Step { batch, targets, adamw, dump: None, notice, before_update: None })?;
+        let report = trainer.step(&Step { batch, targets, update, flags: StepFlags::default() }, |_| Ok(()))?;
         // The update of such a step is skipped, and products of NaN run faster.
-        let broken = || Error::failed(format!("{case}: the gradient of step {} is not finite", adamw.step));
+        let broken = || Error::failed(format!("{case}: the gradient of step {} is not finite", update.number));
         report.grad_norm.is_finite().then_some(()).ok_or_else(broken)
     };
     let mut seconds = Vec::new();

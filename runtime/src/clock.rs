@@ -2,7 +2,6 @@
 
 use std::time::{Duration, Instant};
 
-use crate::checkpoint::STATES;
 use crate::session::Session;
 
 /// Bytes per second that a rank, and a whole file system, are taken to write until a save has been timed.
@@ -27,6 +26,8 @@ impl Clock {
     pub fn new(session: &Session, started: Instant) -> Self {
         let Session { config, inputs, mesh, .. } = session;
         let writers = mesh.world().size() / mesh.layout().replicas;
+        // The weights, and each of the optimizer's states.
+        let states = 1 + config.optimizer.options.algorithm.states().len() as u64;
         Self {
             started,
             limit: config.train.time_limit,
@@ -35,7 +36,7 @@ impl Clock {
             owes_save: false,
             step: Duration::ZERO,
             evaluation: Duration::ZERO,
-            save: assumed_save(inputs.model.parameter_count(), writers),
+            save: assumed_save(states * inputs.model.parameter_count(), writers),
         }
     }
 
@@ -53,8 +54,8 @@ impl Clock {
     }
 }
 
-fn assumed_save(parameters: u64, writers: usize) -> Duration {
-    let bytes = parameters as f64 * (STATES.len() * size_of::<f32>()) as f64;
+fn assumed_save(values: u64, writers: usize) -> Duration {
+    let bytes = values as f64 * size_of::<f32>() as f64;
     Duration::from_secs_f64(bytes / FILE_SYSTEM_SPEED.min(writers as f64 * RANK_SPEED))
 }
 
@@ -64,6 +65,6 @@ mod tests {
 
     #[test]
     fn more_ranks_do_not_make_the_file_system_faster() {
-        assert_eq!([1, 4, 4096].map(|writers| assumed_save(1_000_000_000, writers).as_secs()), [24, 6, 3]);
+        assert_eq!([1, 4, 4096].map(|writers| assumed_save(3_000_000_000, writers).as_secs()), [24, 6, 3]);
     }
 }

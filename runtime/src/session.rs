@@ -90,7 +90,7 @@ impl<'a> Session<'a> {
             kept_in_bf16: config.train.kept_in_bf16,
             moe: config.moe,
             purpose: self.purpose,
-            adamw: config.optimizer.adamw,
+            optimizer: config.optimizer.options,
             evaluates: inputs.data.valid_batch_count() > 0,
             seq_len: config.data.seq_len,
             sequences: self.rows().len(),
@@ -101,7 +101,7 @@ impl<'a> Session<'a> {
     /// Allocates the model on the device, and loads it.
     pub fn trainer(&self, plan: &Plan) -> Result<Trainer<'_>> {
         let mut trainer = Trainer::new(self.workload(), plan.micro_batch)?;
-        self.inputs.weights.load(&mut trainer.stage.shards, self.purpose)?;
+        self.inputs.weights.load(&mut trainer.stage, trainer.optimizer.as_mut())?;
         Ok(trainer)
     }
 }

@@ -1,4 +1,4 @@
-//! What the ranks tell each other at the end of a step, in one collective that the host does not wait for alone.
+//! A step's statistics and the ranks' flags, exchanged in one all-gather that needs no host wait of its own.
 
 use primus_rt_collectives::{Group, Pending};
 use primus_rt_kernels::{Tensor, ops};
@@ -9,13 +9,13 @@ use crate::Result;
 /// What a rank knows before a step, and all must know after it. Over the ranks, counts add and flags combine by "or".
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct StepFlags {
-    /// Counted a step ahead, so that no step waits for its own count.
+    /// The number of targets in the next step's batch. It is counted a step ahead, so that no step waits for its own count.
     pub next_targets: u64,
     pub next_batch_failed: bool,
     pub save_is_due: bool,
     pub time_is_up: bool,
     pub stop_requested: bool,
-    /// A save goes on in the background.
+    /// Whether a checkpoint is being written in the background.
     pub is_saving: bool,
 }
 
@@ -26,32 +26,33 @@ pub(crate) struct StepStats {
     pub grad_norm: f64,
     pub peak_memory: u64,
     pub end: StepEnd,
-    pub notice: StepFlags,
+    pub flags: StepFlags,
 }
 
-/// A report on its way: a row of f32 per rank.
+/// The all-gather of a step's statistics, in flight: one row of f32 for each rank.
 pub(crate) struct PendingStepStats(Pending<Tensor>);
 
 const ROW: usize = 11;
-/// Integers cross as two digits of this base, which f32 holds exactly.
+/// Integers are sent as two digits in this base, which f32 holds exactly.
 const BASE: u64 = 1 << f32::MANTISSA_DIGITS;
 
 impl PendingStepStats {
-    /// `loss` is this rank's sum and `norm_squared` the job's, each one f32 on the device.
-    pub fn start(world: &Group, loss: &Tensor, norm_squared: &Tensor, notice: StepFlags) -> Result<Self> {
+    /// Starts the all-gather. `loss` is this rank's sum and `norm_squared` the whole gradient's, each one f32 on the device.
+    pub fn start(world: &Group, loss: &Tensor, norm_squared: &Tensor, flags: StepFlags) -> Result<Self> {
         let rows = Tensor::empty(loss.device(), loss.dtype(), world.size(), ROW)?;
         let digits = |count: u64| [count / BASE, count % BASE].map(|digit| digit as f32);
-        let StepFlags { next_batch_failed, save_is_due, time_is_up, stop_requested, is_saving, .. } = notice;
-        let flags = [next_batch_failed, save_is_due, time_is_up, stop_requested, is_saving].map(f32::from);
-        let (targets, memory) = (digits(notice.next_targets), digits(loss.device().peak_memory()));
+        let StepFlags { next_batch_failed, save_is_due, time_is_up, stop_requested, is_saving, .. } = flags;
+        let bits = [next_batch_failed, save_is_due, time_is_up, stop_requested, is_saving].map(f32::from);
+        let targets = digits(flags.next_targets);
+        let memory = digits(loss.device().peak_memory());
         let row = world.shard_of(&rows)?;
-        row.write_f32(&[&[0.0; 2][..], &targets, &memory, &flags].concat())?;
+        row.write_f32(&[&[0.0; 2][..], &targets, &memory, &bits].concat())?;
         ops::copy(loss, &row.columns(0..1)?)?;
         ops::copy(norm_squared, &row.columns(1..2)?)?;
         Ok(Self(world.all_gather(rows)?))
     }
 
-    /// Blocks until the device has finished the step.
+    /// Blocks until the device has finished the step, and combines the ranks' rows.
     pub fn wait(self) -> Result<StepStats> {
         let count = |high: f32, low: f32| high as u64 * BASE + low as u64;
         let mut all = StepStats::default();
@@ -61,12 +62,12 @@ impl PendingStepStats {
             all.loss_sum += f64::from(loss);
             all.grad_norm = f64::from(norm_squared).sqrt();
             all.peak_memory = all.peak_memory.max(count(memory_high, memory_low));
-            all.notice.next_targets += count(targets_high, targets_low);
-            all.notice.next_batch_failed |= failed;
-            all.notice.save_is_due |= save;
-            all.notice.time_is_up |= time;
-            all.notice.stop_requested |= stop;
-            all.notice.is_saving |= saving;
+            all.flags.next_targets += count(targets_high, targets_low);
+            all.flags.next_batch_failed |= failed;
+            all.flags.save_is_due |= save;
+            all.flags.time_is_up |= time;
+            all.flags.stop_requested |= stop;
+            all.flags.is_saving |= saving;
         }
         Ok(all)
     }
@@ -81,16 +82,16 @@ mod tests {
 
     #[test]
     fn every_rank_learns_exact_counts_and_any_ranks_flags() {
-        let reports = run_threads(3, |mesh| {
+        let ranks = run_threads(3, |mesh| {
             let rank = mesh.world().rank();
             let scalar = |value| Tensor::from_f32(&Device::cpu(), DType::F32, 1, 1, &[value]);
-            let notice = StepFlags { next_targets: (1 << 40) + 1, time_is_up: rank == 1, ..StepFlags::default() };
-            Ok(PendingStepStats::start(mesh.world(), &scalar(rank as f32)?, &scalar(16.0)?, notice)?.wait()?)
+            let flags = StepFlags { next_targets: (1 << 40) + 1, time_is_up: rank == 1, ..StepFlags::default() };
+            Ok(PendingStepStats::start(mesh.world(), &scalar(rank as f32)?, &scalar(16.0)?, flags)?.wait()?)
         });
-        for report in reports.unwrap() {
-            assert_eq!((report.loss_sum, report.grad_norm), (3.0, 4.0));
+        for stats in ranks.unwrap() {
+            assert_eq!((stats.loss_sum, stats.grad_norm), (3.0, 4.0));
             assert_eq!(
-                report.notice,
+                stats.flags,
                 StepFlags { next_targets: (3 << 40) + 3, time_is_up: true, ..StepFlags::default() }
             );
         }

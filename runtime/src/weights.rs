@@ -1,9 +1,9 @@
 //! The weights that a model starts with.
 
-use primus_rt_model::{Model, Pretrained, Purpose, ShardedParams, State};
+use primus_rt_model::{Model, Optimizer, Pretrained, Stage, State};
 
 use crate::Result;
-use crate::checkpoint::{Checkpoint, STATES};
+use crate::checkpoint::Checkpoint;
 use crate::origin::Origin;
 
 pub(crate) enum Weights {
@@ -34,23 +34,23 @@ impl Weights {
         }
     }
 
-    /// Sets the weights and, where training resumes, the optimizer's state.
-    pub fn load(&self, shards: &mut ShardedParams, purpose: Purpose) -> Result<()> {
-        if let Self::Resumed(checkpoint) | Self::Continued(checkpoint) = self {
-            shards.restore_statistics(&checkpoint.run().statistics)?;
-        }
-        let mut restore = |checkpoint: &Checkpoint, states: &[State]| {
-            states.iter().try_for_each(|&state| shards.load(state, |region| checkpoint.read(state, region)))
-        };
+    /// Sets the weights and, where training resumes, the running statistics and the state of `optimizer`.
+    pub fn load(&self, stage: &mut Stage, optimizer: Option<&mut Optimizer>) -> Result<()> {
         match self {
-            Self::Resumed(checkpoint) | Self::Continued(checkpoint) if purpose == Purpose::Train => {
-                restore(checkpoint, &STATES)
-            }
             Self::Resumed(checkpoint) | Self::Continued(checkpoint) | Self::Borrowed(checkpoint) => {
-                restore(checkpoint, &[State::Weights])
+                stage.shards.load(State::Weights, |region| checkpoint.read(State::Weights, region))?;
             }
-            Self::Pretrained(pretrained) => Ok(shards.load(State::Weights, |region| pretrained.read(region))?),
-            &Self::Random { seed } => Ok(shards.initialize(seed)?),
+            Self::Pretrained(pretrained) => stage.shards.load(State::Weights, |region| pretrained.read(region))?,
+            &Self::Random { seed } => stage.shards.initialize(seed)?,
         }
+        if let Self::Resumed(checkpoint) | Self::Continued(checkpoint) = self {
+            stage.running_stats_mut().restore(&checkpoint.run().statistics)?;
+            if let Some(optimizer) = optimizer {
+                for &state in optimizer.states() {
+                    optimizer.load(state, |region| checkpoint.read(state, region))?;
+                }
+            }
+        }
+        Ok(())
     }
 }

@@ -3,10 +3,10 @@
 use std::ops::Range;
 
 use primus_rt_collectives::{Axis, Mesh};
-use primus_rt_kernels::ops::AdamW;
 use primus_rt_kernels::{DType, Device};
 use primus_rt_model::{
-    Balancing, Export, Fp8Recipe, KeptInBf16, Model, ModelSpec, Purpose, Recompute, Stage, StageOptions,
+    Balancing, Export, Fp8Recipe, KeptInBf16, Model, ModelSpec, Optimizer, OptimizerOptions, Purpose, Recompute, Stage,
+    StageOptions,
 };
 
 use crate::Result;
@@ -32,7 +32,7 @@ pub(crate) struct Workload<'a> {
     pub kept_in_bf16: KeptInBf16,
     pub moe: Moe,
     pub purpose: Purpose,
-    pub adamw: AdamW,
+    pub optimizer: OptimizerOptions,
     /// Whether it also measures the validation loss.
     pub evaluates: bool,
     pub seq_len: usize,
@@ -71,6 +71,11 @@ impl Workload<'_> {
         let holders = chunks.iter().zip(self.parallel.holders());
         options.holders = holders.flat_map(|(blocks, rank)| blocks.clone().map(move |_| rank)).collect();
         Ok(Stage::new(self.model, &self.device, &self.mesh, &options)?)
+    }
+
+    /// Allocates the optimizer state for `stage`, unless the workload only evaluates.
+    pub fn optimizer(&self, stage: &Stage) -> Result<Option<Optimizer>> {
+        Ok((self.purpose == Purpose::Train).then(|| Optimizer::new(&stage.shards, &self.optimizer)).transpose()?)
     }
 
     /// Lines for the log: the layout, unless it is one rank, what each stage of a pipeline holds, and what is emulated.

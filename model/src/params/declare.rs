@@ -2,49 +2,44 @@
 
 use primus_rt_kernels::ops::Element;
 
-use super::layout::UnitLayout;
-use super::{AmaxDecl, AmaxId, BufferLayout, Dim, Init, Kind, ParamId, ParamLayout, Parameter, RouterDecl, RouterId};
+use super::{
+    AmaxDecl, AmaxId, BufferKey, BufferLayout, Dim, Init, Kind, ParamId, ParamLayout, Parameter, RouterDecl, RouterId,
+};
 use crate::options::Fp8Recipe;
 use crate::partition::Partition;
 
 impl ParamLayout {
-    /// Starts the next unit. Its matrices and filters start normal, with the deviation `init_std`.
+    /// Starts the next unit. Its matrices and filters are initialized from a normal with the deviation `init_std`.
     pub fn unit(&mut self, init_std: f64) -> Declare<'_> {
-        let unit = self.units.len();
-        self.units.push(UnitLayout::default());
-        let (buffers, amaxes, routers) = (&mut self.units[unit], &mut self.amaxes, &mut self.routers);
+        self.units.push(Default::default());
         Declare {
             tp: self.tp,
             ep: self.ep,
             fp8: None,
-            buffers,
-            amaxes,
-            routers,
-            unit,
-            prefix: String::new(),
             std: init_std,
+            unit: self.units.len() - 1,
+            prefix: String::new(),
+            layout: self,
         }
     }
 }
 
-/// Declares parameters of one unit under one prefix.
+/// Declares parameters of one unit, under one prefix of their names.
 pub(crate) struct Declare<'a> {
-    /// Whose pieces they are. A parameter with no axis cut by it is whole on each of those ranks.
+    /// The tensor-parallel rank whose pieces are declared. A parameter with no dimension split by it is replicated.
     pub tp: Partition,
-    /// Which of the experts it holds.
+    /// The expert-parallel rank whose experts are declared.
     pub ep: Partition,
-    /// How the products of its linear layers are quantized, if they are.
+    /// How the GEMMs of the unit's linear layers are quantized, if they are.
     pub fp8: Option<Fp8Recipe>,
-    buffers: &'a mut UnitLayout,
-    amaxes: &'a mut Vec<AmaxDecl>,
-    routers: &'a mut Vec<RouterDecl>,
+    /// The standard deviation of the initial matrices and filters.
+    pub std: f64,
+    layout: &'a mut ParamLayout,
     unit: usize,
     prefix: String,
-    /// The deviation with which its matrices and filters start.
-    pub std: f64,
 }
 
-/// The name and the size of each module in a stack of them.
+/// The name and the output dimension of each module in a stack, such as `q_proj`, `k_proj` and `v_proj`.
 pub(crate) type Parts<'a> = &'a [(&'a str, Dim)];
 
 impl Declare<'_> {
@@ -53,92 +48,99 @@ impl Declare<'_> {
         Declare { prefix: format!("{}{name}.", self.prefix), ..self.with_std(self.std) }
     }
 
-    /// Matrices and filters declared through the result start with this deviation.
+    /// Matrices and filters declared through the result are initialized with this standard deviation.
     pub fn with_std(&mut self, std: f64) -> Declare<'_> {
-        Declare {
-            std,
-            prefix: self.prefix.clone(),
-            buffers: self.buffers,
-            amaxes: self.amaxes,
-            routers: self.routers,
-            ..*self
-        }
+        Declare { std, prefix: self.prefix.clone(), layout: self.layout, ..*self }
     }
 
-    /// Each part's `weight` `[rows, columns]`, stacked so that one product gives all their outputs side by side.
+    /// Declares each part's `weight` `[rows, columns]`, stacked so that one GEMM gives all their outputs side by side.
     pub fn matrix(&mut self, parts: Parts, columns: Dim) -> ParamId {
         self.weights(Kind::Matrix, parts, columns, &[columns.whole()])
     }
 
-    /// The same, for quantized products alone.
+    /// Declares a stacked [matrix](Self::matrix) that only FP8 GEMMs read.
     pub fn quantized_matrix(&mut self, parts: Parts, columns: Dim) -> ParamId {
         let id = self.weights(Kind::Quantized, parts, columns, &[columns.whole()]);
-        self.buffer(Kind::Quantized).quantized.push(id);
+        self.buffer(id.buffer).quantized.push(id);
         id
     }
 
-    /// The same, for grouped products, which are quantized if the unit's others are.
+    /// Declares the stacked matrices of routed experts, for a grouped GEMM. It is in FP8 if the unit's other GEMMs are.
     pub fn experts(&mut self, parts: Parts, columns: Dim) -> ParamId {
-        let (id, fp8) = (self.weights(Kind::Experts, parts, columns, &[columns.whole()]), self.fp8);
-        self.buffer(Kind::Experts).quantized.extend(fp8.map(|_| id));
+        let id = self.weights(Kind::Experts, parts, columns, &[columns.whole()]);
+        if self.fp8.is_some() {
+            self.buffer(id.buffer).quantized.push(id);
+        }
         id
     }
 
-    /// Each part's depthwise `weight` `[channels, 1, taps]`, stacked likewise.
+    /// Declares each part's depthwise convolution `weight` `[channels, 1, taps]`, stacked by channel.
     pub fn filter(&mut self, parts: Parts, taps: usize) -> ParamId {
         self.weights(Kind::Small, parts, Dim::exact(taps), &[1, taps])
     }
 
-    /// Each part's `bias`, side by side.
+    /// Declares each part's `bias`, side by side in one row.
     pub fn bias(&mut self, parts: Parts) -> ParamId {
-        let mut id = self.start(Kind::Small, 1, 0);
-        for &(name, axis) in parts {
-            self.push_vector(&format!("{name}.bias"), axis, Init::Constant(0.0), id.offset + id.columns);
-            id.columns += axis.stored();
-        }
-        id
+        let bias = |&(name, dim): &(&str, Dim)| self.new_vector(&format!("{name}.bias"), dim, Init::Constant(0.0));
+        let columns = parts.iter().map(|(_, dim)| dim.stored()).sum();
+        self.append(Kind::Small, parts.iter().map(bias).collect(), [1, columns])
     }
 
-    /// A gain or rate, stored as one row.
-    pub fn vector(&mut self, name: &str, axis: Dim, init: Init) -> ParamId {
-        let id = self.start(Kind::Small, 1, axis.stored());
-        self.push_vector(name, axis, init, id.offset);
-        id
+    /// Declares a vector, such as a norm's gain, stored as one row.
+    pub fn vector(&mut self, name: &str, dim: Dim, init: Init) -> ParamId {
+        self.append(Kind::Small, vec![self.new_vector(name, dim, init)], [1, dim.stored()])
     }
 
-    /// The history of the largest magnitude of a tensor that is quantized to `element`.
+    /// Declares the amax history of a tensor that is quantized to `element`.
     pub fn amax(&mut self, name: &str, element: Element) -> AmaxId {
-        self.amaxes.push(AmaxDecl { name: format!("{}{name}_amax", self.prefix), element });
-        AmaxId(self.amaxes.len() - 1)
+        self.layout.amaxes.push(AmaxDecl { name: format!("{}{name}_amax", self.prefix), element });
+        AmaxId(self.layout.amaxes.len() - 1)
     }
 
-    /// The count of a router's choices in a step, which steers its `bias`.
+    /// Declares a router whose tokens per expert are counted. The counts move its `bias`.
     pub fn router(&mut self, experts: usize, bias: Option<ParamId>) -> RouterId {
-        self.routers.push(RouterDecl { experts, bias });
-        RouterId(self.routers.len() - 1)
+        self.layout.routers.push(RouterDecl { experts, bias });
+        RouterId(self.layout.routers.len() - 1)
     }
 
     fn weights(&mut self, kind: Kind, parts: Parts, columns: Dim, row_shape: &[usize]) -> ParamId {
-        let (mut id, init) = (self.start(kind, 0, columns.stored()), Init::Normal(self.std as f32));
-        for &(name, rows) in parts {
-            let (name, shape) = (format!("{}{name}.weight", self.prefix), [&[rows.whole()], row_shape].concat());
-            let offset = id.offset + id.rows * id.columns;
-            self.buffer(kind).parameters.push(Parameter { name, shape, init, decays: true, rows, columns, offset });
-            id.rows += rows.stored();
+        let weight = |&(name, rows): &(&str, Dim)| {
+            let name = format!("{}{name}.weight", self.prefix);
+            Parameter {
+                shape: [&[rows.whole()], row_shape].concat(),
+                init: Init::Normal(self.std as f32),
+                training: self.layout.groups.training(&name, true),
+                name,
+                rows,
+                columns,
+                offset: 0,
+            }
+        };
+        let rows = parts.iter().map(|(_, rows)| rows.stored()).sum();
+        self.append(kind, parts.iter().map(weight).collect(), [rows, columns.stored()])
+    }
+
+    fn new_vector(&self, name: &str, columns: Dim, init: Init) -> Parameter {
+        let name = format!("{}{name}", self.prefix);
+        let training = self.layout.groups.training(&name, false);
+        Parameter { name, shape: vec![columns.whole()], init, training, rows: Dim::exact(1), columns, offset: 0 }
+    }
+
+    /// Places the parameters of one stored tensor at the end of their buffer, back to back.
+    fn append(&mut self, kind: Kind, stack: Vec<Parameter>, [rows, columns]: [usize; 2]) -> ParamId {
+        // One op reads the whole stack, so it cannot be split between a frozen buffer and a trainable one.
+        let key = BufferKey { kind, frozen: !stack.iter().any(Parameter::is_trainable) };
+        let id = ParamId { unit: self.unit, buffer: key, offset: self.buffer(key).elements(), rows, columns };
+        let mut offset = id.offset;
+        for parameter in stack {
+            let parameter = Parameter { offset, ..parameter };
+            offset = parameter.span().end;
+            self.buffer(key).parameters.push(parameter);
         }
         id
     }
 
-    fn push_vector(&mut self, name: &str, columns: Dim, init: Init, offset: usize) {
-        let (name, shape, rows) = (format!("{}{name}", self.prefix), vec![columns.whole()], Dim::exact(1));
-        self.buffer(Kind::Small).parameters.push(Parameter { name, shape, init, decays: false, rows, columns, offset });
-    }
-
-    fn start(&mut self, kind: Kind, rows: usize, columns: usize) -> ParamId {
-        ParamId { unit: self.unit, kind, offset: self.buffer(kind).elements(), rows, columns }
-    }
-
-    fn buffer(&mut self, kind: Kind) -> &mut BufferLayout {
-        self.buffers.entry(kind).or_default()
+    fn buffer(&mut self, key: BufferKey) -> &mut BufferLayout {
+        self.layout.units[self.unit].entry(key).or_default()
     }
 }

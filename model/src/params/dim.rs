@@ -1,4 +1,4 @@
-//! One axis of a parameter: its padding, and which piece of it a rank holds under tensor parallelism.
+//! One dimension of a parameter: its padding, and which piece of it a rank holds under tensor parallelism.
 
 use std::ops::Range;
 
@@ -6,54 +6,60 @@ use primus_rt_kernels::padded;
 
 use crate::partition::Partition;
 
-/// An axis made of `groups` runs of `size` entries, stored `pitch` apart with zeros in between.
+/// One rank's piece of a dimension: `groups` runs (such as heads) of `size` entries, stored `pitch` apart with zeros in
+/// between.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Dim {
     groups: usize,
     size: usize,
     pitch: usize,
-    /// How many of a group's zeros come in front of it.
+    /// The number of a group's padding zeros that come in front of it.
     lead: usize,
-    /// Those entries are the ones from `first` on, of `whole`, which is cut into `pieces`.
+    /// The index of the piece's first entry in the whole dimension.
     first: usize,
+    /// The length of the whole dimension.
     whole: usize,
+    /// The number of pieces that tensor parallelism splits the whole dimension into.
     pieces: usize,
 }
 
 impl Dim {
-    /// No padding: an entry per head, or per tap.
+    /// A dimension without padding, such as one entry per head or per filter tap.
     pub fn exact(count: usize) -> Self {
         Self::uncut(count, 1, 1, 0)
     }
 
+    /// A dimension that is padded at its end, to the alignment that kernels need.
     pub fn padded(size: usize) -> Self {
         Self::heads(1, size)
     }
 
-    /// Each head is padded on its own.
+    /// A dimension of `count` heads, each padded on its own.
     pub fn heads(count: usize, size: usize) -> Self {
         Self::uncut(count, size, padded(size), 0)
     }
 
-    /// Heads of two parts, each padded on its own. The first part's zeros go in front, so that the entries touch.
+    /// A dimension of heads with two parts, each padded on its own, as in MLA. The first part's zeros go in front, so
+    /// that a head's entries are contiguous.
     pub fn two_part_heads(count: usize, first: usize, second: usize) -> Self {
         Self::uncut(count, first + second, padded(first) + padded(second), padded(first) - first)
     }
 
-    /// One rank's part of a plain width. It need not divide: all parts are stored as wide as the widest.
+    /// One rank's piece of a dimension without heads. The ranks need not divide it: all pieces are padded to the widest.
     pub fn part(whole: usize, share: Partition) -> Self {
-        let (entries, pitch) = (share.range(whole), padded(whole.div_ceil(share.of)));
+        let entries = share.range(whole);
+        let pitch = padded(whole.div_ceil(share.of));
         Self { first: entries.start, whole, pieces: share.of, ..Self::uncut(1, entries.len(), pitch, 0) }
     }
 
-    /// The heads that one rank holds. Where they are too few to go round, neighbours hold the same.
+    /// One rank's heads of this dimension. If the ranks do not divide the heads, neighbouring ranks replicate them.
     pub fn cut(self, share: Partition) -> Self {
         let piece = share.of_heads(self.groups);
         let heads = piece.range(self.groups);
         Self { groups: heads.len(), first: heads.start * self.size, pieces: piece.of, ..self }
     }
 
-    /// With so many more zeros after each group.
+    /// This dimension with more padding after each group.
     pub fn followed_by(self, zeros: usize) -> Self {
         Self { pitch: self.pitch + zeros, ..self }
     }
@@ -72,39 +78,41 @@ impl Dim {
         self.groups * self.pitch
     }
 
-    /// Which entries of the whole axis these are.
+    /// Which entries of the whole dimension this piece holds.
     pub fn entries(self) -> Range<usize> {
         self.first..self.first + self.size()
     }
 
-    /// The length of the whole axis.
+    /// The length of the whole dimension.
     pub fn whole(self) -> usize {
         self.whole
     }
 
+    /// The number of pieces that tensor parallelism splits the whole dimension into.
     pub fn pieces(self) -> usize {
         self.pieces
     }
 
-    /// Where entry `index` of this piece is stored.
-    pub(crate) fn position(self, index: usize) -> usize {
+    /// The stored position of entry `index` of this piece.
+    pub(super) fn position(self, index: usize) -> usize {
         index / self.size * self.pitch + self.lead + index % self.size
     }
 
-    /// How many entries are stored before `position`.
-    pub(crate) fn entries_before(self, position: usize) -> usize {
+    /// The number of entries that are stored before `position`.
+    pub(super) fn entries_before(self, position: usize) -> usize {
         position / self.pitch * self.size + (position % self.pitch).saturating_sub(self.lead).min(self.size)
     }
 
-    pub(crate) fn is_padding(self, position: usize) -> bool {
+    pub(super) fn is_padding(self, position: usize) -> bool {
         !(self.lead..self.lead + self.size).contains(&(position % self.pitch))
     }
 
-    /// The stretches of `entries` without padding inside: each as positions and as entries, both from the first.
-    pub(crate) fn runs(self, entries: Range<usize>) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
+    /// Splits `entries` into contiguous runs: for each, its stored positions and its entries, counted from the first entry.
+    pub(super) fn runs(self, entries: Range<usize>) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
         let origin = self.position(entries.start);
         (entries.start / self.size..entries.end.div_ceil(self.size)).map(move |group| {
-            let (start, end) = (entries.start.max(group * self.size), entries.end.min((group + 1) * self.size));
+            let start = entries.start.max(group * self.size);
+            let end = entries.end.min((group + 1) * self.size);
             let position = self.position(start) - origin;
             (position..position + end - start, start - entries.start..end - entries.start)
         })

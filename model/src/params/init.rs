@@ -1,4 +1,4 @@
-//! Starting values: a function of the seed, the tensor's name and the element's index, so every layout gets the same.
+//! Initial values: a function of the seed, the tensor's name and the element's index, so every layout gets the same.
 
 use std::f32::consts::TAU;
 
@@ -6,11 +6,11 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::Region;
 
-/// How a parameter starts.
+/// The distribution of a parameter's initial values.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Init {
     Constant(f32),
-    /// Normal around zero, with this deviation.
+    /// A normal distribution around zero, with this standard deviation.
     Normal(f32),
     /// `exp(x)` is uniform in this range.
     LogOfUniform([f32; 2]),
@@ -19,7 +19,7 @@ pub(crate) enum Init {
 }
 
 impl Init {
-    /// The starting values of `region`, row by row.
+    /// The initial values of `region`, row by row.
     pub fn values(self, seed: u64, region: &Region) -> Vec<f32> {
         let key = xxh3_64_with_seed(region.name.as_bytes(), seed);
         region.tabulate(|first, row| {
@@ -30,7 +30,8 @@ impl Init {
     }
 
     fn draw(self, bits: u64) -> f32 {
-        let (u, v) = (open_unit(bits as u32), open_unit((bits >> 32) as u32));
+        let u = open_unit(bits as u32);
+        let v = open_unit((bits >> 32) as u32);
         match self {
             Self::Constant(value) => value,
             Self::Normal(deviation) => deviation * (-2.0 * u.ln()).sqrt() * (TAU * v).cos(),
@@ -48,7 +49,7 @@ fn split_mix(key: u64, index: u64) -> u64 {
     x ^ (x >> 31)
 }
 
-/// Uniform in (0, 1), never at either end, so that its logarithm is finite.
+/// A uniform number in (0, 1), never at either end, so that its logarithm is finite.
 fn open_unit(bits: u32) -> f32 {
     ((bits >> 9) as f32 + 0.5) / (1 << 23) as f32
 }

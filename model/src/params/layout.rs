@@ -1,53 +1,64 @@
-//! Where each parameter lies: one flat buffer per unit and kind.
+//! Where each parameter lies: a unit has one flat buffer for each kind of parameter, and frozen ones lie apart.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 use primus_rt_kernels::Tensor;
 
-use super::{AmaxDecl, Parameter, Region, RouterDecl};
+use super::{AmaxDecl, ParamGroups, Parameter, Region, RouterDecl};
 use crate::error::Result;
 use crate::partition::Partition;
 
 /// Stored tensors and shards start at multiples of this many elements, which every vector load and GEMM accepts.
 pub(crate) const ALIGNMENT: usize = 128;
 
-/// Which of a unit's buffers a parameter lives in. They travel in this order: with NCCL's launches ordered, a call
-/// that is queued behind a long one holds up those of other groups too.
+/// The kinds of parameter that need separate flat buffers.
+///
+/// Their collectives start in this order, smallest first: NCCL's launches are ordered, so a call that is queued behind a
+/// long one holds up those of other groups too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Kind {
-    /// A gain, bias, rate or filter, in f32.
+    /// A gain, bias, decay rate or convolution filter, in f32.
     Small,
-    /// An operand of matrix products, in the run's precision.
+    /// An operand of GEMMs, in the run's precision.
     Matrix,
-    /// A matrix that only quantized products read, so that ranks can gather it as bytes.
+    /// A matrix that only FP8 GEMMs read, so that ranks can all-gather it in FP8.
     Quantized,
     /// A matrix of a routed expert. Only the ranks that hold the same experts shard these.
     Experts,
 }
 
-/// A stored tensor: one parameter, or several stacked so that one op serves them all. It says where, and holds nothing.
+/// Identifies a flat buffer within its unit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct BufferKey {
+    pub kind: Kind,
+    /// Whether all the buffer's parameters are frozen, so that it has weights alone.
+    pub frozen: bool,
+}
+
+/// The address of a stored tensor: one parameter, or several stacked so that one op serves them all.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct ParamId {
     pub unit: usize,
-    pub kind: Kind,
+    pub buffer: BufferKey,
     pub(super) offset: usize,
     pub(super) rows: usize,
     pub(super) columns: usize,
 }
 
 impl ParamId {
-    /// With padding.
+    /// The stored rows and columns, padding included.
     pub fn shape(self) -> [usize; 2] {
         [self.rows, self.columns]
     }
 
-    pub(crate) fn span(self) -> Range<usize> {
+    /// The elements of the flat buffer that the tensor takes.
+    pub fn span(self) -> Range<usize> {
         self.offset..self.offset + self.rows * self.columns
     }
 
-    /// This tensor in its flat buffer of weights or gradients.
-    pub(crate) fn view(self, buffer: &Tensor) -> Result<Tensor> {
+    /// A view of this tensor in its flat buffer of weights or gradients.
+    pub fn view(self, buffer: &Tensor) -> Result<Tensor> {
         Ok(buffer.columns(self.span())?.reshape(self.rows, self.columns)?)
     }
 }
@@ -56,53 +67,68 @@ impl ParamId {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct BufferLayout {
     pub parameters: Vec<Parameter>,
-    /// The stacks that they make, in a buffer of quantized matrices.
+    /// The stored matrices that FP8 GEMMs read. Each has FP8 scales of its own.
     pub quantized: Vec<ParamId>,
 }
 
 impl BufferLayout {
-    /// Its length, aligned.
+    /// The buffer's length, rounded up to the alignment.
     pub fn elements(&self) -> usize {
         self.parameters.last().map_or(0, |last| last.span().end.next_multiple_of(ALIGNMENT))
     }
 
-    /// What lies in the part `held` of the buffer.
-    pub fn regions(&self, held: &Range<usize>) -> impl Iterator<Item = (&Parameter, Region)> {
-        self.parameters.iter().flat_map(|parameter| parameter.regions(held).map(move |region| (parameter, region)))
+    /// The regions of tensors that lie in the range `shard` of the buffer.
+    pub fn regions(&self, shard: &Range<usize>) -> impl Iterator<Item = (&Parameter, Region)> {
+        self.parameters.iter().flat_map(|parameter| parameter.regions(shard).map(move |region| (parameter, region)))
     }
 
-    /// The part `held` of the buffer, cut wherever the parameters' `property` changes.
-    pub fn runs<T: PartialEq>(&self, held: &Range<usize>, property: fn(&Parameter) -> T) -> Vec<(Range<usize>, T)> {
+    /// The range `shard` of the buffer, split wherever the parameters' `property` changes.
+    pub fn runs<T: PartialEq>(&self, shard: &Range<usize>, property: fn(&Parameter) -> T) -> Vec<(Range<usize>, T)> {
         let firsts: Vec<_> = self.parameters.chunk_by(|a, b| property(a) == property(b)).map(|run| &run[0]).collect();
         let ends = firsts.iter().skip(1).map(|next| next.offset).chain([self.elements()]);
         let run =
-            |(first, end): (&&Parameter, usize)| (first.offset.max(held.start)..end.min(held.end), property(first));
+            |(first, end): (&&Parameter, usize)| (first.offset.max(shard.start)..end.min(shard.end), property(first));
         firsts.iter().zip(ends).map(run).filter(|(range, _)| !range.is_empty()).collect()
     }
 }
 
-pub(super) type UnitLayout = BTreeMap<Kind, BufferLayout>;
+/// The flat buffers of one unit.
+pub(super) type UnitLayout = BTreeMap<BufferKey, BufferLayout>;
 
-/// One tensor-parallel rank's piece of every parameter, with one share of the experts. Blocks declare theirs here,
-/// one unit after another.
+/// The layout of one tensor-parallel rank's piece of every parameter, with one expert-parallel rank's experts.
 ///
-/// All those ranks have the same offsets, whatever their pieces' sizes.
+/// All tensor-parallel ranks have the same offsets, even where their pieces differ in size.
 #[derive(Clone, Debug)]
 pub(crate) struct ParamLayout {
     pub(super) tp: Partition,
     pub(super) ep: Partition,
+    pub(super) groups: ParamGroups,
     pub units: Vec<UnitLayout>,
-    /// Those of the whole model, in the same order on every rank.
-    pub(crate) amaxes: Vec<AmaxDecl>,
-    pub(crate) routers: Vec<RouterDecl>,
+    /// The amax histories of the whole model, in the same order on every rank.
+    pub amaxes: Vec<AmaxDecl>,
+    /// The routers of the whole model, in the same order on every rank.
+    pub routers: Vec<RouterDecl>,
 }
 
 impl ParamLayout {
+    /// An empty layout, in which every parameter will train alike.
     pub fn new(tp: Partition, ep: Partition) -> Self {
-        Self { tp, ep, units: Vec::new(), amaxes: Vec::new(), routers: Vec::new() }
+        Self { tp, ep, groups: ParamGroups::default(), units: Vec::new(), amaxes: Vec::new(), routers: Vec::new() }
     }
 
+    /// Applies `groups` to the parameters that are declared from here on.
+    pub fn with_groups(self, groups: &ParamGroups) -> Self {
+        Self { groups: groups.clone(), ..self }
+    }
+
+    /// All parameters, unit by unit.
     pub fn parameters(&self) -> impl Iterator<Item = &Parameter> {
         self.units.iter().flat_map(BTreeMap::values).flat_map(|buffer| &buffer.parameters)
+    }
+
+    /// The number of values in one unit's parameters of one kind, without padding.
+    pub fn count(&self, unit: usize, kind: Kind) -> usize {
+        let buffers = self.units[unit].iter().filter(|(key, _)| key.kind == kind);
+        buffers.flat_map(|(_, buffer)| &buffer.parameters).map(Parameter::elements).sum()
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::{Dim, Init, Region};
+use super::{Dim, Init, Region, Training};
 
 /// The one declaration of a tensor, from which its initial values, reduction, optimizer state and checkpoints follow.
 #[derive(Clone, Debug)]
@@ -13,33 +13,42 @@ pub(crate) struct Parameter {
     /// The whole shape, as in checkpoints. Its last axis is `columns` and the others are `rows`.
     pub shape: Vec<usize>,
     pub init: Init,
-    pub decays: bool,
+    /// How the optimizer treats the tensor, or `None` if it is frozen.
+    pub training: Option<Training>,
     pub rows: Dim,
     pub columns: Dim,
-    /// Where it starts in its buffer.
+    /// The index of the tensor's first stored element in its flat buffer.
     pub offset: usize,
 }
 
 impl Parameter {
-    /// The size of the piece, without padding.
+    pub fn is_trainable(&self) -> bool {
+        self.training.is_some()
+    }
+
+    /// The number of values in this rank's piece, without padding.
     pub fn elements(&self) -> usize {
         self.rows.size() * self.columns.size()
     }
 
-    /// How many different pieces the tensor-parallel ranks hold.
+    /// The number of pieces that tensor parallelism splits the tensor into. It is 1 if the tensor is replicated.
     pub fn pieces(&self) -> usize {
         self.rows.pieces() * self.columns.pieces()
     }
 
-    /// The part of the buffer that it takes, padding included.
+    /// The range of the flat buffer that the piece takes, padding included.
     pub fn span(&self) -> Range<usize> {
         self.offset..self.offset + self.rows.stored() * self.columns.stored()
     }
 
-    /// What lies in the part `held` of the buffer: up to a row's end, some whole rows and a row's beginning.
+    /// The regions of the tensor in the range `held` of the flat buffer: at most the end of a row, some whole rows, and
+    /// the start of a row.
     pub fn regions(&self, held: &Range<usize>) -> impl Iterator<Item = Region> {
-        let (width, top, left) = (self.columns.size(), self.rows.entries().start, self.columns.entries().start);
-        let (start, end) = (self.elements_before(held.start), self.elements_before(held.end));
+        let width = self.columns.size();
+        let top = self.rows.entries().start;
+        let left = self.columns.entries().start;
+        let start = self.elements_before(held.start);
+        let end = self.elements_before(held.end);
         let first_edge = start.next_multiple_of(width).min(end);
         let last_edge = (end - end % width).max(first_edge);
         let pieces = [start..first_edge, first_edge..last_edge, last_edge..end];
@@ -63,7 +72,7 @@ impl Parameter {
         values
     }
 
-    /// The inverse of [`Self::unpack`]. It leaves the padding alone.
+    /// Writes a region's `values` into `stored`: the inverse of [`Self::unpack`]. It leaves the padding alone.
     pub fn pack(&self, region: &Region, values: &[f32], stored: &mut [f32], origin: usize) {
         let [rows, columns] = self.within_piece(region);
         let stored = &mut stored[self.position(rows.start, columns.start) - origin..];
@@ -79,17 +88,18 @@ impl Parameter {
 
     fn within_piece(&self, region: &Region) -> [Range<usize>; 2] {
         [(&region.rows, self.rows), (&region.columns, self.columns)]
-            .map(|(range, axis)| range.start - axis.entries().start..range.end - axis.entries().start)
+            .map(|(range, dim)| range.start - dim.entries().start..range.end - dim.entries().start)
     }
 
     fn position(&self, row: usize, column: usize) -> usize {
         self.offset + self.rows.position(row) * self.columns.stored() + self.columns.position(column)
     }
 
-    /// How many elements lie before `position` of the buffer.
+    /// The number of the piece's values that lie before `position` in the flat buffer.
     fn elements_before(&self, position: usize) -> usize {
         let inside = position.clamp(self.offset, self.span().end) - self.offset;
-        let (row, column) = (inside / self.columns.stored(), inside % self.columns.stored());
+        let row = inside / self.columns.stored();
+        let column = inside % self.columns.stored();
         let in_row = if self.rows.is_padding(row) { 0 } else { self.columns.entries_before(column) };
         self.rows.entries_before(row) * self.columns.size() + in_row
     }
@@ -101,9 +111,11 @@ mod tests {
 
     #[test]
     fn any_cut_of_the_buffer_holds_each_element_once_and_in_its_place() {
-        let (rows, columns) = (Dim::two_part_heads(2, 1, 2), Dim::heads(3, 5));
-        let (name, shape, init) = ("w".to_owned(), vec![6, 15], Init::Constant(0.0));
-        let parameter = Parameter { name, shape, init, decays: true, rows, columns, offset: 7 };
+        let rows = Dim::two_part_heads(2, 1, 2);
+        let columns = Dim::heads(3, 5);
+        let init = Init::Constant(0.0);
+        let parameter =
+            Parameter { name: "w".into(), shape: vec![6, 15], init, training: None, rows, columns, offset: 7 };
         let len = parameter.span().end + 9;
         let mut want = vec![0.0; len];
         for (row, column) in (0..6).flat_map(|row| (0..15).map(move |column| (row, column))) {
@@ -112,7 +124,8 @@ mod tests {
         }
 
         for shard_len in [1, 2, 7, 48, 50, 131, 800, len] {
-            let (mut buffer, mut seen) = (vec![0.0; len], 0);
+            let mut buffer = vec![0.0; len];
+            let mut seen = 0;
             for (index, shard) in buffer.chunks_mut(shard_len).enumerate() {
                 let origin = index * shard_len;
                 for region in parameter.regions(&(origin..origin + shard.len())) {

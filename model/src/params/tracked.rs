@@ -4,24 +4,27 @@ use primus_rt_kernels::ops::Element;
 
 use super::ParamId;
 
-/// The declaration of a tensor whose magnitude is followed.
+/// The declaration of a tensor whose largest magnitude (amax) is recorded in each step, for FP8 delayed scaling.
 #[derive(Clone, Debug)]
 pub(crate) struct AmaxDecl {
+    /// The name of its history in checkpoints.
     pub name: String,
+    /// The FP8 format that the tensor is quantized to.
     pub element: Element,
 }
 
-/// Its place among the declarations.
+/// The index of an [`AmaxDecl`] in the model.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct AmaxId(pub(crate) usize);
+pub(crate) struct AmaxId(pub usize);
 
-/// The declaration of a router whose choices are counted.
+/// The declaration of a router whose tokens per expert are counted in each step.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct RouterDecl {
     pub experts: usize,
+    /// The bias that auxiliary-loss-free balancing moves, if the router has one.
     pub bias: Option<ParamId>,
 }
 
-/// Its place among the declarations.
+/// The index of a [`RouterDecl`] in the model.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct RouterId(pub(crate) usize);
+pub(crate) struct RouterId(pub usize);

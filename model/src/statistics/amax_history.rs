@@ -1,4 +1,4 @@
-//! The largest magnitudes that tensors had in recent steps, from which `fp8` takes their scales.
+//! FP8 delayed scaling: a tensor's scale comes from its largest magnitude (amax) in recent steps.
 
 use std::collections::BTreeMap;
 
@@ -9,54 +9,63 @@ use primus_rt_kernels::{DType, Device, Tensor};
 use crate::error::Result;
 use crate::params::{AmaxDecl, AmaxId};
 
-/// How many steps a magnitude is remembered for.
+/// The length of an amax history, in steps.
 const STEPS: usize = 16;
 
-/// State that training gathers rather than learns, by name. Every rank has all of it, so it belongs to no layout.
+/// Running statistics by name, as a checkpoint stores them.
 pub type Statistics = BTreeMap<String, Vec<f32>>;
 
-pub(crate) struct DelayedScaling {
+/// The amax histories of all quantized activations and gradients of a model.
+pub(super) struct DelayedScaling {
     histories: Vec<AmaxHistory>,
-    /// Each one row, with an entry for each history: what this step's scales are for, and what it has met so far.
+    /// The amax that this step's scales are chosen for: one row, with an entry for each history.
     expected: Tensor,
+    /// The amax that this step has seen so far, in the same layout.
     seen: Tensor,
 }
 
 struct AmaxHistory {
-    of: AmaxDecl,
-    /// The oldest first.
+    tensor: AmaxDecl,
+    /// The amax of each remembered step, oldest first.
     steps: Vec<f32>,
 }
 
 impl DelayedScaling {
-    /// There is none if nothing is amaxes.
+    /// Empty histories, or `None` if the model declares none.
     pub fn new(amaxes: &[AmaxDecl], device: &Device) -> Result<Option<Self>> {
         if amaxes.is_empty() {
             return Ok(None);
         }
-        let histories = amaxes.iter().map(|of| AmaxHistory { of: of.clone(), steps: Vec::new() }).collect();
+        let histories = amaxes.iter().map(|tensor| AmaxHistory { tensor: tensor.clone(), steps: Vec::new() }).collect();
         let zeros = || Tensor::zeros(device, DType::F32, 1, amaxes.len());
         Ok(Some(Self { histories, expected: zeros()?, seen: zeros()? }))
     }
 
-    /// Only what it sees in `training` counts. Seeing a tensor twice, as recompute does, changes nothing.
+    /// A tensor's quantizer, which records the amax only in `training`. Recomputing the tensor changes nothing.
     pub fn quantizer(&self, AmaxId(index): AmaxId, training: bool) -> Result<Quantizer> {
-        let (history, entry) = (&self.histories[index], |row: &Tensor| row.columns(index..index + 1));
+        let history = &self.histories[index];
+        let entry = |row: &Tensor| row.columns(index..index + 1);
         let scaling =
             if history.expected() > 0.0 { Scaling::Expected(entry(&self.expected)?) } else { Scaling::Measured };
-        Ok(Quantizer { element: history.of.element, scaling, seen: training.then(|| entry(&self.seen)).transpose()? })
+        Ok(Quantizer {
+            element: history.tensor.element,
+            scaling,
+            seen: training.then(|| entry(&self.seen)).transpose()?,
+        })
     }
 
+    /// Takes the maximum of this step's amax over all ranks.
     pub fn reduce(&self, world: &Group) -> Result<()> {
         Ok(world.all_reduce(self.seen.clone(), Reduce::Max)?.wait().map(drop)?)
     }
 
-    /// Returns how many tensors were clipped. A step that was not `applied` is forgotten.
+    /// Appends the step's amax to each history if its update was `applied`. Returns how many tensors saturated.
     pub fn end_step(&mut self, applied: bool) -> Result<u64> {
         let mut saturated = 0;
         for (history, seen) in self.histories.iter_mut().zip(self.seen.to_f32()?) {
             let expected = history.expected();
-            saturated += u64::from(expected > 0.0 && seen > history.of.element.on(self.seen.device()).reach(expected));
+            saturated +=
+                u64::from(expected > 0.0 && seen > history.tensor.element.on(self.seen.device()).reach(expected));
             if applied && seen.is_finite() {
                 history.steps.push(seen);
                 history.steps.drain(..history.steps.len().saturating_sub(STEPS));
@@ -66,13 +75,13 @@ impl DelayedScaling {
         self.upload().map(|()| saturated)
     }
 
-    pub fn statistics(&self) -> Statistics {
-        self.histories.iter().map(|history| (history.of.name.clone(), history.steps.clone())).collect()
+    pub fn histories(&self) -> Statistics {
+        self.histories.iter().map(|history| (history.tensor.name.clone(), history.steps.clone())).collect()
     }
 
     pub fn restore(&mut self, statistics: &Statistics) -> Result<()> {
         for history in &mut self.histories {
-            history.steps = statistics.get(&history.of.name).cloned().unwrap_or_default();
+            history.steps = statistics.get(&history.tensor.name).cloned().unwrap_or_default();
         }
         self.upload()
     }
@@ -83,9 +92,10 @@ impl DelayedScaling {
 }
 
 impl AmaxHistory {
-    /// Zero if nothing is known. Gradients jump further than activations, and their element has the range to spare.
+    /// The amax to scale for, or zero if the history is empty. Gradients get more headroom: they jump further than
+    /// activations, and E5M2 has the range to spare.
     fn expected(&self) -> f32 {
-        let headroom = if self.of.element == Element::E5M2 { 16.0 } else { 4.0 };
+        let headroom = if self.tensor.element == Element::E5M2 { 16.0 } else { 4.0 };
         (headroom * self.steps.iter().copied().fold(0.0, f32::max)).min(f32::MAX)
     }
 }
@@ -100,7 +110,7 @@ mod tests {
         let mut amax = DelayedScaling::new(&amaxes, &Device::cpu())?.unwrap();
         let mut step = |seen: f32, applied| {
             amax.quantizer(AmaxId(0), true)?.seen.unwrap().write_f32(&[seen])?;
-            amax.end_step(applied).map(|saturated| (saturated, amax.statistics()["x"].clone()))
+            amax.end_step(applied).map(|saturated| (saturated, amax.histories()["x"].clone()))
         };
         assert_eq!(step(1.0, true)?, (0, vec![1.0]));
         assert_eq!(step(7.5, false)?, (1, vec![1.0]));

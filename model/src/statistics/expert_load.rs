@@ -1,4 +1,4 @@
-//! How many of a step's tokens each expert took, which steers the routers' biases.
+//! Expert load: the number of a step's tokens that each expert took, for metrics and for load balancing.
 
 use std::ops::Range;
 
@@ -9,74 +9,77 @@ use crate::error::Result;
 use crate::options::Balancing;
 use crate::params::{ParamId, RouterDecl, RouterId};
 
-/// How evenly a step's tokens were spread, over all ranks.
+/// How evenly a step's tokens were spread over the experts, on all ranks.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct ExpertLoad {
-    /// The tokens of a layer's busiest expert over that layer's mean, in the layer where that is most.
+    /// The busiest expert's tokens divided by its layer's mean, in the layer where that ratio is highest.
     pub busiest: f64,
-    /// The experts of all layers that took no token.
+    /// The number of experts, over all layers, that took no token.
     pub idle: u64,
-    /// What balancing added to the loss, if that is on.
+    /// The auxiliary load-balancing loss, if it is on.
     pub aux_loss: Option<f64>,
 }
 
+/// The step's counters of tokens per expert, for every router of the model.
 pub(crate) struct ExpertLoads {
     pub balancing: Balancing,
-    /// See [`ShardedParams::pin_routes`](crate::ShardedParams::pin_routes).
+    /// Whether routes are fixed: see [`RunningStats::pin_routes`](super::RunningStats::pin_routes).
     pub pinned: bool,
     routers: Vec<RouterDecl>,
-    /// A row for each router of the whole model: its counts, and then its balancing loss. Recompute meets the layers
-    /// in reverse, so one sum for all of them would round differently.
+    /// A row for each router: its counts, and then its auxiliary loss. Activation checkpointing runs the layers in
+    /// reverse, so one sum of the loss over all routers would round differently.
     table: Tensor,
 }
 
 impl ExpertLoads {
-    /// There are none without routers.
-    pub(crate) fn new(routers: &[RouterDecl], balancing: Balancing, device: &Device) -> Result<Option<Self>> {
+    /// Zeroed counters, or `None` if there are no routers.
+    pub(super) fn new(routers: &[RouterDecl], balancing: Balancing, device: &Device) -> Result<Option<Self>> {
         let Some(most) = routers.iter().map(|router| router.experts).max() else { return Ok(None) };
         let table = Tensor::zeros(device, DType::F32, routers.len(), padded(most + 1))?;
         Ok(Some(Self { balancing, pinned: false, routers: routers.to_vec(), table }))
     }
 
-    /// Those of a router. A model's all have as many.
+    /// The number of experts behind a router, which is the same in every layer.
     pub fn experts(&self) -> usize {
         self.routers[0].experts
     }
 
-    /// For a pass to add to.
+    /// A router's tokens per expert, for a forward pass to add to.
     pub fn counts(&self, RouterId(index): RouterId) -> Result<Tensor> {
         self.cells(index, 0..self.routers[index].experts)
     }
 
-    /// Likewise.
+    /// A router's auxiliary loss, for a forward pass to add to.
     pub fn aux_loss(&self, RouterId(index): RouterId) -> Result<Tensor> {
         let experts = self.routers[index].experts;
         self.cells(index, experts..experts + 1)
     }
 
-    pub(crate) fn reduce(&self, world: &Group) -> Result<()> {
+    pub(super) fn reduce(&self, world: &Group) -> Result<()> {
         Ok(world.all_reduce(self.table.clone(), Reduce::Sum)?.wait().map(drop)?)
     }
 
-    /// What loss-free balancing adds to each bias.
-    pub(crate) fn bias_steps(&self) -> Result<Vec<(ParamId, Tensor)>> {
-        let (rate, mut steps) = (self.balancing.bias_update as f32, Vec::new());
+    /// What auxiliary-loss-free balancing adds to each router's bias.
+    pub(super) fn bias_updates(&self) -> Result<Vec<(ParamId, Tensor)>> {
+        let rate = self.balancing.bias_update as f32;
+        let mut updates = Vec::new();
         for (index, router) in self.routers.iter().enumerate() {
             let Some(bias) = router.bias.filter(|_| rate > 0.0) else { continue };
-            let step = Tensor::zeros(self.table.device(), DType::F32, 1, router.experts)?;
-            ops::update_expert_bias(&step, &self.counts(RouterId(index))?, rate)?;
-            steps.push((bias, step));
+            let update = Tensor::zeros(self.table.device(), DType::F32, 1, router.experts)?;
+            ops::update_expert_bias(&update, &self.counts(RouterId(index))?, rate)?;
+            updates.push((bias, update));
         }
-        Ok(steps)
+        Ok(updates)
     }
 
-    /// Sums the step up, and starts the next from zero. It waits for the device.
-    pub(crate) fn take(&self) -> Result<ExpertLoad> {
-        let (table, width, mut load) = (self.table.to_f32()?, self.table.width(), ExpertLoad::default());
+    /// Summarizes the step's counts, and zeroes them for the next step. It waits for the device.
+    pub(super) fn end_step(&self) -> Result<ExpertLoad> {
+        let table = self.table.to_f32()?;
         self.table.zero()?;
+        let mut load = ExpertLoad::default();
         let mut aux_loss = 0.0;
-        for (router, row) in self.routers.iter().zip(table.chunks(width)) {
+        for (router, row) in self.routers.iter().zip(table.chunks(self.table.width())) {
             let counts = || row[..router.experts].iter().copied().map(f64::from);
             let mean = counts().sum::<f64>() / router.experts as f64;
             load.busiest = counts().map(|count| count / mean).fold(load.busiest, f64::max);

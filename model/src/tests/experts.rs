@@ -17,7 +17,7 @@ fn with_experts(layers: usize, moe: Value) -> Model {
 }
 
 /// With a dense first layer, as in DeepSeek-V3.
-fn sigmoid() -> Model {
+pub(super) fn sigmoid() -> Model {
     let moe = json!({
         "experts": 12, "top_k": 3, "router": "sigmoid", "groups": 4, "top_groups": 2, "scale": 2.5, "shared_size": 7,
         "dense_layers": 1,
@@ -86,8 +86,9 @@ fn the_balancing_loss_of_even_scores_is_its_weight_and_changes_the_routers_gradi
         weights.iter_mut().filter(|(name, _)| name.ends_with("mlp.gate.weight")).for_each(|(_, gate)| gate.fill(0.0));
         rank.load(State::Weights, &weights)?;
         rank.pass(0..3, true)?;
-        let (norm_squared, gradients) = (rank.stage.shards.finish_gradients()?, assemble(rank.state(State::Gradient)?));
-        rank.apply(1, &norm_squared)?;
+        let grad_norm = rank.stage.reduce_gradients()?;
+        let gradients = assemble(rank.state(State::Gradient)?);
+        rank.apply(1, &grad_norm)?;
         Ok((rank.end.experts.unwrap(), rank.loss.to_f32()?, gradients[router].clone()))
     };
     let (off, on) = (step(0.0)?, step(0.5)?);
@@ -122,8 +123,9 @@ fn only_the_training_passes_of_an_applied_step_move_the_bias() -> Result<()> {
     let (mut rank, _) = skewed(Setting { balancing, ..setting("") }, &Mesh::single(), [9.0, 0.0, 0.0, 0.0])?;
     let bias = |rank: &Rank| rank.state(State::Weights).map(|pieces| assemble(pieces)[BIAS].clone());
     rank.pass(0..1, true)?;
-    rank.stage.shards.finish_gradients()?;
-    rank.apply(1, &Tensor::from_f32(&Device::cpu(), DType::F32, 1, 1, &[f32::NAN])?)?;
+    let grad_norm = rank.stage.reduce_gradients()?;
+    grad_norm.squared().write_f32(&[f32::NAN])?;
+    rank.apply(1, &grad_norm)?;
     rank.evaluate(0..1)?;
     rank.update(1)?;
     assert_eq!((bias(&rank)?, rank.end.experts.unwrap().idle), (vec![9.0, 0.0, 0.0, 0.0], 4));
@@ -160,7 +162,7 @@ fn ranks_with_different_experts_add_their_squared_norms() {
         let (mut rank, mesh) = setting.rank(&model, &Device::cpu(), &world)?;
         let index = mesh.group(Axis::Ep).rank();
         rank.pass(index..index + 1, true)?;
-        Ok((rank.stage.shards.finish_gradients()?.to_f32()?[0].sqrt(), rank.state(State::Gradient)?))
+        Ok((rank.stage.reduce_gradients()?.squared().to_f32()?[0].sqrt(), rank.state(State::Gradient)?))
     });
     let (norms, pieces): (Vec<_>, Vec<_>) = ranks.unwrap().into_iter().unzip();
     let holds = |rank: usize, expert: &str| pieces[rank].iter().any(|(region, _)| region.name.contains(expert));

@@ -36,6 +36,7 @@ pub(super) struct Setting {
     pub fp8: Option<Fp8Recipe>,
     pub packs_weights: bool,
     pub balancing: Balancing,
+    pub groups: fn(&Model) -> ParamGroups,
     pub puts_off: bool,
     pub overlap: bool,
     pub documents: &'static [usize],
@@ -62,6 +63,7 @@ pub(super) fn setting(words: &str) -> Setting {
         fp8: None,
         packs_weights: true,
         balancing: Balancing::default(),
+        groups: |_| ParamGroups::default(),
         puts_off: false,
         overlap: true,
         documents: PACKED,
@@ -71,7 +73,7 @@ pub(super) fn setting(words: &str) -> Setting {
 /// What all ranks hold after two steps.
 #[derive(Debug, PartialEq)]
 pub(super) struct Outcome {
-    losses: Vec<f32>,
+    pub losses: Vec<f32>,
     norms: Vec<f32>,
     pub first_gradients: Tensors,
     pub weights: Tensors,
@@ -89,6 +91,7 @@ impl Setting {
         (options.zero, options.recompute) = (self.zero, self.recompute);
         (options.fp8, options.packs_weights) = (self.fp8, self.packs_weights);
         options.balancing = self.balancing;
+        options.groups = (self.groups)(model);
         let mut rank = Rank::new(model, device, &mesh, options)?;
         (rank.documents, rank.puts_off) = (self.documents, self.puts_off);
         Ok((rank, mesh))
@@ -103,9 +106,13 @@ impl Setting {
                 let first = step * SEQUENCES + mesh.group(Axis::Dp).rank() * share;
                 (share > 1).then(|| rank.pass(first + 1..first + share, false)).transpose()?;
                 rank.pass(first..first + 1, true)?;
-                let norm_squared = rank.stage.shards.finish_gradients()?;
-                steps.push((rank.loss.to_f32()?[0], norm_squared.to_f32()?[0].sqrt(), rank.state(State::Gradient)?));
-                rank.apply(step as u64 + 1, &norm_squared)?;
+                let grad_norm = rank.stage.reduce_gradients()?;
+                steps.push((
+                    rank.loss.to_f32()?[0],
+                    grad_norm.squared().to_f32()?[0].sqrt(),
+                    rank.state(State::Gradient)?,
+                ));
+                rank.apply(step as u64 + 1, &grad_norm)?;
             }
             Ok((steps, rank.state(State::Weights)?, rank.stage.shards.held_weights()?, rank.end.experts))
         });
@@ -131,10 +138,16 @@ fn check(model: &Model, documents: &'static [usize], layouts: &[&str]) {
 }
 
 pub(super) fn check_balanced(model: &Model, documents: &'static [usize], balancing: Balancing, layouts: &[&str]) {
-    let want = Setting { documents, balancing, ..setting("") }.train(model);
+    check_varied(model, |setting| Setting { documents, balancing, ..setting }, layouts);
+}
+
+/// Compares each of the `layouts` with one rank, after applying `vary` to both.
+pub(super) fn check_varied(model: &Model, vary: impl Fn(Setting) -> Setting, layouts: &[&str]) {
+    let want = vary(setting("")).train(model);
     for layout in layouts {
-        println!("{layout}, on documents of {documents:?}");
-        let got = Setting { documents, balancing, ..setting(layout) }.train(model);
+        let varied = vary(setting(layout));
+        println!("{layout}, on documents of {:?}", varied.documents);
+        let got = varied.train(model);
         assert_close(&got.first_gradients, &want.first_gradients, 1e-4);
         assert_close(&got.weights, &want.weights, 1e-3);
         for (got, want) in got.losses.iter().chain(&got.norms).zip(want.losses.iter().chain(&want.norms)) {

@@ -40,12 +40,12 @@ fn evaluation_and_steps_that_are_not_applied_leave_the_histories_alone() -> Resu
             quantized(Fp8Recipe::Delayed, "").rank(&twelve_heads(true), &Device::cpu(), &Mesh::single())?;
         if disturbs {
             rank.pass(2..4, true)?;
-            let norm_squared = rank.stage.shards.finish_gradients()?;
-            norm_squared.write_f32(&[f32::NAN])?;
-            rank.apply(1, &norm_squared)?;
+            let grad_norm = rank.stage.reduce_gradients()?;
+            grad_norm.squared().write_f32(&[f32::NAN])?;
+            rank.apply(1, &grad_norm)?;
             rank.evaluate(4..9)?;
         }
-        rank.train(1..3).map(|()| rank.stage.shards.statistics())
+        rank.train(1..3).map(|()| rank.stage.running_stats().snapshot())
     };
     let want = histories(false)?;
     assert!(want.values().all(|steps| steps.len() == 2 && steps[0] > 0.0) && want == histories(true)?);
@@ -60,9 +60,12 @@ fn gates_are_not_quantized() {
         [partition::Partition::WHOLE; 2],
         Some(MODES[0]),
         KeptInBf16::default(),
+        &ParamGroups::default(),
     )
     .unwrap();
-    let kept = network.layout.units[1..].iter().filter_map(|block| block.get(&params::Kind::Matrix));
+    let kept = network.layout.units[1..]
+        .iter()
+        .filter_map(|block| block.get(&params::BufferKey { kind: params::Kind::Matrix, frozen: false }));
     let names: Vec<_> =
         kept.flat_map(|buffer| &buffer.parameters).map(|matrix| &matrix.name["model.layers.".len()..]).collect();
     let want = [

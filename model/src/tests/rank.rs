@@ -4,15 +4,24 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use primus_rt_collectives::{Axis, Group};
-use primus_rt_kernels::ops::AdamW;
 
 use super::*;
 
 pub type Pieces = Vec<(Region, Vec<f32>)>;
 pub type Tensors = BTreeMap<String, Vec<f32>>;
 
+/// With a small epsilon, gradients that are mere rounding noise would make whole steps.
+pub const OPTIMIZER: OptimizerOptions = OptimizerOptions {
+    algorithm: Algorithm::AdamW(AdamW { betas: [0.9, 0.95], eps: 1e-3 }),
+    weight_decay: 0.1,
+    max_grad_norm: 1.0,
+};
+pub const LR: f64 = 0.01;
+
 pub struct Rank {
     pub stage: Stage,
+    /// Absent if the rank only evaluates.
+    pub optimizer: Option<Optimizer>,
     pub loss: Tensor,
     /// The lengths of the documents in each sequence.
     pub documents: &'static [usize],
@@ -33,8 +42,10 @@ impl Rank {
         let mut stage = Stage::new(model, device, mesh, &options)?;
         stage.shards.initialize(1)?;
         let loss = Tensor::zeros(device, DType::F32, 1, 1)?;
+        let optimizer = (options.purpose == Purpose::Train).then(|| Optimizer::new(&stage.shards, &OPTIMIZER));
         Ok(Self {
             stage,
+            optimizer: optimizer.transpose()?,
             loss,
             documents: &[7, 3],
             puts_off: false,
@@ -76,15 +87,13 @@ impl Rank {
 
     /// Returns the gradients' squared norm.
     pub fn update(&mut self, step: u64) -> Result<Tensor> {
-        let norm_squared = self.stage.shards.finish_gradients()?;
-        self.apply(step, &norm_squared).map(|()| norm_squared)
+        let grad_norm = self.stage.reduce_gradients()?;
+        self.apply(step, &grad_norm).map(|()| grad_norm.squared().clone())
     }
 
-    pub fn apply(&mut self, step: u64, norm_squared: &Tensor) -> Result<()> {
-        // With a small epsilon, gradients that are mere rounding noise would make whole steps.
-        let adamw = AdamW { lr: 0.01, betas: [0.9, 0.95], eps: 1e-3, weight_decay: 0.1, clip: 1.0, step };
-        self.stage.shards.update(&adamw, norm_squared)?;
-        self.stage.shards.end_step(norm_squared.to_f32()?[0].is_finite()).map(|end| self.end = end)
+    pub fn apply(&mut self, step: u64, grad_norm: &GradNorm) -> Result<()> {
+        self.optimizer.as_mut().unwrap().update(&mut self.stage.shards, grad_norm, Update { lr: LR, number: step })?;
+        self.stage.end_step(grad_norm.squared().to_f32()?[0].is_finite()).map(|end| self.end = end)
     }
 
     pub fn train(&mut self, steps: Range<u64>) -> Result<()> {
@@ -92,17 +101,31 @@ impl Rank {
     }
 
     pub fn gradients(&mut self) -> Result<Pieces> {
-        self.stage.shards.finish_gradients()?;
+        self.stage.reduce_gradients()?;
         self.state(State::Gradient)
     }
 
     pub fn state(&self, state: State) -> Result<Pieces> {
-        let blocks = (0..self.stage.shards.units()).map(|block| self.stage.shards.read(block, state));
-        Ok(blocks.collect::<Result<Vec<_>>>()?.concat())
+        let mut pieces = Vec::new();
+        for unit in 0..self.stage.shards.units() {
+            if let State::Optimizer(_) = state {
+                for (_, stored) in self.optimizer.as_ref().unwrap().stored(unit).iter().filter(|(its, _)| *its == state)
+                {
+                    pieces.extend(stored.read()?);
+                }
+            } else {
+                pieces.extend(self.stage.shards.read(unit, state)?);
+            }
+        }
+        Ok(pieces)
     }
 
     pub fn load(&mut self, state: State, tensors: &Tensors) -> Result<()> {
-        self.stage.shards.load(state, |region| Ok(indices(region).map(|index| tensors[&region.name][index]).collect()))
+        let values = |region: &Region| Ok(indices(region).map(|index| tensors[&region.name][index]).collect());
+        match state {
+            State::Optimizer(_) => self.optimizer.as_mut().unwrap().load(state, values),
+            _ => self.stage.shards.load(state, values),
+        }
     }
 
     fn neighbour(&self, step: isize) -> Option<usize> {

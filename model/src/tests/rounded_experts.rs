@@ -26,7 +26,7 @@ fn gradients(setting: Setting, pinned: bool) -> Tensors {
     let pieces = run_threads_strict(setting.ranks(), |world| {
         let (mut rank, mesh) = setting.rank(&mixture(), &Device::cpu(), &world)?;
         if pinned {
-            rank.stage.shards.pin_routes();
+            rank.stage.running_stats_mut().pin_routes();
         }
         let (index, share) = (mesh.group(Axis::Dp).rank(), 4 / setting.dp);
         rank.pass(index * share..(index + 1) * share, true)?;

@@ -1,15 +1,17 @@
-//! A buffer's weights in the run's precision: this rank's shard, and the whole while it is gathered.
+//! The all-gather of a flat buffer's weights: from this rank's shard to the whole buffer.
 
 use primus_rt_collectives::{Group, Pending};
 use primus_rt_kernels::{DType, Device, Tensor, ops};
 
 use crate::error::{Error, Result};
 
+/// This rank's shard of a buffer's weights, and the whole buffer while it is gathered.
 pub(super) struct Weights {
     group: Group,
     shard: Tensor,
-    /// Below ZeRO 3 the whole has a lasting place. The shard is then a view of it, so one rank copies nothing.
-    home: Option<Tensor>,
+    /// The memory of the whole buffer, if it is never freed (ZeRO 1 and 2). The shard is then a view of it, so the
+    /// all-gather is in place.
+    persistent: Option<Tensor>,
     whole: Whole,
 }
 
@@ -17,24 +19,25 @@ pub(super) struct Weights {
 enum Whole {
     #[default]
     Absent,
-    Arriving(Pending<Tensor>),
+    Gathering(Pending<Tensor>),
     Ready(Tensor),
 }
 
 impl Weights {
     pub fn new(device: &Device, group: &Group, dtype: DType, shard_len: usize, keeps_whole: bool) -> Result<Self> {
-        let home = keeps_whole.then(|| Tensor::empty(device, dtype, 1, shard_len * group.size())).transpose()?;
-        let shard = match &home {
-            Some(home) => group.shard_of(home)?,
+        let persistent = keeps_whole.then(|| Tensor::empty(device, dtype, 1, shard_len * group.size())).transpose()?;
+        let shard = match &persistent {
+            Some(whole) => group.shard_of(whole)?,
             None => Tensor::empty(device, dtype, 1, shard_len)?,
         };
-        Ok(Self { group: group.clone(), shard, home, whole: Whole::Absent })
+        Ok(Self { group: group.clone(), shard, persistent, whole: Whole::Absent })
     }
 
     pub fn shard(&self) -> &Tensor {
         &self.shard
     }
 
+    /// The whole buffer, which [`Self::unshard`] must have gathered.
     pub fn whole(&self) -> Result<&Tensor> {
         match &self.whole {
             Whole::Ready(whole) => Ok(whole),
@@ -42,48 +45,51 @@ impl Weights {
         }
     }
 
-    /// Starts gathering the whole, unless it is here or on its way.
+    /// Starts the all-gather, unless it has started or finished.
     pub fn prefetch(&mut self) -> Result<()> {
         if matches!(self.whole, Whole::Absent) {
-            let whole = self.home.clone().map_or_else(|| self.new_whole(), Ok)?;
-            self.whole = Whole::Arriving(self.group.all_gather(whole)?);
+            let whole = self.persistent.clone().map_or_else(|| self.allocate_whole(), Ok)?;
+            self.whole = Whole::Gathering(self.group.all_gather(whole)?);
         }
         Ok(())
     }
 
-    /// Makes later work on the device follow the gather.
-    pub fn acquire(&mut self) -> Result<()> {
+    /// Starts the all-gather if need be, and makes later work on the device wait for it.
+    pub fn unshard(&mut self) -> Result<()> {
         self.prefetch()?;
         self.whole = match std::mem::take(&mut self.whole) {
-            Whole::Arriving(pending) => Whole::Ready(pending.wait()?),
+            Whole::Gathering(pending) => Whole::Ready(pending.wait()?),
             ready => ready,
         };
         Ok(())
     }
 
-    /// Frees the whole, if it has no lasting place.
-    pub fn release(&mut self) {
-        if self.home.is_none() {
+    /// Frees the whole buffer, unless it is persistent.
+    pub fn reshard(&mut self) {
+        if self.persistent.is_none() {
             self.whole = Whole::Absent;
         }
     }
 
-    /// Lets `write` change the shard. The whole must then be gathered again.
+    /// Lets `write` change the shard. The whole buffer must then be gathered again.
     pub fn change(&mut self, write: impl FnOnce(&Tensor) -> Result<()>) -> Result<()> {
-        self.whole = Whole::Absent; // waits for a gather that still reads the shard
+        self.whole = Whole::Absent; // waits for an all-gather that still reads the shard
         write(&self.shard)
     }
 
-    /// Takes a new `whole` that every rank has.
+    /// Sets the weights from a `whole` buffer that every rank has, with no communication.
     pub fn replace(&mut self, whole: &Tensor) -> Result<()> {
         self.whole = Whole::Absent;
-        let Some(home) = &self.home else { return Ok(ops::copy(&self.group.shard_of(whole)?, &self.shard)?) };
-        ops::copy(whole, home)?;
-        self.whole = Whole::Ready(home.clone());
+        let Some(persistent) = &self.persistent else {
+            return Ok(ops::copy(&self.group.shard_of(whole)?, &self.shard)?);
+        };
+        ops::copy(whole, persistent)?;
+        self.whole = Whole::Ready(persistent.clone());
         Ok(())
     }
 
-    fn new_whole(&self) -> Result<Tensor> {
+    /// Allocates the whole buffer, and copies this rank's shard into its place.
+    fn allocate_whole(&self) -> Result<Tensor> {
         let whole = Tensor::empty(self.shard.device(), self.shard.dtype(), 1, self.shard.len() * self.group.size())?;
         ops::copy(&self.shard, &self.group.shard_of(&whole)?)?;
         Ok(whole)

@@ -1,180 +1,160 @@
-//! One flat buffer of parameters, with its gradients and this rank's shard of the optimizer's state.
+//! One flat buffer of parameters: its weights, its gradients, and this rank's shard of the f32 master weights.
 
 use std::sync::Arc;
 
 use primus_rt_collectives::{Axis, Group, Mesh};
-use primus_rt_kernels::ops::{self, AdamW, Moments};
-use primus_rt_kernels::{DType, Device, Tensor};
+use primus_rt_kernels::{DType, Device, Tensor, ops};
 
 use super::all_gather::Weights;
 use super::fp8_all_gather::{Fp8Weights, WeightUse};
-use super::ownership::Holding;
+use super::ownership::Ownership;
 use super::reduce_scatter::Gradients;
 use super::replicated::{self, ReplicatedGrad};
-use super::{State, Stored};
 use crate::error::{Error, Result};
 use crate::options::{Purpose, StageOptions, Zero};
-use crate::params::{ALIGNMENT, BufferLayout, Kind, ParamId, Parameter, Region};
+use crate::params::{ALIGNMENT, BufferKey, BufferLayout, Kind, ParamId, Parameter, State};
 use crate::partition::Partition;
 
-/// All tensors here are one row.
+/// The memory of one flat buffer. All its tensors are one row.
 pub(super) struct FlatBuffer {
-    pub holding: Holding,
+    pub ownership: Ownership,
     pub weights: Weights,
-    /// If there is one, it is gathered instead, and `weights` is only the master shard.
-    pub packed: Option<Fp8Weights>,
-    /// The shard of the weights at its most exact: that very shard, unless it is rounded and being trained.
+    /// The weights in FP8, if ranks all-gather those. `weights` is then only a shard, which is never gathered.
+    pub fp8: Option<Fp8Weights>,
+    /// The most precise copy of the shard. It is the shard of `weights` itself, unless that is bf16 and trains.
     master: Tensor,
-    training: Option<Training>,
+    /// Absent if the buffer is frozen, or the stage only evaluates.
+    gradients: Option<Gradients>,
 }
 
-struct Training {
-    gradients: Gradients,
-    first_moment: Tensor,
-    second_moment: Tensor,
+/// The tensors that an optimizer reads and writes in this rank's shard of a flat buffer.
+pub(crate) struct ShardUpdate<'a> {
+    /// The reduced gradient, in f32.
+    pub gradient: &'a Tensor,
+    /// The f32 master weights.
+    pub master: &'a Tensor,
+    /// The copy of `master` in the run's precision, if the passes read one.
+    pub rounded: Option<&'a Tensor>,
 }
 
 impl FlatBuffer {
-    /// It is sharded among `group`.
+    /// Allocates a buffer that is sharded among `group`.
     pub fn new(
-        (kind, layout): (Kind, &BufferLayout),
+        (key, layout): (BufferKey, &BufferLayout),
         group: &Group,
-        speaks_for_replicas: bool,
+        is_owning_replica: bool,
         device: &Device,
         mesh: &Mesh,
         options: &StageOptions,
     ) -> Result<Self> {
+        let BufferKey { kind, frozen } = key;
         // Small parameters take too little memory to be worth a collective in every pass.
         let zero = if kind != Kind::Small && group.size() > 1 { options.zero } else { Zero::One };
-        let packs = !layout.quantized.is_empty() && group.size() > 1 && options.packs_weights;
-        let dtype = if kind == Kind::Small || packs { DType::F32 } else { options.precision };
+        let gathers_fp8 = !layout.quantized.is_empty() && group.size() > 1 && options.packs_weights;
+        // Nothing reads a bf16 copy of what is gathered in FP8, so a trainable shard is its own master.
+        let dtype = if kind == Kind::Small || (gathers_fp8 && !frozen) { DType::F32 } else { options.precision };
         let len = layout.elements().div_ceil(group.size()).next_multiple_of(ALIGNMENT);
         let range = group.rank() * len..(group.rank() + 1) * len;
-        // For experts, the tensor-parallel ranks are shards rather than copies.
+        // For experts, the tensor-parallel ranks are shards rather than replicas.
         let tp = if kind == Kind::Experts { Partition::WHOLE } else { Partition::in_group(mesh.group(Axis::Tp)) };
 
-        let weights = Weights::new(device, group, dtype, len, zero != Zero::Three && !packs)?;
-        let pack = |mode| Fp8Weights::new(&layout.quantized, mode, weights.shard(), group, zero != Zero::Three);
-        let packed = options.fp8.filter(|_| packs).map(pack).transpose()?;
-        let zeros = || Tensor::zeros(device, DType::F32, 1, len);
-        let training = match options.purpose {
-            Purpose::Evaluate => None,
-            Purpose::Train => Some(Training {
-                gradients: Gradients::new(device, mesh, group, len, zero == Zero::One)?,
-                first_moment: zeros()?,
-                second_moment: zeros()?,
-            }),
+        let weights = Weights::new(device, group, dtype, len, zero != Zero::Three && !gathers_fp8)?;
+        let in_fp8 = |recipe| Fp8Weights::new(&layout.quantized, recipe, weights.shard(), group, zero != Zero::Three);
+        let fp8 = options.fp8.filter(|_| gathers_fp8).map(in_fp8).transpose()?;
+        let trains = options.purpose == Purpose::Train && !frozen;
+        let gradients = trains.then(|| Gradients::new(device, mesh, group, len, zero == Zero::One)).transpose()?;
+        let master = if trains && dtype != DType::F32 {
+            Tensor::zeros(device, DType::F32, 1, len)?
+        } else {
+            weights.shard().clone()
         };
-        let master = if training.is_some() && dtype != DType::F32 { zeros()? } else { weights.shard().clone() };
-        let holding = Holding { layout: Arc::new(layout.clone()), range, tp, speaks_for_replicas };
-        Ok(Self { holding, weights, packed, master, training })
+        let ownership = Ownership { layout: Arc::new(layout.clone()), range, tp, is_owning_replica };
+        Ok(Self { ownership, weights, fp8, master, gradients })
     }
 
-    /// What has to be gathered for `reading`.
-    pub fn gathered(&mut self, reading: WeightUse) -> impl Iterator<Item = &mut Weights> {
-        let plain = self.packed.is_none().then_some(&mut self.weights);
-        plain.into_iter().chain(self.packed.iter_mut().flat_map(move |packed| packed.parts(reading)))
+    /// The tensors that must be all-gathered before the GEMMs of `weight_use`.
+    pub fn gathered(&mut self, weight_use: WeightUse) -> impl Iterator<Item = &mut Weights> {
+        let plain = self.fp8.is_none().then_some(&mut self.weights);
+        plain.into_iter().chain(self.fp8.iter_mut().flat_map(move |fp8| fp8.gathered(weight_use)))
     }
 
     pub fn gradients(&self) -> Result<&Gradients> {
-        Ok(&self.training()?.gradients)
+        self.gradients.as_ref().ok_or_else(cannot_train)
     }
 
     pub fn gradients_mut(&mut self) -> Result<&mut Gradients> {
-        self.training.as_mut().map(|training| &mut training.gradients).ok_or_else(cannot_train)
+        self.gradients.as_mut().ok_or_else(cannot_train)
     }
 
-    /// Completes the finished gradients of the pieces that other ranks of `tp` hold too.
-    pub fn sum_copies(&self, tp: &Group) -> Result<()> {
+    /// Sums the reduced gradients of the parameters that are replicated on several ranks of `tp`.
+    pub fn sum_tp_replicas(&self, tp: &Group) -> Result<()> {
         let sum = self.gradients()?.sum()?;
-        let shared = self.holding.runs(Parameter::pieces).filter(|&(_, pieces)| pieces < self.holding.tp.of);
-        let shared = shared.map(|(range, pieces)| {
-            Ok(ReplicatedGrad { gradient: sum.columns(range)?, ranks: self.holding.copies(pieces).collect() })
-        });
-        replicated::sum(tp, &shared.collect::<Result<Vec<_>>>()?)
-    }
-
-    /// Adds the squares of the finished gradients that this rank owns to `total`.
-    pub fn add_squared_norm(&self, total: &Tensor) -> Result<()> {
-        let sum = self.gradients()?.sum()?;
-        let mut owned = self.holding.runs(Parameter::pieces).filter(|&(_, pieces)| self.holding.owns(pieces));
-        Ok(owned.try_for_each(|(range, _)| ops::add_sum_of_squares(&sum.columns(range)?, total))?)
-    }
-
-    /// Updates the held weights and clears the gradients.
-    pub fn update(&mut self, adamw: &AdamW, norm_squared: &Tensor) -> Result<()> {
-        let Training { gradients, first_moment, second_moment } = self.training.as_mut().ok_or_else(cannot_train)?;
-        let sum = gradients.sum()?;
-        self.weights.change(|shard| {
-            for (range, decays) in self.holding.runs(|parameter| parameter.decays) {
-                let part = |tensor: &Tensor| tensor.columns(range.clone());
-                let state = Moments {
-                    master: &part(&self.master)?,
-                    first: &part(first_moment)?,
-                    second: &part(second_moment)?,
-                };
-                let rounded = (!shard.is(&self.master)).then(|| part(shard)).transpose()?;
-                let adamw = AdamW { weight_decay: if decays { adamw.weight_decay } else { 0.0 }, ..*adamw };
-                adamw.update(&part(sum)?, norm_squared, &state, rounded.as_ref())?;
+        let mut replicated = Vec::new();
+        for (range, pieces) in self.ownership.runs(trainable_pieces) {
+            if let Some(pieces) = pieces.filter(|&pieces| pieces < self.ownership.tp.of) {
+                let ranks = self.ownership.tp_replicas(pieces).collect();
+                replicated.push(ReplicatedGrad { gradient: sum.columns(range)?, ranks });
             }
-            Ok(())
-        })?;
+        }
+        replicated::sum(tp, &replicated)
+    }
+
+    /// Views of the reduced gradients that this rank owns.
+    pub fn owned_gradients(&self) -> Result<Vec<Tensor>> {
+        let sum = self.gradients()?.sum()?;
+        let runs = self.ownership.runs(trainable_pieces);
+        let owned = runs.filter(|(_, pieces)| pieces.is_some_and(|pieces| self.ownership.owns(pieces)));
+        owned.map(|(range, _)| Ok(sum.columns(range)?)).collect()
+    }
+
+    /// Lets `update` change this rank's shard of the weights, and then clears the gradients.
+    pub fn update(&mut self, update: impl FnOnce(ShardUpdate) -> Result<()>) -> Result<()> {
+        let gradients = self.gradients.as_mut().ok_or_else(cannot_train)?;
+        let gradient = gradients.sum()?;
+        let master = &self.master;
+        self.weights
+            .change(|shard| update(ShardUpdate { gradient, master, rounded: (!shard.is(master)).then_some(shard) }))?;
         gradients.clear()
     }
 
-    /// Adds `step` to a vector among the small parameters, which are their own master.
-    pub fn shift(&mut self, id: ParamId, step: &Tensor) -> Result<()> {
-        let (span, held) = (id.span(), &self.holding.range);
-        let (start, end) = (span.start.max(held.start), span.end.min(held.end));
-        let part = |tensor: &Tensor, origin: usize| tensor.columns(start - origin..end - origin);
+    /// Adds `delta` to the vector `id`. It must be a small parameter, since only those are their own master.
+    pub fn add_to_vector(&mut self, id: ParamId, delta: &Tensor) -> Result<()> {
+        let vector = id.span();
+        let held = &self.ownership.range;
+        let overlap = vector.start.max(held.start)..vector.end.min(held.end);
+        let part = |tensor: &Tensor, origin: usize| tensor.columns(overlap.start - origin..overlap.end - origin);
         self.weights.change(|shard| {
-            if start < end { Ok(ops::add(&part(step, span.start)?, &part(shard, held.start)?)?) } else { Ok(()) }
+            if !overlap.is_empty() {
+                ops::add(&part(delta, vector.start)?, &part(shard, held.start)?)?;
+            }
+            Ok(())
         })
     }
 
-    pub fn stored(&self, state: State) -> Result<Stored> {
-        Ok(Stored { tensor: self.shard(state)?.clone(), holding: self.holding.clone() })
-    }
-
-    /// Sets the held pieces of `state` to what `values` gives for each, and the padding to zero.
-    pub fn write<E: From<Error>>(
-        &mut self,
-        state: State,
-        values: &mut impl FnMut(&Parameter, &Region) -> Result<Vec<f32>, E>,
-    ) -> Result<(), E> {
-        let mut stored = vec![0.0; self.holding.range.len()];
-        for (parameter, region) in self.holding.held() {
-            let values = values(parameter, &region)?;
-            if values.len() != region.elements() {
-                return Err(Error::Misuse(format!("{} values do not fill {region:?}", values.len())).into());
-            }
-            parameter.pack(&region, &values, &mut stored, self.holding.range.start);
+    /// This rank's shard of the weights or of the reduced gradient.
+    pub fn shard(&self, state: State) -> Result<&Tensor> {
+        match state {
+            State::Weights => Ok(&self.master),
+            State::Gradient => self.gradients()?.sum(),
+            State::Optimizer(name) => Err(Error::Misuse(format!("{name} belongs to the optimizer"))),
         }
-        Ok(self.upload(state, &stored)?)
     }
 
-    fn upload(&mut self, state: State, stored: &[f32]) -> Result<()> {
+    /// Overwrites this rank's shard of the weights or of the reduced gradient.
+    pub fn write(&mut self, state: State, values: &[f32]) -> Result<()> {
         if state != State::Weights {
-            return Ok(self.shard(state)?.write_f32(stored)?);
+            return Ok(self.shard(state)?.write_f32(values)?);
         }
         self.weights.change(|shard| {
-            self.master.write_f32(stored)?;
+            self.master.write_f32(values)?;
             if shard.is(&self.master) { Ok(()) } else { Ok(ops::copy(&self.master, shard)?) }
         })
     }
+}
 
-    fn shard(&self, state: State) -> Result<&Tensor> {
-        Ok(match state {
-            State::Weights => &self.master,
-            State::FirstMoment => &self.training()?.first_moment,
-            State::SecondMoment => &self.training()?.second_moment,
-            State::Gradient => self.gradients()?.sum()?,
-        })
-    }
-
-    fn training(&self) -> Result<&Training> {
-        self.training.as_ref().ok_or_else(cannot_train)
-    }
+/// The number of pieces that tensor parallelism splits a parameter into, unless the parameter is frozen.
+fn trainable_pieces(parameter: &Parameter) -> Option<usize> {
+    parameter.is_trainable().then(|| parameter.pieces())
 }
 
 fn cannot_train() -> Error {

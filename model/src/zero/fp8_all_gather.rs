@@ -1,6 +1,7 @@
-//! A buffer's matrices as FP8 bytes, which ranks gather in place of bf16.
+//! The FP8 all-gather: ranks quantize their shards of the matrices, and gather FP8 bytes in place of bf16.
 //!
-//! Scales span shards. So after each update the owners agree on them, and then each encodes its own elements.
+//! A scale can cover elements of several shards. So after each update the ranks all-reduce the scales, and then each
+//! quantizes its own elements.
 
 use std::ops::Range;
 
@@ -13,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::options::Fp8Recipe;
 use crate::params::{ALIGNMENT, ParamId};
 
-/// The products that read a unit's matrices.
+/// The GEMMs that are about to read a unit's matrices. MXFP8 quantizes a matrix differently for each direction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum WeightUse {
     Forward,
@@ -21,126 +22,122 @@ pub(crate) enum WeightUse {
     Both,
 }
 
+/// A flat buffer's matrices in FP8.
 pub(super) struct Fp8Weights {
     group: Group,
-    /// This rank's shard in f32, which starts at element `origin` of the buffer.
+    /// This rank's shard of the unquantized weights.
     master: Tensor,
+    /// The index of the shard's first element in the buffer.
     origin: usize,
-    copies: Vec<Version>,
+    copies: Vec<Fp8Copy>,
 }
 
-/// The matrices, packed in one way.
-struct Version {
+/// The matrices quantized in one way: with a scale per tensor, per block of a row, or per block of a column.
+struct Fp8Copy {
     serves: WeightUse,
     matrices: Vec<Matrix>,
     elements: Weights,
     scales: Weights,
-    /// All the scales, on their way from the owners.
-    agreeing: Option<Pending<Tensor>>,
+    /// The all-reduce of the new scales, while it is in flight.
+    new_scales: Option<Pending<Tensor>>,
 }
 
 struct Matrix {
     id: ParamId,
     packing: Packing,
-    /// Its own among the copy's.
+    /// The range of this matrix's scales among those of the copy.
     scales: Range<usize>,
 }
 
 impl Fp8Weights {
-    pub fn new(ids: &[ParamId], mode: Fp8Recipe, master: &Tensor, group: &Group, keeps_whole: bool) -> Result<Self> {
-        let kinds: &[_] = match mode {
+    pub fn new(ids: &[ParamId], recipe: Fp8Recipe, master: &Tensor, group: &Group, keeps_whole: bool) -> Result<Self> {
+        let kinds: &[_] = match recipe {
             Fp8Recipe::Delayed => &[(Sharing::Whole, WeightUse::Both)],
             Fp8Recipe::Mx => &[(Sharing::RowBlocks, WeightUse::Forward), (Sharing::ColumnBlocks, WeightUse::Backward)],
         };
+        let device = master.device();
         let copy = |&(sharing, serves): &(Sharing, WeightUse)| {
-            let (mut matrices, mut end) = (Vec::new(), 0);
+            let mut matrices = Vec::new();
+            let mut end = 0;
             for &id in ids {
                 let packing = Packing { shape: id.shape(), sharing };
                 matrices.push(Matrix { id, packing, scales: end..end + packing.scales() });
                 end += packing.scales();
             }
-            let (device, share) = (master.device(), end.div_ceil(group.size()).next_multiple_of(ALIGNMENT));
             let elements = Weights::new(device, group, DType::U8, master.len(), keeps_whole)?;
             elements.shard().zero()?;
-            // One scale for each matrix is not worth a gather.
+            // One scale for each matrix is not worth an all-gather.
             let keeps_scales = keeps_whole || sharing == Sharing::Whole;
-            let scales = Weights::new(device, group, sharing.scale_type(), share, keeps_scales)?;
-            Ok(Version { serves, matrices, elements, scales, agreeing: None })
+            let scales_per_rank = end.div_ceil(group.size()).next_multiple_of(ALIGNMENT);
+            let scales = Weights::new(device, group, sharing.scale_type(), scales_per_rank, keeps_scales)?;
+            Ok(Fp8Copy { serves, matrices, elements, scales, new_scales: None })
         };
         let copies = kinds.iter().map(copy).collect::<Result<_>>()?;
         Ok(Self { group: group.clone(), master: master.clone(), origin: group.rank() * master.len(), copies })
     }
 
-    /// What has to be gathered for `reading`.
-    pub fn parts(&mut self, reading: WeightUse) -> impl Iterator<Item = &mut Weights> {
-        self.copies.iter_mut().filter(move |copy| copy.serves.overlaps(reading)).flat_map(Version::parts)
+    /// The scales and elements that must be all-gathered before the GEMMs of `weight_use`.
+    pub fn gathered(&mut self, weight_use: WeightUse) -> impl Iterator<Item = &mut Weights> {
+        let copies = self.copies.iter_mut().filter(move |copy| copy.serves.overlaps(weight_use));
+        copies.flat_map(|copy| [&mut copy.scales, &mut copy.elements])
     }
 
-    pub fn operand(&self, id: ParamId, reading: WeightUse) -> Result<Operand> {
-        let (packing, [elements, scales]) = self.find(id, reading)?;
+    /// The gathered matrix `id` as an operand of FP8 GEMMs.
+    pub fn operand(&self, id: ParamId, weight_use: WeightUse) -> Result<Operand> {
+        let (packing, [elements, scales]) = self.find(id, weight_use)?;
         Ok(packing.operand(&elements, &scales)?)
     }
 
-    /// The values that a matrix's bytes stand for.
-    pub fn decoded(&self, id: ParamId, reading: WeightUse) -> Result<Tensor> {
-        let (packing, [elements, scales]) = self.find(id, reading)?;
+    /// The gathered matrix `id`, dequantized to bf16.
+    pub fn dequantized(&self, id: ParamId, weight_use: WeightUse) -> Result<Tensor> {
+        let (packing, [elements, scales]) = self.find(id, weight_use)?;
         Ok(packing.decoded(&elements, &scales)?)
     }
 
-    /// A matrix's elements and scales.
-    fn find(&self, id: ParamId, reading: WeightUse) -> Result<(Packing, [Tensor; 2])> {
-        let copy = self.copies.iter().find(|copy| copy.serves.overlaps(reading));
-        let found =
-            copy.and_then(|copy| Some((copy, copy.matrices.iter().find(|matrix| matrix.id.span() == id.span())?)));
-        let (copy, matrix) = found.ok_or_else(|| Error::Misuse(format!("{id:?} is not packed")))?;
-        let scales = copy.scales.whole()?.columns(matrix.scales.clone())?;
-        Ok((matrix.packing, [id.view(copy.elements.whole()?)?, scales]))
-    }
-
-    /// Starts to agree on scales for the master weights as they are now.
-    pub fn measure(&mut self) -> Result<()> {
-        let rounded = self.rounded()?;
+    /// Measures this rank's shard of the weights, and starts the all-reduce that gives the new scales.
+    pub fn start_scales(&mut self) -> Result<()> {
+        let shard = self.shard_in_bf16()?;
         for copy in &mut self.copies {
-            let share = copy.scales.shard();
-            let scales = Tensor::zeros(share.device(), share.dtype(), 1, share.len() * self.group.size())?;
-            each_stretch(&copy.matrices, &rounded, self.origin, |matrix, own, _| {
-                Ok(matrix.packing.measure(own, &scales.columns(matrix.scales.clone())?)?)
+            let own = copy.scales.shard();
+            let scales = Tensor::zeros(own.device(), own.dtype(), 1, own.len() * self.group.size())?;
+            for_each_matrix(&copy.matrices, &shard, self.origin, |matrix, values, _| {
+                Ok(matrix.packing.measure(values, &scales.columns(matrix.scales.clone())?)?)
             })?;
-            copy.agreeing = Some(self.group.all_reduce(scales, Reduce::Max)?);
+            copy.new_scales = Some(self.group.all_reduce(scales, Reduce::Max)?);
         }
         Ok(())
     }
 
-    /// Encodes with the scales that were agreed on.
-    pub fn encode(&mut self) -> Result<()> {
-        let rounded = self.rounded()?;
+    /// Quantizes this rank's shard with the scales from [`Self::start_scales`].
+    pub fn quantize(&mut self) -> Result<()> {
+        let shard = self.shard_in_bf16()?;
         for copy in &mut self.copies {
-            let Some(scales) = copy.agreeing.take().map(Pending::wait).transpose()? else { continue };
+            let Some(scales) = copy.new_scales.take().map(Pending::wait).transpose()? else { continue };
             copy.scales.replace(&scales)?;
             copy.elements.change(|elements| {
-                each_stretch(&copy.matrices, &rounded, self.origin, |matrix, own, place| {
-                    Ok(matrix.packing.encode(
-                        own,
-                        &scales.columns(matrix.scales.clone())?,
-                        &elements.columns(place)?,
-                    )?)
+                for_each_matrix(&copy.matrices, &shard, self.origin, |matrix, values, range| {
+                    let scales = scales.columns(matrix.scales.clone())?;
+                    Ok(matrix.packing.encode(values, &scales, &elements.columns(range)?)?)
                 })
             })?;
         }
         Ok(())
     }
 
-    /// What a gather in bf16 would send. Rounding twice gives the bits of a rank that holds whole matrices.
-    fn rounded(&self) -> Result<Tensor> {
+    /// The packing of the matrix `id`, with its gathered elements and scales.
+    fn find(&self, id: ParamId, weight_use: WeightUse) -> Result<(Packing, [Tensor; 2])> {
+        let missing = || Error::Misuse(format!("{id:?} is not gathered in FP8"));
+        let copy = self.copies.iter().find(|copy| copy.serves.overlaps(weight_use)).ok_or_else(missing)?;
+        let matrix = copy.matrices.iter().find(|matrix| matrix.id.span() == id.span()).ok_or_else(missing)?;
+        let scales = copy.scales.whole()?.columns(matrix.scales.clone())?;
+        Ok((matrix.packing, [id.view(copy.elements.whole()?)?, scales]))
+    }
+
+    /// The shard as a bf16 all-gather would send it. Quantizing this gives the bits of a rank that holds whole matrices.
+    fn shard_in_bf16(&self) -> Result<Tensor> {
         let rounded = Tensor::empty(self.master.device(), DType::Bf16, 1, self.master.len())?;
         ops::copy(&self.master, &rounded)?;
         Ok(rounded)
-    }
-}
-
-impl Version {
-    fn parts(&mut self) -> [&mut Weights; 2] {
-        [&mut self.scales, &mut self.elements]
     }
 }
 
@@ -150,8 +147,10 @@ impl WeightUse {
     }
 }
 
-/// Calls `work` with what `shard`, from element `origin` of the buffer on, has of each matrix, and where in it that is.
-fn each_stretch(
+/// Calls `work` with the values that `shard` has of each matrix, and their range in the shard.
+///
+/// The shard starts at element `origin` of the buffer.
+fn for_each_matrix(
     matrices: &[Matrix],
     shard: &Tensor,
     origin: usize,
@@ -159,10 +158,11 @@ fn each_stretch(
 ) -> Result<()> {
     for matrix in matrices {
         let span = matrix.id.span();
-        let (start, end) = (span.start.max(origin), span.end.min(origin + shard.len()));
+        let start = span.start.max(origin);
+        let end = span.end.min(origin + shard.len());
         if start < end {
-            let place = start - origin..end - origin;
-            work(matrix, Stretch { first: start - span.start, values: &shard.columns(place.clone())? }, place)?;
+            let range = start - origin..end - origin;
+            work(matrix, Stretch { first: start - span.start, values: &shard.columns(range.clone())? }, range)?;
         }
     }
     Ok(())

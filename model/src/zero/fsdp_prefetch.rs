@@ -1,32 +1,36 @@
-//! FSDP (ZeRO 3): all-gathers the weights of the unit that is about to run, and prefetches the next unit's.
+//! FSDP prefetch: the next unit's weights are all-gathered while the current unit computes.
 
 use super::all_gather::Weights;
 use super::{ShardedParams, WeightUse};
 use crate::error::Result;
 
+/// Some units, and the GEMMs that are about to read their weights.
+type Units<'a> = (&'a [usize], WeightUse);
+
 impl ShardedParams {
-    /// Makes the weights of the units `now` ready, and fetches those of `next` behind their use. ZeRO 3 frees the rest.
-    pub(crate) fn unshard_and_prefetch(
-        &mut self,
-        now: (&[usize], WeightUse),
-        next: (&[usize], WeightUse),
-    ) -> Result<()> {
-        let others =
-            self.units.iter_mut().enumerate().filter(|(unit, _)| !now.0.contains(unit) && !next.0.contains(unit));
-        let others = others.flat_map(|(_, buffers)| buffers.values_mut());
-        others.flat_map(|buffer| buffer.gathered(WeightUse::Both)).for_each(Weights::release);
-        self.gather(now, Weights::acquire)?;
-        self.gather(next, Weights::prefetch)
+    /// All-gathers the weights of the units that run `now`, and starts the all-gather of those that run `next`.
+    ///
+    /// Under ZeRO 3 it first frees the gathered weights of all other units. Under ZeRO 1 and 2, weights stay gathered
+    /// until the next update.
+    pub(crate) fn unshard_and_prefetch(&mut self, now: Units, next: Units) -> Result<()> {
+        for (unit, buffers) in self.units.iter_mut().enumerate() {
+            if !now.0.contains(&unit) && !next.0.contains(&unit) {
+                buffers.values_mut().flat_map(|buffer| buffer.gathered(WeightUse::Both)).for_each(Weights::reshard);
+            }
+        }
+        self.for_each_gathered(now, Weights::unshard)?;
+        self.for_each_gathered(next, Weights::prefetch)
     }
 
-    /// Frees what ZeRO 3 has gathered, as a pass through other units would.
+    /// Frees all weights that ZeRO 3 has gathered, as a pass through other units would.
     pub fn release(&mut self) -> Result<()> {
         self.unshard_and_prefetch((&[], WeightUse::Both), (&[], WeightUse::Both))
     }
 
-    fn gather(&mut self, (units, reading): (&[usize], WeightUse), how: fn(&mut Weights) -> Result<()>) -> Result<()> {
-        units
-            .iter()
-            .try_for_each(|&unit| self.unit(unit)?.flat_map(|buffer| buffer.gathered(reading)).try_for_each(how))
+    fn for_each_gathered(&mut self, (units, weight_use): Units, action: fn(&mut Weights) -> Result<()>) -> Result<()> {
+        for &unit in units {
+            self.unit_mut(unit)?.values_mut().flat_map(|buffer| buffer.gathered(weight_use)).try_for_each(action)?;
+        }
+        Ok(())
     }
 }

@@ -1,4 +1,5 @@
-//! A buffer's gradients in f32, on their way from each rank's passes to one sum for each shard.
+//! The reduction of a flat buffer's f32 gradients: a reduce-scatter over the shard group, then an all-reduce of each
+//! shard over the HSDP replicas.
 
 use std::cell::OnceCell;
 
@@ -7,34 +8,44 @@ use primus_rt_kernels::{DType, Device, Tensor, ops};
 
 use crate::error::{Error, Result};
 
+/// A flat buffer's gradients, and the collectives that are summing them.
 pub(super) struct Gradients {
     shards: Group,
     replicas: Group,
-    /// What passes add to. Under ZeRO 1 it lasts, and `sum` is a view of it; otherwise each reduction uses one up.
+    /// The unsharded gradients, which backward passes add to. Under ZeRO 2 and 3, each reduce-scatter frees them.
     whole: OnceCell<Tensor>,
+    /// Whether `whole` is never freed (ZeRO 1). `sum` is then a view of it.
     keeps_whole: bool,
+    /// This rank's shard of the sum over the ranks.
     sum: Tensor,
-    /// Whether the step's last reduction has started.
+    /// Whether the step's last reduce-scatter has started.
     closed: bool,
-    scattering: Option<Pending<Tensor>>,
-    crossing_replicas: Option<Pending<Tensor>>,
+    reduce_scatter: Option<Pending<Tensor>>,
+    replica_all_reduce: Option<Pending<Tensor>>,
 }
 
 impl Gradients {
     pub fn new(device: &Device, mesh: &Mesh, shards: &Group, shard_len: usize, keeps_whole: bool) -> Result<Self> {
-        let (shards, replicas) = (shards.clone(), mesh.group(Axis::Replicas).clone());
         let zeros = |len| Tensor::zeros(device, DType::F32, 1, len);
-        let (sum, whole) = if keeps_whole {
-            let whole = zeros(shard_len * shards.size())?;
-            (shards.shard_of(&whole)?, OnceCell::from(whole))
-        } else {
-            (zeros(shard_len)?, OnceCell::new())
+        let whole = if keeps_whole { OnceCell::from(zeros(shard_len * shards.size())?) } else { OnceCell::new() };
+        let sum = match whole.get() {
+            Some(whole) => shards.shard_of(whole)?,
+            None => zeros(shard_len)?,
         };
-        Ok(Self { shards, replicas, whole, keeps_whole, sum, closed: false, scattering: None, crossing_replicas: None })
+        Ok(Self {
+            shards: shards.clone(),
+            replicas: mesh.group(Axis::Replicas).clone(),
+            whole,
+            keeps_whole,
+            sum,
+            closed: false,
+            reduce_scatter: None,
+            replica_all_reduce: None,
+        })
     }
 
-    /// The whole gradients, for a pass to add to.
-    pub fn open(&self) -> Result<&Tensor> {
+    /// The unsharded gradients, for a backward pass to add to. They are allocated on first use.
+    pub fn unsharded(&self) -> Result<&Tensor> {
         if self.closed {
             return Err(Error::Misuse("a pass ran between the step's last one and the update".into()));
         }
@@ -45,13 +56,13 @@ impl Gradients {
         Ok(self.whole.get_or_init(|| whole))
     }
 
-    /// Starts summing what has been added into the shards. A lasting whole waits for the step's `last` call.
+    /// Starts the reduce-scatter of what has been added. Under ZeRO 1, only the step's `last` call does.
     pub fn reduce(&mut self, last: bool) -> Result<()> {
         if self.closed || (self.keeps_whole && !last) {
             return Ok(());
         }
-        self.land()?;
-        self.scattering = Some(self.shards.reduce_scatter(self.open()?.clone())?);
+        self.finish_reduce_scatter()?;
+        self.reduce_scatter = Some(self.shards.reduce_scatter(self.unsharded()?.clone())?);
         if !self.keeps_whole {
             self.whole.take();
         }
@@ -59,37 +70,39 @@ impl Gradients {
         Ok(())
     }
 
-    /// Waits for the reduction if that frees memory, or lets the sum set off across the replicas.
+    /// Waits for the reduce-scatter if that frees memory, or lets the all-reduce over the replicas start.
     pub fn advance(&mut self) -> Result<()> {
-        if self.keeps_whole && self.replicas.size() == 1 { Ok(()) } else { self.land() }
+        if self.keeps_whole && self.replicas.size() == 1 { Ok(()) } else { self.finish_reduce_scatter() }
     }
 
-    /// Makes later work on the device follow all the reductions.
+    /// Makes later work on the device wait for both collectives.
     pub fn finish(&mut self) -> Result<()> {
-        self.land()?;
-        self.crossing_replicas.take().map(Pending::wait).transpose()?;
+        self.finish_reduce_scatter()?;
+        self.replica_all_reduce.take().map(Pending::wait).transpose()?;
         Ok(())
     }
 
-    /// This rank's shard of the step's sum.
+    /// This rank's shard of the step's gradient. The reduction must be finished.
     pub fn sum(&self) -> Result<&Tensor> {
-        let finished = self.closed && self.scattering.is_none() && self.crossing_replicas.is_none();
+        let finished = self.closed && self.reduce_scatter.is_none() && self.replica_all_reduce.is_none();
         finished.then_some(&self.sum).ok_or_else(|| Error::Misuse("the step's gradients are not finished".into()))
     }
 
+    /// Zeroes the gradients for the next step.
     pub fn clear(&mut self) -> Result<()> {
         self.closed = false;
         Ok(self.whole.get().unwrap_or(&self.sum).zero()?)
     }
 
-    fn land(&mut self) -> Result<()> {
-        let Some(scattering) = self.scattering.take() else { return Ok(()) };
-        let shard = scattering.wait()?;
+    /// Accumulates the reduce-scatter's result. After the step's last one, it starts the all-reduce over the replicas.
+    fn finish_reduce_scatter(&mut self) -> Result<()> {
+        let Some(pending) = self.reduce_scatter.take() else { return Ok(()) };
+        let shard = pending.wait()?;
         if !self.keeps_whole {
             ops::add(&shard, &self.sum)?;
         }
         if self.closed {
-            self.crossing_replicas = Some(self.replicas.all_reduce(self.sum.clone(), Reduce::Sum)?);
+            self.replica_all_reduce = Some(self.replicas.all_reduce(self.sum.clone(), Reduce::Sum)?);
         }
         Ok(())
     }

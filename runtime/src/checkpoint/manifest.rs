@@ -45,7 +45,7 @@ pub(super) struct Manifest {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct RunState {
     pub step: u64,
-    /// The steps that changed the weights, which AdamW's bias correction counts.
+    /// The steps that changed the weights, which the optimizer's bias correction counts.
     pub updates: u64,
     /// The last steps, in a row, that did not, since their gradient was not finite.
     #[serde(default)]
@@ -76,8 +76,7 @@ pub(super) struct StoredFile {
 pub(super) fn tensor_name(state: State, region: &Region) -> Result<String> {
     let kind = match state {
         State::Weights => "weights",
-        State::FirstMoment => "first_moment",
-        State::SecondMoment => "second_moment",
+        State::Optimizer(name) => name,
         _ => return Err(Error::failed(format!("internal error: checkpoints have no name for {state:?}"))),
     };
     Ok(format!("{kind}/{}", region.name))

@@ -12,8 +12,6 @@ mod tests;
 mod watchdog;
 mod write;
 
-use primus_rt_model::State;
-
 pub(crate) use self::manifest::RunState;
 pub(crate) use self::read::Checkpoint;
 pub(crate) use self::retention::Retention;
@@ -23,6 +21,3 @@ pub(crate) use self::write::{Shard, ShardWriter, commit, discard};
 
 /// A copy of the `config.json` that the model first came from, for export.
 pub(crate) const SOURCE_CONFIG: &str = "source-config.json";
-
-/// What a checkpoint holds of each parameter.
-pub(crate) const STATES: [State; 3] = [State::Weights, State::FirstMoment, State::SecondMoment];

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use primus_rt_collectives::Mesh;
 use primus_rt_data::{Data, DataOptions, Source};
-use primus_rt_model::{Model, Region, Sizes};
+use primus_rt_model::{AdamW, Model, Region, Sizes, State};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -16,6 +16,7 @@ use super::*;
 use crate::Result;
 use crate::learning_rate::{Decay, LearningRate};
 
+const STATES: [State; 3] = [State::Weights, AdamW::STATES[0], AdamW::STATES[1]];
 const SHAPE: [usize; 3] = [3, 7, 11];
 const TENSOR: &str = "/tensors/weights~1w";
 

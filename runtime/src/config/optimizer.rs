@@ -1,15 +1,17 @@
-//! `[optimizer]`.
+//! The config's `[optimizer]` table.
 
-use primus_rt_kernels::ops::AdamW;
+use primus_rt_model::{AdamW, Algorithm, OptimizerOptions};
 
 use super::MAX_STEPS;
 use super::reader::{Kind, Reader, number, whole, word};
 use crate::learning_rate::{Decay, LearningRate};
 
+/// The optimizer, and the schedule of its learning rate.
 #[derive(Clone, Debug)]
 pub(crate) struct Optimizer {
-    /// Its `lr` and `step` change with each update.
-    pub adamw: AdamW,
+    pub options: OptimizerOptions,
+    /// The peak learning rate.
+    pub lr: f64,
     schedule: Decay,
     min_lr: f64,
     warmup_steps: u64,
@@ -35,23 +37,24 @@ impl Optimizer {
             warmup_steps: reader.or("optimizer.warmup_steps", whole(0..=MAX_STEPS), 0),
             decay_steps: reader.optional("optimizer.decay_steps", whole(1..=MAX_STEPS)),
             cooldown_steps: reader.optional("optimizer.cooldown_steps", whole(0..=MAX_STEPS)),
-            adamw: AdamW {
-                lr,
-                betas: reader.or("optimizer.betas", betas, [0.9, 0.95]),
-                // Padding has zero moments, so an epsilon that is zero in f32 would give 0 / 0.
-                eps: reader.or("optimizer.eps", number(1e-30..=1e30), 1e-8),
+            lr,
+            options: OptimizerOptions {
+                algorithm: Algorithm::AdamW(AdamW {
+                    betas: reader.or("optimizer.betas", betas, [0.9, 0.95]),
+                    // Padding has zero moments, so an epsilon that is zero in f32 would give 0 / 0.
+                    eps: reader.or("optimizer.eps", number(1e-30..=1e30), 1e-8),
+                }),
                 weight_decay: reader.or("optimizer.weight_decay", number(0.0..=1e30), 0.1),
-                clip: reader.or("optimizer.clip", number(0.0..=1e30), 1.0),
-                step: 1,
+                max_grad_norm: reader.or("optimizer.clip", number(0.0..=1e30), 1.0),
             },
         }
     }
 
-    /// The schedule of a run, in which `decay_steps` has the given default.
+    /// The learning-rate schedule of a run, in which `decay_steps` has the given default.
     pub fn learning_rate(&self, default_decay_steps: u64) -> LearningRate {
-        let &Self { schedule, min_lr, warmup_steps, .. } = self;
+        let &Self { schedule, lr, min_lr, warmup_steps, .. } = self;
         let decay_steps = self.decay_steps.unwrap_or(default_decay_steps);
         let cooldown_steps = self.cooldown_steps.unwrap_or(decay_steps / 10);
-        LearningRate { schedule, lr: self.adamw.lr, min_lr, warmup_steps, decay_steps, cooldown_steps }
+        LearningRate { schedule, lr, min_lr, warmup_steps, decay_steps, cooldown_steps }
     }
 }

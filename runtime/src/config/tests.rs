@@ -1,5 +1,7 @@
 use std::collections::BTreeSet;
 
+use primus_rt_model::{AdamW, Algorithm, OptimizerOptions};
+
 use super::*;
 
 const MINIMAL: &str = "[model]\nhidden_size = 32\nlayers = 2\n[data]\ntrain = \"web\"\nseq_len = 16\n\
@@ -19,8 +21,9 @@ fn refusal(text: &str, overrides: &[&str]) -> String {
 #[test]
 fn defaults_are_the_documented_ones() {
     let config = parse(MINIMAL, &[]).unwrap();
-    let (adamw, rate) = (config.optimizer.adamw, config.optimizer.learning_rate(50));
-    assert_eq!((adamw.betas, adamw.eps, adamw.weight_decay, adamw.clip), ([0.9, 0.95], 1e-8, 0.1, 1.0));
+    let rate = config.optimizer.learning_rate(50);
+    let algorithm = Algorithm::AdamW(AdamW { betas: [0.9, 0.95], eps: 1e-8 });
+    assert_eq!(config.optimizer.options, OptimizerOptions { algorithm, weight_decay: 0.1, max_grad_norm: 1.0 });
     assert_eq!((rate.lr, rate.min_lr), (3e-4, 3e-4 / 10.0));
     assert_eq!((rate.warmup_steps, rate.decay_steps, rate.cooldown_steps), (0, 50, 5));
     assert_eq!((config.checkpoint.keep, config.checkpoint.interval), (3, Some(Duration::from_secs(1800))));

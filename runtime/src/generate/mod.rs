@@ -72,7 +72,7 @@ pub fn generate(
     let weights = Weights::of(origin, &model)?;
     let weights_alone = StageOptions::new(Precision::default_on(device).dtype(), Purpose::Evaluate);
     let mut stage = Stage::new(&model, device, &mesh, &weights_alone)?;
-    weights.load(&mut stage.shards, Purpose::Evaluate)?;
+    weights.load(&mut stage, None)?;
 
     observer.observe(Event::Text(&options.prompt));
     let mut decoder = Decoder::new(prompt.len() + tokens);

@@ -13,7 +13,6 @@ use primus_rt_model::{Purpose, Recompute, Zero};
 
 pub(crate) use self::cpu::cpu_memory;
 use crate::session::Session;
-use crate::step_stats::StepFlags;
 use crate::together::Together;
 use crate::trainer::{Step, Trainer};
 use crate::workload::Workload;
@@ -157,8 +156,7 @@ pub(crate) fn dry_run(workload: &Workload, batch: &Batch, micro_batch: usize) ->
     // Twice, since the pool can still grow when it starts from the first step's blocks.
     for _ in 0..2 {
         if workload.purpose == Purpose::Train {
-            let (adamw, notice) = (workload.adamw, StepFlags::default());
-            trainer.step(&Step { batch, targets: 1, adamw, dump: None, notice, before_update: None })?;
+            trainer.step(&Step::dry(batch), |_| Ok(()))?;
         }
         if workload.evaluates {
             trainer.loss_sum(batch)?;

@@ -66,9 +66,7 @@ fn a_dry_run_of_some_micro_batches_takes_the_memory_of_all() {
         for mesh in (0..3).map(|rank| Mesh::meta(3, rank).unwrap()) {
             let peaks = with_recipe("gdn-300m", &settings, &mesh, |workload, batch| {
                 let mut trainer = Trainer::new(workload.clone(), 2)?;
-                let (adamw, notice) = (workload.adamw, StepFlags::default());
-                let step = Step { batch, targets: 1, adamw, dump: None, notice, before_update: None };
-                (0..2).try_for_each(|_| trainer.step(&step).map(drop))?;
+                (0..2).try_for_each(|_| trainer.step(&Step::dry(batch), |_| Ok(())).map(drop))?;
                 Ok([&dry_run(workload, batch, 2)?, &workload.device].map(|device| device.peak_memory() as f64))
             });
             let [some, all] = peaks.unwrap();
@@ -168,7 +166,9 @@ fn the_cpus_estimate_is_near_what_its_tensors_take() {
     for model in models {
         for setting in ["train.precision=f32", "train.precision=bf16", "train.recompute=full"] {
             let bytes = on_cpu(model, &[setting], &Mesh::single(), |session, batch| {
-                session.trainer(&Plan::new(session, batch)?)?.gradients(batch, 1)?;
+                let mut trainer = session.trainer(&Plan::new(session, batch)?)?;
+                trainer.forward_and_backward(batch, 1)?;
+                trainer.stage.reduce_gradients()?;
                 Ok([cpu_memory(&session.workload(), batch, 1)?, session.device.peak_memory()])
             });
             let [estimate, taken] = bytes.unwrap().map(|bytes| bytes as f64 / f64::from(1 << 20));

@@ -10,8 +10,6 @@ use serde_json::{Value, json};
 use crate::error::OnFile;
 use crate::{Result, files};
 
-/// The track of a rank's passes and its update.
-pub(crate) const PASSES: &str = "passes";
 const AXES: [Axis; 5] = [Axis::Pp, Axis::Dp, Axis::Ring, Axis::Ulysses, Axis::Tp];
 
 /// The trace of all ranks' `intervals`, on the lead.

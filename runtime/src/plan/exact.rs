@@ -8,7 +8,6 @@ use super::rig;
 use super::space::Space;
 use super::subject::{Subject, blank_batch};
 use super::tally::Sent;
-use crate::step_stats::StepFlags;
 use crate::trainer::{Step, Trainer};
 use crate::workload::Workload;
 use crate::{Result, memory};
@@ -31,19 +30,12 @@ impl Estimate {
         self.memory.total = memory::dry_run(&workload, batch, micro_batch)?.peak_memory() as f64;
         if subject.ranks > 1 {
             let workload = self::workload(subject, space, candidate, self.stage, meta().routing_evenly())?;
-            let (mesh, adamw) = (workload.mesh.clone(), workload.adamw);
+            let mesh = workload.mesh.clone();
             let mut trainer = Trainer::new(workload, micro_batch)?;
             // Every step but the first follows an update, which starts to gather its weights.
-            rig::update(&mut trainer.stage, &adamw)?;
+            rig::update(&mut trainer.stage, trainer.optimizer.as_mut())?;
             let before = Sent::by(&mesh);
-            trainer.step(&Step {
-                batch,
-                targets: 1,
-                adamw,
-                dump: None,
-                notice: StepFlags::default(),
-                before_update: None,
-            })?;
+            trainer.step(&Step::dry(batch), |_| Ok(()))?;
             self.sent = Sent::by(&mesh) - before;
         }
         self.is_exact = true;

@@ -2,9 +2,8 @@
 
 use primus_rt_collectives::{Axis, Mesh};
 use primus_rt_data::Batch;
-use primus_rt_kernels::ops::AdamW;
 use primus_rt_kernels::{DType, Meta, Tensor};
-use primus_rt_model::{Goal, MicroBatch, Model, Pass, Purpose, Recompute, Stage, WeightPass};
+use primus_rt_model::{Goal, MicroBatch, Model, Optimizer, Pass, Purpose, Recompute, Stage, WeightPass};
 
 use super::space::scheduled;
 use super::subject::{Subject, blank_batch};
@@ -12,6 +11,7 @@ use super::tally::{Sent, Time};
 use crate::Result;
 use crate::config::Parallel;
 use crate::schedule::ScheduleKind;
+use crate::trainer::{self, Step};
 use crate::workload::Workload;
 
 /// The blocks of a model of one layer.
@@ -50,7 +50,7 @@ pub(super) struct Rig {
     blocks: &'static [usize],
     meta: Meta,
     mesh: Mesh,
-    adamw: AdamW,
+    optimizer: Option<Optimizer>,
     batch: Batch,
     seq_len: usize,
     loss: Tensor,
@@ -77,13 +77,14 @@ impl Rig {
         let workload = Workload { spec: &spec, model: &model, kept_in_bf16, purpose: setting.purpose, ..whole };
         let mut stage = workload.stage(&[EMBEDDING, LAYER, HEAD].map(|block| block..block + 1))?;
         // After its first step, `fp8` no longer measures a tensor before it quantizes it.
-        let history = stage.shards.statistics().into_keys().map(|name| (name, vec![1.0])).collect();
-        stage.shards.restore_statistics(&history)?;
+        let history = stage.running_stats().snapshot().into_keys().map(|name| (name, vec![1.0])).collect();
+        stage.running_stats_mut().restore(&history)?;
 
-        let Workload { device, mesh, adamw, .. } = workload;
+        let optimizer = workload.optimizer(&stage)?;
+        let Workload { device, mesh, .. } = workload;
         let (batch, loss) =
             (blank_batch(setting.sequences * setting.seq_len), Tensor::empty(&device, DType::F32, 1, 1)?);
-        Ok(Self { stage, blocks, meta, mesh, adamw, batch, seq_len: setting.seq_len, loss })
+        Ok(Self { stage, blocks, meta, mesh, optimizer, batch, seq_len: setting.seq_len, loss })
     }
 
     pub fn forward(&mut self) -> Result<Vec<Pass>> {
@@ -112,7 +113,7 @@ impl Rig {
     }
 
     pub fn update(&mut self) -> Result<()> {
-        update(&mut self.stage, &self.adamw)
+        update(&mut self.stage, self.optimizer.as_mut())
     }
 
     pub fn time(&self) -> Time {
@@ -157,10 +158,9 @@ impl Rig {
 }
 
 /// Ends a step, whether or not it had passes.
-pub(super) fn update(stage: &mut Stage, adamw: &AdamW) -> Result<()> {
-    let norm_squared = stage.shards.finish_gradients()?;
-    stage.shards.update(adamw, &norm_squared)?;
-    Ok(stage.shards.end_step(true).map(drop)?)
+pub(super) fn update(stage: &mut Stage, optimizer: Option<&mut Optimizer>) -> Result<()> {
+    trainer::reduce_and_update(stage, optimizer, Step::DRY_UPDATE, |_, _| Ok(()))?;
+    Ok(stage.end_step(true).map(drop)?)
 }
 
 fn micro_batch(Batch { tokens, targets, positions, .. }: &Batch, seq_len: usize) -> MicroBatch<'_> {

@@ -79,7 +79,7 @@ impl<'a> Subject<'a> {
             kept_in_bf16: config.train.kept_in_bf16,
             moe: config.moe,
             purpose: Purpose::Train,
-            adamw: config.optimizer.adamw,
+            optimizer: config.optimizer.options,
             evaluates: !data.valid.is_empty() || data.split.as_ref().is_some_and(|shares| shares[1] > 0.0),
             seq_len: data.seq_len,
             sequences,

@@ -10,7 +10,6 @@ use primus_rt_model::Purpose;
 use super::estimate::{Candidate, Estimate, Estimator};
 use super::*;
 use crate::session::Session;
-use crate::step_stats::StepFlags;
 use crate::trainer::{Step, Trainer};
 
 fn words(text: &str) -> Vec<String> {
@@ -83,10 +82,10 @@ fn the_parts_add_up_to_the_time_of_a_whole_step_on_one_rank() {
         let ratio = with_sum(&recipe(case), 1, |subject, space, sum| {
             let meta = Meta::of(subject.node.card);
             let workload = exact::workload(subject, space, sum.candidate, 0, meta.clone()).unwrap();
-            let (batch, adamw) = (&subject::blank_batch(workload.sequences * workload.seq_len), workload.adamw);
+            let batch = &subject::blank_batch(workload.sequences * workload.seq_len);
             let (mut trainer, start) = (Trainer::new(workload, sum.candidate.micro_batch).unwrap(), meta.now());
-            let step = Step { batch, targets: 1, adamw, dump: None, notice: StepFlags::default(), before_update: None };
-            trainer.step(&step).unwrap();
+            let step = Step::dry(batch);
+            trainer.step(&step, |_| Ok(())).unwrap();
             sum.step_s / (meta.now() - start)
         });
         assert!((ratio - 1.0).abs() < 0.04, "{case}: {ratio}");

@@ -111,9 +111,9 @@ pub fn train(
     let plan = Plan::new(session, &first.batch)?;
     let mut trainer = session.trainer(&plan).map_err(|error| plan.explain(error))?;
     if start::has_other_batch(session) {
-        trainer.stage.shards.restore_statistics(&Default::default())?;
+        trainer.stage.running_stats_mut().restore(&Default::default())?;
     }
-    let mirror = saver::reserve(session, &trainer.stage.shards, observer)?;
+    let mirror = saver::reserve(session, &trainer, observer)?;
     state.config = start::resolve(session, &state, &plan, observer).to_string();
 
     let folder = open_folder(session, found, &state, observer)?;

@@ -5,14 +5,14 @@ use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
 use primus_rt_kernels::{Fence, HostSnapshot};
-use primus_rt_model::{ShardedParams, State, Stored};
 
 use super::save_thread::{OwnedState, SaveResult, Saved, Writer};
-use crate::checkpoint::{IoWatchdog, RunState, STATES};
+use crate::checkpoint::{IoWatchdog, RunState};
 use crate::config::Checkpoints;
 use crate::output::Ledger;
 use crate::session::Session;
 use crate::together::Together;
+use crate::trainer::Trainer;
 use crate::{Error, Event, Observer, Result, host};
 
 /// Runs one save at a time: [`start`](Self::start), and then [`finish`](Self::finish).
@@ -41,9 +41,9 @@ impl Saver {
     }
 
     /// Every rank must call it.
-    pub fn start(&mut self, run: RunState, shards: &ShardedParams) -> Result<()> {
+    pub fn start(&mut self, run: RunState, trainer: &Trainer) -> Result<()> {
         let began = Instant::now();
-        let stored = stored(shards)?;
+        let stored = trainer.checkpoint_state()?;
         let tensors: Vec<_> = stored.iter().map(|(_, stored)| stored.tensor()).collect();
         self.fence = self.snapshot.as_mut().map(|snapshot| snapshot.copy(&tensors)).transpose()?;
         let state = OwnedState { tensors: stored, snapshot: self.snapshot.take() };
@@ -72,14 +72,14 @@ impl Saver {
 /// The host memory for saving in the background, if the run is to do so and every host has room.
 pub(super) fn reserve(
     session: &Session,
-    shards: &ShardedParams,
+    trainer: &Trainer,
     observer: &mut dyn Observer,
 ) -> Result<Option<HostSnapshot>> {
     let Checkpoints { every, interval, background, .. } = session.config.checkpoint;
     if !background || (every == 0 && interval.is_none()) {
         return Ok(None);
     }
-    let lens: Vec<usize> = stored(shards)?.iter().map(|(_, stored)| stored.tensor().len()).collect();
+    let lens: Vec<usize> = trainer.checkpoint_state()?.iter().map(|(_, stored)| stored.tensor().len()).collect();
     let world = session.world();
     let host = host::name();
     let bytes = lens.iter().sum::<usize>() * size_of::<f32>();
@@ -97,12 +97,4 @@ pub(super) fn reserve(
     Ok(snapshot
         .inspect_err(|why| observer.observe(Event::Warning(&format!("training waits for each save: {why}"))))
         .ok())
-}
-
-fn stored(shards: &ShardedParams) -> Result<Vec<(State, Stored)>> {
-    let mut all = Vec::new();
-    for (block, state) in (0..shards.units()).flat_map(|block| STATES.map(|state| (block, state))) {
-        all.extend(shards.stored(block, state)?.into_iter().map(|stored| (state, stored)));
-    }
-    Ok(all)
 }

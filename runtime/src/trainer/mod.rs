@@ -1,54 +1,38 @@
-//! One step on one rank. Logging, evaluation and checkpoints belong to the caller.
+//! One rank's model and optimizer, and what it can do with a batch. The training step is in `step.rs`.
+//!
+//! Logging, dumps, traces and checkpoints belong to the caller.
 
 mod executor;
+mod p2p;
+mod step;
 
 use std::ops::Range;
-use std::path::Path;
 
 use primus_rt_collectives::Axis;
 use primus_rt_data::Batch;
-use primus_rt_kernels::ops::AdamW;
-use primus_rt_kernels::{DType, Fence, Tensor};
-use primus_rt_model::{Goal, MicroBatch, Region, Stage};
+use primus_rt_kernels::{DType, Device, Tensor};
+use primus_rt_model::{Goal, MicroBatch, Optimizer, Region, Stage, State, Stored};
 
 use self::executor::Executor;
+pub(crate) use self::step::{Step, reduce_and_update};
 use crate::Result;
-use crate::output::dump;
-use crate::output::trace::PASSES;
 use crate::schedule::{self, Instruction, ResolvedSchedule};
-use crate::step_stats::{PendingStepStats, StepFlags, StepStats};
 use crate::workload::Workload;
 
+/// One rank's pipeline stage with its optimizer, and the programs that it runs.
 pub(crate) struct Trainer<'a> {
     pub stage: Stage,
+    /// Absent if the workload only evaluates.
+    pub optimizer: Option<Optimizer>,
     workload: Workload<'a>,
-    /// The blocks of each chunk of the model.
+    /// The units of each pipeline chunk of the model.
     chunks: Vec<Range<usize>>,
     /// The sequences of this rank's batch that make each micro-batch.
     micro_batches: Vec<Range<usize>>,
+    /// This rank's program for a training step.
     training: Vec<Instruction>,
+    /// The same program without its backward passes.
     evaluation: Vec<Instruction>,
-}
-
-pub(crate) struct Step<'a> {
-    /// This rank's sequences.
-    pub batch: &'a Batch,
-    /// The counted targets of all ranks.
-    pub targets: u64,
-    pub adamw: AdamW,
-    /// Where to write the gradients.
-    pub dump: Option<&'a Path>,
-    pub notice: StepFlags,
-    /// Copies of the state that the update must not overtake.
-    pub before_update: Option<&'a Fence>,
-}
-
-/// What a step's passes leave besides the gradients, each one f32 on the device.
-pub(crate) struct Sums {
-    /// This rank's share of the cross-entropy.
-    pub loss: Tensor,
-    /// The whole gradient's.
-    pub norm_squared: Tensor,
 }
 
 impl<'a> Trainer<'a> {
@@ -58,77 +42,67 @@ impl<'a> Trainer<'a> {
         Self::with_schedule(workload, micro_batch, &schedule)
     }
 
-    /// A dry run leaves micro-batches out of the workload's schedule.
+    /// A trainer that follows `schedule`, from which a dry run leaves micro-batches out.
     pub fn with_schedule(workload: Workload<'a>, micro_batch: usize, schedule: &ResolvedSchedule) -> Result<Self> {
-        let (rank, chunks) = (workload.mesh.group(Axis::Pp).rank(), workload.chunks());
-        Ok(Self {
-            training: schedule.program(rank)?,
-            evaluation: schedule.forwards().program(rank)?,
-            stage: workload.stage(&chunks)?,
-            micro_batches: schedule::micro_batches(workload.sequences, micro_batch),
-            chunks,
-            workload,
-        })
+        let rank = workload.mesh.group(Axis::Pp).rank();
+        let training = schedule.program(rank)?;
+        let evaluation = schedule.forwards().program(rank)?;
+        let chunks = workload.chunks();
+        let stage = workload.stage(&chunks)?;
+        let optimizer = workload.optimizer(&stage)?;
+        let micro_batches = schedule::micro_batches(workload.sequences, micro_batch);
+        Ok(Self { stage, optimizer, workload, chunks, micro_batches, training, evaluation })
     }
 
-    /// Weights and moments stay as they are if the report's norm is not finite.
-    pub fn step(&mut self, step: &Step) -> Result<StepStats> {
-        let Sums { loss, norm_squared } = self.gradients(step.batch, step.targets)?;
-        let world = self.workload.mesh.world();
-        if let Some(path) = step.dump {
-            dump::gradients(path, self.workload.export, &self.stage.shards, world)?;
-        }
-        // Ahead of the update, whose gathers can then run on into the next step.
-        let report = PendingStepStats::start(world, &loss, &norm_squared, step.notice)?;
-        step.before_update.map_or(Ok(()), Fence::wait)?;
-        self.workload.device.timed(
-            PASSES,
-            || "update".into(),
-            || self.stage.shards.update(&step.adamw, &norm_squared),
-        )?;
-        let report = report.wait()?; // the only host wait in a step
-        Ok(StepStats { end: self.stage.shards.end_step(report.grad_norm.is_finite())?, ..report })
-    }
-
-    /// A step up to its update. `step_targets` are those counted on all ranks.
-    pub fn gradients(&mut self, batch: &Batch, step_targets: u64) -> Result<Sums> {
-        let (loss, batches) = (self.zero()?, self.cut(batch, &self.micro_batches));
-        let pipeline = Executor::new(&mut self.stage, &self.workload, &self.chunks, &batches);
-        pipeline.run(&self.training, Goal::Train { loss: &loss, step_targets })?;
-        let finish = || self.stage.shards.finish_gradients();
-        Ok(Sums { loss, norm_squared: self.workload.device.timed(PASSES, || "finish gradients".into(), finish)? })
-    }
-
-    /// This rank's share of the cross-entropy, summed over the counted targets.
+    /// This rank's share of the cross-entropy, summed over the counted targets. It waits for the device.
     pub fn loss_sum(&mut self, batch: &Batch) -> Result<f64> {
-        let (loss, batches) = (self.zero()?, self.cut(batch, &self.micro_batches));
-        let pipeline = Executor::new(&mut self.stage, &self.workload, &self.chunks, &batches);
-        pipeline.run(&self.evaluation, Goal::Evaluate { loss: &loss })?;
+        let loss = self.zero()?;
+        let batches = self.split(batch, &self.micro_batches);
+        Executor::new(&mut self.stage, &self.workload, &self.chunks, &batches)
+            .run(&self.evaluation, Goal::Evaluate { loss: &loss })?;
         Ok(loss.to_f32()?.into_iter().map(f64::from).sum())
     }
 
-    /// This rank's regions of what each block makes of one of the batch's sequences.
+    /// This rank's regions of each unit's output, for one of the batch's sequences.
     pub fn activations(&mut self, batch: &Batch, sequence: usize) -> Result<Vec<(Region, Vec<f32>)>> {
-        let (mut found, batches) = (Vec::new(), self.cut(batch, std::slice::from_ref(&(sequence..sequence + 1))));
+        let batches = self.split(batch, std::slice::from_ref(&(sequence..sequence + 1)));
         let rank = self.workload.mesh.group(Axis::Pp).rank();
-        let timetable = self.workload.parallel.timetable(self.micro_batches.len())?;
-        let program = timetable.of_micro_batches(|micro| micro == 0).forwards().program(rank)?;
+        let schedule = self.workload.parallel.timetable(self.micro_batches.len())?;
+        let program = schedule.of_micro_batches(|micro| micro == 0).forwards().program(rank)?;
+        let mut found = Vec::new();
         Executor::new(&mut self.stage, &self.workload, &self.chunks, &batches)
             .run(&program, Goal::Observe(&mut found))?;
         Ok(found)
+    }
+
+    /// The tensors that this rank writes to a checkpoint, unit by unit: the weights, and the optimizer's states.
+    pub fn checkpoint_state(&self) -> Result<Vec<(State, Stored)>> {
+        let mut all = Vec::new();
+        for unit in 0..self.stage.shards.units() {
+            let weights = self.stage.shards.stored(unit, State::Weights)?;
+            all.extend(weights.into_iter().map(|stored| (State::Weights, stored)));
+            all.extend(self.optimizer.iter().flat_map(|optimizer| optimizer.stored(unit)));
+        }
+        Ok(all)
     }
 
     fn zero(&self) -> Result<Tensor> {
         Ok(Tensor::zeros(&self.workload.device, DType::F32, 1, 1)?)
     }
 
-    fn cut<'b>(&self, batch: &'b Batch, parts: &[Range<usize>]) -> Vec<MicroBatch<'b>> {
+    /// One micro-batch for each range of the batch's sequences.
+    fn split<'b>(&self, batch: &'b Batch, ranges: &[Range<usize>]) -> Vec<MicroBatch<'b>> {
         let seq_len = self.workload.seq_len;
         let micro_batch = |sequences: &Range<usize>| {
             let part = |all: &'b [i32]| &all[sequences.start * seq_len..sequences.end * seq_len];
             let [tokens, targets, positions] = [&batch.tokens, &batch.targets, &batch.positions].map(|all| part(all));
             MicroBatch { seq_len, tokens, targets, positions }
         };
-        parts.iter().map(micro_batch).collect()
+        ranges.iter().map(micro_batch).collect()
     }
+}
+
+/// Runs `work` as a span on the trace's track of passes. Unless the caller is recording a trace, it only runs `work`.
+fn span<T>(device: &Device, name: impl FnOnce() -> String, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    device.timed("passes", name, work)
 }

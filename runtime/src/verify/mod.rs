@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, HashMap};
 use primus_rt_collectives::{Axis, Mesh};
 use primus_rt_data::Batch;
 use primus_rt_kernels::{DType, Device};
-use primus_rt_model::{Purpose, Region, ShardedParams, State};
+use primus_rt_model::{Purpose, Region, Stage, State};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use self::trial::{Trial, TrialModel, on_one_rank};
@@ -100,7 +100,7 @@ fn compare(session: &Session, trial: &Trial, observer: &mut dyn Observer) -> Res
     let weights = if trial.spec == session.inputs.spec { &session.inputs.weights } else { &random };
     // Each step's tensors have other sizes than the one before, so it could not use the memory that the pool has kept.
     session.device.reset_peak_memory()?;
-    let got = Stepper::new(workload.clone(), &batch, targets)?.run(|shards| weights.load(shards, Purpose::Evaluate))?;
+    let got = Stepper::new(workload.clone(), &batch, targets)?.run(|stage| weights.load(stage, None))?;
     session.device.reset_peak_memory()?;
 
     world.on_lead(|| {
@@ -126,14 +126,15 @@ impl<'a> Stepper<'a> {
     }
 
     /// Runs the step from the weights that `load` sets. Only rank 0's results have the gradients.
-    fn run(&self, load: impl FnOnce(&mut ShardedParams) -> Result<()>) -> Result<Results> {
+    fn run(&self, load: impl FnOnce(&mut Stage) -> Result<()>) -> Result<Results> {
         let world = self.workload.mesh.world();
         let step = || {
             let mut trainer = Trainer::new(self.workload.clone(), self.plan.micro_batch)?;
-            load(&mut trainer.stage.shards)?;
-            trainer.stage.shards.pin_routes();
-            let sums = trainer.gradients(self.batch, self.targets as u64)?;
-            let [loss, norm_squared] = [sums.loss.to_f32()?[0], sums.norm_squared.to_f32()?[0]].map(f64::from);
+            load(&mut trainer.stage)?;
+            trainer.stage.running_stats_mut().pin_routes();
+            let loss = trainer.forward_and_backward(self.batch, self.targets as u64)?;
+            let grad_norm = trainer.stage.reduce_gradients()?;
+            let [loss, norm_squared] = [loss.to_f32()?[0], grad_norm.squared().to_f32()?[0]].map(f64::from);
             let (losses, norms): (Vec<f64>, _) =
                 world.all_gather_values(&(loss, norm_squared.sqrt()))?.into_iter().unzip();
             let mut gradients = BTreeMap::new();
@@ -141,7 +142,7 @@ impl<'a> Stepper<'a> {
                 gradients.insert(tensor.name.clone(), values);
                 Ok(())
             })?;
-            let load = trainer.stage.shards.end_step(false)?.experts.map(|load| load.busiest);
+            let load = trainer.stage.end_step(false)?.experts.map(|load| load.busiest);
             Ok(Results { loss: losses.iter().sum(), norms, load, gradients })
         };
         step().map_err(|error| self.plan.explain(error))
@@ -150,10 +151,10 @@ impl<'a> Stepper<'a> {
     /// How far `got` is from this one rank's results, and how far those move with each nudge of the weights.
     fn compare(&self, got: Results, weights: &Weights) -> Result<(Deviation, Vec<Deviation>)> {
         let mut start = HashMap::new();
-        let want = self.run(|shards| {
-            weights.load(shards, Purpose::Evaluate)?;
-            for block in 0..shards.units() {
-                let tensors = gather::whole(self.workload.mesh.world(), shards.read(block, State::Weights)?)?;
+        let want = self.run(|stage| {
+            weights.load(stage, None)?;
+            for block in 0..stage.shards.units() {
+                let tensors = gather::whole(self.workload.mesh.world(), stage.shards.read(block, State::Weights)?)?;
                 start.extend(tensors.into_iter().map(|(region, values)| (region.name, values)));
             }
             Ok(())
@@ -161,7 +162,7 @@ impl<'a> Stepper<'a> {
         let error = got.deviation_from(&want);
         let probe = |seed| {
             let nudged = |region: &Region| Ok(nudge(&start[&region.name], region, self.workload.dtype, seed));
-            Ok(self.run(|shards| shards.load(State::Weights, nudged))?.deviation_from(&want))
+            Ok(self.run(|stage| stage.shards.load(State::Weights, nudged))?.deviation_from(&want))
         };
         Ok((error, (0..PROBES).map(probe).collect::<Result<_>>()?))
     }

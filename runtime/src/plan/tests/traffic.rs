@@ -53,13 +53,13 @@ fn counted(config: &Config, ranks: usize) -> Vec<Sent> {
     let of_rank = |mesh: Mesh| {
         let device = Device::cpu();
         let session = Session::open(config, &device, &mesh, Purpose::Train, None, &mut |_: Event| {})?;
-        let (data, adamw) = (&session.inputs.data, config.optimizer.adamw);
+        let data = &session.inputs.data;
         let batch = &data.train_batches(&data.start(), session.rows())?.next().unwrap()?.0;
         let mut trainer = session.trainer(&memory::Plan::new(&session, batch)?)?;
-        let step = Step { batch, targets: 1, adamw, dump: None, notice: StepFlags::default(), before_update: None };
-        trainer.step(&step)?;
+        let step = Step::dry(batch);
+        trainer.step(&step, |_| Ok(()))?;
         let before = Sent::by(&session.mesh);
-        trainer.step(&step)?;
+        trainer.step(&step, |_| Ok(()))?;
         Ok(Sent::by(&session.mesh) - before)
     };
     run_threads(ranks, of_rank).unwrap()

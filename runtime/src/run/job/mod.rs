@@ -10,8 +10,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use primus_rt_collectives::Axis;
-use primus_rt_kernels::HostSnapshot;
-use primus_rt_kernels::ops::AdamW;
+use primus_rt_kernels::{Fence, HostSnapshot};
+use primus_rt_model::{ShardedParams, Update};
 
 use super::feed::{Feed, Portion};
 use super::saver::Saver;
@@ -152,14 +152,21 @@ impl<'a> Job<'a> {
             is_saving: self.saver.is_busy(),
         };
         let lr = self.state.learning_rate.at(step);
-        let adamw = AdamW { lr, step: self.state.updates + 1, ..self.session.config.optimizer.adamw };
+        let update = Update { lr, number: self.state.updates + 1 };
         let (dump, fence) = (self.dump.take(), self.saver.fence.take());
         let control = self.session.mesh.control();
         let _warming_up = self.clock.step.is_zero().then(|| control.warm_up());
         let _busy = dump.map(|_| control.busy("writing a dump"));
-        let before_update = fence.as_ref();
-        let work = Step { batch: &batch, targets, adamw, dump, notice, before_update };
-        let (report, intervals) = self.take_step(step, &work)?;
+        let session = self.session;
+        let before_update = |shards: &ShardedParams| {
+            if let Some(path) = dump {
+                dump::gradients(path, &session.inputs.export, shards, session.world())?;
+            }
+            // A background save may still be copying the state that the update overwrites.
+            Ok(fence.as_ref().map_or(Ok(()), Fence::wait)?)
+        };
+        let work = Step { batch: &batch, targets, update, flags: notice };
+        let (report, intervals) = self.take_step(step, &work, before_update)?;
         self.clock.step = began.elapsed();
         intervals.map_or(Ok(()), |intervals| self.write_trace(step, intervals))?;
 
@@ -167,7 +174,7 @@ impl<'a> Job<'a> {
         self.state.tokens = self.state.tokens.saturating_add(self.session.tokens_per_step());
         self.record(&report, targets, lr)?;
         self.count_update(report.grad_norm)?;
-        Ok(report.notice)
+        Ok(report.flags)
     }
 
     fn record(&mut self, report: &StepStats, targets: u64, lr: f64) -> Result<()> {

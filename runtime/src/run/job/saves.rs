@@ -36,8 +36,8 @@ impl Job<'_> {
         self.finish_save()?;
         let waited = began.elapsed();
         let is_background = self.saver.saves_in_background();
-        self.state.statistics = self.trainer.stage.shards.statistics();
-        self.saver.start(self.state.clone(), &self.trainer.stage.shards)?;
+        self.state.statistics = self.trainer.stage.running_stats().snapshot();
+        self.saver.start(self.state.clone(), &self.trainer)?;
         self.is_saved = true;
         self.pause = is_background.then_some(waited);
         if !is_background {

@@ -1,6 +1,7 @@
 //! The steps that `output.trace` names.
 
 use primus_rt_kernels::Interval;
+use primus_rt_model::ShardedParams;
 
 use super::Job;
 use crate::output::trace;
@@ -10,13 +11,18 @@ use crate::{Event, Result};
 
 impl Job<'_> {
     /// Also returns this rank's intervals, if step `number` is one to trace.
-    pub(super) fn take_step(&mut self, number: u64, step: &Step) -> Result<(StepStats, Option<Vec<Interval>>)> {
+    pub(super) fn take_step(
+        &mut self,
+        number: u64,
+        step: &Step,
+        before_update: impl FnOnce(&ShardedParams) -> Result<()>,
+    ) -> Result<(StepStats, Option<Vec<Interval>>)> {
         if !self.session.config.output.trace.contains(&number) {
-            return Ok((self.trainer.step(step)?, None));
+            return Ok((self.trainer.step(step, before_update)?, None));
         }
         // The ranks share no clock, so each counts from here.
         self.session.world().barrier()?;
-        let (report, intervals) = self.session.device.record(|| self.trainer.step(step))?;
+        let (report, intervals) = self.session.device.record(|| self.trainer.step(step, before_update))?;
         Ok((report, Some(intervals)))
     }
 
