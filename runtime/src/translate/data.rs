@@ -21,7 +21,7 @@ impl Translator {
         self.flags.count("seq-length|encoder-seq-length")
     }
 
-    /// Whether there is validation data.
+    /// Writes `[data]`, and returns whether the run has validation data.
     pub(super) fn data(&mut self) -> Result<bool> {
         let evaluates = self.flags.whole("eval-iters")? != Some(0);
         let has_validation = self.sources(evaluates)?;
@@ -41,6 +41,7 @@ impl Translator {
         self.tokenizer().map(|()| has_validation)
     }
 
+    /// Writes the sources or their split, and returns whether there is validation data.
     fn sources(&mut self, evaluates: bool) -> Result<bool> {
         if let Some(train) = self.flags.list("train-data-path", BLEND, blend)? {
             self.set_sources("data.train", &train);
@@ -128,7 +129,8 @@ impl Translator {
 
     pub(super) fn intervals(&mut self, has_validation: bool) -> Result<()> {
         if has_validation {
-            self.carry(&[("eval-interval", "eval.every", Whole(Some(1000)))])?;
+            // Without an interval Megatron evaluates once, at the end, as a run here does.
+            self.carry(&[("eval-interval", "eval.every", Whole(None))])?;
             self.carry(&[("eval-iters", "eval.batches", Whole(Some(100)))])?;
             if self.flags.switch("full-validation")? {
                 self.config.set("eval.batches", 0);
@@ -140,7 +142,8 @@ impl Translator {
         config.set("checkpoint.every", every);
         // Megatron removes no checkpoint unless it is told to.
         config.set("checkpoint.keep_every", flags.whole("save-retain-interval")?.or(every));
-        let (save, load) = (flags.text("save")?, flags.text("load")?);
+        let save = flags.text("save")?;
+        let load = flags.text("load")?;
         config.set("output.dir", &save);
         let why = match load == save {
             true => "a run resumes from its own checkpoints in output.dir, but not from Megatron's",
@@ -151,7 +154,7 @@ impl Translator {
     }
 }
 
-/// Megatron takes the words for pairs of a weight and a path if every first one is a number.
+/// Parses a data blend. Megatron reads the words as pairs of a weight and a path if every first one is a number.
 fn blend(words: &[String]) -> Option<Vec<Source>> {
     let source = |path: &str, weight| Source { path: if path == "mock" { "./mock" } else { path }.into(), weight };
     let (pairs, rest) = words.as_chunks::<2>();

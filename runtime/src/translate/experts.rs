@@ -10,7 +10,7 @@ const OPTIONS: &[Row] = &[
     ("moe-shared-expert-intermediate-size", "model.moe.shared_size", Whole(None)),
     ("moe-shared-expert-gate", "model.moe.shared_gate", Switch),
 ];
-/// Any of these marks a command line as Megatron-DeepSpeed's, whose experts have other defaults than Megatron-LM's.
+/// Any of these flags marks a command line as Megatron-DeepSpeed's, whose experts have other defaults than Megatron-LM's.
 const OF_DEEPSPEED: &str = "deepspeed|deepspeed-config|topk|expert-interval|moe-loss-coeff|moe-expert-parallel-size";
 const PER_SEQUENCE: &str = "the balancing loss is that of each sequence";
 
@@ -34,6 +34,9 @@ impl Translator {
         let size = self.flags.count("moe-ffn-hidden-size")?.or(self.config.get("model.mlp_size"));
         self.config.set("model.moe.size", size);
         self.carry(OPTIONS)?;
+        // Megatron balances the experts only as its flags ask, while a config does so unless it says otherwise.
+        self.config.set("moe.aux_loss", 0.0);
+        self.config.set("moe.bias_update", 0.0);
         if self.flags.has(OF_DEEPSPEED) {
             self.router(1)?;
             return self.deepspeeds_experts();
@@ -92,7 +95,7 @@ impl Translator {
         const KIND: &str = "moe-router-load-balancing-type";
         let kinds = self.flags.list(KIND, "a kind, such as seq_aux_loss", |kinds| Some(kinds.join(" ")))?;
         if kinds.as_deref() != Some("none") {
-            self.carry(&[("moe-aux-loss-coeff", "moe.aux_loss", Real(None))])?;
+            self.carry(&[("moe-aux-loss-coeff", "moe.aux_loss", Real(Some(0.0)))])?;
             let has_loss = self.config.get::<f64>("moe.aux_loss").is_some_and(|coefficient| coefficient > 0.0);
             if kinds.as_deref().map_or(has_loss, |kinds| kinds != "seq_aux_loss") {
                 self.flags.leave_or_default(KIND, "aux_loss", PER_SEQUENCE);
@@ -105,7 +108,7 @@ impl Translator {
     }
 }
 
-/// The 3 of `([0]*3+[1]*58)`.
+/// The number of leading dense layers in a pattern: 3 for `([0]*3+[1]*58)`.
 fn leading_dense_layers(pattern: &str) -> Option<i64> {
     let pattern = pattern.replace([' ', '(', ')'], "");
     let (dense, sparse) = pattern.strip_prefix("[0]")?.split_once("+[1]*")?;

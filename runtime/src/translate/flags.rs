@@ -9,23 +9,24 @@ use crate::{Error, Result};
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
 
-/// Methods take `names` such as `"a|b"`: spellings of one setting, of which the first that is given counts.
+/// The flags of a command line. Methods take `names` such as `"a|b"`: spellings of one setting, of which the first that is given counts.
 pub(super) struct Flags(Vec<Flag>);
 
 pub(super) struct Flag {
-    /// Without `--`, and with `-` for `_`. A key of DeepSpeed's config is dotted, and keeps its `_`.
+    /// The name without `--`, and with `-` for `_`. A key of DeepSpeed's config is dotted, and keeps its `_`.
     pub name: String,
-    /// As the user would know it, with its values.
+    /// The flag as the user wrote it, with its values.
     pub shown: String,
     pub fate: Fate,
     values: Vec<String>,
 }
 
+/// What the translation did with a flag.
 #[derive(PartialEq)]
 pub(super) enum Fate {
     Unread,
     Carried,
-    /// Not carried over, or not whole, for this reason.
+    /// The flag is not carried over, or only in part, for this reason.
     Left(String),
 }
 
@@ -73,16 +74,17 @@ impl Flags {
         self.0.iter()
     }
 
-    /// Whether any is given. That does not count it as carried over.
+    /// Whether any of the flags is given. Asking does not mark it as carried over.
     pub fn has(&self, names: &str) -> bool {
         self.0.iter().any(|flag| names.split('|').any(|name| name == flag.name))
     }
 
-    /// Counts a flag as carried over. As in Megatron, its last mention wins.
+    /// Finds a flag and marks it as carried over. As in Megatron, its last mention wins.
     fn take(&mut self, names: &str) -> Option<&Flag> {
         let is_open = |flag: &Flag, name| flag.name == name && !matches!(flag.fate, Fate::Left(_));
         let at = names.split('|').find_map(|name| self.0.iter().rposition(|flag| is_open(flag, name)))?;
-        let (values, overridden) = (self.0[at].values.clone(), format!("{} overrides it", self.0[at].shown));
+        let values = self.0[at].values.clone();
+        let overridden = format!("{} overrides it", self.0[at].shown);
         let number = |values: &[String]| values.concat().parse::<f64>().ok().filter(|_| values.len() == 1);
         for flag in self.0.iter_mut().filter(|flag| names.split('|').any(|name| is_open(flag, name))) {
             let agrees = flag.values == values || number(&values).is_some_and(|x| number(&flag.values) == Some(x));
@@ -97,12 +99,12 @@ impl Flags {
         self.0.iter_mut().filter(is_named).for_each(|flag| flag.fate = Fate::Left(why.into()));
     }
 
-    /// Lists something that no flag says.
+    /// Lists a difference from Megatron that belongs to no given flag.
     pub fn note(&mut self, what: &str, why: &str) {
         self.push("", what.into(), None, Fate::Left(why.into()));
     }
 
-    /// Lists a flag, or else the value that Megatron gives it.
+    /// Lists a flag as not carried over or, if it is absent, Megatron's default for it.
     pub fn leave_or_default(&mut self, name: &str, default: &str, why: &str) {
         if self.has(name) {
             self.take(name);
@@ -146,7 +148,7 @@ impl Flags {
         self.one(names, "one number, 0 or more", real)
     }
 
-    /// What `options` has for the flag's word. Any other word is listed, with `otherwise` as the reason.
+    /// The entry of `options` for the flag's value. Any other word is listed, with `otherwise` as the reason.
     pub fn choice<T: Copy>(&mut self, names: &str, options: &[(&str, T)], otherwise: &str) -> Result<Option<T>> {
         let Some(word) = self.text(names)? else { return Ok(None) };
         let found = options.iter().find(|(option, _)| option.eq_ignore_ascii_case(&word));
@@ -169,7 +171,7 @@ impl Flags {
     }
 }
 
-/// Python lets `_` stand between digits.
+/// Parses a whole number, 0 or more. As in Python, `_` may stand between digits.
 pub(super) fn whole(text: &str) -> Option<i64> {
     text.trim().replace('_', "").parse().ok().filter(|&number| number >= 0)
 }

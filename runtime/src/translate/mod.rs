@@ -17,10 +17,10 @@ use self::flags::{Fate, Flags};
 use crate::config::Resolved;
 use crate::{Config, Result};
 
-/// Thirty years, which a config takes. Megatron-DeepSpeed's scripts give more to mean no limit.
+/// The longest time limit that a config takes: thirty years. Megatron-DeepSpeed's scripts give more to mean no limit.
 const MOST_MINUTES: i64 = 16_000_000;
 
-/// A config, and what it lacks of the command line. It displays as a `run.toml` with the lists as comments.
+/// A config, with lists of the flags that it does not carry over. It displays as a `run.toml` with the lists as comments.
 #[derive(Clone, Debug)]
 pub struct Translation {
     config: String,
@@ -40,7 +40,7 @@ type Row = (&'static str, &'static str, Type);
 enum Type {
     Whole(Option<i64>),
     Real(Option<f64>),
-    /// Minutes, where the key has seconds.
+    /// The flag is in minutes, and the key in seconds.
     Minutes,
     /// The key is true with the flag, and is left out without it.
     Switch,
@@ -112,7 +112,7 @@ impl fmt::Display for Translation {
     }
 }
 
-/// Users' text on one line, from which it cannot leave a comment or steer a terminal.
+/// Escapes control characters, so that a user's text cannot end a TOML comment or control a terminal.
 fn printable(text: &str) -> String {
     let escape = |c: char| if c.is_control() { c.escape_debug().to_string() } else { c.to_string() };
     text.chars().map(escape).collect()

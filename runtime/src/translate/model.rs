@@ -89,7 +89,7 @@ impl Translator {
         Ok(())
     }
 
-    /// Whether it is an RMS norm.
+    /// Writes `model.norm`, and returns whether it is RMSNorm.
     fn norm(&mut self) -> Result<bool> {
         let kinds = [("LayerNorm", false), ("RMSNorm", true)];
         let is_rms = self.flags.choice("normalization", &kinds, "the config has LayerNorm")?.unwrap_or(false);

@@ -81,7 +81,8 @@ impl Translator {
     }
 
     fn zero(&mut self) -> Result<i64> {
-        let (flags, names) = (&mut self.flags, "zero_optimization.stage|zero-stage");
+        let flags = &mut self.flags;
+        let names = "zero_optimization.stage|zero-stage";
         flags.switch("use-distributed-optimizer")?;
         let stage = |text: &str| (0..=3).find(|&stage| text.parse() == Ok(stage as f64));
         if let Some(stage) = flags.one(names, "0, 1, 2 or 3", stage)? {
@@ -99,7 +100,7 @@ impl Translator {
     }
 }
 
-/// Each number comes with the flags that gave it.
+/// Divides two numbers exactly. Each comes with the flags that gave it, for the error.
 fn quotient((whole, of_whole): (i64, &str), (part, of_part): (i64, &str)) -> Result<i64> {
     let refusal = || Error::refused(format!("{of_part} does not divide {of_whole}; change one of them"));
     (whole % part == 0).then(|| whole / part).ok_or_else(refusal)

@@ -1,6 +1,6 @@
-//! Why a flag that nothing has read is not in the config. A `*` at an end of a name stands for any text.
+//! The reasons given for flags that the translation does not read. A `*` at an end of a name stands for any text.
 
-/// These leave the mathematics alone.
+/// Flags that do not change the result, each group with the reason that it is not needed.
 const NEEDLESS: &[(&str, &str)] = &[
     ("the event files are in output.dir/tensorboard", "tensorboard* *-to-tensorboard"),
     (
@@ -47,6 +47,7 @@ const NEEDLESS: &[(&str, &str)] = &[
     ),
 ];
 
+/// Flags that may change the result, each group with what happens in their place.
 const LOST: &[(&str, &str)] = &[
     ("train.global_batch holds from the first step", "rampup-batch-size step-batch-size-schedule"),
     ("use --stop-after", "exit-interval"),

@@ -23,7 +23,7 @@ const ENDS_IN_BF16: &[Row] = &[
 ];
 const BOOLEAN: &[(&str, bool)] = &[("true", true), ("false", false)];
 
-/// What a step takes, to count in steps what Megatron counts otherwise.
+/// The size of a step, for converting Megatron's counts of samples and tokens to steps.
 #[derive(Clone, Copy)]
 struct Step {
     samples: Option<f64>,
@@ -56,7 +56,7 @@ impl Translator {
         Ok(batch)
     }
 
-    /// `--{stem}-iters`, or else `--{stem}-samples` in steps. Megatron's default for the warm-up's is 0.
+    /// The steps in `--{stem}-iters` or, if that is absent or 0, in `--{stem}-samples`.
     fn steps(&mut self, stem: &str, step: Step) -> Result<Option<f64>> {
         match self.in_steps(&format!("{stem}-iters"), Some(1.0))? {
             Some(steps) if steps > 0.0 => Ok(Some(steps)),
