@@ -1,51 +1,40 @@
-//! All the tokens of one source, as one long row.
+//! All the tokens of one source, as one long sequence.
 
 use std::ops::Range;
 use std::path::Path;
-
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
-use xxhash_rust::xxh3::Xxh3;
 
 use crate::error::refused;
 use crate::megatron::TokenFile;
 use crate::random::random;
 use crate::{Error, Result};
 
-/// More than any run reads.
+/// The length of mock data, which is more than any run reads.
 const MOCK_TOKENS: u64 = 1 << 50;
 const MOCK_ID_KEY: u64 = 1;
 const MOCK_DOCUMENT_KEY: u64 = 2;
 
+/// A source's token files joined end to end, or mock data.
 pub(crate) struct Corpus {
     contents: Contents,
     vocab_size: usize,
 }
 
 enum Contents {
-    Mock {
-        mean_document_len: u64,
-    },
-    /// Each part with the position of its first token.
-    Parts(Vec<(u64, TokenFile)>),
+    Mock { mean_document_len: u64 },
+    Parts(Vec<Part>),
 }
 
-/// What a checkpoint knows a source by. It depends on the ids alone: not on paths, token types or parts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct CorpusId {
-    pub tokens: u64,
-    #[serde(serialize_with = "to_hex", deserialize_with = "from_hex_or_number")]
-    pub checksum: u64,
+/// One token file of a corpus.
+struct Part {
+    /// The position of the file's first token in the corpus.
+    start: u64,
+    file: TokenFile,
 }
 
-/// Many readers of JSON round large numbers.
-fn to_hex<S: Serializer>(checksum: &u64, serializer: S) -> std::result::Result<S::Ok, S::Error> {
-    serializer.collect_str(&format_args!("{checksum:016x}"))
-}
-
-fn from_hex_or_number<'de, D: Deserializer<'de>>(deserializer: D) -> std::result::Result<u64, D::Error> {
-    let json = serde_json::Value::deserialize(deserializer)?;
-    let checksum = json.as_str().and_then(|hex| u64::from_str_radix(hex, 16).ok()).or(json.as_u64());
-    checksum.ok_or_else(|| serde::de::Error::custom(format!("{json} is no checksum")))
+impl Part {
+    fn end(&self) -> u64 {
+        self.start + self.file.len()
+    }
 }
 
 impl Corpus {
@@ -54,31 +43,52 @@ impl Corpus {
     }
 
     pub fn of_parts(files: Vec<TokenFile>, vocab_size: usize) -> Self {
-        let place = |next: &mut u64, file: TokenFile| Some((std::mem::replace(next, *next + file.len()), file));
-        Self { contents: Contents::Parts(files.into_iter().scan(0, place).collect()), vocab_size }
+        let mut parts: Vec<Part> = Vec::new();
+        for file in files {
+            parts.push(Part { start: parts.last().map_or(0, Part::end), file });
+        }
+        Self { contents: Contents::Parts(parts), vocab_size }
     }
 
     pub fn is_mock(&self) -> bool {
         matches!(self.contents, Contents::Mock { .. })
     }
 
+    /// The number of tokens.
     pub fn len(&self) -> u64 {
-        match &self.contents {
-            Contents::Mock { .. } => MOCK_TOKENS,
-            Contents::Parts(parts) => parts.last().map_or(0, |(start, file)| start + file.len()),
-        }
+        if self.is_mock() { MOCK_TOKENS } else { self.parts().last().map_or(0, Part::end) }
+    }
+
+    /// The tokens that each file holds.
+    pub fn part_ranges(&self) -> Vec<Range<u64>> {
+        self.parts().iter().map(|part| part.start..part.end()).collect()
+    }
+
+    /// The `.bin` that holds `token`.
+    pub fn path_at(&self, token: u64) -> Option<&Path> {
+        self.overlapping(token..token + 1).next().map(|(part, _)| part.file.path())
     }
 
     /// The ids at `tokens`, each checked against the vocabulary.
     pub fn read(&self, tokens: Range<u64>) -> Result<Vec<i32>> {
-        let ids = self.read_unchecked(tokens.clone());
+        let ids = self.read_unchecked(tokens.clone())?;
         if let Some(bad) = ids.iter().position(|id| !(0..self.vocab_size as i64).contains(id)) {
             let at = tokens.start + bad as u64;
-            if let Some((_, file, within)) = self.pieces(at..at + 1).next() {
-                return Err(outside_vocabulary(&file.path, within.start, ids[bad], self.vocab_size));
+            if let Some((part, within)) = self.overlapping(at..at + 1).next() {
+                return Err(outside_vocabulary(part.file.path(), within.start, ids[bad], self.vocab_size));
             }
         }
         Ok(ids.into_iter().map(|id| id as i32).collect())
+    }
+
+    /// The ids at `tokens`, as they are stored.
+    pub fn read_unchecked(&self, tokens: Range<u64>) -> Result<Vec<i64>> {
+        if self.is_mock() {
+            return Ok(tokens.map(|at| (random(MOCK_ID_KEY, at) % self.vocab_size as u64) as i64).collect());
+        }
+        let mut ids = Vec::new();
+        self.overlapping(tokens).try_for_each(|(part, within)| part.file.read(within, &mut ids))?;
+        Ok(ids)
     }
 
     /// Where documents start among `tokens`, in order.
@@ -87,55 +97,35 @@ impl Corpus {
             return Ok(tokens.filter(|&at| random(MOCK_DOCUMENT_KEY, at).is_multiple_of(mean_document_len)).collect());
         }
         let mut starts = Vec::new();
-        for (first, file, within) in self.pieces(tokens) {
-            starts.extend(file.document_starts(within)?.into_iter().map(|start| first + start));
+        for (part, within) in self.overlapping(tokens) {
+            starts.extend(part.file.document_starts(within)?.into_iter().map(|start| part.start + start));
         }
         Ok(starts)
     }
 
-    /// The edge of a document that lies nearest to `token`.
+    /// The document boundary that lies nearest to `token`.
     pub fn nearest_boundary(&self, token: u64) -> Result<u64> {
-        match self.pieces(token..token + 1).next() {
-            Some((first, file, within)) => Ok(first + file.nearest_boundary(within.start)?),
+        match self.overlapping(token..token + 1).next() {
+            Some((part, within)) => Ok(part.start + part.file.nearest_boundary(within.start)?),
             None => Ok(token),
         }
     }
 
-    /// Hashes a small corpus whole, and evenly spread windows of a large one. Checkpoints rely on these sizes.
-    pub fn id(&self) -> CorpusId {
-        const WHOLE_UP_TO: u64 = 1 << 21;
-        const WINDOWS: u64 = 64;
-        const WINDOW_TOKENS: u64 = 512;
-        let tokens = self.len();
-        let (windows, width) = if tokens <= WHOLE_UP_TO { (1, tokens) } else { (WINDOWS, WINDOW_TOKENS) };
-        let mut hasher = Xxh3::new();
-        for start in (0..windows).map(|window| (tokens - width) * window / (WINDOWS - 1)) {
-            let ids = self.read_unchecked(start..start + width);
-            hasher.update(&ids.iter().flat_map(|&id| (id as i32).to_le_bytes()).collect::<Vec<u8>>());
-        }
-        CorpusId { tokens, checksum: hasher.digest() }
-    }
-
-    fn read_unchecked(&self, tokens: Range<u64>) -> Vec<i64> {
-        if self.is_mock() {
-            return tokens.map(|at| (random(MOCK_ID_KEY, at) % self.vocab_size as u64) as i64).collect();
-        }
-        let mut ids = Vec::new();
-        self.pieces(tokens).for_each(|(_, file, within)| file.read(within, &mut ids));
-        ids
-    }
-
-    /// The parts that hold `tokens`: the position of each one's first token, its file, and the range within that.
-    fn pieces(&self, tokens: Range<u64>) -> impl Iterator<Item = (u64, &TokenFile, Range<u64>)> {
-        let parts = match &self.contents {
-            Contents::Mock { .. } => &[][..],
+    fn parts(&self) -> &[Part] {
+        match &self.contents {
+            Contents::Mock { .. } => &[],
             Contents::Parts(parts) => parts,
-        };
+        }
+    }
+
+    /// The parts that hold `tokens`, each with the range of its own file that they take.
+    fn overlapping(&self, tokens: Range<u64>) -> impl Iterator<Item = (&Part, Range<u64>)> {
         let Range { start, end } = tokens;
-        parts[parts.partition_point(|(first, file)| first + file.len() <= start)..]
+        let parts = self.parts();
+        parts[parts.partition_point(|part| part.end() <= start)..]
             .iter()
-            .take_while(move |(first, _)| *first < end)
-            .map(move |(first, file)| (*first, file, start.saturating_sub(*first)..file.len().min(end - first)))
+            .take_while(move |part| part.start < end)
+            .map(move |part| (part, start.saturating_sub(part.start)..part.end().min(end) - part.start))
     }
 }
 

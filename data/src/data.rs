@@ -7,7 +7,7 @@ use std::sync::Arc;
 use crate::sampling::{Training, Validation};
 use crate::sources::Sources;
 use crate::tokenizer::{Tokenizer, TokenizerId};
-use crate::{Batch, Cursor, DataOptions, Error, Prefetcher, Result};
+use crate::{Batch, Cursor, DataOptions, Epochs, Error, Prefetcher, Result};
 
 /// The training and validation data of a run. Clones share it, so the ranks of one process open it once.
 ///
@@ -22,7 +22,7 @@ pub struct Data {
 }
 
 impl Data {
-    /// Checks the options, loads the tokenizer, maps token files and tokenises text.
+    /// Checks the options, loads the tokenizer, opens token files and tokenizes text.
     pub fn open(options: &DataOptions) -> Result<Self> {
         options.check()?;
         let tokenizer = Tokenizer::for_run(options)?;
@@ -47,6 +47,11 @@ impl Data {
         self.training.tokens()
     }
 
+    /// The epochs that each training source will have had, `steps` after `cursor`. Mock data has no entry.
+    pub fn epochs(&self, cursor: &Cursor, steps: u64) -> Vec<Epochs> {
+        self.training.epochs(cursor, steps)
+    }
+
     /// The cursor of a new run.
     pub fn start(&self) -> Cursor {
         self.training.start(self.tokenizer_id.clone())
@@ -55,12 +60,12 @@ impl Data {
     /// Carries a checkpoint's cursor over to this data. A changed tokenizer, seed or source is refused;
     /// a new mix or `seq_len` applies, and is logged.
     pub fn resume(&self, saved: &Cursor) -> Result<Cursor> {
-        self.start().continue_from(saved)
+        self.training.resume(self.start(), saved)
     }
 
-    /// As [`resume`](Self::resume), for a new run that branches from the checkpoint: its seed and sources may differ.
+    /// Like [`resume`](Self::resume), for a new run that branches from the checkpoint: its seed and sources may differ.
     pub fn branch(&self, saved: &Cursor) -> Result<Cursor> {
-        self.start().branch_from(saved)
+        self.training.branch(self.start(), saved)
     }
 
     /// The tokens that start and end each document, if there is a tokenizer and it knows them.
@@ -77,7 +82,8 @@ impl Data {
     /// Starts a thread that reads the training batches from `cursor` on, each with the cursor after it.
     /// They end only with an error. `cursor` comes from [`start`](Self::start) or [`resume`](Self::resume).
     pub fn train_batches(&self, cursor: &Cursor, rows: Range<usize>) -> Result<Prefetcher<(Batch, Cursor)>> {
-        let (training, mut cursor) = (self.training.clone(), self.resume(cursor)?);
+        let training = self.training.clone();
+        let mut cursor = self.resume(cursor)?;
         Prefetcher::spawn(std::iter::repeat_with(move || {
             let batch = training.next_batch(&mut cursor, rows.clone())?;
             Ok((batch, cursor.clone()))

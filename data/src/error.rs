@@ -1,3 +1,5 @@
+//! The crate's error type.
+
 use std::io;
 use std::path::Path;
 
@@ -11,7 +13,7 @@ pub enum Error {
     /// An option or an input file is wrong.
     #[error("{0}")]
     Refused(String),
-    /// Anything else, such as a full disk.
+    /// Any other failure, such as a full disk.
     #[error("{0}")]
     Failed(String),
 }

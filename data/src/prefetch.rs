@@ -1,4 +1,4 @@
-//! Reading ahead on a thread.
+//! Prefetches batches on a background thread.
 
 use std::sync::mpsc::{Receiver, sync_channel};
 use std::thread::{self, JoinHandle};

@@ -19,7 +19,8 @@ pub(crate) fn permute(index: u64, len: u64, key: u64) -> u64 {
     let mask = (1 << half_bits) - 1;
     let mut value = index;
     loop {
-        let (mut left, mut right) = (value >> half_bits, value & mask);
+        let mut left = value >> half_bits;
+        let mut right = value & mask;
         for round in 0..ROUNDS {
             (left, right) = (right, left ^ (random(random(key, round), right) & mask));
         }
@@ -60,7 +61,8 @@ mod tests {
 
     #[test]
     fn neighbours_scatter_over_a_huge_range() {
-        let (len, mut tenths) = (1_000_000_000_000, [0u32; 10]);
+        let len = 1_000_000_000_000;
+        let mut tenths = [0u32; 10];
         (0..10_000).for_each(|index| tenths[(permute(index, len, 7) / (len / 10)) as usize] += 1);
         assert!(tenths.iter().all(|count| count.abs_diff(1000) < 150), "{tenths:?}");
     }

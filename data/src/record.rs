@@ -29,7 +29,8 @@ impl Record {
         Self { format: FORMAT.into(), version: VERSION, tokenizer: tokenizer.clone(), documents, tokens }
     }
 
-    /// `None` if there is no such file, or if it is another program's, such as the text that the tokens came from.
+    /// Reads the record at `path`. `None` if there is no such file, or if it is another program's, such as the text
+    /// that the tokens came from.
     pub fn read(path: &Path) -> Result<Option<Self>> {
         let text = match crate::files::read_start(path, MAX_BYTES) {
             Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(None),
@@ -45,13 +46,14 @@ impl Record {
         }
         let json: serde_json::Value = serde_json::from_str(&text).map_err(damaged)?;
         if json["version"] != VERSION {
-            let (path, version) = (path.display(), &json["version"]);
+            let path = path.display();
+            let version = &json["version"];
             return Err(refused!("{path} has version {version}, and this release reads {VERSION}; use a newer one"));
         }
         serde_json::from_value(json).map_err(damaged)
     }
 
-    /// Refuses a record at `path` that was written for other token files than these, which hold `tokens`.
+    /// Refuses a record at `path` whose count of tokens is not `tokens`, the length of the `.bin` beside it.
     pub fn check_length(path: &Path, tokens: u64) -> Result<()> {
         match Self::read(path)? {
             Some(Self { tokens: recorded, .. }) if recorded != tokens => Err(refused!(

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::megatron::{Prefix, TokenFile, TokenType};
+use crate::megatron::{DescriptorBudget, Prefix, TokenFile, TokenType};
 use crate::random::random;
 use crate::{Batch, Cursor, Data, DataOptions, PrepareOptions, Progress, Result, Source, TokenizerSpec};
 
@@ -73,7 +73,8 @@ impl RawIndex {
     pub fn new(token_type: TokenType, lengths: Vec<i32>) -> Self {
         let place =
             |next: &mut i64, &len| Some(std::mem::replace(next, *next + i64::from(len) * token_type.bytes() as i64));
-        let (offsets, documents) = (lengths.iter().scan(0, place).collect(), (0..=lengths.len() as i64).collect());
+        let offsets = lengths.iter().scan(0, place).collect();
+        let documents = (0..=lengths.len() as i64).collect();
         Self { token_type, lengths, offsets, documents }
     }
 
@@ -90,7 +91,8 @@ impl RawIndex {
 /// The first `count` whole batches from `cursor` on, and the cursor after them.
 pub fn read_from(options: &DataOptions, cursor: Option<&Cursor>, count: usize) -> Result<(Vec<Batch>, Cursor)> {
     let data = Data::open(options)?;
-    let (mut batches, mut cursor) = (Vec::new(), cursor.cloned().unwrap_or_else(|| data.start()));
+    let mut batches = Vec::new();
+    let mut cursor = cursor.cloned().unwrap_or_else(|| data.start());
     for step in data.train_batches(&cursor, 0..options.global_batch)?.take(count) {
         let (batch, after) = step?;
         batches.push(batch);
@@ -116,12 +118,12 @@ pub fn prepare(options: &PrepareOptions) -> Result<Progress> {
 pub fn prepared(options: &PrepareOptions) -> Result<Vec<Vec<i64>>> {
     prepare(options)?;
     let prefix = Prefix::new(&options.out);
-    let file = TokenFile::open(&prefix, usize::MAX)?;
+    let file = TokenFile::open(&prefix, usize::MAX, &DescriptorBudget::new(2))?;
     let mut edges = file.document_starts(0..file.len())?;
     edges.push(file.len());
     let document = |edges: &[u64]| {
         let mut ids = Vec::new();
-        file.read(edges[0]..edges[1], &mut ids);
+        file.read(edges[0]..edges[1], &mut ids).unwrap();
         ids
     };
     [prefix.bin(), prefix.idx(), prefix.json()].iter().for_each(|path| fs::remove_file(path).unwrap());
@@ -142,7 +144,8 @@ pub fn assert_refused<T>(result: Result<T>, words: &[&str]) {
 /// Text with runs of spaces, digits, several scripts and a special token.
 pub fn varied_text(bytes: usize) -> String {
     let words = ["ab", "abab", "b", " ", " ", "  ", "\n", "\n\n", ".", ".\n", "'s", "12345", "é", "世界", "</s>"];
-    let (mut text, mut index) = (String::new(), 0);
+    let mut text = String::new();
+    let mut index = 0;
     while text.len() < bytes {
         text.push_str(words[random(3, index) as usize % words.len()]);
         index += 1;

@@ -6,7 +6,7 @@ use primus_rt_data::{Data, DataOptions};
 
 use crate::Result;
 
-/// The data that was last opened for a config or its clones, for as long as a rank holds it.
+/// A cache of the data that was last opened for a config or its clones. It lasts for as long as a rank holds that data.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct SharedData(Arc<Mutex<Option<Opened>>>);
 

@@ -1,5 +1,8 @@
 //! Token files, text and `prepare`, through the binary.
 
+mod changes;
+mod foreign;
+
 use std::fs::{self, File};
 use std::process::Command;
 
@@ -136,7 +139,8 @@ fn a_trillion_tokens_in_a_thousand_parts_need_few_descriptors_and_little_memory(
         command.args(["-c", r#"ulimit -n 1024 && ulimit -d 1000000 && exec "$0" "$@""#]).arg(binary());
         // Stacks count towards the limit, so it would otherwise depend on the host's cores.
         command.env("RAYON_NUM_THREADS", "4").current_dir(scratch.path("")).args(["--config", "run.toml"]);
-        let (train, output) = (format!("data.train={train}"), format!("output.dir={dir}"));
+        let train = format!("data.train={train}");
+        let output = format!("output.dir={dir}");
         for setting in [&train, &output, "data.packed=true", "data.split=[949, 50, 1]", "eval.batches=1"] {
             command.args(["--set", setting]);
         }
@@ -172,7 +176,17 @@ fn likely_mistakes_in_the_data_get_a_warning() {
     let scratch = with_text();
     scratch.write("rows.dat", scratch.read("text/b.jsonl"));
     let prepare = ["prepare", "rows.dat", "./rows.dat", "--out", "tokens", "--tokenizer", "bytes"];
-    scratch.run(&prepare).succeeds().says(&["rows.dat looks like JSON Lines", "more than once"]);
+    scratch.run(&prepare).succeeds().says(&["rows.dat looks like JSON Lines", "documents: 80,", "more than once"]);
     scratch.train(Launch::Alone, &["data.valid=text/a.txt"]).succeeds().says(&["a.txt is in both data.train and"]);
     scratch.train(Launch::Alone, &["data.split=[9, 1]", "train.steps=5"]).succeeds().says(&["were trained on"]);
+}
+
+#[test]
+fn the_log_gives_the_epochs_of_each_source() {
+    let scratch = Scratch::with_config(CONFIG);
+    write_tokens(&scratch, "large", 2, |position| position % 257);
+    scratch.write("small.txt", "x".repeat(15));
+    let mix = r#"data.train=[{ path = "large", weight = 1 }, { path = "small.txt", weight = 1 }]"#;
+    let says = ["large has 1000 tokens: 0.26 epochs", "small.txt has 16 tokens: 16.00 epochs"];
+    scratch.train(Launch::Alone, &[mix]).succeeds().says(&says);
 }

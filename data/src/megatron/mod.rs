@@ -3,12 +3,14 @@
 mod index;
 mod prefix;
 mod reader;
+mod storage;
 #[cfg(test)]
 mod tests;
 mod writer;
 
 pub(crate) use prefix::{Prefix, is_token_file};
 pub(crate) use reader::TokenFile;
+pub(crate) use storage::DescriptorBudget;
 pub(crate) use writer::Writer;
 
 const MAGIC: &[u8; 9] = b"MMIDIDX\0\0";

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 pub(crate) struct Prefix(PathBuf);
 
 impl Prefix {
-    /// Takes the prefix, or either of its files.
+    /// `path` is the prefix itself, or its `.bin` or `.idx`.
     pub fn new(path: &Path) -> Self {
         Self(if is_token_file(path) { path.with_extension("") } else { path.into() })
     }

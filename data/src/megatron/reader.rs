@@ -1,83 +1,82 @@
-//! A mapped pair of token files. It holds no file descriptor, so a corpus may have more parts than `ulimit -n`.
+//! An opened pair of token files.
 
 use std::fs::File;
-use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use memmap2::{Advice, Mmap};
-
 use super::Prefix;
-use super::index::Index;
+use super::index::{Checked, Header, Index};
+use super::storage::{DescriptorBudget, Storage};
 use crate::error::refused;
 use crate::{Error, Result};
 
+/// Every read fails with an error that names the file, once that file has been truncated or overwritten.
 pub(crate) struct TokenFile {
-    /// The `.bin`, for messages.
-    pub path: PathBuf,
-    bin: Mmap,
-    index: Index<Mmap>,
+    bin: Storage,
+    idx: Storage,
+    header: Header,
 }
 
 impl TokenFile {
     /// Checks the whole index if it has up to `whole_up_to` sequences, and else a sample.
-    pub fn open(prefix: &Prefix, whole_up_to: usize) -> Result<Self> {
-        let open = |path: &Path| {
-            File::open(path).map_err(|cause| {
+    pub fn open(prefix: &Prefix, whole_up_to: usize, budget: &DescriptorBudget) -> Result<Self> {
+        let open = |path: PathBuf| {
+            Storage::open(path.clone(), budget).map_err(|cause| {
                 refused!("cannot read {}: {cause}; a prefix needs both its .bin and its .idx", path.display())
             })
         };
-        Self::map(&open(&prefix.bin())?, &open(&prefix.idx())?, prefix.bin(), whole_up_to)
+        Self::new(open(prefix.bin())?, open(prefix.idx())?, whole_up_to)
     }
 
-    pub fn map(bin: &File, idx: &File, path: PathBuf, whole_up_to: usize) -> Result<Self> {
-        let (bin, idx) = (map(bin, &path)?, map(idx, &path.with_extension("idx"))?);
-        // Reads are scattered, so the kernel's reading around each fault would be wasted. Advice that fails is harmless.
-        let _ = (bin.advise(Advice::Random), idx.advise(Advice::Random));
-        if idx.len() / 20 <= whole_up_to {
-            let _ = idx.advise(Advice::WillNeed);
-        }
-        let index = Index::parse(idx, bin.len() as u64, whole_up_to).map_err(|fault| damaged(&path, &fault))?;
-        Ok(Self { path, bin, index })
+    /// Takes over two nameless temporary files, which this process has written in `folder`.
+    pub fn temporary(bin: File, idx: File, folder: &Path) -> Result<Self> {
+        Self::new(Storage::private(bin, folder)?, Storage::private(idx, folder)?, 0)
     }
 
+    fn new(bin: Storage, idx: Storage, whole_up_to: usize) -> Result<Self> {
+        let header = idx.read(|bytes| {
+            let index = Index::parse(bytes, idx.len(), bin.len(), whole_up_to);
+            index.map(|index| index.header).map_err(|fault| damaged(&bin, &idx, &fault))
+        })?;
+        Ok(Self { bin, idx, header })
+    }
+
+    /// The path of the `.bin`.
+    pub fn path(&self) -> &Path {
+        &self.bin.path
+    }
+
+    /// The number of tokens.
     pub fn len(&self) -> u64 {
-        self.index.tokens()
+        self.header.tokens()
     }
 
     /// Appends the ids at `tokens`, which lies within the file.
-    pub fn read(&self, tokens: Range<u64>, ids: &mut Vec<i64>) {
-        let width = self.index.token_type.bytes();
-        let bytes = tokens.start as usize * width..tokens.end as usize * width;
-        // One request for all the pages, in place of a fault for each.
-        let _ = self.bin.advise_range(Advice::WillNeed, bytes.start, bytes.len());
-        self.index.token_type.decode(&self.bin[bytes], ids);
+    pub fn read(&self, tokens: Range<u64>, ids: &mut Vec<i64>) -> Result<()> {
+        let width = self.header.token_type.bytes() as u64;
+        let range = tokens.start * width..tokens.end * width;
+        let bytes = self.bin.read(|bin| bin.read_at(range).map_err(|cause| Error::reading(self.path(), cause)))?;
+        self.header.token_type.decode(&bytes, ids);
+        Ok(())
     }
 
     /// Where documents start among `tokens`, in order.
     pub fn document_starts(&self, tokens: Range<u64>) -> Result<Vec<u64>> {
-        self.index.document_starts(tokens).map_err(|fault| damaged(&self.path, &fault))
+        self.with_index(|index| index.document_starts(tokens))
     }
 
-    /// The edge of a document that lies nearest to `token`.
+    /// The document boundary that lies nearest to `token`.
     pub fn nearest_boundary(&self, token: u64) -> Result<u64> {
-        self.index.nearest_boundary(token).map_err(|fault| damaged(&self.path, &fault))
+        self.with_index(|index| index.nearest_boundary(token))
+    }
+
+    fn with_index<T>(&self, query: impl FnOnce(&Index) -> Checked<T>) -> Result<T> {
+        self.idx.read(|bytes| {
+            query(&Index { bytes, header: self.header }).map_err(|fault| damaged(&self.bin, &self.idx, &fault))
+        })
     }
 }
 
-fn map(file: &File, path: &Path) -> Result<Mmap> {
-    // SAFETY: the map is read-only, and any bytes are valid in it. Nothing can stop another process from changing the
-    // file; as with every reader of mapped corpora, users are told to leave the files alone during a run.
-    unsafe { Mmap::map(file) }.map_err(|cause| match cause.kind() {
-        io::ErrorKind::OutOfMemory => refused!(
-            "cannot map {}: {cause}; raise `ulimit -v`, or vm.max_map_count (each part takes two maps)",
-            path.display()
-        ),
-        _ => Error::reading(path, cause),
-    })
-}
-
-fn damaged(bin: &Path, fault: &str) -> Error {
-    let idx = bin.with_extension("idx");
-    refused!("{} and {}: {fault}; copy or prepare these files again", bin.display(), idx.display())
+fn damaged(bin: &Storage, idx: &Storage, fault: &str) -> Error {
+    refused!("{} and {}: {fault}; copy or prepare these files again", bin.path.display(), idx.path.display())
 }

@@ -17,7 +17,7 @@ pub(crate) struct Writer<'a> {
     token_type: TokenType,
     /// A length is an i32, so a longer document takes several sequences.
     pub(super) max_sequence_len: u64,
-    /// The tokens of the sequence being written.
+    /// The number of tokens in the sequence being written.
     pending: u64,
     sequences: u64,
     /// The sequences that continue a document, in order.
@@ -25,7 +25,7 @@ pub(crate) struct Writer<'a> {
 }
 
 impl<'a> Writer<'a> {
-    /// `bin` and `idx` are empty, and `idx` can be read back. `path` is for messages.
+    /// Starts writing into two empty files, of which `idx` must also be readable. `path` is for messages.
     pub fn new(bin: &'a File, idx: &'a File, vocab_size: usize, path: &'a Path) -> Result<Self> {
         let mut idx = BufWriter::with_capacity(BUFFER_BYTES, idx);
         idx.write_all(&[0; HEADER_BYTES]).map_err(|cause| Error::writing(path, cause))?;
@@ -87,7 +87,8 @@ impl<'a> Writer<'a> {
 
     /// Appends the running sum of the lengths, which it reads back from the file.
     fn write_offsets(&mut self) -> io::Result<()> {
-        let (mut offset, all_bytes) = (0u64, 4 * self.sequences);
+        let mut offset = 0u64;
+        let all_bytes = 4 * self.sequences;
         for start in (0..all_bytes).step_by(BUFFER_BYTES) {
             let mut lengths = vec![0; BUFFER_BYTES.min((all_bytes - start) as usize)];
             self.idx.get_ref().read_exact_at(&mut lengths, HEADER_BYTES as u64 + start)?;

@@ -16,7 +16,7 @@ use crate::{Error, Progress, Result, Special, TokenizerSpec, discovery, files, t
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct PrepareOptions {
-    /// Files, folders and globs, in the order of the output.
+    /// Files, folders and globs, in the order of the output. A data set's folder gives its train split.
     pub inputs: Vec<PathBuf>,
     /// The prefix of the three files to write: `.bin`, `.idx` and `.json`.
     pub out: PathBuf,
@@ -26,7 +26,7 @@ pub struct PrepareOptions {
     pub bos: Special,
     /// The token after each document.
     pub eos: Special,
-    /// The column of JSON Lines or Parquet.
+    /// The column that holds the documents of a table.
     pub field: String,
 }
 
@@ -37,7 +37,7 @@ impl PrepareOptions {
     }
 }
 
-/// Tokenises the inputs on every core and returns the totals. The outputs appear only when they are whole, and
+/// Tokenizes the inputs on every core and returns the totals. The outputs appear only when they are whole, and
 /// never replace a file.
 ///
 /// `report` is called on this thread after every few megabytes. If it breaks, as on Ctrl-C, the work ends with an
@@ -79,7 +79,9 @@ fn output_prefix(out: &Path) -> Result<Prefix> {
 fn write_outputs(job: &text::Job, out: &Prefix, report: &mut text::Report) -> Result<Progress> {
     // The index comes last: until it is there, no reader takes the files for a corpus.
     let paths = [out.json(), out.bin(), out.idx()];
-    let [mut json, bin, idx] = [files::draft(&paths[0])?, files::draft(&paths[1])?, files::draft(&paths[2])?];
+    let mut json = files::draft(&paths[0])?;
+    let bin = files::draft(&paths[1])?;
+    let idx = files::draft(&paths[2])?;
     let writer = Writer::new(bin.as_file(), idx.as_file(), job.tokenizer.vocab_size(), &paths[1])?;
     let totals = job.run(writer, report)?;
     let record = Record::new(job.tokenizer.id(), &totals);

@@ -74,7 +74,7 @@ fn a_folder_gives_its_text_but_no_card_or_earlier_output() {
     options.out = scratch.path("set/first.bin");
     prepare(&options).unwrap();
     assert_eq!(prepared(&scratch.preparing("set", &Bytes)).unwrap(), as_bytes(&["a", "b"]));
-    assert_refused(prepare(&scratch.preparing("set/first.bin", &Bytes)), &["already tokenised"]);
+    assert_refused(prepare(&scratch.preparing("set/first.bin", &Bytes)), &["already tokenized"]);
     options.out = scratch.path("set/");
     assert_refused(prepare(&options), &["--out", "folder"]);
 }

@@ -1,4 +1,4 @@
-//! Turns places in a stream into the arrays that a model reads.
+//! Turns positions in a token stream into the arrays that a model reads.
 
 use std::ops::Range;
 
@@ -30,6 +30,7 @@ impl Batch {
         self.targets.iter().filter(|&&target| target != UNCOUNTED).count()
     }
 
+    /// An empty batch with room for this rank's `rows`.
     pub(super) fn for_rows(rows: &Range<usize>, shape: Shape) -> Result<Self> {
         let Shape { global_batch, seq_len, .. } = shape;
         if rows.end > global_batch {
@@ -46,7 +47,8 @@ impl Batch {
         Ok(Self { tokens: array(), targets: array(), positions: array() })
     }
 
-    /// Adds the sample made of `len` tokens from `start`, wrapping at the stream's end. A whole one has `seq_len + 1`.
+    /// Adds the sample made of `len` tokens from `start`, wrapping at the stream's end. A whole sample has
+    /// `seq_len + 1` tokens.
     pub(super) fn push_sample(&mut self, stream: &TokenStream, start: u64, len: usize, shape: Shape) -> Result<()> {
         let ids = stream.read(start, len)?;
         let document_starts = if shape.packed { stream.document_starts(start, len)? } else { Vec::new() };

@@ -12,5 +12,6 @@ mod validation;
 pub use batch::{Batch, MAX_TOKENS_PER_RANK, UNCOUNTED};
 pub use cursor::Cursor;
 pub(crate) use token_stream::TokenStream;
-pub(crate) use training::Training;
+pub use training::Epochs;
+pub(crate) use training::{Training, TrainingSource};
 pub(crate) use validation::Validation;

@@ -1,4 +1,4 @@
-//! The stretch of a corpus that training or validation draws from.
+//! The range of a corpus that training or validation draws from.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::Result;
 use crate::corpus::Corpus;
 
-/// Positions count from the stream's start, and wrap at its end.
+/// A range of a corpus's tokens. Positions count from the stream's start, and wrap at its end.
 pub(crate) struct TokenStream {
     pub corpus: Arc<Corpus>,
     tokens: Range<u64>,
@@ -28,16 +28,17 @@ impl TokenStream {
 
     pub fn read(&self, start: u64, len: usize) -> Result<Vec<i32>> {
         let mut ids = Vec::with_capacity(len);
-        for (_, tokens) in self.laps(start, len) {
+        for (_, tokens) in self.contiguous_ranges(start, len) {
             ids.extend(self.corpus.read(tokens)?);
         }
         Ok(ids)
     }
 
-    /// Which of the `len` tokens from `start` begin a document, in order. The first does, as does one after a wrap.
+    /// Which of the `len` tokens from `start` begin a document, in order. The first token counts as a
+    /// start, as does the one after a wrap.
     pub fn document_starts(&self, start: u64, len: usize) -> Result<Vec<usize>> {
         let mut starts = Vec::new();
-        for (done, tokens) in self.laps(start, len) {
+        for (done, tokens) in self.contiguous_ranges(start, len) {
             starts.push(done);
             let inner = self.corpus.document_starts(tokens.start + 1..tokens.end)?;
             starts.extend(inner.into_iter().map(|at| done + (at - tokens.start) as usize));
@@ -45,14 +46,16 @@ impl TokenStream {
         Ok(starts)
     }
 
-    /// The ranges of the corpus that make up `len` tokens from `start`, each with the number that precede it.
-    fn laps(&self, start: u64, len: usize) -> impl Iterator<Item = (usize, Range<u64>)> {
-        let (mut at, mut done) = (self.tokens.start + start % self.len(), 0);
+    /// The ranges of the corpus that make up `len` tokens from `start`, each with the number of tokens before it.
+    fn contiguous_ranges(&self, start: u64, len: usize) -> impl Iterator<Item = (usize, Range<u64>)> {
+        let mut at = self.tokens.start + start % self.len();
+        let mut done = 0;
         std::iter::from_fn(move || {
             let take = (self.tokens.end - at).min((len - done) as u64);
-            let lap = (take > 0).then_some((done, at..at + take));
-            (at, done) = (self.tokens.start, done + take as usize);
-            lap
+            let range = (take > 0).then_some((done, at..at + take));
+            at = self.tokens.start;
+            done += take as usize;
+            range
         })
     }
 }

@@ -1,19 +1,41 @@
 //! The endless sequence of training batches.
 
 use std::ops::Range;
+use std::path::PathBuf;
 
 use super::batch::Shape;
 use super::cursor::{Position, VERSION};
 use super::mix::{self, Share};
 use super::{Batch, Cursor, TokenStream};
-use crate::corpus::CorpusId;
+use crate::identity::{Identity, PartChecksums};
 use crate::random::{permute, random};
 use crate::tokenizer::TokenizerId;
-use crate::{DataOptions, Result};
+use crate::{DataOptions, Location, Result};
+
+/// One entry of `data.train`, opened.
+pub(crate) struct TrainingSource {
+    pub location: Location,
+    /// The tokens to train on, of which there are two or more.
+    pub stream: TokenStream,
+    pub identity: Identity,
+    /// Whether the tokens were made from text, and so lie in no file that the user knows.
+    pub is_text: bool,
+}
+
+/// How many passes a run makes over one training source.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Epochs {
+    /// The source.
+    pub source: Location,
+    /// The tokens in one epoch of the source.
+    pub tokens: u64,
+    /// The epochs by the end of the run, those before a resume included.
+    pub epochs: f64,
+}
 
 pub(crate) struct Training {
-    streams: Vec<TokenStream>,
-    ids: Vec<CorpusId>,
+    sources: Vec<TrainingSource>,
     weights: Vec<u64>,
     shape: Shape,
     shuffle: bool,
@@ -22,14 +44,13 @@ pub(crate) struct Training {
 }
 
 impl Training {
-    /// `sources` has a stream of two tokens or more for each of `options.train`.
-    pub fn new(sources: Vec<(TokenStream, CorpusId)>, options: &DataOptions) -> Self {
-        let (streams, ids): (Vec<_>, _) = sources.into_iter().unzip();
-        let sources = options.train.iter().zip(&streams);
-        let weights: Vec<f64> = sources.map(|(source, stream)| source.weight.unwrap_or(stream.len() as f64)).collect();
+    /// `sources` has an entry for each of `options.train`.
+    pub fn new(sources: Vec<TrainingSource>, options: &DataOptions) -> Self {
+        let pairs = options.train.iter().zip(&sources);
+        let weights: Vec<f64> =
+            pairs.map(|(given, opened)| given.weight.unwrap_or(opened.stream.len() as f64)).collect();
         Self {
-            streams,
-            ids,
+            sources,
             weights: mix::whole_weights(&weights),
             shape: Shape::of(options),
             shuffle: options.shuffle,
@@ -38,23 +59,54 @@ impl Training {
         }
     }
 
+    /// The tokens in one epoch of all sources; `None` with mock data.
     pub fn tokens(&self) -> Option<u64> {
-        self.streams.iter().map(|stream| (!stream.corpus.is_mock()).then(|| stream.len())).sum()
+        self.sources.iter().map(|source| (!source.stream.corpus.is_mock()).then(|| source.stream.len())).sum()
     }
 
+    /// Each source's epochs once `steps` more batches have been read from `cursor`. Mock data has none.
+    pub fn epochs(&self, cursor: &Cursor, steps: u64) -> Vec<Epochs> {
+        let tokens_ahead = steps as f64 * self.shape.global_batch as f64 * self.shape.seq_len as f64;
+        let total_weight = self.weights.iter().sum::<u64>() as f64;
+        let mut all = Vec::new();
+        for ((source, position), &weight) in self.sources.iter().zip(&cursor.sources).zip(&self.weights) {
+            if !source.stream.corpus.is_mock() {
+                let tokens = source.stream.len();
+                let tokens_read = position.tokens_read as f64 + tokens_ahead * weight as f64 / total_weight;
+                all.push(Epochs { source: source.location.clone(), tokens, epochs: tokens_read / tokens as f64 });
+            }
+        }
+        all
+    }
+
+    /// The cursor of a new run.
     pub fn start(&self, tokenizer: Option<TokenizerId>) -> Cursor {
-        let start =
-            |(&id, stream): (_, &TokenStream)| Position { id, tokens_read: 0, train_tokens: Some(stream.len()) };
+        let position = |source: &TrainingSource| Position {
+            id: source.identity.id,
+            parts: source.identity.parts.clone(),
+            tokens_read: 0,
+            train_tokens: Some(source.stream.len()),
+        };
         Cursor {
             version: VERSION,
             seed: self.seed,
             seq_len: self.shape.seq_len,
             tokenizer,
             batches: 0,
-            sources: self.ids.iter().zip(&self.streams).map(start).collect(),
+            sources: self.sources.iter().map(position).collect(),
             mix: self.weights.iter().map(|&weight| Share { weight, drawn: 0 }).collect(),
             dropped: Vec::new(),
         }
+    }
+
+    /// Moves `start`, the cursor of a new run, to the checkpoint's position `saved`.
+    pub fn resume(&self, start: Cursor, saved: &Cursor) -> Result<Cursor> {
+        start.continue_from(saved, &|index, parts| self.changed_file(index, parts))
+    }
+
+    /// Like [`resume`](Self::resume), for a branch, whose seed and sources may differ.
+    pub fn branch(&self, start: Cursor, saved: &Cursor) -> Result<Cursor> {
+        start.branch_from(saved, &|index, parts| self.changed_file(index, parts))
     }
 
     /// Reads `rows` of the batch at `cursor`, and moves the cursor past that batch.
@@ -65,12 +117,19 @@ impl Training {
         self.advance(cursor, rows)
     }
 
+    fn changed_file(&self, index: usize, saved: &PartChecksums) -> Result<Option<PathBuf>> {
+        let source = &self.sources[index];
+        let file = source.identity.changed_file(&source.stream.corpus, saved)?;
+        Ok(file.map(|file| if source.is_text { source.location.to_string().into() } else { file.into() }))
+    }
+
     fn advance(&self, cursor: &mut Cursor, rows: Range<usize>) -> Result<Batch> {
         let Shape { global_batch, seq_len, .. } = self.shape;
         let mut batch = Batch::for_rows(&rows, self.shape)?;
         for row in 0..global_batch {
             let source = mix::draw(&mut cursor.mix);
-            let (stream, tokens_read) = (&self.streams[source], &mut cursor.sources[source].tokens_read);
+            let stream = &self.sources[source].stream;
+            let tokens_read = &mut cursor.sources[source].tokens_read;
             if rows.contains(&row) {
                 batch.push_sample(stream, self.sample_start(stream, *tokens_read), seq_len + 1, self.shape)?;
             }
@@ -80,13 +139,16 @@ impl Training {
         Ok(batch)
     }
 
+    /// Where a source's next sample starts. Each epoch is shuffled by a permutation of its own.
     fn sample_start(&self, stream: &TokenStream, tokens_read: u64) -> u64 {
         if !self.shuffle {
             return tokens_read;
         }
-        let (seq_len, samples) = (self.shape.seq_len as u64, stream.samples(self.shape.seq_len));
+        let seq_len = self.shape.seq_len as u64;
+        let samples = stream.samples(self.shape.seq_len);
         let drawn = tokens_read / seq_len;
-        let key = [stream.len(), seq_len, drawn / samples].into_iter().fold(self.seed, random);
+        let epoch = drawn / samples;
+        let key = [stream.len(), seq_len, epoch].into_iter().fold(self.seed, random);
         permute(drawn % samples, samples, key) * seq_len
     }
 }

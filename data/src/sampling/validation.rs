@@ -14,7 +14,7 @@ pub(crate) struct Validation {
 }
 
 impl Validation {
-    /// Each stream has two tokens or more.
+    /// Each of `streams` has two tokens or more.
     pub fn new(streams: Vec<TokenStream>, options: &DataOptions) -> Self {
         Self { streams, shape: Shape::of(options) }
     }
@@ -23,8 +23,8 @@ impl Validation {
         self.samples().sum::<u64>().div_ceil(self.shape.global_batch as u64)
     }
 
-    /// Each stream is read in order. They are mixed by size, so that the first batches stand for all of them, and
-    /// so that all end together.
+    /// This rank's `rows` of every batch. Each stream is read in order. The streams are interleaved by size, so that
+    /// the first batches represent them all.
     pub fn batches(self: Arc<Self>, rows: Range<usize>) -> impl Iterator<Item = Result<Batch>> {
         let mut shares: Vec<Share> = self.samples().map(|weight| Share { weight, drawn: 0 }).collect();
         (0..self.batch_count()).map(move |_| self.next_batch(&mut shares, &rows))
@@ -38,7 +38,8 @@ impl Validation {
             match source {
                 _ if !rows.contains(&row) => {}
                 Some(source) => {
-                    let (stream, start) = (&self.streams[source], (shares[source].drawn - 1) * seq_len);
+                    let stream = &self.streams[source];
+                    let start = (shares[source].drawn - 1) * seq_len;
                     batch.push_sample(stream, start, (stream.len() - start).min(seq_len + 1) as usize, self.shape)?;
                 }
                 None => batch.push_row(&[], &[], self.shape),

@@ -1,4 +1,4 @@
-//! Text that `fetch` has tokenised, kept beside the hub's cache under a hash of all that decides its tokens.
+//! Text that `fetch` has tokenized, kept beside the hub's cache under a hash of all that decides its tokens.
 
 use std::fs::File;
 use std::io::{self, BufReader};
@@ -8,35 +8,38 @@ use std::path::PathBuf;
 use xxhash_rust::xxh3::Xxh3Default;
 
 use super::Job;
-use super::input::classify;
 use crate::files;
-use crate::megatron::{Prefix, TokenFile, Writer};
+use crate::format::classify;
+use crate::megatron::{DescriptorBudget, Prefix, TokenFile, Writer};
 use crate::{Error, Result, hub};
+
+/// Raised whenever the same file comes to give other documents, so that older tokens are not reused.
+const READER_VERSION: u32 = 2;
 
 impl Job<'_> {
     /// The tokens in the cache, or else new ones, which join the cache if `keep` is set.
-    pub fn tokens(&self, keep: bool) -> Result<TokenFile> {
+    pub fn tokens(&self, keep: bool, descriptors: &DescriptorBudget) -> Result<TokenFile> {
         let folder = hub::assets().join("primus-rt/tokens");
         // A pipe can be read only once.
         if !(keep || folder.is_dir()) || !self.files.iter().all(|path| path.is_file()) {
             return self.run_to_temporary_files();
         }
         let prefix = Prefix::new(&folder.join(self.key()?));
-        match TokenFile::open(&prefix, 0) {
+        match TokenFile::open(&prefix, 0, descriptors) {
             Ok(tokens) => Ok(tokens),
-            Err(_) if keep => self.store(&prefix),
+            Err(_) if keep => self.store(&prefix).and_then(|()| TokenFile::open(&prefix, 0, descriptors)),
             Err(_) => self.run_to_temporary_files(),
         }
     }
 
-    /// It covers every byte, so that no edit goes unseen.
+    /// The name of the tokens in the cache. It covers every byte of the text, so that no edit goes unseen.
     fn key(&self) -> Result<String> {
         self.check_size(self.sizes()?.iter().sum())?;
         let describe = |path: &PathBuf| {
             let mut hasher = Xxh3Default::new();
             let file = File::open(path).map(|file| BufReader::with_capacity(1 << 20, file));
             file.and_then(|mut file| io::copy(&mut file, &mut hasher)).map_err(|cause| Error::reading(path, cause))?;
-            Ok((hasher.digest128(), classify(path)))
+            Ok((hasher.digest128(), classify(path), READER_VERSION))
         };
         let files = self.files.iter().map(describe).collect::<Result<Vec<_>>>()?;
         let tokenizer = (self.tokenizer.id().hash(), self.tokenizer.document_marks()?);
@@ -44,17 +47,18 @@ impl Job<'_> {
         Ok(format!("{:032x}", xxhash_rust::xxh3::xxh3_128(all.as_bytes())))
     }
 
-    /// Publishes by rename, the index last, so that processes can race.
-    fn store(&self, prefix: &Prefix) -> Result<TokenFile> {
+    /// Tokenizes into the cache. The files are published by rename, the index last, so that processes can race.
+    fn store(&self, prefix: &Prefix) -> Result<()> {
         let paths = [prefix.bin(), prefix.idx()];
-        let [bin, idx] = [files::draft(&paths[0])?, files::draft(&paths[1])?];
+        let bin = files::draft(&paths[0])?;
+        let idx = files::draft(&paths[1])?;
         let writer = Writer::new(bin.as_file(), idx.as_file(), self.tokenizer.vocab_size(), &paths[0])?;
         self.run(writer, &mut |_| ControlFlow::Continue(()))?;
         for (draft, path) in [bin, idx].into_iter().zip(&paths) {
             let published = draft.as_file().sync_all().and_then(|()| Ok(draft.persist(path)?));
             published.map_err(|cause| Error::writing(path, cause))?;
         }
-        tracing::info!("tokenised {} into {}", self.name(), paths[0].display());
-        TokenFile::open(prefix, 0)
+        tracing::info!("tokenized {} into {}", self.name(), paths[0].display());
+        Ok(())
     }
 }

@@ -7,18 +7,19 @@
 
 use std::path::Path;
 
-use super::input::{Chunk, Place};
+use super::chunk::{Chunk, Place};
 use crate::Result;
 use crate::tokenizer::Tokenizer;
 
 const PIECE_BYTES: usize = 1 << 17;
 /// How much text on each side of a cut is taken into account.
 const CONTEXT_BYTES: usize = 256;
-/// How many places are tried before more text is taken in.
+/// How many cuts are tried before the piece is allowed to grow.
 const ATTEMPTS: usize = 64;
 /// Tokenizers need about a hundred times a piece's size in memory.
 const MAX_PIECE_BYTES: usize = 1 << 24;
 
+/// A part of a document that one thread encodes.
 pub(super) struct Piece {
     /// The context, then the piece's own text.
     pub text: String,
@@ -32,7 +33,7 @@ impl Piece {
     /// Its ids, with `bos` and `eos` if it starts or ends a document.
     pub fn encode(&self, tokenizer: &Tokenizer, [bos, eos]: [Option<u32>; 2], path: &Path) -> Result<Vec<u32>> {
         let ids = tokenizer.encode(&self.text).map_err(|cause| {
-            self.place.fault(path, format!("cannot tokenise the text from here on: {cause}; use another tokenizer"))
+            self.place.fault(path, format!("cannot tokenize the text from here on: {cause}; use another tokenizer"))
         })?;
         let (bos, eos) = (bos.filter(|_| self.context_ids.is_none()), eos.filter(|_| self.ends_document));
         Ok(bos.into_iter().chain(ids.into_iter().skip(self.context_ids.unwrap_or(0))).chain(eos).collect())
@@ -44,7 +45,7 @@ pub(super) struct Cutter<'a> {
     path: &'a Path,
     /// The piece that is being filled.
     open: Option<Piece>,
-    /// Where in it the search for a cut goes on.
+    /// Where in the open piece the search for a cut goes on.
     search_from: usize,
 }
 
@@ -57,7 +58,8 @@ impl<'a> Cutter<'a> {
     pub fn push(&mut self, chunk: &Chunk) -> Result<Vec<Piece>> {
         let new = |text, context_ids| Piece { text, context_ids, ends_document: false, place: chunk.place };
         let mut open = self.open.take().unwrap_or_else(|| new(String::new(), None));
-        let (mut pieces, mut rest) = (Vec::new(), chunk.text);
+        let mut pieces = Vec::new();
+        let mut rest = chunk.text;
         while !rest.is_empty() {
             let (next, later) = rest.split_at(rest.floor_char_boundary(PIECE_BYTES / 2));
             open.text.push_str(next);
@@ -81,7 +83,7 @@ impl<'a> Cutter<'a> {
         Ok(pieces)
     }
 
-    /// A cut, the start of the context before it, and the number of that context's ids.
+    /// Returns a cut in `text`, the start of the context before it, and the number of that context's ids.
     fn find_cut(&mut self, text: &str) -> Option<(usize, usize, usize)> {
         let end = text.floor_char_boundary(text.len().saturating_sub(CONTEXT_BYTES));
         let start = text.floor_char_boundary(self.search_from);
@@ -94,10 +96,10 @@ impl<'a> Cutter<'a> {
         });
         breaks.take(ATTEMPTS).find_map(|(_, (at, _))| {
             let cut = start + at;
-            let (from, to) =
-                (text.floor_char_boundary(cut - CONTEXT_BYTES), text.floor_char_boundary(cut + CONTEXT_BYTES));
-            let (before, around) =
-                (self.tokenizer.encode(&text[from..cut]).ok()?, self.tokenizer.encode(&text[from..to]).ok()?);
+            let from = text.floor_char_boundary(cut - CONTEXT_BYTES);
+            let to = text.floor_char_boundary(cut + CONTEXT_BYTES);
+            let before = self.tokenizer.encode(&text[from..cut]).ok()?;
+            let around = self.tokenizer.encode(&text[from..to]).ok()?;
             around.starts_with(&before).then_some((cut, from, before.len()))
         })
     }

@@ -4,10 +4,14 @@
 //! caller's thread writes them in order.
 
 mod cache;
+mod chunk;
+mod csv;
 mod cutter;
+mod decoded;
 mod input;
-mod lines;
+mod json;
 mod parquet;
+mod plain;
 #[cfg(test)]
 mod tests;
 
@@ -17,7 +21,6 @@ use std::sync::mpsc::{Receiver, sync_channel};
 use std::{fs, thread};
 
 use cutter::{Cutter, Piece};
-pub(crate) use input::has_rows;
 use rayon::prelude::*;
 
 use crate::corpus::outside_vocabulary;
@@ -26,7 +29,7 @@ use crate::megatron::{TokenFile, Writer};
 use crate::tokenizer::Tokenizer;
 use crate::{Error, Result};
 
-/// How much text one source may have without `prepare`: every process tokenises it at every start.
+/// How much text one source may have without `prepare`: every process tokenizes it at every start.
 const MAX_TRAINING_BYTES: u64 = 1 << 30;
 const BATCH_BYTES_PER_THREAD: usize = 1 << 20;
 
@@ -44,8 +47,10 @@ pub struct Progress {
     pub tokens: u64,
 }
 
+/// A callback that is told the progress, and breaks to stop the work.
 pub(crate) type Report<'a> = dyn FnMut(&Progress) -> ControlFlow<()> + 'a;
 
+/// The text files to tokenize, and how.
 pub(crate) struct Job<'a> {
     pub files: &'a [PathBuf],
     pub field: &'a str,
@@ -54,7 +59,7 @@ pub(crate) struct Job<'a> {
     pub training_vocab: Option<usize>,
 }
 
-/// Pieces, each with its file's number, and the stored bytes that were read by then.
+/// A batch of pieces to encode, each with its file's index, and how many stored bytes had been read by its end.
 #[derive(Default)]
 struct Pieces {
     pieces: Vec<(usize, Piece)>,
@@ -62,17 +67,18 @@ struct Pieces {
 }
 
 impl Job<'_> {
-    /// Tokenises into files that have no name, so that they go when the process does.
+    /// Tokenizes into files that have no name, so that they go when the process does.
     fn run_to_temporary_files(&self) -> Result<TokenFile> {
         let folder = std::env::temp_dir();
         let create = || {
             tempfile::tempfile().map_err(|cause| {
-                refused!("cannot keep tokenised text in {}: {cause}; set TMPDIR to a writable folder", folder.display())
+                refused!("cannot keep tokenized text in {}: {cause}; set TMPDIR to a writable folder", folder.display())
             })
         };
-        let (bin, idx) = (create()?, create()?);
+        let bin = create()?;
+        let idx = create()?;
         self.run(Writer::new(&bin, &idx, self.tokenizer.vocab_size(), &folder)?, &mut |_| ControlFlow::Continue(()))?;
-        TokenFile::map(&bin, &idx, folder, 0)
+        TokenFile::temporary(bin, idx, &folder)
     }
 
     pub fn run(&self, mut writer: Writer, report: &mut Report) -> Result<Progress> {
@@ -102,7 +108,10 @@ impl Job<'_> {
 
     fn read(&self, sizes: &[u64], send: &mut dyn FnMut(Pieces) -> Result<()>) -> Result<()> {
         let batch_bytes = BATCH_BYTES_PER_THREAD * rayon::current_num_threads();
-        let (mut batch, mut held, mut text_bytes, mut bytes_before) = (Pieces::default(), 0, 0, 0);
+        let mut batch = Pieces::default();
+        let mut held = 0;
+        let mut text_bytes = 0;
+        let mut bytes_before = 0;
         for (number, (path, &size)) in self.files.iter().zip(sizes).enumerate() {
             let mut cutter = Cutter::new(self.tokenizer, path);
             input::read(path, self.field, &mut |chunk| {
@@ -170,7 +179,7 @@ impl Job<'_> {
             return Ok(());
         }
         Err(refused!(
-            "{}: over {} GiB is too much text to tokenise at every start; run `primus-rt prepare` on it once, and \
+            "{}: over {} GiB is too much text to tokenize at every start; run `primus-rt prepare` on it once, and \
              train on the prefix that it writes",
             self.name(),
             MAX_TRAINING_BYTES >> 30

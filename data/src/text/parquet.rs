@@ -1,4 +1,4 @@
-//! One text column of a Parquet file, a few rows at a time.
+//! One text column of a Parquet file, a few rows at a time. Pages that have a CRC are checked against it.
 
 use std::fs::File;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -10,7 +10,7 @@ use parquet::data_type::ByteArrayType;
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::schema::types::{ColumnDescPtr, SchemaDescriptor};
 
-use super::input::{Chunk, Place, Sink};
+use super::chunk::{Chunk, Place, Sink};
 use crate::error::refused;
 use crate::{Error, Result};
 
@@ -27,7 +27,8 @@ pub(super) fn read(file: File, path: &Path, field: &str, sink: Sink) -> Result<(
     for group in 0..reader.num_row_groups() {
         let column = decoding(path, || reader.get_row_group(group)?.get_column_reader(column))?;
         let mut column = get_typed_column_reader::<ByteArrayType>(column);
-        let (mut levels, mut values) = (Vec::new(), Vec::new());
+        let mut levels = Vec::new();
+        let mut values = Vec::new();
         while decoding(path, || column.read_records(ROWS_AT_ONCE, Some(&mut levels), None, &mut values))?.0 > 0 {
             if let Some(null) = levels.drain(..).position(|level| level < present) {
                 let message = format!("the column {field:?} is null; remove the row, or set data.field (--field)");
@@ -35,23 +36,28 @@ pub(super) fn read(file: File, path: &Path, field: &str, sink: Sink) -> Result<(
             }
             for value in values.drain(..) {
                 row += 1;
-                let (place, stored_bytes_read) = (Place::Row(row), (row as f64 * bytes_per_row) as u64);
+                let place = Place::Row(row);
+                let stored_bytes_read = (row as f64 * bytes_per_row) as u64;
                 let text =
                     value.as_utf8().map_err(|_| place.fault(path, "not UTF-8; set data.field (--field) to text"))?;
                 sink(Chunk { text, ends_document: true, place, stored_bytes_read })?;
             }
         }
     }
+    let expected: i128 = reader.metadata().row_groups().iter().map(|group| i128::from(group.num_rows())).sum();
+    if i128::from(row) != expected {
+        return Err(Error::reading(path, format!("it is damaged: {row} of its {expected} rows are there")));
+    }
     Ok(())
 }
 
-/// Calls into the Parquet library, which meets some damaged pages with a panic.
+/// Calls into the Parquet library, which panics on some damaged pages.
 fn decoding<T>(path: &Path, call: impl FnOnce() -> parquet::errors::Result<T>) -> Result<T> {
     let result = catch_unwind(AssertUnwindSafe(call)).map_err(|_| Error::reading(path, "it is damaged"))?;
     result.map_err(|cause| Error::reading(path, cause))
 }
 
-/// The column's number, and the definition level of a value that is not null.
+/// The index of the column `field`, and the definition level of a value that is not null.
 fn find_column(schema: &SchemaDescriptor, path: &Path, field: &str) -> Result<(usize, i16)> {
     let is_text = |column: &ColumnDescPtr| column.physical_type() == Type::BYTE_ARRAY && column.max_rep_level() == 0;
     let columns = schema.columns();

@@ -78,6 +78,16 @@ fn rows_in_any_format_give_the_same_documents() {
         ("a.ndjson", utf16(&[first, rest].concat())),
         ("a.jsonl.gz", [gzip(first), gzip(rest)].concat()),
         ("a.json.zst", [zstd(first), zstd(rest)].concat()),
+        ("no extension", [first, rest].concat().into_bytes()),
+        ("rows.dat.gz", gzip(&["\n", first, rest].concat())),
+        ("array.json", format!("\u{feff} \n[{first},\n{}]\n", rest.replace('\n', ", ")).into_bytes()),
+        ("strings.json.gz", gzip(r#"["café\r\n", "", "世界"]"#)),
+        ("a.csv", "id,text\r\n1,\"café\r\n\"\r\n\r\n  \r\n2,\r\n,\r\n3,世界".into()),
+        ("one column.CSV.gz", gzip("\u{feff}text\n\"café\r\n\"\n\"\"\n世界\n")),
+        ("semicolons.csv", "\"text\";n\n\"café\r\n\";1,5\n;2\n世界;3\n".into()),
+        ("a.tsv", utf16("text\tid\n\"café\r\n\"\t1\n\t2\n世界\t3\n")),
+        ("000000_0", parquet("text", rows, Compression::SNAPPY)),
+        ("a.parquet.gzip", parquet("text", rows, Compression::GZIP(Default::default()))),
         ("snappy.parquet", parquet("text", rows, Compression::SNAPPY)),
         ("zstd.parquet", parquet("text", rows, Compression::ZSTD(Default::default()))),
     ];
@@ -97,15 +107,28 @@ fn bad_input_is_refused_with_its_file_and_line() {
     let good = "{\"text\": \"a\"}\n\n";
     let cut_short = |bytes: Vec<u8>| bytes[..bytes.len() - 5].to_vec();
     let table = |column, rows| parquet(column, &[&[Some("a")], rows], Compression::UNCOMPRESSED);
-    let cases: [(&str, Vec<u8>, &[&str]); 14] = [
+    let cases: [(&str, Vec<u8>, &[&str]); 27] = [
         ("a.jsonl", format!("{good}{{\"text\": \"b").into(), &["line 3", "not a JSON object"]),
         ("a.jsonl", format!("{good}{{\"Body\": \"b\"}}").into(), &["line 3", "--field", "[\"Body\"]"]),
         ("a.jsonl", format!("{good}{{\"text\": null}}").into(), &["line 3", "is null"]),
-        ("a.json", "[\n  {\"text\": \"a\"}\n]".into(), &["line 1", "one whole object on each line"]),
+        ("a.json", "{\n  \"text\": \"a\"\n}".into(), &["line 1", "one whole object on each line"]),
         ("a.jsonl", format!("{{\"a\": {}", "[".repeat(100_000)).into(), &["line 1", "EOF while parsing a list"]),
         ("a.jsonl", br#"{"text": "\ud83d"}"#.into(), &["line 1", "not a whole character"]),
         ("a.jsonl", br#"{"text": NaN}"#.into(), &["line 1", "is a number"]),
         ("a.txt", ["ok\n".repeat(50_000).as_bytes(), b"caf\xe9\n"].concat(), &["line 50001", "0xe9", "UTF-8"]),
+        ("a.json", r#"[{"text": "a"}, {"body": "b"}]"#.into(), &["row 2", "[\"body\"]"]),
+        ("a.json", r#"[{"text": "a"}, 5]"#.into(), &["row 2", "JSON array"]),
+        ("a.json", r#"[{"text": "a"}, {"text": "b"}"#.into(), &["JSON array", "EOF"]),
+        ("a.json", r#"["a"] ["b"]"#.into(), &["JSON array", "trailing"]),
+        ("a.csv", "id,body\n1,a\n".into(), &["CSV", "--field", "[\"id\", \"body\"]"]),
+        ("a.csv", "id,text\n1,a\n2,b, c\n".into(), &["row 2", "3 fields", "double quotes"]),
+        ("a.tsv", "id\ttext\n1\t\"a\n2\tb\n".into(), &["row 1", "never closed"]),
+        ("a.csv", b"text\na\ncaf\xe9\n".into(), &["line 3", "0xe9"]),
+        ("a.csv.gz", cut_short(gzip("text\na\n")), &["truncated"]),
+        ("a.arrow", "anything".into(), &["Arrow files are not read", "to_parquet"]),
+        ("table", b"ARROW1\0\0\xff\xff\xff\xff".into(), &["Arrow files are not read"]),
+        ("a.snappy.orc", "ORC".into(), &["ORC files are not read"]),
+        ("a.json.bz2", "BZh9".into(), &["bzip2 compression"]),
         ("a.txt", b"a\0b\0".into(), &["line 1", "0x00"]),
         ("a.jsonl.gz", cut_short(gzip(good)), &["truncated"]),
         ("a.jsonl.zst", cut_short(zstd(good)), &["truncated"]),
@@ -180,6 +203,15 @@ fn a_numbered_part_has_the_format_of_the_whole() {
         assert_eq!(documents(name, row).unwrap(), as_bytes(&["a"]), "{name}");
     }
     for name in ["r.json5", "r.jsonl.txt", "1"] {
-        assert_eq!(documents(name, row).unwrap(), as_bytes(&[row]), "{name}");
+        assert_eq!(documents(name, r#"["a"]"#).unwrap(), as_bytes(&[r#"["a"]"#]), "{name}");
+    }
+    assert_eq!(documents("r.jsonl.txt", row).unwrap(), as_bytes(&[row]));
+    assert_eq!(documents("r.csv.2", "text\na").unwrap(), as_bytes(&["a"]));
+}
+
+#[test]
+fn text_that_only_starts_like_a_table_stays_whole() {
+    for text in ["{ a brace }\nand more", "{\"other\": \"a\"}\n", "PAR1 is a magic number", " \n\n indented"] {
+        assert_eq!(documents("a.md", text).unwrap(), as_bytes(&[text]));
     }
 }

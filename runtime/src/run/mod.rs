@@ -14,6 +14,7 @@ use std::sync::atomic::AtomicBool;
 use std::time::Instant;
 
 use primus_rt_collectives::Mesh;
+use primus_rt_data::Epochs;
 use primus_rt_kernels::Device;
 use primus_rt_model::Purpose;
 
@@ -133,9 +134,9 @@ pub fn train(
     let bubble = workload.describe_bubble(plan.micro_batch)?;
     workload.describe().iter().chain(&bubble).for_each(|line| observer.observe(Event::Note(line)));
     session.inputs.export.notes.iter().for_each(|note| observer.observe(Event::Warning(note)));
-    if let Some(tokens) = session.inputs.data.train_tokens() {
-        let epochs = config.train.steps as f64 * session.tokens_per_step() as f64 / tokens as f64;
-        observer.observe(Event::Note(&format!("the training data has {tokens} tokens: {epochs:.2} epochs")));
+    let steps_left = config.train.steps.saturating_sub(state.step);
+    for Epochs { source, tokens, epochs, .. } in session.inputs.data.epochs(&state.data, steps_left) {
+        observer.observe(Event::Note(&format!("data.train: {source} has {tokens} tokens: {epochs:.2} epochs")));
     }
     let job = Job::new(session, (trainer, mirror), state, folder, options, observer)?;
     job.run(feed, first, last_step).map_err(|error| plan.explain(error))

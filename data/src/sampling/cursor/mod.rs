@@ -1,12 +1,14 @@
 //! The data position that checkpoints hold.
 
+use std::path::PathBuf;
+
 use serde::{Deserialize, Serialize};
 
 use super::mix::Share;
-use crate::Result;
-use crate::corpus::CorpusId;
 use crate::error::refused;
+use crate::identity::{CorpusId, PartChecksums};
 use crate::tokenizer::TokenizerId;
+use crate::{Error, Result};
 
 pub(super) const VERSION: u32 = 1;
 
@@ -17,32 +19,39 @@ pub struct Cursor {
     pub(super) seed: u64,
     pub(super) seq_len: usize,
     pub(super) tokenizer: Option<TokenizerId>,
-    /// The batches behind, skipped ones included.
+    /// The number of batches already read, skipped ones included.
     pub(super) batches: u64,
-    /// One for each source of the mix, as is `mix`.
+    /// `sources` and `mix` each have an entry for every source of `data.train`.
     pub(super) sources: Vec<Position>,
     pub(super) mix: Vec<Share>,
     /// Sources of earlier mixes, which continue if they come back.
     pub(super) dropped: Vec<Position>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// How far a run has read one source.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Position {
     pub id: CorpusId,
-    /// Over all epochs.
+    /// The checksums of the source's files. Mock data and the checkpoints of release 0.1.0 have none.
+    #[serde(default)]
+    pub parts: PartChecksums,
+    /// The tokens that the source has given, over all epochs.
     pub tokens_read: u64,
-    /// How many of its tokens `data.split` leaves for training.
+    /// How many of the source's tokens `data.split` leaves for training.
     #[serde(default)]
     pub train_tokens: Option<u64>,
 }
 
+/// Takes the index of one of this run's sources and a checkpoint's checksums, and gives a file that does not match them.
+pub(super) type ChangedFile<'a> = &'a dyn Fn(usize, &PartChecksums) -> Result<Option<PathBuf>>;
+
 impl Cursor {
-    /// Whether it knows the tokenizer that the ids came from.
+    /// Whether the cursor records the tokenizer that the ids came from.
     pub fn knows_tokenizer(&self) -> bool {
         self.tokenizer().is_some()
     }
 
-    /// The batches that lie behind it, skipped ones included.
+    /// The number of batches already read, skipped ones included.
     pub fn batches(&self) -> u64 {
         self.batches
     }
@@ -51,35 +60,33 @@ impl Cursor {
         self.tokenizer.as_ref()
     }
 
-    /// Moves this cursor, of a new run, to where `saved` stands.
-    pub(crate) fn continue_from(mut self, saved: &Self) -> Result<Self> {
+    /// Moves this cursor, which is at the start of a new run, to where `saved` stands.
+    pub(super) fn continue_from(mut self, saved: &Self, changed_file: ChangedFile) -> Result<Self> {
         self.check_same_run(saved)?;
         // A source with no share had already been dropped.
         let shares = saved.mix.iter().copied().map(Some).chain(std::iter::repeat(None));
-        let mut unclaimed: Vec<_> = saved.sources.iter().chain(&saved.dropped).copied().zip(shares).collect();
-        let (mut unknown, mut same_mix) = (None, self.sources.len() == saved.sources.len());
+        let mut unclaimed: Vec<_> = saved.sources.iter().chain(&saved.dropped).zip(shares).collect();
+        let mut unknown_source = None;
+        let mut same_mix = self.sources.len() == saved.sources.len();
         let mut new_split = false;
-        for (number, (source, share)) in self.sources.iter_mut().zip(&mut self.mix).enumerate() {
-            let Some(found) = unclaimed.iter().position(|(old, _)| old.id == source.id) else {
-                (unknown, same_mix) = (Some((number + 1, source.id.tokens)), false);
+        for index in 0..self.sources.len() {
+            let Some(found) = self.find_saved(index, unclaimed.iter().map(|&(old, _)| old), changed_file)? else {
+                unknown_source = Some(index);
+                same_mix = false;
                 continue;
             };
             let (old, old_share) = unclaimed.remove(found);
+            let source = &mut self.sources[index];
             source.tokens_read = old.tokens_read;
             new_split |= old.train_tokens.is_some() && old.train_tokens != source.train_tokens;
             match old_share {
-                Some(old_share) if old_share.weight == share.weight => *share = old_share,
+                Some(old_share) if old_share.weight == self.mix[index].weight => self.mix[index] = old_share,
                 _ => same_mix = false,
             }
         }
-        let gone = unclaimed.iter().find(|(_, share)| share.is_some_and(|share| share.weight > 0));
-        if let (Some((number, tokens)), Some((gone, _))) = (unknown, gone) {
-            return Err(refused!(
-                "data.train: the contents of source {number} ({tokens} tokens) differ from those that the checkpoint \
-                 was reading ({} tokens); restore them, or start again with --fresh. To move on to other data, keep \
-                 the old source in the mix with weight = 0",
-                gone.id.tokens
-            ));
+        let gone = unclaimed.iter().rfind(|(_, share)| share.is_some_and(|share| share.weight > 0));
+        if let (Some(index), Some((gone, _))) = (unknown_source, gone) {
+            return Err(self.changed_contents(index, gone, changed_file));
         }
         if !same_mix {
             tracing::info!("data.train is a new mix: each source continues where it stood");
@@ -97,25 +104,58 @@ impl Cursor {
                 self.seq_len
             );
         }
-        self.dropped = unclaimed.into_iter().map(|(position, _)| position).collect();
+        self.dropped = unclaimed.into_iter().map(|(position, _)| position.clone()).collect();
         self.tokenizer = self.tokenizer.or_else(|| saved.tokenizer.clone());
         Ok(Self { batches: saved.batches, ..self })
     }
 
-    /// As `continue_from`, for another run, which may have a seed and sources of its own.
-    pub(crate) fn branch_from(self, saved: &Self) -> Result<Self> {
+    /// Like `continue_from`, for a run that branches from `saved` and may have a seed and sources of its own.
+    pub(super) fn branch_from(self, saved: &Self, changed_file: ChangedFile) -> Result<Self> {
         if self.seed != saved.seed {
-            let (old, new) = (saved.seed, self.seed);
-            tracing::warn!("train.seed changed from {old} to {new}: shuffled data is reshuffled, so some may repeat");
+            tracing::warn!(
+                "train.seed changed from {} to {}: shuffled data is reshuffled, so some may repeat",
+                saved.seed,
+                self.seed
+            );
         }
         let mut saved = Self { seed: self.seed, ..saved.clone() };
-        for (number, source) in (1..).zip(&self.sources) {
-            if !saved.sources.iter().chain(&saved.dropped).any(|old| old.id == source.id) {
+        for index in 0..self.sources.len() {
+            if self.find_saved(index, saved.sources.iter().chain(&saved.dropped), changed_file)?.is_none() {
+                let number = index + 1;
                 tracing::warn!("data.train: the checkpoint never read source {number}, which starts at its beginning");
                 saved.mix.iter_mut().for_each(|share| share.weight = 0);
             }
         }
-        self.continue_from(&saved)
+        self.continue_from(&saved, changed_file)
+    }
+
+    /// Which of a checkpoint's positions belongs to the contents of this run's source `index`.
+    fn find_saved<'a>(
+        &self,
+        index: usize,
+        saved: impl Iterator<Item = &'a Position>,
+        changed_file: ChangedFile,
+    ) -> Result<Option<usize>> {
+        for (at, old) in saved.enumerate() {
+            if old.id == self.sources[index].id && changed_file(index, &old.parts)?.is_none() {
+                return Ok(Some(at));
+            }
+        }
+        Ok(None)
+    }
+
+    /// The refusal of source `index`, which stands in the place of the checkpoint's source `gone`.
+    fn changed_contents(&self, index: usize, gone: &Position, changed_file: ChangedFile) -> Error {
+        let file = changed_file(index, &gone.parts).ok().flatten();
+        refused!(
+            "data.train: the contents of source {} ({} tokens) differ from those that the checkpoint was reading ({} \
+             tokens){}; restore them, or start again with --fresh. To move on to other data, keep the old source in \
+             the mix with weight = 0, or branch from the checkpoint with model.init = \"continue\"",
+            index + 1,
+            self.sources[index].id.tokens,
+            gone.id.tokens,
+            file.map(|file| format!(", first in {}", file.display())).unwrap_or_default()
+        )
     }
 
     fn check_same_run(&self, saved: &Self) -> Result<()> {
@@ -126,9 +166,10 @@ impl Cursor {
             ));
         }
         if saved.seed != self.seed {
-            let (seed, old) = (self.seed, saved.seed);
             return Err(refused!(
-                "train.seed = {seed}: the checkpoint has {old}; set it back, or start again with --fresh"
+                "train.seed = {}: the checkpoint has {}; set it back, or start again with --fresh",
+                self.seed,
+                saved.seed
             ));
         }
         self.check_tokenizer(saved, TokenizerId::same_as)

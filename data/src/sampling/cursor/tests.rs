@@ -1,5 +1,8 @@
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
 use crate::megatron::TokenType;
-use crate::testing::{Scratch, assert_refused, firsts, gpt2_like, read, read_from};
+use crate::testing::{RawIndex, Scratch, assert_refused, firsts, gpt2_like, read, read_from};
 use crate::{Cursor, Data, DataOptions, Special};
 
 /// Sources `a`, `b` and `c` have ids from 0, 1000 and 2000.
@@ -87,4 +90,82 @@ fn a_changed_seed_or_tokenizer_is_refused() {
     assert_eq!(Data::open(&other_end).unwrap().check_tokenizer(&cursor), Ok(()), "the weights still fit");
     let other = Data::open(&DataOptions { tokenizer: Some(gpt2_like(&scratch)), ..options }).unwrap();
     assert_refused(other.check_tokenizer(&cursor), &["data.tokenizer", "bytes"]);
+}
+
+/// Writes `count` shards of `tokens` zeros in the folder `shards`, and returns options that read them.
+fn sparse_shards(scratch: &Scratch, count: usize, tokens: i32) -> DataOptions {
+    for shard in 0..count {
+        scratch.write(&format!("shards/{shard:03}.idx"), RawIndex::new(TokenType::U8, vec![tokens]).bytes());
+        File::create(scratch.path(&format!("shards/{shard:03}.bin"))).unwrap().set_len(tokens as u64).unwrap();
+    }
+    scratch.options("shards", 4, 2)
+}
+
+fn overwrite(scratch: &Scratch, name: &str, at: u64, bytes: &[u8]) {
+    File::options().write(true).open(scratch.path(name)).unwrap().write_all_at(bytes, at).unwrap();
+}
+
+#[test]
+fn one_changed_token_in_any_of_many_shards_is_refused() {
+    let scratch = Scratch::new();
+    let options = sparse_shards(&scratch, 256, 8200);
+    let cursor = read_from(&options, None, 1).unwrap().1;
+    for (shard, at) in [("001.bin", 0), ("130.bin", 5000), ("254.bin", 8199)] {
+        overwrite(&scratch, &format!("shards/{shard}"), at, &[1]);
+        let data = Data::open(&options).unwrap();
+        assert_refused(data.resume(&cursor), &["data.train", "contents", shard]);
+        assert_eq!(data.branch(&cursor).unwrap().sources[0].tokens_read, 0, "a branch takes it for a new source");
+        overwrite(&scratch, &format!("shards/{shard}"), at, &[0]);
+    }
+    // The same tokens as one file.
+    let merged = Scratch::new();
+    let resumed = Data::open(&sparse_shards(&merged, 1, 256 * 8200)).unwrap().resume(&cursor).unwrap();
+    assert_eq!(resumed.sources[0].tokens_read, 8);
+}
+
+#[test]
+fn a_small_shard_beside_huge_ones_counts() {
+    let scratch = Scratch::new();
+    let options = sparse_shards(&scratch, 2, 1 << 30);
+    scratch.tokens("shards/000a", TokenType::U8, &[vec![5; 100]]);
+    let cursor = read_from(&options, None, 1).unwrap().1;
+    overwrite(&scratch, "shards/000a.bin", 50, &[6]);
+    assert_refused(Data::open(&options).unwrap().resume(&cursor), &["000a.bin"]);
+}
+
+#[test]
+fn one_changed_letter_in_a_large_text_is_refused() {
+    let scratch = Scratch::new();
+    scratch.write("text/a.txt", "a ".repeat(1_100_000));
+    let options = DataOptions { vocab_size: None, ..scratch.options("text", 4, 2) };
+    let cursor = read_from(&options, None, 1).unwrap().1;
+    overwrite(&scratch, "text/a.txt", 10_000, b"b");
+    assert_refused(Data::open(&options).unwrap().resume(&cursor), &["contents", "/text;"]);
+}
+
+#[test]
+fn moved_document_boundaries_count_only_for_packed_data() {
+    let scratch = Scratch::new();
+    scratch.counting("t", 0, &[10, 20]);
+    let plain = scratch.options("t", 4, 2);
+    let packed = DataOptions { packed: true, ..plain.clone() };
+    let cursor = read_from(&packed, None, 1).unwrap().1;
+    scratch.counting("t", 0, &[20, 10]);
+    assert_refused(read_from(&packed, Some(&cursor), 1), &["contents"]);
+    assert_eq!(firsts(&read_from(&plain, Some(&cursor), 1).unwrap().0, 4), [8, 12]);
+}
+
+#[test]
+fn each_source_has_its_own_epochs_across_a_change_of_mix() {
+    let scratch = Scratch::new();
+    let tokens_by_the_end = |options: &DataOptions, saved: &Cursor| {
+        let data = Data::open(options).unwrap();
+        let epochs = data.epochs(&data.resume(saved).unwrap(), 10);
+        epochs.iter().map(|source| (source.epochs * source.tokens as f64).round()).collect::<Vec<_>>()
+    };
+    let cursor = read_from(&mix(&scratch, &[("a", 1.0)]), None, 5).unwrap().1;
+    assert_eq!(tokens_by_the_end(&mix(&scratch, &[("a", 1.0), ("b", 3.0)]), &cursor), [60.0, 60.0]);
+    let mut with_mock = mix(&scratch, &[("a", 1.0)]);
+    with_mock.train.insert(0, scratch.source("mock", Some(1.0)));
+    assert_eq!(tokens_by_the_end(&with_mock, &cursor), [80.0]);
 }
