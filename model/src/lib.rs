@@ -31,9 +31,11 @@
 
 pub mod api;
 mod autograd;
+mod contiguous;
 mod decoder;
 mod error;
 mod hf;
+mod layer;
 mod model;
 mod named;
 mod nn;
@@ -53,17 +55,18 @@ mod tokens;
 mod transformer;
 mod zero;
 
+pub use api::bridge::Exchange;
 pub use decoder::Decoder;
 pub use error::{Error, Fault, Result};
 pub use hf::{Export, FileTensor, Pretrained, read_notes, read_spec};
 pub use model::Model;
 pub use named::Named;
 pub use optim::{AdamW, Algorithm, GradNorm, Optimizer, OptimizerOptions, Update};
-pub use options::{Balancing, Exchange, Fp8Recipe, KeptInBf16, Purpose, Recompute, StageOptions, Zero};
+pub use options::{Balancing, Fp8Recipe, KeptInBf16, Purpose, Recompute, StageOptions, Zero};
 pub use params::{ParamGroup, ParamGroups, Region, State};
 pub use spec::{
     AttentionSizes, CustomSpec, DeltaRuleSizes, Mamba2Sizes, MixerKind, MlaSizes, MlpKind, ModelSpec, MoeSizes,
-    NormKind, OutputGate, Overrides, QkNorm, RopeScaling, RouterKind, Sizes,
+    NormKind, OutputGate, Overrides, QkNorm, RopeScaling, RouterKind, Sizes, SublayerCode,
 };
 pub use stage::{Goal, Pass, Stage, WeightPass};
 pub use statistics::{ExpertLoad, RunningStats, Statistics, StepEnd};

@@ -1,23 +1,20 @@
 //! Copying a forward's activations to the host, as regions of the whole micro-batch's.
 
-use std::ops::Range;
-
 use primus_rt_collectives::Axis;
 use primus_rt_kernels::Tensor;
 
 use crate::autograd::{Residual, Tape};
 use crate::error::Result;
 use crate::nn::Head;
+use crate::parallel::ZigzagLayout;
 use crate::params::Region;
 use crate::partition::Partition;
-use crate::stage::Stage;
-use crate::tokens::{MicroBatch, ZigzagLayout};
+use crate::transformer::Transformer;
 
+/// Collects the residual stream after each unit, and the first sequence's logits.
 pub(crate) struct Observer<'a> {
     found: &'a mut Vec<(Region, Vec<f32>)>,
-    runs: ZigzagLayout,
-    /// This rank's rows of the stream.
-    rows: Range<usize>,
+    zigzag: ZigzagLayout,
     /// `[sequences, seq_len, hidden_size]`.
     shape: [usize; 3],
     head: Head,
@@ -25,20 +22,25 @@ pub(crate) struct Observer<'a> {
 }
 
 impl<'a> Observer<'a> {
-    pub fn new(stage: &Stage, batch: &MicroBatch, runs: ZigzagLayout, found: &'a mut Vec<(Region, Vec<f32>)>) -> Self {
-        let rows = Partition::in_group(stage.shards.group(Axis::Tp)).range(runs.rows());
-        let shape = [runs.sequences, batch.seq_len, stage.spec.hidden_size];
-        Self { found, runs, rows, shape, head: stage.transformer.head, last_unit: stage.transformer.last_unit() }
+    pub fn new(
+        transformer: &Transformer,
+        zigzag: ZigzagLayout,
+        hidden_size: usize,
+        found: &'a mut Vec<(Region, Vec<f32>)>,
+    ) -> Self {
+        let shape = [zigzag.sequences, zigzag.seq_len, hidden_size];
+        Self { found, zigzag, shape, head: transformer.head, last_unit: transformer.last_unit() }
     }
 
-    /// Takes a block's output, and gives it back unless it was the final norm's.
-    pub fn see(&mut self, t: &Tape, block: usize, stream: Residual) -> Result<Option<Residual>> {
-        if block == self.last_unit {
-            return self.logits(t, &t.gather_rows(&stream.sum()?)?).map(|()| None);
+    /// Copies a unit's output to the host, and passes it on unless the unit was the last.
+    pub fn see(&mut self, t: &Tape, unit: usize, stream: Residual) -> Result<Option<Residual>> {
+        if unit == self.last_unit {
+            return self.logits(t, &t.all_gather_tp(&stream.sum()?)?).map(|()| None);
         }
-        let name = block.checked_sub(1).map_or("embedding".into(), |layer| format!("block.{layer}"));
+        let name = unit.checked_sub(1).map_or("embedding".into(), |layer| format!("block.{layer}"));
         let values = stream.sum()?.columns(0..self.shape[2])?;
-        for (rows, tokens) in self.runs.places(self.rows.clone()) {
+        let own_rows = Partition::in_group(t.ctx.group(Axis::Tp)).range(self.zigzag.rows());
+        for (rows, tokens) in self.zigzag.token_ranges(own_rows) {
             let region = Region { rows: tokens, ..Region::whole(&name, &self.shape) };
             self.found.push((region, values.rows(rows)?.to_f32()?));
         }
@@ -46,8 +48,9 @@ impl<'a> Observer<'a> {
     }
 
     fn logits(&mut self, t: &Tape, x: &Tensor) -> Result<()> {
-        let (seq_len, vocab) = (self.shape[1], self.head.vocab);
-        for (rows, tokens) in self.runs.places(0..x.height()).filter(|(_, tokens)| tokens.start < seq_len) {
+        let seq_len = self.zigzag.seq_len;
+        let vocab = self.head.vocab;
+        for (rows, tokens) in self.zigzag.token_ranges(0..x.height()).filter(|(_, tokens)| tokens.start < seq_len) {
             let region =
                 Region { rows: tokens, columns: vocab.entries(), ..Region::whole("logits", &[seq_len, vocab.whole()]) };
             self.found.push((region, t.logits(&x.rows(rows)?, self.head)?));

@@ -1,10 +1,10 @@
-//! One of several equal takers of heads, channels or tokens.
+//! One rank's share of something that a group of ranks divides: heads, channels, experts or tokens.
 
 use std::ops::Range;
 
 use primus_rt_collectives::Group;
 
-/// Number `rank` among `of`.
+/// Rank number `rank` in a group of `of` ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Partition {
     pub rank: usize,
@@ -12,27 +12,29 @@ pub(crate) struct Partition {
 }
 
 impl Partition {
+    /// The only rank of a group of one, which holds everything.
     pub const WHOLE: Self = Self { rank: 0, of: 1 };
 
     pub fn in_group(group: &Group) -> Self {
         Self { rank: group.rank(), of: group.size() }
     }
 
-    /// Its part of `count` things. Parts differ by at most one.
+    /// This rank's range of `count` items. The ranks' ranges differ in length by at most one.
     pub fn range(self, count: usize) -> Range<usize> {
         count * self.rank / self.of..count * (self.rank + 1) / self.of
     }
 
-    /// The finest cut of `heads` into equal pieces that each taker needs just one of. Neighbours may take the same.
+    /// This rank's place when `heads` are sharded into as many equal pieces as divide the group. If the pieces are fewer
+    /// than the ranks, neighbouring ranks hold the same one.
     pub fn of_heads(self, heads: usize) -> Self {
         let pieces = gcd(heads, self.of);
         Self { rank: self.rank / (self.of / pieces), of: pieces }
     }
 
-    /// Which of some `shared` heads this share of their readers reads, as query heads do key heads.
+    /// The key/value heads, out of `shared`, that this rank's query heads read.
     ///
-    /// Equally many readers go with each entry, so a head may be listed twice, and by several takers.
-    pub fn reads(self, shared: usize) -> Vec<usize> {
+    /// Each entry serves equally many query heads, so a head may be listed twice, and by several ranks.
+    pub fn heads_read(self, shared: usize) -> Vec<usize> {
         let repeats = self.of / gcd(shared, self.of);
         self.range(shared * repeats).map(|entry| entry / repeats).collect()
     }
@@ -48,10 +50,12 @@ mod tests {
 
     #[test]
     fn each_reader_finds_its_own_head_in_the_piece_that_its_rank_holds() {
-        let (readers, divisors) = (12, [1, 2, 3, 4, 6, 12]);
+        let readers = 12;
+        let divisors = [1, 2, 3, 4, 6, 12];
         for (shared, of) in divisors.into_iter().flat_map(|shared| divisors.map(|of| (shared, of))) {
             for share in (0..of).map(|rank| Partition { rank, of }) {
-                let (own, reads) = (share.range(readers), share.reads(shared));
+                let own = share.range(readers);
+                let reads = share.heads_read(shared);
                 for (index, reader) in own.clone().enumerate() {
                     assert_eq!(reads[index / (own.len() / reads.len())], reader / (readers / shared), "{share:?}");
                 }

@@ -1,19 +1,21 @@
-//! One tensor-parallel rank's part of the computation: an embedding, layers and a head.
+//! The whole model as one tensor-parallel rank runs it: an embedding, layers and a head.
+//!
+//! Each of those is a *unit*: what a pipeline stage is assigned, and what FSDP all-gathers at once. Unit 0 is the
+//! embedding, unit n + 1 is layer n, and the last unit is the final norm with the LM head.
 
 use std::sync::Arc;
 
-use crate::api;
 use crate::autograd::{Residual, Tape};
 use crate::error::{Error, Result};
-use crate::nn::{Context, Embedding, Head, Norm};
+use crate::layer::Layer;
+use crate::nn::{Embedding, Head, Norm};
 use crate::options::{Fp8Recipe, KeptInBf16};
-use crate::params::{Declare, Dim, ParamGroups, ParamLayout};
+use crate::params::{Dim, ParamGroups, ParamLayout};
 use crate::partition::Partition;
-use crate::spec::{BlockSpec, ModelSpec};
-use crate::sublayer::{self, Built};
-use crate::tokens::Tokens;
+use crate::spec::ModelSpec;
+use crate::tokens::LocalBatch;
 
-/// It declares the parameters, and holds no weights.
+/// The model's ops and the layout of their parameters. The weights themselves are in `ShardedParams`.
 pub(crate) struct Transformer {
     pub layout: ParamLayout,
     embedding: Embedding,
@@ -24,7 +26,7 @@ pub(crate) struct Transformer {
 }
 
 impl Transformer {
-    /// `spec` must have no faults, and `tp` and `ep` must be able to cut it.
+    /// Declares the parameters of one `tp` and `ep` rank. `spec` must be valid, and shardable by those groups.
     pub fn new(
         spec: &ModelSpec,
         [tp, ep]: [Partition; 2],
@@ -32,7 +34,8 @@ impl Transformer {
         kept: KeptInBf16,
         groups: &ParamGroups,
     ) -> Result<Self> {
-        let (vocab, hidden) = (Dim::part(spec.vocab_size, tp), Dim::padded(spec.hidden_size));
+        let vocab = Dim::part(spec.vocab_size, tp);
+        let hidden = Dim::padded(spec.hidden_size);
         let mut layout = ParamLayout::new(tp, ep).with_groups(groups);
         let mut first = layout.unit(spec.init_std);
         let embedding = Embedding::new(&mut first, "model.embeddings", vocab, hidden, spec.pad_token);
@@ -52,59 +55,31 @@ impl Transformer {
         Ok(Self { layout, embedding, positions, layers, norm, head })
     }
 
-    /// The block of the final norm and the head.
+    /// The unit of the final norm and the head.
     pub fn last_unit(&self) -> usize {
         self.layers.len() + 1
     }
 
-    /// The blocks whose weights `block` reads.
-    pub fn weights_of(&self, block: usize) -> Vec<usize> {
-        if block == self.last_unit() { vec![block, self.head.block] } else { vec![block] }
+    /// The units whose weights `unit` reads: its own, and for a tied head the embedding's.
+    pub fn weights_of(&self, unit: usize) -> Vec<usize> {
+        if unit == self.last_unit() { vec![unit, self.head.unit] } else { vec![unit] }
     }
 
-    /// Only block 0 takes no `input`. The last one stops after its norm, and leaves the head to the caller.
-    pub fn forward(&self, t: &mut Tape, block: usize, input: Option<Residual>, tokens: &Tokens) -> Result<Residual> {
-        match (block.checked_sub(1), input) {
+    /// Runs one `unit`. Only the embedding takes no `input`. The last unit stops after its norm, and leaves the head to
+    /// the caller.
+    pub fn forward(&self, t: &mut Tape, unit: usize, input: Option<Residual>, batch: &LocalBatch) -> Result<Residual> {
+        match (unit.checked_sub(1), input) {
             (None, None) => Ok(Residual {
-                residual: t.embed(&tokens.ids, self.embedding)?,
-                update: self.positions.map(|table| t.embed_own(&tokens.positions, table)).transpose()?,
+                residual: t.embed(&batch.ids, self.embedding)?,
+                update: self.positions.map(|table| t.embed_replicated(&batch.positions, table)).transpose()?,
             }),
             (Some(layer), Some(stream)) if layer < self.layers.len() => {
-                let (layer, context) = (Arc::clone(&self.layers[layer]), tokens.context.clone());
-                t.checkpoint(stream, move |t, stream| layer.forward(t, stream, &context))
+                let layer = Arc::clone(&self.layers[layer]);
+                let tokens = batch.info.clone();
+                t.checkpoint(stream, move |t, stream| layer.forward(t, stream, &tokens))
             }
-            (Some(_), Some(stream)) => Ok(t.add_norm(stream, self.norm, None)?.1.into()),
-            _ => Err(Error::Misuse(format!("block {block} cannot start so: all but the first take an input"))),
+            (Some(_), Some(stream)) => Ok(t.add_norm(stream, self.norm)?.1.into()),
+            _ => Err(Error::Misuse(format!("every unit but the first takes an input; unit {unit} was run otherwise"))),
         }
-    }
-}
-
-/// `x += sublayer(norm(x))` or `x += norm(sublayer(x))`, for each sublayer in turn.
-pub(crate) struct Layer {
-    sublayers: Vec<(Norm, Built)>,
-    norm_after: bool,
-}
-
-impl Layer {
-    fn new(declare: &mut Declare, model: &ModelSpec, spec: &BlockSpec) -> Result<Self> {
-        let mixer = ("attn_norm", sublayer::mixer(&mut declare.within("attn"), model, &spec.mixer)?);
-        let mlp = spec.mlp.map(|mlp| sublayer::mlp(&mut declare.within("mlp"), model, &mlp)).transpose()?;
-        let mlp = mlp.map(|mlp| ("mlp_norm", mlp));
-        let mut norm = |name| Norm::new(declare, name, model.norm, Dim::padded(model.hidden_size), model.norm_eps);
-        let sublayers = [mixer].into_iter().chain(mlp).map(|(name, sublayer)| (norm(name), sublayer)).collect();
-        Ok(Self { sublayers, norm_after: spec.norm_after })
-    }
-
-    pub fn mixing_cost(&self, seq_len: usize) -> f64 {
-        self.sublayers.iter().map(|(_, built)| built.sublayer.mixing_cost(seq_len)).sum()
-    }
-
-    fn forward(&self, t: &mut Tape, stream: Residual, context: &Context) -> Result<Residual> {
-        self.sublayers.iter().try_fold(stream, |stream, &(norm, Built { ref sublayer, sole_reader })| {
-            let (residual, x) =
-                if self.norm_after { t.add_and_fork(stream)? } else { t.add_norm(stream, norm, sole_reader)? };
-            let y = api::Tape::run_sublayer(t, &**sublayer, x, context)?;
-            Ok(Residual { residual, update: Some(if self.norm_after { t.norm(y, None, norm)? } else { y }) })
-        })
     }
 }

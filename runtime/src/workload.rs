@@ -64,13 +64,14 @@ impl Workload<'_> {
         let mut options = StageOptions::new(self.dtype, self.purpose);
         (options.zero, options.recompute) = (self.parallel.zero, self.recompute);
         (options.fp8, options.kept_in_bf16) = (self.fp8, self.kept_in_bf16);
-        options.exchange = self.parallel.exchange.clone();
         let step_sequences = self.sequences * self.mesh.group(Axis::Dp).size();
         let sequence_weight = self.moe.aux_loss(self.spec) / step_sequences as f64;
         options.balancing = Balancing { sequence_weight, bias_update: self.moe.bias_update };
         let holders = chunks.iter().zip(self.parallel.holders());
         options.holders = holders.flat_map(|(blocks, rank)| blocks.clone().map(move |_| rank)).collect();
-        Ok(Stage::new(self.model, &self.device, &self.mesh, &options)?)
+        let mut stage = Stage::new(self.model, &self.device, &self.mesh, &options)?;
+        self.parallel.exchange.install(&mut stage)?;
+        Ok(stage)
     }
 
     /// Allocates the optimizer state for `stage`, unless the workload only evaluates.

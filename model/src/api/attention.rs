@@ -1,11 +1,14 @@
-//! Attention over a sequence that is cut among ranks.
+//! Attention over a sequence that is sharded over context-parallel ranks.
 
-use primus_rt_kernels::ops::{self, AttentionInputs, Span};
-use primus_rt_kernels::{self as kernels, padded};
+use primus_rt_kernels::ops::{self, AttentionInputs};
+use primus_rt_kernels::padded;
 
 use super::error::Public;
-use super::{DType, Error, Result, Tape, Tensor, Tokens, Var};
-use crate::parallel::dense_as;
+use super::{Error, Result, Tape, Tensor, Tokens, Var};
+use crate::autograd;
+use crate::contiguous::dense_as;
+use crate::nn::{self, TokenInfo};
+use crate::parallel::BlockwiseAttention;
 
 /// How attention's queries meet the keys of other ranks: `parallel.context_exchange`.
 ///
@@ -17,12 +20,23 @@ pub trait ContextExchange: Send + Sync {
     fn attend(&self, t: &mut Tape, qkv: [Var; 3], attention: &Attention) -> Result<Var>;
 }
 
-/// Ranks trade tokens for heads within each Ulysses group, and pass keys and values round the ring.
-pub(super) struct UlyssesRing;
+/// Adapts a user's context exchange to the trait that the attention op calls.
+pub(super) struct CustomExchange<E>(pub E);
 
-impl ContextExchange for UlyssesRing {
-    fn attend(&self, t: &mut Tape, qkv: [Var; 3], attention: &Attention) -> Result<Var> {
-        t.inner.attend_by_heads_in_ring(qkv.map(|input| input.0), attention.op, t.context).map(Var).public()
+impl<E: ContextExchange> nn::ContextExchange for CustomExchange<E> {
+    fn attend(
+        &self,
+        t: &mut autograd::Tape,
+        qkv: [autograd::Var; 3],
+        op: ops::Attention,
+        tokens: &TokenInfo,
+    ) -> crate::Result<autograd::Var> {
+        let shape = [qkv[0].value.height(), op.heads * padded(op.value_dim)];
+        Tape::run(t, tokens, qkv[0].value.dtype(), |t| {
+            t.is_in_exchange = true;
+            let attention = Attention { op, tokens: t.tokens()? };
+            self.0.attend(t, qkv.map(Var), &attention)?.expect_shape(shape, "a context exchange")
+        })
     }
 }
 
@@ -31,8 +45,8 @@ impl ContextExchange for UlyssesRing {
 /// It knows the layer's scale and window, and where every rank's tokens and documents lie.
 #[derive(Clone)]
 pub struct Attention {
-    pub(super) op: ops::Attention,
-    pub(super) tokens: Tokens,
+    op: ops::Attention,
+    tokens: Tokens,
 }
 
 /// The queries of one rank of the context group, and the keys and values of the same or another.
@@ -53,61 +67,47 @@ impl<'a> Block<'a> {
     }
 }
 
-/// What some queries have found in the keys that they have met so far.
+/// The running result of some queries over the keys that they have attended to so far.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Attended {
     /// `[queries, heads × value width]`. It must be f32 while keys are added; the backward wants the inputs' dtype.
     pub output: Tensor,
-    /// F32 `[queries, heads]`: the log of the sum of the exponentials of the scores.
+    /// F32 `[queries, heads]`: the log-sum-exp (LSE) of the scores.
     pub log_sum: Tensor,
 }
 
-/// One run of queries, and one of keys that they may see, as parts of their ranks' rows.
-struct BlockPair<'a> {
-    parts: usize,
-    queries: usize,
-    keys: usize,
-    span: Span<'a>,
-}
-
 impl Attention {
-    /// This rank's query heads. Head `h` reads the key and value head `h / (heads / kv_heads)`.
+    /// The number of query heads on this rank. Head `h` reads the key and value head `h / (heads / kv_heads)`.
     pub fn heads(&self) -> usize {
         self.op.heads
     }
 
-    /// Its key and value heads.
+    /// The number of key and value heads on this rank.
     pub fn kv_heads(&self) -> usize {
         self.op.kv_heads
     }
 
-    /// Where the tokens are.
+    /// The placement of the tokens on the ranks.
     pub fn tokens(&self) -> &Tokens {
         &self.tokens
     }
 
-    /// The result for `q` before it has met any key.
+    /// The running result of `q` before it has attended to any key.
     pub fn begin(&self, q: &Tensor) -> Result<Attended> {
-        let (device, [rows, width]) = (q.device(), q.shape());
-        let heads = width / padded(self.op.key_dim);
-        let log_sum = Tensor::zeros(&device, DType::F32, [rows, heads])?;
-        let nothing_seen = Tensor::from_slice(&device, DType::F32, [1, heads], &vec![f32::NEG_INFINITY; heads])?;
-        ops::add_bias(&nothing_seen.0, &log_sum.0).public()?;
-        Ok(Attended { output: Tensor::zeros(&device, DType::F32, [rows, heads * padded(self.op.value_dim)])?, log_sum })
+        let ops::Attended { o, log_sum } = BlockwiseAttention::empty_result(self.op, &q.0).public()?;
+        Ok(Attended { output: Tensor(o), log_sum: Tensor(log_sum) })
     }
 
-    /// Extends `attended` to the block's keys. Once it has met each rank's, in any order, it is complete.
+    /// Merges the block's keys into `attended`, which is complete once it has seen each rank's keys, in any order.
     ///
     /// Keys that come later, or lie outside the window or the document, are masked or skipped.
     pub fn forward(&self, block: Block, attended: &Attended) -> Result<()> {
-        let (op, so_far) = (self.op_of(block), [&attended.output.0, &attended.log_sum.0]);
-        self.meetings(block)?.iter().try_for_each(|meeting| {
-            op.forward_more(&meeting.inputs(block.qkv)?, meeting.span, &meeting.result(so_far)?).public()
-        })
+        let running = ops::Attended { o: attended.output.0.clone(), log_sum: attended.log_sum.0.clone() };
+        self.blockwise(block)?.forward(&kernel_inputs(block.qkv), &running).public()
     }
 
-    /// Adds the block's share to `gradients`: those of its q, k and v, in f32. `attended` is the complete result.
+    /// Adds the block's contribution to the f32 `gradients` of its q, k and v. `attended` is the complete result.
     pub fn backward(
         &self,
         block: Block,
@@ -115,50 +115,28 @@ impl Attention {
         d_output: &Tensor,
         gradients: [&Tensor; 3],
     ) -> Result<()> {
-        let (op, output) = (self.op_of(block), dense_as(&attended.output.0, block.qkv[0].0.dtype()).public()?);
-        self.meetings(block)?.iter().try_for_each(|meeting| {
-            let (inputs, sums) = (meeting.inputs(block.qkv)?, meeting.inputs(gradients)?);
-            let (result, d_output) =
-                (meeting.result([&output, &attended.log_sum.0])?, meeting.part(&d_output.0, meeting.queries)?);
-            op.backward_more(&inputs, meeting.span, &result, &d_output, &sums).public()
-        })
+        let o = dense_as(&attended.output.0, block.qkv[0].0.dtype()).public()?;
+        let out = ops::Attended { o, log_sum: attended.log_sum.0.clone() };
+        self.blockwise(block)?
+            .backward(&kernel_inputs(block.qkv), &out, &d_output.0, &kernel_inputs(gradients))
+            .public()
     }
 
-    fn op_of(&self, Block { qkv: [q, k, _], .. }: Block) -> ops::Attention {
+    fn blockwise(&self, block: Block) -> Result<BlockwiseAttention<'_>> {
+        let placement = &self.tokens.0;
+        let queries = placement.of_rank(block.queries_of).public()?;
+        let keys = placement.of_rank(block.keys_of).public()?;
+        let rows = queries.rows();
+        if let Some(tensor) = block.qkv.into_iter().find(|tensor| tensor.shape()[0] != rows) {
+            return Err(Error::failed(format!("a block takes a rank's {rows} rows, not {:?}", tensor.shape())));
+        }
+        let [q, k, _] = block.qkv;
         let [heads, kv_heads] = [q, k].map(|tensor| tensor.shape()[1] / padded(self.op.key_dim));
-        ops::Attention { heads, kv_heads, ..self.op }
-    }
-
-    fn meetings(&self, block: Block) -> Result<Vec<BlockPair<'_>>> {
-        let (own, other) = (self.tokens.of_rank(block.queries_of)?, self.tokens.of_rank(block.keys_of)?);
-        if let Some(tensor) = block.qkv.into_iter().find(|tensor| tensor.shape()[0] != own.rows()) {
-            return Err(Error::failed(format!("a block takes a rank's {} rows, not {:?}", own.rows(), tensor.shape())));
-        }
-        let (parts, mut meetings) = (own.parts(), Vec::new());
-        for (queries, keys) in (0..parts).flat_map(|queries| (0..parts).map(move |keys| (queries, keys))) {
-            let offset = own.own(queries).checked_sub(other.own(keys)).map(|ahead| ahead * own.length);
-            let in_reach = |offset: &usize| self.op.window.is_none_or(|window| offset + 1 < window + own.length);
-            if let Some(offset) = offset.filter(in_reach) {
-                let span = Span { queries: self.tokens.documents(own, queries, block.qkv[0].0.device())?, offset };
-                meetings.push(BlockPair { parts, queries, keys, span });
-            }
-        }
-        Ok(meetings)
+        let op = ops::Attention { heads, kv_heads, ..self.op };
+        BlockwiseAttention::new(op, queries, keys, |part| placement.documents(queries, part, q.0.device())).public()
     }
 }
 
-impl BlockPair<'_> {
-    fn inputs(&self, [q, k, v]: [&Tensor; 3]) -> Result<AttentionInputs> {
-        let (q, k, v) = (self.part(&q.0, self.queries)?, self.part(&k.0, self.keys)?, self.part(&v.0, self.keys)?);
-        Ok(AttentionInputs { q, k, v })
-    }
-
-    fn result(&self, [o, log_sum]: [&kernels::Tensor; 2]) -> Result<ops::Attended> {
-        Ok(ops::Attended { o: self.part(o, self.queries)?, log_sum: self.part(log_sum, self.queries)? })
-    }
-
-    fn part(&self, all: &kernels::Tensor, part: usize) -> Result<kernels::Tensor> {
-        let rows = all.height() / self.parts;
-        all.rows(part * rows..(part + 1) * rows).public()
-    }
+fn kernel_inputs([q, k, v]: [&Tensor; 3]) -> AttentionInputs {
+    AttentionInputs { q: q.0.clone(), k: k.0.clone(), v: v.0.clone() }
 }

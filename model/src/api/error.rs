@@ -1,11 +1,11 @@
-//! The library's one error.
+//! The library's error type.
 
 use std::fmt::{self, Display};
 
 /// The result of anything in the library.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Why something did not start, or did not end. Its text is a whole message.
+/// An error of the library. Its text is a complete message for the user.
 #[derive(Debug)]
 pub struct Error(pub(crate) crate::Error);
 
@@ -20,7 +20,7 @@ impl Error {
         Self(crate::Error::failed(message))
     }
 
-    /// Whether it came before any work, for the config or an input.
+    /// Whether the config or an input was refused before any work was done.
     pub fn is_refusal(&self) -> bool {
         self.0.is_refusal()
     }
@@ -34,7 +34,7 @@ impl Display for Error {
 
 impl std::error::Error for Error {}
 
-/// In place of `From`, whose impls would be public.
+/// Converts an internal error to the public one. An impl of `From` would itself be public.
 pub(super) trait Public<T> {
     fn public(self) -> Result<T>;
 }

@@ -4,7 +4,8 @@ use primus_rt_collectives::{self as collectives, Axis, Layout, Reduce};
 
 use super::error::Public;
 use super::{Device, Error, Result, Tensor};
-use crate::parallel::{SequenceParallel, dense_as};
+use crate::contiguous::dense_as;
+use crate::parallel::{all_gather_rows, reduce_scatter_rows};
 
 /// One rank's view of a job: its device, all ranks, and its group along each [`Axis`]. Cheap to clone.
 #[derive(Clone)]
@@ -14,7 +15,7 @@ pub struct Mesh {
 }
 
 impl Mesh {
-    /// Where this rank computes.
+    /// The device on which this rank computes.
     pub fn device(&self) -> &Device {
         &self.device
     }
@@ -29,7 +30,7 @@ impl Mesh {
         Ok(Self { inner: self.inner.with_layout(layout).public()?, device: self.device.clone() })
     }
 
-    /// All ranks.
+    /// The group of all ranks.
     pub fn world(&self) -> Group {
         Group(self.inner.world().clone())
     }
@@ -40,7 +41,7 @@ impl Mesh {
     }
 }
 
-/// Ranks that communicate, as one of them sees it: through memory, MPI or NCCL, as the job does. Cheap to clone.
+/// A process group, as one of its ranks sees it. It uses the job's back end: threads, MPI or NCCL. Cheap to clone.
 ///
 /// Every member must make the same calls in the same order, on tensors of the same shape and dtype. Any call may block
 /// until its peers have made theirs, so a rank's order of calls, over all its groups, must be free of deadlock even if
@@ -54,12 +55,12 @@ impl Group {
         self.0.rank()
     }
 
-    /// How many ranks it has.
+    /// The number of ranks in the group.
     pub fn size(&self) -> usize {
         self.0.size()
     }
 
-    /// The members to which `part_of` gives the same number as to this one, in order. Parts may differ in size.
+    /// The subgroup of the members that `part_of` maps to the same number as this rank. Subgroups may differ in size.
     ///
     /// Every member must call it, with the same function. A split that was made before costs nothing.
     pub fn split(&self, part_of: impl Fn(usize) -> usize) -> Result<Self> {
@@ -80,20 +81,21 @@ impl Group {
     /// Every member's rows, in rank order.
     pub fn all_gather(&self, own: &Tensor) -> Result<Pending<Tensor>> {
         let own = if self.size() == 1 { own.copied(own.dtype())? } else { own.clone() };
-        let rows = SequenceParallel::among(&self.0).gather(&own.0).public()?;
+        let rows = all_gather_rows(&self.0, &own.0).public()?;
         Ok(Pending::new(|| rows.wait().map(Tensor).public()))
     }
 
     /// This member's equal share of the rows of the sum of all members' tensors: the transpose of an all-gather.
     pub fn reduce_scatter(&self, all: &Tensor) -> Result<Pending<Tensor>> {
         self.rows_each(all)?;
-        let rows = SequenceParallel::among(&self.0).scatter(all.copied(all.dtype())?.0).public()?;
+        let rows = reduce_scatter_rows(&self.0, all.copied(all.dtype())?.0).public()?;
         Ok(Pending::new(|| rows.wait().map(Tensor).public()))
     }
 
     /// Sends each member an equal share of the rows, and yields what they send, in rank order. It is its own transpose.
     pub fn all_to_all(&self, tensor: &Tensor) -> Result<Pending<Tensor>> {
-        let (each, result) = (self.rows_each(tensor)?, Tensor(tensor.0.empty_like().public()?));
+        let each = self.rows_each(tensor)?;
+        let result = Tensor(tensor.0.empty_like().public()?);
         let shares = |all: &Tensor| -> Result<Vec<_>> {
             (0..self.size()).map(|peer| Ok((peer, all.rows(peer * each..(peer + 1) * each)?))).collect()
         };
@@ -117,7 +119,8 @@ impl Group {
     }
 
     fn rows_each(&self, tensor: &Tensor) -> Result<usize> {
-        let ([rows, columns], size) = (tensor.shape(), self.size());
+        let [rows, columns] = tensor.shape();
+        let size = self.size();
         if !rows.is_multiple_of(size) || columns == 0 {
             return Err(Error::failed(format!("{size} ranks cannot share the rows of [{rows}, {columns}] equally")));
         }

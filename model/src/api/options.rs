@@ -10,11 +10,21 @@ use super::{Error, Result};
 /// The `[custom]` table of `run.toml`. Cheap to clone.
 #[derive(Clone, Debug)]
 pub struct Options {
-    pub(super) key: Arc<str>,
-    pub(super) values: Arc<Map<String, Value>>,
+    key: Arc<str>,
+    values: Arc<Map<String, Value>>,
 }
 
 impl Options {
+    /// Wraps the `values` of the config's table `key`.
+    pub(super) fn new(key: &str, values: Map<String, Value>) -> Self {
+        Self { key: key.into(), values: Arc::new(values) }
+    }
+
+    /// The table's name in the config, for error messages.
+    pub(super) fn key(&self) -> &str {
+        &self.key
+    }
+
     /// The value under a dotted key, as anything that serde reads: a number, a string, a list, a struct.
     ///
     /// A value of another type is a refusal that names the key. Dates read as strings.

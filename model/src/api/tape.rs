@@ -1,24 +1,29 @@
-//! A sublayer's forward.
+//! The tape on which a user's sublayer or context exchange runs its ops.
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::rc::Rc;
 
 use primus_rt_collectives::{Axis, Layout};
 use primus_rt_kernels::{self as kernels, ops, padded};
 
 use super::error::Public;
-use super::watched::Owed;
-use super::{Attention, ContextExchange, Error, Group, Linear, Norm, Parameter, Result, Tensor, Tokens, bridge};
-use crate::autograd;
-use crate::nn::{Context, Rope};
+use super::{Error, Group, Linear, Norm, Parameter, Result, Tensor, Tokens};
+use crate::autograd::{self, Ctx};
+use crate::nn::{Rope, TokenInfo};
 use crate::spec::RopeSpec;
-use crate::zero::ShardedParams;
+
+/// The indices of the [`Parameter`]s that a forward has read, and that its backward has given no gradient yet.
+pub(super) type MissingGradients = Rc<RefCell<BTreeSet<usize>>>;
 
 /// A layer's mixer or MLP, run as `x += sublayer(norm(x))`. `model.pattern` and `model.mlp` name it.
 pub trait Sublayer: Send + Sync {
-    /// From this rank's tokens of the stream, `[tokens, hidden]`, to what is added to them.
+    /// Maps this rank's tokens, `[tokens, hidden]`, to the update that is added to the residual stream.
     ///
     /// The tape supplies the backward. Recompute calls this again, so it must be a function of its inputs alone.
     fn forward(&self, t: &mut Tape, x: Var) -> Result<Var>;
 
-    /// Refuses a layout that it cannot run in, such as context parallelism for a mixer that has no way across ranks.
+    /// Refuses a layout that the sublayer cannot run in, such as context parallelism for a mixer that cannot cross ranks.
     fn check_layout(&self, _layout: Layout) -> Result<()> {
         Ok(())
     }
@@ -34,21 +39,21 @@ pub trait Sublayer: Send + Sync {
 ///
 /// Exactly one op must read each, which is why ops take it by value. For two readers, [fork](Tape::fork) it.
 #[must_use = "an op must read it, or it gets no gradient"]
-pub struct Var(pub(crate) autograd::Var);
+pub struct Var(pub(super) autograd::Var);
 
 impl Var {
-    /// Its contents. Other ops may have saved them, so do not change them.
+    /// The activation's values. Other ops may have saved them, so do not change them.
     pub fn value(&self) -> Tensor {
-        Tensor(self.0.tensor().clone())
+        Tensor(self.0.value.clone())
     }
 
-    /// Cuts the channels into parts of these [stored](super::Width::stored) widths, without copying.
+    /// Splits the channels into parts of these [stored](super::Width::stored) widths, without copying.
     pub fn split<const N: usize>(self, widths: [usize; N]) -> Result<[Self; N]> {
         self.0.split(widths).map(|parts| parts.map(Self)).public()
     }
 
-    pub(super) fn returned_as(self, shape: [usize; 2], maker: &str) -> Result<Self> {
-        let given = self.0.tensor().shape();
+    pub(super) fn expect_shape(self, shape: [usize; 2], maker: &str) -> Result<Self> {
+        let given = self.0.value.shape();
         if given == shape {
             Ok(self)
         } else {
@@ -57,7 +62,7 @@ impl Var {
     }
 }
 
-/// A function of each element.
+/// An elementwise activation function.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Activation {
@@ -69,81 +74,59 @@ pub enum Activation {
     Sigmoid,
 }
 
-/// ZigzagLayout the ops of a forward, and records their backwards.
+/// Runs the ops of a forward, and records their backwards.
 ///
-/// Between sublayers, tensor parallelism cuts the stream's tokens. Inside one it usually cuts the channels instead:
+/// Between sublayers, tensor parallelism shards the tokens. Inside one it usually shards the channels instead:
 /// [`column_linear`](Self::column_linear) leads in, and [`row_linear`](Self::row_linear) leads out. Any other
 /// sharding is a matter of [recording](Self::record) collectives.
 pub struct Tape<'a> {
-    pub(crate) inner: autograd::Tape<'a>,
-    pub(crate) context: &'a Context,
-    /// The activations'.
+    pub(super) inner: autograd::Tape<'a>,
+    info: &'a TokenInfo,
+    /// The dtype of the activations.
     dtype: kernels::DType,
-    is_in_exchange: bool,
-    pub(super) owed: Owed,
+    pub(super) is_in_exchange: bool,
+    pub(super) missing_gradients: MissingGradients,
 }
 
 impl Tape<'_> {
-    pub(crate) fn run_sublayer(
+    /// Runs a user's `forward` on a tape that holds only its own ops, and appends those to `t`.
+    pub(super) fn run(
         t: &mut autograd::Tape,
-        sublayer: &dyn Sublayer,
-        x: autograd::Var,
-        context: &Context,
-    ) -> crate::Result<autograd::Var> {
-        Self::run(t, context, x.tensor().dtype(), false, |t| sublayer.forward(t, Var(x)))
-    }
-
-    pub(crate) fn run_exchange(
-        t: &mut autograd::Tape,
-        exchange: &dyn ContextExchange,
-        (qkv, op): ([autograd::Var; 3], ops::Attention),
-        context: &Context,
-    ) -> crate::Result<autograd::Var> {
-        let shape = [qkv[0].tensor().height(), op.heads * padded(op.value_dim)];
-        Self::run(t, context, qkv[0].tensor().dtype(), true, |t| {
-            let attention = Attention { op, tokens: t.tokens()? };
-            exchange.attend(t, qkv.map(Var), &attention)?.returned_as(shape, "a context exchange")
-        })
-    }
-
-    /// Gives `forward` a tape that has only its own ops.
-    fn run(
-        t: &mut autograd::Tape,
-        context: &Context,
+        info: &TokenInfo,
         dtype: kernels::DType,
-        is_in_exchange: bool,
         forward: impl FnOnce(&mut Tape) -> Result<Var>,
     ) -> crate::Result<autograd::Var> {
-        let mut public = Tape { inner: t.branch(), context, dtype, is_in_exchange, owed: Owed::default() };
-        let Var(y) = forward(&mut public).map_err(bridge::cause)?;
-        t.join(public.inner.finish());
+        let mut public =
+            Tape { inner: t.branch(), info, dtype, is_in_exchange: false, missing_gradients: Rc::default() };
+        let Var(y) = forward(&mut public).map_err(|error| error.0)?;
+        t.join(public.inner);
         Ok(y)
     }
 
     /// This rank's group along `axis`.
     pub fn group(&self, axis: Axis) -> Group {
-        Group(self.inner.shards().group(axis).clone())
+        Group(self.inner.ctx.group(axis).clone())
     }
 
     /// Where the sequences and documents lie among the rows of all tensor-parallel ranks together.
     ///
-    /// `generate` has no state to give a mixer of one's own, so there this is a refusal.
+    /// `generate` has no state to give a custom mixer, so there this is a refusal.
     pub fn tokens(&self) -> Result<Tokens> {
         let refusal = || Error::refused("`generate` cannot run a sublayer that mixes tokens by ops of its own");
-        self.context.tokens.clone().ok_or_else(refusal)
+        self.info.placement.clone().map(Tokens).ok_or_else(refusal)
     }
 
-    /// Gathers all tensor-parallel ranks' tokens, and multiplies them by a matrix whose output is cut.
+    /// A column-parallel linear: all-gathers the tensor-parallel ranks' tokens, and computes this rank's outputs.
     pub fn column_linear(&mut self, x: Var, linear: Linear) -> Result<Var> {
         self.inner.column_linear(x.0, linear.0).map(Var).public()
     }
 
-    /// A product that needs no other rank.
+    /// A linear layer that needs no communication.
     pub fn linear(&mut self, x: Var, linear: Linear) -> Result<Var> {
         self.inner.linear(x.0, linear.0).map(Var).public()
     }
 
-    /// Multiplies by a matrix whose input is cut, sums over the tensor-parallel ranks, and keeps this one's tokens.
+    /// A row-parallel linear: multiplies this rank's inputs, and reduce-scatters the result to this rank's tokens.
     pub fn row_linear(&mut self, x: Var, linear: Linear) -> Result<Var> {
         self.inner.row_linear(x.0, linear.0).map(Var).public()
     }
@@ -159,7 +142,7 @@ impl Tape<'_> {
         self.inner.activate(activation, z.0, factor.map(|factor| factor.0)).map(Var).public()
     }
 
-    /// The RMS norm of each stretch of `x`'s channels.
+    /// The RMSNorm of each group of `x`'s channels.
     pub fn norm(&mut self, x: Var, norm: Norm) -> Result<Var> {
         self.inner.norm(x.0, None, norm.0).map(Var).public()
     }
@@ -169,27 +152,27 @@ impl Tape<'_> {
         self.inner.add(a.0, b.0).map(Var).public()
     }
 
-    /// `x` twice, for two readers.
+    /// Returns `x` twice, for two ops to read.
     pub fn fork(&mut self, x: Var) -> Result<[Var; 2]> {
         self.inner.fork(x.0).map(|(first, second)| [Var(first), Var(second)]).public()
     }
 
     /// RoPE with the base `theta`, on heads of an even `head_dim`.
     pub fn rope(&mut self, x: Var, head_dim: usize, theta: f64) -> Result<Var> {
-        let fits = head_dim.is_multiple_of(2) && (2..=x.0.tensor().width()).contains(&head_dim);
+        let fits = head_dim.is_multiple_of(2) && (2..=x.0.value.width()).contains(&head_dim);
         if !(fits && theta > 1.0 && theta.is_finite()) {
             let way_out = "use an even width within the activation's, and a base above 1";
             return Err(Error::refused(format!("RoPE on heads of {head_dim} with the base {theta}: {way_out}")));
         }
         let rope = Rope { spec: RopeSpec { theta, ..RopeSpec::new(head_dim) }, stored: padded(head_dim), first: 0 };
-        self.inner.rope(x.0, rope, self.context).map(Var).public()
+        self.inner.rope(x.0, rope, self.info).map(Var).public()
     }
 
     /// Causal attention within documents, on heads of `head_dim`, across ranks by the run's context exchange.
     ///
     /// k and v may have fewer heads than q. `parallel.ulysses` must divide this rank's query heads.
     pub fn attention(&mut self, qkv: [Var; 3], head_dim: usize) -> Result<Var> {
-        let [heads, kv_heads] = [0, 1].map(|input| qkv[input].0.tensor().width() / padded(head_dim.max(1)));
+        let [heads, kv_heads] = [0, 1].map(|input| qkv[input].0.value.width() / padded(head_dim.max(1)));
         if self.is_in_exchange {
             return Err(Error::failed("a context exchange cannot call itself; compute with its `Attention`"));
         }
@@ -200,18 +183,27 @@ impl Tape<'_> {
         }
         let scale = (head_dim as f32).sqrt().recip();
         let op = ops::Attention { heads, kv_heads, key_dim: head_dim, value_dim: head_dim, scale, window: None };
-        self.inner.attention(qkv.map(|input| input.0), op, self.context).map(Var).public()
+        self.inner.attention(qkv.map(|input| input.0), op, self.info).map(Var).public()
     }
 
-    /// This rank's piece of a parameter, with its padding. Do not change it, or keep it for the backward.
+    /// This rank's shard of a parameter, with its padding. Do not change it, or keep it for the backward.
     ///
-    /// It is an error if no backward of this forward then [gives it a gradient](Backward::add_gradient).
+    /// Unless the parameter is frozen, a backward of this forward must then [give it a gradient](Backward::add_gradient).
     pub fn weight(&self, parameter: Parameter) -> Result<Tensor> {
-        self.owed.borrow_mut().insert(parameter.index);
-        self.inner.shards().weight(parameter.id).map(Tensor).public()
+        if self.needs_gradient(parameter) {
+            self.missing_gradients.borrow_mut().insert(parameter.index);
+        }
+        self.inner.ctx.params.weight(parameter.id).map(Tensor).public()
     }
 
-    /// Records an op of one's own, which has made `output` from `inputs`: by collectives, on the host, or in any way.
+    /// Whether a backward will need the parameter's gradient: not if the parameter is frozen, or in evaluation.
+    ///
+    /// If not, a custom op can skip that gradient, and the tensors that it would save for it.
+    pub fn needs_gradient(&self, parameter: Parameter) -> bool {
+        self.inner.trains(parameter.id)
+    }
+
+    /// Records a custom op, which has computed `output` from `inputs`: by collectives, on the host, or in any other way.
     ///
     /// `backward` gets the output's gradient, which it must not change, and returns one for each input. Evaluation
     /// drops it. The output and the gradients are rounded to the activations' dtype.
@@ -221,30 +213,35 @@ impl Tape<'_> {
         output: Tensor,
         backward: impl FnOnce(&Backward, Tensor) -> Result<[Tensor; N]> + 'static,
     ) -> Result<Var> {
-        let owed = self.owed.clone();
-        let backward = |shards: &ShardedParams, dy| match backward(&Backward { shards, owed }, Tensor(dy)) {
+        let missing_gradients = self.missing_gradients.clone();
+        let backward = |ctx: Ctx, dy| match backward(&Backward { ctx, missing_gradients }, Tensor(dy)) {
             Ok(gradients) => Ok(gradients.map(|gradient| gradient.0)),
-            Err(error) => Err(bridge::cause(error)),
+            Err(error) => Err(error.0),
         };
-        self.inner.custom(inputs.map(|input| input.0), (&output.0, self.dtype), backward).map(Var).public()
+        self.inner.custom(inputs.map(|input| input.0), &output.0, self.dtype, backward).map(Var).public()
     }
 }
 
 /// The parameters, as the backward of a [recorded](Tape::record) op sees them.
 pub struct Backward<'a> {
-    shards: &'a ShardedParams,
-    owed: Owed,
+    ctx: Ctx<'a>,
+    missing_gradients: MissingGradients,
 }
 
 impl Backward<'_> {
-    /// As [`Tape::weight`].
+    /// This rank's shard of a parameter, as [`Tape::weight`] gives it.
     pub fn weight(&self, parameter: Parameter) -> Result<Tensor> {
-        self.shards.weight(parameter.id).map(Tensor).public()
+        self.ctx.params.weight(parameter.id).map(Tensor).public()
     }
 
     /// Adds to a parameter's gradient. `gradient` has the shape of its weight, with zeros in the padding.
+    ///
+    /// It does nothing if the parameter is frozen.
     pub fn add_gradient(&self, parameter: Parameter, gradient: &Tensor) -> Result<()> {
-        self.owed.borrow_mut().remove(&parameter.index);
-        Tensor(self.shards.gradient(parameter.id).public()?).add_from(gradient)
+        self.missing_gradients.borrow_mut().remove(&parameter.index);
+        match self.ctx.params.gradient(parameter.id).public()? {
+            Some(sum) => Tensor(sum).add_from(gradient),
+            None => Ok(()),
+        }
     }
 }

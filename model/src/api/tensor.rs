@@ -7,7 +7,7 @@ use primus_rt_kernels::{self as kernels, ops};
 use super::Result;
 use super::error::Public;
 
-/// Where a rank's tensors live: the CPU, one GPU, or the stand-in of a dry run. Cheap to clone.
+/// The device that holds a rank's tensors: the CPU, one GPU, or the meta device of a dry run. Cheap to clone.
 #[derive(Clone, Debug)]
 pub struct Device(pub(super) kernels::Device);
 
@@ -26,7 +26,7 @@ impl Device {
 pub enum DType {
     /// IEEE single precision.
     F32,
-    /// The upper half of an f32.
+    /// bfloat16: the upper 16 bits of an f32.
     Bf16,
 }
 
@@ -56,12 +56,12 @@ impl Tensor {
         kernels::Tensor::from_f32(&device.0, dtype.inner(), rows, columns, values).map(Self).public()
     }
 
-    /// Zeros of this one's device and shape.
+    /// A tensor of zeros with this tensor's device and shape.
     pub fn zeros_like(&self, dtype: DType) -> Result<Self> {
         Self::zeros(&self.device(), dtype, self.shape())
     }
 
-    /// Its elements on the host, row by row.
+    /// Copies the elements to the host, row by row.
     pub fn to_vec(&self) -> Result<Vec<f32>> {
         self.0.to_f32().public()
     }
@@ -73,17 +73,17 @@ impl Tensor {
         copy.copy_from(self).map(|()| copy)
     }
 
-    /// Where it lives.
+    /// The tensor's device.
     pub fn device(&self) -> Device {
         Device(self.0.device().clone())
     }
 
-    /// The type of its elements.
+    /// The type of the tensor's elements.
     pub fn dtype(&self) -> DType {
         if self.0.dtype() == kernels::DType::Bf16 { DType::Bf16 } else { DType::F32 }
     }
 
-    /// `[rows, columns]`.
+    /// The shape, as `[rows, columns]`.
     pub fn shape(&self) -> [usize; 2] {
         self.0.shape()
     }
@@ -98,12 +98,12 @@ impl Tensor {
         self.0.columns(range).map(Self).public()
     }
 
-    /// Overwrites it with `source`, which has the same shape, any dtype, and no element in common with it.
+    /// Overwrites this tensor with `source`, which must have the same shape and not overlap it. The dtypes may differ.
     pub fn copy_from(&self, source: &Self) -> Result<()> {
         ops::copy(&source.0, &self.0).public()
     }
 
-    /// Adds such a `source` to it.
+    /// Adds `source` to this tensor, under the same conditions as [`copy_from`](Self::copy_from).
     pub fn add_from(&self, source: &Self) -> Result<()> {
         ops::add(&source.0, &self.0).public()
     }

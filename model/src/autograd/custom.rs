@@ -1,57 +1,53 @@
-//! What the public tape is made of.
+//! Recording ops whose backward a user of the library has written.
 
 use primus_rt_kernels::{DType, Tensor};
 
-use super::{Recording, Tape, Var};
+use super::backward::Recording;
+use super::ctx::Ctx;
+use super::tape::Tape;
+use super::var::Var;
+use crate::contiguous::dense_as;
 use crate::error::{Error, Result};
-use crate::parallel::dense_as;
-use crate::zero::ShardedParams;
 
-impl Var {
-    pub fn tensor(&self) -> &Tensor {
-        &self.value
-    }
-}
-
-impl<'a> Tape<'a> {
-    pub fn shards(&self) -> &'a ShardedParams {
-        self.shards
-    }
-
-    /// An empty tape that records as this one does.
+impl Tape<'_> {
+    /// An empty tape with this one's context and policy. [`Self::join`] appends what it records.
     pub fn branch(&self) -> Self {
-        Self { steps: Vec::new(), ..*self }
+        Self::new(self.ctx, self.recompute())
     }
 
-    pub fn join(&mut self, Recording(steps): Recording) {
-        self.steps.extend(steps);
+    /// Appends the steps of a [branch](Self::branch).
+    pub fn join(&mut self, branch: Tape) {
+        self.steps.extend(branch.steps);
     }
 
-    /// Lets `review` see and change how the backward of all ops so far has ended.
+    /// Lets `review` inspect and replace the result of the backward of all the ops recorded so far.
     pub fn review_backward(&mut self, review: impl FnOnce(Result<()>) -> Result<()> + 'static) {
         let recording = Recording(std::mem::take(&mut self.steps));
         self.record_step(move |backward| review(recording.run(backward)));
     }
 
-    /// An op whose `backward` returns the gradients of its `inputs`. Every tensor is brought to `dtype`.
+    /// Records an op whose `backward` returns the gradients of its `inputs`.
+    ///
+    /// The output and those gradients are made contiguous and rounded to `dtype`.
     pub fn custom<const N: usize>(
         &mut self,
         inputs: [Var; N],
-        (output, dtype): (&Tensor, DType),
-        backward: impl FnOnce(&ShardedParams, Tensor) -> Result<[Tensor; N]> + 'static,
+        output: &Tensor,
+        dtype: DType,
+        backward: impl FnOnce(Ctx, Tensor) -> Result<[Tensor; N]> + 'static,
     ) -> Result<Var> {
         let inputs = inputs.map(|input| (input.value.shape(), input.gradient));
-        Ok(self.record(dense_as(output, dtype)?, move |context, dy| {
-            let gradients = backward(context.shards, dy)?;
-            inputs.into_iter().zip(gradients).try_for_each(|((shape, outbox), gradient)| {
-                if gradient.shape() != shape {
-                    let given = gradient.shape();
-                    return Err(Error::failed(format!(
-                        "a backward gave a gradient of {given:?} for an input of {shape:?}"
-                    )));
+        Ok(self.record(dense_as(output, dtype)?, move |state, dy| {
+            let gradients = backward(state.ctx, dy)?;
+            for ((shape, writer), gradient) in inputs.into_iter().zip(gradients) {
+                let given = gradient.shape();
+                if given != shape {
+                    let problem = format!("a backward gave a gradient of {given:?} for an input of {shape:?}");
+                    return Err(Error::failed(problem));
                 }
-                outbox.send(dense_as(&gradient, dtype)?)
-            })
+                writer.send(dense_as(&gradient, dtype)?)?;
+            }
+            Ok(())
         }))
     }
 }

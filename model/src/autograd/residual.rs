@@ -1,19 +1,21 @@
-//! The residual stream.
+//! The residual stream, and the two ops that join and split the graph: add and fork.
 
 use primus_rt_kernels::{Tensor, ops};
 
-use super::var::{GradReader, GradWriter};
-use super::{Tape, Var};
+use super::tape::Tape;
+use super::var::{GradReader, GradWriter, Var};
+use crate::contiguous::dense_copy;
 use crate::error::Result;
 
-/// The stream as `residual + update`. The sum is left to the next norm, which reads both anyway.
+/// The residual stream as the unevaluated sum `residual + update`, so that the next norm's kernel can fuse the add.
 pub(crate) struct Residual {
     pub residual: Var,
+    /// The last sublayer's output, if it has not been added yet.
     pub update: Option<Var>,
 }
 
-/// Where the gradient of a stream's sum goes: to both of its terms.
-pub(crate) struct SumGradient([Option<GradWriter>; 2]);
+/// Sends the gradient of a [`Residual`] to both terms of its sum.
+pub(crate) struct ResidualGradWriter([Option<GradWriter>; 2]);
 
 impl From<Var> for Residual {
     fn from(residual: Var) -> Self {
@@ -22,54 +24,62 @@ impl From<Var> for Residual {
 }
 
 impl Residual {
-    /// A stream that comes from off the tape, and where its gradient will be.
-    pub fn entering(value: Tensor) -> (Self, GradReader) {
+    /// Starts a residual stream from a tensor that no op on this tape made. The backward fills the returned reader.
+    pub fn from_input(value: Tensor) -> (Self, GradReader) {
         let (residual, gradient) = Var::new(value);
         (residual.into(), gradient)
     }
 
-    /// Takes it off the tape.
-    pub fn leave(self) -> Result<(Tensor, SumGradient)> {
+    /// Ends the stream as a plain tensor. Its gradient must be sent to the returned writer before the backward.
+    pub fn into_output(self) -> Result<(Tensor, ResidualGradWriter)> {
         Ok((self.sum()?, self.into_gradient()))
     }
 
+    /// Evaluates `residual + update`, without recording a backward.
     pub fn sum(&self) -> Result<Tensor> {
-        self.update.as_ref().map_or(Ok(self.residual.value.clone()), |update| add(&self.residual.value, &update.value))
+        match &self.update {
+            Some(update) => add(&self.residual.value, &update.value),
+            None => Ok(self.residual.value.clone()),
+        }
     }
 
-    pub(crate) fn into_gradient(self) -> SumGradient {
-        SumGradient([Some(self.residual), self.update].map(|term| term.map(|term| term.gradient)))
+    /// Drops the values, and keeps the destination of the sum's gradient.
+    pub fn into_gradient(self) -> ResidualGradWriter {
+        ResidualGradWriter([Some(self.residual), self.update].map(|term| term.map(|term| term.gradient)))
     }
 }
 
-impl SumGradient {
+impl ResidualGradWriter {
     pub fn send(self, gradient: &Tensor) -> Result<()> {
         self.0.into_iter().flatten().try_for_each(|term| term.send(gradient.clone()))
     }
 }
 
 impl Tape<'_> {
-    /// Returns the stream's sum twice, for a sublayer that has no norm in front of it.
+    /// Returns the stream's sum twice: for the skip connection, and for a sublayer that has no norm in front.
     pub fn add_and_fork(&mut self, stream: Residual) -> Result<(Var, Var)> {
-        let (sum, dsum) = stream.leave()?;
+        let (sum, dsum) = stream.into_output()?;
         let (first, dfirst) = Var::new(sum.clone());
-        Ok((first, self.record(sum, move |_, dsecond| dsum.send(&add(&dfirst.take()?, &dsecond)?))))
+        let second = self.record(sum, move |_, dsecond| dsum.send(&add(&dfirst.take()?, &dsecond)?));
+        Ok((first, second))
     }
 
-    /// Returns `x` twice, for two readers.
+    /// Returns `x` twice, for two ops to read. The backward adds their gradients.
     pub fn fork(&mut self, x: Var) -> Result<(Var, Var)> {
-        let (remake, (first, second)) = (x.remake.clone(), self.add_and_fork(x.into())?);
-        Ok((Var { remake: remake.clone(), ..first }, Var { remake, ..second }))
+        let recompute = x.recompute.clone();
+        let (first, second) = self.add_and_fork(x.into())?;
+        Ok((Var { recompute: recompute.clone(), ..first }, Var { recompute, ..second }))
     }
 
+    /// `a + b`.
     pub fn add(&mut self, a: Var, b: Var) -> Result<Var> {
-        let (sum, dsum) = Residual { residual: a, update: Some(b) }.leave()?;
+        let (sum, dsum) = Residual { residual: a, update: Some(b) }.into_output()?;
         Ok(self.record(sum, move |_, dy| dsum.send(&dy)))
     }
 }
 
 fn add(a: &Tensor, b: &Tensor) -> Result<Tensor> {
-    let sum = crate::parallel::dense_copy(a)?;
+    let sum = dense_copy(a)?;
     ops::add(b, &sum)?;
     Ok(sum)
 }

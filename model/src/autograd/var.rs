@@ -1,101 +1,120 @@
-//! Variables, and the way of their gradients from the op that reads a value back to the op that made it.
+//! Variables, and how a gradient travels from the op that read a value back to the op that made it.
 
 use std::cell::{Cell, OnceCell};
 use std::ops::Range;
 use std::rc::Rc;
 
-use primus_rt_kernels::ops::Source;
 use primus_rt_kernels::{DType, Device, Tensor, ops};
 
+use super::saved::Saved;
 use crate::error::{Error, Result};
-use crate::zero::ShardedParams;
 
-/// A way to have a value in the backward.
-pub(crate) type Saved = Rc<dyn Fn(&ShardedParams) -> Result<Tensor>>;
-
-/// An activation `[tokens, channels]`.
+/// An activation `[tokens, channels]` on the tape.
 ///
-/// It cannot be cloned, and ops take it by value. So each gradient has one writer, and is never zeroed or added to.
+/// It cannot be cloned, and ops take it by value. So each gradient has one writer, and is never zeroed or accumulated.
 pub(crate) struct Var {
-    pub(crate) value: Tensor,
-    pub(crate) gradient: GradWriter,
-    /// How to compute it again, if that is better than keeping it.
-    pub(crate) remake: Option<Saved>,
-    /// Present if it is left to the quantizer of the one product that reads it. `value` then only has its shape and type.
-    pub(crate) deferred: Option<Source>,
+    pub value: Tensor,
+    /// The place where the backward of the op that reads this variable puts its gradient.
+    pub gradient: GradWriter,
+    /// A way to recompute the value, under selective recompute.
+    pub(super) recompute: Option<Saved>,
 }
 
-/// Where an op's backward puts the gradient of an input: some columns of its maker's [`GradReader`].
+/// The writing end of a variable's gradient, held by the op that reads the variable. After a split it covers only some
+/// of the columns.
 pub(crate) struct GradWriter {
-    slot: Rc<Slot>,
+    slot: Rc<GradSlot>,
     columns: Range<usize>,
 }
 
-/// Where an op's backward finds the gradient of its output.
-pub(crate) struct GradReader(Rc<Slot>);
+/// The reading end of a variable's gradient, held by the op that made the variable.
+pub(crate) struct GradReader(Rc<GradSlot>);
 
-struct Slot {
+struct GradSlot {
     device: Device,
     dtype: DType,
     shape: [usize; 2],
-    /// Allocated by the first writer.
+    /// The gradient, which its first writer allocates.
     tensor: Cell<Option<Tensor>>,
     written_columns: Cell<usize>,
 }
 
 impl Var {
-    pub(crate) fn new(value: Tensor) -> (Self, GradReader) {
-        let (device, dtype, shape) = (value.device().clone(), value.dtype(), value.shape());
-        let slot = Rc::new(Slot { device, dtype, shape, tensor: Cell::new(None), written_columns: Cell::new(0) });
+    /// A variable that holds `value`, and the reader of its gradient.
+    pub fn new(value: Tensor) -> (Self, GradReader) {
+        let slot = Rc::new(GradSlot {
+            device: value.device().clone(),
+            dtype: value.dtype(),
+            shape: value.shape(),
+            tensor: Cell::new(None),
+            written_columns: Cell::new(0),
+        });
         let gradient = GradWriter { slot: Rc::clone(&slot), columns: 0..value.width() };
-        (Self { value, gradient, remake: None, deferred: None }, GradReader(slot))
+        (Self::from_parts(value, gradient), GradReader(slot))
     }
 
-    /// What the backward of its reader needs of it.
-    pub(crate) fn save(self) -> (Saved, GradWriter) {
-        let Self { value, gradient, remake, .. } = self;
-        (remake.unwrap_or_else(|| Rc::new(move |_| Ok(value.clone()))), gradient)
+    /// A variable whose op was recorded before its `value` was computed.
+    pub fn from_parts(value: Tensor, gradient: GradWriter) -> Self {
+        Self { value, gradient, recompute: None }
     }
 
-    /// Cuts the channels into parts of these widths. The parts are views, and so are their gradients.
+    /// Whether [`Self::save`] would recompute the value instead of keeping it.
+    pub fn is_recomputable(&self) -> bool {
+        self.recompute.is_some()
+    }
+
+    /// Saves the value for the backward, as a recomputation if selective recompute offers one.
+    pub fn save(self) -> (Saved, GradWriter) {
+        (self.recompute.unwrap_or_else(|| Saved::keep(self.value)), self.gradient)
+    }
+
+    /// Saves the value itself for the backward, whatever the recompute policy.
+    pub fn keep(self) -> (Saved, GradWriter) {
+        (Saved::keep(self.value), self.gradient)
+    }
+
+    /// Splits the channels into parts of these widths. The parts are views, and so are their gradients.
     pub fn split<const N: usize>(self, widths: [usize; N]) -> Result<[Self; N]> {
         if widths.iter().sum::<usize>() != self.value.width() {
             return Err(Error::Misuse(format!("{:?} cannot be split into {widths:?}", self.value)));
         }
         let GradWriter { slot, columns } = self.gradient;
-        let (remake, mut end) = (self.remake.map(only_once), 0);
+        let whole = self.recompute.map(cached);
+        let mut next = 0;
         Ok(widths.map(|width| {
-            let start = end;
-            end += width;
-            let gradient = GradWriter { slot: Rc::clone(&slot), columns: columns.start + start..columns.start + end };
-            let value = self.value.columns(start..end).expect("the widths add up to the tensor's");
-            let part_of =
-                |whole: Saved| Rc::new(move |shards: &ShardedParams| Ok(whole(shards)?.columns(start..start + width)?));
-            Self { value, gradient, remake: remake.clone().map(|whole| part_of(whole) as Saved), deferred: None }
+            let start = next;
+            let end = start + width;
+            next = end;
+            let part_of = |whole: Saved| Saved::recompute(move |ctx| Ok(whole.get(ctx)?.columns(start..end)?));
+            Self {
+                value: self.value.columns(start..end).expect("the widths add up to the tensor's"),
+                gradient: GradWriter { slot: Rc::clone(&slot), columns: columns.start + start..columns.start + end },
+                recompute: whole.clone().map(part_of),
+            }
         }))
     }
 }
 
-/// Keeps what `remake` makes, for as long as any part may still ask for it.
-fn only_once(remake: Saved) -> Saved {
-    let made = OnceCell::new();
-    Rc::new(move |shards| match made.get() {
+/// Recomputes `saved` at most once, so that the parts of a split share the result.
+fn cached(saved: Saved) -> Saved {
+    let cache = OnceCell::new();
+    Saved::recompute(move |ctx| match cache.get() {
         Some(tensor) => Ok(Tensor::clone(tensor)),
-        None => remake(shards).map(|tensor| made.get_or_init(|| tensor).clone()),
+        None => saved.get(ctx).map(|tensor| cache.get_or_init(|| tensor).clone()),
     })
 }
 
 impl GradWriter {
-    /// The tensor that the backward must overwrite with the gradient.
+    /// Returns an uninitialized tensor, which the caller must overwrite with the gradient.
     pub fn open(self) -> Result<Tensor> {
-        let Slot { device, dtype, shape: [rows, columns], tensor, .. } = &*self.slot;
+        let GradSlot { device, dtype, shape: [rows, columns], tensor, .. } = &*self.slot;
         let whole = tensor.take().map_or_else(|| Tensor::empty(device, *dtype, *rows, *columns), Ok)?;
         let part = whole.columns(self.columns.clone())?;
         self.fill(whole);
         Ok(part)
     }
 
-    /// Hands over a gradient that exists already. It may be shared, since no backward changes what it is given.
+    /// Hands over a gradient that is already computed. It may be shared, since no backward modifies its input.
     pub fn send(self, gradient: Tensor) -> Result<()> {
         if gradient.shape() != self.slot.shape {
             return Ok(ops::copy(&gradient, &self.open()?)?);
@@ -111,7 +130,7 @@ impl GradWriter {
 }
 
 impl GradReader {
-    /// The gradient. If some of the variable went unused, that is an error rather than memory that nobody wrote.
+    /// Takes the gradient. Columns that no op wrote are an error, so uninitialized memory is never read.
     pub fn take(self) -> Result<Tensor> {
         let complete = self.0.written_columns.get() == self.0.shape[1];
         let gradient = self.0.tensor.take().filter(|_| complete);
@@ -120,8 +139,8 @@ impl GradReader {
             .ok_or_else(|| Error::failed(format!("no op used all of an activation of {:?}; {way_out}", self.0.shape)))
     }
 
-    /// The gradient of a variable that need not be used.
-    pub(crate) fn take_if_used(self) -> Result<Option<Tensor>> {
+    /// Takes the gradient of a variable that may have gone unused.
+    pub fn take_if_used(self) -> Result<Option<Tensor>> {
         (self.0.written_columns.get() > 0).then(|| self.take()).transpose()
     }
 }
@@ -136,31 +155,32 @@ mod tests {
 
     #[test]
     fn the_gradients_of_parts_land_side_by_side() -> Result<()> {
-        let (x, inbox) = Var::new(row(&[1.0, 2.0, 3.0, 4.0])?);
+        let (x, reader) = Var::new(row(&[1.0, 2.0, 3.0, 4.0])?);
         let [a, rest] = x.split([1, 3])?;
         let [b, c] = rest.split([2, 1])?;
         assert_eq!(b.value.to_f32()?, [2.0, 3.0]);
         c.gradient.open()?.write_f32(&[40.0])?;
         a.gradient.open()?.write_f32(&[10.0])?;
         b.gradient.send(row(&[20.0, 30.0])?)?;
-        assert_eq!(inbox.take()?.to_f32()?, [10.0, 20.0, 30.0, 40.0]);
+        assert_eq!(reader.take()?.to_f32()?, [10.0, 20.0, 30.0, 40.0]);
         Ok(())
     }
 
     #[test]
     fn a_whole_gradient_is_not_copied() -> Result<()> {
-        let ((x, inbox), gradient) = (Var::new(row(&[1.0, 2.0])?), row(&[3.0, 4.0])?);
+        let (x, reader) = Var::new(row(&[1.0, 2.0])?);
+        let gradient = row(&[3.0, 4.0])?;
         x.gradient.send(gradient.clone())?;
-        assert!(inbox.take()?.is(&gradient));
+        assert!(reader.take()?.is(&gradient));
         Ok(())
     }
 
     #[test]
     fn a_part_that_nothing_used_is_an_error() -> Result<()> {
-        let (x, inbox) = Var::new(row(&[1.0, 2.0])?);
+        let (x, reader) = Var::new(row(&[1.0, 2.0])?);
         let [used, _unused] = x.split([1, 1])?;
         used.gradient.open()?;
-        assert!(inbox.take_if_used().is_err_and(|error| error.to_string().starts_with("no op used all")));
+        assert!(reader.take_if_used().is_err_and(|error| error.to_string().starts_with("no op used all")));
         Ok(())
     }
 }

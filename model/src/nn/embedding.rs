@@ -1,4 +1,4 @@
-//! From tokens to the stream. Tensor parallelism cuts the table by the vocabulary.
+//! Token and position embeddings. Tensor parallelism shards the token table by vocabulary.
 
 use primus_rt_collectives::Axis::Tp;
 use primus_rt_kernels::ops;
@@ -8,51 +8,60 @@ use crate::error::Result;
 use crate::params::{Declare, Dim, ParamId};
 use crate::partition::Partition;
 
-/// The id that looks up a row of zeros.
-pub(crate) const NO_ROW: i32 = -1;
+/// The row index for which the lookup kernel returns zeros.
+pub(super) const NO_ROW: i32 = -1;
 
+/// An embedding table, or this tensor-parallel rank's rows of one.
 #[derive(Clone, Copy)]
 pub(crate) struct Embedding {
     pub table: ParamId,
     rows: Dim,
-    /// The id whose row gets no gradient from being looked up.
-    frozen: Option<usize>,
+    /// The id whose row gets no gradient from lookups, as PyTorch's `padding_idx`.
+    padding_id: Option<usize>,
 }
 
 impl Embedding {
-    pub fn new(declare: &mut Declare, name: &str, rows: Dim, hidden: Dim, frozen: Option<usize>) -> Self {
-        Self { table: declare.matrix(&[(name, rows)], hidden), rows, frozen }
+    pub fn new(declare: &mut Declare, name: &str, rows: Dim, hidden: Dim, padding_id: Option<usize>) -> Self {
+        Self { table: declare.matrix(&[(name, rows)], hidden), rows, padding_id }
     }
 
-    /// The row of this rank's piece for `id`. An id that no rank has stays one that the lookup refuses.
+    /// The row of `id` in this rank's shard, or [`NO_ROW`] if another rank has it. An id outside the vocabulary maps to
+    /// a row that the lookup kernel refuses.
     fn row(self, id: i32) -> i32 {
-        let (held, index) = (self.rows.entries(), id as usize);
-        match index {
-            _ if held.contains(&index) => (index - held.start) as i32,
-            _ if index < self.rows.whole() => NO_ROW,
+        let held = self.rows.entries();
+        match id as usize {
+            index if held.contains(&index) => (index - held.start) as i32,
+            index if index < self.rows.whole() => NO_ROW,
             _ => i32::MAX,
         }
     }
 }
 
 impl Tape<'_> {
-    /// This rank's tokens of the stream, from a table of which each tensor-parallel rank has some rows.
+    /// Looks `ids` up in a vocabulary-parallel table, and returns this rank's share of the tokens.
     pub fn embed(&mut self, ids: &[i32], embedding: Embedding) -> Result<Var> {
         let partial = self.look_up(ids, embedding)?;
-        self.sum_and_scatter(partial)
+        self.reduce_scatter_tp(partial)
     }
 
-    /// The same, from a table that each of them has whole.
-    pub fn embed_own(&mut self, ids: &[i32], embedding: Embedding) -> Result<Var> {
-        self.look_up(&ids[Partition::in_group(self.shards.group(Tp)).range(ids.len())], embedding)
+    /// Looks this rank's share of `ids` up in a table that every tensor-parallel rank holds whole.
+    pub fn embed_replicated(&mut self, ids: &[i32], embedding: Embedding) -> Result<Var> {
+        self.look_up(&ids[Partition::in_group(self.ctx.group(Tp)).range(ids.len())], embedding)
     }
 
     fn look_up(&mut self, ids: &[i32], embedding: Embedding) -> Result<Var> {
-        let (table, rows): (_, Vec<_>) = (embedding.table, ids.iter().map(|&id| embedding.row(id)).collect());
-        let frozen = embedding.frozen.map(|id| embedding.row(id as i32));
-        let x = ops::embed(&self.shards.weight(table)?, &rows)?;
+        let table = embedding.table;
+        let rows: Vec<_> = ids.iter().map(|&id| embedding.row(id)).collect();
+        let x = ops::embed(&self.ctx.params.weight(table)?, &rows)?;
+        if !self.trains(table) {
+            return Ok(self.record(x, |_, _| Ok(())));
+        }
+        let padding_row = embedding.padding_id.map(|id| embedding.row(id as i32));
         Ok(self.record(x, move |backward, dx| {
-            backward.for_weights(move |shards| Ok(ops::embed_backward(&dx, &rows, frozen, &shards.gradient(table)?)?))
+            backward.for_weights(move |ctx| {
+                let Some(dtable) = ctx.params.gradient(table)? else { return Ok(()) };
+                Ok(ops::embed_backward(&dx, &rows, padding_row, &dtable)?)
+            })
         }))
     }
 }

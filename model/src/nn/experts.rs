@@ -1,72 +1,95 @@
-//! Routed experts: sorting tokens by their choices, the grouped products, and the weighted sum.
+//! The routed experts of an MoE layer: dispatch, the experts' grouped GEMMs, and combine.
 
 use primus_rt_collectives::Axis::Ep;
 use primus_rt_kernels::ops::{Activation, Groups, Permutation};
 
-use super::GroupedLinear;
-use super::router::Route;
-use crate::autograd::{Tape, Var};
+use super::grouped_linear::GroupedLinear;
+use super::router::Routing;
+use crate::autograd::{PendingVar, Tape, Var};
 use crate::error::Result;
 use crate::parallel::Dispatch;
 
-/// The SwiGLUs that a rank holds, stacked expert after expert.
+/// The SwiGLU MLPs of the experts that this rank holds.
 #[derive(Clone, Copy)]
 pub(crate) struct Experts {
-    /// Makes `gate | up`.
+    /// The projection to `gate | up`.
     pub input: GroupedLinear,
     pub down: GroupedLinear,
 }
 
+/// Tokens on their way to their experts, between [`Tape::dispatch`] and [`Tape::experts`].
+pub(crate) struct DispatchedTokens {
+    rows: PendingVar,
+    routing: Routing,
+    /// Under expert parallelism: the all-to-all, and the permutation that sorts the arriving rows by expert.
+    remote: Option<(Dispatch, Permutation)>,
+}
+
 impl Tape<'_> {
-    /// Each token's weighted sum of its experts' outputs.
+    /// Copies each token once for each of its chosen experts, and starts the all-to-all to those experts' ranks.
     ///
-    /// `meanwhile` runs while the tokens travel to experts on other ranks, and its backward while their gradients return.
-    pub fn experts<T>(
-        &mut self,
-        x: Var,
-        route: Route,
-        experts: Experts,
-        meanwhile: impl FnOnce(&mut Self) -> Result<T>,
-    ) -> Result<(Var, T)> {
-        let (group, rows) = (self.shards.group(Ep), self.permute(x, &route.order)?);
-        let (outputs, other) = if group.size() == 1 {
-            (self.grouped_swiglu(rows, experts, route.order.groups())?, meanwhile(self)?)
-        } else {
-            let (dispatch, order) = Dispatch::plan(group, route.order.counts(), rows.value.height())?;
-            let (arrived, other) = self.send_rows(rows, dispatch.clone(), meanwhile)?;
-            let rows = self.permute(arrived, &order)?;
-            let outputs = self.grouped_swiglu(rows, experts, order.groups())?;
-            let outputs = self.restore_order(outputs, order)?;
-            (self.send_rows(outputs, dispatch.reversed(), |_| Ok(()))?.0, other)
-        };
-        Ok((self.combine(outputs, route)?, other))
+    /// Ops that run before [`Self::experts`], such as a shared expert, overlap that all-to-all in both passes.
+    pub fn dispatch(&mut self, x: Var, routing: Routing) -> Result<DispatchedTokens> {
+        let rows = self.permute(x, &routing.order)?;
+        let group = self.ctx.group(Ep);
+        if group.size() == 1 {
+            return Ok(DispatchedTokens { rows: PendingVar::ready(rows), routing, remote: None });
+        }
+        let (dispatch, by_expert) = Dispatch::plan(group, routing.order.counts(), rows.value.height())?;
+        let rows = self.start(rows, dispatch.clone())?;
+        Ok(DispatchedTokens { rows, routing, remote: Some((dispatch, by_expert)) })
     }
 
-    /// Each token's weighted sum of its `rows`, which are sorted by expert.
-    pub fn combine(&mut self, rows: Var, Route { order, weights }: Route) -> Result<Var> {
-        Ok(self.record(order.combine(&rows.value, &weights.value)?, move |_, dy| {
-            let (drows, dweights) = (rows.gradient.open()?, weights.gradient.open()?);
-            Ok(order.combine_backward(&rows.value, &weights.value, &dy, &drows, &dweights)?)
+    /// Runs the experts on the dispatched tokens, and returns each token's weighted sum of its experts' outputs.
+    pub fn experts(&mut self, tokens: DispatchedTokens, experts: Experts) -> Result<Var> {
+        let DispatchedTokens { rows, routing, remote } = tokens;
+        let rows = self.wait(rows)?;
+        let outputs = match remote {
+            None => self.grouped_swiglu(rows, experts, routing.order.groups())?,
+            Some((dispatch, by_expert)) => {
+                let rows = self.permute(rows, &by_expert)?;
+                let outputs = self.grouped_swiglu(rows, experts, by_expert.groups())?;
+                let outputs = self.unpermute(outputs, by_expert)?;
+                let returning = self.start(outputs, dispatch.reversed())?;
+                self.wait(returning)?
+            }
+        };
+        self.combine(outputs, routing)
+    }
+
+    /// Sums each token's `rows`, which are sorted by expert, with the router's weights.
+    pub fn combine(&mut self, rows: Var, Routing { order, weights }: Routing) -> Result<Var> {
+        let y = order.combine(&rows.value, &weights.value)?;
+        let (rows, drows) = rows.keep();
+        let (weights, dweights) = weights.keep();
+        Ok(self.record(y, move |backward, dy| {
+            let rows = rows.take(backward.ctx)?;
+            let weights = weights.take(backward.ctx)?;
+            Ok(order.combine_backward(&rows, &weights, &dy, &drows.open()?, &dweights.open()?)?)
         }))
     }
 
-    /// A copy of each token for each of its choices, sorted by expert.
+    /// Copies each row of `x` once for each of its choices, sorted by expert.
     fn permute(&mut self, x: Var, order: &Permutation) -> Result<Var> {
-        let (rows, inverse, order) = (order.permute(&x.value)?, order.clone(), order.clone());
-        let (grows, (saved, dx)) = (rows.height() > x.value.height(), x.save());
+        let rows = order.permute(&x.value)?;
+        let grows = rows.height() > x.value.height();
+        let (x, dx) = x.save();
+        let inverse = order.clone();
         let rows = self.record(rows, move |_, drows| Ok(inverse.unpermute(&drows, &dx.open()?)?));
-        Ok(if grows { self.recomputable(rows, move |shards| Ok(order.permute(&saved(shards)?)?)) } else { rows })
+        let order = order.clone();
+        Ok(if grows { self.recomputable(rows, move |ctx| Ok(order.permute(&x.get(ctx)?)?)) } else { rows })
     }
 
-    /// Undoes an `order` with one choice for each row.
-    fn restore_order(&mut self, rows: Var, order: Permutation) -> Result<Var> {
-        let (y, gradient) = (rows.value.empty_like()?, rows.gradient);
+    /// Undoes [`Self::permute`] for an `order` with one choice for each row.
+    fn unpermute(&mut self, rows: Var, order: Permutation) -> Result<Var> {
+        let y = rows.value.empty_like()?;
         order.unpermute(&rows.value, &y)?;
-        Ok(self.record(y, move |_, dy| gradient.send(order.permute(&dy)?)))
+        let drows = rows.gradient;
+        Ok(self.record(y, move |_, dy| drows.send(order.permute(&dy)?)))
     }
 
     fn grouped_swiglu(&mut self, rows: Var, experts: Experts, groups: &Groups) -> Result<Var> {
-        let [gate, up] = self.grouped_linear(rows, experts.input, groups)?.split([experts.down.inputs(); 2])?;
+        let [gate, up] = self.grouped_linear(rows, experts.input, groups)?.split([experts.down.input_width(); 2])?;
         let inner = self.activate(Activation::Silu, gate, Some(up))?;
         self.grouped_linear(inner, experts.down, groups)
     }

@@ -1,98 +1,99 @@
-//! One matrix of each of a rank's experts, and its three products.
+//! One linear layer of all of a rank's experts, run as grouped GEMMs.
 //!
-//! In eight bits, each factor is rounded to the values that its bytes would stand for, just before its product.
+//! FP8 is simulated here: each operand is rounded to FP8 values just before its GEMM, which runs in bf16.
 
 use primus_rt_kernels::Tensor;
 use primus_rt_kernels::ops::Groups;
 
 use super::weight::Quantized;
-use crate::autograd::{Tape, Var};
+use crate::autograd::{Ctx, Tape, Var};
 use crate::error::Result;
 use crate::options::Fp8Recipe;
 use crate::params::{AmaxId, Declare, Dim, ParamId};
-use crate::zero::{ShardedParams, WeightUse};
+use crate::zero::WeightUse;
 
-/// The rows of an MXFP8 block, which must not span two experts.
-const BLOCK: usize = 32;
+/// The rows that share an MXFP8 scale. Such a block must not span two experts.
+const MX_BLOCK: usize = 32;
 
+/// The weight matrices of one projection of this rank's experts, stacked expert after expert.
 #[derive(Clone, Copy)]
 pub(crate) struct GroupedLinear {
     matrices: ParamId,
-    /// The stored width of a result.
-    outputs: usize,
+    /// The width of the output, padding included.
+    output_width: usize,
     quantized: Option<Quantized>,
 }
 
-/// Which of a product's histories a factor has.
+/// Selects the amax history that scales an operand under delayed scaling.
 type History = fn(Quantized) -> Option<AmaxId>;
 const INPUT: History = |part| part.input;
 const GRADIENT: History = |part| part.gradient;
 
 impl GroupedLinear {
-    /// The `modules` of each of this rank's share of the `experts`. One product makes their results side by side.
+    /// Declares the `modules` of this rank's share of the `experts`. One GEMM computes their outputs side by side.
     pub fn new(declare: &mut Declare, experts: usize, modules: &[&str], [rows, columns]: [Dim; 2]) -> Self {
-        let outputs = modules.len() * rows.stored();
-        let padding = if declare.fp8 == Some(Fp8Recipe::Mx) { outputs.next_multiple_of(BLOCK) - outputs } else { 0 };
+        let output_width = modules.len() * rows.stored();
+        let is_mx = declare.fp8 == Some(Fp8Recipe::Mx);
+        let padding = if is_mx { output_width.next_multiple_of(MX_BLOCK) - output_width } else { 0 };
         let part = |expert, (index, module)| {
-            (
-                format!("experts.{expert}.{module}"),
-                rows.followed_by(if index + 1 == modules.len() { padding } else { 0 }),
-            )
+            let padding = if index + 1 == modules.len() { padding } else { 0 };
+            (format!("experts.{expert}.{module}"), rows.followed_by(padding))
         };
         let of_expert = |expert| modules.iter().enumerate().map(move |module| part(expert, module));
         let parts: Vec<_> = declare.ep.range(experts).flat_map(of_expert).collect();
         let matrices = declare.experts(&Vec::from_iter(parts.iter().map(|(name, rows)| (&**name, *rows))), columns);
         let quantized =
-            declare.fp8.map(|mode| Quantized::new(declare, &format!("experts.{}", modules[0]), matrices, mode));
-        Self { matrices, outputs, quantized }
+            declare.fp8.map(|recipe| Quantized::new(declare, &format!("experts.{}", modules[0]), matrices, recipe));
+        Self { matrices, output_width, quantized }
     }
 
-    /// The stored width of an input.
-    pub(crate) fn inputs(self) -> usize {
+    /// The width of the input, padding included.
+    pub(super) fn input_width(self) -> usize {
         self.matrices.shape()[1]
     }
 
-    fn weights(self, shards: &ShardedParams, reading: WeightUse) -> Result<Tensor> {
+    fn weights(self, ctx: Ctx, weight_use: WeightUse) -> Result<Tensor> {
         match self.quantized {
-            Some(part) => shards.rounded(self.matrices, part.mode, reading),
-            None => shards.weight(self.matrices),
+            Some(part) => ctx.params.rounded(self.matrices, part.recipe, weight_use),
+            None => ctx.params.weight(self.matrices),
         }
     }
 
-    /// For the forward or the input's gradient. Only a pass in `training` notes its magnitude.
-    fn along(self, shards: &ShardedParams, history: History, x: Tensor, training: bool) -> Result<Tensor> {
+    /// Rounds `x` to FP8 with scales along its rows, for the forward or the input gradient.
+    fn round_rowwise(self, ctx: Ctx, history: History, x: Tensor, records_amax: bool) -> Result<Tensor> {
         let Some(part) = self.quantized else { return Ok(x) };
-        Ok(part.quantizer(shards, history(part), training)?.rounded(&x)?)
+        Ok(part.quantizer(ctx, history(part), records_amax)?.rounded(&x)?)
     }
 
-    /// For the weights' gradient, which sums over each expert's tokens.
-    fn down(self, shards: &ShardedParams, history: History, x: Tensor, groups: &Groups) -> Result<Tensor> {
+    /// Rounds `x` to FP8 with scales down its columns, for the weight gradient, which sums over each expert's tokens.
+    fn round_columnwise(self, ctx: Ctx, history: History, x: Tensor, groups: &Groups) -> Result<Tensor> {
         let Some(part) = self.quantized else { return Ok(x) };
-        Ok(part.quantizer(shards, history(part), false)?.rounded_down(&x, Some(groups))?)
+        Ok(part.quantizer(ctx, history(part), false)?.rounded_down(&x, Some(groups))?)
     }
 }
 
 impl Tape<'_> {
-    /// Each of the `groups` of rows times its expert's matrix.
-    pub(crate) fn grouped_linear(&mut self, x: Var, stack: GroupedLinear, groups: &Groups) -> Result<Var> {
-        let rows = stack.along(self.shards, INPUT, x.value.clone(), self.recompute.is_some())?;
-        let y = groups.linear(&rows, &stack.weights(self.shards, WeightUse::Forward)?, stack.outputs)?;
-        let (groups, (saved, dx)) = (groups.clone(), x.save());
+    /// Multiplies each of the `groups` of rows of `x` by its expert's matrix.
+    pub(super) fn grouped_linear(&mut self, x: Var, linear: GroupedLinear, groups: &Groups) -> Result<Var> {
+        let rows = linear.round_rowwise(self.ctx, INPUT, x.value.clone(), self.is_recording())?;
+        let y = groups.linear(&rows, &linear.weights(self.ctx, WeightUse::Forward)?, linear.output_width)?;
+        let (x, dx) = x.save();
+        let x = self.trains(linear.matrices).then_some(x);
+        let groups = groups.clone();
         Ok(self.record(y, move |backward, dy| {
-            // In this order, each rounded copy takes the place of a tensor that is done with.
-            let (own, whole) = (groups.clone(), dy.clone());
-            backward.for_weights(move |shards| {
-                let x = saved(shards)?;
-                drop(saved);
-                let x = stack.down(shards, INPUT, x, &own)?;
-                Ok(own.weight_grad(
-                    &stack.down(shards, GRADIENT, whole, &own)?,
-                    &x,
-                    &shards.gradient(stack.matrices)?,
-                )?)
-            })?;
-            let dy = stack.along(backward.shards, GRADIENT, dy, true)?;
-            Ok(groups.input_grad(&dy, &stack.weights(backward.shards, WeightUse::Backward)?, &dx.open()?)?)
+            // The weight gradient comes first, so that each rounded copy can reuse the memory of a freed tensor.
+            if let Some(x) = x {
+                let groups = groups.clone();
+                let dy = dy.clone();
+                backward.for_weights(move |ctx| {
+                    let x = linear.round_columnwise(ctx, INPUT, x.take(ctx)?, &groups)?;
+                    let dy = linear.round_columnwise(ctx, GRADIENT, dy, &groups)?;
+                    let Some(dweights) = ctx.params.gradient(linear.matrices)? else { return Ok(()) };
+                    Ok(groups.weight_grad(&dy, &x, &dweights)?)
+                })?;
+            }
+            let dy = linear.round_rowwise(backward.ctx, GRADIENT, dy, true)?;
+            Ok(groups.input_grad(&dy, &linear.weights(backward.ctx, WeightUse::Backward)?, &dx.open()?)?)
         }))
     }
 }

@@ -1,131 +1,137 @@
-//! One product with a weight: what it keeps, and its backward.
+//! The matmul of a linear layer: what its forward saves, and how its backward overlaps GEMMs with communication.
 
 use primus_rt_kernels::ops::Source;
 use primus_rt_kernels::{DType, Tensor};
 
+use super::linear_input::LinearInput;
 use super::weight::{Operands, Weight};
-use crate::autograd::{Backward, Tape, Var};
-use crate::autograd::{GradWriter, Saved};
+use crate::autograd::{Backward, Ctx, GradWriter, Saved, Tape, Var};
 use crate::error::Result;
 use crate::options::Recompute;
 use crate::parallel::SequenceParallel;
-use crate::zero::{ShardedParams, WeightUse};
+use crate::zero::WeightUse;
 
-/// A product whose forward has run.
-pub(crate) struct Matmul {
+/// The state that one matmul's forward leaves for its backward.
+pub(super) struct Matmul {
     weight: Weight,
-    kept: KeptInput,
-    cut: SequenceParallel,
+    /// The input, which only the weight gradient needs. `None` if the weight is frozen.
+    input: Option<SavedInput>,
+    sharding: SequenceParallel,
     dtype: DType,
 }
 
-/// What the weight's gradient needs of the input.
-enum KeptInput {
-    /// Its transposed bytes, or the way to make them.
-    Quantized(Box<Operands>),
-    /// This rank's rows, or the way to make them again.
+/// The form in which a matmul's input is saved.
+enum SavedInput {
+    /// The transposed FP8 copy, or the source from which to quantize it.
+    Quantized(Box<Saved<Operands>>),
+    /// This rank's tokens, unquantized. Under sequence parallelism the backward all-gathers them again.
     Rows(Saved),
 }
 
-/// An input that may still be on its way.
-type Arriving = Box<dyn FnOnce(&ShardedParams) -> Result<Operands>>;
+/// Waits for the all-gather of a saved input, and returns the input as a GEMM operand.
+type WaitForInput = Box<dyn FnOnce(Ctx) -> Result<Operands>>;
 
 impl Tape<'_> {
-    /// Multiplies all the rows of which `x` is a `cut`. It keeps only its own, and gathers again in the backward.
-    pub(crate) fn multiply(
+    /// All-gathers `x` over `sharding` and multiplies it by `weight`. The caller records the backward.
+    pub(super) fn matmul(
         &self,
-        x: Var,
+        x: LinearInput,
         weight: Weight,
-        cut: SequenceParallel,
+        sharding: SequenceParallel,
     ) -> Result<(Tensor, Matmul, GradWriter)> {
-        let (shards, training, dtype) = (self.shards, self.recompute.is_some(), x.value.dtype());
-        if let Some(source) = x.deferred {
-            return self.multiply_produced(source, weight, dtype).map(|(y, product)| (y, product, x.gradient));
+        let ctx = self.ctx;
+        let x = match x {
+            LinearInput::Deferred(norm) if weight.fuses_norm(&sharding) => {
+                let (y, matmul) = self.matmul_of_source(norm.source, weight, norm.dtype)?;
+                return Ok((y, matmul, norm.gradient));
+            }
+            other => other.into_var(ctx)?,
+        };
+        let dtype = x.value.dtype();
+        let all = weight.input(ctx, sharding.all_gather(&x.value)?.wait()?, self.is_recording())?;
+        if weight.is_trained(self) && all.is_compact() && !sharding.is_sharded() && !x.is_recomputable() {
+            let (y, matmul) = Matmul::saving_quantized(self, all.written()?, weight, dtype)?;
+            return Ok((y, matmul, x.gradient));
         }
-        let all = weight.input(shards, cut.gather(&x.value)?.wait()?, training)?;
-        if training && all.is_compact() && all.height() == x.value.height() && x.remake.is_none() {
-            return Matmul::of(shards, all.written()?, weight, dtype).map(|(y, product)| (y, product, x.gradient));
-        }
-        let y = weight.forward(shards, &all, &weight.matrix(shards, WeightUse::Forward)?, dtype)?;
-        let (product, gradient) = Matmul::keeping_rows(x, weight, cut);
-        Ok((y, product, gradient))
+        let y = weight.forward(ctx, &all, &weight.matrix(ctx, WeightUse::Forward)?, dtype)?;
+        let (matmul, dx) = Matmul::saving_rows(self, x, weight, sharding);
+        Ok((y, matmul, dx))
     }
 
-    /// Multiplies what the quantizer computes. Under selective recompute, and on the exact path, it does so again in the backward.
-    pub(crate) fn multiply_produced(&self, x: Source, weight: Weight, dtype: DType) -> Result<(Tensor, Matmul)> {
-        let x = weight.produced_input(self.shards, x, self.recompute.is_some())?;
-        let x = if self.recompute == Some(Recompute::None) { x.written_if_free()? } else { x };
-        Matmul::of(self.shards, x, weight, dtype)
+    /// Multiplies an input that the quantize kernel computes from `x`, such as a norm or SwiGLU.
+    ///
+    /// The backward quantizes it again under selective recompute, and where FP8 is simulated.
+    pub(super) fn matmul_of_source(&self, x: Source, weight: Weight, dtype: DType) -> Result<(Tensor, Matmul)> {
+        let x = weight.quantize_input(self.ctx, x, self.is_recording())?;
+        let keeps_copy = weight.is_trained(self) && self.recompute() == Some(Recompute::None);
+        Matmul::saving_quantized(self, if keeps_copy { x.written_if_free()? } else { x }, weight, dtype)
     }
 }
 
 impl Matmul {
-    /// One whose forward has multiplied all the rows of which `x` is a `cut`.
-    pub fn keeping_rows(x: Var, weight: Weight, cut: SequenceParallel) -> (Self, GradWriter) {
-        let (dtype, (saved, gradient)) = (x.value.dtype(), x.save());
-        (Self { weight, kept: KeptInput::Rows(saved), cut, dtype }, gradient)
+    /// The state of a matmul whose forward has already run on the all-gathered `x`. It saves only this rank's tokens.
+    pub fn saving_rows(t: &Tape, x: Var, weight: Weight, sharding: SequenceParallel) -> (Self, GradWriter) {
+        let dtype = x.value.dtype();
+        let (x, dx) = x.save();
+        let input = weight.is_trained(t).then_some(SavedInput::Rows(x));
+        (Self { weight, input, sharding, dtype }, dx)
     }
 
-    /// Multiplies an input that is not cut, and keeps it as it is quantized.
-    fn of(shards: &ShardedParams, x: Operands, weight: Weight, dtype: DType) -> Result<(Tensor, Self)> {
-        let y = weight.forward(shards, &x, &weight.matrix(shards, WeightUse::Forward)?, dtype)?;
-        Ok((
-            y,
-            Self {
-                weight,
-                kept: KeptInput::Quantized(Box::new(x.for_weight_grad())),
-                cut: SequenceParallel::NONE,
-                dtype,
-            },
-        ))
+    /// Runs the forward on an input that is not sharded, and saves that input in FP8.
+    fn saving_quantized(t: &Tape, x: Operands, weight: Weight, dtype: DType) -> Result<(Tensor, Self)> {
+        let y = weight.forward(t.ctx, &x, &weight.matrix(t.ctx, WeightUse::Forward)?, dtype)?;
+        let input = weight.is_trained(t).then(|| SavedInput::Quantized(Box::new(Saved::keep(x.for_weight_grad()))));
+        Ok((y, Self { weight, input, sharding: SequenceParallel::NONE, dtype }))
     }
 
-    /// Returns this rank's rows of the input's gradient.
+    /// Accumulates the weight gradient, and returns the input gradient for this rank's tokens.
     pub fn backward(self, backward: &mut Backward, dy: Operands) -> Result<Tensor> {
-        let (shards, weight, dtype) = (backward.shards, self.weight, self.dtype);
-        self.backward_by(backward, dy, |dy| {
-            let dx = Tensor::empty(shards.device(), dtype, dy.height(), weight.inputs())?;
-            weight.input_grad(dy, &weight.matrix(shards, WeightUse::Backward)?, &dx).map(|()| dx)
+        let Self { weight, dtype, .. } = self;
+        let ctx = backward.ctx;
+        self.backward_with(backward, dy, |dy| {
+            let dx = Tensor::empty(ctx.device, dtype, dy.height(), weight.input_width())?;
+            weight.input_grad(dy, &weight.matrix(ctx, WeightUse::Backward)?, &dx).map(|()| dx)
         })
     }
 
-    /// The same, where `input_grad` makes that gradient for all rows, or one further back.
-    pub fn backward_by(
+    /// As [`Self::backward`], with the caller's own `input_grad` GEMM, which may have an epilogue.
+    pub fn backward_with(
         self,
         backward: &mut Backward,
         dy: Operands,
         input_grad: impl FnOnce(&Operands) -> Result<Tensor>,
     ) -> Result<Tensor> {
-        let (shards, weight) = (backward.shards, self.weight);
-        // Each collective hides behind one of the two products, unless the second is put off.
-        let early = backward.put_off.is_none().then(|| self.fetch(shards)).transpose()?;
-        let cut = self.cut.clone();
-        let weight_grad = move |dy: Operands| {
-            move |shards: &ShardedParams| {
-                let x = early.map_or_else(|| self.fetch(shards), Ok)?(shards)?;
-                weight.weight_grad(shards, &dy, &x)
-            }
+        let Self { weight, input, sharding, .. } = self;
+        let Some(input) = input else { return sharding.reduce_scatter(input_grad(&dy)?)?.wait() };
+
+        // The input's all-gather overlaps the input-gradient GEMM, and the reduce-scatter overlaps the weight-gradient
+        // GEMM. If that GEMM is postponed, so is the all-gather.
+        let wait_for_input: WaitForInput = if backward.postpones_weight_gradients() {
+            let sharding = sharding.clone();
+            Box::new(move |ctx| input.start_all_gather(ctx, weight, &sharding)?(ctx))
+        } else {
+            input.start_all_gather(backward.ctx, weight, &sharding)?
         };
-        if cut.is_whole() {
-            // With no collective, this order lets the input's gradient take the input's place.
+        let weight_grad = |dy: Operands| move |ctx: Ctx| weight.weight_grad(ctx, &dy, &wait_for_input(ctx)?);
+        if !sharding.is_sharded() {
+            // With nothing to overlap, this order lets the input gradient reuse the saved input's memory.
             backward.for_weights(weight_grad(dy.clone().for_weight_grad()))?;
             return input_grad(&dy);
         }
-        let dx = cut.scatter(input_grad(&dy)?)?;
+        let dx = sharding.reduce_scatter(input_grad(&dy)?)?;
         backward.for_weights(weight_grad(dy.for_weight_grad()))?;
         dx.wait()
     }
+}
 
-    fn fetch(&self, shards: &ShardedParams) -> Result<Arriving> {
-        Ok(match &self.kept {
-            KeptInput::Quantized(x) => {
-                let x = x.clone();
-                Box::new(move |_| Ok(*x))
-            }
-            KeptInput::Rows(saved) => {
-                let (rows, weight) = (self.cut.gather(&saved(shards)?)?, self.weight);
-                // The forward has noted its magnitude already.
-                Box::new(move |shards| weight.input(shards, rows.wait()?, false))
+impl SavedInput {
+    fn start_all_gather(self, ctx: Ctx, weight: Weight, sharding: &SequenceParallel) -> Result<WaitForInput> {
+        Ok(match self {
+            Self::Quantized(x) => Box::new(move |ctx| x.take(ctx)),
+            Self::Rows(x) => {
+                let rows = sharding.all_gather(&x.take(ctx)?)?;
+                // The forward has recorded this input's amax already.
+                Box::new(move |ctx| weight.input(ctx, rows.wait()?, false))
             }
         })
     }

@@ -1,27 +1,43 @@
-//! The ops that sublayers are made of. Each runs its forward on the tape and records its backward.
+//! The ops that sublayers are made of. Each is a method of the tape, which runs its forward and records its backward.
+//!
+//! An op computes no gradient for a frozen parameter, and saves nothing that only this gradient would need.
 
+mod activation;
 mod attention;
+mod context_exchange;
+mod conv;
+mod decay;
+mod decode_cache;
+mod delta_rule;
 mod embedding;
 mod experts;
 mod grouped_linear;
 mod linear;
+mod linear_input;
 mod loss;
 mod matmul;
 mod norm;
-mod recurrent;
+mod rope;
 mod router;
+mod router_tokens;
+mod swiglu;
 mod token_info;
 mod weight;
 mod wide_norm;
 
-pub(crate) use self::attention::Rope;
+pub(crate) use self::context_exchange::UlyssesRing;
+pub(crate) use self::conv::Conv;
+pub(crate) use self::decay::Decay;
+pub(crate) use self::decode_cache::DecodeCache;
 pub(crate) use self::embedding::Embedding;
 pub(crate) use self::experts::Experts;
 pub(crate) use self::grouped_linear::GroupedLinear;
 pub(crate) use self::linear::Linear;
+pub(crate) use self::linear_input::LinearInput;
 pub(crate) use self::loss::{Head, Targets};
 pub(crate) use self::norm::Norm;
-pub(crate) use self::recurrent::{Conv, Decay};
-pub(crate) use self::router::{Router, RouterTokens};
-pub(crate) use self::token_info::{Cache, Context, SequenceMode};
+pub(crate) use self::rope::Rope;
+pub(crate) use self::router::Router;
+pub(crate) use self::router_tokens::RouterTokens;
+pub(crate) use self::token_info::{ContextExchange, SequenceMode, TokenInfo};
 pub(crate) use self::wide_norm::WideNorm;

@@ -1,28 +1,28 @@
-//! Norms whose channels are all on this rank.
+//! RMSNorm and LayerNorm over channels that are all on this rank, optionally fused with a residual add or a gate.
 
 use primus_rt_kernels::Tensor;
 use primus_rt_kernels::ops::{self, Activation, Gate, NormGrads};
 
-use super::Linear;
-use crate::autograd::GradWriter;
-use crate::autograd::{Residual, Tape, Var};
+use super::linear::Linear;
+use super::linear_input::{DeferredNorm, LinearInput};
+use crate::autograd::{Ctx, GradWriter, Residual, Saved, Tape, Var};
 use crate::error::Result;
 use crate::params::{Declare, Dim, Init, ParamId};
 use crate::spec::NormKind;
-use crate::zero::ShardedParams;
 
-/// A norm over each stretch of channels of the size `span`.
+/// A norm over each group of `span` channels: a whole row, or a head.
 #[derive(Clone, Copy)]
 pub(crate) struct Norm {
-    pub(crate) weight: ParamId,
-    pub(crate) weight_offset: f32,
+    pub(super) weight: ParamId,
+    /// The constant that is added to the weight: 1 if the gain is stored as an offset from one.
+    pub(super) weight_offset: f32,
     bias: Option<ParamId>,
-    pub(crate) span: Dim,
-    pub(crate) eps: f32,
+    pub(super) span: Dim,
+    pub(super) eps: f32,
 }
 
 impl Norm {
-    /// All stretches share one weight.
+    /// Declares a weight of `span` channels, which all the groups in a row share.
     pub fn new(declare: &mut Declare, name: &str, kind: NormKind, span: Dim, eps: f64) -> Self {
         let weight_offset = if kind == NormKind::RmsPlusOne { 1.0 } else { 0.0 };
         let weight = declare.vector(&format!("{name}.weight"), span, Init::Constant(1.0 - weight_offset));
@@ -30,65 +30,105 @@ impl Norm {
         Self { weight, weight_offset, bias, span, eps: eps as f32 }
     }
 
-    /// Keeps the weight of each channel, but normalizes shorter stretches of them.
-    pub(crate) fn in_stretches(self, span: Dim) -> Self {
+    /// Keeps a weight for each channel, but normalizes over smaller groups of `span` channels.
+    pub(super) fn with_span(self, span: Dim) -> Self {
         Self { span, ..self }
     }
 
-    /// Its forward, to be run at any time.
-    fn of(self, x: Tensor, gate: Option<(Tensor, Activation)>) -> impl Fn(&ShardedParams) -> Result<Tensor> {
-        move |shards| self.with_op(shards, gate.as_ref(), |op| op.forward(&x))
+    /// The forward as a function of saved inputs, so that it can be run again.
+    fn forward_of(self, x: Saved, gate: Option<(Saved, Activation)>) -> impl Fn(Ctx) -> Result<Tensor> {
+        move |ctx| {
+            let x = x.get(ctx)?;
+            self.with_op(ctx, gate.as_ref(), |op| op.forward(&x))
+        }
     }
 
+    /// Calls `run` with the kernel's arguments.
     fn with_op<T>(
         self,
-        shards: &ShardedParams,
-        gate: Option<&(Tensor, Activation)>,
+        ctx: Ctx,
+        gate: Option<&(Saved, Activation)>,
         run: impl FnOnce(ops::Norm) -> primus_rt_kernels::Result<T>,
     ) -> Result<T> {
-        let (weight, bias) = (&shards.weight(self.weight)?, shards.optional_weight(self.bias)?);
-        let (Self { weight_offset, eps, .. }, width, stored) = (self, self.span.size(), self.span.stored());
-        let gate = gate.map(|&(ref z, activation)| Gate { z, activation });
-        Ok(run(ops::Norm { weight, weight_offset, width, stored, eps, bias: bias.as_ref(), gate })?)
+        let z = gate.map(|(z, _)| z.get(ctx)).transpose()?;
+        let bias = ctx.params.optional_weight(self.bias)?;
+        Ok(run(ops::Norm {
+            weight: &ctx.params.weight(self.weight)?,
+            weight_offset: self.weight_offset,
+            width: self.span.size(),
+            stored: self.span.stored(),
+            eps: self.eps,
+            bias: bias.as_ref(),
+            gate: z.as_ref().zip(gate).map(|(z, &(_, activation))| Gate { z, activation }),
+        })?)
+    }
+
+    fn gradients(self, ctx: Ctx) -> Result<(Tensor, Option<Tensor>)> {
+        Ok((ctx.gradient_or_scratch(self.weight)?, ctx.optional_gradient_or_scratch(self.bias)?))
     }
 }
 
 impl Tape<'_> {
-    /// Returns the stream's sum, which may go unused, and the norm of that.
-    ///
-    /// If the norm has a `reader`, it may go to nothing but [`Self::column_linear`] or [`Self::swiglu`] with that.
-    pub fn add_norm(&mut self, stream: Residual, norm: Norm, reader: Option<Linear>) -> Result<(Var, Var)> {
-        let (residual, update) = (&stream.residual.value, stream.update.as_ref().map(|update| &update.value));
-        let defers = norm.bias.is_none() && reader.is_some_and(|reader| self.quantizes_at_once(reader));
-        let (x, y, deferred) = norm.with_op(self.shards, None, |op| match update {
-            _ if defers => op.deferred(residual, update).map(|(x, y)| (x.clone(), x, Some(y))),
-            Some(update) => op.add_forward(residual, update).map(|(x, y)| (x, y, None)),
-            None => Ok((residual.clone(), op.forward(residual)?, None)),
-        })?;
-        let (terms, (sum, dsum), remake) = (stream.into_gradient(), Var::new(x.clone()), norm.of(x.clone(), None));
-        let y = self.record(y, move |backward, dy| {
-            let shards = backward.shards;
-            let (dweight, dbias) = (&shards.gradient(norm.weight)?, shards.optional_gradient(norm.bias)?);
-            let (bypass, dx) = (dsum.take_if_used()?, x.empty_like()?);
-            let grads =
-                NormGrads { dy: &dy, bypass: bypass.as_ref(), dx: &dx, dz: None, dweight, dbias: dbias.as_ref() };
-            norm.with_op(shards, None, |op| op.backward(&x, &grads))?;
-            terms.send(&dx)
-        });
-        Ok((sum, Var { deferred, ..self.recomputable(y, remake) }))
-    }
-
-    /// The norm of `x`, times the activation of `z` if there is a gate.
+    /// The norm of `x`, times `activation(z)` if there is a `gate`.
     pub fn norm(&mut self, x: Var, gate: Option<(Var, Activation)>, norm: Norm) -> Result<Var> {
-        let (gate, dz) = gate.map(|(z, activation)| ((z.value, activation), z.gradient)).unzip();
-        let forward = norm.of(x.value.clone(), gate.clone());
-        let y = self.record(forward(self.shards)?, move |backward, dy| {
-            let shards = backward.shards;
-            let (dweight, dbias) = (&shards.gradient(norm.weight)?, shards.optional_gradient(norm.bias)?);
-            let (dx, dz) = (&x.gradient.open()?, dz.map(GradWriter::open).transpose()?);
+        let (x, dx) = x.keep();
+        let (gate, dz) = gate.map(|(z, activation)| ((Saved::keep(z.value), activation), z.gradient)).unzip();
+        let forward = norm.forward_of(x.clone(), gate.clone());
+        let y = self.record(forward(self.ctx)?, move |backward, dy| {
+            let ctx = backward.ctx;
+            let x = x.take(ctx)?;
+            let (dweight, dbias) = &norm.gradients(ctx)?;
+            let dx = &dx.open()?;
+            let dz = dz.map(GradWriter::open).transpose()?;
             let grads = NormGrads { dy: &dy, bypass: None, dx, dz: dz.as_ref(), dweight, dbias: dbias.as_ref() };
-            norm.with_op(shards, gate.as_ref(), |op| op.backward(&x.value, &grads))
+            norm.with_op(ctx, gate.as_ref(), |op| op.backward(&x, &grads))
         });
         Ok(self.recomputable(y, forward))
+    }
+
+    /// The fused residual add and norm. Returns the stream's sum, which may go unused, and the norm of that sum.
+    pub fn add_norm(&mut self, stream: Residual, norm: Norm) -> Result<(Var, Var)> {
+        let residual = &stream.residual.value;
+        let (sum, y) = norm.with_op(self.ctx, None, |op| match &stream.update {
+            Some(update) => op.add_forward(residual, &update.value),
+            None => Ok((residual.clone(), op.forward(residual)?)),
+        })?;
+        let forward = norm.forward_of(Saved::keep(sum.clone()), None);
+        let (sum, y) = self.record_add_norm(stream, norm, sum, y);
+        Ok((sum, self.recomputable(y, forward)))
+    }
+
+    /// As [`Self::add_norm`], for a sublayer that starts with the projection `reader`.
+    ///
+    /// If that projection runs in FP8, the norm is deferred to its quantize kernel and never stored in bf16.
+    pub fn add_norm_for(&mut self, stream: Residual, norm: Norm, reader: Option<Linear>) -> Result<(Var, LinearInput)> {
+        if norm.bias.is_some() || !reader.is_some_and(|reader| reader.weight.fuses_norm(&self.sequence_parallel())) {
+            return self.add_norm(stream, norm).map(|(sum, y)| (sum, y.into()));
+        }
+        let update = stream.update.as_ref().map(|update| &update.value);
+        let (sum, source) = norm.with_op(self.ctx, None, |op| op.deferred(&stream.residual.value, update))?;
+        let dtype = sum.dtype();
+        let unfused = Saved::recompute(norm.forward_of(Saved::keep(sum.clone()), None));
+        // The sum stands in for the output, whose shape it has. Only the gradient's writer leaves this function.
+        let (sum, Var { gradient, .. }) = self.record_add_norm(stream, norm, sum.clone(), sum);
+        Ok((sum, LinearInput::Deferred(Box::new(DeferredNorm { source, unfused, dtype, gradient }))))
+    }
+
+    /// Records one backward for both outputs: its kernel adds the gradient of `sum` to that through the norm `y`.
+    fn record_add_norm(&mut self, stream: Residual, norm: Norm, sum: Tensor, y: Tensor) -> (Var, Var) {
+        let terms = stream.into_gradient();
+        let x = Saved::keep(sum.clone());
+        let (sum, dsum) = Var::new(sum);
+        let y = self.record(y, move |backward, dy| {
+            let ctx = backward.ctx;
+            let x = x.take(ctx)?;
+            let (dweight, dbias) = &norm.gradients(ctx)?;
+            let dsum = dsum.take_if_used()?;
+            let dx = &x.empty_like()?;
+            let grads = NormGrads { dy: &dy, bypass: dsum.as_ref(), dx, dz: None, dweight, dbias: dbias.as_ref() };
+            norm.with_op(ctx, None, |op| op.backward(&x, &grads))?;
+            terms.send(dx)
+        });
+        (sum, y)
     }
 }

@@ -1,23 +1,24 @@
-//! Choosing experts for a rank's own tokens of the stream, and keeping their loads even.
+//! The MoE router: top-k routing of this rank's tokens, and the load-balancing loss.
 
-use primus_rt_collectives::{Axis::Context as ContextRanks, Axis::Tp, Reduce};
+use primus_rt_collectives::{Axis, Reduce};
 use primus_rt_kernels::Tensor;
 use primus_rt_kernels::ops::{self, Balance, Permutation, Routes, Scoring};
 
-use super::Context;
-use crate::autograd::{Tape, Var};
+use super::router_tokens::RouterTokens;
+use super::token_info::TokenInfo;
+use crate::autograd::{Ctx, Saved, Tape, Var};
 use crate::error::Result;
 use crate::params::{Declare, Dim, Init, ParamId, RouterId};
-use crate::zero::ShardedParams;
 
-/// It is whole on each tensor-parallel rank, and never quantized.
+/// A router's parameters. Every tensor-parallel rank holds them whole, and they are never quantized.
 #[derive(Clone, Copy)]
 pub(crate) struct Router {
     op: ops::Router,
     weight: ParamId,
-    /// It gets no gradient and does not decay, so the optimizer leaves it as it is.
+    /// The selection bias of loss-free balancing. It has no gradient and no weight decay, so the optimizer leaves it.
     bias: Option<ParamId>,
-    tally: Option<RouterId>,
+    /// The router's entry in the step's expert loads. A shared expert's gate has none.
+    id: Option<RouterId>,
 }
 
 impl Router {
@@ -26,91 +27,92 @@ impl Router {
         let bias = (op.scoring == Scoring::Sigmoid).then(|| {
             declare.vector(&format!("{name}.e_score_correction_bias"), Dim::exact(op.experts), Init::Constant(0.0))
         });
-        Self { op, weight, bias, tally: Some(declare.router(op.experts, bias)) }
+        Self { op, weight, bias, id: Some(declare.router(op.experts, bias)) }
     }
 
-    /// A sigmoid gate, which is a router with one expert to choose from.
+    /// The sigmoid gate of a shared expert, which is a router with one expert to choose from.
     pub fn gate(declare: &mut Declare, name: &str, hidden: Dim) -> Self {
         let scoring = Scoring::Sigmoid;
         let op = ops::Router { experts: 1, top_k: 1, scoring, groups: 1, top_groups: 1, normalize: false, scale: 1.0 };
-        Self { op, weight: declare.matrix(&[(name, Dim::padded(1))], hidden), bias: None, tally: None }
+        Self { op, weight: declare.matrix(&[(name, Dim::padded(1))], hidden), bias: None, id: None }
     }
 }
 
-/// Each token's choices.
-pub(crate) struct Route {
-    pub(crate) order: Permutation,
-    /// `[T, top_k]`, in f32.
-    pub(crate) weights: Var,
+/// Each token's chosen experts, and their weights.
+pub(crate) struct Routing {
+    /// The permutation that sorts the choices by expert.
+    pub(super) order: Permutation,
+    /// `[tokens, top_k]`, in f32.
+    pub(super) weights: Var,
 }
 
-/// Whose tokens a rank's rows of the stream are.
-#[derive(Clone)]
-pub(crate) struct RouterTokens {
-    /// Each row's sequence, or −1 for padding.
-    pub sequences: Tensor,
-    /// Each sequence's weight in the balancing loss.
-    pub factors: Tensor,
-    /// `[rows, experts]`, if routes are pinned: biases so large that no score counts beside them.
-    pub pins: Option<Tensor>,
-}
-
-/// What the gradient of the balancing loss needs.
-struct Imbalance {
-    owners: RouterTokens,
-    /// `[sequences, experts]`, over all ranks that share the sequences.
+/// The inputs of the load-balancing loss, which its gradient needs too.
+struct BalanceInputs {
+    tokens: RouterTokens,
+    /// `[sequences, experts]`: how often each sequence chose each expert, summed over the ranks that share it.
     counts: Tensor,
 }
 
-impl Imbalance {
+impl BalanceInputs {
     fn operands(&self) -> Balance<'_> {
-        Balance { owners: &self.owners.sequences, counts: &self.counts, factors: &self.owners.factors }
+        Balance { owners: &self.tokens.sequences, counts: &self.counts, factors: &self.tokens.factors }
     }
 }
 
 impl Tape<'_> {
-    /// The backward adds the gradient of the balancing loss to that of the weights.
-    pub fn route(&mut self, x: Var, router: Router, context: &Context) -> Result<Route> {
-        let (Router { op, weight, bias, tally }, dtype) = (router, x.value.dtype());
-        let logits = ops::linear_to_f32(&x.value, &self.shards.weight(weight)?)?;
-        let pins = tally.and(context.owners.as_ref()).and_then(|owners| owners.pins.clone());
-        let routes = op.forward(&logits, pins.or(self.shards.optional_weight(bias)?).as_ref())?;
+    /// Chooses each token's experts. The backward adds the load-balancing loss's gradient to that of the weights.
+    pub fn route(&mut self, x: Var, router: Router, tokens: &TokenInfo) -> Result<Routing> {
+        let Router { op, weight, bias, id } = router;
+        let ctx = self.ctx;
+        let dtype = x.value.dtype();
+        let logits = ops::linear_to_f32(&x.value, &ctx.params.weight(weight)?)?;
+        let pins = id.and(tokens.router_tokens.as_ref()).and_then(|tokens| tokens.pins.clone());
+        let routes = op.forward(&logits, pins.or(ctx.params.optional_weight(bias)?).as_ref())?;
         let order = Permutation::sort(&routes.choices, op.experts)?;
-        // Of all the passes over a token, only one is recorded, whatever is recomputed.
-        let imbalance = match (tally, &context.owners, self.recompute) {
-            (Some(tally), Some(owners), Some(_)) => count(self.shards, op, tally, &routes, owners)?,
+        // Full recompute runs a forward twice but records it once, so each token is counted once.
+        let balance = match (id, &tokens.router_tokens) {
+            (Some(id), Some(tokens)) if self.is_recording() => count_load(ctx, op, id, &routes, tokens)?,
             _ => None,
         };
-        let (choices, (saved, dx)) = (routes.choices, x.save());
+        let choices = routes.choices;
+        let logits = Saved::keep(logits);
+        let (x, dx) = x.save();
+        let x = self.trains(weight).then_some(x);
         let weights = self.record(routes.weights, move |backward, dweights| {
+            let logits = logits.take(backward.ctx)?;
             let dlogits = Tensor::empty(logits.device(), dtype, logits.height(), logits.width())?;
-            op.backward(&logits, &choices, &dweights, imbalance.as_ref().map(Imbalance::operands).as_ref(), &dlogits)?;
-            ops::linear_input_grad(&dlogits, &backward.shards.weight(weight)?, &dx.open()?)?;
-            backward.for_weights(move |shards| {
-                Ok(ops::linear_weight_grad(&dlogits, &saved(shards)?, &shards.gradient(weight)?)?)
+            let balance = balance.as_ref().map(BalanceInputs::operands);
+            op.backward(&logits, &choices, &dweights, balance.as_ref(), &dlogits)?;
+            ops::linear_input_grad(&dlogits, &backward.ctx.params.weight(weight)?, &dx.open()?)?;
+            let Some(x) = x else { return Ok(()) };
+            backward.for_weights(move |ctx| {
+                let Some(dweight) = ctx.params.gradient(weight)? else { return Ok(()) };
+                Ok(ops::linear_weight_grad(&dlogits, &x.take(ctx)?, &dweight)?)
             })
         });
-        Ok(Route { order, weights })
+        Ok(Routing { order, weights })
     }
 }
 
-/// Adds this rank's choices to the step's, and its part of the balancing loss if that is on.
-fn count(
-    shards: &ShardedParams,
+/// Adds this rank's choices to the step's expert loads, and its part of the load-balancing loss if that is enabled.
+fn count_load(
+    ctx: Ctx,
     op: ops::Router,
-    tally: RouterId,
+    router: RouterId,
     routes: &Routes,
-    of: &RouterTokens,
-) -> Result<Option<Imbalance>> {
-    let Some(loads) = shards.loads() else { return Ok(None) };
-    let load = op.load(routes, &of.sequences, of.factors.len())?;
-    ops::add_column_sums(&load.counts, &loads.counts(tally)?)?;
+    tokens: &RouterTokens,
+) -> Result<Option<BalanceInputs>> {
+    let Some(loads) = ctx.stats.expert_loads() else { return Ok(None) };
+    let load = op.load(routes, &tokens.sequences, tokens.factors.len())?;
+    ops::add_column_sums(&load.counts, &loads.counts(router)?)?;
     if loads.balancing.sequence_weight == 0.0 {
         return Ok(None);
     }
-    let sum = |counts, axis| shards.group(axis).all_reduce(counts, Reduce::Sum)?.wait();
-    let imbalance =
-        Imbalance { owners: of.clone(), counts: [Tp, ContextRanks].into_iter().try_fold(load.counts, sum)? };
-    op.add_balance_loss(&imbalance.operands(), &load.shares, &loads.aux_loss(tally)?)?;
-    Ok(Some(imbalance))
+    let mut counts = load.counts;
+    for axis in [Axis::Tp, Axis::Context] {
+        counts = ctx.group(axis).all_reduce(counts, Reduce::Sum)?.wait()?;
+    }
+    let inputs = BalanceInputs { tokens: tokens.clone(), counts };
+    op.add_balance_loss(&inputs.operands(), &load.shares, &loads.aux_loss(router)?)?;
+    Ok(Some(inputs))
 }

@@ -1,80 +1,53 @@
-//! What the ops that mix tokens know of them: their documents, and where the earlier tokens are.
+//! What the ops that mix tokens need to know about them: their documents, and where the earlier tokens are.
 
-use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use primus_rt_kernels::Tensor;
-use primus_rt_kernels::ops::Sequences;
+use primus_rt_kernels::ops::{Attention, Sequences};
 
-use super::RouterTokens;
-use crate::api::{ContextExchange, Tokens};
+use super::decode_cache::DecodeCache;
+use super::router_tokens::RouterTokens;
+use crate::autograd::{Tape, Var};
 use crate::error::Result;
-use crate::tokens::ZigzagLayout;
+use crate::parallel::{TokenPlacement, ZigzagLayout};
 
-/// The tokens of one pass on one rank.
+/// Describes the tokens of one forward on one rank. Cheap to clone.
 #[derive(Clone)]
-pub(crate) struct Context {
+pub(crate) struct TokenInfo {
+    /// The document boundaries of this rank's rows.
     pub sequences: Sequences,
-    pub earlier: SequenceMode,
-    /// Present if routers count them.
-    pub owners: Option<RouterTokens>,
-    /// Absent in a decoder.
-    pub tokens: Option<Tokens>,
+    pub mode: SequenceMode,
+    /// The inputs of load balancing, when training a model with experts.
+    pub router_tokens: Option<RouterTokens>,
+    /// Every context rank's tokens. `None` when decoding.
+    pub placement: Option<Rc<TokenPlacement>>,
 }
 
-/// What comes before those sequences.
+/// Where the earlier tokens of a rank's sequences are.
 #[derive(Clone)]
 pub(crate) enum SequenceMode {
+    /// This rank holds whole sequences.
     Local,
-    /// There is one sequence, it continues the cached tokens, and the pass has no backward.
-    Decode(Rc<Cache>),
-    /// The sequences are runs of longer ones, under context parallelism.
+    /// One sequence continues the tokens in the cache. There is no backward.
+    Decode(Rc<DecodeCache>),
+    /// This rank holds runs of longer sequences, whose other tokens are on other ranks.
     ContextParallel {
-        runs: ZigzagLayout,
-        /// The documents of this ring rank's segments.
+        zigzag: ZigzagLayout,
+        /// The document boundaries of this ring rank's segments.
         segments: Rc<[Sequences]>,
         exchange: Arc<dyn ContextExchange>,
     },
 }
 
-impl Context {
-    pub(crate) fn runs(&self) -> Option<ZigzagLayout> {
-        if let SequenceMode::ContextParallel { runs, .. } = self.earlier { Some(runs) } else { None }
-    }
+/// How attention reaches the keys and values of other ranks under context parallelism.
+pub(crate) trait ContextExchange: Send + Sync {
+    /// From this rank's q, k and v, computes the output of its queries over the whole sequence.
+    fn attend(&self, t: &mut Tape, qkv: [Var; 3], op: Attention, tokens: &TokenInfo) -> Result<Var>;
 }
 
-/// The state that a sequence's tokens leave for later ones. Ops run in one order, which is all that tells whose is whose.
-pub(crate) struct Cache {
-    /// How many tokens it can take.
-    pub capacity: usize,
-    tokens: Cell<usize>,
-    tensors: RefCell<Vec<Tensor>>,
-    turn: Cell<usize>,
-}
-
-impl Cache {
-    pub fn new(capacity: usize) -> Self {
-        Self { capacity, tokens: Cell::new(0), tensors: RefCell::default(), turn: Cell::new(0) }
-    }
-
-    /// How many it has taken.
-    pub fn tokens(&self) -> usize {
-        self.tokens.get()
-    }
-
-    /// The calling op's tensor, for it to change in place. In the first pass `create` makes it.
-    pub(crate) fn next(&self, create: impl FnOnce() -> primus_rt_kernels::Result<Tensor>) -> Result<Tensor> {
-        let (mut tensors, turn) = (self.tensors.borrow_mut(), self.turn.replace(self.turn.get() + 1));
-        if turn == tensors.len() {
-            tensors.push(create()?);
-        }
-        Ok(tensors[turn].clone())
-    }
-
-    /// Ends a pass over this many tokens.
-    pub fn advance(&self, tokens: usize) {
-        self.tokens.update(|taken| taken + tokens);
-        self.turn.set(0);
+impl TokenInfo {
+    /// The zigzag layout, under context parallelism.
+    pub(super) fn zigzag(&self) -> Option<ZigzagLayout> {
+        if let SequenceMode::ContextParallel { zigzag, .. } = self.mode { Some(zigzag) } else { None }
     }
 }

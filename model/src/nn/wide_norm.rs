@@ -1,4 +1,4 @@
-//! RMS norms that span several heads, which tensor parallelism may have put on different ranks.
+//! RMSNorm over groups of several heads, which tensor parallelism may have put on different ranks.
 
 use std::sync::Arc;
 
@@ -6,25 +6,26 @@ use primus_rt_collectives::{Axis::Tp, Reduce};
 use primus_rt_kernels::ops::{self, SplitNorm};
 use primus_rt_kernels::{DType, Tensor};
 
-use super::Norm;
-use crate::autograd::{Tape, Var};
+use super::norm::Norm;
+use crate::autograd::{Ctx, Saved, Tape, Var};
 use crate::error::Result;
 use crate::params::{Declare, Dim};
 use crate::spec::NormKind;
-use crate::zero::ShardedParams;
 
-/// A norm over each of some equal groups of heads, with a weight per channel.
+/// An RMSNorm over each of several equal groups of heads, with a weight for each channel.
+///
+/// This rank's channels are divided into equal *slices*, each of which lies within one group.
 #[derive(Clone)]
 pub(crate) struct WideNorm {
-    /// Over one stretch: as much of a group as this rank's heads allow.
+    /// The norm whose span is one slice.
     norm: Norm,
     groups: usize,
-    /// The group of each stretch, if groups go on on other ranks.
-    split: Option<Arc<[usize]>>,
+    /// The group of each slice, if some groups continue on other ranks.
+    slice_groups: Option<Arc<[usize]>>,
 }
 
 impl WideNorm {
-    /// `heads` of `size` channels are those of the whole model.
+    /// Declares the norm for `heads` of `size` channels, counted before tensor parallelism.
     pub fn new(
         declare: &mut Declare,
         name: &str,
@@ -33,56 +34,68 @@ impl WideNorm {
         groups: usize,
         eps: f64,
     ) -> Self {
-        let (channels, stretches) = (Dim::heads(heads, size).cut(declare.tp), declare.tp.reads(groups));
-        let stretch = Dim::heads(channels.size() / size / stretches.len(), size);
-        let split = (!groups.is_multiple_of(declare.tp.of)).then(|| stretches.into());
-        Self { norm: Norm::new(declare, name, kind, channels, eps).in_stretches(stretch), groups, split }
+        let channels = Dim::heads(heads, size).cut(declare.tp);
+        let slice_groups = declare.tp.heads_read(groups);
+        let slice = Dim::heads(channels.size() / size / slice_groups.len(), size);
+        let slice_groups = (!groups.is_multiple_of(declare.tp.of)).then(|| slice_groups.into());
+        Self { norm: Norm::new(declare, name, kind, channels, eps).with_span(slice), groups, slice_groups }
     }
 }
 
-/// What the stretches of all tensor-parallel ranks do together.
-struct Split {
+/// A [`WideNorm`] whose groups span tensor-parallel ranks, so that its sums need an all-reduce.
+struct ShardedNorm {
     norm: Norm,
     groups: usize,
-    stretches: Arc<[usize]>,
+    slice_groups: Arc<[usize]>,
 }
 
-impl Split {
-    /// Heads that several ranks hold count once for each, in the sums and in the width, which leaves the mean as it is.
-    fn op<'a>(&self, weight: &'a Tensor, shards: &ShardedParams) -> SplitNorm<'a> {
+impl ShardedNorm {
+    /// The kernel's arguments. A head that several ranks hold counts once for each, both in the sum and in the width,
+    /// which leaves the mean unchanged.
+    fn op<'a>(&self, ctx: Ctx, weight: &'a Tensor) -> SplitNorm<'a> {
         let Norm { weight_offset, span, eps, .. } = self.norm;
-        let width = span.size() * self.stretches.len() * shards.group(Tp).size() / self.groups;
+        let width = span.size() * self.slice_groups.len() * ctx.group(Tp).size() / self.groups;
         SplitNorm { weight, weight_offset, width, stored: span.stored(), eps }
     }
 
-    /// Replaces each stretch's row of `sums` with that of its whole group.
-    fn complete(&self, sums: Tensor, shards: &ShardedParams) -> Result<Tensor> {
-        let pairs = || self.stretches.iter().enumerate();
+    /// Replaces each slice's row of `sums` with the total of its group over all ranks.
+    fn all_reduce(&self, ctx: Ctx, sums: Tensor) -> Result<Tensor> {
         let row = |tensor: &Tensor, index: usize| tensor.rows(index..index + 1);
         let totals = Tensor::zeros(sums.device(), DType::F32, self.groups, sums.width())?;
-        pairs().try_for_each(|(stretch, &group)| ops::add(&row(&sums, stretch)?, &row(&totals, group)?))?;
-        let totals = shards.group(Tp).all_reduce(totals, Reduce::Sum)?.wait()?;
-        pairs().try_for_each(|(stretch, &group)| ops::copy(&row(&totals, group)?, &row(&sums, stretch)?))?;
+        for (slice, &group) in self.slice_groups.iter().enumerate() {
+            ops::add(&row(&sums, slice)?, &row(&totals, group)?)?;
+        }
+        let totals = ctx.group(Tp).all_reduce(totals, Reduce::Sum)?.wait()?;
+        for (slice, &group) in self.slice_groups.iter().enumerate() {
+            ops::copy(&row(&totals, group)?, &row(&sums, slice)?)?;
+        }
         Ok(sums)
     }
 }
 
 impl Tape<'_> {
-    pub fn wide_norm(&mut self, x: Var, &WideNorm { norm, groups, ref split }: &WideNorm) -> Result<Var> {
-        let Some(stretches) = split.clone() else { return self.norm(x, None, norm) };
-        let (split, weight) = (Split { norm, groups, stretches }, self.shards.weight(norm.weight)?);
-        let op = split.op(&weight, self.shards);
-        let squares = split.complete(op.squares(&x.value)?, self.shards)?;
-        Ok(self.record(op.forward(&x.value, &squares)?, move |backward, dy| {
-            let (shards, weight) = (backward.shards, backward.shards.weight(norm.weight)?);
-            let op = split.op(&weight, shards);
-            let products = split.complete(op.products(&x.value, &dy)?, shards)?;
+    /// Normalizes each group of heads of `x`.
+    pub fn wide_norm(&mut self, x: Var, &WideNorm { norm, groups, ref slice_groups }: &WideNorm) -> Result<Var> {
+        let Some(slice_groups) = slice_groups.clone() else { return self.norm(x, None, norm) };
+        let sharded = ShardedNorm { norm, groups, slice_groups };
+        let weight = self.ctx.params.weight(norm.weight)?;
+        let op = sharded.op(self.ctx, &weight);
+        let squares = sharded.all_reduce(self.ctx, op.squares(&x.value)?)?;
+        let y = op.forward(&x.value, &squares)?;
+        let (x, dx) = x.keep();
+        let squares = Saved::keep(squares);
+        Ok(self.record(y, move |backward, dy| {
+            let ctx = backward.ctx;
+            let x = x.take(ctx)?;
+            let weight = ctx.params.weight(norm.weight)?;
+            let op = sharded.op(ctx, &weight);
+            let dots = sharded.all_reduce(ctx, op.products(&x, &dy)?)?;
             Ok(op.backward(
-                &x.value,
+                &x,
                 &dy,
-                [&squares, &products],
-                &x.gradient.open()?,
-                &shards.gradient(norm.weight)?,
+                [&squares.take(ctx)?, &dots],
+                &dx.open()?,
+                &ctx.gradient_or_scratch(norm.weight)?,
             )?)
         }))
     }

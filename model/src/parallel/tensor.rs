@@ -1,92 +1,97 @@
-//! Tensors whose rows are cut among ranks, as the stream's are under tensor parallelism.
+//! Tensor parallelism (TP) with sequence parallelism, as in Megatron-LM.
+//!
+//! Between sublayers each TP rank holds a share of the tokens. [`Tape::column_linear`] all-gathers the tokens and
+//! computes this rank's heads or channels. [`Tape::row_linear`] computes a partial sum, and reduce-scatters it back to
+//! a share of the tokens. This file has that communication; the GEMMs are in `nn`.
 
-use primus_rt_collectives::{Axis, Group, Pending};
-use primus_rt_kernels::{DType, Tensor, ops};
+use std::sync::Arc;
 
-use crate::autograd::Tape;
+use primus_rt_collectives::{Axis, Group};
+use primus_rt_kernels::Tensor;
+
+use super::head_selection::HeadSelection;
+use super::row_collectives::{PendingRows, all_gather_rows, reduce_scatter_rows};
+use crate::autograd::{Tape, Var};
 use crate::error::Result;
-use crate::zero::ShardedParams;
+use crate::partition::Partition;
 
-/// The ranks that share the rows equally, in order, if there are several.
+/// The TP group over which an activation's tokens are sharded, if they are.
 #[derive(Clone)]
 pub(crate) struct SequenceParallel(Option<Group>);
 
-/// The result of a gather or a scatter, which may be on its way.
-#[must_use]
-pub(crate) enum Rows {
-    Here(Tensor),
-    Gathering(Pending<Tensor>),
-    Scattering { pending: Pending<Tensor>, width: usize },
-}
-
 impl SequenceParallel {
+    /// Marks an activation whose tokens are not sharded.
     pub const NONE: Self = Self(None);
 
-    pub fn along(axis: Axis, shards: &ShardedParams) -> Self {
-        Self::among(shards.group(axis))
+    /// Whether this rank holds only a share of the tokens.
+    pub fn is_sharded(&self) -> bool {
+        self.0.is_some()
     }
 
-    pub fn among(group: &Group) -> Self {
-        Self((group.size() > 1).then(|| group.clone()))
+    /// Starts gathering all ranks' tokens.
+    pub fn all_gather(&self, own: &Tensor) -> Result<PendingRows> {
+        match &self.0 {
+            Some(group) => all_gather_rows(group, own),
+            None => Ok(PendingRows::Ready(own.clone())),
+        }
     }
 
-    /// Whether this rank has them all.
-    pub fn is_whole(&self) -> bool {
-        self.0.is_none()
-    }
-
-    /// Every rank's rows.
-    pub fn gather(&self, own: &Tensor) -> Result<Rows> {
-        let Some(group) = &self.0 else { return Ok(Rows::Here(own.clone())) };
-        let all = Tensor::empty(own.device(), own.dtype(), group.size() * own.height(), own.width())?;
-        ops::copy(own, &group.shard_of(&all)?.reshape(own.height(), own.width())?)?;
-        Ok(Rows::Gathering(group.all_gather(all)?))
-    }
-
-    /// This rank's rows of the sum of every rank's `all`, which is used up. It is the transpose of a gather.
-    pub fn scatter(&self, all: Tensor) -> Result<Rows> {
-        let Some(group) = &self.0 else { return Ok(Rows::Here(all)) };
-        Ok(Rows::Scattering { width: all.width(), pending: group.reduce_scatter(all)? })
-    }
-}
-
-impl Rows {
-    pub fn wait(self) -> Result<Tensor> {
-        match self {
-            Self::Here(rows) => Ok(rows),
-            Self::Gathering(pending) => Ok(pending.wait()?),
-            Self::Scattering { pending, width } => {
-                // A view would keep all the other rows alive.
-                let own = pending.wait()?;
-                dense_copy(&own.reshape(own.len() / width, width)?)
-            }
+    /// Starts summing all ranks' `partial` results into this rank's tokens. It overwrites `partial`.
+    pub fn reduce_scatter(&self, partial: Tensor) -> Result<PendingRows> {
+        match &self.0 {
+            Some(group) => reduce_scatter_rows(group, partial),
+            None => Ok(PendingRows::Ready(partial)),
         }
     }
 }
 
+/// The key/value heads (or Mamba2 groups) that a TP rank holds, and which of them each of its query heads reads.
+#[derive(Clone)]
+pub(crate) struct SharedHeads(Arc<HeadSelection>);
+
+impl SharedHeads {
+    /// `heads` is the number of key/value heads in the whole model.
+    pub fn new(heads: usize, tp: Partition) -> Self {
+        let held = tp.of_heads(heads).range(heads);
+        let read = tp.heads_read(heads).into_iter().map(|head| head - held.start).collect();
+        Self(Arc::new(HeadSelection { heads: held.len(), outputs: vec![read] }))
+    }
+
+    /// The number of heads after [`Tape::repeat_heads`].
+    pub fn count(&self) -> usize {
+        self.0.outputs[0].len()
+    }
+}
+
 impl Tape<'_> {
-    /// All tensor-parallel ranks' rows, with no backward.
-    pub fn gather_rows(&self, own: &Tensor) -> Result<Tensor> {
-        self.sequence_cut().gather(own)?.wait()
+    /// How the residual stream's tokens are sharded.
+    pub fn sequence_parallel(&self) -> SequenceParallel {
+        let group = self.ctx.group(Axis::Tp);
+        SequenceParallel((group.size() > 1).then(|| group.clone()))
     }
 
-    pub(crate) fn sequence_cut(&self) -> SequenceParallel {
-        SequenceParallel::along(Axis::Tp, self.shards)
+    /// All-gathers the TP ranks' rows, without recording a backward.
+    pub fn all_gather_tp(&self, own: &Tensor) -> Result<Tensor> {
+        self.sequence_parallel().all_gather(own)?.wait()
     }
-}
 
-/// `source` itself, if it is dense and of this type.
-pub(crate) fn dense_as(source: &Tensor, dtype: DType) -> Result<Tensor> {
-    if source.is_dense() && source.dtype() == dtype {
-        return Ok(source.clone());
+    /// Sums `partial` over the TP ranks, and keeps this rank's tokens. The backward is an all-gather.
+    pub fn reduce_scatter_tp(&mut self, partial: Var) -> Result<Var> {
+        let sharding = self.sequence_parallel();
+        let y = sharding.reduce_scatter(partial.value)?.wait()?;
+        Ok(self.record(y, move |_, dy| partial.gradient.send(sharding.all_gather(&dy)?.wait()?)))
     }
-    let copy = Tensor::empty(source.device(), dtype, source.height(), source.width())?;
-    ops::copy(source, &copy)?;
-    Ok(copy)
-}
 
-pub(crate) fn dense_copy(source: &Tensor) -> Result<Tensor> {
-    let copy = source.empty_like()?;
-    ops::copy(source, &copy)?;
-    Ok(copy)
+    /// Repeats key/value heads until each has equally many of this rank's query heads, as the kernels require.
+    ///
+    /// It copies only if neither the number of those heads nor the TP size divides the other.
+    pub fn repeat_heads(&mut self, x: Var, SharedHeads(selection): &SharedHeads) -> Result<Var> {
+        if selection.is_one_to_one() {
+            return Ok(x);
+        }
+        let y = selection.gather(&x.value)?.remove(0);
+        let selection = Arc::clone(selection);
+        let dx = x.gradient;
+        Ok(self.record(y, move |_, dy| selection.scatter(&[dy], &dx.open()?)))
+    }
 }

@@ -1,11 +1,16 @@
 //! Sublayers that a program has registered. A spec stores their names and options; the code is the program's.
 
+use std::any::Any;
+
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::{BlockSpec, MixerSpec, MlpSpec, ModelSpec};
-use crate::api::bridge::BuildSublayer;
 use crate::named::Named;
+
+/// The code that builds a registered sublayer, from [`bridge::sublayer`](crate::api::bridge::sublayer). A spec is only
+/// data and knows nothing of how sublayers run, so it carries the code without its type.
+pub type SublayerCode = dyn Any + Send + Sync;
 
 /// One kind of registered sublayer, as a model uses it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -15,12 +20,12 @@ pub struct CustomSpec {
     pub(crate) options: Map<String, Value>,
     /// Absent in a stored spec until it is [bound](ModelSpec::bind).
     #[serde(skip)]
-    pub(crate) code: Option<Named<BuildSublayer>>,
+    pub(crate) code: Option<Named<SublayerCode>>,
 }
 
 impl CustomSpec {
     /// `options` are the keys of its table in `[model.custom]`.
-    pub fn new(code: Named<BuildSublayer>, options: Map<String, Value>) -> Self {
+    pub fn new(code: Named<SublayerCode>, options: Map<String, Value>) -> Self {
         Self { name: code.name.to_string(), options, code: Some(code) }
     }
 
@@ -38,7 +43,7 @@ impl PartialEq for CustomSpec {
 
 impl ModelSpec {
     /// Gives its custom sublayers their code. [`Model::new`](crate::Model::new) refuses any that are left without.
-    pub fn bind(mut self, registered: &[Named<BuildSublayer>]) -> Self {
+    pub fn bind(mut self, registered: &[Named<SublayerCode>]) -> Self {
         for custom in &mut self.custom {
             custom.code = registered.iter().find(|code| code.is_called(&custom.name)).cloned();
         }

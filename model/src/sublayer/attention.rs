@@ -3,17 +3,17 @@
 use primus_rt_kernels::ops::{Activation, Attention};
 use primus_rt_kernels::padded;
 
-use super::{Fused, output};
+use super::{Sublayer, output};
 use crate::autograd::{Tape, Var};
 use crate::error::Result;
-use crate::nn::{Context, Linear, Norm, Rope, WideNorm};
+use crate::nn::{Linear, LinearInput, Norm, Rope, TokenInfo, WideNorm};
 use crate::parallel::SharedHeads;
 use crate::params::{Declare, Dim};
 use crate::spec::{AttentionSpec, ModelSpec, NormKind, QkNorm};
 
-/// `o_proj(softmax(scale · q kᵀ) v ∘ σ(gate))`, with q and k normalized and then turned.
+/// `o_proj(softmax(scale · q kᵀ) v ∘ σ(gate))`, with q and k normalized and then rotated by RoPE.
 pub(super) struct SelfAttention {
-    /// Makes `q | k | v | gate`.
+    /// The fused projection to `q | k | v | gate`.
     input: Linear,
     input_widths: [usize; 4],
     q_norm: HeadNorm,
@@ -25,26 +25,28 @@ pub(super) struct SelfAttention {
     output: Linear,
 }
 
+/// The QK-norm: none, over each head, or over all heads together.
 enum HeadNorm {
     None,
     Each(Norm),
     All(WideNorm),
 }
 
-impl Fused for SelfAttention {
-    fn forward(&self, t: &mut Tape, x: Var, context: &Context) -> Result<Var> {
+impl Sublayer for SelfAttention {
+    fn forward(&self, t: &mut Tape, x: LinearInput, tokens: &TokenInfo) -> Result<Var> {
         let [q, k, v, gate] = t.column_linear(x, self.input)?.split(self.input_widths)?;
-        let q = self.prepare(t, q, &self.q_norm, context)?;
-        let k = self.prepare(t, k, &self.k_norm, context)?;
-        let (k, v) = (t.spread_heads(k, &self.kv_heads)?, t.spread_heads(v, &self.kv_heads)?);
-        let mut o = t.attention([q, k, v], self.op, context)?; // [T, H, V]
+        let q = self.norm_and_rope(t, q, &self.q_norm, tokens)?;
+        let k = self.norm_and_rope(t, k, &self.k_norm, tokens)?;
+        let k = t.repeat_heads(k, &self.kv_heads)?;
+        let v = t.repeat_heads(v, &self.kv_heads)?;
+        let mut o = t.attention([q, k, v], self.op, tokens)?; // [T, H, V]
         if self.gated {
             o = t.activate(Activation::Sigmoid, gate, Some(o))?;
         }
         t.row_linear(o, self.output)
     }
 
-    fn sole_reader(&self) -> Option<Linear> {
+    fn input_projection(&self) -> Option<Linear> {
         Some(self.input)
     }
 
@@ -56,7 +58,8 @@ impl Fused for SelfAttention {
 impl SelfAttention {
     pub fn new(declare: &mut Declare, model: &ModelSpec, spec: &AttentionSpec) -> Self {
         let &AttentionSpec { heads, kv_heads, head_dim, window, output_gate: gated, .. } = spec;
-        let (tp, shared) = (declare.tp, SharedHeads::new(kv_heads, declare.tp));
+        let tp = declare.tp;
+        let shared = SharedHeads::new(kv_heads, tp);
         let [queries, keys] = [heads, kv_heads].map(|heads| Dim::heads(heads, head_dim).cut(tp));
         let mut inputs = vec![("q_proj", queries), ("k_proj", keys), ("v_proj", keys)];
         inputs.extend(gated.then_some(("g_proj", queries)));
@@ -89,20 +92,20 @@ impl SelfAttention {
         }
     }
 
-    fn prepare(&self, t: &mut Tape, x: Var, norm: &HeadNorm, context: &Context) -> Result<Var> {
+    fn norm_and_rope(&self, t: &mut Tape, x: Var, norm: &HeadNorm, tokens: &TokenInfo) -> Result<Var> {
         let x = match norm {
             HeadNorm::None => x,
             HeadNorm::Each(norm) => t.norm(x, None, *norm)?,
             HeadNorm::All(norm) => t.wide_norm(x, norm)?,
         };
         match self.rope {
-            Some(rope) => t.rope(x, rope, context),
+            Some(rope) => t.rope(x, rope, tokens),
             None => Ok(x),
         }
     }
 }
 
-/// How many keys a query sees, on average over a sequence that is one document.
+/// The mean number of keys that a query sees, in a sequence that is one document.
 pub(super) fn mean_keys(seq_len: usize, window: Option<usize>) -> f64 {
     let length = seq_len.max(1) as f64;
     let reach = window.map_or(length, |window| length.min(window as f64));

@@ -2,19 +2,19 @@
 
 use primus_rt_kernels::ops::{Activation, Beta, DeltaRule, Recurrence};
 
-use super::{Fused, output};
+use super::{Sublayer, output};
 use crate::autograd::{Tape, Var};
 use crate::error::Result;
-use crate::nn::{Context, Conv, Decay, Linear, Norm};
+use crate::nn::{Conv, Decay, Linear, LinearInput, Norm, TokenInfo};
 use crate::parallel::SharedHeads;
 use crate::params::{Declare, Dim};
 use crate::spec::{DeltaRuleSpec, ModelSpec, NormKind, OutputGate};
 
 /// Per head, `S ← diag(exp g) S`, then `S ← S + β k (v − Sᵀk)ᵀ` and `o = Sᵀq`.
 pub(super) struct DeltaMixer {
-    /// Makes `q | k | v | z | a | b`.
+    /// The fused projection to `q | k | v | z | a | b`.
     input: Linear,
-    /// The stored widths of `q | k | v`, z, a and b.
+    /// The padded widths of `q | k | v`, z, a and b.
     input_widths: [usize; 4],
     qkv_widths: [usize; 3],
     conv: Conv,
@@ -29,22 +29,24 @@ pub(super) struct DeltaMixer {
     output: Linear,
 }
 
-/// How a or z comes from x: as a part of the input projection, and in KDA through a second factor after that.
+/// The projection of the decay input a or the output gate z: a part of the fused input projection, which in KDA is the
+/// first of two low-rank factors.
 #[derive(Clone, Copy)]
 struct GateInput {
     first: (&'static str, Dim),
     second: Option<Linear>,
 }
 
-impl Fused for DeltaMixer {
-    fn forward(&self, t: &mut Tape, x: Var, context: &Context) -> Result<Var> {
+impl Sublayer for DeltaMixer {
+    fn forward(&self, t: &mut Tape, x: LinearInput, tokens: &TokenInfo) -> Result<Var> {
         let [qkv, z, a, b] = t.column_linear(x, self.input)?.split(self.input_widths)?;
-        let [q, k, v] = t.conv_silu(qkv, self.conv, context)?.split(self.qkv_widths)?;
-        let (q, k) = (t.spread_heads(q, &self.key_heads)?, t.spread_heads(k, &self.key_heads)?);
+        let [q, k, v] = t.conv_silu(qkv, self.conv, tokens)?.split(self.qkv_widths)?;
+        let q = t.repeat_heads(q, &self.key_heads)?;
+        let k = t.repeat_heads(k, &self.key_heads)?;
         let a = self.a.finish(t, a)?;
         let g = t.log_decay(a, self.decay, self.lower_bound)?; // [T, H], or [T, H, K] in KDA
         let beta = t.beta(b, self.beta)?; // [T, H]
-        let o = t.delta_rule([q, k, v, g, beta], self.rule, None, context)?; // [T, H, V]; L2-normalizes q and k
+        let o = t.delta_rule([q, k, v, g, beta], self.rule, None, tokens)?; // [T, H, V]; L2-normalizes q and k
         let gate = match self.z {
             Some((input, activation)) => Some((input.finish(t, z)?, activation)),
             None => None,
@@ -53,7 +55,7 @@ impl Fused for DeltaMixer {
         t.row_linear(o, self.output)
     }
 
-    /// Three products with each head's state: Sᵀk, the update and Sᵀq.
+    /// Three matrix-vector multiplications with each head's state: Sᵀk, the update and Sᵀq.
     fn mixing_cost(&self, _: usize) -> f64 {
         (3 * self.rule.value_heads * self.rule.key_dim * self.rule.value_dim) as f64
     }
@@ -70,7 +72,8 @@ impl DeltaMixer {
     }
 
     pub fn kda(declare: &mut Declare, model: &ModelSpec, spec: &DeltaRuleSpec) -> Self {
-        let (rank, decays) = (Dim::padded(spec.value_dim), Dim::heads(spec.value_heads, spec.key_dim));
+        let rank = Dim::padded(spec.value_dim);
+        let decays = Dim::heads(spec.value_heads, spec.key_dim);
         let second = Linear::with_gates(declare, &[("f_proj.1", decays.cut(declare.tp))], 1, rank, false);
         let a = GateInput { first: ("f_proj.0", rank), second: Some(second) };
         let z = activation(spec).map(|activation| {
@@ -90,19 +93,22 @@ impl DeltaMixer {
         z: Option<(GateInput, Activation)>,
     ) -> Self {
         let &DeltaRuleSpec { key_heads, value_heads, key_dim, value_dim, negative_eigenvalues, .. } = spec;
-        let (tp, shared) = (declare.tp, SharedHeads::new(key_heads, declare.tp));
-        let (hidden, heads) = (Dim::padded(model.hidden_size), Dim::part(value_heads, tp));
-        let (keys, values) = (Dim::heads(key_heads, key_dim).cut(tp), Dim::heads(value_heads, value_dim).cut(tp));
+        let tp = declare.tp;
+        let shared = SharedHeads::new(key_heads, tp);
+        let hidden = Dim::padded(model.hidden_size);
+        let heads = Dim::part(value_heads, tp);
+        let keys = Dim::heads(key_heads, key_dim).cut(tp);
+        let values = Dim::heads(value_heads, value_dim).cut(tp);
 
         let mut inputs = vec![("q_proj", keys), ("k_proj", keys), ("v_proj", values)];
         inputs.extend(z.map(|(z, _)| z.first));
         inputs.extend([a.first, ("b_proj", heads)]);
-        // In eight bits, KDA's narrow q and k can triple the error of every gradient, and would save little time.
+        // In FP8, KDA's narrow q and k can triple the error of every gradient, and would save little time.
         let gates = if a.second.is_some() { inputs.len() } else { 2 };
         let filters = [("q_conv1d", keys), ("k_conv1d", keys), ("v_conv1d", values)];
         let qkv_widths = [keys, keys, values].map(Dim::stored);
-        let (beta_max, recurrence) =
-            if negative_eigenvalues { (2.0, Recurrence::DeltaUpToTwo) } else { (1.0, Recurrence::Delta) };
+        let beta_max = if negative_eigenvalues { 2.0 } else { 1.0 };
+        let recurrence = if negative_eigenvalues { Recurrence::DeltaUpToTwo } else { Recurrence::Delta };
         let norm_eps = spec.norm_eps.unwrap_or(model.norm_eps);
         Self {
             input: Linear::with_gates(declare, &inputs, gates, hidden, false),

@@ -2,19 +2,19 @@
 
 use primus_rt_kernels::ops::{Activation, DeltaRule, Recurrence};
 
-use super::{Fused, output};
+use super::{Sublayer, output};
 use crate::autograd::{Tape, Var};
 use crate::error::Result;
-use crate::nn::{Context, Conv, Decay, Linear, WideNorm};
+use crate::nn::{Conv, Decay, Linear, LinearInput, TokenInfo, WideNorm};
 use crate::parallel::SharedHeads;
 use crate::params::{Declare, Dim, Init, ParamId};
 use crate::spec::{Mamba2Spec, ModelSpec, NormKind};
 
 /// Per head, `S ← exp(−exp(A_log) Δ) S + Δ B xᵀ` and `y = SᵀC + D x`; then `o_proj(norm(y ∘ silu(z)))`.
 pub(super) struct Mamba2 {
-    /// Makes `x | B | C | z | dt`.
+    /// The fused projection to `x | B | C | z | dt`.
     input: Linear,
-    /// The stored widths of `x | B | C`, z and dt.
+    /// The padded widths of `x | B | C`, z and dt.
     input_widths: [usize; 3],
     xbc_widths: [usize; 3],
     conv: Conv,
@@ -27,19 +27,20 @@ pub(super) struct Mamba2 {
     output: Linear,
 }
 
-impl Fused for Mamba2 {
-    fn forward(&self, t: &mut Tape, x: Var, context: &Context) -> Result<Var> {
+impl Sublayer for Mamba2 {
+    fn forward(&self, t: &mut Tape, x: LinearInput, tokens: &TokenInfo) -> Result<Var> {
         let [xbc, z, dt] = t.column_linear(x, self.input)?.split(self.input_widths)?;
-        let [x, b, c] = t.conv_silu(xbc, self.conv, context)?.split(self.xbc_widths)?;
-        let (b, c) = (t.spread_heads(b, &self.groups)?, t.spread_heads(c, &self.groups)?);
+        let [x, b, c] = t.conv_silu(xbc, self.conv, tokens)?.split(self.xbc_widths)?;
+        let b = t.repeat_heads(b, &self.groups)?;
+        let c = t.repeat_heads(c, &self.groups)?;
         let [g, step] = t.time_step(dt, self.decay, self.step_limits)?; // [T, H]
-        let y = t.delta_rule([c, b, x, g, step], self.rule, Some(self.skip), context)?; // [T, H, V]
+        let y = t.delta_rule([c, b, x, g, step], self.rule, Some(self.skip), tokens)?; // [T, H, V]
         let y = t.activate(Activation::Silu, z, Some(y))?;
         let y = t.wide_norm(y, &self.norm)?; // group by group
         t.row_linear(y, self.output)
     }
 
-    /// Two products with each head's state: the update and SᵀC.
+    /// Two matrix-vector multiplications with each head's state: the update and SᵀC.
     fn mixing_cost(&self, _: usize) -> f64 {
         (2 * self.rule.value_heads * self.rule.key_dim * self.rule.value_dim) as f64
     }
@@ -48,8 +49,10 @@ impl Fused for Mamba2 {
 impl Mamba2 {
     pub fn new(declare: &mut Declare, model: &ModelSpec, spec: &Mamba2Spec) -> Self {
         let &Mamba2Spec { heads, head_dim, state_size, groups, conv_size, .. } = spec;
-        let (tp, shared) = (declare.tp, SharedHeads::new(groups, declare.tp));
-        let (inner, state) = (Dim::heads(heads, head_dim).cut(tp), Dim::heads(groups, state_size).cut(tp));
+        let tp = declare.tp;
+        let shared = SharedHeads::new(groups, tp);
+        let inner = Dim::heads(heads, head_dim).cut(tp);
+        let state = Dim::heads(groups, state_size).cut(tp);
         let steps = Dim::part(heads, tp);
         let inputs = [("x_proj", inner), ("b_proj", state), ("c_proj", state), ("z_proj", inner), ("dt_proj", steps)];
         let filters = [("x_conv1d", inner), ("b_conv1d", state), ("c_conv1d", state)];
@@ -58,7 +61,7 @@ impl Mamba2 {
         let filter_std = (3.0 * conv_size as f64).sqrt().recip();
         let recurrence = Recurrence::Mamba2;
         Self {
-            // Both dt and z count as gates: the output is nearly x times z, so their errors would add up in every layer.
+            // dt and z stay out of FP8: the output is nearly x times z, so their errors would add up in every layer.
             input: Linear::with_gates(declare, &inputs, 2, Dim::padded(model.hidden_size), spec.bias),
             input_widths: [xbc_widths.iter().sum(), inner.stored(), steps.stored()],
             xbc_widths,

@@ -1,54 +1,55 @@
-//! Multi-head latent attention.
+//! Multi-head latent attention (MLA).
 
 use primus_rt_kernels::ops::Attention;
 use primus_rt_kernels::padded;
 
 use super::attention::mean_keys;
-use super::{Fused, output};
+use super::{Sublayer, output};
 use crate::autograd::{Tape, Var};
 use crate::error::Result;
-use crate::nn::{Context, Linear, Norm, Rope};
+use crate::nn::{Linear, LinearInput, Norm, Rope, TokenInfo};
 use crate::params::{Declare, Dim};
 use crate::spec::{MlaSpec, ModelSpec, NormKind, yarn_scale};
 
 /// Attention whose k and v come through a narrow latent. A head of q or k is `plain | rotary`, and k's rotary part is
-/// one for all heads. Every tensor-parallel rank makes the latents and that part for itself.
+/// shared by all heads. Every tensor-parallel rank computes the latents and that shared part in full.
 pub(super) struct Mla {
     spec: MlaSpec,
-    /// Makes `q or its latent | the latent of k and v | k's rotary part`.
+    /// The fused projection to `q or its latent | the latent of k and v | k's rotary part`.
     input: Linear,
     input_widths: [usize; 3],
     q: Option<Latent>,
-    /// Makes `k's plain part | v`.
+    /// The fused projection to `k's plain part | v`.
     kv: Latent,
     kv_widths: [usize; 2],
     op: Attention,
     output: Linear,
 }
 
+/// The way up from a latent: a norm, and then a projection to the heads.
 #[derive(Clone, Copy)]
 struct Latent {
     norm: Norm,
     up: Linear,
 }
 
-impl Fused for Mla {
-    fn forward(&self, t: &mut Tape, x: Var, context: &Context) -> Result<Var> {
+impl Sublayer for Mla {
+    fn forward(&self, t: &mut Tape, x: LinearInput, tokens: &TokenInfo) -> Result<Var> {
         let MlaSpec { plain_dim, rope: spec, unrotated, .. } = self.spec;
-        let turn = |t: &mut Tape, x, rope| if unrotated { Ok(x) } else { t.rope(x, rope, context) };
+        let rotate = |t: &mut Tape, x, rope| if unrotated { Ok(x) } else { t.rope(x, rope, tokens) };
         let [mut q, kv, k_rotary] = t.column_linear(x, self.input)?.split(self.input_widths)?;
         if let Some(latent) = self.q {
             q = latent.expand(t, q)?;
         }
-        let q = turn(t, q, Rope { spec, stored: self.op.key_dim, first: padded(plain_dim) })?;
+        let q = rotate(t, q, Rope { spec, stored: self.op.key_dim, first: padded(plain_dim) })?;
         let [k_plain, v] = self.kv.expand(t, kv)?.split(self.kv_widths)?;
-        let k_rotary = turn(t, k_rotary, Rope { spec, stored: padded(spec.dim), first: 0 })?;
+        let k_rotary = rotate(t, k_rotary, Rope { spec, stored: padded(spec.dim), first: 0 })?;
         let k = t.join_heads(k_plain, k_rotary, self.op.heads)?;
-        let o = t.attention([q, k, v], self.op, context)?;
+        let o = t.attention([q, k, v], self.op, tokens)?;
         t.row_linear(o, self.output)
     }
 
-    fn sole_reader(&self) -> Option<Linear> {
+    fn input_projection(&self) -> Option<Linear> {
         Some(self.input)
     }
 
@@ -62,7 +63,8 @@ impl Mla {
     pub fn new(declare: &mut Declare, model: &ModelSpec, &spec: &MlaSpec) -> Self {
         let MlaSpec { heads, plain_dim, rope, value_dim, .. } = spec;
         let [queries, keys] = [rope.dim, 0].map(|rotary| Dim::two_part_heads(heads, plain_dim, rotary).cut(declare.tp));
-        let (values, kv_rank) = (Dim::heads(heads, value_dim).cut(declare.tp), Dim::padded(spec.kv_rank));
+        let values = Dim::heads(heads, value_dim).cut(declare.tp);
+        let kv_rank = Dim::padded(spec.kv_rank);
         let heads = heads / declare.tp.of;
         let q_rank = spec.q_rank.map(Dim::padded);
         let q = q_rank.map_or(("q_proj", queries), |rank| ("q_a_proj", rank));

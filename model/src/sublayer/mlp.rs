@@ -1,24 +1,24 @@
-//! The MLP.
+//! The dense MLP.
 
 use primus_rt_kernels::ops::Activation;
 
-use super::{Fused, output};
+use super::{Sublayer, output};
 use crate::autograd::{Tape, Var};
 use crate::error::Result;
-use crate::nn::{Context, Linear};
+use crate::nn::{Linear, LinearInput, TokenInfo};
 use crate::params::{Declare, Dim};
 use crate::spec::{DenseSpec, ModelSpec};
 
 /// `down(silu(gate x) ∘ up x)`, or `down(gelu(up x))`.
 pub(super) struct Mlp {
     gated: bool,
-    /// Makes `gate | up`, or only the latter.
+    /// The fused projection to `gate | up`, or to `up` alone.
     input: Linear,
     down: Linear,
 }
 
-impl Fused for Mlp {
-    fn forward(&self, t: &mut Tape, x: Var, _: &Context) -> Result<Var> {
+impl Sublayer for Mlp {
+    fn forward(&self, t: &mut Tape, x: LinearInput, _: &TokenInfo) -> Result<Var> {
         if self.gated {
             return t.swiglu(x, self.input, self.down);
         }
@@ -27,7 +27,7 @@ impl Fused for Mlp {
         t.row_linear(y, self.down)
     }
 
-    fn sole_reader(&self) -> Option<Linear> {
+    fn input_projection(&self) -> Option<Linear> {
         Some(self.input)
     }
 }

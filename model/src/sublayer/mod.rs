@@ -1,7 +1,7 @@
-//! The parts of a block. Each declares its parameters and writes its forward; the tape supplies the backward.
+//! The sublayers of a layer: mixers and MLPs. Each declares its parameters and writes its forward; the tape supplies the backward.
 //!
 //! In shapes, T is tokens, D the hidden size, H heads, K the key and V the value width of a head. T and H are this
-//! rank's share: a sublayer cuts its axes as it declares them, and its forward names no rank.
+//! rank's share: a sublayer shards its dimensions as it declares them, and its forward names no rank.
 
 mod attention;
 mod delta_mixer;
@@ -18,88 +18,80 @@ use self::mamba2::Mamba2;
 use self::mla::Mla;
 use self::mlp::Mlp;
 use self::moe::Moe;
-use crate::api::{self, Sublayer, bridge};
 use crate::autograd::{Tape, Var};
-use crate::error::{Fault, Result};
-use crate::nn::{Context, Linear};
+use crate::error::{Error, Fault, Result};
+use crate::nn::{Linear, LinearInput, TokenInfo};
 use crate::params::{self, Declare, Dim};
 use crate::partition::Partition;
 use crate::spec::{CustomSpec, MixerSpec, MlpSpec, ModelSpec};
 
-/// A built-in [`Sublayer`], which may use the tape's fused ops too. Those are no part of the public API.
-trait Fused: Send + Sync {
-    fn forward(&self, t: &mut Tape, x: Var, context: &Context) -> Result<Var>;
+/// A mixer or an MLP whose parameters are declared. The layer adds the norm and the residual connection.
+pub(crate) trait Sublayer: Send + Sync {
+    /// Maps this rank's tokens `[T, D]` to the update of the residual stream.
+    fn forward(&self, t: &mut Tape, x: LinearInput, tokens: &TokenInfo) -> Result<Var>;
 
-    /// The projection that `forward` starts with, if nothing else reads `x`. The norm in front may then be left to its quantizer.
-    fn sole_reader(&self) -> Option<Linear> {
+    /// The column-parallel linear that alone reads `x`, if there is one. It lets FP8 fuse the norm in front into that
+    /// linear's quantization, and changes no result.
+    fn input_projection(&self) -> Option<Linear> {
         None
     }
 
-    /// A token's mean multiply-adds in the forward, other than those with the matrices that every token meets.
+    /// The forward's mean multiply-adds per token, besides the GEMMs with dense weight matrices.
     fn mixing_cost(&self, _seq_len: usize) -> f64 {
         0.0
     }
-}
 
-struct Builtin<T>(T);
-
-impl<T: Fused> Sublayer for Builtin<T> {
-    fn forward(&self, t: &mut api::Tape, x: api::Var) -> api::Result<api::Var> {
-        self.0.forward(&mut t.inner, x.0, t.context).map(api::Var).map_err(api::Error)
-    }
-
-    fn mixing_cost(&self, seq_len: usize) -> f64 {
-        self.0.mixing_cost(seq_len)
+    /// Refuses a layout that a user's sublayer cannot run in. The spec checks the built-in ones.
+    fn check_layout(&self, _layout: Layout) -> Result<()> {
+        Ok(())
     }
 }
 
-/// A sublayer whose parameters are declared.
-pub(crate) struct Built {
-    pub sublayer: Box<dyn Sublayer>,
-    /// See [`Fused::sole_reader`].
-    pub sole_reader: Option<Linear>,
+/// Declares the parameters of a user's sublayer. It is the type behind a spec's [`SublayerCode`](crate::SublayerCode).
+pub(crate) type BuildCustom =
+    Box<dyn Fn(&mut Declare, &ModelSpec, &CustomSpec) -> Result<Box<dyn Sublayer>> + Send + Sync>;
+
+pub(crate) fn mixer(declare: &mut Declare, model: &ModelSpec, spec: &MixerSpec) -> Result<Box<dyn Sublayer>> {
+    Ok(match spec {
+        MixerSpec::Gdn(spec) => Box::new(DeltaMixer::gdn(declare, model, spec)),
+        MixerSpec::Kda(spec) => Box::new(DeltaMixer::kda(declare, model, spec)),
+        MixerSpec::Mamba2(spec) => Box::new(Mamba2::new(declare, model, spec)),
+        MixerSpec::Attention(spec) => Box::new(SelfAttention::new(declare, model, spec)),
+        MixerSpec::Mla(spec) => Box::new(Mla::new(declare, model, spec)),
+        &MixerSpec::Custom { index } => custom(declare, model, &model.custom[index])?,
+    })
 }
 
-impl Built {
-    fn fused(sublayer: impl Fused + 'static) -> Result<Self> {
-        Ok(Self { sole_reader: sublayer.sole_reader(), sublayer: Box::new(Builtin(sublayer)) })
-    }
-
-    fn custom(declare: &mut Declare, model: &ModelSpec, spec: &CustomSpec) -> Result<Self> {
-        Ok(Self { sublayer: api::Declare::build(declare, model, spec)?, sole_reader: None })
-    }
+pub(crate) fn mlp(declare: &mut Declare, model: &ModelSpec, spec: &MlpSpec) -> Result<Box<dyn Sublayer>> {
+    Ok(match spec {
+        &MlpSpec::SwiGlu(dense) => Box::new(Mlp::new(declare, model, dense, true)),
+        &MlpSpec::Gelu(dense) => Box::new(Mlp::new(declare, model, dense, false)),
+        MlpSpec::Moe(spec) => Box::new(Moe::new(declare, model, spec)),
+        &MlpSpec::Custom { index } => custom(declare, model, &model.custom[index])?,
+    })
 }
 
-pub(crate) fn mixer(declare: &mut Declare, model: &ModelSpec, spec: &MixerSpec) -> Result<Built> {
-    match spec {
-        MixerSpec::Gdn(spec) => Built::fused(DeltaMixer::gdn(declare, model, spec)),
-        MixerSpec::Kda(spec) => Built::fused(DeltaMixer::kda(declare, model, spec)),
-        MixerSpec::Mamba2(spec) => Built::fused(Mamba2::new(declare, model, spec)),
-        MixerSpec::Attention(spec) => Built::fused(SelfAttention::new(declare, model, spec)),
-        MixerSpec::Mla(spec) => Built::fused(Mla::new(declare, model, spec)),
-        &MixerSpec::Custom { index } => Built::custom(declare, model, &model.custom[index]),
-    }
+fn custom(declare: &mut Declare, model: &ModelSpec, spec: &CustomSpec) -> Result<Box<dyn Sublayer>> {
+    let Some(build) = spec.code.as_ref().and_then(|code| code.value.downcast_ref::<BuildCustom>()) else {
+        let way_out = "open it with the program that registers that sublayer, such as the one that trained it";
+        let name = &spec.name;
+        return Err(Error::refused(format!(
+            "the model has the sublayer {name:?}, which this program lacks; {way_out}"
+        )));
+    };
+    build(declare, model, spec)
 }
 
-pub(crate) fn mlp(declare: &mut Declare, model: &ModelSpec, spec: &MlpSpec) -> Result<Built> {
-    match spec {
-        &MlpSpec::SwiGlu(dense) => Built::fused(Mlp::new(declare, model, dense, true)),
-        &MlpSpec::Gelu(dense) => Built::fused(Mlp::new(declare, model, dense, false)),
-        MlpSpec::Moe(spec) => Built::fused(Moe::new(declare, model, spec)),
-        &MlpSpec::Custom { index } => Built::custom(declare, model, &model.custom[index]),
-    }
-}
-
-/// Why a program's sublayer cannot run in `layout`, if it cannot.
+/// The reason why a user's sublayer cannot run in `layout`, if there is one.
 pub(crate) fn layout_fault(model: &ModelSpec, spec: &CustomSpec, layout: Layout) -> Option<Fault> {
     let mut scratch = params::ParamLayout::new(Partition { rank: 0, of: layout.tp }, Partition::WHOLE);
-    let built = Built::custom(&mut scratch.unit(model.init_std), model, spec);
-    let problem = built.and_then(|built| built.sublayer.check_layout(layout).map_err(bridge::cause)).err()?;
+    let built = custom(&mut scratch.unit(model.init_std), model, spec);
+    let problem = built.and_then(|sublayer| sublayer.check_layout(layout)).err()?;
     let is_mlp = model.blocks.iter().any(|block| block.custom()[1].is_some_and(|index| model.custom[index] == *spec));
     Some(Fault::new(if is_mlp { "model.mlp" } else { "model.pattern" }, format!("{:?}", spec.name), problem))
 }
 
-/// A sublayer's last projection, back to the stream.
+/// Declares a sublayer's output projection, back to the residual stream.
 fn output(declare: &mut Declare, model: &ModelSpec, name: &str, input: Dim, bias: bool) -> Linear {
     Linear::new(&mut declare.with_std(output_std(model)), &[(name, Dim::padded(model.hidden_size))], input, bias)
 }

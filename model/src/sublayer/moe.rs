@@ -1,18 +1,18 @@
-//! The mixture of experts.
+//! The mixture of experts (MoE).
 
 use primus_rt_kernels::ops::{self, Scoring};
 
 use super::mlp::Mlp;
-use super::{Fused, output_std};
+use super::{Sublayer, output_std};
 use crate::autograd::{Tape, Var};
 use crate::error::Result;
-use crate::nn::{Context, Experts, GroupedLinear, Router};
+use crate::nn::{Experts, GroupedLinear, LinearInput, Router, TokenInfo};
 use crate::params::{Declare, Dim};
 use crate::spec::{DenseSpec, ModelSpec, MoeSpec, RouterKind};
 
-/// The weighted sum of each token's chosen experts, plus the shared one. No token is dropped.
+/// The weighted sum of each token's chosen experts, plus the shared expert. No token is dropped.
 ///
-/// Routed experts take a rank's own tokens of the stream, so tensor parallelism cuts only the shared one.
+/// Routed experts work on a rank's own share of the tokens, so tensor parallelism shards only the shared expert.
 pub(super) struct Moe {
     router: Router,
     experts: Experts,
@@ -21,18 +21,24 @@ pub(super) struct Moe {
     routed_cost: f64,
 }
 
+/// The expert that every token passes through, optionally scaled by a sigmoid gate.
 struct Shared {
     mlp: Mlp,
     gate: Option<Router>,
 }
 
-impl Fused for Moe {
-    fn forward(&self, t: &mut Tape, x: Var, context: &Context) -> Result<Var> {
-        let (x, scored) = t.fork(x)?;
-        let route = t.route(scored, self.router, context)?;
-        let Some(shared) = &self.shared else { return Ok(t.experts(x, route, self.experts, |_| Ok(()))?.0) };
+impl Sublayer for Moe {
+    fn forward(&self, t: &mut Tape, x: LinearInput, tokens: &TokenInfo) -> Result<Var> {
+        let (x, scored) = t.fork(x.into_var(t.ctx)?)?;
+        let routing = t.route(scored, self.router, tokens)?;
+        let Some(shared) = &self.shared else {
+            let dispatched = t.dispatch(x, routing)?;
+            return t.experts(dispatched, self.experts);
+        };
         let (x, copy) = t.fork(x)?;
-        let (routed, common) = t.experts(x, route, self.experts, |t| shared.forward(t, copy, context))?;
+        let dispatched = t.dispatch(x, routing)?;
+        let common = shared.forward(t, copy, tokens)?; // overlaps the all-to-all
+        let routed = t.experts(dispatched, self.experts)?;
         t.add(routed, common)
     }
 
@@ -42,10 +48,11 @@ impl Fused for Moe {
 }
 
 impl Shared {
-    fn forward(&self, t: &mut Tape, x: Var, context: &Context) -> Result<Var> {
-        let Some(gate) = self.gate else { return self.mlp.forward(t, x, context) };
+    fn forward(&self, t: &mut Tape, x: Var, tokens: &TokenInfo) -> Result<Var> {
+        let Some(gate) = self.gate else { return self.mlp.forward(t, x.into(), tokens) };
         let (x, scored) = t.fork(x)?;
-        let (weights, y) = (t.route(scored, gate, context)?, self.mlp.forward(t, x, context)?);
+        let weights = t.route(scored, gate, tokens)?;
+        let y = self.mlp.forward(t, x.into(), tokens)?;
         t.combine(y, weights)
     }
 }
@@ -53,7 +60,8 @@ impl Shared {
 impl Moe {
     pub fn new(declare: &mut Declare, model: &ModelSpec, spec: &MoeSpec) -> Self {
         let &MoeSpec { experts, top_k, size, groups, top_groups, normalize, .. } = spec;
-        let (hidden, inner) = (Dim::padded(model.hidden_size), Dim::padded(size));
+        let hidden = Dim::padded(model.hidden_size);
+        let inner = Dim::padded(size);
         let scoring = if spec.router == RouterKind::Sigmoid { Scoring::Sigmoid } else { Scoring::Softmax };
         let op = ops::Router { experts, top_k, scoring, groups, top_groups, normalize, scale: spec.scale as f32 };
         Self {

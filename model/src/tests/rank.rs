@@ -59,7 +59,7 @@ impl Rank {
         Self::new(model, &Device::cpu(), mesh, StageOptions::new(precision, Purpose::Train))
     }
 
-    /// ZigzagLayout these sequences of the corpus, forward and backward.
+    /// Runs these sequences of the corpus, forward and backward.
     pub fn pass(&mut self, sequences: Range<usize>, last: bool) -> Result<()> {
         with_batch(self.documents, sequences, |batch| self.run(batch, last))
     }

@@ -1,35 +1,17 @@
 //! What an op asks of the sharded parameters: the gathered weights, and the gradients to add to.
 
-use primus_rt_collectives::{Axis, Group};
-use primus_rt_kernels::ops::{Operand, Quantizer};
-use primus_rt_kernels::{DType, Device, Tensor};
+use primus_rt_kernels::ops::Operand;
+use primus_rt_kernels::{Device, Tensor};
 
 use super::{FlatBuffer, ShardedParams, WeightUse, no_such_unit};
 use crate::error::Result;
 use crate::options::Fp8Recipe;
-use crate::params::{AmaxId, ParamId};
-use crate::statistics::ExpertLoads;
+use crate::params::ParamId;
 
 impl ShardedParams {
     /// The device that holds the shards.
     pub fn device(&self) -> &Device {
         &self.device
-    }
-
-    pub(crate) fn group(&self, axis: Axis) -> &Group {
-        self.mesh.group(axis)
-    }
-
-    pub(crate) fn world(&self) -> &Group {
-        self.mesh.world()
-    }
-
-    pub(crate) fn loads(&self) -> Option<&ExpertLoads> {
-        self.running_stats.expert_loads()
-    }
-
-    pub(crate) fn quantizer(&self, id: AmaxId, training: bool) -> Result<Quantizer> {
-        self.running_stats.quantizer(id, training)
     }
 
     /// The gathered weights of `id`: matrices in the run's precision, and small parameters in f32.
@@ -61,7 +43,7 @@ impl ShardedParams {
     }
 
     /// The f32 gradient of `id`, for a backward pass to add to. A frozen tensor has none.
-    pub(crate) fn trainable_gradient(&self, id: ParamId) -> Result<Option<Tensor>> {
+    pub(crate) fn gradient(&self, id: ParamId) -> Result<Option<Tensor>> {
         if self.is_frozen(id) {
             return Ok(None);
         }
@@ -71,16 +53,6 @@ impl ShardedParams {
     /// Whether all the parameters in the stored tensor `id` are frozen.
     pub(crate) fn is_frozen(&self, id: ParamId) -> bool {
         id.buffer.frozen
-    }
-
-    /// The gradient of `id`, or a throwaway one if it is frozen.
-    pub(crate) fn gradient(&self, id: ParamId) -> Result<Tensor> {
-        let [rows, columns] = id.shape();
-        self.trainable_gradient(id)?.map_or_else(|| Ok(Tensor::zeros(&self.device, DType::F32, rows, columns)?), Ok)
-    }
-
-    pub(crate) fn optional_gradient(&self, id: Option<ParamId>) -> Result<Option<Tensor>> {
-        id.map(|id| self.gradient(id)).transpose()
     }
 
     fn buffer(&self, id: ParamId) -> Result<&FlatBuffer> {

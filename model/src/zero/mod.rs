@@ -28,7 +28,6 @@ pub use self::ownership::Stored;
 use crate::error::{Error, Result};
 use crate::options::StageOptions;
 use crate::params::{BufferKey, Kind, ParamId, ParamLayout};
-use crate::statistics::RunningStats;
 
 /// One rank's shard of a model's weights and gradients, by unit: the embedding, each layer, and the final norm with the
 /// head.
@@ -44,7 +43,6 @@ pub struct ShardedParams {
     tied_stages: Option<[usize; 2]>,
     /// The unit whose gradient reduction started last.
     reducing: Option<usize>,
-    pub(crate) running_stats: RunningStats,
 }
 
 type Unit = BTreeMap<BufferKey, FlatBuffer>;
@@ -87,7 +85,6 @@ impl ShardedParams {
             mesh: mesh.clone(),
             tied_stages,
             reducing: None,
-            running_stats: RunningStats::new(layout, device, options)?,
         })
     }
 

@@ -5,9 +5,9 @@ mod tests;
 
 use std::sync::Arc;
 
-use primus_rt_model::Named;
-use primus_rt_model::api::bridge::{self, BuildSublayer, OpenExchange};
+use primus_rt_model::api::bridge::{self, OpenExchange};
 use primus_rt_model::api::{self, ContextExchange, Declare, Mesh, Options, Sublayer};
+use primus_rt_model::{Named, SublayerCode};
 
 use crate::schedule::{Schedule, ScheduleKind};
 
@@ -17,7 +17,7 @@ pub struct Registry {
     pub(crate) schedules: Vec<Named<dyn Schedule>>,
     pub(crate) exchanges: Vec<Named<OpenExchange>>,
     /// A program's own. The built-in ones are part of the stored form of a model.
-    pub(crate) sublayers: Vec<Named<BuildSublayer>>,
+    pub(crate) sublayers: Vec<Named<SublayerCode>>,
 }
 
 impl Default for Registry {
@@ -39,8 +39,7 @@ impl Registry {
         name: &str,
         open: impl Fn(&Mesh, &Options) -> api::Result<E> + Send + Sync + 'static,
     ) {
-        let open = move |mesh: &Mesh, custom: &Options| Ok(Arc::new(open(mesh, custom)?) as _);
-        add(&mut self.exchanges, name, Arc::new(open));
+        add(&mut self.exchanges, name, bridge::exchange(open));
     }
 
     /// For `model.pattern` and `model.mlp`.
@@ -49,7 +48,7 @@ impl Registry {
         name: &str,
         build: impl Fn(&mut Declare) -> api::Result<S> + Send + Sync + 'static,
     ) {
-        add(&mut self.sublayers, name, Arc::new(move |declare: &mut Declare| Ok(Box::new(build(declare)?) as _)));
+        add(&mut self.sublayers, name, bridge::sublayer(build));
     }
 }
 

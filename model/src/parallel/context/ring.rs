@@ -1,48 +1,40 @@
-//! Ring attention: queries stay, while keys and values go round. Partial results are kept in f32.
+//! Ring attention: queries stay on their rank, while keys and values travel round the ring. Partial results are f32.
 
 use std::rc::Rc;
 
 use primus_rt_collectives::{Group, Pending};
-use primus_rt_kernels::ops::{self, Attended, Attention, AttentionInputs, Sequences, Span};
-use primus_rt_kernels::{DType, Tensor, padded};
+use primus_rt_kernels::ops::{self, Attended, Attention, AttentionInputs, Sequences};
+use primus_rt_kernels::{DType, Tensor};
 
+use super::blockwise::BlockwiseAttention;
+use super::zigzag::ZigzagLayout;
+use crate::contiguous::dense_as;
 use crate::error::Result;
-use crate::parallel::dense_as;
-use crate::tokens::ZigzagLayout;
+use crate::partition::Partition;
 
-/// All tensors here have a ring rank's two segments, one after the other.
-pub(crate) struct Ring {
+/// One layer's attention over a ring. The rows of every tensor are a ring rank's two segments, one after the other.
+pub(crate) struct RingAttention {
     pub group: Group,
     pub op: Attention,
-    pub runs: ZigzagLayout,
+    /// The layout [after Ulysses](ZigzagLayout::after_ulysses).
+    pub zigzag: ZigzagLayout,
+    /// The document boundaries of this rank's two segments.
     pub segments: Rc<[Sequences]>,
 }
 
-/// One segment of queries, and one of keys that they may see.
-struct BlockPair<'a> {
-    queries: usize,
-    keys: usize,
-    span: Span<'a>,
-}
-
-impl Ring {
+impl RingAttention {
     pub fn forward(&self, inputs: &AttentionInputs) -> Result<Attended> {
-        let (device, rows, heads) = (inputs.q.device(), inputs.q.height(), self.op.heads);
-        let zeros = |width| Tensor::zeros(device, DType::F32, rows, width);
-        let running = Attended { o: zeros(heads * padded(self.op.value_dim))?, log_sum: zeros(heads)? };
-        let nothing_seen = Tensor::from_f32(device, DType::F32, 1, heads, &vec![f32::NEG_INFINITY; heads])?;
-        ops::add_bias(&nothing_seen, &running.log_sum)?;
-        self.circulate(inputs, |block, meetings| {
-            meetings.iter().try_for_each(|meeting| {
-                Ok(self.op.forward_more(&meeting.inputs(block)?, meeting.span, &meeting.result(&running)?)?)
-            })
-        })?;
-        let o = Tensor::empty(device, inputs.q.dtype(), rows, running.o.width())?;
+        let running = BlockwiseAttention::empty_result(self.op, &inputs.q)?;
+        self.circulate(inputs, |block, attention| attention.forward(block, &running))?;
+        let o = Tensor::empty(inputs.q.device(), inputs.q.dtype(), running.o.height(), running.o.width())?;
         ops::copy(&running.o, &o)?;
         Ok(Attended { o, log_sum: running.log_sum })
     }
 
-    /// A block's gradients follow it a step behind, gathering each rank's share, and so end at its home.
+    /// Writes the gradients of q, k and v to `grads`.
+    ///
+    /// dk and dv follow their keys round the ring one hop behind. Each rank adds its contribution, and the last hop
+    /// brings the sum to the keys' own rank.
     pub fn backward(
         &self,
         inputs: &AttentionInputs,
@@ -51,79 +43,53 @@ impl Ring {
         grads: &AttentionInputs,
     ) -> Result<()> {
         let zeros = |like: &Tensor| Tensor::zeros(like.device(), DType::F32, like.height(), like.width());
-        let (dq, mut following) = (zeros(&inputs.q)?, None);
-        self.circulate(inputs, |block, meetings| {
+        let dq = zeros(&inputs.q)?;
+        let mut incoming = None;
+        self.circulate(inputs, |block, attention| {
             let sums = AttentionInputs { q: dq.clone(), k: zeros(&block.k)?, v: zeros(&block.v)? };
-            for meeting in meetings {
-                let (out, d_o) = (meeting.result(out)?, segment(d_o, meeting.queries)?);
-                self.op.backward_more(&meeting.inputs(block)?, meeting.span, &out, &d_o, &meeting.inputs(&sums)?)?;
-            }
-            receive(following.take(), [&sums.k, &sums.v], ops::add)?;
-            following = Some(self.pass_on([&sums.k, &sums.v])?);
+            attention.backward(block, out, d_o, &sums)?;
+            receive(incoming.take(), [&sums.k, &sums.v], ops::add)?;
+            incoming = Some(self.send_to_next([&sums.k, &sums.v])?);
             Ok(())
         })?;
         ops::copy(&dq, &grads.q)?;
-        receive(following, [&grads.k, &grads.v], ops::copy)
+        receive(incoming, [&grads.k, &grads.v], ops::copy)
     }
 
-    /// Calls `visit` with this rank's q beside each rank's k and v, while the next ones are on their way.
+    /// Calls `visit` with this rank's q and each rank's k and v in turn, overlapped with the transfer of the next ones.
     fn circulate(
         &self,
         own: &AttentionInputs,
-        mut visit: impl FnMut(&AttentionInputs, &[BlockPair]) -> Result<()>,
+        mut visit: impl FnMut(&AttentionInputs, &BlockwiseAttention) -> Result<()>,
     ) -> Result<()> {
-        let (rank, size) = (self.group.rank(), self.group.size());
+        let size = self.group.size();
         let dense = |x: &Tensor| dense_as(x, x.dtype());
         let mut block = AttentionInputs { q: own.q.clone(), k: dense(&own.k)?, v: dense(&own.v)? };
         for hops in 0..size {
-            let next = (hops + 1 < size).then(|| self.pass_on([&block.k, &block.v])).transpose()?;
-            visit(&block, &self.meetings((rank + size - hops) % size))?;
-            for (arrived, slot) in
-                next.map(Pending::wait).transpose()?.into_iter().flatten().zip([&mut block.k, &mut block.v])
-            {
-                *slot = arrived;
+            let next = (hops + 1 < size).then(|| self.send_to_next([&block.k, &block.v])).transpose()?;
+            let source = Partition { rank: (self.group.rank() + size - hops) % size, of: size };
+            let keys = ZigzagLayout { ring: source, ..self.zigzag };
+            visit(&block, &BlockwiseAttention::new(self.op, self.zigzag, keys, |part| Ok(&self.segments[part]))?)?;
+            let arrived = next.map(Pending::wait).transpose()?.unwrap_or_default();
+            for (tensor, slot) in arrived.into_iter().zip([&mut block.k, &mut block.v]) {
+                *slot = tensor;
             }
         }
         Ok(())
     }
 
-    /// Sends to the next rank, and receives the like from the one before.
-    fn pass_on(&self, tensors: [&Tensor; 2]) -> Result<Pending<Vec<Tensor>>> {
-        let (rank, size) = (self.group.rank(), self.group.size());
-        let sends = tensors.map(|tensor| ((rank + 1) % size, tensor.clone()));
-        let receives = tensors.iter().map(|tensor| Ok(((rank + size - 1) % size, tensor.empty_like()?)));
+    /// Starts sending `tensors` to the next rank, and receiving tensors of the same shapes from the previous one.
+    fn send_to_next(&self, tensors: [&Tensor; 2]) -> Result<Pending<Vec<Tensor>>> {
+        let size = self.group.size();
+        let next = (self.group.rank() + 1) % size;
+        let previous = (self.group.rank() + size - 1) % size;
+        let sends = tensors.map(|tensor| (next, tensor.clone()));
+        let receives = tensors.iter().map(|tensor| Ok((previous, tensor.empty_like()?)));
         Ok(self.group.exchange(sends.into(), receives.collect::<Result<_>>()?)?)
     }
-
-    /// Leaves out the keys of `source` that lie after the queries, or wholly before their window.
-    fn meetings(&self, source: usize) -> Vec<BlockPair<'_>> {
-        let meeting = |[queries, keys]: [usize; 2]| {
-            let length = self.segments[queries].length();
-            let ahead = self.runs.segment(self.group.rank(), queries).checked_sub(self.runs.segment(source, keys))?;
-            let span = Span { queries: &self.segments[queries], offset: ahead * length };
-            let in_reach = self.op.window.is_none_or(|window| span.offset + 1 < window + length);
-            in_reach.then_some(BlockPair { queries, keys, span })
-        };
-        [[0, 0], [0, 1], [1, 0], [1, 1]].into_iter().filter_map(meeting).collect()
-    }
 }
 
-impl BlockPair<'_> {
-    fn inputs(&self, AttentionInputs { q, k, v }: &AttentionInputs) -> Result<AttentionInputs> {
-        Ok(AttentionInputs { q: segment(q, self.queries)?, k: segment(k, self.keys)?, v: segment(v, self.keys)? })
-    }
-
-    fn result(&self, Attended { o, log_sum }: &Attended) -> Result<Attended> {
-        Ok(Attended { o: segment(o, self.queries)?, log_sum: segment(log_sum, self.queries)? })
-    }
-}
-
-fn segment(both: &Tensor, which: usize) -> Result<Tensor> {
-    let rows = both.height() / 2;
-    Ok(both.rows(which * rows..(which + 1) * rows)?)
-}
-
-/// Writes what `pending` brings, if anything, to `targets`.
+/// Waits for the tensors of `pending`, if there are any, and copies or adds them to `targets` with `write`.
 fn receive(
     pending: Option<Pending<Vec<Tensor>>>,
     targets: [&Tensor; 2],

@@ -1,86 +1,82 @@
-//! What recurrent mixers pass between the runs of a sequence. None of it grows with the length.
+//! Context parallelism for recurrent layers (GDN, KDA, Mamba2) and their short convolutions.
+//!
+//! A run of tokens maps the incoming recurrent state affinely to the outgoing one. All ranks compute that map, the
+//! run's *summary*, in parallel. They all-gather the summaries, and each composes those before its own runs to get its
+//! initial states. A convolution needs only a *halo*: the last few inputs of the run before. Neither message grows
+//! with the sequence length.
 
 use primus_rt_collectives::Axis;
 use primus_rt_kernels::Tensor;
 use primus_rt_kernels::ops::{self, DeltaRule};
 
+use super::zigzag::ZigzagLayout;
+use crate::autograd::Ctx;
 use crate::error::Result;
-use crate::parallel::SequenceParallel;
-use crate::tokens::ZigzagLayout;
-use crate::zero::ShardedParams;
+use crate::parallel::row_collectives::all_gather_rows;
 
-/// Values go to later runs, and gradients to earlier ones.
+/// The direction along the sequence: states flow to later runs, and their gradients to earlier ones.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Toward {
-    Later,
-    Earlier,
+pub(crate) enum Direction {
+    ToLater,
+    ToEarlier,
 }
 
 impl ZigzagLayout {
-    /// The state, or its gradient, that reaches each of this rank's runs, from the `summaries` of what each does to one.
-    pub(crate) fn states(
-        self,
-        op: DeltaRule,
-        summaries: &Tensor,
-        toward: Toward,
-        shards: &ShardedParams,
-    ) -> Result<Tensor> {
-        let all = SequenceParallel::along(Axis::Context, shards).gather(summaries)?.wait()?;
-        let states = op.zero_state(shards.device(), summaries.height())?;
+    /// The recurrent state, or its gradient, that enters each of this rank's runs, given their `summaries`.
+    pub fn incoming_states(self, ctx: Ctx, op: DeltaRule, summaries: &Tensor, direction: Direction) -> Result<Tensor> {
+        let all = all_gather_rows(ctx.group(Axis::Context), summaries)?.wait()?;
+        let states = op.zero_state(ctx.device, summaries.height())?;
         let first_row = |run| {
             let (rank, part) = self.holder(run);
             (rank * self.parts() + part) * self.sequences
         };
         for part in 0..self.parts() {
-            let order: Vec<_> = match toward {
-                Toward::Later => (0..self.own(part)).map(first_row).collect(),
-                Toward::Earlier => (self.own(part) + 1..self.count()).rev().map(first_row).collect(),
+            let order: Vec<_> = match direction {
+                Direction::ToLater => (0..self.run_of(part)).map(first_row).collect(),
+                Direction::ToEarlier => (self.run_of(part) + 1..self.runs()).rev().map(first_row).collect(),
             };
-            op.fold(&all, &order, &self.part(&states, part)?)?;
+            op.fold(&all, &order, &self.part_of(&states, part)?)?;
         }
         Ok(states)
     }
 
-    /// The last `halo` rows of x in the run before each of this rank's.
-    pub(crate) fn history(self, x: &Tensor, halo: usize, shards: &ShardedParams) -> Result<Tensor> {
-        let tails = Tensor::empty(x.device(), x.dtype(), x.height() / self.length * halo, x.width())?;
+    /// Halo exchange: returns, for each of this rank's runs, the last `halo` rows of `x` in the run before.
+    pub fn exchange_halo(self, ctx: Ctx, x: &Tensor, halo: usize) -> Result<Tensor> {
+        let tails = Tensor::empty(x.device(), x.dtype(), x.height() / self.run_length * halo, x.width())?;
         self.for_each_tail(x, &tails, ops::copy)?;
-        self.shift(&tails, Toward::Later, shards)
+        self.send_to_neighbour(ctx, &tails, Direction::ToLater)
     }
 
-    /// The transpose of [`Self::history`], added to `dx`.
-    pub(crate) fn return_history(self, dhistory: &Tensor, dx: &Tensor, shards: &ShardedParams) -> Result<()> {
-        let dtails = self.shift(dhistory, Toward::Earlier, shards)?;
-        self.for_each_tail(dx, &dtails, |in_place, apart| ops::add(apart, in_place))
+    /// The backward of [`Self::exchange_halo`]: returns the halo's gradient to its rank, which adds it to `dx`.
+    pub fn exchange_halo_backward(self, ctx: Ctx, dhalo: &Tensor, dx: &Tensor) -> Result<()> {
+        let dtails = self.send_to_neighbour(ctx, dhalo, Direction::ToEarlier)?;
+        self.for_each_tail(dx, &dtails, |dx, dtail| ops::add(dtail, dx))
     }
 
+    /// Calls `apply` with the last rows of each run in `x`, and that run's rows of `tails`.
     fn for_each_tail(
         self,
         x: &Tensor,
         tails: &Tensor,
         apply: fn(&Tensor, &Tensor) -> primus_rt_kernels::Result<()>,
     ) -> Result<()> {
-        let count = x.height() / self.length;
+        let count = x.height() / self.run_length;
         let halo = tails.height() / count;
         let tail = |tensor: &Tensor, end: usize| tensor.rows(end - halo..end);
-        Ok((1..=count).try_for_each(|runs| apply(&tail(x, runs * self.length)?, &tail(tails, runs * halo)?))?)
+        Ok((1..=count).try_for_each(|runs| apply(&tail(x, runs * self.run_length)?, &tail(tails, runs * halo)?))?)
     }
 
-    /// Sends each part's rows to the neighbouring run, and returns what came from the other side: zeros, at the ends.
-    fn shift(self, outgoing: &Tensor, toward: Toward, shards: &ShardedParams) -> Result<Tensor> {
+    /// Sends each part of `outgoing` to the next run in `direction`, and returns what came from the other side. The run
+    /// at the end of the sequence gets zeros.
+    fn send_to_neighbour(self, ctx: Ctx, outgoing: &Tensor, direction: Direction) -> Result<Tensor> {
         let incoming = Tensor::zeros(outgoing.device(), outgoing.dtype(), outgoing.height(), outgoing.width())?;
         let messages = |tensor: &Tensor, step: isize| -> Result<Vec<_>> {
-            let neighbour = |part| self.own(part).checked_add_signed(step).filter(|&run| run < self.count());
+            let neighbour = |part| self.run_of(part).checked_add_signed(step).filter(|&run| run < self.runs());
             let peers = (0..self.parts()).filter_map(|part| Some((part, self.holder(neighbour(part)?).0)));
-            peers.map(|(part, peer)| Ok((peer, self.part(tensor, part)?))).collect()
+            peers.map(|(part, peer)| Ok((peer, self.part_of(tensor, part)?))).collect()
         };
-        let step = if toward == Toward::Later { 1 } else { -1 };
-        shards.group(Axis::Context).exchange(messages(outgoing, step)?, messages(&incoming, -step)?)?.wait()?;
+        let step = if direction == Direction::ToLater { 1 } else { -1 };
+        ctx.group(Axis::Context).exchange(messages(outgoing, step)?, messages(&incoming, -step)?)?.wait()?;
         Ok(incoming)
-    }
-
-    fn part(self, tensor: &Tensor, part: usize) -> Result<Tensor> {
-        let rows = tensor.height() / self.parts();
-        Ok(tensor.rows(part * rows..(part + 1) * rows)?)
     }
 }

@@ -1,0 +1,61 @@
+//! The tape, on which a forward records its backward.
+
+use primus_rt_kernels::Tensor;
+
+use super::backward::{Backward, Recording, Step};
+use super::ctx::Ctx;
+use super::var::Var;
+use crate::error::Result;
+use crate::options::Recompute;
+use crate::params::ParamId;
+
+/// Runs the ops of one unit's forward, and records their backward steps.
+pub(crate) struct Tape<'a> {
+    pub ctx: Ctx<'a>,
+    /// The activation checkpointing policy. `None` in evaluation, which records nothing.
+    recompute: Option<Recompute>,
+    pub(super) steps: Vec<Step>,
+}
+
+impl<'a> Tape<'a> {
+    pub fn new(ctx: Ctx<'a>, recompute: Option<Recompute>) -> Self {
+        Self { ctx, recompute, steps: Vec::new() }
+    }
+
+    pub fn finish(self) -> Recording {
+        Recording(self.steps)
+    }
+
+    /// The activation checkpointing policy, or `None` if no backward will follow.
+    pub fn recompute(&self) -> Option<Recompute> {
+        self.recompute
+    }
+
+    /// Whether a backward will follow this forward.
+    pub fn is_recording(&self) -> bool {
+        self.recompute.is_some()
+    }
+
+    /// Whether the backward will compute the gradient of `id`. If not, an op saves nothing for that gradient.
+    pub fn trains(&self, id: ParamId) -> bool {
+        self.is_recording() && !self.ctx.params.is_frozen(id)
+    }
+
+    /// Records an op that has computed `output`. Its `backward` is given the gradient of that output.
+    pub fn record(
+        &mut self,
+        output: Tensor,
+        backward: impl FnOnce(&mut Backward, Tensor) -> Result<()> + 'static,
+    ) -> Var {
+        let (output, gradient) = Var::new(output);
+        self.record_step(move |state| backward(state, gradient.take()?));
+        output
+    }
+
+    /// Records a backward step that belongs to no output.
+    pub(super) fn record_step(&mut self, step: impl FnOnce(&mut Backward) -> Result<()> + 'static) {
+        if self.is_recording() {
+            self.steps.push(Box::new(step));
+        }
+    }
+}

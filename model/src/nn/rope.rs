@@ -1,0 +1,38 @@
+//! Rotary position embeddings (RoPE).
+
+use primus_rt_kernels::ops::{self, Sequences};
+use primus_rt_kernels::{DType, Tensor};
+
+use super::token_info::TokenInfo;
+use crate::autograd::{Tape, Var};
+use crate::error::Result;
+use crate::spec::RopeSpec;
+
+/// RoPE on some channels of each head.
+#[derive(Clone, Copy)]
+pub(crate) struct Rope {
+    pub spec: RopeSpec,
+    /// The width of a head, padding included.
+    pub stored: usize,
+    /// The first channel of a head that is rotated.
+    pub first: usize,
+}
+
+impl Rope {
+    fn op<'a>(self, frequencies: &'a Tensor, sequences: &'a Sequences) -> ops::Rope<'a> {
+        let Self { spec, stored, first } = self;
+        let scale = spec.magnification() as f32;
+        ops::Rope { frequencies, stored, first, interleaved: spec.interleaved, scale, sequences }
+    }
+}
+
+impl Tape<'_> {
+    /// Rotates each head of `x` by its token's position in its document.
+    pub fn rope(&mut self, x: Var, rope: Rope, tokens: &TokenInfo) -> Result<Var> {
+        let frequencies: Vec<_> = rope.spec.frequencies().map(|frequency| frequency as f32).collect();
+        let frequencies = Tensor::from_f32(self.ctx.device, DType::F32, 1, frequencies.len(), &frequencies)?;
+        let sequences = tokens.sequences.clone();
+        let y = rope.op(&frequencies, &sequences).forward(&x.value)?;
+        Ok(self.record(y, move |_, dy| Ok(rope.op(&frequencies, &sequences).backward(&dy, &x.gradient.open()?)?)))
+    }
+}
