@@ -1,4 +1,4 @@
-//! What can go wrong with a model.
+//! The errors of this crate.
 
 use std::fmt::{self, Display};
 use std::path::{Path, PathBuf};
@@ -18,7 +18,7 @@ pub enum Error {
     File {
         /// The file or folder.
         path: PathBuf,
-        /// What is wrong with it, and the way out.
+        /// What is wrong with the file, and the way out.
         problem: String,
     },
     /// The calling code broke this crate's contract.
@@ -66,9 +66,9 @@ impl Error {
 pub struct Fault {
     /// The key as the user wrote it, such as `model.gdn.key_dim`.
     pub key: String,
-    /// Its value.
+    /// The key's value.
     pub value: String,
-    /// Why it cannot be used, and what to use.
+    /// Why the value cannot be used, and what to use instead.
     pub problem: String,
 }
 

@@ -1,4 +1,4 @@
-//! What is known of a whole model before any rank runs it.
+//! A model's tensors and FLOPs, which are known before any rank allocates it.
 
 use primus_rt_collectives::Layout;
 
@@ -29,12 +29,12 @@ impl Model {
         })
     }
 
-    /// How many blocks it has: the embedding, each layer, and the final norm with the head.
+    /// The number of units: the embedding, each layer, and the final norm with the head.
     pub fn units(&self) -> usize {
         self.whole.last_unit() + 1
     }
 
-    /// Every parameter tensor, whole, block by block.
+    /// Every parameter tensor, unsharded, unit by unit.
     pub fn tensors(&self) -> impl Iterator<Item = Region> {
         self.whole.layout.parameters().map(|parameter| Region::whole(&parameter.name, &parameter.shape))
     }
@@ -44,12 +44,12 @@ impl Model {
         self.whole.layout.parameters().map(|parameter| parameter.elements() as u64).sum()
     }
 
-    /// How many of those belong to routed experts.
+    /// The number of parameters that belong to routed experts.
     pub fn expert_parameter_count(&self) -> u64 {
         (0..self.units()).map(|unit| self.whole.layout.count(unit, Kind::Experts) as u64).sum()
     }
 
-    /// Each block's mean multiply-adds per token, in the forward's products. Of the experts, only its own count.
+    /// Each unit's mean multiply-adds per token in the forward. Only the experts that a token is routed to count.
     pub fn unit_costs(&self, seq_len: usize) -> Vec<f64> {
         let layers = self
             .whole
@@ -60,12 +60,12 @@ impl Model {
         [0.0].into_iter().chain(layers).chain([(self.spec.vocab_size * self.spec.hidden_size) as f64]).collect()
     }
 
-    /// The FLOPs that training needs per token: six for each multiply-add of the forward's products.
+    /// The FLOPs that training needs per token: six for each multiply-add of the forward.
     pub fn flops_per_token(&self, seq_len: usize) -> u64 {
         (6.0 * self.unit_costs(seq_len).iter().sum::<f64>()).round() as u64
     }
 
-    /// Why `layout` cannot cut this model, if it cannot.
+    /// The reasons why `layout` cannot shard this model, if there are any.
     pub fn faults(&self, layout: &Layout) -> Vec<Fault> {
         let custom = self.spec.custom.iter().filter_map(|spec| sublayer::layout_fault(&self.spec, spec, *layout));
         self.spec.layout_faults(layout.tp, layout.ulysses, layout.ep).into_iter().chain(custom).collect()

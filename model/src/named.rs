@@ -1,18 +1,18 @@
-//! What a config chooses by name.
+//! The registered schedules, context exchanges and sublayers that a config chooses by name.
 
 use std::fmt;
 use std::sync::Arc;
 
 /// A value under the name that it was registered by. Cheap to clone.
 pub struct Named<T: ?Sized> {
-    /// As a config spells it.
+    /// The name, as a config spells it.
     pub name: Arc<str>,
-    /// What it stands for.
+    /// The registered value.
     pub value: Arc<T>,
 }
 
 impl<T: ?Sized> Named<T> {
-    /// Whether this is its name, in any letter case.
+    /// Whether `name` is this value's name, in any letter case.
     pub fn is_called(&self, name: &str) -> bool {
         self.name.eq_ignore_ascii_case(name)
     }

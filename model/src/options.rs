@@ -17,7 +17,7 @@ pub struct StageOptions {
     pub kept_in_bf16: KeptInBf16,
     /// Lets tests turn the FP8 all-gather off, to show that it changes no bit.
     #[cfg(test)]
-    pub(crate) packs_weights: bool,
+    pub(crate) gathers_fp8: bool,
     /// Whether the stage trains or only evaluates.
     pub purpose: Purpose,
     /// The ZeRO level.
@@ -40,7 +40,7 @@ impl StageOptions {
             fp8: None,
             kept_in_bf16: KeptInBf16::default(),
             #[cfg(test)]
-            packs_weights: true,
+            gathers_fp8: true,
             purpose,
             zero: Zero::One,
             recompute: Recompute::None,

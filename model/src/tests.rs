@@ -1,5 +1,6 @@
 //! Whole steps through the public API. Parity with the models' own libraries is tested through the binary.
 
+mod autograd;
 mod costs;
 mod experts;
 mod groups;
@@ -22,7 +23,7 @@ fn model(sizes: Value) -> Model {
     Model::new(&serde_json::from_value::<Sizes>(sizes).unwrap().spec(19).unwrap()).unwrap()
 }
 
-/// Every mixer, with padding on every axis and with options that no fixture has.
+/// Every mixer, with padding in every dimension and with options that no fixture has.
 fn hybrid() -> Model {
     model(json!({
         "hidden_size": 10, "layers": 5, "mlp_size": 7, "init_std": 0.3, "norm_eps": 0.01,
@@ -43,7 +44,8 @@ fn every_gradient_is_the_slope_of_the_loss() -> Result<()> {
     let model = hybrid();
     let mut rank = Rank::on_cpu(&model, &Mesh::single(), DType::F32)?;
     rank.pass(0..1, true)?;
-    let (weights, gradients) = (assemble(rank.state(State::Weights)?), assemble(rank.gradients()?));
+    let weights = assemble(rank.state(State::Weights)?);
+    let gradients = assemble(rank.gradients()?);
     for (name, gradient) in &gradients {
         let slope = norm(gradient.iter().copied());
         let step = (0.005 / slope).min(0.05);
@@ -76,7 +78,8 @@ fn ranks_start_alike_and_sum_their_gradients_even_if_one_makes_none() -> Result<
     let mut alone = Rank::on_cpu(&model, &Mesh::single(), DType::F32)?;
     alone.pass(0..4, true)?;
     let ranks = run_threads(5, |mesh| {
-        let (mut rank, index) = (Rank::on_cpu(&model, &mesh, DType::F32)?, mesh.world().rank());
+        let mut rank = Rank::on_cpu(&model, &mesh, DType::F32)?;
+        let index = mesh.world().rank();
         if index < 4 {
             rank.pass(index..index + 1, true)?;
         } else {
@@ -95,9 +98,11 @@ fn parameters_that_get_no_gradient_stall_nothing() {
     let model = hybrid();
     let gradients = |skipping: &[usize], overlap: bool| {
         let pieces = run_threads_strict(2, |mesh| {
-            let (mesh, index) = (if overlap { mesh.clone() } else { mesh.without_overlap() }, mesh.world().rank());
+            let mesh = if overlap { mesh.clone() } else { mesh.without_overlap() };
+            let index = mesh.world().rank();
             let mut rank = Rank::on_cpu(&model, &mesh, DType::F32)?;
-            let (stage, goal) = (&mut rank.stage, || Goal::Train { loss: &rank.loss, step_targets: 1 });
+            let stage = &mut rank.stage;
+            let goal = || Goal::Train { loss: &rank.loss, step_targets: 1 };
             with_batch(&[10], index..index + 1, |batch| {
                 let (middle, early) = stage.forward(0..3, batch, None, goal())?;
                 let (_, late) = stage.forward(3..7, batch, middle, goal())?;

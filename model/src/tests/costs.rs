@@ -25,9 +25,10 @@ struct Costs {
 }
 
 impl Costs {
-    /// Rank 0's, over one step.
+    /// Measures rank 0's costs over one step.
     fn of(model: &Model, setting: Setting, micro_batches: usize) -> Self {
-        let (device, setting) = (Device::meta(), Setting { precision: DType::Bf16, ..setting });
+        let device = Device::meta();
+        let setting = Setting { precision: DType::Bf16, ..setting };
         let (mut rank, mesh) = setting.rank(model, &device, &Mesh::meta(setting.ranks(), 0).unwrap()).unwrap();
         let state = device.peak_memory() as f64;
         (1..=micro_batches).for_each(|count| rank.pass(0..1, count == micro_batches).unwrap());
@@ -51,7 +52,7 @@ fn a_recurrent_layer_sends_the_same_at_any_length() {
     }
 }
 
-/// What eight more layers add, so that the head's fixed chunk of logits drops out.
+/// The activation memory of eight layers, as a difference, so that the head's fixed chunk of logits drops out.
 fn activations(setting: Setting) -> f64 {
     let setting = Setting { documents: &[32_768], ..setting };
     let [shallow, deep] = [4, 12].map(|layers| Costs::of(&sized(&["gdn", "attention"], layers), setting, 1).step);

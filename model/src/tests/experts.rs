@@ -16,7 +16,7 @@ fn with_experts(layers: usize, moe: Value) -> Model {
     }))
 }
 
-/// With a dense first layer, as in DeepSeek-V3.
+/// A model with sigmoid routers and a dense first layer, as DeepSeek-V3 has.
 pub(super) fn sigmoid() -> Model {
     let moe = json!({
         "experts": 12, "top_k": 3, "router": "sigmoid", "groups": 4, "top_groups": 2, "scale": 2.5, "shared_size": 7,
@@ -69,8 +69,9 @@ fn recompute_overlap_and_late_weight_gradients_change_no_bit_and_no_count() {
     ] {
         let plain = Setting { precision: DType::Bf16, fp8, documents: DOCUMENTS, balancing: BOTH, ..setting(layout) };
         let want = plain.train(&model);
-        for (recompute, puts_off) in [(Recompute::Selective, true), (Recompute::Full, false), (Recompute::Full, true)] {
-            let changed = Setting { recompute, puts_off, overlap: !puts_off, ..plain };
+        for (recompute, postpones) in [(Recompute::Selective, true), (Recompute::Full, false), (Recompute::Full, true)]
+        {
+            let changed = Setting { recompute, postpones, overlap: !postpones, ..plain };
             assert!(changed.train(&model) == want, "{changed:?}");
         }
     }
@@ -78,7 +79,8 @@ fn recompute_overlap_and_late_weight_gradients_change_no_bit_and_no_count() {
 
 #[test]
 fn the_balancing_loss_of_even_scores_is_its_weight_and_changes_the_routers_gradient() -> Result<()> {
-    let (model, router) = (softmax(), "model.layers.1.mlp.gate.weight");
+    let model = softmax();
+    let router = "model.layers.1.mlp.gate.weight";
     let step = |sequence_weight| -> Result<_> {
         let balancing = Balancing { sequence_weight, bias_update: 0.0 };
         let (mut rank, _) = Setting { balancing, ..setting("") }.rank(&model, &Device::cpu(), &Mesh::single())?;
@@ -91,7 +93,8 @@ fn the_balancing_loss_of_even_scores_is_its_weight_and_changes_the_routers_gradi
         rank.apply(1, &grad_norm)?;
         Ok((rank.end.experts.unwrap(), rank.loss.to_f32()?, gradients[router].clone()))
     };
-    let (off, on) = (step(0.0)?, step(0.5)?);
+    let off = step(0.0)?;
+    let on = step(0.5)?;
     // Ties go to the first two of four experts, in both layers.
     assert_eq!((off.0.busiest, off.0.idle, off.0.aux_loss), (2.0, 4, None));
     assert!((on.0.aux_loss.unwrap() - 0.5 * 3.0 * 2.0).abs() < 1e-5, "{:?}", on.0);
@@ -157,7 +160,8 @@ fn an_expert_or_a_rank_without_tokens_has_zero_gradients_right_after_a_balanced_
 
 #[test]
 fn ranks_with_different_experts_add_their_squared_norms() {
-    let (model, setting) = (softmax(), setting("dp=2 ep=2"));
+    let model = softmax();
+    let setting = setting("dp=2 ep=2");
     let ranks = run_threads_strict(2, |world| {
         let (mut rank, mesh) = setting.rank(&model, &Device::cpu(), &world)?;
         let index = mesh.group(Axis::Ep).rank();
@@ -181,14 +185,15 @@ fn costs_count_only_the_experts_that_a_token_meets() {
 fn a_dry_run_holds_a_share_of_the_experts_and_leaves_room_for_a_skew() -> Result<()> {
     let model = model(json!({"hidden_size": 1024, "layers": 2, "moe": {"experts": 64, "top_k": 8, "size": 512}}));
     let bytes = |layout| -> Result<_> {
-        let (device, setting) =
-            (Device::meta(), Setting { precision: DType::Bf16, documents: &[8192], ..setting(layout) });
+        let device = Device::meta();
+        let setting = Setting { precision: DType::Bf16, documents: &[8192], ..setting(layout) };
         let (mut rank, _) = setting.rank(&model, &device, &Mesh::meta(8, 3)?)?;
         let state = device.peak_memory();
         rank.train(1..2)?;
         Ok([state, device.peak_memory() - state])
     };
-    let (whole, cut) = (bytes("dp=8")?, bytes("dp=8 ep=8")?);
+    let whole = bytes("dp=8")?;
+    let cut = bytes("dp=8 ep=8")?;
     assert!(2 * cut[0] < whole[0] && 4 * cut[1] > 5 * whole[1], "{cut:?} against {whole:?}");
     Ok(())
 }

@@ -94,7 +94,7 @@ fn frozen_matrices_in_fp8_give_the_same_bits_however_they_are_gathered() {
         let in_fp8 =
             |layout| Setting { precision: DType::Bf16, fp8: Some(recipe), ..with_mixed_groups(setting(layout)) };
         let got = in_fp8(layout).train(&model);
-        assert!(got == Setting { packs_weights: false, ..in_fp8(layout) }.train(&model), "{layout}");
+        assert!(got == Setting { gathers_fp8: false, ..in_fp8(layout) }.train(&model), "{layout}");
 
         let mut unfrozen = Setting { groups: |_| ParamGroups::default(), ..in_fp8(layout) }.train(&model);
         unfrozen.first_gradients.retain(|name, _| got.first_gradients.contains_key(name));

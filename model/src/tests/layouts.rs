@@ -6,7 +6,8 @@ use primus_rt_collectives::{Axis, Layout, run_threads_strict};
 
 use super::*;
 
-/// A boundary on a cut, documents shorter than the convolution, and one across three of four ranks.
+/// Document lengths that put a boundary at the edge of a run, documents shorter than the convolution, and one document
+/// across three of four ranks.
 const PACKED: &[usize] = &[31, 1, 2, 70, 24];
 const SEQUENCES: usize = 4;
 
@@ -34,26 +35,28 @@ pub(super) struct Setting {
     pub recompute: Recompute,
     pub precision: DType,
     pub fp8: Option<Fp8Recipe>,
-    pub packs_weights: bool,
+    pub gathers_fp8: bool,
     pub balancing: Balancing,
     pub groups: fn(&Model) -> ParamGroups,
-    pub puts_off: bool,
+    pub postpones: bool,
     pub overlap: bool,
     pub documents: &'static [usize],
 }
 
-/// From words such as `tp=2 ring=3 zero=3`.
+/// Parses a setting from words such as `tp=2 ring=3 zero=3`.
 pub(super) fn setting(words: &str) -> Setting {
     let keys: BTreeMap<_, usize> = words
         .split_whitespace()
         .map(|word| word.split_once('=').unwrap())
         .map(|(key, value)| (key, value.parse().unwrap()))
         .collect();
-    let (degree, mut layout) = (|key| keys.get(key).copied().unwrap_or(1), Layout::default());
+    let degree = |key| keys.get(key).copied().unwrap_or(1);
+    let mut layout = Layout::default();
     [layout.tp, layout.pp, layout.ring, layout.ulysses, layout.replicas, layout.ep] =
         ["tp", "pp", "ring", "ulysses", "replicas", "ep"].map(degree);
     let zero = [Zero::One, Zero::Two, Zero::Three][degree("zero") - 1];
-    let (recompute, precision) = (Recompute::None, DType::F32);
+    let recompute = Recompute::None;
+    let precision = DType::F32;
     Setting {
         dp: degree("dp"),
         layout,
@@ -61,16 +64,16 @@ pub(super) fn setting(words: &str) -> Setting {
         recompute,
         precision,
         fp8: None,
-        packs_weights: true,
+        gathers_fp8: true,
         balancing: Balancing::default(),
         groups: |_| ParamGroups::default(),
-        puts_off: false,
+        postpones: false,
         overlap: true,
         documents: PACKED,
     }
 }
 
-/// What all ranks hold after two steps.
+/// The results of two training steps, gathered from all ranks.
 #[derive(Debug, PartialEq)]
 pub(super) struct Outcome {
     pub losses: Vec<f32>,
@@ -86,22 +89,27 @@ impl Setting {
     }
 
     pub fn rank(self, model: &Model, device: &Device, world: &Mesh) -> Result<(Rank, Mesh)> {
-        let (mesh, mut options) = (world.with_layout(self.layout)?, StageOptions::new(self.precision, Purpose::Train));
+        let mesh = world.with_layout(self.layout)?;
+        let mut options = StageOptions::new(self.precision, Purpose::Train);
         let mesh = if self.overlap { mesh } else { mesh.without_overlap() };
-        (options.zero, options.recompute) = (self.zero, self.recompute);
-        (options.fp8, options.packs_weights) = (self.fp8, self.packs_weights);
+        options.zero = self.zero;
+        options.recompute = self.recompute;
+        options.fp8 = self.fp8;
+        options.gathers_fp8 = self.gathers_fp8;
         options.balancing = self.balancing;
         options.groups = (self.groups)(model);
         let mut rank = Rank::new(model, device, &mesh, options)?;
-        (rank.documents, rank.puts_off) = (self.documents, self.puts_off);
+        rank.documents = self.documents;
+        rank.postpones = self.postpones;
         Ok((rank, mesh))
     }
 
-    /// Each rank's sequences go in two micro-batches, if it has several.
+    /// Trains for two steps. A rank with several sequences runs them as two micro-batches.
     pub fn train(self, model: &Model) -> Outcome {
         let ranks = run_threads_strict(self.ranks(), |world| {
             let (mut rank, mesh) = self.rank(model, &Device::cpu(), &world)?;
-            let (share, mut steps) = (SEQUENCES / self.dp, Vec::new());
+            let share = SEQUENCES / self.dp;
+            let mut steps = Vec::new();
             for step in 0..2 {
                 let first = step * SEQUENCES + mesh.group(Axis::Dp).rank() * share;
                 (share > 1).then(|| rank.pass(first + 1..first + share, false)).transpose()?;
@@ -214,10 +222,12 @@ fn recompute_overlap_and_late_weight_gradients_change_no_bit() {
     for (tied, layout, precision) in
         [(false, "", DType::Bf16), (true, "", DType::F32), (true, "tp=2 ring=2 pp=2 zero=3", DType::Bf16)]
     {
-        let (model, plain) = (twelve_heads(tied), Setting { precision, documents: &[20, 1, 9], ..setting(layout) });
+        let model = twelve_heads(tied);
+        let plain = Setting { precision, documents: &[20, 1, 9], ..setting(layout) };
         let want = plain.train(&model);
-        for (recompute, puts_off) in [Recompute::Selective, Recompute::Full].map(|r| [(r, false), (r, true)]).concat() {
-            let changed = Setting { recompute, puts_off, overlap: !puts_off, ..plain };
+        for (recompute, postpones) in [Recompute::Selective, Recompute::Full].map(|r| [(r, false), (r, true)]).concat()
+        {
+            let changed = Setting { recompute, postpones, overlap: !postpones, ..plain };
             assert!(changed.train(&model) == want, "{changed:?}");
         }
     }
@@ -230,7 +240,8 @@ fn rounding_errors_do_not_grow_with_the_ring() {
     );
     let gradients =
         |layout, precision| Setting { precision, documents: &[256], ..setting(layout) }.train(&model).first_gradients;
-    let (want, one) = (gradients("", DType::F32), gradients("", DType::Bf16));
+    let want = gradients("", DType::F32);
+    let one = gradients("", DType::Bf16);
     for ring in ["ring=2", "ring=4", "ring=8"] {
         for (name, got) in gradients(ring, DType::Bf16) {
             let error = |values: &[f32]| norm(values.iter().zip(&want[&name]).map(|(a, b)| a - b));
@@ -244,7 +255,8 @@ fn activations_come_as_regions_of_the_one_rank_tensors() {
     let model = twelve_heads(false);
     let observe = |layout: Setting| {
         let pieces = run_threads_strict(layout.ranks(), |world| {
-            let (mut stage, mut found) = (layout.rank(&model, &Device::cpu(), &world)?.0.stage, Vec::new());
+            let mut stage = layout.rank(&model, &Device::cpu(), &world)?.0.stage;
+            let mut found = Vec::new();
             let _ = with_batch(&[20, 1, 9], 0..2, |batch| stage.forward(0..7, batch, None, Goal::Observe(&mut found)))?;
             Ok(found)
         });

@@ -1,4 +1,4 @@
-//! What a GPU would hold in a step of the 300M recipes, from dry runs.
+//! The GPU memory of a step of the 300M recipes, from dry runs.
 
 use primus_rt_kernels::ops::{DeltaInputs, DeltaRule, Recurrence, Sequences};
 
@@ -21,7 +21,8 @@ fn positions() -> Vec<i32> {
 
 /// The bytes of the parameters' state, and those that two steps or evaluations take on top of it.
 fn bytes(model: &Model, purpose: Purpose) -> Result<[u64; 2]> {
-    let (device, ids) = (Device::meta(), positions());
+    let device = Device::meta();
+    let ids = positions();
     let batch = MicroBatch { seq_len: LENGTH, tokens: &ids, targets: &ids, positions: &ids };
     let mut rank = Rank::new(model, &device, &Mesh::single(), StageOptions::new(DType::Bf16, purpose))?;
     let state = device.peak_memory();
@@ -36,13 +37,14 @@ fn bytes(model: &Model, purpose: Purpose) -> Result<[u64; 2]> {
     Ok([state, device.peak_memory() - state])
 }
 
-/// The bytes of the GDN kernels' output and of what they save, which is theirs to choose.
+/// The bytes of the GDN kernels' output and of the tensors that they save for their backward.
 fn delta_rule_bytes() -> Result<u64> {
     let device = Device::meta();
     let [qk, v] = [256, 512].map(|width| Tensor::empty(&device, DType::Bf16, TOKENS, width).unwrap());
     let gates = Tensor::empty(&device, DType::F32, TOKENS, 8)?;
     let inputs = DeltaInputs { q: qk.clone(), k: qk, v, g: gates.clone(), beta: gates };
-    let (sequences, before) = (Sequences::new(&device, LENGTH, &positions())?, device.peak_memory());
+    let sequences = Sequences::new(&device, LENGTH, &positions())?;
+    let before = device.peak_memory();
     DeltaRule { key_heads: 4, value_heads: 8, key_dim: 64, value_dim: 64, recurrence: Recurrence::Delta }
         .forward(&inputs, &sequences)?;
     Ok(device.peak_memory() - before)
@@ -52,10 +54,11 @@ fn delta_rule_bytes() -> Result<u64> {
 fn a_layer_keeps_only_what_its_backward_reads() -> Result<()> {
     let per_token = |bytes: u64| bytes / TOKENS as u64;
     let [shallow, deep] = [4, 12].map(|layers| bytes(&recipe("gdn", layers), Purpose::Train).unwrap()[1]);
-    let (kept, delta_rule) = (per_token(deep - shallow) / 8, per_token(delta_rule_bytes()?));
+    let kept = per_token(deep - shallow) / 8;
+    let delta_rule = per_token(delta_rule_bytes()?);
     println!("{kept} bytes per token and layer, {delta_rule} of them the delta rule's");
 
-    // Both norms' input and output; the projections; the convolution; the gated norm; gate, up and their product.
+    // Both norms' input and output; the projections; the convolution; the gated norm; gate, up and the activation.
     let channels = 4 * 1024 + 1568 + 1024 + 512 + 3 * 4096;
     let needed = 2 * channels + 2 * 8 * size_of::<f32>() as u64 + delta_rule;
     // The pool may hand out larger blocks than were asked for, but one more tensor would add 512 bytes at least.

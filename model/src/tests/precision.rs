@@ -1,22 +1,22 @@
-//! Products in eight bits: what must change no bit, and what is sent.
+//! FP8 GEMMs: the options that must change no bit, and the bytes that an FP8 all-gather sends.
 
 use primus_rt_collectives::Axis;
 
 use super::layouts::{Setting, setting, twelve_heads};
 use super::*;
 
-const MODES: [Fp8Recipe; 2] = [Fp8Recipe::Delayed, Fp8Recipe::Mx];
+const RECIPES: [Fp8Recipe; 2] = [Fp8Recipe::Delayed, Fp8Recipe::Mx];
 
-fn quantized(mode: Fp8Recipe, layout: &str) -> Setting {
-    Setting { precision: DType::Bf16, fp8: Some(mode), documents: &[20, 1, 9], ..setting(layout) }
+fn quantized(recipe: Fp8Recipe, layout: &str) -> Setting {
+    Setting { precision: DType::Bf16, fp8: Some(recipe), documents: &[20, 1, 9], ..setting(layout) }
 }
 
 #[test]
 fn gathering_bytes_gives_the_bits_of_gathering_bf16() {
     let model = twelve_heads(false);
     for layout in ["dp=2", "dp=2 ring=3 zero=2", "dp=4 zero=3", "dp=4 tp=2 pp=2 replicas=2 zero=3"] {
-        for packed in MODES.map(|mode| quantized(mode, layout)) {
-            assert!(packed.train(&model) == Setting { packs_weights: false, ..packed }.train(&model), "{packed:?}");
+        for packed in RECIPES.map(|recipe| quantized(recipe, layout)) {
+            assert!(packed.train(&model) == Setting { gathers_fp8: false, ..packed }.train(&model), "{packed:?}");
         }
     }
 }
@@ -24,10 +24,13 @@ fn gathering_bytes_gives_the_bits_of_gathering_bf16() {
 #[test]
 fn recompute_and_late_weight_gradients_change_no_bit() {
     let model = twelve_heads(true);
-    for plain in MODES.into_iter().flat_map(|mode| ["", "tp=2 dp=2 pp=2 zero=3"].map(|words| quantized(mode, words))) {
+    for plain in
+        RECIPES.into_iter().flat_map(|recipe| ["", "tp=2 dp=2 pp=2 zero=3"].map(|words| quantized(recipe, words)))
+    {
         let want = plain.train(&model);
-        for (recompute, puts_off) in [(Recompute::Selective, true), (Recompute::Full, false), (Recompute::Full, true)] {
-            let changed = Setting { recompute, puts_off, ..plain };
+        for (recompute, postpones) in [(Recompute::Selective, true), (Recompute::Full, false), (Recompute::Full, true)]
+        {
+            let changed = Setting { recompute, postpones, ..plain };
             assert!(changed.train(&model) == want, "{changed:?}");
         }
     }
@@ -55,17 +58,17 @@ fn evaluation_and_steps_that_are_not_applied_leave_the_histories_alone() -> Resu
 
 #[test]
 fn gates_are_not_quantized() {
-    let network = transformer::Transformer::new(
+    let transformer = transformer::Transformer::new(
         &twelve_heads(true).spec,
         [partition::Partition::WHOLE; 2],
-        Some(MODES[0]),
+        Some(RECIPES[0]),
         KeptInBf16::default(),
         &ParamGroups::default(),
     )
     .unwrap();
-    let kept = network.layout.units[1..]
+    let kept = transformer.layout.units[1..]
         .iter()
-        .filter_map(|block| block.get(&params::BufferKey { kind: params::Kind::Matrix, frozen: false }));
+        .filter_map(|unit| unit.get(&params::BufferKey { kind: params::Kind::Matrix, frozen: false }));
     let names: Vec<_> =
         kept.flat_map(|buffer| &buffer.parameters).map(|matrix| &matrix.name["model.layers.".len()..]).collect();
     let want = [
@@ -93,17 +96,18 @@ fn a_gather_moves_little_more_than_half_the_bytes() {
             let model = model(json!({"hidden_size": 1024, "layers": layers, "pattern": ["attention"]}));
             let (mut rank, mesh) = setting.rank(&model, &Device::meta(), &Mesh::meta(8, 0).unwrap()).unwrap();
             let mut sent = |step| rank.train(step..step + 1).map(|()| mesh.group(Axis::Shard).traffic().bytes as f64);
-            let (first, second) = (sent(1).unwrap(), sent(2).unwrap());
+            let first = sent(1).unwrap();
+            let second = sent(2).unwrap();
             second - first - 3.5 * model.parameter_count() as f64
         });
         deep - shallow
     };
-    for (mode, zero) in MODES.into_iter().flat_map(|mode| (1..=3).map(move |zero| (mode, zero))) {
-        let packed = quantized(mode, &format!("dp=8 zero={zero}"));
+    for (recipe, zero) in RECIPES.into_iter().flat_map(|recipe| (1..=3).map(move |zero| (recipe, zero))) {
+        let packed = quantized(recipe, &format!("dp=8 zero={zero}"));
         // Below ZeRO 3 one gather of bf16 serves both passes, which need a copy each in MXFP8.
-        let gathers = if mode == Fp8Recipe::Mx && zero < 3 { 2.0 } else { 1.0 };
+        let gathers = if recipe == Fp8Recipe::Mx && zero < 3 { 2.0 } else { 1.0 };
         let share = gathered(packed) / gathers / gathered(Setting { fp8: None, ..packed });
-        println!("{mode:?}, ZeRO {zero}: {share:.4}");
-        assert!((0.5..0.55).contains(&share), "{mode:?}, ZeRO {zero}: {share}");
+        println!("{recipe:?}, ZeRO {zero}: {share:.4}");
+        assert!((0.5..0.55).contains(&share), "{recipe:?}, ZeRO {zero}: {share}");
     }
 }

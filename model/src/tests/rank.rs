@@ -18,6 +18,7 @@ pub const OPTIMIZER: OptimizerOptions = OptimizerOptions {
 };
 pub const LR: f64 = 0.01;
 
+/// One rank's stage, with the pipeline's sends and receives around its passes.
 pub struct Rank {
     pub stage: Stage,
     /// Absent if the rank only evaluates.
@@ -25,19 +26,19 @@ pub struct Rank {
     pub loss: Tensor,
     /// The lengths of the documents in each sequence.
     pub documents: &'static [usize],
-    /// Whether weight gradients are made after all the others.
-    pub puts_off: bool,
-    /// What the last step met.
+    /// Whether the weight gradients are postponed until the input's gradient is sent.
+    pub postpones: bool,
+    /// The statistics of the last step.
     pub end: StepEnd,
-    blocks: Range<usize>,
+    units: Range<usize>,
     pipeline: Group,
 }
 
 impl Rank {
-    /// Pipeline stages get equally many blocks.
+    /// Pipeline stages get equally many units.
     pub fn new(model: &Model, device: &Device, mesh: &Mesh, mut options: StageOptions) -> Result<Self> {
         let pipeline = mesh.group(Axis::Pp).clone();
-        options.holders = (0..model.units()).map(|block| block * pipeline.size() / model.units()).collect();
+        options.holders = (0..model.units()).map(|unit| unit * pipeline.size() / model.units()).collect();
         let [start, end] = [0, 1].map(|past| options.holders.partition_point(|&rank| rank < pipeline.rank() + past));
         let mut stage = Stage::new(model, device, mesh, &options)?;
         stage.shards.initialize(1)?;
@@ -48,9 +49,9 @@ impl Rank {
             optimizer: optimizer.transpose()?,
             loss,
             documents: &[7, 3],
-            puts_off: false,
+            postpones: false,
             end: StepEnd::default(),
-            blocks: start..end,
+            units: start..end,
             pipeline,
         })
     }
@@ -65,11 +66,12 @@ impl Rank {
     }
 
     pub fn run(&mut self, batch: &MicroBatch, last: bool) -> Result<()> {
-        let (input, goal) = (self.receive(batch, -1)?, Goal::Train { loss: &self.loss, step_targets: 1 });
-        let (output, pass) = self.stage.forward(self.blocks.clone(), batch, input, goal)?;
+        let input = self.receive(batch, -1)?;
+        let goal = Goal::Train { loss: &self.loss, step_targets: 1 };
+        let (output, pass) = self.stage.forward(self.units.clone(), batch, input, goal)?;
         self.send(output, 1)?;
         let d_output = self.receive(batch, 1)?;
-        if self.puts_off {
+        if self.postpones {
             let (d_input, weight_pass) = self.stage.backward_inputs(pass, d_output)?;
             return self.send(d_input, -1).and_then(|()| self.stage.backward_weights(weight_pass, last));
         }
@@ -81,7 +83,7 @@ impl Rank {
         self.loss.zero()?;
         let goal = Goal::Evaluate { loss: &self.loss };
         let _ =
-            with_batch(self.documents, sequences, |batch| self.stage.forward(self.blocks.clone(), batch, None, goal))?;
+            with_batch(self.documents, sequences, |batch| self.stage.forward(self.units.clone(), batch, None, goal))?;
         Ok(self.loss.to_f32()?[0])
     }
 
@@ -146,11 +148,14 @@ impl Rank {
     }
 }
 
-/// The last token of a document predicts nothing, unless it ends the sequence.
+/// Calls `run` with these `sequences` of the corpus. The last token of a document predicts nothing, unless it ends
+/// the sequence.
 pub fn with_batch<T>(documents: &[usize], sequences: Range<usize>, run: impl FnOnce(&MicroBatch) -> T) -> T {
     let one: Vec<_> = documents.iter().flat_map(|&length| 0..length as i32).collect();
-    let (seq_len, positions) = (one.len(), one.repeat(sequences.len()));
-    let (places, token) = (sequences.start * seq_len..sequences.end * seq_len, |i: usize| (i * i % 19) as i32);
+    let seq_len = one.len();
+    let positions = one.repeat(sequences.len());
+    let places = sequences.start * seq_len..sequences.end * seq_len;
+    let token = |i: usize| (i * i % 19) as i32;
     let tokens: Vec<_> = places.clone().map(token).collect();
     let targets: Vec<_> =
         places.map(|i| if one.get(i % seq_len + 1) == Some(&0) { -1 } else { token(i + 1) }).collect();
@@ -162,7 +167,7 @@ pub fn indices(region: &Region) -> impl Iterator<Item = usize> {
     region.rows.clone().flat_map(move |row| region.columns.clone().map(move |column| row * width + column))
 }
 
-/// Whole tensors, of which every element must be in exactly one piece.
+/// Joins the ranks' pieces into whole tensors. Every element must be in exactly one piece.
 pub fn assemble(pieces: Pieces) -> Tensors {
     let mut tensors = Tensors::new();
     for (region, values) in pieces {

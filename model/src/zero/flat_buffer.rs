@@ -52,7 +52,7 @@ impl FlatBuffer {
         let zero = if kind != Kind::Small && group.size() > 1 { options.zero } else { Zero::One };
         let gathers_fp8 = !layout.quantized.is_empty() && group.size() > 1;
         #[cfg(test)]
-        let gathers_fp8 = gathers_fp8 && options.packs_weights;
+        let gathers_fp8 = gathers_fp8 && options.gathers_fp8;
         // Nothing reads a bf16 copy of what is gathered in FP8, so a trainable shard is its own master.
         let dtype = if kind == Kind::Small || (gathers_fp8 && !frozen) { DType::F32 } else { options.precision };
         let len = layout.elements().div_ceil(group.size()).next_multiple_of(ALIGNMENT);
