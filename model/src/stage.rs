@@ -111,7 +111,8 @@ impl Stage {
 
     /// Runs this rank's tokens of `batch`, which holds whole sequences, through `units`.
     ///
-    /// It takes an `input` unless the units start with the embedding, and returns an output unless they end with the head.
+    /// It takes an `input` unless the units start with the embedding, and returns an output unless they end with the
+    /// head.
     pub fn forward(
         &mut self,
         units: Range<usize>,
@@ -168,7 +169,8 @@ impl Stage {
         Ok(())
     }
 
-    /// Completes the sums of the step's gradients and running statistics over the ranks, and returns the gradient's norm.
+    /// Completes the sums of the step's gradients and running statistics over the ranks, and returns the gradient's
+    /// norm.
     ///
     /// A step is any number of passes, this call, [`Optimizer::update`](crate::Optimizer::update) and
     /// [`end_step`](Self::end_step). Only the last may wait for the device.
@@ -179,8 +181,8 @@ impl Stage {
         GradNorm::measure(&self.shards, world)
     }
 
-    /// Reads back the step's running statistics. If its update was `applied`, they move the routers' biases and later FP8
-    /// scales. With neither experts nor delayed scaling, it does not wait for the device.
+    /// Reads back the step's running statistics. If its update was `applied`, they move the routers' biases and later
+    /// FP8 scales. With neither experts nor delayed scaling, it does not wait for the device.
     pub fn end_step(&mut self, applied: bool) -> Result<StepEnd> {
         if applied {
             for (bias, update) in self.running_stats().router_bias_updates()? {

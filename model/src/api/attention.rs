@@ -16,7 +16,8 @@ use crate::parallel::BlockwiseAttention;
 pub trait ContextExchange: Send + Sync {
     /// From this rank's `[q, k, v]`, the output of its queries over the whole sequence.
     ///
-    /// Move tensors with any [`Group`](super::Group), compute with `attention`, and [record](Tape::record) the backward.
+    /// Move tensors with any [`Group`](super::Group), compute with `attention`, and [record](Tape::record) the
+    /// backward.
     fn attend(&self, t: &mut Tape, qkv: [Var; 3], attention: &Attention) -> Result<Var>;
 }
 

@@ -126,7 +126,8 @@ impl<'a> Declare<'a> {
         Ok(Width(Dim::heads(heads, channels).cut(self.inner.tp)))
     }
 
-    /// Sets the standard deviation that initializes the matrices declared from here on. The default is `model.init_std`.
+    /// Sets the standard deviation that initializes the matrices declared from here on. The default is
+    /// `model.init_std`.
     pub fn set_init_std(&mut self, deviation: f64) {
         self.inner.std = deviation;
     }
@@ -145,7 +146,8 @@ impl<'a> Declare<'a> {
         Ok(Norm(nn::Norm::new(&mut self.inner, name, NormKind::Rms, span, self.model.norm_eps)))
     }
 
-    /// Declares the matrix `NAME.weight`, in the activations' dtype, with weight decay. At most one width may be sharded.
+    /// Declares the matrix `NAME.weight`, in the activations' dtype, with weight decay. At most one width may be
+    /// sharded.
     pub fn matrix(&mut self, name: &str, rows: Width, columns: Width) -> Result<Parameter> {
         let index = self.claim_matrix(name, rows, columns)?;
         Ok(Parameter { id: self.inner.matrix(&[(name, rows.0)], columns.0), index })

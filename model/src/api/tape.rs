@@ -23,7 +23,8 @@ pub trait Sublayer: Send + Sync {
     /// The tape supplies the backward. Recompute calls this again, so it must be a function of its inputs alone.
     fn forward(&self, t: &mut Tape, x: Var) -> Result<Var>;
 
-    /// Refuses a layout that the sublayer cannot run in, such as context parallelism for a mixer that cannot cross ranks.
+    /// Refuses a layout that the sublayer cannot run in, such as context parallelism for a mixer that cannot cross
+    /// ranks.
     fn check_layout(&self, _layout: Layout) -> Result<()> {
         Ok(())
     }
@@ -188,7 +189,8 @@ impl Tape<'_> {
 
     /// This rank's shard of a parameter, with its padding. Do not change it, or keep it for the backward.
     ///
-    /// Unless the parameter is frozen, a backward of this forward must then [give it a gradient](Backward::add_gradient).
+    /// Unless the parameter is frozen, a backward of this forward must then [give it a
+    /// gradient](Backward::add_gradient).
     pub fn weight(&self, parameter: Parameter) -> Result<Tensor> {
         if self.needs_gradient(parameter) {
             self.missing_gradients.borrow_mut().insert(parameter.index);
@@ -203,7 +205,8 @@ impl Tape<'_> {
         self.inner.trains(parameter.id)
     }
 
-    /// Records a custom op, which has computed `output` from `inputs`: by collectives, on the host, or in any other way.
+    /// Records a custom op, which has computed `output` from `inputs`: by collectives, on the host, or in any other
+    /// way.
     ///
     /// `backward` gets the output's gradient, which it must not change, and returns one for each input. Evaluation
     /// drops it. The output and the gradients are rounded to the activations' dtype.

@@ -7,7 +7,8 @@ use super::Result;
 use super::error::Public;
 use crate::parallel::TokenPlacement;
 
-/// Which tokens of a micro-batch each rank of the [context](primus_rt_collectives::Axis::Context) group has. Cheap to clone.
+/// Which tokens of a micro-batch each rank of the [context](primus_rt_collectives::Axis::Context) group has. Cheap to
+/// clone.
 ///
 /// Every sequence is split into equal *runs* of consecutive tokens, and a rank has the same runs of each. Its rows are
 /// ordered by run, then by sequence. Without context parallelism rank 0 has the only run. Runs may reach past the end
@@ -28,7 +29,8 @@ impl Tokens {
         Ok(runs.map(|run| run * zigzag.run_length..(run + 1) * zigzag.run_length).collect())
     }
 
-    /// The position in its document of each row of a `rank`. A zero starts a new document, which must see nothing before.
+    /// The position in its document of each row of a `rank`. A zero starts a new document, which must see nothing
+    /// before.
     pub fn positions(&self, rank: usize) -> Result<Vec<usize>> {
         Ok(self.0.positions(self.0.of_rank(rank).public()?).into_iter().map(|position| position as usize).collect())
     }

@@ -22,7 +22,8 @@ impl Linear {
         Self::with_gates(declare, outputs, 0, input, bias)
     }
 
-    /// As [`Self::new`], but the last `gates` of the `outputs` stay out of FP8: a recurrence magnifies its gates' errors.
+    /// As [`Self::new`], but the last `gates` of the `outputs` stay out of FP8: a recurrence magnifies its gates'
+    /// errors.
     pub fn with_gates(declare: &mut Declare, outputs: Parts, gates: usize, input: Dim, bias: bool) -> Self {
         Self { weight: Weight::new(declare, outputs, gates, input), bias: bias.then(|| declare.bias(outputs)) }
     }

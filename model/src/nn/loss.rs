@@ -48,7 +48,8 @@ impl Head {
             return Ok((budget, false));
         }
         if tape.recompute() == Some(Recompute::Full) {
-            // The allocator gets the budget in one piece, as in bf16, so that the backward's large tensors can reuse it.
+            // The allocator gets the budget in one piece, as in bf16, so that the backward's large tensors can reuse
+            // it.
             drop(Tensor::empty(device, DType::Bf16, budget, self.vocab.stored())?);
         }
         // FP8 must not take more memory than bf16. The two copies of the logits' gradient are as large as the logits,

@@ -114,7 +114,8 @@ impl Weight {
         self.gradient_copies(ctx, Operands::quantized(dy, quantizer))
     }
 
-    /// As [`Self::quantize_gradient`], for a gradient that never exceeds the f32 in `bound` and so needs no amax history.
+    /// As [`Self::quantize_gradient`], for a gradient that never exceeds the f32 in `bound` and so needs no amax
+    /// history.
     pub(super) fn quantize_bounded_gradient(self, ctx: Ctx, dy: Source, bound: &Tensor) -> Result<Operands> {
         let quantizer = self.recipe().map(|recipe| match recipe {
             Fp8Recipe::Delayed => {

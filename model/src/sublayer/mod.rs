@@ -1,4 +1,5 @@
-//! The sublayers of a layer: mixers and MLPs. Each declares its parameters and writes its forward; the tape supplies the backward.
+//! The sublayers of a layer: mixers and MLPs. Each declares its parameters and writes its forward; the tape supplies
+//! the backward.
 //!
 //! In shapes, T is tokens, D the hidden size, H heads, K the key and V the value width of a head. T and H are this
 //! rank's share: a sublayer shards its dimensions as it declares them, and its forward names no rank.
