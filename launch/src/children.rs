@@ -8,8 +8,7 @@ use std::{env, io, mem, thread};
 
 use primus_rt_collectives::{Failure, Placement};
 
-use crate::Exit;
-use crate::failure::{Result, refusal};
+use crate::failure::{Exit, Result, refusal};
 
 const HOST_ID: &str = "NCCL_HOSTID";
 /// How long ranks have to end by themselves once one has failed. One that died before it joined tells no one.

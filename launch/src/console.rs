@@ -4,6 +4,7 @@ use std::fmt::{self, Display};
 use std::io::{self, Write};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use clap::Args;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle, WeakProgressBar};
 use primus_rt_collectives::Failure;
 use serde::Serialize;
@@ -11,8 +12,6 @@ use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::registry::LookupSpan;
-
-use crate::cli::Format;
 
 /// Standard error, on which log lines pass above any progress bar.
 #[derive(Clone, Default)]
@@ -91,6 +90,13 @@ pub(crate) fn write(text: &str) -> Result<(), Failure> {
         }
         _ => Ok(()),
     }
+}
+
+#[derive(Clone, Copy, Debug, Args)]
+pub(crate) struct Format {
+    /// Print one JSON value on standard output
+    #[arg(long)]
+    pub json: bool,
 }
 
 impl Format {

@@ -6,6 +6,26 @@ use primus_rt_collectives::Failure;
 
 pub(crate) type Result<T> = std::result::Result<T, Failure>;
 
+/// The process's exit status.
+#[derive(Clone, Copy)]
+pub(crate) enum Exit {
+    Done = 0,
+    Failed = 1,
+    Refused = 2,
+}
+
+impl Exit {
+    pub fn of(failure: &Failure) -> Self {
+        if failure.is_refusal() { Self::Refused } else { Self::Failed }
+    }
+
+    /// Logs `failure`, and returns its status.
+    pub fn report(failure: &Failure) -> Self {
+        tracing::error!("{failure}");
+        Self::of(failure)
+    }
+}
+
 /// A failure before any work: exit status 2.
 pub(crate) fn refusal(message: impl Display) -> Failure {
     Failure::new(message, true)

@@ -7,6 +7,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
+use clap::Args;
+use clap::builder::RangedU64ValueParser;
 use primus_rt_collectives::{
     Delay, Failure, Job, Launcher, Mesh, Placement, run_process, run_threads, run_threads_strict,
 };
@@ -14,11 +16,12 @@ use primus_rt_kernels::Device;
 use primus_rt_runtime::{Config, DeviceChoice};
 use tracing::{error, info};
 
-use crate::cli::RanksArg;
+use crate::children;
 use crate::device::{config_key, open_gpu, usable_gpus};
-use crate::failure::{Classified, Result, refusal};
-use crate::{Exit, children};
+use crate::failure::{Classified, Exit, Result, refusal};
 
+/// The most ranks that `--ranks` starts.
+pub(crate) const MOST_RANKS: u64 = 256;
 /// `parallel.timeout_s` for commands that have no config.
 const TIMEOUT: Duration = Duration::from_secs(600);
 
@@ -26,6 +29,13 @@ const TIMEOUT: Duration = Duration::from_secs(600);
 const STRICT: &str = "PRIMUS_RT_STRICT";
 /// For tests: the stream that GPU ranks hold up at every collective.
 const DELAY: &str = "PRIMUS_RT_DELAY";
+
+#[derive(Clone, Copy, Debug, Args)]
+pub(crate) struct RanksArg {
+    /// Run N ranks on this host: a process per GPU, or CPU threads [default: 1]
+    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=MOST_RANKS))]
+    pub ranks: Option<usize>,
+}
 
 /// What each rank does.
 type Work = Box<dyn Fn(&Device, &Mesh) -> Result<()> + Send + Sync>;

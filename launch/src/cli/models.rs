@@ -3,7 +3,7 @@
 use primus_rt_runtime::{Config, DeviceChoice, Event, ExportOptions, GenerateOptions, Registry};
 use tracing::info;
 
-use crate::cli::{DeviceArg, ExportArgs, GenerateArgs};
+use super::args::{DeviceArg, ExportArgs, GenerateArgs};
 use crate::console;
 use crate::device::open_device;
 use crate::failure::{Classified, Result};

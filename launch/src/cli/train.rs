@@ -5,17 +5,18 @@ use std::env;
 use primus_rt_runtime::TrainOptions;
 use tracing::info;
 
-use crate::Context;
-use crate::cli::{ConfigArgs, Format, RanksArg, TrainArgs};
+use super::args::{ConfigArgs, TrainArgs};
+use crate::console::Format;
+use crate::context::Context;
 use crate::failure::{Classified, Result};
 use crate::first_run::check_first_run;
 use crate::progress::{Progress, describe};
-use crate::ranks::Task;
+use crate::ranks::{RanksArg, Task};
 use crate::signals::catch_stops;
 
 pub(crate) fn train(config: &ConfigArgs, ranks: RanksArg, args: &TrainArgs, context: &Context) -> Result<Task> {
     let stop = catch_stops(context.placement.as_ref().map(|placement| placement.launcher))?;
-    let config = context.load(config)?;
+    let config = config.load(context)?;
     config.check_ranks(context.world_size(ranks)).classified()?;
     let mut options = TrainOptions::default();
     (options.stop_after, options.started, options.stop) = (args.stop_after, context.started, stop.clone());
@@ -38,7 +39,7 @@ pub(crate) fn train(config: &ConfigArgs, ranks: RanksArg, args: &TrainArgs, cont
 }
 
 pub(crate) fn eval(config: &ConfigArgs, ranks: RanksArg, format: Format, context: &Context) -> Result<Task> {
-    let config = context.load(config)?;
+    let config = config.load(context)?;
     let (console, placed) = (context.console.clone(), config.clone());
     let task = Task::new(ranks, move |device, mesh| {
         let mut progress = Progress::new(&console, device, mesh.world());

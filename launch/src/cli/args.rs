@@ -4,14 +4,16 @@ use std::path::PathBuf;
 
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use primus_rt_runtime::ExportType;
+use primus_rt_runtime::{Config, ExportType};
 
-/// The most ranks that `--ranks` starts.
-pub(crate) const MOST_RANKS: u64 = 256;
-/// The most that `plan` takes.
+use super::bench::BenchArgs;
+use crate::console::Format;
+use crate::context::Context;
+use crate::failure::{self, Classified};
+use crate::ranks::RanksArg;
+
+/// The most ranks that `plan` takes.
 const MOST_PLANNED_RANKS: u64 = 1 << 18;
-/// The largest collective that `bench` times. Bandwidth has levelled off long before.
-const MOST_BENCH_BYTES: u64 = 8 << 30;
 
 /// Trains hybrids of Gated DeltaNet, Kimi Delta Attention, Mamba2 and attention, on CPUs and GPUs.
 ///
@@ -108,18 +110,10 @@ pub(crate) struct ConfigArgs {
     pub set: Vec<String>,
 }
 
-#[derive(Clone, Copy, Debug, Args)]
-pub(crate) struct RanksArg {
-    /// Run N ranks on this host: a process per GPU, or CPU threads [default: 1]
-    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=MOST_RANKS))]
-    pub ranks: Option<usize>,
-}
-
-#[derive(Clone, Copy, Debug, Args)]
-pub(crate) struct Format {
-    /// Print one JSON value on standard output
-    #[arg(long)]
-    pub json: bool,
+impl ConfigArgs {
+    pub fn load(&self, context: &Context) -> failure::Result<Config> {
+        Config::load_with(&context.registry, &self.config, &self.set).classified()
+    }
 }
 
 #[derive(Debug, Args)]
@@ -225,28 +219,4 @@ pub(crate) enum DeviceArg {
     Cpu,
     Cuda,
     Rocm,
-}
-
-#[derive(Debug, Args)]
-pub(crate) struct BenchArgs {
-    /// What to time [default: collectives on several ranks; else all on a GPU, and the two smallest on the CPU]
-    #[arg(value_name = "CASE", value_parser = crate::commands::bench::names())]
-    pub cases: Vec<String>,
-    /// Also time each GPU kernel
-    #[arg(long)]
-    pub profile: bool,
-    /// Time collectives in the groups of this run's layout, on its device
-    #[arg(long, value_name = "FILE")]
-    pub config: Option<PathBuf>,
-    /// Override a dotted key with a TOML value, or a bare word as a string
-    #[arg(long, value_name = "KEY=VALUE", requires = "config")]
-    pub set: Vec<String>,
-    /// The sizes at which to time collectives [default: 16 KiB to 256 MiB, or to 1 MiB on the CPU]
-    #[arg(long, value_name = "N,...", value_delimiter = ',')]
-    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=MOST_BENCH_BYTES))]
-    pub bytes: Vec<usize>,
-    #[command(flatten)]
-    pub ranks: RanksArg,
-    #[command(flatten)]
-    pub format: Format,
 }

@@ -9,10 +9,10 @@ use primus_rt_kernels::{self as kernels, Device, Vendor};
 use primus_rt_runtime::DeviceChoice;
 use serde::{Deserialize, Serialize};
 
-use crate::cli::{Format, RanksArg};
+use crate::console::Format;
 use crate::device::{config_key, open_device, usable_gpus};
 use crate::failure::{Classified, Result};
-use crate::ranks::Task;
+use crate::ranks::{RanksArg, Task};
 
 /// On one rank. A GPU that does not open is a finding of the report, not the end of the command.
 pub(crate) fn run(format: Format, placement: Option<&Placement>) -> Result<()> {

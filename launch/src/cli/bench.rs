@@ -3,8 +3,10 @@
 mod collectives;
 
 use std::fmt::{self, Display};
+use std::path::PathBuf;
 
-use clap::builder::PossibleValuesParser;
+use clap::Args;
+use clap::builder::{PossibleValuesParser, RangedU64ValueParser};
 use indicatif::{HumanBytes, HumanCount};
 use primus_rt_collectives::{Layout, Mesh};
 use primus_rt_kernels::bench::KERNEL_CASES;
@@ -13,20 +15,46 @@ use primus_rt_runtime::{Config, STEP_CASES, StepBench, bench_step, kernels_as_js
 use serde::Serialize;
 use tracing::info;
 
-use crate::cli::BenchArgs;
+use crate::console::{self, Format};
+use crate::context::Context;
 use crate::failure::{Classified, Result, refusal};
-use crate::ranks::Task;
-use crate::{Context, console};
+use crate::ranks::{RanksArg, Task};
 
 /// What the CPU times unless it is told otherwise. The other cases would take it minutes or hours.
 const CPU_CASES: [&str; 3] = ["gdn-seed", "kda-seed", "cpu"];
+/// The largest collective that `bench` times. Bandwidth has levelled off long before.
+const MOST_BENCH_BYTES: u64 = 8 << 30;
+
+#[derive(Debug, Args)]
+pub(crate) struct BenchArgs {
+    /// What to time [default: collectives on several ranks; else all on a GPU, and the two smallest on the CPU]
+    #[arg(value_name = "CASE", value_parser = names())]
+    pub cases: Vec<String>,
+    /// Also time each GPU kernel
+    #[arg(long)]
+    pub profile: bool,
+    /// Time collectives in the groups of this run's layout, on its device
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// Override a dotted key with a TOML value, or a bare word as a string
+    #[arg(long, value_name = "KEY=VALUE", requires = "config")]
+    pub set: Vec<String>,
+    /// The sizes at which to time collectives [default: 16 KiB to 256 MiB, or to 1 MiB on the CPU]
+    #[arg(long, value_name = "N,...", value_delimiter = ',')]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=MOST_BENCH_BYTES))]
+    pub bytes: Vec<usize>,
+    #[command(flatten)]
+    pub ranks: RanksArg,
+    #[command(flatten)]
+    pub format: Format,
+}
 
 /// The cases that one rank can run.
 fn all() -> impl Iterator<Item = &'static str> {
     KERNEL_CASES.into_iter().map(|case| case.name).chain(STEP_CASES)
 }
 
-pub(crate) fn names() -> PossibleValuesParser {
+fn names() -> PossibleValuesParser {
     PossibleValuesParser::new(all().chain([collectives::CASE]))
 }
 

@@ -3,17 +3,18 @@
 use primus_rt_collectives::Failure;
 use primus_rt_runtime::{Comparison, Verdict, Verification};
 
-use crate::Context;
-use crate::cli::{ConfigArgs, Format, RanksArg};
+use super::args::ConfigArgs;
+use crate::console::Format;
+use crate::context::Context;
 use crate::failure::{Classified, Result};
 use crate::progress::Progress;
-use crate::ranks::Task;
+use crate::ranks::{RanksArg, Task};
 
 /// The gradients in the table. The JSON value has them all.
 const WORST: usize = 10;
 
 pub(crate) fn task(config: &ConfigArgs, ranks: RanksArg, format: Format, context: &Context) -> Result<Task> {
-    let config = context.load(config)?;
+    let config = config.load(context)?;
     config.check_ranks(context.world_size(ranks)).classified()?;
     let console = context.console.clone();
     let placed = config.clone();

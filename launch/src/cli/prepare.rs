@@ -11,7 +11,7 @@ use primus_rt_data::{PrepareOptions, Progress, Special, TokenizerSpec};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use tracing::info;
 
-use crate::cli::PrepareArgs;
+use super::args::PrepareArgs;
 use crate::console::Console;
 use crate::failure::{Classified, Result};
 use crate::signals::stop_signals;

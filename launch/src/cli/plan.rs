@@ -7,10 +7,11 @@ use indicatif::{HumanBytes, HumanCount};
 use primus_rt_runtime::{Node, PlanOptions, PlanRow, Planned};
 use tracing::warn;
 
-use crate::cli::PlanArgs;
+use super::args::PlanArgs;
+use crate::console;
+use crate::context::Context;
 use crate::failure::{Classified, Result, refusal};
 use crate::progress::log;
-use crate::{Context, console};
 
 /// The rows of the table. The JSON value has them all.
 const SHOWN: usize = 12;
@@ -19,7 +20,7 @@ const LEGEND: &str = "Memory is the fullest rank's, in GiB; ~ marks a sum of its
 type Degree = fn(&PlanRow) -> usize;
 
 pub(crate) fn run(args: PlanArgs, context: &Context) -> Result<()> {
-    let (config, ranks) = (context.load(&args.config)?, args.ranks);
+    let (config, ranks) = (args.config.load(context)?, args.ranks);
     let options =
         PlanOptions { ranks, node: Node::new(&args.gpu).classified()?, fixed: args.config.set, all: args.all };
     let planned = primus_rt_runtime::plan(&config, &options, &mut log).classified()?;
