@@ -14,7 +14,7 @@ const HOST_ID: &str = "NCCL_HOSTID";
 /// How long ranks have to end by themselves once one has failed. One that died before it joined tells no one.
 const GRACE: Duration = Duration::from_secs(6);
 
-/// Runs this command again on `ranks` processes. They report their own failures, and are told when `stop` is set.
+/// Runs this command again in `ranks` child processes, which report their own failures and are signalled when `stop` is set.
 pub(crate) fn run(ranks: usize, gpus: usize, stop: &AtomicBool) -> Result<Exit> {
     // NCCL lets ranks share a GPU only if it takes them for different hosts.
     let host_id = if ranks > gpus { Some(env::var(HOST_ID).map_err(|_| too_many(ranks, gpus))?) } else { None };
@@ -37,15 +37,17 @@ fn too_many(ranks: usize, gpus: usize) -> Failure {
     ))
 }
 
-/// So that no rank outlives this process, however it ends.
+/// Has the kernel kill the calling child when its parent ends, however that ends.
 fn die_with_parent() -> io::Result<()> {
     // SAFETY: this option takes one integer.
     let status = unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as libc::c_ulong) };
     if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
+/// Waits for the children, passes a stop request on, and kills the rest once one has failed.
 fn supervise(mut children: Vec<Child>, stop: &AtomicBool) -> Result<Exit> {
-    let (mut failed, mut has_passed_on): (Option<(usize, ExitStatus, Instant)>, _) = (None, false);
+    let mut failed: Option<(usize, ExitStatus, Instant)> = None;
+    let mut has_passed_on = false;
     let statuses = loop {
         let statuses = children.iter_mut().map(Child::try_wait).collect::<io::Result<Vec<_>>>()?;
         let failure = |(rank, status): (usize, &Option<ExitStatus>)| {

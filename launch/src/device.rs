@@ -15,10 +15,11 @@ fn vendor_of(choice: DeviceChoice) -> Option<Vendor> {
     Vendor::ALL.into_iter().find(|&vendor| [DeviceChoice::Cuda, DeviceChoice::Rocm][vendor] == choice)
 }
 
-/// How many GPUs `choice` may use. None means the CPU, which `cuda` and `rocm` never fall back on.
+/// How many GPUs `choice` may use. Zero means the CPU, which `cuda` and `rocm` never fall back on.
 pub(crate) fn usable_gpus(choice: DeviceChoice, spell: Spelling) -> Result<usize, Error> {
     let Some(vendor) = vendor_of(choice) else { return Ok(if choice == DeviceChoice::Cpu { 0 } else { any_gpus() }) };
-    let (chosen, cpu) = (spell(["cuda", "rocm"][vendor]), spell("cpu"));
+    let chosen = spell(["cuda", "rocm"][vendor]);
+    let cpu = spell("cpu");
     let (gpu, tool) = [("GPU", "nvidia-smi"), ("AMD GPU", "rocminfo")][vendor];
     let fault = match Gpu::count(vendor) {
         Ok(0) => format!("no {gpu} is visible; check {} and {tool}, or use {cpu}", vendor.visibility_variables()),
@@ -28,7 +29,7 @@ pub(crate) fn usable_gpus(choice: DeviceChoice, spell: Spelling) -> Result<usize
     Err(Error::Unavailable(format!("{chosen}: {fault}")))
 }
 
-/// Those of the first vendor that has any.
+/// Counts the GPUs of the first vendor that has any.
 fn any_gpus() -> usize {
     let mut faults = Vec::new();
     for vendor in Vendor::ALL {
@@ -42,7 +43,7 @@ fn any_gpus() -> usize {
     0
 }
 
-/// One of the GPUs that [`usable_gpus`] counts.
+/// Opens one of the GPUs that [`usable_gpus`] counts.
 pub(crate) fn open_gpu(choice: DeviceChoice, ordinal: usize) -> Result<Device, Error> {
     vendor_of(choice).map_or_else(|| Device::gpu(ordinal), |vendor| Device::gpu_of(vendor, ordinal))
 }

@@ -12,7 +12,7 @@ use crate::console::Console;
 
 /// How many of a run's steps stay on a terminal, above the bar. A log file gets them all.
 const LINES_ON_A_TERMINAL: u64 = 20;
-/// Time left follows the mean of about this many steps.
+/// The estimate of the time left follows the mean of about this many steps.
 const STEPS_IN_THE_MEAN: u64 = 50;
 
 /// The observer of one rank. It is silent on all but rank 0.
@@ -62,7 +62,8 @@ impl Observer for Progress {
             Event::Evaluation(evaluation) if self.run.is_some() => info!("{}", describe(evaluation)),
             Event::Checkpoint { step, path, took, stall, .. } => {
                 let stall = stall.map(|stall| format!(", stalling training for at most {:.3} s", stall.as_secs_f64()));
-                let (path, took) = (path.display(), took.as_secs_f64());
+                let path = path.display();
+                let took = took.as_secs_f64();
                 info!("saved step {step} to {path} in {took:.1} s{}", stall.unwrap_or_default());
             }
             _ => log(event),

@@ -53,34 +53,37 @@ pub(crate) struct Task {
 }
 
 impl Task {
-    /// Work on a GPU if there is one.
+    /// A task that runs on a GPU if there is one.
     pub fn new(ranks: RanksArg, work: impl Fn(&Device, &Mesh) -> Result<()> + Send + Sync + 'static) -> Self {
-        let (work, stop) = (Box::new(work), Arc::default());
+        let work = Box::new(work);
+        let stop = Arc::default();
         Self { ranks: ranks.ranks, device: DeviceChoice::Auto, shared: ".".into(), timeout: TIMEOUT, stop, work }
     }
 
-    /// The same work, where `config` says.
+    /// Takes the device, the shared folder and the timeout from `config`.
     pub fn placed_by(self, config: &Config) -> Self {
         Self { device: config.device(), shared: config.output_dir().into(), timeout: config.timeout(), ..self }
     }
 
-    /// The same work, on this kind of device.
+    /// Sets the kind of device that the task runs on.
     pub fn on(self, device: DeviceChoice) -> Self {
         Self { device, ..self }
     }
 
-    /// The same work, which ends early once `stop` is set.
+    /// Sets the flag that asks the task to end early.
     pub fn stopped_by(self, stop: Arc<AtomicBool>) -> Self {
         Self { stop, ..self }
     }
 
-    /// Without a launcher.
+    /// Runs the task without a launcher: as threads, in this process alone, or as child processes.
     pub fn run_here(self) -> Result<Exit> {
-        let (ranks, gpus) = (self.ranks.unwrap_or(1), usable_gpus(self.device, config_key).classified()?);
+        let ranks = self.ranks.unwrap_or(1);
+        let gpus = usable_gpus(self.device, config_key).classified()?;
         if ranks < gpus {
             info!("{} of {gpus} GPUs stay idle; `--ranks {gpus}` uses them all", gpus - ranks);
         }
-        let (is_strict, on_cpu) = (env::var(STRICT).as_deref() == Ok("1"), |mesh| (self.work)(&Device::cpu(), &mesh));
+        let is_strict = env::var(STRICT).as_deref() == Ok("1");
+        let on_cpu = |mesh| (self.work)(&Device::cpu(), &mesh);
         match (ranks, gpus) {
             (_, 0) if is_strict => run_threads_strict(ranks, on_cpu).map(|_| Exit::Done),
             (_, 0) => run_threads(ranks, on_cpu).map(|_| Exit::Done),
@@ -89,7 +92,7 @@ impl Task {
         }
     }
 
-    /// As the rank that a launcher started.
+    /// Runs the task as the one rank that a launcher started this process for.
     fn run_placed(self, placement: &Placement, job: Option<Job>) -> Result<()> {
         if let Some(ranks) = self.ranks.filter(|_| placement.launcher != Launcher::Parent) {
             let Placement { launcher, size, .. } = placement;
@@ -109,7 +112,7 @@ impl Task {
     }
 }
 
-/// Under a launcher. A rank whose `task` is already a failure joins the job too, so that the job reports it once.
+/// Runs a task under a launcher. A rank whose `task` is already a failure joins the job too, so that the job reports it once.
 /// In a job of several ranks this ends the process.
 pub(crate) fn run_launched(placement: &Placement, task: Result<Task>) -> Result<Exit> {
     if placement.size == 1 {
@@ -119,7 +122,8 @@ pub(crate) fn run_launched(placement: &Placement, task: Result<Task>) -> Result<
         Ok(task) => (task.shared.clone(), task.timeout),
         Err(_) => (env::current_dir()?, TIMEOUT),
     };
-    let (own, report) = (placement.clone(), |failure: &Failure| error!("{failure}"));
+    let own = placement.clone();
+    let report = |failure: &Failure| error!("{failure}");
     let body = move |job| task?.run_placed(&own, Some(job));
     let outcome = run_process(placement, &shared, timeout, report, body);
     let exit = outcome.map_or_else(|failure| Exit::of(&failure), |()| Exit::Done);

@@ -77,13 +77,15 @@ fn run(args: &BenchArgs, layout: Layout, device: &Device, mesh: &Mesh) -> Result
         [] => all().collect(),
         named => named.iter().map(String::as_str).collect(),
     };
-    let (laid_out, speaks, mut rows) = (mesh.with_layout(layout).classified()?, mesh.world().rank() == 0, Vec::new());
-    if speaks {
+    let laid_out = mesh.with_layout(layout).classified()?;
+    let is_rank_0 = mesh.world().rank() == 0;
+    let mut rows = Vec::new();
+    if is_rank_0 {
         info!("timing on {}", device.name());
     }
     let mut report = |row: Row| {
         let row = rows.push_mut(row);
-        if speaks && !args.format.json { console::print(row) } else { Ok(()) }
+        if is_rank_0 && !args.format.json { console::print(row) } else { Ok(()) }
     };
     for case in cases {
         match case {
@@ -93,7 +95,7 @@ fn run(args: &BenchArgs, layout: Layout, device: &Device, mesh: &Mesh) -> Result
             _ => report(Row::measure(case, args.profile, device, mesh)?)?,
         }
     }
-    if speaks && args.format.json { console::print(serde_json::to_string(&rows)?) } else { Ok(()) }
+    if is_rank_0 && args.format.json { console::print(serde_json::to_string(&rows)?) } else { Ok(()) }
 }
 
 #[derive(Serialize)]
@@ -134,7 +136,8 @@ impl Display for Row {
                 kernels
             }
             Self::Step(StepBench { case, step_ms, tokens_per_s, mfu, peak_memory_bytes, kernels, .. }) => {
-                let (speed, memory) = (HumanCount(*tokens_per_s as u64), HumanBytes(*peak_memory_bytes));
+                let speed = HumanCount(*tokens_per_s as u64);
+                let memory = HumanBytes(*peak_memory_bytes);
                 write!(f, "{case:9} step {step_ms:.1} ms, {speed} tokens/s, {memory}")?;
                 mfu.iter().try_for_each(|mfu| write!(f, ", MFU {:.1}%", mfu * 100.0))?;
                 kernels

@@ -14,7 +14,7 @@ use crate::device::{config_key, open_device, usable_gpus};
 use crate::failure::{Classified, Result};
 use crate::ranks::{RanksArg, Task};
 
-/// On one rank. A GPU that does not open is a finding of the report, not the end of the command.
+/// Runs `doctor` on one rank. A GPU that does not open is a finding of the report, not the end of the command.
 pub(crate) fn run(format: Format, placement: Option<&Placement>) -> Result<()> {
     let device = open_device(DeviceChoice::Auto, config_key).unwrap_or_else(|_| Device::cpu());
     let mut checks = check_kernels(&device);
@@ -24,7 +24,7 @@ pub(crate) fn run(format: Format, placement: Option<&Placement>) -> Result<()> {
     Report::new(&device, placement, 1, checks).print(format)
 }
 
-/// On several ranks.
+/// The task of `doctor` on several ranks.
 pub(crate) fn task(ranks: RanksArg, format: Format, placement: Option<Placement>) -> Task {
     Task::new(ranks, move |device, mesh| {
         let world = mesh.world();
@@ -64,8 +64,8 @@ fn check_kernels(device: &Device) -> Vec<Check> {
     kernels::self_check(device).into_iter().map(describe).collect()
 }
 
-/// How `device` multiplies in eight bits.
-fn products_of(device: &Device) -> String {
+/// Describes how `device` runs FP8 and MXFP8 GEMMs.
+fn fp8_gemm_support(device: &Device) -> String {
     let way = |is_native| if is_native { "native" } else { "by the exact path" };
     let cause = device.enable_mxfp8().err().map(|error| format!(", because its own failed a check: {error}"));
     let [fp8, mxfp8] = [device.multiplies_fp8(), device.multiplies_mxfp8()].map(way);
@@ -88,8 +88,8 @@ struct Report {
     version: &'static str,
     architecture: &'static str,
     cores: usize,
-    gpus: Vec<Card>,
-    /// Of the GPU that was checked.
+    gpus: Vec<GpuInfo>,
+    /// How the GPU that was checked runs FP8 and MXFP8 GEMMs.
     products: Option<String>,
     libraries: Vec<Library>,
     mpi: bool,
@@ -100,15 +100,16 @@ struct Report {
 }
 
 #[derive(Serialize)]
-struct Card {
+struct GpuInfo {
     name: String,
     architecture: String,
     memory_bytes: u64,
 }
 
-impl Card {
+impl GpuInfo {
     fn of(device: &Device) -> Option<Self> {
-        let (architecture, memory_bytes) = (device.as_gpu()?.architecture().into(), device.total_memory()?);
+        let architecture = device.as_gpu()?.architecture().into();
+        let memory_bytes = device.total_memory()?;
         Some(Self { name: device.name().into(), architecture, memory_bytes })
     }
 }
@@ -137,7 +138,7 @@ impl Report {
         let mut gpus = Vec::new();
         for ordinal in 0..usable_gpus(DeviceChoice::Auto, config_key).unwrap_or(0) {
             match Device::gpu(ordinal) {
-                Ok(gpu) => gpus.extend(Card::of(&gpu)),
+                Ok(gpu) => gpus.extend(GpuInfo::of(&gpu)),
                 Err(error) => checks.push(Check::new(format!("opening GPU {ordinal}"), false, error)),
             }
         }
@@ -148,7 +149,7 @@ impl Report {
             architecture: env::consts::ARCH,
             cores: thread::available_parallelism().map_or(1, usize::from),
             gpus,
-            products: device.as_gpu().map(|_| products_of(device)),
+            products: device.as_gpu().map(|_| fp8_gemm_support(device)),
             libraries: vendors.into_iter().flat_map(Library::all_of).collect(),
             mpi: HAS_MPI,
             launcher: placement.map(|placement| placement.launcher.to_string()),
@@ -170,9 +171,9 @@ impl Display for Report {
         let mut line = |name: &str, value: &str| writeln!(f, "{name:12} {value}");
         line("primus-rt", self.version)?;
         line("CPU", &format!("{}, {} cores", self.architecture, self.cores))?;
-        let describe = |gpu: &Card| format!("{} ({}, {})", gpu.name, gpu.architecture, HumanBytes(gpu.memory_bytes));
-        let cards: Vec<_> = self.gpus.iter().map(describe).collect();
-        line("GPUs", &if cards.is_empty() { "none".into() } else { cards.join(", ") })?;
+        let describe = |gpu: &GpuInfo| format!("{} ({}, {})", gpu.name, gpu.architecture, HumanBytes(gpu.memory_bytes));
+        let gpus: Vec<_> = self.gpus.iter().map(describe).collect();
+        line("GPUs", &if gpus.is_empty() { "none".into() } else { gpus.join(", ") })?;
         self.products.iter().try_for_each(|products| line("products", products))?;
         for Library { name, version, error } in &self.libraries {
             line(name, version.as_deref().or(error.as_deref()).unwrap_or_default())?;

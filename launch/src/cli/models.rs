@@ -16,7 +16,9 @@ pub(crate) fn fetch(config: &Config) -> Result<()> {
 
 pub(crate) fn export(args: ExportArgs) -> Result<()> {
     let mut options = ExportOptions::new(args.out);
-    (options.step, options.base, options.family) = (args.step, args.base, args.family);
+    options.step = args.step;
+    options.base = args.base;
+    options.family = args.family;
     options.dtype = args.dtype.unwrap_or(options.dtype);
     options.shard_bytes = args.shard_size.unwrap_or(options.shard_bytes);
     info!("{}", primus_rt_runtime::export(&args.run, &options, &mut log).classified()?);

@@ -13,14 +13,15 @@ use crate::context::Context;
 use crate::failure::{Classified, Result, refusal};
 use crate::progress::log;
 
-/// The rows of the table. The JSON value has them all.
+/// The most rows that the table shows. The JSON value has them all.
 const SHOWN: usize = 12;
 const LEGEND: &str = "Memory is the fullest rank's, in GiB; ~ marks a sum of its parts. * is the config as it stands.";
 
 type Degree = fn(&PlanRow) -> usize;
 
 pub(crate) fn run(args: PlanArgs, context: &Context) -> Result<()> {
-    let (config, ranks) = (args.config.load(context)?, args.ranks);
+    let config = args.config.load(context)?;
+    let ranks = args.ranks;
     let options =
         PlanOptions { ranks, node: Node::new(&args.gpu).classified()?, fixed: args.config.set, all: args.all };
     let planned = primus_rt_runtime::plan(&config, &options, &mut log).classified()?;
@@ -41,22 +42,25 @@ fn heading(Planned { rows, gpu, room_bytes, parameters, .. }: &Planned, ranks: u
     } else {
         "Times are estimates."
     };
-    let (parameters, fitting) = (HumanCount(*parameters), rows.iter().filter(|row| row.fits).count());
-    let (room, listed) = (gibibytes(*room_bytes), rows.len());
+    let parameters = HumanCount(*parameters);
+    let fitting = rows.iter().filter(|row| row.fits).count();
+    let room = gibibytes(*room_bytes);
+    let listed = rows.len();
     format!(
         "{parameters} parameters on {ranks} x {gpu}, with {room} GiB each for tensors. \
          {fitting} of {listed} settings fit.\n{basis}"
     )
 }
 
-/// The best row for each of the first degrees, or for each layout if those are few; and the config's own. If none
-/// fits, the smallest come first.
+/// The rows to show: the best for each combination of parallel degrees, or for each layout if there are few
+/// combinations, and the config's own. If none fits, the smallest come first.
 fn shown(rows: &[PlanRow]) -> Vec<&PlanRow> {
     let mut ranked: Vec<_> = rows.iter().collect();
     if !rows.iter().any(|row| row.fits) {
         ranked.sort_by_key(|row| row.memory_bytes);
     }
-    let (mut layouts, mut degrees) = (HashSet::new(), HashSet::new());
+    let mut layouts = HashSet::new();
+    let mut degrees = HashSet::new();
     let by_layout: Vec<_> = ranked.iter().copied().filter(|row| layouts.insert(&row.parallel)).collect();
     let is_new = |PlanRow { parallel: keys, .. }: &&PlanRow| {
         degrees.insert([keys.tp, keys.pp, keys.ulysses, keys.ring, keys.ep])
@@ -110,7 +114,7 @@ fn table(rows: &[&PlanRow]) -> String {
     last.enumerate().map(line).collect()
 }
 
-/// Its title and its cells, all as wide as the widest.
+/// A column of the table: its title and its cells, all as wide as the widest.
 fn column<T: ToString>(title: &str, rows: &[&PlanRow], cell: impl Fn(&PlanRow) -> T) -> Vec<String> {
     let cells: Vec<_> = [title.to_owned()].into_iter().chain(rows.iter().map(|row| cell(row).to_string())).collect();
     let width = cells.iter().map(|cell| cell.chars().count()).max().unwrap_or(0);
@@ -129,9 +133,11 @@ fn traffic(row: &PlanRow) -> String {
     Vec::from_iter(row.traffic_bytes.iter().map(|(group, &bytes)| format!("{group} {}", HumanBytes(bytes)))).join(", ")
 }
 
-/// Every key is there, so that none of the config's own is left in force.
+/// The best layout as `--set` options and as TOML. Every key is there, so that none of the config's own is left in force.
 fn to_paste(best: &PlanRow) -> String {
-    let (mut options, mut lines, mut open) = (String::new(), String::new(), String::new());
+    let mut options = String::new();
+    let mut lines = String::new();
+    let mut open = String::new();
     for [table, key, value] in best.settings() {
         let _ = write!(options, " --set {table}.{key}={}", value.trim_matches('"'));
         if table != open {

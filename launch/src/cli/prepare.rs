@@ -16,13 +16,15 @@ use crate::console::Console;
 use crate::failure::{Classified, Result};
 use crate::signals::stop_signals;
 
-/// How often a log file gets a line.
+/// How often a log file gets a line of progress.
 const LINE_EVERY: Duration = Duration::from_secs(10);
 
 pub(crate) fn run(args: PrepareArgs, console: &Console) -> Result<()> {
     let mut options = PrepareOptions::new(args.inputs, args.out, TokenizerSpec::new(&args.tokenizer, Path::new("")));
     let special = |token: Option<String>| token.as_deref().map_or(Special::Default, Special::from);
-    (options.bos, options.eos, options.field) = (special(args.bos), special(args.eos), args.field);
+    options.bos = special(args.bos);
+    options.eos = special(args.eos);
+    options.field = args.field;
 
     // The first signal lets the unfinished files be removed. A second Ctrl-C or SIGTERM does not wait.
     let interrupted = Arc::new(AtomicBool::new(false));
@@ -33,7 +35,9 @@ pub(crate) fn run(args: PrepareArgs, console: &Console) -> Result<()> {
         signal_hook::flag::register(signal, interrupted.clone())?;
     }
 
-    let (start, bar, mut last_line) = (Instant::now(), console.bar(1), None::<Instant>);
+    let start = Instant::now();
+    let bar = console.bar(1);
+    let mut last_line = None::<Instant>;
     let totals = primus_rt_data::prepare(&options, |progress| {
         if let Some(bar) = &bar {
             bar.set_length(progress.bytes_total);
@@ -55,6 +59,7 @@ fn describe(progress: &Progress, elapsed: Duration) -> String {
     let Progress { bytes_done, bytes_total, tokens, .. } = *progress;
     let left = elapsed.as_secs_f64() * bytes_total.saturating_sub(bytes_done) as f64 / bytes_done as f64;
     let left = Duration::try_from_secs_f64(left).map(|left| format!("  {} left", FormattedDuration(left)));
-    let (done, total) = (HumanBytes(bytes_done), HumanBytes(bytes_total));
+    let done = HumanBytes(bytes_done);
+    let total = HumanBytes(bytes_total);
     format!("{done} of {total}  {} tokens{}", HumanCount(tokens), left.unwrap_or_default())
 }

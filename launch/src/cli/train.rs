@@ -19,18 +19,22 @@ pub(crate) fn train(config: &ConfigArgs, ranks: RanksArg, args: &TrainArgs, cont
     let config = config.load(context)?;
     config.check_ranks(context.world_size(ranks)).classified()?;
     let mut options = TrainOptions::default();
-    (options.stop_after, options.started, options.stop) = (args.stop_after, context.started, stop.clone());
+    options.stop_after = args.stop_after;
+    options.started = context.started;
+    options.stop = stop.clone();
     options.fresh = args.fresh && !is_restart();
-    let (ignored_fresh, console, placed) = (args.fresh && !options.fresh, context.console.clone(), config.clone());
+    let ignored_fresh = args.fresh && !options.fresh;
+    let console = context.console.clone();
+    let placed = config.clone();
     let task = Task::new(ranks, move |device, mesh| {
-        let speaks = mesh.world().rank() == 0;
-        if speaks && ignored_fresh {
+        let is_rank_0 = mesh.world().rank() == 0;
+        if is_rank_0 && ignored_fresh {
             info!("the job was requeued, so it goes on in spite of --fresh");
         }
         check_first_run(device, mesh.world()).classified()?;
         let mut progress = Progress::new(&console, device, mesh.world());
         let outcome = primus_rt_runtime::train(&config, &options, device, mesh, &mut progress).classified()?;
-        if speaks {
+        if is_rank_0 {
             info!("{outcome}");
         }
         Ok(())
@@ -40,7 +44,8 @@ pub(crate) fn train(config: &ConfigArgs, ranks: RanksArg, args: &TrainArgs, cont
 
 pub(crate) fn eval(config: &ConfigArgs, ranks: RanksArg, format: Format, context: &Context) -> Result<Task> {
     let config = config.load(context)?;
-    let (console, placed) = (context.console.clone(), config.clone());
+    let console = context.console.clone();
+    let placed = config.clone();
     let task = Task::new(ranks, move |device, mesh| {
         let mut progress = Progress::new(&console, device, mesh.world());
         let evaluation = primus_rt_runtime::evaluate(&config, device, mesh, &mut progress).classified()?;

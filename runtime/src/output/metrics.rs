@@ -41,8 +41,10 @@ fn scan(file: &File, step: u64) -> io::Result<(u64, bool)> {
         valid_targets: Option<u64>,
     }
 
-    let (mut reader, mut text) = (BufReader::new(file), Vec::new());
-    let (mut position, mut kept) = (0, (0, false));
+    let mut reader = BufReader::new(file);
+    let mut text = Vec::new();
+    let mut position = 0;
+    let mut kept = (0, false);
     while reader.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut text)? > 0 {
         position += text.len() as u64;
         match serde_json::from_slice::<Line>(&text) {
@@ -61,7 +63,9 @@ mod tests {
 
     #[test]
     fn reopening_keeps_the_lines_up_to_the_step() {
-        let (one, two, evaluation) = ("{\"step\":1}\n", "{\"step\":2}\n", "{\"step\":1,\"valid_targets\":9}\n");
+        let one = "{\"step\":1}\n";
+        let two = "{\"step\":2}\n";
+        let evaluation = "{\"step\":1,\"valid_targets\":9}\n";
         let cases = [
             ("later steps", 1, [one, two].concat(), one.to_owned(), false),
             ("an evaluation", 1, [one, evaluation, two].concat(), [one, evaluation].concat(), true),

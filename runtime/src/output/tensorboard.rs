@@ -64,7 +64,8 @@ impl TensorBoard {
 
 fn start_file(folder: &Path, step: u64) -> io::Result<File> {
     fs::create_dir_all(folder)?;
-    let ([prefix, suffix], mut last_job) = (NAME, 0);
+    let [prefix, suffix] = NAME;
+    let mut last_job = 0;
     for entry in fs::read_dir(folder)? {
         let entry = entry?;
         let number = |name: &str| name.strip_prefix(prefix)?.strip_suffix(suffix)?.parse::<u32>().ok();
@@ -82,7 +83,9 @@ fn start_file(folder: &Path, step: u64) -> io::Result<File> {
 /// Ends a file before its first record that is torn, or is of a step after `step`.
 fn cut_after(path: &Path, step: u64) -> io::Result<()> {
     let file = File::options().read(true).write(true).open(path)?;
-    let (mut reader, mut kept, mut bytes) = (BufReader::new(&file), 0, Vec::new());
+    let mut reader = BufReader::new(&file);
+    let mut kept = 0;
+    let mut bytes = Vec::new();
     let mut read = |bytes: &mut Vec<u8>, count| {
         bytes.clear();
         reader.by_ref().take(count).read_to_end(bytes).map(|got| got as u64 == count)
@@ -148,7 +151,8 @@ mod tests {
     #[test]
     fn a_file_is_cut_at_later_steps_and_at_any_tear() {
         let records = [1, 127, 128, 70_000].map(|step| record(step, SUMMARY, &[7; 200]));
-        let (file, whole) = (tempfile::NamedTempFile::new().unwrap(), records.concat());
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let whole = records.concat();
         let cut = |bytes: &[u8], step| {
             fs::write(&file, bytes).unwrap();
             cut_after(file.path(), step).unwrap();
@@ -166,7 +170,8 @@ mod tests {
     #[test]
     fn a_full_disk_is_one_warning() {
         let file = File::options().write(true).open("/dev/full").unwrap();
-        let (mut board, mut warnings) = (TensorBoard { folder: FOLDER.into(), file: Some(file) }, 0);
+        let mut board = TensorBoard { folder: FOLDER.into(), file: Some(file) };
+        let mut warnings = 0;
         for step in 1..4 {
             let mut count = |event: Event<'_>| warnings += usize::from(matches!(event, Event::Warning(_)));
             board.append(step, &serde_json::json!({ "loss": 1.0 }), &mut count);

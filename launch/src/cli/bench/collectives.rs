@@ -12,7 +12,7 @@ use crate::failure::Classified;
 
 pub(super) const CASE: &str = "collectives";
 
-/// From where latency counts to where bandwidth does. The CPU takes the first two.
+/// The default sizes in bytes, from latency-bound to bandwidth-bound. The CPU takes the first two.
 const SIZES: [usize; 4] = [1 << 14, 1 << 20, 1 << 24, 1 << 28];
 /// Each figure is the mean of as many calls as fit in this time, within limits.
 const SPAN: Duration = Duration::from_millis(100);
@@ -37,17 +37,18 @@ pub(super) struct Timing {
     groups: Vec<&'static str>,
     ranks: usize,
     collective: &'static str,
-    /// Of a rank's whole tensor.
+    /// The size of a rank's whole tensor.
     bytes: usize,
     ms: f64,
-    /// What a rank would send round a ring, which makes all collectives comparable with the speed of a link.
+    /// Bus bandwidth: the bytes per second that a rank would send round a ring, which makes all collectives comparable with the speed of a link.
     bus_bytes_per_s: f64,
 }
 
 impl Display for Timing {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { ranks, collective, ms, .. } = self;
-        let (size, speed) = (HumanBytes(self.bytes as u64).to_string(), self.bus_bytes_per_s / 1e9);
+        let size = HumanBytes(self.bytes as u64).to_string();
+        let speed = self.bus_bytes_per_s / 1e9;
         write!(f, "{collective:14} {size:>11} {ms:10.3} ms {speed:8.2} GB/s  {ranks} ranks: {}", self.groups.join(", "))
     }
 }
@@ -63,10 +64,13 @@ pub(super) fn measure(
     for (group, names) in distinct_groups(mesh).classified()? {
         for (collective, call) in COLLECTIVES {
             for &bytes in sizes {
-                let (ranks, width) = (group.size(), DType::F32.size());
+                let ranks = group.size();
+                let width = DType::F32.size();
                 let tensor = Tensor::zeros(device, DType::F32, ranks, bytes.div_ceil(ranks * width)).classified()?;
                 let (seconds, sent) = time(mesh.world(), group, call, &tensor).classified()?;
-                let (groups, bytes, bus_bytes_per_s) = (names.clone(), tensor.len() * width, sent as f64 / seconds);
+                let groups = names.clone();
+                let bytes = tensor.len() * width;
+                let bus_bytes_per_s = sent as f64 / seconds;
                 report(Timing { case: CASE, groups, ranks, collective, bytes, ms: seconds * 1e3, bus_bytes_per_s })?;
             }
         }
