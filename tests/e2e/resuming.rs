@@ -226,7 +226,9 @@ fn a_stopped_run_can_be_ended_at_its_step_but_not_before_it() {
     let scratch = Scratch::with_tiny_run();
     scratch.train(Alone, &["--stop-after", "3"]).succeeds();
     scratch.train(Alone, &["train.steps=2"]).refuses(&["train.steps = 2", "reached step 3"]);
-    scratch.train(Alone, &["train.steps=3", "optimizer.lr=0.02"]).refuses(&["optimizer.lr = 0.02, not 0.01"]);
+    scratch
+        .train(Alone, &["train.steps=3", "optimizer.lr=0.02"])
+        .refuses(&["optimizer.lr = 0.02, where the run had 0.01"]);
     scratch.train(Alone, &["train.steps=3"]).succeeds().says(&["finished at step 3"]);
     scratch.train(Alone, &["train.steps=3"]).succeeds().says(&["already finished"]);
 }

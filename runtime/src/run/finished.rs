@@ -55,7 +55,8 @@ pub(super) fn check_same_result(session: &Session, state: &RunState) -> Result<(
         !is_other_spelling && !ignored.iter().any(|ignored| is_within(key, ignored))
     };
     let differences = now.differences(before).into_iter().filter(decides_result);
-    let lines: Vec<_> = differences.map(|[key, now, before]| format!("\n  {key} = {now}, not {before}")).collect();
+    let lines: Vec<_> =
+        differences.map(|[key, now, before]| format!("\n  {key} = {now}, where the run had {before}")).collect();
     if lines.is_empty() {
         return Ok(());
     }
