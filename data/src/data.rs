@@ -25,9 +25,16 @@ impl Data {
     /// Checks the options, loads the tokenizer, opens token files and tokenizes text.
     pub fn open(options: &DataOptions) -> Result<Self> {
         options.check()?;
-        let tokenizer = Tokenizer::for_run(options)?;
+        let tokenizer = options.load_tokenizer()?;
+        let model_folder = options.model_folder.as_deref();
+        if let Some(tokenizer) = &tokenizer {
+            options.weights.check_tokenizer(tokenizer, model_folder, options.vocab_size)?;
+        }
         let vocab_size = options.vocab_size.or(tokenizer.as_ref().map(Tokenizer::vocab_size)).unwrap_or_default();
         let Sources { train, valid, tokenizer_id } = Sources::open(options, tokenizer.as_ref(), vocab_size)?;
+        if let (None, Some(recorded)) = (&tokenizer, &tokenizer_id) {
+            options.weights.check_token_files(recorded, model_folder, options.vocab_size)?;
+        }
         Ok(Self {
             training: Arc::new(Training::new(train, options)),
             validation: Arc::new(Validation::new(valid, options)),

@@ -17,6 +17,7 @@
 //! # Ok::<(), primus_rt_data::Error>(())
 //! ```
 
+mod codec;
 mod corpus;
 mod data;
 mod discovery;
@@ -38,11 +39,14 @@ mod testing;
 mod text;
 mod tokenizer;
 
+pub use codec::Codec;
 pub use data::Data;
 pub use error::{Error, Result};
-pub use options::{DataOptions, Location, Source, Special, TokenizerSpec};
+pub use options::{DataOptions, Location, Source};
 pub use prefetch::Prefetcher;
 pub use prepare::{PrepareOptions, prepare};
 pub use sampling::{Batch, Cursor, Epochs, MAX_TOKENS_PER_RANK, UNCOUNTED};
 pub use text::Progress;
-pub use tokenizer::Codec;
+pub use tokenizer::{
+    CHAT_TEMPLATES, Special, StartingWeights, TOKENIZER_FILES, TokenizerId, TokenizerSpec, download_tokenizer,
+};

@@ -2,8 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
+use crate::Result;
 use crate::error::refused;
-use crate::{Result, hub};
+use crate::tokenizer::{Special, StartingWeights, Tokenizer, TokenizerSpec};
 
 const MAX_SEQ_LEN: usize = 1 << 24;
 const MAX_GLOBAL_BATCH: usize = 1 << 24;
@@ -23,6 +24,10 @@ pub struct DataOptions {
     pub tokenizer: Option<TokenizerSpec>,
     /// The model's folder. Its tokenizer, if it has one, is the default.
     pub model_folder: Option<PathBuf>,
+    /// The weights in `model_folder` that the run starts from, which restrict its tokenizer.
+    pub weights: StartingWeights,
+    /// `data.replace_tokenizer`: pretrained weights are meant to learn another tokenizer's ids.
+    pub replace_tokenizer: bool,
     /// The model's vocabulary, without padding; `None` takes the tokenizer's.
     pub vocab_size: Option<usize>,
     /// `data.bos`.
@@ -50,8 +55,15 @@ pub struct DataOptions {
 impl DataOptions {
     /// The vocabulary that [`Data`](crate::Data) would have. It may load the tokenizer, and opens no source.
     pub fn vocabulary(&self) -> Result<usize> {
-        let of_tokenizer = || Ok(crate::tokenizer::Tokenizer::for_run(self)?.map_or(0, |found| found.vocab_size()));
+        let of_tokenizer = || Ok(self.load_tokenizer()?.map_or(0, |found| found.vocab_size()));
         self.vocab_size.map_or_else(of_tokenizer, Ok)
+    }
+
+    /// The tokenizer that the options name, or else the model's, or else bytes if they fit the vocabulary.
+    pub(crate) fn load_tokenizer(&self) -> Result<Option<Tokenizer>> {
+        let folder = self.model_folder.as_deref();
+        let spec = self.tokenizer.clone().or_else(|| TokenizerSpec::of_model(folder, self.vocab_size));
+        spec.map(|spec| Tokenizer::for_weights(&spec, &self.bos, &self.eos, &self.weights)).transpose()
     }
 
     /// The required options, with the default of every other.
@@ -62,6 +74,8 @@ impl DataOptions {
             split: None,
             tokenizer: None,
             model_folder: None,
+            weights: StartingWeights::Random,
+            replace_tokenizer: false,
             vocab_size: None,
             bos: Special::Default,
             eos: Special::Default,
@@ -173,67 +187,5 @@ impl std::fmt::Display for Location {
             Self::Mock => f.write_str("mock"),
             Self::Path(path) => path.display().fmt(f),
         }
-    }
-}
-
-/// Which tokenizer to use.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum TokenizerSpec {
-    /// The 256 bytes of UTF-8, and id 256 to end a text.
-    Bytes,
-    /// A `tokenizer.json`, or a folder that holds a tokenizer.
-    Path(PathBuf),
-    /// A repository of the Hugging Face hub.
-    Hub(String),
-    /// GPT-2's byte-level BPE, from its two files.
-    VocabAndMerges {
-        /// The JSON object of tokens and their ids.
-        vocab: PathBuf,
-        /// The list of merges.
-        merges: PathBuf,
-    },
-}
-
-impl TokenizerSpec {
-    /// A tokenizer as users write it: `bytes`, a path that is relative to `base`, or else a hub id.
-    pub fn new(text: &str, base: &Path) -> Self {
-        let path = base.join(text);
-        if text == "bytes" {
-            Self::Bytes
-        } else if !path.exists() && hub::is_id(text) {
-            Self::Hub(text.into())
-        } else {
-            Self::Path(path)
-        }
-    }
-}
-
-impl std::fmt::Display for TokenizerSpec {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::Bytes => f.write_str("bytes"),
-            Self::Path(path) | Self::VocabAndMerges { vocab: path, .. } => path.display().fmt(f),
-            Self::Hub(id) => f.write_str(id),
-        }
-    }
-}
-
-/// The token before or after each document.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub enum Special {
-    /// The tokenizer's own.
-    #[default]
-    Default,
-    /// No token: `false`.
-    Off,
-    /// This token of the vocabulary.
-    Token(String),
-}
-
-/// Reads a command-line value: `false`, or a token.
-impl From<&str> for Special {
-    fn from(text: &str) -> Self {
-        if text == "false" { Self::Off } else { Self::Token(text.into()) }
     }
 }

@@ -1,4 +1,4 @@
-//! Doing beforehand what a job would need the network for.
+//! The `fetch` command, which does beforehand what a job would need the network for.
 
 use std::fmt;
 
@@ -7,7 +7,7 @@ use primus_rt_collectives::Mesh;
 use crate::inputs::Inputs;
 use crate::{Config, Observer, Result};
 
-/// What [`fetch`] has made ready.
+/// The model and data that [`fetch`] has made ready.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Fetched {
@@ -24,7 +24,7 @@ impl fmt::Display for Fetched {
     }
 }
 
-/// Downloads the model and the tokenizer, and tokenises text, into Hugging Face's cache. They are checked as at the
+/// Downloads the model and the tokenizer, and tokenizes text, into Hugging Face's cache. They are checked as at the
 /// start of a run, but no device is needed and `output.dir` is left alone.
 pub fn fetch(config: &Config, observer: &mut dyn Observer) -> Result<Fetched> {
     let mut config = config.clone();

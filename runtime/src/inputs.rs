@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use primus_rt_collectives::Group;
-use primus_rt_data::{Data, DataOptions, TokenizerSpec};
+use primus_rt_data::{Cursor, Data, DataOptions, StartingWeights, TokenizerSpec};
 use primus_rt_model::{Export, Model, ModelSpec, Sizes, read_notes};
 
 use crate::checkpoint::{Checkpoint, SOURCE_CONFIG};
@@ -16,13 +16,14 @@ use crate::together::Together;
 use crate::weights::Weights;
 use crate::{Config, Error, Event, Observer, Result};
 
+/// What a run starts from.
 pub(crate) struct Inputs {
     pub spec: ModelSpec,
     pub model: Model,
-    /// Its tensors as its family's files have them.
+    /// The model's tensors, as its family's files name and shape them.
     pub export: Export,
     pub data: Arc<Data>,
-    /// The config's, with the model's defaults.
+    /// The config's resolved keys, with the model's defaults filled in.
     pub resolved: Resolved,
     pub weights: Weights,
     /// The `config.json` that the model first came from.
@@ -44,7 +45,7 @@ impl Attachments {
 }
 
 impl Inputs {
-    /// `resumed` is the run's own newest checkpoint, which takes the place of `model.from`.
+    /// Opens the inputs on every rank. `resumed` is the run's own newest checkpoint, which replaces `model.from`.
     pub fn open(
         config: &Config,
         resumed: Option<Checkpoint>,
@@ -82,7 +83,8 @@ impl Inputs {
 
     fn of_sizes(config: &Config, sizes: &Sizes, mut options: DataOptions) -> Result<Self> {
         options.vocab_size = sizes.vocab_size;
-        let (data, mut sizes) = (config.shared_data.open(options)?, sizes.clone());
+        let data = config.shared_data.open(options)?;
+        let mut sizes = sizes.clone();
         let mut inputs = Self::with_random_weights(config, sizes.spec(data.vocab_size())?, data)?;
         inputs.resolved.set_all("model", sizes);
         if config.data.tokenizer.is_none() && inputs.spec.vocab_size() == BYTES_VOCAB_SIZE {
@@ -94,15 +96,23 @@ impl Inputs {
     fn of_origin(config: &Config, origin: Origin, init: Init, observer: &mut dyn Observer) -> Result<Self> {
         let mut options = config.data.clone();
         options.model_folder = Some(origin.folder().to_owned());
+        let recorded = origin.cursor().and_then(Cursor::tokenizer).cloned();
+        options.weights = match init {
+            Init::Continue => StartingWeights::Resumed(recorded),
+            Init::Pretrained if !options.replace_tokenizer => StartingWeights::Pretrained(recorded),
+            Init::Pretrained | Init::Random => StartingWeights::Random,
+        };
         let mut inputs = Self::of_spec(config, origin.spec(), options)?;
         if let Origin::HuggingFace { folder, .. } = &origin {
             read_notes(folder)?.iter().for_each(|note| observer.observe(Event::Note(note)));
         }
         inputs.source_config = read(origin.source_config())?;
         if init != Init::Random {
-            origin.cursor().map_or(Ok(()), |trained| inputs.data.check_tokenizer(trained))?;
             inputs.weights = match origin {
-                Origin::Ours(checkpoint) if init == Init::Continue => Weights::Continued(checkpoint),
+                Origin::Ours(checkpoint) if init == Init::Continue => {
+                    inputs.data.check_tokenizer(&checkpoint.run().data)?;
+                    Weights::Continued(checkpoint)
+                }
                 origin => Weights::of(origin, &inputs.model)?,
             };
         }
@@ -110,10 +120,12 @@ impl Inputs {
     }
 
     fn resume(config: &Config, checkpoint: Checkpoint) -> Result<Self> {
-        let (saved, saved_config) = (checkpoint.run(), Resolved::parse(&checkpoint.run().config));
+        let saved = checkpoint.run();
+        let saved_config = Resolved::parse(&saved.config);
         check_same_branch(config, &saved_config)?;
         let mut options = config.data.clone();
         options.model_folder = Some(checkpoint.folder().to_owned());
+        options.weights = StartingWeights::Resumed(saved.data.tokenizer().cloned());
         // The checkpoint's copy stands in for a tokenizer that would need the network, or has gone with `model.from`.
         options.tokenizer.take_if(|tokenizer| {
             let is_here = matches!(tokenizer, TokenizerSpec::Path(path) if path.exists());
@@ -128,7 +140,7 @@ impl Inputs {
             }
             ModelConfig::From { place, init } => (
                 Self::of_spec(config, &saved.model, options)?,
-                is_other_model(config, place, &saved.model, &saved_config)?
+                is_other_model(config, place, &checkpoint, &saved_config)?
                     || has_other_weights(place, *init, &saved_config),
             ),
         };
@@ -163,8 +175,8 @@ impl Inputs {
 
 /// `spec` with the config's overrides, if it can take the config's sequences.
 pub(crate) fn adapt(config: &Config, spec: ModelSpec) -> Result<ModelSpec> {
-    let (spec, seq_len) =
-        (spec.with_overrides(&config.overrides)?.bind(&config.registry.sublayers), config.data.seq_len);
+    let spec = spec.with_overrides(&config.overrides)?.bind(&config.registry.sublayers);
+    let seq_len = config.data.seq_len;
     if let Some(most) = spec.max_length().filter(|&most| seq_len > most) {
         let problem = format!("the model has learned {most} positions; use at most that");
         return Err(Error::refused(format!("data.seq_len = {seq_len}: {problem}")));
@@ -176,7 +188,7 @@ fn read(path: Option<PathBuf>) -> Result<Option<Vec<u8>>> {
     path.map(|path| fs::read(&path).reading(&path)).transpose()
 }
 
-/// Resuming would silently ignore a new branch point. Its folder may have moved, so only its name counts.
+/// Refuses a new branch point, which resuming would ignore. Its folder may have moved, so only its name counts.
 fn check_same_branch(config: &Config, saved: &Resolved) -> Result<()> {
     let branch_point = |resolved: &Resolved| {
         let from = resolved.text("model.from").filter(|_| resolved.text("model.init") == Some("continue"));

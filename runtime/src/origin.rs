@@ -1,12 +1,12 @@
-//! Where a model comes from: its sizes, a Hugging Face folder, the hub, or a checkpoint.
+//! Where `model.from` leads: a Hugging Face folder, the hub, or a checkpoint.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
+use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use primus_rt_collectives::Group;
-use primus_rt_data::{Cursor, hub};
+use primus_rt_data::{Cursor, download_tokenizer, hub};
 use primus_rt_model::{ModelSpec, read_spec};
 use serde::Deserialize;
 use serde_json::{Map, Value};
@@ -20,7 +20,7 @@ use crate::{Config, Error, Observer, Result, files};
 pub(crate) const NO_FOLDER: &str = "there is no such folder, so check its spelling";
 pub(crate) const GENERATION: &str = "generation_config.json";
 
-/// What `model.from` turned out to be.
+/// The model that `model.from` names: a Hugging Face folder, or a checkpoint of primus-rt.
 pub(crate) enum Origin {
     HuggingFace { folder: PathBuf, spec: ModelSpec },
     Ours(Box<Checkpoint>),
@@ -74,7 +74,7 @@ impl Origin {
         }
     }
 
-    /// The ids that its settings end a generation at, which need not include its tokenizer's end of text.
+    /// The ids at which the model's settings end a generation. They need not include its tokenizer's end of text.
     pub fn generation_ends(&self) -> Vec<i64> {
         let paths = [Some(self.folder().join(GENERATION)), self.source_config()];
         let ends_in = |path: PathBuf| text_setting(&files::read_object(&path)?, "eos_token_id").cloned();
@@ -86,7 +86,7 @@ impl Origin {
         }
     }
 
-    /// Where its tokenizer is, if it has one.
+    /// The folder of the model's files, and of its tokenizer if it has one.
     pub fn folder(&self) -> &Path {
         match self {
             Self::HuggingFace { folder, .. } => folder,
@@ -101,13 +101,19 @@ impl Origin {
 pub(crate) fn is_other_model(
     config: &Config,
     place: &Place,
-    saved: &ModelSpec,
+    checkpoint: &Checkpoint,
     saved_config: &Resolved,
 ) -> Result<bool> {
     let saved_from = saved_config.text("model.from");
+    let has_same_config = |folder: &Path| {
+        let saved = checkpoint.source_config().and_then(|path| fs::read(path).ok());
+        saved.is_some() && saved == fs::read(folder.join("config.json")).ok()
+    };
     let spec = match place {
         Place::Hub(id) if saved_from.is_some_and(|from| hub::is_id(from) && from != id) => return Ok(true),
         Place::Hub(_) => None,
+        // The release that started the run may have read the same file otherwise.
+        Place::Folder(folder) if has_same_config(folder) => None,
         Place::Folder(folder) if is_hugging_face(folder) => match read_spec(folder) {
             Err(_) if saved_from == folder.to_str() => None,
             spec => Some(spec?),
@@ -117,7 +123,7 @@ pub(crate) fn is_other_model(
         }
     };
     Ok(match spec {
-        Some(spec) => !spec.with_overrides(&config.overrides)?.same_function(saved),
+        Some(spec) => !spec.with_overrides(&config.overrides)?.same_function(&checkpoint.run().model),
         None => config.resolved.changes_since(saved_config).iter().any(|change| change.starts_with("model.rope_")),
     })
 }
@@ -148,7 +154,8 @@ fn sample_weights(folder: &Path) -> Option<Vec<u8>> {
     const PIECE_BYTES: usize = 64;
     let paths = weights_in(folder).read_dir().ok()?.flatten().map(|entry| entry.path());
     let file = File::open(paths.filter(|path| path.extension() == Some("safetensors".as_ref())).min()?).ok()?;
-    let (stride, mut sample) = (file.metadata().ok()?.len() / PIECES as u64, vec![0; PIECES * PIECE_BYTES]);
+    let stride = file.metadata().ok()?.len() / PIECES as u64;
+    let mut sample = vec![0; PIECES * PIECE_BYTES];
     for (piece, index) in sample.chunks_mut(PIECE_BYTES).zip(0..) {
         file.read_at(piece, index * stride).ok()?;
     }
@@ -170,29 +177,39 @@ fn refuse(place: &Place, cause: impl std::fmt::Display) -> Error {
     Error::refused(format!("{:?}: {cause}; {way_out}", place.to_string()))
 }
 
-/// Brings a model's files into the hub's cache, and returns their folder. Those that are missing are reported later.
+/// Brings a model's files into the hub's cache, and returns their folder.
 pub(crate) fn download(id: &str, init: Init) -> Result<PathBuf> {
+    hub::with_repository(id, |repository| {
+        require(repository, "config.json")?;
+        // Zebra-Llama describes its layers in this file, for which `read_spec` looks.
+        repository.download("hybrid_config.json")?;
+        // Before gigabytes of weights that could not be used.
+        read_spec(&repository.folder())?;
+        download_tokenizer(repository)?;
+        if init == Init::Pretrained {
+            download_weights(repository)?;
+        }
+        Ok(repository.folder())
+    })
+}
+
+fn download_weights(repository: &hub::Repository) -> Result<()> {
     #[derive(Deserialize)]
     struct Index {
         weight_map: BTreeMap<String, String>,
     }
 
-    let config = hub::download(id, "config.json")?;
-    let folder = config.as_deref().and_then(Path::parent);
-    let folder = folder.ok_or_else(|| Error::refused("it is no folder, and the hub has no config.json for it"))?;
-    // Before gigabytes of weights that could not be used.
-    read_spec(folder)?;
-    for file in hub::TOKENIZER_FILES {
-        hub::download(id, file)?;
+    if repository.download("model.safetensors")?.is_some() {
+        return Ok(());
     }
-    if init == Init::Pretrained
-        && hub::download(id, "model.safetensors")?.is_none()
-        && let Some(path) = hub::download(id, "model.safetensors.index.json")?
-    {
-        let index: Index = serde_json::from_slice(&std::fs::read(&path).reading(&path)?).reading(&path)?;
-        for shard in index.weight_map.into_values().collect::<BTreeSet<_>>() {
-            hub::download(id, &shard)?;
-        }
-    }
-    Ok(folder.to_owned())
+    let path = repository.download("model.safetensors.index.json")?;
+    let path =
+        path.ok_or_else(|| Error::refused("the repository has no model.safetensors, nor an index of its shards"))?;
+    let index: Index = serde_json::from_slice(&fs::read(&path).reading(&path)?).reading(&path)?;
+    index.weight_map.values().collect::<BTreeSet<_>>().into_iter().try_for_each(|shard| require(repository, shard))
+}
+
+fn require(repository: &hub::Repository, file: &str) -> Result<()> {
+    let missing = || Error::refused(format!("it is no folder, and the hub's repository has no {file}"));
+    repository.download(file)?.map(drop).ok_or_else(missing)
 }

@@ -3,8 +3,10 @@
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc::{Receiver, channel};
+
+use serde_json::json;
 
 use crate::support::{Finished, Launch, RUN, Scratch, finish};
 
@@ -14,9 +16,16 @@ data = { train = "text.jsonl", seq_len = 20 }
 train = { steps = 2, global_batch = 2, device = "cpu" }
 "#;
 
+/// The files of `folder` and of its folder of chat templates.
+fn listing(folder: &Path) -> Vec<String> {
+    let entries = [folder, &folder.join("additional_chat_templates")].map(fs::read_dir).into_iter().flatten().flatten();
+    entries.map(|entry| entry.unwrap().path().strip_prefix(folder).unwrap().display().to_string()).collect()
+}
+
 /// Serves `folder` as `lab/tiny`. Returns the address, and the requests as they come.
 fn serve(folder: PathBuf) -> (String, Receiver<String>) {
-    let (listener, (log, requests)) = (TcpListener::bind("127.0.0.1:0").unwrap(), channel());
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let (log, requests) = channel();
     let endpoint = format!("http://{}", listener.local_addr().unwrap());
     std::thread::spawn(move || {
         for mut stream in listener.incoming().flatten() {
@@ -24,7 +33,8 @@ fn serve(folder: PathBuf) -> (String, Receiver<String>) {
                 BufReader::new(&stream).lines().map_while(Result::ok).take_while(|l| l.len() > 1).collect();
             let route = head[0].split(' ').nth(1).unwrap();
             let name = route.splitn(6, '/').last().unwrap();
-            let commit = format!(r#"{{"sha": "{}"}}"#, "a".repeat(40)).into_bytes();
+            let siblings: Vec<_> = listing(&folder).into_iter().map(|name| json!({"rfilename": name})).collect();
+            let commit = json!({"sha": "a".repeat(40), "siblings": siblings}).to_string().into_bytes();
             let body =
                 if route == "/api/models/lab/tiny/revision/main" { Ok(commit) } else { fs::read(folder.join(name)) };
             let (status, body) = body.map_or((404, Vec::new()), |body| (200, body));
@@ -65,11 +75,34 @@ fn after_a_fetch_a_run_neither_downloads_nor_tokenises() {
 }
 
 #[test]
+fn a_revision_in_pythons_cache_needs_no_network() {
+    let scratch = Scratch::with_tiny_run();
+    scratch.train(Launch::Alone, &[]).succeeds();
+    let commit = "b".repeat(40);
+    let snapshot = format!("cache/hub/models--lab--tiny/snapshots/{commit}");
+    scratch.run(&["export", RUN, "--out", &snapshot]).succeeds();
+    scratch.write("cache/hub/models--lab--tiny/refs/v1", commit);
+    scratch.write("run.toml", CONFIG.replace("lab/tiny", "lab/tiny@v1"));
+    // A hub that hangs up on every request.
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let endpoint = format!("http://{}", listener.local_addr().unwrap());
+    std::thread::spawn(move || listener.incoming().for_each(drop));
+    let fetch = || {
+        let mut command = scratch.command(Launch::Alone, &["fetch", "--config", "run.toml"]);
+        finish(command.env_clear().env("HF_ENDPOINT", &endpoint).env("HF_HOME", scratch.path("cache")))
+    };
+
+    fetch().succeeds().says(&["using the cached files"]);
+    fs::remove_file(scratch.path(&format!("{snapshot}/model.safetensors"))).unwrap();
+    fetch().refuses(&["model.safetensors", "only the cache was searched"]);
+}
+
+#[test]
 fn a_base_may_be_a_hub_id_and_a_mistyped_folder_is_called_one() {
     let scratch = Scratch::with_tiny_run();
     scratch.train(Launch::Alone, &[]).succeeds();
     scratch.run(&["export", RUN, "--out", "hub"]).succeeds();
-    let extras = ["LICENSE", "preprocessor_config.json", "additional_chat_templates/tool_use.jinja"];
+    let extras = ["LICENSE", "preprocessor_config.json", "additional_chat_templates/summary.jinja"];
     extras.iter().for_each(|name| drop(scratch.write(&format!("hub/{name}"), name)));
     let (endpoint, requests) = serve(scratch.path("hub"));
     let run = |args: &[&str]| {

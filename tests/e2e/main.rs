@@ -35,6 +35,7 @@ mod signals;
 mod slurm;
 mod survival;
 mod tensorboard;
+mod tokenizers;
 mod trace;
 mod training;
 mod translate;

@@ -159,7 +159,8 @@ impl<'a> Opener<'a> {
             (Some(Found::Text(_)), None) => {
                 let size = self.vocab_size;
                 return Err(refused!(
-                    "{entry}: that is text, and the model (vocabulary {size}) comes with no tokenizer; set data.tokenizer"
+                    "{entry}: that is text, and the model (vocabulary {size}) comes with no tokenizer that can be read; \
+                     set data.tokenizer to the model's own tokenizer.json"
                 ));
             }
         };

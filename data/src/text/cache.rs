@@ -42,7 +42,7 @@ impl Job<'_> {
             Ok((hasher.digest128(), classify(path), READER_VERSION))
         };
         let files = self.files.iter().map(describe).collect::<Result<Vec<_>>>()?;
-        let tokenizer = (self.tokenizer.id().hash(), self.tokenizer.document_marks()?);
+        let tokenizer = (self.tokenizer.cache_key(), self.tokenizer.document_marks()?);
         let all = format!("{:?}", (env!("CARGO_PKG_VERSION"), tokenizer, self.training_vocab, self.field, files));
         Ok(format!("{:032x}", xxhash_rust::xxh3::xxh3_128(all.as_bytes())))
     }

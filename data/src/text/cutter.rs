@@ -33,9 +33,11 @@ impl Piece {
     /// Its ids, with `bos` and `eos` if it starts or ends a document.
     pub fn encode(&self, tokenizer: &Tokenizer, [bos, eos]: [Option<u32>; 2], path: &Path) -> Result<Vec<u32>> {
         let ids = tokenizer.encode(&self.text).map_err(|cause| {
-            self.place.fault(path, format!("cannot tokenize the text from here on: {cause}; use another tokenizer"))
+            self.place
+                .fault(path, format!("cannot tokenize the text from here on: {cause}; remove what it cannot spell"))
         })?;
-        let (bos, eos) = (bos.filter(|_| self.context_ids.is_none()), eos.filter(|_| self.ends_document));
+        let bos = bos.filter(|_| self.context_ids.is_none() && !tokenizer.has_start_token(&ids));
+        let eos = eos.filter(|_| self.ends_document);
         Ok(bos.into_iter().chain(ids.into_iter().skip(self.context_ids.unwrap_or(0))).chain(eos).collect())
     }
 }

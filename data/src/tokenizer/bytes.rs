@@ -1,18 +1,26 @@
-//! `bytes` as a Hugging Face tokenizer: byte-level BPE without merges.
+//! The tokenizer `bytes`: the 256 bytes, and one id that ends a text.
 
-use serde_json::{Map, json};
+use serde_json::{Map, Value, json};
 
-use super::pretrained::{Pretrained, byte_level_bpe};
-use super::{BYTES_END, END_OF_TEXT};
-use crate::{Result, TokenizerSpec};
+use super::definition::{END_OF_TEXT, byte_level_bpe};
 
-/// That of [`as_pretrained`], by which an export's tokenizer is known to be `bytes` again.
+pub(super) const VOCAB_SIZE: usize = 257;
+const END_OF_TEXT_ID: u32 = 256;
+/// The fingerprint of [`definition`], by which an export's tokenizer is known to be `bytes` again.
 pub(super) const FINGERPRINT: &str = "df9c59cb9bcda1a8";
 
-pub(super) fn as_pretrained() -> Result<Pretrained> {
+/// `bytes` as a `tokenizer.json`: byte-level BPE without merges.
+pub(super) fn definition() -> Value {
     let mut vocab: Map<_, _> = letters().into_iter().zip(0..).map(|(letter, id)| (letter.into(), json!(id))).collect();
-    vocab.insert(END_OF_TEXT.into(), json!(BYTES_END));
-    Pretrained::new(&TokenizerSpec::Bytes, byte_level_bpe(vocab.into(), &[]), &|_| Ok(None))
+    vocab.insert(END_OF_TEXT.into(), json!(END_OF_TEXT_ID));
+    byte_level_bpe(vocab.into(), &[])
+}
+
+pub(super) fn token_to_id(token: &str) -> Option<u32> {
+    match token.as_bytes() {
+        &[byte] => Some(byte.into()),
+        _ => (token == END_OF_TEXT).then_some(END_OF_TEXT_ID),
+    }
 }
 
 /// How byte-level BPE spells each byte: a printable one as itself, and the others as the characters from U+0100 on.

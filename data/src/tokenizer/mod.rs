@@ -1,138 +1,211 @@
-//! Text to ids, and the tokens around each document.
+//! Text to ids, and the start and end tokens around each document.
 
 mod bytes;
-mod codec;
+mod class;
+mod definition;
+mod export;
+mod folder;
 mod id;
 mod pretrained;
+mod sentencepiece;
+mod settings;
+mod spec;
 #[cfg(test)]
 mod tests;
 mod tiktoken;
+mod weights;
 
 use std::path::Path;
+use std::sync::Once;
 
-pub use codec::Codec;
-pub(crate) use id::TokenizerId;
+pub use folder::{CHAT_TEMPLATES, TOKENIZER_FILES, download_tokenizer};
+pub use id::TokenizerId;
 use id::{BYTES_HASH, Mark, fingerprint};
 use pretrained::Pretrained;
-pub use pretrained::{CHAT_TEMPLATES, TOKENIZER_FILES};
+pub use spec::{Special, TokenizerSpec};
+pub use weights::StartingWeights;
+use xxhash_rust::xxh3::Xxh3;
 
 use crate::error::refused;
-use crate::{DataOptions, Error, Result, Special, TokenizerSpec};
+use crate::{Error, Result};
 
-const BYTES_VOCAB_SIZE: usize = 257;
-const BYTES_END: u32 = 256;
-/// What `bytes` calls its last id.
-const END_OF_TEXT: &str = "<|endoftext|>";
+/// How much of a tokenizer's files decides its ids.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Reading {
+    /// The definition and its settings, as in transformers.
+    WithSettings,
+    /// The definition alone, as in release 0.1.0. Its runs must go on with the ids that they began with.
+    DefinitionOnly,
+}
 
 pub(crate) struct Tokenizer {
-    /// `None` for bytes, unless they come from an export's files.
-    pretrained: Option<Pretrained>,
+    spec: TokenizerSpec,
+    pretrained: Pretrained,
     id: TokenizerId,
-    /// Neither its files nor the user said how a document ends. That matters only to text.
+    /// The ids that release 0.1.0 put around a document with the same options, which its token files record.
+    former_mark_ids: [Option<u32>; 2],
+    /// Whether neither the files nor the user said how a document ends. That matters only to text.
     lacks_eos: bool,
+    /// Whether the tokenizer puts several tokens before a text, and the user chose none. That too matters only to text.
+    has_several_starts: bool,
+    /// Whether the run's weights have learned this tokenizer's ids, so that no error may suggest another tokenizer.
+    is_tied_to_weights: bool,
+    former_reading_warning: Once,
 }
 
 impl Tokenizer {
-    /// The one that the options name, or else the model's, or else bytes if they fit the vocabulary.
-    pub fn for_run(options: &DataOptions) -> Result<Option<Self>> {
-        let of_model = options.model_folder.clone().filter(|folder| pretrained::is_in(folder)).map(TokenizerSpec::Path);
-        let bytes = options.vocab_size.is_none_or(|size| size == BYTES_VOCAB_SIZE).then_some(TokenizerSpec::Bytes);
-        let spec = options.tokenizer.clone().or(of_model).or(bytes);
-        spec.map(|spec| Self::load(&spec, &options.bos, &options.eos)).transpose()
+    pub fn load(spec: &TokenizerSpec, bos: &Special, eos: &Special) -> Result<Self> {
+        Self::read(spec, bos, eos, Reading::WithSettings)
     }
 
-    pub fn load(spec: &TokenizerSpec, bos: &Special, eos: &Special) -> Result<Self> {
-        let pretrained = Pretrained::load(spec).map_err(|error| match error {
+    fn read(spec: &TokenizerSpec, bos: &Special, eos: &Special, reading: Reading) -> Result<Self> {
+        let name_key = |error| match error {
             Error::Refused(message) => refused!("data.tokenizer (--tokenizer): {message}"),
             failure => failure,
-        })?;
-        let (own_bos, own_eos) = match &pretrained {
-            Some(pretrained) => (pretrained.bos(), pretrained.eos()),
-            None => (None, Some(END_OF_TEXT.into())),
         };
-        let lacks_eos = *eos == Special::Default && own_eos.is_none();
-        let mark = |key: &str, special: &Special, own: Option<String>| {
-            let token = match special {
-                Special::Default => own,
-                Special::Off => None,
-                Special::Token(token) => Some(token.clone()),
-            };
-            let mark = token.map(|token| match id_of(pretrained.as_ref(), &token) {
-                Some(id) => Ok(Mark { token, id }),
-                None => Err(refused!(
-                    "data.{key} (--{key}) = {token:?}: the tokenizer {spec} has no such token; name one of its tokens, or false"
-                )),
-            });
-            mark.transpose()
+        let marks_of = |pretrained: &Pretrained| {
+            let bos = mark(spec, pretrained, "bos", bos, pretrained.start_tokens.first());
+            let eos = mark(spec, pretrained, "eos", eos, pretrained.end_token.as_ref());
+            [bos, eos]
         };
-        let hash = pretrained.as_ref().map(fingerprint).filter(|hash| hash != bytes::FINGERPRINT);
-        let id = TokenizerId {
-            name: spec.to_string(),
-            hash: hash.unwrap_or_else(|| BYTES_HASH.into()),
-            vocab_size: pretrained.as_ref().map_or(BYTES_VOCAB_SIZE, Pretrained::vocab_size),
-            bos: mark("bos", bos, own_bos)?,
-            eos: mark("eos", eos, own_eos)?,
-        };
-        Ok(Self { pretrained, id, lacks_eos })
+        let mut pretrained = Pretrained::define(spec).map_err(name_key)?;
+        let former_mark_ids = marks_of(&pretrained).map(|mark| Some(mark.ok()??.id));
+        let mut hash = fingerprint(&pretrained);
+        let mut definition_hash = None;
+        if reading == Reading::WithSettings {
+            pretrained.apply_settings().map_err(name_key)?;
+            definition_hash = Some(std::mem::replace(&mut hash, fingerprint(&pretrained)));
+        }
+        let [start, end] = marks_of(&pretrained);
+        let vocab_size = pretrained.vocab_size();
+        Ok(Self {
+            id: TokenizerId { name: spec.to_string(), hash, definition_hash, vocab_size, bos: start?, eos: end? },
+            spec: spec.clone(),
+            former_mark_ids,
+            lacks_eos: *eos == Special::Default && pretrained.end_token.is_none(),
+            has_several_starts: *bos == Special::Default && pretrained.start_tokens.len() > 1,
+            is_tied_to_weights: false,
+            former_reading_warning: Once::new(),
+            pretrained,
+        })
     }
 
     pub fn id(&self) -> &TokenizerId {
         &self.id
     }
 
+    /// A hash that changes with anything that could change a text's ids. It is stricter than the identity's.
+    pub fn cache_key(&self) -> u128 {
+        let mut hasher = Xxh3::new();
+        hasher.update(format!("{:?}", (&self.id.hash, &self.id.definition_hash)).as_bytes());
+        self.files().iter().for_each(|(_, contents)| hasher.update(contents));
+        hasher.digest128()
+    }
+
     pub fn is_bytes(&self) -> bool {
-        self.id.is_bytes()
+        self.id.hash == BYTES_HASH
     }
 
     pub fn vocab_size(&self) -> usize {
         self.id.vocab_size
     }
 
-    /// The name and contents of each file, as a Hugging Face folder holds them.
-    pub fn files(&self) -> &[(String, Vec<u8>)] {
-        self.pretrained.as_ref().map_or(&[], |pretrained| &pretrained.files)
+    /// The name and contents of each file that a checkpoint keeps, from which the same tokenizer is read again.
+    pub fn files(&self) -> Vec<(String, Vec<u8>)> {
+        if self.spec == TokenizerSpec::Bytes { Vec::new() } else { self.pretrained.files.contents() }
     }
 
     /// The ids before and after each document.
     pub fn document_marks(&self) -> Result<[Option<u32>; 2]> {
+        let name = &self.id.name;
         if self.lacks_eos {
-            let name = &self.id.name;
             return Err(refused!(
                 "the tokenizer {name} names no end-of-text token; set data.eos (--eos) to one, or false"
+            ));
+        }
+        if self.has_several_starts {
+            return Err(refused!(
+                "the tokenizer {name} starts a text with {:?}, but a document gets one start token at most; put them \
+                 in the text and set data.bos (--bos) to false",
+                self.pretrained.start_tokens
             ));
         }
         Ok(self.id.mark_ids())
     }
 
+    /// Whether the `ids` of a text begin with the start token already, as they do if a chat template made the text.
+    pub fn has_start_token(&self, ids: &[u32]) -> bool {
+        let Some(Mark { token, id }) = &self.id.bos else { return false };
+        // An ordinary token that `data.bos` names may well be a text's first word too.
+        let is_added = || self.pretrained.inner.get_added_vocabulary().get_vocab().contains_key(token);
+        ids.first() == Some(id) && !self.id.ignores_settings() && is_added()
+    }
+
     /// The ids of `text` alone, with no start or end token.
     pub fn encode(&self, text: &str) -> tokenizers::Result<Vec<u32>> {
-        match &self.pretrained {
-            Some(pretrained) if !self.is_bytes() => pretrained.encode(text),
-            _ => Ok(text.bytes().map(u32::from).collect()),
+        if self.is_bytes() { Ok(text.bytes().map(u32::from).collect()) } else { self.pretrained.encode(text) }
+    }
+
+    /// The text of `ids`. Ids that the tokenizer lacks are left out, and half a character becomes U+FFFD.
+    pub fn decode(&self, ids: &[u32]) -> tokenizers::Result<String> {
+        if self.spec != TokenizerSpec::Bytes {
+            return self.pretrained.inner.decode(ids, false);
         }
+        let bytes: Vec<u8> = ids.iter().filter_map(|&id| id.try_into().ok()).collect();
+        Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
 
     /// Refuses token files whose `PREFIX.json`, at `path`, records another tokenizer or other tokens around documents.
     pub fn check_record(&self, recorded: &TokenizerId, path: &Path) -> Result<()> {
-        let ([bos, eos], [recorded_bos, recorded_eos]) = (self.id.mark_ids(), recorded.mark_ids());
-        let setting = if !self.id.same_ids_as(recorded) {
-            format!("data.tokenizer = {:?}", recorded.name)
-        } else if bos != recorded_bos {
-            format!("data.bos = {}", id::setting(&recorded.bos))
-        } else if eos != recorded_eos && !self.lacks_eos {
-            format!("data.eos = {}", id::setting(&recorded.eos))
-        } else {
-            return Ok(());
+        let path = path.display();
+        let own = &self.id;
+        let fits = |[bos, eos]: [Option<u32>; 2]| {
+            let [recorded_bos, recorded_eos] = recorded.mark_ids();
+            [bos == recorded_bos, eos == recorded_eos || self.lacks_eos]
         };
-        let (path, own) = (path.display(), &self.id);
-        Err(refused!("{path} records {recorded}, but this run has {own}; set {setting}, or prepare the text again"))
+        let as_formerly = recorded.ignores_settings() && fits(self.former_mark_ids) == [true; 2];
+        let or_set = match fits(own.mark_ids()) {
+            _ if !own.same_ids_as(recorded) && self.is_tied_to_weights => String::new(),
+            _ if !own.same_ids_as(recorded) => format!("set data.tokenizer = {:?}, or ", recorded.name),
+            [true, true] if own.hash == recorded.hash || !recorded.ignores_settings() => return Ok(()),
+            fitting if fitting == [true; 2] || as_formerly => {
+                self.former_reading_warning.call_once(|| {
+                    tracing::warn!(
+                        "{path} is of release 0.1.0, which left out settings of the tokenizer {}; prepare the text \
+                         again to get the ids of transformers",
+                        own.name
+                    );
+                });
+                return Ok(());
+            }
+            [false, _] => format!("set data.bos = {}, or ", id::setting(&recorded.bos)),
+            [true, _] => format!("set data.eos = {}, or ", id::setting(&recorded.eos)),
+        };
+        Err(refused!(
+            "{path} records {recorded}, but this run has {own}; {or_set}prepare the text again with --tokenizer {}",
+            own.name
+        ))
     }
 }
 
-fn id_of(pretrained: Option<&Pretrained>, token: &str) -> Option<u32> {
-    match (pretrained, token.as_bytes()) {
-        (Some(pretrained), _) => pretrained.inner.token_to_id(token),
-        (None, &[byte]) => Some(byte.into()),
-        (None, _) => (token == END_OF_TEXT).then_some(BYTES_END),
-    }
+/// The start or end token that `choice` stands for. `key` is `bos` or `eos`, and `own` the tokenizer's default.
+fn mark(
+    spec: &TokenizerSpec,
+    pretrained: &Pretrained,
+    key: &str,
+    choice: &Special,
+    own: Option<&String>,
+) -> Result<Option<Mark>> {
+    let token = match (choice, own) {
+        (Special::Token(token), _) | (Special::Default, Some(token)) => token.clone(),
+        _ => return Ok(None),
+    };
+    let id =
+        if *spec == TokenizerSpec::Bytes { bytes::token_to_id(&token) } else { pretrained.inner.token_to_id(&token) };
+    let id = id.ok_or_else(|| {
+        refused!(
+            "data.{key} (--{key}) = {token:?}: the tokenizer {spec} has no such token; name one of its tokens, or false"
+        )
+    })?;
+    Ok(Some(Mark { token, id }))
 }

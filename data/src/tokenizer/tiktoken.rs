@@ -8,12 +8,12 @@ use base64::engine::general_purpose::STANDARD;
 use serde_json::{Map, Value, json};
 
 use super::bytes;
-use super::pretrained::{byte_level_bpe, special_token};
+use super::definition::{byte_level_bpe, special_token, split_into_bytes};
 use crate::Result;
 use crate::error::refused;
 
-/// The file holds only ranks. How Kimi splits a text, and how many ids it reserves after the ranks, is in its code.
-const PIECES: &str = concat!(
+/// Kimi's pre-tokenizer. Its file holds only ranks: this pattern and the number of reserved ids are in its code.
+const SPLIT_PATTERN: &str = concat!(
     r"[\p{Han}]+",
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]*[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]+",
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
@@ -25,7 +25,8 @@ const RESERVED_IDS: usize = 256;
 pub(super) const CLASS: &str = "TikTokenTokenizer";
 const MAX_TOKEN_BYTES: usize = 1024;
 
-/// `text` is the file at `path`, and `settings` the `tokenizer_config.json` that names the reserved ids.
+/// The `tokenizer.json` of a file of ranks. `text` is the file at `path`, and `settings` the `tokenizer_config.json`
+/// that names the reserved ids.
 pub(super) fn definition(path: &Path, text: &str, settings: &Value) -> Result<Value> {
     if let Some(class) = settings["tokenizer_class"].as_str().filter(|&class| class != CLASS) {
         return Err(refused!(
@@ -45,10 +46,7 @@ pub(super) fn definition(path: &Path, text: &str, settings: &Value) -> Result<Va
     definition["added_tokens"] = reserved.collect();
     // tiktoken takes a piece that is a token whole, even if no merges lead to it.
     definition["model"]["ignore_merges"] = json!(true);
-    definition["pre_tokenizer"] = json!({"type": "Sequence", "pretokenizers": [
-        {"type": "Split", "pattern": {"Regex": PIECES}, "behavior": "Isolated", "invert": false},
-        {"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false},
-    ]});
+    definition["pre_tokenizer"] = split_into_bytes(SPLIT_PATTERN, false);
     Ok(definition)
 }
 
@@ -74,7 +72,8 @@ fn read_tokens(path: &Path, text: &str) -> Result<Vec<String>> {
     }
 }
 
-/// tiktoken joins the two neighbours that make the token of the lowest rank. So every cut of a token is a merge.
+/// The BPE merges of ranked tokens. tiktoken joins the two neighbours that make the token of the lowest rank, so every
+/// cut of a token is a merge.
 fn merges(tokens: &[String]) -> Vec<String> {
     let ranks: HashMap<_, _> = tokens.iter().map(String::as_str).zip(0usize..).collect();
     let of_token = |token: &String| {
@@ -123,7 +122,8 @@ mod tests {
         for codec in [kimi, Codec::open(&scratch.path("out"), 0, None)?] {
             assert_eq!((codec.vocab_size(), codec.bos(), codec.eos()), (520, None, Some(265)));
             for (text, ids) in cases {
-                assert_eq!((&*codec.encode(text)?, &*codec.decode(ids)?), (ids, text));
+                assert_eq!(codec.encode(text)?, ids);
+                assert_eq!(codec.decode(ids)?, text);
             }
         }
         Ok(())

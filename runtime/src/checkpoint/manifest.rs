@@ -5,8 +5,7 @@
 use std::collections::BTreeMap;
 use std::path::{Component, Path};
 
-use primus_rt_data::Cursor;
-use primus_rt_data::hub::CHAT_TEMPLATES;
+use primus_rt_data::{CHAT_TEMPLATES, Cursor};
 use primus_rt_model::{ModelSpec, Region, State, Statistics};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;

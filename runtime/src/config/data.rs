@@ -35,6 +35,7 @@ pub(super) fn read(reader: &mut Reader) -> DataOptions {
     options.valid = valid.unwrap_or_default();
     options.split = reader.optional("data.split", Kind::any("a list of shares, such as [949, 50, 1]"));
     options.tokenizer = tokenizer(reader);
+    options.replace_tokenizer = reader.optional("data.replace_tokenizer", flag()).unwrap_or(false);
     options.bos = special(reader, "data.bos");
     options.eos = special(reader, "data.eos");
     options.field = reader.or("data.field", text("the name of a column"), options.field);

@@ -75,7 +75,8 @@ impl Place {
     /// A folder that is relative to `base`, or else a hub id.
     pub fn new(text: &str, base: &Path) -> Self {
         let folder: PathBuf = base.join(text).components().collect();
-        let is_id = hub::is_id(text) && (text.contains('/') || IDS_WITHOUT_OWNER.contains(&text));
+        let (name, _) = hub::split_id(text);
+        let is_id = hub::is_id(text) && (name.contains('/') || IDS_WITHOUT_OWNER.contains(&name));
         if is_id && !folder.exists() { Self::Hub(text.into()) } else { Self::Folder(folder) }
     }
 

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use primus_rt_data::hub::{self, CHAT_TEMPLATES, TOKENIZER_FILES};
+use primus_rt_data::{CHAT_TEMPLATES, TOKENIZER_FILES, hub};
 
 use super::{Folder, open_codec, weights};
 use crate::checkpoint::RunState;
@@ -33,7 +33,9 @@ impl Base {
         let folder = match name.to_str().map(|name| Place::new(name, Path::new(""))) {
             Some(Place::Hub(id)) => {
                 let folder = origin::download(&id, Init::Pretrained)?;
-                HUB_FILES.iter().try_for_each(|file| hub::download(&id, file).map(drop))?;
+                hub::with_repository(&id, |repository| {
+                    HUB_FILES.iter().chain(TOKENIZER_FILES).try_for_each(|file| repository.download(file).map(drop))
+                })?;
                 folder
             }
             _ if name.is_dir() => name.into(),

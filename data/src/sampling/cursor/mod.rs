@@ -56,7 +56,8 @@ impl Cursor {
         self.batches
     }
 
-    pub(crate) fn tokenizer(&self) -> Option<&TokenizerId> {
+    /// The identity of the tokenizer that made the run's ids, if it is known.
+    pub fn tokenizer(&self) -> Option<&TokenizerId> {
         self.tokenizer.as_ref()
     }
 

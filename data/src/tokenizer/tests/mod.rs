@@ -1,8 +1,13 @@
+mod release_0_1_0;
+mod transformers;
+mod weights;
+
 use serde_json::json;
 
+use super::definition::END_OF_TEXT;
 use super::*;
-use crate::Data;
 use crate::testing::{Scratch, assert_refused, gpt2_like, llama_like, prepared};
+use crate::{Codec, Data, DataOptions};
 
 /// The ids of the document "ab ab".
 fn ids(scratch: &Scratch, spec: &TokenizerSpec, [bos, eos]: [Option<&str>; 2]) -> Result<Vec<i64>> {
@@ -19,8 +24,8 @@ fn identity(spec: &TokenizerSpec) -> TokenizerId {
 #[test]
 fn documents_get_the_tokenizers_own_marks_or_the_users() {
     let scratch = Scratch::new();
-    let (gpt2, llama) =
-        (gpt2_like(&scratch), TokenizerSpec::Path(scratch.write("llama.json", llama_like().to_string())));
+    let gpt2 = gpt2_like(&scratch);
+    let llama = TokenizerSpec::Path(scratch.write("llama.json", llama_like().to_string()));
     let cases: [(&TokenizerSpec, _, &[i64]); 7] = [
         (&gpt2, [None, None], &[6, 7, 0]),
         (&gpt2, [Some("<|endoftext|>"), Some("false")], &[0, 6, 7]),
@@ -44,8 +49,9 @@ fn the_settings_beside_a_tokenizer_name_its_marks() {
     assert_refused(ids(&scratch, &file, [None, None]), &["no end-of-text token", "--eos"]);
     scratch.write("t/special_tokens_map.json", json!({"eos_token": {"content": "<stop>"}}).to_string());
     assert_eq!(ids(&scratch, &file, [None, None]).unwrap(), [1, 11, 11, 2]);
-    scratch.write("t/tokenizer_config.json", format!("\u{feff}{}", json!({"eos_token": ".", "add_bos_token": false})));
-    assert_eq!(ids(&scratch, &TokenizerSpec::Path(scratch.path("t")), [None, None]).unwrap(), [11, 11, 6]);
+    scratch
+        .write("t/tokenizer_config.json", format!("\u{feff}{}", json!({"eos_token": ".", "added_tokens_decoder": {}})));
+    assert_eq!(ids(&scratch, &TokenizerSpec::Path(scratch.path("t")), [None, None]).unwrap(), [1, 11, 11, 6]);
 }
 
 #[test]
@@ -97,7 +103,18 @@ fn what_is_no_tokenizer_is_refused() {
     scratch.write("folder/config.json", "{}");
     scratch.write("cut.json", &llama_like().to_string()[..50]);
     scratch.write("tokenizer.model", b"\n\x0e\xff");
+    scratch.write("pieces/tokenizer.model", b"\n\x03\n\x01a");
+    scratch.write("list/tokenizer.json", llama_like().to_string());
+    scratch.write("list/tokenizer_config.json", "[]");
+    scratch.write("ids/tokenizer.json", llama_like().to_string());
+    scratch.write("ids/added_tokens.json", json!({"<a>": "17"}).to_string());
+    gpt2_like(&scratch);
+    scratch.write("gpt2/tokenizer_config.json", json!({"tokenizer_class": "CLIPTokenizer"}).to_string());
     let cases = [
+        ("pieces", "give a tokenizer.json"),
+        ("gpt2", "give its tokenizer.json"),
+        ("list", "no JSON object"),
+        ("ids", "added_tokens.json"),
         ("folder", "has neither"),
         ("folder/config.json", "no valid tokenizer"),
         ("cut.json", "not valid JSON"),
@@ -115,7 +132,8 @@ fn what_is_no_tokenizer_is_refused() {
 #[test]
 #[ignore = "needs the network"]
 fn gpt2_from_the_network_is_its_vocab_and_merges() {
-    let (scratch, id) = (Scratch::new(), "openai-community/gpt2");
+    let scratch = Scratch::new();
+    let id = "openai-community/gpt2";
     let spec = TokenizerSpec::new(id, &scratch.path(""));
     assert_eq!(ids(&scratch, &spec, [None, None]).unwrap(), [397, 450, 50_256]);
     let [vocab, merges] = ["vocab.json", "merges.txt"].map(|name| crate::hub::download(id, name).unwrap().unwrap());
@@ -125,7 +143,8 @@ fn gpt2_from_the_network_is_its_vocab_and_merges() {
 /// The codec of a run in whose checkpoint, `saved`, the tokenizer was saved.
 fn trained(scratch: &Scratch, spec: &TokenizerSpec, [bos, eos]: [Special; 2]) -> Codec {
     let options = DataOptions { tokenizer: Some(spec.clone()), bos, eos, ..scratch.options("mock", 4, 1) };
-    let (data, saved) = (Data::open(&options).unwrap(), tempfile::tempdir().unwrap());
+    let data = Data::open(&options).unwrap();
+    let saved = tempfile::tempdir().unwrap();
     data.save_tokenizer(saved.path()).unwrap();
     Codec::open(saved.path(), data.vocab_size(), Some(&data.start())).unwrap()
 }
@@ -144,11 +163,13 @@ fn a_codecs_files_give_the_tokenizer_and_marks_of_its_run() {
         (&llama, ["</s>".into(), Special::Default]),
     ];
     for (number, (spec, marks)) in cases.into_iter().enumerate() {
-        let (codec, folder) = (trained(&scratch, spec, marks), scratch.path(&format!("out{number}")));
+        let codec = trained(&scratch, spec, marks);
+        let folder = scratch.path(&format!("out{number}"));
         for (name, contents) in codec.files().unwrap() {
             scratch.write(&format!("out{number}/{name}"), contents);
         }
-        let (again, ids) = (Codec::open(&folder, 0, None).unwrap(), codec.encode("ab ab.").unwrap());
+        let again = Codec::open(&folder, 0, None).unwrap();
+        let ids = codec.encode("ab ab.").unwrap();
         assert!(identity(&TokenizerSpec::Path(folder.clone())).same_ids_as(&identity(spec)), "case {number}");
         assert_eq!((again.bos(), again.eos()), (codec.bos(), codec.eos()), "case {number}");
         let theirs = tokenizers::Tokenizer::from_file(folder.join("tokenizer.json")).unwrap();
@@ -159,8 +180,9 @@ fn a_codecs_files_give_the_tokenizer_and_marks_of_its_run() {
 
 #[test]
 fn bytes_as_a_hugging_face_tokenizer_are_the_same_bytes() {
-    let (pretrained, text) = (bytes::as_pretrained().unwrap(), ('\0'..='\u{2fff}').chain(['🙂']).collect::<String>());
-    assert_eq!(fingerprint(&pretrained), bytes::FINGERPRINT);
+    let pretrained = Pretrained::define(&TokenizerSpec::Bytes).unwrap();
+    let text: String = ('\0'..='\u{2fff}').chain(['🙂']).collect();
+    assert_eq!(fingerprint(&pretrained), BYTES_HASH);
     assert_eq!(pretrained.encode(&text).unwrap(), text.bytes().map(u32::from).collect::<Vec<_>>());
 }
 
@@ -196,4 +218,64 @@ fn a_start_token_that_only_generation_knows_is_named_but_not_added() {
     let expected =
         json!({"bos_token": END_OF_TEXT, "eos_token": END_OF_TEXT, "tokenizer_class": "PreTrainedTokenizerFast"});
     assert_eq!(serde_json::from_slice::<serde_json::Value>(settings).unwrap(), expected);
+}
+
+#[test]
+fn a_text_that_has_its_start_token_gets_no_second_one() {
+    let scratch = Scratch::new();
+    let llama = TokenizerSpec::Path(scratch.write("llama.json", llama_like().to_string()));
+    scratch.write("rendered.txt", "<s>ab");
+    assert_eq!(prepared(&scratch.preparing("rendered.txt", &llama)).unwrap(), [[1, 11, 2]]);
+    assert_eq!(trained(&scratch, &llama, Default::default()).encode("<s>ab").unwrap(), [1, 11]);
+    assert_eq!(ids(&scratch, &TokenizerSpec::Bytes, [Some("a"), None]).unwrap()[..2], [97, 97], "a is ordinary text");
+}
+
+#[test]
+fn a_post_processors_start_token_is_known_by_its_name() {
+    let scratch = Scratch::new();
+    let with_start = |ids: &[u32], tokens: &[&str]| {
+        let mut json = llama_like();
+        json["post_processor"]["special_tokens"]["<s>"] = json!({"id": "<s>", "ids": ids, "tokens": tokens});
+        TokenizerSpec::Path(scratch.write("t.json", json.to_string()))
+    };
+    for stale in [128_000, 4] {
+        let spec = with_start(&[stale], &["<s>"]);
+        assert_eq!(ids(&scratch, &spec, [None, None]).unwrap(), [1, 11, 11, 2]);
+        let exported = trained(&scratch, &spec, Default::default()).files().unwrap();
+        let exported = tokenizers::Tokenizer::from_bytes(&exported[0].1).unwrap();
+        assert_eq!(exported.encode("ab", true).unwrap().get_ids(), [1, 11]);
+    }
+    assert_refused(ids(&scratch, &with_start(&[128_000], &["<gone>"]), [None, None]), &["--bos", "<gone>"]);
+    let several = with_start(&[1, 0], &["<s>", "<unk>"]);
+    assert_refused(ids(&scratch, &several, [None, None]), &["--bos", "<unk>"]);
+    assert_eq!(ids(&scratch, &several, [Some("false"), None]).unwrap(), [11, 11, 2]);
+}
+
+#[test]
+fn a_class_that_would_misread_the_definition_is_neither_applied_nor_exported() {
+    let scratch = Scratch::new();
+    let files = Tokenizer::load(&gpt2_like(&scratch), &Special::Off, &Special::Off).unwrap().files();
+    let mut definition: serde_json::Value = serde_json::from_slice(&files[0].1).unwrap();
+    definition["pre_tokenizer"] = definition::split_into_bytes("a", false);
+    let spec = TokenizerSpec::Path(scratch.write("t/tokenizer.json", definition.to_string()));
+    let split: &[i64] = &[2, 3, 1, 2, 3, 0];
+    for (class, start) in [("LlamaTokenizerFast", &[0][..]), ("Qwen2Tokenizer", &[]), ("TokenizersBackend", &[])] {
+        let config = json!({"tokenizer_class": class, "add_bos_token": true, "bos_token": END_OF_TEXT,
+                            "extra_special_tokens": [END_OF_TEXT]});
+        scratch.write("t/tokenizer_config.json", config.to_string());
+        assert_eq!(ids(&scratch, &spec, [None, None]).unwrap(), [start, split].concat(), "{class}");
+        let exported = trained(&scratch, &spec, Default::default()).files().unwrap();
+        let config: serde_json::Value = serde_json::from_slice(&exported[1].1).unwrap();
+        assert_eq!(config["tokenizer_class"], "PreTrainedTokenizerFast");
+        assert_eq!(config["add_bos_token"], !start.is_empty());
+        assert!(config["additional_special_tokens"].is_array() && config.get("extra_special_tokens").is_none());
+    }
+}
+
+#[test]
+fn merges_may_have_any_line_ends_and_stray_spaces() {
+    let scratch = Scratch::new();
+    let spec = gpt2_like(&scratch);
+    scratch.write("gpt2/merges.txt", "#version: 0.2\ra b \r \nĠ ab\r");
+    assert_eq!(ids(&scratch, &spec, [None, None]).unwrap(), [6, 7, 0]);
 }
