@@ -103,6 +103,9 @@ impl Inputs {
             Init::Pretrained | Init::Random => StartingWeights::Random,
         };
         let mut inputs = Self::of_spec(config, origin.spec(), options)?;
+        if init == Init::Random {
+            inputs.spec = inputs.spec.with_usual_balancing();
+        }
         if let Origin::HuggingFace { folder, .. } = &origin {
             read_notes(folder)?.iter().for_each(|note| observer.observe(Event::Note(note)));
         }
@@ -132,7 +135,7 @@ impl Inputs {
             let has_a_copy = matches!(tokenizer, TokenizerSpec::Path(_) | TokenizerSpec::Hub(_));
             has_a_copy && !is_here && saved_config.text("data.tokenizer") == Some(&tokenizer.to_string())
         });
-        let (inputs, is_other) = match &config.model {
+        let (mut inputs, is_other) = match &config.model {
             ModelConfig::Sizes(sizes) => {
                 let inputs = Self::of_sizes(config, sizes, options)?;
                 let is_other = !inputs.spec.same_function(&saved.model);
@@ -148,6 +151,7 @@ impl Inputs {
         if is_other {
             return Err(changed_model(&inputs.resolved, &saved_config, &checkpoint));
         }
+        inputs.spec.keep_balancing_of(&saved.model);
         let source_config = read(checkpoint.source_config())?;
         Ok(Self { weights: Weights::Resumed(checkpoint.into()), source_config, ..inputs })
     }

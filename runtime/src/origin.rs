@@ -22,7 +22,7 @@ pub(crate) const GENERATION: &str = "generation_config.json";
 
 /// The model that `model.from` names: a Hugging Face folder, or a checkpoint of primus-rt.
 pub(crate) enum Origin {
-    HuggingFace { folder: PathBuf, spec: ModelSpec },
+    HuggingFace { folder: PathBuf, spec: Box<ModelSpec> },
     Ours(Box<Checkpoint>),
 }
 
@@ -45,7 +45,7 @@ impl Origin {
         }
         if is_hugging_face(&folder) {
             let spec = world.agree(read_spec(&folder).map_err(Error::from))?;
-            return Ok(Self::HuggingFace { folder, spec });
+            return Ok(Self::HuggingFace { folder, spec: spec.into() });
         }
         let newest = Store::of_run(&folder).newest(world, observer)?;
         Ok(Self::Ours(newest.ok_or_else(|| refuse(place, "it holds neither a config.json nor a checkpoint"))?.into()))

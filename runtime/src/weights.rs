@@ -10,10 +10,10 @@ pub(crate) enum Weights {
     Random {
         seed: u64,
     },
-    Pretrained(Pretrained),
-    /// Those of another run, without its optimizer.
+    Pretrained(Box<Pretrained>),
+    /// The weights of another run, without its optimizer.
     Borrowed(Box<Checkpoint>),
-    /// Those of another run, with its optimizer.
+    /// The weights of another run, with its optimizer.
     Continued(Box<Checkpoint>),
     Resumed(Box<Checkpoint>),
 }
@@ -21,7 +21,7 @@ pub(crate) enum Weights {
 impl Weights {
     pub fn of(origin: Origin, model: &Model) -> Result<Self> {
         Ok(match origin {
-            Origin::HuggingFace { folder, .. } => Self::Pretrained(Pretrained::open(&folder, model)?),
+            Origin::HuggingFace { folder, .. } => Self::Pretrained(Pretrained::open(&folder, model)?.into()),
             Origin::Ours(checkpoint) => Self::Borrowed(checkpoint),
         })
     }

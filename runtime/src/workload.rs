@@ -66,7 +66,7 @@ impl Workload<'_> {
         (options.fp8, options.kept_in_bf16) = (self.fp8, self.kept_in_bf16);
         let step_sequences = self.sequences * self.mesh.group(Axis::Dp).size();
         let sequence_weight = self.moe.aux_loss(self.spec) / step_sequences as f64;
-        options.balancing = Balancing { sequence_weight, bias_update: self.moe.bias_update };
+        options.balancing = Balancing { sequence_weight, bias_update: self.moe.bias_update(self.spec) };
         let holders = chunks.iter().zip(self.parallel.holders());
         options.holders = holders.flat_map(|(blocks, rank)| blocks.clone().map(move |_| rank)).collect();
         let mut stage = Stage::new(self.model, &self.device, &self.mesh, &options)?;

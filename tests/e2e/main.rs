@@ -10,6 +10,7 @@ mod runs;
 mod support;
 
 mod amd;
+mod balancing;
 mod branching;
 mod commands;
 mod data;

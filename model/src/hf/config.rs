@@ -6,10 +6,14 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use crate::error::{Error, Result};
 use crate::spec::MAX_LAYERS;
+
+/// The key under which a model that also takes images has the config of its language model.
+pub(super) const TEXT_CONFIG: &str = "text_config";
+pub(super) const TIED: &str = "tie_word_embeddings";
 
 /// A type that a key can have, and what to call it in a message.
 pub(super) trait Setting: DeserializeOwned {
@@ -37,7 +41,7 @@ impl<T: Setting> Setting for Option<T> {
     const WANTED: &str = T::WANTED;
 }
 
-/// A file's object, or one inside it.
+/// A JSON file's top-level object, or an object inside it.
 #[derive(Clone)]
 pub(super) struct Config {
     pub path: PathBuf,
@@ -74,13 +78,24 @@ impl Config {
 
     /// The language model's keys, which a model that also takes images has one level down.
     pub fn text_model(&self) -> Result<Self> {
-        let Some(mut text) = self.object("text_config")? else {
+        let Some(mut text) = self.object(TEXT_CONFIG)? else {
             return Ok(self.clone());
         };
-        if let Some((key, tied)) = self.keys.get_key_value("tie_word_embeddings") {
-            text.keys.entry(key).or_insert(tied.clone());
+        // The class that takes images ties by the outer key, and the text model's class by the inner one.
+        if self.get_or(TIED, None)? == Some(true) {
+            text.keys.insert(TIED.into(), json!(true));
         }
         Ok(text)
+    }
+
+    /// Whether `key` is present, and neither null nor zero.
+    pub fn is_set(&self, key: &str) -> bool {
+        self.keys.get(key).is_some_and(|value| !value.is_null() && *value != 0)
+    }
+
+    /// Whether `value` is Python's bare `Infinity` as [`Self::read`] gives it, or transformers 5's spelling of it.
+    pub fn is_infinity(value: &Value) -> bool {
+        *value == "Infinity" || value["__float__"] == "Infinity"
     }
 
     /// The value of `key`, or `None` if it is absent.
@@ -147,6 +162,20 @@ impl Config {
             None => Error::file(&self.path, format!("{prefix}{key} is not set: {problem}")),
         }
     }
+}
+
+/// The keys of an object, and those of `more` unless that is null.
+pub(super) fn merged(mut base: Value, more: Value) -> Value {
+    if let (Some(base), Value::Object(more)) = (base.as_object_mut(), more) {
+        base.extend(more);
+    }
+    base
+}
+
+/// `part / whole`, such that Python's `int(whole * ratio)` is `part` again.
+pub(super) fn ratio(part: usize, whole: usize) -> f64 {
+    let ratio = part as f64 / whole as f64;
+    if ((whole as f64 * ratio) as usize) < part { ratio.next_up() } else { ratio }
 }
 
 /// Quotes each `Infinity` that ends a list.

@@ -1,30 +1,38 @@
-//! The way out: a model's `config.json` and tensors in one family.
+//! A model's `config.json` and tensors in one family, for an export.
 
 use std::path::Path;
 
 use safetensors::Dtype;
 use serde_json::{Map, Value, json};
 
-use super::{Config, FAMILIES, Family, FileTensor, Pretrained, deepseek, llama, mamba2, merged, own, stored};
+use super::family::{EmptyMatrix, Family};
+use super::file_tensor::FileTensor;
+use super::pretrained::{Contents, CopiedTensor, Pretrained};
+use super::{base, families, source};
 use crate::error::{Error, Fault, Result};
 use crate::model::Model;
 use crate::params::Region;
-use crate::spec::{DEFAULT_THETA, MixerSpec, ModelSpec, Overrides, RopeScaling};
+use crate::spec::{MixerSpec, ModelSpec};
 
 /// What a Hugging Face folder of a model holds, but for the values.
 #[derive(Debug)]
 pub struct Export {
     /// The family's name, as in `model.family`.
     pub family: &'static str,
-    /// `config.json`.
+    /// The contents of `config.json`.
     pub config: Map<String, Value>,
-    /// The trained tensors, block by block.
+    /// The trained tensors, layer by layer.
     pub tensors: Vec<FileTensor>,
     /// What a user would not expect of this export, to be shown once.
     pub notes: Vec<String>,
+    /// The name and text of the Python file that goes with the export, if no library has the model.
+    pub code: Option<(&'static str, &'static str)>,
+    /// What a user must do to load the export, beyond `from_pretrained`.
+    pub how_to_load: Option<&'static str>,
+    /// The context length that the family's library assumes, if the model has none of its own.
+    default_length: Option<usize>,
     base: Option<Pretrained>,
-    /// The names and shapes of tensors without elements.
-    empty: Vec<(String, [usize; 2])>,
+    empty: Vec<EmptyMatrix>,
 }
 
 impl Export {
@@ -35,49 +43,48 @@ impl Export {
         let model = Model::new(spec)?;
         let refuse = |problem| Error::Invalid(vec![Fault::new("model.family", json!(family), problem)]);
         let chosen = match family {
-            Some(name) => Family::named(name).ok_or_else(|| refuse(format!("use one of {}", Family::all_names())))?,
+            Some(name) => families::named(name).ok_or_else(|| refuse(format!("use one of {}", families::names())))?,
             None => default_family(spec),
         };
         let way_out = |cause| refuse(format!("{cause}; change the model, or use {:?}", default_family(spec).name));
-        let config = chosen.config(spec).map_err(way_out)?;
-        let fallback = family.is_none().then(|| fallback_note(spec, chosen)).flatten();
-        let notes = fallback.into_iter().chain(chosen.note(spec)).collect();
-        let tensors = chosen.names.tensors(&model, |_| false);
-        let empty = if chosen.name == own::FAMILY.name { vec![] } else { deepseek::absent_shared(spec, &tensors) };
-        Ok(Self { family: chosen.name, config, tensors, notes, base: None, empty })
+        let stated = stated_form(chosen, spec);
+        let (config, read_back) = chosen.config(&stated).map_err(way_out)?;
+        let mut tensors = chosen.names.tensors(&model, |_| false);
+        interleave_rope_rows(&mut tensors, spec, &stated);
+
+        let mut export = Self::of(chosen, &stated, config, tensors);
+        export.notes.extend(fallback_note(spec, chosen).filter(|_| family.is_none()));
+        export.default_length = read_back.context_length.filter(|_| spec.context_length.is_none());
+        export.empty = (chosen.empty_matrices)(spec, &export.tensors);
+        Ok(export)
     }
 
-    /// The model with the config and tensor names of the checkpoint in `base`, and its own RoPE and length.
+    /// The model with the config, tensor names and untrained tensors of the checkpoint in `base`, and its own RoPE and
+    /// context length.
     pub fn like(spec: &ModelSpec, base: &Path) -> Result<Self> {
-        let (family, mut config) = Family::open(base)?;
-        let before = family.spec(&config)?;
-        if stored::read_block(&config)?.is_some() {
-            let problem = "an export is not quantized; give a base in BF16, or export without a base";
-            return Err(config.refuse("quantization_config", problem));
-        }
-        if !before.same_function(spec)
-            || spec.context_length.is_some_and(|length| before.context_length != Some(length))
-        {
-            carry_overrides(&mut config.keys, (family.write)(spec).unwrap_or_default());
-        }
-        if let Some(cause) = difference(spec, &family.spec(&config)?) {
-            let problem = if same_but_for_rope(spec, &before) {
-                let name = family.name;
-                format!("the {name} family cannot state the run's RoPE override ({cause}); export without a base")
-            } else {
-                format!("{cause}; give the checkpoint that the run started from")
-            };
-            return Err(Error::file(&config.path, problem));
-        }
+        let (family, config) = source::open(base)?;
+        let base_spec = source::read_spec(base)?;
+        let reordered = stated_form(family, spec);
+        let stated = if base_spec.same_function(&reordered) { &reordered } else { spec };
+        let config = base::config(family, config, &base_spec, stated)?;
         let base = Pretrained::open(base, &Model::new(spec)?)?;
-        let notes = Vec::from_iter(family.note(spec));
-        let tensors = base.tensors();
-        Ok(Self { family: family.name, config: config.keys, tensors, notes, base: Some(base), empty: vec![] })
+        base.check_skipped()?;
+        let mut tensors = base.tensors();
+        interleave_rope_rows(&mut tensors, spec, stated);
+        Ok(Self { base: Some(base), ..Self::of(family, stated, config, tensors) })
     }
 
-    /// The tensors that training skips, which are the base's or empty: name, type, shape and bytes.
-    pub fn copied(&self) -> impl Iterator<Item = (&str, Dtype, &[usize], &[u8])> {
-        let empty = self.empty.iter().map(|(name, shape)| (&**name, Dtype::F32, &shape[..], &[][..]));
+    /// Gives a model without a context length one that covers `seq_len`, since servers refuse longer sequences.
+    pub fn cover_length(&mut self, seq_len: usize) {
+        if let Some(default) = self.default_length {
+            self.config.insert("max_position_embeddings".into(), json!(default.max(seq_len)));
+        }
+    }
+
+    /// The tensors that training skips, which are the base's or empty.
+    pub fn copied(&self) -> impl Iterator<Item = CopiedTensor<'_>> {
+        let empty = self.empty.iter();
+        let empty = empty.map(|(name, shape)| CopiedTensor { name, shape, contents: Contents::Bytes(Dtype::F32, &[]) });
         self.base.iter().flat_map(Pretrained::skipped).chain(empty)
     }
 
@@ -86,46 +93,37 @@ impl Export {
         self.tensors.iter().filter(|tensor| !tensor.is_selection_bias())
     }
 
-    /// Those of them that can be made from `ours`, which are whole gradients, such as a block's.
+    /// The gradients of the file's tensors that can be made from `ours`, which are whole gradients, such as a layer's.
     pub fn convert(&self, ours: &[(Region, Vec<f32>)]) -> Vec<(&FileTensor, Vec<f32>)> {
         let find = |whole: &Region| ours.iter().find(|(region, _)| region == whole).map(|(_, values)| values).ok_or(());
         self.with_gradients().filter_map(|tensor| Some((tensor, tensor.assemble(find).ok()?))).collect()
     }
-}
 
-impl Family {
-    /// `config.json` for `spec`, or why the family cannot express it.
-    fn config(&self, spec: &ModelSpec) -> Result<Map<String, Value>, String> {
-        let heading = json!({"model_type": self.model_type, "architectures": [self.class]});
-        let Some(Value::Object(keys)) = (self.write)(spec).map(|keys| merged(heading, keys)) else {
-            return Err("that family has other kinds of block".into());
-        };
-        let config = Config::new(Path::new("its config.json"), keys);
-        let written = self.spec(&config).map_err(|cause| cause.to_string())?;
-        let refusal = || (self.name == llama::FAMILY.name).then(|| llama::refusal(spec)).flatten();
-        difference(spec, &written).or_else(refusal).map_or(Ok(config.keys), Err)
-    }
-
-    /// A warning if the family's library may compute something else than `spec`.
-    fn note(&self, spec: &ModelSpec) -> Option<String> {
-        self.is_ambiguous(spec).then(|| mamba2::GROUPS_NOTE.to_owned())
-    }
-
-    fn is_ambiguous(&self, spec: &ModelSpec) -> bool {
-        self.name == mamba2::FAMILY.name && !mamba2::is_unambiguous(spec)
+    fn of(family: &Family, spec: &ModelSpec, config: Map<String, Value>, tensors: Vec<FileTensor>) -> Self {
+        Self {
+            family: family.name,
+            config,
+            tensors,
+            notes: Vec::from_iter((family.caveat)(spec).map(String::from)),
+            code: family.code,
+            how_to_load: family.how_to_load,
+            default_length: None,
+            base: None,
+            empty: vec![],
+        }
     }
 }
 
 fn default_family(spec: &ModelSpec) -> &'static Family {
-    let safe = |family: &&Family| !family.is_ambiguous(spec);
-    let mut families =
-        spec.family.as_deref().and_then(Family::named).into_iter().chain(FAMILIES.into_iter().filter(safe));
-    families.find(|family| family.config(spec).is_ok()).unwrap_or(&own::FAMILY)
+    let source = spec.family.as_deref().and_then(families::named);
+    let undisputed = families::ALL.into_iter().filter(|family| (family.caveat)(&stated_form(family, spec)).is_none());
+    let mut candidates = source.into_iter().chain(undisputed);
+    candidates.find(|family| family.config(&stated_form(family, spec)).is_ok()).unwrap_or(families::UNIVERSAL)
 }
 
 /// Why the model does not export as the family that it was read from, if that is so.
 fn fallback_note(spec: &ModelSpec, chosen: &Family) -> Option<String> {
-    let source = Family::named(spec.family.as_deref()?)?;
+    let source = families::named(spec.family.as_deref()?)?;
     let cause = source.config(spec).err()?;
     Some(format!(
         "the model was read as {} but exports as {}, since the former cannot state it: {cause}",
@@ -133,61 +131,33 @@ fn fallback_note(spec: &ModelSpec, chosen: &Family) -> Option<String> {
     ))
 }
 
-/// Whether the two differ at most in what `rope_theta` and `rope_scaling` set.
-fn same_but_for_rope(a: &ModelSpec, b: &ModelSpec) -> bool {
-    let plain = Overrides { rope_theta: Some(DEFAULT_THETA), rope_scaling: Some(RopeScaling::None), max_length: None };
-    matches!((a.with_overrides(&plain), b.with_overrides(&plain)), (Ok(a), Ok(b)) if a.same_function(&b))
+/// `spec` with MLA's rotary channels paired as the family's servers pair them. A model that was read from this very
+/// family keeps the layout of its source.
+fn stated_form(family: &Family, spec: &ModelSpec) -> ModelSpec {
+    let mut stated = spec.clone();
+    if family.interleaves_mla_rope && spec.family.as_deref() != Some(family.name) {
+        for mixer in stated.mixers_mut() {
+            if let MixerSpec::Mla(mla) = mixer {
+                mla.rope.interleaved = true;
+            }
+        }
+    }
+    stated
 }
 
-/// Puts the keys that overrides can change from `written` into a base's config.
-fn carry_overrides(config: &mut Map<String, Value>, written: Value) {
-    if let Some(Value::Object(text_model)) = config.get_mut("text_config") {
-        return carry_overrides(text_model, written);
-    }
-    let mut kept = Map::new();
-    if let Some(rope) = written.get("rope_parameters") {
-        // A family that has no such factor ignores it only until RoPE is scaled.
-        if rope.get("partial_rotary_factor").is_none() && rope["rope_type"] != "default" {
-            config.remove("partial_rotary_factor");
-        }
-        config.remove("rope_theta");
-        config.remove("original_max_position_embeddings");
-        let before = ["rope_parameters", "rope_scaling"].map(|key| config.remove(key)).into_iter().flatten();
-        // They do nothing to text, and images need them.
-        kept.extend(
-            before.filter_map(|rope| rope.as_object().cloned()).flatten().filter(|(key, _)| key.starts_with("mrope")),
-        );
-    }
-    let rope = ["rope_parameters", "rope_theta", "rope_scaling", "partial_rotary_factor", "attn", "spec"];
-    for key in rope.into_iter().chain(["max_position_embeddings", "model_max_length"]) {
-        if let Some(value) = written.get(key) {
-            let kept = (key == "rope_parameters").then_some(&kept);
-            config.insert(key.into(), merged(value.clone(), json!(kept)));
-        }
-    }
-}
-
-/// The first thing in which `theirs` computes another function than `ours`.
-fn difference(ours: &ModelSpec, theirs: &ModelSpec) -> Option<String> {
-    let kinds = |spec: &ModelSpec| spec.mixers().map(std::mem::discriminant::<MixerSpec>).collect::<Vec<_>>();
-    if kinds(ours) != kinds(theirs) {
-        return Some("it has other layers than the model".into());
-    }
-    let (path, ours, theirs) = first_difference(&json!(ours.function()), &json!(theirs.function()))?;
-    Some(format!("it has {} = {theirs:.100} where the model has {ours:.100}", path.trim_start_matches('.')))
-}
-
-/// The path to a value that differs, and both values.
-fn first_difference(a: &Value, b: &Value) -> Option<(String, String, String)> {
-    let under = |key: String, a, b| first_difference(a, b).map(|(path, a, b)| (format!(".{key}{path}"), a, b));
-    match (a, b) {
-        _ if a == b => None,
-        (Value::Object(a), Value::Object(b)) if a.keys().eq(b.keys()) => {
-            a.iter().find_map(|(key, a)| under(key.clone(), a, &b[key]))
-        }
-        (Value::Array(a), Value::Array(b)) if a.len() == b.len() => {
-            a.iter().zip(b).enumerate().find_map(|(index, (a, b))| under(index.to_string(), a, b))
-        }
-        _ => Some((String::new(), a.to_string(), b.to_string())),
+/// Reorders the rotary rows of q and k where `stated` pairs neighbours and `spec` halves. No attention score changes.
+fn interleave_rope_rows(tensors: &mut [FileTensor], spec: &ModelSpec, stated: &ModelSpec) {
+    // A family has one MLA for all its layers.
+    let first_mla = |spec: &ModelSpec| spec.mixers().find_map(MixerSpec::mla);
+    let Some(mla) = first_mla(spec).filter(|&mla| Some(mla) != first_mla(stated)) else { return };
+    let head_order = |plain: usize| {
+        let pairs = (plain..plain + mla.rope.pairs()).flat_map(|row| [row, row + mla.rope.pairs()]);
+        Vec::from_iter((0..plain).chain(pairs))
+    };
+    let query_order = head_order(mla.plain_dim);
+    let key_order = head_order(0);
+    for tensor in tensors {
+        tensor.reorder_rows(&[".attn.q_proj.", ".attn.q_b_proj."], &query_order);
+        tensor.reorder_rows(&[".attn.k_rope_proj."], &key_order);
     }
 }

@@ -9,15 +9,16 @@ use primus_rt_kernels::ops::Element;
 use safetensors::Dtype;
 use serde_json::json;
 
-use super::Config;
+use super::config::Config;
 use crate::error::Result;
 
-const QUANTIZATION: &str = "quantization_config";
+pub(super) const QUANTIZATION: &str = "quantization_config";
 
 pub(super) type Files = [(PathBuf, Mmap)];
 /// The rows and columns of a block of FP8 elements that share a scale.
-pub(super) type Block = [usize; 2];
+pub(super) type ScaleBlock = [usize; 2];
 
+/// Where a tensor lies among the mapped files.
 #[derive(Debug)]
 pub(super) struct Stored {
     pub name: String,
@@ -26,11 +27,11 @@ pub(super) struct Stored {
     pub dtype: Dtype,
     pub shape: Vec<usize>,
     /// For FP8: the factor on each block of the last two axes.
-    pub scales: Option<(Box<Self>, Block)>,
+    pub scales: Option<(Box<Self>, ScaleBlock)>,
 }
 
-/// The block, if the config says that weights are in FP8. Other kinds of quantization are refused.
-pub(super) fn read_block(config: &Config) -> Result<Option<Block>> {
+/// The size of a scale's block, if the config says that weights are in FP8. Other kinds of quantization are refused.
+pub(super) fn read_scale_block(config: &Config) -> Result<Option<ScaleBlock>> {
     let Some(keys) = config.object(QUANTIZATION)? else {
         return Ok(None);
     };
@@ -54,7 +55,7 @@ impl Stored {
     pub fn fault(&self) -> Option<String> {
         let Self { name, dtype, shape, .. } = self;
         match (dtype, &self.scales, &shape[..]) {
-            (Dtype::F32 | Dtype::F16 | Dtype::BF16, None, _) => None,
+            (Dtype::F64 | Dtype::F32 | Dtype::F16 | Dtype::BF16, None, _) => None,
             (Dtype::F8_E4M3, Some((scales, block)), [leading @ .., rows, columns]) => {
                 let grid = [leading, &[rows.div_ceil(block[0]), columns.div_ceil(block[1])]].concat();
                 let Self { name, shape, .. } = &**scales;
@@ -74,7 +75,8 @@ impl Stored {
 
     /// Fills `values` with the elements at `positions`. It must have no fault.
     pub fn read(&self, files: &Files, positions: impl Iterator<Item = usize>, values: &mut [f32]) {
-        let (bytes, pairs) = (self.bytes(files), values.iter_mut().zip(positions));
+        let bytes = self.bytes(files);
+        let pairs = values.iter_mut().zip(positions);
         let Some((scales, block)) = &self.scales else {
             return pairs.for_each(|(value, position)| *value = float(self.dtype, bytes, position));
         };
@@ -85,9 +87,29 @@ impl Stored {
         });
     }
 
-    fn block_of(&self, position: usize, [block_rows, block_columns]: Block) -> usize {
+    /// All its values. It must have no fault.
+    pub fn values(&self, files: &Files) -> Vec<f32> {
+        let mut values = vec![0.0; self.shape.iter().product()];
+        self.read(files, 0.., &mut values);
+        values
+    }
+
+    /// Whether both tensors can be read and hold the same values.
+    pub fn equals(&self, other: &Self, files: &Files) -> bool {
+        if self.shape != other.shape || self.fault().or(other.fault()).is_some() {
+            return false;
+        }
+        if self.dtype == other.dtype && self.scales.is_none() {
+            return self.bytes(files) == other.bytes(files);
+        }
+        self.values(files) == other.values(files)
+    }
+
+    fn block_of(&self, position: usize, [block_rows, block_columns]: ScaleBlock) -> usize {
         let [.., rows, columns] = self.shape[..] else { return 0 };
-        let (matrix, row, column) = (position / columns / rows, position / columns % rows, position % columns);
+        let matrix = position / columns / rows;
+        let row = position / columns % rows;
+        let column = position % columns;
         let grid_row = matrix * rows.div_ceil(block_rows) + row / block_rows;
         grid_row * columns.div_ceil(block_columns) + column / block_columns
     }
@@ -97,6 +119,7 @@ fn float(dtype: Dtype, bytes: &[u8], position: usize) -> f32 {
     match dtype {
         Dtype::BF16 => bf16::from_le_bytes(bytes.as_chunks().0[position]).to_f32(),
         Dtype::F16 => f16::from_le_bytes(bytes.as_chunks().0[position]).to_f32(),
+        Dtype::F64 => f64::from_le_bytes(bytes.as_chunks().0[position]) as f32,
         _ => f32::from_le_bytes(bytes.as_chunks().0[position]),
     }
 }

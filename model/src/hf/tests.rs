@@ -1,7 +1,10 @@
 mod both_ways;
 mod experts;
+mod readers;
+mod sources;
 
 use std::fs;
+use std::path::Path;
 
 use half::{bf16, f16};
 use safetensors::Dtype;
@@ -9,8 +12,9 @@ use safetensors::tensor::TensorView;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+use super::config::merged;
 use super::*;
-use crate::{Model, Region, Sizes};
+use crate::{Model, ModelSpec, Region, Result, Sizes};
 
 const EMBEDDING: &str = "model.embeddings.weight";
 const HEAD: &str = "lm_head.weight";

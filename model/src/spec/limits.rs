@@ -62,6 +62,9 @@ impl ModelSpec {
             let problem = format!("the model's own coefficient must be from 0 to {}", Self::MAX_AUX_LOSS);
             model.within("moe.").add("aux_loss", self.aux_loss, problem);
         }
+        if !(0.0..=1.0).contains(&self.bias_update) {
+            model.within("moe.").add("bias_update", self.bias_update, "the model's own rate must be from 0 to 1");
+        }
         faults
     }
 }

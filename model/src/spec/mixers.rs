@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::RopeSpec;
+use super::rope::{RopeScaling, RopeSpec};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "lowercase")]
@@ -28,6 +28,36 @@ impl MixerSpec {
 
     pub fn attention(&self) -> Option<AttentionSpec> {
         if let Self::Attention(spec) = self { Some(*spec) } else { None }
+    }
+
+    pub fn mla(&self) -> Option<MlaSpec> {
+        if let Self::Mla(spec) = self { Some(*spec) } else { None }
+    }
+
+    pub fn mamba2(&self) -> Option<Mamba2Spec> {
+        if let Self::Mamba2(spec) = self { Some(*spec) } else { None }
+    }
+
+    /// Drops the settings that have no bearing on the output, and gives each other one a single spelling.
+    pub(super) fn canonicalize(&mut self, model_eps: f64) {
+        match self {
+            Self::Gdn(spec) | Self::Kda(spec) => {
+                spec.init_decay_rate = [0.0; 2];
+                spec.norm_eps.take_if(|eps| *eps == model_eps);
+                spec.unbiased_gate &= spec.output_gate != OutputGate::None;
+            }
+            Self::Mla(spec) => {
+                spec.norm_eps.take_if(|eps| *eps == model_eps);
+                spec.rope.interleaved &= !spec.unrotated;
+            }
+            Self::Mamba2(_) | Self::Attention(_) | Self::Custom { .. } => {}
+        }
+        if let Some(rope) = self.rope_mut() {
+            let magnification = rope.magnification();
+            if let RopeScaling::Yarn { attention_factor, .. } = &mut rope.scaling {
+                *attention_factor = Some(magnification);
+            }
+        }
     }
 
     pub fn rope_mut(&mut self) -> Option<&mut RopeSpec> {

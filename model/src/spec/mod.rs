@@ -62,6 +62,12 @@ pub struct ModelSpec {
     /// The coefficient of the balancing loss, unless a run sets its own.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub(crate) aux_loss: f64,
+    /// How far a sigmoid router's bias moves in each step, unless a run sets its own rate.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub(crate) bias_update: f64,
+    /// Patterns for the tensors of its source that training skips, such as `model.visual.*`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) untrained: Vec<String>,
     /// The sublayers of a program's own that its blocks refer to.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) custom: Vec<CustomSpec>,
@@ -92,6 +98,11 @@ impl ModelSpec {
         self.learned_positions
     }
 
+    /// Patterns for the tensors that its source held beside the language model, such as `model.visual.*`.
+    pub fn untrained(&self) -> &[String] {
+        &self.untrained
+    }
+
     /// Whether the same weights give the same logits in both.
     pub fn same_function(&self, other: &Self) -> bool {
         self.function() == other.function()
@@ -100,11 +111,7 @@ impl ModelSpec {
     /// Without all that has no bearing on the logits.
     pub(crate) fn function(&self) -> Self {
         let mut blocks = self.blocks.clone();
-        for block in &mut blocks {
-            if let MixerSpec::Gdn(mixer) | MixerSpec::Kda(mixer) = &mut block.mixer {
-                mixer.init_decay_rate = [0.0; 2];
-            }
-        }
+        blocks.iter_mut().for_each(|block| block.mixer.canonicalize(self.norm_eps));
         let &Self { vocab_size, hidden_size, tie_embeddings, learned_positions, norm, norm_eps, .. } = self;
         Self {
             vocab_size,
@@ -121,6 +128,17 @@ impl ModelSpec {
 
     pub(crate) fn mixers(&self) -> impl Iterator<Item = &MixerSpec> {
         self.blocks.iter().map(|block| &block.mixer)
+    }
+
+    pub(crate) fn mixers_mut(&mut self) -> impl Iterator<Item = &mut MixerSpec> {
+        self.blocks.iter_mut().map(|block| &mut block.mixer)
+    }
+
+    pub(crate) fn dense_mlps(&self) -> impl Iterator<Item = DenseSpec> {
+        self.blocks.iter().filter_map(|block| match block.mlp? {
+            MlpSpec::SwiGlu(mlp) | MlpSpec::Gelu(mlp) => Some(mlp),
+            MlpSpec::Moe(_) | MlpSpec::Custom { .. } => None,
+        })
     }
 }
 
@@ -152,6 +170,10 @@ pub(crate) struct BlockSpec {
 impl BlockSpec {
     pub fn new(mixer: MixerSpec, mlp: Option<MlpSpec>) -> Self {
         Self { mixer, mlp, norm_after: false }
+    }
+
+    pub fn has_experts(&self) -> bool {
+        matches!(self.mlp, Some(MlpSpec::Moe(_)))
     }
 }
 

@@ -125,7 +125,7 @@ impl Sizes {
         };
         faults.extend(self.moe.iter().filter(|_| self.mlp == Some(MlpKind::Moe)).flat_map(|moe| moe.faults(&spec)));
         faults.extend(spec.faults());
-        if faults.is_empty() { Ok(spec) } else { Err(Error::Invalid(faults)) }
+        if faults.is_empty() { Ok(spec.with_usual_balancing()) } else { Err(Error::Invalid(faults)) }
     }
 
     /// The registered sublayers that it uses, each once.

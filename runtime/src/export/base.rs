@@ -1,11 +1,12 @@
-//! `--base`: where it is, and which of its files an export gets.
+//! The published checkpoint that an export is modelled on: where it is, and which of its files an export gets.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use primus_rt_data::{CHAT_TEMPLATES, TOKENIZER_FILES, hub};
+use primus_rt_data::{CHAT_TEMPLATES, Codec, TOKENIZER_FILES, hub};
 
-use super::{Folder, open_codec, weights};
+use super::folder::Folder;
+use super::weights;
 use crate::checkpoint::RunState;
 use crate::config::{Init, Place};
 use crate::error::OnFile;
@@ -23,7 +24,7 @@ const HUB_FILES: [&str; 4] =
 
 pub(super) struct Base {
     pub folder: PathBuf,
-    /// Whether the run is known to have had other ids than this one's tokenizer gives.
+    /// Whether the run is known to have had other ids than the base's tokenizer gives.
     pub has_other_tokenizer: bool,
 }
 
@@ -49,7 +50,8 @@ impl Base {
         for inner in ["", CHAT_TEMPLATES].map(Path::new).into_iter().filter(|inner| self.folder.join(inner).is_dir()) {
             let folder = &self.folder.join(inner);
             for entry in fs::read_dir(folder).reading(folder)? {
-                let (path, name) = entry.map(|entry| (entry.path(), inner.join(entry.file_name()))).reading(folder)?;
+                let name = inner.join(entry.reading(folder)?.file_name());
+                let path = self.folder.join(&name);
                 if self.gives(&name.to_string_lossy()) && path.is_file() {
                     out.write(name, &fs::read(&path).reading(&path)?)?;
                 }
@@ -66,4 +68,9 @@ impl Base {
         let is_terms = TERMS.iter().any(|start| name.to_uppercase().starts_with(start));
         is_terms || (ends_in(&ENDINGS) && !name.ends_with(weights::INDEX_ENDING))
     }
+}
+
+/// The tokenizer in `folder`, if it is the one that `run` was trained with.
+pub(super) fn open_codec(folder: &Path, run: &RunState) -> Result<Codec> {
+    Ok(Codec::open(folder, run.model.vocab_size(), Some(&run.data))?)
 }

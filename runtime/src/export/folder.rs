@@ -5,11 +5,12 @@ use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
-use super::CONFIG;
 use crate::error::OnFile;
 use crate::{Error, Result, files};
 
-/// Files are written in here. It lies inside the folder, which may be a mount point that no rename could replace.
+pub(super) const CONFIG: &str = "config.json";
+/// The folder that files are first written in. It lies inside the export's, which may be a mount point that no
+/// rename could replace.
 const DRAFTS: &str = "export.partial";
 
 /// Dropping it before [`publish`](Self::publish) removes all that it made.

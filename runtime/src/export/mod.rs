@@ -3,25 +3,22 @@
 mod base;
 mod folder;
 mod settings;
+mod tokenizer;
+mod untrained;
 mod weights;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
 
 use primus_rt_collectives::Mesh;
-use primus_rt_data::Codec;
 use primus_rt_model::Export;
 
 use self::base::Base;
 use self::folder::Folder;
 pub use self::weights::ExportType;
-use crate::checkpoint::{Checkpoint, RunState, Store};
+use crate::checkpoint::{Checkpoint, Store};
+use crate::config::Resolved;
 use crate::{Error, Event, Observer, Result};
-
-const CONFIG: &str = "config.json";
-/// The family of the models that no library has, and the code that goes with them.
-const OWN_FAMILY: &str = "primus_rt";
-const OWN_CODE: (&str, &str) = ("modeling_primus_rt.py", include_str!("modeling_primus_rt.py"));
 
 /// What [`export`] writes. Start from [`ExportOptions::new`] and set the rest.
 #[derive(Clone, Debug)]
@@ -34,8 +31,9 @@ pub struct ExportOptions {
     /// How the trained tensors are stored.
     pub dtype: ExportType,
     /// A Hugging Face folder or hub id of the same architecture, whose names, config and untrained tensors are kept.
+    /// The default is the run's own source, if that has untrained tensors.
     pub base: Option<PathBuf>,
-    /// In place of the run's `model.family`. A base has its own.
+    /// The family to export as, in place of the run's `model.family`. A base has its own.
     pub family: Option<String>,
     /// The most bytes of tensors in one file. A larger tensor gets a file of its own.
     pub shard_bytes: u64,
@@ -58,15 +56,12 @@ pub struct Exported {
     pub step: u64,
     /// The family whose library loads it.
     pub family: String,
+    how_to_load: Option<&'static str>,
 }
 
 impl fmt::Display for Exported {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let how = match self.family.as_str() {
-            OWN_FAMILY => ", to be loaded with trust_remote_code=True",
-            "gated_deltanet" | "kda" => ", to be loaded after `import fla`; --family primus_rt needs only transformers",
-            _ => "",
-        };
+        let how = self.how_to_load.map(|how| format!(", to be loaded {how}")).unwrap_or_default();
         write!(f, "exported step {} to {} as {}{how}", self.step, self.out.display(), self.family)
     }
 }
@@ -83,49 +78,50 @@ pub fn export(run: &Path, options: &ExportOptions, observer: &mut dyn Observer) 
         let problem = format!("its sublayer {name:?} is a program's own, so no library could load an export");
         return Err(Error::refused(format!("{}: {problem}; {way_out}", run.display())));
     }
-    let about_base = |cause: Error| Error::refused(format!("--base: {cause}"));
-    if options.base.is_some() && options.family.is_some() {
-        return Err(Error::refused("--family: an export with --base has the base's family; give one of the two"));
-    }
-    let base = options.base.as_deref().map(|base| Base::open(base, state)).transpose().map_err(about_base)?;
-    let export = &match (&base, options.family.as_deref()) {
-        (Some(base), _) => Export::like(&state.model, &base.folder).map_err(|cause| about_base(cause.into()))?,
-        (None, None) => Export::new(&state.model, state.family.as_deref())?,
-        (None, family) => Export::new(&state.model, family).map_err(|cause| Error::from(cause).about("--family"))?,
-    };
+    let (base, export) = choose_form(checkpoint, options, observer)?;
     export.notes.iter().for_each(|note| observer.observe(Event::Warning(note)));
-    let codec = find_tokenizer(checkpoint, base.as_ref(), observer);
+    let codec = tokenizer::find(checkpoint, base.as_ref(), observer);
 
     let folder = Folder::create(&options.out)?;
-    weights::write(&folder, checkpoint, export, options)?;
-    settings::write(&folder, checkpoint, export, codec.as_ref(), base.as_ref(), options)?;
-    if export.family == OWN_FAMILY {
-        folder.write(OWN_CODE.0, OWN_CODE.1.as_bytes())?;
+    weights::write(&folder, checkpoint, &export, options.dtype, options.shard_bytes)?;
+    settings::write(&folder, checkpoint, &export, codec.as_ref(), base.as_ref(), options.dtype)?;
+    if let Some((name, code)) = export.code {
+        folder.write(name, code.as_bytes())?;
     }
     folder.publish()?;
-    Ok(Exported { out: options.out.clone(), step: state.step, family: export.family.into() })
+    Ok(Exported {
+        out: options.out.clone(),
+        step: state.step,
+        family: export.family.into(),
+        how_to_load: export.how_to_load,
+    })
 }
 
-/// The tokenizer that the run was trained with, from the checkpoint or else the base.
-fn find_tokenizer(checkpoint: &Checkpoint, base: Option<&Base>, observer: &mut dyn Observer) -> Option<Codec> {
-    let mut warn = |warning: String| observer.observe(Event::Warning(&warning));
+/// The export's config and tensors, and the base that they are modelled on, if any.
+fn choose_form(
+    checkpoint: &Checkpoint,
+    options: &ExportOptions,
+    observer: &mut dyn Observer,
+) -> Result<(Option<Base>, Export)> {
     let run = checkpoint.run();
-    if let Some(Base { folder, has_other_tokenizer: true }) = base {
-        warn(format!("--base: the tokenizer of {} is not the run's, so its files are left out", folder.display()));
+    let mut export = match (options.base.as_deref(), options.family.as_deref()) {
+        (Some(_), Some(_)) => {
+            return Err(Error::refused("--family: an export with --base has the base's family; give one of the two"));
+        }
+        (Some(name), None) => {
+            let about_base = |cause: Error| Error::refused(format!("--base: {cause}"));
+            let base = Base::open(name, run).map_err(about_base)?;
+            let export = Export::like(&run.model, &base.folder).map_err(|cause| about_base(cause.into()))?;
+            return Ok((Some(base), export));
+        }
+        (None, None) => Export::new(&run.model, run.family.as_deref())?,
+        (None, family) => Export::new(&run.model, family).map_err(|cause| Error::from(cause).about("--family"))?,
+    };
+    if let Some((source, modelled)) = untrained::keep(checkpoint, export.family, observer) {
+        return Ok((Some(source), modelled));
     }
-    let codec = open_codec(checkpoint.folder(), run);
-    match base {
-        // Nothing speaks against the base's files, which are copied as they are.
-        Some(_) if !run.data.knows_tokenizer() => codec.ok(),
-        _ => codec
-            .or_else(|cause| base.and_then(|base| open_codec(&base.folder, run).ok()).ok_or(cause))
-            .inspect_err(|cause| warn(format!("the export gets no tokenizer: {cause}")))
-            .ok(),
-    }
-}
-
-fn open_codec(folder: &Path, run: &RunState) -> Result<Codec> {
-    Ok(Codec::open(folder, run.model.vocab_size(), Some(&run.data))?)
+    export.cover_length(Resolved::parse(&run.config).get("data.seq_len").unwrap_or(0));
+    Ok((None, export))
 }
 
 fn open(run: &Path, step: Option<u64>, observer: &mut dyn Observer) -> Result<Checkpoint> {

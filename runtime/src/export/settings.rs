@@ -4,7 +4,9 @@ use primus_rt_data::Codec;
 use primus_rt_model::Export;
 use serde_json::{Map, Value, json};
 
-use super::{Base, CONFIG, ExportOptions, Folder};
+use super::base::Base;
+use super::folder::{CONFIG, Folder};
+use super::weights::ExportType;
 use crate::Result;
 use crate::checkpoint::Checkpoint;
 use crate::files::read_object;
@@ -18,7 +20,7 @@ pub(super) fn write(
     export: &Export,
     codec: Option<&Codec>,
     base: Option<&Base>,
-    options: &ExportOptions,
+    dtype: ExportType,
 ) -> Result<()> {
     let mut config = export.config.clone();
     match base {
@@ -34,9 +36,9 @@ pub(super) fn write(
         set_marks(&mut generation, marks);
         folder.write_json(GENERATION, &generation)?;
     }
-    set_dtype(&mut config, options);
+    set_dtype(&mut config, dtype);
     if let Some(Value::Object(text_config)) = config.get_mut("text_config") {
-        set_dtype(text_config, options);
+        set_dtype(text_config, dtype);
         set_marks(text_config, marks);
     } else {
         set_marks(&mut config, marks);
@@ -69,8 +71,8 @@ fn set_marks(settings: &mut Object, [bos, eos]: [Option<i32>; 2]) {
     }
 }
 
-fn set_dtype(config: &mut Object, options: &ExportOptions) {
-    let name = json!(options.dtype.torch_name());
+fn set_dtype(config: &mut Object, dtype: ExportType) {
+    let name = json!(dtype.torch_name());
     // The key's name before transformers 4.56.
     config.entry("torch_dtype").and_modify(|old| *old = name.clone());
     config.insert("dtype".into(), name);

@@ -5,11 +5,11 @@ use std::str::FromStr;
 
 use half::bf16;
 use half::vec::HalfFloatVecExt;
-use primus_rt_model::{Export, FileTensor, State};
+use primus_rt_model::{Contents, CopiedTensor, Export, FileTensor, State};
 use safetensors::Dtype;
 use serde_json::json;
 
-use super::{ExportOptions, Folder};
+use super::folder::Folder;
 use crate::Result;
 use crate::checkpoint::Checkpoint;
 use crate::tensor_file::{TensorFile, stored_bytes};
@@ -64,22 +64,25 @@ struct Entry<'a> {
 
 enum Source<'a> {
     Trained(&'a FileTensor),
-    Base(&'a [u8]),
+    Copied(Contents<'a>),
 }
 
-pub(super) fn write(folder: &Folder, checkpoint: &Checkpoint, export: &Export, options: &ExportOptions) -> Result<()> {
+pub(super) fn write(
+    folder: &Folder,
+    checkpoint: &Checkpoint,
+    export: &Export,
+    dtype: ExportType,
+    shard_bytes: u64,
+) -> Result<()> {
     let trained = export.tensors.iter().map(|tensor| {
-        let (name, shape) = (tensor.name.clone(), tensor.shape.clone());
-        let dtype = if tensor.is_selection_bias() { Dtype::F32 } else { options.dtype.stored() };
-        Entry { name, dtype, shape, source: Source::Trained(tensor) }
+        let dtype = if tensor.is_selection_bias() { Dtype::F32 } else { dtype.stored() };
+        Entry { name: tensor.name.clone(), dtype, shape: tensor.shape.clone(), source: Source::Trained(tensor) }
     });
-    let copied = export.copied().map(|(name, dtype, shape, bytes)| Entry {
-        name: name.into(),
-        dtype,
-        shape: shape.into(),
-        source: Source::Base(bytes),
+    let copied = export.copied().map(|CopiedTensor { name, shape, contents }| {
+        let dtype = if let Contents::Bytes(own, _) = contents { own } else { dtype.stored() };
+        Entry { name: name.into(), dtype, shape: shape.into(), source: Source::Copied(contents) }
     });
-    let shards = divide(trained.chain(copied), options.shard_bytes);
+    let shards = divide(trained.chain(copied), shard_bytes);
     if let [all] = &shards[..] {
         return write_file(folder, WHOLE, all, checkpoint);
     }
@@ -103,7 +106,8 @@ impl Entry<'_> {
 }
 
 fn divide<'a>(entries: impl Iterator<Item = Entry<'a>>, shard_bytes: u64) -> Vec<Vec<Entry<'a>>> {
-    let (mut shards, mut filled) = (Vec::<Vec<_>>::new(), 0);
+    let mut shards = Vec::<Vec<_>>::new();
+    let mut filled = 0;
     for entry in entries {
         filled += entry.bytes();
         match shards.last_mut() {
@@ -123,15 +127,17 @@ fn write_file(folder: &Folder, name: &str, entries: &[Entry], checkpoint: &Check
     let header = entries.iter().map(|entry| (entry.name.clone(), entry.dtype, entry.shape.clone()));
     let mut file = TensorFile::create_typed(&folder.draft(name), ("format", "pt"), header)?;
     for Entry { name, dtype, source, .. } in entries {
-        match source {
-            Source::Base(bytes) => file.write(name, bytes)?,
-            Source::Trained(tensor) => {
-                let values = tensor.assemble(|region| checkpoint.read(State::Weights, region))?;
-                match dtype {
-                    Dtype::BF16 => file.write(name, &Vec::<bf16>::from_f32_slice(&values))?,
-                    _ => file.write(name, &values)?,
-                }
+        let values = match source {
+            Source::Copied(Contents::Bytes(_, bytes)) => {
+                file.write(name, bytes)?;
+                continue;
             }
+            Source::Copied(Contents::Dequantized(values)) => values(),
+            Source::Trained(tensor) => tensor.assemble(|region| checkpoint.read(State::Weights, region))?,
+        };
+        match dtype {
+            Dtype::BF16 => file.write(name, &Vec::<bf16>::from_f32_slice(&values))?,
+            _ => file.write(name, &values)?,
         };
     }
     file.finish()

@@ -110,6 +110,7 @@ pub(super) fn with_defaults(session: &Session, state: &RunState) -> Resolved {
     let gpu = session.device.as_gpu().map(|gpu| [DeviceChoice::Cuda, DeviceChoice::Rocm][gpu.vendor()]);
     resolved.set("train.device", gpu.unwrap_or(DeviceChoice::Cpu));
     resolved.set("moe.aux_loss", session.config.moe.aux_loss(&session.inputs.spec));
+    resolved.set("moe.bias_update", session.config.moe.bias_update(&session.inputs.spec));
     resolved.set_all("optimizer", state.learning_rate);
     for (key, token) in ["data.bos", "data.eos"].into_iter().zip(session.inputs.data.marks().into_iter().flatten()) {
         resolved.set(key, token.map_or(Mark::Off(false), Mark::Token));

@@ -1,10 +1,10 @@
 //! `export`.
 
 mod python;
+mod untrained;
 
 use std::fs;
 
-use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde_json::{Value, json};
 
@@ -132,31 +132,16 @@ fn the_tokenizer_and_chat_template_outlast_a_resume_without_their_folder() {
 }
 
 #[test]
-fn a_base_gives_its_names_config_and_untrained_tensors() {
-    let (scratch, fixture) = (with_model(""), repository("tests/fixtures/models/qwen3-5"));
-    let text_config: Value = serde_json::from_slice(&fs::read(fixture.join("config.json")).unwrap()).unwrap();
-    let tied = &text_config["tie_word_embeddings"];
-    let config = json!({"model_type": "qwen3_5", "text_config": text_config, "vision_config": {"depth": 1},
-                        "tie_word_embeddings": tied});
-    let file = fs::read(fixture.join("model.safetensors")).unwrap();
-    let mut tensors = SafeTensors::deserialize(&file).unwrap().tensors();
-    tensors.iter_mut().for_each(|(name, _)| *name = name.replacen("model.", "model.language_model.", 1));
-    let untrained = TensorView::new(Dtype::F16, vec![3], &[1, 2, 3, 4, 5, 6]).unwrap();
-    tensors.extend(["model.visual.pos_embed.weight", "mtp.fc.weight"].map(|name| (name.into(), untrained.clone())));
-    scratch.write("base/model.safetensors", safetensors::serialize(tensors.clone(), None).unwrap());
-    scratch.write("base/config.json", config.to_string());
-    scratch.write("base/preprocessor_config.json", "{}");
-
-    let loss = train_and_export(&scratch, &from_folder("base"), &["--base", "base"]);
-    let file = fs::read(scratch.path("out/model.safetensors")).unwrap();
-    let exported = SafeTensors::deserialize(&file).unwrap();
-    assert_eq!(exported.len(), tensors.len());
-    for (name, tensor) in &tensors {
-        assert_eq!(exported.tensor(name).unwrap() == *tensor, *tensor == untrained, "{name}");
+fn mla_exports_with_the_interleaved_rope_that_servers_assume() {
+    for q_rank in [0, 6] {
+        let mla = format!("mla = {{ heads = 2, q_rank = {q_rank}, plain_dim = 3, rope_dim = 6, value_dim = 4 }}");
+        let scratch = with_model(&format!("hidden_size = 16, layers = 1, init_std = 0.5, pattern = ['mla'], {mla}"));
+        let loss = train_and_export(&scratch, &[], &[]);
+        assert_eq!(json_of(&scratch, "out/config.json")["rope_interleave"], true);
+        assert_close("interleaved", &[loss_of(&scratch, "out")], &[loss], 1e-6);
+        scratch.run(&["export", RUN, "--out", "again", "--base", "out"]).succeeds();
+        assert_close("as its own base", &[loss_of(&scratch, "again")], &[loss], 1e-6);
     }
-    assert_eq!(json_of(&scratch, "out/config.json")["vision_config"], config["vision_config"]);
-    assert_eq!(scratch.read("out/preprocessor_config.json"), "{}");
-    assert_close("base", &[loss_of(&scratch, "out")], &[loss], 1e-6);
 }
 
 #[test]

@@ -27,7 +27,7 @@ config = t.Qwen3_5Config(text_config=text, vision_config=vision, tie_word_embedd
 t.Qwen3_5ForConditionalGeneration(config).save_pretrained(sys.argv[2])";
         let (scratch, config) = (with_model(""), repository("tests/fixtures/models/qwen3-5/config.json"));
         finish(python().args(["-c", make]).arg(config).arg(scratch.path("base"))).succeeds();
-        let loss = train_and_export(&scratch, &from_folder("base"), &["--base", "base"]);
+        let loss = train_and_export(&scratch, &from_folder("base"), &[]);
         Self(scratch, "Qwen3_5ForConditionalGeneration", loss)
     }
 
@@ -113,6 +113,28 @@ fn loads_each_moe_family_and_any_mix_with_experts() {
         as_ours("deepseek-v3-odd"),
         as_ours("qwen3-next-odd"),
         as_ours("kimi-linear"),
+    ]);
+}
+
+#[test]
+#[ignore = "needs Python with transformers, 5 or 4.57"]
+fn loads_the_families_that_transformers_4_has_too() {
+    let yarn = "rope_theta = 500, rope_scaling = { kind = 'yarn', factor = 4, original_length = 32 }";
+    let experts = "moe = { router = 'sigmoid', size = 8, shared_size = 8 }";
+    assert_loaded(&[
+        Case::of_fixture("llama-odd", "LlamaForCausalLM"),
+        Case::of_fixture("gpt2", "GPT2LMHeadModel"),
+        Case::of_fixture("mamba2", "Mamba2ForCausalLM"),
+        Case::of_fixture("mamba2-odd", "Mamba2ForCausalLM"),
+        Case::of_fixture("qwen3-next", "Qwen3NextForCausalLM"),
+        Case::of_fixture("deepseek-v3", "DeepseekV3ForCausalLM"),
+        Case::of_sizes(
+            &format!("layers = 1, pattern = ['attention'], attention.heads = 2, {yarn}"),
+            "LlamaForCausalLM",
+        ),
+        Case::of_sizes(&format!("layers = 2, pattern = ['mla'], {experts}, {yarn}"), "DeepseekV3ForCausalLM"),
+        Case::of_sizes("layers = 1, gdn.key_dim = 8, norm = 'rms_plus_one'", "PrimusRtForCausalLM"),
+        Case::of_sizes(&format!("layers = 1, gdn.key_dim = 8, {experts}"), "PrimusRtForCausalLM"),
     ]);
 }
 

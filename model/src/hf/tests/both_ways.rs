@@ -5,7 +5,7 @@ use std::convert::Infallible;
 use super::*;
 use crate::{Export, Overrides};
 
-type File = Vec<(String, Vec<usize>, Vec<f32>)>;
+pub(super) type File = Vec<(String, Vec<usize>, Vec<f32>)>;
 
 pub(super) fn sizes(more: Value) -> ModelSpec {
     let sizes = merged(json!({"hidden_size": 12, "layers": 2, "mlp_size": 5}), more);
@@ -27,7 +27,8 @@ pub(super) fn example(family: &str) -> ModelSpec {
         "qwen3_5_moe" => merged(qwen, json!({"moe": softmax, "mlp_size": null})),
         "qwen3_next" => merged(qwen, json!({"moe": merged(softmax, json!({"every": 2, "normalize": false}))})),
         "deepseek_v3" => json!({
-            "pattern": ["mla"], "mla": {"heads": 3, "q_rank": 5, "kv_rank": 7, "plain_dim": 3, "rope_dim": 4, "value_dim": 2},
+            "pattern": ["mla"], "mla": {"heads": 3, "q_rank": 5, "kv_rank": 7, "plain_dim": 3, "rope_dim": 4, "value_dim": 2,
+                                       "rope_interleaved": true},
             "mlp": "moe", "moe": merged(sigmoid, json!({"shared_size": 6})),
         }),
         "kimi_linear" => json!({
@@ -99,7 +100,7 @@ pub(super) fn assert_holds(folder: &TempDir, spec: &ModelSpec) {
 
 #[test]
 fn what_a_family_writes_it_reads() -> Result<()> {
-    for family in FAMILIES {
+    for family in families::ALL {
         let spec = example(family.name);
         let export = Export::new(&spec, None)?;
         assert!(export.notes.is_empty());
@@ -117,7 +118,7 @@ fn a_family_that_cannot_express_a_model_says_why() -> Result<()> {
     let refused = |spec, family, why| assert_refused(Export::new(&spec, Some(family)), &["model.family", family, why]);
     refused(example("gated_deltanet"), "qwen3_5", "where the model has");
     refused(example("kda"), "gated_deltanet", "use \"kda\"");
-    refused(example("llama"), "mamba2", "other kinds of block");
+    refused(example("llama"), "mamba2", "other kinds of layer");
     let five_heads = sizes(json!({"pattern": ["attention"], "attention": {"heads": 5, "head_dim": 4}}));
     refused(five_heads, "llama", "5 attention heads to divide hidden_size = 12");
     refused(example("llama"), "bert", "use one of llama, gpt2");
@@ -136,13 +137,13 @@ fn a_family_that_cannot_express_a_model_says_why() -> Result<()> {
     assert!(Export::new(&grouped, None)?.notes.is_empty());
     let export = Export::new(&grouped, Some("mamba2"))?;
     assert_eq!(export.family, "mamba2");
-    assert_eq!(export.notes, [mamba2::GROUPS_NOTE]);
+    assert!(matches!(&export.notes[..], [note] if note.contains("normalizes all groups at once")));
     let base = write(&json!(export.config).to_string(), &contents(&export));
     assert_eq!(Export::like(&grouped, base.path())?.notes, export.notes);
     Ok(())
 }
 
-fn overridden(spec: &ModelSpec, overrides: Value) -> ModelSpec {
+pub(super) fn overridden(spec: &ModelSpec, overrides: Value) -> ModelSpec {
     spec.with_overrides(&serde_json::from_value::<Overrides>(overrides).unwrap()).unwrap()
 }
 
@@ -222,11 +223,12 @@ fn published_spellings_are_read_and_a_base_keeps_them() -> Result<()> {
         let export = Export::new(&spec, None)?;
         let mut file = contents(&export);
         file.iter_mut().for_each(|(name, ..)| *name = respell(name));
-        let mut config = json!(export.config).to_string().replace(r#"{"__float__":"Infinity"}"#, "Infinity");
+        let mut config = json!(export.config).to_string();
         match family {
             "qwen3_5" => {
                 config = format!(r#"{{"model_type": "qwen3_5", "text_config": {config}, "vision_config": {{}}}}"#)
             }
+            "mamba2" => config = config.replacen('{', r#"{"time_step_limit": [0.0, Infinity], "#, 1),
             "olmo_hybrid" => cut_filters_into_thirds(&mut file),
             _ => {}
         }
@@ -236,7 +238,7 @@ fn published_spellings_are_read_and_a_base_keeps_them() -> Result<()> {
 
         let like = Export::like(&spec, folder.path())?;
         assert_eq!(contents(&like), file, "{family}");
-        assert!(like.copied().map(|(name, ..)| name).eq(extras.iter().copied()), "{family}");
+        assert!(like.copied().map(|tensor| tensor.name).eq(extras.iter().copied()), "{family}");
     }
     Ok(())
 }

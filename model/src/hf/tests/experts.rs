@@ -130,7 +130,7 @@ fn a_missing_shared_expert_is_exported_as_empty_matrices() -> Result<()> {
         let with = |shared: usize| read(merged(json!(config), json!({key: shared})));
         let (spec, with_shared) = (with(0)?, Export::new(&with(1)?, None)?);
         let export = Export::new(&spec, None)?;
-        let empty = Vec::from_iter(export.copied().map(|(name, _, shape, _)| (name.into(), shape.into(), vec![])));
+        let empty = Vec::from_iter(export.copied().map(|tensor| (tensor.name.into(), tensor.shape.into(), vec![])));
         let want = [("gate", [0, 12]), ("up", [0, 12]), ("down", [12, 0])].map(|(name, shape)| {
             (format!("model.layers.1.{module}.shared_experts.{name}_proj.weight"), shape.into(), vec![])
         });
@@ -179,6 +179,6 @@ fn fp8_weights_are_multiplied_by_their_blocks_scales() -> Result<()> {
     assert_refused(read(save(&fp8, [3, 2], &bytes)), &["weight_scale_inv", "[3, 2]", "[2, 3]"]);
     assert_refused(read(save(&json!({}), [2, 3], &bytes)), &[NAME, "quantization_config"]);
     assert_refused(read(save(&fp8, [2, 3], &[0xff; 60])), &[NAME, "NaN"]);
-    assert_refused(Export::like(&spec, save(&fp8, [2, 3], &bytes).path()), &["quantization_config", "without a base"]);
+    assert_eq!(Export::like(&spec, save(&fp8, [2, 3], &bytes).path())?.config, export.config);
     Ok(())
 }

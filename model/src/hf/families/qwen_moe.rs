@@ -3,18 +3,21 @@
 use serde_json::{Value, json};
 
 use super::llama::{self, Defaults};
-use super::{Config, Family, Names, Rule, first, has_experts, merged, qwen, rope};
+use super::{qwen, rope};
 use crate::error::Result;
-use crate::spec::{BlockSpec, MixerSpec, MlpSpec, ModelSpec, MoeSpec, RouterKind, SharedSpec};
+use crate::hf::config::{Config, merged};
+use crate::hf::family::Family;
+use crate::hf::names::{Names, Rule};
+use crate::spec::{BlockSpec, MlpSpec, ModelSpec, MoeSpec, RouterKind, SharedSpec};
 
 pub(super) const QWEN3_5: Family = Family {
     name: "qwen3_5_moe",
     model_type: "qwen3_5_moe_text",
     class: "Qwen3_5MoeForCausalLM",
     read: read_qwen3_5,
-    write,
+    write: |spec| Some(merged(qwen::write_with_mrope(spec)?, write_experts(spec))),
     keys: &[llama::HYBRID_KEYS, KEYS],
-    names: Names { block: |block| [&[SHARED][..], &qwen::rules(block)].concat(), ..qwen::FAMILY.names },
+    names: Names { layer: |block| [&[SHARED][..], &qwen::rules(block)].concat(), ..qwen::NAMES },
     ..qwen::FAMILY
 };
 
@@ -24,7 +27,7 @@ pub(super) const NEXT: Family = Family {
     class: "Qwen3NextForCausalLM",
     read: read_next,
     write: write_next,
-    names: Names { block: next_rules, ..qwen::FAMILY.names },
+    names: Names { layer: next_rules, ..qwen::NAMES },
     ..QWEN3_5
 };
 
@@ -71,7 +74,7 @@ fn read_experts(config: &Config, experts: usize, top_k: usize) -> Result<MoeSpec
     })
 }
 
-fn write(spec: &ModelSpec) -> Option<Value> {
+fn write_experts(spec: &ModelSpec) -> Value {
     let experts = spec.moes().next().map(|moe| {
         json!({
             "num_experts": moe.experts,
@@ -82,17 +85,15 @@ fn write(spec: &ModelSpec) -> Option<Value> {
             "router_aux_loss_coef": spec.aux_loss,
         })
     });
-    Some(merged(qwen::write(spec)?, json!(experts)))
+    json!(experts)
 }
 
 fn write_next(spec: &ModelSpec) -> Option<Value> {
-    let mut keys = write(spec)?;
-    keys["mlp_only_layers"] = (0..spec.layers()).filter(|&layer| !has_experts(&spec.blocks[layer])).collect();
-    let Some(attention) = first(spec, MixerSpec::attention) else {
-        return Some(keys);
-    };
-    keys["partial_rotary_factor"] = keys["rope_parameters"]["partial_rotary_factor"].clone();
-    Some(merged(keys, rope::write_older(attention.rope)))
+    let mut keys = merged(qwen::write(spec)?, write_experts(spec));
+    keys["decoder_sparse_step"] = json!(1);
+    keys["mlp_only_layers"] = (0..spec.layers()).filter(|&layer| !spec.blocks[layer].has_experts()).collect();
+    let rope = spec.mixers().find_map(|mixer| mixer.attention()?.rope);
+    Some(merged(keys, rope::write_older(rope)))
 }
 
 /// GDN's projections are two matrices, each ordered by key head.

@@ -2,30 +2,27 @@
 
 use serde_json::{Value, json};
 
-use super::{Config, Family, Names, Rule, first, first_mlp, merged, rope};
+use super::rope;
 use crate::error::Result;
+use crate::hf::config::{Config, merged};
+use crate::hf::family::Family;
+use crate::hf::names::{Names, Rule};
 use crate::spec::{AttentionSpec, BlockSpec, DenseSpec, MixerSpec, MlpSpec, ModelSpec};
 
 pub(super) const FAMILY: Family = Family {
-    name: "llama",
-    model_type: "llama",
-    class: "LlamaForCausalLM",
-    read,
-    write: |spec| {
-        let older = rope::write_older(first(spec, MixerSpec::attention)?.rope);
-        Some(merged(merged(write(spec)?, older), json!({"mlp_bias": first_mlp(spec)?.bias})))
-    },
+    names: NAMES,
     keys: &[&[("norm_eps", "rms_norm_eps"), ("rope_dim", "head_dim")]],
-    dropout: (&["attention_dropout"], 0.0),
-    names: Names {
-        outer: &[Rule::new("model.embed_tokens", &["model.embeddings"])],
-        block: |_| [&NORMS[..], &[SELF_ATTN]].concat(),
-        // Older files hold RoPE's frequencies.
-        usual: |name| (!name.ends_with(".rotary_emb.inv_freq")).then(|| name.into()),
-        ..Names::OURS
-    },
+    dropout: DROPOUT,
+    refusal,
+    ..Family::new("llama", "LlamaForCausalLM", read, write_llama)
 };
 
+pub(super) const NAMES: Names = Names {
+    outer: &[Rule::new("model.embed_tokens", &["model.embeddings"])],
+    layer: |_| [&NORMS[..], &[SELF_ATTN]].concat(),
+    ..Names::OURS
+};
+pub(super) const DROPOUT: (&[&str], f64) = (&["attention_dropout"], 0.0);
 pub(super) const NORMS: [Rule; 2] =
     [Rule::new("input_layernorm", &["attn_norm"]), Rule::new("post_attention_layernorm", &["mlp_norm"])];
 pub(super) const SELF_ATTN: Rule = Rule::new("self_attn", &["attn"]);
@@ -48,7 +45,7 @@ pub(super) struct Defaults {
 
 /// What the shared keys say.
 pub(super) struct Shared {
-    /// It has no blocks yet.
+    /// The model, with no layers yet.
     pub model: ModelSpec,
     pub layers: usize,
     pub attention: AttentionSpec,
@@ -76,11 +73,23 @@ fn read(config: &Config) -> Result<ModelSpec> {
     Ok(ModelSpec { blocks: vec![BlockSpec::new(MixerSpec::Attention(attention), Some(mlp)); layers], ..model })
 }
 
+fn write_llama(spec: &ModelSpec) -> Option<Value> {
+    let older = rope::write_older(spec.mixers().find_map(MixerSpec::attention)?.rope);
+    Some(merged(merged(write(spec)?, older), json!({"mlp_bias": spec.dense_mlps().next()?.bias})))
+}
+
 /// Why the library would not load this model as a `llama`, even though `head_dim` is given.
-pub(super) fn refusal(spec: &ModelSpec) -> Option<String> {
-    let (heads, hidden_size) = (first(spec, MixerSpec::attention)?.heads, spec.hidden_size);
+fn refusal(spec: &ModelSpec) -> Option<String> {
+    let heads = spec.mixers().find_map(MixerSpec::attention)?.heads;
+    let hidden_size = spec.hidden_size;
     let problem = format!("transformers needs the {heads} attention heads to divide hidden_size = {hidden_size}");
     (!hidden_size.is_multiple_of(heads)).then_some(problem)
+}
+
+/// Why the library would not run this hybrid: its KV cache asks an attention layer for the sequence's length.
+pub(super) fn hybrid_refusal(spec: &ModelSpec) -> Option<String> {
+    let has_attention = spec.mixers().any(|mixer| matches!(mixer, MixerSpec::Attention(_) | MixerSpec::Mla(_)));
+    (!has_attention).then(|| "transformers cannot run that family without an attention layer".into())
 }
 
 pub(super) fn read_shared(config: &Config, default: &Defaults) -> Result<Shared> {
@@ -120,16 +129,18 @@ pub(super) fn read_shared(config: &Config, default: &Defaults) -> Result<Shared>
     })
 }
 
-/// The shared keys. Those of a kind of layer that the model lacks stay at their defaults.
+/// The shared keys. The keys of a kind of layer that the model lacks stay at their defaults.
 pub(super) fn write(spec: &ModelSpec) -> Option<Value> {
     spec.blocks.first()?.mlp?;
-    let dense = first_mlp(spec).map(|mlp| json!({"intermediate_size": mlp.size}));
+    // Converters want this key even if every layer has experts.
+    let size = spec.dense_mlps().map(|mlp| mlp.size).chain(spec.moes().map(|moe| moe.size)).next();
+    let dense = size.map(|size| json!({"intermediate_size": size}));
     let mut keys = merged(json!({"hidden_act": "silu", "rms_norm_eps": spec.norm_eps}), json!(dense));
-    // The library's default, a grouped product, fails on rows that are no multiple of 16 bytes.
+    // The library's default, a grouped GEMM, fails on rows that are no multiple of 16 bytes.
     if spec.moes().any(|moe| !(moe.size.is_multiple_of(8) && spec.hidden_size.is_multiple_of(8))) {
         keys["experts_implementation"] = json!("eager");
     }
-    let attention = first(spec, MixerSpec::attention).map(|attention| {
+    let attention = spec.mixers().find_map(MixerSpec::attention).map(|attention| {
         json!({
             "num_attention_heads": attention.heads,
             "num_key_value_heads": attention.kv_heads,
@@ -162,7 +173,7 @@ pub(super) fn read_layer_types(config: &Config, layers: usize) -> Result<Option<
 /// The shared keys, `layer_types` and the sizes of GDN.
 pub(super) fn write_hybrid(spec: &ModelSpec) -> Option<Value> {
     let types = spec.mixers().map(|mixer| mixer.attention().map_or("linear_attention", |_| "full_attention"));
-    let gdn = first(spec, MixerSpec::delta_rule).map(|gdn| {
+    let gdn = spec.mixers().find_map(MixerSpec::delta_rule).map(|gdn| {
         json!({
             "linear_num_key_heads": gdn.key_heads,
             "linear_num_value_heads": gdn.value_heads,

@@ -4,19 +4,19 @@ use serde_json::{Value, json};
 
 use super::deepseek::{self, RouterKeys};
 use super::llama::{self, Defaults, Shared};
-use super::{Config, Family, Names, Rule, first, has_experts, merged};
 use crate::error::Result;
+use crate::hf::config::{Config, merged};
+use crate::hf::family::Family;
+use crate::hf::names::{Names, Rule};
 use crate::spec::{BlockSpec, DeltaRuleSpec, MixerSpec, MlaSpec, MlpSpec, ModelSpec, MoeSpec, OutputGate};
 
 pub(super) const FAMILY: Family = Family {
-    name: "kimi_linear",
-    model_type: "kimi_linear",
-    class: "KimiLinearForCausalLM",
-    read,
-    write,
+    names: Names { layer: rules, usual, ..llama::NAMES },
     keys: &[KEYS, deepseek::MLA_KEYS],
-    names: Names { block: rules, usual, ..llama::FAMILY.names },
-    ..llama::FAMILY
+    dropout: llama::DROPOUT,
+    refusal: llama::hybrid_refusal,
+    empty_matrices: deepseek::absent_shared,
+    ..Family::new("kimi_linear", "KimiLinearForCausalLM", read, write)
 };
 
 const KEYS: &[(&str, &str)] = &[
@@ -74,7 +74,7 @@ fn read(config: &Config) -> Result<ModelSpec> {
     })
 }
 
-/// Only the code that is published with the models follows these.
+/// Only the code that is published with the models follows these keys.
 fn refuse_later_options(config: &Config, linear: &Config) -> Result<()> {
     config.require("moe_router_activation_func", &[json!("sigmoid")])?;
     ["mla_use_nope", "use_grouped_topk"].iter().try_for_each(|key| config.require(key, &[json!(true)]))?;
@@ -90,7 +90,8 @@ fn refuse_later_options(config: &Config, linear: &Config) -> Result<()> {
 
 fn read_kda(config: &Config, linear: &Config) -> Result<DeltaRuleSpec> {
     let size = |inner, flat, default: usize| linear.get_or(inner, config.get_or(flat, default)?);
-    let (heads, dim) = (size("num_heads", "linear_num_heads", 32)?, size("head_dim", "linear_head_dim", 128)?);
+    let heads = size("num_heads", "linear_num_heads", 32)?;
+    let dim = size("head_dim", "linear_head_dim", 128)?;
     Ok(DeltaRuleSpec {
         conv_size: Some(size("short_conv_kernel_size", "linear_conv_kernel_dim", 4)?),
         output_gate: OutputGate::Sigmoid,
@@ -119,17 +120,21 @@ fn write(spec: &ModelSpec) -> Option<Value> {
     let numbers = |is_kda| {
         Vec::from_iter((1..).zip(spec.mixers()).filter(|(_, m)| m.delta_rule().is_some() == is_kda).map(|(n, _)| n))
     };
-    let sizes = first(spec, MixerSpec::delta_rule).map(|kda| {
+    let sizes = spec.mixers().find_map(MixerSpec::delta_rule).map(|kda| {
         json!({"num_heads": kda.key_heads, "head_dim": kda.key_dim, "short_conv_kernel_size": kda.conv_size.unwrap_or(1)})
     });
-    let mlps = spec.blocks.iter().map(|block| if has_experts(block) { "sparse" } else { "dense" });
+    let mlps = spec.blocks.iter().map(|block| if block.has_experts() { "sparse" } else { "dense" });
     let keys = json!({
         LINEAR: merged(json!({"kda_layers": numbers(true), "full_attn_layers": numbers(false)}), json!(sizes)),
         "mlp_layer_types": Vec::from_iter(mlps),
         "mla_use_nope": true,
+        "moe_router_activation_func": "sigmoid",
+        "use_grouped_topk": true,
     });
     let length = spec.context_length.map(|length| json!({"model_max_length": length}));
-    Some(merged(merged(deepseek::write_shared(spec, &ROUTER_KEYS)?, keys), json!(length)))
+    // llama.cpp knows these only by DeepSeek's names.
+    let aliases = spec.moes().next().map(|moe| json!({"n_group": moe.groups, "num_experts_per_tok": moe.top_k}));
+    Some([keys, json!(length), json!(aliases)].into_iter().fold(deepseek::write_shared(spec, &ROUTER_KEYS)?, merged))
 }
 
 fn rules(block: &BlockSpec) -> Vec<Rule> {
@@ -146,12 +151,12 @@ fn rules(block: &BlockSpec) -> Vec<Rule> {
         Rule::new("block_sparse_moe.experts.*.w2", &["mlp.experts.*.down_proj"]),
         Rule::new("block_sparse_moe", &["mlp"]),
     ];
-    [&KDA[..], if has_experts(block) { &EXPERTS } else { &[] }, &deepseek::rules(block)].concat()
+    [&KDA[..], if block.has_experts() { &EXPERTS } else { &[] }, &deepseek::rules(block)].concat()
 }
 
 /// transformers 5.17 saves a dense MLP under the name of the experts.
-fn usual(name: &str) -> Option<String> {
+fn usual(name: String) -> String {
     let as_dense =
         |name: String, matrix| name.replace(&format!(".block_sparse_moe.{matrix}."), &format!(".mlp.{matrix}."));
-    Some(["gate_proj", "up_proj", "down_proj"].into_iter().fold(name.to_owned(), as_dense))
+    ["gate_proj", "up_proj", "down_proj"].into_iter().fold(name, as_dense)
 }

@@ -2,16 +2,13 @@
 
 use serde_json::{Value, json};
 
-use super::{Config, Family, Names, Rule, first, first_mlp};
 use crate::error::Result;
+use crate::hf::config::Config;
+use crate::hf::family::Family;
+use crate::hf::names::{Names, Rule};
 use crate::spec::{AttentionSpec, BlockSpec, DenseSpec, MixerSpec, MlpSpec, ModelSpec, NormKind};
 
 pub(super) const FAMILY: Family = Family {
-    name: "gpt2",
-    model_type: "gpt2",
-    class: "GPT2LMHeadModel",
-    read,
-    write,
     keys: &[&[
         ("hidden_size", "n_embd"),
         ("learned_positions", "n_positions"),
@@ -20,6 +17,7 @@ pub(super) const FAMILY: Family = Family {
         ("heads", "n_head"),
         ("head_dim", "n_embd / n_head"),
     ]],
+    key_in_file: |config, _, theirs| key_in_force(config, theirs).to_owned(),
     dropout: (&["embd_pdrop", "attn_pdrop", "resid_pdrop"], 0.1),
     names: Names {
         outer: &[
@@ -28,7 +26,7 @@ pub(super) const FAMILY: Family = Family {
             Rule::new("transformer.ln_f", &["model.norm"]),
         ],
         layers: "transformer.h.",
-        block: |_| {
+        layer: |_| {
             vec![
                 Rule::new("ln_1", &["attn_norm"]),
                 Rule::new("attn.c_attn", &["attn.q_proj", "attn.k_proj", "attn.v_proj"]).transposed(),
@@ -38,8 +36,11 @@ pub(super) const FAMILY: Family = Family {
                 Rule::new("mlp.c_proj", &["mlp.down_proj"]).transposed(),
             ]
         },
-        usual,
+        // Published files may hold the causal mask.
+        unused: &[".attn.bias", ".attn.masked_bias"],
+        ..Names::OURS
     },
+    ..Family::new("gpt2", "GPT2LMHeadModel", read, write)
 };
 
 fn read(config: &Config) -> Result<ModelSpec> {
@@ -47,7 +48,8 @@ fn read(config: &Config) -> Result<ModelSpec> {
     config.require("add_cross_attention", &[json!(false)])?;
     let [n_embd, n_head, n_layer, n_positions] =
         ["n_embd", "n_head", "n_layer", "n_positions"].map(|key| key_in_force(config, key));
-    let (hidden_size, heads): (usize, usize) = (config.get_or(n_embd, 768)?, config.get_or(n_head, 12)?);
+    let hidden_size: usize = config.get_or(n_embd, 768)?;
+    let heads: usize = config.get_or(n_head, 12)?;
     if heads == 0 || !hidden_size.is_multiple_of(heads) {
         return Err(config.refuse(n_head, format!("use a divisor of {n_embd} = {hidden_size}")));
     }
@@ -59,9 +61,15 @@ fn read(config: &Config) -> Result<ModelSpec> {
 
     let block = |number: usize| {
         let scale = Some(if by_layer { scale / number as f64 } else { scale }).filter(|&scale| scale != usual_scale);
-        let (kv_heads, input_bias, output_bias) = (heads, true, true);
-        let attention =
-            AttentionSpec { heads, kv_heads, head_dim, scale, input_bias, output_bias, ..Default::default() };
+        let attention = AttentionSpec {
+            heads,
+            kv_heads: heads,
+            head_dim,
+            scale,
+            input_bias: true,
+            output_bias: true,
+            ..Default::default()
+        };
         BlockSpec::new(MixerSpec::Attention(attention), Some(MlpSpec::Gelu(DenseSpec { size, bias: true })))
     };
     Ok(ModelSpec {
@@ -79,7 +87,7 @@ fn read(config: &Config) -> Result<ModelSpec> {
 }
 
 /// `key`, or the alias that transformers has for it, which wins if the file has both.
-pub(super) fn key_in_force<'a>(config: &Config, key: &'a str) -> &'a str {
+fn key_in_force<'a>(config: &Config, key: &'a str) -> &'a str {
     let alias = match key {
         "n_embd" => "hidden_size",
         "n_head" => "num_attention_heads",
@@ -91,15 +99,17 @@ pub(super) fn key_in_force<'a>(config: &Config, key: &'a str) -> &'a str {
 }
 
 fn write(spec: &ModelSpec) -> Option<Value> {
-    let attention = first(spec, MixerSpec::attention)?;
+    let attention = spec.mixers().find_map(MixerSpec::attention)?;
     let by_layer = spec.mixers().filter_map(MixerSpec::attention).any(|other| other.scale != attention.scale);
     Some(json!({
         "vocab_size": spec.vocab_size,
         "n_embd": spec.hidden_size,
         "n_layer": spec.layers(),
         "n_head": attention.heads,
-        "n_inner": first_mlp(spec)?.size,
+        "n_inner": spec.dense_mlps().next()?.size,
         "n_positions": spec.learned_positions?,
+        // llama.cpp's name for the same number.
+        "n_ctx": spec.learned_positions?,
         "activation_function": "gelu_new",
         "layer_norm_epsilon": spec.norm_eps,
         "initializer_range": spec.init_std,
@@ -110,11 +120,4 @@ fn write(spec: &ModelSpec) -> Option<Value> {
         "attn_pdrop": 0.0,
         "resid_pdrop": 0.0,
     }))
-}
-
-/// Published files may lack the prefix, and may hold the causal mask.
-fn usual(name: &str) -> Option<String> {
-    let is_mask = name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias");
-    let prefix = if name.starts_with("transformer.") || name.starts_with("lm_head.") { "" } else { "transformer." };
-    (!is_mask).then(|| format!("{prefix}{name}"))
 }

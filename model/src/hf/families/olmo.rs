@@ -1,24 +1,29 @@
-//! `olmo_hybrid`: GDN, and attention blocks that normalize their sublayers' outputs.
+//! `olmo_hybrid`: GDN, and attention layers that normalize their sublayers' outputs.
 
 use serde_json::{Value, json};
 
 use super::llama::{self, Defaults, Shared};
-use super::{Config, Family, Names, Rule, first, merged};
 use crate::error::Result;
+use crate::hf::config::{Config, merged};
+use crate::hf::family::Family;
+use crate::hf::file_tensor::FileTensor;
+use crate::hf::names::{Names, Rule, StoredRows, Untrained};
 use crate::spec::{AttentionSpec, BlockSpec, DeltaRuleSpec, MixerSpec, MlpSpec, ModelSpec, QkNorm};
 
-/// That of GDN's output norm, whatever the config says.
+/// The epsilon of GDN's output norm, whatever the config says.
 const OUTPUT_NORM_EPS: f64 = 1e-5;
 
 pub(super) const FAMILY: Family = Family {
-    name: "olmo_hybrid",
-    model_type: "olmo_hybrid",
-    class: "OlmoHybridForCausalLM",
-    read,
-    write,
+    names: Names {
+        layer: rules,
+        usual,
+        untrained: &[Untrained { prefix: "mtp.", key: "mtp_num_hidden_layers" }],
+        recut: follow_filter_cuts,
+        ..llama::NAMES
+    },
     keys: &[llama::HYBRID_KEYS],
-    names: Names { block: rules, usual, ..llama::FAMILY.names },
-    ..llama::FAMILY
+    dropout: llama::DROPOUT,
+    ..Family::new("olmo_hybrid", "OlmoHybridForCausalLM", read, write)
 };
 
 fn read(config: &Config) -> Result<ModelSpec> {
@@ -54,7 +59,8 @@ fn read(config: &Config) -> Result<ModelSpec> {
 
 fn write(spec: &ModelSpec) -> Option<Value> {
     // The library wants both kinds of layer.
-    let (gdn, _) = (first(spec, MixerSpec::delta_rule)?, first(spec, MixerSpec::attention)?);
+    spec.mixers().find_map(MixerSpec::attention)?;
+    let gdn = spec.mixers().find_map(MixerSpec::delta_rule)?;
     Some(merged(llama::write_hybrid(spec)?, json!({"linear_allow_neg_eigval": gdn.negative_eigenvalues})))
 }
 
@@ -70,7 +76,20 @@ fn rules(block: &BlockSpec) -> Vec<Rule> {
 }
 
 /// transformers 5.17 saves two norms under other names than it loads.
-fn usual(name: &str) -> Option<String> {
-    let renamed = name.replace(".attention_layer_norm.", ".input_layernorm.");
-    (!name.starts_with("mtp.")).then(|| renamed.replace(".feedforward_layer_norm.", ".post_attention_layernorm."))
+fn usual(name: String) -> String {
+    let name = name.replace(".attention_layer_norm.", ".input_layernorm.");
+    name.replace(".feedforward_layer_norm.", ".post_attention_layernorm.")
+}
+
+/// transformers 5.17 saves the stacked q, k and v filters as equal thirds, whatever their true sizes.
+fn follow_filter_cuts(wanted: &mut [FileTensor], stored_rows: StoredRows) {
+    let is_filter = |tensor: &FileTensor| tensor.name.ends_with("_conv1d.weight");
+    for filters in wanted.chunk_by_mut(|a, b| is_filter(a) && is_filter(b)).filter(|set| set.len() > 1) {
+        let total: usize = filters.iter().map(|filter| filter.shape[0]).sum();
+        let third = total.div_ceil(3);
+        let thirds = [third, third, total.saturating_sub(2 * third)];
+        if filters.iter().map(|filter| stored_rows(&filter.name)).eq(thirds.map(Some)) {
+            FileTensor::recut(filters, &thirds);
+        }
+    }
 }

@@ -16,6 +16,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 Spec = dict[str, Any]
 CHUNK = 32
+SELECTION_BIAS = "e_score_correction_bias"
 
 
 class PrimusRtConfig(PretrainedConfig):
@@ -307,13 +308,14 @@ class Router(nn.Linear):
         super().__init__(model["hidden_size"], spec["experts"], False)
         self.spec = spec
         if spec["router"] == "sigmoid":
-            self.register_buffer("e_score_correction_bias", torch.zeros(spec["experts"], dtype=torch.float32))
+            bias = torch.zeros(spec["experts"], dtype=torch.float32)
+            self.register_parameter(SELECTION_BIAS, nn.Parameter(bias, requires_grad=False))
 
     def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The experts of each row of `x`, and their weights."""
         spec, logits = self.spec, F.linear(x.float(), self.weight.float())
         scores = logits.sigmoid() if spec["router"] == "sigmoid" else logits.softmax(-1)
-        groups = (scores + getattr(self, "e_score_correction_bias", 0)).unflatten(-1, (spec["groups"], -1))
+        groups = (scores + getattr(self, SELECTION_BIAS, 0)).unflatten(-1, (spec["groups"], -1))
         ranks = groups.topk(min(2, groups.shape[-1])).values.sum(-1)
         is_out = torch.ones_like(ranks, dtype=torch.bool).scatter(1, ranks.topk(spec["top_groups"]).indices, False)
         chosen = groups.masked_fill(is_out[..., None], -math.inf).flatten(1).topk(spec["top_k"]).indices
@@ -385,7 +387,6 @@ class PrimusRtForCausalLM(PreTrainedModel, GenerationMixin):
     config_class = PrimusRtConfig
     base_model_prefix = "model"
     _is_stateful = True
-    _keep_in_fp32_modules_strict = ("e_score_correction_bias",)
     _no_split_modules = ("Block",)
     _tied_weights_keys = {"lm_head.weight": "model.embeddings.weight"}  # noqa: RUF012
 
@@ -393,6 +394,9 @@ class PrimusRtForCausalLM(PreTrainedModel, GenerationMixin):
         super().__init__(config)
         self.model = Backbone(config.spec)
         self.lm_head = nn.Linear(config.spec["hidden_size"], config.spec["vocab_size"], False)
+        # transformers 4 refuses a name here that no parameter has.
+        biases = [name for name, _ in self.named_parameters() if name.endswith(SELECTION_BIAS)]
+        self._keep_in_fp32_modules_strict = [SELECTION_BIAS] if biases else []
         self.post_init()
 
     def get_input_embeddings(self) -> nn.Module:

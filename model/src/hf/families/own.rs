@@ -3,19 +3,17 @@
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Config, Family, Names, llama, merged};
+use super::llama;
 use crate::error::Result;
+use crate::hf::config::{Config, merged};
+use crate::hf::family::Family;
 use crate::spec::ModelSpec;
 
 pub(super) const FAMILY: Family = Family {
-    name: "primus_rt",
-    model_type: "primus_rt",
-    class: "PrimusRtForCausalLM",
-    read,
-    write,
-    keys: &[],
-    dropout: (&[], 0.0),
-    names: Names::OURS,
+    key_in_file: |_, ours, _| key_in_spec(ours),
+    code: Some(("modeling_primus_rt.py", include_str!("modeling_primus_rt.py"))),
+    how_to_load: Some("with trust_remote_code=True"),
+    ..Family::new("primus_rt", "PrimusRtForCausalLM", read, write)
 };
 
 fn read(config: &Config) -> Result<ModelSpec> {
@@ -30,7 +28,7 @@ fn read(config: &Config) -> Result<ModelSpec> {
 }
 
 /// Where the spec holds a key of `[model]`, such as `gdn.key_dim`.
-pub(super) fn key_in_spec(ours: &str) -> String {
+fn key_in_spec(ours: &str) -> String {
     let in_mixer = |key: &str| format!("spec.blocks[].mixer.{key}");
     if let Some(key) = ours.strip_prefix("moe.") {
         return format!("spec.blocks[].mlp.{}", key.replace("shared_", "shared."));
@@ -51,7 +49,11 @@ fn write(spec: &ModelSpec) -> Option<Value> {
         "AutoConfig": "modeling_primus_rt.PrimusRtConfig",
         "AutoModelForCausalLM": "modeling_primus_rt.PrimusRtForCausalLM",
     });
-    let spec =
-        &ModelSpec { family: None, context_length: spec.context_length.or(spec.learned_positions), ..spec.clone() };
+    let spec = &ModelSpec {
+        family: None,
+        untrained: vec![],
+        context_length: spec.context_length.or(spec.learned_positions),
+        ..spec.clone()
+    };
     Some(merged(llama::common_keys(spec), json!({"auto_map": auto_map, "spec": spec})))
 }

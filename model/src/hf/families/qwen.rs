@@ -3,21 +3,33 @@
 use serde_json::{Value, json};
 
 use super::llama::{self, Defaults, Shared};
-use super::{Config, Family, Names, Rule, first, ratio, rope};
+use super::rope;
 use crate::error::Result;
+use crate::hf::config::{Config, ratio};
+use crate::hf::family::Family;
+use crate::hf::names::{Names, Rule, Untrained};
 use crate::spec::{
     AttentionSpec, BlockSpec, DeltaRuleSpec, MixerSpec, MlpSpec, ModelSpec, NormKind, QkNorm, RopeScaling,
 };
 
 pub(super) const FAMILY: Family = Family {
-    name: "qwen3_5",
     model_type: "qwen3_5_text",
-    class: "Qwen3_5ForCausalLM",
-    read: |config| read(config, &DEFAULTS),
-    write,
+    names: NAMES,
     keys: &[llama::HYBRID_KEYS],
-    names: Names { block: rules, usual, ..llama::FAMILY.names },
-    ..llama::FAMILY
+    dropout: llama::DROPOUT,
+    refusal: llama::hybrid_refusal,
+    ..Family::new("qwen3_5", "Qwen3_5ForCausalLM", |config| read(config, &DEFAULTS), write_with_mrope)
+};
+
+/// Published files hold the text model beside a vision tower and a multi-token prediction (MTP) module.
+pub(super) const NAMES: Names = Names {
+    layer: rules,
+    usual: |name| name.replacen("model.language_model.", "model.", 1),
+    untrained: &[
+        Untrained { prefix: "model.visual.", key: "vision_config" },
+        Untrained { prefix: "mtp.", key: "mtp_num_hidden_layers" },
+    ],
+    ..llama::NAMES
 };
 
 pub(super) const DEFAULTS: Defaults = Defaults {
@@ -49,11 +61,30 @@ pub(super) fn read(config: &Config, defaults: &Defaults) -> Result<ModelSpec> {
 
 pub(super) fn write(spec: &ModelSpec) -> Option<Value> {
     let mut keys = llama::write_hybrid(spec)?;
-    if let Some(attention) = first(spec, MixerSpec::attention) {
+    if let Some(attention) = spec.mixers().find_map(MixerSpec::attention) {
         // transformers' YaRN fails on an odd number of channels.
         let rope =
             attention.rope.filter(|rope| rope.dim % 2 == 0 || !matches!(rope.scaling, RopeScaling::Yarn { .. }))?;
-        keys["rope_parameters"]["partial_rotary_factor"] = json!(ratio(rope.dim, attention.head_dim));
+        keys["partial_rotary_factor"] = json!(ratio(rope.dim, attention.head_dim));
+        keys["rope_parameters"]["partial_rotary_factor"] = keys["partial_rotary_factor"].clone();
+    }
+    // llama.cpp goes by this key and not by `layer_types`.
+    let is_attention = || spec.mixers().map(|mixer| mixer.attention().is_some());
+    let interval = is_attention().take_while(|&is_attention| !is_attention).count() + 1;
+    if is_attention().eq((1..=spec.layers()).map(|number| number.is_multiple_of(interval))) {
+        keys["full_attention_interval"] = json!(interval);
+    }
+    Some(keys)
+}
+
+/// Adds Qwen3.5's multimodal RoPE, which deals the rotary pairs in turn to time, height and width. It does nothing to
+/// text, but llama.cpp needs sections that cover all pairs. vLLM has it only without scaling and with YaRN.
+pub(super) fn write_with_mrope(spec: &ModelSpec) -> Option<Value> {
+    let mut keys = write(spec)?;
+    let rope = spec.mixers().find_map(|mixer| mixer.attention()?.rope);
+    if let Some(rope) = rope.filter(|rope| matches!(rope.scaling, RopeScaling::None | RopeScaling::Yarn { .. })) {
+        keys["rope_parameters"]["mrope_section"] = json!([2, 1, 0].map(|extra| (rope.pairs() + extra) / 3));
+        keys["rope_parameters"]["mrope_interleaved"] = json!(true);
     }
     Some(keys)
 }
@@ -78,10 +109,4 @@ pub(super) fn rules(block: &BlockSpec) -> Vec<Rule> {
         ],
     };
     [&mixer[..], &llama::NORMS].concat()
-}
-
-/// Published files hold the text model beside a vision tower and a head for further tokens.
-fn usual(name: &str) -> Option<String> {
-    let is_text = !name.starts_with("model.visual.") && !name.starts_with("mtp.");
-    is_text.then(|| name.replacen("model.language_model.", "model.", 1))
 }

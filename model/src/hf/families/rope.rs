@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::{Config, merged};
 use crate::error::Result;
+use crate::hf::config::{Config, merged};
 use crate::spec::{DEFAULT_THETA, RopeScaling, RopeSpec, yarn_scale};
 
 /// RoPE's own keys, with those that may also stand beside them.
@@ -74,7 +74,7 @@ pub(super) fn write(rope: Option<RopeSpec>) -> Value {
     merged(scaling, json!({"rope_theta": rope.map(|rope| rope.theta)}))
 }
 
-/// The same in the older keys. A reader that knows only these would otherwise take its defaults without a word.
+/// RoPE in the older keys. A reader that knows only these would otherwise take its defaults without a word.
 pub(super) fn write_older(rope: Option<RopeSpec>) -> Value {
     json!(rope.map(|RopeSpec { theta, scaling, .. }| {
         json!({"rope_theta": theta, "rope_scaling": (scaling != RopeScaling::None).then(|| write_scaling(scaling))})

@@ -3,24 +3,29 @@
 use serde_json::{Value, json};
 
 use super::llama::{self, Defaults, Shared};
-use super::{Config, Family, FileTensor, Names, Rule, first, has_experts, merged, rope};
+use super::rope;
 use crate::error::Result;
+use crate::hf::config::{Config, merged};
+use crate::hf::family::{EmptyMatrix, Family};
+use crate::hf::file_tensor::FileTensor;
+use crate::hf::names::{Names, Rule};
 use crate::spec::{
-    AttentionSpec, BlockSpec, MixerSpec, MlaSpec, MlpSpec, ModelSpec, MoeSpec, RopeSpec, RouterKind, SharedSpec,
+    AttentionSpec, BlockSpec, MixerSpec, MlaSpec, MlpSpec, ModelSpec, MoeSpec, RopeScaling, RopeSpec, RouterKind,
+    SharedSpec, yarn_scale,
 };
 
-/// That of the latents' norms, whatever the config says.
+/// The epsilon of the latents' norms, whatever the config says.
 const LATENT_NORM_EPS: f64 = 1e-6;
 
 pub(super) const FAMILY: Family = Family {
-    name: "deepseek_v3",
-    model_type: "deepseek_v3",
-    class: "DeepseekV3ForCausalLM",
-    read,
-    write,
+    names: Names { layer: rules, ..llama::NAMES },
     keys: &[MLA_KEYS, &[("moe.experts", "n_routed_experts"), ("moe.groups", "n_group")]],
-    names: Names { block: rules, ..llama::FAMILY.names },
-    ..llama::FAMILY
+    dropout: llama::DROPOUT,
+    default_mtp_layers: 1,
+    caveat,
+    interleaves_mla_rope: true,
+    empty_matrices: absent_shared,
+    ..Family::new("deepseek_v3", "DeepseekV3ForCausalLM", read, write)
 };
 
 pub(super) const MLA_KEYS: &[(&str, &str)] = &[
@@ -85,7 +90,8 @@ fn read(config: &Config) -> Result<ModelSpec> {
         ..mla
     });
 
-    let (experts, dense) = (read_experts(config, &ROUTER_KEYS, EXPERTS)?, config.get_or("first_k_dense_replace", 3)?);
+    let experts = read_experts(config, &ROUTER_KEYS, EXPERTS)?;
+    let dense = config.get_or("first_k_dense_replace", 3)?;
     let block = |layer| BlockSpec::new(mixer, Some(if layer < dense { MlpSpec::SwiGlu(mlp) } else { experts }));
     Ok(ModelSpec { blocks: (0..layers).map(block).collect(), aux_loss: read_aux_loss(config)?, ..model })
 }
@@ -140,21 +146,49 @@ pub(super) fn read_aux_loss(config: &Config) -> Result<f64> {
 }
 
 fn write(spec: &ModelSpec) -> Option<Value> {
-    let mla = first(spec, latent)?;
+    let mla = spec.mixers().find_map(MixerSpec::mla)?;
     let mut keys = merged(write_shared(spec, &ROUTER_KEYS)?, rope::write_older(Some(mla.rope)));
     keys["rope_parameters"] = rope::write(Some(mla.rope));
     keys["rope_interleave"] = json!(mla.rope.interleaved);
     for spelling in ["rope_parameters", "rope_scaling"] {
-        if mla.yarn_strength != 0.0 && keys[spelling].is_object() {
-            keys[spelling]["mscale_all_dim"] = json!(mla.yarn_strength);
+        if keys[spelling].is_object() {
+            write_yarn_strengths(&mut keys[spelling], &mla);
         }
     }
     Some(keys)
 }
 
+/// States YaRN's magnification as the published models do, by `mscale` and `mscale_all_dim`. vLLM reads only these, and
+/// takes an `attention_factor` of 1 for a model without the factor on the scores.
+fn write_yarn_strengths(keys: &mut Value, mla: &MlaSpec) {
+    if mla.yarn_strength != 0.0 {
+        keys["mscale_all_dim"] = json!(mla.yarn_strength);
+    }
+    let factor = mla.rope.stretch();
+    if !matches!(mla.rope.scaling, RopeScaling::Yarn { .. }) || factor <= 1.0 {
+        return;
+    }
+    let magnification = mla.rope.magnification();
+    let on_all_channels = yarn_scale(factor, mla.yarn_strength);
+    let mscale = (magnification * on_all_channels - 1.0) / (yarn_scale(factor, 1.0) - 1.0);
+    // Rounding recovers the short decimal that a source had.
+    let mscale = (mscale * 1e9).round() / 1e9;
+    keys["mscale"] = json!(mscale);
+    if mla.yarn_strength != 0.0 && mscale != 0.0 {
+        let is_implied = yarn_scale(factor, mscale) / on_all_channels == magnification;
+        keys["attention_factor"] = json!((!is_implied).then_some(magnification));
+    }
+}
+
+fn caveat(spec: &ModelSpec) -> Option<&'static str> {
+    let note = "like its source, this export has rope_interleave = false, which only transformers follows: vLLM and \
+        llama.cpp give other results for both";
+    spec.mixers().filter_map(MixerSpec::mla).any(|mla| !mla.rope.interleaved).then_some(note)
+}
+
 /// Llama's keys, and those of MLA and the experts.
 pub(super) fn write_shared(spec: &ModelSpec, keys: &RouterKeys) -> Option<Value> {
-    let mla = first(spec, latent).map(|mla| {
+    let mla = spec.mixers().find_map(MixerSpec::mla).map(|mla| {
         json!({
             "num_attention_heads": mla.heads,
             "num_key_value_heads": mla.heads,
@@ -177,18 +211,23 @@ pub(super) fn write_shared(spec: &ModelSpec, keys: &RouterKeys) -> Option<Value>
             "topk_group": moe.top_groups,
             "routed_scaling_factor": moe.scale,
             "aux_loss_alpha": spec.aux_loss,
+            // transformers assumes these three. Without them vLLM and llama.cpp route by a softmax, and say nothing.
+            "scoring_func": "sigmoid",
+            "topk_method": "noaux_tc",
+            "moe_layer_freq": 1,
         })
     });
     // The library scores a group by its two best experts, even if there is only one group.
     let is_scored = spec.moes().all(|moe| moe.experts >= 2 * moe.groups);
-    let dense = spec.blocks.iter().take_while(|block| !has_experts(block)).count();
+    let dense = spec.blocks.iter().take_while(|block| !block.has_experts()).count();
     let layers = json!({"first_k_dense_replace": dense, "num_nextn_predict_layers": 0});
     is_scored.then_some([json!(mla), json!(experts), layers].into_iter().fold(llama::write(spec)?, merged))
 }
 
 /// The empty matrices that the library expects beside each router that has no shared expert, or else calls missing.
-pub(super) fn absent_shared(spec: &ModelSpec, tensors: &[FileTensor]) -> Vec<(String, [usize; 2])> {
-    let (mut empty, hidden) = (Vec::new(), spec.hidden_size);
+pub(super) fn absent_shared(spec: &ModelSpec, tensors: &[FileTensor]) -> Vec<EmptyMatrix> {
+    let mut empty = Vec::new();
+    let hidden = spec.hidden_size;
     let modules = tensors.iter().filter_map(|tensor| tensor.name.strip_suffix(".gate.e_score_correction_bias"));
     for (module, _) in modules.zip(spec.moes()).filter(|(_, moe)| moe.shared.is_none()) {
         let matrices = [("gate", [0, hidden]), ("up", [0, hidden]), ("down", [hidden, 0])];
@@ -197,12 +236,8 @@ pub(super) fn absent_shared(spec: &ModelSpec, tensors: &[FileTensor]) -> Vec<(St
     empty
 }
 
-fn latent(mixer: &MixerSpec) -> Option<MlaSpec> {
-    if let MixerSpec::Mla(spec) = mixer { Some(*spec) } else { None }
-}
-
 pub(super) fn rules(block: &BlockSpec) -> Vec<Rule> {
-    let heads = latent(&block.mixer).map_or(1, |mla| mla.heads);
+    let heads = block.mixer.mla().map_or(1, |mla| mla.heads);
     let mixer = [
         Rule::new("self_attn.q_a_layernorm", &["attn.q_a_norm"]),
         Rule::new("self_attn.kv_a_proj_with_mqa", &["attn.kv_a_proj", "attn.k_rope_proj"]),

@@ -4,54 +4,43 @@
 
 use serde_json::{Value, json};
 
-use super::{Config, Family, Names, first, first_mlp, llama, merged, ratio};
+use super::llama;
 use crate::error::Result;
+use crate::hf::config::{Config, merged, ratio};
+use crate::hf::family::Family;
+use crate::hf::names::Names;
 use crate::spec::{
     AttentionSpec, BlockSpec, DEFAULT_THETA, DeltaRuleSpec, DenseSpec, MixerSpec, MlpSpec, ModelSpec, OutputGate,
     RopeSpec,
 };
 
 pub(super) const GDN: Family = Family {
-    name: "gated_deltanet",
-    model_type: "gated_deltanet",
-    class: "GatedDeltaNetForCausalLM",
-    read: read_gdn,
-    write: |spec| {
-        write(spec, |mixer| {
-            let activation = if mixer.output_gate == OutputGate::Sigmoid { "sigmoid" } else { "swish" };
-            json!({"use_gate": mixer.output_gate != OutputGate::None, "output_gate_activation": activation})
-        })
-    },
-    keys: &[&[
-        ("key_heads", "num_heads"),
-        ("value_heads", "num_v_heads"),
-        ("key_dim", "head_dim"),
-        ("value_dim", "head_dim * expand_v"),
-        ("heads", "attn.num_heads"),
-        ("kv_heads", "attn.num_kv_heads"),
-        ("head_dim", "hidden_size / attn.num_heads"),
-        ("rope_dim", "hidden_size / attn.num_heads"),
-        ("window", "attn.window_size"),
-        ("rope_theta", "attn.rope_theta"),
-    ]],
-    dropout: (&[], 0.0),
-    names: Names::OURS,
+    // Until March 2025 the library's layer had a parameter `D` that nothing used.
+    names: Names { unused: &[".attn.D"], ..Names::OURS },
+    keys: &[KEYS],
+    how_to_load: Some(HOW_TO_LOAD),
+    ..Family::new("gated_deltanet", "GatedDeltaNetForCausalLM", read_gdn, |spec| write(spec, gdn_gates))
 };
 
 pub(super) const KDA: Family = Family {
-    name: "kda",
-    model_type: "kda",
-    class: "KDAForCausalLM",
-    read: read_kda,
-    write: |spec| {
-        write(spec, |mixer| {
-            // The library's faster kernels take only such bounds.
-            let safe_gate = mixer.lower_bound.is_some_and(|bound| bound >= -5.0);
-            json!({"lower_bound": mixer.lower_bound, "safe_gate": safe_gate})
-        })
-    },
-    ..GDN
+    keys: &[KEYS],
+    how_to_load: Some(HOW_TO_LOAD),
+    ..Family::new("kda", "KDAForCausalLM", read_kda, |spec| write(spec, kda_gates))
 };
+
+const HOW_TO_LOAD: &str = "after `import fla`; --family primus_rt needs only transformers";
+const KEYS: &[(&str, &str)] = &[
+    ("key_heads", "num_heads"),
+    ("value_heads", "num_v_heads"),
+    ("key_dim", "head_dim"),
+    ("value_dim", "head_dim * expand_v"),
+    ("heads", "attn.num_heads"),
+    ("kv_heads", "attn.num_kv_heads"),
+    ("head_dim", "hidden_size / attn.num_heads"),
+    ("rope_dim", "hidden_size / attn.num_heads"),
+    ("window", "attn.window_size"),
+    ("rope_theta", "attn.rope_theta"),
+];
 
 fn read_gdn(config: &Config) -> Result<ModelSpec> {
     let activation = match config.get_or("output_gate_activation", "swish".to_owned())?.as_str() {
@@ -71,7 +60,8 @@ fn read_kda(config: &Config) -> Result<ModelSpec> {
     if safe_gate && lower_bound.is_none() {
         return Err(config.refuse("safe_gate", "it needs a lower_bound, such as -5"));
     }
-    let (output_gate, init_decay_rate) = (OutputGate::Sigmoid, if safe_gate { [1.0, 1.0] } else { [1.0, 16.0] });
+    let output_gate = OutputGate::Sigmoid;
+    let init_decay_rate = if safe_gate { [1.0, 1.0] } else { [1.0, 16.0] };
     let mixer = delta_rule(config, Heads { count: 16, dim: 128, expand_v: 1.0 })?;
     model(config, 24, MixerSpec::Kda(DeltaRuleSpec { output_gate, lower_bound, init_decay_rate, ..mixer }))
 }
@@ -160,9 +150,8 @@ fn attention(entry: &Config, hidden_size: usize) -> Result<AttentionSpec> {
 }
 
 fn write(spec: &ModelSpec, gates: fn(&DeltaRuleSpec) -> Value) -> Option<Value> {
-    let keys =
-        json!({"intermediate_size": first_mlp(spec)?.size, "norm_eps": spec.norm_eps, "attn": write_attention(spec)?});
-    let mixer = first(spec, MixerSpec::delta_rule).map(|mixer| {
+    let keys = json!({"intermediate_size": spec.dense_mlps().next()?.size, "norm_eps": spec.norm_eps, "attn": write_attention(spec)?});
+    let mixer = spec.mixers().find_map(MixerSpec::delta_rule).map(|mixer| {
         let sizes = json!({
             "num_heads": mixer.key_heads,
             "num_v_heads": mixer.value_heads,
@@ -175,6 +164,17 @@ fn write(spec: &ModelSpec, gates: fn(&DeltaRuleSpec) -> Value) -> Option<Value> 
         merged(sizes, gates(&mixer))
     });
     Some(merged(merged(llama::common_keys(spec), keys), json!(mixer)))
+}
+
+fn gdn_gates(mixer: &DeltaRuleSpec) -> Value {
+    let activation = if mixer.output_gate == OutputGate::Sigmoid { "sigmoid" } else { "swish" };
+    json!({"use_gate": mixer.output_gate != OutputGate::None, "output_gate_activation": activation})
+}
+
+fn kda_gates(mixer: &DeltaRuleSpec) -> Value {
+    // The library's faster kernels take only such bounds.
+    let safe_gate = mixer.lower_bound.is_some_and(|bound| bound >= -5.0);
+    json!({"lower_bound": mixer.lower_bound, "safe_gate": safe_gate})
 }
 
 fn write_attention(spec: &ModelSpec) -> Option<Value> {

@@ -1,0 +1,120 @@
+//! A tensor of a Hugging Face file, as an arrangement of the elements of ours.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use crate::params::Region;
+
+/// How several of our tensors make up one of a file.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Arrangement {
+    /// One under another.
+    Stacked,
+    /// Stacked, and then transposed.
+    Transposed,
+    /// Stacked for each of so many heads in turn.
+    ByHead(usize),
+    /// `[experts, rows, columns]`, with so many matrices for each expert.
+    ByExpert(usize),
+    /// A vector as `[1, 1, heads, 1]`.
+    OnHeadAxis,
+}
+
+/// A tensor as a family's files hold it, and how it is made of ours.
+#[derive(Clone, Debug)]
+pub struct FileTensor {
+    /// Its name in the file.
+    pub name: String,
+    /// Its shape in the file.
+    pub shape: Vec<usize>,
+    /// Stretches of the elements of our tensors. One after another, they are this one or its transpose.
+    pub(super) parts: Vec<(Region, Range<usize>)>,
+    transposed: bool,
+}
+
+impl FileTensor {
+    pub(super) fn stack(name: String, arrangement: Arrangement, sources: impl Iterator<Item = Region>) -> Self {
+        let sources: Vec<_> = sources.collect();
+        let heads = if let Arrangement::ByHead(heads) = arrangement { heads } else { 1 };
+        let parts = (0..heads).flat_map(|head| {
+            sources.iter().map(move |source| {
+                let len = source.elements() / heads;
+                (source.clone(), head * len..(head + 1) * len)
+            })
+        });
+        let mut shape = sources[0].shape.clone();
+        shape[0] = sources.iter().map(|source| source.shape[0]).sum();
+        let transposed = arrangement == Arrangement::Transposed && shape.len() == 2;
+        match arrangement {
+            Arrangement::Transposed if transposed => shape.reverse(),
+            Arrangement::ByExpert(matrices) => {
+                shape = vec![sources.len() / matrices, matrices * sources[0].shape[0], shape[1]];
+            }
+            Arrangement::OnHeadAxis => shape = vec![1, 1, shape[0], 1],
+            _ => {}
+        }
+        Self { name, shape, parts: parts.collect(), transposed }
+    }
+
+    /// Whether it is the bias by which a router chooses its experts. That has no gradient, and is always kept in F32.
+    pub fn is_selection_bias(&self) -> bool {
+        self.name.ends_with(".e_score_correction_bias")
+    }
+
+    /// Its values, in the file's order. `source` is asked once for each of our tensors that it is made of, whole.
+    /// Those are all in one layer.
+    ///
+    /// # Panics
+    /// If `source` gives fewer values than the region has.
+    pub fn assemble<V: AsRef<[f32]>, E>(&self, mut source: impl FnMut(&Region) -> Result<V, E>) -> Result<Vec<f32>, E> {
+        let regions: BTreeMap<_, _> = self.parts.iter().map(|(ours, _)| (&ours.name, ours)).collect();
+        let sources = regions.into_iter().map(|(name, region)| Ok((name, source(region)?)));
+        let sources: BTreeMap<_, _> = sources.collect::<Result<_, E>>()?;
+        let parts: Vec<_> = self.parts.iter().map(|(ours, part)| &sources[&ours.name].as_ref()[part.clone()]).collect();
+        let stacked = parts.concat();
+        if !self.transposed {
+            return Ok(stacked);
+        }
+        let mut values = vec![0.0; stacked.len()];
+        stacked.into_iter().enumerate().for_each(|(index, value)| values[self.position(index)] = value);
+        Ok(values)
+    }
+
+    /// Where the file has the element that is number `index` of the parts.
+    pub(super) fn position(&self, index: usize) -> usize {
+        match self.shape[..] {
+            [rows, columns] if self.transposed => index % rows * columns + index / rows,
+            _ => index,
+        }
+    }
+
+    /// Puts each head's rows in the `order` given, in those parts that are whole tensors of these `modules` of ours.
+    pub(super) fn reorder_rows(&mut self, modules: &[&str], order: &[usize]) {
+        for (ours, elements) in std::mem::take(&mut self.parts) {
+            if !modules.iter().any(|module| ours.name.contains(module)) {
+                self.parts.push((ours, elements));
+                continue;
+            }
+            let width = ours.elements() / ours.shape[0];
+            let rows = (0..ours.shape[0]).map(|row| row - row % order.len() + order[row % order.len()]);
+            self.parts.extend(rows.map(|row| (ours.clone(), row * width..(row + 1) * width)));
+        }
+    }
+
+    /// Takes the tensors of `set` as one stack, and cuts that again into pieces of these numbers of rows.
+    pub(super) fn recut(set: &mut [Self], rows: &[usize]) {
+        let mut parts: Vec<_> = set.iter_mut().flat_map(|tensor| tensor.parts.drain(..)).rev().collect();
+        for (tensor, &rows) in set.iter_mut().zip(rows) {
+            tensor.shape[0] = rows;
+            let mut missing: usize = tensor.shape.iter().product();
+            while missing > 0
+                && let Some((ours, part)) = parts.pop()
+            {
+                let cut = part.start + part.len().min(missing);
+                parts.extend((cut < part.end).then(|| (ours.clone(), cut..part.end)));
+                missing -= cut - part.start;
+                tensor.parts.push((ours, part.start..cut));
+            }
+        }
+    }
+}
