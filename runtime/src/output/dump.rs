@@ -31,7 +31,8 @@ pub(crate) fn gradients(path: &Path, export: &Export, shards: &ShardedParams, wo
 ///
 /// The samples go through the model one at a time, so the file does not depend on dp or the micro-batch.
 pub(crate) fn activations(path: &Path, session: &Session, cursor: &Cursor, trainer: &mut Trainer) -> Result<()> {
-    let (world, samples) = (session.world(), session.config.data.global_batch);
+    let world = session.world();
+    let samples = session.config.data.global_batch;
     let mut batches = session.inputs.data.train_batches(cursor, 0..samples)?;
     let batch = batches.next().transpose()?.map(|(batch, _)| batch).unwrap_or_default();
     let mut file = world.is_lead().then(|| create_for_activations(path, session)).transpose()?;
@@ -47,8 +48,9 @@ pub(crate) fn activations(path: &Path, session: &Session, cursor: &Cursor, train
 }
 
 fn create_for_activations(path: &Path, session: &Session) -> Result<TensorFile> {
-    let (spec, samples, seq_len) =
-        (&session.inputs.spec, session.config.data.global_batch, session.config.data.seq_len);
+    let spec = &session.inputs.spec;
+    let samples = session.config.data.global_batch;
+    let seq_len = session.config.data.seq_len;
     let streams = ["embedding".into()].into_iter().chain((0..spec.layers()).map(|layer| format!("block.{layer}")));
     let streams = streams.map(|name| (name, Dtype::F32, vec![samples, seq_len, spec.hidden_size()]));
     let ends = [(LOGITS, Dtype::F32, [seq_len, spec.vocab_size()]), (TOKENS, Dtype::I32, [samples, seq_len])];

@@ -58,7 +58,9 @@ impl<'a> Job<'a> {
         options: &'a TrainOptions,
         observer: &'a mut dyn Observer,
     ) -> Result<Self> {
-        let (config, world, is_saved) = (session.config, session.world(), session.inputs.resumed().is_some());
+        let config = session.config;
+        let world = session.world();
+        let is_saved = session.inputs.resumed().is_some();
         let is_evaluated = world.on_lead(|| Ok(folder.as_ref().is_some_and(RunFolder::is_evaluated)))?;
         let dumps = [&config.output.dump, &config.output.dump_activations].map(Option::as_deref);
         // A resumed run keeps the dumps of its first step.
@@ -128,7 +130,8 @@ impl<'a> Job<'a> {
     }
 
     fn end(&mut self, is_done: bool) -> Result<Outcome> {
-        let (step, is_finished) = (self.state.step, is_done && self.is_finished());
+        let step = self.state.step;
+        let is_finished = is_done && self.is_finished();
         if self.state.skipped_in_a_row > 0 {
             let first = (step + 1).saturating_sub(self.state.skipped_in_a_row);
             let news = format!("the run may have diverged: no gradient has been finite since step {first}");
@@ -142,7 +145,8 @@ impl<'a> Job<'a> {
     }
 
     fn step(&mut self, portion: Portion, next: &Result<Option<Portion>>, began: Instant) -> Result<StepFlags> {
-        let (step, Portion { batch, targets, cursor_after }) = (self.state.step + 1, portion);
+        let step = self.state.step + 1;
+        let Portion { batch, targets, cursor_after } = portion;
         let notice = StepFlags {
             next_targets: next.iter().flatten().map(|next| next.targets).sum(),
             next_batch_failed: next.is_err(),
@@ -153,7 +157,8 @@ impl<'a> Job<'a> {
         };
         let lr = self.state.learning_rate.at(step);
         let update = Update { lr, number: self.state.updates + 1 };
-        let (dump, fence) = (self.dump.take(), self.saver.fence.take());
+        let dump = self.dump.take();
+        let fence = self.saver.fence.take();
         let control = self.session.mesh.control();
         let _warming_up = self.clock.step.is_zero().then(|| control.warm_up());
         let _busy = dump.map(|_| control.busy("writing a dump"));
@@ -170,7 +175,10 @@ impl<'a> Job<'a> {
         self.clock.step = began.elapsed();
         intervals.map_or(Ok(()), |intervals| self.write_trace(step, intervals))?;
 
-        (self.state.step, self.state.data, self.is_saved, self.is_evaluated) = (step, cursor_after, false, false);
+        self.state.step = step;
+        self.state.data = cursor_after;
+        self.is_saved = false;
+        self.is_evaluated = false;
         self.state.tokens = self.state.tokens.saturating_add(self.session.tokens_per_step());
         self.record(&report, targets, lr)?;
         self.count_update(report.grad_norm)?;
@@ -201,7 +209,8 @@ impl<'a> Job<'a> {
     fn count_update(&mut self, grad_norm: f64) -> Result<()> {
         let RunState { step, updates, skipped_in_a_row: skipped, .. } = &mut self.state;
         if grad_norm.is_finite() {
-            (*updates, *skipped) = (*updates + 1, 0);
+            *updates += 1;
+            *skipped = 0;
             return Ok(());
         }
         *skipped = skipped.saturating_add(1);
@@ -230,7 +239,8 @@ impl<'a> Job<'a> {
             self.observer.observe(Event::Note("stopping in an evaluation, which the next job makes up"));
             return Ok(ControlFlow::Break(()));
         };
-        (self.clock.evaluation, self.is_evaluated) = (began.elapsed(), true);
+        self.clock.evaluation = began.elapsed();
+        self.is_evaluated = true;
         self.observer.observe(Event::Evaluation(&evaluation));
         let recorded = self.folder.as_mut().map(|folder| folder.record_evaluation(&evaluation, self.observer));
         recorded.unwrap_or(Ok(())).map(ControlFlow::Continue)
