@@ -1,4 +1,4 @@
-//! What can go wrong on a device.
+//! The errors of devices and ops.
 
 /// The result of anything that touches a device.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -10,7 +10,7 @@ pub enum Error {
     /// An op was given tensors that break its contract: a fault of the calling code.
     #[error("{op}: {fault}")]
     Argument {
-        /// The op that refused.
+        /// The op that refused its arguments.
         op: &'static str,
         /// The argument, what it is and what it must be.
         fault: String,
@@ -20,7 +20,7 @@ pub enum Error {
     MissingLibrary {
         /// The library's file name.
         library: &'static str,
-        /// How to get it.
+        /// How to install the library.
         fix: &'static str,
     },
     /// The GPU is absent, or cannot run what was asked of it.
@@ -57,7 +57,7 @@ pub enum Error {
     Vendor {
         /// The function that was called.
         call: &'static str,
-        /// Its status.
+        /// The status that the function returned.
         status: String,
     },
 }

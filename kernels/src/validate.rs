@@ -2,7 +2,7 @@
 
 use crate::{DType, Device, Error, Result, Tensor};
 
-/// Checks one op's arguments against its first.
+/// Checks one op's arguments, on the device and in the dtype of its first.
 pub(crate) struct Check<'a> {
     op: &'static str,
     device: &'a Device,
@@ -14,7 +14,7 @@ impl<'a> Check<'a> {
         Self { op, device: first.device(), dtype: first.dtype() }
     }
 
-    /// Activations, matrices and the gradients of activations: the op's dtype, in padded, aligned rows.
+    /// Checks an activation, a weight matrix or an activation's gradient: the op's dtype, in padded, aligned rows.
     pub fn activation(&self, name: &str, tensor: &Tensor, shape: [usize; 2]) -> Result<&Self> {
         let computable = self.dtype == DType::Bf16 || (self.dtype == DType::F32 && self.device.is_cpu());
         self.that(computable, || format!("{:?} cannot compute in {:?}", self.device, self.dtype))?;
@@ -24,7 +24,7 @@ impl<'a> Check<'a> {
         self.typed(name, tensor, self.dtype, shape)
     }
 
-    /// Those that are given, all of one shape.
+    /// Checks those of `tensors` that are present, as activations of one shape.
     pub fn activations(&self, tensors: &[(&str, Option<&Tensor>)], shape: [usize; 2]) -> Result<&Self> {
         for &(name, tensor) in tensors {
             tensor.map(|tensor| self.activation(name, tensor, shape)).transpose()?;
@@ -32,25 +32,25 @@ impl<'a> Check<'a> {
         Ok(self)
     }
 
-    /// A matrix that an op adds to: dense, aligned f32.
+    /// Checks a matrix that an op accumulates into: dense, aligned f32.
     pub fn sums(&self, name: &str, tensor: &Tensor, shape: [usize; 2]) -> Result<&Self> {
         self.that(tensor.is_vectorised(), || format!("{name} is {tensor:?}, but must be aligned to 8 elements"))?;
         self.dense(name, tensor, DType::F32, shape)
     }
 
-    /// A dense tensor of exactly this dtype and shape.
+    /// Checks that a tensor is dense, with exactly this dtype and shape.
     pub fn dense(&self, name: &str, tensor: &Tensor, dtype: DType, shape: [usize; 2]) -> Result<&Self> {
         self.that(tensor.is_dense(), || format!("{name} is {tensor:?}, but must be dense"))?;
         self.typed(name, tensor, dtype, shape)
     }
 
-    /// A small parameter or its gradient: `len` dense f32 values, in any shape.
+    /// Checks a small parameter or its gradient: `len` dense f32 values, in any shape.
     pub fn parameter(&self, name: &str, tensor: &Tensor, len: usize) -> Result<&Self> {
         self.that(tensor.len() == len, || format!("{name} is {tensor:?}, but must have {len} elements"))?;
         self.dense(name, tensor, DType::F32, tensor.shape())
     }
 
-    /// A tensor of f32 or bf16, with any alignment.
+    /// Checks a tensor of f32 or bf16, with any alignment.
     pub fn floats(&self, name: &str, tensor: &Tensor, shape: [usize; 2]) -> Result<&Self> {
         let dtype = if tensor.dtype() == DType::Bf16 { DType::Bf16 } else { DType::F32 };
         self.typed(name, tensor, dtype, shape)

@@ -7,14 +7,14 @@ use crate::check::random::Random;
 use crate::ops::{Attention, DeltaRule, Recurrence, Sequences, Span};
 use crate::{Device, KernelTime, Result};
 
-/// A benchmark of one op. The delta rule's includes the L2 norms, and takes the log decay and β as given.
+/// A benchmark of one op. The delta rule's cases include the L2 norms, and take the log decay and β as given.
 #[derive(Clone, Copy, Debug)]
 pub struct KernelCase {
-    /// Its name on the command line.
+    /// The case's name on the command line.
     pub name: &'static str,
     kind: Kind,
-    /// Sequences, their length, the heads of q and of v, and the channels of a key and of a value.
-    /// For an MLP, the last four are the experts, those of a token, the hidden size and an expert's width.
+    /// The number of sequences, their length, the heads of q and of v, and the channels of a key and of a value.
+    /// For an MLP, the last four are the number of experts, top-k, the hidden size and an expert's width.
     sizes: [usize; 6],
 }
 
@@ -24,13 +24,13 @@ enum Kind {
     Kda,
     Attention,
     Experts,
-    /// One MLP, as wide as a token's experts together.
+    /// One dense MLP, as wide as a token's experts together.
     Dense,
 }
 
 const EXPERT_LAYER: [usize; 6] = [4, 4096, 64, 8, 2048, 1024];
 
-/// Every case.
+/// Every benchmark case.
 pub const KERNEL_CASES: [KernelCase; 12] = [
     KernelCase { name: "gdn-seed", kind: Kind::Gdn, sizes: [32, 2048, 4, 8, 64, 64] },
     KernelCase { name: "gdn-128", kind: Kind::Gdn, sizes: [4, 4096, 16, 32, 128, 128] },
@@ -46,15 +46,15 @@ pub const KERNEL_CASES: [KernelCase; 12] = [
     KernelCase { name: "moe-dense", kind: Kind::Dense, sizes: EXPERT_LAYER },
 ];
 
-/// What a case took.
+/// The times that one case took.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct KernelTiming {
-    /// The forward, saving what the backward needs.
+    /// The time of the forward, which saves what the backward needs.
     pub forward_ms: f64,
-    /// The forward and the backward.
+    /// The time of the forward and the backward together.
     pub forward_backward_ms: f64,
-    /// Each GPU kernel of one forward and backward.
+    /// The time of each GPU kernel in one forward and backward.
     pub profile: Vec<KernelTime>,
 }
 
@@ -65,8 +65,10 @@ impl KernelCase {
     }
 
     fn run_mlp(&self, device: &Device) -> Result<KernelTiming> {
-        let ([count, length, experts, top_k, hidden, width], mut random) = (self.sizes, Random::new(device));
-        let (x, dy) = (random.bf16(count * length, hidden)?, random.bf16(count * length, hidden)?);
+        let [count, length, experts, top_k, hidden, width] = self.sizes;
+        let mut random = Random::new(device);
+        let x = random.bf16(count * length, hidden)?;
+        let dy = random.bf16(count * length, hidden)?;
         if self.kind == Kind::Experts {
             let layer = Mixture::new(&mut random, [experts, top_k], hidden, width)?;
             time(device, || layer.forward(&x), |mixed| layer.backward(&x, &mixed, &dy).map(drop))
@@ -78,7 +80,8 @@ impl KernelCase {
 
     fn run_mixer(&self, device: &Device) -> Result<KernelTiming> {
         let [count, length, heads, value_heads, key_dim, value_dim] = self.sizes;
-        let (mut random, tokens) = (Random::new(device), count * length);
+        let mut random = Random::new(device);
+        let tokens = count * length;
         let positions: Vec<_> = (0..tokens).map(|token| (token % length) as i32).collect();
         let sequences = Sequences::new(device, length, &positions)?;
         let d_o = random.bf16(tokens, heads.max(value_heads) * value_dim)?;
@@ -86,7 +89,8 @@ impl KernelCase {
         if self.kind == Kind::Attention {
             let scale = (key_dim as f32).sqrt().recip();
             let op = Attention { heads, kv_heads: value_heads, key_dim, value_dim, scale, window: None };
-            let (inputs, span) = (random.attention_inputs(&op, tokens)?, Span { queries: &sequences, offset: 0 });
+            let inputs = random.attention_inputs(&op, tokens)?;
+            let span = Span { queries: &sequences, offset: 0 };
             let grads = inputs.empty_like()?;
             time(device, || op.forward(&inputs, span), |out| op.backward(&inputs, span, &out, &d_o, &grads))
         } else {
@@ -105,11 +109,13 @@ fn time<T>(
     backward: impl Fn(T) -> Result<()>,
 ) -> Result<KernelTiming> {
     let both = || backward(forward()?);
-    let (forward_ms, forward_backward_ms) = (median_ms(device, || forward().map(drop))?, median_ms(device, both)?);
+    let forward_ms = median_ms(device, || forward().map(drop))?;
+    let forward_backward_ms = median_ms(device, both)?;
     Ok(KernelTiming { forward_ms, forward_backward_ms, profile: device.profile(both)? })
 }
 
-/// By the host's clock, over bursts of calls long enough to hide the wait at their end. A meta device has its own.
+/// The median time of `work`, by the host's clock, over bursts of calls long enough to hide the wait at their end.
+/// A meta device is timed by its own clock.
 fn median_ms(device: &Device, work: impl Fn() -> Result<()>) -> Result<f64> {
     let (bursts, calls) = if device.is_cpu() { (3, 1) } else { (5, 10) };
     if let Device::Meta(meta) = device {

@@ -1,4 +1,4 @@
-//! Trying a GPU's own MXFP8 products against the exact path, before anything relies on them.
+//! Checks a GPU's native MXFP8 GEMMs against the exact path through bf16, before training relies on them.
 
 use crate::check::random::Random;
 use crate::check::self_check::distance;
@@ -6,9 +6,9 @@ use crate::ops::{Operand, quantized_input_grad, quantized_linear, quantized_weig
 use crate::quantize::{Element, Quantizer, Rule, Scaling};
 use crate::{DType, Device, Error, Result, Tensor};
 
-/// Tokens, inputs and outputs: several tiles of scales each way, and no whole number of blocks.
+/// The numbers of tokens, inputs and outputs: several tiles of scales each way, and no whole number of blocks.
 const SIZES: [usize; 3] = [301, 176, 144];
-/// Another order of summation explains this much. Scales that are read in another layout give far more.
+/// The relative error that another order of summation explains. Scales read in the wrong layout give far more.
 const TOLERANCE: f64 = 3e-3;
 
 impl Device {
@@ -18,26 +18,29 @@ impl Device {
     }
 }
 
-/// Fails unless all three products of block-scaled bytes match those through bf16. It waits for the device.
+/// Fails unless a linear layer's three GEMMs in MXFP8 match those through bf16. It waits for the device.
 fn check_native_mxfp8(device: &Device) -> Result<()> {
-    for (native, exact) in products(device, true)?.iter().zip(&products(device, false)?) {
+    for (native, exact) in linear_gemms(device, true)?.iter().zip(&linear_gemms(device, false)?) {
         let error = distance(native, exact)?;
         if error.is_nan() || error > TOLERANCE {
-            return Err(Error::Unavailable(format!("a product is off by {error:.1e} of its size")));
+            return Err(Error::Unavailable(format!("a GEMM is off by {error:.1e} of its size")));
         }
     }
     Ok(())
 }
 
-fn products(device: &Device, coded: bool) -> Result<[Tensor; 3]> {
-    let ([tokens, inputs, outputs], mut random) = (SIZES, Random::new(device));
+fn linear_gemms(device: &Device, coded: bool) -> Result<[Tensor; 3]> {
+    let [tokens, inputs, outputs] = SIZES;
+    let mut random = Random::new(device);
     let mut operand = |rows, cols| {
         // With a long tail, neighbouring blocks get different scales.
         let x = random.f32(rows, cols, |x| x.powi(3))?;
         let quantizer = Quantizer { element: Element::E4M3, scaling: Scaling::Blocks(Rule::RoundUp), seen: None };
         Operand::of_copies(&x.into(), &quantizer, coded)
     };
-    let (x, weight, dy) = (operand(tokens, inputs)?, operand(outputs, inputs)?, operand(tokens, outputs)?);
+    let x = operand(tokens, inputs)?;
+    let weight = operand(outputs, inputs)?;
+    let dy = operand(tokens, outputs)?;
     let [y, dx] = [outputs, inputs].map(|width| Tensor::zeros(device, DType::Bf16, tokens, width));
     let (y, dx, dweight) = (y?, dx?, Tensor::zeros(device, DType::F32, outputs, inputs)?);
     quantized_linear(&x, &weight, &y)?;
@@ -64,10 +67,11 @@ mod tests {
         assert!(!device.multiplies_mxfp8());
         device.enable_mxfp8()?;
         // The emulator reads scales as NVIDIA documents them, though it stands for a GPU that cannot.
-        let (check, is_emulated) = (check_native_mxfp8(&device), device.name() == "emulated GPU");
+        let check = check_native_mxfp8(&device);
+        let is_emulated = device.name() == "emulated GPU";
         assert_eq!(check.is_ok(), device.multiplies_mxfp8() || is_emulated, "{check:?}");
         // A refusal leaves the exact path working.
-        assert!(products(&device, false)?[0].to_f32()?.iter().any(|&y| y > 1.0));
+        assert!(linear_gemms(&device, false)?[0].to_f32()?.iter().any(|&y| y > 1.0));
         Ok(())
     }
 }

@@ -21,12 +21,12 @@ impl<'a> Random<'a> {
         self.tensor(DType::Bf16, rows, cols, |x, _| x)
     }
 
-    /// In bf16, and small enough that a product with it keeps the size of its input.
+    /// A bf16 weight matrix, scaled so that a linear layer with it keeps the variance of its input.
     pub fn weight(&mut self, rows: usize, cols: usize) -> Result<Tensor> {
         self.tensor(DType::Bf16, rows, cols, |x, _| x / (cols as f32).sqrt())
     }
 
-    /// With `shape` applied to each value.
+    /// An f32 tensor, with `shape` applied to each value.
     pub fn f32(&mut self, rows: usize, cols: usize, shape: impl Fn(f32) -> f32 + Sync) -> Result<Tensor> {
         self.tensor(DType::F32, rows, cols, |x, _| shape(x))
     }
@@ -39,13 +39,13 @@ impl<'a> Random<'a> {
         })
     }
 
-    /// Decay rates run from 1e-4 to 1 per token across the heads, so that some heads remember for long.
+    /// The delta rule's inputs. Decay rates run from 1e-4 to 1 per token across the heads, so that some heads remember
+    /// for long.
     pub fn delta_inputs(&mut self, rule: &DeltaRule, tokens: usize, per_channel: bool) -> Result<DeltaInputs> {
-        let (heads, key_dim) = (rule.value_heads, padded(rule.key_dim));
-        let (gates, most_beta) = (
-            if per_channel { key_dim } else { 1 },
-            if rule.recurrence == Recurrence::DeltaUpToTwo { 2.0 } else { 1.0 },
-        );
+        let heads = rule.value_heads;
+        let key_dim = padded(rule.key_dim);
+        let gates = if per_channel { key_dim } else { 1 };
+        let most_beta = if rule.recurrence == Recurrence::DeltaUpToTwo { 2.0 } else { 1.0 };
         let rates: Vec<_> =
             (0..heads).map(|head| 1e-4 * 1e4f32.powf(head as f32 / (heads - 1).max(1) as f32)).collect();
         Ok(DeltaInputs {
@@ -73,7 +73,7 @@ impl<'a> Random<'a> {
     }
 }
 
-/// By the Box-Muller transform.
+/// A standard normal value, by the Box-Muller transform.
 fn normal(seed: u64, index: usize) -> f32 {
     let bits = xxh3_64_with_seed(&(index as u64).to_le_bytes(), seed);
     let [radius, angle] = [bits >> 40, bits & 0xff_ffff].map(|bits| (bits + 1) as f32 / (1 << 24) as f32);

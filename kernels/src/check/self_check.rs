@@ -1,16 +1,16 @@
-//! Whether a device computes what the CPU does.
+//! The self-check: whether a device computes what the CPU does.
 
 use super::cases;
 use crate::{Device, Result, Tensor};
 
-/// Twice what bf16 rounding explains.
+/// The largest relative distance that passes: twice what bf16 rounding explains.
 const TOLERANCE: f64 = 2e-2;
 
-/// How one op did on a device.
+/// The result of checking one op on a device.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct KernelCheck {
-    /// The op.
+    /// The op's name.
     pub name: &'static str,
     /// The worst relative L2 distance of any output or gradient from the CPU's, or why the op did not run.
     /// NaN if one was not finite.
@@ -23,7 +23,7 @@ impl KernelCheck {
         self.distance.as_ref().is_ok_and(|&distance| distance <= TOLERANCE)
     }
 
-    /// What was found, for people.
+    /// The distance or the error, as a message.
     pub fn finding(&self) -> String {
         self.distance.as_ref().map_or_else(ToString::to_string, |distance| format!("{distance:.1e} from the CPU"))
     }
@@ -36,7 +36,8 @@ impl KernelCheck {
 pub fn self_check(device: &Device) -> Vec<KernelCheck> {
     // A failure here leaves the exact path in use. Each later one is met again by the op that it belongs to.
     let _ = device.enable_mxfp8();
-    let (cpu, stand_in) = (Device::cpu(), device.to_meta());
+    let cpu = Device::cpu();
+    let stand_in = device.to_meta();
     cases::ALL.iter().for_each(|(_, case)| drop(case(&stand_in)));
     let _ = device.precompile(&stand_in);
     let worst = |case: cases::Case| {
@@ -53,7 +54,8 @@ pub fn self_check(device: &Device) -> Vec<KernelCheck> {
 }
 
 pub(crate) fn distance(got: &Tensor, want: &Tensor) -> Result<f64> {
-    let (got, want) = (got.to_f32()?, want.to_f32()?);
+    let got = got.to_f32()?;
+    let want = want.to_f32()?;
     let apart: f64 = got.iter().zip(&want).map(|(&got, &want)| f64::from(got - want).powi(2)).sum();
     Ok((apart / want.iter().map(|&want| f64::from(want).powi(2)).sum::<f64>()).sqrt())
 }

@@ -10,7 +10,7 @@ pub enum DType {
     Bf16,
     /// Token ids and positions.
     I32,
-    /// Floats of eight bits and their scales, whose format is kept beside the tensor.
+    /// FP8 values and their scales, whose format is kept beside the tensor.
     U8,
 }
 
@@ -25,13 +25,13 @@ impl DType {
     }
 }
 
-/// An 8-bit float. A value is an element times a scale, which is a power of two.
+/// An FP8 format. A quantized value is an element of this format times a scale, which is a power of two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Element {
-    /// The OCP standard's with four significant bits, up to 448.
+    /// OCP's E4M3: four significant bits, up to 448.
     E4M3,
-    /// Its other, with three significant bits, up to 57344.
+    /// OCP's E5M2: three significant bits, up to 57344.
     E5M2,
     /// MI300's E4M3: a bias of 8, up to 240. The byte of −0 is its only NaN.
     E4M3Fnuz,

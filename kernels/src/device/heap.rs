@@ -7,25 +7,26 @@ use std::sync::Mutex;
 
 use crate::{Error, Result, lock};
 
-/// The allocator reuses buffers of fewer words by itself.
+/// The smallest buffer that is kept, in words. The system's allocator reuses smaller ones by itself.
 const LEAST_SPARE_WORDS: usize = 1 << 14;
-/// Spare buffers take no more than this, and no more than the peak.
+/// The most bytes that spare buffers take. They also take no more than the peak.
 const MOST_SPARE_BYTES: u64 = 1 << 30;
 
 #[derive(Default)]
-pub(crate) struct Heap(Mutex<Books>);
+pub(crate) struct Heap(Mutex<State>);
 
 #[derive(Default)]
-struct Books {
+struct State {
     live: u64,
     peak: u64,
-    /// Oldest first.
+    /// Freed buffers that can be reused, oldest first.
     spares: VecDeque<Vec<f32>>,
     spare_bytes: u64,
 }
 
 impl Heap {
-    /// So many words, of any value. Tests make them NaN, to expose an op that reads what it never wrote.
+    /// A buffer of `len` words with unspecified values. Tests make them NaN, to expose an op that reads what it never
+    /// wrote.
     pub fn take(&self, len: usize) -> Result<Vec<f32>> {
         let spare = lock(&self.0).take_spare(len);
         let fresh = || bytemuck::try_zeroed_vec(len).map_err(|()| Error::OutOfHostMemory(bytes(len)));
@@ -33,23 +34,23 @@ impl Heap {
         if cfg!(test) {
             words.fill(f32::from_bits(u32::MAX));
         }
-        let books = &mut *lock(&self.0);
-        books.live += bytes(len);
-        books.peak = books.peak.max(books.live);
+        let state = &mut *lock(&self.0);
+        state.live += bytes(len);
+        state.peak = state.peak.max(state.live);
         Ok(words)
     }
 
     pub fn give_back(&self, words: Vec<f32>) {
-        let books = &mut *lock(&self.0);
-        books.live -= bytes(words.len());
+        let state = &mut *lock(&self.0);
+        state.live -= bytes(words.len());
         if words.len() >= LEAST_SPARE_WORDS {
-            books.spare_bytes += bytes(words.len());
-            books.spares.push_back(words);
+            state.spare_bytes += bytes(words.len());
+            state.spares.push_back(words);
         }
-        while books.spare_bytes > books.peak.min(MOST_SPARE_BYTES)
-            && let Some(oldest) = books.spares.pop_front()
+        while state.spare_bytes > state.peak.min(MOST_SPARE_BYTES)
+            && let Some(oldest) = state.spares.pop_front()
         {
-            books.spare_bytes -= bytes(oldest.len());
+            state.spare_bytes -= bytes(oldest.len());
         }
     }
 
@@ -60,12 +61,12 @@ impl Heap {
 
     /// Frees the spare buffers, and restarts the peak from those in use.
     pub fn reset_peak(&self) {
-        let books = &mut *lock(&self.0);
-        *books = Books { live: books.live, peak: books.live, ..Books::default() };
+        let state = &mut *lock(&self.0);
+        *state = State { live: state.live, peak: state.live, ..State::default() };
     }
 }
 
-impl Books {
+impl State {
     fn take_spare(&mut self, len: usize) -> Option<Vec<f32>> {
         let newest = self.spares.iter().rposition(|spare| spare.len() == len)?;
         self.spare_bytes -= bytes(len);

@@ -1,11 +1,11 @@
-//! A copy of tensors in host memory, which a GPU makes beside its ops.
+//! A copy of tensors in host memory, which a GPU makes while its ops run on.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use crate::device::gpu::PinnedBuffer;
 use crate::{DType, Device, Error, Event, Gpu, Result, Stream, Tensor};
 
-/// Host memory for a list of dense f32 tensors. For a GPU it is page-locked, which takes long, so make it once.
+/// Host memory for a list of dense f32 tensors. For a GPU it is pinned, which is slow to allocate, so make it once.
 pub struct HostSnapshot(Memory);
 
 enum Memory {
@@ -14,17 +14,17 @@ enum Memory {
         gpu: Gpu,
         stream: Stream,
         buffers: Vec<PinnedBuffer>,
-        /// Kept out of the pool while the stream may read them.
+        /// The tensors being copied, kept out of the pool while the stream may read them.
         sources: Vec<Tensor>,
     },
 }
 
-/// The end of a [`HostSnapshot`]'s copy.
+/// An event at the end of a [`HostSnapshot`]'s copy.
 #[must_use = "wait for it before the tensors change"]
 pub struct Fence(Option<(Gpu, Event)>);
 
 impl HostSnapshot {
-    /// Room for tensors of these numbers of elements.
+    /// Allocates room for tensors with these numbers of elements.
     pub fn new(device: &Device, lens: &[usize]) -> Result<Self> {
         let bytes = |len: usize| len * size_of::<f32>();
         let Some(gpu) = device.as_gpu() else {
@@ -39,7 +39,10 @@ impl HostSnapshot {
     pub fn copy(&mut self, tensors: &[&Tensor]) -> Result<Fence> {
         let fits = |tensor: &&Tensor| (tensor.is_dense() && tensor.dtype() == DType::F32).then(|| tensor.len());
         if !tensors.iter().map(fits).eq(self.lens().into_iter().map(Some)) {
-            return Err(Error::argument("mirror", "the tensors are not dense f32 of the lengths that it was made for"));
+            return Err(Error::argument(
+                "host_snapshot",
+                "the tensors are not dense f32 of the lengths that it was made for",
+            ));
         }
         match &mut self.0 {
             Memory::Plain(buffers) => {
@@ -61,7 +64,7 @@ impl HostSnapshot {
         }
     }
 
-    /// The copy of each tensor. It blocks until they are complete.
+    /// The copied values of each tensor. It blocks until the copy is complete.
     pub fn values(&mut self) -> Result<Vec<&[f32]>> {
         match &mut self.0 {
             Memory::Plain(buffers) => Ok(buffers.iter().map(Vec::as_slice).collect()),
@@ -90,7 +93,7 @@ impl Drop for HostSnapshot {
 }
 
 impl Fence {
-    /// Makes later ops follow the copy. The host does not wait.
+    /// Makes later ops wait for the copy. The host does not wait.
     pub fn wait(&self) -> Result<()> {
         self.0.as_ref().map_or(Ok(()), |(gpu, copied)| gpu.stream().wait(copied))
     }
@@ -104,25 +107,25 @@ mod tests {
         let values: Vec<f32> = (0..len).map(|index| (index % 1009) as f32).collect();
         let whole = Tensor::empty(device, DType::F32, 1, len)?;
         let parts = [whole.columns(3..len)?, whole.columns(0..0)?, whole.columns(1..3)?];
-        let mut mirror = HostSnapshot::new(device, &[len - 3, 0, 2])?;
+        let mut snapshot = HostSnapshot::new(device, &[len - 3, 0, 2])?;
         for _ in 0..2 {
             whole.write_f32(&values)?;
-            mirror.copy(&parts.each_ref())?.wait()?;
+            snapshot.copy(&parts.each_ref())?.wait()?;
             whole.zero()?;
-            assert!(mirror.values()? == [&values[3..], &[], &values[1..3]]);
+            assert!(snapshot.values()? == [&values[3..], &[], &values[1..3]]);
         }
-        assert!(mirror.copy(&[&whole]).is_err());
+        assert!(snapshot.copy(&[&whole]).is_err());
         Ok(())
     }
 
     #[test]
-    fn a_mirror_keeps_the_values_from_before_its_fence() -> Result<()> {
+    fn a_snapshot_keeps_the_values_from_before_its_fence() -> Result<()> {
         assert_keeps_the_values_from_before_the_fence(&Device::cpu(), 100)
     }
 
     #[test]
     #[ignore = "needs a GPU"]
-    fn a_mirror_keeps_the_values_from_before_its_fence_on_the_gpu() -> Result<()> {
+    fn a_snapshot_keeps_the_values_from_before_its_fence_on_the_gpu() -> Result<()> {
         assert_keeps_the_values_from_before_the_fence(&Device::gpu(0)?, 1 << 24)
     }
 }

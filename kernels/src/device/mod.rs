@@ -28,7 +28,7 @@ pub enum Device {
     Cpu(Cpu),
     /// One GPU.
     Gpu(Gpu),
-    /// No computation and no memory, only a GPU's bookkeeping.
+    /// A stand-in for a GPU in dry runs: it computes and allocates nothing, and only tracks memory and time.
     Meta(Meta),
 }
 
@@ -78,22 +78,23 @@ impl Device {
         matches!(self, Self::Cpu(_))
     }
 
-    /// Whether ops compute nothing.
+    /// Whether this is a meta device, on which ops compute nothing.
     pub fn is_meta(&self) -> bool {
         matches!(self, Self::Meta(_))
     }
 
-    /// Whether its products take FP8 bytes with a scale for each tensor. The CPU's do, by decoding them.
+    /// Whether the device's GEMMs take FP8 operands with a scale for each tensor. The CPU's do, by decoding them.
     pub fn multiplies_fp8(&self) -> bool {
         self.limits().fp8
     }
 
-    /// Whether they take a scale for each block too. No GPU's do before [`enable_mxfp8`](Self::enable_mxfp8).
+    /// Whether the device's GEMMs take MXFP8 operands, with a scale for each block. No GPU's do before
+    /// [`enable_mxfp8`](Self::enable_mxfp8).
     pub fn multiplies_mxfp8(&self) -> bool {
         self.limits().mxfp8
     }
 
-    /// A name for people, such as "NVIDIA H100 80GB HBM3".
+    /// The device's name, such as "NVIDIA H100 80GB HBM3".
     pub fn name(&self) -> &str {
         match self {
             Self::Cpu(_) => "CPU",

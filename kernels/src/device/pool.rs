@@ -1,12 +1,13 @@
-//! The books of the caching allocator. GPUs and the meta device share them, so a dry run's peak is exact.
+//! The caching allocator's bookkeeping. GPUs and the meta device share it, so a dry run's peak is exact.
 //!
-//! Each allocation from the device is a *slab*. Free slabs are cut up for smaller requests, and the pieces join again
-//! when they are freed. So a short-lived large tensor wastes nothing when long-lived small ones take its place.
+//! Each allocation from the driver is a *slab*. Free slabs are split for smaller requests, and the pieces coalesce when
+//! they are freed. So a short-lived large tensor wastes nothing when long-lived small ones take its place.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 const GRANULE: u64 = 512;
-/// Smaller requests keep to slabs of their own, so that a scalar never splits the room of a matrix.
+/// The smallest large request. Smaller ones keep to slabs of their own, so that a scalar never splits the room of a
+/// matrix.
 const LARGE: u64 = 1 << 20;
 
 /// A range of device memory.
@@ -17,7 +18,7 @@ pub(crate) struct Block {
     place: Place,
 }
 
-/// Choices go by this and never by an address, which differs from run to run.
+/// A position in a slab. The allocator orders pieces by it and never by an address, which differs from run to run.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Place {
     slab: u64,
@@ -32,7 +33,7 @@ struct Slab {
 #[derive(Default)]
 pub(crate) struct Pool {
     slabs: BTreeMap<u64, Slab>,
-    /// The free pieces, by place; and by size, those of small slabs and those of large ones.
+    /// The sizes of the free pieces, by place. `by_size` indexes the same pieces, for small slabs and for large ones.
     free: BTreeMap<Place, u64>,
     by_size: [BTreeSet<(u64, Place)>; 2],
     held: u64,
@@ -40,7 +41,8 @@ pub(crate) struct Pool {
 }
 
 impl Pool {
-    /// The start of the tightest free piece that fits, or else a new slab at the address that `allocate` returns.
+    /// Allocates a block by best fit: the start of the tightest free piece, or else a new slab at the address that
+    /// `allocate` returns.
     pub fn take<E>(&mut self, bytes: usize, allocate: impl FnOnce(u64) -> Result<u64, E>) -> Result<Block, E> {
         let bytes = (bytes as u64).max(1).next_multiple_of(GRANULE);
         let tightest = self.by_size[usize::from(bytes >= LARGE)].range((bytes, Place::default())..).next();

@@ -26,7 +26,7 @@ impl Storage {
         Ok(Self { device: device.clone(), memory })
     }
 
-    /// Where the memory starts on its GPU; zero on other devices.
+    /// The memory's address on its GPU; zero on other devices.
     pub fn address(&self) -> u64 {
         match self.memory {
             Memory::Host(_) => 0,
@@ -50,7 +50,7 @@ impl Storage {
     }
 }
 
-/// Never waits for the lock: its holder is the same op, and waiting would hang.
+/// The guard of a lock that was free, or an error. The lock's holder would be the same op, so waiting would hang.
 fn granted<Guard>(attempt: Result<Guard, TryLockError<Guard>>) -> Result<Guard> {
     attempt.map_err(|_| Error::argument("host access", "a tensor is written while a view of its buffer is in use"))
 }

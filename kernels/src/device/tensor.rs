@@ -15,7 +15,7 @@ pub struct Tensor {
     dtype: DType,
     rows: usize,
     cols: usize,
-    /// In elements: the first one's place in the storage, and the distance from row to row.
+    /// The first element's index in the storage. It counts elements, as the row stride does.
     offset: usize,
     stride: usize,
 }
@@ -45,22 +45,22 @@ impl Tensor {
         Self { storage: Arc::new(storage), dtype, rows, cols, offset: 0, stride: cols }
     }
 
-    /// Where the tensor lives.
+    /// The tensor's device.
     pub fn device(&self) -> &Device {
         &self.storage.device
     }
 
-    /// Whether no clone or view shares its memory.
+    /// Whether no clone or view shares the tensor's memory.
     pub(crate) fn is_sole_owner(&self) -> bool {
         Arc::strong_count(&self.storage) == 1
     }
 
-    /// The type of its elements.
+    /// The type of the tensor's elements.
     pub fn dtype(&self) -> DType {
         self.dtype
     }
 
-    /// `[rows, columns]`.
+    /// The shape: `[rows, columns]`.
     pub fn shape(&self) -> [usize; 2] {
         [self.rows, self.cols]
     }
@@ -95,12 +95,13 @@ impl Tensor {
         self.storage.address() + self.byte_offset() as u64
     }
 
-    /// Whether both are views of the very same elements.
+    /// Whether both tensors are views of the very same elements.
     pub fn is(&self, other: &Self) -> bool {
         self.shares_buffer_with(other) && self.shape() == other.shape() && self.offset == other.offset
     }
 
-    /// Whether both are views of one buffer, overlapping or not. On the CPU, writing one while reading the other fails.
+    /// Whether both tensors are views of one buffer, overlapping or not. On the CPU, writing one while reading the
+    /// other fails.
     pub fn shares_buffer_with(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.storage, &other.storage)
     }
@@ -133,11 +134,12 @@ impl Tensor {
         if !self.is_dense() || !(self.byte_offset() | bytes).is_multiple_of(4) {
             return Err(Error::argument("words", format!("{self:?} is not made of whole words")));
         }
-        let (cols, offset) = (bytes / 4, self.byte_offset() / 4);
+        let cols = bytes / 4;
+        let offset = self.byte_offset() / 4;
         Ok(Self { dtype: DType::I32, rows: 1, cols, offset, stride: cols, ..self.clone() })
     }
 
-    /// The size of its elements together.
+    /// The size of all elements together, in bytes.
     pub(crate) fn bytes(&self) -> usize {
         self.len() * self.dtype.size()
     }

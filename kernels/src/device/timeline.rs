@@ -1,4 +1,4 @@
-//! When each piece of a device's work ran, for profiles and traces.
+//! The timeline of a device's work, for profiles and traces.
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
@@ -6,20 +6,20 @@ use std::time::Instant;
 
 use crate::{Device, Error, Event, Gpu, Result, Stream, lock};
 
-/// The track of a GPU's kernels and products.
+/// The trace's track for a GPU's kernels and library GEMMs.
 const KERNELS: &str = "kernels";
 
-/// One piece of work.
+/// The time span of one piece of work.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Interval {
-    /// Which row of a trace it belongs to.
+    /// The row of the trace that shows the interval.
     pub track: &'static str,
-    /// What it was.
+    /// The work's name.
     pub name: String,
-    /// When it began, in milliseconds after the recording did.
+    /// The start, in milliseconds after the recording began.
     pub start_ms: f64,
-    /// When it ended, likewise.
+    /// The end, in milliseconds after the recording began.
     pub end_ms: f64,
 }
 
@@ -27,11 +27,11 @@ pub struct Interval {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct KernelTime {
-    /// The kernel's name, or the product's with its shape.
+    /// The kernel's name, or a library GEMM's name and shape.
     pub name: String,
-    /// How often it was launched.
+    /// The number of launches.
     pub launches: usize,
-    /// Their total, in milliseconds.
+    /// The launches' total time, in milliseconds.
     pub ms: f64,
 }
 
@@ -134,7 +134,8 @@ impl Device {
         }
         self.synchronize()?;
         let interval = |Span { track, name, start, end }| {
-            let (start_ms, end_ms) = (start.milliseconds_since(&origin)?, end.milliseconds_since(&origin)?);
+            let start_ms = start.milliseconds_since(&origin)?;
+            let end_ms = end.milliseconds_since(&origin)?;
             Ok(Interval { track, name, start_ms, end_ms })
         };
         Ok((result, spans.into_iter().map(interval).collect::<Result<_>>()?))

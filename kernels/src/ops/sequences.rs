@@ -1,4 +1,4 @@
-//! How a micro-batch's tokens form sequences and documents.
+//! Packed (varlen) sequences: how a micro-batch's tokens form sequences and documents.
 
 use crate::{Device, Error, Result, Tensor};
 
@@ -11,8 +11,8 @@ pub struct Sequences {
 }
 
 impl Sequences {
-    /// `positions` says, for each token, how many tokens of its document come before it in its sequence.
-    /// So a zero starts a document, and nothing before it reaches the tokens from there on.
+    /// Makes sequences from `positions`: for each token, how many tokens of its document come before it in its
+    /// sequence. So a zero starts a document, and nothing before it reaches the tokens from there on.
     pub fn new(device: &Device, length: usize, positions: &[i32]) -> Result<Self> {
         let sequences = Self::continuing(device, length, positions)?;
         if sequences.continues {
@@ -50,12 +50,12 @@ impl Sequences {
         self.length
     }
 
-    /// Tokens in all.
+    /// The number of tokens in all sequences.
     pub fn tokens(&self) -> usize {
         self.positions.len()
     }
 
-    /// I32 `[tokens, 1]`.
+    /// Each token's position in its document, as I32 `[tokens, 1]`.
     pub(crate) fn positions(&self) -> &Tensor {
         &self.positions
     }

@@ -1,4 +1,4 @@
-//! What must hold for every op that works token by token or sequence by sequence.
+//! Tests of what must hold for every op that works token by token or sequence by sequence.
 
 use super::report::Report;
 use super::{Grid, Random, Tolerance, positions};
@@ -38,7 +38,8 @@ super::waves::on_wide_waves!(nan_reaches_every_result);
 fn last_sequence_equals_it_alone(device: &Device, count: usize, length: usize, heads: usize) -> Result<()> {
     let mut random = Random::default();
     let mut sequence = || random_tensor(&mut random, device, DType::Bf16, [length, heads * HEAD_DIM]);
-    let (other, last) = (sequence()?, sequence()?);
+    let other = sequence()?;
+    let last = sequence()?;
     let batch = Tensor::empty(device, DType::Bf16, count * length, last.width())?;
     for index in 0..count {
         ops::copy(if index + 1 < count { &other } else { &last }, &batch.rows(index * length..(index + 1) * length)?)?;
@@ -103,12 +104,14 @@ impl<'a> Run<'a> {
     }
 
     fn conv_and_norm(&mut self, [dx, dz, _]: &[Tensor; 3]) -> Result<()> {
-        let (x, weight) = (self.x, self.random(DType::F32, [self.x.width(), 4])?);
+        let x = self.x;
+        let weight = self.random(DType::F32, [self.x.width(), 4])?;
         let conv = CausalConv { weight: Some(&weight), bias: None, sequences: &self.sequences.clone(), history: None };
         conv.backward(x, x, &ConvGrads { dx, dhistory: None, dweight: Some(&weight.empty_like()?), dbias: None })?;
         self.keep("conv", &[("y", &conv.forward(x)?), ("dx", dx)])?;
 
-        let (weight, gate) = (self.random(DType::F32, [1, HEAD_DIM])?, Gate { z: x, activation: Activation::Silu });
+        let weight = self.random(DType::F32, [1, HEAD_DIM])?;
+        let gate = Gate { z: x, activation: Activation::Silu };
         let norm = Norm {
             weight: &weight,
             weight_offset: 0.0,
@@ -126,24 +129,26 @@ impl<'a> Run<'a> {
     }
 
     fn attention(&mut self, [dq, dk, dv]: &[Tensor; 3]) -> Result<()> {
-        let (x, heads) = (self.x, self.x.width() / HEAD_DIM);
+        let x = self.x;
+        let heads = self.x.width() / HEAD_DIM;
         let op =
             Attention { heads, kv_heads: heads, key_dim: HEAD_DIM, value_dim: HEAD_DIM, scale: 0.05, window: None };
-        let (inputs, span) = (
-            AttentionInputs { q: x.clone(), k: x.clone(), v: x.clone() },
-            Span { queries: &self.sequences, offset: 0 },
-        );
+        let inputs = AttentionInputs { q: x.clone(), k: x.clone(), v: x.clone() };
+        let span = Span { queries: &self.sequences, offset: 0 };
         let out = op.forward(&inputs, span)?;
         op.backward(&inputs, span, &out, x, &AttentionInputs { q: dq.clone(), k: dk.clone(), v: dv.clone() })?;
         self.keep("attention", &[("o", &out.o), ("log_sum", &out.log_sum), ("dq", dq), ("dk", dk), ("dv", dv)])
     }
 
     fn around_mixers(&mut self, [dx, ..]: &[Tensor; 3]) -> Result<()> {
-        let (x, heads) = (self.x, self.x.width() / HEAD_DIM);
-        let (frequencies, sequences) = (&self.random(DType::F32, [1, HEAD_DIM / 2])?, &self.sequences.clone());
+        let x = self.x;
+        let heads = self.x.width() / HEAD_DIM;
+        let frequencies = &self.random(DType::F32, [1, HEAD_DIM / 2])?;
+        let sequences = &self.sequences.clone();
         let rope = Rope { frequencies, stored: HEAD_DIM, first: 0, interleaved: false, scale: 1.0, sequences };
         self.keep("rope", &[("y", &rope.forward(x)?)])?;
-        let (own, shared) = (x.columns(0..x.width() / 2)?, x.columns(0..HEAD_DIM / 2)?);
+        let own = x.columns(0..x.width() / 2)?;
+        let shared = x.columns(0..HEAD_DIM / 2)?;
         self.keep("join_heads", &[("y", &ops::JoinHeads { heads }.forward(&own, &shared)?)])?;
         let skip = Skip { weight: &self.random(DType::F32, [1, heads])?, x };
         dx.zero()?;
@@ -153,8 +158,8 @@ impl<'a> Run<'a> {
 
     fn loss(&mut self, logits: &Tensor) -> Result<()> {
         ops::copy(self.x, logits)?;
-        let (loss, total) =
-            (CrossEntropy { vocab: logits.width(), gradient_scale: Some(1.0) }, self.random(DType::F32, [1, 1])?);
+        let loss = CrossEntropy { vocab: logits.width(), gradient_scale: Some(1.0) };
+        let total = self.random(DType::F32, [1, 1])?;
         let targets = Tensor::from_i32(logits.device(), &vec![5; logits.height()])?;
         loss.run(logits, &targets, &total)?;
         self.keep("cross_entropy", &[("dlogits", logits)])?;
@@ -168,8 +173,10 @@ impl<'a> Run<'a> {
     }
 
     fn delta_rule(&mut self, op: &str, gates: usize, [dq, dk, dv]: &[Tensor; 3]) -> Result<()> {
-        let (x, heads) = (self.x, self.x.width() / HEAD_DIM);
-        let (a, da) = (x.columns(0..crate::padded(gates))?, dq.columns(0..crate::padded(gates))?);
+        let x = self.x;
+        let heads = self.x.width() / HEAD_DIM;
+        let a = x.columns(0..crate::padded(gates))?;
+        let da = dq.columns(0..crate::padded(gates))?;
         let a_log = Tensor::from_f32(x.device(), DType::F32, 1, heads, &vec![-3.0; heads])?;
         let decay = Decay { a_log: &a_log, dt_bias: &self.random(DType::F32, [1, gates])?, lower_bound: None };
         let beta = ops::Beta { heads, max: 1.0 }.forward(&x.columns(0..crate::padded(heads))?)?;
@@ -185,12 +192,14 @@ impl<'a> Run<'a> {
         let (o, saved) = rule.forward(&inputs, &self.sequences)?;
         self.keep(op, &[("g", &inputs.g), ("beta", &inputs.beta), ("o", &o)])?;
         drop(o);
-        let (g, beta) = (inputs.g.empty_like()?, inputs.beta.empty_like()?);
+        let g = inputs.g.empty_like()?;
+        let beta = inputs.beta.empty_like()?;
         let grads = DeltaInputs { q: dq.clone(), k: dk.clone(), v: dv.clone(), g, beta };
         rule.backward(&inputs, &self.sequences, &saved, x, &grads)?;
         self.keep(op, &[("dq", dq), ("dk", dk), ("dv", dv), ("dg", &grads.g), ("dbeta", &grads.beta)])?;
 
-        let (da_log, ddt_bias) = (&a_log.empty_like()?, &decay.dt_bias.empty_like()?);
+        let da_log = &a_log.empty_like()?;
+        let ddt_bias = &decay.dt_bias.empty_like()?;
         decay.backward(&a, &grads.g, &DecayGrads { da: &da, da_log, ddt_bias })?;
         self.keep(op, &[("da", &da)])
     }

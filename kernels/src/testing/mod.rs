@@ -1,4 +1,4 @@
-//! Runs an op's table of cases against its f64 twin, on each device and precision.
+//! Runs an op's table of cases on each device and precision, against its *twin*: a slow reference in f64.
 
 mod all_ops;
 mod report;
@@ -62,7 +62,8 @@ pub(crate) fn run_cases<Case: Sync>(
     let mut failures = Vec::new();
     for (why, case) in cases {
         let run = |pool: usize, views| pools[pool].install(|| Trial::run(device, dtype, views, |t| body(t, case)));
-        let (mut dense, views) = (run(0, false), run(1, true));
+        let mut dense = run(0, false);
+        let views = run(1, true);
         // A GPU may choose other kernels for views.
         let again = (!device.is_cpu()).then(|| run(1, false));
         dense.expect_same_bits(again.as_ref().unwrap_or(&views));
@@ -105,7 +106,7 @@ pub(crate) fn grid(rows: usize, cols: usize, mut value: impl FnMut(usize, usize)
     (0..rows).map(|row| (0..cols).map(|col| value(row, col)).collect()).collect()
 }
 
-/// One row, of the sums over `rows`.
+/// A grid of one row, with each column's sum over `rows`.
 pub(crate) fn column_sums(rows: usize, cols: usize, value: impl Fn(usize, usize) -> f64) -> Grid {
     grid(1, cols, |_, col| (0..rows).map(|row| value(row, col)).sum())
 }
@@ -154,7 +155,7 @@ impl Random {
     }
 }
 
-/// What a tensor of this dtype stores for an f32 result.
+/// The value that a tensor of this dtype stores for an f32 result.
 pub(crate) fn round(dtype: DType, value: f64) -> f64 {
     if dtype == DType::Bf16 { half::bf16::from_f32(value as f32).to_f64() } else { f64::from(value as f32) }
 }
@@ -163,12 +164,12 @@ pub(crate) fn zeros_like(like: &Grid) -> Grid {
     grid(like.len(), like[0].len(), |_, _| 0.0)
 }
 
-/// Over the shorter of the two.
+/// The dot product, over the shorter of the two slices.
 pub(crate) fn dot(a: &[f64], b: &[f64]) -> f64 {
     a.iter().zip(b).map(|(a, b)| a * b).sum()
 }
 
-/// Over the shorter of the two.
+/// Adds `factor` times `x` to `sum`, over the shorter of the two slices.
 pub(crate) fn add_multiple(sum: &mut [f64], factor: f64, x: &[f64]) {
     sum.iter_mut().zip(x).for_each(|(sum, x)| *sum += factor * x);
 }
@@ -194,7 +195,8 @@ pub(crate) fn assert_gradients<const N: usize>(
 
 /// A copy of the same `tokens` of each sequence of this length.
 pub(crate) fn stretch(tensor: &Tensor, length: usize, tokens: &Range<usize>) -> Result<Tensor> {
-    let (values, cols) = (tensor.to_f32()?, tensor.width());
+    let values = tensor.to_f32()?;
+    let cols = tensor.width();
     let parts: Vec<_> =
         values.chunks(length * cols).map(|sequence| &sequence[tokens.start * cols..tokens.end * cols]).collect();
     Tensor::from_f32(tensor.device(), tensor.dtype(), parts.len() * tokens.len(), cols, &parts.concat())

@@ -5,9 +5,9 @@ use super::Grid;
 /// The error allowed in a tensor. Its worst element may be off by twice that, relative to its largest.
 #[derive(Clone, Copy)]
 pub(crate) struct Tolerance {
-    /// The error's root mean square over that of the true values.
+    /// The largest ratio of the error's root mean square to that of the true values.
     pub relative: f64,
-    /// True values that are smaller than this are judged as if they were this large.
+    /// The least size of a true value: smaller ones are judged as if they were this large.
     pub floor: f64,
 }
 
@@ -17,7 +17,7 @@ impl Tolerance {
     }
 }
 
-/// What one run of one case found.
+/// The errors and failures of one run of one case.
 #[derive(Default)]
 pub(crate) struct Report {
     pub errors: Vec<String>,
@@ -29,17 +29,23 @@ pub(crate) struct Report {
 impl Report {
     pub fn compare(&mut self, name: &str, got: &Grid, want: &Grid, tolerance: Tolerance) {
         assert!(got.iter().map(Vec::len).eq(want.iter().map(Vec::len)), "{name} has the wrong shape");
-        let (cols, got, want) = (want[0].len(), got.concat(), want.concat());
+        let cols = want[0].len();
+        let got = got.concat();
+        let want = want.concat();
         self.bits.push((name.into(), xxhash_rust::xxh3::xxh3_64(bytemuck::cast_slice(&got))));
 
         let errors: Vec<f64> = got.iter().zip(&want).map(|(got, want)| (got - want).abs()).collect();
         let worst = (0..errors.len()).max_by(|&a, &b| errors[a].total_cmp(&errors[b])).unwrap();
         let largest = want.iter().fold(tolerance.floor, |largest, want| want.abs().max(largest));
-        let (overall, peak) = (rms(&errors) / rms(&want).max(tolerance.floor), errors[worst] / largest);
+        let overall = rms(&errors) / rms(&want).max(tolerance.floor);
+        let peak = errors[worst] / largest;
         self.errors.push(format!("{name} {overall:.1e}"));
         let close = overall <= tolerance.relative && peak <= 2.0 * tolerance.relative;
         self.expect(close, || {
-            let (allowed, got, want, at) = (tolerance.relative, got[worst], want[worst], [worst / cols, worst % cols]);
+            let allowed = tolerance.relative;
+            let got = got[worst];
+            let want = want[worst];
+            let at = [worst / cols, worst % cols];
             format!(
                 "{name} errs by {overall:.1e} (peak {peak:.1e}) of {allowed:.0e}; {at:?} is {got:.4e}, not {want:.4e}"
             )

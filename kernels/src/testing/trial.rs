@@ -6,7 +6,7 @@ use super::report::{Report, Tolerance};
 use super::{Grid, Heads, Random, grid};
 use crate::{DType, Device, Result, Tensor};
 
-/// Elements of NaN on each side of a tensor, and of each row of a column view.
+/// The elements of NaN on each side of a tensor, and of each row of a column view.
 const MARGIN: usize = 8;
 
 /// A tensor, and the values that it held at first. Indexing gives a row of those.
@@ -101,7 +101,8 @@ impl Trial {
 
     /// A dense tensor of NaN, `skew` elements off alignment.
     pub fn dense_output(&mut self, dtype: DType, [rows, cols]: [usize; 2], skew: usize) -> Result<Tensor> {
-        let (start, end) = (MARGIN + skew, MARGIN + skew + rows * cols);
+        let start = MARGIN + skew;
+        let end = MARGIN + skew + rows * cols;
         let whole = self.nans(dtype, end + MARGIN)?;
         self.margins.extend([whole.columns(0..start)?, whole.columns(end..end + MARGIN)?]);
         whole.columns(start..end)?.reshape(rows, cols)
@@ -113,7 +114,7 @@ impl Trial {
         Ok(())
     }
 
-    /// What rounding explains in a result of this dtype. A GPU's exponentials and quotients are approximate.
+    /// The error that rounding explains in a result of this dtype. A GPU's exponentials and quotients are approximate.
     pub fn tolerance(&self, dtype: DType) -> Tolerance {
         Tolerance::relative(match (dtype, self.device.is_cpu()) {
             (DType::Bf16, true) => 4e-3,

@@ -12,7 +12,7 @@ use crate::device::gpu::vendor::library::{Opened, Search};
 use crate::device::gpu::vendor::{Compiler, amd};
 use crate::device::gpu::{Grid, Limits, Program};
 
-/// Sources whose products must use the matrix cores, by the start of their names.
+/// The starts of the names of the sources whose kernels must use MFMA.
 const ON_MATRIX_CORES: [&str; 3] = ["attention", "delta", "grouped"];
 
 #[test]
@@ -57,7 +57,8 @@ fn built_in_header() -> &'static [u8] {
     }
 }
 
-/// `compile` writes a program's binary to a path in an empty folder.
+/// Asserts that every kernel compiles and fits the GPU. `compile` writes a program's binary to a path in an empty
+/// folder.
 fn assert_all_fit(limits: Limits, compile: impl Fn(&Program, &Path) -> Result<(), String> + Sync) {
     let meta = stretched(limits);
     let programs = meta.programs();
@@ -84,17 +85,17 @@ fn check_kernel(program: &Program, binary: &Path, kernel: &str, grid: &Grid, lim
     let field = |name: &str| -> usize {
         entry.lines().find_map(|line| line.trim().strip_prefix(name)?.trim().parse().ok()).expect(name)
     };
-    let (shared, scratch) =
-        (field(".group_segment_fixed_size:") + grid.shared_bytes, field(".private_segment_fixed_size:"));
+    let shared = field(".group_segment_fixed_size:") + grid.shared_bytes;
+    let scratch = field(".private_segment_fixed_size:");
     let code = output(Command::new("llvm-objdump-22").arg(format!("--disassemble-symbols={kernel}")).arg(binary))?;
-    let products = code.matches("v_mfma_").count();
-    println!("{kernel} of {program}: {shared} bytes shared, {scratch} of scratch, {products} MFMA");
-    let needs_products = ON_MATRIX_CORES.iter().any(|start| program.source.name.starts_with(start));
+    let mfmas = code.matches("v_mfma_").count();
+    println!("{kernel} of {program}: {shared} bytes shared, {scratch} of scratch, {mfmas} MFMA");
+    let needs_mfma = ON_MATRIX_CORES.iter().any(|start| program.source.name.starts_with(start));
     let faults = [
         (shared > limits.shared_bytes, format!("takes {shared} bytes of shared memory")),
         (field(".wavefront_size:") != limits.arch.warp(), "has waves of another size".into()),
         (grid.threads > field(".max_flat_workgroup_size:"), format!("cannot have {} threads", grid.threads)),
-        (needs_products && products == 0, "has no MFMA instruction".into()),
+        (needs_mfma && mfmas == 0, "has no MFMA instruction".into()),
     ];
     faults.into_iter().find(|(is_so, _)| *is_so).map_or(Ok(()), |(_, fault)| Err(format!("{kernel} {fault}")))
 }

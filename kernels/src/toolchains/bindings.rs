@@ -1,4 +1,4 @@
-//! The bindings against the vendors' own libraries and headers.
+//! Checks our bindings against the vendors' own libraries and headers.
 
 use std::ffi::c_void;
 use std::fmt::Write;
@@ -12,7 +12,7 @@ use crate::device::gpu::vendor::{Vendor, amd, count, peak_flops};
 /// A function as we call it.
 pub struct Declaration {
     pub name: &'static str,
-    /// Of the result, and then of each parameter.
+    /// The `InC::SHAPE` of the result, and then of each parameter.
     pub shapes: Vec<[usize; 2]>,
 }
 

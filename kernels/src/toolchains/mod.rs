@@ -1,4 +1,4 @@
-//! What the vendors' compilers, libraries and headers can show without a GPU.
+//! Tests that need the vendors' compilers, libraries or headers, but no GPU.
 
 mod amd;
 pub mod bindings;
@@ -25,7 +25,7 @@ fn checked(limits: Limits) -> Meta {
     meta
 }
 
-/// One that has also run the largest heads, which have tilings of their own and fill shared memory.
+/// A meta device that has also run the largest attention heads, which have tilings of their own and fill shared memory.
 fn stretched(limits: Limits) -> Meta {
     let meta = checked(limits);
     for [key_dim, value_dim] in [[192, 128], [256, 256]] {
@@ -51,7 +51,8 @@ fn nvrtc_compiles_every_kernel_with_the_signature_that_its_launches_assume() {
     }
 }
 
-/// So none is missing from `doctor`, nor from the tests of compiling.
+/// Makes sure that no kernel is missing from `doctor`, nor from the tests that compile kernels and check their
+/// signatures.
 #[test]
 fn the_self_check_launches_every_kernel() {
     let sources = sources_in(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src"));

@@ -8,7 +8,7 @@ use crate::{DType, Device, Result, Tensor, padded};
 /// A SwiGLU MLP, or one for each expert.
 pub(crate) struct Mlp {
     experts: usize,
-    /// The gate with the up projection, and the down projection.
+    /// The gate and up projections in one matrix, and the down projection.
     weights: [Tensor; 2],
     grads: [Tensor; 2],
 }
@@ -72,7 +72,8 @@ pub(crate) struct Mixed {
 
 impl Mixture {
     pub fn new(random: &mut Random, [experts, top_k]: [usize; 2], hidden: usize, width: usize) -> Result<Self> {
-        let (router, weight) = (softmax_router(experts, top_k), random.weight(padded(experts), hidden)?);
+        let router = softmax_router(experts, top_k);
+        let weight = random.weight(padded(experts), hidden)?;
         let counts = Tensor::zeros(weight.device(), DType::F32, 1, experts)?;
         Ok(Self {
             router,
@@ -101,7 +102,9 @@ impl Mixture {
         Mixed { logits, routes, sorted, rows, .. }: &Mixed,
         dy: &Tensor,
     ) -> Result<Tensor> {
-        let (drows, dweights, dx) = (rows[3].empty_like()?, routes.weights.empty_like()?, x.empty_like()?);
+        let drows = rows[3].empty_like()?;
+        let dweights = routes.weights.empty_like()?;
+        let dx = x.empty_like()?;
         sorted.combine_backward(&rows[3], &routes.weights, dy, &drows, &dweights)?;
         sorted.unpermute(&self.experts.backward(rows, &drows, Some(sorted.groups()))?, &dx)?;
         let dlogits = Tensor::empty(x.device(), x.dtype(), x.height(), logits.width())?;
@@ -121,7 +124,8 @@ fn softmax_router(experts: usize, top_k: usize) -> Router {
 
 pub(super) fn mixture(device: &Device) -> Result<Vec<Tensor>> {
     let mut random = Random::new(device);
-    let (layer, x) = (Mixture::new(&mut random, [5, 2], 144, 80)?, random.bf16(TOKENS, 144)?);
+    let layer = Mixture::new(&mut random, [5, 2], 144, 80)?;
+    let x = random.bf16(TOKENS, 144)?;
     let mixed = layer.forward(&x)?;
     let dx = layer.backward(&x, &mixed, &random.bf16(TOKENS, 144)?)?;
     Ok([mixed.y, mixed.logits, dx, layer.dweight].into_iter().chain(layer.experts.grads).collect())
@@ -134,7 +138,7 @@ pub(super) fn rounded_rows(device: &Device) -> Result<Vec<Tensor>> {
     Ok(vec![quantizer.rounded_down(&x, Some(sorted.groups()))?])
 }
 
-/// Its rows need no sorting.
+/// The case of a single expert, whose rows need no sorting.
 pub(super) fn single(device: &Device) -> Result<Vec<Tensor>> {
     let sorted = Permutation::regroup(device, &[100, TOKENS - 100], 1)?;
     Ok(vec![sorted.permute(&Random::new(device).bf16(TOKENS, 48)?)?, sorted.counts().clone()])
@@ -143,11 +147,14 @@ pub(super) fn single(device: &Device) -> Result<Vec<Tensor>> {
 pub(super) fn balanced_router(device: &Device) -> Result<Vec<Tensor>> {
     let router = Router { scoring: Scoring::Sigmoid, groups: 4, top_groups: 2, ..softmax_router(48, 4) };
     let mut random = Random::new(device);
-    let (logits, bias) = (random.f32(TOKENS, 48, |x| x)?, random.f32(1, 48, |x| x / 10.0)?);
+    let logits = random.f32(TOKENS, 48, |x| x)?;
+    let bias = random.f32(1, 48, |x| x / 10.0)?;
     let routes = router.forward(&logits, Some(&bias))?;
     let owners = &Tensor::from_i32(device, &(1..=TOKENS).map(|token| (token / LENGTH) as i32).collect::<Vec<_>>())?;
-    let (load, factors) = (router.load(&routes, owners, 2)?, &random.f32(1, 2, |x| 100.0 + x)?);
-    let (loss, dlogits) = (Tensor::zeros(device, DType::F32, 1, 1)?, Tensor::empty(device, DType::Bf16, TOKENS, 48)?);
+    let load = router.load(&routes, owners, 2)?;
+    let factors = &random.f32(1, 2, |x| 100.0 + x)?;
+    let loss = Tensor::zeros(device, DType::F32, 1, 1)?;
+    let dlogits = Tensor::empty(device, DType::Bf16, TOKENS, 48)?;
     let balance = ops::Balance { owners, counts: &load.counts, factors };
     router.add_balance_loss(&balance, &load.shares, &loss)?;
     router.backward(&logits, &routes.choices, &random.f32(TOKENS, 4, |x| x)?, Some(&balance), &dlogits)?;

@@ -6,7 +6,7 @@ use crate::check::random::Random;
 use crate::ops::{self, Activation, DeltaInputs, DeltaRule, Recurrence, Sequences};
 use crate::{DType, Device, Result, Tensor, padded};
 
-/// Runs an op forward and backward in bf16, and returns every result.
+/// A test case: it runs an op forward and backward in bf16, and returns every result.
 pub(crate) type Case = fn(&Device) -> Result<Vec<Tensor>>;
 
 pub(crate) const ALL: [(&str, Case); 38] = [
@@ -50,7 +50,7 @@ pub(crate) const ALL: [(&str, Case); 38] = [
     ("adamw", adamw),
 ];
 
-/// Two sequences, each of two documents that end inside a chunk.
+/// The length of a sequence. Cases have two sequences, each of two documents that end inside a chunk.
 const LENGTH: usize = 150;
 const TOKENS: usize = 2 * LENGTH;
 
@@ -124,7 +124,8 @@ fn packed_weights(device: &Device) -> Result<Vec<Tensor>> {
 
 fn bias(device: &Device) -> Result<Vec<Tensor>> {
     let mut random = Random::new(device);
-    let (y, bias) = (random.bf16(TOKENS, 80)?, random.f32(1, 80, |x| x)?);
+    let y = random.bf16(TOKENS, 80)?;
+    let bias = random.f32(1, 80, |x| x)?;
     let dbias = gradient_of(&bias)?;
     ops::add_bias(&bias, &y)?;
     ops::add_column_sums(&y, &dbias)?;
@@ -138,7 +139,8 @@ fn scale_rows(device: &Device) -> Result<Vec<Tensor>> {
 
 fn embedding(device: &Device) -> Result<Vec<Tensor>> {
     let mut random = Random::new(device);
-    let (table, dy) = (random.bf16(64, 48)?, random.bf16(TOKENS, 48)?);
+    let table = random.bf16(64, 48)?;
+    let dy = random.bf16(TOKENS, 48)?;
     let dtable = gradient_of(&table)?;
     let ids: Vec<i32> = ids(65).iter().map(|id| id - 1).collect();
     ops::embed_backward(&dy, &ids, None, &dtable)?;
@@ -152,14 +154,20 @@ fn norm(
     centered: bool,
     activation: Option<Activation>,
 ) -> Result<Vec<Tensor>> {
-    let (mut random, cols) = (Random::new(device), heads * padded(width));
-    let (x, other, dy) = (random.bf16(TOKENS, cols)?, random.bf16(TOKENS, cols)?, random.bf16(TOKENS, cols)?);
+    let mut random = Random::new(device);
+    let cols = heads * padded(width);
+    let x = random.bf16(TOKENS, cols)?;
+    let other = random.bf16(TOKENS, cols)?;
+    let dy = random.bf16(TOKENS, cols)?;
     let weight = random.f32(1, padded(width), |x| x)?;
     let gate = activation.map(|activation| ops::Gate { z: &other, activation });
-    let (bias, dbias) = (centered.then_some(&weight), centered.then(|| gradient_of(&weight)).transpose()?);
+    let bias = centered.then_some(&weight);
+    let dbias = centered.then(|| gradient_of(&weight)).transpose()?;
     let norm = ops::Norm { weight: &weight, weight_offset: 0.0, stored: padded(width), bias, width, eps: 1e-6, gate };
     let (x, y) = if gate.is_some() { (x.clone(), norm.forward(&x)?) } else { norm.add_forward(&x, &other)? };
-    let (dx, dz, dweight) = (x.empty_like()?, gate.map(|_| x.empty_like()).transpose()?, gradient_of(&weight)?);
+    let dx = x.empty_like()?;
+    let dz = gate.map(|_| x.empty_like()).transpose()?;
+    let dweight = gradient_of(&weight)?;
     let bypass = gate.is_none().then_some(&other);
     norm.backward(
         &x,
@@ -170,22 +178,26 @@ fn norm(
 
 fn split_norm(device: &Device) -> Result<Vec<Tensor>> {
     let mut random = Random::new(device);
-    let (x, dy, weight) = (random.bf16(TOKENS, 96)?, random.bf16(TOKENS, 96)?, random.f32(1, 96, |x| x)?);
+    let x = random.bf16(TOKENS, 96)?;
+    let dy = random.bf16(TOKENS, 96)?;
+    let weight = random.f32(1, 96, |x| x)?;
     let norm = ops::SplitNorm { weight: &weight, weight_offset: 1.0, width: 96, stored: 48, eps: 1e-6 };
-    let (squares, products) = (norm.squares(&x)?, norm.products(&x, &dy)?);
-    let (dx, dweight) = (x.empty_like()?, gradient_of(&weight)?);
+    let squares = norm.squares(&x)?;
+    let products = norm.products(&x, &dy)?;
+    let dx = x.empty_like()?;
+    let dweight = gradient_of(&weight)?;
     norm.backward(&x, &dy, [&squares, &products], &dx, &dweight)?;
     Ok(vec![norm.forward(&x, &squares)?, squares, products, dx, dweight])
 }
 
 fn swiglu(device: &Device) -> Result<Vec<Tensor>> {
     let mut random = Random::new(device);
-    let (gate, up, dy) = (random.bf16(TOKENS, 48)?, random.bf16(TOKENS, 48)?, random.bf16(TOKENS, 48)?);
-    let (op, dgate, dup) = (
-        ops::Activate { activation: Activation::Silu, z: &gate, factor: Some(&up) },
-        dy.empty_like()?,
-        dy.empty_like()?,
-    );
+    let gate = random.bf16(TOKENS, 48)?;
+    let up = random.bf16(TOKENS, 48)?;
+    let dy = random.bf16(TOKENS, 48)?;
+    let op = ops::Activate { activation: Activation::Silu, z: &gate, factor: Some(&up) };
+    let dgate = dy.empty_like()?;
+    let dup = dy.empty_like()?;
     op.backward(&dy, &dgate, Some(&dup))?;
     Ok(vec![op.forward()?, dgate, dup])
 }
@@ -199,9 +211,13 @@ fn swiglu_in_products(device: &Device) -> Result<Vec<Tensor>> {
 
 fn causal_conv(device: &Device) -> Result<Vec<Tensor>> {
     let mut random = Random::new(device);
-    let (x, dy, weight) = (random.bf16(TOKENS, 48)?, random.bf16(TOKENS, 48)?, random.f32(48, 4, |x| x)?);
-    let (dx, dweight) = (x.empty_like()?, gradient_of(&weight)?);
-    let (history, dhistory) = (random.bf16(6, 48)?, Tensor::empty(device, DType::Bf16, 6, 48)?);
+    let x = random.bf16(TOKENS, 48)?;
+    let dy = random.bf16(TOKENS, 48)?;
+    let weight = random.f32(48, 4, |x| x)?;
+    let dx = x.empty_like()?;
+    let dweight = gradient_of(&weight)?;
+    let history = random.bf16(6, 48)?;
+    let dhistory = Tensor::empty(device, DType::Bf16, 6, 48)?;
     let positions: Vec<_> = [7..107, 0..50, 1..4, 0..147].into_iter().flatten().collect();
     let sequences = &Sequences::continuing(device, LENGTH, &positions)?;
     let conv = ops::CausalConv { weight: Some(&weight), bias: None, sequences, history: Some(&history) };
@@ -211,10 +227,16 @@ fn causal_conv(device: &Device) -> Result<Vec<Tensor>> {
 }
 
 fn gates(device: &Device) -> Result<Vec<Tensor>> {
-    let (mut random, heads) = (Random::new(device), 6);
-    let (x, upstream) = (random.bf16(TOKENS, padded(heads))?, random.f32(TOKENS, heads, |x| x)?);
-    let (a_log, dt_bias) = (random.f32(1, heads, |x| x)?, random.f32(1, heads, |x| x)?);
-    let (da, db, da_log, ddt_bias) = (x.empty_like()?, x.empty_like()?, gradient_of(&a_log)?, gradient_of(&dt_bias)?);
+    let mut random = Random::new(device);
+    let heads = 6;
+    let x = random.bf16(TOKENS, padded(heads))?;
+    let upstream = random.f32(TOKENS, heads, |x| x)?;
+    let a_log = random.f32(1, heads, |x| x)?;
+    let dt_bias = random.f32(1, heads, |x| x)?;
+    let da = x.empty_like()?;
+    let db = x.empty_like()?;
+    let da_log = gradient_of(&a_log)?;
+    let ddt_bias = gradient_of(&dt_bias)?;
     let decay = ops::Decay { a_log: &a_log, dt_bias: &dt_bias, lower_bound: None };
     let beta = ops::Beta { heads, max: 2.0 };
     decay.backward(&x, &upstream, &ops::DecayGrads { da: &da, da_log: &da_log, ddt_bias: &ddt_bias })?;
@@ -224,7 +246,8 @@ fn gates(device: &Device) -> Result<Vec<Tensor>> {
 
 fn delta_rule(device: &Device, dims: [usize; 2], per_channel: bool, recurrence: Recurrence) -> Result<Vec<Tensor>> {
     let rule = DeltaRule { key_heads: 1, value_heads: 2, key_dim: dims[0], value_dim: dims[1], recurrence };
-    let (mut random, sequences) = (Random::new(device), sequences(device)?);
+    let mut random = Random::new(device);
+    let sequences = sequences(device)?;
     let inputs = random.delta_inputs(&rule, TOKENS, per_channel)?;
     let (o, saved) = rule.forward(&inputs, &sequences)?;
     let grads = inputs.empty_like()?;
@@ -233,13 +256,17 @@ fn delta_rule(device: &Device, dims: [usize; 2], per_channel: bool, recurrence: 
     Ok(vec![o, q, k, v, g, beta])
 }
 
-/// A run in the middle of a document, long enough for a GPU to cut it again. It stands for its neighbours too.
+/// The delta rule under context parallelism: a run in the middle of a document, long enough for a GPU to cut it into
+/// segments. The run stands in for its neighbours too.
 fn delta_runs(device: &Device, per_channel: bool) -> Result<Vec<Tensor>> {
     let rule = DeltaRule { key_heads: 1, value_heads: 2, key_dim: 64, value_dim: 64, recurrence: Recurrence::Delta };
-    let (mut random, tokens) = (Random::new(device), 800);
+    let mut random = Random::new(device);
+    let tokens = 800;
     let sequences = Sequences::continuing(device, tokens, &(1..).take(tokens).collect::<Vec<_>>())?;
-    let (inputs, d_o) = (random.delta_inputs(&rule, tokens, per_channel)?, random.bf16(tokens, 128)?);
-    let (states, grads) = (rule.zero_state(device, 1)?, inputs.empty_like()?);
+    let inputs = random.delta_inputs(&rule, tokens, per_channel)?;
+    let d_o = random.bf16(tokens, 128)?;
+    let states = rule.zero_state(device, 1)?;
+    let grads = inputs.empty_like()?;
     let (summaries, prepared) = rule.summarize(&inputs, &sequences)?;
     rule.fold(&summaries, &[0], &states)?;
     let (o, saved) = rule.forward_from(&inputs, &sequences, prepared, &states)?;
@@ -250,10 +277,14 @@ fn delta_runs(device: &Device, per_channel: bool) -> Result<Vec<Tensor>> {
 }
 
 fn time_step(device: &Device) -> Result<Vec<Tensor>> {
-    let (mut random, heads) = (Random::new(device), 6);
-    let (a, upstream) = (random.bf16(TOKENS, padded(heads))?, random.f32(TOKENS, heads, |x| x)?);
+    let mut random = Random::new(device);
+    let heads = 6;
+    let a = random.bf16(TOKENS, padded(heads))?;
+    let upstream = random.f32(TOKENS, heads, |x| x)?;
     let parameter = random.f32(1, heads, |x| x)?;
-    let (da, da_log, ddt_bias) = (a.empty_like()?, gradient_of(&parameter)?, gradient_of(&parameter)?);
+    let da = a.empty_like()?;
+    let da_log = gradient_of(&parameter)?;
+    let ddt_bias = gradient_of(&parameter)?;
     let op = ops::TimeStep { a_log: &parameter, dt_bias: &parameter, limits: [0.0, f32::INFINITY] };
     op.backward(&a, [&upstream; 2], &ops::DecayGrads { da: &da, da_log: &da_log, ddt_bias: &ddt_bias })?;
     Ok(op.forward(&a)?.into_iter().chain([da, da_log, ddt_bias]).collect())
@@ -261,25 +292,32 @@ fn time_step(device: &Device) -> Result<Vec<Tensor>> {
 
 fn skip(device: &Device) -> Result<Vec<Tensor>> {
     let mut random = Random::new(device);
-    let (x, other, dx) = (random.bf16(TOKENS, 96)?, random.bf16(TOKENS, 96)?, random.bf16(TOKENS, 96)?);
+    let x = random.bf16(TOKENS, 96)?;
+    let other = random.bf16(TOKENS, 96)?;
+    let dx = random.bf16(TOKENS, 96)?;
     let weight = random.f32(1, 3, |x| x)?;
-    let (op, dweight) = (ops::Skip { weight: &weight, x: &x }, gradient_of(&weight)?);
+    let op = ops::Skip { weight: &weight, x: &x };
+    let dweight = gradient_of(&weight)?;
     op.backward(&other, &dx, &dweight)?;
     Ok(vec![op.forward(&other)?, dx, dweight])
 }
 
 pub(crate) fn attention(device: &Device, key_dim: usize, value_dim: usize) -> Result<Vec<Tensor>> {
     let op = ops::Attention { heads: 4, kv_heads: 2, key_dim, value_dim, scale: 0.125, window: Some(130) };
-    let (mut random, span) = (Random::new(device), ops::Span { queries: &sequences(device)?, offset: 0 });
+    let mut random = Random::new(device);
+    let span = ops::Span { queries: &sequences(device)?, offset: 0 };
     let inputs = random.attention_inputs(&op, TOKENS)?;
-    let (out, grads) = (op.forward(&inputs, span)?, inputs.empty_like()?);
+    let out = op.forward(&inputs, span)?;
+    let grads = inputs.empty_like()?;
     op.backward(&inputs, span, &out, &random.bf16(TOKENS, out.o.width())?, &grads)?;
     Ok(vec![out.o, out.log_sum, grads.q, grads.k, grads.v])
 }
 
 fn rope(device: &Device) -> Result<Vec<Tensor>> {
     let mut random = Random::new(device);
-    let (x, frequencies, sequences) = (random.bf16(TOKENS, 128)?, &random.f32(1, 16, f32::abs)?, &sequences(device)?);
+    let x = random.bf16(TOKENS, 128)?;
+    let frequencies = &random.f32(1, 16, f32::abs)?;
+    let sequences = &sequences(device)?;
     let rope = ops::Rope { frequencies, stored: 64, first: 16, interleaved: false, scale: 1.0, sequences };
     let dx = x.empty_like()?;
     rope.backward(&x, &dx)?;
@@ -287,16 +325,21 @@ fn rope(device: &Device) -> Result<Vec<Tensor>> {
 }
 
 fn join_heads(device: &Device) -> Result<Vec<Tensor>> {
-    let (mut random, op) = (Random::new(device), ops::JoinHeads { heads: 3 });
-    let (own, shared) = (random.bf16(TOKENS, 96)?, random.bf16(TOKENS, 16)?);
-    let (y, down, dshared) = (op.forward(&own, &shared)?, own.empty_like()?, shared.empty_like()?);
+    let mut random = Random::new(device);
+    let op = ops::JoinHeads { heads: 3 };
+    let own = random.bf16(TOKENS, 96)?;
+    let shared = random.bf16(TOKENS, 16)?;
+    let y = op.forward(&own, &shared)?;
+    let down = own.empty_like()?;
+    let dshared = shared.empty_like()?;
     op.backward(&random.bf16(TOKENS, y.width())?, &down, &dshared)?;
     Ok(vec![y, down, dshared])
 }
 
 fn cross_entropy(device: &Device) -> Result<Vec<Tensor>> {
     let vocab = 1000;
-    let (logits, total) = (Random::new(device).bf16(TOKENS, padded(vocab))?, Tensor::zeros(device, DType::F32, 1, 1)?);
+    let logits = Random::new(device).bf16(TOKENS, padded(vocab))?;
+    let total = Tensor::zeros(device, DType::F32, 1, 1)?;
     let targets = Tensor::from_i32(device, &ids(vocab))?;
     ops::CrossEntropy { vocab, gradient_scale: Some(0.5) }.run(&logits, &targets, &total)?;
     Ok(vec![logits, total])
@@ -312,8 +355,10 @@ fn head(device: &Device) -> Result<Vec<Tensor>> {
 }
 
 fn split_cross_entropy(device: &Device) -> Result<Vec<Tensor>> {
-    let (mut random, op) = (Random::new(device), ops::CrossEntropy { vocab: 500, gradient_scale: Some(0.5) });
-    let (logits, log_sums) = (random.bf16(TOKENS, padded(op.vocab))?, random.f32(2, TOKENS, |x| x + 6.0)?);
+    let mut random = Random::new(device);
+    let op = ops::CrossEntropy { vocab: 500, gradient_scale: Some(0.5) };
+    let logits = random.bf16(TOKENS, padded(op.vocab))?;
+    let log_sums = random.f32(2, TOKENS, |x| x + 6.0)?;
     let total = Tensor::zeros(device, DType::F32, 1, 1)?;
     op.log_sums(&logits, &log_sums.rows(1..2)?)?;
     op.run_part(&logits, op.vocab, &log_sums, &Tensor::from_i32(device, &ids(2 * op.vocab))?, &total)?;
@@ -322,8 +367,11 @@ fn split_cross_entropy(device: &Device) -> Result<Vec<Tensor>> {
 
 fn adamw(device: &Device) -> Result<Vec<Tensor>> {
     let mut random = Random::new(device);
-    let (grad, master) = (random.f32(1, 4096, |x| x)?, random.f32(1, 4096, |x| x)?);
-    let (first, second, weights) = (gradient_of(&grad)?, gradient_of(&grad)?, random.bf16(1, 4096)?);
+    let grad = random.f32(1, 4096, |x| x)?;
+    let master = random.f32(1, 4096, |x| x)?;
+    let first = gradient_of(&grad)?;
+    let second = gradient_of(&grad)?;
+    let weights = random.bf16(1, 4096)?;
     let norm_squared = Tensor::zeros(device, DType::F32, 1, 1)?;
     ops::add_sum_of_squares(&grad, &norm_squared)?;
     let adamw = ops::AdamW { lr: 0.5, betas: [0.9, 0.95], eps: 1e-8, weight_decay: 0.1, clip: 1.0, step: 1 };

@@ -34,7 +34,7 @@ pub(crate) fn read(tensor: &Tensor) -> Result<Input<'_>> {
 }
 
 impl Input<'_> {
-    /// Lets go of the buffer, by copying the values.
+    /// Releases the buffer's lock, by copying the values.
     pub fn detach(self) -> Result<Self> {
         Ok(Self { values: Values::Copied(load(self.tensor)?), ..self })
     }
@@ -58,7 +58,7 @@ impl Input<'_> {
         self.matrix().row(row)
     }
 
-    /// A padded row.
+    /// One padded row, as vectors.
     #[inline(always)]
     pub fn lanes(&self, row: usize) -> &[Lanes] {
         lanes(self.row(row))
@@ -121,7 +121,7 @@ pub(crate) fn add_to(target: &Tensor, addends: impl IntoIterator<Item = f64>) ->
     })
 }
 
-/// From a tensor's first element to its last, in its buffer.
+/// The range of a tensor's buffer from its first element to its last.
 #[inline(always)]
 fn span(tensor: &Tensor) -> Range<usize> {
     if tensor.is_empty() {
@@ -139,7 +139,8 @@ fn row_places(tensor: &Tensor) -> impl Iterator<Item = (Range<usize>, Range<usiz
 }
 
 fn load(tensor: &Tensor) -> Result<Vec<f32>> {
-    let (words, mut values) = (tensor.storage.read()?, vec![0.0; tensor.len()]);
+    let words = tensor.storage.read()?;
+    let mut values = vec![0.0; tensor.len()];
     for (stored, dense) in row_places(tensor) {
         match tensor.dtype() {
             DType::Bf16 => cast_slice::<_, bf16>(&words)[stored].convert_to_f32_slice(&mut values[dense]),

@@ -13,10 +13,10 @@ pub(crate) fn vectorised<T>(work: impl FnOnce() -> T) -> T {
     pulp::Arch::new().dispatch(work)
 }
 
-/// Every padded width is a multiple of this.
+/// The channels in a vector. Every padded width is a multiple of it.
 pub(crate) const LANES: usize = crate::padded(1);
 
-/// Adjacent channels, on which arithmetic is elementwise.
+/// A SIMD vector: adjacent channels, on which arithmetic is elementwise.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(transparent)]
 pub(crate) struct Lanes([f32; LANES]);
@@ -129,7 +129,7 @@ pub(crate) fn sum_by(values: &[f32], term: impl Fn(f32) -> f32 + Copy) -> f64 {
     total
 }
 
-/// It skips NaN, which a softmax passes on through its exponentials.
+/// The largest value. It skips NaN, which a softmax passes on through its exponentials.
 #[inline(always)]
 pub(crate) fn largest(values: &[f32]) -> f32 {
     let (whole, rest) = values.as_chunks::<LANES>();

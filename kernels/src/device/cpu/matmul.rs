@@ -1,4 +1,4 @@
-//! Matrix products, by the `gemm` crate.
+//! The CPU's GEMM, by the `gemm` crate.
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -8,15 +8,15 @@ use rayon::prelude::*;
 
 use super::{Matrix, MatrixMut};
 
-/// The most rows, columns and terms of one block. Its factors then stay in a core's own cache.
+/// The largest M, N and K of one block of a GEMM. The block's operands then stay in a core's own cache.
 const BLOCK: [usize; 3] = [512, 256, 256];
 
-/// A factor of a product: a [`Matrix`], perhaps transposed.
+/// An operand of a GEMM: a [`Matrix`], perhaps transposed.
 #[derive(Clone, Copy)]
 pub(crate) struct Operand<'a> {
     values: &'a [f32],
     shape: [usize; 2],
-    /// From row to row, and from column to column.
+    /// The strides from row to row, and from column to column.
     steps: [usize; 2],
 }
 
@@ -41,7 +41,7 @@ impl Operand<'_> {
     }
 }
 
-/// What a product does to its target.
+/// How a GEMM updates its output.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Update {
     Set,
@@ -53,10 +53,10 @@ pub(crate) enum Update {
 pub(crate) fn matmul(out: MatrixMut, update: Update, a: Operand, b: Operand) {
     let [rows, cols] = out.shape();
     // SAFETY: the block is all of `out`, and there is no other.
-    unsafe { Product::new(out, update, a, b).block(0..rows, 0..cols, Parallelism::None) }
+    unsafe { Matmul::new(out, update, a, b).block(0..rows, 0..cols, Parallelism::None) }
 }
 
-/// As [`multiply`], on all cores.
+/// As [`matmul`], on all cores.
 pub(crate) fn matmul_in_parallel(out: MatrixMut, update: Update, a: Operand, b: Operand) {
     let [rows, cols] = out.shape();
     let across = cols.div_ceil(BLOCK[1]).max(1);
@@ -66,9 +66,9 @@ pub(crate) fn matmul_in_parallel(out: MatrixMut, update: Update, a: Operand, b: 
         parts(rows, down, 6).flat_map(|rows| parts(cols, across, 16).map(move |cols| (rows.clone(), cols))).collect();
     // The order of `gemm`'s sums does not depend on its threads.
     let threads = Parallelism::Rayon(rayon::current_num_threads().div_ceil(blocks.len().max(1)));
-    let product = Product::new(out, update, a, b);
+    let matmul = Matmul::new(out, update, a, b);
     // SAFETY: the blocks lie inside `out`, and apart from each other.
-    blocks.into_par_iter().with_max_len(1).for_each(|(rows, cols)| unsafe { product.block(rows, cols, threads) });
+    blocks.into_par_iter().with_max_len(1).for_each(|(rows, cols)| unsafe { matmul.block(rows, cols, threads) });
 }
 
 /// Cuts `0..len` into at most `count` similar ranges, at multiples of a side of `gemm`'s register tile.
@@ -77,7 +77,7 @@ fn parts(len: usize, count: usize, side: usize) -> impl Iterator<Item = Range<us
     (0..len).step_by(step).map(move |start| start..len.min(start + step))
 }
 
-struct Product<'a> {
+struct Matmul<'a> {
     out: *mut f32,
     stride: usize,
     borrowed: PhantomData<MatrixMut<'a>>,
@@ -87,12 +87,14 @@ struct Product<'a> {
 }
 
 // SAFETY: only `block` uses the pointer, and its callers keep threads apart.
-unsafe impl Sync for Product<'_> {}
+unsafe impl Sync for Matmul<'_> {}
 
-impl<'a> Product<'a> {
+impl<'a> Matmul<'a> {
     fn new(out: MatrixMut<'a>, update: Update, a: Operand<'a>, b: Operand<'a>) -> Self {
-        let ([rows, cols], depth, stride) = (out.shape(), a.shape[1], out.stride());
-        assert_eq!([a.shape, b.shape], [[rows, depth], [depth, cols]], "the factors do not fit their product");
+        let [rows, cols] = out.shape();
+        let depth = a.shape[1];
+        let stride = out.stride();
+        assert_eq!([a.shape, b.shape], [[rows, depth], [depth, cols]], "the operands' shapes do not fit the output");
         Self { out: out.into_values().as_mut_ptr(), stride, borrowed: PhantomData, update, a, b }
     }
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-/// Rows that are `stride` apart in `values`, which ends with the last of them.
+/// A row-major matrix whose rows are `stride` apart in `values`, which ends with the last row.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Strided<Values> {
     values: Values,
@@ -40,7 +40,7 @@ impl<Values: AsRef<[f32]>> Strided<Values> {
         self.stride
     }
 
-    /// Everything from the first element to the last.
+    /// The values from the first element to the last, with any gaps between the rows.
     pub fn into_values(self) -> Values {
         self.values
     }
@@ -52,7 +52,7 @@ impl<'a> Matrix<'a> {
         &self.values[row * self.stride..][..self.cols]
     }
 
-    /// Some rows; at least one.
+    /// A view of some rows, of which there must be at least one.
     pub fn rows(self, rows: Range<usize>) -> Self {
         let values = &self.values[rows.start * self.stride..(rows.end - 1) * self.stride + self.cols];
         Self::new(values, [rows.len(), self.cols], self.stride)
@@ -71,9 +71,11 @@ impl<'a> MatrixMut<'a> {
         &mut self.values[row * self.stride..][..self.cols]
     }
 
-    /// The parts for each head of the first of `runs`, then for each of the second, and so on. The runs cover all rows.
+    /// Cuts the matrix into a part for each head of the first of `runs`, then for each head of the second, and so on.
+    /// The runs cover all rows.
     pub fn split_heads(self, runs: &[Range<usize>], heads: usize) -> Vec<Rows<'a>> {
-        let (mut rows, mut parts) = (self.values.chunks_mut(self.stride), Vec::new());
+        let mut rows = self.values.chunks_mut(self.stride);
+        let mut parts = Vec::new();
         for run in runs {
             let first = parts.len();
             parts.resize_with(first + heads, || Vec::with_capacity(run.len()));
@@ -87,7 +89,7 @@ impl<'a> MatrixMut<'a> {
         parts
     }
 
-    /// Takes off the first `rows` rows, or as many as there are.
+    /// Splits off the first `rows` rows, or as many as there are.
     pub fn split_off(&mut self, rows: usize) -> Self {
         if rows >= self.rows {
             return std::mem::take(self);

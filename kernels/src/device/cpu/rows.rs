@@ -8,7 +8,7 @@ use crate::{Result, Tensor};
 /// About the fewest elements that are worth handing to another thread.
 pub(crate) const TASK_LEN: usize = 1 << 14;
 
-/// Rows that are summed in f32, before the sums of such blocks are added in f64.
+/// The number of rows that are summed in f32, before the sums of such blocks are added in f64.
 const BLOCK_ROWS: usize = 32;
 
 /// Calls `work` with each row's number and that row of every target, under the rules of [`edit`].

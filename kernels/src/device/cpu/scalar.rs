@@ -1,6 +1,6 @@
 //! Functions of one f32 with no branch or call, so that loops over them become vector code. All pass NaN on.
 
-/// 2⁻⁶⁰. Smaller factors count as zero, so that products do not become subnormal, which is slow on many CPUs.
+/// 2⁻⁶⁰, below which a factor counts as zero. Multiplying by less could give subnormals, which are slow on many CPUs.
 pub(crate) const NEGLIGIBLE: f32 = 1.0 / (1u64 << 60) as f32;
 
 /// `x`, or zero if its magnitude is below `least`.
@@ -48,7 +48,7 @@ pub(crate) fn softplus(x: f32) -> f32 {
     (if x < 0.0 { 0.0 } else { x }) + 2.0 * ratio * series
 }
 
-/// The coefficients start with the constant.
+/// Evaluates a polynomial whose `coefficients` start with the constant term.
 #[inline(always)]
 fn polynomial<const N: usize>(x: f32, coefficients: [f32; N]) -> f32 {
     coefficients[..N - 1].iter().rfold(coefficients[N - 1], |sum, coefficient| sum * x + coefficient)
@@ -62,7 +62,8 @@ mod tests {
     #[test]
     fn functions_are_within_a_few_roundings() {
         for x in (-4000..=4000).map(|step| step as f32 / 100.0) {
-            let (exact, logistic) = (f64::from(x), testing::sigmoid(x.into()));
+            let exact = f64::from(x);
+            let logistic = testing::sigmoid(x.into());
             for (name, got, want) in [
                 ("exp", exp(-x.abs()), (-exact.abs()).exp()),
                 ("sigmoid", sigmoid(x), logistic),

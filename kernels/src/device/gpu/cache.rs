@@ -14,7 +14,7 @@ pub(super) struct Cache {
     compiler: String,
 }
 
-/// The user's cache of kernels, unless nothing says where that is.
+/// The folder of the user's kernel cache, unless no environment variable says where that is.
 pub(super) fn folder() -> Option<PathBuf> {
     let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let caches = variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));
@@ -42,7 +42,8 @@ impl Cache {
 
     fn file_name(&self, program: &Program) -> String {
         let mut hash = Xxh3::new();
-        let (compiler, options) = (self.compiler.as_str(), program.to_string());
+        let compiler = self.compiler.as_str();
+        let options = program.to_string();
         let texts = program.headers().map(|header| header.text);
         for part in [compiler, &options, program.source.text].into_iter().chain(texts.map(|text| text as &str)) {
             hash.update(part.as_bytes());
@@ -58,7 +59,7 @@ fn read(path: &Path) -> Option<Vec<u8>> {
     (xxh3_128(binary) == u128::from_le_bytes(*checksum)).then(|| binary.to_vec())
 }
 
-/// By rename, so that ranks may race.
+/// Writes a binary under a temporary name and renames it, so that ranks may race.
 fn publish(folder: &Path, path: &Path, binary: &[u8]) -> std::io::Result<()> {
     std::fs::create_dir_all(folder)?;
     let mut file = tempfile::NamedTempFile::new_in(folder)?;

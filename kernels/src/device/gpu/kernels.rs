@@ -31,7 +31,8 @@ impl Kernels {
 
     /// Loads those of `programs` that are new, compiling on every core.
     pub fn load(&mut self, programs: &[Program]) -> Result<()> {
-        let (cache, compiler) = (&self.cache, &self.compiler);
+        let cache = &self.cache;
+        let compiler = &self.compiler;
         let new: Vec<_> = programs.iter().filter(|program| !self.loaded.contains_key(program)).collect();
         let binaries = new.par_iter().map(|program| cache.get_or_compile(program, || compiler.compile(program)));
         for (program, binary) in new.iter().zip(binaries.collect::<Result<Vec<_>>>()?) {

@@ -1,11 +1,11 @@
-//! Launching a kernel on whichever device stands for a GPU.
+//! Kernel launches, on a GPU or the meta device, and the hardware limits that shape them.
 
 use super::{Argument, Program, Vendor};
 use crate::{DType, Device, Error, Result, Tensor};
 
-/// The side of a tile in `tile.cuh`.
+/// The side of an MMA tile in `tile.cuh`.
 pub(crate) const TILE: usize = 16;
-/// The threads that multiply together in `hopper_warpgroup.cuh`, and the rows of their product.
+/// The threads of a warpgroup, and the rows (M) of its wgmma.
 pub(crate) const WARPGROUP: usize = 128;
 pub(crate) const WGMMA_M: usize = 4 * TILE;
 
@@ -27,18 +27,18 @@ impl Arch {
     }
 }
 
-/// What a GPU offers a kernel.
+/// The hardware limits and features by which kernels and tilings are chosen.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Limits {
     pub vendor: Vendor,
     pub arch: Arch,
-    /// Multiprocessors.
+    /// The number of SMs, which AMD calls compute units.
     pub processors: usize,
     /// The most shared memory that one block may have.
     pub shared_bytes: usize,
-    /// Whether it has FP8 tensor cores.
+    /// Whether the GPU has FP8 tensor cores.
     pub fp8: bool,
-    /// Whether they take a scale for each block.
+    /// Whether its tensor cores take a scale for each block, as in MXFP8.
     pub mxfp8: bool,
     /// Whether its FP8 formats are the FNUZ ones, as on MI300.
     pub fnuz: bool,
@@ -71,7 +71,7 @@ impl Limits {
         self.arch == Arch::Cdna
     }
 
-    /// How many blocks with this much shared memory fit on a multiprocessor. The system keeps 1 KiB for each.
+    /// How many blocks with this much shared memory fit on an SM. The system reserves 1 KiB for each.
     pub fn resident_blocks(&self, shared_bytes: usize) -> usize {
         (self.shared_bytes + 1024) / (shared_bytes + 1024)
     }
@@ -82,7 +82,7 @@ impl Limits {
 pub(crate) struct Grid {
     pub blocks: usize,
     pub threads: usize,
-    /// Dynamic shared memory. It must be the same in every launch of one kernel of a program.
+    /// The dynamic shared memory of a block. It must be the same in every launch of one kernel of a program.
     pub shared_bytes: usize,
 }
 
@@ -91,7 +91,7 @@ impl Grid {
         Self { blocks, threads, shared_bytes: 0 }
     }
 
-    /// At least one thread for each of `items`, in blocks of `DEFAULT_THREADS` (see `common.cuh`).
+    /// A grid with at least one thread for each of `items`, in blocks of `DEFAULT_THREADS` (see `common.cuh`).
     pub fn covering(items: usize) -> Self {
         Self::new(items.div_ceil(256), 256)
     }
@@ -100,7 +100,8 @@ impl Grid {
 impl Program {
     /// Queues this program's `kernel`. The meta device only notes it.
     pub fn launch(&self, device: &Device, kernel: &'static str, grid: Grid, arguments: &[Argument]) -> Result<()> {
-        let (needed, offered) = (grid.shared_bytes, device.limits().shared_bytes);
+        let needed = grid.shared_bytes;
+        let offered = device.limits().shared_bytes;
         if needed > offered {
             let fault = format!("{kernel} needs {needed} bytes of shared memory, and this GPU has {offered}");
             return Err(Error::Unavailable(format!("{fault}: use smaller heads")));
@@ -125,12 +126,12 @@ impl Program {
     }
 }
 
-/// The size of `Rows` in `tile.cuh`.
+/// The size in bytes of `Rows` in `tile.cuh`.
 pub(crate) fn rows_bytes(rows: usize, cols: usize) -> usize {
     rows * (cols + 8) * 2
 }
 
-/// Memory whose layout only kernels know: `count` records of `bytes` each.
+/// Allocates a workspace whose layout only kernels know: `count` records of `bytes` each.
 pub(crate) fn records(device: &Device, count: usize, bytes: usize) -> Result<Tensor> {
     Tensor::empty(device, DType::F32, count, bytes.div_ceil(4))
 }

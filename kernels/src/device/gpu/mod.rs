@@ -31,9 +31,9 @@ use crate::{Error, Result, Tensor, lock};
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Library {
-    /// Its name, for people.
+    /// The library's name, for messages.
     pub name: &'static str,
-    /// Its version, or why it cannot be used.
+    /// The library's version, or why it cannot be used.
     pub version: Result<String>,
 }
 
@@ -49,7 +49,7 @@ struct State {
     architecture: String,
     total_memory: u64,
     limits: Limits,
-    /// Set once its MXFP8 products have passed their check.
+    /// Set once the GPU's MXFP8 GEMMs have passed their check.
     trusts_mxfp8: OnceLock<()>,
     pool: Mutex<Pool>,
     staging: Mutex<Staging>,
@@ -101,12 +101,12 @@ impl Gpu {
         Ok(gpu)
     }
 
-    /// Who makes it.
+    /// The GPU's vendor.
     pub fn vendor(&self) -> Vendor {
         self.0.context.vendor()
     }
 
-    /// The compiler's name for it, such as `sm_90a` or `gfx942`.
+    /// The compiler's name for the GPU's architecture, such as `sm_90a` or `gfx942`.
     pub fn architecture(&self) -> &str {
         &self.0.architecture
     }
@@ -116,7 +116,7 @@ impl Gpu {
         &self.0.stream
     }
 
-    /// Another stream, for work that overlaps the ops.
+    /// Creates another stream, for work that overlaps the ops.
     pub fn new_stream(&self) -> Result<Stream> {
         Stream::new(&self.0.context)
     }
@@ -126,7 +126,7 @@ impl Gpu {
         self.0.context.bind().map(drop)
     }
 
-    /// What tells this card, or this MIG slice of it, from every other.
+    /// The identifier that tells this GPU, or this MIG slice of it, from every other.
     pub fn uuid(&self) -> Result<[u8; 16]> {
         self.0.context.uuid()
     }
@@ -176,7 +176,8 @@ impl Gpu {
     pub(crate) fn allocate(&self, bytes: usize) -> Result<Block> {
         let mut pool = lock(&self.0.pool);
         let take = |pool: &mut Pool| {
-            let (held, total) = (pool.held(), self.total_memory());
+            let held = pool.held();
+            let total = self.total_memory();
             pool.take(bytes, |requested| {
                 self.0.context.allocate(requested)?.ok_or(Error::OutOfMemory { requested, held, total })
             })

@@ -7,7 +7,7 @@ use std::hash::{Hash, Hasher};
 pub(crate) struct Source {
     pub name: &'static str,
     pub text: &'static str,
-    /// What it includes, beyond the headers that every kernel has.
+    /// The headers that the file includes, beyond those that every kernel has.
     pub headers: &'static [Source],
 }
 
@@ -39,7 +39,7 @@ const COMMON_HEADERS: &[Source] = &[
     common!("emulated_waves.cuh"),
 ];
 
-/// A source with values for its constants: what is compiled and cached.
+/// A source with values for its preprocessor constants: the unit that is compiled and cached.
 #[derive(Clone, Debug)]
 pub(crate) struct Program {
     pub source: &'static Source,

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use super::vendor::{Context, Event, PinnedBuffer, Stream};
 use crate::Result;
 
-/// Larger uploads are weights at start-up, which may as well wait.
+/// The largest upload that is staged. Larger ones are weights at start-up, which may as well wait.
 const MOST_STAGED_BYTES: usize = 8 << 20;
 
-/// Page-locked buffers, each with the end of the last copy that reads it.
+/// Pinned staging buffers, each with an event that follows the last copy from it.
 #[derive(Default)]
 pub(super) struct Staging(Vec<(PinnedBuffer, Event)>);
 

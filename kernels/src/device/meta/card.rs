@@ -2,17 +2,17 @@
 
 use crate::device::gpu::{Arch, Limits};
 
-/// A kind of GPU, with its vendor's figures. Rates are per second, and those of products are for dense matrices.
+/// A kind of GPU, with its vendor's figures. Rates are per second, and FLOPs are those of dense GEMMs.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Card {
-    /// What its driver offers, in bytes.
+    /// The memory that the driver offers, in bytes.
     pub memory: u64,
-    /// The bandwidth of that memory.
+    /// The memory's bandwidth.
     pub bytes_per_s: f64,
-    /// In products of bf16.
+    /// The peak FLOPs in bf16.
     pub bf16_flops: f64,
-    /// In products of eight bits.
+    /// The peak FLOPs in FP8.
     pub fp8_flops: f64,
     pub(crate) limits: Limits,
 }

@@ -1,19 +1,20 @@
-//! How long a GPU would have taken. The constants are fitted to one H100, and other cards scale by their peaks.
+//! The meta device's cost model: how long a GPU would have taken. The constants are fitted to one H100, and other cards
+//! scale by their peaks.
 
 use super::Card;
 use crate::device::gpu::Arch;
 
-/// The shares of the vendor's figures that kernels reach.
+/// The fractions of the vendor's peak bandwidth and FLOPs that kernels reach.
 const BANDWIDTH: f64 = 0.85;
 const LIBRARY_BF16: f64 = 0.76;
 const LIBRARY_FP8: f64 = 0.69;
 const HOPPER_TIER: f64 = 0.72;
 const PORTABLE_TIER: f64 = 0.3;
-/// How much of the time to write a product's result its arithmetic does not hide.
+/// The fraction of the time to write a GEMM's output that its main loop does not hide.
 const EXPOSED_WRITES: f64 = 0.35;
 const EXPOSED_FUSED_WRITES: f64 = 0.8;
 
-/// What any kernel, and any product, takes to start and to drain, on the device and on the host.
+/// The launch overhead of any kernel, and of a library GEMM, on the device and on the host.
 const KERNEL: Overhead = Overhead { device_s: 3.2e-6, host_s: 4.3e-6 };
 const LIBRARY_GEMM: Overhead = Overhead { device_s: 6e-6, host_s: 15e-6 };
 /// How long the device idles when the host has waited for it.
@@ -24,37 +25,37 @@ struct Overhead {
     host_s: f64,
 }
 
-/// What a meta device has been asked to do so far.
+/// The time and memory that a meta device's work would have taken so far.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Usage {
-    /// The seconds that its kernels would have run for.
+    /// The seconds that kernels would have run for.
     pub busy_s: f64,
-    /// Those that it would have waited for collectives.
+    /// The seconds that the device would have waited for collectives.
     pub waiting_s: f64,
-    /// Those that the host would have taken to launch the kernels, which it does while they run.
+    /// The seconds that the host would have taken to launch the kernels, which it does while they run.
     pub host_s: f64,
-    /// How many those are.
+    /// The number of kernel launches.
     pub launches: u64,
     /// The bytes of the tensors that are alive.
     pub live_bytes: u64,
 }
 
-/// Which code multiplies.
+/// Which kernel runs a GEMM.
 #[derive(Clone, Copy)]
 pub(crate) enum GemmKernel {
     LibraryBf16,
     LibraryFp8,
     /// A kernel of ours, in the card's tier.
     Own,
-    /// One of Hopper's that also works on its results.
+    /// One of our Hopper kernels, with a fused epilogue.
     Fused,
 }
 
-/// What an op does, where the sizes of its kernels' tensors do not say.
+/// An op's cost, where the sizes of its kernels' tensors do not give it.
 #[derive(Clone, Copy)]
 pub(crate) enum Cost {
-    /// Reads and writes so many bytes.
+    /// Memory traffic of so many bytes.
     Bytes(usize),
     Gemm {
         kernel: GemmKernel,
@@ -76,7 +77,7 @@ impl Clock {
         Self { card, usage: Usage::default(), is_stated: false }
     }
 
-    /// A kernel that passes once over tensors of so many `bytes`.
+    /// Charges a launch, and unless the op has stated its cost, one pass over tensors of so many `bytes`.
     pub fn launch(&mut self, bytes: usize) {
         self.start(KERNEL);
         if !self.is_stated {

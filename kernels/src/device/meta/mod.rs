@@ -1,4 +1,4 @@
-//! The device that computes nothing. It runs the GPU's host code, so it sees the same allocations and kernels.
+//! The meta device, which computes nothing. It runs the GPU's host code, so it sees the same allocations and kernels.
 //!
 //! It also keeps time. A kernel is taken to pass once over its tensors, unless its op [states](Device::costs) more.
 
@@ -21,10 +21,10 @@ use crate::{Device, lock};
 pub struct Meta {
     pub(crate) limits: Limits,
     routes_evenly: bool,
-    books: Arc<Mutex<Books>>,
+    state: Arc<Mutex<State>>,
 }
 
-struct Books {
+struct State {
     pool: Pool,
     programs: HashSet<Program>,
     #[cfg(test)]
@@ -42,21 +42,21 @@ pub(crate) struct Launch {
     pub arguments: Vec<Argument>,
 }
 
-/// While it lives, the device's kernels are part of a cost that has been stated.
+/// A guard: while it lives, launches are charged no memory traffic, since their op has stated its whole cost.
 #[must_use = "it must live until the op's kernels are launched"]
 pub(crate) struct Stated(Option<Meta>);
 
 impl Meta {
-    /// One that chooses its kernels as `card` does, and is as fast.
+    /// A meta device that chooses its kernels as `card` does, and is as fast.
     pub fn of(card: Card) -> Self {
-        let books = Books {
+        let state = State {
             pool: Pool::default(),
             programs: HashSet::new(),
             #[cfg(test)]
             launches: Vec::new(),
             clock: Clock::new(card),
         };
-        Self { limits: card.limits, routes_evenly: false, books: Arc::new(Mutex::new(books)) }
+        Self { limits: card.limits, routes_evenly: false, state: Arc::new(Mutex::new(state)) }
     }
 
     pub(crate) fn new(limits: Limits) -> Self {
@@ -68,80 +68,80 @@ impl Meta {
         Self { routes_evenly: true, ..self }
     }
 
-    /// Whether it is [`routing_evenly`](Self::routing_evenly).
+    /// Whether this device is [`routing_evenly`](Self::routing_evenly).
     pub fn routes_evenly(&self) -> bool {
         self.routes_evenly
     }
 
-    /// What it has been asked to do so far.
+    /// The time and memory that the device's work would have taken so far.
     pub fn usage(&self) -> Usage {
-        lock(&self.books).clock.usage
+        lock(&self.state).clock.usage
     }
 
-    /// The seconds since it was made, by its own clock.
+    /// The seconds since the device was made, by its own clock.
     pub fn now(&self) -> f64 {
         let usage = self.usage();
         usage.busy_s + usage.waiting_s
     }
 
-    /// Lets it idle until that clock shows `seconds`.
+    /// Lets the device idle until its clock shows `seconds`.
     pub fn wait_until(&self, seconds: f64) {
         let wait = (seconds - self.now()).max(0.0);
-        lock(&self.books).clock.usage.waiting_s += wait;
+        lock(&self.state).clock.usage.waiting_s += wait;
     }
 
     pub(crate) fn allocate(&self, bytes: usize) -> Block {
-        let Books { pool, clock, .. } = &mut *lock(&self.books);
+        let State { pool, clock, .. } = &mut *lock(&self.state);
         let Ok(block) = pool.take(bytes, |_| Ok::<_, std::convert::Infallible>(0));
         clock.usage.live_bytes = clock.usage.live_bytes.saturating_add(block.bytes);
         block
     }
 
     pub(crate) fn free(&self, block: Block) {
-        let Books { pool, clock, .. } = &mut *lock(&self.books);
+        let State { pool, clock, .. } = &mut *lock(&self.state);
         clock.usage.live_bytes = clock.usage.live_bytes.saturating_sub(block.bytes);
         pool.give_back(block);
     }
 
     pub(crate) fn peak_memory(&self) -> u64 {
-        lock(&self.books).pool.peak()
+        lock(&self.state).pool.peak()
     }
 
     /// Notes a launch of `program`'s `kernel`.
     #[cfg_attr(not(test), expect(unused_variables))]
     pub(crate) fn record(&self, program: &Program, kernel: &'static str, grid: Grid, arguments: &[Argument]) {
-        let books = &mut *lock(&self.books);
-        if !books.programs.contains(program) {
-            books.programs.insert(program.clone());
+        let state = &mut *lock(&self.state);
+        if !state.programs.contains(program) {
+            state.programs.insert(program.clone());
         }
         #[cfg(test)]
-        books.launches.push(Launch { program: program.clone(), kernel, grid, arguments: arguments.into() });
-        books.clock.launch(arguments.iter().map(Argument::tensor_bytes).sum());
+        state.launches.push(Launch { program: program.clone(), kernel, grid, arguments: arguments.into() });
+        state.clock.launch(arguments.iter().map(Argument::tensor_bytes).sum());
     }
 
     /// Notes that the driver writes so many `bytes`.
     pub(crate) fn fill(&self, bytes: usize) {
-        lock(&self.books).clock.launch(bytes);
+        lock(&self.state).clock.launch(bytes);
     }
 
     /// Notes that the host waits for a result.
     pub(crate) fn read(&self) {
-        lock(&self.books).clock.round_trip();
+        lock(&self.state).clock.round_trip();
     }
 
     /// Every program that a GPU would have needed so far.
     pub(crate) fn programs(&self) -> Vec<Program> {
-        lock(&self.books).programs.iter().cloned().collect()
+        lock(&self.state).programs.iter().cloned().collect()
     }
 
     /// Every launch so far, in order.
     #[cfg(test)]
     pub(crate) fn launches(&self) -> Vec<Launch> {
-        lock(&self.books).launches.clone()
+        lock(&self.state).launches.clone()
     }
 
     pub(crate) fn is(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.books, &other.books)
+        Arc::ptr_eq(&self.state, &other.state)
     }
 }
 
@@ -149,7 +149,8 @@ impl Device {
     /// Tells a meta device what the op that is about to run costs.
     pub(crate) fn costs(&self, cost: impl FnOnce() -> Cost) -> Stated {
         let Self::Meta(meta) = self else { return Stated(None) };
-        let (cost, clock) = (cost(), &mut lock(&meta.books).clock);
+        let cost = cost();
+        let clock = &mut lock(&meta.state).clock;
         clock.spend(cost);
         clock.is_stated = true;
         Stated(Some(meta.clone()))
@@ -158,7 +159,7 @@ impl Device {
 
 impl Drop for Stated {
     fn drop(&mut self) {
-        self.0.iter().for_each(|meta| lock(&meta.books).clock.is_stated = false);
+        self.0.iter().for_each(|meta| lock(&meta.state).clock.is_stated = false);
     }
 }
 
@@ -185,7 +186,8 @@ mod tests {
             ("moe-dense", 7.538),
         ];
         let ratios = measured_ms.map(|(name, ms)| {
-            let (meta, case) = (Meta::of(Card::H100), KERNEL_CASES.iter().find(|case| case.name == name).unwrap());
+            let meta = Meta::of(Card::H100);
+            let case = KERNEL_CASES.iter().find(|case| case.name == name).unwrap();
             (name, case.run(&Device::Meta(meta)).unwrap().forward_backward_ms / ms)
         });
         assert!(ratios.iter().all(|(_, ratio)| (0.75..1.25).contains(ratio)), "{ratios:.2?}");

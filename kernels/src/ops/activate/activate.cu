@@ -10,8 +10,9 @@ KERNEL(DEFAULT_THREADS) activate(Matrix<const bf16> z, Matrix<const bf16> factor
     if (row >= rows) return;
     Vector values = load<VECTOR>(z[row] + col);
     const Vector factors = FACTOR ? load<VECTOR>(factor[row] + col) : Vector{};
-    UNROLL for (int i = 0; i < VECTOR; i++) values[i] =
-        activation<ACTIVATION>(values[i]).value * (FACTOR ? factors[i] : 1);
+    UNROLL for (int i = 0; i < VECTOR; i++) {
+        values[i] = activation<ACTIVATION>(values[i]).value * (FACTOR ? factors[i] : 1);
+    }
     store(y[row] + col, values);
 }
 
@@ -19,7 +20,8 @@ KERNEL(DEFAULT_THREADS) activate_backward(Matrix<const bf16> z, Matrix<const bf1
                                           Matrix<bf16> dz, Matrix<bf16> dfactor, i64 rows, i64 cols) {
     const auto [row, col] = own_cell(cols, VECTOR);
     if (row >= rows) return;
-    const Vector zs = load<VECTOR>(z[row] + col), dys = load<VECTOR>(dy[row] + col);
+    const Vector zs = load<VECTOR>(z[row] + col);
+    const Vector dys = load<VECTOR>(dy[row] + col);
     const Vector factors = FACTOR ? load<VECTOR>(factor[row] + col) : Vector{};
     Vector dzs, dfactors;
     UNROLL for (int i = 0; i < VECTOR; i++) {

@@ -8,10 +8,13 @@ pub(super) fn forward(op: &Activate) -> Result<Tensor> {
     Ok(y)
 }
 
-/// One pass for each result: they usually share a buffer, and a second sigmoid costs less than a copy.
+/// The backward, in one pass for each gradient: the two usually share a buffer, and a second sigmoid costs less than a
+/// copy.
 pub(super) fn backward(op: &Activate, dy: &Tensor, dz: &Tensor, dfactor: Option<&Tensor>) -> Result<()> {
     dfactor.map(|dfactor| activate(&Activate { factor: Some(dy), ..*op }, dfactor)).transpose()?;
-    let (z, factor, dy) = (read(op.z)?, op.factor.map(read).transpose()?, read(dy)?);
+    let z = read(op.z)?;
+    let factor = op.factor.map(read).transpose()?;
+    let dy = read(dy)?;
     fill_rows(
         [dz],
         #[inline(always)]
@@ -26,7 +29,8 @@ pub(super) fn backward(op: &Activate, dy: &Tensor, dz: &Tensor, dfactor: Option<
 }
 
 fn activate(op: &Activate, y: &Tensor) -> Result<()> {
-    let (z, factor) = (read(op.z)?, op.factor.map(read).transpose()?);
+    let z = read(op.z)?;
+    let factor = op.factor.map(read).transpose()?;
     fill_rows(
         [y],
         #[inline(always)]

@@ -8,7 +8,7 @@ const SOURCE: Source = source!("activate.cu");
 const VECTOR: usize = 8;
 
 impl Activation {
-    /// Its number for `activation` in `common.cuh`, where 0 is none.
+    /// The activation's number for `activation` in `common.cuh`, where 0 is none.
     pub(crate) fn gpu_code(self) -> usize {
         match self {
             Self::Silu => 1,

@@ -8,26 +8,26 @@ mod tests;
 use crate::validate::Check;
 use crate::{Result, Tensor};
 
-/// A function of each element.
+/// An elementwise activation function.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Activation {
-    /// `z σ(z)`.
+    /// SiLU: `z σ(z)`.
     Silu,
-    /// `σ(z)`. It is not zero at zero, so without a factor it fills the padding.
+    /// The sigmoid `σ(z)`. It is not zero at zero, so without a factor it fills the padding.
     Sigmoid,
     /// GELU in GPT-2's tanh form.
     GeluTanh,
 }
 
-/// `y = activation(z) ∘ factor`. With SiLU and a factor, that is SwiGLU.
+/// An activation, optionally gated: `y = activation(z) ∘ factor`. With SiLU and a factor, that is SwiGLU.
 #[derive(Clone, Copy)]
 pub struct Activate<'a> {
-    /// What is applied to z.
+    /// The function that is applied to z.
     pub activation: Activation,
-    /// `[tokens, width]`.
+    /// The pre-activation, `[tokens, width]`.
     pub z: &'a Tensor,
-    /// In the shape of z; 1 if absent.
+    /// The factor, in the shape of z; 1 if absent.
     pub factor: Option<&'a Tensor>,
 }
 

@@ -33,8 +33,10 @@ on_every_device!(CASES, matches_twin);
 
 fn matches_twin(t: &mut Trial, case: &Case) -> Result<()> {
     let Case { activation, tokens, width, reach, .. } = *case;
-    let (heads, function) = (Heads::padded(1, width), |z| activate(activation, z));
-    let (z, dy) = (t.input(tokens, heads, -reach..reach)?, t.input(tokens, heads, -1.0..1.0)?);
+    let heads = Heads::padded(1, width);
+    let function = |z| activate(activation, z);
+    let z = t.input(tokens, heads, -reach..reach)?;
+    let dy = t.input(tokens, heads, -1.0..1.0)?;
     let factor = t.input(tokens, heads, if case.factor { -2.0..2.0 } else { 1.0..1.0 })?;
     let op = Activate { activation, z: &z.tensor, factor: case.factor.then_some(&factor.tensor) };
 

@@ -10,7 +10,9 @@ KERNEL(DEFAULT_THREADS) adamw(const float* grad, const float* norm_squared, floa
     if (at >= len || !isfinite(*norm_squared)) return;
     const float clipping = fminf(1, clip / (sqrtf(*norm_squared) + 1e-6f));
     const Floats<VECTOR> g = load<VECTOR>(grad + at);
-    Floats<VECTOR> p = load<VECTOR>(master + at), m = load<VECTOR>(first + at), v = load<VECTOR>(second + at);
+    Floats<VECTOR> p = load<VECTOR>(master + at);
+    Floats<VECTOR> m = load<VECTOR>(first + at);
+    Floats<VECTOR> v = load<VECTOR>(second + at);
     UNROLL for (int i = 0; i < VECTOR; i++) {
         const float clipped = g[i] * clipping;
         m[i] += first_rate * (clipped - m[i]);
@@ -18,6 +20,8 @@ KERNEL(DEFAULT_THREADS) adamw(const float* grad, const float* norm_squared, floa
         // With eps = 0, padding would be 0 / 0.
         p[i] = keep * p[i] - (m[i] == 0 ? 0 : step_size * m[i] / (sqrtf(v[i]) * second_scale + eps));
     }
-    store(master + at, p), store(first + at, m), store(second + at, v);
+    store(master + at, p);
+    store(first + at, m);
+    store(second + at, v);
     if (weights) store(weights + at, p);
 }

@@ -16,7 +16,8 @@ pub(super) fn update(
     if !norm.is_finite() {
         return Ok(());
     }
-    let (len, scale) = (grad.len(), (coefficients.clip / (norm + 1e-6)).min(1.0));
+    let len = grad.len();
+    let scale = (coefficients.clip / (norm + 1e-6)).min(1.0);
     let grad = read(grad)?;
     edit([state.master, state.first, state.second], |state| {
         let [master, first, second] = state.map(|values| values.into_values().par_chunks_mut(TASK_LEN));

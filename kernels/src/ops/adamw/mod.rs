@@ -1,4 +1,4 @@
-//! The optimizer's update, with clipping folded in.
+//! The AdamW update, with gradient clipping fused in.
 
 mod cpu;
 mod gpu;
@@ -14,13 +14,13 @@ use crate::{Result, Tensor};
 pub struct AdamW {
     /// The learning rate.
     pub lr: f64,
-    /// The decay of the first and second moment.
+    /// The decay rates of the first and second moment.
     pub betas: [f64; 2],
-    /// Added to the root of the corrected second moment.
+    /// The epsilon that is added to the root of the corrected second moment.
     pub eps: f64,
-    /// Weights shrink by `lr × weight_decay` of their value.
+    /// The weight decay: weights shrink by `lr × weight_decay` of their value.
     pub weight_decay: f64,
-    /// Gradients are multiplied by `min(1, clip / (norm + 1e-6))`. Zero turns that off.
+    /// The largest gradient norm: gradients are multiplied by `min(1, clip / (norm + 1e-6))`. Zero turns clipping off.
     pub clip: f64,
     /// The number of this update, from 1, for the bias corrections.
     pub step: u64,
@@ -31,13 +31,13 @@ pub struct AdamW {
 pub struct Moments<'a> {
     /// The master weights.
     pub master: &'a Tensor,
-    /// The running mean of the gradient.
+    /// The first moment: the running mean of the gradient.
     pub first: &'a Tensor,
-    /// The running mean of its square.
+    /// The second moment: the running mean of the gradient's square.
     pub second: &'a Tensor,
 }
 
-/// `master = keep · master − step_size · first / (sqrt(second) · second_scale + eps)`.
+/// The scalars of an update: `master = keep · master − step_size · first / (sqrt(second) · second_scale + eps)`.
 struct Coefficients {
     /// `1 − beta` of each moment: in f32, that is more exact than beta.
     rates: [f32; 2],
@@ -45,7 +45,7 @@ struct Coefficients {
     step_size: f32,
     second_scale: f32,
     eps: f32,
-    /// Infinite where clipping is off.
+    /// The largest gradient norm, or infinity where clipping is off.
     clip: f32,
 }
 
@@ -71,7 +71,7 @@ impl AdamW {
         if let Some(weights) = weights {
             check.floats("weights", &weights.reshape(1, grad.len())?, [1, grad.len()])?;
         }
-        // It reads four tensors of f32, and writes three.
+        // The update reads four tensors of f32, and writes three.
         let _cost = grad.device().costs(|| Cost::Bytes(7 * grad.bytes() + weights.map_or(0, Tensor::bytes)));
         let update = if grad.device().is_cpu() { cpu::update } else { gpu::update };
         update(&self.coefficients(), grad, norm_squared, state, weights)

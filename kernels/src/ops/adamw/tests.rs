@@ -44,12 +44,16 @@ fn twin(op: &AdamW, norm: f64, grad: f64, [master, first, second]: [f64; 3]) -> 
     [master - op.lr * (direction + op.weight_decay * master), first, second]
 }
 
-/// Two updates from moments of zero: one without weights, and one with.
+/// Runs two updates from moments of zero: one without weights, and one with.
 fn matches_twin(t: &mut Trial, case: &Case) -> Result<()> {
-    let (shape, heads) = ([1, case.len], Heads::exact(case.len));
+    let shape = [1, case.len];
+    let heads = Heads::exact(case.len);
     let mut random = |dtype| t.skewed(dtype, shape, case.skew, false);
     let [master, first, second, grad] = [(); 4].map(|()| random(DType::F32));
-    let (master, first, second, grad) = (master?, first?.tensor, second?.tensor, grad?.tensor);
+    let master = master?;
+    let first = first?.tensor;
+    let second = second?.tensor;
+    let grad = grad?.tensor;
     let weights = t.skewed(t.dtype, shape, case.skew, false)?;
     first.zero()?;
     second.zero()?;

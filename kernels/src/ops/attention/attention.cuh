@@ -3,10 +3,13 @@
 #pragma once
 #include "tile.cuh"
 
-constexpr int KEY_TILES = KEY_DIM / TILE, VALUE_TILES = VALUE_DIM / TILE, STEP_TILES = STEP / TILE;
-constexpr int WARP_TOKENS = OWN_TILES * TILE, SHARING = HEADS / KV_HEADS;
+constexpr int KEY_TILES = KEY_DIM / TILE;
+constexpr int VALUE_TILES = VALUE_DIM / TILE;
+constexpr int STEP_TILES = STEP / TILE;
+constexpr int WARP_TOKENS = OWN_TILES * TILE;
+constexpr int GQA_RATIO = HEADS / KV_HEADS;
 
-// Per sequence.
+// The numbers of queries and keys in a sequence, and the mask's `offset` and `reach`: see `Shape` in mod.rs.
 struct Sizes {
     int queries, keys, offset, reach;
 };
@@ -19,7 +22,8 @@ struct Range {
     Range from_whole_step() const { return {start / STEP * STEP, start < end ? end : 0}; }
 };
 
-// The keys that a query sees are a range, whose two ends never fall as the query moves on.
+// The causal, document and sliding-window mask. The keys that a query sees are a range, whose two ends never fall as
+// the query moves on.
 struct Mask {
     Sizes sizes;
     const int* positions;  // Of this sequence.
@@ -27,13 +31,13 @@ struct Mask {
     Mask(const Sizes& sizes, const int* positions, int sequence)
         : sizes(sizes), positions(positions + i64(sequence) * sizes.queries) {}
 
-    // Queries past the end count as the last.
+    // The first and the last key that a query sees. Queries past the end count as the last.
     int first(int query) const {
         query = lesser(query, sizes.queries - 1);
         return sizes.offset + query - lesser(positions[query], sizes.reach);
     }
     int last(int query) const { return lesser(sizes.offset + query, sizes.keys - 1); }
-    // No earlier query sees this key.
+    // The earliest query that may see this key.
     int first_query(int key) const { return greater(key - sizes.offset, 0); }
 
     // The keys that any of `count` queries see.
@@ -43,7 +47,8 @@ struct Mask {
 
     // The queries that see any of `count` keys.
     Range queries_for(int key, int count) const {
-        int low = first_query(key), high = sizes.queries;
+        int low = first_query(key);
+        int high = sizes.queries;
         if (first(high - 1) < key + count) low = high;
         while (low < high) {
             const int middle = (low + high) / 2;
@@ -54,10 +59,10 @@ struct Mask {
     }
 };
 
-// What the queries' backward leaves for the keys', per tile of queries and head.
+// The softmax statistics that the dQ kernel leaves for the dK and dV kernel, per tile of queries and head.
 struct alignas(16) QueryStats {
-    float log_sum[TILE];  // +∞ for queries past the end, whose weights are then zero.
-    float delta[TILE];    // rowsum(dO∘O).
+    float lse[TILE];    // The log-sum-exp; +∞ for queries past the end, whose weights are then zero.
+    float delta[TILE];  // rowsum(dO∘O).
     int first[TILE];
 };
 
@@ -78,12 +83,12 @@ using Result = Either<ACCUMULATE, float, bf16>;
 
 // Writes `factor` times a warp's gradients to the first `valid` rows of `out`, or with ACCUMULATE adds them.
 template <int TILES>
-void store_gradient(Matrix<Result> out, const Accumulator (&sums)[OWN_TILES][TILES], float factor, int valid) {
+void store_gradient(Matrix<Result> out, const Accumulator (&acc)[OWN_TILES][TILES], float factor, int valid) {
     UNROLL for (int m = 0; m < OWN_TILES; m++) {
         UNROLL for (int c = 0; c < TILES; c++) {
             const Matrix<Result> tile = out.from(m * TILE, c * TILE);
             const Accumulator before = ACCUMULATE ? load_rows(tile, valid - m * TILE) : Accumulator{};
-            store_rows(tile, generate([&](int e, int, int) { return before[e] + factor * sums[m][c][e]; }),
+            store_rows(tile, generate([&](int e, int, int) { return before[e] + factor * acc[m][c][e]; }),
                        valid - m * TILE);
         }
     }

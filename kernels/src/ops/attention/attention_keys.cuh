@@ -1,4 +1,4 @@
-// What a warp that owns keys, of one key-value head, does between the products. Its scores are transposed.
+// The softmax and its backward for a warp that owns keys of one KV head, between its MMAs. Its scores are transposed.
 #pragma once
 #include "attention.cuh"
 
@@ -15,7 +15,7 @@ struct Keys {
         return ahead_of(query) < STEP && first + WARP_TOKENS > stats[0].first[0];
     }
 
-    // Turns the scores of the step from `query` on into weights. Only steps on the mask's edge have hidden ones.
+    // Turns the scores of the step from `query` on into weights. Only steps on the mask's edge have masked scores.
     void weigh(Scores& scores, int query, const StepStats& stats, float scale) const {
         const int ahead = ahead_of(query);
         if (ahead + WARP_TOKENS > 1 || first < stats[STEP_TILES - 1].first[TILE - 1]) {
@@ -25,7 +25,7 @@ struct Keys {
             });
         }
         for_each_score([&](int m, int n, int e, int, int i) {
-            scores[m][n][e] = ex2_approx(scores[m][n][e] * (scale * LOG2_E) - stats[n].log_sum[i - n * TILE]);
+            scores[m][n][e] = ex2_approx(scores[m][n][e] * (scale * LOG2_E) - stats[n].lse[i - n * TILE]);
         });
     }
 
@@ -37,8 +37,8 @@ struct Keys {
     }
 
     template <int TILES>
-    void store(Matrix<Result> gradient, const Accumulator (&sums)[OWN_TILES][TILES], float factor) const {
-        store_gradient(gradient.from(i64(sequence) * sizes.keys + first, head * TILES * TILE), sums, factor,
+    void store(Matrix<Result> gradient, const Accumulator (&acc)[OWN_TILES][TILES], float factor) const {
+        store_gradient(gradient.from(i64(sequence) * sizes.keys + first, head * TILES * TILE), acc, factor,
                        sizes.keys - first);
     }
 };

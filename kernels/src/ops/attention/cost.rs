@@ -4,15 +4,16 @@ use super::Shape;
 use super::gpu::{Launch, Pass};
 use crate::device::meta::{Cost, GemmKernel};
 
-/// The softmax between a pass's products takes as long as so many more channels in each would.
+/// The softmax's cost between a pass's GEMMs, as the number of extra channels in each GEMM that would take as long.
 const SOFTMAX_CHANNELS: usize = 14;
-/// About the tokens that a block owns. It works through whole tiles, so each query meets half as many more keys.
+/// Roughly the tokens that a block owns. It works through whole tiles, so each query meets half as many extra keys.
 const BLOCK_TOKENS: usize = 128;
 
 impl Launch<'_> {
-    /// As if each sequence were one document.
+    /// The launch's cost, as if each sequence were one document.
     pub fn cost(&self) -> Cost {
-        let (shape, device) = (self.shape, self.inputs.q.device());
+        let shape = self.shape;
+        let device = self.inputs.q.device();
         let [by_key, by_value] = match self.pass {
             Pass::Forward => [1, 1],
             Pass::Queries => [2, 1],
@@ -20,7 +21,7 @@ impl Launch<'_> {
         };
         let channels = by_key * (shape.key_dim + SOFTMAX_CHANNELS) + by_value * (shape.value_dim + SOFTMAX_CHANNELS);
         let all = (shape.sequences * shape.heads) as f64 * shape.pairs();
-        // With few heads and tokens, most multiprocessors wait for the longest block.
+        // With few heads and tokens, most SMs wait for the longest block.
         let streamed = match self.pass {
             Pass::Keys { .. } => shape.queries.min(shape.reach + 1) * (shape.heads / shape.kv_heads),
             _ => shape.keys.min(shape.reach + 1),
@@ -33,12 +34,15 @@ impl Launch<'_> {
 }
 
 impl Shape {
-    /// How many queries and keys meet in one head of one sequence.
+    /// The number of query-key pairs that are scored in one head of one sequence.
     fn pairs(&self) -> f64 {
-        // Those at least `distance` apart: a triangle, less its parts beyond the last key and before the first query.
+        // The pairs at least `distance` apart: a triangle, less its parts beyond the last key and before the first
+        // query.
         let apart = |distance: f64| {
             let triangle = |side: f64| side.max(0.0).powi(2) / 2.0;
-            let (queries, keys, first) = (self.queries as f64, self.keys as f64, self.offset as f64 - distance);
+            let queries = self.queries as f64;
+            let keys = self.keys as f64;
+            let first = self.offset as f64 - distance;
             triangle(first + queries) - triangle(first + queries - keys) - triangle(first) + triangle(first - keys)
         };
         apart(-(BLOCK_TOKENS as f64) / 2.0) - apart(self.reach as f64 + 1.0)

@@ -1,4 +1,4 @@
-//! The scores exist only for one block of queries and one block of keys at a time.
+//! Blockwise attention on the CPU. The scores exist only for one block of queries and one block of keys at a time.
 
 use std::ops::Range;
 
@@ -13,7 +13,7 @@ use crate::{Result, Tensor};
 const QUERY_BLOCK: usize = 64;
 const KEY_BLOCK: usize = 256;
 
-/// One task for each head and block of queries.
+/// The forward, with one task for each head and block of queries.
 pub(super) fn forward(shape: &Shape, inputs: &AttentionInputs, positions: &Tensor, out: &Attended) -> Result<()> {
     let call = Call::new(shape, inputs, positions)?;
     let blocks: Vec<_> = (0..shape.sequences).flat_map(|sequence| call.query_blocks(sequence)).collect();
@@ -29,7 +29,7 @@ pub(super) fn forward(shape: &Shape, inputs: &AttentionInputs, positions: &Tenso
     })
 }
 
-/// One task for each sequence and head of keys, which sums their gradients in a fixed order.
+/// The backward, with one task for each sequence and KV head, which sums that head's gradients in a fixed order.
 pub(super) fn backward(
     shape: &Shape,
     inputs: &AttentionInputs,
@@ -70,7 +70,7 @@ struct Call<'a> {
     positions: Vec<i32>,
 }
 
-/// What the backward starts from.
+/// The forward's results and their gradient, from which the backward starts.
 struct Outcome<'a> {
     o: Input<'a>,
     log_sum: Input<'a>,
@@ -79,7 +79,9 @@ struct Outcome<'a> {
 
 impl<'a> Call<'a> {
     fn new(shape: &'a Shape, inputs: &'a AttentionInputs, positions: &Tensor) -> Result<Self> {
-        let (q, k, v) = (read(&inputs.q)?, read(&inputs.k)?, read(&inputs.v)?);
+        let q = read(&inputs.q)?;
+        let k = read(&inputs.k)?;
+        let v = read(&inputs.v)?;
         Ok(Self { shape, q, k, v, positions: positions.to_i32()? })
     }
 
@@ -89,7 +91,8 @@ impl<'a> Call<'a> {
 
     fn block(&self, tokens: Range<usize>, head: usize) -> Block<'_> {
         let Shape { queries, keys, offset, reach, key_dim, value_dim, .. } = *self.shape;
-        let (sequence, kv_head) = (tokens.start / queries, head / (self.shape.heads / self.shape.kv_heads));
+        let sequence = tokens.start / queries;
+        let kv_head = head / (self.shape.heads / self.shape.kv_heads);
         let visible = tokens.clone().map(|token| {
             let own = offset + token % queries;
             own.saturating_sub(reach.min(self.positions[token] as usize)).min(keys)..keys.min(own + 1)
@@ -105,7 +108,7 @@ impl<'a> Call<'a> {
         }
     }
 
-    /// Delivers dq for the heads that share `kv_head`, and returns its dk and dv.
+    /// Writes dq for the query heads that share `kv_head`, and returns its dk and dv.
     fn backward(&self, sequence: usize, kv_head: usize, outcome: &Outcome, mut dq: Rows) -> [Vec<f32>; 2] {
         let Shape { key_dim, value_dim, .. } = *self.shape;
         let group = self.shape.heads / self.shape.kv_heads;
@@ -143,13 +146,14 @@ impl Block<'_> {
     fn forward(&self, o: Rows, log_sum: Rows) {
         let Shape { value_dim, scale, accumulate, .. } = *self.shape;
         // Per query: the largest score so far and, relative to its exponential, the sums of weights and weighted values.
-        let (mut tops, mut sums) = (vec![f32::NEG_INFINITY; o.len()], vec![0.0; o.len()]);
+        let mut tops = vec![f32::NEG_INFINITY; o.len()];
+        let mut sums = vec![0.0; o.len()];
         let mut weighted = vec![0.0; o.len() * value_dim];
         if accumulate {
             (tops, sums, weighted) = (log_sum.concat(), vec![1.0; o.len()], o.concat());
         }
         for keys in self.key_blocks() {
-            let mut weights = pair_products(self.q, self.k.rows(keys.clone()));
+            let mut weights = dot_products(self.q, self.k.rows(keys.clone()));
             for (i, (row, weighted)) in weights.chunks_mut(keys.len()).zip(weighted.chunks_mut(value_dim)).enumerate() {
                 let seen = self.mask(i, &keys, row);
                 if seen.is_empty() {
@@ -178,18 +182,22 @@ impl Block<'_> {
         let Shape { key_dim, value_dim, scale, .. } = *self.shape;
         let mut dq = vec![0.0; self.visible.len() * key_dim];
         for keys in self.key_blocks() {
-            let (k, v) = (self.k.rows(keys.clone()), self.v.rows(keys.clone()));
-            let (mut weights, mut dscores) = (pair_products(self.q, k), pair_products(d_o, v));
+            let k = self.k.rows(keys.clone());
+            let v = self.v.rows(keys.clone());
+            let mut weights = dot_products(self.q, k);
+            let mut dscores = dot_products(d_o, v);
             for (i, (weights, dscores)) in
                 weights.chunks_mut(keys.len()).zip(dscores.chunks_mut(keys.len())).enumerate()
             {
-                let (log_sum, mean) = (log_sum.row(i)[0], dot(lanes(d_o.row(i)), lanes(o.row(i))));
+                let log_sum = log_sum.row(i)[0];
+                let mean = dot(lanes(d_o.row(i)), lanes(o.row(i)));
                 for (weight, dscore) in self.mask(i, &keys, weights).iter_mut().zip(self.mask(i, &keys, dscores)) {
                     *weight = exp(scale * *weight - log_sum);
                     *dscore = scale * *weight * (*dscore - mean);
                 }
             }
-            let (weights, dscores) = (Matrix::dense(&weights, keys.len()), Matrix::dense(&dscores, keys.len()));
+            let weights = Matrix::dense(&weights, keys.len());
+            let dscores = Matrix::dense(&dscores, keys.len());
             add_product(&mut dq, dscores.plain(), k);
             add_product(&mut dk[keys.start * key_dim..keys.end * key_dim], dscores.transposed(), self.q);
             add_product(&mut dv[keys.start * value_dim..keys.end * value_dim], weights.transposed(), d_o);
@@ -201,7 +209,7 @@ impl Block<'_> {
         cut(self.visible[0].start..self.visible[self.visible.len() - 1].end, KEY_BLOCK)
     }
 
-    /// Zeroes what a query does not see of its row for `keys`, and returns the rest.
+    /// Zeroes the entries of a query's `row` of scores for the `keys` that it does not see, and returns the rest.
     #[inline(always)]
     fn mask<'row>(&self, query: usize, keys: &Range<usize>, row: &'row mut [f32]) -> &'row mut [f32] {
         let Range { start, end } = self.visible[query];
@@ -216,8 +224,8 @@ fn cut(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
     range.clone().step_by(size).map(move |start| start..range.end.min(start + size))
 }
 
-/// `a bᵀ`.
-fn pair_products(a: Matrix, b: Matrix) -> Vec<f32> {
+/// Returns `a bᵀ`: the dot product of each pair of rows.
+fn dot_products(a: Matrix, b: Matrix) -> Vec<f32> {
     let mut products = vec![0.0; a.shape()[0] * b.shape()[0]];
     matmul(MatrixMut::dense(&mut products, b.shape()[0]), Update::Set, a.plain(), b.transposed());
     products

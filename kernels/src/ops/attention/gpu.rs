@@ -8,10 +8,10 @@ pub(super) const COMMON: Source = source!("attention.cuh");
 pub(super) const QUERIES: Source = source!("attention_queries.cuh");
 pub(super) const KEYS: Source = source!("attention_keys.cuh");
 
-/// The size of `QueryStats`.
+/// The size of `QueryStats` in `attention.cuh`.
 pub(super) const STATS_BYTES: usize = 3 * TILE * 4;
 
-/// What one launch computes.
+/// The kernel that one launch runs: the forward, dQ, or dK and dV.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Pass {
     Forward,
@@ -25,15 +25,15 @@ pub(super) struct Launch<'a> {
     pub pass: Pass,
     pub inputs: &'a AttentionInputs,
     pub d_o: Option<&'a Tensor>,
-    /// The tiles of queries in a sequence's stats, which may go past its end.
+    /// The tiles of queries in a sequence's softmax statistics, which may go past the sequence's end.
     pub stats_tiles: usize,
-    /// The kernel's arguments from `sizes` on. The tier puts the products' operands before them.
+    /// The kernel's arguments from `sizes` on. The tier puts the MMA operands before them.
     pub arguments: &'a [Argument],
 }
 
 struct Tier {
     launch: fn(&Launch) -> Result<()>,
-    /// The tokens in a step of a pass over keys, or a multiple of that.
+    /// The tokens in a main-loop step of the dK and dV kernel, or a multiple of that.
     key_step: fn(&Shape, Pass) -> usize,
 }
 
@@ -65,7 +65,9 @@ pub(super) fn backward(
     d_o: &Tensor,
     grads: &AttentionInputs,
 ) -> Result<()> {
-    let (tier, key_passes, scale) = (Tier::of(d_o), shape.key_passes(), shape.scale);
+    let tier = Tier::of(d_o);
+    let key_passes = shape.key_passes();
+    let scale = shape.scale;
     let streamed = key_passes.iter().map(|&pass| shape.queries.next_multiple_of((tier.key_step)(shape, pass)));
     let stats_tiles = streamed.fold(0, usize::max) / TILE;
     let stats = &records(d_o.device(), shape.sequences * shape.heads * stats_tiles, STATS_BYTES)?;
@@ -77,7 +79,7 @@ pub(super) fn backward(
     key_passes.iter().try_for_each(|&pass| tier.run(&Launch { pass, arguments, ..launch }))
 }
 
-/// `Sizes` in `attention.cuh`.
+/// The shape as `Sizes` in `attention.cuh`.
 impl From<&Shape> for Argument {
     fn from(shape: &Shape) -> Self {
         [shape.queries, shape.keys, shape.offset, shape.reach].into()
@@ -85,7 +87,8 @@ impl From<&Shape> for Argument {
 }
 
 impl Shape {
-    /// dK and dV share a launch if their sums take at most 160 of a thread's 255 registers.
+    /// The launches for dK and dV. The two share one if their accumulators take at most 160 of a thread's 255
+    /// registers.
     fn key_passes(&self) -> &'static [Pass] {
         if (self.key_dim + self.value_dim) / 2 <= 160 {
             &[Pass::Keys { dk: true, dv: true }]
@@ -96,7 +99,7 @@ impl Shape {
 }
 
 impl Launch<'_> {
-    /// The tokens of a sequence that blocks own, and their heads.
+    /// The numbers of tokens per sequence and of heads that the blocks divide among themselves.
     pub fn owned(&self) -> [usize; 2] {
         match self.pass {
             Pass::Keys { .. } => [self.shape.keys, self.shape.kv_heads],
@@ -104,7 +107,7 @@ impl Launch<'_> {
         }
     }
 
-    /// The constants that do not depend on the tiling.
+    /// The preprocessor constants that do not depend on the tiling.
     pub fn defines(&self) -> [(&'static str, usize); 8] {
         [
             ("HEADS", self.shape.heads),

@@ -1,4 +1,4 @@
-//! Causal softmax attention, in memory linear in the length.
+//! Causal softmax attention in the manner of FlashAttention, in memory linear in the length.
 
 mod cost;
 mod cpu;
@@ -12,31 +12,32 @@ use super::{MAX_HEAD_DIM, Sequences};
 use crate::validate::Check;
 use crate::{DType, Result, Tensor, padded};
 
-/// `o = softmax(scale · q kᵀ) v`, where a query sees itself and the earlier tokens of its document and window.
+/// Causal attention: `o = softmax(scale · q kᵀ) v`, where a query sees itself and the earlier tokens of its document
+/// and window.
 #[derive(Clone, Copy, Debug)]
 pub struct Attention {
-    /// A multiple of `kv_heads`: query head h reads key and value head `h / (heads / kv_heads)`.
+    /// The number of query heads, a multiple of `kv_heads`. Query head h reads KV head `h / (heads / kv_heads)`.
     pub heads: usize,
-    /// Heads of k and v.
+    /// The number of heads of k and v.
     pub kv_heads: usize,
-    /// Channels of a query or key, before padding.
+    /// The channels of a query or key, before padding.
     pub key_dim: usize,
-    /// Channels of a value, before padding.
+    /// The channels of a value, before padding.
     pub value_dim: usize,
-    /// The factor on the scores; above zero.
+    /// The softmax scale, by which scores are multiplied; above zero.
     pub scale: f32,
-    /// The most tokens that a query sees, counting itself.
+    /// The sliding window: the most tokens that a query sees, counting itself.
     pub window: Option<usize>,
 }
 
 /// Attention's inputs, or their gradients.
 #[derive(Clone, Debug)]
 pub struct AttentionInputs {
-    /// `[queries, heads × padded(key_dim)]`.
+    /// The queries, `[queries, heads × padded(key_dim)]`.
     pub q: Tensor,
-    /// `[keys, kv_heads × padded(key_dim)]`.
+    /// The keys, `[keys, kv_heads × padded(key_dim)]`.
     pub k: Tensor,
-    /// `[keys, kv_heads × padded(value_dim)]`.
+    /// The values, `[keys, kv_heads × padded(value_dim)]`.
     pub v: Tensor,
 }
 
@@ -47,23 +48,23 @@ impl AttentionInputs {
     }
 }
 
-/// Which stretch of each sequence the queries are, and which the keys: the same one, unless the keys are
-/// a cache or another rank's block of a ring.
+/// The position of the queries relative to the keys. Both are the same tokens of each sequence, unless the keys are a
+/// KV cache or another rank's block in ring attention.
 #[derive(Clone, Copy, Debug)]
 pub struct Span<'a> {
-    /// The queries' documents. The keys are as many sequences, of any one length.
+    /// The queries' sequences and documents. The keys have as many sequences, all of one length of their own.
     pub queries: &'a Sequences,
-    /// How many tokens after a sequence's first key its first query comes. So query i sees key j if
+    /// The distance from a sequence's first key to its first query. So query i sees key j if
     /// `0 ≤ offset + i − j ≤ min(position(i), window − 1)`.
     pub offset: usize,
 }
 
-/// Attention over some keys.
+/// The result of attention over some keys.
 #[derive(Clone, Debug)]
 pub struct Attended {
-    /// `[queries, heads × padded(value_dim)]`; zero for a query that saw no key.
+    /// The output, `[queries, heads × padded(value_dim)]`; zero for a query that saw no key.
     pub o: Tensor,
-    /// Dense f32 `[queries, heads]`: the log of the sum of the exponentials of the scores; −∞ for such a query.
+    /// The log-sum-exp (LSE) of each query's scores, dense f32 `[queries, heads]`; −∞ for a query that saw no key.
     pub log_sum: Tensor,
 }
 
@@ -71,11 +72,11 @@ pub struct Attended {
 #[derive(Clone, Copy, Debug)]
 struct Shape {
     sequences: usize,
-    /// Per sequence.
+    /// The queries in each sequence. `keys` counts per sequence too.
     queries: usize,
     keys: usize,
     offset: usize,
-    /// `window − 1`, or `i32::MAX`.
+    /// The furthest that a query looks back: `window − 1`, or `i32::MAX`.
     reach: usize,
     heads: usize,
     kv_heads: usize,
@@ -89,7 +90,8 @@ struct Shape {
 impl Attention {
     /// Returns the output, in the inputs' dtype.
     pub fn forward(&self, inputs: &AttentionInputs, span: Span) -> Result<Attended> {
-        let (q, shape) = (&inputs.q, self.shape(inputs, span, false)?);
+        let q = &inputs.q;
+        let shape = self.shape(inputs, span, false)?;
         let out = Attended {
             o: Tensor::empty(q.device(), q.dtype(), q.height(), self.heads * shape.value_dim)?,
             log_sum: Tensor::empty(q.device(), DType::F32, q.height(), self.heads)?,
@@ -98,9 +100,11 @@ impl Attention {
         forward(&shape, inputs, span.queries.positions(), &out).map(|()| out)
     }
 
-    /// One step of a ring: extends `running`, whose o is dense f32, to these keys too. It starts as zeros and −∞.
+    /// One step of ring attention: merges the attention over these keys into `running`. Its o is dense f32, and it
+    /// starts with an o of zeros and an LSE of −∞.
     pub fn forward_more(&self, inputs: &AttentionInputs, span: Span, running: &Attended) -> Result<()> {
-        let (q, shape) = (&inputs.q, self.shape(inputs, span, true)?);
+        let q = &inputs.q;
+        let shape = self.shape(inputs, span, true)?;
         Check::new("attention", q).sums("o", &running.o, [q.height(), self.heads * shape.value_dim])?.dense(
             "log_sum",
             &running.log_sum,
@@ -127,7 +131,7 @@ impl Attention {
         run_backward(&self.shape(inputs, span, false)?, inputs, span, out, d_o, grads)
     }
 
-    /// One step of a ring: as `backward`, but adds these keys' share to `grads`, which are dense f32.
+    /// One step of ring attention: as `backward`, but adds these keys' share to `grads`, which are dense f32.
     pub fn backward_more(
         &self,
         inputs: &AttentionInputs,
@@ -152,8 +156,12 @@ impl Attention {
             format!("{self:?} is not supported")
         })?;
 
-        let (sequences, queries, tokens) = (span.queries.count(), span.queries.length(), span.queries.tokens());
-        let (keys, key_dim, value_dim) = (inputs.k.height() / sequences, padded(self.key_dim), padded(self.value_dim));
+        let sequences = span.queries.count();
+        let queries = span.queries.length();
+        let tokens = span.queries.tokens();
+        let keys = inputs.k.height() / sequences;
+        let key_dim = padded(self.key_dim);
+        let value_dim = padded(self.value_dim);
         let countable = keys > 0 && keys.max(span.offset.saturating_add(queries)) < 1 << 30;
         check
             .that(countable, || format!("{keys} keys at an offset of {} are not supported", span.offset))?
@@ -161,7 +169,8 @@ impl Attention {
             .activation("k", &inputs.k, [sequences * keys, kv_heads * key_dim])?
             .activation("v", &inputs.v, [sequences * keys, kv_heads * value_dim])?
             .dense("positions", span.queries.positions(), DType::I32, [tokens, 1])?;
-        let (offset, reach) = (span.offset, self.window.map_or(usize::MAX, |window| window - 1).min(i32::MAX as usize));
+        let offset = span.offset;
+        let reach = self.window.map_or(usize::MAX, |window| window - 1).min(i32::MAX as usize);
         Ok(Shape { sequences, queries, keys, offset, reach, heads, kv_heads, key_dim, value_dim, scale, accumulate })
     }
 }

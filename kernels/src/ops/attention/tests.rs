@@ -10,16 +10,16 @@ use crate::{DType, Device, Gpu, Result, Tensor};
 
 #[derive(Clone, Copy)]
 struct Case {
-    /// Of queries, and of keys.
+    /// The numbers of query heads and of KV heads.
     heads: [usize; 2],
-    /// Of keys, and of values.
+    /// The channels of a key and of a value.
     dims: [usize; 2],
     window: Option<usize>,
     sequences: usize,
     documents: &'static [usize],
     /// The first token of each sequence that is a query.
     offset: usize,
-    /// The first that is no key.
+    /// The first token of each sequence that is not a key.
     keys: Option<usize>,
     /// The scores' spread, relative to the usual one.
     sharpness: f32,
@@ -37,7 +37,7 @@ const USUAL: Case = Case {
 };
 const PACKED: Case = Case { sequences: 2, documents: &[37, 51, 40, 1, 2, 64, 61], ..USUAL };
 const SIZED: Case = Case { heads: [2, 1], documents: &[150, 9], ..USUAL };
-/// Enough steps to use each buffer again, with both edges of the mask in play.
+/// A case with enough steps to use each buffer again, and both edges of the mask in play.
 const LONG: Case = Case { documents: &[430, 70], window: Some(400), offset: 21, ..SIZED };
 
 const CASES: [(&str, Case); 37] = [
@@ -75,8 +75,11 @@ const CASES: [(&str, Case); 37] = [
     ("long heads of 128", Case { dims: [128, 128], ..LONG }),
     ("long heads of 192 and 128", Case { dims: [192, 128], ..LONG }),
     ("long heads of 256", Case { dims: [256, 256], ..LONG }),
-    ("several jobs for each core", Case { dims: [8, 8], heads: [150, 150], documents: &[140, 60], ..USUAL }),
-    ("several jobs for each core, in turns", Case { dims: [80, 8], heads: [150, 150], documents: &[135], ..USUAL }),
+    ("several work tiles for each SM", Case { dims: [8, 8], heads: [150, 150], documents: &[140, 60], ..USUAL }),
+    (
+        "several work tiles for each SM, in ping-pong",
+        Case { dims: [80, 8], heads: [150, 150], documents: &[135], ..USUAL },
+    ),
     ("more heads than cores", Case { dims: [8, 8], heads: [70, 35], sequences: 4, documents: &[20; 4], ..USUAL }),
 ];
 
@@ -99,7 +102,7 @@ mod ring {
     super::on_every_device!(super::RING_CASES, super::blocks_of_keys_add_up);
 }
 
-/// On Hopper, the tests above run the other tier.
+/// Tests the portable tier on any GPU. On Hopper, the tests above run only the Hopper tier.
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_portable_tier() {
@@ -110,7 +113,8 @@ fn gpu_portable_tier() {
 
 #[test]
 fn every_size_fits_an_amd_gpu() {
-    let (meta, sizes) = (Device::Meta(Meta::new(Limits::MI300X)), || (16..=MAX_HEAD_DIM).step_by(16));
+    let meta = Device::Meta(Meta::new(Limits::MI300X));
+    let sizes = || (16..=MAX_HEAD_DIM).step_by(16);
     for (keys, values) in sizes().flat_map(|keys| sizes().map(move |values| (keys, values))) {
         cases::attention(&meta, keys, values).unwrap_or_else(|error| panic!("{keys} and {values}: {error}"));
     }
@@ -120,7 +124,7 @@ fn every_size_fits_an_amd_gpu() {
 struct Setup {
     op: Attention,
     inputs: AttentionInputs,
-    /// Of q, k and v.
+    /// The layouts of q, k and v.
     heads: [Heads; 3],
     d_o: Data,
     queries: Sequences,
@@ -135,7 +139,8 @@ impl Setup {
         let all = positions(case.documents);
         let length = all.len() / sequences;
         let positions: Vec<i32> = all.chunks(length).flat_map(|sequence| &sequence[offset..]).copied().collect();
-        let (tokens, keys) = (positions.len(), sequences * case.keys.unwrap_or(length));
+        let tokens = positions.len();
+        let keys = sequences * case.keys.unwrap_or(length);
 
         let data = [
             t.input(tokens, Heads::padded(heads, key_dim), -2.0..2.0)?,
@@ -143,8 +148,8 @@ impl Setup {
             t.input(keys, Heads::padded(kv_heads, value_dim), -1.0..1.0)?,
         ];
         let d_o = t.input(tokens, Heads::padded(heads, value_dim), -1.0..1.0)?;
-        let ([q, k, v], heads) =
-            (data.each_ref().map(|data| data.tensor.clone()), data.each_ref().map(|data| data.heads));
+        let [q, k, v] = data.each_ref().map(|data| data.tensor.clone());
+        let heads = data.each_ref().map(|data| data.heads);
         let want = twin::run(&op, &data.map(|data| data.values), &d_o.values, &positions, sequences, offset);
         let queries = Sequences::continuing(&t.device, length - offset, &positions)?;
         Ok(Self { op, inputs: AttentionInputs { q, k, v }, heads, d_o, queries, want })
@@ -165,8 +170,8 @@ impl Setup {
     }
 }
 
-/// The backward starts from the rounded o. Where one key has nearly all the weight, the gradients of q and k are
-/// a small difference of large terms, so there they are judged by the size of those.
+/// The tolerance for a gradient. The backward starts from the rounded o. Where one key has nearly all the weight, the
+/// gradients of q and k are a small difference of large terms, so there they are judged by the size of those.
 fn gradient_tolerance(t: &Trial, case: &Case, name: &str) -> Tolerance {
     let one_key = case.window == Some(1) || case.documents == [1];
     let tolerance = Tolerance::relative(if t.dtype == DType::Bf16 { 1e-2 } else { 1e-5 });
@@ -185,7 +190,8 @@ fn matches_twin(t: &mut Trial, case: &Case) -> Result<()> {
     let out = op.forward(inputs, span)?;
     setup.check_output(t, &out)?;
 
-    let ([q], [k, v]) = (t.outputs(queries.tokens(), [heads[0]])?, t.outputs(inputs.k.height(), [heads[1], heads[2]])?);
+    let [q] = t.outputs(queries.tokens(), [heads[0]])?;
+    let [k, v] = t.outputs(inputs.k.height(), [heads[1], heads[2]])?;
     let grads = AttentionInputs { q, k, v };
     op.backward(inputs, span, &out, &d_o.tensor, &grads)?;
     for (index, (name, got)) in [("dq", grads.q), ("dk", grads.k), ("dv", grads.v)].iter().enumerate() {
@@ -199,10 +205,12 @@ fn blocks_of_keys_add_up(t: &mut Trial, case: &Case) -> Result<()> {
     let case = &Case { offset: case.offset.max(33), ..*case };
     let setup = Setup::new(t, case)?;
     let Setup { op, inputs, heads, d_o, queries, want } = &setup;
-    let (tokens, keys) = (queries.tokens(), inputs.k.height() / case.sequences);
+    let tokens = queries.tokens();
+    let keys = inputs.k.height() / case.sequences;
     let mut blocks = Vec::new();
     for block in [case.offset / 2..keys, 0..case.offset / 2] {
-        let (k, v) = (stretch(&inputs.k, keys, &block)?, stretch(&inputs.v, keys, &block)?);
+        let k = stretch(&inputs.k, keys, &block)?;
+        let v = stretch(&inputs.v, keys, &block)?;
         blocks.push((
             AttentionInputs { q: inputs.q.clone(), k, v },
             Span { queries, offset: case.offset - block.start },
@@ -224,7 +232,8 @@ fn blocks_of_keys_add_up(t: &mut Trial, case: &Case) -> Result<()> {
     let dq = t.parameter(tokens, heads[0], -0.1..0.1)?;
     for (inputs, span, block) in &blocks {
         let rows = inputs.k.height();
-        let (dk, dv) = (t.parameter(rows, heads[1], -0.1..0.1)?, t.parameter(rows, heads[2], -0.1..0.1)?);
+        let dk = t.parameter(rows, heads[1], -0.1..0.1)?;
+        let dv = t.parameter(rows, heads[2], -0.1..0.1)?;
         let [q, k, v]: [Tensor; 3] = [&dq, &dk, &dv].map(|data| data.tensor.clone());
         op.backward_more(inputs, *span, &out, &d_o.tensor, &AttentionInputs { q, k, v })?;
         let of_block = |all: &Grid| all.chunks(keys).flat_map(|sequence| &sequence[block.clone()]).cloned().collect();

@@ -19,7 +19,8 @@ pub(super) fn forward(op: &Beta, b: &Tensor) -> Result<Tensor> {
 }
 
 pub(super) fn backward(op: &Beta, b: &Tensor, dbeta: &Tensor, db: &Tensor) -> Result<()> {
-    let (b, dbeta) = (read(b)?, read(dbeta)?);
+    let b = read(b)?;
+    let dbeta = read(dbeta)?;
     fill_rows(
         [db],
         #[inline(always)]

@@ -1,4 +1,4 @@
-//! How strongly the delta rule writes each token.
+//! The delta rule's β: how strongly each token is written to the state.
 
 mod cpu;
 mod gpu;
@@ -8,12 +8,12 @@ mod tests;
 use crate::validate::Check;
 use crate::{DType, Result, Tensor, padded};
 
-/// `β = max · σ(b)`, from b `[tokens, padded(heads)]` to dense f32 `[tokens, heads]`.
+/// The write strength `β = max · σ(b)`, from b `[tokens, padded(heads)]` to dense f32 `[tokens, heads]`.
 #[derive(Clone, Copy, Debug)]
 pub struct Beta {
-    /// Value heads.
+    /// The number of value heads.
     pub heads: usize,
-    /// 1, or 2 where the state's transition may have negative eigenvalues.
+    /// The upper bound of β: 1, or 2 where the state's transition may have negative eigenvalues.
     pub max: f32,
 }
 

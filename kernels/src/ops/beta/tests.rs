@@ -14,8 +14,10 @@ const CASES: [(&str, (Beta, usize, f64)); 5] = [
 on_every_device!(CASES, matches_twin);
 
 fn matches_twin(t: &mut Trial, &(op, tokens, reach): &(Beta, usize, f64)) -> Result<()> {
-    let (padded, exact) = (Heads::padded(1, op.heads), Heads::exact(op.heads));
-    let (b, dbeta) = (t.input(tokens, padded, -reach..reach)?, t.parameter(tokens, exact, -1.0..1.0)?);
+    let padded = Heads::padded(1, op.heads);
+    let exact = Heads::exact(op.heads);
+    let b = t.input(tokens, padded, -reach..reach)?;
+    let dbeta = t.parameter(tokens, exact, -1.0..1.0)?;
     let beta = |b| f64::from(op.max) * sigmoid(b);
 
     t.poison_results(DType::F32, tokens, exact)?;

@@ -18,9 +18,11 @@ struct Run {
 
     explicit Run(const Sizes& sizes) {
         const Cell cell = own_cell(sizes.cols, VECTOR);
-        index = cell.row, col = cell.col, sequence = index / sizes.runs_per_sequence,
+        index = cell.row;
+        col = cell.col;
+        sequence = index / sizes.runs_per_sequence;
         sequence_start = sequence * sizes.length;
-        first = sequence_start + index % sizes.runs_per_sequence * RUN,
+        first = sequence_start + index % sizes.runs_per_sequence * RUN;
         end = lesser(first + RUN, sequence_start + sizes.length);
     }
 
@@ -42,8 +44,9 @@ struct Window {
         const i64 col = run.col;
         UNROLL for (int i = 0; i < VECTOR; i++) bias[i] = BIASED ? biases[col + i] : 0;
         UNROLL for (int lag = 0; lag < WIDTH; lag++) {
-            UNROLL for (int i = 0; i < VECTOR; i++) w[lag][i] =
-                WEIGHTED ? weight[(col + i) * WIDTH + WIDTH - 1 - lag] : 1;
+            UNROLL for (int i = 0; i < VECTOR; i++) {
+                w[lag][i] = WEIGHTED ? weight[(col + i) * WIDTH + WIDTH - 1 - lag] : 1;
+            }
             x[lag] = lag + 1 < WIDTH && lag < position ? load<VECTOR>(run.in(input, history, run.first - 1 - lag))
                                                        : Vector{};
         }
@@ -66,14 +69,17 @@ KERNEL(DEFAULT_THREADS) conv(Sizes sizes, Matrix<const bf16> x, Matrix<const bf1
                              const float* bias, const int* positions, Matrix<bf16> y) {
     const Run run(sizes);
     if (run.sequence >= sizes.sequences) return;
-    const i64 first = run.first, end = run.end, col = run.col;
+    const i64 first = run.first;
+    const i64 end = run.end;
+    const i64 col = run.col;
     Window window(run, x, history, w, bias, positions[first]);
     for (i64 base = first; base < end; base += BATCH) {
         Stored<bf16, VECTOR> xs[BATCH];
         int position[BATCH];
         UNROLL for (int n = 0; n < BATCH; n++) {
             const i64 t = lesser(base + n, end - 1);
-            xs[n] = fetch<VECTOR>(x[t] + col), position[n] = positions[t];
+            xs[n] = fetch<VECTOR>(x[t] + col);
+            position[n] = positions[t];
         }
         UNROLL for (int n = 0; n < BATCH; n++) {
             Vector out = window.advance(xs[n], position[n]);
@@ -90,22 +96,27 @@ KERNEL(DEFAULT_THREADS) conv_backward(Sizes sizes, Matrix<const bf16> x, Matrix<
                                       Matrix<bf16> dhistory, float* dw_parts, float* dbias_parts) {
     const Run run(sizes);
     if (run.sequence >= sizes.sequences) return;
-    const i64 first = run.first, end = run.end, col = run.col,
-              read_end = lesser(end + WIDTH - 1, run.sequence_start + sizes.length);
+    const i64 first = run.first;
+    const i64 end = run.end;
+    const i64 col = run.col;
+    const i64 read_end = lesser(end + WIDTH - 1, run.sequence_start + sizes.length);
     const i64 first_stored = dhistory.data && first == run.sequence_start ? first - (WIDTH - 1) : first;
     Window window(run, x, history, w, bias, positions[first]);
-    Vector dxs[WIDTH] = {}, dbias = {};
+    Vector dxs[WIDTH] = {};
+    Vector dbias = {};
     Floats<VECTOR * WIDTH> dw = {};
     for (i64 base = first; base < end + WIDTH - 1; base += BATCH) {
         Stored<bf16, VECTOR> xs[BATCH], dys[BATCH];
         int position[BATCH];
         UNROLL for (int n = 0; n < BATCH; n++) {
             const i64 t = lesser(base + n, read_end - 1);
-            xs[n] = fetch<VECTOR>(x[t] + col), dys[n] = fetch<VECTOR>(dy[t] + col);
+            xs[n] = fetch<VECTOR>(x[t] + col);
+            dys[n] = fetch<VECTOR>(dy[t] + col);
             position[n] = base + n < read_end ? positions[t] : -1;
         }
         UNROLL for (int n = 0; n < BATCH; n++) {
-            const i64 t = base + n, complete = t - (WIDTH - 1);
+            const i64 t = base + n;
+            const i64 complete = t - (WIDTH - 1);
             if (complete >= end) break;
             const Vector sum = window.advance(xs[n], position[n]);
             UNROLL for (int i = 0; i < VECTOR; i++) {

@@ -4,7 +4,8 @@ use crate::ops::add_column_sums;
 use crate::{DType, Result, Tensor};
 
 pub(super) fn forward(op: &CausalConv, x: &Tensor) -> Result<Tensor> {
-    let (y, filter) = (x.empty_like()?, Filter::new(op, x)?);
+    let y = x.empty_like()?;
+    let filter = Filter::new(op, x)?;
     fill_rows(
         [&y],
         #[inline(always)]
@@ -20,10 +21,12 @@ pub(super) fn forward(op: &CausalConv, x: &Tensor) -> Result<Tensor> {
 }
 
 pub(super) fn backward(op: &CausalConv, x: &Tensor, dy: &Tensor, grads: &ConvGrads) -> Result<()> {
-    let ([tokens, channels], width) = (x.shape(), op.width());
-    // The gradient in front of the SiLU.
+    let [tokens, channels] = x.shape();
+    let width = op.width();
+    // The gradient of the SiLU's input.
     let dsum = Tensor::empty(x.device(), DType::F32, tokens, channels)?;
-    let (filter, dy) = (Filter::new(op, x)?, read(dy)?);
+    let filter = Filter::new(op, x)?;
+    let dy = read(dy)?;
     let dtaps = sum_rows(
         dsum.shape(),
         [&dsum],
@@ -41,7 +44,8 @@ pub(super) fn backward(op: &CausalConv, x: &Tensor, dy: &Tensor, grads: &ConvGra
         },
     )?;
     grads.dbias.map(|dbias| add_column_sums(&dsum, dbias)).transpose()?;
-    let (dsum, length) = (read(&dsum)?, filter.length);
+    let dsum = read(&dsum)?;
+    let length = filter.length;
     fill_rows(
         [grads.dx],
         #[inline(always)]
@@ -82,14 +86,15 @@ impl<'a> Filter<'a> {
     /// The inputs that `token` reads, by lag.
     #[inline(always)]
     fn sources(&self, token: usize) -> impl Iterator<Item = &[Lanes]> {
-        let (history_end, place) = ((token / self.length + 1) * (self.taps.len() - 1), token % self.length);
+        let history_end = (token / self.length + 1) * (self.taps.len() - 1);
+        let place = token % self.length;
         (0..self.taps.len().min(self.positions[token] as usize + 1)).map(move |lag| match &self.history {
             Some(history) if lag > place => history.lanes(history_end + place - lag),
             _ => self.x.lanes(token - lag),
         })
     }
 
-    /// Sets `out` to what the SiLU gets.
+    /// Sets `out` to the convolution at `token`, before the SiLU.
     #[inline(always)]
     fn sum(&self, token: usize, out: &mut [Lanes]) {
         out.copy_from_slice(lanes(&self.bias));
@@ -98,7 +103,8 @@ impl<'a> Filter<'a> {
         }
     }
 
-    /// Sets `out` to the gradient of the input that lies `back` tokens before `token`, from its readers from there on.
+    /// Sets `out` to the gradient of the input that lies `back` tokens before `token`, from the outputs at `token` and
+    /// later.
     #[inline(always)]
     fn input_grad(&self, dsum: &Input, token: usize, back: usize, out: &mut [f32]) {
         out.fill(0.0);

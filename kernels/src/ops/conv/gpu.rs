@@ -6,7 +6,7 @@ use crate::ops::add_column_sums;
 use crate::{DType, Result, Tensor};
 
 const SOURCE: Source = source!("conv.cu");
-/// A thread's channels and tokens. Long runs reread little history; short ones give more threads.
+/// The channels and tokens of one thread. Long runs reread little history; short ones give more threads.
 const VECTOR: usize = 4;
 const RUN: usize = 64;
 
@@ -25,23 +25,28 @@ fn runs(conv: &CausalConv) -> usize {
     conv.sequences.count() * conv.sequences.length().div_ceil(RUN)
 }
 
-/// `Sizes` in `conv.cu`.
+/// The fields of `Sizes` in `conv.cu`.
 fn sizes(conv: &CausalConv, x: &Tensor) -> [usize; 4] {
     [conv.sequences.count(), conv.sequences.length(), conv.sequences.length().div_ceil(RUN), x.width()]
 }
 
 pub(super) fn forward(conv: &CausalConv, x: &Tensor) -> Result<Tensor> {
-    let ((program, grid), y) = (plan(conv, x), x.empty_like()?);
+    let (program, grid) = plan(conv, x);
+    let y = x.empty_like()?;
     let arguments = arguments![sizes(conv, x), x, conv.history, conv.weight, conv.bias, conv.sequences.positions(), &y];
     program.launch(x.device(), "conv", grid, arguments)?;
     Ok(y)
 }
 
 pub(super) fn backward(conv: &CausalConv, x: &Tensor, dy: &Tensor, grads: &ConvGrads) -> Result<()> {
-    let ((program, grid), sizes, positions) = (plan(conv, x), sizes(conv, x), conv.sequences.positions());
+    let (program, grid) = plan(conv, x);
+    let sizes = sizes(conv, x);
+    let positions = conv.sequences.positions();
     let parts = |sums: Option<&Tensor>| Tensor::empty(x.device(), DType::F32, runs(conv), sums.map_or(0, Tensor::len));
-    let (dweight, dbias) = (parts(grads.dweight)?, parts(grads.dbias)?);
-    let (CausalConv { weight, bias, history, .. }, ConvGrads { dx, dhistory, .. }) = (*conv, *grads);
+    let dweight = parts(grads.dweight)?;
+    let dbias = parts(grads.dbias)?;
+    let CausalConv { weight, bias, history, .. } = *conv;
+    let ConvGrads { dx, dhistory, .. } = *grads;
     let arguments = arguments![sizes, x, history, weight, bias, positions, dy, dx, dhistory, &dweight, &dbias];
     program.launch(x.device(), "conv_backward", grid, arguments)?;
     grads.dweight.map_or(Ok(()), |sums| add_column_sums(&dweight, sums))?;

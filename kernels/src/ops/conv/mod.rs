@@ -1,4 +1,4 @@
-//! The short convolution in front of a recurrent mixer.
+//! The short depthwise causal convolution in front of a recurrent mixer.
 
 mod cpu;
 mod gpu;
@@ -12,30 +12,31 @@ use crate::{DType, Result, Tensor};
 /// The most tokens that the convolution may span.
 pub const MAX_CONV_WIDTH: usize = 16;
 
-/// `y[t] = silu(bias + Σj weight[j] ∘ x[t − width + 1 + j])` per channel, over the tokens of t's own document.
+/// The convolution `y[t] = silu(bias + Σj weight[j] ∘ x[t − width + 1 + j])` per channel, over the tokens of t's own
+/// document.
 #[derive(Clone, Copy)]
 pub struct CausalConv<'a> {
-    /// `[channels, width]`. Without it, only the SiLU is left.
+    /// The filters, `[channels, width]`. Without them, only the SiLU is left.
     pub weight: Option<&'a Tensor>,
-    /// One element per channel.
+    /// The bias, with one element per channel.
     pub bias: Option<&'a Tensor>,
-    /// Where documents start.
+    /// The sequences, which say where documents start.
     pub sequences: &'a Sequences,
-    /// For sequences that continue, the inputs just before each: `[sequences × (width − 1), channels]`.
-    /// Those of other documents are not read.
+    /// The inputs just before each sequence, for sequences that continue earlier tokens:
+    /// `[sequences × (width − 1), channels]`. Inputs of other documents are not read.
     pub history: Option<&'a Tensor>,
 }
 
-/// Where the convolution's backward puts its results.
+/// The gradients that the convolution's backward writes.
 #[derive(Clone, Copy)]
 pub struct ConvGrads<'a> {
-    /// Overwritten.
+    /// The input's gradient, which is overwritten.
     pub dx: &'a Tensor,
-    /// Overwritten; given exactly when there is a history.
+    /// The history's gradient, which is overwritten; given exactly when there is a history.
     pub dhistory: Option<&'a Tensor>,
-    /// Added to; given exactly when there is a weight.
+    /// The weight's gradient, which is accumulated; given exactly when there is a weight.
     pub dweight: Option<&'a Tensor>,
-    /// Added to; given exactly when there is a bias.
+    /// The bias's gradient, which is accumulated; given exactly when there is a bias.
     pub dbias: Option<&'a Tensor>,
 }
 
@@ -71,7 +72,9 @@ impl CausalConv<'_> {
     }
 
     fn check<'x>(&self, x: &'x Tensor) -> Result<Check<'x>> {
-        let (check, tokens, width) = (Check::new("causal_conv", x), self.sequences.tokens(), self.width());
+        let check = Check::new("causal_conv", x);
+        let tokens = self.sequences.tokens();
+        let width = self.width();
         check.activation("x", x, [tokens, x.width()])?;
         check.dense("positions", self.sequences.positions(), DType::I32, [tokens, 1])?;
         check.that((1..=MAX_CONV_WIDTH).contains(&width), || format!("a width of {width} is not supported"))?;

@@ -53,17 +53,24 @@ on_every_device!(CASES, matches_twin);
 
 fn matches_twin(t: &mut Trial, case: &Case) -> Result<()> {
     let positions = positions(case.documents);
-    let (tokens, channels, width) = (positions.len(), case.channels, case.width.unwrap_or(1));
-    let (heads, taps) = (Heads::padded(1, channels), Heads::exact(width));
-    let (x, dy) = (t.input(tokens, heads, -2.0..2.0)?, t.input(tokens, heads, -1.0..1.0)?);
+    let tokens = positions.len();
+    let channels = case.channels;
+    let width = case.width.unwrap_or(1);
+    let heads = Heads::padded(1, channels);
+    let taps = Heads::exact(width);
+    let x = t.input(tokens, heads, -2.0..2.0)?;
+    let dy = t.input(tokens, heads, -1.0..1.0)?;
     let weight = t.parameter(heads.stored(), taps, if case.width.is_some() { -1.0..1.0 } else { 1.0..1.0 })?;
     let dweight = t.parameter(heads.stored(), taps, -1.0..1.0)?;
 
     let bias = t.parameter(1, heads, if case.bias { -1.0..1.0 } else { 0.0..0.0 })?;
-    let (dbias, mut want_dbias) = (t.parameter(1, heads, -1.0..1.0)?, vec![vec![0.0; channels]]);
+    let dbias = t.parameter(1, heads, -1.0..1.0)?;
+    let mut want_dbias = vec![vec![0.0; channels]];
 
     let zeros = grid(tokens, channels, |_, _| 0.0);
-    let (mut want_y, mut want_dx, mut want_dweight) = (zeros.clone(), zeros, grid(heads.stored(), width, |_, _| 0.0));
+    let mut want_y = zeros.clone();
+    let mut want_dx = zeros;
+    let mut want_dweight = grid(heads.stored(), width, |_, _| 0.0);
     let own = case.earlier.unwrap_or(0)..case.length;
     for (i, &position) in positions.iter().enumerate().filter(|(i, _)| own.contains(&(i % case.length))) {
         let reads = (0..width.min(position as usize + 1)).map(|lag| (i - lag, width - 1 - lag));
@@ -79,10 +86,13 @@ fn matches_twin(t: &mut Trial, case: &Case) -> Result<()> {
         }
     }
 
-    let (rows, before) = (tokens / case.length * own.len(), own.start.saturating_sub(width - 1)..own.start);
-    let (part, kept) = (|all: &Grid, part| each_sequence(all, case.length, part), tokens / case.length * before.len());
+    let rows = tokens / case.length * own.len();
+    let before = own.start.saturating_sub(width - 1)..own.start;
+    let part = |all: &Grid, part| each_sequence(all, case.length, part);
+    let kept = tokens / case.length * before.len();
     let history = case.earlier.map(|_| t.activation(&part(&x.values, &before), heads)).transpose()?;
-    let (x, dy) = (t.activation(&part(&x.values, &own), heads)?, t.activation(&part(&dy.values, &own), heads)?);
+    let x = t.activation(&part(&x.values, &own), heads)?;
+    let dy = t.activation(&part(&dy.values, &own), heads)?;
     let sequences = Sequences::continuing(&t.device, own.len(), &each_sequence(&positions, case.length, &own))?;
     let op = CausalConv {
         weight: case.width.map(|_| &weight.tensor),
@@ -92,7 +102,8 @@ fn matches_twin(t: &mut Trial, case: &Case) -> Result<()> {
     };
     t.poison_results(t.dtype, rows, heads)?;
     t.check("y", &op.forward(&x.tensor)?, heads, &part(&want_y, &own))?;
-    let ([dx], [dhistory]) = (t.outputs(rows, [heads])?, t.outputs(kept, [heads])?);
+    let [dx] = t.outputs(rows, [heads])?;
+    let [dhistory] = t.outputs(kept, [heads])?;
     let grads = ConvGrads {
         dx: &dx,
         dhistory: op.history.map(|_| &dhistory),

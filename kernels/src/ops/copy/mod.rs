@@ -9,7 +9,7 @@ mod tests;
 use crate::validate::Check;
 use crate::{DType, Result, Tensor};
 
-/// What happens to the target.
+/// How a copy updates its target.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Mode {
     Overwrite,
@@ -22,13 +22,14 @@ enum Mode {
 ///
 /// Dense integers can be copied too, to integers, and so can bytes that make up whole words.
 pub fn copy(source: &Tensor, target: &Tensor) -> Result<()> {
-    let (check, shape) = (Check::new("copy", target), target.shape());
+    let check = Check::new("copy", target);
+    let shape = target.shape();
     if target.dtype() == DType::U8 {
         check.dense("source", source, DType::U8, shape)?;
         return copy(&source.words()?, &target.words()?);
     }
     if target.dtype() == DType::I32 {
-        // They are moved as the floats with the same bits.
+        // Integers are moved as the floats with the same bits.
         check.dense("source", source, DType::I32, shape)?;
     } else {
         check.floats("source", source, shape)?;

@@ -43,12 +43,13 @@ fn matches_twin(t: &mut Trial, &(shape, [source_skew, target_skew]): &Case) -> R
     copy(&Tensor::from_i32(&t.device, &integers)?.reshape(shape[0], 4)?, &target)?;
     t.report.expect(target.to_i32()? == integers, || "integers changed in a copy".into());
 
-    let (both, cols) = (t.skewed(t.dtype, [shape[0], 2 * shape[1]], source_skew, t.views)?, shape[1]);
+    let both = t.skewed(t.dtype, [shape[0], 2 * shape[1]], source_skew, t.views)?;
+    let cols = shape[1];
     add(&both.tensor.columns(0..cols)?, &both.tensor.columns(cols..2 * cols)?)?;
     check(t, "within a buffer", &both, |i, c| both[i][c] + if c < cols { 0.0 } else { both[i][c - cols] })
 }
 
-/// One sum and one rounding leave no room for error.
+/// Checks `target` exactly: one sum and one rounding leave no room for error.
 fn check(t: &mut Trial, name: &str, target: &Data, want: impl Fn(usize, usize) -> f64) -> Result<()> {
     let Data { tensor, heads, .. } = target;
     let want = grid(tensor.height(), tensor.width(), |i, c| round(tensor.dtype(), want(i, c)));

@@ -5,7 +5,9 @@ use crate::{DType, Result, Tensor};
 
 pub(super) fn forward(op: &Decay, a: &Tensor) -> Result<Tensor> {
     let g = Tensor::empty(a.device(), DType::F32, a.height(), op.gates())?;
-    let (a, rates, biases) = (read(a)?, rates(op)?, op.dt_bias.to_f32()?);
+    let a = read(a)?;
+    let rates = rates(op)?;
+    let biases = op.dt_bias.to_f32()?;
     fill_rows(
         [&g],
         #[inline(always)]
@@ -26,8 +28,12 @@ pub(super) fn forward(op: &Decay, a: &Tensor) -> Result<Tensor> {
 }
 
 pub(super) fn backward(op: &Decay, a: &Tensor, dg: &Tensor, grads: &DecayGrads) -> Result<()> {
-    let (shape, gates) = (a.shape(), op.gates());
-    let (a, dg, rates, biases) = (read(a)?, read(dg)?, rates(op)?, op.dt_bias.to_f32()?);
+    let shape = a.shape();
+    let gates = op.gates();
+    let a = read(a)?;
+    let dg = read(dg)?;
+    let rates = rates(op)?;
+    let biases = op.dt_bias.to_f32()?;
     let sums = sum_rows(
         shape,
         [grads.da],
@@ -57,7 +63,7 @@ pub(super) fn backward(op: &Decay, a: &Tensor, dg: &Tensor, grads: &DecayGrads) 
     add_to(grads.da_log, dlog_rates.chunks(gates / op.heads()).map(|head| head.iter().sum()))
 }
 
-/// `exp(A_log)` for each gate.
+/// The decay rate `exp(A_log)` of each gate.
 fn rates(op: &Decay) -> Result<Vec<f32>> {
     let per_head = op.gates() / op.heads();
     Ok(op.a_log.to_f32()?.into_iter().flat_map(|a_log| std::iter::repeat_n(a_log.exp(), per_head)).collect())

@@ -2,7 +2,8 @@
 // Tiling: a thread walks RUN tokens of one gate, and in the backward leaves its own partial sums.
 #include "common.cuh"
 
-constexpr int GATES = HEADS * CHANNELS, BATCH = 8;
+constexpr int GATES = HEADS * CHANNELS;
+constexpr int BATCH = 8;
 
 // The log decay, and its derivatives by the biased input and by A_log.
 struct Decay {
@@ -22,12 +23,16 @@ KERNEL(DEFAULT_THREADS) decay(Matrix<const bf16> a, const float* a_log, const fl
                               i64 tokens, float bound) {
     const auto [run, gate] = own_cell(GATES, 1);
     const i64 end = lesser((run + 1) * RUN, tokens);
-    const float rate = expf(a_log[gate / CHANNELS]), bias = dt_bias[gate];
+    const float rate = expf(a_log[gate / CHANNELS]);
+    const float bias = dt_bias[gate];
     for (i64 base = run * RUN; base < end; base += BATCH) {
         float inputs[BATCH];
         UNROLL for (int n = 0; n < BATCH; n++) inputs[n] = to_float(a[lesser(base + n, end - 1)][gate]) + bias;
-        UNROLL for (int n = 0; n < BATCH; n++) if (base + n < end) g[base + n][gate] =
-            log_decay(inputs[n], rate, bound).value;
+        UNROLL for (int n = 0; n < BATCH; n++) {
+            if (base + n < end) {
+                g[base + n][gate] = log_decay(inputs[n], rate, bound).value;
+            }
+        }
     }
 }
 
@@ -36,24 +41,29 @@ KERNEL(DEFAULT_THREADS) decay_backward(Matrix<const bf16> a, const float* a_log,
                                        Matrix<const float> dg, Matrix<bf16> da, float* da_log, float* ddt_bias,
                                        i64 tokens, i64 cols, float bound) {
     const auto [run, gate] = own_cell(cols, 1);
-    const i64 first = run * RUN, end = lesser(first + RUN, tokens);
+    const i64 first = run * RUN;
+    const i64 end = lesser(first + RUN, tokens);
     if (first >= tokens || gate >= GATES) {
         for (i64 t = first; t < end; t++) da[t][gate] = to_bf16(0);
         return;
     }
-    const float rate = expf(a_log[gate / CHANNELS]), bias = dt_bias[gate];
-    float by_a_log = 0, by_bias = 0;
+    const float rate = expf(a_log[gate / CHANNELS]);
+    const float bias = dt_bias[gate];
+    float by_a_log = 0;
+    float by_bias = 0;
     for (i64 base = first; base < end; base += BATCH) {
         float inputs[BATCH], upstream[BATCH];
         UNROLL for (int n = 0; n < BATCH; n++) {
             const i64 t = lesser(base + n, end - 1);
-            inputs[n] = to_float(a[t][gate]) + bias, upstream[n] = dg[t][gate];
+            inputs[n] = to_float(a[t][gate]) + bias;
+            upstream[n] = dg[t][gate];
         }
         UNROLL for (int n = 0; n < BATCH; n++) {
             if (base + n >= end) break;
             const Decay decay = log_decay(inputs[n], rate, bound);
             da[base + n][gate] = to_bf16(upstream[n] * decay.by_input);
-            by_a_log += upstream[n] * decay.by_a_log, by_bias += upstream[n] * decay.by_input;
+            by_a_log += upstream[n] * decay.by_a_log;
+            by_bias += upstream[n] * decay.by_input;
         }
     }
     da_log[(run * CHANNELS + gate % CHANNELS) * HEADS + gate / CHANNELS] = by_a_log;

@@ -10,7 +10,8 @@ const SOURCE: Source = source!("decay.cu");
 const RUN: usize = 32;
 
 fn program(decay: &Decay) -> Program {
-    let (heads, channels) = (decay.heads(), decay.gates() / decay.heads());
+    let heads = decay.heads();
+    let channels = decay.gates() / decay.heads();
     let bounded = decay.lower_bound.is_some().into();
     Program::new(&SOURCE, &[("HEADS", heads), ("CHANNELS", channels), ("BOUNDED", bounded), ("RUN", RUN)])
 }
@@ -23,7 +24,9 @@ pub(super) fn forward(decay: &Decay, a: &Tensor) -> Result<Tensor> {
 }
 
 pub(super) fn backward(decay: &Decay, a: &Tensor, dg: &Tensor, grads: &DecayGrads) -> Result<()> {
-    let (device, runs, bound) = (a.device(), a.height().div_ceil(RUN), decay.lower_bound.unwrap_or(0.0));
+    let device = a.device();
+    let runs = a.height().div_ceil(RUN);
+    let bound = decay.lower_bound.unwrap_or(0.0);
     let da_log = Tensor::empty(device, DType::F32, runs * decay.gates() / decay.heads(), decay.heads())?;
     let ddt_bias = Tensor::empty(device, DType::F32, runs, decay.gates())?;
     let arguments =

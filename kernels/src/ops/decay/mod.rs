@@ -1,4 +1,4 @@
-//! How fast the delta rule forgets.
+//! The delta rule's forget gate: the log decay of its state.
 
 mod cpu;
 mod gpu;
@@ -13,22 +13,22 @@ use crate::{DType, Result, Tensor, padded};
 /// From a `[tokens, padded(heads × channels)]` to dense f32 `[tokens, heads × channels]`.
 #[derive(Clone, Copy)]
 pub struct Decay<'a> {
-    /// One element per value head.
+    /// The log of the decay rate, with one element per value head.
     pub a_log: &'a Tensor,
-    /// One per head for GDN; for KDA, one per head and stored key channel.
+    /// The bias of a: one element per head for GDN, and for KDA one per head and stored key channel.
     pub dt_bias: &'a Tensor,
-    /// Selects the bounded form.
+    /// The least log decay. Giving it selects the bounded form.
     pub lower_bound: Option<f32>,
 }
 
-/// Where the decay's backward puts its results.
+/// The gradients that the decay's backward writes.
 #[derive(Clone, Copy)]
 pub struct DecayGrads<'a> {
-    /// Overwritten, with zeros in its padding.
+    /// The gradient of a, which is overwritten, with zeros in its padding.
     pub da: &'a Tensor,
-    /// Added to.
+    /// The gradient of `a_log`, which is accumulated.
     pub da_log: &'a Tensor,
-    /// Added to.
+    /// The gradient of `dt_bias`, which is accumulated.
     pub ddt_bias: &'a Tensor,
 }
 
@@ -59,7 +59,9 @@ impl Decay<'_> {
     }
 
     fn check<'x>(&self, a: &'x Tensor) -> Result<Check<'x>> {
-        let (check, heads, gates) = (Check::new("decay", a), self.heads(), self.gates());
+        let check = Check::new("decay", a);
+        let heads = self.heads();
+        let gates = self.gates();
         check.that(gates > 0 && gates.is_multiple_of(heads), || format!("{heads} heads cannot share {gates} gates"))?;
         check.activation("a", a, [a.height(), padded(gates)])?;
         check.parameter("a_log", self.a_log, heads)?.parameter("dt_bias", self.dt_bias, gates)?;

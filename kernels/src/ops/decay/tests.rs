@@ -41,9 +41,13 @@ fn log_decay(lower_bound: Option<f32>, a_log: f64, x: f64) -> f64 {
 fn matches_twin(t: &mut Trial, case: &Case) -> Result<()> {
     let Case { tokens, heads, channels, lower_bound, .. } = *case;
     let gates = heads * channels;
-    let (padded, per_gate, per_head) = (Heads::padded(1, gates), Heads::exact(gates), Heads::exact(heads));
-    let (a, dg) = (t.input(tokens, padded, case.a.clone())?, t.parameter(tokens, per_gate, -0.5..1.0)?);
-    let (a_log, dt_bias) = (t.parameter(1, per_head, -2.0..2.0)?, t.parameter(1, per_gate, -2.0..2.0)?);
+    let padded = Heads::padded(1, gates);
+    let per_gate = Heads::exact(gates);
+    let per_head = Heads::exact(heads);
+    let a = t.input(tokens, padded, case.a.clone())?;
+    let dg = t.parameter(tokens, per_gate, -0.5..1.0)?;
+    let a_log = t.parameter(1, per_head, -2.0..2.0)?;
+    let dt_bias = t.parameter(1, per_gate, -2.0..2.0)?;
     let op = Decay { a_log: &a_log.tensor, dt_bias: &dt_bias.tensor, lower_bound };
     let g = |i: usize, c: usize, more_log: f64, more_a: f64| {
         log_decay(lower_bound, a_log[0][c / channels] + more_log, a[i][c] + dt_bias[0][c] + more_a)
@@ -53,7 +57,8 @@ fn matches_twin(t: &mut Trial, case: &Case) -> Result<()> {
     t.check("g", &op.forward(&a.tensor)?, per_gate, &grid(tokens, gates, |i, c| g(i, c, 0.0, 0.0)))?;
 
     let [da] = t.outputs(tokens, [padded])?;
-    let (da_log, ddt_bias) = (t.parameter(1, per_head, -1.0..1.0)?, t.parameter(1, per_gate, -1.0..1.0)?);
+    let da_log = t.parameter(1, per_head, -1.0..1.0)?;
+    let ddt_bias = t.parameter(1, per_gate, -1.0..1.0)?;
     op.backward(&a.tensor, &dg.tensor, &DecayGrads { da: &da, da_log: &da_log.tensor, ddt_bias: &ddt_bias.tensor })?;
     let want_da = grid(tokens, gates, |i, c| dg[i][c] * slope(|more| g(i, c, 0.0, more), 0.0));
     let by_log = |i: usize, c: usize| dg[i][c] * slope(|more| g(i, c, more, 0.0), 0.0);

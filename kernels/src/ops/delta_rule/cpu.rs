@@ -1,7 +1,7 @@
-//! One task for each document and key head, so no chunk spans two documents.
+//! The delta rule on the CPU, with one task for each document and key head, so no chunk spans two documents.
 //!
-//! GDN and Mamba2 run as KDA with one decay in all channels. Only the entering states are saved: the backward
-//! computes the others again.
+//! GDN and Mamba2 run as KDA with one decay in all channels. Only the entering states are saved: the backward computes
+//! the others again.
 
 mod backward;
 mod chunk;
@@ -51,8 +51,10 @@ pub(super) fn backward(
     d_states: Option<&Tensor>,
     grads: &DeltaInputs,
 ) -> Result<()> {
-    let (call, d_o) = (Call::new(shape, inputs, positions)?, read(d_o)?);
-    let (states, d_states) = (saved.first().map(read).transpose()?, d_states.map(read).transpose()?);
+    let call = Call::new(shape, inputs, positions)?;
+    let d_o = read(d_o)?;
+    let states = saved.first().map(read).transpose()?;
+    let d_states = d_states.map(read).transpose()?;
     edit([&grads.q, &grads.k, &grads.v, &grads.g, &grads.beta], |grads| {
         call.each_head(grads, |head, grads| {
             let state = head.own_state(states.as_ref().filter(|_| head.continues()));
@@ -65,15 +67,16 @@ pub(super) fn backward(
     })
 }
 
-/// Returns o, and if states enter the sequences, those that leave them.
+/// Returns o, and if the sequences have initial states, their final states.
 fn scan(
     shape: &Shape,
     inputs: &DeltaInputs,
     positions: &Tensor,
     states: Option<&Tensor>,
 ) -> Result<(Tensor, Vec<Option<Tile>>)> {
-    let (o, call, states) =
-        (inputs.v.empty_like()?, Call::new(shape, inputs, positions)?, states.map(read).transpose()?);
+    let o = inputs.v.empty_like()?;
+    let call = Call::new(shape, inputs, positions)?;
+    let states = states.map(read).transpose()?;
     let leaving = edit([&o], |o| {
         call.each_head(o, |head, [o]| {
             let last = vectorised(
@@ -86,12 +89,14 @@ fn scan(
     Ok((o, leaving))
 }
 
-/// Fills `target` with those of `heads` that are given, one after another.
+/// Fills `target` with the transposes of those `heads` that are present, one after another.
 fn store_transposed(heads: Vec<Option<Tile>>, target: &Tensor) -> Result<()> {
     let heads: Vec<Tile> = heads.into_iter().flatten().collect();
-    let (width, rows) = (heads[0].width(), heads.len() * heads[0].width());
+    let width = heads[0].width();
+    let rows = heads.len() * heads[0].width();
     fill_rows([&target.reshape(rows, target.len() / rows)?], |row, [values]| {
-        let (head, column) = (&heads[row / width], row % width);
+        let head = &heads[row / width];
+        let column = row % width;
         values.iter_mut().enumerate().for_each(|(channel, value)| *value = head.scalars(channel)[column]);
     })
 }
@@ -109,7 +114,9 @@ struct Call<'a> {
 
 impl<'a> Call<'a> {
     fn new(shape: &'a Shape, inputs: &'a DeltaInputs, positions: &Tensor) -> Result<Self> {
-        let (positions, mut documents, mut start) = (positions.to_i32()?, Vec::new(), 0);
+        let positions = positions.to_i32()?;
+        let mut documents = Vec::new();
+        let mut start = 0;
         for document in positions.chunks(shape.length).flat_map(|sequence| sequence.chunk_by(|_, &next| next != 0)) {
             documents.push(start..start + document.len());
             start += document.len();
@@ -118,19 +125,21 @@ impl<'a> Call<'a> {
         Ok(Self { shape, q: read(q)?, k: read(k)?, v: read(v)?, g: read(g)?, beta: read(beta)?, positions, documents })
     }
 
-    /// The results of `work` for each document and value head. Those that share a key head run one after another,
+    /// The results of `work` for each document and value head. Value heads that share a key head run one after another,
     /// and get the same columns of the outputs.
     fn each_head<const N: usize, T: Send>(
         &self,
         outputs: [MatrixMut; N],
         work: impl Fn(&Head, &mut [Rows; N]) -> T + Sync,
     ) -> Vec<T> {
-        let (key_heads, group) = (self.shape.key_heads, self.shape.value_heads / self.shape.key_heads);
+        let key_heads = self.shape.key_heads;
+        let group = self.shape.value_heads / self.shape.key_heads;
         let mut parts = outputs.map(|output| output.split_heads(&self.documents, key_heads));
         let take = |task: usize| parts.each_mut().map(|parts| std::mem::take(&mut parts[task]));
         let tasks: Vec<_> = (0..self.documents.len() * key_heads).map(take).collect();
         let run = |(task, mut rows): (usize, [Rows; N])| {
-            let (tokens, key_head) = (&self.documents[task / key_heads], task % key_heads);
+            let tokens = &self.documents[task / key_heads];
+            let key_head = task % key_heads;
             let head = |member| Head {
                 call: self,
                 tokens: tokens.clone(),
@@ -150,7 +159,7 @@ struct Head<'a> {
     tokens: Range<usize>,
     key_head: usize,
     value_head: usize,
-    /// Its place among the value heads of its key head.
+    /// The head's index among the value heads of its key head.
     member: usize,
 }
 
@@ -168,7 +177,7 @@ impl Head<'_> {
         self.tokens.end.is_multiple_of(self.call.shape.length)
     }
 
-    /// This head's part of its sequence's row, or zeros.
+    /// This head's part of its sequence's row of `states`, or zeros.
     fn own_state(&self, states: Option<&Input>) -> Tile {
         let Shape { length, key_dim, value_dim, .. } = *self.call.shape;
         let mut state = Tile::zeros(key_dim, value_dim);
@@ -181,7 +190,7 @@ impl Head<'_> {
         state
     }
 
-    /// Returns the last state.
+    /// Writes the head's output to `o`, and returns the final state.
     #[inline(always)]
     fn forward(&self, mut state: Tile, o: &mut Rows) -> Tile {
         for (tokens, o) in self.chunks().zip(o.chunks_mut(CHUNK)) {

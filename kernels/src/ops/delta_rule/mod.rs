@@ -16,24 +16,26 @@ use crate::{DType, Device, Result, Tensor, padded};
 /// The most channels in a key or a value.
 pub const MAX_HEAD_DIM: usize = 256;
 
-/// Per value head, with a state S `[key_dim, value_dim]` that is zero at each document's start:
+/// The gated delta rule. Per value head, with a state S `[key_dim, value_dim]` that is zero at each document's start:
 ///
 /// ```text
 /// S ← diag(exp g) S      S ← S + β k (v − Sᵀk)ᵀ      o = Sᵀq
 /// ```
 ///
-/// First q and k are divided by `sqrt(Σx² + 1e-6)`, and q by `sqrt(key_dim)` too. Mamba2 has neither that nor the `− Sᵀk`.
+/// First q and k are divided by `sqrt(Σx² + 1e-6)`, and q by `sqrt(key_dim)` too. Mamba2 has neither that nor the
+/// `− Sᵀk`.
 #[derive(Clone, Copy, Debug)]
 pub struct DeltaRule {
-    /// Heads of q and k.
+    /// The number of heads of q and k.
     pub key_heads: usize,
-    /// A multiple of `key_heads`: value head h reads key head `h / (value_heads / key_heads)`.
+    /// The number of value heads, a multiple of `key_heads`. Value head h reads key head
+    /// `h / (value_heads / key_heads)`.
     pub value_heads: usize,
-    /// Channels of a key, before padding.
+    /// The channels of a key, before padding.
     pub key_dim: usize,
-    /// Channels of a value, before padding.
+    /// The channels of a value, before padding.
     pub value_dim: usize,
-    /// Which form it takes.
+    /// The form of the recurrence.
     pub recurrence: Recurrence,
 }
 
@@ -45,23 +47,23 @@ pub enum Recurrence {
     Delta,
     /// The delta rule with β up to 2, which needs extra precision on a GPU.
     DeltaUpToTwo,
-    /// `S ← exp(g) S + β k vᵀ` for any β ≥ 0, with one decay per head: q, k and v are Mamba2's C, B and x.
+    /// Mamba2's `S ← exp(g) S + β k vᵀ` for any β ≥ 0, with one decay per head: q, k and v are its C, B and x.
     Mamba2,
 }
 
 /// The delta rule's inputs, or their gradients.
 #[derive(Clone, Debug)]
 pub struct DeltaInputs {
-    /// `[tokens, key_heads × padded(key_dim)]`.
+    /// The queries, `[tokens, key_heads × padded(key_dim)]`.
     pub q: Tensor,
-    /// As q.
+    /// The keys, in the shape of q.
     pub k: Tensor,
-    /// `[tokens, value_heads × padded(value_dim)]`.
+    /// The values, `[tokens, value_heads × padded(value_dim)]`.
     pub v: Tensor,
     /// The log decay, at most 0, dense f32: `[tokens, value_heads]` for GDN, and for KDA
     /// `[tokens, value_heads × padded(key_dim)]`.
     pub g: Tensor,
-    /// Dense f32 `[tokens, value_heads]`.
+    /// The write strength, dense f32 `[tokens, value_heads]`.
     pub beta: Tensor,
 }
 
@@ -73,11 +75,11 @@ impl DeltaInputs {
     }
 }
 
-/// What the forward keeps for the backward. The tensors' meaning is the device's own.
+/// The tensors that the forward saves for the backward. Their layout differs between the CPU and a GPU.
 pub struct DeltaSaved {
     shape: Shape,
     tensors: Vec<Tensor>,
-    /// Work of `summarize_backward` that the backward would otherwise repeat.
+    /// The segments' summaries from `summarize_backward`, which the backward would otherwise compute again.
     d_summaries: Cell<Option<Tensor>>,
 }
 
@@ -96,7 +98,7 @@ struct Shape {
     value_heads: usize,
     key_dim: usize,
     value_dim: usize,
-    /// KDA's decay per key channel, rather than GDN's per head.
+    /// Whether the decay is per key channel, as in KDA, rather than per head.
     per_channel: bool,
     recurrence: Recurrence,
     /// The factor on q, after its norm if it has one.
@@ -117,7 +119,8 @@ impl DeltaRule {
         Tensor::zeros(device, DType::F32, sequences, self.value_heads * padded(self.value_dim) * padded(self.key_dim))
     }
 
-    /// Returns o for tokens that follow those which left `state`, and moves `state` on past them. It has no backward.
+    /// Decodes: returns o for tokens that follow those which left `state`, and advances `state` past them. It has no
+    /// backward.
     pub fn resume(&self, inputs: &DeltaInputs, sequences: &Sequences, state: &Tensor) -> Result<Tensor> {
         let shape = self.shape(inputs, sequences)?;
         Check::new("delta_rule", &inputs.q).sums("state", state, shape.states())?;
@@ -146,7 +149,8 @@ impl DeltaRule {
         d_states: Option<&Tensor>,
         grads: &DeltaInputs,
     ) -> Result<()> {
-        let (shape, check) = (self.shape_as_saved(inputs, sequences, saved)?, Check::new("delta_rule", &inputs.q));
+        let shape = self.shape_as_saved(inputs, sequences, saved)?;
+        let check = Check::new("delta_rule", &inputs.q);
         self.shape_as_saved(grads, sequences, saved)?;
         check.activation("d_o", d_o, inputs.v.shape())?.activation("dq", &grads.q, inputs.q.shape())?;
         d_states.map(|d_states| check.sums("d_states", d_states, shape.states())).transpose()?;
@@ -167,7 +171,8 @@ impl DeltaRule {
     }
 
     fn shape(&self, inputs: &DeltaInputs, sequences: &Sequences) -> Result<Shape> {
-        let (check, tokens) = (Check::new("delta_rule", &inputs.q), sequences.tokens());
+        let check = Check::new("delta_rule", &inputs.q);
+        let tokens = sequences.tokens();
         let shape = self.shape_without_tokens(&check, sequences.count())?;
         let Shape { key_heads, value_heads, key_dim, value_dim, .. } = shape;
         let per_channel = inputs.g.width() != value_heads && self.recurrence != Recurrence::Mamba2;

@@ -1,6 +1,7 @@
-//! The delta rule on one run of a longer sequence, whose other runs are on other ranks.
+//! Context parallelism for the delta rule: it works on one run of consecutive tokens, and the sequence's other runs are
+//! on other ranks.
 //!
-//! A run acts on the state as `S ← M S + B`, and on the state's gradient as `dS ← Mᵀ dS + Z`. So ranks trade these
+//! A run acts on the state as `S ← M S + B`, and on the state's gradient as `dS ← Mᵀ dS + Z`. So ranks exchange these
 //! summaries, and each folds them into the states at its own ends. States and summaries are dense f32 with a row for
 //! each sequence. A row holds, head by head, the transpose of S, of `[B | M]` or of `[Z | Mᵀ]`.
 
@@ -9,11 +10,12 @@ use crate::ops::Sequences;
 use crate::validate::Check;
 use crate::{Result, Tensor};
 
-/// What [`DeltaRule::summarize`] leaves for [`DeltaRule::forward_from`].
+/// The work that [`DeltaRule::summarize`] saves for [`DeltaRule::forward_from`].
 pub struct DeltaPrepared(DeltaSaved);
 
 impl DeltaRule {
-    /// Does the work that needs no state, and returns each sequence's effect on one, which must stay unchanged.
+    /// Does the work that needs no state, and returns each sequence's summary `[B | M]`. The caller must not change the
+    /// summaries.
     pub fn summarize(&self, inputs: &DeltaInputs, sequences: &Sequences) -> Result<(Tensor, DeltaPrepared)> {
         let shape = self.shape(inputs, sequences)?;
         let summarize = if inputs.q.device().is_cpu() { cpu::summarize } else { gpu::summarize };
@@ -21,7 +23,7 @@ impl DeltaRule {
         Ok((summaries, DeltaPrepared(DeltaSaved::new(shape, tensors))))
     }
 
-    /// As `forward`, from the states that enter the sequences. The caller may change `states` afterwards.
+    /// As `forward`, from the sequences' initial `states`. The caller may change `states` afterwards.
     pub fn forward_from(
         &self,
         inputs: &DeltaInputs,
@@ -39,7 +41,7 @@ impl DeltaRule {
         Ok((o, DeltaSaved::new(shape, tensors)))
     }
 
-    /// Each sequence's effect on the state's gradient, in the form that `fold` takes. `saved` is `forward_from`'s.
+    /// Returns each sequence's backward summary `[Z | Mᵀ]`, in the form that `fold` takes. `saved` is `forward_from`'s.
     pub fn summarize_backward(
         &self,
         inputs: &DeltaInputs,
@@ -57,8 +59,7 @@ impl DeltaRule {
         Ok(of_sequences)
     }
 
-    /// As `backward`, from the gradients of the states that left the sequences. `d_o` is what
-    /// `summarize_backward` got.
+    /// As `backward`, given the gradients of the sequences' final states. `d_o` is what `summarize_backward` got.
     pub fn backward_from(
         &self,
         inputs: &DeltaInputs,
@@ -71,10 +72,12 @@ impl DeltaRule {
         self.any_backward(inputs, sequences, saved, d_o, Some(d_states), grads)
     }
 
-    /// For each `first` of `order` in turn, moves row i of `states` on by row `first + i` of `summaries`.
+    /// Applies summaries to states: for each `first` of `order` in turn, row `first + i` of `summaries` to row i of
+    /// `states`.
     pub fn fold(&self, summaries: &Tensor, order: &[usize], states: &Tensor) -> Result<()> {
         let check = Check::new("delta_rule", states);
-        let (shape, rows) = (self.shape_without_tokens(&check, states.height())?, summaries.height());
+        let shape = self.shape_without_tokens(&check, states.height())?;
+        let rows = summaries.height();
         let inside = order.iter().all(|&first| first.saturating_add(states.height()) <= rows);
         check
             .sums("states", states, shape.states())?

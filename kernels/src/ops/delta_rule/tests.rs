@@ -12,7 +12,7 @@ use crate::{DType, Device, Gpu, Result, Tensor};
 #[derive(Clone)]
 struct Case {
     layer: Layer,
-    /// Of keys, and of values.
+    /// The numbers of key heads and of value heads.
     heads: [usize; 2],
     dims: [usize; 2],
     sequences: usize,
@@ -33,9 +33,9 @@ enum Layer {
 #[derive(Clone, Copy, PartialEq)]
 enum Keys {
     Random,
-    /// As a run of one token gives.
+    /// One key throughout, as a repeated token gives.
     Repeated,
-    /// So short that the norm's epsilon counts.
+    /// Keys so short that the norm's epsilon counts.
     Tiny,
 }
 
@@ -61,7 +61,7 @@ const USUAL: Case = Case {
 };
 const REPEATED: Case = Case { keys: Keys::Repeated, documents: &[200], g: NONE, ..USUAL };
 const LARGE: Case = Case { heads: [1, 1], documents: &[130, 9], ..USUAL };
-/// With few heads, and a memory longer than a segment.
+/// A case with few heads, and a memory longer than a segment.
 const LONG: Case = Case { heads: [1, 1], dims: [16, 32], documents: &[1700], g: SLIGHT, beta: 0.0..0.02, ..USUAL };
 
 const CASES: [(&str, Case); 44] = [
@@ -160,7 +160,7 @@ mod resume {
     super::on_every_device!(super::RESUME_CASES, super::pieces_match_the_whole);
 }
 
-/// On Hopper, the tests above run the other tier for the usual head sizes.
+/// Tests the portable tier on any GPU. On Hopper, the tests above run the Hopper tier for the usual head sizes.
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_portable_tier() {
@@ -174,7 +174,8 @@ fn gpu_portable_tier() {
 
 impl Case {
     fn rule(&self) -> DeltaRule {
-        let ([key_heads, value_heads], [key_dim, value_dim]) = (self.heads, self.dims);
+        let [key_heads, value_heads] = self.heads;
+        let [key_dim, value_dim] = self.dims;
         let recurrence = match self.layer {
             Layer::Mamba2 => Recurrence::Mamba2,
             _ if self.beta.end > 1.0 => Recurrence::DeltaUpToTwo,
@@ -183,7 +184,7 @@ impl Case {
         DeltaRule { key_heads, value_heads, key_dim, value_dim, recurrence }
     }
 
-    /// q, k, v, g and β.
+    /// Random q, k, v, g and β.
     fn inputs(&self, t: &mut Trial, tokens: usize) -> Result<[Data; 5]> {
         let [keys, values] = [0, 1].map(|side| Heads::padded(self.heads[side], self.dims[side]));
         let per_head = Heads::exact(self.heads[1]);
@@ -206,7 +207,8 @@ impl Case {
         ])
     }
 
-    /// A GPU rounds the operands of its products to bf16. A repeated key makes every error add up.
+    /// The tolerance for a result. A GPU rounds its MMAs' operands to bf16, and a repeated key makes every error add
+    /// up.
     fn tolerance(&self, t: &Trial, result: &Tensor) -> Tolerance {
         match (t.device.is_cpu(), self.keys == Keys::Repeated) {
             (true, true) if result.dtype() == DType::F32 => Tolerance::relative(2e-4),
@@ -216,8 +218,8 @@ impl Case {
         }
     }
 
-    /// Strong decay leaves dg near zero, where a GPU's limit on g shows. So does a key that erases all that it wrote,
-    /// but there dg is a difference of terms that are not small.
+    /// The size below which dg is not judged relatively. Strong decay leaves dg near zero, where a GPU's limit on g
+    /// shows. So does a key that erases all that it wrote, but there dg is a difference of terms that are not small.
     fn least_dg(&self) -> f64 {
         if self.keys == Keys::Repeated && self.layer == Layer::Gdn { 0.03 } else { 1e-6 }
     }
@@ -262,22 +264,25 @@ fn matches_twin(t: &mut Trial, case: &Case) -> Result<()> {
     if sizes::is_duly_refused(&t.device, case) {
         return Ok(());
     }
-    let (rule, checked) = (case.rule(), Checked::new(t, case)?);
-    let (Checked { positions, inputs, d_o, heads, .. }, tokens) = (&checked, checked.positions.len());
+    let rule = case.rule();
+    let checked = Checked::new(t, case)?;
+    let Checked { positions, inputs, d_o, heads, .. } = &checked;
+    let tokens = checked.positions.len();
     let sequences = Sequences::new(&t.device, tokens / case.sequences, positions)?;
     t.poison_results(t.dtype, tokens, heads[2])?;
     let (o, saved) = rule.forward(inputs, &sequences)?;
 
     let [q, k, v] = t.outputs(tokens, [heads[0], heads[1], heads[2]])?;
-    let (g, beta) =
-        (t.dense_output(DType::F32, inputs.g.shape(), 0)?, t.dense_output(DType::F32, inputs.beta.shape(), 0)?);
+    let g = t.dense_output(DType::F32, inputs.g.shape(), 0)?;
+    let beta = t.dense_output(DType::F32, inputs.beta.shape(), 0)?;
     let grads = DeltaInputs { q, k, v, g, beta };
     rule.backward(inputs, &sequences, &saved, d_o, &grads)?;
     checked.check(t, case, &o, &grads)
 }
 
 fn pieces_match_the_whole(t: &mut Trial, case: &Case) -> Result<()> {
-    let (rule, positions) = (case.rule(), positions(case.documents));
+    let rule = case.rule();
+    let positions = positions(case.documents);
     let length = positions.len() / case.sequences;
     let data = case.inputs(t, positions.len())?;
     let values = data.each_ref().map(|data| data.values.clone());

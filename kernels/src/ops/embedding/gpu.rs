@@ -13,13 +13,14 @@ fn program() -> Program {
 
 pub(super) fn embed(table: &Tensor, ids: &[i32]) -> Result<Tensor> {
     let device = table.device();
-    let (ids, y) = (Tensor::from_i32(device, ids)?, Tensor::empty(device, table.dtype(), ids.len(), table.width())?);
+    let ids = Tensor::from_i32(device, ids)?;
+    let y = Tensor::empty(device, table.dtype(), ids.len(), table.width())?;
     let arguments = arguments![table, &ids, &y, y.height(), y.width()];
     program().launch(device, "embed", Grid::covering(y.len() / VECTOR), arguments)?;
     Ok(y)
 }
 
-/// The host sorts while the GPU is still busy with the blocks' backward.
+/// Sorts the ids on the host, while the GPU is still busy with the layers' backward, and launches the kernel.
 pub(super) fn embed_backward(dy: &Tensor, ids: &[i32], frozen: Option<i32>, dtable: &Tensor) -> Result<()> {
     let mut pairs: Vec<(i32, i32)> = ids.iter().copied().zip(0..).collect();
     pairs.sort_unstable();
@@ -32,7 +33,8 @@ pub(super) fn embed_backward(dy: &Tensor, ids: &[i32], frozen: Option<i32>, dtab
         runs.resize(runs.len() + 2 * (run.len() - 1), 0);
     }
     let device = dy.device();
-    let (tokens, runs) = (Tensor::from_i32(device, &tokens)?, Tensor::from_i32(device, &runs)?);
+    let tokens = Tensor::from_i32(device, &tokens)?;
+    let runs = Tensor::from_i32(device, &runs)?;
     let arguments = arguments![dy, &tokens, &runs, dtable, dy.height(), dy.width()];
     program().launch(device, "embed_backward", Grid::covering(dy.len() / VECTOR), arguments)
 }

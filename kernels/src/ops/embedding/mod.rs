@@ -1,4 +1,4 @@
-//! Looking up tokens. The ids come from the host, which checks them and sorts them for the backward.
+//! The embedding lookup. The ids come from the host, which checks them and sorts them for the backward.
 
 mod cpu;
 mod gpu;

@@ -21,13 +21,15 @@ fn matches_twin(t: &mut Trial, &([tokens, vocab, width], frozen): &Case) -> Resu
     let heads = Heads::padded(1, width);
     let id = |token| if token % 7 == 3 { -1 } else { t.random.uniform(&(0.0..vocab as f64)) as i32 };
     let ids: Vec<i32> = (0..tokens).map(id).collect();
-    let (table, dy) = (t.input(vocab, heads, -1.0..1.0)?, t.input(tokens, heads, -1.0..1.0)?);
+    let table = t.input(vocab, heads, -1.0..1.0)?;
+    let dy = t.input(tokens, heads, -1.0..1.0)?;
 
     t.poison_results(t.dtype, tokens, heads)?;
     let want_y = grid(tokens, width, |i, c| table.values.get(ids[i] as usize).map_or(0.0, |row| row[c]));
     t.check_within(Tolerance::relative(0.0), "y", &embed(&table.tensor, &ids)?, heads, &want_y)?;
 
-    let (dtable, mut added) = (t.parameter(vocab, heads, -1.0..1.0)?, grid(vocab, width, |_, _| 0.0));
+    let dtable = t.parameter(vocab, heads, -1.0..1.0)?;
+    let mut added = grid(vocab, width, |_, _| 0.0);
     for (&id, dy) in ids.iter().zip(&dy.values).filter(|&(&id, _)| id >= 0 && Some(id) != frozen) {
         added[id as usize].iter_mut().zip(dy).for_each(|(sum, dy)| *sum += dy);
     }

@@ -2,7 +2,9 @@ use crate::device::cpu::{fill_rows, read};
 use crate::{Result, Tensor};
 
 pub(super) fn forward(heads: usize, own: &Tensor, shared: &Tensor, y: &Tensor) -> Result<()> {
-    let (own_width, own, shared) = (own.width() / heads, read(own)?, read(shared)?);
+    let own_width = own.width() / heads;
+    let own = read(own)?;
+    let shared = read(shared)?;
     fill_rows([y], |token, [y]| {
         for (head, own) in y.chunks_mut(y.len() / heads).zip(own.row(token).chunks(own_width)) {
             head[..own_width].copy_from_slice(own);
@@ -12,7 +14,9 @@ pub(super) fn forward(heads: usize, own: &Tensor, shared: &Tensor, y: &Tensor) -
 }
 
 pub(super) fn backward(heads: usize, dy: &Tensor, down: &Tensor, dshared: &Tensor) -> Result<()> {
-    let (own_width, joined_width, dy) = (down.width() / heads, dy.width() / heads, read(dy)?);
+    let own_width = down.width() / heads;
+    let joined_width = dy.width() / heads;
+    let dy = read(dy)?;
     fill_rows([down, dshared], |token, [down, dshared]| {
         dshared.fill(0.0);
         for (down, head) in down.chunks_mut(own_width).zip(dy.row(token).chunks(joined_width)) {

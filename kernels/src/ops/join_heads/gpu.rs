@@ -12,8 +12,8 @@ pub(super) fn forward(heads: usize, own: &Tensor, shared: &Tensor, y: &Tensor) -
 }
 
 pub(super) fn backward(heads: usize, dy: &Tensor, down: &Tensor, dshared: &Tensor) -> Result<()> {
-    let (grid, arguments) =
-        (Grid::covering((down.len() + dshared.len()) / VECTOR), arguments![dy, down, dshared, dy.height()]);
+    let grid = Grid::covering((down.len() + dshared.len()) / VECTOR);
+    let arguments = arguments![dy, down, dshared, dy.height()];
     program(heads, down, dshared).launch(dy.device(), "join_heads_backward", grid, arguments)
 }
 

@@ -8,8 +8,8 @@ mod tests;
 use crate::validate::Check;
 use crate::{Result, Tensor};
 
-/// From `own` `[tokens, heads × a]` and `shared` `[tokens, b]` to `[tokens, heads × (a + b)]`, where head h is
-/// its own channels and then the shared ones. Both a and b are stored widths.
+/// Concatenates each head's own channels with channels that all heads share: from `own` `[tokens, heads × a]` and
+/// `shared` `[tokens, b]` to `[tokens, heads × (a + b)]`. Both a and b are stored widths.
 #[derive(Clone, Copy, Debug)]
 pub struct JoinHeads {
     /// The number of heads.
@@ -25,7 +25,7 @@ impl JoinHeads {
         forward(self.heads, own, shared, &y).map(|()| y)
     }
 
-    /// Sets `down`, and `dshared` to the sum over the heads.
+    /// Sets `down` to the gradient of `own`, and `dshared` to that of `shared`, summed over the heads.
     pub fn backward(&self, dy: &Tensor, down: &Tensor, dshared: &Tensor) -> Result<()> {
         self.check(down, dshared, dy)?;
         let backward = if dy.device().is_cpu() { cpu::backward } else { gpu::backward };
@@ -33,7 +33,8 @@ impl JoinHeads {
     }
 
     fn check(&self, own: &Tensor, shared: &Tensor, joined: &Tensor) -> Result<()> {
-        let (heads, tokens) = (self.heads, own.height());
+        let heads = self.heads;
+        let tokens = own.height();
         let whole_heads = heads > 0 && own.width() > 0 && own.width().is_multiple_of(16 * heads) && shared.width() > 0;
         Check::new("join_heads", own)
             .that(whole_heads, || format!("{own:?} is not {heads} padded heads, or {shared:?} is empty"))?

@@ -15,9 +15,11 @@ const CASES: [(&str, [usize; 4]); 4] = [
 on_every_device!(CASES, matches_twin);
 
 fn matches_twin(t: &mut Trial, &[tokens, heads, a, b]: &[usize; 4]) -> Result<()> {
-    let (op, joined) = (JoinHeads { heads }, Heads::padded(heads, a + b));
+    let op = JoinHeads { heads };
+    let joined = Heads::padded(heads, a + b);
     let own = t.input(tokens, Heads::padded(heads, a), -1.0..1.0)?;
-    let (shared, dy) = (t.input(tokens, Heads::padded(1, b), -1.0..1.0)?, t.input(tokens, joined, -1.0..1.0)?);
+    let shared = t.input(tokens, Heads::padded(1, b), -1.0..1.0)?;
+    let dy = t.input(tokens, joined, -1.0..1.0)?;
 
     t.poison_results(t.dtype, tokens, joined)?;
     let join = |i: usize| own[i].chunks(a).flat_map(|own| [own, &shared[i]].concat()).collect();

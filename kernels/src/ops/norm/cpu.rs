@@ -3,15 +3,17 @@ use crate::device::cpu::{Input, LANES, Lanes, add_to, dot, fill_rows, lanes, lan
 use crate::ops::Activation;
 use crate::{DType, Result, Tensor};
 
-/// Sets `sums`, `[heads, tokens]`, to those of `x²`, or of `x ∘ dy ∘ weight` if there is a `dy`.
+/// Sets `sums`, `[heads, tokens]`, to the sums of `x²`, or of `x ∘ dy ∘ weight` if there is a `dy`.
 pub(super) fn sums(op: &Norm, x: &Tensor, dy: Option<&Tensor>, sums: &Tensor) -> Result<()> {
-    let (norm, dy) = (Call::new(op, x, [None; 2])?, dy.map(read).transpose()?);
+    let norm = Call::new(op, x, [None; 2])?;
+    let dy = dy.map(read).transpose()?;
     let tokens = x.height();
     fill_rows(
         [&sums.reshape(sums.len(), 1)?],
         #[inline(always)]
         |index, [sum]| {
-            let (first, token) = (index / tokens * norm.vectors, index % tokens);
+            let first = index / tokens * norm.vectors;
+            let token = index % tokens;
             let x = &norm.x.lanes(token)[first..][..norm.vectors];
             let Some(dy) = &dy else { return sum[0] = dot(x, x) };
             let mut products = Lanes::ZERO;
@@ -29,9 +31,10 @@ pub(super) fn forward(
     addend: Option<&Tensor>,
     squares: Option<&Tensor>,
 ) -> Result<(Tensor, Tensor)> {
-    let (sum, y) = (addend.map_or_else(|| Ok(x.clone()), |addend| add(x, addend))?, x.empty_like()?);
-    let centred = centred(op, &sum)?;
-    let norm = Call::new(op, &centred, [squares, None])?;
+    let sum = addend.map_or_else(|| Ok(x.clone()), |addend| add(x, addend))?;
+    let y = x.empty_like()?;
+    let centered = centered(op, &sum)?;
+    let norm = Call::new(op, &centered, [squares, None])?;
     fill_rows(
         [&y],
         #[inline(always)]
@@ -41,10 +44,12 @@ pub(super) fn forward(
 }
 
 pub(super) fn backward(op: &Norm, x: &Tensor, grads: &NormGrads, sums: Option<[&Tensor; 2]>) -> Result<()> {
-    let centred = centred(op, x)?;
-    let norm = Call::new(op, &centred, sums.map_or([None; 2], |sums| sums.map(Some)))?;
-    let (dy, bypass) = (read(grads.dy)?, grads.bypass.map(read).transpose()?);
-    let (bypass, width) = (bypass.as_ref(), op.weight.len());
+    let centered = centered(op, x)?;
+    let norm = Call::new(op, &centered, sums.map_or([None; 2], |sums| sums.map(Some)))?;
+    let dy = read(grads.dy)?;
+    let bypass = grads.bypass.map(read).transpose()?;
+    let bypass = bypass.as_ref();
+    let width = op.weight.len();
     let dweight = match grads.dz {
         Some(dz) => sum_rows(
             x.shape(),
@@ -71,7 +76,9 @@ pub(super) fn backward(op: &Norm, x: &Tensor, grads: &NormGrads, sums: Option<[&
 }
 
 pub(super) fn add(x: &Tensor, addend: &Tensor) -> Result<Tensor> {
-    let (sum, x, addend) = (x.empty_like()?, read(x)?, read(addend)?);
+    let sum = x.empty_like()?;
+    let x = read(x)?;
+    let addend = read(addend)?;
     fill_rows(
         [&sum],
         #[inline(always)]
@@ -84,21 +91,22 @@ pub(super) fn add(x: &Tensor, addend: &Tensor) -> Result<Tensor> {
     Ok(sum)
 }
 
-/// What is normalized: x, less its mean in a LayerNorm.
-fn centred(op: &Norm, x: &Tensor) -> Result<Tensor> {
+/// The tensor to normalize: x, less its mean in a LayerNorm.
+fn centered(op: &Norm, x: &Tensor) -> Result<Tensor> {
     if op.bias.is_none() {
         return Ok(x.clone());
     }
-    let (centred, x) = (Tensor::empty(x.device(), DType::F32, x.height(), x.width())?, read(x)?);
+    let centered = Tensor::empty(x.device(), DType::F32, x.height(), x.width())?;
+    let x = read(x)?;
     fill_rows(
-        [&centred],
+        [&centered],
         #[inline(always)]
         |token, [row]| {
             row.copy_from_slice(x.row(token));
             centre(&mut row[..op.width]);
         },
     )?;
-    Ok(centred)
+    Ok(centered)
 }
 
 #[inline(always)]
@@ -111,14 +119,14 @@ fn centre(values: &mut [f32]) {
 struct Call<'a> {
     x: Input<'a>,
     gate: Option<(Input<'a>, Activation)>,
-    /// With its offset.
+    /// The weight, with its offset added.
     weight: Vec<f32>,
     bias: Option<Vec<f32>>,
     /// The sums over all ranks of a split norm, `[heads, tokens]`.
     squares: Option<Input<'a>>,
     products: Option<Input<'a>>,
     width: usize,
-    /// The [`Lanes`] of a head.
+    /// The number of [`Lanes`] in a head.
     vectors: usize,
     eps: f32,
 }
@@ -144,7 +152,7 @@ impl<'a> Call<'a> {
         (squares / self.width as f32 + self.eps).sqrt().recip()
     }
 
-    /// The output in front of the gate.
+    /// Sets `y` to the norm's output before the gate.
     #[inline(always)]
     fn normalize(&self, token: usize, y: &mut [Lanes]) {
         let heads = y.chunks_mut(self.vectors).zip(self.x.lanes(token).chunks(self.vectors));
@@ -168,7 +176,7 @@ impl<'a> Call<'a> {
         }
     }
 
-    /// Sets `dz`, and `dnormed` to the gradient in front of the gate.
+    /// Sets `dz`, and `dnormed` to the gradient of the output before the gate.
     #[inline(always)]
     fn gate_backward(&self, token: usize, dy: &[Lanes], dnormed: &mut [Lanes], dz: &mut [Lanes]) {
         let Some((z, activation)) = &self.gate else { return };
@@ -180,12 +188,13 @@ impl<'a> Call<'a> {
         }
     }
 
-    /// Turns `grad` from the gradient in front of the gate into that of x.
+    /// Turns `grad` from the gradient of the output before the gate into that of x.
     #[inline(always)]
     fn backward(&self, token: usize, bypass: Option<&Input>, grad: &mut [Lanes], dweight: &mut [Lanes]) {
         let heads = grad.chunks_mut(self.vectors).zip(self.x.lanes(token).chunks(self.vectors));
         for ((head, (grad, x)), first) in heads.enumerate().zip((0..dweight.len()).step_by(self.vectors).cycle()) {
-            let (scale, weight) = (self.inverse_rms(token, head, x), &lanes(&self.weight)[first..]);
+            let scale = self.inverse_rms(token, head, x);
+            let weight = &lanes(&self.weight)[first..];
             for (((grad, dweight), &x), &weight) in grad.iter_mut().zip(&mut dweight[first..]).zip(x).zip(weight) {
                 *dweight += *grad * x * scale;
                 *grad *= weight;

@@ -6,21 +6,23 @@ use crate::ops::add_column_sums;
 use crate::{DType, Result, Tensor};
 
 const SOURCE: Source = source!("norm.cu");
-/// The backward's blocks loop over rows. This many fill whole waves, whether 1, 2, 3, 4 or 6 are resident.
+/// The backward's blocks for each SM; they loop over rows. This many fill whole waves, whether 1, 2, 3, 4 or 6 are
+/// resident.
 const BLOCKS_PER_PROCESSOR: usize = 12;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Form {
     Whole,
-    /// The sums over all ranks are given.
+    /// A part of a [`SplitNorm`](super::SplitNorm), for which the sums over all ranks are given.
     Split,
-    /// The forward stops at each token's scale.
+    /// A forward that computes only each token's scale, and leaves the output to the quantizer.
     Deferred,
 }
 
 /// The program, and a grid with a group of threads for every head of every token.
 fn plan(norm: &Norm, x: &Tensor, residual: bool, form: Form) -> (Program, Grid) {
-    let (vectors, weights) = (norm.stored / 8, norm.weight.len() / norm.stored);
+    let vectors = norm.stored / 8;
+    let weights = norm.weight.len() / norm.stored;
     let lanes = if vectors <= x.device().limits().arch.warp() { vectors } else { vectors.div_ceil(2) }
         .next_power_of_two()
         .min(512);
@@ -53,16 +55,18 @@ pub(super) fn forward(
     addend: Option<&Tensor>,
     squares: Option<&Tensor>,
 ) -> Result<(Tensor, Tensor)> {
-    let ((program, grid), z) =
-        (plan(norm, x, addend.is_some(), squares.map_or(Form::Whole, |_| Form::Split)), norm.gate.map(|gate| gate.z));
-    let (sum, y) = (if addend.is_some() { x.empty_like()? } else { x.clone() }, x.empty_like()?);
-    let (tokens, offset) = (x.height(), norm.weight_offset);
+    let (program, grid) = plan(norm, x, addend.is_some(), squares.map_or(Form::Whole, |_| Form::Split));
+    let z = norm.gate.map(|gate| gate.z);
+    let sum = if addend.is_some() { x.empty_like()? } else { x.clone() };
+    let y = x.empty_like()?;
+    let tokens = x.height();
+    let offset = norm.weight_offset;
     let arguments = arguments![x, addend, z, norm.weight, norm.bias, &sum, &y, None, squares, tokens, offset, norm.eps];
     program.launch(x.device(), "norm_forward", grid, arguments)?;
     Ok((sum, y))
 }
 
-/// Returns the sum, and sets each token's scale.
+/// Returns the residual sum, and sets each token's scale: the reciprocal of its RMS.
 pub(super) fn scales(norm: &Norm, x: &Tensor, addend: Option<&Tensor>, scales: &Tensor) -> Result<Tensor> {
     let (program, grid) = plan(norm, x, addend.is_some(), Form::Deferred);
     let sum = if addend.is_some() { x.empty_like()? } else { x.clone() };
@@ -72,10 +76,13 @@ pub(super) fn scales(norm: &Norm, x: &Tensor, addend: Option<&Tensor>, scales: &
 
 pub(super) fn backward(norm: &Norm, x: &Tensor, grads: &NormGrads, sums: Option<[&Tensor; 2]>) -> Result<()> {
     let (program, mut grid) = plan(norm, x, grads.bypass.is_some(), sums.map_or(Form::Whole, |_| Form::Split));
-    let (weights, tokens, offset) = (norm.weight.len() / norm.stored, x.height(), norm.weight_offset);
+    let weights = norm.weight.len() / norm.stored;
+    let tokens = x.height();
+    let offset = norm.weight_offset;
     grid.blocks = grid.blocks.min((x.device().limits().processors * BLOCKS_PER_PROCESSOR / weights).max(1) * weights);
     let partial = Tensor::empty(x.device(), DType::F32, grid.blocks / weights, norm.weight.len())?;
-    let (NormGrads { dy, bypass, dx, dz, dweight, .. }, z) = (*grads, norm.gate.map(|gate| gate.z));
+    let NormGrads { dy, bypass, dx, dz, dweight, .. } = *grads;
+    let z = norm.gate.map(|gate| gate.z);
     let (squares, products) = sums.map(<(_, _)>::from).unzip();
     let arguments =
         arguments![x, z, norm.weight, dy, bypass, dx, dz, &partial, squares, products, tokens, offset, norm.eps];

@@ -1,4 +1,4 @@
-//! RMS norm and LayerNorm, fused with the residual sum before them or the gate after them.
+//! RMSNorm and LayerNorm, fused with the residual sum before them or the gate after them.
 
 mod cpu;
 mod gpu;
@@ -18,29 +18,30 @@ pub const MAX_NORM_WIDTH: usize = 32768;
 /// A factor `activation(z)` on a norm's output.
 #[derive(Clone, Copy)]
 pub struct Gate<'a> {
-    /// In the shape of x.
+    /// The gate's pre-activation, in the shape of x.
     pub z: &'a Tensor,
-    /// What is applied to z.
+    /// The function that is applied to z.
     pub activation: Activation,
 }
 
-/// `y = (weight_offset + weight) ∘ x / sqrt(mean(x²) + eps)`, then plus the bias or times the gate.
+/// An RMSNorm or LayerNorm: `y = (weight_offset + weight) ∘ x / sqrt(mean(x²) + eps)`, then plus the bias or times the
+/// gate.
 ///
 /// x is `[tokens, heads × stored]`, and each head is normalized alone.
 #[derive(Clone, Copy)]
 pub struct Norm<'a> {
-    /// `stored` elements that all heads share, or `heads × stored`.
+    /// The weight: `stored` elements that all heads share, or `heads × stored`.
     pub weight: &'a Tensor,
-    /// 1 in families that store their norms' weights around zero, and otherwise 0.
+    /// A constant added to the weight: 1 in families that store their norms' weights around zero, and otherwise 0.
     pub weight_offset: f32,
     /// The channels of a head that the mean counts.
     pub width: usize,
     /// A head's stored channels: a multiple of 16, of which all but `width` are padding.
     pub stored: usize,
-    /// Added to the mean square.
+    /// The epsilon that is added to the mean square.
     pub eps: f32,
-    /// Makes it a LayerNorm with this bias, which first takes the mean from x. Then there is one head,
-    /// its padding comes last, and there is no gate.
+    /// The bias. Giving it makes this a LayerNorm, which first subtracts the mean from x. Then there is one head, its
+    /// padding comes last, and there is no gate.
     pub bias: Option<&'a Tensor>,
     /// The gate of a recurrent mixer's output.
     pub gate: Option<Gate<'a>>,
@@ -51,15 +52,15 @@ pub struct Norm<'a> {
 pub struct NormGrads<'a> {
     /// The output's gradient.
     pub dy: &'a Tensor,
-    /// What reaches x along the residual stream, past the norm. It is included in `dx`.
+    /// The gradient that reaches x along the residual stream, past the norm. It is included in `dx`.
     pub bypass: Option<&'a Tensor>,
-    /// Overwritten. It must not share a buffer with `dy` or `bypass`.
+    /// The input's gradient, which is overwritten. It must not share a buffer with `dy` or `bypass`.
     pub dx: &'a Tensor,
-    /// Overwritten; given exactly when there is a gate.
+    /// The gradient of the gate's z, which is overwritten; given exactly when there is a gate.
     pub dz: Option<&'a Tensor>,
-    /// Added to.
+    /// The weight's gradient, which is accumulated.
     pub dweight: &'a Tensor,
-    /// Added to; given exactly when there is a bias.
+    /// The bias's gradient, which is accumulated; given exactly when there is a bias.
     pub dbias: Option<&'a Tensor>,
 }
 
@@ -102,7 +103,7 @@ impl Norm<'_> {
         backward(self, x, grads, None)
     }
 
-    /// Returns the sum, which is x itself without an addend, and y.
+    /// Returns `x + addend`, or x itself without an addend, and y.
     fn run(&self, x: &Tensor, addend: Option<&Tensor>) -> Result<(Tensor, Tensor)> {
         self.check(x, &[("addend", addend)])?;
         let forward = if x.device().is_cpu() { cpu::forward } else { gpu::forward };
@@ -110,7 +111,8 @@ impl Norm<'_> {
     }
 
     fn check<'x>(&self, x: &'x Tensor, others: &[(&str, Option<&Tensor>)]) -> Result<Check<'x>> {
-        let (check, Self { width, stored, weight, .. }) = (Check::new("norm", x), *self);
+        let check = Check::new("norm", x);
+        let Self { width, stored, weight, .. } = *self;
         let sized = (1..=stored).contains(&width) && stored <= MAX_NORM_WIDTH && stored.is_multiple_of(16);
         check.that(sized && x.width().is_multiple_of(stored), || {
             format!("x is {x:?}, which is no number of heads {width} wide and stored as {stored}")

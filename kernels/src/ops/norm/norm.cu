@@ -7,7 +7,9 @@
 // Why:      bandwidth-bound, so the residual sum and the gate are fused, and the backward redoes the mean.
 #include "common.cuh"
 
-constexpr int VECTOR = 8, ITEMS = (STORED / VECTOR + LANES - 1) / LANES, GROUPS = THREADS / LANES;
+constexpr int VECTOR = 8;
+constexpr int ITEMS = (STORED / VECTOR + LANES - 1) / LANES;
+constexpr int GROUPS = THREADS / LANES;
 using Vector = Floats<VECTOR>;
 
 Curve gate(float z) { return activation<GATE>(z); }
@@ -22,7 +24,9 @@ struct Head {
 
     Head(i64 block, i64 tokens) {
         const i64 index = (block / WEIGHTS * GROUPS + threadIdx.x / LANES) * WEIGHTS + block % WEIGHTS;
-        token = index / HEADS, start = index % HEADS * STORED, exists = token < tokens;
+        token = index / HEADS;
+        start = index % HEADS * STORED;
+        exists = token < tokens;
     }
     i64 place_of_sum(i64 tokens) const { return start / STORED * tokens + token; }
     bool has(int item) const { return exists && column(item) < STORED; }
@@ -49,13 +53,13 @@ float mean(float own, const float* sums, const Head& head, i64 tokens) {
 }
 
 // Takes a mean from the channels that count, if CENTERED.
-struct Centre {
+struct Center {
     float value;
 
     float operator()(float x, int item, int i) const { return CENTERED && column(item) + i < WIDTH ? x - value : x; }
 };
 
-Centre centre_of(const Stored<bf16, VECTOR> (&xs)[ITEMS]) {
+Center center_of(const Stored<bf16, VECTOR> (&xs)[ITEMS]) {
     float sum = 0;
     UNROLL for (int n = 0; n < ITEMS; n++) UNROLL for (int i = 0; i < VECTOR; i++) sum += xs[n][i];
     return {CENTERED ? mean(sum) : 0};
@@ -65,7 +69,8 @@ Centre centre_of(const Stored<bf16, VECTOR> (&xs)[ITEMS]) {
 KERNEL(THREADS) norm_sums(Matrix<const bf16> x, Matrix<const bf16> dy, const float* w, float* sums, i64 tokens,
                           float offset) {
     const Head head(blockIdx.x, tokens);
-    Stored<bf16, VECTOR> xs[ITEMS], dys[ITEMS] = {};
+    Stored<bf16, VECTOR> xs[ITEMS];
+    Stored<bf16, VECTOR> dys[ITEMS] = {};
     UNROLL for (int n = 0; n < ITEMS; n++) {
         xs[n] = head.get(x, n);
         if (dy.data) dys[n] = head.get(dy, n);
@@ -84,31 +89,34 @@ KERNEL(THREADS) norm_forward(Matrix<const bf16> x, Matrix<const bf16> addend, Ma
                              const float* bias, Matrix<bf16> sum, Matrix<bf16> y, float* scales,
                              const float* all_squares, i64 tokens, float offset, float eps) {
     const Head head(blockIdx.x, tokens);
-    Stored<bf16, VECTOR> xs[ITEMS], addends[ITEMS] = {}, zs[ITEMS] = {};
+    Stored<bf16, VECTOR> xs[ITEMS];
+    Stored<bf16, VECTOR> addends[ITEMS] = {};
+    Stored<bf16, VECTOR> zs[ITEMS] = {};
     UNROLL for (int n = 0; n < ITEMS; n++) {
         xs[n] = head.get(x, n);
         if (RESIDUAL) addends[n] = head.get(addend, n);
         if (GATE) zs[n] = head.get(z, n);
     }
-    UNROLL for (int n = 0; n < RESIDUAL * ITEMS;
-                n++) {  // The rounded sum is normalized, since that is what the backward sees.
+    // The rounded sum is normalized, since that is what the backward sees.
+    UNROLL for (int n = 0; n < RESIDUAL * ITEMS; n++) {
         Vector total;
         UNROLL for (int i = 0; i < VECTOR; i++) total[i] = xs[n][i] + addends[n][i];
         head.put(sum, n, total);
         xs[n] = Stored<bf16, VECTOR>::from(total);
     }
-    const Centre centred = centre_of(xs);
+    const Center centered = center_of(xs);
     float squares = 0;
     UNROLL for (int n = 0; n < ITEMS; n++) {
-        UNROLL for (int i = 0; i < VECTOR; i++) squares += centred(xs[n][i], n, i) * centred(xs[n][i], n, i);
+        UNROLL for (int i = 0; i < VECTOR; i++) squares += centered(xs[n][i], n, i) * centered(xs[n][i], n, i);
     }
     const float scale = rsqrtf(mean(squares, all_squares, head, tokens) + eps);
     if (DEFERRED && head.exists && threadIdx.x % LANES == 0) scales[head.token] = scale;
     UNROLL for (int n = 0; n < !DEFERRED * ITEMS; n++) {
         const Vector weight = parameters(w, n, offset);
         Vector out = CENTERED ? parameters(bias, n) : Vector{};
-        UNROLL for (int i = 0; i < VECTOR; i++) out[i] +=
-            weight[i] * centred(xs[n][i], n, i) * scale * gate(zs[n][i]).value;
+        UNROLL for (int i = 0; i < VECTOR; i++) {
+            out[i] += weight[i] * centered(xs[n][i], n, i) * scale * gate(zs[n][i]).value;
+        }
         head.put(y, n, out);
     }
 }
@@ -137,31 +145,41 @@ KERNEL(THREADS) norm_backward(Matrix<const bf16> x, Matrix<const bf16> z, const 
     Vector dw[ITEMS] = {};
     for (i64 block = blockIdx.x; block / WEIGHTS * GROUPS < tokens * (HEADS / WEIGHTS); block += gridDim.x) {
         const Head head(block, tokens);
-        Stored<bf16, VECTOR> xs[ITEMS], dys[ITEMS], bypasses[ITEMS] = {}, zs[ITEMS] = {};
+        Stored<bf16, VECTOR> xs[ITEMS];
+        Stored<bf16, VECTOR> dys[ITEMS];
+        Stored<bf16, VECTOR> bypasses[ITEMS] = {};
+        Stored<bf16, VECTOR> zs[ITEMS] = {};
         UNROLL for (int n = 0; n < ITEMS; n++) {
-            xs[n] = head.get(x, n), dys[n] = head.get(dy, n);
+            xs[n] = head.get(x, n);
+            dys[n] = head.get(dy, n);
             if (RESIDUAL) bypasses[n] = head.get(bypass, n);
             if (GATE) zs[n] = head.get(z, n);
         }
-        const Centre centred = centre_of(xs);
-        float squares = 0, along_x = 0, total = 0;
+        const Center centered = center_of(xs);
+        float squares = 0;
+        float along_x = 0;
+        float total = 0;
         UNROLL for (int n = 0; n < ITEMS; n++) {
             const Vector weight = parameters(w, n, offset);
             UNROLL for (int i = 0; i < VECTOR; i++) {
-                const float value = centred(xs[n][i], n, i), d = dys[n][i] * gate(zs[n][i]).value * weight[i];
-                squares += value * value, along_x += d * value, total += d;
+                const float value = centered(xs[n][i], n, i);
+                const float d = dys[n][i] * gate(zs[n][i]).value * weight[i];
+                squares += value * value;
+                along_x += d * value;
+                total += d;
             }
         }
         const float scale = rsqrtf(mean(squares, all_squares, head, tokens) + eps);
         const float shrink = mean(along_x, all_products, head, tokens) * scale;
-        const Centre centred_gradient = {CENTERED ? mean(total) : 0};
+        const Center centered_gradient = {CENTERED ? mean(total) : 0};
         UNROLL for (int n = 0; n < ITEMS; n++) {
             const Vector weight = parameters(w, n, offset);
             Vector dxs, dzs;
             UNROLL for (int i = 0; i < VECTOR; i++) {
                 const Curve gated = gate(zs[n][i]);
-                const float normed = centred(xs[n][i], n, i) * scale, d = dys[n][i] * gated.value;
-                dxs[i] = (centred_gradient(d * weight[i], n, i) - normed * shrink) * scale + bypasses[n][i];
+                const float normed = centered(xs[n][i], n, i) * scale;
+                const float d = dys[n][i] * gated.value;
+                dxs[i] = (centered_gradient(d * weight[i], n, i) - normed * shrink) * scale + bypasses[n][i];
                 dzs[i] = dys[n][i] * weight[i] * normed * gated.slope;
                 if (head.exists) dw[n][i] += d * normed;
             }

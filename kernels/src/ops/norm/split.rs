@@ -1,22 +1,23 @@
-//! An RMS norm over more channels than one rank holds. Each pass stops once, for the ranks to add up their sums.
+//! An RMSNorm over more channels than one tensor-parallel rank holds. Each pass stops once, for the ranks to all-reduce
+//! their sums.
 
 use super::{Check, Norm, NormGrads, cpu, gpu};
 use crate::{DType, Result, Tensor};
 
-/// An RMS norm whose stretches go on on other ranks. x is `[tokens, stretches × stored]`.
+/// An RMSNorm whose groups of channels are split across ranks. x is `[tokens, groups × stored]`.
 ///
-/// Sums are dense f32 `[stretches, tokens]`. The caller adds the other ranks' between the two calls of each pass.
+/// Sums are dense f32 `[groups, tokens]`. The caller all-reduces them between the two calls of each pass.
 #[derive(Clone, Copy)]
 pub struct SplitNorm<'a> {
-    /// An element for each channel of x.
+    /// The weight, with an element for each channel of x.
     pub weight: &'a Tensor,
-    /// As in [`Norm`].
+    /// A constant added to the weight, as in [`Norm`].
     pub weight_offset: f32,
-    /// The channels of a whole stretch, over all ranks, that the mean counts.
+    /// The channels of a whole group, over all ranks, that the mean counts.
     pub width: usize,
-    /// This rank's stored channels of a stretch: a multiple of 16, in which padding is zero.
+    /// This rank's stored channels of a group: a multiple of 16, in which padding is zero.
     pub stored: usize,
-    /// Added to the mean square.
+    /// The epsilon that is added to the mean square.
     pub eps: f32,
 }
 
@@ -38,8 +39,8 @@ impl SplitNorm<'_> {
         self.sums(x, Some(dy))
     }
 
-    /// From the squares and the products. It overwrites `dx`, which must not share a buffer with `dy`, and adds to
-    /// `dweight`.
+    /// The backward, given the all-reduced [`squares`](Self::squares) and [`products`](Self::products). It overwrites
+    /// `dx`, which must not share a buffer with `dy`, and adds to `dweight`.
     pub fn backward(&self, x: &Tensor, dy: &Tensor, sums: [&Tensor; 2], dx: &Tensor, dweight: &Tensor) -> Result<()> {
         self.check(x, &[("dy", Some(dy)), ("dx", Some(dx))], &sums)?.parameter("dweight", dweight, x.width())?;
         let backward = if x.device().is_cpu() { cpu::backward } else { gpu::backward };

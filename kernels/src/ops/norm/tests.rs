@@ -12,14 +12,14 @@ const EPS: f32 = 1e-5;
 struct Case {
     tokens: usize,
     heads: usize,
-    /// A head is this many parts, each `width` wide and padded.
+    /// The parts of a head, each `width` wide and padded.
     parts: usize,
     width: usize,
     weight_per_head: bool,
     weight_offset: f32,
     layer_norm: bool,
     gate: Option<Activation>,
-    /// With an addend in the forward and a bypass in the backward.
+    /// Whether there is an addend in the forward and a bypass in the backward.
     residual: bool,
     x: Range<f64>,
 }
@@ -73,9 +73,11 @@ const CASES: [(&str, Case); 27] = [
 
 on_every_device!(CASES, matches_twin);
 
-/// y without the bias, dx without the bypass, dz and dweight.
+/// Returns y without the bias, dx without the bypass, dz and dweight.
 fn twin(case: &Case, x: &Grid, weight: &[f64], z: &Data, dy: &Data) -> [Grid; 4] {
-    let (tokens, width, cols) = (case.tokens, case.parts * case.width, x[0].len());
+    let tokens = case.tokens;
+    let width = case.parts * case.width;
+    let cols = x[0].len();
     let gate = |z| case.gate.map_or(1.0, |gate| activate(gate, z));
     let factor = |c: usize| f64::from(case.weight_offset) + weight[c % weight.len()];
     let head_means = |value: &dyn Fn(usize, usize) -> f64| {
@@ -102,12 +104,17 @@ fn twin(case: &Case, x: &Grid, weight: &[f64], z: &Data, dy: &Data) -> [Grid; 4]
 
 fn matches_twin(t: &mut Trial, case: &Case) -> Result<()> {
     let Case { tokens, parts, width, weight_offset, .. } = *case;
-    let (heads, one_head) = (Heads::padded(case.heads * parts, width), Heads::padded(parts, width));
-    let (weights, cols) = (if case.weight_per_head { heads } else { one_head }, heads.used());
-    let (x, addend) = (t.input(tokens, heads, case.x.clone())?, t.input(tokens, heads, -1.0..1.0)?);
-    let (z, dy) = (t.input(tokens, heads, -4.0..4.0)?, t.input(tokens, heads, -1.0..1.0)?);
+    let heads = Heads::padded(case.heads * parts, width);
+    let one_head = Heads::padded(parts, width);
+    let weights = if case.weight_per_head { heads } else { one_head };
+    let cols = heads.used();
+    let x = t.input(tokens, heads, case.x.clone())?;
+    let addend = t.input(tokens, heads, -1.0..1.0)?;
+    let z = t.input(tokens, heads, -4.0..4.0)?;
+    let dy = t.input(tokens, heads, -1.0..1.0)?;
     let bypass = t.input(tokens, heads, if case.residual { -1.0..1.0 } else { 0.0..0.0 })?;
-    let (weight, dweight) = (t.parameter(1, weights, 0.5..1.5)?, t.parameter(1, weights, -1.0..1.0)?);
+    let weight = t.parameter(1, weights, 0.5..1.5)?;
+    let dweight = t.parameter(1, weights, -1.0..1.0)?;
     let bias = t.parameter(1, heads, if case.layer_norm { -1.0..1.0 } else { 0.0..0.0 })?;
     let dbias = t.parameter(1, heads, -1.0..1.0)?;
     let op = Norm {

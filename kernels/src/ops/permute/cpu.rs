@@ -29,13 +29,17 @@ fn sources(slots: &[i32]) -> Vec<usize> {
 }
 
 pub(super) fn permute(slots: &Tensor, x: &Tensor, rows: &Tensor) -> Result<()> {
-    let (top_k, sources, x) = (slots.width(), sources(&slots.to_i32()?), read(x)?);
+    let top_k = slots.width();
+    let sources = sources(&slots.to_i32()?);
+    let x = read(x)?;
     fill_rows([rows], |slot, [row]| row.copy_from_slice(x.row(sources[slot] / top_k)))
 }
 
 pub(super) fn combine(slots: &Tensor, rows: &Tensor, weights: Option<&Tensor>, y: &Tensor) -> Result<()> {
     let weights = weights.map_or_else(|| Ok(vec![1.0; slots.len()]), Tensor::to_f32)?;
-    let (top_k, slots, rows) = (slots.width(), slots.to_i32()?, read(rows)?);
+    let top_k = slots.width();
+    let slots = slots.to_i32()?;
+    let rows = read(rows)?;
     fill_rows(
         [y],
         #[inline(always)]
@@ -55,13 +59,18 @@ pub(super) fn combine_backward(
     dy: &Tensor,
     [drows, dweights]: [&Tensor; 2],
 ) -> Result<()> {
-    let (top_k, slots, weights) = (slots.width(), slots.to_i32()?, weights.to_f32()?);
-    let (sources, rows, dy) = (sources(&slots), read(rows)?, read(dy)?);
+    let top_k = slots.width();
+    let slots = slots.to_i32()?;
+    let weights = weights.to_f32()?;
+    let sources = sources(&slots);
+    let rows = read(rows)?;
+    let dy = read(dy)?;
     fill_rows(
         [drows],
         #[inline(always)]
         |slot, [drow]| {
-            let (weight, dy) = (weights[sources[slot]], dy.row(sources[slot] / top_k));
+            let weight = weights[sources[slot]];
+            let dy = dy.row(sources[slot] / top_k);
             drow.iter_mut().zip(dy).for_each(|(drow, dy)| *drow = weight * dy);
         },
     )?;

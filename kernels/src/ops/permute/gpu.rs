@@ -9,9 +9,13 @@ const PERMUTE: Source = source!("permute.cu");
 const VECTOR: usize = 8;
 
 pub(super) fn sort(choices: &Tensor, sorted: &Permutation) -> Result<()> {
-    let (Permutation { slots, counts, groups }, device) = (sorted, choices.device());
-    let (program, len, experts) = (Program::new(&SORT, &[]), choices.len(), counts.len());
-    let (chunks, offsets) = (Grid::covering(len), &groups.offsets);
+    let Permutation { slots, counts, groups } = sorted;
+    let device = choices.device();
+    let program = Program::new(&SORT, &[]);
+    let len = choices.len();
+    let experts = counts.len();
+    let chunks = Grid::covering(len);
+    let offsets = &groups.offsets;
     if experts == 1 {
         return program.launch(
             device,
@@ -26,7 +30,8 @@ pub(super) fn sort(choices: &Tensor, sorted: &Permutation) -> Result<()> {
         let grid = Grid::new(values.height(), chunks.threads);
         program.launch(device, "scan_rows", grid, arguments![values, values.width(), totals])
     };
-    let (starts, end) = (offsets.rows(0..experts)?, offsets.rows(experts..experts + 1)?);
+    let starts = offsets.rows(0..experts)?;
+    let end = offsets.rows(experts..experts + 1)?;
     scan(table, &starts)?;
     scan(&starts.reshape(1, experts)?, &end)?;
     let arguments = arguments![choices, len, experts, table, offsets, slots, counts];

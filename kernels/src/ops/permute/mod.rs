@@ -1,4 +1,4 @@
-//! Moving tokens to their experts' rows, and back.
+//! MoE's permutation: moving tokens to their experts' rows, and back.
 
 mod cpu;
 mod gpu;
@@ -9,10 +9,10 @@ use super::Groups;
 use crate::validate::Check;
 use crate::{DType, Device, Error, Result, Tensor};
 
-/// Counts up to this are exact in f32.
+/// The most tokens, up to which counts are exact in f32.
 const MOST_TOKENS: usize = 1 << 24;
 
-/// Where each choice of each token lies among `tokens × top_k` rows, which are sorted by expert and then by token.
+/// The row of each choice of each token, among `tokens × top_k` rows that are sorted by expert and then by token.
 #[derive(Clone)]
 pub struct Permutation {
     /// I32 `[tokens, top_k]`: the row of each choice.
@@ -22,9 +22,11 @@ pub struct Permutation {
 }
 
 impl Permutation {
-    /// `choices` is I32 `[tokens, top_k]`, and anything but an expert stands for the last. The host does not wait.
+    /// Sorts the tokens' `choices`, I32 `[tokens, top_k]`, by expert. A choice out of range counts as the last expert.
+    /// The host does not wait.
     pub fn sort(choices: &Tensor, experts: usize) -> Result<Self> {
-        let (device, [tokens, top_k]) = (choices.device(), choices.shape());
+        let device = choices.device();
+        let [tokens, top_k] = choices.shape();
         let fits = tokens <= MOST_TOKENS && i32::try_from(choices.len().max(experts)).is_ok();
         Check::new("sort_choices", choices)
             .dense("choices", choices, DType::I32, choices.shape())?
@@ -40,8 +42,8 @@ impl Permutation {
         if device.is_cpu() { cpu::sort(choices, &sorted) } else { gpu::sort(choices, &sorted) }.map(|()| sorted)
     }
 
-    /// For rows that lie by source and then by expert, `counts[source * experts + expert]` of each. Every such row is
-    /// a token with one choice.
+    /// Sorts by expert the rows that an all-to-all delivered by source rank and then by expert, with
+    /// `counts[source * experts + expert]` of each. Every such row is a token with one choice.
     pub fn regroup(device: &Device, counts: &[usize], experts: usize) -> Result<Self> {
         let rows = counts.iter().fold(0, |rows: usize, &count| rows.saturating_add(count));
         if rows > MOST_TOKENS || experts == 0 || !counts.len().is_multiple_of(experts) {
@@ -52,12 +54,12 @@ impl Permutation {
         Self::sort(&Tensor::from_i32(device, &runs.flatten().collect::<Vec<_>>())?, experts)
     }
 
-    /// F32 `[1, experts]`: how many rows each has.
+    /// The number of rows of each expert, as f32 `[1, experts]`.
     pub fn counts(&self) -> &Tensor {
         &self.counts
     }
 
-    /// Which rows each expert has.
+    /// The range of rows that each expert has.
     pub fn groups(&self) -> &Groups {
         &self.groups
     }
@@ -103,7 +105,8 @@ impl Permutation {
     }
 
     fn check(&self, op: &'static str, tokens: &Tensor, rows: &Tensor, weights: Option<&Tensor>) -> Result<()> {
-        let (check, shape) = (Check::new(op, tokens), self.slots.shape());
+        let check = Check::new(op, tokens);
+        let shape = self.slots.shape();
         check
             .dense("the permutation", &self.slots, DType::I32, shape)?
             .activation("the tensor of tokens", tokens, [self.slots.height(), tokens.width()])?

@@ -37,7 +37,10 @@ KERNEL(DEFAULT_THREADS) combine_backward(const int* slots, Matrix<const bf16> ro
     for (i64 col = lane() * VECTOR; col < cols; col += WARP * VECTOR) {
         const Floats<VECTOR> values = load<VECTOR>(rows[slot] + col);
         Floats<VECTOR> grads = load<VECTOR>(dy[choice / TOP_K] + col);
-        UNROLL for (int i = 0; i < VECTOR; i++) sum += grads[i] * values[i], grads[i] *= weight;
+        UNROLL for (int i = 0; i < VECTOR; i++) {
+            sum += grads[i] * values[i];
+            grads[i] *= weight;
+        }
         store(drows[slot] + col, grads);
     }
     sum = reduce<WARP>(sum, Add{});

@@ -12,7 +12,8 @@ KERNEL(DEFAULT_THREADS) rank_choices(const int* choices, i64 len, int experts, i
     chunk[threadIdx.x] = own;
     __syncthreads();
     if (own < 0) return;
-    int earlier = 0, all = 0;
+    int earlier = 0;
+    int all = 0;
     UNROLL_BY(16) for (u32 other = 0; other < DEFAULT_THREADS; other++) {
         all += chunk[other] == own;
         earlier += chunk[other] == own && other < threadIdx.x;
@@ -21,21 +22,23 @@ KERNEL(DEFAULT_THREADS) rank_choices(const int* choices, i64 len, int experts, i
     if (earlier == 0) table[own][blockIdx.x] = all;
 }
 
-// Replaces each value by the sum of those before it in its row. A block takes a row, and a thread a stretch of it.
+// Replaces each value by the sum of those before it in its row. A block takes a row, and a thread a segment of it.
 KERNEL(DEFAULT_THREADS) scan_rows(Matrix<int> values, int cols, int* totals) {
-    __shared__ int stretches[DEFAULT_THREADS];
+    __shared__ int segments[DEFAULT_THREADS];
     int* row = values[blockIdx.x];
-    const int length = (cols + DEFAULT_THREADS - 1) / DEFAULT_THREADS, start = threadIdx.x * length,
-              end = lesser(start + length, cols);
+    const int length = (cols + DEFAULT_THREADS - 1) / DEFAULT_THREADS;
+    const int start = threadIdx.x * length;
+    const int end = lesser(start + length, cols);
     int sum = 0;
     for (int col = start; col < end; col++) sum += row[col];
-    stretches[threadIdx.x] = sum;
+    segments[threadIdx.x] = sum;
     __syncthreads();
     sum = 0;
-    for (u32 other = 0; other < threadIdx.x; other++) sum += stretches[other];
+    for (u32 other = 0; other < threadIdx.x; other++) sum += segments[other];
     for (int col = start; col < end; col++) {
         const int value = row[col];
-        row[col] = sum, sum += value;
+        row[col] = sum;
+        sum += value;
     }
     if (threadIdx.x == DEFAULT_THREADS - 1) totals[blockIdx.x] = sum;
 }
@@ -52,6 +55,10 @@ KERNEL(DEFAULT_THREADS) place_choices(const int* choices, i64 len, int experts, 
 
 // All of the sort, if there is one expert.
 KERNEL(DEFAULT_THREADS) keep_order(i64 len, int* offsets, int* slots, float* counts) {
-    if (thread_index() == 0) offsets[0] = 0, offsets[1] = len, *counts = len;
+    if (thread_index() == 0) {
+        offsets[0] = 0;
+        offsets[1] = len;
+        *counts = len;
+    }
     if (thread_index() < len) slots[thread_index()] = thread_index();
 }

@@ -4,7 +4,7 @@ use crate::device::gpu::{Grid, Program, Source, arguments, source};
 use crate::{DType, Result, Tensor};
 
 const SOURCE: Source = source!("reduce.cu");
-/// A block of `column_sums`.
+/// The columns and rows of threads in a block of `column_sums`.
 const COLUMNS: usize = 32;
 const ROW_LANES: usize = 16;
 /// The most rows that one block adds up.
@@ -16,7 +16,8 @@ fn program(dtype: DType) -> Program {
 }
 
 pub(super) fn add_column_sums(x: &Tensor, sums: &Tensor) -> Result<()> {
-    let ([rows, cols], parts) = (x.shape(), x.height().div_ceil(ROWS_PER_PART));
+    let [rows, cols] = x.shape();
+    let parts = x.height().div_ceil(ROWS_PER_PART);
     let launch = |out: &Tensor, add: bool| {
         let grid = Grid::new(parts * cols.div_ceil(COLUMNS), COLUMNS * ROW_LANES);
         let arguments = arguments![x, rows, cols, ROWS_PER_PART, out, usize::from(add)];

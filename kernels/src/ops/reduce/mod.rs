@@ -1,4 +1,4 @@
-//! Sums in a fixed order.
+//! Deterministic reductions: sums in a fixed order.
 
 mod cpu;
 mod gpu;

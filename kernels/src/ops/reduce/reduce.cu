@@ -1,19 +1,24 @@
 // Sums without atomics: each output has one writer, and its terms one order.
 #include "common.cuh"
 
+constexpr int THREADS = COLUMNS * ROW_LANES;
+
 // out[part] = or += the sums of the columns of x, over that part's rows.
 // Tiling: a block takes COLUMNS columns of one part, ROW_LANES rows at a time.
-KERNEL(COLUMNS* ROW_LANES) column_sums(Matrix<const Float<BYTES>> x, i64 rows, i64 cols, i64 rows_per_part, float* out,
-                                       int add) {
+KERNEL(THREADS) column_sums(Matrix<const Float<BYTES>> x, i64 rows, i64 cols, i64 rows_per_part, float* out, int add) {
     __shared__ float lanes[ROW_LANES][COLUMNS];
-    const i64 strips = (cols + COLUMNS - 1) / COLUMNS, part = blockIdx.x / strips;
-    const int column = threadIdx.x % COLUMNS, row_lane = threadIdx.x / COLUMNS;
-    const i64 col = blockIdx.x % strips * COLUMNS + column, end = lesser(rows, (part + 1) * rows_per_part);
+    const i64 strips = (cols + COLUMNS - 1) / COLUMNS;
+    const i64 part = blockIdx.x / strips;
+    const int column = threadIdx.x % COLUMNS;
+    const int row_lane = threadIdx.x / COLUMNS;
+    const i64 col = blockIdx.x % strips * COLUMNS + column;
+    const i64 end = lesser(rows, (part + 1) * rows_per_part);
 
     float sum = 0;
     if (col < cols) {
-        UNROLL_BY(8)
-        for (i64 row = part * rows_per_part + row_lane; row < end; row += ROW_LANES) sum += to_float(x[row][col]);
+        UNROLL_BY(8) for (i64 row = part * rows_per_part + row_lane; row < end; row += ROW_LANES) {
+            sum += to_float(x[row][col]);
+        }
     }
     lanes[row_lane][column] = sum;
     __syncthreads();

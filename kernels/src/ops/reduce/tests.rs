@@ -16,11 +16,13 @@ const CASES: [(&str, ([usize; 2], usize)); 7] = [
 on_every_device!(CASES, matches_twin);
 
 fn matches_twin(t: &mut Trial, &([rows, cols], skew): &([usize; 2], usize)) -> Result<()> {
-    let (x, sums) = (t.skewed(t.dtype, [rows, cols], skew, t.views)?, t.skewed(DType::F32, [1, cols], skew, false)?);
+    let x = t.skewed(t.dtype, [rows, cols], skew, t.views)?;
+    let sums = t.skewed(DType::F32, [1, cols], skew, false)?;
     add_column_sums(&x.tensor, &sums.tensor)?;
     t.check_added("column sums", &sums, &column_sums(rows, cols, |i, c| x[i][c]))?;
 
-    let (x, total) = (t.skewed(DType::F32, [rows, cols], skew, false)?, t.parameter(1, Heads::exact(1), 1.0..2.0)?);
+    let x = t.skewed(DType::F32, [rows, cols], skew, false)?;
+    let total = t.parameter(1, Heads::exact(1), 1.0..2.0)?;
     add_sum_of_squares(&x.tensor, &total.tensor)?;
     let want = total[0][0] + x.values.iter().flatten().map(|x| x * x).sum::<f64>();
     t.check_within(Tolerance::relative(1e-6), "sum of squares", &total.tensor, total.heads, &vec![vec![want]])

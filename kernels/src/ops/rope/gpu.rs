@@ -6,12 +6,12 @@ use crate::{Result, Tensor};
 
 const SOURCE: Source = source!("rope.cu");
 
-pub(super) fn turn(rope: &Rope, sign: f32, source: &Tensor, target: &Tensor) -> Result<()> {
+pub(super) fn rotate(rope: &Rope, sign: f32, source: &Tensor, target: &Tensor) -> Result<()> {
     let warp = source.device().limits().arch.warp();
     let threads = (source.width() / 8).next_multiple_of(warp).clamp(warp, 256);
     let defines = [
         ("STORED", rope.stored),
-        ("FIRST_TURNED", rope.first),
+        ("FIRST_ROTATED", rope.first),
         ("PAIRS", rope.frequencies.len()),
         ("INTERLEAVED", rope.interleaved.into()),
         ("THREADS", threads),

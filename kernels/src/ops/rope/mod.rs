@@ -1,4 +1,4 @@
-//! Rotary position embeddings.
+//! Rotary position embeddings (RoPE).
 
 mod cpu;
 mod gpu;
@@ -9,39 +9,41 @@ use super::Sequences;
 use crate::validate::Check;
 use crate::{DType, Result, Tensor};
 
-/// Turns pairs of channels of each head: `(a, b)` becomes `scale · (a cos − b sin, b cos + a sin)`, at an angle of
-/// the token's position times the pair's frequency. The other channels are copied.
+/// RoPE. It rotates pairs of channels of each head: `(a, b)` becomes `scale · (a cos − b sin, b cos + a sin)`, at an
+/// angle of the token's position times the pair's frequency. The other channels are copied.
 #[derive(Clone, Copy)]
 pub struct Rope<'a> {
-    /// Dense f32, one per pair, in radians per token.
+    /// The frequency of each pair, in radians per token, as dense f32.
     pub frequencies: &'a Tensor,
     /// The stored channels of a head.
     pub stored: usize,
-    /// The first of a head's turned channels.
+    /// The first of a head's rotated channels.
     pub first: usize,
-    /// Whether pair i is channels `2i` and `2i + 1` from there, rather than `i` and `i + pairs`.
+    /// Whether pair i is channels `2i` and `2i + 1` from `first` on, rather than `i` and `i + pairs`.
     pub interleaved: bool,
-    /// YaRN's factor on the turned channels; otherwise 1.
+    /// YaRN's factor on the rotated channels; otherwise 1.
     pub scale: f32,
-    /// The positions.
+    /// The sequences, which give each token's position.
     pub sequences: &'a Sequences,
 }
 
 impl Rope<'_> {
-    /// Returns x, turned.
+    /// Returns x, rotated.
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
         let y = x.empty_like()?;
-        self.turn(1.0, x, &y).map(|()| y)
+        self.rotate(1.0, x, &y).map(|()| y)
     }
 
-    /// Sets `dx`: `dy`, turned the other way.
+    /// Sets `dx` to `dy`, rotated the other way.
     pub fn backward(&self, dy: &Tensor, dx: &Tensor) -> Result<()> {
-        self.turn(-1.0, dy, dx)
+        self.rotate(-1.0, dy, dx)
     }
 
-    /// Sets `target` to `source`, turned by `sign` times the angles.
-    fn turn(&self, sign: f32, source: &Tensor, target: &Tensor) -> Result<()> {
-        let (Self { stored, first, .. }, pairs, tokens) = (*self, self.frequencies.len(), self.sequences.tokens());
+    /// Sets `target` to `source`, rotated by `sign` times the angles.
+    fn rotate(&self, sign: f32, source: &Tensor, target: &Tensor) -> Result<()> {
+        let Self { stored, first, .. } = *self;
+        let pairs = self.frequencies.len();
+        let tokens = self.sequences.tokens();
         let whole_heads =
             stored.is_multiple_of(16) && stored <= super::MAX_HEAD_DIM && source.width().is_multiple_of(stored);
         Check::new("rope", source)
@@ -51,7 +53,7 @@ impl Rope<'_> {
             .activations(&[("x", Some(source)), ("the result", Some(target))], [tokens, source.width()])?
             .parameter("frequencies", self.frequencies, pairs)?
             .dense("positions", self.sequences.positions(), DType::I32, [tokens, 1])?;
-        let turn = if source.device().is_cpu() { cpu::turn } else { gpu::turn };
-        turn(self, sign, source, target)
+        let rotate = if source.device().is_cpu() { cpu::rotate } else { gpu::rotate };
+        rotate(self, sign, source, target)
     }
 }

@@ -46,8 +46,10 @@ on_every_device!(CASES, matches_twin);
 fn matches_twin(t: &mut Trial, case: &Case) -> Result<()> {
     let Case { width, first, pairs, interleaved, scale, .. } = *case;
     let positions = &positions(case.documents)[case.earlier..];
-    let (tokens, heads) = (positions.len(), Heads::padded(case.heads, width));
-    let (x, dy) = (t.input(tokens, heads, -1.0..1.0)?, t.input(tokens, heads, -1.0..1.0)?);
+    let tokens = positions.len();
+    let heads = Heads::padded(case.heads, width);
+    let x = t.input(tokens, heads, -1.0..1.0)?;
+    let dy = t.input(tokens, heads, -1.0..1.0)?;
     let frequencies =
         t.dense_f32(&grid(1, pairs, |_, i| 1e4f64.powf(-(i as f64) / pairs as f64)), Heads::exact(pairs))?;
     let twin = |x: &Data, sign: f64| {

@@ -1,28 +1,31 @@
-//! The two ways to even out the experts' load: a loss on each sequence, and a bias that moves after each step.
+//! Load balancing of experts, in two ways: an auxiliary loss on each sequence, and a bias that moves after each step.
 
 use super::{Router, Routes, cpu, gpu};
 use crate::validate::Check;
 use crate::{DType, Result, Tensor};
 
-/// Sums over the tokens of each sequence that one rank holds. Both are f32 `[sequences, experts]`.
+/// The experts' load, summed over the tokens of each sequence that one rank holds. Both tensors are f32
+/// `[sequences, experts]`.
 #[derive(Clone)]
 pub struct Load {
-    /// How many tokens chose the expert.
+    /// The number of tokens that chose each expert.
     pub counts: Tensor,
     /// The sums of [`Routes::shares`].
     pub shares: Tensor,
 }
 
-/// The loss `Σ_s factor_s · experts / (top_k n_s²) · Σ_e count_se share_se`, where sequence s has n_s counted tokens.
+/// The load-balancing loss `Σ_s factor_s · experts / (top_k n_s²) · Σ_e count_se share_se`, where sequence s has n_s
+/// counted tokens.
 ///
 /// An even load gives 1 before the factor, and a sequence that counts nothing gives 0.
 #[derive(Clone, Copy)]
 pub struct Balance<'a> {
-    /// I32 `[tokens, 1]`: each token's sequence. A token with any other value, such as −1, counts nothing.
+    /// The index of each token's sequence, as I32 `[tokens, 1]`. A token with any other value, such as −1, is not
+    /// counted.
     pub owners: &'a Tensor,
     /// [`Load::counts`], summed over all ranks that hold parts of these sequences.
     pub counts: &'a Tensor,
-    /// An f32 for each sequence.
+    /// The loss's factor for each sequence, in f32.
     pub factors: &'a Tensor,
 }
 
@@ -40,7 +43,8 @@ impl Balance<'_> {
 impl Router {
     /// Sums `routes` by sequence. `owners` is as in [`Balance`].
     pub fn load(&self, routes: &Routes, owners: &Tensor, sequences: usize) -> Result<Load> {
-        let (device, tokens) = (owners.device(), owners.len());
+        let device = owners.device();
+        let tokens = owners.len();
         self.check("expert_load", owners)?
             .dense("owners", owners, DType::I32, [tokens, 1])?
             .dense("choices", &routes.choices, DType::I32, [tokens, self.top_k])?
@@ -51,7 +55,8 @@ impl Router {
         add_load(self, routes, owners, &load).map(|()| load)
     }
 
-    /// Adds the loss to the one element of `total`. It is linear in `shares`, so a rank's own give its part of it.
+    /// Adds the balancing loss to the one element of `total`. The loss is linear in `shares`, so a rank's own shares
+    /// give its part.
     pub fn add_balance_loss(&self, balance: &Balance, shares: &Tensor, total: &Tensor) -> Result<()> {
         let check = self.check("add_balance_loss", total)?;
         check.parameter("total", total, 1)?.dense("shares", shares, DType::F32, balance.counts.shape())?;

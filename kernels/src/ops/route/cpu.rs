@@ -4,11 +4,12 @@ use super::{Balance, Load, Router, Routes, Scoring};
 use crate::device::cpu::{TASK_LEN, add_to, fill_rows, read};
 use crate::{Result, Tensor};
 
-/// Added to a sum of scores, which may all underflow.
+/// The epsilon that is added to a sum of scores, which may all underflow.
 const TINY: f32 = 1e-20;
 
 pub(super) fn forward(router: &Router, logits: &Tensor, bias: Option<&Tensor>, routes: &Routes) -> Result<()> {
-    let (logits, bias) = (read(logits)?, bias.map_or(Ok(vec![0.0; router.experts]), Tensor::to_f32)?);
+    let logits = read(logits)?;
+    let bias = bias.map_or(Ok(vec![0.0; router.experts]), Tensor::to_f32)?;
     let mut choices = vec![0; routes.choices.len()];
     let tokens = choices.par_chunks_mut(router.top_k).enumerate().with_min_len(TASK_LEN / router.experts);
     let bias = |token: usize| &bias[token * router.experts % bias.len()..];
@@ -16,7 +17,8 @@ pub(super) fn forward(router: &Router, logits: &Tensor, bias: Option<&Tensor>, r
     fill_rows([&routes.shares, &routes.weights], |token, [shares, weights]| {
         let scores = scores(router, logits.row(token));
         let chosen = choices[token * router.top_k..][..router.top_k].iter().map(|&expert| scores[expert as usize]);
-        let (divisor, total) = (divisor(router, chosen.clone()), scores.iter().sum::<f32>() + TINY);
+        let divisor = divisor(router, chosen.clone());
+        let total = scores.iter().sum::<f32>() + TINY;
         weights.iter_mut().zip(chosen).for_each(|(weight, score)| *weight = score / divisor * router.scale);
         shares.iter_mut().zip(&scores).for_each(|(share, score)| *share = score / total);
     })?;
@@ -38,12 +40,12 @@ fn divisor(router: &Router, chosen_scores: impl Iterator<Item = f32>) -> f32 {
     if router.normalize { chosen_scores.sum::<f32>() + TINY } else { 1.0 }
 }
 
-/// Minus infinity is kept for what cannot be chosen.
+/// The key by which an expert is ranked. NaN ranks first, and minus infinity is reserved for what cannot be chosen.
 fn choosable(key: f32) -> f32 {
     if key.is_nan() { f32::INFINITY } else { key.max(f32::MIN) }
 }
 
-/// Strikes out the first of the largest keys, and returns its index and value.
+/// Removes the first of the largest keys from the choice, and returns its index and value.
 fn take_best(keys: &mut [f32]) -> (usize, f32) {
     let best = (1..keys.len()).fold(0, |best, index| if keys[index] > keys[best] { index } else { best });
     (best, std::mem::replace(&mut keys[best], f32::NEG_INFINITY))
@@ -71,14 +73,17 @@ pub(super) fn backward(
     balance: Option<&Balance>,
     dlogits: &Tensor,
 ) -> Result<()> {
-    let (logits, choices, dweights) = (read(logits)?, choices.to_i32()?, read(dweights)?);
+    let logits = read(logits)?;
+    let choices = choices.to_i32()?;
+    let dweights = read(dweights)?;
     let (owners, slopes) = match balance {
         Some(balance) => (balance.owners.to_i32()?, share_slopes(router, balance)?),
         None => Default::default(),
     };
     fill_rows([dlogits], |token, [grads]| {
         grads.fill(0.0);
-        let (scores, chosen) = (scores(router, logits.row(token)), &choices[token * router.top_k..][..router.top_k]);
+        let scores = scores(router, logits.row(token));
+        let chosen = &choices[token * router.top_k..][..router.top_k];
         add_weight_grads(router, &scores, chosen, dweights.row(token), grads);
         if let Some(slopes) = owners.get(token).and_then(|&owner| slopes.get(owner as usize)) {
             let total = scores.iter().sum::<f32>() + TINY;
@@ -118,7 +123,8 @@ fn share_slopes(router: &Router, balance: &Balance) -> Result<Vec<Vec<f32>>> {
 }
 
 pub(super) fn add_load(router: &Router, routes: &Routes, owners: &Tensor, load: &Load) -> Result<()> {
-    let (choices, shares) = (routes.choices.to_i32()?, read(&routes.shares)?);
+    let choices = routes.choices.to_i32()?;
+    let shares = read(&routes.shares)?;
     let mut sums = vec![vec![[0.0; 2]; router.experts]; load.counts.height()];
     for (token, (owner, chosen)) in owners.to_i32()?.into_iter().zip(choices.chunks(router.top_k)).enumerate() {
         let Some(sums) = sums.get_mut(owner as usize) else { continue };

@@ -31,7 +31,8 @@ fn warp_per_token(logits: &Tensor, tokens: usize) -> Grid {
 }
 
 pub(super) fn forward(router: &Router, logits: &Tensor, bias: Option<&Tensor>, routes: &Routes) -> Result<()> {
-    let (Routes { choices, weights, shares }, tokens) = (routes, logits.height());
+    let Routes { choices, weights, shares } = routes;
+    let tokens = logits.height();
     let bias_stride = if bias.is_some_and(|bias| bias.len() > router.experts) { router.experts } else { 0 };
     let arguments = arguments![logits, bias, bias_stride, router.scale, choices, weights, shares, tokens];
     program(router).launch(logits.device(), "route", warp_per_token(logits, tokens), arguments)
@@ -45,15 +46,20 @@ pub(super) fn backward(
     balance: Option<&Balance>,
     dlogits: &Tensor,
 ) -> Result<()> {
-    let (owners, counts, factors) = (balance.map(|b| b.owners), balance.map(|b| b.counts), balance.map(|b| b.factors));
-    let (tokens, sequences) = (logits.height(), balance.map_or(0, Balance::sequences));
+    let owners = balance.map(|b| b.owners);
+    let counts = balance.map(|b| b.counts);
+    let factors = balance.map(|b| b.factors);
+    let tokens = logits.height();
+    let sequences = balance.map_or(0, Balance::sequences);
     let arguments =
         arguments![logits, choices, dweights, router.scale, owners, counts, factors, sequences, dlogits, tokens];
     program(router).launch(logits.device(), "route_backward", warp_per_token(logits, tokens), arguments)
 }
 
 pub(super) fn add_load(router: &Router, routes: &Routes, owners: &Tensor, load: &Load) -> Result<()> {
-    let (device, tokens, cols) = (owners.device(), owners.len(), load.counts.len());
+    let device = owners.device();
+    let tokens = owners.len();
+    let cols = load.counts.len();
     let counts = Tensor::empty(device, DType::F32, tokens.div_ceil(RUN), cols)?;
     let shares = counts.empty_like()?;
     let arguments = arguments![&routes.choices, &routes.shares, owners, tokens, &counts, &shares, cols];

@@ -1,4 +1,4 @@
-//! Choosing each token's experts, and what keeps their load even.
+//! MoE's router: choosing each token's experts, and balancing their load.
 
 mod balance;
 mod cpu;
@@ -12,53 +12,53 @@ use crate::{DType, Error, Result, Tensor, padded};
 
 /// The most experts of one router.
 pub const MAX_EXPERTS: usize = 1024;
-/// The most experts of one token.
+/// The largest top-k: the most experts of one token.
 pub const MAX_TOP_K: usize = 32;
 
-/// How logits become scores.
+/// The function that turns a router's logits into scores.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Scoring {
-    /// Over all experts.
+    /// A softmax over all experts.
     Softmax,
-    /// Of each logit alone.
+    /// A sigmoid of each logit alone.
     Sigmoid,
 }
 
-/// Gives each token the `top_k` experts with the largest keys, where a key is the score plus a bias.
+/// A top-k router. It gives each token the `top_k` experts with the largest keys, where a key is the score plus a bias.
 ///
 /// Ties go to the lower index, among experts and among groups. A NaN beats every number, so it reaches the weights.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Router {
-    /// Over all ranks.
+    /// The number of experts, over all ranks.
     pub experts: usize,
     /// Experts per token.
     pub top_k: usize,
-    /// How logits become scores.
+    /// The function that turns logits into scores.
     pub scoring: Scoring,
-    /// Equal runs of experts, which are ranked by the sum of their two largest keys.
+    /// The number of equal groups of consecutive experts. Groups are ranked by the sum of their two largest keys.
     pub groups: usize,
-    /// How many of the best groups a token may choose from.
+    /// The number of best groups that a token may choose from.
     pub top_groups: usize,
     /// Whether the chosen scores are divided by their sum.
     pub normalize: bool,
-    /// What they are then multiplied by.
+    /// The factor on the chosen scores, after any normalization.
     pub scale: f32,
 }
 
-/// What a router chose.
+/// A router's choices and weights.
 #[derive(Clone)]
 pub struct Routes {
-    /// I32 `[tokens, top_k]`, the best first.
+    /// Each token's experts, the best first, as I32 `[tokens, top_k]`.
     pub choices: Tensor,
-    /// F32 `[tokens, top_k]`. The bias has no part in them.
+    /// The weight of each choice, as f32 `[tokens, top_k]`. The bias has no part in them.
     pub weights: Tensor,
-    /// F32 `[tokens, experts]`: the scores, divided by their sum over all experts.
+    /// The scores, divided by their sum over all experts, as f32 `[tokens, experts]`.
     pub shares: Tensor,
 }
 
 impl Router {
-    /// Why no router can have these options, if so.
+    /// The reason why these options are invalid, if they are.
     pub fn fault(&self) -> Option<String> {
         let Self { experts, top_k, groups, top_groups, .. } = *self;
         if !(1..=MAX_EXPERTS).contains(&experts) {
@@ -74,10 +74,11 @@ impl Router {
         (!(1..=most).contains(&top_k)).then(|| format!("a token takes {top_k} experts, but must take from 1 to {most}"))
     }
 
-    /// `logits` are dense f32 `[tokens, padded(experts)]`, and `bias` has an element for each expert, or a row of
-    /// them for each token.
+    /// Routes the tokens. `logits` are dense f32 `[tokens, padded(experts)]`, and `bias` has an element for each
+    /// expert, or a row of them for each token.
     pub fn forward(&self, logits: &Tensor, bias: Option<&Tensor>) -> Result<Routes> {
-        let (check, tokens) = (self.check("route", logits)?, logits.height());
+        let check = self.check("route", logits)?;
+        let tokens = logits.height();
         check.dense("logits", logits, DType::F32, [tokens, padded(self.experts)])?;
         let rows = if bias.is_some_and(|bias| bias.shape() == [tokens, self.experts]) { tokens } else { 1 };
         bias.map(|bias| check.parameter("the bias", bias, rows * self.experts)).transpose()?;
@@ -100,7 +101,8 @@ impl Router {
         balance: Option<&Balance>,
         dlogits: &Tensor,
     ) -> Result<()> {
-        let (check, tokens) = (self.check("route_backward", dlogits)?, logits.height());
+        let check = self.check("route_backward", dlogits)?;
+        let tokens = logits.height();
         check
             .dense("logits", logits, DType::F32, [tokens, padded(self.experts)])?
             .dense("choices", choices, DType::I32, [tokens, self.top_k])?

@@ -3,7 +3,9 @@
 // Tiling:   a warp takes a token. Lane l holds experts l, l + WARP and so on, and choice l.
 #include "common.cuh"
 
-constexpr int PER_LANE = (EXPERTS + WARP - 1) / WARP, GROUP_SIZE = EXPERTS / GROUPS;
+constexpr int PER_LANE = (EXPERTS + WARP - 1) / WARP;
+constexpr int GROUP_SIZE = EXPERTS / GROUPS;
+constexpr int THREADS = BLOCK_TOKENS * WARP;
 constexpr float TINY = 1e-20f;  // Added to a sum of scores, which may all underflow.
 using PerExpert = Floats<PER_LANE>;
 
@@ -48,20 +50,23 @@ float value_of(const PerExpert& values, u32 expert) {
 
 float divisor_of(float chosen_score) { return NORMALIZE ? reduce<WARP>(chosen_score, Add{}) + TINY : 1.0f; }
 
-// Minus infinity is kept for what cannot be chosen.
+// The key by which an expert is ranked. Minus infinity is reserved for what cannot be chosen.
 float choosable(float key) { return key != key ? infinity() : fmaxf(key, -3.40282347e38f); }
 
-// Strikes out the keys of all but the best groups.
+// Masks the keys of all but the best groups.
 void limit_groups(PerExpert& keys) {
     __shared__ float all_keys[BLOCK_TOKENS][EXPERTS], all_merits[BLOCK_TOKENS][GROUPS];
-    float *shown = all_keys[warp()], *merits = all_merits[warp()];
+    float* shown = all_keys[warp()];
+    float* merits = all_merits[warp()];
     for_each_expert([&](int i, int expert) { shown[expert] = keys[i]; });
     __syncwarp();
     for (int group = lane(); group < GROUPS; group += WARP) {
-        float best = -infinity(), second = best;
+        float best = -infinity();
+        float second = best;
         for (int member = 0; member < GROUP_SIZE; member++) {
             const float key = shown[group * GROUP_SIZE + member];
-            second = fmaxf(second, fminf(best, key)), best = fmaxf(best, key);
+            second = fmaxf(second, fminf(best, key));
+            best = fmaxf(best, key);
         }
         merits[group] = choosable(GROUP_SIZE == 1 ? best : best + second);
     }
@@ -69,13 +74,14 @@ void limit_groups(PerExpert& keys) {
     for_each_expert([&](int i, int expert) {
         const int own = expert / GROUP_SIZE;
         int better = 0;
-        for (int group = 0; group < GROUPS; group++)
+        for (int group = 0; group < GROUPS; group++) {
             better += group < own ? merits[group] >= merits[own] : merits[group] > merits[own];
+        }
         if (better >= TOP_GROUPS) keys[i] = -infinity();
     });
 }
 
-// Strikes out the first of the largest keys, and returns its expert.
+// Masks the first of the largest keys, and returns its expert.
 int take_best(PerExpert& keys) {
     const float largest = largest_of(keys);
     int first = EXPERTS;
@@ -89,8 +95,8 @@ int take_best(PerExpert& keys) {
     return first;
 }
 
-KERNEL(BLOCK_TOKENS* WARP) route(Matrix<const float> logits, const float* bias, i64 bias_stride, float scale,
-                                 int* choices, float* weights, float* shares, i64 tokens) {
+KERNEL(THREADS) route(Matrix<const float> logits, const float* bias, i64 bias_stride, float scale, int* choices,
+                      float* weights, float* shares, i64 tokens) {
     const i64 token = thread_index() / WARP;
     if (token >= tokens) return;
     const PerExpert scores = scores_of(logits[token]);
@@ -107,8 +113,12 @@ KERNEL(BLOCK_TOKENS* WARP) route(Matrix<const float> logits, const float* bias, 
         const int best = take_best(keys);
         if (lane() == k) choice = best;
     }
-    const float score = value_of(scores, choice), weight = score / divisor_of(score) * scale;
-    if (lane() < TOP_K) choices[token * TOP_K + lane()] = choice, weights[token * TOP_K + lane()] = weight;
+    const float score = value_of(scores, choice);
+    const float weight = score / divisor_of(score) * scale;
+    if (lane() < TOP_K) {
+        choices[token * TOP_K + lane()] = choice;
+        weights[token * TOP_K + lane()] = weight;
+    }
 }
 
 // The balancing loss's derivative by each share of one sequence.
@@ -121,14 +131,14 @@ PerExpert share_slopes(const float* counts, float factor) {
 }
 
 // Without the balancing loss, `sequences` is zero.
-KERNEL(BLOCK_TOKENS* WARP) route_backward(Matrix<const float> logits, const int* choices, const float* dweights,
-                                          float scale, const int* owners, const float* counts, const float* factors,
-                                          i64 sequences, Matrix<bf16> dlogits, i64 tokens) {
+KERNEL(THREADS) route_backward(Matrix<const float> logits, const int* choices, const float* dweights, float scale,
+                               const int* owners, const float* counts, const float* factors, i64 sequences,
+                               Matrix<bf16> dlogits, i64 tokens) {
     const i64 token = thread_index() / WARP;
     if (token >= tokens) return;
     const PerExpert scores = scores_of(logits[token]);
-    const float score = value_of(scores, lane() < TOP_K ? choices[token * TOP_K + lane()] : -1),
-                divisor = divisor_of(score);
+    const float score = value_of(scores, lane() < TOP_K ? choices[token * TOP_K + lane()] : -1);
+    const float divisor = divisor_of(score);
     const float mean_dweight =
         NORMALIZE ? reduce<WARP>(lane() < TOP_K ? score * dweights[token * TOP_K + lane()] : 0.0f, Add{}) / divisor
                   : 0.0f;
@@ -160,14 +170,17 @@ KERNEL(DEFAULT_THREADS) expert_load(const int* choices, const float* shares, con
                                     float* counts, float* sums, i64 cols) {
     const Cell cell = own_cell(cols, 1);
     if (cell.row * RUN >= tokens) return;
-    const int sequence = cell.col / EXPERTS, expert = cell.col % EXPERTS;
-    float count = 0, sum = 0;
+    const int sequence = cell.col / EXPERTS;
+    const int expert = cell.col % EXPERTS;
+    float count = 0;
+    float sum = 0;
     UNROLL_BY(4) for (i64 token = cell.row * RUN; token < lesser(tokens, (cell.row + 1) * RUN); token++) {
         if (owners[token] != sequence) continue;
         sum += shares[token * EXPERTS + expert];
         UNROLL for (int k = 0; k < TOP_K; k++) count += choices[token * TOP_K + k] == expert;
     }
-    counts[thread_index()] = count, sums[thread_index()] = sum;
+    counts[thread_index()] = count;
+    sums[thread_index()] = sum;
 }
 
 KERNEL(WARP) balance_loss(const float* counts, const float* factors, const float* shares, i64 sequences, float* total) {

@@ -24,7 +24,7 @@ const CASES: [(&str, Case); 12] = [
     ("tied groups", (Router { top_k: 3, ..SIGMOID }, 70, true)),
 ];
 
-/// The last has no token.
+/// The number of sequences, of which the last has no token.
 const SEQUENCES: usize = 4;
 
 on_every_device!(CASES, matches_twin);
@@ -60,7 +60,9 @@ fn weigh(router: &Router, logits: &[f64], chosen: &[usize]) -> (Vec<f64>, Vec<f6
 
 fn matches_twin(t: &mut Trial, &(router, tokens, tied): &Case) -> Result<()> {
     let Router { experts, top_k, .. } = router;
-    let (stored, per_expert, per_choice) = (Heads::padded(1, experts), Heads::exact(experts), Heads::exact(top_k));
+    let stored = Heads::padded(1, experts);
+    let per_expert = Heads::exact(experts);
+    let per_choice = Heads::exact(top_k);
     let logits = grid(tokens, experts, |_, _| {
         if tied { t.random.uniform(&(0.0..3.0)).floor() } else { t.random.uniform(&(-3.0..3.0)) }
     });
@@ -79,7 +81,8 @@ fn matches_twin(t: &mut Trial, &(router, tokens, tied): &Case) -> Result<()> {
         let own = |s| column_sums(tokens, experts, |i, e| if owners[i] == s { value(i, e) } else { 0.0 });
         (0..SEQUENCES as i32).flat_map(own).collect()
     };
-    let (counts, sums) = (by_sequence(&|i, e| chosen[i].contains(&e).into()), by_sequence(&|i, e| shares[i][e]));
+    let counts = by_sequence(&|i, e| chosen[i].contains(&e).into());
+    let sums = by_sequence(&|i, e| shares[i][e]);
     let owners_tensor = Tensor::from_i32(&t.device, &owners)?;
     let load = router.load(&routes, &owners_tensor, SEQUENCES)?;
     t.check_within(Tolerance::relative(0.0), "counts", &load.counts, per_expert, &counts)?;
@@ -119,8 +122,8 @@ fn special_values(device: &Device) -> Result<()> {
     assert_eq!(format!("{:?}", routes.weights.to_f32()?), "[NaN, NaN, 0.0, 0.0, NaN, NaN]");
 
     let leanings: Vec<_> = (0..16).map(|place| if [6, 7, 10, 11].contains(&place) { 9.0 } else { 0.0 }).collect();
-    let (logits, biases) =
-        (Tensor::zeros(device, DType::F32, 2, 16)?, Tensor::from_f32(device, DType::F32, 2, 8, &leanings)?);
+    let logits = Tensor::zeros(device, DType::F32, 2, 16)?;
+    let biases = Tensor::from_f32(device, DType::F32, 2, 8, &leanings)?;
     assert_eq!(SIGMOID.forward(&logits, Some(&biases))?.choices.to_i32()?, [6, 7, 2, 3], "a bias for each token");
 
     let none = Tensor::zeros(device, DType::F32, 0, 16)?;
@@ -129,7 +132,8 @@ fn special_values(device: &Device) -> Result<()> {
     assert_eq!(SIGMOID.load(&routes, &Tensor::from_i32(device, &[])?, 1)?.counts.to_f32()?, [0.0; 8]);
 
     // The sum of these is not an f32.
-    let (row, mean) = (|values: [f32; 3]| Tensor::from_f32(device, DType::F32, 1, 3, &values), 16_000_001.0);
+    let row = |values: [f32; 3]| Tensor::from_f32(device, DType::F32, 1, 3, &values);
+    let mean = 16_000_001.0;
     let bias = row([1.0; 3])?;
     update_expert_bias(&bias, &row([mean + 1.0, mean, mean - 1.0])?, 0.25)?;
     assert_eq!(bias.to_f32()?, [0.75, 1.0, 1.25]);

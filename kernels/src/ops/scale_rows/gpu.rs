@@ -7,6 +7,7 @@ const SOURCE: Source = source!("scale_rows.cu");
 const VECTOR: usize = 8;
 
 pub(super) fn run(x: &Tensor, factors: &Tensor, y: &Tensor) -> Result<()> {
-    let (grid, arguments) = (Grid::covering(x.len() / VECTOR), arguments![x, factors, y, x.height(), x.width()]);
+    let grid = Grid::covering(x.len() / VECTOR);
+    let arguments = arguments![x, factors, y, x.height(), x.width()];
     Program::new(&SOURCE, &[("VECTOR", VECTOR)]).launch(x.device(), "scale_rows", grid, arguments)
 }

@@ -9,6 +9,7 @@ on_every_device!(CASES, matches_twin);
 
 fn matches_twin(t: &mut Trial, &[tokens, width]: &[usize; 2]) -> Result<()> {
     let heads = Heads::padded(1, width);
-    let (x, factors) = (t.input(tokens, heads, -1.0..1.0)?, t.parameter(tokens, Heads::exact(1), -2.0..2.0)?);
+    let x = t.input(tokens, heads, -1.0..1.0)?;
+    let factors = t.parameter(tokens, Heads::exact(1), -2.0..2.0)?;
     t.check("y", &scale_rows(&x.tensor, &factors.tensor)?, heads, &grid(tokens, width, |i, c| x[i][c] * factors[i][0]))
 }

@@ -3,7 +3,10 @@ use crate::device::cpu::{add_to, dot, fill_rows, lanes, read, sum_rows};
 use crate::{Result, Tensor};
 
 pub(super) fn forward(op: &Skip, o: &Tensor) -> Result<Tensor> {
-    let (y, weight, x, o) = (o.empty_like()?, op.weight.to_f32()?, read(op.x)?, read(o)?);
+    let y = o.empty_like()?;
+    let weight = op.weight.to_f32()?;
+    let x = read(op.x)?;
+    let o = read(o)?;
     fill_rows(
         [&y],
         #[inline(always)]
@@ -16,7 +19,10 @@ pub(super) fn forward(op: &Skip, o: &Tensor) -> Result<Tensor> {
 }
 
 pub(super) fn backward(op: &Skip, dy: &Tensor, dx: &Tensor, dweight: &Tensor) -> Result<()> {
-    let (weight, x, dy, width) = (op.weight.to_f32()?, read(op.x)?, read(dy)?, dx.width() / op.weight.len());
+    let weight = op.weight.to_f32()?;
+    let x = read(op.x)?;
+    let dy = read(dy)?;
+    let width = dx.width() / op.weight.len();
     let sums = sum_rows(
         dx.shape(),
         [dx],

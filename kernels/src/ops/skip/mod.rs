@@ -1,4 +1,4 @@
-//! Mamba2's way round its recurrence.
+//! Mamba2's skip connection around its recurrence: the D term.
 
 mod cpu;
 mod gpu;
@@ -8,12 +8,12 @@ mod tests;
 use crate::validate::Check;
 use crate::{Result, Tensor};
 
-/// `y = o + weight ∘ x`, with one weight for all of a head's channels.
+/// The skip connection `y = o + weight ∘ x`, with one weight for all of a head's channels.
 #[derive(Clone, Copy)]
 pub struct Skip<'a> {
-    /// One element per head.
+    /// The weight D, with one element per head.
     pub weight: &'a Tensor,
-    /// `[tokens, heads × a padded width]`.
+    /// The recurrence's input, `[tokens, heads × a padded width]`.
     pub x: &'a Tensor,
 }
 
@@ -32,7 +32,9 @@ impl Skip<'_> {
     }
 
     fn check(&self, others: &[(&str, Option<&Tensor>)]) -> Result<Check<'_>> {
-        let (check, x, heads) = (Check::new("skip", self.x), self.x, self.weight.len());
+        let check = Check::new("skip", self.x);
+        let x = self.x;
+        let heads = self.weight.len();
         check.that(x.width() > 0 && x.width().is_multiple_of(16 * heads), || {
             format!("{x:?} is not {heads} padded heads")
         })?;

@@ -21,9 +21,13 @@ KERNEL(DEFAULT_THREADS) skip_backward(Matrix<const bf16> x, const float* w, Matr
     const float weight = w[col / STORED];
     float dweight = 0;
     for (i64 token = run * RUN; token < lesser((run + 1) * RUN, tokens); token++) {
-        const Vector xs = load<VECTOR>(x[token] + col), dys = load<VECTOR>(dy[token] + col);
+        const Vector xs = load<VECTOR>(x[token] + col);
+        const Vector dys = load<VECTOR>(dy[token] + col);
         Vector dxs = load<VECTOR>(dx[token] + col);
-        UNROLL for (int i = 0; i < VECTOR; i++) dxs[i] += weight * dys[i], dweight += xs[i] * dys[i];
+        UNROLL for (int i = 0; i < VECTOR; i++) {
+            dxs[i] += weight * dys[i];
+            dweight += xs[i] * dys[i];
+        }
         store(dx[token] + col, dxs);
     }
     partial[(run * STORED + col % STORED) / VECTOR][col / STORED] = dweight;

@@ -14,10 +14,14 @@ const CASES: [(&str, [usize; 3]); 5] = [
 on_every_device!(CASES, matches_twin);
 
 fn matches_twin(t: &mut Trial, &[tokens, count, width]: &[usize; 3]) -> Result<()> {
-    let (heads, per_head) = (Heads::padded(count, width), Heads::exact(count));
-    let (x, o) = (t.input(tokens, heads, -1.0..1.0)?, t.input(tokens, heads, -1.0..1.0)?);
-    let (dy, dx) = (t.input(tokens, heads, -1.0..1.0)?, t.input(tokens, heads, -1.0..1.0)?);
-    let (weight, dweight) = (t.parameter(1, per_head, -2.0..2.0)?, t.parameter(1, per_head, -1.0..1.0)?);
+    let heads = Heads::padded(count, width);
+    let per_head = Heads::exact(count);
+    let x = t.input(tokens, heads, -1.0..1.0)?;
+    let o = t.input(tokens, heads, -1.0..1.0)?;
+    let dy = t.input(tokens, heads, -1.0..1.0)?;
+    let dx = t.input(tokens, heads, -1.0..1.0)?;
+    let weight = t.parameter(1, per_head, -2.0..2.0)?;
+    let dweight = t.parameter(1, per_head, -1.0..1.0)?;
     let op = Skip { weight: &weight.tensor, x: &x.tensor };
 
     t.poison_results(t.dtype, tokens, heads)?;

@@ -6,7 +6,10 @@ use crate::{DType, Result, Tensor};
 
 pub(super) fn forward(op: &TimeStep, a: &Tensor) -> Result<[Tensor; 2]> {
     let g = Tensor::empty(a.device(), DType::F32, a.height(), op.a_log.len())?;
-    let (beta, a, heads, [least, most]) = (g.empty_like()?, read(a)?, rates_and_biases(op)?, op.limits);
+    let beta = g.empty_like()?;
+    let a = read(a)?;
+    let heads = rates_and_biases(op)?;
+    let [least, most] = op.limits;
     fill_rows(
         [&g, &beta],
         #[inline(always)]
@@ -21,14 +24,20 @@ pub(super) fn forward(op: &TimeStep, a: &Tensor) -> Result<[Tensor; 2]> {
 }
 
 pub(super) fn backward(op: &TimeStep, a: &Tensor, [dg, dbeta]: [&Tensor; 2], grads: &DecayGrads) -> Result<()> {
-    let (a, dg, dbeta, heads, [least, most]) = (read(a)?, read(dg)?, read(dbeta)?, rates_and_biases(op)?, op.limits);
+    let a = read(a)?;
+    let dg = read(dg)?;
+    let dbeta = read(dbeta)?;
+    let heads = rates_and_biases(op)?;
+    let [least, most] = op.limits;
     let sums = sum_rows(
         grads.da.shape(),
         [grads.da],
         2 * heads.len(),
         #[inline(always)]
         |token, [da], sums| {
-            let (a, dg, dbeta) = (a.row(token), dg.row(token), dbeta.row(token));
+            let a = a.row(token);
+            let dg = dg.row(token);
+            let dbeta = dbeta.row(token);
             let (dbiases, dlog_rates) = sums.split_at_mut(heads.len());
             for (h, (rate, bias)) in heads.iter().enumerate() {
                 let step = softplus(a[h] + bias);
@@ -45,7 +54,7 @@ pub(super) fn backward(op: &TimeStep, a: &Tensor, [dg, dbeta]: [&Tensor; 2], gra
     add_to(grads.da_log, dlog_rates.iter().copied())
 }
 
-/// `exp(A_log)` and the bias of each head.
+/// The decay rate `exp(A_log)` and the bias of each head.
 fn rates_and_biases(op: &TimeStep) -> Result<Vec<(f32, f32)>> {
     Ok(op.a_log.to_f32()?.into_iter().map(f32::exp).zip(op.dt_bias.to_f32()?).collect())
 }

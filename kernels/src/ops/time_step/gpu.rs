@@ -8,14 +8,17 @@ use crate::{DType, Result, Tensor};
 const SOURCE: Source = source!("time_step.cu");
 
 pub(super) fn forward(op: &TimeStep, a: &Tensor) -> Result<[Tensor; 2]> {
-    let ([g, beta], [least, most]) = (per_token_and_head(op, a)?, op.limits);
+    let [g, beta] = per_token_and_head(op, a)?;
+    let [least, most] = op.limits;
     let arguments = arguments![a, op.a_log, op.dt_bias, &g, &beta, a.height(), g.width(), least, most];
     Program::new(&SOURCE, &[]).launch(a.device(), "time_step", Grid::covering(g.len()), arguments)?;
     Ok([g, beta])
 }
 
 pub(super) fn backward(op: &TimeStep, a: &Tensor, [dg, dbeta]: [&Tensor; 2], grads: &DecayGrads) -> Result<()> {
-    let ([da_log, ddt_bias], [least, most], [tokens, cols]) = (per_token_and_head(op, a)?, op.limits, a.shape());
+    let [da_log, ddt_bias] = per_token_and_head(op, a)?;
+    let [least, most] = op.limits;
+    let [tokens, cols] = a.shape();
     let arguments = arguments![
         a,
         op.a_log,

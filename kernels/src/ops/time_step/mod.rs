@@ -9,13 +9,13 @@ use super::DecayGrads;
 use crate::validate::Check;
 use crate::{DType, Result, Tensor, padded};
 
-/// `β = clamp(softplus(a + dt_bias), limits)` and `g = −exp(A_log) β`, from a `[tokens, padded(heads)]` to dense
-/// f32 `[tokens, heads]`. Where β is clamped, nothing reaches a.
+/// The time step `β = clamp(softplus(a + dt_bias), limits)` and the log decay `g = −exp(A_log) β`, from a
+/// `[tokens, padded(heads)]` to dense f32 `[tokens, heads]`. Where β is clamped, no gradient reaches a.
 #[derive(Clone, Copy)]
 pub struct TimeStep<'a> {
-    /// One element per head.
+    /// The log of the decay rate, with one element per head.
     pub a_log: &'a Tensor,
-    /// One element per head.
+    /// The bias of a, with one element per head.
     pub dt_bias: &'a Tensor,
     /// The least and the greatest step; `[0, ∞]` for none.
     pub limits: [f32; 2],
@@ -42,7 +42,9 @@ impl TimeStep<'_> {
     }
 
     fn check<'x>(&self, a: &'x Tensor) -> Result<Check<'x>> {
-        let (check, heads, [least, most]) = (Check::new("time_step", a), self.a_log.len(), self.limits);
+        let check = Check::new("time_step", a);
+        let heads = self.a_log.len();
+        let [least, most] = self.limits;
         check.that(heads > 0 && least <= most, || format!("{heads} heads with steps from {least} to {most}"))?;
         check.activation("a", a, [a.height(), padded(heads)])?;
         check.parameter("a_log", self.a_log, heads)?.parameter("dt_bias", self.dt_bias, heads)?;

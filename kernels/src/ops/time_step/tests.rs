@@ -20,9 +20,11 @@ const CASES: [(&str, Case); 6] = [
 on_every_device!(CASES, matches_twin);
 
 fn matches_twin(t: &mut Trial, &(tokens, heads, limits, reach): &Case) -> Result<()> {
-    let (padded, exact) = (Heads::padded(1, heads), Heads::exact(heads));
+    let padded = Heads::padded(1, heads);
+    let exact = Heads::exact(heads);
     let a = t.input(tokens, padded, -reach..reach)?;
-    let (a_log, dt_bias) = (t.parameter(1, exact, -2.0..2.0)?, t.parameter(1, exact, -2.0..2.0)?);
+    let a_log = t.parameter(1, exact, -2.0..2.0)?;
+    let dt_bias = t.parameter(1, exact, -2.0..2.0)?;
     let op = TimeStep { a_log: &a_log.tensor, dt_bias: &dt_bias.tensor, limits };
     let free = grid(tokens, heads, |i, h| (a[i][h] + dt_bias[0][h]).exp().ln_1p());
     let want_beta = grid(tokens, heads, |i, h| free[i][h].clamp(limits[0].into(), limits[1].into()));
@@ -33,8 +35,10 @@ fn matches_twin(t: &mut Trial, &(tokens, heads, limits, reach): &Case) -> Result
     t.check("g", &g, exact, &want_g)?;
     t.check("beta", &beta, exact, &want_beta)?;
 
-    let (dg, dbeta) = (t.parameter(tokens, exact, -0.5..1.0)?, t.parameter(tokens, exact, -1.0..1.0)?);
-    let (da_log, ddt_bias) = (t.parameter(1, exact, -1.0..1.0)?, t.parameter(1, exact, -1.0..1.0)?);
+    let dg = t.parameter(tokens, exact, -0.5..1.0)?;
+    let dbeta = t.parameter(tokens, exact, -1.0..1.0)?;
+    let da_log = t.parameter(1, exact, -1.0..1.0)?;
+    let ddt_bias = t.parameter(1, exact, -1.0..1.0)?;
     let [da] = t.outputs(tokens, [padded])?;
     let grads = DecayGrads { da: &da, da_log: &da_log.tensor, ddt_bias: &ddt_bias.tensor };
     op.backward(&a.tensor, [&dg.tensor, &dbeta.tensor], &grads)?;

@@ -12,7 +12,8 @@ KERNEL(DEFAULT_THREADS) time_step(Matrix<const bf16> a, const float* a_log, cons
     const auto [token, head] = own_cell(heads, 1);
     if (token >= tokens) return;
     const float step = step_size(to_float(a[token][head]) + dt_bias[head], least, most).value;
-    beta[token][head] = step, g[token][head] = -expf(a_log[head]) * step;
+    beta[token][head] = step;
+    g[token][head] = -expf(a_log[head]) * step;
 }
 
 KERNEL(DEFAULT_THREADS) time_step_backward(Matrix<const bf16> a, const float* a_log, const float* dt_bias,

@@ -1,4 +1,4 @@
-// What `nvidia_instructions.cuh` is to NVIDIA's GPUs, for AMD's gfx942 and gfx950. Their warps, or waves, have 64
+// The functions of `nvidia_instructions.cuh`, for AMD's gfx942 and gfx950. Their warps, or waves, have 64
 // lanes.
 #pragma once
 
@@ -42,11 +42,11 @@ float shuffle(float value, int from_lane) {
 float shuffle_xor(float value, int lane_mask) { return shuffle(value, threadIdx.x % WARP ^ lane_mask); }
 int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
 
-// Both are good to one unit in the last place, and flush subnormals.
+// These two approximations are good to one unit in the last place, and flush subnormals.
 float ex2_approx(float x) { return __builtin_amdgcn_exp2f(x); }
 float rcp_approx(float x) { return __builtin_amdgcn_rcpf(x); }
 
-// Two bf16 values, rounded to nearest even. gfx942 has no instruction for it.
+// Packs two values as bf16, rounded to nearest even. gfx942 has no instruction for it.
 u32 pack_bf16(float low, float high) {
     const auto in_top_half = [](float x) {
         return x != x ? 0x7fff0000u : __float_as_uint(x) + 0x7fff + (__float_as_uint(x) >> 16 & 1);
@@ -61,7 +61,7 @@ template <class T> const T* in_global(const T* pointer) { return (const T*)(cons
 
 __device__ uint4 zero_word;
 
-// The copy is done at once. With no branch around it, a thread's loads overlap.
+// AMD's stand-in for `cp.async`: the copy is synchronous. With no branch around it, a thread's loads overlap.
 void cp_async(void* shared, const void* global, bool valid = true) {
     *static_cast<uint4*>(shared) = *in_global(valid ? static_cast<const uint4*>(global) : &zero_word);
 }

@@ -1,9 +1,11 @@
-// How a tile spreads over 64 lanes, and all that depends on it: lane l holds four neighbouring columns of row l % 16.
-// It has the same names as `nvidia_tile.cuh`, which gives their contracts.
+// MFMA's fragment layout, and all that depends on it. Of a wave's 64 lanes, lane l holds four neighbouring columns of
+// row l % 16. It has the same names as `nvidia_tile.cuh`, which gives their contracts.
 #pragma once
 #include "common.cuh"
 
-constexpr int TILE = 16, TILE_SHARE = 4, OWN_ROWS = 1;
+constexpr int TILE = 16;
+constexpr int TILE_SHARE = 4;
+constexpr int OWN_ROWS = 1;
 
 // A register for each pair of elements. The name is that of NVIDIA's, where a pair lies in one quarter.
 struct alignas(8) Tile {
@@ -23,17 +25,20 @@ template <class Visit> void for_each(Visit visit) {
 template <class Visit> void for_each_row(Visit visit) { visit(0, own_row()); }
 
 // MFMA's result lies the other way round from its left operand. Asked for b aᵀ, it leaves a bᵀ in the operands' layout.
-void mma(Accumulator& sums, const Tile& a, const Tile& b) { mfma_16x16x16(sums.values, b.quarters, a.quarters); }
+void mma(Accumulator& acc, const Tile& a, const Tile& b) { mfma_16x16x16(acc.values, b.quarters, a.quarters); }
 
-// By a product with the identity. That is exact, but an element that is not finite spoils its column of the result.
+// Transposes by an MMA with the identity. That is exact, but an element that is not finite spoils its column of the
+// result.
 Tile transposed(const Tile& tile) {
     constexpr u32 ONE = 0x3f80;
-    Tile identity = {}, result;
+    Tile identity = {};
+    Tile result;
     for_each([&](int e, int row, int col) { identity.quarters[e / 2] |= row == col ? ONE << e % 2 * 16 : 0; });
-    Accumulator sums = {};
-    mma(sums, identity, tile);
-    UNROLL for (int i = 0; i < 2; i++) result.quarters[i] =
-        __float_as_uint(sums[2 * i]) >> 16 | (__float_as_uint(sums[2 * i + 1]) & 0xffff0000u);
+    Accumulator acc = {};
+    mma(acc, identity, tile);
+    UNROLL for (int i = 0; i < 2; i++) {
+        result.quarters[i] = __float_as_uint(acc[2 * i]) >> 16 | (__float_as_uint(acc[2 * i + 1]) & 0xffff0000u);
+    }
     return result;
 }
 
@@ -44,24 +49,24 @@ template <class Combine> float reduce_row(float value, Combine with) {
     return value;
 }
 
-void store_column_sums(const Accumulator& sums, float* totals) {
+void store_column_sums(const Accumulator& acc, float* totals) {
     for_each([&](int e, int row, int col) {
-        const float total = reduce<TILE>(sums[e], Add{});
+        const float total = reduce<TILE>(acc[e], Add{});
         if (row == 0) totals[col] = total;
     });
 }
 
-template <bool ABOVE> Accumulator running_sums(Accumulator sums, float* totals) {
+template <bool ABOVE> Accumulator running_sums(Accumulator acc, float* totals) {
     for_each([&](int e, int row, int col) {
         const auto neighbour = [&](int rows) {
-            const float other = shuffle(sums[e], (lane() + (ABOVE ? -rows : rows)) & (WARP - 1));
+            const float other = shuffle(acc[e], (lane() + (ABOVE ? -rows : rows)) & (WARP - 1));
             return (ABOVE ? row >= rows : row + rows < TILE) ? other : 0.0f;
         };
-        UNROLL for (int rows = 1; rows < TILE; rows *= 2) sums[e] += neighbour(rows);
-        if (row == (ABOVE ? TILE - 1 : 0)) totals[col] = sums[e];
-        if (ABOVE) sums[e] = neighbour(1);
+        UNROLL for (int rows = 1; rows < TILE; rows *= 2) acc[e] += neighbour(rows);
+        if (row == (ABOVE ? TILE - 1 : 0)) totals[col] = acc[e];
+        if (ABOVE) acc[e] = neighbour(1);
     });
-    return sums;
+    return acc;
 }
 
 // ---- Tiles in memory. Plain loads read them, so they may also lie in global memory.
@@ -100,7 +105,7 @@ void store_rows(Matrix<bf16> global, const Tile& tile, int valid) {
 
 // ---- Operands that stay in global memory, where shared memory has no room for a copy
 
-// As `Rows`, with zeros from row `valid` on. It must have at least one.
+// A matrix in global memory that is read as `Rows` is, with zeros from row `valid` on. It must have at least one row.
 // The alignment is for the tests: given `c ? a : b`, NVRTC 13.0 loads either as if it had the better aligned one's
 // address.
 struct alignas(16) RowsInPlace {
@@ -118,7 +123,7 @@ struct alignas(16) RowsInPlace {
     }
 };
 
-// As T, which is `Tiles` or an array of them.
+// A T in global memory that is read as one in shared memory is. T is `Tiles` or an array of them.
 template <class T> struct InPlace {
     const T* object;
 

@@ -81,8 +81,9 @@ template <> struct Stored<bf16, 1> {
 // `*to = from` in global memory, by the widest stores that the alignment allows.
 template <class T> void assign(T* to, const T& from) {
     using Word = Either<alignof(T) == 16, uint4, Either<alignof(T) == 8, uint2, T>>;
-    UNROLL for (int i = 0; i < sizeof(T) / sizeof(Word); i++)
+    UNROLL for (int i = 0; i < sizeof(T) / sizeof(Word); i++) {
         st_global(reinterpret_cast<Word*>(to) + i, reinterpret_cast<const Word*>(&from)[i]);
+    }
 }
 
 template <int N, class T> Stored<T, N> fetch(const T* from) { return *reinterpret_cast<const Stored<T, N>*>(from); }
@@ -94,7 +95,7 @@ template <int N, class T> Floats<N> load(const T* from) {
     return values;
 }
 
-// To global memory.
+// Rounds N values to T, and stores them to global memory.
 template <int N, class T> void store(T* to, const Floats<N>& values) {
     assign(reinterpret_cast<Stored<T, N>*>(to), Stored<T, N>::from(values));
 }
@@ -110,9 +111,10 @@ struct Cell {
     i64 row, col;
 };
 
-// This thread's place, when threads take `vector` columns each, row after row. The row may lie past the end.
+// This thread's row and column, when threads take `vector` columns each, row after row. The row may lie past the end.
 Cell own_cell(i64 cols, int vector) {
-    const unsigned long long index = thread_index(), per_row = cols / vector;
+    const unsigned long long index = thread_index();
+    const unsigned long long per_row = cols / vector;
     return {i64(index / per_row), i64(index % per_row * vector)};
 }
 
@@ -159,14 +161,15 @@ Curve silu(float x) {
 
 // (1 + tanh u) / 2 is the sigmoid of 2 u.
 Curve gelu_tanh(float x) {
-    constexpr float LINEAR = 1.5957691216f, CUBIC = 0.044715f * LINEAR;
+    constexpr float LINEAR = 1.5957691216f;
+    constexpr float CUBIC = 0.044715f * LINEAR;
     const Curve s = sigmoid(x * (LINEAR + CUBIC * x * x));
     return {x * s.value, s.value + x * s.slope * (LINEAR + 3 * CUBIC * x * x)};
 }
 
 Curve softplus(float x) { return {x > 20 ? x : log1pf(exponential(x)), sigmoid(x).value}; }
 
-// By `Activation::gpu_code`. Zero is the constant 1.
+// The activation with this `Activation::gpu_code`. Code zero is the constant 1.
 template <int CODE> Curve activation(float x) {
     return CODE == 0 ? Curve{1, 0} : CODE == 1 ? silu(x) : CODE == 2 ? sigmoid(x) : gelu_tanh(x);
 }

@@ -15,7 +15,8 @@ namespace waves {
 
 #ifdef __CUDA_ARCH__
 // A block has 16 barriers, and `__syncthreads` takes one. So its 16th wave counts arrivals in global memory.
-constexpr int BARRIERS = 15, COUNTERS = 1 << 14;
+constexpr int BARRIERS = 15;
+constexpr int COUNTERS = 1 << 14;
 __device__ u32 arrivals[COUNTERS];
 
 __noinline__ void sync_wave() {
@@ -59,12 +60,14 @@ __noinline__ Four<float> mfma(Four<short> a, Four<short> b, Four<float> c, int, 
     };
     const auto widened = [](short bits) { return __uint_as_float(u32(bits) << 16); };
     return exchange(Operands{a, b}, [&](const Operands* lanes) {
-        const int lane = threadIdx.x % WARP, j = lane % 16;
+        const int lane = threadIdx.x % WARP;
+        const int j = lane % 16;
         for (int element = 0; element < 4; element++) {
             const int i = lane / 16 * 4 + element;
-            for (int k = 0; k < 16; k++)
+            for (int k = 0; k < 16; k++) {
                 c.values[element] +=
                     widened(lanes[16 * (k / 4) + i].a[k % 4]) * widened(lanes[16 * (k / 4) + j].b[k % 4]);
+            }
         }
         return c;
     });

@@ -1,4 +1,4 @@
-// Every instruction of NVIDIA's that the portable kernels use. Only `hopper_instructions.cuh` has other assembly.
+// Wrappers of every PTX instruction that the portable kernels use. Only `hopper_instructions.cuh` has other assembly.
 #pragma once
 
 using u32 = unsigned int;
@@ -18,10 +18,11 @@ char* dynamic_shared() {
 
 float shuffle(float value, int from_lane) { return __shfl_sync(~0u, value, from_lane); }
 float shuffle_xor(float value, int lane_mask) { return __shfl_xor_sync(~0u, value, lane_mask); }
-// For a value that the whole warp has, and passes. The compiler then knows that branches on it do not diverge.
+// Marks a value as warp-uniform: the whole warp must pass the same one. The compiler then knows that branches on it do
+// not diverge.
 int uniform(int value) { return __float_as_uint(shuffle(__uint_as_float(value), 0)); }
 
-// Both are good to two units in the last place, and flush subnormals.
+// These two approximations are good to two units in the last place, and flush subnormals.
 float ex2_approx(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
@@ -31,7 +32,7 @@ float rcp_approx(float x) {
     return x;
 }
 
-// Two bf16 values, rounded to nearest even.
+// Packs two values as bf16, rounded to nearest even.
 u32 pack_bf16(float low, float high) {
     u32 pair;
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -40,7 +41,7 @@ u32 pack_bf16(float low, float high) {
 
 #if __CUDA_ARCH__ >= 890
 #define PACKS_FP8
-// Two values of E4M3 or E5M2, rounded to nearest even and clipped.
+// Packs two values as E4M3 or E5M2, rounded to nearest even and clipped.
 template <int FRACTION> u32 pack_fp8(float low, float high) {
     unsigned short pair;
     if constexpr (FRACTION == 3) asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
@@ -74,7 +75,7 @@ void cp_async(void* shared, const void* global, bool valid = true) {
 // Waits for this thread's copies. A barrier must follow before other threads read them.
 void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// Four 8 x 8 matrices of 16-bit values. Lane l names row l % 8 of matrix l / 8, and gets from each matrix
+// Loads four 8 x 8 matrices of 16-bit values. Lane l names row l % 8 of matrix l / 8, and gets from each matrix
 // the elements (l / 4, 2 (l % 4)) and the next, after the transposition if there is one.
 template <bool TRANSPOSE> void ldmatrix(u32 (&r)[4], const void* row) {
     if constexpr (TRANSPOSE) {
@@ -90,7 +91,7 @@ template <bool TRANSPOSE> void ldmatrix(u32 (&r)[4], const void* row) {
     }
 }
 
-// One such matrix, held in registers.
+// Transposes one such matrix, held in registers.
 u32 movmatrix(u32 pair) {
     asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
     return pair;

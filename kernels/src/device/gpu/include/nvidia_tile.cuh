@@ -1,15 +1,17 @@
-// How a tile spreads over 32 lanes, and all that depends on it. The layout is that of `mma.sync`.
+// The fragment layout of `mma.sync`: how a tile spreads over 32 lanes, and all that depends on it.
 #pragma once
 #include "common.cuh"
 
 // A lane has TILE_SHARE elements, from OWN_ROWS rows. Elements 2 i and 2 i + 1 are neighbours in a row.
-constexpr int TILE = 16, TILE_SHARE = 8, OWN_ROWS = 2;
+constexpr int TILE = 16;
+constexpr int TILE_SHARE = 8;
+constexpr int OWN_ROWS = 2;
 
-// bf16: one register for each 8 x 8 quarter, the left two first.
+// An operand in bf16: one register for each 8 x 8 quarter, the left two first.
 struct Tile {
     u32 quarters[4];
 };
-// f32: elements 2 i and 2 i + 1 correspond to quarter i.
+// An accumulator in f32: elements 2 i and 2 i + 1 correspond to quarter i.
 using Accumulator = Floats<TILE_SHARE>;
 
 // Which of the lane's rows has this element.
@@ -24,12 +26,15 @@ template <class Visit> void for_each(Visit visit) {
 }
 
 // Calls `visit(element, row)` for one element in each of this lane's rows.
-template <class Visit> void for_each_row(Visit visit) { visit(0, lane() / 4), visit(2, lane() / 4 + 8); }
+template <class Visit> void for_each_row(Visit visit) {
+    visit(0, lane() / 4);
+    visit(2, lane() / 4 + 8);
+}
 
-// sums += a bᵀ.
-void mma(Accumulator& sums, const Tile& a, const Tile& b) {
-    mma_m16n8k16(sums.values, a.quarters, b.quarters[0], b.quarters[2]);
-    mma_m16n8k16(sums.values + 4, a.quarters, b.quarters[1], b.quarters[3]);
+// acc += a bᵀ.
+void mma(Accumulator& acc, const Tile& a, const Tile& b) {
+    mma_m16n8k16(acc.values, a.quarters, b.quarters[0], b.quarters[2]);
+    mma_m16n8k16(acc.values + 4, a.quarters, b.quarters[1], b.quarters[3]);
 }
 
 Tile transposed(const Tile& tile) {
@@ -43,13 +48,14 @@ Tile transposed(const Tile& tile) {
 template <class Combine> float reduce_row(float value, Combine with) { return reduce<4>(value, with); }
 
 // Writes each column's sum to `totals`. At each trade, a lane keeps half of its columns and passes on the others.
-void store_column_sums(const Accumulator& sums, float* totals) {
-    const bool odd = lane() & 4, further = lane() & 8;
+void store_column_sums(const Accumulator& acc, float* totals) {
+    const bool odd = lane() & 4;
+    const bool further = lane() & 8;
     const auto trade = [](float first, float second, bool keep_second, int mask) {
         return (keep_second ? second : first) + shuffle_xor(keep_second ? first : second, mask);
     };
-    const float left = trade(sums[0] + sums[2], sums[1] + sums[3], odd, 4),
-                right = trade(sums[4] + sums[6], sums[5] + sums[7], odd, 4);
+    const float left = trade(acc[0] + acc[2], acc[1] + acc[3], odd, 4);
+    const float right = trade(acc[4] + acc[6], acc[5] + acc[7], odd, 4);
     float total = trade(left, right, further, 8);
     total += shuffle_xor(total, 16);
     if (lane() < TILE) totals[lane() % 4 * 2 + odd + further * 8] = total;
@@ -57,27 +63,36 @@ void store_column_sums(const Accumulator& sums, float* totals) {
 
 // Running sums in each column: over the rows from this one down, or with ABOVE, over those strictly above it.
 // Writes each column's whole sum to `totals`. Nothing is subtracted, so a large element cannot blur the small ones.
-template <bool ABOVE> Accumulator running_sums(Accumulator sums, float* totals) {
-    const int row = lane() / 4, toward = ABOVE ? -4 : 4, last_lane = lane() % 4 + (ABOVE ? 28 : 0);
+template <bool ABOVE> Accumulator running_sums(Accumulator acc, float* totals) {
+    const int row = lane() / 4;
+    const int toward = ABOVE ? -4 : 4;
+    const int last_lane = lane() % 4 + (ABOVE ? 28 : 0);
     const auto neighbour = [&](float value, int rows) {
         const float other = shuffle(value, (lane() + rows * toward) & (WARP - 1));
         return (ABOVE ? row >= rows : row + rows < 8) ? other : 0.0f;
     };
     UNROLL for (int column = 0; column < 4; column++) {
         const int top = column % 2 + column / 2 * 4;
-        float &near = sums[ABOVE ? top : top + 2], &far = sums[ABOVE ? top + 2 : top];
-        UNROLL for (int rows = 1; rows < 8; rows *= 2) near += neighbour(near, rows), far += neighbour(far, rows);
+        float& near = acc[ABOVE ? top : top + 2];
+        float& far = acc[ABOVE ? top + 2 : top];
+        UNROLL for (int rows = 1; rows < 8; rows *= 2) {
+            near += neighbour(near, rows);
+            far += neighbour(far, rows);
+        }
         const float near_total = shuffle(near, last_lane);
         if (lane() == last_lane) totals[lane() % 4 * 2 + column % 2 + column / 2 * 8] = near_total + far;
-        if (ABOVE) near = neighbour(near, 1), far = neighbour(far, 1);
+        if (ABOVE) {
+            near = neighbour(near, 1);
+            far = neighbour(far, 1);
+        }
         far += near_total;
     }
-    return sums;
+    return acc;
 }
 
 // ---- Tiles in memory
 
-// `get_right` gives the same tiles as `get` and `get_transposed`, for the right of `multiply`. That takes the quarters
+// `get_right` gives the same tiles as `get` and `get_transposed`, as the B operand of `mma`. That takes the quarters
 // in another order, and loading them in it spares moves between registers.
 template <bool TRANSPOSE, class Row> Tile load_right(Row row) {
     u32 r[4];
@@ -133,9 +148,11 @@ template <int ROWS, int COLS> struct alignas(16) Rows {
 void store_rows(Matrix<bf16> global, const Tile& tile, int valid) {
     const bool right = lane() % 2;
     UNROLL for (int half = 0; half < 2; half++) {
-        const u32 left_pair = tile.quarters[half], right_pair = tile.quarters[half + 2];
+        const u32 left_pair = tile.quarters[half];
+        const u32 right_pair = tile.quarters[half + 2];
         const u32 traded = __float_as_uint(shuffle_xor(__uint_as_float(right ? left_pair : right_pair), 1));
-        const int row = lane() / 4 + 8 * half, col = lane() % 4 / 2 * 4 + right * 8;
+        const int row = lane() / 4 + 8 * half;
+        const int col = lane() % 4 / 2 * 4 + right * 8;
         const Stored<bf16, 4> four = {{right ? traded : left_pair, right ? right_pair : traded}};
         if (row < valid) assign(reinterpret_cast<Stored<bf16, 4>*>(global[row] + col), four);
     }

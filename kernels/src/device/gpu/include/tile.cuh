@@ -1,7 +1,7 @@
-// 16 x 16 tiles held by one warp, and their products on tensor cores.
+// 16 x 16 MMA tiles held by one warp: `Tile` is an operand's fragment in bf16, and `Accumulator` a result's in f32.
 //
-// Operands and sums spread over the lanes in the same way, so a product's result is the next one's operand
-// without leaving its registers. Kernels reach elements through `for_each`, and know nothing else of that layout.
+// Both spread over the lanes in the same way, so an MMA's result is the next one's operand without leaving its
+// registers. Kernels reach elements through `for_each`, and know nothing else of that layout.
 #pragma once
 #include "common.cuh"
 #if WIDE_WAVES
@@ -12,14 +12,14 @@
 
 // The tile whose elements are `value(element, row, col)`.
 template <class Value> Accumulator generate(Value value) {
-    Accumulator sums;
-    for_each([&](int e, int row, int col) { sums[e] = value(e, row, col); });
-    return sums;
+    Accumulator acc;
+    for_each([&](int e, int row, int col) { acc[e] = value(e, row, col); });
+    return acc;
 }
 
-Tile rounded(const Accumulator& sums) {
+Tile rounded(const Accumulator& acc) {
     Tile tile;
-    UNROLL for (int i = 0; i < TILE_SHARE / 2; i++) tile.quarters[i] = pack_bf16(sums[2 * i], sums[2 * i + 1]);
+    UNROLL for (int i = 0; i < TILE_SHARE / 2; i++) tile.quarters[i] = pack_bf16(acc[2 * i], acc[2 * i + 1]);
     return tile;
 }
 
@@ -50,22 +50,24 @@ struct SplitTile {
     Tile high, low;
 };
 
-SplitTile split(const Accumulator& sums) {
-    const Tile high = rounded(sums);
+SplitTile split(const Accumulator& acc) {
+    const Tile high = rounded(acc);
     const Accumulator kept = widened(high);
-    return {high, rounded(generate([&](int e, int, int) { return sums[e] - kept[e]; }))};
+    return {high, rounded(generate([&](int e, int, int) { return acc[e] - kept[e]; }))};
 }
 
-void mma(Accumulator& sums, const SplitTile& a, const SplitTile& b) {
-    mma(sums, a.low, b.high), mma(sums, a.high, b.low), mma(sums, a.high, b.high);
+void mma(Accumulator& acc, const SplitTile& a, const SplitTile& b) {
+    mma(acc, a.low, b.high);
+    mma(acc, a.high, b.low);
+    mma(acc, a.high, b.high);
 }
 
 // ---- Sums along a tile
 
 // Calls `use(index, value)` once for each element of the diagonal.
-template <class Use> void for_diagonal(const Accumulator& sums, Use use) {
+template <class Use> void for_diagonal(const Accumulator& acc, Use use) {
     for_each([&](int e, int row, int col) {
-        if (may_be_diagonal(e) && row == col) use(row, sums[e]);
+        if (may_be_diagonal(e) && row == col) use(row, acc[e]);
     });
 }
 
@@ -85,8 +87,8 @@ struct PerRow {
     // Whether this lane is the one that writes its rows' values.
     static bool leads() { return place_in_row(lane()) == 0; }
 
-    template <class Combine> void combine(const Accumulator& sums, Combine with) {
-        for_each([&](int e, int, int) { (*this)[e] = with((*this)[e], sums[e]); });
+    template <class Combine> void combine(const Accumulator& acc, Combine with) {
+        for_each([&](int e, int, int) { (*this)[e] = with((*this)[e], acc[e]); });
     }
     template <class Combine> PerRow across_lanes(Combine with) const {
         PerRow whole;
@@ -128,27 +130,31 @@ template <int BLOCK, class T> void copy_object(T& shared, const void* global) {
     }
 }
 
-// Starts copying COLS columns of the first `valid` rows of `global` in the same way, and zeros into the other rows
-// and from `valid_cols` on.
+// Starts copying COLS columns of the first `valid` rows of `global` with all BLOCK threads, and zeros into the other
+// rows and from `valid_cols` on.
 template <int BLOCK, int COLS, class T, int ROWS, int STRIDE>
 void copy_rows(T (&shared)[ROWS][STRIDE], Matrix<const T> global, int valid, int valid_cols = COLS) {
-    constexpr int VECTOR = 16 / sizeof(T), PER_ROW = COLS / VECTOR, AT_ONCE = BLOCK / PER_ROW;
+    constexpr int VECTOR = 16 / sizeof(T);
+    constexpr int PER_ROW = COLS / VECTOR;
+    constexpr int AT_ONCE = BLOCK / PER_ROW;
     static_assert(AT_ONCE > 0, "a block must have a thread for each piece of a row");
-    const int first = threadIdx.x / PER_ROW, col = threadIdx.x % PER_ROW * VECTOR;
+    const int first = threadIdx.x / PER_ROW;
+    const int col = threadIdx.x % PER_ROW * VECTOR;
     if (BLOCK % PER_ROW != 0 && first == AT_ONCE) return;
     if (valid_cols < COLS && col >= valid_cols) valid = 0;
     const T* from = global[first] + col;
     UNROLL for (int base = 0; base < ROWS; base += AT_ONCE, from += AT_ONCE * global.stride) {
-        if (base + AT_ONCE <= ROWS || base + first < ROWS)
+        if (base + AT_ONCE <= ROWS || base + first < ROWS) {
             cp_async(&shared[base + first][col], from, base + first < valid);
+        }
     }
 }
 
-void store_rows(Matrix<bf16> global, const Accumulator& sums, int valid) { store_rows(global, rounded(sums), valid); }
+void store_rows(Matrix<bf16> global, const Accumulator& acc, int valid) { store_rows(global, rounded(acc), valid); }
 
-void store_rows(Matrix<float> global, const Accumulator& sums, int valid) {
+void store_rows(Matrix<float> global, const Accumulator& acc, int valid) {
     for_each([&](int e, int row, int col) {
-        if (row < valid) global[row][col] = sums[e];
+        if (row < valid) global[row][col] = acc[e];
     });
 }
 
@@ -166,8 +172,8 @@ template <class Shared, int ALLOWED> Shared& shared_memory() {
     return *reinterpret_cast<Shared*>(dynamic_shared());
 }
 
-// Calls `compute(step)` for each step, once the copies that `fetch(step)` started, and any earlier ones, have landed.
-// With two BUFFERS, a step's copies overlap the step before.
+// A software-pipelined main loop. Calls `compute(step)` for each step, once the copies that `fetch(step)` started, and
+// any earlier ones, have landed. With two BUFFERS, a step's copies overlap the step before.
 template <int BUFFERS, class Fetch, class Compute> void pipeline(int steps, Fetch fetch, Compute compute) {
     if (steps > 0) fetch(0);
     cp_async_wait_all();
@@ -175,7 +181,10 @@ template <int BUFFERS, class Fetch, class Compute> void pipeline(int steps, Fetc
         __syncthreads();
         if (BUFFERS == 2 && step + 1 < steps) fetch(step + 1);
         compute(step);
-        if (BUFFERS == 1 && step + 1 < steps) __syncthreads(), fetch(step + 1);
+        if (BUFFERS == 1 && step + 1 < steps) {
+            __syncthreads();
+            fetch(step + 1);
+        }
         cp_async_wait_all();
     }
 }

@@ -1,44 +1,49 @@
-// How the Hopper tier's blocks get their work and their operands.
+// The persistent tile scheduler and the producer of attention's Hopper tier.
 //
-// A block draws jobs from a counter. One thread, the producer, runs ahead: it plans each job and has the copy engine
-// fill shared memory for the warpgroups. No block waits for another, and a job's result does not depend on who draws
-// it, so any number of blocks may run at once, beside any other work.
+// A block takes work tiles from an atomic counter. One thread, the producer, runs ahead: it plans each work tile, and
+// fills shared memory by TMA for the consumer warpgroups. No block waits for another, and a tile's result does not
+// depend on which block takes it, so any number of blocks may run at once, beside any other work.
 #pragma once
 #include "attention_keys.cuh"
 #include "hopper_warpgroup.cuh"
 
-constexpr int GROUPS = BLOCK_TOKENS / WGMMA_M;
-constexpr bool OWNS_KEYS = DK || DV, OWNS_VALUED = DQ || DK;
-constexpr int OWN_HEADS = OWNS_KEYS ? KV_HEADS : HEADS, STREAMED_HEADS = OWNS_KEYS ? SHARING : 1;
+constexpr int CONSUMERS = BLOCK_TOKENS / WGMMA_M;
+constexpr bool OWNS_KEYS = DK || DV;
+constexpr bool OWNS_VALUED = DQ || DK;
+constexpr int OWN_HEADS = OWNS_KEYS ? KV_HEADS : HEADS;
+constexpr int STREAMED_HEADS = OWNS_KEYS ? GQA_RATIO : 1;
 
-// BLOCK_TOKENS tokens of one head, from `first` on, and the steps that they need of the other side, from token `start`
-// on. Keys take each step of queries once for every head that shares them.
-struct Job {
+// A block's unit of work: BLOCK_TOKENS tokens of one head, from `first` on, and the steps that they need of the other
+// side, from token `start` on. Keys take each step of queries once for every head that shares them.
+struct WorkTile {
     int sequence, head, first, start, steps;
 
     bool exists() const { return steps >= 0; }
     int token_at(u32 step) const { return start + step / STREAMED_HEADS * STEP; }
-    int head_at(u32 step) const { return OWNS_KEYS ? head * SHARING + step % SHARING : head / SHARING; }
+    int head_at(u32 step) const { return OWNS_KEYS ? head * GQA_RATIO + step % GQA_RATIO : head / GQA_RATIO; }
 };
 
-constexpr Job NO_JOB = {0, 0, 0, 0, -1};
+constexpr WorkTile NO_WORK = {0, 0, 0, 0, -1};
 
-// The order of the jobs. Heads run in small parties, so that what they stream stays in the L2 cache. A party's longest
-// jobs come first, so that the launch ends evenly.
-struct Schedule {
-    u32 heads;     // Over all sequences.
-    u32 per_head;  // Jobs.
-    u32 together;  // Heads in a full party.
-    u32 quota;     // The most jobs for one block.
+// The order of the work tiles. Heads run in small groups, so that what they stream stays in the L2 cache. A group's
+// longest tiles come first, so that the launch ends evenly.
+struct TileScheduler {
+    u32 heads;        // The heads of all sequences.
+    u32 per_head;     // The work tiles of one head.
+    u32 group_heads;  // The heads in a full group.
+    u32 quota;        // The most work tiles for one block.
 
-    Job job(u32 ticket, const Sizes& sizes, const int* positions) const {
-        if (ticket >= heads * per_head) return NO_JOB;
-        // Counting from the end leaves the last heads a full party.
-        const u32 later = heads * per_head - 1 - ticket, first_head = later / (together * per_head) * together;
-        const u32 party = lesser(together, heads - first_head), place = later - first_head * per_head;
-        const u32 head = first_head + place % party, length_rank = place / party;
-        const int sequence = head / OWN_HEADS,
-                  first = (OWNS_KEYS ? per_head - 1 - length_rank : length_rank) * BLOCK_TOKENS;
+    WorkTile work_tile(u32 index, const Sizes& sizes, const int* positions) const {
+        if (index >= heads * per_head) return NO_WORK;
+        // Counting from the end leaves the last heads a full group.
+        const u32 later = heads * per_head - 1 - index;
+        const u32 first_head = later / (group_heads * per_head) * group_heads;
+        const u32 heads_in_group = lesser(group_heads, heads - first_head);
+        const u32 place = later - first_head * per_head;
+        const u32 head = first_head + place % heads_in_group;
+        const u32 length_rank = place / heads_in_group;
+        const int sequence = head / OWN_HEADS;
+        const int first = (OWNS_KEYS ? per_head - 1 - length_rank : length_rank) * BLOCK_TOKENS;
         const Mask mask(sizes, positions, sequence);
         const Range range =
             OWNS_KEYS ? mask.queries_for(first, BLOCK_TOKENS).from_whole_step() : mask.keys_for(first, BLOCK_TOKENS);
@@ -53,32 +58,35 @@ using OwnKeyed = Swizzled<BLOCK_TOKENS, KEY_DIM>;
 using OwnValued = Swizzled<BLOCK_TOKENS, VALUE_DIM>;
 struct Absent {};
 
-constexpr int KEYED_BYTES = sizeof(Keyed) + OWNS_KEYS * sizeof(StepStats),
-              OWN_BYTES = sizeof(OwnKeyed) + OWNS_VALUED * sizeof(OwnValued);
+constexpr int KEYED_BYTES = sizeof(Keyed) + OWNS_KEYS * sizeof(StepStats);
+constexpr int OWN_BYTES = sizeof(OwnKeyed) + OWNS_VALUED * sizeof(OwnValued);
 constexpr int BOOKKEEPING_BYTES = 512;
 constexpr int stages_beside(int slots) {
     return (SHARED_BYTES - BOOKKEEPING_BYTES - slots * OWN_BYTES) / int(KEYED_BYTES + sizeof(Valued));
 }
-// A second slot for the owned tokens hides the next job's start. It is left out where the steps would get too few.
-constexpr int JOB_SLOTS = stages_beside(2) >= 2 + OVERLAP ? 2 : 1, STAGES = lesser(stages_beside(JOB_SLOTS), 4);
+// A second slot for the owned tokens hides the next work tile's start. It is left out where the steps would get too
+// few.
+constexpr int WORK_SLOTS = stages_beside(2) >= 2 + OVERLAP ? 2 : 1;
+constexpr int STAGES = lesser(stages_beside(WORK_SLOTS), 4);
 static_assert(STAGES >= 2);
 
 struct Shared {
     Keyed keyed[STAGES];
     Valued valued[STAGES];
-    OwnKeyed own_keyed[JOB_SLOTS];
-    Either<OWNS_VALUED, OwnValued, Absent> own_valued[JOB_SLOTS];
-    Either<OWNS_KEYS, StepStats, Absent> stats[STAGES];  // They come and go with `keyed`.
-    Job jobs[JOB_SLOTS];
-    Pipeline<JOB_SLOTS, true> job_pipeline;
+    OwnKeyed own_keyed[WORK_SLOTS];
+    Either<OWNS_VALUED, OwnValued, Absent> own_valued[WORK_SLOTS];
+    Either<OWNS_KEYS, StepStats, Absent> stats[STAGES];  // Loaded and released with `keyed`.
+    WorkTile work_tiles[WORK_SLOTS];
+    Pipeline<WORK_SLOTS, true> work_pipeline;
     Pipeline<STAGES, OWNS_KEYS> keyed_pipeline;
     Pipeline<STAGES, false> valued_pipeline;
 };
 
+// The producer thread's view of the kernel's parameters.
 struct Producer {
     const TensorMap &own_keyed, &own_valued, &keyed, &valued;
-    const Schedule& schedule;
-    u32* tickets;  // Starts at zero.
+    const TileScheduler& scheduler;
+    u32* tile_counter;  // Starts at zero.
     const Sizes& sizes;
     const int* positions;
     const QueryStats* stats;
@@ -86,19 +94,22 @@ struct Producer {
 
     // A template, so that what is absent need not compile.
     template <class Memory> void run(Memory& s) const {
-        for (u32 jobs = 0, steps = 0;; jobs++) {
-            const Job job = jobs < schedule.quota ? schedule.job(atomicAdd(tickets, 1), sizes, positions) : NO_JOB;
-            const int slot = jobs % JOB_SLOTS;
-            s.job_pipeline.producer_acquire(jobs);
-            s.jobs[slot] = job;
-            Mbarrier& barrier = s.job_pipeline.producer_expect_tx(jobs, job.exists() ? OWN_BYTES : 0);
-            if (!job.exists()) return;
-            s.own_keyed[slot].tma_load_head(own_keyed, job.sequence, job.first, job.head, barrier);
-            if constexpr (OWNS_VALUED)
-                s.own_valued[slot].tma_load_head(own_valued, job.sequence, job.first, job.head, barrier);
-            UNROLL_BY(1)
-            for (int step = 0; step < job.steps; step++)
-                fetch_step(s, steps++, job.sequence, job.token_at(step), job.head_at(step));
+        for (u32 work_count = 0, steps = 0;; work_count++) {
+            const WorkTile work = work_count < scheduler.quota
+                                      ? scheduler.work_tile(atomicAdd(tile_counter, 1), sizes, positions)
+                                      : NO_WORK;
+            const int slot = work_count % WORK_SLOTS;
+            s.work_pipeline.producer_acquire(work_count);
+            s.work_tiles[slot] = work;
+            Mbarrier& barrier = s.work_pipeline.producer_expect_tx(work_count, work.exists() ? OWN_BYTES : 0);
+            if (!work.exists()) return;
+            s.own_keyed[slot].tma_load_head(own_keyed, work.sequence, work.first, work.head, barrier);
+            if constexpr (OWNS_VALUED) {
+                s.own_valued[slot].tma_load_head(own_valued, work.sequence, work.first, work.head, barrier);
+            }
+            UNROLL_BY(1) for (int step = 0; step < work.steps; step++) {
+                fetch_step(s, steps++, work.sequence, work.token_at(step), work.head_at(step));
+            }
         }
     }
 
@@ -106,9 +117,10 @@ struct Producer {
         s.keyed_pipeline.producer_acquire(n);
         Mbarrier& barrier = s.keyed_pipeline.producer_expect_tx(n, KEYED_BYTES);
         s.keyed[n % STAGES].tma_load_head(keyed, sequence, token, head, barrier);
-        if (OWNS_KEYS)
+        if (OWNS_KEYS) {
             cp_async_bulk(&s.stats[n % STAGES], stats + stats_index(sequence, head, token / TILE, tiles),
                           sizeof(StepStats), barrier);
+        }
         s.valued_pipeline.producer_acquire(n);
         s.valued[n % STAGES].tma_load_head(valued, sequence, token, head,
                                            s.valued_pipeline.producer_expect_tx(n, sizeof(Valued)));

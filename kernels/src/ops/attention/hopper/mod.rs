@@ -1,32 +1,32 @@
-//! The tier for Hopper, on `wgmma` and the copy engine. It takes every shape.
+//! Attention's Hopper tier: warp-specialized persistent kernels on wgmma and TMA. It takes every shape.
 
 use super::Shape;
 use super::gpu::{COMMON, KEYS, Launch, Pass, QUERIES};
 use crate::device::gpu::{Grid, Program, Source, WARPGROUP, WGMMA_M, arguments, head_tensor_map, source};
 use crate::{DType, Result, Tensor};
 
-const JOBS: Source = source!("hopper_attention_producer.cuh");
-const STEPS: Source = source!("hopper_attention_consumer.cuh");
-const FORWARD: Source = source!("hopper_attention.cu", COMMON, QUERIES, KEYS, JOBS, STEPS);
-const DQ: Source = source!("hopper_attention_dq.cu", COMMON, QUERIES, KEYS, JOBS, STEPS);
-const DKV: Source = source!("hopper_attention_dkv.cu", COMMON, KEYS, JOBS, STEPS);
+const PRODUCER: Source = source!("hopper_attention_producer.cuh");
+const CONSUMER: Source = source!("hopper_attention_consumer.cuh");
+const FORWARD: Source = source!("hopper_attention.cu", COMMON, QUERIES, KEYS, PRODUCER, CONSUMER);
+const DQ: Source = source!("hopper_attention_dq.cu", COMMON, QUERIES, KEYS, PRODUCER, CONSUMER);
+const DKV: Source = source!("hopper_attention_dkv.cu", COMMON, KEYS, PRODUCER, CONSUMER);
 
-/// A block ends once it may have streamed this many tokens. A collective that starts late then waits for a free
-/// multiprocessor for a few milliseconds or one job, and not for the whole launch.
+/// A block exits once it may have streamed this many tokens. A collective that starts late then waits for a free SM for
+/// a few milliseconds or one work tile, and not for the whole launch.
 const TOKENS_PER_BLOCK: usize = 1 << 17;
 
 struct Tiling {
-    /// Three warpgroups have 160 registers a thread, and two have 240.
-    groups: usize,
+    /// The number of consumer warpgroups. Three have 160 registers a thread, and two have 240.
+    warpgroups: usize,
     step: usize,
-    /// Whether a step's sums are added during the next step's arithmetic, which takes more registers.
+    /// Whether a step's second GEMMs overlap the next step's softmax, which takes more registers.
     overlap: bool,
 }
 
 impl Tiling {
-    /// The fastest on an H100 of those that fit.
+    /// The fastest tiling on an H100, of those that fit.
     fn new(shape: &Shape, pass: Pass) -> Self {
-        let (groups, step, overlap) = match (pass, shape.key_dim, shape.value_dim) {
+        let (warpgroups, step, overlap) = match (pass, shape.key_dim, shape.value_dim) {
             (Pass::Forward, ..=128, ..=128) => (3, 128, false),
             (Pass::Forward, ..=192, ..=128) => (3, 96, false),
             (Pass::Forward, ..) => (2, 80, true),
@@ -38,7 +38,7 @@ impl Tiling {
             (Pass::Keys { dk: false, .. }, ..) => (2, 80, true),
             (Pass::Queries | Pass::Keys { .. }, ..) => (2, 48, false),
         };
-        Self { groups, step, overlap }
+        Self { warpgroups, step, overlap }
     }
 }
 
@@ -48,8 +48,10 @@ pub(super) fn step(shape: &Shape, pass: Pass) -> usize {
 
 pub(super) fn launch(launch: &Launch) -> Result<()> {
     let Launch { shape, pass, inputs, .. } = *launch;
-    let (device, Tiling { groups, step, overlap }) = (inputs.q.device(), Tiling::new(shape, pass));
-    let (block, limits) = (groups * WGMMA_M, device.limits());
+    let device = inputs.q.device();
+    let Tiling { warpgroups, step, overlap } = Tiling::new(shape, pass);
+    let block = warpgroups * WGMMA_M;
+    let limits = device.limits();
     let (source, kernel, [query_box, key_box]) = match pass {
         Pass::Forward => (&FORWARD, "hopper_attention", [block, step]),
         Pass::Queries => (&DQ, "hopper_attention_dq", [block, step]),
@@ -60,10 +62,10 @@ pub(super) fn launch(launch: &Launch) -> Result<()> {
     let mut arguments = vec![of_queries(&inputs.q)?, of_keys(&inputs.k)?, of_keys(&inputs.v)?];
     arguments.extend(launch.d_o.map(of_queries).transpose()?);
 
-    let (schedule, blocks) = schedule(launch, block, limits.processors);
-    let tickets = Tensor::zeros(device, DType::I32, 1, 1)?;
-    arguments.extend(arguments![schedule, &tickets].iter().chain(launch.arguments));
-    let grid = Grid { blocks, threads: (1 + groups) * WARPGROUP, shared_bytes: limits.shared_bytes };
+    let (scheduler, blocks) = tile_scheduler(launch, block, limits.processors);
+    let tile_counter = Tensor::zeros(device, DType::I32, 1, 1)?;
+    arguments.extend(arguments![scheduler, &tile_counter].iter().chain(launch.arguments));
+    let grid = Grid { blocks, threads: (1 + warpgroups) * WARPGROUP, shared_bytes: limits.shared_bytes };
     let tiling = [
         ("BLOCK_TOKENS", block),
         ("OWN_TILES", 1),
@@ -74,16 +76,21 @@ pub(super) fn launch(launch: &Launch) -> Result<()> {
     Program::new(source, &[&launch.defines()[..], &tiling].concat()).launch(device, kernel, grid, &arguments)
 }
 
-/// `Schedule` in `hopper_attention_producer.cuh`, and enough blocks that every multiprocessor has one until the jobs run out.
-fn schedule(launch: &Launch, block: usize, processors: usize) -> ([usize; 4], usize) {
-    let (shape, [tokens, heads]) = (launch.shape, launch.owned());
-    let (heads, per_head, sharing) = (shape.sequences * heads, tokens.div_ceil(block), shape.heads / shape.kv_heads);
-    // With two jobs for each multiprocessor, a party's short jobs fill the time that its long ones take.
-    let party = (2 * processors).div_ceil(per_head);
-    let (together, streamed) = match launch.pass {
-        Pass::Keys { .. } => (party, shape.queries * sharing),
-        _ => (party.next_multiple_of(sharing), shape.keys),
+/// Returns `TileScheduler` of `hopper_attention_producer.cuh`, and enough blocks that every SM has one until the work
+/// tiles run out.
+fn tile_scheduler(launch: &Launch, block: usize, processors: usize) -> ([usize; 4], usize) {
+    let shape = launch.shape;
+    let [tokens, heads] = launch.owned();
+    let heads = shape.sequences * heads;
+    let per_head = tokens.div_ceil(block);
+    let sharing = shape.heads / shape.kv_heads;
+    // With two work tiles for each SM, a head group's short tiles fill the time that its long ones take.
+    let group = (2 * processors).div_ceil(per_head);
+    let (group_heads, streamed) = match launch.pass {
+        Pass::Keys { .. } => (group, shape.queries * sharing),
+        _ => (group.next_multiple_of(sharing), shape.keys),
     };
-    let (jobs, quota) = (heads * per_head, TOKENS_PER_BLOCK.div_ceil(streamed));
-    ([heads, per_head, together, quota], jobs.min(jobs / quota + processors))
+    let work_tiles = heads * per_head;
+    let quota = TOKENS_PER_BLOCK.div_ceil(streamed);
+    ([heads, per_head, group_heads, quota], work_tiles.min(work_tiles / quota + processors))
 }

@@ -2,27 +2,27 @@
 // head.
 // Contract: outputs alias no input. With ACCUMULATE, dq is f32, and is added to.
 // Tiling:   see attention.cuh and portable_attention_mainloop.cuh; a block owns queries.
-// Why:      a kernel of its own repeats two products, but no sum then needs atomics.
+// Why:      a kernel of its own repeats two GEMMs, but no sum then needs atomics.
 #include "portable_attention_mainloop.cuh"
 
 KERNEL(THREADS, RESIDENT) attention_dq(Matrix<const bf16> q, Matrix<const bf16> k, Matrix<const bf16> v, Sizes sizes,
-                                       const int* positions, Matrix<const bf16> o, Matrix<const float> log_sums,
+                                       const int* positions, Matrix<const bf16> o, Matrix<const float> all_lse,
                                        Matrix<const bf16> d_o, Matrix<Result> dq, QueryStats* stats, int tiles,
                                        float scale) {
     Memory<Pair<Owned>, Pair<Streamed>> s;
     const QueryBlock block({HEADS, sizes.queries}, sizes, positions);
     const Queries& queries = block.queries;
     s.own.fetch(q, d_o, block.token, queries.head, sizes.queries - block.first);
-    const KnownSoftmax softmax(queries, o, log_sums, d_o);
+    const BackwardSoftmax softmax(queries, o, all_lse, d_o);
     softmax.store(queries, stats, tiles);
 
-    Accumulator sums[OWN_TILES][KEY_TILES] = {};
+    Accumulator acc[OWN_TILES][KEY_TILES] = {};
     block.for_each_step(s.stages, s.own.keyed, k, v, [&](Scores& weights, const Pair<Streamed>& stage) {
         Scores gradients;
         score(gradients, s.own.valued, block.warp, stage.valued);
         softmax.weigh(weights, scale);
         softmax.backward(gradients, weights);
-        add_weighted(sums, gradients, stage.keyed);
+        add_weighted(acc, gradients, stage.keyed);
     });
-    store_gradient(queries.part(dq, KEY_DIM), sums, scale, queries.valid());
+    store_gradient(queries.part(dq, KEY_DIM), acc, scale, queries.valid());
 }

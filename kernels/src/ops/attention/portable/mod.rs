@@ -1,19 +1,19 @@
-//! The tier for every GPU, on `mma.sync` or MFMA. The byte counts follow the kernels' structs, which assert them.
+//! Attention's portable tier, on `mma.sync` or MFMA. The byte counts follow the kernels' structs, which assert them.
 
 use super::Shape;
 use super::gpu::{COMMON, KEYS, Launch, Pass, QUERIES, STATS_BYTES};
 use crate::Result;
 use crate::device::gpu::{Grid, Limits, Program, Source, TILE, arguments, rows_bytes, source};
 
-const STEPS: Source = source!("portable_attention_mainloop.cuh");
-const FORWARD: Source = source!("attention.cu", COMMON, QUERIES, STEPS);
-const DQ: Source = source!("attention_dq.cu", COMMON, QUERIES, STEPS);
-const DKV: Source = source!("attention_dkv.cu", COMMON, QUERIES, KEYS, STEPS);
+const MAINLOOP: Source = source!("portable_attention_mainloop.cuh");
+const FORWARD: Source = source!("attention.cu", COMMON, QUERIES, MAINLOOP);
+const DQ: Source = source!("attention_dq.cu", COMMON, QUERIES, MAINLOOP);
+const DKV: Source = source!("attention_dkv.cu", COMMON, QUERIES, KEYS, MAINLOOP);
 
 const WARPS: usize = 4;
 pub(super) const LONGEST_STEP: usize = 64;
-/// Of a thread's 255 registers, the most for results and scores together.
-const SUM_REGISTERS: usize = 192;
+/// The most of a thread's 255 registers that the output accumulators and the scores may take together.
+const ACCUMULATOR_REGISTERS: usize = 192;
 
 pub(super) fn launch(launch: &Launch) -> Result<()> {
     let Launch { shape, pass, inputs, .. } = *launch;
@@ -22,7 +22,8 @@ pub(super) fn launch(launch: &Launch) -> Result<()> {
         Pass::Queries => (&DQ, "attention_dq", None),
         Pass::Keys { .. } => (&DKV, "attention_dkv", launch.d_o),
     };
-    let (device, [tokens, heads]) = (inputs.q.device(), launch.owned());
+    let device = inputs.q.device();
+    let [tokens, heads] = launch.owned();
     let Tiling { own_tiles, block, step, stages, resident, shared_bytes } = Tiling::new(shape, pass, device.limits());
     let grid = Grid {
         blocks: shape.sequences * heads * tokens.div_ceil(block),
@@ -48,7 +49,7 @@ struct Tiling {
     block: usize,
     step: usize,
     stages: usize,
-    /// Blocks per multiprocessor.
+    /// The blocks that are resident on an SM.
     resident: usize,
     shared_bytes: usize,
 }
@@ -60,9 +61,10 @@ impl Tiling {
             Pass::Queries => shape.key_dim,
             Pass::Keys { dk, dv } => usize::from(dk) * shape.key_dim + usize::from(dv) * shape.value_dim,
         };
-        // Two tiles per warp halve the loads from shared memory. A tile of sums takes 8 registers.
+        // Two tiles per warp halve the loads from shared memory. An accumulator tile takes 8 registers.
         let own_tiles = if channels <= 128 { 2 } else { 1 };
-        let (block, score_sets) = (WARPS * own_tiles * TILE, if pass == Pass::Forward { 1 } else { 2 });
+        let block = WARPS * own_tiles * TILE;
+        let score_sets = if pass == Pass::Forward { 1 } else { 2 };
         let pair = |tokens| rows_bytes(tokens, shape.key_dim) + rows_bytes(tokens, shape.value_dim);
         // AMD keeps the block's own rows in registers. Its copies are done at once, so a second stage would hide nothing.
         let (copied, stages) = if limits.wide_waves() { (0, 1) } else { (block, 2) };
@@ -72,7 +74,7 @@ impl Tiling {
             Pass::Keys { .. } => pair(copied) + stages * (pair(step) + step / TILE * STATS_BYTES),
         };
         let fits = |step: usize, resident: usize| {
-            own_tiles * (channels + score_sets * step) / 2 <= SUM_REGISTERS
+            own_tiles * (channels + score_sets * step) / 2 <= ACCUMULATOR_REGISTERS
                 && limits.resident_blocks(shared_bytes(step)) >= resident
         };
         let choices = [(LONGEST_STEP, 2), (32, 2), (LONGEST_STEP, 1), (32, 1)];

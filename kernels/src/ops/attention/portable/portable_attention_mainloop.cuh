@@ -1,4 +1,4 @@
-// How the portable tier streams and multiplies. With two STAGES, all threads copy the next step while each warp works
+// The main loop of attention's portable tier. With two STAGES, all threads copy the next step while each warp works
 // on this one.
 #pragma once
 #include "attention_queries.cuh"
@@ -18,8 +18,9 @@ template <int DIM> struct Owned {
     void fetch(Matrix<const bf16> from, int valid) {
         UNROLL for (int m = 0; m < OWN_TILES; m++) {
             const int first = warp() * WARP_TOKENS + m * TILE;
-            UNROLL for (int c = 0; c < DIM / TILE; c++) tiles[m][c] =
-                rounded(load_rows(from.from(first, c * TILE), valid - first));
+            UNROLL for (int c = 0; c < DIM / TILE; c++) {
+                tiles[m][c] = rounded(load_rows(from.from(first, c * TILE), valid - first));
+            }
         }
     }
     Tile tile(int, int m, int c) const { return tiles[m][c]; }
@@ -68,15 +69,15 @@ template <int DIM> void score(Scores& scores, const Owned<DIM>& own, int warp, c
     }
 }
 
-// sums += weights streamed.
+// acc += weights streamed.
 template <int DIM>
-void add_weighted(Accumulator (&sums)[OWN_TILES][DIM / TILE], const Scores& weights, const Rows<STEP, DIM>& streamed) {
+void add_weighted(Accumulator (&acc)[OWN_TILES][DIM / TILE], const Scores& weights, const Rows<STEP, DIM>& streamed) {
     UNROLL for (int n = 0; n < STEP_TILES; n++) {
         Tile left[OWN_TILES];
         UNROLL for (int m = 0; m < OWN_TILES; m++) left[m] = rounded(weights[m][n]);
         UNROLL for (int c = 0; c < DIM / TILE; c++) {
             const Tile right = streamed.get_transposed(n, c);
-            UNROLL for (int m = 0; m < OWN_TILES; m++) mma(sums[m][c], left[m], right);
+            UNROLL for (int m = 0; m < OWN_TILES; m++) mma(acc[m][c], left[m], right);
         }
     }
 }
@@ -92,9 +93,10 @@ struct Place {
           index(blockIdx.x / heads % blocks) {}
 };
 
-// A block that owns queries, from `first` on. Those with the most keys come first, so that the grid ends evenly.
+// A block that owns queries, from `first` on. The blocks with the most keys come first, so that the grid ends evenly.
 struct QueryBlock {
-    int first, warp = uniform_warp();
+    int first;
+    int warp = uniform_warp();
     i64 token;
     Queries queries;  // This warp's.
 
@@ -103,16 +105,16 @@ struct QueryBlock {
           token(i64(place.sequence) * sizes.queries + first),
           queries{place.sequence, place.head, first + warp * WARP_TOKENS, {sizes, positions, place.sequence}} {}
 
-    // Calls `use(scores, keys and values)` for each step that this warp sees, with hidden scores at -∞ and none scaled
+    // Calls `use(scores, keys and values)` for each step that this warp sees, with masked scores at -∞ and none scaled
     // yet.
     template <class Use> void for_each_step(Pair<Streamed> (&stages)[STAGES], const Owned<KEY_DIM>& q,
                                             Matrix<const bf16> k, Matrix<const bf16> v, Use use) const {
         const Mask& mask = queries.mask;
-        const Range all = mask.keys_for(first, BLOCK_TOKENS).from_whole_step(),
-                    seen = mask.keys_for(queries.first, WARP_TOKENS);
+        const Range all = mask.keys_for(first, BLOCK_TOKENS).from_whole_step();
+        const Range seen = mask.keys_for(queries.first, WARP_TOKENS);
         const auto fetch = [&](int step) {
             const int key = all.start + step * STEP;
-            stages[step % STAGES].fetch(k, v, i64(queries.sequence) * mask.sizes.keys + key, queries.head / SHARING,
+            stages[step % STAGES].fetch(k, v, i64(queries.sequence) * mask.sizes.keys + key, queries.head / GQA_RATIO,
                                         mask.sizes.keys - key);
         };
         pipeline<STAGES>(all.steps(), fetch, [&](int step) {
@@ -120,7 +122,7 @@ struct QueryBlock {
             if (key >= seen.end || key + STEP <= seen.start) return;
             Scores scores;
             score(scores, q, warp, stages[step % STAGES].keyed);
-            queries.hide(scores, key);
+            queries.apply_mask(scores, key);
             use(scores, stages[step % STAGES]);
         });
     }

@@ -15,34 +15,35 @@ pub(super) struct ChunkGrads {
 
 /// The gradients of the normalized q and k by their roles, without each token's read of its own write.
 struct Roles {
-    /// q reads earlier tokens.
+    /// The gradient of q as it reads earlier tokens.
     q_reads: Tile,
-    /// k reads earlier tokens, with the sign reversed.
+    /// The gradient of k as it reads earlier tokens, with the sign reversed.
     k_erases: Tile,
-    /// k is read by later tokens of the chunk.
+    /// The gradient of k as later tokens of the chunk read it.
     k_is_read: Tile,
-    /// k is read through S⁺.
+    /// The gradient of k as it is read through S⁺.
     k_is_kept: Tile,
 }
 
 impl Chunk {
-    /// Also turns `dstate` from the gradient of S⁺ into that of S.
+    /// Returns the gradients of the chunk's inputs, and turns `dstate` from the gradient of S⁺ into that of S.
     #[inline(always)]
     pub fn backward(&self, state: &Tile, solution: &Solution, d_o: &Tile, dstate: &mut Tile) -> ChunkGrads {
-        let (q, k) = (&self.q.rows, &self.k.rows);
+        let q = &self.q.rows;
+        let k = &self.k.rows;
         let [du, dv] = self.solve_backward([&solution.p, &solution.n], d_o, dstate);
         let dbeta = std::array::from_fn(|j| dot(&du[j], &solution.z[j]));
-        let dp = Tile::product(d_o.plain(), solution.u.transposed());
+        let dp = Tile::matmul(d_o.plain(), solution.u.transposed());
         let erased_from = |written: &Tile| {
             let written = written.transposed();
-            if self.erases { Tile::product(dv.plain(), written) } else { Tile::zeros(CHUNK, written.shape()[1]) }
+            if self.erases { Tile::matmul(dv.plain(), written) } else { Tile::zeros(CHUNK, written.shape()[1]) }
         };
         let minus_dn = erased_from(&solution.u);
         let mut roles = Roles {
-            q_reads: Tile::product(d_o.plain(), state.transposed()).times(&self.from_start),
+            q_reads: Tile::matmul(d_o.plain(), state.transposed()).times(&self.from_start),
             k_erases: erased_from(state).times(&self.from_start),
             k_is_read: Tile::zeros(CHUNK, self.whole_decay().len()),
-            k_is_kept: Tile::product(solution.u.plain(), dstate.transposed()).times(&self.to_end),
+            k_is_kept: Tile::matmul(solution.u.plain(), dstate.transposed()).times(&self.to_end),
         };
         self.pairs_backward(&dp, &minus_dn, &mut roles);
         let dg = self.decay_backward(&roles, state, dstate);
@@ -59,17 +60,17 @@ impl Chunk {
         ChunkGrads { dq: self.q.backward(dq), dk: self.k.backward(dk), dv, dg, dbeta }
     }
 
-    /// What `backward` does to `dstate`, and nothing else.
+    /// Updates `dstate` as `backward` does, and computes no other gradient.
     #[inline(always)]
     pub fn backward_state(&self, d_o: &Tile, dstate: &mut Tile) {
         let [_, dv] = self.solve_backward(self.pairs().each_ref(), d_o, dstate);
         self.carry_back(d_o, &dv, dstate);
     }
 
-    /// `dU = Pᵀ dO + (K∘Λ) dS⁺ − Nᵀ dV` and `dV = diag(β) dU`.
+    /// Solves `dU = Pᵀ dO + (K∘Λ) dS⁺ − Nᵀ dV` and `dV = diag(β) dU`.
     #[inline(always)]
     fn solve_backward(&self, [p, n]: [&Tile; 2], d_o: &Tile, dstate: &Tile) -> [Tile; 2] {
-        let mut du = Tile::product(self.k.rows.times(&self.to_end).plain(), dstate.plain());
+        let mut du = Tile::matmul(self.k.rows.times(&self.to_end).plain(), dstate.plain());
         du.update(Update::Add, p.transposed(), d_o.plain());
         let mut dv = du.clone();
         for j in (0..CHUNK).rev() {
@@ -93,16 +94,19 @@ impl Chunk {
         }
     }
 
-    /// Adds what passes through P and N below their diagonals.
+    /// Adds the gradients that pass through P and N below their diagonals.
     #[inline(always)]
     fn pairs_backward(&self, dp: &Tile, minus_dn: &Tile, roles: &mut Roles) {
-        let (q, k) = (&self.q.rows, &self.k.rows);
+        let q = &self.q.rows;
+        let k = &self.k.rows;
         for c in 0..k.vectors() {
             for j in 0..CHUNK {
-                let (mut decay, mut is_read) = (Lanes::ONE, Lanes::ZERO);
+                let mut decay = Lanes::ONE;
+                let mut is_read = Lanes::ZERO;
                 for i in j + 1..CHUNK {
                     decay = fade(decay, self.decay[i][c]);
-                    let (by_q, by_k) = (decay * dp.scalars(i)[j], decay * minus_dn.scalars(i)[j]);
+                    let by_q = decay * dp.scalars(i)[j];
+                    let by_k = decay * minus_dn.scalars(i)[j];
                     roles.q_reads[i][c] += k[j][c] * by_q;
                     roles.k_erases[i][c] += k[j][c] * by_k;
                     is_read += q[i][c] * by_q - k[i][c] * by_k;
@@ -112,17 +116,19 @@ impl Chunk {
         }
     }
 
-    /// A token's dg sums every read, at or after it, of a write before it.
+    /// Returns dg. A token's dg sums every read, at or after it, of a write before it.
     #[inline(always)]
     fn decay_backward(&self, roles: &Roles, state: &Tile, dstate: &Tile) -> Tile {
-        let (q, k) = (&self.q.rows, &self.k.rows);
+        let q = &self.q.rows;
+        let k = &self.k.rows;
         let mut through_chunk = self.whole_decay().to_vec();
         for (channel, through) in through_chunk.iter_mut().enumerate() {
             *through *= dot(&state[channel], &dstate[channel]);
         }
         let mut dg = Tile::zeros(CHUNK, through_chunk.len());
         for (c, &through) in lanes(&through_chunk).iter().enumerate() {
-            let (mut read_in_chunk, mut read_later) = (Lanes::ZERO, through);
+            let mut read_in_chunk = Lanes::ZERO;
+            let mut read_later = through;
             for i in (0..CHUNK).rev() {
                 read_in_chunk +=
                     q[i][c] * roles.q_reads[i][c] - k[i][c] * (roles.k_erases[i][c] + roles.k_is_read[i][c]);

@@ -17,25 +17,26 @@ use crate::device::cpu::scalar::{NEGLIGIBLE, exp, flush};
 use crate::device::cpu::{Lanes, Update, dot};
 use crate::ops::Recurrence;
 
-/// Tokens per chunk. The work on pairs of tokens grows with it, and the products with S gain little from more.
+/// Tokens per chunk. The work on pairs of tokens grows with it, and the GEMMs with S gain little from more.
 pub(super) const CHUNK: usize = 16;
 
-/// What does not depend on the state. A short chunk is filled with tokens that neither write nor decay.
+/// The parts of a chunk that do not depend on the state. A short chunk is filled with tokens that neither write nor
+/// decay.
 pub(super) struct Chunk {
     /// Whether a write first takes away what its key reads.
     pub erases: bool,
     pub q: Normalized,
     pub k: Normalized,
     pub beta: [f32; CHUNK],
-    /// `exp g`.
+    /// Each token's decay, `exp g`.
     pub decay: Tile,
-    /// Γ, whose last row is γ.
+    /// The decay from the chunk's start, Γ, whose last row is γ.
     pub from_start: Tile,
-    /// Λ.
+    /// The decay to the chunk's end, Λ.
     pub to_end: Tile,
 }
 
-/// What the tokens write into a given state, and how they read each other.
+/// A chunk solved for a given state: what its tokens write, and how they read each other.
 pub(super) struct Solution {
     pub p: Tile,
     pub n: Tile,
@@ -46,15 +47,18 @@ pub(super) struct Solution {
 impl Chunk {
     #[inline(always)]
     pub fn load(head: &Head, tokens: Range<usize>) -> Self {
-        let (call, key_dim) = (head.call, head.call.shape.key_dim);
+        let call = head.call;
+        let key_dim = head.call.shape.key_dim;
         let mut beta = [0.0; CHUNK];
         for (beta, token) in beta.iter_mut().zip(tokens.clone()) {
             *beta = call.beta.row(token)[head.value_head];
         }
         let decay = decays(head, tokens.clone());
-        let (mut from_start, mut to_end) = (Tile::zeros(CHUNK, key_dim), Tile::zeros(CHUNK, key_dim));
+        let mut from_start = Tile::zeros(CHUNK, key_dim);
+        let mut to_end = Tile::zeros(CHUNK, key_dim);
         for c in 0..decay.vectors() {
-            let (mut forwards, mut backwards) = (Lanes::ONE, Lanes::ONE);
+            let mut forwards = Lanes::ONE;
+            let mut backwards = Lanes::ONE;
             for (i, j) in (0..CHUNK).zip((0..CHUNK).rev()) {
                 forwards = fade(forwards, decay[i][c]);
                 (from_start[i][c], to_end[j][c]) = (forwards, backwards);
@@ -72,7 +76,8 @@ impl Chunk {
 
     #[inline(always)]
     pub fn solve(&self, state: &Tile, v: Tile) -> Solution {
-        let ([p, n], mut z) = (self.pairs(), v);
+        let [p, n] = self.pairs();
+        let mut z = v;
         if self.erases {
             z.update(Update::Subtract, self.k.rows.times(&self.from_start).plain(), state.plain());
         }
@@ -91,7 +96,7 @@ impl Chunk {
 
     #[inline(always)]
     pub fn output(&self, state: &Tile, solution: &Solution) -> Tile {
-        let mut o = Tile::product(self.q.rows.times(&self.from_start).plain(), state.plain());
+        let mut o = Tile::matmul(self.q.rows.times(&self.from_start).plain(), state.plain());
         o.update(Update::Add, solution.p.plain(), solution.u.plain());
         o
     }
@@ -104,22 +109,25 @@ impl Chunk {
         next
     }
 
-    /// γ.
+    /// The decay over the whole chunk, γ.
     #[inline(always)]
     pub fn whole_decay(&self) -> &[f32] {
         self.from_start.scalars(CHUNK - 1)
     }
 
-    /// P and N.
+    /// The matrices P and N of pairs of tokens.
     #[inline(always)]
     pub fn pairs(&self) -> [Tile; 2] {
-        let (q, k) = (&self.q.rows, &self.k.rows);
-        let (mut p, mut n) = (Tile::zeros(CHUNK, CHUNK), Tile::zeros(CHUNK, CHUNK));
+        let q = &self.q.rows;
+        let k = &self.k.rows;
+        let mut p = Tile::zeros(CHUNK, CHUNK);
+        let mut n = Tile::zeros(CHUNK, CHUNK);
         // Row j is `k_j E_ij`.
         let mut faded = k.clone();
         for i in 0..CHUNK {
             for j in 0..i {
-                let (mut with_q, mut with_k) = (Lanes::ZERO, Lanes::ZERO);
+                let mut with_q = Lanes::ZERO;
+                let mut with_k = Lanes::ZERO;
                 for (((key, &decay), &q), &k) in faded[j].iter_mut().zip(&self.decay[i]).zip(&q[i]).zip(&k[i]) {
                     *key = fade(*key, decay);
                     with_q += q * *key;
@@ -140,7 +148,8 @@ pub(super) fn fade(value: Lanes, decay: Lanes) -> Lanes {
 
 #[inline(always)]
 fn decays(head: &Head, tokens: Range<usize>) -> Tile {
-    let (g, shape) = (&head.call.g, head.call.shape);
+    let g = &head.call.g;
+    let shape = head.call.shape;
     if shape.per_channel {
         let mut decay = Tile::gather(g, tokens, head.value_head, shape.key_dim);
         for i in 0..CHUNK {
@@ -157,11 +166,11 @@ fn decays(head: &Head, tokens: Range<usize>) -> Tile {
     decay
 }
 
-/// Rows brought to one length, if one is given.
+/// Rows scaled to one L2 norm, if a `length` is given.
 pub(super) struct Normalized {
     pub rows: Tile,
     length: Option<f32>,
-    /// What each row was multiplied by.
+    /// The factor by which each row was multiplied.
     factors: [f32; CHUNK],
 }
 
@@ -178,7 +187,7 @@ impl Normalized {
         Self { rows, length, factors }
     }
 
-    /// From the gradient of the normalized rows to that of the original ones.
+    /// Turns the gradient of the normalized rows into that of the original ones.
     #[inline(always)]
     pub fn backward(&self, mut grad: Tile) -> Tile {
         let Some(length) = self.length else { return grad };

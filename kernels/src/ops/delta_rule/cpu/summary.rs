@@ -1,4 +1,5 @@
-//! A sequence's effect on the state or on its gradient: the recurrence itself, from `[0 | I]` with values `[V | 0]`.
+//! Summaries of a sequence's effect on the state or on its gradient: the recurrence itself, run from `[0 | I]` with
+//! values `[V | 0]`.
 
 use super::chunk::Chunk;
 use super::{Call, Head, Tile, store_transposed};
@@ -27,7 +28,8 @@ pub(in crate::ops::delta_rule) fn summarize_backward(
     positions: &Tensor,
     d_o: &Tensor,
 ) -> Result<Tensor> {
-    let (call, d_o) = (Call::new(shape, inputs, positions)?, read(d_o)?);
+    let call = Call::new(shape, inputs, positions)?;
+    let d_o = read(d_o)?;
     let summaries = call.each_head([], |head, []| {
         vectorised(
             #[inline(always)]
@@ -38,11 +40,14 @@ pub(in crate::ops::delta_rule) fn summarize_backward(
 }
 
 pub(in crate::ops::delta_rule) fn fold(shape: &Shape, summaries: &Tensor, states: &Tensor) -> Result<()> {
-    let (summaries, key_dim, state_len) = (read(summaries)?, shape.key_dim, shape.value_dim * shape.key_dim);
+    let summaries = read(summaries)?;
+    let key_dim = shape.key_dim;
+    let state_len = shape.value_dim * shape.key_dim;
     fill_rows([states], |sequence, [states]| {
         let heads = summaries.row(sequence).chunks(state_len + key_dim * key_dim);
         for (state, summary) in states.chunks_mut(state_len).zip(heads) {
-            let (before, (written, kept)) = (state.to_vec(), summary.split_at(state_len));
+            let before = state.to_vec();
+            let (written, kept) = summary.split_at(state_len);
             state.copy_from_slice(written);
             let [before, kept] = [&before, kept].map(|values| Matrix::dense(values, key_dim).plain());
             matmul(MatrixMut::dense(state, key_dim), Update::Add, before, kept);
@@ -81,7 +86,7 @@ impl Head<'_> {
         dstate
     }
 
-    /// `[0 | I]`, or zeros if no state passes through the whole sequence.
+    /// The summary of no tokens, `[0 | I]`, or zeros if no state passes through the whole sequence.
     fn empty_summary(&self, passes: bool) -> Tile {
         let Shape { key_dim, value_dim, .. } = *self.call.shape;
         let mut summary = Tile::zeros(key_dim, value_dim + key_dim);

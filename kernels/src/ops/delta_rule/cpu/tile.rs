@@ -31,7 +31,7 @@ impl Tile {
         tile
     }
 
-    /// With columns of zeros added, up to `width`.
+    /// A copy with columns of zeros added, up to `width`.
     #[inline(always)]
     pub fn widened(&self, width: usize) -> Self {
         let mut tile = Self::zeros(self.shape[0], width);
@@ -39,7 +39,7 @@ impl Tile {
         tile
     }
 
-    /// Zeroes what has faded away, before it becomes subnormal and slow.
+    /// Zeroes the values that have decayed to nearly nothing, before they become subnormal and slow.
     #[inline(always)]
     pub fn flush(&mut self) {
         for values in &mut self.values {
@@ -47,7 +47,7 @@ impl Tile {
         }
     }
 
-    pub fn product(a: Operand, b: Operand) -> Self {
+    pub fn matmul(a: Operand, b: Operand) -> Self {
         let mut tile = Self::zeros(a.shape()[0], b.shape()[1]);
         tile.update(Update::Set, a, b);
         tile
@@ -88,7 +88,7 @@ impl Tile {
         self.shape[1]
     }
 
-    /// The [`Lanes`] in a row.
+    /// The number of [`Lanes`] in a row.
     #[inline(always)]
     pub fn vectors(&self) -> usize {
         self.shape[1] / LANES

@@ -6,7 +6,7 @@
 #pragma once
 #include "tile.cuh"
 
-// Tiles for the right of `multiply`.
+// Tiles loaded as the B operand of `mma`.
 Tile right(const PackedTile& tile) { return tile.get_right<false>(); }
 Tile right_transposed(const PackedTile& tile) { return tile.get_right<true>(); }
 template <class T> Tile right(const T& matrix, int row, int col) { return matrix.template get_right<false>(row, col); }
@@ -16,7 +16,10 @@ template <class T> Tile right_transposed(const T& matrix, int row, int col) {
 
 // ---- Chunks
 
-constexpr int CHUNK = 64, BLOCKS = CHUNK / TILE, KEY_TILES = KEY_DIM / TILE, VALUE_TILES = VALUE_DIM / TILE;
+constexpr int CHUNK = 64;
+constexpr int BLOCKS = CHUNK / TILE;
+constexpr int KEY_TILES = KEY_DIM / TILE;
+constexpr int VALUE_TILES = VALUE_DIM / TILE;
 constexpr int GATES = PER_CHANNEL ? KEY_DIM : 1;
 
 // The backward divides by the square of beta.
@@ -29,8 +32,8 @@ struct Sizes {
 // One chunk of one sequence. `index` counts the chunks of all sequences.
 struct Chunk {
     i64 index, first_token;
-    int sequence, start;  // Its first token within that sequence.
-    int valid;            // Tokens; the rest are read as zeros.
+    int sequence, start;  // `start` is its first token within that sequence.
+    int valid;            // Its number of tokens; the rest are read as zeros.
 
     Chunk(const Sizes& sizes, int sequence, int chunk)
         : index(i64(sequence) * sizes.chunks + chunk),
@@ -40,7 +43,7 @@ struct Chunk {
           valid(lesser(CHUNK, sizes.length - chunk * CHUNK)) {}
     Chunk(const Sizes& sizes, int index) : Chunk(sizes, index / sizes.chunks, index % sizes.chunks) {}
 
-    // Where a value head's records of this chunk are.
+    // The index of a value head's records of this chunk.
     i64 record(const Sizes& sizes, int head) const { return index * sizes.value_heads + head; }
     // The part of a tensor that starts at this chunk's `token`, and at `col`.
     template <class T> Matrix<T> of(Matrix<T> tensor, int col, int token = 0) const {
@@ -53,7 +56,8 @@ struct Chunk {
 #if WIDE_WAVES
 template <int COLS> struct ChunkRows : RowsInPlace {
     void fetch(const Chunk& chunk, Matrix<const bf16> tensor, int col) {
-        rows = chunk.of(tensor, col), valid = chunk.valid;
+        rows = chunk.of(tensor, col);
+        valid = chunk.valid;
     }
 };
 template <class T> using Record = InPlace<T>;
@@ -89,16 +93,16 @@ template <int N = 1, class Work> void for_row(int block, Work work) {
 
 // ---- What `delta_prepare` leaves for the others, per chunk and value head
 
-// With KDA, the decays in these go into `Decayed` instead. Its alignment keeps every tile of a record on whole cache
-// lines.
+// Per-token factors. With KDA, their decays go into `Decayed` instead. Its alignment keeps every tile of a record on
+// whole cache lines.
 struct alignas(128) Scales {
     float q_norm[CHUNK], k_norm[CHUNK];      // The reciprocal lengths.
-    float q_in[CHUNK], k_in[CHUNK];          // Those times Γ, and for q the scale: reading the incoming state.
-    float k_out[CHUNK];                      // Times Λ: writing to the outgoing state.
+    float q_in[CHUNK], k_in[CHUNK];          // The norms times Γ, and for q the scale: reading the incoming state.
+    float k_out[CHUNK];                      // The norm times Λ: writing to the outgoing state.
     float carry[PER_CHANNEL ? KEY_DIM : 8];  // γ, for KDA too.
 };
 
-// What the state's path needs.
+// The part of a record that updating the state needs.
 struct Writing {
     Triangle<PackedTile> a_transposed[1 + SPLIT];  // Each block of A transposed, and with SPLIT, what rounding lost.
     Scales scales;
@@ -125,7 +129,8 @@ struct KeyTiles : Tiles<BLOCKS, KEY_TILES> {
 #else
 // A chunk of keys as 8 x 8 matrices in the order of registers, evenly spaced both ways.
 struct alignas(16) KeyTiles {
-    static constexpr int DOWN = WARP * sizeof(u32), ACROSS = 2 * BLOCKS * DOWN;
+    static constexpr int DOWN = WARP * sizeof(u32);
+    static constexpr int ACROSS = 2 * BLOCKS * DOWN;
     u32 quarters[2 * KEY_TILES][2 * BLOCKS][WARP];
 
     void set(int row, int col, const Tile& tile) {
@@ -152,7 +157,7 @@ using State = Tiles<VALUE_TILES, KEY_TILES>;  // Sᵀ or dSᵀ
 
 constexpr int SUMMARY_TILES = VALUE_TILES + KEY_TILES;
 
-// One of the records in `states`, which each have this many tiles of columns, from one of those on.
+// A view of one record of `states` from tile `first` on, where each record has `tiles` tiles of columns.
 template <class T> Matrix<T> transposed_state(T* states, i64 record, int tiles, int first) {
     return {states + (record * tiles + first) * TILE * KEY_DIM, KEY_DIM};
 }

@@ -12,7 +12,9 @@ struct Fold {
 
 KERNEL(THREADS) delta_fold(Fold fold, const float* summaries, const float* first, float* entering, float* last) {
     auto& parts = shared_memory<Tiles<2, KEY_TILES>[2], SHARED_BYTES>();
-    const int tile = blockIdx.x % fold.tiles, record = blockIdx.x / fold.tiles, own = warp();
+    const int tile = blockIdx.x % fold.tiles;
+    const int record = blockIdx.x / fold.tiles;
+    const int own = warp();
     const auto mine = [&](auto* states, i64 record, int tiles) {
         return transposed_state(states, record, tiles, tile).from(0, own * TILE);
     };
@@ -36,16 +38,16 @@ KERNEL(THREADS) delta_fold(Fold fold, const float* summaries, const float* first
         if (entering) store_rows(mine(entering, summary_at(step), fold.tiles), state, TILE);
         auto& shared = parts[step % 2];
         const SplitTile before = split(state);
-        shared.tiles[0][own] = before.high, shared.tiles[1][own] = before.low;
+        shared.tiles[0][own] = before.high;
+        shared.tiles[1][own] = before.low;
 
         SplitTile m[KEY_TILES];
         UNROLL for (int c = 0; c < KEY_TILES; c++) m[c] = split(kept[c]);
-        Accumulator sums[2] = {written};
+        Accumulator acc[2] = {written};
         if (step + 1 < fold.steps) fetch(step + 1);
         __syncthreads();
-        UNROLL for (int c = 0; c < KEY_TILES; c++)
-            mma(sums[c % 2], SplitTile{shared.get(0, c), shared.get(1, c)}, m[c]);
-        state = generate([&](int e, int, int) { return sums[0][e] + sums[1][e]; });
+        UNROLL for (int c = 0; c < KEY_TILES; c++) mma(acc[c % 2], SplitTile{shared.get(0, c), shared.get(1, c)}, m[c]);
+        state = generate([&](int e, int, int) { return acc[0][e] + acc[1][e]; });
     }
     if (last) store_rows(mine(last, record, fold.tiles), state, TILE);
 }

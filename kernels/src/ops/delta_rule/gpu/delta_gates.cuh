@@ -9,20 +9,22 @@ constexpr float LEAST_LOG_DECAY = -30;
 // indices first differ in bit h decay to and from the boundary between their halves: both factors are at most 1,
 // whatever the gates. The level WHOLE has every pair. GDN needs no factors there, and KDA's go through the middle of
 // the chunk's decay, if that is gentle: they then lie within 2^±48.
-constexpr int LEVELS = 6, LEVELS_IN_BLOCK = 4, WHOLE = -1;
+constexpr int LEVELS = 6;
+constexpr int LEVELS_IN_BLOCK = 4;
+constexpr int WHOLE = -1;
 constexpr float GENTLE_DECAY = 96;
 
 bool level_has_blocks(int level, int a, int b) {
     return level < LEVELS_IN_BLOCK ? a == b : (a ^ b) >> (level - LEVELS_IN_BLOCK) == 1;
 }
 
-// Given that it has their blocks.
+// Whether a level has a pair of tokens, given that it has their blocks.
 bool level_has_tokens(int level, int row, int col) { return level >= LEVELS_IN_BLOCK || (row ^ col) >> level == 1; }
 
 // Some steps give each lane two of a chunk's tokens. The second half of a wider warp repeats the first's work.
 constexpr int HALF_CHUNK = CHUNK / 2;
 
-// The sum of `value` over this one of those lanes and those before it, or with BACKWARD, after it.
+// The sum of `value` over this lane and the earlier of those 32, or with BACKWARD the later.
 template <bool BACKWARD = false> float warp_running_sum(float value) {
     UNROLL for (int step = 1; step < HALF_CHUNK; step *= 2) {
         const int from = BACKWARD ? lane() % HALF_CHUNK + step : lane() % HALF_CHUNK - step;
@@ -48,21 +50,29 @@ struct alignas(16) Gates {
     void fetch(const Chunk& chunk, Matrix<const float> g, Matrix<const float> betas, const int* positions, int head,
                int warp) {
         fetch_channels(chunk, g, head);
-        const int early = lane() % HALF_CHUNK, late = HALF_CHUNK + lane() % HALF_CHUNK;
+        const int early = lane() % HALF_CHUNK;
+        const int late = HALF_CHUNK + lane() % HALF_CHUNK;
         const auto own = [&](Matrix<const float> tensor, int token) {
             return token < chunk.valid ? tensor[chunk.first_token + token][head] : 0;
         };
         const auto start = [&](int token) { return token - positions[chunk.first_token + token]; };
         const auto raised = [](float value) { return value < LEAST_BETA ? LEAST_BETA : value; };
         if (warp == 0) {
-            const int a = start(lesser(early, chunk.valid - 1)), b = start(lesser(late, chunk.valid - 1));
-            first[early] = a, first[late] = b;
+            const int a = start(lesser(early, chunk.valid - 1));
+            const int b = start(lesser(late, chunk.valid - 1));
+            first[early] = a;
+            first[late] = b;
         } else if (warp == 1) {
-            const float a = own(betas, early), b = own(betas, late);
-            beta[early] = raised(a), beta[late] = raised(b);
+            const float a = own(betas, early);
+            const float b = own(betas, late);
+            beta[early] = raised(a);
+            beta[late] = raised(b);
         } else if (warp == 2 && !PER_CHANNEL) {
-            const float a = own(g, early), b = own(g, late), sum = warp_running_sum(step(a));
-            total[early][0] = sum, total[late][0] = warp_running_sum(step(b)) + shuffle(sum, HALF_CHUNK - 1);
+            const float a = own(g, early);
+            const float b = own(g, late);
+            const float sum = warp_running_sum(step(a));
+            total[early][0] = sum;
+            total[late][0] = warp_running_sum(step(b)) + shuffle(sum, HALF_CHUNK - 1);
         }
     }
 
@@ -84,9 +94,11 @@ struct alignas(16) Gates {
     // Whether the level WHOLE can take the place of all the others. The whole warp must call it.
     bool gentle() const {
         float most = 0;
-        if (PER_CHANNEL)
-            for (int channel = lane(); channel < KEY_DIM; channel += WARP)
+        if (PER_CHANNEL) {
+            for (int channel = lane(); channel < KEY_DIM; channel += WARP) {
                 most = fmaxf(most, -total[CHUNK - 1][channel]);
+            }
+        }
         return !PER_CHANNEL || __uint_as_float(uniform(__float_as_uint(reduce<WARP>(most, Max{})))) <= GENTLE_DECAY;
     }
 

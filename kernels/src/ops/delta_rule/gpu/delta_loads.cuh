@@ -19,7 +19,7 @@ template <class T> void fetch_record(T& shared, const void* global, LoadBarrier&
     cp_async_bulk(&shared, global, sizeof(T), barrier);
 }
 
-// A chunk of q, k, v or a gradient. `part` counts stretches of COLS columns.
+// A chunk of q, k, v or a gradient. `part` counts slices of COLS columns.
 template <int COLS> struct TokenRows : Swizzled<CHUNK, COLS> {
     void fetch(const Chunk& chunk, RowSource source, int part, LoadBarrier& barrier) {
         Swizzled<CHUNK, COLS>::tma_load_head(source, chunk.sequence, chunk.start, part, barrier);
@@ -42,7 +42,10 @@ u64 unswizzled_descriptor(const void* first, int offset, int k_stride, int mn_st
 }
 
 void init_load_barriers(LoadBarrier* load_barriers, int count) {
-    if (threadIdx.x < count) load_barriers[threadIdx.x].init(1), fence_proxy_async();
+    if (threadIdx.x < count) {
+        load_barriers[threadIdx.x].init(1);
+        fence_proxy_async();
+    }
     __syncthreads();
 }
 

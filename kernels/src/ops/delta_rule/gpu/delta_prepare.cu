@@ -1,15 +1,15 @@
 // The part of the forward that needs no state: A, P and the per-token scales of one chunk of one value head.
 // Contract: g <= 0 and beta <= 1, or with SPLIT beta <= 2; overwrites `mixing`, and for KDA `decayed`.
 // Tiling:   four warps. Warp w makes block row w of P and L, inverts diagonal block w, then makes block column w of A.
-// Why:      chunks are independent here, so the sequential scans are left with nothing but products.
+// Why:      chunks are independent here, so the sequential scans are left with nothing but MMAs.
 #include "delta_gates.cuh"
 
 // Rows 24 floats apart are free of bank conflicts.
 struct alignas(16) FloatBlock {
     float values[TILE][24];
 
-    void operator=(const Accumulator& sums) {
-        for_each([&](int e, int row, int col) { values[row][col] = sums[e]; });
+    void operator=(const Accumulator& acc) {
+        for_each([&](int e, int row, int col) { values[row][col] = acc[e]; });
     }
     Accumulator get() const {
         return generate([&](int, int row, int col) { return values[row][col]; });
@@ -54,12 +54,18 @@ struct Shared : Operands {
     float q_norm[CHUNK], k_norm[CHUNK];
 };
 
-// Finds this warp's tokens' norms, and returns the product of its q and k with no factors.
+// Finds this warp's tokens' norms, and returns its block of Q Kᵀ with no decay.
 Accumulator measure(Shared& s, int block) {
-    Accumulator qq = {}, kk = {}, qk = {};
+    Accumulator qq = {};
+    Accumulator kk = {};
+    Accumulator qk = {};
     UNROLL for (int c = 0; c < KEY_TILES; c++) {
-        const Tile q = s.q.get(block, c), k = s.k.get(block, c);
-        if (DELTA) mma(qq, q, q), mma(kk, k, k);
+        const Tile q = s.q.get(block, c);
+        const Tile k = s.k.get(block, c);
+        if (DELTA) {
+            mma(qq, q, q);
+            mma(kk, k, k);
+        }
         if (PER_CHANNEL) mma(qk, q, k);
     }
     for_diagonal(qq, [&](int i, float squares) { s.q_norm[block * TILE + i] = DELTA ? rsqrtf(squares + 1e-6f) : 1; });
@@ -69,11 +75,14 @@ Accumulator measure(Shared& s, int block) {
 
 void store_scales(const Shared& s, Scales& scales, float scale) {
     const Gates& gates = s.gates;
-    const int token = threadIdx.x, last = CHUNK - 1;
+    const int token = threadIdx.x;
+    const int last = CHUNK - 1;
     if (token < CHUNK) {
         const float in = gates.first[token] >= 0 ? 0 : PER_CHANNEL ? 1 : gates.from_start(token);
-        scales.q_norm[token] = s.q_norm[token], scales.q_in[token] = s.q_norm[token] * in * scale;
-        scales.k_norm[token] = s.k_norm[token], scales.k_in[token] = s.k_norm[token] * in;
+        scales.q_norm[token] = s.q_norm[token];
+        scales.q_in[token] = s.q_norm[token] * in * scale;
+        scales.k_norm[token] = s.k_norm[token];
+        scales.k_in[token] = s.k_norm[token] * in;
         scales.k_out[token] = s.k_norm[token] * gates.pair_weight(last, token);
     }
     for (int channel = threadIdx.x; channel < sizeof(scales.carry) / sizeof(float); channel += THREADS) {
@@ -83,8 +92,10 @@ void store_scales(const Shared& s, Scales& scales, float scale) {
 
 void store_decayed(const Shared& s, Decayed& decayed, int block) {
     UNROLL_BY(2) for (int c = 0; c < KEY_TILES; c++) {
-        const Accumulator in = s.gates.incoming(block, c), out = s.gates.outgoing(block, c);
-        const Tile q = s.q.get(block, c), k = s.k.get(block, c);
+        const Accumulator in = s.gates.incoming(block, c);
+        const Accumulator out = s.gates.outgoing(block, c);
+        const Tile q = s.q.get(block, c);
+        const Tile k = s.k.get(block, c);
         decayed.q_in.set(block, c, with_factors(q, in));
         decayed.k_in.set(block, c, with_factors(k, in));
         decayed.k_out.set(block, c, with_factors(k, out));
@@ -95,9 +106,9 @@ void store_decayed(const Shared& s, Decayed& decayed, int block) {
 template <class Memory>
 void multiply_whole(Memory& s, int block, Accumulator (&qk)[BLOCKS], Accumulator (&kk)[BLOCKS]) {
     if constexpr (PER_CHANNEL) {
-        UNROLL_BY(2)
-        for (int c = 0; c < KEY_TILES; c++)
+        UNROLL_BY(2) for (int c = 0; c < KEY_TILES; c++) {
             s.earlier_k.tiles[block][c] = with_factors(s.k.get(block, c), s.gates.at_level(WHOLE, block, c, false));
+        }
         __syncthreads();
     }
     const auto& earlier_k = [&]() -> auto& {
@@ -107,7 +118,8 @@ void multiply_whole(Memory& s, int block, Accumulator (&qk)[BLOCKS], Accumulator
     for_row(block, [&](auto count) {
         UNROLL_BY(2) for (int c = 0; c < KEY_TILES; c++) {
             const Accumulator own = s.gates.at_level(WHOLE, block, c, true);
-            const Tile q = with_factors(s.q.get(block, c), own), k = with_factors(s.k.get(block, c), own);
+            const Tile q = with_factors(s.q.get(block, c), own);
+            const Tile k = with_factors(s.k.get(block, c), own);
             UNROLL for (int other = 0; other < count.VALUE; other++) {
                 const Tile other_k = right(earlier_k, other, c);
                 mma(qk[other], q, other_k);
@@ -119,12 +131,14 @@ void multiply_whole(Memory& s, int block, Accumulator (&qk)[BLOCKS], Accumulator
 
 // KDA: adds one level's pairs to a block of Q Kᵀ and of K Kᵀ.
 void add_level(const Shared& s, int level, int block, int other, Accumulator& qk, Accumulator& kk) {
-    Accumulator level_qk = {}, level_kk = {};
+    Accumulator level_qk = {};
+    Accumulator level_kk = {};
     UNROLL_BY(4) for (int c = 0; c < KEY_TILES; c++) {
         const Accumulator own = s.gates.at_level(level, block, c, true);
         const bool same = level < LEVELS_IN_BLOCK;
         const Accumulator theirs = same ? own : s.gates.at_level(level, other, c, false);
-        const Tile k = s.k.get(block, c), other_k = same ? k : s.k.get(other, c);
+        const Tile k = s.k.get(block, c);
+        const Tile other_k = same ? k : s.k.get(other, c);
         mma(level_qk, with_factors(s.q.get(block, c), own), with_factors(other_k, theirs));
         if (SPLIT) {  // Near beta = 2, the inverse magnifies the rounding of K Kᵀ.
             mma(level_kk, split(widened(k) * own), split(widened(other_k) * theirs));
@@ -133,7 +147,10 @@ void add_level(const Shared& s, int level, int block, int other, Accumulator& qk
         }
     }
     for_each([&](int e, int row, int col) {
-        if (level_has_tokens(level, row, col)) qk[e] = level_qk[e], kk[e] = level_kk[e];
+        if (level_has_tokens(level, row, col)) {
+            qk[e] = level_qk[e];
+            kk[e] = level_kk[e];
+        }
     });
 }
 
@@ -154,10 +171,14 @@ void invert(FloatBlock& block) {
 void store_pairs(Shared& s, Mixing& mixing, int block, int other, Accumulator qk, Accumulator kk,
                  const Accumulator& plain_qk, float scale) {
     for_each([&](int e, int row, int col) {
-        const int i = block * TILE + row, j = other * TILE + col;
+        const int i = block * TILE + row;
+        const int j = other * TILE + col;
         const float weight = s.gates.pair_weight(i, j) * s.k_norm[j];
         // Above the diagonal, KDA's products may have overflowed.
-        if (PER_CHANNEL && j >= i) qk[e] = plain_qk[e], kk[e] = 0;
+        if (PER_CHANNEL && j >= i) {
+            qk[e] = plain_qk[e];
+            kk[e] = 0;
+        }
         qk[e] *= weight * s.q_norm[i] * scale;
         kk[e] *= i == j ? 0 : weight * s.k_norm[i] * s.gates.beta[i];
     });
@@ -172,7 +193,7 @@ void store_a(Mixing& mixing, int row, int col, const Accumulator& transposed_blo
 }
 
 // Block column `col` of T, downwards by T_ic = -T_ii Σ_k L_ik T_kc, and A = T diag(β) from it.
-// Everything is transposed, so that each result is the next product's left operand.
+// Everything is transposed, so that each result is the next MMA's A operand.
 void store_inverse(const Shared& s, Mixing& mixing, int col) {
     SplitTile found[BLOCKS];
     UNROLL for (int i = 0; i < BLOCKS; i++) {
@@ -204,11 +225,13 @@ KERNEL(THREADS, RESIDENT) delta_prepare(Sizes sizes, Matrix<const bf16> q, Matri
                                         Decayed* decayed, float scale) {
     Shared& s = shared_memory<Shared, SHARED_BYTES>();
     const Chunk chunk(sizes, blockIdx.x / sizes.value_heads);
-    const int head = blockIdx.x % sizes.value_heads, key_head = head / (sizes.value_heads / sizes.key_heads),
-              block = uniform_warp();
+    const int head = blockIdx.x % sizes.value_heads;
+    const int key_head = head / (sizes.value_heads / sizes.key_heads);
+    const int block = uniform_warp();
     Prepared& mixing = prepared[chunk.record(sizes, head)];
 
-    s.q.fetch(chunk, q, key_head * KEY_DIM), s.k.fetch(chunk, k, key_head * KEY_DIM);
+    s.q.fetch(chunk, q, key_head * KEY_DIM);
+    s.k.fetch(chunk, k, key_head * KEY_DIM);
     s.gates.fetch(chunk, g, beta, positions, head, block);
     cp_async_wait_all();
     __syncthreads();
@@ -217,23 +240,32 @@ KERNEL(THREADS, RESIDENT) delta_prepare(Sizes sizes, Matrix<const bf16> q, Matri
 
     if (PER_CHANNEL) store_decayed(s, decayed[chunk.record(sizes, head)], block);
     if (!(PER_CHANNEL && SPLIT) && s.gates.gentle()) {
-        Accumulator qk[BLOCKS] = {}, kk[BLOCKS] = {};
+        Accumulator qk[BLOCKS] = {};
+        Accumulator kk[BLOCKS] = {};
         multiply_whole(s, block, qk, kk);
         if (OVERLAID) __syncthreads();
-        UNROLL for (int other = 0; other < BLOCKS; other++) if (other <= block)
-            store_pairs(s, mixing, block, other, qk[other], kk[other], plain_qk, scale);
+        UNROLL for (int other = 0; other < BLOCKS; other++) {
+            if (other <= block) {
+                store_pairs(s, mixing, block, other, qk[other], kk[other], plain_qk, scale);
+            }
+        }
     } else {
         for (int other = 0; other <= block; other++) {
-            Accumulator qk = {}, kk = {};
-            UNROLL for (int level = 0; level < LEVELS; level++) if (level_has_blocks(level, block, other))
-                add_level(s, level, block, other, qk, kk);
+            Accumulator qk = {};
+            Accumulator kk = {};
+            UNROLL for (int level = 0; level < LEVELS; level++) {
+                if (level_has_blocks(level, block, other)) {
+                    add_level(s, level, block, other, qk, kk);
+                }
+            }
             store_pairs(s, mixing, block, other, qk, kk, plain_qk, scale);
         }
     }
     store_scales(s, mixing.scales, scale);
-    if (threadIdx.x < sizeof(SavedGates) / 16)
+    if (threadIdx.x < sizeof(SavedGates) / 16) {
         assign(reinterpret_cast<uint4*>(&mixing.gates) + threadIdx.x,
                reinterpret_cast<uint4*>(&s.gates.saved())[threadIdx.x]);
+    }
     if (!DELTA) return store_diagonal(s, mixing, block);
     invert(s.lower(block, block));
     __syncthreads();

@@ -61,7 +61,8 @@ pub(super) fn summarize_backward(
     Ok([call.compose(&summaries, Pass::Backward)?, summaries])
 }
 
-/// `leaving` is the gradient of the last states, and `summarize_backward`'s second result; either may be missing.
+/// The backward. `leaving` holds the gradient of the final states, and `summarize_backward`'s second result; either may
+/// be missing.
 pub(super) fn backward(
     shape: &Shape,
     inputs: &DeltaInputs,
@@ -99,7 +100,9 @@ struct Call<'a> {
 
 impl<'a> Call<'a> {
     fn prepare(shape: &'a Shape, inputs: &'a DeltaInputs, positions: &Tensor) -> Result<Self> {
-        let (DeltaInputs { q, k, g, beta, .. }, device, count) = (inputs, inputs.q.device(), shape.chunk_heads());
+        let DeltaInputs { q, k, g, beta, .. } = inputs;
+        let device = inputs.q.device();
+        let count = shape.chunk_heads();
         let prepared = records(device, count, shape.prepared_bytes())?;
         let decayed = records(device, count, shape.decayed_bytes())?;
         shape
@@ -108,7 +111,7 @@ impl<'a> Call<'a> {
         Ok(Self { shape, inputs, segments: Segments::new(shape, device.limits()), prepared, decayed })
     }
 
-    /// Also returns the rest of `saved`.
+    /// Rebuilds a call from its `saved` tensors, and returns those that it does not hold.
     fn reopen<const N: usize>(
         shape: &'a Shape,
         inputs: &'a DeltaInputs,
@@ -130,7 +133,9 @@ impl<'a> Call<'a> {
         entering: Option<&Tensor>,
         leaving: Option<&Tensor>,
     ) -> Result<(Tensor, Vec<Tensor>)> {
-        let (shape, inputs, device) = (self.shape, self.inputs, self.prepared.device());
+        let shape = self.shape;
+        let inputs = self.inputs;
+        let device = self.prepared.device();
         let o = inputs.v.empty_like()?;
         let writes = records(device, shape.chunk_heads(), tiles_bytes(shape.value_dim, CHUNK))?;
         let states = records(device, shape.chunk_heads(), tiles_bytes(shape.value_dim, shape.key_dim))?;
@@ -138,14 +143,14 @@ impl<'a> Call<'a> {
         Ok((o, vec![self.prepared.clone(), self.decayed.clone(), summaries, writes, states]))
     }
 
-    /// Each segment's `[B | M]`.
+    /// Returns each segment's summary `[B | M]`.
     fn summarize(&self) -> Result<Tensor> {
         let summaries = self.for_each_segment(self.shape.summaries())?;
         self.launch_scan(Scan::Summary(Pass::Forward), &self.inputs.v, arguments![NONE, &summaries, NONE, NONE, NONE])?;
         Ok(summaries)
     }
 
-    /// Each segment's `[Z | Mᵀ]`.
+    /// Returns each segment's backward summary `[Z | Mᵀ]`.
     fn summarize_backward(&self, forward: &Tensor, d_o: &Tensor) -> Result<Tensor> {
         let summaries = self.for_each_segment(self.shape.summaries())?;
         if forward.shape() != summaries.shape() {

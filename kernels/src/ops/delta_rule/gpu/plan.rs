@@ -1,4 +1,5 @@
-//! What the launch shapes share. Byte counts follow the structs of the kernels, which assert them.
+//! What the delta rule's launches share: tiers, sizes and constants. Byte counts follow the structs of the kernels,
+//! which assert them.
 
 use super::{COMMON, GATES};
 use crate::device::gpu::{Arch, Argument, Grid, Limits, Program, Source, TILE, head_tensor_map, rows_bytes, source};
@@ -9,13 +10,13 @@ const PREPARE: Source = source!("delta_prepare.cu", COMMON, GATES);
 const FOLD: Source = source!("delta_fold.cu", COMMON);
 
 pub(super) const CHUNK: usize = 64;
-/// The ten bf16 tiles on and below the diagonal of a chunk's 64 × 64 matrix.
+/// The size of the ten bf16 tiles on and below the diagonal of a chunk's 64 × 64 matrix.
 pub(super) const TRIANGLE_BYTES: usize = 10 * TILE * TILE * 2;
-/// A multiprocessor's registers, for each lane of a warp. AMD's GPUs have as many, and tiles take half as many there.
+/// An SM's registers, for each lane of a warp. AMD's GPUs have as many, and tiles take half as many there.
 pub(super) const REGISTERS: usize = 2048;
 /// The most value columns that a block works on at once.
 const WIDEST_SLICE: usize = 128;
-/// The columns of a box of the copy engine, and the rows of a warpgroup's product.
+/// The columns of a TMA box, and the rows of a wgmma.
 const PANEL: usize = 64;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -24,7 +25,7 @@ pub(super) enum Pass {
     Backward,
 }
 
-/// How operands reach the products: see `delta_loads.cuh`.
+/// How operands reach the MMAs: see `delta_loads.cuh`.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Tier {
     Portable,
@@ -38,7 +39,7 @@ impl Tier {
         if limits.wide_waves() { Self::InPlace } else { Self::Portable }
     }
 
-    /// The size of `TokenRows`.
+    /// The size of `TokenRows` in `delta_loads.cuh`.
     pub fn rows_bytes(self, cols: usize) -> usize {
         match self {
             Self::Portable => rows_bytes(CHUNK, cols),
@@ -57,7 +58,7 @@ impl Tier {
         bytes.next_multiple_of(if self == Self::Hopper { 1024 } else { 128 })
     }
 
-    /// The widest share of a state's columns that `fits`. Columns never mix.
+    /// The widest slice of a state's columns that `fits`. The columns are independent of each other.
     pub fn widest_slice(self, fits: impl Fn(usize) -> bool) -> usize {
         let step = if self == Self::Hopper { PANEL } else { TILE };
         (step..=WIDEST_SLICE).rev().step_by(step).find(|&slice| fits(slice)).unwrap_or(step)
@@ -72,7 +73,7 @@ impl Tier {
     }
 }
 
-/// `Sizes` in `delta.cuh`.
+/// The shape as `Sizes` in `delta.cuh`.
 impl From<&Shape> for Argument {
     fn from(shape: &Shape) -> Self {
         [shape.length, shape.chunks(), shape.key_heads, shape.value_heads].into()
@@ -85,7 +86,7 @@ pub(super) struct Plan {
 }
 
 impl Plan {
-    /// Each source has one kernel, of its own name.
+    /// Launches the source's one kernel, which has the source's name.
     pub fn launch(&self, device: &Device, arguments: &[Argument]) -> Result<()> {
         self.program.launch(device, self.program.source.name.trim_end_matches(".cu"), self.grid, arguments)
     }
@@ -98,7 +99,8 @@ pub(super) fn tiles_bytes(rows: usize, cols: usize) -> usize {
 impl Shape {
     pub(super) fn prepare(&self, limits: Limits) -> Plan {
         let tier = Tier::portable(limits);
-        let (keys, lower) = (2 * tier.rows_bytes(self.key_dim), 10 * TILE * 24 * 4);
+        let keys = 2 * tier.rows_bytes(self.key_dim);
+        let lower = 10 * TILE * 24 * 4;
         let earlier_keys = if self.per_channel { tiles_bytes(CHUNK, self.key_dim) } else { 0 };
         let operands = match tier {
             Tier::InPlace => keys + lower.max(earlier_keys),
@@ -106,13 +108,13 @@ impl Shape {
             _ => keys.max(lower),
         };
         let shared_bytes = operands + self.gates_bytes() + 2 * CHUNK * 4;
-        // More would spill registers.
+        // More resident blocks would spill registers.
         let resident = limits.resident_blocks(shared_bytes).clamp(1, 5);
         let grid = Grid { blocks: self.chunk_heads(), threads: 4 * limits.arch.warp(), shared_bytes };
         self.plan(&PREPARE, grid, &[("RESIDENT", resident)])
     }
 
-    /// Also returns `Fold` of `delta_fold.cu`.
+    /// The launch of `delta_fold.cu`, and the fields of its `Fold`.
     pub(super) fn fold(&self, limits: Limits, columns: usize, steps: usize, pass: Pass) -> (Plan, [usize; 4]) {
         let grid = Grid {
             blocks: self.sequences * self.value_heads * columns / TILE,
@@ -124,7 +126,7 @@ impl Shape {
         (plan, [self.value_heads, columns / TILE, steps, (pass == Pass::Backward).into()])
     }
 
-    /// For a kernel that works on this many columns of the state.
+    /// The tier of a kernel that works on this many columns of the state.
     pub(super) fn tier(&self, limits: Limits, columns: usize) -> Tier {
         let whole_panels = self.value_dim.is_multiple_of(PANEL) && columns.is_multiple_of(PANEL);
         if limits.arch == Arch::Sm90 && whole_panels && [32, 64, 128].contains(&self.key_dim) {

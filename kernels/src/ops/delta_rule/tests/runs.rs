@@ -9,7 +9,7 @@ const PACKED: Case = Case { sequences: 2, documents: &[64, 70, 16, 1, 2, 147], .
 const KDA: Case = Case { layer: Layer::Kda, ..PACKED };
 const WIDE: Case = Case { heads: [1, 1], documents: &[100], ..USUAL };
 
-/// Where each sequence is cut.
+/// The cases, each with the tokens at which its sequences are cut.
 const CASES: [(&str, (Case, &[usize])); 21] = [
     ("one run", (USUAL, &[])),
     ("two runs", (USUAL, &[50])),
@@ -40,10 +40,15 @@ fn runs_match_the_whole(t: &mut Trial, (case, cuts): &(Case, &[usize])) -> Resul
     if super::sizes::is_duly_refused(&t.device, case) {
         return Ok(());
     }
-    let (rule, whole, device) = (case.rule(), Checked::new(t, case)?, t.device.clone());
-    let (count, length) = (case.sequences, whole.positions.len() / case.sequences);
+    let rule = case.rule();
+    let whole = Checked::new(t, case)?;
+    let device = t.device.clone();
+    let count = case.sequences;
+    let length = whole.positions.len() / case.sequences;
     let ends = [&[0], *cuts, &[length]].concat();
-    let (mut runs, mut prepared, mut summaries) = (Vec::new(), Vec::new(), Vec::new());
+    let mut runs = Vec::new();
+    let mut prepared = Vec::new();
+    let mut summaries = Vec::new();
     for run in ends.windows(2).map(|ends| ends[0]..ends[1]) {
         let [q, k, v, g, beta] = tensors(&whole.inputs).map(|tensor| stretch(tensor, length, &run));
         let inputs = DeltaInputs { q: q?, k: k?, v: v?, g: g?, beta: beta? };
@@ -56,8 +61,11 @@ fn runs_match_the_whole(t: &mut Trial, (case, cuts): &(Case, &[usize])) -> Resul
     }
 
     let firsts: Vec<_> = (0..runs.len()).map(|run| run * count).collect();
-    let (summaries, states) = (stack(&summaries)?, rule.zero_state(&device, count)?);
-    let (mut outputs, mut saved, mut d_summaries) = (Vec::new(), Vec::new(), Vec::new());
+    let summaries = stack(&summaries)?;
+    let states = rule.zero_state(&device, count)?;
+    let mut outputs = Vec::new();
+    let mut saved = Vec::new();
+    let mut d_summaries = Vec::new();
     for (((inputs, sequences, d_o), prepared), &first) in runs.iter().zip(prepared).zip(&firsts) {
         let (o, own) = rule.forward_from(inputs, sequences, prepared, &states)?;
         rule.fold(&summaries, &[first], &states)?;
@@ -66,9 +74,11 @@ fn runs_match_the_whole(t: &mut Trial, (case, cuts): &(Case, &[usize])) -> Resul
         saved.push(own);
     }
 
-    let (d_summaries, mut grads) = (stack(&d_summaries)?, Vec::new());
+    let d_summaries = stack(&d_summaries)?;
+    let mut grads = Vec::new();
     for (run, ((inputs, sequences, d_o), saved)) in runs.iter().zip(&saved).enumerate() {
-        let (d_states, own) = (rule.zero_state(&device, count)?, inputs.empty_like()?);
+        let d_states = rule.zero_state(&device, count)?;
+        let own = inputs.empty_like()?;
         rule.fold(&d_summaries, &firsts[run + 1..].iter().rev().copied().collect::<Vec<_>>(), &d_states)?;
         rule.backward_from(inputs, sequences, saved, d_o, &d_states, &own)?;
         grads.push(tensors(&own).map(Tensor::clone));
@@ -80,7 +90,8 @@ fn runs_match_the_whole(t: &mut Trial, (case, cuts): &(Case, &[usize])) -> Resul
 
 #[test]
 fn fold_refuses_rows_that_do_not_exist() -> Result<()> {
-    let (rule, device) = (USUAL.rule(), Device::cpu());
+    let rule = USUAL.rule();
+    let device = Device::cpu();
     let states = rule.zero_state(&device, 2)?;
     let summaries = Tensor::zeros(&device, DType::F32, 3, 2 * states.width())?;
     rule.fold(&summaries, &[1], &states)?;
@@ -102,7 +113,8 @@ fn stack(parts: &[Tensor]) -> Result<Tensor> {
 fn join<'a>(runs: impl Iterator<Item = &'a Tensor>, sequences: usize) -> Result<Tensor> {
     let runs: Vec<_> = runs.collect();
     let rows = runs.iter().map(|run| run.height()).sum();
-    let (whole, mut row) = (Tensor::empty(runs[0].device(), runs[0].dtype(), rows, runs[0].width())?, 0);
+    let whole = Tensor::empty(runs[0].device(), runs[0].dtype(), rows, runs[0].width())?;
+    let mut row = 0;
     for sequence in 0..sequences {
         for run in &runs {
             let length = run.height() / sequences;

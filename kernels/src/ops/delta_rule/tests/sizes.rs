@@ -16,7 +16,7 @@ pub(super) fn is_duly_refused(device: &Device, case: &Case) -> bool {
     refused
 }
 
-/// KDA keeps a chunk's gates in shared memory.
+/// Whether the heads are too large for the GPU: KDA keeps a chunk's gates in shared memory.
 fn is_refused(layer: Layer, key_dim: usize, limits: Limits) -> bool {
     layer == Layer::Kda && key_dim > 144 && limits.shared_bytes <= 64 << 10
 }
@@ -26,7 +26,7 @@ fn assert_refused(result: Result<()>) {
     assert!(message.contains("bytes of shared memory") && message.contains("use smaller heads"), "{message}");
 }
 
-/// One head, forward and backward, over a sequence that is cut into segments.
+/// Runs one head, forward and backward, over a sequence that is cut into segments.
 fn run(meta: &Device, layer: Layer, dims: [usize; 2]) -> Result<()> {
     const LENGTH: usize = 1024;
     let rule = Case { layer, heads: [1, 1], dims, beta: 0.0..2.0, ..USUAL }.rule();
@@ -36,7 +36,9 @@ fn run(meta: &Device, layer: Layer, dims: [usize; 2]) -> Result<()> {
         let [g, beta] = [if layer == Layer::Kda { dims[0] } else { 1 }, 1].map(|cols| tensor(DType::F32, cols));
         Ok(DeltaInputs { q: q?, k: k?, v: v?, g: g?, beta: beta? })
     };
-    let (inputs, grads, sequences) = (inputs()?, inputs()?, Sequences::new(meta, LENGTH, &positions(&[LENGTH]))?);
+    let grads = inputs()?;
+    let inputs = inputs()?;
+    let sequences = Sequences::new(meta, LENGTH, &positions(&[LENGTH]))?;
     let (o, saved) = rule.forward(&inputs, &sequences)?;
     rule.backward(&inputs, &sequences, &saved, &o, &grads)
 }

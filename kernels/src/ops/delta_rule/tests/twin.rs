@@ -8,7 +8,8 @@ pub(super) type Inputs = [Grid; 5];
 
 /// Returns o, and the gradients of `Σ o∘d_o`.
 pub(super) fn run(rule: &DeltaRule, inputs: &Inputs, positions: &[i32], d_o: &Grid) -> (Grid, Inputs) {
-    let (mut o, mut grads) = (zeros_like(d_o), inputs.each_ref().map(zeros_like));
+    let mut o = zeros_like(d_o);
+    let mut grads = inputs.each_ref().map(zeros_like);
     for head in 0..rule.value_heads {
         let values = head * rule.value_dim..(head + 1) * rule.value_dim;
         let empty = grid(rule.key_dim, rule.value_dim, |_, _| 0.0);
@@ -36,14 +37,14 @@ struct Step {
     first_key_column: usize,
     gate_columns: Vec<usize>,
     scale: f64,
-    /// 1, or 0 for Mamba2.
+    /// The factor on the erasing term: 1, or 0 for Mamba2.
     erasure: f64,
     q: Unit,
     k: Unit,
     decay: Vec<f64>,
     beta: f64,
     decayed: Grid,
-    /// `v − erasure · decayedᵀ k`.
+    /// The prediction error, `v − erasure · decayedᵀ k`.
     surprise: Vec<f64>,
     state: Grid,
 }
@@ -58,7 +59,8 @@ impl Step {
         let per_channel = g[token].len() > value_heads;
         let gate_columns: Vec<_> = (0..key_dim).map(|c| if per_channel { head * key_dim + c } else { head }).collect();
         let decay: Vec<f64> = gate_columns.iter().map(|&column| g[token][column].exp()).collect();
-        let (v, beta) = (&v[token][head * value_dim..], beta[token][head]);
+        let v = &v[token][head * value_dim..];
+        let beta = beta[token][head];
 
         let decayed = grid(key_dim, value_dim, |c, d| decay[c] * before[c][d]);
         let surprise: Vec<f64> = read(&decayed, &k.unit, erasure).iter().zip(v).map(|(old, v)| v - old).collect();
@@ -73,7 +75,8 @@ impl Step {
         let dwritten = read(dstate, &self.k.unit, 1.0);
         dbeta[self.head] = dot(&dwritten, &self.surprise);
         add_multiple(&mut dv[self.head * d_o.len()..], self.beta, &dwritten);
-        let (mut dq_unit, mut dk_unit) = (Vec::new(), Vec::new());
+        let mut dq_unit = Vec::new();
+        let mut dk_unit = Vec::new();
         for (c, row) in dstate.iter_mut().enumerate() {
             dq_unit.push(self.scale * dot(&self.state[c], d_o));
             dk_unit.push(self.beta * (dot(row, &self.surprise) - self.erasure * dot(&self.decayed[c], &dwritten)));
@@ -105,7 +108,7 @@ impl Unit {
     }
 }
 
-/// `scale · stateᵀ key`.
+/// Returns `scale · stateᵀ key`.
 fn read(state: &Grid, key: &[f64], scale: f64) -> Vec<f64> {
     let mut sum = vec![0.0; state[0].len()];
     state.iter().zip(key).for_each(|(row, key)| add_multiple(&mut sum, scale * key, row));
@@ -114,12 +117,14 @@ fn read(state: &Grid, key: &[f64], scale: f64) -> Vec<f64> {
 
 #[test]
 fn gradients_match_finite_differences() {
-    let (positions, mut random) = (positions(&[4, 1, 3]), Random::default());
+    let positions = positions(&[4, 1, 3]);
+    let mut random = Random::default();
     for (recurrence, gates) in [(Recurrence::DeltaUpToTwo, 4), (Recurrence::DeltaUpToTwo, 12), (Recurrence::Mamba2, 4)]
     {
         let rule = DeltaRule { key_heads: 2, value_heads: 4, key_dim: 3, value_dim: 2, recurrence };
         let layout = [(6, -1.0..1.0), (6, -1.0..1.0), (8, -1.0..1.0), (gates, -1.0..0.0), (4, 0.0..2.0)];
-        let (inputs, d_o) = (layout.map(|(cols, range)| random.grid(8, cols, range)), random.grid(8, 8, -1.0..1.0));
+        let inputs = layout.map(|(cols, range)| random.grid(8, cols, range));
+        let d_o = random.grid(8, 8, -1.0..1.0);
         let run = |inputs: &Inputs| run(&rule, inputs, &positions, &d_o);
         assert_gradients(&inputs, &run(&inputs).1, |inputs| dot(&run(inputs).0.concat(), &d_o.concat()));
     }

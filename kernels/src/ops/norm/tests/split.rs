@@ -5,14 +5,14 @@ use crate::ops::{self, SplitNorm};
 use crate::testing::{Data, Grid, Heads, Trial, grid, on_every_device};
 use crate::{DType, Result, Tensor};
 
-/// A head is a stretch, and each of its parts is on another rank.
+/// A head is one group of channels, and each of its parts is on another rank.
 const SPLIT: Case = Case { parts: 2, weight_per_head: true, ..PLAIN };
 
 const CASES: [(&str, Case); 8] = [
-    ("one stretch", SPLIT),
+    ("one group", SPLIT),
     ("one rank", Case { parts: 1, ..SPLIT }),
     ("one token", Case { tokens: 1, heads: 2, ..SPLIT }),
-    ("narrow stretches on three ranks", Case { heads: 3, parts: 3, width: 5, ..SPLIT }),
+    ("narrow groups on three ranks", Case { heads: 3, parts: 3, width: 5, ..SPLIT }),
     ("weights around zero", Case { heads: 2, weight_offset: 1.0, ..SPLIT }),
     ("eps outweighs x", Case { x: -1e-3..1e-3, ..SPLIT }),
     ("wide parts", Case { tokens: 5, heads: 2, width: 2560, ..SPLIT }),
@@ -35,8 +35,10 @@ fn all_reduce(t: &Trial, case: &Case, sums: impl Fn(usize) -> Result<Tensor>) ->
 
 fn matches_twin(t: &mut Trial, case: &Case) -> Result<()> {
     let Case { tokens, parts, width, weight_offset, .. } = *case;
-    let (whole, heads) = (Heads::padded(case.heads * parts, width), Heads::padded(case.heads, width));
-    let (x, dy) = (t.input(tokens, whole, case.x.clone())?, t.input(tokens, whole, -1.0..1.0)?);
+    let whole = Heads::padded(case.heads * parts, width);
+    let heads = Heads::padded(case.heads, width);
+    let x = t.input(tokens, whole, case.x.clone())?;
+    let dy = t.input(tokens, whole, -1.0..1.0)?;
     let weight = t.parameter(1, whole, 0.5..1.5)?;
     let [want_y, want_dx, _, want_dweight] = twin(case, &x.values, &weight[0], &x, &dy);
 
@@ -59,7 +61,8 @@ fn matches_twin(t: &mut Trial, case: &Case) -> Result<()> {
     for (part, [x, dy, _]) in ranks.iter().enumerate() {
         t.poison_results(t.dtype, tokens, heads)?;
         t.check("y", &op(part).forward(&x.tensor, &squares)?, heads, &part_of(case, &want_y, part))?;
-        let ([dx], dweight) = (t.outputs(tokens, [heads])?, t.parameter(1, heads, -1.0..1.0)?);
+        let [dx] = t.outputs(tokens, [heads])?;
+        let dweight = t.parameter(1, heads, -1.0..1.0)?;
         op(part).backward(&x.tensor, &dy.tensor, [&squares, &products], &dx, &dweight.tensor)?;
         t.check("dx", &dx, heads, &part_of(case, &want_dx, part))?;
         t.check_added("dweight", &dweight, &part_of(case, &want_dweight, part))?;

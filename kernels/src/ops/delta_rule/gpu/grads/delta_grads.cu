@@ -2,8 +2,9 @@
 // Contract: dV and `dstates` come from `delta_scan_backward`; outputs are overwritten and alias no input.
 // Tiling:   GROUPS x 4 warps. A warp owns one block of tokens and a group's share of the key channels. All results are
 //           linear in the value columns, so the block makes one pass per SLICE columns of each of its value heads.
-// Why:      dq and dk stay in registers across the passes, so shared key heads add up in a fixed order. A block takes
-//           one job after another, and loads each half of a pass's inputs while it works on the other.
+// Why:      dq and dk stay in registers across the passes, so shared key heads add up in a fixed order. Blocks are
+//           persistent: each takes one work tile after another, and loads each half of a pass's inputs while it works
+//           on the other.
 #if PER_CHANNEL
 #include "delta_channel_grads.cuh"
 #else
@@ -14,28 +15,31 @@ KERNEL(THREADS, RESIDENT)
 delta_grads(Sizes sizes, ROWS_PARAMETER q, ROWS_PARAMETER k, Matrix<const float> g, ROWS_PARAMETER d_o,
             ROWS_PARAMETER dv, const Prepared* prepared, const Writes* writes, const State* states,
             const State* dstates, Matrix<bf16> dq_out, Matrix<bf16> dk_out, Matrix<float> dg, Matrix<float> dbeta,
-            float scale, int jobs) {
+            float scale, int work_tiles) {
     constexpr int STEPS = SHARING * SLICES;
     Shared& s = block_memory<Shared>();
-    LoadBarrier &values_barrier = s.load_barriers[0], &keys_barrier = s.load_barriers[1];
+    LoadBarrier& values_barrier = s.load_barriers[0];
+    LoadBarrier& keys_barrier = s.load_barriers[1];
 
     const auto fetch_keys = [&](const Pass& pass, Keys& keys, int warp) {
         keys.gates.fetch_channels(pass.chunk, g, pass.head);
         if (!starts_copies(warp)) return;
         const Prepared& record = prepared[pass.chunk.record(sizes, pass.head)];
         keys_barrier.arrive_expect_tx(2 * sizeof(keys.q) + sizeof(Scales) + sizeof(SavedGates));
-        keys.q.fetch(pass.chunk, q, pass.key_head, keys_barrier),
-            keys.k.fetch(pass.chunk, k, pass.key_head, keys_barrier);
-        fetch_record(keys.scales, &record.scales, keys_barrier),
-            fetch_record(keys.gates.saved(), &record.gates, keys_barrier);
+        keys.q.fetch(pass.chunk, q, pass.key_head, keys_barrier);
+        keys.k.fetch(pass.chunk, k, pass.key_head, keys_barrier);
+        fetch_record(keys.scales, &record.scales, keys_barrier);
+        fetch_record(keys.gates.saved(), &record.gates, keys_barrier);
     };
     // The values, and if they have a slot of their own the keys, of the block's pass number `count`.
     const auto fetch_ahead = [&](const Pass& pass, u32 count, int warp) {
         if (starts_copies(warp)) {
             const i64 record = pass.chunk.record(sizes, pass.head);
-            const int part = pass.head * SLICES + pass.slice, tile = pass.slice * SLICE_TILES;
+            const int part = pass.head * SLICES + pass.slice;
+            const int tile = pass.slice * SLICE_TILES;
             values_barrier.arrive_expect_tx(sizeof(Values));
-            s.d_o.fetch(pass.chunk, d_o, part, values_barrier), s.dv.fetch(pass.chunk, dv, part, values_barrier);
+            s.d_o.fetch(pass.chunk, d_o, part, values_barrier);
+            s.dv.fetch(pass.chunk, dv, part, values_barrier);
             fetch_record(s.u, writes[record].tiles[tile], values_barrier);
             fetch_record(s.state, states[record].tiles[tile], values_barrier);
             fetch_record(s.dstate, dstates[record].tiles[tile], values_barrier);
@@ -44,36 +48,45 @@ delta_grads(Sizes sizes, ROWS_PARAMETER q, ROWS_PARAMETER k, Matrix<const float>
     };
 
     init_load_barriers(s.load_barriers, 2);
-    Pass next(sizes, blockIdx.x, 0), pass = next;
+    Pass next(sizes, blockIdx.x, 0);
+    Pass pass = next;
     fetch_ahead(next, 0, uniform_warp());
     u32 count = 0;
-    for (int job = blockIdx.x; job < jobs; job += gridDim.x) {
-        Accumulator dq[OWN_TILES] = {}, dk[OWN_TILES] = {};
+    for (int work_tile = blockIdx.x; work_tile < work_tiles; work_tile += gridDim.x) {
+        Accumulator dq[OWN_TILES] = {};
+        Accumulator dk[OWN_TILES] = {};
         UNROLL_BY(1) for (int step = 0; step < STEPS; step++, count++) {
             const Own own = {s.slots[count % KEY_SLOTS]};
-            const int next_job = step + 1 < STEPS ? job : job + gridDim.x;
-            pass = next, next = Pass(sizes, next_job, (step + 1) % STEPS);
+            const int next_work_tile = step + 1 < STEPS ? work_tile : work_tile + gridDim.x;
+            pass = next;
+            next = Pass(sizes, next_work_tile, (step + 1) % STEPS);
             cp_async_wait_all();
             __syncthreads();
             if (KEY_SLOTS == 1) fetch_keys(pass, own.keys, own.warp);
             values_barrier.wait(count);
-            const auto await_keys = [&] {
-                if (KEY_SLOTS == 1) cp_async_wait_all(), __syncthreads();
+            const auto wait_for_keys = [&] {
+                if (KEY_SLOTS == 1) {
+                    cp_async_wait_all();
+                    __syncthreads();
+                }
                 keys_barrier.wait(count);
             };
-            run_pass(s, own, pass, scale, dq, dk, dg, await_keys, [&] {
-                if (next_job < jobs) fetch_ahead(next, count + 1, own.warp);
+            run_pass(s, own, pass, scale, dq, dk, dg, wait_for_keys, [&] {
+                if (next_work_tile < work_tiles) fetch_ahead(next, count + 1, own.warp);
                 const int token = threadIdx.x;
-                if (token < CHUNK)
+                if (token < CHUNK) {
                     pass.add(dbeta, token,
                              s.diagonals[1][token] / (own.keys.gates.beta[token] * own.keys.gates.beta[token]));
+                }
             });
         }
         const Own own = {s.slots[(count - 1) % KEY_SLOTS]};
-        const Normed normed_q = {own.keys.q, own.keys.scales.q_norm, dq, 2},
-                     normed_k = {own.keys.k, own.keys.scales.k_norm, dk, 3};
-        normed_q.measure(s, own), normed_k.measure(s, own);
+        const Normed normed_q = {own.keys.q, own.keys.scales.q_norm, dq, 2};
+        const Normed normed_k = {own.keys.k, own.keys.scales.k_norm, dk, 3};
+        normed_q.measure(s, own);
+        normed_k.measure(s, own);
         __syncthreads();
-        normed_q.store(s, own, pass, dq_out), normed_k.store(s, own, pass, dk_out);
+        normed_q.store(s, own, pass, dq_out);
+        normed_k.store(s, own, pass, dk_out);
     }
 }

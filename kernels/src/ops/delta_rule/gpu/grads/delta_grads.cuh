@@ -8,7 +8,7 @@
 
 // dg at token t is the sum of `later` over the tokens from t on, `earlier` over those before t, and the state's share.
 struct Shared : Operands {
-    LoadBarrier load_barriers[2];      // Of values, and of keys that come later.
+    LoadBarrier load_barriers[2];      // For the values, and for keys that come later.
     float diagonals[2][CHUNK];         // dP's, which KDA keeps apart since its two shares of dg cancel; and β² dβ.
     float state_share[KEY_DIM];        // γ∘rowsum(S∘dS).
     float by_token[4][GROUPS][CHUNK];  // Sets of sums over a group's channels.
@@ -28,7 +28,8 @@ struct Shared : Operands {
 // GDN: a pair of tokens adds to `later` at the second, and takes from it at the first. With a repeated key the sum
 // over pairs cancels almost wholly, so it is taken here, before the rounding.
 void find_pair_grads(Shared& s, const Own& own, bool erasing, float scale) {
-    const int block = own.block, first = block * TILE;
+    const int block = own.block;
+    const int first = block * TILE;
     Accumulator grads[BLOCKS], products[BLOCKS];
     multiply_pairs(s, own, erasing, grads, products);
     const float* norms = erasing ? own.keys.scales.k_norm : own.keys.scales.q_norm;
@@ -66,8 +67,9 @@ void find_pairs_and_state_share(Shared& s, const Own& own, float scale) {
     if (own.block >= 2) return;  // They have the most pairs.
     for (int c = own.group * 2 + own.block; c < KEY_TILES; c += 2 * GROUPS) {
         Accumulator products = {};
-        UNROLL for (int v = 0; v < SLICE_TILES; v++)
+        UNROLL for (int v = 0; v < SLICE_TILES; v++) {
             mma(products, s.state.get_transposed(v, c), right_transposed(s.dstate, v, c));
+        }
         for_diagonal(products, [&](int i, float value) {
             s.state_share[c * TILE + i] = value * own.keys.scales.carry[(c * TILE + i) % GATES];
         });
@@ -83,8 +85,11 @@ struct Normed {
 
     void measure(Shared& s, const Own& own) const {
         PerRow dots = {};
-        UNROLL for (int n = 0; n < OWN_TILES; n++) if (DELTA && own.has(n))
-            dots.combine(widened(x.get(own.block, own.tile(n))) * dx[n], Add{});
+        UNROLL for (int n = 0; n < OWN_TILES; n++) {
+            if (DELTA && own.has(n)) {
+                dots.combine(widened(x.get(own.block, own.tile(n))) * dx[n], Add{});
+            }
+        }
         dots.store_sums(s.by_token[set][own.group] + own.block * TILE);
     }
 

@@ -3,19 +3,21 @@
 #include "delta_gates.cuh"
 #include "delta_loads.cuh"
 
-constexpr int SLICES = VALUE_DIM / SLICE, SLICE_TILES = SLICE / TILE, OWN_TILES = (KEY_TILES + GROUPS - 1) / GROUPS;
+constexpr int SLICES = VALUE_DIM / SLICE;
+constexpr int SLICE_TILES = SLICE / TILE;
+constexpr int OWN_TILES = (KEY_TILES + GROUPS - 1) / GROUPS;
 
 // One slice of one value head.
 struct Pass {
     int key_head, head, slice;
     Chunk chunk;
 
-    // A job is a chunk of a key head.
-    Pass(const Sizes& sizes, u32 job, int step)
-        : key_head(job % sizes.key_heads),
+    // A work tile is a chunk of a key head.
+    Pass(const Sizes& sizes, u32 work_tile, int step)
+        : key_head(work_tile % sizes.key_heads),
           head(key_head * SHARING + step / SLICES),
           slice(step % SLICES),
-          chunk(sizes, job / sizes.key_heads) {}
+          chunk(sizes, work_tile / sizes.key_heads) {}
 
     // The first slice overwrites dg and dβ, and the same thread adds the others.
     bool adds() const { return SLICES > 1 && slice > 0; }
@@ -33,7 +35,7 @@ struct Keys {
     Gates gates;
 };
 
-// Those that it is soon done with.
+// The inputs that a pass releases early.
 struct Values {
     TokenRows<SLICE> d_o, dv;
     Record<Tiles<SLICE_TILES, BLOCKS>> u;
@@ -48,7 +50,9 @@ struct Operands : Values {
 // This warp in one pass: its block of tokens, its group of channels, and the pass's keys.
 struct Own {
     Keys& keys;
-    int warp = uniform_warp(), block = warp % BLOCKS, group = GROUPS == 1 ? 0 : warp / BLOCKS;
+    int warp = uniform_warp();
+    int block = warp % BLOCKS;
+    int group = GROUPS == 1 ? 0 : warp / BLOCKS;
 
     int tile(int n) const { return group * OWN_TILES + n; }
     bool has(int n) const { return n < OWN_TILES && (KEY_TILES % GROUPS == 0 || tile(n) < KEY_TILES); }

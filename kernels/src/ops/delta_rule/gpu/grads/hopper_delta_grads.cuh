@@ -1,11 +1,11 @@
-// portable_delta_grads.cuh on Hopper's warpgroup products. A group of channels is a warpgroup's.
+// The functions of portable_delta_grads.cuh, on wgmma. A group of channels is a warpgroup's.
 #pragma once
 #include "delta_passes.cuh"
 
 static_assert(OWN_TILES % BATCH == 0 && KEY_TILES % GROUPS == 0 && PANEL % (OWN_TILES * TILE) == 0 &&
               SLICE % PANEL == 0);
 
-// Row `row` of packed tiles, from column `col` on, as a right operand TRANS_B.
+// The descriptor of row `row` of packed tiles, from column `col` on, as a B operand with TRANS_B.
 template <int ROWS, int COLS> u64 by_rows(const Tiles<ROWS, COLS>& matrix, int row, int col) {
     return unswizzled_descriptor(&matrix.tiles[0][col], row * sizeof(matrix.tiles[0]), sizeof(PackedTile) / 4,
                                  sizeof(PackedTile) / 2);
@@ -15,11 +15,14 @@ StateProducts multiply_states(const Operands& s, const Own& own, int first) {
     StateProducts products;
     Tile u[SLICE_TILES];
     UNROLL for (int v = 0; v < SLICE_TILES; v++) u[v] = s.u.get_transposed(v, own.block);
-    mark_undefined(products.q_reads), mark_undefined(products.k_reads), mark_undefined(products.k_writes),
-        fence_operand(u);
+    mark_undefined(products.q_reads);
+    mark_undefined(products.k_reads);
+    mark_undefined(products.k_writes);
+    fence_operand(u);
     wgmma_fence();
     UNROLL for (int v = 0; v < SLICE_TILES; v++) {
-        const u64 state = by_rows(s.state, v, own.tile(first)), dstate = by_rows(s.dstate, v, own.tile(first));
+        const u64 state = by_rows(s.state, v, own.tile(first));
+        const u64 dstate = by_rows(s.dstate, v, own.tile(first));
         Wgmma<BATCH>::mma_async<true>(products.q_reads, s.d_o.descriptor(0, v * TILE), state, v > 0);
         if (DELTA) Wgmma<BATCH>::mma_async<true>(products.k_reads, s.dv.descriptor(0, v * TILE), state, v > 0);
         Wgmma<BATCH>::mma_async<true>(products.k_writes, u[v].quarters, dstate, v > 0);
@@ -51,20 +54,26 @@ void multiply_pairs(const Operands& s, const Own& own, bool erasing, Accumulator
 
 template <class Work> void add_pair_grads(const Operands& s, const Own& own, Accumulator (&dq)[OWN_TILES],
                                           Accumulator (&dk)[OWN_TILES], Work meanwhile) {
-    Tile before[1 + DELTA][BLOCKS] = {}, after[1 + DELTA][BLOCKS] = {};
+    Tile before[1 + DELTA][BLOCKS] = {};
+    Tile after[1 + DELTA][BLOCKS] = {};
     UNROLL for (int other = 0; other < BLOCKS; other++) {
         UNROLL for (int erasing = 0; erasing <= DELTA; erasing++) {
             if (other <= own.block) before[erasing][other] = s.pairs[erasing](own.block, other).get();
             if (other >= own.block) after[erasing][other] = s.pairs[erasing](other, own.block).get_transposed();
         }
     }
-    const u64 first_q = own.keys.q.descriptor(0, own.tile(0) * TILE),
-              first_k = own.keys.k.descriptor(0, own.tile(0) * TILE);
-    fence_operand(dq), fence_operand(dk), fence_operand(before), fence_operand(after);
+    const u64 first_q = own.keys.q.descriptor(0, own.tile(0) * TILE);
+    const u64 first_k = own.keys.k.descriptor(0, own.tile(0) * TILE);
+    fence_operand(dq);
+    fence_operand(dk);
+    fence_operand(before);
+    fence_operand(after);
     wgmma_fence();
     UNROLL for (int other = 0; other < BLOCKS; other++) {
         UNROLL for (int erasing = 0; erasing <= DELTA; erasing++) {
-            const u64 down = other * TILE * PANEL * sizeof(bf16) / 16, q = first_q + down, k = first_k + down;
+            const u64 down = other * TILE * PANEL * sizeof(bf16) / 16;
+            const u64 q = first_q + down;
+            const u64 k = first_k + down;
             Wgmma<OWN_TILES>::mma_async<true>(erasing ? dk : dq, before[erasing][other].quarters, k, true);
             Wgmma<OWN_TILES>::mma_async<true>(dk, after[erasing][other].quarters, erasing ? k : q, true);
         }

@@ -19,19 +19,22 @@ const SOURCE: Source = source!(
     source!("delta_channel_grads.cuh")
 );
 
-/// One for each block of a chunk's tokens.
-const WARPGROUP_WARPS: usize = CHUNK / TILE;
+/// The warps that share a group of channels: one for each block of 16 of a chunk's tokens.
+const GROUP_WARPS: usize = CHUNK / TILE;
 
 impl Call<'_> {
-    /// `records` are each chunk's U, S and dS. `grads.v` is already set.
+    /// Launches `delta_grads`. `records` are each chunk's U, S and dS, and `grads.v` is already set.
     pub(super) fn launch_grads(&self, d_o: &Tensor, records: [&Tensor; 3], grads: &DeltaInputs) -> Result<()> {
-        let (shape, inputs, device) = (self.shape, self.inputs, d_o.device());
-        let (tiling, jobs) = (Tiling::new(shape, device.limits()), shape.sequences * shape.chunks() * shape.key_heads);
+        let shape = self.shape;
+        let inputs = self.inputs;
+        let device = d_o.device();
+        let tiling = Tiling::new(shape, device.limits());
+        let work_tiles = shape.sequences * shape.chunks() * shape.key_heads;
         let Tiling { tier, groups, batch, slice, key_slots, resident } = tiling;
-        let blocks = jobs.min(resident * device.limits().processors);
+        let blocks = work_tiles.min(resident * device.limits().processors);
         let grid = Grid {
             blocks,
-            threads: groups * WARPGROUP_WARPS * device.limits().arch.warp(),
+            threads: groups * GROUP_WARPS * device.limits().arch.warp(),
             shared_bytes: tiling.shared_bytes(shape),
         };
         let own = [
@@ -45,14 +48,15 @@ impl Call<'_> {
         ];
         let [q, k] = [&inputs.q, &inputs.k].map(|keys| tier.rows(shape, keys, shape.key_dim));
         let [d_o, dv] = [d_o, &grads.v].map(|values| tier.rows(shape, values, slice));
-        let ([writes, states, dstates], DeltaInputs { q: dq, k: dk, g: dg, beta: dbeta, .. }) = (records, grads);
+        let [writes, states, dstates] = records;
+        let DeltaInputs { q: dq, k: dk, g: dg, beta: dbeta, .. } = grads;
         let given = arguments![shape, q?, k?, &inputs.g, d_o?, dv?, &self.prepared, writes, states, dstates];
-        let arguments = [&given[..], arguments![dq, dk, dg, dbeta, shape.scale, jobs]].concat();
+        let arguments = [&given[..], arguments![dq, dk, dg, dbeta, shape.scale, work_tiles]].concat();
         shape.plan(&SOURCE, grid, &own).launch(device, &arguments)
     }
 }
 
-/// The constants of `delta_passes.cuh`.
+/// The tiling constants of `delta_passes.cuh`.
 #[derive(Clone, Copy)]
 struct Tiling {
     tier: Tier,
@@ -60,13 +64,14 @@ struct Tiling {
     batch: usize,
     slice: usize,
     key_slots: usize,
-    /// Blocks on a multiprocessor.
+    /// The blocks that are resident on an SM.
     resident: usize,
 }
 
 impl Tiling {
     fn new(shape: &Shape, limits: Limits) -> Self {
-        let (tier, tiles) = (shape.tier(limits, shape.value_dim), shape.key_dim / TILE);
+        let tier = shape.tier(limits, shape.value_dim);
+        let tiles = shape.key_dim / TILE;
         // KDA's work on a tile is long, and wants many warps. GDN's is short, and wants many tiles at once.
         let few = !shape.per_channel && tiles <= 8;
         let groups = if few && tier != Tier::Hopper { tiles.div_ceil(4) } else { tiles.min(if few { 2 } else { 4 }) };
@@ -76,14 +81,15 @@ impl Tiling {
         let slice =
             tier.widest_slice(|slice| shape.value_dim.is_multiple_of(slice) && fitting(Self { slice, ..narrow }) > 0);
         let by_registers =
-            REGISTERS / (groups * WARPGROUP_WARPS * if few && (batch > 2 || tier != Tier::Hopper) { 256 } else { 128 });
+            REGISTERS / (groups * GROUP_WARPS * if few && (batch > 2 || tier != Tier::Hopper) { 256 } else { 128 });
         let single = Self { slice, resident: fitting(Self { slice, ..narrow }).clamp(1, by_registers), ..narrow };
         let double = Self { key_slots: 2, ..single };
         if tier == Tier::Hopper && fitting(double) >= single.resident { double } else { single }
     }
 
     fn shared_bytes(&self, shape: &Shape) -> usize {
-        let (Self { tier, slice, .. }, key_dim) = (*self, shape.key_dim);
+        let Self { tier, slice, .. } = *self;
+        let key_dim = shape.key_dim;
         let keys = tier.aligned(2 * tier.rows_bytes(key_dim) + shape.scales_bytes() + shape.gates_bytes());
         let records = tier.record_bytes(slice, CHUNK) + 2 * tier.record_bytes(slice, key_dim);
         let values = tier.aligned(2 * tier.rows_bytes(slice) + records);

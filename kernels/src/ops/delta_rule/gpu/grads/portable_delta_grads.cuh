@@ -1,16 +1,17 @@
-// The large products of `delta_grads`, for any GPU.
+// The large MMAs of `delta_grads`, for any GPU.
 #pragma once
 #include "delta_passes.cuh"
 
-// For this warp's tiles from `first` on.
+// The `StateProducts` of this warp's tiles from `first` on.
 StateProducts multiply_states(const Operands& s, const Own& own, int first) {
     StateProducts products = {};
     UNROLL for (int v = 0; v < SLICE_TILES; v++) {
-        const Tile d_o = s.d_o.get(own.block, v), dv = DELTA ? s.dv.get(own.block, v) : Tile{},
-                   u = s.u.get_transposed(v, own.block);
+        const Tile d_o = s.d_o.get(own.block, v);
+        const Tile dv = DELTA ? s.dv.get(own.block, v) : Tile{};
+        const Tile u = s.u.get_transposed(v, own.block);
         UNROLL for (int n = 0; n < BATCH; n++) if (own.has(first + n)) {
-            const Tile state = right_transposed(s.state, v, own.tile(first + n)),
-                       dstate = right_transposed(s.dstate, v, own.tile(first + n));
+            const Tile state = right_transposed(s.state, v, own.tile(first + n));
+            const Tile dstate = right_transposed(s.dstate, v, own.tile(first + n));
             mma(products.q_reads[n], d_o, state);
             if (DELTA) mma(products.k_reads[n], dv, state);
             mma(products.k_writes[n], u, dstate);
@@ -26,13 +27,15 @@ void multiply_pairs(const Operands& s, const Own& own, bool erasing, Accumulator
     for_row(own.block, [&](auto count) {
         UNROLL for (int v = 0; v < SLICE_TILES; v++) {
             const Tile left = (erasing ? s.dv : s.d_o).get(own.block, v);
-            UNROLL for (int other = 0; other < count.VALUE; other++)
+            UNROLL for (int other = 0; other < count.VALUE; other++) {
                 mma(grads[other], left, right_transposed(s.u, v, other));
+            }
         }
         UNROLL for (int c = 0; c < (PER_CHANNEL ? 0 : KEY_TILES); c++) {
             const Tile left = (erasing ? own.keys.k : own.keys.q).get(own.block, c);
-            UNROLL for (int other = 0; other < count.VALUE; other++)
+            UNROLL for (int other = 0; other < count.VALUE; other++) {
                 mma(products[other], left, right(own.keys.k, other, c));
+            }
         }
     });
 }
@@ -40,16 +43,20 @@ void multiply_pairs(const Operands& s, const Own& own, bool erasing, Accumulator
 // GDN: dq += dP K and dk += dN K + dPᵀ Q + dNᵀ K. Calls `meanwhile`, which must leave both alone.
 template <class Work> void add_pair_grads(const Operands& s, const Own& own, Accumulator (&dq)[OWN_TILES],
                                           Accumulator (&dk)[OWN_TILES], Work meanwhile) {
-    const auto add = [&](Accumulator(&sums)[OWN_TILES], const Tile& pairs, const TokenRows<KEY_DIM>& rows, int other) {
-        UNROLL for (int n = 0; n < OWN_TILES; n++) if (own.has(n))
-            mma(sums[n], pairs, right_transposed(rows, other, own.tile(n)));
+    const auto add = [&](Accumulator(&acc)[OWN_TILES], const Tile& pairs, const TokenRows<KEY_DIM>& rows, int other) {
+        UNROLL for (int n = 0; n < OWN_TILES; n++) {
+            if (own.has(n)) {
+                mma(acc[n], pairs, right_transposed(rows, other, own.tile(n)));
+            }
+        }
     };
     meanwhile();
     UNROLL for (int other = 0; other < BLOCKS; other++) {
         UNROLL for (int erasing = 0; erasing <= DELTA; erasing++) {
             if (other <= own.block) add(erasing ? dk : dq, s.pairs[erasing](own.block, other).get(), own.keys.k, other);
-            if (other >= own.block)
+            if (other >= own.block) {
                 add(dk, s.pairs[erasing](other, own.block).get_transposed(), erasing ? own.keys.k : own.keys.q, other);
+            }
         }
     }
 }

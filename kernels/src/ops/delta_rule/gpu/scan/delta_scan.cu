@@ -31,10 +31,12 @@ delta_scan(Sizes sizes, Segments segments, ROWS_PARAMETER q, ROWS_PARAMETER k, R
                 }));
                 Accumulator written = {};
                 UNROLL for (int part = SPLIT; part >= 0; part--) {
-                    UNROLL for (int j = DELTA ? 0 : i; j <= i; j++)
+                    UNROLL for (int j = DELTA ? 0 : i; j <= i; j++) {
                         mma(written, r[j], right_transposed(mixing.a_transposed[part](i, j)));
+                    }
                 }
-                u[i] = rounded(written), kept[i] = rounded(times_columns(written, scales.k_out + i * TILE));
+                u[i] = rounded(written);
+                kept[i] = rounded(times_columns(written, scales.k_out + i * TILE));
             }
 
             add_to_state<false>(state.tiles, kept, keys.k_out(), kept, keys.k_out(), [&] {

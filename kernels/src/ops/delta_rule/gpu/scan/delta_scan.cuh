@@ -1,7 +1,7 @@
 // What the two sequential passes share. Each runs over one segment of one sequence, for one value head.
 // Contract: `prepared` and `decayed` come from `delta_prepare`; outputs are overwritten and alias no input.
 // Tiling:   a block takes SLICE of the state's COLUMNS, and a warp 16 of them. It holds its part of the state
-//           transposed, in f32 registers, so each product's result is the next one's left operand and warps exchange
+//           transposed, in f32 registers, so each MMA's result is the next one's A operand and warps exchange
 //           nothing.
 // Why:      bandwidth-bound. With several STAGES, later chunks load while this one is computed.
 //
@@ -17,7 +17,7 @@ struct Segments {
     int per_sequence, chunks;
 };
 
-// GDN's right operands are q and k themselves.
+// GDN's B operands are q and k themselves.
 struct PlainKeys {
     TokenRows<KEY_DIM> rows[1 + QUERIES];
     const auto& q_in() const { return rows[QUERIES]; }
@@ -29,7 +29,7 @@ struct PlainKeys {
     }
 };
 
-// `Decayed`, or its start.
+// KDA's B operands: `Decayed`, or its first two parts.
 struct DecayedKeys {
     Record<KeyTiles[2 + QUERIES]> parts;
     const auto& k_in() const { return parts[0]; }
@@ -52,7 +52,7 @@ struct Shared {
     LoadBarrier load_barriers[STAGES];
 };
 
-// What this warp works on. Its `segment` counts those of all sequences.
+// The strip of the state's columns that this warp works on. Its `segment` counts those of all sequences.
 struct Strip {
     int segment, head, slice;
 
@@ -64,7 +64,7 @@ struct Strip {
     int tile() const { return slice * (SLICE / TILE) + warp(); }
     bool has_values() const { return COLUMNS == VALUE_DIM || slice < VALUE_DIM / SLICE; }
 
-    // Its head's part of states or summaries that have this many tiles of columns, from one of those on.
+    // Its head's part of `states`, from tile `first` on. Each state or summary there has `tiles` tiles of columns.
     template <class T> Matrix<T> in(T* states, const Sizes& sizes, int tiles, int first) const {
         return transposed_state(states, i64(segment) * sizes.value_heads + head, tiles, first);
     }
@@ -80,7 +80,7 @@ struct Strip {
 struct Running {
     Accumulator tiles[KEY_TILES];
 
-    // From `states`, or if that is null, from [0 | I].
+    // Loads the strip from `states`, or if that is null, from [0 | I].
     Running(const Sizes& sizes, const Strip& strip, const float* states) {
         UNROLL for (int c = 0; c < KEY_TILES; c++) {
             tiles[c] = !SUMMARY && states
@@ -106,10 +106,11 @@ template <bool REVERSE, class Compute>
 void for_each_chunk(const Sizes& sizes, const Segments& segments, const Strip& strip, RowSource q, RowSource k,
                     RowSource values, const Prepared* prepared, const Decayed* decayed, Compute compute) {
     Shared& s = block_memory<Shared>();
-    const int key_head = strip.head / (sizes.value_heads / sizes.key_heads),
-              sequence = strip.segment / segments.per_sequence, own = uniform_warp();
-    const int first = strip.segment % segments.per_sequence * segments.chunks,
-              count = lesser(segments.chunks, sizes.chunks - first);
+    const int key_head = strip.head / (sizes.value_heads / sizes.key_heads);
+    const int sequence = strip.segment / segments.per_sequence;
+    const int own = uniform_warp();
+    const int first = strip.segment % segments.per_sequence * segments.chunks;
+    const int count = lesser(segments.chunks, sizes.chunks - first);
     const auto chunk_at = [&](int step) { return Chunk(sizes, sequence, first + (REVERSE ? count - 1 - step : step)); };
     const auto fetch = [&](u32 step) {
         if (step >= count || !starts_copies(own)) return;
@@ -119,15 +120,19 @@ void for_each_chunk(const Sizes& sizes, const Segments& segments, const Strip& s
         barrier.arrive_expect_tx(sizeof(stage.keys) + sizeof(stage.mixing) +
                                  (strip.has_values() ? sizeof(stage.values) : 0));
         stage.keys.fetch(chunk, q, k, key_head, decayed + (PER_CHANNEL ? chunk.record(sizes, strip.head) : 0), barrier);
-        if (strip.has_values())
+        if (strip.has_values()) {
             stage.values.fetch(chunk, values, strip.head * (VALUE_DIM / SLICE) + strip.slice, barrier);
+        }
         fetch_record(stage.mixing, prepared + chunk.record(sizes, strip.head), barrier);
     };
 
     init_load_barriers(s.load_barriers, STAGES);
     UNROLL for (int step = 0; step < STAGES - 1; step++) fetch(step);
     UNROLL_BY(1) for (u32 step = 0; step < count; step++) {
-        if (STAGES == 1) __syncthreads(), fetch(step);
+        if (STAGES == 1) {
+            __syncthreads();
+            fetch(step);
+        }
         if (!HOPPER) cp_async_wait_all();
         __syncthreads();
         if (STAGES > 1) fetch(step + STAGES - 1);

@@ -44,8 +44,9 @@ delta_scan_backward(Sizes sizes, Segments segments, ROWS_PARAMETER q, ROWS_PARAM
                 du[j] = rounded(dwritten[j]);
                 Accumulator dvalue = {};
                 UNROLL for (int part = SPLIT; part >= 0; part--) {
-                    UNROLL for (int i = j; i < (DELTA ? BLOCKS : j + 1); i++)
+                    UNROLL for (int i = j; i < (DELTA ? BLOCKS : j + 1); i++) {
                         mma(dvalue, du[i], right(mixing.a_transposed[part](i, j)));
+                    }
                 }
                 dvalues[j] = rounded(dvalue);
                 by_k[j] =
@@ -56,5 +57,8 @@ delta_scan_backward(Sizes sizes, Segments segments, ROWS_PARAMETER q, ROWS_PARAM
                 if (!SUMMARY) UNROLL for (int j = 0; j < BLOCKS; j++) strip.store(dv, chunk, j, dvalues[j]);
             });
         });
-    if (SUMMARY) dstate.store(sizes, strip, summaries), transpose_kept(sizes, strip, given, summaries);
+    if (SUMMARY) {
+        dstate.store(sizes, strip, summaries);
+        transpose_kept(sizes, strip, given, summaries);
+    }
 }

@@ -1,5 +1,5 @@
-// The scans' products with the state. A warpgroup's rows are 64 of the state's columns.
-// Each calls `meanwhile`, which must leave the product's sums alone.
+// The scans' MMAs with the state. A warpgroup's rows are 64 of the state's columns.
+// Each calls `meanwhile`, which must leave the accumulators alone.
 #pragma once
 #include "delta_loads.cuh"
 
@@ -27,7 +27,8 @@ void read_state(const StateTiles& state, Accumulator (&a)[BLOCKS], const Keys& a
     UNROLL for (int c = 0; c < KEY_TILES; c++) tiles[c] = rounded(state[c]);
     if (FIRST) mark_undefined(a);
     if (SECOND) mark_undefined(b);
-    fence_operand(tiles), wgmma_fence();
+    fence_operand(tiles);
+    wgmma_fence();
     UNROLL for (int c = 0; c < KEY_TILES; c++) {
         if (FIRST) Wgmma<BLOCKS>::mma_async<false>(a, tiles[c].quarters, by_channels(a_keys, c), c > 0);
         if (SECOND) Wgmma<BLOCKS>::mma_async<false>(b, tiles[c].quarters, by_channels(b_keys, c), c > 0);
@@ -58,7 +59,9 @@ template <bool SECOND, class Keys, class Work> void add_to_state(StateTiles& sta
                                                                  const Keys& b_keys, Work meanwhile) {
 #if HOPPER
     if (SECOND) fence_operand(b);
-    fence_operand(state), fence_operand(a), wgmma_fence();
+    fence_operand(state);
+    fence_operand(a);
+    wgmma_fence();
     UNROLL for (int i = 0; i < BLOCKS; i++) {
         Wgmma<KEY_TILES>::mma_async<true>(state, a[i].quarters, by_tokens(a_keys, i), true);
         if (SECOND) Wgmma<KEY_TILES>::mma_async<true>(state, b[i].quarters, by_tokens(b_keys, i), true);

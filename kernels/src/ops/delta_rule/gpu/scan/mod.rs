@@ -6,14 +6,14 @@ use crate::device::gpu::{Argument, Grid, Limits, Source, TILE, arguments, source
 use crate::ops::delta_rule::Shape;
 use crate::{Result, Tensor};
 
-const PRODUCTS: Source = source!("delta_scan_mma.cuh");
+const MMA: Source = source!("delta_scan_mma.cuh");
 const SCAN: Source = source!("delta_scan.cuh");
-const FORWARD: Source = source!("delta_scan.cu", COMMON, LOADS, PRODUCTS, SCAN);
-const BACKWARD: Source = source!("delta_scan_backward.cu", COMMON, LOADS, PRODUCTS, SCAN);
+const FORWARD: Source = source!("delta_scan.cu", COMMON, LOADS, MMA, SCAN);
+const BACKWARD: Source = source!("delta_scan_backward.cu", COMMON, LOADS, MMA, SCAN);
 
-/// Summaries cost nearly as much as the scans, so two segments would gain nothing.
+/// The fewest segments worth cutting. Summaries cost nearly as much as the scans, so two would gain nothing.
 const FEWEST_SEGMENTS: usize = 3;
-/// In chunks. A shorter segment would save less than its step of the fold costs.
+/// The shortest segment, in chunks. A shorter one would save less than its step of the fold costs.
 const SHORTEST_SEGMENT: usize = 4;
 
 #[derive(Clone, Copy)]
@@ -22,7 +22,7 @@ pub(super) enum Scan {
     Summary(Pass),
 }
 
-/// How each sequence is cut. Its last segment may be shorter.
+/// The segments into which each sequence is cut. The last may be shorter.
 #[derive(Clone, Copy)]
 pub(super) struct Segments {
     pub per_sequence: usize,
@@ -30,7 +30,7 @@ pub(super) struct Segments {
 }
 
 impl Segments {
-    /// As many as keep every multiprocessor busy.
+    /// Chooses as many segments as keep every SM busy.
     pub fn new(shape: &Shape, limits: Limits) -> Self {
         let Tiling { plan, resident, .. } = Tiling::new(shape, limits, Scan::Whole(Pass::Forward), 1);
         let count = (limits.processors * resident / plan.grid.blocks).min(shape.chunks() / SHORTEST_SEGMENT);
@@ -40,12 +40,16 @@ impl Segments {
 }
 
 impl Call<'_> {
-    /// `values` are v or dO, and `rest` are the kernel's arguments after `decayed`.
+    /// Launches a scan. `values` are v or dO, and `rest` are the kernel's arguments after `decayed`.
     pub(super) fn launch_scan(&self, scan: Scan, values: &Tensor, rest: &[Argument]) -> Result<()> {
-        let (shape, inputs, segments, device) = (self.shape, self.inputs, self.segments, values.device());
+        let shape = self.shape;
+        let inputs = self.inputs;
+        let segments = self.segments;
+        let device = values.device();
         let Tiling { plan, tier, slice, .. } = Tiling::new(shape, device.limits(), scan, segments.per_sequence);
         let [q, k] = [&inputs.q, &inputs.k].map(|keys| tier.rows(shape, keys, shape.key_dim));
-        let (cuts, values) = ([segments.per_sequence, segments.chunks], tier.rows(shape, values, slice)?);
+        let cuts = [segments.per_sequence, segments.chunks];
+        let values = tier.rows(shape, values, slice)?;
         plan.launch(device, &[arguments![shape, cuts, q?, k?, values, &self.prepared, &self.decayed], rest].concat())
     }
 }
@@ -54,13 +58,14 @@ struct Tiling {
     plan: Plan,
     tier: Tier,
     slice: usize,
-    /// Blocks on a multiprocessor.
+    /// The blocks that are resident on an SM.
     resident: usize,
 }
 
 impl Tiling {
     fn new(shape: &Shape, limits: Limits, scan: Scan, segments: usize) -> Self {
-        let (Scan::Whole(pass) | Scan::Summary(pass), summary) = (scan, matches!(scan, Scan::Summary(_)));
+        let (Scan::Whole(pass) | Scan::Summary(pass)) = scan;
+        let summary = matches!(scan, Scan::Summary(_));
         let queries = !summary || pass == Pass::Backward;
         let columns = shape.value_dim + if queries { 0 } else { shape.key_dim };
         let tier = shape.tier(limits, columns);
@@ -80,7 +85,7 @@ impl Tiling {
         let registers = match tier {
             Tier::Portable => (shape.key_dim / 2 + 64).max(128),
             Tier::Hopper => (shape.key_dim / 2 + 96).max(128),
-            // Loads from global memory run far ahead of their products.
+            // Loads from global memory run far ahead of their MMAs.
             Tier::InPlace => 256,
         };
         let resident = limits.resident_blocks(grid.shared_bytes).min(REGISTERS / (slice / TILE * registers)).max(1);
