@@ -9,7 +9,7 @@ use crate::Result;
 /// What a rank knows before a step, and all must know after it. Over the ranks, counts add and flags combine by "or".
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct StepFlags {
-    /// The number of targets in the next step's batch. It is counted a step ahead, so that no step waits for its own count.
+    /// The targets in the next step's batch. They are counted a step ahead, so that no step waits for its own count.
     pub next_targets: u64,
     pub next_batch_failed: bool,
     pub save_is_due: bool,
@@ -22,8 +22,11 @@ pub(crate) struct StepFlags {
 /// A step's results over all ranks.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct StepStats {
+    /// The cross-entropy, summed over the counted targets.
     pub loss_sum: f64,
+    /// The norm of the gradient, before clipping.
     pub grad_norm: f64,
+    /// The highest peak of device memory on any rank, in bytes.
     pub peak_memory: u64,
     pub end: StepEnd,
     pub flags: StepFlags,
@@ -32,12 +35,14 @@ pub(crate) struct StepStats {
 /// The all-gather of a step's statistics, in flight: one row of f32 for each rank.
 pub(crate) struct PendingStepStats(Pending<Tensor>);
 
+/// The length of a rank's row: the loss, the squared norm, two counts of two digits each, and five flags.
 const ROW: usize = 11;
 /// Integers are sent as two digits in this base, which f32 holds exactly.
 const BASE: u64 = 1 << f32::MANTISSA_DIGITS;
 
 impl PendingStepStats {
-    /// Starts the all-gather. `loss` is this rank's sum and `norm_squared` the whole gradient's, each one f32 on the device.
+    /// Starts the all-gather. `loss` is this rank's sum and `norm_squared` the whole gradient's, each one f32 on the
+    /// device.
     pub fn start(world: &Group, loss: &Tensor, norm_squared: &Tensor, flags: StepFlags) -> Result<Self> {
         let rows = Tensor::empty(loss.device(), loss.dtype(), world.size(), ROW)?;
         let digits = |count: u64| [count / BASE, count % BASE].map(|digit| digit as f32);

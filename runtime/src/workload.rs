@@ -13,17 +13,17 @@ use crate::Result;
 use crate::config::{Moe, Parallel, emulation_note};
 use crate::schedule::{self, ResolvedSchedule, ScheduleKind};
 
-/// From this share of a step on, the log says how to shrink a pipeline's bubble.
+/// The pipeline bubble, as a share of the step, from which the log says how to shrink it.
 const LARGE_BUBBLE: f64 = 0.25;
 
-/// A session has one. Dry runs and `verify` vary it.
+/// Everything that decides a rank's work and memory in a step. A session has one, which dry runs and `verify` vary.
 #[derive(Clone)]
 pub(crate) struct Workload<'a> {
     pub spec: &'a ModelSpec,
     pub model: &'a Model,
     pub export: &'a Export,
     pub device: Device,
-    /// In the layout of `parallel`.
+    /// The rank's process groups, in the layout of `parallel`.
     pub mesh: Mesh,
     pub parallel: Parallel,
     pub recompute: Recompute,
@@ -33,42 +33,45 @@ pub(crate) struct Workload<'a> {
     pub moe: Moe,
     pub purpose: Purpose,
     pub optimizer: OptimizerOptions,
-    /// Whether it also measures the validation loss.
+    /// Whether the run also measures the validation loss.
     pub evaluates: bool,
     pub seq_len: usize,
-    /// This rank's sequences of each step.
+    /// The number of sequences that this rank takes in each step.
     pub sequences: usize,
-    /// Absent if it is to be chosen.
+    /// The sequences per micro-batch, or `None` if a dry run is to choose.
     pub micro_batch: Option<usize>,
 }
 
 impl Workload<'_> {
-    /// The same rank on a device and a mesh that only keep the books.
+    /// The same workload on a meta device and mesh, which track memory and traffic but compute nothing.
     pub fn to_meta(&self) -> Result<Self> {
         let world = self.mesh.world();
         let mesh = self.parallel.arrange(&Mesh::meta(world.size(), world.rank())?)?;
         Ok(Self { device: self.device.to_meta(), mesh, ..self.clone() })
     }
 
+    /// The pipeline schedule of a step, with `micro_batch` sequences per micro-batch.
     pub fn schedule(&self, micro_batch: usize) -> Result<ResolvedSchedule> {
-        self.parallel.timetable(self.sequences.div_ceil(micro_batch))
+        self.parallel.resolve_schedule(self.sequences.div_ceil(micro_batch))
     }
 
-    /// The blocks of each chunk of the model.
+    /// The units of each pipeline chunk of the model.
     pub fn chunks(&self) -> Vec<Range<usize>> {
         schedule::balance(&self.model.unit_costs(self.seq_len), self.parallel.holders().len())
     }
 
-    /// Allocates this rank's share of its `chunks`.
+    /// Allocates this rank's shards of the `chunks` that its pipeline stage holds.
     pub fn stage(&self, chunks: &[Range<usize>]) -> Result<Stage> {
         let mut options = StageOptions::new(self.dtype, self.purpose);
-        (options.zero, options.recompute) = (self.parallel.zero, self.recompute);
-        (options.fp8, options.kept_in_bf16) = (self.fp8, self.kept_in_bf16);
+        options.zero = self.parallel.zero;
+        options.recompute = self.recompute;
+        options.fp8 = self.fp8;
+        options.kept_in_bf16 = self.kept_in_bf16;
         let step_sequences = self.sequences * self.mesh.group(Axis::Dp).size();
         let sequence_weight = self.moe.aux_loss(self.spec) / step_sequences as f64;
         options.balancing = Balancing { sequence_weight, bias_update: self.moe.bias_update(self.spec) };
         let holders = chunks.iter().zip(self.parallel.holders());
-        options.holders = holders.flat_map(|(blocks, rank)| blocks.clone().map(move |_| rank)).collect();
+        options.holders = holders.flat_map(|(units, rank)| units.clone().map(move |_| rank)).collect();
         let mut stage = Stage::new(self.model, &self.device, &self.mesh, &options)?;
         self.parallel.exchange.install(&mut stage)?;
         Ok(stage)
@@ -81,13 +84,16 @@ impl Workload<'_> {
 
     /// Lines for the log: the layout, unless it is one rank, what each stage of a pipeline holds, and what is emulated.
     pub fn describe(&self) -> Vec<String> {
-        let (ranks, pp) = (self.mesh.world().size(), self.parallel.layout.pp);
+        let ranks = self.mesh.world().size();
+        let pp = self.parallel.layout.pp;
         let layout = (ranks > 1).then(|| format!("layout: {}", self.parallel.describe(ranks)));
-        let (chunks, holders, costs) = (self.chunks(), self.parallel.holders(), self.model.unit_costs(self.seq_len));
+        let chunks = self.chunks();
+        let holders = self.parallel.holders();
+        let costs = self.model.unit_costs(self.seq_len);
         let stage = |rank| {
-            let held = || chunks.iter().zip(&holders).filter(|&(_, &holder)| holder == rank).map(|(blocks, _)| blocks);
-            let names: Vec<_> = held().flat_map(|blocks| block_names(blocks, costs.len())).collect();
-            let share = held().flat_map(|blocks| &costs[blocks.clone()]).sum::<f64>() / costs.iter().sum::<f64>();
+            let held = || chunks.iter().zip(&holders).filter(|&(_, &holder)| holder == rank).map(|(units, _)| units);
+            let names: Vec<_> = held().flat_map(|units| unit_names(units, costs.len())).collect();
+            let share = held().flat_map(|units| &costs[units.clone()]).sum::<f64>() / costs.iter().sum::<f64>();
             format!("stage {rank}: {} ({:.0}% of the work)", names.join(", "), 100.0 * share)
         };
         let emulation = self.fp8.and_then(|mode| emulation_note(mode, &self.device));
@@ -102,7 +108,8 @@ impl Workload<'_> {
         if layout.pp == 1 {
             return Ok(None);
         }
-        let (idle, count) = (self.schedule(micro_batch)?.idle_share()?, self.sequences.div_ceil(micro_batch));
+        let idle = self.schedule(micro_batch)?.idle_share()?;
+        let count = self.sequences.div_ceil(micro_batch);
         let advice = if self.parallel.has_schedule(ScheduleKind::Interleaved) && virtual_stages == 1 {
             "; nothing is interleaved until parallel.virtual_stages is 2 or more"
         } else if idle < LARGE_BUBBLE {
@@ -116,14 +123,16 @@ impl Workload<'_> {
     }
 }
 
-/// Some of a model's `count` blocks, in words. Layers are counted from 0, as in the names of tensors.
-fn block_names(blocks: &Range<usize>, count: usize) -> impl Iterator<Item = String> {
-    let (first, end) = (blocks.start.max(1) - 1, blocks.end.min(count - 1) - 1);
+/// The names of some of a model's `count` units, for the log. Layers are counted from 0, as in the names of tensors.
+fn unit_names(units: &Range<usize>, count: usize) -> impl Iterator<Item = String> {
+    let first = units.start.max(1) - 1;
+    let end = units.end.min(count - 1) - 1;
     let layers = match end.saturating_sub(first) {
         0 => None,
         1 => Some(format!("layer {first}")),
         _ => Some(format!("layers {first} to {}", end - 1)),
     };
-    let (embedding, head) = (blocks.start == 0, blocks.end == count);
+    let embedding = units.start == 0;
+    let head = units.end == count;
     [embedding.then(|| "embedding".into()), layers, head.then(|| "head".into())].into_iter().flatten()
 }

@@ -45,7 +45,8 @@ impl Dim {
         Self::uncut(count, first + second, padded(first) + padded(second), padded(first) - first)
     }
 
-    /// One rank's piece of a dimension without heads. The ranks need not divide it: all pieces are padded to the widest.
+    /// One rank's piece of a dimension without heads. The ranks need not divide it: all pieces are padded to the
+    /// widest.
     pub fn part(whole: usize, share: Partition) -> Self {
         let entries = share.range(whole);
         let pitch = padded(whole.div_ceil(share.of));
@@ -107,7 +108,8 @@ impl Dim {
         !(self.lead..self.lead + self.size).contains(&(position % self.pitch))
     }
 
-    /// Splits `entries` into contiguous runs: for each, its stored positions and its entries, counted from the first entry.
+    /// Splits `entries` into contiguous runs: for each, its stored positions and its entries, counted from the first
+    /// entry.
     pub(super) fn runs(self, entries: Range<usize>) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
         let origin = self.position(entries.start);
         (entries.start / self.size..entries.end.div_ceil(self.size)).map(move |group| {

@@ -14,8 +14,8 @@ pub(crate) const ALIGNMENT: usize = 128;
 
 /// The kinds of parameter that need separate flat buffers.
 ///
-/// Their collectives start in this order, smallest first: NCCL's launches are ordered, so a call that is queued behind a
-/// long one holds up those of other groups too.
+/// Their collectives start in this order, smallest first: NCCL's launches are ordered, so a call that is queued behind
+/// a long one holds up those of other groups too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Kind {
     /// A gain, bias, decay rate or convolution filter, in f32.

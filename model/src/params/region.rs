@@ -16,7 +16,8 @@ pub enum State {
     Optimizer(&'static str),
 }
 
-/// A rectangle of a whole, unpadded tensor, which is seen as a matrix: its last axis is the columns and the rest are rows.
+/// A rectangle of a whole, unpadded tensor, which is seen as a matrix: its last axis is the columns and the rest are
+/// rows.
 ///
 /// The values of a region go row by row.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -81,8 +81,8 @@ impl RunningStats {
         self.expert_loads.as_ref().map_or(Ok(Vec::new()), ExpertLoads::bias_updates)
     }
 
-    /// Reads the step's statistics back, and resets them for the next. Only a step whose update was `applied` enters the
-    /// amax histories. With neither delayed scaling nor experts, it does not wait for the device.
+    /// Reads the step's statistics back, and resets them for the next. Only a step whose update was `applied` enters
+    /// the amax histories. With neither delayed scaling nor experts, it does not wait for the device.
     pub(crate) fn end_step(&mut self, applied: bool) -> Result<StepEnd> {
         Ok(StepEnd {
             saturated_tensors: self.delayed_scaling.as_mut().map(|scaling| scaling.end_step(applied)).transpose()?,

@@ -123,8 +123,9 @@ fn frozen_parameters_take_the_memory_of_their_weights_and_send_no_gradient() -> 
     let model = model(json!({"hidden_size": 2048, "layers": 2, "mlp_size": 8192, "pattern": ["attention"]}));
     let mlp = model.tensors().filter(|tensor| tensor.name.contains(".mlp."));
     let count = mlp.map(|tensor| tensor.elements()).sum::<usize>() as f64;
-    // The bytes that freezing saves for each parameter on one of four ranks: 4 of gradient, which ZeRO 1 does not shard,
-    // 8 of moments and 4 of master weights. Under an FP8 all-gather, a shard in bf16 replaces the master weights.
+    // The bytes that freezing saves for each parameter on one of four ranks: 4 of gradient, which ZeRO 1 does not
+    // shard, 8 of moments and 4 of master weights. Under an FP8 all-gather, a shard in bf16 replaces the master
+    // weights.
     let cases = [
         ("", None, 16.0),
         ("dp=4", None, 4.0 + 12.0 / 4.0),

@@ -133,7 +133,8 @@ impl Fp8Weights {
         Ok((matrix.packing, [id.view(copy.elements.whole()?)?, scales]))
     }
 
-    /// The shard as a bf16 all-gather would send it. Quantizing this gives the bits of a rank that holds whole matrices.
+    /// The shard as a bf16 all-gather would send it. Quantizing this gives the bits of a rank that holds whole
+    /// matrices.
     fn shard_in_bf16(&self) -> Result<Tensor> {
         let rounded = Tensor::empty(self.master.device(), DType::Bf16, 1, self.master.len())?;
         ops::copy(&self.master, &rounded)?;

@@ -1,7 +1,8 @@
 //! Data parallelism with sharded state: ZeRO 1 to 3 (FSDP), optionally replicated (HSDP).
 //!
 //! Each unit's parameters lie in a few flat buffers, which are split evenly over the ranks of the shard group. Weights
-//! are all-gathered before a pass reads them, and gradients are reduce-scattered after a backward pass has added to them.
+//! are all-gathered before a pass reads them, and gradients are reduce-scattered after a backward pass has added to
+//! them.
 
 mod access;
 mod all_gather;

@@ -82,7 +82,7 @@ impl Parallel {
         self.schedule.value.placement(&self.pipeline())
     }
 
-    pub fn timetable(&self, micro_batches: usize) -> Result<ResolvedSchedule> {
+    pub fn resolve_schedule(&self, micro_batches: usize) -> Result<ResolvedSchedule> {
         ResolvedSchedule::new(&self.schedule, &self.pipeline(), micro_batches)
     }
 

@@ -66,9 +66,9 @@ impl<'a> Pipelines<'a> {
         let make = || {
             let parallel = self.space.parallel(choice);
             self.effort += 0.5 * (pp * parallel.virtual_stages * count) as f64;
-            let timetable = parallel.timetable(count)?;
-            let idle = timetable.idle_share_at(ticks)?;
-            Ok(Rc::new(Flow { bubble: count as f64 * idle / (1.0 - idle), holdings: timetable.holdings() }))
+            let schedule = parallel.resolve_schedule(count)?;
+            let idle = schedule.idle_share_at(ticks)?;
+            Ok(Rc::new(Flow { bubble: count as f64 * idle / (1.0 - idle), holdings: schedule.holdings() }))
         };
         self.flows.entry([pp, choice.schedule, count, inputs as usize, weights as usize]).or_insert_with(make).clone()
     }
@@ -97,6 +97,6 @@ fn shape(subject: &Subject, space: &Space, choice: Choice) -> Pipeline {
         StageShape { counts: counts.into_iter().collect(), chunks: held.count().max(1) as f64, sends: sends as f64 }
     };
     let stages = (0..choice.layout.pp).map(stage).collect();
-    let splits_backward = parallel.timetable(choice.layout.pp).is_ok_and(|timetable| timetable.splits_backward());
+    let splits_backward = parallel.resolve_schedule(choice.layout.pp).is_ok_and(|schedule| schedule.splits_backward());
     Pipeline { parts, stages, splits_backward }
 }

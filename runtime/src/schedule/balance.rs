@@ -1,28 +1,32 @@
-//! Cutting a model into chunks of about equal cost.
+//! Assigns units to pipeline chunks so as to minimize the slowest chunk's FLOPs, the LM head included.
 
 use std::ops::Range;
 
-/// The best way found to cut some first blocks into some chunks. Less is better, field by field.
+/// The best split found of the first few units into a few chunks. Smaller is better, compared field by field.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Cut {
-    dearest: u128,
+    /// The cost of the slowest chunk.
+    slowest: u128,
+    /// The sum of the chunks' squared costs, which is least where they are even.
     squares: u128,
-    /// Where its last chunk starts. Of equal cuts, the one that spares the early ranks wins: they hold most activations.
+    /// The first unit of the last chunk. A tie goes to the split that spares the early ranks, which hold most
+    /// activations.
     last_start: usize,
 }
 
-/// `count` runs of blocks, none empty, of which the dearest is as cheap as it can be, and the others are even.
+/// Splits the units into `count` ranges, none empty, so that the slowest costs as little as it can and the rest are
+/// even.
 ///
-/// There must be at least `count` blocks.
+/// There must be at least `count` units.
 pub(crate) fn balance(costs: &[f64], count: usize) -> Vec<Range<usize>> {
     let mut before = vec![0];
     costs.iter().for_each(|&cost| before.push(before[before.len() - 1] + cost as u128));
-    let extend = |cut: Cut, blocks: Range<usize>| {
-        let cost = before[blocks.end] - before[blocks.start];
-        Cut { dearest: cut.dearest.max(cost), squares: cut.squares + cost * cost, last_start: blocks.start }
+    let extend = |cut: Cut, units: Range<usize>| {
+        let cost = before[units.end] - before[units.start];
+        Cut { slowest: cut.slowest.max(cost), squares: cut.squares + cost * cost, last_start: units.start }
     };
 
-    // best[c][s] cuts the first `c + 1 + s` blocks into `c + 1` chunks.
+    // best[c][s] splits the first `c + 1 + s` units into `c + 1` chunks.
     let spare = costs.len() - count;
     let mut best = vec![Vec::from_iter((0..=spare).map(|s| extend(Cut::default(), 0..1 + s)))];
     for c in 1..count {
@@ -31,7 +35,8 @@ pub(crate) fn balance(costs: &[f64], count: usize) -> Vec<Range<usize>> {
         best.push(row);
     }
 
-    let (mut chunks, mut end) = (Vec::new(), costs.len());
+    let mut chunks = Vec::new();
+    let mut end = costs.len();
     for (c, row) in best.iter().enumerate().rev() {
         let start = row[end - c - 1].last_start;
         chunks.push(start..std::mem::replace(&mut end, start));

@@ -1,4 +1,4 @@
-//! The schedules that every program has.
+//! The built-in pipeline schedules: 1F1B, interleaved 1F1B and zero bubble.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -8,20 +8,20 @@ use primus_rt_model::api::Result;
 
 use super::{Action, Pipeline, Schedule, Work};
 
-/// `parallel.schedule`. Below, there are `p` ranks, `v` chunks on each, and a rank takes `F`, `B` and `W` for a
-/// micro-batch's forward, its inputs' gradient and its weights'.
+/// A built-in value of `parallel.schedule`. Below, there are `p` ranks, `v` chunks on each, and a rank takes `F`, `B`
+/// and `W` for a micro-batch's forward, its inputs' gradient and its weights'.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum ScheduleKind {
-    /// A rank idles for `(p − 1)(F + B + W)` of a step.
+    /// 1F1B: a rank idles for `(p − 1)(F + B + W)` of a step.
     OneForwardOneBackward,
-    /// For `(p − 1)(F + B + W) / v`, given `p` micro-batches or more.
+    /// Interleaved 1F1B: a rank idles for `(p − 1)(F + B + W) / v`, given `p` micro-batches or more.
     Interleaved,
-    /// ZB-H1: for `(p − 1)(F + B − W)`, given `p` micro-batches or more.
+    /// ZB-H1: a rank idles for `(p − 1)(F + B − W)`, given `p` micro-batches or more.
     ZeroBubble,
 }
 
 impl ScheduleKind {
-    /// The default comes first.
+    /// All built-in schedules, the default first.
     pub const ALL: [Self; 3] = [Self::OneForwardOneBackward, Self::Interleaved, Self::ZeroBubble];
 
     pub fn name(self) -> &'static str {
@@ -50,7 +50,8 @@ impl Schedule for ScheduleKind {
     }
 }
 
-/// Enough forwards to fill the pipeline, then one forward and one backward in turn, then the remaining backwards.
+/// A rank's 1F1B order: enough forwards to fill the pipeline, then one forward and one backward in turn, then the
+/// remaining backwards.
 fn alternate(rank: usize, ranks: usize, chunks_per_rank: usize, micro_batches: usize) -> Vec<Action> {
     let groups = groups(micro_batches, ranks);
     let order = |work, chunks: &[usize]| {
@@ -74,7 +75,7 @@ fn alternate(rank: usize, ranks: usize, chunks_per_rank: usize, micro_batches: u
     actions
 }
 
-/// The micro-batches that a chunk takes before the rank turns to its next, larger groups first.
+/// The groups of micro-batches that a chunk takes before the rank turns to its next chunk, larger groups first.
 ///
 /// A group of fewer than `ranks` would end before its first came round again, so a remainder is shared among the rest.
 fn groups(micro_batches: usize, ranks: usize) -> Vec<Range<usize>> {
@@ -83,7 +84,7 @@ fn groups(micro_batches: usize, ranks: usize) -> Vec<Range<usize>> {
     (0..count).map(|group| start(group)..start(group + 1)).collect()
 }
 
-/// Splits each backward pass, and runs its second half `delay` backward passes later.
+/// Splits each backward pass, and runs its weight-gradient half `delay` backward passes later.
 fn defer_weights(actions: &[Action], delay: usize) -> Vec<Action> {
     let backwards = actions.iter().filter(|action| action.work == Work::Backward);
     let weights = backwards.map(|&action| Some(Action { work: Work::BackwardWeights, ..action }));

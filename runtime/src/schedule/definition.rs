@@ -1,4 +1,4 @@
-//! What a schedule is. `primus-rt` exports all that is public here.
+//! The interface of a pipeline schedule. `primus-rt` exports all that is public here.
 
 use primus_rt_model::api::{Options, Result};
 
@@ -7,7 +7,8 @@ use primus_rt_model::api::{Options, Result};
 /// It lists computations alone. The runtime adds the transfers, and refuses a schedule that is incomplete or could
 /// deadlock. Every rank asks it the same questions, and must get the same answers.
 pub trait Schedule: Send + Sync {
-    /// Every action of a step. Each rank takes those of its own chunks, in this order; the rest of the order is ignored.
+    /// Every action of a step. Each rank takes those of its own chunks, in this order; the rest of the order is
+    /// ignored.
     ///
     /// Each chunk must take each micro-batch forward and then backward, whole or in its two halves, once.
     fn actions(&self, pipeline: &Pipeline, micro_batches: usize) -> Result<Vec<Action>>;
@@ -19,21 +20,21 @@ pub trait Schedule: Send + Sync {
         (0..pipeline.ranks * pipeline.virtual_stages).map(|chunk| chunk % pipeline.ranks).collect()
     }
 
-    /// Refuses a pipeline that it cannot run. It is asked first.
+    /// Refuses a pipeline that this schedule cannot run. It is called before the other methods.
     fn check(&self, _pipeline: &Pipeline) -> Result<()> {
         Ok(())
     }
 }
 
-/// What a config says of its pipeline.
+/// A config's pipeline settings.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Pipeline {
-    /// `parallel.pp`.
+    /// The number of pipeline ranks: `parallel.pp`.
     pub ranks: usize,
-    /// `parallel.virtual_stages`.
+    /// The number of chunks per rank: `parallel.virtual_stages`.
     pub virtual_stages: usize,
-    /// `[custom]`.
+    /// The config's `[custom]` table.
     pub custom: Options,
 }
 
@@ -41,13 +42,13 @@ pub struct Pipeline {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Work {
-    /// The chunk's output, from that of the chunk before.
+    /// The forward pass: the chunk's output, from that of the chunk before.
     Forward,
-    /// Both halves of a backward pass.
+    /// The whole backward pass: the gradients of the input and of the weights.
     Backward,
-    /// The half that the chunk before waits for.
+    /// The input's gradient: the half of a backward pass that the chunk before waits for.
     BackwardInputs,
-    /// The other half, which nothing waits for.
+    /// The weights' gradients: the half of a backward pass that no other chunk waits for.
     BackwardWeights,
 }
 
@@ -55,9 +56,9 @@ pub enum Work {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Action {
-    /// What it computes.
+    /// The pass to run.
     pub work: Work,
-    /// Counted from 0, which has the embedding.
+    /// The chunk, counted from 0. Chunk 0 has the embedding.
     pub chunk: usize,
     /// The micro-batch, counted from 0.
     pub micro: usize,

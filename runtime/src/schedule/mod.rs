@@ -1,7 +1,7 @@
 //! Pipeline schedules: which rank holds each chunk of the model, and the order in which it works on them.
 //!
-//! A [`Schedule`] lists computations alone. [`ResolvedSchedule::program`] adds the transfers between ranks, and checks that
-//! they cannot deadlock. Nothing here touches a device, and a run without a pipeline is one rank with one chunk.
+//! A [`Schedule`] lists computations alone. [`ResolvedSchedule::program`] adds the transfers between ranks, and checks
+//! that they cannot deadlock. Nothing here touches a device, and a run without a pipeline is one rank with one chunk.
 
 mod balance;
 mod builtin;
@@ -25,7 +25,7 @@ pub(crate) use self::shape::Holding;
 use crate::{Error, Result};
 
 impl Work {
-    /// Its time in units of a forward, as matrix products have it.
+    /// The time of this work in multiples of a forward pass, going by its GEMMs' FLOPs.
     fn usual_duration(self) -> u64 {
         if self == Self::Backward { 2 } else { 1 }
     }
@@ -40,7 +40,7 @@ pub(crate) struct Message {
 }
 
 impl Action {
-    /// What it needs from another of the model's `chunks`.
+    /// The message that this action needs from another of the model's `chunks`.
     pub(crate) fn input(self, chunks: usize) -> Option<Message> {
         let message = |is_gradient| Message { to: self.chunk, is_gradient, micro: self.micro };
         match self.work {
@@ -50,7 +50,7 @@ impl Action {
         }
     }
 
-    /// What it makes for another of the model's `chunks`.
+    /// The message that this action makes for another of the model's `chunks`.
     pub(crate) fn output(self, chunks: usize) -> Option<Message> {
         let message = |to, is_gradient| Message { to, is_gradient, micro: self.micro };
         match self.work {
@@ -61,10 +61,10 @@ impl Action {
     }
 }
 
-/// The computations of one step.
+/// A schedule applied to one step's micro-batches: each rank's actions, checked to be complete.
 #[derive(Clone, Debug)]
 pub(crate) struct ResolvedSchedule {
-    /// Its schedule's.
+    /// The schedule's name, for errors.
     name: Arc<str>,
     /// The rank of each chunk, in the model's order.
     holders: Vec<usize>,
@@ -72,10 +72,11 @@ pub(crate) struct ResolvedSchedule {
     actions: Vec<Vec<Action>>,
 }
 
-/// The rank of each chunk, if `schedule` takes this pipeline and gives each of its ranks some.
+/// The rank of each chunk, if `schedule` takes this pipeline and gives each of its ranks a chunk.
 pub(crate) fn checked_placement(schedule: &Named<dyn Schedule>, pipeline: &Pipeline) -> Result<Vec<usize>> {
     schedule.value.check(pipeline).map_err(|error| Error::from(error).about(&key(&schedule.name)))?;
-    let (holders, ranks) = (schedule.value.placement(pipeline), pipeline.ranks);
+    let holders = schedule.value.placement(pipeline);
+    let ranks = pipeline.ranks;
     let used: BTreeSet<_> = holders.iter().copied().collect();
     if !used.into_iter().eq(0..ranks) {
         let way_out = format!("its placement must use each rank from 0 to {} and no other", ranks - 1);
@@ -85,12 +86,14 @@ pub(crate) fn checked_placement(schedule: &Named<dyn Schedule>, pipeline: &Pipel
 }
 
 impl ResolvedSchedule {
-    /// Checks that each chunk takes each micro-batch forward and then backward, once.
+    /// Lists the schedule's actions, and checks that each chunk takes each micro-batch forward and then backward, once.
     pub fn new(schedule: &Named<dyn Schedule>, pipeline: &Pipeline, micro_batches: usize) -> Result<Self> {
-        let (name, holders) = (schedule.name.clone(), checked_placement(schedule, pipeline)?);
+        let name = schedule.name.clone();
+        let holders = checked_placement(schedule, pipeline)?;
         let all =
             schedule.value.actions(pipeline, micro_batches).map_err(|error| Error::from(error).about(&key(&name)))?;
-        let (mut actions, chunks) = (vec![Vec::new(); pipeline.ranks], holders.len());
+        let mut actions = vec![Vec::new(); pipeline.ranks];
+        let chunks = holders.len();
         let mut done = vec![Vec::new(); chunks * micro_batches];
         for action in all {
             if action.chunk >= chunks || action.micro >= micro_batches {
@@ -103,7 +106,8 @@ impl ResolvedSchedule {
         for (index, works) in done.iter().enumerate() {
             use Work::{Backward, BackwardInputs, BackwardWeights, Forward};
             if !matches!(works[..], [Forward, Backward] | [Forward, BackwardInputs, BackwardWeights]) {
-                let (chunk, micro) = (index / micro_batches, index % micro_batches);
+                let chunk = index / micro_batches;
+                let micro = index % micro_batches;
                 let way_out = "list Forward and then Backward, or Forward, BackwardInputs and BackwardWeights";
                 let problem = format!("chunk {chunk} takes micro-batch {micro} through {works:?}; {way_out}");
                 return Err(faulty(&name, problem));
@@ -112,25 +116,26 @@ impl ResolvedSchedule {
         Ok(Self { name, holders, actions })
     }
 
-    /// For a dry run: enough micro-batches to reach the steady state, and the last. They take all the memory of the rest.
+    /// A shorter schedule with the same peak memory, for a dry run: enough micro-batches to reach the steady state, and
+    /// the last one.
     pub fn shortened(&self) -> Self {
         let enough =
-            self.actions.iter().map(|actions| most_begun(actions) + 1).fold(4 * self.actions.len() - 2, usize::max);
+            self.actions.iter().map(|actions| most_in_flight(actions) + 1).fold(4 * self.actions.len() - 2, usize::max);
         let last = self.actions.iter().flatten().map(|action| action.micro).max();
         self.of_micro_batches(|micro| micro < enough || Some(micro) == last)
     }
 
-    /// The same order without the backward passes.
+    /// This schedule without the backward passes.
     pub fn forwards(&self) -> Self {
         self.only(|action| action.work == Work::Forward)
     }
 
-    /// The same order for some of the micro-batches.
+    /// This schedule for some of the micro-batches.
     pub fn of_micro_batches(&self, keep: impl Fn(usize) -> bool) -> Self {
         self.only(|action| keep(action.micro))
     }
 
-    /// The share of a step for which a rank waits, if all chunks cost the same.
+    /// The pipeline bubble: the share of a step for which a rank waits, if all chunks cost the same.
     pub fn idle_share(&self) -> Result<f64> {
         self.idle_share_at([1; 3])
     }
@@ -140,9 +145,11 @@ impl ResolvedSchedule {
         Self { name: self.name.clone(), holders: self.holders.clone(), actions }
     }
 
-    /// When each action ends, if it starts as soon as its rank and its input are ready, and transfers take no time.
+    /// The time at which each action ends, if it starts as soon as its rank and its input are ready, and transfers take
+    /// no time.
     fn end_times(&self, duration: impl Fn(Work) -> u64) -> Result<Vec<Vec<u64>>> {
-        let (chunks, mut sent_at) = (self.holders.len(), HashMap::new());
+        let chunks = self.holders.len();
+        let mut sent_at = HashMap::new();
         let mut ends = vec![Vec::new(); self.actions.len()];
         let mut has_moved = true;
         while std::mem::take(&mut has_moved) {
@@ -162,13 +169,13 @@ impl ResolvedSchedule {
     }
 }
 
-/// A rank's `sequences`, cut into runs of `micro_batch`. The last may be shorter.
+/// Splits a rank's `sequences` into micro-batches of `micro_batch`. The last may be shorter.
 pub(crate) fn micro_batches(sequences: usize, micro_batch: usize) -> Vec<Range<usize>> {
     (0..sequences).step_by(micro_batch).map(|first| first..sequences.min(first + micro_batch)).collect()
 }
 
-/// The most micro-batches of which a rank holds anything at once.
-fn most_begun(actions: &[Action]) -> usize {
+/// The most micro-batches that a rank has in flight at once.
+fn most_in_flight(actions: &[Action]) -> usize {
     let ends: HashMap<_, _> = actions.iter().enumerate().map(|(index, action)| (action.micro, index)).collect();
     let mut begun = BTreeSet::new();
     let counts = actions.iter().enumerate().map(|(index, action)| {

@@ -1,4 +1,4 @@
-//! A schedule with its transfers.
+//! A rank's program: its actions, with the point-to-point transfers between pipeline stages.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -8,7 +8,7 @@ use crate::Result;
 /// One entry of a rank's program.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Instruction {
-    /// `last` says that it is the chunk's last action of the step, so the gradients' reduction can start behind it.
+    /// Runs one pass. `last` marks the chunk's last action of the step, after which its gradients can be reduced.
     Compute { action: Action, last: bool },
     /// Starts transfers. Only the action that reads a message has to wait for it.
     Exchange(Exchange),
@@ -22,17 +22,18 @@ pub(crate) struct Exchange {
 }
 
 impl ResolvedSchedule {
-    /// What `rank` does in a step. It fails, on every rank alike, if any of them could deadlock.
+    /// The program of `rank` for one step. It fails, on every rank alike, if any rank could deadlock.
     pub fn program(&self, rank: usize) -> Result<Vec<Instruction>> {
         let mut programs = self.programs()?;
         check_deadlock(&self.name, &programs)?;
         Ok(programs.swap_remove(rank))
     }
 
-    /// Plays the step with equal chunks, and has both ends start each transfer at the time when its message is made.
+    /// Simulates the step with equal chunks, and has both ends start each transfer at the time when its message is
+    /// made.
     ///
     /// So all ranks share one order of transfers, and those of one moment make one batch. A receiver that is busy at
-    /// that moment starts the transfer before its action, which then hides it.
+    /// that moment starts the transfer before its action, which then overlaps it.
     pub(super) fn programs(&self) -> Result<Vec<Vec<Instruction>>> {
         let ends = self.end_times(Work::usual_duration)?;
         let mut exchanges = vec![BTreeMap::<u64, Exchange>::new(); ends.len()];
@@ -51,7 +52,7 @@ impl ResolvedSchedule {
     }
 }
 
-/// One rank's actions and exchanges, by the times at which they end.
+/// One rank's actions and exchanges, in the order of the times at which they end.
 fn merge(actions: &[Action], ends: &[u64], exchanges: BTreeMap<u64, Exchange>) -> Vec<Instruction> {
     let lasts: HashMap<_, _> = actions.iter().map(|&action| (action.chunk, action)).collect();
     let computes = actions.iter().map(|&action| Instruction::Compute { action, last: lasts[&action.chunk] == action });

@@ -1,20 +1,20 @@
-//! What a plan needs to know of a timetable.
+//! What the planner needs to know of a schedule: its bubble, and the activations that it keeps.
 
 use super::{ResolvedSchedule, Work};
 use crate::Result;
 
-/// What a rank holds at some moment, counted in chunks and micro-batches.
+/// The passes whose activations a rank holds at some moment. A pass is one chunk on one micro-batch.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Holding {
     /// Forward passes that wait for their backward.
     pub passes: usize,
-    /// Backward passes that wait for their second half.
+    /// Backward passes that wait for their weight-gradient half.
     pub weight_passes: usize,
 }
 
 impl ResolvedSchedule {
-    /// The share of a step for which a rank waits, if each chunk takes these times for a forward pass and for the two
-    /// halves of a backward pass.
+    /// The pipeline bubble: the share of a step for which a rank waits, if each chunk takes these times for a forward
+    /// pass and for the two halves of a backward pass.
     pub fn idle_share_at(&self, [forward, inputs, weights]: [u64; 3]) -> Result<f64> {
         let duration = |work| match work {
             Work::Forward => forward,
@@ -27,20 +27,25 @@ impl ResolvedSchedule {
         Ok(1.0 - work as f64 / (step * self.actions.len() as u64) as f64)
     }
 
+    /// Whether backward passes are split into input gradients and weight gradients, as in zero-bubble schedules.
     pub fn splits_backward(&self) -> bool {
         self.actions.iter().flatten().any(|action| action.work == Work::BackwardInputs)
     }
 
-    /// For each rank, the moments at which it may hold most: no other has more of both kinds.
+    /// Each rank's candidates for its peak memory: the moments that no other exceeds in both kinds of pass.
     pub fn holdings(&self) -> Vec<Vec<Holding>> {
         let covers = |a: &Holding, b: &Holding| a.passes >= b.passes && a.weight_passes >= b.weight_passes;
         let of_rank = |actions: &Vec<super::Action>| {
-            let (mut now, mut peaks) = (Holding::default(), Vec::new());
+            let mut now = Holding::default();
+            let mut peaks = Vec::new();
             for action in actions {
                 match action.work {
                     Work::Forward => now.passes += 1,
                     Work::Backward => now.passes -= 1,
-                    Work::BackwardInputs => (now.passes, now.weight_passes) = (now.passes - 1, now.weight_passes + 1),
+                    Work::BackwardInputs => {
+                        now.passes -= 1;
+                        now.weight_passes += 1;
+                    }
                     Work::BackwardWeights => now.weight_passes -= 1,
                 }
                 if !peaks.iter().any(|peak| covers(peak, &now)) {

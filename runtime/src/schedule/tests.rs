@@ -32,7 +32,7 @@ impl Schedule for Listed {
 }
 
 impl Listed {
-    fn timetable(self, micro_batches: usize) -> Result<ResolvedSchedule> {
+    fn resolve(self, micro_batches: usize) -> Result<ResolvedSchedule> {
         let pipeline = pipeline(self.1.len(), 1);
         ResolvedSchedule::new(&Named { name: "mine".into(), value: Arc::new(self) }, &pipeline, micro_batches)
     }
@@ -78,7 +78,8 @@ fn most_held(actions: &[Action]) -> i32 {
 fn each_bubble_equals_its_formula() {
     for ((p, m), times @ [f, b, w]) in sizes().flat_map(|size| TIMES.map(|times| (size, times))) {
         let bubble = |kind: ScheduleKind, v| bubble(&kind.schedule(p, v, m).unwrap(), times);
-        let (what, later) = (format!("{p} ranks, {m} micro-batches, {times:?}"), p as u64 - 1);
+        let what = format!("{p} ranks, {m} micro-batches, {times:?}");
+        let later = p as u64 - 1;
         assert_eq!(bubble(OneForwardOneBackward, 1), later * (f + b + w), "{what}");
         if m >= p {
             assert_eq!(bubble(ZeroBubble, 1), later * (f + b - w), "{what}");
@@ -110,7 +111,8 @@ fn no_rank_holds_more_micro_batches_than_there_are_ranks() {
 #[test]
 fn no_program_deadlocks_and_every_input_is_there_in_time() {
     for schedule in all_schedules().chain([v_shaped(3, 4)]).flat_map(|schedule| [schedule.forwards(), schedule]) {
-        let (programs, chunks) = (schedule.programs().unwrap(), schedule.holders.len());
+        let programs = schedule.programs().unwrap();
+        let chunks = schedule.holders.len();
         check_deadlock("", &programs).unwrap();
         for program in programs {
             let mut at_hand = Vec::new();
@@ -135,7 +137,8 @@ fn no_program_deadlocks_and_every_input_is_there_in_time() {
 /// Chunks go down the ranks and up again, so the last rank hands one to itself.
 fn v_shaped(ranks: usize, micro_batches: usize) -> ResolvedSchedule {
     let of_rank = |rank: usize| {
-        let (down, up) = (rank, 2 * ranks - 1 - rank);
+        let down = rank;
+        let up = 2 * ranks - 1 - rank;
         let passes = [(Forward, down), (Forward, up), (Backward, up), (Backward, down)];
         passes
             .iter()
@@ -143,7 +146,7 @@ fn v_shaped(ranks: usize, micro_batches: usize) -> ResolvedSchedule {
             .collect()
     };
     Listed((0..ranks).chain((0..ranks).rev()).collect(), (0..ranks).map(of_rank).collect())
-        .timetable(micro_batches)
+        .resolve(micro_batches)
         .unwrap()
 }
 
@@ -169,7 +172,7 @@ fn faulty_schedules_are_refused() {
         let ResolvedSchedule { holders, actions, .. } = OneForwardOneBackward.schedule(2, 1, 2).unwrap();
         let mut listed = Listed(holders, actions);
         change(&mut listed);
-        let error = listed.timetable(2).and_then(|timetable| timetable.program(0)).unwrap_err();
+        let error = listed.resolve(2).and_then(|schedule| schedule.program(0)).unwrap_err();
         let message = error.to_string();
         assert!(error.is_refusal() && message.starts_with("parallel.schedule = \"mine\": "), "{message}");
         assert!(message.contains(words), "{message}");
@@ -188,10 +191,10 @@ fn faulty_schedules_are_refused() {
 #[test]
 fn a_shortened_step_holds_as_much_as_the_whole() {
     let long = [(OneForwardOneBackward, 1), (ZeroBubble, 1), (Interleaved, 3)].map(|(kind, v)| kind.schedule(4, v, 40));
-    for timetable in long.into_iter().map(Result::unwrap).chain([v_shaped(2, 40)]) {
+    for schedule in long.into_iter().map(Result::unwrap).chain([v_shaped(2, 40)]) {
         let held =
-            |timetable: &ResolvedSchedule| Vec::from_iter(timetable.actions.iter().map(|actions| most_held(actions)));
-        assert_eq!(held(&timetable.shortened()), held(&timetable), "{}", timetable.name);
+            |schedule: &ResolvedSchedule| Vec::from_iter(schedule.actions.iter().map(|actions| most_held(actions)));
+        assert_eq!(held(&schedule.shortened()), held(&schedule), "{}", schedule.name);
     }
     assert_eq!(OneForwardOneBackward.schedule(4, 1, 40).unwrap().shortened().actions[0].len(), 2 * 15);
 }
@@ -219,14 +222,14 @@ fn stages_are_balanced_with_the_head_counted() {
 }
 
 #[test]
-fn no_cut_has_a_cheaper_dearest_stage() {
+fn no_split_has_a_faster_slowest_stage() {
     let costs = [0.0, 7.0, 3.0, 3.0, 12.0, 1.0, 8.0, 3.0, 15.0];
-    let dearest = |cuts: &[usize]| cuts.windows(2).map(|c| costs[c[0]..c[1]].iter().sum::<f64>() as u64).max();
+    let slowest = |cuts: &[usize]| cuts.windows(2).map(|c| costs[c[0]..c[1]].iter().sum::<f64>() as u64).max();
     for count in 1..=costs.len() {
         let choices = (0..256u32).filter(|choice| choice.count_ones() as usize == count - 1);
         let cuts = |choice: u32| Vec::from_iter((0..=9).filter(|at| (choice << 1 | 0x201) >> at & 1 == 1));
         let got: Vec<_> = [0].into_iter().chain(balance(&costs, count).iter().map(|chunk| chunk.end)).collect();
-        assert_eq!(Some(dearest(&got)), choices.map(|choice| dearest(&cuts(choice))).min(), "{count}");
+        assert_eq!(Some(slowest(&got)), choices.map(|choice| slowest(&cuts(choice))).min(), "{count}");
     }
 }
 

@@ -22,7 +22,7 @@ use crate::workload::Workload;
 /// One rank's pipeline stage with its optimizer, and the programs that it runs.
 pub(crate) struct Trainer<'a> {
     pub stage: Stage,
-    /// Absent if the workload only evaluates.
+    /// The optimizer, unless the workload only evaluates.
     pub optimizer: Option<Optimizer>,
     workload: Workload<'a>,
     /// The units of each pipeline chunk of the model.
@@ -67,7 +67,7 @@ impl<'a> Trainer<'a> {
     pub fn activations(&mut self, batch: &Batch, sequence: usize) -> Result<Vec<(Region, Vec<f32>)>> {
         let batches = self.split(batch, std::slice::from_ref(&(sequence..sequence + 1)));
         let rank = self.workload.mesh.group(Axis::Pp).rank();
-        let schedule = self.workload.parallel.timetable(self.micro_batches.len())?;
+        let schedule = self.workload.parallel.resolve_schedule(self.micro_batches.len())?;
         let program = schedule.of_micro_batches(|micro| micro == 0).forwards().program(rank)?;
         let mut found = Vec::new();
         Executor::new(&mut self.stage, &self.workload, &self.chunks, &batches)

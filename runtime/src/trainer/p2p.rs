@@ -8,7 +8,8 @@ use primus_rt_kernels::Tensor;
 use crate::schedule::{Exchange, Message};
 use crate::{Error, Result};
 
-/// The most exchanges in flight. Each holds its tensors until it is waited for; in a steady pipeline, older ones have ended.
+/// The most exchanges in flight. Each holds its tensors until it is waited for, and in a steady pipeline older ones
+/// have ended.
 const MOST_IN_FLIGHT: usize = 3;
 
 /// The tensors between pipeline chunks, from when they are computed or expected until they are read or sent.

@@ -35,7 +35,8 @@ impl Trainer<'_> {
         Ok(StepStats { end, ..stats })
     }
 
-    /// Runs each micro-batch forward and backward, in the order of the pipeline schedule, and accumulates the gradients.
+    /// Runs each micro-batch forward and backward, in the order of the pipeline schedule, and accumulates the
+    /// gradients.
     ///
     /// Returns this rank's share of the summed cross-entropy, as one f32 on the device.
     pub fn forward_and_backward(&mut self, batch: &Batch, step_targets: u64) -> Result<Tensor> {
