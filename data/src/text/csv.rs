@@ -6,13 +6,11 @@ use std::path::Path;
 use csv::{ByteRecord, ReaderBuilder};
 
 use super::chunk::{Chunk, Place, Sink};
-use super::decoded::{Decoded, MAX_ROW_BYTES, as_text, unreadable};
+use super::decoded::{Decoded, as_text, unreadable};
+use super::quotes::QuoteCheck;
 use crate::error::refused;
 use crate::{Error, Result};
 
-/// A last row that is appended to the file. The parser silently takes an unclosed quote to run to the end of its
-/// input, and this row then goes missing.
-const END_ROW: &[u8] = b"\0end";
 /// How much of the file's start is searched for the header's delimiter.
 const HEADER_BYTES: u64 = 1 << 16;
 
@@ -26,20 +24,16 @@ pub(super) fn read(mut input: Decoded, usual_delimiter: u8, field: &str, sink: S
         return Ok(());
     }
     let layout = Layout::find(&start, usual_delimiter, field, path)?;
-    let bytes = start.as_slice().chain(input.reader).chain(&b"\n"[..]).chain(END_ROW);
-    let mut parser = parser(bytes.take(MAX_ROW_BYTES), layout.delimiter);
+    let mut parser = parser(QuoteCheck::new(start.as_slice().chain(input.reader), layout.delimiter), layout.delimiter);
     let mut record = ByteRecord::new();
-    let mut line = 1;
     // Row 0 is the header.
     for row in 0.. {
-        parser.get_mut().set_limit(MAX_ROW_BYTES);
-        parser.read_byte_record(&mut record).map_err(|cause| unreadable(path, line, cause))?;
         let place = Place::Row(row);
-        if record.len() == 1 && &record[0] == END_ROW {
-            break;
-        }
-        if record.as_slice().ends_with(END_ROW) || parser.get_ref().limit() == 0 {
-            return Err(place.fault(path, "a quote in this CSV row is never closed; mend it, or copy the file again"));
+        let line = parser.position().line();
+        match parser.read_byte_record(&mut record) {
+            Ok(true) => {}
+            Ok(false) => break,
+            Err(cause) => return Err(parser.get_ref().fault(path).unwrap_or_else(|| unreadable(path, line, cause))),
         }
         // Spreadsheets save an empty row as bare delimiters.
         let is_empty = layout.columns > 1 && record.as_slice().trim_ascii().is_empty();
@@ -50,7 +44,6 @@ pub(super) fn read(mut input: Decoded, usual_delimiter: u8, field: &str, sink: S
             let text = as_text(&record[layout.column], path, line)?;
             sink(Chunk { text, ends_document: true, place, stored_bytes_read: input.stored_bytes_read.get() })?;
         }
-        line = parser.position().line();
     }
     Ok(())
 }

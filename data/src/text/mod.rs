@@ -12,6 +12,7 @@ mod input;
 mod json;
 mod parquet;
 mod plain;
+mod quotes;
 #[cfg(test)]
 mod tests;
 

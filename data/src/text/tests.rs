@@ -107,7 +107,7 @@ fn bad_input_is_refused_with_its_file_and_line() {
     let good = "{\"text\": \"a\"}\n\n";
     let cut_short = |bytes: Vec<u8>| bytes[..bytes.len() - 5].to_vec();
     let table = |column, rows| parquet(column, &[&[Some("a")], rows], Compression::UNCOMPRESSED);
-    let cases: [(&str, Vec<u8>, &[&str]); 27] = [
+    let cases: [(&str, Vec<u8>, &[&str]); 28] = [
         ("a.jsonl", format!("{good}{{\"text\": \"b").into(), &["line 3", "not a JSON object"]),
         ("a.jsonl", format!("{good}{{\"Body\": \"b\"}}").into(), &["line 3", "--field", "[\"Body\"]"]),
         ("a.jsonl", format!("{good}{{\"text\": null}}").into(), &["line 3", "is null"]),
@@ -122,7 +122,8 @@ fn bad_input_is_refused_with_its_file_and_line() {
         ("a.json", r#"["a"] ["b"]"#.into(), &["JSON array", "trailing"]),
         ("a.csv", "id,body\n1,a\n".into(), &["CSV", "--field", "[\"id\", \"body\"]"]),
         ("a.csv", "id,text\n1,a\n2,b, c\n".into(), &["row 2", "3 fields", "double quotes"]),
-        ("a.tsv", "id\ttext\n1\t\"a\n2\tb\n".into(), &["row 1", "never closed"]),
+        ("a.tsv", "id\ttext\n1\t\"a\n2\tb\n".into(), &["line 2", "never closed"]),
+        ("a.csv", "text\na\n\"say \\\"hi\\\"\"\n".into(), &["line 3", "backslash", "Spark"]),
         ("a.csv", b"text\na\ncaf\xe9\n".into(), &["line 3", "0xe9"]),
         ("a.csv.gz", cut_short(gzip("text\na\n")), &["truncated"]),
         ("a.arrow", "anything".into(), &["Arrow files are not read", "to_parquet"]),
@@ -214,4 +215,10 @@ fn text_that_only_starts_like_a_table_stays_whole() {
     for text in ["{ a brace }\nand more", "{\"other\": \"a\"}\n", "PAR1 is a magic number", " \n\n indented"] {
         assert_eq!(documents("a.md", text).unwrap(), as_bytes(&[text]));
     }
+}
+
+#[test]
+fn a_backslash_in_csv_is_an_ordinary_character() {
+    let rows = [r#"text,id"#, r#""C:\",1"#, r#""say \""hi\""",2"#, r#"a \"b,3"#].join("\n");
+    assert_eq!(documents("a.csv", rows).unwrap(), as_bytes(&[r"C:\", r#"say \"hi\""#, r#"a \"b"#]));
 }
