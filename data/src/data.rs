@@ -87,7 +87,7 @@ impl Data {
     }
 
     /// Starts a thread that reads the training batches from `cursor` on, each with the cursor after it.
-    /// They end only with an error. `cursor` comes from [`start`](Self::start) or [`resume`](Self::resume).
+    /// The batches never end, but for an error. `cursor` comes from [`start`](Self::start) or [`resume`](Self::resume).
     pub fn train_batches(&self, cursor: &Cursor, rows: Range<usize>) -> Result<Prefetcher<(Batch, Cursor)>> {
         let training = self.training.clone();
         let mut cursor = self.resume(cursor)?;

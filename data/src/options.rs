@@ -20,7 +20,7 @@ pub struct DataOptions {
     pub valid: Vec<Source>,
     /// `data.split`: the shares of each source for training, validation and (optionally) neither.
     pub split: Option<Vec<f64>>,
-    /// `data.tokenizer`.
+    /// `data.tokenizer`; `None` takes the model's.
     pub tokenizer: Option<TokenizerSpec>,
     /// The model's folder. Its tokenizer, if it has one, is the default.
     pub model_folder: Option<PathBuf>,
@@ -30,25 +30,25 @@ pub struct DataOptions {
     pub replace_tokenizer: bool,
     /// The model's vocabulary, without padding; `None` takes the tokenizer's.
     pub vocab_size: Option<usize>,
-    /// `data.bos`.
+    /// `data.bos`: the token before each document.
     pub bos: Special,
-    /// `data.eos`.
+    /// `data.eos`: the token after each document.
     pub eos: Special,
-    /// `data.field`: the column of JSON Lines or Parquet.
+    /// `data.field`: the column that holds the documents of a table.
     pub field: String,
-    /// `data.seq_len`.
+    /// `data.seq_len`: the input tokens of a sample.
     pub seq_len: usize,
-    /// `data.shuffle`.
+    /// `data.shuffle`: whether each epoch has its samples in a new order.
     pub shuffle: bool,
-    /// `data.packed`.
+    /// `data.packed`: whether the documents in a sample are masked from each other.
     pub packed: bool,
-    /// `data.skip`: first and last batches to pass over, counted from 1.
+    /// `data.skip`: first and last batches of each range to skip, counted from 1.
     pub skip: Vec<[u64; 2]>,
-    /// `train.global_batch`.
+    /// `train.global_batch`: the samples of a step, over all ranks.
     pub global_batch: usize,
-    /// `train.seed`.
+    /// `train.seed`, which selects the order of the samples.
     pub seed: u64,
-    /// Whether tokenised text joins the cache, where every later run on the same text finds it.
+    /// Whether tokenized text joins the cache, where every later run on the same text finds it.
     pub keep_tokens: bool,
 }
 
@@ -112,7 +112,8 @@ impl DataOptions {
         } else if weights.is_empty() && (!has_mock || self.train.len() == 1) {
             None
         } else if weights.len() < self.train.len() {
-            let (given, all) = (weights.len(), self.train.len());
+            let given = weights.len();
+            let all = self.train.len();
             let or_none = if has_mock { "\"mock\" has no size to go by" } else { "or to none, to mix by size" };
             Some(format!("data.train: {given} of {all} sources have a weight; give one to each ({or_none})"))
         } else if !are_shares(&weights) {
@@ -158,9 +159,9 @@ fn are_shares(values: &[f64]) -> bool {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Source {
-    /// Where its tokens come from.
+    /// Where the source's tokens come from.
     pub location: Location,
-    /// Its share of the training tokens, relative to the other weights; `None` goes by size.
+    /// The source's share of the training tokens, relative to the other weights; `None` goes by size.
     pub weight: Option<f64>,
 }
 

@@ -30,7 +30,7 @@ pub(super) struct Piece {
 }
 
 impl Piece {
-    /// Its ids, with `bos` and `eos` if it starts or ends a document.
+    /// The piece's ids, with `bos` and `eos` if it starts or ends a document.
     pub fn encode(&self, tokenizer: &Tokenizer, [bos, eos]: [Option<u32>; 2], path: &Path) -> Result<Vec<u32>> {
         let ids = tokenizer.encode(&self.text).map_err(|cause| {
             self.place

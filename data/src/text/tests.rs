@@ -50,7 +50,7 @@ fn parquet(column: &str, row_groups: &[&[Option<&str>]], compression: Compressio
 
 #[test]
 fn text_as_people_save_it_gives_the_clean_result() {
-    // Lines of an odd length put every kind of character across the edges of the stretches that are read.
+    // Lines of an odd length put every kind of character across the edges of the chunks that are read.
     let clean = "é世🙂 \n".repeat(100_000) + "no newline";
     let windows = clean.replace(" \n", " \r\n");
     let cases = [
