@@ -45,6 +45,7 @@ mod options;
 mod parallel;
 mod params;
 mod partition;
+mod single_layer;
 mod spec;
 mod stage;
 mod statistics;

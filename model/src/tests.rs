@@ -9,6 +9,7 @@ mod memory;
 mod precision;
 mod rank;
 mod rounded_experts;
+mod sublayers;
 
 use primus_rt_collectives::{Mesh, run_threads, run_threads_strict};
 use primus_rt_kernels::{DType, Device, Tensor};
@@ -41,8 +42,12 @@ fn hybrid() -> Model {
 
 #[test]
 fn every_gradient_is_the_slope_of_the_loss() -> Result<()> {
-    let model = hybrid();
-    let mut rank = Rank::on_cpu(&model, &Mesh::single(), DType::F32)?;
+    check_slopes(&hybrid())
+}
+
+/// Compares each parameter's gradient with a finite difference of the loss.
+fn check_slopes(model: &Model) -> Result<()> {
+    let mut rank = Rank::on_cpu(model, &Mesh::single(), DType::F32)?;
     rank.pass(0..1, true)?;
     let weights = assemble(rank.state(State::Weights)?);
     let gradients = assemble(rank.gradients()?);

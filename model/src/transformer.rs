@@ -42,10 +42,10 @@ impl Transformer {
         let positions = spec
             .learned_positions
             .map(|rows| Embedding::new(&mut first, "model.positions", Dim::padded(rows), hidden, None));
-        let layers = spec.blocks.iter().enumerate().map(|(layer, block)| {
+        let layers = spec.layers.iter().enumerate().map(|(layer, layer_spec)| {
             let mut declare = layout.unit(spec.init_std);
-            declare.fp8 = fp8.filter(|_| !kept.has_layer(layer, spec.blocks.len()));
-            Layer::new(&mut declare.within(&format!("model.layers.{layer}")), spec, block).map(Arc::new)
+            declare.fp8 = fp8.filter(|_| !kept.has_layer(layer, spec.layers()));
+            Layer::new(&mut declare.within(&format!("model.layers.{layer}")), spec, layer_spec).map(Arc::new)
         });
         let layers = layers.collect::<Result<_>>()?;
         let mut last = layout.unit(spec.init_std);

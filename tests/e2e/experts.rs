@@ -135,7 +135,7 @@ fn what_cannot_run_is_refused_with_the_way_out() {
         (&["model.moe.groups=3"], "model.moe.groups = 3: use a divisor of the 8 experts"),
         (&["model.moe.experts=0"], "model.moe.experts = 0"),
         (&["model.moe.dense_layers=3"], "model.moe.dense_layers = 3: it leaves none"),
-        (&["model.mlp=gelu"], "model.moe = { ... }: no block uses this table"),
+        (&["model.mlp=gelu"], "model.moe = { ... }: no layer uses this table"),
         (&["model.moe.router=softmax", "model.moe.groups=1"], "moe.bias_update = 0.01: only a sigmoid router"),
         (&["model={ hidden_size = 8, layers = 1 }"], "moe.aux_loss = 1: this model has no experts"),
     ] {

@@ -27,6 +27,10 @@ pub(super) fn config(family: &Family, mut config: Config, base: &ModelSpec, spec
     if is_overridden {
         carry_overrides(text_model, &written);
     }
+    if family.code.is_some() {
+        // The export gets this release's code, which reads only this release's format.
+        text_model.extend(written.as_object().cloned().unwrap_or_default());
+    }
     fill_in(text_model, &written);
 
     let Some(cause) = difference(spec, &family.spec(&config)?) else { return Ok(config.keys) };
@@ -67,7 +71,7 @@ fn carry_overrides(config: &mut Object, written: &Value) {
             before.filter_map(|rope| rope.as_object().cloned()).flatten().filter(|(key, _)| key.starts_with("mrope")),
         );
     }
-    let rope = ["rope_parameters", "rope_theta", "rope_scaling", "partial_rotary_factor", "attn", "spec"];
+    let rope = ["rope_parameters", "rope_theta", "rope_scaling", "partial_rotary_factor", "attn"];
     for key in rope.into_iter().chain(["max_position_embeddings", "model_max_length"]) {
         if let Some(value) = written.get(key) {
             let kept = (key == "rope_parameters").then_some(&kept);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::file_tensor::{Arrangement, FileTensor};
 use crate::model::Model;
-use crate::spec::BlockSpec;
+use crate::spec::LayerSpec;
 
 const OUR_LAYERS: &str = "model.layers.";
 
@@ -17,7 +17,7 @@ pub(super) struct Names {
     /// What comes before a layer's number. Its first part is the base model's prefix.
     pub layers: &'static str,
     /// The rules for the tensors of a layer.
-    pub layer: fn(&BlockSpec) -> Vec<Rule>,
+    pub layer: fn(&LayerSpec) -> Vec<Rule>,
     /// Turns the other spellings that published files have into the name that the rules give.
     pub usual: fn(String) -> String,
     /// Modules that a checkpoint may hold beside the language model.
@@ -90,7 +90,7 @@ impl Names {
     fn rename(&self, model: &Model, ours: &str) -> (String, Arrangement, usize) {
         let in_layer = ours.strip_prefix(OUR_LAYERS).and_then(|rest| {
             let (layer, local) = rest.split_once('.')?;
-            let spec = model.spec.blocks.get(layer.parse::<usize>().ok()?)?;
+            let spec = model.spec.layers.get(layer.parse::<usize>().ok()?)?;
             Some((format!("{}{layer}.", self.layers), local, (self.layer)(spec)))
         });
         let (prefix, local, rules) = in_layer.unwrap_or((String::new(), ours, self.outer.to_vec()));

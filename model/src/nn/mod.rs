@@ -20,6 +20,7 @@ mod norm;
 mod rope;
 mod router;
 mod router_tokens;
+mod scale;
 mod swiglu;
 mod token_info;
 mod weight;

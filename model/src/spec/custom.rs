@@ -5,7 +5,6 @@ use std::any::Any;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::{BlockSpec, MixerSpec, MlpSpec, ModelSpec};
 use crate::named::Named;
 
 /// The code that builds a registered sublayer, from [`bridge::sublayer`](crate::api::bridge::sublayer). A spec is only
@@ -18,7 +17,7 @@ pub type SublayerCode = dyn Any + Send + Sync;
 pub struct CustomSpec {
     pub(crate) name: String,
     pub(crate) options: Map<String, Value>,
-    /// Absent in a stored spec until it is [bound](ModelSpec::bind).
+    /// Absent in a stored spec until it is [bound](crate::ModelSpec::bind).
     #[serde(skip)]
     pub(crate) code: Option<Named<SublayerCode>>,
 }
@@ -29,7 +28,7 @@ impl CustomSpec {
         Self { name: code.name.to_string(), options, code: Some(code) }
     }
 
-    /// The table of its options.
+    /// The config key of the table that holds its options.
     pub(crate) fn key(&self) -> String {
         format!("model.custom.{}", self.name)
     }
@@ -38,28 +37,5 @@ impl CustomSpec {
 impl PartialEq for CustomSpec {
     fn eq(&self, other: &Self) -> bool {
         (&self.name, &self.options) == (&other.name, &other.options)
-    }
-}
-
-impl ModelSpec {
-    /// Gives its custom sublayers their code. [`Model::new`](crate::Model::new) refuses any that are left without.
-    pub fn bind(mut self, registered: &[Named<SublayerCode>]) -> Self {
-        for custom in &mut self.custom {
-            custom.code = registered.iter().find(|code| code.is_called(&custom.name)).cloned();
-        }
-        self
-    }
-
-    /// The name of a sublayer that is a program's own, if it has any.
-    pub fn custom_sublayer(&self) -> Option<&str> {
-        self.custom.first().map(|custom| &*custom.name)
-    }
-}
-
-impl BlockSpec {
-    /// Which of the model's custom sublayers its mixer and its MLP are.
-    pub(crate) fn custom(&self) -> [Option<usize>; 2] {
-        let mixer = if let MixerSpec::Custom { index } = self.mixer { Some(index) } else { None };
-        [mixer, if let Some(MlpSpec::Custom { index }) = self.mlp { Some(index) } else { None }]
     }
 }

@@ -3,18 +3,20 @@
 use primus_rt_kernels::ops::{MAX_CONV_WIDTH, MAX_EXPERTS, MAX_HEAD_DIM, MAX_NORM_WIDTH, MAX_TOP_K};
 use primus_rt_kernels::padded;
 
-use super::{
-    AttentionSpec, DeltaRuleSpec, Mamba2Spec, MixerSpec, MlaSpec, MlpSpec, ModelSpec, MoeSpec, QkNorm, RopeScaling,
-    RopeSpec, RouterKind,
-};
+use super::layer::LayerSpec;
+use super::mixers::{AttentionSpec, DeltaRuleSpec, Mamba2Spec, MixerSpec, MlaSpec, QkNorm};
+use super::model::ModelSpec;
+use super::moe::{MoeSpec, RouterKind};
+use super::rope::{RopeScaling, RopeSpec};
 use crate::error::Fault;
 
 pub(crate) const MAX_LAYERS: usize = 1024;
+const MAX_SUBLAYERS: usize = 8;
 pub(super) const MAX_HIDDEN_SIZE: usize = MAX_NORM_WIDTH;
 pub(super) const MAX_HEADS: usize = 1024;
 const MAX_TABLE_ROWS: usize = 1 << 22;
 const MAX_MLP_SIZE: usize = 1 << 18;
-/// Each has tensors of its own, which every rank lists.
+/// Each expert has tensors of its own, which every rank lists.
 const MAX_EXPERTS_IN_ALL: usize = 1 << 16;
 const MAX_LENGTH: usize = 1 << 30;
 
@@ -35,9 +37,10 @@ impl ModelSpec {
         if let Some(token) = self.pad_token.filter(|&token| token >= self.vocab_size) {
             model.add("pad_token", token, format!("use an id below the vocabulary's size, {}", self.vocab_size));
         }
-        model.size("layers", self.blocks.len(), MAX_LAYERS);
-        for block in &self.blocks {
-            match &block.mixer {
+        model.size("layers", self.layers(), MAX_LAYERS);
+        self.layers.iter().for_each(|layer| model.layer(layer, self.custom.len()));
+        for mixer in self.mixers() {
+            match mixer {
                 MixerSpec::Gdn(mixer) => model.within("model.gdn.").delta_rule(mixer, false),
                 MixerSpec::Kda(mixer) => model.within("model.kda.").delta_rule(mixer, true),
                 MixerSpec::Mamba2(mixer) => model.within("model.mamba2.").mamba2(mixer),
@@ -45,13 +48,8 @@ impl ModelSpec {
                 MixerSpec::Mla(mixer) => model.within("model.mla.").mla(mixer),
                 MixerSpec::Custom { .. } => {}
             }
-            if let Some(index) = block.custom().into_iter().flatten().find(|&index| index >= self.custom.len()) {
-                model.add("custom", index, "a block names a custom sublayer that the model does not list");
-            }
-            if let Some(MlpSpec::SwiGlu(mlp) | MlpSpec::Gelu(mlp)) = block.mlp {
-                model.size("mlp_size", mlp.size, MAX_MLP_SIZE);
-            }
         }
+        self.dense_mlps().for_each(|mlp| _ = model.size("mlp_size", mlp.size, MAX_MLP_SIZE));
         let within = &mut model.within("model.moe.");
         self.moes().for_each(|moe| within.moe(moe));
         let counts = || self.moes().map(|moe| moe.experts).filter(|&experts| experts <= MAX_EXPERTS);
@@ -76,6 +74,17 @@ struct Table<'a> {
 }
 
 impl Table<'_> {
+    /// The model lists so many `custom` sublayers.
+    fn layer(&mut self, layer: &LayerSpec, custom: usize) {
+        self.size("sublayers", layer.sublayers.len(), MAX_SUBLAYERS);
+        for sublayer in &layer.sublayers {
+            self.factor("residual_scale", sublayer.residual_scale);
+            if let Some(index) = sublayer.op.custom().filter(|&index| index >= custom) {
+                self.add("custom", index, "a layer names a custom sublayer that the model does not list");
+            }
+        }
+    }
+
     fn delta_rule(&mut self, mixer: &DeltaRuleSpec, may_be_bounded: bool) {
         self.heads(("key_heads", mixer.key_heads), ("value_heads", mixer.value_heads));
         if self.size("key_dim", mixer.key_dim, MAX_HEAD_DIM) || mixer.value_dim != mixer.key_dim {
@@ -146,9 +155,7 @@ impl Table<'_> {
     fn moe(&mut self, moe: &MoeSpec) {
         self.size("size", moe.size, MAX_MLP_SIZE);
         self.optional_size("shared_size", moe.shared.map(|shared| shared.size), MAX_MLP_SIZE);
-        if !(1e-6..=1e6).contains(&moe.scale) {
-            self.add("scale", format!("{:?}", moe.scale), "use a number from 1e-6 to 1e6");
-        }
+        self.factor("scale", moe.scale);
         if !(self.size("experts", moe.experts, MAX_EXPERTS) && self.size("groups", moe.groups, moe.experts)) {
             return;
         }
@@ -186,7 +193,7 @@ impl Table<'_> {
         Table { prefix, faults: self.faults }
     }
 
-    /// Blocks repeat, and so would their faults.
+    /// Adds a fault once, although layers repeat.
     fn add(&mut self, key: &str, value: impl ToString, problem: impl ToString) {
         let fault = Fault::new(format!("{}{key}", self.prefix), value.to_string(), problem.to_string());
         if !self.faults.contains(&fault) {
@@ -222,7 +229,13 @@ impl Table<'_> {
         }
     }
 
-    /// Kernels take these in f32, where a smaller value would turn into zero.
+    fn factor(&mut self, key: &str, value: f64) {
+        if !(1e-6..=1e6).contains(&value) {
+            self.add(key, format!("{value:?}"), "use a number from 1e-6 to 1e6");
+        }
+    }
+
+    /// Kernels take such values in f32, where a smaller value would turn into zero.
     fn fraction(&mut self, key: &str, value: f64) -> bool {
         let fits = (1e-30..=1.0).contains(&value);
         if !fits {

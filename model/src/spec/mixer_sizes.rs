@@ -3,7 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::limits::MAX_HEADS;
-use super::{AttentionSpec, DeltaRuleSpec, Mamba2Spec, MlaSpec, OutputGate, QkNorm, RopeSpec};
+use super::mixers::{AttentionSpec, DeltaRuleSpec, Mamba2Spec, MlaSpec, OutputGate, QkNorm};
+use super::rope::RopeSpec;
 
 const DEFAULT_HEAD_DIM: usize = 64;
 
@@ -72,7 +73,7 @@ pub struct AttentionSizes {
     pub rope_dim: Option<usize>,
     /// Whether RoPE pairs neighbours rather than halves. Default: false.
     pub rope_interleaved: Option<bool>,
-    /// Whether these blocks normalize their sublayers' outputs rather than inputs. Default: false.
+    /// Whether these layers normalize their sublayers' outputs rather than inputs. Default: false.
     pub norm_after: Option<bool>,
 }
 
@@ -81,15 +82,15 @@ pub struct AttentionSizes {
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct MlaSizes {
-    /// Heads. Default: `hidden_size / value_dim` rounded up.
+    /// The number of heads. Default: `hidden_size / value_dim` rounded up.
     pub heads: Option<usize>,
-    /// The width that q comes through; 0 for one projection. Default: 0.
+    /// The width of the latent of q; 0 for one projection. Default: 0.
     pub q_rank: Option<usize>,
-    /// The width that k and v come through. Default: 64.
+    /// The width of the latent of k and v. Default: 64.
     pub kv_rank: Option<usize>,
     /// The channels of a head of q and k without RoPE. Default: 32.
     pub plain_dim: Option<usize>,
-    /// Those with it, which all heads of k share. Default: 32.
+    /// The channels with RoPE, which all heads of k share. Default: 32.
     pub rope_dim: Option<usize>,
     /// The width of a head of v. Default: 64.
     pub value_dim: Option<usize>,
@@ -106,8 +107,8 @@ impl DeltaRuleSizes {
         let key_dim = *self.key_dim.get_or_insert(DEFAULT_HEAD_DIM);
         let heads = self.value_heads.map_or(heads_to_cover(width, key_dim), |heads| heads.clamp(1, MAX_HEADS));
         let key_heads = *self.key_heads.get_or_insert(heads);
-        let (value_heads, value_dim) =
-            (*self.value_heads.get_or_insert(key_heads), *self.value_dim.get_or_insert(key_dim));
+        let value_heads = *self.value_heads.get_or_insert(key_heads);
+        let value_dim = *self.value_dim.get_or_insert(key_dim);
         DeltaRuleSpec {
             conv_size: nonzero(*self.conv_size.get_or_insert(4)),
             negative_eigenvalues: *self.negative_eigenvalues.get_or_insert(false),
@@ -149,7 +150,8 @@ impl AttentionSizes {
         let head_dim = *self.head_dim.get_or_insert(shared_out.unwrap_or(DEFAULT_HEAD_DIM));
         let heads = *self.heads.get_or_insert(heads_to_cover(width, head_dim));
         let rope_dim = *self.rope_dim.get_or_insert(if learned_positions { 0 } else { head_dim - head_dim % 2 });
-        let (bias, interleaved) = (*self.bias.get_or_insert(false), *self.rope_interleaved.get_or_insert(false));
+        let bias = *self.bias.get_or_insert(false);
+        let interleaved = *self.rope_interleaved.get_or_insert(false);
         AttentionSpec {
             heads,
             kv_heads: *self.kv_heads.get_or_insert(heads),

@@ -134,7 +134,7 @@ pub(crate) struct Mamba2Spec {
     pub groups: usize,
     pub conv_size: usize,
     pub conv_bias: bool,
-    /// Whether the input and output projections have one.
+    /// Whether the input and output projections have a bias.
     pub bias: bool,
     pub min_time_step: f64,
     pub max_time_step: Option<f64>,
@@ -177,7 +177,7 @@ pub enum QkNorm {
 #[serde(deny_unknown_fields)]
 pub(crate) struct MlaSpec {
     pub heads: usize,
-    /// The width that q comes through, if it is not one projection.
+    /// The width of the latent of q, unless q is one projection.
     pub q_rank: Option<usize>,
     pub kv_rank: usize,
     /// The channels of a head of q and k in front of the `rope.dim` rotary ones.

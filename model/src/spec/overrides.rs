@@ -2,7 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{ModelSpec, RopeScaling};
+use super::mixers::MixerSpec;
+use super::model::ModelSpec;
+use super::rope::RopeScaling;
 use crate::error::{Error, Fault, Result};
 
 /// Changes that leave every tensor's shape as it is, such as for a longer context.
@@ -10,20 +12,21 @@ use crate::error::{Error, Fault, Result};
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Overrides {
-    /// RoPE's base, in every block that has RoPE.
+    /// RoPE's base, in every layer that has RoPE.
     pub rope_theta: Option<f64>,
-    /// RoPE's scaling, likewise.
+    /// RoPE's scaling, in the same layers.
     pub rope_scaling: Option<RopeScaling>,
-    /// The length that an export advertises.
+    /// The context length that an export advertises.
     pub max_length: Option<usize>,
 }
 
 impl ModelSpec {
     /// This model with `overrides`, or [`Error::Invalid`] with every fault.
     pub fn with_overrides(&self, overrides: &Overrides) -> Result<Self> {
-        const NO_ROPE: &str = "no block of this model has RoPE; remove the key";
-        let (mut spec, mut has_rope) = (self.clone(), false);
-        for rope in spec.blocks.iter_mut().filter_map(|block| block.mixer.rope_mut()) {
+        const NO_ROPE: &str = "no layer of this model has RoPE; remove the key";
+        let mut spec = self.clone();
+        let mut has_rope = false;
+        for rope in spec.mixers_mut().filter_map(MixerSpec::rope_mut) {
             rope.theta = overrides.rope_theta.unwrap_or(rope.theta);
             rope.scaling = overrides.rope_scaling.unwrap_or(rope.scaling);
             has_rope = true;

@@ -22,18 +22,18 @@ pub(crate) struct RopeSpec {
 #[serde(tag = "kind", rename_all = "lowercase", deny_unknown_fields)]
 #[non_exhaustive]
 pub enum RopeScaling {
-    /// None of them.
+    /// No frequency.
     None,
-    /// All of them.
+    /// Every frequency.
     #[non_exhaustive]
     Linear {
-        /// The stretch.
+        /// The factor by which the context is stretched.
         factor: f64,
     },
     /// Llama 3.1's blend, which is linear in a pair's turns over the original length.
     #[non_exhaustive]
     Llama3 {
-        /// The stretch.
+        /// The factor by which the context is stretched.
         factor: f64,
         /// The length that the model was first trained at.
         original_length: usize,
@@ -47,7 +47,7 @@ pub enum RopeScaling {
     /// YaRN's blend, which is linear in a pair's index. It also magnifies the turned channels.
     #[non_exhaustive]
     Yarn {
-        /// The stretch.
+        /// The factor by which the context is stretched.
         factor: f64,
         /// The length that the model was first trained at.
         original_length: usize,
@@ -60,7 +60,7 @@ pub enum RopeScaling {
         /// Whether the blend starts and ends on whole pairs. Default: true.
         #[serde(default = "yes")]
         truncate: bool,
-        /// The magnification. Default: `1 + 0.1 ln(factor)`.
+        /// The factor on the rotary channels of q and k. Default: `1 + 0.1 ln(factor)`.
         attention_factor: Option<f64>,
     },
 }
@@ -118,9 +118,11 @@ impl RopeSpec {
                 let dim = self.dim as f64;
                 let pair_with =
                     |turns: f64| dim * (original_length as f64 / (turns * TAU)).ln() / (2.0 * self.theta.ln());
-                let (first, last) = (pair_with(beta_fast), pair_with(beta_slow));
+                let first = pair_with(beta_fast);
+                let last = pair_with(beta_slow);
                 let (first, last) = if truncate { (first.floor(), last.ceil()) } else { (first, last) };
-                let (first, last) = (first.max(0.0), last.min(dim - 1.0));
+                let first = first.max(0.0);
+                let last = last.min(dim - 1.0);
                 (factor, 1.0 - (pair - first) / if last == first { 0.001 } else { last - first })
             }
         }

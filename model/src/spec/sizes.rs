@@ -2,11 +2,14 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::custom::CustomSpec;
+use super::layer::LayerSpec;
 use super::limits::{MAX_HIDDEN_SIZE, MAX_LAYERS};
-use super::{
-    AttentionSizes, BlockSpec, CustomSpec, DeltaRuleSizes, DenseSpec, Mamba2Sizes, MixerSpec, MlaSizes, MlpSpec,
-    ModelSpec, MoeSizes, NormKind,
-};
+use super::mixer_sizes::{AttentionSizes, DeltaRuleSizes, Mamba2Sizes, MlaSizes};
+use super::mixers::MixerSpec;
+use super::mlp::{DenseSpec, MlpSpec};
+use super::model::{ModelSpec, NormKind};
+use super::moe_sizes::MoeSizes;
 use crate::error::{Error, Fault, Result};
 
 /// A model given by its sizes. Only `hidden_size` and `layers` must be set.
@@ -18,15 +21,15 @@ pub struct Sizes {
     pub vocab_size: Option<usize>,
     /// The width of the residual stream.
     pub hidden_size: usize,
-    /// How many blocks there are, each a mixer and then an MLP.
+    /// How many layers there are, each a mixer and then an MLP.
     pub layers: usize,
-    /// The blocks' mixers, repeated as often as needed. Default: `["gdn"]`.
+    /// The layers' mixers, repeated as often as needed. Default: `["gdn"]`.
     pub pattern: Option<Vec<MixerKind>>,
     /// The kind of MLP. Default: `swiglu`, or `moe` if that table is there.
     pub mlp: Option<MlpKind>,
-    /// Its inner width. Default: four times `hidden_size`.
+    /// The MLP's inner width. Default: four times `hidden_size`.
     pub mlp_size: Option<usize>,
-    /// Whether it has biases. Default: false.
+    /// Whether the MLP has biases. Default: false.
     pub mlp_bias: Option<bool>,
     /// Whether the head shares the embedding's table. Default: true.
     pub tie_embeddings: Option<bool>,
@@ -36,7 +39,7 @@ pub struct Sizes {
     pub norm: Option<NormKind>,
     /// The epsilon of every norm. Default: 1e-6.
     pub norm_eps: Option<f64>,
-    /// The deviation of the starting matrices. Default: 0.02.
+    /// The standard deviation of the starting matrices. Default: 0.02.
     pub init_std: Option<f64>,
     /// Whether each sublayer's last matrix starts `sqrt(2 × layers)` times smaller. Default: false.
     pub scale_output_init: Option<bool>,
@@ -52,7 +55,7 @@ pub struct Sizes {
     pub mla: Option<MlaSizes>,
     /// The options of `moe` MLPs.
     pub moe: Option<MoeSizes>,
-    /// One for each of [`Self::custom_names`].
+    /// The code and options of each of [`Self::custom_names`].
     #[serde(skip)]
     pub custom: Vec<CustomSpec>,
 }
@@ -77,7 +80,7 @@ pub enum MixerKind {
     Custom(String),
 }
 
-/// What follows the mixer in each block.
+/// What follows the mixer in each layer.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
@@ -88,7 +91,7 @@ pub enum MlpKind {
     Gelu,
     /// A mixture of SwiGLU experts.
     Moe,
-    /// Nothing.
+    /// No MLP.
     None,
     /// A sublayer that a program has registered under this name.
     #[serde(untagged, skip_deserializing)]
@@ -103,11 +106,12 @@ impl Sizes {
 
     /// The model that these sizes describe, or [`Error::Invalid`] with every fault.
     ///
-    /// Each default that is used is written into `self`, so that a run can record it. That of `vocab_size` is given.
+    /// Each default that is used is written into `self`, so that a run can record it. The caller gives the default
+    /// of `vocab_size`.
     pub fn spec(&mut self, default_vocab_size: usize) -> Result<ModelSpec> {
         let pattern = self.pattern.get_or_insert_with(|| vec![MixerKind::Gdn]).clone();
         let mut faults = self.faults(&pattern);
-        // Defaults come from a valid width, and there is a block to check, so that each mistake is one fault.
+        // Defaults come from a valid width, and there is a layer to check, so that each mistake is one fault.
         let width = self.hidden_size.clamp(1, MAX_HIDDEN_SIZE);
         let kinds = pattern.iter().cycle().chain(&[MixerKind::Gdn]).take(self.layers.clamp(1, MAX_LAYERS));
         let spec = ModelSpec {
@@ -119,7 +123,7 @@ impl Sizes {
             norm_eps: *self.norm_eps.get_or_insert(1e-6),
             init_std: *self.init_std.get_or_insert(0.02),
             scale_output_init: *self.scale_output_init.get_or_insert(false),
-            blocks: kinds.enumerate().map(|(layer, kind)| self.block(kind, layer, width)).collect(),
+            layers: kinds.enumerate().map(|(layer, kind)| self.layer(kind, layer, width)).collect(),
             custom: self.custom.clone(),
             ..ModelSpec::default()
         };
@@ -128,7 +132,7 @@ impl Sizes {
         if faults.is_empty() { Ok(spec.with_usual_balancing()) } else { Err(Error::Invalid(faults)) }
     }
 
-    /// The registered sublayers that it uses, each once.
+    /// The registered sublayers that the model uses, each once.
     pub fn custom_names(&self) -> Vec<&str> {
         let mixers = self.pattern.iter().flatten();
         let mut names = Vec::from_iter(mixers.filter_map(|kind| match kind {
@@ -143,7 +147,7 @@ impl Sizes {
         names
     }
 
-    /// Past the end if there is none, which is a fault of the spec.
+    /// The index of a custom sublayer. It is past the end if there is none, which is a fault of the spec.
     fn custom_index(&self, name: &str) -> usize {
         self.custom.iter().take_while(|custom| custom.name != name).count()
     }
@@ -163,7 +167,7 @@ impl Sizes {
             (MixerKind::Mla, "mla", self.mla.is_some()),
         ];
         for (_, name, _) in tables.into_iter().filter(|(kind, _, is_set)| *is_set && !pattern.contains(kind)) {
-            let problem = format!("no block uses this table; add \"{name}\" to model.pattern, or remove it");
+            let problem = format!("no layer uses this table; add \"{name}\" to model.pattern, or remove it");
             faults.push(Fault::new(format!("model.{name}"), "{ ... }", problem));
         }
         if matches!(self.mlp, Some(MlpKind::None | MlpKind::Custom(_)))
@@ -182,7 +186,7 @@ impl Sizes {
             faults.push(Fault::new(
                 "model.moe",
                 "{ ... }",
-                "no block uses this table; set model.mlp = \"moe\", or remove it",
+                "no layer uses this table; set model.mlp = \"moe\", or remove it",
             ));
         }
         if self.mlp_kind() == MlpKind::Moe && self.mlp_bias == Some(true) {
@@ -198,7 +202,7 @@ impl Sizes {
         self.mlp.clone().unwrap_or(if self.moe.is_some() { MlpKind::Moe } else { MlpKind::SwiGlu })
     }
 
-    fn block(&mut self, kind: &MixerKind, layer: usize, width: usize) -> BlockSpec {
+    fn layer(&mut self, kind: &MixerKind, layer: usize, width: usize) -> LayerSpec {
         let mut norm_after = false;
         let mixer = match kind {
             MixerKind::Gdn => MixerSpec::Gdn(self.gdn.get_or_insert_default().gdn(width)),
@@ -215,15 +219,16 @@ impl Sizes {
         let kind = self.mlp.insert(self.mlp_kind()).clone();
         let moe = (kind == MlpKind::Moe)
             .then(|| self.moe.get_or_insert_default().spec(layer, self.mlp_size.unwrap_or(width)));
-        let mut dense =
-            || DenseSpec { size: *self.mlp_size.get_or_insert(4 * width), bias: *self.mlp_bias.get_or_insert(false) };
+        let mut dense = |new: fn(usize, bool) -> DenseSpec| {
+            MlpSpec::Dense(new(*self.mlp_size.get_or_insert(4 * width), *self.mlp_bias.get_or_insert(false)))
+        };
         let mlp = match kind {
-            MlpKind::SwiGlu => Some(MlpSpec::SwiGlu(dense())),
-            MlpKind::Gelu => Some(MlpSpec::Gelu(dense())),
-            MlpKind::Moe => Some(moe.flatten().map_or_else(|| MlpSpec::SwiGlu(dense()), MlpSpec::Moe)),
+            MlpKind::SwiGlu => Some(dense(DenseSpec::swiglu)),
+            MlpKind::Gelu => Some(dense(DenseSpec::gelu)),
+            MlpKind::Moe => Some(moe.flatten().map_or_else(|| dense(DenseSpec::swiglu), MlpSpec::Moe)),
             MlpKind::None => None,
             MlpKind::Custom(name) => Some(MlpSpec::Custom { index: self.custom_index(&name) }),
         };
-        BlockSpec { mixer, mlp, norm_after }
+        LayerSpec::new(mixer, mlp).with_norm_after(norm_after)
     }
 }

@@ -1,8 +1,10 @@
-//! Smaller likenesses of a model, for checks that must fit one rank.
+//! Smaller versions of a model, for checks that must fit one rank.
 
 use std::mem::discriminant;
 
-use super::{BlockSpec, MlpSpec, ModelSpec};
+use super::layer::{OpSpec, SublayerSpec};
+use super::mlp::MlpSpec;
+use super::model::ModelSpec;
 
 /// No width is halved to less than this.
 const NARROW: usize = 128;
@@ -14,24 +16,33 @@ impl ModelSpec {
     /// kernels, in the same layouts.
     pub fn smaller(&self, least_layers: usize) -> Option<Self> {
         let mut smaller = self.clone();
-        let kind = |block: &BlockSpec| {
-            (discriminant(&block.mixer), block.mlp.as_ref().map(discriminant), block.norm_after, block.custom())
-        };
-        let kinds: Vec<_> = self.blocks.iter().map(kind).collect();
+        let kinds: Vec<Vec<_>> = self.layers.iter().map(|layer| layer.sublayers.iter().map(kind).collect()).collect();
         let with_every_kind = (0..kinds.len()).rfind(|&at| !kinds[..at].contains(&kinds[at])).map_or(1, |at| at + 1);
-        smaller.blocks.truncate(self.layers().div_ceil(2).max(least_layers).max(with_every_kind).max(2));
+        smaller.layers.truncate(self.layers().div_ceil(2).max(least_layers).max(with_every_kind).max(2));
         if smaller.layers() == self.layers() {
-            let mlps = smaller.blocks.iter_mut().filter_map(|block| block.mlp.as_mut());
-            let mlp_sizes = mlps.flat_map(|mlp| match mlp {
-                MlpSpec::SwiGlu(mlp) | MlpSpec::Gelu(mlp) => [Some(&mut mlp.size), None],
-                MlpSpec::Moe(moe) => [Some(&mut moe.size), moe.shared.as_mut().map(|shared| &mut shared.size)],
-                MlpSpec::Custom { .. } => [None, None],
-            });
-            for width in mlp_sizes.flatten().chain([&mut smaller.hidden_size, &mut smaller.vocab_size]) {
-                *width = width.div_ceil(2).max(NARROW).min(*width);
+            let halve = |width: &mut usize| *width = width.div_ceil(2).max(NARROW).min(*width);
+            for op in smaller.ops_mut() {
+                match op {
+                    OpSpec::Mlp(MlpSpec::Dense(mlp)) => halve(&mut mlp.size),
+                    OpSpec::Mlp(MlpSpec::Moe(moe)) => {
+                        halve(&mut moe.size);
+                        moe.shared.iter_mut().for_each(|shared| halve(&mut shared.size));
+                    }
+                    OpSpec::Mlp(MlpSpec::Custom { .. }) | OpSpec::Mixer(_) => {}
+                }
             }
+            halve(&mut smaller.hidden_size);
+            halve(&mut smaller.vocab_size);
             smaller.pad_token = self.pad_token.map(|token| token % smaller.vocab_size);
         }
         (smaller != *self).then_some(smaller)
     }
+}
+
+/// A value that is equal for sublayers that run the same kernels, whatever their sizes.
+fn kind(sublayer: &SublayerSpec) -> impl PartialEq + use<> {
+    let SublayerSpec { op, pre_norm, post_norm, residual_scale } = *sublayer;
+    let activation = if let OpSpec::Mlp(MlpSpec::Dense(mlp)) = op { Some((mlp.activation, mlp.gated)) } else { None };
+    let op_kind = (op.mixer().map(discriminant), op.mlp().map(discriminant), op.custom(), activation);
+    (op_kind, pre_norm, post_norm, residual_scale == 1.0)
 }

@@ -1,3 +1,4 @@
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::*;
@@ -46,20 +47,21 @@ fn flops_count_the_head_once_and_no_padding() -> Result<()> {
     Ok(())
 }
 
-/// Checkpoints hold this form. Extend the test when it grows, but keep this text readable as it is.
+/// Checkpoints of format 1 hold this text, which must stay readable as it is.
 #[test]
-fn the_stored_form_stays_as_it_is() -> Result<()> {
+fn format_1_is_read() -> Result<()> {
     let mixer = |kind, gate, bound: Option<f64>, rate| {
         json!({
             "kind": kind, "key_heads": 2, "value_heads": 2, "key_dim": 64, "value_dim": 64, "conv_size": 4,
             "negative_eigenvalues": false, "output_gate": gate, "lower_bound": bound, "init_decay_rate": rate,
         })
     };
-    let block = |mixer| json!({"mixer": mixer, "mlp": {"kind": "swiglu", "size": 400}});
-    let (gdn, kda) = (mixer("gdn", "silu", None, [0.0, 16.0]), mixer("kda", "sigmoid", Some(-5.0), [1.0, 1.0]));
+    let layer = |mixer| json!({"mixer": mixer, "mlp": {"kind": "swiglu", "size": 400}});
+    let gdn = mixer("gdn", "silu", None, [0.0, 16.0]);
+    let kda = mixer("kda", "sigmoid", Some(-5.0), [1.0, 1.0]);
     let mut stored = json!({
         "vocab_size": 128_256, "hidden_size": 100, "tie_embeddings": true, "pad_token": null, "norm_eps": 1e-6,
-        "init_std": 0.02, "blocks": [block(&gdn), block(&kda), block(&gdn)],
+        "init_std": 0.02, "blocks": [layer(&gdn), layer(&kda), layer(&gdn)],
     });
     let spec = spec(json!({"hidden_size": 100, "layers": 3, "pattern": ["gdn", "kda"], "kda": {"lower_bound": -5}}))?;
     assert_eq!(ModelSpec::deserialize(&stored).unwrap(), spec);
@@ -67,6 +69,37 @@ fn the_stored_form_stays_as_it_is() -> Result<()> {
     stored["blocks"][0]["mixer"]["of_a_later_release"] = json!(true);
     assert!(ModelSpec::deserialize(&stored).is_err());
     Ok(())
+}
+
+/// Format 2 is what is written. Extend the test when it grows, but keep both texts readable as they are.
+#[test]
+fn every_kind_of_format_1_layer_becomes_its_sublayers() {
+    let mixer = json!({"kind": "custom", "index": 0});
+    let moe = json!({
+        "kind": "moe", "experts": 4, "top_k": 2, "size": 3, "router": "softmax", "groups": 1, "top_groups": 1,
+        "normalize": true, "scale": 1.0, "shared": null,
+    });
+    let custom = json!({"kind": "custom", "index": 1});
+    let dense =
+        |activation, gated| json!({"kind": "dense", "size": 5, "bias": true, "activation": activation, "gated": gated});
+    let cases = [
+        (json!({"kind": "swiglu", "size": 5, "bias": true}), Some(dense("silu", true))),
+        (json!({"kind": "gelu", "size": 5, "bias": true}), Some(dense("gelu_tanh", false))),
+        (moe.clone(), Some(moe)),
+        (custom.clone(), Some(custom)),
+        (json!(null), None),
+    ];
+    for ((old, new), after) in cases.iter().flat_map(|case| [(case, false), (case, true)]) {
+        let stored = json!({
+            "vocab_size": 9, "hidden_size": 8, "tie_embeddings": true, "norm_eps": 1e-6, "init_std": 0.02,
+            "blocks": [{"mixer": mixer, "mlp": old, "norm_after": after}],
+        });
+        let spec = ModelSpec::deserialize(stored).unwrap();
+        let ops = [json!({"mixer": mixer})].into_iter().chain(new.iter().map(|mlp| json!({"mlp": mlp})));
+        let sublayers = ops.map(|op| json!({"op": op, "pre_norm": !after, "post_norm": after, "residual_scale": 1.0}));
+        assert_eq!(json!(spec)["layers"], json!([{"sublayers": Vec::from_iter(sublayers)}]));
+        assert_eq!(ModelSpec::deserialize(json!(spec)).unwrap(), spec);
+    }
 }
 
 #[test]
@@ -143,12 +176,12 @@ fn overrides_reach_every_rope_or_are_refused() -> Result<()> {
     let stretched = json!({"rope_theta": 100, "rope_scaling": {"kind": "linear", "factor": 2}, "max_length": 9});
     let mut changed = apply(hybrid.clone(), stretched)?;
     assert_eq!((changed.context_length, changed.max_length()), (Some(9), None));
-    let ropes = changed.blocks.iter_mut().filter_map(|block| block.mixer.rope_mut().copied());
+    let ropes = changed.mixers_mut().filter_map(|mixer| mixer.rope_mut().copied());
     let halfway: Vec<_> = ropes.map(|rope| rope.frequencies().nth(rope.dim / 4).unwrap() as f32).collect();
     assert_eq!(halfway, [0.05, 0.05]);
 
     let cases = [
-        (only("gdn", json!({})), json!({"rope_theta": 100}), "model.rope_theta = 100: no block"),
+        (only("gdn", json!({})), json!({"rope_theta": 100}), "model.rope_theta = 100: no layer"),
         (hybrid.clone(), json!({"rope_theta": 1}), "model.rope_theta = 1.0"),
         (hybrid, json!({"rope_scaling": {"kind": "yarn", "factor": 0, "original_length": 8}}), "model.rope_scaling"),
         (json!({"hidden_size": 8, "layers": 1, "learned_positions": 4}), json!({"max_length": 9}), "model.max_length"),

@@ -24,9 +24,9 @@ use crate::error::{Error, Fault, Result};
 use crate::nn::{Linear, LinearInput, TokenInfo};
 use crate::params::{self, Declare, Dim};
 use crate::partition::Partition;
-use crate::spec::{CustomSpec, MixerSpec, MlpSpec, ModelSpec};
+use crate::spec::{CustomSpec, MixerSpec, MlpSpec, ModelSpec, OpSpec};
 
-/// A mixer or an MLP whose parameters are declared. The layer adds the norm and the residual connection.
+/// A mixer or an MLP whose parameters are declared. The layer adds the norms and the residual connection.
 pub(crate) trait Sublayer: Send + Sync {
     /// Maps this rank's tokens `[T, D]` to the update of the residual stream.
     fn forward(&self, t: &mut Tape, x: LinearInput, tokens: &TokenInfo) -> Result<Var>;
@@ -52,7 +52,15 @@ pub(crate) trait Sublayer: Send + Sync {
 pub(crate) type BuildCustom =
     Box<dyn Fn(&mut Declare, &ModelSpec, &CustomSpec) -> Result<Box<dyn Sublayer>> + Send + Sync>;
 
-pub(crate) fn mixer(declare: &mut Declare, model: &ModelSpec, spec: &MixerSpec) -> Result<Box<dyn Sublayer>> {
+/// Declares the parameters of a sublayer's op.
+pub(crate) fn declare(declare: &mut Declare, model: &ModelSpec, op: &OpSpec) -> Result<Box<dyn Sublayer>> {
+    match op {
+        OpSpec::Mixer(spec) => mixer(declare, model, spec),
+        OpSpec::Mlp(spec) => mlp(declare, model, spec),
+    }
+}
+
+fn mixer(declare: &mut Declare, model: &ModelSpec, spec: &MixerSpec) -> Result<Box<dyn Sublayer>> {
     Ok(match spec {
         MixerSpec::Gdn(spec) => Box::new(DeltaMixer::gdn(declare, model, spec)),
         MixerSpec::Kda(spec) => Box::new(DeltaMixer::kda(declare, model, spec)),
@@ -63,10 +71,9 @@ pub(crate) fn mixer(declare: &mut Declare, model: &ModelSpec, spec: &MixerSpec) 
     })
 }
 
-pub(crate) fn mlp(declare: &mut Declare, model: &ModelSpec, spec: &MlpSpec) -> Result<Box<dyn Sublayer>> {
+fn mlp(declare: &mut Declare, model: &ModelSpec, spec: &MlpSpec) -> Result<Box<dyn Sublayer>> {
     Ok(match spec {
-        &MlpSpec::SwiGlu(dense) => Box::new(Mlp::new(declare, model, dense, true)),
-        &MlpSpec::Gelu(dense) => Box::new(Mlp::new(declare, model, dense, false)),
+        &MlpSpec::Dense(dense) => Box::new(Mlp::new(declare, model, dense)),
         MlpSpec::Moe(spec) => Box::new(Moe::new(declare, model, spec)),
         &MlpSpec::Custom { index } => custom(declare, model, &model.custom[index])?,
     })
@@ -88,7 +95,7 @@ pub(crate) fn layout_fault(model: &ModelSpec, spec: &CustomSpec, layout: Layout)
     let mut scratch = params::ParamLayout::new(Partition { rank: 0, of: layout.tp }, Partition::WHOLE);
     let built = custom(&mut scratch.unit(model.init_std), model, spec);
     let problem = built.and_then(|sublayer| sublayer.check_layout(layout)).err()?;
-    let is_mlp = model.blocks.iter().any(|block| block.custom()[1].is_some_and(|index| model.custom[index] == *spec));
+    let is_mlp = model.mlps().any(|mlp| matches!(*mlp, MlpSpec::Custom { index } if model.custom[index] == *spec));
     Some(Fault::new(if is_mlp { "model.mlp" } else { "model.pattern" }, format!("{:?}", spec.name), problem))
 }
 

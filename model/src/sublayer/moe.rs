@@ -76,9 +76,9 @@ impl Moe {
                 ),
             },
             shared: spec.shared.map(|shared| {
-                let dense = DenseSpec { size: shared.size, bias: false };
+                let dense = DenseSpec::swiglu(shared.size, false);
                 Shared {
-                    mlp: Mlp::new(&mut declare.within("shared_experts"), model, dense, true),
+                    mlp: Mlp::new(&mut declare.within("shared_experts"), model, dense),
                     gate: shared.gated.then(|| Router::gate(declare, "shared_expert_gate", hidden)),
                 }
             }),

@@ -18,7 +18,8 @@ use crate::{Error, Result, files};
 
 pub(super) const FILE: &str = "manifest.json";
 pub(super) const FORMAT: &str = "primus-rt checkpoint";
-pub(super) const VERSION: u64 = 1;
+/// The version that is written. Version 1 differs only in the model's spec, which migrates as it is read.
+pub(super) const VERSION: u64 = 2;
 const MAX_BYTES: u64 = 2 << 30;
 
 /// The same in every version, so that damage is never mistaken for a newer format.
@@ -107,8 +108,8 @@ impl Manifest {
         }
         let unknown = |what| Error::refused(format!("{}: {what}; use the release that wrote it", path.display()));
         let Versioned { version } = serde_json::from_str(contents.get()).reading(path)?;
-        if version != VERSION {
-            return Err(unknown(format!("it has format version {version}, and this release reads {VERSION}")));
+        if !(1..=VERSION).contains(&version) {
+            return Err(unknown(format!("it has format version {version}, and this release reads 1 to {VERSION}")));
         }
         let mut manifest: Self = serde_json::from_str(contents.get()).map_err(|cause| unknown(cause.to_string()))?;
         manifest.index().reading(path)?;

@@ -240,8 +240,8 @@ fn a_manifest_cannot_point_outside_its_tensors_or_its_folder() {
 #[test]
 fn a_newer_format_is_refused_and_not_taken_for_damage() {
     let dir = saved(1, 1);
-    edit_manifest(&dir, |contents| *contents = json!({ "version": 2 }));
-    assert!(open(&dir).is_err_and(|error| error.is_refusal() && error.to_string().contains("format version 2")));
+    edit_manifest(&dir, |contents| *contents = json!({ "version": 3 }));
+    assert!(open(&dir).is_err_and(|error| error.is_refusal() && error.to_string().contains("format version 3")));
 }
 
 #[test]

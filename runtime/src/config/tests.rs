@@ -116,7 +116,7 @@ fn each_fault_names_the_key_the_value_and_the_way_out() {
         ("model={ from = '/m', layers = 2 }", "model.layers = 2: model.from gives the architecture"),
         ("model={ layers = 2 }", "model.hidden_size is missing"),
         ("model={}", "set model.from, or model.hidden_size and model.layers"),
-        ("model.rope_theta=5e5", "model.rope_theta = 500000: no block of this model has RoPE"),
+        ("model.rope_theta=5e5", "model.rope_theta = 500000: no layer of this model has RoPE"),
         ("model.rope_scaling=yarn", "model.rope_scaling = \"yarn\": use a table"),
         ("train.steps", "--set train.steps: write a dotted key"),
     ];

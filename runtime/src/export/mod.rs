@@ -125,7 +125,8 @@ fn choose_form(
 }
 
 fn open(run: &Path, step: Option<u64>, observer: &mut dyn Observer) -> Result<Checkpoint> {
-    let (mesh, store) = (Mesh::single(), Store::of_run(run));
+    let mesh = Mesh::single();
+    let store = Store::of_run(run);
     let lacking = |step, steps: &[u64]| {
         Error::refused(format!("--step {step}: {} has no such checkpoint; use one of {steps:?}", run.display()))
     };

@@ -1,6 +1,7 @@
 //! `export`.
 
 mod python;
+mod sublayers;
 mod untrained;
 
 use std::fs;
@@ -60,7 +61,8 @@ fn json_of(scratch: &Scratch, name: &str) -> Value {
 fn an_export_has_its_familys_tensors_and_reads_back() {
     let dense = ["fla-gdn-attn", "fla-kda-odd", "llama", "gpt2", "qwen3-5", "olmo-hybrid", "mamba2"];
     for name in dense.into_iter().chain(USUAL_MOE) {
-        let (scratch, mut settings) = (with_model(""), from_fixture(name));
+        let scratch = with_model("");
+        let mut settings = from_fixture(name);
         settings.push("optimizer.lr=0".into());
         let loss = train_and_export(&scratch, &settings, &[]);
         let original = read_safetensors(&repository(&format!("tests/fixtures/models/{name}/model.safetensors")));
@@ -198,7 +200,8 @@ fn a_family_that_may_compute_otherwise_is_warned_of() {
 #[test]
 fn an_export_keeps_the_padding_id() {
     for name in ["gpt2", "mamba2"] {
-        let (scratch, fixture) = (with_model(""), repository("tests/fixtures/models").join(name));
+        let scratch = with_model("");
+        let fixture = repository("tests/fixtures/models").join(name);
         for file in ["config.json", "model.safetensors"] {
             scratch.write(&format!("source/{file}"), fs::read(fixture.join(file)).unwrap());
         }
@@ -230,7 +233,8 @@ fn a_sample_ends_at_every_end_that_the_model_lists() {
 
 #[test]
 fn a_refused_export_changes_nothing() {
-    let (scratch, llama) = (with_model(HYBRID), repository("tests/fixtures/models/llama"));
+    let scratch = with_model(HYBRID);
+    let llama = repository("tests/fixtures/models/llama");
     train_and_export(&scratch, &[], &[]);
     scratch.write("killed/export.partial/model.safetensors", "");
     scratch.write("runs/run/checkpoints/step-000002/shard-00001.safetensors", "cut");

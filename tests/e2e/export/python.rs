@@ -5,6 +5,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
+use super::sublayers::train_unusual_layers;
 use super::{HYBRID, from_fixture, from_folder, train_and_export, with_model, write_chat_model};
 use crate::support::{RUN, Scratch, assert_close, finish, repository};
 
@@ -25,7 +26,8 @@ vision = dict(depth=1, hidden_size=16, intermediate_size=16, num_heads=2, out_hi
 text = json.load(open(sys.argv[1]))
 config = t.Qwen3_5Config(text_config=text, vision_config=vision, tie_word_embeddings=text['tie_word_embeddings'])
 t.Qwen3_5ForConditionalGeneration(config).save_pretrained(sys.argv[2])";
-        let (scratch, config) = (with_model(""), repository("tests/fixtures/models/qwen3-5/config.json"));
+        let scratch = with_model("");
+        let config = repository("tests/fixtures/models/qwen3-5/config.json");
         finish(python().args(["-c", make]).arg(config).arg(scratch.path("base"))).succeeds();
         let loss = train_and_export(&scratch, &from_folder("base"), &[]);
         Self(scratch, "Qwen3_5ForConditionalGeneration", loss)
@@ -45,12 +47,14 @@ fn python() -> Command {
 
 /// Returns what `load_exports.py` found.
 fn assert_loaded(cases: &[Case]) -> Value {
-    let (first, mut command) = (&cases[0].0, python());
+    let first = &cases[0].0;
+    let mut command = python();
     command.arg(repository("tests/e2e/load_exports.py")).arg(first.path("held.txt"));
     command.args(cases.iter().map(|Case(scratch, ..)| scratch.path("out"))).env("HF_HOME", first.path("cache"));
     let found = finish(command.env("HF_HUB_OFFLINE", "1")).succeeds().json();
     for (number, Case(scratch, class, loss)) in cases.iter().enumerate() {
-        let (what, theirs) = (format!("case {number}, {class}"), &found[number]);
+        let what = format!("case {number}, {class}");
+        let theirs = &found[number];
         assert_eq!((&theirs["class"], &theirs["faults"]), (&json!(class), &json!([])), "{what}");
         assert_eq!(theirs["targets"].as_f64(), Some(scratch.series(RUN, "valid_targets")[0]), "{what}");
         assert_close(&what, &[theirs["loss"].as_f64().unwrap()], &[*loss], 3e-5);
@@ -172,10 +176,12 @@ fn loads_any_mix_with_the_code_that_comes_with_it() {
     let chat = with_model(HYBRID);
     write_chat_model(&chat);
     let loss = train_and_export(&chat, &["data.bos=^".into()], &[]);
+    let (unusual, unusual_loss) = train_unusual_layers();
     let mix = |sizes: &str| Case::of_sizes(sizes, "PrimusRtForCausalLM");
     let found = assert_loaded(&[
         Case(chat, "PrimusRtForCausalLM", loss),
         shrunk_zebra_llama(),
+        Case(unusual, "PrimusRtForCausalLM", unusual_loss),
         mix("layers = 5, pattern = ['gdn', 'kda', 'mamba2', 'attention', 'mla'], tie_embeddings = false, \
              gdn = { key_heads = 1, value_heads = 3, key_dim = 12, value_dim = 7, negative_eigenvalues = true }, \
              kda = { key_dim = 10, conv_size = 2 }, mamba2 = { heads = 6, head_dim = 5, state_size = 9, groups = 3 }, \

@@ -10,7 +10,7 @@ use crate::hf::family::{EmptyMatrix, Family};
 use crate::hf::file_tensor::FileTensor;
 use crate::hf::names::{Names, Rule};
 use crate::spec::{
-    AttentionSpec, BlockSpec, MixerSpec, MlaSpec, MlpSpec, ModelSpec, MoeSpec, RopeScaling, RopeSpec, RouterKind,
+    AttentionSpec, LayerSpec, MixerSpec, MlaSpec, MlpSpec, ModelSpec, MoeSpec, RopeScaling, RopeSpec, RouterKind,
     SharedSpec, yarn_scale,
 };
 
@@ -92,8 +92,8 @@ fn read(config: &Config) -> Result<ModelSpec> {
 
     let experts = read_experts(config, &ROUTER_KEYS, EXPERTS)?;
     let dense = config.get_or("first_k_dense_replace", 3)?;
-    let block = |layer| BlockSpec::new(mixer, Some(if layer < dense { MlpSpec::SwiGlu(mlp) } else { experts }));
-    Ok(ModelSpec { blocks: (0..layers).map(block).collect(), aux_loss: read_aux_loss(config)?, ..model })
+    let layer = |index| LayerSpec::new(mixer, Some(if index < dense { MlpSpec::Dense(mlp) } else { experts }));
+    Ok(ModelSpec { layers: (0..layers).map(layer).collect(), aux_loss: read_aux_loss(config)?, ..model })
 }
 
 /// MLA but for its RoPE's options. `shared` is what Llama's keys say of attention.
@@ -219,7 +219,7 @@ pub(super) fn write_shared(spec: &ModelSpec, keys: &RouterKeys) -> Option<Value>
     });
     // The library scores a group by its two best experts, even if there is only one group.
     let is_scored = spec.moes().all(|moe| moe.experts >= 2 * moe.groups);
-    let dense = spec.blocks.iter().take_while(|block| !block.has_experts()).count();
+    let dense = spec.layers.iter().take_while(|layer| !layer.has_experts()).count();
     let layers = json!({"first_k_dense_replace": dense, "num_nextn_predict_layers": 0});
     is_scored.then_some([json!(mla), json!(experts), layers].into_iter().fold(llama::write(spec)?, merged))
 }
@@ -236,8 +236,8 @@ pub(super) fn absent_shared(spec: &ModelSpec, tensors: &[FileTensor]) -> Vec<Emp
     empty
 }
 
-pub(super) fn rules(block: &BlockSpec) -> Vec<Rule> {
-    let heads = block.mixer.mla().map_or(1, |mla| mla.heads);
+pub(super) fn rules(layer: &LayerSpec) -> Vec<Rule> {
+    let heads = layer.mixer().and_then(MixerSpec::mla).map_or(1, |mla| mla.heads);
     let mixer = [
         Rule::new("self_attn.q_a_layernorm", &["attn.q_a_norm"]),
         Rule::new("self_attn.kv_a_proj_with_mqa", &["attn.kv_a_proj", "attn.k_rope_proj"]),

@@ -10,7 +10,7 @@ use crate::hf::config::{Config, merged, ratio};
 use crate::hf::family::Family;
 use crate::hf::names::Names;
 use crate::spec::{
-    AttentionSpec, BlockSpec, DEFAULT_THETA, DeltaRuleSpec, DenseSpec, MixerSpec, MlpSpec, ModelSpec, OutputGate,
+    AttentionSpec, DEFAULT_THETA, DeltaRuleSpec, DenseSpec, LayerSpec, MixerSpec, MlpSpec, ModelSpec, OutputGate,
     RopeSpec,
 };
 
@@ -56,7 +56,8 @@ fn read_gdn(config: &Config) -> Result<ModelSpec> {
 }
 
 fn read_kda(config: &Config) -> Result<ModelSpec> {
-    let (lower_bound, safe_gate) = (config.get_or("lower_bound", None)?, config.get_or("safe_gate", false)?);
+    let lower_bound = config.get_or("lower_bound", None)?;
+    let safe_gate = config.get_or("safe_gate", false)?;
     if safe_gate && lower_bound.is_none() {
         return Err(config.refuse("safe_gate", "it needs a lower_bound, such as -5"));
     }
@@ -75,7 +76,8 @@ struct Heads {
 
 /// Reads the keys that both mixers have. The caller sets the gates.
 fn delta_rule(config: &Config, default: Heads) -> Result<DeltaRuleSpec> {
-    let (key_heads, key_dim) = (config.get_or("num_heads", default.count)?, config.get_or("head_dim", default.dim)?);
+    let key_heads = config.get_or("num_heads", default.count)?;
+    let key_dim = config.get_or("head_dim", default.dim)?;
     let value_dim = key_dim as f64 * config.get_or("expand_v", default.expand_v)?;
     if (value_dim - value_dim.round()).abs() > 1e-5 * value_dim {
         let problem = format!("head_dim * expand_v is {value_dim}; make it a whole number above 0");
@@ -94,14 +96,15 @@ fn model(config: &Config, default_layers: usize, mixer: MixerSpec) -> Result<Mod
     config.require("use_l2warp", &[json!(false), json!(null)])?;
     config.require("hidden_act", &[json!("swish"), json!("silu")])?;
 
-    let (vocab_size, hidden_size) = (config.get_or("vocab_size", 32000)?, config.get_or("hidden_size", 2048)?);
-    let mlp = MlpSpec::SwiGlu(DenseSpec { size: mlp_size(config, hidden_size)?, bias: false });
-    let mut blocks = vec![BlockSpec::new(mixer, Some(mlp)); config.layers("num_hidden_layers", default_layers)?];
+    let vocab_size = config.get_or("vocab_size", 32000)?;
+    let hidden_size = config.get_or("hidden_size", 2048)?;
+    let mlp = MlpSpec::Dense(DenseSpec::swiglu(mlp_size(config, hidden_size)?, false));
+    let mut mixers = vec![mixer; config.layers("num_hidden_layers", default_layers)?];
     for entry in attention_entries(config)? {
         let attention = MixerSpec::Attention(attention(&entry, hidden_size)?);
         for layer in entry.needed::<Vec<usize>>("layers")? {
             let problem = || entry.refuse("layers", "name each layer at most once, counting from 0");
-            blocks.get_mut(layer).filter(|block| block.mixer == mixer).ok_or_else(problem)?.mixer = attention;
+            *mixers.get_mut(layer).filter(|slot| **slot == mixer).ok_or_else(problem)? = attention;
         }
     }
     Ok(ModelSpec {
@@ -112,7 +115,7 @@ fn model(config: &Config, default_layers: usize, mixer: MixerSpec) -> Result<Mod
         norm_eps: config.get_or("norm_eps", 1e-6)?,
         init_std: config.get_or("initializer_range", 0.02)?,
         context_length: config.get_or("max_position_embeddings", None)?,
-        blocks,
+        layers: mixers.into_iter().map(|mixer| LayerSpec::new(mixer, Some(mlp))).collect(),
         ..ModelSpec::default()
     })
 }
@@ -178,13 +181,14 @@ fn kda_gates(mixer: &DeltaRuleSpec) -> Value {
 }
 
 fn write_attention(spec: &ModelSpec) -> Option<Value> {
-    let (mut kinds, mut entries) = (Vec::new(), Vec::new());
+    let mut kinds = Vec::new();
+    let mut entries = Vec::new();
     for attention in spec.mixers().filter_map(MixerSpec::attention) {
         if !kinds.contains(&attention) {
             kinds.push(attention);
-            let layers = (0..spec.layers()).filter(|&layer| spec.blocks[layer].mixer.attention() == Some(attention));
+            let layers = spec.mixers().zip(0..).filter(|(mixer, _)| mixer.attention() == Some(attention));
             entries.push(json!({
-                "layers": layers.collect::<Vec<_>>(),
+                "layers": layers.map(|(_, layer)| layer).collect::<Vec<usize>>(),
                 "num_heads": attention.heads,
                 "num_kv_heads": attention.kv_heads,
                 "qkv_bias": attention.input_bias,

@@ -6,7 +6,7 @@ use crate::error::Result;
 use crate::hf::config::Config;
 use crate::hf::family::Family;
 use crate::hf::names::{Names, Rule};
-use crate::spec::{AttentionSpec, BlockSpec, DenseSpec, MixerSpec, MlpSpec, ModelSpec, NormKind};
+use crate::spec::{AttentionSpec, DenseSpec, LayerSpec, MixerSpec, MlpSpec, ModelSpec, NormKind};
 
 pub(super) const FAMILY: Family = Family {
     keys: &[&[
@@ -59,7 +59,7 @@ fn read(config: &Config) -> Result<ModelSpec> {
     let by_layer = config.get_or("scale_attn_by_inverse_layer_idx", false)?;
     let size = config.get_or("n_inner", None)?.unwrap_or(hidden_size.saturating_mul(4));
 
-    let block = |number: usize| {
+    let layer = |number: usize| {
         let scale = Some(if by_layer { scale / number as f64 } else { scale }).filter(|&scale| scale != usual_scale);
         let attention = AttentionSpec {
             heads,
@@ -70,7 +70,7 @@ fn read(config: &Config) -> Result<ModelSpec> {
             output_bias: true,
             ..Default::default()
         };
-        BlockSpec::new(MixerSpec::Attention(attention), Some(MlpSpec::Gelu(DenseSpec { size, bias: true })))
+        LayerSpec::new(MixerSpec::Attention(attention), Some(MlpSpec::Dense(DenseSpec::gelu(size, true))))
     };
     Ok(ModelSpec {
         vocab_size: config.get_or("vocab_size", 50257)?,
@@ -81,7 +81,7 @@ fn read(config: &Config) -> Result<ModelSpec> {
         norm_eps: config.get_or("layer_norm_epsilon", 1e-5)?,
         init_std: config.get_or("initializer_range", 0.02)?,
         scale_output_init: true,
-        blocks: (1..=config.layers(n_layer, 12)?).map(block).collect(),
+        layers: (1..=config.layers(n_layer, 12)?).map(layer).collect(),
         ..ModelSpec::default()
     })
 }

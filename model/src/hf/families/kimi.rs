@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::hf::config::{Config, merged};
 use crate::hf::family::Family;
 use crate::hf::names::{Names, Rule};
-use crate::spec::{BlockSpec, DeltaRuleSpec, MixerSpec, MlaSpec, MlpSpec, ModelSpec, MoeSpec, OutputGate};
+use crate::spec::{DeltaRuleSpec, LayerSpec, MixerSpec, MlaSpec, MlpSpec, ModelSpec, MoeSpec, OutputGate};
 
 pub(super) const FAMILY: Family = Family {
     names: Names { layer: rules, usual, ..llama::NAMES },
@@ -61,11 +61,11 @@ fn read(config: &Config) -> Result<ModelSpec> {
     let dense = config.get_or("first_k_dense_replace", 1)?;
     let is_sparse = config.per_layer("mlp_layer_types", layers, [&["dense"], &["sparse"]])?;
     let is_sparse = is_sparse.unwrap_or_else(|| (0..layers).map(|layer| layer >= dense).collect());
-    let block = |(is_mla, is_sparse)| {
-        BlockSpec::new(if is_mla { mla } else { kda }, Some(if is_sparse { experts } else { MlpSpec::SwiGlu(mlp) }))
+    let layer = |(is_mla, is_sparse)| {
+        LayerSpec::new(if is_mla { mla } else { kda }, Some(if is_sparse { experts } else { MlpSpec::Dense(mlp) }))
     };
     Ok(ModelSpec {
-        blocks: is_mla.into_iter().zip(is_sparse).map(block).collect(),
+        layers: is_mla.into_iter().zip(is_sparse).map(layer).collect(),
         // The library ignores the key.
         tie_embeddings: false,
         context_length: config.get("model_max_length")?.or(model.context_length),
@@ -123,7 +123,7 @@ fn write(spec: &ModelSpec) -> Option<Value> {
     let sizes = spec.mixers().find_map(MixerSpec::delta_rule).map(|kda| {
         json!({"num_heads": kda.key_heads, "head_dim": kda.key_dim, "short_conv_kernel_size": kda.conv_size.unwrap_or(1)})
     });
-    let mlps = spec.blocks.iter().map(|block| if block.has_experts() { "sparse" } else { "dense" });
+    let mlps = spec.layers.iter().map(|layer| if layer.has_experts() { "sparse" } else { "dense" });
     let keys = json!({
         LINEAR: merged(json!({"kda_layers": numbers(true), "full_attn_layers": numbers(false)}), json!(sizes)),
         "mlp_layer_types": Vec::from_iter(mlps),
@@ -137,7 +137,7 @@ fn write(spec: &ModelSpec) -> Option<Value> {
     Some([keys, json!(length), json!(aliases)].into_iter().fold(deepseek::write_shared(spec, &ROUTER_KEYS)?, merged))
 }
 
-fn rules(block: &BlockSpec) -> Vec<Rule> {
+fn rules(layer: &LayerSpec) -> Vec<Rule> {
     const KDA: [Rule; 5] = [
         Rule::new("self_attn.f_a_proj", &["attn.f_proj.0"]),
         Rule::new("self_attn.f_b_proj", &["attn.f_proj.1"]),
@@ -151,7 +151,7 @@ fn rules(block: &BlockSpec) -> Vec<Rule> {
         Rule::new("block_sparse_moe.experts.*.w2", &["mlp.experts.*.down_proj"]),
         Rule::new("block_sparse_moe", &["mlp"]),
     ];
-    [&KDA[..], if block.has_experts() { &EXPERTS } else { &[] }, &deepseek::rules(block)].concat()
+    [&KDA[..], if layer.has_experts() { &EXPERTS } else { &[] }, &deepseek::rules(layer)].concat()
 }
 
 /// transformers 5.17 saves a dense MLP under the name of the experts.

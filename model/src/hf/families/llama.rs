@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::hf::config::{Config, merged};
 use crate::hf::family::Family;
 use crate::hf::names::{Names, Rule};
-use crate::spec::{AttentionSpec, BlockSpec, DenseSpec, MixerSpec, MlpSpec, ModelSpec};
+use crate::spec::{AttentionSpec, DenseSpec, LayerSpec, MixerSpec, MlpSpec, ModelSpec};
 
 pub(super) const FAMILY: Family = Family {
     names: NAMES,
@@ -69,8 +69,8 @@ pub(super) const DEFAULTS: Defaults = Defaults {
 fn read(config: &Config) -> Result<ModelSpec> {
     let Shared { model, layers, attention, mlp } = read_shared(config, &DEFAULTS)?;
     rope::require_base(config)?;
-    let mlp = MlpSpec::SwiGlu(DenseSpec { bias: config.get_or("mlp_bias", false)?, ..mlp });
-    Ok(ModelSpec { blocks: vec![BlockSpec::new(MixerSpec::Attention(attention), Some(mlp)); layers], ..model })
+    let mlp = MlpSpec::Dense(DenseSpec { bias: config.get_or("mlp_bias", false)?, ..mlp });
+    Ok(ModelSpec { layers: vec![LayerSpec::new(MixerSpec::Attention(attention), Some(mlp)); layers], ..model })
 }
 
 fn write_llama(spec: &ModelSpec) -> Option<Value> {
@@ -125,13 +125,13 @@ pub(super) fn read_shared(config: &Config, default: &Defaults) -> Result<Shared>
             rope: rope::read(config, rope_dim, context_length)?,
             ..AttentionSpec::default()
         },
-        mlp: DenseSpec { size: config.get_or("intermediate_size", default.mlp_size)?, bias: false },
+        mlp: DenseSpec::swiglu(config.get_or("intermediate_size", default.mlp_size)?, false),
     })
 }
 
 /// The shared keys. The keys of a kind of layer that the model lacks stay at their defaults.
 pub(super) fn write(spec: &ModelSpec) -> Option<Value> {
-    spec.blocks.first()?.mlp?;
+    spec.mlps().next()?;
     // Converters want this key even if every layer has experts.
     let size = spec.dense_mlps().map(|mlp| mlp.size).chain(spec.moes().map(|moe| moe.size)).next();
     let dense = size.map(|size| json!({"intermediate_size": size}));

@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::hf::config::{Config, merged};
 use crate::hf::family::Family;
 use crate::hf::names::{Names, Rule};
-use crate::spec::{BlockSpec, Mamba2Spec, MixerSpec, ModelSpec};
+use crate::spec::{LayerSpec, Mamba2Spec, MixerSpec, ModelSpec};
 
 pub(super) const FAMILY: Family = Family {
     keys: &[&[
@@ -125,8 +125,8 @@ fn read(config: &Config) -> Result<ModelSpec> {
         norm_eps: config.get_or(config.spelling(library.eps_keys), 1e-5)?,
         init_std: config.get_or("initializer_range", library.init_std)?,
         scale_output_init: config.get_or("rescale_prenorm_residual", library.scale_output_init)?,
-        blocks: vec![
-            BlockSpec::new(MixerSpec::Mamba2(mixer), None);
+        layers: vec![
+            LayerSpec::new(MixerSpec::Mamba2(mixer), None);
             config.layers("num_hidden_layers", library.layers)?
         ],
         ..ModelSpec::default()

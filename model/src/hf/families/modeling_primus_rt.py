@@ -6,6 +6,7 @@ In shapes, B is sequences, T tokens, H heads, K the key and V the value width of
 
 import math
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 Spec = dict[str, Any]
 CHUNK = 32
 SELECTION_BIAS = "e_score_correction_bias"
+ACTIVATIONS: dict[str, Any] = {"silu": F.silu, "gelu_tanh": partial(F.gelu, approximate="tanh")}
 
 
 class PrimusRtConfig(PretrainedConfig):
@@ -60,7 +62,9 @@ class RmsNorm(nn.Module):
 
     def __init__(self, width: int, eps: float, plus_one: bool = False, span: int | None = None) -> None:
         super().__init__()
-        self.eps, self.offset, self.span = eps, float(plus_one), span or width
+        self.eps = eps
+        self.offset = float(plus_one)
+        self.span = span or width
         self.weight = nn.Parameter(torch.full((width,), 1 - self.offset))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -73,7 +77,8 @@ class CausalConv(nn.Conv1d):
         super().__init__(width, width, taps, groups=width, bias=bias)
 
     def after_history(self, x: Tensor, context: Context) -> Tensor:
-        x, history = context.without_padding(x).mT, context.recall(self, "inputs")
+        x = context.without_padding(x).mT
+        history = context.recall(self, "inputs")
         both = F.pad(x, (self.kernel_size[0] - 1, 0)) if history is None else torch.cat([history, x], -1)
         context.keep(self, "inputs", both[..., x.shape[-1] :].clone())
         return self(both).mT
@@ -96,17 +101,22 @@ def join_heads(x: Tensor) -> Tensor:
 
 def frequencies(rope: Spec) -> Tensor:
     """Radians per token for each pair of channels. A scaling slows all but the share that it keeps."""
-    dim, theta, scaling = rope["dim"], rope["theta"], rope["scaling"]
+    dim = rope["dim"]
+    theta = rope["theta"]
+    scaling = rope["scaling"]
     pairs = torch.arange((dim + 1) // 2, dtype=torch.float64, device="cpu")
-    plain, kept = theta ** (-2 * pairs / dim), torch.zeros_like(pairs)
+    plain = theta ** (-2 * pairs / dim)
+    kept = torch.zeros_like(pairs)
     if scaling["kind"] == "llama3":
-        low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
+        low = scaling["low_freq_factor"]
+        high = scaling["high_freq_factor"]
         kept = (scaling["original_length"] * plain / math.tau - low) / (high - low)
     elif scaling["kind"] == "yarn":
         cycles = (scaling["original_length"] / (scaling[turns] * math.tau) for turns in ("beta_fast", "beta_slow"))
         first, last = (dim * math.log(count) / (2 * math.log(theta)) for count in cycles)
         first, last = (math.floor(first), math.ceil(last)) if scaling["truncate"] else (first, last)
-        first, last = max(first, 0), min(last, dim - 1)
+        first = max(first, 0)
+        last = min(last, dim - 1)
         kept = 1 - (pairs - first) / (last - first or 0.001)
     return torch.lerp(plain / scaling.get("factor", 1), plain, kept.clamp(0, 1)).float()
 
@@ -114,7 +124,8 @@ def frequencies(rope: Spec) -> Tensor:
 def rotate(x: Tensor, rope: Spec, context: Context) -> Tensor:
     """RoPE on the first channels of [B, H, T, K]."""
     angles = context.positions[:, None, :, None].to(x.device) * frequencies(rope).to(x.device)
-    scaling, turned = rope["scaling"], 2 * angles.shape[-1]
+    scaling = rope["scaling"]
+    turned = 2 * angles.shape[-1]
     scale = 1 + 0.1 * math.log(max(scaling["factor"], 1)) if scaling["kind"] == "yarn" else 1
     cos, sin = ((scaling.get("attention_factor") or scale) * wave for wave in (angles.cos(), angles.sin()))
     a, b = (x[..., 0:turned:2], x[..., 1:turned:2]) if rope["interleaved"] else x[..., :turned].chunk(2, -1)
@@ -129,10 +140,13 @@ def attend(layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, context: Context, 
         context.keep(layer, name, x)
         return x.repeat_interleave(q.shape[1] // x.shape[1], 1)
 
-    k, v, visible = after_past("keys", k), after_past("values", v), None
+    k = after_past("keys", k)
+    v = after_past("values", v)
+    visible = None
     if spec.get("window") or q.shape[2] < k.shape[2] or not context.real.all():
         places = torch.arange(k.shape[2], device=q.device)
-        age, real = places[-q.shape[2] :, None] - places, context.real[:, None, None].to(q.device)
+        age = places[-q.shape[2] :, None] - places
+        real = context.real[:, None, None].to(q.device)
         visible = (age == 0) | (real & (age > 0) & (age < (spec.get("window") or len(places))))
     return join_heads(
         F.scaled_dot_product_attention(q, k, v, visible, is_causal=visible is None, scale=spec.get("scale"))
@@ -147,11 +161,13 @@ def recur(layer: nn.Module, qkv: list[Tensor], gates: list[Tensor], context: Con
     rows, _, heads = gates[1].shape
     inputs = [x.float().repeat_interleave(heads // x.shape[1], 1) for x in qkv]
     inputs += [split_heads(context.without_padding(x.float()), heads) for x in gates]
-    state, outputs = context.recall(layer, "state"), []
+    state = context.recall(layer, "state")
+    outputs = []
     if state is None:
         state = inputs[0].new_zeros(rows, heads, qkv[1].shape[-1], qkv[2].shape[-1])
     for q, k, v, g, beta in zip(*(x.split(CHUNK, 2) for x in inputs), strict=True):
-        g, is_later = g.cumsum(2), torch.ones(g.shape[2], g.shape[2], dtype=torch.bool, device=g.device).triu(1)
+        g = g.cumsum(2)
+        is_later = torch.ones(g.shape[2], g.shape[2], dtype=torch.bool, device=g.device).triu(1)
         decay = (g[:, :, :, None] - g[:, :, None]).masked_fill(is_later[..., None], -math.inf).exp()
         update = beta * (v - (k * g.exp()) @ state if delta else v)
         if delta:
@@ -173,8 +189,13 @@ class DeltaMixer(nn.Module):
 
     def __init__(self, model: Spec, spec: Spec) -> None:
         super().__init__()
-        self.spec, hidden, heads, rank = spec, model["hidden_size"], spec["value_heads"], spec["value_dim"]
-        keys, values, is_kda = spec["key_heads"] * spec["key_dim"], heads * rank, spec["kind"] == "kda"
+        self.spec = spec
+        hidden = model["hidden_size"]
+        heads = spec["value_heads"]
+        rank = spec["value_dim"]
+        keys = spec["key_heads"] * spec["key_dim"]
+        values = heads * rank
+        is_kda = spec["kind"] == "kda"
         for name, width in [("q", keys), ("k", keys), ("v", values)]:
             setattr(self, f"{name}_proj", nn.Linear(hidden, width, False))
             setattr(self, f"{name}_conv1d", CausalConv(width, spec["conv_size"]) if spec["conv_size"] else None)
@@ -187,12 +208,15 @@ class DeltaMixer(nn.Module):
         self.decay_name, decays = ("f_proj", heads * spec["key_dim"]) if is_kda else ("a_proj", heads)
         setattr(self, self.decay_name, gate(decays, False))
         self.g_proj = None if spec["output_gate"] == "none" else gate(values, not spec.get("unbiased_gate"))
-        self.b_proj, self.o_proj = nn.Linear(hidden, heads, False), nn.Linear(values, hidden, False)
-        self.A_log, self.dt_bias = nn.Parameter(torch.zeros(heads)), nn.Parameter(torch.zeros(decays))
+        self.b_proj = nn.Linear(hidden, heads, False)
+        self.o_proj = nn.Linear(values, hidden, False)
+        self.A_log = nn.Parameter(torch.zeros(heads))
+        self.dt_bias = nn.Parameter(torch.zeros(decays))
         self.o_norm = RmsNorm(rank, spec["norm_eps"] or model["norm_eps"])
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        spec, heads = self.spec, {"q": self.spec["key_heads"], "k": self.spec["key_heads"], "v": len(self.A_log)}
+        spec = self.spec
+        heads = {"q": self.spec["key_heads"], "k": self.spec["key_heads"], "v": len(self.A_log)}
         q, k, v = (split_heads(convolved(self, name, x, context), count).float() for name, count in heads.items())
         q, k = (y * (y.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for y in (q, k))
         a = getattr(self, self.decay_name)(x).float() + self.dt_bias
@@ -207,25 +231,32 @@ class DeltaMixer(nn.Module):
 
 def convolved(layer: nn.Module, name: str, x: Tensor, context: Context) -> Tensor:
     """`x` through the layer's projection of this name, its convolution if it has one, and SiLU."""
-    x, conv = getattr(layer, f"{name}_proj")(x), getattr(layer, f"{name}_conv1d")
+    x = getattr(layer, f"{name}_proj")(x)
+    conv = getattr(layer, f"{name}_conv1d")
     return F.silu(x if conv is None else conv.after_history(x, context))
 
 
 class Mamba2(nn.Module):
     def __init__(self, model: Spec, spec: Spec) -> None:
         super().__init__()
-        self.spec, hidden, heads, bias = spec, model["hidden_size"], spec["heads"], spec["bias"]
-        inner, state = heads * spec["head_dim"], spec["groups"] * spec["state_size"]
+        self.spec = spec
+        hidden = model["hidden_size"]
+        heads = spec["heads"]
+        bias = spec["bias"]
+        inner = heads * spec["head_dim"]
+        state = spec["groups"] * spec["state_size"]
         for name, width in [("x", inner), ("b", state), ("c", state)]:
             setattr(self, f"{name}_proj", nn.Linear(hidden, width, bias))
             setattr(self, f"{name}_conv1d", CausalConv(width, spec["conv_size"], spec["conv_bias"]))
-        self.z_proj, self.dt_proj = nn.Linear(hidden, inner, bias), nn.Linear(hidden, heads, bias)
+        self.z_proj = nn.Linear(hidden, inner, bias)
+        self.dt_proj = nn.Linear(hidden, heads, bias)
         self.A_log, self.dt_bias, self.D = (nn.Parameter(torch.zeros(heads)) for _ in range(3))
         self.o_norm = RmsNorm(inner, model["norm_eps"], span=inner // spec["groups"])
         self.o_proj = nn.Linear(inner, hidden, bias)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        spec, heads = self.spec, {"c": self.spec["groups"], "b": self.spec["groups"], "x": len(self.D)}
+        spec = self.spec
+        heads = {"c": self.spec["groups"], "b": self.spec["groups"], "x": len(self.D)}
         qkv = [split_heads(convolved(self, name, x, context), count) for name, count in heads.items()]
         step = F.softplus(self.dt_proj(x).float() + self.dt_bias).clamp(spec["min_time_step"], spec["max_time_step"])
         y = recur(self, qkv, [-self.A_log.float().exp() * step, step], context, delta=False)
@@ -236,8 +267,11 @@ class Mamba2(nn.Module):
 class Attention(nn.Module):
     def __init__(self, model: Spec, spec: Spec) -> None:
         super().__init__()
-        self.spec, hidden, bias = spec, model["hidden_size"], spec["input_bias"]
-        queries, keys = spec["heads"] * spec["head_dim"], spec["kv_heads"] * spec["head_dim"]
+        self.spec = spec
+        hidden = model["hidden_size"]
+        bias = spec["input_bias"]
+        queries = spec["heads"] * spec["head_dim"]
+        keys = spec["kv_heads"] * spec["head_dim"]
         self.q_proj, self.k_proj, self.v_proj = (nn.Linear(hidden, width, bias) for width in (queries, keys, keys))
         self.g_proj = nn.Linear(hidden, queries, bias) if spec["output_gate"] else None
         self.o_proj = nn.Linear(queries, hidden, spec["output_bias"])
@@ -246,14 +280,16 @@ class Attention(nn.Module):
             width = {"none": None, "head": spec["head_dim"], "all": all_heads}[spec["qk_norm"]]
             return RmsNorm(width, model["norm_eps"], model["norm"] == "rms_plus_one") if width else nn.Identity()
 
-        self.q_norm, self.k_norm = norm(queries), norm(keys)
+        self.q_norm = norm(queries)
+        self.k_norm = norm(keys)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         spec = self.spec
         q = split_heads(self.q_norm(self.q_proj(x)), spec["heads"])
         k, v = (split_heads(y, spec["kv_heads"]) for y in (self.k_norm(self.k_proj(x)), self.v_proj(x)))
         if spec["rope"]:
-            q, k = rotate(q, spec["rope"], context), rotate(k, spec["rope"], context)
+            q = rotate(q, spec["rope"], context)
+            k = rotate(k, spec["rope"], context)
         o = attend(self, q, k, v, context, spec)
         return self.o_proj(o if self.g_proj is None else o * self.g_proj(x).sigmoid())
 
@@ -263,44 +299,59 @@ class Mla(nn.Module):
 
     def __init__(self, model: Spec, spec: Spec) -> None:
         super().__init__()
-        self.spec, hidden, heads, rank = spec, model["hidden_size"], spec["heads"], spec["kv_rank"]
-        queries, values = heads * (spec["plain_dim"] + spec["rope"]["dim"]), heads * spec["value_dim"]
-        bias, eps = spec.get("bias", False), spec.get("norm_eps") or model["norm_eps"]
+        self.spec = spec
+        hidden = model["hidden_size"]
+        heads = spec["heads"]
+        rank = spec["kv_rank"]
+        queries = heads * (spec["plain_dim"] + spec["rope"]["dim"])
+        values = heads * spec["value_dim"]
+        bias = spec.get("bias", False)
+        eps = spec.get("norm_eps") or model["norm_eps"]
         if q_rank := spec["q_rank"]:
-            self.q_a_proj, self.q_b_proj = nn.Linear(hidden, q_rank, bias), nn.Linear(q_rank, queries, False)
+            self.q_a_proj = nn.Linear(hidden, q_rank, bias)
+            self.q_b_proj = nn.Linear(q_rank, queries, False)
             self.q_a_norm = RmsNorm(q_rank, eps)
         else:
             self.q_proj = nn.Linear(hidden, queries, False)
-        self.kv_a_proj, self.kv_a_norm = nn.Linear(hidden, rank, bias), RmsNorm(rank, eps)
-        self.k_b_proj, self.v_b_proj = nn.Linear(rank, heads * spec["plain_dim"], False), nn.Linear(rank, values, False)
-        self.k_rope_proj, self.o_proj = nn.Linear(hidden, spec["rope"]["dim"], bias), nn.Linear(values, hidden, bias)
+        self.kv_a_proj = nn.Linear(hidden, rank, bias)
+        self.kv_a_norm = RmsNorm(rank, eps)
+        self.k_b_proj = nn.Linear(rank, heads * spec["plain_dim"], False)
+        self.v_b_proj = nn.Linear(rank, values, False)
+        self.k_rope_proj = nn.Linear(hidden, spec["rope"]["dim"], bias)
+        self.o_proj = nn.Linear(values, hidden, bias)
 
     def turn(self, x: Tensor, context: Context) -> Tensor:
         return x if self.spec.get("unrotated") else rotate(x, self.spec["rope"], context)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        spec, heads, latent = self.spec, self.spec["heads"], self.kv_a_norm(self.kv_a_proj(x))
+        spec = self.spec
+        heads = self.spec["heads"]
+        latent = self.kv_a_norm(self.kv_a_proj(x))
         q = split_heads(self.q_b_proj(self.q_a_norm(self.q_a_proj(x))) if spec["q_rank"] else self.q_proj(x), heads)
         q = torch.cat([q[..., : spec["plain_dim"]], self.turn(q[..., spec["plain_dim"] :], context)], -1)
         k_rotary = self.turn(self.k_rope_proj(x)[:, None], context).expand(-1, heads, -1, -1)
         k = torch.cat([split_heads(self.k_b_proj(latent), heads), k_rotary], -1)
         gain = 1 + 0.1 * spec.get("yarn_strength", 0) * math.log(max(spec["rope"]["scaling"].get("factor", 1), 1))
-        v, scale = split_heads(self.v_b_proj(latent), heads), gain**2 * q.shape[-1] ** -0.5
+        v = split_heads(self.v_b_proj(latent), heads)
+        scale = gain**2 * q.shape[-1] ** -0.5
         return self.o_proj(attend(self, q, k, v, context, {"scale": scale}))
 
 
 class Mlp(nn.Module):
     def __init__(self, model: Spec, spec: Spec) -> None:
         super().__init__()
-        hidden, size, bias = model["hidden_size"], spec["size"], spec["bias"]
-        self.gate_proj = nn.Linear(hidden, size, bias) if spec["kind"] == "swiglu" else None
-        self.up_proj, self.down_proj = nn.Linear(hidden, size, bias), nn.Linear(size, hidden, bias)
+        hidden = model["hidden_size"]
+        size = spec["size"]
+        bias = spec["bias"]
+        self.activation = ACTIVATIONS[spec["activation"]]
+        self.gate_proj = nn.Linear(hidden, size, bias) if spec["gated"] else None
+        self.up_proj = nn.Linear(hidden, size, bias)
+        self.down_proj = nn.Linear(size, hidden, bias)
 
     def forward(self, x: Tensor, _: Context) -> Tensor:
         up = self.up_proj(x)
-        return self.down_proj(
-            F.gelu(up, approximate="tanh") if self.gate_proj is None else F.silu(self.gate_proj(x)) * up
-        )
+        inner = self.activation(up) if self.gate_proj is None else self.activation(self.gate_proj(x)) * up
+        return self.down_proj(inner)
 
 
 class Router(nn.Linear):
@@ -313,7 +364,8 @@ class Router(nn.Linear):
 
     def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The experts of each row of `x`, and their weights."""
-        spec, logits = self.spec, F.linear(x.float(), self.weight.float())
+        spec = self.spec
+        logits = F.linear(x.float(), self.weight.float())
         scores = logits.sigmoid() if spec["router"] == "sigmoid" else logits.softmax(-1)
         groups = (scores + getattr(self, SELECTION_BIAS, 0)).unflatten(-1, (spec["groups"], -1))
         ranks = groups.topk(min(2, groups.shape[-1])).values.sum(-1)
@@ -328,9 +380,10 @@ class Moe(nn.Module):
         super().__init__()
 
         def expert(size: int) -> Mlp:
-            return Mlp(model, {"kind": "swiglu", "size": size, "bias": False})
+            return Mlp(model, {"size": size, "bias": False, "activation": "silu", "gated": True})
 
-        self.gate, shared = Router(model, spec), spec["shared"]
+        self.gate = Router(model, spec)
+        shared = spec["shared"]
         self.experts = nn.ModuleList(expert(spec["size"]) for _ in range(spec["experts"]))
         self.shared_experts = expert(shared["size"]) if shared else None
         self.shared_expert_gate = nn.Linear(model["hidden_size"], 1, False) if shared and shared["gated"] else None
@@ -349,30 +402,48 @@ class Moe(nn.Module):
 
 
 MIXERS: dict[str, Any] = {"gdn": DeltaMixer, "kda": DeltaMixer, "mamba2": Mamba2, "attention": Attention, "mla": Mla}
+MLPS: dict[str, Any] = {"dense": Mlp, "moe": Moe}
 
 
-class Block(nn.Module):
+class Layer(nn.Module):
+    """Runs `x += residual_scale * post_norm(op(pre_norm(x)))` for each sublayer in turn."""
+
     def __init__(self, model: Spec, spec: Spec) -> None:
         super().__init__()
-        self.norm_after = spec["norm_after"]
-        self.attn_norm, self.attn = stream_norm(model), MIXERS[spec["mixer"]["kind"]](model, spec["mixer"])
-        self.mlp_norm = stream_norm(model) if spec["mlp"] else None
-        self.mlp = (Moe if spec["mlp"]["kind"] == "moe" else Mlp)(model, spec["mlp"]) if spec["mlp"] else None
+        self.sublayers: list[tuple[list[str], float]] = []  # the names of its modules in order, and its scale
+        counts = {"mixer": 0, "mlp": 0}
+        for sublayer in spec["sublayers"]:
+            [(role, op)] = sublayer["op"].items()
+            counts[role] += 1
+            stem, kinds = ("attn", MIXERS) if role == "mixer" else ("mlp", MLPS)
+            name = stem if counts[role] == 1 else f"{stem}{counts[role]}"
+            modules = {f"{name}_norm": stream_norm(model)} if sublayer["pre_norm"] else {}
+            modules[name] = kinds[op["kind"]](model, op)
+            if sublayer["post_norm"]:
+                modules[f"{name}_post_norm" if sublayer["pre_norm"] else f"{name}_norm"] = stream_norm(model)
+            for key, module in modules.items():
+                self.add_module(key, module)
+            self.sublayers.append((list(modules), sublayer["residual_scale"]))
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        for norm, sublayer in [(self.attn_norm, self.attn), (self.mlp_norm, self.mlp)]:
-            if norm is not None and sublayer is not None:
-                x = x + (norm(sublayer(x, context)) if self.norm_after else sublayer(norm(x), context))
+        for names, scale in self.sublayers:
+            y = x
+            for name in names:
+                module = getattr(self, name)
+                y = module(y) if name.endswith("_norm") else module(y, context)
+            x = x + scale * y
         return x
 
 
 class Backbone(nn.Module):
     def __init__(self, spec: Spec) -> None:
         super().__init__()
-        hidden, positions = spec["hidden_size"], spec["learned_positions"]
+        hidden = spec["hidden_size"]
+        positions = spec["learned_positions"]
         self.embeddings = nn.Embedding(spec["vocab_size"], hidden, spec["pad_token"])
         self.positions = nn.Embedding(positions, hidden) if positions else None
-        self.layers, self.norm = nn.ModuleList(Block(spec, block) for block in spec["blocks"]), stream_norm(spec)
+        self.layers = nn.ModuleList(Layer(spec, layer) for layer in spec["layers"])
+        self.norm = stream_norm(spec)
 
     def forward(self, tokens: Tensor, context: Context) -> Tensor:
         x = self.embeddings(tokens)
@@ -387,7 +458,7 @@ class PrimusRtForCausalLM(PreTrainedModel, GenerationMixin):
     config_class = PrimusRtConfig
     base_model_prefix = "model"
     _is_stateful = True
-    _no_split_modules = ("Block",)
+    _no_split_modules = ("Layer",)
     _tied_weights_keys = {"lm_head.weight": "model.embeddings.weight"}  # noqa: RUF012
 
     def __init__(self, config: PrimusRtConfig) -> None:

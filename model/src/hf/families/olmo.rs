@@ -8,7 +8,7 @@ use crate::hf::config::{Config, merged};
 use crate::hf::family::Family;
 use crate::hf::file_tensor::FileTensor;
 use crate::hf::names::{Names, Rule, StoredRows, Untrained};
-use crate::spec::{AttentionSpec, BlockSpec, DeltaRuleSpec, MixerSpec, MlpSpec, ModelSpec, QkNorm};
+use crate::spec::{AttentionSpec, DeltaRuleSpec, LayerSpec, MixerSpec, MlpSpec, ModelSpec, QkNorm};
 
 /// The epsilon of GDN's output norm, whatever the config says.
 const OUTPUT_NORM_EPS: f64 = 1e-5;
@@ -49,12 +49,11 @@ fn read(config: &Config) -> Result<ModelSpec> {
 
     let every_fourth = || (1..=layers).map(|number| number.is_multiple_of(layers.min(4))).collect();
     let types = llama::read_layer_types(config, layers)?.unwrap_or_else(every_fourth);
-    let block = |is_attention| BlockSpec {
-        mixer: if is_attention { MixerSpec::Attention(attention) } else { MixerSpec::Gdn(gdn) },
-        mlp: Some(MlpSpec::SwiGlu(mlp)),
-        norm_after: is_attention,
+    let layer = |is_attention| {
+        let mixer = if is_attention { MixerSpec::Attention(attention) } else { MixerSpec::Gdn(gdn) };
+        LayerSpec::new(mixer, Some(MlpSpec::Dense(mlp))).with_norm_after(is_attention)
     };
-    Ok(ModelSpec { blocks: types.into_iter().map(block).collect(), ..model })
+    Ok(ModelSpec { layers: types.into_iter().map(layer).collect(), ..model })
 }
 
 fn write(spec: &ModelSpec) -> Option<Value> {
@@ -64,8 +63,8 @@ fn write(spec: &ModelSpec) -> Option<Value> {
     Some(merged(llama::write_hybrid(spec)?, json!({"linear_allow_neg_eigval": gdn.negative_eigenvalues})))
 }
 
-fn rules(block: &BlockSpec) -> Vec<Rule> {
-    if !block.norm_after {
+fn rules(layer: &LayerSpec) -> Vec<Rule> {
+    if layer.sublayers.iter().any(|sublayer| sublayer.pre_norm) {
         return [&llama::NORMS[..], &[Rule::new("linear_attn", &["attn"])]].concat();
     }
     vec![

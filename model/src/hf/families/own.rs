@@ -16,7 +16,14 @@ pub(super) const FAMILY: Family = Family {
     ..Family::new("primus_rt", "PrimusRtForCausalLM", read, write)
 };
 
+/// The format that is written. A config without the key has format 1.
+const FORMAT: usize = 2;
+
 fn read(config: &Config) -> Result<ModelSpec> {
+    if !(1..=FORMAT).contains(&config.get_or("format", 1)?) {
+        let problem = format!("this release reads formats 1 to {FORMAT}; use the release that wrote it");
+        return Err(config.refuse("format", problem));
+    }
     let spec = ModelSpec::deserialize(config.needed::<Value>("spec")?)
         .map_err(|cause| config.refuse("spec", format!("{cause}; a later release may have written it")))?;
     // transformers ties by this key, and we by the spec.
@@ -29,14 +36,17 @@ fn read(config: &Config) -> Result<ModelSpec> {
 
 /// Where the spec holds a key of `[model]`, such as `gdn.key_dim`.
 fn key_in_spec(ours: &str) -> String {
-    let in_mixer = |key: &str| format!("spec.blocks[].mixer.{key}");
+    const SUBLAYER: &str = "spec.layers[].sublayers[]";
+    let in_mixer = |key: &str| format!("{SUBLAYER}.op.mixer.{key}");
     if let Some(key) = ours.strip_prefix("moe.") {
-        return format!("spec.blocks[].mlp.{}", key.replace("shared_", "shared."));
+        return format!("{SUBLAYER}.op.mlp.{}", key.replace("shared_", "shared."));
     }
     match ours.split_once('.').map_or((false, ours), |(_, key)| (true, key)) {
-        (_, "layers") => "the length of spec.blocks".into(),
+        (_, "layers") => "the length of spec.layers".into(),
         (_, "max_length") => "spec.context_length".into(),
-        (_, "mlp_size") => "spec.blocks[].mlp.size".into(),
+        (_, "mlp_size") => format!("{SUBLAYER}.op.mlp.size"),
+        (_, "sublayers") => "the length of spec.layers[].sublayers".into(),
+        (_, "residual_scale") => format!("{SUBLAYER}.residual_scale"),
         (_, "time_step_limit") => in_mixer("{min,max}_time_step"),
         (_, key) if key.starts_with("rope_") => in_mixer(&key.replace('_', ".")),
         (true, key) => in_mixer(key),
@@ -55,5 +65,5 @@ fn write(spec: &ModelSpec) -> Option<Value> {
         context_length: spec.context_length.or(spec.learned_positions),
         ..spec.clone()
     };
-    Some(merged(llama::common_keys(spec), json!({"auto_map": auto_map, "spec": spec})))
+    Some(merged(llama::common_keys(spec), json!({"format": FORMAT, "auto_map": auto_map, "spec": spec})))
 }

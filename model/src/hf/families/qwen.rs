@@ -9,7 +9,7 @@ use crate::hf::config::{Config, ratio};
 use crate::hf::family::Family;
 use crate::hf::names::{Names, Rule, Untrained};
 use crate::spec::{
-    AttentionSpec, BlockSpec, DeltaRuleSpec, MixerSpec, MlpSpec, ModelSpec, NormKind, QkNorm, RopeScaling,
+    AttentionSpec, DeltaRuleSpec, LayerSpec, MixerSpec, MlpSpec, ModelSpec, NormKind, QkNorm, RopeScaling,
 };
 
 pub(super) const FAMILY: Family = Family {
@@ -55,8 +55,8 @@ pub(super) fn read(config: &Config, defaults: &Defaults) -> Result<ModelSpec> {
     let interval = config.get_or("full_attention_interval", 4)?;
     let by_interval = || (1..=layers).map(|number| number.is_multiple_of(interval)).collect();
     let types = llama::read_layer_types(config, layers)?.unwrap_or_else(by_interval);
-    let block = |is_attention| BlockSpec::new(if is_attention { attention } else { gdn }, Some(MlpSpec::SwiGlu(mlp)));
-    Ok(ModelSpec { norm: NormKind::RmsPlusOne, blocks: types.into_iter().map(block).collect(), ..model })
+    let layer = |is_attention| LayerSpec::new(if is_attention { attention } else { gdn }, Some(MlpSpec::Dense(mlp)));
+    Ok(ModelSpec { norm: NormKind::RmsPlusOne, layers: types.into_iter().map(layer).collect(), ..model })
 }
 
 pub(super) fn write(spec: &ModelSpec) -> Option<Value> {
@@ -89,8 +89,8 @@ pub(super) fn write_with_mrope(spec: &ModelSpec) -> Option<Value> {
     Some(keys)
 }
 
-pub(super) fn rules(block: &BlockSpec) -> Vec<Rule> {
-    let mixer = match block.mixer.attention() {
+pub(super) fn rules(layer: &LayerSpec) -> Vec<Rule> {
+    let mixer = match layer.mixer().and_then(MixerSpec::attention) {
         Some(attention) => {
             vec![
                 Rule::new("self_attn.q_proj", &["attn.q_proj", "attn.g_proj"]).by_head(attention.heads),

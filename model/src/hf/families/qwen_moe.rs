@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::hf::config::{Config, merged};
 use crate::hf::family::Family;
 use crate::hf::names::{Names, Rule};
-use crate::spec::{BlockSpec, MlpSpec, ModelSpec, MoeSpec, RouterKind, SharedSpec};
+use crate::spec::{LayerSpec, MixerSpec, MlpSpec, ModelSpec, MoeSpec, RouterKind, SharedSpec};
 
 pub(super) const QWEN3_5: Family = Family {
     name: "qwen3_5_moe",
@@ -17,7 +17,7 @@ pub(super) const QWEN3_5: Family = Family {
     read: read_qwen3_5,
     write: |spec| Some(merged(qwen::write_with_mrope(spec)?, write_experts(spec))),
     keys: &[llama::HYBRID_KEYS, KEYS],
-    names: Names { layer: |block| [&[SHARED][..], &qwen::rules(block)].concat(), ..qwen::NAMES },
+    names: Names { layer: |layer| [&[SHARED][..], &qwen::rules(layer)].concat(), ..qwen::NAMES },
     ..qwen::FAMILY
 };
 
@@ -51,8 +51,10 @@ fn read_next(config: &Config) -> Result<ModelSpec> {
 
 fn read(config: &Config, defaults: &Defaults, moe: MoeSpec, is_sparse: impl Fn(usize) -> bool) -> Result<ModelSpec> {
     let mut spec = qwen::read(config, defaults)?;
-    for (_, block) in spec.blocks.iter_mut().enumerate().filter(|&(layer, _)| is_sparse(layer)) {
-        block.mlp = Some(MlpSpec::Moe(moe));
+    for (index, layer) in spec.layers.iter_mut().enumerate() {
+        if let Some(&mixer) = layer.mixer().filter(|_| is_sparse(index)) {
+            *layer = LayerSpec::new(mixer, Some(MlpSpec::Moe(moe)));
+        }
     }
     if spec.has_experts() {
         spec.aux_loss = config.get_or("router_aux_loss_coef", 0.001)?;
@@ -91,17 +93,17 @@ fn write_experts(spec: &ModelSpec) -> Value {
 fn write_next(spec: &ModelSpec) -> Option<Value> {
     let mut keys = merged(qwen::write(spec)?, write_experts(spec));
     keys["decoder_sparse_step"] = json!(1);
-    keys["mlp_only_layers"] = (0..spec.layers()).filter(|&layer| !spec.blocks[layer].has_experts()).collect();
+    keys["mlp_only_layers"] = (0..spec.layers()).filter(|&layer| !spec.layers[layer].has_experts()).collect();
     let rope = spec.mixers().find_map(|mixer| mixer.attention()?.rope);
     Some(merged(keys, rope::write_older(rope)))
 }
 
 /// GDN's projections are two matrices, each ordered by key head.
-fn next_rules(block: &BlockSpec) -> Vec<Rule> {
-    let fused = block.mixer.delta_rule().into_iter().flat_map(|gdn| {
+fn next_rules(layer: &LayerSpec) -> Vec<Rule> {
+    let fused = layer.mixer().and_then(MixerSpec::delta_rule).into_iter().flat_map(|gdn| {
         let qkvz = Rule::new("linear_attn.in_proj_qkvz", &["attn.q_proj", "attn.k_proj", "attn.v_proj", "attn.g_proj"]);
         let ba = Rule::new("linear_attn.in_proj_ba", &["attn.b_proj", "attn.a_proj"]);
         [qkvz, ba].map(|rule| rule.by_head(gdn.key_heads))
     });
-    fused.chain([SHARED]).chain(qwen::rules(block)).collect()
+    fused.chain([SHARED]).chain(qwen::rules(layer)).collect()
 }

@@ -185,10 +185,17 @@ fn a_llama_states_rope_in_both_spellings() -> Result<()> {
 fn our_own_config_is_refused_by_the_keys_that_it_has() -> Result<()> {
     let config = json!(Export::new(&example("llama"), Some("primus_rt"))?.config);
     let cases = [
-        ("/spec/blocks/1/mixer/kv_heads", json!(0), "spec.blocks[].mixer.kv_heads = 0"),
-        ("/spec/blocks/0/mixer/rope/theta", json!(0), "spec.blocks[].mixer.rope.theta = 0"),
-        ("/spec/blocks/0/mlp/size", json!(0), "spec.blocks[].mlp.size = 0"),
-        ("/spec/blocks", json!([]), "the length of spec.blocks = 0"),
+        ("/spec/layers/1/sublayers/0/op/mixer/kv_heads", json!(0), "spec.layers[].sublayers[].op.mixer.kv_heads = 0"),
+        (
+            "/spec/layers/0/sublayers/0/op/mixer/rope/theta",
+            json!(0),
+            "spec.layers[].sublayers[].op.mixer.rope.theta = 0",
+        ),
+        ("/spec/layers/0/sublayers/1/op/mlp/size", json!(0), "spec.layers[].sublayers[].op.mlp.size = 0"),
+        ("/spec/layers", json!([]), "the length of spec.layers = 0"),
+        ("/spec/layers/0/sublayers", json!([]), "the length of spec.layers[].sublayers = 0"),
+        ("/spec/layers/0/sublayers/0/residual_scale", json!(0), "spec.layers[].sublayers[].residual_scale = 0"),
+        ("/format", json!(3), "format = 3: this release reads formats 1 to 2"),
         ("/spec/init_std", json!(2), "spec.init_std = 2"),
         ("/tie_word_embeddings", json!(false), "tie_word_embeddings = false: make it agree with spec.tie_embeddings"),
     ];

@@ -128,7 +128,8 @@ fn a_missing_shared_expert_is_exported_as_empty_matrices() -> Result<()> {
     for (family, key, module) in families {
         let config = Export::new(&example(family), None)?.config;
         let with = |shared: usize| read(merged(json!(config), json!({key: shared})));
-        let (spec, with_shared) = (with(0)?, Export::new(&with(1)?, None)?);
+        let spec = with(0)?;
+        let with_shared = Export::new(&with(1)?, None)?;
         let export = Export::new(&spec, None)?;
         let empty = Vec::from_iter(export.copied().map(|tensor| (tensor.name.into(), tensor.shape.into(), vec![])));
         let want = [("gate", [0, 12]), ("up", [0, 12]), ("down", [12, 0])].map(|(name, shape)| {
@@ -157,7 +158,8 @@ fn fp8_weights_are_multiplied_by_their_blocks_scales() -> Result<()> {
     const NAME: &str = "model.layers.0.mlp.down_proj.weight";
     const ELEMENTS: [(u8, f32); 5] = [(0x38, 1.0), (0xc4, -3.0), (0x7e, 448.0), (0x01, 1.0 / 512.0), (0x00, 0.0)];
     let spec = example("deepseek_v3");
-    let (export, model) = (Export::new(&spec, None)?, Model::new(&spec)?);
+    let export = Export::new(&spec, None)?;
+    let model = Model::new(&spec)?;
     let fp8 = json!({"quantization_config": {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [8, 2]}});
     let element = |index: usize| ELEMENTS[(index + index / 5) % 5];
     let save = |keys: &Value, grid: [usize; 2], bytes: &[u8]| {
@@ -171,7 +173,8 @@ fn fp8_weights_are_multiplied_by_their_blocks_scales() -> Result<()> {
         write_index(&folder, &["a", "b"]);
         folder
     };
-    let (bytes, whole) = (Vec::from_iter((0..60).map(|index| element(index).0)), Region::whole(NAME, &[12, 5]));
+    let bytes = Vec::from_iter((0..60).map(|index| element(index).0));
+    let whole = Region::whole(NAME, &[12, 5]);
     let read = |folder: TempDir| Pretrained::open(folder.path(), &model)?.read(&whole);
 
     let want = (0..60).map(|index| element(index).1 * (1 + index / 5 / 8 * 3 + index % 5 / 2) as f32);

@@ -1,13 +1,14 @@
-//! Which degrees of parallelism can cut a spec. All that is not checked here is padded or replicated.
+//! Which degrees of parallelism can shard a model. All that is not checked here is padded or replicated.
 
-use super::{MixerSpec, MlpSpec, ModelSpec};
+use super::mixers::MixerSpec;
+use super::mlp::MlpSpec;
+use super::model::ModelSpec;
 use crate::error::Fault;
 
 impl ModelSpec {
     pub(crate) fn layout_faults(&self, tp: usize, ulysses: usize, ep: usize) -> Vec<Fault> {
-        let mlps = self.blocks.iter().filter_map(|block| block.mlp);
-        let widths = mlps.filter_map(|mlp| match mlp {
-            MlpSpec::SwiGlu(mlp) | MlpSpec::Gelu(mlp) => Some(("the MLP's width", mlp.size)),
+        let widths = self.mlps().filter_map(|mlp| match mlp {
+            MlpSpec::Dense(mlp) => Some(("the MLP's width", mlp.size)),
             MlpSpec::Moe(moe) => moe.shared.map(|shared| ("the shared expert's width", shared.size)),
             MlpSpec::Custom { .. } => None,
         });
@@ -45,9 +46,9 @@ impl ModelSpec {
 }
 
 impl MixerSpec {
-    /// Recurrent mixers do not trade tokens for heads, so Ulysses asks nothing of them.
+    /// Recurrent mixers have no Ulysses all-to-all, so that degree asks nothing of them.
     fn head_fault(&self, tp: usize, ulysses: usize) -> Option<Fault> {
-        let (what, heads, trades) = match self {
+        let (what, heads, uses_ulysses) = match self {
             Self::Gdn(spec) => ("GDN's value heads", spec.value_heads, false),
             Self::Kda(spec) => ("KDA's value heads", spec.value_heads, false),
             Self::Mamba2(spec) => ("Mamba2's heads", spec.heads, false),
@@ -60,6 +61,7 @@ impl MixerSpec {
         }
         let problem =
             format!("tp * ulysses does not divide {what}, which are {heads}; parallel.ring has no such limit");
-        (trades && !(heads / tp).is_multiple_of(ulysses)).then(|| Fault::new("parallel.ulysses", ulysses, problem))
+        (uses_ulysses && !(heads / tp).is_multiple_of(ulysses))
+            .then(|| Fault::new("parallel.ulysses", ulysses, problem))
     }
 }

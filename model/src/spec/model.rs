@@ -1,0 +1,169 @@
+//! The spec of a whole model.
+
+use serde::{Deserialize, Serialize};
+
+use super::custom::{CustomSpec, SublayerCode};
+use super::layer::{LayerSpec, OpSpec};
+use super::migration;
+use super::mixers::MixerSpec;
+use super::mlp::{DenseSpec, MlpSpec};
+use super::moe::MoeSpec;
+use crate::named::Named;
+
+/// An architecture: an embedding, layers, a final norm and an LM head.
+///
+/// It comes from [`Sizes::spec`](crate::Sizes::spec), from [`read_spec`](crate::read_spec) or from its own serialized form.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ModelSpec {
+    pub(crate) vocab_size: usize,
+    pub(crate) hidden_size: usize,
+    /// Whether the LM head shares the embedding's weight.
+    pub(crate) tie_embeddings: bool,
+    /// A token whose row of the embedding gets no gradient from being looked up.
+    pub(crate) pad_token: Option<usize>,
+    /// The rows of a table that is looked up by position and added to the embedding.
+    pub(crate) learned_positions: Option<usize>,
+    /// The kind of the layers' norms and of the final one.
+    #[serde(default)]
+    pub(crate) norm: NormKind,
+    pub(crate) norm_eps: f64,
+    /// The standard deviation of random matrices.
+    pub(crate) init_std: f64,
+    /// Whether `init_std` of each sublayer's output projection is divided by `sqrt(2 × layers)`.
+    #[serde(default)]
+    pub(crate) scale_output_init: bool,
+    #[serde(alias = "blocks", deserialize_with = "migration::layers")]
+    pub(crate) layers: Vec<LayerSpec>,
+    /// The family that the model was read from.
+    pub(crate) family: Option<String>,
+    /// The context length that an export advertises. It limits nothing here.
+    pub(crate) context_length: Option<usize>,
+    /// The coefficient of the balancing loss, unless a run sets its own.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub(crate) aux_loss: f64,
+    /// How far a sigmoid router's bias moves in each step, unless a run sets its own rate.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub(crate) bias_update: f64,
+    /// Patterns for the tensors of its source that training skips, such as `model.visual.*`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) untrained: Vec<String>,
+    /// The sublayers of a program's own that its layers refer to.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) custom: Vec<CustomSpec>,
+}
+
+fn is_zero(value: &f64) -> bool {
+    *value == 0.0
+}
+
+impl ModelSpec {
+    /// How many token ids there are.
+    pub fn vocab_size(&self) -> usize {
+        self.vocab_size
+    }
+
+    /// The width of the residual stream.
+    pub fn hidden_size(&self) -> usize {
+        self.hidden_size
+    }
+
+    /// How many layers lie between the embedding and the head.
+    pub fn layers(&self) -> usize {
+        self.layers.len()
+    }
+
+    /// The most tokens that a document can have, if there is such a limit.
+    pub fn max_length(&self) -> Option<usize> {
+        self.learned_positions
+    }
+
+    /// Patterns for the tensors that its source held beside the language model, such as `model.visual.*`.
+    pub fn untrained(&self) -> &[String] {
+        &self.untrained
+    }
+
+    /// Whether the same weights give the same logits in both models.
+    pub fn same_function(&self, other: &Self) -> bool {
+        self.function() == other.function()
+    }
+
+    /// This spec without all that has no bearing on the logits.
+    pub(crate) fn function(&self) -> Self {
+        let &Self { vocab_size, hidden_size, tie_embeddings, learned_positions, norm, norm_eps, .. } = self;
+        let mut function = Self {
+            vocab_size,
+            hidden_size,
+            tie_embeddings,
+            learned_positions,
+            norm,
+            norm_eps,
+            layers: self.layers.clone(),
+            custom: self.custom.clone(),
+            ..Self::default()
+        };
+        function.mixers_mut().for_each(|mixer| mixer.canonicalize(norm_eps));
+        function
+    }
+
+    /// Gives its custom sublayers their code. [`Model::new`](crate::Model::new) refuses any that are left without.
+    pub fn bind(mut self, registered: &[Named<SublayerCode>]) -> Self {
+        for custom in &mut self.custom {
+            custom.code = registered.iter().find(|code| code.is_called(&custom.name)).cloned();
+        }
+        self
+    }
+
+    /// The name of a sublayer that is a program's own, if it has any.
+    pub fn custom_sublayer(&self) -> Option<&str> {
+        self.custom.first().map(|custom| &*custom.name)
+    }
+
+    /// Whether any layer has a mixture of experts.
+    pub fn has_experts(&self) -> bool {
+        self.moes().next().is_some()
+    }
+
+    /// The op of every sublayer, in order.
+    pub(crate) fn ops(&self) -> impl Iterator<Item = &OpSpec> {
+        self.layers.iter().flat_map(LayerSpec::ops)
+    }
+
+    pub(super) fn ops_mut(&mut self) -> impl Iterator<Item = &mut OpSpec> {
+        self.layers.iter_mut().flat_map(|layer| &mut layer.sublayers).map(|sublayer| &mut sublayer.op)
+    }
+
+    pub(crate) fn mixers(&self) -> impl Iterator<Item = &MixerSpec> {
+        self.ops().filter_map(OpSpec::mixer)
+    }
+
+    pub(crate) fn mixers_mut(&mut self) -> impl Iterator<Item = &mut MixerSpec> {
+        self.ops_mut().filter_map(|op| if let OpSpec::Mixer(mixer) = op { Some(mixer) } else { None })
+    }
+
+    pub(crate) fn mlps(&self) -> impl Iterator<Item = &MlpSpec> {
+        self.ops().filter_map(OpSpec::mlp)
+    }
+
+    pub(crate) fn dense_mlps(&self) -> impl Iterator<Item = &DenseSpec> {
+        self.mlps().filter_map(|mlp| if let MlpSpec::Dense(dense) = mlp { Some(dense) } else { None })
+    }
+
+    pub(crate) fn moes(&self) -> impl Iterator<Item = &MoeSpec> {
+        self.mlps().filter_map(|mlp| if let MlpSpec::Moe(moe) = mlp { Some(moe) } else { None })
+    }
+}
+
+/// How the residual stream is normalized.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum NormKind {
+    /// `w ∘ x / rms(x)`.
+    #[default]
+    Rms,
+    /// `(1 + w) ∘ x / rms(x)`. Attention's q and k norms then have this form too.
+    RmsPlusOne,
+    /// LayerNorm, with a bias.
+    Layer,
+}

@@ -1,0 +1,83 @@
+//! The keys of `[model.moe]`.
+
+use serde::{Deserialize, Serialize};
+
+use super::model::ModelSpec;
+use super::moe::{MoeSpec, RouterKind, SharedSpec};
+use crate::error::Fault;
+
+/// The options of the layers that have experts.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct MoeSizes {
+    /// How many routed experts a layer has. Default: 8.
+    pub experts: Option<usize>,
+    /// How many experts take each token. Default: 2.
+    pub top_k: Option<usize>,
+    /// The inner width of an expert. Default: `mlp_size` if that is set, or else `hidden_size`.
+    pub size: Option<usize>,
+    /// How the router scores the experts. Default: `softmax`.
+    pub router: Option<RouterKind>,
+    /// How many groups the experts form, under a sigmoid router. Default: 1.
+    pub groups: Option<usize>,
+    /// How many groups a token may choose from. Default: all.
+    pub top_groups: Option<usize>,
+    /// Whether a token's weights are divided by their sum. Default: true, unless `top_k` is 1.
+    pub normalize: Option<bool>,
+    /// A factor on those weights. Default: 1.
+    pub scale: Option<f64>,
+    /// The inner width of an expert that takes every token. Default: 0, for none.
+    pub shared_size: Option<usize>,
+    /// Whether the shared expert has a sigmoid gate. Default: false.
+    pub shared_gate: Option<bool>,
+    /// How many leading layers have a dense SwiGLU MLP in place of experts. Default: 0.
+    pub dense_layers: Option<usize>,
+    /// Only every n-th layer has experts, counting from the first layer. Default: 1.
+    pub every: Option<usize>,
+}
+
+impl MoeSizes {
+    /// The experts of `layer`, if it has any.
+    pub(super) fn spec(&mut self, layer: usize, default_size: usize) -> Option<MoeSpec> {
+        let top_k = *self.top_k.get_or_insert(2);
+        let groups = *self.groups.get_or_insert(1);
+        let shared =
+            SharedSpec { size: *self.shared_size.get_or_insert(0), gated: *self.shared_gate.get_or_insert(false) };
+        let spec = MoeSpec {
+            experts: *self.experts.get_or_insert(8),
+            top_k,
+            size: *self.size.get_or_insert(default_size),
+            router: *self.router.get_or_insert(RouterKind::Softmax),
+            groups,
+            top_groups: *self.top_groups.get_or_insert(groups),
+            // One weight over itself is a constant, from which the router would learn nothing.
+            normalize: *self.normalize.get_or_insert(top_k > 1),
+            scale: *self.scale.get_or_insert(1.0),
+            shared: (shared.size > 0).then_some(shared),
+        };
+        let dense_layers = *self.dense_layers.get_or_insert(0);
+        let every = *self.every.get_or_insert(1);
+        (layer >= dense_layers && (layer + 1).is_multiple_of(every)).then_some(spec)
+    }
+
+    /// The faults that `spec`, which came from these sizes, cannot show.
+    pub(super) fn faults(&self, spec: &ModelSpec) -> Vec<Fault> {
+        let mut faults = Vec::new();
+        if !spec.has_experts() {
+            let layers = spec.layers();
+            let dense_layers = self.dense_layers.unwrap_or(0);
+            let (key, value) = if dense_layers >= layers {
+                ("dense_layers", dense_layers)
+            } else {
+                ("every", self.every.unwrap_or(1))
+            };
+            let problem = format!("it leaves none of the {layers} layers with experts; use a smaller number above 0");
+            faults.push(Fault::new(format!("model.moe.{key}"), value, problem));
+        }
+        if self.shared_gate == Some(true) && self.shared_size == Some(0) {
+            faults.push(Fault::new("model.moe.shared_gate", true, "set model.moe.shared_size, or remove this key"));
+        }
+        faults
+    }
+}
