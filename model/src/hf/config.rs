@@ -119,7 +119,7 @@ impl Config {
         keys.iter().find(|key| self.keys.contains_key(**key)).unwrap_or(&keys[0])
     }
 
-    /// For each layer, whether the list under `key` has a name of the second kind for it.
+    /// For each layer, whether the list under `key` names it by a word of `kinds[1]` rather than `kinds[0]`.
     pub fn per_layer(&self, key: &str, layers: usize, kinds: [&[&str]; 2]) -> Result<Option<Vec<bool>>> {
         let Some(names) = self.get_or::<Option<Vec<String>>>(key, None)? else {
             return Ok(None);

@@ -16,7 +16,7 @@ use crate::spec::ModelSpec;
 pub(super) type EmptyMatrix = (String, [usize; 2]);
 
 pub(super) struct Family {
-    /// What `model.family` calls it.
+    /// The family's name, as in `model.family`.
     pub name: &'static str,
     /// The `model_type` that is written. `name` is read as well.
     pub model_type: &'static str,
@@ -49,7 +49,7 @@ pub(super) struct Family {
     pub how_to_load: Option<&'static str>,
 }
 
-/// What most families call the keys of `run.toml`.
+/// The names that most families have for the keys of `run.toml`.
 const COMMON_KEYS: &[(&str, &str)] = &[
     ("layers", "num_hidden_layers"),
     ("mlp_size", "intermediate_size"),

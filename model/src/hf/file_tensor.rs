@@ -5,10 +5,10 @@ use std::ops::Range;
 
 use crate::params::Region;
 
-/// How several of our tensors make up one of a file.
+/// The way in which several of our tensors make up one tensor of a file.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Arrangement {
-    /// One under another.
+    /// Stacked by rows.
     Stacked,
     /// Stacked, and then transposed.
     Transposed,
@@ -23,11 +23,11 @@ pub(super) enum Arrangement {
 /// A tensor as a family's files hold it, and how it is made of ours.
 #[derive(Clone, Debug)]
 pub struct FileTensor {
-    /// Its name in the file.
+    /// The tensor's name in the file.
     pub name: String,
-    /// Its shape in the file.
+    /// The tensor's shape in the file.
     pub shape: Vec<usize>,
-    /// Stretches of the elements of our tensors. One after another, they are this one or its transpose.
+    /// Ranges of the elements of our tensors. Concatenated, they are this tensor or its transpose.
     pub(super) parts: Vec<(Region, Range<usize>)>,
     transposed: bool,
 }
@@ -56,13 +56,13 @@ impl FileTensor {
         Self { name, shape, parts: parts.collect(), transposed }
     }
 
-    /// Whether it is the bias by which a router chooses its experts. That has no gradient, and is always kept in F32.
+    /// Whether this tensor is a router's selection bias, which has no gradient and is always kept in F32.
     pub fn is_selection_bias(&self) -> bool {
         self.name.ends_with(".e_score_correction_bias")
     }
 
-    /// Its values, in the file's order. `source` is asked once for each of our tensors that it is made of, whole.
-    /// Those are all in one layer.
+    /// The tensor's values, in the file's order. `source` is asked once for each of our tensors in it, whole.
+    /// Those tensors are all in one layer.
     ///
     /// # Panics
     /// If `source` gives fewer values than the region has.
@@ -80,7 +80,7 @@ impl FileTensor {
         Ok(values)
     }
 
-    /// Where the file has the element that is number `index` of the parts.
+    /// The position in the file of the element that is number `index` of the parts.
     pub(super) fn position(&self, index: usize) -> usize {
         match self.shape[..] {
             [rows, columns] if self.transposed => index % rows * columns + index / rows,

@@ -14,7 +14,7 @@ pub(super) type StoredRows<'a> = &'a dyn Fn(&str) -> Option<usize>;
 pub(super) struct Names {
     /// The rules for the tensors outside the layers.
     pub outer: &'static [Rule],
-    /// What comes before a layer's number. Its first part is the base model's prefix.
+    /// The name prefix before a layer's number. Its first part is the base model's prefix.
     pub layers: &'static str,
     /// The rules for the tensors of a layer.
     pub layer: fn(&LayerSpec) -> Vec<Rule>,
@@ -30,7 +30,7 @@ pub(super) struct Names {
 
 /// A module that training skips and an export keeps, such as a vision tower.
 pub(super) struct Untrained {
-    /// How the names of its tensors start.
+    /// The prefix of its tensors' names.
     pub prefix: &'static str,
     /// The config key that announces it.
     pub key: &'static str,
@@ -69,7 +69,7 @@ impl Names {
 
     /// The tensors of a checkpoint of `model`, layer by layer.
     ///
-    /// Each expert has its own, unless `is_stored` knows the name of a stack of them.
+    /// Each expert has tensors of its own, unless `is_stored` knows the name of a stack of all experts.
     pub fn tensors(&self, model: &Model, is_stored: impl Fn(&str) -> bool) -> Vec<FileTensor> {
         let mut groups = Vec::<(String, Arrangement, BTreeMap<_, _>)>::new();
         let mut places = BTreeMap::new();
@@ -108,7 +108,7 @@ impl Names {
     }
 }
 
-/// What stands before `.experts.`, the expert's number, and what follows that.
+/// Splits a name into the module before `.experts.`, the expert's number and the matrix after it.
 fn split_expert(name: &str) -> Option<(&str, usize, &str)> {
     let (module, rest) = name.split_once(".experts.")?;
     let (number, matrix) = rest.split_once('.')?;
@@ -127,9 +127,9 @@ fn in_stack(name: &str) -> Option<(String, Arrangement, usize)> {
     Some((format!("{module}.experts.{stack}"), Arrangement::ByExpert(matrices), expert * matrices + turn))
 }
 
-/// Says that one module of the family is these modules of ours, stacked by rows. The first rule that covers a tensor applies.
+/// Says that one module of the family is these modules of ours, stacked by rows.
 ///
-/// A `*` stands for an expert's number.
+/// The first rule that covers a tensor applies. A `*` stands for an expert's number.
 #[derive(Clone, Copy)]
 pub(super) struct Rule {
     theirs: &'static str,

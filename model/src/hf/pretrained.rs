@@ -39,11 +39,11 @@ struct Stretch {
 
 /// A tensor that an export holds although training skips it.
 pub struct CopiedTensor<'a> {
-    /// Its name in the file.
+    /// The tensor's name in the file.
     pub name: &'a str,
-    /// Its shape in the file.
+    /// The tensor's shape in the file.
     pub shape: &'a [usize],
-    /// Its elements.
+    /// The tensor's elements.
     pub contents: Contents<'a>,
 }
 

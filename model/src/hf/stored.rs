@@ -18,7 +18,7 @@ pub(super) type Files = [(PathBuf, Mmap)];
 /// The rows and columns of a block of FP8 elements that share a scale.
 pub(super) type ScaleBlock = [usize; 2];
 
-/// Where a tensor lies among the mapped files.
+/// A tensor's place among the mapped files, with its type and shape.
 #[derive(Debug)]
 pub(super) struct Stored {
     pub name: String,
@@ -51,7 +51,7 @@ impl Stored {
         &files[self.file].1[self.bytes.clone()]
     }
 
-    /// Why its values cannot be read, if that is so.
+    /// The reason why the tensor's values cannot be read, if there is one.
     pub fn fault(&self) -> Option<String> {
         let Self { name, dtype, shape, .. } = self;
         match (dtype, &self.scales, &shape[..]) {
@@ -87,7 +87,7 @@ impl Stored {
         });
     }
 
-    /// All its values. It must have no fault.
+    /// All values of the tensor, which must have no fault.
     pub fn values(&self, files: &Files) -> Vec<f32> {
         let mut values = vec![0.0; self.shape.iter().product()];
         self.read(files, 0.., &mut values);

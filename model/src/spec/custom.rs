@@ -17,7 +17,7 @@ pub type SublayerCode = dyn Any + Send + Sync;
 pub struct CustomSpec {
     pub(crate) name: String,
     pub(crate) options: Map<String, Value>,
-    /// Absent in a stored spec until it is [bound](crate::ModelSpec::bind).
+    /// The sublayer's code. A stored spec lacks it until it is [bound](crate::ModelSpec::bind).
     #[serde(skip)]
     pub(crate) code: Option<Named<SublayerCode>>,
 }

@@ -34,7 +34,7 @@ impl ModelSpec {
         Some(Fault::new("parallel.ep", ep, format!("it does not divide the experts, which are {experts}")))
     }
 
-    /// How many earlier tokens its widest convolution reads.
+    /// The number of earlier tokens that the model's widest convolution reads.
     pub(crate) fn halo(&self) -> usize {
         let taps = self.mixers().filter_map(|mixer| match mixer {
             MixerSpec::Gdn(spec) | MixerSpec::Kda(spec) => spec.conv_size,

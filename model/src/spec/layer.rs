@@ -60,7 +60,7 @@ impl LayerSpec {
         self.sublayers.iter().map(|sublayer| &sublayer.op)
     }
 
-    /// Its first mixer.
+    /// The layer's first mixer.
     pub fn mixer(&self) -> Option<&MixerSpec> {
         self.ops().find_map(OpSpec::mixer)
     }
@@ -97,7 +97,7 @@ impl OpSpec {
         if let Self::Mlp(mlp) = self { Some(mlp) } else { None }
     }
 
-    /// Its index among the model's custom sublayers, if it is one.
+    /// The op's index among the model's custom sublayers, if it is one.
     pub fn custom(&self) -> Option<usize> {
         match *self {
             Self::Mixer(MixerSpec::Custom { index }) | Self::Mlp(MlpSpec::Custom { index }) => Some(index),

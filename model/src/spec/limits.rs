@@ -16,7 +16,7 @@ pub(super) const MAX_HIDDEN_SIZE: usize = MAX_NORM_WIDTH;
 pub(super) const MAX_HEADS: usize = 1024;
 const MAX_TABLE_ROWS: usize = 1 << 22;
 const MAX_MLP_SIZE: usize = 1 << 18;
-/// Each expert has tensors of its own, which every rank lists.
+/// The limit on the experts of all layers together: each has tensors of its own, which every rank lists.
 const MAX_EXPERTS_IN_ALL: usize = 1 << 16;
 const MAX_LENGTH: usize = 1 << 30;
 
@@ -213,7 +213,7 @@ impl Table<'_> {
         value.map(|value| self.size(key, value, most));
     }
 
-    /// Each of the `few` heads is shared by as many of the `many`.
+    /// Checks two head counts, of which `many` must be a multiple of `few`.
     fn heads(&mut self, (few_key, few): (&str, usize), (many_key, many): (&str, usize)) -> bool {
         let in_range = self.size(few_key, few, MAX_HEADS) & (many == few || self.size(many_key, many, MAX_HEADS));
         if in_range && !many.is_multiple_of(few) {

@@ -1,7 +1,7 @@
 //! Reading the specs of earlier formats, wherever they are stored.
 //!
-//! Format 1 lists `blocks`, each a mixer and an optional MLP. Format 2 lists `layers` of sublayers. Tensor names are the
-//! same in both.
+//! Format 1 lists `blocks`, each a mixer and an optional MLP. Format 2 lists `layers` of sublayers.
+//! Tensor names are the same in both.
 
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};

@@ -159,7 +159,7 @@ pub(crate) struct AttentionSpec {
     pub rope: Option<RopeSpec>,
 }
 
-/// What an RMS norm of q and of k spans. It comes before RoPE.
+/// The span of the RMS norm on q and k (QK norm), which comes before RoPE.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]

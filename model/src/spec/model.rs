@@ -12,7 +12,8 @@ use crate::named::Named;
 
 /// An architecture: an embedding, layers, a final norm and an LM head.
 ///
-/// It comes from [`Sizes::spec`](crate::Sizes::spec), from [`read_spec`](crate::read_spec) or from its own serialized form.
+/// A spec comes from [`Sizes::spec`](crate::Sizes::spec), from [`read_spec`](crate::read_spec) or from its own
+/// serialized form.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ModelSpec {
@@ -58,7 +59,7 @@ fn is_zero(value: &f64) -> bool {
 }
 
 impl ModelSpec {
-    /// How many token ids there are.
+    /// The size of the vocabulary.
     pub fn vocab_size(&self) -> usize {
         self.vocab_size
     }

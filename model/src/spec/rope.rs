@@ -101,12 +101,12 @@ impl RopeSpec {
         }
     }
 
-    /// What the slowest frequencies are divided by.
+    /// The scaling factor, by which the slowest frequencies are divided.
     pub fn stretch(&self) -> f64 {
         self.blend(0.0, 1.0).0
     }
 
-    /// The stretch, and the share of a pair's frequency that is exempt from it.
+    /// The scaling factor, and the share of a pair's frequency that is exempt from it.
     fn blend(&self, pair: f64, frequency: f64) -> (f64, f64) {
         match self.scaling {
             RopeScaling::None => (1.0, 1.0),

@@ -17,7 +17,7 @@ use crate::error::{Error, Fault, Result};
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Sizes {
-    /// How many token ids there are. Default: the tokenizer's.
+    /// The size of the vocabulary. Default: the tokenizer's.
     pub vocab_size: Option<usize>,
     /// The width of the residual stream.
     pub hidden_size: usize,
@@ -80,7 +80,7 @@ pub enum MixerKind {
     Custom(String),
 }
 
-/// What follows the mixer in each layer.
+/// The kind of MLP that follows the mixer in each layer.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::reader::{Reader, text, word};
 use super::sizes::{self, size};
 
-/// That of the default tokenizer.
+/// The vocabulary size of the default tokenizer.
 pub(crate) const BYTES_VOCAB_SIZE: usize = 257;
 /// The hub's only models of our families that need no owner. Any other bare name is a folder, even a mistyped one.
 const IDS_WITHOUT_OWNER: [&str; 5] = ["gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl", "distilgpt2"];
@@ -20,7 +20,7 @@ pub(crate) enum ModelConfig {
     From { place: Place, init: Init },
 }
 
-/// What `model.from` names.
+/// The folder or hub id that `model.from` names.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Place {
     Folder(PathBuf),

@@ -14,11 +14,11 @@ use crate::{Error, Result, origin};
 
 /// The endings of a base's tokenizer, processors, chat templates and code.
 const ENDINGS: [&str; 6] = [".json", ".jinja", ".txt", ".model", ".tiktoken", ".py"];
-/// How the names of its terms of use start.
+/// The name prefixes of a base's licence files.
 const TERMS: [&str; 4] = ["LICENSE", "LICENCE", "NOTICE", "USE_POLICY"];
-/// How the names of a tokenizer's files end, beside those that training reads.
+/// The name endings of a tokenizer's files, beside the files that training reads.
 const TOKENIZER_ENDINGS: [&str; 4] = [".model", ".tiktoken", "added_tokens.json", "vocab.txt"];
-/// What a hub is asked for, beside the model and its tokenizer.
+/// The files that are downloaded from the hub beside the model and its tokenizer.
 const HUB_FILES: [&str; 4] =
     ["preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json", "LICENSE"];
 

@@ -45,7 +45,7 @@ impl Folder {
         Ok(Self { path: path.into(), drafts, made })
     }
 
-    /// Where the file `name` is until it is published.
+    /// The path of the file `name` until the export is published.
     pub fn draft(&self, name: impl AsRef<Path>) -> PathBuf {
         self.drafts.join(name)
     }

@@ -20,7 +20,7 @@ use crate::checkpoint::{Checkpoint, Store};
 use crate::config::Resolved;
 use crate::{Error, Event, Observer, Result};
 
-/// What [`export`] writes. Start from [`ExportOptions::new`] and set the rest.
+/// The options of [`export`]. Start from [`ExportOptions::new`] and set the rest.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct ExportOptions {
@@ -28,7 +28,7 @@ pub struct ExportOptions {
     pub out: PathBuf,
     /// The checkpoint's step; `None` for the newest that is intact.
     pub step: Option<u64>,
-    /// How the trained tensors are stored.
+    /// The element type of the trained tensors.
     pub dtype: ExportType,
     /// A Hugging Face folder or hub id of the same architecture, whose names, config and untrained tensors are kept.
     /// The default is the run's own source, if that has untrained tensors.
@@ -46,7 +46,7 @@ impl ExportOptions {
     }
 }
 
-/// What [`export`] has written.
+/// The result of [`export`].
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Exported {

@@ -9,7 +9,7 @@ use crate::checkpoint::{Checkpoint, Store};
 use crate::config::{Init, Resolved};
 use crate::{Error, Event, Observer, Result};
 
-/// How many runs back the source is looked for. It ends the search among runs that name each other.
+/// The most earlier runs through which the source is traced. It ends the search among runs that name each other.
 const MAX_ANCESTORS: usize = 64;
 
 /// The run's source as a base, and the export that is modelled on it, if the source has untrained tensors.

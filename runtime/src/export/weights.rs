@@ -17,11 +17,11 @@ use crate::tensor_file::{TensorFile, stored_bytes};
 pub(super) const INDEX_ENDING: &str = ".index.json";
 const WHOLE: &str = "model.safetensors";
 
-/// How an export stores its tensors.
+/// The element type of an export's tensors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ExportType {
-    /// Exactly as the checkpoint has them.
+    /// The checkpoint's values, exactly.
     F32,
     /// Rounded to the nearest bfloat16.
     Bf16,

@@ -57,7 +57,7 @@ const ROUTER_KEYS: RouterKeys = RouterKeys {
     shared: &["n_shared_experts"],
 };
 
-/// What absent keys stand for.
+/// The library's defaults for absent keys.
 pub(super) const EXPERTS: MoeSpec = MoeSpec {
     experts: 256,
     top_k: 8,

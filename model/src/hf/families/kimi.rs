@@ -35,7 +35,7 @@ const ROUTER_KEYS: RouterKeys = RouterKeys {
     normalize: &["moe_renormalize", "norm_topk_prob"],
     shared: &["num_shared_experts", "n_shared_experts"],
 };
-/// Where published files describe KDA. It beats the flat keys of sizes, and yields to `layer_types`.
+/// The object in which published configs describe KDA. It overrides the flat size keys, but not `layer_types`.
 const LINEAR: &str = "linear_attn_config";
 
 fn read(config: &Config) -> Result<ModelSpec> {
@@ -74,7 +74,7 @@ fn read(config: &Config) -> Result<ModelSpec> {
     })
 }
 
-/// Only the code that is published with the models follows these keys.
+/// Refuses the options that only the code published with the models follows.
 fn refuse_later_options(config: &Config, linear: &Config) -> Result<()> {
     config.require("moe_router_activation_func", &[json!("sigmoid")])?;
     ["mla_use_nope", "use_grouped_topk"].iter().try_for_each(|key| config.require(key, &[json!(true)]))?;

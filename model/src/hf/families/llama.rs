@@ -27,7 +27,7 @@ pub(super) const NORMS: [Rule; 2] =
     [Rule::new("input_layernorm", &["attn_norm"]), Rule::new("post_attention_layernorm", &["mlp_norm"])];
 pub(super) const SELF_ATTN: Rule = Rule::new("self_attn", &["attn"]);
 
-/// What absent keys stand for.
+/// The library's defaults for absent keys.
 pub(super) struct Defaults {
     pub vocab_size: usize,
     pub hidden_size: usize,
@@ -43,7 +43,7 @@ pub(super) struct Defaults {
     pub rotary_share: Option<f64>,
 }
 
-/// What the shared keys say.
+/// The parts of a model that the keys shared with Llama describe.
 pub(super) struct Shared {
     /// The model, with no layers yet.
     pub model: ModelSpec,
@@ -185,7 +185,7 @@ pub(super) fn write_hybrid(spec: &ModelSpec) -> Option<Value> {
     Some(merged(merged(write(spec)?, json!({"layer_types": types.collect::<Vec<_>>()})), json!(gdn)))
 }
 
-/// What the hybrids call our keys.
+/// The names that the hybrid families have for the keys of `run.toml`.
 pub(super) const HYBRID_KEYS: &[(&str, &str)] = &[
     ("norm_eps", "rms_norm_eps"),
     ("rope_dim", "head_dim * partial_rotary_factor"),

@@ -48,7 +48,7 @@ pub(super) const FAMILY: Family = Family {
 /// Stands for no upper limit on the time step, since no spelling of infinity suits every reader. It is the largest f16.
 const NO_LIMIT: f64 = 65504.0;
 
-/// What absent keys stand for in one library, and its spellings of two keys, the preferred one first.
+/// One library's defaults for absent keys, and its spellings of two keys, the preferred one first.
 struct Library {
     vocab_size: usize,
     hidden_size: usize,

@@ -34,7 +34,7 @@ fn read(config: &Config) -> Result<ModelSpec> {
     Ok(spec)
 }
 
-/// Where the spec holds a key of `[model]`, such as `gdn.key_dim`.
+/// The path in the stored spec of a key of `[model]`, such as `gdn.key_dim`.
 fn key_in_spec(ours: &str) -> String {
     const SUBLAYER: &str = "spec.layers[].sublayers[]";
     let in_mixer = |key: &str| format!("{SUBLAYER}.op.mixer.{key}");
