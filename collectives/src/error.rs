@@ -42,12 +42,12 @@ impl Error {
 pub struct Failure {
     message: String,
     refused: bool,
-    /// Absent until the job has heard its ranks, and then if they all said the same.
+    /// The rank that failed. Absent until the job has heard from its ranks, and then if all failed alike.
     rank: Option<usize>,
 }
 
 impl Failure {
-    /// Keeps the verdict small, which goes to every rank.
+    /// The longest message, which is sent to every rank.
     const MOST_BYTES: usize = 1 << 16;
 
     /// A failure with this message; `refused` says that it came before any work.
@@ -57,7 +57,7 @@ impl Failure {
         Self { message, refused, rank: None }
     }
 
-    /// Whether it came before any work.
+    /// Whether the failure came before any work.
     pub fn is_refusal(&self) -> bool {
         self.refused
     }

@@ -6,24 +6,30 @@
 //! This crate is a part of `primus-rt`. Only what that crate re-exports is kept stable between releases.
 
 mod backend;
+mod control;
 mod error;
 mod group;
-mod job;
+mod layout;
 mod mesh;
 mod monitor;
+mod placement;
+mod ranks;
 mod self_check;
 #[cfg(test)]
 mod tests;
 
 pub use backend::meta::Links;
 pub use backend::nccl::{nccl_name, nccl_version, set_nccl_variables};
-pub use backend::threads::{run_threads, run_threads_strict};
+pub use backend::{Delay, Reduce};
+pub use control::{Control, Phase};
 pub use error::{Error, Failure, Result};
-pub use group::{Group, Pending, Reduce, Traffic};
-pub use job::{Control, Job, Launcher, Phase, Placement, run_process};
-pub use mesh::{Axis, Delay, Layout, Mesh};
+pub use group::{Group, Pending, Traffic};
+pub use layout::{Axis, Layout};
+pub use mesh::Mesh;
 pub use monitor::{Call, Monitor, Progress};
+pub use placement::{Launcher, Placement};
 use primus_rt_kernels::lock;
+pub use ranks::{Job, run_process, run_threads, run_threads_strict};
 pub use self_check::self_check;
 
 /// Whether this build can join CPU processes over MPI.

@@ -13,9 +13,9 @@ use crate::{Result, lock};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Call {
-    /// Its place among all of the rank's collectives, from 1.
+    /// The collective's number among all of the rank's collectives, from 1.
     pub number: u64,
-    /// Such as `all-reduce`.
+    /// The operation, such as `all-reduce`.
     pub kind: String,
     /// The [name](crate::Group::name) of its group.
     pub group: String,
@@ -33,11 +33,11 @@ impl fmt::Display for Call {
 pub struct Progress {
     /// The collectives that the host has started.
     pub started: u64,
-    /// Those that have ended, as have all before them.
+    /// The collectives that have ended, as have all before them.
     pub finished: u64,
-    /// The next one, if the rank has reached it and so waits for its peers.
+    /// The next collective, if the rank has reached it and so waits for its peers.
     pub waiting: Option<Call>,
-    /// The last of the finished ones.
+    /// The last finished collective.
     pub last: Option<Call>,
 }
 
@@ -49,7 +49,7 @@ pub struct Monitor(Arc<Mutex<Log>>);
 struct Log {
     started: u64,
     last: Option<Entry>,
-    /// From the oldest that is not known to have ended.
+    /// The collectives from the oldest that is not known to have ended.
     open: VecDeque<Entry>,
 }
 
@@ -115,7 +115,8 @@ impl Monitor {
         started
     }
 
-    /// Forgets those that have ended. The driver is never asked under the lock, lest one thread hold up the other.
+    /// The oldest collective that has not ended. Those before it are forgotten. The driver is never asked under the
+    /// lock, so that one thread cannot hold up the other.
     fn oldest_open(&self) -> Option<Entry> {
         loop {
             let oldest = lock(&self.0).open.front().cloned()?;

@@ -1,4 +1,4 @@
-//! Each collective against results that are known.
+//! A check of each collective against known results.
 
 use std::iter;
 
@@ -33,7 +33,7 @@ fn check_bytes(group: &Group) -> Result<()> {
 }
 
 /// How many ranks give each element a value other than 0. That keeps every partial sum exact in bf16.
-const GIVERS: usize = 4;
+const CONTRIBUTORS: usize = 4;
 
 struct Case<'a> {
     group: &'a Group,
@@ -43,15 +43,18 @@ struct Case<'a> {
 
 impl Case<'_> {
     fn value(&self, rank: usize, index: usize) -> i32 {
-        let gives = (rank + index) % self.group.size() < GIVERS;
+        let gives = (rank + index) % self.group.size() < CONTRIBUTORS;
         if gives { ((index * 7 + rank * 3) % 31) as i32 - 15 } else { 0 }
     }
 
     fn check_sums(&self, shard: usize) -> Result<()> {
-        let (group, rank, size) = (self.group, self.group.rank(), self.group.size());
+        let group = self.group;
+        let rank = self.group.rank();
+        let size = self.group.size();
         let of_all = |index| (0..size).map(move |rank| self.value(rank, index));
         // An all-reduce also takes a length that the ranks do not divide.
-        let (whole, odd) = (shard * size, shard * size + 1);
+        let whole = shard * size;
+        let odd = shard * size + 1;
         let sum = group.all_reduce(self.input(odd)?, Reduce::Sum)?;
         let max = group.all_reduce(self.input(odd)?, Reduce::Max)?;
         let scattered = group.reduce_scatter(self.input(whole)?)?;
@@ -64,8 +67,11 @@ impl Case<'_> {
 
     /// An uneven all-to-all, and two messages round a ring, waited for in the other order.
     fn check_exchanges(&self, shard: usize) -> Result<()> {
-        let (group, rank, size) = (self.group, self.group.rank(), self.group.size());
-        let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
+        let group = self.group;
+        let rank = self.group.rank();
+        let size = self.group.size();
+        let next = (rank + 1) % size;
+        let previous = (rank + size - 1) % size;
         // A message's peer, length and mark. Both of its ranks work out the last two.
         let between = |peer, from: usize, to: usize| (peer, (from + 2 * to + 1) % 3 * shard / 2, from * size + to);
         let round = |peer, from: usize| vec![(peer, shard * size, from), (peer, shard, from + 1)];
@@ -81,7 +87,8 @@ impl Case<'_> {
             let sends = sends.iter().map(filled).collect::<Result<_>>()?;
             group.exchange(sends, receives.iter().map(blank).collect::<Result<_>>()?)
         };
-        let (first, second) = (start(&all)?, start(&ring)?);
+        let first = start(&all)?;
+        let second = start(&ring)?;
         for (name, pending, [_, receives]) in [("a send", second, ring), ("all-to-all", first, all)] {
             for (result, (_, _, mark)) in pending.wait()?.iter().zip(receives) {
                 self.expect(name, result, |index| element(mark, index))?;

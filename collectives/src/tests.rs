@@ -1,8 +1,9 @@
 //! Groups and the mesh, on threads. The other back ends need processes, so their tests are end to end.
 
+mod communicators;
 mod exchange;
-mod lanes;
 mod monitor;
+mod placement;
 mod strict;
 
 use primus_rt_kernels::{DType, Device, Tensor};
@@ -74,7 +75,8 @@ fn groups_are_slices_of_the_grid() {
     let layout = Layout { pp: 2, ring: 2, ulysses: 1, tp: 2, replicas: 3, ep: 1 };
     let axes = [Axis::Pp, Axis::Dp, Axis::Ring, Axis::Ulysses, Axis::Tp, Axis::Replicas, Axis::Shard];
     let members = run_threads(24, |mesh| {
-        let (rank, mesh) = (mesh.world().rank(), mesh.with_layout(layout)?);
+        let rank = mesh.world().rank();
+        let mesh = mesh.with_layout(layout)?;
         let members = axes.map(|axis| mesh.group(axis).all_gather_values(&rank).unwrap());
         assert!(axes.iter().zip(&members).all(|(&axis, members)| members[mesh.group(axis).rank()] == rank));
         Ok(members)
@@ -101,8 +103,8 @@ fn context_is_the_ring_of_ulysses_groups() {
 #[test]
 fn the_same_experts_are_held_by_tensor_parallel_ranks_in_each_expert_parallel_group() {
     let members = run_threads(24, |mesh| {
-        let (rank, mesh) =
-            (mesh.world().rank(), mesh.with_layout(Layout { tp: 2, ep: 3, replicas: 2, ..Layout::default() })?);
+        let rank = mesh.world().rank();
+        let mesh = mesh.with_layout(Layout { tp: 2, ep: 3, replicas: 2, ..Layout::default() })?;
         Ok([mesh.group(Axis::Ep).all_gather_values(&rank)?, mesh.expert_shard()?.all_gather_values(&rank)?])
     });
     assert_eq!(members.unwrap()[21], [vec![19, 21, 23], vec![14, 15, 20, 21]]);
@@ -113,7 +115,8 @@ fn axes_count_their_traffic_apart_on_every_back_end() {
     let traffic = |mesh: Mesh, device: Device| {
         // Ring, context and shard have the same members.
         let mesh = mesh.with_layout(Layout { pp: 2, ring: 4, ..Layout::default() })?;
-        let (ring, tensor) = (mesh.group(Axis::Ring), |len| Tensor::zeros(&device, DType::F32, 1, len).unwrap());
+        let ring = mesh.group(Axis::Ring);
+        let tensor = |len| Tensor::zeros(&device, DType::F32, 1, len).unwrap();
         mesh.shard().reduce_scatter(tensor(100))?.wait()?;
         mesh.without_overlap().shard().all_gather(tensor(100))?.wait()?;
         mesh.group(Axis::Context).all_reduce(tensor(10), Reduce::Sum)?.wait()?;
@@ -137,7 +140,8 @@ fn a_gather_takes_bytes_of_any_length_to_rank_0() {
 
 #[test]
 fn layouts_that_do_not_divide_are_refused() {
-    let (mesh, plain) = (Mesh::meta(6, 0).unwrap(), Layout::default());
+    let mesh = Mesh::meta(6, 0).unwrap();
+    let plain = Layout::default();
     for layout in [Layout { tp: 4, ..plain }, Layout { pp: 0, ..plain }, Layout { tp: 2, replicas: 2, ..plain }] {
         assert!(matches!(mesh.with_layout(layout), Err(Error::Refused(_))), "{layout:?}");
     }

@@ -1,6 +1,9 @@
-//! NCCL, loaded at run time: the functions and constants of `nccl.h` (2.18 and later) that primus-rt uses.
+//! NCCL or RCCL, loaded at run time: the functions and constants of `nccl.h` (2.18 and later) that primus-rt uses.
 //!
-//! RCCL exports the same names, so [`Api::load`] takes the library's paths.
+//! RCCL is AMD's port of NCCL and exports the same names, so [`Api::load`] takes the library's paths. Every function,
+//! constant and struct here was read against `nccl.h.in` of RCCL 2.20.5 (ROCm 6.2), and the types, reductions and
+//! communicators again in the `rocm-systems` repository (2.30). They differ from NCCL's only in that a stream is a
+//! `hipStream_t`, which is a pointer too.
 
 use std::ffi::{c_char, c_int, c_void};
 use std::path::PathBuf;
@@ -9,6 +12,8 @@ use libloading::Library;
 
 /// NCCL's file names. The unversioned one is often not installed.
 pub const NCCL: [&str; 2] = ["libnccl.so.2", "libnccl.so"];
+/// RCCL's file names, in ROCm 6 and 7.
+pub const RCCL: [&str; 2] = ["librccl.so.1", "librccl.so"];
 
 /// `ncclResult_t`.
 pub type Status = c_int;

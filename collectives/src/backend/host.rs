@@ -11,7 +11,7 @@ use half::bf16;
 use primus_rt_kernels::{DType, Tensor};
 
 use super::{Backend, InFlight, Label, Work, bytes_of};
-use crate::{Error, Group, Reduce, Result};
+use crate::{Error, Reduce, Result};
 
 /// The most bytes that a rank sends in one round. It bounds the copies in flight.
 const ROUND_BYTES: usize = 1 << 22;
@@ -23,9 +23,9 @@ pub(crate) trait Transport: Send + Sync {
     fn swap(&self, label: Label, outgoing: Vec<(usize, Vec<u8>)>, incoming: &[(usize, usize)]) -> Result<Vec<Vec<u8>>>;
 }
 
-/// All `size` ranks of `transport`.
-pub(crate) fn world(transport: Arc<dyn Transport>, rank: usize, size: usize) -> Group {
-    Group::new(rank, size, Arc::new(Host { transport, members: (0..size).collect(), rank }))
+/// The back end of the group of all `size` ranks of `transport`.
+pub(crate) fn world(transport: Arc<dyn Transport>, rank: usize, size: usize) -> Arc<dyn Backend> {
+    Arc::new(Host { transport, members: (0..size).collect(), rank })
 }
 
 struct Host {
@@ -38,7 +38,9 @@ struct Host {
 impl Host {
     /// For each round, the bytes of each rank's segment that it covers. The last segments may be short or empty.
     fn rounds(&self, whole: &Tensor) -> impl Iterator<Item = Vec<Range<usize>>> {
-        let (size, bytes, width) = (self.members.len(), bytes_of(whole), whole.dtype().size());
+        let size = self.members.len();
+        let bytes = bytes_of(whole);
+        let width = whole.dtype().size();
         let segment = whole.len().div_ceil(size) * width;
         let piece = ROUND_BYTES.div_ceil(size).next_multiple_of(width);
         (0..segment).step_by(piece).map(move |start| {

@@ -7,26 +7,26 @@ use primus_rt_kernels as kernels;
 use super::{Backend, InFlight, Label, Work};
 use crate::{Axis, Result, lock};
 
-/// What a collective takes besides its bytes, for each doubling of its group: within a node, and across nodes.
+/// A collective's latency in seconds, for each doubling of its group: within a node, and across nodes.
 const INSIDE_LATENCY_S: f64 = 6e-6;
 const BETWEEN_LATENCY_S: f64 = 15e-6;
-/// And for each message of an exchange.
+/// The latency of each message of an exchange.
 const MESSAGE_S: f64 = 1e-6;
 /// The share of a link's rate that collectives reach.
 const EFFICIENCY: f64 = 0.8;
 
-/// How the GPUs of an imagined job are joined. Rates are what one GPU can send, in bytes per second.
+/// How the GPUs of a simulated job are joined. Rates are what one GPU can send, in bytes per second.
 #[derive(Clone, Copy, Debug)]
 pub struct Links {
     /// The GPUs in a node.
     pub node_size: usize,
     /// The nodes of the job.
     pub nodes: usize,
-    /// To the others in its node.
+    /// The rate to the other GPUs of the same node.
     pub inside: f64,
-    /// Whether any one of them can take all of that, as through a switch. Otherwise each pair has its own link.
+    /// Whether one GPU can receive at that whole rate, as through a switch. Otherwise each pair has its own link.
     pub is_switched: bool,
-    /// To other nodes.
+    /// The rate to other nodes.
     pub between: f64,
 }
 
@@ -47,14 +47,14 @@ impl Links {
         latency + bytes as f64 / (EFFICIENCY * across.min(self.among(local)))
     }
 
-    /// The time to send `bytes` in equal parts to some `peers` in such a group. With few, one rank has them all afar.
+    /// The time to send `bytes` in equal parts to some `peers` in such a group. A few may all be on other nodes.
     pub fn exchange_seconds(&self, [size, local]: [usize; 2], peers: usize, bytes: u64) -> f64 {
         let afar = ((size - local) as f64 / peers.max(1) as f64).min(1.0);
         let per_byte = (afar / self.between).max((1.0 - afar) / self.among(local.min(peers + 1)));
         latency([size, local]) + peers as f64 * MESSAGE_S + bytes as f64 * per_byte / EFFICIENCY
     }
 
-    /// What a GPU can send within a group that has so many ranks in its node.
+    /// The rate at which a GPU can send to the `local` ranks of its group that are in its node.
     fn among(&self, local: usize) -> f64 {
         match local {
             ..=1 => f64::INFINITY,
@@ -73,18 +73,19 @@ pub(crate) struct Meta(Option<Timing>);
 
 struct Timing {
     links: Links,
-    /// Collectives along other axes take no time.
+    /// The axes that are timed. Collectives along others take no time.
     axes: &'static [Axis],
     /// The group's ranks, and how many of them share a node.
     spread: [usize; 2],
-    /// When its last collective ends, by the device's clock.
+    /// When the group's last collective ends, by the device's clock.
     free_at: Mutex<f64>,
 }
 
-struct Ending(kernels::Meta, f64);
+/// A meta device, and when a collective ends by its clock.
+struct Completion(kernels::Meta, f64);
 
 impl Meta {
-    /// For `size` ranks, `local` of them in each node.
+    /// A timed back end for a group whose `spread` is its size, and how many of its ranks share a node.
     pub fn timed(links: Links, axes: &'static [Axis], spread: [usize; 2]) -> Self {
         Self(Some(Timing { links, axes, spread, free_at: Mutex::default() }))
     }
@@ -104,7 +105,7 @@ impl Backend for Meta {
         };
         let end = &mut *lock(free_at);
         *end = end.max(device.now()) + seconds;
-        Ok(Some(Arc::new(Ending(device.clone(), *end))))
+        Ok(Some(Arc::new(Completion(device.clone(), *end))))
     }
 
     fn split(&self, members: &[usize], _: usize) -> Result<Arc<dyn Backend>> {
@@ -114,7 +115,7 @@ impl Backend for Meta {
     }
 }
 
-impl InFlight for Ending {
+impl InFlight for Completion {
     fn wait(&self) -> Result<()> {
         self.0.wait_until(self.1);
         Ok(())

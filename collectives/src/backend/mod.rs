@@ -1,5 +1,6 @@
-//! What a [`Group`](crate::Group) asks of whatever moves its data.
+//! The back ends that move a [`Group`](crate::Group)'s data, and the traits that they implement.
 
+mod delay;
 pub(crate) mod host;
 pub(crate) mod meta;
 #[cfg(feature = "mpi")]
@@ -12,13 +13,25 @@ use std::sync::Arc;
 
 use primus_rt_kernels::{Device, Tensor};
 
-use crate::{Axis, Delay, Reduce, Result};
+pub use self::delay::Delay;
+use crate::{Axis, Result};
 
-/// What a collective is called. All ranks that take part in one give it the same label.
+/// How an all-reduce combines the ranks' values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Reduce {
+    /// Their sum.
+    Sum,
+    /// The largest. What becomes of a NaN depends on the back end.
+    Max,
+}
+
+/// The name of a collective. All ranks that take part in one give it the same label.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Label {
+    /// The operation, such as `all-reduce`.
     pub kind: &'static str,
-    /// None in the group of all ranks.
+    /// The axis of the collective's group, or `None` for the group of all ranks.
     pub axis: Option<Axis>,
 }
 
@@ -40,7 +53,7 @@ pub(crate) enum Work<'a> {
     AllReduce(&'a Tensor, Reduce),
     ReduceScatter(&'a Tensor),
     AllGather(&'a Tensor),
-    /// With other ranks of the group.
+    /// Sends to and receives from other ranks of the group.
     Exchange {
         sends: &'a [(usize, Tensor)],
         receives: &'a [(usize, Tensor)],
@@ -55,12 +68,12 @@ impl<'a> Work<'a> {
         }
     }
 
-    /// Its name in a trace, with the bytes of all of its tensors.
+    /// The collective's name in a trace, with the bytes of all of its tensors.
     pub fn title(self, label: Label) -> String {
         format!("{}, {} bytes", label.kind, self.tensors().into_iter().map(bytes_of).sum::<usize>())
     }
 
-    /// What one of `size` ranks sends, if they form a ring.
+    /// The bytes that one of `size` ranks sends, if they form a ring.
     pub fn sent_bytes(self, size: usize) -> usize {
         match self {
             Self::AllReduce(whole, _) => 2 * bytes_of(whole) * (size - 1) / size,
@@ -83,7 +96,7 @@ pub(crate) trait Backend: Send + Sync {
     /// together, each naming the part that it is in.
     fn split(&self, members: &[usize], rank: usize) -> Result<Arc<dyn Backend>>;
 
-    /// Where the host's data must be, to cross ranks.
+    /// The device that the host's data must be copied to, to cross ranks.
     fn device(&self) -> Device {
         Device::cpu()
     }
@@ -99,10 +112,10 @@ pub(crate) trait Backend: Send + Sync {
 
 /// A collective on a stream of its own.
 pub(crate) trait InFlight: Send + Sync {
-    /// Makes the device's later work follow it.
+    /// Makes the device's later work wait for the collective.
     fn wait(&self) -> Result<()>;
 
-    /// Whether the device has done the work that came before it.
+    /// Whether the device has done the work that came before the collective.
     fn is_due(&self) -> bool;
 
     fn has_ended(&self) -> bool;
@@ -110,9 +123,9 @@ pub(crate) trait InFlight: Send + Sync {
 
 /// The library state behind all the groups of a process, which outlives them so that a failing rank tears nothing down.
 pub(crate) trait Session: Send + Sync {
-    /// From another thread: makes running and later collectives give up.
+    /// Makes running and later collectives fail. It is called from another thread than theirs.
     fn abort(&self);
 
-    /// From the thread that opened it, once every rank has succeeded.
+    /// Releases the library's state. The thread that opened the session calls it, once every rank has succeeded.
     fn close(&self) -> Result<()>;
 }

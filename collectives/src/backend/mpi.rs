@@ -11,8 +11,8 @@ use mpi::traits::Communicator;
 use mpi::{Threading, ffi};
 
 use super::host::{self, Transport};
-use super::{Label, Session};
-use crate::{Error, Group, Result, lock};
+use super::{Backend, Label, Session};
+use crate::{Error, Result, lock};
 
 /// How long a waiting rank polls before it starts to sleep, and so lets ranks that share its core catch up.
 const SPIN: Duration = Duration::from_micros(200);
@@ -20,7 +20,7 @@ const SPIN: Duration = Duration::from_micros(200);
 const PIECE_BYTES: usize = 1 << 22;
 
 /// Initializes MPI, which must agree with the launcher that this is `rank` of `size`.
-pub(crate) fn open(rank: usize, size: usize) -> Result<(Group, Arc<dyn Session>)> {
+pub(crate) fn open(rank: usize, size: usize) -> Result<(Arc<dyn Backend>, Arc<dyn Session>)> {
     let (universe, threading) = mpi::initialize_with_threading(Threading::Serialized)
         .ok_or_else(|| Error::Misuse("MPI is already initialized in this process".into()))?;
     let found = (universe.world().rank() as usize, universe.world().size() as usize);
@@ -41,13 +41,13 @@ pub(crate) fn open(rank: usize, size: usize) -> Result<(Group, Arc<dyn Session>)
 }
 
 struct Mpi {
-    /// Held around every call. False once finalised.
+    /// Whether MPI is usable. It is locked around every call, and false once finalised.
     open: Mutex<bool>,
     aborted: AtomicBool,
 }
 
 impl Mpi {
-    /// Polls, because nothing could wake a blocking wait when a peer fails.
+    /// Waits for `requests` by polling, because nothing could wake a blocking wait when a peer fails.
     fn complete(&self, requests: &mut [ffi::MPI_Request]) -> Result<()> {
         let start = Instant::now();
         while !self.aborted.load(Ordering::Relaxed) {
@@ -72,22 +72,27 @@ impl Transport for Mpi {
         if !*open || self.aborted.load(Ordering::Relaxed) {
             return Err(Error::Aborted);
         }
-        let (tag, mut requests) = (label.axis.map_or(0, |axis| axis as c_int + 1), Vec::new());
+        let tag = label.axis.map_or(0, |axis| axis as c_int + 1);
+        let mut requests = Vec::new();
         let mut received: Vec<Vec<u8>> = incoming.iter().map(|&(_, length)| vec![0; length]).collect();
         // SAFETY: each count is its piece's length. The buffers are left alone until the requests complete, and leaked
         // if they never do. Each call writes its request.
         unsafe {
-            let (byte, world, mut request) = (ffi::RSMPI_UINT8_T, ffi::RSMPI_COMM_WORLD, MaybeUninit::uninit());
+            let byte = ffi::RSMPI_UINT8_T;
+            let world = ffi::RSMPI_COMM_WORLD;
+            let mut request = MaybeUninit::uninit();
             for (&(peer, _), bytes) in incoming.iter().zip(&mut received) {
                 for piece in bytes.chunks_mut(PIECE_BYTES) {
-                    let (to, count) = (piece.as_mut_ptr().cast(), piece.len() as c_int);
+                    let to = piece.as_mut_ptr().cast();
+                    let count = piece.len() as c_int;
                     ffi::MPI_Irecv(to, count, byte, peer as c_int, tag, world, request.as_mut_ptr());
                     requests.push(request.assume_init_read());
                 }
             }
             for (peer, bytes) in &outgoing {
                 for piece in bytes.chunks(PIECE_BYTES) {
-                    let (from, count) = (piece.as_ptr().cast(), piece.len() as c_int);
+                    let from = piece.as_ptr().cast();
+                    let count = piece.len() as c_int;
                     ffi::MPI_Isend(from, count, byte, *peer as c_int, tag, world, request.as_mut_ptr());
                     requests.push(request.assume_init_read());
                 }

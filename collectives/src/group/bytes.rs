@@ -8,7 +8,7 @@ use super::{Group, Pending};
 use crate::backend::{Backend, Work};
 use crate::{Error, Result};
 
-/// Bytes travel as the elements of integer tensors.
+/// The size of an element of the integer tensors in which bytes travel.
 const WORD: usize = size_of::<i32>();
 /// A gather passes through the device in pieces of this size, so that it takes little of its memory.
 const PIECE_BYTES: usize = 1 << 23;
@@ -38,11 +38,12 @@ impl Group {
         all.iter().map(|bytes| rmp_serde::from_slice(bytes).map_err(|error| misuse(&error))).collect()
     }
 
-    /// As [`Self::all_gather_bytes`], but only rank 0 gets them. It suits any amount of data.
+    /// Every rank's bytes, on rank 0 alone. Unlike [`Self::all_gather_bytes`] it suits any amount of data.
     pub fn gather_bytes(&self, bytes: &[u8]) -> Result<Option<Vec<Vec<u8>>>> {
         const KIND: &str = "gather of bytes";
         let Some(backend) = self.backend.as_deref() else { return Ok(Some(vec![bytes.to_vec()])) };
-        let (device, lengths) = (backend.device(), self.all_lengths(KIND, bytes)?);
+        let device = backend.device();
+        let lengths = self.all_lengths(KIND, bytes)?;
         if self.rank > 0 {
             for piece in bytes.chunks(PIECE_BYTES) {
                 let piece = Tensor::from_i32(&device, &bytemuck::pod_collect_to_vec(piece))?;

@@ -14,7 +14,7 @@ impl Mesh {
     #[doc(hidden)]
     pub fn dropping_reduction(&self, nth: usize) -> Self {
         let wrap = |inner| Arc::new(Dropping { inner, nth, seen: Arc::default() }) as _;
-        Self::new(Group { backend: self.world().backend.clone().map(wrap), ..self.world().clone() })
+        Self::data_parallel(Group { backend: self.world().backend.clone().map(wrap), ..self.world().clone() })
     }
 }
 

@@ -30,7 +30,8 @@ impl Group {
         receives: Vec<(usize, Tensor)>,
     ) -> Result<Pending<Vec<Tensor>>> {
         let results = receives.iter().map(|(_, tensor)| tensor.clone()).collect();
-        let ([sources, sends], [targets, receives]) = (self.own_and_others(sends)?, self.own_and_others(receives)?);
+        let [sources, sends] = self.own_and_others(sends)?;
+        let [targets, receives] = self.own_and_others(receives)?;
         let contents = |(_, tensor): &(usize, Tensor)| (tensor.dtype(), tensor.len());
         if !sources.iter().map(contents).eq(targets.iter().map(contents)) {
             return Err(Error::Misuse(format!("a rank sends itself {sources:?}, but receives {targets:?}")));

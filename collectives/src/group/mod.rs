@@ -13,17 +13,7 @@ use primus_rt_kernels::Tensor;
 pub use self::pending::Pending;
 use self::split::Splits;
 use crate::backend::{Backend, InFlight, Label, Work};
-use crate::{Axis, Delay, Error, Monitor, Result, lock};
-
-/// How [`Group::all_reduce`] combines the ranks' values.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Reduce {
-    /// Their sum.
-    Sum,
-    /// The largest. What becomes of a NaN depends on the back end.
-    Max,
-}
+use crate::{Axis, Delay, Error, Monitor, Reduce, Result, lock};
 
 /// What one rank has started in one group. Nothing counts in a group of one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -31,7 +21,7 @@ pub enum Reduce {
 pub struct Traffic {
     /// Collectives, and batches of sends and receives.
     pub calls: u64,
-    /// What it has sent to other ranks, had every collective gone round a ring.
+    /// The bytes that the rank has sent to others, had every collective gone round a ring.
     pub bytes: u64,
 }
 
@@ -44,11 +34,11 @@ pub struct Traffic {
 pub struct Group {
     rank: usize,
     size: usize,
-    /// None in the group of all ranks.
+    /// The group's axis, or `None` for the group of all ranks.
     axis: Option<Axis>,
-    /// Absent if the group has one member.
+    /// What moves the data. Absent if the group has one member.
     backend: Option<Arc<dyn Backend>>,
-    /// Where reduce-scatters go instead, if the other collectives must not queue behind them.
+    /// A second back end for reduce-scatters, if the other collectives must not queue behind them.
     reducer: Option<Arc<dyn Backend>>,
     overlap: bool,
     traffic: Arc<Mutex<Traffic>>,
@@ -57,14 +47,23 @@ pub struct Group {
 }
 
 impl Group {
-    /// All the ranks of a job.
+    /// The group of all ranks of a job.
     pub(crate) fn new(rank: usize, size: usize, backend: Arc<dyn Backend>) -> Self {
         Self { rank, size, backend: (size > 1).then_some(backend), ..Self::single() }
     }
 
     pub(crate) fn single() -> Self {
-        let (traffic, monitor, splits) = Default::default();
-        Self { rank: 0, size: 1, axis: None, backend: None, reducer: None, overlap: true, traffic, monitor, splits }
+        Self {
+            rank: 0,
+            size: 1,
+            axis: None,
+            backend: None,
+            reducer: None,
+            overlap: true,
+            traffic: Arc::default(),
+            monitor: Monitor::default(),
+            splits: Splits::default(),
+        }
     }
 
     /// This rank's place in the group, from 0.
@@ -77,17 +76,17 @@ impl Group {
         self.size
     }
 
-    /// The name of its axis, or `world`.
+    /// The name of the group's axis, or `world`.
     pub fn name(&self) -> &'static str {
         self.label("").group()
     }
 
-    /// What this rank has started on this axis so far, on any back end. Axes count apart, whoever their members are.
+    /// The collectives that this rank has started on this axis. Each axis counts apart, whoever its members are.
     pub fn traffic(&self) -> Traffic {
         *lock(&self.traffic)
     }
 
-    /// Follows this rank's collectives, in all of its groups.
+    /// The monitor of this rank's collectives, in all of its groups.
     pub fn monitor(&self) -> Monitor {
         self.monitor.clone()
     }
@@ -122,7 +121,7 @@ impl Group {
         Ok(Pending::new(self.start("all-gather", Work::AllGather(&whole))?, whole))
     }
 
-    /// Every collective passes here. Returns what is left to wait for.
+    /// Starts a collective, counts it, and returns what is left to wait for. Every collective passes here.
     fn start(&self, kind: &'static str, work: Work) -> Result<Option<Arc<dyn InFlight>>> {
         let moves_data = || work.tensors().iter().any(|tensor| !tensor.is_empty());
         let Some(backend) = self.backend.as_ref().filter(|_| moves_data()) else { return Ok(None) };

@@ -14,14 +14,14 @@ use crate::backend::InFlight;
 #[must_use = "wait for the collective before using its tensors"]
 pub struct Pending<T> {
     // Declared first, so dropped first: the pool must not get the memory back before the streams are ordered.
-    in_flight: Order,
+    in_flight: WaitOnDrop,
     value: T,
     _sources: Vec<Tensor>,
 }
 
 impl<T> Pending<T> {
     pub(super) fn new(in_flight: Option<Arc<dyn InFlight>>, value: T) -> Self {
-        Self { in_flight: Order(in_flight), value, _sources: Vec::new() }
+        Self { in_flight: WaitOnDrop(in_flight), value, _sources: Vec::new() }
     }
 
     /// Also holds tensors that the collective only reads.
@@ -36,15 +36,15 @@ impl<T> Pending<T> {
     }
 }
 
-struct Order(Option<Arc<dyn InFlight>>);
+struct WaitOnDrop(Option<Arc<dyn InFlight>>);
 
-impl Order {
+impl WaitOnDrop {
     fn wait(&mut self) -> Result<()> {
         self.0.take().map_or(Ok(()), |in_flight| in_flight.wait())
     }
 }
 
-impl Drop for Order {
+impl Drop for WaitOnDrop {
     fn drop(&mut self) {
         // Only a broken device fails here, and its next call says so.
         let _ = self.wait();

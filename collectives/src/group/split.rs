@@ -8,7 +8,7 @@ use super::Group;
 use crate::backend::Backend;
 use crate::{Result, lock};
 
-/// The splits of one group so far, by each member's part: this rank's communicator, and the splits of that.
+/// A cache of one group's splits. The key is every member's part, and the value this rank's back end and its splits.
 #[derive(Clone, Default)]
 pub(super) struct Splits(Arc<Mutex<HashMap<Vec<usize>, Part>>>);
 

@@ -41,7 +41,8 @@ fn only_the_ranks_named_take_part() {
 fn groups_with_the_same_ranks_keep_their_messages_apart() {
     let received = run_threads(2, |mesh| {
         let mesh = mesh.with_layout(Layout { ring: 2, ..Layout::default() })?;
-        let (ring, context) = (mesh.group(Axis::Ring), mesh.group(Axis::Context));
+        let ring = mesh.group(Axis::Ring);
+        let context = mesh.group(Axis::Context);
         if ring.rank() == 0 {
             send(ring, 1, 1.0)?;
             send(context, 1, 2.0)?;
@@ -54,7 +55,8 @@ fn groups_with_the_same_ranks_keep_their_messages_apart() {
 
 #[test]
 fn unsuitable_messages_are_errors() {
-    let (mesh, pair) = (Mesh::meta(2, 0).unwrap(), || row(&[0.0; 2]));
+    let mesh = Mesh::meta(2, 0).unwrap();
+    let pair = || row(&[0.0; 2]);
     let with_gaps = row(&[0.0; 4]).reshape(2, 2).unwrap().columns(0..1).unwrap();
     let in_bf16 = Tensor::zeros(&Device::cpu(), DType::Bf16, 1, 2).unwrap();
     for (why, sends, receives) in [

@@ -7,7 +7,7 @@ use primus_rt_kernels::{DType, Device, Tensor};
 
 use super::row;
 use crate::backend::{Backend, InFlight, Label, Work};
-use crate::{Group, Mesh, Monitor, Reduce, Result, lock, run_threads};
+use crate::{Mesh, Monitor, Reduce, Result, lock, run_threads};
 
 /// Collectives that go on only when the test says so.
 #[derive(Default)]
@@ -23,7 +23,7 @@ struct Queued {
 impl Queue {
     fn with_mesh() -> (Arc<Self>, Mesh) {
         let queue = Arc::new(Self::default());
-        (queue.clone(), Mesh::new(Group::new(0, 2, queue)))
+        (queue.clone(), Mesh::new(0, 2, queue))
     }
 
     fn awaited(&self) -> Vec<bool> {
@@ -67,7 +67,8 @@ fn the_monitor_follows_the_device_and_not_the_host() -> Result<()> {
     mesh.world().all_reduce(row(&[0.0]), Reduce::Sum)?.wait()?;
     mesh.shard().all_gather(row(&[0.0; 2]))?.wait()?;
     mesh.shard().reduce_scatter(row(&[0.0; 2]))?.wait()?;
-    let (monitor, queued) = (mesh.world().monitor(), lock(&queue.0).clone());
+    let monitor = mesh.world().monitor();
+    let queued = lock(&queue.0).clone();
     assert_eq!(summary(&monitor), (3, 0, None));
     for flag in [&queued[0].ended, &queued[1].due, &queued[2].ended] {
         flag.store(true, Relaxed);
@@ -110,7 +111,8 @@ fn without_overlap_the_device_waits_at_once() -> Result<()> {
 
 #[test]
 fn what_is_being_sent_stays_out_of_the_pool() -> Result<()> {
-    let (device, (_, mesh)) = (Device::meta(), Queue::with_mesh());
+    let device = Device::meta();
+    let (_, mesh) = Queue::with_mesh();
     let kibibyte = || Tensor::empty(&device, DType::F32, 1, 256);
     let pending = mesh.world().exchange(vec![(1, kibibyte()?)], Vec::new())?;
     let _beside = kibibyte()?;

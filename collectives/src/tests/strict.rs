@@ -17,7 +17,8 @@ fn deadlock_of(size: usize, body: impl Fn(Mesh) -> Result<(), Failure> + Sync) -
 #[test]
 fn sends_outside_a_batch_deadlock() {
     let unbatched = |mesh: Mesh| {
-        let (world, peer) = (mesh.world(), 1 - mesh.world().rank());
+        let world = mesh.world();
+        let peer = 1 - mesh.world().rank();
         send(world, peer, 1.0)?;
         Ok(receive(world, peer).map(drop)?)
     };

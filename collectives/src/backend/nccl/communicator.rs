@@ -48,26 +48,31 @@ impl Communicator {
         unsafe {
             match work {
                 Work::AllReduce(whole, reduce) => {
-                    let (all, op) = (start_of(whole), if reduce == Reduce::Sum { RedOp::Sum } else { RedOp::Max });
+                    let all = start_of(whole);
+                    let op = if reduce == Reduce::Sum { RedOp::Sum } else { RedOp::Max };
                     let status = (api.all_reduce)(all, all, whole.len(), type_of(whole)?, op, comm, stream);
                     check(api, "ncclAllReduce", status)
                 }
                 Work::ReduceScatter(whole) => {
-                    let (all, dtype) = (start_of(whole), type_of(whole)?);
+                    let all = start_of(whole);
+                    let dtype = type_of(whole)?;
                     let status = (api.reduce_scatter)(all, own(whole), count(whole), dtype, RedOp::Sum, comm, stream);
                     check(api, "ncclReduceScatter", status)
                 }
                 Work::AllGather(whole) => {
-                    let (all, dtype) = (start_of(whole), type_of(whole)?);
+                    let all = start_of(whole);
+                    let dtype = type_of(whole)?;
                     check(api, "ncclAllGather", (api.all_gather)(own(whole), all, count(whole), dtype, comm, stream))
                 }
                 Work::Exchange { sends, receives } => {
                     let send = |(peer, tensor): &(usize, Tensor)| {
-                        let (from, bytes) = (start_of(tensor), bytes_of(tensor));
+                        let from = start_of(tensor);
+                        let bytes = bytes_of(tensor);
                         check(api, "ncclSend", (api.send)(from, bytes, DataType::Uint8, *peer as c_int, comm, stream))
                     };
                     let receive = |(peer, tensor): &(usize, Tensor)| {
-                        let (to, bytes) = (start_of(tensor), bytes_of(tensor));
+                        let to = start_of(tensor);
+                        let bytes = bytes_of(tensor);
                         check(api, "ncclRecv", (api.recv)(to, bytes, DataType::Uint8, *peer as c_int, comm, stream))
                     };
                     check(api, "ncclGroupStart", (api.group_start)())?;
@@ -96,7 +101,9 @@ fn type_of(tensor: &Tensor) -> Result<DataType> {
 
 impl Backend for Communicator {
     fn start(&self, label: Label, work: Work) -> Result<Option<Arc<dyn InFlight>>> {
-        let (gpu, stream, delay) = (&self.nccl.gpu, &self.channel.stream, *lock(&self.nccl.delay));
+        let gpu = &self.nccl.gpu;
+        let stream = &self.channel.stream;
+        let delay = *lock(&self.nccl.delay);
         // Another handle to the same card would have a compute stream of its own.
         let is_here = |tensor: &Tensor| tensor.device().as_gpu().is_some_and(|its| ptr::eq(its.stream(), gpu.stream()));
         if let Some(tensor) = work.tensors().into_iter().find(|tensor| !is_here(tensor)) {
@@ -119,7 +126,8 @@ impl Backend for Communicator {
     fn split(&self, members: &[usize], rank: usize) -> Result<Arc<dyn Backend>> {
         // NCCL asks that the parent be idle, and it makes calls that wait for the whole device.
         self.nccl.drain()?;
-        let (color, mut part) = (members[0] as c_int, ptr::null_mut());
+        let color = members[0] as c_int;
+        let mut part = ptr::null_mut();
         self.with_comm(|api, parent| {
             // SAFETY: `parent` is lent, `part` is a valid place for the result, and a null config inherits.
             let status = unsafe { (api.comm_split)(parent, color, rank as c_int, &mut part, ptr::null_mut()) };
@@ -132,7 +140,7 @@ impl Backend for Communicator {
         Device::Gpu(self.nccl.gpu.clone())
     }
 
-    /// An abort ends the kernels early, and their streams go on as if all were well.
+    /// Fails after an abort, which ends the kernels early and lets their streams go on as if all were well.
     fn check(&self) -> Result<()> {
         self.nccl.ensure_live()
     }
@@ -142,11 +150,12 @@ impl Backend for Communicator {
     }
 }
 
+/// A collective that has been queued on a GPU.
 struct Running {
     gpu: Gpu,
-    /// On the compute stream.
+    /// The compute stream's event that the collective waits for.
     due: Event,
-    /// On the communicator's stream. Later collectives there do not hold up those who wait for it.
+    /// The event after the collective on its own stream. Waiting for it waits for no later collective.
     end: Event,
 }
 

@@ -4,16 +4,15 @@ use std::ffi::CStr;
 use std::{env, ptr};
 
 use primus_rt_kernels::Vendor;
-use primus_rt_nccl_sys::{self as sys, Api, NCCL};
-use primus_rt_rccl_sys::RCCL;
+use primus_rt_nccl_sys::{self as sys, Api, NCCL, RCCL};
 
 use crate::{Error, Result};
 
-/// When 1, NCCL launches the kernels of all communicators in the order of the host's calls.
+/// With this variable at 1, NCCL launches the kernels of all communicators in the order of the host's calls.
 const ORDERED_LAUNCHES: &str = "NCCL_LAUNCH_ORDER_IMPLICIT";
 /// The version code of 2.26, the first that reads it.
 const ORDERS_LAUNCHES_SINCE: i32 = 22_600;
-/// Unless this is 1, RCCL refuses to start on an MI300 or MI355 whose firmware or HIP is older than it would like.
+/// Unless this variable is 1, RCCL refuses to start on an MI300 or MI355 with older firmware or HIP.
 const KEPT_SCRATCH: &str = "HSA_NO_SCRATCH_RECLAIM";
 
 /// Sets the variables that NCCL and RCCL need, unless the user has. Only with ordered launches can the collectives of
@@ -29,7 +28,8 @@ pub unsafe fn set_nccl_variables() {
     }
 }
 
-/// RCCL is not relied on to order them, whatever its version: sharing one stream is always safe.
+/// Whether the library launches all communicators' kernels in the host's order. RCCL is not relied on for that,
+/// whatever its version: sharing one stream is always safe.
 pub(super) fn orders_launches(api: &Api, vendor: Vendor) -> Result<bool> {
     let is_asked = env::var_os(ORDERED_LAUNCHES).is_some_and(|value| value == "1");
     Ok(vendor == Vendor::Nvidia && is_asked && version_code(api)? >= ORDERS_LAUNCHES_SINCE)
@@ -40,7 +40,7 @@ pub fn nccl_name(vendor: Vendor) -> &'static str {
     ["NCCL", "RCCL"][vendor]
 }
 
-/// The version of the one that GPU ranks would use, or why there is none.
+/// The version of the library that GPU ranks would use, or why there is none.
 pub fn nccl_version(vendor: Vendor) -> Result<String> {
     let code = version_code(&load(vendor)?)?;
     Ok(format!("{}.{}.{}", code / 10_000, code / 100 % 100, code % 100))
@@ -54,7 +54,8 @@ fn version_code(api: &Api) -> Result<i32> {
 }
 
 pub(super) fn load(vendor: Vendor) -> Result<Api> {
-    let (files, name) = ([NCCL, RCCL][vendor], nccl_name(vendor));
+    let files = [NCCL, RCCL][vendor];
+    let name = nccl_name(vendor);
     // SAFETY: these are the library's own file names.
     unsafe { Api::load(&vendor.library_paths(&files)) }.map_err(|error| {
         let cause = std::error::Error::source(&error).map_or_else(|| error.to_string(), ToString::to_string);

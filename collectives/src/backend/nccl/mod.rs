@@ -18,8 +18,8 @@ use primus_rt_nccl_sys::{self as sys, Api, UniqueId};
 use self::communicator::Communicator;
 use self::library::check;
 pub use self::library::{nccl_name, nccl_version, set_nccl_variables};
-use super::Session;
-use crate::{Delay, Error, Group, Result, lock};
+use super::{Backend, Session};
+use crate::{Delay, Error, Result, lock};
 
 /// NCCL on one GPU.
 pub(crate) struct Nccl {
@@ -27,7 +27,7 @@ pub(crate) struct Nccl {
     gpu: Gpu,
     /// The stream of all communicators, if they must share one.
     only_stream: Option<Arc<Stream>>,
-    /// In the order of their making, which is the same on all ranks.
+    /// The communicators in the order of their creation, which is the same on all ranks.
     channels: Mutex<Vec<Arc<Channel>>>,
     aborted: AtomicBool,
     delay: Mutex<Option<Delay>>,
@@ -35,7 +35,7 @@ pub(crate) struct Nccl {
 
 /// A communicator and its stream.
 struct Channel {
-    /// Held around every call on it, so that it is not freed while in use. Emptied by an abort or the close.
+    /// The communicator, locked around every call so that it is not freed in use. An abort or the close empties it.
     comm: Mutex<Option<Comm>>,
     stream: Arc<Stream>,
 }
@@ -51,11 +51,17 @@ impl Nccl {
         let api = library::load(gpu.vendor())?;
         let is_ordered = library::orders_launches(&api, gpu.vendor())?;
         let only_stream = if is_ordered { None } else { Some(gpu.stream().new_urgent()?.into()) };
-        let (channels, aborted, delay) = Default::default();
-        Ok(Self { api, gpu: gpu.clone(), only_stream, channels, aborted, delay })
+        Ok(Self {
+            api,
+            gpu: gpu.clone(),
+            only_stream,
+            channels: Mutex::default(),
+            aborted: AtomicBool::new(false),
+            delay: Mutex::default(),
+        })
     }
 
-    /// What rank 0 makes and every rank passes to [`Self::open`].
+    /// The id that rank 0 makes and every rank passes to [`Self::open`].
     pub fn unique_id(&self) -> Result<Vec<u8>> {
         self.gpu.bind_to_thread()?;
         let mut id = UniqueId([0; _]);
@@ -64,8 +70,8 @@ impl Nccl {
         Ok(id.0.to_vec())
     }
 
-    /// Blocks until all `size` ranks have called it.
-    pub fn open(self, id: &[u8], rank: usize, size: usize) -> Result<(Group, Arc<dyn Session>)> {
+    /// Creates the communicator of all `size` ranks, and blocks until they have all called it.
+    pub fn open(self, id: &[u8], rank: usize, size: usize) -> Result<(Arc<dyn Backend>, Arc<dyn Session>)> {
         let id = UniqueId(id.try_into().map_err(|_| Error::Transport("rank 0 sent no valid NCCL id".into()))?);
         // NCCL takes the GPU of the thread's current context.
         self.gpu.bind_to_thread()?;
@@ -74,7 +80,7 @@ impl Nccl {
         let status = unsafe { (self.api.comm_init_rank)(&mut comm, size as c_int, id, rank as c_int) };
         check(&self.api, "ncclCommInitRank", status)?;
         let nccl = Arc::new(self);
-        Ok((Group::new(rank, size, nccl.adopt(Comm(comm), rank, size)?), nccl))
+        Ok((nccl.adopt(Comm(comm), rank, size)?, nccl))
     }
 
     fn adopt(self: &Arc<Self>, comm: Comm, rank: usize, size: usize) -> Result<Arc<Communicator>> {

@@ -35,22 +35,22 @@ impl std::fmt::Display for Launcher {
 }
 
 /// The variables of one launcher.
-struct Dialect {
+struct LauncherVariables {
     launcher: Launcher,
-    /// Set by this launcher alone.
+    /// A variable that only this launcher sets.
     marker: &'static str,
     rank: &'static str,
     size: &'static str,
     local_rank: &'static str,
     /// The ranks on this host; for Slurm, on each host, which is a plain number only if there is one.
     local_size: &'static str,
-    /// Together they tell this job, step and restart from others.
+    /// Variables that together tell this job, step and restart from others.
     identity: &'static [&'static str],
 }
 
-/// Innermost first: the others run inside Slurm jobs, and torchrun under mpirun too.
-const DIALECTS: [Dialect; 5] = [
-    Dialect {
+/// The launchers, innermost first: the others run inside Slurm jobs, and torchrun under mpirun too.
+const LAUNCHERS: [LauncherVariables; 5] = [
+    LauncherVariables {
         launcher: Launcher::Parent,
         marker: "PRIMUS_RT_JOB",
         rank: "PRIMUS_RT_RANK",
@@ -59,7 +59,7 @@ const DIALECTS: [Dialect; 5] = [
         local_size: "PRIMUS_RT_SIZE",
         identity: &["PRIMUS_RT_JOB"],
     },
-    Dialect {
+    LauncherVariables {
         launcher: Launcher::Torchrun,
         marker: "TORCHELASTIC_RUN_ID",
         rank: "RANK",
@@ -68,7 +68,7 @@ const DIALECTS: [Dialect; 5] = [
         local_size: "LOCAL_WORLD_SIZE",
         identity: &["TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT"],
     },
-    Dialect {
+    LauncherVariables {
         launcher: Launcher::OpenMpi,
         marker: "OMPI_COMM_WORLD_SIZE",
         rank: "OMPI_COMM_WORLD_RANK",
@@ -77,7 +77,7 @@ const DIALECTS: [Dialect; 5] = [
         local_size: "OMPI_COMM_WORLD_LOCAL_SIZE",
         identity: &["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "OMPI_MCA_orte_precondition_transports"],
     },
-    Dialect {
+    LauncherVariables {
         launcher: Launcher::Mpich,
         marker: "MPI_LOCALRANKID",
         rank: "PMI_RANK",
@@ -86,7 +86,7 @@ const DIALECTS: [Dialect; 5] = [
         local_size: "MPI_LOCALNRANKS",
         identity: &[],
     },
-    Dialect {
+    LauncherVariables {
         launcher: Launcher::Slurm,
         marker: "SLURM_STEP_ID",
         rank: "SLURM_PROCID",
@@ -107,18 +107,18 @@ const MOST_RANKS: usize = 1 << 20;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Placement {
-    /// What started it.
+    /// The launcher that started the process.
     pub launcher: Launcher,
-    /// From 0.
+    /// The process's rank, from 0.
     pub rank: usize,
     /// How many ranks the job has.
     pub size: usize,
-    /// Its place among the ranks of its host.
+    /// The process's index among the ranks of its host.
     pub local_rank: usize,
     pub(crate) one_host: bool,
     /// Whether `MPI_Init` can find the peers. Under `srun` without PMIx it would abort the process.
     pub(crate) serves_mpi: bool,
-    /// The same on every rank, and different for other jobs.
+    /// The job's id: the same on every rank, and different for other jobs.
     pub(crate) key: u128,
 }
 
@@ -130,7 +130,7 @@ impl Placement {
 
     /// The variables that make a child process `rank` of `size` on this host. `job` must be unique to the job.
     pub fn child_variables(job: &str, rank: usize, size: usize) -> [(&'static str, String); 3] {
-        let [parent, ..] = DIALECTS;
+        let [parent, ..] = LAUNCHERS;
         [(parent.marker, job.into()), (parent.rank, rank.to_string()), (parent.size, size.to_string())]
     }
 
@@ -140,8 +140,8 @@ impl Placement {
     }
 
     pub(crate) fn read(variable: &dyn Fn(&str) -> Option<String>) -> Result<Option<Self>> {
-        let Some(dialect) = DIALECTS.iter().find(|dialect| variable(dialect.marker).is_some()) else { return Ok(None) };
-        let Dialect { launcher, marker, .. } = *dialect;
+        let Some(names) = LAUNCHERS.iter().find(|names| variable(names.marker).is_some()) else { return Ok(None) };
+        let LauncherVariables { launcher, marker, .. } = *names;
         let is_step = |step: String| step.parse::<u32>().is_ok_and(|step| step < FIRST_SPECIAL_STEP);
         if launcher == Launcher::Slurm && !variable(marker).is_some_and(is_step) {
             return Ok(None);
@@ -157,28 +157,28 @@ impl Placement {
                 ))
             })
         };
-        let size = number(dialect.size, 1..MOST_RANKS + 1)?;
+        let size = number(names.size, 1..MOST_RANKS + 1)?;
         Ok(Some(Self {
             launcher,
             size,
-            rank: number(dialect.rank, 0..size)?,
-            local_rank: number(dialect.local_rank, 0..size)?,
-            one_host: variable(dialect.local_size) == Some(size.to_string()),
+            rank: number(names.rank, 0..size)?,
+            local_rank: number(names.local_rank, 0..size)?,
+            one_host: variable(names.local_size) == Some(size.to_string()),
             serves_mpi: match launcher {
                 Launcher::OpenMpi | Launcher::Mpich => true,
                 Launcher::Slurm => variable("PMIX_RANK").is_some(),
                 Launcher::Parent | Launcher::Torchrun => false,
             },
-            key: key(dialect, size, variable),
+            key: key(names, size, variable),
         }))
     }
 }
 
-fn key(dialect: &Dialect, size: usize, variable: &dyn Fn(&str) -> Option<String>) -> u128 {
-    let mut identity: Vec<String> = dialect.identity.iter().filter_map(|name| variable(name)).collect();
+fn key(names: &LauncherVariables, size: usize, variable: &dyn Fn(&str) -> Option<String>) -> u128 {
+    let mut identity: Vec<String> = names.identity.iter().filter_map(|name| variable(name)).collect();
     if identity.is_empty() {
         // The launcher names no job. Two at once with one command in one folder would also share their output.
         identity.push(format!("{:?} {:?}", env::current_dir().ok(), env::args_os()));
     }
-    xxh3_128(format!("{} {size} {identity:?}", dialect.launcher).as_bytes())
+    xxh3_128(format!("{} {size} {identity:?}", names.launcher).as_bytes())
 }

@@ -1,6 +1,6 @@
-use crate::Result;
-use crate::job::wire::Seat;
-use crate::job::{Launcher, Placement, hub};
+//! Reading a rank's place from its launcher's variables.
+
+use crate::{Launcher, Placement, Result};
 
 const SLURM: &str = "SLURM_JOB_ID=7 SLURM_PROCID=5 SLURM_STEP_NUM_TASKS=8 SLURM_LOCALID=1";
 const OPEN_MPI: &str = "OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_RANK=3 PMIX_NAMESPACE=9";
@@ -61,13 +61,4 @@ fn the_key_follows_job_step_and_restart_but_not_the_rank() {
 fn ranks_take_gpus_of_their_own() {
     let task = |local: usize| place(&format!("SLURM_LOCALID={local} SLURM_STEP_ID=0 {SLURM}")).unwrap().unwrap();
     assert_eq!([task(0).gpu(1), task(1).gpu(1), task(0).gpu(2), task(1).gpu(2)], [0, 0, 0, 1]);
-
-    let gpu =
-        |card: u8, host: Option<&str>| Seat::Gpu { uuid: [card; 16], host_id: host.map(Into::into), nccl_id: vec![] };
-    let conflict = |seats: [Seat; 2]| hub::conflict(&seats.each_ref());
-    assert_eq!(conflict([gpu(0, None), gpu(1, None)]), None);
-    assert_eq!(conflict([gpu(0, Some("a")), gpu(0, Some("b"))]), None);
-    assert_eq!(conflict([Seat::Cpu, Seat::Cpu]), None);
-    assert!(conflict([gpu(0, None), gpu(0, None)]).unwrap().contains("ranks 0 and 1 would share one GPU"));
-    assert!(conflict([Seat::Cpu, gpu(0, None)]).unwrap().contains("rank 1 has a GPU and rank 0 has none"));
 }

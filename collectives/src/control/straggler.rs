@@ -1,11 +1,11 @@
-//! Finds ranks that are always slow. All ranks take equally long over a step, so the slow one is that which waits least.
+//! Finds stragglers: ranks that are always slow. A step takes equally long on all ranks, so a straggler waits least.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::control::Occupation;
-use super::pulse::Beat;
-use super::watchdog::name_ranks;
+use super::handle::Activity;
+use super::heartbeat::RankStatus;
+use super::names::name_ranks;
 
 /// Ranks are compared over at least this long, and reported when they are slow this often in a row.
 const WINDOW: Duration = Duration::from_secs(5);
@@ -14,32 +14,43 @@ const WINDOWS_IN_A_ROW: u32 = 4;
 const MARGIN: f64 = 0.15;
 
 #[derive(Default)]
-pub(super) struct Pace {
+pub(super) struct StragglerDetector {
     opened: Duration,
     /// Each rank's heartbeat when the window opened.
-    before: Vec<Beat>,
+    before: Vec<RankStatus>,
     /// For how many windows in a row each rank has been slow.
     streaks: Vec<u32>,
 }
 
-impl Pace {
-    /// A warning, when a rank has just proved slow. `beats` are the latest, in rank order, of up to `size` ranks.
-    pub fn check<'a>(&mut self, beats: impl Iterator<Item = &'a Beat>, size: usize, now: Duration) -> Option<String> {
+impl StragglerDetector {
+    /// A warning, when a rank has just proved slow. `statuses` are the latest of up to `size` ranks, in order.
+    pub fn check<'a>(
+        &mut self,
+        statuses: impl Iterator<Item = &'a RankStatus>,
+        size: usize,
+        now: Duration,
+    ) -> Option<String> {
         if now - self.opened < WINDOW {
             return None;
         }
-        let beats: Vec<&Beat> = beats.collect();
+        let statuses: Vec<&RankStatus> = statuses.collect();
         // One long wait is one window, however long it lasts.
-        if beats.len() < size
-            || beats.iter().zip(&self.before).any(|(beat, before)| beat.progress.finished == before.progress.finished)
+        if statuses.len() < size
+            || statuses
+                .iter()
+                .zip(&self.before)
+                .any(|(status, before)| status.progress.finished == before.progress.finished)
         {
             return None;
         }
-        let shares: Vec<_> = beats.iter().zip(&self.before).map(|(beat, before)| working_share(before, beat)).collect();
-        (self.opened, self.before) = (now, beats.into_iter().cloned().collect());
+        let shares: Vec<_> =
+            statuses.iter().zip(&self.before).map(|(status, before)| working_share(before, status)).collect();
+        self.opened = now;
+        self.before = statuses.into_iter().cloned().collect();
         self.streaks.resize(size, 0);
 
-        let (medians, mut slow) = (medians(&shares), Vec::new());
+        let medians = medians(&shares);
+        let mut slow = Vec::new();
         for (rank, &share) in shares.iter().enumerate() {
             let Some((stage, share)) = share else { continue };
             self.streaks[rank] = if share > medians[&stage] + MARGIN { self.streaks[rank] + 1 } else { 0 };
@@ -58,13 +69,13 @@ impl Pace {
 }
 
 /// A rank's stage, and the share of its time between two heartbeats that it spent outside collectives.
-fn working_share(before: &Beat, beat: &Beat) -> Option<(usize, f64)> {
-    let Occupation::Training { stage } = beat.occupation else { return None };
-    let trained = beat.trained_ms.checked_sub(before.trained_ms).filter(|&trained| trained > 0)?;
-    Some((stage, 1.0 - beat.waited_ms.saturating_sub(before.waited_ms) as f64 / trained as f64))
+fn working_share(before: &RankStatus, status: &RankStatus) -> Option<(usize, f64)> {
+    let Activity::Training { stage } = status.activity else { return None };
+    let trained = status.trained_ms.checked_sub(before.trained_ms).filter(|&trained| trained > 0)?;
+    Some((stage, 1.0 - status.waited_ms.saturating_sub(before.waited_ms) as f64 / trained as f64))
 }
 
-/// Of each stage. Of two ranks it is the quicker.
+/// The median working share of each pipeline stage. Of two ranks it is the quicker one's.
 fn medians(shares: &[Option<(usize, f64)>]) -> BTreeMap<usize, f64> {
     let mut stages: BTreeMap<usize, Vec<f64>> = BTreeMap::new();
     shares.iter().flatten().for_each(|&(stage, share)| stages.entry(stage).or_default().push(share));

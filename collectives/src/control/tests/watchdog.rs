@@ -1,40 +1,41 @@
 use std::time::Duration;
 
-use super::{TRAINING, beat};
-use crate::job::control::Occupation;
-use crate::job::pace::Pace;
-use crate::job::process::Process;
-use crate::job::pulse::Beat;
-use crate::job::watchdog::Watchdog;
+use super::{TRAINING, status};
+use crate::control::handle::Activity;
+use crate::control::heartbeat::RankStatus;
+use crate::control::process::Process;
+use crate::control::straggler::StragglerDetector;
+use crate::control::watchdog::Watchdog;
 
 /// The second in which a job of three ranks and a timeout of 5 s ends, and why, if it does so within an hour.
-fn fate(beat_of: impl Fn(usize, u64) -> Option<Beat>) -> Option<(u64, String)> {
+fn outcome(beat_of: impl Fn(usize, u64) -> Option<RankStatus>) -> Option<(u64, String)> {
     let mut watchdog = Watchdog::new(3, Duration::from_secs(5));
-    (0..3).for_each(|rank| watchdog.enlist(rank, Process::find(0), Duration::ZERO));
+    (0..3).for_each(|rank| watchdog.register(rank, Process::find(0), Duration::ZERO));
     (0..3600).find_map(|second| {
         let now = Duration::from_secs(second);
         for rank in 0..3 {
-            beat_of(rank, second).into_iter().for_each(|beat| watchdog.hear(rank, beat, now));
+            beat_of(rank, second).into_iter().for_each(|status| watchdog.receive(rank, status, now));
         }
-        let ending = watchdog.check(now)?;
-        Some((second, format!("{} / {}", ending.failure, ending.waits.unwrap_or_default())))
+        let failure_report = watchdog.check(now)?;
+        Some((second, format!("{} / {}", failure_report.failure, failure_report.waits.unwrap_or_default())))
     })
 }
 
 /// All train for ten seconds. Then rank 1 is heard as `one`, or not at all, and the others as `others`.
-fn after_ten_seconds(one: Option<(Occupation, bool)>, others: (Occupation, bool)) -> Option<(u64, String)> {
-    fate(|rank, second| match (rank, second) {
-        (_, ..10) => Some(beat(TRAINING, second, false)),
-        (1, _) => one.clone().map(|(occupation, is_waiting)| beat(occupation, 10, is_waiting)),
-        _ => Some(beat(others.0.clone(), 10, others.1)),
+fn after_ten_seconds(one: Option<(Activity, bool)>, others: (Activity, bool)) -> Option<(u64, String)> {
+    outcome(|rank, second| match (rank, second) {
+        (_, ..10) => Some(status(TRAINING, second, false)),
+        (1, _) => one.clone().map(|(activity, is_waiting)| status(activity, 10, is_waiting)),
+        _ => Some(status(others.0.clone(), 10, others.1)),
     })
 }
 
 #[test]
 fn each_way_to_hang_ends_the_job_in_its_time() {
-    let (works, waits) = (|| (TRAINING, false), || (TRAINING, true));
-    let loads = |is_waiting| (Occupation::Busy("loading".into()), is_waiting);
-    let warms = |is_waiting| (Occupation::WarmingUp, is_waiting);
+    let works = || (TRAINING, false);
+    let waits = || (TRAINING, true);
+    let loads = |is_waiting| (Activity::Busy("loading".into()), is_waiting);
+    let warms = |is_waiting| (Activity::WarmingUp, is_waiting);
     let others_wait = "/ ranks 0 and 2 wait in the all-reduce on tp";
     let cases = [
         ("stopped", None, waits(), 15, "rank 1: no heartbeat", others_wait),
@@ -65,26 +66,32 @@ fn each_way_to_hang_ends_the_job_in_its_time() {
 #[test]
 fn long_work_is_no_failure() {
     for doing in ["loading", "compiling", "saving"] {
-        assert_eq!(after_ten_seconds(Some((Occupation::Busy(doing.into()), false)), (TRAINING, true)), None);
+        assert_eq!(after_ten_seconds(Some((Activity::Busy(doing.into()), false)), (TRAINING, true)), None);
     }
     // Steps of a minute, and a pipeline whose last stage waits while the others work.
-    assert_eq!(fate(|_, second| Some(beat(TRAINING, second / 60, second % 60 == 59))), None);
-    assert_eq!(fate(|rank, second| Some(beat(TRAINING, if rank == 2 { 0 } else { second }, rank == 2))), None);
+    assert_eq!(outcome(|_, second| Some(status(TRAINING, second / 60, second % 60 == 59))), None);
+    assert_eq!(outcome(|rank, second| Some(status(TRAINING, if rank == 2 { 0 } else { second }, rank == 2))), None);
     // A rank that has saved for a minute gets the whole timeout afterwards.
-    let saver = |second| if second % 64 < 60 { Occupation::Busy("saving".into()) } else { TRAINING };
-    let beat_of = |rank, second| beat(if rank == 0 { saver(second) } else { TRAINING }, second / 64, rank != 0);
-    assert_eq!(fate(|rank, second| Some(beat_of(rank, second))), None);
+    let saver = |second| if second % 64 < 60 { Activity::Busy("saving".into()) } else { TRAINING };
+    let beat_of = |rank, second| status(if rank == 0 { saver(second) } else { TRAINING }, second / 64, rank != 0);
+    assert_eq!(outcome(|rank, second| Some(beat_of(rank, second))), None);
 }
 
 /// The warnings of two minutes, in which each of four ranks is of a stage, and waits so many milliseconds a second.
 fn warnings(stages: [usize; 4], waits: impl Fn(usize, u64) -> u64) -> Vec<String> {
-    let (mut pace, mut beats) = (Pace::default(), vec![Beat::default(); 4]);
+    let mut stragglers = StragglerDetector::default();
+    let mut statuses = vec![RankStatus::default(); 4];
     let check = |second: u64| {
-        for (rank, old) in beats.iter_mut().enumerate() {
-            let (trained_ms, waited_ms) = (second * 1000, old.waited_ms + waits(rank, second));
-            *old = Beat { trained_ms, waited_ms, ..beat(Occupation::Training { stage: stages[rank] }, second, false) };
+        for (rank, old) in statuses.iter_mut().enumerate() {
+            let trained_ms = second * 1000;
+            let waited_ms = old.waited_ms + waits(rank, second);
+            *old = RankStatus {
+                trained_ms,
+                waited_ms,
+                ..status(Activity::Training { stage: stages[rank] }, second, false)
+            };
         }
-        pace.check(beats.iter(), 4, Duration::from_secs(second))
+        stragglers.check(statuses.iter(), 4, Duration::from_secs(second))
     };
     (1..120).filter_map(check).collect()
 }

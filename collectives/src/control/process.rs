@@ -1,4 +1,4 @@
-//! Tells a rank's process from every other, so that a message can name it and a neighbour can end it.
+//! Identifies a rank's process, so that a message can name it and a rank on the same host can kill it.
 
 use std::{fmt, fs, process};
 
@@ -8,13 +8,13 @@ use serde::{Deserialize, Serialize};
 pub(super) struct Process {
     pub host: String,
     id: u32,
-    /// Absent without `/proc`.
-    birth: Option<Birth>,
+    /// What tells it from other processes with this id. Absent without `/proc`.
+    identity: Option<Identity>,
 }
 
-/// An id is used again, and means something else in each container. With these it names one process.
+/// The boot, PID namespace and start time of a process. Its id alone is reused, and differs between containers.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-struct Birth {
+struct Identity {
     boot: String,
     namespace: String,
     tick: u64,
@@ -27,19 +27,19 @@ impl Process {
 
     pub fn find(id: u32) -> Self {
         let host = fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default().trim().to_owned();
-        Self { host, id, birth: Birth::of(id) }
+        Self { host, id, identity: Identity::of(id) }
     }
 
-    /// Does nothing unless this very process still runs on this host.
+    /// Sends SIGKILL, if this very process still runs on this host.
     pub fn kill(&self) {
-        if self.birth.is_some() && self.birth == Birth::of(self.id) {
+        if self.identity.is_some() && self.identity == Identity::of(self.id) {
             // SAFETY: it takes two integers. The id is that of one process, since `/proc` has it.
             unsafe { libc::kill(self.id as libc::pid_t, libc::SIGKILL) };
         }
     }
 }
 
-impl Birth {
+impl Identity {
     fn of(id: u32) -> Option<Self> {
         let stat = fs::read_to_string(format!("/proc/{id}/stat")).ok()?;
         Some(Self {

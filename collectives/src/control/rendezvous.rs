@@ -1,4 +1,4 @@
-//! How ranks find the hub: rank 0 leaves its address and the job's token in a file that only their user can read.
+//! How ranks find the coordinator: rank 0 writes its address and the job's token to a file that only its user can read.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
@@ -12,26 +12,32 @@ use serde::{Deserialize, Serialize};
 use tempfile::{NamedTempFile, TempPath};
 
 use super::process::Process;
-use super::switchboard::Door;
-use super::wire::{self, MOST_GREETING_BYTES, Order, Report, Token};
+use super::wire::{self, ClientMessage, MOST_HANDSHAKE_BYTES, ServerMessage, Token};
 use crate::{Error, Placement, Result};
 
 const FOLDER: &str = "PRIMUS_RT_RENDEZVOUS_DIR";
 const INTERFACE: &str = "PRIMUS_RT_INTERFACE";
-const MOST_TICKET_BYTES: u64 = 1 << 16;
+const MOST_FILE_BYTES: u64 = 1 << 16;
 const CONNECT: Duration = Duration::from_secs(1);
 /// How long either side waits for the other's first message.
 pub(super) const HANDSHAKE: Duration = Duration::from_secs(10);
-/// When a rank that has not found the hub says what it is waiting for.
+/// When a rank that has not found the coordinator says what it is waiting for.
 const WARN_AFTER: Duration = Duration::from_secs(60);
 
-/// The file's contents.
+/// The contents of the rendezvous file.
 #[derive(Serialize, Deserialize)]
-struct Ticket {
+struct ContactInfo {
     /// Names or addresses of rank 0's host, to try in order.
     hosts: Vec<String>,
     port: u16,
     token: Token,
+}
+
+/// Rank 0's listening socket and its rendezvous file. Both are removed once every rank has connected.
+pub(super) struct Listener {
+    pub socket: TcpListener,
+    pub token: Token,
+    pub file: TempPath,
 }
 
 /// Where one rank looks for its job.
@@ -53,18 +59,19 @@ impl Rendezvous {
         folder.join(format!(".primus-rt-{:032x}", self.placement.key))
     }
 
-    /// On rank 0: opens the hub's port and writes the file, which lasts as long as the door.
-    pub fn publish(&self) -> Result<Door> {
+    /// On rank 0: opens the coordinator's port and writes the file, which lasts as long as the listener.
+    pub fn publish(&self) -> Result<Listener> {
         let failed = |error: io::Error| Error::Transport(format!("the control channel cannot listen: {error}"));
         let (addresses, hosts) = self.addresses()?;
-        let listener = TcpListener::bind(&addresses[..]).map_err(failed)?;
-        let mut ticket = Ticket { hosts, port: listener.local_addr().map_err(failed)?.port(), token: Token::default() };
-        getrandom::fill(&mut ticket.token).map_err(|error| failed(error.into()))?;
+        let socket = TcpListener::bind(&addresses[..]).map_err(failed)?;
+        let mut contact =
+            ContactInfo { hosts, port: socket.local_addr().map_err(failed)?.port(), token: Token::default() };
+        getrandom::fill(&mut contact.token).map_err(|error| failed(error.into()))?;
         let folder = self.folder.ancestors().find(|folder| folder.is_dir()).unwrap_or(&self.folder);
         let path = self.file_in(folder);
         let write = || {
             let mut file = NamedTempFile::new_in(folder)?;
-            file.write_all(&rmp_serde::to_vec(&ticket).map_err(io::Error::other)?)?;
+            file.write_all(&rmp_serde::to_vec(&contact).map_err(io::Error::other)?)?;
             file.as_file().sync_all()?;
             file.persist(&path)?;
             TempPath::try_from_path(&path)
@@ -76,10 +83,10 @@ impl Rendezvous {
                 path.display()
             ))
         })?;
-        Ok(Door { listener, token: ticket.token, file })
+        Ok(Listener { socket, token: contact.token, file })
     }
 
-    /// What the hub may bind, and what peers may call it.
+    /// The addresses that the coordinator may bind, and the host names that peers may connect to.
     fn addresses(&self) -> Result<(Vec<SocketAddr>, Vec<String>)> {
         if self.placement.one_host {
             return Ok((vec![(Ipv4Addr::LOCALHOST, 0).into()], vec![Ipv4Addr::LOCALHOST.to_string()]));
@@ -102,19 +109,20 @@ impl Rendezvous {
         Ok((vec![(Ipv6Addr::UNSPECIFIED, 0).into(), (Ipv4Addr::UNSPECIFIED, 0).into()], hosts))
     }
 
-    /// Waits for a hub that welcomes this rank, and returns its process too. A file that an earlier job left leads to
-    /// none, and is read again.
+    /// Waits for a coordinator that accepts this rank, and returns the connection and its process. A file that an
+    /// earlier job left leads to none, and is read again.
     pub fn connect(&self) -> Result<(TcpStream, Process)> {
-        let (start, mut warned) = (Instant::now(), false);
+        let start = Instant::now();
+        let mut warned = false;
         loop {
             let mut obstacle = format!(
                 "its file is not in {} or a parent; set {FOLDER} to a folder that every host shares",
                 self.folder.display()
             );
-            for ticket in self.folder.ancestors().filter_map(|folder| self.read(folder)) {
-                match ticket.redeem(self.placement.rank) {
-                    Some(hub) => return Ok(hub),
-                    None => obstacle = ticket.unanswered(),
+            for contact in self.folder.ancestors().filter_map(|folder| self.read(folder)) {
+                match contact.connect(self.placement.rank) {
+                    Some(coordinator) => return Ok(coordinator),
+                    None => obstacle = contact.unanswered(),
                 }
             }
             let waited = start.elapsed();
@@ -128,7 +136,7 @@ impl Rendezvous {
         }
     }
 
-    fn read(&self, folder: &Path) -> Option<Ticket> {
+    fn read(&self, folder: &Path) -> Option<ContactInfo> {
         // Opening the folder makes an NFS client look again, where it would remember that the file was absent.
         let anyone_may_write = File::open(folder).and_then(|folder| folder.metadata()).ok()?.mode() & 0o1000 != 0;
         let path = self.file_in(folder);
@@ -138,27 +146,27 @@ impl Rendezvous {
             return None;
         }
         let mut bytes = Vec::new();
-        File::open(path).ok()?.take(MOST_TICKET_BYTES).read_to_end(&mut bytes).ok()?;
+        File::open(path).ok()?.take(MOST_FILE_BYTES).read_to_end(&mut bytes).ok()?;
         rmp_serde::from_slice(&bytes).ok()
     }
 }
 
-impl Ticket {
-    fn redeem(&self, rank: usize) -> Option<(TcpStream, Process)> {
+impl ContactInfo {
+    fn connect(&self, rank: usize) -> Option<(TcpStream, Process)> {
         let addresses = self.hosts.iter().filter_map(|host| (&**host, self.port).to_socket_addrs().ok());
-        addresses.flatten().find_map(|address| self.greet(address, rank).ok())
+        addresses.flatten().find_map(|address| self.handshake(address, rank).ok())
     }
 
-    fn greet(&self, address: SocketAddr, rank: usize) -> io::Result<(TcpStream, Process)> {
+    fn handshake(&self, address: SocketAddr, rank: usize) -> io::Result<(TcpStream, Process)> {
         let stream = TcpStream::connect_timeout(&address, CONNECT)?;
         stream.set_nodelay(true)?;
         stream.set_read_timeout(Some(HANDSHAKE))?;
-        wire::send(&stream, &Report::Hello { token: self.token, rank, process: Process::own() })?;
-        let Order::Welcome(hub) = wire::receive(&stream, MOST_GREETING_BYTES)? else {
+        wire::send(&stream, &ClientMessage::Hello { token: self.token, rank, process: Process::own() })?;
+        let ServerMessage::Welcome(coordinator) = wire::receive(&stream, MOST_HANDSHAKE_BYTES)? else {
             return Err(io::ErrorKind::InvalidData.into());
         };
         stream.set_read_timeout(None)?;
-        Ok((stream, hub))
+        Ok((stream, coordinator))
     }
 
     fn unanswered(&self) -> String {

@@ -1,81 +1,90 @@
-//! Judges a job by its heartbeats. It is given the time, and touches neither a clock nor a socket.
+//! The watchdog, which finds silent and hung ranks from their heartbeats. It reads neither a clock nor a socket.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::control::Occupation;
-use super::pace::Pace;
+use super::handle::Activity;
+use super::heartbeat::{self, RankStatus};
+use super::names::{MOST_LISTED, name_ranks, name_wait};
 use super::process::Process;
-use super::pulse::{self, Beat};
-use super::wire::Ending;
+use super::straggler::StragglerDetector;
+use super::wire::FailureReport;
 use crate::{Call, Failure};
 
-/// Added to the timeout where no training rank waits for another: then all may just be slow.
-const BENEFIT_OF_DOUBT: Duration = Duration::from_secs(600);
-/// The most ranks, or collectives, that a message lists.
-const MOST_LISTED: usize = 8;
+/// The time added to the timeout where no training rank waits for another, since all may just be slow.
+const EXTRA_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub(super) struct Watchdog {
     timeout: Duration,
     members: Vec<Option<Member>>,
-    /// When a rank last finished a collective, or else was busy.
+    /// When any rank last finished a collective.
     moved: Duration,
-    excused: Duration,
+    /// When any rank was last busy with work that may take any time.
+    last_busy: Duration,
     warned: Duration,
-    pace: Pace,
+    stragglers: StragglerDetector,
 }
 
 struct Member {
     process: Process,
-    beat: Beat,
+    status: RankStatus,
     heard: Duration,
-    /// When it was first heard to be in its present collective, or out of any.
+    /// When the rank first reported being in its present collective, or in none.
     since: Duration,
 }
 
 impl Member {
-    /// What it may take any time over. A rank that waits for another has no excuse of its own.
-    fn excuse(&self) -> Option<&str> {
-        match &self.beat.occupation {
-            Occupation::Busy(doing) if self.waits_in().is_none() => Some(doing),
+    /// The work that this rank may take any time over. A rank that waits for another has none.
+    fn busy_with(&self) -> Option<&str> {
+        match &self.status.activity {
+            Activity::Busy(doing) if self.waits_in().is_none() => Some(doing),
             _ => None,
         }
     }
 
     fn waits_in(&self) -> Option<&Call> {
-        self.beat.progress.waiting.as_ref()
+        self.status.progress.waiting.as_ref()
     }
 }
 
 impl Watchdog {
     pub fn new(size: usize, timeout: Duration) -> Self {
-        let (members, start) = ((0..size).map(|_| None).collect(), Duration::ZERO);
-        Self { timeout, members, moved: start, excused: start, warned: start, pace: Pace::default() }
+        let members = (0..size).map(|_| None).collect();
+        let start = Duration::ZERO;
+        Self {
+            timeout,
+            members,
+            moved: start,
+            last_busy: start,
+            warned: start,
+            stragglers: StragglerDetector::default(),
+        }
     }
 
-    pub fn enlist(&mut self, rank: usize, process: Process, now: Duration) {
-        self.members[rank] = Some(Member { process, beat: Beat::default(), heard: now, since: now });
+    pub fn register(&mut self, rank: usize, process: Process, now: Duration) {
+        self.members[rank] = Some(Member { process, status: RankStatus::default(), heard: now, since: now });
     }
 
-    pub fn hear(&mut self, rank: usize, beat: Beat, now: Duration) {
+    pub fn receive(&mut self, rank: usize, status: RankStatus, now: Duration) {
         let Some(member) = &mut self.members[rank] else { return };
         member.heard = now;
-        if member.beat.occupation == Occupation::Done {
+        if member.status.activity == Activity::Done {
             return;
         }
-        if beat.progress.finished != member.beat.progress.finished {
+        if status.progress.finished != member.status.progress.finished {
             self.moved = now;
         }
-        if beat.progress.waiting.as_ref() != member.waits_in() {
+        if status.progress.waiting.as_ref() != member.waits_in() {
             member.since = now;
         }
-        member.beat = beat;
+        member.status = status;
     }
 
-    /// The rank's work has ended.
-    pub fn dismiss(&mut self, rank: usize) {
-        if let Some(Member { beat, .. }) = &mut self.members[rank] {
-            (beat.occupation, beat.progress.waiting) = (Occupation::Done, None);
+    /// Notes that the rank's work has ended.
+    pub fn mark_done(&mut self, rank: usize) {
+        if let Some(Member { status, .. }) = &mut self.members[rank] {
+            status.activity = Activity::Done;
+            status.progress.waiting = None;
         }
     }
 
@@ -83,10 +92,10 @@ impl Watchdog {
         self.members[rank].as_ref().map(|member| &member.process.host)
     }
 
-    /// Why the job must end, if it must. Ranks that only hold it up are logged.
-    pub fn check(&mut self, now: Duration) -> Option<Ending> {
-        let beats = self.members.iter().flatten().map(|member| &member.beat);
-        if let Some(warning) = self.pace.check(beats, self.members.len(), now) {
+    /// Why the job must end, if it must. Stragglers are only logged.
+    pub fn check(&mut self, now: Duration) -> Option<FailureReport> {
+        let statuses = self.members.iter().flatten().map(|member| &member.status);
+        if let Some(warning) = self.stragglers.check(statuses, self.members.len(), now) {
             tracing::warn!("{warning}");
         }
         self.silence(now).or_else(|| self.stall(now))
@@ -96,7 +105,7 @@ impl Watchdog {
         self.members[rank].as_ref().map_or_else(|| death(None), |member| death(Some(&member.process))).on(rank)
     }
 
-    /// The processes that may be unable to hear a verdict.
+    /// The processes that have missed heartbeats, and so may be unable to receive the outcome.
     pub fn stopped(&self, now: Duration) -> Vec<Process> {
         self.unheard(now).map(|(_, member)| member.process.clone()).collect()
     }
@@ -117,37 +126,37 @@ impl Watchdog {
 
     /// The ranks that have missed a few heartbeats. Ranks that stop together were last heard up to one apart.
     fn unheard(&self, now: Duration) -> impl Iterator<Item = (usize, &Member)> {
-        self.each().filter(move |(_, member)| now - member.heard > 3 * pulse::interval(self.timeout))
+        self.each().filter(move |(_, member)| now - member.heard > 3 * heartbeat::interval(self.timeout))
     }
 
-    fn silence(&mut self, now: Duration) -> Option<Ending> {
+    fn silence(&mut self, now: Duration) -> Option<FailureReport> {
         let (rank, first) = self.each().find(|(_, member)| now - member.heard > self.timeout)?;
         let ranks: Vec<usize> = self.unheard(now).map(|(rank, _)| rank).collect();
         let failure = silence(&first.process, self.timeout, &others(&ranks, rank, "Also silent")).on(rank);
-        ranks.into_iter().for_each(|rank| self.dismiss(rank));
-        Some(Ending { waits: self.waits(), ..Ending::of(failure) })
+        ranks.into_iter().for_each(|rank| self.mark_done(rank));
+        Some(FailureReport { waits: self.waits(), ..FailureReport::of(failure) })
     }
 
-    fn stall(&mut self, now: Duration) -> Option<Ending> {
-        let busy = self.each().find_map(|(rank, member)| Some((rank, member.excuse()?)));
+    fn stall(&mut self, now: Duration) -> Option<FailureReport> {
+        let busy = self.each().find_map(|(rank, member)| Some((rank, member.busy_with()?)));
         if let Some((rank, doing)) = busy {
-            if now - self.moved.max(self.warned) > self.timeout.max(BENEFIT_OF_DOUBT) {
+            if now - self.moved.max(self.warned) > self.timeout.max(EXTRA_TIMEOUT) {
                 let seconds = (now - self.moved).as_secs();
                 tracing::warn!("rank {rank} is still {doing}, and no collective has finished for {seconds} s");
                 self.warned = now;
             }
-            self.excused = now;
+            self.last_busy = now;
             return None;
         }
-        let quiet = now - self.moved.max(self.excused);
-        let is_kept_waiting = |Member { beat, since, .. }: &Member| {
-            beat.progress.waiting.is_some()
-                && matches!(beat.occupation, Occupation::Training { .. })
+        let quiet = now - self.moved.max(self.last_busy);
+        let is_kept_waiting = |Member { status, since, .. }: &Member| {
+            status.progress.waiting.is_some()
+                && matches!(status.activity, Activity::Training { .. })
                 && now - *since > self.timeout
         };
         let is_stuck = quiet > self.timeout && self.each().any(|(_, member)| is_kept_waiting(member));
-        (is_stuck || quiet > self.timeout + BENEFIT_OF_DOUBT)
-            .then(|| Ending { waits: self.waits(), ..Ending::of(self.blame(quiet.as_secs())) })
+        (is_stuck || quiet > self.timeout + EXTRA_TIMEOUT)
+            .then(|| FailureReport { waits: self.waits(), ..FailureReport::of(self.blame(quiet.as_secs())) })
     }
 
     fn blame(&self, seconds: u64) -> Failure {
@@ -172,7 +181,7 @@ impl Watchdog {
     }
 }
 
-/// The failure of a rank whose connection closed without a word.
+/// The failure of a rank whose connection closed without a message.
 pub(super) fn death(process: Option<&Process>) -> Failure {
     let process = process.map_or_else(|| "it".into(), Process::to_string);
     Failure::new(
@@ -193,18 +202,4 @@ pub(super) fn silence(process: &Process, timeout: Duration, more: &str) -> Failu
 fn others(ranks: &[usize], named: usize, label: &str) -> String {
     let others: Vec<usize> = ranks.iter().copied().filter(|&rank| rank != named).collect();
     if others.is_empty() { String::new() } else { format!(". {label}: {}", name_ranks(&others)) }
-}
-
-pub(super) fn name_wait(ranks: &[usize], call: &str) -> String {
-    format!("{} {} in the {call}", name_ranks(ranks), if ranks.len() == 1 { "waits" } else { "wait" })
-}
-
-pub(super) fn name_ranks(ranks: &[usize]) -> String {
-    let list = |ranks: &[usize]| ranks.iter().map(usize::to_string).collect::<Vec<_>>().join(", ");
-    match ranks {
-        [] => "no rank".into(),
-        [rank] => format!("rank {rank}"),
-        [first @ .., last] if ranks.len() <= MOST_LISTED => format!("ranks {} and {last}", list(first)),
-        _ => format!("ranks {} and {} more", list(&ranks[..MOST_LISTED]), ranks.len() - MOST_LISTED),
-    }
 }

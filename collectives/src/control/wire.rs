@@ -7,42 +7,42 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use super::control::MOST_PART_BYTES;
+use super::handle::MOST_PART_BYTES;
+use super::heartbeat::RankStatus;
 use super::process::Process;
-use super::pulse::Beat;
 use crate::Failure;
 
 /// The limit on each side's first message, which anyone may have sent.
-pub(super) const MOST_GREETING_BYTES: usize = 1 << 10;
-pub(super) const MOST_BYTES: usize = MOST_PART_BYTES + MOST_GREETING_BYTES;
+pub(super) const MOST_HANDSHAKE_BYTES: usize = 1 << 10;
+pub(super) const MOST_BYTES: usize = MOST_PART_BYTES + MOST_HANDSHAKE_BYTES;
 const MOST_DEPTH: usize = 16;
 
-/// The secret that a job's ranks show to its hub.
+/// The secret that a job's ranks show to its coordinator.
 pub(super) type Token = [u8; 16];
 
-/// What a rank will compute on.
+/// The device that a rank will compute on.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) enum Seat {
+pub(crate) enum DeviceInfo {
     Cpu,
     Gpu {
         uuid: [u8; 16],
         /// `NCCL_HOSTID`. NCCL accepts two ranks on one GPU only if it takes them for different hosts.
         host_id: Option<String>,
-        /// Empty but on rank 0.
+        /// The `ncclUniqueId` of the job on rank 0, and empty on the other ranks.
         nccl_id: Vec<u8>,
     },
 }
 
-/// From a rank to the hub.
+/// A message from a rank to the coordinator.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub(super) enum Report {
+pub(super) enum ClientMessage {
     Hello {
         token: Token,
         rank: usize,
         process: Process,
     },
-    Ready(Seat),
-    Beat(Beat),
+    Ready(DeviceInfo),
+    Heartbeat(RankStatus),
     /// This rank's part of a confirmation.
     Part(ByteBuf),
     /// From rank 0: the answer to a confirmation.
@@ -50,34 +50,34 @@ pub(super) enum Report {
     Ended(Option<Failure>),
 }
 
-/// From the hub to a rank.
+/// A message from the coordinator to a rank.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub(super) enum Order {
-    /// From this process of rank 0.
+pub(super) enum ServerMessage {
+    /// The reply to `Hello`, with rank 0's process.
     Welcome(Process),
-    /// Every rank is ready. `lead` is rank 0's seat, and `deputy` reports the failure if rank 0 is lost.
+    /// Every rank is ready. `rank_0` is that rank's device; `backup_reporter` reports the failure if rank 0 is lost.
     Start {
-        lead: Seat,
-        deputy: usize,
+        rank_0: DeviceInfo,
+        backup_reporter: usize,
     },
     /// The reply to a heartbeat.
-    Beat,
+    HeartbeatAck,
     Answer(ByteBuf),
-    /// The job is over.
-    Verdict(Option<Ending>),
+    /// The job is over, with this failure if it failed.
+    JobEnded(Option<FailureReport>),
 }
 
 /// How a job failed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Ending {
+pub(super) struct FailureReport {
     pub failure: Failure,
     /// Which ranks wait in what, unless the failure came too suddenly for heartbeats to tell.
     pub waits: Option<String>,
-    /// The processes on the hearer's host that have stopped, and so cannot exit by themselves.
+    /// The processes on the receiving rank's host that have stopped, and so cannot exit by themselves.
     pub stopped: Vec<Process>,
 }
 
-impl Ending {
+impl FailureReport {
     pub fn of(failure: Failure) -> Self {
         Self { failure, waits: None, stopped: Vec::new() }
     }
@@ -97,12 +97,12 @@ pub(super) fn receive<T: DeserializeOwned>(from: impl Read, most_bytes: usize) -
     Reader::default().receive(from, most_bytes)
 }
 
-/// Keeps a message that has come in part. It grows with the bytes that arrive, not with the length that they claim.
+/// The buffer of a partly received message. It grows with the bytes that arrive, not with the length that they claim.
 #[derive(Default)]
 pub(super) struct Reader(Vec<u8>);
 
 impl Reader {
-    /// After `WouldBlock`, a later call goes on where this one stopped.
+    /// Reads the next message. After `WouldBlock`, a later call goes on where this one stopped.
     pub fn receive<T: DeserializeOwned>(&mut self, mut from: impl Read, most_bytes: usize) -> io::Result<T> {
         self.fill(&mut from, 4)?;
         let length = u32::from_le_bytes([0, 1, 2, 3].map(|index| self.0[index])) as usize;

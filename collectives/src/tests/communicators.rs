@@ -35,8 +35,9 @@ impl Backend for Numbered {
 /// Rank 0 of four gathers weights, reduces gradients, crosses the replicas and sends `activations`.
 fn log_of(layout: Layout, activations: Axis) -> Result<Log> {
     let log = Arc::<Mutex<Log>>::default();
-    let world = Mesh::new(Group::new(0, 4, Arc::new(Numbered { number: 0, log: log.clone() })));
-    let (mesh, tensor) = (world.with_layout(layout)?, || row(&[0.0; 4]));
+    let world = Mesh::new(0, 4, Arc::new(Numbered { number: 0, log: log.clone() }));
+    let mesh = world.with_layout(layout)?;
+    let tensor = || row(&[0.0; 4]);
     mesh.shard().all_gather(tensor())?.wait()?;
     mesh.shard().reduce_scatter(tensor())?.wait()?;
     mesh.group(Axis::Replicas).all_reduce(tensor(), Reduce::Sum)?.wait()?;
@@ -65,7 +66,8 @@ fn a_split_makes_one_communicator_however_often_it_is_asked_for() -> Result<()> 
     let log = Arc::<Mutex<Log>>::default();
     let world = Group::new(4, 6, Arc::new(Numbered { number: 0, log: log.clone() }));
     for _ in 0..2 {
-        let (even, alone) = (world.split(|rank| rank % 2)?, world.split(|rank| usize::from(rank == 4))?);
+        let even = world.split(|rank| rank % 2)?;
+        let alone = world.split(|rank| usize::from(rank == 4))?;
         let parts = [even.split(|rank| rank % 2)?, even, alone, world.split(|_| 7)?];
         assert_eq!(parts.map(|part| (part.rank(), part.size())), [(1, 2), (2, 3), (0, 1), (4, 6)]);
         assert_eq!(lock(&log).splits, 3);

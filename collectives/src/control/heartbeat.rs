@@ -1,4 +1,4 @@
-//! A rank's heartbeat, and the thread that samples what it tells.
+//! A rank's heartbeat, and the thread that samples the rank's progress for it.
 
 use std::io;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use primus_rt_kernels::Gpu;
 use serde::{Deserialize, Serialize};
 
-use super::control::{Control, Occupation};
+use super::handle::{Activity, Control};
 use crate::{Monitor, Progress, lock};
 
 const SAMPLE_EVERY: Duration = Duration::from_millis(10);
@@ -21,53 +21,57 @@ pub(super) fn interval(timeout: Duration) -> Duration {
     (timeout / 5).min(Duration::from_secs(1))
 }
 
+/// What a rank sends in each heartbeat.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct Beat {
-    pub occupation: Occupation,
+pub(super) struct RankStatus {
+    pub activity: Activity,
     pub progress: Progress,
-    /// How long it has trained, and how much of that it has spent in collectives.
+    /// The milliseconds for which the rank has trained.
     pub trained_ms: u64,
+    /// The part of `trained_ms` that it spent in collectives.
     pub waited_ms: u64,
 }
 
-/// A rank's latest heartbeat. Reading it never waits for the device.
+/// The source of a rank's latest status. Reading it never waits for the device.
 #[derive(Clone)]
-pub(super) struct Pulse {
+pub(super) struct Heartbeat {
     control: Control,
-    sampled: Arc<Mutex<Beat>>,
+    sampled: Arc<Mutex<RankStatus>>,
     sampler: Arc<Mutex<Option<Sampler>>>,
 }
 
 struct Sampler {
     gpu: Option<Gpu>,
     thread: JoinHandle<()>,
-    /// Dropping it ends the thread.
+    /// Dropping this sender ends the thread.
     running: Sender<()>,
 }
 
-impl Pulse {
+impl Heartbeat {
     pub fn new(control: Control) -> Self {
         Self { control, sampled: Arc::default(), sampler: Arc::default() }
     }
 
-    pub fn beat(&self) -> Beat {
+    pub fn status(&self) -> RankStatus {
         let is_compiling = lock(&self.sampler).iter().flat_map(|sampler| &sampler.gpu).any(Gpu::is_compiling);
-        let occupation = if is_compiling { Occupation::Busy("compiling".into()) } else { self.control.occupation() };
-        let mut beat = Beat { occupation, ..lock(&self.sampled).clone() };
-        beat.progress.waiting = beat.progress.waiting.or_else(|| self.control.waiting());
-        beat
+        let activity = if is_compiling { Activity::Busy("compiling".into()) } else { self.control.activity() };
+        let mut status = RankStatus { activity, ..lock(&self.sampled).clone() };
+        status.progress.waiting = status.progress.waiting.or_else(|| self.control.waiting());
+        status
     }
 
-    /// Samples `monitor` until [`Self::stop`], or until this pulse and its clones are gone.
-    pub fn follow(&self, monitor: Monitor, gpu: Option<&Gpu>) -> io::Result<()> {
-        let (control, sampled, (running, ended)) = (self.control.clone(), self.sampled.clone(), mpsc::channel());
+    /// Samples `monitor` until [`Self::stop`], or until this heartbeat and its clones are gone.
+    pub fn start_sampling(&self, monitor: Monitor, gpu: Option<&Gpu>) -> io::Result<()> {
+        let control = self.control.clone();
+        let sampled = self.sampled.clone();
+        let (running, ended) = mpsc::channel();
         let work = move || sample(&monitor, &control, &sampled, &ended);
-        let thread = thread::Builder::new().name("pulse".into()).spawn(work)?;
+        let thread = thread::Builder::new().name("heartbeat".into()).spawn(work)?;
         *lock(&self.sampler) = Some(Sampler { gpu: gpu.cloned(), thread, running });
         Ok(())
     }
 
-    /// Returns when the sampling thread, which calls the GPU's driver, has ended.
+    /// Stops the sampling thread, which calls the GPU's driver, and waits until it has ended.
     pub fn stop(&self) {
         let Some(Sampler { thread, running, .. }) = lock(&self.sampler).take() else { return };
         drop(running);
@@ -75,22 +79,26 @@ impl Pulse {
     }
 }
 
-fn sample(monitor: &Monitor, control: &Control, sampled: &Mutex<Beat>, ended: &Receiver<()>) {
-    let (mut trained, mut waited, mut before) = (Duration::ZERO, Duration::ZERO, Instant::now());
+fn sample(monitor: &Monitor, control: &Control, sampled: &Mutex<RankStatus>, ended: &Receiver<()>) {
+    let mut trained = Duration::ZERO;
+    let mut waited = Duration::ZERO;
+    let mut before = Instant::now();
     while ended.recv_timeout(SAMPLE_EVERY) == Err(RecvTimeoutError::Timeout) {
-        let (progress, now) = (monitor.progress(), Instant::now());
-        if let Occupation::Training { .. } = control.occupation() {
+        let progress = monitor.progress();
+        let now = Instant::now();
+        if let Activity::Training { .. } = control.activity() {
             trained += now - before;
             // A long gap is time in which this process did not run, which the others have waited through.
             waited += if progress.waiting.is_some() { (now - before).min(2 * SAMPLE_EVERY) } else { Duration::ZERO };
         }
         before = now;
-        let (trained_ms, waited_ms) = (trained.as_millis() as u64, waited.as_millis() as u64);
-        *lock(sampled) = Beat { progress, trained_ms, waited_ms, ..Beat::default() };
+        let trained_ms = trained.as_millis() as u64;
+        let waited_ms = waited.as_millis() as u64;
+        *lock(sampled) = RankStatus { progress, trained_ms, waited_ms, ..RankStatus::default() };
     }
 }
 
-/// Counts only the time in which its thread runs, so a job that is suspended as a whole has lost nobody on waking.
+/// A clock that counts only the time in which its thread runs, so that a suspended job does not time out.
 pub(super) struct Stopwatch {
     read_at: Instant,
     total: Duration,
@@ -103,7 +111,8 @@ impl Stopwatch {
 
     pub fn read(&mut self) -> Duration {
         let now = Instant::now();
-        (self.total, self.read_at) = (self.total + (now - self.read_at).min(6 * TICK), now);
+        self.total += (now - self.read_at).min(6 * TICK);
+        self.read_at = now;
         self.total
     }
 }
