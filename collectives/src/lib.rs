@@ -20,7 +20,7 @@ mod tests;
 
 pub use backend::meta::Links;
 pub use backend::nccl::{nccl_name, nccl_version, set_nccl_variables};
-pub use backend::{Delay, Reduce};
+pub use backend::{Backend, Delay, InFlight, Label, Reduce, Work};
 pub use control::{Control, Phase};
 pub use error::{Error, Failure, Result};
 pub use group::{Group, Pending, Traffic};

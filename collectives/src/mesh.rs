@@ -43,11 +43,11 @@ pub struct Mesh {
 
 impl Mesh {
     /// `rank` of a job of `size` ranks that communicate through `backend`, all of them data parallel.
-    pub(crate) fn new(rank: usize, size: usize, backend: Arc<dyn Backend>) -> Self {
+    pub fn new(rank: usize, size: usize, backend: Arc<dyn Backend>) -> Self {
         Self::data_parallel(Group::new(rank, size, backend))
     }
 
-    pub(crate) fn data_parallel(world: Group) -> Self {
+    fn data_parallel(world: Group) -> Self {
         let alone = world.alone();
         let group = |&axis| world.axis(axis, if matches!(axis, Axis::Dp | Axis::Shard) { &world } else { &alone });
         let groups = Axis::ALL.iter().map(group).collect();
@@ -132,9 +132,9 @@ impl Mesh {
         Self { world: self.world.without_overlap(), groups, ..self.clone() }
     }
 
-    /// For tests: from now on, every collective of this rank holds up a stream. It does nothing on the CPU.
-    pub fn delay(&self, delay: Delay) {
-        self.world.delay(delay);
+    /// The same ranks, all data parallel, on which every collective holds up a GPU's stream. The CPU has none to hold.
+    pub fn with_delay(&self, delay: Delay) -> Self {
+        Self::data_parallel(self.world.with_delay(delay)).with_control(self.control.clone())
     }
 
     /// The degrees of parallelism.

@@ -104,9 +104,9 @@ impl Task {
             0 => Device::cpu(),
             gpus => open_gpu(self.device, placement.gpu(gpus)).classified()?,
         };
-        let mesh = job.map_or_else(|| Ok(Mesh::single()), |job| job.join(&device)).classified()?;
+        let mut mesh = job.map_or_else(|| Ok(Mesh::single()), |job| job.join(&device)).classified()?;
         if let Ok(stream) = env::var(DELAY) {
-            mesh.delay(stream.parse::<Delay>().map_err(|error| refusal(format!("{DELAY}: {error}")))?);
+            mesh = mesh.with_delay(stream.parse::<Delay>().map_err(|error| refusal(format!("{DELAY}: {error}")))?);
         }
         (self.work)(&device, &mesh)
     }

@@ -145,11 +145,11 @@ mod gpu {
         const NAME: &str = "groups::gpu::results_do_not_depend_on_which_stream_is_late";
         let job = job_of_copies(NAME, Copies::ChildrenOnOneGpu(4), |job, _| {
             let device = Device::gpu(0)?;
-            let mesh = two_stages_of_two(&job.join(&device)?)?;
-            relay(&mesh, &device)?;
+            let world = job.join(&device)?;
+            relay(&two_stages_of_two(&world)?, &device)?;
             for delay in [Delay::Communication, Delay::Compute] {
                 say(format!("delaying {delay:?}"));
-                mesh.delay(delay);
+                let mesh = two_stages_of_two(&world.with_delay(delay))?;
                 relay(&mesh, &device)?;
                 relay(&mesh.without_overlap(), &device)?;
             }

@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use crate::{Error, Result};
 
-/// A GPU's stream to hold up at every collective, in a test that the results do not depend on timing.
+/// The GPU stream to hold up at every collective, to check that the results do not depend on timing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Delay {

@@ -28,7 +28,7 @@ pub enum Reduce {
 
 /// The name of a collective. All ranks that take part in one give it the same label.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Label {
+pub struct Label {
     /// The operation, such as `all-reduce`.
     pub kind: &'static str,
     /// The axis of the collective's group, or `None` for the group of all ranks.
@@ -36,7 +36,7 @@ pub(crate) struct Label {
 }
 
 impl Label {
-    pub fn group(&self) -> &'static str {
+    pub(crate) fn group(&self) -> &'static str {
         self.axis.map_or("world", Axis::name)
     }
 }
@@ -49,19 +49,24 @@ impl fmt::Display for Label {
 
 /// What a collective does. Its tensors are dense and not empty.
 #[derive(Clone, Copy)]
-pub(crate) enum Work<'a> {
+pub enum Work<'a> {
+    /// An all-reduce of the tensor, in place.
     AllReduce(&'a Tensor, Reduce),
+    /// A sum of the tensor into this rank's shard of it.
     ReduceScatter(&'a Tensor),
+    /// A gather of every rank's shard into the tensor.
     AllGather(&'a Tensor),
     /// Sends to and receives from other ranks of the group.
     Exchange {
+        /// The tensors to send, each with its peer's rank.
         sends: &'a [(usize, Tensor)],
+        /// The tensors to receive into, each with its peer's rank.
         receives: &'a [(usize, Tensor)],
     },
 }
 
 impl<'a> Work<'a> {
-    pub fn tensors(self) -> Vec<&'a Tensor> {
+    pub(crate) fn tensors(self) -> Vec<&'a Tensor> {
         match self {
             Self::AllReduce(whole, _) | Self::ReduceScatter(whole) | Self::AllGather(whole) => vec![whole],
             Self::Exchange { sends, receives } => sends.iter().chain(receives).map(|(_, tensor)| tensor).collect(),
@@ -69,12 +74,12 @@ impl<'a> Work<'a> {
     }
 
     /// The collective's name in a trace, with the bytes of all of its tensors.
-    pub fn title(self, label: Label) -> String {
+    pub(crate) fn title(self, label: Label) -> String {
         format!("{}, {} bytes", label.kind, self.tensors().into_iter().map(bytes_of).sum::<usize>())
     }
 
     /// The bytes that one of `size` ranks sends, if they form a ring.
-    pub fn sent_bytes(self, size: usize) -> usize {
+    pub(crate) fn sent_bytes(self, size: usize) -> usize {
         match self {
             Self::AllReduce(whole, _) => 2 * bytes_of(whole) * (size - 1) / size,
             Self::ReduceScatter(whole) | Self::AllGather(whole) => bytes_of(whole) / size * (size - 1),
@@ -88,7 +93,7 @@ fn bytes_of(tensor: &Tensor) -> usize {
 }
 
 /// One rank's end of one group.
-pub(crate) trait Backend: Send + Sync {
+pub trait Backend: Send + Sync {
     /// Starts `work` after what its device has been given so far. Returns nothing if it has already ended.
     fn start(&self, label: Label, work: Work) -> Result<Option<Arc<dyn InFlight>>>;
 
@@ -106,18 +111,21 @@ pub(crate) trait Backend: Send + Sync {
         Ok(())
     }
 
-    /// Holds up a stream at every later collective of this rank, if there are streams.
-    fn delay(&self, _: Delay) {}
+    /// The same back end, which holds up a stream at every collective, or `None` if it has no streams.
+    fn with_delay(&self, _: Delay) -> Option<Arc<dyn Backend>> {
+        None
+    }
 }
 
 /// A collective on a stream of its own.
-pub(crate) trait InFlight: Send + Sync {
+pub trait InFlight: Send + Sync {
     /// Makes the device's later work wait for the collective.
     fn wait(&self) -> Result<()>;
 
     /// Whether the device has done the work that came before the collective.
     fn is_due(&self) -> bool;
 
+    /// Whether the collective has ended.
     fn has_ended(&self) -> bool;
 }
 

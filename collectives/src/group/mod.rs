@@ -1,7 +1,6 @@
 //! A group of ranks and its collectives.
 
 mod bytes;
-mod dropping;
 mod exchange;
 mod pending;
 mod split;
@@ -174,8 +173,10 @@ impl Group {
         Self { overlap: false, ..self.clone() }
     }
 
-    pub(crate) fn delay(&self, delay: Delay) {
-        self.backend.iter().for_each(|backend| backend.delay(delay));
+    /// The same group, whose collectives each hold up a stream, as do those of the groups that are later made from it.
+    pub(crate) fn with_delay(&self, delay: Delay) -> Self {
+        let delayed = |backend: &Arc<dyn Backend>| backend.with_delay(delay).unwrap_or_else(|| backend.clone());
+        Self { backend: self.backend.as_ref().map(delayed), splits: Splits::default(), ..self.clone() }
     }
 }
 

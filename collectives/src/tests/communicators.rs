@@ -5,37 +5,47 @@ use std::sync::{Arc, Mutex};
 
 use super::row;
 use crate::backend::{Backend, InFlight, Label, Work};
-use crate::{Axis, Group, Layout, Mesh, Reduce, Result, lock};
+use crate::{Axis, Delay, Group, Layout, Mesh, Reduce, Result, lock};
 
 #[derive(Default)]
 struct Log {
     splits: usize,
     /// The communicator of each collective.
     calls: Vec<usize>,
+    /// How many of them were delayed.
+    delayed: usize,
 }
 
+#[derive(Clone)]
 struct Numbered {
     number: usize,
+    is_delayed: bool,
     log: Arc<Mutex<Log>>,
 }
 
 impl Backend for Numbered {
     fn start(&self, _: Label, _: Work) -> Result<Option<Arc<dyn InFlight>>> {
-        lock(&self.log).calls.push(self.number);
+        let log = &mut *lock(&self.log);
+        log.calls.push(self.number);
+        log.delayed += usize::from(self.is_delayed);
         Ok(None)
     }
 
     fn split(&self, _: &[usize], _: usize) -> Result<Arc<dyn Backend>> {
         let log = &mut *lock(&self.log);
         log.splits += 1;
-        Ok(Arc::new(Self { number: log.splits, log: self.log.clone() }))
+        Ok(Arc::new(Self { number: log.splits, ..self.clone() }))
+    }
+
+    fn with_delay(&self, _: Delay) -> Option<Arc<dyn Backend>> {
+        Some(Arc::new(Self { is_delayed: true, ..self.clone() }))
     }
 }
 
 /// Rank 0 of four gathers weights, reduces gradients, crosses the replicas and sends `activations`.
 fn log_of(layout: Layout, activations: Axis) -> Result<Log> {
     let log = Arc::<Mutex<Log>>::default();
-    let world = Mesh::new(0, 4, Arc::new(Numbered { number: 0, log: log.clone() }));
+    let world = Mesh::new(0, 4, Arc::new(Numbered { number: 0, is_delayed: false, log: log.clone() }));
     let mesh = world.with_layout(layout)?;
     let tensor = || row(&[0.0; 4]);
     mesh.shard().all_gather(tensor())?.wait()?;
@@ -64,7 +74,7 @@ fn weights_gradients_and_activations_never_queue_behind_each_other() -> Result<(
 #[test]
 fn a_split_makes_one_communicator_however_often_it_is_asked_for() -> Result<()> {
     let log = Arc::<Mutex<Log>>::default();
-    let world = Group::new(4, 6, Arc::new(Numbered { number: 0, log: log.clone() }));
+    let world = Group::new(4, 6, Arc::new(Numbered { number: 0, is_delayed: false, log: log.clone() }));
     for _ in 0..2 {
         let even = world.split(|rank| rank % 2)?;
         let alone = world.split(|rank| usize::from(rank == 4))?;
@@ -79,5 +89,20 @@ fn a_split_makes_one_communicator_however_often_it_is_asked_for() -> Result<()> 
 fn data_parallelism_alone_makes_no_spare_communicator() -> Result<()> {
     assert_eq!(log_of(Layout::default(), Axis::Tp)?.splits, 0);
     assert_eq!(log_of(Layout { replicas: 2, ..Layout::default() }, Axis::Tp)?.splits, 2);
+    Ok(())
+}
+
+#[test]
+fn a_delay_reaches_every_group_of_a_later_layout() -> Result<()> {
+    let log = Arc::<Mutex<Log>>::default();
+    let plain = Mesh::new(0, 4, Arc::new(Numbered { number: 0, is_delayed: false, log: log.clone() }));
+    let layout = Layout { tp: 2, ..Layout::default() };
+    for (mesh, delayed) in [(plain.clone(), 0), (plain.with_delay(Delay::Compute), 4)] {
+        let mesh = mesh.with_layout(layout)?;
+        for group in [mesh.world(), mesh.shard(), mesh.group(Axis::Tp), &mesh.world().split(|rank| rank % 2)?] {
+            group.reduce_scatter(row(&[0.0; 4]))?.wait()?;
+        }
+        assert_eq!(lock(&log).delayed, delayed);
+    }
     Ok(())
 }

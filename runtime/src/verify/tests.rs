@@ -1,7 +1,10 @@
+mod faulty_mesh;
+
 use std::path::Path;
 
 use primus_rt_collectives::run_threads;
 
+use self::faulty_mesh::dropping_reduction;
 use super::*;
 
 const CONFIG: &str = r#"
@@ -39,7 +42,7 @@ fn it_fails_if_any_one_reduction_is_dropped() {
         let verdict = |mesh: Mesh| Ok(verify(&config, &Device::cpu(), &mesh, &mut |_: Event| {})?.verdict);
         assert_eq!(run_threads(ranks, verdict).unwrap(), vec![Verdict::Passed; ranks], "{settings:?}");
 
-        let verdicts = (0..40).map(|nth| run_threads(ranks, |mesh| passes(mesh.dropping_reduction(nth))).unwrap()[0]);
+        let verdicts = (0..40).map(|nth| run_threads(ranks, |mesh| passes(dropping_reduction(&mesh, nth))).unwrap()[0]);
         let verdicts: Vec<_> = verdicts.collect();
         // Only those past the step's last reduction pass.
         assert!(verdicts.is_sorted() && !verdicts[5] && verdicts[39], "{settings:?}: {verdicts:?}");

@@ -16,11 +16,14 @@ use crate::{Delay, Error, Reduce, Result, lock};
 /// How long a [`Delay`] holds up its stream. The host queues hundreds of kernels in that time.
 const PAUSE: Duration = Duration::from_millis(3);
 
+/// The back end of one group of GPU ranks.
+#[derive(Clone)]
 pub(super) struct Communicator {
     pub nccl: Arc<Nccl>,
     pub channel: Arc<Channel>,
     pub rank: usize,
     pub size: usize,
+    pub delay: Option<Delay>,
 }
 
 impl Communicator {
@@ -103,7 +106,6 @@ impl Backend for Communicator {
     fn start(&self, label: Label, work: Work) -> Result<Option<Arc<dyn InFlight>>> {
         let gpu = &self.nccl.gpu;
         let stream = &self.channel.stream;
-        let delay = *lock(&self.nccl.delay);
         // Another handle to the same card would have a compute stream of its own.
         let is_here = |tensor: &Tensor| tensor.device().as_gpu().is_some_and(|its| ptr::eq(its.stream(), gpu.stream()));
         if let Some(tensor) = work.tensors().into_iter().find(|tensor| !is_here(tensor)) {
@@ -112,7 +114,7 @@ impl Backend for Communicator {
         // A receive waits too: the compute stream may still use its memory for the tensor that had it before.
         let due = gpu.stream().record()?;
         stream.wait(&due)?;
-        match delay {
+        match self.delay {
             Some(Delay::Communication) => stream.pause(PAUSE)?,
             Some(Delay::Compute) => gpu.stream().pause(PAUSE)?,
             None => {}
@@ -133,7 +135,7 @@ impl Backend for Communicator {
             let status = unsafe { (api.comm_split)(parent, color, rank as c_int, &mut part, ptr::null_mut()) };
             check(api, "ncclCommSplit", status)
         })?;
-        Ok(self.nccl.adopt(Comm(part), rank, members.len())?)
+        Ok(Arc::new(Self { delay: self.delay, ..self.nccl.adopt(Comm(part), rank, members.len())? }))
     }
 
     fn device(&self) -> Device {
@@ -145,8 +147,8 @@ impl Backend for Communicator {
         self.nccl.ensure_live()
     }
 
-    fn delay(&self, delay: Delay) {
-        *lock(&self.nccl.delay) = Some(delay);
+    fn with_delay(&self, delay: Delay) -> Option<Arc<dyn Backend>> {
+        Some(Arc::new(Self { delay: Some(delay), ..self.clone() }))
     }
 }
 

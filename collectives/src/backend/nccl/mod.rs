@@ -19,7 +19,7 @@ use self::communicator::Communicator;
 use self::library::check;
 pub use self::library::{nccl_name, nccl_version, set_nccl_variables};
 use super::{Backend, Session};
-use crate::{Delay, Error, Result, lock};
+use crate::{Error, Result, lock};
 
 /// NCCL on one GPU.
 pub(crate) struct Nccl {
@@ -30,7 +30,6 @@ pub(crate) struct Nccl {
     /// The communicators in the order of their creation, which is the same on all ranks.
     channels: Mutex<Vec<Arc<Channel>>>,
     aborted: AtomicBool,
-    delay: Mutex<Option<Delay>>,
 }
 
 /// A communicator and its stream.
@@ -51,14 +50,7 @@ impl Nccl {
         let api = library::load(gpu.vendor())?;
         let is_ordered = library::orders_launches(&api, gpu.vendor())?;
         let only_stream = if is_ordered { None } else { Some(gpu.stream().new_urgent()?.into()) };
-        Ok(Self {
-            api,
-            gpu: gpu.clone(),
-            only_stream,
-            channels: Mutex::default(),
-            aborted: AtomicBool::new(false),
-            delay: Mutex::default(),
-        })
+        Ok(Self { api, gpu: gpu.clone(), only_stream, channels: Mutex::default(), aborted: AtomicBool::new(false) })
     }
 
     /// The id that rank 0 makes and every rank passes to [`Self::open`].
@@ -80,14 +72,14 @@ impl Nccl {
         let status = unsafe { (self.api.comm_init_rank)(&mut comm, size as c_int, id, rank as c_int) };
         check(&self.api, "ncclCommInitRank", status)?;
         let nccl = Arc::new(self);
-        Ok((nccl.adopt(Comm(comm), rank, size)?, nccl))
+        Ok((Arc::new(nccl.adopt(Comm(comm), rank, size)?), nccl))
     }
 
-    fn adopt(self: &Arc<Self>, comm: Comm, rank: usize, size: usize) -> Result<Arc<Communicator>> {
+    fn adopt(self: &Arc<Self>, comm: Comm, rank: usize, size: usize) -> Result<Communicator> {
         let stream = self.only_stream.clone().map_or_else(|| self.gpu.stream().new_urgent().map(Arc::new), Ok)?;
         let channel = Arc::new(Channel { comm: Mutex::new(Some(comm)), stream });
         lock(&self.channels).push(channel.clone());
-        Ok(Arc::new(Communicator { nccl: self.clone(), channel, rank, size }))
+        Ok(Communicator { nccl: self.clone(), channel, rank, size, delay: None })
     }
 
     fn ensure_live(&self) -> Result<()> {
