@@ -5,8 +5,9 @@
 mod check;
 mod device;
 mod error;
+pub mod gemm;
 pub mod ops;
-mod quantize;
+pub mod quantize;
 #[cfg(test)]
 mod testing;
 #[cfg(test)]

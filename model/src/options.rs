@@ -1,7 +1,7 @@
 //! The options of a stage: precision, ZeRO level, activation checkpointing and load balancing.
 
-use primus_rt_kernels::DType;
-use primus_rt_kernels::ops::{Element, Quantizer, Rule, Scaling};
+use primus_rt_kernels::quantize::{Element, Quantizer, Scaling};
+use primus_rt_kernels::{DType, Device};
 
 use crate::params::ParamGroups;
 
@@ -77,9 +77,14 @@ pub enum Fp8Recipe {
 }
 
 impl Fp8Recipe {
+    /// Whether `device` multiplies routed experts in this format, and does not simulate it through bf16.
+    pub fn has_grouped_kernels(self, device: &Device) -> bool {
+        self.quantizer().has_hopper_kernels(device)
+    }
+
     /// The quantizer for a tensor whose scales come from its own values.
     pub(crate) fn quantizer(self) -> Quantizer {
-        let scaling = if self == Self::Mx { Scaling::Blocks(Rule::RoundUp) } else { Scaling::Measured };
+        let scaling = if self == Self::Mx { Scaling::Blocks } else { Scaling::Measured };
         Quantizer { element: Element::E4M3, scaling, seen: None }
     }
 }

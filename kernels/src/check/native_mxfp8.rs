@@ -2,8 +2,8 @@
 
 use crate::check::random::Random;
 use crate::check::self_check::distance;
-use crate::ops::{Operand, quantized_input_grad, quantized_linear, quantized_weight_grad};
-use crate::quantize::{Element, Quantizer, Rule, Scaling};
+use crate::gemm::Gemm;
+use crate::quantize::{Element, QuantizedTensor, Quantizer, Scaling};
 use crate::{DType, Device, Error, Result, Tensor};
 
 /// The numbers of tokens, inputs and outputs: several tiles of scales each way, and no whole number of blocks.
@@ -35,18 +35,19 @@ fn linear_gemms(device: &Device, coded: bool) -> Result<[Tensor; 3]> {
     let mut operand = |rows, cols| {
         // With a long tail, neighbouring blocks get different scales.
         let x = random.f32(rows, cols, |x| x.powi(3))?;
-        let quantizer = Quantizer { element: Element::E4M3, scaling: Scaling::Blocks(Rule::RoundUp), seen: None };
-        Operand::of_copies(&x.into(), &quantizer, coded)
+        let quantizer = Quantizer { element: Element::E4M3, scaling: Scaling::Blocks, seen: None };
+        let copies = quantizer.copies(&x.into(), [false, true], coded)?;
+        Ok::<_, Error>(QuantizedTensor::of_copies([rows, cols], copies.map(Some)))
     };
     let x = operand(tokens, inputs)?;
     let weight = operand(outputs, inputs)?;
     let dy = operand(tokens, outputs)?;
     let [y, dx] = [outputs, inputs].map(|width| Tensor::zeros(device, DType::Bf16, tokens, width));
     let (y, dx, dweight) = (y?, dx?, Tensor::zeros(device, DType::F32, outputs, inputs)?);
-    quantized_linear(&x, &weight, &y)?;
-    quantized_input_grad(&dy, &weight, &dx)?;
+    Gemm::forward(&x, &weight).store(&y)?;
+    Gemm::input_grad(&dy, &weight).store(&dx)?;
     // The second sum shows whether the first is kept.
-    (0..2).try_for_each(|_| quantized_weight_grad(&dy, &x, &dweight))?;
+    (0..2).try_for_each(|_| Gemm::weight_grad(&dy, &x).add_to(&dweight))?;
     Ok([y, dx, dweight])
 }
 

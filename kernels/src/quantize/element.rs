@@ -3,15 +3,6 @@
 use crate::Device;
 use crate::device::dtype::Element;
 
-/// How a scale follows from the largest magnitude that it has to serve.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Rule {
-    /// The least scale that clips nothing.
-    RoundUp,
-    /// The OCP standard's, which clips by up to an eighth.
-    Floor,
-}
-
 /// A scale as E8M0: the byte `b` stands for `2^(b − 127)`, and 255 for NaN.
 #[derive(Clone, Copy)]
 pub(super) struct Scale(pub u8);
@@ -32,7 +23,7 @@ impl Element {
 
     /// The largest magnitude that is not clipped under the scale which is chosen for `amax`.
     pub fn reach(self, amax: f32) -> f32 {
-        self.top() * self.scale(amax, Rule::RoundUp).value()
+        self.top() * self.scale(amax).value()
     }
 
     pub(super) const fn fraction_bits(self) -> u32 {
@@ -64,12 +55,13 @@ impl Element {
     }
 
     /// Added to the bits of an f32, it raises the exponent of those that would be clipped.
-    pub(super) fn carry(self, rule: Rule) -> u32 {
-        if rule == Rule::RoundUp { !self.top().to_bits() & F32_FRACTION } else { 0 }
+    pub(super) fn carry(self) -> u32 {
+        !self.top().to_bits() & F32_FRACTION
     }
 
-    pub(super) fn scale(self, amax: f32, rule: Rule) -> Scale {
-        let exponent = (amax.to_bits() + self.carry(rule)) >> F32_FRACTION_BITS;
+    /// The least scale under which `amax` is not clipped.
+    pub(super) fn scale(self, amax: f32) -> Scale {
+        let exponent = (amax.to_bits() + self.carry()) >> F32_FRACTION_BITS;
         let top_exponent = (self.top().to_bits() >> F32_FRACTION_BITS) - 127;
         Scale(if amax.is_finite() { exponent.saturating_sub(top_exponent) as u8 } else { u8::MAX })
     }

@@ -9,7 +9,6 @@ constexpr u32 DROPPED_BITS = 23 - FRACTION_BITS, TOP_EXPONENT = (TOP_BITS >> 23)
 constexpr u32 NAN_ELEMENT = FNUZ ? 0x80 : 0x7f, NAN_SCALE = 255, INFINITE_BITS = 0x7f800000;
 
 float with_exponent(u32 field) { return __uint_as_float(field << 23); }
-float not_a_number() { return __uint_as_float(0x7fffffff); }
 
 // NaN counts as infinity.
 float magnitude(float x) { return __uint_as_float(lesser(__float_as_uint(x) & 0x7fffffff, INFINITE_BITS)); }

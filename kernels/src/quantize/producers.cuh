@@ -1,12 +1,12 @@
-// The matrices that the quantizer can compute as it goes, as `source.rs` defines them.
+// The matrices that the quantize kernel can compute as it goes, as `source.rs` defines them.
 // Each value is rounded to bf16 first, so the bytes are those that storing the op's result would give.
 #pragma once
 #include "common.cuh"
 
-enum Kind { STORED, SWIGLU, SWIGLU_GRADIENT, NORM, SOFTMAX };
+enum Kind { STORED, ACTIVATION, ACTIVATION_GRAD, NORM, SOFTMAX };
 constexpr Kind KIND = Kind(PRODUCER);
 // The matrix is so many blocks of `cols` columns, side by side.
-constexpr int HALVES = KIND == SWIGLU_GRADIENT ? 2 : 1;
+constexpr int HALVES = KIND == ACTIVATION_GRAD && GATED ? 2 : 1;
 
 using Input = Float<BYTES>;
 using Vector = Stored<Input, 8>;
@@ -17,11 +17,8 @@ Floats<8> unpacked(const Vector& vector) {
     return values;
 }
 
-// One instruction, where strides fit an int. The kernel is not far from being bound by its instructions.
-template <class T> T* start_of(Matrix<T> matrix, int row) { return matrix.data + i64(row) * int(matrix.stride); }
-
-// What eight neighbours of a row are made from.
-struct Ingredients {
+// What the producer reads for eight neighbours of a row.
+struct ProducerInputs {
     Vector x, up, dy;
     float of_row;
     int target;
@@ -55,24 +52,26 @@ struct Producer {
         if (KIND == NORM) of_columns = load<8>(all_of_columns + col);
     }
 
-    Ingredients fetch_row(int row) const {
+    ProducerInputs fetch_row(int row) const {
         row = lesser(row, rows - 1);
-        Ingredients own = {fetch<8>(start_of(x, row))};
-        if (KIND == SWIGLU || KIND == SWIGLU_GRADIENT) own.up = fetch<8>(start_of(x, row) + cols);
-        if (KIND == SWIGLU_GRADIENT) own.dy = fetch<8>(start_of(dy, row));
+        ProducerInputs own = {fetch<8>(x.row(row))};
+        if (GATED) own.up = fetch<8>(x.row(row) + cols);
+        if (KIND == ACTIVATION_GRAD) own.dy = fetch<8>(dy.row(row));
         if (KIND == NORM || KIND == SOFTMAX) own.of_row = of_rows[row];
         if (KIND == SOFTMAX) own.target = targets[row];
         return own;
     }
 
     // Zeros outside the matrix.
-    void produce(Vector (&halves)[HALVES], const Ingredients& own, int row) const {
+    void produce(Vector (&halves)[HALVES], const ProducerInputs& own, int row) const {
         Floats<8> values[2] = {};
         UNROLL for (int i = 0; i < 8; i++) {
             const float x = own.x[i];
-            if (KIND == SWIGLU) values[0][i] = silu(x).value * own.up[i];
-            if (KIND == SWIGLU_GRADIENT)
-                values[0][i] = own.dy[i] * silu(x).slope * own.up[i], values[1][i] = own.dy[i] * silu(x).value;
+            const Curve curve = activation<FUNCTION>(x);
+            const float up = GATED ? own.up[i] : 1;
+            if (KIND == ACTIVATION) values[0][i] = curve.value * up;
+            if (KIND == ACTIVATION_GRAD) values[0][i] = own.dy[i] * curve.slope * up;
+            if (KIND == ACTIVATION_GRAD) values[1][i] = own.dy[i] * curve.value;
             if (KIND == NORM) values[0][i] += (of_columns[i] + constant) * x * own.of_row;
             if (KIND == SOFTMAX) values[0][i] = constant * ex2_approx(x * LOG2_E - own.of_row * LOG2_E);
         }

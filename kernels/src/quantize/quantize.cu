@@ -14,7 +14,7 @@
 using Element = Either<CODED, u8, bf16>;
 using Scale = Either<BLOCKS, u8, float>;
 
-constexpr int TURNS = ROWS * COLS / 8 / DEFAULT_THREADS;
+constexpr int PASSES = ROWS * COLS / 8 / DEFAULT_THREADS;
 
 float largest(const Floats<8>& values) {
     u32 bits = 0;
@@ -37,13 +37,13 @@ struct Copy {
     void write(int row, int col, bool inside, const Floats<8>& values, u32 scale) const {
         if (BLOCKS) scale = scale_for(reduce<BLOCK / 8>(largest(values), Max{}));
         if (!inside || col >= width) return;
-        store_quantized<!BLOCKS || CARRY == 0>(start_of(elements, row) + col, values, scale);
+        store_quantized<!BLOCKS>(elements.row(row) + col, values, scale);
         if (CODED && BLOCKS && col % BLOCK == 0) scales[scale_place(width, row, col / BLOCK)] = scale;
     }
 };
 
 // In shared memory. Each eight rows have their vectors in another order, so that a column spans the banks.
-struct Patch {
+struct SharedTile {
     alignas(16) Input values[ROWS][COLS];
 
     Input* at(int row, int col) { return &values[row][col ^ row / 8 % 8 * 8]; }
@@ -54,29 +54,29 @@ KERNEL(DEFAULT_THREADS, 3) quantize(Matrix<const Input> x, Matrix<const Input> d
                                     int rows, int cols, int across, Matrix<Element> plain_elements, Scale* plain_scales,
                                     int plain_width, Matrix<Element> transposed_elements, Scale* transposed_scales,
                                     int transposed_width, const float* expected, u32* seen) {
-    __shared__ Patch patches[HALVES];
+    __shared__ SharedTile tiles[HALVES];
     const Copy plain = {plain_elements, plain_scales, plain_width},
                transposed = {transposed_elements, transposed_scales, transposed_width};
     const int top = blockIdx.x / across * ROWS, left = blockIdx.x % across * COLS;
     const int first_row = threadIdx.x / (COLS / 8), col = threadIdx.x % (COLS / 8) * 8;
-    const auto row_of = [&](int turn) { return first_row + turn * (ROWS / TURNS); };
+    const auto row_of = [&](int pass) { return first_row + pass * (ROWS / PASSES); };
     const Producer producer(x, dy, of_rows, of_columns, targets, constant, first, classes, rows, cols, left + col);
-    Ingredients fetched[TURNS];
-    UNROLL for (int turn = 0; turn < TURNS; turn++) fetched[turn] = producer.fetch_row(top + row_of(turn));
+    ProducerInputs fetched[PASSES];
+    UNROLL for (int pass = 0; pass < PASSES; pass++) fetched[pass] = producer.fetch_row(top + row_of(pass));
     const u32 scale = !BLOCKS && (PLAIN || TRANSPOSED) ? scale_for(*expected) : 0,
               seen_before = SEEN ? *static_cast<volatile u32*>(seen) : 0;
 
     float amax = 0;
-    UNROLL for (int turn = 0; turn < TURNS; turn++) {
-        const int row = top + row_of(turn);
+    UNROLL for (int pass = 0; pass < PASSES; pass++) {
+        const int row = top + row_of(pass);
         Vector halves[HALVES];
-        producer.produce(halves, fetched[turn], row);
+        producer.produce(halves, fetched[pass], row);
         UNROLL for (int half = 0; half < HALVES; half++) {
             const Floats<8> values = unpacked(halves[half]);
             const bool inside = row < rows && (half + 1 == HALVES || left + col < cols);
             amax = fmaxf(amax, largest(values));
             if (PLAIN) plain.write(row, half * cols + left + col, inside, values, scale);
-            if (TRANSPOSED) *reinterpret_cast<Vector*>(patches[half].at(row_of(turn), col)) = halves[half];
+            if (TRANSPOSED) *reinterpret_cast<Vector*>(tiles[half].at(row_of(pass), col)) = halves[half];
         }
     }
     if (SEEN) {
@@ -92,12 +92,12 @@ KERNEL(DEFAULT_THREADS, 3) quantize(Matrix<const Input> x, Matrix<const Input> d
 
     __syncthreads();
     const int row = threadIdx.x % (ROWS / 8) * 8;
-    UNROLL for (int step = 0; step < HALVES * TURNS / 2; step++) {
-        const int half = step / (TURNS / 2),
-                  pair = 2 * (threadIdx.x / (ROWS / 8) + step % (TURNS / 2) * (COLS / TURNS));
+    UNROLL for (int step = 0; step < HALVES * PASSES / 2; step++) {
+        const int half = step / (PASSES / 2),
+                  pair = 2 * (threadIdx.x / (ROWS / 8) + step % (PASSES / 2) * (COLS / PASSES));
         Floats<8> columns[2];
         UNROLL for (int i = 0; i < 8; i++) {
-            const Floats<2> two = load<2>(patches[half].at(row + i, pair));
+            const Floats<2> two = load<2>(tiles[half].at(row + i, pair));
             columns[0][i] = two[0], columns[1][i] = two[1];
         }
         UNROLL for (int n = 0; n < 2; n++)

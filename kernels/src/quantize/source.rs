@@ -1,37 +1,38 @@
-//! What is quantized: a tensor, or the result of an op that a GPU then never stores.
+//! The input of the quantize kernel: a tensor, or the result of an op that a GPU then never stores in bf16.
 
 use std::ops::Range;
 
 use super::BLOCK;
 use crate::device::cpu::scalar::exp;
 use crate::device::cpu::{fill_rows, read};
-use crate::ops::{Norm, halves, swiglu, swiglu_grad};
+use crate::ops::{CrossEntropy, MlpActivation, Norm};
 use crate::validate::Check;
-use crate::{DType, Result, Tensor};
+use crate::{DType, Device, Error, Result, Tensor};
 
 /// So that a padded side fits an `int`.
-const MOST_SIDE: usize = 1 << 30;
+const LARGEST_SIDE: usize = 1 << 30;
 
-/// A matrix, or the way to compute one. Either gives the same bytes.
+/// A matrix, or the op that computes one. Either gives the same FP8 bytes.
 #[derive(Clone)]
 pub struct Source {
-    pub(crate) x: Tensor,
-    pub(crate) producer: Producer,
+    pub(super) x: Tensor,
+    pub(super) producer: Producer,
 }
 
+/// The op that computes a [`Source`] from its `x`.
 #[derive(Clone)]
-pub(crate) enum Producer {
+pub(super) enum Producer {
     None,
-    SwiGlu,
-    /// With the gradient of its result.
-    SwiGluGrad(Tensor),
+    Activation(MlpActivation),
+    /// The gradient of x, from that of its activation.
+    ActivationGrad(MlpActivation, Tensor),
     Norm(Normed),
     Softmax(Softmax),
 }
 
 /// `(weight_offset + weight) ∘ x`, times each row's scale: an RMS [`Norm`] of one head, with no gate.
 #[derive(Clone)]
-pub(crate) struct Normed {
+pub(super) struct Normed {
     pub scales: Tensor,
     pub weight: Tensor,
     pub weight_offset: f32,
@@ -39,10 +40,11 @@ pub(crate) struct Normed {
     pub eps: f32,
 }
 
-/// `scale · exp(x − log_sum)`, where x's first columns are these `classes`. It is zero in the others, and at each row's target.
+/// `scale · exp(x − lse)`, where x's first columns are these `classes`. It is zero in the other columns, and at each
+/// row's target.
 #[derive(Clone)]
-pub(crate) struct Softmax {
-    pub log_sums: Tensor,
+pub(super) struct Softmax {
+    pub lse: Tensor,
     pub targets: Tensor,
     pub scale: f32,
     pub classes: Range<usize>,
@@ -55,56 +57,50 @@ impl From<Tensor> for Source {
 }
 
 impl Source {
-    /// `silu(gate) ∘ up`, where `x` is `gate | up`.
-    pub fn swiglu(x: Tensor) -> Self {
-        Self { x, producer: Producer::SwiGlu }
+    /// The `activation` of `z`.
+    pub fn activation(activation: MlpActivation, z: Tensor) -> Self {
+        Self { x: z, producer: Producer::Activation(activation) }
     }
 
-    /// The gradient of that `x`, from `dy`.
-    pub fn swiglu_grad(x: Tensor, dy: Tensor) -> Self {
-        Self { x, producer: Producer::SwiGluGrad(dy) }
+    /// The gradient of `z`, from `dy`, the gradient of its `activation`.
+    pub(crate) fn activation_grad(activation: MlpActivation, z: Tensor, dy: Tensor) -> Self {
+        Self { x: z, producer: Producer::ActivationGrad(activation, dy) }
     }
 
-    pub(crate) fn shape(&self) -> [usize; 2] {
-        if matches!(self.producer, Producer::SwiGlu) { self.half_shape() } else { self.x.shape() }
+    /// Returns `x + addend`, and the `norm` of that sum. It must be an RMS norm of one head, with no gate.
+    pub fn add_norm(norm: &Norm, x: &Tensor, addend: Option<&Tensor>) -> Result<(Tensor, Self)> {
+        let (sum, scales) = norm.add_and_scales(x, addend)?;
+        let &Norm { weight, weight_offset, width, eps, .. } = norm;
+        let producer = Producer::Norm(Normed { scales, weight: weight.clone(), weight_offset, width, eps });
+        Ok((sum.clone(), Self { x: sum, producer }))
     }
 
-    pub(crate) fn device(&self) -> &crate::Device {
-        self.x.device()
+    /// As [`CrossEntropy::run`], or as [`CrossEntropy::run_part`] if there is a `part`, but the logits stay and may
+    /// have more padding.
+    ///
+    /// The logits' gradient comes in two terms. This sets `at_targets`, dense f32 `[tokens, 1]`, to each row's entry at
+    /// its target, and returns the other entries. None of those exceeds the gradient's scale.
+    pub fn cross_entropy_grad(
+        loss: CrossEntropy,
+        logits: &Tensor,
+        part: Option<(usize, &Tensor)>,
+        targets: &Tensor,
+        total: &Tensor,
+        at_targets: &Tensor,
+    ) -> Result<Self> {
+        let scale = loss.gradient_scale.ok_or_else(|| Error::argument("cross_entropy", "there is no gradient"))?;
+        let lse = loss.run_without_gradient(logits, part, targets, total, at_targets)?;
+        let first = part.map_or(0, |(first, _)| first);
+        let softmax = Softmax { lse, targets: targets.clone(), scale, classes: first..first + loss.vocab };
+        Ok(Self { x: logits.clone(), producer: Producer::Softmax(softmax) })
     }
 
-    pub(super) fn check(&self, check: &Check) -> Result<()> {
-        let x = &self.x;
-        check.floats("x", x, x.shape())?.that(x.width().is_multiple_of(16) && x.is_vectorised(), || {
-            format!("x is {x:?}, but its rows must be padded to 16 elements and aligned to 8")
-        })?;
-        check.that(x.height().max(x.stride()) <= MOST_SIDE, || format!("x is {x:?}, with a side above {MOST_SIDE}"))?;
-        let dy = match &self.producer {
-            Producer::SwiGlu => None,
-            Producer::SwiGluGrad(dy) => Some(dy),
-            _ => return Ok(()),
-        };
-        check.activations(&[("gate", Some(&halves(x)?[0])), ("dy", dy)], self.half_shape()).map(drop)
-    }
-
-    /// Whether a copy in bf16 could take the place of what it is computed from, which nothing else can read.
-    pub(crate) fn is_disposable(&self) -> bool {
-        let is_in_step = matches!(self.producer, Producer::SwiGluGrad(_) | Producer::Softmax(_));
-        is_in_step && self.x.dtype() == DType::Bf16 && self.x.is_sole_owner()
-    }
-
-    /// The same values, stored if a block of a row would span both halves of SwiGLU's gradient.
-    pub(super) fn for_blocks(&self) -> Result<Self> {
-        let spans = matches!(self.producer, Producer::SwiGluGrad(_)) && !self.half_shape()[1].is_multiple_of(BLOCK);
-        Ok(if spans { self.stored()?.into() } else { self.clone() })
-    }
-
-    /// The values, by the producer's own op. Only the CPU has one for the softmax.
-    pub(crate) fn stored(&self) -> Result<Tensor> {
+    /// Computes the matrix by its op's own kernel. Only the CPU has one for the softmax.
+    pub fn stored(&self) -> Result<Tensor> {
         match &self.producer {
             Producer::None => Ok(self.x.clone()),
-            Producer::SwiGlu => swiglu(&self.x),
-            Producer::SwiGluGrad(dy) => swiglu_grad(&self.x, dy),
+            Producer::Activation(activation) => activation.forward(&self.x),
+            Producer::ActivationGrad(activation, dy) => activation.backward(&self.x, dy),
             &Producer::Norm(Normed { ref weight, weight_offset, width, eps, .. }) => {
                 Norm { weight, weight_offset, width, stored: weight.len(), eps, bias: None, gate: None }
                     .forward(&self.x)
@@ -113,23 +109,64 @@ impl Source {
         }
     }
 
-    fn half_shape(&self) -> [usize; 2] {
-        [self.x.height(), self.x.width() / 2]
+    pub(super) fn shape(&self) -> [usize; 2] {
+        match self.producer {
+            Producer::Activation(activation) => [self.x.height(), self.x.width() / activation.parts()],
+            _ => self.x.shape(),
+        }
+    }
+
+    /// How many blocks of columns the kernel computes side by side: two for the gradient of `gate | up`.
+    pub(super) fn halves(&self) -> usize {
+        if let Producer::ActivationGrad(activation, _) = self.producer { activation.parts() } else { 1 }
+    }
+
+    pub(super) fn device(&self) -> &Device {
+        self.x.device()
+    }
+
+    pub(super) fn check(&self, check: &Check) -> Result<()> {
+        let x = &self.x;
+        check.floats("x", x, x.shape())?.that(x.width().is_multiple_of(16) && x.is_vectorised(), || {
+            format!("x is {x:?}, but its rows must be padded to 16 elements and aligned to 8")
+        })?;
+        let fits = x.height().max(x.stride()) <= LARGEST_SIDE;
+        check.that(fits, || format!("x is {x:?}, with a side above {LARGEST_SIDE}"))?;
+        let (activation, dy) = match &self.producer {
+            Producer::Activation(activation) => (activation, None),
+            Producer::ActivationGrad(activation, dy) => (activation, Some(dy)),
+            _ => return Ok(()),
+        };
+        let (gate, _) = activation.split(x)?;
+        check.activations(&[("gate", Some(&gate)), ("dy", dy)], gate.shape()).map(drop)
+    }
+
+    /// Whether a bf16 copy could overwrite x: it has x's shape, and nothing else can read x.
+    pub(super) fn is_disposable(&self) -> bool {
+        let is_elementwise = matches!(self.producer, Producer::ActivationGrad(..) | Producer::Softmax(_));
+        is_elementwise && self.x.dtype() == DType::Bf16 && self.x.is_sole_owner()
+    }
+
+    /// The same values, stored first if an MXFP8 block would span the gradients of `gate` and `up`.
+    pub(super) fn for_blocks(&self) -> Result<Self> {
+        let spans = self.halves() == 2 && !(self.x.width() / 2).is_multiple_of(BLOCK);
+        Ok(if spans { self.stored()?.into() } else { self.clone() })
     }
 }
 
 impl Softmax {
     fn of(&self, logits: &Tensor) -> Result<Tensor> {
-        let (log_sums, targets, classes) = (self.log_sums.to_f32()?, self.targets.to_i32()?, &self.classes);
-        let (y, logits) = (logits.empty_like()?, read(logits)?);
+        let lse = self.lse.to_f32()?;
+        let targets = self.targets.to_i32()?;
+        let classes = &self.classes;
+        let y = logits.empty_like()?;
+        let logits = read(logits)?;
         fill_rows(
             [&y],
             #[inline(always)]
             |token, [y]| {
                 let (y, padding) = y.split_at_mut(classes.len());
-                y.iter_mut()
-                    .zip(logits.row(token))
-                    .for_each(|(y, logit)| *y = self.scale * exp(logit - log_sums[token]));
+                y.iter_mut().zip(logits.row(token)).for_each(|(y, logit)| *y = self.scale * exp(logit - lse[token]));
                 padding.fill(0.0);
                 if let Some(target) = usize::try_from(targets[token]).ok().filter(|target| classes.contains(target)) {
                     y[target - classes.start] = 0.0;

@@ -14,19 +14,19 @@ pub(super) fn poison(copy: &Tensor) -> Result<()> {
     copy.write_raw(&vec![u8::MAX; copy.len() * copy.dtype().size()])
 }
 
-fn by_blocks(element: Element, rule: Rule) -> Quantizer {
-    Quantizer { element, scaling: Scaling::Blocks(rule), seen: None }
+fn by_blocks(element: Element) -> Quantizer {
+    Quantizer { element, scaling: Scaling::Blocks, seen: None }
 }
 
-fn tiled_copy(quantizer: &Quantizer, x: &Tensor, transposed: bool) -> Result<Factor> {
+fn tiled_copy(quantizer: &Quantizer, x: &Tensor, transposed: bool) -> Result<Fp8Matrix> {
     quantizer.copies_in(ScaleLayout::Tiles, &x.clone().into(), [transposed], true).map(|[copy]| copy)
 }
 
 /// The elements and the scales, row by row. Tiles are taken apart as cuBLAS's "1D Block Scaling Factors Layout" says.
-fn bytes(factor: &Factor) -> Result<[Vec<u8>; 2]> {
-    let (code, [rows, cols]) = (factor.code.as_ref().unwrap(), factor.values.shape());
-    let (stored, across) = (code.scales.read_raw::<u8>()?, cols.div_ceil(128));
-    if !code.is_by_blocks() {
+fn bytes(factor: &Fp8Matrix) -> Result<[Vec<u8>; 2]> {
+    let (encoding, [rows, cols]) = (factor.encoding.as_ref().unwrap(), factor.values.shape());
+    let (stored, across) = (encoding.scales.read_raw::<u8>()?, cols.div_ceil(128));
+    if !encoding.is_by_blocks() {
         return Ok([factor.values.read_raw()?, stored]);
     }
     assert_eq!(stored.len(), rows.div_ceil(128) * across * 512);
@@ -50,7 +50,7 @@ fn scales_lie_in_tiles(device: &Device) -> Result<()> {
         let value = |i: usize| 256.0 * element::Scale(want[i / cols * blocks + i % cols / BLOCK]).value();
         let x = Tensor::from_f32(device, DType::Bf16, rows, cols, &Vec::from_iter((0..rows * cols).map(value)))?;
         poison(&Tensor::empty(device, DType::U8, 1, ScaleLayout::Tiles.len([rows, cols]))?)?;
-        let [elements, scales] = bytes(&tiled_copy(&by_blocks(Element::E4M3, Rule::RoundUp), &x, false)?)?;
+        let [elements, scales] = bytes(&tiled_copy(&by_blocks(Element::E4M3), &x, false)?)?;
         assert!(scales == want, "[{rows}, {cols}]");
         assert!(
             elements.iter().enumerate().all(|(i, &byte)| byte == if i % (blocks * BLOCK) < cols { 0x78 } else { 0 })
@@ -68,9 +68,9 @@ fn gives_torchaos_bytes(device: &Device) -> Result<()> {
         let values = x.to_f32()?;
         let turned: Vec<_> = (0..128 * 16).map(|i| values.get(i % 16 * 128 + i / 16).copied().unwrap_or(0.0)).collect();
         let turned = Tensor::from_f32(device, dtype, 128, 16, &turned)?;
-        let rules = [("rceil", Rule::RoundUp), ("floor", Rule::Floor)];
-        for ((name, element), (rule_name, rule)) in ELEMENTS.into_iter().flat_map(|e| rules.map(|rule| (e, rule))) {
-            let (case, quantizer) = (format!("{source}.{name}.{rule_name}"), by_blocks(element, rule));
+        for (name, element) in ELEMENTS {
+            let case = format!("{source}.{name}.rceil");
+            let quantizer = by_blocks(element);
             let [want, want_scales] = ["elements", "scales"].map(|part| stored(format!("{case}.{part}")));
             for copy in [tiled_copy(&quantizer, &x, false)?, tiled_copy(&quantizer, &turned, true)?] {
                 let [got, scales] = bytes(&copy)?;
@@ -98,7 +98,7 @@ fn special_blocks_have_fixed_bytes(device: &Device) -> Result<()> {
     for ([first, rest], wants) in cases {
         let x = Tensor::from_f32(device, DType::F32, 1, BLOCK, &[&[first][..], &[rest; BLOCK - 1]].concat())?;
         for ((name, element), [scale, head, tail]) in ELEMENTS.into_iter().zip(wants) {
-            let quantizer = by_blocks(element, Rule::RoundUp);
+            let quantizer = by_blocks(element);
             let (coded, [decoded]) =
                 (tiled_copy(&quantizer, &x, false)?, quantizer.copies(&x.clone().into(), [false], false)?);
             assert_eq!(bytes(&coded)?, [[&[head][..], &[tail; BLOCK - 1]].concat(), vec![scale]], "{name}, {first}");

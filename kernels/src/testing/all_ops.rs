@@ -2,7 +2,10 @@
 
 use super::report::Report;
 use super::{Grid, Random, Tolerance, positions};
-use crate::ops::{self, Activation, CausalConv, CrossEntropy, Decay, DecayGrads, DeltaInputs, DeltaRule};
+use crate::gemm::{Gemm, Head};
+use crate::ops::{
+    self, Activation, CausalConv, CrossEntropy, Decay, DecayGrads, DeltaInputs, DeltaRule, MlpActivation,
+};
 use crate::ops::{
     Activate, Attention, AttentionInputs, ConvGrads, Gate, Norm, NormGrads, Recurrence, Rope, Sequences, Skip, Span,
 };
@@ -91,16 +94,19 @@ impl<'a> Run<'a> {
 
     fn mlp(&mut self, [first, second, _]: &[Tensor; 3]) -> Result<()> {
         let (x, weight) = (self.x, self.random(DType::Bf16, [self.x.width(); 2])?);
-        self.keep("linear", &[("y", &ops::linear(x, &weight)?)])?;
-        ops::linear_input_grad(x, &weight, first)?;
+        self.keep("linear", &[("y", &Gemm::forward(x, &weight).compute(DType::Bf16)?)])?;
+        Gemm::input_grad(x, &weight).store(first)?;
         self.keep("linear", &[("dx", first)])?;
         let swiglu = Activate { activation: Activation::Silu, z: x, factor: Some(x) };
         swiglu.backward(x, first, Some(second))?;
         self.keep("swiglu", &[("y", &swiglu.forward()?), ("dgate", first), ("dup", second)])?;
-        let [z, y] = ops::linear_swiglu(x, &weight)?;
+        let (z, y) = Gemm::forward(x, &weight).activate(None, MlpActivation::SWIGLU, None)?;
+        let y = y.into_plain()?;
         self.keep("linear_swiglu", &[("z", &z), ("y", &y)])?;
         drop((z, y));
-        self.keep("swiglu_input_grad", &[("dz", &ops::swiglu_input_grad(x, &weight.columns(0..x.width() / 2)?, x)?)])
+        let down = weight.columns(0..x.width() / 2)?;
+        let dz = Gemm::input_grad(x, &down).activation_grad(MlpActivation::SWIGLU, x.clone(), None)?;
+        self.keep("swiglu_input_grad", &[("dz", &dz.into_plain()?)])
     }
 
     fn conv_and_norm(&mut self, [dx, dz, _]: &[Tensor; 3]) -> Result<()> {
@@ -164,11 +170,7 @@ impl<'a> Run<'a> {
         loss.run(logits, &targets, &total)?;
         self.keep("cross_entropy", &[("dlogits", logits)])?;
         let [weight, dweight] = [DType::Bf16, DType::F32].map(|dtype| self.random(dtype, [logits.width(); 2]));
-        loss.run_with_head(
-            &ops::Head { x: self.x, weight: &weight?, dx: logits, dweight: &dweight? },
-            &targets,
-            &total,
-        )?;
+        Head { x: self.x, weight: &weight?, dx: logits, dweight: &dweight? }.cross_entropy(loss, &targets, &total)?;
         self.keep("head", &[("dx", logits)])
     }
 

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 
 use crate::device::gpu::argument::ArgumentKind;
 use crate::device::gpu::vendor::Compiler;
-use crate::device::gpu::{Argument, Grid, Limits, Program, Source, arguments, stacked_tensor_map};
+use crate::device::gpu::{Argument, Grid, Limits, Program, Source, arguments, ragged_tensor_map};
 use crate::device::meta::{Launch, Meta};
 use crate::{DType, Device, Tensor, Vendor};
 
@@ -60,7 +60,7 @@ fn nvrtc_refuses_arguments_that_differ_from_the_signature() {
         compiler.compile(&with_signature_checks(&program, &meta.launches()))
     };
     let x = &Tensor::empty(&Device::meta(), DType::F32, 1, 16).unwrap();
-    let map = stacked_tensor_map(x, 1, 1, 1).unwrap();
+    let map = ragged_tensor_map(x, 1).unwrap();
     let over_aligned = Argument::of_struct([0_u64; 2]);
     compile(arguments![x, None, 1, 1.0, [1; 4]]).unwrap();
     let mistakes: [(&[Argument], &str); _] = [

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use half::{bf16, f16};
 use memmap2::Mmap;
-use primus_rt_kernels::ops::Element;
+use primus_rt_kernels::quantize::Element;
 use safetensors::Dtype;
 use serde_json::json;
 

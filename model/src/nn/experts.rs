@@ -1,21 +1,13 @@
 //! The routed experts of an MoE layer: dispatch, the experts' grouped GEMMs, and combine.
 
 use primus_rt_collectives::Axis::Ep;
-use primus_rt_kernels::ops::{Activation, Groups, Permutation};
+use primus_rt_kernels::ops::Permutation;
 
-use super::grouped_linear::GroupedLinear;
+use super::mlp::Mlp;
 use super::router::Routing;
 use crate::autograd::{PendingVar, Tape, Var};
 use crate::error::Result;
 use crate::parallel::Dispatch;
-
-/// The SwiGLU MLPs of the experts that this rank holds.
-#[derive(Clone, Copy)]
-pub(crate) struct Experts {
-    /// The projection to `gate | up`.
-    pub input: GroupedLinear,
-    pub down: GroupedLinear,
-}
 
 /// Tokens on their way to their experts, between [`Tape::dispatch`] and [`Tape::experts`].
 pub(crate) struct DispatchedTokens {
@@ -41,14 +33,14 @@ impl Tape<'_> {
     }
 
     /// Runs the experts on the dispatched tokens, and returns each token's weighted sum of its experts' outputs.
-    pub fn experts(&mut self, tokens: DispatchedTokens, experts: Experts) -> Result<Var> {
+    pub fn experts(&mut self, tokens: DispatchedTokens, experts: Mlp) -> Result<Var> {
         let DispatchedTokens { rows, routing, remote } = tokens;
         let rows = self.wait(rows)?;
         let outputs = match remote {
-            None => self.grouped_swiglu(rows, experts, routing.order.groups())?,
+            None => self.grouped_mlp(rows, experts, routing.order.groups())?,
             Some((dispatch, by_expert)) => {
                 let rows = self.permute(rows, &by_expert)?;
-                let outputs = self.grouped_swiglu(rows, experts, by_expert.groups())?;
+                let outputs = self.grouped_mlp(rows, experts, by_expert.groups())?;
                 let outputs = self.unpermute(outputs, by_expert)?;
                 let returning = self.start(outputs, dispatch.reversed())?;
                 self.wait(returning)?
@@ -86,11 +78,5 @@ impl Tape<'_> {
         order.unpermute(&rows.value, &y)?;
         let drows = rows.gradient;
         Ok(self.record(y, move |_, dy| drows.send(order.permute(&dy)?)))
-    }
-
-    fn grouped_swiglu(&mut self, rows: Var, experts: Experts, groups: &Groups) -> Result<Var> {
-        let [gate, up] = self.grouped_linear(rows, experts.input, groups)?.split([experts.down.input_width(); 2])?;
-        let inner = self.activate(Activation::Silu, gate, Some(up))?;
-        self.grouped_linear(inner, experts.down, groups)
     }
 }

@@ -1,10 +1,10 @@
 //! Linear layers: column-parallel, row-parallel and local.
 
-use primus_rt_kernels::ops;
+use primus_rt_kernels::{Tensor, ops};
 
 use super::linear_input::LinearInput;
 use super::weight::Weight;
-use crate::autograd::{Tape, Var};
+use crate::autograd::{Ctx, Tape, Var};
 use crate::error::Result;
 use crate::parallel::SequenceParallel;
 use crate::params::{Declare, Dim, ParamId, Parts};
@@ -28,6 +28,11 @@ impl Linear {
         Self { weight: Weight::new(declare, outputs, gates, input), bias: bias.then(|| declare.bias(outputs)) }
     }
 
+    /// The `modules` of this rank's share of the `experts`, as one grouped GEMM. `shape` is that of one module.
+    pub fn of_experts(declare: &mut Declare, experts: usize, modules: &[&str], shape: [Dim; 2]) -> Self {
+        Self { weight: Weight::of_experts(declare, experts, modules, shape), bias: None }
+    }
+
     /// Adds a bias to only the `last` of the layer's outputs.
     pub fn with_bias(self, declare: &mut Declare, last: Parts) -> Self {
         Self { bias: Some(declare.bias(last)), ..self }
@@ -36,42 +41,62 @@ impl Linear {
 
 impl Tape<'_> {
     /// A column-parallel linear: all-gathers the tensor-parallel ranks' tokens, and computes this rank's channels.
-    pub fn column_linear(&mut self, x: impl Into<LinearInput>, Linear { weight, bias }: Linear) -> Result<Var> {
-        let y = self.record_matmul(x.into(), weight, self.sequence_parallel())?;
-        self.add_bias(y, bias)
+    pub fn column_linear(&mut self, x: impl Into<LinearInput>, linear: Linear) -> Result<Var> {
+        self.record_linear(x.into(), linear, self.sequence_parallel())
     }
 
     /// A linear inside a sublayer, which needs no communication.
-    pub fn linear(&mut self, x: Var, Linear { weight, bias }: Linear) -> Result<Var> {
-        let y = self.record_matmul(x.into(), weight, SequenceParallel::NONE)?;
-        self.add_bias(y, bias)
+    pub fn linear(&mut self, x: Var, linear: Linear) -> Result<Var> {
+        self.record_linear(x.into(), linear, SequenceParallel::NONE)
     }
 
     /// A row-parallel linear: multiplies this rank's channels, and reduce-scatters the result to this rank's tokens.
-    pub fn row_linear(&mut self, x: Var, Linear { weight, bias }: Linear) -> Result<Var> {
-        let partial = self.record_matmul(x.into(), weight, SequenceParallel::NONE)?;
-        let y = self.reduce_scatter_tp(partial)?;
-        self.add_bias(y, bias)
+    pub fn row_linear(&mut self, x: Var, linear: Linear) -> Result<Var> {
+        self.row_parallel(linear, |t, linear| t.linear(x, linear))
     }
 
-    /// Adds the bias in place, which is safe because no op saves a GEMM's output for its own backward.
-    pub(super) fn add_bias(&mut self, y: Var, bias: Option<ParamId>) -> Result<Var> {
-        let Some(bias) = bias else { return Ok(y) };
-        let columns = y.value.width() - bias.shape()[1]..y.value.width();
-        ops::add_bias(&self.ctx.params.weight(bias)?, &y.value.columns(columns.clone())?)?;
+    /// Reduce-scatters the partial sum that `partial` computes with `linear`, and only then adds the layer's bias.
+    pub(super) fn row_parallel(
+        &mut self,
+        linear: Linear,
+        partial: impl FnOnce(&mut Self, Linear) -> Result<Var>,
+    ) -> Result<Var> {
+        if !self.sequence_parallel().is_sharded() {
+            return partial(self, linear);
+        }
+        let partial = partial(self, Linear { bias: None, ..linear })?;
+        let y = self.reduce_scatter_tp(partial)?;
+        let Some(bias) = linear.bias else { return Ok(y) };
+        // In place, which is safe because a reduce-scatter saves nothing for its backward.
+        ops::add_bias(&self.ctx.params.weight(bias)?, &biased_columns(bias, &y.value)?)?;
         Ok(self.record(y.value, move |backward, dy| {
-            if let Some(dbias) = backward.ctx.params.gradient(bias)? {
-                ops::add_column_sums(&dy.columns(columns)?, &dbias)?;
-            }
+            bias_grad(backward.ctx, linear.bias, &dy)?;
             y.gradient.send(dy)
         }))
     }
 
-    fn record_matmul(&mut self, x: LinearInput, weight: Weight, sharding: SequenceParallel) -> Result<Var> {
-        let (y, matmul, dx) = self.matmul(x, weight, sharding)?;
+    fn record_linear(&mut self, x: LinearInput, linear: Linear, sharding: SequenceParallel) -> Result<Var> {
+        let Linear { weight, bias } = linear;
+        let (x, matmul, dx) = self.matmul_input(x, weight, sharding, None)?;
+        let y = matmul.forward(self.ctx, &x, bias)?;
         Ok(self.record(y, move |backward, dy| {
+            bias_grad(backward.ctx, bias, &dy)?;
             let dy = weight.output_gradient(backward.ctx, dy)?;
             dx.send(matmul.backward(backward, dy)?)
         }))
     }
+}
+
+/// Adds the column sums of `dy` to the gradient of the layer's `bias`, if it has one that is not frozen.
+pub(super) fn bias_grad(ctx: Ctx, bias: Option<ParamId>, dy: &Tensor) -> Result<()> {
+    if let Some(bias) = bias
+        && let Some(dbias) = ctx.params.gradient(bias)?
+    {
+        ops::add_column_sums(&biased_columns(bias, dy)?, &dbias)?;
+    }
+    Ok(())
+}
+
+fn biased_columns(bias: ParamId, y: &Tensor) -> Result<Tensor> {
+    Ok(y.columns(y.width() - bias.shape()[1]..y.width())?)
 }

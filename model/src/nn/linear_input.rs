@@ -1,7 +1,7 @@
 //! The input of a linear layer, which may be a norm that is fused into the layer's FP8 quantization.
 
 use primus_rt_kernels::DType;
-use primus_rt_kernels::ops::Source;
+use primus_rt_kernels::quantize::Source;
 
 use crate::autograd::{Ctx, GradWriter, Saved, Var};
 use crate::error::Result;

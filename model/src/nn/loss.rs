@@ -2,11 +2,14 @@
 
 use std::ops::Range;
 
+use primus_rt_kernels::gemm;
 use primus_rt_kernels::ops::{self, CrossEntropy};
+use primus_rt_kernels::quantize::Source;
 use primus_rt_kernels::{DType, Tensor, padded};
 
 use super::embedding::NO_ROW;
-use super::weight::{Operands, Weight};
+use super::operands::Operands;
+use super::weight::Weight;
 use crate::autograd::{Tape, Var};
 use crate::error::Result;
 use crate::options::Recompute;
@@ -44,22 +47,23 @@ impl Head {
         let max_logits = if device.is_cpu() { 1 << 25 } else { 1 << 31 };
         // The memory budget, in rows of bf16 logits.
         let budget = (max_logits / self.vocab.stored()).clamp(64, 8192).min(tokens).max(1);
-        if self.weight.recipe().is_none() {
-            return Ok((budget, false));
-        }
+        let Some(recipe) = self.weight.recipe() else { return Ok((budget, false)) };
         if tape.recompute() == Some(Recompute::Full) {
             // The allocator gets the budget in one piece, as in bf16, so that the backward's large tensors can reuse
             // it.
             drop(Tensor::empty(device, DType::Bf16, budget, self.vocab.stored())?);
         }
-        // FP8 must not take more memory than bf16. The two copies of the logits' gradient are as large as the logits,
-        // so the chunk is halved. The weight's two copies take `hidden` rows, or twice that where FP8 is simulated.
-        // They may exceed the budget only if they are small beside it, and it is small beside the activations.
-        // Otherwise the chunk is quartered, and they are kept if they fit in the half that this frees.
-        let (divisor, keeps_copies) = if 4 * hidden <= budget && 4 * budget <= tokens {
-            (2, true)
-        } else {
-            (4, hidden * if matrix.is_compact() { 2 } else { 4 } <= budget)
+        // FP8 must not take more memory than bf16. Beside the logits, their gradient has two copies of half their size,
+        // or one on Hopper. The weight's two copies take `hidden` rows, or twice that where FP8 is simulated.
+        let has_one_copy = recipe.quantizer().has_hopper_kernels(device);
+        let has_small_weight = 4 * hidden <= budget;
+        // Beside this many tokens' activations, the budget may be exceeded a little.
+        let has_many_tokens = 4 * budget <= tokens;
+        let (divisor, keeps_copies) = match (has_small_weight, has_many_tokens) {
+            // Saving activations in FP8 has freed more than the gradient's copy takes.
+            (true, true) if has_one_copy && tape.recompute() == Some(Recompute::None) => (1, true),
+            (true, _) if has_one_copy || has_many_tokens => (2, true),
+            _ => (4, hidden * if matrix.is_compact() { 2 } else { 4 } <= budget),
         };
         Ok((budget.div_ceil(divisor).next_multiple_of(32), keeps_copies))
     }
@@ -100,8 +104,7 @@ impl Tape<'_> {
     pub fn logits(&self, x: &Tensor, head: Head) -> Result<Vec<f32>> {
         let Head { weight, vocab, .. } = head;
         let input = weight.input(self.ctx, x.clone(), false)?;
-        let matrix = weight.matrix(self.ctx, WeightUse::Forward)?;
-        Ok(weight.forward(self.ctx, &input, &matrix, x.dtype())?.columns(0..vocab.size())?.to_f32()?)
+        Ok(weight.forward(self.ctx, &input, None, None, x.dtype())?.columns(0..vocab.size())?.to_f32()?)
     }
 
     /// Runs the head and the cross-entropy. The logits are too large to save, so this also runs their backward, in
@@ -125,10 +128,11 @@ impl Tape<'_> {
             }
             let x = weight.input(ctx, all.rows(rows.clone())?, dall.is_some())?;
             let x = if weight.is_trained(self) { x.written_if_free()? } else { x };
-            let dlogits = loss.add(weight.forward(ctx, &x, &matrix, all.dtype())?, rows.clone())?;
+            let (logits, lse) = weight.forward_gemm(&x, &matrix, None)?.logits(head.vocab.size())?;
+            let dlogits = loss.add(logits, lse, rows.clone())?;
             if let Some((dlogits, dall)) = dlogits.zip(dall.as_ref()) {
-                weight.input_grad(&dlogits, &matrix, &dall.rows(rows)?)?;
-                weight.weight_grad(ctx, &dlogits, &x)?;
+                weight.input_grad(&dlogits, &matrix, None, &dall.rows(rows)?)?;
+                weight.weight_grad(ctx, &dlogits, &x, None)?;
             }
         }
         let Some(dall) = dall else { return Ok(()) };
@@ -149,17 +153,23 @@ impl<'a> Loss<'a> {
     }
 
     /// Adds the loss of these `rows`. In training it returns the gradient of their `logits`, less any [`TargetGrad`].
-    fn add(&self, logits: Tensor, rows: Range<usize>) -> Result<Option<Operands>> {
+    ///
+    /// `lse` is their log-sum-exp over this rank's shard of the vocabulary, if the GEMM has computed it.
+    fn add(&self, logits: Tensor, lse: Option<Tensor>, rows: Range<usize>) -> Result<Option<Operands>> {
         let Head { weight, vocab, .. } = self.head;
         let Targets { loss, gradient_scale, .. } = self.targets;
         let op = CrossEntropy { vocab: vocab.size(), gradient_scale };
         let ids = &self.ids.rows(rows.clone())?;
         // The padding's logits are zero, which is also their gradient, so the kernel can skip them.
         let used = || logits.columns(0..padded(vocab.size()));
-        let lse = (vocab.size() < vocab.whole()).then(|| self.all_gather_lse(op, &used()?)).transpose()?;
+        let lse = match lse {
+            None if vocab.size() < vocab.whole() => Some(lse_of(op, &used()?)?),
+            fused => fused,
+        };
+        let lse = lse.map(|lse| self.tape.all_gather_tp(&lse)).transpose()?;
         let shard = lse.as_ref().map(|lse| (vocab.entries().start, lse));
         if let Some(TargetGrad { values, bound }) = &self.target_grad {
-            let others = op.run_deferred(&logits, shard, ids, loss, &values.rows(rows)?)?;
+            let others = Source::cross_entropy_grad(op, &logits, shard, ids, loss, &values.rows(rows)?)?;
             // The quantized gradient can then reuse the logits' memory.
             drop(logits);
             return weight.quantize_bounded_gradient(self.tape.ctx, others, bound).map(Some);
@@ -176,20 +186,13 @@ impl<'a> Loss<'a> {
         let Head { matrix, vocab, .. } = self.head;
         let Targets { loss, gradient_scale, .. } = self.targets;
         let used = |matrix: &Tensor| matrix.rows(0..padded(vocab.size()));
-        let head = ops::Head {
+        let head = gemm::Head {
             x: &x.rows(rows.clone())?,
             weight: &used(&self.tape.ctx.params.weight(matrix)?)?,
             dx: &dx.rows(rows.clone())?,
             dweight: &used(dweight)?,
         };
-        Ok(CrossEntropy { vocab: vocab.size(), gradient_scale }.run_with_head(&head, &self.ids.rows(rows)?, loss)?)
-    }
-
-    /// `[ranks, rows]`: each tensor-parallel rank's log-sum-exp (LSE) over its shard of the vocabulary.
-    fn all_gather_lse(&self, op: CrossEntropy, logits: &Tensor) -> Result<Tensor> {
-        let lse = Tensor::empty(logits.device(), DType::F32, 1, logits.height())?;
-        op.log_sums(logits, &lse)?;
-        self.tape.all_gather_tp(&lse)
+        Ok(head.cross_entropy(CrossEntropy { vocab: vocab.size(), gradient_scale }, &self.ids.rows(rows)?, loss)?)
     }
 
     /// Backpropagates the [`TargetGrad`]. It has one entry in each row, so its two GEMMs are embedding lookups.
@@ -203,4 +206,11 @@ impl<'a> Loss<'a> {
         let Some(dweight) = params.gradient(self.head.matrix)? else { return Ok(()) };
         Ok(ops::embed_backward(&ops::scale_rows(x, values)?, &rows, None, &dweight)?)
     }
+}
+
+/// `[1, rows]`: the log-sum-exp (LSE) of each row of `logits`.
+fn lse_of(op: CrossEntropy, logits: &Tensor) -> Result<Tensor> {
+    let lse = Tensor::empty(logits.device(), DType::F32, 1, logits.height())?;
+    op.log_sums(logits, &lse)?;
+    Ok(lse)
 }

@@ -1,29 +1,33 @@
 //! The matmul of a linear layer: what its forward saves, and how its backward overlaps GEMMs with communication.
 
-use primus_rt_kernels::ops::Source;
+use primus_rt_kernels::ops::Groups;
 use primus_rt_kernels::{DType, Tensor};
 
 use super::linear_input::LinearInput;
-use super::weight::{Operands, Weight};
-use crate::autograd::{Backward, Ctx, GradWriter, Saved, Tape, Var};
+use super::operands::Operands;
+use super::weight::Weight;
+use crate::autograd::{Backward, Ctx, GradWriter, Saved, Tape};
 use crate::error::Result;
 use crate::options::Recompute;
 use crate::parallel::SequenceParallel;
+use crate::params::ParamId;
 use crate::zero::WeightUse;
 
-/// The state that one matmul's forward leaves for its backward.
+/// One use of a weight, with the state that its backward needs.
 pub(super) struct Matmul {
     weight: Weight,
     /// The input, which only the weight gradient needs. `None` if the weight is frozen.
     input: Option<SavedInput>,
     sharding: SequenceParallel,
+    /// Each expert's rows, if the weight stacks experts.
+    groups: Option<Groups>,
     dtype: DType,
 }
 
 /// The form in which a matmul's input is saved.
 enum SavedInput {
-    /// The transposed FP8 copy, or the source from which to quantize it.
-    Quantized(Box<Saved<Operands>>),
+    /// As the weight-gradient GEMM reads it: an FP8 copy, the source from which to quantize one, or the tensor.
+    Operands(Box<Saved<Operands>>),
     /// This rank's tokens, unquantized. Under sequence parallelism the backward all-gathers them again.
     Rows(Saved),
 }
@@ -32,102 +36,110 @@ enum SavedInput {
 type WaitForInput = Box<dyn FnOnce(Ctx) -> Result<Operands>>;
 
 impl Tape<'_> {
-    /// All-gathers `x` over `sharding` and multiplies it by `weight`. The caller records the backward.
-    pub(super) fn matmul(
+    /// All-gathers `x` over `sharding` as an operand for `weight`, and saves it. The caller runs the forward GEMM and
+    /// records the backward.
+    pub(super) fn matmul_input(
         &self,
         x: LinearInput,
         weight: Weight,
         sharding: SequenceParallel,
-    ) -> Result<(Tensor, Matmul, GradWriter)> {
+        groups: Option<&Groups>,
+    ) -> Result<(Operands, Matmul, GradWriter)> {
         let ctx = self.ctx;
+        let is_trained = weight.is_trained(self);
+        let saving_operands = |x: Operands, dtype, dx| {
+            let matmul = Matmul::saving_operands(self, Saved::keep(x.clone().for_weight_grad()), weight, groups, dtype);
+            (x, matmul, dx)
+        };
         let x = match x {
+            // The backward quantizes the norm again under selective recompute, and where FP8 is simulated.
             LinearInput::Deferred(norm) if weight.fuses_norm(&sharding) => {
-                let (y, matmul) = self.matmul_of_source(norm.source, weight, norm.dtype)?;
-                return Ok((y, matmul, norm.gradient));
+                let x = weight.input_of(ctx, norm.source, self.is_recording())?;
+                let x = if is_trained && self.recompute() == Some(Recompute::None) { x.written_if_free()? } else { x };
+                return Ok(saving_operands(x, norm.dtype, norm.gradient));
             }
             other => other.into_var(ctx)?,
         };
         let dtype = x.value.dtype();
         let all = weight.input(ctx, sharding.all_gather(&x.value)?.wait()?, self.is_recording())?;
-        if weight.is_trained(self) && all.is_compact() && !sharding.is_sharded() && !x.is_recomputable() {
-            let (y, matmul) = Matmul::saving_quantized(self, all.written()?, weight, dtype)?;
-            return Ok((y, matmul, x.gradient));
+        if is_trained && all.is_compact() && !sharding.is_sharded() && !x.is_recomputable() {
+            return Ok(saving_operands(all.written()?, dtype, x.gradient));
         }
-        let y = weight.forward(ctx, &all, &weight.matrix(ctx, WeightUse::Forward)?, dtype)?;
-        let (matmul, dx) = Matmul::saving_rows(self, x, weight, sharding);
-        Ok((y, matmul, dx))
-    }
-
-    /// Multiplies an input that the quantize kernel computes from `x`, such as a norm or SwiGLU.
-    ///
-    /// The backward quantizes it again under selective recompute, and where FP8 is simulated.
-    pub(super) fn matmul_of_source(&self, x: Source, weight: Weight, dtype: DType) -> Result<(Tensor, Matmul)> {
-        let x = weight.quantize_input(self.ctx, x, self.is_recording())?;
-        let keeps_copy = weight.is_trained(self) && self.recompute() == Some(Recompute::None);
-        Matmul::saving_quantized(self, if keeps_copy { x.written_if_free()? } else { x }, weight, dtype)
+        let (x, dx) = x.save();
+        let input = is_trained.then_some(SavedInput::Rows(x));
+        Ok((all, Matmul { weight, input, sharding, groups: groups.cloned(), dtype }, dx))
     }
 }
 
 impl Matmul {
-    /// The state of a matmul whose forward has already run on the all-gathered `x`. It saves only this rank's tokens.
-    pub fn saving_rows(t: &Tape, x: Var, weight: Weight, sharding: SequenceParallel) -> (Self, GradWriter) {
-        let dtype = x.value.dtype();
-        let (x, dx) = x.save();
-        let input = weight.is_trained(t).then_some(SavedInput::Rows(x));
-        (Self { weight, input, sharding, dtype }, dx)
+    /// The matmul of an input that is not sharded, and that is saved as `x`.
+    pub fn saving_operands(
+        t: &Tape,
+        x: Saved<Operands>,
+        weight: Weight,
+        groups: Option<&Groups>,
+        dtype: DType,
+    ) -> Self {
+        let input = weight.is_trained(t).then(|| SavedInput::Operands(Box::new(x)));
+        Self { weight, input, sharding: SequenceParallel::NONE, groups: groups.cloned(), dtype }
     }
 
-    /// Runs the forward on an input that is not sharded, and saves that input in FP8.
-    fn saving_quantized(t: &Tape, x: Operands, weight: Weight, dtype: DType) -> Result<(Tensor, Self)> {
-        let y = weight.forward(t.ctx, &x, &weight.matrix(t.ctx, WeightUse::Forward)?, dtype)?;
-        let input = weight.is_trained(t).then(|| SavedInput::Quantized(Box::new(Saved::keep(x.for_weight_grad()))));
-        Ok((y, Self { weight, input, sharding: SequenceParallel::NONE, dtype }))
+    /// Returns `x weightᵀ + bias`.
+    pub fn forward(&self, ctx: Ctx, x: &Operands, bias: Option<ParamId>) -> Result<Tensor> {
+        self.weight.forward(ctx, x, ctx.params.optional_weight(bias)?.as_ref(), self.groups.as_ref(), self.dtype)
     }
 
     /// Accumulates the weight gradient, and returns the input gradient for this rank's tokens.
     pub fn backward(self, backward: &mut Backward, dy: Operands) -> Result<Tensor> {
         let Self { weight, dtype, .. } = self;
         let ctx = backward.ctx;
-        self.backward_with(backward, dy, |dy| {
+        let sharding = self.sharding.clone();
+        let groups = self.groups.clone();
+        let input_grad = |dy: &Operands| {
             let dx = Tensor::empty(ctx.device, dtype, dy.height(), weight.input_width())?;
-            weight.input_grad(dy, &weight.matrix(ctx, WeightUse::Backward)?, &dx).map(|()| dx)
-        })
+            weight.input_grad(dy, &weight.matrix(ctx, WeightUse::Backward)?, groups.as_ref(), &dx).map(|()| dx)
+        };
+        if !sharding.is_sharded() {
+            // With nothing to overlap, this order lets the input gradient reuse the saved input's memory.
+            self.weight_grad(backward, &dy)?;
+            return input_grad(&dy);
+        }
+        // The input's all-gather overlaps the input-gradient GEMM, and the reduce-scatter overlaps the weight-gradient
+        // GEMM.
+        let weight_grad = self.start_weight_grad(backward)?;
+        let dx = sharding.reduce_scatter(input_grad(&dy)?)?;
+        weight_grad.map(|finish| finish(backward, dy)).transpose()?;
+        dx.wait()
     }
 
-    /// As [`Self::backward`], with the caller's own `input_grad` GEMM, which may have an epilogue.
-    pub fn backward_with(
-        self,
-        backward: &mut Backward,
-        dy: Operands,
-        input_grad: impl FnOnce(&Operands) -> Result<Tensor>,
-    ) -> Result<Tensor> {
-        let Self { weight, input, sharding, .. } = self;
-        let Some(input) = input else { return sharding.reduce_scatter(input_grad(&dy)?)?.wait() };
+    /// Accumulates the weight gradient alone, for a caller that computes the input gradient with an epilogue.
+    pub fn weight_grad(self, backward: &mut Backward, dy: &Operands) -> Result<()> {
+        self.start_weight_grad(backward)?.map_or(Ok(()), |finish| finish(backward, dy.clone()))
+    }
 
-        // The input's all-gather overlaps the input-gradient GEMM, and the reduce-scatter overlaps the weight-gradient
-        // GEMM. If that GEMM is postponed, so is the all-gather.
+    /// Starts the saved input's all-gather, unless the weight-gradient GEMM is postponed, and returns the rest of that
+    /// GEMM's work. A frozen weight has none.
+    fn start_weight_grad(
+        self,
+        backward: &Backward,
+    ) -> Result<Option<impl FnOnce(&mut Backward, Operands) -> Result<()> + use<>>> {
+        let Self { weight, input: Some(input), sharding, groups, .. } = self else { return Ok(None) };
         let wait_for_input: WaitForInput = if backward.postpones_weight_gradients() {
-            let sharding = sharding.clone();
             Box::new(move |ctx| input.start_all_gather(ctx, weight, &sharding)?(ctx))
         } else {
             input.start_all_gather(backward.ctx, weight, &sharding)?
         };
-        let weight_grad = |dy: Operands| move |ctx: Ctx| weight.weight_grad(ctx, &dy, &wait_for_input(ctx)?);
-        if !sharding.is_sharded() {
-            // With nothing to overlap, this order lets the input gradient reuse the saved input's memory.
-            backward.for_weights(weight_grad(dy.clone().for_weight_grad()))?;
-            return input_grad(&dy);
-        }
-        let dx = sharding.reduce_scatter(input_grad(&dy)?)?;
-        backward.for_weights(weight_grad(dy.for_weight_grad()))?;
-        dx.wait()
+        Ok(Some(move |backward: &mut Backward, dy: Operands| {
+            let dy = dy.for_weight_grad();
+            backward.for_weights(move |ctx| weight.weight_grad(ctx, &dy, &wait_for_input(ctx)?, groups.as_ref()))
+        }))
     }
 }
 
 impl SavedInput {
     fn start_all_gather(self, ctx: Ctx, weight: Weight, sharding: &SequenceParallel) -> Result<WaitForInput> {
         Ok(match self {
-            Self::Quantized(x) => Box::new(move |ctx| x.take(ctx)),
+            Self::Operands(x) => Box::new(move |ctx| x.take(ctx)),
             Self::Rows(x) => {
                 let rows = sharding.all_gather(&x.take(ctx)?)?;
                 // The forward has recorded this input's amax already.

@@ -2,6 +2,7 @@
 
 use primus_rt_kernels::Tensor;
 use primus_rt_kernels::ops::{self, Activation, Gate, NormGrads};
+use primus_rt_kernels::quantize::Source;
 
 use super::linear::Linear;
 use super::linear_input::{DeferredNorm, LinearInput};
@@ -106,7 +107,7 @@ impl Tape<'_> {
             return self.add_norm(stream, norm).map(|(sum, y)| (sum, y.into()));
         }
         let update = stream.update.as_ref().map(|update| &update.value);
-        let (sum, source) = norm.with_op(self.ctx, None, |op| op.deferred(&stream.residual.value, update))?;
+        let (sum, source) = norm.with_op(self.ctx, None, |op| Source::add_norm(&op, &stream.residual.value, update))?;
         let dtype = sum.dtype();
         let unfused = Saved::recompute(norm.forward_of(Saved::keep(sum.clone()), None));
         // The sum stands in for the output, whose shape it has. Only the gradient's writer leaves this function.

@@ -1,8 +1,9 @@
 //! The MoE router: top-k routing of this rank's tokens, and the load-balancing loss.
 
 use primus_rt_collectives::{Axis, Reduce};
-use primus_rt_kernels::Tensor;
+use primus_rt_kernels::gemm::Gemm;
 use primus_rt_kernels::ops::{self, Balance, Permutation, Routes, Scoring};
+use primus_rt_kernels::{DType, Tensor};
 
 use super::router_tokens::RouterTokens;
 use super::token_info::TokenInfo;
@@ -65,7 +66,7 @@ impl Tape<'_> {
         let Router { op, weight, bias, id } = router;
         let ctx = self.ctx;
         let dtype = x.value.dtype();
-        let logits = ops::linear_to_f32(&x.value, &ctx.params.weight(weight)?)?;
+        let logits = Gemm::forward(&x.value, &ctx.params.weight(weight)?).compute(DType::F32)?;
         let pins = id.and(tokens.router_tokens.as_ref()).and_then(|tokens| tokens.pins.clone());
         let routes = op.forward(&logits, pins.or(ctx.params.optional_weight(bias)?).as_ref())?;
         let order = Permutation::sort(&routes.choices, op.experts)?;
@@ -83,11 +84,11 @@ impl Tape<'_> {
             let dlogits = Tensor::empty(logits.device(), dtype, logits.height(), logits.width())?;
             let balance = balance.as_ref().map(BalanceInputs::operands);
             op.backward(&logits, &choices, &dweights, balance.as_ref(), &dlogits)?;
-            ops::linear_input_grad(&dlogits, &backward.ctx.params.weight(weight)?, &dx.open()?)?;
+            Gemm::input_grad(&dlogits, &backward.ctx.params.weight(weight)?).store(&dx.open()?)?;
             let Some(x) = x else { return Ok(()) };
             backward.for_weights(move |ctx| {
                 let Some(dweight) = ctx.params.gradient(weight)? else { return Ok(()) };
-                Ok(ops::linear_weight_grad(&dlogits, &x.take(ctx)?, &dweight)?)
+                Ok(Gemm::weight_grad(&dlogits, &x.take(ctx)?).add_to(&dweight)?)
             })
         });
         Ok(Routing { order, weights })

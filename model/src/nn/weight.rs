@@ -2,9 +2,12 @@
 //!
 //! Under FP8 some of the weight's rows may stay unquantized. Each of the three is then one GEMM for each kind of row.
 
-use primus_rt_kernels::ops::{self, Element, Operand, Quantizer, Scaling, Source};
+use primus_rt_kernels::gemm::Gemm;
+use primus_rt_kernels::ops::{self, Groups};
+use primus_rt_kernels::quantize::{Element, QuantizedTensor, Quantizer, Scaling, Source};
 use primus_rt_kernels::{DType, Tensor};
 
+use super::operands::Operands;
 use crate::autograd::{Ctx, Tape};
 use crate::error::Result;
 use crate::options::Fp8Recipe;
@@ -12,29 +15,29 @@ use crate::parallel::SequenceParallel;
 use crate::params::{AmaxId, Declare, Dim, ParamId, Parts};
 use crate::zero::WeightUse;
 
+/// The rows that share an MXFP8 scale. Such a block must not span two experts.
+const MX_BLOCK: usize = 32;
+
 /// A weight matrix: its FP8 rows, followed by its rows in the run's own precision. At least one of the two is present.
 #[derive(Clone, Copy)]
 pub(crate) struct Weight {
     quantized: Option<Quantized>,
     plain: Option<ParamId>,
+    /// If the matrix stacks the weights of this rank's experts: the width of one expert's output.
+    expert_outputs: Option<usize>,
+    /// Hopper's FP8 weight gradient needs a transposed copy of one operand: the input, or else the output's gradient.
+    transposes_input: bool,
 }
 
 /// A matrix whose GEMMs run in FP8.
 #[derive(Clone, Copy)]
-pub(super) struct Quantized {
+struct Quantized {
     matrix: ParamId,
-    pub recipe: Fp8Recipe,
+    recipe: Fp8Recipe,
     /// The amax history of the input, under delayed scaling.
-    pub input: Option<AmaxId>,
+    input: Option<AmaxId>,
     /// The amax history of the output's gradient, under delayed scaling.
-    pub gradient: Option<AmaxId>,
-}
-
-/// An input, a weight or an output's gradient, as the operand of the FP8 GEMM and of the unquantized GEMM.
-#[derive(Clone)]
-pub(super) struct Operands {
-    quantized: Option<Operand>,
-    plain: Option<Tensor>,
+    gradient: Option<AmaxId>,
 }
 
 impl Weight {
@@ -45,7 +48,7 @@ impl Weight {
             let matrix = declare.quantized_matrix(first, input);
             Quantized::new(declare, name, matrix, recipe)
         });
-        Self { quantized, plain: (!rest.is_empty()).then(|| declare.matrix(rest, input)) }
+        Self::of_parts(quantized, (!rest.is_empty()).then(|| declare.matrix(rest, input)))
     }
 
     /// Wraps a `matrix` that is declared already and is all-gathered unquantized, as the LM head's is.
@@ -53,7 +56,34 @@ impl Weight {
     /// Its output's gradient has no amax history: quantize it with [`Self::quantize_bounded_gradient`].
     pub fn from_matrix(declare: &mut Declare, name: &str, matrix: ParamId) -> Self {
         let quantized = declare.fp8.map(|recipe| Quantized::without_gradient(declare, name, matrix, recipe));
-        Self { quantized, plain: quantized.is_none().then_some(matrix) }
+        Self::of_parts(quantized, quantized.is_none().then_some(matrix))
+    }
+
+    /// Declares the `modules` of this rank's share of the `experts`, stacked expert after expert. A grouped GEMM
+    /// computes their outputs side by side.
+    pub fn of_experts(declare: &mut Declare, experts: usize, modules: &[&str], [rows, columns]: [Dim; 2]) -> Self {
+        let outputs = modules.len() * rows.stored();
+        let padding = if declare.fp8 == Some(Fp8Recipe::Mx) { outputs.next_multiple_of(MX_BLOCK) - outputs } else { 0 };
+        let part = |expert, (index, module)| {
+            let padding = if index + 1 == modules.len() { padding } else { 0 };
+            (format!("experts.{expert}.{module}"), rows.followed_by(padding))
+        };
+        let of_expert = |expert| modules.iter().enumerate().map(move |module| part(expert, module));
+        let parts: Vec<_> = declare.ep.range(experts).flat_map(of_expert).collect();
+        let matrix = declare.experts(&Vec::from_iter(parts.iter().map(|(name, rows)| (&**name, *rows))), columns);
+        let name = format!("experts.{}", modules[0]);
+        let quantized = declare.fp8.map(|recipe| Quantized::new(declare, &name, matrix, recipe));
+        Self { expert_outputs: Some(outputs), ..Self::of_parts(quantized, quantized.is_none().then_some(matrix)) }
+    }
+
+    /// The narrower of the weight gradient's operands gets the transposed copy.
+    fn of_parts(quantized: Option<Quantized>, plain: Option<ParamId>) -> Self {
+        let transposes_input = quantized.is_none_or(|part| part.matrix.shape()[1] <= part.matrix.shape()[0]);
+        Self { quantized, plain, expert_outputs: None, transposes_input }
+    }
+
+    pub(super) fn transposing_input(self, transposes_input: bool) -> Self {
+        Self { transposes_input, ..self }
     }
 
     pub(super) fn recipe(self) -> Option<Fp8Recipe> {
@@ -65,19 +95,10 @@ impl Weight {
         self.matrices().next().map_or(0, |matrix| matrix.shape()[1])
     }
 
-    /// Whether every row is quantized, so that the input and the output's gradient are only ever read in FP8.
-    pub(super) fn is_all_fp8(self) -> bool {
-        self.plain.is_none()
-    }
-
-    /// Whether a norm in front can be fused into the input's quantization. An all-gather between them rules that out.
+    /// Whether a norm in front can be fused into the input's quantization: every row is quantized, and no all-gather
+    /// comes between.
     pub(super) fn fuses_norm(self, sharding: &SequenceParallel) -> bool {
-        self.is_all_fp8() && !sharding.is_sharded()
-    }
-
-    /// The whole matrix, if none of its rows is quantized.
-    pub(super) fn unquantized(self) -> Option<ParamId> {
-        self.plain.filter(|_| self.quantized.is_none())
+        self.plain.is_none() && !sharding.is_sharded()
     }
 
     /// Whether the backward of this tape computes a gradient for any of the weight's rows.
@@ -85,6 +106,23 @@ impl Weight {
         self.matrices().any(|matrix| t.trains(matrix))
     }
 
+    fn matrices(self) -> impl Iterator<Item = ParamId> {
+        self.quantized.map(|part| part.matrix).into_iter().chain(self.plain)
+    }
+
+    fn output_width(self) -> usize {
+        self.expert_outputs.unwrap_or_else(|| self.matrices().map(|matrix| matrix.shape()[0]).sum())
+    }
+
+    /// Splits an output's columns into those of the FP8 rows and those of the unquantized rows.
+    fn split(self, y: &Tensor) -> Result<[Tensor; 2]> {
+        let edge = y.width() - self.plain.map_or(0, |matrix| self.expert_outputs.unwrap_or(matrix.shape()[0]));
+        Ok([y.columns(0..edge)?, y.columns(edge..y.width())?])
+    }
+}
+
+/// Making operands.
+impl Weight {
     /// The weight as a GEMM operand.
     pub(super) fn matrix(self, ctx: Ctx, weight_use: WeightUse) -> Result<Operands> {
         let quantized = self.quantized.map(|part| ctx.params.operand(part.matrix, part.recipe, weight_use));
@@ -93,29 +131,24 @@ impl Weight {
 
     /// The input `x` as a GEMM operand.
     pub(super) fn input(self, ctx: Ctx, x: Tensor, records_amax: bool) -> Result<Operands> {
-        Ok(Operands { plain: self.plain.map(|_| x.clone()), ..self.quantize_input(ctx, x.into(), records_amax)? })
+        self.input_of(ctx, x.into(), records_amax)
+    }
+
+    /// The same for an input that is yet to be computed. If every row is quantized, the quantize kernel computes it.
+    pub(super) fn input_of(self, ctx: Ctx, x: Source, records_amax: bool) -> Result<Operands> {
+        let plain = self.plain.map(|_| x.stored()).transpose()?;
+        let quantizer = self.input_quantizer(ctx, records_amax)?;
+        Ok(Operands { plain, ..self.quantize(x, quantizer, self.transposes_input) })
     }
 
     /// The output's gradient `dy` as a GEMM operand.
     pub(super) fn output_gradient(self, ctx: Ctx, dy: Tensor) -> Result<Operands> {
         let [first, rest] = self.split(&dy)?;
-        Ok(Operands { plain: self.plain.map(|_| rest), ..self.quantize_gradient(ctx, first.into())? })
+        let quantized = self.quantize(first.into(), self.gradient_quantizer(ctx)?, !self.transposes_input);
+        Ok(Operands { plain: self.plain.map(|_| rest), ..self.gradient_copies(ctx, quantized)? })
     }
 
-    /// The input as an operand of the FP8 GEMM alone.
-    pub(super) fn quantize_input(self, ctx: Ctx, x: Source, records_amax: bool) -> Result<Operands> {
-        let quantizer = self.quantized.map(|part| part.quantizer(ctx, part.input, records_amax)).transpose()?;
-        Ok(Operands::quantized(x, quantizer))
-    }
-
-    /// The output's gradient as an operand of the FP8 GEMMs alone.
-    pub(super) fn quantize_gradient(self, ctx: Ctx, dy: Source) -> Result<Operands> {
-        let quantizer = self.quantized.map(|part| part.quantizer(ctx, part.gradient, true)).transpose()?;
-        self.gradient_copies(ctx, Operands::quantized(dy, quantizer))
-    }
-
-    /// As [`Self::quantize_gradient`], for a gradient that never exceeds the f32 in `bound` and so needs no amax
-    /// history.
+    /// The FP8 operand for a gradient that never exceeds the f32 in `bound`, and so needs no amax history.
     pub(super) fn quantize_bounded_gradient(self, ctx: Ctx, dy: Source, bound: &Tensor) -> Result<Operands> {
         let quantizer = self.recipe().map(|recipe| match recipe {
             Fp8Recipe::Delayed => {
@@ -123,66 +156,113 @@ impl Weight {
             }
             Fp8Recipe::Mx => recipe.quantizer(),
         });
-        self.gradient_copies(ctx, Operands::quantized(dy, quantizer))
+        self.gradient_copies(ctx, self.quantize(dy, quantizer, !self.transposes_input))
     }
 
-    /// Returns `x matrixᵀ` in `dtype`.
-    pub(super) fn forward(self, ctx: Ctx, x: &Operands, matrix: &Operands, dtype: DType) -> Result<Tensor> {
-        let y = Tensor::empty(ctx.device, dtype, x.height(), matrix.heights().into_iter().sum())?;
-        let [first, rest] = self.split(&y)?;
-        if let (Some(x), Some(matrix)) = (&x.quantized, &matrix.quantized) {
-            ops::quantized_linear(x, matrix, &first)?;
+    /// An activation or a gradient that is quantized already, as this weight's operand.
+    pub(super) fn quantized_operand(self, x: QuantizedTensor) -> Operands {
+        Operands { quantized: Some(if self.expert_outputs.is_some() { x.grouped() } else { x }), plain: None }
+    }
+
+    /// Quantizes `dy` for both backward GEMMs in one pass, unless the weight is frozen and only one of them runs.
+    pub(super) fn gradient_copies(self, ctx: Ctx, dy: Operands) -> Result<Operands> {
+        if self.quantized.is_some_and(|part| ctx.params.is_frozen(part.matrix)) { Ok(dy) } else { dy.written_if_free() }
+    }
+
+    pub(super) fn input_quantizer(self, ctx: Ctx, records_amax: bool) -> Result<Option<Quantizer>> {
+        self.quantized.map(|part| part.quantizer(ctx, part.input, records_amax)).transpose()
+    }
+
+    pub(super) fn gradient_quantizer(self, ctx: Ctx) -> Result<Option<Quantizer>> {
+        self.quantized.map(|part| part.quantizer(ctx, part.gradient, true)).transpose()
+    }
+
+    fn quantize(self, x: Source, quantizer: Option<Quantizer>, is_transposed: bool) -> Operands {
+        let Some(quantizer) = quantizer else { return Operands { quantized: None, plain: None } };
+        let x = QuantizedTensor::new(x, quantizer);
+        self.quantized_operand(if is_transposed { x } else { x.without_transpose() })
+    }
+}
+
+/// The GEMMs. `groups` are the experts' rows, if the weight is theirs.
+impl Weight {
+    /// `x matrixᵀ`, for the caller to run with an epilogue. The weight must have one kind of rows.
+    pub(super) fn forward_gemm<'a>(
+        self,
+        x: &'a Operands,
+        matrix: &'a Operands,
+        groups: Option<&'a Groups>,
+    ) -> Result<Gemm<'a>> {
+        Ok(Gemm::forward(x.only()?, matrix.only()?).grouped(groups, self.output_width()))
+    }
+
+    /// `dy matrix`, likewise.
+    pub(super) fn input_grad_gemm<'a>(
+        self,
+        dy: &'a Operands,
+        matrix: &'a Operands,
+        groups: Option<&'a Groups>,
+    ) -> Result<Gemm<'a>> {
+        Ok(Gemm::input_grad(dy.only()?, matrix.only()?).grouped(groups, self.output_width()))
+    }
+
+    /// Returns `x weightᵀ` in `dtype`, with a `bias` added to its last columns.
+    pub(super) fn forward(
+        self,
+        ctx: Ctx,
+        x: &Operands,
+        bias: Option<&Tensor>,
+        groups: Option<&Groups>,
+        dtype: DType,
+    ) -> Result<Tensor> {
+        let matrix = self.matrix(ctx, WeightUse::Forward)?;
+        let y = Tensor::empty(ctx.device, dtype, x.height(), self.output_width())?;
+        if self.matrices().count() == 1 && bias.is_none_or(|bias| bias.len() == y.width()) {
+            self.forward_gemm(x, &matrix, groups)?.store_with_bias(bias, &y)?;
+            return Ok(y);
         }
-        if let (Some(x), Some(matrix)) = (&x.plain, &matrix.plain) {
-            ops::linear_into(x, matrix, &rest)?;
+        for ((x, matrix), part) in x.each().into_iter().zip(matrix.each()).zip(self.split(&y)?) {
+            x.zip(matrix).map(|(x, matrix)| Gemm::forward(x, matrix).store(&part)).transpose()?;
+        }
+        if let Some(bias) = bias {
+            ops::add_bias(bias, &y.columns(y.width() - bias.len()..y.width())?)?;
         }
         Ok(y)
     }
 
     /// Sets `dx = dy matrix`.
-    pub(super) fn input_grad(self, dy: &Operands, matrix: &Operands, dx: &Tensor) -> Result<()> {
-        if let (Some(dy), Some(matrix)) = (&dy.quantized, &matrix.quantized) {
-            ops::quantized_input_grad(dy, matrix, dx)?;
-        }
-        let (Some(dy), Some(matrix)) = (&dy.plain, &matrix.plain) else { return Ok(()) };
-        let gemm = if self.quantized.is_some() { ops::add_linear_input_grad } else { ops::linear_input_grad };
-        Ok(gemm(dy, matrix, dx)?)
-    }
-
-    /// Adds `dyᵀ x` to the gradient of the rows that are not frozen.
-    pub(super) fn weight_grad(self, ctx: Ctx, dy: &Operands, x: &Operands) -> Result<()> {
-        if let (Some(part), Some(dy), Some(x)) = (self.quantized, &dy.quantized, &x.quantized)
-            && let Some(dweight) = ctx.params.gradient(part.matrix)?
-        {
-            ops::quantized_weight_grad(dy, x, &dweight)?;
-        }
-        if let (Some(matrix), Some(dy), Some(x)) = (self.plain, &dy.plain, &x.plain)
-            && let Some(dweight) = ctx.params.gradient(matrix)?
-        {
-            ops::linear_weight_grad(dy, x, &dweight)?;
+    pub(super) fn input_grad(
+        self,
+        dy: &Operands,
+        matrix: &Operands,
+        groups: Option<&Groups>,
+        dx: &Tensor,
+    ) -> Result<()> {
+        let pairs = dy.each().into_iter().zip(matrix.each()).filter_map(|(dy, matrix)| dy.zip(matrix));
+        for (index, (dy, matrix)) in pairs.enumerate() {
+            let gemm = Gemm::input_grad(dy, matrix).grouped(groups, self.output_width());
+            if index == 0 { gemm.store(dx) } else { gemm.add_to(dx) }?;
         }
         Ok(())
     }
 
-    fn matrices(self) -> impl Iterator<Item = ParamId> {
-        self.quantized.map(|part| part.matrix).into_iter().chain(self.plain)
-    }
-
-    /// Quantizes `dy` for both backward GEMMs in one pass, unless the weight is frozen and needs no transposed copy.
-    fn gradient_copies(self, ctx: Ctx, dy: Operands) -> Result<Operands> {
-        if self.quantized.is_some_and(|part| ctx.params.is_frozen(part.matrix)) { Ok(dy) } else { dy.written_if_free() }
-    }
-
-    /// Splits an output's columns into those of the FP8 rows and those of the unquantized rows.
-    fn split(self, y: &Tensor) -> Result<[Tensor; 2]> {
-        let edge = self.quantized.map_or(0, |part| part.matrix.shape()[0]);
-        Ok([y.columns(0..edge)?, y.columns(edge..y.width())?])
+    /// Adds `dyᵀ x` to the gradient of the rows that are not frozen.
+    pub(super) fn weight_grad(self, ctx: Ctx, dy: &Operands, x: &Operands, groups: Option<&Groups>) -> Result<()> {
+        let matrices = [self.quantized.map(|part| part.matrix), self.plain];
+        for ((matrix, dy), x) in matrices.into_iter().zip(dy.each()).zip(x.each()) {
+            if let (Some(matrix), Some(dy), Some(x)) = (matrix, dy, x)
+                && let Some(dweight) = ctx.params.gradient(matrix)?
+            {
+                Gemm::weight_grad(dy, x).grouped(groups, self.output_width()).add_to(&dweight)?;
+            }
+        }
+        Ok(())
     }
 }
 
 impl Quantized {
     /// Declares the amax histories that `recipe` needs, under `name`.
-    pub fn new(declare: &mut Declare, name: &str, matrix: ParamId, recipe: Fp8Recipe) -> Self {
+    fn new(declare: &mut Declare, name: &str, matrix: ParamId, recipe: Fp8Recipe) -> Self {
         let tracked = Self::without_gradient(declare, name, matrix, recipe);
         let gradient = tracked.input.map(|_| declare.amax(&format!("{name}.output_gradient"), Element::E5M2));
         Self { gradient, ..tracked }
@@ -194,42 +274,7 @@ impl Quantized {
     }
 
     /// The quantizer for an operand: scaled by its `amax` history if it has one, and otherwise by its own values.
-    pub fn quantizer(self, ctx: Ctx, amax: Option<AmaxId>, records_amax: bool) -> Result<Quantizer> {
+    fn quantizer(self, ctx: Ctx, amax: Option<AmaxId>, records_amax: bool) -> Result<Quantizer> {
         amax.map_or_else(|| Ok(self.recipe.quantizer()), |amax| ctx.stats.quantizer(amax, records_amax))
-    }
-}
-
-impl Operands {
-    fn quantized(x: Source, quantizer: Option<Quantizer>) -> Self {
-        Self { quantized: quantizer.map(|quantizer| Operand::new(x, quantizer)), plain: None }
-    }
-
-    /// Whether the operand takes one byte for each value of each copy, once it is [written](Self::written).
-    pub fn is_compact(&self) -> bool {
-        self.plain.is_none() && self.quantized.as_ref().is_some_and(Operand::is_compact)
-    }
-
-    /// Writes the row-wise and the transposed FP8 copy now, in one pass.
-    pub fn written(self) -> Result<Self> {
-        Ok(Self { quantized: self.quantized.map(Operand::written).transpose()?, ..self })
-    }
-
-    /// Writes both FP8 copies now if that takes no extra memory. Otherwise each GEMM makes the copy that it reads.
-    pub fn written_if_free(self) -> Result<Self> {
-        Ok(Self { quantized: self.quantized.map(Operand::written_if_free).transpose()?, ..self })
-    }
-
-    /// Drops the row-wise FP8 copy, which the weight gradient does not read.
-    pub fn for_weight_grad(self) -> Self {
-        Self { quantized: self.quantized.map(Operand::for_weight_grad), ..self }
-    }
-
-    /// The number of tokens in an input or an output's gradient.
-    pub fn height(&self) -> usize {
-        self.heights().into_iter().fold(0, usize::max)
-    }
-
-    fn heights(&self) -> [usize; 2] {
-        [self.quantized.as_ref().map_or(0, |part| part.shape()[0]), self.plain.as_ref().map_or(0, Tensor::height)]
     }
 }

@@ -1,6 +1,6 @@
 //! How a layer declares its parameters.
 
-use primus_rt_kernels::ops::Element;
+use primus_rt_kernels::quantize::Element;
 
 use super::{
     AmaxDecl, AmaxId, BufferKey, BufferLayout, Dim, Init, Kind, ParamId, ParamLayout, Parameter, RouterDecl, RouterId,

@@ -1,6 +1,6 @@
 //! Declarations of what training measures rather than learns: FP8 amax histories and expert loads.
 
-use primus_rt_kernels::ops::Element;
+use primus_rt_kernels::quantize::Element;
 
 use super::ParamId;
 

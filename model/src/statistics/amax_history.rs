@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use primus_rt_collectives::{Group, Reduce};
-use primus_rt_kernels::ops::{Element, Quantizer, Scaling};
+use primus_rt_kernels::quantize::{Element, Quantizer, Scaling};
 use primus_rt_kernels::{DType, Device, Tensor};
 
 use crate::error::Result;

@@ -6,7 +6,7 @@ mod amax_history;
 mod expert_load;
 
 use primus_rt_collectives::Group;
-use primus_rt_kernels::ops::Quantizer;
+use primus_rt_kernels::quantize::Quantizer;
 use primus_rt_kernels::{Device, Tensor};
 
 use self::amax_history::DelayedScaling;

@@ -1,12 +1,12 @@
 //! The mixture of experts (MoE).
 
-use primus_rt_kernels::ops::{self, Scoring};
+use primus_rt_kernels::ops::{self, MlpActivation, Scoring};
 
 use super::mlp::Mlp;
 use super::{Sublayer, output_std};
 use crate::autograd::{Tape, Var};
 use crate::error::Result;
-use crate::nn::{Experts, GroupedLinear, LinearInput, Router, TokenInfo};
+use crate::nn::{self, Linear, LinearInput, Router, TokenInfo};
 use crate::params::{Declare, Dim};
 use crate::spec::{DenseSpec, ModelSpec, MoeSpec, RouterKind};
 
@@ -15,7 +15,7 @@ use crate::spec::{DenseSpec, ModelSpec, MoeSpec, RouterKind};
 /// Routed experts work on a rank's own share of the tokens, so tensor parallelism shards only the shared expert.
 pub(super) struct Moe {
     router: Router,
-    experts: Experts,
+    experts: nn::Mlp,
     shared: Option<Shared>,
     /// A token's multiply-adds in its chosen experts.
     routed_cost: f64,
@@ -66,15 +66,11 @@ impl Moe {
         let op = ops::Router { experts, top_k, scoring, groups, top_groups, normalize, scale: spec.scale as f32 };
         Self {
             router: Router::new(declare, "gate", op, hidden),
-            experts: Experts {
-                input: GroupedLinear::new(declare, experts, &["gate_proj", "up_proj"], [inner, hidden]),
-                down: GroupedLinear::new(
-                    &mut declare.with_std(output_std(model)),
-                    experts,
-                    &["down_proj"],
-                    [hidden, inner],
-                ),
-            },
+            experts: nn::Mlp::new(
+                Linear::of_experts(declare, experts, &["gate_proj", "up_proj"], [inner, hidden]),
+                MlpActivation::SWIGLU,
+                Linear::of_experts(&mut declare.with_std(output_std(model)), experts, &["down_proj"], [hidden, inner]),
+            ),
             shared: spec.shared.map(|shared| {
                 let dense = DenseSpec::swiglu(shared.size, false);
                 Shared {

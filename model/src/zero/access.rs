@@ -1,6 +1,6 @@
 //! What an op asks of the sharded parameters: the gathered weights, and the gradients to add to.
 
-use primus_rt_kernels::ops::Operand;
+use primus_rt_kernels::quantize::QuantizedTensor;
 use primus_rt_kernels::{Device, Tensor};
 
 use super::{FlatBuffer, ShardedParams, WeightUse, no_such_unit};
@@ -24,21 +24,10 @@ impl ShardedParams {
     }
 
     /// The matrix `id` as an operand of FP8 GEMMs.
-    pub(crate) fn operand(&self, id: ParamId, recipe: Fp8Recipe, weight_use: WeightUse) -> Result<Operand> {
+    pub(crate) fn operand(&self, id: ParamId, recipe: Fp8Recipe, weight_use: WeightUse) -> Result<QuantizedTensor> {
         match &self.buffer(id)?.fp8 {
             Some(fp8) => fp8.operand(id, weight_use),
-            None => Ok(Operand::new(self.weight(id)?, recipe.quantizer())),
-        }
-    }
-
-    /// The matrix `id` quantized to FP8 and dequantized to bf16, in its own layout: the values that FP8 GEMMs read.
-    pub(crate) fn rounded(&self, id: ParamId, recipe: Fp8Recipe, weight_use: WeightUse) -> Result<Tensor> {
-        match &self.buffer(id)?.fp8 {
-            Some(fp8) => fp8.dequantized(id, weight_use),
-            None if weight_use == WeightUse::Backward => {
-                Ok(recipe.quantizer().rounded_down(&self.weight(id)?, None)?)
-            }
-            None => Ok(recipe.quantizer().rounded(&self.weight(id)?)?),
+            None => Ok(QuantizedTensor::new(self.weight(id)?, recipe.quantizer())),
         }
     }
 

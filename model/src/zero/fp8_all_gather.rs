@@ -6,7 +6,8 @@
 use std::ops::Range;
 
 use primus_rt_collectives::{Group, Pending, Reduce};
-use primus_rt_kernels::ops::{self, Operand, Packing, Sharing, Stretch};
+use primus_rt_kernels::ops;
+use primus_rt_kernels::quantize::{Packing, QuantizedTensor, Sharing, Stretch};
 use primus_rt_kernels::{DType, Tensor};
 
 use super::all_gather::Weights;
@@ -83,15 +84,9 @@ impl Fp8Weights {
     }
 
     /// The gathered matrix `id` as an operand of FP8 GEMMs.
-    pub fn operand(&self, id: ParamId, weight_use: WeightUse) -> Result<Operand> {
+    pub fn operand(&self, id: ParamId, weight_use: WeightUse) -> Result<QuantizedTensor> {
         let (packing, [elements, scales]) = self.find(id, weight_use)?;
         Ok(packing.operand(&elements, &scales)?)
-    }
-
-    /// The gathered matrix `id`, dequantized to bf16.
-    pub fn dequantized(&self, id: ParamId, weight_use: WeightUse) -> Result<Tensor> {
-        let (packing, [elements, scales]) = self.find(id, weight_use)?;
-        Ok(packing.decoded(&elements, &scales)?)
     }
 
     /// Measures this rank's shard of the weights, and starts the all-reduce that gives the new scales.

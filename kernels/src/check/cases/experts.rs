@@ -2,7 +2,9 @@
 
 use super::{LENGTH, TOKENS, gradient_of};
 use crate::check::random::Random;
-use crate::ops::{self, Groups, Permutation, Router, Routes, Scoring};
+use crate::gemm::Gemm;
+use crate::ops::{self, Groups, MlpActivation, Permutation, Router, Routes, Scoring};
+use crate::quantize::{Element, Quantizer, Scaling};
 use crate::{DType, Device, Result, Tensor, padded};
 
 /// A SwiGLU MLP, or one for each expert.
@@ -19,36 +21,24 @@ impl Mlp {
         Ok(Self { experts, grads: [gradient_of(&weights[0])?, gradient_of(&weights[1])?], weights })
     }
 
-    /// Returns the input, the gate with the up projection, their product, and the output.
+    /// Returns the input, `gate | up`, their SwiGLU, and the output.
     pub fn forward(&self, x: &Tensor, groups: Option<&Groups>) -> Result<[Tensor; 4]> {
-        let Some(groups) = groups else {
-            let [both, inner] = ops::linear_swiglu(x, &self.weights[0])?;
-            return ops::linear(&inner, &self.weights[1]).map(|y| [x.clone(), both, inner, y]);
-        };
-        let linear = |x, weight: &Tensor| groups.linear(x, weight, weight.height() / self.experts);
-        let both = linear(x, &self.weights[0])?;
-        let inner = ops::swiglu(&both)?;
-        let y = linear(&inner, &self.weights[1])?;
-        Ok([x.clone(), both, inner, y])
+        let [up, down] = &self.weights;
+        let gemm = Gemm::forward(x, up).grouped(groups, up.height() / self.experts);
+        let (z, inner) = gemm.activate(None, MlpActivation::SWIGLU, None)?;
+        let inner = inner.into_plain()?;
+        let y = Gemm::forward(&inner, down).grouped(groups, x.width()).compute(x.dtype())?;
+        Ok([x.clone(), z, inner, y])
     }
 
     /// Returns the input's gradient.
-    pub fn backward(&self, [x, both, inner, _]: &[Tensor; 4], dy: &Tensor, groups: Option<&Groups>) -> Result<Tensor> {
-        let linear = |index: usize, x: &Tensor, dy: &Tensor| {
-            let (weight, dweight, dx) = (&self.weights[index], &self.grads[index], x.empty_like()?);
-            match groups {
-                Some(groups) => groups.input_grad(dy, weight, &dx).and(groups.weight_grad(dy, x, dweight)),
-                None => ops::linear_input_grad(dy, weight, &dx).and(ops::linear_weight_grad(dy, x, dweight)),
-            }
-            .map(|()| dx)
-        };
-        let dboth = if groups.is_some() {
-            ops::swiglu_grad(both, &linear(1, inner, dy)?)?
-        } else {
-            ops::linear_weight_grad(dy, inner, &self.grads[1])?;
-            ops::swiglu_input_grad(dy, &self.weights[1], both)?
-        };
-        linear(0, x, &dboth)
+    pub fn backward(&self, [x, z, inner, _]: &[Tensor; 4], dy: &Tensor, groups: Option<&Groups>) -> Result<Tensor> {
+        let [up, down] = &self.weights;
+        Gemm::weight_grad(dy, inner).grouped(groups, dy.width()).add_to(&self.grads[1])?;
+        let gemm = Gemm::input_grad(dy, down).grouped(groups, dy.width());
+        let dz = gemm.activation_grad(MlpActivation::SWIGLU, z.clone(), None)?.into_plain()?;
+        Gemm::weight_grad(&dz, x).grouped(groups, dz.width()).add_to(&self.grads[0])?;
+        Gemm::input_grad(&dz, up).grouped(groups, dz.width()).compute(x.dtype())
     }
 }
 
@@ -85,7 +75,7 @@ impl Mixture {
     }
 
     pub fn forward(&self, x: &Tensor) -> Result<Mixed> {
-        let logits = ops::linear_to_f32(x, &self.weight)?;
+        let logits = Gemm::forward(x, &self.weight).compute(DType::F32)?;
         let routes = self.router.forward(&logits, None)?;
         let sorted = Permutation::sort(&routes.choices, self.router.experts)?;
         // A training pass counts its choices, for the metrics.
@@ -109,10 +99,10 @@ impl Mixture {
         sorted.unpermute(&self.experts.backward(rows, &drows, Some(sorted.groups()))?, &dx)?;
         let dlogits = Tensor::empty(x.device(), x.dtype(), x.height(), logits.width())?;
         self.router.backward(logits, &routes.choices, &dweights, None, &dlogits)?;
-        ops::linear_weight_grad(&dlogits, x, &self.dweight)?;
+        Gemm::weight_grad(&dlogits, x).add_to(&self.dweight)?;
         // The model adds the gradients of an input's two readers in a third tensor.
         let (scored, sum) = (x.empty_like()?, x.empty_like()?);
-        ops::linear_input_grad(&dlogits, &self.weight, &scored)?;
+        Gemm::input_grad(&dlogits, &self.weight).store(&scored)?;
         ops::copy(&dx, &sum)?;
         ops::add(&scored, &sum).map(|()| sum)
     }
@@ -132,10 +122,10 @@ pub(super) fn mixture(device: &Device) -> Result<Vec<Tensor>> {
 }
 
 pub(super) fn rounded_rows(device: &Device) -> Result<Vec<Tensor>> {
-    let (element, scaling) = (ops::Element::E4M3, ops::Scaling::Blocks(ops::Rule::RoundUp));
-    let (quantizer, x) = (ops::Quantizer { element, scaling, seen: None }, Random::new(device).bf16(TOKENS, 48)?);
+    let quantizer = Quantizer { element: Element::E4M3, scaling: Scaling::Blocks, seen: None };
+    let x = Random::new(device).bf16(TOKENS, 48)?;
     let sorted = Permutation::regroup(device, &[37, 0, TOKENS - 37], 3)?;
-    Ok(vec![quantizer.rounded_down(&x, Some(sorted.groups()))?])
+    Ok(vec![quantizer.round_columnwise(&x.into(), Some(sorted.groups()))?])
 }
 
 /// The case of a single expert, whose rows need no sorting.

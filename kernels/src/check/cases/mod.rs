@@ -1,20 +1,25 @@
 //! Every op on small, seeded inputs: what `self_check` runs on each device, and what shows that every kernel compiles.
 
 pub(crate) mod experts;
+mod gemm;
 
 use crate::check::random::Random;
-use crate::ops::{self, Activation, DeltaInputs, DeltaRule, Recurrence, Sequences};
+use crate::ops::{self, Activation, DeltaInputs, DeltaRule, MlpActivation, Recurrence, Sequences};
+use crate::quantize::{Element, Scaling};
 use crate::{DType, Device, Result, Tensor, padded};
 
 /// A test case: it runs an op forward and backward in bf16, and returns every result.
 pub(crate) type Case = fn(&Device) -> Result<Vec<Tensor>>;
 
-pub(crate) const ALL: [(&str, Case); 38] = [
-    ("linear", linear),
-    ("fp8 linear", |device| quantized_linear(device, ops::Scaling::Measured, ops::Element::E5M2)),
-    ("mxfp8 linear", |device| quantized_linear(device, ops::Scaling::Blocks(ops::Rule::RoundUp), ops::Element::E4M3)),
-    ("fp8 swiglu", quantized_swiglu),
-    ("packed weights", packed_weights),
+pub(crate) const ALL: [(&str, Case); 42] = [
+    ("linear", gemm::linear),
+    ("fp8 linear", |device| gemm::quantized_linear(device, Scaling::Measured, Element::E5M2)),
+    ("mxfp8 linear", |device| gemm::quantized_linear(device, Scaling::Blocks, Element::E4M3)),
+    ("fp8 MLP", |device| gemm::fp8_mlp(device, false)),
+    ("fp8 experts", |device| gemm::fp8_mlp(device, true)),
+    ("fp8 logits", gemm::fp8_logits),
+    ("quantized activations", gemm::quantized_activations),
+    ("packed weights", gemm::packed_weights),
     ("bias", bias),
     ("scale_rows", scale_rows),
     ("embedding", embedding),
@@ -23,7 +28,8 @@ pub(crate) const ALL: [(&str, Case); 38] = [
     ("gated_rms_norm", |device| norm(device, 3, 64, false, Some(Activation::Silu))),
     ("split_rms_norm", split_norm),
     ("swiglu", swiglu),
-    ("swiglu in products", swiglu_in_products),
+    ("SwiGLU epilogues", |device| gemm::epilogues(device, MlpActivation::SWIGLU)),
+    ("GELU epilogues", |device| gemm::epilogues(device, gemm::GELU)),
     ("causal_conv", causal_conv),
     ("gates", gates),
     ("gdn", |device| delta_rule(device, [32, 64], false, Recurrence::Delta)),
@@ -45,7 +51,7 @@ pub(crate) const ALL: [(&str, Case); 38] = [
     ("a single expert", experts::single),
     ("balanced router", experts::balanced_router),
     ("cross_entropy", cross_entropy),
-    ("cross_entropy with its head", head),
+    ("cross_entropy with its head", gemm::head),
     ("split_cross_entropy", split_cross_entropy),
     ("adamw", adamw),
 ];
@@ -64,62 +70,6 @@ fn ids(vocab: usize) -> Vec<i32> {
 
 fn gradient_of(parameter: &Tensor) -> Result<Tensor> {
     Tensor::zeros(parameter.device(), DType::F32, parameter.height(), parameter.width())
-}
-
-fn linear(device: &Device) -> Result<Vec<Tensor>> {
-    let mut random = Random::new(device);
-    let (x, weight, dy) = (random.bf16(TOKENS, 48)?, random.bf16(80, 48)?, random.bf16(TOKENS, 80)?);
-    // compute-sanitizer takes cuBLASLt's bf16 results on Hopper for unwritten memory. So dx starts as zeros, as does
-    // the block that the pool will give to y.
-    let (dx, dweight) = (Tensor::zeros(device, DType::Bf16, TOKENS, 48)?, gradient_of(&weight)?);
-    drop(Tensor::zeros(device, DType::Bf16, TOKENS, 80)?);
-    ops::linear_input_grad(&dy, &weight, &dx)?;
-    ops::add_linear_input_grad(&dy, &weight, &dx)?;
-    // The second sum shows whether the first is kept.
-    (0..2).try_for_each(|_| ops::linear_weight_grad(&dy, &x, &dweight))?;
-    Ok(vec![ops::linear(&x, &weight)?, dx, dweight])
-}
-
-fn quantized_linear(device: &Device, scaling: ops::Scaling, gradients: ops::Element) -> Result<Vec<Tensor>> {
-    let (mut random, forward) = (Random::new(device), ops::Element::E4M3);
-    let mut operand = |rows, cols, element| {
-        let quantizer = ops::Quantizer { element, scaling: scaling.clone(), seen: None };
-        ops::Operand::new(random.bf16(rows, cols)?, quantizer).written()
-    };
-    let (x, weight, dy) = (operand(TOKENS, 48, forward)?, operand(80, 48, forward)?, operand(TOKENS, 80, gradients)?);
-    let (y, dx) = (Tensor::zeros(device, DType::Bf16, TOKENS, 80)?, Tensor::zeros(device, DType::Bf16, TOKENS, 48)?);
-    let dweight = Tensor::zeros(device, DType::F32, 80, 48)?;
-    ops::quantized_linear(&x, &weight, &y)?;
-    ops::quantized_input_grad(&dy, &weight, &dx)?;
-    (0..2).try_for_each(|_| ops::quantized_weight_grad(&dy, &x, &dweight))?;
-    Ok(vec![y, dx, dweight])
-}
-
-fn quantized_swiglu(device: &Device) -> Result<Vec<Tensor>> {
-    let mut random = Random::new(device);
-    let (x, dy) = (random.bf16(TOKENS, 160)?, random.bf16(TOKENS, 80)?);
-    let operand = |source, element| {
-        ops::Operand::new(source, ops::Quantizer { element, scaling: ops::Scaling::Measured, seen: None })
-    };
-    let y = operand(ops::Source::swiglu(x.clone()), ops::Element::E4M3);
-    let (dx, product) =
-        (operand(ops::Source::swiglu_grad(x, dy), ops::Element::E5M2), Tensor::zeros(device, DType::F32, 160, 80)?);
-    ops::quantized_weight_grad(&dx, &y, &product).map(|()| vec![product])
-}
-
-fn packed_weights(device: &Device) -> Result<Vec<Tensor>> {
-    let weight = Random::new(device).bf16(1, 48 * 48)?;
-    let square = |sharing: ops::Sharing| {
-        let (packing, own) = (ops::Packing { shape: [48, 48], sharing }, ops::Stretch { first: 0, values: &weight });
-        let scales = Tensor::zeros(device, sharing.scale_type(), 1, packing.scales())?;
-        let (bytes, y) =
-            (Tensor::empty(device, DType::U8, 1, weight.len())?, Tensor::zeros(device, DType::Bf16, 48, 48)?);
-        packing.measure(own, &scales)?;
-        packing.encode(own, &scales, &bytes)?;
-        let operand = packing.operand(&bytes.reshape(48, 48)?, &scales)?;
-        ops::quantized_linear(&operand, &operand, &y).map(|()| y)
-    };
-    [ops::Sharing::Whole, ops::Sharing::RowBlocks, ops::Sharing::ColumnBlocks].into_iter().map(square).collect()
 }
 
 fn bias(device: &Device) -> Result<Vec<Tensor>> {
@@ -200,13 +150,6 @@ fn swiglu(device: &Device) -> Result<Vec<Tensor>> {
     let dup = dy.empty_like()?;
     op.backward(&dy, &dgate, Some(&dup))?;
     Ok(vec![op.forward()?, dgate, dup])
-}
-
-fn swiglu_in_products(device: &Device) -> Result<Vec<Tensor>> {
-    let mut random = Random::new(device);
-    let (x, dy, z) = (random.bf16(TOKENS, 272)?, random.bf16(TOKENS, 272)?, random.bf16(TOKENS, 288)?);
-    let dz = ops::swiglu_input_grad(&dy, &random.weight(272, 144)?, &z)?;
-    ops::linear_swiglu(&x, &random.weight(288, 272)?).map(|[z, y]| vec![z, y, dz])
 }
 
 fn causal_conv(device: &Device) -> Result<Vec<Tensor>> {
@@ -343,15 +286,6 @@ fn cross_entropy(device: &Device) -> Result<Vec<Tensor>> {
     let targets = Tensor::from_i32(device, &ids(vocab))?;
     ops::CrossEntropy { vocab, gradient_scale: Some(0.5) }.run(&logits, &targets, &total)?;
     Ok(vec![logits, total])
-}
-
-fn head(device: &Device) -> Result<Vec<Tensor>> {
-    let (mut random, op) = (Random::new(device), ops::CrossEntropy { vocab: 600, gradient_scale: Some(0.5) });
-    let (x, weight) = (random.bf16(TOKENS, 48)?, random.weight(padded(op.vocab), 48)?);
-    let (dx, dweight) = (Tensor::zeros(device, DType::Bf16, TOKENS, 48)?, gradient_of(&weight)?);
-    let (targets, total) = (Tensor::from_i32(device, &ids(op.vocab))?, Tensor::zeros(device, DType::F32, 1, 1)?);
-    op.run_with_head(&ops::Head { x: &x, weight: &weight, dx: &dx, dweight: &dweight }, &targets, &total)?;
-    Ok(vec![dx, dweight, total])
 }
 
 fn split_cross_entropy(device: &Device) -> Result<Vec<Tensor>> {

@@ -18,7 +18,7 @@ pub(crate) use launch::{Arch, Grid, Limits, TILE, WARPGROUP, WGMMA_M, records, r
 pub(crate) use program::{Program, Source, source};
 pub use self_check_stamp::SelfCheckStamp;
 use staging::Staging;
-pub(crate) use tensor_map::{head_tensor_map, ragged_tensor_map, stacked_tensor_map};
+pub(crate) use tensor_map::{head_tensor_map, matrix_tensor_map, ragged_tensor_map};
 use vendor::{Blas, Card, Context};
 pub use vendor::{Event, Stream, Vendor};
 pub(crate) use vendor::{Fp8Scales, Matmul, MatmulInput, PinnedBuffer};

@@ -34,7 +34,6 @@ const COMMON_HEADERS: &[Source] = &[
     common!("tile.cuh"),
     common!("hopper_instructions.cuh"),
     common!("hopper_warpgroup.cuh"),
-    common!("hopper_product.cuh"),
     #[cfg(test)]
     common!("emulated_waves.cuh"),
 ];

@@ -15,12 +15,17 @@ pub(crate) fn head_tensor_map(tensor: &Tensor, sequences: usize, heads: usize, t
     encode(tensor, [channels, heads, length, sequences], [channels, stride, stride * length], [1, tokens])
 }
 
-/// A tensor map of the first `rows` rows of each of some stacked `matrices`, indexed by column, row and matrix.
-/// Its boxes have `height` rows.
-pub(crate) fn stacked_tensor_map(tensor: &Tensor, matrices: usize, rows: usize, height: usize) -> Result<Argument> {
+/// A tensor map of matrices of `[rows, cols]` within `tensor`, indexed by column, row and two `outer` dimensions. Each
+/// of those is a count and a stride in elements. Its boxes have `height` rows.
+pub(crate) fn matrix_tensor_map(
+    tensor: &Tensor,
+    [rows, cols]: [usize; 2],
+    outer: [(usize, usize); 2],
+    height: usize,
+) -> Result<Argument> {
     let stride = stride(tensor);
-    let matrix_stride = tensor.height() / matrices * stride;
-    encode(tensor, [tensor.width(), rows, matrices, 1], [stride, matrix_stride, matrix_stride], [height, 1])
+    let [third, fourth] = outer.map(|(count, apart)| if count == 1 { stride } else { apart });
+    encode(tensor, [cols, rows, outer[0].0, outer[1].0], [stride, third, fourth], [height, 1])
 }
 
 /// A tensor map for ragged groups of rows, whose boxes can be cut short at any row. With L = 2³⁰, coordinates (y, z, L)

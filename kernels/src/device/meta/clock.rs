@@ -9,6 +9,7 @@ const BANDWIDTH: f64 = 0.85;
 const LIBRARY_BF16: f64 = 0.76;
 const LIBRARY_FP8: f64 = 0.69;
 const HOPPER_TIER: f64 = 0.72;
+const HOPPER_FP8: f64 = 0.65;
 const PORTABLE_TIER: f64 = 0.3;
 /// The fraction of the time to write a GEMM's output that its main loop does not hide.
 const EXPOSED_WRITES: f64 = 0.35;
@@ -44,8 +45,8 @@ pub struct Usage {
 /// Which kernel runs a GEMM.
 #[derive(Clone, Copy)]
 pub(crate) enum GemmKernel {
-    LibraryBf16,
-    LibraryFp8,
+    /// cuBLASLt or hipBLASLt.
+    Library,
     /// A kernel of ours, in the card's tier.
     Own,
     /// One of our Hopper kernels, with a fused epilogue.
@@ -59,6 +60,7 @@ pub(crate) enum Cost {
     Bytes(usize),
     Gemm {
         kernel: GemmKernel,
+        fp8: bool,
         flops: f64,
         read: usize,
         written: usize,
@@ -90,15 +92,16 @@ impl Clock {
         let moving = |bytes: usize| bytes as f64 / (BANDWIDTH * bytes_per_s);
         self.usage.busy_s += match cost {
             Cost::Bytes(bytes) => moving(bytes),
-            Cost::Gemm { kernel, flops, read, written } => {
+            Cost::Gemm { kernel, fp8, flops, read, written } => {
                 let rate = match kernel {
-                    GemmKernel::LibraryBf16 => LIBRARY_BF16 * bf16_flops,
-                    GemmKernel::LibraryFp8 => LIBRARY_FP8 * fp8_flops,
+                    GemmKernel::Library if fp8 => LIBRARY_FP8 * fp8_flops,
+                    GemmKernel::Library => LIBRARY_BF16 * bf16_flops,
+                    _ if fp8 => HOPPER_FP8 * fp8_flops,
                     GemmKernel::Own | GemmKernel::Fused => {
                         bf16_flops * if limits.arch == Arch::Sm90 { HOPPER_TIER } else { PORTABLE_TIER }
                     }
                 };
-                if matches!(kernel, GemmKernel::LibraryBf16 | GemmKernel::LibraryFp8) {
+                if matches!(kernel, GemmKernel::Library) {
                     self.start(LIBRARY_GEMM);
                 }
                 let exposed = if matches!(kernel, GemmKernel::Fused) { EXPOSED_FUSED_WRITES } else { EXPOSED_WRITES };

@@ -2,9 +2,11 @@
 
 mod cpu;
 mod gpu;
+mod mlp;
 #[cfg(test)]
 mod tests;
 
+pub use self::mlp::MlpActivation;
 use crate::validate::Check;
 use crate::{Result, Tensor};
 

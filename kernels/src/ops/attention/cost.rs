@@ -29,7 +29,7 @@ impl Launch<'_> {
         let longest = (device.limits().processors * BLOCK_TOKENS) as f64 * streamed as f64;
         let [q, k, v] = [&self.inputs.q, &self.inputs.k, &self.inputs.v].map(|tensor| tensor.bytes());
         let flops = 2.0 * channels as f64 * all.max(longest);
-        Cost::Gemm { kernel: GemmKernel::Own, flops, read: q + k + v, written: q }
+        Cost::Gemm { kernel: GemmKernel::Own, fp8: false, flops, read: q + k + v, written: q }
     }
 }
 

@@ -2,17 +2,12 @@
 
 mod cpu;
 mod gpu;
-mod head;
-mod hopper;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 
-pub use self::head::Head;
-use super::Source;
 use crate::device::meta::Cost;
-use crate::quantize::{Producer, Softmax};
 use crate::validate::Check;
-use crate::{DType, Error, Result, Tensor, padded};
+use crate::{DType, Result, Tensor, padded};
 
 /// Softmax cross-entropy over the first `vocab` columns of logits `[tokens, padded(vocab)]`.
 #[derive(Clone, Copy, Debug)]
@@ -66,24 +61,21 @@ impl CrossEntropy {
 
     /// As [`Self::run`], or as [`Self::run_part`] if there is a `part`, but the logits stay and may have more padding.
     ///
-    /// The gradient comes in two terms. It sets `at_targets`, dense f32 `[tokens, 1]`, to each row's entry at its target, and
-    /// returns the rest for a quantizer to compute. None of that exceeds the gradient's scale.
-    pub fn run_deferred(
+    /// It writes only the gradient's entry at each row's target, to `at_targets`. It returns each row's log-sum-exp,
+    /// from which the quantize kernel computes the others.
+    pub(crate) fn run_without_gradient(
         &self,
         logits: &Tensor,
         part: Option<(usize, &Tensor)>,
         targets: &Tensor,
         total: &Tensor,
         at_targets: &Tensor,
-    ) -> Result<Source> {
-        let scale =
-            self.gradient_scale.ok_or_else(|| Error::argument("cross_entropy", "there is no gradient to defer"))?;
+    ) -> Result<Tensor> {
         Check::new("cross_entropy", logits).dense("at_targets", at_targets, DType::F32, [logits.height(), 1])?;
-        let (log_sums, part) = (at_targets.empty_like()?, part.map(|(first, log_sums)| Part { first, log_sums }));
-        self.apply(&logits.columns(0..padded(self.vocab))?, part, targets, total, Some([&log_sums, at_targets]))?;
-        let first = part.map_or(0, |part| part.first);
-        let softmax = Softmax { log_sums, targets: targets.clone(), scale, classes: first..first + self.vocab };
-        Ok(Source { x: logits.clone(), producer: Producer::Softmax(softmax) })
+        let lse = at_targets.empty_like()?;
+        let part = part.map(|(first, log_sums)| Part { first, log_sums });
+        self.apply(&logits.columns(0..padded(self.vocab))?, part, targets, total, Some([&lse, at_targets]))?;
+        Ok(lse)
     }
 
     /// What is `deferred` gets each token's log-sum-exp, or infinity if it is not counted, and the entry at its target.
@@ -101,13 +93,15 @@ impl CrossEntropy {
             check.that(first < MOST_CLASSES, || format!("a part that starts at class {first} is not supported"))?;
             check.dense("log_sums", log_sums, DType::F32, [log_sums.height().max(1), logits.height()])?;
         }
-        let passes = if deferred.is_some() { 1 } else { 2 };
+        // Without a gradient to write, a given log-sum-exp leaves only the targets to read.
+        let writes_gradient = deferred.is_none() && self.gradient_scale.is_some();
+        let passes = if writes_gradient { 2 } else { usize::from(part.is_none()) };
         let _cost = logits.device().costs(|| Cost::Bytes(passes * logits.bytes()));
         let run = if logits.device().is_cpu() { cpu::run } else { gpu::run };
         run(self, logits, part, targets, total, deferred)
     }
 
-    fn check<'a>(&self, logits: &'a Tensor) -> Result<Check<'a>> {
+    pub(crate) fn check<'a>(&self, logits: &'a Tensor) -> Result<Check<'a>> {
         let (check, vocab) = (Check::new("cross_entropy", logits), self.vocab);
         check.that((1..MOST_CLASSES).contains(&vocab), || format!("a vocabulary of {vocab} is not supported"))?;
         check.activation("logits", logits, [logits.height(), padded(vocab)])?;

@@ -1,13 +1,11 @@
-mod head;
-
 use std::ops::Range;
 
 use super::CrossEntropy;
-use crate::ops::{Element, Quantizer, Rule, Scaling};
+use crate::quantize::{Element, Quantizer, Scaling, Source};
 use crate::testing::{Grid, Heads, Tolerance, Trial, grid, on_every_device};
 use crate::{DType, Result, Tensor};
 
-const SCALE: f32 = 0.25;
+pub(crate) const SCALE: f32 = 0.25;
 
 /// Tokens, the vocabulary, and the logits' range.
 type Case = (usize, usize, Range<f64>);
@@ -29,7 +27,7 @@ const CASES: [(&str, Case); 11] = [
 on_every_device!(CASES, matches_twin);
 
 /// The summed loss, and the softmax of each counted row.
-fn twin(logits: &Grid, targets: &[i32]) -> (f64, Grid) {
+pub(crate) fn twin(logits: &Grid, targets: &[i32]) -> (f64, Grid) {
     let (mut loss, mut softmax) = (0.0, grid(logits.len(), logits[0].len(), |_, _| 0.0));
     for ((logits, &target), softmax) in logits.iter().zip(targets).zip(&mut softmax) {
         if let Some(chosen) = logits.get(target as usize) {
@@ -42,7 +40,7 @@ fn twin(logits: &Grid, targets: &[i32]) -> (f64, Grid) {
 }
 
 /// Random classes, with those at and past both ends of the vocabulary.
-fn targets(t: &mut Trial, tokens: usize, vocab: usize) -> Vec<i32> {
+pub(crate) fn targets(t: &mut Trial, tokens: usize, vocab: usize) -> Vec<i32> {
     let edges = [vocab as i32 - 1, -1, 0, vocab as i32];
     let target = |i: usize| edges.get(i % 9).copied().unwrap_or_else(|| t.random.uniform(&(0.0..vocab as f64)) as i32);
     (0..tokens).map(target).collect()
@@ -81,9 +79,15 @@ fn deferred(
     total: &Tensor,
 ) -> Result<Grid> {
     let (ids, at_targets) = (Tensor::from_i32(&t.device, targets)?, t.dense_output(DType::F32, [targets.len(), 1], 0)?);
-    let others =
-        CrossEntropy { vocab, gradient_scale: Some(SCALE) }.run_deferred(logits, part, &ids, total, &at_targets)?;
-    let quantizer = Quantizer { element: Element::E5M2, scaling: Scaling::Blocks(Rule::RoundUp), seen: None };
+    let others = Source::cross_entropy_grad(
+        CrossEntropy { vocab, gradient_scale: Some(SCALE) },
+        logits,
+        part,
+        &ids,
+        total,
+        &at_targets,
+    )?;
+    let quantizer = Quantizer { element: Element::E5M2, scaling: Scaling::Blocks, seen: None };
     let [others] = quantizer.copies(&others, [false], false)?;
     let mut gradient = t.download("deferred dlogits", &others.values, Heads::padded(1, vocab))?;
     for ((row, &target), entry) in gradient.iter_mut().zip(targets).zip(at_targets.to_f32()?) {

@@ -8,7 +8,6 @@ mod tests;
 
 pub use self::split::SplitNorm;
 use super::{Activation, add_column_sums};
-use crate::quantize::{Normed, Producer, Source};
 use crate::validate::Check;
 use crate::{DType, Result, Tensor};
 
@@ -75,10 +74,11 @@ impl Norm<'_> {
         self.run(x, Some(addend))
     }
 
-    /// Returns the sum, which is x without an addend, and its norm for a quantizer to compute.
+    /// Returns the sum, which is x without an addend, and on a GPU each row's reciprocal RMS, from which the
+    /// quantize kernel computes the norm.
     ///
     /// It must be an RMS norm of one head, with no gate.
-    pub fn deferred(&self, x: &Tensor, addend: Option<&Tensor>) -> Result<(Tensor, Source)> {
+    pub(crate) fn add_and_scales(&self, x: &Tensor, addend: Option<&Tensor>) -> Result<(Tensor, Tensor)> {
         let plain = self.bias.is_none() && self.gate.is_none() && self.stored == x.width();
         self.check(x, &[("addend", addend)])?.that(plain, || "only a plain RMS norm can be deferred".into())?;
         let scales = Tensor::empty(x.device(), DType::F32, x.height(), 1)?;
@@ -87,9 +87,7 @@ impl Norm<'_> {
             Some(addend) => cpu::add(x, addend)?,
             None => x.clone(),
         };
-        let Self { weight, weight_offset, width, eps, .. } = *self;
-        let producer = Producer::Norm(Normed { scales, weight: weight.clone(), weight_offset, width, eps });
-        Ok((sum.clone(), Source { x: sum, producer }))
+        Ok((sum, scales))
     }
 
     /// The backward, from the x that was normalized.

@@ -1,4 +1,4 @@
-use super::{ELEMENT, Packing, Rule, Sharing, Stretch};
+use super::{ELEMENT, Packing, Sharing, Stretch};
 use crate::quantize::element::{Scale, amax};
 use crate::{Result, Tensor};
 
@@ -7,7 +7,7 @@ pub(super) fn measure(packing: Packing, own: Stretch, scales: &Tensor) -> Result
     scales.with_bytes_mut(|scales| {
         for (place, x) in own.range().zip(values) {
             let scale = &mut scales[packing.scale_index(place)];
-            *scale = ELEMENT.scale(amax([x]), Rule::RoundUp).0.max(*scale);
+            *scale = ELEMENT.scale(amax([x])).0.max(*scale);
         }
     })
 }
@@ -28,7 +28,7 @@ pub(super) fn decode(packing: Packing, elements: &Tensor, scales: &Tensor, value
 
 fn read(packing: Packing, scales: &Tensor) -> Result<Vec<Scale>> {
     if packing.sharing == Sharing::Whole {
-        return Ok(vec![packing.element(scales.device()).scale(amax(scales.to_f32()?), Rule::RoundUp)]);
+        return Ok(vec![packing.element(scales.device()).scale(amax(scales.to_f32()?))]);
     }
     Ok(scales.read_raw()?.into_iter().map(Scale).collect())
 }

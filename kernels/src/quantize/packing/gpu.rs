@@ -1,16 +1,16 @@
 //! Launches `packing.cu`.
 
-use super::{BLOCK, Packing, Rule, Sharing, Stretch};
+use super::{BLOCK, Packing, Sharing, Stretch};
 use crate::device::gpu::{Grid, Program, Source, arguments, source};
-use crate::quantize::gpu::{FP8, defines};
+use crate::quantize::gpu::{FP8_HEADER, fp8_defines};
 use crate::{Device, Result, Tensor};
 
-const SOURCE: Source = source!("packing.cu", FP8);
+const SOURCE: Source = source!("packing.cu", FP8_HEADER);
 
 fn program(packing: Packing, device: &Device) -> Program {
     let sharing = [("WHOLE", Sharing::Whole), ("BY_ROWS", Sharing::RowBlocks)];
     let sharing = sharing.map(|(name, sharing)| (name, usize::from(sharing == packing.sharing)));
-    Program::new(&SOURCE, &[&sharing[..], &defines(packing.element(device), Rule::RoundUp)].concat())
+    Program::new(&SOURCE, &[&sharing[..], &fp8_defines(packing.element(device))].concat())
 }
 
 pub(super) fn measure(packing: Packing, own: Stretch, scales: &Tensor) -> Result<()> {

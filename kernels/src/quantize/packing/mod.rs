@@ -9,8 +9,7 @@ mod tests;
 
 use std::ops::Range;
 
-use super::{BLOCK, Element, Pass, Quantizer, Rule, Scaling};
-use crate::ops::Operand;
+use super::{BLOCK, Element, Pass, QuantizedTensor, Quantizer, Scaling};
 use crate::validate::Check;
 use crate::{DType, Device, Result, Tensor};
 
@@ -87,7 +86,7 @@ impl Packing {
     }
 
     /// The values that the whole matrix's bytes stand for, in bf16.
-    pub fn decoded(self, elements: &Tensor, scales: &Tensor) -> Result<Tensor> {
+    fn decoded(self, elements: &Tensor, scales: &Tensor) -> Result<Tensor> {
         Check::new("decode", scales).dense("scales", scales, self.sharing.scale_type(), [1, self.scales()])?;
         check_bytes("decode", scales, elements, self.shape)?;
         let values = Tensor::empty(scales.device(), DType::Bf16, self.shape[0], self.shape[1])?;
@@ -96,12 +95,12 @@ impl Packing {
     }
 
     /// The whole matrix, from its bytes. The products that it is for get the bits that its bf16 values would give.
-    pub fn operand(self, elements: &Tensor, scales: &Tensor) -> Result<Operand> {
+    pub fn operand(self, elements: &Tensor, scales: &Tensor) -> Result<QuantizedTensor> {
         let values = self.decoded(elements, scales)?;
         // Quantizing them again in the same way rounds nothing.
         let is_whole = self.sharing == Sharing::Whole;
-        let scaling = if is_whole { Scaling::Expected(scales.clone()) } else { Scaling::Blocks(Rule::RoundUp) };
-        Ok(Operand::new(values, Quantizer { element: ELEMENT, scaling, seen: None }))
+        let scaling = if is_whole { Scaling::Expected(scales.clone()) } else { Scaling::Blocks };
+        Ok(QuantizedTensor::of_rounded(values, Quantizer { element: ELEMENT, scaling, seen: None }))
     }
 
     fn check(self, op: &'static str, own: Stretch, scales: &Tensor) -> Result<()> {

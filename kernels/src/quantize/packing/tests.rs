@@ -1,12 +1,13 @@
 use super::*;
+use crate::Device;
+use crate::gemm::Gemm;
 use crate::testing::Random;
-use crate::{Device, ops};
 
 const SHAPE: [usize; 2] = [80, 112];
 /// Where one owner's stretch ends and the next begins: inside rows, and inside blocks of both kinds.
 const EDGES: [usize; 5] = [0, 128, 3712, 8064, 80 * 112];
 
-fn packed_by_several_owners(packing: Packing, weight: &Tensor) -> Result<Operand> {
+fn packed_by_several_owners(packing: Packing, weight: &Tensor) -> Result<QuantizedTensor> {
     let (device, flat) = (weight.device(), weight.reshape(1, weight.len())?);
     let zeros = || Tensor::zeros(device, packing.sharing.scale_type(), 1, packing.scales());
     let (scales, elements) = (zeros()?, Tensor::empty(device, DType::U8, 1, flat.len())?);
@@ -38,13 +39,15 @@ fn products_keep_their_bits(device: &Device) -> Result<()> {
     let (weight, x, dy) = (matrix(SHAPE)?, matrix([200, SHAPE[1]])?, matrix([200, SHAPE[0]])?);
     let (whole, rows, columns) = (Sharing::Whole, Sharing::RowBlocks, Sharing::ColumnBlocks);
     for (sharing, forward) in [(whole, true), (whole, false), (rows, true), (columns, false)] {
-        let scaling = if sharing == whole { Scaling::Measured } else { Scaling::Blocks(Rule::RoundUp) };
-        let operand =
-            |x: &Tensor| Operand::new(x.clone(), Quantizer { element: ELEMENT, scaling: scaling.clone(), seen: None });
-        let product = |weight: &Operand| {
+        let scaling = if sharing == whole { Scaling::Measured } else { Scaling::Blocks };
+        let operand = |x: &Tensor| {
+            QuantizedTensor::new(x.clone(), Quantizer { element: ELEMENT, scaling: scaling.clone(), seen: None })
+        };
+        let product = |weight: &QuantizedTensor| {
             let (input, out) = if forward { (&x, dy.empty_like()?) } else { (&dy, x.empty_like()?) };
-            let multiply = if forward { ops::quantized_linear } else { ops::quantized_input_grad };
-            multiply(&operand(input), weight, &out).and_then(|()| out.to_f32())
+            let input = operand(input);
+            let gemm = if forward { Gemm::forward(&input, weight) } else { Gemm::input_grad(&input, weight) };
+            gemm.store(&out).and_then(|()| out.to_f32())
         };
         let packed = packed_by_several_owners(Packing { shape: SHAPE, sharing }, &weight)?;
         assert!(product(&packed)? == product(&operand(&weight))?, "{sharing:?}, forward: {forward}");

@@ -1,24 +1,18 @@
 use crate::device::cpu::{fill_rows, read};
 use crate::ops::Groups;
 use crate::quantize::element::amax;
-use crate::quantize::{BLOCK, Element, Rule};
+use crate::quantize::{BLOCK, Element};
 use crate::{Result, Tensor};
 
-pub(super) fn round_columns(
-    element: Element,
-    rule: Rule,
-    x: &Tensor,
-    groups: Option<&Groups>,
-    y: &Tensor,
-) -> Result<()> {
-    let runs = groups.map_or_else(|| Ok(std::iter::once(0..x.height()).collect()), Groups::runs)?;
+pub(super) fn round_columns(element: Element, x: &Tensor, groups: Option<&Groups>, y: &Tensor) -> Result<()> {
+    let runs = groups.map_or_else(|| Ok(std::iter::once(0..x.height()).collect()), Groups::ranges)?;
     let (cols, x) = (x.width(), read(x)?);
     let (mut scales, mut block_of_row) = (Vec::new(), Vec::new());
     for block in
         runs.into_iter().flat_map(|run| run.clone().step_by(BLOCK).map(move |row| row..run.end.min(row + BLOCK)))
     {
         block_of_row.resize(block.end, scales.len());
-        let scale = |col: usize| element.scale(amax(block.clone().map(|row| x.row(row)[col])), rule);
+        let scale = |col: usize| element.scale(amax(block.clone().map(|row| x.row(row)[col])));
         scales.push((0..cols).map(scale).collect::<Vec<_>>());
     }
     fill_rows([y], |row, [y]| {

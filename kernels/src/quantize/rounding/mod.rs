@@ -1,35 +1,43 @@
-//! The values that a matrix's bytes would stand for, in bf16 and in its own layout. Grouped products multiply those.
+//! Simulated FP8: the values that a matrix's bytes would stand for, in bf16 and in the matrix's own layout.
+//! Grouped GEMMs multiply those where they cannot multiply bytes.
 
 mod cpu;
 mod gpu;
 #[cfg(test)]
 mod tests;
 
-use super::Quantizer;
+use super::{Quantizer, Source};
 use crate::ops::Groups;
 use crate::validate::Check;
 use crate::{DType, Result, Tensor};
 
 impl Quantizer {
-    /// For a product that sums along the rows of `x`.
-    pub fn rounded(&self, x: &Tensor) -> Result<Tensor> {
-        self.copies(&x.clone().into(), [false], false).map(|[copy]| copy.values)
+    /// Rounds `x` for a GEMM that sums along its rows.
+    pub(super) fn round_rowwise(&self, x: &Source) -> Result<Tensor> {
+        self.copies(x, [false], false).map(|[copy]| copy.values)
     }
 
-    /// For one that sums down its columns. Each of the `groups` of rows starts a block, so that none shares a scale.
-    pub fn rounded_down(&self, x: &Tensor, groups: Option<&Groups>) -> Result<Tensor> {
-        let Some(rule) = self.blocks() else { return self.rounded(x) };
-        let (check, rows) = (Check::new("round_columns", x), groups.map_or(x.height(), |groups| groups.rows));
+    /// Rounds `x` for a GEMM that sums down its columns. Each of the `groups` of rows starts an MXFP8 block, so that no
+    /// two share a scale.
+    pub(crate) fn round_columnwise(&self, x: &Source, groups: Option<&Groups>) -> Result<Tensor> {
+        if !self.is_by_blocks() {
+            return self.round_rowwise(x);
+        }
+        let computed = x.stored()?;
+        let check = Check::new("round_columns", &computed);
+        let rows = groups.map_or(computed.height(), |groups| groups.rows);
         check
-            .activation("x", x, [rows, x.width()])?
-            .that(x.dtype() == DType::Bf16 && i32::try_from(rows).is_ok(), || {
-                format!("x is {x:?}, but must be bf16 with fewer than 2³¹ rows")
+            .activation("x", &computed, [rows, computed.width()])?
+            .that(computed.dtype() == DType::Bf16 && i32::try_from(rows).is_ok(), || {
+                format!("x is {computed:?}, but must be bf16 with fewer than 2³¹ rows")
             })?;
-        groups
-            .map(|Groups { offsets, .. }| check.dense("the offsets", offsets, DType::I32, offsets.shape()))
-            .transpose()?;
-        let y = Tensor::empty(x.device(), DType::Bf16, rows, x.width())?;
-        let round = if x.device().is_cpu() { cpu::round_columns } else { gpu::round_columns };
-        round(self.element, rule, x, groups, &y).map(|()| y)
+        if let Some(Groups { offsets, .. }) = groups {
+            check.dense("the offsets", offsets, DType::I32, offsets.shape())?;
+        }
+        // A GPU thread reads its values before it writes them, so it can overwrite a tensor that was made for it.
+        let is_cpu = computed.device().is_cpu();
+        let y = if !is_cpu && computed.is_sole_owner() { computed.clone() } else { computed.empty_like()? };
+        let round = if is_cpu { cpu::round_columns } else { gpu::round_columns };
+        round(self.element, &computed, groups, &y).map(|()| y)
     }
 }

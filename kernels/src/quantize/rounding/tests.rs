@@ -1,8 +1,9 @@
 use crate::check::random::Random;
-use crate::ops::{Element, Permutation, Quantizer, Rule, Scaling};
+use crate::ops::Permutation;
+use crate::quantize::{Element, Quantizer, Scaling};
 use crate::{DType, Device, Result, Tensor, ops};
 
-const MXFP8: Quantizer = Quantizer { element: Element::E4M3, scaling: Scaling::Blocks(Rule::RoundUp), seen: None };
+const MXFP8: Quantizer = Quantizer { element: Element::E4M3, scaling: Scaling::Blocks, seen: None };
 const COLS: usize = 48;
 
 /// What a dense layer's weight gradient would read of these rows alone.
@@ -23,11 +24,14 @@ fn each_expert_is_rounded_as_if_it_were_alone(device: &Device) -> Result<()> {
         let x = Tensor::empty(device, DType::Bf16, rows, 2 * COLS)?.columns(COLS..2 * COLS)?;
         ops::copy(&Tensor::from_f32(device, DType::Bf16, rows, COLS, &values)?, &x)?;
 
-        let runs = sorted.groups().runs()?.into_iter().filter(|run| !run.is_empty());
+        let runs = sorted.groups().ranges()?.into_iter().filter(|run| !run.is_empty());
         let want = runs.map(|run| as_in_a_dense_layer(&values[run.start * COLS..run.end * COLS]));
-        let got = MXFP8.rounded_down(&x, Some(sorted.groups()))?.to_f32()?;
+        let got = MXFP8.round_columnwise(&x.clone().into(), Some(sorted.groups()))?.to_f32()?;
         assert!(bits(got) == bits(want.collect::<Result<Vec<_>>>()?.concat()), "{counts:?}");
-        assert!(bits(MXFP8.rounded_down(&x, None)?.to_f32()?) == bits(as_in_a_dense_layer(&values)?), "{rows} rows");
+        assert!(
+            bits(MXFP8.round_columnwise(&x.clone().into(), None)?.to_f32()?) == bits(as_in_a_dense_layer(&values)?),
+            "{rows} rows"
+        );
     }
     Ok(())
 }

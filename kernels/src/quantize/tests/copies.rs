@@ -2,7 +2,10 @@
 
 use super::*;
 use crate::check::random::Random;
-use crate::ops::{CrossEntropy, Norm};
+use crate::ops::{Activation, CrossEntropy, MlpActivation, Norm};
+
+const SWIGLU: MlpActivation = MlpActivation::SWIGLU;
+const GELU: MlpActivation = MlpActivation { function: Activation::GeluTanh, gated: false };
 
 /// What the copies of `x` hold, and the magnitude that was seen.
 fn results(x: &Source, element: Element, scaling: &Scaling, layout: Option<ScaleLayout>) -> Result<Vec<Vec<u8>>> {
@@ -10,8 +13,8 @@ fn results(x: &Source, element: Element, scaling: &Scaling, layout: Option<Scale
     let quantizer = Quantizer { element, scaling: scaling.clone(), seen: Some(seen.clone()) };
     let mut results = Vec::new();
     for copy in quantizer.copies_in(layout.unwrap_or(ScaleLayout::Tiles), x, [false, true], layout.is_some())? {
-        results.extend(match copy.code {
-            Some(code) => vec![copy.values.read_raw()?, code.scales.read_raw()?],
+        results.extend(match copy.encoding {
+            Some(encoding) => vec![copy.values.read_raw()?, encoding.scales.read_raw()?],
             // The sign of a zero is left open.
             None => vec![copy.values.to_f32()?.iter().flat_map(|x| (x + 0.0).to_ne_bytes()).collect()],
         });
@@ -21,7 +24,7 @@ fn results(x: &Source, element: Element, scaling: &Scaling, layout: Option<Scale
 }
 
 fn forms() -> [(Element, Scaling, Option<ScaleLayout>); 5] {
-    let blocks = |layout| (Element::E4M3, Scaling::Blocks(Rule::RoundUp), layout);
+    let blocks = |layout| (Element::E4M3, Scaling::Blocks, layout);
     let (tiles, whole) = (Some(ScaleLayout::Tiles), |element, layout| (element, Scaling::Measured, layout));
     [
         whole(Element::E5M2, tiles),
@@ -37,10 +40,17 @@ fn a_producer_gives_the_bytes_of_its_stored_result(device: &Device) -> Result<()
     let (x, dy, weight) = (random.bf16(77, 2 * 176)?, random.bf16(77, 176)?, random.f32(1, 176, |w| w)?);
     let norm = Norm { weight: &weight, weight_offset: 1.0, width: 170, stored: 176, eps: 0.1, bias: None, gate: None };
     let addend = x.columns(0..176)?;
-    let (sum, normed) = norm.deferred(&dy, Some(&addend))?;
+    let (sum, normed) = Source::add_norm(&norm, &dy, Some(&addend))?;
     assert_eq!(sum.to_f32()?, norm.add_forward(&dy, &addend)?.0.to_f32()?);
-    let whole_blocks = Source::swiglu_grad(x.columns(0..2 * 160)?, dy.columns(0..160)?);
-    let sources = [Source::swiglu(x.clone()), Source::swiglu_grad(x, dy), whole_blocks, normed];
+    let whole_blocks = Source::activation_grad(SWIGLU, x.columns(0..2 * 160)?, dy.columns(0..160)?);
+    let sources = [
+        Source::activation(GELU, x.clone()),
+        Source::activation_grad(GELU, addend, dy.clone()),
+        Source::activation(SWIGLU, x.clone()),
+        Source::activation_grad(SWIGLU, x, dy),
+        whole_blocks,
+        normed,
+    ];
     for (index, source) in sources.iter().enumerate() {
         for (form, (element, scaling, layout)) in forms().into_iter().enumerate() {
             let [got, want] = [source, &source.stored()?.into()].map(|x| results(x, element, &scaling, layout));
@@ -53,16 +63,23 @@ fn a_producer_gives_the_bytes_of_its_stored_result(device: &Device) -> Result<()
 fn copies_over_their_source_are_the_same(device: &Device) -> Result<()> {
     let gradient = |width: usize| {
         let mut random = Random::new(device);
-        Ok(Source::swiglu_grad(random.bf16(277, 2 * width)?, random.bf16(277, width)?))
+        Ok(Source::activation_grad(SWIGLU, random.bf16(277, 2 * width)?, random.bf16(277, width)?))
     };
     let softmax = || {
         let (op, mut random) = (CrossEntropy { vocab: 170, gradient_scale: Some(0.5) }, Random::new(device));
         let (total, at_targets) = (random.f32(1, 1, |x| x)?, random.f32(277, 1, |x| x)?);
-        op.run_deferred(&random.bf16(277, 192)?, None, &Tensor::from_i32(device, &[7; 277])?, &total, &at_targets)
+        Source::cross_entropy_grad(
+            op,
+            &random.bf16(277, 192)?,
+            None,
+            &Tensor::from_i32(device, &[7; 277])?,
+            &total,
+            &at_targets,
+        )
     };
-    let values = |copies: [Factor; 2]| copies.map(|copy| copy.values.to_f32().unwrap());
+    let values = |copies: [Fp8Matrix; 2]| copies.map(|copy| copy.values.to_f32().unwrap());
     for (index, source) in [gradient(160), gradient(176), softmax()].into_iter().enumerate() {
-        let (source, quantizer): (Source, _) = (source?, by_blocks(Element::E4M3, Rule::RoundUp));
+        let (source, quantizer): (Source, _) = (source?, by_blocks(Element::E4M3));
         assert!(!source.clone().is_disposable());
         assert!(source.is_disposable());
         let want = values(quantizer.copies(&source, [false, true], false)?);
@@ -105,10 +122,10 @@ fn gpu_copies_are_the_cpus() -> Result<()> {
 fn scales_by_rows_are_padded_to_whole_products() -> Result<()> {
     let value = |i: usize| 256.0 * element::Scale((100 + i / 48 * 2 + i % 48 / BLOCK) as u8).value();
     let x = Tensor::from_f32(&Device::cpu(), DType::Bf16, 3, 48, &Vec::from_iter((0..3 * 48).map(value)))?;
-    let [copy] = by_blocks(Element::E4M3, Rule::RoundUp).copies_in(ScaleLayout::Rows, &x.into(), [false], true)?;
+    let [copy] = by_blocks(Element::E4M3).copies_in(ScaleLayout::Rows, &x.into(), [false], true)?;
     let want = (0..16 * 128).map(|i| if i / 128 < 3 && i % 128 < 48 { 0x78 } else { 0 });
     assert!(copy.values.shape() == [16, 128] && copy.values.read_raw::<u8>()?.into_iter().eq(want));
     let want = [&[100, 101, 0, 0, 102, 103, 0, 0, 104, 105, 0, 0][..], &[0; 13 * 4]].concat();
-    assert_eq!(copy.code.unwrap().scales.read_raw::<u8>()?, want);
+    assert_eq!(copy.encoding.unwrap().scales.read_raw::<u8>()?, want);
     Ok(())
 }

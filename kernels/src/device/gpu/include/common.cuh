@@ -15,6 +15,7 @@ constexpr float LOG2_E = 1.4426950408889634f;
 
 template <class T> constexpr T lesser(T a, T b) { return a < b ? a : b; }
 template <class T> constexpr T greater(T a, T b) { return a < b ? b : a; }
+float not_a_number() { return __uint_as_float(0x7fffffff); }
 float infinity() { return __uint_as_float(0x7f800000); }
 
 template <bool FIRST, class A, class B> struct Choice {
@@ -42,6 +43,8 @@ template <class T> struct Matrix {
     T* data;
     i64 stride;
     T* operator[](i64 row) const { return data + row * stride; }
+    // The same in one instruction, where the stride is known to fit an int.
+    T* row(int row) const { return data + i64(row) * int(stride); }
     Matrix from(i64 row, int col) const { return {data + row * stride + col, stride}; }
 };
 

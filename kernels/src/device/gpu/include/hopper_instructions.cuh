@@ -43,6 +43,38 @@ void st_global_cs(void* global, const u32 (&r)[4]) {
                  : "memory");
 }
 
+// A flag in global memory that orders the accesses before its store and after its load, across the GPU.
+int ld_acquire(const int* global) {
+    int value;
+    asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(value) : "l"(global) : "memory");
+    return value;
+}
+void st_release(int* global, int value) {
+    asm volatile("st.release.gpu.global.b32 [%0], %1;" ::"l"(global), "r"(value) : "memory");
+}
+
+// Adds to neighbouring floats in global memory, without waiting. CUDA 12.0 has no such instruction for vectors.
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ == 0
+void red_add(float* global, float2 v) { atomicAdd(global, v.x), atomicAdd(global + 1, v.y); }
+void red_add(float* global, float4 v) { red_add(global, float2{v.x, v.y}), red_add(global + 2, float2{v.z, v.w}); }
+#else
+void red_add(float* global, float2 v) {
+    asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" : : "l"(global), "f"(v.x), "f"(v.y) : "memory");
+}
+void red_add(float* global, float4 v) {
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
+                 :
+                 : "l"(global), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w)
+                 : "memory");
+}
+#endif
+
+// The larger magnitude in each half of two pairs of bf16, or NaN. The results' signs mean nothing.
+u32 max_magnitudes_bf16x2(u32 a, u32 b) {
+    asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+
 // ---- Clusters: blocks that run at the same time, and reach each other's shared memory.
 
 // Declares a kernel, as `KERNEL` does, that runs in clusters of CLUSTER_BLOCKS blocks, each of which fills an SM.
@@ -59,6 +91,18 @@ u32 mapa(int block, const void* shared) {
     u32 address;
     asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(shared)), "r"(block));
     return address;
+}
+
+// Writes `value` to where `shared` is in the cluster's block of rank `block`.
+template <class T> void st_cluster(int block, T& shared, const T& value) {
+    const u32 address = mapa(block, &shared);
+    UNROLL for (int i = 0; i < sizeof(T) / 16; i++) {
+        const uint4 v = reinterpret_cast<const uint4*>(&value)[i];
+        asm volatile("st.shared::cluster.v4.b32 [%0], {%1, %2, %3, %4};"
+                     :
+                     : "r"(address + 16 * i), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
+                     : "memory");
+    }
 }
 
 // A barrier of all the cluster's threads. One must come before a block accesses another's shared memory, and one
@@ -95,6 +139,11 @@ struct Mbarrier {
             : "r"(mapa(block, this)), "r"(int(predicate))
             : "memory");
     }
+    // Arrives there after this thread's writes to that block, which `wait_acquire_cluster` then sees.
+    void arrive_release_cluster(int block) {
+        asm volatile("mbarrier.arrive.release.cluster.shared::cluster.b64 _, [%0];" ::"r"(mapa(block, this))
+                     : "memory");
+    }
     // Arrives, and makes the phase wait for `bytes` more of asynchronous writes.
     void arrive_expect_tx(int bytes) {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
@@ -104,6 +153,13 @@ struct Mbarrier {
     void wait(u32 phase) {
         asm volatile("{ .reg .pred ended; again: "
                      "mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1; @!ended bra again; }"
+                     :
+                     : "r"(shared_address(this)), "r"(phase % 2)
+                     : "memory");
+    }
+    void wait_acquire_cluster(u32 phase) {
+        asm volatile("{ .reg .pred ended; again: "
+                     "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 ended, [%0], %1; @!ended bra again; }"
                      :
                      : "r"(shared_address(this)), "r"(phase % 2)
                      : "memory");
@@ -139,41 +195,12 @@ void tma_load_multicast(void* shared, const TensorMap& map, int x, int y, int z,
                  : "memory");
 }
 
-// Writes two integers to the shared memory of the cluster's `block`. Their bytes count toward that block's barrier.
-void st_async(int block, void* shared, int first, int second, Mbarrier& barrier) {
-    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%1, %2}, [%3];"
-                 :
-                 : "r"(mapa(block, shared)), "r"(first), "r"(second), "r"(mapa(block, &barrier))
-                 : "memory");
-}
-
 // Loads contiguous bytes, with no tensor map. Both addresses and the size are multiples of 16.
 void cp_async_bulk(void* shared, const void* global, int bytes, Mbarrier& barrier) {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                  :
                  : "r"(shared_address(shared)), "l"(global), "r"(bytes), "r"(shared_address(&barrier))
                  : "memory");
-}
-
-// Stores a box, or with ADD adds it to the tensor, and commits that as a group. Elements outside the tensor are
-// dropped.
-template <bool ADD> void tma_store(const TensorMap& map, int x, int y, int z, int w, const void* shared) {
-#define OPERANDS                                                                                 \
-    " [%0, {%1, %2, %3, %4}], [%5]; cp.async.bulk.commit_group;" : : "l"(&map),                  \
-                                                                     "r"(x),                     \
-                                                                     "r"(y),                     \
-                                                                     "r"(z),                     \
-                                                                     "r"(w),                     \
-                                                                     "r"(shared_address(shared)) \
-        : "memory"
-    if constexpr (ADD) asm volatile("cp.reduce.async.bulk.tensor.4d.global.shared::cta.add.bulk_group" OPERANDS);
-    else asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group" OPERANDS);
-#undef OPERANDS
-}
-
-// Waits until all but the last PENDING of this thread's TMA stores have finished reading shared memory.
-template <int PENDING> void tma_store_wait() {
-    asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
 }
 
 // The inverse of `ldmatrix`.
@@ -221,7 +248,7 @@ template <int TILES> struct Wgmma;
 #define NAMES_6 NAMES_5 ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define NAMES_7 NAMES_6 ", %48, %49, %50, %51, %52, %53, %54, %55"
 #define NAMES_8 NAMES_7 ", %56, %57, %58, %59, %60, %61, %62, %63"
-#define D(t)                                                                                                 \
+#define ACC(t)                                                                                               \
     "+f"(d[t][0]), "+f"(d[t][1]), "+f"(d[t][2]), "+f"(d[t][3]), "+f"(d[t][4]), "+f"(d[t][5]), "+f"(d[t][6]), \
         "+f"(d[t][7])
 #define WGMMA(TILES, WIDTH, ADD, REST)                                                          \
@@ -243,27 +270,11 @@ template <int TILES> struct Wgmma;
                 : "r"(int(accumulate)), "l"(b), "n"(int(TRANS_B)), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));    \
         }                                                                                                          \
     };
-DEFINE_WGMMA(1, 16, 8, 9, 10, 11, 12, 13, 14, D(0))
-DEFINE_WGMMA(2, 32, 16, 17, 18, 19, 20, 21, 22, D(0), D(1))
-DEFINE_WGMMA(3, 48, 24, 25, 26, 27, 28, 29, 30, D(0), D(1), D(2))
-DEFINE_WGMMA(4, 64, 32, 33, 34, 35, 36, 37, 38, D(0), D(1), D(2), D(3))
-DEFINE_WGMMA(5, 80, 40, 41, 42, 43, 44, 45, 46, D(0), D(1), D(2), D(3), D(4))
-DEFINE_WGMMA(6, 96, 48, 49, 50, 51, 52, 53, 54, D(0), D(1), D(2), D(3), D(4), D(5))
-DEFINE_WGMMA(7, 112, 56, 57, 58, 59, 60, 61, 62, D(0), D(1), D(2), D(3), D(4), D(5), D(6))
-DEFINE_WGMMA(8, 128, 64, 65, 66, 67, 68, 69, 70, D(0), D(1), D(2), D(3), D(4), D(5), D(6), D(7))
-
-#define NAMES_16                                                                                   \
-    NAMES_8                                                                                        \
-    ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"             \
-    ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"             \
-    ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
-    ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-
-// The widest wgmma, with both operands in shared memory. There a is K-major, or with TRANS_A M-major.
-template <bool TRANS_A, bool TRANS_B, class Accumulator>
-void wgmma_m64n256k16(Accumulator (&d)[16], u64 a, u64 b, bool accumulate) {
-    asm volatile(WGMMA(16, 256, 128, "%129, %130, add, 1, 1, %131, %132")
-                 : D(0), D(1), D(2), D(3), D(4), D(5), D(6), D(7), D(8), D(9), D(10), D(11), D(12), D(13), D(14), D(15)
-                 : "r"(int(accumulate)), "l"(a), "l"(b), "n"(int(TRANS_A)), "n"(int(TRANS_B)));
-}
-#undef D
+DEFINE_WGMMA(1, 16, 8, 9, 10, 11, 12, 13, 14, ACC(0))
+DEFINE_WGMMA(2, 32, 16, 17, 18, 19, 20, 21, 22, ACC(0), ACC(1))
+DEFINE_WGMMA(3, 48, 24, 25, 26, 27, 28, 29, 30, ACC(0), ACC(1), ACC(2))
+DEFINE_WGMMA(4, 64, 32, 33, 34, 35, 36, 37, 38, ACC(0), ACC(1), ACC(2), ACC(3))
+DEFINE_WGMMA(5, 80, 40, 41, 42, 43, 44, 45, 46, ACC(0), ACC(1), ACC(2), ACC(3), ACC(4))
+DEFINE_WGMMA(6, 96, 48, 49, 50, 51, 52, 53, 54, ACC(0), ACC(1), ACC(2), ACC(3), ACC(4), ACC(5))
+DEFINE_WGMMA(7, 112, 56, 57, 58, 59, 60, 61, 62, ACC(0), ACC(1), ACC(2), ACC(3), ACC(4), ACC(5), ACC(6))
+DEFINE_WGMMA(8, 128, 64, 65, 66, 67, 68, 69, 70, ACC(0), ACC(1), ACC(2), ACC(3), ACC(4), ACC(5), ACC(6), ACC(7))

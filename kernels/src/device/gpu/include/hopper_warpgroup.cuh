@@ -38,9 +38,9 @@ template <int ROWS, int COLS> struct alignas(1024) Swizzled {
 template <int SLOTS, bool LANES_READ, int MEMBERS = 1> struct Pipeline {
     Mbarrier full[SLOTS], empty[SLOTS];
 
-    void init(int consumer_warps) {
+    void init(int consumer_warps, int producer_threads = 1) {
         UNROLL for (int slot = 0; slot < SLOTS; slot++) {
-            full[slot].init(1);
+            full[slot].init(producer_threads);
             empty[slot].init(MEMBERS * consumer_warps * (LANES_READ ? WARP : 1));
         }
     }
@@ -51,6 +51,8 @@ template <int SLOTS, bool LANES_READ, int MEMBERS = 1> struct Pipeline {
         full[n % SLOTS].arrive_expect_tx(bytes);
         return full[n % SLOTS];
     }
+    // Each producer thread says so once it has written its part of item n by ordinary stores.
+    void producer_commit(u32 n) { full[n % SLOTS].arrive(true); }
     // Waits until item n is ready. Every consumer warp must wait for and release every item.
     void consumer_wait(u32 n) { full[n % SLOTS].wait(n / SLOTS); }
     void consumer_release(u32 n) {

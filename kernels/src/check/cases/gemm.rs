@@ -1,0 +1,135 @@
+//! The GEMMs and their epilogues, in bf16, FP8 and MXFP8.
+
+use super::{TOKENS, gradient_of, ids};
+use crate::check::random::Random;
+use crate::gemm::{Activated, Gemm, Head};
+use crate::ops::{self, Activation, MlpActivation, Permutation};
+use crate::quantize::{Element, Packing, QuantizedTensor, Quantizer, Scaling, Sharing, Source, Stretch};
+use crate::{DType, Device, Error, Result, Tensor, padded};
+
+pub(super) const GELU: MlpActivation = MlpActivation { function: Activation::GeluTanh, gated: false };
+
+fn measuring(element: Element) -> Quantizer {
+    Quantizer { element, scaling: Scaling::Measured, seen: None }
+}
+
+pub(super) fn linear(device: &Device) -> Result<Vec<Tensor>> {
+    let mut random = Random::new(device);
+    let (x, weight, dy) = (random.bf16(TOKENS, 48)?, random.bf16(80, 48)?, random.bf16(TOKENS, 80)?);
+    // compute-sanitizer takes cuBLASLt's bf16 results on Hopper for unwritten memory. So dx starts as zeros, as does
+    // the block that the pool will give to y.
+    let (dx, dweight) = (Tensor::zeros(device, DType::Bf16, TOKENS, 48)?, gradient_of(&weight)?);
+    drop(Tensor::zeros(device, DType::Bf16, TOKENS, 80)?);
+    Gemm::input_grad(&dy, &weight).store(&dx)?;
+    Gemm::input_grad(&dy, &weight).add_to(&dx)?;
+    // The second sum shows whether the first is kept.
+    (0..2).try_for_each(|_| Gemm::weight_grad(&dy, &x).add_to(&dweight))?;
+    Ok(vec![Gemm::forward(&x, &weight).compute(DType::Bf16)?, dx, dweight])
+}
+
+pub(super) fn quantized_linear(device: &Device, scaling: Scaling, gradients: Element) -> Result<Vec<Tensor>> {
+    let (mut random, forward) = (Random::new(device), Element::E4M3);
+    let mut operand = |rows, cols, element| {
+        let quantizer = Quantizer { element, scaling: scaling.clone(), seen: None };
+        QuantizedTensor::new(random.bf16(rows, cols)?, quantizer).written()
+    };
+    let (x, weight, dy) = (operand(TOKENS, 48, forward)?, operand(80, 48, forward)?, operand(TOKENS, 80, gradients)?);
+    let (y, dx) = (Tensor::zeros(device, DType::Bf16, TOKENS, 80)?, Tensor::zeros(device, DType::Bf16, TOKENS, 48)?);
+    let dweight = Tensor::zeros(device, DType::F32, 80, 48)?;
+    Gemm::forward(&x, &weight).store(&y)?;
+    Gemm::input_grad(&dy, &weight).store(&dx)?;
+    (0..2).try_for_each(|_| Gemm::weight_grad(&dy, &x).add_to(&dweight))?;
+    Ok(vec![y, dx, dweight])
+}
+
+pub(super) fn packed_weights(device: &Device) -> Result<Vec<Tensor>> {
+    let weight = Random::new(device).bf16(1, 48 * 48)?;
+    let square = |sharing: Sharing| {
+        let (packing, own) = (Packing { shape: [48, 48], sharing }, Stretch { first: 0, values: &weight });
+        let scales = Tensor::zeros(device, sharing.scale_type(), 1, packing.scales())?;
+        let (bytes, y) =
+            (Tensor::empty(device, DType::U8, 1, weight.len())?, Tensor::zeros(device, DType::Bf16, 48, 48)?);
+        packing.measure(own, &scales)?;
+        packing.encode(own, &scales, &bytes)?;
+        let operand = packing.operand(&bytes.reshape(48, 48)?, &scales)?;
+        Gemm::forward(&operand, &operand).store(&y).map(|()| y)
+    };
+    [Sharing::Whole, Sharing::RowBlocks, Sharing::ColumnBlocks].into_iter().map(square).collect()
+}
+
+pub(super) fn head(device: &Device) -> Result<Vec<Tensor>> {
+    let (mut random, op) = (Random::new(device), ops::CrossEntropy { vocab: 600, gradient_scale: Some(0.5) });
+    let (x, weight) = (random.bf16(TOKENS, 48)?, random.weight(padded(op.vocab), 48)?);
+    let (dx, dweight) = (Tensor::zeros(device, DType::Bf16, TOKENS, 48)?, gradient_of(&weight)?);
+    let (targets, total) = (Tensor::from_i32(device, &ids(op.vocab))?, Tensor::zeros(device, DType::F32, 1, 1)?);
+    Head { x: &x, weight: &weight, dx: &dx, dweight: &dweight }.cross_entropy(op, &targets, &total)?;
+    Ok(vec![dx, dweight, total])
+}
+
+pub(super) fn epilogues(device: &Device, activation: MlpActivation) -> Result<Vec<Tensor>> {
+    let mut random = Random::new(device);
+    let both = activation.parts() * 144;
+    let x = random.bf16(TOKENS, 272)?;
+    let weight = random.weight(both, 272)?;
+    let bias = (!activation.gated).then(|| random.f32(1, both, |x| x)).transpose()?;
+    let (z, y) = Gemm::forward(&x, &weight).activate(bias.as_ref(), activation, None)?;
+    let dz = Gemm::input_grad(&x, &random.weight(272, 144)?).activation_grad(activation, z.clone(), None)?;
+    let biased = Tensor::zeros(device, DType::Bf16, TOKENS, both)?;
+    Gemm::forward(&x, &weight).store_with_bias(Some(&random.f32(1, both, |x| x)?), &biased)?;
+    Ok(vec![z, y.into_plain()?, dz.into_plain()?, biased])
+}
+
+/// The quantize kernel computes an activation and its gradient.
+pub(super) fn quantized_activations(device: &Device) -> Result<Vec<Tensor>> {
+    let mut random = Random::new(device);
+    let z = random.bf16(TOKENS, 160)?;
+    let y = Source::activation(MlpActivation::SWIGLU, z.clone());
+    let dz = Source::activation_grad(MlpActivation::SWIGLU, z, random.bf16(TOKENS, 80)?);
+    let y = QuantizedTensor::new(y, measuring(Element::E4M3));
+    let dz = QuantizedTensor::new(dz, measuring(Element::E5M2));
+    let out = Tensor::zeros(device, DType::F32, 160, 80)?;
+    Gemm::weight_grad(&dz, &y).add_to(&out).map(|()| vec![out])
+}
+
+/// All six GEMMs of an MLP, or of three experts.
+pub(super) fn fp8_mlp(device: &Device, has_experts: bool) -> Result<Vec<Tensor>> {
+    const HIDDEN: usize = 144;
+    const WIDTH: usize = 80;
+    let sorted = Permutation::regroup(device, &[37, 0, TOKENS - 37], 3)?;
+    let groups = has_experts.then(|| sorted.groups());
+    let experts = if has_experts { 3 } else { 1 };
+    let mut random = Random::new(device);
+    let x = QuantizedTensor::new(random.bf16(TOKENS, HIDDEN)?, measuring(Element::E4M3));
+    let dy = QuantizedTensor::new(random.bf16(TOKENS, HIDDEN)?, measuring(Element::E5M2));
+    let [up, down] = [random.weight(experts * 2 * WIDTH, HIDDEN)?, random.weight(experts * HIDDEN, WIDTH)?];
+    let [dup, ddown] = [gradient_of(&up)?, gradient_of(&down)?];
+    let [up, down] = [up, down].map(|weight| QuantizedTensor::new(weight, measuring(Element::E4M3)));
+    let quantized = |result| match result {
+        Activated::Quantized(tensor) => Ok(*tensor),
+        Activated::Plain(_) => Err(Error::argument("gemm", "the epilogue did not quantize")),
+    };
+
+    let gemm = Gemm::forward(&x, &up).grouped(groups, 2 * WIDTH);
+    let (z, inner) = gemm.activate(None, MlpActivation::SWIGLU, Some(measuring(Element::E4M3)))?;
+    let inner = quantized(inner)?;
+    let y = Tensor::zeros(device, DType::Bf16, TOKENS, HIDDEN)?;
+    Gemm::forward(&inner, &down).grouped(groups, HIDDEN).store(&y)?;
+    let gemm = Gemm::input_grad(&dy, &down).grouped(groups, HIDDEN);
+    let dz = quantized(gemm.activation_grad(MlpActivation::SWIGLU, z.clone(), Some(measuring(Element::E5M2)))?)?;
+    Gemm::weight_grad(&dy, &inner).grouped(groups, HIDDEN).add_to(&ddown)?;
+    Gemm::weight_grad(&dz, &x).grouped(groups, 2 * WIDTH).add_to(&dup)?;
+    let dx = Tensor::zeros(device, DType::Bf16, TOKENS, HIDDEN)?;
+    Gemm::input_grad(&dz, &up).grouped(groups, 2 * WIDTH).store(&dx)?;
+    Ok(vec![z, y, dx, dup, ddown])
+}
+
+pub(super) fn fp8_logits(device: &Device) -> Result<Vec<Tensor>> {
+    let op = ops::CrossEntropy { vocab: 600, gradient_scale: None };
+    let mut random = Random::new(device);
+    let [x, weight] = [random.bf16(TOKENS, 48)?, random.weight(padded(op.vocab), 48)?]
+        .map(|tensor| QuantizedTensor::new(tensor, measuring(Element::E4M3)));
+    let (logits, fused) = Gemm::forward(&x, &weight).logits(op.vocab)?;
+    let lse = Tensor::empty(device, DType::F32, 1, TOKENS)?;
+    op.log_sums(&logits, &lse)?;
+    Ok(vec![logits, fused.unwrap_or(lse)])
+}

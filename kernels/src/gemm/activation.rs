@@ -1,0 +1,116 @@
+//! The GEMMs around an MLP's activation, with that activation or its gradient as the epilogue.
+//!
+//! Hopper's kernel rounds to bf16 wherever separate ops would store a value, so both ways give the same results.
+
+use super::inputs::Inputs;
+use super::{Gemm, check_bias, hopper, run, store_with_bias};
+use crate::ops::MlpActivation;
+use crate::quantize::{Fp8Matrix, QuantizedTensor, Quantizer, Scaling, Source};
+use crate::validate::Check;
+use crate::{DType, Error, Result, Tensor};
+
+/// The result of an epilogue, as the next GEMM reads it.
+pub enum Activated {
+    /// It was not to be quantized.
+    Plain(Tensor),
+    /// It is never stored in bf16: either the epilogue has quantized it, or the quantize kernel will compute it.
+    /// In a weight-gradient GEMM, the other operand must have a transposed copy.
+    Quantized(Box<QuantizedTensor>),
+}
+
+impl Activated {
+    /// The result of an epilogue that was given no quantizer.
+    pub fn into_plain(self) -> Result<Tensor> {
+        match self {
+            Self::Plain(tensor) => Ok(tensor),
+            Self::Quantized(_) => Err(Error::argument("gemm", "the epilogue's result is quantized")),
+        }
+    }
+}
+
+impl Gemm<'_> {
+    /// Returns z, which is the result plus any f32 `bias`, and the `activation` of z.
+    pub fn activate(
+        self,
+        bias: Option<&Tensor>,
+        activation: MlpActivation,
+        quantizer: Option<Quantizer>,
+    ) -> Result<(Tensor, Activated)> {
+        let inputs = self.inputs()?;
+        let z = Tensor::empty(inputs.device(), inputs.dtype(), inputs.m, inputs.n)?;
+        let shape = [inputs.m, inputs.n / activation.parts()];
+        Check::new("activate", &z).activation("the activation", &activation.split(&z)?.0, shape)?;
+        if !fuses(&inputs, quantizer.as_ref()) || !inputs.b.transposed {
+            store_with_bias(&inputs, bias, &z)?;
+            drop(inputs);
+            return Ok((z.clone(), unfused(Source::activation(activation, z), quantizer)?));
+        }
+        inputs.check_out(&z, false)?;
+        bias.map(|bias| check_bias(bias, &z)).transpose()?;
+        let y = fused(&inputs, shape, quantizer, |result| hopper::activate(&inputs, bias, activation, &z, result))?;
+        Ok((z, y))
+    }
+
+    /// Returns the gradient of `z`, where the result is the gradient of its `activation`.
+    pub fn activation_grad(
+        self,
+        activation: MlpActivation,
+        z: Tensor,
+        quantizer: Option<Quantizer>,
+    ) -> Result<Activated> {
+        let inputs = self.inputs()?;
+        Check::new("activation_grad", &z).activation("z", &z, [inputs.m, activation.parts() * inputs.n])?;
+        inputs.check_out(&activation.split(&z)?.0, false)?;
+        if !fuses(&inputs, quantizer.as_ref()) {
+            let dy = Tensor::empty(z.device(), z.dtype(), inputs.m, inputs.n)?;
+            run(&inputs, &dy, false)?;
+            drop(inputs);
+            return unfused(Source::activation_grad(activation, z, dy), quantizer);
+        }
+        fused(&inputs, z.shape(), quantizer, |result| hopper::activation_grad(&inputs, activation, &z, result))
+    }
+}
+
+fn fuses(inputs: &Inputs, quantizer: Option<&Quantizer>) -> bool {
+    hopper::fuses_epilogue(inputs) && quantizer.is_none_or(|quantizer| quantizer.has_hopper_kernels(inputs.device()))
+}
+
+fn unfused(source: Source, quantizer: Option<Quantizer>) -> Result<Activated> {
+    Ok(match quantizer {
+        Some(quantizer) => Activated::Quantized(QuantizedTensor::new(source, quantizer).without_transpose().into()),
+        None => Activated::Plain(source.stored()?),
+    })
+}
+
+/// Allocates a result of this `shape`, and has `launch` write it.
+fn fused(
+    inputs: &Inputs,
+    shape: [usize; 2],
+    quantizer: Option<Quantizer>,
+    launch: impl Fn(hopper::Output) -> Result<()>,
+) -> Result<Activated> {
+    let device = inputs.device();
+    let Some(quantizer) = quantizer else {
+        let out = Tensor::empty(device, DType::Bf16, shape[0], shape[1])?;
+        return launch(hopper::Output::Bf16(&out)).map(|()| Activated::Plain(out));
+    };
+    let element = quantizer.element;
+    let copy = Fp8Matrix::allocate(device, shape, Some(element), None)?;
+    quantizer.check(&Check::new("quantize", &copy.values))?;
+    let scale = copy.encoding.as_ref().map(|encoding| &encoding.scales);
+    let expected = match quantizer.scaling {
+        Scaling::Expected(amax) => amax,
+        // With no amax history the GEMM runs twice, so that a first step takes the memory and the kernels of any other.
+        // A dry run has no history either, and must not count that time.
+        _ => {
+            let amax = Tensor::zeros(device, DType::F32, 1, 1)?;
+            if device.as_gpu().is_some() {
+                launch(hopper::Output::Fp8 { element, bytes: None, expected: &amax, scale, seen: Some(&amax) })?;
+            }
+            amax
+        }
+    };
+    let seen = quantizer.seen.as_ref();
+    launch(hopper::Output::Fp8 { element, bytes: Some(&copy.values), expected: &expected, scale, seen })?;
+    Ok(Activated::Quantized(QuantizedTensor::of_rowwise(copy).into()))
+}

@@ -1,0 +1,132 @@
+// The GEMM with a linear layer's epilogues: a bias, an activation with or without a gate, that activation's gradient,
+// and quantizing the result to FP8. They compose by the constants BIAS_ADDED, ACTIVATION, GATED and QUANTIZES.
+// Contract: the pre-activation z is `gate | up` if GATED, with `problem.n` columns in each. Every value is rounded to
+//           bf16 wherever the separate kernels would store it, so the bits are those of `activate.cu` and
+//           `quantize.cu`.
+// Why:      apart, SwiGLU moves 16 bytes per element while the tensor cores idle. Here it adds 8 to the GEMMs' traffic.
+#include "hopper_epilogue.cuh"
+#include "fp8.cuh"
+
+// Where results go: to bf16, or with QUANTIZES to FP8 bytes under a delayed scale.
+struct Result {
+    Matrix<Either<QUANTIZES, u8, bf16>> values;  // With QUANTIZES it may be null, to measure the amax alone.
+    const float* expected;                       // The magnitude that the scale is chosen for.
+    float* scale;
+    u32* seen;  // If not null, it is raised to the result's amax.
+    u32 scale_code = 0;
+    u32 amax = 0;  // Of the even and of the odd columns, as two bf16.
+
+    void begin() {
+        if constexpr (QUANTIZES) scale_code = scale_for(*expected);
+    }
+
+    void store(const Floats<VECTOR>& result, int row, int col, bool inside) {
+        const Vector vector = Vector::from(result);
+        if (!inside) return;
+#if QUANTIZES
+        Floats<VECTOR> rounded;
+        UNROLL for (int i = 0; i < VECTOR; i++) rounded[i] = vector[i];
+        UNROLL for (u32 pair : vector.pairs) amax = max_magnitudes_bf16x2(amax, pair);
+        if (values.data) store_quantized<true>(values.row(row) + col, rounded, scale_code);
+#else
+        store_streaming(values.row(row) + col, vector);
+#endif
+    }
+
+    // A maximum does not depend on the order of its terms, and magnitudes are ordered as their bits are.
+    void finish() const {
+        if constexpr (QUANTIZES) {
+            const float own = fmaxf(magnitude(unpack_bf16(amax, 0)), magnitude(unpack_bf16(amax, 1)));
+            const u32 bits = warp_max(int(__float_as_uint(own)));
+            if (lane() > 0) return;
+            if (seen) atomicMax(seen, bits);
+            *scale = scale_value(scale_for(*expected));
+        }
+    }
+};
+
+// result = acc + bias, or with an ACTIVATION: z = acc + bias and result = activation(z).
+struct Forward : EpilogueDefaults {
+    int width;
+    const float* bias;
+    Matrix<bf16> z;
+    Result result;
+    Floats<VECTOR> biases[B_PARTS];
+
+    void begin(int col) {
+        result.begin();
+        if constexpr (BIAS_ADDED) {
+            UNROLL for (int part = 0; part < B_PARTS; part++) biases[part] = ::load<VECTOR>(bias + part * width + col);
+        }
+    }
+
+    void apply(Vector (&acc)[B_PARTS], NoInputs, int row, int col, bool inside) {
+        Floats<VECTOR> values;
+        UNROLL for (int part = 0; part < B_PARTS; part++) {
+            if constexpr (BIAS_ADDED) {
+                UNROLL for (int i = 0; i < VECTOR; i++) values[i] = acc[part][i] + biases[part][i];
+                acc[part] = Vector::from(values);
+            }
+            if (ACTIVATION && inside) store_streaming(z.row(row) + part * width + col, acc[part]);
+        }
+        UNROLL for (int i = 0; i < VECTOR; i++) {
+            const float value = ACTIVATION ? activation<ACTIVATION>(acc[0][i]).value : acc[0][i];
+            values[i] = B_PARTS == 2 ? value * acc[B_PARTS - 1][i] : value;
+        }
+        result.store(values, row, col, inside);
+    }
+
+    void finish() const { result.finish(); }
+};
+
+// result = the gradient of z, where acc is that of activation(z).
+struct Backward : EpilogueDefaults {
+    static constexpr bool LOADS_ROWS = true;
+    struct Inputs {
+        Vector z, up;
+    };
+
+    int width;
+    Matrix<const bf16> z;
+    Result result;
+
+    void begin(int) { result.begin(); }
+
+    // Two lanes share a sector of each half.
+    void prefetch(int row, int col) const { prefetch_l2(z.row(row) + col + (GATED ? lane() % 2 * width : 0)); }
+
+    Inputs load(int row, int col) const {
+        const bf16* first = z.row(row) + col;
+        return {load_streaming(first), GATED ? load_streaming(first + width) : Vector{}};
+    }
+
+    void apply(const Vector (&dy)[B_PARTS], const Inputs& inputs, int row, int col, bool inside) {
+        Floats<VECTOR> dz, dup;
+        UNROLL for (int i = 0; i < VECTOR; i++) {
+            const Curve curve = activation<ACTIVATION>(inputs.z[i]);
+            dz[i] = dy[0][i] * curve.slope * (GATED ? inputs.up[i] : 1);
+            dup[i] = dy[0][i] * curve.value;
+        }
+        result.store(dz, row, col, inside);
+        if constexpr (GATED) result.store(dup, row, width + col, inside);
+    }
+
+    void finish() const { result.finish(); }
+};
+
+#define RESULT_PARAMETERS Matrix<Either<QUANTIZES, u8, bf16>> out, const float *expected, float *scale, u32 *seen
+
+// Profiles tell the epilogues apart by the kernel's name.
+#if BACKWARD
+CLUSTER_KERNEL(THREADS) gemm_activation_grad(GEMM_PARAMETERS, Matrix<const bf16> z, RESULT_PARAMETERS) {
+    run_gemm(GEMM_ARGUMENTS, Staged<Backward>{problem, {{}, problem.n, z, {out, expected, scale, seen}}});
+}
+#elif ACTIVATION
+CLUSTER_KERNEL(THREADS) gemm_activation(GEMM_PARAMETERS, const float* bias, Matrix<bf16> z, RESULT_PARAMETERS) {
+    run_gemm(GEMM_ARGUMENTS, Staged<Forward>{problem, {{}, problem.n, bias, z, {out, expected, scale, seen}}});
+}
+#else
+CLUSTER_KERNEL(THREADS) gemm_store(GEMM_PARAMETERS, const float* bias, Matrix<bf16> out) {
+    run_gemm(GEMM_ARGUMENTS, Staged<Forward>{problem, {{}, problem.n, bias, {}, {out}}});
+}
+#endif

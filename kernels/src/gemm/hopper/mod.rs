@@ -1,0 +1,215 @@
+//! Hopper's own GEMM: when it is used, and its epilogues. `hopper_gemm.cuh` describes the kernel.
+
+mod launch;
+mod tiling;
+
+use self::launch::{Epilogue, launch};
+use self::tiling::WIDEST_BLOCK_N;
+use super::inputs::{Input, Inputs};
+use crate::device::gpu::{Arch, Argument, Grid, Program, Source, arguments, records, source};
+use crate::device::meta::Cost;
+use crate::ops::{GROUPS_HEADER, MlpActivation, add_column_sums};
+use crate::quantize::{Element, FP8_HEADER, fp8_defines};
+use crate::{DType, Result, Tensor};
+
+macro_rules! gemm_source {
+    ($name:literal) => {
+        source!(
+            $name,
+            source!("hopper_epilogue.cuh"),
+            source!("hopper_gemm.cuh"),
+            source!("hopper_gemm_wgmma.cuh"),
+            source!("hopper_mainloop.cuh"),
+            source!("hopper_tile_scheduler.cuh"),
+            GROUPS_HEADER,
+            FP8_HEADER
+        )
+    };
+}
+const LINEAR: Source = gemm_source!("hopper_epilogue_linear.cu");
+const ACCUMULATE: Source = gemm_source!("hopper_epilogue_accumulate.cu");
+const SOFTMAX: Source = gemm_source!("hopper_epilogue_softmax.cu");
+
+/// The longest FP8 sum that stays in the tensor cores' accumulator, which has about 14 bits. On random data its error
+/// then equals that of rounding the result to bf16.
+const FAST_ACCUMULATION_TERMS: usize = 8192;
+/// The longest sum for which a bias's pass over the result costs more than the library's faster main loop gains.
+const FUSED_BIAS_TERMS: usize = 4096;
+/// The size of a `Span` in `hopper_epilogue_softmax.cu`.
+const SPAN_BYTES: usize = 8;
+
+/// Whether the kernel can multiply these inputs.
+pub(super) fn takes(inputs: &Inputs) -> bool {
+    let is_hopper = !inputs.device().is_cpu() && inputs.device().limits().arch == Arch::Sm90;
+    is_hopper && !inputs.is_empty() && inputs.a.encoding.as_ref().is_none_or(|encoding| !encoding.is_by_blocks())
+}
+
+/// Whether the kernel with an activation or a softmax is faster than the library and a separate op.
+pub(super) fn fuses_epilogue(inputs: &Inputs) -> bool {
+    takes(inputs) && (inputs.groups.is_some() || !inputs.is_fp8() || inputs.k <= FAST_ACCUMULATION_TERMS)
+}
+
+/// The same for a bias alone.
+pub(super) fn fuses_bias(inputs: &Inputs) -> bool {
+    takes(inputs) && inputs.k <= FUSED_BIAS_TERMS
+}
+
+/// Where an activation's epilogue writes: `Result` in `hopper_epilogue_linear.cu`.
+#[derive(Clone, Copy)]
+pub(super) enum Output<'a> {
+    Bf16(&'a Tensor),
+    Fp8 {
+        element: Element,
+        /// Absent if only the amax is wanted.
+        bytes: Option<&'a Tensor>,
+        /// The magnitude that the scale is chosen for.
+        expected: &'a Tensor,
+        scale: Option<&'a Tensor>,
+        seen: Option<&'a Tensor>,
+    },
+}
+
+/// Sets `out` to the result plus any bias.
+pub(super) fn store(inputs: &Inputs, bias: Option<&Tensor>, out: &Tensor) -> Result<()> {
+    let defines = &linear_defines(bias.is_some(), None, false, Output::Bf16(out));
+    let arguments = arguments![bias, out];
+    launch_linear(inputs, "gemm_store", defines, arguments, 1, out.bytes())
+}
+
+/// Sets `z` to the result plus any bias, and `output` to its activation.
+pub(super) fn activate(
+    inputs: &Inputs,
+    bias: Option<&Tensor>,
+    activation: MlpActivation,
+    z: &Tensor,
+    output: Output,
+) -> Result<()> {
+    let defines = &linear_defines(bias.is_some(), Some(activation), false, output);
+    let arguments = &[&arguments![bias, z][..], &output.arguments()].concat();
+    launch_linear(inputs, "gemm_activation", defines, arguments, activation.parts(), tensor_bytes(arguments))
+}
+
+/// Sets `output` to the gradient of `z`, where the result is that of its activation.
+pub(super) fn activation_grad(inputs: &Inputs, activation: MlpActivation, z: &Tensor, output: Output) -> Result<()> {
+    let defines = &linear_defines(false, Some(activation), true, output);
+    let arguments = &[&arguments![z][..], &output.arguments()].concat();
+    launch_linear(inputs, "gemm_activation_grad", defines, arguments, 1, tensor_bytes(arguments))
+}
+
+/// Adds a weight's gradient to `out`.
+pub(super) fn accumulate(inputs: &Inputs, out: &Tensor) -> Result<()> {
+    // The kernel can transpose only A, so for an FP8 B that needs it, it computes outᵀ = Bᵀ Aᵀ.
+    let transposes_out = inputs.is_fp8() && !inputs.b.transposed;
+    let flipped = |input: &Input| Input { transposed: !input.transposed, ..input.clone() };
+    let swapped = Inputs { a: flipped(&inputs.b), b: flipped(&inputs.a), m: inputs.n, n: inputs.m, ..*inputs };
+    let epilogue = Epilogue {
+        source: &ACCUMULATE,
+        kernel: "gemm_accumulate",
+        defines: &[("TRANSPOSES_OUT", transposes_out.into())],
+        arguments: arguments![out, out.height() / inputs.experts()],
+        b_parts: 1,
+        needs_wide_tiles: false,
+        bytes: 2 * out.bytes(),
+    };
+    launch(if transposes_out { &swapped } else { inputs }, &epilogue).map(drop)
+}
+
+/// Sets `logits` to the result, and returns each row's log-sum-exp over the first `vocab` columns.
+pub(super) fn logits_and_lse(inputs: &Inputs, vocab: usize, logits: &Tensor) -> Result<Tensor> {
+    let device = inputs.device();
+    let (program, spans) = launch_softmax(inputs, vocab, None, logits)?;
+    let lse = Tensor::empty(device, DType::F32, 1, inputs.m)?;
+    let arguments = arguments![&spans, inputs.m, spans.height(), &lse];
+    program.launch(device, "lse_of_spans", Grid::new(inputs.m, 256), arguments).map(|()| lse)
+}
+
+/// Adds the cross-entropy of the result to `total`. The gradient of `scale` times that loss is then `exponentials`, each
+/// row times the factor that this returns for it.
+pub(super) fn exponentials_and_loss(
+    inputs: &Inputs,
+    vocab: usize,
+    scale: f32,
+    targets: &Tensor,
+    total: &Tensor,
+    exponentials: &Tensor,
+) -> Result<Tensor> {
+    let device = inputs.device();
+    let for_rows = || Tensor::empty(device, DType::F32, inputs.m, 1);
+    let target_logits = for_rows()?;
+    let losses = for_rows()?;
+    let factors = for_rows()?;
+    let (program, spans) = launch_softmax(inputs, vocab, Some([targets, &target_logits]), exponentials)?;
+    let _cost = device.costs(|| Cost::Bytes(spans.bytes()));
+    let arguments = [
+        &arguments![&spans, inputs.m, spans.height(), exponentials, inputs.n, vocab][..],
+        arguments![targets, &target_logits, scale, &losses, &factors],
+    ];
+    program.launch(device, "loss_of_spans", Grid::new(inputs.m, 256), &arguments.concat())?;
+    add_column_sums(&losses, total).map(|()| factors)
+}
+
+/// Returns the program and the spans. With the ids of the `targets` and room for their logits, `out` gets exponentials.
+fn launch_softmax(
+    inputs: &Inputs,
+    vocab: usize,
+    targets: Option<[&Tensor; 2]>,
+    out: &Tensor,
+) -> Result<(Program, Tensor)> {
+    let spans = records(inputs.device(), inputs.n.div_ceil(WIDEST_BLOCK_N), inputs.m * SPAN_BYTES)?;
+    let [ids, target_logits] = targets.map_or([None; 2], |tensors| tensors.map(Some));
+    let epilogue = Epilogue {
+        source: &SOFTMAX,
+        kernel: "gemm_softmax",
+        defines: &[("STORES_EXPONENTIALS", targets.is_some().into())],
+        arguments: arguments![vocab, ids, out, &spans, target_logits],
+        b_parts: 1,
+        needs_wide_tiles: true,
+        bytes: out.bytes(),
+    };
+    Ok((launch(inputs, &epilogue)?, spans.clone()))
+}
+
+fn launch_linear(
+    inputs: &Inputs,
+    kernel: &'static str,
+    defines: &[(&'static str, usize)],
+    arguments: &[Argument],
+    b_parts: usize,
+    bytes: usize,
+) -> Result<()> {
+    let epilogue = Epilogue { source: &LINEAR, kernel, defines, arguments, b_parts, needs_wide_tiles: false, bytes };
+    launch(inputs, &epilogue).map(drop)
+}
+
+/// The constants by which `hopper_epilogue_linear.cu` composes its epilogue.
+fn linear_defines(
+    has_bias: bool,
+    activation: Option<MlpActivation>,
+    is_backward: bool,
+    output: Output,
+) -> Vec<(&'static str, usize)> {
+    let element = if let Output::Fp8 { element, .. } = output { Some(element) } else { None };
+    let defines = [
+        ("BIAS_ADDED", has_bias.into()),
+        ("ACTIVATION", activation.map_or(0, |activation| activation.function.gpu_code())),
+        ("GATED", activation.is_some_and(|activation| activation.gated).into()),
+        ("BACKWARD", is_backward.into()),
+        ("QUANTIZES", element.is_some().into()),
+    ];
+    [defines, fp8_defines(element.unwrap_or(Element::E4M3))].concat()
+}
+
+fn tensor_bytes(arguments: &[Argument]) -> usize {
+    arguments.iter().map(Argument::tensor_bytes).sum()
+}
+
+impl Output<'_> {
+    /// `RESULT_PARAMETERS`.
+    fn arguments(self) -> [Argument; 4] {
+        let none = None::<&Tensor>;
+        match self {
+            Self::Bf16(out) => *arguments![out, none, none, none],
+            Self::Fp8 { bytes, expected, scale, seen, .. } => *arguments![bytes, expected, scale, seen],
+        }
+    }
+}

@@ -1,0 +1,47 @@
+//! Dense GEMMs through cuBLASLt or hipBLASLt.
+
+use super::Pass;
+use super::inputs::{Input, Inputs};
+use crate::device::gpu::{Fp8Scales, Matmul, MatmulInput, records};
+use crate::device::meta::{Cost, GemmKernel};
+use crate::{Result, Tensor, ops};
+
+/// What NVIDIA recommends for Hopper and later.
+const WORKSPACE_BYTES: usize = 32 << 20;
+
+pub(super) fn run(inputs: &Inputs, out: &Tensor, accumulate: bool) -> Result<()> {
+    let padded_tokens = inputs.a.values.height();
+    if inputs.pass == Pass::WeightGrad || padded_tokens == out.height() {
+        return matmul(inputs, out, accumulate);
+    }
+    // MXFP8 has padded the tokens for the tensor cores.
+    let taller = Tensor::empty(out.device(), out.dtype(), padded_tokens, out.width())?;
+    matmul(inputs, &taller, false)?;
+    let finish = if accumulate { ops::add } else { ops::copy };
+    finish(&taller.rows(0..out.height())?, out)
+}
+
+fn matmul(inputs: &Inputs, out: &Tensor, accumulate: bool) -> Result<()> {
+    let device = out.device();
+    let workspace = records(device, 1, WORKSPACE_BYTES)?;
+    let _cost = device.costs(|| Cost::Gemm {
+        kernel: GemmKernel::Library,
+        fp8: inputs.is_fp8(),
+        // A result is made of whole tiles.
+        flops: 2.0 * inputs.k as f64 * inputs.m.next_multiple_of(64) as f64 * inputs.n.next_multiple_of(64) as f64,
+        read: inputs.bytes() + if accumulate { out.bytes() } else { 0 },
+        written: out.bytes(),
+    });
+    let Some(gpu) = device.as_gpu() else { return Ok(()) };
+    let name = inputs.pass.name();
+    gpu.matmul(&Matmul { name, a: matmul_input(&inputs.a), b: matmul_input(&inputs.b), out, accumulate }, &workspace)
+}
+
+fn matmul_input(input: &Input) -> MatmulInput<'_> {
+    let fp8 = input.encoding.as_ref().map(|encoding| Fp8Scales {
+        element: encoding.element,
+        scales: &encoding.scales,
+        per_block: encoding.is_by_blocks(),
+    });
+    MatmulInput { values: &input.values, transposed: input.transposed, fp8 }
+}

@@ -1,0 +1,6 @@
+mod activation;
+mod dense;
+mod grouped;
+mod head;
+mod mlp;
+mod quantized;

@@ -1,0 +1,44 @@
+//! The activation between an MLP's two linear layers.
+
+use super::{Activate, Activation};
+use crate::{Result, Tensor};
+
+/// An MLP's activation as a function of z, the first layer's output. If it is gated, z is `gate | up`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MlpActivation {
+    /// The function of z, or of its gate.
+    pub function: Activation,
+    /// Whether the result is `function(gate) ∘ up`.
+    pub gated: bool,
+}
+
+impl MlpActivation {
+    /// `silu(gate) ∘ up`.
+    pub const SWIGLU: Self = Self { function: Activation::Silu, gated: true };
+
+    /// Returns the activation of `z`.
+    pub fn forward(self, z: &Tensor) -> Result<Tensor> {
+        let (gate, up) = self.split(z)?;
+        Activate { activation: self.function, z: &gate, factor: up.as_ref() }.forward()
+    }
+
+    /// Returns the gradient of `z`, from `dy`, the gradient of its activation.
+    pub fn backward(self, z: &Tensor, dy: &Tensor) -> Result<Tensor> {
+        let dz = z.empty_like()?;
+        let (gate, up) = self.split(z)?;
+        let (dgate, dup) = self.split(&dz)?;
+        Activate { activation: self.function, z: &gate, factor: up.as_ref() }.backward(dy, &dgate, dup.as_ref())?;
+        Ok(dz)
+    }
+
+    /// How many times wider z is than its activation.
+    pub(crate) fn parts(self) -> usize {
+        if self.gated { 2 } else { 1 }
+    }
+
+    /// The columns of `z` that the function takes, and the up projection if there is one.
+    pub(crate) fn split(self, z: &Tensor) -> Result<(Tensor, Option<Tensor>)> {
+        let width = z.width() / self.parts();
+        Ok((z.columns(0..width)?, self.gated.then(|| z.columns(width..z.width())).transpose()?))
+    }
+}

@@ -1,0 +1,130 @@
+//! A tensor as FP8 GEMMs read it. Tensor cores want the summed axis contiguous, so it has up to two copies.
+
+use super::{Fp8Matrix, Quantizer, Source};
+use crate::ops::Groups;
+use crate::{Error, Result, Tensor};
+
+/// A linear layer's input, weight or output gradient in FP8. Each copy is either written, or made when a GEMM reads it.
+#[derive(Clone)]
+pub struct QuantizedTensor {
+    shape: [usize; 2],
+    /// The row-wise and the transposed copy, if they have been written.
+    copies: [Option<Fp8Matrix>; 2],
+    /// What a missing copy is made from.
+    source: Option<(Source, Quantizer)>,
+    /// Whether a weight-gradient GEMM reads the transposed copy. Otherwise it reads the row-wise one.
+    pub(crate) needs_transpose: bool,
+    /// Whether the GEMMs read the source, rounded to FP8 values in its own layout, and no copy.
+    reads_source: bool,
+    /// Whether the source holds FP8 values already.
+    is_rounded: bool,
+}
+
+impl QuantizedTensor {
+    /// Nothing is quantized yet.
+    pub fn new(x: impl Into<Source>, quantizer: Quantizer) -> Self {
+        let x = x.into();
+        let shape = x.shape();
+        Self { source: Some((x, quantizer)), ..Self::of_copies(shape, [None, None]) }
+    }
+
+    /// As [`Self::new`], for values that `quantizer` would not change.
+    pub(super) fn of_rounded(x: Tensor, quantizer: Quantizer) -> Self {
+        Self { is_rounded: true, ..Self::new(x, quantizer) }
+    }
+
+    /// The result of a GEMM's epilogue, which writes no transposed copy.
+    pub(crate) fn of_rowwise(copy: Fp8Matrix) -> Self {
+        Self { needs_transpose: false, ..Self::of_copies(copy.values.shape(), [Some(copy), None]) }
+    }
+
+    pub(crate) fn of_copies(shape: [usize; 2], copies: [Option<Fp8Matrix>; 2]) -> Self {
+        Self { shape, copies, source: None, needs_transpose: true, reads_source: false, is_rounded: false }
+    }
+
+    /// Spares the transposed copy where the weight-gradient GEMM can transpose this operand itself, as Hopper's can.
+    /// That GEMM's other operand must keep its transposed copy.
+    pub fn without_transpose(self) -> Self {
+        Self { needs_transpose: self.needs_transpose && !self.has_hopper_kernels(), ..self }
+    }
+
+    /// Marks an operand of grouped GEMMs. Only Hopper's read FP8 bytes, so elsewhere no copy is written ahead.
+    pub fn grouped(self) -> Self {
+        Self { reads_source: !self.has_hopper_kernels(), ..self }
+    }
+
+    /// Writes the copies in one pass, and lets go of the source.
+    pub fn written(self) -> Result<Self> {
+        let Some((x, quantizer)) = self.source.as_ref().filter(|_| !self.reads_source) else { return Ok(self) };
+        let as_bytes = quantizer.is_native(x.device());
+        let copies = if self.needs_transpose {
+            quantizer.copies(x, [false, true], as_bytes)?.map(Some)
+        } else {
+            quantizer.copies(x, [false], as_bytes).map(|[rowwise]| [Some(rowwise), None])?
+        };
+        Ok(Self { copies, source: None, ..self })
+    }
+
+    /// Writes the copies if that takes no more memory than making each one for its GEMM.
+    pub fn written_if_free(self) -> Result<Self> {
+        match &self.source {
+            _ if self.is_compact() => self.written(),
+            Some((x, quantizer)) if x.is_disposable() && !self.reads_source => {
+                Ok(Self { copies: quantizer.copies_over(x)?.map(Some), source: None, ..self })
+            }
+            _ => Ok(self),
+        }
+    }
+
+    /// Whether a copy takes one byte for each value, so that both together are no larger than the source.
+    pub fn is_compact(&self) -> bool {
+        match &self.source {
+            Some((x, quantizer)) => quantizer.is_native(x.device()) && !self.reads_source,
+            None => self.copies.iter().flatten().all(|copy| copy.encoding.is_some()),
+        }
+    }
+
+    /// Drops the copy that a weight-gradient GEMM does not read.
+    pub fn for_weight_grad(mut self) -> Self {
+        self.copies[usize::from(!self.needs_transpose)] = None;
+        self
+    }
+
+    /// The shape of the source.
+    pub fn shape(&self) -> [usize; 2] {
+        self.shape
+    }
+
+    /// Whether Hopper's own GEMM can read the copies.
+    pub(crate) fn has_hopper_kernels(&self) -> bool {
+        match &self.source {
+            Some((x, quantizer)) => quantizer.has_hopper_kernels(x.device()),
+            None => self.copies.iter().flatten().all(Fp8Matrix::has_hopper_kernels),
+        }
+    }
+
+    /// The row-wise or the transposed copy.
+    pub(crate) fn copy(&self, transposed: bool) -> Result<Fp8Matrix> {
+        if let Some(copy) = &self.copies[usize::from(transposed)] {
+            return Ok(copy.clone());
+        }
+        let (x, quantizer) = self.source()?;
+        quantizer.copies(x, [transposed], quantizer.is_native(x.device())).map(|[copy]| copy)
+    }
+
+    /// The values that the row-wise copy would stand for, in bf16.
+    pub(crate) fn rounded_rowwise(&self) -> Result<Tensor> {
+        let (x, quantizer) = self.source()?;
+        if self.is_rounded { x.stored() } else { quantizer.round_rowwise(x) }
+    }
+
+    /// The values that the transposed copy would stand for, in bf16 and in the source's layout.
+    pub(crate) fn rounded_columnwise(&self, groups: Option<&Groups>) -> Result<Tensor> {
+        let (x, quantizer) = self.source()?;
+        if self.is_rounded { x.stored() } else { quantizer.round_columnwise(x, groups) }
+    }
+
+    fn source(&self) -> Result<&(Source, Quantizer)> {
+        self.source.as_ref().ok_or_else(|| Error::argument("gemm", "an operand lacks the copy that this GEMM reads"))
+    }
+}
