@@ -1,4 +1,4 @@
-//! Errors, which tell a refusal from a failure.
+//! Errors. A refusal is about bad input and comes before any work; a failure is anything else.
 
 use std::fmt::Display;
 use std::path::Path;
@@ -40,16 +40,18 @@ impl Error {
         Self { message: format!("rank {rank}: {}", self.message), ..self }
     }
 
-    /// Names the key whose value a refusal is about.
-    pub(crate) fn about(self, key: &str) -> Self {
+    /// Puts `key` before the message of a refusal, to name the setting that it is about.
+    pub fn about(self, key: &str) -> Self {
         if self.is_refusal() { Self::refused(format!("{key}: {self}")) } else { self }
     }
 
-    pub(crate) fn refused(message: impl Display) -> Self {
+    /// An error in the config or an input file, found before any work.
+    pub fn refused(message: impl Display) -> Self {
         Self::new(message, true)
     }
 
-    pub(crate) fn failed(message: impl Display) -> Self {
+    /// An error during the work.
+    pub fn failed(message: impl Display) -> Self {
         Self::new(message, false)
     }
 
@@ -105,9 +107,11 @@ impl From<primus_rt_data::Error> for Error {
     }
 }
 
-/// Names the file in an error of the file system.
-pub(crate) trait OnFile<T> {
+/// Turns an error of the file system into one that names the file.
+pub trait OnFile<T> {
+    /// Says that `path` could not be read.
     fn reading(self, path: &Path) -> Result<T>;
+    /// Says that `path` could not be written.
     fn writing(self, path: &Path) -> Result<T>;
 }
 

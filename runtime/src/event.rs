@@ -1,4 +1,4 @@
-//! What a run tells whoever watches it.
+//! The events that a run reports, and the trait that receives them.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -41,9 +41,9 @@ pub enum Event<'a> {
     },
     /// The next piece of a sample's text. The first is the prompt.
     Text(&'a str),
-    /// Worth a line in the log.
+    /// A line for the log.
     Note(&'a str),
-    /// The run goes on, but the user should look.
+    /// A problem that the user should look at. The run goes on.
     Warning(&'a str),
 }
 
@@ -61,13 +61,13 @@ pub struct Start {
     pub steps: u64,
     /// Sequences per step, over all ranks.
     pub global_batch: usize,
-    /// Sequences that a rank takes at once.
+    /// Sequences that a rank takes in one forward pass.
     pub micro_batch: usize,
     /// Tokens per sequence.
     pub seq_len: usize,
     /// `train.precision`, as resolved.
     pub precision: &'static str,
-    /// Where the run writes.
+    /// The folder that the run writes to.
     pub output_dir: PathBuf,
 }
 
@@ -75,7 +75,7 @@ pub struct Start {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct StepMetrics {
-    /// Counted from 1.
+    /// The step's number, counted from 1.
     pub step: u64,
     /// Mean cross-entropy over the counted targets, before the update; NaN if there are none.
     pub loss: f64,
@@ -89,20 +89,20 @@ pub struct StepMetrics {
     pub tokens: u64,
     /// The whole job's speed in this step.
     pub tokens_per_s: f64,
-    /// The model's FLOPs as a share of the devices' peak, where that is known.
+    /// Model FLOPs utilization: the model's FLOPs as a share of the devices' peak, where that is known.
     pub mfu: Option<f64>,
     /// The most memory that any rank's tensors have taken.
     pub peak_memory_bytes: u64,
-    /// In `fp8` alone: how many activations and gradients had values beyond their scale, which were clipped.
+    /// In `fp8` alone: how many activations and gradients had values beyond their FP8 scale, which were clipped.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub saturated_tensors: Option<u64>,
-    /// With experts: the tokens of a layer's busiest over that layer's mean, in the layer where that is most.
+    /// With experts: the busiest expert's tokens over its layer's mean, in the layer where that ratio is highest.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub expert_load: Option<f64>,
-    /// With experts: how many, of all layers, took no token.
+    /// With experts: how many experts, over all layers, took no token.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub idle_experts: Option<u64>,
-    /// The balancing loss, times `moe.aux_loss`, if that is on. It is no part of `loss`.
+    /// The load-balancing loss times `moe.aux_loss`, if that is on. It is not included in `loss`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub aux_loss: Option<f64>,
 }

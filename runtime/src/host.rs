@@ -7,13 +7,13 @@ pub(crate) fn name() -> String {
     fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default().trim().into()
 }
 
-/// What tells the running kernel from any other, on this host or elsewhere.
+/// The boot id, which tells the running Linux kernel from any other, on this host or elsewhere.
 pub(crate) fn boot() -> Option<String> {
     Some(fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?.trim().into())
 }
 
-/// Its memory, or the limit of this process's container or Slurm job if that is less.
-pub(crate) fn memory() -> Option<u64> {
+/// The host's memory in bytes, or the limit of this process's container or Slurm job if that is less.
+pub fn memory() -> Option<u64> {
     let info = fs::read_to_string("/proc/meminfo").ok()?;
     let kibibytes = info.lines().find_map(|line| line.strip_prefix("MemTotal:"))?.trim().strip_suffix(" kB")?;
     let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
@@ -21,7 +21,7 @@ pub(crate) fn memory() -> Option<u64> {
     Some((kibibytes.parse::<u64>().ok()? << 10).min(limit.unwrap_or(u64::MAX)))
 }
 
-/// The tightest limit of the control groups, of either version, that `groups` lists or that lie above those.
+/// The tightest memory limit among the cgroups (v1 or v2) that `groups` lists, and their ancestors.
 fn memory_limit(root: &Path, groups: &str) -> Option<u64> {
     let limits = groups.lines().filter_map(|line| {
         let (mount, file, group) = match line.split_once(':')?.1.split_once(":/")? {

@@ -1,55 +1,36 @@
-//! The config, trainer, checkpoints and metrics of primus-rt.
+//! Training in primus-rt, from a config to checkpoints and metrics.
 //!
-//! Every rank of a job calls [`train`], [`evaluate`] or [`bench_step`] with the same [`Config`], and with its own device
-//! and its view of the mesh. A rank that fails returns at once: whoever started the ranks must end the others.
+//! | Module | Holds |
+//! | --- | --- |
+//! | [`mod@train`] | The step, the run loop, evaluation, the learning-rate schedule and the choice of micro-batch |
+//! | [`output`] | The files of `output.dir`: metrics, status, traces and dumps |
+//! | [`setup`] | A job's model, data, starting weights and parallel layout, opened and checked |
+//! | [`checkpoint`] | The checkpoint format: writing, checking, reading and pruning |
+//! | [`config`] | `run.toml` |
+//! | [`pipeline`] | Pipeline schedules, and the executor that runs them |
+//!
+//! Each module imports only those below it.
+//!
+//! Every rank of a job calls [`train()`] or [`evaluate`] with the same [`Config`], and with its own device and its view
+//! of the mesh. A rank that fails returns at once: whoever started the ranks must end the others.
+//!
+//! This crate is a part of `primus-rt`. Only what that crate re-exports is kept stable between releases.
 
-mod bench;
-mod checkpoint;
-mod clock;
-mod config;
+pub mod checkpoint;
+pub mod config;
+mod consensus;
 mod error;
-mod evaluation;
 mod event;
-mod export;
-mod fetch;
-mod files;
-mod gather;
-mod generate;
-mod host;
-mod inputs;
-mod layout;
-mod learning_rate;
-mod memory;
-mod origin;
-mod output;
-mod plan;
-mod plots;
-mod registry;
-mod run;
-mod schedule;
-mod session;
-mod shared_data;
-mod step_stats;
-mod tensor_file;
-mod together;
-mod trainer;
-mod translate;
-mod verify;
-mod weights;
-mod workload;
+pub mod files;
+pub mod host;
+pub mod output;
+pub mod pipeline;
+pub mod setup;
+pub mod train;
 
-pub use bench::{STEP_CASES, StepBench, bench_step, kernels_as_json};
-pub use config::{Config, DeviceChoice, layout_of};
-pub use error::{Error, Result};
-pub use evaluation::evaluate;
+pub use config::{Config, DeviceChoice, Registry};
+pub use consensus::Consensus;
+pub use error::{Error, OnFile, Result};
 pub use event::{Evaluation, Event, Observer, Start, StepMetrics};
-pub use export::{ExportOptions, ExportType, Exported, export};
-pub use fetch::{Fetched, fetch};
-pub use generate::{GenerateOptions, Sample, generate};
-pub use plan::{MemoryParts, Node, ParallelKeys, PlanOptions, PlanRow, Planned, plan};
-pub use plots::write_report;
-pub use registry::Registry;
-pub use run::{Outcome, TrainOptions, train};
-pub use schedule::{Action, Pipeline, Schedule, Work};
-pub use translate::{Translation, translate};
-pub use verify::{Comparison, Verdict, Verification, verify};
+pub use pipeline::{Action, Pipeline, Schedule, Work};
+pub use train::{Outcome, TrainOptions, evaluate, train};

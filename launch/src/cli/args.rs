@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use primus_rt_runtime::{Config, ExportType};
+use primus_rt_commands::ExportType;
+use primus_rt_runtime::Config;
 
 use super::bench::BenchArgs;
 use crate::console::Format;

@@ -9,9 +9,10 @@ use clap::Args;
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser};
 use indicatif::{HumanBytes, HumanCount};
 use primus_rt_collectives::{Layout, Mesh};
+use primus_rt_commands::{STEP_CASES, StepBench, bench_step, kernels_as_json};
 use primus_rt_kernels::bench::KERNEL_CASES;
 use primus_rt_kernels::{Device, KernelTime};
-use primus_rt_runtime::{Config, STEP_CASES, StepBench, bench_step, kernels_as_json, layout_of};
+use primus_rt_runtime::Config;
 use serde::Serialize;
 use tracing::info;
 
@@ -65,7 +66,7 @@ pub(crate) fn task(args: BenchArgs, context: &Context) -> Result<Task> {
     }
     let config = args.config.as_deref().map(|path| Config::load_with(&context.registry, path, &args.set));
     let config = config.transpose().classified()?;
-    let layout = config.as_ref().map(layout_of).unwrap_or_default();
+    let layout = config.as_ref().map(|config| config.parallel.layout).unwrap_or_default();
     let task = Task::new(args.ranks, move |device, mesh| run(&args, layout, device, mesh));
     Ok(config.iter().fold(task, Task::placed_by))
 }

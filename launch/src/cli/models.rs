@@ -1,6 +1,7 @@
 //! `fetch`, `export` and `generate`, which are one process each.
 
-use primus_rt_runtime::{Config, DeviceChoice, Event, ExportOptions, GenerateOptions, Registry};
+use primus_rt_commands::{ExportOptions, GenerateOptions};
+use primus_rt_runtime::{Config, DeviceChoice, Event, Registry};
 use tracing::info;
 
 use super::args::{DeviceArg, ExportArgs, GenerateArgs};
@@ -10,7 +11,7 @@ use crate::failure::{Classified, Result};
 use crate::progress::log;
 
 pub(crate) fn fetch(config: &Config) -> Result<()> {
-    info!("{}", primus_rt_runtime::fetch(config, &mut log).classified()?);
+    info!("{}", primus_rt_commands::fetch(config, &mut log).classified()?);
     Ok(())
 }
 
@@ -21,7 +22,7 @@ pub(crate) fn export(args: ExportArgs) -> Result<()> {
     options.family = args.family;
     options.dtype = args.dtype.unwrap_or(options.dtype);
     options.shard_bytes = args.shard_size.unwrap_or(options.shard_bytes);
-    info!("{}", primus_rt_runtime::export(&args.run, &options, &mut log).classified()?);
+    info!("{}", primus_rt_commands::export(&args.run, &options, &mut log).classified()?);
     Ok(())
 }
 
@@ -44,7 +45,7 @@ pub(crate) fn generate(args: GenerateArgs, registry: &Registry) -> Result<()> {
         Event::Text(text) => written = Some(written.take().unwrap_or(Ok(())).and_then(|()| console::write(text))),
         _ => log(event),
     };
-    let sample = primus_rt_runtime::generate(&args.model, &options, registry, &device, &mut show).classified();
+    let sample = primus_rt_commands::generate(&args.model, &options, registry, &device, &mut show).classified();
     let ended = written.map_or(Ok(()), |written| written.and_then(|()| console::print("")));
     sample.and(ended)
 }

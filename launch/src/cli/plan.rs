@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fmt::Write;
 
 use indicatif::{HumanBytes, HumanCount};
-use primus_rt_runtime::{Node, PlanOptions, PlanRow, Planned};
+use primus_rt_commands::{Node, PlanOptions, PlanRow, Planned};
 use tracing::warn;
 
 use super::args::PlanArgs;
@@ -24,7 +24,7 @@ pub(crate) fn run(args: PlanArgs, context: &Context) -> Result<()> {
     let ranks = args.ranks;
     let options =
         PlanOptions { ranks, node: Node::new(&args.gpu).classified()?, fixed: args.config.set, all: args.all };
-    let planned = primus_rt_runtime::plan(&config, &options, &mut log).classified()?;
+    let planned = primus_rt_commands::plan(&config, &options, &mut log).classified()?;
     let best = planned.rows.first().filter(|row| row.fits);
     if args.format.json {
         if best.is_none() {

@@ -1,7 +1,7 @@
 //! The command `verify`: its table, and its exit status.
 
 use primus_rt_collectives::Failure;
-use primus_rt_runtime::{Comparison, Verdict, Verification};
+use primus_rt_commands::{Comparison, Verdict, Verification};
 
 use super::args::ConfigArgs;
 use crate::console::Format;
@@ -20,7 +20,7 @@ pub(crate) fn task(config: &ConfigArgs, ranks: RanksArg, format: Format, context
     let placed = config.clone();
     let task = Task::new(ranks, move |device, mesh| {
         let mut progress = Progress::new(&console, device, mesh.world());
-        let found = primus_rt_runtime::verify(&config, device, mesh, &mut progress).classified()?;
+        let found = primus_rt_commands::verify(&config, device, mesh, &mut progress).classified()?;
         if mesh.world().rank() == 0 {
             format.print(&found, describe(&found))?;
         }

@@ -1,21 +1,20 @@
-//! A tensor as the manifest lists it: boxes, each somewhere in a shard.
+//! A tensor as the manifest lists it: boxes of rows and columns, each stored somewhere in a shard file.
 
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::file::Checksum;
-use super::manifest::StoredFile;
+use super::file::{Checksum, StoredFile};
 
 /// A whole, unpadded tensor, seen as a matrix whose columns are its last axis.
 #[derive(Serialize, Deserialize)]
 pub(super) struct StoredTensor {
     dtype: StoredType,
     pub shape: Vec<usize>,
-    /// They cover the tensor without overlap.
+    /// The boxes, which cover the tensor without overlap.
     pub boxes: Vec<StoredBox>,
-    /// For each box, the furthest row that it or an earlier one reaches.
+    /// For each box, the furthest row that it or an earlier box reaches.
     #[serde(skip)]
     reach: Vec<usize>,
 }
@@ -25,13 +24,15 @@ enum StoredType {
     F32,
 }
 
+/// A range of a tensor's rows and columns, and where its values are stored.
 #[derive(Serialize, Deserialize)]
 pub(super) struct StoredBox {
-    /// The first and one past the last.
+    /// The first row, and one past the last. `columns` has the same form.
     pub rows: [usize; 2],
     pub columns: [usize; 2],
-    /// An index into the manifest's files, and the byte there at which the box's rows begin.
+    /// An index into the manifest's files.
     pub file: usize,
+    /// The byte of that file at which the box's values begin.
     pub offset: u64,
     pub checksum: Checksum,
 }
@@ -41,7 +42,7 @@ impl StoredTensor {
         Self { dtype: StoredType::F32, shape, boxes: Vec::new(), reach: Vec::new() }
     }
 
-    /// Sorts the boxes for [`Self::boxes_near`]. `None` unless they make up the tensor and lie within `files`.
+    /// Sorts the boxes for [`Self::boxes_near`]. Returns `None` unless they cover the tensor and lie within `files`.
     pub fn index(&mut self, files: &[StoredFile]) -> Option<()> {
         let (&width, leading) = self.shape.split_last().unwrap_or((&1, &[]));
         let height = leading.iter().try_fold(1, |rows: usize, &axis| rows.checked_mul(axis))?;
@@ -63,15 +64,15 @@ impl StoredTensor {
         (bytes_left == 0 && print_left == 0).then_some(())
     }
 
-    /// The shortest stretch of the boxes that has all those that touch `rows`.
+    /// The shortest slice of the boxes that includes every box which overlaps `rows`.
     pub fn boxes_near(&self, rows: &Range<usize>) -> &[StoredBox] {
         let later = &self.boxes[self.reach.partition_point(|&end| end <= rows.start)..];
         &later[..later.partition_point(|piece| piece.rows[0] < rows.end)]
     }
 }
 
-/// The sum of a pseudo-random number for each element of a box. So those of boxes add up to that of their tensor if
-/// they cover each element once, and otherwise all but never.
+/// The sum of a pseudo-random number for each element of a box. The fingerprints of boxes add up to their tensor's if
+/// they cover each element once, and otherwise almost never.
 fn fingerprint(rows: [usize; 2], columns: [usize; 2]) -> u64 {
     let side = |ends: [usize; 2], axis: usize| {
         let [first, end] = ends.map(|index| xxh3_64(bytemuck::bytes_of(&[axis, index])));

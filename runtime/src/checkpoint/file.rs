@@ -15,7 +15,7 @@ use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 use crate::error::OnFile;
 use crate::{Error, Result, host};
 
-/// XXH3 of 64 bits. It is stored in hexadecimal, since many readers of JSON round large numbers.
+/// A 64-bit XXH3 hash. It is stored in hexadecimal, since many readers of JSON round large numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub(super) struct Checksum(pub u64);
@@ -38,6 +38,16 @@ impl TryFrom<String> for Checksum {
     fn try_from(text: String) -> Result<Self, ParseIntError> {
         u64::from_str_radix(&text, 16).map(Self)
     }
+}
+
+/// A file of a checkpoint, as the manifest lists it.
+#[derive(Serialize, Deserialize)]
+pub(super) struct StoredFile {
+    pub name: String,
+    pub bytes: u64,
+    /// How many bytes from the start `checksum` covers. A shard's boxes have checksums of their own.
+    pub checked_bytes: u64,
+    pub checksum: Checksum,
 }
 
 /// A file of a checkpoint, open for reading.

@@ -11,9 +11,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::boxes::StoredTensor;
-use super::file::{Checksum, OpenFile};
+use super::file::{Checksum, OpenFile, StoredFile};
+use crate::config::LrSchedule;
 use crate::error::OnFile;
-use crate::learning_rate::LearningRate;
 use crate::{Error, Result, files};
 
 pub(super) const FILE: &str = "manifest.json";
@@ -22,11 +22,11 @@ pub(super) const FORMAT: &str = "primus-rt checkpoint";
 pub(super) const VERSION: u64 = 2;
 const MAX_BYTES: u64 = 2 << 30;
 
-/// The same in every version, so that damage is never mistaken for a newer format.
+/// The outer object of the file. It is the same in every version, so that damage is never mistaken for a newer format.
 #[derive(Serialize, Deserialize)]
 struct Envelope<'a> {
     format: &'a str,
-    /// Of the text of `contents`.
+    /// The checksum of the text of `contents`.
     checksum: Checksum,
     #[serde(borrow)]
     contents: &'a RawValue,
@@ -37,40 +37,33 @@ pub(super) struct Manifest {
     pub version: u64,
     pub run: RunState,
     pub files: Vec<StoredFile>,
-    /// By [`tensor_name`].
+    /// The tensors, by their [`tensor_name`].
     pub tensors: BTreeMap<String, StoredTensor>,
 }
 
-/// All that a run needs to go on, besides its tensors.
+/// All that a run needs in order to resume, besides its tensors.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct RunState {
+pub struct RunState {
+    /// The number of steps taken.
     pub step: u64,
-    /// The steps that changed the weights, which the optimizer's bias correction counts.
-    pub updates: u64,
-    /// The last steps, in a row, that did not, since their gradient was not finite.
+    /// The number of steps that changed the weights, which the optimizer's bias correction counts.
+    pub(crate) updates: u64,
+    /// How many of the latest steps in a row were skipped, since their gradient was not finite.
     #[serde(default)]
-    pub skipped_in_a_row: u64,
-    pub tokens: u64,
+    pub(crate) skipped_in_a_row: u64,
+    pub(crate) tokens: u64,
+    /// The model's architecture.
     pub model: ModelSpec,
     /// `model.family`, if it was set.
     #[serde(default)]
     pub family: Option<String>,
-    /// It also identifies the sources, the seed and the tokenizer.
+    /// The position in the training data. It also identifies the sources, the seed and the tokenizer.
     pub data: Cursor,
-    pub learning_rate: LearningRate,
+    pub(crate) learning_rate: LrSchedule,
     /// The resolved config as TOML, to tell the user what has changed since.
     pub config: String,
     #[serde(default, skip_serializing_if = "Statistics::is_empty")]
-    pub statistics: Statistics,
-}
-
-#[derive(Serialize, Deserialize)]
-pub(super) struct StoredFile {
-    pub name: String,
-    pub bytes: u64,
-    /// How many bytes from the start `checksum` covers. Those of a shard's boxes have their own.
-    pub checked_bytes: u64,
-    pub checksum: Checksum,
+    pub(crate) statistics: Statistics,
 }
 
 pub(super) fn tensor_name(state: State, region: &Region) -> Result<String> {
@@ -127,7 +120,7 @@ impl Manifest {
         files::replace(path, &text)
     }
 
-    /// After this, no name leads out of the folder, no box is out of range, and boxes can be looked up.
+    /// Checks that no file name leads out of the folder and no box is out of range, and sorts the boxes for lookup.
     pub fn index(&mut self) -> Result<(), String> {
         for file in &self.files {
             let name = Path::new(&file.name);

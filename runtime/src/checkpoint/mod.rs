@@ -1,4 +1,5 @@
-//! Checkpoints that know nothing of the layout: safetensors shards, and a manifest of the boxes that they hold.
+//! Checkpoints that do not depend on the parallel layout: safetensors shards, and a manifest that says which box (a
+//! range of rows and columns) of which tensor lies where.
 
 mod boxes;
 mod file;
@@ -12,10 +13,10 @@ mod tests;
 mod watchdog;
 mod write;
 
-pub(crate) use self::manifest::RunState;
-pub(crate) use self::read::Checkpoint;
+pub use self::manifest::RunState;
+pub use self::read::Checkpoint;
 pub(crate) use self::retention::Retention;
-pub(crate) use self::store::Store;
+pub use self::store::Store;
 pub(crate) use self::watchdog::{IoWatchdog, Progress};
 pub(crate) use self::write::{Shard, ShardWriter, commit, discard};
 

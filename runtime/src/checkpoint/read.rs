@@ -12,18 +12,20 @@ use super::boxes::StoredBox;
 use super::file::OpenFile;
 use super::lock::ReadLock;
 use super::manifest::{FILE, Manifest, RunState, tensor_name};
+use crate::consensus::Consensus;
 use crate::error::OnFile;
-use crate::together::Together;
 use crate::{Error, Result, files, host};
 
-pub(crate) struct Checkpoint {
+/// A checkpoint that is open for reading.
+pub struct Checkpoint {
     folder: PathBuf,
     manifest: Manifest,
-    /// Only rank 0 holds one, for all ranks.
+    /// The lock that keeps training jobs from removing the checkpoint. Rank 0 holds it for all ranks.
     lock: Option<ReadLock>,
 }
 
 impl Checkpoint {
+    /// Whether `folder` holds a checkpoint's manifest.
     pub fn is_at(folder: &Path) -> bool {
         folder.join(FILE).exists()
     }
@@ -32,7 +34,7 @@ impl Checkpoint {
     ///
     /// No training job removes it until it is [released](Self::release) or dropped.
     pub fn open(folder: &Path, world: &Group) -> Result<Self> {
-        let lock = if world.is_lead() { ReadLock::take(folder) } else { None };
+        let lock = if world.is_rank_0() { ReadLock::take(folder) } else { None };
         world.barrier()?;
         let opened = Self::open_unchecked(folder).map(|checkpoint| Self { lock, ..checkpoint });
         // If any rank can read it, the fault is a host's, and going back to an earlier checkpoint would lose work.
@@ -44,25 +46,27 @@ impl Checkpoint {
         world.agree_on_input(checkpoint.verify(world.rank(), world.size()).map(|()| checkpoint))
     }
 
-    /// Reads the manifest alone.
+    /// Opens a checkpoint by its manifest alone, without a lock or a check of its other files.
     pub fn open_unchecked(folder: &Path) -> Result<Self> {
         Ok(Self { folder: folder.to_owned(), manifest: Manifest::read(folder)?, lock: None })
     }
 
-    /// Lets training jobs remove it. Call this once every rank has read what it needs.
-    pub fn release(&self) {
+    /// Lets training jobs remove the checkpoint. Call this once every rank has read what it needs.
+    pub(crate) fn release(&self) {
         self.lock.iter().for_each(ReadLock::release);
     }
 
+    /// The checkpoint's folder.
     pub fn folder(&self) -> &Path {
         &self.folder
     }
 
+    /// The state of the run at the saved step.
     pub fn run(&self) -> &RunState {
         &self.manifest.run
     }
 
-    /// Its copy of the `config.json` that the model first came from, if it came from one.
+    /// The path of the checkpoint's copy of the `config.json` that the model first came from, if it came from one.
     pub fn source_config(&self) -> Option<PathBuf> {
         self.manifest.files.iter().position(|file| file.name == SOURCE_CONFIG).map(|file| self.path(file))
     }
@@ -93,8 +97,8 @@ impl Checkpoint {
         if filled == values.len() { Ok(values) } else { Err(incomplete()) }
     }
 
-    /// Whether its folder holds nothing but what was saved.
-    pub fn is_as_saved(&self) -> bool {
+    /// Whether the checkpoint's folder holds nothing but what was saved.
+    pub(crate) fn is_as_saved(&self) -> bool {
         let saved: HashSet<&str> = self.manifest.files.iter().map(|file| file.name.as_str()).chain([FILE]).collect();
         files::names_in(&self.folder).is_ok_and(|names| names.iter().all(|name| saved.contains(name.as_str())))
     }
@@ -109,7 +113,7 @@ impl Checkpoint {
 
     /// Checks this rank's share of the bytes.
     fn verify(&self, rank: usize, ranks: usize) -> Result<()> {
-        for (index, Share { has_header, boxes }) in self.share(rank, ranks) {
+        for (index, FilePart { has_header, boxes }) in self.share(rank, ranks) {
             let file = OpenFile::at(self.path(index))?;
             let stored = &self.manifest.files[index];
             let bytes = file.bytes()?;
@@ -128,8 +132,9 @@ impl Checkpoint {
         Ok(())
     }
 
-    /// What `rank` checks, by file. Each file goes to as few ranks as keeps all busy, so a rank opens few.
-    pub(super) fn share(&self, rank: usize, ranks: usize) -> BTreeMap<usize, Share<'_>> {
+    /// The parts that `rank` checks, by file. Each file goes to as few ranks as keeps all busy, so a rank opens few
+    /// files.
+    pub(super) fn share(&self, rank: usize, ranks: usize) -> BTreeMap<usize, FilePart<'_>> {
         let Manifest { files, tensors, .. } = &self.manifest;
         let boxes = tensors.iter().flat_map(|(name, tensor)| tensor.boxes.iter().map(move |piece| (&**name, piece)));
         let shards = files.iter().filter(|file| file.checked_bytes < file.bytes).count();
@@ -137,7 +142,7 @@ impl Checkpoint {
         let is_own = |file: usize, turn: usize| (file * ranks_per_file + turn % ranks_per_file) % ranks == rank;
         let own_files = (0..files.len()).filter(|&file| is_own(file, 0));
         let mut shares: BTreeMap<_, _> =
-            own_files.map(|file| (file, Share { has_header: true, boxes: vec![] })).collect();
+            own_files.map(|file| (file, FilePart { has_header: true, boxes: vec![] })).collect();
         let mut turns = vec![0; files.len()];
         for (name, piece) in boxes {
             if is_own(piece.file, turns[piece.file]) {
@@ -156,8 +161,8 @@ impl Checkpoint {
 
 /// The part of a file that one rank checks.
 #[derive(Default)]
-pub(super) struct Share<'a> {
-    /// The bytes that the file's own checksum covers.
+pub(super) struct FilePart<'a> {
+    /// Whether the part includes the bytes that the file's own checksum covers.
     pub has_header: bool,
     pub boxes: Vec<(&'a str, &'a StoredBox)>,
 }

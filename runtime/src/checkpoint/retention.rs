@@ -12,6 +12,7 @@ use crate::{Result, files};
 /// An empty file that makes a milestone of a checkpoint which was not saved as one.
 const MILESTONE_MARKER: &str = "milestone";
 
+/// How retention treats a checkpoint's folder.
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
     /// Removed once `checkpoint.keep` newer ones exist.

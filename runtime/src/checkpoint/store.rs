@@ -7,20 +7,23 @@ use std::path::{Path, PathBuf};
 use primus_rt_collectives::Group;
 
 use super::Checkpoint;
+use crate::consensus::Consensus;
 use crate::error::OnFile;
-use crate::together::Together;
 use crate::{Error, Event, Observer, Result, files};
 
+/// The `checkpoints` folder of a run, which has a subfolder for each saved step.
 #[derive(Clone)]
-pub(crate) struct Store(PathBuf);
+pub struct Store(PathBuf);
 
 impl Store {
-    pub const NAME: &str = "checkpoints";
+    pub(crate) const NAME: &str = "checkpoints";
 
+    /// The store of the run whose `output.dir` is `run_dir`.
     pub fn of_run(run_dir: &Path) -> Self {
         Self(run_dir.join(Self::NAME))
     }
 
+    /// The folder of the checkpoint of `step`, whether or not it exists.
     pub fn folder(&self, step: u64) -> PathBuf {
         self.0.join(name(step))
     }
@@ -32,7 +35,7 @@ impl Store {
 
     /// The newest checkpoint that is intact, or `None` if the run has never saved one.
     pub fn newest(&self, world: &Group, observer: &mut dyn Observer) -> Result<Option<Checkpoint>> {
-        let list = || world.on_lead(|| self.steps().map_err(Error::refused));
+        let list = || world.on_rank_0(|| self.steps().map_err(Error::refused));
         let mut steps = list()?;
         let mut damage = Vec::new();
         while let Some(step) = steps.pop() {
@@ -58,9 +61,9 @@ impl Store {
         damage.first().map_or(Ok(None), |newest| Err(Error::refused(format!("{newest}; {way_out}"))))
     }
 
-    /// Clears the way for a run that goes on after `step`, so any later checkpoint is a damaged one. Returns the later
-    /// steps whose saves were cut short.
-    pub fn tidy(&self, step: u64) -> Result<Vec<u64>> {
+    /// Prepares for a run that resumes after `step`: removes unfinished saves, and moves later checkpoints aside, since
+    /// they must be damaged. Returns the later steps whose saves were unfinished.
+    pub(crate) fn tidy(&self, step: u64) -> Result<Vec<u64>> {
         let mut unfinished = self.steps_with(&format!(".{}", files::PARTIAL))?;
         for partial in unfinished.iter().map(|&step| files::partial(&self.folder(step))) {
             fs::remove_dir_all(&partial).writing(&partial)?;

@@ -14,7 +14,7 @@ use super::file::Checksum;
 use super::manifest::{FILE, FORMAT, Manifest};
 use super::*;
 use crate::Result;
-use crate::learning_rate::{Decay, LearningRate};
+use crate::config::{Decay, LrSchedule};
 
 const STATES: [State; 3] = [State::Weights, AdamW::STATES[0], AdamW::STATES[1]];
 const SHAPE: [usize; 3] = [3, 7, 11];
@@ -33,7 +33,7 @@ fn mock_data() -> Data {
 
 fn run_at(step: u64) -> RunState {
     let learning_rate =
-        LearningRate { schedule: Decay::Wsd, lr: 0.1, min_lr: 0.0, warmup_steps: 1, decay_steps: 9, cooldown_steps: 2 };
+        LrSchedule { schedule: Decay::Wsd, lr: 0.1, min_lr: 0.0, warmup_steps: 1, decay_steps: 9, cooldown_steps: 2 };
     let (model, data, config) = (Sizes::new(7, 1).spec(21).unwrap(), mock_data().start(), String::new());
     let (family, statistics) = Default::default();
     RunState {

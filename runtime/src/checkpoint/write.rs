@@ -9,10 +9,10 @@ use serde::{Deserialize, Serialize};
 
 use super::Progress;
 use super::boxes::{StoredBox, StoredTensor};
-use super::file::{Checksum, OpenFile};
-use super::manifest::{FILE, FORMAT, Manifest, RunState, StoredFile, VERSION, tensor_name};
+use super::file::{Checksum, OpenFile, StoredFile};
+use super::manifest::{FILE, FORMAT, Manifest, RunState, VERSION, tensor_name};
 use crate::error::OnFile;
-use crate::tensor_file::TensorFile;
+use crate::files::TensorFile;
 use crate::{Error, Result, files};
 
 /// The most values that are written between two reports of progress.
@@ -22,7 +22,7 @@ const CHUNK_VALUES: usize = 1 << 18;
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Shard {
     file: StoredFile,
-    /// Each box, after its tensor's name and shape. The boxes' `file` is not yet known.
+    /// Each box, with its tensor's name and shape. The boxes' `file` is not yet known.
     boxes: Vec<(String, Vec<usize>, StoredBox)>,
 }
 
@@ -36,7 +36,7 @@ pub(crate) struct ShardWriter<'a> {
 }
 
 impl<'a> ShardWriter<'a> {
-    /// A shard of the checkpoint that is to be at `folder`, with room for `regions`.
+    /// Starts a shard file, with room for `regions`, of the checkpoint that is to be at `folder`.
     pub fn create(
         folder: &Path,
         rank: usize,
@@ -80,7 +80,7 @@ impl<'a> ShardWriter<'a> {
         Ok(())
     }
 
-    /// Syncs the file.
+    /// Syncs the file, and returns its entries for the manifest.
     pub fn finish(self) -> Result<Shard> {
         let header_len = self.file.header_len();
         self.progress.report(&self.path)?;

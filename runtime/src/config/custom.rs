@@ -1,4 +1,4 @@
-//! What programs on the library add: `[custom]`, `[model.custom]`, and the names that they register.
+//! The keys for programs that extend the library: `[custom]`, `[model.custom]`, and the names that they register.
 
 use primus_rt_model::api::{Options, bridge};
 use primus_rt_model::{CustomSpec, MixerKind, MlpKind, Named, Sizes};
@@ -16,7 +16,7 @@ pub(super) fn options(reader: &mut Reader) -> Options {
     bridge::options("custom", json_table(&table(reader, "custom")))
 }
 
-/// The one of `all` that `key` names, or else the first.
+/// The entry of `all` that `key` names, or else the first entry.
 pub(super) fn named<T: ?Sized + 'static>(reader: &mut Reader, key: &str, all: Vec<Named<T>>) -> Named<T> {
     let (default, expected) = (all[0].clone(), choices(&[], &all));
     let find =
@@ -64,7 +64,7 @@ pub(super) fn sublayers(reader: &mut Reader, sizes: &Sizes) -> Vec<CustomSpec> {
     specs
 }
 
-/// A registered sublayer, or else a built-in one.
+/// A parser for a sublayer's name, which tries the registered sublayers before the built-in ones.
 fn sublayer<T: DeserializeOwned>(reader: &Reader, custom: fn(String) -> T) -> impl Fn(&Value) -> Option<T> + use<T> {
     let registered = reader.registry.sublayers.clone();
     move |value| {
@@ -91,7 +91,7 @@ fn json_table(table: &Table) -> Map<String, Json> {
     table.iter().map(|(key, value)| (key.clone(), json(value))).collect()
 }
 
-/// Through serde, dates would turn into tables.
+/// Converts a TOML value to JSON by hand, since serde would turn dates into tables.
 fn json(value: &Value) -> Json {
     match value {
         Value::Table(table) => json_table(table).into(),

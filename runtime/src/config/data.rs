@@ -8,7 +8,7 @@ use super::reader::{Kind, Reader, flag, text, whole};
 
 const MAX_SIZE: usize = 1 << 24;
 
-/// A source as a mix lists it.
+/// A data source, as `data.train` and `data.valid` list it.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Entry {

@@ -98,14 +98,15 @@ pub(super) fn is_inside(key: &str, table: &str) -> bool {
     key.strip_prefix(table).is_some_and(|rest| rest.starts_with('.'))
 }
 
-/// Users' text, cut to what one line of a message can hold.
+/// Cuts a user's text to what one line of a message can hold.
 pub(super) fn shorten(text: &str) -> String {
     let mut characters = text.chars().map(|character| if character.is_control() { ' ' } else { character });
     let start: String = characters.by_ref().take(120).collect();
     if characters.next().is_some() { start + "..." } else { start }
 }
 
-/// Takes the value apart in a loop: the parser allows a depth at which converting it would overflow the stack.
+/// How deeply `value` nests. It takes the value apart in a loop, since the parser allows a depth at which recursion
+/// would overflow the stack.
 fn depth(value: DeValue) -> usize {
     let (mut pending, mut deepest) = (vec![(value, 0)], 0);
     while let Some((value, depth)) = pending.pop() {

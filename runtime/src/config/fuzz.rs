@@ -6,7 +6,7 @@ use super::Config;
 const LARGEST_MODEL_BYTES: usize = 1024 * (16 << 10);
 
 const SAMPLES: [&str; 3] = [
-    include_str!("../../recipes/gdn-300m.toml"),
+    include_str!("../../../configs/gdn-300m.toml"),
     r#"
 [model]
 hidden_size = 64

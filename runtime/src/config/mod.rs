@@ -1,4 +1,4 @@
-//! `run.toml`, checked whole.
+//! `run.toml`: reading it, checking it and filling in its defaults, with a module for each of the larger tables.
 
 mod custom;
 mod data;
@@ -11,7 +11,9 @@ mod optimizer;
 mod parallel;
 mod precision;
 mod reader;
+mod registry;
 mod resolved;
+mod shared_data;
 mod sizes;
 #[cfg(test)]
 mod tests;
@@ -26,16 +28,18 @@ use primus_rt_model::{KeptInBf16, Overrides, Recompute};
 use serde::{Deserialize, Serialize};
 
 use self::document::Document;
-pub(crate) use self::model::{BYTES_VOCAB_SIZE, Init, ModelConfig, Place};
-pub(crate) use self::moe::Moe;
-use self::optimizer::Optimizer;
-pub use self::parallel::layout_of;
-pub(crate) use self::parallel::{Parallel, RECOMPUTE, ZERO_LEVELS};
-pub(crate) use self::precision::{Precision, emulation_note};
+pub(crate) use self::model::BYTES_VOCAB_SIZE;
+pub use self::model::{Init, ModelConfig, ModelLocation};
+pub use self::moe::Moe;
+pub use self::optimizer::OptimizerConfig;
+pub(crate) use self::optimizer::{Decay, LrSchedule};
+pub use self::parallel::{Parallel, RECOMPUTE, ZERO_LEVELS};
+pub use self::precision::{Precision, emulation_note};
 use self::reader::{Kind, Reader, flag, number, text, whole, word};
-pub(crate) use self::resolved::Resolved;
-use crate::shared_data::SharedData;
-use crate::{Error, Registry, Result};
+pub use self::registry::Registry;
+pub use self::resolved::Resolved;
+use self::shared_data::SharedData;
+use crate::{Error, Result};
 
 const MAX_STEPS: u64 = 1_000_000_000_000;
 const MAX_SECONDS: f64 = 1e9;
@@ -44,24 +48,33 @@ const F32_ON_GPU: &str = "it runs only on the CPU; use \"bf16\", or set train.de
 /// A run's settings. Loading checks all that can be checked without opening another file.
 #[derive(Clone, Debug)]
 pub struct Config {
-    pub(crate) model: ModelConfig,
+    /// Where the model comes from: `model.from`, or the sizes in `[model]`.
+    pub model: ModelConfig,
+    /// The keys of `[model]` that may also change a pretrained model.
     pub(crate) overrides: Overrides,
-    pub(crate) family: Option<String>,
-    pub(crate) data: DataOptions,
-    pub(crate) train: Train,
-    pub(crate) optimizer: Optimizer,
-    pub(crate) parallel: Parallel,
-    pub(crate) moe: Moe,
+    /// `model.family`: the family to export as.
+    pub family: Option<String>,
+    /// The `[data]` table, with the global batch and the seed.
+    pub data: DataOptions,
+    /// The `[train]` table.
+    pub train: Train,
+    /// The `[optimizer]` table.
+    pub optimizer: OptimizerConfig,
+    /// The `[parallel]` table.
+    pub parallel: Parallel,
+    /// The `[moe]` table.
+    pub moe: Moe,
     pub(crate) eval: Eval,
     pub(crate) checkpoint: Checkpoints,
     pub(crate) output: Output,
-    /// It lacks the defaults that depend on the device, the data or a checkpoint.
+    /// The keys with their defaults filled in, but for defaults that depend on the device, the data or a checkpoint.
     pub(crate) resolved: Resolved,
     pub(crate) shared_data: SharedData,
-    pub(crate) registry: Registry,
+    /// The schedules, context exchanges and sublayers that the config could name.
+    pub registry: Registry,
 }
 
-/// `train.device`.
+/// The kind of device to run on: `train.device`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
@@ -76,25 +89,29 @@ pub enum DeviceChoice {
     Rocm,
 }
 
+/// The `[train]` table.
 #[derive(Clone, Debug)]
-pub(crate) struct Train {
-    pub steps: u64,
+pub struct Train {
+    pub(crate) steps: u64,
+    /// The sequences per micro-batch, or `None` if a dry run is to choose.
     pub micro_batch: Option<usize>,
     precision: Option<Precision>,
+    /// The parts of the model that stay in bf16 when the rest is in FP8.
     pub kept_in_bf16: KeptInBf16,
+    /// How much activation checkpointing to use.
     pub recompute: Recompute,
     device: DeviceChoice,
-    pub time_limit: Option<Duration>,
+    pub(crate) time_limit: Option<Duration>,
 }
 
-/// Zero stands for "only at the end" and for "all".
+/// The `[eval]` table. An `every` of 0 evaluates only at the end, and `batches` of 0 takes all batches.
 #[derive(Clone, Debug)]
 pub(crate) struct Eval {
     pub every: u64,
     pub batches: u64,
 }
 
-/// Zero turns `every` and `keep_every` off.
+/// The `[checkpoint]` table. Zero turns `every` and `keep_every` off.
 #[derive(Clone, Debug)]
 pub(crate) struct Checkpoints {
     pub every: u64,
@@ -104,6 +121,7 @@ pub(crate) struct Checkpoints {
     pub background: bool,
 }
 
+/// The `[output]` table.
 #[derive(Clone, Debug)]
 pub(crate) struct Output {
     pub dir: PathBuf,
@@ -121,17 +139,17 @@ impl Config {
         Self::load_with(&Registry::default(), path, overrides)
     }
 
-    /// The same, for a program that has registered names of its own.
+    /// As [`load`](Self::load), for a program that has registered names of its own.
     pub fn load_with(registry: &Registry, path: &Path, overrides: &[String]) -> Result<Self> {
         Self::from_document(Document::read(path)?, registry, path, overrides)
     }
 
     /// As [`load`](Self::load), for a file at `path` that would hold `text`.
-    pub(crate) fn parse(text: &str, path: &Path, overrides: &[String]) -> Result<Self> {
+    pub fn parse(text: &str, path: &Path, overrides: &[String]) -> Result<Self> {
         Self::from_document(Document::parse(text, path)?, &Registry::default(), path, overrides)
     }
 
-    /// `[custom]`.
+    /// The `[custom]` table, for a program's own parts.
     pub fn custom(&self) -> &Options {
         &self.parallel.exchange.custom
     }
@@ -146,12 +164,13 @@ impl Config {
         self.parallel.timeout
     }
 
-    /// Where the run writes.
+    /// The folder that the run writes to.
     pub fn output_dir(&self) -> &Path {
         &self.output.dir
     }
 
-    pub(crate) fn precision(&self, device: &Device) -> Result<Precision> {
+    /// The precision on `device`: `train.precision`, or else the device's default.
+    pub fn precision(&self, device: &Device) -> Result<Precision> {
         match self.train.precision {
             Some(Precision::F32) if !device.is_cpu() => {
                 Err(Error::refused(format!("train.precision = \"f32\": {F32_ON_GPU}")))
@@ -182,7 +201,7 @@ impl Config {
             family: reader.optional("model.family", text("the name of a family")),
             data: data::read(reader),
             train: Train::read(reader),
-            optimizer: Optimizer::read(reader),
+            optimizer: OptimizerConfig::read(reader),
             parallel: Parallel::read(reader),
             moe: Moe::read(reader),
             eval: Eval::read(reader),

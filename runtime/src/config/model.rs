@@ -1,4 +1,4 @@
-//! `[model]`.
+//! The config's `[model]` table.
 
 use std::path::{Path, PathBuf};
 
@@ -14,31 +14,44 @@ pub(crate) const BYTES_VOCAB_SIZE: usize = 257;
 /// The hub's only models of our families that need no owner. Any other bare name is a folder, even a mistyped one.
 const IDS_WITHOUT_OWNER: [&str; 5] = ["gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl", "distilgpt2"];
 
+/// Where a model's architecture and starting weights come from.
 #[derive(Clone, Debug)]
-pub(crate) enum ModelConfig {
+pub enum ModelConfig {
+    /// A new model with the sizes in `[model]`, and random weights.
     Sizes(Box<Sizes>),
-    From { place: Place, init: Init },
+    /// An existing model.
+    From {
+        /// `model.from`.
+        place: ModelLocation,
+        /// `model.init`.
+        init: Init,
+    },
 }
 
-/// The folder or hub id that `model.from` names.
+/// The place that `model.from` names.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Place {
+pub enum ModelLocation {
+    /// A Hugging Face folder, a run or a checkpoint.
     Folder(PathBuf),
+    /// An id on the Hugging Face hub.
     Hub(String),
 }
 
+/// What a run takes from an existing model besides its architecture: `model.init`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum Init {
+pub enum Init {
+    /// The weights.
     Pretrained,
+    /// Nothing: the weights are random.
     Random,
-    /// Weights, optimizer, step and data position.
+    /// The weights, the optimizer state, the step and the data position.
     Continue,
 }
 
 impl ModelConfig {
     pub(super) fn read(reader: &mut Reader, overrides: &Overrides) -> Self {
-        let place = Place::read(reader);
+        let place = ModelLocation::read(reader);
         let init = reader.optional("model.init", word("\"pretrained\", \"random\" or \"continue\""));
         let (sizes, mut size_keys) = reader.noting_keys(sizes::read);
         size_keys.retain(|key| reader.has(key));
@@ -49,7 +62,7 @@ impl ModelConfig {
             }
             let init = init.unwrap_or(Init::Pretrained);
             reader.resolved.set("model.init", init);
-            return Self::From { place: place.unwrap_or(Place::Folder(PathBuf::new())), init };
+            return Self::From { place: place.unwrap_or(ModelLocation::Folder(PathBuf::new())), init };
         }
         if init.is_some_and(|init| init != Init::Random) {
             reader.refuse("model.init", "there are no weights without model.from; set that, or use \"random\"");
@@ -71,8 +84,8 @@ impl ModelConfig {
     }
 }
 
-impl Place {
-    /// A folder that is relative to `base`, or else a hub id.
+impl ModelLocation {
+    /// Reads `text` as a folder that is relative to `base`, or else as a hub id.
     pub fn new(text: &str, base: &Path) -> Self {
         let folder: PathBuf = base.join(text).components().collect();
         let (name, _) = hub::split_id(text);
@@ -88,7 +101,7 @@ impl Place {
     }
 }
 
-impl std::fmt::Display for Place {
+impl std::fmt::Display for ModelLocation {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::Folder(folder) => folder.display().fmt(f),

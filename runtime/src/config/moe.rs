@@ -1,13 +1,13 @@
-//! `[moe]`: how the experts' loads are balanced.
+//! The config's `[moe]` table: how the experts' loads are balanced.
 
 use primus_rt_model::ModelSpec;
 
 use super::reader::{Reader, number};
 use crate::{Error, Result};
 
-/// A key that is absent takes the model's own value.
+/// The settings for load balancing. A key that is absent takes the model's own value.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Moe {
+pub struct Moe {
     aux_loss: Option<f64>,
     bias_update: Option<f64>,
 }
@@ -20,11 +20,11 @@ impl Moe {
         }
     }
 
-    pub fn aux_loss(self, spec: &ModelSpec) -> f64 {
+    pub(crate) fn aux_loss(self, spec: &ModelSpec) -> f64 {
         self.aux_loss.unwrap_or(spec.aux_loss())
     }
 
-    pub fn bias_update(self, spec: &ModelSpec) -> f64 {
+    pub(crate) fn bias_update(self, spec: &ModelSpec) -> f64 {
         self.bias_update.unwrap_or(spec.bias_update())
     }
 

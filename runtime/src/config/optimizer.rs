@@ -1,14 +1,15 @@
 //! The config's `[optimizer]` table.
 
 use primus_rt_model::{AdamW, Algorithm, OptimizerOptions};
+use serde::{Deserialize, Serialize};
 
 use super::MAX_STEPS;
 use super::reader::{Kind, Reader, number, whole, word};
-use crate::learning_rate::{Decay, LearningRate};
 
 /// The optimizer, and the schedule of its learning rate.
 #[derive(Clone, Debug)]
-pub(crate) struct Optimizer {
+pub struct OptimizerConfig {
+    /// The algorithm, the weight decay and the gradient clipping.
     pub options: OptimizerOptions,
     /// The peak learning rate.
     pub lr: f64,
@@ -19,7 +20,30 @@ pub(crate) struct Optimizer {
     cooldown_steps: Option<u64>,
 }
 
-impl Optimizer {
+/// How the learning rate falls after its warm-up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Decay {
+    Constant,
+    Linear,
+    Cosine,
+    /// Warm-up, stable, decay: constant, then linear over the last `cooldown_steps`.
+    Wsd,
+}
+
+/// The keys of `[optimizer]` that set the learning rate, which `train/lr_schedule.rs` computes from them. Checkpoints
+/// store these fields.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct LrSchedule {
+    pub schedule: Decay,
+    pub lr: f64,
+    pub min_lr: f64,
+    pub warmup_steps: u64,
+    pub decay_steps: u64,
+    pub cooldown_steps: u64,
+}
+
+impl OptimizerConfig {
     pub(super) fn read(reader: &mut Reader) -> Self {
         let faults = reader.faults.len();
         let lr = reader.or("optimizer.lr", number(0.0..=1e30), 3e-4);
@@ -51,10 +75,10 @@ impl Optimizer {
     }
 
     /// The learning-rate schedule of a run, in which `decay_steps` has the given default.
-    pub fn learning_rate(&self, default_decay_steps: u64) -> LearningRate {
+    pub(crate) fn learning_rate(&self, default_decay_steps: u64) -> LrSchedule {
         let &Self { schedule, lr, min_lr, warmup_steps, .. } = self;
         let decay_steps = self.decay_steps.unwrap_or(default_decay_steps);
         let cooldown_steps = self.cooldown_steps.unwrap_or(decay_steps / 10);
-        LearningRate { schedule, lr, min_lr, warmup_steps, decay_steps, cooldown_steps }
+        LrSchedule { schedule, lr, min_lr, warmup_steps, decay_steps, cooldown_steps }
     }
 }

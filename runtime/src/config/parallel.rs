@@ -1,4 +1,4 @@
-//! `[parallel]`, and `train.recompute`.
+//! The config's `[parallel]` table, and `train.recompute`.
 
 use std::time::Duration;
 
@@ -9,13 +9,15 @@ use primus_rt_model::{Exchange, Named, Recompute, Zero};
 use super::reader::{Kind, Reader, flag, number, whole};
 use super::{MAX_SECONDS, custom};
 use crate::Result;
-use crate::schedule::{Pipeline, ResolvedSchedule, Schedule, ScheduleKind, checked_placement};
+use crate::pipeline::{Pipeline, ResolvedSchedule, Schedule, ScheduleKind, checked_placement};
 
 /// More ranks than any job has.
 const MAX_DEGREE: usize = 1 << 20;
 const ONE_CHUNK_EACH: [ScheduleKind; 2] = [ScheduleKind::OneForwardOneBackward, ScheduleKind::ZeroBubble];
-pub(crate) const ZERO_LEVELS: [Zero; 3] = [Zero::One, Zero::Two, Zero::Three];
-pub(crate) const RECOMPUTE: [(&str, Recompute); 3] =
+/// The values of `parallel.zero`, from 1 to 3.
+pub const ZERO_LEVELS: [Zero; 3] = [Zero::One, Zero::Two, Zero::Three];
+/// The values of `train.recompute`, each with its name.
+pub const RECOMPUTE: [(&str, Recompute); 3] =
     [("none", Recompute::None), ("selective", Recompute::Selective), ("full", Recompute::Full)];
 /// Keys that other trainers have, which are spelled too much like ours for a guess to help.
 const FOREIGN_KEYS: [(&str, &str); 4] = [
@@ -25,13 +27,19 @@ const FOREIGN_KEYS: [(&str, &str); 4] = [
     ("parallel.vp", "parallel.virtual_stages"),
 ];
 
+/// How a job's work and state are divided among its ranks.
 #[derive(Clone, Debug)]
-pub(crate) struct Parallel {
+pub struct Parallel {
+    /// The degree of each kind of parallelism.
     pub layout: Layout,
+    /// The pipeline schedule.
     pub schedule: Named<dyn Schedule>,
+    /// The number of chunks of the model on each pipeline rank.
     pub virtual_stages: usize,
-    pub exchange: Exchange,
+    pub(crate) exchange: Exchange,
+    /// The ZeRO level. Level 3 is FSDP.
     pub zero: Zero,
+    /// Whether collectives overlap with computation.
     pub overlap: bool,
     pub(super) timeout: Duration,
 }
@@ -67,33 +75,35 @@ impl Parallel {
         }
     }
 
-    /// No parallelism of any kind.
+    /// These settings without parallelism of any kind.
     pub fn on_one_rank(&self) -> Self {
         let schedule = ScheduleKind::OneForwardOneBackward.into();
         Self { layout: Layout::default(), schedule, virtual_stages: 1, zero: Zero::One, ..self.clone() }
     }
 
-    pub fn has_schedule(&self, kind: ScheduleKind) -> bool {
+    pub(crate) fn has_schedule(&self, kind: ScheduleKind) -> bool {
         self.schedule.is_called(kind.name())
     }
 
-    /// The pipeline rank of each chunk of the model. It holds once there are no [faults](Self::faults).
+    /// The pipeline rank of each chunk of the model. It is valid only if `faults` finds none.
     pub fn holders(&self) -> Vec<usize> {
         self.schedule.value.placement(&self.pipeline())
     }
 
+    /// The pipeline schedule of a step with this many micro-batches.
     pub fn resolve_schedule(&self, micro_batches: usize) -> Result<ResolvedSchedule> {
         ResolvedSchedule::new(&self.schedule, &self.pipeline(), micro_batches)
     }
 
-    /// Why the schedule cannot place a model of so many `blocks`, or the context exchange cannot run on `ranks`.
-    pub fn faults(&self, ranks: usize, blocks: usize) -> Vec<String> {
-        self.placement_fault(blocks).into_iter().chain(self.exchange_fault(ranks)).collect()
+    /// The reasons why the schedule cannot place a model of this many `units`, or the context exchange cannot run on
+    /// `ranks`. A unit is the embedding, a layer or the LM head.
+    pub(crate) fn faults(&self, ranks: usize, units: usize) -> Vec<String> {
+        self.placement_fault(units).into_iter().chain(self.exchange_fault(ranks)).collect()
     }
 
-    fn placement_fault(&self, blocks: usize) -> Option<String> {
+    fn placement_fault(&self, units: usize) -> Option<String> {
         let (pp, virtual_stages, name) = (self.layout.pp, self.virtual_stages, &self.schedule.name);
-        let (chunks, also) = if pp * virtual_stages > blocks {
+        let (chunks, also) = if pp * virtual_stages > units {
             let also = (virtual_stages > 1).then(|| format!(", parallel.virtual_stages = {virtual_stages}"));
             (pp * virtual_stages, also.unwrap_or_default())
         } else {
@@ -102,12 +112,12 @@ impl Parallel {
                 Err(error) => return Some(error.to_string()),
             }
         };
-        let layers = format!("{} layer{}", blocks - 2, if blocks == 3 { "" } else { "s" });
-        let problem = format!("the model's embedding, {layers} and head make at most {blocks} stages, not {chunks}");
-        (chunks > blocks).then(|| format!("parallel.pp = {pp}{also}: {problem}"))
+        let layers = format!("{} layer{}", units - 2, if units == 3 { "" } else { "s" });
+        let problem = format!("the model's embedding, {layers} and head make at most {units} stages, not {chunks}");
+        (chunks > units).then(|| format!("parallel.pp = {pp}{also}: {problem}"))
     }
 
-    /// A grid that does not fit has a fault of its own.
+    /// Why the context exchange cannot run. Degrees that do not divide `ranks` are reported elsewhere.
     fn exchange_fault(&self, ranks: usize) -> Option<String> {
         let name = self.own_exchange()?;
         let mesh = Mesh::meta(ranks, 0).and_then(|mesh| mesh.with_layout(self.layout)).ok()?;
@@ -125,14 +135,14 @@ impl Parallel {
         Pipeline { ranks: self.layout.pp, virtual_stages: self.virtual_stages, custom: self.exchange.custom.clone() }
     }
 
-    /// The ranks of `mesh`, in this layout. Every rank must call it.
+    /// Arranges the ranks of `mesh` in this layout. Every rank must call it.
     pub fn arrange(&self, mesh: &Mesh) -> Result<Mesh> {
         let mesh = mesh.with_layout(self.layout)?;
         Ok(if self.overlap { mesh } else { mesh.without_overlap() })
     }
 
-    /// The degrees that cut one sequence's work, by their keys' names.
-    pub fn degrees(&self) -> [(&'static str, usize); 4] {
+    /// The degrees of parallelism that divide one sequence's work, each with its key's name.
+    pub(crate) fn degrees(&self) -> [(&'static str, usize); 4] {
         let Layout { tp, pp, ulysses, ring, .. } = self.layout;
         [("tp", tp), ("pp", pp), ("ulysses", ulysses), ("ring", ring)]
     }
@@ -155,11 +165,6 @@ impl Parallel {
         text.extend((self.layout.replicas > 1).then(|| format!(" in {} replicas", self.layout.replicas)));
         text
     }
-}
-
-/// The degrees of parallelism that `config` asks for.
-pub fn layout_of(config: &super::Config) -> Layout {
-    config.parallel.layout
 }
 
 pub(super) fn recompute(reader: &mut Reader) -> Recompute {

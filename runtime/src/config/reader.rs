@@ -28,7 +28,7 @@ pub(super) struct Reader {
 
 /// The values that a key takes.
 pub(super) struct Kind<T> {
-    /// The values in words, which complete "use ...".
+    /// A description of the values, which completes the message "use ...".
     expected: String,
     read: Read<T>,
 }
@@ -115,7 +115,7 @@ impl Reader {
         }
     }
 
-    /// An absolute path.
+    /// The value of `key` as an absolute path.
     pub fn path(&mut self, key: &str) -> Option<PathBuf> {
         let path: PathBuf =
             self.take(key, text("a path")).map(|text| self.base(key).join(text))?.components().collect();
@@ -139,7 +139,7 @@ impl Reader {
         self.faults.push(format!("{key} = {}: {problem}", shorten(&value)));
     }
 
-    /// Every fault. Those of keys that nobody asked for come first, since a misspelling also makes a key missing.
+    /// Every fault in the config. Unknown keys come first, since a misspelled key also makes another one missing.
     pub fn all_faults(&self) -> Vec<String> {
         let mut faults = Vec::new();
         self.find_unknown("", &self.document.table, &mut faults);

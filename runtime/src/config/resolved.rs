@@ -11,10 +11,10 @@ use super::document::{insert, lookup, shorten};
 
 /// What a run records of its config. Its text loads as a config again.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Resolved(Table);
+pub struct Resolved(Table);
 
 impl Resolved {
-    /// The config that a checkpoint recorded. It is only ever compared, so keys of other releases do no harm.
+    /// Parses the config that a checkpoint recorded. It is only ever compared, so keys of other releases do no harm.
     pub fn parse(text: &str) -> Self {
         Self(text.parse().unwrap_or_default())
     }
@@ -27,49 +27,51 @@ impl Resolved {
     }
 
     /// Sets a key for each field of `fields` in the table `key`.
-    pub fn set_all(&mut self, key: &str, fields: impl Serialize) {
+    pub(crate) fn set_all(&mut self, key: &str, fields: impl Serialize) {
         for (name, value) in Table::try_from(fields).unwrap_or_default() {
             insert(&mut self.0, &format!("{key}.{name}"), value);
         }
     }
 
-    /// Keeps a table of the user's as it is: a detour through serde would turn its dates into tables.
+    /// Sets `key` to a user's table unchanged. A detour through serde would turn its dates into tables.
     pub(super) fn keep(&mut self, key: &str, value: Value) {
         insert(&mut self.0, key, value);
     }
 
+    /// The value of a dotted key, if it is set and is a `T`.
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Option<T> {
         lookup(&self.0, key)?.clone().try_into().ok()
     }
 
     /// Sets every key that only `defaults` has.
-    pub fn fill_from(&mut self, defaults: Self) {
+    pub(crate) fn fill_from(&mut self, defaults: Self) {
         fill(&mut self.0, defaults.0);
     }
 
-    pub fn has(&self, key: &str) -> bool {
+    pub(crate) fn has(&self, key: &str) -> bool {
         lookup(&self.0, key).is_some()
     }
 
     /// Removes `name` from the top-level table `table`.
-    pub fn remove(&mut self, table: &str, name: &str) {
+    pub(crate) fn remove(&mut self, table: &str, name: &str) {
         if let Some(Value::Table(table)) = self.0.get_mut(table) {
             table.remove(name);
         }
     }
 
+    /// The value of a dotted key, if it is a string.
     pub fn text(&self, key: &str) -> Option<&str> {
         lookup(&self.0, key)?.as_str()
     }
 
     /// A line for each key whose value is not what it was in `before`.
-    pub fn changes_since(&self, before: &Self) -> Vec<String> {
+    pub(crate) fn changes_since(&self, before: &Self) -> Vec<String> {
         let line = |[key, now, before]: [String; 3]| format!("{key} changed from {before} to {now}");
         self.differences(before).into_iter().map(line).collect()
     }
 
-    /// Each key whose value differs in `other`, with its value here and there, all fit for a message.
-    pub fn differences(&self, other: &Self) -> Vec<[String; 3]> {
+    /// Each key whose value differs in `other`, as `[key, value here, value in other]`, shortened for a message.
+    pub(crate) fn differences(&self, other: &Self) -> Vec<[String; 3]> {
         let (here, there) = (flatten(&self.0), flatten(&other.0));
         let keys: BTreeSet<_> = here.keys().chain(there.keys()).collect();
         let show = |value: Option<&String>| value.map_or("unset".into(), |value| shorten(value));

@@ -1,46 +1,53 @@
-//! `output.dump` and `output.dump_activations`. Every rank takes part, and the lead writes.
+//! `output.dump` and `output.dump_activations`. Every rank takes part, and rank 0 writes.
 
 use std::fs;
 use std::path::Path;
 
 use primus_rt_collectives::{Axis, Group};
-use primus_rt_data::Cursor;
+use primus_rt_data::{Batch, Cursor};
 use primus_rt_model::{Export, ShardedParams};
 use safetensors::Dtype;
 
+use super::gather;
+use crate::consensus::Consensus;
 use crate::error::OnFile;
-use crate::session::Session;
-use crate::tensor_file::TensorFile;
-use crate::together::Together;
-use crate::trainer::Trainer;
-use crate::{Result, files, gather};
+use crate::files::TensorFile;
+use crate::setup::Session;
+use crate::{Result, files};
 
 pub(super) const CONTENT: &str = "primus-rt dump";
 const LOGITS: &str = "logits";
 const TOKENS: &str = "tokens";
 
-/// A step's whole, unclipped gradients.
+/// Writes a step's whole, unclipped gradients.
 pub(crate) fn gradients(path: &Path, export: &Export, shards: &ShardedParams, world: &Group) -> Result<()> {
     let tensors = export.with_gradients().map(|tensor| (tensor.name.clone(), tensor.shape.clone()));
-    let mut file = world.is_lead().then(|| TensorFile::create(&files::partial(path), CONTENT, tensors)).transpose()?;
+    let mut file =
+        world.is_rank_0().then(|| TensorFile::create(&files::partial(path), CONTENT, tensors)).transpose()?;
     gather::gradients(world, shards, export, |tensor, values| write(&mut file, &tensor.name, &values))?;
     publish(file, path)
 }
 
-/// The tokens of the global batch at `cursor`, each block's output, and the first sample's logits.
+/// Writes the tokens of the global batch at `cursor`, each unit's output, and the first sample's logits. `forward`
+/// gives this rank's regions of those for one sample of the batch.
 ///
 /// The samples go through the model one at a time, so the file does not depend on dp or the micro-batch.
-pub(crate) fn activations(path: &Path, session: &Session, cursor: &Cursor, trainer: &mut Trainer) -> Result<()> {
+pub(crate) fn activations(
+    path: &Path,
+    session: &Session,
+    cursor: &Cursor,
+    mut forward: impl FnMut(&Batch, usize) -> Result<gather::Pieces>,
+) -> Result<()> {
     let world = session.world();
     let samples = session.config.data.global_batch;
     let mut batches = session.inputs.data.train_batches(cursor, 0..samples)?;
     let batch = batches.next().transpose()?.map(|(batch, _)| batch).unwrap_or_default();
-    let mut file = world.is_lead().then(|| create_for_activations(path, session)).transpose()?;
+    let mut file = world.is_rank_0().then(|| create_for_activations(path, session)).transpose()?;
     write(&mut file, TOKENS, &batch.tokens)?;
     // All data-parallel ranks run each sample, since they may need each other's weights.
-    let reports = session.mesh.group(Axis::Dp).is_lead();
+    let reports = session.mesh.group(Axis::Dp).is_rank_0();
     for sample in 0..samples {
-        let mut found = trainer.activations(&batch, sample)?;
+        let mut found = forward(&batch, sample)?;
         found.retain(|(region, _)| reports && (sample == 0 || region.name != LOGITS));
         gather::whole(world, found)?.iter().try_for_each(|(region, values)| write(&mut file, &region.name, values))?;
     }

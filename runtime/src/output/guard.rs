@@ -1,4 +1,4 @@
-//! Refuses a run that would write over, or move away, something that is not its own. Nothing here leaves a file.
+//! Refuses a run that would overwrite, or move away, something that is not its own. These checks leave no file behind.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -6,37 +6,37 @@ use std::path::{Path, PathBuf};
 use primus_rt_data::{Location, TokenizerSpec};
 use serde::{Deserialize, Serialize};
 
-use super::lock::{LEASE, Vacancy};
+use super::lock::{LEASE, StaleLocks};
 use super::{CONFIG, HEADER, METRICS, STATUS, Status, dump, read_status};
 use crate::checkpoint::Store;
-use crate::config::{ModelConfig, Place};
-use crate::files::start_of;
-use crate::tensor_file::TensorFile;
+use crate::config::{ModelConfig, ModelLocation};
+use crate::files::{TensorFile, start_of};
 use crate::{Config, Error, Observer, Result, files, host};
 
-/// `output.dir` as a job found it.
+/// The state in which a job found `output.dir`.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Found {
-    /// The status of the run that it holds, unless that run is to be moved aside.
+pub(crate) struct FolderState {
+    /// The status of the run in the folder, unless that run is to be moved aside.
     pub status: Option<Status>,
     pub moves_aside: bool,
-    pub(super) vacancy: Vacancy,
+    pub(super) stale_locks: StaleLocks,
     /// The steps that have a checkpoint.
     pub(super) steps: Option<Vec<u64>>,
 }
 
-impl Found {
-    /// The last step that the run saved, if only earlier ones are there.
+impl FolderState {
+    /// The last step that the run saved, if its checkpoint is gone and no later one exists.
     pub fn lost_step(&self) -> Option<u64> {
         self.status?.saved().filter(|saved| self.steps.iter().flatten().all(|step| step < saved))
     }
 }
 
-pub(crate) fn check(config: &Config, fresh: bool, observer: &mut dyn Observer) -> Result<Found> {
+pub(crate) fn check(config: &Config, fresh: bool, observer: &mut dyn Observer) -> Result<FolderState> {
     let dir = config.output_dir();
     check_folder("output.dir", dir, dir)?;
     check_outside_data(config)?;
-    let vacancy = Vacancy::find(dir, LEASE, observer).map_err(|error| refuse("output.dir", dir, &error.to_string()))?;
+    let stale_locks =
+        StaleLocks::find(dir, LEASE, observer).map_err(|error| refuse("output.dir", dir, &error.to_string()))?;
     let steps = Store::of_run(dir).steps().ok();
     let holds_a_run = has_config(dir) || read_status(dir).is_some() || steps.iter().flatten().next().is_some();
     let moves_aside = fresh && holds_a_run;
@@ -45,11 +45,11 @@ pub(crate) fn check(config: &Config, fresh: bool, observer: &mut dyn Observer) -
         return Err(refuse("output.dump", dump, "output.dump_activations names it too; name another file"));
     }
     let status = if moves_aside { check_movable(config).map(|()| None) } else { check_contents(dir) }?;
-    Ok(Found { status, moves_aside, vacancy, steps })
+    Ok(FolderState { status, moves_aside, stale_locks, steps })
 }
 
 /// Refuses a folder in which this rank could not save, before any work that the first save would lose.
-pub(crate) fn check_writable(config: &Config, found: &Found, rank: usize) -> Result<()> {
+pub(crate) fn check_writable(config: &Config, found: &FolderState, rank: usize) -> Result<()> {
     let dir = config.output_dir();
     let store = dir.join(Store::NAME);
     let folders = if found.moves_aside { &[dir][..] } else { &[dir, &store] };
@@ -72,7 +72,7 @@ fn has_config(dir: &Path) -> bool {
     start_of(&dir.join(CONFIG)).starts_with(HEADER.as_bytes())
 }
 
-/// The next start would take the run's files for data.
+/// Refuses an `output.dir` inside a data folder, where the next start would take the run's files for data.
 fn check_outside_data(config: &Config) -> Result<()> {
     let dir = config.output_dir();
     let holds_output = |source: &&PathBuf| {
@@ -132,7 +132,7 @@ fn needed_paths(config: &Config) -> Vec<PathBuf> {
     if let Some(TokenizerSpec::Path(path)) = &config.data.tokenizer {
         paths.push(path.clone());
     }
-    if let ModelConfig::From { place: Place::Folder(path), .. } = &config.model {
+    if let ModelConfig::From { place: ModelLocation::Folder(path), .. } = &config.model {
         paths.push(path.clone());
     }
     paths
@@ -145,12 +145,13 @@ fn source_paths(config: &Config) -> impl Iterator<Item = &PathBuf> {
     })
 }
 
-/// The path without links or, as for a prefix or a glob, that of the nearest folder above it.
+/// The canonical form of `path` or, if it does not exist (as for a prefix or a glob), of its nearest ancestor that
+/// does.
 fn nearest_real(path: &Path) -> Option<PathBuf> {
     path.ancestors().find_map(|path| path.canonicalize().ok())
 }
 
-/// Refuses `value` unless `folder` is one, or could be made.
+/// Refuses the `value` of `key` unless `folder` is a folder, or could be made one.
 fn check_folder(key: &str, value: &Path, folder: &Path) -> Result<()> {
     match folder.ancestors().find(|path| files::exists(path)) {
         Some(file) if !file.is_dir() => {

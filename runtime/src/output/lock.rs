@@ -1,8 +1,9 @@
 //! The lock that keeps a second job out of `output.dir`.
 //!
-//! It is a file, `.lock-N`, whose holder rewrites it every [`BEAT`]. On the holder's own host `flock` tells
-//! whether it lives. Across hosts `flock` may be ignored, or outlast a dead host, and clocks may differ: there a lock is
-//! dead if it stays the same for a [`LEASE`]. A job takes over by creating the next number, which only one can.
+//! It is a file, `.lock-N`, whose holder rewrites it every [`HEARTBEAT_INTERVAL`]. On the holder's own host, `flock`
+//! tells whether the holder lives. Across hosts `flock` may be ignored or outlast a dead host, and clocks may differ, so
+//! there a lock is stale if it stays the same for a [`LEASE`]. A job takes over by creating the file with the next
+//! number, which only one job can.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
@@ -17,26 +18,26 @@ use serde::{Deserialize, Serialize};
 use crate::error::OnFile;
 use crate::{Error, Event, Observer, Result, files, host};
 
-pub(super) const BEAT: Duration = Duration::from_secs(2);
+pub(super) const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(2);
 pub(super) const LEASE: Duration = Duration::from_secs(20);
-/// How long a new file may stay empty. A job can be killed between creating it and writing it.
+/// How long a new lock file may stay empty. A job can be killed between creating it and writing it.
 const FIRST_WRITE: Duration = Duration::from_secs(1);
 const POLL: Duration = Duration::from_millis(50);
 const PREFIX: &str = ".lock-";
 
-/// The first line of the file. The second counts the beats.
+/// The job that holds a lock, as the file's first line. The second line counts the heartbeats.
 #[derive(PartialEq, Serialize, Deserialize)]
 struct Holder {
     host: String,
     pid: u32,
     since: SystemTime,
-    /// The running kernel in which it holds a `flock` on the file, if it could take one.
+    /// The boot id of the Linux kernel in which the job holds a `flock` on the file, if it could take one.
     boot: Option<String>,
 }
 
-/// A folder that no job was writing: the number and the contents of each dead lock in it.
+/// The lock files of ended jobs in a folder that no job is writing: the contents of each, by its number.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct Vacancy(BTreeMap<u32, Vec<u8>>);
+pub(super) struct StaleLocks(BTreeMap<u32, Vec<u8>>);
 
 pub(super) struct Lock {
     path: PathBuf,
@@ -44,8 +45,9 @@ pub(super) struct Lock {
     holder: Holder,
 }
 
-impl Vacancy {
-    /// Refuses a folder that a job is writing. It changes nothing, and may take a `lease`.
+impl StaleLocks {
+    /// Lists the stale locks in `dir`, or refuses a folder that a job is writing. It changes nothing, and may wait for
+    /// as long as `lease`.
     pub fn find(dir: &Path, lease: Duration, observer: &mut dyn Observer) -> Result<Self> {
         let mut found = Self::look(dir);
         for (&number, contents) in &mut found.0 {
@@ -54,7 +56,7 @@ impl Vacancy {
             let is_live = match holder.as_ref().map(|holder| (holder, holder.lives_here(path))) {
                 // A killed process takes a moment to end.
                 Some((holder, Some(_))) => {
-                    let has_ended = comes_true(BEAT.min(lease), || holder.lives_here(path) != Some(true));
+                    let has_ended = comes_true(HEARTBEAT_INTERVAL.min(lease), || holder.lives_here(path) != Some(true));
                     *contents = files::start_of(path);
                     !has_ended
                 }
@@ -82,9 +84,9 @@ impl Vacancy {
 }
 
 impl Lock {
-    /// Refuses if any lock has come or stirred since `vacancy` was found.
-    pub fn take(dir: &Path, vacancy: &Vacancy) -> Result<Self> {
-        let number = vacancy.0.keys().last().map_or(1, |last| last.wrapping_add(1));
+    /// Takes the lock. It refuses if any lock file has appeared or changed since `stale_locks` were found.
+    pub fn take(dir: &Path, stale_locks: &StaleLocks) -> Result<Self> {
+        let number = stale_locks.0.keys().last().map_or(1, |last| last.wrapping_add(1));
         let path = path_of(dir, number);
         let file = match File::create_new(&path) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {
@@ -96,9 +98,11 @@ impl Lock {
         let holder = Holder { host: host::name(), pid: std::process::id(), since: SystemTime::now(), boot };
         let lock = Self { path, file, holder };
         lock.beat(0).inspect_err(|_| drop(fs::remove_file(&lock.path)))?;
-        let mut others = Vacancy::look(dir).0;
+        let mut others = StaleLocks::look(dir).0;
         others.remove(&number);
-        if let Some((_, contents)) = others.iter().find(|(number, contents)| vacancy.0.get(number) != Some(contents)) {
+        if let Some((_, contents)) =
+            others.iter().find(|(number, contents)| stale_locks.0.get(number) != Some(contents))
+        {
             return Err(in_use(Holder::parse(contents)));
         }
         // A holder that was only frozen sees by this that it has lost.
@@ -106,13 +110,13 @@ impl Lock {
         Ok(lock)
     }
 
-    /// Shows other hosts that the holder lives. It writes in place, which a full disk still allows.
+    /// Writes a heartbeat, which shows other hosts that the holder lives. It writes in place, which a full disk allows.
     pub fn beat(&self, count: u64) -> Result<()> {
         let text = format!("{}\n{count}\n", serde_json::to_string(&self.holder).writing(&self.path)?);
         self.file.write_all_at(text.as_bytes(), 0).and_then(|()| self.file.sync_data()).writing(&self.path)
     }
 
-    /// Whether the file has gone, or is another's. One that cannot be read just now is not lost.
+    /// Whether the lock file has gone, or belongs to another job. A file that cannot be read just now is not lost.
     pub fn is_lost(&self) -> bool {
         match fs::read(&self.path) {
             Ok(contents) => Holder::parse(&contents).as_ref() != Some(&self.holder),
@@ -135,7 +139,7 @@ impl Holder {
         serde_json::from_slice(contents.split(|&byte| byte == b'\n').next()?).ok()
     }
 
-    /// `None` unless it ran on this host, and `flock` can tell.
+    /// Whether the holder is alive, or `None` unless it ran on this host and `flock` can tell.
     fn lives_here(&self, path: &Path) -> Option<bool> {
         (self.boot.is_some() && self.boot == host::boot() && self.host == host::name()).then_some(())?;
         match File::open(path).ok()?.try_lock_shared() {
@@ -172,13 +176,13 @@ fn in_use(holder: Option<Holder>) -> Error {
 mod tests {
     use super::*;
 
-    fn find(dir: &Path, lease: Duration) -> Result<Vacancy> {
-        Vacancy::find(dir, lease, &mut |_: Event| {})
+    fn find(dir: &Path, lease: Duration) -> Result<StaleLocks> {
+        StaleLocks::find(dir, lease, &mut |_: Event| {})
     }
 
     /// It keeps its `flock`, as the server of a shared file system may for a dead host.
     fn held_elsewhere(dir: &Path) -> Lock {
-        let mut lock = Lock::take(dir, &Vacancy::default()).unwrap();
+        let mut lock = Lock::take(dir, &StaleLocks::default()).unwrap();
         lock.holder.host += "-elsewhere";
         lock.beat(0).unwrap();
         lock
@@ -187,9 +191,9 @@ mod tests {
     #[test]
     fn of_two_jobs_that_found_a_folder_free_one_gets_it() {
         let dir = tempfile::tempdir().unwrap();
-        let vacancy = find(dir.path(), LEASE).unwrap();
-        let first = Lock::take(dir.path(), &vacancy).unwrap();
-        for second in [Lock::take(dir.path(), &vacancy).err(), find(dir.path(), POLL).err()] {
+        let stale_locks = find(dir.path(), LEASE).unwrap();
+        let first = Lock::take(dir.path(), &stale_locks).unwrap();
+        for second in [Lock::take(dir.path(), &stale_locks).err(), find(dir.path(), POLL).err()] {
             assert!(second.unwrap().to_string().contains(&format!("process {}", std::process::id())));
         }
         assert!(!first.is_lost());
@@ -202,7 +206,7 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let lock = held_elsewhere(dir.path());
         lock.file.unlock().unwrap();
-        let second = Vacancy::find(dir.path(), LEASE, &mut |_: Event| lock.beat(1).unwrap());
+        let second = StaleLocks::find(dir.path(), LEASE, &mut |_: Event| lock.beat(1).unwrap());
         assert!(second.err().unwrap().to_string().contains("-elsewhere) is writing there"));
     }
 
@@ -220,9 +224,9 @@ mod tests {
     fn a_holder_that_wakes_before_the_takeover_keeps_its_lock() {
         let dir = tempfile::tempdir().unwrap();
         let frozen = held_elsewhere(dir.path());
-        let vacancy = find(dir.path(), POLL).unwrap();
+        let stale_locks = find(dir.path(), POLL).unwrap();
         frozen.beat(1).unwrap();
-        assert!(Lock::take(dir.path(), &vacancy).is_err() && !frozen.is_lost());
+        assert!(Lock::take(dir.path(), &stale_locks).is_err() && !frozen.is_lost());
         assert_eq!(fs::read_dir(&dir).unwrap().count(), 1);
     }
 }

@@ -1,4 +1,4 @@
-//! `metrics.jsonl`.
+//! `metrics.jsonl`: a line of JSON for each step and each evaluation.
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, BufRead, BufReader, Read, Write};

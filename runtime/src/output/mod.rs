@@ -1,9 +1,10 @@
 //! The files of `output.dir`, which rank 0 alone writes.
 
 pub(crate) mod dump;
+pub mod gather;
 mod guard;
-mod ledger;
 mod lock;
+mod locked_status;
 mod metrics;
 mod status;
 mod tensorboard;
@@ -13,13 +14,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-pub(crate) use self::guard::{Found, check, check_writable};
-use self::ledger::Keeper;
-pub(crate) use self::ledger::Ledger;
-use self::lock::{Lock, Vacancy};
+pub(crate) use self::guard::{FolderState, check, check_writable};
+use self::lock::{Lock, StaleLocks};
+use self::locked_status::Heartbeat;
+pub(crate) use self::locked_status::LockedStatus;
 use self::metrics::Metrics;
-use self::status::Status;
-pub(crate) use self::status::{Phase, read_status};
+pub use self::status::{Phase, Status, read_status};
 use self::tensorboard::TensorBoard;
 use crate::checkpoint::{RunState, Store};
 use crate::config::Resolved;
@@ -28,30 +28,32 @@ use crate::{Config, Error, Evaluation, Event, Observer, Result, StepMetrics, fil
 
 const CONFIG: &str = "run.toml";
 const STATUS: &str = "status.json";
-pub(crate) const METRICS: &str = "metrics.jsonl";
-/// Opens the resolved config, and so marks a folder as a run's. It can never change.
+/// The name of the file with a line of JSON for each step and each evaluation.
+pub const METRICS: &str = "metrics.jsonl";
+/// The start of the `run.toml` that a run writes, which marks a folder as a run's. It can never change.
 const HEADER: &str = "# primus-rt writes this file";
 
-/// The folder, locked for as long as this lives.
+/// A run's `output.dir`, locked for as long as this value lives.
 pub(crate) struct RunFolder {
     metrics: Metrics,
     tensorboard: TensorBoard,
-    ledger: Arc<Ledger>,
-    _keeper: Keeper,
+    locked_status: Arc<LockedStatus>,
+    _heartbeat: Heartbeat,
 }
 
 impl RunFolder {
-    /// Makes the folder ready for a job that starts at `run`, which `is_saved` there or else is new.
+    /// Makes the folder ready for a job that starts at `run`. `is_saved` says that the folder has that step's
+    /// checkpoint.
     pub fn open(
         config: &Config,
-        found: &Found,
+        found: &FolderState,
         run: &RunState,
         is_saved: bool,
         observer: &mut dyn Observer,
     ) -> Result<Self> {
         let dir = config.output_dir();
-        let ledger = Arc::new(Ledger::new(dir, lock(dir, found, observer)?, run.step, is_saved));
-        let keeper = Keeper::start(ledger.clone())?;
+        let locked_status = Arc::new(LockedStatus::new(dir, lock(dir, found, observer)?, run.step, is_saved));
+        let heartbeat = Heartbeat::start(locked_status.clone())?;
         for folder in config.output.dumps().filter_map(|(_, path)| path.parent()) {
             fs::create_dir_all(folder).writing(folder)?;
         }
@@ -65,15 +67,15 @@ impl RunFolder {
                 .observe(Event::Warning(&format!("the last job did not finish saving step {step}; that is dropped")));
         }
         files::replace(&dir.join(CONFIG), config_text(config, run).as_bytes())?;
-        ledger.note_config();
+        locked_status.note_config();
         let metrics = Metrics::open(path, run.step)?;
-        ledger.write_status()?;
+        locked_status.write_status()?;
         let tensorboard = TensorBoard::open(dir, if is_saved { run.step } else { 0 }, observer);
-        Ok(Self { metrics, tensorboard, ledger, _keeper: keeper })
+        Ok(Self { metrics, tensorboard, locked_status, _heartbeat: heartbeat })
     }
 
-    pub fn ledger(&self) -> &Arc<Ledger> {
-        &self.ledger
+    pub fn locked_status(&self) -> &Arc<LockedStatus> {
+        &self.locked_status
     }
 
     /// Whether the step that the folder was opened at already has its evaluation.
@@ -82,17 +84,18 @@ impl RunFolder {
     }
 
     pub fn record_step(&mut self, metrics: &StepMetrics, observer: &mut dyn Observer) -> Result<()> {
-        self.ledger.reach(metrics.step)?;
+        self.locked_status.reach(metrics.step)?;
         self.metrics.append(metrics).map(|()| self.tensorboard.append(metrics.step, metrics, observer))
     }
 
     pub fn record_evaluation(&mut self, evaluation: &Evaluation, observer: &mut dyn Observer) -> Result<()> {
-        self.ledger.reach(evaluation.step)?;
+        self.locked_status.reach(evaluation.step)?;
         self.metrics.append(evaluation).map(|()| self.tensorboard.append(evaluation.step, evaluation, observer))
     }
 }
 
-/// The text of `run.toml`. Lengths that follow `train.steps` stay unset, so that they still do if it is raised there.
+/// The text of `run.toml`. Schedule lengths that follow `train.steps` stay unset, so that they still follow it if it is
+/// raised in that file.
 fn config_text(config: &Config, run: &RunState) -> String {
     let mut resolved = Resolved::parse(&run.config);
     for name in ["decay_steps", "cooldown_steps"] {
@@ -103,10 +106,10 @@ fn config_text(config: &Config, run: &RunState) -> String {
     format!("{HEADER} at every start: the config, with its defaults filled in.\n\n{resolved}")
 }
 
-/// Locks the folder, which must still be as it was `found`, after moving it aside if that was asked for.
-fn lock(dir: &Path, found: &Found, observer: &mut dyn Observer) -> Result<Lock> {
+/// Locks the folder, which must still be as it was `found`, after moving it aside if `--fresh` asked for that.
+fn lock(dir: &Path, found: &FolderState, observer: &mut dyn Observer) -> Result<Lock> {
     fs::create_dir_all(dir).writing(dir)?;
-    let lock = Lock::take(dir, &found.vacancy)?;
+    let lock = Lock::take(dir, &found.stale_locks)?;
     if Store::of_run(dir).steps().ok() != found.steps {
         return Err(Error::refused("another job saved there while this one was starting; run the command again"));
     }
@@ -116,7 +119,7 @@ fn lock(dir: &Path, found: &Found, observer: &mut dyn Observer) -> Result<Lock> 
     drop(lock);
     let aside = move_aside(dir)?;
     observer.observe(Event::Note(&format!("moved what output.dir held to {}", aside.display())));
-    Lock::take(dir, &Vacancy::default())
+    Lock::take(dir, &StaleLocks::default())
 }
 
 fn move_aside(dir: &Path) -> Result<PathBuf> {

@@ -1,4 +1,4 @@
-//! `status.json`.
+//! `status.json`, which tells scripts how far a run is and how its last job ended.
 
 use std::fs::File;
 use std::io::Write;
@@ -10,25 +10,33 @@ use super::STATUS;
 use crate::error::OnFile;
 use crate::{Error, Result, files};
 
+/// The contents of `status.json`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Status {
+pub struct Status {
+    /// Whether the run's last job is running, or else how it ended.
     pub state: Phase,
-    pub step: u64,
+    pub(crate) step: u64,
     /// The step of the newest checkpoint. A run that has stopped or finished leaves it out, since it is `step`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) saved_step: Option<u64>,
 }
 
+/// The state of a run's last job.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum Phase {
+pub enum Phase {
+    /// The job is training, or was killed.
     Running,
+    /// The job saved and stopped before `train.steps`.
     Stopped,
+    /// The job reached `train.steps`.
     Finished,
+    /// The job ended with an error.
     Failed,
 }
 
-pub(crate) fn read_status(dir: &Path) -> Option<Status> {
+/// The status of the run in `dir`, if it has one that can be read.
+pub fn read_status(dir: &Path) -> Option<Status> {
     serde_json::from_slice(&files::start_of(&dir.join(STATUS))).ok()
 }
 
@@ -38,8 +46,8 @@ impl Status {
         self.saved_step.or(self.has_ended_well().then_some(self.step))
     }
 
-    /// Refuses a run in `dir` that has no checkpoint, if it has saved one.
-    pub fn check_never_saved(self, dir: &Path) -> Result<()> {
+    /// For a run in `dir` that has no checkpoint: refuses it if its status says that it once saved one.
+    pub(crate) fn check_never_saved(self, dir: &Path) -> Result<()> {
         self.saved().map_or(Ok(()), |step| {
             Err(Error::refused(format!(
                 "output.dir = {dir:?}: its run saved step {step}, but its checkpoints are gone; \

@@ -13,7 +13,8 @@ use serde::Serialize;
 use crate::{Event, Observer};
 
 const FOLDER: &str = "tensorboard";
-/// The job's number stands between these. TensorBoard reads files in the order of their names, so these hold no time.
+/// A file's name before and after the job's number. TensorBoard reads files in the order of their names, so the name
+/// holds no time.
 const NAME: [&str; 2] = ["events.out.tfevents.", ".primus-rt"];
 const MAX_EVENT_BYTES: u64 = 1 << 20;
 
@@ -31,7 +32,7 @@ const START: [u8; 2] = [1 << 3, 1];
 
 pub(super) struct TensorBoard {
     folder: PathBuf,
-    /// `None` after a failure.
+    /// The job's event file, or `None` after a failure.
     file: Option<File>,
 }
 
@@ -103,7 +104,7 @@ fn cut_after(path: &Path, step: u64) -> io::Result<()> {
     if kept < file.metadata()?.len() { file.set_len(kept) } else { Ok(()) }
 }
 
-/// That of an event of ours, in which it follows the time.
+/// The step of an event that this module wrote, in which it comes right after the wall time.
 fn step_of(event: &[u8]) -> Option<u64> {
     let varint = event.get(9..)?.strip_prefix(&[STEP])?;
     let last = varint.iter().position(|&byte| byte < 0x80)?;
@@ -120,7 +121,7 @@ fn summary(line: &impl Serialize) -> io::Result<Vec<u8>> {
     Ok(values.flatten().collect())
 }
 
-/// An event with one field beside its time and step, framed.
+/// A TFRecord that holds an event with one field beside its wall time and step.
 fn record(step: u64, key: u8, contents: &[u8]) -> Vec<u8> {
     let time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64().to_le_bytes();
     let event = [&[WALL_TIME][..], &time, &[STEP], &varint(step), &field(key, contents)].concat();

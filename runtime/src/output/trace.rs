@@ -12,14 +12,14 @@ use crate::{Result, files};
 
 const AXES: [Axis; 5] = [Axis::Pp, Axis::Dp, Axis::Ring, Axis::Ulysses, Axis::Tp];
 
-/// The trace of all ranks' `intervals`, on the lead.
+/// Gathers all ranks' `intervals` into one trace, which only rank 0 gets.
 pub(crate) fn gather(mesh: &Mesh, intervals: Vec<Interval>) -> Result<Option<Vec<u8>>> {
     let events: Vec<_> = events(mesh, intervals).iter().map(Value::to_string).collect();
     let parts = mesh.world().gather_bytes(events.join(",\n").as_bytes())?;
     Ok(parts.map(|parts| [b"{\"traceEvents\":[\n", &parts.join(&b",\n"[..])[..], b"\n]}\n"].concat()))
 }
 
-/// Writes the `trace` of `step` in the run's `dir`, and says where.
+/// Writes the `trace` of `step` in the run's `dir`, and returns the file's path.
 pub(crate) fn write(dir: &Path, step: u64, trace: &[u8]) -> Result<PathBuf> {
     let folder = dir.join("traces");
     fs::create_dir_all(&folder).writing(&folder)?;
@@ -27,8 +27,8 @@ pub(crate) fn write(dir: &Path, step: u64, trace: &[u8]) -> Result<PathBuf> {
     files::replace(&path, trace).map(|()| path)
 }
 
-/// A rank is one of the format's processes, and each row one of its threads. The slices of a row must not overlap, so a
-/// group with several streams may take several rows.
+/// This rank's trace events. A rank is one of the format's processes, and each row one of its threads. The slices of a
+/// row must not overlap, so a group with several streams may take several rows.
 fn events(mesh: &Mesh, mut intervals: Vec<Interval>) -> Vec<Value> {
     // Viewers take 0 for the system's idle task, and a thread's id for unique over all processes.
     let pid = mesh.world().rank() + 1;
@@ -49,7 +49,7 @@ fn events(mesh: &Mesh, mut intervals: Vec<Interval>) -> Vec<Value> {
     events
 }
 
-/// Such as `rank 5, pp 1, tp 1`.
+/// The rank's name in a trace, such as `rank 5, pp 1, tp 1`.
 fn title(mesh: &Mesh) -> String {
     let groups = AXES.into_iter().map(|axis| mesh.group(axis)).filter(|group| group.size() > 1);
     let places: String = groups.map(|group| format!(", {} {}", group.name(), group.rank())).collect();

@@ -13,8 +13,9 @@ mod v_schedule;
 use std::time::Duration;
 
 use primus_rt_collectives::{Failure, Mesh, run_threads_strict};
+use primus_rt_commands::verify;
 use primus_rt_kernels::Device;
-use primus_rt_runtime::{Config, Event, Registry, verify};
+use primus_rt_runtime::{Config, Event, Registry};
 
 use crate::copies::{Copies, job_with_timeout, say};
 use crate::support::Scratch;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-/// The way out for the unknown dotted `key`.
+/// The advice that ends the error for the unknown dotted `key`.
 pub(super) fn advice(key: &str, known: &[String]) -> String {
     let key = key.to_lowercase();
     let near = nearest(&key, known);

@@ -1,0 +1,181 @@
+//! Times whole training steps of the recipes.
+
+use std::path::Path;
+use std::time::Instant;
+
+use primus_rt_collectives::Mesh;
+use primus_rt_kernels::{Device, KernelTime};
+use primus_rt_model::{Purpose, Update};
+use primus_rt_runtime::setup::Session;
+use primus_rt_runtime::train::{DataLoader, MicroBatchChoice, Step, StepFlags, Trainer};
+use primus_rt_runtime::{Config, Error, Event, Result};
+use serde::{Serialize, Serializer};
+use serde_json::json;
+
+/// The cases of [`bench_step`]: a recipe, and after a colon a variant of it.
+pub const STEP_CASES: [&str; 19] = [
+    "gdn-300m",
+    "kda-300m",
+    "gdn-1b",
+    "kda-1b",
+    "gdn-300m:fp8",
+    "kda-300m:fp8",
+    "gdn-1b:fp8",
+    "kda-1b:fp8",
+    "gdn-300m:mxfp8",
+    "kda-300m:mxfp8",
+    "gdn-1b:mxfp8",
+    "kda-1b:mxfp8",
+    "gdn-300m:selective",
+    "kda-300m:selective",
+    "gdn-1b:selective",
+    "kda-1b:selective",
+    "gdn-300m:packed",
+    "gdn-300m:long",
+    CPU_CASE,
+];
+/// The one that runs on the host's cores, whatever the device, and on each rank alone.
+const CPU_CASE: &str = "cpu";
+
+/// Each recipe's name and text, and the sequences that a rank takes per step.
+///
+/// The GPU's are links into `configs/`, since a package can include only files under its own folder.
+const RECIPES: [(&str, &str, usize); 5] = [
+    ("gdn-300m", include_str!("../recipes/gdn-300m.toml"), 32),
+    ("kda-300m", include_str!("../recipes/kda-300m.toml"), 32),
+    ("gdn-1b", include_str!("../recipes/gdn-1b.toml"), 16),
+    ("kda-1b", include_str!("../recipes/kda-1b.toml"), 16),
+    (CPU_CASE, include_str!("../recipes/cpu.toml"), 4),
+];
+const WARM_UP_STEPS: usize = 3;
+const TIMED_STEPS: usize = 12;
+
+/// The speed of a whole step: forward, backward, clipping and the optimizer's update.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct StepBench {
+    /// One of [`STEP_CASES`].
+    pub case: String,
+    /// The model's parameters.
+    pub parameters: u64,
+    /// The sequences that each rank takes, all at once.
+    pub micro_batch: usize,
+    /// The median step, by the wall clock.
+    pub step_ms: f64,
+    /// The whole job's speed in that step.
+    pub tokens_per_s: f64,
+    /// The model's FLOPs as a share of the devices' peak, where that is known.
+    pub mfu: Option<f64>,
+    /// The most memory that any rank's tensors took.
+    pub peak_memory_bytes: u64,
+    /// The kernels of one more step, slowest first, if a profile was asked for.
+    #[serde(skip_serializing_if = "Vec::is_empty", serialize_with = "kernels_as_json")]
+    pub kernels: Vec<KernelTime>,
+}
+
+/// Writes a profile as `bench --json` does, for `serialize_with`.
+pub fn kernels_as_json<S: Serializer>(kernels: &[KernelTime], serializer: S) -> Result<S::Ok, S::Error> {
+    let row = |KernelTime { name, launches, ms, .. }: &_| json!({ "name": name, "launches": launches, "ms": ms });
+    serializer.collect_seq(kernels.iter().map(row))
+}
+
+/// Trains a recipe's model on mock data for some steps. No file is written.
+pub fn bench_step(case: &str, profile: bool, device: &Device, mesh: &Mesh) -> Result<StepBench> {
+    let unknown = || Error::refused(format!("there is no step case {case:?}; use one of {}", STEP_CASES.join(", ")));
+    let (name, variant) = case.split_once(':').unwrap_or((case, ""));
+    let found = RECIPES.into_iter().find(|&(known, ..)| known == name && STEP_CASES.contains(&case));
+    let (_, recipe, sequences) = found.ok_or_else(unknown)?;
+    let (device, mesh) = if case == CPU_CASE { (&Device::cpu(), &Mesh::single()) } else { (device, mesh) };
+    if device.is_cpu() && case != CPU_CASE {
+        return Err(Error::refused(format!("the case {case} would take hours on a CPU; run it on a host with a GPU")));
+    }
+    let config = Config::parse(recipe, Path::new(name), &overrides(variant, sequences, mesh.world().size()))?;
+    device.reset_peak_memory()?;
+    let session = Session::open(&config, device, mesh, Purpose::Train, None, &mut |_: Event| {})?;
+    let (mut loader, first) = DataLoader::start(&session, &session.inputs.data.start())?;
+    let choice = MicroBatchChoice::new(&session, &first.batch)?;
+    time_steps(case, profile, &session, &choice, &mut loader).map_err(|error| choice.explain(error))
+}
+
+fn overrides(variant: &str, sequences: usize, ranks: usize) -> Vec<String> {
+    let (sequences, setting) = match variant {
+        "fp8" | "mxfp8" => (sequences, Some(format!("train.precision={variant}"))),
+        "selective" => (sequences, Some("train.recompute=selective".into())),
+        "packed" => (sequences, Some("data.packed=true".into())),
+        // The same tokens, as one sequence.
+        "long" => (1, Some("data.seq_len=65536".into())),
+        _ => (sequences, None),
+    };
+    let batch = [format!("train.global_batch={}", sequences * ranks), format!("train.micro_batch={sequences}")];
+    batch.into_iter().chain(setting).collect()
+}
+
+fn time_steps(
+    case: &str,
+    profile: bool,
+    session: &Session,
+    choice: &MicroBatchChoice,
+    loader: &mut DataLoader,
+) -> Result<StepBench> {
+    let mut trainer = Trainer::load(session, choice.micro_batch)?;
+    let mut update = Update { lr: session.config.optimizer.lr, number: 0 };
+    let mut step = || {
+        update.number += 1;
+        let (batch, targets) = (&loader.read()?.batch, session.tokens_per_step());
+        let stats = trainer.step(&Step { batch, targets, update, flags: StepFlags::default() }, |_| Ok(()))?;
+        // The update of such a step is skipped, and products of NaN run faster.
+        let broken = || Error::failed(format!("{case}: the gradient of step {} is not finite", update.number));
+        stats.grad_norm.is_finite().then_some(()).ok_or_else(broken)
+    };
+    let mut seconds = Vec::new();
+    for _ in 0..WARM_UP_STEPS + TIMED_STEPS {
+        let began = Instant::now();
+        step()?;
+        seconds.push(began.elapsed().as_secs_f64());
+    }
+    let seconds = median(&mut seconds[WARM_UP_STEPS..]);
+    let tokens_per_s = session.tokens_per_step() as f64 / seconds;
+    let peak_memory_bytes =
+        session.world().all_gather_values(&session.device.peak_memory())?.into_iter().fold(0, u64::max);
+    let kernels = if profile { session.device.profile(&mut step)? } else { Vec::new() };
+    Ok(StepBench {
+        case: case.to_owned(),
+        parameters: session.inputs.model.parameter_count(),
+        micro_batch: choice.micro_batch,
+        step_ms: seconds * 1e3,
+        tokens_per_s,
+        mfu: session.mfu(tokens_per_s),
+        peak_memory_bytes,
+        kernels,
+    })
+}
+
+fn median(values: &mut [f64]) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[(values.len() - 1) / 2].midpoint(values[values.len() / 2])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn recipes_step_with_their_published_parameter_counts() {
+        for (case, parameters) in STEP_CASES.into_iter().zip([307_767_232, 303_549_280, 1_203_441_152, 1_175_153_920]) {
+            let bench = bench_step(case, false, &Device::meta(), &Mesh::single()).unwrap();
+            assert_eq!(bench.parameters, parameters, "{case}");
+            assert!((18 * parameters..78 << 30).contains(&bench.peak_memory_bytes), "{bench:?}");
+        }
+    }
+
+    #[test]
+    fn eight_bits_take_about_the_memory_of_bf16_and_selective_recompute_less() {
+        let bytes = |case| bench_step(case, false, &Device::meta(), &Mesh::single()).unwrap().peak_memory_bytes as f64;
+        for (case, (plain, variant)) in STEP_CASES.into_iter().filter_map(|case| Some((case, case.split_once(':')?))) {
+            let (own, share) = (bytes(case), bytes(case) / bytes(plain));
+            println!("{case}: {:.1} GiB, {share:.3}", own / f64::from(1 << 30));
+            assert!(share <= if variant == "selective" { 0.78 } else { 1.05 }, "{case}: {share}");
+            assert!(share != 1.0 || variant == "packed", "{case} changes nothing");
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! Decodes a sample as it grows.
+
+use primus_rt_data::Codec;
+use primus_rt_runtime::Result;
+
+use super::Sample;
+
+/// A token's text depends on the one before it, and a character may span several. So new tokens are decoded behind
+/// the last piece, and wait until they end on a whole character.
+pub(super) struct Transcript<'a> {
+    codec: &'a Codec,
+    tokens: Vec<i32>,
+    prompt_len: usize,
+    /// Where the last piece starts and ends in `tokens`.
+    last_start: usize,
+    last_end: usize,
+    text: String,
+}
+
+impl<'a> Transcript<'a> {
+    pub fn new(codec: &'a Codec, prompt: Vec<i32>) -> Self {
+        let prompt_len = prompt.len();
+        Self { codec, tokens: prompt, prompt_len, last_start: 0, last_end: prompt_len, text: String::new() }
+    }
+
+    /// The text that `token` completes, which may be none.
+    pub fn push(&mut self, token: i32) -> Result<&str> {
+        self.tokens.push(token);
+        let piece = self.pending()?;
+        let is_whole = !piece.is_empty() && !piece.ends_with(char::REPLACEMENT_CHARACTER);
+        Ok(if is_whole { self.accept(&piece) } else { "" })
+    }
+
+    /// The text that is still waiting.
+    pub fn flush(&mut self) -> Result<&str> {
+        let piece = self.pending()?;
+        Ok(self.accept(&piece))
+    }
+
+    pub fn into_sample(mut self) -> Sample {
+        Sample { text: self.text, tokens: self.tokens.split_off(self.prompt_len) }
+    }
+
+    fn pending(&self) -> Result<String> {
+        let shown = self.codec.decode(&self.tokens[self.last_start..self.last_end])?;
+        let all = self.codec.decode(&self.tokens[self.last_start..])?;
+        Ok(all.chars().skip(shown.chars().count()).collect())
+    }
+
+    fn accept(&mut self, piece: &str) -> &str {
+        (self.last_start, self.last_end) = (self.last_end, self.tokens.len());
+        self.text += piece;
+        &self.text[self.text.len() - piece.len()..]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn characters_come_whole() {
+        let folder = tempfile::tempdir().unwrap();
+        let codec = Codec::open(folder.path(), 257, None).unwrap();
+        let mut transcript = Transcript::new(&codec, vec![b'a'.into()]);
+        let bytes = ["é注b".as_bytes(), &[0xe6]].concat();
+        let pieces: Vec<_> = bytes.iter().map(|&byte| transcript.push(byte.into()).unwrap().to_owned()).collect();
+        assert_eq!(pieces, ["", "é", "", "", "注", "b", ""]);
+        assert_eq!(transcript.flush().unwrap(), "\u{fffd}");
+        assert_eq!(transcript.into_sample().text, "é注b\u{fffd}");
+    }
+}

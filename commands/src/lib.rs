@@ -1,0 +1,23 @@
+//! The commands of primus-rt other than training and evaluation, a module for each. Training calls none of them.
+//!
+//! They print nothing: `primus-rt-launch` parses their arguments and shows their results.
+//!
+//! This crate is a part of `primus-rt`. Only what that crate re-exports is kept stable between releases.
+
+mod bench;
+mod export;
+mod fetch;
+mod generate;
+mod plan;
+mod report;
+mod translate;
+mod verify;
+
+pub use bench::{STEP_CASES, StepBench, bench_step, kernels_as_json};
+pub use export::{ExportOptions, ExportType, Exported, export};
+pub use fetch::{Fetched, fetch};
+pub use generate::{GenerateOptions, Sample, generate};
+pub use plan::{MemoryParts, Node, ParallelKeys, PlanOptions, PlanRow, Planned, plan};
+pub use report::write_report;
+pub use translate::{Translation, translate};
+pub use verify::{Comparison, Verdict, Verification, verify};

@@ -1,0 +1,126 @@
+//! `plan`: the memory, traffic and time of a config's layouts, from dry runs of its model.
+//!
+//! Each kind of block is [probed](probe) once for each local shape, and a layout's figures are [sums](estimate) of
+//! those. The best layouts and the config's own then get [dry runs of a whole stage](exact), as training makes them.
+
+mod estimate;
+mod exact;
+mod input;
+mod node;
+mod pipeline;
+mod probe;
+mod row;
+mod search;
+mod space;
+#[cfg(test)]
+mod tests;
+mod unit_dry_run;
+mod usage;
+
+use std::collections::HashSet;
+
+use primus_rt_data::MAX_TOKENS_PER_RANK;
+use primus_rt_runtime::train::memory;
+use primus_rt_runtime::{Config, Error, Event, Observer, Result};
+
+use self::input::PlanInput;
+pub use self::node::Node;
+pub use self::row::{MemoryParts, ParallelKeys, PlanRow};
+use self::search::Search;
+use self::space::{LONGEST_RING, SearchSpace, degrees};
+
+/// A longer list keeps only each layout's best micro-batch and recompute.
+const MOST_ROWS: usize = 20_000;
+
+/// What to plan for.
+#[derive(Clone, Debug)]
+pub struct PlanOptions {
+    /// How many GPUs; at least one.
+    pub ranks: usize,
+    /// Which.
+    pub node: Node,
+    /// The `KEY=VALUE` of each `--set` that the config was loaded with. A plan leaves those keys as they are.
+    pub fixed: Vec<String>,
+    /// Whether to try every layout, however long it takes.
+    pub all: bool,
+}
+
+/// The ways to run a config.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Planned {
+    /// Those that fit, fastest first, and then the others. There is at least one.
+    pub rows: Vec<PlanRow>,
+    /// The GPU's name.
+    pub gpu: String,
+    /// The bytes that tensors may take of it.
+    pub room_bytes: u64,
+    /// The model's parameters.
+    pub parameters: u64,
+}
+
+/// Ranks the layouts, micro-batches and kinds of recomputation of `config`. It needs no GPU, data or weights.
+pub fn plan(config: &Config, options: &PlanOptions, observer: &mut dyn Observer) -> Result<Planned> {
+    let input = &PlanInput::open(config, options.ranks.max(1), &options.node, observer)?;
+    let space = &SearchSpace::new(input, &options.fixed);
+    let search = &Search::run(input, space, options)?;
+    if search.found.is_empty() {
+        let failed = |error| Error::refused(format!("no setting can run on {}: {error}", options.node.name));
+        return Err(search.failure.as_ref().map_or_else(|| no_layout(input, space), failed));
+    }
+    let mut note = |note: String| observer.observe(Event::Note(&note));
+    if let Some(failure) = &search.failure {
+        note(format!("some settings cannot run, and are left out; the first: {failure}"));
+    }
+    if search.untried > 0 {
+        let (tried, all) = (search.grids - search.untried, search.grids);
+        note(format!(
+            "of {all} combinations of tp, pp, ulysses, ring and ep, the {tried} around the best were tried; \
+             --set holds a key, and --all tries every one"
+        ));
+    }
+    let (keeps_all, mut seen) = (search.found.len() <= MOST_ROWS, HashSet::new());
+    if !keeps_all {
+        note("there are so many layouts that each is listed only with its best micro-batch and recompute".into());
+    }
+    let kept = search.found.iter().filter(|estimate| {
+        let choice = estimate.candidate.choice;
+        let is_new = seen.insert((degrees(choice.layout), choice.layout.replicas, choice.schedule, choice.zero as u8));
+        keeps_all || is_new || choice == space.own
+    });
+    let flops = input.model.flops_per_token(config.data.seq_len) as f64;
+    Ok(Planned {
+        rows: kept.map(|estimate| PlanRow::new(input, space, search, flops, estimate)).collect(),
+        gpu: options.node.name.clone(),
+        room_bytes: memory::gpu_budget(options.node.card.memory),
+        parameters: input.model.parameter_count(),
+    })
+}
+
+fn no_layout(input: &PlanInput, space: &SearchSpace) -> Error {
+    let (ranks, data, fixed) = (input.ranks, &input.config.data, space.fixed_keys());
+    if !fixed.is_empty()
+        && let Err(faults) = space.constraints().check(&input.config.parallel)
+    {
+        return Error::refused(format!(
+            "no layout of {ranks} ranks has the {} of --set. {faults}",
+            fixed.join(" and ")
+        ));
+    }
+    let (batch, seq_len) = (data.global_batch, data.seq_len);
+    Error::refused(if space.grids().is_empty() {
+        format!(
+            "--ranks {ranks}: no layout has that many. It must be the product of dp, which divides \
+             train.global_batch = {batch}; tp and ulysses, which divide the heads; pp, at most {}; and ring, which a \
+             plan takes up to {LONGEST_RING}. Use another number of ranks, such as {}, or another batch",
+            input.model.units(),
+            1_usize << ranks.ilog2()
+        )
+    } else {
+        format!(
+            "--ranks {ranks}: in every layout, train.global_batch = {batch} and data.seq_len = {seq_len} give a rank \
+             more than {MAX_TOKENS_PER_RANK} tokens a step, or the model has too few layers for the pipeline; \
+             lower the batch, or use more ranks"
+        )
+    })
+}

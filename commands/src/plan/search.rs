@@ -1,0 +1,174 @@
+//! Trying layouts: all of them or, where that would take long, those around the best so far.
+
+use std::cmp::Ordering;
+
+use primus_rt_collectives::Layout;
+use primus_rt_kernels::Meta;
+use primus_rt_runtime::train::{memory, micro_batch};
+use primus_rt_runtime::{Error, Result};
+
+use super::estimate::{Candidate, Estimate, Estimator};
+use super::input::{PlanInput, blank_batch};
+use super::space::{LONGEST_RING, LayoutChoice, SearchSpace, degrees};
+use super::{PlanOptions, exact};
+
+/// On up to so many ranks every layout is tried. Experts make several times as many, each dearer to try.
+const RANKS_FOR_ALL: usize = 64;
+const RANKS_FOR_ALL_WITH_EXPERTS: usize = 16;
+/// Efforts are about microseconds. A job with few combinations of degrees gets more, so that most are tried.
+const EFFORT: f64 = 2e6;
+const FEW_GRIDS: usize = 256;
+const EFFORT_FOR_FEW: f64 = 8e6;
+/// For dry runs of whole stages: of the next best in all, and of one that must have it.
+const EFFORT_FOR_EXACT: f64 = 5e5;
+const MOST_FOR_ONE: f64 = 5e6;
+
+pub(super) struct Search<'a> {
+    input: &'a PlanInput<'a>,
+    space: &'a SearchSpace<'a>,
+    estimator: Estimator<'a>,
+    /// Best first, in the end.
+    pub found: Vec<Estimate>,
+    best: Option<Estimate>,
+    /// What the config runs as it stands, if it can.
+    pub configured: Option<Candidate>,
+    /// How many combinations of degrees were left out, and how many there are.
+    pub untried: usize,
+    pub grids: usize,
+    /// Why the first candidate that could not run could not.
+    pub failure: Option<Error>,
+}
+
+impl<'a> Search<'a> {
+    pub fn run(input: &'a PlanInput, space: &'a SearchSpace, options: &PlanOptions) -> Result<Self> {
+        let (estimator, mut waiting) = (Estimator::new(input, space), space.grids());
+        let (found, grids) = (Vec::new(), waiting.len());
+        let mut search =
+            Self { input, space, estimator, found, best: None, configured: None, untried: 0, grids, failure: None };
+        if space.own.layout.ring <= LONGEST_RING && space.is_legal(space.own) {
+            search.try_layout(space.own);
+            search.add_configured()?;
+        }
+        let most = if grids <= FEW_GRIDS { EFFORT_FOR_FEW } else { EFFORT };
+        let few_ranks = if input.spec.has_experts() { RANKS_FOR_ALL_WITH_EXPERTS } else { RANKS_FOR_ALL };
+        let tries_all = options.all || input.ranks <= few_ranks;
+        let limit = if tries_all { f64::INFINITY } else { search.estimator.effort() + most };
+        let mut centre = None;
+        while search.estimator.effort() < limit {
+            let best = degrees(search.best.map_or(space.own, |best| best.candidate.choice).layout);
+            if centre.replace(best) != Some(best) {
+                waiting.sort_by_cached_key(|&grid| std::cmp::Reverse(distance(best, grid)));
+            }
+            let Some(grid) = waiting.pop() else { break };
+            space
+                .layouts(grid)
+                .into_iter()
+                .filter(|&choice| choice != space.own)
+                .for_each(|choice| search.try_layout(choice));
+        }
+        search.untried = waiting.len();
+        search.make_the_best_exact()?;
+        Ok(search)
+    }
+
+    pub fn fits(&self, estimate: &Estimate) -> bool {
+        fits(self.input, estimate)
+    }
+
+    /// Micro-batches rise until one does not fit.
+    fn try_layout(&mut self, choice: LayoutChoice) {
+        let sequences = self.input.sequences(&self.space.parallel(choice));
+        let sizes = self.space.micro_batches(choice.layout, sequences);
+        for recompute in self.space.recomputes() {
+            let mut own = self.input.config.train.micro_batch.map(|size| size.min(sequences));
+            for &micro_batch in &sizes {
+                own.take_if(|own| *own == micro_batch);
+                if !self.try_candidate(Candidate { choice, micro_batch, recompute }, sequences) {
+                    break;
+                }
+            }
+            own.map(|micro_batch| self.try_candidate(Candidate { choice, micro_batch, recompute }, sequences));
+        }
+    }
+
+    /// Returns whether it fits.
+    fn try_candidate(&mut self, candidate: Candidate, sequences: usize) -> bool {
+        let estimate = match self.estimator.estimate(candidate, sequences) {
+            Ok(estimate) => estimate,
+            Err(error) => {
+                self.failure.get_or_insert(error);
+                return false;
+            }
+        };
+        // Where nothing fits yet, the way on is towards less memory.
+        let score = |estimate: &Estimate| {
+            if self.fits(estimate) { [0.0, estimate.step_s] } else { [1.0, estimate.memory.total] }
+        };
+        if self.best.is_none_or(|best| score(&estimate) < score(&best)) {
+            self.best = Some(estimate);
+        }
+        self.found.push(estimate);
+        self.fits(&estimate)
+    }
+
+    /// With the micro-batch that training would choose.
+    fn add_configured(&mut self) -> Result<()> {
+        let (input, space, recompute) = (self.input, self.space, self.input.config.train.recompute);
+        let candidate = |micro_batch| Candidate { choice: space.own, micro_batch, recompute };
+        let on_stage = |stage| exact::workload(input, space, candidate(1), stage, Meta::of(input.node.card));
+        let (workload, budget) = (on_stage(0)?, memory::gpu_budget(input.node.card.memory) as f64);
+        let batch = blank_batch(workload.sequences * workload.seq_len);
+        let micro_batch = micro_batch::choose_for_gpu(&workload, |micro_batch| {
+            let Ok(estimate) = self.estimator.estimate(candidate(micro_batch), workload.sequences) else {
+                return Ok(false);
+            };
+            let is_clear = !(0.7..1.3).contains(&(estimate.memory.total / budget));
+            if is_clear || estimate.effort_to_be_exact(input, space) > MOST_FOR_ONE {
+                return Ok(estimate.memory.total <= budget);
+            }
+            Ok(memory::dry_run(&on_stage(estimate.stage)?, &batch, micro_batch)?.peak_memory() as f64 <= budget)
+        })?;
+        self.configured = Some(candidate(micro_batch));
+        if !self.found.iter().any(|estimate| estimate.candidate == candidate(micro_batch)) {
+            self.try_candidate(candidate(micro_batch), workload.sequences);
+        }
+        Ok(())
+    }
+
+    /// Always the config's own, and the best until one of them really fits. Then others, as the effort allows.
+    fn make_the_best_exact(&mut self) -> Result<()> {
+        let (input, space) = (self.input, self.space);
+        self.found.sort_by(|a, b| order(input, a, b));
+        let mut left = if input.ranks == 1 { MOST_FOR_ONE } else { EFFORT_FOR_EXACT };
+        // Once a sum has proved too low, the next are taken to be as far off, lest each of them need a dry run.
+        let (mut has_winner, mut shortfall) = (false, 1.0_f64);
+        for estimate in &mut self.found {
+            let sum = estimate.memory.total;
+            estimate.memory.total *= if has_winner { 1.0 } else { shortfall };
+            let must = (!has_winner && fits(input, estimate)) || Some(estimate.candidate) == self.configured;
+            let effort = if must || left > 0.0 { estimate.effort_to_be_exact(input, space) } else { f64::INFINITY };
+            left -= effort;
+            if left >= 0.0 || (must && effort <= MOST_FOR_ONE) {
+                estimate.make_exact(input, space)?;
+                shortfall = shortfall.max(estimate.memory.total / sum);
+            }
+            has_winner |= fits(input, estimate);
+        }
+        self.found.sort_by(|a, b| order(input, a, b));
+        Ok(())
+    }
+}
+
+fn fits(input: &PlanInput, estimate: &Estimate) -> bool {
+    estimate.memory.total <= memory::gpu_budget(input.node.card.memory) as f64
+}
+
+fn order(input: &PlanInput, a: &Estimate, b: &Estimate) -> Ordering {
+    fits(input, b).cmp(&fits(input, a)).then(a.step_s.total_cmp(&b.step_s))
+}
+
+/// The factors by which the degrees differ. Of two as far, the one that cuts less is nearer.
+fn distance(from: [usize; 5], to: Layout) -> u64 {
+    let factor = |(from, to): (usize, usize)| 1e3 * (to as f64 / from as f64).ln().abs() + (to as f64).ln();
+    from.into_iter().zip(degrees(to)).map(factor).sum::<f64>() as u64
+}

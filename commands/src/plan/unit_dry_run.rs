@@ -1,0 +1,167 @@
+//! One part of a model, alone on a meta device.
+
+use primus_rt_collectives::{Axis, Mesh};
+use primus_rt_data::Batch;
+use primus_rt_kernels::{DType, Meta, Tensor};
+use primus_rt_model::{Goal, MicroBatch, Model, Optimizer, Pass, Purpose, Recompute, Stage, WeightPass};
+use primus_rt_runtime::Result;
+use primus_rt_runtime::config::Parallel;
+use primus_rt_runtime::pipeline::ScheduleKind;
+use primus_rt_runtime::setup::Workload;
+use primus_rt_runtime::train::{Step, reduce_and_update};
+
+use super::input::{PlanInput, blank_batch};
+use super::space::scheduled;
+use super::usage::{Time, Traffic};
+
+/// The blocks of a model of one layer.
+const EMBEDDING: usize = 0;
+const LAYER: usize = 1;
+const HEAD: usize = 2;
+
+/// Blocks that cost the same wherever they are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) enum UnitKind {
+    Embedding,
+    /// The embedding and the head on one rank, where they may share their weights.
+    Ends,
+    /// Any layer that is like the one with this number.
+    Layer(usize),
+    Head,
+}
+
+/// How a part is run.
+pub(super) struct Setting {
+    /// Its pipeline is ignored.
+    pub parallel: Parallel,
+    pub recompute: Recompute,
+    pub purpose: Purpose,
+    /// The ranks of a stage.
+    pub ranks: usize,
+    /// The axes along which collectives take time.
+    pub timed: &'static [Axis],
+    pub routes_evenly: bool,
+    pub sequences: usize,
+    pub seq_len: usize,
+}
+
+pub(super) struct UnitDryRun {
+    stage: Stage,
+    units: &'static [usize],
+    meta: Meta,
+    mesh: Mesh,
+    optimizer: Option<Optimizer>,
+    batch: Batch,
+    seq_len: usize,
+    loss: Tensor,
+}
+
+impl UnitDryRun {
+    /// The part is a stage in a pipeline, whose other stages hold the rest of a model of one layer.
+    pub fn new(input: &PlanInput, part: UnitKind, setting: &Setting) -> Result<Self> {
+        let (units, layer): (&[_], _) = match part {
+            UnitKind::Embedding => (&[EMBEDDING], None),
+            UnitKind::Ends => (&[EMBEDDING, HEAD], None),
+            UnitKind::Layer(layer) => (&[LAYER], Some(layer)),
+            UnitKind::Head => (&[HEAD], None),
+        };
+        let mut parallel = scheduled(&setting.parallel, ScheduleKind::Interleaved, units.len());
+        parallel.layout.pp = if part == UnitKind::Ends { 2 } else { 3 };
+        let (ranks, meta) = (setting.ranks, Meta::of(input.node.card));
+        let mesh = Mesh::meta_timed(parallel.layout.pp * ranks, units[0] * ranks, input.links, setting.timed)?;
+        let meta = if setting.routes_evenly { meta.routing_evenly() } else { meta };
+
+        let whole = input.workload(meta.clone(), &mesh, parallel, setting.recompute, setting.sequences)?;
+        let (spec, kept_in_bf16) = input.spec.single_layer(layer, whole.kept_in_bf16);
+        let model = Model::new(&spec)?;
+        let workload = Workload { spec: &spec, model: &model, kept_in_bf16, purpose: setting.purpose, ..whole };
+        let mut stage = workload.stage(&[EMBEDDING, LAYER, HEAD].map(|unit| unit..unit + 1))?;
+        // After its first step, `fp8` no longer measures a tensor before it quantizes it.
+        let history = stage.running_stats().snapshot().into_keys().map(|name| (name, vec![1.0])).collect();
+        stage.running_stats_mut().restore(&history)?;
+
+        let optimizer = workload.optimizer(&stage)?;
+        let Workload { device, mesh, .. } = workload;
+        let (batch, loss) =
+            (blank_batch(setting.sequences * setting.seq_len), Tensor::empty(&device, DType::F32, 1, 1)?);
+        Ok(Self { stage, units, meta, mesh, optimizer, batch, seq_len: setting.seq_len, loss })
+    }
+
+    pub fn forward(&mut self) -> Result<Vec<Pass>> {
+        let (batch, loss) = (micro_batch(&self.batch, self.seq_len), &self.loss);
+        let forward = |&unit: &usize| {
+            let input = (unit > EMBEDDING).then(|| self.stage.boundary(&batch)).transpose()?;
+            let (_, pass) = self.stage.forward(unit..unit + 1, &batch, input, Goal::Train { loss, step_targets: 1 })?;
+            Ok(pass)
+        };
+        let passes = self.units.iter().map(forward).collect();
+        self.stage.shards.release()?;
+        passes
+    }
+
+    pub fn backward(&mut self, passes: Vec<Pass>, last: bool) -> Result<()> {
+        self.unwind(passes, |stage, pass, gradient| Ok(stage.backward(pass, gradient, last).map(drop)?)).map(drop)
+    }
+
+    pub fn backward_inputs(&mut self, passes: Vec<Pass>) -> Result<Vec<WeightPass>> {
+        self.unwind(passes, |stage, pass, gradient| Ok(stage.backward_inputs(pass, gradient)?.1))
+    }
+
+    pub fn backward_weights(&mut self, passes: Vec<WeightPass>) -> Result<()> {
+        Ok(passes.into_iter().try_for_each(|pass| self.stage.backward_weights(pass, false))?)
+    }
+
+    pub fn update(&mut self) -> Result<()> {
+        update(&mut self.stage, self.optimizer.as_mut())
+    }
+
+    pub fn time(&self) -> Time {
+        Time::of(&self.meta)
+    }
+
+    pub fn sent(&self) -> Traffic {
+        Traffic::by(&self.mesh)
+    }
+
+    pub fn live_bytes(&self) -> f64 {
+        self.meta.usage().live_bytes as f64
+    }
+
+    pub fn peak_bytes(&self) -> f64 {
+        self.loss.device().peak_memory() as f64
+    }
+
+    /// The size of what passes between stages.
+    pub fn boundary_bytes(&self) -> Result<f64> {
+        let boundary = self.boundary()?;
+        Ok((boundary.len() * boundary.dtype().size()) as f64)
+    }
+
+    fn boundary(&self) -> Result<Tensor> {
+        Ok(self.stage.boundary(&micro_batch(&self.batch, self.seq_len))?)
+    }
+
+    fn unwind<T>(
+        &mut self,
+        passes: Vec<Pass>,
+        backward: impl Fn(&mut Stage, Pass, Option<Tensor>) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        let mut results = Vec::new();
+        for (&unit, pass) in self.units.iter().zip(passes).rev() {
+            let gradient = (unit < HEAD).then(|| self.boundary()).transpose()?;
+            results.push(backward(&mut self.stage, pass, gradient)?);
+        }
+        self.stage.shards.release()?;
+        Ok(results)
+    }
+}
+
+/// Ends a step, whether or not it had passes.
+pub(super) fn update(stage: &mut Stage, optimizer: Option<&mut Optimizer>) -> Result<()> {
+    reduce_and_update(stage, optimizer, Step::DRY_UPDATE, |_, _| Ok(()))?;
+    Ok(stage.end_step(true).map(drop)?)
+}
+
+fn micro_batch(Batch { tokens, targets, positions, .. }: &Batch, seq_len: usize) -> MicroBatch<'_> {
+    MicroBatch { seq_len, tokens, targets, positions }
+}

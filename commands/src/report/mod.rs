@@ -1,0 +1,48 @@
+//! One self-contained HTML page with the metrics of some runs.
+
+mod run;
+mod series;
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use primus_rt_runtime::{Error, Observer, Result, files};
+
+use self::run::Run;
+
+/// Opens the page, and so marks a file as a report. It can never change.
+const HEADER: &str = "<!doctype html>\n<!-- primus-rt writes this report -->\n";
+
+/// Writes the plots of the runs in `dirs` to `out`, which must be new or an earlier report.
+pub fn write_report(dirs: &[PathBuf], out: &Path, observer: &mut dyn Observer) -> Result<()> {
+    let refuse = |problem: String| Error::refused(format!("--out {}: {problem}; name another file", out.display()));
+    // A link to a report stays a link.
+    let path = &out.canonicalize().unwrap_or(out.to_owned());
+    for taken in [path, &files::partial(path)].into_iter().filter(|path| files::exists(path)) {
+        if !files::start_of(taken).starts_with(HEADER.as_bytes()) {
+            return Err(refuse(format!("{} exists, and is not an earlier report", taken.display())));
+        }
+    }
+    let runs = dirs.iter().zip(names(dirs)).map(|(dir, name)| Run::read(dir, name, observer));
+    let page = page(&runs.collect::<Result<Vec<_>>>()?)?;
+    fs::create_dir_all(path.parent().unwrap_or(path)).map_err(|cause| refuse(format!("its folder: {cause}")))?;
+    files::replace(path, page.as_bytes())
+}
+
+/// The folders' own names if those tell them apart, or else their paths.
+fn names(dirs: &[PathBuf]) -> Vec<String> {
+    let own_name = |dir: &PathBuf| Some(std::path::absolute(dir).ok()?.file_name()?.display().to_string());
+    let own: Vec<_> = dirs.iter().filter_map(own_name).collect();
+    let are_distinct = BTreeSet::from_iter(&own).len() == dirs.len();
+    if are_distinct { own } else { dirs.iter().map(|dir| dir.display().to_string()).collect() }
+}
+
+fn page(runs: &[Run]) -> Result<String> {
+    // Only a `<` could end the element that holds the data, and the script shows names as text alone.
+    let data = serde_json::to_string(runs).map_err(Error::failed)?.replace('<', "\\u003c");
+    let (body, script) = (include_str!("page.html"), include_str!("page.js"));
+    Ok(format!(
+        "{HEADER}{body}<script id=\"data\" type=\"application/json\">{data}</script>\n<script>\n{script}</script>\n"
+    ))
+}

@@ -1,0 +1,120 @@
+//! The flags of Megatron-LM and Megatron-DeepSpeed, as a `run.toml`.
+
+mod data;
+mod experts;
+mod flags;
+mod model;
+mod parallel;
+mod reasons;
+#[cfg(test)]
+mod tests;
+mod training;
+
+use std::fmt;
+use std::path::Path;
+
+use primus_rt_runtime::config::Resolved;
+use primus_rt_runtime::{Config, Result};
+
+use self::flags::{Fate, Flags};
+
+/// The longest time limit that a config takes: thirty years. Megatron-DeepSpeed's scripts give more to mean no limit.
+const MOST_MINUTES: i64 = 16_000_000;
+
+/// A config, with lists of the flags that it does not carry over. It displays as a `run.toml` with the lists as comments.
+#[derive(Clone, Debug)]
+pub struct Translation {
+    config: String,
+    refused: Vec<String>,
+    lost: Vec<String>,
+    needless: Vec<String>,
+}
+
+struct Translator {
+    flags: Flags,
+    config: Resolved,
+}
+
+/// A flag that only changes its name: its spellings, its key, and its type with Megatron's default.
+type Row = (&'static str, &'static str, Type);
+
+enum Type {
+    Whole(Option<i64>),
+    Real(Option<f64>),
+    /// The flag is in minutes, and the key in seconds.
+    Minutes,
+    /// The key is true with the flag, and is left out without it.
+    Switch,
+}
+
+/// Translates the arguments of Megatron's `pretrain_gpt.py`. Only a malformed value or an unreadable file is an error.
+pub fn translate(arguments: &[String]) -> Result<Translation> {
+    let mut translator = Translator { flags: Flags::parse(arguments)?, config: Resolved::default() };
+    translator.model()?;
+    translator.experts()?;
+    let has_validation = translator.data()?;
+    translator.training()?;
+    translator.parallel()?;
+    translator.intervals(has_validation)?;
+
+    let config = translator.config.to_string();
+    // The loader itself says what training would refuse, under a heading if there are several faults.
+    let refusal = Config::parse(&config, Path::new("run.toml"), &[]).err().map(|error| error.to_string());
+    let faults = refusal.iter().flat_map(|text| text.lines());
+    let refused = faults.filter_map(|line| line.strip_prefix("  ").or(line.strip_prefix("run.toml: "))).map(printable);
+    let mut translation = Translation { refused: refused.collect(), config, lost: Vec::new(), needless: Vec::new() };
+    for flag in translator.flags.iter() {
+        let (list, why) = match (&flag.fate, reasons::why_needless(&flag.name)) {
+            (Fate::Carried, _) => continue,
+            (Fate::Left(why), _) => (&mut translation.lost, why.as_str()),
+            (Fate::Unread, Some(why)) => (&mut translation.needless, why),
+            (Fate::Unread, None) => (&mut translation.lost, reasons::why_lost(&flag.name)),
+        };
+        list.push(printable(&format!("{}: {why}", flag.shown)));
+    }
+    Ok(translation)
+}
+
+impl Translator {
+    fn carry(&mut self, rows: &[Row]) -> Result<()> {
+        let Self { flags, config } = self;
+        for (names, key, kind) in rows {
+            match *kind {
+                Type::Whole(default) => config.set(key, flags.whole(names)?.or(default)),
+                Type::Real(default) => config.set(key, flags.real(names)?.or(default)),
+                Type::Minutes => config.set(key, flags.whole(names)?.map(|minutes| minutes.min(MOST_MINUTES) * 60)),
+                Type::Switch => config.set(key, flags.switch(names)?.then_some(true)),
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Translation {
+    /// Each list that has entries, as a heading and an indented line for each.
+    pub fn lists(&self) -> impl Iterator<Item = String> {
+        let lists = [
+            ("Training refuses this config until these are changed:", &self.refused),
+            ("Not carried over, so the run may differ from Megatron's:", &self.lost),
+            ("Not carried over, and not needed here:", &self.needless),
+        ];
+        let filled = lists.into_iter().filter(|(_, entries)| !entries.is_empty());
+        filled.map(|(heading, entries)| format!("{heading}\n  {}", entries.join("\n  ")))
+    }
+}
+
+impl fmt::Display for Translation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "# Translated from Megatron's flags and defaults. Paths are relative to this file.")?;
+        for list in self.lists() {
+            writeln!(f, "#\n# {}", list.replace('\n', "\n# "))?;
+        }
+        write!(f, "\n{}", self.config)
+    }
+}
+
+/// Escapes control characters, so that a user's text cannot end a TOML comment or control a terminal.
+fn printable(text: &str) -> String {
+    let escape = |c: char| if c.is_control() { c.escape_debug().to_string() } else { c.to_string() };
+    text.chars().map(escape).collect()
+}

@@ -1,0 +1,18 @@
+//! Setting a job up: opening its model, data and starting weights, and checking them against its parallel layout.
+//!
+//! Nothing here writes to `output.dir`, so a refusal has changed nothing.
+
+pub(crate) mod consistency;
+mod inputs;
+mod layout;
+pub mod origin;
+mod session;
+mod weights;
+mod workload;
+
+pub(crate) use self::inputs::Attachments;
+pub use self::inputs::{Inputs, adapt_spec};
+pub use self::layout::{LayoutConstraints, divisors};
+pub use self::session::Session;
+pub use self::weights::Weights;
+pub use self::workload::Workload;

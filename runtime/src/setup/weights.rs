@@ -1,0 +1,62 @@
+//! The weights that a model starts with.
+
+use primus_rt_model::{Model, Optimizer, Pretrained, Stage, State};
+
+use super::origin::Origin;
+use crate::Result;
+use crate::checkpoint::Checkpoint;
+
+/// The source of a model's starting weights.
+pub enum Weights {
+    /// New random weights.
+    Random {
+        /// `train.seed`.
+        seed: u64,
+    },
+    /// The weights in a Hugging Face folder.
+    Pretrained(Box<Pretrained>),
+    /// The weights of another run, without its optimizer state.
+    Borrowed(Box<Checkpoint>),
+    /// The weights of another run, with its optimizer state.
+    Continued(Box<Checkpoint>),
+    /// The run's own weights, with its optimizer state.
+    Resumed(Box<Checkpoint>),
+}
+
+impl Weights {
+    /// The weights of `origin`, without any optimizer state.
+    pub fn of(origin: Origin, model: &Model) -> Result<Self> {
+        Ok(match origin {
+            Origin::HuggingFace { folder, .. } => Self::Pretrained(Pretrained::open(&folder, model)?.into()),
+            Origin::Ours(checkpoint) => Self::Borrowed(checkpoint),
+        })
+    }
+
+    /// The checkpoint that the weights are read from, if they come from one.
+    pub(crate) fn checkpoint(&self) -> Option<&Checkpoint> {
+        match self {
+            Self::Borrowed(checkpoint) | Self::Continued(checkpoint) | Self::Resumed(checkpoint) => Some(checkpoint),
+            Self::Random { .. } | Self::Pretrained(_) => None,
+        }
+    }
+
+    /// Sets the weights and, where training resumes, the running statistics and the state of `optimizer`.
+    pub fn load(&self, stage: &mut Stage, optimizer: Option<&mut Optimizer>) -> Result<()> {
+        match self {
+            Self::Resumed(checkpoint) | Self::Continued(checkpoint) | Self::Borrowed(checkpoint) => {
+                stage.shards.load(State::Weights, |region| checkpoint.read(State::Weights, region))?;
+            }
+            Self::Pretrained(pretrained) => stage.shards.load(State::Weights, |region| pretrained.read(region))?,
+            &Self::Random { seed } => stage.shards.initialize(seed)?,
+        }
+        if let Self::Resumed(checkpoint) | Self::Continued(checkpoint) = self {
+            stage.running_stats_mut().restore(&checkpoint.run().statistics)?;
+            if let Some(optimizer) = optimizer {
+                for &state in optimizer.states() {
+                    optimizer.load(state, |region| checkpoint.read(state, region))?;
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,158 @@
+//! The steps of one save on one rank: write the shard, confirm it, and on rank 0 commit and prune.
+//!
+//! Every file operation runs under an [`IoWatchdog`]. A shard that hangs thus reaches the other ranks as an error in
+//! the confirmation, like a full disk, and all ranks end alike.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use primus_rt_collectives::Control;
+use primus_rt_kernels::HostSnapshot;
+use primus_rt_model::{State, Stored};
+
+use crate::checkpoint::{self, IoWatchdog, Progress, Retention, RunState, Shard, ShardWriter, Store};
+use crate::output::LockedStatus;
+use crate::setup::{Attachments, Session};
+use crate::{Error, Result};
+
+/// A save that has ended with a complete checkpoint.
+pub(super) struct Saved {
+    pub step: u64,
+    pub path: PathBuf,
+    /// The time from the save's start until this rank had its copy on the host.
+    pub copied_in: Duration,
+    /// The time from the save's start until its end.
+    pub took: Duration,
+    /// An error in writing the status or in pruning, which leaves the checkpoint complete.
+    pub trouble: Option<Error>,
+}
+
+/// The checkpoint, and the snapshot for the next save.
+pub(super) type SaveResult = Result<(Saved, Option<HostSnapshot>)>;
+
+/// The state that a rank owns, at the step that is being saved.
+pub(super) struct OwnedState {
+    pub tensors: Vec<(State, Stored)>,
+    /// The tensors' copy in host memory. Without one they are read from the device, and training must wait.
+    pub snapshot: Option<HostSnapshot>,
+}
+
+/// All that a rank's save thread needs besides the state.
+pub(super) struct Writer {
+    pub control: Control,
+    pub watchdog: IoWatchdog,
+    store: Store,
+    /// The state for committing. Only rank 0 has it.
+    committer: Option<Arc<Committer>>,
+}
+
+/// What rank 0 needs to turn the ranks' shards into a checkpoint.
+struct Committer {
+    locked_status: Arc<LockedStatus>,
+    attachments: Attachments,
+    retention: Mutex<Retention>,
+}
+
+impl Writer {
+    /// A writer for this rank. Only rank 0 has a `locked_status`.
+    pub fn new(session: &Session, locked_status: Option<Arc<LockedStatus>>) -> Self {
+        let config = session.config;
+        let store = Store::of_run(config.output_dir());
+        let committer = locked_status.map(|locked_status| {
+            let retention = Mutex::new(Retention::new(store.clone(), &config.checkpoint));
+            Arc::new(Committer { locked_status, attachments: session.inputs.attachments(), retention })
+        });
+        let watchdog = IoWatchdog { rank: session.world().rank(), timeout: config.timeout() };
+        Self { control: session.mesh.control().clone(), watchdog, store, committer }
+    }
+
+    /// Saves `state`. Every rank must call it.
+    pub fn save(&self, run: RunState, mut state: OwnedState, began: Instant) -> SaveResult {
+        let step = run.step;
+        let path = self.store.folder(step);
+        // After steps that were not finite, the older checkpoints may be the only good ones.
+        let prunes = run.skipped_in_a_row == 0;
+
+        let rank = self.watchdog.rank;
+        let folder = path.clone();
+        let written = self.watchdog.run(&path, move |progress| {
+            let copies = state.snapshot.as_mut().map(HostSnapshot::values).transpose()?;
+            let copied_in = began.elapsed();
+            let shard = write_shard(&folder, rank, &state.tensors, copies, progress)?;
+            Ok((shard, copied_in, state.snapshot))
+        });
+        let (shard, copied_in, snapshot) = match written.flatten() {
+            Ok((shard, copied_in, snapshot)) => (Ok(shard), copied_in, snapshot),
+            Err(error) => (Err(error), Duration::ZERO, None),
+        };
+        self.control.confirm(&shard, |shards| self.commit(run, shards))??;
+
+        let trouble = match self.committer.clone() {
+            Some(committer) => self.watchdog.run(&path, move |progress| committer.tidy(step, prunes, progress))?.err(),
+            None => None,
+        };
+        Ok((Saved { step, path, copied_in, trouble, took: began.elapsed() }, snapshot))
+    }
+
+    /// Makes the checkpoint out of every rank's shard, or else leaves nothing of it.
+    fn commit(&self, run: RunState, shards: Vec<Result<Option<Shard>>>) -> Result<()> {
+        let committer = self.committer.clone().ok_or_else(|| Error::failed("internal error: only rank 0 commits"))?;
+        let step = run.step;
+        let folder = self.store.folder(step);
+        let locked_status = committer.locked_status.clone();
+        let committed = shards.into_iter().collect::<Result<_>>().and_then(|shards| {
+            let target = folder.clone();
+            self.watchdog.run(&folder, move |progress| committer.commit(&target, run, shards, progress))?
+        });
+        committed.map_err(|cause| {
+            // The shards may be what fills the disk. If they stay, the next start removes them.
+            let target = folder.clone();
+            let discard =
+                move |progress: &_| locked_status.check_lock().and_then(|()| checkpoint::discard(&target, progress));
+            let _ = self.watchdog.for_cleanup().run(&folder, discard);
+            Error::failed(format!("step {step} was not saved; earlier checkpoints stay: {cause}"))
+        })
+    }
+}
+
+impl Committer {
+    fn commit(&self, folder: &Path, run: RunState, shards: Vec<Option<Shard>>, progress: &Progress) -> Result<()> {
+        progress.report(self.locked_status.dir())?;
+        self.locked_status.check_lock()?;
+        // No crash may keep a checkpoint and lose a line of the metrics before it.
+        self.locked_status.sync_metrics(progress)?;
+        checkpoint::commit(folder, run, shards, |partial| self.attachments.write(partial), progress)
+    }
+
+    /// Records the checkpoint of `step` in the status and, if it `prunes`, removes older ones.
+    fn tidy(&self, step: u64, prunes: bool, progress: &Progress) -> Result<()> {
+        let mut retention = self.retention.lock().unwrap_or_else(PoisonError::into_inner);
+        let pruned = if prunes { retention.prune(step, progress) } else { Ok(()) };
+        self.locked_status.set_saved(step, progress).and(pruned)
+    }
+}
+
+/// Writes `tensors`, from their `copies` on the host if there are any. Returns `None` if the rank owns nothing.
+fn write_shard(
+    folder: &Path,
+    rank: usize,
+    tensors: &[(State, Stored)],
+    copies: Option<Vec<&[f32]>>,
+    progress: &Progress,
+) -> Result<Option<Shard>> {
+    let regions = tensors.iter().flat_map(|(state, stored)| stored.regions().into_iter().map(|one| (*state, one)));
+    let mut regions = regions.peekable();
+    if regions.peek().is_none() {
+        return Ok(None);
+    }
+    let mut shard = ShardWriter::create(folder, rank, regions, progress)?;
+    for (index, (state, stored)) in tensors.iter().enumerate() {
+        let values = match &copies {
+            Some(copies) => copies[index],
+            None => &stored.tensor().to_f32()?,
+        };
+        stored.unpack(values).try_for_each(|(region, values)| shard.write(*state, region, &values))?;
+    }
+    shard.finish().map(Some)
+}
