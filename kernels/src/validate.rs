@@ -18,7 +18,7 @@ impl<'a> Check<'a> {
     pub fn activation(&self, name: &str, tensor: &Tensor, shape: [usize; 2]) -> Result<&Self> {
         let computable = self.dtype == DType::Bf16 || (self.dtype == DType::F32 && self.device.is_cpu());
         self.that(computable, || format!("{:?} cannot compute in {:?}", self.device, self.dtype))?;
-        self.that(tensor.width().is_multiple_of(16) && tensor.is_vectorised(), || {
+        self.that(tensor.width().is_multiple_of(16) && tensor.is_vectorized(), || {
             format!("{name} is {tensor:?}, but its rows must be padded to 16 elements and aligned to 8")
         })?;
         self.typed(name, tensor, self.dtype, shape)
@@ -34,7 +34,7 @@ impl<'a> Check<'a> {
 
     /// Checks a matrix that an op accumulates into: dense, aligned f32.
     pub fn sums(&self, name: &str, tensor: &Tensor, shape: [usize; 2]) -> Result<&Self> {
-        self.that(tensor.is_vectorised(), || format!("{name} is {tensor:?}, but must be aligned to 8 elements"))?;
+        self.that(tensor.is_vectorized(), || format!("{name} is {tensor:?}, but must be aligned to 8 elements"))?;
         self.dense(name, tensor, DType::F32, shape)
     }
 

@@ -77,8 +77,8 @@ pub enum Fp8Recipe {
 }
 
 impl Fp8Recipe {
-    /// Whether `device` multiplies routed experts in this format, and does not simulate it through bf16.
-    pub fn has_grouped_kernels(self, device: &Device) -> bool {
+    /// Whether Hopper's own FP8 GEMM runs on `device`. Elsewhere routed experts simulate FP8 through bf16.
+    pub fn has_hopper_kernels(self, device: &Device) -> bool {
         self.quantizer().has_hopper_kernels(device)
     }
 

@@ -43,7 +43,9 @@ fn linear_gemms(device: &Device, coded: bool) -> Result<[Tensor; 3]> {
     let weight = operand(outputs, inputs)?;
     let dy = operand(tokens, outputs)?;
     let [y, dx] = [outputs, inputs].map(|width| Tensor::zeros(device, DType::Bf16, tokens, width));
-    let (y, dx, dweight) = (y?, dx?, Tensor::zeros(device, DType::F32, outputs, inputs)?);
+    let y = y?;
+    let dx = dx?;
+    let dweight = Tensor::zeros(device, DType::F32, outputs, inputs)?;
     Gemm::forward(&x, &weight).store(&y)?;
     Gemm::input_grad(&dy, &weight).store(&dx)?;
     // The second sum shows whether the first is kept.

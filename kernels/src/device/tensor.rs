@@ -153,7 +153,7 @@ impl Tensor {
     }
 
     /// Whether every row is a whole number of vectors of eight elements, and starts on one.
-    pub(crate) fn is_vectorised(&self) -> bool {
+    pub(crate) fn is_vectorized(&self) -> bool {
         let stride = if self.rows > 1 { self.stride } else { 0 };
         (self.offset | self.cols | stride).is_multiple_of(8)
     }

@@ -34,7 +34,7 @@ pub use adamw::{AdamW, Moments};
 pub use attention::{Attended, Attention, AttentionInputs, Span};
 pub use beta::Beta;
 pub use conv::{CausalConv, ConvGrads, MAX_CONV_WIDTH};
-pub use copy::{add, add_bias, copy};
+pub use copy::{add, add_bias, copy, sum};
 pub use cross_entropy::CrossEntropy;
 pub use decay::{Decay, DecayGrads};
 pub use delta_rule::{DeltaInputs, DeltaPrepared, DeltaRule, DeltaSaved, MAX_HEAD_DIM, Recurrence};

@@ -7,7 +7,8 @@ use crate::{DType, Result, Tensor};
 
 pub(super) fn run(pass: Pass) -> Result<()> {
     let stored = pass.x.stored()?;
-    let (input, [rows, cols]) = (read(&stored)?, stored.shape());
+    let input = read(&stored)?;
+    let [rows, cols] = stored.shape();
     let x = input.matrix();
     if let Some(plain) = pass.copies[0] {
         write(pass, plain, |row, col| if row < rows && col < cols { x.row(row)[col] } else { 0.0 })?;
@@ -21,7 +22,8 @@ pub(super) fn run(pass: Pass) -> Result<()> {
 }
 
 pub(super) fn decode(bytes: &Tensor, encoding: &Encoding) -> Result<Tensor> {
-    let ([rows, cols], mut values) = (bytes.shape(), Vec::with_capacity(bytes.len()));
+    let [rows, cols] = bytes.shape();
+    let mut values = Vec::with_capacity(bytes.len());
     let (common, of_blocks) = if encoding.is_by_blocks() {
         (0.0, encoding.scales.read_raw()?)
     } else {
@@ -39,10 +41,12 @@ pub(super) fn decode(bytes: &Tensor, encoding: &Encoding) -> Result<Tensor> {
 
 /// Fills `copy`, given the value that belongs in each of its rows and columns.
 fn write(pass: Pass, copy: &Fp8Matrix, value: impl Fn(usize, usize) -> f32 + Sync) -> Result<()> {
-    let (element, [rows, cols]) = (pass.element, copy.values.shape());
+    let element = pass.element;
+    let [rows, cols] = copy.values.shape();
     let expected = pass.expected.map(Tensor::to_f32).transpose()?;
     let common = element.scale(amax(expected.into_iter().flatten()));
-    let (mut bytes, mut scales) = (vec![0; rows * cols], vec![0; rows * cols.div_ceil(BLOCK)]);
+    let mut bytes = vec![0; rows * cols];
+    let mut scales = vec![0; rows * cols.div_ceil(BLOCK)];
     let lines = bytes.par_chunks_mut(cols).zip(scales.par_chunks_mut(cols.div_ceil(BLOCK))).enumerate();
     lines.with_min_len(TASK_LEN.div_ceil(cols)).for_each(|(row, (bytes, scales))| {
         for (block, (bytes, stored)) in bytes.chunks_mut(BLOCK).zip(scales).enumerate() {

@@ -1,4 +1,4 @@
-//! Floats of eight bits, and their scales. `fp8.cuh` does the same arithmetic, so every device gives the same bytes.
+//! The FP8 formats and their scales. `fp8.cuh` does the same arithmetic, so every device gives the same bytes.
 
 use crate::Device;
 use crate::device::dtype::Element;

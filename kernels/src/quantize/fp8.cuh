@@ -1,4 +1,4 @@
-// Floats of eight bits, and their scales, as in `element.rs`. It works without FP8 instructions, but needs subnormals.
+// The FP8 formats and their scales, as in `element.rs`. It works without FP8 instructions, but needs subnormals.
 #pragma once
 #include "common.cuh"
 

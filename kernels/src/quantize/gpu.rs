@@ -66,6 +66,7 @@ fn producer_arguments(producer: &Producer) -> (usize, [Argument; 7]) {
         Producer::Softmax(Softmax { lse, targets, scale, classes }) => {
             (4, *arguments![none, lse, none, targets, *scale, classes.start, classes.len()])
         }
+        Producer::Permuted(order) => (5, *arguments![none, none, none, &order.tokens, 0.0, 0, 0]),
     }
 }
 

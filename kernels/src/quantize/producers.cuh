@@ -3,7 +3,7 @@
 #pragma once
 #include "common.cuh"
 
-enum Kind { STORED, ACTIVATION, ACTIVATION_GRAD, NORM, SOFTMAX };
+enum Kind { STORED, ACTIVATION, ACTIVATION_GRAD, NORM, SOFTMAX, PERMUTED };
 constexpr Kind KIND = Kind(PRODUCER);
 // The matrix is so many blocks of `cols` columns, side by side.
 constexpr int HALVES = KIND == ACTIVATION_GRAD && GATED ? 2 : 1;
@@ -29,7 +29,7 @@ struct ProducerInputs {
 struct Producer {
     Matrix<const Input> x, dy;
     const float* of_rows;
-    const int* targets;
+    const int* row_ids;  // Each row's target, or if PERMUTED its token.
     float constant;
     // Counted from this thread's first column.
     int first, classes;
@@ -38,9 +38,9 @@ struct Producer {
     Floats<8> of_columns = {};
 
     Producer(Matrix<const Input> all_x, Matrix<const Input> all_dy, const float* of_rows, const float* all_of_columns,
-             const int* targets, float constant, int first, int classes, int rows, int cols, int col)
+             const int* row_ids, float constant, int first, int classes, int rows, int cols, int col)
         : of_rows(of_rows),
-          targets(targets),
+          row_ids(row_ids),
           constant(constant),
           first(first + col),
           classes(classes - col),
@@ -54,11 +54,11 @@ struct Producer {
 
     ProducerInputs fetch_row(int row) const {
         row = lesser(row, rows - 1);
-        ProducerInputs own = {fetch<8>(x.row(row))};
+        ProducerInputs own = {fetch<8>(x.row(KIND == PERMUTED ? row_ids[row] : row))};
         if (GATED) own.up = fetch<8>(x.row(row) + cols);
         if (KIND == ACTIVATION_GRAD) own.dy = fetch<8>(dy.row(row));
         if (KIND == NORM || KIND == SOFTMAX) own.of_row = of_rows[row];
-        if (KIND == SOFTMAX) own.target = targets[row];
+        if (KIND == SOFTMAX) own.target = row_ids[row];
         return own;
     }
 
@@ -79,7 +79,9 @@ struct Producer {
             UNROLL for (int i = 0; i < 8; i++) if (i >= classes || own.target == first + i) values[0][i] = 0;
         }
         UNROLL for (int half = 0; half < HALVES; half++) {
-            halves[half] = !inside || row >= rows ? Vector{} : KIND == STORED ? own.x : Vector::from(values[half]);
+            halves[half] = !inside || row >= rows               ? Vector{}
+                           : KIND == STORED || KIND == PERMUTED ? own.x
+                                                                : Vector::from(values[half]);
         }
     }
 };

@@ -50,7 +50,7 @@ struct SharedTile {
 };
 
 KERNEL(DEFAULT_THREADS, 3) quantize(Matrix<const Input> x, Matrix<const Input> dy, const float* of_rows,
-                                    const float* of_columns, const int* targets, float constant, int first, int classes,
+                                    const float* of_columns, const int* row_ids, float constant, int first, int classes,
                                     int rows, int cols, int across, Matrix<Element> plain_elements, Scale* plain_scales,
                                     int plain_width, Matrix<Element> transposed_elements, Scale* transposed_scales,
                                     int transposed_width, const float* expected, u32* seen) {
@@ -60,7 +60,7 @@ KERNEL(DEFAULT_THREADS, 3) quantize(Matrix<const Input> x, Matrix<const Input> d
     const int top = blockIdx.x / across * ROWS, left = blockIdx.x % across * COLS;
     const int first_row = threadIdx.x / (COLS / 8), col = threadIdx.x % (COLS / 8) * 8;
     const auto row_of = [&](int pass) { return first_row + pass * (ROWS / PASSES); };
-    const Producer producer(x, dy, of_rows, of_columns, targets, constant, first, classes, rows, cols, left + col);
+    const Producer producer(x, dy, of_rows, of_columns, row_ids, constant, first, classes, rows, cols, left + col);
     ProducerInputs fetched[PASSES];
     UNROLL for (int pass = 0; pass < PASSES; pass++) fetched[pass] = producer.fetch_row(top + row_of(pass));
     const u32 scale = !BLOCKS && (PLAIN || TRANSPOSED) ? scale_for(*expected) : 0,

@@ -29,7 +29,7 @@ impl ScaleLayout {
         }
     }
 
-    /// How many scales a product reads for that shape.
+    /// How many scales a GEMM reads for that shape.
     pub fn len(self, [rows, cols]: [usize; 2]) -> usize {
         self.place(cols, if self == Self::Tiles { rows.next_multiple_of(TILE) } else { rows }, 0)
     }

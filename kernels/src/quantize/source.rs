@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::BLOCK;
 use crate::device::cpu::scalar::exp;
 use crate::device::cpu::{fill_rows, read};
-use crate::ops::{CrossEntropy, MlpActivation, Norm};
+use crate::ops::{CrossEntropy, MlpActivation, Norm, Permutation};
 use crate::validate::Check;
 use crate::{DType, Device, Error, Result, Tensor};
 
@@ -28,6 +28,8 @@ pub(super) enum Producer {
     ActivationGrad(MlpActivation, Tensor),
     Norm(Normed),
     Softmax(Softmax),
+    /// A copy of each token for each of its experts.
+    Permuted(Permutation),
 }
 
 /// `(weight_offset + weight) ∘ x`, times each row's scale: an RMS [`Norm`] of one head, with no gate.
@@ -65,6 +67,11 @@ impl Source {
     /// The gradient of `z`, from `dy`, the gradient of its `activation`.
     pub(crate) fn activation_grad(activation: MlpActivation, z: Tensor, dy: Tensor) -> Self {
         Self { x: z, producer: Producer::ActivationGrad(activation, dy) }
+    }
+
+    /// The result of [`Permutation::permute`] on `x`.
+    pub fn permuted(order: Permutation, x: Tensor) -> Self {
+        Self { x, producer: Producer::Permuted(order) }
     }
 
     /// Returns `x + addend`, and the `norm` of that sum. It must be an RMS norm of one head, with no gate.
@@ -106,11 +113,13 @@ impl Source {
                     .forward(&self.x)
             }
             Producer::Softmax(softmax) => softmax.of(&self.x),
+            Producer::Permuted(order) => order.permute(&self.x),
         }
     }
 
     pub(super) fn shape(&self) -> [usize; 2] {
-        match self.producer {
+        match &self.producer {
+            Producer::Permuted(order) => [order.rows(), self.x.width()],
             Producer::Activation(activation) => [self.x.height(), self.x.width() / activation.parts()],
             _ => self.x.shape(),
         }
@@ -127,7 +136,7 @@ impl Source {
 
     pub(super) fn check(&self, check: &Check) -> Result<()> {
         let x = &self.x;
-        check.floats("x", x, x.shape())?.that(x.width().is_multiple_of(16) && x.is_vectorised(), || {
+        check.floats("x", x, x.shape())?.that(x.width().is_multiple_of(16) && x.is_vectorized(), || {
             format!("x is {x:?}, but its rows must be padded to 16 elements and aligned to 8")
         })?;
         let fits = x.height().max(x.stride()) <= LARGEST_SIDE;
@@ -135,6 +144,10 @@ impl Source {
         let (activation, dy) = match &self.producer {
             Producer::Activation(activation) => (activation, None),
             Producer::ActivationGrad(activation, dy) => (activation, Some(dy)),
+            Producer::Permuted(order) => {
+                check.dense("the permutation", &order.tokens, DType::I32, order.tokens.shape())?;
+                return check.floats("x", x, [order.token_count(), x.width()]).map(drop);
+            }
             _ => return Ok(()),
         };
         let (gate, _) = activation.split(x)?;

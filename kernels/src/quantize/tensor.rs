@@ -1,6 +1,6 @@
 //! A tensor as FP8 GEMMs read it. Tensor cores want the summed axis contiguous, so it has up to two copies.
 
-use super::{Fp8Matrix, Quantizer, Source};
+use super::{Fp8Matrix, Packing, Quantizer, Source};
 use crate::ops::Groups;
 use crate::{Error, Result, Tensor};
 
@@ -18,6 +18,8 @@ pub struct QuantizedTensor {
     reads_source: bool,
     /// Whether the source holds FP8 values already.
     is_rounded: bool,
+    /// Present if the row-wise copy is a packed weight, from which all else is made.
+    packing: Option<Packing>,
 }
 
 impl QuantizedTensor {
@@ -33,13 +35,26 @@ impl QuantizedTensor {
         Self { is_rounded: true, ..Self::new(x, quantizer) }
     }
 
+    /// A weight's bytes under one scale.
+    pub(super) fn of_packed(packing: Packing, rowwise: Fp8Matrix) -> Self {
+        Self { packing: Some(packing), ..Self::of_copies(packing.shape, [Some(rowwise), None]) }
+    }
+
     /// The result of a GEMM's epilogue, which writes no transposed copy.
     pub(crate) fn of_rowwise(copy: Fp8Matrix) -> Self {
         Self { needs_transpose: false, ..Self::of_copies(copy.values.shape(), [Some(copy), None]) }
     }
 
     pub(crate) fn of_copies(shape: [usize; 2], copies: [Option<Fp8Matrix>; 2]) -> Self {
-        Self { shape, copies, source: None, needs_transpose: true, reads_source: false, is_rounded: false }
+        Self {
+            shape,
+            copies,
+            source: None,
+            needs_transpose: true,
+            reads_source: false,
+            is_rounded: false,
+            packing: None,
+        }
     }
 
     /// Spares the transposed copy where the weight-gradient GEMM can transpose this operand itself, as Hopper's can.
@@ -108,20 +123,29 @@ impl QuantizedTensor {
         if let Some(copy) = &self.copies[usize::from(transposed)] {
             return Ok(copy.clone());
         }
+        if let (Some(packing), Some(rowwise)) = (self.packing, &self.copies[0]) {
+            return Ok(Fp8Matrix { values: packing.transposed(&rowwise.values)?, ..rowwise.clone() });
+        }
         let (x, quantizer) = self.source()?;
         quantizer.copies(x, [transposed], quantizer.is_native(x.device())).map(|[copy]| copy)
     }
 
     /// The values that the row-wise copy would stand for, in bf16.
     pub(crate) fn rounded_rowwise(&self) -> Result<Tensor> {
+        if let (Some(packing), Some(Fp8Matrix { values, encoding: Some(encoding) })) = (self.packing, &self.copies[0]) {
+            return packing.decoded(values, &encoding.scales);
+        }
         let (x, quantizer) = self.source()?;
         if self.is_rounded { x.stored() } else { quantizer.round_rowwise(x) }
     }
 
     /// The values that the transposed copy would stand for, in bf16 and in the source's layout.
     pub(crate) fn rounded_columnwise(&self, groups: Option<&Groups>) -> Result<Tensor> {
+        if self.is_rounded || self.packing.is_some() {
+            return self.rounded_rowwise();
+        }
         let (x, quantizer) = self.source()?;
-        if self.is_rounded { x.stored() } else { quantizer.round_columnwise(x, groups) }
+        quantizer.round_columnwise(x, groups)
     }
 
     fn source(&self) -> Result<&(Source, Quantizer)> {

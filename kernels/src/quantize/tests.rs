@@ -23,24 +23,29 @@ fn tiled_copy(quantizer: &Quantizer, x: &Tensor, transposed: bool) -> Result<Fp8
 }
 
 /// The elements and the scales, row by row. Tiles are taken apart as cuBLAS's "1D Block Scaling Factors Layout" says.
-fn bytes(factor: &Fp8Matrix) -> Result<[Vec<u8>; 2]> {
-    let (encoding, [rows, cols]) = (factor.encoding.as_ref().unwrap(), factor.values.shape());
-    let (stored, across) = (encoding.scales.read_raw::<u8>()?, cols.div_ceil(128));
+fn bytes(copy: &Fp8Matrix) -> Result<[Vec<u8>; 2]> {
+    let encoding = copy.encoding.as_ref().unwrap();
+    let [rows, cols] = copy.values.shape();
+    let stored = encoding.scales.read_raw::<u8>()?;
+    let across = cols.div_ceil(128);
     if !encoding.is_by_blocks() {
-        return Ok([factor.values.read_raw()?, stored]);
+        return Ok([copy.values.read_raw()?, stored]);
     }
     assert_eq!(stored.len(), rows.div_ceil(128) * across * 512);
     let mut scales = vec![0; rows * cols / BLOCK];
     for (tile, offset) in (0..stored.len()).map(|place| (place / 512, place % 512)) {
-        let (outer, inner) = (offset % 16 / 4 * 32 + offset / 16, offset % 4);
-        let (row, block, scale) = (tile / across * 128 + outer, tile % across * 4 + inner, stored[tile * 512 + offset]);
+        let outer = offset % 16 / 4 * 32 + offset / 16;
+        let inner = offset % 4;
+        let row = tile / across * 128 + outer;
+        let block = tile % across * 4 + inner;
+        let scale = stored[tile * 512 + offset];
         if row < rows && block < cols / BLOCK {
             scales[row * cols / BLOCK + block] = scale;
         } else {
             assert_eq!(scale, 0, "the padding at row {row}, block {block}");
         }
     }
-    Ok([factor.values.read_raw()?, scales])
+    Ok([copy.values.read_raw()?, scales])
 }
 
 fn scales_lie_in_tiles(device: &Device) -> Result<()> {
@@ -86,7 +91,8 @@ fn gives_torchaos_bytes(device: &Device) -> Result<()> {
 }
 
 fn special_blocks_have_fixed_bytes(device: &Device) -> Result<()> {
-    let (tiny, largest) = (f32::MIN_POSITIVE / 2.0, f32::MAX);
+    let tiny = f32::MIN_POSITIVE / 2.0;
+    let largest = f32::MAX;
     // A block's first value and its others; then, for each element, its scale and the bytes of those two.
     let cases = [
         ([0.0, -0.0], [[0, 0, 0x80], [0, 0, 0x80]]),
@@ -99,8 +105,8 @@ fn special_blocks_have_fixed_bytes(device: &Device) -> Result<()> {
         let x = Tensor::from_f32(device, DType::F32, 1, BLOCK, &[&[first][..], &[rest; BLOCK - 1]].concat())?;
         for ((name, element), [scale, head, tail]) in ELEMENTS.into_iter().zip(wants) {
             let quantizer = by_blocks(element);
-            let (coded, [decoded]) =
-                (tiled_copy(&quantizer, &x, false)?, quantizer.copies(&x.clone().into(), [false], false)?);
+            let coded = tiled_copy(&quantizer, &x, false)?;
+            let [decoded] = quantizer.copies(&x.clone().into(), [false], false)?;
             assert_eq!(bytes(&coded)?, [[&[head][..], &[tail; BLOCK - 1]].concat(), vec![scale]], "{name}, {first}");
             assert!(decoded.values.to_f32()?.iter().all(|x| x.is_nan() == (scale == 255)), "{name}, {first}");
         }
@@ -110,7 +116,8 @@ fn special_blocks_have_fixed_bytes(device: &Device) -> Result<()> {
 
 fn an_expected_scale_clips_numbers_but_not_infinity(device: &Device) -> Result<()> {
     let row = |values: &[f32]| Tensor::from_f32(device, DType::F32, 1, values.len(), values);
-    let (seen, scaling) = (row(&[5.0])?, Scaling::Expected(row(&[3.0])?));
+    let seen = row(&[5.0])?;
+    let scaling = Scaling::Expected(row(&[3.0])?);
     let quantizer = Quantizer { element: Element::E4M3, scaling, seen: Some(seen.clone()) };
     assert_eq!(Element::E4M3.reach(3.0), 3.5);
     let (want, scale) = if device.limits().fnuz { ([0x70, 0xff, 0x80], 64.0f32) } else { ([0x70, 0xfe, 0x7f], 128.0) };

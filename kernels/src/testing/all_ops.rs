@@ -93,7 +93,8 @@ impl<'a> Run<'a> {
     }
 
     fn mlp(&mut self, [first, second, _]: &[Tensor; 3]) -> Result<()> {
-        let (x, weight) = (self.x, self.random(DType::Bf16, [self.x.width(); 2])?);
+        let x = self.x;
+        let weight = self.random(DType::Bf16, [self.x.width(); 2])?;
         self.keep("linear", &[("y", &Gemm::forward(x, &weight).compute(DType::Bf16)?)])?;
         Gemm::input_grad(x, &weight).store(first)?;
         self.keep("linear", &[("dx", first)])?;

@@ -34,12 +34,29 @@ fn stretched(limits: Limits) -> Meta {
     meta
 }
 
+/// Where ptxas cannot prove that wgmmas may overlap, it makes each wait for the one before, and only notes that as C75xx.
 #[test]
 #[ignore = "needs NVRTC"]
-fn nvrtc_compiles_every_kernel_with_the_signature_that_its_launches_assume() {
+fn nvrtc_compiles_hoppers_kernels_with_their_signatures_and_without_serializing_wgmma() {
+    let meta = stretched(Limits::H100);
+    let compiler = Compiler::new(Vendor::Nvidia, "sm_90a").unwrap();
+    let launches = meta.launches();
+    let check = |program: &Program| match compiler.ptxas_report(&with_signature_checks(program, &launches)) {
+        Ok(report) => {
+            (report.contains("(C75") || !report.contains("registers")).then(|| format!("{program}: {report}"))
+        }
+        Err(error) => Some(error.to_string()),
+    };
+    let faults: Vec<_> = meta.programs().par_iter().filter_map(check).collect();
+    assert!(faults.is_empty(), "{}", faults.join("\n"));
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn nvrtc_compiles_the_portable_kernels_with_the_signatures_that_their_launches_assume() {
     let a100 = Limits { processors: 108, shared_bytes: 163 << 10, arch: Arch::Sm80, fp8: false, ..Limits::H100 };
     let b200 = Limits { processors: 148, arch: Arch::Sm80, mxfp8: true, ..Limits::H100 };
-    let metas = [("sm_80", checked(a100)), ("sm_90a", stretched(Limits::H100)), ("sm_100a", checked(b200))];
+    let metas = [("sm_80", checked(a100)), ("sm_100a", checked(b200))];
     for (architecture, meta) in metas {
         let compiler = Compiler::new(Vendor::Nvidia, architecture).unwrap();
         let launches = meta.launches();

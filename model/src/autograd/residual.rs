@@ -4,7 +4,6 @@ use primus_rt_kernels::{Tensor, ops};
 
 use super::tape::Tape;
 use super::var::{GradReader, GradWriter, Var};
-use crate::contiguous::dense_copy;
 use crate::error::Result;
 
 /// The residual stream as the unevaluated sum `residual + update`, so that the next norm's kernel can fuse the add.
@@ -38,7 +37,7 @@ impl Residual {
     /// Evaluates `residual + update`, without recording a backward.
     pub fn sum(&self) -> Result<Tensor> {
         match &self.update {
-            Some(update) => add(&self.residual.value, &update.value),
+            Some(update) => Ok(ops::sum(&self.residual.value, &update.value)?),
             None => Ok(self.residual.value.clone()),
         }
     }
@@ -60,7 +59,7 @@ impl Tape<'_> {
     pub fn add_and_fork(&mut self, stream: Residual) -> Result<(Var, Var)> {
         let (sum, dsum) = stream.into_output()?;
         let (first, dfirst) = Var::new(sum.clone());
-        let second = self.record(sum, move |_, dsecond| dsum.send(&add(&dfirst.take()?, &dsecond)?));
+        let second = self.record(sum, move |_, dsecond| dsum.send(&ops::sum(&dfirst.take()?, &dsecond)?));
         Ok((first, second))
     }
 
@@ -76,10 +75,4 @@ impl Tape<'_> {
         let (sum, dsum) = Residual { residual: a, update: Some(b) }.into_output()?;
         Ok(self.record(sum, move |_, dy| dsum.send(&dy)))
     }
-}
-
-fn add(a: &Tensor, b: &Tensor) -> Result<Tensor> {
-    let sum = dense_copy(a)?;
-    ops::add(b, &sum)?;
-    Ok(sum)
 }

@@ -1,10 +1,10 @@
 //! The tape, on which a forward records its backward.
 
-use primus_rt_kernels::Tensor;
+use primus_rt_kernels::{DType, Tensor};
 
 use super::backward::{Backward, Recording, Step};
 use super::ctx::Ctx;
-use super::var::Var;
+use super::var::{GradWriter, Var};
 use crate::error::Result;
 use crate::options::Recompute;
 use crate::params::ParamId;
@@ -50,6 +50,18 @@ impl<'a> Tape<'a> {
         let (output, gradient) = Var::new(output);
         self.record_step(move |state| backward(state, gradient.take()?));
         output
+    }
+
+    /// As [`Self::record`], for an output that is not computed yet. Its reader writes the gradient to the result.
+    pub fn record_deferred(
+        &mut self,
+        dtype: DType,
+        shape: [usize; 2],
+        backward: impl FnOnce(&mut Backward, Tensor) -> Result<()> + 'static,
+    ) -> GradWriter {
+        let (writer, gradient) = GradWriter::new(self.ctx.device, dtype, shape);
+        self.record_step(move |state| backward(state, gradient.take()?));
+        writer
     }
 
     /// Records a backward step that belongs to no output.

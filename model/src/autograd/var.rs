@@ -42,15 +42,8 @@ struct GradSlot {
 impl Var {
     /// A variable that holds `value`, and the reader of its gradient.
     pub fn new(value: Tensor) -> (Self, GradReader) {
-        let slot = Rc::new(GradSlot {
-            device: value.device().clone(),
-            dtype: value.dtype(),
-            shape: value.shape(),
-            tensor: Cell::new(None),
-            written_columns: Cell::new(0),
-        });
-        let gradient = GradWriter { slot: Rc::clone(&slot), columns: 0..value.width() };
-        (Self::from_parts(value, gradient), GradReader(slot))
+        let (gradient, reader) = GradWriter::new(value.device(), value.dtype(), value.shape());
+        (Self::from_parts(value, gradient), reader)
     }
 
     /// A variable whose op was recorded before its `value` was computed.
@@ -105,6 +98,13 @@ fn cached(saved: Saved) -> Saved {
 }
 
 impl GradWriter {
+    /// The two ends of the gradient of an activation of this `dtype` and `shape`.
+    pub(super) fn new(device: &Device, dtype: DType, shape: [usize; 2]) -> (Self, GradReader) {
+        let device = device.clone();
+        let slot = Rc::new(GradSlot { device, dtype, shape, tensor: Cell::new(None), written_columns: Cell::new(0) });
+        (Self { slot: Rc::clone(&slot), columns: 0..shape[1] }, GradReader(slot))
+    }
+
     /// Returns an uninitialized tensor, which the caller must overwrite with the gradient.
     pub fn open(self) -> Result<Tensor> {
         let GradSlot { device, dtype, shape: [rows, columns], tensor, .. } = &*self.slot;

@@ -2,15 +2,18 @@
 
 use primus_rt_collectives::Axis::Ep;
 use primus_rt_kernels::ops::Permutation;
+use primus_rt_kernels::quantize::Source;
 
+use super::linear_input::{DeferredOp, LinearInput};
 use super::mlp::Mlp;
 use super::router::Routing;
-use crate::autograd::{PendingVar, Tape, Var};
+use crate::autograd::{PendingVar, Saved, Tape, Var};
 use crate::error::Result;
 use crate::parallel::Dispatch;
 
 /// Tokens on their way to their experts, between [`Tape::dispatch`] and [`Tape::experts`].
 pub(crate) struct DispatchedTokens {
+    /// The rows that arrive from the all-to-all, or without one the tokens themselves.
     rows: PendingVar,
     routing: Routing,
     /// Under expert parallelism: the all-to-all, and the permutation that sorts the arriving rows by expert.
@@ -22,11 +25,11 @@ impl Tape<'_> {
     ///
     /// Ops that run before [`Self::experts`], such as a shared expert, overlap that all-to-all in both passes.
     pub fn dispatch(&mut self, x: Var, routing: Routing) -> Result<DispatchedTokens> {
-        let rows = self.permute(x, &routing.order)?;
         let group = self.ctx.group(Ep);
         if group.size() == 1 {
-            return Ok(DispatchedTokens { rows: PendingVar::ready(rows), routing, remote: None });
+            return Ok(DispatchedTokens { rows: PendingVar::ready(x), routing, remote: None });
         }
+        let rows = self.permute(x, &routing.order)?;
         let (dispatch, by_expert) = Dispatch::plan(group, routing.order.counts(), rows.value.height())?;
         let rows = self.start(rows, dispatch.clone())?;
         Ok(DispatchedTokens { rows, routing, remote: Some((dispatch, by_expert)) })
@@ -37,10 +40,9 @@ impl Tape<'_> {
         let DispatchedTokens { rows, routing, remote } = tokens;
         let rows = self.wait(rows)?;
         let outputs = match remote {
-            None => self.grouped_mlp(rows, experts, routing.order.groups())?,
+            None => self.permuted_mlp(rows, experts, &routing.order)?,
             Some((dispatch, by_expert)) => {
-                let rows = self.permute(rows, &by_expert)?;
-                let outputs = self.grouped_mlp(rows, experts, by_expert.groups())?;
+                let outputs = self.permuted_mlp(rows, experts, &by_expert)?;
                 let outputs = self.unpermute(outputs, by_expert)?;
                 let returning = self.start(outputs, dispatch.reversed())?;
                 self.wait(returning)?
@@ -59,6 +61,25 @@ impl Tape<'_> {
             let weights = weights.take(backward.ctx)?;
             Ok(order.combine_backward(&rows, &weights, &dy, &drows.open()?, &dweights.open()?)?)
         }))
+    }
+
+    /// Sorts the rows of `x` by expert, and runs the experts on them. Where those multiply FP8 bytes, the quantize
+    /// kernel does the sorting, and the rows never exist in bf16.
+    fn permuted_mlp(&mut self, x: Var, experts: Mlp, order: &Permutation) -> Result<Var> {
+        if !experts.up.weight.recipe().is_some_and(|recipe| recipe.has_hopper_kernels(self.ctx.device)) {
+            let rows = self.permute(x, order)?;
+            return self.grouped_mlp(rows.into(), experts, order.groups());
+        }
+        let dtype = x.value.dtype();
+        let shape = [order.rows(), x.value.width()];
+        let source = Source::permuted(order.clone(), x.value);
+        let inverse = order.clone();
+        let dx = x.gradient;
+        let gradient = self.record_deferred(dtype, shape, move |_, drows| Ok(inverse.unpermute(&drows, &dx.open()?)?));
+        let unfused = source.clone();
+        let unfused = Saved::recompute(move |_| Ok(unfused.stored()?));
+        let rows = LinearInput::Deferred(Box::new(DeferredOp { source, unfused, dtype, gradient }));
+        self.grouped_mlp(rows, experts, order.groups())
     }
 
     /// Copies each row of `x` once for each of its choices, sorted by expert.

@@ -55,7 +55,7 @@ impl Head {
         }
         // FP8 must not take more memory than bf16. Beside the logits, their gradient has two copies of half their size,
         // or one on Hopper. The weight's two copies take `hidden` rows, or twice that where FP8 is simulated.
-        let has_one_copy = recipe.quantizer().has_hopper_kernels(device);
+        let has_one_copy = recipe.has_hopper_kernels(device);
         let has_small_weight = 4 * hidden <= budget;
         // Beside this many tokens' activations, the budget may be exceeded a little.
         let has_many_tokens = 4 * budget <= tokens;

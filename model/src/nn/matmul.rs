@@ -52,11 +52,11 @@ impl Tape<'_> {
             (x, matmul, dx)
         };
         let x = match x {
-            // The backward quantizes the norm again under selective recompute, and where FP8 is simulated.
-            LinearInput::Deferred(norm) if weight.fuses_norm(&sharding) => {
-                let x = weight.input_of(ctx, norm.source, self.is_recording())?;
+            // The backward quantizes the op's output again under selective recompute, and where FP8 is simulated.
+            LinearInput::Deferred(op) if weight.fuses_input(&sharding) => {
+                let x = weight.input_of(ctx, op.source, self.is_recording())?;
                 let x = if is_trained && self.recompute() == Some(Recompute::None) { x.written_if_free()? } else { x };
-                return Ok(saving_operands(x, norm.dtype, norm.gradient));
+                return Ok(saving_operands(x, op.dtype, op.gradient));
             }
             other => other.into_var(ctx)?,
         };

@@ -39,8 +39,8 @@ impl Tape<'_> {
     }
 
     /// Runs each of the `groups` of rows through its expert's MLP.
-    pub(super) fn grouped_mlp(&mut self, rows: Var, experts: Mlp, groups: &Groups) -> Result<Var> {
-        self.record_mlp(rows.into(), experts, SequenceParallel::NONE, Some(groups))
+    pub(super) fn grouped_mlp(&mut self, rows: LinearInput, experts: Mlp, groups: &Groups) -> Result<Var> {
+        self.record_mlp(rows, experts, SequenceParallel::NONE, Some(groups))
     }
 
     fn record_mlp(

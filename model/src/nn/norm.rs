@@ -5,7 +5,7 @@ use primus_rt_kernels::ops::{self, Activation, Gate, NormGrads};
 use primus_rt_kernels::quantize::Source;
 
 use super::linear::Linear;
-use super::linear_input::{DeferredNorm, LinearInput};
+use super::linear_input::{DeferredOp, LinearInput};
 use crate::autograd::{Ctx, GradWriter, Residual, Saved, Tape, Var};
 use crate::error::Result;
 use crate::params::{Declare, Dim, Init, ParamId};
@@ -103,7 +103,7 @@ impl Tape<'_> {
     ///
     /// If that projection runs in FP8, the norm is deferred to its quantize kernel and never stored in bf16.
     pub fn add_norm_for(&mut self, stream: Residual, norm: Norm, reader: Option<Linear>) -> Result<(Var, LinearInput)> {
-        if norm.bias.is_some() || !reader.is_some_and(|reader| reader.weight.fuses_norm(&self.sequence_parallel())) {
+        if norm.bias.is_some() || !reader.is_some_and(|reader| reader.weight.fuses_input(&self.sequence_parallel())) {
             return self.add_norm(stream, norm).map(|(sum, y)| (sum, y.into()));
         }
         let update = stream.update.as_ref().map(|update| &update.value);
@@ -112,7 +112,7 @@ impl Tape<'_> {
         let unfused = Saved::recompute(norm.forward_of(Saved::keep(sum.clone()), None));
         // The sum stands in for the output, whose shape it has. Only the gradient's writer leaves this function.
         let (sum, Var { gradient, .. }) = self.record_add_norm(stream, norm, sum.clone(), sum);
-        Ok((sum, LinearInput::Deferred(Box::new(DeferredNorm { source, unfused, dtype, gradient }))))
+        Ok((sum, LinearInput::Deferred(Box::new(DeferredOp { source, unfused, dtype, gradient }))))
     }
 
     /// Records one backward for both outputs: its kernel adds the gradient of `sum` to that through the norm `y`.

@@ -95,9 +95,9 @@ impl Weight {
         self.matrices().next().map_or(0, |matrix| matrix.shape()[1])
     }
 
-    /// Whether a norm in front can be fused into the input's quantization: every row is quantized, and no all-gather
+    /// Whether an op in front can be fused into the input's quantization: every row is quantized, and no all-gather
     /// comes between.
-    pub(super) fn fuses_norm(self, sharding: &SequenceParallel) -> bool {
+    pub(super) fn fuses_input(self, sharding: &SequenceParallel) -> bool {
         self.plain.is_none() && !sharding.is_sharded()
     }
 

@@ -50,7 +50,10 @@ impl FlatBuffer {
         let BufferKey { kind, frozen } = key;
         // Small parameters take too little memory to be worth a collective in every pass.
         let zero = if kind != Kind::Small && group.size() > 1 { options.zero } else { Zero::One };
-        let gathers_fp8 = !layout.quantized.is_empty() && group.size() > 1;
+        let trains = options.purpose == Purpose::Train && !frozen;
+        // With nothing to gather, it still pays to quantize once a step where GEMMs read the bytes themselves.
+        let reads_bytes = options.fp8.is_some_and(|recipe| recipe.has_hopper_kernels(device));
+        let gathers_fp8 = !layout.quantized.is_empty() && (group.size() > 1 || (trains && reads_bytes));
         #[cfg(test)]
         let gathers_fp8 = gathers_fp8 && options.gathers_fp8;
         // Nothing reads a bf16 copy of what is gathered in FP8, so a trainable shard is its own master.
@@ -63,7 +66,6 @@ impl FlatBuffer {
         let weights = Weights::new(device, group, dtype, len, zero != Zero::Three && !gathers_fp8)?;
         let in_fp8 = |recipe| Fp8Weights::new(&layout.quantized, recipe, weights.shard(), group, zero != Zero::Three);
         let fp8 = options.fp8.filter(|_| gathers_fp8).map(in_fp8).transpose()?;
-        let trains = options.purpose == Purpose::Train && !frozen;
         let gradients = trains.then(|| Gradients::new(device, mesh, group, len, zero == Zero::One)).transpose()?;
         let master = if trains && dtype != DType::F32 {
             Tensor::zeros(device, DType::F32, 1, len)?

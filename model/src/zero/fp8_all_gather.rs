@@ -1,12 +1,11 @@
 //! The FP8 all-gather: ranks quantize their shards of the matrices, and gather FP8 bytes in place of bf16.
 //!
 //! A scale can cover elements of several shards. So after each update the ranks all-reduce the scales, and then each
-//! quantizes its own elements.
+//! quantizes its own elements. It rounds them to bf16 first, which gives the bits of a rank that holds whole matrices.
 
 use std::ops::Range;
 
 use primus_rt_collectives::{Group, Pending, Reduce};
-use primus_rt_kernels::ops;
 use primus_rt_kernels::quantize::{Packing, QuantizedTensor, Sharing, Stretch};
 use primus_rt_kernels::{DType, Tensor};
 
@@ -91,11 +90,10 @@ impl Fp8Weights {
 
     /// Measures this rank's shard of the weights, and starts the all-reduce that gives the new scales.
     pub fn start_scales(&mut self) -> Result<()> {
-        let shard = self.shard_in_bf16()?;
         for copy in &mut self.copies {
             let own = copy.scales.shard();
             let scales = Tensor::zeros(own.device(), own.dtype(), 1, own.len() * self.group.size())?;
-            for_each_matrix(&copy.matrices, &shard, self.origin, |matrix, values, _| {
+            for_each_matrix(&copy.matrices, &self.master, self.origin, |matrix, values, _| {
                 Ok(matrix.packing.measure(values, &scales.columns(matrix.scales.clone())?)?)
             })?;
             copy.new_scales = Some(self.group.all_reduce(scales, Reduce::Max)?);
@@ -105,12 +103,11 @@ impl Fp8Weights {
 
     /// Quantizes this rank's shard with the scales from [`Self::start_scales`].
     pub fn quantize(&mut self) -> Result<()> {
-        let shard = self.shard_in_bf16()?;
         for copy in &mut self.copies {
             let Some(scales) = copy.new_scales.take().map(Pending::wait).transpose()? else { continue };
             copy.scales.replace(&scales)?;
             copy.elements.change(|elements| {
-                for_each_matrix(&copy.matrices, &shard, self.origin, |matrix, values, range| {
+                for_each_matrix(&copy.matrices, &self.master, self.origin, |matrix, values, range| {
                     let scales = scales.columns(matrix.scales.clone())?;
                     Ok(matrix.packing.encode(values, &scales, &elements.columns(range)?)?)
                 })
@@ -126,14 +123,6 @@ impl Fp8Weights {
         let matrix = copy.matrices.iter().find(|matrix| matrix.id.span() == id.span()).ok_or_else(missing)?;
         let scales = copy.scales.whole()?.columns(matrix.scales.clone())?;
         Ok((matrix.packing, [id.view(copy.elements.whole()?)?, scales]))
-    }
-
-    /// The shard as a bf16 all-gather would send it. Quantizing this gives the bits of a rank that holds whole
-    /// matrices.
-    fn shard_in_bf16(&self) -> Result<Tensor> {
-        let rounded = Tensor::empty(self.master.device(), DType::Bf16, 1, self.master.len())?;
-        ops::copy(&self.master, &rounded)?;
-        Ok(rounded)
     }
 }
 

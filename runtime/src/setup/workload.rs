@@ -110,7 +110,7 @@ impl Workload<'_> {
             format!("stage {rank}: {} ({:.0}% of the work)", names.join(", "), 100.0 * share)
         };
         let emulation = self.fp8.and_then(|mode| emulation_note(mode, &self.device));
-        let simulates_experts = self.fp8.is_some_and(|recipe| !recipe.has_grouped_kernels(&self.device));
+        let simulates_experts = self.fp8.is_some_and(|recipe| !recipe.has_hopper_kernels(&self.device));
         let experts = (simulates_experts && self.spec.has_experts() && emulation.is_none())
             .then(|| "the routed experts' GEMMs are computed exactly through bf16, which gains no speed".into());
         layout.into_iter().chain((0..pp).filter(|_| pp > 1).map(stage)).chain(emulation).chain(experts).collect()

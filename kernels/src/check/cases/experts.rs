@@ -100,11 +100,8 @@ impl Mixture {
         let dlogits = Tensor::empty(x.device(), x.dtype(), x.height(), logits.width())?;
         self.router.backward(logits, &routes.choices, &dweights, None, &dlogits)?;
         Gemm::weight_grad(&dlogits, x).add_to(&self.dweight)?;
-        // The model adds the gradients of an input's two readers in a third tensor.
-        let (scored, sum) = (x.empty_like()?, x.empty_like()?);
-        Gemm::input_grad(&dlogits, &self.weight).store(&scored)?;
-        ops::copy(&dx, &sum)?;
-        ops::add(&scored, &sum).map(|()| sum)
+        let scored = Gemm::input_grad(&dlogits, &self.weight).compute(x.dtype())?;
+        ops::sum(&dx, &scored)
     }
 }
 

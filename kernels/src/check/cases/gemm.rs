@@ -15,10 +15,13 @@ fn measuring(element: Element) -> Quantizer {
 
 pub(super) fn linear(device: &Device) -> Result<Vec<Tensor>> {
     let mut random = Random::new(device);
-    let (x, weight, dy) = (random.bf16(TOKENS, 48)?, random.bf16(80, 48)?, random.bf16(TOKENS, 80)?);
+    let x = random.bf16(TOKENS, 48)?;
+    let weight = random.bf16(80, 48)?;
+    let dy = random.bf16(TOKENS, 80)?;
     // compute-sanitizer takes cuBLASLt's bf16 results on Hopper for unwritten memory. So dx starts as zeros, as does
     // the block that the pool will give to y.
-    let (dx, dweight) = (Tensor::zeros(device, DType::Bf16, TOKENS, 48)?, gradient_of(&weight)?);
+    let dx = Tensor::zeros(device, DType::Bf16, TOKENS, 48)?;
+    let dweight = gradient_of(&weight)?;
     drop(Tensor::zeros(device, DType::Bf16, TOKENS, 80)?);
     Gemm::input_grad(&dy, &weight).store(&dx)?;
     Gemm::input_grad(&dy, &weight).add_to(&dx)?;
@@ -28,13 +31,17 @@ pub(super) fn linear(device: &Device) -> Result<Vec<Tensor>> {
 }
 
 pub(super) fn quantized_linear(device: &Device, scaling: Scaling, gradients: Element) -> Result<Vec<Tensor>> {
-    let (mut random, forward) = (Random::new(device), Element::E4M3);
+    let mut random = Random::new(device);
+    let forward = Element::E4M3;
     let mut operand = |rows, cols, element| {
         let quantizer = Quantizer { element, scaling: scaling.clone(), seen: None };
         QuantizedTensor::new(random.bf16(rows, cols)?, quantizer).written()
     };
-    let (x, weight, dy) = (operand(TOKENS, 48, forward)?, operand(80, 48, forward)?, operand(TOKENS, 80, gradients)?);
-    let (y, dx) = (Tensor::zeros(device, DType::Bf16, TOKENS, 80)?, Tensor::zeros(device, DType::Bf16, TOKENS, 48)?);
+    let x = operand(TOKENS, 48, forward)?;
+    let weight = operand(80, 48, forward)?;
+    let dy = operand(TOKENS, 80, gradients)?;
+    let y = Tensor::zeros(device, DType::Bf16, TOKENS, 80)?;
+    let dx = Tensor::zeros(device, DType::Bf16, TOKENS, 48)?;
     let dweight = Tensor::zeros(device, DType::F32, 80, 48)?;
     Gemm::forward(&x, &weight).store(&y)?;
     Gemm::input_grad(&dy, &weight).store(&dx)?;
@@ -45,23 +52,29 @@ pub(super) fn quantized_linear(device: &Device, scaling: Scaling, gradients: Ele
 pub(super) fn packed_weights(device: &Device) -> Result<Vec<Tensor>> {
     let weight = Random::new(device).bf16(1, 48 * 48)?;
     let square = |sharing: Sharing| {
-        let (packing, own) = (Packing { shape: [48, 48], sharing }, Stretch { first: 0, values: &weight });
+        let packing = Packing { shape: [48, 48], sharing };
+        let own = Stretch { first: 0, values: &weight };
         let scales = Tensor::zeros(device, sharing.scale_type(), 1, packing.scales())?;
-        let (bytes, y) =
-            (Tensor::empty(device, DType::U8, 1, weight.len())?, Tensor::zeros(device, DType::Bf16, 48, 48)?);
+        let bytes = Tensor::empty(device, DType::U8, 1, weight.len())?;
+        let y = Tensor::zeros(device, DType::Bf16, 48, 48)?;
         packing.measure(own, &scales)?;
         packing.encode(own, &scales, &bytes)?;
         let operand = packing.operand(&bytes.reshape(48, 48)?, &scales)?;
-        Gemm::forward(&operand, &operand).store(&y).map(|()| y)
+        Gemm::forward(&operand, &operand).store(&y)?;
+        Gemm::input_grad(&operand, &operand).add_to(&y).map(|()| y)
     };
     [Sharing::Whole, Sharing::RowBlocks, Sharing::ColumnBlocks].into_iter().map(square).collect()
 }
 
 pub(super) fn head(device: &Device) -> Result<Vec<Tensor>> {
-    let (mut random, op) = (Random::new(device), ops::CrossEntropy { vocab: 600, gradient_scale: Some(0.5) });
-    let (x, weight) = (random.bf16(TOKENS, 48)?, random.weight(padded(op.vocab), 48)?);
-    let (dx, dweight) = (Tensor::zeros(device, DType::Bf16, TOKENS, 48)?, gradient_of(&weight)?);
-    let (targets, total) = (Tensor::from_i32(device, &ids(op.vocab))?, Tensor::zeros(device, DType::F32, 1, 1)?);
+    let mut random = Random::new(device);
+    let op = ops::CrossEntropy { vocab: 600, gradient_scale: Some(0.5) };
+    let x = random.bf16(TOKENS, 48)?;
+    let weight = random.weight(padded(op.vocab), 48)?;
+    let dx = Tensor::zeros(device, DType::Bf16, TOKENS, 48)?;
+    let dweight = gradient_of(&weight)?;
+    let targets = Tensor::from_i32(device, &ids(op.vocab))?;
+    let total = Tensor::zeros(device, DType::F32, 1, 1)?;
     Head { x: &x, weight: &weight, dx: &dx, dweight: &dweight }.cross_entropy(op, &targets, &total)?;
     Ok(vec![dx, dweight, total])
 }
@@ -99,7 +112,9 @@ pub(super) fn fp8_mlp(device: &Device, has_experts: bool) -> Result<Vec<Tensor>>
     let groups = has_experts.then(|| sorted.groups());
     let experts = if has_experts { 3 } else { 1 };
     let mut random = Random::new(device);
-    let x = QuantizedTensor::new(random.bf16(TOKENS, HIDDEN)?, measuring(Element::E4M3));
+    let x = random.bf16(TOKENS, HIDDEN)?;
+    let x = if has_experts { Source::permuted(sorted.clone(), x) } else { x.into() };
+    let x = QuantizedTensor::new(x, measuring(Element::E4M3));
     let dy = QuantizedTensor::new(random.bf16(TOKENS, HIDDEN)?, measuring(Element::E5M2));
     let [up, down] = [random.weight(experts * 2 * WIDTH, HIDDEN)?, random.weight(experts * HIDDEN, WIDTH)?];
     let [dup, ddown] = [gradient_of(&up)?, gradient_of(&down)?];

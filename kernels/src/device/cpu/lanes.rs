@@ -9,7 +9,7 @@ use super::scalar;
 /// Runs `work` with the widest vectors that this CPU has. That reaches only the code inlined into it, so `work` and
 /// what it calls are marked `#[inline(always)]`.
 #[inline(always)]
-pub(crate) fn vectorised<T>(work: impl FnOnce() -> T) -> T {
+pub(crate) fn vectorized<T>(work: impl FnOnce() -> T) -> T {
     pulp::Arch::new().dispatch(work)
 }
 

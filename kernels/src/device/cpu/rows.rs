@@ -2,7 +2,7 @@
 
 use rayon::prelude::*;
 
-use super::{MatrixMut, edit, vectorised};
+use super::{MatrixMut, edit, vectorized};
 use crate::{Result, Tensor};
 
 /// About the fewest elements that are worth handing to another thread.
@@ -35,7 +35,7 @@ pub(crate) fn sum_rows<const N: usize>(
 ) -> Result<Vec<f64>> {
     let run_block = |(first, mut targets): (usize, [MatrixMut; N])| {
         let mut partial = vec![0.0; sums];
-        vectorised(
+        vectorized(
             #[inline(always)]
             || {
                 for row in first..rows.min(first + BLOCK_ROWS) {

@@ -29,13 +29,18 @@ fn swiglu_input_grad(dy: &Tensor, weight: &Tensor, z: &Tensor) -> Result<Tensor>
 }
 
 fn matches_twin(t: &mut Trial, &[tokens, hidden, width]: &[usize; 3]) -> Result<()> {
-    let (narrow, wide, both) = (Heads::padded(1, hidden), Heads::padded(1, width), Heads::padded(2, width));
-    let (x, dy) = (t.input(tokens, narrow, -1.0..1.0)?, t.input(tokens, narrow, -1.0..1.0)?);
-    let (reach, stored) = (4.0 / (hidden as f64).sqrt(), wide.stored());
+    let narrow = Heads::padded(1, hidden);
+    let wide = Heads::padded(1, width);
+    let both = Heads::padded(2, width);
+    let x = t.input(tokens, narrow, -1.0..1.0)?;
+    let dy = t.input(tokens, narrow, -1.0..1.0)?;
+    let reach = 4.0 / (hidden as f64).sqrt();
+    let stored = wide.stored();
     let first =
         grid(2 * stored, hidden, |o, _| if o % stored < width { t.random.uniform(&(-reach..reach)) } else { 0.0 });
     let second = grid(narrow.stored(), width, |o, _| if o < hidden { t.random.uniform(&(-1.0..1.0)) } else { 0.0 });
-    let (first, second) = (t.activation(&first, narrow)?, t.activation(&second, wide)?);
+    let first = t.activation(&first, narrow)?;
+    let second = t.activation(&second, wide)?;
 
     t.poison_results(t.dtype, tokens, both)?;
     t.poison_results(t.dtype, tokens, wide)?;
@@ -50,7 +55,8 @@ fn matches_twin(t: &mut Trial, &[tokens, hidden, width]: &[usize; 3]) -> Result<
     let z = t.activation(&z, both)?;
     let dinner = grid(tokens, width, |i, c| round(t.dtype, (0..hidden).map(|o| dy[i][o] * second[o][c]).sum()));
     let want = grid(tokens, 2 * width, |i, c| {
-        let (gate, up) = (z[i][c % width], z[i][width + c % width]);
+        let gate = z[i][c % width];
+        let up = z[i][width + c % width];
         dinner[i][c % width] * if c < width { slope(silu, gate) * up } else { silu(gate) }
     });
     t.poison_results(t.dtype, tokens, both)?;
@@ -77,7 +83,8 @@ fn gpu_tiers_agree_on_a_large_layer() -> Result<()> {
         Ok([z, y, dz])
     };
     for sizes in [[5000, 1040, 3088], [4400, 32768, 4112]] {
-        let (got, want) = (results(&Device::gpu(0)?, sizes)?, results(&Device::Gpu(Gpu::open_portable(0)?), sizes)?);
+        let got = results(&Device::gpu(0)?, sizes)?;
+        let want = results(&Device::Gpu(Gpu::open_portable(0)?), sizes)?;
         for (name, (got, want)) in ["z", "y", "dz"].into_iter().zip(got.iter().zip(&want)) {
             let is_far = |(got, want): (&f32, f32)| !(0.0..=0.1 * (1.0 + want.abs())).contains(&(got - want).abs());
             assert_eq!(got.to_f32()?.iter().zip(want.to_f32()?).position(is_far), None, "{name} of {sizes:?}");

@@ -18,10 +18,13 @@ const CASES: [(&str, [usize; 3]); 7] = [
 on_every_device!(CASES, matches_twin);
 
 fn matches_twin(t: &mut Trial, &[tokens, inputs, outputs]: &[usize; 3]) -> Result<()> {
-    let (narrow, wide) = (Heads::padded(1, inputs), Heads::padded(1, outputs));
-    let (x, dy) = (t.input(tokens, narrow, -1.0..1.0)?, t.input(tokens, wide, -1.0..1.0)?);
+    let narrow = Heads::padded(1, inputs);
+    let wide = Heads::padded(1, outputs);
+    let x = t.input(tokens, narrow, -1.0..1.0)?;
+    let dy = t.input(tokens, wide, -1.0..1.0)?;
     let weight = grid(wide.stored(), inputs, |o, _| if o < outputs { t.random.uniform(&(-1.0..1.0)) } else { 0.0 });
-    let (weight, dweight) = (t.activation(&weight, narrow)?, t.parameter(wide.stored(), narrow, -1.0..1.0)?);
+    let weight = t.activation(&weight, narrow)?;
+    let dweight = t.parameter(wide.stored(), narrow, -1.0..1.0)?;
 
     t.poison_results(t.dtype, tokens, wide)?;
     let want_y = grid(tokens, outputs, |i, o| (0..inputs).map(|c| x[i][c] * weight[o][c]).sum());

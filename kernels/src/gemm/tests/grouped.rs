@@ -29,15 +29,19 @@ fn gpu_portable_tier() {
 }
 
 fn matches_twin(t: &mut Trial, &(counts, [inputs, outputs]): &Case) -> Result<()> {
-    let (narrow, wide) = (Heads::padded(1, inputs), Heads::padded(1, outputs));
-    let (rows, stored) = (counts.iter().sum(), outputs.next_multiple_of(32));
+    let narrow = Heads::padded(1, inputs);
+    let wide = Heads::padded(1, outputs);
+    let rows = counts.iter().sum();
+    let stored = outputs.next_multiple_of(32);
     let stacked = counts.len() * stored;
     let expert: Vec<_> = counts.iter().enumerate().flat_map(|(expert, &count)| vec![expert; count]).collect();
     let sorted = Permutation::regroup(&t.device, counts, counts.len())?;
     let groups = Some(sorted.groups());
-    let (x, dy) = (t.input(rows, narrow, -1.0..1.0)?, t.input(rows, wide, -1.0..1.0)?);
+    let x = t.input(rows, narrow, -1.0..1.0)?;
+    let dy = t.input(rows, wide, -1.0..1.0)?;
     let weight = grid(stacked, inputs, |o, _| if o % stored < outputs { t.random.uniform(&(-1.0..1.0)) } else { 0.0 });
-    let (weight, dweight) = (t.activation(&weight, narrow)?, t.parameter(stacked, narrow, -1.0..1.0)?);
+    let weight = t.activation(&weight, narrow)?;
+    let dweight = t.parameter(stacked, narrow, -1.0..1.0)?;
 
     Gemm::weight_grad(&dy.tensor, &x.tensor).grouped(groups, wide.stored()).add_to(&dweight.tensor)?;
     let added = grid(stacked, inputs, |o, c| {
@@ -62,8 +66,10 @@ fn matches_twin(t: &mut Trial, &(counts, [inputs, outputs]): &Case) -> Result<()
 
 #[test]
 fn weights_that_the_experts_cannot_share_are_refused() -> Result<()> {
-    let (cpu, experts) = (Device::cpu(), 3);
-    let (sorted, x) = (Permutation::regroup(&cpu, &[1; 3], experts)?, Tensor::zeros(&cpu, DType::F32, 3, 16)?);
+    let cpu = Device::cpu();
+    let experts = 3;
+    let sorted = Permutation::regroup(&cpu, &[1; 3], experts)?;
+    let x = Tensor::zeros(&cpu, DType::F32, 3, 16)?;
     for rows in [0, 32, 49] {
         let weights = Tensor::zeros(&cpu, DType::F32, rows, 16)?;
         assert!(
@@ -79,19 +85,24 @@ fn weights_that_the_experts_cannot_share_are_refused() -> Result<()> {
 #[ignore = "needs a GPU"]
 fn gpu_tiers_agree_on_a_large_skewed_layer() -> Result<()> {
     let counts: Vec<_> = (0..37).map(|expert| expert * expert % 11 * expert * 13).collect();
-    let ([inputs, outputs], rows) = ([2064, 400], counts.iter().sum());
+    let [inputs, outputs] = [2064, 400];
+    let rows = counts.iter().sum();
     let gemms = |device: &Device| -> Result<_> {
-        let (sorted, mut random) = (Permutation::regroup(device, &counts, counts.len())?, Random::new(device));
-        let (x, dy) = (random.bf16(rows, inputs)?, random.bf16(rows, outputs)?);
+        let sorted = Permutation::regroup(device, &counts, counts.len())?;
+        let mut random = Random::new(device);
+        let x = random.bf16(rows, inputs)?;
+        let dy = random.bf16(rows, outputs)?;
         let weight = random.weight(counts.len() * outputs, inputs)?;
-        let (dx, dweight) = (x.empty_like()?, random.f32(weight.height(), inputs, |x| x)?);
+        let dx = x.empty_like()?;
+        let dweight = random.f32(weight.height(), inputs, |x| x)?;
         let groups = Some(sorted.groups());
         Gemm::input_grad(&dy, &weight).grouped(groups, outputs).store(&dx)?;
         Gemm::weight_grad(&dy, &x).grouped(groups, outputs).add_to(&dweight)?;
         let y = Gemm::forward(&x, &weight).grouped(groups, outputs).compute(DType::Bf16)?;
         Ok([y.to_f32()?, dx.to_f32()?, dweight.to_f32()?])
     };
-    let (got, want) = (gemms(&Device::gpu(0)?)?, gemms(&Device::Gpu(Gpu::open_portable(0)?))?);
+    let got = gemms(&Device::gpu(0)?)?;
+    let want = gemms(&Device::Gpu(Gpu::open_portable(0)?))?;
     for (name, (got, want)) in ["y", "dx", "dweight"].into_iter().zip(got.iter().zip(&want)) {
         let is_near = |(got, want): (&f32, &f32)| (got - want).abs() <= 0.01 * (1.0 + want.abs());
         assert_eq!(got.iter().zip(want).position(|pair| !is_near(pair)), None, "{name}");

@@ -48,7 +48,8 @@ fn gpu_a_bad_logit_reaches_the_loss() -> Result<()> {
 fn assert_bad_logits_reach_the_loss(device: &Device) -> Result<()> {
     for bad in [f32::NAN, f32::INFINITY] {
         let x = &Tensor::from_f32(device, DType::Bf16, 1, 16, &[1.0; 16])?;
-        let (weight, total) = (&Random::new(device).weight(608, 16)?, Tensor::zeros(device, DType::F32, 1, 1)?);
+        let weight = &Random::new(device).weight(608, 16)?;
+        let total = Tensor::zeros(device, DType::F32, 1, 1)?;
         weight.rows(300..301)?.columns(0..1)?.write_f32(&[bad])?;
         let head = Head { x, weight, dx: &x.empty_like()?, dweight: &Tensor::zeros(device, DType::F32, 608, 16)? };
         let op = CrossEntropy { vocab: 600, gradient_scale: Some(SCALE) };
@@ -59,7 +60,9 @@ fn assert_bad_logits_reach_the_loss(device: &Device) -> Result<()> {
 }
 
 fn matches_twin(t: &mut Trial, &Case { tokens, hidden, vocab, bias }: &Case) -> Result<()> {
-    let (heads, one, classes) = (Heads::padded(1, hidden), Heads::exact(1), padded(vocab));
+    let heads = Heads::padded(1, hidden);
+    let one = Heads::exact(1);
+    let classes = padded(vocab);
     // Sums of eighths are exact, so every device rounds the logits alike.
     let mut eighths = || t.random.uniform(&(-8.0..8.0)).round() / 8.0;
     let x = grid(tokens, hidden, |_, c| if c == 0 { 1.0 } else { eighths() });
@@ -73,10 +76,12 @@ fn matches_twin(t: &mut Trial, &Case { tokens, hidden, vocab, bias }: &Case) -> 
         }
     };
     let weight = grid(classes, hidden, entry);
-    let (x, weight) = (t.activation(&x, heads)?, t.activation(&weight, heads)?);
+    let x = t.activation(&x, heads)?;
+    let weight = t.activation(&weight, heads)?;
     let targets = targets(t, tokens, vocab);
 
-    let (total, [dx]) = (t.parameter(1, one, 1.0..2.0)?, t.outputs(tokens, [heads])?);
+    let total = t.parameter(1, one, 1.0..2.0)?;
+    let [dx] = t.outputs(tokens, [heads])?;
     let dweight = t.parameter(classes, heads, -1e-3..1e-3)?;
     t.poison_results(t.dtype, tokens, Heads::padded(1, vocab))?;
     let head = Head { x: &x.tensor, weight: &weight.tensor, dx: &dx, dweight: &dweight.tensor };

@@ -50,8 +50,10 @@ fn uneven(t: &mut Trial, rows: usize, used_rows: usize, heads: Heads) -> Result<
 }
 
 fn matches_twin(t: &mut Trial, [tokens, inputs, outputs]: [usize; 3], by_blocks: bool) -> Result<()> {
-    let (narrow, wide) = (Heads::padded(1, inputs), Heads::padded(1, outputs));
-    let (x, dy) = (uneven(t, tokens, tokens, narrow)?, uneven(t, tokens, tokens, wide)?);
+    let narrow = Heads::padded(1, inputs);
+    let wide = Heads::padded(1, outputs);
+    let x = uneven(t, tokens, tokens, narrow)?;
+    let dy = uneven(t, tokens, tokens, wide)?;
     let weight = uneven(t, wide.stored(), outputs, narrow)?;
     let (scaling, gradients) =
         if by_blocks { (Scaling::Blocks, Element::E4M3) } else { (Scaling::Measured, Element::E5M2) };
@@ -68,7 +70,8 @@ fn matches_twin(t: &mut Trial, [tokens, inputs, outputs]: [usize; 3], by_blocks:
     let (x, dy) = if inputs > outputs { (x.without_transpose(), dy) } else { (x, dy.without_transpose()) };
     let (x, dy) = if t.views { (x.written()?, dy.written()?) } else { (x, dy) };
 
-    let ([y], [dx]) = (t.outputs(tokens, [wide])?, t.outputs(tokens, [narrow])?);
+    let [y] = t.outputs(tokens, [wide])?;
+    let [dx] = t.outputs(tokens, [narrow])?;
     Gemm::forward(&x, &weight).store(&y)?;
     t.check("y", &y, wide, &grid(tokens, outputs, |i, o| dot(&x_rows[i], &weight_rows[o])))?;
     Gemm::input_grad(&dy, &weight).store(&dx)?;

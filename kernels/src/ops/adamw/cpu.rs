@@ -2,7 +2,7 @@ use rayon::prelude::*;
 
 use super::{Coefficients, Moments};
 use crate::device::cpu::scalar::flush;
-use crate::device::cpu::{TASK_LEN, edit, read, vectorised};
+use crate::device::cpu::{TASK_LEN, edit, read, vectorized};
 use crate::{Result, Tensor, ops};
 
 pub(super) fn update(
@@ -23,7 +23,7 @@ pub(super) fn update(
         let [master, first, second] = state.map(|values| values.into_values().par_chunks_mut(TASK_LEN));
         (grad.values().par_chunks(TASK_LEN), master, first, second).into_par_iter().for_each(
             |(grad, master, first, second)| {
-                vectorised(
+                vectorized(
                     #[inline(always)]
                     || step(coefficients, scale, grad, master, first, second),
                 );

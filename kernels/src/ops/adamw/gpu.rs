@@ -16,7 +16,7 @@ pub(super) fn update(
     let Coefficients { rates, keep, step_size, second_scale, eps, clip } = *coefficients;
     let Moments { master, first, second } = *state;
     let len = grad.len();
-    let aligned = [grad, master, first, second].into_iter().chain(weights).all(Tensor::is_vectorised);
+    let aligned = [grad, master, first, second].into_iter().chain(weights).all(Tensor::is_vectorized);
     let vector = if aligned { 4 } else { 1 };
     let defines = [("VECTOR", vector), ("WEIGHT_BYTES", weights.unwrap_or(master).dtype().size())];
     let arguments = arguments![

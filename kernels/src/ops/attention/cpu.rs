@@ -7,7 +7,7 @@ use rayon::prelude::*;
 use super::{Attended, AttentionInputs, Shape};
 use crate::device::cpu::scalar::exp;
 use crate::device::cpu::{Input, Matrix, MatrixMut, Operand, Rows, Update};
-use crate::device::cpu::{dot, edit, fill_rows, lanes, largest, matmul, read, sum_by, vectorised};
+use crate::device::cpu::{dot, edit, fill_rows, lanes, largest, matmul, read, sum_by, vectorized};
 use crate::{Result, Tensor};
 
 const QUERY_BLOCK: usize = 64;
@@ -21,7 +21,7 @@ pub(super) fn forward(shape: &Shape, inputs: &AttentionInputs, positions: &Tenso
         let [o, log_sum] = outputs.map(|output| output.split_heads(&blocks, shape.heads));
         o.into_par_iter().zip(log_sum).enumerate().with_max_len(1).for_each(|(task, (o, log_sum))| {
             let block = call.block(blocks[task / shape.heads].clone(), task % shape.heads);
-            vectorised(
+            vectorized(
                 #[inline(always)]
                 || block.forward(o, log_sum),
             );
@@ -118,7 +118,7 @@ impl<'a> Call<'a> {
                 let results = [(&outcome.o, value_dim), (&outcome.d_o, value_dim), (&outcome.log_sum, 1)]
                     .map(|(input, width)| input.matrix().rows(tokens.clone()).head(head, width));
                 let block = self.block(tokens, head);
-                let found = vectorised(
+                let found = vectorized(
                     #[inline(always)]
                     || block.backward(results, &mut key_grads),
                 );

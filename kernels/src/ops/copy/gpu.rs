@@ -6,8 +6,9 @@ use crate::{Result, Tensor};
 
 const SOURCE: Source = source!("copy.cu");
 
-pub(super) fn apply(mode: Mode, source: &Tensor, target: &Tensor) -> Result<()> {
-    let vector = if source.is_vectorised() && target.is_vectorised() { 8 } else { 1 };
+/// A sum's other term is `addend`, which has the dtype of `target` and may be it.
+pub(super) fn apply(mode: Mode, source: &Tensor, addend: &Tensor, target: &Tensor) -> Result<()> {
+    let vector = if [source, addend, target].iter().all(|tensor| tensor.is_vectorized()) { 8 } else { 1 };
     let defines = [
         ("SOURCE_BYTES", source.dtype().size()),
         ("TARGET_BYTES", target.dtype().size()),
@@ -15,6 +16,7 @@ pub(super) fn apply(mode: Mode, source: &Tensor, target: &Tensor) -> Result<()> 
         ("ADD", (mode != Mode::Overwrite).into()),
         ("ONE_ROW", (mode == Mode::AddRow).into()),
     ];
-    let arguments = arguments![source, target, target.height(), target.width()];
+    let arguments =
+        arguments![source, (mode != Mode::Overwrite).then_some(addend), target, target.height(), target.width()];
     Program::new(&SOURCE, &defines).launch(target.device(), "copy", Grid::covering(target.len() / vector), arguments)
 }

@@ -43,6 +43,19 @@ pub fn add(source: &Tensor, target: &Tensor) -> Result<()> {
     apply(Mode::Add, source, target)
 }
 
+/// Returns `a + b`, dense and in the dtype of `a`.
+pub fn sum(a: &Tensor, b: &Tensor) -> Result<Tensor> {
+    Check::new("sum", a).floats("a", a, a.shape())?.floats("b", b, a.shape())?;
+    let sum = a.empty_like()?;
+    if a.device().is_cpu() {
+        cpu::apply(Mode::Overwrite, a, &sum)?;
+        cpu::apply(Mode::Add, b, &sum)?;
+    } else {
+        gpu::apply(Mode::Add, b, a, &sum)?;
+    }
+    Ok(sum)
+}
+
 /// Adds `bias` to every row of `target`. Its gradient is [`add_column_sums`](super::add_column_sums).
 pub fn add_bias(bias: &Tensor, target: &Tensor) -> Result<()> {
     Check::new("add_bias", target).parameter("bias", bias, target.width())?.floats("target", target, target.shape())?;
@@ -50,5 +63,5 @@ pub fn add_bias(bias: &Tensor, target: &Tensor) -> Result<()> {
 }
 
 fn apply(mode: Mode, source: &Tensor, target: &Tensor) -> Result<()> {
-    if target.device().is_cpu() { cpu::apply(mode, source, target) } else { gpu::apply(mode, source, target) }
+    if target.device().is_cpu() { cpu::apply(mode, source, target) } else { gpu::apply(mode, source, target, target) }
 }

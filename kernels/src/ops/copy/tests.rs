@@ -26,7 +26,9 @@ fn matches_twin(t: &mut Trial, &(shape, [source_skew, target_skew]): &Case) -> R
         for &from in &dtypes {
             let source = t.skewed(from, shape, source_skew, t.views)?;
             let target = t.skewed(to, shape, target_skew, t.views)?;
+            let apart = super::sum(&target.tensor, &source.tensor)?;
             add(&source.tensor, &target.tensor)?;
+            t.report.expect(apart.to_f32()? == target.tensor.to_f32()?, || "`sum` differs from `add`".into());
             check(t, &format!("{to:?} += {from:?}"), &target, |i, c| target[i][c] + source[i][c])?;
             copy(&source.tensor, &target.tensor)?;
             check(t, &format!("{to:?} = {from:?}"), &target, |i, c| source[i][c])?;

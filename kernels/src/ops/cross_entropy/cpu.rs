@@ -20,7 +20,9 @@ pub(super) fn run(
     total: &Tensor,
     deferred: Option<[&Tensor; 2]>,
 ) -> Result<()> {
-    let (shape, vocab, tokens) = (logits.shape(), op.vocab, tokens(op.vocab, part, targets)?);
+    let shape = logits.shape();
+    let vocab = op.vocab;
+    let tokens = tokens(op.vocab, part, targets)?;
     let loss = if let Some((results, scale)) = deferred.zip(op.gradient_scale) {
         let logits = read(logits)?;
         sum_rows(

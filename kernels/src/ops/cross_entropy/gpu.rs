@@ -48,13 +48,14 @@ pub(super) fn run(
     total: &Tensor,
     deferred: Option<[&Tensor; 2]>,
 ) -> Result<()> {
-    let (first, log_sums) = (part.map_or(0, |part| part.first), part.map(|part| part.log_sums));
+    let first = part.map_or(0, |part| part.first);
+    let log_sums = part.map(|part| part.log_sums);
     let gradient =
         deferred.map_or(op.gradient_scale.map_or(Gradient::None, |_| Gradient::InPlace), |_| Gradient::Deferred);
     let (program, grid) = plan(op.vocab, logits, gradient, log_sums.map_or(0, Tensor::height));
     let losses = Tensor::empty(logits.device(), DType::F32, logits.height(), 1)?;
-    let (scale, (whole_log_sums, at_targets)) =
-        (op.gradient_scale.unwrap_or(0.0), deferred.map(<(_, _)>::from).unzip());
+    let scale = op.gradient_scale.unwrap_or(0.0);
+    let (whole_log_sums, at_targets) = deferred.map(<(_, _)>::from).unzip();
     let arguments = arguments![logits, targets, &losses, scale, first, log_sums, whole_log_sums, at_targets];
     program.launch(logits.device(), "cross_entropy", grid, arguments)?;
     add_column_sums(&losses, total)

@@ -102,7 +102,8 @@ impl CrossEntropy {
     }
 
     pub(crate) fn check<'a>(&self, logits: &'a Tensor) -> Result<Check<'a>> {
-        let (check, vocab) = (Check::new("cross_entropy", logits), self.vocab);
+        let check = Check::new("cross_entropy", logits);
+        let vocab = self.vocab;
         check.that((1..MOST_CLASSES).contains(&vocab), || format!("a vocabulary of {vocab} is not supported"))?;
         check.activation("logits", logits, [logits.height(), padded(vocab)])?;
         Ok(check)

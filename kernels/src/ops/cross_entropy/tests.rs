@@ -28,7 +28,8 @@ on_every_device!(CASES, matches_twin);
 
 /// The summed loss, and the softmax of each counted row.
 pub(crate) fn twin(logits: &Grid, targets: &[i32]) -> (f64, Grid) {
-    let (mut loss, mut softmax) = (0.0, grid(logits.len(), logits[0].len(), |_, _| 0.0));
+    let mut loss = 0.0;
+    let mut softmax = grid(logits.len(), logits[0].len(), |_, _| 0.0);
     for ((logits, &target), softmax) in logits.iter().zip(targets).zip(&mut softmax) {
         if let Some(chosen) = logits.get(target as usize) {
             let sum: f64 = logits.iter().map(|logit| logit.exp()).sum();
@@ -47,7 +48,8 @@ pub(crate) fn targets(t: &mut Trial, tokens: usize, vocab: usize) -> Vec<i32> {
 }
 
 fn matches_twin(t: &mut Trial, &(tokens, vocab, ref range): &Case) -> Result<()> {
-    let (heads, one) = (Heads::padded(1, vocab), Heads::exact(1));
+    let heads = Heads::padded(1, vocab);
+    let one = Heads::exact(1);
     let logits = t.input(tokens, heads, range.clone())?;
     let targets = targets(t, tokens, vocab);
     let (loss, softmax) = twin(&logits.values, &targets);
@@ -59,7 +61,8 @@ fn matches_twin(t: &mut Trial, &(tokens, vocab, ref range): &Case) -> Result<()>
 
     for (name, gradient_scale) in [("loss alone", None), ("loss", Some(SCALE))] {
         t.check_within(Tolerance::relative(0.0), "untouched logits", &logits.tensor, heads, &logits.values)?;
-        let (op, total) = (CrossEntropy { vocab, gradient_scale }, t.parameter(1, one, 1.0..2.0)?);
+        let op = CrossEntropy { vocab, gradient_scale };
+        let total = t.parameter(1, one, 1.0..2.0)?;
         op.run(&logits.tensor, &Tensor::from_i32(&t.device, &targets)?, &total.tensor)?;
         t.check_within(Tolerance::relative(1e-5), name, &total.tensor, one, &vec![vec![total[0][0] + loss]])?;
     }
@@ -78,7 +81,8 @@ fn deferred(
     targets: &[i32],
     total: &Tensor,
 ) -> Result<Grid> {
-    let (ids, at_targets) = (Tensor::from_i32(&t.device, targets)?, t.dense_output(DType::F32, [targets.len(), 1], 0)?);
+    let ids = Tensor::from_i32(&t.device, targets)?;
+    let at_targets = t.dense_output(DType::F32, [targets.len(), 1], 0)?;
     let others = Source::cross_entropy_grad(
         CrossEntropy { vocab, gradient_scale: Some(SCALE) },
         logits,
@@ -102,7 +106,8 @@ fn deferred(
 /// Targets are exact, and the others within half of E5M2's step.
 fn check_deferred(t: &mut Trial, got: &Grid, targets: &[i32], softmax: &Grid) {
     let unrounded = grid(got.len(), got[0].len(), |i, c| {
-        let (want, largest) = (f64::from(SCALE) * softmax[i][c], f64::from(SCALE));
+        let want = f64::from(SCALE) * softmax[i][c];
+        let largest = f64::from(SCALE);
         let is_near = (got[i][c] - want).abs() <= 0.13 * want + 1e-9 * largest;
         if is_near && c as i32 != targets[i] { want } else { got[i][c] }
     });
@@ -111,7 +116,8 @@ fn check_deferred(t: &mut Trial, got: &Grid, targets: &[i32], softmax: &Grid) {
 
 /// The targets' gradients are checked apart, since they would hide errors in the many small ones.
 fn check_gradient(t: &mut Trial, got: &Grid, targets: &[i32], softmax: &Grid) {
-    let (tokens, vocab) = (got.len(), got[0].len());
+    let tokens = got.len();
+    let vocab = got[0].len();
     for (name, of_targets, floor) in [("dlogits of targets", true, 1e-3), ("other dlogits", false, 1e-12)] {
         let part = |i: usize, c: usize, value| if (c as i32 == targets[i]) == of_targets { value } else { 0.0 };
         let want = grid(tokens, vocab, |i, c| part(i, c, f64::from(SCALE) * (softmax[i][c] - f64::from(of_targets))));
@@ -139,7 +145,8 @@ mod in_parts {
     on_every_device!(CASES, matches_twin);
 
     fn matches_twin(t: &mut Trial, &(tokens, sizes, ref range): &Case) -> Result<()> {
-        let (vocab, one): (usize, _) = (sizes.iter().sum(), Heads::exact(1));
+        let vocab: usize = sizes.iter().sum();
+        let one = Heads::exact(1);
         let parts = sizes.iter().map(|&size| t.input(tokens, Heads::padded(1, size), range.clone()));
         let parts = parts.collect::<Result<Vec<_>>>()?;
         let join =
@@ -169,10 +176,12 @@ mod in_parts {
         )?;
 
         for (name, gradient_scale) in [("loss alone", None), ("loss", Some(SCALE))] {
-            let (total, ids) = (t.parameter(1, one, 1.0..2.0)?, Tensor::from_i32(&t.device, &targets)?);
+            let total = t.parameter(1, one, 1.0..2.0)?;
+            let ids = Tensor::from_i32(&t.device, &targets)?;
             for (index, (part, &vocab)) in parts.iter().zip(sizes).enumerate() {
                 t.check_within(Tolerance::relative(0.0), "untouched logits", &part.tensor, part.heads, &part.values)?;
-                let (op, first) = (CrossEntropy { vocab, gradient_scale }, sizes[..index].iter().sum());
+                let op = CrossEntropy { vocab, gradient_scale };
+                let first = sizes[..index].iter().sum();
                 op.run_part(&part.tensor, first, &log_sums, &ids, &total.tensor)?;
             }
             t.check_within(Tolerance::relative(1e-5), name, &total.tensor, one, &vec![vec![total[0][0] + loss]])?;

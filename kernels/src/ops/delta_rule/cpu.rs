@@ -17,7 +17,7 @@ use self::chunk::{CHUNK, Chunk};
 pub(super) use self::summary::{fold, summarize, summarize_backward};
 use self::tile::Tile;
 use super::{DeltaInputs, Shape};
-use crate::device::cpu::{Input, MatrixMut, Rows, edit, fill_rows, lanes_mut, read, sum_by, vectorised};
+use crate::device::cpu::{Input, MatrixMut, Rows, edit, fill_rows, lanes_mut, read, sum_by, vectorized};
 use crate::{Result, Tensor, ops};
 
 pub(super) fn forward(
@@ -59,7 +59,7 @@ pub(super) fn backward(
         call.each_head(grads, |head, grads| {
             let state = head.own_state(states.as_ref().filter(|_| head.continues()));
             let dstate = head.own_state(d_states.as_ref().filter(|_| head.is_last()));
-            vectorised(
+            vectorized(
                 #[inline(always)]
                 || head.backward(state, dstate, &d_o, grads),
             )
@@ -79,7 +79,7 @@ fn scan(
     let states = states.map(read).transpose()?;
     let leaving = edit([&o], |o| {
         call.each_head(o, |head, [o]| {
-            let last = vectorised(
+            let last = vectorized(
                 #[inline(always)]
                 || head.forward(head.own_state(states.as_ref().filter(|_| head.continues())), o),
             );

@@ -181,7 +181,7 @@ impl DeltaRule {
             .activation("k", &inputs.k, [tokens, key_heads * key_dim])?
             .activation("v", &inputs.v, [tokens, value_heads * value_dim])?
             .dense("g", &inputs.g, DType::F32, [tokens, value_heads * if per_channel { key_dim } else { 1 }])?
-            .that(!per_channel || inputs.g.is_vectorised(), || "g must be aligned to 8 elements".into())?
+            .that(!per_channel || inputs.g.is_vectorized(), || "g must be aligned to 8 elements".into())?
             .dense("beta", &inputs.beta, DType::F32, [tokens, value_heads])?
             .dense("positions", sequences.positions(), DType::I32, [tokens, 1])?;
         Ok(Shape { length: sequences.length(), per_channel, ..shape })

@@ -9,7 +9,8 @@ const PERMUTE: Source = source!("permute.cu");
 const VECTOR: usize = 8;
 
 pub(super) fn sort(choices: &Tensor, sorted: &Permutation) -> Result<()> {
-    let Permutation { slots, counts, groups } = sorted;
+    let Permutation { slots, tokens, counts, groups } = sorted;
+    let top_k = choices.width();
     let device = choices.device();
     let program = Program::new(&SORT, &[]);
     let len = choices.len();
@@ -21,7 +22,7 @@ pub(super) fn sort(choices: &Tensor, sorted: &Permutation) -> Result<()> {
             device,
             "keep_order",
             Grid::covering(len.max(1)),
-            arguments![len, offsets, slots, counts],
+            arguments![len, offsets, slots, counts, top_k, tokens],
         );
     }
     let table = &Tensor::zeros(device, DType::I32, experts, chunks.blocks)?;
@@ -34,7 +35,7 @@ pub(super) fn sort(choices: &Tensor, sorted: &Permutation) -> Result<()> {
     let end = offsets.rows(experts..experts + 1)?;
     scan(table, &starts)?;
     scan(&starts.reshape(1, experts)?, &end)?;
-    let arguments = arguments![choices, len, experts, table, offsets, slots, counts];
+    let arguments = arguments![choices, len, experts, table, offsets, slots, counts, top_k, tokens];
     program.launch(device, "place_choices", Grid::covering(len.max(experts)), arguments)
 }
 

@@ -17,6 +17,8 @@ const MOST_TOKENS: usize = 1 << 24;
 pub struct Permutation {
     /// I32 `[tokens, top_k]`: the row of each choice.
     slots: Tensor,
+    /// I32 `[rows, 1]`: the token of each row. Only a GPU fills it.
+    pub(crate) tokens: Tensor,
     counts: Tensor,
     groups: Groups,
 }
@@ -36,6 +38,7 @@ impl Permutation {
         let offsets = Tensor::empty(device, DType::I32, experts + 1, 1)?;
         let sorted = Self {
             slots: choices.empty_like()?,
+            tokens: Tensor::empty(device, DType::I32, choices.len(), 1)?,
             counts: Tensor::empty(device, DType::F32, 1, experts)?,
             groups: Groups { offsets, rows: choices.len() },
         };
@@ -62,6 +65,15 @@ impl Permutation {
     /// The range of rows that each expert has.
     pub fn groups(&self) -> &Groups {
         &self.groups
+    }
+
+    /// The number of rows: tokens × top_k.
+    pub fn rows(&self) -> usize {
+        self.slots.len()
+    }
+
+    pub(crate) fn token_count(&self) -> usize {
+        self.slots.height()
     }
 
     /// Copies each token to its rows.

@@ -1,6 +1,6 @@
 use rayon::prelude::*;
 
-use crate::device::cpu::{TASK_LEN, add_to, read, sum_by, sum_rows, vectorised};
+use crate::device::cpu::{TASK_LEN, add_to, read, sum_by, sum_rows, vectorized};
 use crate::{Result, Tensor};
 
 pub(super) fn add_column_sums(x: &Tensor, sums: &Tensor) -> Result<()> {
@@ -20,7 +20,7 @@ pub(super) fn add_column_sums(x: &Tensor, sums: &Tensor) -> Result<()> {
 
 pub(super) fn add_sum_of_squares(x: &Tensor, total: &Tensor) -> Result<()> {
     let sum_block = |block: &[f32]| {
-        vectorised(
+        vectorized(
             #[inline(always)]
             || sum_by(block, |value| value * value),
         )

@@ -1,9 +1,17 @@
+//! Packing on the CPU.
+
+use half::bf16;
+
 use super::{ELEMENT, Packing, Sharing, Stretch};
 use crate::quantize::element::{Scale, amax};
 use crate::{Result, Tensor};
 
 pub(super) fn measure(packing: Packing, own: Stretch, scales: &Tensor) -> Result<()> {
-    let values = own.values.to_f32()?;
+    let values = rounded(own)?;
+    if packing.sharing == Sharing::Whole {
+        let scale = packing.element(scales.device()).scale(amax(values)).value();
+        return scales.columns(0..1)?.write_f32(&[if scale.is_nan() { f32::INFINITY } else { scale }]);
+    }
     scales.with_bytes_mut(|scales| {
         for (place, x) in own.range().zip(values) {
             let scale = &mut scales[packing.scale_index(place)];
@@ -14,21 +22,33 @@ pub(super) fn measure(packing: Packing, own: Stretch, scales: &Tensor) -> Result
 
 pub(super) fn encode(packing: Packing, own: Stretch, scales: &Tensor, elements: &Tensor) -> Result<()> {
     let element = packing.element(scales.device());
-    let (scales, values) = (read(packing, scales)?, own.range().zip(own.values.to_f32()?));
-    let bytes = values.map(|(place, x)| element.encode(x, scales[packing.scale_index(place)]));
+    let scales = read(packing, scales)?;
+    let bytes = own.range().zip(rounded(own)?).map(|(place, x)| element.encode(x, scales[packing.scale_index(place)]));
     elements.write_raw(&bytes.collect::<Vec<_>>())
 }
 
 pub(super) fn decode(packing: Packing, elements: &Tensor, scales: &Tensor, values: &Tensor) -> Result<()> {
     let element = packing.element(scales.device());
-    let (scales, bytes) = (read(packing, scales)?, elements.read_raw::<u8>()?.into_iter().enumerate());
+    let scales = read(packing, scales)?;
+    let bytes = elements.read_raw::<u8>()?.into_iter().enumerate();
     let decoded = bytes.map(|(place, byte)| element.decode(byte, scales[packing.scale_index(place)].value()));
     values.write_f32(&decoded.collect::<Vec<_>>())
 }
 
+pub(super) fn transpose(packing: Packing, elements: &Tensor, transposed: &Tensor) -> Result<()> {
+    let [rows, cols] = packing.shape;
+    let bytes = elements.read_raw::<u8>()?;
+    transposed.write_raw(&Vec::from_iter((0..bytes.len()).map(|place| bytes[place % rows * cols + place / rows])))
+}
+
+fn rounded(own: Stretch) -> Result<Vec<f32>> {
+    Ok(own.values.to_f32()?.into_iter().map(|x| bf16::from_f32(x).to_f32()).collect())
+}
+
 fn read(packing: Packing, scales: &Tensor) -> Result<Vec<Scale>> {
     if packing.sharing == Sharing::Whole {
-        return Ok(vec![packing.element(scales.device()).scale(amax(scales.to_f32()?))]);
+        // A power of two's exponent field is its E8M0 byte.
+        return Ok(vec![Scale((scales.to_f32()?[0].to_bits() >> 23) as u8)]);
     }
     Ok(scales.read_raw()?.into_iter().map(Scale).collect())
 }

@@ -1,43 +1,61 @@
 //! Launches `packing.cu`.
 
 use super::{BLOCK, Packing, Sharing, Stretch};
-use crate::device::gpu::{Grid, Program, Source, arguments, source};
+use crate::device::gpu::{Argument, Grid, Program, Source, arguments, source};
 use crate::quantize::gpu::{FP8_HEADER, fp8_defines};
-use crate::{Device, Result, Tensor};
+use crate::{Result, Tensor};
 
 const SOURCE: Source = source!("packing.cu", FP8_HEADER);
+/// The vectors of eight values that a thread of `measure_whole` reads.
+const VECTORS: usize = 8;
+/// The side of the square of bytes that 64 threads transpose.
+const SQUARE: usize = 128;
 
-fn program(packing: Packing, device: &Device) -> Program {
-    let sharing = [("WHOLE", Sharing::Whole), ("BY_ROWS", Sharing::RowBlocks)];
-    let sharing = sharing.map(|(name, sharing)| (name, usize::from(sharing == packing.sharing)));
-    Program::new(&SOURCE, &[&sharing[..], &fp8_defines(packing.element(device))].concat())
+/// `values` is the tensor whose dtype the kernel is compiled for.
+fn launch(
+    packing: Packing,
+    values: &Tensor,
+    kernel: &'static str,
+    threads: usize,
+    arguments: &[Argument],
+) -> Result<()> {
+    let device = values.device();
+    let own = [
+        ("WHOLE", (packing.sharing == Sharing::Whole).into()),
+        ("BY_ROWS", (packing.sharing == Sharing::RowBlocks).into()),
+        ("BYTES", values.dtype().size().max(2)),
+        ("VECTORS", VECTORS),
+    ];
+    let program = Program::new(&SOURCE, &[&own[..], &fp8_defines(packing.element(device))].concat());
+    program.launch(device, kernel, Grid::covering(threads), arguments)
 }
 
 pub(super) fn measure(packing: Packing, own: Stretch, scales: &Tensor) -> Result<()> {
-    let (cols, range) = (packing.shape[1], own.range());
-    // The scales of every band of 32 rows that the stretch touches.
+    let range = own.range();
+    if packing.sharing == Sharing::Whole {
+        let arguments = arguments![own.values, range.len(), scales];
+        return launch(packing, own.values, "measure_whole", range.len().div_ceil(8 * VECTORS), arguments);
+    }
+    // The scales of every 32 rows that the stretch touches.
+    let cols = packing.shape[1];
     let edges = [range.start / (BLOCK * cols), range.end.div_ceil(BLOCK * cols)];
-    let [from, to] = edges.map(|band| packing.scale_index(band * BLOCK * cols).min(packing.scales()));
+    let [from, to] = edges.map(|edge| packing.scale_index(edge * BLOCK * cols).min(packing.scales()));
     let arguments = arguments![own.values, range.start, range.end, cols, scales, from, to];
-    program(packing, scales.device()).launch(scales.device(), "measure_blocks", Grid::covering(to - from), arguments)
+    launch(packing, own.values, "measure_blocks", to - from, arguments)
 }
 
 pub(super) fn encode(packing: Packing, own: Stretch, scales: &Tensor, elements: &Tensor) -> Result<()> {
     let arguments = arguments![own.values, own.first, elements.len(), packing.shape[1], scales, elements];
-    program(packing, scales.device()).launch(
-        scales.device(),
-        "encode_weights",
-        Grid::covering(elements.len() / 8),
-        arguments,
-    )
+    launch(packing, own.values, "encode_weights", elements.len() / 8, arguments)
 }
 
 pub(super) fn decode(packing: Packing, elements: &Tensor, scales: &Tensor, values: &Tensor) -> Result<()> {
     let arguments = arguments![elements, elements.len(), packing.shape[1], scales, values];
-    program(packing, scales.device()).launch(
-        scales.device(),
-        "decode_weights",
-        Grid::covering(elements.len() / 8),
-        arguments,
-    )
+    launch(packing, values, "decode_weights", elements.len() / 8, arguments)
+}
+
+pub(super) fn transpose(packing: Packing, elements: &Tensor, transposed: &Tensor) -> Result<()> {
+    let [rows, cols] = packing.shape;
+    let threads = rows.div_ceil(SQUARE) * cols.div_ceil(SQUARE) * 64;
+    launch(packing, elements, "transpose_bytes", threads, arguments![elements, transposed, rows, cols])
 }

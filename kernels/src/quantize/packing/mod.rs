@@ -9,7 +9,7 @@ mod tests;
 
 use std::ops::Range;
 
-use super::{BLOCK, Element, Pass, QuantizedTensor, Quantizer, Scaling};
+use super::{BLOCK, Element, Encoding, Fp8Matrix, QuantizedTensor, Quantizer, Scaling};
 use crate::validate::Check;
 use crate::{DType, Device, Result, Tensor};
 
@@ -20,7 +20,7 @@ const ALIGNMENT: usize = 128;
 /// Which elements share a scale.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sharing {
-    /// All. The scale is stored as their largest magnitude. It serves both products with the weight.
+    /// The whole matrix. Its one scale serves both GEMMs with the weight.
     Whole,
     /// Each 32 neighbours in a row, for the forward.
     RowBlocks,
@@ -42,7 +42,7 @@ pub struct Packing {
 pub struct Stretch<'a> {
     /// The first one's place, counted row by row.
     pub first: usize,
-    /// One dense row of bf16.
+    /// One dense row of bf16, or of f32 that is rounded to bf16 first.
     pub values: &'a Tensor,
 }
 
@@ -58,7 +58,8 @@ impl Packing {
     pub fn scales(self) -> usize {
         let [rows, cols] = self.shape;
         match self.sharing {
-            Sharing::Whole => 1,
+            // Only the first is used. The vendors' libraries want it aligned to 16 bytes.
+            Sharing::Whole => 4,
             Sharing::RowBlocks => rows * cols.div_ceil(BLOCK),
             Sharing::ColumnBlocks => rows.div_ceil(BLOCK) * cols,
         }
@@ -67,10 +68,6 @@ impl Packing {
     /// Sets `scales`, a row of zeros, to those that `own` would need by itself.
     pub fn measure(self, own: Stretch, scales: &Tensor) -> Result<()> {
         self.check("measure", own, scales)?;
-        if self.sharing == Sharing::Whole {
-            let rows = own.values.reshape(own.values.len() / ALIGNMENT, ALIGNMENT)?;
-            return Pass::measuring(&rows.into(), ELEMENT, scales).run();
-        }
         if scales.device().is_cpu() { cpu::measure(self, own, scales) } else { gpu::measure(self, own, scales) }
     }
 
@@ -86,29 +83,49 @@ impl Packing {
     }
 
     /// The values that the whole matrix's bytes stand for, in bf16.
-    fn decoded(self, elements: &Tensor, scales: &Tensor) -> Result<Tensor> {
-        Check::new("decode", scales).dense("scales", scales, self.sharing.scale_type(), [1, self.scales()])?;
-        check_bytes("decode", scales, elements, self.shape)?;
+    pub(super) fn decoded(self, elements: &Tensor, scales: &Tensor) -> Result<Tensor> {
         let values = Tensor::empty(scales.device(), DType::Bf16, self.shape[0], self.shape[1])?;
         let decode = if scales.device().is_cpu() { cpu::decode } else { gpu::decode };
         decode(self, elements, scales, &values).map(|()| values)
     }
 
-    /// The whole matrix, from its bytes. The products that it is for get the bits that its bf16 values would give.
+    /// The whole matrix's bytes, transposed.
+    pub(super) fn transposed(self, elements: &Tensor) -> Result<Tensor> {
+        let transposed = Tensor::empty(elements.device(), DType::U8, self.shape[1], self.shape[0])?;
+        let transpose = if elements.device().is_cpu() { cpu::transpose } else { gpu::transpose };
+        transpose(self, elements, &transposed).map(|()| transposed)
+    }
+
+    /// The whole matrix as a GEMM operand. Its GEMMs give the bits that quantizing its bf16 values would give.
     pub fn operand(self, elements: &Tensor, scales: &Tensor) -> Result<QuantizedTensor> {
-        let values = self.decoded(elements, scales)?;
-        // Quantizing them again in the same way rounds nothing.
+        let device = scales.device();
+        let check = Check::new("decode", scales);
+        check.dense("scales", scales, self.sharing.scale_type(), [1, self.scales()])?;
+        check.that(self.shape.iter().all(|side| side.is_multiple_of(16)), || {
+            format!("{:?} is not padded", self.shape)
+        })?;
+        check_bytes("decode", scales, elements, self.shape)?;
         let is_whole = self.sharing == Sharing::Whole;
-        let scaling = if is_whole { Scaling::Expected(scales.clone()) } else { Scaling::Blocks };
-        Ok(QuantizedTensor::of_rounded(values, Quantizer { element: ELEMENT, scaling, seen: None }))
+        if is_whole && device.multiplies_fp8() {
+            let encoding = Encoding { element: self.element(device), scales: scales.clone(), blocks: None };
+            return Ok(QuantizedTensor::of_packed(
+                self,
+                Fp8Matrix { values: elements.clone(), encoding: Some(encoding) },
+            ));
+        }
+        // Quantizing the values again rounds nothing.
+        let scaling = if is_whole { Scaling::Measured } else { Scaling::Blocks };
+        let quantizer = Quantizer { element: ELEMENT, scaling, seen: None };
+        Ok(QuantizedTensor::of_rounded(self.decoded(elements, scales)?, quantizer))
     }
 
     fn check(self, op: &'static str, own: Stretch, scales: &Tensor) -> Result<()> {
-        let (range, [rows, cols]) = (own.range(), self.shape);
-        let is_aligned = (range.start | range.end).is_multiple_of(ALIGNMENT) && own.values.is_vectorised();
+        let range = own.range();
+        let [rows, cols] = self.shape;
+        let is_aligned = (range.start | range.end).is_multiple_of(ALIGNMENT) && own.values.is_vectorized();
         Check::new(op, scales)
             .dense("scales", scales, self.sharing.scale_type(), [1, self.scales()])?
-            .dense("values", own.values, DType::Bf16, [1, range.len()])?
+            .floats("values", own.values, [1, range.len()])?
             .that(is_aligned && !range.is_empty() && range.end <= rows * cols && cols.is_multiple_of(16), || {
                 format!("{range:?} is no aligned stretch of a padded {:?}", self.shape)
             })
@@ -138,6 +155,6 @@ impl Stretch<'_> {
 
 fn check_bytes(op: &'static str, scales: &Tensor, elements: &Tensor, shape: [usize; 2]) -> Result<()> {
     let check = Check::new(op, scales);
-    check.that(elements.is_vectorised(), || format!("{elements:?} must be aligned to 8 elements"))?;
+    check.that(elements.byte_offset().is_multiple_of(16), || format!("{elements:?} must be aligned to 16 bytes"))?;
     check.dense("elements", elements, DType::U8, shape).map(drop)
 }

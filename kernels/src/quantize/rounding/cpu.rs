@@ -6,8 +6,10 @@ use crate::{Result, Tensor};
 
 pub(super) fn round_columns(element: Element, x: &Tensor, groups: Option<&Groups>, y: &Tensor) -> Result<()> {
     let runs = groups.map_or_else(|| Ok(std::iter::once(0..x.height()).collect()), Groups::ranges)?;
-    let (cols, x) = (x.width(), read(x)?);
-    let (mut scales, mut block_of_row) = (Vec::new(), Vec::new());
+    let cols = x.width();
+    let x = read(x)?;
+    let mut scales = Vec::new();
+    let mut block_of_row = Vec::new();
     for block in
         runs.into_iter().flat_map(|run| run.clone().step_by(BLOCK).map(move |row| row..run.end.min(row + BLOCK)))
     {

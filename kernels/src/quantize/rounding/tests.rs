@@ -10,14 +10,16 @@ const COLS: usize = 48;
 fn as_in_a_dense_layer(values: &[f32]) -> Result<Vec<f32>> {
     let x = Tensor::from_f32(&Device::cpu(), DType::Bf16, values.len() / COLS, COLS, values)?;
     let [turned] = MXFP8.copies(&x.into(), [true], false)?;
-    let (width, turned) = (turned.values.width(), turned.values.to_f32()?);
+    let width = turned.values.width();
+    let turned = turned.values.to_f32()?;
     Ok((0..values.len()).map(|place| turned[place % COLS * width + place / COLS]).collect())
 }
 
 fn each_expert_is_rounded_as_if_it_were_alone(device: &Device) -> Result<()> {
     let bits = |values: Vec<f32>| Vec::from_iter(values.iter().map(|x| (!x.is_nan()).then(|| x.to_bits())));
     for counts in [&[0, 0][..], &[1], &[0, 37, 0, 0, 1, 64, 31, 33, 0]] {
-        let (rows, sorted) = (counts.iter().sum(), Permutation::regroup(device, counts, counts.len())?);
+        let rows = counts.iter().sum();
+        let sorted = Permutation::regroup(device, counts, counts.len())?;
         // With a long tail, neighbouring blocks get different scales.
         let mut values = Random::new(&Device::cpu()).f32(rows, COLS, |x| x.powi(7))?.to_f32()?;
         values.iter_mut().skip(37 * COLS).step_by(999).for_each(|value| *value = f32::INFINITY);

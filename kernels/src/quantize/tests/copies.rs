@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::check::random::Random;
-use crate::ops::{Activation, CrossEntropy, MlpActivation, Norm};
+use crate::ops::{Activation, CrossEntropy, MlpActivation, Norm, Permutation};
 
 const SWIGLU: MlpActivation = MlpActivation::SWIGLU;
 const GELU: MlpActivation = MlpActivation { function: Activation::GeluTanh, gated: false };
@@ -25,7 +25,8 @@ fn results(x: &Source, element: Element, scaling: &Scaling, layout: Option<Scale
 
 fn forms() -> [(Element, Scaling, Option<ScaleLayout>); 5] {
     let blocks = |layout| (Element::E4M3, Scaling::Blocks, layout);
-    let (tiles, whole) = (Some(ScaleLayout::Tiles), |element, layout| (element, Scaling::Measured, layout));
+    let tiles = Some(ScaleLayout::Tiles);
+    let whole = |element, layout| (element, Scaling::Measured, layout);
     [
         whole(Element::E5M2, tiles),
         whole(Element::E4M3Fnuz, None),
@@ -37,13 +38,18 @@ fn forms() -> [(Element, Scaling, Option<ScaleLayout>); 5] {
 
 fn a_producer_gives_the_bytes_of_its_stored_result(device: &Device) -> Result<()> {
     let mut random = Random::new(device);
-    let (x, dy, weight) = (random.bf16(77, 2 * 176)?, random.bf16(77, 176)?, random.f32(1, 176, |w| w)?);
+    let x = random.bf16(77, 2 * 176)?;
+    let dy = random.bf16(77, 176)?;
+    let weight = random.f32(1, 176, |w| w)?;
     let norm = Norm { weight: &weight, weight_offset: 1.0, width: 170, stored: 176, eps: 0.1, bias: None, gate: None };
     let addend = x.columns(0..176)?;
     let (sum, normed) = Source::add_norm(&norm, &dy, Some(&addend))?;
     assert_eq!(sum.to_f32()?, norm.add_forward(&dy, &addend)?.0.to_f32()?);
     let whole_blocks = Source::activation_grad(SWIGLU, x.columns(0..2 * 160)?, dy.columns(0..160)?);
+    let choices = Tensor::from_i32(device, &Vec::from_iter((0..77 * 3).map(|i| i * i % 5)))?.reshape(77, 3)?;
+    let permuted = Source::permuted(Permutation::sort(&choices, 5)?, dy.clone());
     let sources = [
+        permuted,
         Source::activation(GELU, x.clone()),
         Source::activation_grad(GELU, addend, dy.clone()),
         Source::activation(SWIGLU, x.clone()),
@@ -66,8 +72,10 @@ fn copies_over_their_source_are_the_same(device: &Device) -> Result<()> {
         Ok(Source::activation_grad(SWIGLU, random.bf16(277, 2 * width)?, random.bf16(277, width)?))
     };
     let softmax = || {
-        let (op, mut random) = (CrossEntropy { vocab: 170, gradient_scale: Some(0.5) }, Random::new(device));
-        let (total, at_targets) = (random.f32(1, 1, |x| x)?, random.f32(277, 1, |x| x)?);
+        let op = CrossEntropy { vocab: 170, gradient_scale: Some(0.5) };
+        let mut random = Random::new(device);
+        let total = random.f32(1, 1, |x| x)?;
+        let at_targets = random.f32(277, 1, |x| x)?;
         Source::cross_entropy_grad(
             op,
             &random.bf16(277, 192)?,
@@ -79,7 +87,8 @@ fn copies_over_their_source_are_the_same(device: &Device) -> Result<()> {
     };
     let values = |copies: [Fp8Matrix; 2]| copies.map(|copy| copy.values.to_f32().unwrap());
     for (index, source) in [gradient(160), gradient(176), softmax()].into_iter().enumerate() {
-        let (source, quantizer): (Source, _) = (source?, by_blocks(Element::E4M3));
+        let source: Source = source?;
+        let quantizer = by_blocks(Element::E4M3);
         assert!(!source.clone().is_disposable());
         assert!(source.is_disposable());
         let want = values(quantizer.copies(&source, [false, true], false)?);

@@ -18,11 +18,13 @@ fn every_bf16_becomes_the_nearest_number(device: &Device) -> Result<()> {
         FORMATS.into_iter().filter(|format| format.0.on(device) == format.0)
     {
         let number = |byte: u8| {
-            let (exponent, fraction) = (i32::from(byte) >> fraction_bits, i32::from(byte) % (1 << fraction_bits));
+            let exponent = i32::from(byte) >> fraction_bits;
+            let fraction = i32::from(byte) % (1 << fraction_bits);
             let significand = fraction + (exponent.min(1) << fraction_bits);
             significand as f32 * 2f32.powi(exponent.max(1) - bias - fraction_bits) * SCALE
         };
-        let (numbers, top) = (Vec::from_iter((0..=largest).map(number)), number(largest));
+        let numbers = Vec::from_iter((0..=largest).map(number));
+        let top = number(largest);
         let nearest = |x: f32| {
             let distance = |byte: u8| (f64::from(numbers[usize::from(byte)]) - f64::from(x.abs().min(top))).abs();
             let byte = (0..=largest).min_by_key(|&byte| (distance(byte).to_bits(), byte % 2)).unwrap();
@@ -33,7 +35,8 @@ fn every_bf16_becomes_the_nearest_number(device: &Device) -> Result<()> {
 
         let scaling = Scaling::Expected(Tensor::from_f32(device, DType::F32, 1, 1, &[top])?);
         let quantizer = Quantizer { element, scaling, seen: None };
-        let ([coded], [exact]) = (quantizer.copies(&x, [false], true)?, quantizer.copies(&x, [false], false)?);
+        let [coded] = quantizer.copies(&x, [false], true)?;
+        let [exact] = quantizer.copies(&x, [false], false)?;
         for ((&x, byte), value) in values.iter().zip(coded.values.read_raw::<u8>()?).zip(exact.values.to_f32()?) {
             let decoded = element.decode(byte, SCALE);
             if x.is_finite() {

@@ -3,7 +3,7 @@
 
 use super::chunk::Chunk;
 use super::{Call, Head, Tile, store_transposed};
-use crate::device::cpu::{Input, Matrix, MatrixMut, Update, fill_rows, matmul, read, vectorised};
+use crate::device::cpu::{Input, Matrix, MatrixMut, Update, fill_rows, matmul, read, vectorized};
 use crate::ops::delta_rule::{DeltaInputs, Shape};
 use crate::{DType, Result, Tensor};
 
@@ -14,7 +14,7 @@ pub(in crate::ops::delta_rule) fn summarize(
 ) -> Result<(Tensor, Vec<Tensor>)> {
     let call = Call::new(shape, inputs, positions)?;
     let summaries = call.each_head([], |head, []| {
-        vectorised(
+        vectorized(
             #[inline(always)]
             || head.is_last().then(|| head.summarize()),
         )
@@ -31,7 +31,7 @@ pub(in crate::ops::delta_rule) fn summarize_backward(
     let call = Call::new(shape, inputs, positions)?;
     let d_o = read(d_o)?;
     let summaries = call.each_head([], |head, []| {
-        vectorised(
+        vectorized(
             #[inline(always)]
             || head.is_first().then(|| head.summarize_backward(&d_o)),
         )
