@@ -14,7 +14,8 @@ use crate::{DeviceChoice, Error, Evaluation, Event, Options, Outcome, Program, R
 pub struct Config(runtime::Config);
 
 impl Config {
-    /// Reads the file at `path`, and applies `overrides`, each the `KEY=VALUE` of a `--set`. The error lists every fault.
+    /// Reads the file at `path`, and applies `overrides`, each the `KEY=VALUE` of a `--set`. The error lists every
+    /// fault.
     ///
     /// It may name only what is built in. For more, use [`Program::config`].
     pub fn load(path: &Path, overrides: &[String]) -> Result<Self> {
@@ -25,7 +26,7 @@ impl Config {
         runtime::Config::load_with(registry, path, overrides).map(Self).map_err(public)
     }
 
-    /// `[custom]`, which the runtime records and never reads.
+    /// The `[custom]` table, which the runtime records and never reads.
     pub fn custom(&self) -> &Options {
         self.0.custom()
     }
@@ -40,7 +41,7 @@ impl Config {
         self.0.timeout()
     }
 
-    /// Where the run writes.
+    /// The folder that the run writes to.
     pub fn output_dir(&self) -> &Path {
         self.0.output_dir()
     }
@@ -66,12 +67,13 @@ impl Config {
 /// # Ok::<(), primus_rt::Error>(())
 /// ```
 pub fn train(config: &Config, options: &TrainOptions, mut observe: impl FnMut(Event<'_>)) -> Result<Outcome> {
-    let (device, mesh) = (device_of(&config.0).map_err(public)?, Mesh::single());
+    let device = device_of(&config.0).map_err(public)?;
+    let mesh = Mesh::single();
     check_first_run(&device, mesh.world()).map_err(public)?;
     runtime::train(&config.0, options, &device, &mesh, &mut observe).map_err(public)
 }
 
-/// The loss on the validation data, of the run's newest checkpoint or else of its starting weights.
+/// Measures the loss on the validation data, of the run's newest checkpoint or else of its starting weights.
 pub fn evaluate(config: &Config) -> Result<Evaluation> {
     let device = device_of(&config.0).map_err(public)?;
     runtime::evaluate(&config.0, &device, &Mesh::single(), &mut |_: Event<'_>| {}).map_err(public)

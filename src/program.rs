@@ -1,4 +1,4 @@
-//! What a program's `main` calls.
+//! The entry points for a program's `main`.
 
 use std::path::Path;
 use std::process::ExitCode;
@@ -18,7 +18,7 @@ use crate::{Config, ContextExchange, Declare, DeviceChoice, Mesh, Options, Resul
 pub struct Program(Registry);
 
 impl Program {
-    /// With only what is built in.
+    /// A program with only the built-in parts.
     pub fn new() -> Self {
         Self::default()
     }
@@ -32,7 +32,7 @@ impl Program {
     /// Adds a value of `parallel.context_exchange`. `open` gets a rank's mesh and `[custom]`.
     ///
     /// All ranks call it together before the first pass, so it may [split](crate::Group::split) groups. Checks and dry
-    /// runs call it too, on a [stand-in](crate::Device::is_dry_run); a refusal there rules the layout out.
+    /// runs call it too, on a [meta device](crate::Device::is_dry_run); a refusal there rules the layout out.
     pub fn context_exchange<E: ContextExchange + 'static>(
         mut self,
         name: &str,

@@ -1,4 +1,4 @@
-//! Times whole training steps of the recipes.
+//! The step cases of `bench`, which time whole training steps of the recipes.
 
 use std::path::Path;
 use std::time::Instant;
@@ -34,7 +34,7 @@ pub const STEP_CASES: [&str; 19] = [
     "gdn-300m:long",
     CPU_CASE,
 ];
-/// The one that runs on the host's cores, whatever the device, and on each rank alone.
+/// The case that runs on the host's cores, whatever the device, and on each rank alone.
 const CPU_CASE: &str = "cpu";
 
 /// Each recipe's name and text, and the sequences that a rank takes per step.
@@ -58,13 +58,13 @@ pub struct StepBench {
     pub case: String,
     /// The model's parameters.
     pub parameters: u64,
-    /// The sequences that each rank takes, all at once.
+    /// The sequences that each rank takes in a step, all in one micro-batch.
     pub micro_batch: usize,
-    /// The median step, by the wall clock.
+    /// The median time of a step, by the wall clock.
     pub step_ms: f64,
     /// The whole job's speed in that step.
     pub tokens_per_s: f64,
-    /// The model's FLOPs as a share of the devices' peak, where that is known.
+    /// Model FLOPs utilization: the model's FLOPs as a share of the devices' peak, where that is known.
     pub mfu: Option<f64>,
     /// The most memory that any rank's tensors took.
     pub peak_memory_bytes: u64,
@@ -79,7 +79,7 @@ pub fn kernels_as_json<S: Serializer>(kernels: &[KernelTime], serializer: S) -> 
     serializer.collect_seq(kernels.iter().map(row))
 }
 
-/// Trains a recipe's model on mock data for some steps. No file is written.
+/// Trains a recipe's model on mock data for some steps, and times them. No file is written.
 pub fn bench_step(case: &str, profile: bool, device: &Device, mesh: &Mesh) -> Result<StepBench> {
     let unknown = || Error::refused(format!("there is no step case {case:?}; use one of {}", STEP_CASES.join(", ")));
     let (name, variant) = case.split_once(':').unwrap_or((case, ""));
@@ -121,9 +121,10 @@ fn time_steps(
     let mut update = Update { lr: session.config.optimizer.lr, number: 0 };
     let mut step = || {
         update.number += 1;
-        let (batch, targets) = (&loader.read()?.batch, session.tokens_per_step());
+        let batch = &loader.read()?.batch;
+        let targets = session.tokens_per_step();
         let stats = trainer.step(&Step { batch, targets, update, flags: StepFlags::default() }, |_| Ok(()))?;
-        // The update of such a step is skipped, and products of NaN run faster.
+        // The update of such a step is skipped, and GEMMs on NaN run faster.
         let broken = || Error::failed(format!("{case}: the gradient of step {} is not finite", update.number));
         stats.grad_norm.is_finite().then_some(()).ok_or_else(broken)
     };
@@ -169,10 +170,11 @@ mod tests {
     }
 
     #[test]
-    fn eight_bits_take_about_the_memory_of_bf16_and_selective_recompute_less() {
+    fn fp8_takes_about_the_memory_of_bf16_and_selective_recompute_less() {
         let bytes = |case| bench_step(case, false, &Device::meta(), &Mesh::single()).unwrap().peak_memory_bytes as f64;
         for (case, (plain, variant)) in STEP_CASES.into_iter().filter_map(|case| Some((case, case.split_once(':')?))) {
-            let (own, share) = (bytes(case), bytes(case) / bytes(plain));
+            let own = bytes(case);
+            let share = bytes(case) / bytes(plain);
             println!("{case}: {:.1} GiB, {share:.3}", own / f64::from(1 << 30));
             assert!(share <= if variant == "selective" { 0.78 } else { 1.05 }, "{case}: {share}");
             assert!(share != 1.0 || variant == "packed", "{case} changes nothing");

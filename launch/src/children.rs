@@ -11,10 +11,12 @@ use primus_rt_collectives::{Failure, Placement};
 use crate::failure::{Exit, Result, refusal};
 
 const HOST_ID: &str = "NCCL_HOSTID";
-/// How long ranks have to end by themselves once one has failed. One that died before it joined tells no one.
+/// How long ranks have to end by themselves once one has failed. A rank that died before it joined the job tells no
+/// other.
 const GRACE: Duration = Duration::from_secs(6);
 
-/// Runs this command again in `ranks` child processes, which report their own failures and are signalled when `stop` is set.
+/// Runs this command again in `ranks` child processes, which report their own failures and are signalled when `stop` is
+/// set.
 pub(crate) fn run(ranks: usize, gpus: usize, stop: &AtomicBool) -> Result<Exit> {
     // NCCL lets ranks share a GPU only if it takes them for different hosts.
     let host_id = if ranks > gpus { Some(env::var(HOST_ID).map_err(|_| too_many(ranks, gpus))?) } else { None };

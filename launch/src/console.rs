@@ -58,7 +58,7 @@ impl Write for Console {
     }
 }
 
-/// A line per event, which warnings and errors open with their kind.
+/// The log's format: a line per event, which starts with its kind if it is a warning or an error.
 struct Plain;
 
 impl<S, N> FormatEvent<S, N> for Plain

@@ -3,7 +3,7 @@
 use primus_rt_kernels::{Device, Error, Gpu, Vendor};
 use primus_rt_runtime::{Config, DeviceChoice};
 
-/// How the user writes the choice of a device, for messages.
+/// Formats the choice of a device as the user would write it, for messages.
 type Spelling = fn(device: &str) -> String;
 
 pub(crate) fn config_key(device: &str) -> String {

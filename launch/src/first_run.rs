@@ -9,7 +9,7 @@ use tracing::info;
 
 /// The architectures on which the project's own tests have passed.
 const PROVEN: [&str; 1] = ["sm_90a"];
-/// Set to 1, a run starts without the checks.
+/// The environment variable that, set to 1, starts a run without the checks.
 const UNCHECKED: &str = "PRIMUS_RT_UNCHECKED";
 
 /// Runs `doctor`'s checks, unless they have passed before on every rank's GPU. All ranks must call it.

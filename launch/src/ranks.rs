@@ -25,9 +25,9 @@ pub(crate) const MOST_RANKS: u64 = 256;
 /// `parallel.timeout_s` for commands that have no config.
 const TIMEOUT: Duration = Duration::from_secs(600);
 
-/// For tests. Set to 1, CPU ranks deadlock wherever NCCL could.
+/// The environment variable that, set to 1, makes CPU ranks deadlock wherever NCCL could. It is for debugging.
 const STRICT: &str = "PRIMUS_RT_STRICT";
-/// For tests: the stream that GPU ranks hold up at every collective.
+/// The environment variable that names the stream which GPU ranks delay at every collective. It is for debugging.
 const DELAY: &str = "PRIMUS_RT_DELAY";
 
 #[derive(Clone, Copy, Debug, Args)]
@@ -37,7 +37,7 @@ pub(crate) struct RanksArg {
     pub ranks: Option<usize>,
 }
 
-/// What each rank does.
+/// The function that each rank runs.
 type Work = Box<dyn Fn(&Device, &Mesh) -> Result<()> + Send + Sync>;
 
 /// A command that runs on ranks.
@@ -112,8 +112,9 @@ impl Task {
     }
 }
 
-/// Runs a task under a launcher. A rank whose `task` is already a failure joins the job too, so that the job reports it once.
-/// In a job of several ranks this ends the process.
+/// Runs a task under a launcher. In a job of several ranks this ends the process.
+///
+/// A rank whose `task` is already a failure joins the job too, so that the job reports that failure once.
 pub(crate) fn run_launched(placement: &Placement, task: Result<Task>) -> Result<Exit> {
     if placement.size == 1 {
         return task?.run_placed(placement, None).map(|()| Exit::Done);

@@ -11,7 +11,8 @@ use signal_hook::iterator::Signals;
 use signal_hook::low_level::{emulate_default_handler, signal_name};
 use tracing::info;
 
-/// Wrappers such as `timeout` send one Ctrl-C twice, to the process and to its group.
+/// The time within which a second Ctrl-C counts as the same one. Wrappers such as `timeout` send it twice, to the
+/// process and to its group.
 const ECHO: Duration = Duration::from_millis(100);
 
 /// The signals that ask a command to stop in good order. SIGHUP is not one under `nohup`, which has it ignored.

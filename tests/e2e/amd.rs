@@ -68,7 +68,8 @@ impl Host {
     }
 
     fn run(&self, args: &[&str], variables: &[(&str, &str)]) -> Finished {
-        let (mut command, folder) = (Command::new(repository("tools/gpu-emulator/run-rocm")), self.scratch.path(""));
+        let mut command = Command::new(repository("tools/gpu-emulator/run-rocm"));
+        let folder = self.scratch.path("");
         command.args([self.architecture, "env", "PRIMUS_RT_CACHE=cache"]).arg(binary()).args(args);
         command.current_dir(&folder).env("TMPDIR", &folder).env("CUDA_VISIBLE_DEVICES", "");
         finish(command.envs(variables.iter().copied()))
@@ -81,7 +82,8 @@ impl Host {
 
     /// Asserts that the last run's losses are those of the CPU in this precision.
     fn assert_as_on_the_cpu(&self, precision: &str) {
-        let (cpu, precision) = (Scratch::with_tiny_run(), format!("train.precision={precision}"));
+        let cpu = Scratch::with_tiny_run();
+        let precision = format!("train.precision={precision}");
         cpu.train(Launch::Alone, &["train.steps=3", &precision]).succeeds();
         assert_close(&precision, &self.scratch.series("runs/run", "loss"), &cpu.series("runs/run", "loss"), 0.01);
     }
@@ -119,7 +121,7 @@ fn an_emulated_mi300_trains_only_after_passing_its_checks() {
 
 #[test]
 #[ignore = "needs g++, and HIP's headers on CPATH"]
-fn an_emulated_mi355_trains_with_its_own_mxfp8_products() {
+fn an_emulated_mi355_trains_with_its_own_mxfp8_gemms() {
     let host = Host::new("gfx950");
     let run = host.train(&[ON_ROCM, "train.precision=mxfp8"], &[UNCHECKED]);
     assert!(!run.succeeds().stderr.contains(CHECKING) && !run.stderr.contains("are not used"), "{}", run.stderr);

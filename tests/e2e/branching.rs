@@ -15,7 +15,8 @@ fn with_parent() -> Scratch {
 #[test]
 fn an_unchanged_branch_has_its_parents_bits_and_then_needs_it_no_more() {
     let scratch = with_parent();
-    let (before, want) = (scratch.snapshot("parent"), results(&scratch, "parent"));
+    let before = scratch.snapshot("parent");
+    let want = results(&scratch, "parent");
     assert_eq!(scratch.eval(Alone, &[FROM_STEP_2, "data.valid=text.jsonl", "eval.batches=1"])["step"], 2);
     scratch.train(Ranks(2), &[FROM_STEP_2, "--stop-after", "4"]).succeeds().says(&["branching from"]);
     assert!(scratch.snapshot("parent") == before);

@@ -22,7 +22,7 @@ const LARGE_TENSOR: usize = 256;
 pub struct Setup(String);
 
 impl Setup {
-    /// The thread back end then blocks in every collective, and buffers nothing.
+    /// The word that makes the thread back end block in every collective, and buffer nothing.
     pub const STRICT: &str = "PRIMUS_RT_STRICT=1";
 
     pub fn new(words: &str) -> Self {
@@ -84,14 +84,15 @@ pub struct Run {
 }
 
 impl Run {
-    /// Asserts that it is within the bounds of f32.
+    /// Asserts that this run is within the bounds of f32.
     #[track_caller]
     pub fn assert_matches(&self, want: &Self, what: &str) {
         let mut errors = self.gradient_errors(want);
         let (name, worst) = errors.iter().max_by(|a, b| a.1.total_cmp(b.1)).unwrap();
         let ratios: Vec<_> = self.norms.iter().zip(&want.norms).map(|(got, want)| got / want).collect();
         let ones = vec![1.0; want.norms.len()];
-        let (loss, norm) = (largest_gap(&self.losses, &want.losses), largest_gap(&ratios, &ones));
+        let loss = largest_gap(&self.losses, &want.losses);
+        let norm = largest_gap(&ratios, &ones);
         println!("{what}: loss {loss:.1e}, norm {norm:.1e}, gradient {worst:.1e} in {name}");
 
         errors.retain(|_, error| !(..=GRADIENT_BOUND).contains(error));
@@ -104,12 +105,14 @@ impl Run {
     /// Asserts that in each large tensor, and in the median, it is at most twice as far from `exact` as `peer` is.
     #[track_caller]
     pub fn assert_about_as_exact(&self, peer: &Self, exact: &Self, what: &str) {
-        let (errors, peers) = (self.gradient_errors(exact), peer.gradient_errors(exact));
+        let errors = self.gradient_errors(exact);
+        let peers = peer.gradient_errors(exact);
         let large = exact.gradients.iter().filter(|(_, tensor)| tensor.values.len() >= LARGE_TENSOR);
         let mut ratios: BTreeMap<_, _> = large.map(|(name, _)| (&**name, errors[name] / peers[name])).collect();
         ratios.insert("the median", median(&errors) / median(&peers));
         let (name, worst) = ratios.iter().max_by(|a, b| a.1.total_cmp(b.1)).unwrap();
-        let (error, median) = (median(&errors), ratios["the median"]);
+        let error = median(&errors);
+        let median = ratios["the median"];
         println!("{what}: median error {error:.1e}, {median:.2} of its peer's; worst {worst:.2} in {name}");
 
         ratios.retain(|_, ratio| !(..=2.0).contains(ratio));

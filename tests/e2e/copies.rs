@@ -13,7 +13,8 @@ use crate::support::{Finished, Scratch, finish, mpirun};
 
 /// Starts each command, with the variables of its rank, and joins what they leave. They must all exit alike.
 pub fn as_children(scratch: &Scratch, commands: Vec<Command>) -> Finished {
-    let (job, size) = (scratch.path("").display().to_string(), commands.len());
+    let job = scratch.path("").display().to_string();
+    let size = commands.len();
     let spawn = |(rank, mut command): (usize, Command)| {
         command.envs(Placement::child_variables(&job, rank, size));
         command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
@@ -26,7 +27,8 @@ pub fn as_children(scratch: &Scratch, commands: Vec<Command>) -> Finished {
     Finished { code: codes.first().copied(), stdout: String::new(), stderr }
 }
 
-/// In one write, as the binary does. `eprintln!` writes piece by piece, and a launcher mixes the ranks' pieces.
+/// Prints a line in one write, as the binary does. `eprintln!` writes piece by piece, and a launcher mixes the ranks'
+/// pieces.
 pub fn say(line: String) {
     io::stderr().write_all((line + "\n").as_bytes()).unwrap();
 }
@@ -48,7 +50,7 @@ pub fn job_of_copies(name: &str, copies: Copies, body: Body) -> Finished {
     job_with_timeout(name, copies, TIMEOUT, body)
 }
 
-/// The same, where a rank waits this long for the others.
+/// As [`job_of_copies`], where a rank waits for `timeout` for the others.
 pub fn job_with_timeout(name: &str, copies: Copies, timeout: Duration, body: Body) -> Finished {
     const MARKER: &str = "E2E_COPY";
     if env::var_os(MARKER).is_some() {
@@ -61,7 +63,8 @@ pub fn job_with_timeout(name: &str, copies: Copies, timeout: Duration, body: Bod
         // SAFETY: it only ends the process, as the binary does, without the exit handlers of CUDA, NCCL and MPI.
         unsafe { libc::_exit(verdict.is_err().into()) }
     }
-    let (scratch, test) = (Scratch::new(), env::current_exe().unwrap());
+    let scratch = Scratch::new();
+    let test = env::current_exe().unwrap();
     let args = ["--exact", name, "--include-ignored", "--nocapture"];
     let copy = |rank: usize| {
         let mut command = Command::new(&test);

@@ -29,7 +29,8 @@ fn scratch() -> Scratch {
 fn balancing_gives_the_same_run_in_every_layout() {
     let scratch = scratch();
     let figures = || ["aux_loss", "expert_load", "idle_experts"].map(|field| scratch.series(RUN, field)).concat();
-    let (want, want_figures) = (Setup::new("").train(&scratch), figures());
+    let want = Setup::new("").train(&scratch);
+    let want_figures = figures();
     // Two layers, each a little above its even value of 1.
     assert!(want_figures.len() == 12 && (2.0..3.0).contains(&want_figures[0]), "{want_figures:?}");
     for words in [
@@ -73,7 +74,8 @@ fn evaluating_between_steps_changes_no_bit() {
 
 #[test]
 fn experts_recite_what_they_have_learned() {
-    let (scratch, line) = (scratch(), "Naïve café quiz.");
+    let scratch = scratch();
+    let line = "Naïve café quiz.";
     scratch.write("text.jsonl", format!("{{\"text\": \"{line}\"}}\n").repeat(40));
     scratch.train(Alone, &["train.steps=80", "optimizer.lr=0.02", "moe.aux_loss=0.01"]).succeeds();
     let sample = scratch.run(&["generate", RUN, "--device", "cpu", "--prompt", "Naï", "--temperature", "0"]);
@@ -109,9 +111,10 @@ fn verify_passes_with_experts_on_two_gpu_ranks() {
 }
 
 #[test]
-fn experts_in_eight_bits_resume_exactly_and_at_another_ep() {
+fn experts_in_fp8_resume_exactly_and_at_another_ep() {
     for precision in ["train.precision=fp8", "train.precision=mxfp8"] {
-        let (scratch, layout) = (scratch(), [precision, "parallel.ep=2", "parallel.zero=3"]);
+        let scratch = scratch();
+        let layout = [precision, "parallel.ep=2", "parallel.zero=3"];
         let train = |more: &[&str]| scratch.train(Ranks(4), &[&layout[..], more].concat());
         let whole = train(&["output.dir=whole"]);
         assert!([&whole.succeeds().stdout, &whole.stderr].iter().any(|log| log.contains("exactly through")));
@@ -149,9 +152,11 @@ fn what_cannot_run_is_refused_with_the_way_out() {
 #[test]
 #[ignore = "needs a GPU"]
 fn balanced_experts_on_two_gpu_ranks_match_the_cpu() {
-    let (scratch, gpu) = (scratch(), Setup::new("gpu dp=2 ep=2"));
+    let scratch = scratch();
+    let gpu = Setup::new("gpu dp=2 ep=2");
     let figures = |setup: &Setup| (setup.train(&scratch).losses, scratch.series(RUN, "aux_loss"));
-    let (want, got) = (figures(&Setup::new("")), figures(&gpu));
+    let want = figures(&Setup::new(""));
+    let got = figures(&gpu);
     assert_close("loss", &got.0, &want.0, 0.1);
     assert_close("aux_loss", &got.1, &want.1, 0.1);
 }
@@ -159,11 +164,12 @@ fn balanced_experts_on_two_gpu_ranks_match_the_cpu() {
 /// Each token takes all experts, so that there is no choice for rounding to change.
 #[test]
 #[ignore = "needs a GPU, NCCL and mpirun"]
-fn gpu_experts_in_eight_bits_are_about_as_exact_as_the_cpu() {
+fn gpu_experts_in_fp8_are_about_as_exact_as_the_cpu() {
     let base = Setup::new("dp=2 model.moe.top_k=8 model.moe.top_groups=2 model.init_std=0.05");
     let cases = ["fp8", "mxfp8"].map(|precision| [(precision, "ep=2"), (precision, "zero=3 recompute=full")]).concat();
     check_all(&cases, cases.len(), |(precision, layout)| {
-        let (scratch, cpu) = (scratch(), base.and(&format!("{layout} precision={precision}")));
+        let scratch = scratch();
+        let cpu = base.and(&format!("{layout} precision={precision}"));
         let [exact, peer, got] = [&base, &cpu, &cpu.and("gpu")].map(|setup| setup.train(&scratch));
         let [peer_error, error] = [&peer, &got].map(|run| {
             median(&run.gradient_errors(&exact).into_iter().filter(|(name, _)| name.contains(".experts.")).collect())

@@ -1,4 +1,4 @@
-//! `fetch`, from a hub of the test's own.
+//! The command `fetch`, from a hub of the test's own.
 
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
@@ -47,7 +47,7 @@ fn serve(folder: PathBuf) -> (String, Receiver<String>) {
 }
 
 #[test]
-fn after_a_fetch_a_run_neither_downloads_nor_tokenises() {
+fn after_a_fetch_a_run_neither_downloads_nor_tokenizes() {
     let scratch = Scratch::with_tiny_run();
     scratch.train(Launch::Alone, &["output.dir=first"]).succeeds();
     scratch.run(&["export", "first", "--out", "hub", "--shard-size", "30000"]).succeeds();
@@ -56,7 +56,7 @@ fn after_a_fetch_a_run_neither_downloads_nor_tokenises() {
     let run = |args: &[&str]| -> Finished {
         let mut command = scratch.command(Launch::Alone, &[args, &["--config", "run.toml"]].concat());
         command.env_clear().env("HF_ENDPOINT", &endpoint).env("HF_HOME", scratch.path("cache"));
-        // A run that tokenises needs this folder.
+        // A run that tokenizes needs this folder.
         finish(command.env("TMPDIR", scratch.path("missing")))
     };
 

@@ -11,7 +11,7 @@ use crate::support::{Scratch, read_safetensors, repository};
 /// A model of each family, with its usual options.
 pub const USUAL: [&str; 8] =
     ["fla-gdn", "fla-kda", "fla-gdn-attn", "llama", "gpt2", "qwen3-5", "olmo-hybrid", "mamba2"];
-/// Smaller ones, with sizes that need padding and with the other options.
+/// Smaller models, with sizes that need padding and with the other options.
 pub const ODD: [&str; 10] = [
     "fla-gdn-odd",
     "fla-kda-odd",
@@ -24,7 +24,7 @@ pub const ODD: [&str; 10] = [
     "olmo-hybrid-odd",
     "mamba2-odd",
 ];
-/// The same for models with experts. Rounding changes some of their routers' choices, so only f32 is exact enough for
+/// The usual models with experts. Rounding changes some of their routers' choices, so only f32 is exact enough for
 /// the checks that dense models get.
 pub const USUAL_MOE: [&str; 4] = ["deepseek-v3", "qwen3-next", "kimi-linear", "qwen3-5-moe"];
 pub const ODD_MOE: [&str; 2] = ["deepseek-v3-odd", "qwen3-next-odd"];
@@ -68,7 +68,9 @@ impl Fixture {
 
     /// A folder whose `run.toml` is the library's run.
     pub fn scratch(self) -> Scratch {
-        let (from, data, packed) = (self.folder(), repository("tests/fixtures").join("tokens"), self.packed);
+        let from = self.folder();
+        let data = repository("tests/fixtures").join("tokens");
+        let packed = self.packed;
         let config = CONFIG.replace("[data]", &format!("[data]\ntrain = {data:?}\npacked = {packed}"));
         Scratch::with_config(&format!("model.from = {from:?}\n{config}"))
     }

@@ -84,7 +84,8 @@ mod mpi {
     #[ignore = "needs MPI"]
     fn groups_keep_their_messages_apart() {
         let job = job_of_copies("groups::mpi::groups_keep_their_messages_apart", Copies::Mpirun(2), |job, rank| {
-            let (device, mesh) = (Device::cpu(), job.join(&Device::cpu())?);
+            let device = Device::cpu();
+            let mesh = job.join(&Device::cpu())?;
             let word = |value| Tensor::from_i32(&device, &[value]);
             for (group, value) in [(mesh.world(), 1), (mesh.shard(), 2)].into_iter().filter(|_| rank == 0) {
                 send(group, 1, word(value)?)?.wait()?;
@@ -112,13 +113,16 @@ mod gpu {
     /// Four ranks, with three communicators each.
     fn two_stages_of_two(mesh: &Mesh) -> Result<Mesh, Failure> {
         let mut layout = Layout::default();
-        (layout.pp, layout.tp) = (2, 2);
+        layout.pp = 2;
+        layout.tp = 2;
         Ok(mesh.with_layout(layout)?)
     }
 
     /// Ops make each collective's input just before it, and use its result just after. Freed memory is overwritten.
     fn relay(mesh: &Mesh, device: &Device) -> Result<(), Failure> {
-        let (pp, tp, rank) = (mesh.group(Axis::Pp), mesh.group(Axis::Tp), mesh.world().rank());
+        let pp = mesh.group(Axis::Pp);
+        let tp = mesh.group(Axis::Tp);
+        let rank = mesh.world().rank();
         let doubled = |value| {
             let tensor = filled(device, value)?;
             ops::add(&filled(device, value)?, &tensor)?;
@@ -126,7 +130,8 @@ mod gpu {
         };
         let total = filled(device, 0.0)?;
         for round in 0..8 {
-            let (own, peer) = ((rank + round) as f32, 1 - pp.rank());
+            let own = (rank + round) as f32;
+            let peer = 1 - pp.rank();
             let passed = pp.exchange(vec![(peer, doubled(own)?)], vec![(peer, filled(device, f32::NAN)?)])?;
             let summed = tp.all_reduce(doubled(own)?, Reduce::Sum)?;
             let twice = mesh.world().all_reduce(summed.wait()?, Reduce::Sum)?;
@@ -167,7 +172,8 @@ mod gpu {
             let mesh = two_stages_of_two(&job.join(&device)?)?;
             // First calls load kernels and connect ranks, which waits for everything.
             relay(&mesh, &device)?;
-            let (pp, monitor) = (mesh.group(Axis::Pp), mesh.world().monitor());
+            let pp = mesh.group(Axis::Pp);
+            let monitor = mesh.world().monitor();
             if pp.rank() == 0 {
                 thread::sleep(Duration::from_secs(3));
                 send(pp, 1, filled(&device, 7.0)?)?.wait()?;

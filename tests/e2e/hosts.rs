@@ -44,7 +44,8 @@ fn a_checkpoint_that_one_mpi_rank_cannot_see_is_not_called_damaged() {
     let scratch = with_a_copy();
     scratch.train(Launch::Alone, &["--stop-after", "4", "checkpoint.every=2"]).succeeds();
     scratch.train(Launch::Alone, &["--stop-after", "2", "output.dir=apart/runs/run"]).succeeds();
-    let (before, job) = (scratch.snapshot("runs"), train_apart(&scratch, &[]));
+    let before = scratch.snapshot("runs");
+    let job = train_apart(&scratch, &[]);
     job.refuses(&["step-000004", "other ranks can"]).reports_once("rank 1: cannot read");
     assert!(scratch.snapshot("runs") == before);
 }

@@ -14,7 +14,8 @@ const EVERY_MIXER: &str = "model={ hidden_size = 24, layers = 5, pattern = ['gdn
                            mla = { kv_rank = 8, plain_dim = 4, rope_dim = 4, value_dim = 12 } }";
 
 fn assert_recites(device: &str) {
-    let (scratch, line) = (Scratch::with_tiny_run(), "Naïve café 注 quiz.");
+    let scratch = Scratch::with_tiny_run();
+    let line = "Naïve café 注 quiz.";
     scratch.write("text.jsonl", format!("{{\"text\": \"{line}\"}}\n").repeat(40));
     scratch.train(Alone, &[EVERY_MIXER, "train.steps=80", &format!("train.device={device}")]).succeeds();
     let sample = |args: &[&str]| {

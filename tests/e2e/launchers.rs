@@ -11,7 +11,8 @@ use crate::support::{Launch, RUN, Scratch, assert_close, binary, finish, mpirun,
 
 /// `mpirun` with two ranks on each host of `tools/with-hosts`.
 fn on_two_hosts() -> Command {
-    let (mut command, mpirun) = (Command::new(repository("tools/with-hosts")), mpirun(4));
+    let mut command = Command::new(repository("tools/with-hosts"));
+    let mpirun = mpirun(4);
     command.arg(mpirun.get_program()).args(mpirun.get_args()).args(["--host", "192.0.2.1:2,192.0.2.2:2"]);
     command.env("OMPI_MCA_mpi_yield_when_idle", "1");
     command

@@ -10,7 +10,7 @@ use crate::compare::{BF16_LOSS_BOUND, GRADIENT_BOUND, Setup, check_all, largest_
 use crate::fixtures::{Fixture, USUAL, USUAL_MOE, all_fixtures, fixtures, moe_fixtures};
 use crate::support::{Scratch, assert_close};
 
-/// Enough to cover each kind of parameter in each layout.
+/// Fixtures enough to cover each kind of parameter in each layout.
 const SOME: [&str; 6] = ["fla-gdn", "fla-kda", "fla-kda-odd", "gpt2-odd", "qwen3-5-odd", "mamba2-odd"];
 
 const LOGITS_BOUND: f64 = 2e-4;
@@ -85,7 +85,8 @@ fn two_gpu_ranks_are_about_as_exact_as_the_cpu() {
 fn check_all_on_gpu(setup: &Setup) {
     // A few at a time, since starting and compiling take most of a run.
     check_all(&Vec::from_iter(all_fixtures()), 3, |fixture| {
-        let (gpu, cpu) = (fixture.train(setup), fixture.train(&Setup::new("precision=bf16")));
+        let gpu = fixture.train(setup);
+        let cpu = fixture.train(&Setup::new("precision=bf16"));
         gpu.assert_about_as_exact(&cpu, &fixture.expected(), &format!("{fixture:?}, {setup}"));
         assert!(gpu == fixture.train(setup), "{fixture:?}: two runs differ");
     });
@@ -97,8 +98,10 @@ fn check_moe_in_bf16(words: &str, workers: usize) {
     let cases = ["", "dp=2 ep=2"].into_iter().flat_map(|layout| USUAL_MOE.map(|model| (model, layout)));
     check_all(&Vec::from_iter(cases), workers, |&(model, layout)| {
         let fixture = Fixture { model, packed: true };
-        let (got, want) = (fixture.train(&Setup::new(words).and(layout)), fixture.expected());
-        let (error, library) = (median(&got.gradient_errors(&want)), fixture.figure("bf16_distance").as_f64().unwrap());
+        let got = fixture.train(&Setup::new(words).and(layout));
+        let want = fixture.expected();
+        let error = median(&got.gradient_errors(&want));
+        let library = fixture.figure("bf16_distance").as_f64().unwrap();
         let loss = largest_gap(&got.losses, &want.losses);
         println!(
             "{model} {layout}: loss off by {loss:.1e}, median gradient by {error:.1e}, the library's by {library:.1e}"
@@ -122,7 +125,8 @@ fn gpu_moe_fixtures_on_one_and_two_ranks_are_about_as_exact_as_the_library() {
 /// The fixture, but each token takes all experts, so that there is no choice for rounding to change.
 fn with_every_expert(model: &'static str) -> Scratch {
     let fixture = Fixture { model, packed: true };
-    let (scratch, folder) = (fixture.scratch(), fixture.folder());
+    let scratch = fixture.scratch();
+    let folder = fixture.folder();
     let mut config: Value = serde_json::from_slice(&fs::read(folder.join("config.json")).unwrap()).unwrap();
     let wholes = [
         ("num_experts_per_tok", "n_routed_experts"),

@@ -1,4 +1,4 @@
-//! `plan`, and the files in `configs/`.
+//! The command `plan`, and the files in `configs/`.
 
 use std::fs;
 
@@ -65,7 +65,8 @@ fn with_recipe(name: &str) -> Scratch {
 #[test]
 fn the_list_is_ranked_and_has_every_field() {
     let scratch = Scratch::with_tiny_run();
-    let (before, rows) = (scratch.snapshot(""), rows(&scratch, "--ranks 2"));
+    let before = scratch.snapshot("");
+    let rows = rows(&scratch, "--ranks 2");
     assert!(scratch.snapshot("") == before);
     assert!(rows.is_sorted_by(|a, b| a["step_s"].as_f64() <= b["step_s"].as_f64()));
     for row in &rows {

@@ -10,7 +10,7 @@ use crate::support::{RUN, Scratch, assert_close, read_safetensors, relative_erro
 const MODES: [&str; 2] = ["precision=fp8", "precision=mxfp8"];
 const FROM_RANDOM: &str = "model.init=random steps=2";
 const MEDIAN_BOUND: f64 = 0.25;
-/// The odd fixtures have too few heads for the last.
+/// The layouts to test. The odd fixtures have too few heads for the last one.
 const LAYOUTS: [&str; 3] = [
     "pp=2 ring=2 schedule=zero-bubble micro_batch=1 zero=2",
     "dp=4 replicas=2 zero=3",
@@ -26,7 +26,8 @@ fn projections_error(run: &Run, exact: &Run) -> f64 {
 
 fn assert_layouts_are_about_as_exact(models: &[&'static str], device: &str, layouts: &[&str]) {
     check_all(models, 2, |&model| {
-        let (fixture, plain) = (Fixture { model, packed: true }, Setup::new(FROM_RANDOM));
+        let fixture = Fixture { model, packed: true };
+        let plain = Setup::new(FROM_RANDOM);
         let exact = fixture.train(&plain);
         check_all(&MODES, 1, |mode| {
             let alone = plain.and(mode).and(device);
@@ -74,7 +75,8 @@ fn gradients_under_delayed_scales_are_close_to_f32() {
         setup.and("output.dump=third.safetensors").run(&scratch, &[]).succeeds();
         (read_safetensors(&scratch.path("third.safetensors")), scratch)
     };
-    let ((got, scratch), (want, _)) = (third_step("precision=fp8"), third_step("precision=f32"));
+    let (got, scratch) = third_step("precision=fp8");
+    let (want, _) = third_step("precision=f32");
     let errors = want.iter().map(|(name, want)| (name.clone(), relative_error(&got[name].values, &want.values)));
     assert!(median(&errors.collect()) < MEDIAN_BOUND);
     assert_eq!(scratch.series(RUN, "saturated_tensors"), [0.0; 3]);
@@ -99,7 +101,8 @@ fn a_resume_with_a_smaller_batch_clips_nothing() {
 
 #[test]
 fn what_is_kept_in_bf16_has_the_bits_of_bf16() {
-    let (fixture, plain) = (Fixture { model: "qwen3-5", packed: false }, Setup::new(FROM_RANDOM));
+    let fixture = Fixture { model: "qwen3-5", packed: false };
+    let plain = Setup::new(FROM_RANDOM);
     let want = fixture.train(&plain.and("precision=bf16"));
     for mode in MODES {
         let kept = |words: &str| fixture.train(&plain.and(mode).and("train.bf16_first_layers=1").and(words)) == want;
@@ -112,7 +115,8 @@ fn what_is_kept_in_bf16_has_the_bits_of_bf16() {
 
 #[test]
 fn every_micro_batch_adds_its_weight_gradients() {
-    let (fixture, plain) = (Fixture { model: "llama", packed: false }, Setup::new(FROM_RANDOM));
+    let fixture = Fixture { model: "llama", packed: false };
+    let plain = Setup::new(FROM_RANDOM);
     for mode in MODES {
         let [whole, cut] = ["micro_batch=4", "micro_batch=1"].map(|words| fixture.train(&plain.and(mode).and(words)));
         // One row less would be an error of about a half.

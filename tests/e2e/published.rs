@@ -14,7 +14,7 @@ fn shakespeare() -> PathBuf {
     std::path::absolute(path).unwrap()
 }
 
-/// Returns the log.
+/// Asserts the losses and gradient norms of three steps from `model`, and returns the log.
 fn assert_three_steps(model: &str, losses: [f64; 3], norms: [f64; 3]) -> String {
     let scratch = Scratch::with_config(&format!(
         "model.from = {model:?}\n\

@@ -29,7 +29,8 @@ device = "cpu"
 fn check_groups(mesh: &Mesh, device: &Device) -> Result<(), Failure> {
     let mut layout = Layout::default();
     layout.replicas = 2;
-    let (rank, paired) = (mesh.world().rank(), mesh.with_layout(layout)?);
+    let rank = mesh.world().rank();
+    let paired = mesh.with_layout(layout)?;
     assert_eq!(paired.shard().all_gather_values(&rank)?, [rank & 2, rank | 1]);
     assert_eq!(paired.group(Axis::Replicas).all_gather_values(&rank)?, [rank & 1, rank | 2]);
     for group in [mesh.world(), paired.shard(), paired.group(Axis::Replicas)] {

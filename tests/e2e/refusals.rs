@@ -88,7 +88,8 @@ fn missing_or_truncated_weights_are_never_a_random_start() {
 fn a_model_folder_that_is_truncated_unknown_or_at_odds_with_its_config() {
     for family in ["fla-gdn", "fla-kda", "fla-gdn-attn", "llama", "gpt2", "qwen3-5", "olmo-hybrid", "mamba2"] {
         let read = |name| fs::read(repository("tests/fixtures/models").join(family).join(name)).unwrap();
-        let (config, weights) = (read("config.json"), read("model.safetensors"));
+        let config = read("config.json");
+        let weights = read("model.safetensors");
         let with = |key: &str, value: Value| {
             let mut config: Value = serde_json::from_slice(&config).unwrap();
             config[key] = value;

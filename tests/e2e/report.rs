@@ -1,4 +1,4 @@
-//! `report`. The `chromium` tests look at its page after the script has run.
+//! The command `report`. The `chromium` tests look at its page after the script has run.
 
 use std::process::Command;
 

@@ -35,7 +35,7 @@ fn interruptions_change_no_bit() {
 }
 
 #[test]
-fn interruptions_change_no_bit_in_eight_bit_precision() {
+fn interruptions_change_no_bit_in_fp8() {
     assert_interruptions_change_nothing(Ranks(2), "train.precision=fp8");
     assert_interruptions_change_nothing(Ranks(2), "train.precision=mxfp8");
 }
@@ -86,7 +86,8 @@ fn an_evaluation_that_a_job_did_not_reach_is_made_up() {
 
 #[test]
 fn a_checkpoint_of_format_1_resumes() {
-    let (scratch, fixture) = (Scratch::new(), repository("tests/fixtures/checkpoint-1"));
+    let scratch = Scratch::new();
+    let fixture = repository("tests/fixtures/checkpoint-1");
     for name in ["manifest.json", "shard-00000.safetensors", "shard-00001.safetensors"] {
         let name = format!("checkpoints/step-000003/{name}");
         scratch.write(&format!("{RUN}/{name}"), fs::read(fixture.join(&name)).unwrap());
@@ -102,7 +103,8 @@ fn a_checkpoint_of_format_1_resumes() {
 
 #[test]
 fn a_hub_model_and_its_tokenizer_are_not_needed_to_resume() {
-    let (scratch, commit) = (Scratch::with_tiny_run(), "a".repeat(40));
+    let scratch = Scratch::with_tiny_run();
+    let commit = "a".repeat(40);
     let put = |name: &str, contents: &[u8]| scratch.write(&format!("hub/models--some--model/{name}"), contents);
     put("refs/main", commit.as_bytes());
     for name in ["config.json", "model.safetensors"] {
@@ -163,7 +165,8 @@ fn each_layout_resumes_the_one_before() {
         (2, "{ tp = 2 }"),
     ];
     for ((ranks, layout), leg) in layouts.into_iter().zip(1..) {
-        let (layout, stop) = (format!("parallel={layout}"), (2 * leg).to_string());
+        let layout = format!("parallel={layout}");
+        let stop = (2 * leg).to_string();
         scratch.train(Ranks(ranks), &[&run[..], &[&layout, "--stop-after", &stop]].concat()).succeeds();
     }
     for field in ["step", "targets", "lr", "loss", "grad_norm"] {
@@ -175,7 +178,8 @@ fn each_layout_resumes_the_one_before() {
 fn a_finished_run_says_so_and_continues_only_with_more_steps() {
     let scratch = Scratch::with_tiny_run();
     scratch.train(Alone, &["output.dump=runs/first.safetensors"]).succeeds();
-    let (before, dump) = (scratch.snapshot("runs"), scratch.snapshot("runs/first.safetensors"));
+    let before = scratch.snapshot("runs");
+    let dump = scratch.snapshot("runs/first.safetensors");
     scratch.train(Alone, &[]).succeeds().says(&["already finished"]);
     assert!(scratch.snapshot("runs") == before);
     let longer = scratch.train(Alone, &["train.steps=8", "output.dump=runs/first.safetensors"]);

@@ -67,7 +67,8 @@ impl<'a> Running<'a> {
     pub fn ends_within(&mut self, limit: Duration) -> Finished {
         let ranks = self.ranks();
         let status = within(limit, || self.child.try_wait().unwrap().filter(|_| !ranks.iter().any(is_alive)));
-        let (stderr, left) = (self.scratch.read("log"), ranks.into_iter().filter(is_alive).collect::<Vec<_>>());
+        let stderr = self.scratch.read("log");
+        let left = ranks.into_iter().filter(is_alive).collect::<Vec<_>>();
         let Some(status) = status else { panic!("after {limit:?} it still runs, with ranks {left:?}:\n{stderr}") };
         Finished { code: status.code(), stdout: String::new(), stderr }
     }
@@ -80,7 +81,8 @@ impl<'a> Running<'a> {
     /// Asserts that the job ends well, with a checkpoint of its last step, and returns that step.
     #[track_caller]
     pub fn saves_and_stops(&mut self) -> usize {
-        let (job, step) = (self.ends(), self.scratch.series(RUN, "loss").len());
+        let job = self.ends();
+        let step = self.scratch.series(RUN, "loss").len();
         job.succeeds().says(&[&format!("stopped after step {step};")]);
         assert!(self.scratch.path(&format!("{RUN}/checkpoints/step-{step:06}")).is_dir(), "{}", job.stderr);
         step
@@ -95,7 +97,7 @@ impl<'a> Running<'a> {
         job
     }
 
-    /// The same when it is stopped.
+    /// Asserts that the job ends in time when `rank` is stopped, and names it.
     #[track_caller]
     pub fn ends_when_stopped(&mut self, rank: usize) {
         signal(self.ranks()[rank], "STOP");

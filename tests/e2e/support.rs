@@ -178,7 +178,7 @@ pub fn finish(command: &mut Command) -> Finished {
     Finished { code: output.status.code(), stdout, stderr }
 }
 
-/// What a command left.
+/// A finished command's exit status and output.
 #[derive(Debug)]
 #[must_use = "check how it ended"]
 pub struct Finished {

@@ -87,13 +87,15 @@ fn newest_step(scratch: &Scratch) -> u64 {
 /// Kills a run again and again: while it starts, trains and saves. `PRIMUS_RT_KILLS` overrides how often.
 fn assert_kills_change_nothing(launch: Launch, kills: usize, settings: &[&str]) {
     let kills = std::env::var("PRIMUS_RT_KILLS").map_or(kills, |kills| kills.parse().unwrap());
-    let (scratch, mut state) = (Scratch::with_tiny_run(), 7u64);
+    let scratch = Scratch::with_tiny_run();
+    let mut state = 7u64;
     let mut below = |bound: u64| {
         state = state.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
         (state >> 33) % bound
     };
     let run = [&["train.steps=100000", "train.global_batch=12", "optimizer.lr=0.001"], settings].concat();
-    let (mut newest, mut in_mid_save) = (0, 0);
+    let mut newest = 0;
+    let mut in_mid_save = 0;
     for _ in 0..kills {
         let saving = format!("checkpoint={{ keep = 1, every = {}, background = {} }}", 1 + below(2), below(4) > 0);
         let mut job = Piped::start(&scratch, launch, &[&run[..], &[&saving]].concat(), 0);
@@ -166,7 +168,8 @@ fn a_save_that_one_rank_never_finished_is_not_taken_for_a_checkpoint() {
     for (background, last_line) in
         [("checkpoint.background=true", "step 6/"), ("checkpoint.background=false", "step 4/")]
     {
-        let (scratch, run) = (Scratch::with_tiny_run(), [&SAVES_AT_2_AND_4[..], &[background]].concat());
+        let scratch = Scratch::with_tiny_run();
+        let run = [&SAVES_AT_2_AND_4[..], &[background]].concat();
         scratch.train(Ranks(2), &[&run[..], &["output.dir=unbroken"]].concat()).succeeds();
         // Opening a pipe that nobody reads never ends.
         let hang = || assert!(Command::new("mkfifo").arg(second_shard(&scratch)).status().unwrap().success());
@@ -185,7 +188,8 @@ fn a_save_that_one_rank_never_finished_is_not_taken_for_a_checkpoint() {
 
 #[test]
 fn a_full_disk_is_one_clear_error_and_harms_no_checkpoint() {
-    let (scratch, run) = (Scratch::with_tiny_run(), [&SAVES_AT_2_AND_4[..], &["checkpoint.keep=1"]].concat());
+    let scratch = Scratch::with_tiny_run();
+    let run = [&SAVES_AT_2_AND_4[..], &["checkpoint.keep=1"]].concat();
     scratch.train(Ranks(2), &[&run[..], &["output.dir=unbroken"]].concat()).succeeds();
     let fill = || symlink("/dev/full", second_shard(&scratch)).unwrap();
     let ended = Piped::start_and(&scratch, Ranks(2), &run, fill).end();

@@ -16,7 +16,8 @@ fn tracks(scratch: &Scratch, step: u64) -> Tracks {
         let found = events.iter().find(|event| event["name"] == kind && event[id] == slice[id]).unwrap();
         found["args"]["name"].as_str().unwrap().to_owned()
     };
-    let (mut tracks, mut ends) = (Tracks::new(), BTreeMap::new());
+    let mut tracks = Tracks::new();
+    let mut ends = BTreeMap::new();
     for slice in events.iter().filter(|event| event["ph"] == "X") {
         let [start, length] = ["ts", "dur"].map(|field| slice[field].as_f64().unwrap());
         let last_end = ends.insert(slice["tid"].as_u64().unwrap(), start + length).unwrap_or(0.0);
@@ -34,7 +35,8 @@ fn names<'a>(tracks: &'a Tracks, rank: &str, track: &str) -> Vec<&'a str> {
 
 #[test]
 fn chosen_steps_show_the_passes_and_collectives_of_every_rank() {
-    let (traced, plain) = (Scratch::with_tiny_run(), Scratch::with_tiny_run());
+    let traced = Scratch::with_tiny_run();
+    let plain = Scratch::with_tiny_run();
     let layout = ["parallel.pp=2", "parallel.zero=3", "train.global_batch=4", "train.micro_batch=1"];
     traced.train(Launch::Ranks(4), &[&layout[..], &["output.trace=[5, 2]"]].concat()).succeeds().says(&["traces"]);
     plain.train(Launch::Ranks(4), &layout).succeeds();

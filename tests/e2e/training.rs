@@ -168,7 +168,7 @@ fn non_finite_gradients_end_the_job_and_cost_no_good_checkpoint() {
     let scratch = Scratch::with_tiny_run();
     let run = ["checkpoint={ every = 1, keep = 2 }", "train.steps=20"];
     scratch.train(Ranks(2), &[&run[..], &["--stop-after", "2"]].concat()).succeeds();
-    // This update leaves weights that are finite, but whose products are not.
+    // This update leaves weights that are finite, but whose GEMM outputs are not.
     let wild = [&run[..], &["optimizer={ lr = 1e30, schedule = 'constant' }"]].concat();
     scratch.train(Ranks(2), &wild).exits(1).says(&["step 4: the gradient is not finite", "5 steps in a row"]);
     assert_eq!(status(&scratch), json!({ "state": "failed", "step": 8, "saved_step": 3 }));
@@ -187,7 +187,8 @@ fn non_finite_gradients_end_the_job_and_cost_no_good_checkpoint() {
 
 #[test]
 fn a_run_that_ends_on_non_finite_gradients_fails() {
-    let (scratch, wild) = (Scratch::with_tiny_run(), "optimizer={ lr = 1e30, schedule = 'constant' }");
+    let scratch = Scratch::with_tiny_run();
+    let wild = "optimizer={ lr = 1e30, schedule = 'constant' }";
     assert!(!scratch.train(Alone, &[wild, "train.steps=1"]).succeeds().stderr.contains("diverged"));
     scratch.train(Alone, &[wild, "--stop-after", "2"]).succeeds().says(&["may have diverged", "since step 2"]);
     // Running it again does not turn the failure into a success.
@@ -219,7 +220,8 @@ fn fresh_keeps_a_link_to_another_file_system() {
 
 #[test]
 fn the_first_run_config_trains_on_the_repository() {
-    let (scratch, config) = (Scratch::new(), repository("configs/first-run.toml"));
+    let scratch = Scratch::new();
+    let config = repository("configs/first-run.toml");
     scratch.run(&["--config", config.to_str().unwrap(), "--set", "train.device=cpu", "--stop-after", "20"]).succeeds();
     let losses = scratch.series("runs/first-run", "loss");
     assert!(losses[19] < losses[0] - 1.5, "{losses:?}");

@@ -1,4 +1,4 @@
-//! `translate`, on whole command lines.
+//! The command `translate`, on whole command lines.
 
 use std::fs;
 
@@ -42,7 +42,7 @@ fn with_inputs(vocab_size: usize) -> Scratch {
     scratch
 }
 
-/// Leaves the config in `run.toml`.
+/// Runs `translate` on `flags`, and leaves the config in `run.toml`.
 fn translate(scratch: &Scratch, flags: &str) -> Finished {
     let finished = scratch.run(&Vec::from_iter(["translate", "--"].into_iter().chain(flags.split_whitespace())));
     scratch.write("run.toml", &finished.succeeds().stdout);

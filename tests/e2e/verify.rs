@@ -1,4 +1,4 @@
-//! `verify`. That it finds a dropped reduction is tested in the runtime, where a test can drop one.
+//! The command `verify`. That it finds a dropped reduction is tested in `commands/`, where a test can drop one.
 
 use std::fs;
 
@@ -10,7 +10,8 @@ const HYBRID: Fixture = Fixture { model: "qwen3-5", packed: true };
 
 #[test]
 fn a_right_layout_passes_and_nothing_is_written() {
-    let (scratch, setup) = (HYBRID.scratch(), Setup::new("tp=2 pp=2 ring=2 zero=3").and(Setup::STRICT));
+    let scratch = HYBRID.scratch();
+    let setup = Setup::new("tp=2 pp=2 ring=2 zero=3").and(Setup::STRICT);
     let before = scratch.snapshot("");
     let table = setup.run(&scratch, &["verify"]).succeeds().stdout.clone();
     for words in ["error", "bound", "grad_norm", "model.layers.", "passed: all", "dp 1 x tp 2 x pp 2 x ring 2"] {
@@ -67,7 +68,8 @@ fn a_model_that_no_rank_holds_is_shrunk_and_the_layout_kept() {
 
 #[test]
 fn a_gradient_that_is_not_finite_fails_with_its_result() {
-    let (scratch, setup) = (HYBRID.scratch(), Setup::new("dp=2 model.from=huge"));
+    let scratch = HYBRID.scratch();
+    let setup = Setup::new("dp=2 model.from=huge");
     let [config, mut weights] =
         ["config.json", "model.safetensors"].map(|name| fs::read(HYBRID.folder().join(name)).unwrap());
     weights.rchunks_mut(4).take(1000).for_each(|weight| weight.copy_from_slice(&f32::MAX.to_le_bytes()));

@@ -1,4 +1,4 @@
-//! Continuing a prompt, to see what a model has learned.
+//! `generate`: continues a prompt, to see what a model has learned.
 
 mod sampling;
 mod transcript;
@@ -19,38 +19,40 @@ use self::transcript::Transcript;
 const DEFAULT_TOKENS: usize = 200;
 const MAX_TOKENS: usize = 1 << 17;
 
-/// What to sample. Start from [`GenerateOptions::new`] and set the rest.
+/// The options of [`generate`]. Start from [`GenerateOptions::new`] and set the rest.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct GenerateOptions {
     /// The text to continue. An empty one starts a new document.
     pub prompt: String,
-    /// The most tokens to add; `None` for 200, or as many as the model has room for. An end token ends the sample sooner.
+    /// The most tokens to add; `None` for 200, or as many as the model has room for. An end token ends the sample
+    /// sooner.
     pub tokens: Option<usize>,
-    /// Divides the logits; 0 takes the likeliest token.
+    /// The divisor of the logits; 0 takes the likeliest token.
     pub temperature: f64,
-    /// The same seed gives the same sample.
+    /// The seed for sampling. The same seed gives the same sample.
     pub seed: u64,
 }
 
 impl GenerateOptions {
-    /// Up to 200 tokens at temperature 0.8.
+    /// Options for up to 200 tokens at temperature 0.8.
     pub fn new(prompt: String) -> Self {
         Self { prompt, tokens: None, temperature: 0.8, seed: 0 }
     }
 }
 
-/// What a model added to a prompt.
+/// The continuation that a model added to a prompt.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Sample {
-    /// Its tokens, decoded.
+    /// The added tokens, decoded.
     pub text: String,
-    /// Its ids, without the end-of-text token.
+    /// The added tokens' ids, without the end-of-text token.
     pub tokens: Vec<i32>,
 }
 
-/// Samples from `model`: a run, a checkpoint, a Hugging Face folder or a hub id. The observer gets the text as it comes.
+/// Samples from `model`: a run, a checkpoint, a Hugging Face folder or a hub id. The observer gets the text as it
+/// comes.
 pub fn generate(
     model: &str,
     options: &GenerateOptions,
@@ -91,7 +93,7 @@ pub fn generate(
     Ok(transcript.into_sample())
 }
 
-/// The prompt's ids, of which there is at least one.
+/// The prompt's token ids, of which there is at least one.
 fn encode(codec: &Codec, spec: &ModelSpec, options: &GenerateOptions) -> Result<Vec<i32>> {
     let mut prompt = codec.encode(&options.prompt)?;
     if prompt.is_empty() {
@@ -106,7 +108,7 @@ fn encode(codec: &Codec, spec: &ModelSpec, options: &GenerateOptions) -> Result<
     Ok(prompt)
 }
 
-/// The most tokens to add to a prompt that has `given`.
+/// The most tokens to add to a prompt of `given` tokens.
 fn tokens_to_add(spec: &ModelSpec, given: usize, asked: Option<usize>) -> Result<usize> {
     let most = spec.max_length().unwrap_or(MAX_TOKENS);
     let problem = format!("the prompt has {given} tokens, and a sample of this model at most {most} in all");

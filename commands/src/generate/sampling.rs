@@ -1,9 +1,9 @@
-//! From logits to a token.
+//! Sampling a token from logits.
 
 use primus_rt_runtime::{Error, Result};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-/// A number in [0, 1) for the token at `index`.
+/// A pseudo-random number in [0, 1) for the token at `index`.
 pub(super) fn uniform(seed: u64, index: usize) -> f64 {
     (xxh3_64_with_seed(&(index as u64).to_le_bytes(), seed) >> 11) as f64 / (1u64 << 53) as f64
 }

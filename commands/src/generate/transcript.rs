@@ -5,8 +5,10 @@ use primus_rt_runtime::Result;
 
 use super::Sample;
 
-/// A token's text depends on the one before it, and a character may span several. So new tokens are decoded behind
-/// the last piece, and wait until they end on a whole character.
+/// A sample's tokens, and the text decoded from them so far.
+///
+/// A token's text depends on the token before it, and a character may span several tokens. So new tokens are decoded
+/// together with the last piece, and held back until they end on a whole character.
 pub(super) struct Transcript<'a> {
     codec: &'a Codec,
     tokens: Vec<i32>,
@@ -23,7 +25,7 @@ impl<'a> Transcript<'a> {
         Self { codec, tokens: prompt, prompt_len, last_start: 0, last_end: prompt_len, text: String::new() }
     }
 
-    /// The text that `token` completes, which may be none.
+    /// Adds `token`, and returns the text that it completes, which may be empty.
     pub fn push(&mut self, token: i32) -> Result<&str> {
         self.tokens.push(token);
         let piece = self.pending()?;
@@ -31,7 +33,7 @@ impl<'a> Transcript<'a> {
         Ok(if is_whole { self.accept(&piece) } else { "" })
     }
 
-    /// The text that is still waiting.
+    /// Returns the text that is still held back.
     pub fn flush(&mut self) -> Result<&str> {
         let piece = self.pending()?;
         Ok(self.accept(&piece))
@@ -48,7 +50,8 @@ impl<'a> Transcript<'a> {
     }
 
     fn accept(&mut self, piece: &str) -> &str {
-        (self.last_start, self.last_end) = (self.last_end, self.tokens.len());
+        self.last_start = self.last_end;
+        self.last_end = self.tokens.len();
         self.text += piece;
         &self.text[self.text.len() - piece.len()..]
     }

@@ -1,4 +1,4 @@
-//! A step's time, memory and traffic, added up from those of the model's parts.
+//! A step's time, memory and traffic, added up from those of the model's units.
 
 use primus_rt_collectives::{Axis, Layout};
 use primus_rt_model::Recompute;
@@ -9,13 +9,14 @@ use super::input::PlanInput;
 use super::pipeline::{PipelineCache, StageShape};
 use super::probe::{PassCost, PassSettings, Probes, StateCost};
 use super::space::{LayoutChoice, SearchSpace};
-use super::usage::{Time, Traffic};
+use super::usage::{BytesSent, Time};
 
-/// A collective behind a computation takes multiprocessors from it, and costs this share of its own time.
+/// The share of its own time that a collective still costs when it overlaps computation, from which it takes SMs.
 const INTERFERENCE: f64 = 0.1;
-/// The pool's gaps grow by about this share of a block's whole state, where that comes and goes.
+/// The allocator's fragmentation, as a share of the state of a unit that is gathered and freed again.
 const GAPS: f64 = 0.3;
 
+/// One way to run the config.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Candidate {
     pub choice: LayoutChoice,
@@ -23,23 +24,24 @@ pub(super) struct Candidate {
     pub recompute: Recompute,
 }
 
+/// The predicted cost of a candidate's step.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Estimate {
     pub candidate: Candidate,
     pub step_s: f64,
-    /// The share of that for which the mean stage waits for the others.
+    /// The pipeline bubble: the share of the step for which the mean stage waits for the others.
     pub bubble: f64,
-    /// The stage that needs most memory. The figures below are its own.
+    /// The pipeline stage that needs most memory. The fields below are that stage's.
     pub stage: usize,
     pub memory: Memory,
-    pub sent: Traffic,
-    /// Those of one micro-batch.
+    pub sent: BytesSent,
+    /// The kernel launches of one micro-batch.
     pub launches: f64,
     /// Whether `memory` and `sent` have since been taken from dry runs of the whole stage.
     pub is_exact: bool,
 }
 
-/// In bytes.
+/// A rank's memory, in bytes.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Memory {
     pub weights: f64,
@@ -48,6 +50,7 @@ pub(super) struct Memory {
     pub total: f64,
 }
 
+/// Estimates candidates, and caches the dry runs and schedules that they share.
 pub(super) struct Estimator<'a> {
     input: &'a PlanInput<'a>,
     probes: Probes<'a>,
@@ -55,13 +58,13 @@ pub(super) struct Estimator<'a> {
     own_effort: f64,
 }
 
-/// One candidate, with what each kind of part costs in it.
+/// The cost of each kind of unit under one candidate, from which a stage's figures are summed.
 struct CandidateCost<'a> {
     input: &'a PlanInput<'a>,
     layout: Layout,
     costs: Vec<(PassCost, StateCost)>,
     micro_batches: f64,
-    /// The same, with a last one that is short counted as a fraction.
+    /// The number of micro-batches, with a short last one counted as a fraction.
     whole_micro_batches: f64,
 }
 
@@ -70,21 +73,23 @@ impl<'a> Estimator<'a> {
         Self { input, probes: Probes::new(input), pipelines: PipelineCache::new(input, space), own_effort: 0.0 }
     }
 
-    /// About the microseconds that it has taken.
+    /// The planning time spent so far, in about microseconds.
     pub fn effort(&self) -> f64 {
         self.probes.effort + self.pipelines.effort + self.own_effort
     }
 
-    /// A rank takes so many `sequences` in a step.
+    /// Estimates a step in which each data-parallel rank takes this many `sequences`.
     pub fn estimate(&mut self, candidate: Candidate, sequences: usize) -> Result<Estimate> {
         let Candidate { choice: choice @ LayoutChoice { layout, zero, .. }, micro_batch, recompute } = candidate;
-        let (pipeline, count) = (self.pipelines.shape(choice), sequences.div_ceil(micro_batch));
+        let pipeline = self.pipelines.shape(choice);
+        let count = sequences.div_ceil(micro_batch);
         self.own_effort += 2.0 + layout.pp as f64 / 8.0;
         let of = PassSettings { micro_batch, recompute, splits_backward: pipeline.splits_backward };
         let cost =
-            |&part| Ok((self.probes.passes(part, layout, of)?, self.probes.state(part, layout, zero, recompute)?));
-        let costs = pipeline.parts.iter().map(cost).collect::<Result<_>>()?;
-        let (micro_batches, whole_micro_batches) = (count as f64, sequences as f64 / micro_batch as f64);
+            |&kind| Ok((self.probes.passes(kind, layout, of)?, self.probes.state(kind, layout, zero, recompute)?));
+        let costs = pipeline.kinds.iter().map(cost).collect::<Result<_>>()?;
+        let micro_batches = count as f64;
+        let whole_micro_batches = sequences as f64 / micro_batch as f64;
         let sum = CandidateCost { input: self.input, layout, costs, micro_batches, whole_micro_batches };
 
         let stages = &pipeline.stages;
@@ -99,7 +104,8 @@ impl<'a> Estimator<'a> {
         let memories =
             stages.iter().zip(&schedule_cost.held_passes).map(|(stage, held_passes)| sum.memory(stage, held_passes));
         let (stage, memory) = memories.enumerate().max_by(|a, b| a.1.total.total_cmp(&b.1.total)).unwrap_or_default();
-        let (sent, launches) = (sum.sent(&stages[stage]), sum.passes(&stages[stage]).launches);
+        let sent = sum.sent(&stages[stage]);
+        let launches = sum.passes(&stages[stage]).launches;
         Ok(Estimate { candidate, step_s, bubble, stage, memory, sent, launches, is_exact: false })
     }
 }
@@ -109,7 +115,7 @@ impl CandidateCost<'_> {
     where
         T: Default + std::ops::Add<Output = T> + std::ops::Mul<f64, Output = T>,
     {
-        let term = |&(part, count): &(usize, f64)| figure(&self.costs[part].0, &self.costs[part].1) * count;
+        let term = |&(kind, count): &(usize, f64)| figure(&self.costs[kind].0, &self.costs[kind].1) * count;
         stage.counts.iter().map(term).fold(T::default(), |sum, term| sum + term)
     }
 
@@ -117,29 +123,32 @@ impl CandidateCost<'_> {
         self.over(stage, |passes, _| passes.forward + passes.backward)
     }
 
+    /// The times of the input-gradient and weight-gradient passes, as multiples of the forward pass's.
     fn halves(&self, stage: &StageShape) -> [f64; 2] {
         let forward = self.over(stage, |passes, _| passes.forward).seconds();
         let inputs = self.over(stage, |passes, _| passes.backward - passes.weights).seconds();
         [inputs, self.over(stage, |passes, _| passes.weights).seconds()].map(|half| (half / forward).clamp(0.25, 8.0))
     }
 
-    /// For each micro-batch, and for the rest of a step.
+    /// A stage's time for each micro-batch, and for the rest of a step.
     fn seconds(&self, stage: &StageShape) -> [f64; 2] {
         let Some(&(first, _)) = stage.counts.first() else { return [0.0; 2] };
-        let (first, passes) = (&self.costs[first], self.passes(stage));
-        let (each, once) =
-            (self.over(stage, |_, state| state.per_micro_batch.0), self.over(stage, |_, state| state.per_step.0));
+        let first = &self.costs[first];
+        let passes = self.passes(stage);
+        let each = self.over(stage, |_, state| state.per_micro_batch.0);
+        let once = self.over(stage, |_, state| state.per_step.0);
         let passes = Time { host_s: passes.host_s, ..passes * (self.whole_micro_batches / self.micro_batches) };
         let computing = (passes + Time { waiting_s: 0.0, ..each }).seconds();
 
-        // A stage's first block is the last to be reduced and the first to be gathered, with nothing to hide behind.
+        // A stage's first unit is the last to be reduced and the first to be gathered, with nothing to hide behind.
         // Without a pipeline, that is so only between steps.
-        let (StateCost { per_micro_batch, per_step, .. }, in_pipeline) = (first.1, self.layout.pp > 1);
+        let StateCost { per_micro_batch, per_step, .. } = first.1;
+        let in_pipeline = self.layout.pp > 1;
         let turning = per_micro_batch.0.waiting_s;
-        let (each_s, room) = self.behind(computing, each.waiting_s, if in_pipeline { turning / 2.0 } else { 0.0 });
+        let (each_s, room) = self.overlap(computing, each.waiting_s, if in_pipeline { turning / 2.0 } else { 0.0 });
         let crossing = self.crossing_replicas(self.over(stage, |_, state| state.per_step.1));
-        let in_the_open = per_step.0.waiting_s + self.crossing_replicas(per_step.1);
-        let once_s = self.behind(room, once.waiting_s + crossing, in_the_open).0;
+        let exposed = per_step.0.waiting_s + self.crossing_replicas(per_step.1);
+        let once_s = self.overlap(room, once.waiting_s + crossing, exposed).0;
         let once_s = once_s + if in_pipeline { 0.0 } else { turning.min(each.waiting_s - each_s) };
 
         let hop = self.hop_seconds(first.0.boundary);
@@ -147,40 +156,43 @@ impl CandidateCost<'_> {
         [micro_batch_s, Time { waiting_s: 0.0, ..once }.seconds() + once_s]
     }
 
-    /// What `transfers` add to a computation with so much `room` for them, and the room that they leave.
-    fn behind(&self, room: f64, transfers: f64, in_the_open: f64) -> (f64, f64) {
-        let can_hide = if self.input.config.parallel.overlap { transfers - in_the_open } else { 0.0 };
+    /// Overlaps `transfers` seconds of communication, but for the `exposed` ones, with `room` seconds of computation.
+    /// Returns the time that they add, and the computation that is left for other transfers to overlap.
+    fn overlap(&self, room: f64, transfers: f64, exposed: f64) -> (f64, f64) {
+        let can_hide = if self.input.config.parallel.overlap { transfers - exposed } else { 0.0 };
         let hidden = can_hide.clamp(0.0, room);
         (transfers - (1.0 - INTERFERENCE) * hidden, room - hidden)
     }
 
     fn hop_seconds(&self, bytes: f64) -> f64 {
-        let (PlanInput { links, ranks, .. }, pp) = (self.input, self.layout.pp);
+        let PlanInput { links, ranks, .. } = self.input;
+        let pp = self.layout.pp;
         let spread = links.spread(pp, |stage| stage * (ranks / pp));
         if pp == 1 { 0.0 } else { links.exchange_seconds(spread, 1, bytes as u64) }
     }
 
-    fn crossing_replicas(&self, mut sent: Traffic) -> f64 {
-        let (PlanInput { links, ranks, .. }, Layout { replicas, pp, .. }) = (self.input, self.layout);
+    fn crossing_replicas(&self, mut sent: BytesSent) -> f64 {
+        let PlanInput { links, ranks, .. } = self.input;
+        let Layout { replicas, pp, .. } = self.layout;
         let bytes = *sent.along(Some(Axis::Replicas)) * self.more_replicas();
         links.ring_seconds(links.spread(replicas, |replica| replica * (ranks / pp / replicas)), 1, bytes as u64)
     }
 
-    /// What a sum across this many replicas sends, against one across the two that a probe has.
+    /// The bytes that an all-reduce across the layout's replicas sends, over those across the two that a probe has.
     fn more_replicas(&self) -> f64 {
         2.0 - 2.0 / self.layout.replicas as f64
     }
 
     fn memory(&self, stage: &StageShape, held_passes: &[HeldPasses]) -> Memory {
-        let (weights, optimizer) =
-            (self.over(stage, |_, state| state.weights), self.over(stage, |_, state| state.optimizer));
-        let (kept, put_off) =
-            (self.over(stage, |passes, _| passes.kept), self.over(stage, |passes, _| passes.kept_for_weights));
-        let held = |held: &HeldPasses| held.passes as f64 * kept + held.weight_passes as f64 * put_off;
+        let weights = self.over(stage, |_, state| state.weights);
+        let optimizer = self.over(stage, |_, state| state.optimizer);
+        let kept = self.over(stage, |passes, _| passes.kept);
+        let deferred = self.over(stage, |passes, _| passes.kept_for_weights);
+        let held = |held: &HeldPasses| held.passes as f64 * kept + held.weight_passes as f64 * deferred;
         let activations = held_passes.iter().map(held).fold(0.0, f64::max) / stage.chunks;
-        // While one block is in use, the next one's weights arrive, or the last one's gradients leave.
-        let scratch = |&(part, count): &(usize, f64)| {
-            self.costs[part].0.scratch + self.costs[part].1.scratch * (count.min(2.0) + GAPS)
+        // While one unit is in use, the next one's weights arrive, or the last one's gradients leave.
+        let scratch = |&(kind, count): &(usize, f64)| {
+            self.costs[kind].0.scratch + self.costs[kind].1.scratch * (count.min(2.0) + GAPS)
         };
         let p2p_buffers = stage.sends.min(2.0) * 2.0 * self.costs[0].0.boundary;
         let total =
@@ -188,7 +200,7 @@ impl CandidateCost<'_> {
         Memory { weights, optimizer, activations, total }
     }
 
-    fn sent(&self, stage: &StageShape) -> Traffic {
+    fn sent(&self, stage: &StageShape) -> BytesSent {
         let mut sent = self.over(stage, |passes, state| {
             passes.sent * self.whole_micro_batches + state.per_micro_batch.1 * self.micro_batches + state.per_step.1
         });

@@ -10,22 +10,26 @@ use super::estimate::{Candidate, Estimate};
 use super::input::{PlanInput, blank_batch};
 use super::space::SearchSpace;
 use super::unit_dry_run;
-use super::usage::Traffic;
+use super::usage::BytesSent;
 
 impl Estimate {
-    /// About the microseconds that [`Self::make_exact`] takes.
+    /// The planning time that [`Self::make_exact`] takes, in about microseconds.
     pub(super) fn effort_to_be_exact(&self, input: &PlanInput, space: &SearchSpace) -> f64 {
         let parallel = space.parallel(self.candidate.choice);
         let count = input.sequences(&parallel).div_ceil(self.candidate.micro_batch);
-        let (chunks, steady) = (parallel.layout.pp * parallel.virtual_stages, count.min(4 * parallel.layout.pp));
+        let chunks = parallel.layout.pp * parallel.virtual_stages;
+        let steady = count.min(4 * parallel.layout.pp);
         let passes = 2 * steady + if input.ranks > 1 { count } else { 0 };
         let tokens = self.candidate.micro_batch * input.config.data.seq_len / parallel.layout.ring;
         1000.0 + passes as f64 * (2.0 * self.launches + tokens as f64 / 50.0) + (10 * chunks * count) as f64
     }
 
+    /// Replaces the summed memory and traffic with those of dry runs of the whole stage.
     pub(super) fn make_exact(&mut self, input: &PlanInput, space: &SearchSpace) -> Result<()> {
-        let (candidate, meta) = (self.candidate, || Meta::of(input.node.card));
-        let (workload, micro_batch) = (workload(input, space, candidate, self.stage, meta())?, candidate.micro_batch);
+        let candidate = self.candidate;
+        let meta = || Meta::of(input.node.card);
+        let workload = workload(input, space, candidate, self.stage, meta())?;
+        let micro_batch = candidate.micro_batch;
         let batch = &blank_batch(workload.sequences * workload.seq_len);
         self.memory.total = memory::dry_run(&workload, batch, micro_batch)?.peak_memory() as f64;
         if input.ranks > 1 {
@@ -34,16 +38,16 @@ impl Estimate {
             let mut trainer = Trainer::new(workload, micro_batch)?;
             // Every step but the first follows an update, which starts to gather its weights.
             unit_dry_run::update(&mut trainer.stage, trainer.optimizer.as_mut())?;
-            let before = Traffic::by(&mesh);
+            let before = BytesSent::by(&mesh);
             trainer.step(&Step::dry(batch), |_| Ok(()))?;
-            self.sent = Traffic::by(&mesh) - before;
+            self.sent = BytesSent::by(&mesh) - before;
         }
         self.is_exact = true;
         Ok(())
     }
 }
 
-/// That of the first rank of a `stage`.
+/// The workload of the first rank of a pipeline `stage`.
 pub(super) fn workload<'a>(
     input: &'a PlanInput,
     space: &SearchSpace,
@@ -52,7 +56,7 @@ pub(super) fn workload<'a>(
     meta: Meta,
 ) -> Result<Workload<'a>> {
     let parallel = space.parallel(candidate.choice);
-    let (mesh, sequences) =
-        (Mesh::meta(input.ranks, input.ranks / parallel.layout.pp * stage)?, input.sequences(&parallel));
+    let mesh = Mesh::meta(input.ranks, input.ranks / parallel.layout.pp * stage)?;
+    let sequences = input.sequences(&parallel);
     input.workload(meta, &mesh, parallel, candidate.recompute, sequences)
 }

@@ -1,4 +1,4 @@
-//! What is planned: a config's model and batch, without its data or its weights.
+//! The input of a plan: a config's model and batch and a cluster, without any data or weights.
 
 use primus_rt_collectives::{Links, Mesh};
 use primus_rt_data::Batch;
@@ -46,17 +46,18 @@ impl<'a> PlanInput<'a> {
         if let Some(note) = precision.fp8().and_then(|mode| emulation_note(mode, &device)) {
             observer.observe(Event::Note(&format!("on {}, {note}", node.name)));
         }
-        let (model, export) = (Model::new(&spec)?, Export::new(&spec, config.family.as_deref())?);
+        let model = Model::new(&spec)?;
+        let export = Export::new(&spec, config.family.as_deref())?;
         let links = Links { nodes: ranks.div_ceil(node.links.node_size), ..node.links };
         Ok(Self { config, ranks, node, links, spec, model, export, precision })
     }
 
-    /// A data-parallel rank's sequences of each step.
+    /// The number of sequences that a data-parallel rank takes in each step.
     pub fn sequences(&self, parallel: &Parallel) -> usize {
         self.config.data.global_batch / (self.ranks / parallel.ranks_per_sequence())
     }
 
-    /// What the rank of `mesh` would train, with so many `sequences` in a step.
+    /// The workload of the rank of `mesh`, with this many `sequences` in a step.
     pub fn workload(
         &self,
         meta: Meta,
@@ -65,7 +66,8 @@ impl<'a> PlanInput<'a> {
         recompute: Recompute,
         sequences: usize,
     ) -> Result<Workload<'_>> {
-        let (config, data) = (self.config, &self.config.data);
+        let config = self.config;
+        let data = &self.config.data;
         Ok(Workload {
             spec: &self.spec,
             model: &self.model,
@@ -88,9 +90,11 @@ impl<'a> PlanInput<'a> {
     }
 }
 
-/// Zeros, which take no memory until they are read. No size depends on their values.
+/// A batch of zeros, which take no memory until they are read. No size in a dry run depends on their values.
 pub(super) fn blank_batch(tokens: usize) -> Batch {
     let mut batch = Batch::default();
-    (batch.tokens, batch.targets, batch.positions) = (vec![0; tokens], vec![0; tokens], vec![0; tokens]);
+    batch.tokens = vec![0; tokens];
+    batch.targets = vec![0; tokens];
+    batch.positions = vec![0; tokens];
     batch
 }

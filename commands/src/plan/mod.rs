@@ -1,7 +1,8 @@
 //! `plan`: the memory, traffic and time of a config's layouts, from dry runs of its model.
 //!
-//! Each kind of block is [probed](probe) once for each local shape, and a layout's figures are [sums](estimate) of
-//! those. The best layouts and the config's own then get [dry runs of a whole stage](exact), as training makes them.
+//! 1. [`probe`] measures each kind of unit (the embedding, a layer or the LM head) once for each local shape.
+//! 2. [`estimate`] adds those measurements up for a layout, and [`search`] tries the layouts of the [`space`].
+//! 3. [`exact`] gives the best layouts and the config's own the dry runs of a whole stage that training makes.
 
 mod estimate;
 mod exact;
@@ -29,15 +30,15 @@ pub use self::row::{MemoryParts, ParallelKeys, PlanRow};
 use self::search::Search;
 use self::space::{LONGEST_RING, SearchSpace, degrees};
 
-/// A longer list keeps only each layout's best micro-batch and recompute.
+/// The most rows in a full list. A longer list keeps only each layout's best micro-batch and recompute.
 const MOST_ROWS: usize = 20_000;
 
-/// What to plan for.
+/// The cluster to plan for, and how widely to search.
 #[derive(Clone, Debug)]
 pub struct PlanOptions {
-    /// How many GPUs; at least one.
+    /// The number of GPUs; at least one.
     pub ranks: usize,
-    /// Which.
+    /// The kind of GPU, and the links between GPUs.
     pub node: Node,
     /// The `KEY=VALUE` of each `--set` that the config was loaded with. A plan leaves those keys as they are.
     pub fixed: Vec<String>,
@@ -45,21 +46,21 @@ pub struct PlanOptions {
     pub all: bool,
 }
 
-/// The ways to run a config.
+/// The result of [`plan`]: the ways to run a config.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Planned {
-    /// Those that fit, fastest first, and then the others. There is at least one.
+    /// The ways that fit in memory, fastest first, and then the others. There is at least one.
     pub rows: Vec<PlanRow>,
     /// The GPU's name.
     pub gpu: String,
-    /// The bytes that tensors may take of it.
+    /// The bytes of a GPU's memory that tensors may take.
     pub room_bytes: u64,
     /// The model's parameters.
     pub parameters: u64,
 }
 
-/// Ranks the layouts, micro-batches and kinds of recomputation of `config`. It needs no GPU, data or weights.
+/// Ranks the layouts, micro-batches and `train.recompute` settings of `config`. It needs no GPU, data or weights.
 pub fn plan(config: &Config, options: &PlanOptions, observer: &mut dyn Observer) -> Result<Planned> {
     let input = &PlanInput::open(config, options.ranks.max(1), &options.node, observer)?;
     let space = &SearchSpace::new(input, &options.fixed);
@@ -73,13 +74,15 @@ pub fn plan(config: &Config, options: &PlanOptions, observer: &mut dyn Observer)
         note(format!("some settings cannot run, and are left out; the first: {failure}"));
     }
     if search.untried > 0 {
-        let (tried, all) = (search.grids - search.untried, search.grids);
+        let tried = search.grids - search.untried;
+        let all = search.grids;
         note(format!(
             "of {all} combinations of tp, pp, ulysses, ring and ep, the {tried} around the best were tried; \
              --set holds a key, and --all tries every one"
         ));
     }
-    let (keeps_all, mut seen) = (search.found.len() <= MOST_ROWS, HashSet::new());
+    let keeps_all = search.found.len() <= MOST_ROWS;
+    let mut seen = HashSet::new();
     if !keeps_all {
         note("there are so many layouts that each is listed only with its best micro-batch and recompute".into());
     }
@@ -98,7 +101,9 @@ pub fn plan(config: &Config, options: &PlanOptions, observer: &mut dyn Observer)
 }
 
 fn no_layout(input: &PlanInput, space: &SearchSpace) -> Error {
-    let (ranks, data, fixed) = (input.ranks, &input.config.data, space.fixed_keys());
+    let ranks = input.ranks;
+    let data = &input.config.data;
+    let fixed = space.fixed_keys();
     if !fixed.is_empty()
         && let Err(faults) = space.constraints().check(&input.config.parallel)
     {
@@ -107,7 +112,8 @@ fn no_layout(input: &PlanInput, space: &SearchSpace) -> Error {
             fixed.join(" and ")
         ));
     }
-    let (batch, seq_len) = (data.global_batch, data.seq_len);
+    let batch = data.global_batch;
+    let seq_len = data.seq_len;
     Error::refused(if space.grids().is_empty() {
         format!(
             "--ranks {ranks}: no layout has that many. It must be the product of dp, which divides \

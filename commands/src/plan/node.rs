@@ -14,7 +14,7 @@ const MOST_BYTES: u64 = 1 << 16;
 const KEYS: &str =
     "like, gpus, memory_gib, memory_gb_per_s, bf16_tflops, fp8_tflops, link_gb_per_s and network_gb_per_s";
 
-/// Nodes of eight, with a port of 400 Gb/s for each GPU.
+/// The built-in nodes: eight GPUs each, with a network port of 400 Gb/s for each GPU.
 const KNOWN: [(&str, Card, Links); 5] = [
     ("H100", Card::H100, eight(450e9, true)),
     ("H200", Card::H200, eight(450e9, true)),
@@ -27,7 +27,7 @@ const fn eight(inside: f64, is_switched: bool) -> Links {
     Links { node_size: 8, nodes: 1, inside, is_switched, between: 50e9 }
 }
 
-/// A kind of GPU, and how a cluster of them is joined.
+/// A kind of GPU, and the links that join a cluster of them.
 #[derive(Clone, Debug)]
 pub struct Node {
     pub(super) name: String,
@@ -35,7 +35,7 @@ pub struct Node {
     pub(super) links: Links,
 }
 
-/// A user's file. What it leaves out is as in the node that it is `like`.
+/// A user's file that describes a node. A key that it leaves out has the value of the built-in node that it is `like`.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Description {
@@ -50,7 +50,8 @@ struct Description {
 }
 
 impl Node {
-    /// The one that `gpu` names, in any letter case, or else the one that the TOML file at that path describes.
+    /// The built-in node that `gpu` names, in any letter case, or else the node that the TOML file at that path
+    /// describes.
     pub fn new(gpu: &str) -> Result<Self> {
         let described = || match File::open(Path::new(gpu)) {
             Ok(file) => Self::read(gpu, file).map_err(|problem| Error::refused(format!("{gpu}: {problem}"))),
@@ -79,7 +80,8 @@ impl Node {
         let Self { mut card, mut links, .. } =
             Self::known(like).ok_or_else(|| format!("like = {like:?}: use {}", names()))?;
 
-        let (gib, eight_bit_gain) = (f64::from(1 << 30), card.fp8_flops / card.bf16_flops);
+        let gib = f64::from(1 << 30);
+        let fp8_gain = card.fp8_flops / card.bf16_flops;
         let gpus = figure("gpus", given.gpus.map(f64::from), 1.0..=1024.0, 1.0)?;
         links.node_size = gpus.map_or(links.node_size, |gpus| gpus as usize);
         card.memory = figure("memory_gib", given.memory_gib, 2.0..=4096.0, gib)?.map_or(card.memory, |b| b as u64);
@@ -89,7 +91,7 @@ impl Node {
         links.between = gigabytes("network_gb_per_s", given.network_gb_per_s)?.unwrap_or(links.between);
         let teraflops = |key, value| figure(key, value, 0.1..=1e6, 1e12);
         card.bf16_flops = teraflops("bf16_tflops", given.bf16_tflops)?.unwrap_or(card.bf16_flops);
-        card.fp8_flops = teraflops("fp8_tflops", given.fp8_tflops)?.unwrap_or(card.bf16_flops * eight_bit_gain);
+        card.fp8_flops = teraflops("fp8_tflops", given.fp8_tflops)?.unwrap_or(card.bf16_flops * fp8_gain);
         Ok(Self { name: name.into(), card, links })
     }
 }

@@ -1,4 +1,4 @@
-//! What each rank of a pipeline holds, and how its schedule runs.
+//! The units that each pipeline stage holds, and the bubble and activations that its schedule causes.
 
 use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
@@ -10,41 +10,44 @@ use super::input::PlanInput;
 use super::space::{LayoutChoice, SearchSpace};
 use super::unit_dry_run::UnitKind;
 
-/// Past this many micro-batches for each chunk of the model, more change neither the wait nor what is held.
+/// The micro-batches per pipeline rank from which the bubble and the activations held stay the same.
 const STEADY: usize = 3;
-/// The halves of a backward pass are timed in such parts of a forward pass.
+/// The time of a forward pass, in the ticks to which the halves of a backward pass are rounded.
 const TICKS: f64 = 4.0;
 
+/// How a model's units are spread over the pipeline's stages.
 pub(super) struct PipelineShape {
-    /// The kinds of blocks that there are.
-    pub parts: Vec<UnitKind>,
+    /// The kinds of unit that the model has.
+    pub kinds: Vec<UnitKind>,
     pub stages: Vec<StageShape>,
     pub splits_backward: bool,
 }
 
+/// The units and transfers of one pipeline stage.
 #[derive(Clone, Default)]
 pub(super) struct StageShape {
-    /// How many it has of each kind, by its place among the pipeline's parts. The first comes first in the model.
+    /// The stage's number of units of each kind, by index into [`PipelineShape::kinds`], in the model's order.
     pub counts: Vec<(usize, f64)>,
     pub chunks: f64,
-    /// The tensors that it sends for a micro-batch.
+    /// The number of tensors that the stage sends for a micro-batch.
     pub sends: f64,
 }
 
-/// A schedule for some number of micro-batches.
+/// The cost of a pipeline schedule for some number of micro-batches.
 pub(super) struct ScheduleCost {
-    /// A rank's wait in a step, in the times that it takes for one of them.
+    /// A rank's idle time in a step, in multiples of its time for one micro-batch.
     pub bubble: f64,
-    /// For each rank, the moments at which it may hold most.
+    /// For each rank, the passes that it holds at each moment that may be its peak.
     pub held_passes: Vec<Vec<HeldPasses>>,
 }
 
+/// Computes pipeline shapes and schedule costs, once each.
 pub(super) struct PipelineCache<'a> {
     input: &'a PlanInput<'a>,
     space: &'a SearchSpace<'a>,
     shapes: HashMap<[usize; 2], Rc<PipelineShape>>,
     schedule_costs: HashMap<[usize; 5], Result<Rc<ScheduleCost>>>,
-    /// As that of the probes.
+    /// The planning time spent so far, in about microseconds.
     pub effort: f64,
 }
 
@@ -58,7 +61,8 @@ impl<'a> PipelineCache<'a> {
         self.shapes.entry([choice.layout.pp, choice.schedule]).or_insert_with(make).clone()
     }
 
-    /// `halves` are the times of a backward pass's two halves, as multiples of the forward's.
+    /// The cost of the choice's schedule. `halves` are the times of a backward pass's two halves, as multiples of the
+    /// forward pass's.
     pub fn schedule_cost(
         &mut self,
         choice: LayoutChoice,
@@ -87,28 +91,31 @@ impl<'a> PipelineCache<'a> {
 }
 
 fn shape(input: &PlanInput, space: &SearchSpace, choice: LayoutChoice) -> PipelineShape {
-    let (config, parallel) = (input.config, space.parallel(choice));
-    let (holders, alike) = (parallel.holders(), input.spec.first_alike(config.train.kept_in_bf16));
+    let config = input.config;
+    let parallel = space.parallel(choice);
+    let holders = parallel.holders();
+    let alike = input.spec.first_alike(config.train.kept_in_bf16);
     let chunks = pipeline::balance(&input.model.unit_costs(config.data.seq_len), holders.len());
     let ends_meet = holders.first() == holders.last();
-    let part = |unit: usize| match unit.checked_sub(1).map(|layer| alike.get(layer)) {
+    let kind = |unit: usize| match unit.checked_sub(1).map(|layer| alike.get(layer)) {
         Some(Some(&layer)) => Some(UnitKind::Layer(layer)),
         Some(None) => (!ends_meet).then_some(UnitKind::Head),
         None => Some(if ends_meet { UnitKind::Ends } else { UnitKind::Embedding }),
     };
-    let mut parts: Vec<_> = (0..input.model.units()).filter_map(part).collect();
-    parts.sort_unstable();
-    parts.dedup();
+    let mut kinds: Vec<_> = (0..input.model.units()).filter_map(kind).collect();
+    kinds.sort_unstable();
+    kinds.dedup();
 
     let stage = |rank: usize| {
-        let (held, mut counts) = ((0..holders.len()).filter(|&chunk| holders[chunk] == rank), BTreeMap::new());
-        for part in held.clone().flat_map(|chunk| chunks[chunk].clone()).filter_map(part) {
-            *counts.entry(parts.partition_point(|&other| other < part)).or_default() += 1.0;
+        let held = (0..holders.len()).filter(|&chunk| holders[chunk] == rank);
+        let mut counts = BTreeMap::new();
+        for kind in held.clone().flat_map(|chunk| chunks[chunk].clone()).filter_map(kind) {
+            *counts.entry(kinds.partition_point(|&other| other < kind)).or_default() += 1.0;
         }
         let sends = holders.windows(2).filter(|pair| pair[0] != pair[1] && pair.contains(&rank)).count();
         StageShape { counts: counts.into_iter().collect(), chunks: held.count().max(1) as f64, sends: sends as f64 }
     };
     let stages = (0..choice.layout.pp).map(stage).collect();
     let splits_backward = parallel.resolve_schedule(choice.layout.pp).is_ok_and(|schedule| schedule.splits_backward());
-    PipelineShape { parts, stages, splits_backward }
+    PipelineShape { kinds, stages, splits_backward }
 }

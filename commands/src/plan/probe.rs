@@ -1,6 +1,7 @@
-//! Small dry runs of a model's parts, which many layouts share.
+//! Probes: dry runs of a single unit of the model, whose results many layouts share.
 //!
-//! What a part's passes cost does not depend on how its state is sharded, nor the reverse, so they are measured apart.
+//! The cost of a unit's passes does not depend on how its state is sharded, nor the reverse, so they are measured
+//! apart.
 
 use std::collections::HashMap;
 
@@ -10,37 +11,40 @@ use primus_rt_runtime::Result;
 
 use super::input::PlanInput;
 use super::space::grid;
-use super::unit_dry_run::{Setting, UnitDryRun, UnitKind};
-use super::usage::{Time, Traffic};
+use super::unit_dry_run::{DryRunSettings, UnitDryRun, UnitKind};
+use super::usage::{BytesSent, Time};
 
 const ACTIVATION_AXES: &[Axis] = &[Axis::Tp, Axis::Ulysses, Axis::Ring, Axis::Context, Axis::Ep];
 
-/// One micro-batch through one part. Sizes are in bytes.
+/// The cost of one micro-batch's forward and backward pass through one unit. Sizes are in bytes.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct PassCost {
     pub forward: Time,
     pub backward: Time,
-    /// The share of the backward that is put off, if it is split.
+    /// The weight-gradient half of the backward pass, if the schedule splits it off.
     pub weights: Time,
-    pub sent: Traffic,
-    /// What the forward leaves for the backward, and what that leaves for its second half.
+    pub sent: BytesSent,
+    /// The activations that the forward pass saves for the backward pass.
     pub kept: f64,
+    /// The tensors that the input-gradient half saves for the weight-gradient half.
     pub kept_for_weights: f64,
-    /// What a pass needs besides, for a while.
+    /// The temporary memory that a pass needs besides.
     pub scratch: f64,
+    /// The size of the activations that pass between pipeline stages.
     pub boundary: f64,
 }
 
-/// One part's weights, gradients and optimizer. Its waits are for whole collectives, as if nothing overlapped them.
+/// The cost of one unit's weights, gradients and optimizer state. Its waits are for whole collectives, as if nothing
+/// overlapped them.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct StateCost {
     pub weights: f64,
     pub optimizer: f64,
-    /// What is gathered, or not yet reduced, while the part is in use.
+    /// The gathered weights and unreduced gradients that exist while the unit is in use.
     pub scratch: f64,
-    /// Beyond what its [`PassCost`] have.
-    pub per_micro_batch: (Time, Traffic),
-    pub per_step: (Time, Traffic),
+    /// The time and traffic of a micro-batch, beyond those in its [`PassCost`].
+    pub per_micro_batch: (Time, BytesSent),
+    pub per_step: (Time, BytesSent),
 }
 
 #[derive(Clone, Copy)]
@@ -50,46 +54,50 @@ pub(super) struct PassSettings {
     pub splits_backward: bool,
 }
 
+/// Runs probes, once each.
 pub(super) struct Probes<'a> {
     input: &'a PlanInput<'a>,
     /// For each layer, whether it has experts.
-    routes: Vec<bool>,
+    has_experts: Vec<bool>,
     passes: HashMap<(UnitKind, [usize; 7]), Result<PassCost>>,
     states: HashMap<(UnitKind, [usize; 6]), Result<StateCost>>,
-    /// About the microseconds that they have taken. It is counted, so that a plan is the same on every host.
+    /// The planning time spent so far, in about microseconds. It is counted and not measured, so that a plan is the
+    /// same on every host.
     pub effort: f64,
 }
 
 impl<'a> Probes<'a> {
     pub fn new(input: &'a PlanInput) -> Self {
-        let routes = input.spec.layers_with_experts().collect();
-        Self { input, routes, passes: HashMap::new(), states: HashMap::new(), effort: 0.0 }
+        let has_experts = input.spec.layers_with_experts().collect();
+        Self { input, has_experts, passes: HashMap::new(), states: HashMap::new(), effort: 0.0 }
     }
 
-    pub fn passes(&mut self, part: UnitKind, layout: Layout, mut of: PassSettings) -> Result<PassCost> {
-        let (Layout { tp, ulysses, ring, .. }, ep) = (layout, self.ep(part, layout));
-        if !matches!(part, UnitKind::Layer(_)) {
+    pub fn passes(&mut self, kind: UnitKind, layout: Layout, mut of: PassSettings) -> Result<PassCost> {
+        let Layout { tp, ulysses, ring, .. } = layout;
+        let ep = self.ep(kind, layout);
+        if !matches!(kind, UnitKind::Layer(_)) {
             of.recompute = Recompute::None;
         }
-        let key = (part, [tp, ulysses, ring, ep, of.micro_batch, of.recompute as usize, of.splits_backward.into()]);
+        let key = (kind, [tp, ulysses, ring, ep, of.micro_batch, of.recompute as usize, of.splits_backward.into()]);
         if let Some(known) = self.passes.get(&key) {
             return known.clone();
         }
-        let passes = self.measure_passes(part, grid([tp, 1, ulysses, ring, ep]), of);
+        let passes = self.measure_passes(kind, grid([tp, 1, ulysses, ring, ep]), of);
         self.passes.entry(key).or_insert(passes).clone()
     }
 
-    /// With two replicas, if `layout` has any more than one.
-    pub fn state(&mut self, part: UnitKind, layout: Layout, zero: Zero, recompute: Recompute) -> Result<StateCost> {
+    /// The cost of a unit's state, measured with two replicas if `layout` has more than one.
+    pub fn state(&mut self, kind: UnitKind, layout: Layout, zero: Zero, recompute: Recompute) -> Result<StateCost> {
         // A layer that runs again also reads its weights as the forward does, which ZeRO 3 may have to gather apart.
         let recompute = if (zero, recompute) == (Zero::Three, Recompute::Full) { recompute } else { Recompute::None };
-        let (mut small, shards) = (grid([layout.tp, 1, 1, 1, self.ep(part, layout)]), self.shards(layout));
+        let mut small = grid([layout.tp, 1, 1, 1, self.ep(kind, layout)]);
+        let shards = self.shards(layout);
         small.replicas = layout.replicas.min(2);
-        let key = (part, [small.tp, small.ep, small.replicas, shards, zero as usize, recompute as usize]);
+        let key = (kind, [small.tp, small.ep, small.replicas, shards, zero as usize, recompute as usize]);
         if let Some(known) = self.states.get(&key) {
             return known.clone();
         }
-        let state = self.measure_state(part, small, shards, (zero, recompute));
+        let state = self.measure_state(kind, small, shards, (zero, recompute));
         self.states.entry(key).or_insert(state).clone()
     }
 
@@ -97,14 +105,15 @@ impl<'a> Probes<'a> {
         self.input.ranks / layout.tp / layout.pp / layout.replicas
     }
 
-    fn ep(&self, part: UnitKind, layout: Layout) -> usize {
-        if matches!(part, UnitKind::Layer(layer) if self.routes[layer]) { layout.ep } else { 1 }
+    fn ep(&self, kind: UnitKind, layout: Layout) -> usize {
+        if matches!(kind, UnitKind::Layer(layer) if self.has_experts[layer]) { layout.ep } else { 1 }
     }
 
-    fn measure_passes(&mut self, part: UnitKind, layout: Layout, of: PassSettings) -> Result<PassCost> {
-        let (config, context) = (self.input.config, layout.ulysses * layout.ring);
+    fn measure_passes(&mut self, kind: UnitKind, layout: Layout, of: PassSettings) -> Result<PassCost> {
+        let config = self.input.config;
+        let context = layout.ulysses * layout.ring;
         let holders = (context..).step_by(context).find(|holders| holders.is_multiple_of(layout.ep));
-        let mut setting = Setting {
+        let mut settings = DryRunSettings {
             parallel: config.parallel.clone(),
             recompute: of.recompute,
             purpose: Purpose::Train,
@@ -114,27 +123,28 @@ impl<'a> Probes<'a> {
             sequences: of.micro_batch,
             seq_len: config.data.seq_len,
         };
-        (setting.parallel.layout, setting.parallel.zero) = (layout, Zero::One);
-        let even = self.run(part, &setting, |run| passes(run, of.splits_backward))?;
+        settings.parallel.layout = layout;
+        settings.parallel.zero = Zero::One;
+        let even = self.run(kind, &settings, |run| passes(run, of.splits_backward))?;
         if layout.ep == 1 {
             return Ok(even);
         }
         // Training makes room for uneven routes.
-        setting.routes_evenly = false;
+        settings.routes_evenly = false;
         let PassCost { kept, kept_for_weights, scratch, .. } =
-            self.run(part, &setting, |run| passes(run, of.splits_backward))?;
+            self.run(kind, &settings, |run| passes(run, of.splits_backward))?;
         Ok(PassCost { kept, kept_for_weights, scratch, ..even })
     }
 
     fn measure_state(
         &mut self,
-        part: UnitKind,
+        kind: UnitKind,
         layout: Layout,
         shards: usize,
         (zero, recompute): (Zero, Recompute),
     ) -> Result<StateCost> {
         let config = self.input.config;
-        let mut setting = Setting {
+        let mut settings = DryRunSettings {
             parallel: config.parallel.clone(),
             recompute,
             purpose: Purpose::Evaluate,
@@ -144,51 +154,60 @@ impl<'a> Probes<'a> {
             sequences: 1,
             seq_len: 1,
         };
-        (setting.parallel.layout, setting.parallel.zero, setting.parallel.overlap) = (layout, zero, false);
-        let weights = self.run(part, &setting, |run| Ok(run.live_bytes()))?;
-        setting.purpose = Purpose::Train;
-        let mut state = self.run(part, &setting, state)?;
-        (state.weights, state.optimizer) = (weights, state.optimizer - weights);
+        settings.parallel.layout = layout;
+        settings.parallel.zero = zero;
+        settings.parallel.overlap = false;
+        let weights = self.run(kind, &settings, |run| Ok(run.live_bytes()))?;
+        settings.purpose = Purpose::Train;
+        let mut state = self.run(kind, &settings, state)?;
+        state.weights = weights;
+        state.optimizer -= weights;
 
         // What the passes themselves take is what a micro-batch takes under ZeRO 1.
-        setting.parallel.zero = Zero::One;
-        let own = if zero == Zero::One { state } else { self.run(part, &setting, self::state)? };
-        let ((time, sent), (own_time, own_sent)) = (state.per_micro_batch, own.per_micro_batch);
-        (state.per_micro_batch, state.scratch) =
-            ((time - own_time, sent - own_sent), (state.scratch - own.scratch).max(0.0));
+        settings.parallel.zero = Zero::One;
+        let own = if zero == Zero::One { state } else { self.run(kind, &settings, self::state)? };
+        let (time, sent) = state.per_micro_batch;
+        let (own_time, own_sent) = own.per_micro_batch;
+        state.per_micro_batch = (time - own_time, sent - own_sent);
+        state.scratch = (state.scratch - own.scratch).max(0.0);
         Ok(state)
     }
 
     fn run<T>(
         &mut self,
-        part: UnitKind,
-        setting: &Setting,
+        kind: UnitKind,
+        settings: &DryRunSettings,
         measure: impl FnOnce(&mut UnitDryRun) -> Result<T>,
     ) -> Result<T> {
-        let mut run = UnitDryRun::new(self.input, part, setting)?;
+        let mut run = UnitDryRun::new(self.input, kind, settings)?;
         let result = measure(&mut run);
-        let Layout { ring, ulysses, ep, .. } = setting.parallel.layout;
-        let tokens = setting.sequences * setting.seq_len / ring;
+        let Layout { ring, ulysses, ep, .. } = settings.parallel.layout;
+        let tokens = settings.sequences * settings.seq_len / ring;
         self.effort +=
-            100.0 + 2.0 * run.time().launches + (tokens / 50 + setting.ranks / 100 + 10 * (ulysses + ep)) as f64;
+            100.0 + 2.0 * run.time().launches + (tokens / 50 + settings.ranks / 100 + 10 * (ulysses + ep)) as f64;
         result
     }
 }
 
 fn passes(run: &mut UnitDryRun, splits_backward: bool) -> Result<PassCost> {
-    let (resting, start) = (run.live_bytes(), run.time());
+    let resting = run.live_bytes();
+    let start = run.time();
     let recorded = run.forward()?;
-    let (kept, turn) = (run.live_bytes() - resting, run.time());
-    let put_off = if splits_backward {
+    let kept = run.live_bytes() - resting;
+    let turn = run.time();
+    let deferred = if splits_backward {
         run.backward_inputs(recorded)?
     } else {
         run.backward(recorded, false).map(|()| Vec::new())?
     };
-    let (kept_for_weights, split) = (run.live_bytes() - resting, run.time());
-    run.backward_weights(put_off)?;
-    let (end, mut sent) = (run.time(), run.sent());
+    let kept_for_weights = run.live_bytes() - resting;
+    let split = run.time();
+    run.backward_weights(deferred)?;
+    let end = run.time();
+    let mut sent = run.sent();
     // The first pass also gathers the weights.
-    (*sent.along(Some(Axis::Shard)), *sent.along(None)) = (0.0, 0.0);
+    *sent.along(Some(Axis::Shard)) = 0.0;
+    *sent.along(None) = 0.0;
     Ok(PassCost {
         forward: turn - start,
         backward: end - turn,
@@ -201,9 +220,10 @@ fn passes(run: &mut UnitDryRun, splits_backward: bool) -> Result<PassCost> {
     })
 }
 
-/// A step of three micro-batches: the first may gather, the last may reduce, and the second is like any further one.
+/// Measures a step of three micro-batches: the first may gather, the last may reduce, and the second is like any
+/// further one.
 ///
-/// All of the part's memory is in `optimizer`.
+/// The result has all of the unit's memory in `optimizer`.
 fn state(run: &mut UnitDryRun) -> Result<StateCost> {
     let resting = run.live_bytes();
     run.update()?;
@@ -217,7 +237,8 @@ fn state(run: &mut UnitDryRun) -> Result<StateCost> {
         marks.push((run.time(), run.sent(), run.peak_bytes()));
     }
     let between = |from: usize, to: usize| (marks[to].0 - marks[from].0, marks[to].1 - marks[from].1);
-    let ((time, sent), (all_time, all_sent)) = (between(1, 2), between(0, 3));
+    let (time, sent) = between(1, 2);
+    let (all_time, all_sent) = between(0, 3);
     Ok(StateCost {
         weights: 0.0,
         optimizer: resting,

@@ -18,33 +18,33 @@ use super::usage::GROUPS;
 pub struct PlanRow {
     /// The keys of `[parallel]`.
     pub parallel: ParallelKeys,
-    /// The ranks that those leave for data parallelism.
+    /// The degree of data parallelism, which takes the ranks that those keys leave.
     pub dp: usize,
     /// `train.micro_batch`.
     pub micro_batch: usize,
     /// `train.recompute`.
     pub recompute: &'static str,
-    /// The peak of the rank that needs most.
+    /// The peak memory of the rank that needs most.
     pub memory_bytes: u64,
-    /// Whether that leaves the driver and the libraries enough of a card.
+    /// Whether that peak leaves enough of a GPU's memory for the driver and the libraries.
     pub fits: bool,
     /// The time of a step.
     pub step_s: f64,
     /// The whole job's speed.
     pub tokens_per_s: f64,
-    /// The model's FLOPs as a share of the cards' peak.
+    /// Model FLOPs utilization: the model's FLOPs as a share of the GPUs' peak.
     pub mfu: f64,
-    /// The share of a step for which the mean stage of a pipeline waits for the others.
+    /// The pipeline bubble: the share of a step for which the mean stage waits for the others.
     pub bubble: f64,
     /// The rank whose memory and traffic these are.
     pub rank: usize,
-    /// What `memory_bytes` is made of.
+    /// The parts of `memory_bytes`.
     pub memory: MemoryParts,
-    /// What it sends in a step, in each group in which it sends anything.
+    /// The bytes that the rank sends in a step, for each process group in which it sends any.
     pub traffic_bytes: BTreeMap<&'static str, u64>,
     /// Whether memory and traffic are from dry runs of the rank's whole work, rather than added up from its parts.
     pub exact: bool,
-    /// Whether this is what the config runs as it stands.
+    /// Whether the config, as it stands, runs this way.
     pub configured: bool,
     /// Whether the hardware is beyond what plans have been compared with: anything but one H100.
     pub estimate: bool,
@@ -70,13 +70,13 @@ pub struct ParallelKeys {
 #[derive(Clone, Copy, Debug, Serialize)]
 #[non_exhaustive]
 pub struct MemoryParts {
-    /// What the passes read.
+    /// The weights that the forward and backward passes read.
     pub weights: u64,
     /// Gradients, master weights and moments.
     pub optimizer: u64,
-    /// What forward passes keep for backward ones.
+    /// The activations that forward passes save for backward passes.
     pub activations: u64,
-    /// The rest: logits, gathered weights, workspaces, messages and the pool's gaps.
+    /// The rest: logits, gathered weights, workspaces, pipeline buffers and the allocator's fragmentation.
     pub buffers: u64,
 }
 
@@ -89,10 +89,13 @@ impl PlanRow {
         estimate: &Estimate,
     ) -> Self {
         let &Estimate { candidate, step_s, bubble, stage, memory, sent, is_exact, .. } = estimate;
-        let (parallel, data, ranks) = (space.parallel(candidate.choice), &input.config.data, input.ranks);
+        let parallel = space.parallel(candidate.choice);
+        let data = &input.config.data;
+        let ranks = input.ranks;
         let Layout { tp, pp, ulysses, ring, ep, replicas, .. } = parallel.layout;
         let zero = 1 + ZERO_LEVELS.iter().take_while(|&&zero| zero != parallel.zero).count();
-        let (schedule, virtual_stages) = (parallel.schedule.name.to_string(), parallel.virtual_stages);
+        let schedule = parallel.schedule.name.to_string();
+        let virtual_stages = parallel.virtual_stages;
         let tokens_per_s = data.global_batch as f64 * data.seq_len as f64 / step_s;
 
         let mut left = memory.total as u64;
@@ -122,7 +125,7 @@ impl PlanRow {
         }
     }
 
-    /// Its keys and their values, in TOML, each with its table.
+    /// The row's config keys, each as `[table, key, value in TOML]`.
     pub fn settings(&self) -> Vec<[String; 3]> {
         let train = [("micro_batch", (self.micro_batch as i64).into()), ("recompute", self.recompute.into())];
         let train = train.map(|(key, value): (_, toml::Value)| ["train".into(), key.into(), value.to_string()]);

@@ -1,4 +1,4 @@
-//! Trying layouts: all of them or, where that would take long, those around the best so far.
+//! The search over layouts: all of them or, where that would take long, those around the best so far.
 
 use std::cmp::Ordering;
 
@@ -12,14 +12,15 @@ use super::input::{PlanInput, blank_batch};
 use super::space::{LONGEST_RING, LayoutChoice, SearchSpace, degrees};
 use super::{PlanOptions, exact};
 
-/// On up to so many ranks every layout is tried. Experts make several times as many, each dearer to try.
+/// The most ranks on which every layout is tried. Experts make several times as many layouts, each slower to try.
 const RANKS_FOR_ALL: usize = 64;
 const RANKS_FOR_ALL_WITH_EXPERTS: usize = 16;
-/// Efforts are about microseconds. A job with few combinations of degrees gets more, so that most are tried.
+/// The planning time for the search, in about microseconds. A job with few combinations of degrees gets more, so that
+/// most are tried.
 const EFFORT: f64 = 2e6;
 const FEW_GRIDS: usize = 256;
 const EFFORT_FOR_FEW: f64 = 8e6;
-/// For dry runs of whole stages: of the next best in all, and of one that must have it.
+/// The planning time for dry runs of whole stages: for all runners-up together, and for one candidate that needs it.
 const EFFORT_FOR_EXACT: f64 = 5e5;
 const MOST_FOR_ONE: f64 = 5e6;
 
@@ -27,22 +28,25 @@ pub(super) struct Search<'a> {
     input: &'a PlanInput<'a>,
     space: &'a SearchSpace<'a>,
     estimator: Estimator<'a>,
-    /// Best first, in the end.
+    /// The estimates so far. When the search ends, they are sorted with the best first.
     pub found: Vec<Estimate>,
     best: Option<Estimate>,
-    /// What the config runs as it stands, if it can.
+    /// The candidate that the config runs as it stands, if it can run.
     pub configured: Option<Candidate>,
-    /// How many combinations of degrees were left out, and how many there are.
+    /// The number of combinations of degrees that were left out.
     pub untried: usize,
+    /// The number of combinations of degrees in all.
     pub grids: usize,
-    /// Why the first candidate that could not run could not.
+    /// The error of the first candidate that could not run.
     pub failure: Option<Error>,
 }
 
 impl<'a> Search<'a> {
     pub fn run(input: &'a PlanInput, space: &'a SearchSpace, options: &PlanOptions) -> Result<Self> {
-        let (estimator, mut waiting) = (Estimator::new(input, space), space.grids());
-        let (found, grids) = (Vec::new(), waiting.len());
+        let estimator = Estimator::new(input, space);
+        let mut waiting = space.grids();
+        let found = Vec::new();
+        let grids = waiting.len();
         let mut search =
             Self { input, space, estimator, found, best: None, configured: None, untried: 0, grids, failure: None };
         if space.own.layout.ring <= LONGEST_RING && space.is_legal(space.own) {
@@ -75,7 +79,7 @@ impl<'a> Search<'a> {
         fits(self.input, estimate)
     }
 
-    /// Micro-batches rise until one does not fit.
+    /// Tries a layout with each `train.recompute`, and with rising micro-batches until one does not fit.
     fn try_layout(&mut self, choice: LayoutChoice) {
         let sequences = self.input.sequences(&self.space.parallel(choice));
         let sizes = self.space.micro_batches(choice.layout, sequences);
@@ -91,7 +95,7 @@ impl<'a> Search<'a> {
         }
     }
 
-    /// Returns whether it fits.
+    /// Estimates a candidate, and returns whether it fits in memory.
     fn try_candidate(&mut self, candidate: Candidate, sequences: usize) -> bool {
         let estimate = match self.estimator.estimate(candidate, sequences) {
             Ok(estimate) => estimate,
@@ -111,12 +115,15 @@ impl<'a> Search<'a> {
         self.fits(&estimate)
     }
 
-    /// With the micro-batch that training would choose.
+    /// Adds the config's own layout, with the micro-batch that training would choose.
     fn add_configured(&mut self) -> Result<()> {
-        let (input, space, recompute) = (self.input, self.space, self.input.config.train.recompute);
+        let input = self.input;
+        let space = self.space;
+        let recompute = self.input.config.train.recompute;
         let candidate = |micro_batch| Candidate { choice: space.own, micro_batch, recompute };
         let on_stage = |stage| exact::workload(input, space, candidate(1), stage, Meta::of(input.node.card));
-        let (workload, budget) = (on_stage(0)?, memory::gpu_budget(input.node.card.memory) as f64);
+        let workload = on_stage(0)?;
+        let budget = memory::gpu_budget(input.node.card.memory) as f64;
         let batch = blank_batch(workload.sequences * workload.seq_len);
         let micro_batch = micro_batch::choose_for_gpu(&workload, |micro_batch| {
             let Ok(estimate) = self.estimator.estimate(candidate(micro_batch), workload.sequences) else {
@@ -135,13 +142,16 @@ impl<'a> Search<'a> {
         Ok(())
     }
 
-    /// Always the config's own, and the best until one of them really fits. Then others, as the effort allows.
+    /// Makes exact the config's own estimate, and the best ones until one of them really fits; then others, as the
+    /// planning time allows.
     fn make_the_best_exact(&mut self) -> Result<()> {
-        let (input, space) = (self.input, self.space);
+        let input = self.input;
+        let space = self.space;
         self.found.sort_by(|a, b| order(input, a, b));
         let mut left = if input.ranks == 1 { MOST_FOR_ONE } else { EFFORT_FOR_EXACT };
         // Once a sum has proved too low, the next are taken to be as far off, lest each of them need a dry run.
-        let (mut has_winner, mut shortfall) = (false, 1.0_f64);
+        let mut has_winner = false;
+        let mut shortfall = 1.0_f64;
         for estimate in &mut self.found {
             let sum = estimate.memory.total;
             estimate.memory.total *= if has_winner { 1.0 } else { shortfall };
@@ -167,7 +177,8 @@ fn order(input: &PlanInput, a: &Estimate, b: &Estimate) -> Ordering {
     fits(input, b).cmp(&fits(input, a)).then(a.step_s.total_cmp(&b.step_s))
 }
 
-/// The factors by which the degrees differ. Of two as far, the one that cuts less is nearer.
+/// How far apart two sets of degrees are, by their log ratios. Of two equally far, the one with lower degrees is
+/// nearer.
 fn distance(from: [usize; 5], to: Layout) -> u64 {
     let factor = |(from, to): (usize, usize)| 1e3 * (to as f64 / from as f64).ln().abs() + (to as f64).ln();
     from.into_iter().zip(degrees(to)).map(factor).sum::<f64>() as u64

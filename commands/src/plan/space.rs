@@ -10,19 +10,20 @@ use primus_rt_runtime::train::micro_batch;
 
 use super::input::PlanInput;
 
-/// A dry run follows each hop round a ring.
+/// The highest `parallel.ring` that a plan tries, since a dry run follows each hop round the ring.
 pub(super) const LONGEST_RING: usize = 1024;
 const VIRTUAL_STAGES: [usize; 3] = [2, 3, 4];
 
-/// A layout, as a [`Parallel`] has it.
+/// The keys of a [`Parallel`] that a plan chooses, in a form that is cheap to copy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct LayoutChoice {
     pub layout: Layout,
-    /// Its place in [`SearchSpace::schedules`].
+    /// An index into [`SearchSpace::schedules`].
     pub schedule: usize,
     pub zero: Zero,
 }
 
+/// The layouts, micro-batches and `train.recompute` settings that a config and its `--set` options leave open.
 pub(super) struct SearchSpace<'a> {
     input: &'a PlanInput<'a>,
     /// The keys that `--set` gave.
@@ -51,7 +52,8 @@ impl<'a> SearchSpace<'a> {
 
     pub fn parallel(&self, LayoutChoice { layout, schedule, zero }: LayoutChoice) -> Parallel {
         let mut parallel = self.schedules[schedule].clone();
-        (parallel.layout, parallel.zero) = (layout, zero);
+        parallel.layout = layout;
+        parallel.zero = zero;
         parallel
     }
 
@@ -60,7 +62,7 @@ impl<'a> SearchSpace<'a> {
         LayoutConstraints { ranks: *ranks, global_batch: config.data.global_batch, model: Some(model) }
     }
 
-    /// Whether training takes it.
+    /// Whether training accepts the layout.
     pub fn is_legal(&self, choice: LayoutChoice) -> bool {
         let parallel = self.parallel(choice);
         let tokens = || self.input.sequences(&parallel) * self.input.config.data.seq_len;
@@ -73,9 +75,11 @@ impl<'a> SearchSpace<'a> {
         keys.into_iter().filter(|key| self.is_fixed("parallel", key)).map(|key| format!("parallel.{key}")).collect()
     }
 
-    /// The degrees that may be legal, with one replica. Each test here only spares [`Self::is_legal`] some work.
+    /// The combinations of degrees that may be legal, with one replica. The tests here only spare [`Self::is_legal`]
+    /// some work.
     pub fn grids(&self) -> Vec<Layout> {
-        let (PlanInput { ranks, model, config, .. }, own) = (self.input, self.own.layout);
+        let PlanInput { ranks, model, config, .. } = self.input;
+        let own = self.own.layout;
         let cuts = |tp, ulysses, ep| model.faults(&grid([tp, 1, ulysses, 1, ep])).is_empty();
         let eps: Vec<_> = self.degrees("ep", own.ep, *ranks).filter(|&ep| cuts(1, 1, ep)).collect();
         let mut grids = Vec::new();
@@ -95,11 +99,12 @@ impl<'a> SearchSpace<'a> {
         grids
     }
 
-    /// The legal layouts with these degrees. Of those that differ only in a key that does nothing, there is one.
+    /// The legal layouts with these degrees. Layouts that differ only in a key without effect are listed once.
     pub fn layouts(&self, grid: Layout) -> Vec<LayoutChoice> {
         let holders = self.input.ranks / grid.tp / grid.pp;
         let is_legal = |&schedule: &usize| self.is_legal(LayoutChoice { layout: grid, schedule, zero: Zero::One });
-        let (schedules, mut choices) = (Vec::from_iter(self.schedules_of(grid.pp).filter(is_legal)), Vec::new());
+        let schedules = Vec::from_iter(self.schedules_of(grid.pp).filter(is_legal));
+        let mut choices = Vec::new();
         for replicas in self.degrees("replicas", self.own.layout.replicas, holders / grid.ep) {
             let mut layout = grid;
             layout.replicas = replicas;
@@ -120,7 +125,8 @@ impl<'a> SearchSpace<'a> {
         RECOMPUTE.into_iter().map(|(_, recompute)| recompute).filter(move |&other| only.is_none_or(|own| own == other))
     }
 
-    /// Rising by about a factor of two, for as long as that may gain speed. The config's own is not among them.
+    /// The micro-batches to try, rising by about a factor of two for as long as that may gain speed. The config's own
+    /// is not among them.
     pub fn micro_batches(&self, layout: Layout, sequences: usize) -> Vec<usize> {
         if self.is_fixed("train", "micro_batch") && self.input.config.train.micro_batch.is_some() {
             return Vec::new();
@@ -160,13 +166,18 @@ impl<'a> SearchSpace<'a> {
 
 pub(super) fn scheduled(parallel: &Parallel, kind: ScheduleKind, virtual_stages: usize) -> Parallel {
     let mut parallel = parallel.clone();
-    (parallel.schedule, parallel.virtual_stages) = (kind.into(), virtual_stages);
+    parallel.schedule = kind.into();
+    parallel.virtual_stages = virtual_stages;
     parallel
 }
 
 pub(super) fn grid([tp, pp, ulysses, ring, ep]: [usize; 5]) -> Layout {
     let mut layout = Layout::default();
-    (layout.tp, layout.pp, layout.ulysses, layout.ring, layout.ep) = (tp, pp, ulysses, ring, ep);
+    layout.tp = tp;
+    layout.pp = pp;
+    layout.ulysses = ulysses;
+    layout.ring = ring;
+    layout.ep = ep;
     layout
 }
 

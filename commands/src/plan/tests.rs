@@ -32,8 +32,10 @@ fn rows(config: &Config, ranks: usize, gpu: &str, fixed: &str) -> Vec<PlanRow> {
 fn with_sum<T>(config: &Config, ranks: usize, work: impl FnOnce(&PlanInput, &SearchSpace, Estimate) -> T) -> T {
     let node = Node::new("h100").unwrap();
     let input = &PlanInput::open(config, ranks, &node, &mut |_: Event| {}).unwrap();
-    let (space, sequences) = (&SearchSpace::new(input, &[]), input.sequences(&config.parallel));
-    let (micro_batch, recompute) = (config.train.micro_batch.unwrap().min(sequences), config.train.recompute);
+    let space = &SearchSpace::new(input, &[]);
+    let sequences = input.sequences(&config.parallel);
+    let micro_batch = config.train.micro_batch.unwrap().min(sequences);
+    let recompute = config.train.recompute;
     let sum = Estimator::new(input, space).estimate(Candidate { choice: space.own, micro_batch, recompute }, sequences);
     work(input, space, sum.unwrap())
 }
@@ -82,7 +84,8 @@ fn the_parts_add_up_to_the_time_of_a_whole_step_on_one_rank() {
             let meta = Meta::of(input.node.card);
             let workload = exact::workload(input, space, sum.candidate, 0, meta.clone()).unwrap();
             let batch = &input::blank_batch(workload.sequences * workload.seq_len);
-            let (mut trainer, start) = (Trainer::new(workload, sum.candidate.micro_batch).unwrap(), meta.now());
+            let mut trainer = Trainer::new(workload, sum.candidate.micro_batch).unwrap();
+            let start = meta.now();
             let step = Step::dry(batch);
             trainer.step(&step, |_| Ok(())).unwrap();
             sum.step_s / (meta.now() - start)
@@ -127,7 +130,9 @@ fn the_parts_add_up_to_about_the_memory_of_the_fullest_stage() {
 #[test]
 fn the_configured_row_has_the_micro_batch_and_the_memory_of_training() {
     for (ranks, case) in [(1, "gdn-1b"), (8, "zebra-llama-3b"), (2, "gdn-1b train.global_batch=46 data.split=[9,1]")] {
-        let (config, device, mesh) = (recipe(case), Device::meta(), Mesh::meta(ranks, 0).unwrap());
+        let config = recipe(case);
+        let device = Device::meta();
+        let mesh = Mesh::meta(ranks, 0).unwrap();
         let session = Session::open(&config, &device, &mesh, Purpose::Train, None, &mut |_: Event| {}).unwrap();
         let data = &session.inputs.data;
         let batch = data.train_batches(&data.start(), session.rows()).unwrap().next().unwrap().unwrap().0;

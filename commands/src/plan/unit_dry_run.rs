@@ -1,4 +1,4 @@
-//! One part of a model, alone on a meta device.
+//! One unit of a model (the embedding, a layer or the LM head), alone on a meta device.
 
 use primus_rt_collectives::{Axis, Mesh};
 use primus_rt_data::Batch;
@@ -12,14 +12,14 @@ use primus_rt_runtime::train::{Step, reduce_and_update};
 
 use super::input::{PlanInput, blank_batch};
 use super::space::scheduled;
-use super::usage::{Time, Traffic};
+use super::usage::{BytesSent, Time};
 
-/// The blocks of a model of one layer.
+/// The units of a model of one layer.
 const EMBEDDING: usize = 0;
 const LAYER: usize = 1;
 const HEAD: usize = 2;
 
-/// Blocks that cost the same wherever they are.
+/// A kind of unit. All units of a kind cost the same, wherever they are in the model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) enum UnitKind {
     Embedding,
@@ -30,13 +30,13 @@ pub(super) enum UnitKind {
     Head,
 }
 
-/// How a part is run.
-pub(super) struct Setting {
-    /// Its pipeline is ignored.
+/// The settings of a unit's dry run.
+pub(super) struct DryRunSettings {
+    /// The parallel layout. Its pipeline keys are ignored.
     pub parallel: Parallel,
     pub recompute: Recompute,
     pub purpose: Purpose,
-    /// The ranks of a stage.
+    /// The number of ranks in a pipeline stage.
     pub ranks: usize,
     /// The axes along which collectives take time.
     pub timed: &'static [Axis],
@@ -45,6 +45,7 @@ pub(super) struct Setting {
     pub seq_len: usize,
 }
 
+/// A unit on a meta device, whose passes can be run one at a time and measured.
 pub(super) struct UnitDryRun {
     stage: Stage,
     units: &'static [usize],
@@ -57,24 +58,25 @@ pub(super) struct UnitDryRun {
 }
 
 impl UnitDryRun {
-    /// The part is a stage in a pipeline, whose other stages hold the rest of a model of one layer.
-    pub fn new(input: &PlanInput, part: UnitKind, setting: &Setting) -> Result<Self> {
-        let (units, layer): (&[_], _) = match part {
+    /// Makes the unit a stage in a pipeline, whose other stages hold the rest of a model of one layer.
+    pub fn new(input: &PlanInput, kind: UnitKind, settings: &DryRunSettings) -> Result<Self> {
+        let (units, layer): (&[_], _) = match kind {
             UnitKind::Embedding => (&[EMBEDDING], None),
             UnitKind::Ends => (&[EMBEDDING, HEAD], None),
             UnitKind::Layer(layer) => (&[LAYER], Some(layer)),
             UnitKind::Head => (&[HEAD], None),
         };
-        let mut parallel = scheduled(&setting.parallel, ScheduleKind::Interleaved, units.len());
-        parallel.layout.pp = if part == UnitKind::Ends { 2 } else { 3 };
-        let (ranks, meta) = (setting.ranks, Meta::of(input.node.card));
-        let mesh = Mesh::meta_timed(parallel.layout.pp * ranks, units[0] * ranks, input.links, setting.timed)?;
-        let meta = if setting.routes_evenly { meta.routing_evenly() } else { meta };
+        let mut parallel = scheduled(&settings.parallel, ScheduleKind::Interleaved, units.len());
+        parallel.layout.pp = if kind == UnitKind::Ends { 2 } else { 3 };
+        let ranks = settings.ranks;
+        let meta = Meta::of(input.node.card);
+        let mesh = Mesh::meta_timed(parallel.layout.pp * ranks, units[0] * ranks, input.links, settings.timed)?;
+        let meta = if settings.routes_evenly { meta.routing_evenly() } else { meta };
 
-        let whole = input.workload(meta.clone(), &mesh, parallel, setting.recompute, setting.sequences)?;
+        let whole = input.workload(meta.clone(), &mesh, parallel, settings.recompute, settings.sequences)?;
         let (spec, kept_in_bf16) = input.spec.single_layer(layer, whole.kept_in_bf16);
         let model = Model::new(&spec)?;
-        let workload = Workload { spec: &spec, model: &model, kept_in_bf16, purpose: setting.purpose, ..whole };
+        let workload = Workload { spec: &spec, model: &model, kept_in_bf16, purpose: settings.purpose, ..whole };
         let mut stage = workload.stage(&[EMBEDDING, LAYER, HEAD].map(|unit| unit..unit + 1))?;
         // After its first step, `fp8` no longer measures a tensor before it quantizes it.
         let history = stage.running_stats().snapshot().into_keys().map(|name| (name, vec![1.0])).collect();
@@ -82,13 +84,14 @@ impl UnitDryRun {
 
         let optimizer = workload.optimizer(&stage)?;
         let Workload { device, mesh, .. } = workload;
-        let (batch, loss) =
-            (blank_batch(setting.sequences * setting.seq_len), Tensor::empty(&device, DType::F32, 1, 1)?);
-        Ok(Self { stage, units, meta, mesh, optimizer, batch, seq_len: setting.seq_len, loss })
+        let batch = blank_batch(settings.sequences * settings.seq_len);
+        let loss = Tensor::empty(&device, DType::F32, 1, 1)?;
+        Ok(Self { stage, units, meta, mesh, optimizer, batch, seq_len: settings.seq_len, loss })
     }
 
     pub fn forward(&mut self) -> Result<Vec<Pass>> {
-        let (batch, loss) = (micro_batch(&self.batch, self.seq_len), &self.loss);
+        let batch = micro_batch(&self.batch, self.seq_len);
+        let loss = &self.loss;
         let forward = |&unit: &usize| {
             let input = (unit > EMBEDDING).then(|| self.stage.boundary(&batch)).transpose()?;
             let (_, pass) = self.stage.forward(unit..unit + 1, &batch, input, Goal::Train { loss, step_targets: 1 })?;
@@ -119,8 +122,8 @@ impl UnitDryRun {
         Time::of(&self.meta)
     }
 
-    pub fn sent(&self) -> Traffic {
-        Traffic::by(&self.mesh)
+    pub fn sent(&self) -> BytesSent {
+        BytesSent::by(&self.mesh)
     }
 
     pub fn live_bytes(&self) -> f64 {
@@ -131,7 +134,7 @@ impl UnitDryRun {
         self.loss.device().peak_memory() as f64
     }
 
-    /// The size of what passes between stages.
+    /// The size of the activations that pass between pipeline stages.
     pub fn boundary_bytes(&self) -> Result<f64> {
         let boundary = self.boundary()?;
         Ok((boundary.len() * boundary.dtype().size()) as f64)

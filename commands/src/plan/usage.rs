@@ -1,4 +1,4 @@
-//! What a stretch of a dry run took.
+//! The time and traffic that a stretch of a dry run took.
 
 use std::ops::{Add, Mul, Sub};
 
@@ -20,9 +20,9 @@ pub(super) const GROUPS: [(&str, Option<Axis>); 9] = [
 
 /// Bytes sent in each of the [`GROUPS`].
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) struct Traffic(pub [f64; GROUPS.len()]);
+pub(super) struct BytesSent(pub [f64; GROUPS.len()]);
 
-/// The figures of a meta device's `Usage`.
+/// The times and kernel launches in a meta device's `Usage`.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Time {
     pub busy_s: f64,
@@ -31,14 +31,14 @@ pub(super) struct Time {
     pub launches: f64,
 }
 
-impl Traffic {
-    /// What the rank has sent so far.
+impl BytesSent {
+    /// The bytes that the rank of `mesh` has sent so far.
     pub fn by(mesh: &Mesh) -> Self {
         let traffic = |axis: Option<Axis>| axis.map_or(mesh.expert_shard_traffic(), |axis| mesh.group(axis).traffic());
         Self(GROUPS.map(|(_, axis)| traffic(axis).bytes as f64))
     }
 
-    /// No axis stands for the experts' shards.
+    /// The bytes sent along `axis`. `None` stands for the group that shards the experts.
     pub fn along(&mut self, axis: Option<Axis>) -> &mut f64 {
         &mut self.0[GROUPS.iter().take_while(|group| group.1 != axis).count()]
     }
@@ -49,14 +49,14 @@ impl Traffic {
 }
 
 impl Time {
-    /// What the device has taken so far.
+    /// The time that the device has taken so far.
     pub fn of(meta: &Meta) -> Self {
         let usage = meta.usage();
         Self { busy_s: usage.busy_s, waiting_s: usage.waiting_s, host_s: usage.host_s, launches: usage.launches as f64 }
     }
 
-    /// By the wall's clock, since the host launches kernels while earlier ones run. Where both take about as long, each
-    /// waits for the other at times.
+    /// The wall-clock time: a smooth maximum of the device's and the host's, since the host launches kernels while
+    /// earlier ones run. Where both take about as long, each waits for the other at times.
     pub fn seconds(self) -> f64 {
         ((self.busy_s + self.waiting_s).powi(8) + self.host_s.powi(8)).sqrt().sqrt().sqrt()
     }
@@ -96,4 +96,4 @@ macro_rules! figure_by_figure {
     )*};
 }
 
-figure_by_figure!(Traffic, Time);
+figure_by_figure!(BytesSent, Time);

@@ -1,4 +1,4 @@
-//! One self-contained HTML page with the metrics of some runs.
+//! `report`: one self-contained HTML page with plots of the metrics of some runs.
 
 mod run;
 mod series;
@@ -11,7 +11,7 @@ use primus_rt_runtime::{Error, Observer, Result, files};
 
 use self::run::Run;
 
-/// Opens the page, and so marks a file as a report. It can never change.
+/// The start of the page, which marks a file as a report. It can never change.
 const HEADER: &str = "<!doctype html>\n<!-- primus-rt writes this report -->\n";
 
 /// Writes the plots of the runs in `dirs` to `out`, which must be new or an earlier report.
@@ -30,7 +30,7 @@ pub fn write_report(dirs: &[PathBuf], out: &Path, observer: &mut dyn Observer) -
     files::replace(path, page.as_bytes())
 }
 
-/// The folders' own names if those tell them apart, or else their paths.
+/// The runs' names: their folders' own names if those tell them apart, or else their paths.
 fn names(dirs: &[PathBuf]) -> Vec<String> {
     let own_name = |dir: &PathBuf| Some(std::path::absolute(dir).ok()?.file_name()?.display().to_string());
     let own: Vec<_> = dirs.iter().filter_map(own_name).collect();
@@ -41,7 +41,8 @@ fn names(dirs: &[PathBuf]) -> Vec<String> {
 fn page(runs: &[Run]) -> Result<String> {
     // Only a `<` could end the element that holds the data, and the script shows names as text alone.
     let data = serde_json::to_string(runs).map_err(Error::failed)?.replace('<', "\\u003c");
-    let (body, script) = (include_str!("page.html"), include_str!("page.js"));
+    let body = include_str!("page.html");
+    let script = include_str!("page.js");
     Ok(format!(
         "{HEADER}{body}<script id=\"data\" type=\"application/json\">{data}</script>\n<script>\n{script}</script>\n"
     ))

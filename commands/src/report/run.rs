@@ -1,4 +1,4 @@
-//! What the page shows of one run.
+//! The metrics of one run, as the page shows them.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -19,7 +19,7 @@ pub(super) struct Run {
     state: Option<Phase>,
     step: Option<u64>,
     tokens: Option<f64>,
-    /// By their fields in `metrics.jsonl`.
+    /// The plotted series, by their fields in `metrics.jsonl`.
     series: BTreeMap<&'static str, Series>,
 }
 
@@ -52,9 +52,12 @@ impl Run {
         Ok(run)
     }
 
-    /// Returns the number of the first damaged line, and how many there are. A torn last line is not one of them.
+    /// Adds the file's lines. Returns the number of the first damaged line, and how many are damaged. A torn last line
+    /// does not count as damaged.
     fn add_lines(&mut self, file: File) -> io::Result<(Option<u64>, u64)> {
-        let (mut reader, mut text, mut damaged) = (BufReader::new(file), Vec::new(), (None, 0));
+        let mut reader = BufReader::new(file);
+        let mut text = Vec::new();
+        let mut damaged = (None, 0);
         for number in 1u64.. {
             text.clear();
             match reader.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut text)? as u64 {
@@ -85,6 +88,7 @@ impl Run {
         if line.expert_load.is_some() {
             push("expert_load", line.expert_load);
         }
-        (self.step, self.tokens) = (Some(line.step), line.tokens);
+        self.step = Some(line.step);
+        self.tokens = line.tokens;
     }
 }

@@ -1,11 +1,11 @@
-//! One figure of a run, in bounded space however long the run is.
+//! One metric of a run, downsampled to a bounded size however long the run is.
 
 use serde::{Serialize, Serializer};
 
-/// About the width of a plot, in pixels. It is even.
+/// The most spans in a series: about the width of a plot, in pixels. It must be even.
 const MOST_SPANS: usize = 1024;
 
-/// Consecutive values in spans of equal length, which double when there are too many. Each keeps its extremes.
+/// A metric's values, summarized in spans of equal length. The length doubles when there are too many spans.
 #[derive(Default, Serialize)]
 pub(super) struct Series {
     spans: Vec<Span>,
@@ -15,13 +15,14 @@ pub(super) struct Series {
     doublings: u32,
 }
 
+/// A summary of the values of consecutive steps.
 #[derive(Clone, Copy)]
 struct Span {
     first_step: u64,
     last_step: u64,
     values: u64,
     nulls: u64,
-    /// These three mean nothing without values.
+    /// The mean. Like `low` and `high`, it means nothing if `values` is 0.
     mean: f64,
     low: f64,
     high: f64,
@@ -75,7 +76,7 @@ impl Span {
     }
 }
 
-/// A list, as `page.js` unpacks it. Six digits are more than a plot shows.
+/// Writes a span as a list, in the order in which `page.js` unpacks it. Six digits are more than a plot shows.
 impl Serialize for Span {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let short = |value: f64| format!("{value:.5e}").parse::<f64>().ok().filter(|_| self.values > 0);
@@ -92,7 +93,8 @@ mod tests {
     #[test]
     fn any_length_keeps_every_step_and_both_extremes() {
         for steps in [3, 1024, 1025, 2049, 100_003] {
-            let (mut series, spike) = (Series::default(), steps / 2 + 1);
+            let mut series = Series::default();
+            let spike = steps / 2 + 1;
             let value = |step| (step > 1).then_some(if step == spike { 99.0 } else { 1.0 / step as f64 });
             (1..=steps).for_each(|step| series.push(step, value(step)));
             let spans = &series.spans;

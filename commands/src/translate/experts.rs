@@ -11,7 +11,8 @@ const OPTIONS: &[Row] = &[
     ("moe-shared-expert-intermediate-size", "model.moe.shared_size", Whole(None)),
     ("moe-shared-expert-gate", "model.moe.shared_gate", Switch),
 ];
-/// Any of these flags marks a command line as Megatron-DeepSpeed's, whose experts have other defaults than Megatron-LM's.
+/// Any of these flags marks a command line as Megatron-DeepSpeed's, whose experts have other defaults than
+/// Megatron-LM's.
 const OF_DEEPSPEED: &str = "deepspeed|deepspeed-config|topk|expert-interval|moe-loss-coeff|moe-expert-parallel-size";
 const PER_SEQUENCE: &str = "the balancing loss is that of each sequence";
 

@@ -21,7 +21,8 @@ use self::flags::{Fate, Flags};
 /// The longest time limit that a config takes: thirty years. Megatron-DeepSpeed's scripts give more to mean no limit.
 const MOST_MINUTES: i64 = 16_000_000;
 
-/// A config, with lists of the flags that it does not carry over. It displays as a `run.toml` with the lists as comments.
+/// A config, with lists of the flags that it does not carry over. It displays as a `run.toml` with the lists as
+/// comments.
 #[derive(Clone, Debug)]
 pub struct Translation {
     config: String,

@@ -1,4 +1,4 @@
-//! One step in a config's layout, against the same step on one rank.
+//! `verify`: compares one step in a config's layout with the same step on one rank.
 
 #[cfg(test)]
 mod tests;
@@ -22,7 +22,7 @@ use self::trial::{Trial, TrialModel, on_one_rank};
 pub use self::verdict::{Comparison, Verdict, Verification};
 use self::verdict::{Deviation, Results};
 
-/// The steps with nudged weights that measure how far rounding alone moves each gradient.
+/// The number of steps with nudged weights that measure how far rounding alone moves each gradient.
 const PROBES: u64 = 2;
 const NUDGED_ONE_IN: u64 = 64;
 

@@ -13,7 +13,8 @@ use serde::{Deserialize, Serialize};
 /// The most work in one rank's step: some ten seconds, for which the other ranks have to wait several times over.
 const MOST_GPU_FLOPS: f64 = 4e15;
 const MOST_CPU_FLOPS: f64 = 5e11;
-/// Sequences are not cut to fewer tokens than this, nor to less than a chunk of the delta rule for each rank of the context.
+/// Sequences are not cut to fewer tokens than this, nor to less than a chunk of the delta rule for each rank of the
+/// context.
 const SHORT_SEQUENCE: usize = 256;
 const SHORT_RUN: usize = 64;
 /// Rank 0's host holds two sets of gradients and the weights, in f32.

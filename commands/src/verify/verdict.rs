@@ -8,15 +8,15 @@ use serde::{Deserialize, Serialize};
 
 /// A relative error below this always passes.
 const LEAST_BOUND: f64 = 3e-4;
-/// From this many elements on, a tensor's error varies little from one rounding to another.
+/// The number of elements from which a tensor's error varies little from one rounding to another.
 const LARGE_TENSOR: usize = 256;
-/// A bound is so many times what rounding does, for a large tensor and for a small one.
+/// A bound as a multiple of the error that rounding causes, for a large tensor and for a small one.
 const LARGE_FACTOR: f64 = 3.0;
 const SMALL_FACTOR: f64 = 6.0;
-/// A small tensor's allowance for chance ends here, short of what a lost sum does.
+/// The cap on a small tensor's wider bound, which keeps it below the error of a lost reduction.
 const MOST_FOR_CHANCE: f64 = 0.4;
 
-/// About the relative error that a lost sum gives a gradient. A wider bound proves little.
+/// About the relative error that a lost reduction gives a gradient. A wider bound proves little.
 const TELLING_BOUND: f64 = 0.5;
 
 /// Whether a layout gives the one-rank result.
@@ -49,7 +49,7 @@ pub struct Verification {
     pub loss: Comparison,
     /// The norm that clipping goes by, on the rank where it is furthest off.
     pub grad_norm: Comparison,
-    /// With experts, the busiest one's load, from the counts that steer the routers' biases.
+    /// With experts: the busiest expert's load, from the counts that steer the routers' biases.
     #[serde(default)]
     pub expert_load: Option<Comparison>,
     /// Each parameter's gradient, the nearest to failing first.
@@ -62,11 +62,11 @@ pub struct Verification {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Comparison {
-    /// For a gradient, the name in `output.dump`.
+    /// The result's name. A gradient's is its name in `output.dump`.
     pub name: String,
     /// `‖layout − one rank‖ / ‖one rank‖`, or over the whole gradient's norm where one rank has only zeros.
     pub error: f64,
-    /// The most that rounding explains.
+    /// The largest error that rounding explains.
     pub bound: f64,
 }
 
@@ -95,7 +95,7 @@ pub(super) struct Deviation {
     loss: f64,
     norm: f64,
     load: Option<f64>,
-    /// By name: the error, and the number of elements.
+    /// Each gradient's error and number of elements, by its name.
     gradients: BTreeMap<String, (f64, usize)>,
 }
 
@@ -122,8 +122,8 @@ impl Verification {
         count_noisy(&self.gradients)
     }
 
-    /// Holds each `error` to a bound. `noise` is that of steps on one rank which differ from the first by rounding alone. The loss is a mean over
-    /// `targets`, which evens their noise out.
+    /// Holds each `error` to a bound. `noise` has the deviations of steps on one rank that differ from the first by
+    /// rounding alone. The loss is a mean over `targets`, which evens their noise out.
     pub(super) fn judge(
         layout: String,
         precision: Precision,

@@ -41,9 +41,9 @@ pub(crate) enum Command {
         #[arg(default_value = ".")]
         dir: PathBuf,
     },
-    /// Tokenise text, JSON Lines or Parquet into Megatron .bin and .idx files
+    /// Tokenize text, JSON Lines or Parquet into Megatron .bin and .idx files
     Prepare(PrepareArgs),
-    /// Download the model and tokenizer, and tokenise text, so that the job needs no network
+    /// Download the model and tokenizer, and tokenize text, so that the job needs no network
     Fetch {
         #[command(flatten)]
         config: ConfigArgs,
@@ -75,7 +75,7 @@ pub(crate) enum Command {
     Export(ExportArgs),
     /// Continue a prompt with a trained model
     Generate(GenerateArgs),
-    /// Plot the loss, norm, rate, speed and memory of runs, on one HTML page
+    /// Plot the loss, gradient norm, learning rate, speed and memory of runs, on one HTML page
     Report {
         /// Each run's output.dir
         #[arg(required = true, value_name = "RUN_DIR")]

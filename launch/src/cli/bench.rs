@@ -1,4 +1,4 @@
-//! `bench`.
+//! The command `bench`: its arguments, and the cases that it times.
 
 mod collectives;
 
@@ -21,7 +21,7 @@ use crate::context::Context;
 use crate::failure::{Classified, Result, refusal};
 use crate::ranks::{RanksArg, Task};
 
-/// What the CPU times unless it is told otherwise. The other cases would take it minutes or hours.
+/// The cases that the CPU times unless it is told otherwise. The other cases would take it minutes or hours.
 const CPU_CASES: [&str; 3] = ["gdn-seed", "kda-seed", "cpu"];
 /// The largest collective that `bench` times. Bandwidth has levelled off long before.
 const MOST_BENCH_BYTES: u64 = 8 << 30;

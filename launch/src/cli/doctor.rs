@@ -1,4 +1,4 @@
-//! `doctor`.
+//! The command `doctor`: what a host offers, and whether its kernels and collectives compute correctly.
 
 use std::fmt::{self, Display};
 use std::{env, thread};
@@ -21,7 +21,7 @@ pub(crate) fn run(format: Format, placement: Option<&Placement>) -> Result<()> {
     let threads = run_threads(2, |mesh| collectives::self_check(mesh.world(), &Device::cpu()).classified());
     let name = "collectives over threads";
     checks.push(threads.map_or_else(|error| Check::new(name, false, error), |_| Check::new(name, true, "2 ranks")));
-    Report::new(&device, placement, 1, checks).print(format)
+    Findings::new(&device, placement, 1, checks).print(format)
 }
 
 /// The task of `doctor` on several ranks.
@@ -35,7 +35,7 @@ pub(crate) fn task(ranks: RanksArg, format: Format, placement: Option<Placement>
         let transport = device.as_gpu().map_or(on_cpu, |gpu| collectives::nccl_name(gpu.vendor()));
         checks.push(Check::new(format!("collectives over {transport}"), true, format!("{} ranks", world.size())));
         if world.rank() == 0 {
-            Report::new(device, placement.as_ref(), world.size(), checks).print(format)
+            Findings::new(device, placement.as_ref(), world.size(), checks).print(format)
         } else {
             Ok(())
         }
@@ -83,14 +83,16 @@ fn worst_of_all(world: &Group, own: Vec<Check>) -> Result<Vec<Check>> {
     Ok(shown.collect())
 }
 
+/// All that `doctor` found, which is also what `doctor --json` prints.
 #[derive(Serialize)]
-struct Report {
+struct Findings {
     version: &'static str,
     architecture: &'static str,
     cores: usize,
     gpus: Vec<GpuInfo>,
     /// How the GPU that was checked runs FP8 and MXFP8 GEMMs.
-    products: Option<String>,
+    #[serde(rename = "products")]
+    fp8_gemms: Option<String>,
     libraries: Vec<Library>,
     mpi: bool,
     launcher: Option<String>,
@@ -133,7 +135,7 @@ impl Library {
     }
 }
 
-impl Report {
+impl Findings {
     fn new(device: &Device, placement: Option<&Placement>, ranks: usize, mut checks: Vec<Check>) -> Self {
         let mut gpus = Vec::new();
         for ordinal in 0..usable_gpus(DeviceChoice::Auto, config_key).unwrap_or(0) {
@@ -149,7 +151,7 @@ impl Report {
             architecture: env::consts::ARCH,
             cores: thread::available_parallelism().map_or(1, usize::from),
             gpus,
-            products: device.as_gpu().map(|_| fp8_gemm_support(device)),
+            fp8_gemms: device.as_gpu().map(|_| fp8_gemm_support(device)),
             libraries: vendors.into_iter().flat_map(Library::all_of).collect(),
             mpi: HAS_MPI,
             launcher: placement.map(|placement| placement.launcher.to_string()),
@@ -166,7 +168,7 @@ impl Report {
     }
 }
 
-impl Display for Report {
+impl Display for Findings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut line = |name: &str, value: &str| writeln!(f, "{name:12} {value}");
         line("primus-rt", self.version)?;
@@ -174,7 +176,7 @@ impl Display for Report {
         let describe = |gpu: &GpuInfo| format!("{} ({}, {})", gpu.name, gpu.architecture, HumanBytes(gpu.memory_bytes));
         let gpus: Vec<_> = self.gpus.iter().map(describe).collect();
         line("GPUs", &if gpus.is_empty() { "none".into() } else { gpus.join(", ") })?;
-        self.products.iter().try_for_each(|products| line("products", products))?;
+        self.fp8_gemms.iter().try_for_each(|support| line("FP8 GEMMs", support))?;
         for Library { name, version, error } in &self.libraries {
             line(name, version.as_deref().or(error.as_deref()).unwrap_or_default())?;
         }

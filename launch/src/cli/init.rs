@@ -1,4 +1,4 @@
-//! `init`.
+//! The command `init`, which writes a first `run.toml`.
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};

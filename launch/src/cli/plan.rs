@@ -1,4 +1,4 @@
-//! `plan`.
+//! The command `plan`: its table, and the settings to paste.
 
 use std::collections::HashSet;
 use std::fmt::Write;
@@ -133,7 +133,8 @@ fn traffic(row: &PlanRow) -> String {
     Vec::from_iter(row.traffic_bytes.iter().map(|(group, &bytes)| format!("{group} {}", HumanBytes(bytes)))).join(", ")
 }
 
-/// The best layout as `--set` options and as TOML. Every key is there, so that none of the config's own is left in force.
+/// The best layout as `--set` options and as TOML. Every key is there, so that none of the config's own is left in
+/// force.
 fn to_paste(best: &PlanRow) -> String {
     let mut options = String::new();
     let mut lines = String::new();

@@ -1,4 +1,4 @@
-//! `prepare`.
+//! The command `prepare`: its progress, and how a signal stops it.
 
 use std::ops::ControlFlow;
 use std::path::Path;

@@ -54,7 +54,8 @@ pub(crate) fn eval(config: &ConfigArgs, ranks: RanksArg, format: Format, context
     Ok(task.placed_by(&placed))
 }
 
-/// Whether Slurm or torchrun has started this same command again, when `--fresh` would throw its progress away.
+/// Whether Slurm or torchrun has started this same command again, in which case `--fresh` would throw its progress
+/// away.
 fn is_restart() -> bool {
     let count = |name| env::var(name).ok()?.parse::<u64>().ok();
     ["SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"].into_iter().any(|name| count(name) > Some(0))

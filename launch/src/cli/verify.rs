@@ -10,7 +10,7 @@ use crate::failure::{Classified, Result};
 use crate::progress::Progress;
 use crate::ranks::{RanksArg, Task};
 
-/// The gradients in the table. The JSON value has them all.
+/// How many gradients the table shows. The JSON value has them all.
 const WORST: usize = 10;
 
 pub(crate) fn task(config: &ConfigArgs, ranks: RanksArg, format: Format, context: &Context) -> Result<Task> {

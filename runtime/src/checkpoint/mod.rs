@@ -17,7 +17,7 @@ pub use self::manifest::RunState;
 pub use self::read::Checkpoint;
 pub(crate) use self::retention::Retention;
 pub use self::store::Store;
-pub(crate) use self::watchdog::{IoWatchdog, Progress};
+pub(crate) use self::watchdog::{IoProgress, IoWatchdog};
 pub(crate) use self::write::{Shard, ShardWriter, commit, discard};
 
 /// A copy of the `config.json` that the model first came from, for export.

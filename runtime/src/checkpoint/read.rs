@@ -32,7 +32,7 @@ impl Checkpoint {
 
     /// Opens a checkpoint whose every byte matches its checksum. The ranks share the work of checking.
     ///
-    /// No training job removes it until it is [released](Self::release) or dropped.
+    /// No training job removes it until it is released or dropped.
     pub fn open(folder: &Path, world: &Group) -> Result<Self> {
         let lock = if world.is_rank_0() { ReadLock::take(folder) } else { None };
         world.barrier()?;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 
 use super::lock::RemovalLock;
-use super::{Checkpoint, Progress, Store, write};
+use super::{Checkpoint, IoProgress, Store, write};
 use crate::config::{Checkpoints, Resolved};
 use crate::error::OnFile;
 use crate::{Result, files};
@@ -40,7 +40,7 @@ impl Retention {
     /// Removes the checkpoints before step `newest`, which is complete, that the run does not keep.
     ///
     /// A checkpoint that is being read stays until a later call.
-    pub fn prune(&mut self, newest: u64, progress: &Progress) -> Result<()> {
+    pub fn prune(&mut self, newest: u64, progress: &IoProgress) -> Result<()> {
         let mut older = self.store.steps()?;
         older.retain(|&step| step < newest);
         if older.len() < self.keep {
@@ -61,7 +61,7 @@ impl Retention {
         Ok(())
     }
 
-    fn remove(&mut self, step: u64, progress: &Progress) -> Result<()> {
+    fn remove(&mut self, step: u64, progress: &IoProgress) -> Result<()> {
         // The user may have added files to it since it was classified.
         if self.classify(step, progress)? != Kind::Ordinary {
             return Ok(());
@@ -77,7 +77,7 @@ impl Retention {
     }
 
     /// Finds a step's kind from its folder, and remembers it.
-    fn classify(&mut self, step: u64, progress: &Progress) -> Result<Kind> {
+    fn classify(&mut self, step: u64, progress: &IoProgress) -> Result<Kind> {
         let folder = &self.store.folder(step);
         let marker = &folder.join(MILESTONE_MARKER);
         progress.report(folder)?;

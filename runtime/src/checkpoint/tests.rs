@@ -14,7 +14,7 @@ use super::file::Checksum;
 use super::manifest::{FILE, FORMAT, Manifest};
 use super::*;
 use crate::Result;
-use crate::config::{Decay, LrSchedule};
+use crate::config::{LrDecay, LrSchedule};
 
 const STATES: [State; 3] = [State::Weights, AdamW::STATES[0], AdamW::STATES[1]];
 const SHAPE: [usize; 3] = [3, 7, 11];
@@ -22,7 +22,8 @@ const TENSOR: &str = "/tensors/weights~1w";
 
 /// A value that tells which element of which state it is.
 fn values(state: State, region: &Region) -> Vec<f32> {
-    let (width, sign) = (region.shape.last().unwrap(), STATES.iter().position(|&other| other == state).unwrap());
+    let width = region.shape.last().unwrap();
+    let sign = STATES.iter().position(|&other| other == state).unwrap();
     let indices = region.rows.clone().flat_map(|row| region.columns.clone().map(move |column| row * width + column));
     indices.map(|index| (index * 3 + sign) as f32).collect()
 }
@@ -33,8 +34,10 @@ fn mock_data() -> Data {
 
 fn run_at(step: u64) -> RunState {
     let learning_rate =
-        LrSchedule { schedule: Decay::Wsd, lr: 0.1, min_lr: 0.0, warmup_steps: 1, decay_steps: 9, cooldown_steps: 2 };
-    let (model, data, config) = (Sizes::new(7, 1).spec(21).unwrap(), mock_data().start(), String::new());
+        LrSchedule { schedule: LrDecay::Wsd, lr: 0.1, min_lr: 0.0, warmup_steps: 1, decay_steps: 9, cooldown_steps: 2 };
+    let model = Sizes::new(7, 1).spec(21).unwrap();
+    let data = mock_data().start();
+    let config = String::new();
     let (family, statistics) = Default::default();
     RunState {
         step,
@@ -52,7 +55,8 @@ fn run_at(step: u64) -> RunState {
 
 /// Cuts `region` into at most `pieces` boxes of uneven sizes, along either axis by turns.
 fn cut(region: Region, pieces: usize) -> Vec<Region> {
-    let (mut first, mut second) = (region.clone(), region.clone());
+    let mut first = region.clone();
+    let mut second = region.clone();
     let middle = |range: &std::ops::Range<usize>| range.start + (range.len() * 2 / 5).max(1);
     match (region.rows.len(), region.columns.len()) {
         (2.., _) if pieces > 1 && !pieces.is_multiple_of(3) => {
@@ -93,7 +97,8 @@ fn save_run(folder: &Path, run: RunState, ranks: Vec<Vec<Region>>, values: Value
 
 /// A checkpoint in `saved/`, of one tensor whose boxes are dealt to `ranks`.
 fn saved(pieces: usize, ranks: usize) -> TempDir {
-    let (dir, boxes) = (tempfile::tempdir().unwrap(), cut(Region::whole("w", &SHAPE), pieces));
+    let dir = tempfile::tempdir().unwrap();
+    let boxes = cut(Region::whole("w", &SHAPE), pieces);
     let ranks: Vec<_> = (0..ranks).map(|rank| boxes.iter().skip(rank).step_by(ranks).cloned().collect()).collect();
     save(&dir.path().join("saved"), 3, &ranks, values).unwrap();
     dir
@@ -168,7 +173,8 @@ fn shards_are_safetensors_that_hold_each_element_once() {
 #[test]
 fn any_ranks_check_each_box_and_header_once_and_open_few_files() {
     let dir = saved(60, 6);
-    let (checkpoint, manifest) = (open(&dir).unwrap(), Manifest::read(&dir.path().join("saved")).unwrap());
+    let checkpoint = open(&dir).unwrap();
+    let manifest = Manifest::read(&dir.path().join("saved")).unwrap();
     let boxes: usize = manifest.tensors.values().map(|tensor| tensor.boxes.len()).sum();
     for ranks in [1, 4, 6, 13, 500] {
         let shares: Vec<_> = (0..ranks).map(|rank| checkpoint.share(rank, ranks)).collect();
@@ -184,7 +190,8 @@ fn any_ranks_check_each_box_and_header_once_and_open_few_files() {
 #[test]
 fn a_rank_of_4096_looks_at_its_own_boxes_alone() {
     // In memory, since a disk takes long to sync so many files.
-    let (dir, whole) = (tempfile::tempdir_in("/dev/shm").unwrap(), Region::whole("w", &[2 * 4096, 3]));
+    let dir = tempfile::tempdir_in("/dev/shm").unwrap();
+    let whole = Region::whole("w", &[2 * 4096, 3]);
     let own = |rank: usize| {
         let mut region = whole.clone();
         region.rows = 2 * rank..2 * rank + 2;
@@ -192,7 +199,8 @@ fn a_rank_of_4096_looks_at_its_own_boxes_alone() {
     };
     let folder = &dir.path().join("saved");
     save(folder, 3, &(0..4096).map(own).collect::<Vec<_>>(), values).unwrap();
-    let (checkpoint, manifest) = (open(&dir).unwrap(), Manifest::read(folder).unwrap());
+    let checkpoint = open(&dir).unwrap();
+    let manifest = Manifest::read(folder).unwrap();
     for rank in [0, 1234, 4095] {
         assert_eq!(manifest.tensors["weights/w"].boxes_near(&own(rank)[0].rows).len(), 1);
         assert!(checkpoint.share(rank, 4096).keys().eq([&rank]));
@@ -246,7 +254,8 @@ fn a_newer_format_is_refused_and_not_taken_for_damage() {
 
 #[test]
 fn state_that_is_not_finite_or_not_whole_is_not_saved() {
-    let (dir, boxes) = (tempfile::tempdir().unwrap(), cut(Region::whole("w", &SHAPE), 2));
+    let dir = tempfile::tempdir().unwrap();
+    let boxes = cut(Region::whole("w", &SHAPE), 2);
     let folder = &dir.path().join("saved");
     let overflowed = save(folder, 3, std::slice::from_ref(&boxes), |_, region| vec![f32::INFINITY; region.elements()]);
     assert!(overflowed.unwrap_err().to_string().contains("no checkpoint was saved"));

@@ -1,6 +1,7 @@
 //! A time limit for file operations that hang, which never applies to slow ones that advance.
 //!
-//! A blocked system call cannot be cancelled. So the work runs on a thread of its own, which is left behind if it hangs.
+//! A blocked system call cannot be cancelled. So the work runs on a thread of its own, which is left behind if it
+//! hangs.
 
 use std::panic;
 use std::path::{Path, PathBuf};
@@ -23,9 +24,9 @@ pub(crate) struct IoWatchdog {
 }
 
 /// How watched work tells its [`IoWatchdog`] that it advances.
-pub(crate) struct Progress(Sender<PathBuf>);
+pub(crate) struct IoProgress(Sender<PathBuf>);
 
-impl Progress {
+impl IoProgress {
     /// Reports that the work is about to touch `path`. It fails once the watchdog has given up, which ends the work.
     pub fn report(&self, path: &Path) -> Result<()> {
         self.0.send(path.to_owned()).map_err(|_| Error::failed("the save has timed out"))
@@ -39,9 +40,13 @@ impl IoWatchdog {
     }
 
     /// Returns the result of `work`, which begins with the file at `path`, or an error that names the file it hangs on.
-    pub fn run<T: Send + 'static>(self, path: &Path, work: impl FnOnce(&Progress) -> T + Send + 'static) -> Result<T> {
+    pub fn run<T: Send + 'static>(
+        self,
+        path: &Path,
+        work: impl FnOnce(&IoProgress) -> T + Send + 'static,
+    ) -> Result<T> {
         let (sender, reports) = mpsc::channel();
-        let worker = thread::Builder::new().name("file writer".into()).spawn(move || work(&Progress(sender)));
+        let worker = thread::Builder::new().name("file writer".into()).spawn(move || work(&IoProgress(sender)));
         let worker = worker.map_err(Error::no_thread)?;
         let mut path = path.to_owned();
         let mut idle_waits = 0;

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use primus_rt_model::{Region, State};
 use serde::{Deserialize, Serialize};
 
-use super::Progress;
+use super::IoProgress;
 use super::boxes::{StoredBox, StoredTensor};
 use super::file::{Checksum, OpenFile, StoredFile};
 use super::manifest::{FILE, FORMAT, Manifest, RunState, VERSION, tensor_name};
@@ -30,7 +30,7 @@ pub(crate) struct Shard {
 pub(crate) struct ShardWriter<'a> {
     path: PathBuf,
     name: String,
-    progress: &'a Progress,
+    progress: &'a IoProgress,
     file: TensorFile,
     boxes: Vec<(String, Vec<usize>, StoredBox)>,
 }
@@ -41,7 +41,7 @@ impl<'a> ShardWriter<'a> {
         folder: &Path,
         rank: usize,
         regions: impl Iterator<Item = (State, Region)>,
-        progress: &'a Progress,
+        progress: &'a IoProgress,
     ) -> Result<Self> {
         let partial = files::partial(folder);
         let name = format!("shard-{rank:05}.safetensors");
@@ -103,7 +103,7 @@ pub(crate) fn commit(
     run: RunState,
     shards: Vec<Option<Shard>>,
     add_files: impl FnOnce(&Path) -> Result<()>,
-    progress: &Progress,
+    progress: &IoProgress,
 ) -> Result<()> {
     let partial = &files::partial(folder);
     let mut manifest = merge(partial, run, shards, progress)?;
@@ -121,7 +121,7 @@ pub(crate) fn commit(
 }
 
 /// Removes the temporary folder of the checkpoint at `folder`, a file at a time, since a large one takes long.
-pub(crate) fn discard(folder: &Path, progress: &Progress) -> Result<()> {
+pub(crate) fn discard(folder: &Path, progress: &IoProgress) -> Result<()> {
     let partial = &files::partial(folder);
     for path in files::names_in(partial)?.iter().map(|name| partial.join(name)) {
         progress.report(&path)?;
@@ -130,7 +130,7 @@ pub(crate) fn discard(folder: &Path, progress: &Progress) -> Result<()> {
     fs::remove_dir_all(partial).writing(partial)
 }
 
-fn merge(partial: &Path, run: RunState, shards: Vec<Option<Shard>>, progress: &Progress) -> Result<Manifest> {
+fn merge(partial: &Path, run: RunState, shards: Vec<Option<Shard>>, progress: &IoProgress) -> Result<Manifest> {
     let mut manifest = Manifest { version: VERSION, run, files: Vec::new(), tensors: BTreeMap::new() };
     for (file, shard) in shards.into_iter().flatten().enumerate() {
         let path = partial.join(&shard.file.name);
@@ -151,7 +151,7 @@ fn merge(partial: &Path, run: RunState, shards: Vec<Option<Shard>>, progress: &P
 }
 
 /// Syncs and describes every file but the shards.
-fn added_files(folder: &Path, progress: &Progress) -> Result<Vec<StoredFile>> {
+fn added_files(folder: &Path, progress: &IoProgress) -> Result<Vec<StoredFile>> {
     let mut names = files::names_in(folder)?;
     names.retain(|name| !name.ends_with(".safetensors"));
     let stored = |name: String| {

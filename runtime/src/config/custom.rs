@@ -18,7 +18,8 @@ pub(super) fn options(reader: &mut Reader) -> Options {
 
 /// The entry of `all` that `key` names, or else the first entry.
 pub(super) fn named<T: ?Sized + 'static>(reader: &mut Reader, key: &str, all: Vec<Named<T>>) -> Named<T> {
-    let (default, expected) = (all[0].clone(), choices(&[], &all));
+    let default = all[0].clone();
+    let expected = choices(&[], &all);
     let find =
         move |value: &Value| all.iter().find(|known| value.as_str().is_some_and(|name| known.is_called(name))).cloned();
     let chosen = reader.take(key, Kind::new(expected, find)).unwrap_or(default);
@@ -40,7 +41,8 @@ pub(super) fn mlp(reader: &mut Reader) -> Option<MlpKind> {
 /// The registered sublayers that `sizes` names, each with its table.
 pub(super) fn sublayers(reader: &mut Reader, sizes: &Sizes) -> Vec<CustomSpec> {
     let mut tables = table(reader, "model.custom");
-    let (mut specs, mut unused) = (Vec::new(), Table::new());
+    let mut specs = Vec::new();
+    let mut unused = Table::new();
     for name in sizes.custom_names() {
         let key = tables.keys().find(|key| key.eq_ignore_ascii_case(name)).cloned();
         let options = match key.and_then(|key| tables.remove_entry(&key)) {

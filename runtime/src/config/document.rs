@@ -51,7 +51,8 @@ impl Document {
     pub fn set(&mut self, assignment: &str) -> Result<(), String> {
         let fault = |problem: &str| format!("--set {}: {problem}", shorten(assignment));
         let (key, text) = assignment.split_once('=').unwrap_or_default();
-        let (key, text) = (key.trim(), text.trim());
+        let key = key.trim();
+        let text = text.trim();
         if key.split('.').any(str::is_empty) {
             return Err(fault("write a dotted key, `=` and a value, such as train.steps=100"));
         }
@@ -108,7 +109,8 @@ pub(super) fn shorten(text: &str) -> String {
 /// How deeply `value` nests. It takes the value apart in a loop, since the parser allows a depth at which recursion
 /// would overflow the stack.
 fn depth(value: DeValue) -> usize {
-    let (mut pending, mut deepest) = (vec![(value, 0)], 0);
+    let mut pending = vec![(value, 0)];
+    let mut deepest = 0;
     while let Some((value, depth)) = pending.pop() {
         deepest = deepest.max(depth);
         match value {
@@ -123,7 +125,8 @@ fn depth(value: DeValue) -> usize {
 }
 
 fn syntax_error(text: &str, path: &Path, error: &toml::de::Error) -> Error {
-    let (path, problem) = (path.display(), error.message().trim_end());
+    let path = path.display();
+    let problem = error.message().trim_end();
     let Some(span) = error.span() else { return Error::refused(format!("{path}: {problem}; correct the TOML")) };
     let index = text.bytes().take(span.start).filter(|&byte| byte == b'\n').count();
     // A no-break space pasted from a web page would otherwise look right.

@@ -42,7 +42,8 @@ keep = 2
 #[test]
 fn fuzzed_configs_are_refused_or_resolve_to_one_that_loads() {
     primus_rt_fuzz::run_within(LARGEST_MODEL_BYTES, 1500, &SAMPLES, |bytes| {
-        let (text, path) = (String::from_utf8_lossy(bytes), Path::new("/configs/run.toml"));
+        let text = String::from_utf8_lossy(bytes);
+        let path = Path::new("/configs/run.toml");
         let parts: Vec<String> = text.split('\0').map(String::from).collect();
         let config = Config::parse(&parts[0], path, &parts[1..]).inspect_err(|error| assert!(error.is_refusal()))?;
         config.optimizer.learning_rate(config.train.steps).at(config.train.steps);

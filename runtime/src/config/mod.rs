@@ -30,9 +30,9 @@ use serde::{Deserialize, Serialize};
 use self::document::Document;
 pub(crate) use self::model::BYTES_VOCAB_SIZE;
 pub use self::model::{Init, ModelConfig, ModelLocation};
-pub use self::moe::Moe;
+pub use self::moe::MoeConfig;
 pub use self::optimizer::OptimizerConfig;
-pub(crate) use self::optimizer::{Decay, LrSchedule};
+pub(crate) use self::optimizer::{LrDecay, LrSchedule};
 pub use self::parallel::{Parallel, RECOMPUTE, ZERO_LEVELS};
 pub use self::precision::{Precision, emulation_note};
 use self::reader::{Kind, Reader, flag, number, text, whole, word};
@@ -63,7 +63,7 @@ pub struct Config {
     /// The `[parallel]` table.
     pub parallel: Parallel,
     /// The `[moe]` table.
-    pub moe: Moe,
+    pub moe: MoeConfig,
     pub(crate) eval: Eval,
     pub(crate) checkpoint: Checkpoints,
     pub(crate) output: Output,
@@ -203,7 +203,7 @@ impl Config {
             train: Train::read(reader),
             optimizer: OptimizerConfig::read(reader),
             parallel: Parallel::read(reader),
-            moe: Moe::read(reader),
+            moe: MoeConfig::read(reader),
             eval: Eval::read(reader),
             checkpoint: Checkpoints::read(reader),
             output: Output::read(reader, path),

@@ -7,12 +7,12 @@ use crate::{Error, Result};
 
 /// The settings for load balancing. A key that is absent takes the model's own value.
 #[derive(Clone, Copy, Debug)]
-pub struct Moe {
+pub struct MoeConfig {
     aux_loss: Option<f64>,
     bias_update: Option<f64>,
 }
 
-impl Moe {
+impl MoeConfig {
     pub(super) fn read(reader: &mut Reader) -> Self {
         Self {
             aux_loss: reader.optional("moe.aux_loss", number(0.0..=ModelSpec::MAX_AUX_LOSS)),

@@ -13,7 +13,7 @@ pub struct OptimizerConfig {
     pub options: OptimizerOptions,
     /// The peak learning rate.
     pub lr: f64,
-    schedule: Decay,
+    schedule: LrDecay,
     min_lr: f64,
     warmup_steps: u64,
     decay_steps: Option<u64>,
@@ -23,7 +23,7 @@ pub struct OptimizerConfig {
 /// How the learning rate falls after its warm-up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum Decay {
+pub(crate) enum LrDecay {
     Constant,
     Linear,
     Cosine,
@@ -35,7 +35,7 @@ pub(crate) enum Decay {
 /// store these fields.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct LrSchedule {
-    pub schedule: Decay,
+    pub schedule: LrDecay,
     pub lr: f64,
     pub min_lr: f64,
     pub warmup_steps: u64,
@@ -48,9 +48,9 @@ impl OptimizerConfig {
         let faults = reader.faults.len();
         let lr = reader.or("optimizer.lr", number(0.0..=1e30), 3e-4);
         let schedules = word("\"constant\", \"linear\", \"cosine\" or \"wsd\"");
-        let schedule = reader.or("optimizer.schedule", schedules, Decay::Cosine);
+        let schedule = reader.or("optimizer.schedule", schedules, LrDecay::Cosine);
         let min_lr = reader.or("optimizer.min_lr", number(0.0..=1e30), lr / 10.0);
-        if min_lr > lr && schedule != Decay::Constant && reader.faults.len() == faults {
+        if min_lr > lr && schedule != LrDecay::Constant && reader.faults.len() == faults {
             reader.refuse("optimizer.min_lr", format!("it is above optimizer.lr = {lr}; lower it, or remove the key"));
         }
         let betas = Kind::any("two numbers from 0 to below 1, such as [0.9, 0.95]")

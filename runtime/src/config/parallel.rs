@@ -53,14 +53,16 @@ impl Parallel {
         }
         let degree = |reader: &mut Reader, name| reader.or(&format!("parallel.{name}"), whole(1..=MAX_DEGREE), 1);
         let mut layout = Layout::default();
-        (layout.tp, layout.pp) = (degree(reader, "tp"), degree(reader, "pp"));
+        layout.tp = degree(reader, "tp");
+        layout.pp = degree(reader, "pp");
         let schedule = custom::named(reader, "parallel.schedule", reader.registry.schedules.clone());
         let virtual_stages = degree(reader, "virtual_stages");
         if virtual_stages > 1 && ONE_CHUNK_EACH.iter().any(|kind| schedule.is_called(kind.name())) {
             reader
                 .refuse("parallel.virtual_stages", "it needs parallel.schedule = \"interleaved\"; set that, or use 1");
         }
-        (layout.ulysses, layout.ring) = (degree(reader, "ulysses"), degree(reader, "ring"));
+        layout.ulysses = degree(reader, "ulysses");
+        layout.ring = degree(reader, "ring");
         let code = custom::named(reader, "parallel.context_exchange", reader.registry.exchanges.clone());
         layout.ep = degree(reader, "ep");
         layout.replicas = degree(reader, "replicas");
@@ -102,7 +104,9 @@ impl Parallel {
     }
 
     fn placement_fault(&self, units: usize) -> Option<String> {
-        let (pp, virtual_stages, name) = (self.layout.pp, self.virtual_stages, &self.schedule.name);
+        let pp = self.layout.pp;
+        let virtual_stages = self.virtual_stages;
+        let name = &self.schedule.name;
         let (chunks, also) = if pp * virtual_stages > units {
             let also = (virtual_stages > 1).then(|| format!(", parallel.virtual_stages = {virtual_stages}"));
             (pp * virtual_stages, also.unwrap_or_default())
@@ -127,7 +131,8 @@ impl Parallel {
 
     /// The name of the context exchange, if one is used and it is not the default.
     fn own_exchange(&self) -> Option<&str> {
-        let (code, Layout { ring, ulysses, .. }) = (&self.exchange.code, self.layout);
+        let code = &self.exchange.code;
+        let Layout { ring, ulysses, .. } = self.layout;
         (ring * ulysses > 1 && code.name != Exchange::default().code.name).then_some(&code.name)
     }
 

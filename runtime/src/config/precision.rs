@@ -70,5 +70,5 @@ pub fn emulation_note(mode: Fp8Recipe, device: &Device) -> Option<String> {
     let is_native = if mode == Fp8Recipe::Mx { device.multiplies_mxfp8() } else { device.multiplies_fp8() };
     let through = if device.is_cpu() { "f32" } else { "bf16" };
     (device.is_cpu() || !is_native)
-        .then(|| format!("{format} products are computed exactly through {through}, which gains no speed"))
+        .then(|| format!("{format} GEMMs are computed exactly through {through}, which gains no speed"))
 }

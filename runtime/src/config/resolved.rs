@@ -72,7 +72,8 @@ impl Resolved {
 
     /// Each key whose value differs in `other`, as `[key, value here, value in other]`, shortened for a message.
     pub(crate) fn differences(&self, other: &Self) -> Vec<[String; 3]> {
-        let (here, there) = (flatten(&self.0), flatten(&other.0));
+        let here = flatten(&self.0);
+        let there = flatten(&other.0);
         let keys: BTreeSet<_> = here.keys().chain(there.keys()).collect();
         let show = |value: Option<&String>| value.map_or("unset".into(), |value| shorten(value));
         keys.into_iter()

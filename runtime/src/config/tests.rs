@@ -179,7 +179,9 @@ fn a_batch_that_the_ranks_do_not_divide_suggests_those_that_they_do() {
 /// The keys in the first column of each table that has defaults, under the TOML tables that were named last.
 fn keys_in(manual: &str) -> BTreeSet<String> {
     let quoted = |text: &str| Vec::from_iter(text.split('`').skip(1).step_by(2).map(String::from));
-    let (mut keys, mut tables, mut has_defaults) = (BTreeSet::new(), Vec::new(), false);
+    let mut keys = BTreeSet::new();
+    let mut tables = Vec::new();
+    let mut has_defaults = false;
     for line in manual.lines() {
         let first_cell = line.strip_prefix('|').and_then(|row| row.split('|').next());
         let (named, words): (Vec<_>, Vec<_>) =

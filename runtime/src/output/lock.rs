@@ -1,8 +1,8 @@
 //! The lock that keeps a second job out of `output.dir`.
 //!
 //! It is a file, `.lock-N`, whose holder rewrites it every [`HEARTBEAT_INTERVAL`]. On the holder's own host, `flock`
-//! tells whether the holder lives. Across hosts `flock` may be ignored or outlast a dead host, and clocks may differ, so
-//! there a lock is stale if it stays the same for a [`LEASE`]. A job takes over by creating the file with the next
+//! tells whether the holder lives. Across hosts `flock` may be ignored or outlast a dead host, and clocks may differ,
+//! so there a lock is stale if it stays the same for a [`LEASE`]. A job takes over by creating the file with the next
 //! number, which only one job can.
 
 use std::collections::BTreeMap;

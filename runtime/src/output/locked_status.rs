@@ -13,7 +13,7 @@ use std::time::SystemTime;
 
 use super::lock::{HEARTBEAT_INTERVAL, Lock, StaleLocks};
 use super::{CONFIG, METRICS, Phase, STATUS, Status};
-use crate::checkpoint::Progress;
+use crate::checkpoint::IoProgress;
 use crate::{Error, Result, files};
 
 /// A job's lock on `output.dir`, and the status that it writes there only while it holds that lock.
@@ -101,18 +101,18 @@ impl LockedStatus {
     }
 
     /// Flushes the metrics to the disk. A missing file is no error, since moving it away must not cost a checkpoint.
-    pub fn sync_metrics(&self, progress: &Progress) -> Result<()> {
+    pub fn sync_metrics(&self, progress: &IoProgress) -> Result<()> {
         let path = &self.dir.join(METRICS);
         progress.report(path)?;
         if files::exists(path) { files::sync(path) } else { Ok(()) }
     }
 
-    pub fn set_state(&self, state: Phase, progress: &Progress) -> Result<()> {
+    pub fn set_state(&self, state: Phase, progress: &IoProgress) -> Result<()> {
         progress.report(&self.dir.join(STATUS))?;
         self.update(|status| status.state = state)
     }
 
-    pub fn set_saved(&self, step: u64, progress: &Progress) -> Result<()> {
+    pub fn set_saved(&self, step: u64, progress: &IoProgress) -> Result<()> {
         progress.report(&self.dir.join(STATUS))?;
         self.update(|status| status.saved_step = Some(step))
     }

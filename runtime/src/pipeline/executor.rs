@@ -51,7 +51,7 @@ impl<'a> Executor<'a> {
                     let output = span(&device, || title(action), || self.compute(action, input, last, &mut goal))?;
                     self.p2p.put(action.output(self.chunks.len()).zip(output));
                 }
-                Instruction::Exchange(exchange) => {
+                Instruction::P2pBatch(exchange) => {
                     self.p2p.start(exchange, |message| Ok(self.stage.boundary(&self.batches[message.micro])?))?;
                 }
             }

@@ -25,7 +25,7 @@ pub use self::analysis::HeldPasses;
 pub use self::balance::balance;
 pub use self::builtin_schedules::ScheduleKind;
 pub(crate) use self::executor::{Executor, span};
-pub(crate) use self::program::{Exchange, Instruction};
+pub(crate) use self::program::{Instruction, P2pBatch};
 pub use self::schedule::{Action, Pipeline, Schedule, Work};
 use crate::{Error, Result};
 

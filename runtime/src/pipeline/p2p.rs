@@ -5,7 +5,7 @@ use std::collections::{HashMap, VecDeque};
 use primus_rt_collectives::{Group, Pending};
 use primus_rt_kernels::Tensor;
 
-use super::{Exchange, Message};
+use super::{Message, P2pBatch};
 use crate::{Error, Result};
 
 /// The most exchanges in flight. Each holds its tensors until it is waited for, and in a steady pipeline older ones
@@ -27,7 +27,7 @@ impl<'a> P2pBuffers<'a> {
     }
 
     /// Starts the sends and receives of `exchange`. `buffer` allocates the tensor for each message that is received.
-    pub fn start(&mut self, exchange: &Exchange, buffer: impl Fn(Message) -> Result<Tensor>) -> Result<()> {
+    pub fn start(&mut self, exchange: &P2pBatch, buffer: impl Fn(Message) -> Result<Tensor>) -> Result<()> {
         self.wait_until(|p2p| p2p.in_flight.len() < MOST_IN_FLIGHT)?;
         let sends = exchange.sends.iter().map(|&(peer, message)| Ok((peer, self.take(message)?)));
         let sends = sends.collect::<Result<_>>()?;

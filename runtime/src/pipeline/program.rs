@@ -11,12 +11,12 @@ pub(crate) enum Instruction {
     /// Runs one pass. `last` marks the chunk's last action of the step, after which its gradients can be reduced.
     Compute { action: Action, last: bool },
     /// Starts transfers. Only the action that reads a message has to wait for it.
-    Exchange(Exchange),
+    P2pBatch(P2pBatch),
 }
 
 /// One batch of transfers, each with the rank at its other end.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Exchange {
+pub(crate) struct P2pBatch {
     pub sends: Vec<(usize, Message)>,
     pub receives: Vec<(usize, Message)>,
 }
@@ -36,7 +36,7 @@ impl ResolvedSchedule {
     /// that moment starts the transfer before its action, which then overlaps it.
     pub(super) fn programs(&self) -> Result<Vec<Vec<Instruction>>> {
         let ends = self.end_times(Work::usual_duration)?;
-        let mut exchanges = vec![BTreeMap::<u64, Exchange>::new(); ends.len()];
+        let mut exchanges = vec![BTreeMap::<u64, P2pBatch>::new(); ends.len()];
         for (sender, (actions, ends)) in self.actions.iter().zip(&ends).enumerate() {
             for (action, &time) in actions.iter().zip(ends) {
                 let Some(message) = action.output(self.holders.len()) else { continue };
@@ -53,10 +53,10 @@ impl ResolvedSchedule {
 }
 
 /// One rank's actions and exchanges, in the order of the times at which they end.
-fn merge(actions: &[Action], ends: &[u64], exchanges: BTreeMap<u64, Exchange>) -> Vec<Instruction> {
+fn merge(actions: &[Action], ends: &[u64], exchanges: BTreeMap<u64, P2pBatch>) -> Vec<Instruction> {
     let lasts: HashMap<_, _> = actions.iter().map(|&action| (action.chunk, action)).collect();
     let computes = actions.iter().map(|&action| Instruction::Compute { action, last: lasts[&action.chunk] == action });
-    let exchanges = exchanges.into_iter().map(|(time, exchange)| (time, Instruction::Exchange(exchange)));
+    let exchanges = exchanges.into_iter().map(|(time, exchange)| (time, Instruction::P2pBatch(exchange)));
     let mut timed: Vec<_> = ends.iter().copied().zip(computes).chain(exchanges).collect();
     // The sort is stable, so a message is made before it is sent.
     timed.sort_by_key(|&(time, _)| time);
@@ -68,7 +68,7 @@ fn merge(actions: &[Action], ends: &[u64], exchanges: BTreeMap<u64, Exchange>) -
 pub(super) fn check_deadlock(name: &str, programs: &[Vec<Instruction>]) -> Result<()> {
     let exchanges = |program| {
         <[Instruction]>::iter(program).filter_map(|instruction| match instruction {
-            Instruction::Exchange(exchange) => Some(exchange),
+            Instruction::P2pBatch(exchange) => Some(exchange),
             Instruction::Compute { .. } => None,
         })
     };
@@ -89,8 +89,8 @@ pub(super) fn check_deadlock(name: &str, programs: &[Vec<Instruction>]) -> Resul
 }
 
 /// Whether `rank` has a batch with a transfer that its peer's batch lacks.
-fn is_blocked(rank: usize, batches: &[Option<&Exchange>]) -> bool {
-    batches[rank].is_some_and(|Exchange { sends, receives }| {
+fn is_blocked(rank: usize, batches: &[Option<&P2pBatch>]) -> bool {
+    batches[rank].is_some_and(|P2pBatch { sends, receives }| {
         sends.iter().any(|&(peer, message)| !batches[peer].is_some_and(|its| its.receives.contains(&(rank, message))))
             || receives
                 .iter()

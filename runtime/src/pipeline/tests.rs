@@ -121,7 +121,7 @@ fn no_program_deadlocks_and_every_input_is_there_in_time() {
                     Instruction::Compute { action, .. } => {
                         (Vec::from_iter(action.input(chunks)), Vec::from_iter(action.output(chunks)))
                     }
-                    Instruction::Exchange(Exchange { sends, receives }) => {
+                    Instruction::P2pBatch(P2pBatch { sends, receives }) => {
                         (sends.iter().map(|send| send.1).collect(), receives.iter().map(|receive| receive.1).collect())
                     }
                 };
@@ -153,7 +153,7 @@ fn v_shaped(ranks: usize, micro_batches: usize) -> ResolvedSchedule {
 #[test]
 fn a_steady_rank_sends_an_output_and_receives_a_gradient_in_one_batch() {
     let program = OneForwardOneBackward.schedule(2, 1, 8).unwrap().program(0).unwrap();
-    let is_paired = |instruction: &&Instruction| matches!(instruction, Instruction::Exchange(batch) if (batch.sends.len(), batch.receives.len()) == (1, 1));
+    let is_paired = |instruction: &&Instruction| matches!(instruction, Instruction::P2pBatch(batch) if (batch.sends.len(), batch.receives.len()) == (1, 1));
     assert_eq!(program.iter().filter(is_paired).count(), 6);
 }
 
@@ -203,7 +203,7 @@ fn a_shortened_step_holds_as_much_as_the_whole() {
 fn sends_that_cross_deadlock_unless_they_are_batched() {
     let [output, gradient] = [false, true].map(|is_gradient| Message { to: 0, is_gradient, micro: 0 });
     let batch = |sends: &[_], receives: &[_]| {
-        Instruction::Exchange(Exchange { sends: sends.to_vec(), receives: receives.to_vec() })
+        Instruction::P2pBatch(P2pBatch { sends: sends.to_vec(), receives: receives.to_vec() })
     };
     let apart = |peer, out, back| vec![batch(&[(peer, out)], &[]), batch(&[], &[(peer, back)])];
     let together = |peer, out, back| vec![batch(&[(peer, out)], &[(peer, back)])];

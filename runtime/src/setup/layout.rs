@@ -57,7 +57,9 @@ impl LayoutConstraints<'_> {
     }
 
     fn grid_faults(&self, parallel: &Parallel) -> Vec<String> {
-        let (ranks, batch, per_sequence) = (self.ranks, self.global_batch, parallel.ranks_per_sequence());
+        let ranks = self.ranks;
+        let batch = self.global_batch;
+        let per_sequence = parallel.ranks_per_sequence();
         if ranks == 0 || !ranks.is_multiple_of(per_sequence) {
             let degrees = parallel.degrees().into_iter().filter(|&(_, degree)| degree > 1);
             let keys: Vec<_> = degrees.map(|(name, degree)| format!("parallel.{name} = {degree}")).collect();
@@ -68,8 +70,10 @@ impl LayoutConstraints<'_> {
                 count(ranks, "rank")
             )];
         }
-        let (dp, Layout { ring, ulysses, replicas, ep, .. }) = (ranks / per_sequence, parallel.layout);
-        let (mut faults, holders) = (Vec::new(), dp * ring * ulysses);
+        let dp = ranks / per_sequence;
+        let Layout { ring, ulysses, replicas, ep, .. } = parallel.layout;
+        let mut faults = Vec::new();
+        let holders = dp * ring * ulysses;
         if !holders.is_multiple_of(replicas) {
             faults.push(format!("parallel.replicas = {replicas}: use a divisor of dp x ring x ulysses = {holders}"));
         } else if !(holders / replicas).is_multiple_of(ep) {
@@ -100,7 +104,10 @@ impl LayoutConstraints<'_> {
     fn adapt(&self, wanted: &Parallel, [tp, pp, ulysses, ring]: [usize; 4]) -> Parallel {
         let mut other = wanted.clone();
         let replicas = divisors(self.ranks / tp / pp).filter(|&replicas| replicas <= wanted.layout.replicas).last();
-        (other.layout.tp, other.layout.pp, other.layout.ulysses, other.layout.ring) = (tp, pp, ulysses, ring);
+        other.layout.tp = tp;
+        other.layout.pp = pp;
+        other.layout.ulysses = ulysses;
+        other.layout.ring = ring;
         other.layout.replicas = replicas.unwrap_or(1);
         let cuts_experts = |&ep: &usize| {
             let mut layout = Layout::default();

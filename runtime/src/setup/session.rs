@@ -39,12 +39,13 @@ impl<'a> Session<'a> {
         resumed: Option<Checkpoint>,
         observer: &mut dyn Observer,
     ) -> Result<Self> {
-        let (world, global_batch) = (mesh.world(), config.data.global_batch);
+        let world = mesh.world();
+        let global_batch = config.data.global_batch;
         // Before the inputs, which can take long to open, and again once the model is certain.
         world.agree(config.check_ranks(world.size()))?;
         let precision = config.precision(device)?;
         if let Some(Err(cause)) = (precision == Precision::Mxfp8).then(|| device.enable_mxfp8()) {
-            observer.observe(Event::Warning(&format!("this GPU's own MXFP8 products are not used: {cause}")));
+            observer.observe(Event::Warning(&format!("this GPU's own MXFP8 GEMMs are not used: {cause}")));
         }
         let inputs = Inputs::open(config, resumed, world, observer)?;
         LayoutConstraints { ranks: world.size(), global_batch, model: Some(&inputs.model) }.check(&config.parallel)?;

@@ -10,7 +10,7 @@ use primus_rt_model::{
 };
 
 use crate::Result;
-use crate::config::{Moe, Parallel, emulation_note};
+use crate::config::{MoeConfig, Parallel, emulation_note};
 use crate::pipeline::{self, ResolvedSchedule, ScheduleKind};
 
 /// The pipeline bubble, as a share of the step, from which the log says how to shrink it.
@@ -40,7 +40,7 @@ pub struct Workload<'a> {
     /// The parts of the model that stay in bf16 when the rest is in FP8.
     pub kept_in_bf16: KeptInBf16,
     /// How the experts' loads are balanced.
-    pub moe: Moe,
+    pub moe: MoeConfig,
     /// Whether the rank trains, or only evaluates.
     pub purpose: Purpose,
     /// The optimizer's settings.

@@ -50,8 +50,10 @@ pub(crate) fn measure(
     step: u64,
     must_stop: impl Fn() -> bool,
 ) -> Result<Option<Evaluation>> {
-    let (world, most) = (session.world(), session.config.eval.batches);
-    let (mut loss_sum, mut targets) = (0.0, 0);
+    let world = session.world();
+    let most = session.config.eval.batches;
+    let mut loss_sum = 0.0;
+    let mut targets = 0;
     let batches = world.agree_on_input(session.inputs.data.valid_batches(session.rows()).map_err(Error::refused))?;
     for batch in batches.take(if most == 0 { usize::MAX } else { most as usize }) {
         if world.all_gather_values(&must_stop())?.contains(&true) {

@@ -2,7 +2,7 @@
 
 use std::f64::consts::PI;
 
-use crate::config::{Decay, LrSchedule};
+use crate::config::{LrDecay, LrSchedule};
 
 impl LrSchedule {
     /// The learning rate of `step`, counted from 1.
@@ -11,9 +11,9 @@ impl LrSchedule {
             return self.lr * step as f64 / self.warmup_steps as f64;
         }
         let fall_starts = match self.schedule {
-            Decay::Constant => return self.lr,
-            Decay::Linear | Decay::Cosine => self.warmup_steps,
-            Decay::Wsd => self.decay_steps.saturating_sub(self.cooldown_steps).max(self.warmup_steps),
+            LrDecay::Constant => return self.lr,
+            LrDecay::Linear | LrDecay::Cosine => self.warmup_steps,
+            LrDecay::Wsd => self.decay_steps.saturating_sub(self.cooldown_steps).max(self.warmup_steps),
         };
         if step <= fall_starts {
             return self.lr;
@@ -22,7 +22,7 @@ impl LrSchedule {
             return self.min_lr;
         }
         let progress = (step - fall_starts) as f64 / (self.decay_steps - fall_starts) as f64;
-        let left = if self.schedule == Decay::Cosine { (1.0 + (PI * progress).cos()) / 2.0 } else { 1.0 - progress };
+        let left = if self.schedule == LrDecay::Cosine { (1.0 + (PI * progress).cos()) / 2.0 } else { 1.0 - progress };
         self.min_lr + (self.lr - self.min_lr) * left
     }
 }
@@ -35,10 +35,10 @@ mod tests {
     fn rates_follow_their_schedules() {
         let half = std::f64::consts::FRAC_1_SQRT_2;
         let cases = [
-            (Decay::Constant, [4.5, 9.0, 9.0, 9.0, 9.0, 9.0, 9.0]),
-            (Decay::Linear, [4.5, 9.0, 7.0, 5.0, 3.0, 1.0, 1.0]),
-            (Decay::Cosine, [4.5, 9.0, 5.0 + 4.0 * half, 5.0, 5.0 - 4.0 * half, 1.0, 1.0]),
-            (Decay::Wsd, [4.5, 9.0, 9.0, 9.0, 5.0, 1.0, 1.0]),
+            (LrDecay::Constant, [4.5, 9.0, 9.0, 9.0, 9.0, 9.0, 9.0]),
+            (LrDecay::Linear, [4.5, 9.0, 7.0, 5.0, 3.0, 1.0, 1.0]),
+            (LrDecay::Cosine, [4.5, 9.0, 5.0 + 4.0 * half, 5.0, 5.0 - 4.0 * half, 1.0, 1.0]),
+            (LrDecay::Wsd, [4.5, 9.0, 9.0, 9.0, 5.0, 1.0, 1.0]),
         ];
         for (schedule, want) in cases {
             let rate =
@@ -51,7 +51,7 @@ mod tests {
 
     #[test]
     fn lengths_that_overlap_keep_the_rate_in_range() {
-        for schedule in [Decay::Linear, Decay::Cosine, Decay::Wsd] {
+        for schedule in [LrDecay::Linear, LrDecay::Cosine, LrDecay::Wsd] {
             for (warmup_steps, decay_steps, cooldown_steps) in [(0, 1, 0), (5, 5, 0), (9, 3, 1), (2, 6, 100)] {
                 let rate = LrSchedule { schedule, lr: 9.0, min_lr: 1.0, warmup_steps, decay_steps, cooldown_steps };
                 assert!((1..12).all(|step| (1.0..=9.0).contains(&rate.at(step))), "{rate:?}");

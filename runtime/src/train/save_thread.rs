@@ -11,13 +11,13 @@ use primus_rt_collectives::Control;
 use primus_rt_kernels::HostSnapshot;
 use primus_rt_model::{State, Stored};
 
-use crate::checkpoint::{self, IoWatchdog, Progress, Retention, RunState, Shard, ShardWriter, Store};
+use crate::checkpoint::{self, IoProgress, IoWatchdog, Retention, RunState, Shard, ShardWriter, Store};
 use crate::output::LockedStatus;
 use crate::setup::{Attachments, Session};
 use crate::{Error, Result};
 
 /// A save that has ended with a complete checkpoint.
-pub(super) struct Saved {
+pub(super) struct CompletedSave {
     pub step: u64,
     pub path: PathBuf,
     /// The time from the save's start until this rank had its copy on the host.
@@ -29,7 +29,7 @@ pub(super) struct Saved {
 }
 
 /// The checkpoint, and the snapshot for the next save.
-pub(super) type SaveResult = Result<(Saved, Option<HostSnapshot>)>;
+pub(super) type SaveResult = Result<(CompletedSave, Option<HostSnapshot>)>;
 
 /// The state that a rank owns, at the step that is being saved.
 pub(super) struct OwnedState {
@@ -39,7 +39,7 @@ pub(super) struct OwnedState {
 }
 
 /// All that a rank's save thread needs besides the state.
-pub(super) struct Writer {
+pub(super) struct CheckpointWriter {
     pub control: Control,
     pub watchdog: IoWatchdog,
     store: Store,
@@ -54,7 +54,7 @@ struct Committer {
     retention: Mutex<Retention>,
 }
 
-impl Writer {
+impl CheckpointWriter {
     /// A writer for this rank. Only rank 0 has a `locked_status`.
     pub fn new(session: &Session, locked_status: Option<Arc<LockedStatus>>) -> Self {
         let config = session.config;
@@ -92,7 +92,7 @@ impl Writer {
             Some(committer) => self.watchdog.run(&path, move |progress| committer.tidy(step, prunes, progress))?.err(),
             None => None,
         };
-        Ok((Saved { step, path, copied_in, trouble, took: began.elapsed() }, snapshot))
+        Ok((CompletedSave { step, path, copied_in, trouble, took: began.elapsed() }, snapshot))
     }
 
     /// Makes the checkpoint out of every rank's shard, or else leaves nothing of it.
@@ -117,7 +117,7 @@ impl Writer {
 }
 
 impl Committer {
-    fn commit(&self, folder: &Path, run: RunState, shards: Vec<Option<Shard>>, progress: &Progress) -> Result<()> {
+    fn commit(&self, folder: &Path, run: RunState, shards: Vec<Option<Shard>>, progress: &IoProgress) -> Result<()> {
         progress.report(self.locked_status.dir())?;
         self.locked_status.check_lock()?;
         // No crash may keep a checkpoint and lose a line of the metrics before it.
@@ -126,7 +126,7 @@ impl Committer {
     }
 
     /// Records the checkpoint of `step` in the status and, if it `prunes`, removes older ones.
-    fn tidy(&self, step: u64, prunes: bool, progress: &Progress) -> Result<()> {
+    fn tidy(&self, step: u64, prunes: bool, progress: &IoProgress) -> Result<()> {
         let mut retention = self.retention.lock().unwrap_or_else(PoisonError::into_inner);
         let pruned = if prunes { retention.prune(step, progress) } else { Ok(()) };
         self.locked_status.set_saved(step, progress).and(pruned)
@@ -139,7 +139,7 @@ fn write_shard(
     rank: usize,
     tensors: &[(State, Stored)],
     copies: Option<Vec<&[f32]>>,
-    progress: &Progress,
+    progress: &IoProgress,
 ) -> Result<Option<Shard>> {
     let regions = tensors.iter().flat_map(|(state, stored)| stored.regions().into_iter().map(|one| (*state, one)));
     let mut regions = regions.peekable();

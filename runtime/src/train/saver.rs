@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use primus_rt_kernels::{Fence, HostSnapshot};
 
-use super::save_thread::{OwnedState, SaveResult, Saved, Writer};
+use super::save_thread::{CheckpointWriter, CompletedSave, OwnedState, SaveResult};
 use super::trainer::Trainer;
 use crate::checkpoint::{IoWatchdog, RunState};
 use crate::config::Checkpoints;
@@ -17,7 +17,7 @@ use crate::{Error, Event, Observer, Result, host};
 
 /// Runs one save at a time: [`start`](Self::start), and then [`finish`](Self::finish).
 pub(super) struct Saver {
-    writer: Arc<Writer>,
+    writer: Arc<CheckpointWriter>,
     /// The host memory that the state is copied to. The save thread has it during a save.
     snapshot: Option<HostSnapshot>,
     /// The end of the copy to the snapshot, which the next update must not overtake.
@@ -29,7 +29,7 @@ impl Saver {
     /// A saver with no save in flight. `snapshot` comes from [`reserve`], since pinning memory is too slow to do in a
     /// save.
     pub fn new(session: &Session, snapshot: Option<HostSnapshot>, locked_status: Option<Arc<LockedStatus>>) -> Self {
-        Self { writer: Arc::new(Writer::new(session, locked_status)), snapshot, fence: None, thread: None }
+        Self { writer: Arc::new(CheckpointWriter::new(session, locked_status)), snapshot, fence: None, thread: None }
     }
 
     /// Whether training may go on after the next [`start`](Self::start).
@@ -60,7 +60,7 @@ impl Saver {
     }
 
     /// Waits for the save that was started, if there is one.
-    pub fn finish(&mut self) -> Result<Option<Saved>> {
+    pub fn finish(&mut self) -> Result<Option<CompletedSave>> {
         let Some(thread) = self.thread.take() else { return Ok(None) };
         let _busy = self.writer.control.busy("saving");
         let (saved, snapshot) = thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;

@@ -1,4 +1,4 @@
-//! `export`.
+//! The command `export`.
 
 mod python;
 mod sublayers;

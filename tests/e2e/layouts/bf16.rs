@@ -20,7 +20,7 @@ const CASES: [(&str, &str); 14] = [
     ("olmo-hybrid", "ulysses=2 ring=2 zero=3 replicas=2"),
     ("olmo-hybrid", "dp=2 tp=2 zero=3"),
 ];
-/// Between them they use every group.
+/// Layouts that between them use every process group.
 const TIMED: [&str; 3] = [
     "tp=2 pp=2 schedule=interleaved virtual_stages=2",
     "ulysses=2 ring=2 zero=3 replicas=2",
@@ -32,7 +32,8 @@ fn assert_about_as_exact_as_one_rank(device: &str) {
     let alone = Setup::new(device).and(IN_BF16);
     check_all(&Vec::from_iter(CASES.chunk_by(|a, b| a.0 == b.0)), 2, |cases| {
         let fixture = Fixture { model: cases[0].0, packed: true };
-        let (one_rank, exact) = (fixture.train(&alone), fixture.expected());
+        let one_rank = fixture.train(&alone);
+        let exact = fixture.expected();
         check_all(cases, 2, |(model, words)| {
             fixture.train(&alone.and(words)).assert_about_as_exact(&one_rank, &exact, &format!("{model}, {words}"));
         });
@@ -66,7 +67,8 @@ fn gpu_bits_do_not_depend_on_overlap_or_on_a_delayed_stream() {
 fn assert_selective_recompute_changes_no_bit(device: &str) {
     let cases = [("qwen3-5", ""), ("fla-kda", "tp=2 ring=2 zero=2"), ("mamba2", "schedule=zero-bubble pp=2 zero=3")];
     check_all(&cases, cases.len(), |&(model, words)| {
-        let (fixture, setup) = (Fixture { model, packed: true }, Setup::new(device).and(IN_BF16).and(words));
+        let fixture = Fixture { model, packed: true };
+        let setup = Setup::new(device).and(IN_BF16).and(words);
         assert!(fixture.train(&setup.and("recompute=selective")) == fixture.train(&setup), "{model}, {setup}");
     });
 }

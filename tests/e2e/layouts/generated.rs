@@ -44,7 +44,7 @@ const ODD_LAYOUTS: [&str; 16] = [
     "dp=2 tp=3 pp=5 micro_batch=1 schedule=zero-bubble zero=3",
     "dp=3 pp=2 ulysses=2 ring=3 replicas=2 micro_batch=3 recompute=full",
 ];
-/// Between them they have each kind of parallelism.
+/// Layouts that between them have each kind of parallelism.
 const MIXES: [&str; 3] = [
     "tp=3 pp=2 ring=2 micro_batch=5 schedule=interleaved virtual_stages=3 zero=2",
     "dp=2 pp=3 ulysses=2 micro_batch=2 schedule=zero-bubble zero=3",
@@ -104,7 +104,8 @@ fn recompute_and_overlap_change_no_bit() {
 #[test]
 fn eval_and_dumped_activations_match_one_rank() {
     let observe = |words: &str| {
-        let (scratch, setup) = (scratch(), Setup::new(words).and(Setup::STRICT));
+        let scratch = scratch();
+        let setup = Setup::new(words).and(Setup::STRICT);
         let line = setup.run(&scratch, &["eval", "--json"]).succeeds().json();
         setup.and("steps=1 output.dump_activations=dump.safetensors").run(&scratch, &[]).succeeds();
         let figures = ["valid_loss", "valid_targets"].map(|field| line[field].as_f64().unwrap());

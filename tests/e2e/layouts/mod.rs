@@ -104,9 +104,11 @@ impl Dice {
         let (heads, stages) = limits(fixture);
         loop {
             let degrees @ [dp, tp, pp, ulysses, ring] = [(); 5].map(|()| self.pick(&[1, 1, 2, 2, 3, 4]));
-            let (replicas, zero, micro_batch) =
-                (self.pick(&[1, 2, 3]), self.pick(&[1, 2, 3]), self.pick(&[1, 1, 2, 3]));
-            let (schedule, recompute) = (self.pick(&SCHEDULES), self.pick(&["none", "selective", "full"]));
+            let replicas = self.pick(&[1, 2, 3]);
+            let zero = self.pick(&[1, 2, 3]);
+            let micro_batch = self.pick(&[1, 1, 2, 3]);
+            let schedule = self.pick(&SCHEDULES);
+            let recompute = self.pick(&["none", "selective", "full"]);
             let chunks = if schedule.contains("virtual_stages") { 2 * pp } else { pp };
             let divides = heads % (tp * ulysses) == 0 && 4 % dp == 0 && dp * ulysses * ring % (replicas * ep) == 0;
             if divides && chunks <= stages && (4..=16).contains(&degrees.iter().product::<usize>()) {
@@ -122,7 +124,8 @@ impl Dice {
 
 #[test]
 fn a_random_sample_of_combinations_matches_also_in_strict_mode() {
-    let (mut dice, mut cases) = (Dice::new(), Vec::new());
+    let mut dice = Dice::new();
+    let mut cases = Vec::new();
     for fixture in all_fixtures() {
         cases.extend(["", Setup::STRICT].map(|strictness| (fixture, dice.setup(fixture, 1).and(strictness))));
     }
@@ -131,7 +134,8 @@ fn a_random_sample_of_combinations_matches_also_in_strict_mode() {
 
 #[test]
 fn a_random_sample_of_combinations_matches_the_moe_fixtures() {
-    let (mut dice, mut cases) = (Dice::new(), Vec::new());
+    let mut dice = Dice::new();
+    let mut cases = Vec::new();
     for fixture in moe_fixtures() {
         let degrees = expert_degrees(fixture);
         for (choices, strictness) in [(&[1, degrees[0]][..], ""), (degrees, Setup::STRICT)] {
@@ -151,7 +155,8 @@ fn every_kind_at_once_matches_in_strict_mode() {
 #[test]
 #[ignore = "needs MPI"]
 fn every_kind_at_once_matches_on_64_mpi_ranks() {
-    let (fixture, setup) = (Fixture { model: "qwen3-5", packed: true }, Setup::new(EVERY_KIND).and("mpi"));
+    let fixture = Fixture { model: "qwen3-5", packed: true };
+    let setup = Setup::new(EVERY_KIND).and("mpi");
     fixture.check(&setup);
     let larger = "global_batch=32 micro_batch=2 steps=2";
     let want = fixture.train(&Setup::new(larger));

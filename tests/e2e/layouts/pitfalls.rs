@@ -13,7 +13,8 @@ const HYBRID: &str = "pattern = ['gdn', 'attention', 'kda', 'mamba2', 'mla'], la
 
 /// A run of `model` on one batch of rows, each a list of its documents' lengths.
 fn scratch(model: &str, rows: &[&[usize]]) -> Scratch {
-    let (seq_len, batch) = (rows[0].iter().sum::<usize>(), rows.len());
+    let seq_len = rows[0].iter().sum::<usize>();
+    let batch = rows.len();
     let scratch = Scratch::with_config(&format!(
         "model = {{ hidden_size = 32, mlp_size = 48, init_std = 0.1, {model} }}
          data = {{ train = 'text.jsonl', tokenizer = 'bytes', eos = false, seq_len = {seq_len}, packed = true, shuffle = false }}
@@ -29,7 +30,8 @@ fn scratch(model: &str, rows: &[&[usize]]) -> Scratch {
 /// Asserts that each layout gives the figures, gradients and final weights of one rank with one micro-batch.
 fn assert_equal(scratch: &Scratch, settings: &str, layouts: &[&str]) -> (Run, BTreeMap<String, Stored>) {
     let alone = Setup::new(settings);
-    let (want, want_weights) = (alone.train(scratch), exported(scratch));
+    let want = alone.train(scratch);
+    let want_weights = exported(scratch);
     for layout in layouts {
         alone.and(layout).train(scratch).assert_matches(&want, layout);
         for (name, got) in exported(scratch) {
@@ -42,7 +44,8 @@ fn assert_equal(scratch: &Scratch, settings: &str, layouts: &[&str]) -> (Run, BT
 
 #[test]
 fn a_target_weighs_the_same_wherever_it_lands() {
-    let (one, nine) = ([&[1; 9][..], &[2], &[1; 5]].concat(), [&[10][..], &[1; 6]].concat());
+    let one = [&[1; 9][..], &[2], &[1; 5]].concat();
+    let nine = [&[10][..], &[1; 6]].concat();
     let (run, _) = assert_equal(&scratch(HYBRID, &[&one]), "steps=1", &["ring=2", "ring=4", "ulysses=2", "ulysses=4"]);
     assert_eq!(run.targets, [1.0]);
     let (run, _) =

@@ -16,7 +16,8 @@ fn a_layout_is_refused_whole_and_the_nearest_ones_run() {
     ];
     for (ranks, settings, words) in cases {
         let scratch = Fixture { model: "qwen3-5", packed: false }.scratch();
-        let (before, settings) = (scratch.snapshot(""), [settings, &["train.device=cpu", "train.steps=1"]].concat());
+        let before = scratch.snapshot("");
+        let settings = [settings, &["train.device=cpu", "train.steps=1"]].concat();
         let refusal = scratch.train(Ranks(ranks), &settings);
         refusal.refuses(words);
         assert!(scratch.snapshot("") == before && refusal.stderr.matches("error:").count() == 1, "{}", refusal.stderr);

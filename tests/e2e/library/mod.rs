@@ -84,7 +84,8 @@ fn the_v_schedule_gives_one_ranks_gradients() {
 
 #[test]
 fn the_v_schedule_trains_and_resumes_and_the_binary_takes_its_checkpoints() {
-    let (scratch, v) = (example("v_schedule"), Setup::new("pp=3 output.dump_activations=a.safetensors"));
+    let scratch = example("v_schedule");
+    let v = Setup::new("pp=3 output.dump_activations=a.safetensors");
     let stage = "stage 0: embedding, layer 0, layer 5, head";
     v.and("output.dir=unbroken").run(&scratch, &[]).succeeds().says(&[stage]);
     let losses = scratch.series("unbroken", "loss");
@@ -141,7 +142,8 @@ fn a_checkpoint_with_the_latent_mlp_needs_its_program() {
     scratch.train(Launch::Alone, &[&from[..], &["output.dir=own"]].concat()).succeeds();
 
     let scratch = scratch.running(binary());
-    let (before, lacks) = (scratch.snapshot(""), ["the sublayer \"latent\", which this program lacks"]);
+    let before = scratch.snapshot("");
+    let lacks = ["the sublayer \"latent\", which this program lacks"];
     scratch.run(&generate).refuses(&lacks);
     scratch.train(Launch::Alone, &branch).refuses(&lacks);
     scratch.train(Launch::Alone, &from).refuses(&lacks);
@@ -151,7 +153,8 @@ fn a_checkpoint_with_the_latent_mlp_needs_its_program() {
 
 #[test]
 fn the_two_level_ring_gives_one_ranks_gradients() {
-    let (scratch, layout) = (example("two_level_ring"), "two-level exchange");
+    let scratch = example("two_level_ring");
+    let layout = "two-level exchange";
     assert_verified(&scratch, "ring=6", layout);
     assert_verified(&scratch, "ring=3 custom.node_size=1 model.attention.window=7 data.seq_len=50", layout);
     assert_verified(&scratch, "ring=1 ulysses=2 tp=1 pp=2 data.packed=false", layout);

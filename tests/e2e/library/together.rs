@@ -31,7 +31,7 @@ const SETTINGS: [&str; 5] = [
 const LAYOUTS: [&str; 2] =
     ["parallel={ ring = 4, context_exchange = 'two-level' }", "parallel={ pp = 2, tp = 2, schedule = 'v' }"];
 
-/// On four ranks.
+/// Verifies several layouts. It needs four ranks.
 fn verify_layouts(mesh: &Mesh, device: &Device) -> Result<(), Failure> {
     let mut registry = Registry::default();
     registry.add_schedule("v", v_schedule::VShape);

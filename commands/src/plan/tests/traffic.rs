@@ -2,7 +2,7 @@
 
 use primus_rt_collectives::{Axis, run_threads};
 
-use super::super::usage::{GROUPS, Traffic};
+use super::super::usage::{BytesSent, GROUPS};
 use super::*;
 
 const HYBRID: &str = "
@@ -49,7 +49,7 @@ fn config(model: &str, layout: &str) -> Config {
 }
 
 /// What each rank sends in the second step.
-fn counted(config: &Config, ranks: usize) -> Vec<Traffic> {
+fn counted(config: &Config, ranks: usize) -> Vec<BytesSent> {
     let of_rank = |mesh: Mesh| {
         let device = Device::cpu();
         let session = Session::open(config, &device, &mesh, Purpose::Train, None, &mut |_: Event| {})?;
@@ -58,21 +58,22 @@ fn counted(config: &Config, ranks: usize) -> Vec<Traffic> {
         let mut trainer = Trainer::load(&session, MicroBatchChoice::new(&session, batch)?.micro_batch)?;
         let step = Step::dry(batch);
         trainer.step(&step, |_| Ok(()))?;
-        let before = Traffic::by(&session.mesh);
+        let before = BytesSent::by(&session.mesh);
         trainer.step(&step, |_| Ok(()))?;
-        Ok(Traffic::by(&session.mesh) - before)
+        Ok(BytesSent::by(&session.mesh) - before)
     };
     run_threads(ranks, of_rank).unwrap()
 }
 
-/// Returns what the planned rank sends.
-fn check(model: &str, (ranks, layout): (usize, &str)) -> Traffic {
+/// Compares planned with counted traffic, and returns what the planned rank sends.
+fn check(model: &str, (ranks, layout): (usize, &str)) -> BytesSent {
     let config = &config(model, layout);
-    let (real, rows) = (counted(config, ranks), rows(config, ranks, "h100", "parallel= train="));
+    let real = counted(config, ranks);
+    let rows = rows(config, ranks, "h100", "parallel= train=");
     let [row] = &rows[..] else { panic!("{layout}: {rows:?}") };
     let planned = GROUPS.map(|(name, _)| row.traffic_bytes.get(name).map_or(0.0, |&bytes| bytes as f64));
     assert!(row.exact);
-    assert_eq!(Traffic(planned), real[row.rank], "{layout}");
+    assert_eq!(BytesSent(planned), real[row.rank], "{layout}");
 
     // A sum of parts misses only what ZeRO 3 keeps or fetches in vain where a pass turns round, and some padding.
     with_sum(config, ranks, |_, _, sum| {
@@ -91,14 +92,15 @@ fn traffic_equals_the_bytes_that_cpu_ranks_count() {
     let all = dense
         .into_iter()
         .chain(EXPERT_LAYOUTS.map(|layout| check(EXPERTS, layout)))
-        .fold(Traffic::default(), |a, b| a + b);
+        .fold(BytesSent::default(), |a, b| a + b);
     assert!(all.0.iter().all(|&bytes| bytes > 0.0), "every group is used: {all:?}");
 }
 
 #[test]
 fn uneven_routes_change_only_the_experts_own_traffic() {
     let config = &config(EXPERTS, "ep=2 model.moe.top_k=2");
-    let (mut real, row) = (counted(config, 4), rows(config, 4, "h100", "parallel= train=").remove(0));
+    let mut real = counted(config, 4);
+    let row = rows(config, 4, "h100", "parallel= train=").remove(0);
     let mean = real.iter_mut().map(|sent| std::mem::take(sent.along(Some(Axis::Ep)))).sum::<f64>() / 4.0;
     assert!((row.traffic_bytes["ep"] as f64 / mean - 1.0).abs() < 0.1, "{mean} for {row:?}");
     for (name, axis) in [("shard", Some(Axis::Shard)), ("expert_shard", None)] {

@@ -41,9 +41,14 @@ struct ByHeads;
 
 impl ContextExchange for ByHeads {
     fn attend(&self, t: &mut Tape, qkv: [Var; 3], attention: &Attention) -> Result<Var> {
-        let (group, attention, own) = (t.group(Axis::Context), attention.clone(), qkv.each_ref().map(Var::value));
+        let group = t.group(Axis::Context);
+        let attention = attention.clone();
+        let own = qkv.each_ref().map(Var::value);
         let all = own.each_ref().map(|tensor| group.all_gather(tensor).unwrap().wait().unwrap());
-        let (ranks, heads, rows, rank) = (group.size(), attention.kv_heads(), own[0].shape()[0], group.rank());
+        let ranks = group.size();
+        let heads = attention.kv_heads();
+        let rows = own[0].shape()[0];
+        let rank = group.rank();
         let part = move |tensor: &Tensor, rank: usize, head: usize| {
             let width = tensor.shape()[1] / heads;
             tensor.rows(rank * rows..(rank + 1) * rows).unwrap().columns(head * width..(head + 1) * width).unwrap()
@@ -52,7 +57,8 @@ impl ContextExchange for ByHeads {
         let mut places: Vec<_> = runs.flatten().collect();
         places.sort_unstable();
         assert!(places.into_iter().eq(0..ranks * rows / attention.tokens().sequences()));
-        let (output, mut results) = (attention.begin(&own[0])?.output, Vec::new());
+        let output = attention.begin(&own[0])?.output;
+        let mut results = Vec::new();
         for head in 0..heads {
             let q = part(&all[0], rank, head);
             let attended = results.push_mut(attention.begin(&q)?);
@@ -89,7 +95,8 @@ struct Gated {
 
 impl Gated {
     fn new(declare: &mut Declare) -> Result<Self> {
-        let (hidden, heads) = (declare.hidden(), declare.cut_heads(4, 6)?);
+        let hidden = declare.hidden();
+        let heads = declare.cut_heads(4, 6)?;
         Ok(Self {
             input: declare.linear("input", hidden, heads, true)?,
             gate: declare.linear("gate", hidden, heads, false)?,
@@ -102,7 +109,8 @@ impl Gated {
 impl Sublayer for Gated {
     fn forward(&self, t: &mut Tape, x: Var) -> Result<Var> {
         let [x, copy] = t.fork(x)?;
-        let (x, gate) = (t.column_linear(x, self.input)?, t.column_linear(copy, self.gate)?);
+        let x = t.column_linear(x, self.input)?;
+        let gate = t.column_linear(copy, self.gate)?;
         let [q, v] = t.fork(x)?;
         let q = t.norm(q, self.norm)?;
         let q = t.rope(q, 6, 100.0)?;
@@ -122,7 +130,9 @@ struct Shift {
 
 impl Shift {
     fn new(declare: &mut Declare) -> Result<Self> {
-        let (hidden, inner, fault) = (declare.hidden(), declare.cut(7)?, declare.option::<String>("fault")?);
+        let hidden = declare.hidden();
+        let inner = declare.cut(7)?;
+        let fault = declare.option::<String>("fault")?;
         if fault.as_deref() == Some("start") {
             declare.set_init_std(f64::NAN);
         }
@@ -139,12 +149,14 @@ impl Sublayer for Shift {
         let x = match &*self.fault {
             "unread" => t.fork(x).map(|[x, _]| x)?,
             "rope" => t.rope(x, 3, 100.0)?,
-            "product" => x.split([8, 8]).and_then(|[x, _]| t.linear(x, self.output))?,
+            "matmul" => x.split([8, 8]).and_then(|[x, _]| t.linear(x, self.output))?,
             _ => x,
         };
-        let (value, positions) = (x.value(), t.tokens()?.positions(0)?);
+        let value = x.value();
+        let positions = t.tokens()?.positions(0)?;
         let shifted = move |tensor: &Tensor, is_backward: bool| {
-            let (values, shape @ [rows, width]) = (tensor.to_vec()?, tensor.shape());
+            let values = tensor.to_vec()?;
+            let shape @ [rows, width] = tensor.shape();
             let mut moved = vec![0.0; values.len()];
             for row in (0..rows).filter(|&row| positions[row] > 0) {
                 let (from, to) = if is_backward { (row, row - 1) } else { (row - 1, row) };
@@ -152,7 +164,8 @@ impl Sublayer for Shift {
             }
             Tensor::from_slice(&tensor.device(), DType::F32, shape, &moved)
         };
-        let (y, rows) = (shifted(&value, false)?, if self.fault == "gradient" { 1 } else { value.shape()[0] });
+        let y = shifted(&value, false)?;
+        let rows = if self.fault == "gradient" { 1 } else { value.shape()[0] };
         let y = t.record([x], y, move |_, dy| Ok([shifted(&dy, true)?.rows(0..rows)?]))?;
         if self.fault == "output" { Ok(y) } else { t.row_linear(y, self.output) }
     }
@@ -162,7 +175,7 @@ impl Sublayer for Shift {
     }
 }
 
-/// `x + (a + b) matrixᵀ + bias`, where `a | b` is a projection of x. The product is on the host.
+/// `x + (a + b) matrixᵀ + bias`, where `a | b` is a projection of x. The GEMM is on the host.
 struct OnHost {
     input: Linear,
     matrix: Parameter,
@@ -172,21 +185,26 @@ struct OnHost {
 
 impl OnHost {
     fn new(declare: &mut Declare) -> Result<Self> {
-        let (hidden, half, both) = (declare.hidden(), declare.whole(16)?, declare.whole(32)?);
+        let hidden = declare.hidden();
+        let half = declare.whole(16)?;
+        let both = declare.whole(32)?;
         declare.set_init_std(0.3);
-        let (input, matrix) = (declare.linear("input", hidden, both, false)?, declare.matrix("own", hidden, half)?);
+        let input = declare.linear("input", hidden, both, false)?;
+        let matrix = declare.matrix("own", hidden, half)?;
         let forgets_bias = declare.option("forgets_bias")?.unwrap_or(false);
         Ok(Self { input, matrix, bias: declare.vector("bias", hidden, Init::Normal(0.1))?, forgets_bias })
     }
 }
 
 /// `a b`, either of which may be transposed first.
-fn product([a, b]: [&Tensor; 2], transposed: [bool; 2]) -> Result<Tensor> {
-    let (values, widths) = ([a.to_vec()?, b.to_vec()?], [a.shape()[1], b.shape()[1]]);
+fn matmul([a, b]: [&Tensor; 2], transposed: [bool; 2]) -> Result<Tensor> {
+    let values = [a.to_vec()?, b.to_vec()?];
+    let widths = [a.shape()[1], b.shape()[1]];
     let at =
         |side: usize, i, j| values[side][if transposed[side] { j * widths[side] + i } else { i * widths[side] + j }];
     let [a_turned, b_turned] = transposed.map(usize::from);
-    let (shape, depth) = ([a.shape()[a_turned], b.shape()[1 - b_turned]], a.shape()[1 - a_turned]);
+    let shape = [a.shape()[a_turned], b.shape()[1 - b_turned]];
+    let depth = a.shape()[1 - a_turned];
     let entry = |index: usize| (0..depth).map(|k| at(0, index / shape[1], k) * at(1, k, index % shape[1])).sum();
     Tensor::from_slice(&a.device(), DType::F32, shape, &Vec::from_iter((0..shape[0] * shape[1]).map(entry)))
 }
@@ -195,17 +213,19 @@ impl Sublayer for OnHost {
     fn forward(&self, t: &mut Tape, x: Var) -> Result<Var> {
         let [x, skip] = t.fork(x)?;
         let [a, b] = t.linear(x, self.input)?.split([16, 16])?;
-        let (x, &Self { matrix, bias, forgets_bias, .. }) = (t.add(a, b)?, self);
-        let (saved, rows) = (x.value(), x.value().shape()[0]);
+        let x = t.add(a, b)?;
+        let &Self { matrix, bias, forgets_bias, .. } = self;
+        let saved = x.value();
+        let rows = x.value().shape()[0];
         let ones = Tensor::from_slice(&saved.device(), DType::F32, [rows, 1], &vec![1.0; rows])?;
-        let y = product([&saved, &t.weight(matrix)?], [false, true])?;
-        y.add_from(&product([&ones, &t.weight(bias)?], [false; 2])?)?;
+        let y = matmul([&saved, &t.weight(matrix)?], [false, true])?;
+        y.add_from(&matmul([&ones, &t.weight(bias)?], [false; 2])?)?;
         let y = t.record([x], y, move |backward, dy| {
-            backward.add_gradient(matrix, &product([&dy, &saved], [true, false])?)?;
+            backward.add_gradient(matrix, &matmul([&dy, &saved], [true, false])?)?;
             if !forgets_bias {
-                backward.add_gradient(bias, &product([&ones, &dy], [true, false])?)?;
+                backward.add_gradient(bias, &matmul([&ones, &dy], [true, false])?)?;
             }
-            Ok([product([&dy, &backward.weight(matrix)?], [false; 2])?])
+            Ok([matmul([&dy, &backward.weight(matrix)?], [false; 2])?])
         })?;
         t.add(y, skip)
     }
@@ -237,7 +257,7 @@ fn other_experiments_give_one_ranks_gradients() {
     let on_host = "model.mlp=on-host parallel={pp=2,zero=3,schedule='zero-bubble'} train.micro_batch=1";
     let cases = [
         ("a matrix of its own is gathered and reduced", 4, on_host.into()),
-        ("and in eight bits", 4, format!("{on_host} train.precision=fp8 train.recompute=full")),
+        ("and in FP8", 4, format!("{on_host} train.precision=fp8 train.recompute=full")),
         ("the embedding is not on the first rank", 3, format!("{anywhere} custom.holders=[2,0,0,1]")),
         ("the ends meet in the middle", 6, format!("{anywhere} custom.holders=[1,0,2,0,1] parallel.zero=3")),
         ("blocks hold some heads", 3, format!("{by_heads} parallel.ring=3 model.attention={{heads=4,kv_heads=2}}")),
@@ -252,7 +272,8 @@ fn other_experiments_give_one_ranks_gradients() {
 
 #[test]
 fn faulty_experiments_get_clear_errors() {
-    let (anywhere, shift) = ("parallel.schedule=anywhere parallel.pp=2", "model.pattern=['shift'] parallel.tp=2");
+    let anywhere = "parallel.schedule=anywhere parallel.pp=2";
+    let shift = "model.pattern=['shift'] parallel.tp=2";
     let forgetful = "model.mlp=on-host model.custom.on-host.forgets_bias=true";
     let no_gradient = "the sublayer \"on-host\": it reads \"bias\" but gives it no gradient";
     let cases = [
@@ -268,7 +289,7 @@ fn faulty_experiments_get_clear_errors() {
         (format!("{shift} model.custom.shift.fault=start"), "model.custom.shift: \"input\" starts from NaN"),
         (format!("{shift} model.custom.shift.fault=unread"), "the sublayer \"shift\": no op used all of"),
         (format!("{shift} model.custom.shift.fault=rope"), "the sublayer \"shift\": RoPE on heads of 3"),
-        (format!("{shift} model.custom.shift.fault=product"), "the sublayer \"shift\": linear"),
+        (format!("{shift} model.custom.shift.fault=matmul"), "the sublayer \"shift\": linear"),
         (forgetful.into(), no_gradient),
         (format!("{forgetful} train.recompute=full parallel={{pp=2,schedule='zero-bubble'}}"), no_gradient),
     ];

@@ -40,7 +40,8 @@ pub(super) struct Timing {
     /// The size of a rank's whole tensor.
     bytes: usize,
     ms: f64,
-    /// Bus bandwidth: the bytes per second that a rank would send round a ring, which makes all collectives comparable with the speed of a link.
+    /// Bus bandwidth: the bytes per second that a rank would send round a ring, which makes all collectives comparable
+    /// with the speed of a link.
     bus_bytes_per_s: f64,
 }
 
@@ -78,7 +79,7 @@ pub(super) fn measure(
     Ok(())
 }
 
-/// The groups of several ranks, each with the names of all that have its members.
+/// The process groups of several ranks, each with the names of all the axes that have the same members.
 fn distinct_groups(mesh: &Mesh) -> Result<Vec<(&Group, Vec<&'static str>)>> {
     let mut distinct: Vec<(_, (_, Vec<_>))> = Vec::new();
     let groups = [mesh.world()].into_iter().chain(Axis::ALL.iter().map(|&axis| mesh.group(axis)));

@@ -1,6 +1,6 @@
 //! Choosing the micro-batch size, and refusing a run that cannot fit in memory.
 //!
-//! The choice depends on the config and on a card's total memory, never on what is free, so a run is repeatable.
+//! The choice depends on the config and on a GPU's total memory, never on what is free, so a run is repeatable.
 
 #[cfg(test)]
 mod tests;

@@ -95,7 +95,7 @@ fn recipes_fit_the_gpus_that_they_are_meant_for() {
 }
 
 #[test]
-fn eight_bits_need_at_most_a_twentieth_more_memory_than_bf16() {
+fn fp8_needs_at_most_a_twentieth_more_memory_than_bf16() {
     let cases = [
         ("gdn-300m", 1, "train.global_batch=16 train.micro_batch=16"),
         ("gdn-300m", 1, "train.global_batch=4 train.micro_batch=4 train.bf16_head=false"),

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::{RunLoop, is_every};
-use crate::train::save_thread::Saved;
+use crate::train::save_thread::CompletedSave;
 use crate::train::step_stats::StepFlags;
 use crate::{Event, Result};
 
@@ -48,7 +48,7 @@ impl RunLoop<'_> {
     }
 
     pub(super) fn finish_save(&mut self) -> Result<()> {
-        let Some(Saved { step, path, copied_in, took, trouble }) = self.saver.finish()? else { return Ok(()) };
+        let Some(CompletedSave { step, path, copied_in, took, trouble }) = self.saver.finish()? else { return Ok(()) };
         self.clock.save = took;
         let stall = self.pause.map(|waited| waited + copied_in);
         self.observer.observe(Event::Checkpoint { step, path: &path, took, stall });
