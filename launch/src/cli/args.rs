@@ -41,7 +41,7 @@ pub(crate) enum Command {
         #[arg(default_value = ".")]
         dir: PathBuf,
     },
-    /// Tokenize text, JSON Lines or Parquet into Megatron .bin and .idx files
+    /// Tokenize text, JSON, Parquet, CSV or TSV into Megatron .bin and .idx files
     Prepare(PrepareArgs),
     /// Download the model and tokenizer, and tokenize text, so that the job needs no network
     Fetch {
@@ -162,7 +162,7 @@ pub(crate) struct PrepareArgs {
     /// The token after each document, or "false" for none [default: the tokenizer's]
     #[arg(long, value_name = "TOKEN")]
     pub eos: Option<String>,
-    /// The column of JSON Lines or Parquet
+    /// The column with the text, in JSON, Parquet, CSV or TSV
     #[arg(long, default_value = "text")]
     pub field: String,
 }
