@@ -42,12 +42,12 @@ impl Error {
 pub struct Failure {
     message: String,
     refused: bool,
-    /// The rank that failed. Absent until the job has heard from its ranks, and then if all failed alike.
+    /// The rank that failed. Absent until the job has heard from its ranks, and also if all failed in the same way.
     rank: Option<usize>,
 }
 
 impl Failure {
-    /// The longest message, which is sent to every rank.
+    /// The most bytes in a failure's message, which is sent to every rank.
     const MOST_BYTES: usize = 1 << 16;
 
     /// A failure with this message; `refused` says that it came before any work.
@@ -66,8 +66,8 @@ impl Failure {
         Self { rank: Some(rank), ..self }
     }
 
-    /// The one failure to report for a job of `size` ranks: the first that is no mere effect of another. It names its
-    /// rank unless all share it.
+    /// The root cause to report for a job of `size` ranks: the first failure that is not the effect of another. It
+    /// names its rank unless all ranks share it.
     pub(crate) fn of_job(failures: &[(usize, Self)], size: usize) -> Option<Self> {
         let effect = Error::Aborted.to_string();
         let (rank, first) = failures.iter().min_by_key(|(_, failure)| failure.message.contains(&effect))?;

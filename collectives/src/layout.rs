@@ -2,21 +2,21 @@
 
 use crate::{Error, Result};
 
-/// The degrees of parallelism. Data parallelism takes the ranks that are left; the default is nothing else.
+/// The degrees of parallelism. Data parallelism takes the ranks that are left, and by default all of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Layout {
-    /// Pipeline stages.
+    /// The number of pipeline stages.
     pub pp: usize,
-    /// Ranks in a ring of context parallelism.
+    /// The degree of ring context parallelism.
     pub ring: usize,
-    /// Ranks of Ulysses context parallelism, inside the ring.
+    /// The degree of Ulysses context parallelism, inside the ring.
     pub ulysses: usize,
-    /// Ranks of tensor parallelism.
+    /// The degree of tensor parallelism.
     pub tp: usize,
-    /// Copies of the sharded state (HSDP). It divides `dp * ring * ulysses`.
+    /// The number of replicas of the sharded state (HSDP). It divides `dp * ring * ulysses`.
     pub replicas: usize,
-    /// Ranks of expert parallelism. It divides `dp * ring * ulysses / replicas`.
+    /// The degree of expert parallelism. It divides `dp * ring * ulysses / replicas`.
     pub ep: usize,
 }
 
@@ -32,7 +32,7 @@ impl Default for Layout {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Axis {
-    /// Pipeline stages.
+    /// Pipeline parallelism: ranks with different layers.
     Pp,
     /// Data parallelism: ranks with different sequences.
     Dp,
@@ -42,7 +42,7 @@ pub enum Axis {
     Ulysses,
     /// Tensor parallelism: ranks with different parts of each weight.
     Tp,
-    /// Copies of one shard of the state.
+    /// HSDP: ranks with copies of the same shard of the state.
     Replicas,
     /// ZeRO and FSDP: the shards of one copy of the state.
     Shard,

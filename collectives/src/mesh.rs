@@ -9,11 +9,12 @@ use crate::backend::meta::{Links, Meta};
 use crate::layout::axis_slices;
 use crate::{Axis, Control, Delay, Error, Group, Layout, Result, Traffic, lock};
 
-/// What a group carries. Groups with the same members and class share a communicator, on which collectives run one
-/// after another.
+/// The kind of data that a group carries. Groups with the same members and class share a communicator, on which
+/// collectives run one after another.
 ///
 /// NCCL also launches a rank's collectives in one order over all communicators, so one that is queued behind another
-/// holds up all later ones. A pass waits for its activations at once, so the state's long transfers must not queue.
+/// holds up all later ones. A pass waits for its activations at once, so the long transfers of weights and gradients
+/// have communicators of their own.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum TrafficClass {
     /// Activations, and everything in a layout that sends none.
@@ -37,7 +38,8 @@ pub struct Mesh {
     groups: Arc<[Group]>,
     /// A group of one that counts the traffic of [`Self::expert_shard`].
     expert_counter: Group,
-    /// The slices of `world` made so far, for all layouts: a communicator costs hundreds of megabytes of a GPU.
+    /// The subgroups of `world` made so far, cached across layouts: a communicator takes hundreds of megabytes on a
+    /// GPU.
     slices: Arc<Mutex<HashMap<Slice, Group>>>,
 }
 
@@ -101,7 +103,8 @@ impl Mesh {
 
     /// The ranks of one replica that hold the same experts, and shard their state. Every rank must call it.
     ///
-    /// Experts are not cut by `tp`, so those ranks are among them. It is no [`Axis`], to spare dense models its memory.
+    /// Tensor parallelism does not shard experts, so the `tp` ranks are among these. The group is not an [`Axis`], so
+    /// that dense models do not pay for its communicator.
     pub fn expert_shard(&self) -> Result<Group> {
         let Layout { tp, ep, .. } = self.layout;
         let on = |class| self.slice(self.layout, [self.shard().size() / ep * tp, ep * tp, tp], class);
@@ -132,7 +135,7 @@ impl Mesh {
         Self { world: self.world.without_overlap(), groups, ..self.clone() }
     }
 
-    /// The same ranks, all data parallel, on which every collective holds up a GPU's stream. The CPU has none to hold.
+    /// The same ranks, all data parallel, with a GPU stream delayed at every collective. It changes nothing on the CPU.
     pub fn with_delay(&self, delay: Delay) -> Self {
         Self::data_parallel(self.world.with_delay(delay)).with_control(self.control.clone())
     }

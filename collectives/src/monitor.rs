@@ -27,13 +27,14 @@ impl fmt::Display for Call {
     }
 }
 
-/// Where a rank is. A GPU's host runs ahead, so it may have started many collectives that its device has yet to reach.
+/// A rank's progress through its collectives. A GPU's host runs ahead, so it may have started many that its device has
+/// yet to reach.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Progress {
-    /// The collectives that the host has started.
+    /// The number of collectives that the host has started.
     pub started: u64,
-    /// The collectives that have ended, as have all before them.
+    /// The number of collectives that have ended, counting from the first and with no gap.
     pub finished: u64,
     /// The next collective, if the rank has reached it and so waits for its peers.
     pub waiting: Option<Call>,
@@ -49,7 +50,7 @@ pub struct Monitor(Arc<Mutex<Log>>);
 struct Log {
     started: u64,
     last: Option<Entry>,
-    /// The collectives from the oldest that is not known to have ended.
+    /// The collectives in order, from the oldest that is not known to have ended.
     open: VecDeque<Entry>,
 }
 
@@ -87,7 +88,7 @@ impl Entry {
 }
 
 impl Monitor {
-    /// Where the rank is now. On a GPU this asks the driver, which does not wait for the device.
+    /// The rank's current progress. On a GPU this queries the driver, which does not wait for the device.
     pub fn progress(&self) -> Progress {
         let waiting = self.oldest_open().filter(Entry::is_due).map(|entry| entry.call());
         let log = lock(&self.0);

@@ -42,9 +42,10 @@ struct LauncherVariables {
     rank: &'static str,
     size: &'static str,
     local_rank: &'static str,
-    /// The ranks on this host; for Slurm, on each host, which is a plain number only if there is one.
+    /// The variable with the number of ranks on this host. Slurm's lists every host, so it is a plain number only on
+    /// one host.
     local_size: &'static str,
-    /// Variables that together tell this job, step and restart from others.
+    /// The variables that together identify this job, step and restart.
     identity: &'static [&'static str],
 }
 
@@ -97,7 +98,8 @@ const LAUNCHERS: [LauncherVariables; 5] = [
     },
 ];
 
-/// Slurm numbers its batch, extern and interactive steps from here. They run a script or a shell, not ranks.
+/// The first of the step ids that Slurm gives its batch, extern and interactive steps. They run a script or a shell,
+/// not ranks.
 const FIRST_SPECIAL_STEP: u32 = 0xffff_fff0;
 
 /// The most ranks in a job, so that a wrong variable cannot ask for a table of any size.

@@ -72,7 +72,7 @@ impl Case<'_> {
         let size = self.group.size();
         let next = (rank + 1) % size;
         let previous = (rank + size - 1) % size;
-        // A message's peer, length and mark. Both of its ranks work out the last two.
+        // A message's peer, length and tag. The sender and the receiver both compute the last two.
         let between = |peer, from: usize, to: usize| (peer, (from + 2 * to + 1) % 3 * shard / 2, from * size + to);
         let round = |peer, from: usize| vec![(peer, shard * size, from), (peer, shard, from + 1)];
         let all = [true, false].map(|sends| {

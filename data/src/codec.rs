@@ -10,8 +10,8 @@ use crate::{Cursor, Error, Result};
 pub struct Codec(Tokenizer);
 
 impl Codec {
-    /// The tokenizer in a checkpoint's or Hugging Face `folder`. Without one it is the tokenizer that `trained`, a
-    /// checkpoint's cursor, names, or else bytes if they fit the model's vocabulary.
+    /// Loads the tokenizer in a checkpoint's or Hugging Face `folder`. If there is none, it takes the tokenizer that
+    /// the checkpoint's cursor `trained` records, or else bytes if they fit the model's vocabulary.
     pub fn open(folder: &Path, vocab_size: usize, trained: Option<&Cursor>) -> Result<Self> {
         Tokenizer::of_model(folder, vocab_size, trained.and_then(Cursor::tokenizer)).map(Self)
     }
@@ -29,12 +29,12 @@ impl Codec {
         self.0.decode(&ids).map_err(|cause| Error::Failed(format!("cannot decode {ids:?}: {cause}")))
     }
 
-    /// The token before each document.
+    /// The BOS token, before each document.
     pub fn bos(&self) -> Option<i32> {
         self.0.id().mark_ids()[0].map(|id| id as i32)
     }
 
-    /// The token after each document.
+    /// The EOS token, after each document.
     pub fn eos(&self) -> Option<i32> {
         self.0.id().mark_ids()[1].map(|id| id as i32)
     }
@@ -44,7 +44,8 @@ impl Codec {
         self.0.vocab_size()
     }
 
-    /// The name and contents of each file by which transformers marks and encodes a text as training did.
+    /// The name and contents of each tokenizer file, with which transformers gives a text the ids that training gave
+    /// it.
     pub fn files(&self) -> Result<Vec<(String, Vec<u8>)>> {
         Ok(self.0.export_files())
     }

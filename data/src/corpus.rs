@@ -8,7 +8,7 @@ use crate::megatron::TokenFile;
 use crate::random::random;
 use crate::{Error, Result};
 
-/// The length of mock data, which is more than any run reads.
+/// The number of tokens of mock data, which is more than any run reads.
 const MOCK_TOKENS: u64 = 1 << 50;
 const MOCK_ID_KEY: u64 = 1;
 const MOCK_DOCUMENT_KEY: u64 = 2;
@@ -59,7 +59,7 @@ impl Corpus {
         if self.is_mock() { MOCK_TOKENS } else { self.parts().last().map_or(0, Part::end) }
     }
 
-    /// The tokens that each file holds.
+    /// The range of the corpus's tokens that each file holds.
     pub fn part_ranges(&self) -> Vec<Range<u64>> {
         self.parts().iter().map(|part| part.start..part.end()).collect()
     }

@@ -49,7 +49,7 @@ impl Data {
         self.vocab_size
     }
 
-    /// The tokens in one epoch of all training sources; `None` with mock data, which is endless.
+    /// The number of tokens in one epoch of all training sources; `None` with mock data, which is endless.
     pub fn train_tokens(&self) -> Option<u64> {
         self.training.tokens()
     }
@@ -75,7 +75,7 @@ impl Data {
         self.training.branch(self.start(), saved)
     }
 
-    /// The tokens that start and end each document, if there is a tokenizer and it knows them.
+    /// The BOS and EOS tokens around each document, if there is a tokenizer and it knows them.
     pub fn marks(&self) -> Option<[Option<&str>; 2]> {
         let tokenizer = self.tokenizer.as_ref().filter(|tokenizer| tokenizer.document_marks().is_ok())?;
         Some(tokenizer.id().mark_tokens())

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-/// How a file holds its documents. Among formats that are equally common in a folder, the greatest is read.
+/// How a file holds its documents. If a folder has equally many files of two formats, the later variant is read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Format {
     /// A name that says nothing, such as `notes.md` or `part-00000`.

@@ -17,7 +17,7 @@ use crate::corpus::Corpus;
 const WINDOW_TOKENS: u64 = 4096;
 /// How many tokens a run hashes at its start, shared by size among its token files.
 const HASHED_TOKENS: u64 = 1 << 25;
-/// Every file gets this many windows, however many files there are.
+/// The fewest windows of tokens that are hashed in each file, however many files there are.
 const MIN_WINDOWS: u64 = 4;
 
 /// A source's length, and a checksum of all its ids or, beyond 2 million, of 64 windows.

@@ -36,7 +36,7 @@ pub struct DataOptions {
     pub eos: Special,
     /// `data.field`: the column that holds the documents of a table.
     pub field: String,
-    /// `data.seq_len`: the input tokens of a sample.
+    /// `data.seq_len`: the number of input tokens in a sample.
     pub seq_len: usize,
     /// `data.shuffle`: whether each epoch has its samples in a new order.
     pub shuffle: bool,
@@ -44,7 +44,7 @@ pub struct DataOptions {
     pub packed: bool,
     /// `data.skip`: first and last batches of each range to skip, counted from 1.
     pub skip: Vec<[u64; 2]>,
-    /// `train.global_batch`: the samples of a step, over all ranks.
+    /// `train.global_batch`: the number of samples in a step, over all ranks.
     pub global_batch: usize,
     /// `train.seed`, which selects the order of the samples.
     pub seed: u64,
@@ -53,7 +53,7 @@ pub struct DataOptions {
 }
 
 impl DataOptions {
-    /// The vocabulary that [`Data`](crate::Data) would have. It may load the tokenizer, and opens no source.
+    /// The vocabulary size that [`Data`](crate::Data) would have. It may load the tokenizer, and opens no source.
     pub fn vocabulary(&self) -> Result<usize> {
         let of_tokenizer = || Ok(self.load_tokenizer()?.map_or(0, |found| found.vocab_size()));
         self.vocab_size.map_or_else(of_tokenizer, Ok)

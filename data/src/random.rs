@@ -8,7 +8,7 @@ pub(crate) fn random(key: u64, index: u64) -> u64 {
     z ^ (z >> 31)
 }
 
-/// Where the permutation of `0..len` that `key` selects sends `index`.
+/// The image of `index` under the pseudo-random permutation of `0..len` that `key` selects.
 ///
 /// A Feistel network permutes the next even power of two, and is applied again until the result falls below `len`.
 pub(crate) fn permute(index: u64, len: u64, key: u64) -> u64 {

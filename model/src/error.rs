@@ -24,7 +24,7 @@ pub enum Error {
     /// The calling code broke this crate's contract.
     #[error("internal error: {0}")]
     Misuse(String),
-    /// A program on the library has refused or failed, or has misused it.
+    /// The error of a program that is built on the library: its own code has failed, or has misused the API.
     #[error("{message}")]
     Program {
         /// The whole message.

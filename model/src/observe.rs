@@ -1,4 +1,4 @@
-//! Copying a forward's activations to the host, as regions of the whole micro-batch's.
+//! Copying a forward's activations to the host, as regions of the whole micro-batch's activations.
 
 use primus_rt_collectives::Axis;
 use primus_rt_kernels::Tensor;
@@ -15,7 +15,7 @@ use crate::transformer::Transformer;
 pub(crate) struct Observer<'a> {
     found: &'a mut Vec<(Region, Vec<f32>)>,
     zigzag: ZigzagLayout,
-    /// `[sequences, seq_len, hidden_size]`.
+    /// The shape of the whole residual stream: `[sequences, seq_len, hidden_size]`.
     shape: [usize; 3],
     head: Head,
     last_unit: usize,

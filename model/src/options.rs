@@ -92,9 +92,9 @@ impl Fp8Recipe {
 /// The parts of a model whose GEMMs stay out of FP8.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct KeptInBf16 {
-    /// The number of such layers at the start.
+    /// The number of leading layers that stay out of FP8.
     pub first_layers: usize,
-    /// The number of such layers at the end.
+    /// The number of trailing layers that stay out of FP8.
     pub last_layers: usize,
     /// Whether the LM head stays out of FP8.
     pub head: bool,

@@ -24,8 +24,8 @@ impl Partition {
         count * self.rank / self.of..count * (self.rank + 1) / self.of
     }
 
-    /// This rank's place when `heads` are sharded into as many equal pieces as divide the group. If the pieces are
-    /// fewer than the ranks, neighbouring ranks hold the same one.
+    /// This rank's place when `heads` are sharded into gcd(heads, ranks) equal pieces. If the pieces are fewer than the
+    /// ranks, neighbouring ranks replicate one.
     pub fn of_heads(self, heads: usize) -> Self {
         let pieces = gcd(heads, self.of);
         Self { rank: self.rank / (self.of / pieces), of: pieces }

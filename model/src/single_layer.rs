@@ -16,8 +16,8 @@ impl ModelSpec {
         self.layers.iter().map(LayerSpec::has_experts)
     }
 
-    /// The same embedding and head around one `layer`, or else around the first sublayer alone; and which parts of
-    /// that model stay in bf16.
+    /// This model reduced to its embedding, one `layer` and its head, and the parts of the result that stay in bf16.
+    /// Without a `layer`, only the model's first sublayer is kept.
     pub fn single_layer(&self, layer: Option<usize>, kept: KeptInBf16) -> (Self, KeptInBf16) {
         let mut only = self.layers[layer.unwrap_or(0)].clone();
         if layer.is_none() {

@@ -38,8 +38,8 @@ pub enum Goal<'a> {
         /// One f32, to which this rank's summed loss is added.
         loss: &'a Tensor,
     },
-    /// Collects this rank's regions of the stream after the `embedding` and after each `block.N`, which are
-    /// `[sequences, seq_len, hidden_size]`, and of the first sequence's `logits`. It waits for the device.
+    /// Collects this rank's regions of the residual stream after the `embedding` and after each layer (`block.N`),
+    /// which are `[sequences, seq_len, hidden_size]`, and of the first sequence's `logits`. It waits for the device.
     Observe(&'a mut Vec<(Region, Vec<f32>)>),
 }
 

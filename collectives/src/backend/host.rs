@@ -1,6 +1,7 @@
 //! Collectives on CPU tensors, over any transport.
 //!
-//! Each rank owns a segment and adds up its copies in rank order, so the bits depend on neither timing nor transport.
+//! Each rank owns a segment of the tensor and adds up all ranks' copies of it in rank order, so the bits depend on
+//! neither timing nor transport.
 
 use std::iter;
 use std::ops::Range;
@@ -16,7 +17,7 @@ use crate::{Error, Reduce, Result};
 /// The most bytes that a rank sends in one round. It bounds the copies in flight.
 const ROUND_BYTES: usize = 1 << 22;
 
-/// Carries bytes between the ranks of a job, in order for each pair of them and each axis.
+/// Carries bytes between the ranks of a job. Messages between one pair of ranks, along one axis, arrive in order.
 pub(crate) trait Transport: Send + Sync {
     /// Sends each of `outgoing` to its rank, and returns a message for each rank and length of `incoming`. It may block
     /// until what it sends has been received.
@@ -126,7 +127,7 @@ fn combine(result: &mut [u8], copies: &[Vec<u8>], dtype: DType, reduce: Reduce) 
     Ok(())
 }
 
-/// Folds the `copies`, first to last, as the wider `W`, and rounds once.
+/// Reduces the `copies` in order, in the wider type `W`, and rounds once at the end.
 fn fold<T: Pod, W: Copy>(
     result: &mut [u8],
     copies: &[Vec<u8>],

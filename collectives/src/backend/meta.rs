@@ -15,12 +15,12 @@ const MESSAGE_S: f64 = 1e-6;
 /// The share of a link's rate that collectives reach.
 const EFFICIENCY: f64 = 0.8;
 
-/// How the GPUs of a simulated job are joined. Rates are what one GPU can send, in bytes per second.
+/// The interconnect of a simulated job. Rates are what one GPU can send, in bytes per second.
 #[derive(Clone, Copy, Debug)]
 pub struct Links {
-    /// The GPUs in a node.
+    /// The number of GPUs in a node.
     pub node_size: usize,
-    /// The nodes of the job.
+    /// The number of nodes in the job.
     pub nodes: usize,
     /// The rate to the other GPUs of the same node.
     pub inside: f64,
@@ -31,7 +31,7 @@ pub struct Links {
 }
 
 impl Links {
-    /// The size of a group, and how many of its ranks share a node, from how far each lies behind the first.
+    /// The size of a group, and how many of its ranks share a node. `distance` gives a member's rank minus the first's.
     pub fn spread(&self, size: usize, distance: impl Fn(usize) -> usize) -> [usize; 2] {
         let local = (0..size).take_while(|&member| distance(member) < self.node_size).count();
         // Some of the groups that do not fill a node evenly lie across two, and the others wait for those.
@@ -47,7 +47,8 @@ impl Links {
         latency + bytes as f64 / (EFFICIENCY * across.min(self.among(local)))
     }
 
-    /// The time to send `bytes` in equal parts to some `peers` in such a group. A few may all be on other nodes.
+    /// The seconds to send `bytes` in equal parts to some `peers` in a group of `size` ranks, `local` of them in each
+    /// node. If the peers are few, all may be on other nodes.
     pub fn exchange_seconds(&self, [size, local]: [usize; 2], peers: usize, bytes: u64) -> f64 {
         let afar = ((size - local) as f64 / peers.max(1) as f64).min(1.0);
         let per_byte = (afar / self.between).max((1.0 - afar) / self.among(local.min(peers + 1)));
@@ -75,7 +76,7 @@ struct Timing {
     links: Links,
     /// The axes that are timed. Collectives along others take no time.
     axes: &'static [Axis],
-    /// The group's ranks, and how many of them share a node.
+    /// The number of the group's ranks, and how many of them share a node.
     spread: [usize; 2],
     /// When the group's last collective ends, by the device's clock.
     free_at: Mutex<f64>,

@@ -20,9 +20,9 @@ use crate::{Axis, Result};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Reduce {
-    /// Their sum.
+    /// The sum.
     Sum,
-    /// The largest. What becomes of a NaN depends on the back end.
+    /// The maximum. What becomes of a NaN depends on the back end.
     Max,
 }
 
@@ -92,16 +92,16 @@ fn bytes_of(tensor: &Tensor) -> usize {
     tensor.len() * tensor.dtype().size()
 }
 
-/// One rank's end of one group.
+/// One rank's communicator for one group.
 pub trait Backend: Send + Sync {
-    /// Starts `work` after what its device has been given so far. Returns nothing if it has already ended.
+    /// Starts `work` after the device's work so far. Returns `None` if the collective has already ended.
     fn start(&self, label: Label, work: Work) -> Result<Option<Arc<dyn InFlight>>>;
 
     /// The group of `members`, given by their ranks in this one, in which this rank will be `rank`. All ranks call it
     /// together, each naming the part that it is in.
     fn split(&self, members: &[usize], rank: usize) -> Result<Arc<dyn Backend>>;
 
-    /// The device that the host's data must be copied to, to cross ranks.
+    /// The device to which host data must be copied before it can be sent to other ranks.
     fn device(&self) -> Device {
         Device::cpu()
     }
@@ -111,7 +111,7 @@ pub trait Backend: Send + Sync {
         Ok(())
     }
 
-    /// The same back end, which holds up a stream at every collective, or `None` if it has no streams.
+    /// The same back end, but delaying a stream at every collective; `None` if it has no streams.
     fn with_delay(&self, _: Delay) -> Option<Arc<dyn Backend>> {
         None
     }

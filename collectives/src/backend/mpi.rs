@@ -16,7 +16,7 @@ use crate::{Error, Result, lock};
 
 /// How long a waiting rank polls before it starts to sleep, and so lets ranks that share its core catch up.
 const SPIN: Duration = Duration::from_micros(200);
-/// MPI counts in an `int`, so a longer message goes as several. Those of one pair and tag arrive in order.
+/// The most bytes in one MPI message, whose count is an `int`. The pieces of a longer one arrive in order.
 const PIECE_BYTES: usize = 1 << 22;
 
 /// Initializes MPI, which must agree with the launcher that this is `rank` of `size`.
@@ -24,7 +24,7 @@ pub(crate) fn open(rank: usize, size: usize) -> Result<(Arc<dyn Backend>, Arc<dy
     let (universe, threading) = mpi::initialize_with_threading(Threading::Serialized)
         .ok_or_else(|| Error::Misuse("MPI is already initialized in this process".into()))?;
     let found = (universe.world().rank() as usize, universe.world().size() as usize);
-    // Dropping it would finalise, which waits for every rank: a failed job must not.
+    // Dropping it would call `MPI_Finalize`, which waits for every rank: a failed job must not.
     mem::forget(universe);
     if found != (rank, size) {
         return Err(Error::Refused(format!(
@@ -41,7 +41,7 @@ pub(crate) fn open(rank: usize, size: usize) -> Result<(Arc<dyn Backend>, Arc<dy
 }
 
 struct Mpi {
-    /// Whether MPI is usable. It is locked around every call, and false once finalised.
+    /// Whether MPI is usable. It is locked around every call, and false after `MPI_Finalize`.
     open: Mutex<bool>,
     aborted: AtomicBool,
 }

@@ -18,7 +18,7 @@ use crate::{Failure, Progress};
 const OUTCOME_TIMEOUT: Duration = GRACE_AT_START.saturating_add(Duration::from_secs(2));
 /// How long a rank's work has to return after the job has failed.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(3);
-/// How long the rank that reports a sudden failure looks for the collective that it then waits in.
+/// How long the rank that reports a sudden failure waits to see which collective it gets stuck in.
 const COLLECTIVE_LOOKUP: Duration = Duration::from_millis(500);
 /// How long the backup reporter has to report that rank 0 is lost. It may notice a heartbeat later than the others.
 const BACKUP_REPORT_TIME: Duration = Duration::from_secs(2);
@@ -155,7 +155,7 @@ impl ControlClient {
         FailedJob { failure_report: FailureReport::of(failure.on(self.rank)), role: Role::Reporter }
     }
 
-    /// The collective that this rank waits in, or soon comes to.
+    /// The collective that this rank is waiting in, or reaches within [`COLLECTIVE_LOOKUP`].
     pub fn own_wait(&self) -> Option<String> {
         let deadline = Instant::now() + COLLECTIVE_LOOKUP;
         loop {

@@ -1,4 +1,4 @@
-//! A rank's connection to the coordinator. Each direction has a thread, so that no other waits for the network.
+//! A rank's connection to the coordinator. Each direction has a thread, so that no other thread waits for the network.
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -15,9 +15,9 @@ use crate::{Error, Failure, Result};
 pub(super) struct ClientConnection {
     rendezvous: Rendezvous,
     outbox: Receiver<ClientMessage>,
-    /// On rank 0, where the coordinator puts the other ranks' parts of confirmations.
+    /// On rank 0, the queues for the other ranks' inputs to [`Control::confirm`].
     parts: Vec<Sender<Vec<u8>>>,
-    /// On the other ranks, where rank 0's answers to confirmations go.
+    /// On the other ranks, the queue for rank 0's answers to [`Control::confirm`].
     answers: Sender<Vec<u8>>,
 }
 

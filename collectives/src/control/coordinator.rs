@@ -15,7 +15,7 @@ use super::watchdog::Watchdog;
 use super::wire::{ClientMessage, DeviceInfo, FailureReport, ServerMessage};
 use crate::Failure;
 
-/// After a failure, how long the other ranks have to meet the same one, so that it is reported as the job's.
+/// The grace period after a failure. If all ranks hit the same one in that time, it is reported as the whole job's.
 const GRACE: Duration = Duration::from_secs(2);
 /// The grace period while some ranks have yet to connect, and so could not be told the outcome.
 pub(super) const GRACE_AT_START: Duration = Duration::from_secs(5);
@@ -28,7 +28,7 @@ pub(super) struct Coordinator {
     timeout: Duration,
     devices: Vec<Option<DeviceInfo>>,
     ready: usize,
-    /// Where each rank's parts of confirmations go, until it ends. Rank 0 keeps its own.
+    /// The queue for each rank's inputs to a confirmation, until that rank ends. Rank 0 keeps its own input.
     parts: Vec<Option<Sender<Vec<u8>>>>,
     ended: Vec<bool>,
     /// The ranks' failures, in the order of their arrival.

@@ -1,4 +1,8 @@
-//! What a rank's own code tells the job beside its collectives: what it is doing, and that its part of a save is done.
+//! A rank's handle to the control channel: it reports what the rank is doing, and confirms that its part of a save is
+//! done.
+//!
+//! A *confirmation* is a gather to rank 0 and a broadcast of its answer, over the control channel: see
+//! [`Control::confirm`].
 
 use std::mem;
 use std::sync::atomic::AtomicBool;
@@ -27,12 +31,12 @@ pub struct Control {
 /// What a rank is doing, which decides how long the watchdog lets it take.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(super) enum Activity {
-    /// Libraries load their code and connect to peers, which takes long, but not for ever.
+    /// Warming up: libraries load their code and connect to peers, which takes long, but not for ever.
     #[default]
     WarmingUp,
     /// Work that may take any time, with a word for it such as "saving".
     Busy(String),
-    /// Taking steps, as quickly as the other ranks of this pipeline stage.
+    /// Training. The rank's speed is compared with that of the other ranks of this pipeline stage.
     Training { stage: usize },
     /// The rank's work has returned, and it waits for the job's outcome.
     Done,
@@ -106,7 +110,7 @@ impl Control {
         lock(&self.activity).clone()
     }
 
-    /// The confirmation that a busy rank waits in. As in a collective, its being busy then stops no timeout.
+    /// The confirmation that a busy rank is waiting in, if any. A rank that waits there does not suspend the timeout.
     pub(super) fn waiting(&self) -> Option<Call> {
         let is_waiting = matches!(self.activity(), Activity::Busy(_)) && self.awaits_others.load(Relaxed);
         is_waiting.then(|| Call { number: 0, kind: "confirmation".into(), group: "world".into() })
@@ -147,7 +151,7 @@ impl Control {
     }
 }
 
-/// A stretch of a rank's work, which ends when this is dropped.
+/// A guard for one [`Activity`] of a rank, which ends when the guard is dropped.
 #[must_use = "the phase ends when this is dropped"]
 pub struct Phase {
     activity: Arc<Mutex<Activity>>,

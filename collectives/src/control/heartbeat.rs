@@ -28,7 +28,7 @@ pub(super) struct RankStatus {
     pub progress: Progress,
     /// The milliseconds for which the rank has trained.
     pub trained_ms: u64,
-    /// The part of `trained_ms` that it spent in collectives.
+    /// The part of `trained_ms` that the rank spent in collectives.
     pub waited_ms: u64,
 }
 

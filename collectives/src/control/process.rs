@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 pub(super) struct Process {
     pub host: String,
     id: u32,
-    /// What tells it from other processes with this id. Absent without `/proc`.
+    /// What distinguishes this process from others with the same id. Absent without `/proc`.
     identity: Option<Identity>,
 }
 

@@ -21,7 +21,7 @@ const MOST_FILE_BYTES: u64 = 1 << 16;
 const CONNECT: Duration = Duration::from_secs(1);
 /// How long either side waits for the other's first message.
 pub(super) const HANDSHAKE: Duration = Duration::from_secs(10);
-/// When a rank that has not found the coordinator says what it is waiting for.
+/// How long a rank looks for the coordinator before it logs what it is waiting for.
 const WARN_AFTER: Duration = Duration::from_secs(60);
 
 /// The contents of the rendezvous file.
@@ -40,7 +40,7 @@ pub(super) struct Listener {
     pub file: TempPath,
 }
 
-/// Where one rank looks for its job.
+/// The settings by which one rank finds its job's coordinator.
 pub(super) struct Rendezvous {
     pub placement: Placement,
     pub timeout: Duration,
@@ -109,8 +109,8 @@ impl Rendezvous {
         Ok((vec![(Ipv6Addr::UNSPECIFIED, 0).into(), (Ipv4Addr::UNSPECIFIED, 0).into()], hosts))
     }
 
-    /// Waits for a coordinator that accepts this rank, and returns the connection and its process. A file that an
-    /// earlier job left leads to none, and is read again.
+    /// Waits for a coordinator that accepts this rank, and returns the connection and the coordinator's process. A
+    /// stale file from an earlier job is read again until it leads to one.
     pub fn connect(&self) -> Result<(TcpStream, Process)> {
         let start = Instant::now();
         let mut warned = false;

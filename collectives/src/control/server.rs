@@ -13,7 +13,7 @@ use super::rendezvous::{HANDSHAKE, Listener};
 use super::wire::{self, ClientMessage, MOST_BYTES, MOST_HANDSHAKE_BYTES, Reader, ServerMessage, Token};
 
 const LISTENER: mio::Token = mio::Token(0);
-/// Files that rank 0 may need beside its connections.
+/// The number of file descriptors that rank 0 may need beside its connections.
 const SPARE_FILES: usize = 1024;
 
 /// A message from a rank, or `None` when its connection closes.

@@ -7,10 +7,10 @@ use super::handle::Activity;
 use super::heartbeat::RankStatus;
 use super::names::name_ranks;
 
-/// Ranks are compared over at least this long, and reported when they are slow this often in a row.
+/// The shortest window over which ranks are compared, and the number of slow windows in a row that is reported.
 const WINDOW: Duration = Duration::from_secs(5);
 const WINDOWS_IN_A_ROW: u32 = 4;
-/// A slow rank works for this much more of the time than the median of its pipeline stage.
+/// A rank is slow if its fraction of time outside collectives exceeds its pipeline stage's median by this much.
 const MARGIN: f64 = 0.15;
 
 #[derive(Default)]
@@ -75,7 +75,7 @@ fn working_share(before: &RankStatus, status: &RankStatus) -> Option<(usize, f64
     Some((stage, 1.0 - status.waited_ms.saturating_sub(before.waited_ms) as f64 / trained as f64))
 }
 
-/// The median working share of each pipeline stage. Of two ranks it is the quicker one's.
+/// The median of [`working_share`] in each pipeline stage. With two ranks it is the faster one's.
 fn medians(shares: &[Option<(usize, f64)>]) -> BTreeMap<usize, f64> {
     let mut stages: BTreeMap<usize, Vec<f64>> = BTreeMap::new();
     shares.iter().flatten().for_each(|&(stage, share)| stages.entry(stage).or_default().push(share));

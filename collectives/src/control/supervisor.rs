@@ -91,7 +91,7 @@ pub(crate) fn supervise<T: Send + 'static>(
 pub(crate) struct Participant {
     pub control: Control,
     outgoing: Sender<ClientMessage>,
-    /// Gets rank 0's device once every rank is ready.
+    /// The channel that delivers rank 0's device once every rank is ready.
     started: Receiver<DeviceInfo>,
     session: Arc<OnceLock<Arc<dyn Session>>>,
     heartbeat: Heartbeat,

@@ -34,7 +34,7 @@ struct Member {
 }
 
 impl Member {
-    /// The work that this rank may take any time over. A rank that waits for another has none.
+    /// The name of the untimed work that this rank is busy with. A rank that waits for another has none.
     fn busy_with(&self) -> Option<&str> {
         match &self.status.activity {
             Activity::Busy(doing) if self.waits_in().is_none() => Some(doing),
@@ -124,7 +124,7 @@ impl Watchdog {
         self.members.iter().enumerate().filter_map(|(rank, member)| Some((rank, member.as_ref()?)))
     }
 
-    /// The ranks that have missed a few heartbeats. Ranks that stop together were last heard up to one apart.
+    /// The ranks that have missed a few heartbeats. Ranks that stop together were last heard up to one heartbeat apart.
     fn unheard(&self, now: Duration) -> impl Iterator<Item = (usize, &Member)> {
         self.each().filter(move |(_, member)| now - member.heard > 3 * heartbeat::interval(self.timeout))
     }

@@ -44,7 +44,7 @@ impl Group {
         Ok(pending)
     }
 
-    /// Checks `messages`, and parts those that stay on this rank from those that cross.
+    /// Checks `messages`, and separates those for this rank itself from those for other ranks.
     fn own_and_others(&self, messages: Vec<(usize, Tensor)>) -> Result<[Vec<(usize, Tensor)>; 2]> {
         for (peer, tensor) in &messages {
             if *peer >= self.size {

@@ -14,13 +14,13 @@ use self::split::Splits;
 use crate::backend::{Backend, InFlight, Label, Work};
 use crate::{Axis, Delay, Error, Monitor, Reduce, Result, lock};
 
-/// What one rank has started in one group. Nothing counts in a group of one.
+/// The communication that one rank has started in one group. A group of one counts nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Traffic {
-    /// Collectives, and batches of sends and receives.
+    /// The number of collectives, and of batches of sends and receives.
     pub calls: u64,
-    /// The bytes that the rank has sent to others, had every collective gone round a ring.
+    /// The number of bytes that the rank has sent, assuming ring algorithms.
     pub bytes: u64,
 }
 
@@ -80,7 +80,8 @@ impl Group {
         self.label("").group()
     }
 
-    /// The collectives that this rank has started on this axis. Each axis counts apart, whoever its members are.
+    /// The traffic that this rank has started along this axis. Each axis is counted separately, even if two have the
+    /// same members.
     pub fn traffic(&self) -> Traffic {
         *lock(&self.traffic)
     }
@@ -140,8 +141,8 @@ impl Group {
         Label { kind, axis: self.axis }
     }
 
-    /// A new group of `size` ranks that includes this one: runs of `run` neighbours, which start `stride` apart.
-    /// Every member must call it.
+    /// The subgroup of `size` ranks that includes this one. Its members are runs of `run` consecutive ranks, which
+    /// start `stride` apart. Every member of this group must call it.
     pub(crate) fn slice(&self, size: usize, stride: usize, run: usize) -> Result<Self> {
         let Some(backend) = self.backend.as_ref().filter(|_| size > 1) else { return Ok(self.alone()) };
         let rank = self.rank / stride % (size / run) * run + self.rank % run;
@@ -155,12 +156,12 @@ impl Group {
         Self { rank: 0, size: 1, backend: None, ..self.clone() }
     }
 
-    /// The members of `slice`, as an axis of this group that has sent nothing yet.
+    /// The group `slice`, labelled as `axis` and with a fresh traffic count.
     pub(crate) fn axis(&self, axis: Axis, slice: &Self) -> Self {
         Self { axis: Some(axis), overlap: self.overlap, traffic: Arc::default(), ..slice.clone() }
     }
 
-    /// The same group, whose reduce-scatters go through `twin`, which has the same members.
+    /// The same group, with its reduce-scatters on the communicator of `twin`, which has the same members.
     pub(crate) fn reducing_in(self, twin: Self) -> Self {
         Self { reducer: twin.backend, ..self }
     }
@@ -173,7 +174,7 @@ impl Group {
         Self { overlap: false, ..self.clone() }
     }
 
-    /// The same group, whose collectives each hold up a stream, as do those of the groups that are later made from it.
+    /// The same group, but delaying a stream at every collective, as will the groups that are later made from it.
     pub(crate) fn with_delay(&self, delay: Delay) -> Self {
         let delayed = |backend: &Arc<dyn Backend>| backend.with_delay(delay).unwrap_or_else(|| backend.clone());
         Self { backend: self.backend.as_ref().map(delayed), splits: Splits::default(), ..self.clone() }

@@ -1,4 +1,4 @@
-//! A collective's result, which cannot be had before the device has been told to wait for it.
+//! The handle of an asynchronous collective. Its result is available only by waiting.
 
 use std::sync::Arc;
 
@@ -24,7 +24,7 @@ impl<T> Pending<T> {
         Self { in_flight: WaitOnDrop(in_flight), value, _sources: Vec::new() }
     }
 
-    /// Also holds tensors that the collective only reads.
+    /// Also keeps `sources` alive, the tensors that the collective only reads.
     pub(super) fn reading(self, sources: Vec<Tensor>) -> Self {
         Self { _sources: sources, ..self }
     }

@@ -1,4 +1,4 @@
-//! Groups of any members.
+//! Splitting a group into arbitrary subgroups, as `MPI_Comm_split` does.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;

@@ -89,7 +89,8 @@ fn is_table_set(contents: &[PathBuf], data: &[PathBuf], is_published: bool) -> b
     has_parquet || (tables > 0 && 2 * tables >= data.len() && (is_published || tables >= unknown))
 }
 
-/// `data` holds tables, and perhaps `.txt` files. Only a folder that someone put together by hand mixes formats.
+/// Selects the files of `split` from `data`, which holds tables and perhaps `.txt` files. Only a folder that someone
+/// put together by hand mixes formats.
 fn select_tables(folder: &Path, data: Vec<PathBuf>, split: Split, is_published: bool) -> Result<Vec<PathBuf>> {
     let splits = Splits::by_names(folder, &filter(&data, |file| format_of(file).is_table()));
     if splits.has_several() || is_published {
@@ -134,7 +135,7 @@ fn filter(files: &[PathBuf], keep: impl Fn(&Path) -> bool) -> Vec<PathBuf> {
     files.iter().filter(|file| keep(file)).cloned().collect()
 }
 
-/// Says what was left out of a folder. Both lists are sorted.
+/// Logs which of `all` files in a folder were left out of `selected`. Both lists are sorted.
 fn log_selection(folder: &Path, all: &[PathBuf], selected: &[PathBuf]) {
     const EXAMPLES: usize = 5;
     let mut left_out = filter(all, |file| selected.binary_search_by(|other| other.as_path().cmp(file)).is_err());

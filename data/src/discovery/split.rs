@@ -8,7 +8,7 @@ use crate::Result;
 use crate::error::refused;
 use crate::format::lowercase_name;
 
-/// What a data set's rows are for.
+/// A data set's split: train, validation or test.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Split {
     Train,
@@ -79,7 +79,7 @@ impl Splits {
         self.0.len() > 1
     }
 
-    /// Whether the names can hardly be chance: there is a train split and another, and most files belong to a split.
+    /// Whether the names clearly mark splits: there is a train split and another, and most files belong to a split.
     pub fn are_evident(&self) -> bool {
         let unassigned = self.0.get("").map_or(0, Vec::len);
         let all: usize = self.0.values().map(Vec::len).sum();

@@ -15,7 +15,7 @@ pub(super) type Listing = BTreeSet<String>;
 pub(super) struct RepositoryCache(PathBuf);
 
 impl RepositoryCache {
-    /// `name` is `OWNER/NAME`, with no revision.
+    /// The folder of the repository `name`, which is `OWNER/NAME` with no revision.
     pub fn new(cache: &Path, name: &str) -> Self {
         Self(cache.join(format!("models--{}", name.replace('/', "--"))))
     }
@@ -35,7 +35,7 @@ impl RepositoryCache {
         self.0.join("snapshots").join(commit)
     }
 
-    /// Where a file's bytes gather until they are all there.
+    /// The path of a file's partial download.
     pub fn partial(&self, commit: &str, file: &str) -> PathBuf {
         self.0.join(format!("blobs/{:032x}.incomplete", xxh3_128(format!("{commit}/{file}").as_bytes())))
     }
@@ -64,7 +64,7 @@ impl RepositoryCache {
         self.0.join(".no_exist").join(commit).join(file)
     }
 
-    /// The one file of the layout that only primus-rt writes.
+    /// The path of a commit's listing: the one file in the cache that only primus-rt writes.
     fn listing_file(&self, commit: &str) -> PathBuf {
         self.0.join(format!(".primus-rt/{commit}.json"))
     }

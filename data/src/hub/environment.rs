@@ -14,13 +14,13 @@ pub(super) struct Environment {
     /// The hub's URL, without a slash at its end.
     pub endpoint: String,
     pub cache: PathBuf,
-    /// The folder that Hugging Face sets aside for what other programs make.
+    /// The folder `HF_ASSETS_CACHE`, which Hugging Face sets aside for the files of other programs.
     pub assets: PathBuf,
     pub token: Option<String>,
     pub offline: bool,
-    /// How long the hub may be silent when asked for a repository's commit and listing.
+    /// The timeout of a request for a repository's commit and listing.
     pub metadata_timeout: Duration,
-    /// How long a server may be silent during a download.
+    /// The timeout of each read during a download.
     pub download_timeout: Duration,
     /// The pause before the first retry. Each further one is twice as long.
     pub first_backoff: Duration,
@@ -32,7 +32,7 @@ impl Environment {
         Self { proxy: ureq::Proxy::try_from_env(), ..Self::new(&|name| env::var(name).ok()) }
     }
 
-    /// `lookup` gives a variable's value. An empty variable counts as unset.
+    /// Reads the variables through `lookup`. An empty variable counts as unset.
     pub fn new(lookup: &dyn Fn(&str) -> Option<String>) -> Self {
         let first = |names: &[&str]| names.iter().find_map(|name| lookup(name).filter(|value| !value.is_empty()));
         let is_on = |names: &[&str]| {

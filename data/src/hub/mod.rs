@@ -37,7 +37,7 @@ pub fn with_repository<T, E: From<Error> + Display>(
     Repository::open(Environment::of_process(), id)?.run(work)
 }
 
-/// The folder that Hugging Face sets aside for what other programs make.
+/// The folder `HF_ASSETS_CACHE`, which Hugging Face sets aside for the files of other programs.
 pub(crate) fn assets() -> PathBuf {
     Environment::of_process().assets
 }

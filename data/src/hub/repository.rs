@@ -14,7 +14,8 @@ use super::transfer::Transfer;
 use crate::error::refused;
 use crate::{Error, Result};
 
-/// The attempts to list a commit that is cached already. They are few, since a compute node often has no network.
+/// The number of attempts to list a commit that is cached already. It is small, since a compute node often has no
+/// network.
 const ATTEMPTS_WHEN_CACHED: u32 = 2;
 
 /// One commit of a model's repository.
@@ -23,7 +24,7 @@ pub struct Repository {
     id: String,
     cache: RepositoryCache,
     commit: String,
-    /// `None` if the hub could not be asked, or is a mirror that lists no files.
+    /// The commit's files; `None` if the hub could not be asked, or is a mirror that lists no files.
     listing: Option<Listing>,
     access: Access,
 }

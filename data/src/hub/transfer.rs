@@ -1,4 +1,4 @@
-//! Downloads one file: resumes it after a break, and checks its size and hash before it gets its name.
+//! Downloads one file: resumes it after an interruption, and checks its size and hash before renaming it into place.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom, Write};
@@ -18,9 +18,9 @@ const BUFFER_BYTES: usize = 1 << 20;
 pub(super) struct Transfer<'a> {
     pub environment: &'a Environment,
     pub route: &'a str,
-    /// Whether the repository's listing has the file, so that a 404 is a passing fault.
+    /// Whether the repository's listing has the file, so that a 404 is a transient error.
     pub is_listed: bool,
-    /// Where the bytes gather, and stay after a failure for a later process to resume from.
+    /// The path of the partial download. It stays after a failure, for a later process to resume from.
     pub partial: &'a Path,
     pub destination: &'a Path,
 }

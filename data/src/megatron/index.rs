@@ -10,7 +10,7 @@ use std::ops::Range;
 use super::storage::ReadAt;
 use super::{HEADER_BYTES, MAGIC, TokenType, VERSION};
 
-/// A value, or what is wrong with the index. The caller adds the file and the way out.
+/// A value, or what is wrong with the index. The caller adds the file's name and the advice.
 pub(super) type Checked<T> = Result<T, String>;
 
 const SAMPLED_WINDOWS: usize = 8;

@@ -15,7 +15,8 @@ pub(crate) use writer::Writer;
 
 const MAGIC: &[u8; 9] = b"MMIDIDX\0\0";
 const VERSION: u64 = 1;
-/// The magic, the version, the token type, the number of sequences, and the number of documents plus one.
+/// The size of the header: the magic, the version, the token type, the number of sequences, and the number of documents
+/// plus one.
 const HEADER_BYTES: usize = 9 + 8 + 1 + 8 + 8;
 
 /// How ids are stored, by the code in the header. Codes 6 and 7 are floats.

@@ -10,7 +10,8 @@ use super::storage::{DescriptorBudget, Storage};
 use crate::error::refused;
 use crate::{Error, Result};
 
-/// Every read fails with an error that names the file, once that file has been truncated or overwritten.
+/// An open `.bin` and `.idx`. Once either has been truncated or overwritten, every read fails with an error that names
+/// it.
 pub(crate) struct TokenFile {
     bin: Storage,
     idx: Storage,
@@ -18,7 +19,7 @@ pub(crate) struct TokenFile {
 }
 
 impl TokenFile {
-    /// Checks the whole index if it has up to `whole_up_to` sequences, and else a sample.
+    /// Opens the pair. It checks the whole index if that has up to `whole_up_to` sequences, and else a sample.
     pub fn open(prefix: &Prefix, whole_up_to: usize, budget: &DescriptorBudget) -> Result<Self> {
         let open = |path: PathBuf| {
             Storage::open(path.clone(), budget).map_err(|cause| {

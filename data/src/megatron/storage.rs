@@ -42,7 +42,7 @@ impl ReadAt for Pread<'_> {
 pub(crate) struct DescriptorBudget(AtomicU64);
 
 impl DescriptorBudget {
-    /// A quarter of the process's limit. The rest is for sockets, devices and checkpoints.
+    /// A budget of a quarter of the process's limit on open files. The rest is for sockets, devices and checkpoints.
     pub fn of_process() -> Self {
         let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
         // SAFETY: `limit` is a valid place for the result. If the call fails it stays zero, and no file stays open.
@@ -59,7 +59,7 @@ impl DescriptorBudget {
     }
 }
 
-/// What every write to a file changes. Renaming or linking the file, or changing its mode, does not.
+/// The metadata that every write to a file changes. Renaming or linking the file, or changing its mode, does not.
 #[derive(Clone, Copy, PartialEq)]
 struct Stamp {
     bytes: u64,

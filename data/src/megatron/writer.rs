@@ -15,7 +15,7 @@ pub(crate) struct Writer<'a> {
     idx: BufWriter<&'a File>,
     path: &'a Path,
     token_type: TokenType,
-    /// A length is an i32, so a longer document takes several sequences.
+    /// The most tokens in a sequence. The index stores lengths as i32, so a longer document takes several sequences.
     pub(super) max_sequence_len: u64,
     /// The number of tokens in the sequence being written.
     pending: u64,

@@ -9,7 +9,7 @@ use crate::{DataOptions, Result};
 /// The target of a token that does not count towards the loss.
 pub const UNCOUNTED: i32 = -1;
 
-/// The most tokens of a step that one rank takes.
+/// The most tokens that one rank may read in a step.
 pub const MAX_TOKENS_PER_RANK: usize = 1 << 28;
 
 /// One rank's samples of a global batch. Each array is `[rows, seq_len]`, row-major.
@@ -25,7 +25,7 @@ pub struct Batch {
 }
 
 impl Batch {
-    /// How many of the targets count.
+    /// The number of targets that count towards the loss.
     pub fn counted_targets(&self) -> usize {
         self.targets.iter().filter(|&&target| target != UNCOUNTED).count()
     }

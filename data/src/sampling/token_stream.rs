@@ -21,7 +21,7 @@ impl TokenStream {
         self.tokens.end - self.tokens.start
     }
 
-    /// How many samples make every token but the first a target.
+    /// The number of samples that make every token but the first a target once.
     pub fn samples(&self, seq_len: usize) -> u64 {
         (self.len() - 1).div_ceil(seq_len as u64)
     }

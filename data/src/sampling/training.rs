@@ -28,9 +28,9 @@ pub(crate) struct TrainingSource {
 pub struct Epochs {
     /// The source.
     pub source: Location,
-    /// The tokens in one epoch of the source.
+    /// The number of tokens in one epoch of the source.
     pub tokens: u64,
-    /// The epochs by the end of the run, those before a resume included.
+    /// The number of epochs by the end of the run, those before a resume included.
     pub epochs: f64,
 }
 
@@ -44,7 +44,7 @@ pub(crate) struct Training {
 }
 
 impl Training {
-    /// `sources` has an entry for each of `options.train`.
+    /// The batches of `sources`, which has an entry for each of `options.train`.
     pub fn new(sources: Vec<TrainingSource>, options: &DataOptions) -> Self {
         let pairs = options.train.iter().zip(&sources);
         let weights: Vec<f64> =
@@ -59,7 +59,7 @@ impl Training {
         }
     }
 
-    /// The tokens in one epoch of all sources; `None` with mock data.
+    /// The number of tokens in one epoch of all sources; `None` with mock data.
     pub fn tokens(&self) -> Option<u64> {
         self.sources.iter().map(|source| (!source.stream.corpus.is_mock()).then(|| source.stream.len())).sum()
     }

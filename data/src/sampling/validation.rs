@@ -14,7 +14,7 @@ pub(crate) struct Validation {
 }
 
 impl Validation {
-    /// Each of `streams` has two tokens or more.
+    /// The batches of `streams`, each of which has two tokens or more.
     pub fn new(streams: Vec<TokenStream>, options: &DataOptions) -> Self {
         Self { streams, shape: Shape::of(options) }
     }

@@ -22,7 +22,7 @@ use crate::{DataOptions, Error, Result, text};
 
 /// How many index entries a run checks at its start, shared evenly among its token files.
 const CHECKED_SEQUENCES: usize = 1 << 23;
-/// Opening waits for the disk rather than for a core, and a launcher may have bound this rank to one.
+/// The number of threads that open files. They wait for the disk, so it does not depend on this rank's cores.
 const OPENING_THREADS: usize = 16;
 
 pub(crate) struct Sources {
@@ -146,7 +146,7 @@ impl<'a> Opener<'a> {
         self.pool.install(|| items.par_iter().map(work).collect::<Vec<_>>()).into_iter().collect()
     }
 
-    /// `token_files` holds the entry's token files, if it has any.
+    /// Opens an entry's corpus. `token_files` holds its token files, if it has any.
     fn open(&self, entry: &Entry, token_files: Vec<TokenFile>) -> Result<Arc<Corpus>> {
         let parts = match (&entry.found, self.tokenizer) {
             (None, _) => return Ok(Arc::new(Corpus::mock(self.vocab_size, (self.options.seq_len as u64 / 2).max(2)))),

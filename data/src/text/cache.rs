@@ -13,7 +13,8 @@ use crate::format::classify;
 use crate::megatron::{DescriptorBudget, Prefix, TokenFile, Writer};
 use crate::{Error, Result, hub};
 
-/// Raised whenever the same file comes to give other documents, so that older tokens are not reused.
+/// Part of the cache key. Raise it whenever a file comes to be read as other documents, so that older tokens are not
+/// reused.
 const READER_VERSION: u32 = 2;
 
 impl Job<'_> {

@@ -12,11 +12,11 @@ use crate::Result;
 use crate::tokenizer::Tokenizer;
 
 const PIECE_BYTES: usize = 1 << 17;
-/// How much text on each side of a cut is taken into account.
+/// The bytes of text on each side of a cut that are encoded to test it.
 const CONTEXT_BYTES: usize = 256;
 /// How many cuts are tried before the piece is allowed to grow.
 const ATTEMPTS: usize = 64;
-/// Tokenizers need about a hundred times a piece's size in memory.
+/// The largest piece, in bytes. Tokenizers need about a hundred times a piece's size in memory.
 const MAX_PIECE_BYTES: usize = 1 << 24;
 
 /// A part of a document that one thread encodes.

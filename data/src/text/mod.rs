@@ -38,13 +38,13 @@ const BATCH_BYTES_PER_THREAD: usize = 1 << 20;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Progress {
-    /// The bytes of the input files, as stored, that are done.
+    /// The number of bytes of the input files, as stored, that are done.
     pub bytes_done: u64,
-    /// The bytes of all input files, as stored.
+    /// The number of bytes in all input files, as stored.
     pub bytes_total: u64,
-    /// The documents written.
+    /// The number of documents written.
     pub documents: u64,
-    /// The tokens written.
+    /// The number of tokens written.
     pub tokens: u64,
 }
 

@@ -6,7 +6,7 @@ use super::chunk::Sink;
 use super::decoded::{Decoded, as_text, count_lines, unreadable};
 use crate::Result;
 
-/// Text is passed on in chunks of about this size, so its lines may have any length.
+/// The approximate size of the chunks in which text is passed on, so that lines may have any length.
 const CHUNK_BYTES: u64 = 1 << 16;
 
 pub(super) fn read(mut input: Decoded, sink: Sink) -> Result<()> {

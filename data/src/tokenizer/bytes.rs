@@ -6,7 +6,7 @@ use super::definition::{END_OF_TEXT, byte_level_bpe};
 
 pub(super) const VOCAB_SIZE: usize = 257;
 const END_OF_TEXT_ID: u32 = 256;
-/// The fingerprint of [`definition`], by which an export's tokenizer is known to be `bytes` again.
+/// The fingerprint of [`definition`], by which an export's tokenizer is recognized as `bytes`.
 pub(super) const FINGERPRINT: &str = "df9c59cb9bcda1a8";
 
 /// `bytes` as a `tokenizer.json`: byte-level BPE without merges.

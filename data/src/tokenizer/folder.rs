@@ -114,7 +114,7 @@ impl Files {
         }
     }
 
-    /// `name` is what the user calls the folder.
+    /// Reads the tokenizer's files in `folder`. `name` is what the user calls the folder.
     pub fn of_folder(folder: &Path, name: &str) -> Result<Self> {
         let problem = match vocabulary_in(folder) {
             Some(path) if !path.ends_with(SENTENCEPIECE) => return Self::with_settings(&path),
@@ -147,8 +147,8 @@ impl Files {
         Ok(files)
     }
 
-    /// Names in `tokenizer_config.json` the class that transformers would choose, since a copy of the files is not
-    /// beside `model_config`.
+    /// Writes the class that transformers would choose into `tokenizer_config.json`. That choice depends on
+    /// `model_config`, which a copy of the tokenizer's files lacks.
     fn settle_class(&mut self, model_config: &Value) {
         let config = self.json(CONFIG);
         let named = config["tokenizer_class"].as_str();

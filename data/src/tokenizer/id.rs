@@ -26,7 +26,7 @@ pub struct TokenizerId {
     pub(super) eos: Option<Mark>,
 }
 
-/// A token that starts or ends each document.
+/// A BOS or EOS token, which starts or ends each document.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Mark {
     pub token: String,
@@ -62,7 +62,7 @@ impl TokenizerId {
         [&self.bos, &self.eos].map(|mark| mark.as_ref().map(|mark| mark.token.as_str()))
     }
 
-    /// The ids of the start and the end token.
+    /// The ids of the BOS and the EOS token.
     pub(crate) fn mark_ids(&self) -> [Option<u32>; 2] {
         [&self.bos, &self.eos].map(|mark| mark.as_ref().map(|mark| mark.id))
     }

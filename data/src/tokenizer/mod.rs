@@ -1,4 +1,4 @@
-//! Text to ids, and the start and end tokens around each document.
+//! Text to ids, and the start (BOS) and end (EOS) tokens around each document.
 
 mod bytes;
 mod class;
@@ -94,7 +94,8 @@ impl Tokenizer {
         &self.id
     }
 
-    /// A hash that changes with anything that could change a text's ids. It is stricter than the identity's.
+    /// A hash that changes with anything that could change a text's ids. It is stricter than the hash in
+    /// [`TokenizerId`].
     pub fn cache_key(&self) -> u128 {
         let mut hasher = Xxh3::new();
         hasher.update(format!("{:?}", (&self.id.hash, &self.id.definition_hash)).as_bytes());
@@ -115,7 +116,7 @@ impl Tokenizer {
         if self.spec == TokenizerSpec::Bytes { Vec::new() } else { self.pretrained.files.contents() }
     }
 
-    /// The ids before and after each document.
+    /// The ids of the BOS and the EOS token around each document.
     pub fn document_marks(&self) -> Result<[Option<u32>; 2]> {
         let name = &self.id.name;
         if self.lacks_eos {

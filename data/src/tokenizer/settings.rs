@@ -19,12 +19,13 @@ pub(super) struct Settings {
     /// The class's default tokens, overridden by `tokenizer_config.json`, and in older folders by
     /// `special_tokens_map.json`.
     pub values: Value,
-    /// The tokens that have a stated id, by that id. It decides only their order.
+    /// The added tokens that the settings give an id, keyed by that id. The id decides only the order in which they are
+    /// added.
     numbered: BTreeMap<u64, AddedToken>,
 }
 
 impl Settings {
-    /// Merges the settings in `files`. The error says which entry is no token.
+    /// Merges the settings in `files`. The error names an entry that is not a token.
     pub fn new(files: &Files, class: Option<Class>) -> Result<Self, String> {
         let config = files.json(CONFIG);
         // Settings that list the added tokens are complete, and transformers then reads neither older file.

@@ -54,10 +54,10 @@ impl std::fmt::Display for TokenizerSpec {
     }
 }
 
-/// The token before or after each document.
+/// The choice of a BOS or an EOS token, which comes before or after each document.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Special {
-    /// The tokenizer's own.
+    /// The tokenizer's own token.
     #[default]
     Default,
     /// No token: `false`.

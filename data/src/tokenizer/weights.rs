@@ -12,7 +12,7 @@ use super::{Reading, Special, Tokenizer, TokenizerId, TokenizerSpec, bytes, sent
 use crate::error::refused;
 use crate::{Error, Result};
 
-/// The weights that a run starts from. Where they are a checkpoint's, the identity is the one that it records.
+/// The weights that a run starts from. A checkpoint's weights come with the identity of the tokenizer that it records.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum StartingWeights {
     /// Weights that have learned no ids, or are meant to learn other ones.
@@ -24,7 +24,7 @@ pub enum StartingWeights {
 }
 
 impl StartingWeights {
-    /// Refuses a run's `tokenizer` if pretrained weights have learned other ids. They lie in `folder`, and their
+    /// Refuses a run's `tokenizer` if pretrained weights have learned other ids. The weights lie in `folder`, and their
     /// embedding has `rows` rows.
     pub(crate) fn check_tokenizer(
         &self,

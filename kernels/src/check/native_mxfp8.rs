@@ -6,13 +6,13 @@ use crate::gemm::Gemm;
 use crate::quantize::{Element, QuantizedTensor, Quantizer, Scaling};
 use crate::{DType, Device, Error, Result, Tensor};
 
-/// The numbers of tokens, inputs and outputs: several tiles of scales each way, and no whole number of blocks.
+/// The numbers of tokens, inputs and outputs. Each spans several tiles of scales, and is no multiple of an MXFP8 block.
 const SIZES: [usize; 3] = [301, 176, 144];
 /// The relative error that another order of summation explains. Scales read in the wrong layout give far more.
 const TOLERANCE: f64 = 3e-3;
 
 impl Device {
-    /// Turns on a GPU's MXFP8 GEMMs, if it has any. If they fail a check against the exact path, that path stays in use.
+    /// Turns on a GPU's MXFP8 GEMMs, if it has any and they match the exact path, which simulates MXFP8 through bf16.
     pub fn enable_mxfp8(&self) -> Result<()> {
         self.as_gpu().map_or(Ok(()), |gpu| gpu.enable_mxfp8(|| check_native_mxfp8(self)))
     }
@@ -48,7 +48,7 @@ fn linear_gemms(device: &Device, coded: bool) -> Result<[Tensor; 3]> {
     let dweight = Tensor::zeros(device, DType::F32, outputs, inputs)?;
     Gemm::forward(&x, &weight).store(&y)?;
     Gemm::input_grad(&dy, &weight).store(&dx)?;
-    // The second sum shows whether the first is kept.
+    // Running it twice checks that the gradient is accumulated, not overwritten.
     (0..2).try_for_each(|_| Gemm::weight_grad(&dy, &x).add_to(&dweight))?;
     Ok([y, dx, dweight])
 }

@@ -3,7 +3,7 @@
 use super::cases;
 use crate::{Device, Result, Tensor};
 
-/// The largest relative distance that passes: twice what bf16 rounding explains.
+/// The largest relative error that passes: twice what bf16 rounding explains.
 const TOLERANCE: f64 = 2e-2;
 
 /// The result of checking one op on a device.
@@ -18,7 +18,7 @@ pub struct KernelCheck {
 }
 
 impl KernelCheck {
-    /// Whether the op ran, and is within rounding.
+    /// Whether the op ran, and matches the CPU within rounding error.
     pub fn passed(&self) -> bool {
         self.distance.as_ref().is_ok_and(|&distance| distance <= TOLERANCE)
     }
@@ -34,7 +34,7 @@ impl KernelCheck {
 ///
 /// On the CPU itself, that shows only that the ops run, repeat and stay finite.
 pub fn self_check(device: &Device) -> Vec<KernelCheck> {
-    // A failure here leaves the exact path in use. Each later one is met again by the op that it belongs to.
+    // If this fails, MXFP8 stays simulated through bf16. The errors dropped below recur when their op is checked.
     let _ = device.enable_mxfp8();
     let cpu = Device::cpu();
     let stand_in = device.to_meta();

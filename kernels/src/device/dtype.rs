@@ -39,7 +39,7 @@ pub enum Element {
     E5M2Fnuz,
 }
 
-/// The stored width of `width` channels. Tensor cores work on tiles of 16, and the added channels hold zeros.
+/// `width` rounded up to a multiple of 16, the side of a tensor core's tile. The added channels hold zeros.
 pub const fn padded(width: usize) -> usize {
     width.next_multiple_of(16)
 }

@@ -9,7 +9,7 @@ use crate::{Error, Result, lock};
 
 /// The smallest buffer that is kept, in words. The system's allocator reuses smaller ones by itself.
 const LEAST_SPARE_WORDS: usize = 1 << 14;
-/// The most bytes that spare buffers take. They also take no more than the peak.
+/// The most bytes that cached free buffers may take. They also never exceed the peak of the memory in use.
 const MOST_SPARE_BYTES: u64 = 1 << 30;
 
 #[derive(Default)]

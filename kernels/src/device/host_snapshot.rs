@@ -1,4 +1,4 @@
-//! A copy of tensors in host memory, which a GPU makes while its ops run on.
+//! An asynchronous copy of tensors to host memory, which overlaps a GPU's later ops.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
@@ -14,7 +14,8 @@ enum Memory {
         gpu: Gpu,
         stream: Stream,
         buffers: Vec<PinnedBuffer>,
-        /// The tensors being copied, kept out of the pool while the stream may read them.
+        /// The tensors being copied. Holding them keeps the allocator from reusing their memory while the stream reads
+        /// it.
         sources: Vec<Tensor>,
     },
 }
@@ -35,7 +36,8 @@ impl HostSnapshot {
         Ok(Self(Memory::Pinned { gpu: gpu.clone(), stream: gpu.new_stream()?, buffers, sources: Vec::new() }))
     }
 
-    /// Copies `tensors` as the ops issued so far leave them. On a GPU neither the host nor later ops wait for that.
+    /// Copies the values that `tensors` have after the ops issued so far. On a GPU neither the host nor later ops wait
+    /// for the copy.
     pub fn copy(&mut self, tensors: &[&Tensor]) -> Result<Fence> {
         let fits = |tensor: &&Tensor| (tensor.is_dense() && tensor.dtype() == DType::F32).then(|| tensor.len());
         if !tensors.iter().map(fits).eq(self.lens().into_iter().map(Some)) {

@@ -32,7 +32,7 @@ pub enum Device {
     Meta(Meta),
 }
 
-/// The host as one rank sees it: ranks in one process count their memory apart.
+/// The CPU device of one rank. Ranks in one process account for their memory separately.
 #[derive(Clone, Default)]
 pub struct Cpu {
     pub(crate) heap: Arc<Heap>,
@@ -108,7 +108,7 @@ impl Device {
         self.as_gpu().map_or(Ok(()), |gpu| gpu.stream().synchronize())
     }
 
-    /// The most bytes that tensors have held. On a GPU that includes the pool's free blocks.
+    /// The peak memory of tensors, in bytes. On a GPU it includes the caching allocator's free blocks.
     pub fn peak_memory(&self) -> u64 {
         match self {
             Self::Cpu(cpu) => cpu.heap.peak(),
@@ -117,7 +117,7 @@ impl Device {
         }
     }
 
-    /// Gives a GPU's free blocks back to it, and restarts the peak from the tensors that are still alive.
+    /// Returns a GPU's cached free blocks to the driver, and restarts the peak from the tensors that are still alive.
     pub fn reset_peak_memory(&self) -> Result<()> {
         if let Self::Cpu(cpu) = self {
             cpu.heap.reset_peak();

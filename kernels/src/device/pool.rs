@@ -6,8 +6,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 const GRANULE: u64 = 512;
-/// The smallest large request. Smaller ones keep to slabs of their own, so that a scalar never splits the room of a
-/// matrix.
+/// The size in bytes from which a request counts as large. Small requests have slabs of their own, so that a scalar
+/// never fragments the memory of a matrix.
 const LARGE: u64 = 1 << 20;
 
 /// A range of device memory.

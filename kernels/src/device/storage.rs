@@ -50,7 +50,8 @@ impl Storage {
     }
 }
 
-/// The guard of a lock that was free, or an error. The lock's holder would be the same op, so waiting would hang.
+/// The guard from a `try_read` or `try_write`, or an error. Only the same op could hold the lock, so waiting would
+/// deadlock.
 fn granted<Guard>(attempt: Result<Guard, TryLockError<Guard>>) -> Result<Guard> {
     attempt.map_err(|_| Error::argument("host access", "a tensor is written while a view of its buffer is in use"))
 }

@@ -85,7 +85,7 @@ impl Tensor {
         self.len() == 0
     }
 
-    /// Whether the elements are adjacent in memory.
+    /// Whether the tensor is contiguous: its rows follow each other with no gap.
     pub fn is_dense(&self) -> bool {
         self.rows <= 1 || self.stride == self.cols
     }

@@ -46,7 +46,7 @@ struct Span {
     end: Mark,
 }
 
-/// A moment on the host, or in a stream.
+/// A timestamp: the host's time, or an event in a GPU stream.
 enum Mark {
     Host(Instant),
     Gpu(Event),
@@ -103,7 +103,7 @@ impl Gpu {
 }
 
 impl Device {
-    /// Does `work`. During a [`record`](Self::record), also notes when the device carried it out.
+    /// Runs `work`. During a [`record`](Self::record), it also notes when the device started and finished that work.
     pub fn timed<T, E: From<Error>>(
         &self,
         track: &'static str,

@@ -11,10 +11,10 @@ use crate::{DType, Error, Result, Tensor};
 
 /// The result of an epilogue, as the next GEMM reads it.
 pub enum Activated {
-    /// It was not to be quantized.
+    /// The result in the run's own precision, if the epilogue was given no quantizer.
     Plain(Tensor),
-    /// It is never stored in bf16: either the epilogue has quantized it, or the quantize kernel will compute it.
-    /// In a weight-gradient GEMM, the other operand must have a transposed copy.
+    /// The result in FP8. It is never stored in bf16: either the epilogue has quantized it, or the quantize kernel will
+    /// compute it. In a weight-gradient GEMM, the other operand must have a transposed copy.
     Quantized(Box<QuantizedTensor>),
 }
 
@@ -29,7 +29,7 @@ impl Activated {
 }
 
 impl Gemm<'_> {
-    /// Returns z, which is the result plus any f32 `bias`, and the `activation` of z.
+    /// Runs the GEMM, and returns the pre-activation z, which is its result plus any f32 `bias`, and `activation(z)`.
     pub fn activate(
         self,
         bias: Option<&Tensor>,
@@ -51,7 +51,7 @@ impl Gemm<'_> {
         Ok((z, y))
     }
 
-    /// Returns the gradient of `z`, where the result is the gradient of its `activation`.
+    /// Runs the GEMM, whose result is the gradient of `activation(z)`, and returns the gradient of `z`.
     pub fn activation_grad(
         self,
         activation: MlpActivation,

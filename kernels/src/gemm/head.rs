@@ -40,12 +40,12 @@ impl Head<'_> {
 }
 
 impl Gemm<'_> {
-    /// Returns the result as logits. Where an epilogue is the cheaper way to it, it also returns f32 `[1, tokens]`:
-    /// each row's log-sum-exp over its first `vocab` columns.
+    /// Runs the GEMM, and returns the logits. Where fusing it into the epilogue is faster, it also returns f32
+    /// `[1, tokens]`: each row's log-sum-exp over its first `vocab` columns.
     pub fn logits(self, vocab: usize) -> Result<(Tensor, Option<Tensor>)> {
         let inputs = self.inputs()?;
         let logits = Tensor::empty(inputs.device(), inputs.dtype(), inputs.m, inputs.n)?;
-        // In bf16 the library's GEMM and a pass of its own take as long.
+        // In bf16, the library's GEMM and a separate log-sum-exp kernel are as fast as the fused one.
         if !(inputs.is_fp8() && hopper::fuses_epilogue(&inputs) && self.groups.is_none() && vocab <= inputs.n) {
             return run(&inputs, &logits, false).map(|()| (logits, None));
         }

@@ -6,7 +6,7 @@ use crate::quantize::{Encoding, Fp8Matrix, QuantizedTensor};
 use crate::validate::Check;
 use crate::{DType, Device, Error, Result, Tensor};
 
-/// So that kernels can count rows and columns in an `int`.
+/// The largest M, N or K, so that kernels can count rows and columns in an `int`.
 const LARGEST_SIDE: usize = 1 << 30;
 
 /// `out [m, n] = op(a) op(b)`, summed over `k` terms, where `op` transposes a matrix or leaves it.
@@ -14,7 +14,7 @@ pub(super) struct Inputs<'a> {
     pub pass: Pass,
     pub a: Input,
     pub b: Input,
-    /// The experts. They cut m, or in a weight's gradient k. The other two sizes are then those of one expert.
+    /// The experts' rows. They divide m, or in a weight's gradient k. The other two sizes are then those of one expert.
     pub groups: Option<&'a Groups>,
     pub m: usize,
     pub n: usize,
@@ -26,7 +26,7 @@ pub(super) struct Inputs<'a> {
 pub(super) struct Input {
     pub values: Tensor,
     pub transposed: bool,
-    /// Present if the values are FP8 bytes.
+    /// The format and scales, if the values are FP8 bytes.
     pub encoding: Option<Encoding>,
 }
 
@@ -96,8 +96,8 @@ impl<'a> Gemm<'a> {
         })
     }
 
-    /// The copies whose rows run along the summed axis, but for the one operand of a weight's gradient that Hopper's
-    /// kernel transposes.
+    /// The K-major FP8 copies of both operands. In a weight's gradient, Hopper's kernel may transpose one of them
+    /// itself.
     fn copies(self, a: &QuantizedTensor, b: &QuantizedTensor) -> Result<[Input; 2]> {
         let [a_transposed, b_transposed] = match self.pass {
             Pass::Forward => [false, false],
@@ -139,7 +139,7 @@ impl Inputs<'_> {
         [self.m, self.n, self.k].contains(&0)
     }
 
-    /// Whether an FP8 matrix has the summed axis down its columns, which the vendors' libraries do not take.
+    /// Whether an FP8 operand is not K-major, which the vendors' libraries do not support.
     pub fn has_untransposed_fp8(&self) -> bool {
         self.is_fp8() && (self.a.transposed || !self.b.transposed)
     }

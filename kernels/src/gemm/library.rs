@@ -6,7 +6,7 @@ use crate::device::gpu::{Fp8Scales, Matmul, MatmulInput, records};
 use crate::device::meta::{Cost, GemmKernel};
 use crate::{Result, Tensor, ops};
 
-/// What NVIDIA recommends for Hopper and later.
+/// The size of the library's workspace, as NVIDIA recommends for Hopper and later.
 const WORKSPACE_BYTES: usize = 32 << 20;
 
 pub(super) fn run(inputs: &Inputs, out: &Tensor, accumulate: bool) -> Result<()> {

@@ -1,5 +1,5 @@
-//! The three GEMMs of a linear layer, with x `[tokens, in]` and the weight `[out, in]`: in bf16 or FP8, dense or grouped
-//! by expert, and with epilogues.
+//! The three GEMMs of a linear layer, with x `[tokens, in]` and the weight `[out, in]`: in bf16 or FP8, dense or
+//! grouped by expert, and with epilogues.
 //!
 //! A [`Gemm`] describes one. This module chooses what runs it: Hopper's own kernel where an epilogue or the experts
 //! call for it, and otherwise the vendor's library, the portable grouped kernel or the CPU, followed by separate ops.
@@ -22,7 +22,7 @@ use crate::quantize::QuantizedTensor;
 use crate::validate::Check;
 use crate::{DType, Result, Tensor};
 
-/// An input matrix of a [`Gemm`]. Both of a GEMM's are plain, or both are quantized.
+/// An input matrix of a [`Gemm`]. A GEMM's two operands are either both plain or both quantized.
 #[derive(Clone, Copy)]
 pub enum Operand<'a> {
     /// A tensor in the run's own precision.
@@ -51,19 +51,19 @@ pub struct Gemm<'a> {
 }
 
 impl<'a> Gemm<'a> {
-    /// `x weightᵀ`.
+    /// The forward GEMM, `x weightᵀ`.
     pub fn forward(x: impl Into<Operand<'a>>, weight: impl Into<Operand<'a>>) -> Self {
         let b = weight.into();
         Self { pass: Pass::Forward, a: x.into(), b, groups: None, outputs: b.shape()[0] }
     }
 
-    /// `dy weight`.
+    /// The input-gradient GEMM (dgrad), `dy weight`.
     pub fn input_grad(dy: impl Into<Operand<'a>>, weight: impl Into<Operand<'a>>) -> Self {
         let a = dy.into();
         Self { pass: Pass::InputGrad, a, b: weight.into(), groups: None, outputs: a.shape()[1] }
     }
 
-    /// `dyᵀ x`.
+    /// The weight-gradient GEMM (wgrad), `dyᵀ x`.
     pub fn weight_grad(dy: impl Into<Operand<'a>>, x: impl Into<Operand<'a>>) -> Self {
         Self { pass: Pass::WeightGrad, ..Self::input_grad(dy, x) }
     }

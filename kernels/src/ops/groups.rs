@@ -10,7 +10,7 @@ pub(crate) const GROUPS_HEADER: Source = source!("groups.cuh");
 /// Consecutive ranges of rows, one for each expert. Any may be empty. Only the device knows their lengths.
 #[derive(Clone)]
 pub struct Groups {
-    /// I32 `[experts + 1, 1]`, rising from zero to `rows`.
+    /// Each expert's first row, and then `rows`, as I32 `[experts + 1, 1]`.
     pub(crate) offsets: Tensor,
     pub(crate) rows: usize,
 }
@@ -20,7 +20,7 @@ impl Groups {
         self.offsets.len() - 1
     }
 
-    /// How many tiles of `height` rows `groups.cuh` numbers, the idle ones included.
+    /// The number of tile indices that `groups.cuh` uses for tiles of `height` rows, the idle ones included.
     pub(crate) fn tiles(&self, height: usize) -> usize {
         self.rows / height + self.experts()
     }

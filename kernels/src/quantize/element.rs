@@ -12,7 +12,7 @@ const F32_FRACTION_BITS: u32 = 23;
 const F32_FRACTION: u32 = (1 << F32_FRACTION_BITS) - 1;
 
 impl Element {
-    /// The variant that `device` multiplies under one scale for each tensor.
+    /// This format as `device` multiplies it under per-tensor scaling: the FNUZ variant on MI300, and else itself.
     pub fn on(self, device: &Device) -> Self {
         match (self, device.limits().fnuz) {
             (Self::E4M3, true) => Self::E4M3Fnuz,
@@ -54,7 +54,8 @@ impl Element {
         matches!(self, Self::E4M3Fnuz | Self::E5M2Fnuz)
     }
 
-    /// Added to the bits of an f32, it raises the exponent of those that would be clipped.
+    /// A constant that, added to the bits of an f32, carries into the exponent if its mantissa exceeds that of the
+    /// format's largest value.
     pub(super) fn carry(self) -> u32 {
         !self.top().to_bits() & F32_FRACTION
     }
@@ -66,20 +67,20 @@ impl Element {
         Scale(if amax.is_finite() { exponent.saturating_sub(top_exponent) as u8 } else { u8::MAX })
     }
 
-    /// Rounds to nearest even, and clips. What is not finite becomes NaN, so that it cannot pass for a number.
+    /// Quantizes `x`: rounds to nearest even, and saturates. Infinity and NaN become NaN, so that they are not hidden.
     pub(super) fn encode(self, x: f32, scale: Scale) -> u8 {
         if !x.is_finite() || scale.0 == u8::MAX {
             return self.nan();
         }
         let size = (x.abs() * with_exponent(254 - u32::from(scale.0))).min(self.top());
-        // The last place of this number is the element's, so the sum does the rounding.
+        // One ulp of `large` is one ulp of the FP8 value, so adding and subtracting it does the rounding.
         let large = with_exponent((size.to_bits() >> F32_FRACTION_BITS).max(128 - self.bias()) + self.dropped_bits());
         let rounded = (size + large) - large;
         let sign = if x.is_sign_negative() && !(self.is_fnuz() && rounded == 0.0) { SIGN } else { 0 };
         sign | ((rounded * with_exponent(self.bias())).to_bits() >> self.dropped_bits()) as u8
     }
 
-    /// The number that `byte` stands for, times `scale`.
+    /// Dequantizes `byte`: its value times `scale`.
     pub fn decode(self, byte: u8, scale: f32) -> f32 {
         let size = f32::from_bits(u32::from(byte & !SIGN) << self.dropped_bits()) * with_exponent(254 - self.bias());
         match byte {

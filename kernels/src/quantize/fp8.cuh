@@ -10,7 +10,7 @@ constexpr u32 NAN_ELEMENT = FNUZ ? 0x80 : 0x7f, NAN_SCALE = 255, INFINITE_BITS =
 
 float with_exponent(u32 field) { return __uint_as_float(field << 23); }
 
-// NaN counts as infinity.
+// |x|, with NaN counted as infinity.
 float magnitude(float x) { return __uint_as_float(lesser(__float_as_uint(x) & 0x7fffffff, INFINITE_BITS)); }
 
 u32 scale_for(float amax) {
@@ -42,7 +42,7 @@ float decode(u32 byte, u32 scale) {
     return byte == NAN_ELEMENT ? not_a_number() : byte & 0x80 ? -size : size;
 }
 
-// Eight neighbouring elements, to global memory.
+// Quantizes eight adjacent values, and stores their bytes to global memory.
 template <bool CLIPS> void store_quantized(u8* to, const Floats<8>& values, u32 scale) {
     u32 words[2] = {};
 #if defined(PACKS_FP8) && !FNUZ
@@ -57,10 +57,10 @@ template <bool CLIPS> void store_quantized(u8* to, const Floats<8>& values, u32 
     st_global(reinterpret_cast<uint2*>(to), uint2{words[0], words[1]});
 }
 
-// The values that those elements stand for, though a zero may lose its sign. Unless CLIPS, none may be beyond the
-// scale's reach.
+// Simulated FP8: quantizes eight values, and stores them dequantized as bf16. A zero may lose its sign. Unless CLIPS,
+// no value may exceed what the scale can represent.
 template <bool CLIPS> void store_quantized(bf16* to, Floats<8> values, u32 scale) {
-    // Times a number's power of two, this has the element's last place, whichever sign is added to it.
+    // Times a number's power of two, this has the ulp of its FP8 value, whichever sign is added to it.
     constexpr float LARGE = 3 << (DROPPED_BITS - 1);
     const float top = __uint_as_float(TOP_BITS), inverse = with_exponent(254 - scale), value = scale_value(scale);
     UNROLL for (int i = 0; i < 8; i++) {

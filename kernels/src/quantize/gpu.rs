@@ -7,7 +7,7 @@ use crate::{Result, Tensor};
 
 pub(crate) const FP8_HEADER: Source = source!("fp8.cuh");
 const SOURCE: Source = source!("quantize.cu", FP8_HEADER, source!("producers.cuh"));
-/// A block's tile of the matrix. Other shapes are no faster: all reach 2.8 to 3.0 TB/s on an H100.
+/// The size of a block's tile. Other shapes are no faster: all reach 2.8 to 3.0 TB/s on an H100.
 const ROWS: usize = 128;
 const COLS: usize = 64;
 

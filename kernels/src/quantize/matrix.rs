@@ -8,7 +8,7 @@ use crate::{DType, Device, Result, Tensor, padded};
 /// A quantized matrix whose scales run along its rows, padded with zeros.
 #[derive(Clone)]
 pub(crate) struct Fp8Matrix {
-    /// FP8 bytes, if there is an encoding. Otherwise the values that those would stand for, which bf16 holds exactly.
+    /// FP8 bytes, if there is an encoding. Otherwise their dequantized values, which bf16 holds exactly.
     pub values: Tensor,
     pub encoding: Option<Encoding>,
 }
@@ -29,7 +29,7 @@ impl Encoding {
 }
 
 impl Fp8Matrix {
-    /// Allocates room for bytes of this `element`, or with none for the values that they would stand for.
+    /// Allocates FP8 bytes of this `element` with their scales, or without an `element` the dequantized values.
     pub fn allocate(
         device: &Device,
         [rows, cols]: [usize; 2],
@@ -52,7 +52,7 @@ impl Fp8Matrix {
         Ok(Self { values, encoding: Some(Encoding { element, scales, blocks }) })
     }
 
-    /// The matrix's values as floats. FP8 bytes must be on the CPU.
+    /// The dequantized matrix. FP8 bytes must be on the CPU.
     pub fn decoded(&self) -> Result<Tensor> {
         self.encoding.as_ref().map_or_else(|| Ok(self.values.clone()), |encoding| cpu::decode(&self.values, encoding))
     }

@@ -1,4 +1,4 @@
-//! Quantizing a matrix to FP8 or MXFP8, along the axis that a GEMM sums over.
+//! Quantizing a matrix to FP8 or MXFP8, along the axis that a GEMM sums over (K).
 
 mod cpu;
 mod element;
@@ -22,18 +22,18 @@ pub use crate::device::dtype::Element;
 use crate::validate::Check;
 use crate::{DType, Device, Result, Tensor};
 
-/// The neighbouring values that share a scale in MXFP8.
+/// The number of consecutive values that share a scale in MXFP8.
 const BLOCK: usize = 32;
 
-/// Where a tensor's scales come from. Each is the least power of two that clips nothing of what it is chosen for.
+/// Where a tensor's scales come from. Each scale is the least power of two under which its amax does not saturate.
 #[derive(Clone)]
 #[non_exhaustive]
 pub enum Scaling {
-    /// MXFP8: each 32 neighbours along the summed axis have their own scale.
+    /// MXFP8: each block of 32 consecutive values along K has its own scale.
     Blocks,
     /// Current scaling: one scale, from the tensor's own amax. Finding that takes a pass of its own.
     Measured,
-    /// Delayed scaling: one scale, from the amax in this one f32. Values beyond its [reach](Element::reach) are clipped.
+    /// Delayed scaling: one scale, from the amax in this one f32. Values beyond its [reach](Element::reach) saturate.
     Expected(Tensor),
 }
 
@@ -44,7 +44,7 @@ pub struct Quantizer {
     pub element: Element,
     /// The scales by which values are divided first.
     pub scaling: Scaling,
-    /// One f32, which is raised to the tensor's amax, or to infinity by a NaN.
+    /// The running amax of this step: one f32, which quantizing raises to the tensor's amax, or to infinity by a NaN.
     pub seen: Option<Tensor>,
 }
 
@@ -53,7 +53,7 @@ pub struct Quantizer {
 struct Pass<'a> {
     x: &'a Source,
     element: Element,
-    /// Whether scales are by block. Otherwise a copy needs `expected`.
+    /// Whether each MXFP8 block has a scale. Otherwise the one scale comes from the amax in `expected`.
     by_blocks: bool,
     expected: Option<&'a Tensor>,
     /// The row-wise and the transposed copy, if they are wanted.
@@ -67,12 +67,13 @@ impl Quantizer {
         !self.is_by_blocks() && matrix::has_hopper_fp8(device)
     }
 
-    /// Whether `device` multiplies the bytes themselves. If not, it gets the same result through bf16.
+    /// Whether `device` has GEMMs for this format. If not, it simulates them through bf16, with the same result.
     fn is_native(&self, device: &Device) -> bool {
         if self.is_by_blocks() { device.multiplies_mxfp8() } else { device.multiplies_fp8() }
     }
 
-    /// Makes a copy of `x` for each of `transposed`, in one pass: `as_bytes`, or else as the values that they stand for.
+    /// Quantizes `x` in one pass, to a copy for each entry of `transposed`. The copies hold FP8 bytes if `as_bytes`,
+    /// and else the dequantized values.
     pub(crate) fn copies<const N: usize>(
         &self,
         x: &Source,

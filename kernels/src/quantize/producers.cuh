@@ -5,7 +5,7 @@
 
 enum Kind { STORED, ACTIVATION, ACTIVATION_GRAD, NORM, SOFTMAX, PERMUTED };
 constexpr Kind KIND = Kind(PRODUCER);
-// The matrix is so many blocks of `cols` columns, side by side.
+// The number of `cols`-wide parts of the matrix, side by side: two for the gradient of `gate | up`.
 constexpr int HALVES = KIND == ACTIVATION_GRAD && GATED ? 2 : 1;
 
 using Input = Float<BYTES>;
@@ -17,7 +17,7 @@ Floats<8> unpacked(const Vector& vector) {
     return values;
 }
 
-// What the producer reads for eight neighbours of a row.
+// The inputs that the producer loads for eight adjacent elements of a row.
 struct ProducerInputs {
     Vector x, up, dy;
     float of_row;
@@ -31,7 +31,7 @@ struct Producer {
     const float* of_rows;
     const int* row_ids;  // Each row's target, or if PERMUTED its token.
     float constant;
-    // Counted from this thread's first column.
+    // The softmax's range of classes, counted from this thread's first column.
     int first, classes;
     int rows, cols;
     bool inside;
@@ -62,7 +62,7 @@ struct Producer {
         return own;
     }
 
-    // Zeros outside the matrix.
+    // Computes eight elements of each half, and zeros outside the matrix.
     void produce(Vector (&halves)[HALVES], const ProducerInputs& own, int row) const {
         Floats<8> values[2] = {};
         UNROLL for (int i = 0; i < 8; i++) {

@@ -22,7 +22,7 @@ float largest(const Floats<8>& values) {
     return magnitude(__uint_as_float(bits));
 }
 
-// As `ScaleLayout::place`.
+// The index of a block's scale, as `ScaleLayout::place` gives it.
 i64 scale_place(i64 width, i64 row, i64 block) {
     if (!TILED) return row * (width / BLOCK) + block;
     return (row / 128 * ((width + 127) / 128) + block / 4) * 512 + row % 32 * 16 + row % 128 / 32 * 4 + block % 4;
@@ -33,7 +33,7 @@ struct Copy {
     Scale* scales;
     int width;
 
-    // The whole warp must call it.
+    // Quantizes and stores eight values of a row, and their block's scale. The whole warp must call it.
     void write(int row, int col, bool inside, const Floats<8>& values, u32 scale) const {
         if (BLOCKS) scale = scale_for(reduce<BLOCK / 8>(largest(values), Max{}));
         if (!inside || col >= width) return;
@@ -42,7 +42,7 @@ struct Copy {
     }
 };
 
-// In shared memory. Each eight rows have their vectors in another order, so that a column spans the banks.
+// The tile in shared memory, swizzled so that reading a column meets no bank conflicts.
 struct SharedTile {
     alignas(16) Input values[ROWS][COLS];
 

@@ -1,18 +1,18 @@
-//! Where a matrix's block scales lie, as each vendor's tensor cores want them.
+//! The memory layout of MXFP8 block scales, which differs between the vendors' tensor cores.
 
 use super::BLOCK;
 use crate::Device;
 use crate::device::gpu::Vendor;
 
-/// The rows, and the columns, whose scales make one tile.
+/// The number of rows, and of columns, whose scales make one tile.
 const TILE: usize = 128;
 
 /// The order of the E8M0 bytes, one for each block of each row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum ScaleLayout {
-    /// Blackwell's. Tiles go row by row. Each has four scales of 128 rows, and keeps rows that are 32 apart side by side.
+    /// Blackwell's layout: row-major tiles. Each has four scales of 128 rows, with rows that are 32 apart side by side.
     Tiles,
-    /// gfx950's: row by row.
+    /// gfx950's layout: row-major.
     Rows,
 }
 
@@ -29,7 +29,7 @@ impl ScaleLayout {
         }
     }
 
-    /// How many scales a GEMM reads for that shape.
+    /// The number of scales that a GEMM reads for a matrix of this shape.
     pub fn len(self, [rows, cols]: [usize; 2]) -> usize {
         self.place(cols, if self == Self::Tiles { rows.next_multiple_of(TILE) } else { rows }, 0)
     }

@@ -9,7 +9,7 @@ use crate::ops::{CrossEntropy, MlpActivation, Norm, Permutation};
 use crate::validate::Check;
 use crate::{DType, Device, Error, Result, Tensor};
 
-/// So that a padded side fits an `int`.
+/// The most rows or columns, so that the padded number fits an `int`.
 const LARGEST_SIDE: usize = 1 << 30;
 
 /// A matrix, or the op that computes one. Either gives the same FP8 bytes.
@@ -42,8 +42,8 @@ pub(super) struct Normed {
     pub eps: f32,
 }
 
-/// `scale · exp(x − lse)`, where x's first columns are these `classes`. It is zero in the other columns, and at each
-/// row's target.
+/// The cross-entropy's gradient `scale · exp(x − lse)`, where x's first columns are the logits of these `classes`. It
+/// is zero in the other columns, and at each row's target.
 #[derive(Clone)]
 pub(super) struct Softmax {
     pub lse: Tensor,

@@ -1,4 +1,4 @@
-//! A tensor as FP8 GEMMs read it. Tensor cores want the summed axis contiguous, so it has up to two copies.
+//! A tensor as FP8 GEMMs read it. Tensor cores want K contiguous, so it has up to two copies: row-wise and transposed.
 
 use super::{Fp8Matrix, Packing, Quantizer, Source};
 use crate::ops::Groups;
@@ -10,7 +10,7 @@ pub struct QuantizedTensor {
     shape: [usize; 2],
     /// The row-wise and the transposed copy, if they have been written.
     copies: [Option<Fp8Matrix>; 2],
-    /// What a missing copy is made from.
+    /// The unquantized matrix and its quantizer, from which a missing copy is made.
     source: Option<(Source, Quantizer)>,
     /// Whether a weight-gradient GEMM reads the transposed copy. Otherwise it reads the row-wise one.
     pub(crate) needs_transpose: bool,
@@ -18,12 +18,12 @@ pub struct QuantizedTensor {
     reads_source: bool,
     /// Whether the source holds FP8 values already.
     is_rounded: bool,
-    /// Present if the row-wise copy is a packed weight, from which all else is made.
+    /// The packing, if the row-wise copy is an all-gathered FP8 weight. The other copies are then made from that.
     packing: Option<Packing>,
 }
 
 impl QuantizedTensor {
-    /// Nothing is quantized yet.
+    /// Wraps `x` without quantizing it yet.
     pub fn new(x: impl Into<Source>, quantizer: Quantizer) -> Self {
         let x = x.into();
         let shape = x.shape();
@@ -35,7 +35,7 @@ impl QuantizedTensor {
         Self { is_rounded: true, ..Self::new(x, quantizer) }
     }
 
-    /// A weight's bytes under one scale.
+    /// Wraps an all-gathered FP8 weight that has one scale.
     pub(super) fn of_packed(packing: Packing, rowwise: Fp8Matrix) -> Self {
         Self { packing: Some(packing), ..Self::of_copies(packing.shape, [Some(rowwise), None]) }
     }
@@ -63,12 +63,13 @@ impl QuantizedTensor {
         Self { needs_transpose: self.needs_transpose && !self.has_hopper_kernels(), ..self }
     }
 
-    /// Marks an operand of grouped GEMMs. Only Hopper's read FP8 bytes, so elsewhere no copy is written ahead.
+    /// Marks an operand of grouped GEMMs. Only Hopper's grouped GEMM reads FP8 bytes, so elsewhere no copy is written
+    /// ahead.
     pub fn grouped(self) -> Self {
         Self { reads_source: !self.has_hopper_kernels(), ..self }
     }
 
-    /// Writes the copies in one pass, and lets go of the source.
+    /// Writes the FP8 copies in one pass, and drops the source.
     pub fn written(self) -> Result<Self> {
         let Some((x, quantizer)) = self.source.as_ref().filter(|_| !self.reads_source) else { return Ok(self) };
         let as_bytes = quantizer.is_native(x.device());
@@ -130,7 +131,7 @@ impl QuantizedTensor {
         quantizer.copies(x, [transposed], quantizer.is_native(x.device())).map(|[copy]| copy)
     }
 
-    /// The values that the row-wise copy would stand for, in bf16.
+    /// The row-wise copy's dequantized values, in bf16.
     pub(crate) fn rounded_rowwise(&self) -> Result<Tensor> {
         if let (Some(packing), Some(Fp8Matrix { values, encoding: Some(encoding) })) = (self.packing, &self.copies[0]) {
             return packing.decoded(values, &encoding.scales);
@@ -139,7 +140,7 @@ impl QuantizedTensor {
         if self.is_rounded { x.stored() } else { quantizer.round_rowwise(x) }
     }
 
-    /// The values that the transposed copy would stand for, in bf16 and in the source's layout.
+    /// The transposed copy's dequantized values, in bf16 and in the source's layout.
     pub(crate) fn rounded_columnwise(&self, groups: Option<&Groups>) -> Result<Tensor> {
         if self.is_rounded || self.packing.is_some() {
             return self.rounded_rowwise();

@@ -2,7 +2,7 @@
 
 use super::Grid;
 
-/// The error allowed in a tensor. Its worst element may be off by twice that, relative to its largest.
+/// The error allowed in a tensor. A single element may be off by twice that, relative to the largest true value.
 #[derive(Clone, Copy)]
 pub(crate) struct Tolerance {
     /// The largest ratio of the error's root mean square to that of the true values.

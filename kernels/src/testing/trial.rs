@@ -1,4 +1,4 @@
-//! The tensors of one run of one case. Each lies among NaNs, which show stray reads and writes.
+//! The tensors of one run of one case. Each is surrounded by NaNs, which expose out-of-bounds reads and writes.
 
 use std::ops::Range;
 
@@ -6,7 +6,7 @@ use super::report::{Report, Tolerance};
 use super::{Grid, Heads, Random, grid};
 use crate::{DType, Device, Result, Tensor};
 
-/// The elements of NaN on each side of a tensor, and of each row of a column view.
+/// The number of NaNs on each side of a tensor, and of each row of a column view.
 const MARGIN: usize = 8;
 
 /// A tensor, and the values that it held at first. Indexing gives a row of those.

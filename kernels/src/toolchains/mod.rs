@@ -34,7 +34,7 @@ fn stretched(limits: Limits) -> Meta {
     meta
 }
 
-/// Where ptxas cannot prove that wgmmas may overlap, it makes each wait for the one before, and only notes that as C75xx.
+/// Where ptxas cannot prove that wgmmas may overlap, it serializes them, and only notes that as C75xx.
 #[test]
 #[ignore = "needs NVRTC"]
 fn nvrtc_compiles_hoppers_kernels_with_their_signatures_and_without_serializing_wgmma() {

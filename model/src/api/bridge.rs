@@ -1,4 +1,4 @@
-//! How the crates above make the public types and take them apart. `primus-rt` exports none of this.
+//! Conversions between the public types and the internal ones, for the other crates. `primus-rt` exports none of this.
 
 use std::sync::Arc;
 
@@ -45,7 +45,7 @@ pub fn ulysses_ring() -> Named<OpenExchange> {
 /// The context exchange that a config has chosen.
 #[derive(Clone, Debug)]
 pub struct Exchange {
-    /// The function that opens it.
+    /// The function that opens the exchange on a rank.
     pub code: Named<OpenExchange>,
     /// The config's `[custom]` table.
     pub custom: Options,

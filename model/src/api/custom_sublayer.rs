@@ -14,7 +14,7 @@ use crate::{autograd, params, sublayer};
 pub(super) struct CustomSublayer<S> {
     name: Arc<str>,
     sublayer: S,
-    /// The names of its parameters, in the order of their declaration.
+    /// The names of the sublayer's parameters, in the order of their declaration.
     parameters: Arc<[String]>,
 }
 
@@ -66,7 +66,8 @@ impl<S: Sublayer> sublayer::Sublayer for CustomSublayer<S> {
     }
 }
 
-/// Names the sublayer in an error that its code has caused. Others, such as a full GPU, keep their kind.
+/// Adds the sublayer's name to an error that its code has caused. Other errors, such as running out of memory, pass
+/// unchanged.
 fn blame(name: &str, error: crate::Error) -> crate::Error {
     use crate::Error::{Collective, Kernel, Misuse, Program};
     let (message, is_refusal) = match error {

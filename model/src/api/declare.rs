@@ -45,7 +45,7 @@ impl Width {
     }
 }
 
-/// How a vector is initialized. Values depend on the seed, the name and the index, so every layout starts alike.
+/// How a vector is initialized. Values depend only on the seed, the name and the index, and not on the parallel layout.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Init {

@@ -29,8 +29,8 @@ pub trait Sublayer: Send + Sync {
         Ok(())
     }
 
-    /// A token's mean multiply-adds in the forward, besides one for each element of a matrix. It balances pipeline
-    /// stages, and counts in `mfu`.
+    /// The forward's mean multiply-adds per token, besides the GEMMs with weight matrices. It balances pipeline stages,
+    /// and counts in `mfu`.
     fn mixing_cost(&self, _seq_len: usize) -> f64 {
         0.0
     }
@@ -153,7 +153,7 @@ impl Tape<'_> {
         self.inner.add(a.0, b.0).map(Var).public()
     }
 
-    /// Returns `x` twice, for two ops to read.
+    /// Returns `x` twice, for two ops to read. The backward adds their gradients.
     pub fn fork(&mut self, x: Var) -> Result<[Var; 2]> {
         self.inner.fork(x.0).map(|(first, second)| [Var(first), Var(second)]).public()
     }

@@ -52,7 +52,7 @@ impl<'a> Tape<'a> {
         output
     }
 
-    /// As [`Self::record`], for an output that is not computed yet. Its reader writes the gradient to the result.
+    /// As [`Self::record`], for an output that is not computed yet. Returns the writer of that output's gradient.
     pub fn record_deferred(
         &mut self,
         dtype: DType,

@@ -17,7 +17,7 @@ pub(super) fn config(family: &Family, mut config: Config, base: &ModelSpec, spec
     let is_overridden =
         !base.same_function(spec) || spec.context_length.is_some_and(|length| base.context_length != Some(length));
     config.keys.remove(QUANTIZATION);
-    // Readers differ in the level at which they look for this key.
+    // Some libraries look for this key at the top level, and others in the text model's config.
     config.keys.insert(TIED.into(), json!(base.tie_embeddings));
     let text_model = match config.keys.get_mut(TEXT_CONFIG) {
         Some(Value::Object(text_model)) => text_model,
@@ -42,9 +42,10 @@ pub(super) fn config(family: &Family, mut config: Config, base: &ModelSpec, spec
     Err(Error::file(&config.path, problem))
 }
 
-/// Adds the `written` keys that a base leaves to its own library's defaults, since other readers have other defaults.
+/// Adds the `written` keys that the base's config omits, since other libraries have other defaults for them.
 fn fill_in(config: &mut Object, written: &Value) {
-    // Every reader knows RoPE's older keys and defaults to the same length, and only the base knows its MTP layers.
+    // These need no adding: every library reads RoPE's older keys and has the same default length, and only the base
+    // knows its MTP layers.
     const LEFT_TO_THE_BASE: [&str; 3] = ["rope_parameters", "max_position_embeddings", "num_nextn_predict_layers"];
     // No spelling of infinity suits every reader.
     config.retain(|_, value| !value.as_array().is_some_and(|list| list.iter().any(Config::is_infinity)));
@@ -55,7 +56,7 @@ fn fill_in(config: &mut Object, written: &Value) {
     }
 }
 
-/// Puts the keys that overrides can change from `written` into a base's config.
+/// Copies the keys that [`Overrides`](crate::Overrides) can change from `written` into a base's config.
 fn carry_overrides(config: &mut Object, written: &Value) {
     let mut kept = Map::new();
     if let Some(rope) = written.get("rope_parameters") {

@@ -1,4 +1,4 @@
-//! Saying in what two specs differ.
+//! Finding a difference between two specs, for error messages.
 
 use std::mem::discriminant;
 

@@ -46,7 +46,7 @@ impl<T: Setting> Setting for Option<T> {
 pub(super) struct Config {
     pub path: PathBuf,
     pub keys: Map<String, Value>,
-    /// The keys that lead here, each with a dot.
+    /// The path to this object in the file, such as `text_config.`, for messages.
     prefix: String,
 }
 
@@ -76,12 +76,12 @@ impl Config {
         Self { path: self.path.clone(), keys, prefix: format!("{}{key}.", self.prefix) }
     }
 
-    /// The language model's keys, which a model that also takes images has one level down.
+    /// The language model's config: this object, or its `text_config` in a multimodal model.
     pub fn text_model(&self) -> Result<Self> {
         let Some(mut text) = self.object(TEXT_CONFIG)? else {
             return Ok(self.clone());
         };
-        // The class that takes images ties by the outer key, and the text model's class by the inner one.
+        // The multimodal class reads `tie_word_embeddings` at the top level, and the text model's class the inner one.
         if self.get_or(TIED, None)? == Some(true) {
             text.keys.insert(TIED.into(), json!(true));
         }
@@ -114,12 +114,13 @@ impl Config {
         self.get(key)?.ok_or_else(|| self.refuse(key, format!("use {}", T::WANTED)))
     }
 
-    /// The first of a key's spellings that is present, or else the very first.
+    /// The first of a key's alternative names that is present, or else the first name.
     pub fn spelling<'a>(&self, keys: &[&'a str]) -> &'a str {
         keys.iter().find(|key| self.keys.contains_key(**key)).unwrap_or(&keys[0])
     }
 
-    /// For each layer, whether the list under `key` names it by a word of `kinds[1]` rather than `kinds[0]`.
+    /// Reads the list under `key`, which names each layer's kind: false for a name in `kinds[0]`, true for one in
+    /// `kinds[1]`.
     pub fn per_layer(&self, key: &str, layers: usize, kinds: [&[&str]; 2]) -> Result<Option<Vec<bool>>> {
         let Some(names) = self.get_or::<Option<Vec<String>>>(key, None)? else {
             return Ok(None);
@@ -130,7 +131,7 @@ impl Config {
         found.map(Some).ok_or_else(|| self.refuse(key, problem))
     }
 
-    /// A number of layers, checked before anything is made that many times.
+    /// Reads a number of layers, and checks its range before anything is allocated for each layer.
     pub fn layers(&self, key: &str, default: usize) -> Result<usize> {
         let layers = Some(self.get_or(key, default)?).filter(|layers| (1..=MAX_LAYERS).contains(layers));
         layers.ok_or_else(|| self.refuse(key, format!("use a number from 1 to {MAX_LAYERS}")))

@@ -14,7 +14,7 @@ use crate::model::Model;
 use crate::params::Region;
 use crate::spec::{MixerSpec, ModelSpec};
 
-/// What a Hugging Face folder of a model holds, but for the values.
+/// The description of a model's Hugging Face folder: its config and its tensors, without their values.
 #[derive(Debug)]
 pub struct Export {
     /// The family's name, as in `model.family`.
@@ -36,9 +36,10 @@ pub struct Export {
 }
 
 impl Export {
-    /// The model in `family`, or [`Error::Invalid`] if that cannot express it.
+    /// Describes the model in `family`, or returns [`Error::Invalid`] if that family cannot express it.
     ///
-    /// The default is the family that it was read from, or else the first that can express it. Ours always can.
+    /// The default is the family that the model was read from, or else the first that can express it. `primus_rt`
+    /// always can.
     pub fn new(spec: &ModelSpec, family: Option<&str>) -> Result<Self> {
         let model = Model::new(spec)?;
         let refuse = |problem| Error::Invalid(vec![Fault::new("model.family", json!(family), problem)]);
@@ -74,7 +75,8 @@ impl Export {
         Ok(Self { base: Some(base), ..Self::of(family, stated, config, tensors) })
     }
 
-    /// Gives a model without a context length one that covers `seq_len`, since servers refuse longer sequences.
+    /// Sets the context length of a model that has none to at least `seq_len`, since inference servers refuse longer
+    /// sequences.
     pub fn cover_length(&mut self, seq_len: usize) {
         if let Some(default) = self.default_length {
             self.config.insert("max_position_embeddings".into(), json!(default.max(seq_len)));
@@ -93,7 +95,7 @@ impl Export {
         self.tensors.iter().filter(|tensor| !tensor.is_selection_bias())
     }
 
-    /// The gradients of the file's tensors that can be made from `ours`, which are whole gradients, such as a layer's.
+    /// Converts whole gradients from our tensors to the file's. It skips file tensors that `ours` does not cover.
     pub fn convert(&self, ours: &[(Region, Vec<f32>)]) -> Vec<(&FileTensor, Vec<f32>)> {
         let find = |whole: &Region| ours.iter().find(|(region, _)| region == whole).map(|(_, values)| values).ok_or(());
         self.with_gradients().filter_map(|tensor| Some((tensor, tensor.assemble(find).ok()?))).collect()
@@ -145,7 +147,8 @@ fn stated_form(family: &Family, spec: &ModelSpec) -> ModelSpec {
     stated
 }
 
-/// Reorders the rotary rows of q and k where `stated` pairs neighbours and `spec` halves. No attention score changes.
+/// Permutes the rotary rows of q and k, where `stated` has interleaved RoPE and `spec` pairs the two halves. No
+/// attention score changes.
 fn interleave_rope_rows(tensors: &mut [FileTensor], spec: &ModelSpec, stated: &ModelSpec) {
     // A family has one MLA for all its layers.
     let first_mla = |spec: &ModelSpec| spec.mixers().find_map(MixerSpec::mla);

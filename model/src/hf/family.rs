@@ -24,24 +24,26 @@ pub(super) struct Family {
     pub class: &'static str,
     /// Reads the text model's config. It need not check ranges.
     pub read: fn(&Config) -> Result<ModelSpec>,
-    /// The keys for a spec, as nearly as the family can state it. Reading them back shows whether that was exact.
+    /// Writes a spec's config keys, as nearly as the family can express it. Reading them back shows whether that was
+    /// exact.
     pub write: fn(&ModelSpec) -> Option<Value>,
     pub names: Names,
     /// Tables from the keys of `run.toml` to those of `config.json`, for messages.
     pub keys: &'static [&'static [(&'static str, &'static str)]],
-    /// The key to name in a message, given the key of `run.toml` and what the tables make of it.
+    /// The key of `config.json` to name in an error, given the config, the key of `run.toml` and its translation by
+    /// `keys`.
     pub key_in_file: fn(&Config, &str, &str) -> String,
-    /// The keys of its dropout rates, and their default.
+    /// The config keys of the family's dropout rates, and their default.
     pub dropout: (&'static [&'static str], f64),
     /// How many multi-token prediction (MTP) layers follow the last layer if the config does not say.
     pub default_mtp_layers: usize,
     /// Why the family's library cannot run a model that the keys can state, if that is so.
     pub refusal: fn(&ModelSpec) -> Option<String>,
-    /// A warning if the family's readers disagree on a model. The family is then never chosen unasked.
+    /// A warning if the libraries that load the family disagree on a model. The family is then used only if asked for.
     pub caveat: fn(&ModelSpec) -> Option<&'static str>,
-    /// Whether its servers always pair neighbouring channels in MLA's RoPE. An export reorders the rows to suit them.
+    /// Whether inference servers always interleave this family's MLA RoPE. An export permutes the rows to suit them.
     pub interleaves_mla_rope: bool,
-    /// The empty matrices that its library expects beside the given tensors.
+    /// The empty matrices that the family's library expects beside the given tensors.
     pub empty_matrices: fn(&ModelSpec, &[FileTensor]) -> Vec<EmptyMatrix>,
     /// The name and text of the Python file that an export needs, if no library has the model.
     pub code: Option<(&'static str, &'static str)>,
@@ -117,7 +119,7 @@ impl Family {
         difference(spec, &read_back).or_else(|| (self.refusal)(spec)).map_or(Ok((config.keys, read_back)), Err)
     }
 
-    /// Puts a fault under the key that `config.json` has for it.
+    /// Renames a fault's key from that of `run.toml` to that of `config.json`.
     fn respell(&self, fault: Fault, config: &Config) -> Fault {
         let ours = fault.key.trim_start_matches("model.");
         let last_part = fault.key.rsplit('.').next().unwrap_or_default();

@@ -1,4 +1,4 @@
-//! A tensor of a Hugging Face file, as an arrangement of the elements of ours.
+//! A tensor of a Hugging Face file, as an arrangement of the elements of our tensors.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -12,15 +12,15 @@ pub(super) enum Arrangement {
     Stacked,
     /// Stacked, and then transposed.
     Transposed,
-    /// Stacked for each of so many heads in turn.
+    /// Stacked head by head, for this number of heads.
     ByHead(usize),
-    /// `[experts, rows, columns]`, with so many matrices for each expert.
+    /// `[experts, rows, columns]`, with this number of matrices stacked for each expert.
     ByExpert(usize),
     /// A vector as `[1, 1, heads, 1]`.
     OnHeadAxis,
 }
 
-/// A tensor as a family's files hold it, and how it is made of ours.
+/// A tensor as a family's files hold it, and which of our tensors it is made of.
 #[derive(Clone, Debug)]
 pub struct FileTensor {
     /// The tensor's name in the file.
@@ -80,7 +80,7 @@ impl FileTensor {
         Ok(values)
     }
 
-    /// The position in the file of the element that is number `index` of the parts.
+    /// Maps an `index` into the concatenated parts to that element's position in the file's tensor.
     pub(super) fn position(&self, index: usize) -> usize {
         match self.shape[..] {
             [rows, columns] if self.transposed => index % rows * columns + index / rows,
@@ -101,7 +101,7 @@ impl FileTensor {
         }
     }
 
-    /// Takes the tensors of `set` as one stack, and cuts that again into pieces of these numbers of rows.
+    /// Concatenates the tensors of `set` by rows, and splits the result again into tensors with these numbers of rows.
     pub(super) fn recut(set: &mut [Self], rows: &[usize]) {
         let mut parts: Vec<_> = set.iter_mut().flat_map(|tensor| tensor.parts.drain(..)).rev().collect();
         for (tensor, &rows) in set.iter_mut().zip(rows) {

@@ -86,7 +86,7 @@ impl Names {
         groups.into_iter().map(stack).collect()
     }
 
-    /// The file's tensor that ours is a part of, and which of its parts.
+    /// Maps our tensor's name to that of the file's tensor that holds it, with the arrangement and its index there.
     fn rename(&self, model: &Model, ours: &str) -> (String, Arrangement, usize) {
         let in_layer = ours.strip_prefix(OUR_LAYERS).and_then(|rest| {
             let (layer, local) = rest.split_once('.')?;
@@ -115,7 +115,8 @@ fn split_expert(name: &str) -> Option<(&str, usize, &str)> {
     Some((module, number.parse().ok()?, matrix))
 }
 
-/// The tensor of all a layer's experts that one expert's matrix would be a part of, and which of its parts.
+/// Maps the name of one expert's matrix to the tensor that stacks all of a layer's experts, with the arrangement and
+/// its index there.
 fn in_stack(name: &str) -> Option<(String, Arrangement, usize)> {
     let (module, expert, matrix) = split_expert(name)?;
     let (stack, matrices, turn) = match matrix {
@@ -127,7 +128,7 @@ fn in_stack(name: &str) -> Option<(String, Arrangement, usize)> {
     Some((format!("{module}.experts.{stack}"), Arrangement::ByExpert(matrices), expert * matrices + turn))
 }
 
-/// Says that one module of the family is these modules of ours, stacked by rows.
+/// Maps one module of the family to the modules of ours that it stacks by rows.
 ///
 /// The first rule that covers a tensor applies. A `*` stands for an expert's number.
 #[derive(Clone, Copy)]
@@ -142,17 +143,17 @@ impl Rule {
         Self { theirs, ours, arrangement: Arrangement::Stacked }
     }
 
-    /// The family's matrix is `[in, out]`.
+    /// Marks the family's matrix as `[in, out]`.
     pub const fn transposed(self) -> Self {
         Self { arrangement: Arrangement::Transposed, ..self }
     }
 
-    /// The stack is made for each head in turn.
+    /// Marks the modules as stacked head by head.
     pub const fn by_head(self, heads: usize) -> Self {
         Self { arrangement: Arrangement::ByHead(heads), ..self }
     }
 
-    /// The family's vector is `[1, 1, heads, 1]`.
+    /// Marks the family's vector as `[1, 1, heads, 1]`.
     pub const fn on_head_axis(self) -> Self {
         Self { arrangement: Arrangement::OnHeadAxis, ..self }
     }

@@ -160,7 +160,7 @@ impl Pretrained {
         Ok(())
     }
 
-    /// Fills what `stretch` has of `row`, whose elements are those from `first` on.
+    /// Reads the elements that `stretch` shares with `row`, which holds our tensor's elements from `first` on.
     fn copy(&self, stretch: &Stretch, first: usize, row: &mut [f32]) {
         let start = stretch.elements.start.max(first);
         let end = stretch.elements.end.min(first + row.len());

@@ -73,7 +73,7 @@ impl Stored {
         }
     }
 
-    /// Fills `values` with the elements at `positions`. It must have no fault.
+    /// Fills `values` with the elements at `positions`. The tensor must have no [`fault`](Self::fault).
     pub fn read(&self, files: &Files, positions: impl Iterator<Item = usize>, values: &mut [f32]) {
         let bytes = self.bytes(files);
         let pairs = values.iter_mut().zip(positions);

@@ -30,7 +30,8 @@ pub(super) struct WeightFiles {
 }
 
 impl WeightFiles {
-    /// Opens `model.safetensors` in `folder`, or the shards that its index lists. The model has so many `layers`.
+    /// Opens `model.safetensors` in `folder`, or the shards that its index lists, for a model with this number of
+    /// `layers`.
     pub fn open(folder: &Path, family: &Family, config: &Config, layers: usize) -> Result<Self> {
         let mut this = Self::default();
         let mut untrained = Self::mtp_layers(family, config, layers)?;
@@ -54,7 +55,7 @@ impl WeightFiles {
         Ok(this)
     }
 
-    /// The name prefixes of the multi-token prediction (MTP) layers that are numbered on after the model's `layers`.
+    /// The name prefixes of the multi-token prediction (MTP) layers, whose numbers continue after the model's `layers`.
     pub fn mtp_layers(family: &Family, config: &Config, layers: usize) -> Result<Vec<String>> {
         let key = config.spelling(&["num_nextn_predict_layers", "num_mtp_layers"]);
         let count = config.get_or(key, Some(family.default_mtp_layers))?.unwrap_or(0).min(MAX_LAYERS);

@@ -44,8 +44,8 @@ impl Tape<'_> {
         Ok(self.record_attention(qkv, out, move |inputs, out, d_o, grads| ring.backward(inputs, out, d_o, grads)))
     }
 
-    /// Saves q, k, v, the output and its LSE. `gradients` gets those, the output's gradient, and dq, dk and dv to
-    /// write.
+    /// Records attention's backward, and saves q, k, v, the output and its LSE for it. `gradients` gets those, the
+    /// output's gradient, and dq, dk and dv to write.
     fn record_attention(
         &mut self,
         qkv: [Var; 3],

@@ -18,8 +18,8 @@ pub(crate) struct Decay {
 }
 
 impl Decay {
-    /// `heads` and `gates` are the sizes before tensor parallelism. `exp(A_log)` is initialized uniformly in
-    /// `init_rate`.
+    /// Declares the decay's parameters. `heads` and `gates` are the sizes before tensor parallelism. `exp(A_log)` is
+    /// initialized uniformly in `init_rate`.
     pub fn new(declare: &mut Declare, heads: usize, gates: Dim, init_rate: [f64; 2]) -> Self {
         let heads = Dim::exact(heads).cut(declare.tp);
         let gates = gates.cut(declare.tp);

@@ -6,7 +6,8 @@ use primus_rt_kernels::quantize::QuantizedTensor;
 
 use crate::error::{Error, Result};
 
-/// An input, a weight or an output's gradient, as the operand of the FP8 GEMM and of the unquantized GEMM.
+/// An input, a weight or an output's gradient, as GEMMs read it: quantized for a weight's FP8 rows, and plain for its
+/// other rows.
 #[derive(Clone)]
 pub(super) struct Operands {
     pub quantized: Option<QuantizedTensor>,

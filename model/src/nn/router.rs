@@ -43,7 +43,7 @@ impl Router {
 pub(crate) struct Routing {
     /// The permutation that sorts the choices by expert.
     pub(super) order: Permutation,
-    /// `[tokens, top_k]`, in f32.
+    /// The weight of each choice: `[tokens, top_k]`, in f32.
     pub(super) weights: Var,
 }
 

@@ -22,7 +22,7 @@ pub(crate) struct RouterTokens {
 }
 
 impl RouterTokens {
-    /// `ids` are the input tokens of the whole micro-batch.
+    /// Builds the routers' inputs for this rank. `ids` are the input tokens of the whole micro-batch.
     pub fn new(ctx: Ctx, zigzag: ZigzagLayout, ids: &[i32], loads: &ExpertLoads) -> Result<Self> {
         let rows = Partition::in_group(ctx.group(Axis::Tp)).range(zigzag.rows());
         let own = |values: &[i32]| zigzag.select(values, -1)[rows.clone()].to_vec();

@@ -15,7 +15,7 @@ use crate::parallel::SequenceParallel;
 use crate::params::{AmaxId, Declare, Dim, ParamId, Parts};
 use crate::zero::WeightUse;
 
-/// The rows that share an MXFP8 scale. Such a block must not span two experts.
+/// The number of rows that share an MXFP8 scale. Such a block must not span two experts.
 const MX_BLOCK: usize = 32;
 
 /// A weight matrix: its FP8 rows, followed by its rows in the run's own precision. At least one of the two is present.
@@ -76,7 +76,8 @@ impl Weight {
         Self { expert_outputs: Some(outputs), ..Self::of_parts(quantized, quantized.is_none().then_some(matrix)) }
     }
 
-    /// The narrower of the weight gradient's operands gets the transposed copy.
+    /// Joins a weight's FP8 and unquantized rows. The narrower of the weight gradient's operands gets the transposed
+    /// copy.
     fn of_parts(quantized: Option<Quantized>, plain: Option<ParamId>) -> Self {
         let transposes_input = quantized.is_none_or(|part| part.matrix.shape()[1] <= part.matrix.shape()[0]);
         Self { quantized, plain, expert_outputs: None, transposes_input }
@@ -134,7 +135,8 @@ impl Weight {
         self.input_of(ctx, x.into(), records_amax)
     }
 
-    /// The same for an input that is yet to be computed. If every row is quantized, the quantize kernel computes it.
+    /// As [`Self::input`], for an input that is yet to be computed. If every row is quantized, the quantize kernel
+    /// computes it.
     pub(super) fn input_of(self, ctx: Ctx, x: Source, records_amax: bool) -> Result<Operands> {
         let plain = self.plain.map(|_| x.stored()).transpose()?;
         let quantizer = self.input_quantizer(ctx, records_amax)?;
@@ -186,7 +188,8 @@ impl Weight {
 
 /// The GEMMs. `groups` are the experts' rows, if the weight is theirs.
 impl Weight {
-    /// `x matrixᵀ`, for the caller to run with an epilogue. The weight must have one kind of rows.
+    /// The forward GEMM `x matrixᵀ`, for the caller to run with an epilogue. The rows must be all FP8 or all
+    /// unquantized.
     pub(super) fn forward_gemm<'a>(
         self,
         x: &'a Operands,
@@ -196,7 +199,7 @@ impl Weight {
         Ok(Gemm::forward(x.only()?, matrix.only()?).grouped(groups, self.output_width()))
     }
 
-    /// `dy matrix`, likewise.
+    /// The input-gradient GEMM `dy matrix`, under the same conditions as [`Self::forward_gemm`].
     pub(super) fn input_grad_gemm<'a>(
         self,
         dy: &'a Operands,

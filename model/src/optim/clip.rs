@@ -30,6 +30,6 @@ impl GradNorm {
 /// What an update kernel needs to clip: it multiplies each gradient by `min(1, max_norm / (grad_norm + 1e-6))`.
 pub(super) struct Clip<'a> {
     pub grad_norm: &'a GradNorm,
-    /// Zero turns clipping off.
+    /// The norm that gradients are clipped to. Zero turns clipping off.
     pub max_norm: f64,
 }

@@ -73,7 +73,7 @@ struct Hyper {
 struct Slice {
     gradient: Tensor,
     master: Tensor,
-    /// The copy of `master` in the run's precision, if the passes read one.
+    /// The bf16 copy of `master` that the forward and backward read, if there is one.
     rounded: Option<Tensor>,
     /// The algorithm's states, in the order in which it names them.
     states: Vec<Tensor>,

@@ -50,7 +50,7 @@ impl SequenceParallel {
 pub(crate) struct SharedHeads(Arc<HeadSelection>);
 
 impl SharedHeads {
-    /// `heads` is the number of key/value heads in the whole model.
+    /// The share of the rank `tp`, where the whole model has this number of key/value `heads`.
     pub fn new(heads: usize, tp: Partition) -> Self {
         let held = tp.of_heads(heads).range(heads);
         let read = tp.heads_read(heads).into_iter().map(|head| head - held.start).collect();

@@ -13,7 +13,7 @@ pub(crate) struct Dim {
     groups: usize,
     size: usize,
     pitch: usize,
-    /// The number of a group's padding zeros that come in front of it.
+    /// The number of padding zeros in front of each group.
     lead: usize,
     /// The index of the piece's first entry in the whole dimension.
     first: usize,
@@ -45,8 +45,8 @@ impl Dim {
         Self::uncut(count, first + second, padded(first) + padded(second), padded(first) - first)
     }
 
-    /// One rank's piece of a dimension without heads. The ranks need not divide it: all pieces are padded to the
-    /// widest.
+    /// One rank's piece of a dimension without heads. The number of ranks need not divide it: all pieces are padded to
+    /// the widest.
     pub fn part(whole: usize, share: Partition) -> Self {
         let entries = share.range(whole);
         let pitch = padded(whole.div_ceil(share.of));
@@ -108,8 +108,8 @@ impl Dim {
         !(self.lead..self.lead + self.size).contains(&(position % self.pitch))
     }
 
-    /// Splits `entries` into contiguous runs: for each, its stored positions and its entries, counted from the first
-    /// entry.
+    /// Splits `entries` into runs with no padding inside. Gives each run's stored positions and its entries, both
+    /// relative to the start of `entries`.
     pub(super) fn runs(self, entries: Range<usize>) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
         let origin = self.position(entries.start);
         (entries.start / self.size..entries.end.div_ceil(self.size)).map(move |group| {

@@ -32,7 +32,7 @@ pub(crate) enum Kind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct BufferKey {
     pub kind: Kind,
-    /// Whether all the buffer's parameters are frozen, so that it has weights alone.
+    /// Whether all the buffer's parameters are frozen, so that it has no gradients or optimizer state.
     pub frozen: bool,
 }
 

@@ -45,7 +45,8 @@ impl Region {
         self.rows.len() * self.columns.len()
     }
 
-    /// Computes the region's values in parallel. `fill` gets each row, with its first element's index in the tensor.
+    /// Computes the region's values in parallel. `fill` gets each row, and the index in the tensor of that row's first
+    /// element.
     pub(crate) fn tabulate(&self, fill: impl Fn(usize, &mut [f32]) + Sync) -> Vec<f32> {
         let width = self.shape.last().unwrap_or(&1);
         let mut values = vec![0.0; self.elements()];

@@ -5,7 +5,7 @@ use super::moe::RouterKind;
 
 /// The Switch Transformer's coefficient of the balancing loss, for softmax routers.
 const USUAL_AUX_LOSS: f64 = 0.01;
-/// DeepSeek-V3's rate of loss-free balancing, for sigmoid routers.
+/// DeepSeek-V3's bias update rate for auxiliary-loss-free balancing, for sigmoid routers.
 const USUAL_BIAS_UPDATE: f64 = 0.001;
 
 impl ModelSpec {
@@ -24,7 +24,8 @@ impl ModelSpec {
         self.bias_update
     }
 
-    /// This model with its routers' usual balancing where it has none. From random weights, experts starve without.
+    /// This model with its routers' usual load balancing, if it has none. From random weights, routing collapses
+    /// without it.
     pub fn with_usual_balancing(mut self) -> Self {
         if self.has_router_bias() {
             self.bias_update = USUAL_BIAS_UPDATE;

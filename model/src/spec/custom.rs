@@ -23,12 +23,12 @@ pub struct CustomSpec {
 }
 
 impl CustomSpec {
-    /// `options` are the keys of its table in `[model.custom]`.
+    /// The spec of the sublayer that `code` builds. `options` are the keys of its table in `[model.custom]`.
     pub fn new(code: Named<SublayerCode>, options: Map<String, Value>) -> Self {
         Self { name: code.name.to_string(), options, code: Some(code) }
     }
 
-    /// The config key of the table that holds its options.
+    /// The config key of the table that holds the sublayer's options.
     pub(crate) fn key(&self) -> String {
         format!("model.custom.{}", self.name)
     }

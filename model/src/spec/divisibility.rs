@@ -46,7 +46,8 @@ impl ModelSpec {
 }
 
 impl MixerSpec {
-    /// Recurrent mixers have no Ulysses all-to-all, so that degree asks nothing of them.
+    /// The fault if `tp` and `ulysses` cannot shard this mixer's heads. Recurrent mixers have no Ulysses all-to-all, so
+    /// only `tp` matters to them.
     fn head_fault(&self, tp: usize, ulysses: usize) -> Option<Fault> {
         let (what, heads, uses_ulysses) = match self {
             Self::Gdn(spec) => ("GDN's value heads", spec.value_heads, false),

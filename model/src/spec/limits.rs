@@ -67,14 +67,15 @@ impl ModelSpec {
     }
 }
 
-/// Checks the keys of one table. A check returns whether it passed, so that those which build on it can stay quiet.
+/// Checks the keys of one table. Each check returns whether it passed, so that checks which depend on it can be
+/// skipped.
 struct Table<'a> {
     prefix: &'static str,
     faults: &'a mut Vec<Fault>,
 }
 
 impl Table<'_> {
-    /// The model lists so many `custom` sublayers.
+    /// Checks one layer of a model that lists this number of `custom` sublayers.
     fn layer(&mut self, layer: &LayerSpec, custom: usize) {
         self.size("sublayers", layer.sublayers.len(), MAX_SUBLAYERS);
         for sublayer in &layer.sublayers {
@@ -235,7 +236,7 @@ impl Table<'_> {
         }
     }
 
-    /// Kernels take such values in f32, where a smaller value would turn into zero.
+    /// Checks a fraction. Kernels take such values in f32, so it must not underflow there.
     fn fraction(&mut self, key: &str, value: f64) -> bool {
         let fits = (1e-30..=1.0).contains(&value);
         if !fits {

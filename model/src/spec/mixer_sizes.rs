@@ -13,15 +13,15 @@ const DEFAULT_HEAD_DIM: usize = 64;
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct DeltaRuleSizes {
-    /// Heads of q and k. Default: `value_heads`, or else `hidden_size / key_dim` rounded up.
+    /// The number of heads of q and k. Default: `value_heads`, or else `hidden_size / key_dim` rounded up.
     pub key_heads: Option<usize>,
-    /// Heads of v, a multiple of `key_heads`. Default: `key_heads`.
+    /// The number of heads of v, a multiple of `key_heads`. Default: `key_heads`.
     pub value_heads: Option<usize>,
     /// The width of a head of q and k. Default: 64.
     pub key_dim: Option<usize>,
     /// The width of a head of v. Default: `key_dim`.
     pub value_dim: Option<usize>,
-    /// The taps of the convolution over q, k and v; 0 for none. Default: 4.
+    /// The kernel size of the convolution over q, k and v; 0 for none. Default: 4.
     pub conv_size: Option<usize>,
     /// Whether β reaches 2 instead of 1. Default: false.
     pub negative_eigenvalues: Option<bool>,
@@ -38,15 +38,15 @@ pub struct DeltaRuleSizes {
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Mamba2Sizes {
-    /// Heads, a multiple of `groups`. Default: `2 × hidden_size / head_dim` rounded up.
+    /// The number of heads, a multiple of `groups`. Default: `2 × hidden_size / head_dim` rounded up.
     pub heads: Option<usize>,
     /// The width of a head. Default: 64.
     pub head_dim: Option<usize>,
     /// The width of B and C. Default: 64.
     pub state_size: Option<usize>,
-    /// Sets of heads that share B and C and are normalized together. Default: 1.
+    /// The number of groups of heads. A group shares B and C, and is normalized together. Default: 1.
     pub groups: Option<usize>,
-    /// The taps of the convolution over x, B and C. Default: 4.
+    /// The kernel size of the convolution over x, B and C. Default: 4.
     pub conv_size: Option<usize>,
 }
 
@@ -55,13 +55,13 @@ pub struct Mamba2Sizes {
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct AttentionSizes {
-    /// Heads of q, a multiple of `kv_heads`. Default: `hidden_size / head_dim` rounded up.
+    /// The number of query heads, a multiple of `kv_heads`. Default: `hidden_size / head_dim` rounded up.
     pub heads: Option<usize>,
-    /// Heads of k and v. Default: `heads`.
+    /// The number of heads of k and v. Default: `heads`.
     pub kv_heads: Option<usize>,
     /// The width of a head. Default: `hidden_size / heads` if `heads` is set, or else 64.
     pub head_dim: Option<usize>,
-    /// The most tokens that a query sees, counting itself. Default: its whole document.
+    /// The sliding window: the most tokens that a query sees, counting itself. Default: its whole document.
     pub window: Option<usize>,
     /// Whether the projections have biases. Default: false.
     pub bias: Option<bool>,
@@ -69,9 +69,9 @@ pub struct AttentionSizes {
     pub qk_norm: Option<QkNorm>,
     /// Whether the output has a sigmoid gate. Default: false.
     pub output_gate: Option<bool>,
-    /// How many of a head's channels RoPE turns; 0 for none. Default: all, or 0 with learned positions.
+    /// The number of a head's channels that RoPE rotates; 0 for none. Default: all, or 0 with learned positions.
     pub rope_dim: Option<usize>,
-    /// Whether RoPE pairs neighbours rather than halves. Default: false.
+    /// Whether RoPE pairs adjacent channels, rather than one from each half. Default: false.
     pub rope_interleaved: Option<bool>,
     /// Whether these layers normalize their sublayers' outputs rather than inputs. Default: false.
     pub norm_after: Option<bool>,
@@ -88,13 +88,13 @@ pub struct MlaSizes {
     pub q_rank: Option<usize>,
     /// The width of the latent of k and v. Default: 64.
     pub kv_rank: Option<usize>,
-    /// The channels of a head of q and k without RoPE. Default: 32.
+    /// The number of channels without RoPE in a head of q and k. Default: 32.
     pub plain_dim: Option<usize>,
-    /// The channels with RoPE, which all heads of k share. Default: 32.
+    /// The number of channels with RoPE, which all heads of k share. Default: 32.
     pub rope_dim: Option<usize>,
     /// The width of a head of v. Default: 64.
     pub value_dim: Option<usize>,
-    /// Whether RoPE pairs neighbours rather than halves. Default: false.
+    /// Whether RoPE pairs adjacent channels, rather than one from each half. Default: false.
     pub rope_interleaved: Option<bool>,
     /// Whether RoPE is applied at all. Default: true.
     pub rotate: Option<bool>,

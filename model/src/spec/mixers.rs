@@ -38,7 +38,8 @@ impl MixerSpec {
         if let Self::Mamba2(spec) = self { Some(*spec) } else { None }
     }
 
-    /// Drops the settings that have no bearing on the output, and gives each other one a single spelling.
+    /// Resets the settings that have no effect on the output, and gives the others a canonical form, so that specs can
+    /// be compared.
     pub(super) fn canonicalize(&mut self, model_eps: f64) {
         match self {
             Self::Gdn(spec) | Self::Kda(spec) => {
@@ -76,7 +77,7 @@ pub(crate) struct DeltaRuleSpec {
     pub value_heads: usize,
     pub key_dim: usize,
     pub value_dim: usize,
-    /// The taps of the convolution over q, k and v. Without one they only go through SiLU.
+    /// The kernel size of the convolution over q, k and v. Without one they only go through SiLU.
     pub conv_size: Option<usize>,
     /// Whether β reaches 2 instead of 1.
     pub negative_eigenvalues: bool,
@@ -85,7 +86,7 @@ pub(crate) struct DeltaRuleSpec {
     pub lower_bound: Option<f64>,
     /// The output norm's epsilon, where it is not the model's.
     pub norm_eps: Option<f64>,
-    /// `exp(A_log)` starts uniform between these.
+    /// The range in which `exp(A_log)` is initialized uniformly.
     pub init_decay_rate: [f64; 2],
     /// Whether the projection of KDA's output gate lacks its bias.
     #[serde(default)]
@@ -130,7 +131,7 @@ pub(crate) struct Mamba2Spec {
     pub heads: usize,
     pub head_dim: usize,
     pub state_size: usize,
-    /// The heads of a group share B and C, and are normalized together.
+    /// The number of groups of heads. A group shares B and C, and is normalized together.
     pub groups: usize,
     pub conv_size: usize,
     pub conv_bias: bool,
@@ -146,9 +147,9 @@ pub(crate) struct AttentionSpec {
     pub heads: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
-    /// The factor on the scores, where it is not `head_dim^-0.5`.
+    /// The softmax scale, where it is not `head_dim^-0.5`.
     pub scale: Option<f64>,
-    /// The most tokens that a query sees, counting itself.
+    /// The sliding window: the most tokens that a query sees, counting itself.
     pub window: Option<usize>,
     /// Whether the projections of q, k, v and the gate have a bias.
     pub input_bias: bool,
@@ -180,19 +181,20 @@ pub(crate) struct MlaSpec {
     /// The width of the latent of q, unless q is one projection.
     pub q_rank: Option<usize>,
     pub kv_rank: usize,
-    /// The channels of a head of q and k in front of the `rope.dim` rotary ones.
+    /// The number of channels without RoPE in a head of q and k. They come before the `rope.dim` rotary ones.
     pub plain_dim: usize,
     pub value_dim: usize,
     pub rope: RopeSpec,
     /// Whether the rotary channels enter the scores as they are, without RoPE.
     #[serde(default)]
     pub unrotated: bool,
-    /// Whether the projections to the latents and to k's rotary part have a bias, and the output's.
+    /// Whether the projections to the latents, to k's rotary part and to the output have a bias.
     #[serde(default)]
     pub bias: bool,
     /// The epsilon of the latents' norms, where it is not the model's.
     pub norm_eps: Option<f64>,
-    /// The scores are multiplied by the square of YaRN's magnification at this strength.
+    /// DeepSeek's `mscale_all_dim`: the scores are multiplied by the square of YaRN's attention factor at this
+    /// strength.
     #[serde(default)]
     pub yarn_strength: f64,
 }

@@ -21,15 +21,15 @@ pub struct ModelSpec {
     pub(crate) hidden_size: usize,
     /// Whether the LM head shares the embedding's weight.
     pub(crate) tie_embeddings: bool,
-    /// A token whose row of the embedding gets no gradient from being looked up.
+    /// The padding token, whose row of the embedding gets no gradient from being looked up.
     pub(crate) pad_token: Option<usize>,
-    /// The rows of a table that is looked up by position and added to the embedding.
+    /// The number of rows of the learned position embedding, if there is one.
     pub(crate) learned_positions: Option<usize>,
     /// The kind of the layers' norms and of the final one.
     #[serde(default)]
     pub(crate) norm: NormKind,
     pub(crate) norm_eps: f64,
-    /// The standard deviation of random matrices.
+    /// The standard deviation with which matrices are initialized.
     pub(crate) init_std: f64,
     /// Whether `init_std` of each sublayer's output projection is divided by `sqrt(2 × layers)`.
     #[serde(default)]
@@ -46,10 +46,10 @@ pub struct ModelSpec {
     /// How far a sigmoid router's bias moves in each step, unless a run sets its own rate.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub(crate) bias_update: f64,
-    /// Patterns for the tensors of its source that training skips, such as `model.visual.*`.
+    /// Name patterns of the source checkpoint's tensors that training skips, such as `model.visual.*`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) untrained: Vec<String>,
-    /// The sublayers of a program's own that its layers refer to.
+    /// The custom sublayers, registered by a program, that the layers refer to.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) custom: Vec<CustomSpec>,
 }
@@ -79,7 +79,8 @@ impl ModelSpec {
         self.learned_positions
     }
 
-    /// Patterns for the tensors that its source held beside the language model, such as `model.visual.*`.
+    /// Name patterns of the tensors that the source checkpoint held beside the language model, such as
+    /// `model.visual.*`.
     pub fn untrained(&self) -> &[String] {
         &self.untrained
     }
@@ -89,7 +90,7 @@ impl ModelSpec {
         self.function() == other.function()
     }
 
-    /// This spec without all that has no bearing on the logits.
+    /// This spec without the settings that have no effect on the logits.
     pub(crate) fn function(&self) -> Self {
         let &Self { vocab_size, hidden_size, tie_embeddings, learned_positions, norm, norm_eps, .. } = self;
         let mut function = Self {
@@ -107,7 +108,7 @@ impl ModelSpec {
         function
     }
 
-    /// Gives its custom sublayers their code. [`Model::new`](crate::Model::new) refuses any that are left without.
+    /// Gives the custom sublayers their code. [`Model::new`](crate::Model::new) refuses any that are left without.
     pub fn bind(mut self, registered: &[Named<SublayerCode>]) -> Self {
         for custom in &mut self.custom {
             custom.code = registered.iter().find(|code| code.is_called(&custom.name)).cloned();
@@ -115,7 +116,7 @@ impl ModelSpec {
         self
     }
 
-    /// The name of a sublayer that is a program's own, if it has any.
+    /// The name of one of the model's custom sublayers, if it has any.
     pub fn custom_sublayer(&self) -> Option<&str> {
         self.custom.first().map(|custom| &*custom.name)
     }

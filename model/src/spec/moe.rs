@@ -11,7 +11,7 @@ pub(crate) struct MoeSpec {
     /// The inner width of an expert.
     pub size: usize,
     pub router: RouterKind,
-    /// The experts are so many consecutive groups, and a token chooses within its `top_groups` best.
+    /// The number of groups of consecutive experts. A token chooses within its `top_groups` best groups.
     pub groups: usize,
     pub top_groups: usize,
     /// Whether a token's weights add up to one, before they are multiplied by `scale`.
@@ -20,12 +20,12 @@ pub(crate) struct MoeSpec {
     pub shared: Option<SharedSpec>,
 }
 
-/// An expert that takes every token.
+/// A shared expert, which every token passes through.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct SharedSpec {
     pub size: usize,
-    /// Whether its output is multiplied by the sigmoid of a projection.
+    /// Whether the shared expert's output is multiplied by the sigmoid of a projection.
     pub gated: bool,
 }
 

@@ -13,7 +13,7 @@ use crate::error::Fault;
 pub struct MoeSizes {
     /// How many routed experts a layer has. Default: 8.
     pub experts: Option<usize>,
-    /// How many experts take each token. Default: 2.
+    /// The number of experts that each token is routed to. Default: 2.
     pub top_k: Option<usize>,
     /// The inner width of an expert. Default: `mlp_size` if that is set, or else `hidden_size`.
     pub size: Option<usize>,
@@ -25,9 +25,9 @@ pub struct MoeSizes {
     pub top_groups: Option<usize>,
     /// Whether a token's weights are divided by their sum. Default: true, unless `top_k` is 1.
     pub normalize: Option<bool>,
-    /// A factor on those weights. Default: 1.
+    /// The factor on a token's weights, after any normalization. Default: 1.
     pub scale: Option<f64>,
-    /// The inner width of an expert that takes every token. Default: 0, for none.
+    /// The inner width of the shared expert. Default: 0, for none.
     pub shared_size: Option<usize>,
     /// Whether the shared expert has a sigmoid gate. Default: false.
     pub shared_gate: Option<bool>,
@@ -51,7 +51,7 @@ impl MoeSizes {
             router: *self.router.get_or_insert(RouterKind::Softmax),
             groups,
             top_groups: *self.top_groups.get_or_insert(groups),
-            // One weight over itself is a constant, from which the router would learn nothing.
+            // A single normalized weight is always 1, from which the router would learn nothing.
             normalize: *self.normalize.get_or_insert(top_k > 1),
             scale: *self.scale.get_or_insert(1.0),
             shared: (shared.size > 0).then_some(shared),

@@ -6,13 +6,13 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) const DEFAULT_THETA: f64 = 10_000.0;
 
-/// Pair i of the first `dim` channels turns by `theta^(-2i / dim)` radians per token.
+/// RoPE's options. Pair i of the first `dim` channels is rotated by `theta^(-2i / dim)` radians per token.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct RopeSpec {
     pub dim: usize,
     pub theta: f64,
-    /// Whether a pair is two neighbours, rather than one channel from each half.
+    /// Whether a pair is two adjacent channels, rather than one channel from each half.
     pub interleaved: bool,
     pub scaling: RopeScaling,
 }
@@ -22,39 +22,39 @@ pub(crate) struct RopeSpec {
 #[serde(tag = "kind", rename_all = "lowercase", deny_unknown_fields)]
 #[non_exhaustive]
 pub enum RopeScaling {
-    /// No frequency.
+    /// No scaling.
     None,
-    /// Every frequency.
+    /// Linear scaling (position interpolation): every frequency.
     #[non_exhaustive]
     Linear {
         /// The factor by which the context is stretched.
         factor: f64,
     },
-    /// Llama 3.1's blend, which is linear in a pair's turns over the original length.
+    /// Llama 3.1's scaling. It blends linearly in the number of rotations that a pair makes over the original length.
     #[non_exhaustive]
     Llama3 {
         /// The factor by which the context is stretched.
         factor: f64,
         /// The length that the model was first trained at.
         original_length: usize,
-        /// Pairs with fewer turns are slowed in full. Default: 1.
+        /// Pairs with fewer rotations than this are divided by the whole `factor`. Default: 1.
         #[serde(default = "number::<1>")]
         low_freq_factor: f64,
-        /// Pairs with more turns are kept. Default: 4.
+        /// Pairs with more rotations than this keep their frequency. Default: 4.
         #[serde(default = "number::<4>")]
         high_freq_factor: f64,
     },
-    /// YaRN's blend, which is linear in a pair's index. It also magnifies the turned channels.
+    /// YaRN's scaling. It blends linearly in a pair's index, and also multiplies the rotated channels by a factor.
     #[non_exhaustive]
     Yarn {
         /// The factor by which the context is stretched.
         factor: f64,
         /// The length that the model was first trained at.
         original_length: usize,
-        /// Pairs with fewer turns are slowed in full. Default: 1.
+        /// Pairs with fewer rotations than this are divided by the whole `factor`. Default: 1.
         #[serde(default = "number::<1>")]
         beta_slow: f64,
-        /// Pairs with more turns are kept. Default: 32.
+        /// Pairs with more rotations than this keep their frequency. Default: 32.
         #[serde(default = "number::<32>")]
         beta_fast: f64,
         /// Whether the blend starts and ends on whole pairs. Default: true.
@@ -78,12 +78,12 @@ impl RopeSpec {
         Self { dim, theta: DEFAULT_THETA, interleaved: false, scaling: RopeScaling::None }
     }
 
-    /// An odd `dim` takes one more channel, as it does in transformers.
+    /// The number of rotated pairs. An odd `dim` takes one more channel, as it does in transformers.
     pub fn pairs(&self) -> usize {
         self.dim.div_ceil(2)
     }
 
-    /// Radians per token, for each pair.
+    /// Each pair's frequency in radians per token: transformers' `inv_freq`.
     pub fn frequencies(&self) -> impl Iterator<Item = f64> {
         (0..self.pairs()).map(|pair| {
             let frequency = self.theta.powf(-2.0 * pair as f64 / self.dim as f64);
@@ -93,7 +93,7 @@ impl RopeSpec {
         })
     }
 
-    /// The factor on the turned channels of q and k.
+    /// YaRN's attention factor, on the rotated channels of q and k.
     pub fn magnification(&self) -> f64 {
         match self.scaling {
             RopeScaling::Yarn { factor, attention_factor, .. } => attention_factor.unwrap_or(yarn_scale(factor, 1.0)),
@@ -129,7 +129,7 @@ impl RopeSpec {
     }
 }
 
-/// YaRN's magnification for a stretch.
+/// YaRN's attention factor (`mscale`) for a context that is `factor` times as long.
 pub(crate) fn yarn_scale(factor: f64, strength: f64) -> f64 {
     1.0 + 0.1 * strength * factor.max(1.0).ln()
 }

@@ -33,13 +33,13 @@ pub struct Sizes {
     pub mlp_bias: Option<bool>,
     /// Whether the head shares the embedding's table. Default: true.
     pub tie_embeddings: Option<bool>,
-    /// The rows of a table of positions, which is added to the embedding. Default: there is none.
+    /// The number of rows of a learned position embedding. Default: there is none.
     pub learned_positions: Option<usize>,
     /// The kind of the residual stream's norms. Default: `rms`.
     pub norm: Option<NormKind>,
     /// The epsilon of every norm. Default: 1e-6.
     pub norm_eps: Option<f64>,
-    /// The standard deviation of the starting matrices. Default: 0.02.
+    /// The standard deviation with which matrices are initialized. Default: 0.02.
     pub init_std: Option<f64>,
     /// Whether each sublayer's last matrix starts `sqrt(2 × layers)` times smaller. Default: false.
     pub scale_output_init: Option<bool>,

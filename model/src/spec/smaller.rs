@@ -6,7 +6,7 @@ use super::layer::{OpSpec, SublayerSpec};
 use super::mlp::MlpSpec;
 use super::model::ModelSpec;
 
-/// No width is halved to less than this.
+/// The smallest width that halving may give.
 const NARROW: usize = 128;
 
 impl ModelSpec {

@@ -26,7 +26,7 @@ pub(super) struct Mla {
     output: Linear,
 }
 
-/// The way up from a latent: a norm, and then a projection to the heads.
+/// The up-projection from a latent: a norm, and then a linear layer to the heads.
 #[derive(Clone, Copy)]
 struct Latent {
     norm: Norm,

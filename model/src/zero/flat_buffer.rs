@@ -23,7 +23,7 @@ pub(super) struct FlatBuffer {
     pub fp8: Option<Fp8Weights>,
     /// The most precise copy of the shard. It is the shard of `weights` itself, unless that is bf16 and trains.
     master: Tensor,
-    /// Absent if the buffer is frozen, or the stage only evaluates.
+    /// The gradients. Absent if the buffer is frozen, or the stage only evaluates.
     gradients: Option<Gradients>,
 }
 
@@ -33,7 +33,7 @@ pub(crate) struct ShardUpdate<'a> {
     pub gradient: &'a Tensor,
     /// The f32 master weights.
     pub master: &'a Tensor,
-    /// The copy of `master` in the run's precision, if the passes read one.
+    /// The bf16 copy of `master` that the forward and backward read, if there is one.
     pub rounded: Option<&'a Tensor>,
 }
 

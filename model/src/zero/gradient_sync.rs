@@ -43,7 +43,7 @@ impl ShardedParams {
         Ok(self.all_trainable().map(FlatBuffer::owned_gradients).collect::<Result<Vec<_>>>()?.concat())
     }
 
-    /// Both stages shard unit 0 alike, so their reduced shards line up.
+    /// Sums a tied embedding's gradient over its two stages. Both shard unit 0 alike, so their reduced shards line up.
     fn sum_tied_embedding(&self, stages: [usize; 2]) -> Result<()> {
         for (_, buffer) in trainable(&self.units[0]) {
             let sum = buffer.gradients()?.sum()?;

@@ -27,7 +27,7 @@ pub(super) struct Communicator {
 }
 
 impl Communicator {
-    /// Lends the communicator, which stays alive and is this thread's alone meanwhile.
+    /// Runs `call` with the `ncclComm_t`, under a lock that keeps it alive and away from other threads.
     fn with_comm(&self, call: impl FnOnce(&Api, sys::Comm) -> Result<()>) -> Result<()> {
         self.nccl.gpu.bind_to_thread()?;
         self.nccl.ensure_live()?;
@@ -44,7 +44,7 @@ impl Communicator {
     /// compute stream, in whose order the pool reuses them, has been made to follow the work.
     unsafe fn issue(&self, api: &Api, comm: sys::Comm, work: Work) -> Result<()> {
         let stream = self.channel.stream.raw();
-        // Where nccl.h puts a rank's shard for work in place, and its length.
+        // The address and length of this rank's shard, as NCCL's in-place collectives expect it.
         let own = |whole: &Tensor| start_of(whole).wrapping_byte_add(self.rank * (bytes_of(whole) / self.size));
         let count = |whole: &Tensor| whole.len() / self.size;
         // SAFETY: the tensors are dense, and each count is within its tensor. The caller vouches for the rest.
@@ -161,7 +161,7 @@ struct Running {
     end: Event,
 }
 
-// A broken device counts as one that stands still. The rank's own thread reports it.
+// A device error reads as no progress here. The rank's own thread reports it.
 impl InFlight for Running {
     fn wait(&self) -> Result<()> {
         Ok(self.gpu.stream().wait(&self.end)?)

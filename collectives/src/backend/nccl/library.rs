@@ -10,7 +10,7 @@ use crate::{Error, Result};
 
 /// With this variable at 1, NCCL launches the kernels of all communicators in the order of the host's calls.
 const ORDERED_LAUNCHES: &str = "NCCL_LAUNCH_ORDER_IMPLICIT";
-/// The version code of 2.26, the first that reads it.
+/// The version code of NCCL 2.26, the first that reads [`ORDERED_LAUNCHES`].
 const ORDERS_LAUNCHES_SINCE: i32 = 22_600;
 /// Unless this variable is 1, RCCL refuses to start on an MI300 or MI355 with older firmware or HIP.
 const KEPT_SCRATCH: &str = "HSA_NO_SCRATCH_RECLAIM";

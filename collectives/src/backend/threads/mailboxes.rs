@@ -10,7 +10,7 @@ use crate::{Error, Result, lock};
 
 /// The mailboxes of all ranks of a job.
 pub(crate) struct Mailboxes {
-    /// Whether batches must mirror each other, and end together with all that they are linked to.
+    /// Strict mode: nothing is buffered, so batches must mirror each other, and all that are connected end together.
     strict: bool,
     state: Mutex<State>,
     /// The condition variable that each rank blocks on.
@@ -89,7 +89,7 @@ impl Mailboxes {
         }
     }
 
-    /// Ends the batch of `rank` and all that are linked to it, however far, if they have all been served.
+    /// Ends the batch of `rank` and every batch connected to it, directly or not, once all their messages have arrived.
     fn release(&self, state: &mut State, rank: usize) {
         let mut linked = BTreeSet::from([rank]);
         let mut unseen = vec![rank];
@@ -130,7 +130,8 @@ impl Mailboxes {
 }
 
 impl State {
-    /// Whether a failure keeps `rank` waiting. Other ranks go on, since they may be about to fail in the same way.
+    /// Whether `rank` waits for a rank that has failed. Other ranks go on, since they may be about to fail in the same
+    /// way.
     fn waits_for_failed_rank(&self, rank: usize) -> bool {
         let batch = &self.mailboxes[rank].batch;
         batch.sources().chain(batch.links.keys().copied()).any(|peer| self.mailboxes[peer].has_failed())

@@ -21,7 +21,7 @@ pub struct Cursor {
     pub(super) tokenizer: Option<TokenizerId>,
     /// The number of batches already read, skipped ones included.
     pub(super) batches: u64,
-    /// `sources` and `mix` each have an entry for every source of `data.train`.
+    /// The position in each source of `data.train`. `mix` has an entry for each too.
     pub(super) sources: Vec<Position>,
     pub(super) mix: Vec<Share>,
     /// Sources of earlier mixes, which continue if they come back.
@@ -35,14 +35,14 @@ pub(super) struct Position {
     /// The checksums of the source's files. Mock data and the checkpoints of release 0.1.0 have none.
     #[serde(default)]
     pub parts: PartChecksums,
-    /// The tokens that the source has given, over all epochs.
+    /// The number of tokens read from the source, over all epochs.
     pub tokens_read: u64,
     /// How many of the source's tokens `data.split` leaves for training.
     #[serde(default)]
     pub train_tokens: Option<u64>,
 }
 
-/// Takes the index of one of this run's sources and a checkpoint's checksums, and gives a file that does not match them.
+/// A function from the index of a source and a checkpoint's checksums to a file that does not match them, if any.
 pub(super) type ChangedFile<'a> = &'a dyn Fn(usize, &PartChecksums) -> Result<Option<PathBuf>>;
 
 impl Cursor {
@@ -145,7 +145,7 @@ impl Cursor {
         Ok(None)
     }
 
-    /// The refusal of source `index`, which stands in the place of the checkpoint's source `gone`.
+    /// The error for source `index`, which has replaced the checkpoint's source `gone`.
     fn changed_contents(&self, index: usize, gone: &Position, changed_file: ChangedFile) -> Error {
         let file = changed_file(index, &gone.parts).ok().flatten();
         refused!(

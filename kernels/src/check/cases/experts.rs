@@ -51,7 +51,7 @@ pub(crate) struct Mixture {
     experts: Mlp,
 }
 
-/// A forward's result, and what its backward needs.
+/// The result of an MoE layer's forward, and the activations that its backward needs.
 pub(crate) struct Mixed {
     y: Tensor,
     logits: Tensor,

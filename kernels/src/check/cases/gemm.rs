@@ -18,14 +18,14 @@ pub(super) fn linear(device: &Device) -> Result<Vec<Tensor>> {
     let x = random.bf16(TOKENS, 48)?;
     let weight = random.bf16(80, 48)?;
     let dy = random.bf16(TOKENS, 80)?;
-    // compute-sanitizer takes cuBLASLt's bf16 results on Hopper for unwritten memory. So dx starts as zeros, as does
-    // the block that the pool will give to y.
+    // compute-sanitizer mistakes cuBLASLt's bf16 results on Hopper for unwritten memory. So dx starts as zeros, as does
+    // the block that the allocator will give to y.
     let dx = Tensor::zeros(device, DType::Bf16, TOKENS, 48)?;
     let dweight = gradient_of(&weight)?;
     drop(Tensor::zeros(device, DType::Bf16, TOKENS, 80)?);
     Gemm::input_grad(&dy, &weight).store(&dx)?;
     Gemm::input_grad(&dy, &weight).add_to(&dx)?;
-    // The second sum shows whether the first is kept.
+    // Running it twice checks that the gradient is accumulated, not overwritten.
     (0..2).try_for_each(|_| Gemm::weight_grad(&dy, &x).add_to(&dweight))?;
     Ok(vec![Gemm::forward(&x, &weight).compute(DType::Bf16)?, dx, dweight])
 }

@@ -10,7 +10,7 @@ use half::slice::HalfFloatSliceExt;
 use super::{Lanes, Matrix, MatrixMut, lanes};
 use crate::{DType, Result, Tensor};
 
-/// A tensor's values, or a dense copy of them.
+/// A tensor's values as f32: borrowed from its buffer, or a dense copy.
 pub(crate) struct Access<'a, Guard> {
     tensor: &'a Tensor,
     values: Values<Guard>,
@@ -86,9 +86,9 @@ impl Output<'_> {
     }
 }
 
-/// Lets `work` change `targets`, and rounds them to their dtypes afterwards.
+/// Calls `work` with `targets` as mutable f32 matrices, and rounds them to their dtypes afterwards.
 ///
-/// A target in the buffer of an earlier one does not show its old values, and must be overwritten.
+/// A target that shares a buffer with an earlier target starts as zeros, so `work` must overwrite it.
 pub(crate) fn edit<const N: usize, T>(targets: [&Tensor; N], work: impl FnOnce([MatrixMut; N]) -> T) -> Result<T> {
     let mut outputs: Vec<Output> = Vec::with_capacity(N);
     for tensor in targets {
@@ -131,7 +131,7 @@ fn span(tensor: &Tensor) -> Range<usize> {
     start..start + (tensor.height() - 1) * tensor.stride() + tensor.width()
 }
 
-/// Where each row lies in the buffer, and in a dense copy.
+/// For each row, its range of elements in the tensor's buffer and in a dense copy.
 fn row_places(tensor: &Tensor) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
     let width = tensor.width();
     let starts = span(tensor).step_by(tensor.stride().max(1)).enumerate();

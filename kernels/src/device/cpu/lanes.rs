@@ -13,7 +13,7 @@ pub(crate) fn vectorized<T>(work: impl FnOnce() -> T) -> T {
     pulp::Arch::new().dispatch(work)
 }
 
-/// The channels in a vector. Every padded width is a multiple of it.
+/// The number of channels in a vector. Every padded width is a multiple of it.
 pub(crate) const LANES: usize = crate::padded(1);
 
 /// A SIMD vector: adjacent channels, on which arithmetic is elementwise.
@@ -45,7 +45,7 @@ impl Lanes {
 
     #[inline(always)]
     pub fn sum(mut self) -> f32 {
-        // Otherwise the compiler cuts the loop that made these lanes into the narrow vectors of the last steps below.
+        // Without this, the compiler vectorizes the caller's loop only as widely as the last steps of this reduction.
         std::hint::black_box(&mut self);
         for half in [8, 4, 2, 1] {
             for lane in 0..half {

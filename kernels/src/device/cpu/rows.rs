@@ -5,7 +5,7 @@ use rayon::prelude::*;
 use super::{MatrixMut, edit, vectorized};
 use crate::{Result, Tensor};
 
-/// About the fewest elements that are worth handing to another thread.
+/// The grain size: about the fewest elements that are worth handing to another thread.
 pub(crate) const TASK_LEN: usize = 1 << 14;
 
 /// The number of rows that are summed in f32, before the sums of such blocks are added in f64.
@@ -26,7 +26,8 @@ pub(crate) fn fill_rows<const N: usize>(
     Ok(())
 }
 
-/// As [`fill_rows`] over a matrix of this shape, but `work` also adds to `sums` values, whose totals are returned.
+/// As [`fill_rows`] over a matrix of this shape, but `work` also gets `sums` accumulators to add to. Returns their
+/// totals over all rows.
 pub(crate) fn sum_rows<const N: usize>(
     [rows, cols]: [usize; 2],
     targets: [&Tensor; N],

@@ -1,4 +1,4 @@
-//! Functions of one f32 with no branch or call, so that loops over them become vector code. All pass NaN on.
+//! Functions of one f32 with no branch or call, so that loops over them vectorize. All propagate NaN.
 
 /// 2⁻⁶⁰, below which a factor counts as zero. Multiplying by less could give subnormals, which are slow on many CPUs.
 pub(crate) const NEGLIGIBLE: f32 = 1.0 / (1u64 << 60) as f32;
@@ -12,7 +12,7 @@ pub(crate) fn flush(x: f32, least: f32) -> f32 {
 /// `eˣ` for x ≤ 0, or zero where that is [`NEGLIGIBLE`].
 #[inline(always)]
 pub(crate) fn exp(x: f32) -> f32 {
-    /// Adding this rounds to an integer, and leaves it in the lowest bits with an exponent's bias.
+    /// Adding this constant rounds an f32 to an integer, and leaves that integer plus 127 in the lowest bits.
     const ROUNDER: f32 = (3 << 22) as f32 + 127.0;
     /// ln 2 in two parts, the first so short that its multiples are exact.
     const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];

@@ -1,6 +1,7 @@
 //! The arguments of a kernel launch.
 //!
-//! The driver takes them as untyped bytes. `toolchains/signature.rs` checks their kinds against each kernel's signature.
+//! The driver takes them as untyped bytes. `toolchains/signature.rs` checks their kinds against each kernel's
+//! signature.
 
 use crate::Tensor;
 

@@ -8,7 +8,8 @@ use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 use super::Program;
 use crate::Result;
 
-/// A folder of binaries, each named by a hash of all that decides it, and ending in a checksum.
+/// A folder of compiled kernels. Each file is named by a hash of its source, options and compiler, and ends in a
+/// checksum.
 pub(super) struct Cache {
     folder: Option<PathBuf>,
     compiler: String,

@@ -5,7 +5,7 @@ use crate::{DType, Device, Error, Result, Tensor};
 
 /// The side of an MMA tile in `tile.cuh`.
 pub(crate) const TILE: usize = 16;
-/// The threads of a warpgroup, and the rows (M) of its wgmma.
+/// The number of threads in a warpgroup, and the number of rows (M) of its wgmma.
 pub(crate) const WARPGROUP: usize = 128;
 pub(crate) const WGMMA_M: usize = 4 * TILE;
 
@@ -21,7 +21,7 @@ pub(crate) enum Arch {
 }
 
 impl Arch {
-    /// The lanes of a warp: `WARP` in a kernel. AMD calls a warp a wave.
+    /// The warp size: `WARP` in a kernel. AMD calls a warp a wave.
     pub fn warp(self) -> usize {
         if self == Self::Cdna { 64 } else { 32 }
     }
@@ -77,7 +77,7 @@ impl Limits {
     }
 }
 
-/// The shape of a launch. Grids have one dimension, the only one that reaches 2³¹ blocks.
+/// A launch configuration. Grids use only the x dimension, the only one that reaches 2³¹ blocks.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Grid {
     pub blocks: usize,
@@ -98,7 +98,7 @@ impl Grid {
 }
 
 impl Program {
-    /// Queues this program's `kernel`. The meta device only notes it.
+    /// Launches this program's `kernel` on the compute stream. The meta device only records the launch.
     pub fn launch(&self, device: &Device, kernel: &'static str, grid: Grid, arguments: &[Argument]) -> Result<()> {
         let needed = grid.shared_bytes;
         let offered = device.limits().shared_bytes;

@@ -1,4 +1,4 @@
-//! A GPU: its memory pool, its compute stream and the kernels that it has loaded.
+//! A GPU: its caching allocator, its compute stream and the kernels that it has loaded.
 
 pub(crate) mod argument;
 mod cache;
@@ -86,7 +86,7 @@ impl Gpu {
         })))
     }
 
-    /// Opens a GPU that keeps to the portable kernels, whatever else it could run.
+    /// Opens a GPU that runs only the portable kernels, even if it could run Hopper's.
     #[cfg(test)]
     pub(crate) fn open_portable(ordinal: usize) -> Result<Self> {
         Self::open_with(ordinal, |limits| Limits { arch: Arch::Sm80, ..limits })
@@ -222,7 +222,7 @@ impl Gpu {
 }
 
 impl State {
-    /// Returns the pool's free blocks to the driver.
+    /// Returns the caching allocator's free blocks to the driver.
     fn release(&self, pool: &mut Pool) -> Result<()> {
         self.stream.synchronize()?;
         pool.drain().into_iter().try_for_each(|address| self.context.free(address))

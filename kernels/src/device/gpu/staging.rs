@@ -1,4 +1,4 @@
-//! Uploads that do not wait for the GPU.
+//! Asynchronous host-to-device copies, through pinned staging buffers.
 
 use std::sync::Arc;
 

@@ -18,7 +18,7 @@ const EXPOSED_FUSED_WRITES: f64 = 0.8;
 /// The launch overhead of any kernel, and of a library GEMM, on the device and on the host.
 const KERNEL: Overhead = Overhead { device_s: 3.2e-6, host_s: 4.3e-6 };
 const LIBRARY_GEMM: Overhead = Overhead { device_s: 6e-6, host_s: 15e-6 };
-/// How long the device idles when the host has waited for it.
+/// The seconds for which the device idles after each synchronization with the host.
 const ROUND_TRIP_S: f64 = 40e-6;
 
 struct Overhead {
@@ -47,16 +47,16 @@ pub struct Usage {
 pub(crate) enum GemmKernel {
     /// cuBLASLt or hipBLASLt.
     Library,
-    /// A kernel of ours, in the card's tier.
+    /// One of our own kernels: Hopper's or the portable one, whichever the card runs.
     Own,
     /// One of our Hopper kernels, with a fused epilogue.
     Fused,
 }
 
-/// An op's cost, where the sizes of its kernels' tensors do not give it.
+/// An op's cost, for ops that do more than read or write each of their tensors once.
 #[derive(Clone, Copy)]
 pub(crate) enum Cost {
-    /// Memory traffic of so many bytes.
+    /// This many bytes of memory traffic.
     Bytes(usize),
     Gemm {
         kernel: GemmKernel,
@@ -79,7 +79,7 @@ impl Clock {
         Self { card, usage: Usage::default(), is_stated: false }
     }
 
-    /// Charges a launch, and unless the op has stated its cost, one pass over tensors of so many `bytes`.
+    /// Charges a launch's overhead and, unless the op has stated its cost, `bytes` of memory traffic.
     pub fn launch(&mut self, bytes: usize) {
         self.start(KERNEL);
         if !self.is_stated {

@@ -63,7 +63,7 @@ impl Meta {
         Self::of(Card { limits, ..Card::H100 })
     }
 
-    /// Makes experts get even shares of the tokens, which they do on average. Otherwise a dry run allows for more.
+    /// Makes dry runs assume that tokens are routed evenly, as they are on average. Otherwise they allow for a skew.
     pub fn routing_evenly(self) -> Self {
         Self { routes_evenly: true, ..self }
     }
@@ -119,12 +119,12 @@ impl Meta {
         state.clock.launch(arguments.iter().map(Argument::tensor_bytes).sum());
     }
 
-    /// Notes that the driver writes so many `bytes`.
+    /// Charges a memset of `bytes`.
     pub(crate) fn fill(&self, bytes: usize) {
         lock(&self.state).clock.launch(bytes);
     }
 
-    /// Notes that the host waits for a result.
+    /// Charges a synchronization, in which the host waits for a result.
     pub(crate) fn read(&self) {
         lock(&self.state).clock.round_trip();
     }

@@ -14,7 +14,7 @@
 constexpr int VECTOR = 8;
 using Vector = Stored<bf16, VECTOR>;
 
-// What passes through once should not push the operands out of L2.
+// Loads and stores with the evict-first hint, so that data used once does not push the GEMM's operands out of L2.
 Vector load_streaming(const bf16* from) {
     Vector vector;
     ld_global_cs(vector.pairs, from);
@@ -36,7 +36,7 @@ struct EpilogueDefaults {
 
 // A consumer warp hands its 16 rows to its epilogue warp in two halves.
 constexpr int HALF_ROWS = TILE / 2;
-// A warp goes through a half in passes, in each of which a lane has one vector of each part.
+// An epilogue warp takes PASSES passes over those 8 rows. In each pass, a lane has one vector of each of B's parts.
 constexpr int ROW_LANES = TILE_N / VECTOR;
 constexpr int PASS_ROWS = WARP / ROW_LANES;
 constexpr int PASSES = HALF_ROWS / PASS_ROWS;
@@ -94,7 +94,7 @@ template <class Epilogue> struct Staged {
         }
     }
 
-    // A place outside the result reads the nearest one inside, with no branch.
+    // Runs the epilogue on one consumer warp's rows. Indices outside the result are clamped, so loads need no branch.
     void run_rows(Epilogue& own, Shared& shared, const WorkTile& tile, u32 count, int warp) const {
         const int own_row = PASS_ROWS > 1 ? lane() / ROW_LANES : 0;
         const int first_row = tile.m + warp * TILE + own_row;

@@ -42,7 +42,7 @@ struct Accumulate {
         if (lane() == 0) st_release(semaphore, tile.group + 1);
     }
 
-    // Neighbouring lanes trade pairs, so that each adds four columns at once.
+    // Adjacent lanes swap pairs by shuffle, so that each adds four columns at once.
     static void add(const Accumulator& acc, Matrix<float> to) {
         const bool right = lane() % 2;
         UNROLL for (int e = 0; e < 4; e += 2) {

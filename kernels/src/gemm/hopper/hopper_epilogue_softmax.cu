@@ -45,8 +45,8 @@ struct Softmax : EpilogueDefaults {
         const float shift = STRIDE * ceilf((top - HIGHEST) * (1 / STRIDE));
         float sum = 0;
         UNROLL for (int i = 0; i < VECTOR; i++) sum += values[i] = ex2_approx(values[i] * LOG2_E - shift);
-        // No exponential is above 2^(top − shift), so the span's 256 add up to at most 2³¹ units. An integer cannot be
-        // NaN, so that goes apart.
+        // The warp sums in fixed point. No exponential is above 2^(top − shift), so the span's 256 add up to at most
+        // 2³¹ units. An integer cannot be NaN, so that is checked separately.
         const bool is_finite = __all_sync(~0u, sum < infinity());
         const u32 units = warp_sum(__float2uint_rn(sum * ex2_approx(shift - top + UNIT_BITS)));
         sum = is_finite ? units * ex2_approx(top - shift - UNIT_BITS) : not_a_number();
@@ -78,7 +78,7 @@ struct RowSpans {
         return value * half * half;
     }
 
-    // The whole row as one span.
+    // Merges the row's spans into one shift and one sum.
     Span total() const {
         float shift = NEGLIGIBLE;
         float sum = 0;

@@ -12,7 +12,7 @@ constexpr int WGMMAS_PER_STEP = 4;
 // a transposed copy of only one of its operands.
 constexpr bool A_IN_REGISTERS = FP8 && A_M_MAJOR;
 
-// What one TMA load moves: 64 rows of 128 bytes. B's boxes, side by side or one below another, make one operand.
+// The box that one TMA load moves: 64 rows of 128 bytes. Several boxes, side by side or stacked, make one operand.
 constexpr int BOX_ROWS = 64;
 using Box = Swizzled<BOX_ROWS, PANEL>;
 
@@ -21,7 +21,7 @@ struct Stage {
     Box b[BLOCK_N / BOX_ROWS];
 };
 
-// The descriptor of the `index`th 32 bytes of K.
+// The wgmma descriptor of a box's `index`th 32 bytes of K.
 template <bool TRANSPOSED> u64 k_slice(const Box& box, int index) {
     return TRANSPOSED ? box.descriptor(index * TILE, 0) : box.descriptor(0, index * TILE);
 }
@@ -31,7 +31,8 @@ struct Coordinates {
     int x, y, z, w;
 };
 
-// For an operand whose rows run along K. In a grouped GEMM its map is ragged: rows from the expert's end on are zeros.
+// The TMA coordinates of an operand whose rows run along K. In a grouped GEMM its map is ragged: rows from the expert's
+// end on are zeros.
 Coordinates along_k(const WorkTile& tile, int col, int k, int group) {
     if (GROUPS == GROUPED_K) return {col, (1 << 30) - (tile.k_end - k), tile.k_end, 1 << 30};
     return {col, k, 0, group};
@@ -60,7 +61,7 @@ struct Fp8Transposer {
                  __byte_perm(r[2], r[3], even_bytes), __byte_perm(r[2], r[3], odd_bytes)}};
     }
 
-    // Zeroes the first `terms`, which are fewer than 16.
+    // Zeroes the fragment's first `terms` elements along K, which are fewer than 16.
     static void mask(Tile& fragment, int terms) {
         const int bytes = lesser(greater(terms - lane() % 4 * 4, 0), 4);
         const u32 kept = bytes == 4 ? 0 : ~0u << 8 * bytes;
@@ -69,12 +70,13 @@ struct Fp8Transposer {
     }
 };
 
-// In shared memory. Both sides count the block's steps, and pass the number of a tile's first as `first`.
+// The main loop's stages and barriers, in shared memory. A step is one stage's slice of K. The producer and the
+// consumers both count the block's steps over all its tiles, and `first` is the count at which a tile starts.
 template <int STAGES> struct Mainloop {
     Stage stages[STAGES];
     Pipeline<STAGES, false, CLUSTER_BLOCKS> pipeline;
 
-    // The producer's part of the block's `count`th step, which starts at term `k`.
+    // The producer: issues the TMA loads of the block's `count`th step, which starts at index `k` of K.
     void load(const TensorMap& a, const TensorMap& b, const WorkTile& tile, int k, u32 count) {
         Stage& stage = stages[count % STAGES];
         pipeline.producer_acquire(count);
@@ -98,7 +100,7 @@ template <int STAGES> struct Mainloop {
         }
     }
 
-    // A consumer warp's 16 rows of the tile.
+    // A consumer warp: accumulates its 16 rows of the tile over all of K.
     void mma(Accumulator (&acc)[N_TILES], const WorkTile& tile, u32 first, int warp) {
         UNROLL for (int t = 0; t < N_TILES; t++) acc[t] = {};
         if (tile.m + warp / WARPGROUP_WARPS * WGMMA_M >= tile.m_end) skip(first, tile.steps);
@@ -113,7 +115,7 @@ template <int STAGES> struct Mainloop {
         }
     }
 
-    // One step's wgmmas stay in flight while the next one's are issued.
+    // Accumulates in the tensor cores alone. One step's wgmmas stay in flight while the next step's are issued.
     void mma_in_place(Accumulator (&acc)[N_TILES], u32 first, int steps, int warp) {
         fence_operand(acc);
         UNROLL_BY(1) for (u32 count = first; count != first + steps; count++) {

@@ -4,7 +4,7 @@
 #include "groups.cuh"
 #include "hopper_warpgroup.cuh"
 
-// Which axis the experts cut: none, the rows of A and of the result, or the summed axis.
+// The axis that is divided among the experts: none, M (the rows of A and of the result), or K.
 enum Grouping { DENSE, GROUPED_M, GROUPED_K };
 constexpr Grouping GROUPS = Grouping(GROUPING);
 
@@ -17,7 +17,7 @@ constexpr int TILE_N = BLOCK_N / B_PARTS;
 
 int ceil_div(int value, int divisor) { return (value + divisor - 1) / divisor; }
 
-// `Problem` in `hopper/mod.rs`.
+// The GEMM's sizes and tiling: `Problem` in `hopper/mod.rs`.
 struct Problem {
     int m, n, k;
     int groups;   // Experts, or in a dense GEMM the splits of K.
@@ -38,7 +38,8 @@ struct alignas(16) WorkTile {
     int k_first() const { return FP8 ? k_begin / 16 * 16 : k_begin; }
 };
 
-// The first block's tile. It has no steps if it is idle.
+// Maps a work tile's index to the tile of the cluster's first block, by grouped rasterization. An idle tile has no
+// steps.
 WorkTile decode_tile(int index, const Problem& problem, const int* offsets) {
     const int tiles_n = ceil_div(problem.n, TILE_N);
     const int tiles_m = GROUPS == GROUPED_M ? problem.tiles / tiles_n : ceil_div(problem.m, CLUSTER_M);
@@ -64,7 +65,8 @@ WorkTile decode_tile(int index, const Problem& problem, const int* offsets) {
     return tile;
 }
 
-// In shared memory. Only the cluster's first block runs the scheduler, so only its `empty` and `requested` are used.
+// The queue of work tiles, in shared memory. Only the cluster's first block runs the scheduler, so only that block's
+// `empty` and `requested` are used.
 struct TileScheduler {
     static constexpr int SLOTS = 4;
 
@@ -80,7 +82,7 @@ struct TileScheduler {
         requested.init(1);
     }
 
-    // The scheduler's thread. `counter` starts at zero.
+    // The loop of the scheduler's thread. `counter` starts at zero.
     void run(const Problem& problem, const int* offsets, int* counter) {
         for (u32 count = 0;; count++) {
             requested.wait(count - 1);
@@ -103,7 +105,7 @@ struct TileScheduler {
     // The TMA producer asks for each next tile shortly before it needs it, so that no tile waits behind a long one.
     void request_next() { requested.arrive(true); }
 
-    // A reader's `count`th tile, for a single thread.
+    // Waits for the block's `count`th work tile, and returns it. A single thread calls this.
     WorkTile next_in_thread(u32 count) {
         full[count % SLOTS].wait_acquire_cluster(count / SLOTS);
         const WorkTile tile = tiles[count % SLOTS];
@@ -111,7 +113,7 @@ struct TileScheduler {
         return tile;
     }
 
-    // The same for a whole warp.
+    // As `next_in_thread`, called by a whole warp.
     WorkTile next_in_warp(u32 count) {
         full[count % SLOTS].wait_acquire_cluster(count / SLOTS);
         const WorkTile own = lane() == 0 ? tiles[count % SLOTS] : WorkTile{};

@@ -12,7 +12,7 @@ use crate::{DType, Result, Tensor};
 /// The rows that one TMA load moves.
 const BOX_ROWS: usize = 64;
 
-/// What a kernel does with its accumulators.
+/// The epilogue of one launch: its source, its constants and its arguments.
 pub(super) struct Epilogue<'a> {
     pub source: &'static Source,
     pub kernel: &'static str,
@@ -21,13 +21,13 @@ pub(super) struct Epilogue<'a> {
     pub arguments: &'a [Argument],
     /// How many matrices are stacked in the weight, and reach the epilogue side by side.
     pub b_parts: usize,
-    /// Whether it needs tiles of `WIDEST_BLOCK_N` columns.
+    /// Whether the epilogue needs tiles of `WIDEST_BLOCK_N` columns.
     pub needs_wide_tiles: bool,
-    /// The bytes that it reads and writes.
+    /// The number of bytes that the epilogue reads and writes.
     pub bytes: usize,
 }
 
-/// Returns the program, which may have other kernels.
+/// Launches the GEMM with `epilogue`. Returns the program, from which the caller may launch other kernels.
 pub(super) fn launch(inputs: &Inputs, epilogue: &Epilogue) -> Result<Program> {
     let &Inputs { pass, ref a, ref b, groups, m, n, k } = inputs;
     let device = inputs.device();
@@ -74,7 +74,7 @@ pub(super) fn launch(inputs: &Inputs, epilogue: &Epilogue) -> Result<Program> {
     Ok(program)
 }
 
-/// The maps of A and B, for the coordinates that `Mainloop::load` gives.
+/// The TMA tensor maps of A and B, for the coordinates that `Mainloop::load` gives.
 fn tensor_maps(inputs: &Inputs, b_parts: usize) -> Result<[Argument; 2]> {
     let &Inputs { pass, ref a, ref b, groups, n, k, .. } = inputs;
     let whole = |tensor: &Tensor| matrix_tensor_map(tensor, tensor.shape(), [(1, 0); 2], BOX_ROWS);

@@ -30,10 +30,10 @@ const LINEAR: Source = gemm_source!("hopper_epilogue_linear.cu");
 const ACCUMULATE: Source = gemm_source!("hopper_epilogue_accumulate.cu");
 const SOFTMAX: Source = gemm_source!("hopper_epilogue_softmax.cu");
 
-/// The longest FP8 sum that stays in the tensor cores' accumulator, which has about 14 bits. On random data its error
-/// then equals that of rounding the result to bf16.
+/// The largest K for which an FP8 GEMM accumulates in the tensor cores alone, with about 14 bits. On random data its
+/// error then equals that of rounding the result to bf16.
 const FAST_ACCUMULATION_TERMS: usize = 8192;
-/// The longest sum for which a bias's pass over the result costs more than the library's faster main loop gains.
+/// The largest K for which a fused bias beats the library's faster main loop followed by a separate bias kernel.
 const FUSED_BIAS_TERMS: usize = 4096;
 /// The size of a `Span` in `hopper_epilogue_softmax.cu`.
 const SPAN_BYTES: usize = 8;
@@ -49,7 +49,7 @@ pub(super) fn fuses_epilogue(inputs: &Inputs) -> bool {
     takes(inputs) && (inputs.groups.is_some() || !inputs.is_fp8() || inputs.k <= FAST_ACCUMULATION_TERMS)
 }
 
-/// The same for a bias alone.
+/// Whether the kernel with only a bias as its epilogue is faster than the library and a separate op.
 pub(super) fn fuses_bias(inputs: &Inputs) -> bool {
     takes(inputs) && inputs.k <= FUSED_BIAS_TERMS
 }
@@ -60,23 +60,23 @@ pub(super) enum Output<'a> {
     Bf16(&'a Tensor),
     Fp8 {
         element: Element,
-        /// Absent if only the amax is wanted.
+        /// The FP8 output. Absent if only the amax is wanted.
         bytes: Option<&'a Tensor>,
-        /// The magnitude that the scale is chosen for.
+        /// The amax that the scale is chosen for.
         expected: &'a Tensor,
         scale: Option<&'a Tensor>,
         seen: Option<&'a Tensor>,
     },
 }
 
-/// Sets `out` to the result plus any bias.
+/// Sets `out` to the GEMM's result plus any bias.
 pub(super) fn store(inputs: &Inputs, bias: Option<&Tensor>, out: &Tensor) -> Result<()> {
     let defines = &linear_defines(bias.is_some(), None, false, Output::Bf16(out));
     let arguments = arguments![bias, out];
     launch_linear(inputs, "gemm_store", defines, arguments, 1, out.bytes())
 }
 
-/// Sets `z` to the result plus any bias, and `output` to its activation.
+/// Sets `z` to the GEMM's result plus any bias, and `output` to `activation(z)`.
 pub(super) fn activate(
     inputs: &Inputs,
     bias: Option<&Tensor>,
@@ -89,7 +89,7 @@ pub(super) fn activate(
     launch_linear(inputs, "gemm_activation", defines, arguments, activation.parts(), tensor_bytes(arguments))
 }
 
-/// Sets `output` to the gradient of `z`, where the result is that of its activation.
+/// Sets `output` to the gradient of `z`, where the GEMM's result is the gradient of `activation(z)`.
 pub(super) fn activation_grad(inputs: &Inputs, activation: MlpActivation, z: &Tensor, output: Output) -> Result<()> {
     let defines = &linear_defines(false, Some(activation), true, output);
     let arguments = &[&arguments![z][..], &output.arguments()].concat();
@@ -123,8 +123,8 @@ pub(super) fn logits_and_lse(inputs: &Inputs, vocab: usize, logits: &Tensor) -> 
     program.launch(device, "lse_of_spans", Grid::new(inputs.m, 256), arguments).map(|()| lse)
 }
 
-/// Adds the cross-entropy of the result to `total`. The gradient of `scale` times that loss is then `exponentials`, each
-/// row times the factor that this returns for it.
+/// Adds the cross-entropy of the GEMM's logits to `total`, and returns a factor for each row. The logits' gradient of
+/// `scale` times that loss is each row of `exponentials` times its factor.
 pub(super) fn exponentials_and_loss(
     inputs: &Inputs,
     vocab: usize,
@@ -148,7 +148,8 @@ pub(super) fn exponentials_and_loss(
     add_column_sums(&losses, total).map(|()| factors)
 }
 
-/// Returns the program and the spans. With the ids of the `targets` and room for their logits, `out` gets exponentials.
+/// Launches the GEMM with the softmax epilogue, and returns the program and each row's partial sums. `out` gets the
+/// logits, or their exponentials if `targets` gives the target ids and a tensor for the targets' logits.
 fn launch_softmax(
     inputs: &Inputs,
     vocab: usize,
@@ -204,7 +205,7 @@ fn tensor_bytes(arguments: &[Argument]) -> usize {
 }
 
 impl Output<'_> {
-    /// `RESULT_PARAMETERS`.
+    /// The kernel's arguments for `RESULT_PARAMETERS`.
     fn arguments(self) -> [Argument; 4] {
         let none = None::<&Tensor>;
         match self {

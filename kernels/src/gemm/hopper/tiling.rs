@@ -1,4 +1,4 @@
-//! Chooses the Hopper GEMM's tiles from its shape alone, so that a run repeats.
+//! Chooses the Hopper GEMM's tiles from its shape alone, with no autotuning, so that runs are reproducible.
 
 use super::FAST_ACCUMULATION_TERMS;
 use crate::gemm::Pass;
@@ -6,13 +6,14 @@ use crate::gemm::inputs::Inputs;
 
 pub(super) const BLOCK_M: usize = 128;
 pub(super) const WIDEST_BLOCK_N: usize = 256;
-/// A block exits once it has summed this many bytes of K, which lets a collective in after a few milliseconds.
+/// A block exits once it has run through this many bytes of K, so that a collective gets an SM within a few
+/// milliseconds.
 const K_BYTES_PER_BLOCK: usize = 1 << 19;
 /// The bytes of A that the tiles of one raster group share in L2.
 const RASTER_BYTES: usize = 8 << 20;
 /// The bytes of K in one step of the main loop.
 const STEP_BYTES: usize = 128;
-/// How many steps it takes to add a tile to an f32 result.
+/// The cost of adding a tile to an f32 result, in steps of the main loop.
 const STEPS_TO_ACCUMULATE: usize = 8;
 const MOST_SPLITS: usize = 32;
 
@@ -23,18 +24,18 @@ pub(super) struct Tiling {
     pub cluster_blocks: usize,
     /// Whether FP8 sums are promoted to f32 after each step.
     pub promotes: bool,
-    /// The parts into which a dense weight gradient's K is split, and the terms of each.
+    /// The number of splits of a dense weight gradient's K (split-K), and the length of each.
     pub splits: usize,
     pub split_k: usize,
     pub raster: usize,
-    /// The cluster tiles, with the idle ones of a grouped GEMM.
+    /// The number of cluster tiles, including the idle ones of a grouped GEMM.
     pub tiles: usize,
     pub quota: usize,
     pub blocks: usize,
 }
 
 impl Tiling {
-    /// `widths` are the values of `BLOCK_N` that the epilogue can take.
+    /// Chooses the tiling. `widths` are the values of `BLOCK_N` that the epilogue supports.
     pub fn choose(inputs: &Inputs, b_parts: usize, widths: &[usize]) -> Self {
         let &Inputs { pass, groups, m, n, k, .. } = inputs;
         let is_wgrad = pass == Pass::WeightGrad;

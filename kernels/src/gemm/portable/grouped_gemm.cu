@@ -28,7 +28,7 @@ template <bool TRANSPOSED> union OperandStage {
     Rows<BLOCK_MN, BLOCK_K> along;
     Rows<BLOCK_K, BLOCK_MN> down;
 
-    // What lies past `side` or `depth` becomes zeros.
+    // Starts copying one step of the operand, from index `first` of K. Elements past `side` or `depth` become zeros.
     void fetch(Matrix<const bf16> global, int side, int depth, int first) {
         if constexpr (TRANSPOSED) copy_rows<THREADS, BLOCK_MN>(down.values, global.from(first, 0), depth - first, side);
         else copy_rows<THREADS, BLOCK_K>(along.values, global.from(0, first), side, depth - first);
@@ -46,7 +46,7 @@ template <bool A_TRANSPOSED, bool B_TRANSPOSED> struct Stages {
     OperandStage<B_TRANSPOSED> b[2];
 };
 
-// A block's GEMM. All three matrices start at its tile, and have this much left from there.
+// One block's GEMM. Its three matrices start at the block's tile, and its sizes count from there.
 template <class Result> struct BlockGemm {
     Matrix<const bf16> a, b;
     Matrix<Result> out;
@@ -76,7 +76,8 @@ template <class Result> struct BlockGemm {
         UNROLL for (int i = 0; i < WARP_TILES; i++) write(acc[i], (top + i) * TILE, left * TILE, A_TRANSPOSED);
     }
 
-    // A row of tiles, which a weight's gradient adds. All its loads come before its first store, so that they overlap.
+    // Stores a row of tiles, or with `add` accumulates it. All its loads come before its first store, so that they
+    // overlap.
     void write(Accumulator (&acc)[WARP_TILES], int row, int col, bool add) const {
         const auto valid = [&](int j) { return col + j * TILE < cols ? rows - row : 0; };
         UNROLL for (int j = 0; add && j < WARP_TILES; j++) {

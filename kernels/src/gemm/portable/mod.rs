@@ -8,7 +8,7 @@ use crate::ops::GROUPS_HEADER;
 use crate::{Error, Result, Tensor};
 
 const SOURCE: Source = source!("grouped_gemm.cu", GROUPS_HEADER);
-/// The rows and the columns of a block's tile.
+/// The side of a block's square tile.
 const BLOCK_MN: usize = 128;
 
 pub(super) fn run(inputs: &Inputs, out: &Tensor) -> Result<()> {

@@ -12,7 +12,7 @@ struct Queries {
     template <class T> Matrix<T> part(Matrix<T> matrix, int dim, int m = 0) const {
         return matrix.from(i64(sequence) * mask.sizes.queries + first + m * TILE, head * dim);
     }
-    // How many of those rows exist.
+    // The number of queries from the warp's tile m to the end of the sequence.
     int valid(int m = 0) const { return mask.sizes.queries - first - m * TILE; }
 
     // Sets the masked scores of the step from `key` on to -∞. Only steps on the mask's edge have any.
@@ -38,7 +38,7 @@ struct OnlineSoftmax {
     PerRow rescale[OWN_TILES];                  // The last step's factor on the earlier weights.
     Accumulator out[OWN_TILES][VALUE_TILES] = {};
 
-    // With ACCUMULATE, it goes on from the result in `o` and `lse`.
+    // Starts from no keys, or with ACCUMULATE from the result in `o` and `lse`.
     OnlineSoftmax(const Queries& queries, Matrix<Result> o, Matrix<float> lse) {
         UNROLL for (int m = 0; m < OWN_TILES; m++) {
             for_each_row([&](int e, int row) {

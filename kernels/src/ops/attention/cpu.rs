@@ -145,7 +145,7 @@ impl Block<'_> {
     #[inline(always)]
     fn forward(&self, o: Rows, log_sum: Rows) {
         let Shape { value_dim, scale, accumulate, .. } = *self.shape;
-        // Per query: the largest score so far and, relative to its exponential, the sums of weights and weighted values.
+        // The online softmax: each query's largest score so far, and the sums of weights and weighted values.
         let mut tops = vec![f32::NEG_INFINITY; o.len()];
         let mut sums = vec![0.0; o.len()];
         let mut weighted = vec![0.0; o.len() * value_dim];

@@ -20,9 +20,9 @@ pub struct Attention {
     pub heads: usize,
     /// The number of heads of k and v.
     pub kv_heads: usize,
-    /// The channels of a query or key, before padding.
+    /// The head dimension of q and k, before padding.
     pub key_dim: usize,
-    /// The channels of a value, before padding.
+    /// The head dimension of v, before padding.
     pub value_dim: usize,
     /// The softmax scale, by which scores are multiplied; above zero.
     pub scale: f32,
@@ -72,7 +72,7 @@ pub struct Attended {
 #[derive(Clone, Copy, Debug)]
 struct Shape {
     sequences: usize,
-    /// The queries in each sequence. `keys` counts per sequence too.
+    /// The number of queries in each sequence. `keys` counts per sequence too.
     queries: usize,
     keys: usize,
     offset: usize,

@@ -6,7 +6,7 @@ use crate::ops::add_column_sums;
 use crate::{DType, Result, Tensor};
 
 const SOURCE: Source = source!("conv.cu");
-/// The channels and tokens of one thread. Long runs reread little history; short ones give more threads.
+/// The numbers of channels and tokens for each thread. Long runs reread little history; short ones give more threads.
 const VECTOR: usize = 4;
 const RUN: usize = 64;
 

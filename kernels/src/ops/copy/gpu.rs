@@ -6,7 +6,7 @@ use crate::{Result, Tensor};
 
 const SOURCE: Source = source!("copy.cu");
 
-/// A sum's other term is `addend`, which has the dtype of `target` and may be it.
+/// Launches the copy or the sum. A sum's other term is `addend`, which has the dtype of `target` and may be `target`.
 pub(super) fn apply(mode: Mode, source: &Tensor, addend: &Tensor, target: &Tensor) -> Result<()> {
     let vector = if [source, addend, target].iter().all(|tensor| tensor.is_vectorized()) { 8 } else { 1 };
     let defines = [

@@ -72,7 +72,7 @@ pub(super) fn run(
     add_to(total, loss)
 }
 
-/// Each token, if it is counted.
+/// For each token, its target and any softmax over all shards; `None` if the token has no loss.
 fn tokens(vocab: usize, part: Option<Part>, targets: &Tensor) -> Result<Vec<Option<Token>>> {
     let (first, log_sums) =
         part.map_or(Ok((0, Vec::new())), |part| part.log_sums.to_f32().map(|all| (part.first, all)))?;
@@ -112,14 +112,14 @@ impl Softmax {
 
 #[derive(Clone, Copy)]
 struct Token {
-    /// Its column, if it is among these logits.
+    /// The target's column, if it is among these logits.
     target: Option<usize>,
-    /// Over all parts, if these logits are one.
+    /// The softmax over the whole vocabulary, if these logits are only a shard of it.
     whole: Option<Softmax>,
 }
 
 impl Token {
-    /// Returns its loss, and replaces its logits with the gradient of `scale` times that.
+    /// Returns the token's loss, and replaces its logits with the gradient of `scale` times that loss.
     #[inline(always)]
     fn loss_and_gradient(self, logits: &mut [f32], scale: f32) -> f32 {
         let top = if let Some(whole) = self.whole { whole.top } else { largest(logits) };

@@ -11,7 +11,7 @@ constexpr int VECTOR = 8, BATCH = 4;
 constexpr float NEGLIGIBLE = -1e30f;  // Finite, so that differences of two are too.
 using Logits = Stored<bf16, VECTOR>;
 
-// In units of log 2, with the padding made negligible.
+// A vector of logits times log₂e, for use with exp2. The padding becomes negligible.
 Floats<VECTOR> scaled(const Logits& logits, int vector) {
     Floats<VECTOR> values;
     UNROLL for (int i = 0; i < VECTOR; i++) values[i] = logits[i] * LOG2_E;
@@ -30,7 +30,7 @@ template <class Use> void for_each_vector(const Logits* row, int first, Use use)
     }
 }
 
-// The row's log-sum-exp, in units of log 2.
+// The row's log-sum-exp, in base 2.
 float log_sum_of(const Logits* row, Logits* kept) {
     float most = NEGLIGIBLE, sum = 0;
     for_each_vector(row, 0, [&](const Logits& stored, int vector) {
@@ -45,7 +45,7 @@ float log_sum_of(const Logits* row, Logits* kept) {
     return row_most + log2f(reduce<THREADS>(sum * ex2_approx(most - row_most), Add{}));
 }
 
-// The same over all parts, from theirs in natural units.
+// The base-2 log-sum-exp over all shards of the vocabulary, from each shard's natural one.
 float log_sum_of_parts(Matrix<const float> log_sums) {
     float most = NEGLIGIBLE, sum = 0;
     for (int part = 0; part < PARTS; part++) most = fmaxf(most, log_sums[part][blockIdx.x]);

@@ -7,7 +7,7 @@ use crate::{DType, Result, Tensor};
 
 const SOURCE: Source = source!("cross_entropy.cu");
 const VECTOR_BYTES: usize = 16;
-/// Shared memory left for the block's reductions.
+/// The bytes of shared memory that are left for the block's reductions.
 const RESERVED_BYTES: usize = 1024;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -17,7 +17,7 @@ enum Gradient {
     Deferred,
 }
 
-/// `parts` is 0 for a whole vocabulary.
+/// The program and its grid. `parts` is the number of the vocabulary's shards, or 0 if it is whole.
 fn plan(vocab: usize, logits: &Tensor, gradient: Gradient, parts: usize) -> (Program, Grid) {
     let vectors = logits.width() * logits.dtype().size() / VECTOR_BYTES;
     let threads = vectors.div_ceil(8).next_power_of_two().clamp(logits.device().limits().arch.warp(), 1024);

@@ -1,4 +1,4 @@
-//! The loss and its gradient, in one pass over the logits; or in two, where ranks share the vocabulary.
+//! The cross-entropy loss and its gradient: in one pass over the logits, or in two if the vocabulary is sharded.
 
 mod cpu;
 mod gpu;
@@ -12,20 +12,20 @@ use crate::{DType, Result, Tensor, padded};
 /// Softmax cross-entropy over the first `vocab` columns of logits `[tokens, padded(vocab)]`.
 #[derive(Clone, Copy, Debug)]
 pub struct CrossEntropy {
-    /// The true number of classes.
+    /// The number of classes, without padding.
     pub vocab: usize,
     /// If given, the logits are overwritten with the gradient of this multiple of the summed loss.
     pub gradient_scale: Option<f32>,
 }
 
-/// What makes logits a part of a larger vocabulary's.
+/// A shard of a vocabulary: its first class, and the log-sum-exps of all shards.
 #[derive(Clone, Copy)]
 struct Part<'a> {
     first: usize,
     log_sums: &'a Tensor,
 }
 
-/// So that a class's number, and its distance from any target, fit an `int`.
+/// The largest vocabulary, so that a class's number, and its distance from any target, fit an `int`.
 const MOST_CLASSES: usize = 1 << 30;
 
 impl CrossEntropy {
@@ -78,7 +78,8 @@ impl CrossEntropy {
         Ok(lse)
     }
 
-    /// What is `deferred` gets each token's log-sum-exp, or infinity if it is not counted, and the entry at its target.
+    /// Checks the arguments, and runs the kernel. With `deferred` the logits stay, and those two tensors get each
+    /// token's log-sum-exp, or infinity if it has no loss, and the gradient's entry at its target.
     fn apply(
         &self,
         logits: &Tensor,

@@ -13,7 +13,7 @@ use super::Sequences;
 use crate::validate::Check;
 use crate::{DType, Device, Result, Tensor, padded};
 
-/// The most channels in a key or a value.
+/// The largest head dimension of a key or a value.
 pub const MAX_HEAD_DIM: usize = 256;
 
 /// The gated delta rule. Per value head, with a state S `[key_dim, value_dim]` that is zero at each document's start:
@@ -31,9 +31,9 @@ pub struct DeltaRule {
     /// The number of value heads, a multiple of `key_heads`. Value head h reads key head
     /// `h / (value_heads / key_heads)`.
     pub value_heads: usize,
-    /// The channels of a key, before padding.
+    /// The head dimension of q and k, before padding.
     pub key_dim: usize,
-    /// The channels of a value, before padding.
+    /// The head dimension of v, before padding.
     pub value_dim: usize,
     /// The form of the recurrence.
     pub recurrence: Recurrence,

@@ -6,8 +6,8 @@ use crate::ops::add_column_sums;
 use crate::{DType, Result, Tensor};
 
 const SOURCE: Source = source!("norm.cu");
-/// The backward's blocks for each SM; they loop over rows. This many fill whole waves, whether 1, 2, 3, 4 or 6 are
-/// resident.
+/// The number of the backward's blocks for each SM; they loop over rows. This many fill whole waves, whether 1, 2, 3, 4
+/// or 6 are resident.
 const BLOCKS_PER_PROCESSOR: usize = 12;
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -33,9 +33,9 @@ pub struct Norm<'a> {
     pub weight: &'a Tensor,
     /// A constant added to the weight: 1 in families that store their norms' weights around zero, and otherwise 0.
     pub weight_offset: f32,
-    /// The channels of a head that the mean counts.
+    /// The number of channels in a head, without padding.
     pub width: usize,
-    /// A head's stored channels: a multiple of 16, of which all but `width` are padding.
+    /// The number of channels in a head, with padding: a multiple of 16.
     pub stored: usize,
     /// The epsilon that is added to the mean square.
     pub eps: f32,

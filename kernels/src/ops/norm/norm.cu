@@ -52,7 +52,7 @@ float mean(float own, const float* sums, const Head& head, i64 tokens) {
     return head.exists ? sums[head.place_of_sum(tokens)] * (1.0f / WIDTH) : 0;
 }
 
-// Takes a mean from the channels that count, if CENTERED.
+// Subtracts LayerNorm's mean from the channels that are not padding, if CENTERED.
 struct Center {
     float value;
 
@@ -84,7 +84,7 @@ KERNEL(THREADS) norm_sums(Matrix<const bf16> x, Matrix<const bf16> dy, const flo
     if (head.exists && threadIdx.x % LANES == 0) sums[head.place_of_sum(tokens)] = sum;
 }
 
-// If DEFERRED, it sets each token's scale and leaves y to the quantizer.
+// The forward. If DEFERRED, it writes only each token's reciprocal RMS, and leaves y to the quantize kernel.
 KERNEL(THREADS) norm_forward(Matrix<const bf16> x, Matrix<const bf16> addend, Matrix<const bf16> z, const float* w,
                              const float* bias, Matrix<bf16> sum, Matrix<bf16> y, float* scales,
                              const float* all_squares, i64 tokens, float offset, float eps) {

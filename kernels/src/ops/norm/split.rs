@@ -13,9 +13,9 @@ pub struct SplitNorm<'a> {
     pub weight: &'a Tensor,
     /// A constant added to the weight, as in [`Norm`].
     pub weight_offset: f32,
-    /// The channels of a whole group, over all ranks, that the mean counts.
+    /// The number of channels in a whole group, over all ranks and without padding.
     pub width: usize,
-    /// This rank's stored channels of a group: a multiple of 16, in which padding is zero.
+    /// The number of a group's channels on this rank, with zeros as padding: a multiple of 16.
     pub stored: usize,
     /// The epsilon that is added to the mean square.
     pub eps: f32,

@@ -9,10 +9,11 @@ use super::Groups;
 use crate::validate::Check;
 use crate::{DType, Device, Error, Result, Tensor};
 
-/// The most tokens, up to which counts are exact in f32.
+/// The largest number of tokens, up to which counts are exact in f32.
 const MOST_TOKENS: usize = 1 << 24;
 
-/// The row of each choice of each token, among `tokens × top_k` rows that are sorted by expert and then by token.
+/// The order of an MoE layer's `tokens × top_k` rows, sorted by expert and then by token. A *choice* is one of a
+/// token's top-k experts, and has one row.
 #[derive(Clone)]
 pub struct Permutation {
     /// I32 `[tokens, top_k]`: the row of each choice.

@@ -10,7 +10,7 @@ KERNEL(DEFAULT_THREADS) permute(const int* slots, Matrix<const bf16> x, Matrix<b
     UNROLL for (int k = 0; k < TOP_K; k++) store(rows[slots[cell.row * TOP_K + k]] + cell.col, values);
 }
 
-// Null weights are ones.
+// y = the weighted sum of each token's rows. If `weights` is null, every weight is 1.
 KERNEL(DEFAULT_THREADS) combine(const int* slots, Matrix<const bf16> rows, const float* weights, Matrix<bf16> y,
                                 i64 tokens, i64 cols) {
     const Cell cell = own_cell(cols, VECTOR);
@@ -25,7 +25,8 @@ KERNEL(DEFAULT_THREADS) combine(const int* slots, Matrix<const bf16> rows, const
     store(y[cell.row] + cell.col, sum);
 }
 
-// A warp takes a choice. Its neighbours take the token's others, and share its dy in the cache.
+// The backward of `combine`, with a warp for each choice. Adjacent warps have the same token, and share its dy in the
+// cache.
 KERNEL(DEFAULT_THREADS) combine_backward(const int* slots, Matrix<const bf16> rows, const float* weights,
                                          Matrix<const bf16> dy, Matrix<bf16> drows, float* dweights, i64 choices,
                                          i64 cols) {

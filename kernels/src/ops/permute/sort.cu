@@ -22,7 +22,7 @@ KERNEL(DEFAULT_THREADS) rank_choices(const int* choices, i64 len, int experts, i
     if (earlier == 0) table[own][blockIdx.x] = all;
 }
 
-// Replaces each value by the sum of those before it in its row. A block takes a row, and a thread a segment of it.
+// An exclusive prefix sum of each row. A block takes a row, and a thread a segment of it.
 KERNEL(DEFAULT_THREADS) scan_rows(Matrix<int> values, int cols, int* totals) {
     __shared__ int segments[DEFAULT_THREADS];
     int* row = values[blockIdx.x];
@@ -54,7 +54,7 @@ KERNEL(DEFAULT_THREADS) place_choices(const int* choices, i64 len, int experts, 
     tokens[slots[own]] = own / top_k;
 }
 
-// All of the sort, if there is one expert.
+// The whole sort where there is one expert: the identity.
 KERNEL(DEFAULT_THREADS) keep_order(i64 len, int* offsets, int* slots, float* counts, int top_k, int* tokens) {
     if (thread_index() == 0) {
         offsets[0] = 0;

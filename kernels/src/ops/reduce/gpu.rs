@@ -4,7 +4,7 @@ use crate::device::gpu::{Grid, Program, Source, arguments, source};
 use crate::{DType, Result, Tensor};
 
 const SOURCE: Source = source!("reduce.cu");
-/// The columns and rows of threads in a block of `column_sums`.
+/// The numbers of columns and rows of threads in a block of `column_sums`.
 const COLUMNS: usize = 32;
 const ROW_LANES: usize = 16;
 /// The most rows that one block adds up.

@@ -15,7 +15,7 @@ use crate::{DType, Result, Tensor};
 pub struct Rope<'a> {
     /// The frequency of each pair, in radians per token, as dense f32.
     pub frequencies: &'a Tensor,
-    /// The stored channels of a head.
+    /// The number of channels in a head, with padding.
     pub stored: usize,
     /// The first of a head's rotated channels.
     pub first: usize,

@@ -5,12 +5,12 @@
 #include "common.cuh"
 
 constexpr int VECTOR = 8;
-// Whether a vector's partners are in the vector itself, or are another vector.
+// Whether vectors line up with the rotated pairs: a vector's partner channels are in itself, or are one other vector.
 constexpr bool PARTNERS_IN_VECTORS = FIRST_ROTATED % VECTOR == 0 && (INTERLEAVED ? 2 * PAIRS : PAIRS) % VECTOR == 0;
 
 bool is_rotated(int channel) { return channel >= FIRST_ROTATED && channel < FIRST_ROTATED + 2 * PAIRS; }
 
-// How far a rotated channel's partner is from it: ahead for a pair's first.
+// The offset from a rotated channel to the other channel of its pair.
 int to_partner(int channel) {
     const int index = channel - FIRST_ROTATED;
     return INTERLEAVED ? 1 - index % 2 * 2 : index < PAIRS ? PAIRS : -PAIRS;

@@ -45,7 +45,7 @@ fn choosable(key: f32) -> f32 {
     if key.is_nan() { f32::INFINITY } else { key.max(f32::MIN) }
 }
 
-/// Removes the first of the largest keys from the choice, and returns its index and value.
+/// Returns the index and value of the largest key, the first on a tie, and masks that key.
 fn take_best(keys: &mut [f32]) -> (usize, f32) {
     let best = (1..keys.len()).fold(0, |best, index| if keys[index] > keys[best] { index } else { best });
     (best, std::mem::replace(&mut keys[best], f32::NEG_INFINITY))

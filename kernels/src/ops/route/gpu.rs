@@ -7,9 +7,9 @@ use crate::{DType, Result, Tensor};
 
 const SOURCE: Source = source!("route.cu");
 const BIAS: Source = source!("expert_bias.cu");
-/// A block's tokens, each of which has a warp.
+/// The number of tokens for each thread block. Each token has a warp.
 const BLOCK_TOKENS: usize = 4;
-/// The tokens that one thread of `expert_load` adds up.
+/// The number of tokens that one thread of `expert_load` adds up.
 const RUN: usize = 128;
 
 fn program(router: &Router) -> Program {

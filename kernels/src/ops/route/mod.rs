@@ -10,9 +10,9 @@ pub use self::balance::{Balance, Load, update_expert_bias};
 use crate::validate::Check;
 use crate::{DType, Error, Result, Tensor, padded};
 
-/// The most experts of one router.
+/// The largest number of experts behind one router.
 pub const MAX_EXPERTS: usize = 1024;
-/// The largest top-k: the most experts of one token.
+/// The largest top-k.
 pub const MAX_TOP_K: usize = 32;
 
 /// The function that turns a router's logits into scores.

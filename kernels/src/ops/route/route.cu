@@ -38,7 +38,7 @@ PerExpert scores_of(const float* logits) {
     return scores;
 }
 
-// The value of the expert that this lane names, or zero if there is none such.
+// The value of the expert whose index this lane gives, fetched by shuffle; zero if there is no such expert.
 float value_of(const PerExpert& values, u32 expert) {
     float value = 0;
     UNROLL for (int i = 0; i < PER_LANE; i++) {
@@ -81,7 +81,7 @@ void limit_groups(PerExpert& keys) {
     });
 }
 
-// Masks the first of the largest keys, and returns its expert.
+// An argmax over the warp: returns the expert with the largest key, the first on a tie, and masks that key.
 int take_best(PerExpert& keys) {
     const float largest = largest_of(keys);
     int first = EXPERTS;
@@ -130,7 +130,7 @@ PerExpert share_slopes(const float* counts, float factor) {
     return slopes;
 }
 
-// Without the balancing loss, `sequences` is zero.
+// The gradient of the router's logits. Without the balancing loss, `sequences` is zero.
 KERNEL(THREADS) route_backward(Matrix<const float> logits, const int* choices, const float* dweights, float scale,
                                const int* owners, const float* counts, const float* factors, i64 sequences,
                                Matrix<bf16> dlogits, i64 tokens) {
@@ -165,7 +165,8 @@ KERNEL(THREADS) route_backward(Matrix<const float> logits, const int* choices, c
     if (lane() < (16 - EXPERTS % 16) % 16) dlogits[token][EXPERTS + lane()] = to_bf16(0);
 }
 
-// The load of each RUN tokens, as rows of `cols` = sequences × EXPERTS. A thread makes one element of both.
+// Partial sums of the experts' load: a row for each RUN tokens, with `cols` = sequences × EXPERTS. A thread makes one
+// element of `counts` and of `sums`.
 KERNEL(DEFAULT_THREADS) expert_load(const int* choices, const float* shares, const int* owners, i64 tokens,
                                     float* counts, float* sums, i64 cols) {
     const Cell cell = own_cell(cols, 1);

@@ -13,7 +13,7 @@ KERNEL(DEFAULT_THREADS) skip(Matrix<const bf16> o, Matrix<const bf16> x, const f
     store(y[token] + col, ys);
 }
 
-// Adds to dx. `partial` is [runs, a head's vectors, HEADS].
+// Adds to dx, and writes partial sums of w's gradient to `partial`, which is [runs, a head's vectors, HEADS].
 KERNEL(DEFAULT_THREADS) skip_backward(Matrix<const bf16> x, const float* w, Matrix<const bf16> dy, Matrix<bf16> dx,
                                       Matrix<float> partial, i64 tokens) {
     const auto [run, col] = own_cell(HEADS * STORED, VECTOR);

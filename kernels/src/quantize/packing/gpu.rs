@@ -6,12 +6,12 @@ use crate::quantize::gpu::{FP8_HEADER, fp8_defines};
 use crate::{Result, Tensor};
 
 const SOURCE: Source = source!("packing.cu", FP8_HEADER);
-/// The vectors of eight values that a thread of `measure_whole` reads.
+/// The number of vectors of eight values that a thread of `measure_whole` reads.
 const VECTORS: usize = 8;
 /// The side of the square of bytes that 64 threads transpose.
 const SQUARE: usize = 128;
 
-/// `values` is the tensor whose dtype the kernel is compiled for.
+/// Launches a `kernel` of `packing.cu`, compiled for the dtype of `values`.
 fn launch(
     packing: Packing,
     values: &Tensor,
@@ -36,7 +36,7 @@ pub(super) fn measure(packing: Packing, own: Stretch, scales: &Tensor) -> Result
         let arguments = arguments![own.values, range.len(), scales];
         return launch(packing, own.values, "measure_whole", range.len().div_ceil(8 * VECTORS), arguments);
     }
-    // The scales of every 32 rows that the stretch touches.
+    // The scales of every block of 32 rows that the shard overlaps.
     let cols = packing.shape[1];
     let edges = [range.start / (BLOCK * cols), range.end.div_ceil(BLOCK * cols)];
     let [from, to] = edges.map(|edge| packing.scale_index(edge * BLOCK * cols).min(packing.scales()));

@@ -1,6 +1,7 @@
-//! A weight as E4M3 bytes in its own order, so that ranks which each own a stretch of it can gather half as much.
+//! Quantizing a sharded weight to E4M3 in its own layout, so that ZeRO's all-gather moves half the bytes of bf16.
 //!
-//! Each measures its stretch, all take the largest of their scales, and each encodes its stretch.
+//! Each rank measures the scales that its shard needs, an all-reduce takes their maximum, and each rank encodes its
+//! shard.
 
 mod cpu;
 mod gpu;
@@ -14,7 +15,7 @@ use crate::validate::Check;
 use crate::{DType, Device, Result, Tensor};
 
 const ELEMENT: Element = Element::E4M3;
-/// Stretches start and end at multiples of this many elements.
+/// Shards start and end at multiples of this many elements.
 const ALIGNMENT: usize = 128;
 
 /// Which elements share a scale.
@@ -22,39 +23,39 @@ const ALIGNMENT: usize = 128;
 pub enum Sharing {
     /// The whole matrix. Its one scale serves both GEMMs with the weight.
     Whole,
-    /// Each 32 neighbours in a row, for the forward.
+    /// Each MXFP8 block of 32 elements along a row, for the forward.
     RowBlocks,
-    /// Each 32 neighbours in a column, for the input's gradient.
+    /// Each MXFP8 block of 32 elements along a column, for the input's gradient.
     ColumnBlocks,
 }
 
-/// How one matrix is packed.
+/// The shape and the scaling of one weight matrix in FP8.
 #[derive(Clone, Copy, Debug)]
 pub struct Packing {
-    /// Rows and columns, both padded.
+    /// The numbers of rows and columns, with padding.
     pub shape: [usize; 2],
-    /// Its scales.
+    /// Which elements share a scale.
     pub sharing: Sharing,
 }
 
-/// Consecutive elements of a matrix.
+/// One rank's shard of a matrix: consecutive elements, in row-major order.
 #[derive(Clone, Copy)]
 pub struct Stretch<'a> {
-    /// The first one's place, counted row by row.
+    /// The row-major index of the shard's first element.
     pub first: usize,
     /// One dense row of bf16, or of f32 that is rounded to bf16 first.
     pub values: &'a Tensor,
 }
 
 impl Sharing {
-    /// How its scales are stored. In either type, the larger of two serves the elements of both.
+    /// The dtype of the scales: f32, or E8M0 bytes. In either, the maximum of two shards' scales suits both shards.
     pub fn scale_type(self) -> DType {
         if self == Self::Whole { DType::F32 } else { DType::U8 }
     }
 }
 
 impl Packing {
-    /// How many scales it has.
+    /// The number of the matrix's scales.
     pub fn scales(self) -> usize {
         let [rows, cols] = self.shape;
         match self.sharing {
@@ -65,13 +66,13 @@ impl Packing {
         }
     }
 
-    /// Sets `scales`, a row of zeros, to those that `own` would need by itself.
+    /// Sets `scales`, a row of zeros, to the scales that the shard `own` would need by itself.
     pub fn measure(self, own: Stretch, scales: &Tensor) -> Result<()> {
         self.check("measure", own, scales)?;
         if scales.device().is_cpu() { cpu::measure(self, own, scales) } else { gpu::measure(self, own, scales) }
     }
 
-    /// Sets the row `elements` to the bytes of `own`.
+    /// Quantizes the shard `own` into the row `elements`.
     pub fn encode(self, own: Stretch, scales: &Tensor, elements: &Tensor) -> Result<()> {
         self.check("encode", own, scales)?;
         check_bytes("encode", scales, elements, own.values.shape())?;
@@ -82,7 +83,7 @@ impl Packing {
         }
     }
 
-    /// The values that the whole matrix's bytes stand for, in bf16.
+    /// Dequantizes the whole matrix to bf16.
     pub(super) fn decoded(self, elements: &Tensor, scales: &Tensor) -> Result<Tensor> {
         let values = Tensor::empty(scales.device(), DType::Bf16, self.shape[0], self.shape[1])?;
         let decode = if scales.device().is_cpu() { cpu::decode } else { gpu::decode };
@@ -136,7 +137,7 @@ impl Packing {
         if self.sharing == Sharing::Whole { ELEMENT.on(device) } else { ELEMENT }
     }
 
-    /// Which scale serves the element at `place`.
+    /// The index of the scale of the element at `place`.
     fn scale_index(self, place: usize) -> usize {
         let cols = self.shape[1];
         match self.sharing {

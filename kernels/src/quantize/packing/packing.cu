@@ -39,7 +39,7 @@ KERNEL(DEFAULT_THREADS) measure_whole(const Value* values, i64 len, u32* scale) 
     if (threadIdx.x == 0 && bits > *static_cast<volatile u32*>(scale)) atomicMax(scale, bits);
 }
 
-// Tiling: a thread for each of the scales from `from` up to `to`.
+// Sets the MXFP8 scales that these values need. Tiling: a thread for each of the scales from `from` up to `to`.
 KERNEL(DEFAULT_THREADS) measure_blocks(const Value* values, i64 first, i64 end, i64 cols, u8* scales, i64 from,
                                        i64 to) {
     const i64 index = from + thread_index();
@@ -57,7 +57,7 @@ KERNEL(DEFAULT_THREADS) measure_blocks(const Value* values, i64 first, i64 end, 
     scales[index] = scale_for(amax);
 }
 
-// Tiling: eight elements per thread.
+// Quantizes the values to FP8 bytes. Tiling: eight elements per thread.
 KERNEL(DEFAULT_THREADS)
 encode_weights(const Value* values, i64 first, i64 len, i64 cols, const Scale* scales, u8* elements) {
     const i64 at = thread_index() * 8;

@@ -1,5 +1,5 @@
-//! Simulated FP8: the values that a matrix's bytes would stand for, in bf16 and in the matrix's own layout.
-//! Grouped GEMMs multiply those where they cannot multiply bytes.
+//! Simulated FP8: a matrix quantized and dequantized again, in bf16 and in its own layout. Grouped GEMMs multiply those
+//! values on GPUs where they cannot multiply FP8 bytes.
 
 mod cpu;
 mod gpu;

@@ -1,4 +1,4 @@
-//! `deepseek_v3`: MLA, and experts under a sigmoid router. Kimi Linear has both from it.
+//! `deepseek_v3`: MLA, and experts under a sigmoid router. Kimi Linear's family reuses both.
 
 use serde_json::{Value, json};
 
@@ -40,7 +40,7 @@ pub(super) const MLA_KEYS: &[(&str, &str)] = &[
     ("aux_loss", "aux_loss_alpha"),
 ];
 
-/// A family's keys for its router: the one that is written, and then its alias.
+/// The config keys of a family's router. Each pair is the key that is written, and then its alias.
 pub(super) struct RouterKeys {
     pub experts: &'static [&'static str],
     pub top_k: &'static [&'static str],
@@ -96,7 +96,7 @@ fn read(config: &Config) -> Result<ModelSpec> {
     Ok(ModelSpec { layers: (0..layers).map(layer).collect(), aux_loss: read_aux_loss(config)?, ..model })
 }
 
-/// MLA but for its RoPE's options. `shared` is what Llama's keys say of attention.
+/// Reads MLA's keys, except for RoPE's options. `shared` is the attention that Llama's keys describe.
 pub(super) fn read_mla(
     config: &Config,
     model: &ModelSpec,
@@ -122,7 +122,7 @@ pub(super) fn read_mla(
 }
 
 pub(super) fn read_experts(config: &Config, keys: &RouterKeys, default: MoeSpec) -> Result<MlpSpec> {
-    // Only the code that is published with the models follows these.
+    // transformers ignores these keys, but the code that is published with the models reads them.
     config.require("scoring_func", &[json!("sigmoid")])?;
     config.require("topk_method", &[json!("noaux_tc")])?;
     config.require("moe_layer_freq", &[json!(1)])?;
@@ -158,8 +158,8 @@ fn write(spec: &ModelSpec) -> Option<Value> {
     Some(keys)
 }
 
-/// States YaRN's magnification as the published models do, by `mscale` and `mscale_all_dim`. vLLM reads only these, and
-/// takes an `attention_factor` of 1 for a model without the factor on the scores.
+/// Writes YaRN's attention factor as the published models do, by `mscale` and `mscale_all_dim`. vLLM reads only these,
+/// and takes an `attention_factor` of 1 for a model without the factor on the scores.
 fn write_yarn_strengths(keys: &mut Value, mla: &MlaSpec) {
     if mla.yarn_strength != 0.0 {
         keys["mscale_all_dim"] = json!(mla.yarn_strength);
@@ -224,7 +224,8 @@ pub(super) fn write_shared(spec: &ModelSpec, keys: &RouterKeys) -> Option<Value>
     is_scored.then_some([json!(mla), json!(experts), layers].into_iter().fold(llama::write(spec)?, merged))
 }
 
-/// The empty matrices that the library expects beside each router that has no shared expert, or else calls missing.
+/// The empty matrices that transformers expects in an MoE layer without a shared expert. It reports them as missing
+/// otherwise.
 pub(super) fn absent_shared(spec: &ModelSpec, tensors: &[FileTensor]) -> Vec<EmptyMatrix> {
     let mut empty = Vec::new();
     let hidden = spec.hidden_size;

@@ -126,7 +126,7 @@ fn mlp_size(config: &Config, hidden_size: usize) -> Result<usize> {
     Ok(config.get_or("intermediate_size", None)?.unwrap_or(from_ratio))
 }
 
-/// `attn` is null, an object or a list of them.
+/// The entries of the key `attn`, which is null, an object or a list of objects.
 fn attention_entries(config: &Config) -> Result<Vec<Config>> {
     let Some(Value::Array(entries)) = config.keys.get("attn") else {
         return Ok(Vec::from_iter(config.object("attn")?));

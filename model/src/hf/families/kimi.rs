@@ -154,7 +154,7 @@ fn rules(layer: &LayerSpec) -> Vec<Rule> {
     [&KDA[..], if layer.has_experts() { &EXPERTS } else { &[] }, &deepseek::rules(layer)].concat()
 }
 
-/// transformers 5.17 saves a dense MLP under the name of the experts.
+/// Maps the experts' name, under which transformers 5.17 saves a dense MLP, to the usual one.
 fn usual(name: String) -> String {
     let as_dense =
         |name: String, matrix| name.replace(&format!(".block_sparse_moe.{matrix}."), &format!(".mlp.{matrix}."));

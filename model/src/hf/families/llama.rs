@@ -1,4 +1,4 @@
-//! `llama`, and the keys and names that other families of transformers have from it.
+//! `llama`, and the keys and tensor names that other families of transformers share with it.
 
 use serde_json::{Value, json};
 
@@ -39,7 +39,7 @@ pub(super) struct Defaults {
     pub head_dim: Option<usize>,
     pub context_length: usize,
     pub pad_token: Option<isize>,
-    /// The share of a head that RoPE turns, in a family that has a key for that.
+    /// The default of `partial_rotary_factor`, the fraction of a head that RoPE rotates, in a family that has that key.
     pub rotary_share: Option<f64>,
 }
 
@@ -129,7 +129,7 @@ pub(super) fn read_shared(config: &Config, default: &Defaults) -> Result<Shared>
     })
 }
 
-/// The shared keys. The keys of a kind of layer that the model lacks stay at their defaults.
+/// Writes the keys that families share with Llama. Those of a kind of layer that the model lacks keep their defaults.
 pub(super) fn write(spec: &ModelSpec) -> Option<Value> {
     spec.mlps().next()?;
     // Converters want this key even if every layer has experts.

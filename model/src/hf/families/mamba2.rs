@@ -45,7 +45,8 @@ pub(super) const FAMILY: Family = Family {
     ..Family::new("mamba2", "Mamba2ForCausalLM", read, write)
 };
 
-/// Stands for no upper limit on the time step, since no spelling of infinity suits every reader. It is the largest f16.
+/// The upper limit on the time step that is written for "none": the largest f16. No spelling of infinity suits every
+/// library.
 const NO_LIMIT: f64 = 65504.0;
 
 /// One library's defaults for absent keys, and its spellings of two keys, the preferred one first.
@@ -133,7 +134,7 @@ fn read(config: &Config) -> Result<ModelSpec> {
     })
 }
 
-/// The least time step, and the greatest if there is one.
+/// Reads the time step's lower limit, and its upper limit if there is one.
 fn time_step_limit(config: &Config, key: &str) -> Result<(f64, Option<f64>)> {
     let limit = config.get_or(key, json!([0.0, NO_LIMIT]))?;
     let most = if Config::is_infinity(&limit[1]) { Some(NO_LIMIT) } else { limit[1].as_f64() };

@@ -14,7 +14,7 @@ mod rope;
 
 use super::family::Family;
 
-/// Every family, in the order in which they are tried for a model that was given by its sizes.
+/// Every family. A model that was given by its sizes is exported as the first of these that can express it.
 pub(super) const ALL: [&Family; 12] = [
     &llama::FAMILY,
     &gpt2::FAMILY,

@@ -74,13 +74,13 @@ fn rules(layer: &LayerSpec) -> Vec<Rule> {
     ]
 }
 
-/// transformers 5.17 saves two norms under other names than it loads.
+/// Maps the names under which transformers 5.17 saves two norms to the names that it loads.
 fn usual(name: String) -> String {
     let name = name.replace(".attention_layer_norm.", ".input_layernorm.");
     name.replace(".feedforward_layer_norm.", ".post_attention_layernorm.")
 }
 
-/// transformers 5.17 saves the stacked q, k and v filters as equal thirds, whatever their true sizes.
+/// Adapts the expected q, k and v filters to transformers 5.17, which saves equal thirds whatever their true sizes.
 fn follow_filter_cuts(wanted: &mut [FileTensor], stored_rows: StoredRows) {
     let is_filter = |tensor: &FileTensor| tensor.name.ends_with("_conv1d.weight");
     for filters in wanted.chunk_by_mut(|a, b| is_filter(a) && is_filter(b)).filter(|set| set.len() > 1) {

@@ -77,8 +77,9 @@ pub(super) fn write(spec: &ModelSpec) -> Option<Value> {
     Some(keys)
 }
 
-/// Adds Qwen3.5's multimodal RoPE, which deals the rotary pairs in turn to time, height and width. It does nothing to
-/// text, but llama.cpp needs sections that cover all pairs. vLLM has it only without scaling and with YaRN.
+/// Writes the config with Qwen3.5's multimodal RoPE (M-RoPE), which assigns the rotary pairs in turn to time, height
+/// and width. It does nothing to text, but llama.cpp needs sections that cover all pairs. vLLM has it only without
+/// scaling and with YaRN.
 pub(super) fn write_with_mrope(spec: &ModelSpec) -> Option<Value> {
     let mut keys = write(spec)?;
     let rope = spec.mixers().find_map(|mixer| mixer.attention()?.rope);

@@ -98,7 +98,7 @@ fn write_next(spec: &ModelSpec) -> Option<Value> {
     Some(merged(keys, rope::write_older(rope)))
 }
 
-/// GDN's projections are two matrices, each ordered by key head.
+/// The naming rules of Qwen3-Next, which fuses GDN's projections into two matrices, each ordered by key head.
 fn next_rules(layer: &LayerSpec) -> Vec<Rule> {
     let fused = layer.mixer().and_then(MixerSpec::delta_rule).into_iter().flat_map(|gdn| {
         let qkvz = Rule::new("linear_attn.in_proj_qkvz", &["attn.q_proj", "attn.k_proj", "attn.v_proj", "attn.g_proj"]);

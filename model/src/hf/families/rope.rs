@@ -6,7 +6,7 @@ use crate::error::Result;
 use crate::hf::config::{Config, merged};
 use crate::spec::{DEFAULT_THETA, RopeScaling, RopeSpec, yarn_scale};
 
-/// RoPE's own keys, with those that may also stand beside them.
+/// The object of RoPE's parameters, completed with the keys that may also stand at the config's top level.
 pub(super) fn parameters(config: &Config) -> Result<Config> {
     let older = config.object("rope_scaling")?.filter(|scaling| !scaling.keys.is_empty());
     let own = older.or(config.object("rope_parameters")?);
@@ -19,14 +19,14 @@ pub(super) fn parameters(config: &Config) -> Result<Config> {
     Ok(parameters)
 }
 
-/// Refuses a null base, in a family that cannot do without RoPE.
+/// Refuses a null `rope_theta`, in a family that cannot do without RoPE.
 pub(super) fn require_base(config: &Config) -> Result<()> {
     let rope = parameters(config)?;
     let is_null = rope.keys.get("rope_theta") == Some(&Value::Null);
     if is_null { Err(rope.refuse("rope_theta", "use a number, such as 10000")) } else { Ok(()) }
 }
 
-/// RoPE on `dim` channels. There is none if its base is null.
+/// Reads RoPE on `dim` channels. There is none if `rope_theta` is null.
 pub(super) fn read(config: &Config, dim: usize, context_length: usize) -> Result<Option<RopeSpec>> {
     let rope = parameters(config)?;
     let Some(theta) = rope.get_or("rope_theta", Some(DEFAULT_THETA))?.filter(|_| dim > 0) else {
@@ -74,7 +74,7 @@ pub(super) fn write(rope: Option<RopeSpec>) -> Value {
     merged(scaling, json!({"rope_theta": rope.map(|rope| rope.theta)}))
 }
 
-/// RoPE in the older keys. A reader that knows only these would otherwise take its defaults without a word.
+/// Writes `rope_theta` and `rope_scaling`. A library that knows only these would otherwise silently take its defaults.
 pub(super) fn write_older(rope: Option<RopeSpec>) -> Value {
     json!(rope.map(|RopeSpec { theta, scaling, .. }| {
         json!({"rope_theta": theta, "rope_scaling": (scaling != RopeScaling::None).then(|| write_scaling(scaling))})

@@ -35,7 +35,8 @@ pub(crate) struct ZigzagLayout {
 }
 
 impl ZigzagLayout {
-    /// `halo` is how many tokens a convolution looks back. Runs are at least that long, so one neighbour has them all.
+    /// This rank's layout. `halo` is how many tokens a convolution looks back. Runs are at least that long, so one
+    /// neighbour has them all.
     pub fn new(mesh: &Mesh, sequences: usize, seq_len: usize, halo: usize) -> Self {
         let [ring, ulysses] = [Axis::Ring, Axis::Ulysses].map(|axis| Partition::in_group(mesh.group(axis)));
         let layout = Self { ring, ulysses, sequences, run_length: 0, seq_len };

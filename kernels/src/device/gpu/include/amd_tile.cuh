@@ -7,7 +7,7 @@ constexpr int TILE = 16;
 constexpr int TILE_SHARE = 4;
 constexpr int OWN_ROWS = 1;
 
-// A register for each pair of elements. The name is that of NVIDIA's, where a pair lies in one quarter.
+// An operand's fragment: one register for each pair of elements. The field keeps its name from `nvidia_tile.cuh`.
 struct alignas(8) Tile {
     u32 quarters[2];
 };
@@ -24,7 +24,7 @@ template <class Visit> void for_each(Visit visit) {
 }
 template <class Visit> void for_each_row(Visit visit) { visit(0, own_row()); }
 
-// MFMA's result lies the other way round from its left operand. Asked for b aᵀ, it leaves a bᵀ in the operands' layout.
+// MFMA's result has the transposed layout of its A operand. So this computes b aᵀ, which is a bᵀ in A's layout.
 void mma(Accumulator& acc, const Tile& a, const Tile& b) { mfma_16x16x16(acc.values, b.quarters, a.quarters); }
 
 // Transposes by an MMA with the identity. That is exact, but an element that is not finite spoils its column of the
@@ -80,7 +80,7 @@ struct alignas(16) PackedTile {
     template <bool TRANSPOSE> Tile get_right() const { return TRANSPOSE ? get_transposed() : get(); }
 };
 
-// This lane's share of tile `col`, given its row.
+// This lane's fragment of tile `col`, given a pointer to the lane's row.
 Tile share_of(const bf16* row, int col) { return *reinterpret_cast<const Tile*>(row + col * TILE + own_column(0)); }
 
 template <int ROWS, int COLS> struct alignas(16) Rows {

@@ -43,7 +43,7 @@ template <class T> struct Matrix {
     T* data;
     i64 stride;
     T* operator[](i64 row) const { return data + row * stride; }
-    // The same in one instruction, where the stride is known to fit an int.
+    // A row's address in one multiply-add, where the stride is known to fit an int.
     T* row(int row) const { return data + i64(row) * int(stride); }
     Matrix from(i64 row, int col) const { return {data + row * stride + col, stride}; }
 };
@@ -128,8 +128,8 @@ struct Max {
     float operator()(float a, float b) const { return fmaxf(a, b); }
 };
 
-// Combines the values of each SPAN neighbouring threads, and gives all of them the same result.
-// The whole warp must call it, and above a warp the whole block.
+// Reduces over each group of SPAN consecutive threads, and gives all of them the result. The whole warp must call it,
+// and the whole block if SPAN is more than a warp.
 template <int SPAN, class Combine> float reduce(float value, Combine combine) {
     UNROLL for (int mask = 1; mask < lesser(SPAN, WARP); mask *= 2) value = combine(value, shuffle_xor(value, mask));
     if constexpr (SPAN > WARP) {

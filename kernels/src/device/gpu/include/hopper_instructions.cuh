@@ -139,7 +139,8 @@ struct Mbarrier {
             : "r"(mapa(block, this)), "r"(int(predicate))
             : "memory");
     }
-    // Arrives there after this thread's writes to that block, which `wait_acquire_cluster` then sees.
+    // Arrives at this barrier in the cluster's `block` with release semantics, so that `wait_acquire_cluster` there
+    // sees this thread's earlier writes.
     void arrive_release_cluster(int block) {
         asm volatile("mbarrier.arrive.release.cluster.shared::cluster.b64 _, [%0];" ::"r"(mapa(block, this))
                      : "memory");

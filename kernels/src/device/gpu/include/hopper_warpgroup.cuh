@@ -51,7 +51,7 @@ template <int SLOTS, bool LANES_READ, int MEMBERS = 1> struct Pipeline {
         full[n % SLOTS].arrive_expect_tx(bytes);
         return full[n % SLOTS];
     }
-    // Each producer thread says so once it has written its part of item n by ordinary stores.
+    // Marks this producer thread's part of item n as written, if it used ordinary stores and not TMA.
     void producer_commit(u32 n) { full[n % SLOTS].arrive(true); }
     // Waits until item n is ready. Every consumer warp must wait for and release every item.
     void consumer_wait(u32 n) { full[n % SLOTS].wait(n / SLOTS); }

@@ -2,7 +2,7 @@
 #pragma once
 #include "common.cuh"
 
-// A lane has TILE_SHARE elements, from OWN_ROWS rows. Elements 2 i and 2 i + 1 are neighbours in a row.
+// A lane holds TILE_SHARE elements of a tile, from OWN_ROWS rows. Elements 2 i and 2 i + 1 are adjacent in a row.
 constexpr int TILE = 16;
 constexpr int TILE_SHARE = 8;
 constexpr int OWN_ROWS = 2;
@@ -47,7 +47,7 @@ Tile transposed(const Tile& tile) {
 // Combines the values of the lanes that hold a row, and gives all of them the result.
 template <class Combine> float reduce_row(float value, Combine with) { return reduce<4>(value, with); }
 
-// Writes each column's sum to `totals`. At each trade, a lane keeps half of its columns and passes on the others.
+// Writes each column's sum to `totals`. At each shuffle, a lane keeps half of its columns and passes on the others.
 void store_column_sums(const Accumulator& acc, float* totals) {
     const bool odd = lane() & 4;
     const bool further = lane() & 8;
@@ -61,8 +61,8 @@ void store_column_sums(const Accumulator& acc, float* totals) {
     if (lane() < TILE) totals[lane() % 4 * 2 + odd + further * 8] = total;
 }
 
-// Running sums in each column: over the rows from this one down, or with ABOVE, over those strictly above it.
-// Writes each column's whole sum to `totals`. Nothing is subtracted, so a large element cannot blur the small ones.
+// Prefix sums in each column: over the rows from this one down, or with ABOVE, over those strictly above it. Writes
+// each column's whole sum to `totals`. Nothing is subtracted, so no cancellation loses the small elements.
 template <bool ABOVE> Accumulator running_sums(Accumulator acc, float* totals) {
     const int row = lane() / 4;
     const int toward = ABOVE ? -4 : 4;
@@ -92,15 +92,15 @@ template <bool ABOVE> Accumulator running_sums(Accumulator acc, float* totals) {
 
 // ---- Tiles in memory
 
-// `get_right` gives the same tiles as `get` and `get_transposed`, as the B operand of `mma`. That takes the quarters
-// in another order, and loading them in it spares moves between registers.
+// `get_right` gives the same tiles as `get` and `get_transposed`, as the B operand of `mma`. B takes the quarters in
+// another order, and loading them in that order saves moves between registers.
 template <bool TRANSPOSE, class Row> Tile load_right(Row row) {
     u32 r[4];
     ldmatrix<TRANSPOSE>(r, TRANSPOSE ? row(lane() / 8 % 2, lane() / 16) : row(lane() / 16, lane() / 8 % 2));
     return {{r[0], r[2], r[1], r[3]}};
 }
 
-// A tile in the order of its registers: stored with no shuffle, and read from shared memory either way round.
+// A tile in fragment order: stored with no shuffle, and read from shared memory as it is or transposed.
 struct alignas(16) PackedTile {
     u32 quarters[4][WARP];
 
@@ -143,8 +143,7 @@ template <int ROWS, int COLS> struct alignas(16) Rows {
     }
 };
 
-// Writes a tile's first `valid` rows to global memory. Neighbouring lanes trade halves, so each store fills whole
-// sectors.
+// Writes a tile's first `valid` rows to global memory. Adjacent lanes swap halves, so each store fills whole sectors.
 void store_rows(Matrix<bf16> global, const Tile& tile, int valid) {
     const bool right = lane() % 2;
     UNROLL for (int half = 0; half < 2; half++) {

@@ -71,8 +71,8 @@ template <class Use> void for_diagonal(const Accumulator& acc, Use use) {
     });
 }
 
-// A value for each row of a tile, indexed by any of the row's elements. Until `across_lanes`, it covers this lane's
-// alone.
+// A value for each row of a tile, such as its sum, indexed by any of the row's elements. Until `across_lanes` has
+// reduced it, the value covers only this lane's elements.
 struct PerRow {
     static constexpr int LANES_PER_ROW = 4;
     float values[OWN_ROWS];

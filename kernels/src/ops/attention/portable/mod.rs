@@ -49,7 +49,7 @@ struct Tiling {
     block: usize,
     step: usize,
     stages: usize,
-    /// The blocks that are resident on an SM.
+    /// The number of blocks that are resident on an SM.
     resident: usize,
     shared_bytes: usize,
 }
@@ -66,7 +66,8 @@ impl Tiling {
         let block = WARPS * own_tiles * TILE;
         let score_sets = if pass == Pass::Forward { 1 } else { 2 };
         let pair = |tokens| rows_bytes(tokens, shape.key_dim) + rows_bytes(tokens, shape.value_dim);
-        // AMD keeps the block's own rows in registers. Its copies are done at once, so a second stage would hide nothing.
+        // AMD keeps the block's own rows in registers. Its copies are synchronous, so a second stage would hide
+        // nothing.
         let (copied, stages) = if limits.wide_waves() { (0, 1) } else { (block, 2) };
         let shared_bytes = |step| match pass {
             Pass::Forward => rows_bytes(copied, shape.key_dim) + stages * pair(step),

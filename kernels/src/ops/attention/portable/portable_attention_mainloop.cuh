@@ -69,7 +69,7 @@ template <int DIM> void score(Scores& scores, const Owned<DIM>& own, int warp, c
     }
 }
 
-// acc += weights streamed.
+// acc += weights × streamed, as in P V.
 template <int DIM>
 void add_weighted(Accumulator (&acc)[OWN_TILES][DIM / TILE], const Scores& weights, const Rows<STEP, DIM>& streamed) {
     UNROLL for (int n = 0; n < STEP_TILES; n++) {

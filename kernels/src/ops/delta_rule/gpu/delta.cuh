@@ -83,8 +83,8 @@ template <int N> struct Count {
     static constexpr int VALUE = N;
 };
 
-// Calls `work(Count<block + 1>)`: the blocks of a row of the triangle, as a constant. Loops over them then have no
-// branches.
+// Calls `work(Count<block + 1>)`, which has the number of blocks in that row of the triangle as a constant. Loops over
+// those blocks then have no branches.
 template <int N = 1, class Work> void for_row(int block, Work work) {
     if constexpr (N == BLOCKS) work(Count<N>{});
     else if (block + 1 == N) work(Count<N>{});
@@ -102,7 +102,7 @@ struct alignas(128) Scales {
     float carry[PER_CHANNEL ? KEY_DIM : 8];  // γ, for KDA too.
 };
 
-// The part of a record that updating the state needs.
+// The part of a chunk's record that the state's update reads.
 struct Writing {
     Triangle<PackedTile> a_transposed[1 + SPLIT];  // Each block of A transposed, and with SPLIT, what rounding lost.
     Scales scales;

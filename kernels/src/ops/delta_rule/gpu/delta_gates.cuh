@@ -24,7 +24,7 @@ bool level_has_tokens(int level, int row, int col) { return level >= LEVELS_IN_B
 // Some steps give each lane two of a chunk's tokens. The second half of a wider warp repeats the first's work.
 constexpr int HALF_CHUNK = CHUNK / 2;
 
-// The sum of `value` over this lane and the earlier of those 32, or with BACKWARD the later.
+// A prefix sum over 32 lanes: the sum of `value` over this lane and the earlier ones, or with BACKWARD the later ones.
 template <bool BACKWARD = false> float warp_running_sum(float value) {
     UNROLL for (int step = 1; step < HALF_CHUNK; step *= 2) {
         const int from = BACKWARD ? lane() % HALF_CHUNK + step : lane() % HALF_CHUNK - step;
@@ -91,7 +91,8 @@ struct alignas(16) Gates {
 
     static float step(float g) { return (g < LEAST_LOG_DECAY ? LEAST_LOG_DECAY : g) * LOG2_E; }
 
-    // Whether the level WHOLE can take the place of all the others. The whole warp must call it.
+    // Whether the chunk's decay is weak enough for the level WHOLE to replace all the others. The whole warp must call
+    // it.
     bool gentle() const {
         float most = 0;
         if (PER_CHANNEL) {
@@ -108,7 +109,7 @@ struct alignas(16) Gates {
     }
     float from_start(int token, int channel = 0) const { return ex2_approx(total[token][channel]); }
 
-    // What is left of E for the product of token i with token j, once the operands have their factors.
+    // The masked decay E from token j to token i. KDA's operands carry the decay already, so there it is 1 or 0.
     float pair_weight(int i, int j) const {
         const float decay = PER_CHANNEL ? 1 : between(i, j);
         return (j > i) | (j < first[i]) ? 0 : decay;

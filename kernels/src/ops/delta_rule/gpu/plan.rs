@@ -12,11 +12,12 @@ const FOLD: Source = source!("delta_fold.cu", COMMON);
 pub(super) const CHUNK: usize = 64;
 /// The size of the ten bf16 tiles on and below the diagonal of a chunk's 64 × 64 matrix.
 pub(super) const TRIANGLE_BYTES: usize = 10 * TILE * TILE * 2;
-/// An SM's registers, for each lane of a warp. AMD's GPUs have as many, and tiles take half as many there.
+/// The number of an SM's registers, divided by the warp size. AMD's GPUs have as many, and tiles take half as many
+/// there.
 pub(super) const REGISTERS: usize = 2048;
 /// The most value columns that a block works on at once.
 const WIDEST_SLICE: usize = 128;
-/// The columns of a TMA box, and the rows of a wgmma.
+/// The number of columns in a TMA box, and of rows in a wgmma.
 const PANEL: usize = 64;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -53,7 +54,8 @@ impl Tier {
         if self == Self::InPlace { 8 } else { tiles_bytes(rows, cols) }
     }
 
-    /// The size of a struct that holds `TokenRows` and `Scales`, from that of its fields.
+    /// The size of a struct that holds `TokenRows` and `Scales`: the `bytes` of its fields, rounded up to its
+    /// alignment.
     pub fn aligned(self, bytes: usize) -> usize {
         bytes.next_multiple_of(if self == Self::Hopper { 1024 } else { 128 })
     }

@@ -19,7 +19,7 @@ const SOURCE: Source = source!(
     source!("delta_channel_grads.cuh")
 );
 
-/// The warps that share a group of channels: one for each block of 16 of a chunk's tokens.
+/// The number of warps that share a group of channels: one for each 16 tokens of a chunk.
 const GROUP_WARPS: usize = CHUNK / TILE;
 
 impl Call<'_> {
@@ -64,7 +64,7 @@ struct Tiling {
     batch: usize,
     slice: usize,
     key_slots: usize,
-    /// The blocks that are resident on an SM.
+    /// The number of blocks that are resident on an SM.
     resident: usize,
 }
 

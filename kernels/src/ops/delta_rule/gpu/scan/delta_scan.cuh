@@ -60,11 +60,11 @@ struct Strip {
         : segment(blockIdx.x / SLICES / sizes.value_heads),
           head(blockIdx.x / SLICES % sizes.value_heads),
           slice(blockIdx.x % SLICES) {}
-    // Its tile of the state's columns, and whether those are a value's.
+    // The strip's tile of the state's columns, and whether those are value columns, not those of a summary's M.
     int tile() const { return slice * (SLICE / TILE) + warp(); }
     bool has_values() const { return COLUMNS == VALUE_DIM || slice < VALUE_DIM / SLICE; }
 
-    // Its head's part of `states`, from tile `first` on. Each state or summary there has `tiles` tiles of columns.
+    // The strip's head in `states`, from tile `first` on. Each state or summary there has `tiles` tiles of columns.
     template <class T> Matrix<T> in(T* states, const Sizes& sizes, int tiles, int first) const {
         return transposed_state(states, i64(segment) * sizes.value_heads + head, tiles, first);
     }

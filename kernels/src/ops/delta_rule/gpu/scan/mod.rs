@@ -11,7 +11,8 @@ const SCAN: Source = source!("delta_scan.cuh");
 const FORWARD: Source = source!("delta_scan.cu", COMMON, LOADS, MMA, SCAN);
 const BACKWARD: Source = source!("delta_scan_backward.cu", COMMON, LOADS, MMA, SCAN);
 
-/// The fewest segments worth cutting. Summaries cost nearly as much as the scans, so two would gain nothing.
+/// The fewest segments worth splitting a sequence into. Summaries cost nearly as much as the scans, so two would gain
+/// nothing.
 const FEWEST_SEGMENTS: usize = 3;
 /// The shortest segment, in chunks. A shorter one would save less than its step of the fold costs.
 const SHORTEST_SEGMENT: usize = 4;
@@ -58,7 +59,7 @@ struct Tiling {
     plan: Plan,
     tier: Tier,
     slice: usize,
-    /// The blocks that are resident on an SM.
+    /// The number of blocks that are resident on an SM.
     resident: usize,
 }
 
