@@ -56,9 +56,9 @@ const TIMED_STEPS: usize = 12;
 pub struct StepBench {
     /// One of [`STEP_CASES`].
     pub case: String,
-    /// The model's parameters.
+    /// The number of the model's parameters.
     pub parameters: u64,
-    /// The sequences that each rank takes in a step, all in one micro-batch.
+    /// The number of sequences that each rank takes in a step, all in one micro-batch.
     pub micro_batch: usize,
     /// The median time of a step, by the wall clock.
     pub step_ms: f64,

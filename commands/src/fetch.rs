@@ -10,9 +10,9 @@ use primus_rt_runtime::{Config, Observer, Result};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Fetched {
-    /// The model's parameters, tied ones counted once.
+    /// The number of the model's parameters, tied ones counted once.
     pub parameters: u64,
-    /// The tokens in one epoch; `None` with mock data.
+    /// The number of tokens in one epoch; `None` with mock data.
     pub tokens: Option<u64>,
 }
 

@@ -9,7 +9,7 @@ use crate::console::Console;
 use crate::failure::{Result, refusal};
 use crate::ranks::{RanksArg, Task};
 
-/// The parts of its process that any command may need.
+/// The state of this process that any command may need.
 pub(crate) struct Context {
     pub console: Console,
     pub placement: Option<Placement>,

@@ -30,13 +30,13 @@ pub enum Event<'a> {
     /// A checkpoint is complete.
     #[non_exhaustive]
     Checkpoint {
-        /// The last step that it includes.
+        /// The last step that the checkpoint includes.
         step: u64,
-        /// Its folder.
+        /// The checkpoint's folder.
         path: &'a Path,
-        /// How long it took to save.
+        /// How long the save took.
         took: Duration,
-        /// The most that it held this rank's training up, if it was saved in the background.
+        /// The longest that the save blocked this rank's training, if it ran in the background.
         stall: Option<Duration>,
     },
     /// The next piece of a sample's text. The first is the prompt.
@@ -51,9 +51,9 @@ pub enum Event<'a> {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Start {
-    /// The model's parameters, tied ones counted once.
+    /// The number of the model's parameters, tied ones counted once.
     pub parameters: u64,
-    /// Steps already taken: 0, or the step of the checkpoint that the run resumes from.
+    /// The number of steps already taken: 0, or the step of the checkpoint that the run resumes from.
     pub done_steps: u64,
     /// The step after which this job ends, unless its time limit comes first.
     pub last_step: u64,
@@ -83,9 +83,9 @@ pub struct StepMetrics {
     pub grad_norm: f64,
     /// The learning rate of this step.
     pub lr: f64,
-    /// Targets counted in this step, over all ranks.
+    /// The number of targets that count towards this step's loss, over all ranks.
     pub targets: u64,
-    /// Tokens trained on so far.
+    /// The number of tokens trained on so far.
     pub tokens: u64,
     /// The whole job's speed in this step.
     pub tokens_per_s: f64,
@@ -111,7 +111,7 @@ pub struct StepMetrics {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Evaluation {
-    /// The steps that the weights have been trained for.
+    /// The number of steps that the weights have been trained for.
     pub step: u64,
     /// Mean cross-entropy over the counted targets.
     pub valid_loss: f64,

@@ -12,7 +12,7 @@ use primus_rt_runtime::{Error, OnFile, Result};
 use super::folder::Folder;
 use super::weights;
 
-/// The endings of a base's tokenizer, processors, chat templates and code.
+/// The file name endings of a base's tokenizer, processors, chat templates and code.
 const ENDINGS: [&str; 6] = [".json", ".jinja", ".txt", ".model", ".tiktoken", ".py"];
 /// The name prefixes of a base's licence files.
 const TERMS: [&str; 4] = ["LICENSE", "LICENCE", "NOTICE", "USE_POLICY"];
@@ -29,7 +29,7 @@ pub(super) struct Base {
 }
 
 impl Base {
-    /// `name` is a folder or a hub id.
+    /// Opens the base `name`, which is a folder or a hub id.
     pub fn open(name: &Path, run: &RunState) -> Result<Self> {
         let folder = match name.to_str().map(|name| ModelLocation::new(name, Path::new(""))) {
             Some(ModelLocation::Hub(id)) => {

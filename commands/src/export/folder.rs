@@ -11,7 +11,8 @@ pub(super) const CONFIG: &str = "config.json";
 /// rename could replace.
 const DRAFTS: &str = "export.partial";
 
-/// Dropping it before [`publish`](Self::publish) removes all that it made.
+/// An export's folder while it is being written. Dropping it before [`publish`](Self::publish) removes all that it
+/// made.
 pub(super) struct Folder {
     path: PathBuf,
     drafts: PathBuf,

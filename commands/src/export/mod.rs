@@ -52,9 +52,9 @@ impl ExportOptions {
 pub struct Exported {
     /// The folder.
     pub out: PathBuf,
-    /// The steps that the weights have been trained for.
+    /// The number of steps that the weights have been trained for.
     pub step: u64,
-    /// The family whose library loads it.
+    /// The family whose library loads the export.
     pub family: String,
     how_to_load: Option<&'static str>,
 }

@@ -60,7 +60,7 @@ fn inherit(config: &mut Object, checkpoint: &Checkpoint) {
     }
 }
 
-/// The ends that a model already had, such as that of a chat's turn, still end a generation.
+/// Sets the BOS and EOS ids. EOS ids that the model already had, such as that of a chat's turn, still end a generation.
 fn set_marks(settings: &mut Object, [bos, eos]: [Option<i32>; 2]) {
     settings.extend(bos.map(|id| ("bos_token_id".into(), json!(id))));
     let Some(eos) = eos.map(Value::from) else { return };

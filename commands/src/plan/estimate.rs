@@ -35,7 +35,7 @@ pub(super) struct Estimate {
     pub stage: usize,
     pub memory: Memory,
     pub sent: BytesSent,
-    /// The kernel launches of one micro-batch.
+    /// The number of kernel launches for one micro-batch.
     pub launches: f64,
     /// Whether `memory` and `sent` have since been taken from dry runs of the whole stage.
     pub is_exact: bool,
@@ -178,7 +178,8 @@ impl CandidateCost<'_> {
         links.ring_seconds(links.spread(replicas, |replica| replica * (ranks / pp / replicas)), 1, bytes as u64)
     }
 
-    /// The bytes that an all-reduce across the layout's replicas sends, over those across the two that a probe has.
+    /// The ratio of the bytes that an all-reduce sends across the layout's replicas to those across a probe's two
+    /// replicas.
     fn more_replicas(&self) -> f64 {
         2.0 - 2.0 / self.layout.replicas as f64
     }

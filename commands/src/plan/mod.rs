@@ -46,17 +46,17 @@ pub struct PlanOptions {
     pub all: bool,
 }
 
-/// The result of [`plan`]: the ways to run a config.
+/// The result of [`plan`]: the candidate layouts and settings for a config.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Planned {
-    /// The ways that fit in memory, fastest first, and then the others. There is at least one.
+    /// The candidates that fit in memory, fastest first, and then the others. There is at least one.
     pub rows: Vec<PlanRow>,
     /// The GPU's name.
     pub gpu: String,
     /// The bytes of a GPU's memory that tensors may take.
     pub room_bytes: u64,
-    /// The model's parameters.
+    /// The number of the model's parameters.
     pub parameters: u64,
 }
 

@@ -10,7 +10,8 @@ use super::input::PlanInput;
 use super::space::{LayoutChoice, SearchSpace};
 use super::unit_dry_run::UnitKind;
 
-/// The micro-batches per pipeline rank from which the bubble and the activations held stay the same.
+/// The number of micro-batches per pipeline rank at which the steady state is reached: more change neither the bubble
+/// nor the activations held.
 const STEADY: usize = 3;
 /// The time of a forward pass, in the ticks to which the halves of a backward pass are rounded.
 const TICKS: f64 = 4.0;

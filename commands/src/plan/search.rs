@@ -142,8 +142,8 @@ impl<'a> Search<'a> {
         Ok(())
     }
 
-    /// Makes exact the config's own estimate, and the best ones until one of them really fits; then others, as the
-    /// planning time allows.
+    /// Replaces estimates with dry runs of whole stages: the config's own, then the best until one really fits, and
+    /// then others as the planning time allows.
     fn make_the_best_exact(&mut self) -> Result<()> {
         let input = self.input;
         let space = self.space;

@@ -14,7 +14,7 @@ use super::input::{PlanInput, blank_batch};
 use super::space::scheduled;
 use super::usage::{BytesSent, Time};
 
-/// The units of a model of one layer.
+/// The indices of the units in a model of one layer.
 const EMBEDDING: usize = 0;
 const LAYER: usize = 1;
 const HEAD: usize = 2;

@@ -10,14 +10,14 @@ use primus_rt_runtime::train::memory;
 use primus_rt_runtime::{Consensus, Error, Result, host};
 use serde::{Deserialize, Serialize};
 
-/// The most work in one rank's step: some ten seconds, for which the other ranks have to wait several times over.
+/// The most FLOPs in the one-rank step: about ten seconds, which the other ranks have to wait several times over.
 const MOST_GPU_FLOPS: f64 = 4e15;
 const MOST_CPU_FLOPS: f64 = 5e11;
 /// Sequences are not cut to fewer tokens than this, nor to less than a chunk of the delta rule for each rank of the
 /// context.
 const SHORT_SEQUENCE: usize = 256;
 const SHORT_RUN: usize = 64;
-/// Rank 0's host holds two sets of gradients and the weights, in f32.
+/// The host memory that rank 0 needs for each parameter: two gradients and a weight, in f32.
 const HOST_BYTES_PER_PARAMETER: u64 = 12;
 
 /// The sizes of the step to compare.
@@ -25,7 +25,7 @@ const HOST_BYTES_PER_PARAMETER: u64 = 12;
 pub(super) struct Trial {
     pub spec: ModelSpec,
     seq_len: usize,
-    /// The sequences of each data-parallel rank.
+    /// The number of sequences of each data-parallel rank.
     pub sequences: usize,
 }
 
@@ -93,7 +93,7 @@ impl Trial {
         }
     }
 
-    /// A smaller trial, if this one is too large and there is one. The model is the last thing to give way.
+    /// A smaller trial, if this one is too large and there is one. The model is shrunk last.
     fn next(&self, session: &Session) -> Result<Option<Self>> {
         let parallel = &session.config.parallel;
         let built = TrialModel::new(self, session)?;

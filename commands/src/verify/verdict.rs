@@ -6,7 +6,7 @@ use primus_rt_kernels::DType;
 use primus_rt_runtime::config::Precision;
 use serde::{Deserialize, Serialize};
 
-/// A relative error below this always passes.
+/// The smallest bound: a relative error below this always passes.
 const LEAST_BOUND: f64 = 3e-4;
 /// The number of elements from which a tensor's error varies little from one rounding to another.
 const LARGE_TENSOR: usize = 256;

@@ -64,7 +64,7 @@ impl StoredTensor {
         (bytes_left == 0 && print_left == 0).then_some(())
     }
 
-    /// The shortest slice of the boxes that includes every box which overlaps `rows`.
+    /// The shortest slice of the stored boxes (rectangles of the tensor) that includes every box which overlaps `rows`.
     pub fn boxes_near(&self, rows: &Range<usize>) -> &[StoredBox] {
         let later = &self.boxes[self.reach.partition_point(|&end| end <= rows.start)..];
         &later[..later.partition_point(|piece| piece.rows[0] < rows.end)]

@@ -18,7 +18,8 @@ pub(super) struct RemovalLock {
 }
 
 impl ReadLock {
-    /// Waits for a removal that is under way. `None` if the manifest cannot be opened or locked.
+    /// Takes the lock, after waiting for any removal that is under way. `None` if the manifest cannot be opened or
+    /// locked.
     pub fn take(folder: &Path) -> Option<Self> {
         let manifest = File::open(folder.join(FILE)).ok()?;
         manifest.lock_shared().ok()?;
@@ -32,7 +33,7 @@ impl ReadLock {
 }
 
 impl RemovalLock {
-    /// `None` while the checkpoint has a reader.
+    /// Takes the lock, or returns `None` while the checkpoint has a reader.
     pub fn try_take(folder: &Path) -> Result<Option<Self>> {
         let path = &folder.join(FILE);
         // NFS gives an exclusive lock only on a file that is open for writing.

@@ -15,9 +15,9 @@ const MILESTONE_MARKER: &str = "milestone";
 /// How retention treats a checkpoint's folder.
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
-    /// Removed once `checkpoint.keep` newer ones exist.
+    /// A checkpoint that is removed once `checkpoint.keep` newer ones exist.
     Ordinary,
-    /// Never removed, whatever `checkpoint.keep_every` is in later jobs.
+    /// A checkpoint that is never removed, whatever `checkpoint.keep_every` is in later jobs.
     Milestone,
     /// A link, or a folder that is not as a save left it. It is neither removed nor counted.
     Foreign,

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use crate::{Error, Result};
 
-/// The timeout is waited in this many parts, so that a suspension of the whole process uses up only one.
+/// The number of waits that make up the timeout, so that a suspension of the whole process uses up only one.
 const WAITS: u32 = 10;
 /// The longest timeout for cleaning up after a failure, when the file system may already be known to hang.
 const CLEANUP_TIMEOUT: Duration = Duration::from_secs(30);

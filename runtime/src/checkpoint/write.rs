@@ -145,7 +145,7 @@ fn merge(partial: &Path, run: RunState, shards: Vec<Option<Shard>>, progress: &I
             tensor.boxes.push(StoredBox { file, ..piece });
         }
     }
-    // Older checkpoints go on the strength of this one.
+    // Older checkpoints are removed once this one exists, so check that it can be read.
     manifest.index().map_err(|fault| Error::failed(format!("internal error: {fault}")))?;
     Ok(manifest)
 }

@@ -93,7 +93,7 @@ pub enum DeviceChoice {
 #[derive(Clone, Debug)]
 pub struct Train {
     pub(crate) steps: u64,
-    /// The sequences per micro-batch, or `None` if a dry run is to choose.
+    /// The number of sequences per micro-batch, or `None` if a dry run is to choose.
     pub micro_batch: Option<usize>,
     precision: Option<Precision>,
     /// The parts of the model that stay in bf16 when the rest is in FP8.

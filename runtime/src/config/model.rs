@@ -11,7 +11,7 @@ use super::sizes::{self, size};
 
 /// The vocabulary size of the default tokenizer.
 pub(crate) const BYTES_VOCAB_SIZE: usize = 257;
-/// The hub's only models of our families that need no owner. Any other bare name is a folder, even a mistyped one.
+/// The hub ids of our families' models that have no `OWNER/`. Any other bare name is a folder, even a mistyped one.
 const IDS_WITHOUT_OWNER: [&str; 5] = ["gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl", "distilgpt2"];
 
 /// Where a model's architecture and starting weights come from.

@@ -11,7 +11,7 @@ use super::{MAX_SECONDS, custom};
 use crate::Result;
 use crate::pipeline::{Pipeline, ResolvedSchedule, Schedule, ScheduleKind, checked_placement};
 
-/// More ranks than any job has.
+/// The limit on a degree of parallelism: more ranks than any job has.
 const MAX_DEGREE: usize = 1 << 20;
 const ONE_CHUNK_EACH: [ScheduleKind; 2] = [ScheduleKind::OneForwardOneBackward, ScheduleKind::ZeroBubble];
 /// The values of `parallel.zero`, from 1 to 3.
@@ -77,7 +77,7 @@ impl Parallel {
         }
     }
 
-    /// These settings without parallelism of any kind.
+    /// A copy of these settings with no parallelism of any kind.
     pub fn on_one_rank(&self) -> Self {
         let schedule = ScheduleKind::OneForwardOneBackward.into();
         Self { layout: Layout::default(), schedule, virtual_stages: 1, zero: Zero::One, ..self.clone() }

@@ -55,7 +55,7 @@ impl Precision {
 
 /// Reads the `train.bf16_*` keys. They are accepted in any precision, so that a run can change `train.precision` alone.
 ///
-/// Only `fp8` quantizes the head unasked. On the exact path of `mxfp8` that would only cost time.
+/// Only `fp8` quantizes the LM head by default. Where `mxfp8` is simulated, that would only cost time.
 pub(super) fn kept_in_bf16(reader: &mut Reader, precision: Option<Precision>) -> KeptInBf16 {
     KeptInBf16 {
         first_layers: reader.or("train.bf16_first_layers", whole(0..=1 << 24), 0),

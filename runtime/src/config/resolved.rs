@@ -9,7 +9,7 @@ use toml::{Table, Value};
 
 use super::document::{insert, lookup, shorten};
 
-/// What a run records of its config. Its text loads as a config again.
+/// The config as a run records it, with defaults filled in. Its text loads as a config again.
 #[derive(Clone, Debug, Default)]
 pub struct Resolved(Table);
 

@@ -14,8 +14,8 @@ use crate::{Error, Result};
 
 const _: () = assert!(cfg!(target_endian = "little"), "floats are stored as they lie in memory");
 
-/// With too many dirty pages the kernel slows every writer down, that of the metrics too. And a long sync shows
-/// no progress, so it could pass for a hang.
+/// The most bytes that are written between two syncs. With too many dirty pages Linux slows every writer down, that of
+/// the metrics too. And a long sync shows no progress, so it could pass for a hang.
 const MOST_UNSYNCED_BYTES: usize = 64 << 20;
 
 /// The bytes that a tensor takes in a safetensors file.

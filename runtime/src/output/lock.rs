@@ -105,7 +105,7 @@ impl Lock {
         {
             return Err(in_use(Holder::parse(contents)));
         }
-        // A holder that was only frozen sees by this that it has lost.
+        // A holder that was only suspended finds its file gone, and so learns that it has lost the lock.
         others.keys().map(|&dead| path_of(dir, dead)).try_for_each(|dead| fs::remove_file(&dead).writing(&dead))?;
         Ok(lock)
     }
@@ -128,7 +128,7 @@ impl Lock {
 impl Drop for Lock {
     fn drop(&mut self) {
         if !self.is_lost() {
-            // One that stays is soon found dead.
+            // If this fails, the next job soon finds the lock stale.
             let _ = fs::remove_file(&self.path);
         }
     }

@@ -6,9 +6,9 @@ use crate::Result;
 /// The passes whose activations a rank holds at some moment. A pass is one chunk on one micro-batch.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct HeldPasses {
-    /// Forward passes that wait for their backward.
+    /// The number of forward passes that wait for their backward.
     pub passes: usize,
-    /// Backward passes that wait for their weight-gradient half.
+    /// The number of backward passes that wait for their weight-gradient half.
     pub weight_passes: usize,
 }
 

@@ -13,9 +13,9 @@ pub trait Schedule: Send + Sync {
     /// Each chunk must take each micro-batch forward and then backward, whole or in its two halves, once.
     fn actions(&self, pipeline: &Pipeline, micro_batches: usize) -> Result<Vec<Action>>;
 
-    /// The rank of each chunk, in the model's order. The model is cut into that many, of about equal cost.
+    /// The rank of each chunk, in the model's order. The model is split into that many chunks, of about equal cost.
     ///
-    /// The default deals `virtual_stages` chunks to each rank, in turns.
+    /// The default assigns `virtual_stages` chunks to each rank, round-robin.
     fn placement(&self, pipeline: &Pipeline) -> Vec<usize> {
         (0..pipeline.ranks * pipeline.virtual_stages).map(|chunk| chunk % pipeline.ranks).collect()
     }

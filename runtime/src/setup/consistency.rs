@@ -1,7 +1,7 @@
 //! Refuses a job whose ranks have not read the same config and data.
 //!
-//! Each reads its files itself, so an edit during the start, a host's stale cache or a bad local copy can set them
-//! apart. They would then hang, or train a model that is nobody's.
+//! Each rank reads its files itself, so an edit during the start, a host's stale cache or a bad local copy can make
+//! them differ. The ranks would then hang, or train with a mix of settings.
 
 use primus_rt_collectives::Group;
 use primus_rt_data::Cursor;

@@ -12,7 +12,7 @@ const SUGGESTIONS: usize = 3;
 pub struct LayoutConstraints<'a> {
     /// The number of ranks in the job.
     pub ranks: usize,
-    /// The sequences per step, over all ranks.
+    /// The number of sequences per step, over all ranks.
     pub global_batch: usize,
     /// The model, or `None` while it is not known.
     pub model: Option<&'a Model>,

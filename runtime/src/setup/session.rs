@@ -70,7 +70,7 @@ impl<'a> Session<'a> {
         [Axis::Pp, Axis::Context, Axis::Tp].into_iter().all(|axis| self.mesh.group(axis).is_rank_0())
     }
 
-    /// The tokens in a global batch.
+    /// The number of tokens in a global batch.
     pub fn tokens_per_step(&self) -> u64 {
         self.config.data.global_batch as u64 * self.config.data.seq_len as u64
     }

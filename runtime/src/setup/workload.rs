@@ -47,11 +47,11 @@ pub struct Workload<'a> {
     pub optimizer: OptimizerOptions,
     /// Whether the run also measures the validation loss.
     pub evaluates: bool,
-    /// The tokens per sequence.
+    /// The number of tokens per sequence.
     pub seq_len: usize,
     /// The number of sequences that this rank takes in each step.
     pub sequences: usize,
-    /// The sequences per micro-batch, or `None` if a dry run is to choose.
+    /// The number of sequences per micro-batch, or `None` if a dry run is to choose.
     pub micro_batch: Option<usize>,
 }
 

@@ -12,7 +12,7 @@ use crate::setup::Workload;
 /// The size of the CPU's activations in f32, over that of a GPU's in bf16. Their values are twice as large, but the
 /// CPU's ops save fewer tensors for the backward pass.
 const F32_OVER_BF16: f64 = 1.5;
-/// The bytes of a GPU, besides a twentieth of it, that are left for the driver, its libraries and NCCL.
+/// The bytes of a GPU's memory that are left for the driver, its libraries and NCCL, on top of 5 % of that memory.
 const GPU_RESERVE: u64 = 3 << 29;
 
 /// The bytes that tensors may take of a GPU with `card` bytes.

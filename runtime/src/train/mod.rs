@@ -68,12 +68,12 @@ impl Default for TrainOptions {
 pub enum Outcome {
     /// The run has reached `train.steps`.
     Finished {
-        /// Its last step.
+        /// The run's last step.
         step: u64,
     },
     /// The run had reached `train.steps` before this job, which changed nothing.
     AlreadyFinished {
-        /// Its last step.
+        /// The run's last step.
         step: u64,
     },
     /// The job stopped on request or at its time limit, and the run can be resumed.

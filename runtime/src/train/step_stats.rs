@@ -10,7 +10,8 @@ use crate::Result;
 /// by "or".
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct StepFlags {
-    /// The targets in the next step's batch. They are counted a step ahead, so that no step waits for its own count.
+    /// The number of targets in the next step's batch. They are counted a step ahead, so that no step waits for its own
+    /// count.
     pub(crate) next_targets: u64,
     pub(crate) next_batch_failed: bool,
     pub(crate) save_is_due: bool,

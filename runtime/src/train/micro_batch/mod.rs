@@ -15,7 +15,7 @@ use crate::consensus::Consensus;
 use crate::setup::{Session, Workload};
 use crate::{Error, Result, host};
 
-/// The tokens per micro-batch, on one rank, beyond which a step gets no faster.
+/// The number of tokens per micro-batch, on one rank, beyond which a step gets no faster.
 const USEFUL_GPU_TOKENS: usize = 65_536;
 const USEFUL_CPU_TOKENS: usize = 2048;
 /// With this many micro-batches for each stage after the first, a pipeline idles for at most a ninth of a step.
@@ -23,7 +23,7 @@ const MICRO_BATCHES_PER_STAGE: usize = 8;
 
 /// A micro-batch size that fits, with the advice to give if memory runs out all the same.
 pub struct MicroBatchChoice {
-    /// The sequences per micro-batch.
+    /// The number of sequences per micro-batch.
     pub micro_batch: usize,
     /// A message that says how much memory the run needs, and which keys lower that.
     advice: String,
