@@ -1,7 +1,7 @@
 //! The optimizer: its state, and the update of each rank's shard of the weights.
 //!
-//! [`Optimizer`] allocates, saves and restores whatever states its [`Algorithm`] names. An algorithm is one file, such
-//! as `adamw.rs`, and one variant of that enum.
+//! [`Optimizer`] allocates, saves and restores whatever states its [`Algorithm`] names. An elementwise algorithm is one
+//! file, such as `adamw.rs`, and one variant of that enum.
 
 mod adamw;
 mod clip;
