@@ -26,8 +26,11 @@ pub(crate) struct LatentMlp {
 impl LatentMlp {
     /// Starting values, ZeRO, the optimizer and checkpoints all follow from this.
     pub fn new(declare: &mut Declare) -> Result<Self> {
-        let (latent, size) = (declare.option("latent")?.unwrap_or(16), declare.option("size")?.unwrap_or(256));
-        let (hidden, latent, inner) = (declare.hidden(), declare.whole(latent)?, declare.cut(size)?);
+        let latent = declare.option("latent")?.unwrap_or(16);
+        let size = declare.option("size")?.unwrap_or(256);
+        let hidden = declare.hidden();
+        let latent = declare.whole(latent)?;
+        let inner = declare.cut(size)?;
         Ok(Self {
             narrow: declare.linear("narrow", hidden, latent, false)?,
             up: declare.linear("up", latent, inner, true)?,
@@ -66,15 +69,18 @@ fn sum_and_scatter(t: &mut Tape, x: Var) -> Result<Var> {
 
 /// `gain ∘ relu(z)²`, on the host. That is slow on a GPU, but it needs no kernel. It maps the padding's zeros to zero.
 fn squared_relu(t: &mut Tape, z: Var, gain: Parameter) -> Result<Var> {
-    let (saved, gains) = (z.value(), t.weight(gain)?.to_vec()?);
-    let (device, shape @ [_, width]) = (saved.device(), saved.shape());
+    let saved = z.value();
+    let gains = t.weight(gain)?.to_vec()?;
+    let device = saved.device();
+    let shape @ [_, width] = saved.shape();
     let y: Vec<_> =
         saved.to_vec()?.iter().zip(gains.iter().cycle()).map(|(z, gain)| gain * z.max(0.0).powi(2)).collect();
     let y = Tensor::from_slice(&device, DType::F32, shape, &y)?;
 
     t.record([z], y, move |backward, dy| {
         let gains = backward.weight(gain)?.to_vec()?;
-        let (mut dz, mut dgains) = (dy.to_vec()?, vec![0.0; width]);
+        let mut dz = dy.to_vec()?;
+        let mut dgains = vec![0.0; width];
         for (index, (d, z)) in dz.iter_mut().zip(saved.to_vec()?).enumerate() {
             dgains[index % width] += *d * z.max(0.0).powi(2);
             *d *= 2.0 * gains[index % width] * z.max(0.0);

@@ -34,7 +34,9 @@ fn column(mesh: &Mesh, values: impl IntoIterator<Item = usize>) -> Result<Tensor
 
 /// Scatters within a node, sums each shard across the nodes, and gathers again: only half crosses the slow links.
 fn two_level_sum(grid: &Mesh) -> Result<()> {
-    let (world, node, across) = (grid.world(), grid.group(Axis::Tp), grid.group(Axis::Dp));
+    let world = grid.world();
+    let node = grid.group(Axis::Tp);
+    let across = grid.group(Axis::Dp);
     let own = column(grid, (0..8).map(|row| row * world.rank()))?;
     let shard = node.reduce_scatter(&own)?.wait()?;
     let shard = across.all_reduce(&shard, Reduce::Sum)?.wait()?;
@@ -49,7 +51,8 @@ fn two_level_sum(grid: &Mesh) -> Result<()> {
 /// Each rank starts with a row of a square matrix, and ends with a column.
 fn transpose(grid: &Mesh) -> Result<()> {
     let world = grid.world();
-    let (entry, all) = (|row, column| 100 * row + column, 0..world.size());
+    let entry = |row, column| 100 * row + column;
+    let all = 0..world.size();
     let row = column(grid, all.clone().map(|at| entry(world.rank(), at)))?;
     let got = world.all_to_all(&row)?.wait()?;
     assert_eq!(got.to_vec()?, column(grid, all.map(|at| entry(at, world.rank())))?.to_vec()?);
@@ -58,7 +61,8 @@ fn transpose(grid: &Mesh) -> Result<()> {
 
 /// Groups that are no slice of the grid: every third rank, and the rest. Each passes its ranks' numbers round a ring.
 fn uneven_teams(grid: &Mesh) -> Result<()> {
-    let (world, team_of) = (grid.world(), |rank: usize| usize::from(rank.is_multiple_of(3)));
+    let world = grid.world();
+    let team_of = |rank: usize| usize::from(rank.is_multiple_of(3));
     let team = world.split(team_of)?;
     let members: Vec<_> = (0..world.size()).filter(|&rank| team_of(rank) == team_of(world.rank())).collect();
 
@@ -71,7 +75,8 @@ fn uneven_teams(grid: &Mesh) -> Result<()> {
 }
 
 fn pass_on(ring: &Group, held: Tensor) -> Result<Tensor> {
-    let (next, previous) = ((ring.rank() + 1) % ring.size(), (ring.rank() + ring.size() - 1) % ring.size());
+    let next = (ring.rank() + 1) % ring.size();
+    let previous = (ring.rank() + ring.size() - 1) % ring.size();
     let arriving = held.zeros_like(held.dtype())?;
     Ok(ring.exchange(vec![(next, held)], vec![(previous, arriving)])?.wait()?.remove(0))
 }

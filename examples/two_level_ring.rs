@@ -29,7 +29,8 @@ pub(crate) struct TwoLevelRing {
 impl ContextExchange for TwoLevelRing {
     fn attend(&self, t: &mut Tape, qkv: [Var; 3], attention: &Attention) -> Result<Var> {
         let [q, k, v] = qkv.each_ref().map(Var::value);
-        let (own, mut attended) = ([k, v], attention.begin(&q)?);
+        let own = [k, v];
+        let mut attended = attention.begin(&q)?;
         self.circulate(&own, |source, all| {
             self.for_each_member(source, all, |rank, [k, v]| {
                 attention.forward(Block::new((self.rank, &q), (rank, [&k, &v])), &attended)
@@ -38,9 +39,11 @@ impl ContextExchange for TwoLevelRing {
         attended.output = attended.output.copied(q.dtype())?;
 
         // Only this rank's own keys are kept: the backward fetches the others again.
-        let (this, attention) = (self.clone(), attention.clone());
+        let this = self.clone();
+        let attention = attention.clone();
         t.record(qkv, attended.output.clone(), move |_, d_output| {
-            let (dq, mut following) = (q.zeros_like(DType::F32)?, None);
+            let dq = q.zeros_like(DType::F32)?;
+            let mut following = None;
             this.circulate(&own, |source, all| {
                 // A node's gradients follow its keys round the ring, and so end at home.
                 let sums = match following.take() {
@@ -64,19 +67,22 @@ impl ContextExchange for TwoLevelRing {
 
 impl TwoLevelRing {
     pub fn open(mesh: &Mesh, custom: &Options) -> Result<Self> {
-        let (context, node_size) = (mesh.group(Axis::Context), custom.get("node_size")?.unwrap_or(2));
+        let context = mesh.group(Axis::Context);
+        let node_size = custom.get("node_size")?.unwrap_or(2);
         if !context.size().is_multiple_of(node_size) {
             let way_out = format!("use a divisor of ring x ulysses = {}", context.size());
             return Err(Error::refused(format!("custom.node_size = {node_size}: {way_out}")));
         }
-        let (node, ring) = (context.split(|rank| rank / node_size)?, context.split(|rank| rank % node_size)?);
+        let node = context.split(|rank| rank / node_size)?;
+        let ring = context.split(|rank| rank % node_size)?;
         Ok(Self { rank: context.rank(), node, ring })
     }
 
     /// Calls `visit` with each node's number and its keys and values, while the next node's are on their way.
     fn circulate(&self, own: &Pair, mut visit: impl FnMut(usize, &Pair) -> Result<()>) -> Result<()> {
         let [k, v] = own.each_ref().map(|tensor| self.node.all_gather(tensor));
-        let (mut all, nodes) = ([k?.wait()?, v?.wait()?], self.ring.size());
+        let mut all = [k?.wait()?, v?.wait()?];
+        let nodes = self.ring.size();
         for hops in 0..nodes {
             let next = (hops + 1 < nodes).then(|| self.pass_on(&all)).transpose()?;
             visit((self.ring.rank() + nodes - hops) % nodes, &all)?;
@@ -92,14 +98,16 @@ impl TwoLevelRing {
     }
 
     fn rows_of(&self, rank: usize, [k, v]: &Pair) -> Result<Pair> {
-        let (member, each) = (rank % self.node.size(), k.shape()[0] / self.node.size());
+        let member = rank % self.node.size();
+        let each = k.shape()[0] / self.node.size();
         let rows = member * each..(member + 1) * each;
         Ok([k.rows(rows.clone())?, v.rows(rows)?])
     }
 
     /// Sends to the next node, and receives the like from the one before.
     fn pass_on(&self, pair: &Pair) -> Result<Pending<Vec<Tensor>>> {
-        let (rank, size) = (self.ring.rank(), self.ring.size());
+        let rank = self.ring.rank();
+        let size = self.ring.size();
         let sends = pair.iter().map(|tensor| ((rank + 1) % size, tensor.clone()));
         let receives = pair.iter().map(|tensor| Ok(((rank + size - 1) % size, tensor.zeros_like(tensor.dtype())?)));
         self.ring.exchange(sends.collect(), receives.collect::<Result<_>>()?)

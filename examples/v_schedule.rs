@@ -34,7 +34,8 @@ impl Schedule for VShape {
     /// Lays each micro-batch's way out on a clock, a period after the one before. The ticks only give the order: each
     /// action comes later than the one that makes its input, which is all that freedom from deadlock needs.
     fn actions(&self, pipeline: &Pipeline, micro_batches: usize) -> Result<Vec<Action>> {
-        let (chunks, hop) = (2 * pipeline.ranks, hop_ticks(pipeline)?);
+        let chunks = 2 * pipeline.ranks;
+        let hop = hop_ticks(pipeline)?;
         let mut timed = Vec::new();
         for micro in 0..micro_batches {
             for chunk in 0..chunks {

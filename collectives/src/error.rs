@@ -48,12 +48,12 @@ pub struct Failure {
 
 impl Failure {
     /// The most bytes in a failure's message, which is sent to every rank.
-    const MOST_BYTES: usize = 1 << 16;
+    const MAX_BYTES: usize = 1 << 16;
 
     /// A failure with this message; `refused` says that it came before any work.
     pub fn new(message: impl fmt::Display, refused: bool) -> Self {
         let mut message = message.to_string();
-        message.truncate(message.floor_char_boundary(Self::MOST_BYTES));
+        message.truncate(message.floor_char_boundary(Self::MAX_BYTES));
         Self { message, refused, rank: None }
     }
 

@@ -103,7 +103,7 @@ const LAUNCHERS: [LauncherVariables; 5] = [
 const FIRST_SPECIAL_STEP: u32 = 0xffff_fff0;
 
 /// The most ranks in a job, so that a wrong variable cannot ask for a table of any size.
-const MOST_RANKS: usize = 1 << 20;
+const MAX_RANKS: usize = 1 << 20;
 
 /// A process's place in a job that a launcher started.
 #[derive(Clone, Debug)]
@@ -159,7 +159,7 @@ impl Placement {
                 ))
             })
         };
-        let size = number(names.size, 1..MOST_RANKS + 1)?;
+        let size = number(names.size, 1..MAX_RANKS + 1)?;
         Ok(Some(Self {
             launcher,
             size,

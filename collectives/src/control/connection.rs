@@ -8,7 +8,7 @@ use super::client::Event;
 use super::coordinator::Coordinator;
 use super::handle::{ConfirmChannel, Control, SendBytes};
 use super::rendezvous::Rendezvous;
-use super::wire::{self, ClientMessage, MOST_BYTES, ServerMessage};
+use super::wire::{self, ClientMessage, MAX_BYTES, ServerMessage};
 use crate::{Error, Failure, Result};
 
 /// A connection that has yet to be made, with the queues that it will serve.
@@ -60,7 +60,7 @@ impl ClientConnection {
         let events = events.clone();
         let mut answers = Some(answers);
         let read = move || {
-            while let Ok(message) = wire::receive(&*incoming, MOST_BYTES) {
+            while let Ok(message) = wire::receive(&*incoming, MAX_BYTES) {
                 // Wakes a confirmation that can no longer be answered.
                 answers.take_if(|_| matches!(message, ServerMessage::JobEnded(_)));
                 match message {

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Call, Error, Result, lock};
 
 /// The most bytes that a rank gives to one [`Control::confirm`], or gets from it.
-pub(super) const MOST_PART_BYTES: usize = 64 << 20;
+pub(super) const MAX_PART_BYTES: usize = 64 << 20;
 
 /// A rank's handle to the control channel. It is cheap to clone, and any thread may use it.
 #[derive(Clone)]
@@ -167,8 +167,8 @@ impl Drop for Phase {
 fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
     let bytes = rmp_serde::to_vec_named(value).map_err(cannot_cross)?;
     match bytes.len() {
-        ..=MOST_PART_BYTES => Ok(bytes),
-        length => Err(cannot_cross(format!("its {length} bytes are over the limit of {MOST_PART_BYTES}"))),
+        ..=MAX_PART_BYTES => Ok(bytes),
+        length => Err(cannot_cross(format!("its {length} bytes are over the limit of {MAX_PART_BYTES}"))),
     }
 }
 

@@ -1,7 +1,7 @@
 //! Lists of ranks in words, for error messages.
 
 /// The most ranks, or collectives, that a message lists.
-pub(super) const MOST_LISTED: usize = 8;
+pub(super) const MAX_LISTED: usize = 8;
 
 /// A clause such as "ranks 0 and 2 wait in the all-reduce on tp".
 pub(super) fn name_wait(ranks: &[usize], call: &str) -> String {
@@ -14,7 +14,7 @@ pub(super) fn name_ranks(ranks: &[usize]) -> String {
     match ranks {
         [] => "no rank".into(),
         [rank] => format!("rank {rank}"),
-        [first @ .., last] if ranks.len() <= MOST_LISTED => format!("ranks {} and {last}", list(first)),
-        _ => format!("ranks {} and {} more", list(&ranks[..MOST_LISTED]), ranks.len() - MOST_LISTED),
+        [first @ .., last] if ranks.len() <= MAX_LISTED => format!("ranks {} and {last}", list(first)),
+        _ => format!("ranks {} and {} more", list(&ranks[..MAX_LISTED]), ranks.len() - MAX_LISTED),
     }
 }

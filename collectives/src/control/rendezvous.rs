@@ -12,12 +12,12 @@ use serde::{Deserialize, Serialize};
 use tempfile::{NamedTempFile, TempPath};
 
 use super::process::Process;
-use super::wire::{self, ClientMessage, MOST_HANDSHAKE_BYTES, ServerMessage, Token};
+use super::wire::{self, ClientMessage, MAX_HANDSHAKE_BYTES, ServerMessage, Token};
 use crate::{Error, Placement, Result};
 
 const FOLDER: &str = "PRIMUS_RT_RENDEZVOUS_DIR";
 const INTERFACE: &str = "PRIMUS_RT_INTERFACE";
-const MOST_FILE_BYTES: u64 = 1 << 16;
+const MAX_FILE_BYTES: u64 = 1 << 16;
 const CONNECT: Duration = Duration::from_secs(1);
 /// How long either side waits for the other's first message.
 pub(super) const HANDSHAKE: Duration = Duration::from_secs(10);
@@ -146,7 +146,7 @@ impl Rendezvous {
             return None;
         }
         let mut bytes = Vec::new();
-        File::open(path).ok()?.take(MOST_FILE_BYTES).read_to_end(&mut bytes).ok()?;
+        File::open(path).ok()?.take(MAX_FILE_BYTES).read_to_end(&mut bytes).ok()?;
         rmp_serde::from_slice(&bytes).ok()
     }
 }
@@ -162,7 +162,7 @@ impl ContactInfo {
         stream.set_nodelay(true)?;
         stream.set_read_timeout(Some(HANDSHAKE))?;
         wire::send(&stream, &ClientMessage::Hello { token: self.token, rank, process: Process::own() })?;
-        let ServerMessage::Welcome(coordinator) = wire::receive(&stream, MOST_HANDSHAKE_BYTES)? else {
+        let ServerMessage::Welcome(coordinator) = wire::receive(&stream, MAX_HANDSHAKE_BYTES)? else {
             return Err(io::ErrorKind::InvalidData.into());
         };
         stream.set_read_timeout(None)?;

@@ -10,7 +10,7 @@ use mio::{Events, Interest, Poll};
 use tempfile::TempPath;
 
 use super::rendezvous::{HANDSHAKE, Listener};
-use super::wire::{self, ClientMessage, MOST_BYTES, MOST_HANDSHAKE_BYTES, Reader, ServerMessage, Token};
+use super::wire::{self, ClientMessage, MAX_BYTES, MAX_HANDSHAKE_BYTES, Reader, ServerMessage, Token};
 
 const LISTENER: mio::Token = mio::Token(0);
 /// The number of file descriptors that rank 0 may need beside its connections.
@@ -128,7 +128,7 @@ impl ControlServer {
         let Some(connection) = self.connections.get_mut(&id) else { return Ok(()) };
         connection.flush();
         loop {
-            let limit = if connection.rank.is_some() { MOST_BYTES } else { MOST_HANDSHAKE_BYTES };
+            let limit = if connection.rank.is_some() { MAX_BYTES } else { MAX_HANDSHAKE_BYTES };
             let message = connection.reader.receive(&connection.stream, limit)?;
             let rank = match (connection.rank, &message) {
                 (Some(rank), _) => rank,

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::handle::Activity;
 use super::heartbeat::{self, RankStatus};
-use super::names::{MOST_LISTED, name_ranks, name_wait};
+use super::names::{MAX_LISTED, name_ranks, name_wait};
 use super::process::Process;
 use super::straggler::StragglerDetector;
 use super::wire::FailureReport;
@@ -116,7 +116,7 @@ impl Watchdog {
         for (rank, call) in self.each().filter_map(|(rank, member)| Some((rank, member.waits_in()?))) {
             calls.entry(call.to_string()).or_default().push(rank);
         }
-        let waits: Vec<String> = calls.iter().take(MOST_LISTED).map(|(call, ranks)| name_wait(ranks, call)).collect();
+        let waits: Vec<String> = calls.iter().take(MAX_LISTED).map(|(call, ranks)| name_wait(ranks, call)).collect();
         (!waits.is_empty()).then(|| waits.join("; "))
     }
 

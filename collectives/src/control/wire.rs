@@ -7,15 +7,15 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use super::handle::MOST_PART_BYTES;
+use super::handle::MAX_PART_BYTES;
 use super::heartbeat::RankStatus;
 use super::process::Process;
 use crate::Failure;
 
 /// The limit on each side's first message, which anyone may have sent.
-pub(super) const MOST_HANDSHAKE_BYTES: usize = 1 << 10;
-pub(super) const MOST_BYTES: usize = MOST_PART_BYTES + MOST_HANDSHAKE_BYTES;
-const MOST_DEPTH: usize = 16;
+pub(super) const MAX_HANDSHAKE_BYTES: usize = 1 << 10;
+pub(super) const MAX_BYTES: usize = MAX_PART_BYTES + MAX_HANDSHAKE_BYTES;
+const MAX_DEPTH: usize = 16;
 
 /// The secret that a job's ranks show to its coordinator.
 pub(super) type Token = [u8; 16];
@@ -112,7 +112,7 @@ impl Reader {
         self.fill(&mut from, 4 + length)?;
         let bytes = mem::take(&mut self.0);
         let mut decoder = rmp_serde::Deserializer::from_read_ref(&bytes[4..]);
-        decoder.set_max_depth(MOST_DEPTH);
+        decoder.set_max_depth(MAX_DEPTH);
         T::deserialize(&mut decoder).map_err(io::Error::other)
     }
 

@@ -8,9 +8,9 @@ use std::sync::Mutex;
 use crate::{Error, Result, lock};
 
 /// The smallest buffer that is kept, in words. The system's allocator reuses smaller ones by itself.
-const LEAST_SPARE_WORDS: usize = 1 << 14;
+const MIN_SPARE_WORDS: usize = 1 << 14;
 /// The most bytes that cached free buffers may take. They also never exceed the peak of the memory in use.
-const MOST_SPARE_BYTES: u64 = 1 << 30;
+const MAX_SPARE_BYTES: u64 = 1 << 30;
 
 #[derive(Default)]
 pub(crate) struct Heap(Mutex<State>);
@@ -43,11 +43,11 @@ impl Heap {
     pub fn give_back(&self, words: Vec<f32>) {
         let state = &mut *lock(&self.0);
         state.live -= bytes(words.len());
-        if words.len() >= LEAST_SPARE_WORDS {
+        if words.len() >= MIN_SPARE_WORDS {
             state.spare_bytes += bytes(words.len());
             state.spares.push_back(words);
         }
-        while state.spare_bytes > state.peak.min(MOST_SPARE_BYTES)
+        while state.spare_bytes > state.peak.min(MAX_SPARE_BYTES)
             && let Some(oldest) = state.spares.pop_front()
         {
             state.spare_bytes -= bytes(oldest.len());
@@ -85,17 +85,17 @@ mod tests {
     #[test]
     fn a_buffer_comes_back_and_spares_stay_under_the_peak() {
         let heap = Heap::default();
-        let first = heap.take(LEAST_SPARE_WORDS).unwrap();
+        let first = heap.take(MIN_SPARE_WORDS).unwrap();
         let address = first.as_ptr();
         heap.give_back(first);
-        let second = heap.take(LEAST_SPARE_WORDS).unwrap();
+        let second = heap.take(MIN_SPARE_WORDS).unwrap();
         assert_eq!(second.as_ptr(), address);
         heap.give_back(second);
 
-        for len in LEAST_SPARE_WORDS..LEAST_SPARE_WORDS + 50 {
+        for len in MIN_SPARE_WORDS..MIN_SPARE_WORDS + 50 {
             heap.give_back(heap.take(len).unwrap());
         }
-        assert_eq!(heap.peak(), bytes(LEAST_SPARE_WORDS + 49));
+        assert_eq!(heap.peak(), bytes(MIN_SPARE_WORDS + 49));
         assert_eq!(lock(&heap.0).spares.len(), 1);
     }
 }

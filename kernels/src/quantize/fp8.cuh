@@ -62,10 +62,12 @@ template <bool CLIPS> void store_quantized(u8* to, const Floats<8>& values, u32 
 template <bool CLIPS> void store_quantized(bf16* to, Floats<8> values, u32 scale) {
     // Times a number's power of two, this has the ulp of its FP8 value, whichever sign is added to it.
     constexpr float LARGE = 3 << (DROPPED_BITS - 1);
-    const float top = __uint_as_float(TOP_BITS), inverse = with_exponent(254 - scale), value = scale_value(scale);
+    const float top = __uint_as_float(TOP_BITS);
+    const float inverse = with_exponent(254 - scale);
+    const float value = scale_value(scale);
     UNROLL for (int i = 0; i < 8; i++) {
-        const float scaled = values[i] * inverse,
-                    x = CLIPS ? fmaf(values[i], 0.0f, fminf(fmaxf(scaled, -top), top)) : scaled;
+        const float scaled = values[i] * inverse;
+        const float x = CLIPS ? fmaf(values[i], 0.0f, fminf(fmaxf(scaled, -top), top)) : scaled;
         const float power = fmaxf(__uint_as_float(__float_as_uint(x) & INFINITE_BITS), with_exponent(128 - BIAS));
         values[i] = fmaf(power, -LARGE, fmaf(power, LARGE, x)) * value;
     }

@@ -14,7 +14,7 @@ mod tests;
 
 pub(crate) use self::gpu::{FP8_HEADER, fp8_defines};
 pub(crate) use self::matrix::{Encoding, Fp8Matrix};
-pub use self::packing::{Packing, Sharing, Stretch};
+pub use self::packing::{MatrixShard, Packing, Sharing};
 use self::scales::ScaleLayout;
 pub use self::source::Source;
 pub use self::tensor::QuantizedTensor;

@@ -55,16 +55,18 @@ KERNEL(DEFAULT_THREADS, 3) quantize(Matrix<const Input> x, Matrix<const Input> d
                                     int plain_width, Matrix<Element> transposed_elements, Scale* transposed_scales,
                                     int transposed_width, const float* expected, u32* seen) {
     __shared__ SharedTile tiles[HALVES];
-    const Copy plain = {plain_elements, plain_scales, plain_width},
-               transposed = {transposed_elements, transposed_scales, transposed_width};
-    const int top = blockIdx.x / across * ROWS, left = blockIdx.x % across * COLS;
-    const int first_row = threadIdx.x / (COLS / 8), col = threadIdx.x % (COLS / 8) * 8;
+    const Copy plain = {plain_elements, plain_scales, plain_width};
+    const Copy transposed = {transposed_elements, transposed_scales, transposed_width};
+    const int top = blockIdx.x / across * ROWS;
+    const int left = blockIdx.x % across * COLS;
+    const int first_row = threadIdx.x / (COLS / 8);
+    const int col = threadIdx.x % (COLS / 8) * 8;
     const auto row_of = [&](int pass) { return first_row + pass * (ROWS / PASSES); };
     const Producer producer(x, dy, of_rows, of_columns, row_ids, constant, first, classes, rows, cols, left + col);
     ProducerInputs fetched[PASSES];
     UNROLL for (int pass = 0; pass < PASSES; pass++) fetched[pass] = producer.fetch_row(top + row_of(pass));
-    const u32 scale = !BLOCKS && (PLAIN || TRANSPOSED) ? scale_for(*expected) : 0,
-              seen_before = SEEN ? *static_cast<volatile u32*>(seen) : 0;
+    const u32 scale = !BLOCKS && (PLAIN || TRANSPOSED) ? scale_for(*expected) : 0;
+    const u32 seen_before = SEEN ? *static_cast<volatile u32*>(seen) : 0;
 
     float amax = 0;
     UNROLL for (int pass = 0; pass < PASSES; pass++) {
@@ -93,8 +95,8 @@ KERNEL(DEFAULT_THREADS, 3) quantize(Matrix<const Input> x, Matrix<const Input> d
     __syncthreads();
     const int row = threadIdx.x % (ROWS / 8) * 8;
     UNROLL for (int step = 0; step < HALVES * PASSES / 2; step++) {
-        const int half = step / (PASSES / 2),
-                  pair = 2 * (threadIdx.x / (ROWS / 8) + step % (PASSES / 2) * (COLS / PASSES));
+        const int half = step / (PASSES / 2);
+        const int pair = 2 * (threadIdx.x / (ROWS / 8) + step % (PASSES / 2) * (COLS / PASSES));
         Floats<8> columns[2];
         UNROLL for (int i = 0; i < 8; i++) {
             const Floats<2> two = load<2>(tiles[half].at(row + i, pair));

@@ -211,6 +211,6 @@ impl<'a> Loss<'a> {
 /// `[1, rows]`: the log-sum-exp (LSE) of each row of `logits`.
 fn lse_of(op: CrossEntropy, logits: &Tensor) -> Result<Tensor> {
     let lse = Tensor::empty(logits.device(), DType::F32, 1, logits.height())?;
-    op.log_sums(logits, &lse)?;
+    op.lse(logits, &lse)?;
     Ok(lse)
 }

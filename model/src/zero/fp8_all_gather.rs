@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use primus_rt_collectives::{Group, Pending, Reduce};
-use primus_rt_kernels::quantize::{Packing, QuantizedTensor, Sharing, Stretch};
+use primus_rt_kernels::quantize::{MatrixShard, Packing, QuantizedTensor, Sharing};
 use primus_rt_kernels::{DType, Tensor};
 
 use super::all_gather::Weights;
@@ -139,7 +139,7 @@ fn for_each_matrix(
     matrices: &[Matrix],
     shard: &Tensor,
     origin: usize,
-    work: impl Fn(&Matrix, Stretch, Range<usize>) -> Result<()>,
+    work: impl Fn(&Matrix, MatrixShard, Range<usize>) -> Result<()>,
 ) -> Result<()> {
     for matrix in matrices {
         let span = matrix.id.span();
@@ -147,7 +147,7 @@ fn for_each_matrix(
         let end = span.end.min(origin + shard.len());
         if start < end {
             let range = start - origin..end - origin;
-            work(matrix, Stretch { first: start - span.start, values: &shard.columns(range.clone())? }, range)?;
+            work(matrix, MatrixShard { first: start - span.start, values: &shard.columns(range.clone())? }, range)?;
         }
     }
     Ok(())

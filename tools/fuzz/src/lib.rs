@@ -19,7 +19,7 @@ use self::mutate::Mutator;
 /// What a parser may allocate at once: this much, and [`BYTES_PER_BYTE`] for each byte of its input.
 const FREE_BYTES: usize = 4 << 20;
 const BYTES_PER_BYTE: usize = 256;
-const MOST_KEPT: usize = 4096;
+const MAX_KEPT: usize = 4096;
 
 /// Gives `parse` the `samples`, which it must accept, and then `cases` mutations of them, the same on every run. With
 /// `PRIMUS_RT_FUZZ_S` set it goes on for that many seconds instead, and `PRIMUS_RT_FUZZ_SEED` selects other mutations.
@@ -46,14 +46,17 @@ pub fn run_within<E: fmt::Display>(
     for sample in &kept {
         assert_eq!(attempt(sample, free_bytes, &mut parse).0, None, "a sample is refused");
     }
-    let (mut kinds, mut tried, mut accepted, mut most_bytes) = (HashSet::new(), 0, 0, 0);
+    let mut kinds = HashSet::new();
+    let mut tried = 0;
+    let mut accepted = 0;
+    let mut most_bytes = 0;
     while deadline.map_or(tried < cases, |deadline| Instant::now() < deadline) {
         // Half of the time from the valid ones, since most that are kept stop at an early check.
         let parents = if tried % 2 == 0 { &kept[..samples.len()] } else { &kept[..] };
         let input = mutator.child_of(parents);
         let (error, bytes) = attempt(&input, free_bytes, &mut parse);
         (tried, accepted, most_bytes) = (tried + 1, accepted + u64::from(error.is_none()), most_bytes.max(bytes));
-        if kept.len() < MOST_KEPT && kinds.insert(kind(&error.unwrap_or_default())) {
+        if kept.len() < MAX_KEPT && kinds.insert(kind(&error.unwrap_or_default())) {
             kept.push(input);
         }
     }

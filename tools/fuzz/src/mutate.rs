@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-const MOST_BYTES: usize = 1 << 16;
+const MAX_BYTES: usize = 1 << 16;
 /// Sizes and counts at which arithmetic goes wrong.
 const EDGES: [u64; 13] =
     [0, 1, 2, 127, 255, 1 << 16, 1 << 24, (1 << 31) - 1, 1 << 31, 1 << 32, 1 << 40, (1 << 63) - 1, u64::MAX];
@@ -25,7 +25,7 @@ impl Mutator {
             let other = self.pick(parents);
             let (place, bytes) = self.change(&child, other);
             child.splice(place, bytes);
-            child.truncate(MOST_BYTES);
+            child.truncate(MAX_BYTES);
         }
         child
     }
@@ -36,7 +36,8 @@ impl Mutator {
         let from = |len: usize| at..input.len().min(at + len);
         let edge = *self.pick(&EDGES);
         let is_in_word = |byte: &u8| byte.is_ascii_alphanumeric() || b"_.-".contains(byte);
-        let (word, number) = (next_run(input, at, is_in_word), next_run(input, at, u8::is_ascii_digit));
+        let word = next_run(input, at, is_in_word);
+        let number = next_run(input, at, u8::is_ascii_digit);
         match self.below(12) {
             0 => (from(1), vec![input.get(at).unwrap_or(&0) ^ 1 << self.below(8)]),
             1 => (from(1), vec![self.below(256) as u8]),
@@ -45,7 +46,7 @@ impl Mutator {
                 let width = 1 << self.below(4);
                 (from(width), bytes[..width].to_vec())
             }
-            4 => (from(*self.pick(&[1, 4, 8, 40, MOST_BYTES])), Vec::new()),
+            4 => (from(*self.pick(&[1, 4, 8, 40, MAX_BYTES])), Vec::new()),
             5 => (at..at, other.iter().skip(self.below(other.len() + 1)).take(self.below(80)).copied().collect()),
             // Deep nesting and long lists.
             6 => (at..at, input[from(1 + self.below(12))].repeat(1 << self.below(10))),

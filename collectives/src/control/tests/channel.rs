@@ -15,7 +15,7 @@ use crate::control::heartbeat;
 use crate::control::process::Process;
 use crate::control::rendezvous::{Listener, Rendezvous};
 use crate::control::server::allow_open_files;
-use crate::control::wire::{self, ClientMessage, DeviceInfo, MOST_BYTES, MOST_HANDSHAKE_BYTES, ServerMessage};
+use crate::control::wire::{self, ClientMessage, DeviceInfo, MAX_BYTES, MAX_HANDSHAKE_BYTES, ServerMessage};
 use crate::{Placement, run_process};
 
 const MINUTE: Duration = Duration::from_secs(60);
@@ -35,7 +35,7 @@ fn serve(listener: Listener, size: usize, timeout: Duration) -> (JoinHandle<()>,
 }
 
 fn receive(stream: &TcpStream) -> ServerMessage {
-    wire::receive(stream, MOST_BYTES).unwrap()
+    wire::receive(stream, MAX_BYTES).unwrap()
 }
 
 #[test]
@@ -54,7 +54,7 @@ fn the_coordinator_takes_only_ranks_with_the_token_and_outlives_a_stale_file() {
 
     let (first, _) = rendezvous(&job, 0, 2, MINUTE).connect().unwrap();
     let hello = |token, rank| wire::encode(&ClientMessage::Hello { token, rank, process: Process::own() });
-    let too_long = (MOST_HANDSHAKE_BYTES as u32 + 1).to_le_bytes().to_vec();
+    let too_long = (MAX_HANDSHAKE_BYTES as u32 + 1).to_le_bytes().to_vec();
     for opening in
         [hello(stale.token, 1), hello(token, 2), hello(token, 0), wire::encode(&ClientMessage::Ended(None)), too_long]
     {

@@ -5,7 +5,7 @@ use super::{TRAINING, status};
 use crate::Failure;
 use crate::control::handle::Activity;
 use crate::control::process::Process;
-use crate::control::wire::{self, ClientMessage, DeviceInfo, FailureReport, MOST_BYTES, Reader, ServerMessage};
+use crate::control::wire::{self, ClientMessage, DeviceInfo, FailureReport, MAX_BYTES, Reader, ServerMessage};
 
 fn device() -> DeviceInfo {
     DeviceInfo::Gpu { uuid: [200; 16], host_id: Some("host".into()), nccl_id: vec![7; 20] }
@@ -52,7 +52,7 @@ fn messages_come_out_whole_however_the_network_cuts_them() {
         let mut received = Vec::<ClientMessage>::new();
         for piece in bytes.chunks(length) {
             let mut socket = Arrived(piece.iter().copied().collect());
-            received.extend(std::iter::from_fn(|| reader.receive(&mut socket, MOST_BYTES).ok()));
+            received.extend(std::iter::from_fn(|| reader.receive(&mut socket, MAX_BYTES).ok()));
         }
         assert_eq!(received, outgoing(), "in pieces of {length}");
     }
@@ -62,11 +62,11 @@ fn messages_come_out_whole_however_the_network_cuts_them() {
 fn fuzz_control_messages() {
     let samples: Vec<_> = outgoing().iter().map(wire::encode).chain(messages().iter().map(wire::encode)).collect();
     let receive = |bytes: &[u8]| {
-        let report = wire::receive::<ClientMessage>(bytes, MOST_BYTES);
+        let report = wire::receive::<ClientMessage>(bytes, MAX_BYTES);
         if let Ok(report) = &report {
-            assert_eq!(&wire::receive::<ClientMessage>(&*wire::encode(report), MOST_BYTES).unwrap(), report);
+            assert_eq!(&wire::receive::<ClientMessage>(&*wire::encode(report), MAX_BYTES).unwrap(), report);
         }
-        let message = wire::receive::<ServerMessage>(bytes, MOST_BYTES).map(drop);
+        let message = wire::receive::<ServerMessage>(bytes, MAX_BYTES).map(drop);
         report.map(drop).or_else(|first| message.map_err(|second| format!("{first} {second}")))
     };
     primus_rt_fuzz::run(30_000, &samples, |bytes| {

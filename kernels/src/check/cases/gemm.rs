@@ -4,7 +4,7 @@ use super::{TOKENS, gradient_of, ids};
 use crate::check::random::Random;
 use crate::gemm::{Activated, Gemm, Head};
 use crate::ops::{self, Activation, MlpActivation, Permutation};
-use crate::quantize::{Element, Packing, QuantizedTensor, Quantizer, Scaling, Sharing, Source, Stretch};
+use crate::quantize::{Element, MatrixShard, Packing, QuantizedTensor, Quantizer, Scaling, Sharing, Source};
 use crate::{DType, Device, Error, Result, Tensor, padded};
 
 pub(super) const GELU: MlpActivation = MlpActivation { function: Activation::GeluTanh, gated: false };
@@ -53,7 +53,7 @@ pub(super) fn packed_weights(device: &Device) -> Result<Vec<Tensor>> {
     let weight = Random::new(device).bf16(1, 48 * 48)?;
     let square = |sharing: Sharing| {
         let packing = Packing { shape: [48, 48], sharing };
-        let own = Stretch { first: 0, values: &weight };
+        let own = MatrixShard { first: 0, values: &weight };
         let scales = Tensor::zeros(device, sharing.scale_type(), 1, packing.scales())?;
         let bytes = Tensor::empty(device, DType::U8, 1, weight.len())?;
         let y = Tensor::zeros(device, DType::Bf16, 48, 48)?;
@@ -145,6 +145,6 @@ pub(super) fn fp8_logits(device: &Device) -> Result<Vec<Tensor>> {
         .map(|tensor| QuantizedTensor::new(tensor, measuring(Element::E4M3)));
     let (logits, fused) = Gemm::forward(&x, &weight).logits(op.vocab)?;
     let lse = Tensor::empty(device, DType::F32, 1, TOKENS)?;
-    op.log_sums(&logits, &lse)?;
+    op.lse(&logits, &lse)?;
     Ok(vec![logits, fused.unwrap_or(lse)])
 }

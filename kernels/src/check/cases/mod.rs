@@ -292,11 +292,11 @@ fn split_cross_entropy(device: &Device) -> Result<Vec<Tensor>> {
     let mut random = Random::new(device);
     let op = ops::CrossEntropy { vocab: 500, gradient_scale: Some(0.5) };
     let logits = random.bf16(TOKENS, padded(op.vocab))?;
-    let log_sums = random.f32(2, TOKENS, |x| x + 6.0)?;
+    let lse = random.f32(2, TOKENS, |x| x + 6.0)?;
     let total = Tensor::zeros(device, DType::F32, 1, 1)?;
-    op.log_sums(&logits, &log_sums.rows(1..2)?)?;
-    op.run_part(&logits, op.vocab, &log_sums, &Tensor::from_i32(device, &ids(2 * op.vocab))?, &total)?;
-    Ok(vec![logits, log_sums, total])
+    op.lse(&logits, &lse.rows(1..2)?)?;
+    op.run_part(&logits, op.vocab, &lse, &Tensor::from_i32(device, &ids(2 * op.vocab))?, &total)?;
+    Ok(vec![logits, lse, total])
 }
 
 fn adamw(device: &Device) -> Result<Vec<Tensor>> {

@@ -6,7 +6,7 @@ use super::vendor::{Context, Event, PinnedBuffer, Stream};
 use crate::Result;
 
 /// The largest upload that is staged. Larger ones are weights at start-up, which may as well wait.
-const MOST_STAGED_BYTES: usize = 8 << 20;
+const MAX_STAGED_BYTES: usize = 8 << 20;
 
 /// Pinned staging buffers, each with an event that follows the last copy from it.
 #[derive(Default)]
@@ -16,7 +16,7 @@ impl Staging {
     pub fn upload(&mut self, context: &Arc<Context>, stream: &Stream, bytes: &[u8], address: u64) -> Result<()> {
         let len = bytes.len().max(4096).next_power_of_two();
         // Some hosts cannot lock pages.
-        let Some(Ok(mut buffer)) = (len <= MOST_STAGED_BYTES).then(|| self.take(context, len)) else {
+        let Some(Ok(mut buffer)) = (len <= MAX_STAGED_BYTES).then(|| self.take(context, len)) else {
             // SAFETY: the bytes stay borrowed until the copy has run.
             return unsafe { stream.upload(bytes, address) }.and_then(|()| stream.synchronize());
         };

@@ -3,12 +3,12 @@ use crate::device::cpu::scalar::exp;
 use crate::device::cpu::{add_to, fill_rows, largest, read, sum_by, sum_rows};
 use crate::{Result, Tensor};
 
-pub(super) fn log_sums(op: &CrossEntropy, logits: &Tensor, log_sums: &Tensor) -> Result<()> {
+pub(super) fn lse(op: &CrossEntropy, logits: &Tensor, lse: &Tensor) -> Result<()> {
     let logits = read(logits)?;
     fill_rows(
-        [&log_sums.reshape(log_sums.len(), 1)?],
+        [&lse.reshape(lse.len(), 1)?],
         #[inline(always)]
-        |token, [log_sum]| log_sum[0] = Softmax::of(&logits.row(token)[..op.vocab]).log_sum(),
+        |token, [lse]| lse[0] = Softmax::of(&logits.row(token)[..op.vocab]).lse(),
     )
 }
 
@@ -30,12 +30,12 @@ pub(super) fn run(
             results,
             1,
             #[inline(always)]
-            |token, [log_sum, at_target], loss| {
-                (log_sum[0], at_target[0]) = (f32::INFINITY, 0.0);
+            |token, [lse, at_target], loss| {
+                (lse[0], at_target[0]) = (f32::INFINITY, 0.0);
                 let Some(Token { target, whole }) = tokens[token] else { return };
                 let logits = &logits.row(token)[..vocab];
                 let softmax = if let Some(whole) = whole { whole } else { Softmax::of(logits) };
-                log_sum[0] = softmax.log_sum();
+                lse[0] = softmax.lse();
                 let Some(own) = target.map(|target| softmax.loss(logits[target])) else { return };
                 at_target[0] = scale * (-own).exp_m1();
                 loss[0] += own;
@@ -74,11 +74,10 @@ pub(super) fn run(
 
 /// For each token, its target and any softmax over all shards; `None` if the token has no loss.
 fn tokens(vocab: usize, part: Option<Part>, targets: &Tensor) -> Result<Vec<Option<Token>>> {
-    let (first, log_sums) =
-        part.map_or(Ok((0, Vec::new())), |part| part.log_sums.to_f32().map(|all| (part.first, all)))?;
+    let (first, lse) = part.map_or(Ok((0, Vec::new())), |part| part.lse.to_f32().map(|all| (part.first, all)))?;
     let token = |(token, target): (usize, i32)| {
         let target = usize::try_from(target).ok()?.checked_sub(first).filter(|&target| target < vocab);
-        let of_parts = || log_sums[token..].iter().step_by(targets.len()).copied().collect::<Vec<_>>();
+        let of_parts = || lse[token..].iter().step_by(targets.len()).copied().collect::<Vec<_>>();
         let whole = part.map(|_| Softmax::of(&of_parts()));
         (target.is_some() || whole.is_some()).then_some(Token { target, whole })
     };
@@ -100,7 +99,7 @@ impl Softmax {
     }
 
     #[inline(always)]
-    fn log_sum(self) -> f32 {
+    fn lse(self) -> f32 {
         (f64::from(self.top) + self.sum.ln()) as f32
     }
 

@@ -31,8 +31,9 @@ template <class Use> void for_each_vector(const Logits* row, int first, Use use)
 }
 
 // The row's log-sum-exp, in base 2.
-float log_sum_of(const Logits* row, Logits* kept) {
-    float most = NEGLIGIBLE, sum = 0;
+float lse_of(const Logits* row, Logits* kept) {
+    float most = NEGLIGIBLE;
+    float sum = 0;
     for_each_vector(row, 0, [&](const Logits& stored, int vector) {
         if (vector < KEPT) kept[vector] = stored;
         const Floats<VECTOR> values = scaled(stored, vector);
@@ -46,43 +47,44 @@ float log_sum_of(const Logits* row, Logits* kept) {
 }
 
 // The base-2 log-sum-exp over all shards of the vocabulary, from each shard's natural one.
-float log_sum_of_parts(Matrix<const float> log_sums) {
-    float most = NEGLIGIBLE, sum = 0;
-    for (int part = 0; part < PARTS; part++) most = fmaxf(most, log_sums[part][blockIdx.x]);
-    for (int part = 0; part < PARTS; part++) sum += exponential(log_sums[part][blockIdx.x] - most);
+float lse_of_parts(Matrix<const float> part_lse) {
+    float most = NEGLIGIBLE;
+    float sum = 0;
+    for (int part = 0; part < PARTS; part++) most = fmaxf(most, part_lse[part][blockIdx.x]);
+    for (int part = 0; part < PARTS; part++) sum += exponential(part_lse[part][blockIdx.x] - most);
     return most * LOG2_E + log2f(sum);
 }
 
-KERNEL(THREADS) row_log_sums(Matrix<const bf16> logits, float* log_sums) {
-    const float log_sum =
-        log_sum_of(reinterpret_cast<const Logits*>(logits[blockIdx.x]), reinterpret_cast<Logits*>(dynamic_shared()));
-    if (threadIdx.x == 0) log_sums[blockIdx.x] = log_sum * (1 / LOG2_E);
+KERNEL(THREADS) row_lse(Matrix<const bf16> logits, float* out) {
+    const float lse =
+        lse_of(reinterpret_cast<const Logits*>(logits[blockIdx.x]), reinterpret_cast<Logits*>(dynamic_shared()));
+    if (threadIdx.x == 0) out[blockIdx.x] = lse * (1 / LOG2_E);
 }
 
 KERNEL(THREADS) cross_entropy(Matrix<bf16> logits, const int* targets, float* losses, float scale, int first,
-                              Matrix<const float> log_sums, float* whole_log_sums, float* at_targets) {
+                              Matrix<const float> part_lse, float* whole_lse, float* at_targets) {
     Logits* row = reinterpret_cast<Logits*>(logits[blockIdx.x]);
     Logits* kept = reinterpret_cast<Logits*>(dynamic_shared());
     const int id = targets[blockIdx.x];
     if (id < 0 || (PARTS == 0 && id >= VOCAB)) {
         if (threadIdx.x == 0) losses[blockIdx.x] = 0;
-        if (DEFERRED && threadIdx.x == 0) whole_log_sums[blockIdx.x] = infinity(), at_targets[blockIdx.x] = 0;
+        if (DEFERRED && threadIdx.x == 0) whole_lse[blockIdx.x] = infinity(), at_targets[blockIdx.x] = 0;
         for (int vector = threadIdx.x; GRADIENT && vector < VECTORS; vector += THREADS) row[vector] = {};
         return;
     }
     const int target = PARTS == 0 ? id : id - first;
     const bool held = PARTS == 0 || (target >= 0 && target < VOCAB);
     const float target_logit = held ? to_float(logits[blockIdx.x][target]) : 0;
-    const float log_sum = PARTS == 0 ? log_sum_of(row, kept) : log_sum_of_parts(log_sums);
-    if (threadIdx.x == 0) losses[blockIdx.x] = held ? log_sum * (1 / LOG2_E) - target_logit : 0;
-    const auto at_target = [&] { return scale * (ex2_approx(target_logit * LOG2_E - log_sum) - 1); };
+    const float lse = PARTS == 0 ? lse_of(row, kept) : lse_of_parts(part_lse);
+    if (threadIdx.x == 0) losses[blockIdx.x] = held ? lse * (1 / LOG2_E) - target_logit : 0;
+    const auto at_target = [&] { return scale * (ex2_approx(target_logit * LOG2_E - lse) - 1); };
     if (DEFERRED && threadIdx.x == 0)
-        whole_log_sums[blockIdx.x] = log_sum * (1 / LOG2_E), at_targets[blockIdx.x] = held ? at_target() : 0;
+        whole_lse[blockIdx.x] = lse * (1 / LOG2_E), at_targets[blockIdx.x] = held ? at_target() : 0;
     if (!GRADIENT) return;
 
     const auto write_gradient = [&](const Logits& stored, int vector) {
         Floats<VECTOR> values = scaled(stored, vector);
-        UNROLL for (int i = 0; i < VECTOR; i++) values[i] = scale * ex2_approx(values[i] - log_sum);
+        UNROLL for (int i = 0; i < VECTOR; i++) values[i] = scale * ex2_approx(values[i] - lse);
         assign(row + vector, Logits::from(values));
     };
     __syncthreads();  // Every thread has read the target's logit.

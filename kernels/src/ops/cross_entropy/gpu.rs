@@ -35,9 +35,9 @@ fn plan(vocab: usize, logits: &Tensor, gradient: Gradient, parts: usize) -> (Pro
     (Program::new(&SOURCE, &defines), Grid { blocks: logits.height(), threads, shared_bytes: kept * VECTOR_BYTES })
 }
 
-pub(super) fn log_sums(op: &CrossEntropy, logits: &Tensor, log_sums: &Tensor) -> Result<()> {
+pub(super) fn lse(op: &CrossEntropy, logits: &Tensor, lse: &Tensor) -> Result<()> {
     let (program, grid) = plan(op.vocab, logits, Gradient::None, 0);
-    program.launch(logits.device(), "row_log_sums", grid, arguments![logits, log_sums])
+    program.launch(logits.device(), "row_lse", grid, arguments![logits, lse])
 }
 
 pub(super) fn run(
@@ -49,14 +49,14 @@ pub(super) fn run(
     deferred: Option<[&Tensor; 2]>,
 ) -> Result<()> {
     let first = part.map_or(0, |part| part.first);
-    let log_sums = part.map(|part| part.log_sums);
+    let lse = part.map(|part| part.lse);
     let gradient =
         deferred.map_or(op.gradient_scale.map_or(Gradient::None, |_| Gradient::InPlace), |_| Gradient::Deferred);
-    let (program, grid) = plan(op.vocab, logits, gradient, log_sums.map_or(0, Tensor::height));
+    let (program, grid) = plan(op.vocab, logits, gradient, lse.map_or(0, Tensor::height));
     let losses = Tensor::empty(logits.device(), DType::F32, logits.height(), 1)?;
     let scale = op.gradient_scale.unwrap_or(0.0);
-    let (whole_log_sums, at_targets) = deferred.map(<(_, _)>::from).unzip();
-    let arguments = arguments![logits, targets, &losses, scale, first, log_sums, whole_log_sums, at_targets];
+    let (whole_lse, at_targets) = deferred.map(<(_, _)>::from).unzip();
+    let arguments = arguments![logits, targets, &losses, scale, first, lse, whole_lse, at_targets];
     program.launch(logits.device(), "cross_entropy", grid, arguments)?;
     add_column_sums(&losses, total)
 }

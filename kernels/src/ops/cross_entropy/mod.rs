@@ -22,11 +22,11 @@ pub struct CrossEntropy {
 #[derive(Clone, Copy)]
 struct Part<'a> {
     first: usize,
-    log_sums: &'a Tensor,
+    lse: &'a Tensor,
 }
 
 /// The largest vocabulary, so that a class's number, and its distance from any target, fit an `int`.
-const MOST_CLASSES: usize = 1 << 30;
+const MAX_CLASSES: usize = 1 << 30;
 
 impl CrossEntropy {
     /// Adds the loss, summed over the counted tokens, to the one element of `total`.
@@ -37,26 +37,26 @@ impl CrossEntropy {
         self.apply(logits, None, targets, total, None)
     }
 
-    /// Sets `log_sums`, dense f32 `[1, tokens]`, to each row's log-sum-exp.
-    pub fn log_sums(&self, logits: &Tensor, log_sums: &Tensor) -> Result<()> {
-        self.check(logits)?.dense("log_sums", log_sums, DType::F32, [1, logits.height()])?;
-        let run = if logits.device().is_cpu() { cpu::log_sums } else { gpu::log_sums };
-        run(self, logits, log_sums)
+    /// Sets `lse`, dense f32 `[1, tokens]`, to each row's log-sum-exp.
+    pub fn lse(&self, logits: &Tensor, lse: &Tensor) -> Result<()> {
+        self.check(logits)?.dense("lse", lse, DType::F32, [1, logits.height()])?;
+        let run = if logits.device().is_cpu() { cpu::lse } else { gpu::lse };
+        run(self, logits, lse)
     }
 
-    /// As [`Self::run`], for the classes `first..first + vocab` of a larger vocabulary. `log_sums` is dense f32
-    /// `[parts, tokens]`: the [`Self::log_sums`] of every part, this one included.
+    /// As [`Self::run`], for the classes `first..first + vocab` of a larger vocabulary. `lse` is dense f32
+    /// `[parts, tokens]`: the [`Self::lse`] of every part, this one included.
     ///
     /// Only a negative target is not counted. A token's loss is added by the part that holds its target.
     pub fn run_part(
         &self,
         logits: &Tensor,
         first: usize,
-        log_sums: &Tensor,
+        lse: &Tensor,
         targets: &Tensor,
         total: &Tensor,
     ) -> Result<()> {
-        self.apply(logits, Some(Part { first, log_sums }), targets, total, None)
+        self.apply(logits, Some(Part { first, lse }), targets, total, None)
     }
 
     /// As [`Self::run`], or as [`Self::run_part`] if there is a `part`, but the logits stay and may have more padding.
@@ -73,7 +73,7 @@ impl CrossEntropy {
     ) -> Result<Tensor> {
         Check::new("cross_entropy", logits).dense("at_targets", at_targets, DType::F32, [logits.height(), 1])?;
         let lse = at_targets.empty_like()?;
-        let part = part.map(|(first, log_sums)| Part { first, log_sums });
+        let part = part.map(|(first, lse)| Part { first, lse });
         self.apply(&logits.columns(0..padded(self.vocab))?, part, targets, total, Some([&lse, at_targets]))?;
         Ok(lse)
     }
@@ -90,9 +90,9 @@ impl CrossEntropy {
     ) -> Result<()> {
         let check = self.check(logits)?;
         check.dense("targets", targets, DType::I32, [logits.height(), 1])?.parameter("total", total, 1)?;
-        if let Some(Part { first, log_sums }) = part {
-            check.that(first < MOST_CLASSES, || format!("a part that starts at class {first} is not supported"))?;
-            check.dense("log_sums", log_sums, DType::F32, [log_sums.height().max(1), logits.height()])?;
+        if let Some(Part { first, lse }) = part {
+            check.that(first < MAX_CLASSES, || format!("a part that starts at class {first} is not supported"))?;
+            check.dense("lse", lse, DType::F32, [lse.height().max(1), logits.height()])?;
         }
         // Without a gradient to write, a given log-sum-exp leaves only the targets to read.
         let writes_gradient = deferred.is_none() && self.gradient_scale.is_some();
@@ -105,7 +105,7 @@ impl CrossEntropy {
     pub(crate) fn check<'a>(&self, logits: &'a Tensor) -> Result<Check<'a>> {
         let check = Check::new("cross_entropy", logits);
         let vocab = self.vocab;
-        check.that((1..MOST_CLASSES).contains(&vocab), || format!("a vocabulary of {vocab} is not supported"))?;
+        check.that((1..MAX_CLASSES).contains(&vocab), || format!("a vocabulary of {vocab} is not supported"))?;
         check.activation("logits", logits, [logits.height(), padded(vocab)])?;
         Ok(check)
     }

@@ -156,14 +156,13 @@ mod in_parts {
         let targets: Vec<i32> = (0..tokens).map(target).collect();
         let (loss, softmax) = twin(&join(parts.iter().map(|part| part.values.clone()).collect()), &targets);
 
-        let log_sums = t.dense_output(DType::F32, [parts.len(), tokens], 0)?;
+        let lse = t.dense_output(DType::F32, [parts.len(), tokens], 0)?;
         for (index, (part, &vocab)) in parts.iter().zip(sizes).enumerate() {
-            CrossEntropy { vocab, gradient_scale: Some(SCALE) }
-                .log_sums(&part.tensor, &log_sums.rows(index..index + 1)?)?;
+            CrossEntropy { vocab, gradient_scale: Some(SCALE) }.lse(&part.tensor, &lse.rows(index..index + 1)?)?;
         }
         let total = t.parameter(1, one, 1.0..2.0)?;
         let got = parts.iter().zip(sizes).enumerate().map(|(index, (part, &vocab))| {
-            deferred(t, &part.tensor, vocab, Some((sizes[..index].iter().sum(), &log_sums)), &targets, &total.tensor)
+            deferred(t, &part.tensor, vocab, Some((sizes[..index].iter().sum(), &lse)), &targets, &total.tensor)
         });
         let got = join(got.collect::<Result<_>>()?);
         check_deferred(t, &got, &targets, &softmax);
@@ -182,7 +181,7 @@ mod in_parts {
                 t.check_within(Tolerance::relative(0.0), "untouched logits", &part.tensor, part.heads, &part.values)?;
                 let op = CrossEntropy { vocab, gradient_scale };
                 let first = sizes[..index].iter().sum();
-                op.run_part(&part.tensor, first, &log_sums, &ids, &total.tensor)?;
+                op.run_part(&part.tensor, first, &lse, &ids, &total.tensor)?;
             }
             t.check_within(Tolerance::relative(1e-5), name, &total.tensor, one, &vec![vec![total[0][0] + loss]])?;
         }

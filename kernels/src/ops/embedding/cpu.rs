@@ -12,10 +12,10 @@ pub(super) fn embed(table: &Tensor, ids: &[i32]) -> Result<Tensor> {
     Ok(y)
 }
 
-pub(super) fn embed_backward(dy: &Tensor, ids: &[i32], frozen: Option<i32>, dtable: &Tensor) -> Result<()> {
+pub(super) fn embed_backward(dy: &Tensor, ids: &[i32], padding_id: Option<i32>, dtable: &Tensor) -> Result<()> {
     let dy = read(dy)?;
     edit([dtable], |[mut dtable]| {
-        for (token, &id) in ids.iter().enumerate().filter(|&(_, &id)| has_gradient(id, frozen)) {
+        for (token, &id) in ids.iter().enumerate().filter(|&(_, &id)| has_gradient(id, padding_id)) {
             dtable.row(id as usize).iter_mut().zip(dy.row(token)).for_each(|(sum, dy)| *sum += dy);
         }
     })

@@ -21,7 +21,7 @@ pub(super) fn embed(table: &Tensor, ids: &[i32]) -> Result<Tensor> {
 }
 
 /// Sorts the ids on the host, while the GPU is still busy with the layers' backward, and launches the kernel.
-pub(super) fn embed_backward(dy: &Tensor, ids: &[i32], frozen: Option<i32>, dtable: &Tensor) -> Result<()> {
+pub(super) fn embed_backward(dy: &Tensor, ids: &[i32], padding_id: Option<i32>, dtable: &Tensor) -> Result<()> {
     let mut pairs: Vec<(i32, i32)> = ids.iter().copied().zip(0..).collect();
     pairs.sort_unstable();
     let tokens: Vec<_> = pairs.iter().map(|&(_, token)| token).collect();
@@ -29,7 +29,7 @@ pub(super) fn embed_backward(dy: &Tensor, ids: &[i32], frozen: Option<i32>, dtab
     let mut runs = Vec::with_capacity(2 * pairs.len());
     for run in pairs.chunk_by(|a, b| a.0 == b.0) {
         let id = run[0].0;
-        runs.extend([id, if has_gradient(id, frozen) { run.len() as i32 } else { 0 }]);
+        runs.extend([id, if has_gradient(id, padding_id) { run.len() as i32 } else { 0 }]);
         runs.resize(runs.len() + 2 * (run.len() - 1), 0);
     }
     let device = dy.device();

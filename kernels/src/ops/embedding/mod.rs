@@ -18,19 +18,20 @@ pub fn embed(table: &Tensor, ids: &[i32]) -> Result<Tensor> {
     if table.device().is_cpu() { cpu::embed(table, ids) } else { gpu::embed(table, ids) }
 }
 
-/// Adds each row of `dy` to the row of `dtable` that its id names, in token order, except for the ids −1 and `frozen`.
-pub fn embed_backward(dy: &Tensor, ids: &[i32], frozen: Option<i32>, dtable: &Tensor) -> Result<()> {
+/// Adds each row of `dy` to the row of `dtable` that its id names, in token order, except for the ids −1 and
+/// `padding_id`.
+pub fn embed_backward(dy: &Tensor, ids: &[i32], padding_id: Option<i32>, dtable: &Tensor) -> Result<()> {
     let check = Check::new("embed_backward", dy);
     check.activation("dy", dy, [ids.len(), dy.width()])?;
     check.sums("dtable", dtable, [dtable.height(), dy.width()])?;
     check_ids(&check, ids, dtable.height())?;
     let _cost = dy.device().costs(|| Cost::Bytes(dy.bytes() + 2 * dy.len() * dtable.dtype().size()));
     let backward = if dy.device().is_cpu() { cpu::embed_backward } else { gpu::embed_backward };
-    backward(dy, ids, frozen, dtable)
+    backward(dy, ids, padding_id, dtable)
 }
 
-fn has_gradient(id: i32, frozen: Option<i32>) -> bool {
-    id != ABSENT && Some(id) != frozen
+fn has_gradient(id: i32, padding_id: Option<i32>) -> bool {
+    id != ABSENT && Some(id) != padding_id
 }
 
 fn check_ids(check: &Check, ids: &[i32], rows: usize) -> Result<()> {

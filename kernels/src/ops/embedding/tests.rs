@@ -2,14 +2,14 @@ use super::{embed, embed_backward};
 use crate::testing::{Heads, Tolerance, Trial, grid, on_every_device};
 use crate::{DType, Device, Result, Tensor};
 
-/// Tokens, the vocabulary and the width; and the frozen id.
+/// Tokens, the vocabulary and the width; and the padding id.
 type Case = ([usize; 3], Option<i32>);
 
 const CASES: [(&str, Case); 7] = [
     ("one token", ([1, 131, 16], None)),
     ("rows that no token names", ([37, 1000, 100], None)),
-    ("a frozen id", ([100, 5, 100], Some(2))),
-    ("every token is frozen", ([9, 1, 16], Some(0))),
+    ("a padding id", ([100, 5, 100], Some(2))),
+    ("every token is the padding id", ([9, 1, 16], Some(0))),
     ("one id throughout", ([3001, 1, 48], None)),
     ("wide rows", ([9, 5, 5120], None)),
     ("many rows", ([20011, 3000, 40], Some(0))),
@@ -17,7 +17,7 @@ const CASES: [(&str, Case); 7] = [
 
 on_every_device!(CASES, matches_twin);
 
-fn matches_twin(t: &mut Trial, &([tokens, vocab, width], frozen): &Case) -> Result<()> {
+fn matches_twin(t: &mut Trial, &([tokens, vocab, width], padding_id): &Case) -> Result<()> {
     let heads = Heads::padded(1, width);
     let id = |token| if token % 7 == 3 { -1 } else { t.random.uniform(&(0.0..vocab as f64)) as i32 };
     let ids: Vec<i32> = (0..tokens).map(id).collect();
@@ -30,10 +30,10 @@ fn matches_twin(t: &mut Trial, &([tokens, vocab, width], frozen): &Case) -> Resu
 
     let dtable = t.parameter(vocab, heads, -1.0..1.0)?;
     let mut added = grid(vocab, width, |_, _| 0.0);
-    for (&id, dy) in ids.iter().zip(&dy.values).filter(|&(&id, _)| id >= 0 && Some(id) != frozen) {
+    for (&id, dy) in ids.iter().zip(&dy.values).filter(|&(&id, _)| id >= 0 && Some(id) != padding_id) {
         added[id as usize].iter_mut().zip(dy).for_each(|(sum, dy)| *sum += dy);
     }
-    embed_backward(&dy.tensor, &ids, frozen, &dtable.tensor)?;
+    embed_backward(&dy.tensor, &ids, padding_id, &dtable.tensor)?;
     t.check_added("dtable", &dtable, &added)
 }
 

@@ -10,7 +10,7 @@ use crate::validate::Check;
 use crate::{DType, Device, Error, Result, Tensor};
 
 /// The largest number of tokens, up to which counts are exact in f32.
-const MOST_TOKENS: usize = 1 << 24;
+const MAX_TOKENS: usize = 1 << 24;
 
 /// The order of an MoE layer's `tokens × top_k` rows, sorted by expert and then by token. A *choice* is one of a
 /// token's top-k experts, and has one row.
@@ -30,7 +30,7 @@ impl Permutation {
     pub fn sort(choices: &Tensor, experts: usize) -> Result<Self> {
         let device = choices.device();
         let [tokens, top_k] = choices.shape();
-        let fits = tokens <= MOST_TOKENS && i32::try_from(choices.len().max(experts)).is_ok();
+        let fits = tokens <= MAX_TOKENS && i32::try_from(choices.len().max(experts)).is_ok();
         Check::new("sort_choices", choices)
             .dense("choices", choices, DType::I32, choices.shape())?
             .that(fits && top_k > 0 && experts > 0, || {
@@ -50,7 +50,7 @@ impl Permutation {
     /// `counts[source * experts + expert]` of each. Every such row is a token with one choice.
     pub fn regroup(device: &Device, counts: &[usize], experts: usize) -> Result<Self> {
         let rows = counts.iter().fold(0, |rows: usize, &count| rows.saturating_add(count));
-        if rows > MOST_TOKENS || experts == 0 || !counts.len().is_multiple_of(experts) {
+        if rows > MAX_TOKENS || experts == 0 || !counts.len().is_multiple_of(experts) {
             let fault = format!("{} counts of {rows} rows in all cannot go to {experts} experts", counts.len());
             return Err(Error::argument("regroup", fault));
         }

@@ -2,11 +2,11 @@
 
 use half::bf16;
 
-use super::{ELEMENT, Packing, Sharing, Stretch};
+use super::{ELEMENT, MatrixShard, Packing, Sharing};
 use crate::quantize::element::{Scale, amax};
 use crate::{Result, Tensor};
 
-pub(super) fn measure(packing: Packing, own: Stretch, scales: &Tensor) -> Result<()> {
+pub(super) fn measure(packing: Packing, own: MatrixShard, scales: &Tensor) -> Result<()> {
     let values = rounded(own)?;
     if packing.sharing == Sharing::Whole {
         let scale = packing.element(scales.device()).scale(amax(values)).value();
@@ -20,7 +20,7 @@ pub(super) fn measure(packing: Packing, own: Stretch, scales: &Tensor) -> Result
     })
 }
 
-pub(super) fn encode(packing: Packing, own: Stretch, scales: &Tensor, elements: &Tensor) -> Result<()> {
+pub(super) fn encode(packing: Packing, own: MatrixShard, scales: &Tensor, elements: &Tensor) -> Result<()> {
     let element = packing.element(scales.device());
     let scales = read(packing, scales)?;
     let bytes = own.range().zip(rounded(own)?).map(|(place, x)| element.encode(x, scales[packing.scale_index(place)]));
@@ -41,7 +41,7 @@ pub(super) fn transpose(packing: Packing, elements: &Tensor, transposed: &Tensor
     transposed.write_raw(&Vec::from_iter((0..bytes.len()).map(|place| bytes[place % rows * cols + place / rows])))
 }
 
-fn rounded(own: Stretch) -> Result<Vec<f32>> {
+fn rounded(own: MatrixShard) -> Result<Vec<f32>> {
     Ok(own.values.to_f32()?.into_iter().map(|x| bf16::from_f32(x).to_f32()).collect())
 }
 

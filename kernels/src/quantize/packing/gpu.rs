@@ -1,6 +1,6 @@
 //! Launches `packing.cu`.
 
-use super::{BLOCK, Packing, Sharing, Stretch};
+use super::{BLOCK, MatrixShard, Packing, Sharing};
 use crate::device::gpu::{Argument, Grid, Program, Source, arguments, source};
 use crate::quantize::gpu::{FP8_HEADER, fp8_defines};
 use crate::{Result, Tensor};
@@ -30,7 +30,7 @@ fn launch(
     program.launch(device, kernel, Grid::covering(threads), arguments)
 }
 
-pub(super) fn measure(packing: Packing, own: Stretch, scales: &Tensor) -> Result<()> {
+pub(super) fn measure(packing: Packing, own: MatrixShard, scales: &Tensor) -> Result<()> {
     let range = own.range();
     if packing.sharing == Sharing::Whole {
         let arguments = arguments![own.values, range.len(), scales];
@@ -44,7 +44,7 @@ pub(super) fn measure(packing: Packing, own: Stretch, scales: &Tensor) -> Result
     launch(packing, own.values, "measure_blocks", to - from, arguments)
 }
 
-pub(super) fn encode(packing: Packing, own: Stretch, scales: &Tensor, elements: &Tensor) -> Result<()> {
+pub(super) fn encode(packing: Packing, own: MatrixShard, scales: &Tensor, elements: &Tensor) -> Result<()> {
     let arguments = arguments![own.values, own.first, elements.len(), packing.shape[1], scales, elements];
     launch(packing, own.values, "encode_weights", elements.len() / 8, arguments)
 }

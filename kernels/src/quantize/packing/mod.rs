@@ -40,7 +40,7 @@ pub struct Packing {
 
 /// One rank's shard of a matrix: consecutive elements, in row-major order.
 #[derive(Clone, Copy)]
-pub struct Stretch<'a> {
+pub struct MatrixShard<'a> {
     /// The row-major index of the shard's first element.
     pub first: usize,
     /// One dense row of bf16, or of f32 that is rounded to bf16 first.
@@ -67,13 +67,13 @@ impl Packing {
     }
 
     /// Sets `scales`, a row of zeros, to the scales that the shard `own` would need by itself.
-    pub fn measure(self, own: Stretch, scales: &Tensor) -> Result<()> {
+    pub fn measure(self, own: MatrixShard, scales: &Tensor) -> Result<()> {
         self.check("measure", own, scales)?;
         if scales.device().is_cpu() { cpu::measure(self, own, scales) } else { gpu::measure(self, own, scales) }
     }
 
     /// Quantizes the shard `own` into the row `elements`.
-    pub fn encode(self, own: Stretch, scales: &Tensor, elements: &Tensor) -> Result<()> {
+    pub fn encode(self, own: MatrixShard, scales: &Tensor, elements: &Tensor) -> Result<()> {
         self.check("encode", own, scales)?;
         check_bytes("encode", scales, elements, own.values.shape())?;
         if scales.device().is_cpu() {
@@ -120,7 +120,7 @@ impl Packing {
         Ok(QuantizedTensor::of_rounded(self.decoded(elements, scales)?, quantizer))
     }
 
-    fn check(self, op: &'static str, own: Stretch, scales: &Tensor) -> Result<()> {
+    fn check(self, op: &'static str, own: MatrixShard, scales: &Tensor) -> Result<()> {
         let range = own.range();
         let [rows, cols] = self.shape;
         let is_aligned = (range.start | range.end).is_multiple_of(ALIGNMENT) && own.values.is_vectorized();
@@ -128,7 +128,7 @@ impl Packing {
             .dense("scales", scales, self.sharing.scale_type(), [1, self.scales()])?
             .floats("values", own.values, [1, range.len()])?
             .that(is_aligned && !range.is_empty() && range.end <= rows * cols && cols.is_multiple_of(16), || {
-                format!("{range:?} is no aligned stretch of a padded {:?}", self.shape)
+                format!("{range:?} is no aligned shard of a padded {:?}", self.shape)
             })
             .map(drop)
     }
@@ -148,7 +148,7 @@ impl Packing {
     }
 }
 
-impl Stretch<'_> {
+impl MatrixShard<'_> {
     fn range(self) -> Range<usize> {
         self.first..self.first + self.values.len()
     }

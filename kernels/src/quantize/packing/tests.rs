@@ -4,7 +4,7 @@ use crate::gemm::Gemm;
 use crate::testing::Random;
 
 const SHAPE: [usize; 2] = [80, 112];
-/// Where one owner's stretch ends and the next begins: inside rows, and inside blocks of both kinds.
+/// Where one rank's shard ends and the next begins: inside rows, and inside blocks of both kinds.
 const EDGES: [usize; 5] = [0, 128, 3712, 8064, 80 * 112];
 
 fn packed_by_several_owners(packing: Packing, weight: &Tensor) -> Result<QuantizedTensor> {
@@ -15,10 +15,10 @@ fn packed_by_several_owners(packing: Packing, weight: &Tensor) -> Result<Quantiz
     let zeros = || Tensor::zeros(device, packing.sharing.scale_type(), 1, packing.scales());
     let scales = zeros()?;
     let elements = Tensor::empty(device, DType::U8, 1, flat.len())?;
-    let stretches = || EDGES.windows(2).map(|edges| edges[0]..edges[1]);
-    for range in stretches() {
+    let shards = || EDGES.windows(2).map(|edges| edges[0]..edges[1]);
+    for range in shards() {
         let own = zeros()?;
-        packing.measure(Stretch { first: range.start, values: &flat.columns(range)? }, &own)?;
+        packing.measure(MatrixShard { first: range.start, values: &flat.columns(range)? }, &own)?;
         if packing.sharing == Sharing::Whole {
             scales.columns(0..1)?.write_f32(&[scales.to_f32()?[0].max(own.to_f32()?[0])])?;
         } else {
@@ -26,8 +26,8 @@ fn packed_by_several_owners(packing: Packing, weight: &Tensor) -> Result<Quantiz
             scales.write_raw(&pairs.map(|(a, b)| a.max(b)).collect::<Vec<_>>())?;
         }
     }
-    for range in stretches() {
-        let own = Stretch { first: range.start, values: &flat.columns(range.clone())? };
+    for range in shards() {
+        let own = MatrixShard { first: range.start, values: &flat.columns(range.clone())? };
         packing.encode(own, &scales, &elements.columns(range)?)?;
     }
     packing.operand(&elements.reshape(SHAPE[0], SHAPE[1])?, &scales)
