@@ -17,7 +17,7 @@ pub struct Call {
     pub number: u64,
     /// The operation, such as `all-reduce`.
     pub kind: String,
-    /// The [name](crate::Group::name) of its group.
+    /// The [name](crate::Group::name) of the collective's group.
     pub group: String,
 }
 

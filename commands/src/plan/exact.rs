@@ -24,7 +24,8 @@ impl Estimate {
         1000.0 + passes as f64 * (2.0 * self.launches + tokens as f64 / 50.0) + (10 * chunks * count) as f64
     }
 
-    /// Replaces the summed memory and traffic with those of dry runs of the whole stage.
+    /// Replaces the estimated memory and traffic, which are sums over the units, with those of dry runs of the whole
+    /// stage.
     pub(super) fn make_exact(&mut self, input: &PlanInput, space: &SearchSpace) -> Result<()> {
         let candidate = self.candidate;
         let meta = || Meta::of(input.node.card);

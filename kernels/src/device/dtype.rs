@@ -1,4 +1,4 @@
-//! Element types, and the padding of stored widths.
+//! Element types, and the padding of widths.
 
 /// The type of a tensor's elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

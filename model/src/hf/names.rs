@@ -30,9 +30,9 @@ pub(super) struct Names {
 
 /// A module that training skips and an export keeps, such as a vision tower.
 pub(super) struct Untrained {
-    /// The prefix of its tensors' names.
+    /// The prefix of the names of the module's tensors.
     pub prefix: &'static str,
-    /// The config key that announces it.
+    /// The config key whose presence shows that a model has the module.
     pub key: &'static str,
 }
 

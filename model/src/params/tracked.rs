@@ -7,7 +7,7 @@ use super::ParamId;
 /// The declaration of a tensor whose largest magnitude (amax) is recorded in each step, for FP8 delayed scaling.
 #[derive(Clone, Debug)]
 pub(crate) struct AmaxDecl {
-    /// The name of its history in checkpoints.
+    /// The name of the tensor's amax history in checkpoints.
     pub name: String,
     /// The FP8 format that the tensor is quantized to.
     pub element: Element,

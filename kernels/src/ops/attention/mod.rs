@@ -68,7 +68,7 @@ pub struct Attended {
     pub log_sum: Tensor,
 }
 
-/// The sizes of one call, with head sizes as stored.
+/// The sizes of one call, with padded head dimensions.
 #[derive(Clone, Copy, Debug)]
 struct Shape {
     sequences: usize,

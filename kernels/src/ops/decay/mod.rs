@@ -15,7 +15,7 @@ use crate::{DType, Result, Tensor, padded};
 pub struct Decay<'a> {
     /// The log of the decay rate, with one element per value head.
     pub a_log: &'a Tensor,
-    /// The bias of a: one element per head for GDN, and for KDA one per head and stored key channel.
+    /// The bias of a: one element per head for GDN, and for KDA one per head and key channel, padding included.
     pub dt_bias: &'a Tensor,
     /// The least log decay. Giving it selects the bounded form.
     pub lower_bound: Option<f32>,

@@ -89,7 +89,7 @@ impl DeltaSaved {
     }
 }
 
-/// The sizes of one call, with head sizes as stored.
+/// The sizes of one call, with padded head dimensions.
 #[derive(Clone, Copy, Debug, PartialEq)]
 struct Shape {
     sequences: usize,

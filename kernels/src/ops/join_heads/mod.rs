@@ -9,7 +9,7 @@ use crate::validate::Check;
 use crate::{Result, Tensor};
 
 /// Concatenates each head's own channels with channels that all heads share: from `own` `[tokens, heads × a]` and
-/// `shared` `[tokens, b]` to `[tokens, heads × (a + b)]`. Both a and b are stored widths.
+/// `shared` `[tokens, b]` to `[tokens, heads × (a + b)]`. Both a and b are padded widths.
 #[derive(Clone, Copy, Debug)]
 pub struct JoinHeads {
     /// The number of heads.

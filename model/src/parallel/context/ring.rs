@@ -12,7 +12,8 @@ use crate::contiguous::dense_as;
 use crate::error::Result;
 use crate::partition::Partition;
 
-/// One layer's attention over a ring. The rows of every tensor are a ring rank's two segments, one after the other.
+/// One layer's ring attention. Every tensor holds a ring rank's two zigzag segments of the sequence, one after the
+/// other.
 pub(crate) struct RingAttention {
     pub group: Group,
     pub op: Attention,
