@@ -31,7 +31,7 @@ enum Kind {
 const EXPERT_LAYER: [usize; 6] = [4, 4096, 64, 8, 2048, 1024];
 
 /// Every benchmark case.
-pub const KERNEL_CASES: [KernelCase; 12] = [
+pub const KERNEL_CASES: [KernelCase; 14] = [
     KernelCase { name: "gdn-seed", kind: Kind::Gdn, sizes: [32, 2048, 4, 8, 64, 64] },
     KernelCase { name: "gdn-128", kind: Kind::Gdn, sizes: [4, 4096, 16, 32, 128, 128] },
     KernelCase { name: "gdn-long", kind: Kind::Gdn, sizes: [1, 65536, 4, 8, 128, 128] },
@@ -42,6 +42,8 @@ pub const KERNEL_CASES: [KernelCase; 12] = [
     KernelCase { name: "attn-8k", kind: Kind::Attention, sizes: [2, 8192, 32, 8, 128, 128] },
     KernelCase { name: "attn-256", kind: Kind::Attention, sizes: [1, 32768, 16, 4, 256, 256] },
     KernelCase { name: "attn-mla", kind: Kind::Attention, sizes: [1, 32768, 16, 16, 192, 128] },
+    KernelCase { name: "attn-gqa2", kind: Kind::Attention, sizes: [2, 8192, 16, 2, 256, 256] },
+    KernelCase { name: "attn-small", kind: Kind::Attention, sizes: [2, 1024, 9, 3, 64, 64] },
     KernelCase { name: "moe", kind: Kind::Experts, sizes: EXPERT_LAYER },
     KernelCase { name: "moe-dense", kind: Kind::Dense, sizes: EXPERT_LAYER },
 ];

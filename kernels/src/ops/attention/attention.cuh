@@ -79,7 +79,9 @@ template <class Visit> void for_each_score(Visit visit) {
     }
 }
 
-using Result = Either<ACCUMULATE, float, bf16>;
+// With HEAD_SPLITS above 1, the dK and dV kernel stores partial sums, which `sum_head_splits` adds up.
+using Result = Either<ACCUMULATE || (HEAD_SPLITS > 1), float, bf16>;
+constexpr bool ADDS_TO_RESULT = ACCUMULATE && HEAD_SPLITS == 1;
 
 // Writes `factor` times a warp's gradients to the first `valid` rows of `out`, or with ACCUMULATE adds them.
 template <int TILES>
@@ -87,7 +89,7 @@ void store_gradient(Matrix<Result> out, const Accumulator (&acc)[OWN_TILES][TILE
     UNROLL for (int m = 0; m < OWN_TILES; m++) {
         UNROLL for (int c = 0; c < TILES; c++) {
             const Matrix<Result> tile = out.from(m * TILE, c * TILE);
-            const Accumulator before = ACCUMULATE ? load_rows(tile, valid - m * TILE) : Accumulator{};
+            const Accumulator before = ADDS_TO_RESULT ? load_rows(tile, valid - m * TILE) : Accumulator{};
             store_rows(tile, generate([&](int e, int, int) { return before[e] + factor * acc[m][c][e]; }),
                        valid - m * TILE);
         }

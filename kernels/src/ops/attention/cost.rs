@@ -23,7 +23,7 @@ impl Launch<'_> {
         let all = (shape.sequences * shape.heads) as f64 * shape.pairs();
         // With few heads and tokens, most SMs wait for the longest block.
         let streamed = match self.pass {
-            Pass::Keys { .. } => shape.queries.min(shape.reach + 1) * (shape.heads / shape.kv_heads),
+            Pass::Keys { .. } => shape.queries.min(shape.reach + 1) * (shape.heads / shape.kv_heads / self.head_splits),
             _ => shape.keys.min(shape.reach + 1),
         };
         let longest = (device.limits().processors * BLOCK_TOKENS) as f64 * streamed as f64;

@@ -2,7 +2,7 @@
 
 use super::{Attended, AttentionInputs, Shape, hopper, portable};
 use crate::device::gpu::{Arch, Argument, Source, TILE, arguments, records, source};
-use crate::{Result, Tensor};
+use crate::{DType, Result, Tensor};
 
 pub(super) const COMMON: Source = source!("attention.cuh");
 pub(super) const QUERIES: Source = source!("attention_queries.cuh");
@@ -27,6 +27,8 @@ pub(super) struct Launch<'a> {
     pub d_o: Option<&'a Tensor>,
     /// The tiles of queries in a sequence's softmax statistics, which may go past the sequence's end.
     pub stats_tiles: usize,
+    /// The parts into which the dK and dV kernel splits the query heads of a KV head. It is 1 for the other kernels.
+    pub head_splits: usize,
     /// The kernel's arguments from `sizes` on. The tier puts the MMA operands before them.
     pub arguments: &'a [Argument],
 }
@@ -35,6 +37,8 @@ struct Tier {
     launch: fn(&Launch) -> Result<()>,
     /// The tokens in a main-loop step of the dK and dV kernel, or a multiple of that.
     key_step: fn(&Shape, Pass) -> usize,
+    /// Chooses [`Launch::head_splits`] for a GPU with so many SMs.
+    head_splits: fn(&Shape, Pass, usize) -> usize,
 }
 
 impl Tier {
@@ -45,16 +49,24 @@ impl Tier {
 
     fn of(tensor: &Tensor) -> Self {
         if tensor.device().limits().arch == Arch::Sm90 {
-            Self { launch: hopper::launch, key_step: hopper::step }
+            Self { launch: hopper::launch, key_step: hopper::step, head_splits: hopper::head_splits }
         } else {
-            Self { launch: portable::launch, key_step: |_, _| portable::LONGEST_STEP }
+            Self { launch: portable::launch, key_step: |_, _| portable::LONGEST_STEP, head_splits: |_, _, _| 1 }
         }
     }
 }
 
 pub(super) fn forward(shape: &Shape, inputs: &AttentionInputs, positions: &Tensor, out: &Attended) -> Result<()> {
     let arguments = arguments![shape, positions, &out.o, &out.log_sum, shape.scale];
-    Tier::of(positions).run(&Launch { shape, pass: Pass::Forward, inputs, d_o: None, stats_tiles: 0, arguments })
+    Tier::of(positions).run(&Launch {
+        shape,
+        pass: Pass::Forward,
+        inputs,
+        d_o: None,
+        stats_tiles: 0,
+        head_splits: 1,
+        arguments,
+    })
 }
 
 pub(super) fn backward(
@@ -73,10 +85,22 @@ pub(super) fn backward(
     let stats = &records(d_o.device(), shape.sequences * shape.heads * stats_tiles, STATS_BYTES)?;
 
     let arguments = arguments![shape, positions, &out.o, &out.log_sum, d_o, &grads.q, stats, stats_tiles, scale];
-    let launch = Launch { shape, pass: Pass::Queries, inputs, d_o: Some(d_o), stats_tiles, arguments };
+    let launch = Launch { shape, pass: Pass::Queries, inputs, d_o: Some(d_o), stats_tiles, head_splits: 1, arguments };
     tier.run(&launch)?;
-    let arguments = arguments![shape, positions, &grads.k, &grads.v, stats, stats_tiles, scale];
-    key_passes.iter().try_for_each(|&pass| tier.run(&Launch { pass, arguments, ..launch }))
+    let head_splits = (tier.head_splits)(shape, key_passes[0], d_o.device().limits().processors);
+    let run_key_passes = |dk: &Tensor, dv: &Tensor| {
+        let arguments = arguments![shape, positions, dk, dv, stats, stats_tiles, scale];
+        key_passes.iter().try_for_each(|&pass| tier.run(&Launch { pass, head_splits, arguments, ..launch }))
+    };
+    if head_splits == 1 {
+        return run_key_passes(&grads.k, &grads.v);
+    }
+    let partial = |of: &Tensor| Tensor::empty(of.device(), DType::F32, of.height(), head_splits * of.width());
+    let dk = partial(&grads.k)?;
+    let dv = partial(&grads.v)?;
+    run_key_passes(&dk, &dv)?;
+    hopper::sum_head_splits(shape, &dk, head_splits, &grads.k)?;
+    hopper::sum_head_splits(shape, &dv, head_splits, &grads.v)
 }
 
 /// The shape as `Sizes` in `attention.cuh`.
@@ -102,16 +126,17 @@ impl Launch<'_> {
     /// The numbers of tokens per sequence and of heads that the blocks divide among themselves.
     pub fn owned(&self) -> [usize; 2] {
         match self.pass {
-            Pass::Keys { .. } => [self.shape.keys, self.shape.kv_heads],
+            Pass::Keys { .. } => [self.shape.keys, self.shape.kv_heads * self.head_splits],
             _ => [self.shape.queries.max(self.stats_tiles * TILE), self.shape.heads],
         }
     }
 
     /// The preprocessor constants that do not depend on the tiling.
-    pub fn defines(&self) -> [(&'static str, usize); 8] {
+    pub fn defines(&self) -> [(&'static str, usize); 9] {
         [
             ("HEADS", self.shape.heads),
             ("KV_HEADS", self.shape.kv_heads),
+            ("HEAD_SPLITS", self.head_splits),
             ("KEY_DIM", self.shape.key_dim),
             ("VALUE_DIM", self.shape.value_dim),
             ("ACCUMULATE", self.shape.accumulate.into()),

@@ -40,7 +40,7 @@ const SIZED: Case = Case { heads: [2, 1], documents: &[150, 9], ..USUAL };
 /// A case with enough steps to use each buffer again, and both edges of the mask in play.
 const LONG: Case = Case { documents: &[430, 70], window: Some(400), offset: 21, ..SIZED };
 
-const CASES: [(&str, Case); 37] = [
+const CASES: [(&str, Case); 39] = [
     ("one token", Case { documents: &[1], ..USUAL }),
     ("just short of a tile", Case { documents: &[63], ..USUAL }),
     ("whole tiles", Case { documents: &[128], ..USUAL }),
@@ -80,6 +80,8 @@ const CASES: [(&str, Case); 37] = [
         "several work tiles for each SM, in ping-pong",
         Case { dims: [80, 8], heads: [150, 150], documents: &[135], ..USUAL },
     ),
+    ("query heads in two splits", Case { dims: [8, 8], heads: [120, 30], sequences: 4, documents: &[20; 4], ..USUAL }),
+    ("query heads in one split", Case { dims: [8, 8], heads: [100, 50], sequences: 4, documents: &[20; 4], ..USUAL }),
     ("more heads than cores", Case { dims: [8, 8], heads: [70, 35], sequences: 4, documents: &[20; 4], ..USUAL }),
 ];
 

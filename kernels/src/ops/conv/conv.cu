@@ -5,7 +5,9 @@
 // Why:      bandwidth-bound, so the backward redoes the convolution rather than read a saved copy.
 #include "common.cuh"
 
+// The backward holds more for each token. With a shorter batch, two of its blocks fit an SM.
 constexpr int BATCH = 8;
+constexpr int BACKWARD_BATCH = 4;
 using Vector = Floats<VECTOR>;
 
 struct Sizes {
@@ -91,9 +93,10 @@ KERNEL(DEFAULT_THREADS) conv(Sizes sizes, Matrix<const bf16> x, Matrix<const bf1
 
 // A token's dx is complete WIDTH - 1 tokens later, so each thread reads that far past its run.
 // The partial sums are [runs, channels, WIDTH] and [runs, channels].
-KERNEL(DEFAULT_THREADS) conv_backward(Sizes sizes, Matrix<const bf16> x, Matrix<const bf16> history, const float* w,
-                                      const float* bias, const int* positions, Matrix<const bf16> dy, Matrix<bf16> dx,
-                                      Matrix<bf16> dhistory, float* dw_parts, float* dbias_parts) {
+KERNEL(DEFAULT_THREADS, WIDTH <= 4 ? 2 : 1) conv_backward(Sizes sizes, Matrix<const bf16> x, Matrix<const bf16> history,
+                                                          const float* w, const float* bias, const int* positions,
+                                                          Matrix<const bf16> dy, Matrix<bf16> dx, Matrix<bf16> dhistory,
+                                                          float* dw_parts, float* dbias_parts) {
     const Run run(sizes);
     if (run.sequence >= sizes.sequences) return;
     const i64 first = run.first;
@@ -105,30 +108,49 @@ KERNEL(DEFAULT_THREADS) conv_backward(Sizes sizes, Matrix<const bf16> x, Matrix<
     Vector dxs[WIDTH] = {};
     Vector dbias = {};
     Floats<VECTOR * WIDTH> dw = {};
-    for (i64 base = first; base < end + WIDTH - 1; base += BATCH) {
-        Stored<bf16, VECTOR> xs[BATCH], dys[BATCH];
-        int position[BATCH];
-        UNROLL for (int n = 0; n < BATCH; n++) {
-            const i64 t = lesser(base + n, read_end - 1);
-            xs[n] = fetch<VECTOR>(x[t] + col);
-            dys[n] = fetch<VECTOR>(dy[t] + col);
-            position[n] = base + n < read_end ? positions[t] : -1;
+    // Tokens are counted from the run's first.
+    const int tokens = end - first;
+    const int readable = read_end - first;
+    const int first_complete = first_stored - first + WIDTH - 1;
+    const Matrix<const bf16> own_x = x.from(first, col);
+    const Matrix<const bf16> own_dy = dy.from(first, col);
+    const Matrix<bf16> own_dx = dx.from(first, col);
+    for (int base = 0; base < tokens + WIDTH - 1; base += BACKWARD_BATCH) {
+        Stored<bf16, VECTOR> xs[BACKWARD_BATCH], dys[BACKWARD_BATCH];
+        int position[BACKWARD_BATCH];
+        bool is_interior = base >= WIDTH - 1 && base + BACKWARD_BATCH <= tokens;
+        UNROLL for (int n = 0; n < BACKWARD_BATCH; n++) {
+            const int t = lesser(base + n, readable - 1);
+            xs[n] = fetch<VECTOR>(own_x.row(t));
+            dys[n] = fetch<VECTOR>(own_dy.row(t));
+            position[n] = base + n < readable ? positions[first + t] : -1;
+            is_interior &= position[n] >= WIDTH;
         }
-        UNROLL for (int n = 0; n < BATCH; n++) {
-            const i64 t = base + n;
-            const i64 complete = t - (WIDTH - 1);
-            if (complete >= end) break;
-            const Vector sum = window.advance(xs[n], position[n]);
+        const auto step = [&](int n, int position, bool is_own) {
+            const Vector sum = window.advance(xs[n], position);
             UNROLL for (int i = 0; i < VECTOR; i++) {
                 const float d = dys[n][i] * silu(sum[i]).slope;
-                if (t < end) dbias[i] += d;
+                if (is_own) dbias[i] += d;
                 UNROLL for (int lag = WIDTH - 1; lag >= 0; lag--) {
                     dxs[lag][i] = lag > 0 ? dxs[lag > 0 ? lag - 1 : 0][i] : 0;
-                    if (lag <= position[n]) dxs[lag][i] += window.w[lag][i] * d;
-                    if (t < end) dw[i * WIDTH + WIDTH - 1 - lag] += window.x[lag][i] * d;
+                    if (lag <= position) dxs[lag][i] += window.w[lag][i] * d;
+                    if (is_own) dw[i * WIDTH + WIDTH - 1 - lag] += window.x[lag][i] * d;
                 }
             }
-            if (complete >= first_stored) store(run.in(dx, dhistory, complete), dxs[WIDTH - 1]);
+        };
+        // Most batches lie inside the run and inside a document, where the compiler can drop every condition.
+        if (is_interior) {
+            UNROLL for (int n = 0; n < BACKWARD_BATCH; n++) {
+                step(n, WIDTH, true);
+                store(own_dx.row(base + n - (WIDTH - 1)), dxs[WIDTH - 1]);
+            }
+            continue;
+        }
+        UNROLL for (int n = 0; n < BACKWARD_BATCH; n++) {
+            const int t = base + n;
+            if (t >= tokens + WIDTH - 1) break;
+            step(n, position[n], t < tokens);
+            if (t >= first_complete) store(run.in(dx, dhistory, first + t - (WIDTH - 1)), dxs[WIDTH - 1]);
         }
     }
     if (WEIGHTED) store(dw_parts + (run.index * sizes.cols + col) * WIDTH, dw);

@@ -73,7 +73,7 @@ struct Consumer {
         return {0, Range{work.start, mask.keys_for(first_of_warpgroup(work), WGMMA_M).end}.steps()};
     }
     Range steps_for_keys(const WorkTile& work, const Mask& mask) const {
-        return {lesser((mask.first_query(first_of_warpgroup(work)) - work.start) / STEP * GQA_RATIO, work.steps),
+        return {lesser((mask.first_query(first_of_warpgroup(work)) - work.start) / STEP * STREAMED_HEADS, work.steps),
                 work.steps};
     }
 

@@ -3,7 +3,7 @@
 //           added to.
 // Layout:   as in hopper_attention.cu.
 // Tiling:   see hopper_attention_producer.cuh and hopper_attention_consumer.cuh; a work tile owns keys, and streams the
-//           queries of all heads that share them.
+//           queries of all heads that share them, or of one of HEAD_SPLITS parts of those.
 // Why:      each output has one writer. Where both gradients do not fit in registers, each gets a launch of its own.
 #include "hopper_attention_consumer.cuh"
 

@@ -10,8 +10,9 @@
 constexpr int CONSUMERS = BLOCK_TOKENS / WGMMA_M;
 constexpr bool OWNS_KEYS = DK || DV;
 constexpr bool OWNS_VALUED = DQ || DK;
-constexpr int OWN_HEADS = OWNS_KEYS ? KV_HEADS : HEADS;
-constexpr int STREAMED_HEADS = OWNS_KEYS ? GQA_RATIO : 1;
+// Where keys would give too few work tiles, the query heads that share them are split among HEAD_SPLITS tiles.
+constexpr int OWN_HEADS = OWNS_KEYS ? KV_HEADS * HEAD_SPLITS : HEADS;
+constexpr int STREAMED_HEADS = OWNS_KEYS ? GQA_RATIO / HEAD_SPLITS : 1;
 
 // A block's unit of work: BLOCK_TOKENS tokens of one head, from `first` on, and the steps that they need of the other
 // side, from token `start` on. Keys take each step of queries once for every head that shares them.
@@ -20,7 +21,7 @@ struct WorkTile {
 
     bool exists() const { return steps >= 0; }
     int token_at(u32 step) const { return start + step / STREAMED_HEADS * STEP; }
-    int head_at(u32 step) const { return OWNS_KEYS ? head * GQA_RATIO + step % GQA_RATIO : head / GQA_RATIO; }
+    int head_at(u32 step) const { return OWNS_KEYS ? head * STREAMED_HEADS + step % STREAMED_HEADS : head / GQA_RATIO; }
 };
 
 constexpr WorkTile NO_WORK = {0, 0, 0, 0, -1};
@@ -103,9 +104,10 @@ struct Producer {
             s.work_tiles[slot] = work;
             Mbarrier& barrier = s.work_pipeline.producer_expect_tx(work_count, work.exists() ? OWN_BYTES : 0);
             if (!work.exists()) return;
-            s.own_keyed[slot].tma_load_head(own_keyed, work.sequence, work.first, work.head, barrier);
+            s.own_keyed[slot].tma_load_head(own_keyed, work.sequence, work.first, work.head / HEAD_SPLITS, barrier);
             if constexpr (OWNS_VALUED) {
-                s.own_valued[slot].tma_load_head(own_valued, work.sequence, work.first, work.head, barrier);
+                s.own_valued[slot].tma_load_head(own_valued, work.sequence, work.first, work.head / HEAD_SPLITS,
+                                                 barrier);
             }
             UNROLL_BY(1) for (int step = 0; step < work.steps; step++) {
                 fetch_step(s, steps++, work.sequence, work.token_at(step), work.head_at(step));

@@ -10,6 +10,7 @@ const CONSUMER: Source = source!("hopper_attention_consumer.cuh");
 const FORWARD: Source = source!("hopper_attention.cu", COMMON, QUERIES, KEYS, PRODUCER, CONSUMER);
 const DQ: Source = source!("hopper_attention_dq.cu", COMMON, QUERIES, KEYS, PRODUCER, CONSUMER);
 const DKV: Source = source!("hopper_attention_dkv.cu", COMMON, KEYS, PRODUCER, CONSUMER);
+const HEAD_SPLITS: Source = source!("hopper_head_splits.cu");
 
 /// A block exits once it may have streamed this many tokens. A collective that starts late then waits for a free SM for
 /// a few milliseconds or one work tile, and not for the whole launch.
@@ -44,6 +45,29 @@ impl Tiling {
 
 pub(super) fn step(shape: &Shape, pass: Pass) -> usize {
     Tiling::new(shape, pass).step
+}
+
+/// Among how many work tiles the dK and dV kernel splits the query heads that share a KV head.
+///
+/// Under a causal mask the longest tile takes twice the average, so it takes more tiles than SMs to keep all busy.
+pub(super) fn head_splits(shape: &Shape, pass: Pass, processors: usize) -> usize {
+    let block = Tiling::new(shape, pass).warpgroups * WGMMA_M;
+    let work_tiles = shape.sequences * shape.kv_heads * shape.keys.div_ceil(block);
+    let sharing = shape.heads / shape.kv_heads;
+    let fills = |&splits: &usize| sharing.is_multiple_of(splits) && 2 * work_tiles * splits >= 3 * processors;
+    (1..sharing).find(fills).unwrap_or(sharing)
+}
+
+/// Sets `out` to the sums of the `splits` partial gradients of each head, or adds those to it.
+pub(super) fn sum_head_splits(shape: &Shape, partial: &Tensor, splits: usize, out: &Tensor) -> Result<()> {
+    let defines = [("SPLITS", splits), ("DIM", out.width() / shape.kv_heads), ("ACCUMULATE", shape.accumulate.into())];
+    let arguments = arguments![partial, out, out.height(), out.width()];
+    Program::new(&HEAD_SPLITS, &defines).launch(
+        out.device(),
+        "sum_head_splits",
+        Grid::covering(out.len() / 8),
+        arguments,
+    )
 }
 
 pub(super) fn launch(launch: &Launch) -> Result<()> {
@@ -87,7 +111,7 @@ fn tile_scheduler(launch: &Launch, block: usize, processors: usize) -> ([usize; 
     // With two work tiles for each SM, a head group's short tiles fill the time that its long ones take.
     let group = (2 * processors).div_ceil(per_head);
     let (group_heads, streamed) = match launch.pass {
-        Pass::Keys { .. } => (group, shape.queries * sharing),
+        Pass::Keys { .. } => (group, shape.queries * sharing / launch.head_splits),
         _ => (group.next_multiple_of(sharing), shape.keys),
     };
     let work_tiles = heads * per_head;
