@@ -118,7 +118,7 @@ impl<'a> Run<'a> {
         self.keep("conv", &[("y", &conv.forward(x)?), ("dx", dx)])?;
 
         let weight = self.random(DType::F32, [1, HEAD_DIM])?;
-        let gate = Gate { z: x, activation: Activation::Silu };
+        let gate = Gate { z: x, activation: Activation::Silu, before_norm: false };
         let norm = Norm {
             weight: &weight,
             weight_offset: 0.0,

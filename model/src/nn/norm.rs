@@ -20,6 +20,8 @@ pub(crate) struct Norm {
     bias: Option<ParamId>,
     pub(super) span: Dim,
     pub(super) eps: f32,
+    /// Whether a gate multiplies the input, as in Mamba2, and not the output.
+    gates_input: bool,
 }
 
 impl Norm {
@@ -28,12 +30,17 @@ impl Norm {
         let weight_offset = if kind == NormKind::RmsPlusOne { 1.0 } else { 0.0 };
         let weight = declare.vector(&format!("{name}.weight"), span, Init::Constant(1.0 - weight_offset));
         let bias = (kind == NormKind::Layer).then(|| declare.bias(&[(name, span)]));
-        Self { weight, weight_offset, bias, span, eps: eps as f32 }
+        Self { weight, weight_offset, bias, span, eps: eps as f32, gates_input: false }
     }
 
     /// Keeps a weight for each channel, but normalizes over smaller groups of `span` channels.
     pub(super) fn with_span(self, span: Dim) -> Self {
         Self { span, ..self }
+    }
+
+    /// Moves the gate from the norm's output to its input.
+    pub(super) fn with_gated_input(self) -> Self {
+        Self { gates_input: true, ..self }
     }
 
     /// The forward as a function of saved inputs, so that it can be run again.
@@ -60,7 +67,7 @@ impl Norm {
             stored: self.span.stored(),
             eps: self.eps,
             bias: bias.as_ref(),
-            gate: z.as_ref().zip(gate).map(|(z, &(_, activation))| Gate { z, activation }),
+            gate: z.as_ref().zip(gate).map(|(z, &(_, activation))| Gate { z, activation, before_norm: self.gates_input }),
         })?)
     }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use primus_rt_collectives::{Axis::Tp, Reduce};
-use primus_rt_kernels::ops::{self, SplitNorm};
+use primus_rt_kernels::ops::{self, Activation, SplitNorm};
 use primus_rt_kernels::{DType, Tensor};
 
 use super::norm::Norm;
@@ -74,6 +74,15 @@ impl ShardedNorm {
 }
 
 impl Tape<'_> {
+    /// Mamba2's output norm: [`Self::wide_norm`] of `x ∘ silu(z)`, which is never stored if no group spans ranks.
+    pub fn gated_wide_norm(&mut self, x: Var, z: Var, wide: &WideNorm) -> Result<Var> {
+        if wide.slice_groups.is_none() {
+            return self.norm(x, Some((z, Activation::Silu)), wide.norm.with_gated_input());
+        }
+        let gated = self.activate(Activation::Silu, z, Some(x))?;
+        self.wide_norm(gated, wide)
+    }
+
     /// Normalizes each group of heads of `x`.
     pub fn wide_norm(&mut self, x: Var, &WideNorm { norm, groups, ref slice_groups }: &WideNorm) -> Result<Var> {
         let Some(slice_groups) = slice_groups.clone() else { return self.norm(x, None, norm) };

@@ -11,7 +11,7 @@ use crate::{DType, Device, Result, Tensor, padded};
 /// A test case: it runs an op forward and backward in bf16, and returns every result.
 pub(crate) type Case = fn(&Device) -> Result<Vec<Tensor>>;
 
-pub(crate) const ALL: [(&str, Case); 42] = [
+pub(crate) const ALL: [(&str, Case); 43] = [
     ("linear", gemm::linear),
     ("fp8 linear", |device| gemm::quantized_linear(device, Scaling::Measured, Element::E5M2)),
     ("mxfp8 linear", |device| gemm::quantized_linear(device, Scaling::Blocks, Element::E4M3)),
@@ -25,7 +25,8 @@ pub(crate) const ALL: [(&str, Case); 42] = [
     ("embedding", embedding),
     ("rms_norm", |device| norm(device, 1, 1000, false, None)),
     ("layer_norm", |device| norm(device, 1, 96, true, None)),
-    ("gated_rms_norm", |device| norm(device, 3, 64, false, Some(Activation::Silu))),
+    ("gated_rms_norm", |device| norm(device, 3, 64, false, Some(false))),
+    ("rms_norm of a gated input", |device| norm(device, 2, 600, false, Some(true))),
     ("split_rms_norm", split_norm),
     ("swiglu", swiglu),
     ("SwiGLU epilogues", |device| gemm::epilogues(device, MlpActivation::SWIGLU)),
@@ -102,7 +103,7 @@ fn norm(
     heads: usize,
     width: usize,
     centered: bool,
-    activation: Option<Activation>,
+    gate_before_norm: Option<bool>,
 ) -> Result<Vec<Tensor>> {
     let mut random = Random::new(device);
     let cols = heads * padded(width);
@@ -110,7 +111,7 @@ fn norm(
     let other = random.bf16(TOKENS, cols)?;
     let dy = random.bf16(TOKENS, cols)?;
     let weight = random.f32(1, padded(width), |x| x)?;
-    let gate = activation.map(|activation| ops::Gate { z: &other, activation });
+    let gate = gate_before_norm.map(|before_norm| ops::Gate { z: &other, activation: Activation::Silu, before_norm });
     let bias = centered.then_some(&weight);
     let dbias = centered.then(|| gradient_of(&weight)).transpose()?;
     let norm = ops::Norm { weight: &weight, weight_offset: 0.0, stored: padded(width), bias, width, eps: 1e-6, gate };

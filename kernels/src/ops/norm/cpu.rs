@@ -1,6 +1,6 @@
-use super::{Norm, NormGrads};
+use super::{Gate, Norm, NormGrads};
 use crate::device::cpu::{Input, LANES, Lanes, add_to, dot, fill_rows, lanes, lanes_mut, read, sum_by, sum_rows};
-use crate::ops::Activation;
+use crate::ops::{Activate, Activation};
 use crate::{DType, Result, Tensor};
 
 /// Sets `sums`, `[heads, tokens]`, to the sums of `x²`, or of `x ∘ dy ∘ weight` if there is a `dy`.
@@ -31,6 +31,9 @@ pub(super) fn forward(
     addend: Option<&Tensor>,
     squares: Option<&Tensor>,
 ) -> Result<(Tensor, Tensor)> {
+    if let Some(gate) = op.input_gate() {
+        return forward(&Norm { gate: None, ..*op }, &gating(gate, x).forward()?, None, squares);
+    }
     let sum = addend.map_or_else(|| Ok(x.clone()), |addend| add(x, addend))?;
     let y = x.empty_like()?;
     let centered = centered(op, &sum)?;
@@ -44,6 +47,13 @@ pub(super) fn forward(
 }
 
 pub(super) fn backward(op: &Norm, x: &Tensor, grads: &NormGrads, sums: Option<[&Tensor; 2]>) -> Result<()> {
+    if let (Some(gate), Some(dz)) = (op.input_gate(), grads.dz) {
+        let gating = gating(gate, x);
+        let dgated = x.empty_like()?;
+        let ungated_grads = NormGrads { dx: &dgated, dz: None, ..*grads };
+        backward(&Norm { gate: None, ..*op }, &gating.forward()?, &ungated_grads, sums)?;
+        return gating.backward(&dgated, dz, Some(grads.dx));
+    }
     let centered = centered(op, x)?;
     let norm = Call::new(op, &centered, sums.map_or([None; 2], |sums| sums.map(Some)))?;
     let dy = read(grads.dy)?;
@@ -89,6 +99,11 @@ pub(super) fn add(x: &Tensor, addend: &Tensor) -> Result<Tensor> {
         },
     )?;
     Ok(sum)
+}
+
+/// The op that multiplies x by a gate that comes before the norm.
+fn gating<'a>(gate: Gate<'a>, x: &'a Tensor) -> Activate<'a> {
+    Activate { activation: gate.activation, z: gate.z, factor: Some(x) }
 }
 
 /// The tensor to normalize: x, less its mean in a LayerNorm.

@@ -38,6 +38,7 @@ fn plan(norm: &Norm, x: &Tensor, residual: bool, form: Form) -> (Program, Grid) 
         ("SPLIT", (form == Form::Split).into()),
         ("DEFERRED", (form == Form::Deferred).into()),
         ("CENTERED", norm.bias.is_some().into()),
+        ("GATE_INPUT", norm.input_gate().is_some().into()),
         ("GATE", norm.gate.map_or(0, |gate| gate.activation.gpu_code())),
     ];
     let blocks = (x.len() / norm.weight.len()).div_ceil(threads / lanes) * weights;

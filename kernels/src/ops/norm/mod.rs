@@ -1,4 +1,4 @@
-//! RMSNorm and LayerNorm, fused with the residual sum before them or the gate after them.
+//! RMSNorm and LayerNorm, fused with the residual sum before them or with a gate.
 
 mod cpu;
 mod gpu;
@@ -14,13 +14,15 @@ use crate::{DType, Result, Tensor};
 /// The most channels that one norm may span.
 pub const MAX_NORM_WIDTH: usize = 32768;
 
-/// A factor `activation(z)` on a norm's output.
+/// A factor `activation(z)` on a norm's output or input.
 #[derive(Clone, Copy)]
 pub struct Gate<'a> {
     /// The gate's pre-activation, in the shape of x.
     pub z: &'a Tensor,
     /// The function that is applied to z.
     pub activation: Activation,
+    /// Whether the gate multiplies x, as in Mamba2, and not the norm's output. Then there is no residual sum.
+    pub before_norm: bool,
 }
 
 /// An RMSNorm or LayerNorm: `y = (weight_offset + weight) ∘ x / sqrt(mean(x²) + eps)`, then plus the bias or times the
@@ -94,6 +96,7 @@ impl Norm<'_> {
     pub fn backward(&self, x: &Tensor, grads: &NormGrads) -> Result<()> {
         self.check(x, &[("dy", Some(grads.dy)), ("bypass", grads.bypass), ("dx", Some(grads.dx)), ("dz", grads.dz)])?
             .parameter("dweight", grads.dweight, self.weight.len())?
+            .that(grads.bypass.is_none() || self.input_gate().is_none(), || "a gated input has no bypass".into())?
             .that(grads.dz.is_some() == self.gate.is_some(), || "dz and the gate go together".into())?
             .that(grads.dbias.is_some() == self.bias.is_some(), || "dbias and the bias go together".into())?;
         grads.dbias.map(|dbias| add_column_sums(grads.dy, dbias)).transpose()?;
@@ -103,9 +106,14 @@ impl Norm<'_> {
 
     /// Returns `x + addend`, or x itself without an addend, and y.
     fn run(&self, x: &Tensor, addend: Option<&Tensor>) -> Result<(Tensor, Tensor)> {
-        self.check(x, &[("addend", addend)])?;
+        self.check(x, &[("addend", addend)])?
+            .that(addend.is_none() || self.input_gate().is_none(), || "a gated input has no addend".into())?;
         let forward = if x.device().is_cpu() { cpu::forward } else { gpu::forward };
         forward(self, x, addend, None)
+    }
+
+    fn input_gate(&self) -> Option<Gate<'_>> {
+        self.gate.filter(|gate| gate.before_norm)
     }
 
     fn check<'x>(&self, x: &'x Tensor, others: &[(&str, Option<&Tensor>)]) -> Result<Check<'x>> {

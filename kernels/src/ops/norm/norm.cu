@@ -1,5 +1,5 @@
 // y = (offset + w) * x / sqrt(mean(x²) + eps) * gate(z), for each of a token's HEADS heads. CENTERED makes it a
-// LayerNorm.
+// LayerNorm, and GATE_INPUT moves the gate from y to x.
 // Contract: nothing aliases; a head has WIDTH channels, stored as STORED with zeros; w has WEIGHTS rows, 1 or HEADS. If
 //           SPLIT, WIDTH also counts channels on other ranks, and the sums over all of them are given, as [HEADS,
 //           tokens].
@@ -12,7 +12,15 @@ constexpr int ITEMS = (STORED / VECTOR + LANES - 1) / LANES;
 constexpr int GROUPS = THREADS / LANES;
 using Vector = Floats<VECTOR>;
 
-Curve gate(float z) { return activation<GATE>(z); }
+Curve output_gate(float z) { return GATE_INPUT ? Curve{1, 0} : activation<GATE>(z); }
+
+// What is normalized: x, times its gate if GATE_INPUT.
+Stored<bf16, VECTOR> gated_input(const Stored<bf16, VECTOR>& x, const Stored<bf16, VECTOR>& z) {
+    if (!GATE_INPUT) return x;
+    Vector gated;
+    UNROLL for (int i = 0; i < VECTOR; i++) gated[i] = activation<GATE>(z[i]).value * x[i];
+    return Stored<bf16, VECTOR>::from(gated);
+}
 
 int column(int item) { return (item * LANES + threadIdx.x % LANES) * VECTOR; }
 
@@ -97,6 +105,7 @@ KERNEL(THREADS) norm_forward(Matrix<const bf16> x, Matrix<const bf16> addend, Ma
         if (RESIDUAL) addends[n] = head.get(addend, n);
         if (GATE) zs[n] = head.get(z, n);
     }
+    UNROLL for (int n = 0; n < ITEMS; n++) xs[n] = gated_input(xs[n], zs[n]);
     // The rounded sum is normalized, since that is what the backward sees.
     UNROLL for (int n = 0; n < RESIDUAL * ITEMS; n++) {
         Vector total;
@@ -115,7 +124,7 @@ KERNEL(THREADS) norm_forward(Matrix<const bf16> x, Matrix<const bf16> addend, Ma
         const Vector weight = parameters(w, n, offset);
         Vector out = CENTERED ? parameters(bias, n) : Vector{};
         UNROLL for (int i = 0; i < VECTOR; i++) {
-            out[i] += weight[i] * centered(xs[n][i], n, i) * scale * gate(zs[n][i]).value;
+            out[i] += weight[i] * centered(xs[n][i], n, i) * scale * output_gate(zs[n][i]).value;
         }
         head.put(y, n, out);
     }
@@ -145,16 +154,18 @@ KERNEL(THREADS) norm_backward(Matrix<const bf16> x, Matrix<const bf16> z, const 
     Vector dw[ITEMS] = {};
     for (i64 block = blockIdx.x; block / WEIGHTS * GROUPS < tokens * (HEADS / WEIGHTS); block += gridDim.x) {
         const Head head(block, tokens);
-        Stored<bf16, VECTOR> xs[ITEMS];
+        Stored<bf16, VECTOR> inputs[ITEMS];
         Stored<bf16, VECTOR> dys[ITEMS];
         Stored<bf16, VECTOR> bypasses[ITEMS] = {};
         Stored<bf16, VECTOR> zs[ITEMS] = {};
         UNROLL for (int n = 0; n < ITEMS; n++) {
-            xs[n] = head.get(x, n);
+            inputs[n] = head.get(x, n);
             dys[n] = head.get(dy, n);
             if (RESIDUAL) bypasses[n] = head.get(bypass, n);
             if (GATE) zs[n] = head.get(z, n);
         }
+        Stored<bf16, VECTOR> xs[ITEMS];
+        UNROLL for (int n = 0; n < ITEMS; n++) xs[n] = gated_input(inputs[n], zs[n]);
         const Center centered = center_of(xs);
         float squares = 0;
         float along_x = 0;
@@ -163,7 +174,7 @@ KERNEL(THREADS) norm_backward(Matrix<const bf16> x, Matrix<const bf16> z, const 
             const Vector weight = parameters(w, n, offset);
             UNROLL for (int i = 0; i < VECTOR; i++) {
                 const float value = centered(xs[n][i], n, i);
-                const float d = dys[n][i] * gate(zs[n][i]).value * weight[i];
+                const float d = dys[n][i] * output_gate(zs[n][i]).value * weight[i];
                 squares += value * value;
                 along_x += d * value;
                 total += d;
@@ -176,12 +187,16 @@ KERNEL(THREADS) norm_backward(Matrix<const bf16> x, Matrix<const bf16> z, const 
             const Vector weight = parameters(w, n, offset);
             Vector dxs, dzs;
             UNROLL for (int i = 0; i < VECTOR; i++) {
-                const Curve gated = gate(zs[n][i]);
+                const Curve gated = output_gate(zs[n][i]);
                 const float normed = centered(xs[n][i], n, i) * scale;
                 const float d = dys[n][i] * gated.value;
                 dxs[i] = (centered_gradient(d * weight[i], n, i) - normed * shrink) * scale + bypasses[n][i];
                 dzs[i] = dys[n][i] * weight[i] * normed * gated.slope;
                 if (head.exists) dw[n][i] += d * normed;
+                if (!GATE_INPUT) continue;
+                const Curve input_gate = activation<GATE>(zs[n][i]);
+                dzs[i] = dxs[i] * inputs[n][i] * input_gate.slope;
+                dxs[i] *= input_gate.value;
             }
             head.put(dx, n, dxs);
             if (GATE) head.put(dz, n, dzs);

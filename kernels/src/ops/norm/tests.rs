@@ -3,9 +3,9 @@ mod split;
 use std::ops::Range;
 
 use super::{Gate, Norm, NormGrads};
-use crate::Result;
 use crate::ops::Activation;
 use crate::testing::{Data, Grid, Heads, Tolerance, Trial, activate, column_sums, grid, on_every_device, round, slope};
+use crate::{DType, Result};
 
 const EPS: f32 = 1e-5;
 
@@ -19,6 +19,7 @@ struct Case {
     weight_offset: f32,
     layer_norm: bool,
     gate: Option<Activation>,
+    before_norm: bool,
     /// Whether there is an addend in the forward and a bypass in the backward.
     residual: bool,
     x: Range<f64>,
@@ -33,15 +34,17 @@ const PLAIN: Case = Case {
     weight_offset: 0.0,
     layer_norm: false,
     gate: None,
+    before_norm: false,
     residual: false,
     x: -2.0..2.0,
 };
 const RESIDUAL: Case = Case { residual: true, ..PLAIN };
 const GATED: Case = Case { heads: 3, width: 20, gate: Some(Activation::Silu), ..PLAIN };
+const GATED_INPUT: Case = Case { before_norm: true, weight_per_head: true, ..GATED };
 
 const LAYER_NORM: Case = Case { layer_norm: true, x: -1.0..3.0, ..PLAIN };
 
-const CASES: [(&str, Case); 27] = [
+const CASES: [(&str, Case); 30] = [
     ("an odd width", PLAIN),
     ("one token", Case { tokens: 1, ..PLAIN }),
     ("eps outweighs x", Case { x: -1e-3..1e-3, ..PLAIN }),
@@ -64,6 +67,9 @@ const CASES: [(&str, Case); 27] = [
     ("groups of padded heads", Case { parts: 4, weight_per_head: true, gate: None, ..GATED }),
     ("wide groups", Case { tokens: 9, heads: 2, width: 2560, weight_per_head: true, ..PLAIN }),
     ("groups and many rows", Case { tokens: 3001, weight_per_head: true, gate: None, ..GATED }),
+    ("a gated input", GATED_INPUT),
+    ("a wide gated input", Case { tokens: 9, heads: 1, parts: 32, width: 64, ..GATED_INPUT }),
+    ("many rows of a gated input", Case { tokens: 3001, parts: 4, ..GATED_INPUT }),
     ("LayerNorm", LAYER_NORM),
     ("LayerNorm of a residual sum", Case { width: 768, residual: true, ..LAYER_NORM }),
     ("a mean far above the spread", Case { x: 30.0..34.0, ..LAYER_NORM }),
@@ -102,6 +108,17 @@ fn twin(case: &Case, x: &Grid, weight: &[f64], z: &Data, dy: &Data) -> [Grid; 4]
     ]
 }
 
+/// As `twin`, for a norm whose gate multiplies x. That product is rounded to `dtype`.
+fn twin_of_gated_input(case: &Case, dtype: DType, x: &Grid, weight: &[f64], z: &Data, dy: &Data) -> [Grid; 4] {
+    let gate = |z| case.gate.map_or(1.0, |gate| activate(gate, z));
+    let each = |value: &dyn Fn(usize, usize) -> f64| grid(case.tokens, x[0].len(), value);
+    let gated = each(&|i, c| round(dtype, x[i][c] * gate(z[i][c])));
+    let [y, dgated, _, dweight] = twin(&Case { gate: None, x: case.x.clone(), ..*case }, &gated, weight, z, dy);
+    let dx = each(&|i, c| dgated[i][c] * gate(z[i][c]));
+    let dz = each(&|i, c| dgated[i][c] * x[i][c] * slope(gate, z[i][c]));
+    [y, dx, dz, dweight]
+}
+
 fn matches_twin(t: &mut Trial, case: &Case) -> Result<()> {
     let Case { tokens, parts, width, weight_offset, .. } = *case;
     let heads = Heads::padded(case.heads * parts, width);
@@ -124,7 +141,7 @@ fn matches_twin(t: &mut Trial, case: &Case) -> Result<()> {
         stored: one_head.stored(),
         eps: EPS,
         bias: case.layer_norm.then_some(&bias.tensor),
-        gate: case.gate.map(|activation| Gate { z: &z.tensor, activation }),
+        gate: case.gate.map(|activation| Gate { z: &z.tensor, activation, before_norm: case.before_norm }),
     };
 
     t.poison_results(t.dtype, tokens, heads)?;
@@ -134,7 +151,11 @@ fn matches_twin(t: &mut Trial, case: &Case) -> Result<()> {
     } else {
         ((x.tensor.clone(), op.forward(&x.tensor)?), x.values)
     };
-    let [want_y, want_dx, want_dz, want_dweight] = twin(case, &want_sum, &weight[0], &z, &dy);
+    let [want_y, want_dx, want_dz, want_dweight] = if case.before_norm {
+        twin_of_gated_input(case, t.dtype, &want_sum, &weight[0], &z, &dy)
+    } else {
+        twin(case, &want_sum, &weight[0], &z, &dy)
+    };
     t.check_within(Tolerance::relative(0.0), "sum", &sum, heads, &want_sum)?;
     t.check("y", &y, heads, &grid(tokens, cols, |i, c| want_y[i][c] + bias[0][c]))?;
 

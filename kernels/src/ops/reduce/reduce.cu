@@ -1,29 +1,34 @@
 // Sums without atomics: each output has one writer, and its terms one order.
 #include "common.cuh"
 
-constexpr int THREADS = COLUMNS * ROW_LANES;
+constexpr int THREADS = COLUMN_LANES * ROW_LANES;
+constexpr int COLUMNS = COLUMN_LANES * VECTOR;
 
 // out[part] = or += the sums of the columns of x, over that part's rows.
-// Tiling: a block takes COLUMNS columns of one part, ROW_LANES rows at a time.
+// Tiling: a block takes COLUMNS columns of one part, ROW_LANES rows at a time. VECTOR does not change the order.
 KERNEL(THREADS) column_sums(Matrix<const Float<BYTES>> x, i64 rows, i64 cols, i64 rows_per_part, float* out, int add) {
-    __shared__ float lanes[ROW_LANES][COLUMNS];
+    __shared__ Floats<VECTOR> lanes[ROW_LANES][COLUMN_LANES];
     const i64 strips = (cols + COLUMNS - 1) / COLUMNS;
     const i64 part = blockIdx.x / strips;
-    const int column = threadIdx.x % COLUMNS;
-    const int row_lane = threadIdx.x / COLUMNS;
-    const i64 col = blockIdx.x % strips * COLUMNS + column;
+    const i64 first_col = blockIdx.x % strips * COLUMNS;
+    const int column_lane = threadIdx.x % COLUMN_LANES;
+    const int row_lane = threadIdx.x / COLUMN_LANES;
     const i64 end = lesser(rows, (part + 1) * rows_per_part);
 
-    float sum = 0;
-    if (col < cols) {
+    Floats<VECTOR> sums = {};
+    if (const i64 col = first_col + column_lane * VECTOR; col < cols) {
         UNROLL_BY(8) for (i64 row = part * rows_per_part + row_lane; row < end; row += ROW_LANES) {
-            sum += to_float(x[row][col]);
+            const auto values = fetch<VECTOR>(x[row] + col);
+            UNROLL for (int i = 0; i < VECTOR; i++) sums[i] += values[i];
         }
     }
-    lanes[row_lane][column] = sum;
+    lanes[row_lane][column_lane] = sums;
     __syncthreads();
-    if (row_lane > 0 || col >= cols) return;
-    UNROLL for (int i = 1; i < ROW_LANES; i++) sum += lanes[i][column];
+
+    const i64 col = first_col + threadIdx.x;
+    if (threadIdx.x >= COLUMNS || col >= cols) return;
+    float sum = 0;
+    UNROLL for (int i = 0; i < ROW_LANES; i++) sum += lanes[i][threadIdx.x / VECTOR][threadIdx.x % VECTOR];
     out[part * cols + col] = add ? out[part * cols + col] + sum : sum;
 }
 

@@ -3,10 +3,11 @@ use crate::testing::{Heads, Tolerance, Trial, column_sums, on_every_device};
 use crate::{DType, Result};
 
 /// The shape, and how far x is off alignment.
-const CASES: [(&str, ([usize; 2], usize)); 7] = [
+const CASES: [(&str, ([usize; 2], usize)); 8] = [
     ("one element", ([1, 1], 0)),
     ("whole vectors", ([37, 48], 0)),
     ("an odd length", ([37, 131], 0)),
+    ("several blocks of vectors", ([1100, 400], 0)),
     ("unaligned", ([37, 48], 3)),
     ("shorter than its misalignment", ([1, 2], 1)),
     ("wide rows", ([3, 50257], 1)),
