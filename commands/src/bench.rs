@@ -1,6 +1,6 @@
-//! The step cases of `bench`, which time whole training steps of the recipes.
+//! The step cases of `bench`, which time whole training steps of a recipe or of any Hugging Face model.
 
-use std::path::Path;
+use std::path::{self, Path};
 use std::time::Instant;
 
 use primus_rt_collectives::Mesh;
@@ -47,18 +47,37 @@ const RECIPES: [(&str, &str, usize); 5] = [
     ("kda-1b", include_str!("../recipes/kda-1b.toml"), 16),
     (CPU_CASE, include_str!("../recipes/cpu.toml"), 4),
 ];
+/// What may follow a model's folder after a colon.
+const MODEL_VARIANTS: [&str; 4] = ["fp8", "mxfp8", "selective", "packed"];
+/// The config of a case that is a model's folder, before `model.from` and the batch are set.
+const MODEL_RECIPE: &str = r#"
+model = { init = "random" }
+data = { train = "mock" }
+train = { steps = 100 }
+"#;
 const WARM_UP_STEPS: usize = 3;
 const TIMED_STEPS: usize = 12;
+
+/// Each rank's batch in a case that is a model's folder. A recipe has its own.
+#[derive(Clone, Copy, Debug)]
+pub struct BenchBatch {
+    /// The tokens of a sequence.
+    pub seq_len: usize,
+    /// The sequences of a micro-batch.
+    pub micro_batch: usize,
+    /// The micro-batches of a step.
+    pub micro_batches: usize,
+}
 
 /// The speed of a whole step: forward, backward, clipping and the optimizer's update.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct StepBench {
-    /// One of [`STEP_CASES`].
+    /// One of [`STEP_CASES`], or a [`model_case`].
     pub case: String,
     /// The number of the model's parameters.
     pub parameters: u64,
-    /// The number of sequences that each rank takes in a step, all in one micro-batch.
+    /// The sequences of a micro-batch.
     pub micro_batch: usize,
     /// The median time of a step, by the wall clock.
     pub step_ms: f64,
@@ -79,17 +98,18 @@ pub fn kernels_as_json<S: Serializer>(kernels: &[KernelTime], serializer: S) -> 
     serializer.collect_seq(kernels.iter().map(row))
 }
 
-/// Trains a recipe's model on mock data for some steps, and times them. No file is written.
-pub fn bench_step(case: &str, profile: bool, device: &Device, mesh: &Mesh) -> Result<StepBench> {
-    let unknown = || Error::refused(format!("there is no step case {case:?}; use one of {}", STEP_CASES.join(", ")));
-    let (name, variant) = case.split_once(':').unwrap_or((case, ""));
-    let found = RECIPES.into_iter().find(|&(known, ..)| known == name && STEP_CASES.contains(&case));
-    let (_, recipe, sequences) = found.ok_or_else(unknown)?;
+/// The folder and variant of a case that names a Hugging Face `config.json` or its folder, such as `my/model:fp8`.
+pub fn model_case(case: &str) -> Option<(&Path, &str)> {
+    let (path, variant) = case.rsplit_once(':').filter(|(_, end)| MODEL_VARIANTS.contains(end)).unwrap_or((case, ""));
+    let path = Path::new(path);
+    let folder = if path.ends_with("config.json") { path.parent()? } else { path };
+    folder.join("config.json").is_file().then_some((folder, variant))
+}
+
+/// Trains a case's model from random weights on mock data for some steps, and times them. No file is written.
+pub fn bench_step(case: &str, batch: BenchBatch, profile: bool, device: &Device, mesh: &Mesh) -> Result<StepBench> {
     let (device, mesh) = if case == CPU_CASE { (&Device::cpu(), &Mesh::single()) } else { (device, mesh) };
-    if device.is_cpu() && case != CPU_CASE {
-        return Err(Error::refused(format!("the case {case} would take hours on a CPU; run it on a host with a GPU")));
-    }
-    let config = Config::parse(recipe, Path::new(name), &overrides(variant, sequences, mesh.world().size()))?;
+    let config = config_of(case, batch, device, mesh.world().size())?;
     device.reset_peak_memory()?;
     let session = Session::open(&config, device, mesh, Purpose::Train, None, &mut |_: Event| {})?;
     let (mut loader, first) = DataLoader::start(&session, &session.inputs.data.start())?;
@@ -97,16 +117,40 @@ pub fn bench_step(case: &str, profile: bool, device: &Device, mesh: &Mesh) -> Re
     time_steps(case, profile, &session, &choice, &mut loader).map_err(|error| choice.explain(error))
 }
 
-fn overrides(variant: &str, sequences: usize, ranks: usize) -> Vec<String> {
-    let (sequences, setting) = match variant {
-        "fp8" | "mxfp8" => (sequences, Some(format!("train.precision={variant}"))),
-        "selective" => (sequences, Some("train.recompute=selective".into())),
-        "packed" => (sequences, Some("data.packed=true".into())),
-        // The same tokens, as one sequence.
-        "long" => (1, Some("data.seq_len=65536".into())),
-        _ => (sequences, None),
+fn config_of(case: &str, batch: BenchBatch, device: &Device, ranks: usize) -> Result<Config> {
+    let (name, variant) = case.split_once(':').unwrap_or((case, ""));
+    let recipe = RECIPES.into_iter().find(|&(known, ..)| known == name && STEP_CASES.contains(&case));
+    if let Some((_, recipe, sequences)) = recipe {
+        if device.is_cpu() && case != CPU_CASE {
+            let way_out = "run it on a host with a GPU";
+            return Err(Error::refused(format!("the case {case} would take hours on a CPU; {way_out}")));
+        }
+        // `long` has the same tokens, as one sequence.
+        let sequences = if variant == "long" { 1 } else { sequences };
+        return Config::parse(recipe, Path::new(name), &overrides(variant, sequences, ranks));
+    }
+    let known = STEP_CASES.join(", ");
+    let unknown = || Error::refused(format!("there is no step case {case:?}; use a config.json, or one of {known}"));
+    let (folder, variant) = model_case(case).ok_or_else(unknown)?;
+    // A relative path could be taken for a hub id.
+    let folder = path::absolute(Path::new(".").join(folder)).map_err(|_| unknown())?;
+    let mut overrides = overrides(variant, batch.micro_batch, batch.micro_batches.saturating_mul(ranks));
+    overrides.push(format!("model.from={}", json!(folder.to_string_lossy())));
+    overrides.push(format!("data.seq_len={}", batch.seq_len));
+    Config::parse(MODEL_RECIPE, Path::new("bench"), &overrides)
+}
+
+/// The `--set` values for a variant, whose step is `micro_batches` of `sequences` over all ranks.
+fn overrides(variant: &str, sequences: usize, micro_batches: usize) -> Vec<String> {
+    let setting = match variant {
+        "fp8" | "mxfp8" => Some(format!("train.precision={variant}")),
+        "selective" => Some("train.recompute=selective".into()),
+        "packed" => Some("data.packed=true".into()),
+        "long" => Some("data.seq_len=65536".into()),
+        _ => None,
     };
-    let batch = [format!("train.global_batch={}", sequences * ranks), format!("train.micro_batch={sequences}")];
+    let global_batch = sequences.saturating_mul(micro_batches);
+    let batch = [format!("train.global_batch={global_batch}"), format!("train.micro_batch={sequences}")];
     batch.into_iter().chain(setting).collect()
 }
 
@@ -160,10 +204,12 @@ fn median(values: &mut [f64]) -> f64 {
 mod tests {
     use super::*;
 
+    const UNUSED: BenchBatch = BenchBatch { seq_len: 1, micro_batch: 1, micro_batches: 1 };
+
     #[test]
     fn recipes_step_with_their_published_parameter_counts() {
         for (case, parameters) in STEP_CASES.into_iter().zip([307_767_232, 303_549_280, 1_203_441_152, 1_175_153_920]) {
-            let bench = bench_step(case, false, &Device::meta(), &Mesh::single()).unwrap();
+            let bench = bench_step(case, UNUSED, false, &Device::meta(), &Mesh::single()).unwrap();
             assert_eq!(bench.parameters, parameters, "{case}");
             assert!((18 * parameters..78 << 30).contains(&bench.peak_memory_bytes), "{bench:?}");
         }
@@ -171,7 +217,8 @@ mod tests {
 
     #[test]
     fn fp8_takes_about_the_memory_of_bf16_and_selective_recompute_less() {
-        let bytes = |case| bench_step(case, false, &Device::meta(), &Mesh::single()).unwrap().peak_memory_bytes as f64;
+        let bytes =
+            |case| bench_step(case, UNUSED, false, &Device::meta(), &Mesh::single()).unwrap().peak_memory_bytes as f64;
         for (case, (plain, variant)) in STEP_CASES.into_iter().filter_map(|case| Some((case, case.split_once(':')?))) {
             let own = bytes(case);
             let share = bytes(case) / bytes(plain);

@@ -13,7 +13,7 @@ mod report;
 mod translate;
 mod verify;
 
-pub use bench::{STEP_CASES, StepBench, bench_step, kernels_as_json};
+pub use bench::{BenchBatch, STEP_CASES, StepBench, bench_step, kernels_as_json, model_case};
 pub use export::{ExportOptions, ExportType, Exported, export};
 pub use fetch::{Fetched, fetch};
 pub use generate::{GenerateOptions, Sample, generate};

@@ -158,6 +158,23 @@ fn doctor_checks_two_gpu_ranks() {
 }
 
 #[test]
+fn bench_times_the_step_of_any_config_json() {
+    let scratch = Scratch::new();
+    let sizes = r#""hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2"#;
+    scratch.write("a \"model\"/config.json", format!(r#"{{"model_type": "llama", "vocab_size": 64, {sizes}}}"#));
+    let cases = ["a \"model\"/config.json", "a \"model\":selective"];
+    let batch = ["--seq-len", "16", "--micro-batch", "2", "--micro-batches", "3"];
+    let rows = scratch.run(&[&["bench", "--json"], &cases[..], &batch].concat()).succeeds().json();
+    for (index, case) in cases.into_iter().enumerate() {
+        let number = |field: &str| rows[index][field].as_f64().unwrap_or_else(|| panic!("no {field}: {rows:#}"));
+        assert_eq!(rows[index]["case"], case);
+        assert_eq!([number("parameters"), number("micro_batch")], [14_432.0, 2.0]);
+        assert!((number("tokens_per_s") * number("step_ms") / 1e3 - 96.0).abs() < 1e-3, "{rows:#}");
+    }
+    scratch.run(&["bench", "a \"model\":fp4"]).refuses(&["config.json"]);
+}
+
+#[test]
 #[ignore = "needs a GPU"]
 fn bench_times_kernels_and_steps_on_a_gpu() {
     let rows = Scratch::new().run(&["bench", "kda-seed", "gdn-300m", "--profile", "--json"]).succeeds().json();

@@ -2,10 +2,11 @@
 
     compare.py BINARY FOLDER CASE...
 
-A case such as gdn-1b:fp8 is compared with the peers' gdn-1b, in bf16. The peers do not run the data of :packed and
+A case is one of `primus-rt bench`, a name in models/, or the path of any config.json.
+One such as gdn-1b:fp8 is compared with the peers' gdn-1b, in bf16. The peers do not run the data of :packed and
 :long, so those are compared with our own plain case, which must be named too. FOLDER gets speed.md and speed.svg,
 which are rewritten as each result comes. A case that fails is left out, and the status is then 1.
-Run `bench.py warm` first: see docs/performance.md.
+Run `bench.py warm` and `steps.py warm` first: see docs/performance.md.
 """
 
 import json
@@ -21,10 +22,12 @@ from pathlib import Path
 from typing import Any
 
 import bench
+import model_cases
 
-# What an H100 sustains in a bf16 product and in a copy, as `bench.py run ceilings` measures it.
+# What an H100 sustains in a bf16 GEMM and in a copy, as `bench.py run ceilings` measures it.
 FLOPS_PER_S, BYTES_PER_S = 710e12, 3.03e12
 CHUNK = 64
+STEPS_SCRIPT = Path(__file__).with_name("steps.py")
 # Peers that beat FLA on a case.
 FASTER_PEERS = {"gdn-128": "flashqla", "gdn-long": "flashqla", "kda-128": "cudnn"}
 # Variants that change the data, and so the work.
@@ -53,7 +56,7 @@ def least_ms(case: str) -> float:
     """The time that a kernel case's FLOPs or its bytes would take alone, forward and backward, whichever is longer."""
     if case in bench.ATTENTION:
         batch, tokens, heads, _, key_dim, value_dim = bench.ATTENTION[case]
-        # Seven products over the causal half: two forward and five backward.
+        # Seven GEMMs over the causal half: two forward and five backward.
         return batch * heads * tokens**2 * (4 * key_dim + 3 * value_dim) / FLOPS_PER_S * 1e3
     batch, tokens, key_heads, heads, key_dim, value_dim = bench.DELTA_RULE[case]
     flops = 3 * heads * (6 * key_dim * value_dim + 4 * CHUNK * (key_dim + value_dim))
@@ -69,12 +72,17 @@ def peer_ms(row: Row) -> float:
     return min(row["forward_backward_ms"], row["forward_backward_gpu_ms"])
 
 
+def peer_tokens_per_s(row: Row) -> float:
+    """By the lesser of a step's time and the sum of its kernels', since CUDA graphs could close the gaps between them."""
+    return row["tokens_per_s"] * max(1.0, row["step_ms"] / row["step_gpu_ms"] if "step_gpu_ms" in row else 1.0)
+
+
 def compare(ours: Row, peers: list[Row]) -> Result:
     """Against the fastest peer."""
     case = ours["case"]
     if "tokens_per_s" in ours:
-        peer = max(peers, key=lambda row: row["tokens_per_s"])
-        mine, theirs = ours["tokens_per_s"], peer["tokens_per_s"]
+        peer = max(peers, key=peer_tokens_per_s)
+        mine, theirs = ours["tokens_per_s"], peer_tokens_per_s(peer)
         memory = f"{ours['peak_memory_bytes'] / 2**30:.1f} / {peer['peak_gib']:.1f}" if "peak_gib" in peer else ""
         return Result(case, f"{mine:,.0f} tokens/s", f"{peer['peer']} {theirs:,.0f}", mine / theirs, ours["mfu"], memory)
     peer = min(peers, key=peer_ms)
@@ -113,8 +121,8 @@ def table(results: list[Result]) -> str:
 
 def chart(results: list[Result]) -> str:
     """A bar for each ratio, and a line at the peer's speed."""
-    left, row = 150, 22
-    unit, bottom = 390 / max([1.0, *(result.ratio for result in results)]), row * len(results) + 8
+    left, row = 200, 22
+    unit, bottom = 340 / max([1.0, *(result.ratio for result in results)]), row * len(results) + 8
     shapes = [f'<rect width="600" height="{bottom + 24}" fill="white"/>']
     for index, result in enumerate(results):
         top, width = 8 + row * index, unit * result.ratio
@@ -135,9 +143,13 @@ def recipe(case: str) -> str:
     return case.partition(":")[0]
 
 
-def peers_of(cases: list[str]) -> list[str]:
-    """The names in bench.py of the fastest peers."""
-    return [f"{name}:{FASTER_PEERS[name]}" if name in FASTER_PEERS else name for name in dict.fromkeys(map(recipe, cases))]
+def peer_commands(cases: list[str]) -> list[list[str]]:
+    """The commands that time the fastest peers. Each compiled model has a process, which leaves no memory behind."""
+    recipes = list(dict.fromkeys(map(recipe, cases)))
+    models = [name for name in recipes if model_cases.find(name)]
+    others = [f"{name}:{FASTER_PEERS[name]}" if name in FASTER_PEERS else name for name in recipes if name not in models]
+    commands = [[sys.executable, str(STEPS_SCRIPT), "run", name] for name in models]
+    return commands + ([[sys.executable, bench.__file__, "run", *others]] if others else [])
 
 
 def rows_of(*command: str) -> Iterator[Row]:
@@ -150,11 +162,22 @@ def rows_of(*command: str) -> Iterator[Row]:
                 yield from rows if isinstance(rows, list) else [rows]
 
 
+def bench_arguments(case: str) -> list[str]:
+    """The arguments of `primus-rt bench` for a step."""
+    name = recipe(case)
+    if not model_cases.find(name):
+        return [case]
+    path, _, batch = model_cases.load(name)
+    options = {"seq-len": "seq_len", "micro-batch": "sequences", "micro-batches": "micro_batches"}
+    return [f"{path}{case.removeprefix(name)}", *(f"--{option}={batch[key]}" for option, key in options.items())]
+
+
 def time_ours(binary: str, cases: list[str]) -> list[Row]:
     """A step may not fit the card, so each has its own process."""
     kernels = [case for case in cases if case in bench.DELTA_RULE | bench.ATTENTION]
-    batches = [[case] for case in cases if case not in kernels] + [kernels]
-    return [row for batch in batches if batch for row in rows_of(binary, "bench", "--json", *batch)]
+    steps = [case for case in cases if case not in kernels]
+    rows = [row | {"case": case} for case in steps for row in rows_of(binary, "bench", "--json", *bench_arguments(case))]
+    return rows + (list(rows_of(binary, "bench", "--json", *kernels)) if kernels else [])
 
 
 def main(binary: str, folder: Path, cases: list[str]) -> None:
@@ -162,7 +185,7 @@ def main(binary: str, folder: Path, cases: list[str]) -> None:
     footer, ours = setting(binary, cases), time_ours(binary, cases)
     peers: list[Row] = []
     results: list[Result] = []
-    for peer in rows_of(sys.executable, bench.__file__, "run", *peers_of(cases)):
+    for peer in (row for command in peer_commands(cases) for row in rows_of(*command)):
         peers.append(peer)
         results = compare_all(ours, peers)
         beside_peers = [result for result in results if not result.case.endswith(OTHER_DATA)]

@@ -46,6 +46,15 @@ class Compare(unittest.TestCase):
                          [["fla 200", "1.50"], ["fla 200", "2.00"], ["our plain case 300", "0.97"], ["cudnn 37.8", "1.05"]])
         self.assertNotIn("packed", (folder / "speed.svg").read_text(encoding="utf-8"))
 
+    def test_a_model_is_timed_at_its_own_batch_against_the_sum_of_the_peers_kernels(self) -> None:
+        path, *options = compare.bench_arguments("llama-1b:fp8")
+        self.assertTrue(path.endswith("models/llama-1b/config.json:fp8"), path)
+        self.assertEqual(options, ["--seq-len=4096", "--micro-batch=4", "--micro-batches=2"])
+        commands = compare.peer_commands(["llama-1b", "llama-1b:fp8", "gdn-128"])
+        self.assertEqual([command[2:] for command in commands], [["run", "llama-1b"], ["run", "gdn-128:flashqla"]])
+        peer = {"peer": "compiled PyTorch", "tokens_per_s": 100, "step_ms": 30.0, "step_gpu_ms": 20.0}
+        self.assertEqual(compare.compare({"case": "llama-1b", "tokens_per_s": 300, **STEP}, [peer]).ratio, 2.0)
+
     def test_a_peer_that_fails_is_reported(self) -> None:
         self.enterContext(mock.patch.dict(bench.CASES, broken=lambda: 1 / 0, fine=lambda: None))
         with contextlib.redirect_stderr(io.StringIO()) as errors:

@@ -3,13 +3,14 @@
 mod collectives;
 
 use std::fmt::{self, Display};
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use clap::Args;
-use clap::builder::{PossibleValuesParser, RangedU64ValueParser};
+use clap::builder::RangedU64ValueParser;
 use indicatif::{HumanBytes, HumanCount};
 use primus_rt_collectives::{Layout, Mesh};
-use primus_rt_commands::{STEP_CASES, StepBench, bench_step, kernels_as_json};
+use primus_rt_commands::{BenchBatch, STEP_CASES, StepBench, bench_step, kernels_as_json, model_case};
 use primus_rt_kernels::bench::KERNEL_CASES;
 use primus_rt_kernels::{Device, KernelTime};
 use primus_rt_runtime::Config;
@@ -28,9 +29,19 @@ const MOST_BENCH_BYTES: u64 = 8 << 30;
 
 #[derive(Debug, Args)]
 pub(crate) struct BenchArgs {
-    /// What to time [default: collectives on several ranks; else all on a GPU, and the two smallest on the CPU]
-    #[arg(value_name = "CASE", value_parser = names())]
+    /// What to time: a case such as gdn-300m:fp8, or a model's config.json [default: collectives on several ranks; else
+    /// all on a GPU, and the smallest on the CPU]
+    #[arg(value_name = "CASE", value_parser = known_case)]
     pub cases: Vec<String>,
+    /// The tokens of a sequence, for a config.json
+    #[arg(long, value_name = "N", default_value = "2048")]
+    pub seq_len: NonZeroUsize,
+    /// The sequences of a micro-batch, for a config.json
+    #[arg(long, value_name = "N", default_value = "4")]
+    pub micro_batch: NonZeroUsize,
+    /// Each rank's micro-batches in a step, for a config.json
+    #[arg(long, value_name = "N", default_value = "1")]
+    pub micro_batches: NonZeroUsize,
     /// Also time each GPU kernel
     #[arg(long)]
     pub profile: bool,
@@ -55,8 +66,12 @@ fn all() -> impl Iterator<Item = &'static str> {
     KERNEL_CASES.into_iter().map(|case| case.name).chain(STEP_CASES)
 }
 
-fn names() -> PossibleValuesParser {
-    PossibleValuesParser::new(all().chain([collectives::CASE]))
+fn known_case(case: &str) -> std::result::Result<String, String> {
+    let names: Vec<&str> = all().chain([collectives::CASE]).collect();
+    if names.contains(&case) || model_case(case).is_some() {
+        return Ok(case.to_owned());
+    }
+    Err(format!("name a model's config.json or its folder, or one of {}", names.join(", ")))
 }
 
 pub(crate) fn task(args: BenchArgs, context: &Context) -> Result<Task> {
@@ -93,7 +108,7 @@ fn run(args: &BenchArgs, layout: Layout, device: &Device, mesh: &Mesh) -> Result
             collectives::CASE => {
                 collectives::measure(&laid_out, device, &args.bytes, |row| report(Row::Collective(row)))?
             }
-            _ => report(Row::measure(case, args.profile, device, mesh)?)?,
+            _ => report(Row::measure(case, args, device, mesh)?)?,
         }
     }
     if is_rank_0 && args.format.json { console::print(serde_json::to_string(&rows)?) } else { Ok(()) }
@@ -114,9 +129,15 @@ enum Row {
 }
 
 impl Row {
-    fn measure(name: &str, profile: bool, device: &Device, mesh: &Mesh) -> Result<Self> {
+    fn measure(name: &str, args: &BenchArgs, device: &Device, mesh: &Mesh) -> Result<Self> {
+        let profile = args.profile;
         let Some(case) = KERNEL_CASES.iter().find(|case| case.name == name) else {
-            return bench_step(name, profile, device, mesh).classified().map(Self::Step);
+            let batch = BenchBatch {
+                seq_len: args.seq_len.get(),
+                micro_batch: args.micro_batch.get(),
+                micro_batches: args.micro_batches.get(),
+            };
+            return bench_step(name, batch, profile, device, mesh).classified().map(Self::Step);
         };
         let timing = case.run(device).classified()?;
         Ok(Self::Kernel {

@@ -67,7 +67,11 @@ impl Norm {
             stored: self.span.stored(),
             eps: self.eps,
             bias: bias.as_ref(),
-            gate: z.as_ref().zip(gate).map(|(z, &(_, activation))| Gate { z, activation, before_norm: self.gates_input }),
+            gate: z.as_ref().zip(gate).map(|(z, &(_, activation))| Gate {
+                z,
+                activation,
+                before_norm: self.gates_input,
+            }),
         })?)
     }
 
