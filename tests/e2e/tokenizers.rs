@@ -42,7 +42,7 @@ fn pretrained_weights_refuse_another_models_tokenizer() {
 #[ignore = "needs transformers in PRIMUS_RT_PYTHON"]
 fn python_gives_the_ids_of_the_fixture() {
     let python = std::env::var_os("PRIMUS_RT_PYTHON").expect("PRIMUS_RT_PYTHON names an interpreter with transformers");
-    let made = finish(Command::new(python).arg("-B").arg(repository("tests/fixtures/tokenizers/generate.py")));
+    let made = finish(Command::new(python).arg("-B").arg(repository("tests/fixtures/tokenizers/make_cases.py")));
     let stored = std::fs::read_to_string(repository("tests/fixtures/tokenizers/cases.jsonl")).unwrap();
-    assert!(made.succeeds().stdout == stored, "generate.py prints other cases than cases.jsonl holds");
+    assert!(made.succeeds().stdout == stored, "make_cases.py prints other cases than cases.jsonl holds");
 }
