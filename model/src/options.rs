@@ -84,7 +84,7 @@ impl Fp8Recipe {
 
     /// The quantizer for a tensor whose scales come from its own values.
     pub(crate) fn quantizer(self) -> Quantizer {
-        let scaling = if self == Self::Mx { Scaling::Blocks } else { Scaling::Measured };
+        let scaling = if self == Self::Mx { Scaling::Mx } else { Scaling::Current };
         Quantizer { element: Element::E4M3, scaling, seen: None }
     }
 }

@@ -35,7 +35,7 @@ fn linear_gemms(device: &Device, coded: bool) -> Result<[Tensor; 3]> {
     let mut operand = |rows, cols| {
         // With a long tail, neighbouring blocks get different scales.
         let x = random.f32(rows, cols, |x| x.powi(3))?;
-        let quantizer = Quantizer { element: Element::E4M3, scaling: Scaling::Blocks, seen: None };
+        let quantizer = Quantizer { element: Element::E4M3, scaling: Scaling::Mx, seen: None };
         let copies = quantizer.copies(&x.into(), [false, true], coded)?;
         Ok::<_, Error>(QuantizedTensor::of_copies([rows, cols], copies.map(Some)))
     };

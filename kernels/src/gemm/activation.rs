@@ -99,7 +99,7 @@ fn fused(
     quantizer.check(&Check::new("quantize", &copy.values))?;
     let scale = copy.encoding.as_ref().map(|encoding| &encoding.scales);
     let expected = match quantizer.scaling {
-        Scaling::Expected(amax) => amax,
+        Scaling::Delayed(amax) => amax,
         // With no amax history the GEMM runs twice, so that a first step takes the memory and the kernels of any other.
         // A dry run has no history either, and must not count that time.
         _ => {

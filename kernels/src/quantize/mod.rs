@@ -30,11 +30,11 @@ const BLOCK: usize = 32;
 #[non_exhaustive]
 pub enum Scaling {
     /// MXFP8: each block of 32 consecutive values along K has its own scale.
-    Blocks,
+    Mx,
     /// Current scaling: one scale, from the tensor's own amax. Finding that takes a pass of its own.
-    Measured,
+    Current,
     /// Delayed scaling: one scale, from the amax in this one f32. Values beyond its [reach](Element::reach) saturate.
-    Expected(Tensor),
+    Delayed(Tensor),
 }
 
 /// How a tensor is quantized.
@@ -126,21 +126,21 @@ impl Quantizer {
     }
 
     pub(crate) fn check(&self, check: &Check) -> Result<()> {
-        if let Scaling::Expected(expected) = &self.scaling {
+        if let Scaling::Delayed(expected) = &self.scaling {
             check.parameter("the expected amax", expected, 1)?;
         }
         self.seen.iter().try_for_each(|seen| check.parameter("seen", seen, 1).map(drop))
     }
 
     fn is_by_blocks(&self) -> bool {
-        matches!(self.scaling, Scaling::Blocks)
+        matches!(self.scaling, Scaling::Mx)
     }
 
     fn expected(&self, x: &Source) -> Result<Option<Tensor>> {
         match &self.scaling {
-            Scaling::Blocks => Ok(None),
-            Scaling::Expected(amax) => Ok(Some(amax.clone())),
-            Scaling::Measured => {
+            Scaling::Mx => Ok(None),
+            Scaling::Delayed(amax) => Ok(Some(amax.clone())),
+            Scaling::Current => {
                 let amax = Tensor::zeros(x.device(), DType::F32, 1, 1)?;
                 Pass::measuring(x, self.element, &amax).run().map(|()| Some(amax))
             }

@@ -15,7 +15,7 @@ pub(super) fn poison(copy: &Tensor) -> Result<()> {
 }
 
 fn by_blocks(element: Element) -> Quantizer {
-    Quantizer { element, scaling: Scaling::Blocks, seen: None }
+    Quantizer { element, scaling: Scaling::Mx, seen: None }
 }
 
 fn tiled_copy(quantizer: &Quantizer, x: &Tensor, transposed: bool) -> Result<Fp8Matrix> {
@@ -117,7 +117,7 @@ fn special_blocks_have_fixed_bytes(device: &Device) -> Result<()> {
 fn an_expected_scale_clips_numbers_but_not_infinity(device: &Device) -> Result<()> {
     let row = |values: &[f32]| Tensor::from_f32(device, DType::F32, 1, values.len(), values);
     let seen = row(&[5.0])?;
-    let scaling = Scaling::Expected(row(&[3.0])?);
+    let scaling = Scaling::Delayed(row(&[3.0])?);
     let quantizer = Quantizer { element: Element::E4M3, scaling, seen: Some(seen.clone()) };
     assert_eq!(Element::E4M3.reach(3.0), 3.5);
     let (want, scale) = if device.limits().fnuz { ([0x70, 0xff, 0x80], 64.0f32) } else { ([0x70, 0xfe, 0x7f], 128.0) };

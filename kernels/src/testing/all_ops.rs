@@ -144,7 +144,7 @@ impl<'a> Run<'a> {
         let span = Span { queries: &self.sequences, offset: 0 };
         let out = op.forward(&inputs, span)?;
         op.backward(&inputs, span, &out, x, &AttentionInputs { q: dq.clone(), k: dk.clone(), v: dv.clone() })?;
-        self.keep("attention", &[("o", &out.o), ("log_sum", &out.log_sum), ("dq", dq), ("dk", dk), ("dv", dv)])
+        self.keep("attention", &[("o", &out.o), ("lse", &out.lse), ("dq", dq), ("dk", dk), ("dv", dv)])
     }
 
     fn around_mixers(&mut self, [dx, ..]: &[Tensor; 3]) -> Result<()> {

@@ -6,7 +6,7 @@ use crate::{DType, Device, Gpu, Result};
 
 /// A GPU with an MI300X's waves, shared memory and FP8 formats. cuBLASLt cannot multiply those, so the exact path does.
 pub(crate) fn device() -> Device {
-    let claimed = |own: Limits| Limits { vendor: own.vendor, processors: own.processors, fp8: false, ..Limits::MI300X };
+    let claimed = |own: Limits| Limits { vendor: own.vendor, sms: own.sms, fp8: false, ..Limits::MI300X };
     Device::Gpu(Gpu::open_with(0, claimed).unwrap())
 }
 

@@ -34,7 +34,7 @@ fn stretched(limits: Limits) -> Meta {
     meta
 }
 
-/// Where ptxas cannot prove that wgmmas may overlap, it serializes them, and only notes that as C75xx.
+/// Where ptxas cannot prove that wgmmas may overlap, it serializes them, and only notes that in its report.
 #[test]
 #[ignore = "needs NVRTC"]
 fn nvrtc_compiles_hoppers_kernels_with_their_signatures_and_without_serializing_wgmma() {
@@ -43,7 +43,7 @@ fn nvrtc_compiles_hoppers_kernels_with_their_signatures_and_without_serializing_
     let launches = meta.launches();
     let check = |program: &Program| match compiler.ptxas_report(&with_signature_checks(program, &launches)) {
         Ok(report) => {
-            (report.contains("(C75") || !report.contains("registers")).then(|| format!("{program}: {report}"))
+            (report.contains("serialized") || !report.contains("registers")).then(|| format!("{program}: {report}"))
         }
         Err(error) => Some(error.to_string()),
     };
@@ -54,8 +54,8 @@ fn nvrtc_compiles_hoppers_kernels_with_their_signatures_and_without_serializing_
 #[test]
 #[ignore = "needs NVRTC"]
 fn nvrtc_compiles_the_portable_kernels_with_the_signatures_that_their_launches_assume() {
-    let a100 = Limits { processors: 108, shared_bytes: 163 << 10, arch: Arch::Sm80, fp8: false, ..Limits::H100 };
-    let b200 = Limits { processors: 148, arch: Arch::Sm80, mxfp8: true, ..Limits::H100 };
+    let a100 = Limits { sms: 108, shared_bytes: 163 << 10, arch: Arch::Sm80, fp8: false, ..Limits::H100 };
+    let b200 = Limits { sms: 148, arch: Arch::Sm80, mxfp8: true, ..Limits::H100 };
     let metas = [("sm_80", checked(a100)), ("sm_100a", checked(b200))];
     for (architecture, meta) in metas {
         let compiler = Compiler::new(Vendor::Nvidia, architecture).unwrap();

@@ -96,15 +96,15 @@ impl Attention {
 
     /// The running result of `q` before it has attended to any key.
     pub fn begin(&self, q: &Tensor) -> Result<Attended> {
-        let ops::Attended { o, log_sum } = BlockwiseAttention::empty_result(self.op, &q.0).public()?;
-        Ok(Attended { output: Tensor(o), log_sum: Tensor(log_sum) })
+        let ops::Attended { o, lse } = BlockwiseAttention::empty_result(self.op, &q.0).public()?;
+        Ok(Attended { output: Tensor(o), log_sum: Tensor(lse) })
     }
 
     /// Merges the block's keys into `attended`, which is complete once it has seen each rank's keys, in any order.
     ///
     /// Keys that come later, or lie outside the window or the document, are masked or skipped.
     pub fn forward(&self, block: Block, attended: &Attended) -> Result<()> {
-        let running = ops::Attended { o: attended.output.0.clone(), log_sum: attended.log_sum.0.clone() };
+        let running = ops::Attended { o: attended.output.0.clone(), lse: attended.log_sum.0.clone() };
         self.blockwise(block)?.forward(&kernel_inputs(block.qkv), &running).public()
     }
 
@@ -117,7 +117,7 @@ impl Attention {
         gradients: [&Tensor; 3],
     ) -> Result<()> {
         let o = dense_as(&attended.output.0, block.qkv[0].0.dtype()).public()?;
-        let out = ops::Attended { o, log_sum: attended.log_sum.0.clone() };
+        let out = ops::Attended { o, lse: attended.log_sum.0.clone() };
         self.blockwise(block)?
             .backward(&kernel_inputs(block.qkv), &out, &d_output.0, &kernel_inputs(gradients))
             .public()

@@ -154,7 +154,7 @@ impl Weight {
     pub(super) fn quantize_bounded_gradient(self, ctx: Ctx, dy: Source, bound: &Tensor) -> Result<Operands> {
         let quantizer = self.recipe().map(|recipe| match recipe {
             Fp8Recipe::Delayed => {
-                Quantizer { element: Element::E5M2, scaling: Scaling::Expected(bound.clone()), seen: None }
+                Quantizer { element: Element::E5M2, scaling: Scaling::Delayed(bound.clone()), seen: None }
             }
             Fp8Recipe::Mx => recipe.quantizer(),
         });

@@ -46,7 +46,7 @@ impl DelayedScaling {
         let history = &self.histories[index];
         let entry = |row: &Tensor| row.columns(index..index + 1);
         let scaling =
-            if history.expected() > 0.0 { Scaling::Expected(entry(&self.expected)?) } else { Scaling::Measured };
+            if history.expected() > 0.0 { Scaling::Delayed(entry(&self.expected)?) } else { Scaling::Current };
         Ok(Quantizer {
             element: history.tensor.element,
             scaling,

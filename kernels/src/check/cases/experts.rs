@@ -119,7 +119,7 @@ pub(super) fn mixture(device: &Device) -> Result<Vec<Tensor>> {
 }
 
 pub(super) fn rounded_rows(device: &Device) -> Result<Vec<Tensor>> {
-    let quantizer = Quantizer { element: Element::E4M3, scaling: Scaling::Blocks, seen: None };
+    let quantizer = Quantizer { element: Element::E4M3, scaling: Scaling::Mx, seen: None };
     let x = Random::new(device).bf16(TOKENS, 48)?;
     let sorted = Permutation::regroup(device, &[37, 0, TOKENS - 37], 3)?;
     Ok(vec![quantizer.round_columnwise(&x.into(), Some(sorted.groups()))?])

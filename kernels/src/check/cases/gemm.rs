@@ -10,7 +10,7 @@ use crate::{DType, Device, Error, Result, Tensor, padded};
 pub(super) const GELU: MlpActivation = MlpActivation { function: Activation::GeluTanh, gated: false };
 
 fn measuring(element: Element) -> Quantizer {
-    Quantizer { element, scaling: Scaling::Measured, seen: None }
+    Quantizer { element, scaling: Scaling::Current, seen: None }
 }
 
 pub(super) fn linear(device: &Device) -> Result<Vec<Tensor>> {

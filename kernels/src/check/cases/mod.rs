@@ -13,8 +13,8 @@ pub(crate) type Case = fn(&Device) -> Result<Vec<Tensor>>;
 
 pub(crate) const ALL: [(&str, Case); 43] = [
     ("linear", gemm::linear),
-    ("fp8 linear", |device| gemm::quantized_linear(device, Scaling::Measured, Element::E5M2)),
-    ("mxfp8 linear", |device| gemm::quantized_linear(device, Scaling::Blocks, Element::E4M3)),
+    ("fp8 linear", |device| gemm::quantized_linear(device, Scaling::Current, Element::E5M2)),
+    ("mxfp8 linear", |device| gemm::quantized_linear(device, Scaling::Mx, Element::E4M3)),
     ("fp8 MLP", |device| gemm::fp8_mlp(device, false)),
     ("fp8 experts", |device| gemm::fp8_mlp(device, true)),
     ("fp8 logits", gemm::fp8_logits),
@@ -254,7 +254,7 @@ pub(crate) fn attention(device: &Device, key_dim: usize, value_dim: usize) -> Re
     let out = op.forward(&inputs, span)?;
     let grads = inputs.empty_like()?;
     op.backward(&inputs, span, &out, &random.bf16(TOKENS, out.o.width())?, &grads)?;
-    Ok(vec![out.o, out.log_sum, grads.q, grads.k, grads.v])
+    Ok(vec![out.o, out.lse, grads.q, grads.k, grads.v])
 }
 
 fn rope(device: &Device) -> Result<Vec<Tensor>> {

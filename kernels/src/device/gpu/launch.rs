@@ -33,7 +33,7 @@ pub(crate) struct Limits {
     pub vendor: Vendor,
     pub arch: Arch,
     /// The number of SMs, which AMD calls compute units.
-    pub processors: usize,
+    pub sms: usize,
     /// The most shared memory that one block may have.
     pub shared_bytes: usize,
     /// Whether the GPU has FP8 tensor cores.
@@ -48,7 +48,7 @@ impl Limits {
     pub const H100: Self = Self {
         vendor: Vendor::Nvidia,
         arch: Arch::Sm90,
-        processors: 132,
+        sms: 132,
         shared_bytes: 227 << 10,
         fp8: true,
         mxfp8: false,
@@ -57,14 +57,13 @@ impl Limits {
     pub const MI300X: Self = Self {
         vendor: Vendor::Amd,
         arch: Arch::Cdna,
-        processors: 304,
+        sms: 304,
         shared_bytes: 64 << 10,
         fp8: true,
         mxfp8: false,
         fnuz: true,
     };
-    pub const MI355X: Self =
-        Self { processors: 256, shared_bytes: 160 << 10, mxfp8: true, fnuz: false, ..Self::MI300X };
+    pub const MI355X: Self = Self { sms: 256, shared_bytes: 160 << 10, mxfp8: true, fnuz: false, ..Self::MI300X };
 
     /// Whether kernels are compiled with `WIDE_WAVES`, for AMD's instructions and tiles.
     pub fn wide_waves(&self) -> bool {

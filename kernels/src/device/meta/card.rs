@@ -34,7 +34,7 @@ impl Card {
         bytes_per_s: 7.7e12,
         bf16_flops: 2250e12,
         fp8_flops: 4500e12,
-        limits: Limits { processors: 148, arch: Arch::Sm80, mxfp8: true, ..Limits::H100 },
+        limits: Limits { sms: 148, arch: Arch::Sm80, mxfp8: true, ..Limits::H100 },
     };
     /// AMD's MI300X.
     pub const MI300X: Self = Self {

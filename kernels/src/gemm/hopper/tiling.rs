@@ -15,7 +15,7 @@ const RASTER_BYTES: usize = 8 << 20;
 const STEP_BYTES: usize = 128;
 /// The cost of adding a tile to an f32 result, in steps of the main loop.
 const STEPS_TO_ACCUMULATE: usize = 8;
-const MOST_SPLITS: usize = 32;
+const MAX_SPLITS: usize = 32;
 
 /// The sizes that a kernel is compiled for and launched with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,7 +45,7 @@ impl Tiling {
         // Two blocks that share B need fewer loads, but waste more of an expert's last tile.
         let fills_two_blocks = if groups.is_some() && !is_wgrad { m / experts >= 8 * BLOCK_M } else { m > BLOCK_M };
         let cluster_blocks = if fills_two_blocks { 2 } else { 1 };
-        let clusters = (inputs.device().limits().processors / cluster_blocks).max(1);
+        let clusters = (inputs.device().limits().sms / cluster_blocks).max(1);
         let cluster_m = cluster_blocks * BLOCK_M;
         let (tiles_m, terms) = match groups {
             Some(groups) if !is_wgrad => (groups.tiles(cluster_m), k),
@@ -75,8 +75,8 @@ impl Tiling {
         };
         // Beside an epilogue's warps, only a narrow tile leaves registers for promotion.
         let widths = widths.iter().filter(|&&block_n| is_wgrad || !promotes || block_n < WIDEST_BLOCK_N);
-        let most_splits = if is_wgrad && groups.is_none() { MOST_SPLITS } else { 1 };
-        let candidates = widths.flat_map(|&block_n| (1..=most_splits).map(move |splits| (block_n, splits)));
+        let max_splits = if is_wgrad && groups.is_none() { MAX_SPLITS } else { 1 };
+        let candidates = widths.flat_map(|&block_n| (1..=max_splits).map(move |splits| (block_n, splits)));
         let best = candidates.map(|(block_n, splits)| candidate(block_n, splits)).min_by_key(time);
         best.unwrap_or_else(|| candidate(WIDEST_BLOCK_N / 2, 1))
     }

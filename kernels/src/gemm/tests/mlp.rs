@@ -58,7 +58,7 @@ fn exact(t: &mut Trial, rows: usize, cols: usize) -> Result<Data> {
 }
 
 fn quantizer(element: Element, seen: Option<&Tensor>) -> Quantizer {
-    Quantizer { element, scaling: Scaling::Measured, seen: seen.cloned() }
+    Quantizer { element, scaling: Scaling::Current, seen: seen.cloned() }
 }
 
 fn as_operand(x: &Activated) -> Operand<'_> {

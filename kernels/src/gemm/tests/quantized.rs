@@ -55,8 +55,7 @@ fn matches_twin(t: &mut Trial, [tokens, inputs, outputs]: [usize; 3], by_blocks:
     let x = uneven(t, tokens, tokens, narrow)?;
     let dy = uneven(t, tokens, tokens, wide)?;
     let weight = uneven(t, wide.stored(), outputs, narrow)?;
-    let (scaling, gradients) =
-        if by_blocks { (Scaling::Blocks, Element::E4M3) } else { (Scaling::Measured, Element::E5M2) };
+    let (scaling, gradients) = if by_blocks { (Scaling::Mx, Element::E4M3) } else { (Scaling::Current, Element::E5M2) };
     let all = [(&x, Element::E4M3), (&weight, Element::E4M3), (&dy, gradients)];
     let [[x_rows, x_cols], [weight_rows, weight_cols], [dy_rows, dy_cols]] = all.map(|(data, element)| {
         let transposed = grid(data.heads.used(), data.values.len(), |col, row| data[row][col]);
@@ -86,7 +85,7 @@ fn matches_twin(t: &mut Trial, [tokens, inputs, outputs]: [usize; 3], by_blocks:
 #[test]
 fn no_tokens_add_nothing() -> Result<()> {
     let device = Device::cpu();
-    for scaling in [Scaling::Blocks, Scaling::Measured] {
+    for scaling in [Scaling::Mx, Scaling::Current] {
         let quantizer = Quantizer { element: Element::E4M3, scaling, seen: None };
         let x = QuantizedTensor::new(Tensor::empty(&device, DType::Bf16, 0, 16)?, quantizer);
         let dweight = Tensor::from_f32(&device, DType::F32, 16, 16, &[1.0; 256])?;

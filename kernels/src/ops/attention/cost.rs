@@ -1,7 +1,7 @@
 //! What attention's passes cost a GPU, for the meta device's clock.
 
 use super::Shape;
-use super::gpu::{Launch, Pass};
+use super::launch::{Launch, Pass};
 use crate::device::meta::{Cost, GemmKernel};
 
 /// The softmax's cost between a pass's GEMMs, as the number of extra channels in each GEMM that would take as long.
@@ -26,7 +26,7 @@ impl Launch<'_> {
             Pass::Keys { .. } => shape.queries.min(shape.reach + 1) * (shape.heads / shape.kv_heads / self.head_splits),
             _ => shape.keys.min(shape.reach + 1),
         };
-        let longest = (device.limits().processors * BLOCK_TOKENS) as f64 * streamed as f64;
+        let longest = (device.limits().sms * BLOCK_TOKENS) as f64 * streamed as f64;
         let [q, k, v] = [&self.inputs.q, &self.inputs.k, &self.inputs.v].map(|tensor| tensor.bytes());
         let flops = 2.0 * channels as f64 * all.max(longest);
         Cost::Gemm { kernel: GemmKernel::Own, fp8: false, flops, read: q + k + v, written: q }

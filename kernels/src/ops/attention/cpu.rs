@@ -17,13 +17,13 @@ const KEY_BLOCK: usize = 256;
 pub(super) fn forward(shape: &Shape, inputs: &AttentionInputs, positions: &Tensor, out: &Attended) -> Result<()> {
     let call = Call::new(shape, inputs, positions)?;
     let blocks: Vec<_> = (0..shape.sequences).flat_map(|sequence| call.query_blocks(sequence)).collect();
-    edit([&out.o, &out.log_sum], |outputs| {
-        let [o, log_sum] = outputs.map(|output| output.split_heads(&blocks, shape.heads));
-        o.into_par_iter().zip(log_sum).enumerate().with_max_len(1).for_each(|(task, (o, log_sum))| {
+    edit([&out.o, &out.lse], |outputs| {
+        let [o, lse] = outputs.map(|output| output.split_heads(&blocks, shape.heads));
+        o.into_par_iter().zip(lse).enumerate().with_max_len(1).for_each(|(task, (o, lse))| {
             let block = call.block(blocks[task / shape.heads].clone(), task % shape.heads);
             vectorized(
                 #[inline(always)]
-                || block.forward(o, log_sum),
+                || block.forward(o, lse),
             );
         });
     })
@@ -40,7 +40,7 @@ pub(super) fn backward(
 ) -> Result<()> {
     let Shape { queries, keys, kv_heads, accumulate, .. } = *shape;
     let call = Call::new(shape, inputs, positions)?;
-    let outcome = Outcome { o: read(&out.o)?, log_sum: read(&out.log_sum)?, d_o: read(d_o)? };
+    let outcome = Outcome { o: read(&out.o)?, lse: read(&out.lse)?, d_o: read(d_o)? };
     let sequences: Vec<_> = (0..shape.sequences).map(|sequence| sequence * queries..(sequence + 1) * queries).collect();
     let key_grads: Vec<[Vec<f32>; 2]> = edit([&grads.q], |[dq]| {
         let tasks = dq.split_heads(&sequences, kv_heads).into_par_iter().enumerate().with_max_len(1);
@@ -73,7 +73,7 @@ struct Call<'a> {
 /// The forward's results and their gradient, from which the backward starts.
 struct Outcome<'a> {
     o: Input<'a>,
-    log_sum: Input<'a>,
+    lse: Input<'a>,
     d_o: Input<'a>,
 }
 
@@ -115,7 +115,7 @@ impl<'a> Call<'a> {
         let mut key_grads = [key_dim, value_dim].map(|width| vec![0.0; self.shape.keys * width]);
         for (member, head) in (kv_head * group..).take(group).enumerate() {
             for (tokens, dq) in self.query_blocks(sequence).zip(dq.chunks_mut(QUERY_BLOCK)) {
-                let results = [(&outcome.o, value_dim), (&outcome.d_o, value_dim), (&outcome.log_sum, 1)]
+                let results = [(&outcome.o, value_dim), (&outcome.d_o, value_dim), (&outcome.lse, 1)]
                     .map(|(input, width)| input.matrix().rows(tokens.clone()).head(head, width));
                 let block = self.block(tokens, head);
                 let found = vectorized(
@@ -143,14 +143,14 @@ struct Block<'a> {
 
 impl Block<'_> {
     #[inline(always)]
-    fn forward(&self, o: Rows, log_sum: Rows) {
+    fn forward(&self, o: Rows, lse: Rows) {
         let Shape { value_dim, scale, accumulate, .. } = *self.shape;
         // The online softmax: each query's largest score so far, and the sums of weights and weighted values.
         let mut tops = vec![f32::NEG_INFINITY; o.len()];
         let mut sums = vec![0.0; o.len()];
         let mut weighted = vec![0.0; o.len() * value_dim];
         if accumulate {
-            (tops, sums, weighted) = (log_sum.concat(), vec![1.0; o.len()], o.concat());
+            (tops, sums, weighted) = (lse.concat(), vec![1.0; o.len()], o.concat());
         }
         for keys in self.key_blocks() {
             let mut weights = dot_products(self.q, self.k.rows(keys.clone()));
@@ -169,16 +169,16 @@ impl Block<'_> {
             }
             add_product(&mut weighted, Matrix::dense(&weights, keys.len()).plain(), self.v.rows(keys));
         }
-        for (i, ((o, log_sum), weighted)) in o.into_iter().zip(log_sum).zip(weighted.chunks(value_dim)).enumerate() {
+        for (i, ((o, lse), weighted)) in o.into_iter().zip(lse).zip(weighted.chunks(value_dim)).enumerate() {
             let factor = if sums[i] == 0.0 { 0.0 } else { sums[i].recip() };
             o.iter_mut().zip(weighted).for_each(|(o, value)| *o = value * factor);
-            log_sum[0] = tops[i] + sums[i].ln();
+            lse[0] = tops[i] + sums[i].ln();
         }
     }
 
     /// Adds to dk and dv, and returns dq.
     #[inline(always)]
-    fn backward(&self, [o, d_o, log_sum]: [Matrix; 3], [dk, dv]: &mut [Vec<f32>; 2]) -> Vec<f32> {
+    fn backward(&self, [o, d_o, lse]: [Matrix; 3], [dk, dv]: &mut [Vec<f32>; 2]) -> Vec<f32> {
         let Shape { key_dim, value_dim, scale, .. } = *self.shape;
         let mut dq = vec![0.0; self.visible.len() * key_dim];
         for keys in self.key_blocks() {
@@ -189,10 +189,10 @@ impl Block<'_> {
             for (i, (weights, dscores)) in
                 weights.chunks_mut(keys.len()).zip(dscores.chunks_mut(keys.len())).enumerate()
             {
-                let log_sum = log_sum.row(i)[0];
+                let lse = lse.row(i)[0];
                 let mean = dot(lanes(d_o.row(i)), lanes(o.row(i)));
                 for (weight, dscore) in self.mask(i, &keys, weights).iter_mut().zip(self.mask(i, &keys, dscores)) {
-                    *weight = exp(scale * *weight - log_sum);
+                    *weight = exp(scale * *weight - lse);
                     *dscore = scale * *weight * (*dscore - mean);
                 }
             }

@@ -1,37 +1,9 @@
-//! What the GPU's two tiers share: the passes, their arguments and the constants of `attention.cuh`.
+//! Runs attention's passes on the GPU's tier: Hopper's or the portable one.
 
+use super::launch::{Launch, Pass, STATS_BYTES};
 use super::{Attended, AttentionInputs, Shape, hopper, portable};
-use crate::device::gpu::{Arch, Argument, Source, TILE, arguments, records, source};
+use crate::device::gpu::{Arch, Argument, TILE, arguments, records};
 use crate::{DType, Result, Tensor};
-
-pub(super) const COMMON: Source = source!("attention.cuh");
-pub(super) const QUERIES: Source = source!("attention_queries.cuh");
-pub(super) const KEYS: Source = source!("attention_keys.cuh");
-
-/// The size of `QueryStats` in `attention.cuh`.
-pub(super) const STATS_BYTES: usize = 3 * TILE * 4;
-
-/// The kernel that one launch runs: the forward, dQ, or dK and dV.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Pass {
-    Forward,
-    Queries,
-    Keys { dk: bool, dv: bool },
-}
-
-/// One launch, as either tier takes it.
-pub(super) struct Launch<'a> {
-    pub shape: &'a Shape,
-    pub pass: Pass,
-    pub inputs: &'a AttentionInputs,
-    pub d_o: Option<&'a Tensor>,
-    /// The tiles of queries in a sequence's softmax statistics, which may go past the sequence's end.
-    pub stats_tiles: usize,
-    /// The parts into which the dK and dV kernel splits the query heads of a KV head. It is 1 for the other kernels.
-    pub head_splits: usize,
-    /// The kernel's arguments from `sizes` on. The tier puts the MMA operands before them.
-    pub arguments: &'a [Argument],
-}
 
 struct Tier {
     launch: fn(&Launch) -> Result<()>,
@@ -57,7 +29,7 @@ impl Tier {
 }
 
 pub(super) fn forward(shape: &Shape, inputs: &AttentionInputs, positions: &Tensor, out: &Attended) -> Result<()> {
-    let arguments = arguments![shape, positions, &out.o, &out.log_sum, shape.scale];
+    let arguments = arguments![shape, positions, &out.o, &out.lse, shape.scale];
     Tier::of(positions).run(&Launch {
         shape,
         pass: Pass::Forward,
@@ -84,10 +56,10 @@ pub(super) fn backward(
     let stats_tiles = streamed.fold(0, usize::max) / TILE;
     let stats = &records(d_o.device(), shape.sequences * shape.heads * stats_tiles, STATS_BYTES)?;
 
-    let arguments = arguments![shape, positions, &out.o, &out.log_sum, d_o, &grads.q, stats, stats_tiles, scale];
+    let arguments = arguments![shape, positions, &out.o, &out.lse, d_o, &grads.q, stats, stats_tiles, scale];
     let launch = Launch { shape, pass: Pass::Queries, inputs, d_o: Some(d_o), stats_tiles, head_splits: 1, arguments };
     tier.run(&launch)?;
-    let head_splits = (tier.head_splits)(shape, key_passes[0], d_o.device().limits().processors);
+    let head_splits = (tier.head_splits)(shape, key_passes[0], d_o.device().limits().sms);
     let run_key_passes = |dk: &Tensor, dv: &Tensor| {
         let arguments = arguments![shape, positions, dk, dv, stats, stats_tiles, scale];
         key_passes.iter().try_for_each(|&pass| tier.run(&Launch { pass, head_splits, arguments, ..launch }))
@@ -119,30 +91,5 @@ impl Shape {
         } else {
             &[Pass::Keys { dk: true, dv: false }, Pass::Keys { dk: false, dv: true }]
         }
-    }
-}
-
-impl Launch<'_> {
-    /// The numbers of tokens per sequence and of heads that the blocks divide among themselves.
-    pub fn owned(&self) -> [usize; 2] {
-        match self.pass {
-            Pass::Keys { .. } => [self.shape.keys, self.shape.kv_heads * self.head_splits],
-            _ => [self.shape.queries.max(self.stats_tiles * TILE), self.shape.heads],
-        }
-    }
-
-    /// The preprocessor constants that do not depend on the tiling.
-    pub fn defines(&self) -> [(&'static str, usize); 9] {
-        [
-            ("HEADS", self.shape.heads),
-            ("KV_HEADS", self.shape.kv_heads),
-            ("HEAD_SPLITS", self.head_splits),
-            ("KEY_DIM", self.shape.key_dim),
-            ("VALUE_DIM", self.shape.value_dim),
-            ("ACCUMULATE", self.shape.accumulate.into()),
-            ("DQ", (self.pass == Pass::Queries).into()),
-            ("DK", matches!(self.pass, Pass::Keys { dk: true, .. }).into()),
-            ("DV", matches!(self.pass, Pass::Keys { dv: true, .. }).into()),
-        ]
     }
 }

@@ -4,6 +4,7 @@ mod cost;
 mod cpu;
 mod gpu;
 mod hopper;
+mod launch;
 mod portable;
 #[cfg(test)]
 mod tests;
@@ -65,7 +66,7 @@ pub struct Attended {
     /// The output, `[queries, heads × padded(value_dim)]`; zero for a query that saw no key.
     pub o: Tensor,
     /// The log-sum-exp (LSE) of each query's scores, dense f32 `[queries, heads]`; −∞ for a query that saw no key.
-    pub log_sum: Tensor,
+    pub lse: Tensor,
 }
 
 /// The sizes of one call, with padded head dimensions.
@@ -94,7 +95,7 @@ impl Attention {
         let shape = self.shape(inputs, span, false)?;
         let out = Attended {
             o: Tensor::empty(q.device(), q.dtype(), q.height(), self.heads * shape.value_dim)?,
-            log_sum: Tensor::empty(q.device(), DType::F32, q.height(), self.heads)?,
+            lse: Tensor::empty(q.device(), DType::F32, q.height(), self.heads)?,
         };
         let forward = if q.device().is_cpu() { cpu::forward } else { gpu::forward };
         forward(&shape, inputs, span.queries.positions(), &out).map(|()| out)
@@ -106,8 +107,8 @@ impl Attention {
         let q = &inputs.q;
         let shape = self.shape(inputs, span, true)?;
         Check::new("attention", q).sums("o", &running.o, [q.height(), self.heads * shape.value_dim])?.dense(
-            "log_sum",
-            &running.log_sum,
+            "lse",
+            &running.lse,
             DType::F32,
             [q.height(), self.heads],
         )?;
@@ -186,7 +187,7 @@ fn run_backward(
     let tokens = inputs.q.height();
     Check::new("attention", &inputs.q)
         .activations(&[("o", Some(&out.o)), ("d_o", Some(d_o))], [tokens, shape.heads * shape.value_dim])?
-        .dense("log_sum", &out.log_sum, DType::F32, [tokens, shape.heads])?;
+        .dense("lse", &out.lse, DType::F32, [tokens, shape.heads])?;
     let backward = if d_o.device().is_cpu() { cpu::backward } else { gpu::backward };
     backward(shape, inputs, span.queries.positions(), out, d_o, grads)
 }

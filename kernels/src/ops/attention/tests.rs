@@ -166,8 +166,8 @@ impl Setup {
         let finite = |sums: &Grid| {
             grid(sums.len(), self.op.heads, |i, h| if sums[i][h] == f64::NEG_INFINITY { 0.0 } else { 1.0 + sums[i][h] })
         };
-        let got = t.download("log_sum", &out.log_sum, Heads::exact(self.op.heads))?;
-        t.report.compare("log_sum", &finite(&got), &finite(&self.want.log_sum), t.tolerance(DType::F32));
+        let got = t.download("lse", &out.lse, Heads::exact(self.op.heads))?;
+        t.report.compare("lse", &finite(&got), &finite(&self.want.lse), t.tolerance(DType::F32));
         Ok(())
     }
 }
@@ -220,8 +220,8 @@ fn blocks_of_keys_add_up(t: &mut Trial, case: &Case) -> Result<()> {
         ));
     }
 
-    let log_sum = t.dense_f32(&grid(tokens, op.heads, |_, _| f64::NEG_INFINITY), Heads::exact(op.heads))?.tensor;
-    let running = Attended { o: t.parameter(tokens, d_o.heads, 0.0..0.0)?.tensor, log_sum };
+    let lse = t.dense_f32(&grid(tokens, op.heads, |_, _| f64::NEG_INFINITY), Heads::exact(op.heads))?.tensor;
+    let running = Attended { o: t.parameter(tokens, d_o.heads, 0.0..0.0)?.tensor, lse };
     blocks.iter().try_for_each(|(inputs, span, _)| op.forward_more(inputs, *span, &running))?;
     setup.check_output(t, &running)?;
 

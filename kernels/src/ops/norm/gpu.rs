@@ -8,7 +8,7 @@ use crate::{DType, Result, Tensor};
 const SOURCE: Source = source!("norm.cu");
 /// The number of the backward's blocks for each SM; they loop over rows. This many fill whole waves, whether 1, 2, 3, 4
 /// or 6 are resident.
-const BLOCKS_PER_PROCESSOR: usize = 12;
+const BLOCKS_PER_SM: usize = 12;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Form {
@@ -80,7 +80,7 @@ pub(super) fn backward(norm: &Norm, x: &Tensor, grads: &NormGrads, sums: Option<
     let weights = norm.weight.len() / norm.stored;
     let tokens = x.height();
     let offset = norm.weight_offset;
-    grid.blocks = grid.blocks.min((x.device().limits().processors * BLOCKS_PER_PROCESSOR / weights).max(1) * weights);
+    grid.blocks = grid.blocks.min((x.device().limits().sms * BLOCKS_PER_SM / weights).max(1) * weights);
     let partial = Tensor::empty(x.device(), DType::F32, grid.blocks / weights, norm.weight.len())?;
     let NormGrads { dy, bypass, dx, dz, dweight, .. } = *grads;
     let z = norm.gate.map(|gate| gate.z);

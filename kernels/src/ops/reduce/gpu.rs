@@ -8,7 +8,7 @@ const SOURCE: Source = source!("reduce.cu");
 const ROW_LANES: usize = 16;
 /// The most rows that one block adds up.
 const ROWS_PER_PART: usize = 512;
-const MOST_SQUARE_PARTS: usize = 2048;
+const MAX_SQUARE_PARTS: usize = 2048;
 
 /// The program for summing x, and the threads across a block with the columns that each takes.
 fn program(x: &Tensor) -> (Program, [usize; 2]) {
@@ -36,7 +36,7 @@ pub(super) fn add_column_sums(x: &Tensor, sums: &Tensor) -> Result<()> {
 
 pub(super) fn add_sum_of_squares(x: &Tensor, total: &Tensor) -> Result<()> {
     let mut grid = Grid::covering(x.len().div_ceil(16));
-    grid.blocks = grid.blocks.min(MOST_SQUARE_PARTS);
+    grid.blocks = grid.blocks.min(MAX_SQUARE_PARTS);
     let partial = Tensor::empty(x.device(), DType::F32, grid.blocks, 1)?;
     let (program, _) = program(x);
     program.launch(x.device(), "sum_of_squares", grid, arguments![x, x.len(), &partial])?;

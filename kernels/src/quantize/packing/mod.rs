@@ -115,7 +115,7 @@ impl Packing {
             ));
         }
         // Quantizing the values again rounds nothing.
-        let scaling = if is_whole { Scaling::Measured } else { Scaling::Blocks };
+        let scaling = if is_whole { Scaling::Current } else { Scaling::Mx };
         let quantizer = Quantizer { element: ELEMENT, scaling, seen: None };
         Ok(QuantizedTensor::of_rounded(self.decoded(elements, scales)?, quantizer))
     }

@@ -47,7 +47,7 @@ fn gemms_keep_their_bits(device: &Device) -> Result<()> {
     let rows = Sharing::RowBlocks;
     let columns = Sharing::ColumnBlocks;
     for (sharing, forward) in [(whole, true), (whole, false), (rows, true), (columns, false)] {
-        let scaling = if sharing == whole { Scaling::Measured } else { Scaling::Blocks };
+        let scaling = if sharing == whole { Scaling::Current } else { Scaling::Mx };
         let operand = |x: &Tensor| {
             QuantizedTensor::new(x.clone(), Quantizer { element: ELEMENT, scaling: scaling.clone(), seen: None })
         };

@@ -3,7 +3,7 @@ use crate::ops::Permutation;
 use crate::quantize::{Element, Quantizer, Scaling};
 use crate::{DType, Device, Result, Tensor, ops};
 
-const MXFP8: Quantizer = Quantizer { element: Element::E4M3, scaling: Scaling::Blocks, seen: None };
+const MXFP8: Quantizer = Quantizer { element: Element::E4M3, scaling: Scaling::Mx, seen: None };
 const COLS: usize = 48;
 
 /// What a dense layer's weight gradient would read of these rows alone.

@@ -24,9 +24,9 @@ fn results(x: &Source, element: Element, scaling: &Scaling, layout: Option<Scale
 }
 
 fn forms() -> [(Element, Scaling, Option<ScaleLayout>); 5] {
-    let blocks = |layout| (Element::E4M3, Scaling::Blocks, layout);
+    let blocks = |layout| (Element::E4M3, Scaling::Mx, layout);
     let tiles = Some(ScaleLayout::Tiles);
-    let whole = |element, layout| (element, Scaling::Measured, layout);
+    let whole = |element, layout| (element, Scaling::Current, layout);
     [
         whole(Element::E5M2, tiles),
         whole(Element::E4M3Fnuz, None),
@@ -117,7 +117,7 @@ fn gpu_copies_are_the_cpus() -> Result<()> {
     for [rows, cols] in [[1, 16], [129, 144], [1061, 272]] {
         let values = Random::new(&devices[1]).f32(rows, cols, |x| x.powi(7))?.to_f32()?;
         for (form, (element, scaling, layout)) in forms().into_iter().enumerate() {
-            let element = if matches!(scaling, Scaling::Measured) { element.on(&devices[0]) } else { element };
+            let element = if matches!(scaling, Scaling::Current) { element.on(&devices[0]) } else { element };
             let [got, want] = devices.each_ref().map(|device| {
                 results(&Tensor::from_f32(device, DType::Bf16, rows, cols, &values)?.into(), element, &scaling, layout)
             });

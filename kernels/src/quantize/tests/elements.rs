@@ -33,7 +33,7 @@ fn every_bf16_becomes_the_nearest_number(device: &Device) -> Result<()> {
         };
         assert_eq!([top, top.next_up()].map(|amax| element.reach(amax)), [top, 2.0 * top], "{element:?}");
 
-        let scaling = Scaling::Expected(Tensor::from_f32(device, DType::F32, 1, 1, &[top])?);
+        let scaling = Scaling::Delayed(Tensor::from_f32(device, DType::F32, 1, 1, &[top])?);
         let quantizer = Quantizer { element, scaling, seen: None };
         let [coded] = quantizer.copies(&x, [false], true)?;
         let [exact] = quantizer.copies(&x, [false], false)?;

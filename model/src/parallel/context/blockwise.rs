@@ -50,9 +50,9 @@ impl<'a> BlockwiseAttention<'a> {
     pub fn empty_result(op: Attention, q: &Tensor) -> Result<Attended> {
         let heads = q.width() / padded(op.key_dim);
         let zeros = |width| Tensor::zeros(q.device(), DType::F32, q.height(), width);
-        let running = Attended { o: zeros(heads * padded(op.value_dim))?, log_sum: zeros(heads)? };
+        let running = Attended { o: zeros(heads * padded(op.value_dim))?, lse: zeros(heads)? };
         let minus_infinity = Tensor::from_f32(q.device(), DType::F32, 1, heads, &vec![f32::NEG_INFINITY; heads])?;
-        ops::add_bias(&minus_infinity, &running.log_sum)?;
+        ops::add_bias(&minus_infinity, &running.lse)?;
         Ok(running)
     }
 
@@ -92,7 +92,7 @@ impl<'a> BlockwiseAttention<'a> {
     fn result_of(&self, pair: &BlockPair, all: &Attended) -> Result<Attended> {
         Ok(Attended {
             o: self.zigzag.part_of(&all.o, pair.queries)?,
-            log_sum: self.zigzag.part_of(&all.log_sum, pair.queries)?,
+            lse: self.zigzag.part_of(&all.lse, pair.queries)?,
         })
     }
 }

@@ -29,7 +29,7 @@ impl RingAttention {
         self.circulate(inputs, |block, attention| attention.forward(block, &running))?;
         let o = Tensor::empty(inputs.q.device(), inputs.q.dtype(), running.o.height(), running.o.width())?;
         ops::copy(&running.o, &o)?;
-        Ok(Attended { o, log_sum: running.log_sum })
+        Ok(Attended { o, lse: running.lse })
     }
 
     /// Writes the gradients of q, k and v to `grads`.

@@ -1,7 +1,7 @@
 //! Attention's Hopper tier: warp-specialized persistent kernels on wgmma and TMA. It takes every shape.
 
 use super::Shape;
-use super::gpu::{COMMON, KEYS, Launch, Pass, QUERIES};
+use super::launch::{COMMON, KEYS, Launch, Pass, QUERIES};
 use crate::device::gpu::{Grid, Program, Source, WARPGROUP, WGMMA_M, arguments, head_tensor_map, source};
 use crate::{DType, Result, Tensor};
 
@@ -50,11 +50,11 @@ pub(super) fn step(shape: &Shape, pass: Pass) -> usize {
 /// Among how many work tiles the dK and dV kernel splits the query heads that share a KV head.
 ///
 /// Under a causal mask the longest tile takes twice the average, so it takes more tiles than SMs to keep all busy.
-pub(super) fn head_splits(shape: &Shape, pass: Pass, processors: usize) -> usize {
+pub(super) fn head_splits(shape: &Shape, pass: Pass, sms: usize) -> usize {
     let block = Tiling::new(shape, pass).warpgroups * WGMMA_M;
     let work_tiles = shape.sequences * shape.kv_heads * shape.keys.div_ceil(block);
     let sharing = shape.heads / shape.kv_heads;
-    let fills = |&splits: &usize| sharing.is_multiple_of(splits) && 2 * work_tiles * splits >= 3 * processors;
+    let fills = |&splits: &usize| sharing.is_multiple_of(splits) && 2 * work_tiles * splits >= 3 * sms;
     (1..sharing).find(fills).unwrap_or(sharing)
 }
 
@@ -86,7 +86,7 @@ pub(super) fn launch(launch: &Launch) -> Result<()> {
     let mut arguments = vec![of_queries(&inputs.q)?, of_keys(&inputs.k)?, of_keys(&inputs.v)?];
     arguments.extend(launch.d_o.map(of_queries).transpose()?);
 
-    let (scheduler, blocks) = tile_scheduler(launch, block, limits.processors);
+    let (scheduler, blocks) = tile_scheduler(launch, block, limits.sms);
     let tile_counter = Tensor::zeros(device, DType::I32, 1, 1)?;
     arguments.extend(arguments![scheduler, &tile_counter].iter().chain(launch.arguments));
     let grid = Grid { blocks, threads: (1 + warpgroups) * WARPGROUP, shared_bytes: limits.shared_bytes };
@@ -102,19 +102,19 @@ pub(super) fn launch(launch: &Launch) -> Result<()> {
 
 /// Returns `TileScheduler` of `hopper_attention_producer.cuh`, and enough blocks that every SM has one until the work
 /// tiles run out.
-fn tile_scheduler(launch: &Launch, block: usize, processors: usize) -> ([usize; 4], usize) {
+fn tile_scheduler(launch: &Launch, block: usize, sms: usize) -> ([usize; 4], usize) {
     let shape = launch.shape;
     let [tokens, heads] = launch.owned();
     let heads = shape.sequences * heads;
     let per_head = tokens.div_ceil(block);
     let sharing = shape.heads / shape.kv_heads;
     // With two work tiles for each SM, a head group's short tiles fill the time that its long ones take.
-    let group = (2 * processors).div_ceil(per_head);
+    let group = (2 * sms).div_ceil(per_head);
     let (group_heads, streamed) = match launch.pass {
         Pass::Keys { .. } => (group, shape.queries * sharing / launch.head_splits),
         _ => (group.next_multiple_of(sharing), shape.keys),
     };
     let work_tiles = heads * per_head;
     let quota = TOKENS_PER_BLOCK.div_ceil(streamed);
-    ([heads, per_head, group_heads, quota], work_tiles.min(work_tiles / quota + processors))
+    ([heads, per_head, group_heads, quota], work_tiles.min(work_tiles / quota + sms))
 }

@@ -1,7 +1,7 @@
 //! Attention's portable tier, on `mma.sync` or MFMA. The byte counts follow the kernels' structs, which assert them.
 
 use super::Shape;
-use super::gpu::{COMMON, KEYS, Launch, Pass, QUERIES, STATS_BYTES};
+use super::launch::{COMMON, KEYS, Launch, Pass, QUERIES, STATS_BYTES};
 use crate::Result;
 use crate::device::gpu::{Grid, Limits, Program, Source, TILE, arguments, rows_bytes, source};
 

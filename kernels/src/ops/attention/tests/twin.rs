@@ -5,7 +5,7 @@ use crate::testing::{Grid, Random, add_multiple, assert_gradients, dot, grid, po
 
 pub(super) struct Results {
     pub o: Grid,
-    pub log_sum: Grid,
+    pub lse: Grid,
     /// The gradients of q, k and v, for the loss `Σ o∘d_o`.
     pub grads: [Grid; 3],
 }
@@ -24,7 +24,7 @@ pub(super) fn run(
     let keys = k.len() / sequences;
     let scale = f64::from(op.scale);
     let mut o = zeros_like(d_o);
-    let mut log_sum = grid(q.len(), heads, |_, _| 0.0);
+    let mut lse = grid(q.len(), heads, |_, _| 0.0);
     let [mut dq, mut dk, mut dv] = inputs.each_ref().map(zeros_like);
     for (i, h) in (0..q.len()).flat_map(|i| (0..heads).map(move |h| (i, h))) {
         let near = |distance| distance <= positions[i] as usize && op.window.is_none_or(|window| distance < window);
@@ -38,7 +38,7 @@ pub(super) fn run(
         let weights: Vec<f64> = seen.iter().map(|&j| (scale * dot(query, &k[j][key..])).exp()).collect();
         let sum = weights.iter().sum::<f64>();
         let out = &mut o[i][h * value_dim..][..value_dim];
-        log_sum[i][h] = sum.ln();
+        lse[i][h] = sum.ln();
         seen.iter().zip(&weights).for_each(|(&j, weight)| add_multiple(out, weight / sum, &v[j][value..]));
         for (&j, weight) in seen.iter().zip(&weights) {
             let dscore = scale * weight / sum * (dot(d_out, &v[j][value..]) - dot(d_out, out));
@@ -47,7 +47,7 @@ pub(super) fn run(
             add_multiple(&mut dv[j][value..], weight / sum, d_out);
         }
     }
-    Results { o, log_sum, grads: [dq, dk, dv] }
+    Results { o, lse, grads: [dq, dk, dv] }
 }
 
 #[test]

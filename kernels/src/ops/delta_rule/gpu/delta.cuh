@@ -23,7 +23,7 @@ constexpr int VALUE_TILES = VALUE_DIM / TILE;
 constexpr int GATES = PER_CHANNEL ? KEY_DIM : 1;
 
 // The backward divides by the square of beta.
-constexpr float LEAST_BETA = 0x1p-30f;
+constexpr float MIN_BETA = 0x1p-30f;
 
 struct Sizes {
     int length, chunks, key_heads, value_heads;

@@ -3,7 +3,7 @@
 #include "delta.cuh"
 
 // A stronger decay differs from this one by under 1e-13, and would cost the running sums their precision.
-constexpr float LEAST_LOG_DECAY = -30;
+constexpr float MIN_LOG_DECAY = -30;
 
 // KDA's decay between two tokens differs per channel, so it must go into the operands. At level h, tokens whose
 // indices first differ in bit h decay to and from the boundary between their halves: both factors are at most 1,
@@ -56,7 +56,7 @@ struct alignas(16) Gates {
             return token < chunk.valid ? tensor[chunk.first_token + token][head] : 0;
         };
         const auto start = [&](int token) { return token - positions[chunk.first_token + token]; };
-        const auto raised = [](float value) { return value < LEAST_BETA ? LEAST_BETA : value; };
+        const auto raised = [](float value) { return value < MIN_BETA ? MIN_BETA : value; };
         if (warp == 0) {
             const int a = start(lesser(early, chunk.valid - 1));
             const int b = start(lesser(late, chunk.valid - 1));
@@ -89,7 +89,7 @@ struct alignas(16) Gates {
         __syncthreads();
     }
 
-    static float step(float g) { return (g < LEAST_LOG_DECAY ? LEAST_LOG_DECAY : g) * LOG2_E; }
+    static float step(float g) { return (g < MIN_LOG_DECAY ? MIN_LOG_DECAY : g) * LOG2_E; }
 
     // Whether the chunk's decay is weak enough for the level WHOLE to replace all the others. The whole warp must call
     // it.

@@ -31,7 +31,7 @@ impl Call<'_> {
         let tiling = Tiling::new(shape, device.limits());
         let work_tiles = shape.sequences * shape.chunks() * shape.key_heads;
         let Tiling { tier, groups, batch, slice, key_slots, resident } = tiling;
-        let blocks = work_tiles.min(resident * device.limits().processors);
+        let blocks = work_tiles.min(resident * device.limits().sms);
         let grid = Grid {
             blocks,
             threads: groups * GROUP_WARPS * device.limits().arch.warp(),

@@ -34,7 +34,7 @@ impl Segments {
     /// Chooses as many segments as keep every SM busy.
     pub fn new(shape: &Shape, limits: Limits) -> Self {
         let Tiling { plan, resident, .. } = Tiling::new(shape, limits, Scan::Whole(Pass::Forward), 1);
-        let count = (limits.processors * resident / plan.grid.blocks).min(shape.chunks() / SHORTEST_SEGMENT);
+        let count = (limits.sms * resident / plan.grid.blocks).min(shape.chunks() / SHORTEST_SEGMENT);
         let chunks = shape.chunks().div_ceil(if count < FEWEST_SEGMENTS { 1 } else { count });
         Self { per_sequence: shape.chunks().div_ceil(chunks), chunks }
     }
