@@ -52,8 +52,7 @@ fn compare_until_decided(
         let found = compare(&session, &trial, observer)?;
         let smaller = trial.spec.smaller(session.config.parallel.holders().len());
         let next = match (found.verdict, smaller) {
-            (Verdict::Failed, _) => None,
-            _ if found.noisy_gradients() > 0 && session.precision != sharpest => {
+            (Verdict::Inconclusive, _) if session.precision != sharpest => {
                 session.precision = if session.precision.fp8().is_some() { Precision::Bf16 } else { sharpest };
                 Some(format!("in {}", session.precision.name()))
             }
@@ -139,8 +138,10 @@ impl<'a> Stepper<'a> {
                 gradients.insert(tensor.name.clone(), values);
                 Ok(())
             })?;
-            let load = trainer.stage.end_step(false)?.experts.map(|load| load.busiest);
-            Ok(Results { loss: losses.iter().sum(), norms, load, gradients })
+            let experts = trainer.stage.end_step(false)?.experts;
+            let load = experts.map(|experts| experts.busiest);
+            let aux_loss = experts.and_then(|experts| experts.aux_loss);
+            Ok(Results { loss: losses.iter().sum(), norms, load, aux_loss, gradients })
         };
         step().map_err(|error| self.choice.explain(error))
     }

@@ -54,7 +54,7 @@ fn it_fails_if_any_one_reduction_is_dropped() {
 fn a_gradient_of_zeros_allows_rounding_and_no_more() {
     let results = |zeros: f32| {
         let gradients = [("usual".into(), vec![3.0, 4.0]), ("zeros".into(), vec![0.0, zeros])].into();
-        Results { loss: 1.0, norms: vec![5.0], load: None, gradients }
+        Results { loss: 1.0, norms: vec![5.0], load: None, aux_loss: None, gradients }
     };
     for (left, ok) in [(0.0, true), (1e-7, true), (0.01, false), (f32::NAN, false)] {
         let error = results(left).deviation_from(&results(0.0));
@@ -68,6 +68,7 @@ fn the_loss_of_few_targets_may_move_with_the_noise() {
         loss,
         norms: vec![1.0],
         load: None,
+        aux_loss: None,
         gradients: [("weight".into(), vec![gradient])].into(),
     };
     let deviation = |loss, gradient| results(loss, gradient).deviation_from(&results(1.0, 1.0));
@@ -81,16 +82,18 @@ fn the_loss_of_few_targets_may_move_with_the_noise() {
 }
 
 #[test]
-fn only_a_pass_with_mostly_telling_bounds_is_ok() {
+fn only_a_pass_whose_bounds_are_all_telling_is_ok() {
     let results = |values: [f32; 5]| Results {
         loss: 1.0,
         norms: vec![1.0],
         load: None,
+        aux_loss: None,
         gradients: values.iter().enumerate().map(|(name, &value)| (name.to_string(), vec![value])).collect(),
     };
     let deviation = |values| results(values).deviation_from(&results([1.0; 5]));
     let cases = [
-        ([1.0; 5], [1.3, 1.3, 1.0, 1.0, 1.0], Verdict::Passed),
+        ([1.0; 5], [1.1, 1.1, 1.0, 1.0, 1.0], Verdict::Passed),
+        ([1.0; 5], [1.3, 1.0, 1.0, 1.0, 1.0], Verdict::Inconclusive),
         ([1.0; 5], [1.3, 1.3, 1.3, 1.0, 1.0], Verdict::Inconclusive),
         ([9.0; 5], [1.3, 1.3, 1.3, 1.0, 1.0], Verdict::Failed),
     ];
@@ -127,7 +130,19 @@ fn an_inconclusive_comparison_goes_on_in_sharper_precisions() {
 #[test]
 fn without_f32_it_goes_on_with_a_smaller_model_or_stays_inconclusive() {
     let found = with_sharpest(Precision::Bf16, &CHAOTIC);
-    assert!(found.ok && found.precision == "bf16" && found.shrunk.unwrap().contains("layers from 8 to"));
+    assert!(found.ok && found.precision == "bf16" && found.shrunk.unwrap().contains("layers from 8 to 2"));
+    assert!(found.gradients.iter().all(|gradient| gradient.bound <= 0.5), "{:?}", found.gradients);
     let found = with_sharpest(Precision::Bf16, &["model.init_std=1", "model.hidden_size=128", "train.precision=bf16"]);
     assert!(!found.ok && found.verdict == Verdict::Inconclusive, "{found:?}");
+}
+
+#[test]
+fn a_gradient_that_is_zero_but_for_rounding_decides_nothing() {
+    // Without RoPE a key bias shifts all of a query's scores alike, which the softmax undoes.
+    let key_bias = ["model.learned_positions=16", "model.attention.bias=true", "model.init_std=0.02"];
+    for precision in ["train.precision=bf16", "train.precision=f32"] {
+        let found = with_sharpest(Precision::F32, &[&key_bias[..], &[precision]].concat());
+        assert!(found.ok && found.earlier.is_empty(), "{found:?}");
+        assert_eq!(found.zero_gradients, ["model.layers.1.attn.k_proj.bias"]);
+    }
 }

@@ -18,6 +18,8 @@ const MOST_FOR_CHANCE: f64 = 0.4;
 
 /// About the relative error that a lost reduction gives a gradient. A wider bound proves little.
 const TELLING_BOUND: f64 = 0.5;
+/// The noise from which a gradient may consist of rounding errors alone.
+const NOISE_OF_ZERO: f64 = 0.5;
 
 /// Whether a layout gives the one-rank result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -27,7 +29,7 @@ pub enum Verdict {
     Passed,
     /// An error is beyond its bound.
     Failed,
-    /// Every error is within its bound, but most bounds are too wide to show a fault.
+    /// Every error is within its bound, but some bound is too wide to show a fault.
     Inconclusive,
 }
 
@@ -52,8 +54,15 @@ pub struct Verification {
     /// With experts: the busiest expert's load, from the counts that steer the routers' biases.
     #[serde(default)]
     pub expert_load: Option<Comparison>,
+    /// The auxiliary load-balancing loss, if it is on. Its share of the gradients is too small to show a fault there.
+    #[serde(default)]
+    pub aux_loss: Option<Comparison>,
     /// Each parameter's gradient, the nearest to failing first.
     pub gradients: Vec<Comparison>,
+    /// The names of the gradients that are zero but for rounding, as a key bias's is in attention without RoPE. No
+    /// precision narrows their bounds, so those do not make the verdict inconclusive.
+    #[serde(default)]
+    pub zero_gradients: Vec<String>,
     /// The comparisons before this one, which found no fault but could have hidden one.
     pub earlier: Vec<Verification>,
 }
@@ -87,6 +96,7 @@ pub(super) struct Results {
     /// The whole gradient's norm, as each rank has it.
     pub norms: Vec<f64>,
     pub load: Option<f64>,
+    pub aux_loss: Option<f64>,
     pub gradients: BTreeMap<String, Vec<f32>>,
 }
 
@@ -95,8 +105,15 @@ pub(super) struct Deviation {
     loss: f64,
     norm: f64,
     load: Option<f64>,
-    /// Each gradient's error and number of elements, by its name.
-    gradients: BTreeMap<String, (f64, usize)>,
+    aux_loss: Option<f64>,
+    gradients: BTreeMap<String, GradientDeviation>,
+}
+
+struct GradientDeviation {
+    error: f64,
+    elements: usize,
+    /// The norm of the one-rank gradient, over that of all gradients.
+    share: f64,
 }
 
 impl Results {
@@ -104,13 +121,15 @@ impl Results {
         let whole_norm = want.norms[0];
         let gradients = want.gradients.iter().map(|(name, want)| {
             let error = |got: &Vec<f32>| gradient_error(got, want, whole_norm);
-            (name.clone(), (self.gradients.get(name).map_or(f64::NAN, error), want.len()))
+            let error = self.gradients.get(name).map_or(f64::NAN, error);
+            (name.clone(), GradientDeviation { error, elements: want.len(), share: norm(want) / whole_norm })
         });
         let norms = self.norms.iter().map(|&norm| relative_error([(norm, whole_norm)]).abs());
         Deviation {
             loss: relative_error([(self.loss, want.loss)]),
             norm: norms.max_by(f64::total_cmp).unwrap_or(f64::NAN),
             load: self.load.zip(want.load).map(|loads| relative_error([loads])),
+            aux_loss: self.aux_loss.zip(want.aux_loss).map(|losses| relative_error([losses])),
             gradients: gradients.collect(),
         }
     }
@@ -119,7 +138,7 @@ impl Results {
 impl Verification {
     /// How many gradients rounding alone moves too far for a fault in them to show.
     pub fn noisy_gradients(&self) -> usize {
-        count_noisy(&self.gradients)
+        count_noisy(&self.gradients, &self.zero_gradients)
     }
 
     /// Holds each `error` to a bound. `noise` has the deviations of steps on one rank that differ from the first by
@@ -132,14 +151,14 @@ impl Verification {
         error: &Deviation,
         noise: &[Deviation],
     ) -> Self {
-        let noise_in = |name: &String| noise.iter().map(|noise| noise.gradients[name].0).fold(0.0, f64::max);
+        let noise_in = |name: &String| noise.iter().map(|noise| noise.gradients[name].error).fold(0.0, f64::max);
         let mut all: Vec<_> = error.gradients.keys().map(noise_in).collect();
         all.sort_by(f64::total_cmp);
         let usual = all.get(all.len() / 2).copied().unwrap_or(0.0);
         let compare =
             |name: &str, error, bound: f64| Comparison { name: name.into(), error, bound: bound.max(LEAST_BOUND) };
 
-        let gradients = error.gradients.iter().map(|(name, &(error, elements))| {
+        let gradients = error.gradients.iter().map(|(name, &GradientDeviation { error, elements, .. })| {
             let noise = noise_in(name).max(usual);
             let for_chance = if elements < LARGE_TENSOR { MOST_FOR_CHANCE.min(SMALL_FACTOR * noise) } else { 0.0 };
             compare(name, error, for_chance.max(LARGE_FACTOR * noise))
@@ -149,9 +168,16 @@ impl Verification {
         let loss = compare("loss", error.loss, rounding(precision.dtype()).max(usual / (targets as f64).sqrt()));
         let grad_norm = compare("grad_norm", error.norm, LARGE_FACTOR * usual);
         let expert_load = error.load.map(|error| compare("expert_load", error, 0.0));
-        let verdict = if !gradients.iter().chain([&loss, &grad_norm]).chain(&expert_load).all(Comparison::is_ok) {
+        let aux_noise = noise.iter().filter_map(|noise| noise.aux_loss).fold(0.0, f64::max);
+        let aux_loss = error.aux_loss.map(|error| compare("aux_loss", error, loss.bound.max(SMALL_FACTOR * aux_noise)));
+        let scalars = [&loss, &grad_norm].into_iter().chain(&expert_load).chain(&aux_loss);
+        let is_zero = |name: &&String| {
+            error.gradients[*name].share < rounding(precision.dtype()) && noise_in(name) > NOISE_OF_ZERO
+        };
+        let zero_gradients: Vec<_> = error.gradients.keys().filter(is_zero).cloned().collect();
+        let verdict = if !gradients.iter().chain(scalars).all(Comparison::is_ok) {
             Verdict::Failed
-        } else if 2 * count_noisy(&gradients) > gradients.len() {
+        } else if count_noisy(&gradients, &zero_gradients) > 0 {
             Verdict::Inconclusive
         } else {
             Verdict::Passed
@@ -165,14 +191,19 @@ impl Verification {
             loss,
             grad_norm,
             expert_load,
+            aux_loss,
             gradients,
+            zero_gradients,
             earlier: Vec::new(),
         }
     }
 }
 
-fn count_noisy(gradients: &[Comparison]) -> usize {
-    gradients.iter().filter(|gradient| gradient.bound > TELLING_BOUND).count()
+fn count_noisy(gradients: &[Comparison], zero_gradients: &[String]) -> usize {
+    gradients
+        .iter()
+        .filter(|gradient| gradient.bound > TELLING_BOUND && !zero_gradients.contains(&gradient.name))
+        .count()
 }
 
 /// The largest relative error of rounding to `dtype`.
@@ -187,8 +218,12 @@ fn gradient_error(got: &[f32], want: &[f32], whole_norm: f64) -> f64 {
     if want.iter().any(|&value| value != 0.0) {
         return relative_error(got.iter().zip(want).map(|(&a, &b)| (a.into(), b.into())));
     }
-    let left = got.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt();
+    let left = norm(got);
     if left == 0.0 { 0.0 } else { left / whole_norm }
+}
+
+fn norm(values: &[f32]) -> f64 {
+    values.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt()
 }
 
 /// The relative error of pairs `(got, want)`. It is 0 where they are equal, and not finite if any value is not.

@@ -33,8 +33,8 @@ pub(crate) fn task(config: &ConfigArgs, ranks: RanksArg, format: Format, context
 
 fn describe(found: &Verification) -> String {
     let Verification { layout, precision, gradients, .. } = found;
-    let rows =
-        || [&found.loss, &found.grad_norm].into_iter().chain(&found.expert_load).chain(gradients.iter().take(WORST));
+    let scalars = [&found.loss, &found.grad_norm].into_iter().chain(&found.expert_load).chain(&found.aux_loss);
+    let rows = || scalars.clone().chain(gradients.iter().take(WORST));
     let width = rows().map(|row| row.name.len()).max().unwrap_or(0);
     let line = |row: &Comparison| {
         let mark = if row.is_ok() { "ok" } else { "FAILED" };
@@ -46,7 +46,7 @@ fn describe(found: &Verification) -> String {
     let verdict = match (found.verdict, gradients.iter().filter(|row| !row.is_ok()).count()) {
         (Verdict::Passed, _) => format!("passed: all {count} gradients match one rank's"),
         (Verdict::Inconclusive, _) => "inconclusive: no fault showed, but one could be hidden".into(),
-        (Verdict::Failed, 0) => "FAILED: the loss, the norm or the experts' load differs from one rank's".into(),
+        (Verdict::Failed, 0) => "FAILED: a loss, the norm or the experts' load differs from one rank's".into(),
         (Verdict::Failed, wrong) => format!("FAILED: {wrong} of {count} gradients differ from one rank's"),
     };
     let caveat = match noisy {
@@ -87,10 +87,9 @@ mod tests {
 
     #[test]
     fn the_table_ends_with_the_verdict_and_counts_the_bounds_that_would_hide_a_fault() {
-        let half = [0.6, 0.6, 0.1, 0.1];
         let most = [0.6, 0.6, 0.6, 0.1];
         assert!(!table("passed", [0.1; 4]).contains("rounding"));
-        assert!(table("passed", half).contains("moves 2 of the gradients too far for a fault in them to show\npassed"));
+        assert!(table("inconclusive", most).contains("moves 3 of the gradients too far for a fault in them to show\n"));
         assert!(
             table("inconclusive", most).contains("\ninconclusive") && !table("inconclusive", most).contains("passed")
         );
