@@ -226,6 +226,20 @@ fn a_finished_run_is_not_the_result_of_another_config() {
 }
 
 #[test]
+fn a_run_at_its_stop_is_not_the_result_of_another_config() {
+    let scratch = Scratch::with_tiny_run();
+    scratch.train(Alone, &["--stop-after=2"]).succeeds();
+    let before = scratch.snapshot("runs");
+    for stop in ["--stop-after=1", "--stop-after=2"] {
+        let words = ["optimizer.lr = 0.02", "another output.dir", "raise --stop-after above 2"];
+        scratch.train(Ranks(2), &[stop, "optimizer.lr=0.02"]).refuses(&words);
+    }
+    assert!(scratch.snapshot("runs") == before);
+    scratch.train(Ranks(2), &["--stop-after=2"]).succeeds();
+    scratch.train(Alone, &["--stop-after=3", "optimizer.lr=0.02"]).succeeds().says(&["optimizer.lr changed"]);
+}
+
+#[test]
 fn a_stopped_run_can_be_ended_at_its_step_but_not_before_it() {
     let scratch = Scratch::with_tiny_run();
     scratch.train(Alone, &["--stop-after", "3"]).succeeds();

@@ -329,12 +329,12 @@ fn a_newest_checkpoint_that_is_gone_gets_a_warning() {
     assert_eq!(results(&scratch, RUN), want);
 }
 
-#[test]
-fn a_save_that_falls_on_a_non_finite_step_follows_the_next_one() {
+/// A folder with a `model` whose gradient is not finite on any sequence with a `Z`.
+fn with_model_that_overflows_on_z() -> Scratch {
     let scratch = Scratch::with_tiny_run();
     scratch.train(Alone, &["model.tie_embeddings=false", "model.norm_eps=1e-30", "output.dir=base"]).succeeds();
     scratch.run(&["export", "base", "--out", "model"]).succeeds();
-    // A large norm magnifies the gradient of an embedding of zeros until it overflows. Only step 2 has that one.
+    // A large norm magnifies the gradient of an embedding of zeros until it overflows.
     let mut weights = fs::read(scratch.path("model/model.safetensors")).unwrap();
     let (header_len, header) = SafeTensors::read_metadata(&weights).unwrap();
     for (name, row, value) in [("model.embeddings.weight", usize::from(b'Z'), 0.0), ("model.norm.weight", 0, 1e8f32)] {
@@ -343,10 +343,35 @@ fn a_save_that_falls_on_a_non_finite_step_follows_the_next_one() {
         weights[8 + header_len + tensor.data_offsets.0 + row * bytes.len()..][..bytes.len()].copy_from_slice(&bytes);
     }
     scratch.write("model/model.safetensors", weights);
-    scratch.write("text.txt", ["a".repeat(20), "Z".into(), "b".repeat(200)].concat());
+    scratch
+}
 
-    let data = "data={ train = 'text.txt', seq_len = 20, shuffle = false }";
-    let run = ["model={ from = 'model' }", data, "train.global_batch=1", "checkpoint={ every = 2, keep = 9 }"];
+const TEXT_IN_ORDER: &str = "data={ train = 'text.txt', seq_len = 20, shuffle = false }";
+
+#[test]
+fn a_save_that_falls_on_a_non_finite_step_follows_the_next_one() {
+    let scratch = with_model_that_overflows_on_z();
+    scratch.write("text.txt", ["a".repeat(20), "Z".into(), "b".repeat(200)].concat());
+    let run = ["model={ from = 'model' }", TEXT_IN_ORDER, "train.global_batch=1", "checkpoint={ every = 2, keep = 9 }"];
     scratch.train(Alone, &run).succeeds().says(&["step 2: the gradient is not finite"]);
     assert_eq!(checkpoints(&scratch), ["step-000003", "step-000004", "step-000006"]);
+}
+
+#[test]
+fn five_bad_batches_cost_neither_the_updates_before_them_nor_a_checkpoint() {
+    let scratch = with_model_that_overflows_on_z();
+    // Steps 4 to 8 have a `Z`.
+    scratch.write("text.txt", ["a".repeat(120), "Z".repeat(200), "b".repeat(200)].concat());
+    let run = [TEXT_IN_ORDER, "train.global_batch=2", "train.steps=10", "optimizer.schedule=constant"];
+    let train = |args: &[&str]| scratch.train(Ranks(2), &[&run, args].concat());
+    let failed = train(&["model={ from = 'model' }", "checkpoint={ every = 2, keep = 1 }"]);
+    failed.exits(1).says(&["step-000008.diverged-1"]).reports_once("step 8: the gradient is not finite, for 5 steps");
+    assert_eq!(checkpoints(&scratch), ["step-000002", "step-000008.diverged-1"]);
+    assert_eq!(status(&scratch), json!({ "state": "failed", "step": 8, "saved_step": 2 }));
+
+    let branch = "model={ from = 'runs/run/checkpoints/step-000008.diverged-1', init = 'continue' }";
+    train(&[branch, "output.dir=branch"]).succeeds();
+    let skipping = ["model={ from = 'model' }", "data.skip=[[4, 8]]", "train.steps=5"];
+    train(&skipping).succeeds().says(&["resuming from", "step-000002"]);
+    assert_eq!(scratch.series("branch", "loss"), scratch.series(RUN, "loss")[3..]);
 }

@@ -2,6 +2,9 @@ mod retention;
 
 use std::fs;
 use std::path::Path;
+use std::process::Command;
+use std::sync::mpsc;
+use std::thread;
 use std::time::Duration;
 
 use primus_rt_collectives::Mesh;
@@ -279,4 +282,26 @@ fn fuzzed_manifests_are_refused_or_usable() {
         Model::new(&run.model)?;
         Ok::<_, crate::Error>(())
     });
+}
+
+/// On NFS, `stat` may give a size from before another host wrote the file. A FIFO shows whether it was opened instead.
+#[test]
+fn a_commit_opens_each_shard_to_learn_its_size() {
+    let dir = tempfile::tempdir().unwrap();
+    let folder = dir.path().join("saved");
+    let fifo = dir.path().join("saved.partial/shard-00000.safetensors");
+    let (opened, was_opened) = mpsc::channel();
+    let committed = WATCHDOG.run(Path::new(""), move |progress| {
+        let region = Region::whole("w", &[1]);
+        let mut shard = ShardWriter::create(&folder, 0, [(State::Weights, region.clone())].into_iter(), progress)?;
+        shard.write(State::Weights, region, &[1.0])?;
+        let shard = shard.finish()?;
+        fs::remove_file(&fifo).unwrap();
+        assert!(Command::new("mkfifo").arg(&fifo).status().unwrap().success());
+        // This blocks until the FIFO has a reader.
+        thread::spawn(move || opened.send(fs::File::options().write(true).open(fifo).is_ok()));
+        commit(&folder, run_at(1), vec![Some(shard)], |_| Ok(()), progress)
+    });
+    assert!(committed.flatten().unwrap_err().to_string().contains("rank 0 cannot see all of"));
+    assert_eq!(was_opened.recv_timeout(Duration::from_secs(60)), Ok(true));
 }

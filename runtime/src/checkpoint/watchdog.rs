@@ -29,7 +29,7 @@ pub(crate) struct IoProgress(Sender<PathBuf>);
 impl IoProgress {
     /// Reports that the work is about to touch `path`. It fails once the watchdog has given up, which ends the work.
     pub fn report(&self, path: &Path) -> Result<()> {
-        self.0.send(path.to_owned()).map_err(|_| Error::failed("the save has timed out"))
+        self.0.send(path.to_owned()).map_err(|_| Error::failed("the write has timed out"))
     }
 }
 

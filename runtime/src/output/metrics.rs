@@ -3,11 +3,14 @@
 use std::fs::{File, OpenOptions};
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use serde::{Deserialize, Serialize};
 
-use crate::Result;
+use super::tensorboard::TensorBoard;
+use crate::checkpoint::{IoProgress, IoWatchdog};
 use crate::error::OnFile;
+use crate::{Event, Observer, Result};
 
 const MAX_LINE_BYTES: u64 = 1 << 20;
 
@@ -27,9 +30,38 @@ impl Metrics {
         Ok(Self { path: path.to_owned(), file, is_evaluated })
     }
 
-    pub fn append(&mut self, line: &impl Serialize) -> Result<()> {
+    fn append(&mut self, line: &impl Serialize) -> Result<()> {
         let line = serde_json::to_string(line).writing(&self.path)? + "\n";
         self.file.write_all(line.as_bytes()).writing(&self.path)
+    }
+}
+
+/// Writes each line to `metrics.jsonl` and to TensorBoard, under a watchdog: when a file system hangs, these writes
+/// meet it long before the next save does.
+pub(super) struct MetricsWriter {
+    path: PathBuf,
+    /// Shared with the watchdog's thread, which keeps them if it hangs.
+    files: Arc<Mutex<(Metrics, TensorBoard)>>,
+    watchdog: IoWatchdog,
+}
+
+impl MetricsWriter {
+    pub fn new(metrics: Metrics, tensorboard: TensorBoard, watchdog: IoWatchdog) -> Self {
+        Self { path: metrics.path.clone(), files: Arc::new(Mutex::new((metrics, tensorboard))), watchdog }
+    }
+
+    pub fn append(&self, step: u64, line: impl Serialize + Send + 'static, observer: &mut dyn Observer) -> Result<()> {
+        let files = self.files.clone();
+        let write = move |progress: &IoProgress| -> Result<_> {
+            let (metrics, tensorboard) = &mut *files.lock().unwrap_or_else(PoisonError::into_inner);
+            metrics.append(&line)?;
+            progress.report(&tensorboard.folder)?;
+            Ok(tensorboard.append(step, &line))
+        };
+        if let Some(warning) = self.watchdog.run(&self.path, write)?? {
+            observer.observe(Event::Warning(&warning));
+        }
+        Ok(())
     }
 }
 
@@ -59,7 +91,22 @@ fn scan(file: &File, step: u64) -> io::Result<(u64, bool)> {
 
 #[cfg(test)]
 mod tests {
+    use std::os::fd::OwnedFd;
+    use std::time::Duration;
+
     use super::*;
+
+    #[test]
+    fn a_write_that_hangs_is_an_error_that_names_the_file() {
+        let dir = tempfile::tempdir().unwrap();
+        let (_unread, pipe) = io::pipe().unwrap();
+        let metrics = Metrics { path: "metrics.jsonl".into(), file: OwnedFd::from(pipe).into(), is_evaluated: false };
+        let tensorboard = TensorBoard::open(dir.path(), 0, &mut |_: Event| {});
+        let writer = MetricsWriter::new(metrics, tensorboard, IoWatchdog { rank: 0, timeout: Duration::from_secs(1) });
+        let more_than_a_pipe_holds = "x".repeat(1 << 21);
+        let error = writer.append(1, more_than_a_pipe_holds, &mut |_: Event| {}).unwrap_err();
+        assert!(error.to_string().starts_with("rank 0 has made no progress on metrics.jsonl"), "{error}");
+    }
 
     #[test]
     fn reopening_keeps_the_lines_up_to_the_step() {

@@ -18,10 +18,10 @@ pub(crate) use self::guard::{FolderState, check, check_writable};
 use self::lock::{Lock, StaleLocks};
 use self::locked_status::Heartbeat;
 pub(crate) use self::locked_status::LockedStatus;
-use self::metrics::Metrics;
+use self::metrics::{Metrics, MetricsWriter};
 pub use self::status::{Phase, Status, read_status};
 use self::tensorboard::TensorBoard;
-use crate::checkpoint::{RunState, Store};
+use crate::checkpoint::{IoWatchdog, RunState, Store};
 use crate::config::Resolved;
 use crate::error::OnFile;
 use crate::{Config, Error, Evaluation, Event, Observer, Result, StepMetrics, files};
@@ -35,8 +35,8 @@ const HEADER: &str = "# primus-rt writes this file";
 
 /// A run's `output.dir`, locked for as long as this value lives.
 pub(crate) struct RunFolder {
-    metrics: Metrics,
-    tensorboard: TensorBoard,
+    metrics: MetricsWriter,
+    is_evaluated: bool,
     locked_status: Arc<LockedStatus>,
     _heartbeat: Heartbeat,
 }
@@ -71,7 +71,9 @@ impl RunFolder {
         let metrics = Metrics::open(path, run.step)?;
         locked_status.write_status()?;
         let tensorboard = TensorBoard::open(dir, if is_saved { run.step } else { 0 }, observer);
-        Ok(Self { metrics, tensorboard, locked_status, _heartbeat: heartbeat })
+        let is_evaluated = metrics.is_evaluated;
+        let metrics = MetricsWriter::new(metrics, tensorboard, IoWatchdog { rank: 0, timeout: config.timeout() });
+        Ok(Self { metrics, is_evaluated, locked_status, _heartbeat: heartbeat })
     }
 
     pub fn locked_status(&self) -> &Arc<LockedStatus> {
@@ -80,17 +82,17 @@ impl RunFolder {
 
     /// Whether the step that the folder was opened at already has its evaluation.
     pub fn is_evaluated(&self) -> bool {
-        self.metrics.is_evaluated
+        self.is_evaluated
     }
 
-    pub fn record_step(&mut self, metrics: &StepMetrics, observer: &mut dyn Observer) -> Result<()> {
+    pub fn record_step(&self, metrics: StepMetrics, observer: &mut dyn Observer) -> Result<()> {
         self.locked_status.reach(metrics.step)?;
-        self.metrics.append(metrics).map(|()| self.tensorboard.append(metrics.step, metrics, observer))
+        self.metrics.append(metrics.step, metrics, observer)
     }
 
-    pub fn record_evaluation(&mut self, evaluation: &Evaluation, observer: &mut dyn Observer) -> Result<()> {
+    pub fn record_evaluation(&self, evaluation: Evaluation, observer: &mut dyn Observer) -> Result<()> {
         self.locked_status.reach(evaluation.step)?;
-        self.metrics.append(evaluation).map(|()| self.tensorboard.append(evaluation.step, evaluation, observer))
+        self.metrics.append(evaluation.step, evaluation, observer)
     }
 }
 

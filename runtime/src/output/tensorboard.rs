@@ -31,7 +31,7 @@ const SIMPLE_VALUE: u8 = 2 << 3 | 5;
 const START: [u8; 2] = [1 << 3, 1];
 
 pub(super) struct TensorBoard {
-    folder: PathBuf,
+    pub folder: PathBuf,
     /// The job's event file, or `None` after a failure.
     file: Option<File>,
 }
@@ -42,24 +42,21 @@ impl TensorBoard {
         let mut board = Self { folder: run_dir.join(FOLDER), file: None };
         match start_file(&board.folder, step) {
             Ok(file) => board.file = Some(file),
-            Err(cause) => board.give_up(&cause, observer),
+            Err(cause) => observer.observe(Event::Warning(&board.warning(&cause))),
         }
         board
     }
 
-    /// Writes each number of a line of metrics as a scalar.
-    pub fn append(&mut self, step: u64, line: &impl Serialize, observer: &mut dyn Observer) {
-        let Some(file) = &mut self.file else { return };
-        if let Err(cause) = summary(line).and_then(|summary| file.write_all(&record(step, SUMMARY, &summary))) {
-            self.give_up(&cause, observer);
-        }
+    /// Writes each number of a line of metrics as a scalar. Returns a warning at the first failure.
+    pub fn append(&mut self, step: u64, line: &impl Serialize) -> Option<String> {
+        let file = self.file.as_mut()?;
+        let cause = summary(line).and_then(|summary| file.write_all(&record(step, SUMMARY, &summary))).err()?;
+        self.file = None;
+        Some(self.warning(&cause))
     }
 
-    fn give_up(&mut self, cause: &io::Error, observer: &mut dyn Observer) {
-        self.file = None;
-        let folder = self.folder.display();
-        let warning = format!("cannot write in {folder}: {cause}; this job goes on without TensorBoard's events");
-        observer.observe(Event::Warning(&warning));
+    fn warning(&self, cause: &io::Error) -> String {
+        format!("cannot write in {}: {cause}; this job goes on without TensorBoard's events", self.folder.display())
     }
 }
 
@@ -172,11 +169,7 @@ mod tests {
     fn a_full_disk_is_one_warning() {
         let file = File::options().write(true).open("/dev/full").unwrap();
         let mut board = TensorBoard { folder: FOLDER.into(), file: Some(file) };
-        let mut warnings = 0;
-        for step in 1..4 {
-            let mut count = |event: Event<'_>| warnings += usize::from(matches!(event, Event::Warning(_)));
-            board.append(step, &serde_json::json!({ "loss": 1.0 }), &mut count);
-        }
+        let warnings = (1..4).filter_map(|step| board.append(step, &serde_json::json!({ "loss": 1.0 }))).count();
         assert_eq!(warnings, 1);
     }
 }

@@ -31,10 +31,10 @@ const COMPARED_BY_CONTENTS: [&str; 3] = ["model.from", "model.init", "data.token
 /// The keys that change when a run is ended early, by lowering `train.steps` to its checkpoint's step.
 const LENGTH: [&str; 3] = ["train.steps", "optimizer.decay_steps", "optimizer.cooldown_steps"];
 
-/// Refuses a resumed run that is at or past `train.steps`, unless the config describes the weights that it has.
+/// Refuses a resumed job that has no step to take, unless the config describes the weights that it has.
 pub(super) fn check_same_result(session: &Session, state: &RunState) -> Result<()> {
     let config = session.config;
-    let Some(checkpoint) = session.inputs.resumed().filter(|_| state.step >= config.train.steps) else { return Ok(()) };
+    let Some(checkpoint) = session.inputs.resumed() else { return Ok(()) };
     let before = &with_new_defaults(&checkpoint.run().config);
     let now = &resume::with_defaults(session, state);
 
@@ -60,9 +60,10 @@ pub(super) fn check_same_result(session: &Session, state: &RunState) -> Result<(
     if lines.is_empty() {
         return Ok(());
     }
+    let limit = if state.step >= config.train.steps { "train.steps" } else { "--stop-after" };
     Err(Error::refused(format!(
         "output.dir = {:?} holds a run that has already reached step {step}, but this config has{}\n\
-         give it another output.dir, start again with --fresh, or raise train.steps above {step} to continue that run",
+         give it another output.dir, start again with --fresh, or raise {limit} above {step} to continue that run",
         config.output_dir(),
         lines.concat(),
         step = state.step,

@@ -111,7 +111,10 @@ pub fn train(
     let session = &Session::open(config, device, mesh, Purpose::Train, newest, observer)?;
     let mut state = resume::state(session)?;
     consistency::check_data(&state.data, world)?;
-    world.on_rank_0(|| finished_run::check_same_result(session, &state))?;
+    let last_step = options.stop_after.unwrap_or(u64::MAX).min(config.train.steps).max(state.step);
+    if last_step == state.step {
+        world.on_rank_0(|| finished_run::check_same_result(session, &state))?;
+    }
     let has_finished = found.status.is_some_and(|status| (status.state, status.step) == (Phase::Finished, state.step));
     if has_finished && state.step >= config.train.steps {
         if session.inputs.resumed().is_some_and(|checkpoint| checkpoint.run().family != config.family) {
@@ -133,7 +136,6 @@ pub fn train(
     state.config = resume::resolve(session, &state, &choice, observer).to_string();
 
     let folder = open_folder(session, found, &state, observer)?;
-    let last_step = options.stop_after.unwrap_or(u64::MAX).min(config.train.steps).max(state.step);
     observer.observe(Event::Start(&Start {
         parameters: session.inputs.model.parameter_count(),
         done_steps: state.step,

@@ -14,7 +14,16 @@ use primus_rt_model::{State, Stored};
 use crate::checkpoint::{self, IoProgress, IoWatchdog, Retention, RunState, Shard, ShardWriter, Store};
 use crate::output::LockedStatus;
 use crate::setup::{Attachments, Session};
-use crate::{Error, Result};
+use crate::{Error, Result, files};
+
+/// What becomes of a checkpoint once it is complete.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum SaveKind {
+    /// The run resumes from it.
+    Resumable,
+    /// It is renamed, so that the run passes it over and only a branch can use it. Its weights may have diverged.
+    Diverged,
+}
 
 /// A save that has ended with a complete checkpoint.
 pub(super) struct CompletedSave {
@@ -68,7 +77,7 @@ impl CheckpointWriter {
     }
 
     /// Saves `state`. Every rank must call it.
-    pub fn save(&self, run: RunState, mut state: OwnedState, began: Instant) -> SaveResult {
+    pub fn save(&self, run: RunState, kind: SaveKind, mut state: OwnedState, began: Instant) -> SaveResult {
         let step = run.step;
         let path = self.store.folder(step);
         // After steps that were not finite, the older checkpoints may be the only good ones.
@@ -86,24 +95,30 @@ impl CheckpointWriter {
             Ok((shard, copied_in, snapshot)) => (Ok(shard), copied_in, snapshot),
             Err(error) => (Err(error), Duration::ZERO, None),
         };
-        self.control.confirm(&shard, |shards| self.commit(run, shards))??;
+        let path = self.control.confirm(&shard, |shards| self.commit(run, kind, shards))??;
 
-        let trouble = match self.committer.clone() {
+        let trouble = match self.committer.clone().filter(|_| kind == SaveKind::Resumable) {
             Some(committer) => self.watchdog.run(&path, move |progress| committer.tidy(step, prunes, progress))?.err(),
             None => None,
         };
         Ok((CompletedSave { step, path, copied_in, trouble, took: began.elapsed() }, snapshot))
     }
 
-    /// Makes the checkpoint out of every rank's shard, or else leaves nothing of it.
-    fn commit(&self, run: RunState, shards: Vec<Result<Option<Shard>>>) -> Result<()> {
+    /// Makes the checkpoint out of every rank's shard and returns its folder, or else leaves nothing of it.
+    fn commit(&self, run: RunState, kind: SaveKind, shards: Vec<Result<Option<Shard>>>) -> Result<PathBuf> {
         let committer = self.committer.clone().ok_or_else(|| Error::failed("internal error: only rank 0 commits"))?;
         let step = run.step;
         let folder = self.store.folder(step);
         let locked_status = committer.locked_status.clone();
         let committed = shards.into_iter().collect::<Result<_>>().and_then(|shards| {
             let target = folder.clone();
-            self.watchdog.run(&folder, move |progress| committer.commit(&target, run, shards, progress))?
+            self.watchdog.run(&folder, move |progress| {
+                committer.commit(&target, run, shards, progress)?;
+                match kind {
+                    SaveKind::Resumable => Ok(target),
+                    SaveKind::Diverged => files::move_aside(&target, "diverged"),
+                }
+            })?
         });
         committed.map_err(|cause| {
             // The shards may be what fills the disk. If they stay, the next start removes them.

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use primus_rt_kernels::{Fence, HostSnapshot};
 
-use super::save_thread::{CheckpointWriter, CompletedSave, OwnedState, SaveResult};
+use super::save_thread::{CheckpointWriter, CompletedSave, OwnedState, SaveKind, SaveResult};
 use super::trainer::Trainer;
 use crate::checkpoint::{IoWatchdog, RunState};
 use crate::config::Checkpoints;
@@ -42,14 +42,14 @@ impl Saver {
     }
 
     /// Starts a save on its own thread. Every rank must call it.
-    pub fn start(&mut self, run: RunState, trainer: &Trainer) -> Result<()> {
+    pub fn start(&mut self, run: RunState, kind: SaveKind, trainer: &Trainer) -> Result<()> {
         let began = Instant::now();
         let stored = trainer.checkpoint_state()?;
         let tensors: Vec<_> = stored.iter().map(|(_, stored)| stored.tensor()).collect();
         self.fence = self.snapshot.as_mut().map(|snapshot| snapshot.copy(&tensors)).transpose()?;
         let state = OwnedState { tensors: stored, snapshot: self.snapshot.take() };
         let writer = self.writer.clone();
-        let save = move || writer.save(run, state, began);
+        let save = move || writer.save(run, kind, state, began);
         self.thread = Some(thread::Builder::new().name("save".into()).spawn(save).map_err(Error::no_thread)?);
         Ok(())
     }

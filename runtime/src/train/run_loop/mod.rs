@@ -31,6 +31,8 @@ use crate::{Error, Event, Observer, Result, StepMetrics, files};
 const MOST_SKIPPED_STEPS: u64 = 5;
 const AFTER_DIVERGING: &str = "go back to a checkpoint from before the loss began to rise, and go on with a lower \
                                optimizer.lr, or with data.skip over those batches";
+const IF_ONLY_THE_BATCHES: &str = "If the loss had not risen, branch from the checkpoint that was just saved as \
+                                   diverged, with model.init = \"continue\"";
 
 /// One rank's state in the run loop.
 pub(super) struct RunLoop<'a> {
@@ -47,6 +49,8 @@ pub(super) struct RunLoop<'a> {
     dump_activations: Option<&'a Path>,
     /// Whether the current step has its checkpoint, complete or on its way.
     is_saved: bool,
+    /// The number of updates in the newest checkpoint, or in the state that the job started from.
+    saved_updates: u64,
     /// Whether the current step has its evaluation.
     is_evaluated: bool,
     /// How long the last save held the training thread up, if it went on in the background.
@@ -73,6 +77,7 @@ impl<'a> RunLoop<'a> {
         Ok(Self {
             session,
             trainer,
+            saved_updates: state.updates,
             state,
             saver: Saver::new(session, snapshot, folder.as_ref().map(|folder| folder.locked_status().clone())),
             folder,
@@ -209,7 +214,7 @@ impl<'a> RunLoop<'a> {
             aux_loss: stats.end.experts.and_then(|load| load.aux_loss),
         };
         self.observer.observe(Event::Step(&metrics));
-        self.folder.as_mut().map_or(Ok(()), |folder| folder.record_step(&metrics, self.observer))
+        self.folder.as_ref().map_or(Ok(()), |folder| folder.record_step(metrics, self.observer))
     }
 
     fn count_update(&mut self, grad_norm: f64) -> Result<()> {
@@ -225,7 +230,8 @@ impl<'a> RunLoop<'a> {
         if *skipped < MOST_SKIPPED_STEPS {
             return Ok(());
         }
-        Err(Error::failed(format!("{news}, for {skipped} steps in a row; {AFTER_DIVERGING}")))
+        let failure = format!("{news}, for {skipped} steps in a row; {AFTER_DIVERGING}");
+        Err(Error::failed(if self.save_diverged() { format!("{failure}. {IF_ONLY_THE_BATCHES}") } else { failure }))
     }
 
     /// Evaluates if that `is_due`. Returns `Break` if a stop cuts the evaluation short, which leaves it to the next
@@ -249,7 +255,7 @@ impl<'a> RunLoop<'a> {
         self.clock.evaluation = began.elapsed();
         self.is_evaluated = true;
         self.observer.observe(Event::Evaluation(&evaluation));
-        let recorded = self.folder.as_mut().map(|folder| folder.record_evaluation(&evaluation, self.observer));
+        let recorded = self.folder.as_ref().map(|folder| folder.record_evaluation(evaluation, self.observer));
         recorded.unwrap_or(Ok(())).map(ControlFlow::Continue)
     }
 
