@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use std::{io, mem, ptr, thread};
 
 use primus_rt_collectives::Launcher;
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGXCPU};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::{emulate_default_handler, signal_name};
 use tracing::info;
@@ -18,7 +18,7 @@ const ECHO: Duration = Duration::from_millis(100);
 /// The signals that ask a command to stop in good order. SIGHUP is not one under `nohup`, which has it ignored.
 pub(crate) fn stop_signals() -> Vec<libc::c_int> {
     let hangup = (!is_ignored(SIGHUP)).then_some(SIGHUP);
-    [SIGUSR1, SIGTERM, SIGINT, SIGXCPU].into_iter().chain(hangup).collect()
+    [SIGUSR1, SIGUSR2, SIGTERM, SIGINT, SIGXCPU].into_iter().chain(hangup).collect()
 }
 
 /// Returns the flag that the [`stop_signals`] set from now on. A second Ctrl-C ends the process at once.

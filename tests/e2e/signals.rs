@@ -30,7 +30,7 @@ fn on_hangup(command: &mut Command, action: libc::sighandler_t) -> &mut Command 
 fn each_signal_saves_and_the_run_goes_on_unchanged() {
     let scratch = Scratch::with_tiny_run();
     let mut step = 0;
-    for name in ["USR1", "TERM", "INT", "HUP", "XCPU"] {
+    for name in ["USR1", "USR2", "TERM", "INT", "HUP", "XCPU"] {
         let mut job = Running::start(&scratch, on_hangup(&mut scratch.command(Launch::Ranks(2), &ARGS), libc::SIG_DFL));
         job.wait_for(&format!("step {}/", step + 2));
         signal(job.id(), name);

@@ -138,7 +138,11 @@ impl Library {
 impl Findings {
     fn new(device: &Device, placement: Option<&Placement>, ranks: usize, mut checks: Vec<Check>) -> Self {
         let mut gpus = Vec::new();
-        for ordinal in 0..usable_gpus(DeviceChoice::Auto, config_key).unwrap_or(0) {
+        let count = usable_gpus(DeviceChoice::Auto, config_key).unwrap_or_else(|error| {
+            checks.push(Check::new("starting the GPU's driver", false, error));
+            0
+        });
+        for ordinal in 0..count {
             match Device::gpu(ordinal) {
                 Ok(gpu) => gpus.extend(GpuInfo::of(&gpu)),
                 Err(error) => checks.push(Check::new(format!("opening GPU {ordinal}"), false, error)),
