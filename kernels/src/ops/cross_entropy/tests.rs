@@ -91,7 +91,7 @@ fn deferred(
         total,
         &at_targets,
     )?;
-    let quantizer = Quantizer { element: Element::E5M2, scaling: Scaling::Blocks, seen: None };
+    let quantizer = Quantizer { element: Element::E5M2, scaling: Scaling::Mx, seen: None };
     let [others] = quantizer.copies(&others, [false], false)?;
     let mut gradient = t.download("deferred dlogits", &others.values, Heads::padded(1, vocab))?;
     for ((row, &target), entry) in gradient.iter_mut().zip(targets).zip(at_targets.to_f32()?) {
