@@ -11,7 +11,7 @@ use crate::params::Region;
 use crate::partition::Partition;
 use crate::transformer::Transformer;
 
-/// Collects the residual stream after each unit, and the first sequence's logits.
+/// Collects the residual stream after the embedding and after each layer, and the first sequence's logits.
 pub(crate) struct Observer<'a> {
     found: &'a mut Vec<(Region, Vec<f32>)>,
     zigzag: ZigzagLayout,
@@ -32,7 +32,8 @@ impl<'a> Observer<'a> {
         Self { found, zigzag, shape, head: transformer.head, last_unit: transformer.last_unit() }
     }
 
-    /// Copies a unit's output to the host, and passes it on unless the unit was the last.
+    /// Copies the residual stream after the embedding or a layer to the host, and returns it. After the last unit (the
+    /// final norm) it runs the LM head, copies the first sequence's logits instead, and returns `None`.
     pub fn see(&mut self, t: &Tape, unit: usize, stream: Residual) -> Result<Option<Residual>> {
         if unit == self.last_unit {
             return self.logits(t, &t.all_gather_tp(&stream.sum()?)?).map(|()| None);

@@ -28,7 +28,8 @@ pub struct StageOptions {
     pub groups: ParamGroups,
     /// The load balancing of MoE layers.
     pub balancing: Balancing,
-    /// The pipeline rank that runs each unit. If the list is empty, rank 0 runs them all.
+    /// The pipeline rank that runs each unit: the embedding, each layer, then the LM head. If the list is empty, rank 0
+    /// runs them all.
     pub holders: Vec<usize>,
 }
 

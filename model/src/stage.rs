@@ -1,4 +1,5 @@
-//! A pipeline stage: one rank's part of a model, and the forward and backward passes through its units.
+//! A pipeline stage: one rank's part of a model, and the forward and backward passes through its units. A *unit* is the
+//! embedding, a layer or the LM head.
 
 use std::ops::Range;
 use std::sync::Arc;

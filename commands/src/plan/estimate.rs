@@ -1,4 +1,4 @@
-//! A step's time, memory and traffic, added up from those of the model's units.
+//! A step's time, memory and traffic, added up from those of the model's units: the embedding, layers and LM head.
 
 use primus_rt_collectives::{Axis, Layout};
 use primus_rt_model::Recompute;

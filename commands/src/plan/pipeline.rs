@@ -1,4 +1,5 @@
-//! The units that each pipeline stage holds, and the bubble and activations that its schedule causes.
+//! The units (embedding, layers, LM head) that each pipeline stage holds, and the bubble and activations that its
+//! schedule causes.
 
 use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;

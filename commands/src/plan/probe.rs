@@ -1,4 +1,4 @@
-//! Probes: dry runs of a single unit of the model, whose results many layouts share.
+//! Probes: dry runs of a single unit (the embedding, a layer or the LM head), whose results many layouts share.
 //!
 //! The cost of a unit's passes does not depend on how its state is sharded, nor the reverse, so they are measured
 //! apart.

@@ -5,7 +5,7 @@ use std::ops::{Add, Mul, Sub};
 use primus_rt_collectives::{Axis, Mesh};
 use primus_rt_kernels::Meta;
 
-/// The groups whose traffic a plan gives, each with its axis if it has one.
+/// The process groups whose traffic a plan reports: each one's name in the output, and its mesh axis if it has one.
 pub(super) const GROUPS: [(&str, Option<Axis>); 9] = [
     ("tp", Some(Axis::Tp)),
     ("ulysses", Some(Axis::Ulysses)),

@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::options::Recompute;
 use crate::params::ParamId;
 
-/// Runs the ops of one unit's forward, and records their backward steps.
+/// Runs the forward ops of one unit (the embedding, a layer or the LM head), and records their backward steps.
 pub(crate) struct Tape<'a> {
     pub ctx: Ctx<'a>,
     /// The activation checkpointing policy. `None` in evaluation, which records nothing.

@@ -119,7 +119,7 @@ impl Optimizer {
         })
     }
 
-    /// The optimizer state of one unit that this rank owns, as it lies on the device.
+    /// This rank's optimizer state for one FSDP unit, as it lies on the device.
     pub fn stored(&self, unit: usize) -> Vec<(State, Stored)> {
         let buffers = self.buffers.iter().filter(|(id, _)| id.unit == unit).map(|(_, buffer)| buffer);
         buffers.flat_map(BufferState::stored).collect()

@@ -24,7 +24,7 @@ impl ParamLayout {
     }
 }
 
-/// Declares parameters of one unit, under one prefix of their names.
+/// Declares parameters of one unit (the embedding, a layer or the LM head), under one prefix of their names.
 pub(crate) struct Declare<'a> {
     /// The tensor-parallel rank whose pieces are declared. A parameter with no dimension split by it is replicated.
     pub tp: Partition,

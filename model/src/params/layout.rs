@@ -1,4 +1,5 @@
-//! Where each parameter lies: a unit has one flat buffer for each kind of parameter, and frozen ones lie apart.
+//! Where each parameter lies: a unit (the embedding, a layer or the LM head) has one flat buffer for each kind of
+//! parameter, and frozen ones lie apart.
 
 use std::collections::BTreeMap;
 use std::ops::Range;

@@ -1,4 +1,5 @@
-//! FSDP prefetch: the next unit's weights are all-gathered while the current unit computes.
+//! FSDP prefetch: while one unit (the embedding, a layer or the LM head) computes, the next one's weights are
+//! all-gathered.
 
 use super::all_gather::Weights;
 use super::{ShardedParams, WeightUse};

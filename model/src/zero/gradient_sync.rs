@@ -1,4 +1,5 @@
-//! When gradients are reduced: each unit's during the next unit's backward pass, and the rest at the end of the step.
+//! When gradients are reduced: each FSDP unit's during the next unit's backward pass, and the rest at the end of the
+//! step.
 
 use primus_rt_collectives::Axis;
 use primus_rt_kernels::Tensor;

@@ -71,8 +71,8 @@ impl<'a> MatrixMut<'a> {
         &mut self.values[row * self.stride..][..self.cols]
     }
 
-    /// Cuts the matrix into a part for each head of the first of `runs`, then for each head of the second, and so on.
-    /// The runs cover all rows.
+    /// Cuts the matrix into a part for each head of the first range of rows in `runs`, then for each head of the
+    /// second, and so on. The ranges cover all rows.
     pub fn split_heads(self, runs: &[Range<usize>], heads: usize) -> Vec<Rows<'a>> {
         let mut rows = self.values.chunks_mut(self.stride);
         let mut parts = Vec::new();

@@ -64,7 +64,7 @@ gemm_softmax(GEMM_PARAMETERS, int vocab, const int* targets, Matrix<bf16> out, S
     run_gemm(GEMM_ARGUMENTS, Staged<Softmax>{problem, {{}, problem.m, vocab, targets, out, spans, target_logits}});
 }
 
-// One row's spans. A block works on each row.
+// One row's partial sums of exponentials: a span for each tile along N. A block works on each row.
 struct RowSpans {
     const Span* spans;
     int rows, count;
@@ -89,7 +89,7 @@ struct RowSpans {
     }
 };
 
-// Sets each row's log-sum-exp.
+// Sets each row's log-sum-exp, by merging the partial sums of exponentials (spans) that the GEMM's tiles left for it.
 KERNEL(DEFAULT_THREADS) lse_of_spans(const Span* spans, int rows, int count, float* lse) {
     const Span total = RowSpans{spans, rows, count}.total();
     if (threadIdx.x == 0) lse[blockIdx.x] = (log2f(total.sum) + total.shift) * (1 / LOG2_E);

@@ -35,7 +35,7 @@ const SOFTMAX: Source = gemm_source!("hopper_epilogue_softmax.cu");
 const FAST_ACCUMULATION_TERMS: usize = 8192;
 /// The largest K for which a fused bias beats the library's faster main loop followed by a separate bias kernel.
 const FUSED_BIAS_TERMS: usize = 4096;
-/// The size of a `Span` in `hopper_epilogue_softmax.cu`.
+/// The size of a `Span` in `hopper_epilogue_softmax.cu`: one tile's partial softmax sum for a row, with its shift.
 const SPAN_BYTES: usize = 8;
 
 /// Whether the kernel can multiply these inputs.

@@ -185,7 +185,7 @@ pub(super) fn write_hybrid(spec: &ModelSpec) -> Option<Value> {
     Some(merged(merged(write(spec)?, json!({"layer_types": types.collect::<Vec<_>>()})), json!(gdn)))
 }
 
-/// The names that the hybrid families have for the keys of `run.toml`.
+/// Keys of `run.toml`, each with its name in a hybrid family's `config.json`. Only error messages use these pairs.
 pub(super) const HYBRID_KEYS: &[(&str, &str)] = &[
     ("norm_eps", "rms_norm_eps"),
     ("rope_dim", "head_dim * partial_rotary_factor"),

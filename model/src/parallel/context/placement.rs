@@ -13,7 +13,7 @@ pub(crate) struct TokenPlacement {
     pub zigzag: ZigzagLayout,
     /// Each token's position in its document, for the whole micro-batch.
     positions: Vec<i32>,
-    /// Each run's document boundaries, uploaded when they are first asked for.
+    /// The document boundaries in each run of consecutive tokens, uploaded when they are first asked for.
     documents: Vec<OnceCell<Sequences>>,
 }
 

@@ -22,7 +22,8 @@ pub(crate) enum Direction {
 }
 
 impl ZigzagLayout {
-    /// The recurrent state, or its gradient, that enters each of this rank's runs, given their `summaries`.
+    /// The recurrent state, or its gradient, that enters each of this rank's runs of tokens, given their affine maps
+    /// (`summaries`).
     pub fn incoming_states(self, ctx: Ctx, op: DeltaRule, summaries: &Tensor, direction: Direction) -> Result<Tensor> {
         let all = all_gather_rows(ctx.group(Axis::Context), summaries)?.wait()?;
         let states = op.zero_state(ctx.device, summaries.height())?;
@@ -40,7 +41,7 @@ impl ZigzagLayout {
         Ok(states)
     }
 
-    /// Halo exchange: returns, for each of this rank's runs, the last `halo` rows of `x` in the run before.
+    /// Halo exchange: returns, for each of this rank's runs of tokens, the last `halo` rows of `x` in the run before.
     pub fn exchange_halo(self, ctx: Ctx, x: &Tensor, halo: usize) -> Result<Tensor> {
         let tails = Tensor::empty(x.device(), x.dtype(), x.height() / self.run_length * halo, x.width())?;
         self.for_each_tail(x, &tails, ops::copy)?;
@@ -53,7 +54,8 @@ impl ZigzagLayout {
         self.for_each_tail(dx, &dtails, |dx, dtail| ops::add(dtail, dx))
     }
 
-    /// Calls `apply` with the last rows of each run in `x`, and that run's rows of `tails`.
+    /// For each run of tokens in `x`, calls `apply` with its last rows (the next run's convolution halo) and with its
+    /// rows of `tails`, which holds one halo for each run.
     fn for_each_tail(
         self,
         x: &Tensor,

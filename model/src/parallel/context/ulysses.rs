@@ -54,7 +54,8 @@ impl UlyssesAllToAll {
         HeadSelection { heads: self.heads, outputs }
     }
 
-    /// One message for each run and peer, as two matching lists: views of `by_peer`, and views of `segments`.
+    /// One message for each run of tokens and each peer, as two matching lists: views of `by_peer`, and views of
+    /// `segments`.
     fn messages(&self, by_peer: &[Tensor], segments: &Tensor) -> Result<[Vec<(usize, Tensor)>; 2]> {
         let length = self.zigzag.run_length;
         let run = |tensor: &Tensor, index: usize| tensor.rows(index * length..(index + 1) * length);
@@ -71,8 +72,8 @@ impl UlyssesAllToAll {
 }
 
 impl Tape<'_> {
-    /// Starts the all-to-all from this rank's runs with all `heads`, to whole segments with the heads that
-    /// [`Partition::heads_read`] lists.
+    /// Starts the all-to-all from this rank's tokens with all `heads`, to the Ulysses group's tokens with the heads
+    /// that [`Partition::heads_read`] lists.
     pub fn ulysses_to_heads(&mut self, x: Var, heads: usize, zigzag: ZigzagLayout) -> Result<PendingVar> {
         match self.ulysses(heads, zigzag) {
             Some(all_to_all) => self.start(x, all_to_all),
@@ -80,7 +81,7 @@ impl Tape<'_> {
         }
     }
 
-    /// The all-to-all back, to this rank's runs with all `heads`. The size of the Ulysses group must divide `heads`.
+    /// The all-to-all back, to this rank's tokens with all `heads`. The size of the Ulysses group must divide `heads`.
     pub fn ulysses_to_tokens(&mut self, x: Var, heads: usize, zigzag: ZigzagLayout) -> Result<Var> {
         let Some(all_to_all) = self.ulysses(heads, zigzag) else { return Ok(x) };
         let y = Tensor::empty(self.ctx.device, x.value.dtype(), zigzag.rows(), x.value.width() * zigzag.ulysses.of)?;

@@ -1,5 +1,5 @@
-//! Summaries of a sequence's effect on the state or on its gradient: the recurrence itself, run from `[0 | I]` with
-//! values `[V | 0]`.
+//! A sequence's *summary* is the affine map that it applies to the state (`S ← M S + B`) or to its gradient. `[B | M]`
+//! comes from the recurrence itself, run from `[0 | I]` with values `[V | 0]`.
 
 use super::chunk::Chunk;
 use super::{Call, Head, Tile, store_transposed};

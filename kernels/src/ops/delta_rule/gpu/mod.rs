@@ -1,5 +1,6 @@
 //! Launches the delta rule's kernels. Where sequences and heads are too few to fill the GPU, each sequence is cut into
-//! segments, which pass summaries as the runs of different ranks do.
+//! segments that run in parallel. A segment's *summary* is its affine map of the state, `S ← M S + B`. Applying those
+//! in order gives each segment its initial state, as context parallelism does across ranks.
 
 mod grads;
 mod plan;
@@ -160,7 +161,7 @@ impl<'a> Call<'a> {
         Ok(summaries)
     }
 
-    /// Each sequence's summary, from those of its segments.
+    /// Each sequence's summary (its affine map of the state or of its gradient), composed from those of its segments.
     fn compose(&self, summaries: &Tensor, pass: Pass) -> Result<Tensor> {
         if self.segments.per_sequence == 1 {
             return Ok(summaries.clone());

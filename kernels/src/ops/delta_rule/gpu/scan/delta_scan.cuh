@@ -5,7 +5,8 @@
 //           nothing.
 // Why:      bandwidth-bound. With several STAGES, later chunks load while this one is computed.
 //
-// With SUMMARY, a pass has no output but its last state.
+// With SUMMARY, a pass has no output but its last state, which is then the segment's *summary*: the affine map that the
+// segment applies to the state (S ← M S + B) or to its gradient (dS ← Mᵀ dS + Z).
 #pragma once
 #include "delta_scan_mma.cuh"
 

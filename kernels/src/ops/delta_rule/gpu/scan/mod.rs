@@ -1,4 +1,5 @@
-//! The two sequential passes, and their summaries.
+//! The two sequential passes over a sequence's chunks: the forward carries the state, and the backward its gradient.
+//! Either can instead compute a segment's *summary*, the affine map that the segment applies to what the pass carries.
 
 use super::plan::{CHUNK, Pass, Plan, REGISTERS, TRIANGLE_BYTES, Tier};
 use super::{COMMON, Call, LOADS};
