@@ -13,6 +13,9 @@ use crate::format::{Format, classify, lowercase_name};
 /// Files that describe a data set, by their name without its extension, if that is `.txt`, `.md`, `.rst` or none.
 const DESCRIPTIONS: [&str; 9] =
     ["readme", "license", "licence", "copying", "notice", "citation", "changelog", "requirements", "sha256sums"];
+/// Such files also have longer names, such as `LICENSE-MIT` or `README_zh.md`, which begin with one of these.
+const DESCRIPTION_STARTS: [&str; 8] =
+    ["README", "LICENSE", "LICENCE", "COPYING", "DATASHEET", "DATA_LICENSE", "CONTRIBUTING", "CODE_OF_CONDUCT"];
 /// Files that the `datasets` library and others write beside the documents.
 const METADATA: [&str; 8] = [
     "config.json",
@@ -35,7 +38,7 @@ pub(super) fn select_text(folder: &Path, files: &[PathBuf], split: Split) -> Res
     let data = filter(&contents, |file| format_of(file) != Format::Unknown);
     let selected = if let Some(splits) = card.map(|card| card.splits(folder, &data)).transpose()?.flatten() {
         in_main_format(splits.take(split, folder)?)
-    } else if is_table_set(&contents, &data, is_published) {
+    } else if is_table_set(&contents, &data, is_published) || has_split_tables(folder, &data) {
         select_tables(folder, data, split, is_published)?
     } else {
         let documents = filter(&contents, |file| !is_accessory(file));
@@ -78,7 +81,10 @@ pub(super) fn without_metadata(files: Vec<PathBuf>) -> Vec<PathBuf> {
 pub(super) fn is_metadata(file: &Path) -> bool {
     let name = lowercase_name(file);
     let stem = [".txt", ".md", ".rst"].iter().find_map(|extension| name.strip_suffix(extension)).unwrap_or(&name);
-    DESCRIPTIONS.contains(&stem) || METADATA.contains(&&*name)
+    let as_spelled = file.file_name().unwrap_or_default().to_string_lossy();
+    let is_variant =
+        DESCRIPTION_STARTS.iter().any(|start| as_spelled.starts_with(start)) && !format_of(file).is_table();
+    DESCRIPTIONS.contains(&stem) || is_variant || METADATA.contains(&&*name)
 }
 
 /// Whether a folder is a set of tables, rather than a tree of documents that happens to have a table in it.
@@ -87,6 +93,12 @@ fn is_table_set(contents: &[PathBuf], data: &[PathBuf], is_published: bool) -> b
     let unknown = contents.iter().filter(|file| format_of(file) == Format::Unknown && !is_accessory(file)).count();
     let has_parquet = data.iter().any(|file| format_of(file) == Format::Parquet);
     has_parquet || (tables > 0 && 2 * tables >= data.len() && (is_published || tables >= unknown))
+}
+
+/// Whether the tables in `folder` and one level below it make up splits, however many other files there are.
+fn has_split_tables(folder: &Path, data: &[PathBuf]) -> bool {
+    let is_near_top = |file: &Path| file.ancestors().take(3).any(|ancestor| ancestor == folder);
+    Splits::by_names(folder, &filter(data, |file| format_of(file).is_table() && is_near_top(file))).are_evident()
 }
 
 /// Selects the files of `split` from `data`, which holds tables and perhaps `.txt` files. Only a folder that someone

@@ -34,6 +34,11 @@ fn a_folder_with_splits_gives_its_training_or_its_validation_files() {
         ),
         ("train.jsonl", "dev.jsonl", "test.jsonl extra.jsonl notes.txt"),
         ("en/c4-train.00000-of-01024.json.gz", "en/c4-validation.00000-of-00008.json.gz", ""),
+        (
+            "data/train.csv",
+            "data/dev.csv",
+            "CARD.md ETHICS.md meta.yaml refs.bib docs/a.md docs/b.md a.txt b.txt c.txt",
+        ),
         ("Train.csv", "Val.csv", "Test.csv"),
         ("pre-training_train1.tsv", "pre-training_valid.tsv", "pre-training_eval.tsv"),
         ("training_data/train.jsonl", "training_data/val.jsonl", "training_data/test.jsonl"),
@@ -74,12 +79,15 @@ fn a_folder_without_splits_gives_its_data_files() {
         ("a.parquet", "a.jsonl"),
         ("a.txt b.jsonl", "README.md build.sh requirements.txt __pycache__/x.pyc"),
         ("a.txt b.txt", "README.md LICENSE metadata.csv"),
+        ("a.txt license_plates.txt", "LICENSE-MIT.txt README_zh.md load.py"),
+        ("a.jsonl", "LICENSE-CC.txt LICENSE-MIT DATASHEET.md"),
         ("validation-0.parquet validation-1.parquet", ""),
         ("data/en-00000-of-00001.parquet data/fr-00000-of-00001.parquet", ""),
         // Notes, books and source code are all documents, whatever their names.
         ("README.md a.md dev.md plans.txt", ""),
         ("a.txt b.txt dog_training.txt the-test-of-time.txt", ""),
         ("LICENSE README.md __init__.py requirements.txt test/a.py train.py", ""),
+        ("a.py b.py tests/data/test.json tests/data/train.json x.md y.md z.md", ""),
         ("code.bin pile_train.bin web.bin", ""),
     ];
     for (read, rest) in cases {

@@ -17,6 +17,9 @@ use crate::{Error, Result};
 /// Passes the documents of a file to `sink`. `field` is the column that holds them, if the file is a table.
 pub(super) fn read(path: &Path, field: &str, sink: Sink) -> Result<()> {
     let file = File::open(path).map_err(|cause| Error::reading(path, cause))?;
+    if is_lfs_pointer(&file) {
+        return Err(refused!("{} is a Git LFS pointer, and not the data; run `git lfs pull`", path.display()));
+    }
     let (named_format, compression) = classify(path);
     let format = binary_format(&file).unwrap_or(named_format);
     match format {
@@ -50,6 +53,13 @@ pub(super) fn read(path: &Path, field: &str, sink: Sink) -> Result<()> {
         }
         _ => plain::read(input, sink),
     }
+}
+
+/// Whether a file is what a clone made without Git LFS has in place of a large one.
+fn is_lfs_pointer(file: &File) -> bool {
+    const HEADER: &[u8] = b"version https://git-lfs.github.com/spec/v1";
+    let mut start = [0; HEADER.len()];
+    file.read_exact_at(&mut start, 0).is_ok() && start == HEADER
 }
 
 /// The table format that a file's first bytes announce. Hive, for one, writes Parquet without an extension.

@@ -107,7 +107,7 @@ fn bad_input_is_refused_with_its_file_and_line() {
     let good = "{\"text\": \"a\"}\n\n";
     let cut_short = |bytes: Vec<u8>| bytes[..bytes.len() - 5].to_vec();
     let table = |column, rows| parquet(column, &[&[Some("a")], rows], Compression::UNCOMPRESSED);
-    let cases: [(&str, Vec<u8>, &[&str]); 28] = [
+    let cases: [(&str, Vec<u8>, &[&str]); 29] = [
         ("a.jsonl", format!("{good}{{\"text\": \"b").into(), &["line 3", "not a JSON object"]),
         ("a.jsonl", format!("{good}{{\"Body\": \"b\"}}").into(), &["line 3", "--field", "[\"Body\"]"]),
         ("a.jsonl", format!("{good}{{\"text\": null}}").into(), &["line 3", "is null"]),
@@ -128,6 +128,7 @@ fn bad_input_is_refused_with_its_file_and_line() {
         ("a.csv.gz", cut_short(gzip("text\na\n")), &["truncated"]),
         ("a.arrow", "anything".into(), &["Arrow files are not read", "to_parquet"]),
         ("table", b"ARROW1\0\0\xff\xff\xff\xff".into(), &["Arrow files are not read"]),
+        ("a.txt", "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n".into(), &["git lfs pull"]),
         ("a.snappy.orc", "ORC".into(), &["ORC files are not read"]),
         ("a.json.bz2", "BZh9".into(), &["bzip2 compression"]),
         ("a.txt", b"a\0b\0".into(), &["line 1", "0x00"]),
