@@ -30,8 +30,7 @@ impl Data {
         if let Some(tokenizer) = &tokenizer {
             options.weights.check_tokenizer(tokenizer, model_folder, options.vocab_size)?;
         }
-        let vocab_size = options.vocab_size.or(tokenizer.as_ref().map(Tokenizer::vocab_size)).unwrap_or_default();
-        let Sources { train, valid, tokenizer_id } = Sources::open(options, tokenizer.as_ref(), vocab_size)?;
+        let Sources { train, valid, tokenizer_id, tokenizer, vocab_size } = Sources::open(options, tokenizer)?;
         if let (None, Some(recorded)) = (&tokenizer, &tokenizer_id) {
             options.weights.check_token_files(recorded, model_folder, options.vocab_size)?;
         }

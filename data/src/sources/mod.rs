@@ -31,10 +31,13 @@ pub(crate) struct Sources {
     pub valid: Vec<TokenStream>,
     /// The run's tokenizer, or else the one that its token files record.
     pub tokenizer_id: Option<TokenizerId>,
+    pub tokenizer: Option<Tokenizer>,
+    /// The model's vocabulary if the options gave one, else the tokenizer's.
+    pub vocab_size: usize,
 }
 
 impl Sources {
-    pub fn open(options: &DataOptions, tokenizer: Option<&Tokenizer>, vocab_size: usize) -> Result<Self> {
+    pub fn open(options: &DataOptions, tokenizer: Option<Tokenizer>) -> Result<Self> {
         let train = Entry::find_all("data.train", &options.train, Split::Train)?;
         let valid = Entry::find_all("data.valid", &options.valid, Split::Validation)?;
         entry::check_held_out(&train, &valid)?;
@@ -42,8 +45,11 @@ impl Sources {
             tracing::warn!("the weights in data.valid have no effect: validation counts every token once");
         }
         let prefixes: Vec<&Prefix> = train.iter().chain(&valid).flat_map(Entry::prefixes).collect();
-        let tokenizer_id = agreed_tokenizer(&prefixes, tokenizer)?;
-        let opener = Opener::new(options, tokenizer, vocab_size, prefixes.len())?;
+        let recorded = recorded_tokenizers(&prefixes, tokenizer.as_ref())?;
+        let tokenizer = tokenizer.map(|tokenizer| tokenizer.for_token_files(&recorded, &options.bos, &options.eos));
+        let tokenizer_id = tokenizer.as_ref().map(Tokenizer::id).or(recorded.first()).cloned();
+        let vocab_size = options.vocab_size.or(tokenizer.as_ref().map(Tokenizer::vocab_size)).unwrap_or_default();
+        let opener = Opener::new(options, tokenizer.as_ref(), vocab_size, prefixes.len())?;
 
         let (train, mut streams): (_, Vec<_>) = opener.open_training(&train)?.into_iter().unzip();
         for corpus in opener.open_all(&valid)? {
@@ -56,17 +62,18 @@ impl Sources {
             (_, Some(split)) if streams.is_empty() && split[1] > 0.0 => {
                 Err(refused!("data.split = {split:?} leaves under two tokens for validation; raise its second share"))
             }
-            _ => Ok(Self { train, valid: streams, tokenizer_id }),
+            _ => Ok(Self { train, valid: streams, tokenizer_id, tokenizer, vocab_size }),
         }
     }
 }
 
-/// Refuses token files that record another tokenizer than the run's or, if it has none, than each other.
-fn agreed_tokenizer(prefixes: &[&Prefix], tokenizer: Option<&Tokenizer>) -> Result<Option<TokenizerId>> {
-    let mut first: Option<(PathBuf, TokenizerId)> = None;
+/// The tokenizers that token files record. One that is not the run's or, if it has none, the other files' is refused.
+fn recorded_tokenizers(prefixes: &[&Prefix], tokenizer: Option<&Tokenizer>) -> Result<Vec<TokenizerId>> {
+    let mut first_path: Option<PathBuf> = None;
+    let mut all = Vec::<TokenizerId>::new();
     for path in prefixes.iter().map(|prefix| prefix.json()) {
         let Some(Record { tokenizer: recorded, .. }) = Record::read(&path)? else { continue };
-        match (tokenizer, &first) {
+        match (tokenizer, first_path.as_ref().zip(all.first())) {
             (Some(tokenizer), _) => tokenizer.check_record(&recorded, &path)?,
             (None, Some((other_path, other))) if !other.same_as(&recorded) => {
                 return Err(refused!(
@@ -75,10 +82,12 @@ fn agreed_tokenizer(prefixes: &[&Prefix], tokenizer: Option<&Tokenizer>) -> Resu
                     other_path.display()
                 ));
             }
-            (None, _) => _ = first.get_or_insert((path, recorded)),
+            (None, _) => {}
         }
+        first_path.get_or_insert(path);
+        all.push(recorded);
     }
-    Ok(tokenizer.map(|tokenizer| tokenizer.id().clone()).or(first.map(|(_, id)| id)))
+    Ok(all)
 }
 
 /// Opens a run's sources on a pool of threads.

@@ -69,6 +69,25 @@ pub(super) fn choose<'a>(named: Option<&'a str>, model_type: Option<&str>) -> Op
     named.or(of_model.map(Class::name))
 }
 
+/// The steps of `definition` under the settings that a class such as RoBERTa's or BERT's lets override it, if they do.
+pub(super) fn overridden_pipeline(name: &str, definition: &Value, config: &Value) -> Option<Pipeline> {
+    let (step, key, setting) = match name.trim_end_matches("Fast").strip_suffix("Tokenizer")? {
+        "Bart" | "CodeGen" | "Roberta" => ("pre_tokenizer", "add_prefix_space", "add_prefix_space"),
+        "Bert" | "DistilBert" => ("normalizer", "lowercase", "do_lower_case"),
+        _ => return None,
+    };
+    let in_file = definition[step][key].as_bool()?;
+    let value = config[setting].as_bool().filter(|&value| value != in_file)?;
+    let [normalizer, pre_tokenizer, decoder] = ["normalizer", "pre_tokenizer", "decoder"].map(|name| {
+        let mut json = definition[name].clone();
+        if name == step {
+            json[key] = json!(value);
+        }
+        json
+    });
+    Some(Pipeline { normalizer, pre_tokenizer, decoder })
+}
+
 impl Class {
     pub fn named(name: &str) -> Option<Self> {
         let all = [Self::Gpt2, Self::GptNeoX, Self::Qwen2, Self::Qwen3_5, Self::Llama, Self::Gemma];

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
+use tokenizers::ModelWrapper;
 
 use super::class::{self, Class};
 use super::definition::start_with;
@@ -35,6 +36,10 @@ impl Tokenizer {
         let pretrained = &self.pretrained;
         let inner = &pretrained.inner;
         let mut definition = pretrained.files.definition.clone();
+        // Old files, such as GPT-2's, leave the type to be guessed, and llama.cpp's converter fails on them.
+        if let ModelWrapper::BPE(_) = inner.get_model() {
+            definition["model"]["type"] = json!("BPE");
+        }
         if pretrained.class.is_some() {
             definition["normalizer"] = json!(inner.get_normalizer());
             definition["pre_tokenizer"] = json!(inner.get_pre_tokenizer());

@@ -4,7 +4,7 @@ use serde_json::{Value, from_value};
 use tokenizers::{DecoderWrapper, NormalizerWrapper, PreTokenizerWrapper};
 
 use super::bytes;
-use super::class::{Class, Pipeline};
+use super::class::{Class, Pipeline, overridden_pipeline};
 use super::definition::{END_OF_TEXT, start_with};
 use super::folder::{CONFIG, Files, SPECIAL_TOKENS_MAP, TOKENIZER, download_tokenizer};
 use super::settings::{Settings, content};
@@ -83,9 +83,10 @@ impl Pretrained {
             ));
         }
 
-        if let Some(pipeline) = class.and_then(|class| class.pipeline(&self.files.definition, &config)) {
+        let of_class = class.and_then(|class| class.pipeline(&self.files.definition, &config));
+        self.class = class.filter(|_| of_class.is_some());
+        if let Some(pipeline) = of_class.or_else(|| overridden_pipeline(class_name?, &self.files.definition, &config)) {
             self.replace_pipeline(pipeline).map_err(|cause| invalid(cause.to_string()))?;
-            self.class = class;
         }
         let settings = Settings::new(&self.files, class).map_err(invalid)?;
         let existing = self.inner.get_added_tokens_decoder().into_values().map(|token| token.content);

@@ -104,6 +104,19 @@ impl Tokenizer {
         Ok(Self { is_tied_to_weights: *weights != StartingWeights::Random, ..Self::read(spec, bos, eos, reading)? })
     }
 
+    /// This tokenizer as release 0.1.0 read it, if that made all the `recorded` token files and gives other ids. New
+    /// weights learn those ids, so the run's text, its samples and its export must have them too.
+    pub(crate) fn for_token_files(self, recorded: &[TokenizerId], bos: &Special, eos: &Special) -> Self {
+        let differs = |id: &TokenizerId| {
+            id.ignores_settings() && (id.hash != self.id.hash || id.mark_ids() != self.id.mark_ids())
+        };
+        if self.is_tied_to_weights || recorded.is_empty() || !recorded.iter().all(differs) {
+            return self;
+        }
+        let former = Self::read(&self.spec, bos, eos, Reading::DefinitionOnly).ok();
+        former.filter(|former| recorded.iter().all(|id| former.id.same_as(id))).unwrap_or(self)
+    }
+
     /// The tokenizer in a checkpoint's or Hugging Face `folder`. Without one it is the tokenizer that a checkpoint has
     /// `recorded`, or else bytes if they fit the model's vocabulary.
     pub fn of_model(folder: &Path, vocab_size: usize, recorded: Option<&TokenizerId>) -> Result<Self> {

@@ -55,6 +55,27 @@ fn the_settings_beside_a_tokenizer_name_its_marks() {
 }
 
 #[test]
+fn robertas_and_berts_settings_override_their_definitions() {
+    let scratch = Scratch::new();
+    let vocab = json!({"ab": 0, "\u{120}ab": 1, "AB": 2, "?": 3});
+    let byte_level = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true});
+    let bert = json!({"type": "BertNormalizer", "clean_text": true, "handle_chinese_chars": true, "lowercase": true});
+    let cases = [
+        ("RobertaTokenizer", "pre_tokenizer", byte_level, "add_prefix_space", "ab", [0, 1]),
+        ("BertTokenizerFast", "normalizer", bert, "do_lower_case", "AB", [2, 0]),
+    ];
+    for (class, step, in_file, setting, text, ids) in cases {
+        let definition = json!({step: in_file, "model": {"type": "WordLevel", "vocab": vocab, "unk_token": "?"}});
+        scratch.write("t/tokenizer.json", definition.to_string());
+        for (value, id) in [false, true].into_iter().zip(ids) {
+            scratch.write("t/tokenizer_config.json", json!({"tokenizer_class": class, setting: value}).to_string());
+            let tokenizer = Tokenizer::load(&TokenizerSpec::Path(scratch.path("t")), &Special::Off, &Special::Off);
+            assert_eq!(tokenizer.unwrap().encode(text).unwrap(), [id], "{class} {value}");
+        }
+    }
+}
+
+#[test]
 fn truncation_padding_and_dropout_are_ignored() {
     let scratch = Scratch::new();
     let mut json = llama_like();
@@ -95,6 +116,17 @@ fn a_saved_tokenizer_is_the_same_one() {
     assert!(
         identity(&TokenizerSpec::Path(scratch.path(""))).same_as(&identity(&TokenizerSpec::Path(scratch.path("gpt2"))))
     );
+}
+
+#[test]
+fn an_export_states_the_model_type_that_an_old_definition_leaves_out() {
+    let scratch = Scratch::new();
+    let mut json = llama_like();
+    json["model"].as_object_mut().unwrap().remove("type").unwrap();
+    let spec = TokenizerSpec::Path(scratch.write("t.json", json.to_string()));
+    let files = Tokenizer::load(&spec, &Special::Default, &Special::Default).unwrap().export_files();
+    let (_, contents) = files.iter().find(|(name, _)| name == "tokenizer.json").unwrap();
+    assert_eq!(serde_json::from_slice::<serde_json::Value>(contents).unwrap()["model"]["type"], "BPE");
 }
 
 #[test]

@@ -35,6 +35,10 @@ fn its_token_files_open_with_their_tokenizer_or_a_checkpoints_copy_of_it() {
     };
     assert_eq!(read_from(&resumed, Some(&data.start()), 1).unwrap().0[0].tokens, [11, 11]);
 
+    // The new weights have seen no start token, so neither do their prompts.
+    let codec = Codec::open(&scratch.path("checkpoint"), 17, Some(&data.start())).unwrap();
+    assert_eq!(codec.encode("ab").unwrap(), [11]);
+
     assert_refused(Data::open(&DataOptions { eos: Special::Off, bos: Special::Off, ..options.clone() }), &["data.eos"]);
     assert_refused(Data::open(&DataOptions { tokenizer: Some(gpt2_like(&scratch)), ..options }), &["data.tokenizer"]);
 }
