@@ -59,7 +59,9 @@ mod zero;
 pub use api::bridge::Exchange;
 pub use decoder::Decoder;
 pub use error::{Error, Fault, Result};
-pub use hf::{Contents, CopiedTensor, Export, FileTensor, Pretrained, read_notes, read_spec, untrained_by_config};
+pub use hf::{
+    Contents, CopiedTensor, Export, FileTensor, Pretrained, WEIGHT_FILES, read_notes, read_spec, untrained_by_config,
+};
 pub use model::Model;
 pub use named::Named;
 pub use optim::{AdamW, Algorithm, GradNorm, Optimizer, OptimizerOptions, Update};

@@ -132,7 +132,7 @@ fn write_file(folder: &Folder, name: &str, entries: &[Entry], checkpoint: &Check
                 file.write(name, bytes)?;
                 continue;
             }
-            EntryData::Copied(Contents::Dequantized(values)) => values(),
+            EntryData::Copied(Contents::Values(values)) => values(),
             EntryData::Trained(tensor) => tensor.assemble(|region| checkpoint.read(State::Weights, region))?,
         };
         match dtype {

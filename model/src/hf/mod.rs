@@ -11,14 +11,17 @@ mod families;
 mod family;
 mod file_tensor;
 mod names;
+mod pickle;
 mod pretrained;
 mod source;
 mod stored;
 #[cfg(test)]
 mod tests;
+mod torch_file;
 mod weight_files;
 
 pub use self::export::Export;
 pub use self::file_tensor::FileTensor;
 pub use self::pretrained::{Contents, CopiedTensor, Pretrained};
 pub use self::source::{read_notes, read_spec, untrained_by_config};
+pub use self::weight_files::WEIGHT_FILES;

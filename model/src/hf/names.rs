@@ -50,10 +50,18 @@ impl Names {
     /// The name that the rules give to the tensor that a file calls `stored`.
     pub fn usual_name(&self, stored: &str) -> String {
         // A base model, such as `LlamaModel`, saves its tensors without its own prefix.
-        let base_prefix = self.layers.split_inclusive('.').next().unwrap_or_default();
-        let mut prefixes = [base_prefix, "lm_head."].into_iter().chain(self.untrained.iter().map(|part| part.prefix));
-        let is_whole = prefixes.any(|prefix| stored.starts_with(prefix));
-        (self.usual)(if is_whole { stored.to_owned() } else { format!("{base_prefix}{stored}") })
+        (self.usual)(if self.knows_module(stored) { stored.into() } else { format!("{}{stored}", self.base_prefix()) })
+    }
+
+    /// The prefix of the base model's tensors, such as `model.`.
+    pub fn base_prefix(&self) -> &'static str {
+        top_module(self.layers)
+    }
+
+    /// Whether a tensor's name starts with the base model, the LM head or an untrained module.
+    pub fn knows_module(&self, name: &str) -> bool {
+        let untrained = self.untrained.iter().map(|module| module.prefix);
+        [self.base_prefix(), "lm_head."].into_iter().chain(untrained).any(|prefix| name.starts_with(prefix))
     }
 
     /// Whether the family's library passes over a stored tensor. Older files of any family hold RoPE's frequencies.
@@ -106,6 +114,11 @@ impl Names {
         });
         renamed.unwrap_or((format!("{prefix}{local}"), Arrangement::Stacked, 0))
     }
+}
+
+/// The first part of a tensor's name, with its dot.
+pub(super) fn top_module(name: &str) -> &str {
+    name.split_inclusive('.').next().unwrap_or_default()
 }
 
 /// Splits a name into the module before `.experts.`, the expert's number and the matrix after it.

@@ -51,12 +51,12 @@ pub struct CopiedTensor<'a> {
 pub enum Contents<'a> {
     /// Bytes of this type, to be written as they are.
     Bytes(Dtype, &'a [u8]),
-    /// A function that gives the values of an FP8 tensor, since an export is not quantized.
-    Dequantized(Box<dyn Fn() -> Vec<f32> + 'a>),
+    /// A function that gives the values of a tensor that is in FP8 or not contiguous, as none in an export is.
+    Values(Box<dyn Fn() -> Vec<f32> + 'a>),
 }
 
 impl Pretrained {
-    /// Opens `model.safetensors` in `folder`, or the shards that its index lists, and checks them against `model`.
+    /// Opens the weights in `folder`, and checks them against `model`.
     pub fn open(folder: &Path, model: &Model) -> Result<Self> {
         let (family, config) = source::open(folder)?;
         let mut weights = WeightFiles::open(folder, family, &config, model.spec.layers())?;
@@ -109,19 +109,20 @@ impl Pretrained {
         self.tensors.iter().map(|(tensor, _)| tensor).chain(&self.head_copy).cloned().collect()
     }
 
-    /// Refuses FP8 tensors among the [`skipped`](Self::skipped) ones that cannot be dequantized.
+    /// Refuses [`skipped`](Self::skipped) tensors whose values are needed and cannot be read.
     pub(super) fn check_skipped(&self) -> Result<()> {
-        let mut quantized = self.weights.skipped.iter().filter(|stored| stored.scales.is_some());
-        quantized.find_map(|stored| Some(self.weights.refuse(stored, stored.fault()?))).map_or(Ok(()), Err)
+        let mut converted = self.weights.skipped.iter().filter(|stored| !stored.is_plain());
+        converted.find_map(|stored| Some(self.weights.refuse(stored, stored.fault()?))).map_or(Ok(()), Err)
     }
 
     /// The tensors that are no part of the model.
     pub(super) fn skipped(&self) -> impl Iterator<Item = CopiedTensor<'_>> {
         let files = &self.weights.files;
         self.weights.skipped.iter().map(move |stored| {
-            let contents = match stored.scales {
-                Some(_) => Contents::Dequantized(Box::new(move || stored.values(files))),
-                None => Contents::Bytes(stored.dtype, stored.bytes(files)),
+            let contents = if stored.is_plain() {
+                Contents::Bytes(stored.dtype, stored.bytes(files))
+            } else {
+                Contents::Values(Box::new(move || stored.values(files)))
             };
             CopiedTensor { name: &stored.name, shape: &stored.shape, contents }
         })

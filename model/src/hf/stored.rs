@@ -1,4 +1,4 @@
-//! A tensor in a safetensors file, and its values: plain floats, or FP8 with a scale for each block as DeepSeek has it.
+//! A tensor in a file of weights, and its values: plain floats, or FP8 with a scale for each block as DeepSeek has it.
 
 use std::ops::Range;
 use std::path::PathBuf;
@@ -26,6 +26,8 @@ pub(super) struct Stored {
     pub bytes: Range<usize>,
     pub dtype: Dtype,
     pub shape: Vec<usize>,
+    /// Each axis's stride in elements, unless the tensor is contiguous and row-major.
+    pub strides: Option<Vec<usize>>,
     /// For FP8: the factor on each block of the last two axes.
     pub scales: Option<(Box<Self>, ScaleBlock)>,
 }
@@ -49,6 +51,11 @@ pub(super) fn read_scale_block(config: &Config) -> Result<Option<ScaleBlock>> {
 impl Stored {
     pub fn bytes<'a>(&self, files: &'a Files) -> &'a [u8] {
         &files[self.file].1[self.bytes.clone()]
+    }
+
+    /// Whether its bytes are just its values, in row-major order.
+    pub fn is_plain(&self) -> bool {
+        self.strides.is_none() && self.scales.is_none()
     }
 
     /// The reason why the tensor's values cannot be read, if there is one.
@@ -78,12 +85,12 @@ impl Stored {
         let bytes = self.bytes(files);
         let pairs = values.iter_mut().zip(positions);
         let Some((scales, block)) = &self.scales else {
-            return pairs.for_each(|(value, position)| *value = float(self.dtype, bytes, position));
+            return pairs.for_each(|(value, position)| *value = float(self.dtype, bytes, self.offset(position)));
         };
         let factors = scales.bytes(files);
         pairs.for_each(|(value, position)| {
-            let scale = float(scales.dtype, factors, self.block_of(position, *block));
-            *value = Element::E4M3.decode(bytes[position], scale);
+            let scale = float(scales.dtype, factors, scales.offset(self.block_of(position, *block)));
+            *value = Element::E4M3.decode(bytes[self.offset(position)], scale);
         });
     }
 
@@ -99,10 +106,21 @@ impl Stored {
         if self.shape != other.shape || self.fault().or(other.fault()).is_some() {
             return false;
         }
-        if self.dtype == other.dtype && self.scales.is_none() {
+        if self.dtype == other.dtype && self.is_plain() && other.is_plain() {
             return self.bytes(files) == other.bytes(files);
         }
         self.values(files) == other.values(files)
+    }
+
+    /// How many elements into its bytes the element at a row-major `position` is.
+    fn offset(&self, mut position: usize) -> usize {
+        let Some(strides) = &self.strides else { return position };
+        let mut offset = 0;
+        for (size, stride) in self.shape.iter().zip(strides).rev() {
+            offset += position % size * stride;
+            position /= size;
+        }
+        offset
     }
 
     fn block_of(&self, position: usize, [block_rows, block_columns]: ScaleBlock) -> usize {

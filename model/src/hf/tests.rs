@@ -2,6 +2,7 @@ mod both_ways;
 mod experts;
 mod readers;
 mod sources;
+mod torch_files;
 
 use std::fs;
 use std::path::Path;
@@ -106,7 +107,7 @@ fn a_config_that_cannot_be_followed_is_refused_by_key_and_value() {
         (json!({"model_type": "llama", "num_key_value_heads": 5}), "num_attention_heads = 32"),
         (json!({"model_type": "llama", "hidden_act": "gelu"}), "hidden_act = \"gelu\""),
         (json!({"model_type": "llama", "rope_theta": null}), "rope_theta = null"),
-        (json!({"model_type": "llama", "rope_scaling": {"type": "dynamic"}}), "rope_scaling.type = \"dynamic\""),
+        (json!({"model_type": "llama", "rope_scaling": {"type": "longrope"}}), "rope_scaling.type = \"longrope\""),
         (json!({"model_type": "llama", "rope_scaling": {"type": "linear"}}), "rope_scaling.factor is not set"),
         (json!({"model_type": "llama", "is_causal": false}), "is_causal = false"),
         (json!({"model_type": "gpt2", "is_causal": null}), "is_causal = null"),

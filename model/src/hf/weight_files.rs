@@ -1,4 +1,4 @@
-//! The safetensors files of a Hugging Face folder, memory-mapped, and which tensors are the language model's.
+//! The weight files of a Hugging Face folder, memory-mapped, and which tensors are the language model's.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -9,12 +9,15 @@ use safetensors::SafeTensors;
 
 use super::config::Config;
 use super::family::Family;
+use super::names::top_module;
 use super::stored::{self, ScaleBlock, Stored};
+use super::torch_file;
 use crate::error::{Error, Result};
 use crate::spec::MAX_LAYERS;
 
-const SINGLE_FILE: &str = "model.safetensors";
-const INDEX_FILE: &str = "model.safetensors.index.json";
+/// The names of a model's one file of weights and of the index of its shards, in transformers' order of preference.
+pub const WEIGHT_FILES: [[&str; 2]; 2] =
+    [["model.safetensors", "model.safetensors.index.json"], ["pytorch_model.bin", "pytorch_model.bin.index.json"]];
 /// The LM head's weight, in every family.
 pub(super) const HEAD: &str = "lm_head.weight";
 
@@ -30,16 +33,20 @@ pub(super) struct WeightFiles {
 }
 
 impl WeightFiles {
-    /// Opens `model.safetensors` in `folder`, or the shards that its index lists, for a model with this number of
-    /// `layers`.
+    /// Opens the first of the [`WEIGHT_FILES`] that `folder` has, for a model with this number of `layers`.
     pub fn open(folder: &Path, family: &Family, config: &Config, layers: usize) -> Result<Self> {
         let mut this = Self::default();
         let mut untrained = Self::mtp_layers(family, config, layers)?;
         untrained.extend(family.names.untrained.iter().map(|module| module.prefix.to_owned()));
         let mut patterns = BTreeSet::new();
-        for stored in this.map_all(folder, stored::read_scale_block(config)?)? {
+        let tensors = this.map_all(folder, stored::read_scale_block(config)?)?;
+        let has_base_prefix = tensors.iter().any(|tensor| tensor.name.starts_with(family.names.base_prefix()));
+        for stored in tensors {
             let name = family.names.usual_name(&stored.name);
-            let module = untrained.iter().find(|&prefix| name.starts_with(prefix));
+            // A module beside the base model, such as a value head, has no part in the logits.
+            let is_other_head = has_base_prefix && !family.names.knows_module(&stored.name);
+            let module = untrained.iter().map(String::as_str).find(|&prefix| name.starts_with(prefix));
+            let module = module.or(is_other_head.then(|| top_module(&stored.name)));
             patterns.extend(module.map(|prefix| format!("{prefix}*")));
             // transformers saves empty matrices in the place of a shared expert that a model lacks.
             let is_placeholder = stored.bytes.is_empty() && name.contains(".shared_experts.");
@@ -95,29 +102,40 @@ impl WeightFiles {
         let file = File::open(&path).map_err(unreadable)?;
         // SAFETY: the map is only read. As with any mapped file, nobody may shorten it while the model loads.
         let map = unsafe { Mmap::map(&file) }.map_err(unreadable)?;
-        let (header_len, header) = SafeTensors::read_metadata(&map).map_err(|cause| {
-            Error::file(&path, format!("truncated or not a safetensors file ({cause}); fetch the model again"))
-        })?;
-        let file = self.files.len();
-        let data_start = size_of::<u64>() + header_len;
+        let read = if path.extension() == Some("bin".as_ref()) { torch_file::tensors } else { safetensors_tensors };
+        let tensors = read(&map, self.files.len())
+            .map_err(|problem| Error::file(&path, format!("{problem}; fetch or save the model again")))?;
         self.files.push((path, map));
-        let tensors = BTreeMap::from_iter(header.tensors()).into_iter().map(|(name, info)| {
-            let bytes = data_start + info.data_offsets.0..data_start + info.data_offsets.1;
-            Stored { name, file, bytes, dtype: info.dtype, shape: info.shape.clone(), scales: None }
-        });
-        Ok(tensors.collect())
+        Ok(tensors)
     }
 }
 
+/// The tensors in `bytes`, which are those of the mapped file number `file`; or what is wrong.
+fn safetensors_tensors(bytes: &[u8], file: usize) -> Result<Vec<Stored>, String> {
+    let (header_len, header) =
+        SafeTensors::read_metadata(bytes).map_err(|cause| format!("truncated or not a safetensors file ({cause})"))?;
+    let data_start = size_of::<u64>() + header_len;
+    let tensors = BTreeMap::from_iter(header.tensors()).into_iter().map(|(name, info)| {
+        let bytes = data_start + info.data_offsets.0..data_start + info.data_offsets.1;
+        Stored { name, file, bytes, dtype: info.dtype, shape: info.shape.clone(), strides: None, scales: None }
+    });
+    Ok(tensors.collect())
+}
+
 fn paths(folder: &Path) -> Result<Vec<PathBuf>> {
-    if folder.join(SINGLE_FILE).exists() {
-        return Ok(vec![folder.join(SINGLE_FILE)]);
+    for [single, index] in WEIGHT_FILES.map(|names| names.map(|name| folder.join(name))) {
+        if single.exists() {
+            return Ok(vec![single]);
+        }
+        if index.exists() {
+            return shard_paths(folder, &Config::read(&index)?);
+        }
     }
-    if !folder.join(INDEX_FILE).exists() {
-        let way_out = "save the weights as safetensors, or set model.init = \"random\" to take only the architecture";
-        return Err(Error::file(folder, format!("it has neither {SINGLE_FILE} nor {INDEX_FILE}; {way_out}")));
-    }
-    let index = Config::read(&folder.join(INDEX_FILE))?;
+    let way_out = "save the weights there, or set model.init = \"random\" to take only the architecture";
+    Err(Error::file(folder, format!("it has none of {}; {way_out}", WEIGHT_FILES.as_flattened().join(", "))))
+}
+
+fn shard_paths(folder: &Path, index: &Config) -> Result<Vec<PathBuf>> {
     let shards: BTreeSet<PathBuf> = index.get_or("weight_map", BTreeMap::<String, _>::new())?.into_values().collect();
     let inside = |shard: &PathBuf| shard.components().all(|part| matches!(part, Component::Normal(_)));
     if shards.is_empty() || !shards.iter().all(inside) {

@@ -175,7 +175,7 @@ impl Table<'_> {
         }
         let (factor, length, [low, high]) = match rope.scaling {
             RopeScaling::None => return,
-            RopeScaling::Linear { factor } => (factor, 1, [1.0, 2.0]),
+            RopeScaling::Linear { factor } | RopeScaling::Dynamic { factor } => (factor, 1, [1.0, 2.0]),
             RopeScaling::Llama3 { factor, original_length, low_freq_factor, high_freq_factor } => {
                 (factor, original_length, [low_freq_factor, high_freq_factor])
             }

@@ -61,6 +61,10 @@ impl MixerSpec {
         }
     }
 
+    pub fn rope(mut self) -> Option<RopeSpec> {
+        self.rope_mut().copied()
+    }
+
     pub fn rope_mut(&mut self) -> Option<&mut RopeSpec> {
         match self {
             Self::Attention(spec) => spec.rope.as_mut(),

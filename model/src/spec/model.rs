@@ -38,7 +38,7 @@ pub struct ModelSpec {
     pub(crate) layers: Vec<LayerSpec>,
     /// The family that the model was read from.
     pub(crate) family: Option<String>,
-    /// The context length that an export advertises. It limits nothing here.
+    /// The context length that an export advertises. Here it limits only a model with dynamic RoPE.
     pub(crate) context_length: Option<usize>,
     /// The coefficient of the balancing loss, unless a run sets its own.
     #[serde(default, skip_serializing_if = "is_zero")]
@@ -76,7 +76,24 @@ impl ModelSpec {
 
     /// The most tokens that a document can have, if there is such a limit.
     pub fn max_length(&self) -> Option<usize> {
-        self.learned_positions
+        let of_rope = self.context_length.filter(|_| self.dynamic_theta(1.0).is_some());
+        self.learned_positions.into_iter().chain(of_rope).min()
+    }
+
+    /// Why sequences of `length` tokens are too long for the model, and the way out, if they are.
+    pub fn length_refusal(&self, length: usize) -> Option<String> {
+        let most = self.max_length().filter(|&most| length > most)?;
+        Some(match self.dynamic_theta(length as f64 / most as f64).filter(|_| self.learned_positions != Some(most)) {
+            Some(theta) => format!(
+                "beyond {most} tokens, the model's dynamic RoPE depends on each batch; use at most that, or fix it as \
+                 it is at this length with model.rope_theta = {theta:.2} and model.rope_scaling = {{ kind = \"none\" }}"
+            ),
+            None => format!("the model has learned {most} positions; use at most that"),
+        })
+    }
+
+    fn dynamic_theta(&self, lengths: f64) -> Option<f64> {
+        self.mixers().find_map(|mixer| mixer.rope()?.dynamic_theta(lengths))
     }
 
     /// Name patterns of the tensors that the source checkpoint held beside the language model, such as

@@ -30,6 +30,13 @@ pub enum RopeScaling {
         /// The factor by which the context is stretched.
         factor: f64,
     },
+    /// Dynamic NTK scaling, which raises the base only for sequences beyond the model's context length. Those are
+    /// refused here, so no frequency is divided.
+    #[non_exhaustive]
+    Dynamic {
+        /// The rate at which the base grows with the length.
+        factor: f64,
+    },
     /// Llama 3.1's scaling. It blends linearly in the number of rotations that a pair makes over the original length.
     #[non_exhaustive]
     Llama3 {
@@ -93,6 +100,13 @@ impl RopeSpec {
         })
     }
 
+    /// Under dynamic scaling, the base for a sequence of `lengths` times the context length.
+    pub fn dynamic_theta(&self, lengths: f64) -> Option<f64> {
+        let RopeScaling::Dynamic { factor } = self.scaling else { return None };
+        let dim = self.dim as f64;
+        Some(self.theta * (factor * (lengths - 1.0) + 1.0).powf(dim / (dim - 2.0)))
+    }
+
     /// YaRN's attention factor, on the rotated channels of q and k.
     pub fn magnification(&self) -> f64 {
         match self.scaling {
@@ -111,6 +125,7 @@ impl RopeSpec {
         match self.scaling {
             RopeScaling::None => (1.0, 1.0),
             RopeScaling::Linear { factor } => (factor, 0.0),
+            RopeScaling::Dynamic { factor } => (factor, 1.0),
             RopeScaling::Llama3 { factor, original_length, low_freq_factor: low, high_freq_factor: high } => {
                 (factor, (original_length as f64 * frequency / TAU - low) / (high - low))
             }

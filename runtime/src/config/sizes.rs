@@ -45,7 +45,7 @@ pub(super) fn read(reader: &mut Reader) -> Sizes {
 
 pub(super) fn overrides(reader: &mut Reader) -> Overrides {
     let scaling = "a table such as { kind = \"yarn\", factor = 4, original_length = 2048 }, \
-                   whose kind is \"none\", \"linear\", \"llama3\" or \"yarn\"";
+                   whose kind is \"none\", \"linear\", \"dynamic\", \"llama3\" or \"yarn\"";
     let mut overrides = Overrides::default();
     overrides.rope_theta = reader.optional("model.rope_theta", real());
     overrides.rope_scaling = reader.optional("model.rope_scaling", Kind::any(scaling));

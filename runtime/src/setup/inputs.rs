@@ -186,8 +186,7 @@ impl Inputs {
 pub fn adapt_spec(config: &Config, spec: ModelSpec) -> Result<ModelSpec> {
     let spec = spec.with_overrides(&config.overrides)?.bind(&config.registry.sublayers);
     let seq_len = config.data.seq_len;
-    if let Some(most) = spec.max_length().filter(|&most| seq_len > most) {
-        let problem = format!("the model has learned {most} positions; use at most that");
+    if let Some(problem) = spec.length_refusal(seq_len) {
         return Err(Error::refused(format!("data.seq_len = {seq_len}: {problem}")));
     }
     Ok(spec)

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use primus_rt_collectives::Group;
 use primus_rt_data::{Cursor, download_tokenizer, hub};
-use primus_rt_model::{ModelSpec, read_spec};
+use primus_rt_model::{ModelSpec, WEIGHT_FILES, read_spec};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
@@ -164,7 +164,11 @@ fn sample_weights(folder: &Path) -> Option<Vec<u8>> {
     const PIECES: usize = 256;
     const PIECE_BYTES: usize = 64;
     let paths = weights_in(folder).read_dir().ok()?.flatten().map(|entry| entry.path());
-    let file = File::open(paths.filter(|path| path.extension() == Some("safetensors".as_ref())).min()?).ok()?;
+    let is_weights = |path: &PathBuf| {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        name.ends_with(".safetensors") || (name.starts_with("pytorch_model") && name.ends_with(".bin"))
+    };
+    let file = File::open(paths.filter(is_weights).min()?).ok()?;
     let stride = file.metadata().ok()?.len() / PIECES as u64;
     let mut sample = vec![0; PIECES * PIECE_BYTES];
     for (piece, index) in sample.chunks_mut(PIECE_BYTES).zip(0..) {
@@ -210,14 +214,18 @@ fn download_weights(repository: &hub::Repository) -> Result<()> {
         weight_map: BTreeMap<String, String>,
     }
 
-    if repository.download("model.safetensors")?.is_some() {
-        return Ok(());
+    for [single, index] in WEIGHT_FILES {
+        if repository.download(single)?.is_some() {
+            return Ok(());
+        }
+        if let Some(path) = repository.download(index)? {
+            let index: Index = serde_json::from_slice(&fs::read(&path).reading(&path)?).reading(&path)?;
+            return BTreeSet::from_iter(index.weight_map.values())
+                .iter()
+                .try_for_each(|shard| require(repository, shard));
+        }
     }
-    let path = repository.download("model.safetensors.index.json")?;
-    let path =
-        path.ok_or_else(|| Error::refused("the repository has no model.safetensors, nor an index of its shards"))?;
-    let index: Index = serde_json::from_slice(&fs::read(&path).reading(&path)?).reading(&path)?;
-    index.weight_map.values().collect::<BTreeSet<_>>().into_iter().try_for_each(|shard| require(repository, shard))
+    Err(Error::refused(format!("the repository has none of {}", WEIGHT_FILES.as_flattened().join(", "))))
 }
 
 fn require(repository: &hub::Repository, file: &str) -> Result<()> {

@@ -107,7 +107,9 @@ def frequencies(rope: Spec) -> Tensor:
     pairs = torch.arange((dim + 1) // 2, dtype=torch.float64, device="cpu")
     plain = theta ** (-2 * pairs / dim)
     kept = torch.zeros_like(pairs)
-    if scaling["kind"] == "llama3":
+    if scaling["kind"] == "dynamic":
+        kept += 1
+    elif scaling["kind"] == "llama3":
         low = scaling["low_freq_factor"]
         high = scaling["high_freq_factor"]
         kept = (scaling["original_length"] * plain / math.tau - low) / (high - low)

@@ -38,6 +38,7 @@ pub(super) fn read(config: &Config, dim: usize, context_length: usize) -> Result
     let scaling = match rope.get_or(key, "default".to_owned())?.as_str() {
         "default" => RopeScaling::None,
         "linear" => RopeScaling::Linear { factor: rope.needed("factor")? },
+        "dynamic" => RopeScaling::Dynamic { factor: rope.needed("factor")? },
         "llama3" => RopeScaling::Llama3 {
             factor: rope.needed("factor")?,
             original_length,
@@ -46,7 +47,7 @@ pub(super) fn read(config: &Config, dim: usize, context_length: usize) -> Result
         },
         "yarn" => yarn(&rope, original_length, context_length)?,
         _ => {
-            return Err(rope.refuse(key, "not implemented; the kinds are default, linear, llama3 and yarn"));
+            return Err(rope.refuse(key, "not implemented; the kinds are default, linear, dynamic, llama3 and yarn"));
         }
     };
     Ok(Some(RopeSpec { theta, scaling, ..RopeSpec::new(dim) }))
@@ -85,6 +86,7 @@ fn write_scaling(scaling: RopeScaling) -> Value {
     match scaling {
         RopeScaling::None => json!({"rope_type": "default"}),
         RopeScaling::Linear { factor } => json!({"rope_type": "linear", "factor": factor}),
+        RopeScaling::Dynamic { factor } => json!({"rope_type": "dynamic", "factor": factor}),
         RopeScaling::Llama3 { factor, original_length, low_freq_factor, high_freq_factor } => json!({
             "rope_type": "llama3", "factor": factor, "original_max_position_embeddings": original_length,
             "low_freq_factor": low_freq_factor, "high_freq_factor": high_freq_factor,

@@ -30,6 +30,22 @@ fn tensors_that_the_library_never_reads_are_passed_over() {
 }
 
 #[test]
+fn dynamic_rope_is_unscaled_up_to_the_context_length_and_limited_to_it() -> Result<()> {
+    let keys = json!({"model_type": "llama", "max_position_embeddings": 16});
+    let read =
+        |scaling| read_spec(with_config(&merged(keys.clone(), json!({"rope_scaling": scaling})).to_string()).path());
+    let frequencies = |spec: &ModelSpec| Vec::from_iter(spec.mixers().next().unwrap().rope().unwrap().frequencies());
+    let dynamic = read(json!({"type": "dynamic", "factor": 4.0}))?;
+    assert_eq!(frequencies(&dynamic), frequencies(&read(Value::Null)?));
+    assert_eq!(Export::new(&dynamic, None)?.config["rope_scaling"], json!({"rope_type": "dynamic", "factor": 4.0}));
+    assert_eq!(dynamic.max_length(), Some(16));
+    assert_eq!(dynamic.length_refusal(16), None);
+    // 10,000 × (4 × 32 / 16 − 3)^(128 / 126)
+    assert!(dynamic.length_refusal(32).unwrap().contains("model.rope_theta = 51293.7"));
+    Ok(())
+}
+
+#[test]
 fn a_tied_base_model_is_read_without_its_prefix() {
     for family in ["llama", "mamba2", "qwen3_5", "deepseek_v3", "kda"] {
         let (spec, config, mut file) = exported(family);
@@ -121,7 +137,7 @@ fn an_fp8_prediction_layer_is_exported_dequantized() -> Result<()> {
     let export = Export::like(&spec, folder.path())?;
     assert!(!export.config.contains_key("quantization_config") && export.config["num_nextn_predict_layers"] == 1);
     let copied = Vec::from_iter(export.copied());
-    let [CopiedTensor { name: NAME, contents: Contents::Dequantized(values), .. }] = &copied[..] else { panic!() };
+    let [CopiedTensor { name: NAME, contents: Contents::Values(values), .. }] = &copied[..] else { panic!() };
     assert_eq!(values(), [0.5, -1.5]);
     Ok(())
 }
