@@ -1,8 +1,8 @@
-//! Weights that `torch.save` wrote, from `tests/fixtures/torch`.
+//! Weights that `torch.save` wrote, from `tests/fixtures/pytorch-bin`.
 
 use super::*;
 
-const FIXTURE: &str = "../tests/fixtures/torch";
+const FIXTURE: &str = "../tests/fixtures/pytorch-bin";
 const FILE: &str = "pytorch_model.bin";
 
 fn fixture() -> (TempDir, Vec<u8>) {

@@ -19,12 +19,16 @@ struct alignas(16) FloatBlock {
     }
 };
 
+struct InputRows {
+    ChunkRows<KEY_DIM> q, k;
+};
+
 // `lower` is L, until its diagonal blocks become T's. Where it is OVERLAID, a barrier comes before it is written.
 // `earlier_k` is KDA's, at the level WHOLE.
 #if WIDE_WAVES
 constexpr bool OVERLAID = true;
 struct Operands {
-    ChunkRows<KEY_DIM> q, k;
+    InputRows rows;
     union {
         Tiles<BLOCKS, PER_CHANNEL ? KEY_TILES : 1> earlier_k;
         Triangle<FloatBlock> lower;
@@ -33,7 +37,7 @@ struct Operands {
 #elif PER_CHANNEL
 constexpr bool OVERLAID = false;
 struct Operands {
-    ChunkRows<KEY_DIM> q, k;
+    InputRows rows;
     Triangle<FloatBlock> lower;
     Tiles<BLOCKS, KEY_TILES> earlier_k;
 };
@@ -41,9 +45,7 @@ struct Operands {
 constexpr bool OVERLAID = true;
 struct Operands {
     union {
-        struct {
-            ChunkRows<KEY_DIM> q, k;
-        };
+        InputRows rows;
         Triangle<FloatBlock> lower;
     };
 };
@@ -60,8 +62,8 @@ Accumulator measure(Shared& s, int block) {
     Accumulator kk = {};
     Accumulator qk = {};
     UNROLL for (int c = 0; c < KEY_TILES; c++) {
-        const Tile q = s.q.get(block, c);
-        const Tile k = s.k.get(block, c);
+        const Tile q = s.rows.q.get(block, c);
+        const Tile k = s.rows.k.get(block, c);
         if (DELTA) {
             mma(qq, q, q);
             mma(kk, k, k);
@@ -94,8 +96,8 @@ void store_decayed(const Shared& s, Decayed& decayed, int block) {
     UNROLL_BY(2) for (int c = 0; c < KEY_TILES; c++) {
         const Accumulator in = s.gates.incoming(block, c);
         const Accumulator out = s.gates.outgoing(block, c);
-        const Tile q = s.q.get(block, c);
-        const Tile k = s.k.get(block, c);
+        const Tile q = s.rows.q.get(block, c);
+        const Tile k = s.rows.k.get(block, c);
         decayed.q_in.set(block, c, with_factors(q, in));
         decayed.k_in.set(block, c, with_factors(k, in));
         decayed.k_out.set(block, c, with_factors(k, out));
@@ -107,19 +109,20 @@ template <class Memory>
 void multiply_whole(Memory& s, int block, Accumulator (&qk)[BLOCKS], Accumulator (&kk)[BLOCKS]) {
     if constexpr (PER_CHANNEL) {
         UNROLL_BY(2) for (int c = 0; c < KEY_TILES; c++) {
-            s.earlier_k.tiles[block][c] = with_factors(s.k.get(block, c), s.gates.at_level(WHOLE, block, c, false));
+            s.earlier_k.tiles[block][c] =
+                with_factors(s.rows.k.get(block, c), s.gates.at_level(WHOLE, block, c, false));
         }
         __syncthreads();
     }
     const auto& earlier_k = [&]() -> auto& {
         if constexpr (PER_CHANNEL) return s.earlier_k;
-        else return s.k;
+        else return s.rows.k;
     }();
     for_row(block, [&](auto count) {
         UNROLL_BY(2) for (int c = 0; c < KEY_TILES; c++) {
             const Accumulator own = s.gates.at_level(WHOLE, block, c, true);
-            const Tile q = with_factors(s.q.get(block, c), own);
-            const Tile k = with_factors(s.k.get(block, c), own);
+            const Tile q = with_factors(s.rows.q.get(block, c), own);
+            const Tile k = with_factors(s.rows.k.get(block, c), own);
             UNROLL for (int other = 0; other < count.VALUE; other++) {
                 const Tile other_k = right(earlier_k, other, c);
                 mma(qk[other], q, other_k);
@@ -137,9 +140,9 @@ void add_level(const Shared& s, int level, int block, int other, Accumulator& qk
         const Accumulator own = s.gates.at_level(level, block, c, true);
         const bool same = level < LEVELS_IN_BLOCK;
         const Accumulator theirs = same ? own : s.gates.at_level(level, other, c, false);
-        const Tile k = s.k.get(block, c);
-        const Tile other_k = same ? k : s.k.get(other, c);
-        mma(level_qk, with_factors(s.q.get(block, c), own), with_factors(other_k, theirs));
+        const Tile k = s.rows.k.get(block, c);
+        const Tile other_k = same ? k : s.rows.k.get(other, c);
+        mma(level_qk, with_factors(s.rows.q.get(block, c), own), with_factors(other_k, theirs));
         if (SPLIT) {  // Near beta = 2, the inverse magnifies the rounding of K Kᵀ.
             mma(level_kk, split(widened(k) * own), split(widened(other_k) * theirs));
         } else {
@@ -230,8 +233,8 @@ KERNEL(THREADS, RESIDENT) delta_prepare(Sizes sizes, Matrix<const bf16> q, Matri
     const int block = uniform_warp();
     Prepared& mixing = prepared[chunk.record(sizes, head)];
 
-    s.q.fetch(chunk, q, key_head * KEY_DIM);
-    s.k.fetch(chunk, k, key_head * KEY_DIM);
+    s.rows.q.fetch(chunk, q, key_head * KEY_DIM);
+    s.rows.k.fetch(chunk, k, key_head * KEY_DIM);
     s.gates.fetch(chunk, g, beta, positions, head, block);
     cp_async_wait_all();
     __syncthreads();
