@@ -3,10 +3,10 @@
 use primus_rt_collectives::{Links, Mesh};
 use primus_rt_data::Batch;
 use primus_rt_kernels::{DType, Device, Meta};
-use primus_rt_model::{Export, Model, ModelSpec, Purpose, Recompute};
+use primus_rt_model::{Export, Model, ModelSpec, ParamGroups, Purpose, Recompute};
 use primus_rt_runtime::config::{Init, ModelConfig, Parallel, Precision, emulation_note};
 use primus_rt_runtime::setup::origin::Origin;
-use primus_rt_runtime::setup::{Workload, adapt_spec};
+use primus_rt_runtime::setup::{Workload, adapt_spec, param_groups};
 use primus_rt_runtime::{Config, Event, Observer, Result};
 
 use super::Node;
@@ -19,6 +19,7 @@ pub(super) struct PlanInput<'a> {
     pub spec: ModelSpec,
     pub model: Model,
     export: Export,
+    groups: ParamGroups,
     precision: Precision,
 }
 
@@ -48,8 +49,9 @@ impl<'a> PlanInput<'a> {
         }
         let model = Model::new(&spec)?;
         let export = Export::new(&spec, config.family.as_deref())?;
+        let groups = param_groups(config, &export)?;
         let links = Links { nodes: ranks.div_ceil(node.links.node_size), ..node.links };
-        Ok(Self { config, ranks, node, links, spec, model, export, precision })
+        Ok(Self { config, ranks, node, links, spec, model, export, groups, precision })
     }
 
     /// The number of sequences that a data-parallel rank takes in each step.
@@ -72,6 +74,7 @@ impl<'a> PlanInput<'a> {
             spec: &self.spec,
             model: &self.model,
             export: &self.export,
+            groups: &self.groups,
             device: Device::Meta(meta),
             mesh: parallel.arrange(mesh)?,
             parallel,

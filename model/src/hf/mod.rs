@@ -13,6 +13,7 @@ mod file_tensor;
 mod names;
 mod pickle;
 mod pretrained;
+mod select;
 mod source;
 mod stored;
 #[cfg(test)]

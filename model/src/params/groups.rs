@@ -37,6 +37,13 @@ pub(crate) struct Training {
 }
 
 impl ParamGroups {
+    /// These groups, without the names that are not among `tensors`.
+    pub fn restricted_to(&self, tensors: impl Iterator<Item = String>) -> Self {
+        let known: BTreeSet<String> = tensors.collect();
+        let restrict = |group: &ParamGroup| ParamGroup { names: &group.names & &known, ..*group };
+        Self { frozen: &self.frozen & &known, groups: self.groups.iter().map(restrict).collect() }
+    }
+
     /// How the tensor `name` trains, or `None` if it is frozen. `decays` says whether it has weight decay by default.
     pub(super) fn training(&self, name: &str, decays: bool) -> Option<Training> {
         let group = self.groups.iter().find(|group| group.names.contains(name));

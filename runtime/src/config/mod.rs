@@ -32,7 +32,7 @@ pub(crate) use self::model::BYTES_VOCAB_SIZE;
 pub use self::model::{Init, ModelConfig, ModelLocation};
 pub use self::moe::MoeConfig;
 pub use self::optimizer::OptimizerConfig;
-pub(crate) use self::optimizer::{LrDecay, LrSchedule};
+pub(crate) use self::optimizer::{GroupConfig, LrDecay, LrSchedule};
 pub use self::parallel::{Parallel, RECOMPUTE, ZERO_LEVELS};
 pub use self::precision::{Precision, emulation_note};
 use self::reader::{Kind, Reader, flag, number, text, whole, word};

@@ -11,6 +11,8 @@ use super::reader::{Kind, Reader, number, whole, word};
 pub struct OptimizerConfig {
     /// The algorithm, the weight decay and the gradient clipping.
     pub options: OptimizerOptions,
+    /// The parameter groups. The first that matches a tensor applies to it.
+    pub(crate) groups: Vec<GroupConfig>,
     /// The peak learning rate.
     pub lr: f64,
     schedule: LrDecay,
@@ -18,6 +20,18 @@ pub struct OptimizerConfig {
     warmup_steps: u64,
     decay_steps: Option<u64>,
     cooldown_steps: Option<u64>,
+}
+
+/// One table of `[[optimizer.groups]]`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct GroupConfig {
+    /// A glob over the family's tensor names.
+    #[serde(rename = "match")]
+    pub pattern: String,
+    #[serde(default = "unscaled")]
+    pub lr_scale: f64,
+    pub weight_decay: Option<f64>,
 }
 
 /// How the learning rate falls after its warm-up.
@@ -61,6 +75,7 @@ impl OptimizerConfig {
             warmup_steps: reader.or("optimizer.warmup_steps", whole(0..=MAX_STEPS), 0),
             decay_steps: reader.optional("optimizer.decay_steps", whole(1..=MAX_STEPS)),
             cooldown_steps: reader.optional("optimizer.cooldown_steps", whole(0..=MAX_STEPS)),
+            groups: reader.optional("optimizer.groups", groups()).unwrap_or_default(),
             lr,
             options: OptimizerOptions {
                 algorithm: Algorithm::AdamW(AdamW {
@@ -81,4 +96,19 @@ impl OptimizerConfig {
         let cooldown_steps = self.cooldown_steps.unwrap_or(decay_steps / 10);
         LrSchedule { schedule, lr, min_lr, warmup_steps, decay_steps, cooldown_steps }
     }
+}
+
+fn groups() -> Kind<Vec<GroupConfig>> {
+    let is_in_range = |group: &GroupConfig| {
+        [group.lr_scale].iter().chain(&group.weight_decay).all(|value| (0.0..=1e30).contains(value))
+    };
+    Kind::any(
+        "[[optimizer.groups]] tables, each with match (a glob in quotes), and optionally lr_scale and weight_decay \
+         (numbers from 0 to 1e30)",
+    )
+    .such_that(move |groups: &Vec<GroupConfig>| groups.iter().all(is_in_range))
+}
+
+fn unscaled() -> f64 {
+    1.0
 }

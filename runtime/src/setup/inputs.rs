@@ -6,8 +6,9 @@ use std::sync::Arc;
 
 use primus_rt_collectives::Group;
 use primus_rt_data::{Cursor, Data, DataOptions, StartingWeights, TokenizerSpec};
-use primus_rt_model::{Export, Model, ModelSpec, Sizes, read_notes};
+use primus_rt_model::{Export, Model, ModelSpec, ParamGroups, Sizes, read_notes};
 
+use super::groups::param_groups;
 use super::origin::{Origin, has_other_weights, is_other_model};
 use super::weights::Weights;
 use crate::checkpoint::{Checkpoint, SOURCE_CONFIG};
@@ -24,6 +25,8 @@ pub struct Inputs {
     pub model: Model,
     /// The model's tensors, as its family's files name and shape them.
     pub(crate) export: Export,
+    /// The tensors that train differently from the rest.
+    pub(crate) groups: ParamGroups,
     /// The training and validation data.
     pub data: Arc<Data>,
     /// The config's resolved keys, with the model's defaults filled in.
@@ -172,6 +175,7 @@ impl Inputs {
         let weights = Weights::Random { seed: config.data.seed };
         Ok(Self {
             model: Model::new(&spec)?,
+            groups: param_groups(config, &export)?,
             export,
             spec,
             data,

@@ -3,6 +3,7 @@
 //! Nothing here writes to `output.dir`, so a refusal has changed nothing.
 
 pub(crate) mod consistency;
+mod groups;
 mod inputs;
 mod layout;
 pub mod origin;
@@ -10,6 +11,7 @@ mod session;
 mod weights;
 mod workload;
 
+pub use self::groups::param_groups;
 pub(crate) use self::inputs::Attachments;
 pub use self::inputs::{Inputs, adapt_spec};
 pub use self::layout::{LayoutConstraints, divisors};

@@ -88,6 +88,7 @@ impl<'a> Session<'a> {
             spec: &inputs.spec,
             model: &inputs.model,
             export: &inputs.export,
+            groups: &inputs.groups,
             device: self.device.clone(),
             mesh: self.mesh.clone(),
             parallel: config.parallel.clone(),

@@ -5,8 +5,8 @@ use std::ops::Range;
 use primus_rt_collectives::{Axis, Mesh};
 use primus_rt_kernels::{DType, Device};
 use primus_rt_model::{
-    Balancing, Export, Fp8Recipe, KeptInBf16, Model, ModelSpec, Optimizer, OptimizerOptions, Purpose, Recompute, Stage,
-    StageOptions,
+    Balancing, Export, Fp8Recipe, KeptInBf16, Model, ModelSpec, Optimizer, OptimizerOptions, ParamGroups, Purpose,
+    Recompute, Stage, StageOptions,
 };
 
 use crate::Result;
@@ -25,6 +25,8 @@ pub struct Workload<'a> {
     pub model: &'a Model,
     /// The names and shapes that the model's tensors have in files.
     pub export: &'a Export,
+    /// The tensors that train differently from the rest. It may name tensors that a shrunk model lacks.
+    pub groups: &'a ParamGroups,
     /// This rank's device.
     pub device: Device,
     /// The rank's process groups, in the layout of `parallel`.
@@ -78,6 +80,7 @@ impl Workload<'_> {
         let mut options = StageOptions::new(self.dtype, self.purpose);
         options.zero = self.parallel.zero;
         options.recompute = self.recompute;
+        options.groups = self.groups.restricted_to(self.model.tensors().map(|tensor| tensor.name));
         options.fp8 = self.fp8;
         options.kept_in_bf16 = self.kept_in_bf16;
         let step_sequences = self.sequences * self.mesh.group(Axis::Dp).size();
