@@ -1,6 +1,6 @@
 //! A transformer layer: its sublayers, each with its norms and a residual connection.
 
-use crate::autograd::{Residual, Tape};
+use crate::autograd::{Residual, Tape, Var};
 use crate::error::Result;
 use crate::nn::{Norm, TokenInfo};
 use crate::params::{Declare, Dim};
@@ -17,7 +17,8 @@ struct ResidualBranch {
     pre_norm: Option<Norm>,
     op: Box<dyn Sublayer>,
     post_norm: Option<Norm>,
-    residual_scale: f32,
+    /// The residual scale, over the [stream's unit](ModelSpec::stream_unit).
+    factor: f32,
 }
 
 impl Layer {
@@ -27,31 +28,52 @@ impl Layer {
         let ops = ops.map(|(op, names)| sublayer::declare(&mut declare.within(&names.op), model, op));
         let ops = ops.collect::<Result<Vec<_>>>()?;
         let hidden = Dim::padded(model.hidden_size);
-        let mut norm = |name: String| Norm::new(declare, &name, model.norm, hidden, model.norm_eps);
+        let mut norm = |name: String, eps| Norm::new(declare, &name, model.norm, hidden, eps);
         let mut sublayers = Vec::new();
         for ((op, names), &SublayerSpec { residual_scale, .. }) in
             ops.into_iter().zip(spec.names()).zip(&spec.sublayers)
         {
-            let pre_norm = names.pre_norm.map(&mut norm);
-            let post_norm = names.post_norm.map(&mut norm);
-            sublayers.push(ResidualBranch { pre_norm, op, post_norm, residual_scale: residual_scale as f32 });
+            let pre_norm = names.pre_norm.map(|name| norm(name, model.stream_norm_eps()));
+            let post_norm = names.post_norm.map(|name| norm(name, model.norm_eps));
+            let factor = (residual_scale / model.stream_unit()) as f32;
+            sublayers.push(ResidualBranch { pre_norm, op, post_norm, factor });
         }
         Ok(Self { sublayers })
     }
 
-    pub fn forward(&self, t: &mut Tape, mut stream: Residual, tokens: &TokenInfo) -> Result<Residual> {
-        for sublayer in &self.sublayers {
-            let (residual, x) = match sublayer.pre_norm {
-                Some(norm) => t.add_norm_for(stream, norm, sublayer.op.input_projection())?,
-                None => t.add_and_fork(stream).map(|(residual, x)| (residual, x.into()))?,
-            };
-            let mut y = sublayer.op.forward(t, x, tokens)?;
-            if let Some(norm) = sublayer.post_norm {
-                y = t.norm(y, None, norm)?;
-            }
-            stream = Residual { residual, update: Some(t.scale(y, sublayer.residual_scale)?) };
+    pub fn forward(&self, t: &mut Tape, stream: Residual, tokens: &TokenInfo) -> Result<Residual> {
+        (0..self.sublayers.len()).try_fold(stream, |stream, index| self.forward_sublayer(index, t, stream, tokens))
+    }
+
+    /// The stream after the sublayer with this `index`.
+    pub fn forward_sublayer(
+        &self,
+        index: usize,
+        t: &mut Tape,
+        stream: Residual,
+        tokens: &TokenInfo,
+    ) -> Result<Residual> {
+        let (residual, y) = self.branch(index, t, stream, tokens)?;
+        self.join(index, t, residual, y)
+    }
+
+    /// `residual + residual_scale × post_norm(y)` for the sublayer with this `index`.
+    pub fn join(&self, index: usize, t: &mut Tape, residual: Var, y: Var) -> Result<Residual> {
+        let ResidualBranch { post_norm, factor, .. } = self.sublayers[index];
+        match post_norm {
+            Some(norm) => t.norm_onto(residual, factor, norm, y),
+            None => Ok(Residual { residual, update: Some(t.scale(y, factor)?) }),
         }
-        Ok(stream)
+    }
+
+    /// The stream's sum x, and `op(pre_norm(x))` for the sublayer with this `index`.
+    pub fn branch(&self, index: usize, t: &mut Tape, stream: Residual, tokens: &TokenInfo) -> Result<(Var, Var)> {
+        let ResidualBranch { pre_norm, op, .. } = &self.sublayers[index];
+        let (residual, x) = match *pre_norm {
+            Some(norm) => t.add_norm_for(stream, norm, op.input_projection())?,
+            None => t.add_and_fork(stream).map(|(residual, x)| (residual, x.into()))?,
+        };
+        Ok((residual, op.forward(t, x, tokens)?))
     }
 
     /// The sum of the sublayers' [`Sublayer::mixing_cost`].

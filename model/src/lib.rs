@@ -68,8 +68,8 @@ pub use optim::{AdamW, Algorithm, GradNorm, Optimizer, OptimizerOptions, Update}
 pub use options::{Balancing, Fp8Recipe, KeptInBf16, Purpose, Recompute, StageOptions, Zero};
 pub use params::{ParamGroup, ParamGroups, Region, State};
 pub use spec::{
-    AttentionSizes, CustomSpec, DeltaRuleSizes, Mamba2Sizes, MixerKind, MlaSizes, MlpKind, ModelSpec, MoeSizes,
-    NormKind, OutputGate, Overrides, QkNorm, RopeScaling, RouterKind, Sizes, SublayerCode,
+    AttentionSizes, ConvSizes, CustomSpec, DeltaRuleSizes, Mamba2Sizes, MixerKind, MlaSizes, MlpKind, ModelSpec,
+    MoeSizes, NormKind, NormPosition, OutputGate, Overrides, QkNorm, RopeScaling, RouterKind, Sizes, SublayerCode,
 };
 pub use stage::{Goal, Pass, Stage, WeightPass};
 pub use statistics::{ExpertLoad, RunningStats, Statistics, StepEnd};

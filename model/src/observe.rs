@@ -19,6 +19,7 @@ pub(crate) struct Observer<'a> {
     shape: [usize; 3],
     head: Head,
     last_unit: usize,
+    stream_unit: f32,
 }
 
 impl<'a> Observer<'a> {
@@ -29,7 +30,14 @@ impl<'a> Observer<'a> {
         found: &'a mut Vec<(Region, Vec<f32>)>,
     ) -> Self {
         let shape = [zigzag.sequences, zigzag.seq_len, hidden_size];
-        Self { found, zigzag, shape, head: transformer.head, last_unit: transformer.last_unit() }
+        Self {
+            found,
+            zigzag,
+            shape,
+            head: transformer.head,
+            last_unit: transformer.last_unit(),
+            stream_unit: transformer.stream_unit,
+        }
     }
 
     /// Copies the residual stream after the embedding or a layer to the host, and returns it. After the last unit (the
@@ -43,7 +51,8 @@ impl<'a> Observer<'a> {
         let own_rows = Partition::in_group(t.ctx.group(Axis::Tp)).range(self.zigzag.rows());
         for (rows, tokens) in self.zigzag.token_ranges(own_rows) {
             let region = Region { rows: tokens, ..Region::whole(&name, &self.shape) };
-            self.found.push((region, values.rows(rows)?.to_f32()?));
+            let stored = values.rows(rows)?.to_f32()?;
+            self.found.push((region, stored.into_iter().map(|value| self.stream_unit * value).collect()));
         }
         Ok(Some(stream))
     }

@@ -22,6 +22,10 @@ pub(crate) struct Transformer {
     positions: Option<Embedding>,
     pub layers: Vec<Arc<Layer>>,
     norm: Norm,
+    /// The factor on the logits, which the final norm applies to the head's input.
+    logit_scale: f32,
+    /// What the residual stream is [stored divided by](ModelSpec::stream_unit).
+    pub stream_unit: f32,
     pub head: Head,
 }
 
@@ -38,10 +42,12 @@ impl Transformer {
         let hidden = Dim::padded(spec.hidden_size);
         let mut layout = ParamLayout::new(tp, ep).with_groups(groups);
         let mut first = layout.unit(spec.init_std);
-        let embedding = Embedding::new(&mut first, "model.embeddings", vocab, hidden, spec.pad_token);
-        let positions = spec
-            .learned_positions
-            .map(|rows| Embedding::new(&mut first, "model.positions", Dim::padded(rows), hidden, None));
+        let stream_unit = spec.stream_unit();
+        let embedding = Embedding::new(&mut first, "model.embeddings", vocab, hidden, spec.pad_token)
+            .times(spec.embedding_scale.unwrap_or(1.0) / stream_unit);
+        let positions = spec.learned_positions.map(|rows| {
+            Embedding::new(&mut first, "model.positions", Dim::padded(rows), hidden, None).times(stream_unit.recip())
+        });
         let layers = spec.layers.iter().enumerate().map(|(layer, layer_spec)| {
             let mut declare = layout.unit(spec.init_std);
             declare.fp8 = fp8.filter(|_| !kept.has_layer(layer, spec.layers()));
@@ -49,10 +55,11 @@ impl Transformer {
         });
         let layers = layers.collect::<Result<_>>()?;
         let mut last = layout.unit(spec.init_std);
-        let norm = Norm::new(&mut last, "model.norm", spec.norm, hidden, spec.norm_eps);
+        let norm = Norm::new(&mut last, "model.norm", spec.norm, hidden, spec.stream_norm_eps());
         last.fp8 = fp8.filter(|_| !kept.head);
         let head = Head::new(&mut last, spec.tie_embeddings.then_some(embedding.table), vocab, hidden);
-        Ok(Self { layout, embedding, positions, layers, norm, head })
+        let logit_scale = spec.logit_scale.unwrap_or(1.0) as f32;
+        Ok(Self { layout, embedding, positions, layers, norm, logit_scale, stream_unit: stream_unit as f32, head })
     }
 
     /// The unit of the final norm and the head.
@@ -78,7 +85,7 @@ impl Transformer {
                 let tokens = batch.info.clone();
                 t.checkpoint(stream, move |t, stream| layer.forward(t, stream, &tokens))
             }
-            (Some(_), Some(stream)) => Ok(t.add_norm(stream, self.norm)?.1.into()),
+            (Some(_), Some(stream)) => Ok(t.final_norm(stream, self.logit_scale, self.norm)?.into()),
             _ => Err(Error::Misuse(format!("every unit but the first takes an input; unit {unit} was run otherwise"))),
         }
     }

@@ -109,7 +109,7 @@ impl Source {
             Producer::Activation(activation) => activation.forward(&self.x),
             Producer::ActivationGrad(activation, dy) => activation.backward(&self.x, dy),
             &Producer::Norm(Normed { ref weight, weight_offset, width, eps, .. }) => {
-                Norm { weight, weight_offset, width, stored: weight.len(), eps, bias: None, gate: None }
+                Norm { weight, weight_offset, factor: 1.0, width, stored: weight.len(), eps, bias: None, gate: None }
                     .forward(&self.x)
             }
             Producer::Softmax(softmax) => softmax.of(&self.x),

@@ -113,13 +113,24 @@ impl<'a> Run<'a> {
     fn conv_and_norm(&mut self, [dx, dz, _]: &[Tensor; 3]) -> Result<()> {
         let x = self.x;
         let weight = self.random(DType::F32, [self.x.width(), 4])?;
-        let conv = CausalConv { weight: Some(&weight), bias: None, sequences: &self.sequences.clone(), history: None };
-        conv.backward(x, x, &ConvGrads { dx, dhistory: None, dweight: Some(&weight.empty_like()?), dbias: None })?;
+        let conv = CausalConv {
+            weight: Some(&weight),
+            bias: None,
+            sequences: &self.sequences.clone(),
+            history: None,
+            gate: None,
+        };
+        conv.backward(
+            x,
+            x,
+            &ConvGrads { dx, dhistory: None, dweight: Some(&weight.empty_like()?), dbias: None, dgate: None },
+        )?;
         self.keep("conv", &[("y", &conv.forward(x)?), ("dx", dx)])?;
 
         let weight = self.random(DType::F32, [1, HEAD_DIM])?;
         let gate = Gate { z: x, activation: Activation::Silu, before_norm: false };
         let norm = Norm {
+            factor: 1.0,
             weight: &weight,
             weight_offset: 0.0,
             bias: None,

@@ -131,7 +131,17 @@ pub(crate) fn activate(activation: Activation, z: f64) -> f64 {
         Activation::GeluTanh => {
             z * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (z + 0.044715 * z.powi(3))).tanh()) / 2.0
         }
+        Activation::Gelu => z * normal_distribution(z),
+        Activation::Relu => z.max(0.0),
+        Activation::ReluSquared => z.max(0.0).powi(2),
     }
+}
+
+/// The standard normal distribution function, by its Taylor series. It is constant in f64 beyond ±9.
+fn normal_distribution(x: f64) -> f64 {
+    let x = x.clamp(-9.0, 9.0);
+    let series = (1..200).rfold(x, |sum, term| x + sum * x * x / f64::from(2 * term + 1));
+    0.5 + series * (-x * x / 2.0).exp() / std::f64::consts::TAU.sqrt()
 }
 
 /// The derivative at x, by central differences.

@@ -1,16 +1,16 @@
-//! The short causal convolution in front of a recurrent layer.
+//! The short causal convolution in front of a recurrent layer, and the gated one that is a mixer itself.
 
 use primus_rt_kernels::Tensor;
 use primus_rt_kernels::ops::{self, CausalConv, ConvGrads, Sequences};
 
 use super::decode_cache::DecodeCache;
 use super::token_info::{SequenceMode, TokenInfo};
-use crate::autograd::{Ctx, Saved, Tape, Var};
+use crate::autograd::{Ctx, GradWriter, Saved, Tape, Var};
 use crate::contiguous::dense_copy;
 use crate::error::Result;
 use crate::params::ParamId;
 
-/// A causal depthwise convolution followed by SiLU. Without a filter it is SiLU alone.
+/// A causal depthwise convolution. Without a filter it is the identity.
 #[derive(Clone, Copy)]
 pub(crate) struct Conv {
     pub filter: Option<ParamId>,
@@ -45,6 +45,7 @@ struct ConvCall {
     conv: Conv,
     x: Saved,
     halo: Option<Saved>,
+    gate: Option<Saved>,
     sequences: Sequences,
 }
 
@@ -54,8 +55,14 @@ impl ConvCall {
         let weight = ctx.params.optional_weight(self.conv.filter)?;
         let bias = ctx.params.optional_weight(self.conv.bias)?;
         let halo = self.halo.as_ref().map(|halo| halo.get(ctx)).transpose()?;
-        let sequences = &self.sequences;
-        let op = CausalConv { weight: weight.as_ref(), bias: bias.as_ref(), history: halo.as_ref(), sequences };
+        let gate = self.gate.as_ref().map(|gate| gate.get(ctx)).transpose()?;
+        let op = CausalConv {
+            weight: weight.as_ref(),
+            bias: bias.as_ref(),
+            history: halo.as_ref(),
+            gate: gate.as_ref(),
+            sequences: &self.sequences,
+        };
         run(op, &self.x.get(ctx)?)
     }
 
@@ -67,20 +74,36 @@ impl ConvCall {
 impl Tape<'_> {
     /// `silu(conv(x))`. The filter does not reach across document boundaries.
     pub fn conv_silu(&mut self, x: Var, conv: Conv, tokens: &TokenInfo) -> Result<Var> {
+        self.record_conv(x, None, conv, tokens)
+    }
+
+    /// `gate ∘ conv(a ∘ b)` in one kernel, where `halves` is `a | b`.
+    pub fn gated_conv(&mut self, halves: Var, gate: Var, conv: Conv, tokens: &TokenInfo) -> Result<Var> {
+        self.record_conv(halves, Some(gate), conv, tokens)
+    }
+
+    fn record_conv(&mut self, x: Var, gate: Option<Var>, conv: Conv, tokens: &TokenInfo) -> Result<Var> {
         let zigzag = tokens.zigzag();
         let halo = conv.halo(self.ctx, &x.value, tokens)?.map(Saved::keep);
         let (x, dx) = x.keep();
-        let call = ConvCall { conv, x, halo, sequences: tokens.sequences.clone() };
+        let (gate, dgate) = gate.map(Var::keep).unzip();
+        let call = ConvCall { conv, x, halo, gate, sequences: tokens.sequences.clone() };
         let recompute = call.clone();
         let y = self.record(call.forward(self.ctx)?, move |backward, dy| {
             let ctx = backward.ctx;
             let dweight = ctx.optional_gradient_or_scratch(conv.filter)?;
             let dbias = ctx.optional_gradient_or_scratch(conv.bias)?;
             let dx = &dx.open()?;
+            let dgate = dgate.map(GradWriter::open).transpose()?;
             call.with_op(ctx, |op, x| {
                 let dhalo = op.history.map(Tensor::empty_like).transpose()?;
-                let grads =
-                    ConvGrads { dx, dhistory: dhalo.as_ref(), dweight: dweight.as_ref(), dbias: dbias.as_ref() };
+                let grads = ConvGrads {
+                    dx,
+                    dhistory: dhalo.as_ref(),
+                    dweight: dweight.as_ref(),
+                    dbias: dbias.as_ref(),
+                    dgate: dgate.as_ref(),
+                };
                 op.backward(x, &dy, &grads)?;
                 zigzag.zip(dhalo).map_or(Ok(()), |(zigzag, dhalo)| zigzag.exchange_halo_backward(ctx, &dhalo, dx))
             })

@@ -18,11 +18,18 @@ pub(crate) struct Embedding {
     rows: Dim,
     /// The id whose row gets no gradient from lookups, as PyTorch's `padding_idx`.
     padding_id: Option<usize>,
+    /// The factor on the rows that are looked up.
+    factor: f32,
 }
 
 impl Embedding {
     pub fn new(declare: &mut Declare, name: &str, rows: Dim, hidden: Dim, padding_id: Option<usize>) -> Self {
-        Self { table: declare.matrix(&[(name, rows)], hidden), rows, padding_id }
+        Self { table: declare.matrix(&[(name, rows)], hidden), rows, padding_id, factor: 1.0 }
+    }
+
+    /// Multiplies the rows that are looked up by `factor`. A head that shares the table is not affected.
+    pub fn times(self, factor: f64) -> Self {
+        Self { factor: factor as f32, ..self }
     }
 
     /// The row of `id` in this rank's shard, or [`NO_ROW`] if another rank has it. An id outside the vocabulary maps to
@@ -50,9 +57,9 @@ impl Tape<'_> {
     }
 
     fn look_up(&mut self, ids: &[i32], embedding: Embedding) -> Result<Var> {
-        let table = embedding.table;
+        let Embedding { table, factor, .. } = embedding;
         let rows: Vec<_> = ids.iter().map(|&id| embedding.row(id)).collect();
-        let x = ops::embed(&self.ctx.params.weight(table)?, &rows)?;
+        let x = ops::embed(&self.ctx.params.weight(table)?, &rows, factor)?;
         if !self.trains(table) {
             return Ok(self.record(x, |_, _| Ok(())));
         }
@@ -60,7 +67,7 @@ impl Tape<'_> {
         Ok(self.record(x, move |backward, dx| {
             backward.for_weights(move |ctx| {
                 let Some(dtable) = ctx.params.gradient(table)? else { return Ok(()) };
-                Ok(ops::embed_backward(&dx, &rows, padding_row, &dtable)?)
+                Ok(ops::embed_backward(&dx, &rows, factor, padding_row, &dtable)?)
             })
         }))
     }

@@ -202,9 +202,9 @@ impl<'a> Loss<'a> {
         let held = self.head.vocab.entries();
         let row = |&id: &i32| if held.contains(&(id as usize)) { id - held.start as i32 } else { NO_ROW };
         let rows: Vec<_> = self.targets.ids.iter().map(row).collect();
-        ops::add(&ops::scale_rows(&ops::embed(&params.weight(self.head.matrix)?, &rows)?, values)?, dx)?;
+        ops::add(&ops::scale_rows(&ops::embed(&params.weight(self.head.matrix)?, &rows, 1.0)?, values)?, dx)?;
         let Some(dweight) = params.gradient(self.head.matrix)? else { return Ok(()) };
-        Ok(ops::embed_backward(&ops::scale_rows(x, values)?, &rows, None, &dweight)?)
+        Ok(ops::embed_backward(&ops::scale_rows(x, values)?, &rows, 1.0, None, &dweight)?)
     }
 }
 

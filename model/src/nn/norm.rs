@@ -17,6 +17,8 @@ pub(crate) struct Norm {
     pub(super) weight: ParamId,
     /// The constant that is added to the weight: 1 if the gain is stored as an offset from one.
     pub(super) weight_offset: f32,
+    /// A constant factor on the output.
+    factor: f32,
     bias: Option<ParamId>,
     pub(super) span: Dim,
     pub(super) eps: f32,
@@ -30,7 +32,12 @@ impl Norm {
         let weight_offset = if kind == NormKind::RmsPlusOne { 1.0 } else { 0.0 };
         let weight = declare.vector(&format!("{name}.weight"), span, Init::Constant(1.0 - weight_offset));
         let bias = (kind == NormKind::Layer).then(|| declare.bias(&[(name, span)]));
-        Self { weight, weight_offset, bias, span, eps: eps as f32, gates_input: false }
+        Self { weight, weight_offset, factor: 1.0, bias, span, eps: eps as f32, gates_input: false }
+    }
+
+    /// This norm times `factor`, unless it is a LayerNorm, whose kernel takes no factor.
+    fn times(self, factor: f32) -> Option<Self> {
+        (self.bias.is_none() || factor == 1.0).then_some(Self { factor, ..self })
     }
 
     /// Keeps a weight for each channel, but normalizes over smaller groups of `span` channels.
@@ -63,6 +70,7 @@ impl Norm {
         Ok(run(ops::Norm {
             weight: &ctx.params.weight(self.weight)?,
             weight_offset: self.weight_offset,
+            factor: self.factor,
             width: self.span.size(),
             stored: self.span.stored(),
             eps: self.eps,
@@ -96,6 +104,33 @@ impl Tape<'_> {
             norm.with_op(ctx, gate.as_ref(), |op| op.backward(&x, &grads))
         });
         Ok(self.recomputable(y, forward))
+    }
+
+    /// `residual + factor × norm(x)`, in one kernel.
+    pub fn norm_onto(&mut self, residual: Var, factor: f32, norm: Norm, x: Var) -> Result<Residual> {
+        let Some(norm) = norm.times(factor) else {
+            let y = self.norm(x, None, norm)?;
+            return Ok(Residual { residual, update: Some(self.scale(y, factor)?) });
+        };
+        let sum = norm.with_op(self.ctx, None, |op| op.forward_onto(&x.value, &residual.value))?;
+        let dresidual = residual.gradient;
+        let (x, dx) = x.keep();
+        let sum = self.record(sum, move |backward, dy| {
+            let ctx = backward.ctx;
+            let x = x.take(ctx)?;
+            let (dweight, dbias) = &norm.gradients(ctx)?;
+            let grads = NormGrads { dy: &dy, bypass: None, dx: &dx.open()?, dz: None, dweight, dbias: dbias.as_ref() };
+            norm.with_op(ctx, None, |op| op.backward(&x, &grads))?;
+            dresidual.send(dy)
+        });
+        Ok(sum.into())
+    }
+
+    /// `factor × norm(sum)` for the sum of a `stream` that ends here.
+    pub fn final_norm(&mut self, stream: Residual, factor: f32, norm: Norm) -> Result<Var> {
+        let scaled = norm.times(factor);
+        let (_, y) = self.add_norm(stream, scaled.unwrap_or(norm))?;
+        if scaled.is_some() { Ok(y) } else { self.scale(y, factor) }
     }
 
     /// The fused residual add and norm. Returns the stream's sum, which may go unused, and the norm of that sum.

@@ -12,7 +12,9 @@ impl ModelSpec {
             MlpSpec::Moe(moe) => moe.shared.map(|shared| ("the shared expert's width", shared.size)),
             MlpSpec::Custom { .. } => None,
         });
-        let narrow = widths.chain([("the vocabulary", self.vocab_size)]).filter(|&(_, width)| width < tp);
+        let channels = self.mixers().find_map(MixerSpec::conv).map(|_| ("the convolution's width", self.hidden_size));
+        let narrow =
+            widths.chain(channels).chain([("the vocabulary", self.vocab_size)]).filter(|&(_, width)| width < tp);
         let narrow = narrow.map(|(what, width)| Fault::new("parallel.tp", tp, format!("{what} is only {width}")));
 
         let mut faults = Vec::new();
@@ -39,6 +41,7 @@ impl ModelSpec {
         let taps = self.mixers().filter_map(|mixer| match mixer {
             MixerSpec::Gdn(spec) | MixerSpec::Kda(spec) => spec.conv_size,
             MixerSpec::Mamba2(spec) => Some(spec.conv_size),
+            MixerSpec::Conv(spec) => Some(spec.size),
             MixerSpec::Attention(_) | MixerSpec::Mla(_) | MixerSpec::Custom { .. } => None,
         });
         taps.max().map_or(0, |taps| taps - 1)
@@ -55,7 +58,7 @@ impl MixerSpec {
             Self::Mamba2(spec) => ("Mamba2's heads", spec.heads, false),
             Self::Attention(spec) => ("attention's heads", spec.heads, true),
             Self::Mla(spec) => ("MLA's heads", spec.heads, true),
-            Self::Custom { .. } => return None,
+            Self::Conv(_) | Self::Custom { .. } => return None,
         };
         if !heads.is_multiple_of(tp) {
             return Some(Fault::new("parallel.tp", tp, format!("it does not divide {what}, which are {heads}")));

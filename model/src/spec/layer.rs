@@ -32,6 +32,20 @@ pub(crate) enum OpSpec {
     Mlp(MlpSpec),
 }
 
+/// Which side of each sublayer has a norm.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum NormPosition {
+    /// Its input.
+    #[default]
+    Before,
+    /// Its output.
+    After,
+    /// Its input and its output.
+    Both,
+}
+
 /// The names of a sublayer's modules within its layer.
 pub(crate) struct SublayerNames {
     pub op: String,
@@ -42,17 +56,32 @@ pub(crate) struct SublayerNames {
 impl LayerSpec {
     /// The usual layer: a mixer and then an optional MLP, each with a pre-norm.
     pub fn new(mixer: MixerSpec, mlp: Option<MlpSpec>) -> Self {
-        let ops = [OpSpec::Mixer(mixer)].into_iter().chain(mlp.map(OpSpec::Mlp));
-        let sublayers = ops.map(|op| SublayerSpec { op, pre_norm: true, post_norm: false, residual_scale: 1.0 });
-        Self { sublayers: sublayers.collect() }
+        Self::of([OpSpec::Mixer(mixer)].into_iter().chain(mlp.map(OpSpec::Mlp)))
+    }
+
+    /// A layer of these `ops`, each with a pre-norm.
+    pub fn of(ops: impl IntoIterator<Item = OpSpec>) -> Self {
+        let sublayer = |op| SublayerSpec { op, pre_norm: true, post_norm: false, residual_scale: 1.0 };
+        Self { sublayers: ops.into_iter().map(sublayer).collect() }
     }
 
     /// With `norm_after`, this layer with a post-norm in place of each pre-norm.
-    pub fn with_norm_after(mut self, norm_after: bool) -> Self {
+    pub fn with_norm_after(self, norm_after: bool) -> Self {
+        if norm_after { self.with_norms(NormPosition::After) } else { self }
+    }
+
+    /// This layer with each sublayer's norms at `position`.
+    pub fn with_norms(mut self, position: NormPosition) -> Self {
         for sublayer in &mut self.sublayers {
-            sublayer.pre_norm = !norm_after;
-            sublayer.post_norm = norm_after;
+            sublayer.pre_norm = position != NormPosition::After;
+            sublayer.post_norm = position != NormPosition::Before;
         }
+        self
+    }
+
+    /// This layer with each sublayer's output multiplied by `scale`.
+    pub fn with_residual_scale(mut self, scale: f64) -> Self {
+        self.sublayers.iter_mut().for_each(|sublayer| sublayer.residual_scale = scale);
         self
     }
 

@@ -34,6 +34,8 @@ impl ModelSpec {
         model.optional_size("max_length", self.context_length, MAX_LENGTH);
         model.fraction("norm_eps", self.norm_eps);
         model.fraction("init_std", self.init_std);
+        self.embedding_scale.inspect(|&scale| model.factor("embedding_scale", scale));
+        self.logit_scale.inspect(|&scale| model.factor("logit_scale", scale));
         if let Some(token) = self.pad_token.filter(|&token| token >= self.vocab_size) {
             model.add("pad_token", token, format!("use an id below the vocabulary's size, {}", self.vocab_size));
         }
@@ -46,6 +48,7 @@ impl ModelSpec {
                 MixerSpec::Mamba2(mixer) => model.within("model.mamba2.").mamba2(mixer),
                 MixerSpec::Attention(mixer) => model.within("model.attention.").attention(mixer),
                 MixerSpec::Mla(mixer) => model.within("model.mla.").mla(mixer),
+                MixerSpec::Conv(mixer) => _ = model.within("model.conv.").size("size", mixer.size, MAX_CONV_WIDTH),
                 MixerSpec::Custom { .. } => {}
             }
         }
@@ -123,7 +126,7 @@ impl Table<'_> {
             self.heads(("kv_heads", mixer.kv_heads), ("heads", mixer.heads))
         };
         self.optional_size("window", mixer.window, MAX_LENGTH);
-        mixer.scale.map(|scale| self.fraction("scale", scale));
+        mixer.scale.inspect(|&scale| self.factor("scale", scale));
         if self.size("head_dim", mixer.head_dim, MAX_HEAD_DIM) {
             if let Some(rope) = &mixer.rope {
                 self.size("rope_dim", rope.dim, mixer.head_dim - mixer.head_dim % 2);
@@ -156,6 +159,7 @@ impl Table<'_> {
     fn moe(&mut self, moe: &MoeSpec) {
         self.size("size", moe.size, MAX_MLP_SIZE);
         self.optional_size("shared_size", moe.shared.map(|shared| shared.size), MAX_MLP_SIZE);
+        self.optional_size("latent_size", moe.latent, MAX_HIDDEN_SIZE);
         self.factor("scale", moe.scale);
         if !(self.size("experts", moe.experts, MAX_EXPERTS) && self.size("groups", moe.groups, moe.experts)) {
             return;

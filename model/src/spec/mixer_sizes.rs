@@ -1,10 +1,12 @@
 //! The tables of `[model]` that hold each mixer's options. Defaults are written back as they are used.
 
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use super::limits::MAX_HEADS;
-use super::mixers::{AttentionSpec, DeltaRuleSpec, Mamba2Spec, MlaSpec, OutputGate, QkNorm};
-use super::rope::RopeSpec;
+use super::mixers::{AttentionSpec, ConvSpec, DeltaRuleSpec, Mamba2Spec, MlaSpec, OutputGate, QkNorm};
+use super::rope::{DEFAULT_THETA, RopeScaling, RopeSpec};
+use crate::error::Fault;
 
 const DEFAULT_HEAD_DIM: usize = 64;
 
@@ -63,8 +65,18 @@ pub struct AttentionSizes {
     pub head_dim: Option<usize>,
     /// The sliding window: the most tokens that a query sees, counting itself. Default: its whole document.
     pub window: Option<usize>,
+    /// Each attention layer's `window`, or 0 for none. The list is repeated as often as needed, as are the next two.
+    pub windows: Option<Vec<usize>>,
+    /// Each attention layer's base of RoPE, or 0 for a layer without RoPE. Default: 10,000.
+    pub rope_thetas: Option<Vec<f64>>,
+    /// Each attention layer's scaling of RoPE. Default: none.
+    pub rope_scalings: Option<Vec<RopeScaling>>,
+    /// The softmax scale. Default: `head_dim^-0.5`.
+    pub scale: Option<f64>,
     /// Whether the projections have biases. Default: false.
     pub bias: Option<bool>,
+    /// Whether the output projection has a bias. Default: `bias`.
+    pub output_bias: Option<bool>,
     /// The RMS norm of q and k. Default: `none`.
     pub qk_norm: Option<QkNorm>,
     /// Whether the output has a sigmoid gate. Default: false.
@@ -100,6 +112,17 @@ pub struct MlaSizes {
     pub rotate: Option<bool>,
     /// The epsilon of the latents' norms. Default: the model's.
     pub norm_eps: Option<f64>,
+}
+
+/// The table `[model.conv]`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct ConvSizes {
+    /// The kernel size. Default: 3.
+    pub size: Option<usize>,
+    /// Whether the convolution and the projections have biases. Default: false.
+    pub bias: Option<bool>,
 }
 
 impl DeltaRuleSizes {
@@ -145,25 +168,54 @@ impl Mamba2Sizes {
 }
 
 impl AttentionSizes {
-    pub(super) fn spec(&mut self, width: usize, learned_positions: bool) -> AttentionSpec {
+    /// The model's attention layer with this `index`, which counts no other layers.
+    pub(super) fn spec(&mut self, index: usize, width: usize, learned_positions: bool) -> AttentionSpec {
         let shared_out = self.heads.and_then(|heads| width.checked_div(heads));
         let head_dim = *self.head_dim.get_or_insert(shared_out.unwrap_or(DEFAULT_HEAD_DIM));
         let heads = *self.heads.get_or_insert(heads_to_cover(width, head_dim));
         let rope_dim = *self.rope_dim.get_or_insert(if learned_positions { 0 } else { head_dim - head_dim % 2 });
         let bias = *self.bias.get_or_insert(false);
         let interleaved = *self.rope_interleaved.get_or_insert(false);
+        let theta = entry(&self.rope_thetas, index).unwrap_or(DEFAULT_THETA);
+        let scaling = entry(&self.rope_scalings, index).unwrap_or(RopeScaling::None);
         AttentionSpec {
             heads,
             kv_heads: *self.kv_heads.get_or_insert(heads),
             head_dim,
-            scale: None,
-            window: self.window,
+            scale: self.scale,
+            window: entry(&self.windows, index).map_or(self.window, nonzero),
             input_bias: bias,
-            output_bias: bias,
+            output_bias: self.output_bias.unwrap_or(bias),
             qk_norm: *self.qk_norm.get_or_insert_default(),
             output_gate: *self.output_gate.get_or_insert(false),
-            rope: nonzero(rope_dim).map(|dim| RopeSpec { interleaved, ..RopeSpec::new(dim) }),
+            rope: nonzero(rope_dim).filter(|_| theta != 0.0).map(|dim| RopeSpec { dim, theta, interleaved, scaling }),
         }
+    }
+
+    /// The faults of the lists, which the specs of this number of attention `layers` cannot show.
+    pub(super) fn faults(&self, layers: usize) -> Vec<Fault> {
+        let lists = [
+            ("windows", json!(self.windows), self.window.map(|_| "remove it or model.attention.window")),
+            ("rope_thetas", json!(self.rope_thetas), self.without_rope()),
+            ("rope_scalings", json!(self.rope_scalings), self.without_rope()),
+        ];
+        let faults = lists.into_iter().filter_map(|(key, list, conflict)| {
+            let fits = (1..=layers).contains(&list.as_array()?.len());
+            let misfit =
+                (!fits).then(|| format!("give at least one entry, and no more than the {layers} attention layers"));
+            Some(Fault::new(format!("model.attention.{key}"), list, conflict.map(String::from).or(misfit)?))
+        });
+        faults.collect()
+    }
+
+    fn without_rope(&self) -> Option<&'static str> {
+        (self.rope_dim == Some(0)).then_some("model.attention.rope_dim is 0; set that, or remove this key")
+    }
+}
+
+impl ConvSizes {
+    pub(super) fn spec(&mut self) -> ConvSpec {
+        ConvSpec { size: *self.size.get_or_insert(3), bias: *self.bias.get_or_insert(false) }
     }
 }
 
@@ -184,6 +236,11 @@ impl MlaSizes {
             yarn_strength: 0.0,
         }
     }
+}
+
+/// The entry at `index` of a list that is repeated.
+fn entry<T: Copy>(list: &Option<Vec<T>>, index: usize) -> Option<T> {
+    list.iter().flatten().cycle().nth(index).copied()
 }
 
 fn heads_to_cover(width: usize, head_dim: usize) -> usize {

@@ -15,6 +15,8 @@ pub(crate) enum MixerSpec {
     Attention(AttentionSpec),
     /// Multi-head latent attention.
     Mla(MlaSpec),
+    /// A gated short convolution.
+    Conv(ConvSpec),
     /// One of the model's `custom` sublayers.
     Custom {
         index: usize,
@@ -38,6 +40,10 @@ impl MixerSpec {
         if let Self::Mamba2(spec) = self { Some(*spec) } else { None }
     }
 
+    pub fn conv(&self) -> Option<ConvSpec> {
+        if let Self::Conv(spec) = self { Some(*spec) } else { None }
+    }
+
     /// Resets the settings that have no effect on the output, and gives the others a canonical form, so that specs can
     /// be compared.
     pub(super) fn canonicalize(&mut self, model_eps: f64) {
@@ -51,7 +57,8 @@ impl MixerSpec {
                 spec.norm_eps.take_if(|eps| *eps == model_eps);
                 spec.rope.interleaved &= !spec.unrotated;
             }
-            Self::Mamba2(_) | Self::Attention(_) | Self::Custom { .. } => {}
+            Self::Attention(spec) => spec.scale = canonical_factor(spec.scale, (spec.head_dim as f64).sqrt().recip()),
+            Self::Mamba2(_) | Self::Conv(_) | Self::Custom { .. } => {}
         }
         if let Some(rope) = self.rope_mut() {
             let magnification = rope.magnification();
@@ -72,6 +79,11 @@ impl MixerSpec {
             _ => None,
         }
     }
+}
+
+/// A factor as the kernels take it, in f32, unless that is the `usual` one.
+pub(super) fn canonical_factor(factor: Option<f64>, usual: f64) -> Option<f64> {
+    factor.map(|factor| factor as f32).filter(|&factor| factor != usual as f32).map(f64::from)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -201,4 +213,13 @@ pub(crate) struct MlaSpec {
     /// strength.
     #[serde(default)]
     pub yarn_strength: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct ConvSpec {
+    /// The kernel size.
+    pub size: usize,
+    /// Whether the convolution and the projections have biases.
+    pub bias: bool,
 }

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::activation::MlpActivation;
 use super::moe::MoeSpec;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -25,14 +26,6 @@ pub(crate) struct DenseSpec {
     pub bias: bool,
     pub activation: MlpActivation,
     pub gated: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum MlpActivation {
-    Silu,
-    /// GELU in its tanh form.
-    GeluTanh,
 }
 
 impl DenseSpec {

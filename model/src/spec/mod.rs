@@ -4,6 +4,7 @@
 //! files, and any other change needs a new format with its migration in `migration.rs`. Unknown fields are refused: an
 //! old release must not run a newer model as something else.
 
+mod activation;
 mod balancing;
 mod custom;
 mod divisibility;
@@ -13,6 +14,7 @@ mod migration;
 mod mixer_sizes;
 mod mixers;
 mod mlp;
+mod mlp_kind;
 mod model;
 mod moe;
 mod moe_sizes;
@@ -20,16 +22,21 @@ mod overrides;
 mod rope;
 mod sizes;
 mod smaller;
+mod stored;
+mod stream;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use activation::MlpActivation;
 pub use custom::{CustomSpec, SublayerCode};
+pub use layer::NormPosition;
 pub(crate) use layer::{LayerSpec, OpSpec, SublayerSpec};
 pub(crate) use limits::MAX_LAYERS;
-pub use mixer_sizes::{AttentionSizes, DeltaRuleSizes, Mamba2Sizes, MlaSizes};
-pub(crate) use mixers::{AttentionSpec, DeltaRuleSpec, Mamba2Spec, MixerSpec, MlaSpec};
+pub use mixer_sizes::{AttentionSizes, ConvSizes, DeltaRuleSizes, Mamba2Sizes, MlaSizes};
+pub(crate) use mixers::{AttentionSpec, ConvSpec, DeltaRuleSpec, Mamba2Spec, MixerSpec, MlaSpec};
 pub use mixers::{OutputGate, QkNorm};
-pub(crate) use mlp::{DenseSpec, MlpActivation, MlpSpec};
+pub(crate) use mlp::{DenseSpec, MlpSpec};
+pub use mlp_kind::MlpKind;
 pub use model::{ModelSpec, NormKind};
 pub use moe::RouterKind;
 pub(crate) use moe::{MoeSpec, SharedSpec};
@@ -37,4 +44,4 @@ pub use moe_sizes::MoeSizes;
 pub use overrides::Overrides;
 pub use rope::RopeScaling;
 pub(crate) use rope::{DEFAULT_THETA, RopeSpec, yarn_scale};
-pub use sizes::{MixerKind, MlpKind, Sizes};
+pub use sizes::{MixerKind, Sizes};

@@ -5,9 +5,10 @@ use serde::{Deserialize, Serialize};
 use super::custom::{CustomSpec, SublayerCode};
 use super::layer::{LayerSpec, OpSpec};
 use super::migration;
-use super::mixers::MixerSpec;
+use super::mixers::{MixerSpec, canonical_factor};
 use super::mlp::{DenseSpec, MlpSpec};
 use super::moe::MoeSpec;
+use super::stored::is_default;
 use crate::named::Named;
 
 /// An architecture: an embedding, layers, a final norm and an LM head.
@@ -25,6 +26,12 @@ pub struct ModelSpec {
     pub(crate) pad_token: Option<usize>,
     /// The number of rows of the learned position embedding, if there is one.
     pub(crate) learned_positions: Option<usize>,
+    /// The factor on the token embedding, which a tied head does not share.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) embedding_scale: Option<f64>,
+    /// The factor on the logits.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) logit_scale: Option<f64>,
     /// The kind of the layers' norms and of the final one.
     #[serde(default)]
     pub(crate) norm: NormKind,
@@ -41,10 +48,10 @@ pub struct ModelSpec {
     /// The context length that an export advertises. Here it limits only a model with dynamic RoPE.
     pub(crate) context_length: Option<usize>,
     /// The coefficient of the balancing loss, unless a run sets its own.
-    #[serde(default, skip_serializing_if = "is_zero")]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) aux_loss: f64,
     /// How far a sigmoid router's bias moves in each step, unless a run sets its own rate.
-    #[serde(default, skip_serializing_if = "is_zero")]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) bias_update: f64,
     /// Name patterns of the source checkpoint's tensors that training skips, such as `model.visual.*`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -52,10 +59,6 @@ pub struct ModelSpec {
     /// The custom sublayers, registered by a program, that the layers refer to.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) custom: Vec<CustomSpec>,
-}
-
-fn is_zero(value: &f64) -> bool {
-    *value == 0.0
 }
 
 impl ModelSpec {
@@ -117,6 +120,8 @@ impl ModelSpec {
             learned_positions,
             norm,
             norm_eps,
+            embedding_scale: canonical_factor(self.embedding_scale, 1.0),
+            logit_scale: canonical_factor(self.logit_scale, 1.0),
             layers: self.layers.clone(),
             custom: self.custom.clone(),
             ..Self::default()

@@ -2,7 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-/// A weighted sum of the `top_k` SwiGLU experts that a router chooses for each token.
+use super::activation::MlpActivation;
+use super::stored::{is_default, yes};
+
+/// A weighted sum of the `top_k` experts that a router chooses for each token.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct MoeSpec {
@@ -18,6 +21,38 @@ pub(crate) struct MoeSpec {
     pub normalize: bool,
     pub scale: f64,
     pub shared: Option<SharedSpec>,
+    /// The activation of the routed and shared experts, and whether they are gated, as in a dense MLP.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub activation: MlpActivation,
+    #[serde(default = "yes", skip_serializing_if = "Clone::clone")]
+    pub gated: bool,
+    /// The width of a latent that the routed experts take and return, between two projections of the layer.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub latent: Option<usize>,
+    /// Whether the shared expert and the latent's projections have biases. Routed experts never do.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub bias: bool,
+}
+
+impl MoeSpec {
+    /// SwiGLU experts under a softmax router whose weights add up to one, with no other option.
+    pub const fn new(experts: usize, top_k: usize, size: usize) -> Self {
+        Self {
+            experts,
+            top_k,
+            size,
+            router: RouterKind::Softmax,
+            groups: 1,
+            top_groups: 1,
+            normalize: true,
+            scale: 1.0,
+            shared: None,
+            activation: MlpActivation::Silu,
+            gated: true,
+            latent: None,
+            bias: false,
+        }
+    }
 }
 
 /// A shared expert, which every token passes through.

@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::activation::MlpActivation;
+use super::mlp_kind::MlpKind;
 use super::model::ModelSpec;
 use super::moe::{MoeSpec, RouterKind, SharedSpec};
 use crate::error::Fault;
@@ -17,6 +19,10 @@ pub struct MoeSizes {
     pub top_k: Option<usize>,
     /// The inner width of an expert. Default: `mlp_size` if that is set, or else `hidden_size`.
     pub size: Option<usize>,
+    /// The kind of dense MLP that each expert is. Default: the model's `mlp` if that is one, or else `swiglu`.
+    pub mlp: Option<MlpKind>,
+    /// The width of a latent that the routed experts work in. Default: there is none.
+    pub latent_size: Option<usize>,
     /// How the router scores the experts. Default: `softmax`.
     pub router: Option<RouterKind>,
     /// How many groups the experts form, under a sigmoid router. Default: 1.
@@ -31,15 +37,20 @@ pub struct MoeSizes {
     pub shared_size: Option<usize>,
     /// Whether the shared expert has a sigmoid gate. Default: false.
     pub shared_gate: Option<bool>,
-    /// How many leading layers have a dense SwiGLU MLP in place of experts. Default: 0.
+    /// How many leading layers have a dense MLP, of the experts' kind, in their place. Default: 0.
     pub dense_layers: Option<usize>,
     /// Only every n-th layer has experts, counting from the first layer. Default: 1.
     pub every: Option<usize>,
 }
 
 impl MoeSizes {
-    /// The experts of `layer`, if it has any.
-    pub(super) fn spec(&mut self, layer: usize, default_size: usize) -> Option<MoeSpec> {
+    /// The experts of `layer`, if it has any. They have this `activation`, and are `gated` or not.
+    pub(super) fn spec(
+        &mut self,
+        layer: usize,
+        default_size: usize,
+        (activation, gated): (MlpActivation, bool),
+    ) -> Option<MoeSpec> {
         let top_k = *self.top_k.get_or_insert(2);
         let groups = *self.groups.get_or_insert(1);
         let shared =
@@ -55,6 +66,10 @@ impl MoeSizes {
             normalize: *self.normalize.get_or_insert(top_k > 1),
             scale: *self.scale.get_or_insert(1.0),
             shared: (shared.size > 0).then_some(shared),
+            activation,
+            gated,
+            latent: self.latent_size,
+            bias: false,
         };
         let dense_layers = *self.dense_layers.get_or_insert(0);
         let every = *self.every.get_or_insert(1);
@@ -74,6 +89,10 @@ impl MoeSizes {
             };
             let problem = format!("it leaves none of the {layers} layers with experts; use a smaller number above 0");
             faults.push(Fault::new(format!("model.moe.{key}"), value, problem));
+        }
+        if let Some(kind) = self.mlp.as_ref().filter(|kind| kind.dense().is_none()) {
+            let problem = "use \"swiglu\", \"geglu\", \"gelu\" or \"relu2\"";
+            faults.push(Fault::new("model.moe.mlp", serde_json::json!(kind), problem));
         }
         if self.shared_gate == Some(true) && self.shared_size == Some(0) {
             faults.push(Fault::new("model.moe.shared_gate", true, "set model.moe.shared_size, or remove this key"));

@@ -4,6 +4,8 @@ use std::f64::consts::TAU;
 
 use serde::{Deserialize, Serialize};
 
+use super::stored::yes;
+
 pub(crate) const DEFAULT_THETA: f64 = 10_000.0;
 
 /// RoPE's options. Pair i of the first `dim` channels is rotated by `theta^(-2i / dim)` radians per token.
@@ -74,10 +76,6 @@ pub enum RopeScaling {
 
 fn number<const N: u8>() -> f64 {
     N.into()
-}
-
-fn yes() -> bool {
-    true
 }
 
 impl RopeSpec {

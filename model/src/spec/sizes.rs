@@ -2,12 +2,14 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::activation::MlpActivation;
 use super::custom::CustomSpec;
-use super::layer::LayerSpec;
+use super::layer::{LayerSpec, NormPosition, OpSpec};
 use super::limits::{MAX_HIDDEN_SIZE, MAX_LAYERS};
-use super::mixer_sizes::{AttentionSizes, DeltaRuleSizes, Mamba2Sizes, MlaSizes};
+use super::mixer_sizes::{AttentionSizes, ConvSizes, DeltaRuleSizes, Mamba2Sizes, MlaSizes};
 use super::mixers::MixerSpec;
 use super::mlp::{DenseSpec, MlpSpec};
+use super::mlp_kind::MlpKind;
 use super::model::{ModelSpec, NormKind};
 use super::moe_sizes::MoeSizes;
 use crate::error::{Error, Fault, Result};
@@ -21,9 +23,10 @@ pub struct Sizes {
     pub vocab_size: Option<usize>,
     /// The width of the residual stream.
     pub hidden_size: usize,
-    /// How many layers there are, each a mixer and then an MLP.
+    /// How many layers there are.
     pub layers: usize,
-    /// The layers' mixers, repeated as often as needed. Default: `["gdn"]`.
+    /// The layers' mixers, repeated as often as needed. An MLP follows each, unless the list names MLPs too: then each
+    /// entry is a whole layer. Default: `["gdn"]`.
     pub pattern: Option<Vec<MixerKind>>,
     /// The kind of MLP. Default: `swiglu`, or `moe` if that table is there.
     pub mlp: Option<MlpKind>,
@@ -37,6 +40,14 @@ pub struct Sizes {
     pub learned_positions: Option<usize>,
     /// The kind of the residual stream's norms. Default: `rms`.
     pub norm: Option<NormKind>,
+    /// Which side of each sublayer has a norm. Default: `before`.
+    pub norm_position: Option<NormPosition>,
+    /// The factor on the token embedding. Default: 1.
+    pub embedding_scale: Option<f64>,
+    /// The factor on what each sublayer adds to the residual stream. Default: 1.
+    pub residual_scale: Option<f64>,
+    /// The factor on the logits. Default: 1.
+    pub logit_scale: Option<f64>,
     /// The epsilon of every norm. Default: 1e-6.
     pub norm_eps: Option<f64>,
     /// The standard deviation with which matrices are initialized. Default: 0.02.
@@ -53,6 +64,8 @@ pub struct Sizes {
     pub attention: Option<AttentionSizes>,
     /// The options of `mla` mixers.
     pub mla: Option<MlaSizes>,
+    /// The options of `conv` mixers.
+    pub conv: Option<ConvSizes>,
     /// The options of `moe` MLPs.
     pub moe: Option<MoeSizes>,
     /// The code and options of each of [`Self::custom_names`].
@@ -75,24 +88,12 @@ pub enum MixerKind {
     Attention,
     /// Multi-head latent attention.
     Mla,
-    /// A sublayer that a program has registered under this name.
-    #[serde(untagged, skip_deserializing)]
-    Custom(String),
-}
-
-/// The kind of MLP that follows the mixer in each layer.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum MlpKind {
-    /// `down(silu(gate x) ∘ up x)`.
-    SwiGlu,
-    /// `down(gelu(up x))`, in GELU's tanh form.
-    Gelu,
-    /// A mixture of SwiGLU experts.
+    /// A gated short convolution.
+    Conv,
+    /// A layer that is a dense MLP alone.
+    Mlp,
+    /// A layer that is a mixture of experts alone.
     Moe,
-    /// No MLP.
-    None,
     /// A sublayer that a program has registered under this name.
     #[serde(untagged, skip_deserializing)]
     Custom(String),
@@ -114,20 +115,28 @@ impl Sizes {
         // Defaults come from a valid width, and there is a layer to check, so that each mistake is one fault.
         let width = self.hidden_size.clamp(1, MAX_HIDDEN_SIZE);
         let kinds = pattern.iter().cycle().chain(&[MixerKind::Gdn]).take(self.layers.clamp(1, MAX_LAYERS));
+        let mut layers = Vec::new();
+        for kind in kinds {
+            layers.push(self.layer(kind, &layers, width));
+        }
         let spec = ModelSpec {
             vocab_size: *self.vocab_size.get_or_insert(default_vocab_size),
             hidden_size: self.hidden_size,
             tie_embeddings: *self.tie_embeddings.get_or_insert(true),
             learned_positions: self.learned_positions,
+            embedding_scale: self.embedding_scale,
+            logit_scale: self.logit_scale,
             norm: *self.norm.get_or_insert_default(),
             norm_eps: *self.norm_eps.get_or_insert(1e-6),
             init_std: *self.init_std.get_or_insert(0.02),
             scale_output_init: *self.scale_output_init.get_or_insert(false),
-            layers: kinds.enumerate().map(|(layer, kind)| self.layer(kind, layer, width)).collect(),
+            layers,
             custom: self.custom.clone(),
             ..ModelSpec::default()
         };
-        faults.extend(self.moe.iter().filter(|_| self.mlp == Some(MlpKind::Moe)).flat_map(|moe| moe.faults(&spec)));
+        faults.extend(self.moe.iter().filter(|_| self.asks_for_experts()).flat_map(|moe| moe.faults(&spec)));
+        let attention_layers = Some(spec.mixers().filter_map(MixerSpec::attention).count()).filter(|&count| count > 0);
+        faults.extend(self.attention.iter().zip(attention_layers).flat_map(|(table, layers)| table.faults(layers)));
         faults.extend(spec.faults());
         if faults.is_empty() { Ok(spec.with_usual_balancing()) } else { Err(Error::Invalid(faults)) }
     }
@@ -165,6 +174,7 @@ impl Sizes {
             (MixerKind::Mamba2, "mamba2", self.mamba2.is_some()),
             (MixerKind::Attention, "attention", self.attention.is_some()),
             (MixerKind::Mla, "mla", self.mla.is_some()),
+            (MixerKind::Conv, "conv", self.conv.is_some()),
         ];
         for (_, name, _) in tables.into_iter().filter(|(kind, _, is_set)| *is_set && !pattern.contains(kind)) {
             let problem = format!("no layer uses this table; add \"{name}\" to model.pattern, or remove it");
@@ -182,12 +192,17 @@ impl Sizes {
         if let Some(bias) = self.gdn.as_ref().and_then(|gdn| gdn.gate_bias) {
             faults.push(Fault::new("model.gdn.gate_bias", bias, "only KDA has this option; remove it"));
         }
-        if self.moe.is_some() && self.mlp_kind() != MlpKind::Moe {
+        if self.moe.is_some() && !self.asks_for_experts() {
+            let way_out = if self.lists_mlps() { "add \"moe\" to model.pattern" } else { "set model.mlp = \"moe\"" };
             faults.push(Fault::new(
                 "model.moe",
                 "{ ... }",
-                "no layer uses this table; set model.mlp = \"moe\", or remove it",
+                format!("no layer uses this table; {way_out}, or remove it"),
             ));
+        }
+        if self.lists_mlps() && matches!(self.mlp, Some(MlpKind::Moe | MlpKind::None)) {
+            let problem = "model.pattern places the MLPs; use the kind of its dense ones, or remove this key";
+            faults.push(Fault::new("model.mlp", serde_json::json!(self.mlp), problem));
         }
         if self.mlp_kind() == MlpKind::Moe && self.mlp_bias == Some(true) {
             faults.push(Fault::new("model.mlp_bias", true, "experts have no biases; remove the key"));
@@ -198,37 +213,69 @@ impl Sizes {
         faults
     }
 
-    fn mlp_kind(&self) -> MlpKind {
-        self.mlp.clone().unwrap_or(if self.moe.is_some() { MlpKind::Moe } else { MlpKind::SwiGlu })
+    /// Whether the pattern names MLPs, so that each of its entries is a whole layer.
+    fn lists_mlps(&self) -> bool {
+        self.pattern.iter().flatten().any(|kind| matches!(kind, MixerKind::Mlp | MixerKind::Moe))
     }
 
-    fn layer(&mut self, kind: &MixerKind, layer: usize, width: usize) -> LayerSpec {
+    fn asks_for_experts(&self) -> bool {
+        let is_listed = self.pattern.iter().flatten().any(|kind| *kind == MixerKind::Moe);
+        is_listed || self.mlp_kind() == MlpKind::Moe
+    }
+
+    fn mlp_kind(&self) -> MlpKind {
+        let follows_table = self.moe.is_some() && !self.lists_mlps();
+        self.mlp.clone().unwrap_or(if follows_table { MlpKind::Moe } else { MlpKind::SwiGlu })
+    }
+
+    /// The layer that comes after the `earlier` ones.
+    fn layer(&mut self, kind: &MixerKind, earlier: &[LayerSpec], width: usize) -> LayerSpec {
         let mut norm_after = false;
         let mixer = match kind {
-            MixerKind::Gdn => MixerSpec::Gdn(self.gdn.get_or_insert_default().gdn(width)),
-            MixerKind::Kda => MixerSpec::Kda(self.kda.get_or_insert_default().kda(width)),
-            MixerKind::Mamba2 => MixerSpec::Mamba2(self.mamba2.get_or_insert_default().spec(width)),
-            MixerKind::Mla => MixerSpec::Mla(self.mla.get_or_insert_default().spec(width)),
-            MixerKind::Custom(name) => MixerSpec::Custom { index: self.custom_index(name) },
+            MixerKind::Gdn => Some(MixerSpec::Gdn(self.gdn.get_or_insert_default().gdn(width))),
+            MixerKind::Kda => Some(MixerSpec::Kda(self.kda.get_or_insert_default().kda(width))),
+            MixerKind::Mamba2 => Some(MixerSpec::Mamba2(self.mamba2.get_or_insert_default().spec(width))),
+            MixerKind::Mla => Some(MixerSpec::Mla(self.mla.get_or_insert_default().spec(width))),
+            MixerKind::Conv => Some(MixerSpec::Conv(self.conv.get_or_insert_default().spec())),
+            MixerKind::Custom(name) => Some(MixerSpec::Custom { index: self.custom_index(name) }),
             MixerKind::Attention => {
+                let index = earlier.iter().filter_map(|layer| layer.mixer()?.attention()).count();
                 let table = self.attention.get_or_insert_default();
                 norm_after = *table.norm_after.get_or_insert(false);
-                MixerSpec::Attention(table.spec(width, self.learned_positions.is_some()))
+                Some(MixerSpec::Attention(table.spec(index, width, self.learned_positions.is_some())))
             }
+            MixerKind::Mlp | MixerKind::Moe => None,
         };
-        let kind = self.mlp.insert(self.mlp_kind()).clone();
-        let moe = (kind == MlpKind::Moe)
-            .then(|| self.moe.get_or_insert_default().spec(layer, self.mlp_size.unwrap_or(width)));
-        let mut dense = |new: fn(usize, bool) -> DenseSpec| {
-            MlpSpec::Dense(new(*self.mlp_size.get_or_insert(4 * width), *self.mlp_bias.get_or_insert(false)))
-        };
+        let usual = self.mlp.insert(self.mlp_kind()).clone();
         let mlp = match kind {
-            MlpKind::SwiGlu => Some(dense(DenseSpec::swiglu)),
-            MlpKind::Gelu => Some(dense(DenseSpec::gelu)),
-            MlpKind::Moe => Some(moe.flatten().map_or_else(|| dense(DenseSpec::swiglu), MlpSpec::Moe)),
-            MlpKind::None => None,
-            MlpKind::Custom(name) => Some(MlpSpec::Custom { index: self.custom_index(&name) }),
+            MixerKind::Moe => MlpKind::Moe,
+            _ if mixer.is_some() && self.lists_mlps() => MlpKind::None,
+            // A layer needs its sublayer even if `mlp` is at fault, so that the mistake is one fault.
+            MixerKind::Mlp if usual == MlpKind::None => MlpKind::SwiGlu,
+            _ => usual,
         };
-        LayerSpec::new(mixer, mlp).with_norm_after(norm_after)
+        let mlp = self.mlp_spec(&mlp, earlier.len(), width);
+        LayerSpec::of(mixer.map(OpSpec::Mixer).into_iter().chain(mlp.map(OpSpec::Mlp)))
+            .with_norms(self.norm_position.unwrap_or_default())
+            .with_norm_after(norm_after)
+            .with_residual_scale(self.residual_scale.unwrap_or(1.0))
+    }
+
+    fn mlp_spec(&mut self, kind: &MlpKind, layer: usize, width: usize) -> Option<MlpSpec> {
+        let (activation, gated) = match kind {
+            MlpKind::Custom(name) => return Some(MlpSpec::Custom { index: self.custom_index(name) }),
+            MlpKind::Moe => {
+                let table = self.moe.get_or_insert_default();
+                let form = table.mlp.iter().chain(&self.mlp).find_map(MlpKind::dense);
+                let form = form.unwrap_or((MlpActivation::Silu, true));
+                if let Some(moe) = table.spec(layer, self.mlp_size.unwrap_or(width), form) {
+                    return Some(MlpSpec::Moe(moe));
+                }
+                form
+            }
+            _ => kind.dense()?,
+        };
+        let size = *self.mlp_size.get_or_insert(4 * width);
+        Some(MlpSpec::Dense(DenseSpec { size, bias: *self.mlp_bias.get_or_insert(false), activation, gated }))
     }
 }

@@ -26,6 +26,7 @@ impl ModelSpec {
                     OpSpec::Mlp(MlpSpec::Dense(mlp)) => halve(&mut mlp.size),
                     OpSpec::Mlp(MlpSpec::Moe(moe)) => {
                         halve(&mut moe.size);
+                        moe.latent.iter_mut().for_each(halve);
                         moe.shared.iter_mut().for_each(|shared| halve(&mut shared.size));
                     }
                     OpSpec::Mlp(MlpSpec::Custom { .. }) | OpSpec::Mixer(_) => {}

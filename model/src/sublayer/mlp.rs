@@ -24,15 +24,27 @@ impl Sublayer for Mlp {
 
 impl Mlp {
     pub fn new(declare: &mut Declare, model: &ModelSpec, dense: DenseSpec) -> Self {
-        let function = match dense.activation {
-            MlpActivation::Silu => Activation::Silu,
-            MlpActivation::GeluTanh => Activation::GeluTanh,
-        };
         let inner = Dim::part(dense.size, declare.tp);
-        let inputs = [("gate_proj", inner), ("up_proj", inner)];
-        let inputs = if dense.gated { &inputs } else { &inputs[1..] };
-        let input = Linear::new(declare, inputs, Dim::padded(model.hidden_size), dense.bias);
-        let activation = ops::MlpActivation { function, gated: dense.gated };
+        let inputs = Vec::from_iter(input_names(dense.gated).iter().map(|&name| (name, inner)));
+        let input = Linear::new(declare, &inputs, Dim::padded(model.hidden_size), dense.bias);
+        let activation = activation_op(dense.activation, dense.gated);
         Self(nn::Mlp::new(input, activation, output(declare, model, "down_proj", inner, dense.bias)))
     }
+}
+
+/// The projections that an MLP's first GEMM stacks.
+pub(super) fn input_names(gated: bool) -> &'static [&'static str] {
+    if gated { &["gate_proj", "up_proj"] } else { &["up_proj"] }
+}
+
+/// The kernels' form of an MLP's activation.
+pub(super) fn activation_op(activation: MlpActivation, gated: bool) -> ops::MlpActivation {
+    let function = match activation {
+        MlpActivation::Silu => Activation::Silu,
+        MlpActivation::GeluTanh => Activation::GeluTanh,
+        MlpActivation::Gelu => Activation::Gelu,
+        MlpActivation::Relu => Activation::Relu,
+        MlpActivation::ReluSquared => Activation::ReluSquared,
+    };
+    ops::MlpActivation { function, gated }
 }

@@ -6,6 +6,7 @@
 
 mod attention;
 mod delta_mixer;
+mod gated_conv;
 mod mamba2;
 mod mla;
 mod mlp;
@@ -15,6 +16,7 @@ use primus_rt_collectives::Layout;
 
 use self::attention::SelfAttention;
 use self::delta_mixer::DeltaMixer;
+use self::gated_conv::GatedConv;
 use self::mamba2::Mamba2;
 use self::mla::Mla;
 use self::mlp::Mlp;
@@ -67,6 +69,7 @@ fn mixer(declare: &mut Declare, model: &ModelSpec, spec: &MixerSpec) -> Result<B
         MixerSpec::Mamba2(spec) => Box::new(Mamba2::new(declare, model, spec)),
         MixerSpec::Attention(spec) => Box::new(SelfAttention::new(declare, model, spec)),
         MixerSpec::Mla(spec) => Box::new(Mla::new(declare, model, spec)),
+        MixerSpec::Conv(spec) => Box::new(GatedConv::new(declare, model, spec)),
         &MixerSpec::Custom { index } => custom(declare, model, &model.custom[index])?,
     })
 }

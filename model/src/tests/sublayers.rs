@@ -85,3 +85,39 @@ fn they_train_alike_in_any_layout_with_activation_checkpointing() {
     let recomputed = |setting| Setting { recompute: Recompute::Full, ..setting };
     check_varied(&unusual(), recomputed, &["tp=2 ring=2", "pp=2 dp=2 zero=3"]);
 }
+
+/// Every multiplier, a convolution, latent squared-ReLU experts, and windows and RoPE layer by layer.
+fn with_every_option(more: serde_json::Value) -> Model {
+    let mut sizes = json!({
+        "hidden_size": HIDDEN, "layers": 5, "mlp_size": MLP_SIZE, "init_std": 0.3, "norm_eps": 0.01, "mlp": "geglu",
+        "pattern": ["conv", "attention", "moe", "attention", "mlp"], "conv": {"bias": true},
+        "attention": {"heads": 2, "head_dim": 4, "rope_dim": 4, "windows": [3, 0], "rope_thetas": [50, 0], "scale": 1.5},
+        "moe": {"experts": 2, "top_k": 2, "mlp": "relu2", "latent_size": 6, "shared_size": 5},
+        "embedding_scale": 3.0, "residual_scale": 0.3, "logit_scale": 0.6,
+    });
+    sizes.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+    model(sizes)
+}
+
+#[test]
+fn multipliers_have_their_gradients_with_any_norms() -> Result<()> {
+    check_slopes(&with_every_option(json!({"learned_positions": 64, "norm": "layer"})))?;
+    check_slopes(&with_every_option(json!({"norm_position": "after"})))
+}
+
+#[test]
+fn convolutions_and_latent_experts_train_alike_in_any_layout() {
+    let selective = |setting| Setting { recompute: Recompute::Selective, ..setting };
+    check_varied(&with_every_option(json!({})), selective, &["tp=2 ring=2", "pp=2 dp=2 ep=2 zero=3"]);
+}
+
+#[test]
+fn a_stream_that_is_stored_at_another_scale_gives_the_same_loss() -> Result<()> {
+    let model = with_every_option(json!({"learned_positions": 64}));
+    let mut uneven = model.spec.clone();
+    uneven.layers[0].sublayers[0].residual_scale += 1e-12;
+    assert_eq!([model.spec.stream_unit(), uneven.stream_unit()], [0.3, 1.0]);
+    let loss = |model: &Model| Rank::on_cpu(model, &Mesh::single(), DType::F32)?.evaluate(0..1);
+    assert!((loss(&model)? / loss(&Model::new(&uneven)?)? - 1.0).abs() < 1e-5);
+    Ok(())
+}

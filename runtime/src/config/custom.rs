@@ -9,8 +9,8 @@ use toml::{Table, Value};
 use super::document::shorten;
 use super::reader::{Kind, Reader};
 
-const MIXERS: [&str; 5] = ["gdn", "kda", "mamba2", "attention", "mla"];
-const MLPS: [&str; 4] = ["swiglu", "gelu", "moe", "none"];
+const MIXERS: [&str; 8] = ["gdn", "kda", "mamba2", "attention", "mla", "conv", "mlp", "moe"];
+const MLPS: [&str; 6] = ["swiglu", "geglu", "gelu", "relu2", "moe", "none"];
 
 pub(super) fn options(reader: &mut Reader) -> Options {
     bridge::options("custom", json_table(&table(reader, "custom")))

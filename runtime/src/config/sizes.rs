@@ -1,9 +1,12 @@
 //! The keys of `[model]` that describe an architecture. The model crate checks ranges, so only types are checked here.
 
-use primus_rt_model::{AttentionSizes, DeltaRuleSizes, Mamba2Sizes, MlaSizes, MoeSizes, Overrides, Sizes};
+use primus_rt_model::{AttentionSizes, ConvSizes, DeltaRuleSizes, Mamba2Sizes, MlaSizes, MoeSizes, Overrides, Sizes};
 
 use super::custom;
 use super::reader::{Kind, Reader, flag, word};
+
+const ROPE_SCALING: &str = "a table such as { kind = \"yarn\", factor = 4, original_length = 2048 }, \
+                            whose kind is \"none\", \"linear\", \"dynamic\", \"llama3\" or \"yarn\"";
 
 pub(super) fn size() -> Kind<usize> {
     Kind::any("a whole number above 0")
@@ -30,6 +33,10 @@ pub(super) fn read(reader: &mut Reader) -> Sizes {
     sizes.tie_embeddings = reader.take("model.tie_embeddings", flag());
     sizes.learned_positions = reader.take("model.learned_positions", size());
     sizes.norm = reader.take("model.norm", word("\"rms\", \"rms_plus_one\" or \"layer\""));
+    sizes.norm_position = reader.take("model.norm_position", word("\"before\", \"after\" or \"both\""));
+    sizes.embedding_scale = reader.take("model.embedding_scale", real());
+    sizes.residual_scale = reader.take("model.residual_scale", real());
+    sizes.logit_scale = reader.take("model.logit_scale", real());
     sizes.norm_eps = reader.take("model.norm_eps", real());
     sizes.init_std = reader.take("model.init_std", real());
     sizes.scale_output_init = reader.take("model.scale_output_init", flag());
@@ -38,17 +45,16 @@ pub(super) fn read(reader: &mut Reader) -> Sizes {
     sizes.mamba2 = mamba2(reader);
     sizes.attention = attention(reader);
     sizes.mla = mla(reader);
+    sizes.conv = conv(reader);
     sizes.moe = moe(reader);
     sizes.custom = custom::sublayers(reader, &sizes);
     sizes
 }
 
 pub(super) fn overrides(reader: &mut Reader) -> Overrides {
-    let scaling = "a table such as { kind = \"yarn\", factor = 4, original_length = 2048 }, \
-                   whose kind is \"none\", \"linear\", \"dynamic\", \"llama3\" or \"yarn\"";
     let mut overrides = Overrides::default();
     overrides.rope_theta = reader.optional("model.rope_theta", real());
-    overrides.rope_scaling = reader.optional("model.rope_scaling", Kind::any(scaling));
+    overrides.rope_scaling = reader.optional("model.rope_scaling", Kind::any(ROPE_SCALING));
     overrides.max_length = reader.optional("model.max_length", size());
     overrides
 }
@@ -84,7 +90,20 @@ fn attention(reader: &mut Reader) -> Option<AttentionSizes> {
     sizes.kv_heads = reader.take("model.attention.kv_heads", size());
     sizes.head_dim = reader.take("model.attention.head_dim", size());
     sizes.window = reader.take("model.attention.window", size());
+    sizes.windows = reader.take("model.attention.windows", Kind::any("a list of whole numbers, with 0 for none"));
+    sizes.rope_thetas = reader.take("model.attention.rope_thetas", Kind::any("a list of numbers, with 0 for no RoPE"));
+    let scalings = Kind::any(format!("a list, each entry of which is {ROPE_SCALING}"));
+    sizes.rope_scalings = reader.take("model.attention.rope_scalings", scalings);
+    for (list, key) in
+        [("model.attention.rope_thetas", "model.rope_theta"), ("model.attention.rope_scalings", "model.rope_scaling")]
+    {
+        if reader.has(list) && reader.has(key) {
+            reader.refuse(list, format!("{key} would replace it in every layer; remove one of the two"));
+        }
+    }
+    sizes.scale = reader.take("model.attention.scale", real());
     sizes.bias = reader.take("model.attention.bias", flag());
+    sizes.output_bias = reader.take("model.attention.output_bias", flag());
     sizes.qk_norm = reader.take("model.attention.qk_norm", word("\"none\", \"head\" or \"all\""));
     sizes.output_gate = reader.take("model.attention.output_gate", flag());
     sizes.rope_dim = reader.take("model.attention.rope_dim", size_or_none());
@@ -107,11 +126,20 @@ fn mla(reader: &mut Reader) -> Option<MlaSizes> {
     reader.has("model.mla").then_some(sizes)
 }
 
+fn conv(reader: &mut Reader) -> Option<ConvSizes> {
+    let mut sizes = ConvSizes::default();
+    sizes.size = reader.take("model.conv.size", size());
+    sizes.bias = reader.take("model.conv.bias", flag());
+    reader.has("model.conv").then_some(sizes)
+}
+
 fn moe(reader: &mut Reader) -> Option<MoeSizes> {
     let mut sizes = MoeSizes::default();
     sizes.experts = reader.take("model.moe.experts", size());
     sizes.top_k = reader.take("model.moe.top_k", size());
     sizes.size = reader.take("model.moe.size", size());
+    sizes.mlp = reader.take("model.moe.mlp", word("\"swiglu\", \"geglu\", \"gelu\" or \"relu2\""));
+    sizes.latent_size = reader.take("model.moe.latent_size", size());
     sizes.router = reader.take("model.moe.router", word("\"softmax\" or \"sigmoid\""));
     sizes.groups = reader.take("model.moe.groups", size());
     sizes.top_groups = reader.take("model.moe.top_groups", size());

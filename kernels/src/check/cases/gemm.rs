@@ -8,6 +8,7 @@ use crate::quantize::{Element, MatrixShard, Packing, QuantizedTensor, Quantizer,
 use crate::{DType, Device, Error, Result, Tensor, padded};
 
 pub(super) const GELU: MlpActivation = MlpActivation { function: Activation::GeluTanh, gated: false };
+pub(super) const RELU_SQUARED: MlpActivation = MlpActivation { function: Activation::ReluSquared, gated: false };
 
 fn measuring(element: Element) -> Quantizer {
     Quantizer { element, scaling: Scaling::Current, seen: None }

@@ -11,7 +11,7 @@ use crate::{DType, Device, Result, Tensor, padded};
 /// A test case: it runs an op forward and backward in bf16, and returns every result.
 pub(crate) type Case = fn(&Device) -> Result<Vec<Tensor>>;
 
-pub(crate) const ALL: [(&str, Case); 43] = [
+pub(crate) const ALL: [(&str, Case); 45] = [
     ("linear", gemm::linear),
     ("fp8 linear", |device| gemm::quantized_linear(device, Scaling::Current, Element::E5M2)),
     ("mxfp8 linear", |device| gemm::quantized_linear(device, Scaling::Mx, Element::E4M3)),
@@ -31,7 +31,9 @@ pub(crate) const ALL: [(&str, Case); 43] = [
     ("swiglu", swiglu),
     ("SwiGLU epilogues", |device| gemm::epilogues(device, MlpActivation::SWIGLU)),
     ("GELU epilogues", |device| gemm::epilogues(device, gemm::GELU)),
-    ("causal_conv", causal_conv),
+    ("squared ReLU epilogues", |device| gemm::epilogues(device, gemm::RELU_SQUARED)),
+    ("causal_conv", |device| causal_conv(device, false)),
+    ("gated causal_conv", |device| causal_conv(device, true)),
     ("gates", gates),
     ("gdn", |device| delta_rule(device, [32, 64], false, Recurrence::Delta)),
     ("kda", |device| delta_rule(device, [32, 64], true, Recurrence::Delta)),
@@ -94,8 +96,8 @@ fn embedding(device: &Device) -> Result<Vec<Tensor>> {
     let dy = random.bf16(TOKENS, 48)?;
     let dtable = gradient_of(&table)?;
     let ids: Vec<i32> = ids(65).iter().map(|id| id - 1).collect();
-    ops::embed_backward(&dy, &ids, None, &dtable)?;
-    Ok(vec![ops::embed(&table, &ids)?, dtable])
+    ops::embed_backward(&dy, &ids, 1.5, None, &dtable)?;
+    Ok(vec![ops::embed(&table, &ids, 1.5)?, dtable])
 }
 
 fn norm(
@@ -114,7 +116,16 @@ fn norm(
     let gate = gate_before_norm.map(|before_norm| ops::Gate { z: &other, activation: Activation::Silu, before_norm });
     let bias = centered.then_some(&weight);
     let dbias = centered.then(|| gradient_of(&weight)).transpose()?;
-    let norm = ops::Norm { weight: &weight, weight_offset: 0.0, stored: padded(width), bias, width, eps: 1e-6, gate };
+    let norm = ops::Norm {
+        weight: &weight,
+        weight_offset: 0.0,
+        factor: 1.0,
+        stored: padded(width),
+        bias,
+        width,
+        eps: 1e-6,
+        gate,
+    };
     let (x, y) = if gate.is_some() { (x.clone(), norm.forward(&x)?) } else { norm.add_forward(&x, &other)? };
     let dx = x.empty_like()?;
     let dz = gate.map(|_| x.empty_like()).transpose()?;
@@ -124,7 +135,8 @@ fn norm(
         &x,
         &ops::NormGrads { dy: &dy, bypass, dx: &dx, dz: dz.as_ref(), dweight: &dweight, dbias: dbias.as_ref() },
     )?;
-    Ok([y, dx, dweight].into_iter().chain(dz).chain(dbias).collect())
+    let onto = gate.is_none().then(|| norm.forward_onto(&x, &other)).transpose()?;
+    Ok([y, dx, dweight].into_iter().chain(onto).chain(dz).chain(dbias).collect())
 }
 
 fn split_norm(device: &Device) -> Result<Vec<Tensor>> {
@@ -153,21 +165,30 @@ fn swiglu(device: &Device) -> Result<Vec<Tensor>> {
     Ok(vec![op.forward()?, dgate, dup])
 }
 
-fn causal_conv(device: &Device) -> Result<Vec<Tensor>> {
+fn causal_conv(device: &Device, gated: bool) -> Result<Vec<Tensor>> {
     let mut random = Random::new(device);
-    let x = random.bf16(TOKENS, 48)?;
+    let x = random.bf16(TOKENS, if gated { 96 } else { 48 })?;
+    let gate = gated.then(|| random.bf16(TOKENS, 48)).transpose()?;
+    let dgate = gate.as_ref().map(Tensor::empty_like).transpose()?;
     let dy = random.bf16(TOKENS, 48)?;
     let weight = random.f32(48, 4, |x| x)?;
     let dx = x.empty_like()?;
     let dweight = gradient_of(&weight)?;
-    let history = random.bf16(6, 48)?;
-    let dhistory = Tensor::empty(device, DType::Bf16, 6, 48)?;
+    let history = random.bf16(6, x.width())?;
+    let dhistory = history.empty_like()?;
     let positions: Vec<_> = [7..107, 0..50, 1..4, 0..147].into_iter().flatten().collect();
     let sequences = &Sequences::continuing(device, LENGTH, &positions)?;
-    let conv = ops::CausalConv { weight: Some(&weight), bias: None, sequences, history: Some(&history) };
-    let grads = ops::ConvGrads { dx: &dx, dhistory: Some(&dhistory), dweight: Some(&dweight), dbias: None };
+    let conv =
+        ops::CausalConv { weight: Some(&weight), bias: None, sequences, history: Some(&history), gate: gate.as_ref() };
+    let grads = ops::ConvGrads {
+        dx: &dx,
+        dhistory: Some(&dhistory),
+        dweight: Some(&dweight),
+        dbias: None,
+        dgate: dgate.as_ref(),
+    };
     conv.backward(&x, &dy, &grads)?;
-    Ok(vec![conv.forward(&x)?, dx, dhistory, dweight])
+    Ok([conv.forward(&x)?, dx, dhistory, dweight].into_iter().chain(dgate).collect())
 }
 
 fn gates(device: &Device) -> Result<Vec<Tensor>> {

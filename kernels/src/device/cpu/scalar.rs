@@ -48,6 +48,26 @@ pub(crate) fn softplus(x: f32) -> f32 {
     (if x < 0.0 { 0.0 } else { x }) + 2.0 * ratio * series
 }
 
+#[inline(always)]
+pub(crate) fn relu(x: f32) -> f32 {
+    if x <= 0.0 { 0.0 } else { x }
+}
+
+/// The density of the standard normal distribution.
+#[inline(always)]
+pub(crate) fn normal_density(x: f32) -> f32 {
+    0.398_942_3 * exp(-0.5 * x * x)
+}
+
+/// The standard normal distribution function, within 7.5e-8 by formula 26.2.17 of Abramowitz and Stegun.
+#[inline(always)]
+pub(crate) fn normal_distribution(x: f32) -> f32 {
+    let t = 1.0 / (1.0 + 0.231_641_9 * x.abs());
+    let series = polynomial(t, [0.0, 0.319_381_53, -0.356_563_78, 1.781_477_9, -1.821_255_9, 1.330_274_5]);
+    let tail = normal_density(x) * series;
+    if x < 0.0 { tail } else { 1.0 - tail }
+}
+
 /// Evaluates a polynomial whose `coefficients` start with the constant term.
 #[inline(always)]
 fn polynomial<const N: usize>(x: f32, coefficients: [f32; N]) -> f32 {

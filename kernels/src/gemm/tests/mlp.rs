@@ -10,6 +10,8 @@ use crate::testing::{Data, Grid, Heads, Tolerance, Trial, grid, run_cases};
 use crate::{DType, Device, Result, Tensor};
 
 const GELU: MlpActivation = MlpActivation { function: Activation::GeluTanh, gated: false };
+const GEGLU: MlpActivation = MlpActivation { gated: true, ..GELU };
+const RELU_SQUARED: MlpActivation = MlpActivation { function: Activation::ReluSquared, gated: false };
 
 #[derive(Clone, Copy)]
 struct Case {
@@ -26,10 +28,13 @@ const DENSE: Case =
     Case { counts: &[257], hidden: 144, width: 272, activation: MlpActivation::SWIGLU, bias: false, fp8: false };
 const FP8: Case = Case { fp8: true, ..DENSE };
 
-const CASES: [(&str, Case); 11] = [
+const CASES: [(&str, Case); 14] = [
     ("SwiGLU with a bias", Case { bias: true, ..DENSE }),
     ("GELU with a bias", Case { activation: GELU, bias: true, ..DENSE }),
     ("experts", Case { counts: &[0, 1, 129, 0, 37], ..DENSE }),
+    ("gated GELU", Case { activation: GEGLU, ..DENSE }),
+    ("squared ReLU experts", Case { counts: &[0, 1, 129, 0, 37], activation: RELU_SQUARED, ..DENSE }),
+    ("FP8 squared ReLU experts", Case { counts: &[0, 1, 129, 0, 37], activation: RELU_SQUARED, ..FP8 }),
     ("FP8", FP8),
     ("FP8 GELU of one token", Case { counts: &[1], activation: GELU, bias: true, ..FP8 }),
     ("FP8 experts with 0, 1 and 129 tokens", Case { counts: &[0, 1, 129, 0, 37, 3], ..FP8 }),

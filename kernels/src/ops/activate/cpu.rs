@@ -1,5 +1,5 @@
 use super::{Activate, Activation};
-use crate::device::cpu::{Lanes, fill_rows, lanes_mut, read};
+use crate::device::cpu::{Lanes, fill_rows, lanes_mut, read, scalar};
 use crate::{Result, Tensor};
 
 pub(super) fn forward(op: &Activate) -> Result<Tensor> {
@@ -57,6 +57,15 @@ impl Activation {
                 let bend = z * z * (0.044715 * LINEAR);
                 let (sigmoid, slope) = (z * (bend + LINEAR)).sigmoid();
                 (z * sigmoid, sigmoid + z * slope * (bend * 3.0 + LINEAR))
+            }
+            Self::Gelu => {
+                let below = z.map(scalar::normal_distribution);
+                (z * below, below + z * z.map(scalar::normal_density))
+            }
+            Self::Relu => (z.map(scalar::relu), z.map(|z| if z <= 0.0 { 0.0 } else { 1.0 })),
+            Self::ReluSquared => {
+                let positive = z.map(scalar::relu);
+                (positive * positive, positive * 2.0)
             }
         }
     }

@@ -14,6 +14,9 @@ impl Activation {
             Self::Silu => 1,
             Self::Sigmoid => 2,
             Self::GeluTanh => 3,
+            Self::Gelu => 4,
+            Self::Relu => 5,
+            Self::ReluSquared => 6,
         }
     }
 }

@@ -20,6 +20,12 @@ pub enum Activation {
     Sigmoid,
     /// GELU in GPT-2's tanh form.
     GeluTanh,
+    /// The exact GELU: `z Φ(z)`, where Φ is the standard normal distribution function.
+    Gelu,
+    /// ReLU: `max(z, 0)`.
+    Relu,
+    /// Squared ReLU: `max(z, 0)²`.
+    ReluSquared,
 }
 
 /// An activation, optionally gated: `y = activation(z) ∘ factor`. With SiLU and a factor, that is SwiGLU.

@@ -1,5 +1,5 @@
 use super::Activate;
-use super::Activation::{self, GeluTanh, Sigmoid, Silu};
+use super::Activation::{self, Gelu, GeluTanh, Relu, ReluSquared, Sigmoid, Silu};
 use crate::Result;
 use crate::testing::{Heads, Trial, activate, grid, on_every_device, slope};
 
@@ -15,7 +15,7 @@ struct Case {
 const SWIGLU: Case = Case { activation: Silu, factor: true, tokens: 37, width: 171, reach: 4.0 };
 const GELU: Case = Case { activation: GeluTanh, factor: false, ..SWIGLU };
 
-const CASES: [(&str, Case); 11] = [
+const CASES: [(&str, Case); 16] = [
     ("SwiGLU", SWIGLU),
     ("one token", Case { tokens: 1, width: 16, ..SWIGLU }),
     ("saturated SiLU", Case { reach: 200.0, ..SWIGLU }),
@@ -25,6 +25,11 @@ const CASES: [(&str, Case); 11] = [
     ("GELU", GELU),
     ("saturated GELU", Case { reach: 200.0, ..GELU }),
     ("a GELU gate", Case { factor: true, ..GELU }),
+    ("the exact GELU", Case { activation: Gelu, ..GELU }),
+    ("a saturated exact GELU as a gate", Case { activation: Gelu, reach: 200.0, ..SWIGLU }),
+    ("a ReLU gate", Case { activation: Relu, ..SWIGLU }),
+    ("squared ReLU", Case { activation: ReluSquared, ..GELU }),
+    ("a squared ReLU gate", Case { activation: ReluSquared, ..SWIGLU }),
     ("wide rows", Case { tokens: 3, width: 14336, ..SWIGLU }),
     ("many rows", Case { tokens: 9001, width: 250, ..SWIGLU }),
 ];

@@ -15,10 +15,11 @@ fn plan(conv: &CausalConv, x: &Tensor) -> (Program, Grid) {
         ("WIDTH", conv.width()),
         ("WEIGHTED", conv.weight.is_some().into()),
         ("BIASED", conv.bias.is_some().into()),
+        ("GATED", conv.gate.is_some().into()),
         ("VECTOR", VECTOR),
         ("RUN", RUN),
     ];
-    (Program::new(&SOURCE, &defines), Grid::covering(runs(conv) * x.width() / VECTOR))
+    (Program::new(&SOURCE, &defines), Grid::covering(runs(conv) * conv.channels(x) / VECTOR))
 }
 
 fn runs(conv: &CausalConv) -> usize {
@@ -27,13 +28,14 @@ fn runs(conv: &CausalConv) -> usize {
 
 /// The fields of `Sizes` in `conv.cu`.
 fn sizes(conv: &CausalConv, x: &Tensor) -> [usize; 4] {
-    [conv.sequences.count(), conv.sequences.length(), conv.sequences.length().div_ceil(RUN), x.width()]
+    [conv.sequences.count(), conv.sequences.length(), conv.sequences.length().div_ceil(RUN), conv.channels(x)]
 }
 
 pub(super) fn forward(conv: &CausalConv, x: &Tensor) -> Result<Tensor> {
     let (program, grid) = plan(conv, x);
-    let y = x.empty_like()?;
-    let arguments = arguments![sizes(conv, x), x, conv.history, conv.weight, conv.bias, conv.sequences.positions(), &y];
+    let y = conv.gate.unwrap_or(x).empty_like()?;
+    let CausalConv { weight, bias, history, gate, sequences } = *conv;
+    let arguments = arguments![sizes(conv, x), x, history, gate, weight, bias, sequences.positions(), &y];
     program.launch(x.device(), "conv", grid, arguments)?;
     Ok(y)
 }
@@ -45,9 +47,10 @@ pub(super) fn backward(conv: &CausalConv, x: &Tensor, dy: &Tensor, grads: &ConvG
     let parts = |sums: Option<&Tensor>| Tensor::empty(x.device(), DType::F32, runs(conv), sums.map_or(0, Tensor::len));
     let dweight = parts(grads.dweight)?;
     let dbias = parts(grads.dbias)?;
-    let CausalConv { weight, bias, history, .. } = *conv;
-    let ConvGrads { dx, dhistory, .. } = *grads;
-    let arguments = arguments![sizes, x, history, weight, bias, positions, dy, dx, dhistory, &dweight, &dbias];
+    let CausalConv { weight, bias, history, gate, .. } = *conv;
+    let ConvGrads { dx, dhistory, dgate, .. } = *grads;
+    let arguments =
+        arguments![sizes, x, history, gate, weight, bias, positions, dy, dx, dhistory, dgate, &dweight, &dbias];
     program.launch(x.device(), "conv_backward", grid, arguments)?;
     grads.dweight.map_or(Ok(()), |sums| add_column_sums(&dweight, sums))?;
     grads.dbias.map_or(Ok(()), |sums| add_column_sums(&dbias, sums))

@@ -1,4 +1,4 @@
-//! The short depthwise causal convolution in front of a recurrent mixer.
+//! The short depthwise causal convolution in front of a recurrent mixer, and the gated one that is a mixer itself.
 
 mod cpu;
 mod gpu;
@@ -14,6 +14,9 @@ pub const MAX_CONV_WIDTH: usize = 16;
 
 /// The convolution `y[t] = silu(bias + Σj weight[j] ∘ x[t − width + 1 + j])` per channel, over the tokens of t's own
 /// document.
+///
+/// With a gate, x is `a | b`, twice as wide as y. The filter then reads `a ∘ b`, and the gate replaces the SiLU:
+/// `y = gate ∘ (bias + conv(a ∘ b))`.
 #[derive(Clone, Copy)]
 pub struct CausalConv<'a> {
     /// The filters, `[channels, width]`. Without them, only the SiLU is left.
@@ -23,8 +26,10 @@ pub struct CausalConv<'a> {
     /// The sequences, which say where documents start.
     pub sequences: &'a Sequences,
     /// The inputs just before each sequence, for sequences that continue earlier tokens:
-    /// `[sequences × (width − 1), channels]`. Inputs of other documents are not read.
+    /// `[sequences × (width − 1), x.width()]`. Inputs of other documents are not read.
     pub history: Option<&'a Tensor>,
+    /// The factor on the output, in the shape of y.
+    pub gate: Option<&'a Tensor>,
 }
 
 /// The gradients that the convolution's backward writes.
@@ -38,6 +43,8 @@ pub struct ConvGrads<'a> {
     pub dweight: Option<&'a Tensor>,
     /// The bias's gradient, which is accumulated; given exactly when there is a bias.
     pub dbias: Option<&'a Tensor>,
+    /// The gate's gradient, which is overwritten; given exactly when there is a gate.
+    pub dgate: Option<&'a Tensor>,
 }
 
 impl CausalConv<'_> {
@@ -50,7 +57,10 @@ impl CausalConv<'_> {
     /// The backward, from y's gradient.
     pub fn backward(&self, x: &Tensor, dy: &Tensor, grads: &ConvGrads) -> Result<()> {
         let check = self.check(x)?;
-        check.activation("dy", dy, x.shape())?.activation("dx", grads.dx, x.shape())?;
+        check.activation("dx", grads.dx, x.shape())?;
+        check
+            .that(grads.dgate.is_some() == self.gate.is_some(), || "dgate and the gate go together".into())?
+            .activations(&[("dy", Some(dy)), ("dgate", grads.dgate)], [x.height(), self.channels(x)])?;
         check
             .that(grads.dhistory.is_some() == self.history.is_some(), || "dhistory and history go together".into())?
             .activations(&[("dhistory", grads.dhistory)], self.history_shape(x))?;
@@ -67,6 +77,11 @@ impl CausalConv<'_> {
         self.weight.map_or(1, Tensor::width)
     }
 
+    /// The number of channels of the filter and of y.
+    fn channels(&self, x: &Tensor) -> usize {
+        self.gate.map_or(x.width(), Tensor::width)
+    }
+
     fn history_shape(&self, x: &Tensor) -> [usize; 2] {
         [self.sequences.count() * (self.width() - 1), x.width()]
     }
@@ -75,11 +90,13 @@ impl CausalConv<'_> {
         let check = Check::new("causal_conv", x);
         let tokens = self.sequences.tokens();
         let width = self.width();
-        check.activation("x", x, [tokens, x.width()])?;
+        let channels = self.channels(x);
+        check.activation("x", x, [tokens, if self.gate.is_some() { 2 * channels } else { channels }])?;
+        check.activations(&[("gate", self.gate)], [tokens, channels])?;
         check.dense("positions", self.sequences.positions(), DType::I32, [tokens, 1])?;
         check.that((1..=MAX_CONV_WIDTH).contains(&width), || format!("a width of {width} is not supported"))?;
-        self.weight.map(|weight| check.dense("weight", weight, DType::F32, [x.width(), width])).transpose()?;
-        self.bias.map(|bias| check.parameter("bias", bias, x.width())).transpose()?;
+        self.weight.map(|weight| check.dense("weight", weight, DType::F32, [channels, width])).transpose()?;
+        self.bias.map(|bias| check.parameter("bias", bias, channels)).transpose()?;
         check.activations(&[("history", self.history)], self.history_shape(x))?;
         let complete = self.history.is_some() || width == 1 || !self.sequences.continues();
         check.that(complete, || "a sequence that begins inside a document needs a history".into())?;

@@ -11,17 +11,23 @@ fn program() -> Program {
     Program::new(&SOURCE, &[("VECTOR", VECTOR)])
 }
 
-pub(super) fn embed(table: &Tensor, ids: &[i32]) -> Result<Tensor> {
+pub(super) fn embed(table: &Tensor, ids: &[i32], factor: f32) -> Result<Tensor> {
     let device = table.device();
     let ids = Tensor::from_i32(device, ids)?;
     let y = Tensor::empty(device, table.dtype(), ids.len(), table.width())?;
-    let arguments = arguments![table, &ids, &y, y.height(), y.width()];
+    let arguments = arguments![table, &ids, &y, y.height(), y.width(), factor];
     program().launch(device, "embed", Grid::covering(y.len() / VECTOR), arguments)?;
     Ok(y)
 }
 
 /// Sorts the ids on the host, while the GPU is still busy with the layers' backward, and launches the kernel.
-pub(super) fn embed_backward(dy: &Tensor, ids: &[i32], padding_id: Option<i32>, dtable: &Tensor) -> Result<()> {
+pub(super) fn embed_backward(
+    dy: &Tensor,
+    ids: &[i32],
+    factor: f32,
+    padding_id: Option<i32>,
+    dtable: &Tensor,
+) -> Result<()> {
     let mut pairs: Vec<(i32, i32)> = ids.iter().copied().zip(0..).collect();
     pairs.sort_unstable();
     let tokens: Vec<_> = pairs.iter().map(|&(_, token)| token).collect();
@@ -35,6 +41,6 @@ pub(super) fn embed_backward(dy: &Tensor, ids: &[i32], padding_id: Option<i32>, 
     let device = dy.device();
     let tokens = Tensor::from_i32(device, &tokens)?;
     let runs = Tensor::from_i32(device, &runs)?;
-    let arguments = arguments![dy, &tokens, &runs, dtable, dy.height(), dy.width()];
+    let arguments = arguments![dy, &tokens, &runs, dtable, dy.height(), dy.width(), factor];
     program().launch(device, "embed_backward", Grid::covering(dy.len() / VECTOR), arguments)
 }

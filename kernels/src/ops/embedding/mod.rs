@@ -11,23 +11,23 @@ use crate::{Result, Tensor};
 
 const ABSENT: i32 = -1;
 
-/// Returns the row of `table` for each id. The id −1, a token whose row is on another rank, gives zeros.
-pub fn embed(table: &Tensor, ids: &[i32]) -> Result<Tensor> {
+/// Returns the row of `table` for each id, times `factor`. The id −1, a token whose row is on another rank, gives zeros.
+pub fn embed(table: &Tensor, ids: &[i32], factor: f32) -> Result<Tensor> {
     check_ids(Check::new("embed", table).activation("table", table, table.shape())?, ids, table.height())?;
     let _cost = table.device().costs(|| Cost::Bytes(2 * ids.len() * table.width() * table.dtype().size()));
-    if table.device().is_cpu() { cpu::embed(table, ids) } else { gpu::embed(table, ids) }
+    if table.device().is_cpu() { cpu::embed(table, ids, factor) } else { gpu::embed(table, ids, factor) }
 }
 
-/// Adds each row of `dy` to the row of `dtable` that its id names, in token order, except for the ids −1 and
-/// `padding_id`.
-pub fn embed_backward(dy: &Tensor, ids: &[i32], padding_id: Option<i32>, dtable: &Tensor) -> Result<()> {
+/// Adds each row of `dy`, times `factor`, to the row of `dtable` that its id names, in token order, except for the ids
+/// −1 and `padding_id`.
+pub fn embed_backward(dy: &Tensor, ids: &[i32], factor: f32, padding_id: Option<i32>, dtable: &Tensor) -> Result<()> {
     let check = Check::new("embed_backward", dy);
     check.activation("dy", dy, [ids.len(), dy.width()])?;
     check.sums("dtable", dtable, [dtable.height(), dy.width()])?;
     check_ids(&check, ids, dtable.height())?;
     let _cost = dy.device().costs(|| Cost::Bytes(dy.bytes() + 2 * dy.len() * dtable.dtype().size()));
     let backward = if dy.device().is_cpu() { cpu::embed_backward } else { gpu::embed_backward };
-    backward(dy, ids, padding_id, dtable)
+    backward(dy, ids, factor, padding_id, dtable)
 }
 
 fn has_gradient(id: i32, padding_id: Option<i32>) -> bool {

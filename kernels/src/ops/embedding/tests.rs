@@ -1,9 +1,11 @@
 use super::{embed, embed_backward};
-use crate::testing::{Heads, Tolerance, Trial, grid, on_every_device};
+use crate::testing::{Heads, Tolerance, Trial, grid, on_every_device, round};
 use crate::{DType, Device, Result, Tensor};
 
 /// Tokens, the vocabulary and the width; and the padding id.
 type Case = ([usize; 3], Option<i32>);
+
+const FACTOR: f32 = 1.5;
 
 const CASES: [(&str, Case); 7] = [
     ("one token", ([1, 131, 16], None)),
@@ -25,15 +27,17 @@ fn matches_twin(t: &mut Trial, &([tokens, vocab, width], padding_id): &Case) -> 
     let dy = t.input(tokens, heads, -1.0..1.0)?;
 
     t.poison_results(t.dtype, tokens, heads)?;
-    let want_y = grid(tokens, width, |i, c| table.values.get(ids[i] as usize).map_or(0.0, |row| row[c]));
-    t.check_within(Tolerance::relative(0.0), "y", &embed(&table.tensor, &ids)?, heads, &want_y)?;
+    let want_y = grid(tokens, width, |i, c| {
+        table.values.get(ids[i] as usize).map_or(0.0, |row| round(t.dtype, f64::from(FACTOR) * row[c]))
+    });
+    t.check_within(Tolerance::relative(0.0), "y", &embed(&table.tensor, &ids, FACTOR)?, heads, &want_y)?;
 
     let dtable = t.parameter(vocab, heads, -1.0..1.0)?;
     let mut added = grid(vocab, width, |_, _| 0.0);
     for (&id, dy) in ids.iter().zip(&dy.values).filter(|&(&id, _)| id >= 0 && Some(id) != padding_id) {
-        added[id as usize].iter_mut().zip(dy).for_each(|(sum, dy)| *sum += dy);
+        added[id as usize].iter_mut().zip(dy).for_each(|(sum, dy)| *sum += f64::from(FACTOR) * dy);
     }
-    embed_backward(&dy.tensor, &ids, padding_id, &dtable.tensor)?;
+    embed_backward(&dy.tensor, &ids, FACTOR, padding_id, &dtable.tensor)?;
     t.check_added("dtable", &dtable, &added)
 }
 
@@ -41,7 +45,7 @@ fn matches_twin(t: &mut Trial, &([tokens, vocab, width], padding_id): &Case) -> 
 fn ids_outside_the_table_are_refused() -> Result<()> {
     let table = Tensor::zeros(&Device::cpu(), DType::F32, 5, 16)?;
     for id in [-2, 5] {
-        assert!(embed(&table, &[0, id]).unwrap_err().to_string().contains("outside the table's 5 rows"));
+        assert!(embed(&table, &[0, id], 1.0).unwrap_err().to_string().contains("outside the table's 5 rows"));
     }
     Ok(())
 }

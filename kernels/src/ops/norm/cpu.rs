@@ -46,6 +46,22 @@ pub(super) fn forward(
     Ok((sum, y))
 }
 
+pub(super) fn forward_onto(op: &Norm, x: &Tensor, residual: &Tensor) -> Result<Tensor> {
+    let sum = x.empty_like()?;
+    let centered = centered(op, x)?;
+    let norm = Call::new(op, &centered, [None; 2])?;
+    let residual = read(residual)?;
+    fill_rows(
+        [&sum],
+        #[inline(always)]
+        |token, [sum]| {
+            norm.forward(token, lanes_mut(sum));
+            sum.iter_mut().zip(residual.row(token)).for_each(|(sum, residual)| *sum += residual);
+        },
+    )?;
+    Ok(sum)
+}
+
 pub(super) fn backward(op: &Norm, x: &Tensor, grads: &NormGrads, sums: Option<[&Tensor; 2]>) -> Result<()> {
     if let (Some(gate), Some(dz)) = (op.input_gate(), grads.dz) {
         let gating = gating(gate, x);
@@ -82,7 +98,7 @@ pub(super) fn backward(op: &Norm, x: &Tensor, grads: &NormGrads, sums: Option<[&
             },
         ),
     };
-    add_to(grads.dweight, dweight?)
+    add_to(grads.dweight, dweight?.into_iter().map(|sum| f64::from(op.factor) * sum))
 }
 
 pub(super) fn add(x: &Tensor, addend: &Tensor) -> Result<Tensor> {
@@ -134,7 +150,7 @@ fn centre(values: &mut [f32]) {
 struct Call<'a> {
     x: Input<'a>,
     gate: Option<(Input<'a>, Activation)>,
-    /// The weight, with its offset added.
+    /// The weight, with its offset added and times the factor.
     weight: Vec<f32>,
     bias: Option<Vec<f32>>,
     /// The sums over all ranks of a split norm, `[heads, tokens]`.
@@ -151,7 +167,7 @@ impl<'a> Call<'a> {
         Ok(Self {
             x: read(x)?,
             gate: op.gate.map(|gate| read(gate.z).map(|z| (z, gate.activation))).transpose()?,
-            weight: op.weight.to_f32()?.iter().map(|weight| op.weight_offset + weight).collect(),
+            weight: op.weight.to_f32()?.iter().map(|weight| op.factor * (op.weight_offset + weight)).collect(),
             bias: op.bias.map(Tensor::to_f32).transpose()?,
             squares: squares.map(read).transpose()?,
             products: products.map(read).transpose()?,

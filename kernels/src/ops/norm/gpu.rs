@@ -17,6 +17,8 @@ enum Form {
     Split,
     /// A forward that computes only each token's scale, and leaves the output to the quantizer.
     Deferred,
+    /// A forward that adds its output to a residual.
+    Onto,
 }
 
 /// The program, and a grid with a group of threads for every head of every token.
@@ -37,6 +39,7 @@ fn plan(norm: &Norm, x: &Tensor, residual: bool, form: Form) -> (Program, Grid) 
         ("RESIDUAL", residual.into()),
         ("SPLIT", (form == Form::Split).into()),
         ("DEFERRED", (form == Form::Deferred).into()),
+        ("ONTO", (form == Form::Onto).into()),
         ("CENTERED", norm.bias.is_some().into()),
         ("GATE_INPUT", norm.input_gate().is_some().into()),
         ("GATE", norm.gate.map_or(0, |gate| gate.activation.gpu_code())),
@@ -62,16 +65,40 @@ pub(super) fn forward(
     let y = x.empty_like()?;
     let tokens = x.height();
     let offset = norm.weight_offset;
-    let arguments = arguments![x, addend, z, norm.weight, norm.bias, &sum, &y, None, squares, tokens, offset, norm.eps];
+    let arguments = arguments![
+        x,
+        addend,
+        z,
+        norm.weight,
+        norm.bias,
+        &sum,
+        &y,
+        None,
+        squares,
+        tokens,
+        offset,
+        norm.factor,
+        norm.eps
+    ];
     program.launch(x.device(), "norm_forward", grid, arguments)?;
     Ok((sum, y))
+}
+
+pub(super) fn forward_onto(norm: &Norm, x: &Tensor, residual: &Tensor) -> Result<Tensor> {
+    let (program, grid) = plan(norm, x, false, Form::Onto);
+    let &Norm { weight, bias, weight_offset, factor, eps, .. } = norm;
+    let y = x.empty_like()?;
+    let arguments =
+        arguments![x, residual, None, weight, bias, None, &y, None, None, x.height(), weight_offset, factor, eps];
+    program.launch(x.device(), "norm_forward", grid, arguments)?;
+    Ok(y)
 }
 
 /// Returns the residual sum, and sets each token's scale: the reciprocal of its RMS.
 pub(super) fn scales(norm: &Norm, x: &Tensor, addend: Option<&Tensor>, scales: &Tensor) -> Result<Tensor> {
     let (program, grid) = plan(norm, x, addend.is_some(), Form::Deferred);
     let sum = if addend.is_some() { x.empty_like()? } else { x.clone() };
-    let arguments = arguments![x, addend, None, None, None, &sum, None, scales, None, x.height(), 0.0, norm.eps];
+    let arguments = arguments![x, addend, None, None, None, &sum, None, scales, None, x.height(), 0.0, 1.0, norm.eps];
     program.launch(x.device(), "norm_forward", grid, arguments).map(|()| sum)
 }
 
@@ -85,8 +112,22 @@ pub(super) fn backward(norm: &Norm, x: &Tensor, grads: &NormGrads, sums: Option<
     let NormGrads { dy, bypass, dx, dz, dweight, .. } = *grads;
     let z = norm.gate.map(|gate| gate.z);
     let (squares, products) = sums.map(<(_, _)>::from).unzip();
-    let arguments =
-        arguments![x, z, norm.weight, dy, bypass, dx, dz, &partial, squares, products, tokens, offset, norm.eps];
+    let arguments = arguments![
+        x,
+        z,
+        norm.weight,
+        dy,
+        bypass,
+        dx,
+        dz,
+        &partial,
+        squares,
+        products,
+        tokens,
+        offset,
+        norm.factor,
+        norm.eps
+    ];
     program.launch(x.device(), "norm_backward", grid, arguments)?;
     add_column_sums(&partial, dweight)
 }

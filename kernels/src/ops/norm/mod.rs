@@ -1,4 +1,4 @@
-//! RMSNorm and LayerNorm, fused with the residual sum before them or with a gate.
+//! RMSNorm and LayerNorm, fused with a residual sum before or after them, or with a gate.
 
 mod cpu;
 mod gpu;
@@ -25,8 +25,8 @@ pub struct Gate<'a> {
     pub before_norm: bool,
 }
 
-/// An RMSNorm or LayerNorm: `y = (weight_offset + weight) ∘ x / sqrt(mean(x²) + eps)`, then plus the bias or times the
-/// gate.
+/// An RMSNorm or LayerNorm: `y = factor (weight_offset + weight) ∘ x / sqrt(mean(x²) + eps)`, then plus the bias or
+/// times the gate.
 ///
 /// x is `[tokens, heads × stored]`, and each head is normalized alone.
 #[derive(Clone, Copy)]
@@ -35,6 +35,8 @@ pub struct Norm<'a> {
     pub weight: &'a Tensor,
     /// A constant added to the weight: 1 in families that store their norms' weights around zero, and otherwise 0.
     pub weight_offset: f32,
+    /// A constant factor on the output. It must be 1 in a LayerNorm.
+    pub factor: f32,
     /// The number of channels in a head, without padding.
     pub width: usize,
     /// The number of channels in a head, with padding: a multiple of 16.
@@ -76,12 +78,19 @@ impl Norm<'_> {
         self.run(x, Some(addend))
     }
 
+    /// Returns `residual + y`, and never stores y. There must be no gate.
+    pub fn forward_onto(&self, x: &Tensor, residual: &Tensor) -> Result<Tensor> {
+        self.check(x, &[("residual", Some(residual))])?
+            .that(self.gate.is_none(), || "a gated norm is not added to a residual".into())?;
+        if x.device().is_cpu() { cpu::forward_onto(self, x, residual) } else { gpu::forward_onto(self, x, residual) }
+    }
+
     /// Returns the sum, which is x without an addend, and on a GPU each row's reciprocal RMS, from which the
     /// quantize kernel computes the norm.
     ///
-    /// It must be an RMS norm of one head, with no gate.
+    /// It must be an RMS norm of one head, with no gate or factor.
     pub(crate) fn add_and_scales(&self, x: &Tensor, addend: Option<&Tensor>) -> Result<(Tensor, Tensor)> {
-        let plain = self.bias.is_none() && self.gate.is_none() && self.stored == x.width();
+        let plain = self.bias.is_none() && self.gate.is_none() && self.factor == 1.0 && self.stored == x.width();
         self.check(x, &[("addend", addend)])?.that(plain, || "only a plain RMS norm can be deferred".into())?;
         let scales = Tensor::empty(x.device(), DType::F32, x.height(), 1)?;
         let sum = match addend {
@@ -125,8 +134,10 @@ impl Norm<'_> {
         })?;
         check.parameter("weight", weight, if weight.len() == stored { stored } else { x.width() })?;
         if let Some(bias) = self.bias {
-            let plain = x.width() == stored && self.gate.is_none();
-            check.that(plain, || "a LayerNorm has one head and no gate".into())?.parameter("bias", bias, stored)?;
+            let plain = x.width() == stored && self.gate.is_none() && self.factor == 1.0;
+            check
+                .that(plain, || "a LayerNorm has one head, and no gate or factor".into())?
+                .parameter("bias", bias, stored)?;
         }
         let aligned = [Some(weight), self.bias].iter().flatten().all(|tensor| tensor.byte_offset().is_multiple_of(16));
         check.that(aligned, || "the weight and bias must be aligned to 16 bytes".into())?;

@@ -1,5 +1,5 @@
-// y = (offset + w) * x / sqrt(mean(x²) + eps) * gate(z), for each of a token's HEADS heads. CENTERED makes it a
-// LayerNorm, and GATE_INPUT moves the gate from y to x.
+// y = factor * (offset + w) * x / sqrt(mean(x²) + eps) * gate(z), for each of a token's HEADS heads. CENTERED makes it
+// a LayerNorm, and GATE_INPUT moves the gate from y to x. RESIDUAL adds the addend to x, and ONTO adds it to y.
 // Contract: nothing aliases; a head has WIDTH channels, stored as STORED with zeros; w has WEIGHTS rows, 1 or HEADS. If
 //           SPLIT, WIDTH also counts channels on other ranks, and the sums over all of them are given, as [HEADS,
 //           tokens].
@@ -46,9 +46,9 @@ struct Head {
     }
 };
 
-Vector parameters(const float* w, int item, float offset = 0) {
+Vector parameters(const float* w, int item, float offset = 0, float factor = 1) {
     Vector values = column(item) < STORED ? load<VECTOR>(w + blockIdx.x % WEIGHTS * STORED + column(item)) : Vector{};
-    UNROLL for (int i = 0; i < VECTOR; i++) values[i] += offset;
+    UNROLL for (int i = 0; i < VECTOR; i++) values[i] = factor * (values[i] + offset);
     return values;
 }
 
@@ -95,14 +95,14 @@ KERNEL(THREADS) norm_sums(Matrix<const bf16> x, Matrix<const bf16> dy, const flo
 // The forward. If DEFERRED, it writes only each token's reciprocal RMS, and leaves y to the quantize kernel.
 KERNEL(THREADS) norm_forward(Matrix<const bf16> x, Matrix<const bf16> addend, Matrix<const bf16> z, const float* w,
                              const float* bias, Matrix<bf16> sum, Matrix<bf16> y, float* scales,
-                             const float* all_squares, i64 tokens, float offset, float eps) {
+                             const float* all_squares, i64 tokens, float offset, float factor, float eps) {
     const Head head(blockIdx.x, tokens);
     Stored<bf16, VECTOR> xs[ITEMS];
     Stored<bf16, VECTOR> addends[ITEMS] = {};
     Stored<bf16, VECTOR> zs[ITEMS] = {};
     UNROLL for (int n = 0; n < ITEMS; n++) {
         xs[n] = head.get(x, n);
-        if (RESIDUAL) addends[n] = head.get(addend, n);
+        if (RESIDUAL || ONTO) addends[n] = head.get(addend, n);
         if (GATE) zs[n] = head.get(z, n);
     }
     UNROLL for (int n = 0; n < ITEMS; n++) xs[n] = gated_input(xs[n], zs[n]);
@@ -121,10 +121,11 @@ KERNEL(THREADS) norm_forward(Matrix<const bf16> x, Matrix<const bf16> addend, Ma
     const float scale = rsqrtf(mean(squares, all_squares, head, tokens) + eps);
     if (DEFERRED && head.exists && threadIdx.x % LANES == 0) scales[head.token] = scale;
     UNROLL for (int n = 0; n < !DEFERRED * ITEMS; n++) {
-        const Vector weight = parameters(w, n, offset);
+        const Vector weight = parameters(w, n, offset, factor);
         Vector out = CENTERED ? parameters(bias, n) : Vector{};
         UNROLL for (int i = 0; i < VECTOR; i++) {
             out[i] += weight[i] * centered(xs[n][i], n, i) * scale * output_gate(zs[n][i]).value;
+            if (ONTO) out[i] += addends[n][i];
         }
         head.put(y, n, out);
     }
@@ -150,7 +151,7 @@ void store_partial(const Vector (&dw)[ITEMS], float* partial) {
 KERNEL(THREADS) norm_backward(Matrix<const bf16> x, Matrix<const bf16> z, const float* w, Matrix<const bf16> dy,
                               Matrix<const bf16> bypass, Matrix<bf16> dx, Matrix<bf16> dz, float* partial,
                               const float* all_squares, const float* all_products, i64 tokens, float offset,
-                              float eps) {
+                              float factor, float eps) {
     Vector dw[ITEMS] = {};
     for (i64 block = blockIdx.x; block / WEIGHTS * GROUPS < tokens * (HEADS / WEIGHTS); block += gridDim.x) {
         const Head head(block, tokens);
@@ -171,7 +172,7 @@ KERNEL(THREADS) norm_backward(Matrix<const bf16> x, Matrix<const bf16> z, const 
         float along_x = 0;
         float total = 0;
         UNROLL for (int n = 0; n < ITEMS; n++) {
-            const Vector weight = parameters(w, n, offset);
+            const Vector weight = parameters(w, n, offset, factor);
             UNROLL for (int i = 0; i < VECTOR; i++) {
                 const float value = centered(xs[n][i], n, i);
                 const float d = dys[n][i] * output_gate(zs[n][i]).value * weight[i];
@@ -184,7 +185,7 @@ KERNEL(THREADS) norm_backward(Matrix<const bf16> x, Matrix<const bf16> z, const 
         const float shrink = mean(along_x, all_products, head, tokens) * scale;
         const Center centered_gradient = {CENTERED ? mean(total) : 0};
         UNROLL for (int n = 0; n < ITEMS; n++) {
-            const Vector weight = parameters(w, n, offset);
+            const Vector weight = parameters(w, n, offset, factor);
             Vector dxs, dzs;
             UNROLL for (int i = 0; i < VECTOR; i++) {
                 const Curve gated = output_gate(zs[n][i]);
@@ -202,5 +203,6 @@ KERNEL(THREADS) norm_backward(Matrix<const bf16> x, Matrix<const bf16> z, const 
             if (GATE) head.put(dz, n, dzs);
         }
     }
+    UNROLL for (int n = 0; n < ITEMS; n++) UNROLL for (int i = 0; i < VECTOR; i++) dw[n][i] *= factor;
     store_partial(dw, partial);
 }

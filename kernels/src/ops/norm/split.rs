@@ -56,7 +56,7 @@ impl SplitNorm<'_> {
 
     fn norm(&self) -> Norm<'_> {
         let Self { weight, weight_offset, width, stored, eps } = *self;
-        Norm { weight, weight_offset, width, stored, eps, bias: None, gate: None }
+        Norm { weight, weight_offset, factor: 1.0, width, stored, eps, bias: None, gate: None }
     }
 
     fn check<'x>(&self, x: &'x Tensor, others: &[(&str, Option<&Tensor>)], sums: &[&Tensor]) -> Result<Check<'x>> {

@@ -17,6 +17,7 @@ struct Case {
     width: usize,
     weight_per_head: bool,
     weight_offset: f32,
+    factor: f32,
     layer_norm: bool,
     gate: Option<Activation>,
     before_norm: bool,
@@ -32,6 +33,7 @@ const PLAIN: Case = Case {
     width: 100,
     weight_per_head: false,
     weight_offset: 0.0,
+    factor: 1.0,
     layer_norm: false,
     gate: None,
     before_norm: false,
@@ -44,7 +46,7 @@ const GATED_INPUT: Case = Case { before_norm: true, weight_per_head: true, ..GAT
 
 const LAYER_NORM: Case = Case { layer_norm: true, x: -1.0..3.0, ..PLAIN };
 
-const CASES: [(&str, Case); 30] = [
+const CASES: [(&str, Case); 31] = [
     ("an odd width", PLAIN),
     ("one token", Case { tokens: 1, ..PLAIN }),
     ("eps outweighs x", Case { x: -1e-3..1e-3, ..PLAIN }),
@@ -61,6 +63,7 @@ const CASES: [(&str, Case); 30] = [
     ("a gate and a residual sum", Case { residual: true, ..GATED }),
     ("many heads", Case { tokens: 5003, heads: 7, ..GATED }),
     ("weights around zero", Case { weight_offset: 1.0, ..RESIDUAL }),
+    ("a factor", Case { weight_offset: 1.0, factor: 0.3, ..RESIDUAL }),
     ("heads with no gate", Case { gate: None, weight_offset: 1.0, ..GATED }),
     ("a norm across padded heads", Case { parts: 5, width: 20, ..PLAIN }),
     ("a weight for each head", Case { weight_per_head: true, ..GATED }),
@@ -85,7 +88,7 @@ fn twin(case: &Case, x: &Grid, weight: &[f64], z: &Data, dy: &Data) -> [Grid; 4]
     let width = case.parts * case.width;
     let cols = x[0].len();
     let gate = |z| case.gate.map_or(1.0, |gate| activate(gate, z));
-    let factor = |c: usize| f64::from(case.weight_offset) + weight[c % weight.len()];
+    let factor = |c: usize| f64::from(case.factor) * (f64::from(case.weight_offset) + weight[c % weight.len()]);
     let head_means = |value: &dyn Fn(usize, usize) -> f64| {
         grid(tokens, case.heads, |i, h| (0..width).map(|c| value(i, h * width + c)).sum::<f64>() / width as f64)
     };
@@ -99,7 +102,7 @@ fn twin(case: &Case, x: &Grid, weight: &[f64], z: &Data, dy: &Data) -> [Grid; 4]
     let unit = grid(tokens, cols, |i, c| x[i][c] / rms(i, c));
     let dunit = grid(tokens, cols, |i, c| dy[i][c] * gate(z[i][c]) * factor(c));
     let along = head_means(&|i, c| dunit[i][c] * unit[i][c]);
-    let by_weight = |i: usize, c: usize| dy[i][c] * gate(z[i][c]) * unit[i][c];
+    let by_weight = |i: usize, c: usize| f64::from(case.factor) * dy[i][c] * gate(z[i][c]) * unit[i][c];
     [
         grid(tokens, cols, |i, c| unit[i][c] * factor(c) * gate(z[i][c])),
         centred(&grid(tokens, cols, |i, c| (dunit[i][c] - unit[i][c] * along[i][c / width]) / rms(i, c))),
@@ -137,6 +140,7 @@ fn matches_twin(t: &mut Trial, case: &Case) -> Result<()> {
     let op = Norm {
         weight: &weight.tensor,
         weight_offset,
+        factor: case.factor,
         width: one_head.used(),
         stored: one_head.stored(),
         eps: EPS,
@@ -158,6 +162,10 @@ fn matches_twin(t: &mut Trial, case: &Case) -> Result<()> {
     };
     t.check_within(Tolerance::relative(0.0), "sum", &sum, heads, &want_sum)?;
     t.check("y", &y, heads, &grid(tokens, cols, |i, c| want_y[i][c] + bias[0][c]))?;
+    if case.gate.is_none() {
+        let want = grid(tokens, cols, |i, c| addend[i][c] + want_y[i][c] + bias[0][c]);
+        t.check("y on a residual", &op.forward_onto(&sum, &addend.tensor)?, heads, &want)?;
+    }
 
     let [dx, dz] = t.outputs(tokens, [heads; 2])?;
     let grads = NormGrads {

@@ -41,7 +41,16 @@ fn a_producer_gives_the_bytes_of_its_stored_result(device: &Device) -> Result<()
     let x = random.bf16(77, 2 * 176)?;
     let dy = random.bf16(77, 176)?;
     let weight = random.f32(1, 176, |w| w)?;
-    let norm = Norm { weight: &weight, weight_offset: 1.0, width: 170, stored: 176, eps: 0.1, bias: None, gate: None };
+    let norm = Norm {
+        weight: &weight,
+        weight_offset: 1.0,
+        factor: 1.0,
+        width: 170,
+        stored: 176,
+        eps: 0.1,
+        bias: None,
+        gate: None,
+    };
     let addend = x.columns(0..176)?;
     let (sum, normed) = Source::add_norm(&norm, &dy, Some(&addend))?;
     assert_eq!(sum.to_f32()?, norm.add_forward(&dy, &addend)?.0.to_f32()?);

@@ -58,17 +58,8 @@ const ROUTER_KEYS: RouterKeys = RouterKeys {
 };
 
 /// The library's defaults for absent keys.
-pub(super) const EXPERTS: MoeSpec = MoeSpec {
-    experts: 256,
-    top_k: 8,
-    size: 2048,
-    router: RouterKind::Sigmoid,
-    groups: 8,
-    top_groups: 4,
-    normalize: true,
-    scale: 2.5,
-    shared: None,
-};
+pub(super) const EXPERTS: MoeSpec =
+    MoeSpec { router: RouterKind::Sigmoid, groups: 8, top_groups: 4, scale: 2.5, ..MoeSpec::new(256, 8, 2048) };
 
 fn read(config: &Config) -> Result<ModelSpec> {
     let defaults = Defaults {

@@ -1,6 +1,6 @@
-"""A primus-rt model in plain PyTorch: any mix of GDN, KDA, Mamba2, attention, MLA and experts, from `config.spec`.
+"""A primus-rt model in plain PyTorch: any mix of GDN, KDA, Mamba2, attention, MLA, convolutions and experts.
 
-Load it with `AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)`.
+`config.spec` describes it. Load it with `AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)`.
 In shapes, B is sequences, T tokens, H heads, K the key and V the value width of a head.
 """
 
@@ -18,7 +18,13 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 Spec = dict[str, Any]
 CHUNK = 32
 SELECTION_BIAS = "e_score_correction_bias"
-ACTIVATIONS: dict[str, Any] = {"silu": F.silu, "gelu_tanh": partial(F.gelu, approximate="tanh")}
+ACTIVATIONS: dict[str, Any] = {
+    "silu": F.silu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "gelu": F.gelu,
+    "relu": F.relu,
+    "relu_squared": lambda x: F.relu(x).square(),
+}
 
 
 class PrimusRtConfig(PretrainedConfig):
@@ -339,6 +345,17 @@ class Mla(nn.Module):
         return self.o_proj(attend(self, q, k, v, context, {"scale": scale}))
 
 
+class GatedConv(nn.Module):
+    def __init__(self, model: Spec, spec: Spec) -> None:
+        super().__init__()
+        hidden = model["hidden_size"]
+        self.x_proj, self.b_proj, self.c_proj, self.o_proj = (nn.Linear(hidden, hidden, spec["bias"]) for _ in range(4))
+        self.conv1d = CausalConv(hidden, spec["size"], spec["bias"])
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        return self.o_proj(self.c_proj(x) * self.conv1d.after_history(self.b_proj(x) * self.x_proj(x), context))
+
+
 class Mlp(nn.Module):
     def __init__(self, model: Spec, spec: Spec) -> None:
         super().__init__()
@@ -380,30 +397,42 @@ class Router(nn.Linear):
 class Moe(nn.Module):
     def __init__(self, model: Spec, spec: Spec) -> None:
         super().__init__()
-
-        def expert(size: int) -> Mlp:
-            return Mlp(model, {"size": size, "bias": False, "activation": "silu", "gated": True})
-
+        hidden = model["hidden_size"]
+        spec = {"activation": "silu", "gated": True, "latent": None, "bias": False} | spec
+        latent = spec["latent"]
+        self.latent_in_proj = nn.Linear(hidden, latent, spec["bias"]) if latent else nn.Identity()
+        self.latent_out_proj = nn.Linear(latent, hidden, spec["bias"]) if latent else nn.Identity()
+        routed_model = {"hidden_size": latent or hidden}
         self.gate = Router(model, spec)
         shared = spec["shared"]
-        self.experts = nn.ModuleList(expert(spec["size"]) for _ in range(spec["experts"]))
-        self.shared_experts = expert(shared["size"]) if shared else None
-        self.shared_expert_gate = nn.Linear(model["hidden_size"], 1, False) if shared and shared["gated"] else None
+        self.experts = nn.ModuleList(Mlp(routed_model, spec | {"bias": False}) for _ in range(spec["experts"]))
+        self.shared_experts = Mlp(model, spec | {"size": shared["size"]}) if shared else None
+        self.shared_expert_gate = nn.Linear(hidden, 1, False) if shared and shared["gated"] else None
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         rows = x.flatten(0, 1)
         chosen, weights = self.gate.route(rows)
-        y = torch.zeros_like(rows) if self.shared_experts is None else self.shared_experts(rows, context)
-        if self.shared_expert_gate is not None:
-            y = y * self.shared_expert_gate(rows).sigmoid()
+        latents = self.latent_in_proj(rows)
+        y = torch.zeros_like(latents)
         for number in chosen.unique().tolist():
             tokens, turns = torch.where(chosen == number)
-            output = self.experts[number](rows[tokens], context) * weights[tokens, turns, None]
+            output = self.experts[number](latents[tokens], context) * weights[tokens, turns, None]
             y = y.index_add(0, tokens, output.to(y.dtype))
+        y = self.latent_out_proj(y)
+        if self.shared_experts is not None:
+            gate = 1 if self.shared_expert_gate is None else self.shared_expert_gate(rows).sigmoid()
+            y = y + gate * self.shared_experts(rows, context)
         return y.view_as(x)
 
 
-MIXERS: dict[str, Any] = {"gdn": DeltaMixer, "kda": DeltaMixer, "mamba2": Mamba2, "attention": Attention, "mla": Mla}
+MIXERS: dict[str, Any] = {
+    "gdn": DeltaMixer,
+    "kda": DeltaMixer,
+    "mamba2": Mamba2,
+    "attention": Attention,
+    "mla": Mla,
+    "conv": GatedConv,
+}
 MLPS: dict[str, Any] = {"dense": Mlp, "moe": Moe}
 
 
@@ -443,12 +472,13 @@ class Backbone(nn.Module):
         hidden = spec["hidden_size"]
         positions = spec["learned_positions"]
         self.embeddings = nn.Embedding(spec["vocab_size"], hidden, spec["pad_token"])
+        self.embedding_scale = spec.get("embedding_scale", 1)
         self.positions = nn.Embedding(positions, hidden) if positions else None
         self.layers = nn.ModuleList(Layer(spec, layer) for layer in spec["layers"])
         self.norm = stream_norm(spec)
 
     def forward(self, tokens: Tensor, context: Context) -> Tensor:
-        x = self.embeddings(tokens)
+        x = self.embedding_scale * self.embeddings(tokens)
         if self.positions is not None:
             x = x + self.positions(context.positions)
         for layer in self.layers:
@@ -498,7 +528,8 @@ class PrimusRtForCausalLM(PreTrainedModel, GenerationMixin):
         length = tokens + (past.length if past else 0)
         real = (input_ids.new_ones(rows, length) if attention_mask is None else attention_mask).bool()
         context = Context((real.cumsum(1) - 1).clamp(min=0)[:, -tokens:], real, past)
-        logits = self.lm_head(self.model(input_ids, context)[:, -logits_to_keep:])
+        hidden = self.model(input_ids, context)[:, -logits_to_keep:]
+        logits = self.config.spec.get("logit_scale", 1) * self.lm_head(hidden)
         if past:
             past.length = length
         loss = None if labels is None else self.loss_function(logits, labels, logits.shape[-1], **kwargs)

@@ -39,7 +39,7 @@ fn key_in_spec(ours: &str) -> String {
     const SUBLAYER: &str = "spec.layers[].sublayers[]";
     let in_mixer = |key: &str| format!("{SUBLAYER}.op.mixer.{key}");
     if let Some(key) = ours.strip_prefix("moe.") {
-        return format!("{SUBLAYER}.op.mlp.{}", key.replace("shared_", "shared."));
+        return format!("{SUBLAYER}.op.mlp.{}", key.replace("shared_", "shared.").replace("latent_size", "latent"));
     }
     match ours.split_once('.').map_or((false, ours), |(_, key)| (true, key)) {
         (_, "layers") => "the length of spec.layers".into(),

@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::hf::config::{Config, merged};
 use crate::hf::family::Family;
 use crate::hf::names::{Names, Rule};
-use crate::spec::{LayerSpec, MixerSpec, MlpSpec, ModelSpec, MoeSpec, RouterKind, SharedSpec};
+use crate::spec::{LayerSpec, MixerSpec, MlpSpec, ModelSpec, MoeSpec, SharedSpec};
 
 pub(super) const QWEN3_5: Family = Family {
     name: "qwen3_5_moe",
@@ -67,12 +67,8 @@ fn read_experts(config: &Config, experts: usize, top_k: usize) -> Result<MoeSpec
         experts: config.get_or("num_experts", experts)?,
         top_k: config.get_or("num_experts_per_tok", top_k)?,
         size: config.get_or("moe_intermediate_size", 512)?,
-        router: RouterKind::Softmax,
-        groups: 1,
-        top_groups: 1,
-        normalize: true,
-        scale: 1.0,
         shared: Some(SharedSpec { size: config.get_or("shared_expert_intermediate_size", 512)?, gated: true }),
+        ..MoeSpec::new(experts, top_k, 512)
     })
 }
 

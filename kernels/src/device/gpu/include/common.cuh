@@ -170,9 +170,34 @@ Curve gelu_tanh(float x) {
     return {x * s.value, s.value + x * s.slope * (LINEAR + 3 * CUBIC * x * x)};
 }
 
+// The normal distribution's tail is formula 26.2.17 of Abramowitz and Stegun, which is within 7.5e-8.
+Curve gelu(float x) {
+    const float density = 0.3989422804f * exponential(-0.5f * x * x);
+    const float t = rcp_approx(1 + 0.2316419f * fmaxf(x, -x));
+    const float series =
+        0.31938153f + t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f)));
+    const float tail = density * t * series;
+    const float below = x < 0 ? tail : 1 - tail;
+    return {x * below, below + x * density};
+}
+
+// NaN is passed on.
+Curve relu(float x) { return {x <= 0 ? 0 : x, x <= 0 ? 0.0f : 1.0f}; }
+
+Curve relu_squared(float x) {
+    const float positive = relu(x).value;
+    return {positive * positive, 2 * positive};
+}
+
 Curve softplus(float x) { return {x > 20 ? x : log1pf(exponential(x)), sigmoid(x).value}; }
 
 // The activation with this `Activation::gpu_code`. Code zero is the constant 1.
 template <int CODE> Curve activation(float x) {
-    return CODE == 0 ? Curve{1, 0} : CODE == 1 ? silu(x) : CODE == 2 ? sigmoid(x) : gelu_tanh(x);
+    if constexpr (CODE == 1) return silu(x);
+    else if constexpr (CODE == 2) return sigmoid(x);
+    else if constexpr (CODE == 3) return gelu_tanh(x);
+    else if constexpr (CODE == 4) return gelu(x);
+    else if constexpr (CODE == 5) return relu(x);
+    else if constexpr (CODE == 6) return relu_squared(x);
+    else return {1, 0};
 }
