@@ -18,8 +18,9 @@ mod self_check;
 #[cfg(test)]
 mod tests;
 
-pub use backend::meta::Links;
+pub use backend::links::Links;
 pub use backend::nccl::{nccl_name, nccl_version, set_nccl_variables};
+pub use backend::rehearsal::Rehearsal;
 pub use backend::{Backend, Delay, InFlight, Label, Reduce, Work};
 pub use control::{Control, Phase};
 pub use error::{Error, Failure, Result};

@@ -4,8 +4,12 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::{Arc, Mutex};
 
+use primus_rt_kernels::Device;
+
 use crate::backend::Backend;
-use crate::backend::meta::{Links, Meta};
+use crate::backend::links::{GroupLinks, Links};
+use crate::backend::meta::Meta;
+use crate::backend::rehearsal::{Rehearsal, Rehearsed};
 use crate::layout::axis_slices;
 use crate::{Axis, Control, Delay, Error, Group, Layout, Result, Traffic, lock};
 
@@ -75,10 +79,18 @@ impl Mesh {
 
     /// As [`Self::meta`], but a meta device waits for each collective along `axes` as long as `links` would take.
     pub fn meta_timed(size: usize, rank: usize, links: Links, axes: &'static [Axis]) -> Result<Self> {
-        Self::simulated(size, rank, Meta::timed(links, axes, [size, size.min(links.node_size)]))
+        Self::simulated(size, rank, Meta::timed(GroupLinks::world(links, size, rank), axes))
     }
 
-    fn simulated(size: usize, rank: usize, backend: Meta) -> Result<Self> {
+    /// One real rank on `device` of a job whose other ranks and `links` are simulated, and the handle to those links.
+    #[doc(hidden)]
+    pub fn rehearsed(size: usize, rank: usize, links: Links, device: &Device) -> Result<(Self, Arc<Rehearsal>)> {
+        let rehearsal = Arc::new(Rehearsal::new(device));
+        let backend = Rehearsed::new(rehearsal.clone(), GroupLinks::world(links, size, rank))?;
+        Ok((Self::simulated(size, rank, backend)?, rehearsal))
+    }
+
+    fn simulated(size: usize, rank: usize, backend: impl Backend + 'static) -> Result<Self> {
         if rank >= size {
             return Err(Error::Misuse(format!("a job of {size} ranks has no rank {rank}")));
         }

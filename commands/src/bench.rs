@@ -195,7 +195,7 @@ fn time_steps(
     })
 }
 
-fn median(values: &mut [f64]) -> f64 {
+pub(crate) fn median(values: &mut [f64]) -> f64 {
     values.sort_by(f64::total_cmp);
     values[(values.len() - 1) / 2].midpoint(values[values.len() / 2])
 }

@@ -29,6 +29,7 @@ mod precision;
 mod published;
 mod ranks;
 mod refusals;
+mod rehearse;
 mod released;
 mod report;
 mod resuming;

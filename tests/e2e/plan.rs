@@ -148,7 +148,7 @@ fn each_known_node_and_a_described_one_give_their_own_figures() {
 #[test]
 fn bad_input_is_refused_with_the_way_out() {
     let scratch = with_recipe("gpt-175b");
-    plan(&scratch, "--gpu a100").refuses(&["--gpu \"a100\"", "h100, h200, b200, mi300x, mi355x", "memory_gib"]);
+    plan(&scratch, "--gpu v100").refuses(&["--gpu \"v100\"", "a100, h100, h200, b200, mi300x, mi355x", "memory_gib"]);
     for (text, words) in [
         ("memory_gb = 80", ["unknown field `memory_gb`", "memory_gib"]),
         ("gpus = 0", ["gpus = 0", "from 1 to 1024"]),

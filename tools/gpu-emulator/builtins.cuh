@@ -121,6 +121,11 @@ void launch(void (*kernel)(Parameter...), unsigned blocks, unsigned size, unsign
 
 void __syncthreads() { emulator::pause(emulator::Stop::Block); }
 void __syncwarp() { emulator::pause(emulator::Stop::Warp); }
+// Threads take turns, so a clock that kept real time would make each of them wait for all of it.
+i64 clock64() {
+    static i64 ticks;
+    return ticks += 100000;
+}
 float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 u32 __float_as_uint(float value) { return __builtin_bit_cast(u32, value); }
 void atomicMax(u32* to, u32 value) { *to = *to < value ? value : *to; }

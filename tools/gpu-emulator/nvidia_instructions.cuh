@@ -27,6 +27,7 @@ char* dynamic_shared() { return dynamic_bytes; }
 float shuffle(float value, int from_lane) { return emulator::exchange(value)[from_lane]; }
 float shuffle_xor(float value, int lane_mask) { return shuffle(value, threadIdx.x % WARP ^ lane_mask); }
 int uniform(int value) { return emulator::exchange(value)[0]; }
+i64 nanoseconds() { return clock64(); }
 float ex2_approx(float x) { return x < -126 ? 0 : exp2f(x); }
 float rcp_approx(float x) { return 1 / x; }
 

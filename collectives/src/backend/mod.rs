@@ -2,10 +2,12 @@
 
 mod delay;
 pub(crate) mod host;
+pub(crate) mod links;
 pub(crate) mod meta;
 #[cfg(feature = "mpi")]
 pub(crate) mod mpi;
 pub(crate) mod nccl;
+pub(crate) mod rehearsal;
 pub(crate) mod threads;
 
 use std::fmt;
@@ -114,6 +116,18 @@ pub trait Backend: Send + Sync {
     /// The same back end, but delaying a stream at every collective; `None` if it has no streams.
     fn with_delay(&self, _: Delay) -> Option<Arc<dyn Backend>> {
         None
+    }
+
+    /// Whether the other ranks are only imagined, so that nothing that is received comes from them.
+    #[doc(hidden)]
+    fn is_simulated(&self) -> bool {
+        false
+    }
+
+    /// The bytes of `work` that this rank sends out of its node, if the back end has a model of the links.
+    #[doc(hidden)]
+    fn network_bytes(&self, _: Label, _: Work) -> usize {
+        0
     }
 }
 

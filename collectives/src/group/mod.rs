@@ -22,6 +22,8 @@ pub struct Traffic {
     pub calls: u64,
     /// The number of bytes that the rank has sent, assuming ring algorithms.
     pub bytes: u64,
+    /// How many of those bytes left the rank's node. Only a job with simulated links counts them.
+    pub network_bytes: u64,
 }
 
 /// Ranks that communicate, as one of them sees it. Cheap to clone.
@@ -80,6 +82,13 @@ impl Group {
         self.label("").group()
     }
 
+    /// Whether the other ranks are only imagined, as in a dry run or a rehearsal. What is received from them is then
+    /// made up, and cannot serve as an index.
+    #[doc(hidden)]
+    pub fn is_simulated(&self) -> bool {
+        self.backend.as_ref().is_some_and(|backend| backend.is_simulated())
+    }
+
     /// The traffic that this rank has started along this axis. Each axis is counted separately, even if two have the
     /// same members.
     pub fn traffic(&self) -> Traffic {
@@ -131,6 +140,7 @@ impl Group {
         let mut traffic = lock(&self.traffic);
         traffic.calls += 1;
         traffic.bytes = traffic.bytes.saturating_add(work.sent_bytes(self.size) as u64);
+        traffic.network_bytes = traffic.network_bytes.saturating_add(backend.network_bytes(label, work) as u64);
         match in_flight {
             Some(in_flight) if !self.overlap => in_flight.wait().map(|()| None),
             in_flight => Ok(in_flight),

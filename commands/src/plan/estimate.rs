@@ -168,14 +168,14 @@ impl CandidateCost<'_> {
         let PlanInput { links, ranks, .. } = self.input;
         let pp = self.layout.pp;
         let spread = links.spread(pp, |stage| stage * (ranks / pp));
-        if pp == 1 { 0.0 } else { links.exchange_seconds(spread, 1, bytes as u64) }
+        if pp == 1 { 0.0 } else { links.hop_seconds(spread, bytes as u64) }
     }
 
     fn crossing_replicas(&self, mut sent: BytesSent) -> f64 {
         let PlanInput { links, ranks, .. } = self.input;
         let Layout { replicas, pp, .. } = self.layout;
         let bytes = *sent.along(Some(Axis::Replicas)) * self.more_replicas();
-        links.ring_seconds(links.spread(replicas, |replica| replica * (ranks / pp / replicas)), 1, bytes as u64)
+        links.ring_seconds(links.spread(replicas, |replica| replica * (ranks / pp / replicas)), bytes as u64)
     }
 
     /// The ratio of the bytes that an all-reduce sends across the layout's replicas to those across a probe's two

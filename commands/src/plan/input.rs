@@ -11,7 +11,7 @@ use primus_rt_runtime::{Config, Event, Observer, Result};
 
 use super::Node;
 
-pub(super) struct PlanInput<'a> {
+pub(crate) struct PlanInput<'a> {
     pub config: &'a Config,
     pub ranks: usize,
     pub node: &'a Node,

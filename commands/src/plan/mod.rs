@@ -24,7 +24,7 @@ use primus_rt_data::MAX_TOKENS_PER_RANK;
 use primus_rt_runtime::train::memory;
 use primus_rt_runtime::{Config, Error, Event, Observer, Result};
 
-use self::input::PlanInput;
+pub(crate) use self::input::PlanInput;
 pub use self::node::Node;
 pub use self::row::{MemoryParts, ParallelKeys, PlanRow};
 use self::search::Search;

@@ -14,8 +14,9 @@ const MOST_BYTES: u64 = 1 << 16;
 const KEYS: &str =
     "like, gpus, memory_gib, memory_gb_per_s, bf16_tflops, fp8_tflops, link_gb_per_s and network_gb_per_s";
 
-/// The built-in nodes: eight GPUs each, with a network port of 400 Gb/s for each GPU.
-const KNOWN: [(&str, Card, Links); 5] = [
+/// The built-in nodes: eight GPUs each, with a network port of 400 Gb/s for each GPU, or 200 for an A100.
+const KNOWN: [(&str, Card, Links); 6] = [
+    ("A100", Card::A100, Links { between: 25e9, ..eight(300e9, true) }),
     ("H100", Card::H100, eight(450e9, true)),
     ("H200", Card::H200, eight(450e9, true)),
     ("B200", Card::B200, eight(900e9, true)),
@@ -24,14 +25,14 @@ const KNOWN: [(&str, Card, Links); 5] = [
 ];
 
 const fn eight(inside: f64, is_switched: bool) -> Links {
-    Links { node_size: 8, nodes: 1, inside, is_switched, between: 50e9 }
+    Links { node_size: 8, nodes: 1, inside, is_switched, between: 50e9, has_one_queue: !is_switched }
 }
 
 /// A kind of GPU, and the links that join a cluster of them.
 #[derive(Clone, Debug)]
 pub struct Node {
     pub(super) name: String,
-    pub(super) card: Card,
+    pub(crate) card: Card,
     pub(super) links: Links,
 }
 

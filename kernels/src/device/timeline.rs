@@ -35,6 +35,21 @@ pub struct KernelTime {
     pub ms: f64,
 }
 
+impl KernelTime {
+    /// Adds up the time of each GPU kernel in a [recording](Device::record), slowest first.
+    pub fn totals(intervals: Vec<Interval>) -> Vec<Self> {
+        let mut totals = BTreeMap::<String, (usize, f64)>::new();
+        for interval in intervals.into_iter().filter(|interval| interval.track == KERNELS) {
+            let (launches, ms) = totals.entry(interval.name).or_default();
+            *launches += 1;
+            *ms += interval.end_ms - interval.start_ms;
+        }
+        let mut times: Vec<_> = totals.into_iter().map(|(name, (launches, ms))| Self { name, launches, ms }).collect();
+        times.sort_by(|a, b| b.ms.total_cmp(&a.ms));
+        times
+    }
+}
+
 /// A device's spans, present while it records.
 #[derive(Default)]
 pub(crate) struct Timeline(Mutex<Option<Vec<Span>>>);
@@ -143,16 +158,7 @@ impl Device {
 
     /// Does `work`, and adds up the time of each GPU kernel that it launches, slowest first.
     pub fn profile<E: From<Error>>(&self, work: impl FnOnce() -> Result<(), E>) -> Result<Vec<KernelTime>, E> {
-        let mut totals = BTreeMap::<String, (usize, f64)>::new();
-        for interval in self.record(work)?.1.into_iter().filter(|interval| interval.track == KERNELS) {
-            let (launches, ms) = totals.entry(interval.name).or_default();
-            *launches += 1;
-            *ms += interval.end_ms - interval.start_ms;
-        }
-        let mut times: Vec<_> =
-            totals.into_iter().map(|(name, (launches, ms))| KernelTime { name, launches, ms }).collect();
-        times.sort_by(|a, b| b.ms.total_cmp(&a.ms));
-        Ok(times)
+        Ok(KernelTime::totals(self.record(work)?.1))
     }
 
     fn timeline(&self) -> Option<&Timeline> {

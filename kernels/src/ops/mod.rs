@@ -28,6 +28,7 @@ mod scale_rows;
 mod sequences;
 mod skip;
 mod time_step;
+mod transfer;
 
 pub use activate::{Activate, Activation, MlpActivation};
 pub use adamw::{AdamW, Moments};
@@ -52,3 +53,4 @@ pub(crate) use scale_rows::scale_rows_in_place;
 pub use sequences::Sequences;
 pub use skip::Skip;
 pub use time_step::TimeStep;
+pub use transfer::{COLLECTIVE_CLUSTER, COLLECTIVE_SMS, Transfer};

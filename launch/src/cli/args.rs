@@ -13,7 +13,7 @@ use crate::context::Context;
 use crate::failure::{self, Classified};
 use crate::ranks::RanksArg;
 
-/// The most ranks that `plan` takes.
+/// The most ranks that `plan` and `rehearse` take.
 const MOST_PLANNED_RANKS: u64 = 1 << 18;
 
 /// Trains hybrids of Gated DeltaNet, Kimi Delta Attention, Mamba2 and attention, on CPUs and GPUs.
@@ -71,6 +71,8 @@ pub(crate) enum Command {
     },
     /// Rank the layouts of a config by memory and step time, without a GPU
     Plan(PlanArgs),
+    /// Time one rank of a large job on this GPU, over simulated links
+    Rehearse(RehearseArgs),
     /// Write a run's weights as a Hugging Face folder
     Export(ExportArgs),
     /// Continue a prompt with a trained model
@@ -128,16 +130,41 @@ pub(crate) struct TrainArgs {
 }
 
 #[derive(Debug, Args)]
-pub(crate) struct PlanArgs {
-    #[command(flatten)]
-    pub config: ConfigArgs,
+pub(crate) struct ClusterArgs {
     /// The number of GPUs
     #[arg(long, value_name = "N", default_value = "1")]
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=MOST_PLANNED_RANKS))]
     pub ranks: usize,
-    /// h100, h200, b200, mi300x or mi355x, in nodes of eight; or a TOML file that describes a node
+    /// a100, h100, h200, b200, mi300x or mi355x, in nodes of eight; or a TOML file that describes a node
     #[arg(long, value_name = "NAME", default_value = "h100")]
     pub gpu: String,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct RehearseArgs {
+    #[command(flatten)]
+    pub config: ConfigArgs,
+    #[command(flatten)]
+    pub cluster: ClusterArgs,
+    /// The rank that this GPU plays
+    #[arg(long, value_name = "R", default_value = "0")]
+    pub rank: usize,
+    /// Also time each collective and each kernel
+    #[arg(long)]
+    pub profile: bool,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct PlanArgs {
+    #[command(flatten)]
+    pub config: ConfigArgs,
+    #[command(flatten)]
+    pub cluster: ClusterArgs,
+    /// Plan only the config's own layout and train.recompute
+    #[arg(long, conflicts_with = "all")]
+    pub no_search: bool,
     /// Try every layout of a large job too, however long it takes
     #[arg(long)]
     pub all: bool,

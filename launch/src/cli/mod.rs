@@ -7,6 +7,7 @@ mod init;
 mod models;
 mod plan;
 mod prepare;
+mod rehearse;
 mod train;
 mod verify;
 mod views;
@@ -34,6 +35,7 @@ pub(crate) fn dispatch(context: &Context) -> Result<Option<Task>> {
         (Some(Command::Eval { config, ranks, format }), _) => train::eval(&config, ranks, format, context).map(Some),
         (Some(Command::Verify { config, ranks, format }), _) => verify::task(&config, ranks, format, context).map(Some),
         (Some(Command::Plan(args)), _) => context.alone("plan", || plan::run(args, context)),
+        (Some(Command::Rehearse(args)), _) => context.alone("rehearse", || rehearse::run(&args, context)),
         (Some(Command::Fetch { config, ranks: _ }), _) => {
             context.alone("fetch", || models::fetch(&config.load(context)?))
         }

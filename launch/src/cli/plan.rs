@@ -21,9 +21,12 @@ type Degree = fn(&PlanRow) -> usize;
 
 pub(crate) fn run(args: PlanArgs, context: &Context) -> Result<()> {
     let config = args.config.load(context)?;
-    let ranks = args.ranks;
-    let options =
-        PlanOptions { ranks, node: Node::new(&args.gpu).classified()?, fixed: args.config.set, all: args.all };
+    let ranks = args.cluster.ranks;
+    let mut fixed = args.config.set;
+    if args.no_search {
+        fixed.extend(["parallel=", "train="].map(String::from));
+    }
+    let options = PlanOptions { ranks, node: Node::new(&args.cluster.gpu).classified()?, fixed, all: args.all };
     let planned = primus_rt_commands::plan(&config, &options, &mut log).classified()?;
     let best = planned.rows.first().filter(|row| row.fits);
     if args.format.json {

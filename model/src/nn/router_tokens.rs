@@ -33,11 +33,18 @@ impl RouterTokens {
             let pins = tokens.flat_map(|(id, offset)| (0..loads.experts()).map(move |expert| pin(id, offset, expert)));
             Tensor::from_f32(ctx.device, DType::F32, rows.len(), loads.experts(), &Vec::from_iter(pins))
         };
+        let pins = match &loads.kept_pins {
+            None => loads.pinned.then(pins).transpose()?,
+            Some(kept) => {
+                let first = kept.get().cloned().map_or_else(pins, Ok)?;
+                Some(kept.get_or_init(|| first).rows(0..rows.len())?)
+            }
+        };
         let weights = vec![loads.balancing.sequence_weight as f32; zigzag.sequences];
         Ok(Self {
             sequences: Tensor::from_i32(ctx.device, &own(&sequences))?,
             factors: Tensor::from_f32(ctx.device, DType::F32, 1, zigzag.sequences, &weights)?,
-            pins: loads.pinned.then(pins).transpose()?,
+            pins,
         })
     }
 }

@@ -1,6 +1,7 @@
 //! Expert load: the number of a step's tokens that each expert took, for metrics and for load balancing.
 
 use std::ops::Range;
+use std::sync::OnceLock;
 
 use primus_rt_collectives::{Group, Reduce};
 use primus_rt_kernels::{DType, Device, Tensor, ops, padded};
@@ -26,6 +27,8 @@ pub(crate) struct ExpertLoads {
     pub balancing: Balancing,
     /// Whether routes are fixed: see [`RunningStats::pin_routes`](super::RunningStats::pin_routes).
     pub pinned: bool,
+    /// The first micro-batch's pins, if [all are to use them](super::RunningStats::route_evenly).
+    pub kept_pins: Option<OnceLock<Tensor>>,
     routers: Vec<RouterDecl>,
     /// A row for each router: its counts, and then its auxiliary loss. Activation checkpointing runs the layers in
     /// reverse, so one sum of the loss over all routers would round differently.
@@ -37,7 +40,7 @@ impl ExpertLoads {
     pub(super) fn new(routers: &[RouterDecl], balancing: Balancing, device: &Device) -> Result<Option<Self>> {
         let Some(most) = routers.iter().map(|router| router.experts).max() else { return Ok(None) };
         let table = Tensor::zeros(device, DType::F32, routers.len(), padded(most + 1))?;
-        Ok(Some(Self { balancing, pinned: false, routers: routers.to_vec(), table }))
+        Ok(Some(Self { balancing, pinned: false, kept_pins: None, routers: routers.to_vec(), table }))
     }
 
     /// The number of experts behind a router, which is the same in every layer.

@@ -59,6 +59,13 @@ impl RunningStats {
         self.expert_loads.iter_mut().for_each(|loads| loads.pinned = true);
     }
 
+    /// Pins the routes of every micro-batch to those of the first, which must be the largest. Random tokens then load
+    /// the experts evenly, and the host has no work to do for it.
+    #[doc(hidden)]
+    pub fn route_evenly(&mut self) {
+        self.expert_loads.iter_mut().for_each(|loads| loads.kept_pins = Some(Default::default()));
+    }
+
     /// The counters of tokens per expert, if the stage trains a model with experts.
     pub(crate) fn expert_loads(&self) -> Option<&ExpertLoads> {
         self.expert_loads.as_ref()

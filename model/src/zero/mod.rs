@@ -11,6 +11,7 @@ mod fp8_all_gather;
 mod fsdp_prefetch;
 mod gradient_sync;
 mod load_and_save;
+mod noise;
 mod ownership;
 mod reduce_scatter;
 mod replicated;

@@ -11,7 +11,7 @@ use crate::{DType, Device, Result, Tensor, padded};
 /// A test case: it runs an op forward and backward in bf16, and returns every result.
 pub(crate) type Case = fn(&Device) -> Result<Vec<Tensor>>;
 
-pub(crate) const ALL: [(&str, Case); 45] = [
+pub(crate) const ALL: [(&str, Case); 46] = [
     ("linear", gemm::linear),
     ("fp8 linear", |device| gemm::quantized_linear(device, Scaling::Current, Element::E5M2)),
     ("mxfp8 linear", |device| gemm::quantized_linear(device, Scaling::Mx, Element::E4M3)),
@@ -45,6 +45,7 @@ pub(crate) const ALL: [(&str, Case); 45] = [
     ("kda in runs", |device| delta_runs(device, true)),
     ("time_step", time_step),
     ("skip", skip),
+    ("simulated transfer", transfer),
     ("attention", |device| attention(device, 64, 32)),
     ("attention, heads of 128", |device| attention(device, 128, 128)),
     ("rope", rope),
@@ -88,6 +89,14 @@ fn bias(device: &Device) -> Result<Vec<Tensor>> {
 fn scale_rows(device: &Device) -> Result<Vec<Tensor>> {
     let mut random = Random::new(device);
     Ok(vec![ops::scale_rows(&random.bf16(TOKENS, 80)?, &random.f32(TOKENS, 1, |x| x)?)?])
+}
+
+fn transfer(device: &Device) -> Result<Vec<Tensor>> {
+    let sent = [Random::new(device).bf16(TOKENS / 3, 80)?];
+    let received = [Tensor::empty(device, DType::Bf16, TOKENS, 80)?, Tensor::empty(device, DType::Bf16, TOKENS, 48)?];
+    ops::Transfer::new(&sent, &received[..1])?.run(std::time::Duration::from_micros(10), None)?;
+    ops::Transfer::new(&sent, &received[1..])?.fill()?;
+    Ok(received.into())
 }
 
 fn embedding(device: &Device) -> Result<Vec<Tensor>> {

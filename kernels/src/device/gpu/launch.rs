@@ -1,6 +1,6 @@
 //! Kernel launches, on a GPU or the meta device, and the hardware limits that shape them.
 
-use super::{Argument, Program, Vendor};
+use super::{Argument, Program, Stream, Vendor};
 use crate::{DType, Device, Error, Result, Tensor};
 
 /// The side of an MMA tile in `tile.cuh`.
@@ -99,6 +99,18 @@ impl Grid {
 impl Program {
     /// Launches this program's `kernel` on the compute stream. The meta device only records the launch.
     pub fn launch(&self, device: &Device, kernel: &'static str, grid: Grid, arguments: &[Argument]) -> Result<()> {
+        self.launch_on(device, None, kernel, grid, arguments)
+    }
+
+    /// As [`Self::launch`], but on `stream` if there is one.
+    pub fn launch_on(
+        &self,
+        device: &Device,
+        stream: Option<&Stream>,
+        kernel: &'static str,
+        grid: Grid,
+        arguments: &[Argument],
+    ) -> Result<()> {
         let needed = grid.shared_bytes;
         let offered = device.limits().shared_bytes;
         if needed > offered {
@@ -109,7 +121,7 @@ impl Program {
         #[cfg(test)]
         let program = &program.with_emulated_waves(device.limits());
         match device {
-            Device::Gpu(gpu) if grid.blocks > 0 => return gpu.launch(program, kernel, grid, arguments),
+            Device::Gpu(gpu) if grid.blocks > 0 => return gpu.launch(stream, program, kernel, grid, arguments),
             Device::Meta(meta) => meta.record(program, kernel, grid, arguments),
             _ => {}
         }

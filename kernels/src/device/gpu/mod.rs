@@ -204,10 +204,18 @@ impl Gpu {
         lock(&self.0.kernels).load(programs)
     }
 
-    fn launch(&self, program: &Program, kernel: &'static str, grid: Grid, arguments: &[Argument]) -> Result<()> {
+    fn launch(
+        &self,
+        stream: Option<&Stream>,
+        program: &Program,
+        kernel: &'static str,
+        grid: Grid,
+        arguments: &[Argument],
+    ) -> Result<()> {
         let function = lock(&self.0.kernels).function(program, kernel, grid.shared_bytes)?;
         // SAFETY: each op has checked its tensors' shapes, and tests check its arguments against the kernel's signature.
-        self.timed(|| kernel.into(), || unsafe { self.stream().launch(function, grid, arguments) })
+        let launch = |stream: &Stream| unsafe { stream.launch(function, grid, arguments) };
+        stream.map_or_else(|| self.timed(|| kernel.into(), || launch(self.stream())), launch)
     }
 
     pub(crate) fn matmul(&self, matmul: &Matmul, workspace: &Tensor) -> Result<()> {

@@ -18,6 +18,14 @@ pub struct Card {
 }
 
 impl Card {
+    /// NVIDIA's A100 SXM with 80 GB. It has no FP8 tensor cores.
+    pub const A100: Self = Self {
+        memory: 81_000 << 20,
+        bytes_per_s: 2.039e12,
+        bf16_flops: 312e12,
+        fp8_flops: 312e12,
+        limits: Limits { sms: 108, shared_bytes: 163 << 10, arch: Arch::Sm80, fp8: false, ..Limits::H100 },
+    };
     /// NVIDIA's H100 SXM.
     pub const H100: Self = Self {
         memory: 81_000 << 20,

@@ -42,6 +42,9 @@ float shuffle(float value, int from_lane) {
 float shuffle_xor(float value, int lane_mask) { return shuffle(value, threadIdx.x % WARP ^ lane_mask); }
 int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
 
+// The constant clock ticks at 100 MHz.
+i64 nanoseconds() { return 10 * __builtin_amdgcn_s_memrealtime(); }
+
 // These two approximations are good to one unit in the last place, and flush subnormals.
 float ex2_approx(float x) { return __builtin_amdgcn_exp2f(x); }
 float rcp_approx(float x) { return __builtin_amdgcn_rcpf(x); }

@@ -81,6 +81,7 @@ float flushed(float x) { return fabsf(x) < 0x1p-126f ? 0 : x; }
 #define __builtin_amdgcn_wave_barrier waves::sync_wave
 #define __builtin_amdgcn_ds_bpermute waves::ds_bpermute
 #define __builtin_amdgcn_readfirstlane(value) waves::ds_bpermute(0, value)
+#define __builtin_amdgcn_s_memrealtime() (clock64() / 10)
 #define __builtin_amdgcn_exp2f(x) waves::flushed(exp2f(x))
 #define __builtin_amdgcn_rcpf(x) waves::flushed(1 / (x))
 #define __builtin_amdgcn_mfma_f32_16x16x16bf16_1k waves::mfma

@@ -22,6 +22,13 @@ float shuffle_xor(float value, int lane_mask) { return __shfl_xor_sync(~0u, valu
 // not diverge.
 int uniform(int value) { return __float_as_uint(shuffle(__uint_as_float(value), 0)); }
 
+// A clock that all SMs share.
+i64 nanoseconds() {
+    i64 now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    return now;
+}
+
 // These two approximations are good to two units in the last place, and flush subnormals.
 float ex2_approx(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
