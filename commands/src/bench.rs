@@ -107,9 +107,18 @@ pub fn model_case(case: &str) -> Option<(&Path, &str)> {
 }
 
 /// Trains a case's model from random weights on mock data for some steps, and times them. No file is written.
-pub fn bench_step(case: &str, batch: BenchBatch, profile: bool, device: &Device, mesh: &Mesh) -> Result<StepBench> {
+///
+/// `settings` are values of `--set`, which change the case's config.
+pub fn bench_step(
+    case: &str,
+    batch: BenchBatch,
+    settings: &[String],
+    profile: bool,
+    device: &Device,
+    mesh: &Mesh,
+) -> Result<StepBench> {
     let (device, mesh) = if case == CPU_CASE { (&Device::cpu(), &Mesh::single()) } else { (device, mesh) };
-    let config = config_of(case, batch, device, mesh.world().size())?;
+    let config = config_of(case, batch, settings, device, mesh.world().size())?;
     device.reset_peak_memory()?;
     let session = Session::open(&config, device, mesh, Purpose::Train, None, &mut |_: Event| {})?;
     let (mut loader, first) = DataLoader::start(&session, &session.inputs.data.start())?;
@@ -117,7 +126,7 @@ pub fn bench_step(case: &str, batch: BenchBatch, profile: bool, device: &Device,
     time_steps(case, profile, &session, &choice, &mut loader).map_err(|error| choice.explain(error))
 }
 
-fn config_of(case: &str, batch: BenchBatch, device: &Device, ranks: usize) -> Result<Config> {
+fn config_of(case: &str, batch: BenchBatch, settings: &[String], device: &Device, ranks: usize) -> Result<Config> {
     let (name, variant) = case.split_once(':').unwrap_or((case, ""));
     let recipe = RECIPES.into_iter().find(|&(known, ..)| known == name && STEP_CASES.contains(&case));
     if let Some((_, recipe, sequences)) = recipe {
@@ -127,7 +136,7 @@ fn config_of(case: &str, batch: BenchBatch, device: &Device, ranks: usize) -> Re
         }
         // `long` has the same tokens, as one sequence.
         let sequences = if variant == "long" { 1 } else { sequences };
-        return Config::parse(recipe, Path::new(name), &overrides(variant, sequences, ranks));
+        return Config::parse(recipe, Path::new(name), &[&overrides(variant, sequences, ranks), settings].concat());
     }
     let known = STEP_CASES.join(", ");
     let unknown = || Error::refused(format!("there is no step case {case:?}; use a config.json, or one of {known}"));
@@ -137,7 +146,7 @@ fn config_of(case: &str, batch: BenchBatch, device: &Device, ranks: usize) -> Re
     let mut overrides = overrides(variant, batch.micro_batch, batch.micro_batches.saturating_mul(ranks));
     overrides.push(format!("model.from={}", json!(folder.to_string_lossy())));
     overrides.push(format!("data.seq_len={}", batch.seq_len));
-    Config::parse(MODEL_RECIPE, Path::new("bench"), &overrides)
+    Config::parse(MODEL_RECIPE, Path::new("bench"), &[&overrides, settings].concat())
 }
 
 /// The `--set` values for a variant, whose step is `micro_batches` of `sequences` over all ranks.
@@ -209,7 +218,7 @@ mod tests {
     #[test]
     fn recipes_step_with_their_published_parameter_counts() {
         for (case, parameters) in STEP_CASES.into_iter().zip([307_767_232, 303_549_280, 1_203_441_152, 1_175_153_920]) {
-            let bench = bench_step(case, UNUSED, false, &Device::meta(), &Mesh::single()).unwrap();
+            let bench = bench_step(case, UNUSED, &[], false, &Device::meta(), &Mesh::single()).unwrap();
             assert_eq!(bench.parameters, parameters, "{case}");
             assert!((18 * parameters..78 << 30).contains(&bench.peak_memory_bytes), "{bench:?}");
         }
@@ -217,8 +226,9 @@ mod tests {
 
     #[test]
     fn fp8_takes_about_the_memory_of_bf16_and_selective_recompute_less() {
-        let bytes =
-            |case| bench_step(case, UNUSED, false, &Device::meta(), &Mesh::single()).unwrap().peak_memory_bytes as f64;
+        let bytes = |case| {
+            bench_step(case, UNUSED, &[], false, &Device::meta(), &Mesh::single()).unwrap().peak_memory_bytes as f64
+        };
         for (case, (plain, variant)) in STEP_CASES.into_iter().filter_map(|case| Some((case, case.split_once(':')?))) {
             let own = bytes(case);
             let share = bytes(case) / bytes(plain);

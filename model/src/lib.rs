@@ -64,7 +64,7 @@ pub use hf::{
 };
 pub use model::Model;
 pub use named::Named;
-pub use optim::{AdamW, Algorithm, GradNorm, Optimizer, OptimizerOptions, Update};
+pub use optim::{AdamW, Algorithm, GradNorm, Muon, Optimizer, OptimizerOptions, Update};
 pub use options::{Balancing, Fp8Recipe, KeptInBf16, Purpose, Recompute, StageOptions, Zero};
 pub use params::{ParamGroup, ParamGroups, Region, State};
 pub use spec::{

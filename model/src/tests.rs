@@ -6,6 +6,7 @@ mod experts;
 mod groups;
 mod layouts;
 mod memory;
+mod muon;
 mod precision;
 mod rank;
 mod rounded_experts;

@@ -50,6 +50,7 @@ impl Transformer {
         });
         let layers = spec.layers.iter().enumerate().map(|(layer, layer_spec)| {
             let mut declare = layout.unit(spec.init_std);
+            declare.has_projections = true;
             declare.fp8 = fp8.filter(|_| !kept.has_layer(layer, spec.layers()));
             Layer::new(&mut declare.within(&format!("model.layers.{layer}")), spec, layer_spec).map(Arc::new)
         });

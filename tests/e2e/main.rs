@@ -23,6 +23,7 @@ mod hybrids;
 mod launchers;
 mod layouts;
 mod library;
+mod muon;
 mod parity;
 mod plan;
 mod precision;

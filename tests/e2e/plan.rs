@@ -7,13 +7,14 @@ use serde_json::{Value, json};
 use crate::support::{Finished, Launch, Scratch, repository, with_config};
 
 /// Each file in `configs/`, and the GPUs that its comment names.
-const RECIPES: [(&str, usize, &str); 22] = [
+const RECIPES: [(&str, usize, &str); 23] = [
     ("deepseek-v3", 2048, "h100"),
     ("first-run", 1, "h100"),
     ("gdn-1b", 8, "h100"),
     ("gdn-1b-100b", 8, "h100"),
     ("gdn-300m", 8, "h100"),
     ("gdn-hybrid-300m", 8, "h100"),
+    ("gdn-hybrid-300m-muon", 8, "h100"),
     ("gpt-13b", 8, "h100"),
     ("gpt-175b", 128, "h100"),
     ("gpt-7b", 4, "h100"),

@@ -31,6 +31,8 @@ struct Layout {
     int type;
     uint64_t rows, cols;
     int64_t stride;
+    int count = 1;
+    int64_t batch_stride = 0;
 };
 struct Operation {
     int transpose[2];
@@ -73,6 +75,11 @@ void put(void* matrix, const Layout& layout, size_t row, size_t col, float value
     const uint32_t bits = __builtin_bit_cast(uint32_t, value);
     if (layout.type != BF16) static_cast<float*>(matrix)[at] = value;
     else static_cast<uint16_t*>(matrix)[at] = value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+// One matrix of a batch, which is always in bf16.
+void* in_batch(const void* first, const Layout* layout, int index) {
+    return const_cast<uint16_t*>(static_cast<const uint16_t*>(first)) + index * layout->batch_stride;
 }
 
 }  // namespace
@@ -201,14 +208,17 @@ int cublasLtMatmulDescSetAttribute(Operation* operation, int attribute, const in
 int cublasLtMatrixLayoutCreate(Layout** layout, int type, uint64_t rows, uint64_t cols, int64_t stride) {
     return *layout = new Layout{type, rows, cols, stride}, 0;
 }
+int cublasLtMatrixLayoutSetAttribute(Layout* layout, int attribute, const void* value) {
+    if (attribute == 5) return memcpy(&layout->count, value, 4), 0;  // BATCH_COUNT; the other is the batch's stride.
+    return memcpy(&layout->batch_stride, value, 8), 0;
+}
 int cublasLtMatrixLayoutDestroy(Layout* layout) { return delete layout, 0; }
 int cublasLtMatmulAlgoGetHeuristic(void*, void*, void*, void*, void*, void*, void*, int, void*, int* found) {
     return *found = 1, 0;
 }
 
-int cublasLtMatmul(void*, const Operation* operation, const float* alpha, const void* a, const Layout* la,
-                   const void* b, const Layout* lb, const float* beta, const void* c, const Layout* lc, void* d,
-                   const Layout* ld) {
+static int one_matmul(const Operation* operation, const float* alpha, const void* a, const Layout* la, const void* b,
+                      const Layout* lb, const float* beta, const void* c, const Layout* lc, void* d, const Layout* ld) {
     const auto [ta, tb] = operation->transpose;
     for (size_t col = 0; col < ld->cols; col++) {
         for (size_t row = 0; row < ld->rows; row++) {
@@ -220,6 +230,16 @@ int cublasLtMatmul(void*, const Operation* operation, const float* alpha, const 
             }
             put(d, *ld, row, col, *alpha * sum + (*beta ? *beta * get(c, *lc, row, col) : 0));
         }
+    }
+    return 0;
+}
+
+int cublasLtMatmul(void*, const Operation* operation, const float* alpha, const void* a, const Layout* la,
+                   const void* b, const Layout* lb, const float* beta, const void* c, const Layout* lc, void* d,
+                   const Layout* ld) {
+    for (int i = 0; i < ld->count; i++) {
+        one_matmul(operation, alpha, in_batch(a, la, i), la, in_batch(b, lb, i), lb, beta, in_batch(c, lc, i), lc,
+                   in_batch(d, ld, i), ld);
     }
     return 0;
 }

@@ -189,6 +189,11 @@ int hipblasLtMatmulDescSetAttribute(Operation* operation, int attribute, const i
 int hipblasLtMatrixLayoutCreate(Layout** layout, int type, uint64_t rows, uint64_t cols, int64_t stride) {
     return cublasLtMatrixLayoutCreate(layout, type, rows, cols, stride);
 }
+int hipblasLtMatrixLayoutSetAttribute(Layout* layout, int attribute, const void* value, size_t bytes) {
+    // BATCH_COUNT and STRIDED_BATCH_OFFSET.
+    if (attribute > 1 || bytes != 4 << attribute) return HIPBLAS_STATUS_INVALID_VALUE;
+    return cublasLtMatrixLayoutSetAttribute(layout, attribute + 5, value);
+}
 int hipblasLtMatrixLayoutDestroy(Layout* layout) { return cublasLtMatrixLayoutDestroy(layout); }
 int hipblasLtMatmulAlgoGetHeuristic(void*, const Operation* operation, const Layout* a, const Layout* b, void*,
                                     const Layout* out, void*, int, void*, int* found) {
@@ -203,8 +208,12 @@ int hipblasLtMatmul(void*, const Operation* operation, const float* alpha, const
     };
     const Layout layouts[] = {dense(la), dense(lb)};
     const Operation plain{{operation->transpose[0], operation->transpose[1]}};
-    return cublasLtMatmul(nullptr, &plain, alpha, decoded(*operation, 0, a, *la).data(), &layouts[0],
-                          decoded(*operation, 1, b, *lb).data(), &layouts[1], beta, c, lc, d, ld);
+    for (int i = 0; i < ld->count; i++) {
+        one_matmul(&plain, alpha, decoded(*operation, 0, in_batch(a, la, i), *la).data(), &layouts[0],
+                   decoded(*operation, 1, in_batch(b, lb, i), *lb).data(), &layouts[1], beta, in_batch(c, lc, i), lc,
+                   in_batch(d, ld, i), ld);
+    }
+    return 0;
 }
 }
 

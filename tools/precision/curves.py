@@ -8,7 +8,6 @@ import argparse
 import hashlib
 import json
 import math
-import shutil
 import statistics
 import subprocess
 import sys
@@ -71,26 +70,29 @@ def column(metrics: Metrics, key: str) -> list[float]:
     return [row[key] for row in metrics if key in row]
 
 
-def train(args: argparse.Namespace, precision: str, tokens: Path, run: Path) -> None:
-    """The config gives the model and the learning rate's schedule, which ends with the run."""
-    settings = {
+def run(binary: str, config: Path, settings: dict[str, Any]) -> Metrics:
+    """Trains in a folder that is then removed, and returns the metrics."""
+    with TemporaryDirectory() as work:
+        keys = {**settings, "output.dir": str(Path(work) / "run")}
+        overrides = [f"--set={key}={json.dumps(value, ensure_ascii=False)}" for key, value in keys.items()]
+        subprocess.run([binary, "--config", config, *overrides], check=True)
+        return read_metrics(Path(work) / "run" / "metrics.jsonl")
+
+
+def on_tokens(tokens: Path, tokenizer: str, steps: int) -> dict[str, Any]:
+    """The settings that every run shares. The config gives the model and the learning rate's schedule."""
+    return {
         "data.train": str(tokens),
         "data.split": SPLIT,
-        "data.tokenizer": args.tokenizer,
+        "data.tokenizer": tokenizer,
         "data.seq_len": SEQ_LEN,
-        "train.steps": args.steps,
+        "train.steps": steps,
         "train.global_batch": BATCH,
         "train.micro_batch": BATCH,
-        "train.precision": precision,
-        "output.dir": str(run),
     }
-    overrides = [f"--set={key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.items()]
-    subprocess.run([args.binary, "--config", args.config, *overrides], check=True)
-    shutil.copy(run / "metrics.jsonl", args.folder / f"{precision}.jsonl")
-    shutil.rmtree(run)
 
 
-def panel(title: str, curves: Curves, left: int, ticks: list[float]) -> list[str]:
+def panel(title: str, curves: Curves, colours: dict[str, str], left: int, ticks: list[float]) -> list[str]:
     def height(value: float) -> float:
         return 230 - 200 * (value - ticks[0]) / (ticks[-1] - ticks[0])
 
@@ -105,9 +107,15 @@ def panel(title: str, curves: Curves, left: int, ticks: list[float]) -> list[str
     for third in range(4):
         parts.append(f'<text x="{left + 100 * third}" y="247" text-anchor="middle">{steps * third // 3}</text>')
     for name, values in curves.items():
-        points = (f"{left + 300 * (i + 0.5) * SMOOTHED / steps:g},{height(value):.1f}" for i, value in enumerate(values))
-        parts.append(f'<polyline points="{" ".join(points)}" fill="none" stroke="{COLOURS[name]}"/>')
+        shown = ((i, value) for i, value in enumerate(values) if ticks[0] <= value <= ticks[-1])
+        points = (f"{left + 300 * (i + 0.5) * SMOOTHED / steps:g},{height(value):.1f}" for i, value in shown)
+        parts.append(f'<polyline points="{" ".join(points)}" fill="none" stroke="{colours[name]}"/>')
     return parts
+
+
+def svg(parts: list[str]) -> str:
+    head = '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 720 272" font-family="sans-serif" font-size="12">'
+    return "\n".join([head, '<rect width="720" height="272" fill="white"/>', *parts, "</svg>\n"])
 
 
 def smoothed(values: list[float]) -> list[float]:
@@ -120,16 +128,14 @@ def chart(losses: Curves) -> str:
     gaps = {name: smoothed(values) for name, values in percents.items()}
     widest = max(1, math.ceil(max(abs(gap) for values in gaps.values() for gap in values)))
     parts = [
-        '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 720 272" font-family="sans-serif" font-size="12">',
-        '<rect width="720" height="272" fill="white"/>',
-        *panel("Loss", means, 40, [0, 3, 6, 9, 12]),
-        *panel("Against bf16, %", gaps, 400, [widest * half / 2 for half in range(-2, 3)]),
+        *panel("Loss", means, COLOURS, 40, [0, 3, 6, 9, 12]),
+        *panel("Against bf16, %", gaps, COLOURS, 400, [widest * half / 2 for half in range(-2, 3)]),
         *(
             f'<text x="300" y="{48 + 14 * i}" fill="{COLOURS[name]}">{name}</text>'
             for i, name in enumerate(losses)
         ),
     ]
-    return "\n".join([*parts, "</svg>\n"])
+    return svg(parts)
 
 
 def report(name: str, metrics: Metrics, bf16: Metrics) -> float:
@@ -160,9 +166,10 @@ def main() -> None:
 
     args.folder.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory() as work:
-        tokens = prepare(args, Path(work))
+        settings = on_tokens(prepare(args, Path(work)), args.tokenizer, args.steps)
         for precision in args.only:
-            train(args, precision, tokens, Path(work) / precision)
+            metrics = run(args.binary, args.config, {**settings, "train.precision": precision})
+            (args.folder / f"{precision}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in metrics))
     runs = {name: metrics for name in COLOURS if (metrics := read_metrics(args.folder / f"{name}.jsonl"))}
     (args.folder / "curves.svg").write_text(chart({name: column(metrics, "loss") for name, metrics in runs.items()}))
     sys.exit(0 if max(report(name, metrics, runs["bf16"]) for name, metrics in runs.items()) <= BOUND else 1)

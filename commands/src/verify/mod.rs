@@ -3,6 +3,7 @@
 #[cfg(test)]
 mod tests;
 mod trial;
+mod update;
 mod verdict;
 
 use std::collections::{BTreeMap, HashMap};
@@ -96,7 +97,10 @@ fn compare(session: &Session, trial: &Trial, observer: &mut dyn Observer) -> Res
     let weights = if trial.spec == session.inputs.spec { &session.inputs.weights } else { &random };
     // Each step's tensors have other sizes than the one before, so it could not use the memory that the pool has kept.
     session.device.reset_peak_memory()?;
-    let got = Stepper::new(workload.clone(), &batch, targets)?.run(|stage| weights.load(stage, None))?;
+    let in_layout = Stepper::new(workload.clone(), &batch, targets)?;
+    let got = in_layout.run(|stage| weights.load(stage, None))?;
+    session.device.reset_peak_memory()?;
+    let update = update::compare(&workload, in_layout.choice.micro_batch)?;
     session.device.reset_peak_memory()?;
 
     world.on_rank_0(|| {
@@ -104,7 +108,7 @@ fn compare(session: &Session, trial: &Trial, observer: &mut dyn Observer) -> Res
         let one_rank = Stepper::new(on_one_rank(&workload), &batch, targets)?;
         let (error, noise) = one_rank.compare(got, weights)?;
         let layout = session.config.parallel.describe(world.size());
-        Ok(Verification::judge(layout, session.precision, shrunk, targets, &error, &noise))
+        Ok(Verification::judge(layout, session.precision, shrunk, targets, &error, &noise).with_update(update))
     })
 }
 

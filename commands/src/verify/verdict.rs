@@ -57,6 +57,9 @@ pub struct Verification {
     /// The auxiliary load-balancing loss, if it is on. Its share of the gradients is too small to show a fault there.
     #[serde(default)]
     pub aux_loss: Option<Comparison>,
+    /// With Muon: the worst tensor of an update, for which the layout and one rank get the same gradient.
+    #[serde(default)]
+    pub update: Option<Comparison>,
     /// Each parameter's gradient, the nearest to failing first.
     pub gradients: Vec<Comparison>,
     /// The names of the gradients that are zero but for rounding, as a key bias's is in attention without RoPE. No
@@ -141,6 +144,12 @@ impl Verification {
         count_noisy(&self.gradients, &self.zero_gradients)
     }
 
+    /// Adds the comparison of the optimizer's update, if there is one.
+    pub(super) fn with_update(self, update: Option<Comparison>) -> Self {
+        let verdict = if update.iter().all(Comparison::is_ok) { self.verdict } else { Verdict::Failed };
+        Self { ok: verdict == Verdict::Passed, verdict, update, ..self }
+    }
+
     /// Holds each `error` to a bound. `noise` has the deviations of steps on one rank that differ from the first by
     /// rounding alone. The loss is a mean over `targets`, which evens their noise out.
     pub(super) fn judge(
@@ -192,6 +201,7 @@ impl Verification {
             grad_norm,
             expert_load,
             aux_loss,
+            update: None,
             gradients,
             zero_gradients,
             earlier: Vec::new(),
@@ -227,7 +237,7 @@ fn norm(values: &[f32]) -> f64 {
 }
 
 /// The relative error of pairs `(got, want)`. It is 0 where they are equal, and not finite if any value is not.
-fn relative_error(pairs: impl IntoIterator<Item = (f64, f64)>) -> f64 {
+pub(super) fn relative_error(pairs: impl IntoIterator<Item = (f64, f64)>) -> f64 {
     let add = |(error, size), (got, want): (f64, f64)| (error + (got - want) * (got - want), size + want * want);
     let (error, size): (f64, f64) = pairs.into_iter().fold((0.0, 0.0), add);
     if error == 0.0 { 0.0 } else { (error / size).sqrt() }

@@ -7,7 +7,7 @@ use crate::device::meta::{Cost, GemmKernel};
 use crate::{Result, Tensor, ops};
 
 /// The size of the library's workspace, as NVIDIA recommends for Hopper and later.
-const WORKSPACE_BYTES: usize = 32 << 20;
+pub(super) const WORKSPACE_BYTES: usize = 32 << 20;
 
 pub(super) fn run(inputs: &Inputs, out: &Tensor, accumulate: bool) -> Result<()> {
     let padded_tokens = inputs.a.values.height();
@@ -34,7 +34,9 @@ fn matmul(inputs: &Inputs, out: &Tensor, accumulate: bool) -> Result<()> {
     });
     let Some(gpu) = device.as_gpu() else { return Ok(()) };
     let name = inputs.pass.name();
-    gpu.matmul(&Matmul { name, a: matmul_input(&inputs.a), b: matmul_input(&inputs.b), out, accumulate }, &workspace)
+    let [a, b] = [&inputs.a, &inputs.b].map(matmul_input);
+    let addend = accumulate.then_some((1.0, out));
+    gpu.matmul(&Matmul { name, a, b, out, alpha: 1.0, addend, count: 1 }, &workspace)
 }
 
 fn matmul_input(input: &Input) -> MatmulInput<'_> {

@@ -5,6 +5,7 @@
 //! call for it, and otherwise the vendor's library, the portable grouped kernel or the CPU, followed by separate ops.
 
 mod activation;
+mod batched;
 mod cpu;
 mod head;
 mod hopper;
@@ -15,6 +16,7 @@ mod portable;
 mod tests;
 
 pub use self::activation::Activated;
+pub use self::batched::BatchedGemm;
 pub use self::head::Head;
 use self::inputs::Inputs;
 use crate::ops::{self, Groups};

@@ -48,8 +48,8 @@ pub(crate) struct BenchArgs {
     /// Time collectives in the groups of this run's layout, on its device
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
-    /// Override a dotted key with a TOML value, or a bare word as a string
-    #[arg(long, value_name = "KEY=VALUE", requires = "config")]
+    /// Override a dotted key of --config or of a step's case with a TOML value, or a bare word as a string
+    #[arg(long, value_name = "KEY=VALUE")]
     pub set: Vec<String>,
     /// The sizes at which to time collectives [default: 16 KiB to 256 MiB, or to 1 MiB on the CPU]
     #[arg(long, value_name = "N,...", value_delimiter = ',')]
@@ -137,7 +137,7 @@ impl Row {
                 micro_batch: args.micro_batch.get(),
                 micro_batches: args.micro_batches.get(),
             };
-            return bench_step(name, batch, profile, device, mesh).classified().map(Self::Step);
+            return bench_step(name, batch, &args.set, profile, device, mesh).classified().map(Self::Step);
         };
         let timing = case.run(device).classified()?;
         Ok(Self::Kernel {

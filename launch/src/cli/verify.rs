@@ -34,6 +34,7 @@ pub(crate) fn task(config: &ConfigArgs, ranks: RanksArg, format: Format, context
 fn describe(found: &Verification) -> String {
     let Verification { layout, precision, gradients, .. } = found;
     let scalars = [&found.loss, &found.grad_norm].into_iter().chain(&found.expert_load).chain(&found.aux_loss);
+    let scalars = scalars.chain(&found.update);
     let rows = || scalars.clone().chain(gradients.iter().take(WORST));
     let width = rows().map(|row| row.name.len()).max().unwrap_or(0);
     let line = |row: &Comparison| {
@@ -46,7 +47,9 @@ fn describe(found: &Verification) -> String {
     let verdict = match (found.verdict, gradients.iter().filter(|row| !row.is_ok()).count()) {
         (Verdict::Passed, _) => format!("passed: all {count} gradients match one rank's"),
         (Verdict::Inconclusive, _) => "inconclusive: no fault showed, but one could be hidden".into(),
-        (Verdict::Failed, 0) => "FAILED: a loss, the norm or the experts' load differs from one rank's".into(),
+        (Verdict::Failed, 0) => {
+            "FAILED: a loss, the norm, the experts' load or the update differs from one rank's".into()
+        }
         (Verdict::Failed, wrong) => format!("FAILED: {wrong} of {count} gradients differ from one rank's"),
     };
     let caveat = match noisy {

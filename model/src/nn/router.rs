@@ -24,7 +24,7 @@ pub(crate) struct Router {
 
 impl Router {
     pub fn new(declare: &mut Declare, name: &str, op: ops::Router, hidden: Dim) -> Self {
-        let weight = declare.matrix(&[(name, Dim::padded(op.experts))], hidden);
+        let weight = declare.router_matrix(name, Dim::padded(op.experts), hidden);
         let bias = (op.scoring == Scoring::Sigmoid).then(|| {
             declare.vector(&format!("{name}.e_score_correction_bias"), Dim::exact(op.experts), Init::Constant(0.0))
         });
@@ -35,7 +35,7 @@ impl Router {
     pub fn gate(declare: &mut Declare, name: &str, hidden: Dim) -> Self {
         let scoring = Scoring::Sigmoid;
         let op = ops::Router { experts: 1, top_k: 1, scoring, groups: 1, top_groups: 1, normalize: false, scale: 1.0 };
-        Self { op, weight: declare.matrix(&[(name, Dim::padded(1))], hidden), bias: None, id: None }
+        Self { op, weight: declare.router_matrix(name, Dim::padded(1), hidden), bias: None, id: None }
     }
 }
 

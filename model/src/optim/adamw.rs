@@ -3,7 +3,7 @@
 use primus_rt_kernels::ops::{self, Moments};
 
 use super::clip::Clip;
-use super::{Hyper, Slice};
+use super::part::Slice;
 use crate::error::Result;
 use crate::params::State;
 
@@ -21,7 +21,8 @@ impl AdamW {
     pub const STATES: [State; 2] = [State::Optimizer("first_moment"), State::Optimizer("second_moment")];
 
     /// One fused kernel clips the gradient, updates the moments and the master weights, and rounds the weights.
-    pub(super) fn update(&self, slice: &Slice, hyper: Hyper, clip: &Clip) -> Result<()> {
+    pub(super) fn update(&self, slice: &Slice, clip: &Clip) -> Result<()> {
+        let hyper = slice.hyper;
         let kernel = ops::AdamW {
             lr: hyper.lr,
             betas: self.betas,

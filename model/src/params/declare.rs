@@ -17,6 +17,7 @@ impl ParamLayout {
             ep: self.ep,
             fp8: None,
             std: init_std,
+            has_projections: false,
             unit: self.units.len() - 1,
             prefix: String::new(),
             layout: self,
@@ -34,6 +35,8 @@ pub(crate) struct Declare<'a> {
     pub fp8: Option<Fp8Recipe>,
     /// The standard deviation of the initial matrices and filters.
     pub std: f64,
+    /// Whether the matrices are projections inside a layer, unlike an embedding's, a head's or a router's.
+    pub has_projections: bool,
     layout: &'a mut ParamLayout,
     unit: usize,
     prefix: String,
@@ -56,6 +59,11 @@ impl Declare<'_> {
     /// Declares each part's `weight` `[rows, columns]`, stacked so that one GEMM gives all their outputs side by side.
     pub fn matrix(&mut self, parts: Parts, columns: Dim) -> ParamId {
         self.weights(Kind::Matrix, parts, columns, &[columns.whole()])
+    }
+
+    /// Declares the `weight` of a router: a [matrix](Self::matrix) that is no projection.
+    pub fn router_matrix(&mut self, name: &str, experts: Dim, columns: Dim) -> ParamId {
+        Declare { has_projections: false, ..self.with_std(self.std) }.matrix(&[(name, experts)], columns)
     }
 
     /// Declares a stacked [matrix](Self::matrix) that only FP8 GEMMs read.
@@ -110,6 +118,7 @@ impl Declare<'_> {
                 shape: [&[rows.whole()], row_shape].concat(),
                 init: Init::Normal(self.std as f32),
                 training: self.layout.groups.training(&name, true),
+                is_projection: self.has_projections && kind != Kind::Small,
                 name,
                 rows,
                 columns,
@@ -123,7 +132,16 @@ impl Declare<'_> {
     fn new_vector(&self, name: &str, columns: Dim, init: Init) -> Parameter {
         let name = format!("{}{name}", self.prefix);
         let training = self.layout.groups.training(&name, false);
-        Parameter { name, shape: vec![columns.whole()], init, training, rows: Dim::exact(1), columns, offset: 0 }
+        Parameter {
+            name,
+            shape: vec![columns.whole()],
+            init,
+            training,
+            is_projection: false,
+            rows: Dim::exact(1),
+            columns,
+            offset: 0,
+        }
     }
 
     /// Places the parameters of one stored tensor at the end of their buffer, back to back.

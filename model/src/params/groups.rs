@@ -10,7 +10,7 @@ pub struct ParamGroups {
     /// The tensors that never change, even if a group names them. They do not count in the gradient norm.
     ///
     /// They have no gradient, master copy or optimizer state, and are not reduced. The exception is a tensor that
-    /// shares a GEMM with one that trains, as `k_proj` does with `q_proj`: it takes the same memory as if it trained.
+    /// shares a GEMM with one that trains, as `k_proj` does with `q_proj`: it has a gradient and a master copy.
     pub frozen: BTreeSet<String>,
     /// The first group that names a tensor applies to it.
     pub groups: Vec<ParamGroup>,

@@ -15,6 +15,8 @@ pub(crate) struct Parameter {
     pub init: Init,
     /// How the optimizer treats the tensor, or `None` if it is frozen.
     pub training: Option<Training>,
+    /// Whether the tensor is the matrix of a projection inside a layer, which Muon trains.
+    pub is_projection: bool,
     pub rows: Dim,
     pub columns: Dim,
     /// The index of the tensor's first stored element in its flat buffer.
@@ -114,8 +116,16 @@ mod tests {
         let rows = Dim::two_part_heads(2, 1, 2);
         let columns = Dim::heads(3, 5);
         let init = Init::Constant(0.0);
-        let parameter =
-            Parameter { name: "w".into(), shape: vec![6, 15], init, training: None, rows, columns, offset: 7 };
+        let parameter = Parameter {
+            name: "w".into(),
+            shape: vec![6, 15],
+            init,
+            training: None,
+            is_projection: false,
+            rows,
+            columns,
+            offset: 7,
+        };
         let len = parameter.span().end + 9;
         let mut want = vec![0.0; len];
         for (row, column) in (0..6).flat_map(|row| (0..15).map(move |column| (row, column))) {

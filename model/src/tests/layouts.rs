@@ -38,6 +38,7 @@ pub(super) struct Setting {
     pub gathers_fp8: bool,
     pub balancing: Balancing,
     pub groups: fn(&Model) -> ParamGroups,
+    pub optimizer: OptimizerOptions,
     pub postpones: bool,
     pub overlap: bool,
     pub documents: &'static [usize],
@@ -67,6 +68,7 @@ pub(super) fn setting(words: &str) -> Setting {
         gathers_fp8: true,
         balancing: Balancing::default(),
         groups: |_| ParamGroups::default(),
+        optimizer: OPTIMIZER,
         postpones: false,
         overlap: true,
         documents: PACKED,
@@ -99,6 +101,8 @@ impl Setting {
         options.balancing = self.balancing;
         options.groups = (self.groups)(model);
         let mut rank = Rank::new(model, device, &mesh, options)?;
+        drop(rank.optimizer.take()); // so that the peak of memory does not count two
+        rank.optimizer = Some(Optimizer::new(&rank.stage.shards, &self.optimizer)?);
         rank.documents = self.documents;
         rank.postpones = self.postpones;
         Ok((rank, mesh))

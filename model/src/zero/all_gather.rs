@@ -72,7 +72,7 @@ impl Weights {
     }
 
     /// Lets `write` change the shard. The whole buffer must then be gathered again.
-    pub fn change(&mut self, write: impl FnOnce(&Tensor) -> Result<()>) -> Result<()> {
+    pub fn change<T>(&mut self, write: impl FnOnce(&Tensor) -> Result<T>) -> Result<T> {
         self.whole = Whole::Absent; // waits for an all-gather that still reads the shard
         write(&self.shard)
     }

@@ -28,13 +28,13 @@ pub(super) struct FlatBuffer {
 }
 
 /// The tensors that an optimizer reads and writes in this rank's shard of a flat buffer.
-pub(crate) struct ShardUpdate<'a> {
+pub(crate) struct ShardUpdate {
     /// The reduced gradient, in f32.
-    pub gradient: &'a Tensor,
+    pub gradient: Tensor,
     /// The f32 master weights.
-    pub master: &'a Tensor,
+    pub master: Tensor,
     /// The bf16 copy of `master` that the forward and backward read, if there is one.
-    pub rounded: Option<&'a Tensor>,
+    pub rounded: Option<Tensor>,
 }
 
 impl FlatBuffer {
@@ -111,14 +111,12 @@ impl FlatBuffer {
         owned.map(|(range, _)| Ok(sum.columns(range)?)).collect()
     }
 
-    /// Lets `update` change this rank's shard of the weights, and then clears the gradients.
-    pub fn update(&mut self, update: impl FnOnce(ShardUpdate) -> Result<()>) -> Result<()> {
-        let gradients = self.gradients.as_mut().ok_or_else(cannot_train)?;
-        let gradient = gradients.sum()?;
-        let master = &self.master;
-        self.weights
-            .change(|shard| update(ShardUpdate { gradient, master, rounded: (!shard.is(master)).then_some(shard) }))?;
-        gradients.clear()
+    /// The tensors for an update of this rank's shard. The weights must be gathered again after it.
+    pub fn open_for_update(&mut self) -> Result<ShardUpdate> {
+        let gradient = self.gradients()?.sum()?.clone();
+        let master = self.master.clone();
+        let rounded = self.weights.change(|shard| Ok((!shard.is(&master)).then(|| shard.clone())))?;
+        Ok(ShardUpdate { gradient, master, rounded })
     }
 
     /// Adds `delta` to the vector `id`. It must be a small parameter, since only those are their own master.

@@ -19,7 +19,7 @@ mod replicated;
 use std::collections::BTreeMap;
 
 use primus_rt_collectives::{Axis, Mesh};
-use primus_rt_kernels::{Device, Tensor};
+use primus_rt_kernels::{DType, Device, Tensor};
 
 use self::flat_buffer::FlatBuffer;
 pub(crate) use self::flat_buffer::ShardUpdate;
@@ -38,6 +38,7 @@ use crate::params::{BufferKey, Kind, ParamId, ParamLayout};
 pub struct ShardedParams {
     device: Device,
     mesh: Mesh,
+    precision: DType,
     /// The flat buffers of each unit of the model. The units of other pipeline stages have none.
     units: Vec<Unit>,
     /// The pipeline ranks of the embedding and of the head that is tied to it, if they differ and this is one of them.
@@ -85,6 +86,7 @@ impl ShardedParams {
             units: units.collect::<Result<_>>()?,
             device: device.clone(),
             mesh: mesh.clone(),
+            precision: options.precision,
             tied_stages,
             reducing: None,
         })
@@ -95,11 +97,26 @@ impl ShardedParams {
         self.units.len()
     }
 
+    /// The ranks that share the model.
+    pub(crate) fn mesh(&self) -> &Mesh {
+        &self.mesh
+    }
+
+    /// The dtype of matrices and activations.
+    pub(crate) fn precision(&self) -> DType {
+        self.precision
+    }
+
     /// The flat buffers that need optimizer state, each with this rank's shard of it.
     pub(crate) fn trainable_buffers(&self) -> impl Iterator<Item = (BufferId, &Ownership)> {
         self.units.iter().enumerate().flat_map(|(unit, buffers)| {
             trainable(buffers).map(move |(key, buffer)| (BufferId { unit, key }, &buffer.ownership))
         })
+    }
+
+    /// This rank's shard of one trainable buffer, for an update across buffers. [`Self::update_weights`] must follow.
+    pub(crate) fn open_for_update(&mut self, id: BufferId) -> Result<ShardUpdate> {
+        self.unit_mut(id.unit)?.get_mut(&id.key).ok_or_else(|| no_such_unit(id.unit))?.open_for_update()
     }
 
     /// Calls `update` on this rank's shard of each trainable buffer, and clears the gradients.
@@ -110,7 +127,8 @@ impl ShardedParams {
         let first_held = self.units.iter().position(|buffers| !buffers.is_empty());
         for (unit, buffers) in self.units.iter_mut().enumerate() {
             for (key, buffer) in trainable_mut(buffers) {
-                buffer.update(|shard| update(BufferId { unit, key }, shard))?;
+                update(BufferId { unit, key }, buffer.open_for_update()?)?;
+                buffer.gradients_mut()?.clear()?;
             }
             if Some(unit) == first_held {
                 let mut plain = buffers.values_mut().filter(|buffer| buffer.fp8.is_none());

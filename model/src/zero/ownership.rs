@@ -29,6 +29,21 @@ impl Ownership {
         self.range.len()
     }
 
+    /// The shard's elements within the whole buffer.
+    pub fn range(&self) -> &Range<usize> {
+        &self.range
+    }
+
+    /// All parameters of the buffer, whether or not the shard has elements of them.
+    pub fn parameters(&self) -> &[Parameter] {
+        &self.layout.parameters
+    }
+
+    /// A part of the shard. The range counts from the shard's start.
+    pub fn within(&self, part: Range<usize>) -> Self {
+        Self { range: self.range.start + part.start..self.range.start + part.end, ..self.clone() }
+    }
+
     /// The shard, split wherever the parameters' `property` changes. The ranges count from the shard's start.
     pub fn runs<T: PartialEq>(&self, property: fn(&Parameter) -> T) -> impl Iterator<Item = (Range<usize>, T)> {
         let origin = self.range.start;

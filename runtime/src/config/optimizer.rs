@@ -1,6 +1,6 @@
 //! The config's `[optimizer]` table.
 
-use primus_rt_model::{AdamW, Algorithm, OptimizerOptions};
+use primus_rt_model::{AdamW, Algorithm, Muon, OptimizerOptions};
 use serde::{Deserialize, Serialize};
 
 use super::MAX_STEPS;
@@ -67,8 +67,6 @@ impl OptimizerConfig {
         if min_lr > lr && schedule != LrDecay::Constant && reader.faults.len() == faults {
             reader.refuse("optimizer.min_lr", format!("it is above optimizer.lr = {lr}; lower it, or remove the key"));
         }
-        let betas = Kind::any("two numbers from 0 to below 1, such as [0.9, 0.95]")
-            .such_that(|betas: &[f64; 2]| betas.iter().all(|beta| (0.0..1.0).contains(beta)));
         Self {
             schedule,
             min_lr,
@@ -78,11 +76,7 @@ impl OptimizerConfig {
             groups: reader.optional("optimizer.groups", groups()).unwrap_or_default(),
             lr,
             options: OptimizerOptions {
-                algorithm: Algorithm::AdamW(AdamW {
-                    betas: reader.or("optimizer.betas", betas, [0.9, 0.95]),
-                    // Padding has zero moments, so an epsilon that is zero in f32 would give 0 / 0.
-                    eps: reader.or("optimizer.eps", number(1e-30..=1e30), 1e-8),
-                }),
+                algorithm: algorithm(reader),
                 weight_decay: reader.or("optimizer.weight_decay", number(0.0..=1e30), 0.1),
                 max_grad_norm: reader.or("optimizer.clip", number(0.0..=1e30), 1.0),
             },
@@ -95,6 +89,33 @@ impl OptimizerConfig {
         let decay_steps = self.decay_steps.unwrap_or(default_decay_steps);
         let cooldown_steps = self.cooldown_steps.unwrap_or(decay_steps / 10);
         LrSchedule { schedule, lr, min_lr, warmup_steps, decay_steps, cooldown_steps }
+    }
+}
+
+fn algorithm(reader: &mut Reader) -> Algorithm {
+    #[derive(Serialize, Deserialize)]
+    #[serde(rename_all = "lowercase")]
+    enum Name {
+        AdamW,
+        Muon,
+    }
+
+    let is_rate = |rate: &f64| (0.0..1.0).contains(rate);
+    let betas = Kind::any("two numbers from 0 to below 1, such as [0.9, 0.95]")
+        .such_that(move |betas: &[f64; 2]| betas.iter().all(is_rate));
+    let adamw = AdamW {
+        betas: reader.or("optimizer.betas", betas, [0.9, 0.95]),
+        // Padding has zero moments, so an epsilon that is zero in f32 would give 0 / 0.
+        eps: reader.or("optimizer.eps", number(1e-30..=1e30), 1e-8),
+    };
+    let momentum = Kind::any("a number from 0 to below 1").such_that(is_rate);
+    match reader.or("optimizer.name", word("\"adamw\" or \"muon\""), Name::AdamW) {
+        Name::Muon => Algorithm::Muon(Muon { momentum: reader.or("optimizer.momentum", momentum, 0.95), adamw }),
+        Name::AdamW => {
+            // Allowed, so that one config serves both optimizers.
+            reader.take("optimizer.momentum", momentum);
+            Algorithm::AdamW(adamw)
+        }
     }
 }
 

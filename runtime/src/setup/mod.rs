@@ -17,4 +17,5 @@ pub use self::inputs::{Inputs, adapt_spec};
 pub use self::layout::{LayoutConstraints, divisors};
 pub use self::session::Session;
 pub use self::weights::Weights;
+pub(crate) use self::weights::was_trained_by;
 pub use self::workload::Workload;

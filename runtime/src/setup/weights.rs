@@ -1,10 +1,11 @@
 //! The weights that a model starts with.
 
-use primus_rt_model::{Model, Optimizer, Pretrained, Stage, State};
+use primus_rt_model::{Algorithm, Model, Optimizer, Pretrained, Stage, State};
 
 use super::origin::Origin;
 use crate::Result;
 use crate::checkpoint::Checkpoint;
+use crate::config::Resolved;
 
 /// The source of a model's starting weights.
 pub enum Weights {
@@ -40,7 +41,8 @@ impl Weights {
         }
     }
 
-    /// Sets the weights and, where training resumes, the running statistics and the state of `optimizer`.
+    /// Sets the weights and, where training resumes, the running statistics and the state of `optimizer`. A branch
+    /// with another algorithm than its checkpoint's keeps the state of zeros.
     pub fn load(&self, stage: &mut Stage, optimizer: Option<&mut Optimizer>) -> Result<()> {
         match self {
             Self::Resumed(checkpoint) | Self::Continued(checkpoint) | Self::Borrowed(checkpoint) => {
@@ -51,7 +53,7 @@ impl Weights {
         }
         if let Self::Resumed(checkpoint) | Self::Continued(checkpoint) = self {
             stage.running_stats_mut().restore(&checkpoint.run().statistics)?;
-            if let Some(optimizer) = optimizer {
+            if let Some(optimizer) = optimizer.filter(|optimizer| was_trained_by(checkpoint, optimizer.algorithm())) {
                 for &state in optimizer.states() {
                     optimizer.load(state, |region| checkpoint.read(state, region))?;
                 }
@@ -59,4 +61,9 @@ impl Weights {
         }
         Ok(())
     }
+}
+
+/// Whether `checkpoint` holds the state of `algorithm`. A config that names no optimizer is from before Muon.
+pub(crate) fn was_trained_by(checkpoint: &Checkpoint, algorithm: Algorithm) -> bool {
+    Resolved::parse(&checkpoint.run().config).text("optimizer.name").unwrap_or("adamw") == algorithm.name()
 }

@@ -9,7 +9,7 @@ use super::micro_batch::MicroBatchChoice;
 use crate::checkpoint::{Checkpoint, RunState, Store};
 use crate::config::Resolved;
 use crate::output::FolderState;
-use crate::setup::Session;
+use crate::setup::{Session, was_trained_by};
 use crate::{DeviceChoice, Error, Event, Observer, Result};
 
 /// The checkpoint that the run in `dir` resumes from, if any. Work that has been lost gets a warning.
@@ -48,8 +48,10 @@ pub(super) fn state(session: &Session) -> Result<RunState> {
         config: String::new(),
         statistics: Default::default(),
     };
-    let Some(saved) = inputs.carried_on().map(|checkpoint| checkpoint.run()) else { return Ok(new) };
-    let &RunState { step, updates, skipped_in_a_row, tokens, .. } = saved;
+    let Some(checkpoint) = inputs.carried_on() else { return Ok(new) };
+    let saved = checkpoint.run();
+    let &RunState { step, skipped_in_a_row, tokens, .. } = saved;
+    let updates = updates(session, checkpoint)?;
     let steps = config.train.steps;
     let data = match inputs.resumed() {
         Some(_) => inputs.data.resume(&saved.data)?,
@@ -61,6 +63,21 @@ pub(super) fn state(session: &Session) -> Result<RunState> {
         }
     };
     Ok(RunState { step, updates, skipped_in_a_row, tokens, data, ..new })
+}
+
+/// The number of updates that the optimizer has made: none, if a branch starts another one. A resumed run may not.
+fn updates(session: &Session, checkpoint: &Checkpoint) -> Result<u64> {
+    let algorithm = session.config.optimizer.options.algorithm;
+    match session.inputs.resumed() {
+        _ if was_trained_by(checkpoint, algorithm) => Ok(checkpoint.run().updates),
+        None => Ok(0),
+        Some(_) => Err(Error::refused(format!(
+            "optimizer.name = {:?}: {folder} holds the state of another optimizer; change it back, or branch into a new \
+             output.dir with model = {{ from = {folder:?}, init = \"continue\" }}",
+            algorithm.name(),
+            folder = checkpoint.folder().display(),
+        ))),
+    }
 }
 
 /// Whether the global batch or the sequence length differs from that of the checkpoint. The gradients then have other

@@ -1,7 +1,7 @@
 //! Every layout gives the one-rank result. These tests hold the fixtures against their libraries' figures.
 
 mod bf16;
-mod generated;
+pub mod generated;
 
 mod pitfalls;
 mod refusals;
@@ -86,11 +86,11 @@ fn expert_parallelism_alone_matches_the_moe_fixtures() {
 }
 
 /// The same series of choices every time.
-struct Dice(u64);
+pub struct Dice(u64);
 
 impl Dice {
     /// `PRIMUS_RT_LAYOUT_SEED` draws another sample.
-    fn new() -> Self {
+    pub fn new() -> Self {
         Self(std::env::var("PRIMUS_RT_LAYOUT_SEED").map_or(4, |seed| seed.parse().unwrap()))
     }
 
@@ -100,7 +100,7 @@ impl Dice {
     }
 
     /// A layout of 4 to 16 ranks that `fixture` can run in, with `ep`.
-    fn setup(&mut self, fixture: Fixture, ep: usize) -> Setup {
+    pub fn setup(&mut self, fixture: Fixture, ep: usize) -> Setup {
         let (heads, stages) = limits(fixture);
         loop {
             let degrees @ [dp, tp, pp, ulysses, ring] = [(); 5].map(|()| self.pick(&[1, 1, 2, 2, 3, 4]));

@@ -2,6 +2,7 @@
 
 pub(crate) mod experts;
 mod gemm;
+mod muon;
 
 use crate::check::random::Random;
 use crate::ops::{self, Activation, DeltaInputs, DeltaRule, MlpActivation, Recurrence, Sequences};
@@ -11,7 +12,7 @@ use crate::{DType, Device, Result, Tensor, padded};
 /// A test case: it runs an op forward and backward in bf16, and returns every result.
 pub(crate) type Case = fn(&Device) -> Result<Vec<Tensor>>;
 
-pub(crate) const ALL: [(&str, Case); 46] = [
+pub(crate) const ALL: [(&str, Case); 47] = [
     ("linear", gemm::linear),
     ("fp8 linear", |device| gemm::quantized_linear(device, Scaling::Current, Element::E5M2)),
     ("mxfp8 linear", |device| gemm::quantized_linear(device, Scaling::Mx, Element::E4M3)),
@@ -58,6 +59,7 @@ pub(crate) const ALL: [(&str, Case); 46] = [
     ("cross_entropy with its head", gemm::head),
     ("split_cross_entropy", split_cross_entropy),
     ("adamw", adamw),
+    ("muon", muon::update),
 ];
 
 /// The length of a sequence. Cases have two sequences, each of two documents that end inside a chunk.

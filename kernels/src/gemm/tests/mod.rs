@@ -1,4 +1,5 @@
 mod activation;
+mod batched;
 mod dense;
 mod grouped;
 mod head;
