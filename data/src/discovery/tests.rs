@@ -147,3 +147,16 @@ fn a_card_says_which_files_make_up_each_split() {
     assert_refused(with_configs(&[en, fr].concat(), Split::Train), &["README.md", "no default", "\"en\", \"fr\""]);
     assert_refused(with_configs("- [\n", Split::Train), &["README.md", "YAML"]);
 }
+
+#[test]
+fn a_table_whose_log_may_delete_rows_is_refused_by_name() {
+    let logs =
+        [("_delta_log/0.json", "Delta"), (".hoodie/hoodie.properties", "Hudi"), ("metadata/snap-1.avro", "Iceberg")];
+    for (log, format) in logs {
+        let scratch = folder(&format!("table/a.parquet table/{log}"));
+        for source in ["set", "set/table", "set/*"] {
+            assert_refused(names(&scratch, source, Split::Train), &[format, "deleted"]);
+        }
+        assert_eq!(names(&scratch, "set/table/*.parquet", Split::Train).unwrap(), "table/a.parquet");
+    }
+}

@@ -23,6 +23,13 @@ fn collect(path: PathBuf, files: &mut Vec<PathBuf>) -> Result<()> {
         files.push(path);
         return Ok(());
     }
+    if let Some(format) = table_format(&path) {
+        return Err(refused!(
+            "{} belongs to {format} table, whose files also hold rows that were deleted or replaced; write its \
+             present rows out as plain Parquet, or name the files to read by a glob such as \"table/*.parquet\"",
+            path.display()
+        ));
+    }
     if path.is_symlink() && path.ancestors().skip(1).any(|above| identity(above) == identity(&path)) {
         return Err(refused!("{} is a link to a folder that it lies in; remove the link", path.display()));
     }
@@ -32,6 +39,23 @@ fn collect(path: PathBuf, files: &mut Vec<PathBuf>) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// The kind of table whose log `folder` is or holds. Only that log says which of the table's rows still count.
+fn table_format(folder: &Path) -> Option<&'static str> {
+    let is_snapshot = |entry: fs::DirEntry| {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        name.starts_with("snap-") && name.ends_with(".avro")
+    };
+    if folder.ends_with("_delta_log") {
+        Some("a Delta Lake")
+    } else if folder.join(".hoodie").is_dir() {
+        Some("a Hudi")
+    } else if folder.ends_with("metadata") && fs::read_dir(folder).into_iter().flatten().flatten().any(is_snapshot) {
+        Some("an Iceberg")
+    } else {
+        None
+    }
 }
 
 /// The matches of a glob, or else of the same glob over prefixes. As in a shell, wildcards skip hidden names.

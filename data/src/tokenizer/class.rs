@@ -44,7 +44,9 @@ pub(super) enum Class {
     GptNeoX,
     Qwen2,
     Qwen3_5,
+    Cohere,
     Llama,
+    CodeLlama,
     Gemma,
 }
 
@@ -63,6 +65,7 @@ pub(super) fn choose<'a>(named: Option<&'a str>, model_type: Option<&str>) -> Op
         "gpt_neox" | "mamba" | "mamba2" | "falcon_mamba" | "mpt" | "olmo" | "olmoe" => Some(Class::GptNeoX),
         "qwen2" | "qwen2_moe" | "qwen3" | "qwen3_moe" | "qwen3_next" => Some(Class::Qwen2),
         "qwen3_5" | "qwen3_5_moe" | "qwen3_5_text" => Some(Class::Qwen3_5),
+        "cohere" | "cohere2" | "aya_vision" => Some(Class::Cohere),
         "gemma" | "gemma2" | "gemma3" | "gemma3_text" => Some(Class::Gemma),
         _ => None,
     };
@@ -90,7 +93,16 @@ pub(super) fn overridden_pipeline(name: &str, definition: &Value, config: &Value
 
 impl Class {
     pub fn named(name: &str) -> Option<Self> {
-        let all = [Self::Gpt2, Self::GptNeoX, Self::Qwen2, Self::Qwen3_5, Self::Llama, Self::Gemma];
+        let all = [
+            Self::Gpt2,
+            Self::GptNeoX,
+            Self::Qwen2,
+            Self::Qwen3_5,
+            Self::Cohere,
+            Self::Llama,
+            Self::CodeLlama,
+            Self::Gemma,
+        ];
         all.into_iter().find(|class| class.name() == name.trim_end_matches("Fast"))
     }
 
@@ -100,7 +112,9 @@ impl Class {
             Self::GptNeoX => "GPTNeoXTokenizer",
             Self::Qwen2 => "Qwen2Tokenizer",
             Self::Qwen3_5 => "Qwen3_5Tokenizer",
+            Self::Cohere => "CohereTokenizer",
             Self::Llama => "LlamaTokenizer",
+            Self::CodeLlama => "CodeLlamaTokenizer",
             Self::Gemma => "GemmaTokenizer",
         }
     }
@@ -109,7 +123,8 @@ impl Class {
     /// from which that class would drop every space.
     pub fn fits(self, definition: &Value) -> bool {
         let is_byte_level = definition["pre_tokenizer"].to_string().contains("\"ByteLevel\"");
-        definition["model"]["merges"].is_array() && is_byte_level != matches!(self, Self::Llama | Self::Gemma)
+        definition["model"]["merges"].is_array()
+            && is_byte_level != matches!(self, Self::Llama | Self::CodeLlama | Self::Gemma)
     }
 
     /// The special tokens that apply where the settings do not mention them.
@@ -119,6 +134,12 @@ impl Class {
             Self::Gpt2 => json!({"bos_token": end, "eos_token": end, "unk_token": end}),
             Self::GptNeoX => json!({"bos_token": end, "eos_token": end, "unk_token": end, "pad_token": "<|padding|>"}),
             Self::Qwen2 | Self::Qwen3_5 => json!({"eos_token": end, "unk_token": end, "pad_token": end}),
+            Self::Cohere => json!({"bos_token": "<BOS_TOKEN>", "eos_token": "<|END_OF_TURN_TOKEN|>",
+                                   "unk_token": "<UNK>", "pad_token": "<PAD>", "cls_token": "<CLS>",
+                                   "sep_token": "<SEP>", "mask_token": "<MASK_TOKEN>"}),
+            Self::CodeLlama => json!({"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>",
+                                      "prefix_token": "▁<PRE>", "middle_token": "▁<MID>", "suffix_token": "▁<SUF>",
+                                      "eot_token": "▁<EOT>"}),
             Self::Llama => json!({"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}),
             Self::Gemma => json!({"bos_token": "<bos>", "eos_token": "<eos>", "unk_token": "<unk>",
                                   "pad_token": "<pad>", "mask_token": "<mask>"}),
@@ -134,7 +155,8 @@ impl Class {
     }
 
     fn own_pipeline(self, config: &Value) -> Pipeline {
-        let add_prefix_space = config["add_prefix_space"].as_bool().unwrap_or(self == Self::Llama);
+        let add_prefix_space =
+            config["add_prefix_space"].as_bool().unwrap_or(matches!(self, Self::Llama | Self::CodeLlama));
         let nfc = json!({"type": "NFC"});
         let of_bytes = |normalizer, pre_tokenizer| Pipeline { normalizer, pre_tokenizer, decoder: byte_level(false) };
         let replace = |old, new| json!({"type": "Replace", "pattern": {"String": old}, "content": new});
@@ -144,8 +166,12 @@ impl Class {
             Self::GptNeoX => of_bytes(nfc, byte_level(add_prefix_space)),
             Self::Qwen2 => of_bytes(nfc, split_into_bytes(QWEN2_PATTERN, add_prefix_space)),
             Self::Qwen3_5 => of_bytes(nfc, split_into_bytes(QWEN3_5_PATTERN, add_prefix_space)),
-            Self::Llama => {
-                let scheme = match (add_prefix_space, config["legacy"] == true) {
+            Self::Cohere => {
+                let steps = [json!({"type": "Digits", "individual_digits": true}), byte_level(add_prefix_space)];
+                of_bytes(nfc, json!({"type": "Sequence", "pretokenizers": steps}))
+            }
+            Self::Llama | Self::CodeLlama => {
+                let scheme = match (add_prefix_space, self == Self::Llama && config["legacy"] == true) {
                     (false, _) => "never",
                     (true, true) => "always",
                     (true, false) => "first",

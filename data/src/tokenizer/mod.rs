@@ -50,6 +50,8 @@ pub(crate) struct Tokenizer {
     has_several_starts: bool,
     /// Whether the run's weights have learned this tokenizer's ids, so that no error may suggest another tokenizer.
     is_tied_to_weights: bool,
+    /// Whether a new run's pretrained weights have learned the ids that the settings give, and not those of 0.1.0.
+    needs_settings: bool,
     former_reading_warning: Once,
 }
 
@@ -85,6 +87,7 @@ impl Tokenizer {
             lacks_eos: *eos == Special::Default && pretrained.end_token.is_none(),
             has_several_starts: *bos == Special::Default && pretrained.start_tokens.len() > 1,
             is_tied_to_weights: false,
+            needs_settings: false,
             former_reading_warning: Once::new(),
             pretrained,
         })
@@ -169,6 +172,14 @@ impl Tokenizer {
             _ if !own.same_ids_as(recorded) && self.is_tied_to_weights => String::new(),
             _ if !own.same_ids_as(recorded) => format!("set data.tokenizer = {:?}, or ", recorded.name),
             [true, true] if own.hash == recorded.hash || !recorded.ignores_settings() => return Ok(()),
+            fitting if (fitting == [true; 2] || as_formerly) && self.needs_settings => {
+                return Err(refused!(
+                    "{path} is of release 0.1.0, which left out settings of the tokenizer {0}, so the weights of \
+                     model.from would get other ids than they have learned; prepare the text again with --tokenizer \
+                     {0}. To train on these ids on purpose, set data.replace_tokenizer = true",
+                    own.name
+                ));
+            }
             fitting if fitting == [true; 2] || as_formerly => {
                 self.former_reading_warning.call_once(|| {
                     tracing::warn!(

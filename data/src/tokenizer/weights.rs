@@ -101,7 +101,10 @@ impl Tokenizer {
             StartingWeights::Resumed(Some(recorded)) if recorded.ignores_settings() => Reading::DefinitionOnly,
             _ => Reading::WithSettings,
         };
-        Ok(Self { is_tied_to_weights: *weights != StartingWeights::Random, ..Self::read(spec, bos, eos, reading)? })
+        let is_tied_to_weights = *weights != StartingWeights::Random;
+        let needs_settings = matches!(weights, StartingWeights::Pretrained(recorded)
+            if !recorded.as_ref().is_some_and(TokenizerId::ignores_settings));
+        Ok(Self { is_tied_to_weights, needs_settings, ..Self::read(spec, bos, eos, reading)? })
     }
 
     /// This tokenizer as release 0.1.0 read it, if that made all the `recorded` token files and gives other ids. New

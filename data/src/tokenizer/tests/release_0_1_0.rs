@@ -35,6 +35,12 @@ fn its_token_files_open_with_their_tokenizer_or_a_checkpoints_copy_of_it() {
     };
     assert_eq!(read_from(&resumed, Some(&data.start()), 1).unwrap().0[0].tokens, [11, 11]);
 
+    // Published weights have learned the ids with the settings. Those of a run on these files have not.
+    let from = |weights| Data::open(&DataOptions { weights, model_folder: Some(scratch.path("t")), ..options.clone() });
+    assert_refused(from(StartingWeights::Pretrained(None)), &["old.json", "0.1.0", "prepare the text again"]);
+    assert!(from(StartingWeights::Pretrained(data.start().tokenizer().cloned())).is_ok());
+    assert!(from(StartingWeights::Resumed(Some(identity(options.tokenizer.as_ref().unwrap())))).is_ok());
+
     // The new weights have seen no start token, so neither do their prompts.
     let codec = Codec::open(&scratch.path("checkpoint"), 17, Some(&data.start())).unwrap();
     assert_eq!(codec.encode("ab").unwrap(), [11]);
