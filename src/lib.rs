@@ -39,7 +39,8 @@ pub use primus_rt_model::api::{
     Linear, Mesh, Norm, Options, Parameter, Pending, Result, Sublayer, Tape, Tensor, Tokens, Var, Width,
 };
 pub use primus_rt_runtime::{
-    Action, DeviceChoice, Evaluation, Event, Outcome, Pipeline, Schedule, Start, StepMetrics, TrainOptions, Work,
+    Action, DeviceChoice, Evaluation, Event, Outcome, Pipeline, Schedule, SourceEvaluation, Start, StepMetrics,
+    TrainOptions, Work,
 };
 
 pub use self::one_rank::{Config, evaluate, train};

@@ -4,17 +4,20 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
+use crate::file_checksums::StartLimits;
 use crate::sampling::{Training, Validation};
 use crate::sources::Sources;
 use crate::tokenizer::{Tokenizer, TokenizerId};
-use crate::{Batch, Cursor, DataOptions, Epochs, Error, Prefetcher, Result};
+use crate::{
+    Batch, Cursor, DataOptions, Epochs, Error, FileChecksums, FileHasher, Location, Prefetcher, Result, ValidationBatch,
+};
 
 /// The training and validation data of a run. Clones share it, so the ranks of one process open it once.
 ///
 /// `rows`, wherever it appears, is the part of `0..global_batch` that this rank reads.
 #[derive(Clone)]
 pub struct Data {
-    training: Arc<Training>,
+    pub(crate) training: Arc<Training>,
     validation: Arc<Validation>,
     tokenizer: Option<Arc<Tokenizer>>,
     tokenizer_id: Option<TokenizerId>,
@@ -56,6 +59,18 @@ impl Data {
     /// The epochs that each training source will have had, `steps` after `cursor`. Mock data has no entry.
     pub fn epochs(&self, cursor: &Cursor, steps: u64) -> Vec<Epochs> {
         self.training.epochs(cursor, steps)
+    }
+
+    /// How many steps after `cursor` complete this many `epochs` of the training data: negative if it is past them, and
+    /// `None` with mock data. An epoch has as many samples as the sources whose weight is not zero.
+    pub fn steps_to_epochs(&self, cursor: &Cursor, epochs: f64) -> Option<i128> {
+        self.training.steps_to_epochs(cursor, epochs)
+    }
+
+    /// Refuses a token file that differs from its `saved` checksum, and starts to hash the tokens that have none yet.
+    /// One rank of a job calls it.
+    pub fn hash_files(&self, saved: &FileChecksums) -> Result<FileHasher> {
+        FileHasher::start(self.training.sources(), self.training.is_packed(), saved, StartLimits::DEFAULT)
     }
 
     /// The cursor of a new run.
@@ -101,10 +116,16 @@ impl Data {
         self.validation.batch_count()
     }
 
-    /// Starts a thread that reads the validation data once. Every rank gets the same number of whole batches:
-    /// the end is padded with targets that do not count.
-    pub fn valid_batches(&self, rows: Range<usize>) -> Result<Prefetcher<Batch>> {
-        Prefetcher::spawn(self.validation.clone().batches(rows))
+    /// The sources of the validation data, in the order of [`ValidationBatch::source`].
+    pub fn valid_sources(&self) -> impl Iterator<Item = &Location> {
+        self.validation.locations()
+    }
+
+    /// Starts a thread that reads the validation data once, or as many of its samples as fill `most_batches` global
+    /// batches. Every rank gets the same number of whole batches: each source's end is padded with targets that do not
+    /// count.
+    pub fn valid_batches(&self, rows: Range<usize>, most_batches: u64) -> Result<Prefetcher<ValidationBatch>> {
+        Prefetcher::spawn(self.validation.clone().batches(rows, most_batches))
     }
 
     /// Writes the tokenizer's files, if it has any, into an existing folder. As [`DataOptions::model_folder`],

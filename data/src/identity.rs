@@ -130,7 +130,7 @@ fn spread(range: Range<u64>, count: u64, width: u64) -> impl Iterator<Item = Ran
     })
 }
 
-fn hash_ids(corpus: &Corpus, windows: impl Iterator<Item = Range<u64>>) -> Result<Checksum> {
+pub(crate) fn hash_ids(corpus: &Corpus, windows: impl Iterator<Item = Range<u64>>) -> Result<Checksum> {
     let mut hasher = Xxh3::new();
     for window in windows {
         let ids: Vec<_> = corpus.read_unchecked(window)?.into_iter().map(|id| (id as i32).to_le_bytes()).collect();
@@ -139,7 +139,7 @@ fn hash_ids(corpus: &Corpus, windows: impl Iterator<Item = Range<u64>>) -> Resul
     Ok(Checksum(hasher.digest()))
 }
 
-fn hash_document_starts(corpus: &Corpus, windows: impl Iterator<Item = Range<u64>>) -> Result<Checksum> {
+pub(crate) fn hash_document_starts(corpus: &Corpus, windows: impl Iterator<Item = Range<u64>>) -> Result<Checksum> {
     let mut hasher = Xxh3::new();
     for window in windows {
         corpus.document_starts(window)?.iter().for_each(|start| hasher.update(&start.to_le_bytes()));
@@ -149,7 +149,7 @@ fn hash_document_starts(corpus: &Corpus, windows: impl Iterator<Item = Range<u64
 
 /// An XXH3 hash. It is stored in hexadecimal, since many readers of JSON round large numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Checksum(u64);
+pub(crate) struct Checksum(pub u64);
 
 impl Serialize for Checksum {
     fn serialize<S: Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {

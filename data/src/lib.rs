@@ -22,6 +22,7 @@ mod corpus;
 mod data;
 mod discovery;
 mod error;
+mod file_checksums;
 mod files;
 mod format;
 pub mod hub;
@@ -42,10 +43,11 @@ mod tokenizer;
 pub use codec::Codec;
 pub use data::Data;
 pub use error::{Error, Result};
+pub use file_checksums::{FileChecksums, FileHasher};
 pub use options::{DataOptions, Location, Source};
 pub use prefetch::Prefetcher;
 pub use prepare::{PrepareOptions, prepare};
-pub use sampling::{Batch, Cursor, Epochs, MAX_TOKENS_PER_RANK, UNCOUNTED};
+pub use sampling::{Batch, Cursor, Epochs, MAX_TOKENS_PER_RANK, UNCOUNTED, ValidationBatch};
 pub use text::Progress;
 pub use tokenizer::{
     CHAT_TEMPLATES, Special, StartingWeights, TOKENIZER_FILES, TokenizerId, TokenizerSpec, download_tokenizer,

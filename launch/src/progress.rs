@@ -105,6 +105,9 @@ impl Run {
 }
 
 pub(crate) fn describe(evaluation: &Evaluation) -> String {
-    let Evaluation { step, valid_loss, valid_targets, .. } = *evaluation;
-    format!("step {step}  validation loss {valid_loss:.4} over {} targets", HumanCount(valid_targets))
+    let loss = |loss: f64, targets| format!("{loss:.4} over {} targets", HumanCount(targets));
+    let Evaluation { step, valid_loss, valid_targets, ref valid_sources, .. } = *evaluation;
+    let sources = valid_sources.iter();
+    let lines = sources.map(|source| format!("\n  {}  {}", loss(source.valid_loss, source.valid_targets), source.path));
+    format!("step {step}  validation loss {}{}", loss(valid_loss, valid_targets), String::from_iter(lines))
 }

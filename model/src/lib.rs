@@ -60,7 +60,8 @@ pub use api::bridge::Exchange;
 pub use decoder::Decoder;
 pub use error::{Error, Fault, Result};
 pub use hf::{
-    Contents, CopiedTensor, Export, FileTensor, Pretrained, WEIGHT_FILES, read_notes, read_spec, untrained_by_config,
+    Contents, CopiedTensor, Export, FileTensor, Pretrained, QueryScales, WEIGHT_FILES, read_notes, read_spec,
+    untrained_by_config,
 };
 pub use model::Model;
 pub use named::Named;

@@ -1,6 +1,8 @@
 //! Errors. A refusal is about bad input and comes before any work; a failure is anything else.
 
+use std::any::Any;
 use std::fmt::Display;
+use std::io::{self, ErrorKind};
 use std::path::Path;
 
 use primus_rt_collectives as collectives;
@@ -23,6 +25,10 @@ pub struct Error {
 enum Kind {
     Refused,
     OutOfMemory,
+    /// A file system has no room, or a quota is used up.
+    NoSpace,
+    /// Any other error in reading or writing a file.
+    Io,
     Failed,
 }
 
@@ -36,8 +42,27 @@ impl Error {
         self.kind == Kind::OutOfMemory
     }
 
+    /// Whether it is an error of the file system, which may pass.
+    pub(crate) fn is_io(&self) -> bool {
+        matches!(self.kind, Kind::Io | Kind::NoSpace)
+    }
+
+    pub(crate) fn is_no_space(&self) -> bool {
+        self.kind == Kind::NoSpace
+    }
+
+    /// An error of the file system, from a message that names the file.
+    pub(crate) fn io(message: impl Display) -> Self {
+        Self { message: message.to_string(), kind: Kind::Io }
+    }
+
+    /// The same kind of error, as the cause of what `context` says.
+    pub(crate) fn causing(self, context: impl Display) -> Self {
+        Self { message: format!("{context}: {}", self.message), ..self }
+    }
+
     pub(crate) fn on_rank(self, rank: usize) -> Self {
-        Self { message: format!("rank {rank}: {}", self.message), ..self }
+        self.causing(format!("rank {rank}"))
     }
 
     /// Puts `key` before the message of a refusal, to name the setting that it is about.
@@ -55,7 +80,7 @@ impl Error {
         Self::new(message, false)
     }
 
-    pub(crate) fn no_thread(cause: std::io::Error) -> Self {
+    pub(crate) fn no_thread(cause: io::Error) -> Self {
         Self::failed(format!("cannot start a thread: {cause}; raise `ulimit -u`"))
     }
 
@@ -115,13 +140,19 @@ pub trait OnFile<T> {
     fn writing(self, path: &Path) -> Result<T>;
 }
 
-impl<T, E: Display> OnFile<T> for Result<T, E> {
+impl<T, E: Display + 'static> OnFile<T> for Result<T, E> {
     fn reading(self, path: &Path) -> Result<T> {
-        self.map_err(|cause| Error::failed(format!("cannot read {}: {cause}", path.display())))
+        self.map_err(|cause| Error::io(format!("cannot read {}: {cause}", path.display())))
     }
 
     fn writing(self, path: &Path) -> Result<T> {
         let way_out = "check the free space and permissions there";
-        self.map_err(|cause| Error::failed(format!("cannot write {}: {cause}; {way_out}", path.display())))
+        self.map_err(|cause| {
+            let kind = match (&cause as &dyn Any).downcast_ref().map(io::Error::kind) {
+                Some(ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => Kind::NoSpace,
+                _ => Kind::Io,
+            };
+            Error { message: format!("cannot write {}: {cause}; {way_out}", path.display()), kind }
+        })
     }
 }

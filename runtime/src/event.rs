@@ -57,7 +57,7 @@ pub struct Start {
     pub done_steps: u64,
     /// The step after which this job ends, unless its time limit comes first.
     pub last_step: u64,
-    /// `train.steps`.
+    /// `train.steps`, or the number of steps that `train.tokens` or `train.epochs` comes to.
     pub steps: u64,
     /// Sequences per step, over all ranks.
     pub global_batch: usize,
@@ -116,5 +116,20 @@ pub struct Evaluation {
     /// Mean cross-entropy over the counted targets.
     pub valid_loss: f64,
     /// How many targets were counted.
+    pub valid_targets: u64,
+    /// Each source's part of the result, if the validation data has several.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub valid_sources: Vec<SourceEvaluation>,
+}
+
+/// The validation loss of one source.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct SourceEvaluation {
+    /// The entry of `data.valid`, or of `data.train` under `data.split`, as an absolute path.
+    pub path: String,
+    /// Mean cross-entropy over the source's counted targets; NaN if `eval.batches` reaches none.
+    pub valid_loss: f64,
+    /// How many of its targets were counted.
     pub valid_targets: u64,
 }

@@ -31,6 +31,6 @@ pub mod train;
 pub use config::{Config, DeviceChoice, Registry};
 pub use consensus::Consensus;
 pub use error::{Error, OnFile, Result};
-pub use event::{Evaluation, Event, Observer, Start, StepMetrics};
+pub use event::{Evaluation, Event, Observer, SourceEvaluation, Start, StepMetrics};
 pub use pipeline::{Action, Pipeline, Schedule, Work};
 pub use train::{Outcome, TrainOptions, evaluate, train};

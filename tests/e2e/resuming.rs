@@ -240,6 +240,28 @@ fn a_run_at_its_stop_is_not_the_result_of_another_config() {
 }
 
 #[test]
+fn an_unfinished_run_is_not_continued_by_another_config_or_point_of_a_sweep() {
+    let scratch = Scratch::with_tiny_run();
+    scratch.train(Alone, &["optimizer.lr=0.02", "--stop-after=1"]).succeeds();
+    let before = scratch.snapshot("runs");
+    let words = ["optimizer.lr = ", "where the run had 0.02", "another output.dir", "--set output.dir="];
+    scratch.train(Ranks(2), &["optimizer.lr=0.03"]).refuses(&words);
+    scratch.train(Alone, &[]).refuses(&words);
+    let edited = scratch.read("run.toml").replace("lr = 0.01", "lr = 0.02, clip = 0.5");
+    scratch.write("b/run.toml", edited.replace("text.jsonl", "../text.jsonl"));
+    scratch.run(&["--config", "b/run.toml"]).refuses(&["holds a run of", "optimizer.clip = 0.5"]);
+    assert!(scratch.snapshot("runs") == before);
+
+    scratch.write("run.toml", edited);
+    scratch.train(Alone, &["train.steps=9", "--stop-after=2"]).succeeds().says(&["optimizer.clip changed"]);
+    scratch.run(&["--config", "b/run.toml", "--stop-after=3"]).succeeds();
+    let named = scratch.train(Alone, &["optimizer.lr=0.03", "output.dir=runs/run", "--stop-after=4"]);
+    named.succeeds().says(&["optimizer.lr changed"]);
+    scratch.write("runs/run/run.toml", scratch.read("runs/run/run.toml").replace("lr = 0.03", "lr = 0.04"));
+    scratch.run(&["--config", "runs/run/run.toml"]).succeeds().says(&["optimizer.lr changed", "finished at step 6"]);
+}
+
+#[test]
 fn a_stopped_run_can_be_ended_at_its_step_but_not_before_it() {
     let scratch = Scratch::with_tiny_run();
     scratch.train(Alone, &["--stop-after", "3"]).succeeds();

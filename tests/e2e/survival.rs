@@ -187,18 +187,63 @@ fn a_save_that_one_rank_never_finished_is_not_taken_for_a_checkpoint() {
 }
 
 #[test]
-fn a_full_disk_is_one_clear_error_and_harms_no_checkpoint() {
+fn a_full_disk_costs_only_a_checkpoint_that_the_save_replaces() {
+    // The only checkpoint stays, whatever `keep` is.
+    for (keep, kept) in [(1, "step-000003"), (2, "step-000003"), (3, "step-000002 step-000003")] {
+        let scratch = Scratch::with_tiny_run();
+        let saving = format!("checkpoint={{ every = 1, keep = {keep}, background = false }}");
+        // The first attempt meets a full disk, and the next ones a folder in their way, until the test has looked.
+        let meddle = || {
+            symlink("/dev/full", second_shard(&scratch)).unwrap();
+            scratch.write("runs/run/checkpoints/step-000004/in the way", "");
+        };
+        let mut job = Piped::start_and(&scratch, Ranks(2), &["data.train=mock", &saving, "--stop-after=4"], meddle);
+        assert!(job.read_to("warning: step 4 was not saved"), "{}", job.log);
+        let mut names = checkpoints(&scratch);
+        names.retain(|name| !name.starts_with("step-000004"));
+        assert_eq!(names.join(" "), kept);
+        fs::rename(scratch.path("runs/run/checkpoints/step-000004"), scratch.path("out of the way")).unwrap();
+        job.end().succeeds().says(&["saved step 4"]);
+    }
+}
+
+/// Makes every save of `step` fail, until the returned file is removed.
+fn block_saves_of(scratch: &Scratch, step: u64) -> std::path::PathBuf {
+    scratch.write(&format!("runs/run/checkpoints/step-{step:06}.partial"), "not a folder")
+}
+
+#[test]
+fn training_outlasts_a_save_that_fails_and_the_next_one_stands_in_for_its_milestone() {
+    for background in [true, false] {
+        let scratch = Scratch::with_tiny_run();
+        let saving = format!("checkpoint={{ keep_every = 4, keep = 1, background = {background} }}");
+        let run = ["data.train=mock", &saving];
+        scratch.train(Ranks(2), &[&run[..], &["output.dir=unbroken"]].concat()).succeeds();
+        let ended = Piped::start_and(&scratch, Ranks(2), &run, || drop(block_saves_of(&scratch, 4))).end();
+        ended.succeeds().says(&["warning: step 4 was not saved", "will try again", "finished at step 6"]);
+        assert_eq!(results(&scratch, RUN), results(&scratch, "unbroken"));
+        assert!(shards(&scratch, RUN, 6) == shards(&scratch, "unbroken", 6));
+        let is_milestone = |name: &String| scratch.path(&format!("{RUN}/checkpoints/{name}/milestone")).exists();
+        assert_eq!(checkpoints(&scratch).into_iter().filter(is_milestone).count(), 1);
+    }
+}
+
+#[test]
+fn a_job_that_cannot_save_at_its_end_keeps_trying_for_a_while_and_harms_no_checkpoint() {
     let scratch = Scratch::with_tiny_run();
     let run = [&SAVES_AT_2_AND_4[..], &["checkpoint.keep=1"]].concat();
-    scratch.train(Ranks(2), &[&run[..], &["output.dir=unbroken"]].concat()).succeeds();
-    let fill = || symlink("/dev/full", second_shard(&scratch)).unwrap();
-    let ended = Piped::start_and(&scratch, Ranks(2), &run, fill).end();
-    ended.exits(1).says(&["step 4 was not saved", "shard-00001", "No space left on device", "free space"]);
+    let impatient = [&run[..], &["parallel.timeout_s=2"]].concat();
+    let ended = Piped::start_and(&scratch, Ranks(2), &impatient, || drop(block_saves_of(&scratch, 6))).end();
+    ended.exits(1).says(&["keeps trying", "error: step 6 was not saved", "step-000006.partial", "free space"]);
     assert_eq!(ended.stderr.matches("error:").count(), 1, "{}", ended.stderr);
-    assert_eq!((&status(&scratch)["state"], &status(&scratch)["saved_step"]), (&json!("failed"), &json!(2)));
-    assert_eq!(checkpoints(&scratch), ["step-000002"]);
-    scratch.train(Ranks(2), &run).succeeds();
-    assert_eq!(results(&scratch, RUN), results(&scratch, "unbroken"));
+    assert_eq!((&status(&scratch)["state"], &status(&scratch)["saved_step"]), (&json!("failed"), &json!(4)));
+
+    let scratch = Scratch::with_tiny_run();
+    let mut job = Piped::start_and(&scratch, Ranks(2), &run, || drop(block_saves_of(&scratch, 6)));
+    while job.read_to("warning: step 6") && !job.log.contains("keeps trying") {}
+    fs::remove_file(block_saves_of(&scratch, 6)).unwrap();
+    job.end().succeeds();
+    assert_eq!(checkpoints(&scratch), ["step-000006"]);
 }
 
 #[test]

@@ -12,13 +12,14 @@ use std::path::{Path, PathBuf};
 
 use primus_rt_collectives::Mesh;
 use primus_rt_model::Export;
-use primus_rt_runtime::checkpoint::{Checkpoint, Store};
+use primus_rt_runtime::checkpoint::Checkpoint;
 use primus_rt_runtime::config::Resolved;
 use primus_rt_runtime::{Error, Event, Observer, Result};
 
 use self::base::Base;
 use self::folder::Folder;
 pub use self::weights::ExportType;
+use self::weights::Weights;
 
 /// The options of [`export`]. Start from [`ExportOptions::new`] and set the rest.
 #[derive(Clone, Debug)]
@@ -28,6 +29,8 @@ pub struct ExportOptions {
     pub out: PathBuf,
     /// The checkpoint's step; `None` for the newest that is intact.
     pub step: Option<u64>,
+    /// The steps whose checkpoints to average, in place of `step`. Everything but the weights is the latest one's.
+    pub average: Vec<u64>,
     /// The element type of the trained tensors.
     pub dtype: ExportType,
     /// A Hugging Face folder or hub id of the same architecture, whose names, config and untrained tensors are kept.
@@ -42,7 +45,15 @@ pub struct ExportOptions {
 impl ExportOptions {
     /// The required option, with the default of every other.
     pub fn new(out: PathBuf) -> Self {
-        Self { out, step: None, dtype: ExportType::F32, base: None, family: None, shard_bytes: 5_000_000_000 }
+        Self {
+            out,
+            step: None,
+            average: Vec::new(),
+            dtype: ExportType::F32,
+            base: None,
+            family: None,
+            shard_bytes: 5_000_000_000,
+        }
     }
 }
 
@@ -56,13 +67,18 @@ pub struct Exported {
     pub step: u64,
     /// The family whose library loads the export.
     pub family: String,
+    averaged: Vec<u64>,
     how_to_load: Option<&'static str>,
 }
 
 impl fmt::Display for Exported {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let how = self.how_to_load.map(|how| format!(", to be loaded {how}")).unwrap_or_default();
-        write!(f, "exported step {} to {} as {}{how}", self.step, self.out.display(), self.family)
+        let what = match &self.averaged[..] {
+            [] | [_] => format!("step {}", self.step),
+            steps => format!("the mean of steps {steps:?}"),
+        };
+        write!(f, "exported {what} to {} as {}{how}", self.out.display(), self.family)
     }
 }
 
@@ -71,19 +87,21 @@ impl fmt::Display for Exported {
 /// It needs no device, and replaces no file. After an error nothing is left behind.
 pub fn export(run: &Path, options: &ExportOptions, observer: &mut dyn Observer) -> Result<Exported> {
     Folder::check(&options.out)?;
-    let checkpoint = &open(run, options.step, observer)?;
+    let checkpoints = &open(run, options, observer)?;
+    let checkpoint = &checkpoints[checkpoints.len() - 1];
     let state = checkpoint.run();
     if let Some(name) = state.model.custom_sublayer() {
         let way_out = "use `eval` or `generate` of the program that trained it, or read the checkpoint's safetensors";
         let problem = format!("its sublayer {name:?} is a program's own, so no library could load an export");
         return Err(Error::refused(format!("{}: {problem}; {way_out}", run.display())));
     }
-    let (base, export) = choose_form(checkpoint, options, observer)?;
+    let (base, mut export) = choose_form(checkpoint, options, observer)?;
+    let weights = Weights { checkpoints, query_scales: export.restate_yarn(&state.model) };
     export.notes.iter().for_each(|note| observer.observe(Event::Warning(note)));
     let codec = tokenizer::find(checkpoint, base.as_ref(), observer);
 
     let folder = Folder::create(&options.out)?;
-    weights::write(&folder, checkpoint, &export, options.dtype, options.shard_bytes)?;
+    weights::write(&folder, &weights, &export, options.dtype, options.shard_bytes)?;
     settings::write(&folder, checkpoint, &export, codec.as_ref(), base.as_ref(), options.dtype)?;
     if let Some((name, code)) = export.code {
         folder.write(name, code.as_bytes())?;
@@ -93,6 +111,7 @@ pub fn export(run: &Path, options: &ExportOptions, observer: &mut dyn Observer) 
         out: options.out.clone(),
         step: state.step,
         family: export.family.into(),
+        averaged: options.average.clone(),
         how_to_load: export.how_to_load,
     })
 }
@@ -124,22 +143,18 @@ fn choose_form(
     Ok((None, export))
 }
 
-fn open(run: &Path, step: Option<u64>, observer: &mut dyn Observer) -> Result<Checkpoint> {
+/// The checkpoints whose weights are exported, oldest first. There is at least one.
+fn open(run: &Path, options: &ExportOptions, observer: &mut dyn Observer) -> Result<Vec<Checkpoint>> {
     let mesh = Mesh::single();
-    let store = Store::of_run(run);
-    let lacking = |step, steps: &[u64]| {
-        Error::refused(format!("--step {step}: {} has no such checkpoint; use one of {steps:?}", run.display()))
-    };
-    let none = || Error::refused(format!("{} holds no checkpoint; name the output.dir of a run", run.display()));
-    let checkpoint = match (step, store.steps().map_err(Error::refused)?) {
-        _ if Checkpoint::is_at(run) => Checkpoint::open(run, mesh.world()).map_err(Error::refused)?,
-        (_, steps) if steps.is_empty() => return Err(none()),
-        (Some(step), steps) if !steps.contains(&step) => return Err(lacking(step, &steps)),
-        (Some(step), _) => Checkpoint::open(&store.folder(step), mesh.world()).map_err(Error::refused)?,
-        (None, _) => store.newest(mesh.world(), observer)?.ok_or_else(none)?,
-    };
-    match step {
-        Some(step) if step != checkpoint.run().step => Err(lacking(step, &[checkpoint.run().step])),
-        _ => Ok(checkpoint),
+    let mut open = |option, step| Checkpoint::of_run(run, option, step, mesh.world(), observer);
+    let mut steps = options.average.clone();
+    steps.sort_unstable();
+    if let Some(twice) = steps.windows(2).find(|pair| pair[0] == pair[1]) {
+        return Err(Error::refused(format!("--average has step {} twice; name each step once", twice[0])));
+    }
+    match options.step {
+        step if steps.is_empty() => Ok(vec![open("--step", step)?]),
+        Some(_) => Err(Error::refused("--average names its own steps; leave --step out")),
+        None => steps.into_iter().map(|step| open("--average", Some(step))).collect(),
     }
 }

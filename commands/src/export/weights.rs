@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use half::bf16;
 use half::vec::HalfFloatVecExt;
-use primus_rt_model::{Contents, CopiedTensor, Export, FileTensor, State};
+use primus_rt_model::{Contents, CopiedTensor, Export, FileTensor, QueryScales, Region, State};
 use primus_rt_runtime::Result;
 use primus_rt_runtime::checkpoint::Checkpoint;
 use primus_rt_runtime::files::{TensorFile, stored_bytes};
@@ -55,6 +55,30 @@ impl ExportType {
     }
 }
 
+/// The weights to export: those of one checkpoint, or the mean of several.
+pub(super) struct Weights<'a> {
+    pub checkpoints: &'a [Checkpoint],
+    pub query_scales: Option<QueryScales>,
+}
+
+impl Weights<'_> {
+    fn read(&self, whole: &Region) -> Result<Vec<f32>> {
+        let mut values = match self.checkpoints {
+            [checkpoint] => checkpoint.read(State::Weights, whole)?,
+            several => {
+                let mut sums = vec![0.0; whole.elements()];
+                for checkpoint in several {
+                    let values = checkpoint.read(State::Weights, whole)?;
+                    sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += f64::from(value));
+                }
+                sums.into_iter().map(|sum| (sum / several.len() as f64) as f32).collect()
+            }
+        };
+        self.query_scales.iter().for_each(|scales| scales.apply(whole, &mut values));
+        Ok(values)
+    }
+}
+
 struct Entry<'a> {
     name: String,
     dtype: Dtype,
@@ -69,7 +93,7 @@ enum EntryData<'a> {
 
 pub(super) fn write(
     folder: &Folder,
-    checkpoint: &Checkpoint,
+    weights: &Weights,
     export: &Export,
     dtype: ExportType,
     shard_bytes: u64,
@@ -84,12 +108,12 @@ pub(super) fn write(
     });
     let shards = divide(trained.chain(copied), shard_bytes);
     if let [all] = &shards[..] {
-        return write_file(folder, WHOLE, all, checkpoint);
+        return write_file(folder, WHOLE, all, weights);
     }
     let mut weight_map = BTreeMap::new();
     for (shard, number) in shards.iter().zip(1..) {
         let name = format!("model-{number:05}-of-{:05}.safetensors", shards.len());
-        write_file(folder, &name, shard, checkpoint)?;
+        write_file(folder, &name, shard, weights)?;
         weight_map.extend(shard.iter().map(|entry| (&entry.name, name.clone())));
     }
     let total_size: u64 = shards.iter().flatten().map(Entry::bytes).sum();
@@ -123,7 +147,7 @@ fn divide<'a>(entries: impl Iterator<Item = Entry<'a>>, shard_bytes: u64) -> Vec
     shards
 }
 
-fn write_file(folder: &Folder, name: &str, entries: &[Entry], checkpoint: &Checkpoint) -> Result<()> {
+fn write_file(folder: &Folder, name: &str, entries: &[Entry], weights: &Weights) -> Result<()> {
     let header = entries.iter().map(|entry| (entry.name.clone(), entry.dtype, entry.shape.clone()));
     let mut file = TensorFile::create_typed(&folder.draft(name), ("format", "pt"), header)?;
     for Entry { name, dtype, source, .. } in entries {
@@ -133,7 +157,7 @@ fn write_file(folder: &Folder, name: &str, entries: &[Entry], checkpoint: &Check
                 continue;
             }
             EntryData::Copied(Contents::Values(values)) => values(),
-            EntryData::Trained(tensor) => tensor.assemble(|region| checkpoint.read(State::Weights, region))?,
+            EntryData::Trained(tensor) => tensor.assemble(|region| weights.read(region))?,
         };
         match dtype {
             Dtype::BF16 => file.write(name, &Vec::<bf16>::from_f32_slice(&values))?,

@@ -15,3 +15,4 @@ pub(crate) use token_stream::TokenStream;
 pub use training::Epochs;
 pub(crate) use training::{Training, TrainingSource};
 pub(crate) use validation::Validation;
+pub use validation::ValidationBatch;

@@ -62,12 +62,21 @@ fn any_number_of_ranks_reads_the_same_batches() {
     let scratch = Scratch::new();
     let data = Data::open(&everything(&scratch)).unwrap();
     let train = |rows| data.train_batches(&data.start(), rows).unwrap().nth(7).unwrap().unwrap();
-    let valid = |rows| data.valid_batches(rows).unwrap().last().unwrap().unwrap();
+    // Each counted target with its source, in any order.
+    let valid = |ranks: usize, most_batches| {
+        let batches = (0..ranks).flat_map(|rank| {
+            data.valid_batches(rank * 12 / ranks..(rank + 1) * 12 / ranks, most_batches).unwrap().map(Result::unwrap)
+        });
+        let targets = batches.flat_map(|valid| valid.batch.targets.into_iter().map(move |id| (valid.source, id)));
+        let mut targets: Vec<_> = targets.filter(|&(_, id)| id != UNCOUNTED).collect();
+        targets.sort_unstable();
+        targets
+    };
     for ranks in [2, 3, 4, 12] {
         let rows = (0..ranks).map(|rank| rank * 12 / ranks..(rank + 1) * 12 / ranks);
-        let (parts, cursors): (Vec<_>, Vec<_>) = rows.clone().map(train).unzip();
+        let (parts, cursors): (Vec<_>, Vec<_>) = rows.map(train).unzip();
         assert_eq!((joined(&parts), vec![train(0..12).1; ranks]), (train(0..12).0, cursors));
-        assert_eq!(joined(&rows.map(valid).collect::<Vec<_>>()), valid(0..12));
+        assert_eq!([valid(ranks, 1), valid(ranks, u64::MAX)], [valid(1, 1), valid(1, u64::MAX)]);
     }
 }
 
@@ -101,8 +110,13 @@ fn validation_counts_every_target_once() {
         let valid = vec![scratch.source("a", None), scratch.source("b", None)];
         let data =
             Data::open(&DataOptions { valid, packed, ..scratch.options("mock", seq_len, global_batch) }).unwrap();
-        let batches: Vec<Batch> = data.valid_batches(0..global_batch).unwrap().map(Result::unwrap).collect();
-        assert_eq!(batches.len() as u64, data.valid_batch_count());
+        let valid: Vec<_> = data.valid_batches(0..global_batch, u64::MAX).unwrap().map(Result::unwrap).collect();
+        assert!(valid.iter().all(|valid| valid.source == valid.batch.tokens[0] as usize / 1000));
+        let batches: Vec<Batch> = valid.into_iter().map(|valid| valid.batch).collect();
+        assert_eq!(
+            batches.len(),
+            [22usize, 8].map(|targets| targets.div_ceil(seq_len).div_ceil(global_batch)).iter().sum::<usize>()
+        );
         assert!(
             batches.iter().all(|batch| batch.tokens.len() == seq_len * global_batch && batch.counted_targets() > 0)
         );
@@ -110,6 +124,28 @@ fn validation_counts_every_target_once() {
         targets.sort_unstable();
         assert_eq!(targets, (1..23).chain(1001..1009).filter(|&id| !(packed && id == 6)).collect::<Vec<_>>());
     }
+}
+
+#[test]
+fn epochs_end_at_the_same_step_from_wherever_they_are_counted() {
+    let scratch = Scratch::new();
+    // Thirty samples, in batches of three.
+    scratch.counting("a", 0, &[121]);
+    let plain = scratch.options("a", 4, 3);
+    let skipping = DataOptions { skip: vec![[2, 3], [3, 4], [20, 25]], ..plain.clone() };
+    for (options, epochs, steps) in [(&plain, 2.0, 20), (&plain, 0.1, 1), (&plain, 0.11, 2), (&skipping, 2.0, 16)] {
+        let data = Data::open(options).unwrap();
+        for done in [0, 1, steps] {
+            let cursor = crate::testing::read_from(options, None, done).unwrap().1;
+            assert_eq!(data.steps_to_epochs(&cursor, epochs), Some((steps - done) as i128), "{epochs} after {done}");
+        }
+    }
+    let with_mock = |weight| {
+        let train = vec![scratch.source("a", Some(1.0)), scratch.source("mock", Some(weight))];
+        let data = Data::open(&DataOptions { train, ..plain.clone() }).unwrap();
+        data.steps_to_epochs(&data.start(), 1.0)
+    };
+    assert_eq!([with_mock(0.0), with_mock(1.0)], [Some(10), None]);
 }
 
 #[test]

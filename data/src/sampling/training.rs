@@ -1,5 +1,6 @@
 //! The endless sequence of training batches.
 
+use std::collections::HashSet;
 use std::ops::Range;
 use std::path::PathBuf;
 
@@ -57,6 +58,33 @@ impl Training {
             seed: options.seed,
             skip: options.skip.clone(),
         }
+    }
+
+    pub fn sources(&self) -> &[TrainingSource] {
+        &self.sources
+    }
+
+    pub fn is_packed(&self) -> bool {
+        self.shape.packed
+    }
+
+    /// See [`Data::steps_to_epochs`](crate::Data::steps_to_epochs).
+    pub fn steps_to_epochs(&self, cursor: &Cursor, epochs: f64) -> Option<i128> {
+        let Shape { global_batch, seq_len, .. } = self.shape;
+        let mut samples_per_epoch = 0;
+        let mut samples_read = 0;
+        for ((source, position), &weight) in self.sources.iter().zip(&cursor.sources).zip(&self.weights) {
+            if weight > 0 {
+                samples_per_epoch += (!source.stream.corpus.is_mock()).then(|| source.stream.samples(seq_len))?;
+                samples_read += i128::from(position.tokens_read / seq_len as u64);
+            }
+        }
+        // Just under the product, so that 0.1 epochs of 30 samples are 3 and not 4.
+        let samples = (epochs * samples_per_epoch as f64 * (1.0 - 4.0 * f64::EPSILON)).ceil() as i128;
+        let batches = -(samples_read - samples).div_euclid(global_batch as i128);
+        let is_ahead = |batch: &u64| (1..=batches).contains(&(i128::from(*batch) - i128::from(cursor.batches)));
+        let skipped: HashSet<u64> = self.skip.iter().flat_map(|&[first, last]| first..=last).filter(is_ahead).collect();
+        Some(batches - skipped.len() as i128)
     }
 
     /// The number of tokens in one epoch of all sources; `None` with mock data.

@@ -18,7 +18,7 @@ use crate::megatron::{DescriptorBudget, Prefix, TokenFile};
 use crate::record::Record;
 use crate::sampling::{TokenStream, TrainingSource};
 use crate::tokenizer::{Tokenizer, TokenizerId};
-use crate::{DataOptions, Error, Result, text};
+use crate::{DataOptions, Error, Location, Result, text};
 
 /// How many index entries a run checks at its start, shared evenly among its token files.
 const CHECKED_SEQUENCES: usize = 1 << 23;
@@ -28,7 +28,7 @@ const OPENING_THREADS: usize = 16;
 pub(crate) struct Sources {
     /// A source for each entry of `data.train`.
     pub train: Vec<TrainingSource>,
-    pub valid: Vec<TokenStream>,
+    pub valid: Vec<(Location, TokenStream)>,
     /// The run's tokenizer, or else the one that its token files record.
     pub tokenizer_id: Option<TokenizerId>,
     pub tokenizer: Option<Tokenizer>,
@@ -52,11 +52,11 @@ impl Sources {
         let opener = Opener::new(options, tokenizer.as_ref(), vocab_size, prefixes.len())?;
 
         let (train, mut streams): (_, Vec<_>) = opener.open_training(&train)?.into_iter().unzip();
-        for corpus in opener.open_all(&valid)? {
+        for (entry, corpus) in valid.iter().zip(opener.open_all(&valid)?) {
             let tokens = if corpus.is_mock() { holdout::mock_validation(&corpus, options) } else { 0..corpus.len() };
-            streams.push(TokenStream::new(corpus, tokens));
+            streams.push((entry.location.clone(), TokenStream::new(corpus, tokens)));
         }
-        streams.retain(|stream| stream.len() >= 2);
+        streams.retain(|(_, stream)| stream.len() >= 2);
         match (valid.first(), &options.split) {
             (Some(entry), _) if streams.is_empty() => Err(refused!("{entry}: it has under two tokens; add text")),
             (_, Some(split)) if streams.is_empty() && split[1] > 0.0 => {
@@ -115,7 +115,7 @@ impl<'a> Opener<'a> {
     }
 
     /// Each training source, with the tokens that `data.split` holds out of it for validation.
-    fn open_training(&self, entries: &[Entry]) -> Result<Vec<(TrainingSource, TokenStream)>> {
+    fn open_training(&self, entries: &[Entry]) -> Result<Vec<(TrainingSource, (Location, TokenStream))>> {
         let opened: Vec<_> = entries.iter().zip(self.open_all(entries)?).collect();
         let of_token_files = opened.iter().filter(|(entry, _)| !entry.prefixes().is_empty());
         let run_tokens = of_token_files.map(|(_, corpus)| corpus.len()).sum();
@@ -133,7 +133,7 @@ impl<'a> Opener<'a> {
                 identity: Identity::of(corpus, (!is_text).then_some(run_tokens), self.options.packed)?,
                 is_text,
             };
-            Ok((source, TokenStream::new(corpus.clone(), valid)))
+            Ok((source, (entry.location.clone(), TokenStream::new(corpus.clone(), valid))))
         })
     }
 

@@ -45,7 +45,8 @@ fn a_split_cuts_between_documents_where_there_are_many() {
         scratch.counting("t", 0, lengths);
         let options = DataOptions { split: Some(split.into()), ..scratch.options("t", 2000, 1) };
         assert!(read(&options, 1)[0].tokens.iter().copied().eq((0..train_end).cycle().take(2000)), "{why}");
-        let valid = Data::open(&options).unwrap().valid_batches(0..1).unwrap();
+        let valid = Data::open(&options).unwrap().valid_batches(0..1, u64::MAX).unwrap();
+        let valid = valid.map(|valid| valid.map(|valid| valid.batch));
         let targets: Vec<i32> = valid.flat_map(|batch| batch.unwrap().targets).filter(|&id| id >= 0).collect();
         assert_eq!(targets, (train_end + 1..valid_end).collect::<Vec<_>>(), "{why}");
     }

@@ -51,15 +51,8 @@ pub(crate) enum Command {
         #[command(flatten)]
         ranks: RanksArg,
     },
-    /// Measure the loss on the validation data, of the newest checkpoint or else the starting weights
-    Eval {
-        #[command(flatten)]
-        config: ConfigArgs,
-        #[command(flatten)]
-        ranks: RanksArg,
-        #[command(flatten)]
-        format: Format,
-    },
+    /// Measure the loss on the validation data, of a checkpoint or else the starting weights
+    Eval(EvalArgs),
     /// Run one step in the config's layout and on one rank, and compare every gradient
     Verify {
         #[command(flatten)]
@@ -127,6 +120,26 @@ pub(crate) struct TrainArgs {
     /// Move an existing output.dir aside and start anew, unless the job has been requeued
     #[arg(long)]
     pub fresh: bool,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct EvalArgs {
+    /// A run's output.dir or one checkpoint, with the settings that it was saved with
+    #[arg(value_name = "RUN_DIR", required_unless_present = "config", conflicts_with = "config")]
+    pub run: Option<PathBuf>,
+    /// The run's settings, in place of RUN_DIR
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// Override a dotted key with a TOML value, or a bare word as a string
+    #[arg(long, value_name = "KEY=VALUE")]
+    pub set: Vec<String>,
+    /// The checkpoint's step [default: the newest]
+    #[arg(long, value_name = "N")]
+    pub step: Option<u64>,
+    #[command(flatten)]
+    pub ranks: RanksArg,
+    #[command(flatten)]
+    pub format: Format,
 }
 
 #[derive(Debug, Args)]
@@ -205,6 +218,9 @@ pub(crate) struct ExportArgs {
     /// The checkpoint's step [default: the newest]
     #[arg(long, value_name = "N")]
     pub step: Option<u64>,
+    /// Write the mean of these steps' checkpoints
+    #[arg(long, value_name = "STEP,STEP,...", value_delimiter = ',')]
+    pub average: Vec<u64>,
     /// The type of the stored weights [default: f32]
     #[arg(long, value_name = "f32|bf16")]
     pub dtype: Option<ExportType>,

@@ -32,7 +32,7 @@ pub(crate) fn dispatch(context: &Context) -> Result<Option<Task>> {
         (None, None) => Err(refusal("--config is missing; `primus-rt init` writes one to start from")),
         (Some(Command::Init { dir }), _) => context.alone("init", || init::run(&dir)),
         (Some(Command::Prepare(args)), _) => context.alone("prepare", || prepare::run(args, &context.console)),
-        (Some(Command::Eval { config, ranks, format }), _) => train::eval(&config, ranks, format, context).map(Some),
+        (Some(Command::Eval(args)), _) => train::eval(args, context).map(Some),
         (Some(Command::Verify { config, ranks, format }), _) => verify::task(&config, ranks, format, context).map(Some),
         (Some(Command::Plan(args)), _) => context.alone("plan", || plan::run(args, context)),
         (Some(Command::Rehearse(args)), _) => context.alone("rehearse", || rehearse::run(&args, context)),

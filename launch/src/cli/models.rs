@@ -18,6 +18,7 @@ pub(crate) fn fetch(config: &Config) -> Result<()> {
 pub(crate) fn export(args: ExportArgs) -> Result<()> {
     let mut options = ExportOptions::new(args.out);
     options.step = args.step;
+    options.average = args.average;
     options.base = args.base;
     options.family = args.family;
     options.dtype = args.dtype.unwrap_or(options.dtype);

@@ -2,11 +2,11 @@
 
 use std::env;
 
-use primus_rt_runtime::TrainOptions;
+use primus_rt_runtime::train::{config_of_run, evaluate_checkpoint};
+use primus_rt_runtime::{Config, TrainOptions};
 use tracing::info;
 
-use super::args::{ConfigArgs, TrainArgs};
-use crate::console::Format;
+use super::args::{ConfigArgs, EvalArgs, TrainArgs};
 use crate::context::Context;
 use crate::failure::{Classified, Result};
 use crate::first_run::check_first_run;
@@ -42,13 +42,22 @@ pub(crate) fn train(config: &ConfigArgs, ranks: RanksArg, args: &TrainArgs, cont
     Ok(task.placed_by(&placed).stopped_by(stop))
 }
 
-pub(crate) fn eval(config: &ConfigArgs, ranks: RanksArg, format: Format, context: &Context) -> Result<Task> {
-    let config = config.load(context)?;
+pub(crate) fn eval(args: EvalArgs, context: &Context) -> Result<Task> {
+    let EvalArgs { run, config, set, step, ranks, format } = args;
+    let config = match &run {
+        Some(run) => config_of_run(&context.registry, run, step, context.world_size(ranks), &set),
+        None => Config::load_with(&context.registry, &config.unwrap_or_default(), &set),
+    };
+    let config = config.classified()?;
     let console = context.console.clone();
     let placed = config.clone();
     let task = Task::new(ranks, move |device, mesh| {
         let mut progress = Progress::new(&console, device, mesh.world());
-        let evaluation = primus_rt_runtime::evaluate(&config, device, mesh, &mut progress).classified()?;
+        let evaluation = match (&run, step) {
+            (None, None) => primus_rt_runtime::evaluate(&config, device, mesh, &mut progress),
+            _ => evaluate_checkpoint(&config, step, device, mesh, &mut progress),
+        };
+        let evaluation = evaluation.classified()?;
         if mesh.world().rank() == 0 { format.print(&evaluation, describe(&evaluation)) } else { Ok(()) }
     });
     Ok(task.placed_by(&placed))

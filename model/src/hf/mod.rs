@@ -20,9 +20,11 @@ mod stored;
 mod tests;
 mod torch_file;
 mod weight_files;
+mod yarn;
 
 pub use self::export::Export;
 pub use self::file_tensor::FileTensor;
 pub use self::pretrained::{Contents, CopiedTensor, Pretrained};
 pub use self::source::{read_notes, read_spec, untrained_by_config};
 pub use self::weight_files::WEIGHT_FILES;
+pub use self::yarn::QueryScales;

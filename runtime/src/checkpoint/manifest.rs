@@ -5,14 +5,14 @@
 use std::collections::BTreeMap;
 use std::path::{Component, Path};
 
-use primus_rt_data::{CHAT_TEMPLATES, Cursor};
+use primus_rt_data::{CHAT_TEMPLATES, Cursor, FileChecksums};
 use primus_rt_model::{ModelSpec, Region, State, Statistics};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::boxes::StoredTensor;
 use super::file::{Checksum, OpenFile, StoredFile};
-use crate::config::LrSchedule;
+use crate::config::{ConfigSource, LrSchedule};
 use crate::error::OnFile;
 use crate::{Error, Result, files};
 
@@ -59,6 +59,12 @@ pub struct RunState {
     pub family: Option<String>,
     /// The position in the training data. It also identifies the sources, the seed and the tokenizer.
     pub data: Cursor,
+    /// Checksums of every token in the token files, as far as they have been read for that.
+    #[serde(default, skip_serializing_if = "FileChecksums::is_empty")]
+    pub(crate) token_files: FileChecksums,
+    /// The last job's config file, and the keys that the first job's command line set. Release 0.1.0 recorded neither.
+    #[serde(default)]
+    pub(crate) config_source: ConfigSource,
     pub(crate) learning_rate: LrSchedule,
     /// The resolved config as TOML, to tell the user what has changed since.
     pub config: String,

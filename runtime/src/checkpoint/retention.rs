@@ -41,9 +41,25 @@ impl Retention {
     ///
     /// A checkpoint that is being read stays until a later call.
     pub fn prune(&mut self, newest: u64, progress: &IoProgress) -> Result<()> {
+        self.keep_only(self.keep, newest, progress)
+    }
+
+    /// Removes ahead of time what the save of `step` is going to replace, if a complete checkpoint then remains.
+    pub fn make_room(&mut self, step: u64, progress: &IoProgress) -> Result<()> {
+        self.keep_only(self.keep.max(2), step, progress)
+    }
+
+    /// Makes a milestone of the checkpoint of `step`.
+    pub fn mark_as_milestone(&self, step: u64) -> Result<()> {
+        let marker = &self.store.folder(step).join(MILESTONE_MARKER);
+        File::create(marker).map(drop).writing(marker)
+    }
+
+    /// Removes the ordinary checkpoints beyond the newest `keep`, of which step `newest` counts as the first.
+    fn keep_only(&mut self, keep: usize, newest: u64, progress: &IoProgress) -> Result<()> {
         let mut older = self.store.steps()?;
         older.retain(|&step| step < newest);
-        if older.len() < self.keep {
+        if older.len() < keep {
             return Ok(());
         }
         let mut kept = 1;
@@ -54,7 +70,7 @@ impl Retention {
             };
             match kind {
                 Kind::Foreign => {}
-                Kind::Ordinary if kept >= self.keep => self.remove(step, progress)?,
+                Kind::Ordinary if kept >= keep => self.remove(step, progress)?,
                 Kind::Ordinary | Kind::Milestone => kept += 1,
             }
         }
@@ -79,17 +95,16 @@ impl Retention {
     /// Finds a step's kind from its folder, and remembers it.
     fn classify(&mut self, step: u64, progress: &IoProgress) -> Result<Kind> {
         let folder = &self.store.folder(step);
-        let marker = &folder.join(MILESTONE_MARKER);
         progress.report(folder)?;
         let kind = match Checkpoint::open_unchecked(folder) {
             Ok(checkpoint) if checkpoint.run().step == step && !folder.is_symlink() => {
                 let saved_with = Resolved::parse(&checkpoint.run().config).get("checkpoint.keep_every");
-                if is_multiple(step, saved_with.unwrap_or(0)) || files::exists(marker) {
+                if is_multiple(step, saved_with.unwrap_or(0)) || files::exists(&folder.join(MILESTONE_MARKER)) {
                     Kind::Milestone
                 } else if !checkpoint.is_as_saved() {
                     Kind::Foreign
                 } else if is_multiple(step, self.keep_every) {
-                    File::create(marker).writing(marker)?;
+                    self.mark_as_milestone(step)?;
                     Kind::Milestone
                 } else {
                     Kind::Ordinary

@@ -87,6 +87,35 @@ impl Store {
     }
 }
 
+impl Checkpoint {
+    /// Opens a checkpoint of `run`, which is a run's folder or one checkpoint: that of `step`, or else the newest that
+    /// is intact. `option` names where the step came from, for messages.
+    pub fn of_run(
+        run: &Path,
+        option: &str,
+        step: Option<u64>,
+        world: &Group,
+        observer: &mut dyn Observer,
+    ) -> Result<Self> {
+        let store = Store::of_run(run);
+        let lacking = |step, steps: &[u64]| {
+            Error::refused(format!("{option} {step}: {} has no such checkpoint; use one of {steps:?}", run.display()))
+        };
+        let none = || Error::refused(format!("{} holds no checkpoint; name the output.dir of a run", run.display()));
+        let checkpoint = match (step, world.on_rank_0(|| store.steps().map_err(Error::refused))?) {
+            _ if Self::is_at(run) => Self::open(run, world).map_err(Error::refused)?,
+            (_, steps) if steps.is_empty() => return Err(none()),
+            (Some(step), steps) if !steps.contains(&step) => return Err(lacking(step, &steps)),
+            (Some(step), _) => Self::open(&store.folder(step), world).map_err(Error::refused)?,
+            (None, _) => store.newest(world, observer)?.ok_or_else(none)?,
+        };
+        match step {
+            Some(step) if step != checkpoint.run().step => Err(lacking(step, &[checkpoint.run().step])),
+            _ => Ok(checkpoint),
+        }
+    }
+}
+
 fn name(step: u64) -> String {
     format!("step-{step:06}")
 }

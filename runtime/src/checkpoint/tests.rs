@@ -50,6 +50,8 @@ fn run_at(step: u64) -> RunState {
         model,
         family,
         data,
+        token_files: Default::default(),
+        config_source: Default::default(),
         learning_rate,
         config,
         statistics,

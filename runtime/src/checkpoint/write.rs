@@ -117,7 +117,10 @@ pub(crate) fn commit(
     progress.report(folder)?;
     fs::rename(partial, folder).writing(folder)?;
     // The folder of checkpoints may be new too.
-    folder.ancestors().skip(1).take(2).try_for_each(|parent| progress.report(parent).and_then(|()| files::sync(parent)))
+    let mut parents = folder.ancestors().skip(1).take(2);
+    let synced = parents.try_for_each(|parent| progress.report(parent).and_then(|()| files::sync(parent)));
+    // Another attempt at this step needs the name.
+    synced.inspect_err(|error| drop(error.is_io().then(|| fs::rename(folder, partial))))
 }
 
 /// Removes the temporary folder of the checkpoint at `folder`, a file at a time, since a large one takes long.
@@ -135,7 +138,11 @@ fn merge(partial: &Path, run: RunState, shards: Vec<Option<Shard>>, progress: &I
     for (file, shard) in shards.into_iter().flatten().enumerate() {
         let path = partial.join(&shard.file.name);
         progress.report(&path)?;
-        if OpenFile::at(path.clone()).and_then(|file| file.bytes()) != Ok(shard.file.bytes) {
+        let bytes = OpenFile::at(path.clone()).and_then(|file| file.bytes());
+        if let Some(host_fault) = bytes.as_ref().err().filter(|error| error.is_refusal()) {
+            return Err(Error::io(host_fault));
+        }
+        if bytes != Ok(shard.file.bytes) {
             let way_out = "put output.dir on a file system that all hosts share";
             return Err(Error::failed(format!("rank 0 cannot see all of {}; {way_out}", path.display())));
         }
@@ -165,8 +172,10 @@ fn added_files(folder: &Path, progress: &IoProgress) -> Result<Vec<StoredFile>> 
 
 /// A file's entry in the manifest, with a checksum of at most its first `checked_bytes`.
 fn describe(path: PathBuf, name: String, checked_bytes: u64) -> Result<StoredFile> {
-    let file = OpenFile::at(path)?;
-    let bytes = file.bytes()?;
-    let checked_bytes = checked_bytes.min(bytes);
-    Ok(StoredFile { name, bytes, checked_bytes, checksum: file.checksum(0, checked_bytes)? })
+    let described = OpenFile::at(path).and_then(|file| {
+        let bytes = file.bytes()?;
+        let checked_bytes = checked_bytes.min(bytes);
+        Ok(StoredFile { name, bytes, checked_bytes, checksum: file.checksum(0, checked_bytes)? })
+    });
+    described.map_err(Error::io)
 }

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use serde::{Deserialize, Serialize};
 use toml::de::{DeTable, DeValue};
 use toml::{Table, Value};
 
@@ -12,10 +13,24 @@ use crate::{Error, Result};
 const MAX_BYTES: usize = 4 << 20;
 const MAX_DEPTH: usize = 32;
 
+/// Where a config's keys came from. Checkpoints store these fields.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct ConfigSource {
+    /// The file's canonical path, or nothing if it has none, as a pipe does not.
+    pub file: String,
+    /// The keys and tables that `--set` gave.
+    pub overridden: Vec<String>,
+}
+
+impl ConfigSource {
+    pub fn is_overridden(&self, key: &str) -> bool {
+        self.overridden.iter().any(|set| key == set || is_inside(key, set))
+    }
+}
+
 pub(super) struct Document {
     pub table: Table,
-    /// The keys that `--set` gave.
-    overridden: Vec<String>,
+    pub source: ConfigSource,
     file_dir: PathBuf,
     pub working_dir: PathBuf,
 }
@@ -44,7 +59,8 @@ impl Document {
         let working_dir = std::env::current_dir()
             .map_err(|cause| Error::refused(format!("the working directory: {cause}; change to one that exists")))?;
         let file_dir = working_dir.join(path.parent().unwrap_or(path)).components().collect();
-        Ok(Self { table, overridden: Vec::new(), file_dir, working_dir })
+        let file = path.canonicalize().unwrap_or_default().to_string_lossy().into_owned();
+        Ok(Self { table, source: ConfigSource { file, overridden: Vec::new() }, file_dir, working_dir })
     }
 
     /// Applies one `KEY=VALUE` of `--set`, or says what is wrong with it.
@@ -60,14 +76,13 @@ impl Document {
             return Err(fault(&format!("tables and lists nest more than {MAX_DEPTH} deep; flatten them")));
         }
         insert(&mut self.table, key, text.parse().unwrap_or_else(|_| Value::from(text)));
-        self.overridden.push(key.to_owned());
+        self.source.overridden.push(key.to_owned());
         Ok(())
     }
 
     /// The folder that a path under `key` is relative to.
     pub fn base(&self, key: &str) -> &Path {
-        let is_set = self.overridden.iter().any(|set| key == set || is_inside(key, set));
-        if is_set { &self.working_dir } else { &self.file_dir }
+        if self.source.is_overridden(key) { &self.working_dir } else { &self.file_dir }
     }
 }
 

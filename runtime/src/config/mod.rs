@@ -1,5 +1,6 @@
 //! `run.toml`: reading it, checking it and filling in its defaults, with a module for each of the larger tables.
 
+mod budget;
 mod custom;
 mod data;
 mod document;
@@ -27,6 +28,8 @@ use primus_rt_model::api::Options;
 use primus_rt_model::{KeptInBf16, Overrides, Recompute};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::budget::Budget;
+pub(crate) use self::document::ConfigSource;
 use self::document::Document;
 pub(crate) use self::model::BYTES_VOCAB_SIZE;
 pub use self::model::{Init, ModelConfig, ModelLocation};
@@ -41,7 +44,7 @@ pub use self::resolved::Resolved;
 use self::shared_data::SharedData;
 use crate::{Error, Result};
 
-const MAX_STEPS: u64 = 1_000_000_000_000;
+pub(crate) const MAX_STEPS: u64 = 1_000_000_000_000;
 const MAX_SECONDS: f64 = 1e9;
 const F32_ON_GPU: &str = "it runs only on the CPU; use \"bf16\", or set train.device = \"cpu\"";
 
@@ -69,6 +72,7 @@ pub struct Config {
     pub(crate) output: Output,
     /// The keys with their defaults filled in, but for defaults that depend on the device, the data or a checkpoint.
     pub(crate) resolved: Resolved,
+    pub(crate) source: ConfigSource,
     pub(crate) shared_data: SharedData,
     /// The schedules, context exchanges and sublayers that the config could name.
     pub registry: Registry,
@@ -92,7 +96,7 @@ pub enum DeviceChoice {
 /// The `[train]` table.
 #[derive(Clone, Debug)]
 pub struct Train {
-    pub(crate) steps: u64,
+    pub(crate) budget: Budget,
     /// The number of sequences per micro-batch, or `None` if a dry run is to choose.
     pub micro_batch: Option<usize>,
     precision: Option<Precision>,
@@ -146,7 +150,11 @@ impl Config {
 
     /// As [`load`](Self::load), for a file at `path` that would hold `text`.
     pub fn parse(text: &str, path: &Path, overrides: &[String]) -> Result<Self> {
-        Self::from_document(Document::parse(text, path)?, &Registry::default(), path, overrides)
+        Self::parse_with(&Registry::default(), text, path, overrides)
+    }
+
+    pub(crate) fn parse_with(registry: &Registry, text: &str, path: &Path, overrides: &[String]) -> Result<Self> {
+        Self::from_document(Document::parse(text, path)?, registry, path, overrides)
     }
 
     /// The `[custom]` table, for a program's own parts.
@@ -208,6 +216,7 @@ impl Config {
             checkpoint: Checkpoints::read(reader),
             output: Output::read(reader, path),
             resolved: std::mem::take(&mut reader.resolved),
+            source: reader.document.source.clone(),
             shared_data: SharedData::default(),
             registry: reader.registry.clone(),
         }
@@ -216,7 +225,7 @@ impl Config {
 
 impl Train {
     fn read(reader: &mut Reader) -> Self {
-        let steps = reader.required("train.steps", whole(1..=MAX_STEPS)).unwrap_or(1);
+        let budget = Budget::read(reader);
         let micro_batch = reader.optional("train.micro_batch", whole(1..=1 << 24));
         let precision = reader.optional("train.precision", word(Precision::CHOICES));
         let kept_in_bf16 = precision::kept_in_bf16(reader, precision);
@@ -227,7 +236,7 @@ impl Train {
         }
         let time_limit = seconds_or_never(reader, "train.time_limit_s", 0.0);
         let device = device.unwrap_or(DeviceChoice::Auto);
-        Self { steps, micro_batch, precision, kept_in_bf16, recompute, device, time_limit }
+        Self { budget, micro_batch, precision, kept_in_bf16, recompute, device, time_limit }
     }
 }
 

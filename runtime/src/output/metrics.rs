@@ -17,6 +17,8 @@ const MAX_LINE_BYTES: u64 = 1 << 20;
 pub(super) struct Metrics {
     path: PathBuf,
     file: File,
+    /// The bytes that are still to be written. They wait here while the disk is full.
+    unwritten: Vec<u8>,
     /// Whether the step that the file was opened at already has its evaluation.
     pub is_evaluated: bool,
 }
@@ -27,12 +29,24 @@ impl Metrics {
         let file = OpenOptions::new().read(true).append(true).create(true).open(path).writing(path)?;
         let (bytes, is_evaluated) = scan(&file, step).reading(path)?;
         file.set_len(bytes).writing(path)?;
-        Ok(Self { path: path.to_owned(), file, is_evaluated })
+        Ok(Self { path: path.to_owned(), file, unwritten: Vec::new(), is_evaluated })
     }
 
-    fn append(&mut self, line: &impl Serialize) -> Result<()> {
-        let line = serde_json::to_string(line).writing(&self.path)? + "\n";
-        self.file.write_all(line.as_bytes()).writing(&self.path)
+    /// Writes a line, or keeps it for later. Returns a warning if it is the first line that has to wait.
+    fn append(&mut self, line: &impl Serialize) -> Result<Option<String>> {
+        let was_behind = !self.unwritten.is_empty();
+        serde_json::to_writer(&mut self.unwritten, line).writing(&self.path)?;
+        self.unwritten.push(b'\n');
+        let error = self.flush().err().filter(|_| !was_behind);
+        Ok(error.map(|error| format!("{error}. The job goes on, and keeps the lines until it can write them")))
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        while !self.unwritten.is_empty() {
+            let written = self.file.write(&self.unwritten).writing(&self.path)?;
+            self.unwritten.drain(..written);
+        }
+        Ok(())
     }
 }
 
@@ -54,14 +68,20 @@ impl MetricsWriter {
         let files = self.files.clone();
         let write = move |progress: &IoProgress| -> Result<_> {
             let (metrics, tensorboard) = &mut *files.lock().unwrap_or_else(PoisonError::into_inner);
-            metrics.append(&line)?;
+            let warning = metrics.append(&line)?;
             progress.report(&tensorboard.folder)?;
-            Ok(tensorboard.append(step, &line))
+            Ok([warning, tensorboard.append(step, &line)])
         };
-        if let Some(warning) = self.watchdog.run(&self.path, write)?? {
-            observer.observe(Event::Warning(&warning));
+        for warning in self.watchdog.run(&self.path, write)??.iter().flatten() {
+            observer.observe(Event::Warning(warning));
         }
         Ok(())
+    }
+
+    /// Writes the lines that could not be written before.
+    pub fn flush(&self) -> Result<()> {
+        let files = self.files.clone();
+        self.watchdog.run(&self.path, move |_| files.lock().unwrap_or_else(PoisonError::into_inner).0.flush())?
     }
 }
 
@@ -96,11 +116,26 @@ mod tests {
 
     use super::*;
 
+    fn into(file: File) -> Metrics {
+        Metrics { path: "metrics.jsonl".into(), file, unwritten: Vec::new(), is_evaluated: false }
+    }
+
+    #[test]
+    fn lines_outlast_a_full_disk() {
+        let mut metrics = into(File::options().write(true).open("/dev/full").unwrap());
+        assert_eq!((1..4).filter_map(|line| metrics.append(&line).unwrap()).count(), 1);
+        assert!(metrics.flush().unwrap_err().is_no_space());
+        let with_room = tempfile::NamedTempFile::new().unwrap();
+        metrics.file = with_room.reopen().unwrap();
+        assert_eq!(metrics.append(&4), Ok(None));
+        assert_eq!(std::fs::read_to_string(with_room).unwrap(), "1\n2\n3\n4\n");
+    }
+
     #[test]
     fn a_write_that_hangs_is_an_error_that_names_the_file() {
         let dir = tempfile::tempdir().unwrap();
         let (_unread, pipe) = io::pipe().unwrap();
-        let metrics = Metrics { path: "metrics.jsonl".into(), file: OwnedFd::from(pipe).into(), is_evaluated: false };
+        let metrics = into(OwnedFd::from(pipe).into());
         let tensorboard = TensorBoard::open(dir.path(), 0, &mut |_: Event| {});
         let writer = MetricsWriter::new(metrics, tensorboard, IoWatchdog { rank: 0, timeout: Duration::from_secs(1) });
         let more_than_a_pipe_holds = "x".repeat(1 << 21);

@@ -26,7 +26,7 @@ use crate::config::Resolved;
 use crate::error::OnFile;
 use crate::{Config, Error, Evaluation, Event, Observer, Result, StepMetrics, files};
 
-const CONFIG: &str = "run.toml";
+pub(crate) const CONFIG: &str = "run.toml";
 const STATUS: &str = "status.json";
 /// The name of the file with a line of JSON for each step and each evaluation.
 pub const METRICS: &str = "metrics.jsonl";
@@ -88,6 +88,11 @@ impl RunFolder {
     pub fn record_step(&self, metrics: StepMetrics, observer: &mut dyn Observer) -> Result<()> {
         self.locked_status.reach(metrics.step)?;
         self.metrics.append(metrics.step, metrics, observer)
+    }
+
+    /// Writes the lines of the metrics that a full disk has held back.
+    pub fn flush_metrics(&self) -> Result<()> {
+        self.metrics.flush()
     }
 
     pub fn record_evaluation(&self, evaluation: Evaluation, observer: &mut dyn Observer) -> Result<()> {

@@ -111,7 +111,12 @@ fn step_of(event: &[u8]) -> Option<u64> {
 fn summary(line: &impl Serialize) -> io::Result<Vec<u8>> {
     let fields = serde_json::to_value(line)?;
     let scalars = fields.as_object().into_iter().flatten().filter(|(name, _)| *name != "step");
-    let values = scalars.filter_map(|(name, value)| {
+    let scalars = scalars.map(|(name, value)| (name.clone(), value));
+    let sources = fields["valid_sources"].as_array().into_iter().flatten().map(|source| {
+        let path = source["path"].as_str().unwrap_or_default().trim_start_matches('/');
+        (format!("valid_sources/{path}"), &source["valid_loss"])
+    });
+    let values = scalars.chain(sources).filter_map(|(name, value)| {
         let number = (value.as_f64()? as f32).to_le_bytes();
         Some(field(SUMMARY_VALUE, &[&field(VALUE_TAG, name.as_bytes())[..], &[SIMPLE_VALUE], &number].concat()))
     });

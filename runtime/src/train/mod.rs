@@ -6,10 +6,10 @@
 mod clock;
 mod data_loader;
 mod evaluation;
-mod finished_run;
 mod lr_schedule;
 pub mod memory;
 pub mod micro_batch;
+mod other_run;
 mod resume;
 mod run_loop;
 mod save_thread;
@@ -29,13 +29,14 @@ use primus_rt_kernels::Device;
 use primus_rt_model::Purpose;
 
 pub use self::data_loader::{DataLoader, StepBatch};
-pub use self::evaluation::evaluate;
+pub use self::evaluation::{config_of_run, evaluate, evaluate_checkpoint};
 pub use self::micro_batch::MicroBatchChoice;
-use self::run_loop::RunLoop;
+use self::run_loop::{Course, RunLoop};
 pub use self::step::{Step, reduce_and_update};
 pub use self::step_stats::{StepFlags, StepStats};
 pub use self::trainer::Trainer;
 use crate::checkpoint::{Checkpoint, RunState};
+use crate::config::Budget;
 use crate::consensus::Consensus;
 use crate::output::{self, FolderState, Phase, RunFolder};
 use crate::setup::{Session, consistency};
@@ -89,7 +90,8 @@ impl fmt::Display for Outcome {
             Self::Finished { step } => write!(f, "finished at step {step}"),
             Self::AlreadyFinished { step } => write!(
                 f,
-                "the run is already finished, at step {step}; raise train.steps to continue it, or start again with --fresh"
+                "the run is already finished, at step {step}; raise train.steps (or train.tokens or train.epochs) \
+                 to continue it, or start again with --fresh"
             ),
             Self::Stopped { step } => write!(f, "stopped after step {step}; the run resumes from its checkpoint"),
         }
@@ -109,14 +111,18 @@ pub fn train(
     let found = &world.on_rank_0(|| output::check(config, options.fresh, observer))?;
     let newest = resume::checkpoint(config.output_dir(), found, world, observer)?;
     let session = &Session::open(config, device, mesh, Purpose::Train, newest, observer)?;
-    let mut state = resume::state(session)?;
+    let (mut state, steps) = resume::state(session)?;
     consistency::check_data(&state.data, world)?;
-    let last_step = options.stop_after.unwrap_or(u64::MAX).min(config.train.steps).max(state.step);
+    let last_step = options.stop_after.unwrap_or(u64::MAX).min(steps).max(state.step);
     if last_step == state.step {
-        world.on_rank_0(|| finished_run::check_same_result(session, &state))?;
+        world.on_rank_0(|| other_run::check_same_result(session, &state, steps))?;
+    } else {
+        world.on_rank_0(|| other_run::check_same_run(session, &state))?;
     }
+    let file_hasher = world.is_rank_0().then(|| session.inputs.data.hash_files(&state.token_files)).transpose();
+    let file_hasher = world.agree_on_input(file_hasher.map_err(Error::from))?;
     let has_finished = found.status.is_some_and(|status| (status.state, status.step) == (Phase::Finished, state.step));
-    if has_finished && state.step >= config.train.steps {
+    if has_finished && state.step >= steps {
         if session.inputs.resumed().is_some_and(|checkpoint| checkpoint.run().family != config.family) {
             let family = session.inputs.export.family;
             let warning = format!("a finished run keeps its model.family; use `primus-rt export --family {family}`");
@@ -140,7 +146,7 @@ pub fn train(
         parameters: session.inputs.model.parameter_count(),
         done_steps: state.step,
         last_step,
-        steps: config.train.steps,
+        steps,
         global_batch: config.data.global_batch,
         micro_batch: choice.micro_batch,
         seq_len: config.data.seq_len,
@@ -151,11 +157,15 @@ pub fn train(
     let bubble = workload.describe_bubble(choice.micro_batch)?;
     workload.describe().iter().chain(&bubble).for_each(|line| observer.observe(Event::Note(line)));
     session.inputs.export.notes.iter().for_each(|note| observer.observe(Event::Warning(note)));
-    let steps_left = config.train.steps.saturating_sub(state.step);
+    if !matches!(config.train.budget, Budget::Steps(_)) {
+        observer.observe(Event::Note(&format!("{} ends at step {steps}", config.train.budget)));
+    }
+    let steps_left = steps.saturating_sub(state.step);
     for Epochs { source, tokens, epochs, .. } in session.inputs.data.epochs(&state.data, steps_left) {
         observer.observe(Event::Note(&format!("data.train: {source} has {tokens} tokens: {epochs:.2} epochs")));
     }
-    let run_loop = RunLoop::new(session, (trainer, snapshot), state, folder, options, observer)?;
+    let course = Course { state, steps, file_hasher };
+    let run_loop = RunLoop::new(session, (trainer, snapshot), course, folder, options, observer)?;
     run_loop.run(loader, first, last_step).map_err(|error| choice.explain(error))
 }
 

@@ -7,10 +7,10 @@ use serde::Serialize;
 
 use super::micro_batch::MicroBatchChoice;
 use crate::checkpoint::{Checkpoint, RunState, Store};
-use crate::config::Resolved;
+use crate::config::{Budget, ConfigSource, MAX_STEPS, Resolved};
 use crate::output::FolderState;
 use crate::setup::{Session, was_trained_by};
-use crate::{DeviceChoice, Error, Event, Observer, Result};
+use crate::{Config, DeviceChoice, Error, Event, Observer, Result};
 
 /// The checkpoint that the run in `dir` resumes from, if any. Work that has been lost gets a warning.
 pub(super) fn checkpoint(
@@ -33,10 +33,10 @@ pub(super) fn checkpoint(
     Ok(newest)
 }
 
-/// The state that the job starts in. Its `config` is still to be filled in.
-pub(super) fn state(session: &Session) -> Result<RunState> {
+/// The state that the job starts in, whose `config` is still to be filled in, and the step at which the run is finished.
+pub(super) fn state(session: &Session) -> Result<(RunState, u64)> {
     let Session { config, inputs, .. } = session;
-    let new = RunState {
+    let mut state = RunState {
         step: 0,
         updates: 0,
         skipped_in_a_row: 0,
@@ -44,25 +44,54 @@ pub(super) fn state(session: &Session) -> Result<RunState> {
         model: inputs.spec.clone(),
         family: config.family.clone(),
         data: inputs.data.start(),
-        learning_rate: config.optimizer.learning_rate(config.train.steps),
+        token_files: Default::default(),
+        config_source: config.source.clone(),
+        learning_rate: config.optimizer.learning_rate(1),
         config: String::new(),
         statistics: Default::default(),
     };
-    let Some(checkpoint) = inputs.carried_on() else { return Ok(new) };
-    let saved = checkpoint.run();
-    let &RunState { step, skipped_in_a_row, tokens, .. } = saved;
-    let updates = updates(session, checkpoint)?;
-    let steps = config.train.steps;
-    let data = match inputs.resumed() {
-        Some(_) => inputs.data.resume(&saved.data)?,
-        None if step < steps => inputs.data.branch(&saved.data)?,
-        None => {
-            return Err(Error::refused(format!(
-                "train.steps = {steps}: model.init = \"continue\" goes on counting from step {step}; raise it above that"
-            )));
+    if let Some(checkpoint) = inputs.carried_on() {
+        let saved = checkpoint.run();
+        let &RunState { step, skipped_in_a_row, tokens, .. } = saved;
+        let updates = updates(session, checkpoint)?;
+        state = RunState { step, updates, skipped_in_a_row, tokens, ..state };
+        if inputs.resumed().is_some() {
+            state.data = inputs.data.resume(&saved.data)?;
+            state.token_files = saved.token_files.clone();
+            state.config_source = ConfigSource { file: config.source.file.clone(), ..saved.config_source.clone() };
+        } else {
+            state.data = inputs.data.branch(&saved.data)?;
         }
+    }
+    let steps = steps_of_budget(session, &state)?;
+    if inputs.resumed().is_none() && steps <= state.step {
+        let problem = match state.step {
+            0 => "data.skip leaves no batch of it; raise it".into(),
+            step => format!("model.init = \"continue\" goes on counting from step {step}; raise it above that"),
+        };
+        return Err(Error::refused(format!("{}: {problem}", config.train.budget)));
+    }
+    state.learning_rate = config.optimizer.learning_rate(steps);
+    Ok((state, steps))
+}
+
+/// The first step at which a run that goes on from `state` has used up its budget.
+fn steps_of_budget(session: &Session, state: &RunState) -> Result<u64> {
+    let budget = session.config.train.budget;
+    let steps_left = match budget {
+        Budget::Steps(steps) => return Ok(steps),
+        // The division rounds up. Earlier jobs may have had other batches.
+        Budget::Tokens(tokens) => {
+            -(i128::from(state.tokens) - i128::from(tokens)).div_euclid(session.tokens_per_step().into())
+        }
+        Budget::Epochs(epochs) => session.inputs.data.steps_to_epochs(&state.data, epochs).ok_or_else(|| {
+            Error::refused(format!("{budget}: mock data has no end; use train.steps or train.tokens"))
+        })?,
     };
-    Ok(RunState { step, updates, skipped_in_a_row, tokens, data, ..new })
+    match (i128::from(state.step) + steps_left).max(0) {
+        steps if steps <= MAX_STEPS.into() => Ok(steps as u64),
+        steps => Err(Error::refused(format!("{budget}: that is {steps} steps, and a run has at most {MAX_STEPS}"))),
+    }
 }
 
 /// The number of updates that the optimizer has made: none, if a branch starts another one. A resumed run may not.
@@ -100,7 +129,7 @@ pub(super) fn resolve(
     let mut resolved = with_defaults(session, state);
     resolved.set("train.micro_batch", session.config.train.micro_batch.unwrap_or(choice.micro_batch));
     let Some(checkpoint) = session.inputs.carried_on() else { return resolved };
-    let before = Resolved::parse(&checkpoint.run().config);
+    let before = with_new_defaults(&checkpoint.run().config);
     let is_own = session.inputs.resumed().is_some();
     let verb = if is_own { "resuming" } else { "branching" };
     observer.observe(Event::Note(&format!("{verb} from {}", checkpoint.folder().display())));
@@ -119,7 +148,16 @@ pub(super) fn resolve(
     resolved
 }
 
-/// The config with the defaults that follow from the device, the model, the data and `train.steps`.
+/// A checkpoint's config, with the defaults of the keys that its release did not have.
+pub(super) fn with_new_defaults(saved: &str) -> Resolved {
+    let mut resolved = Resolved::parse(saved);
+    if let Ok(config) = Config::parse(saved, Path::new("run.toml"), &[]) {
+        resolved.fill_from(config.resolved);
+    }
+    resolved
+}
+
+/// The config with the defaults that follow from the device, the model, the data and the run's length.
 pub(super) fn with_defaults(session: &Session, state: &RunState) -> Resolved {
     #[derive(Serialize)]
     #[serde(untagged)]

@@ -63,10 +63,10 @@ impl Saver {
     pub fn finish(&mut self) -> Result<Option<CompletedSave>> {
         let Some(thread) = self.thread.take() else { return Ok(None) };
         let _busy = self.writer.control.busy("saving");
-        let (saved, snapshot) = thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+        let (saved, snapshot) = thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         self.snapshot = snapshot;
         self.fence = None;
-        Ok(Some(saved))
+        saved.map(Some)
     }
 }
 

@@ -1,4 +1,4 @@
-//! Token files that change under a running job.
+//! Token files that change under a running job, or between two jobs.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
@@ -40,4 +40,21 @@ fn a_truncated_token_file_is_named_after_a_save() {
 #[test]
 fn an_overwritten_token_file_is_not_trained_on() {
     assert_saves_and_fails("t.bin", |file| file.write_all_at(&[0; 2000], 0).unwrap());
+}
+
+#[test]
+fn an_edit_between_the_sampled_windows_of_a_large_source_is_refused() {
+    let scratch = Scratch::with_config(CONFIG);
+    // Of so many tokens, half are sampled at the start.
+    for (prefix, tokens) in [("t", 1 << 22), ("large", 1 << 26)] {
+        scratch.write(&format!("{prefix}.idx"), super::index(1, tokens, 2));
+        File::create(scratch.path(&format!("{prefix}.bin"))).unwrap().set_len(2 * u64::from(tokens)).unwrap();
+    }
+    let train = |stop| scratch.train(Launch::Ranks(2), &["data.train=['t', 'large']", stop]);
+    let set_token = |id| File::options().write(true).open(scratch.path("t.bin"))?.write_all_at(&[id], 2 * 6000);
+    train("--stop-after=1").succeeds();
+    set_token(1).unwrap();
+    train("--stop-after=2").refuses(&["t.bin", "differ"]);
+    set_token(0).unwrap();
+    train("--stop-after=2").succeeds();
 }

@@ -1,5 +1,6 @@
 //! The command `export`.
 
+mod derived;
 mod python;
 mod sublayers;
 mod untrained;

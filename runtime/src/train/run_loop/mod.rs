@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use primus_rt_collectives::Axis;
+use primus_rt_data::FileHasher;
 use primus_rt_kernels::{Fence, HostSnapshot};
 use primus_rt_model::{ShardedParams, Update};
 
@@ -34,11 +35,24 @@ const AFTER_DIVERGING: &str = "go back to a checkpoint from before the loss bega
 const IF_ONLY_THE_BATCHES: &str = "If the loss had not risen, branch from the checkpoint that was just saved as \
                                    diverged, with model.init = \"continue\"";
 
+/// Where a job starts and ends.
+pub(super) struct Course {
+    pub state: RunState,
+    /// The step at which the run's budget is used up.
+    pub steps: u64,
+    /// The hasher of the token files. Only rank 0 has it.
+    pub file_hasher: Option<FileHasher>,
+}
+
 /// One rank's state in the run loop.
 pub(super) struct RunLoop<'a> {
     session: &'a Session<'a>,
     trainer: Trainer<'a>,
     state: RunState,
+    /// The step at which the run is finished.
+    steps: u64,
+    /// The hasher of the token files. Only rank 0 has it.
+    file_hasher: Option<FileHasher>,
     /// The run's `output.dir`. Only rank 0 has it.
     folder: Option<RunFolder>,
     saver: Saver,
@@ -51,6 +65,8 @@ pub(super) struct RunLoop<'a> {
     is_saved: bool,
     /// The number of updates in the newest checkpoint, or in the state that the job started from.
     saved_updates: u64,
+    /// Whether a milestone's save has been started, and no checkpoint has been completed since.
+    owes_milestone: bool,
     /// Whether the current step has its evaluation.
     is_evaluated: bool,
     /// How long the last save held the training thread up, if it went on in the background.
@@ -61,7 +77,7 @@ impl<'a> RunLoop<'a> {
     pub fn new(
         session: &'a Session<'a>,
         (trainer, snapshot): (Trainer<'a>, Option<HostSnapshot>),
-        state: RunState,
+        Course { state, steps, file_hasher }: Course,
         folder: Option<RunFolder>,
         options: &'a TrainOptions,
         observer: &'a mut dyn Observer,
@@ -79,6 +95,9 @@ impl<'a> RunLoop<'a> {
             trainer,
             saved_updates: state.updates,
             state,
+            steps,
+            file_hasher,
+            owes_milestone: false,
             saver: Saver::new(session, snapshot, folder.as_ref().map(|folder| folder.locked_status().clone())),
             folder,
             observer,
@@ -123,7 +142,7 @@ impl<'a> RunLoop<'a> {
                 return self.save().map(ControlFlow::Break);
             }
             let began = Instant::now();
-            let next = (self.state.step + 1 < last_step).then(|| loader.read()).transpose();
+            let next = (self.state.step + 1 < last_step).then(|| self.read_batch(&mut loader)).transpose();
             let flags = self.step(current, &next, began)?;
             self.tend_saves(&flags)?;
             let next = if flags.next_batch_failed { self.session.world().agree_on_input(next) } else { next };
@@ -140,7 +159,13 @@ impl<'a> RunLoop<'a> {
         self.evaluate_if(self.is_finished() || self.evaluation_is_due(self.state.step))
     }
 
+    fn read_batch(&self, loader: &mut DataLoader) -> Result<StepBatch> {
+        self.file_hasher.iter().try_for_each(FileHasher::check)?;
+        loader.read()
+    }
+
     fn end(&mut self, is_done: bool) -> Result<Outcome> {
+        self.folder.iter().try_for_each(RunFolder::flush_metrics)?;
         let step = self.state.step;
         let is_finished = is_done && self.is_finished();
         if self.state.skipped_in_a_row > 0 {
@@ -268,7 +293,7 @@ impl<'a> RunLoop<'a> {
     }
 
     fn is_finished(&self) -> bool {
-        self.state.step >= self.session.config.train.steps
+        self.state.step >= self.steps
     }
 
     fn evaluation_is_due(&self, step: u64) -> bool {

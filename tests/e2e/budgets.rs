@@ -1,0 +1,55 @@
+//! `train.tokens` and `train.epochs`.
+
+use crate::runs::results;
+use crate::support::Launch::{Alone, Ranks};
+use crate::support::{RUN, Scratch};
+
+/// The tiny run, whose steps have 120 tokens, on a text of ten samples.
+fn with_ten_samples() -> Scratch {
+    let scratch = Scratch::with_tiny_run();
+    scratch.write("ten.txt", &scratch.read("text.jsonl")[..200]);
+    scratch.write("run.toml", scratch.read("run.toml").replace("text.jsonl", "ten.txt"));
+    scratch
+}
+
+#[test]
+fn a_budget_gives_the_run_of_the_steps_that_it_comes_to() {
+    let scratch = with_ten_samples();
+    scratch.train(Alone, &["train.steps=4", "output.dir=steps"]).succeeds();
+    for budget in ["train.tokens=4.8e2", "train.tokens=361", "train.epochs=2"] {
+        scratch.train(Alone, &[budget, "--fresh", "--stop-after=1"]).succeeds().says(&["ends at step 4"]);
+        scratch.run(&["--config", "runs/run/run.toml"]).succeeds().says(&["finished at step 4"]);
+        assert_eq!(results(&scratch, RUN), results(&scratch, "steps"), "{budget}");
+        scratch.train(Alone, &[budget]).succeeds().says(&["already finished"]);
+    }
+    scratch.train(Alone, &["train.epochs=1"]).refuses(&["train.epochs = 1", "raise train.epochs"]);
+    scratch.train(Alone, &["train.epochs=3"]).succeeds().says(&["finished at step 5"]);
+}
+
+#[test]
+fn a_budget_holds_when_the_batch_changes_or_a_branch_takes_other_data() {
+    let scratch = with_ten_samples();
+    scratch.train(Alone, &["train.tokens=480", "--stop-after=2"]).succeeds();
+    scratch.train(Ranks(2), &["train.tokens=480", "train.global_batch=4"]).succeeds();
+    assert_eq!(scratch.series(RUN, "tokens"), [120.0, 240.0, 320.0, 400.0, 480.0]);
+    scratch.write("twelve.txt", "x".repeat(240));
+    let branch = ["model={ from = 'runs/run', init = 'continue' }", "data.train=twelve.txt", "output.dir=branch"];
+    scratch.train(Alone, &[&branch[..], &["train.epochs=1"]].concat()).succeeds();
+    assert_eq!(scratch.series("branch", "step"), [6.0, 7.0]);
+}
+
+#[test]
+fn a_budget_that_cannot_be_is_refused() {
+    let scratch = with_ten_samples();
+    let cases: [(&[&str], &[&str]); 6] = [
+        (&["train.steps=2", "train.tokens=9"], &["train.tokens = 9", "train.steps = 2", "keep one"]),
+        (&["train.epochs=0"], &["train.epochs = 0", "above 0"]),
+        (&["train.tokens=-1"], &["train.tokens = -1"]),
+        (&["train.tokens=1e18"], &["train.tokens", "at most"]),
+        (&["train.epochs=1", "data.train=mock"], &["train.epochs = 1", "mock"]),
+        (&["train.epochs=1", "data.skip=[[1, 2]]"], &["train.epochs = 1", "data.skip"]),
+    ];
+    for (args, words) in cases {
+        scratch.train(Alone, args).refuses(words);
+    }
+}
