@@ -35,7 +35,8 @@ impl Decoder {
         let positions: Vec<_> = (cache.tokens() as i32..).take(count).collect();
         let sequences = Sequences::continuing(stage.ctx().device, count, &positions)?;
         let mode = SequenceMode::Decode(Rc::clone(&cache));
-        let info = TokenInfo { sequences, mode, router_tokens: None, placement: None };
+        let info =
+            TokenInfo { sequences, mode, router_tokens: None, placement: None, rope_frequencies: Default::default() };
         let batch = LocalBatch { ids: ids.to_vec(), targets: Vec::new(), positions, info };
 
         let last = stage.transformer.last_unit();

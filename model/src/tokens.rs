@@ -65,7 +65,7 @@ impl LocalBatch {
             (SequenceMode::Local, Sequences::new(ctx.device, zigzag.run_length, &positions)?)
         };
         let placement = Some(Rc::new(TokenPlacement::new(zigzag, batch.positions)));
-        let info = TokenInfo { sequences, mode, router_tokens, placement };
+        let info = TokenInfo { sequences, mode, router_tokens, placement, rope_frequencies: Default::default() };
         Ok(Self { ids: zigzag.select(batch.tokens, 0), targets: zigzag.select(batch.targets, -1), positions, info })
     }
 }

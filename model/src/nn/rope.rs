@@ -1,7 +1,7 @@
 //! Rotary position embeddings (RoPE).
 
+use primus_rt_kernels::Tensor;
 use primus_rt_kernels::ops::{self, Sequences};
-use primus_rt_kernels::{DType, Tensor};
 
 use super::token_info::TokenInfo;
 use crate::autograd::{Tape, Var};
@@ -29,8 +29,7 @@ impl Rope {
 impl Tape<'_> {
     /// Rotates each head of `x` by its token's position in its document.
     pub fn rope(&mut self, x: Var, rope: Rope, tokens: &TokenInfo) -> Result<Var> {
-        let frequencies: Vec<_> = rope.spec.frequencies().map(|frequency| frequency as f32).collect();
-        let frequencies = Tensor::from_f32(self.ctx.device, DType::F32, 1, frequencies.len(), &frequencies)?;
+        let frequencies = tokens.rope_frequencies.get(self.ctx.device, rope.spec)?;
         let sequences = tokens.sequences.clone();
         let y = rope.op(&frequencies, &sequences).forward(&x.value)?;
         Ok(self.record(y, move |_, dy| Ok(rope.op(&frequencies, &sequences).backward(&dy, &x.gradient.open()?)?)))

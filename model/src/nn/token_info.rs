@@ -1,15 +1,18 @@
 //! What the ops that mix tokens need to know about them: their documents, and where the earlier tokens are.
 
+use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
 
 use primus_rt_kernels::ops::{Attention, Sequences};
+use primus_rt_kernels::{DType, Device, Tensor};
 
 use super::decode_cache::DecodeCache;
 use super::router_tokens::RouterTokens;
 use crate::autograd::{Tape, Var};
 use crate::error::Result;
 use crate::parallel::{TokenPlacement, ZigzagLayout};
+use crate::spec::RopeSpec;
 
 /// Describes the tokens of one forward on one rank. Cheap to clone.
 #[derive(Clone)]
@@ -21,6 +24,24 @@ pub(crate) struct TokenInfo {
     pub router_tokens: Option<RouterTokens>,
     /// Every context rank's tokens. `None` when decoding.
     pub placement: Option<Rc<TokenPlacement>>,
+    pub rope_frequencies: RopeFrequencies,
+}
+
+/// The frequencies of each kind of RoPE that a forward has used, so that they are uploaded once for all layers.
+#[derive(Clone, Default)]
+pub(crate) struct RopeFrequencies(Rc<RefCell<Vec<(RopeSpec, Tensor)>>>);
+
+impl RopeFrequencies {
+    pub fn get(&self, device: &Device, spec: RopeSpec) -> Result<Tensor> {
+        let mut uploaded = self.0.borrow_mut();
+        if let Some((_, frequencies)) = uploaded.iter().find(|(known, _)| *known == spec) {
+            return Ok(frequencies.clone());
+        }
+        let values: Vec<_> = spec.frequencies().map(|frequency| frequency as f32).collect();
+        let frequencies = Tensor::from_f32(device, DType::F32, 1, values.len(), &values)?;
+        uploaded.push((spec, frequencies.clone()));
+        Ok(frequencies)
+    }
 }
 
 /// Where the earlier tokens of a rank's sequences are.

@@ -34,9 +34,14 @@ enum HeadNorm {
 
 impl Sublayer for SelfAttention {
     fn forward(&self, t: &mut Tape, x: LinearInput, tokens: &TokenInfo) -> Result<Var> {
-        let [q, k, v, gate] = t.column_linear(x, self.input)?.split(self.input_widths)?;
-        let q = self.norm_and_rope(t, q, &self.q_norm, tokens)?;
-        let k = self.norm_and_rope(t, k, &self.k_norm, tokens)?;
+        let [q_width, k_width, v_width, gate_width] = self.input_widths;
+        let [qk, v, gate] = t.column_linear(x, self.input)?.split([q_width + k_width, v_width, gate_width])?;
+        let [q, k] = if matches!(self.q_norm, HeadNorm::None) {
+            self.norm_and_rope(t, qk, &HeadNorm::None, tokens)?.split([q_width, k_width])? // one launch for both
+        } else {
+            let [q, k] = qk.split([q_width, k_width])?;
+            [self.norm_and_rope(t, q, &self.q_norm, tokens)?, self.norm_and_rope(t, k, &self.k_norm, tokens)?]
+        };
         let k = t.repeat_heads(k, &self.kv_heads)?;
         let v = t.repeat_heads(v, &self.kv_heads)?;
         let mut o = t.attention([q, k, v], self.op, tokens)?; // [T, H, V]

@@ -3,6 +3,8 @@
 //! The driver takes them as untyped bytes. `toolchains/signature.rs` checks their kinds against each kernel's
 //! signature.
 
+use std::hash::{Hash, Hasher};
+
 use crate::Tensor;
 
 /// The value of one parameter of a kernel.
@@ -50,12 +52,28 @@ impl Argument {
         Self::new(ArgumentKind::TensorMap { bytes: tensor.bytes() }, encoded)
     }
 
+    /// A `T*` to memory that is no tensor's.
+    pub(super) fn pointer(address: u64) -> Self {
+        Self::new(ArgumentKind::Tensor { bytes: 0 }, [address])
+    }
+
     /// The size of the tensor that this argument gives the kernel, or zero.
     pub fn tensor_bytes(&self) -> usize {
         match self.kind {
             ArgumentKind::Tensor { bytes } | ArgumentKind::TensorMap { bytes } => bytes,
             _ => 0,
         }
+    }
+}
+
+impl Hash for Argument {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        let size = match self.kind {
+            ArgumentKind::TensorMap { .. } => Self::MAX_BYTES,
+            ArgumentKind::Struct { size, .. } => size,
+            _ => size_of::<[u64; 2]>(),
+        };
+        state.write(&self.value[..size]);
     }
 }
 

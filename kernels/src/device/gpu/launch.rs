@@ -9,6 +9,9 @@ pub(crate) const TILE: usize = 16;
 pub(crate) const WARPGROUP: usize = 128;
 pub(crate) const WGMMA_M: usize = 4 * TILE;
 
+/// The number of [`counters`].
+pub(crate) const COUNTERS: usize = 1 << 14;
+
 /// The instruction set that a GPU's kernels are written in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Arch {
@@ -77,7 +80,7 @@ impl Limits {
 }
 
 /// A launch configuration. Grids use only the x dimension, the only one that reaches 2³¹ blocks.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Hash)]
 pub(crate) struct Grid {
     pub blocks: usize,
     pub threads: usize,
@@ -140,6 +143,12 @@ impl Program {
 /// The size in bytes of `Rows` in `tile.cuh`.
 pub(crate) fn rows_bytes(rows: usize, cols: usize) -> usize {
     rows * (cols + 8) * 2
+}
+
+/// The `int`s that kernels on the compute stream share for tile counters and semaphores. Each kernel finds them zero and
+/// leaves them zero, so no launch needs a memset.
+pub(crate) fn counters(device: &Device) -> Argument {
+    Argument::pointer(device.as_gpu().map_or(0, |gpu| gpu.0.counters))
 }
 
 /// Allocates a workspace whose layout only kernels know: `count` records of `bytes` each.

@@ -14,7 +14,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 pub(crate) use argument::{Argument, arguments};
 use kernels::Kernels;
-pub(crate) use launch::{Arch, Grid, Limits, TILE, WARPGROUP, WGMMA_M, records, rows_bytes};
+pub(crate) use launch::{Arch, COUNTERS, Grid, Limits, TILE, WARPGROUP, WGMMA_M, counters, records, rows_bytes};
 pub(crate) use program::{Program, Source, source};
 pub use self_check_stamp::SelfCheckStamp;
 use staging::Staging;
@@ -51,6 +51,8 @@ struct State {
     limits: Limits,
     /// Set once the GPU's MXFP8 GEMMs have passed their check.
     trusts_mxfp8: OnceLock<()>,
+    /// The address of the [`counters`].
+    counters: u64,
     pool: Mutex<Pool>,
     staging: Mutex<Staging>,
     kernels: Mutex<Kernels>,
@@ -70,9 +72,15 @@ impl Gpu {
         let context = Context::open(vendor, ordinal)?;
         context.bind()?;
         let Card { architecture, limits } = Card::of(&context)?;
+        let total = context.total_memory()?;
+        let requested = (COUNTERS * size_of::<i32>()) as u64;
+        let counters = context.allocate(requested)?.ok_or(Error::OutOfMemory { requested, held: 0, total })?;
+        let stream = Stream::new(&context)?;
+        stream.zero(counters, requested as usize)?;
         Ok(Self(Arc::new(State {
             name: context.name()?,
-            total_memory: context.total_memory()?,
+            total_memory: total,
+            counters,
             limits,
             trusts_mxfp8: OnceLock::new(),
             pool: Mutex::default(),
@@ -80,7 +88,7 @@ impl Gpu {
             kernels: Mutex::new(Kernels::new(&context, &architecture)?),
             blas: Mutex::new(Blas::new(&limits)?),
             timeline: Timeline::default(),
-            stream: Stream::new(&context)?,
+            stream,
             architecture,
             context,
         })))
@@ -240,6 +248,6 @@ impl State {
 impl Drop for State {
     fn drop(&mut self) {
         // Tensors hold the device, so every block is free by now. A failure here has been reported by an earlier call.
-        let _ = self.release(&mut lock(&self.pool));
+        let _ = self.release(&mut lock(&self.pool)).and_then(|()| self.context.free(self.counters));
     }
 }

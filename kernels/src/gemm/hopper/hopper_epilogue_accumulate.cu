@@ -20,7 +20,7 @@ struct Accumulate {
     const Problem& problem;
     Matrix<float> out;
     int pitch;
-    int* semaphores;  // For each warp's part of each tile: the split that may add to it. They start at zero.
+    int* semaphores;  // For each warp's part of each tile: the split that may add to it. They start and end at zero.
 
     void take(Shared&, const Accumulator (&acc)[N_TILES], const WorkTile& tile, u32, int warp) const {
         const int first_row = tile.m + warp * TILE;
@@ -39,7 +39,7 @@ struct Accumulate {
         if (!is_split) return;
         __threadfence();
         __syncwarp();
-        if (lane() == 0) st_release(semaphore, tile.group + 1);
+        if (lane() == 0) st_release(semaphore, (tile.group + 1) % problem.groups);
     }
 
     // Adjacent lanes swap pairs by shuffle, so that each adds four columns at once.
@@ -63,5 +63,5 @@ struct Accumulate {
 };
 
 CLUSTER_KERNEL(THREADS) gemm_accumulate(GEMM_PARAMETERS, Matrix<float> out, int pitch) {
-    run_gemm(GEMM_ARGUMENTS, Accumulate{problem, out, pitch, counters + 1});
+    run_gemm(GEMM_ARGUMENTS, Accumulate{problem, out, pitch, reinterpret_cast<int*>(counter + 1)});
 }

@@ -14,10 +14,10 @@
 
 // A GEMM kernel's first parameters, as `hopper/mod.rs` gives them. An FP8 operand's values are its bytes times its
 // scale.
-#define GEMM_PARAMETERS                                                                                           \
-    MAP_PARAMETER a, MAP_PARAMETER b, const __grid_constant__ Problem problem, const int *offsets, int *counters, \
-        const float *a_scale, const float *b_scale
-#define GEMM_ARGUMENTS a, b, problem, offsets, counters, a_scale, b_scale
+#define GEMM_PARAMETERS                                                                            \
+    MAP_PARAMETER a, MAP_PARAMETER b, const __grid_constant__ Problem problem, const int *offsets, \
+        TileCounter *counter, const float *a_scale, const float *b_scale
+#define GEMM_ARGUMENTS a, b, problem, offsets, counter, a_scale, b_scale
 
 template <class Output> struct GemmShared {
     static constexpr int BARRIER_BYTES = 2048;
@@ -57,8 +57,8 @@ template <class Output> void run_consumer(GemmShared<Output>& shared, const Outp
 }
 
 template <class Output> void run_gemm(const TensorMap& a, const TensorMap& b, const Problem& problem,
-                                      const int* offsets, int* counters, const float* a_scale, const float* b_scale,
-                                      const Output& output) {
+                                      const int* offsets, TileCounter* counter, const float* a_scale,
+                                      const float* b_scale, const Output& output) {
     static_assert(THREADS == (3 + Output::WARPGROUPS) * WARPGROUP);
     auto& shared = swizzled_memory<GemmShared<Output>, SHARED_BYTES>();
     if (threadIdx.x == 0) {
@@ -72,7 +72,7 @@ template <class Output> void run_gemm(const TensorMap& a, const TensorMap& b, co
     if (warp < WARPGROUP_WARPS) {
         setmaxnreg_dec<Output::PRODUCER_REGISTERS>();
         if (warp == 0 && elect_one()) run_producer(shared, a, b);
-        if (warp == 1 && cluster_ctarank() == 0 && elect_one()) shared.scheduler.run(problem, offsets, counters);
+        if (warp == 1 && cluster_ctarank() == 0 && elect_one()) shared.scheduler.run(problem, offsets, counter);
     } else if (warp < WARPGROUP_WARPS + MMA_WARPS) {
         setmaxnreg_inc<Output::CONSUMER_REGISTERS>();
         run_consumer(shared, output, FP8 ? *a_scale * *b_scale : 1, warp - WARPGROUP_WARPS);

@@ -82,13 +82,13 @@ struct TileScheduler {
         requested.init(1);
     }
 
-    // The loop of the scheduler's thread. `counter` starts at zero.
-    void run(const Problem& problem, const int* offsets, int* counter) {
+    // The loop of the scheduler's thread.
+    void run(const Problem& problem, const int* offsets, TileCounter* counter) {
         for (u32 count = 0;; count++) {
             requested.wait(count - 1);
             WorkTile tile = {};
             while (tile.steps == 0 && count < problem.quota) {
-                const int index = atomicAdd(counter, 1);
+                const int index = counter->take();
                 if (index >= problem.tiles) break;
                 tile = decode_tile(index, problem, offsets);
             }
@@ -98,7 +98,7 @@ struct TileScheduler {
                 st_cluster(block, tiles[slot], tile);
                 full[slot].arrive_release_cluster(block);
             }
-            if (tile.steps == 0) return;
+            if (tile.steps == 0) return counter->finish(gridDim.x / CLUSTER_BLOCKS);
         }
     }
 

@@ -1,13 +1,13 @@
 //! Launches a kernel that is built on `hopper_gemm.cuh`.
 
 use super::tiling::{BLOCK_M, Tiling, WIDEST_BLOCK_N};
-use crate::device::gpu::{Argument, Grid, Program, Source, TILE, WARPGROUP, arguments};
+use crate::device::gpu::{Argument, Grid, Program, Source, WARPGROUP, arguments, counters};
 use crate::device::gpu::{matrix_tensor_map, ragged_tensor_map};
 use crate::device::meta::{Cost, GemmKernel};
 use crate::gemm::Pass;
 use crate::gemm::inputs::{Input, Inputs};
 use crate::quantize::Element;
-use crate::{DType, Result, Tensor};
+use crate::{Result, Tensor};
 
 /// The rows that one TMA load moves.
 const BOX_ROWS: usize = 64;
@@ -53,9 +53,6 @@ pub(super) fn launch(inputs: &Inputs, epilogue: &Epilogue) -> Result<Program> {
     ];
     let program = Program::new(epilogue.source, &[&defines, epilogue.defines].concat());
 
-    // The tile scheduler's counter, and the semaphores of a split K.
-    let semaphores = if tiling.splits > 1 { m.div_ceil(TILE) * n.div_ceil(tiling.block_n) } else { 0 };
-    let counters = Tensor::zeros(device, DType::I32, 1, 1 + semaphores)?;
     let _cost = device.costs(|| {
         // Half of each expert's last tile is idle.
         let idle = groups.map_or(0, |groups| groups.experts() * BLOCK_M / 2);
@@ -69,7 +66,7 @@ pub(super) fn launch(inputs: &Inputs, epilogue: &Epilogue) -> Result<Program> {
     let offsets = groups.map(|groups| &groups.offsets);
     let [a_scale, b_scale] = [a, b].map(|input| input.encoding.as_ref().map(|encoding| &encoding.scales));
     let [a, b] = tensor_maps(inputs, epilogue.b_parts)?;
-    let common = arguments![a, b, problem, offsets, &counters, a_scale, b_scale];
+    let common = arguments![a, b, problem, offsets, counters(device), a_scale, b_scale];
     program.launch(device, epilogue.kernel, grid, &[common, epilogue.arguments].concat())?;
     Ok(program)
 }

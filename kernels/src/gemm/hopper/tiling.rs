@@ -1,6 +1,7 @@
 //! Chooses the Hopper GEMM's tiles from its shape alone, with no autotuning, so that runs are reproducible.
 
 use super::FAST_ACCUMULATION_TERMS;
+use crate::device::gpu::{COUNTERS, TILE};
 use crate::gemm::Pass;
 use crate::gemm::inputs::Inputs;
 
@@ -75,7 +76,9 @@ impl Tiling {
         };
         // Beside an epilogue's warps, only a narrow tile leaves registers for promotion.
         let widths = widths.iter().filter(|&&block_n| is_wgrad || !promotes || block_n < WIDEST_BLOCK_N);
-        let max_splits = if is_wgrad && groups.is_none() { MAX_SPLITS } else { 1 };
+        // A split needs a semaphore for each warp's part of each tile, after the two words of the tile counter.
+        let has_semaphores = 2 + m.div_ceil(TILE) * n.div_ceil(WIDEST_BLOCK_N / 2) <= COUNTERS;
+        let max_splits = if is_wgrad && groups.is_none() && has_semaphores { MAX_SPLITS } else { 1 };
         let candidates = widths.flat_map(|&block_n| (1..=max_splits).map(move |splits| (block_n, splits)));
         let best = candidates.map(|(block_n, splits)| candidate(block_n, splits)).min_by_key(time);
         best.unwrap_or_else(|| candidate(WIDEST_BLOCK_N / 2, 1))

@@ -7,8 +7,8 @@ use crate::{DType, Result, Tensor};
 
 struct Tier {
     launch: fn(&Launch) -> Result<()>,
-    /// The tokens in a main-loop step of the dK and dV kernel, or a multiple of that.
-    key_step: fn(&Shape, Pass) -> usize,
+    /// The tokens in a main-loop step of the dK and dV kernel, or a multiple of that, on a GPU with so many SMs.
+    key_step: fn(&Shape, Pass, usize) -> usize,
     /// Chooses [`Launch::head_splits`] for a GPU with so many SMs.
     head_splits: fn(&Shape, Pass, usize) -> usize,
 }
@@ -23,7 +23,7 @@ impl Tier {
         if tensor.device().limits().arch == Arch::Sm90 {
             Self { launch: hopper::launch, key_step: hopper::step, head_splits: hopper::head_splits }
         } else {
-            Self { launch: portable::launch, key_step: |_, _| portable::LONGEST_STEP, head_splits: |_, _, _| 1 }
+            Self { launch: portable::launch, key_step: |_, _, _| portable::LONGEST_STEP, head_splits: |_, _, _| 1 }
         }
     }
 }
@@ -52,14 +52,15 @@ pub(super) fn backward(
     let tier = Tier::of(d_o);
     let key_passes = shape.key_passes();
     let scale = shape.scale;
-    let streamed = key_passes.iter().map(|&pass| shape.queries.next_multiple_of((tier.key_step)(shape, pass)));
+    let sms = d_o.device().limits().sms;
+    let streamed = key_passes.iter().map(|&pass| shape.queries.next_multiple_of((tier.key_step)(shape, pass, sms)));
     let stats_tiles = streamed.fold(0, usize::max) / TILE;
     let stats = &records(d_o.device(), shape.sequences * shape.heads * stats_tiles, STATS_BYTES)?;
 
     let arguments = arguments![shape, positions, &out.o, &out.lse, d_o, &grads.q, stats, stats_tiles, scale];
     let launch = Launch { shape, pass: Pass::Queries, inputs, d_o: Some(d_o), stats_tiles, head_splits: 1, arguments };
     tier.run(&launch)?;
-    let head_splits = (tier.head_splits)(shape, key_passes[0], d_o.device().limits().sms);
+    let head_splits = (tier.head_splits)(shape, key_passes[0], sms);
     let run_key_passes = |dk: &Tensor, dv: &Tensor| {
         let arguments = arguments![shape, positions, dk, dv, stats, stats_tiles, scale];
         key_passes.iter().try_for_each(|&pass| tier.run(&Launch { pass, head_splits, arguments, ..launch }))
@@ -71,8 +72,7 @@ pub(super) fn backward(
     let dk = partial(&grads.k)?;
     let dv = partial(&grads.v)?;
     run_key_passes(&dk, &dv)?;
-    hopper::sum_head_splits(shape, &dk, head_splits, &grads.k)?;
-    hopper::sum_head_splits(shape, &dv, head_splits, &grads.v)
+    hopper::sum_head_splits(shape, [&dk, &dv], head_splits, [&grads.k, &grads.v])
 }
 
 /// The shape as `Sizes` in `attention.cuh`.

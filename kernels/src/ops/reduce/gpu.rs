@@ -4,26 +4,31 @@ use crate::device::gpu::{Grid, Program, Source, arguments, source};
 use crate::{DType, Result, Tensor};
 
 const SOURCE: Source = source!("reduce.cu");
-/// The rows that a block of `column_sums` reads at a time.
-const ROW_LANES: usize = 16;
-/// The most rows that one block adds up.
-const ROWS_PER_PART: usize = 512;
+/// The most rows that one thread of `column_sums` adds up.
+const ROWS_PER_THREAD: usize = 32;
 const MAX_SQUARE_PARTS: usize = 2048;
 
-/// The program for summing x, and the threads across a block with the columns that each takes.
-fn program(x: &Tensor) -> (Program, [usize; 2]) {
-    let [lanes, vector] = if x.dtype() == DType::Bf16 && x.is_vectorized() { [16, 8] } else { [32, 1] };
-    let defines = [("BYTES", x.dtype().size()), ("COLUMN_LANES", lanes), ("VECTOR", vector), ("ROW_LANES", ROW_LANES)];
-    (Program::new(&SOURCE, &defines), [lanes, vector])
+/// The program for summing x. With it come the numbers of a block's threads across and down, and of each one's columns.
+fn program(x: &Tensor) -> (Program, [usize; 3]) {
+    let tiling = match x.dtype() {
+        DType::Bf16 if x.is_vectorized() => [16, 16, 8],
+        // Other kernels' partial sums are f32. Tall blocks add those up in one launch.
+        DType::F32 if x.is_vectorized() => [8, 64, 4],
+        _ => [16, 32, 1],
+    };
+    let [across, down, vector] = tiling;
+    let defines = [("BYTES", x.dtype().size()), ("COLUMN_LANES", across), ("VECTOR", vector), ("ROW_LANES", down)];
+    (Program::new(&SOURCE, &defines), tiling)
 }
 
 pub(super) fn add_column_sums(x: &Tensor, sums: &Tensor) -> Result<()> {
     let [rows, cols] = x.shape();
-    let parts = x.height().div_ceil(ROWS_PER_PART);
-    let (program, [lanes, vector]) = program(x);
+    let (program, [across, down, vector]) = program(x);
+    let rows_per_part = down * ROWS_PER_THREAD;
+    let parts = rows.div_ceil(rows_per_part);
     let launch = |out: &Tensor, add: bool| {
-        let grid = Grid::new(parts * cols.div_ceil(lanes * vector), lanes * ROW_LANES);
-        let arguments = arguments![x, rows, cols, ROWS_PER_PART, out, usize::from(add)];
+        let grid = Grid::new(parts * cols.div_ceil(across * vector), across * down);
+        let arguments = arguments![x, rows, cols, rows_per_part, out, usize::from(add)];
         program.launch(x.device(), "column_sums", grid, arguments)
     };
     if parts <= 1 {

@@ -5,7 +5,7 @@ constexpr int THREADS = COLUMN_LANES * ROW_LANES;
 constexpr int COLUMNS = COLUMN_LANES * VECTOR;
 
 // out[part] = or += the sums of the columns of x, over that part's rows.
-// Tiling: a block takes COLUMNS columns of one part, ROW_LANES rows at a time. VECTOR does not change the order.
+// Tiling: a block takes COLUMNS columns of one part, ROW_LANES rows at a time.
 KERNEL(THREADS) column_sums(Matrix<const Float<BYTES>> x, i64 rows, i64 cols, i64 rows_per_part, float* out, int add) {
     __shared__ Floats<VECTOR> lanes[ROW_LANES][COLUMN_LANES];
     const i64 strips = (cols + COLUMNS - 1) / COLUMNS;

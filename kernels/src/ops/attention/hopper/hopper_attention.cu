@@ -8,7 +8,7 @@
 #include "hopper_attention_consumer.cuh"
 
 KERNEL(THREADS, 1) hopper_attention(MAP_PARAMETER q, MAP_PARAMETER k, MAP_PARAMETER v, TileScheduler scheduler,
-                                    u32* tile_counter, Sizes sizes, const int* positions, Matrix<Result> o,
+                                    TileCounter* tile_counter, Sizes sizes, const int* positions, Matrix<Result> o,
                                     Matrix<float> lse, float scale) {
     for_each_work_tile(
         {q, q, k, v, scheduler, tile_counter, sizes, positions}, [&](Consumer& consumer, const WorkTile& work) {

@@ -8,9 +8,9 @@
 #include "hopper_attention_consumer.cuh"
 
 KERNEL(THREADS, 1) hopper_attention_dkv(MAP_PARAMETER q, MAP_PARAMETER k, MAP_PARAMETER v, MAP_PARAMETER d_o,
-                                        TileScheduler scheduler, u32* tile_counter, Sizes sizes, const int* positions,
-                                        Matrix<Result> dk, Matrix<Result> dv, const QueryStats* stats, int tiles,
-                                        float scale) {
+                                        TileScheduler scheduler, TileCounter* tile_counter, Sizes sizes,
+                                        const int* positions, Matrix<Result> dk, Matrix<Result> dv,
+                                        const QueryStats* stats, int tiles, float scale) {
     for_each_work_tile({k, v, q, d_o, scheduler, tile_counter, sizes, positions, stats, tiles},
                        [&](Consumer& consumer, const WorkTile& work) {
                            const Keys keys = {work.sequence, work.head, consumer.first_of_warp(work), sizes};

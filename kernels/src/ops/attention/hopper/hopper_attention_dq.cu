@@ -9,9 +9,10 @@
 #include "hopper_attention_consumer.cuh"
 
 KERNEL(THREADS, 1) hopper_attention_dq(MAP_PARAMETER q, MAP_PARAMETER k, MAP_PARAMETER v, MAP_PARAMETER d_o_map,
-                                       TileScheduler scheduler, u32* tile_counter, Sizes sizes, const int* positions,
-                                       Matrix<const bf16> o, Matrix<const float> all_lse, Matrix<const bf16> d_o,
-                                       Matrix<Result> dq, QueryStats* stats, int tiles, float scale) {
+                                       TileScheduler scheduler, TileCounter* tile_counter, Sizes sizes,
+                                       const int* positions, Matrix<const bf16> o, Matrix<const float> all_lse,
+                                       Matrix<const bf16> d_o, Matrix<Result> dq, QueryStats* stats, int tiles,
+                                       float scale) {
     for_each_work_tile(
         {q, d_o_map, k, v, scheduler, tile_counter, sizes, positions}, [&](Consumer& consumer, const WorkTile& work) {
             const Queries queries = {

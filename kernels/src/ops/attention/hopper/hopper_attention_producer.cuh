@@ -87,7 +87,7 @@ struct Shared {
 struct Producer {
     const TensorMap &own_keyed, &own_valued, &keyed, &valued;
     const TileScheduler& scheduler;
-    u32* tile_counter;  // Starts at zero.
+    TileCounter* tile_counter;
     const Sizes& sizes;
     const int* positions;
     const QueryStats* stats;
@@ -96,14 +96,13 @@ struct Producer {
     // A template, so that what is absent need not compile.
     template <class Memory> void run(Memory& s) const {
         for (u32 work_count = 0, steps = 0;; work_count++) {
-            const WorkTile work = work_count < scheduler.quota
-                                      ? scheduler.work_tile(atomicAdd(tile_counter, 1), sizes, positions)
-                                      : NO_WORK;
+            const WorkTile work =
+                work_count < scheduler.quota ? scheduler.work_tile(tile_counter->take(), sizes, positions) : NO_WORK;
             const int slot = work_count % WORK_SLOTS;
             s.work_pipeline.producer_acquire(work_count);
             s.work_tiles[slot] = work;
             Mbarrier& barrier = s.work_pipeline.producer_expect_tx(work_count, work.exists() ? OWN_BYTES : 0);
-            if (!work.exists()) return;
+            if (!work.exists()) return tile_counter->finish(gridDim.x);
             s.own_keyed[slot].tma_load_head(own_keyed, work.sequence, work.first, work.head / HEAD_SPLITS, barrier);
             if constexpr (OWNS_VALUED) {
                 s.own_valued[slot].tma_load_head(own_valued, work.sequence, work.first, work.head / HEAD_SPLITS,

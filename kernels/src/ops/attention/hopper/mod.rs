@@ -2,8 +2,8 @@
 
 use super::Shape;
 use super::launch::{COMMON, KEYS, Launch, Pass, QUERIES};
-use crate::device::gpu::{Grid, Program, Source, WARPGROUP, WGMMA_M, arguments, head_tensor_map, source};
-use crate::{DType, Result, Tensor};
+use crate::device::gpu::{Grid, Program, Source, WARPGROUP, WGMMA_M, arguments, counters, head_tensor_map, source};
+use crate::{Result, Tensor};
 
 const PRODUCER: Source = source!("hopper_attention_producer.cuh");
 const CONSUMER: Source = source!("hopper_attention_consumer.cuh");
@@ -26,8 +26,14 @@ struct Tiling {
 
 impl Tiling {
     /// The fastest tiling on an H100, of those that fit.
-    fn new(shape: &Shape, pass: Pass) -> Self {
+    fn new(shape: &Shape, pass: Pass, sms: usize) -> Self {
+        // With few work tiles a launch lasts as long as its longest one, so smaller tiles are faster.
+        let is_small = shape.sequences * shape.heads * shape.queries.div_ceil(3 * WGMMA_M) < 3 * sms / 2;
         let (warpgroups, step, overlap) = match (pass, shape.key_dim, shape.value_dim) {
+            (Pass::Forward, ..=128, ..=128) if is_small => (2, 128, true),
+            (Pass::Queries, ..=64, ..=64) if is_small => (2, 128, true),
+            (Pass::Queries, ..=128, ..=128) if is_small => (2, 64, true),
+            (Pass::Keys { .. }, ..=64, ..=64) if is_small => (2, 128, false),
             (Pass::Forward, ..=128, ..=128) => (3, 128, false),
             (Pass::Forward, ..=192, ..=128) => (3, 96, false),
             (Pass::Forward, ..) => (2, 80, true),
@@ -43,39 +49,42 @@ impl Tiling {
     }
 }
 
-pub(super) fn step(shape: &Shape, pass: Pass) -> usize {
-    Tiling::new(shape, pass).step
+pub(super) fn step(shape: &Shape, pass: Pass, sms: usize) -> usize {
+    Tiling::new(shape, pass, sms).step
 }
 
 /// Among how many work tiles the dK and dV kernel splits the query heads that share a KV head.
 ///
 /// Under a causal mask the longest tile takes twice the average, so it takes more tiles than SMs to keep all busy.
 pub(super) fn head_splits(shape: &Shape, pass: Pass, sms: usize) -> usize {
-    let block = Tiling::new(shape, pass).warpgroups * WGMMA_M;
+    let block = Tiling::new(shape, pass, sms).warpgroups * WGMMA_M;
     let work_tiles = shape.sequences * shape.kv_heads * shape.keys.div_ceil(block);
     let sharing = shape.heads / shape.kv_heads;
     let fills = |&splits: &usize| sharing.is_multiple_of(splits) && 2 * work_tiles * splits >= 3 * sms;
     (1..sharing).find(fills).unwrap_or(sharing)
 }
 
-/// Sets `out` to the sums of the `splits` partial gradients of each head, or adds those to it.
-pub(super) fn sum_head_splits(shape: &Shape, partial: &Tensor, splits: usize, out: &Tensor) -> Result<()> {
-    let defines = [("SPLITS", splits), ("DIM", out.width() / shape.kv_heads), ("ACCUMULATE", shape.accumulate.into())];
-    let arguments = arguments![partial, out, out.height(), out.width()];
-    Program::new(&HEAD_SPLITS, &defines).launch(
-        out.device(),
-        "sum_head_splits",
-        Grid::covering(out.len() / 8),
-        arguments,
-    )
+/// Sets dK and dV to the sums of each head's `splits` partial gradients, or adds those to them.
+pub(super) fn sum_head_splits(shape: &Shape, partial: [&Tensor; 2], splits: usize, out: [&Tensor; 2]) -> Result<()> {
+    let [dk, dv] = out;
+    let defines = [
+        ("SPLITS", splits),
+        ("KV_HEADS", shape.kv_heads),
+        ("KEY_DIM", shape.key_dim),
+        ("VALUE_DIM", shape.value_dim),
+        ("ACCUMULATE", shape.accumulate.into()),
+    ];
+    let arguments = arguments![partial[0], partial[1], dk, dv, dk.height()];
+    let grid = Grid::covering((dk.len() + dv.len()) / 8);
+    Program::new(&HEAD_SPLITS, &defines).launch(dk.device(), "sum_head_splits", grid, arguments)
 }
 
 pub(super) fn launch(launch: &Launch) -> Result<()> {
     let Launch { shape, pass, inputs, .. } = *launch;
     let device = inputs.q.device();
-    let Tiling { warpgroups, step, overlap } = Tiling::new(shape, pass);
-    let block = warpgroups * WGMMA_M;
     let limits = device.limits();
+    let Tiling { warpgroups, step, overlap } = Tiling::new(shape, pass, limits.sms);
+    let block = warpgroups * WGMMA_M;
     let (source, kernel, [query_box, key_box]) = match pass {
         Pass::Forward => (&FORWARD, "hopper_attention", [block, step]),
         Pass::Queries => (&DQ, "hopper_attention_dq", [block, step]),
@@ -87,8 +96,7 @@ pub(super) fn launch(launch: &Launch) -> Result<()> {
     arguments.extend(launch.d_o.map(of_queries).transpose()?);
 
     let (scheduler, blocks) = tile_scheduler(launch, block, limits.sms);
-    let tile_counter = Tensor::zeros(device, DType::I32, 1, 1)?;
-    arguments.extend(arguments![scheduler, &tile_counter].iter().chain(launch.arguments));
+    arguments.extend(arguments![scheduler, counters(device)].iter().chain(launch.arguments));
     let grid = Grid { blocks, threads: (1 + warpgroups) * WARPGROUP, shared_bytes: limits.shared_bytes };
     let tiling = [
         ("BLOCK_TOKENS", block),
