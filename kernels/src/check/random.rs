@@ -54,6 +54,7 @@ impl<'a> Random<'a> {
             v: self.bf16(tokens, heads * padded(rule.value_dim))?,
             g: self.tensor(DType::F32, tokens, heads * gates, |x, col| -rates[col / gates] * x.exp().ln_1p())?,
             beta: self.f32(tokens, heads, |x| most_beta / (1.0 + (-x).exp()))?,
+            skip: (rule.recurrence == Recurrence::Mamba2).then(|| self.f32(1, heads, |x| x)).transpose()?,
         })
     }
 

@@ -27,7 +27,6 @@ mod rope;
 mod route;
 mod scale_rows;
 mod sequences;
-mod skip;
 mod time_step;
 mod transfer;
 
@@ -53,6 +52,5 @@ pub use route::{Balance, Load, MAX_EXPERTS, MAX_TOP_K, Router, Routes, Scoring, 
 pub use scale_rows::scale_rows;
 pub(crate) use scale_rows::scale_rows_in_place;
 pub use sequences::Sequences;
-pub use skip::Skip;
 pub use time_step::TimeStep;
 pub use transfer::{COLLECTIVE_CLUSTER, COLLECTIVE_SMS, Transfer};

@@ -7,7 +7,7 @@ use crate::ops::{
     self, Activation, CausalConv, CrossEntropy, Decay, DecayGrads, DeltaInputs, DeltaRule, MlpActivation,
 };
 use crate::ops::{
-    Activate, Attention, AttentionInputs, ConvGrads, Gate, Norm, NormGrads, Recurrence, Rope, Sequences, Skip, Span,
+    Activate, Attention, AttentionInputs, ConvGrads, Gate, Norm, NormGrads, Recurrence, Rope, Sequences, Span,
 };
 use crate::{DType, Device, Result, Tensor};
 
@@ -85,7 +85,7 @@ impl<'a> Run<'a> {
         run.mlp(&grads)?;
         run.conv_and_norm(&grads)?;
         run.attention(&grads)?;
-        run.around_mixers(&grads)?;
+        run.around_mixers()?;
         run.loss(&grads[0])?;
         run.delta_rule("GDN", x.width() / HEAD_DIM, &grads)?;
         run.delta_rule("KDA", x.width(), &grads)?;
@@ -158,7 +158,7 @@ impl<'a> Run<'a> {
         self.keep("attention", &[("o", &out.o), ("lse", &out.lse), ("dq", dq), ("dk", dk), ("dv", dv)])
     }
 
-    fn around_mixers(&mut self, [dx, ..]: &[Tensor; 3]) -> Result<()> {
+    fn around_mixers(&mut self) -> Result<()> {
         let x = self.x;
         let heads = self.x.width() / HEAD_DIM;
         let frequencies = &self.random(DType::F32, [1, HEAD_DIM / 2])?;
@@ -167,11 +167,7 @@ impl<'a> Run<'a> {
         self.keep("rope", &[("y", &rope.forward(x)?)])?;
         let own = x.columns(0..x.width() / 2)?;
         let shared = x.columns(0..HEAD_DIM / 2)?;
-        self.keep("join_heads", &[("y", &ops::JoinHeads { heads }.forward(&own, &shared)?)])?;
-        let skip = Skip { weight: &self.random(DType::F32, [1, heads])?, x };
-        dx.zero()?;
-        skip.backward(x, dx, &skip.weight.empty_like()?)?;
-        self.keep("skip", &[("y", &skip.forward(x)?), ("dx", dx)])
+        self.keep("join_heads", &[("y", &ops::JoinHeads { heads }.forward(&own, &shared)?)])
     }
 
     fn loss(&mut self, logits: &Tensor) -> Result<()> {
@@ -194,7 +190,7 @@ impl<'a> Run<'a> {
         let a_log = Tensor::from_f32(x.device(), DType::F32, 1, heads, &vec![-3.0; heads])?;
         let decay = Decay { a_log: &a_log, dt_bias: &self.random(DType::F32, [1, gates])?, lower_bound: None };
         let beta = ops::Beta { heads, max: 1.0 }.forward(&x.columns(0..crate::padded(heads))?)?;
-        let inputs = DeltaInputs { q: x.clone(), k: x.clone(), v: x.clone(), g: decay.forward(&a)?, beta };
+        let inputs = DeltaInputs { q: x.clone(), k: x.clone(), v: x.clone(), g: decay.forward(&a)?, beta, skip: None };
 
         let rule = DeltaRule {
             key_heads: heads,
@@ -208,7 +204,7 @@ impl<'a> Run<'a> {
         drop(o);
         let g = inputs.g.empty_like()?;
         let beta = inputs.beta.empty_like()?;
-        let grads = DeltaInputs { q: dq.clone(), k: dk.clone(), v: dv.clone(), g, beta };
+        let grads = DeltaInputs { q: dq.clone(), k: dk.clone(), v: dv.clone(), g, beta, skip: None };
         rule.backward(&inputs, &self.sequences, &saved, x, &grads)?;
         self.keep(op, &[("dq", dq), ("dk", dk), ("dv", dv), ("dg", &grads.g), ("dbeta", &grads.beta)])?;
 

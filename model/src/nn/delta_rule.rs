@@ -1,6 +1,6 @@
 //! The chunked recurrence of GDN, KDA and Mamba2: on one rank, from a cached state, or across context-parallel ranks.
 
-use primus_rt_kernels::ops::{DeltaInputs, DeltaRule, DeltaSaved, Sequences, Skip};
+use primus_rt_kernels::ops::{DeltaInputs, DeltaRule, DeltaSaved, Sequences};
 
 use super::token_info::{SequenceMode, TokenInfo};
 use crate::autograd::{Ctx, Saved, Tape, Var};
@@ -42,20 +42,15 @@ impl Tape<'_> {
         tokens: &TokenInfo,
     ) -> Result<Var> {
         let [q, k, v, g, beta] = inputs.each_ref().map(|input| input.value.clone());
-        let values = DeltaInputs { q, k, v, g, beta };
+        let values = DeltaInputs { q, k, v, g, beta, skip: self.ctx.params.optional_weight(skip)? };
         let inputs = inputs.map(Var::save);
         let sequences = tokens.sequences.clone();
         let zigzag = tokens.zigzag();
-        let skip_weight = self.ctx.params.optional_weight(skip)?;
-        let add_skip = |o| match &skip_weight {
-            Some(weight) => Skip { weight, x: &values.v }.forward(&o),
-            None => Ok(o),
-        };
         let ((o, saved), initial_states) = match &tokens.mode {
             SequenceMode::Local => (op.forward(&values, &sequences)?, None),
             SequenceMode::Decode(cache) => {
                 let state = cache.next(|| op.zero_state(self.ctx.device, 1))?;
-                return Ok(Var::new(add_skip(op.resume(&values, &sequences, &state)?)?).0);
+                return Ok(Var::new(op.resume(&values, &sequences, &state)?).0);
             }
             SequenceMode::ContextParallel { zigzag, .. } => {
                 let (summaries, prepared) = op.summarize(&values, &sequences)?;
@@ -68,24 +63,21 @@ impl Tape<'_> {
         } else {
             Intermediates::Kept(Saved::keep(saved))
         };
-        let y = add_skip(o)?;
-        Ok(self.record(y, move |backward, dy| {
+        Ok(self.record(o, move |backward, dy| {
             let ctx = backward.ctx;
             let [q, k, v, g, beta] = inputs.each_ref().map(|(value, _)| value.get(ctx));
-            let values = DeltaInputs { q: q?, k: k?, v: v?, g: g?, beta: beta? };
+            let values =
+                DeltaInputs { q: q?, k: k?, v: v?, g: g?, beta: beta?, skip: ctx.params.optional_weight(skip)? };
             let saved = intermediates.take(ctx, op, &values, &sequences)?;
             let [q, k, v, g, beta] = inputs.map(|(_, gradient)| gradient.open());
-            let grads = DeltaInputs { q: q?, k: k?, v: v?, g: g?, beta: beta? };
+            let skip = ctx.optional_gradient_or_scratch(skip)?;
+            let grads = DeltaInputs { q: q?, k: k?, v: v?, g: g?, beta: beta?, skip };
             if let Some(zigzag) = zigzag {
                 let summaries = op.summarize_backward(&values, &sequences, &saved, &dy)?;
                 let d_states = zigzag.incoming_states(ctx, op, &summaries, Direction::ToEarlier)?;
                 op.backward_from(&values, &sequences, &saved, &dy, &d_states, &grads)?;
             } else {
                 op.backward(&values, &sequences, &saved, &dy, &grads)?;
-            }
-            if let Some(skip) = skip {
-                let op = Skip { weight: &ctx.params.weight(skip)?, x: &values.v };
-                op.backward(&dy, &grads.v, &ctx.gradient_or_scratch(skip)?)?;
             }
             Ok(())
         }))

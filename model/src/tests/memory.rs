@@ -42,7 +42,7 @@ fn delta_rule_bytes() -> Result<u64> {
     let device = Device::meta();
     let [qk, v] = [256, 512].map(|width| Tensor::empty(&device, DType::Bf16, TOKENS, width).unwrap());
     let gates = Tensor::empty(&device, DType::F32, TOKENS, 8)?;
-    let inputs = DeltaInputs { q: qk.clone(), k: qk, v, g: gates.clone(), beta: gates };
+    let inputs = DeltaInputs { q: qk.clone(), k: qk, v, g: gates.clone(), beta: gates, skip: None };
     let sequences = Sequences::new(&device, LENGTH, &positions())?;
     let before = device.peak_memory();
     DeltaRule { key_heads: 4, value_heads: 8, key_dim: 64, value_dim: 64, recurrence: Recurrence::Delta }

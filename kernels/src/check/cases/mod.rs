@@ -45,8 +45,8 @@ pub(crate) const ALL: [(&str, Case); 47] = [
     ("gdn in runs", |device| delta_runs(device, false)),
     ("kda in runs", |device| delta_runs(device, true)),
     ("time_step", time_step),
-    ("skip", skip),
     ("simulated transfer", transfer),
+    ("mamba2, states of 128", |device| delta_rule(device, [128, 64], false, Recurrence::Mamba2)),
     ("attention", |device| attention(device, 64, 32)),
     ("attention, heads of 128", |device| attention(device, 128, 128)),
     ("rope", rope),
@@ -228,8 +228,8 @@ fn delta_rule(device: &Device, dims: [usize; 2], per_channel: bool, recurrence: 
     let (o, saved) = rule.forward(&inputs, &sequences)?;
     let grads = inputs.empty_like()?;
     rule.backward(&inputs, &sequences, &saved, &random.bf16(TOKENS, o.width())?, &grads)?;
-    let DeltaInputs { q, k, v, g, beta } = grads;
-    Ok(vec![o, q, k, v, g, beta])
+    let DeltaInputs { q, k, v, g, beta, skip } = grads;
+    Ok([o, q, k, v, g, beta].into_iter().chain(skip).collect())
 }
 
 /// The delta rule under context parallelism: a run in the middle of a document, long enough for a GPU to cut it into
@@ -248,7 +248,7 @@ fn delta_runs(device: &Device, per_channel: bool) -> Result<Vec<Tensor>> {
     let (o, saved) = rule.forward_from(&inputs, &sequences, prepared, &states)?;
     rule.fold(&rule.summarize_backward(&inputs, &sequences, &saved, &d_o)?, &[0], &states)?;
     rule.backward_from(&inputs, &sequences, &saved, &d_o, &states, &grads)?;
-    let DeltaInputs { q, k, v, g, beta } = grads;
+    let DeltaInputs { q, k, v, g, beta, .. } = grads;
     Ok(vec![summaries, states, o, q, k, v, g, beta])
 }
 
@@ -264,18 +264,6 @@ fn time_step(device: &Device) -> Result<Vec<Tensor>> {
     let op = ops::TimeStep { a_log: &parameter, dt_bias: &parameter, limits: [0.0, f32::INFINITY] };
     op.backward(&a, [&upstream; 2], &ops::DecayGrads { da: &da, da_log: &da_log, ddt_bias: &ddt_bias })?;
     Ok(op.forward(&a)?.into_iter().chain([da, da_log, ddt_bias]).collect())
-}
-
-fn skip(device: &Device) -> Result<Vec<Tensor>> {
-    let mut random = Random::new(device);
-    let x = random.bf16(TOKENS, 96)?;
-    let other = random.bf16(TOKENS, 96)?;
-    let dx = random.bf16(TOKENS, 96)?;
-    let weight = random.f32(1, 3, |x| x)?;
-    let op = ops::Skip { weight: &weight, x: &x };
-    let dweight = gradient_of(&weight)?;
-    op.backward(&other, &dx, &dweight)?;
-    Ok(vec![op.forward(&other)?, dx, dweight])
 }
 
 pub(crate) fn attention(device: &Device, key_dim: usize, value_dim: usize) -> Result<Vec<Tensor>> {

@@ -5,6 +5,7 @@
 
 mod backward;
 mod chunk;
+mod skip;
 mod summary;
 mod tile;
 
@@ -28,7 +29,7 @@ pub(super) fn forward(
 ) -> Result<(Tensor, Vec<Tensor>)> {
     let (o, leaving) = scan(shape, inputs, positions, state)?;
     state.map(|state| store_transposed(leaving, state)).transpose()?;
-    Ok((o, Vec::new()))
+    Ok((skip::forward(inputs, o)?, Vec::new()))
 }
 
 pub(super) fn forward_from(
@@ -39,10 +40,23 @@ pub(super) fn forward_from(
 ) -> Result<(Tensor, Vec<Tensor>)> {
     let entering = states.empty_like()?;
     ops::copy(states, &entering)?;
-    Ok((scan(shape, inputs, positions, Some(states))?.0, vec![entering]))
+    Ok((skip::forward(inputs, scan(shape, inputs, positions, Some(states))?.0)?, vec![entering]))
 }
 
 pub(super) fn backward(
+    shape: &Shape,
+    inputs: &DeltaInputs,
+    positions: &Tensor,
+    saved: &[Tensor],
+    d_o: &Tensor,
+    d_states: Option<&Tensor>,
+    grads: &DeltaInputs,
+) -> Result<()> {
+    scan_backward(shape, inputs, positions, saved, d_o, d_states, grads)?;
+    skip::backward(inputs, d_o, grads)
+}
+
+fn scan_backward(
     shape: &Shape,
     inputs: &DeltaInputs,
     positions: &Tensor,
@@ -121,7 +135,7 @@ impl<'a> Call<'a> {
             documents.push(start..start + document.len());
             start += document.len();
         }
-        let DeltaInputs { q, k, v, g, beta } = inputs;
+        let DeltaInputs { q, k, v, g, beta, .. } = inputs;
         Ok(Self { shape, q: read(q)?, k: read(k)?, v: read(v)?, g: read(g)?, beta: read(beta)?, positions, documents })
     }
 

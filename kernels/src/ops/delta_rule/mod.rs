@@ -65,13 +65,17 @@ pub struct DeltaInputs {
     pub g: Tensor,
     /// The write strength, dense f32 `[tokens, value_heads]`.
     pub beta: Tensor,
+    /// Mamba2's D, one f32 for each value head: v times it is added to o. Its gradient is accumulated.
+    pub skip: Option<Tensor>,
 }
 
 impl DeltaInputs {
-    /// Dense tensors of the same shapes, for the gradients.
+    /// Dense tensors of the same shapes, for the gradients. That of `skip` is zero.
     pub(crate) fn empty_like(&self) -> Result<Self> {
         let [q, k, v, g, beta] = [&self.q, &self.k, &self.v, &self.g, &self.beta].map(Tensor::empty_like);
-        Ok(Self { q: q?, k: k?, v: v?, g: g?, beta: beta? })
+        let skip =
+            self.skip.as_ref().map(|skip| Tensor::zeros(skip.device(), DType::F32, 1, skip.len())).transpose()?;
+        Ok(Self { q: q?, k: k?, v: v?, g: g?, beta: beta?, skip })
     }
 }
 
@@ -152,6 +156,7 @@ impl DeltaRule {
         let shape = self.shape_as_saved(inputs, sequences, saved)?;
         let check = Check::new("delta_rule", &inputs.q);
         self.shape_as_saved(grads, sequences, saved)?;
+        check.that(grads.skip.is_some() == inputs.skip.is_some(), || "the skip and its gradient go together".into())?;
         check.activation("d_o", d_o, inputs.v.shape())?.activation("dq", &grads.q, inputs.q.shape())?;
         d_states.map(|d_states| check.sums("d_states", d_states, shape.states())).transpose()?;
         let summaries = d_states.and(saved.d_summaries.take());
@@ -184,6 +189,10 @@ impl DeltaRule {
             .that(!per_channel || inputs.g.is_vectorized(), || "g must be aligned to 8 elements".into())?
             .dense("beta", &inputs.beta, DType::F32, [tokens, value_heads])?
             .dense("positions", sequences.positions(), DType::I32, [tokens, 1])?;
+        if let Some(skip) = &inputs.skip {
+            let is_mamba2 = self.recurrence == Recurrence::Mamba2;
+            check.that(is_mamba2, || "only Mamba2 has a skip".into())?.parameter("skip", skip, value_heads)?;
+        }
         Ok(Shape { length: sequences.length(), per_channel, ..shape })
     }
 

@@ -6,7 +6,9 @@ use std::ops::Range;
 
 use super::{DeltaInputs, DeltaRule, Recurrence};
 use crate::ops::Sequences;
-use crate::testing::{Data, Grid, Heads, Tolerance, Trial, grid, on_every_device, positions, run_cases, stretch};
+use crate::testing::{
+    Data, Grid, Heads, Tolerance, Trial, column_sums, grid, on_every_device, positions, run_cases, stretch,
+};
 use crate::{DType, Device, Gpu, Result, Tensor};
 
 #[derive(Clone)]
@@ -113,7 +115,7 @@ const CASES: [(&str, Case); 44] = [
 
 const MAMBA2: Case = Case { layer: Layer::Mamba2, heads: [1, 3], beta: 0.0..5.0, ..USUAL };
 
-const MAMBA2_CASES: [(&str, Case); 13] = [
+const MAMBA2_CASES: [(&str, Case); 17] = [
     ("no history", Case { documents: &[1], ..MAMBA2 }),
     ("one whole chunk", Case { documents: &[64], ..MAMBA2 }),
     ("one token past a chunk", Case { documents: &[65], ..MAMBA2 }),
@@ -127,6 +129,10 @@ const MAMBA2_CASES: [(&str, Case); 13] = [
     ("huge steps", Case { beta: 0.0..300.0, ..MAMBA2 }),
     ("heads of 20", Case { dims: [20, 20], ..MAMBA2 }),
     ("heads of 128 and 64", Case { dims: [128, 64], ..MAMBA2 }),
+    ("more heads than a block shares", Case { dims: [128, 64], heads: [2, 20], documents: &[70, 5], ..MAMBA2 }),
+    ("values in several slices", Case { dims: [128, 256], heads: [1, 2], documents: &[70], ..MAMBA2 }),
+    ("heads of 256 and 80", Case { dims: [256, 80], heads: [1, 2], documents: &[70], ..MAMBA2 }),
+    ("more chunks than SMs", Case { dims: [32, 64], heads: [30, 90], sequences: 12, documents: &[3; 12], ..MAMBA2 }),
 ];
 
 /// The second sequence has documents that start at a cut between pieces, just after one, and elsewhere.
@@ -207,6 +213,20 @@ impl Case {
         ])
     }
 
+    /// Mamba2's skip weights, which are added to the twin's `o`.
+    fn skip(&self, t: &mut Trial, v: &Grid, o: &mut Grid) -> Result<Option<Data>> {
+        if self.layer != Layer::Mamba2 {
+            return Ok(None);
+        }
+        let skip = t.parameter(1, Heads::exact(self.heads[1]), -2.0..2.0)?;
+        *o = self.plus_skipped(o, &skip, v);
+        Ok(Some(skip))
+    }
+
+    fn plus_skipped(&self, sum: &Grid, skip: &Data, x: &Grid) -> Grid {
+        grid(sum.len(), sum[0].len(), |i, c| sum[i][c] + skip[0][c / self.dims[1]] * x[i][c])
+    }
+
     /// The tolerance for a result. A GPU rounds its MMAs' operands to bf16, and a repeated key makes every error add
     /// up.
     fn tolerance(&self, t: &Trial, result: &Tensor) -> Tolerance {
@@ -233,6 +253,7 @@ struct Checked {
     heads: [Heads; 5],
     o: Grid,
     grads: twin::Inputs,
+    dskip: Grid,
 }
 
 impl Checked {
@@ -242,8 +263,17 @@ impl Checked {
         let heads = data.each_ref().map(|data| data.heads);
         let d_o = t.input(positions.len(), heads[2], -1.0..1.0)?;
         let [q, k, v, g, beta] = data.each_ref().map(|data| data.tensor.clone());
-        let (o, grads) = twin::run(&case.rule(), &data.map(|data| data.values), &positions, &d_o.values);
-        Ok(Self { positions, inputs: DeltaInputs { q, k, v, g, beta }, d_o: d_o.tensor, heads, o, grads })
+        let values = data.map(|data| data.values);
+        let (mut o, mut grads) = twin::run(&case.rule(), &values, &positions, &d_o.values);
+        let skip = case.skip(t, &values[2], &mut o)?;
+        if let Some(skip) = &skip {
+            grads[2] = case.plus_skipped(&grads[2], skip, &d_o.values);
+        }
+        let width = case.dims[1];
+        let by_head = |i: usize, h: usize| (h * width..(h + 1) * width).map(|c| d_o[i][c] * values[2][i][c]).sum();
+        let dskip = column_sums(positions.len(), case.heads[1], by_head);
+        let inputs = DeltaInputs { q, k, v, g, beta, skip: skip.map(|skip| skip.tensor) };
+        Ok(Self { positions, inputs, d_o: d_o.tensor, heads, o, grads, dskip })
     }
 
     fn check(&self, t: &mut Trial, case: &Case, o: &Tensor, grads: &DeltaInputs) -> Result<()> {
@@ -256,7 +286,7 @@ impl Checked {
             }
             t.check_within(tolerance, name, got, heads, want)?;
         }
-        Ok(())
+        grads.skip.iter().try_for_each(|dskip| t.check("dskip", dskip, self.heads[4], &self.dskip))
     }
 }
 
@@ -275,7 +305,7 @@ fn matches_twin(t: &mut Trial, case: &Case) -> Result<()> {
     let [q, k, v] = t.outputs(tokens, [heads[0], heads[1], heads[2]])?;
     let g = t.dense_output(DType::F32, inputs.g.shape(), 0)?;
     let beta = t.dense_output(DType::F32, inputs.beta.shape(), 0)?;
-    let grads = DeltaInputs { q, k, v, g, beta };
+    let grads = DeltaInputs { q, k, v, g, beta, skip: inputs.empty_like()?.skip };
     rule.backward(inputs, &sequences, &saved, d_o, &grads)?;
     checked.check(t, case, &o, &grads)
 }
@@ -286,12 +316,13 @@ fn pieces_match_the_whole(t: &mut Trial, case: &Case) -> Result<()> {
     let length = positions.len() / case.sequences;
     let data = case.inputs(t, positions.len())?;
     let values = data.each_ref().map(|data| data.values.clone());
-    let (want_o, _) = twin::run(&rule, &values, &positions, &values[2]);
+    let (mut want_o, _) = twin::run(&rule, &values, &positions, &values[2]);
+    let skip = case.skip(t, &values[2], &mut want_o)?.map(|skip| skip.tensor);
 
     let state = rule.zero_state(&t.device, case.sequences)?;
     for piece in [0, 1, 2, 70, 71, length - 25, length].windows(2).map(|cuts| cuts[0]..cuts[1]) {
         let [q, k, v, g, beta] = data.each_ref().map(|data| stretch(&data.tensor, length, &piece));
-        let inputs = DeltaInputs { q: q?, k: k?, v: v?, g: g?, beta: beta? };
+        let inputs = DeltaInputs { q: q?, k: k?, v: v?, g: g?, beta: beta?, skip: skip.clone() };
         let tokens: Vec<usize> = (0..positions.len()).filter(|token| piece.contains(&(token % length))).collect();
         let positions: Vec<i32> = tokens.iter().map(|&token| positions[token]).collect();
         let o = rule.resume(&inputs, &Sequences::continuing(&t.device, piece.len(), &positions)?, &state)?;

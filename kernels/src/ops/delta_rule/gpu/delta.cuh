@@ -1,8 +1,8 @@
 // What the delta rule's kernels share. Symbols are those of docs/kernels.md.
 //
 // A chunk is four blocks of 16 tokens. Tensor cores see q and k as they are stored: the L2 norms, the document masks
-// and GDN's decays are per-token factors, applied in f32 to the results. Without DELTA the layer is Mamba2: no norms,
-// and N = 0.
+// and GDN's decays are per-token factors, applied in f32 to the results. Without DELTA the layer is Mamba2. It has no
+// norms, N or A: β stands for the keys' norm, and so U is V.
 #pragma once
 #include "tile.cuh"
 
@@ -12,6 +12,12 @@ Tile right_transposed(const PackedTile& tile) { return tile.get_right<true>(); }
 template <class T> Tile right(const T& matrix, int row, int col) { return matrix.template get_right<false>(row, col); }
 template <class T> Tile right_transposed(const T& matrix, int row, int col) {
     return matrix.template get_right<true>(row, col);
+}
+
+// acc += factor × tile.
+void add_multiple(Accumulator& acc, float factor, const Tile& tile) {
+    const Accumulator values = widened(tile);
+    for_each([&](int e, int, int) { acc[e] += factor * values[e]; });
 }
 
 // ---- Chunks
@@ -104,7 +110,9 @@ struct alignas(128) Scales {
 
 // The part of a chunk's record that the state's update reads.
 struct Writing {
+#if DELTA
     Triangle<PackedTile> a_transposed[1 + SPLIT];  // Each block of A transposed, and with SPLIT, what rounding lost.
+#endif
     Scales scales;
 };
 

@@ -46,9 +46,9 @@ struct alignas(16) Gates {
         if constexpr (PER_CHANNEL) copy_rows<THREADS, KEY_DIM>(total, chunk.of(g, head * KEY_DIM), chunk.valid);
     }
 
-    // The first three warps each load one thing, two tokens a lane.
+    // A whole warp loads one of three parts, two tokens a lane.
     void fetch(const Chunk& chunk, Matrix<const float> g, Matrix<const float> betas, const int* positions, int head,
-               int warp) {
+               int part) {
         fetch_channels(chunk, g, head);
         const int early = lane() % HALF_CHUNK;
         const int late = HALF_CHUNK + lane() % HALF_CHUNK;
@@ -57,22 +57,44 @@ struct alignas(16) Gates {
         };
         const auto start = [&](int token) { return token - positions[chunk.first_token + token]; };
         const auto raised = [](float value) { return value < MIN_BETA ? MIN_BETA : value; };
-        if (warp == 0) {
+        if (part == 0) {
             const int a = start(lesser(early, chunk.valid - 1));
             const int b = start(lesser(late, chunk.valid - 1));
             first[early] = a;
             first[late] = b;
-        } else if (warp == 1) {
+        } else if (part == 1) {
             const float a = own(betas, early);
             const float b = own(betas, late);
             beta[early] = raised(a);
             beta[late] = raised(b);
-        } else if (warp == 2 && !PER_CHANNEL) {
+        } else if (part == 2 && !PER_CHANNEL) {
             const float a = own(g, early);
             const float b = own(g, late);
             const float sum = warp_running_sum(step(a));
             total[early][0] = sum;
             total[late][0] = warp_running_sum(step(b)) + shuffle(sum, HALF_CHUNK - 1);
+        }
+    }
+
+    // Writes the record's scales and gates. Every thread calls it, the first CHUNK of them with their tokens' norms.
+    void store(Prepared& record, float q_norm, float k_norm, float scale) {
+        Scales& scales = record.scales;
+        const int token = threadIdx.x;
+        const int last = CHUNK - 1;
+        if (token < CHUNK) {
+            const float in = first[token] >= 0 ? 0 : PER_CHANNEL ? 1 : from_start(token);
+            scales.q_norm[token] = q_norm;
+            scales.q_in[token] = q_norm * in * scale;
+            scales.k_norm[token] = k_norm;
+            scales.k_in[token] = k_norm * in;
+            scales.k_out[token] = k_norm * pair_weight(last, token);
+        }
+        for (int channel = threadIdx.x; channel < sizeof(scales.carry) / sizeof(float); channel += THREADS) {
+            scales.carry[channel] = first[last] >= 0 ? 0 : from_start(last, channel % GATES);
+        }
+        if (threadIdx.x < sizeof(SavedGates) / 16) {
+            assign(reinterpret_cast<uint4*>(&record.gates) + threadIdx.x,
+                   reinterpret_cast<uint4*>(&saved())[threadIdx.x]);
         }
     }
 

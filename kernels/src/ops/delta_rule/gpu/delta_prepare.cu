@@ -64,32 +64,13 @@ Accumulator measure(Shared& s, int block) {
     UNROLL for (int c = 0; c < KEY_TILES; c++) {
         const Tile q = s.rows.q.get(block, c);
         const Tile k = s.rows.k.get(block, c);
-        if (DELTA) {
-            mma(qq, q, q);
-            mma(kk, k, k);
-        }
+        mma(qq, q, q);
+        mma(kk, k, k);
         if (PER_CHANNEL) mma(qk, q, k);
     }
-    for_diagonal(qq, [&](int i, float squares) { s.q_norm[block * TILE + i] = DELTA ? rsqrtf(squares + 1e-6f) : 1; });
-    for_diagonal(kk, [&](int i, float squares) { s.k_norm[block * TILE + i] = DELTA ? rsqrtf(squares + 1e-6f) : 1; });
+    for_diagonal(qq, [&](int i, float squares) { s.q_norm[block * TILE + i] = rsqrtf(squares + 1e-6f); });
+    for_diagonal(kk, [&](int i, float squares) { s.k_norm[block * TILE + i] = rsqrtf(squares + 1e-6f); });
     return qk;
-}
-
-void store_scales(const Shared& s, Scales& scales, float scale) {
-    const Gates& gates = s.gates;
-    const int token = threadIdx.x;
-    const int last = CHUNK - 1;
-    if (token < CHUNK) {
-        const float in = gates.first[token] >= 0 ? 0 : PER_CHANNEL ? 1 : gates.from_start(token);
-        scales.q_norm[token] = s.q_norm[token];
-        scales.q_in[token] = s.q_norm[token] * in * scale;
-        scales.k_norm[token] = s.k_norm[token];
-        scales.k_in[token] = s.k_norm[token] * in;
-        scales.k_out[token] = s.k_norm[token] * gates.pair_weight(last, token);
-    }
-    for (int channel = threadIdx.x; channel < sizeof(scales.carry) / sizeof(float); channel += THREADS) {
-        scales.carry[channel] = gates.first[last] >= 0 ? 0 : gates.from_start(last, channel % GATES);
-    }
 }
 
 void store_decayed(const Shared& s, Decayed& decayed, int block) {
@@ -126,7 +107,7 @@ void multiply_whole(Memory& s, int block, Accumulator (&qk)[BLOCKS], Accumulator
             UNROLL for (int other = 0; other < count.VALUE; other++) {
                 const Tile other_k = right(earlier_k, other, c);
                 mma(qk[other], q, other_k);
-                if (DELTA) mma(kk[other], k, other_k);
+                mma(kk[other], k, other_k);
             }
         }
     });
@@ -214,15 +195,6 @@ void store_inverse(const Shared& s, Mixing& mixing, int col) {
     }
 }
 
-// Mamba2's block column of A = diag(β).
-void store_diagonal(const Shared& s, Mixing& mixing, int block) {
-    for (int i = block; i < BLOCKS; i++) {
-        store_a(mixing, i, block, generate([&](int, int row, int col) {
-                    return i == block && row == col ? s.gates.beta[i * TILE + row] : 0;
-                }));
-    }
-}
-
 KERNEL(THREADS, RESIDENT) delta_prepare(Sizes sizes, Matrix<const bf16> q, Matrix<const bf16> k, Matrix<const float> g,
                                         Matrix<const float> beta, const int* positions, Prepared* prepared,
                                         Decayed* decayed, float scale) {
@@ -264,12 +236,7 @@ KERNEL(THREADS, RESIDENT) delta_prepare(Sizes sizes, Matrix<const bf16> q, Matri
             store_pairs(s, mixing, block, other, qk, kk, plain_qk, scale);
         }
     }
-    store_scales(s, mixing.scales, scale);
-    if (threadIdx.x < sizeof(SavedGates) / 16) {
-        assign(reinterpret_cast<uint4*>(&mixing.gates) + threadIdx.x,
-               reinterpret_cast<uint4*>(&s.gates.saved())[threadIdx.x]);
-    }
-    if (!DELTA) return store_diagonal(s, mixing, block);
+    s.gates.store(mixing, s.q_norm[threadIdx.x % CHUNK], s.k_norm[threadIdx.x % CHUNK], scale);
     invert(s.lower(block, block));
     __syncthreads();
     store_inverse(s, mixing, block);

@@ -10,7 +10,7 @@ use self::plan::{CHUNK, Pass, tiles_bytes};
 use self::scan::{Scan, Segments};
 use super::{DeltaInputs, Shape};
 use crate::device::gpu::{Source, arguments, records, source};
-use crate::{DType, Error, Result, Tensor};
+use crate::{DType, Error, Result, Tensor, ops};
 
 const COMMON: Source = source!("delta.cuh");
 const GATES: Source = source!("delta_gates.cuh");
@@ -57,7 +57,7 @@ pub(super) fn summarize_backward(
     saved: &[Tensor],
     d_o: &Tensor,
 ) -> Result<[Tensor; 2]> {
-    let (call, [forward, _, _]) = Call::reopen(shape, inputs, saved)?;
+    let (call, [forward, ..]): (_, &[_; 4]) = Call::reopen(shape, inputs, saved)?;
     let summaries = call.summarize_backward(forward, d_o)?;
     Ok([call.compose(&summaries, Pass::Backward)?, summaries])
 }
@@ -72,7 +72,7 @@ pub(super) fn backward(
     leaving: [Option<&Tensor>; 2],
     grads: &DeltaInputs,
 ) -> Result<()> {
-    let (call, [forward, writes, states]) = Call::reopen(shape, inputs, saved)?;
+    let (call, [forward, entering, writes, states]) = Call::reopen(shape, inputs, saved)?;
     let given = match leaving {
         [d_states, _] if call.segments.per_sequence == 1 => d_states.cloned(),
         [d_states, summaries] => {
@@ -80,6 +80,7 @@ pub(super) fn backward(
             Some(call.spread(&summaries, Pass::Backward, d_states, None)?)
         }
     };
+    let states = &if shape.erases() { states.clone() } else { call.recompute_states(entering)? };
     let dstates = &states.empty_like()?;
     call.launch_scan(Scan::Whole(Pass::Backward), d_o, arguments![given.as_ref(), NONE, &grads.v, dstates])?;
     call.launch_grads(d_o, [writes, states, dstates], grads)
@@ -106,9 +107,14 @@ impl<'a> Call<'a> {
         let count = shape.chunk_heads();
         let prepared = records(device, count, shape.prepared_bytes())?;
         let decayed = records(device, count, shape.decayed_bytes())?;
-        shape
-            .prepare(device.limits())
-            .launch(device, arguments![shape, q, k, g, beta, positions, &prepared, &decayed, shape.scale])?;
+        let common = arguments![shape, q, k, g, beta, positions, &prepared];
+        if shape.erases() {
+            shape
+                .prepare(device.limits())
+                .launch(device, &[&common[..], arguments![&decayed, shape.scale]].concat())?;
+        } else {
+            shape.mamba2_prepare(device.limits()).launch(device, common)?;
+        }
         Ok(Self { shape, inputs, segments: Segments::new(shape, device.limits()), prepared, decayed })
     }
 
@@ -138,10 +144,26 @@ impl<'a> Call<'a> {
         let inputs = self.inputs;
         let device = self.prepared.device();
         let o = inputs.v.empty_like()?;
-        let writes = records(device, shape.chunk_heads(), tiles_bytes(shape.value_dim, CHUNK))?;
-        let states = records(device, shape.chunk_heads(), tiles_bytes(shape.value_dim, shape.key_dim))?;
+        let kept = if shape.erases() { shape.chunk_heads() } else { 0 };
+        let writes = records(device, kept, tiles_bytes(shape.value_dim, CHUNK))?;
+        let states = records(device, kept, tiles_bytes(shape.value_dim, shape.key_dim))?;
+        // The caller may change the states that it gave.
+        let restart = match entering.filter(|_| !shape.erases()) {
+            Some(entering) => entering.empty_like().and_then(|copy| ops::copy(entering, &copy).map(|()| copy))?,
+            None => records(device, 0, 0)?,
+        };
         self.launch_scan(Scan::Whole(Pass::Forward), &inputs.v, arguments![entering, leaving, &o, &writes, &states])?;
-        Ok((o, vec![self.prepared.clone(), self.decayed.clone(), summaries, writes, states]))
+        Ok((o, vec![self.prepared.clone(), self.decayed.clone(), summaries, restart, writes, states]))
+    }
+
+    /// The state that enters each chunk, from those that enter the segments, or from zero if `entering` is empty.
+    /// Without erasing that costs little more than storing them in the forward would.
+    fn recompute_states(&self, entering: &Tensor) -> Result<Tensor> {
+        let shape = self.shape;
+        let states = records(entering.device(), shape.chunk_heads(), tiles_bytes(shape.value_dim, shape.key_dim))?;
+        let entering = Some(entering).filter(|entering| !entering.is_empty());
+        self.launch_scan(Scan::States, &self.inputs.v, arguments![entering, NONE, NONE, NONE, &states])?;
+        Ok(states)
     }
 
     /// Returns each segment's summary `[B | M]`.

@@ -7,6 +7,7 @@ use crate::ops::delta_rule::{Recurrence, Shape};
 use crate::{Device, Result, Tensor};
 
 const PREPARE: Source = source!("delta_prepare.cu", COMMON, GATES);
+const MAMBA2_PREPARE: Source = source!("mamba2_prepare.cu", COMMON, GATES);
 const FOLD: Source = source!("delta_fold.cu", COMMON);
 
 pub(super) const CHUNK: usize = 64;
@@ -17,6 +18,8 @@ pub(super) const TRIANGLE_BYTES: usize = 10 * TILE * TILE * 2;
 pub(super) const REGISTERS: usize = 2048;
 /// The most value columns that a block works on at once.
 const WIDEST_SLICE: usize = 128;
+/// The most heads for which a block of `mamba2_prepare` computes C Bᵀ once.
+const MOST_SHARING_HEADS: usize = 8;
 /// The number of columns in a TMA box, and of rows in a wgmma.
 const PANEL: usize = 64;
 
@@ -116,6 +119,19 @@ impl Shape {
         self.plan(&PREPARE, grid, &[("RESIDENT", resident)])
     }
 
+    pub(super) fn mamba2_prepare(&self, limits: Limits) -> Plan {
+        let sharing = self.value_heads / self.key_heads;
+        let heads = (1..=MOST_SHARING_HEADS).rfind(|&heads| sharing.is_multiple_of(heads)).unwrap_or(1);
+        let shared_bytes = 2 * Tier::portable(limits).rows_bytes(self.key_dim) + heads * self.gates_bytes();
+        let grid = Grid { blocks: self.chunk_heads() / heads, threads: 4 * limits.arch.warp(), shared_bytes };
+        self.plan(&MAMBA2_PREPARE, grid, &[("HEADS", heads)])
+    }
+
+    /// Whether a token erases what the state holds for its key. Mamba2's do not, so it has neither A nor U.
+    pub(super) fn erases(&self) -> bool {
+        self.recurrence != Recurrence::Mamba2
+    }
+
     /// The launch of `delta_fold.cu`, and the fields of its `Fold`.
     pub(super) fn fold(&self, limits: Limits, columns: usize, steps: usize, pass: Pass) -> (Plan, [usize; 4]) {
         let grid = Grid {
@@ -143,7 +159,7 @@ impl Shape {
             ("KEY_DIM", self.key_dim),
             ("VALUE_DIM", self.value_dim),
             ("PER_CHANNEL", self.per_channel.into()),
-            ("DELTA", (self.recurrence != Recurrence::Mamba2).into()),
+            ("DELTA", self.erases().into()),
             ("SPLIT", self.splits().into()),
             ("PREPARED_BYTES", self.prepared_bytes()),
             ("THREADS", grid.threads),
@@ -175,7 +191,7 @@ impl Shape {
     }
 
     pub(super) fn writing_bytes(&self) -> usize {
-        (1 + usize::from(self.splits())) * TRIANGLE_BYTES + self.scales_bytes()
+        usize::from(self.erases()) * (1 + usize::from(self.splits())) * TRIANGLE_BYTES + self.scales_bytes()
     }
 
     pub(super) fn prepared_bytes(&self) -> usize {

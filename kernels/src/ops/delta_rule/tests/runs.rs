@@ -51,7 +51,7 @@ fn runs_match_the_whole(t: &mut Trial, (case, cuts): &(Case, &[usize])) -> Resul
     let mut summaries = Vec::new();
     for run in ends.windows(2).map(|ends| ends[0]..ends[1]) {
         let [q, k, v, g, beta] = tensors(&whole.inputs).map(|tensor| stretch(tensor, length, &run));
-        let inputs = DeltaInputs { q: q?, k: k?, v: v?, g: g?, beta: beta? };
+        let inputs = DeltaInputs { q: q?, k: k?, v: v?, g: g?, beta: beta?, skip: whole.inputs.skip.clone() };
         let positions: Vec<_> = whole.positions.chunks(length).flat_map(|all| &all[run.clone()]).copied().collect();
         let sequences = Sequences::continuing(&device, run.len(), &positions)?;
         let (summary, own) = rule.summarize(&inputs, &sequences)?;
@@ -76,15 +76,16 @@ fn runs_match_the_whole(t: &mut Trial, (case, cuts): &(Case, &[usize])) -> Resul
 
     let d_summaries = stack(&d_summaries)?;
     let mut grads = Vec::new();
+    let skip = whole.inputs.empty_like()?.skip;
     for (run, ((inputs, sequences, d_o), saved)) in runs.iter().zip(&saved).enumerate() {
         let d_states = rule.zero_state(&device, count)?;
-        let own = inputs.empty_like()?;
+        let own = DeltaInputs { skip: skip.clone(), ..inputs.empty_like()? };
         rule.fold(&d_summaries, &firsts[run + 1..].iter().rev().copied().collect::<Vec<_>>(), &d_states)?;
         rule.backward_from(inputs, sequences, saved, d_o, &d_states, &own)?;
         grads.push(tensors(&own).map(Tensor::clone));
     }
     let [q, k, v, g, beta] = std::array::from_fn(|n| join(grads.iter().map(|run| &run[n]), count));
-    let grads = DeltaInputs { q: q?, k: k?, v: v?, g: g?, beta: beta? };
+    let grads = DeltaInputs { q: q?, k: k?, v: v?, g: g?, beta: beta?, skip };
     whole.check(t, case, &join(outputs.iter(), count)?, &grads)
 }
 

@@ -34,7 +34,7 @@ fn run(meta: &Device, layer: Layer, dims: [usize; 2]) -> Result<()> {
     let inputs = || -> Result<_> {
         let [q, k, v] = [dims[0], dims[0], dims[1]].map(|cols| tensor(DType::Bf16, cols));
         let [g, beta] = [if layer == Layer::Kda { dims[0] } else { 1 }, 1].map(|cols| tensor(DType::F32, cols));
-        Ok(DeltaInputs { q: q?, k: k?, v: v?, g: g?, beta: beta? })
+        Ok(DeltaInputs { q: q?, k: k?, v: v?, g: g?, beta: beta?, skip: None })
     };
     let grads = inputs()?;
     let inputs = inputs()?;

@@ -111,12 +111,14 @@ void store_gate_grads(Shared& s, const Own& own, const Pass& pass, int n, const 
     });
 }
 
-// Runs one pass, with the contract of `run_pass` in delta_head_grads.cuh.
+struct Carried {};
+
+// Runs one pass, with the contract of `run_pass` in delta_gdn_grads.cuh.
 template <class Wait, class Release> void run_pass(Shared& s, const Own& own, const Pass& pass, float scale,
-                                                   Accumulator (&dq)[OWN_TILES], Accumulator (&dk)[OWN_TILES],
-                                                   Matrix<float> dg, Wait wait_for_keys, Release release_values) {
+                                                   Accumulator (&dq)[OWN_TILES], Accumulator (&dk)[OWN_TILES], Carried&,
+                                                   const GateGrads& out, Wait wait_for_keys, Release release_values) {
     UNROLL for (int first = 0; first < OWN_TILES; first += BATCH) {
-        const StateProducts products = multiply_states(s, own, first);
+        const StateProducts products = multiply_states(own, first);
         if (first == 0) {
             wait_for_keys();
             find_pairs_and_state_share(s, own, scale);
@@ -125,6 +127,7 @@ template <class Wait, class Release> void run_pass(Shared& s, const Own& own, co
         if (first + BATCH >= OWN_TILES) {
             if (first > 0) __syncthreads();
             release_values();
+            store_beta_grads(s, own, pass, out.dbeta);
         }
         const bool gentle = own.keys.gates.gentle();
         UNROLL for (int n = first; n < lesser(first + BATCH, OWN_TILES); n++) {
@@ -133,7 +136,7 @@ template <class Wait, class Release> void run_pass(Shared& s, const Own& own, co
                 terms = add_state_grads(s, own, own.tile(n), products, n - first, dq[n], dk[n]);
                 add_all_levels(s, own, gentle, own.tile(n), dq[n], dk[n], terms.later);
             }
-            store_gate_grads(s, own, pass, n, terms, dg);
+            store_gate_grads(s, own, pass, n, terms, out.dg);
         }
     }
 }

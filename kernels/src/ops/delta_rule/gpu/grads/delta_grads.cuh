@@ -8,12 +8,15 @@
 
 // dg at token t is the sum of `later` over the tokens from t on, `earlier` over those before t, and the state's share.
 struct Shared : Operands {
-    LoadBarrier load_barriers[2];      // For the values, and for keys that come later.
-    float diagonals[2][CHUNK];         // dP's, which KDA keeps apart since its two shares of dg cancel; and β² dβ.
+    LoadBarrier load_barriers[2];  // For the values, and for keys that come later.
+    // dP's, which KDA keeps apart since its two shares of dg cancel; and β² dβ. Mamba2: that of dO Uᵀ, and it times C
+    // Bᵀ.
+    float diagonals[2][CHUNK];
     float state_share[KEY_DIM];        // γ∘rowsum(S∘dS).
     float by_token[4][GROUPS][CHUNK];  // Sets of sums over a group's channels.
     // KDA: `later` and `earlier`, summed over each block's tokens. GDN: `later` from the pairs of dP and of dN, summed
-    // over each block's rows, and last over all columns.
+    // over each block's rows, and last over all columns. Mamba2: that from dP, summed over each block's rows, and over
+    // each block's columns.
     Either<PER_CHANNEL, float[2][BLOCKS][KEY_DIM], float[2][BLOCKS + 1][CHUNK]> by_block;
 
     float token_total(int set, int token) const {
@@ -21,8 +24,31 @@ struct Shared : Operands {
         UNROLL for (int group = 0; group < GROUPS; group++) total += by_token[set][group][token];
         return total;
     }
+
+    // With one gate per head: the sum of a token's column in a set of `by_block`.
+    float column_total(int set, int token) const {
+        float total = 0;
+        UNROLL for (int block = 0; block < BLOCKS; block++) {
+            if (block >= token / TILE) total += by_block[set][block][token];
+        }
+        return total;
+    }
 };
 
+// Fills `state_share` for every `step`th tile of channels, from `first` on.
+void find_state_share(Shared& s, const Own& own, int first, int step) {
+    for (int c = first; c < KEY_TILES; c += step) {
+        Accumulator products = {};
+        UNROLL for (int v = 0; v < SLICE_TILES; v++) {
+            mma(products, own.values.state.get_transposed(v, c), right_transposed(own.values.dstate, v, c));
+        }
+        for_diagonal(products, [&](int i, float value) {
+            s.state_share[c * TILE + i] = value * own.keys.scales.carry[(c * TILE + i) % GATES];
+        });
+    }
+}
+
+#if DELTA
 // This warp's block row of dP = dO Uᵀ, or with `erasing` of dN = -dV Uᵀ.
 //
 // GDN: a pair of tokens adds to `later` at the second, and takes from it at the first. With a repeated key the sum
@@ -31,7 +57,7 @@ void find_pair_grads(Shared& s, const Own& own, bool erasing, float scale) {
     const int block = own.block;
     const int first = block * TILE;
     Accumulator grads[BLOCKS], products[BLOCKS];
-    multiply_pairs(s, own, erasing, grads, products);
+    multiply_pairs(own, erasing, grads, products);
     const float* norms = erasing ? own.keys.scales.k_norm : own.keys.scales.q_norm;
     const Accumulator by_row = generate([&](int, int row, int) { return norms[first + row] * (erasing ? -1 : scale); });
     PerRow later = {};
@@ -65,16 +91,16 @@ void find_pair_grads(Shared& s, const Own& own, bool erasing, float scale) {
 void find_pairs_and_state_share(Shared& s, const Own& own, float scale) {
     UNROLL_BY(1) for (int erasing = own.group; erasing < 2; erasing += GROUPS) find_pair_grads(s, own, erasing, scale);
     if (own.block >= 2) return;  // They have the most pairs.
-    for (int c = own.group * 2 + own.block; c < KEY_TILES; c += 2 * GROUPS) {
-        Accumulator products = {};
-        UNROLL for (int v = 0; v < SLICE_TILES; v++) {
-            mma(products, s.state.get_transposed(v, c), right_transposed(s.dstate, v, c));
-        }
-        for_diagonal(products, [&](int i, float value) {
-            s.state_share[c * TILE + i] = value * own.keys.scales.carry[(c * TILE + i) % GATES];
-        });
-    }
+    find_state_share(s, own, own.group * 2 + own.block, 2 * GROUPS);
 }
+
+// Stores dβ, after a barrier.
+void store_beta_grads(const Shared& s, const Own& own, const Pass& pass, Matrix<float> dbeta) {
+    const int token = threadIdx.x;
+    if (token >= CHUNK) return;
+    pass.add(dbeta, token, s.diagonals[1][token] / (own.keys.gates.beta[token] * own.keys.gates.beta[token]));
+}
+#endif
 
 // The L2 norm's backward removes the part of the gradient along x. A barrier must come between its two steps.
 struct Normed {

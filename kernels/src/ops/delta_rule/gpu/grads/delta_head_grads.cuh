@@ -1,27 +1,17 @@
-// A pass of `delta_grads` with one gate per head: GDN and Mamba2.
+// What the passes of `delta_grads` share if there is one gate per head: in GDN and Mamba2.
 #pragma once
 #include "delta_grads.cuh"
 
-// Stores dg from the sums in shared memory, by one warp. Each lane has two tokens.
-void store_gate_grads(const Shared& s, const Pass& pass, Matrix<float> dg) {
+// Stores dg from the sums in shared memory, by one warp. Each lane has two tokens. `of_pairs(token)` is what
+// the pairs add to a token's `later`.
+template <class Pairs> void store_gate_grads(const Shared& s, const Pass& pass, Matrix<float> dg, Pairs of_pairs) {
     float state_share = 0;
     for (int channel = lane(); channel < KEY_DIM; channel += WARP) state_share += s.state_share[channel];
     state_share = reduce<WARP>(state_share, Add{});
 
     const int even = 2 * (lane() % HALF_CHUNK);
     const int odd = even + 1;
-    const auto later_at = [&](int token) {
-        float sum = s.token_total(0, token);
-        UNROLL for (int erasing = 0; erasing <= DELTA; erasing++) {
-            sum += s.by_block[erasing][BLOCKS][token];
-            UNROLL for (int block = 0; block < BLOCKS; block++) {
-                if (block >= token / TILE) {
-                    sum -= s.by_block[erasing][block][token];
-                }
-            }
-        }
-        return sum;
-    };
+    const auto later_at = [&](int token) { return s.token_total(0, token) + of_pairs(token); };
     const float later_odd = later_at(odd);
     const float later = warp_running_sum<true>(later_at(even) + later_odd);
     const float earlier = warp_running_sum(even == 0 ? 0 : s.token_total(1, even - 2) + s.token_total(1, even - 1));
@@ -31,16 +21,14 @@ void store_gate_grads(const Shared& s, const Pass& pass, Matrix<float> dg) {
     pass.add(dg, odd, later_odd + (odd < CHUNK - 1 ? after : 0) + earlier + s.token_total(1, even) + state_share);
 }
 
-// Runs one pass. `wait_for_keys` comes before the first use of the keys. `release_values` follows a barrier, after the
-// last use of dO, dV, U and the states.
-template <class Wait, class Release> void run_pass(Shared& s, const Own& own, const Pass& pass, float scale,
-                                                   Accumulator (&dq)[OWN_TILES], Accumulator (&dk)[OWN_TILES],
-                                                   Matrix<float> dg, Wait wait_for_keys, Release release_values) {
+// Adds to dq and dk what comes through the states, and stores its terms in dg.
+template <class Wait> void add_state_grads(Shared& s, const Own& own, Accumulator (&dq)[OWN_TILES],
+                                           Accumulator (&dk)[OWN_TILES], Wait wait_for_keys) {
     const int first_token = own.block * TILE;
     PerRow later = {};
     PerRow earlier = {};
     UNROLL for (int first = 0; first < OWN_TILES; first += BATCH) {
-        const StateProducts products = multiply_states(s, own, first);
+        const StateProducts products = multiply_states(own, first);
         if (first == 0) wait_for_keys();
         UNROLL for (int n = first; n < first + BATCH; n++) if (own.has(n)) {
             const Accumulator q_reads = times_rows(products.q_reads[n - first], own.keys.scales.q_in + first_token);
@@ -62,10 +50,4 @@ template <class Wait, class Release> void run_pass(Shared& s, const Own& own, co
     }
     later.store_sums(s.by_token[0][own.group] + first_token);
     earlier.store_sums(s.by_token[1][own.group] + first_token);
-    find_pairs_and_state_share(s, own, scale);
-    __syncthreads();
-    release_values();
-    add_pair_grads(s, own, dq, dk, [&] {
-        if (own.warp == 2) store_gate_grads(s, pass, dg);
-    });
 }

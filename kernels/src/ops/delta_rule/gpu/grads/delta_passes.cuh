@@ -9,12 +9,13 @@ constexpr int OWN_TILES = (KEY_TILES + GROUPS - 1) / GROUPS;
 
 // One slice of one value head.
 struct Pass {
-    int key_head, head, slice;
+    int step, key_head, head, slice;
     Chunk chunk;
 
     // A work tile is a chunk of a key head.
     Pass(const Sizes& sizes, u32 work_tile, int step)
-        : key_head(work_tile % sizes.key_heads),
+        : step(step),
+          key_head(work_tile % sizes.key_heads),
           head(key_head * SHARING + step / SLICES),
           slice(step % SLICES),
           chunk(sizes, work_tile / sizes.key_heads) {}
@@ -37,25 +38,40 @@ struct Keys {
 
 // The inputs that a pass releases early.
 struct Values {
+#if DELTA
     TokenRows<SLICE> d_o, dv;
-    Record<Tiles<SLICE_TILES, BLOCKS>> u;
+    Record<Tiles<SLICE_TILES, BLOCKS>> u;  // Transposed.
+
+    Tile u_tile(int block, int v) const { return u.get_transposed(v, block); }
+#else
+    TokenRows<SLICE> d_o, u;
+
+    Tile u_tile(int block, int v) const { return u.get(block, v); }
+#endif
     Record<Tiles<SLICE_TILES, KEY_TILES>> state, dstate;
 };
 
-struct Operands : Values {
+struct Operands {
+    Values values[VALUE_SLOTS];
     Keys slots[KEY_SLOTS];
     Triangle<PackedTile> pairs[2];  // dP and dN, with the norms and `pair_weight` in them.
 };
 
-// This warp in one pass: its block of tokens, its group of channels, and the pass's keys.
+// This warp in one pass: its block of tokens, its group of channels, and the pass's inputs.
 struct Own {
     Keys& keys;
+    const Values& values;
     int warp = uniform_warp();
     int block = warp % BLOCKS;
     int group = GROUPS == 1 ? 0 : warp / BLOCKS;
 
     int tile(int n) const { return group * OWN_TILES + n; }
     bool has(int n) const { return n < OWN_TILES && (KEY_TILES % GROUPS == 0 || tile(n) < KEY_TILES); }
+};
+
+// The gradients with an element for each head. `dskip` is Mamba2's.
+struct GateGrads {
+    Matrix<float> dg, dbeta, dskip;
 };
 
 // dO Sᵀ, dV Sᵀ and U dSᵀ, for BATCH of a warp's tiles.

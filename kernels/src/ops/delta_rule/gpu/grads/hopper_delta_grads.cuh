@@ -11,20 +11,22 @@ template <int ROWS, int COLS> u64 by_rows(const Tiles<ROWS, COLS>& matrix, int r
                                  sizeof(PackedTile) / 2);
 }
 
-StateProducts multiply_states(const Operands& s, const Own& own, int first) {
+StateProducts multiply_states(const Own& own, int first) {
     StateProducts products;
     Tile u[SLICE_TILES];
-    UNROLL for (int v = 0; v < SLICE_TILES; v++) u[v] = s.u.get_transposed(v, own.block);
+    UNROLL for (int v = 0; v < SLICE_TILES; v++) u[v] = own.values.u_tile(own.block, v);
     mark_undefined(products.q_reads);
     mark_undefined(products.k_reads);
     mark_undefined(products.k_writes);
     fence_operand(u);
     wgmma_fence();
     UNROLL for (int v = 0; v < SLICE_TILES; v++) {
-        const u64 state = by_rows(s.state, v, own.tile(first));
-        const u64 dstate = by_rows(s.dstate, v, own.tile(first));
-        Wgmma<BATCH>::mma_async<true>(products.q_reads, s.d_o.descriptor(0, v * TILE), state, v > 0);
-        if (DELTA) Wgmma<BATCH>::mma_async<true>(products.k_reads, s.dv.descriptor(0, v * TILE), state, v > 0);
+        const u64 state = by_rows(own.values.state, v, own.tile(first));
+        const u64 dstate = by_rows(own.values.dstate, v, own.tile(first));
+        Wgmma<BATCH>::mma_async<true>(products.q_reads, own.values.d_o.descriptor(0, v * TILE), state, v > 0);
+#if DELTA
+        Wgmma<BATCH>::mma_async<true>(products.k_reads, own.values.dv.descriptor(0, v * TILE), state, v > 0);
+#endif
         Wgmma<BATCH>::mma_async<true>(products.k_writes, u[v].quarters, dstate, v > 0);
     }
     wgmma_commit();
@@ -32,14 +34,14 @@ StateProducts multiply_states(const Operands& s, const Own& own, int first) {
     return products;
 }
 
-void multiply_pairs(const Operands& s, const Own& own, bool erasing, Accumulator (&grads)[BLOCKS],
-                    Accumulator (&products)[BLOCKS]) {
+#if DELTA
+void multiply_pairs(const Own& own, bool erasing, Accumulator (&grads)[BLOCKS], Accumulator (&products)[BLOCKS]) {
     mark_undefined(grads);
     if (!PER_CHANNEL) mark_undefined(products);
     wgmma_fence();
     UNROLL for (int v = 0; v < SLICE_TILES; v++) {
-        Wgmma<BLOCKS>::mma_async<true>(grads, (erasing ? s.dv : s.d_o).descriptor(0, v * TILE), by_rows(s.u, v, 0),
-                                       v > 0);
+        Wgmma<BLOCKS>::mma_async<true>(grads, (erasing ? own.values.dv : own.values.d_o).descriptor(0, v * TILE),
+                                       by_rows(own.values.u, v, 0), v > 0);
     }
     if (!PER_CHANNEL) {
         UNROLL for (int c = 0; c < KEY_TILES; c++) {
@@ -51,6 +53,7 @@ void multiply_pairs(const Operands& s, const Own& own, bool erasing, Accumulator
     wgmma_wait_for<0>(grads);
     if (!PER_CHANNEL) fence_operand(products);
 }
+#endif
 
 template <class Work> void add_pair_grads(const Operands& s, const Own& own, Accumulator (&dq)[OWN_TILES],
                                           Accumulator (&dk)[OWN_TILES], Work meanwhile) {

@@ -3,32 +3,36 @@
 #include "delta_passes.cuh"
 
 // The `StateProducts` of this warp's tiles from `first` on.
-StateProducts multiply_states(const Operands& s, const Own& own, int first) {
+StateProducts multiply_states(const Own& own, int first) {
     StateProducts products = {};
     UNROLL for (int v = 0; v < SLICE_TILES; v++) {
-        const Tile d_o = s.d_o.get(own.block, v);
-        const Tile dv = DELTA ? s.dv.get(own.block, v) : Tile{};
-        const Tile u = s.u.get_transposed(v, own.block);
+        const Tile d_o = own.values.d_o.get(own.block, v);
+#if DELTA
+        const Tile dv = own.values.dv.get(own.block, v);
+#endif
+        const Tile u = own.values.u_tile(own.block, v);
         UNROLL for (int n = 0; n < BATCH; n++) if (own.has(first + n)) {
-            const Tile state = right_transposed(s.state, v, own.tile(first + n));
-            const Tile dstate = right_transposed(s.dstate, v, own.tile(first + n));
+            const Tile state = right_transposed(own.values.state, v, own.tile(first + n));
+            const Tile dstate = right_transposed(own.values.dstate, v, own.tile(first + n));
             mma(products.q_reads[n], d_o, state);
-            if (DELTA) mma(products.k_reads[n], dv, state);
+#if DELTA
+            mma(products.k_reads[n], dv, state);
+#endif
             mma(products.k_writes[n], u, dstate);
         }
     }
     return products;
 }
 
+#if DELTA
 // This warp's block row, up to the diagonal, of dO Uᵀ and for GDN of Q Kᵀ; or with `erasing`, of dV Uᵀ and K Kᵀ.
-void multiply_pairs(const Operands& s, const Own& own, bool erasing, Accumulator (&grads)[BLOCKS],
-                    Accumulator (&products)[BLOCKS]) {
+void multiply_pairs(const Own& own, bool erasing, Accumulator (&grads)[BLOCKS], Accumulator (&products)[BLOCKS]) {
     UNROLL for (int other = 0; other < BLOCKS; other++) grads[other] = products[other] = {};
     for_row(own.block, [&](auto count) {
         UNROLL for (int v = 0; v < SLICE_TILES; v++) {
-            const Tile left = (erasing ? s.dv : s.d_o).get(own.block, v);
+            const Tile left = (erasing ? own.values.dv : own.values.d_o).get(own.block, v);
             UNROLL for (int other = 0; other < count.VALUE; other++) {
-                mma(grads[other], left, right_transposed(s.u, v, other));
+                mma(grads[other], left, right_transposed(own.values.u, v, other));
             }
         }
         UNROLL for (int c = 0; c < (PER_CHANNEL ? 0 : KEY_TILES); c++) {
@@ -39,6 +43,7 @@ void multiply_pairs(const Operands& s, const Own& own, bool erasing, Accumulator
         }
     });
 }
+#endif
 
 // GDN: dq += dP K and dk += dN K + dPᵀ Q + dNᵀ K. Calls `meanwhile`, which must leave both alone.
 template <class Work> void add_pair_grads(const Operands& s, const Own& own, Accumulator (&dq)[OWN_TILES],

@@ -1,14 +1,16 @@
 // U = A (V - (K∘Γ) S)      O = (Q∘Γ) S + P U      S ← γ S + (K∘Λ)ᵀ U.      Keeps U, and the S that enters each chunk.
 // Contract: see delta_scan.cuh. S starts from `entering` and ends in `leaving`, which may be the same, or null.
-//           With SUMMARY, it goes from [0 | I] to [B | M].
+//           With SUMMARY, it goes from [0 | I] to [B | M]. Mamba2 keeps no U, and adds `skip` times V to O if that is
+//           not null.
 #include "delta_scan.cuh"
 
 KERNEL(THREADS, RESIDENT)
 delta_scan(Sizes sizes, Segments segments, ROWS_PARAMETER q, ROWS_PARAMETER k, ROWS_PARAMETER v,
            const Prepared* prepared, const Decayed* decayed, const float* entering, float* leaving, Matrix<bf16> o,
-           Writes* writes, State* states) {
+           Writes* writes, State* states, const float* skip) {
     const Strip strip(sizes);
     Running state(sizes, strip, entering);
+    const float skip_weight = !DELTA && skip ? skip[strip.head] : 0;
     for_each_chunk<false>(
         sizes, segments, strip, q, k, v, prepared, decayed, [&](const auto& stage, const Chunk& chunk) {
             const auto& mixing = stage.mixing;
@@ -18,32 +20,38 @@ delta_scan(Sizes sizes, Segments segments, ROWS_PARAMETER q, ROWS_PARAMETER k, R
 
             Accumulator recalled[BLOCKS], out[BLOCKS];
             const auto keep = [&](int c, const Tile& tile) {
-                if (!SUMMARY) states[record].tiles[strip.tile()][c] = tile;
+                if (KEEPS_STATES) states[record].tiles[strip.tile()][c] = tile;
             };
-            read_state<DELTA, !SUMMARY>(state.tiles, recalled, keys.k_in(), out, keys.q_in(), keep,
-                                        [&] { state.carry_over(scales); });
+            read_state<DELTA, QUERIES>(state.tiles, recalled, keys.k_in(), out, keys.q_in(), keep,
+                                       [&] { state.carry_over(scales); });
 
-            Tile r[BLOCKS], u[BLOCKS], kept[BLOCKS];
+            Tile u[BLOCKS], kept[BLOCKS];
+#if DELTA
+            Tile r[BLOCKS];
+#endif
             UNROLL for (int i = 0; i < BLOCKS; i++) {
-                const Accumulator value = widened(strip.has_values() ? stage.values.get_transposed(i, warp()) : Tile{});
-                r[i] = rounded(generate([&](int e, int, int col) {
-                    return DELTA ? value[e] - recalled[i][e] * scales.k_in[i * TILE + col] : value[e];
-                }));
-                Accumulator written = {};
+                u[i] = strip.has_values() ? stage.values.get_transposed(i, warp()) : Tile{};
+                Accumulator written = widened(u[i]);
+#if DELTA
+                r[i] = rounded(generate(
+                    [&](int e, int, int col) { return written[e] - recalled[i][e] * scales.k_in[i * TILE + col]; }));
+                written = {};
                 UNROLL for (int part = SPLIT; part >= 0; part--) {
-                    UNROLL for (int j = DELTA ? 0 : i; j <= i; j++) {
+                    UNROLL for (int j = 0; j <= i; j++) {
                         mma(written, r[j], right_transposed(mixing.a_transposed[part](i, j)));
                     }
                 }
                 u[i] = rounded(written);
+#endif
                 kept[i] = rounded(times_columns(written, scales.k_out + i * TILE));
             }
 
             add_to_state<false>(state.tiles, kept, keys.k_out(), kept, keys.k_out(), [&] {
-                if constexpr (!SUMMARY) {
+                if constexpr (QUERIES) {
                     UNROLL for (int i = 0; i < BLOCKS; i++) {
-                        writes[record].tiles[strip.tile()][i] = u[i];
                         out[i] = times_columns(out[i], scales.q_in + i * TILE);
+                        if (DELTA) writes[record].tiles[strip.tile()][i] = u[i];
+                        else add_multiple(out[i], skip_weight, u[i]);
                         UNROLL for (int j = 0; j <= i; j++) mma(out[i], u[j], right(mixing.p(i, j)));
                         strip.store(o, chunk, i, rounded(out[i]));
                     }

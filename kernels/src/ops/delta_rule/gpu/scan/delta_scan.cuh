@@ -6,13 +6,12 @@
 // Why:      bandwidth-bound. With several STAGES, later chunks load while this one is computed.
 //
 // With SUMMARY, a pass has no output but its last state, which is then the segment's *summary*: the affine map that the
-// segment applies to the state (S ← M S + B) or to its gradient (dS ← Mᵀ dS + Z).
+// segment applies to the state (S ← M S + B) or to its gradient (dS ← Mᵀ dS + Z). A forward without QUERIES
+// reads neither q nor P, and writes no O. With KEEPS_STATES, a pass stores each chunk's state.
 #pragma once
 #include "delta_scan_mma.cuh"
 
 constexpr int SLICES = COLUMNS / SLICE;
-// The forward's summary reads neither q nor P.
-constexpr bool QUERIES = COLUMNS == VALUE_DIM;
 
 struct Segments {
     int per_sequence, chunks;

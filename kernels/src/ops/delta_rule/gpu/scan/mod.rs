@@ -22,6 +22,8 @@ const SHORTEST_SEGMENT: usize = 4;
 pub(super) enum Scan {
     Whole(Pass),
     Summary(Pass),
+    /// The forward's states alone, which Mamba2 computes in its backward.
+    States,
 }
 
 /// The segments into which each sequence is cut. The last may be shorter.
@@ -42,7 +44,7 @@ impl Segments {
 }
 
 impl Call<'_> {
-    /// Launches a scan. `values` are v or dO, and `rest` are the kernel's arguments after `decayed`.
+    /// Launches a scan. `values` are v or dO, and `rest` are the kernel's arguments between `decayed` and `skip`.
     pub(super) fn launch_scan(&self, scan: Scan, values: &Tensor, rest: &[Argument]) -> Result<()> {
         let shape = self.shape;
         let inputs = self.inputs;
@@ -52,7 +54,8 @@ impl Call<'_> {
         let [q, k] = [&inputs.q, &inputs.k].map(|keys| tier.rows(shape, keys, shape.key_dim));
         let cuts = [segments.per_sequence, segments.chunks];
         let values = tier.rows(shape, values, slice)?;
-        plan.launch(device, &[arguments![shape, cuts, q?, k?, values, &self.prepared, &self.decayed], rest].concat())
+        let given = arguments![shape, cuts, q?, k?, values, &self.prepared, &self.decayed];
+        plan.launch(device, &[given, rest, arguments![inputs.skip.as_ref()]].concat())
     }
 }
 
@@ -66,10 +69,13 @@ struct Tiling {
 
 impl Tiling {
     fn new(shape: &Shape, limits: Limits, scan: Scan, segments: usize) -> Self {
-        let (Scan::Whole(pass) | Scan::Summary(pass)) = scan;
+        let (pass, queries, keeps_states) = match scan {
+            Scan::Whole(pass) => (pass, true, pass == Pass::Backward || shape.erases()),
+            Scan::Summary(pass) => (pass, pass == Pass::Backward, false),
+            Scan::States => (Pass::Forward, false, true),
+        };
         let summary = matches!(scan, Scan::Summary(_));
-        let queries = !summary || pass == Pass::Backward;
-        let columns = shape.value_dim + if queries { 0 } else { shape.key_dim };
+        let columns = shape.value_dim + if summary && !queries { shape.key_dim } else { 0 };
         let tier = shape.tier(limits, columns);
         let (keys, key_bytes) = match shape.per_channel {
             true => (2, tier.record_bytes(CHUNK, shape.key_dim)),
@@ -97,6 +103,8 @@ impl Tiling {
             ("SLICE", slice),
             ("STAGES", stages),
             ("SUMMARY", summary.into()),
+            ("QUERIES", queries.into()),
+            ("KEEPS_STATES", keeps_states.into()),
             ("RESIDENT", resident),
         ];
         let plan = shape.plan(if pass == Pass::Forward { &FORWARD } else { &BACKWARD }, grid, &own);

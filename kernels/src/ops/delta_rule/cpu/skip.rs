@@ -1,12 +1,16 @@
-use super::Skip;
+//! Mamba2's skip connection around the recurrence: the D term.
+
 use crate::device::cpu::{add_to, dot, fill_rows, lanes, read, sum_rows};
+use crate::ops::DeltaInputs;
 use crate::{Result, Tensor};
 
-pub(super) fn forward(op: &Skip, o: &Tensor) -> Result<Tensor> {
+/// Returns o with the skip added, if there is one.
+pub(super) fn forward(inputs: &DeltaInputs, o: Tensor) -> Result<Tensor> {
+    let Some(weight) = &inputs.skip else { return Ok(o) };
     let y = o.empty_like()?;
-    let weight = op.weight.to_f32()?;
-    let x = read(op.x)?;
-    let o = read(o)?;
+    let weight = weight.to_f32()?;
+    let x = read(&inputs.v)?;
+    let o = read(&o)?;
     fill_rows(
         [&y],
         #[inline(always)]
@@ -18,11 +22,14 @@ pub(super) fn forward(op: &Skip, o: &Tensor) -> Result<Tensor> {
     Ok(y)
 }
 
-pub(super) fn backward(op: &Skip, dy: &Tensor, dx: &Tensor, dweight: &Tensor) -> Result<()> {
-    let weight = op.weight.to_f32()?;
-    let x = read(op.x)?;
+/// Adds to the gradients of v and of the skip, if there is one.
+pub(super) fn backward(inputs: &DeltaInputs, dy: &Tensor, grads: &DeltaInputs) -> Result<()> {
+    let Some((weight, dweight)) = inputs.skip.as_ref().zip(grads.skip.as_ref()) else { return Ok(()) };
+    let dx = &grads.v;
+    let weight = weight.to_f32()?;
+    let x = read(&inputs.v)?;
     let dy = read(dy)?;
-    let width = dx.width() / op.weight.len();
+    let width = dx.width() / weight.len();
     let sums = sum_rows(
         dx.shape(),
         [dx],
