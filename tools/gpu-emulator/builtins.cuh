@@ -129,4 +129,6 @@ i64 clock64() {
 float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 u32 __float_as_uint(float value) { return __builtin_bit_cast(u32, value); }
 void atomicMax(u32* to, u32 value) { *to = *to < value ? value : *to; }
+#define __sinf sinf
+#define __cosf cosf
 float rsqrtf(float x) { return 1 / sqrtf(x); }

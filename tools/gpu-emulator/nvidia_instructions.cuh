@@ -40,6 +40,8 @@ u32 pack_bf16(float low, float high) {
 
 template <class T> void st_global(T* to, const T& value) { *to = value; }
 
+void prefetch_l2(const void*) {}
+
 void cp_async(void* shared, const void* global, bool valid = true) {
     static const char zeros[16] = {};
     emulator::require((uintptr_t(shared) | uintptr_t(global)) % 16 == 0, "a misaligned copy");

@@ -59,7 +59,7 @@ impl Norm {
     }
 
     /// Calls `run` with the kernel's arguments.
-    fn with_op<T>(
+    pub(super) fn with_op<T>(
         self,
         ctx: Ctx,
         gate: Option<&(Saved, Activation)>,
@@ -83,7 +83,7 @@ impl Norm {
         })?)
     }
 
-    fn gradients(self, ctx: Ctx) -> Result<(Tensor, Option<Tensor>)> {
+    pub(super) fn gradients(self, ctx: Ctx) -> Result<(Tensor, Option<Tensor>)> {
         Ok((ctx.gradient_or_scratch(self.weight)?, ctx.optional_gradient_or_scratch(self.bias)?))
     }
 }

@@ -98,10 +98,11 @@ impl SelfAttention {
     }
 
     fn norm_and_rope(&self, t: &mut Tape, x: Var, norm: &HeadNorm, tokens: &TokenInfo) -> Result<Var> {
-        let x = match norm {
-            HeadNorm::None => x,
-            HeadNorm::Each(norm) => t.norm(x, None, *norm)?,
-            HeadNorm::All(norm) => t.wide_norm(x, norm)?,
+        let x = match (norm, self.rope) {
+            (HeadNorm::None, _) => x,
+            (HeadNorm::Each(norm), Some(rope)) => return t.norm_and_rope(x, *norm, rope, tokens),
+            (HeadNorm::Each(norm), None) => t.norm(x, None, *norm)?,
+            (HeadNorm::All(norm), _) => t.wide_norm(x, norm)?,
         };
         match self.rope {
             Some(rope) => t.rope(x, rope, tokens),

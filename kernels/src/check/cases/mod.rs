@@ -285,7 +285,14 @@ fn rope(device: &Device) -> Result<Vec<Tensor>> {
     let rope = ops::Rope { frequencies, stored: 64, first: 16, interleaved: false, scale: 1.0, sequences };
     let dx = x.empty_like()?;
     rope.backward(&x, &dx)?;
-    Ok(vec![rope.forward(&x)?, dx])
+    let weight = &random.f32(1, 64, |x| x)?;
+    let norm =
+        ops::Norm { weight, weight_offset: 0.0, factor: 1.0, width: 64, stored: 64, eps: 1e-6, bias: None, gate: None };
+    let dnormed = x.empty_like()?;
+    let dweight = gradient_of(weight)?;
+    let grads = ops::NormGrads { dy: &dx, bypass: None, dx: &dnormed, dz: None, dweight: &dweight, dbias: None };
+    norm.backward_rotated(&x, &rope, &grads)?;
+    Ok(vec![rope.forward(&x)?, norm.forward_rotated(&x, &rope)?, dx, dnormed, dweight])
 }
 
 fn join_heads(device: &Device) -> Result<Vec<Tensor>> {

@@ -2,7 +2,7 @@
 // y = gate * (convolution of a * b + bias).
 // Contract: nothing aliases; positions count up from 0 in each document; w is [channels, WIDTH];
 //           `history` has WIDTH - 1 rows for each sequence, or is null if every sequence starts a document.
-// Tiling:   a thread walks RUN tokens of VECTOR channels with a sliding window, loading BATCH tokens at a time.
+// Tiling:   a thread walks a run of tokens of VECTOR channels with a sliding window, loading BATCH tokens at a time.
 // Why:      bandwidth-bound, so the backward redoes the convolution rather than read a saved copy.
 #include "common.cuh"
 
@@ -12,7 +12,7 @@ constexpr int BACKWARD_BATCH = 4;
 using Vector = Floats<VECTOR>;
 
 struct Sizes {
-    int sequences, length, runs_per_sequence, cols;
+    int sequences, length, runs_per_sequence, run, cols;
 };
 
 // This thread's tokens, which lie in one sequence, and its channels.
@@ -25,8 +25,8 @@ struct Run {
         col = cell.col;
         sequence = index / sizes.runs_per_sequence;
         sequence_start = sequence * sizes.length;
-        first = sequence_start + index % sizes.runs_per_sequence * RUN;
-        end = lesser(first + RUN, sequence_start + sizes.length);
+        first = sequence_start + index % sizes.runs_per_sequence * sizes.run;
+        end = lesser(first + sizes.run, sequence_start + sizes.length);
     }
 
     // A token's channels, in `history` if it lies before the sequence.
@@ -91,8 +91,9 @@ struct Window {
     }
 };
 
-KERNEL(DEFAULT_THREADS) conv(Sizes sizes, Matrix<const bf16> x, Matrix<const bf16> history, Matrix<const bf16> gate,
-                             const float* w, const float* bias, const int* positions, Matrix<bf16> y) {
+KERNEL(DEFAULT_THREADS, FORWARD_RESIDENT) conv(Sizes sizes, Matrix<const bf16> x, Matrix<const bf16> history,
+                                               Matrix<const bf16> gate, const float* w, const float* bias,
+                                               const int* positions, Matrix<bf16> y) {
     const Run run(sizes);
     if (run.sequence >= sizes.sequences) return;
     const i64 first = run.first;
@@ -118,12 +119,12 @@ KERNEL(DEFAULT_THREADS) conv(Sizes sizes, Matrix<const bf16> x, Matrix<const bf1
 }
 
 // A token's dx is complete WIDTH - 1 tokens later, so each thread reads that far past its run.
-// The partial sums are [runs, channels, WIDTH] and [runs, channels].
-KERNEL(DEFAULT_THREADS, WIDTH <= 4 ? 2 : 1) conv_backward(Sizes sizes, Matrix<const bf16> x, Matrix<const bf16> history,
-                                                          Matrix<const bf16> gate, const float* w, const float* bias,
-                                                          const int* positions, Matrix<const bf16> dy, Matrix<bf16> dx,
-                                                          Matrix<bf16> dhistory, Matrix<bf16> dgate, float* dw_parts,
-                                                          float* dbias_parts) {
+// `partial` has a row for each run: w's gradient, and then the bias's.
+KERNEL(DEFAULT_THREADS, BACKWARD_RESIDENT) conv_backward(Sizes sizes, Matrix<const bf16> x, Matrix<const bf16> history,
+                                                         Matrix<const bf16> gate, const float* w, const float* bias,
+                                                         const int* positions, Matrix<const bf16> dy, Matrix<bf16> dx,
+                                                         Matrix<bf16> dhistory, Matrix<bf16> dgate,
+                                                         Matrix<float> partial) {
     const Run run(sizes);
     if (run.sequence >= sizes.sequences) return;
     const i64 first = run.first;
@@ -188,6 +189,6 @@ KERNEL(DEFAULT_THREADS, WIDTH <= 4 ? 2 : 1) conv_backward(Sizes sizes, Matrix<co
             if (t >= first_complete) store_oldest(run.in(dx, dhistory, first + t - (WIDTH - 1)));
         }
     }
-    if (WEIGHTED) store(dw_parts + (run.index * sizes.cols + col) * WIDTH, dw);
-    if (BIASED) store(dbias_parts + run.index * sizes.cols + col, dbias);
+    if (WEIGHTED) store(partial[run.index] + col * WIDTH, dw);
+    if (BIASED) store(partial[run.index] + WEIGHTED * sizes.cols * WIDTH + col, dbias);
 }

@@ -57,3 +57,22 @@ fn check(t: &mut Trial, name: &str, target: &Data, want: impl Fn(usize, usize) -
     let want = grid(tensor.height(), tensor.width(), |i, c| round(tensor.dtype(), want(i, c)));
     t.check_within(Tolerance::relative(0.0), name, tensor, *heads, &want)
 }
+
+/// The input's values change in every round, and in the last one its address does too.
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_graphs_replay_a_recurring_batch_of_launches_on_its_present_inputs() -> Result<()> {
+    let device = crate::Device::gpu(0)?;
+    let zeros = || crate::Tensor::zeros(&device, crate::DType::F32, 1, 16);
+    let total = zeros()?;
+    let inputs = [zeros()?, zeros()?];
+    for round in 1..=5_u8 {
+        let input = &inputs[usize::from(round == 5)];
+        input.write_f32(&[round.into(); 16])?;
+        total.zero()?;
+        (0..20).try_for_each(|_| super::add(input, &total))?;
+        assert_eq!(total.to_f32()?, [20.0 * f32::from(round); 16]);
+        assert_eq!(device.as_gpu().unwrap().stream().graphs(), usize::from(round > 1));
+    }
+    Ok(())
+}

@@ -1,34 +1,56 @@
 //! Launches `norm.cu`.
 
 use super::{Norm, NormGrads};
-use crate::device::gpu::{Grid, Program, Source, arguments, source};
-use crate::ops::add_column_sums;
+use crate::device::gpu::{Argument, Grid, Program, Source, arguments, source};
+use crate::ops::{ROPE_HEADER, Rope, add_column_sums_to_each};
 use crate::{DType, Result, Tensor};
 
-const SOURCE: Source = source!("norm.cu");
-/// The number of the backward's blocks for each SM; they loop over rows. This many fill whole waves, whether 1, 2, 3, 4
-/// or 6 are resident.
-const BLOCKS_PER_SM: usize = 12;
+const SOURCE: Source = source!("norm.cu", ROPE_HEADER);
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Form {
+#[derive(Clone, Copy)]
+pub(super) enum Form<'a> {
     Whole,
-    /// A part of a [`SplitNorm`](super::SplitNorm), for which the sums over all ranks are given.
-    Split,
-    /// A forward that computes only each token's scale, and leaves the output to the quantizer.
-    Deferred,
-    /// A forward that adds its output to a residual.
+    /// A part of a [`SplitNorm`](super::SplitNorm), with the sums over all ranks that are known: of x², and of x ∘ dy.
+    Split([Option<&'a Tensor>; 2]),
+    /// A forward that computes only each token's scale, into this tensor, and leaves the output to the quantizer.
+    Deferred(&'a Tensor),
+    /// A forward that adds its output to the addend.
     Onto,
+    /// A norm whose output is rotated.
+    Rotated(&'a Rope<'a>),
 }
 
-/// The program, and a grid with a group of threads for every head of every token.
-fn plan(norm: &Norm, x: &Tensor, residual: bool, form: Form) -> (Program, Grid) {
+impl<'a> Form<'a> {
+    fn sums(self) -> [Option<&'a Tensor>; 2] {
+        if let Self::Split(sums) = self { sums } else { [None; 2] }
+    }
+
+    fn rope(self) -> Option<&'a Rope<'a>> {
+        if let Self::Rotated(rope) = self { Some(rope) } else { None }
+    }
+}
+
+struct Plan {
+    program: Program,
+    /// A grid with a group of threads for every head of every token.
+    grid: Grid,
+    /// The number of the backward's blocks that an SM holds.
+    resident: usize,
+}
+
+fn plan(norm: &Norm, x: &Tensor, residual: bool, form: Form) -> Plan {
     let vectors = norm.stored / 8;
     let weights = norm.weight.len() / norm.stored;
     let lanes = if vectors <= x.device().limits().arch.warp() { vectors } else { vectors.div_ceil(2) }
         .next_power_of_two()
         .min(512);
     let threads = lanes.max(256);
+    // More would spill registers.
+    let resident = match vectors.div_ceil(lanes) {
+        _ if threads > 256 => 1,
+        1 => 3,
+        _ => 2,
+    };
     let defines = [
         ("WIDTH", norm.width),
         ("STORED", norm.stored),
@@ -36,21 +58,61 @@ fn plan(norm: &Norm, x: &Tensor, residual: bool, form: Form) -> (Program, Grid) 
         ("WEIGHTS", weights),
         ("LANES", lanes),
         ("THREADS", threads),
+        ("RESIDENT", resident),
         ("RESIDUAL", residual.into()),
-        ("SPLIT", (form == Form::Split).into()),
-        ("DEFERRED", (form == Form::Deferred).into()),
-        ("ONTO", (form == Form::Onto).into()),
+        ("SPLIT", matches!(form, Form::Split(_)).into()),
+        ("DEFERRED", matches!(form, Form::Deferred(_)).into()),
+        ("ONTO", matches!(form, Form::Onto).into()),
+        ("ROTATES", form.rope().is_some().into()),
         ("CENTERED", norm.bias.is_some().into()),
         ("GATE_INPUT", norm.input_gate().is_some().into()),
         ("GATE", norm.gate.map_or(0, |gate| gate.activation.gpu_code())),
     ];
+    let defines: Vec<_> = defines.into_iter().chain(form.rope().into_iter().flat_map(Rope::defines)).collect();
     let blocks = (x.len() / norm.weight.len()).div_ceil(threads / lanes) * weights;
-    (Program::new(&SOURCE, &defines), Grid::new(blocks, threads))
+    Plan { program: Program::new(&SOURCE, &defines), grid: Grid::new(blocks, threads), resident }
+}
+
+/// The arguments for `COMMON_PARAMETERS`.
+fn common_arguments(norm: &Norm, form: Form, x: &Tensor) -> [Argument; 11] {
+    let &Norm { weight, weight_offset, factor, eps, gate, .. } = norm;
+    let z = gate.map(|gate| gate.z);
+    let frequencies = form.rope().map(|rope| rope.frequencies);
+    let positions = form.rope().map(|rope| rope.sequences.positions());
+    let rope_scale = form.rope().map_or(1.0, |rope| rope.scale);
+    *arguments![
+        x,
+        z,
+        weight,
+        form.sums()[0],
+        x.height(),
+        weight_offset,
+        factor,
+        eps,
+        frequencies,
+        positions,
+        rope_scale
+    ]
 }
 
 pub(super) fn sums(norm: &Norm, x: &Tensor, dy: Option<&Tensor>, sums: &Tensor) -> Result<()> {
-    let (program, grid) = plan(norm, x, false, Form::Split);
+    let Plan { program, grid, .. } = plan(norm, x, false, Form::Split([None; 2]));
     program.launch(x.device(), "norm_sums", grid, arguments![x, dy, norm.weight, sums, x.height(), norm.weight_offset])
+}
+
+/// Launches the forward. With a `sum`, the addend is added to x and stored there.
+pub(super) fn launch_forward(
+    norm: &Norm,
+    form: Form,
+    x: &Tensor,
+    addend: Option<&Tensor>,
+    sum: Option<&Tensor>,
+    y: Option<&Tensor>,
+) -> Result<()> {
+    let Plan { program, grid, .. } = plan(norm, x, sum.is_some(), form);
+    let scales = if let Form::Deferred(scales) = form { Some(scales) } else { None };
+    let arguments = [&common_arguments(norm, form, x)[..], arguments![addend, norm.bias, sum, y, scales]].concat();
+    program.launch(x.device(), "norm_forward", grid, &arguments)
 }
 
 pub(super) fn forward(
@@ -59,75 +121,38 @@ pub(super) fn forward(
     addend: Option<&Tensor>,
     squares: Option<&Tensor>,
 ) -> Result<(Tensor, Tensor)> {
-    let (program, grid) = plan(norm, x, addend.is_some(), squares.map_or(Form::Whole, |_| Form::Split));
-    let z = norm.gate.map(|gate| gate.z);
-    let sum = if addend.is_some() { x.empty_like()? } else { x.clone() };
+    let sum = addend.map(Tensor::empty_like).transpose()?;
     let y = x.empty_like()?;
-    let tokens = x.height();
-    let offset = norm.weight_offset;
-    let arguments = arguments![
-        x,
-        addend,
-        z,
-        norm.weight,
-        norm.bias,
-        &sum,
-        &y,
-        None,
-        squares,
-        tokens,
-        offset,
-        norm.factor,
-        norm.eps
-    ];
-    program.launch(x.device(), "norm_forward", grid, arguments)?;
-    Ok((sum, y))
+    let form = squares.map_or(Form::Whole, |_| Form::Split([squares, None]));
+    launch_forward(norm, form, x, addend, sum.as_ref(), Some(&y))?;
+    Ok((sum.unwrap_or_else(|| x.clone()), y))
 }
 
 pub(super) fn forward_onto(norm: &Norm, x: &Tensor, residual: &Tensor) -> Result<Tensor> {
-    let (program, grid) = plan(norm, x, false, Form::Onto);
-    let &Norm { weight, bias, weight_offset, factor, eps, .. } = norm;
     let y = x.empty_like()?;
-    let arguments =
-        arguments![x, residual, None, weight, bias, None, &y, None, None, x.height(), weight_offset, factor, eps];
-    program.launch(x.device(), "norm_forward", grid, arguments)?;
-    Ok(y)
+    launch_forward(norm, Form::Onto, x, Some(residual), None, Some(&y)).map(|()| y)
 }
 
 /// Returns the residual sum, and sets each token's scale: the reciprocal of its RMS.
 pub(super) fn scales(norm: &Norm, x: &Tensor, addend: Option<&Tensor>, scales: &Tensor) -> Result<Tensor> {
-    let (program, grid) = plan(norm, x, addend.is_some(), Form::Deferred);
-    let sum = if addend.is_some() { x.empty_like()? } else { x.clone() };
-    let arguments = arguments![x, addend, None, None, None, &sum, None, scales, None, x.height(), 0.0, 1.0, norm.eps];
-    program.launch(x.device(), "norm_forward", grid, arguments).map(|()| sum)
+    let sum = addend.map(Tensor::empty_like).transpose()?;
+    launch_forward(norm, Form::Deferred(scales), x, addend, sum.as_ref(), None)?;
+    Ok(sum.unwrap_or_else(|| x.clone()))
 }
 
 pub(super) fn backward(norm: &Norm, x: &Tensor, grads: &NormGrads, sums: Option<[&Tensor; 2]>) -> Result<()> {
-    let (program, mut grid) = plan(norm, x, grads.bypass.is_some(), sums.map_or(Form::Whole, |_| Form::Split));
+    launch_backward(norm, sums.map_or(Form::Whole, |sums| Form::Split(sums.map(Some))), x, grads)
+}
+
+/// Launches the backward as one wave of blocks, which loop over the rows.
+pub(super) fn launch_backward(norm: &Norm, form: Form, x: &Tensor, grads: &NormGrads) -> Result<()> {
+    let NormGrads { dy, bypass, dx, dz, dweight, dbias } = *grads;
+    let Plan { program, mut grid, resident } = plan(norm, x, bypass.is_some(), form);
     let weights = norm.weight.len() / norm.stored;
-    let tokens = x.height();
-    let offset = norm.weight_offset;
-    grid.blocks = grid.blocks.min((x.device().limits().sms * BLOCKS_PER_SM / weights).max(1) * weights);
-    let partial = Tensor::empty(x.device(), DType::F32, grid.blocks / weights, norm.weight.len())?;
-    let NormGrads { dy, bypass, dx, dz, dweight, .. } = *grads;
-    let z = norm.gate.map(|gate| gate.z);
-    let (squares, products) = sums.map(<(_, _)>::from).unzip();
-    let arguments = arguments![
-        x,
-        z,
-        norm.weight,
-        dy,
-        bypass,
-        dx,
-        dz,
-        &partial,
-        squares,
-        products,
-        tokens,
-        offset,
-        norm.factor,
-        norm.eps
-    ];
-    program.launch(x.device(), "norm_backward", grid, arguments)?;
-    add_column_sums(&partial, dweight)
+    grid.blocks = grid.blocks.min((x.device().limits().sms * resident / weights).max(1) * weights);
+    let parameters = dweight.len() + dbias.map_or(0, Tensor::len);
+    let partial = Tensor::empty(x.device(), DType::F32, grid.blocks / weights, parameters)?;
+    let own = arguments![dy, bypass, dx, dz, &partial, form.sums()[1]];
+    program.launch(x.device(), "norm_backward", grid, &[&common_arguments(norm, form, x)[..], own].concat())?;
+    add_column_sums_to_each(&partial, [Some(dweight), dbias])
 }

@@ -1,7 +1,8 @@
-//! RMSNorm and LayerNorm, fused with a residual sum before or after them, or with a gate.
+//! RMSNorm and LayerNorm, fused with a residual sum before or after them, with a gate, or with RoPE.
 
 mod cpu;
 mod gpu;
+mod rotated;
 mod split;
 #[cfg(test)]
 mod tests;
@@ -103,14 +104,21 @@ impl Norm<'_> {
 
     /// The backward, from the x that was normalized.
     pub fn backward(&self, x: &Tensor, grads: &NormGrads) -> Result<()> {
+        self.check_backward(x, grads)?;
+        if !x.device().is_cpu() {
+            return gpu::backward(self, x, grads, None);
+        }
+        grads.dbias.map(|dbias| add_column_sums(grads.dy, dbias)).transpose()?;
+        cpu::backward(self, x, grads, None)
+    }
+
+    fn check_backward(&self, x: &Tensor, grads: &NormGrads) -> Result<()> {
         self.check(x, &[("dy", Some(grads.dy)), ("bypass", grads.bypass), ("dx", Some(grads.dx)), ("dz", grads.dz)])?
             .parameter("dweight", grads.dweight, self.weight.len())?
             .that(grads.bypass.is_none() || self.input_gate().is_none(), || "a gated input has no bypass".into())?
             .that(grads.dz.is_some() == self.gate.is_some(), || "dz and the gate go together".into())?
             .that(grads.dbias.is_some() == self.bias.is_some(), || "dbias and the bias go together".into())?;
-        grads.dbias.map(|dbias| add_column_sums(grads.dy, dbias)).transpose()?;
-        let backward = if x.device().is_cpu() { cpu::backward } else { gpu::backward };
-        backward(self, x, grads, None)
+        Ok(())
     }
 
     /// Returns `x + addend`, or x itself without an addend, and y.

@@ -1,11 +1,15 @@
 // y = factor * (offset + w) * x / sqrt(mean(x²) + eps) * gate(z), for each of a token's HEADS heads. CENTERED makes it
 // a LayerNorm, and GATE_INPUT moves the gate from y to x. RESIDUAL adds the addend to x, and ONTO adds it to y.
+// ROTATES applies RoPE to y.
 // Contract: nothing aliases; a head has WIDTH channels, stored as STORED with zeros; w has WEIGHTS rows, 1 or HEADS. If
 //           SPLIT, WIDTH also counts channels on other ranks, and the sums over all of them are given, as [HEADS,
 //           tokens].
 // Tiling:   LANES threads share a head, and hold it in registers as ITEMS vectors each. A block keeps to one row of w.
 // Why:      bandwidth-bound, so the residual sum and the gate are fused, and the backward redoes the mean.
 #include "common.cuh"
+#if ROTATES
+#include "rope.cuh"
+#endif
 
 constexpr int VECTOR = 8;
 constexpr int ITEMS = (STORED / VECTOR + LANES - 1) / LANES;
@@ -41,6 +45,9 @@ struct Head {
     Stored<bf16, VECTOR> get(Matrix<const bf16> from, int item) const {
         return has(item) ? fetch<VECTOR>(from[token] + start + column(item)) : Stored<bf16, VECTOR>{};
     }
+    void prefetch(Matrix<const bf16> from, int item) const {
+        if (has(item) && threadIdx.x % 2 == 0) prefetch_l2(from[token] + start + column(item));
+    }
     void put(Matrix<bf16> to, int item, const Vector& values) const {
         if (has(item)) store(to[token] + start + column(item), values);
     }
@@ -73,6 +80,28 @@ Center center_of(const Stored<bf16, VECTOR> (&xs)[ITEMS]) {
     return {CENTERED ? mean(sum) : 0};
 }
 
+// RoPE on a head, whose values are first rounded as they would be if they were stored. The whole warp must call it.
+Vector rotated(const Vector& unrounded, const float* frequencies, int position, float sign, float scale) {
+#if ROTATES
+    static_assert(ITEMS == 1 && PARTNERS_IN_VECTORS);
+    const auto own = Stored<bf16, VECTOR>::from(unrounded);
+    auto other = own;
+    if (!INTERLEAVED) {
+        const int partner = lane() + (is_rotated(column(0)) ? to_partner(column(0)) / VECTOR : 0);
+        UNROLL for (u32& pair : other.pairs) pair = __float_as_uint(shuffle(__uint_as_float(pair), partner));
+    }
+    Vector values, partners;
+    UNROLL for (int i = 0; i < VECTOR; i++) values[i] = own[i], partners[i] = other[i ^ INTERLEAVED];
+    return Rotation{frequencies, position, sign, scale}(values, partners, column(0));
+#else
+    return unrounded;
+#endif
+}
+
+#define COMMON_PARAMETERS                                                                                           \
+    Matrix<const bf16> x, Matrix<const bf16> z, const float *w, const float *all_squares, i64 tokens, float offset, \
+        float factor, float eps, const float *frequencies, const int *positions, float rope_scale
+
 // Each head's sum of x * x, or of x * dy * (offset + w) if there is a dy.
 KERNEL(THREADS) norm_sums(Matrix<const bf16> x, Matrix<const bf16> dy, const float* w, float* sums, i64 tokens,
                           float offset) {
@@ -93,11 +122,11 @@ KERNEL(THREADS) norm_sums(Matrix<const bf16> x, Matrix<const bf16> dy, const flo
 }
 
 // The forward. If DEFERRED, it writes only each token's reciprocal RMS, and leaves y to the quantize kernel.
-KERNEL(THREADS) norm_forward(Matrix<const bf16> x, Matrix<const bf16> addend, Matrix<const bf16> z, const float* w,
-                             const float* bias, Matrix<bf16> sum, Matrix<bf16> y, float* scales,
-                             const float* all_squares, i64 tokens, float offset, float factor, float eps) {
+KERNEL(THREADS) norm_forward(COMMON_PARAMETERS, Matrix<const bf16> addend, const float* bias, Matrix<bf16> sum,
+                             Matrix<bf16> y, float* scales) {
     const Head head(blockIdx.x, tokens);
     Stored<bf16, VECTOR> xs[ITEMS];
+    const int position = ROTATES && head.exists ? positions[head.token] : 0;
     Stored<bf16, VECTOR> addends[ITEMS] = {};
     Stored<bf16, VECTOR> zs[ITEMS] = {};
     UNROLL for (int n = 0; n < ITEMS; n++) {
@@ -127,17 +156,17 @@ KERNEL(THREADS) norm_forward(Matrix<const bf16> x, Matrix<const bf16> addend, Ma
             out[i] += weight[i] * centered(xs[n][i], n, i) * scale * output_gate(zs[n][i]).value;
             if (ONTO) out[i] += addends[n][i];
         }
-        head.put(y, n, out);
+        head.put(y, n, rotated(out, frequencies, position, 1, rope_scale));
     }
 }
 
-// Writes the sum of the groups' dw to this block's row of `partial`.
-void store_partial(const Vector (&dw)[ITEMS], float* partial) {
-    float* row = partial + i64(blockIdx.x) * STORED;
+// Writes the sum of the groups' gradients of a parameter to `row`.
+void store_partial(const Vector (&dw)[ITEMS], float* row) {
     if constexpr (GROUPS == 1) {
         UNROLL for (int n = 0; n < ITEMS; n++) if (column(n) < STORED) store(row + column(n), dw[n]);
     } else {
         __shared__ Vector groups[GROUPS][ITEMS * LANES];
+        __syncthreads();  // The last call's readers are done.
         UNROLL for (int n = 0; n < ITEMS; n++) groups[threadIdx.x / LANES][column(n) / VECTOR] = dw[n];
         __syncthreads();
         for (int col = threadIdx.x; col < STORED; col += THREADS) {
@@ -148,11 +177,11 @@ void store_partial(const Vector (&dw)[ITEMS], float* partial) {
     }
 }
 
-KERNEL(THREADS) norm_backward(Matrix<const bf16> x, Matrix<const bf16> z, const float* w, Matrix<const bf16> dy,
-                              Matrix<const bf16> bypass, Matrix<bf16> dx, Matrix<bf16> dz, float* partial,
-                              const float* all_squares, const float* all_products, i64 tokens, float offset,
-                              float factor, float eps) {
+// Each block leaves its sums for w, and if CENTERED for the bias, in `partial`.
+KERNEL(THREADS, RESIDENT) norm_backward(COMMON_PARAMETERS, Matrix<const bf16> dy, Matrix<const bf16> bypass,
+                                        Matrix<bf16> dx, Matrix<bf16> dz, float* partial, const float* all_products) {
     Vector dw[ITEMS] = {};
+    Vector dbias[ITEMS] = {};
     for (i64 block = blockIdx.x; block / WEIGHTS * GROUPS < tokens * (HEADS / WEIGHTS); block += gridDim.x) {
         const Head head(block, tokens);
         Stored<bf16, VECTOR> inputs[ITEMS];
@@ -164,6 +193,20 @@ KERNEL(THREADS) norm_backward(Matrix<const bf16> x, Matrix<const bf16> z, const 
             dys[n] = head.get(dy, n);
             if (RESIDUAL) bypasses[n] = head.get(bypass, n);
             if (GATE) zs[n] = head.get(z, n);
+        }
+        // The next head comes to L2 while this one is computed.
+        const Head next(block + gridDim.x, tokens);
+        UNROLL for (int n = 0; n < ITEMS; n++) {
+            next.prefetch(x, n);
+            next.prefetch(dy, n);
+            if (RESIDUAL) next.prefetch(bypass, n);
+            if (GATE) next.prefetch(z, n);
+        }
+        if (ROTATES) {
+            Vector values;
+            UNROLL for (int i = 0; i < VECTOR; i++) values[i] = dys[0][i];
+            const int position = head.exists ? positions[head.token] : 0;
+            dys[0] = Stored<bf16, VECTOR>::from(rotated(values, frequencies, position, -1, rope_scale));
         }
         Stored<bf16, VECTOR> xs[ITEMS];
         UNROLL for (int n = 0; n < ITEMS; n++) xs[n] = gated_input(inputs[n], zs[n]);
@@ -194,6 +237,7 @@ KERNEL(THREADS) norm_backward(Matrix<const bf16> x, Matrix<const bf16> z, const 
                 dxs[i] = (centered_gradient(d * weight[i], n, i) - normed * shrink) * scale + bypasses[n][i];
                 dzs[i] = dys[n][i] * weight[i] * normed * gated.slope;
                 if (head.exists) dw[n][i] += d * normed;
+                dbias[n][i] += d;
                 if (!GATE_INPUT) continue;
                 const Curve input_gate = activation<GATE>(zs[n][i]);
                 dzs[i] = dxs[i] * inputs[n][i] * input_gate.slope;
@@ -204,5 +248,7 @@ KERNEL(THREADS) norm_backward(Matrix<const bf16> x, Matrix<const bf16> z, const 
         }
     }
     UNROLL for (int n = 0; n < ITEMS; n++) UNROLL for (int i = 0; i < VECTOR; i++) dw[n][i] *= factor;
-    store_partial(dw, partial);
+    float* row = partial + i64(blockIdx.x) * (1 + CENTERED) * STORED;
+    store_partial(dw, row);
+    if (CENTERED) store_partial(dbias, row + STORED);
 }

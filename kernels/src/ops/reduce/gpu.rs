@@ -21,21 +21,22 @@ fn program(x: &Tensor) -> (Program, [usize; 3]) {
     (Program::new(&SOURCE, &defines), tiling)
 }
 
-pub(super) fn add_column_sums(x: &Tensor, sums: &Tensor) -> Result<()> {
+pub(super) fn add_column_sums(x: &Tensor, sums: [Option<&Tensor>; 2]) -> Result<()> {
     let [rows, cols] = x.shape();
     let (program, [across, down, vector]) = program(x);
     let rows_per_part = down * ROWS_PER_THREAD;
     let parts = rows.div_ceil(rows_per_part);
-    let launch = |out: &Tensor, add: bool| {
+    let launch = |[first, second]: [Option<&Tensor>; 2], add: bool| {
         let grid = Grid::new(parts * cols.div_ceil(across * vector), across * down);
-        let arguments = arguments![x, rows, cols, rows_per_part, out, usize::from(add)];
+        let arguments =
+            arguments![x, rows, cols, rows_per_part, first, second, second.map_or(0, Tensor::len), usize::from(add)];
         program.launch(x.device(), "column_sums", grid, arguments)
     };
     if parts <= 1 {
         return launch(sums, true);
     }
     let partial = Tensor::empty(x.device(), DType::F32, parts, cols)?;
-    launch(&partial, false)?;
+    launch([Some(&partial), None], false)?;
     add_column_sums(&partial, sums)
 }
 
@@ -45,5 +46,5 @@ pub(super) fn add_sum_of_squares(x: &Tensor, total: &Tensor) -> Result<()> {
     let partial = Tensor::empty(x.device(), DType::F32, grid.blocks, 1)?;
     let (program, _) = program(x);
     program.launch(x.device(), "sum_of_squares", grid, arguments![x, x.len(), &partial])?;
-    add_column_sums(&partial, total)
+    add_column_sums(&partial, [Some(total), None])
 }

@@ -4,9 +4,10 @@
 constexpr int THREADS = COLUMN_LANES * ROW_LANES;
 constexpr int COLUMNS = COLUMN_LANES * VECTOR;
 
-// out[part] = or += the sums of the columns of x, over that part's rows.
+// out[part] = or += the sums of the columns of x, over that part's rows. The last `other_cols` go to `other`.
 // Tiling: a block takes COLUMNS columns of one part, ROW_LANES rows at a time.
-KERNEL(THREADS) column_sums(Matrix<const Float<BYTES>> x, i64 rows, i64 cols, i64 rows_per_part, float* out, int add) {
+KERNEL(THREADS, 1) column_sums(Matrix<const Float<BYTES>> x, i64 rows, i64 cols, i64 rows_per_part, float* out,
+                               float* other, i64 other_cols, int add) {
     __shared__ Floats<VECTOR> lanes[ROW_LANES][COLUMN_LANES];
     const i64 strips = (cols + COLUMNS - 1) / COLUMNS;
     const i64 part = blockIdx.x / strips;
@@ -29,7 +30,8 @@ KERNEL(THREADS) column_sums(Matrix<const Float<BYTES>> x, i64 rows, i64 cols, i6
     if (threadIdx.x >= COLUMNS || col >= cols) return;
     float sum = 0;
     UNROLL for (int i = 0; i < ROW_LANES; i++) sum += lanes[i][threadIdx.x / VECTOR][threadIdx.x % VECTOR];
-    out[part * cols + col] = add ? out[part * cols + col] + sum : sum;
+    float& total = col < cols - other_cols ? out[part * cols + col] : other[col - (cols - other_cols)];
+    total = add ? total + sum : sum;
 }
 
 // partial[block] = that block's share of the sum of the squares of x.

@@ -4,19 +4,24 @@ use super::Rope;
 use crate::device::gpu::{Grid, Program, Source, arguments, source};
 use crate::{Result, Tensor};
 
-const SOURCE: Source = source!("rope.cu");
+pub(crate) const ROPE_HEADER: Source = source!("rope.cuh");
+const SOURCE: Source = source!("rope.cu", ROPE_HEADER);
+
+impl Rope<'_> {
+    /// The constants that `rope.cuh` needs.
+    pub(crate) fn defines(&self) -> [(&'static str, usize); 3] {
+        [("FIRST_ROTATED", self.first), ("PAIRS", self.frequencies.len()), ("INTERLEAVED", self.interleaved.into())]
+    }
+
+    /// `PARTNERS_IN_VECTORS` in `rope.cuh`.
+    pub(crate) fn has_partners_in_vectors(&self) -> bool {
+        (self.first | self.frequencies.len() << usize::from(self.interleaved)).is_multiple_of(8)
+    }
+}
 
 pub(super) fn rotate(rope: &Rope, sign: f32, source: &Tensor, target: &Tensor) -> Result<()> {
-    let warp = source.device().limits().arch.warp();
-    let threads = (source.width() / 8).next_multiple_of(warp).clamp(warp, 256);
-    let defines = [
-        ("STORED", rope.stored),
-        ("FIRST_ROTATED", rope.first),
-        ("PAIRS", rope.frequencies.len()),
-        ("INTERLEAVED", rope.interleaved.into()),
-        ("THREADS", threads),
-    ];
+    let defines = [&[("STORED", rope.stored), ("HEADS", source.width() / rope.stored)][..], &rope.defines()].concat();
     let positions = rope.sequences.positions();
-    let arguments = arguments![source, rope.frequencies, positions, target, source.width(), sign, rope.scale];
-    Program::new(&SOURCE, &defines).launch(source.device(), "rope", Grid::new(source.height(), threads), arguments)
+    let arguments = arguments![source, rope.frequencies, positions, target, source.height(), sign, rope.scale];
+    Program::new(&SOURCE, &defines).launch(source.device(), "rope", Grid::covering(source.len() / 8), arguments)
 }

@@ -5,6 +5,7 @@ mod gpu;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use self::gpu::ROPE_HEADER;
 use super::Sequences;
 use crate::validate::Check;
 use crate::{DType, Result, Tensor};
@@ -41,6 +42,12 @@ impl Rope<'_> {
 
     /// Sets `target` to `source`, rotated by `sign` times the angles.
     fn rotate(&self, sign: f32, source: &Tensor, target: &Tensor) -> Result<()> {
+        self.check(source, target)?;
+        let rotate = if source.device().is_cpu() { cpu::rotate } else { gpu::rotate };
+        rotate(self, sign, source, target)
+    }
+
+    pub(super) fn check(&self, source: &Tensor, target: &Tensor) -> Result<()> {
         let Self { stored, first, .. } = *self;
         let pairs = self.frequencies.len();
         let tokens = self.sequences.tokens();
@@ -52,8 +59,7 @@ impl Rope<'_> {
             })?
             .activations(&[("x", Some(source)), ("the result", Some(target))], [tokens, source.width()])?
             .parameter("frequencies", self.frequencies, pairs)?
-            .dense("positions", self.sequences.positions(), DType::I32, [tokens, 1])?;
-        let rotate = if source.device().is_cpu() { cpu::rotate } else { gpu::rotate };
-        rotate(self, sign, source, target)
+            .dense("positions", self.sequences.positions(), DType::I32, [tokens, 1])
+            .map(drop)
     }
 }

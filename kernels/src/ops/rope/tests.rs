@@ -1,6 +1,6 @@
 use super::Rope;
-use crate::ops::Sequences;
-use crate::testing::{Data, Heads, Trial, grid, on_every_device, positions};
+use crate::ops::{Norm, NormGrads, Sequences};
+use crate::testing::{Data, Heads, Tolerance, Trial, grid, on_every_device, positions};
 use crate::{Result, padded};
 
 struct Case {
@@ -73,5 +73,31 @@ fn matches_twin(t: &mut Trial, case: &Case) -> Result<()> {
     t.check("y", &op.forward(&x.tensor)?, heads, &twin(&x, 1.0))?;
     let [dx] = t.outputs(tokens, [heads])?;
     op.backward(&dy.tensor, &dx)?;
-    t.check("dx", &dx, heads, &twin(&dy, -1.0))
+    t.check("dx", &dx, heads, &twin(&dy, -1.0))?;
+    follows_a_norm_as_its_own_kernel_does(t, &op, &x, &dy)
+}
+
+fn follows_a_norm_as_its_own_kernel_does(t: &mut Trial, rope: &Rope, x: &Data, dy: &Data) -> Result<()> {
+    let heads = x.heads;
+    let tokens = x.tensor.height();
+    let width = heads.used() / (heads.stored() / rope.stored);
+    let one_head = Heads::padded(1, width);
+    let weight = &t.parameter(1, one_head, 0.5..1.5)?.tensor;
+    let stored = rope.stored;
+    let norm = Norm { weight, weight_offset: 0.0, factor: 1.0, width, stored, eps: 1e-6, bias: None, gate: None };
+    let want = t.download("y", &rope.forward(&norm.forward(&x.tensor)?)?, heads)?;
+    t.poison_results(t.dtype, tokens, heads)?;
+    t.check("y after a norm", &norm.forward_rotated(&x.tensor, rope)?, heads, &want)?;
+
+    let [unrotated, apart, fused] = &t.outputs(tokens, [heads; 3])?;
+    let dweight_apart = &t.parameter(1, one_head, 0.0..0.0)?.tensor;
+    let dweight = &t.parameter(1, one_head, 0.0..0.0)?.tensor;
+    rope.backward(&dy.tensor, unrotated)?;
+    let grads = NormGrads { dy: unrotated, bypass: None, dx: apart, dz: None, dweight: dweight_apart, dbias: None };
+    norm.backward(&x.tensor, &grads)?;
+    norm.backward_rotated(&x.tensor, rope, &NormGrads { dy: &dy.tensor, dx: fused, dweight, ..grads })?;
+    let want = t.download("dx", apart, heads)?;
+    t.check("dx before a norm", fused, heads, &want)?;
+    let want = t.download("dweight", dweight_apart, one_head)?;
+    t.check_within(Tolerance::relative(1e-3), "dweight", dweight, one_head, &want)
 }

@@ -70,6 +70,7 @@ void cp_async(void* shared, const void* global, bool valid = true) {
 }
 
 void cp_async_wait_all() {}
+void prefetch_l2(const void*) {}
 
 // c (16 x 16, f32) += a b (each 16 x 16, bf16), by MFMA. Lane l holds columns 4 (l / 16) to 4 (l / 16) + 3 of a's row l
 // % 16, and those rows of b's and c's column l % 16. It ignores which lanes are active, so the whole wave must call it.

@@ -29,9 +29,6 @@ void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "me
 int warp_max(int value) { return __reduce_max_sync(~0u, value); }
 u32 warp_sum(u32 value) { return __reduce_add_sync(~0u, value); }
 
-// Prefetches one cache line into L2.
-void prefetch_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
-
 // A streaming load and store of 16 bytes: the caches evict their lines first.
 void ld_global_cs(u32 (&r)[4], const void* global) {
     asm volatile("ld.global.cs.v4.b32 {%0, %1, %2, %3}, [%4];"

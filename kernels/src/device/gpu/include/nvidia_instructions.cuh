@@ -69,6 +69,9 @@ void st_global(uint2* to, uint2 v) {
 }
 template <class T> void st_global(T* to, const T& value) { *to = value; }
 
+// Prefetches one cache line into L2.
+void prefetch_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+
 u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 // Starts copying 16 bytes to shared memory, or zeros if `valid` is false: then `global` is not read.
