@@ -83,3 +83,19 @@ fn gpu_ranks_show_their_kernels_too() {
         }
     }
 }
+
+/// A traced step launches its kernels one by one.
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_graph_replay_gives_the_bits_of_single_launches() {
+    for precision in ["train.precision=bf16", "train.precision=fp8"] {
+        let settings = ["train.device=cuda", precision, "train.global_batch=2", "train.micro_batch=1"];
+        let traced = Scratch::with_tiny_run();
+        let replayed = Scratch::with_tiny_run();
+        traced.train(Launch::Alone, &[&settings[..], &["output.trace=[1, 2, 3, 4, 5, 6]"]].concat()).succeeds();
+        replayed.train(Launch::Alone, &settings).succeeds();
+        for metric in ["loss", "grad_norm"] {
+            assert_eq!(traced.series(RUN, metric), replayed.series(RUN, metric));
+        }
+    }
+}
