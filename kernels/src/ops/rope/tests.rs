@@ -85,19 +85,20 @@ fn follows_a_norm_as_its_own_kernel_does(t: &mut Trial, rope: &Rope, x: &Data, d
     let weight = &t.parameter(1, one_head, 0.5..1.5)?.tensor;
     let stored = rope.stored;
     let norm = Norm { weight, weight_offset: 0.0, factor: 1.0, width, stored, eps: 1e-6, bias: None, gate: None };
-    let want = t.download("y", &rope.forward(&norm.forward(&x.tensor)?)?, heads)?;
+    let want = t.download("y apart", &rope.forward(&norm.forward(&x.tensor)?)?, heads)?;
     t.poison_results(t.dtype, tokens, heads)?;
     t.check("y after a norm", &norm.forward_rotated(&x.tensor, rope)?, heads, &want)?;
 
-    let [unrotated, apart, fused] = &t.outputs(tokens, [heads; 3])?;
+    let unrotated = &x.tensor.empty_like()?;
+    let [apart, fused] = &t.outputs(tokens, [heads; 2])?;
     let dweight_apart = &t.parameter(1, one_head, 0.0..0.0)?.tensor;
     let dweight = &t.parameter(1, one_head, 0.0..0.0)?.tensor;
     rope.backward(&dy.tensor, unrotated)?;
     let grads = NormGrads { dy: unrotated, bypass: None, dx: apart, dz: None, dweight: dweight_apart, dbias: None };
     norm.backward(&x.tensor, &grads)?;
     norm.backward_rotated(&x.tensor, rope, &NormGrads { dy: &dy.tensor, dx: fused, dweight, ..grads })?;
-    let want = t.download("dx", apart, heads)?;
+    let want = t.download("dx apart", apart, heads)?;
     t.check("dx before a norm", fused, heads, &want)?;
-    let want = t.download("dweight", dweight_apart, one_head)?;
+    let want = t.download("dweight apart", dweight_apart, one_head)?;
     t.check_within(Tolerance::relative(1e-3), "dweight", dweight, one_head, &want)
 }
