@@ -23,11 +23,12 @@ impl fmt::Display for Fetched {
     }
 }
 
-/// Downloads the model and the tokenizer, and tokenizes text, into Hugging Face's cache. They are checked as at the
+/// Downloads the model, any teacher and the tokenizer, and tokenizes text, into Hugging Face's cache. They are checked as at the
 /// start of a run, but no device is needed and `output.dir` is left alone.
 pub fn fetch(config: &Config, observer: &mut dyn Observer) -> Result<Fetched> {
     let mut config = config.clone();
     config.data.keep_tokens = true;
-    let inputs = Inputs::open(&config, None, Mesh::single().world(), observer)?;
+    let mesh = Mesh::single();
+    let inputs = Inputs::open(&config, None, mesh.world(), observer)?.for_training(&config, mesh.world(), observer)?;
     Ok(Fetched { parameters: inputs.model.parameter_count(), tokens: inputs.data.train_tokens() })
 }

@@ -100,6 +100,13 @@ impl Data {
         self.start().check_tokenizer(saved, TokenizerId::same_ids_as)
     }
 
+    /// Refuses a teacher that has learned another tokenizer's ids, as far as both are known. It lies in `folder` and
+    /// has `vocab_size` ids. `trained` is its data position, if it is a checkpoint.
+    pub fn check_teacher(&self, folder: &Path, vocab_size: usize, trained: Option<&Cursor>) -> Result<()> {
+        let Some(id) = &self.tokenizer_id else { return Ok(()) };
+        id.check_teacher(self.tokenizer.as_deref(), folder, trained.and_then(Cursor::tokenizer), vocab_size)
+    }
+
     /// Starts a thread that reads the training batches from `cursor` on, each with the cursor after it.
     /// The batches never end, but for an error. `cursor` comes from [`start`](Self::start) or [`resume`](Self::resume).
     pub fn train_batches(&self, cursor: &Cursor, rows: Range<usize>) -> Result<Prefetcher<(Batch, Cursor)>> {

@@ -90,7 +90,8 @@ impl Run {
         self.step_seconds += (seconds - self.step_seconds) / taken.saturating_sub(1).clamp(1, STEPS_IN_THE_MEAN) as f64;
         let left = Duration::try_from_secs_f64(self.step_seconds * (last_step - step) as f64).unwrap_or_default();
 
-        let head = format!("step {step}/{steps}  loss {loss:.4}");
+        let distill = metrics.distill_loss.map(|loss| format!("  distill {loss:.4}")).unwrap_or_default();
+        let head = format!("step {step}/{steps}  loss {loss:.4}{distill}");
         let mfu = metrics.mfu.map(|mfu| format!("  MFU {:.1}%", mfu * 100.0)).unwrap_or_default();
         let pace = format!("{} tokens/s{mfu}  {} left", HumanCount(tokens_per_s as u64), FormattedDuration(left));
         if let Some(bar) = &self.bar {

@@ -39,6 +39,7 @@ mod layer;
 mod model;
 mod named;
 mod nn;
+mod objective;
 mod observe;
 mod optim;
 mod options;
@@ -65,6 +66,7 @@ pub use hf::{
 };
 pub use model::Model;
 pub use named::Named;
+pub use objective::{Distillation, Losses, Objective};
 pub use optim::{AdamW, Algorithm, GradNorm, Muon, Optimizer, OptimizerOptions, Update};
 pub use options::{Balancing, Fp8Recipe, KeptInBf16, Purpose, Recompute, StageOptions, Zero};
 pub use params::{ParamGroup, ParamGroups, Region, State};

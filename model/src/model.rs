@@ -1,8 +1,11 @@
 //! A model's tensors and FLOPs, which are known before any rank allocates it.
 
+mod teacher;
+
 use primus_rt_collectives::Layout;
 
 use crate::error::{Error, Fault, Result};
+use crate::objective::Objective;
 use crate::options::KeptInBf16;
 use crate::params::{Kind, ParamGroups, Region};
 use crate::partition::Partition;
@@ -14,6 +17,9 @@ use crate::transformer::Transformer;
 pub struct Model {
     pub(crate) spec: ModelSpec,
     whole: Transformer,
+    objective: Objective,
+    /// The objective's teacher, with this model's vocabulary.
+    pub(crate) teacher: Option<Box<Model>>,
 }
 
 impl Model {
@@ -25,6 +31,8 @@ impl Model {
         }
         Ok(Self {
             spec: spec.clone(),
+            objective: Objective::default(),
+            teacher: None,
             whole: Transformer::new(spec, [Partition::WHOLE; 2], None, KeptInBf16::default(), &ParamGroups::default())?,
         })
     }
@@ -50,7 +58,13 @@ impl Model {
     }
 
     /// Each unit's mean multiply-adds per token in the forward. Only the experts that a token is routed to count.
+    ///
+    /// A step does three times as many. So a teacher's forward counts for a third.
     pub fn unit_costs(&self, seq_len: usize) -> Vec<f64> {
+        self.with_teacher_costs(self.own_costs(seq_len), seq_len)
+    }
+
+    fn own_costs(&self, seq_len: usize) -> Vec<f64> {
         let layers = self
             .whole
             .layers
@@ -68,6 +82,11 @@ impl Model {
     /// The reasons why `layout` cannot shard this model, if there are any.
     pub fn faults(&self, layout: &Layout) -> Vec<Fault> {
         let custom = self.spec.custom.iter().filter_map(|spec| sublayer::layout_fault(&self.spec, spec, *layout));
-        self.spec.layout_faults(layout.tp, layout.ulysses, layout.ep).into_iter().chain(custom).collect()
+        self.spec
+            .layout_faults(layout.tp, layout.ulysses, layout.ep)
+            .into_iter()
+            .chain(custom)
+            .chain(self.teacher_faults(layout))
+            .collect()
     }
 }

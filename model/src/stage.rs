@@ -1,19 +1,24 @@
 //! A pipeline stage: one rank's part of a model, and the forward and backward passes through its units. A *unit* is the
 //! embedding, a layer or the LM head.
 
+mod layerwise;
+mod teacher;
+
 use std::ops::Range;
 use std::sync::Arc;
 
 use primus_rt_collectives::{Axis, Mesh};
 use primus_rt_kernels::{Device, Tensor, padded};
 
+use self::teacher::Teacher;
 use crate::autograd::{Ctx, GradReader, Recording, Residual, ResidualGradWriter, Tape, WeightSteps};
 use crate::error::{Error, Result};
 use crate::model::Model;
 use crate::nn::{ContextExchange, Targets, UlyssesRing};
+use crate::objective::LossSums;
 use crate::observe::Observer;
 use crate::optim::GradNorm;
-use crate::options::{Recompute, StageOptions};
+use crate::options::{Purpose, Recompute, StageOptions};
 use crate::parallel::ZigzagLayout;
 use crate::params::Region;
 use crate::partition::Partition;
@@ -25,18 +30,18 @@ use crate::zero::{ShardedParams, WeightUse};
 
 /// The purpose of a forward pass.
 ///
-/// Each rank adds its share of the summed cross-entropy to `loss`, so the total is the sum over all ranks.
+/// Each rank adds its share of the summed losses to `loss`, so the total is the sum over all ranks.
 pub enum Goal<'a> {
-    /// A backward will follow.
+    /// A backward will follow, unless the model [is layerwise](Model::is_layerwise).
     Train {
-        /// One f32, to which this rank's summed loss is added.
+        /// A row of [`Losses::zeros`](crate::Losses::zeros), to which this rank's sums are added.
         loss: &'a Tensor,
         /// The number of targets in the whole step, on all ranks. The gradients are of the loss divided by it.
         step_targets: u64,
     },
     /// Nothing is saved, and the gradients are left alone.
     Evaluate {
-        /// One f32, to which this rank's summed loss is added.
+        /// A row whose first f32 this rank's summed cross-entropy is added to.
         loss: &'a Tensor,
     },
     /// Collects this rank's regions of the residual stream after the `embedding` and after each layer (`block.N`),
@@ -71,6 +76,11 @@ pub struct Stage {
     pub(crate) transformer: Transformer,
     /// How attention crosses ranks under context parallelism.
     pub(crate) exchange: Arc<dyn ContextExchange>,
+    z_loss: f32,
+    /// The teacher's share of this stage, if the stage trains by distillation.
+    teacher: Option<Box<Teacher>>,
+    /// The number of earlier tokens that the widest convolution reads, in this model or its teacher.
+    halo: usize,
     stats: RunningStats,
     device: Device,
     mesh: Mesh,
@@ -89,12 +99,24 @@ impl Stage {
         if ![0, model.units()].contains(&holders.len()) || holders.iter().any(|&rank| rank >= mesh.layout().pp) {
             return Err(Error::Misuse(format!("{holders:?} does not give each of {} units a stage", model.units())));
         }
+        let mut options = options.clone();
+        options.groups.frozen.extend(model.untrained_by_objective());
+        Self::allocate(model, device, mesh, &options)
+    }
+
+    fn allocate(model: &Model, device: &Device, mesh: &Mesh, options: &StageOptions) -> Result<Self> {
+        let teacher = if options.purpose == Purpose::Train { Teacher::of(model, device, mesh, options)? } else { None };
         let shares = [Axis::Tp, Axis::Ep].map(|axis| Partition::in_group(mesh.group(axis)));
         let transformer = Transformer::new(&model.spec, shares, options.fp8, options.kept_in_bf16, &options.groups)?;
         let shards = ShardedParams::new(&transformer.layout, model.spec.tie_embeddings, device, mesh, options)?;
+        // Layerwise distillation trains no router, and so counts no expert's load.
+        let purpose = if model.is_layerwise() { Purpose::Evaluate } else { options.purpose };
         Ok(Self {
             shards,
-            stats: RunningStats::new(&transformer.layout, device, options)?,
+            z_loss: model.objective().z_loss as f32,
+            halo: model.spec.halo().max(model.teacher.as_ref().map_or(0, |teacher| teacher.spec.halo())),
+            teacher,
+            stats: RunningStats::new(&transformer.layout, device, &StageOptions { purpose, ..options.clone() })?,
             spec: model.spec.clone(),
             transformer,
             exchange: Arc::new(UlyssesRing),
@@ -104,10 +126,19 @@ impl Stage {
         })
     }
 
-    /// Allocates a receive buffer for a tensor from another stage: a forward's input, or the gradient of its output.
+    /// Allocates a receive buffer for the gradient of a forward's output, or for its input outside training.
     pub fn boundary(&self, batch: &MicroBatch) -> Result<Tensor> {
+        self.buffer(batch, 0)
+    }
+
+    /// Allocates a receive buffer for a forward's input in training. A teacher's stream lies beside the model's own.
+    pub fn training_input(&self, batch: &MicroBatch) -> Result<Tensor> {
+        self.buffer(batch, self.teacher.as_ref().map_or(0, |teacher| teacher.width()))
+    }
+
+    fn buffer(&self, batch: &MicroBatch, more_columns: usize) -> Result<Tensor> {
         let rows = self.zigzag(batch)?.rows() / self.mesh.group(Axis::Tp).size();
-        Ok(Tensor::empty(&self.device, self.options.precision, rows, padded(self.spec.hidden_size))?)
+        Ok(Tensor::empty(&self.device, self.options.precision, rows, padded(self.spec.hidden_size) + more_columns)?)
     }
 
     /// Runs this rank's tokens of `batch`, which holds whole sequences, through `units`.
@@ -131,13 +162,31 @@ impl Stage {
                 return self.run(units, batch, input, false, |t, unit, stream| observer.see(t, unit, stream));
             }
         };
+        let z_loss = gradient_scale.map_or(0.0, |_| self.z_loss);
+        let targets = Targets { ids: &batch.targets, sums: LossSums(loss), gradient_scale, z_loss, teacher: None };
+        let Some(mut teacher) = self.teacher.take_if(|_| gradient_scale.is_some()) else {
+            return self.run_to_loss(units, batch, input, targets);
+        };
+        let result = self.distill(&mut teacher, units, batch, input, targets);
+        self.teacher = Some(teacher);
+        result
+    }
+
+    /// Runs `units`, and the head's losses if they end with the head.
+    fn run_to_loss(
+        &mut self,
+        units: Range<usize>,
+        batch: &LocalBatch,
+        input: Option<Tensor>,
+        targets: Targets,
+    ) -> Result<(Option<Tensor>, Pass)> {
         let last = self.transformer.last_unit();
         let head = self.transformer.head;
-        self.run(units, batch, input, gradient_scale.is_some(), |t, unit, stream| {
-            if unit < last {
-                return Ok(Some(stream));
-            }
-            t.head_loss(stream.residual, head, Targets { ids: &batch.targets, loss, gradient_scale }).map(|()| None)
+        let records = targets.gradient_scale.is_some();
+        let mut targets = Some(targets);
+        self.run(units, batch, input, records, |t, unit, stream| match targets.take_if(|_| unit == last) {
+            Some(targets) => t.head_loss(stream.residual, head, targets).map(|()| None),
+            None => Ok(Some(stream)),
         })
     }
 
@@ -276,6 +325,6 @@ impl Stage {
     }
 
     fn zigzag(&self, batch: &MicroBatch) -> Result<ZigzagLayout> {
-        batch.zigzag(&self.mesh, self.spec.halo())
+        batch.zigzag(&self.mesh, self.halo)
     }
 }

@@ -39,6 +39,7 @@ impl MicroBatch<'_> {
 }
 
 /// One context-parallel rank's share of a micro-batch. Each vector has one entry for each of the rank's rows.
+#[derive(Clone)]
 pub(crate) struct LocalBatch {
     pub ids: Vec<i32>,
     pub targets: Vec<i32>,

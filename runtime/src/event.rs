@@ -79,6 +79,12 @@ pub struct StepMetrics {
     pub step: u64,
     /// Mean cross-entropy over the counted targets, before the update; NaN if there are none.
     pub loss: f64,
+    /// The mean z-loss times `train.z_loss`, if that is on. It is not included in `loss`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub z_loss: Option<f64>,
+    /// With a teacher: the mean KL divergence before `distill.weight`, or the mixers' summed mean distances.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub distill_loss: Option<f64>,
     /// The gradient's L2 norm, before clipping.
     pub grad_norm: f64,
     /// The learning rate of this step.

@@ -15,6 +15,7 @@ mod branching;
 mod budgets;
 mod commands;
 mod data;
+mod distill;
 mod evaluation;
 mod experts;
 mod export;

@@ -6,7 +6,7 @@ use primus_rt_kernels::{DType, Device, Meta};
 use primus_rt_model::{Export, Model, ModelSpec, ParamGroups, Purpose, Recompute};
 use primus_rt_runtime::config::{Init, ModelConfig, Parallel, Precision, emulation_note};
 use primus_rt_runtime::setup::origin::Origin;
-use primus_rt_runtime::setup::{Workload, adapt_spec, param_groups};
+use primus_rt_runtime::setup::{Workload, adapt_spec, open_objective, param_groups};
 use primus_rt_runtime::{Config, Event, Observer, Result};
 
 use super::Node;
@@ -47,7 +47,8 @@ impl<'a> PlanInput<'a> {
         if let Some(note) = precision.fp8().and_then(|mode| emulation_note(mode, &device)) {
             observer.observe(Event::Note(&format!("on {}, {note}", node.name)));
         }
-        let model = Model::new(&spec)?;
+        let (objective, _) = open_objective(config, Init::Random, Mesh::single().world(), observer)?;
+        let model = Model::new(&spec)?.with_objective(objective)?;
         let export = Export::new(&spec, config.family.as_deref())?;
         let groups = param_groups(config, &export)?;
         let links = Links { nodes: ranks.div_ceil(node.links.node_size), ..node.links };

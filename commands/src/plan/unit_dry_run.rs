@@ -2,8 +2,8 @@
 
 use primus_rt_collectives::{Axis, Mesh};
 use primus_rt_data::Batch;
-use primus_rt_kernels::{DType, Meta, Tensor};
-use primus_rt_model::{Goal, MicroBatch, Model, Optimizer, Pass, Purpose, Recompute, Stage, WeightPass};
+use primus_rt_kernels::{Meta, Tensor};
+use primus_rt_model::{Goal, Losses, MicroBatch, Optimizer, Pass, Purpose, Recompute, Stage, WeightPass};
 use primus_rt_runtime::Result;
 use primus_rt_runtime::config::Parallel;
 use primus_rt_runtime::pipeline::ScheduleKind;
@@ -55,6 +55,8 @@ pub(super) struct UnitDryRun {
     batch: Batch,
     seq_len: usize,
     loss: Tensor,
+    /// Whether a backward pass follows the forward, which it does not in layerwise distillation.
+    has_backward: bool,
 }
 
 impl UnitDryRun {
@@ -75,7 +77,7 @@ impl UnitDryRun {
 
         let whole = input.workload(meta.clone(), &mesh, parallel, settings.recompute, settings.sequences)?;
         let (spec, kept_in_bf16) = input.spec.single_layer(layer, whole.kept_in_bf16);
-        let model = Model::new(&spec)?;
+        let model = input.model.reduced_to(&spec, layer)?;
         let workload = Workload { spec: &spec, model: &model, kept_in_bf16, purpose: settings.purpose, ..whole };
         let mut stage = workload.stage(&[EMBEDDING, LAYER, HEAD].map(|unit| unit..unit + 1))?;
         // After its first step, `fp8` no longer measures a tensor before it quantizes it.
@@ -85,15 +87,25 @@ impl UnitDryRun {
         let optimizer = workload.optimizer(&stage)?;
         let Workload { device, mesh, .. } = workload;
         let batch = blank_batch(settings.sequences * settings.seq_len);
-        let loss = Tensor::empty(&device, DType::F32, 1, 1)?;
-        Ok(Self { stage, units, meta, mesh, optimizer, batch, seq_len: settings.seq_len, loss })
+        let loss = Losses::zeros(&device)?;
+        Ok(Self {
+            stage,
+            units,
+            meta,
+            mesh,
+            optimizer,
+            batch,
+            seq_len: settings.seq_len,
+            loss,
+            has_backward: !model.is_layerwise(),
+        })
     }
 
     pub fn forward(&mut self) -> Result<Vec<Pass>> {
         let batch = micro_batch(&self.batch, self.seq_len);
         let loss = &self.loss;
         let forward = |&unit: &usize| {
-            let input = (unit > EMBEDDING).then(|| self.stage.boundary(&batch)).transpose()?;
+            let input = (unit > EMBEDDING).then(|| self.stage.training_input(&batch)).transpose()?;
             let (_, pass) = self.stage.forward(unit..unit + 1, &batch, input, Goal::Train { loss, step_targets: 1 })?;
             Ok(pass)
         };
@@ -150,7 +162,7 @@ impl UnitDryRun {
         backward: impl Fn(&mut Stage, Pass, Option<Tensor>) -> Result<T>,
     ) -> Result<Vec<T>> {
         let mut results = Vec::new();
-        for (&unit, pass) in self.units.iter().zip(passes).rev() {
+        for (&unit, pass) in self.units.iter().zip(passes).rev().filter(|_| self.has_backward) {
             let gradient = (unit < HEAD).then(|| self.boundary()).transpose()?;
             results.push(backward(&mut self.stage, pass, gradient)?);
         }

@@ -95,9 +95,12 @@ fn compare(session: &Session, trial: &Trial, observer: &mut dyn Observer) -> Res
     }
     let random = Weights::Random { seed: session.config.data.seed };
     let weights = if trial.spec == session.inputs.spec { &session.inputs.weights } else { &random };
+    let random_teacher = Weights::Random { seed: !session.config.data.seed };
+    let teacher =
+        session.inputs.teacher.as_ref().filter(|_| trial.spec == session.inputs.spec).unwrap_or(&random_teacher);
     // Each step's tensors have other sizes than the one before, so it could not use the memory that the pool has kept.
     session.device.reset_peak_memory()?;
-    let in_layout = Stepper::new(workload.clone(), &batch, targets)?;
+    let in_layout = Stepper::new(workload.clone(), &batch, targets, teacher)?;
     let got = in_layout.run(|stage| weights.load(stage, None))?;
     session.device.reset_peak_memory()?;
     let update = update::compare(&workload, in_layout.choice.micro_batch)?;
@@ -105,7 +108,7 @@ fn compare(session: &Session, trial: &Trial, observer: &mut dyn Observer) -> Res
 
     world.on_rank_0(|| {
         let batch = trial.batch(session, 0..dp.size() * trial.sequences)?;
-        let one_rank = Stepper::new(on_one_rank(&workload), &batch, targets)?;
+        let one_rank = Stepper::new(on_one_rank(&workload), &batch, targets, teacher)?;
         let (error, noise) = one_rank.compare(got, weights)?;
         let layout = session.config.parallel.describe(world.size());
         Ok(Verification::judge(layout, session.precision, shrunk, targets, &error, &noise).with_update(update))
@@ -118,11 +121,13 @@ struct Stepper<'a> {
     choice: MicroBatchChoice,
     batch: &'a Batch,
     targets: usize,
+    /// The weights of the teacher, if the model has one.
+    teacher: &'a Weights,
 }
 
 impl<'a> Stepper<'a> {
-    fn new(workload: Workload<'a>, batch: &'a Batch, targets: usize) -> Result<Self> {
-        Ok(Self { choice: MicroBatchChoice::of(&workload, batch)?, workload, batch, targets })
+    fn new(workload: Workload<'a>, batch: &'a Batch, targets: usize, teacher: &'a Weights) -> Result<Self> {
+        Ok(Self { choice: MicroBatchChoice::of(&workload, batch)?, workload, batch, targets, teacher })
     }
 
     /// Runs the step from the weights that `load` sets. Only rank 0's results have the gradients.
@@ -131,6 +136,7 @@ impl<'a> Stepper<'a> {
         let step = || {
             let mut trainer = Trainer::new(self.workload.clone(), self.choice.micro_batch)?;
             load(&mut trainer.stage)?;
+            self.teacher.load_as_teacher(&mut trainer.stage)?;
             trainer.stage.running_stats_mut().pin_routes();
             let loss = trainer.forward_and_backward(self.batch, self.targets as u64)?;
             let grad_norm = trainer.stage.reduce_gradients()?;

@@ -140,7 +140,7 @@ impl Trial {
 impl TrialModel {
     pub fn new(trial: &Trial, session: &Session) -> Result<Self> {
         let family = session.config.family.as_deref().filter(|_| trial.spec == session.inputs.spec);
-        Ok(Self { model: Model::new(&trial.spec)?, export: Export::new(&trial.spec, family)? })
+        Ok(Self { model: session.inputs.model.shrunk_to(&trial.spec)?, export: Export::new(&trial.spec, family)? })
     }
 
     /// This rank's part of the trial, in the config's layout.

@@ -10,6 +10,7 @@ mod pretrained;
 mod sentencepiece;
 mod settings;
 mod spec;
+mod teacher;
 #[cfg(test)]
 mod tests;
 mod tiktoken;

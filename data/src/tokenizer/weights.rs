@@ -32,13 +32,26 @@ impl StartingWeights {
         folder: Option<&Path>,
         rows: Option<usize>,
     ) -> Result<()> {
-        let Self::Pretrained(recorded) = self else { return Ok(()) };
+        self.difference(tokenizer, folder, rows)?.map_or(Ok(()), |difference| {
+            let problem = format!("data.tokenizer = {:?} {difference}", tokenizer.id.name);
+            Err(other_ids(&problem, "leave data.tokenizer out or name the model's own"))
+        })
+    }
+
+    /// How `tokenizer` differs from the one that pretrained weights have learned, if it does.
+    pub(super) fn difference(
+        &self,
+        tokenizer: &Tokenizer,
+        folder: Option<&Path>,
+        rows: Option<usize>,
+    ) -> Result<Option<String>> {
+        let Self::Pretrained(recorded) = self else { return Ok(None) };
         let is_own = folder.is_some_and(|folder| tokenizer.spec == TokenizerSpec::Path(folder.into()));
         if is_own || recorded.as_ref().is_some_and(|recorded| recorded.same_ids_as(&tokenizer.id)) {
-            return Ok(());
+            return Ok(None);
         }
         let rows = rows.unwrap_or(usize::MAX);
-        let difference = match (folder, recorded) {
+        Ok(match (folder, recorded) {
             (Some(folder), _) if has_tokenizer(folder) => {
                 let mut own = Pretrained::define(&TokenizerSpec::Path(folder.into()))?;
                 match own.apply_settings() {
@@ -60,10 +73,6 @@ impl StartingWeights {
                 Err(_) => Some(format!("is not {recorded}")),
             },
             (_, None) => None,
-        };
-        difference.map_or(Ok(()), |difference| {
-            let problem = format!("data.tokenizer = {:?} {difference}", tokenizer.id.name);
-            Err(other_ids(&problem, "leave data.tokenizer out or name the model's own"))
         })
     }
 
@@ -137,7 +146,7 @@ impl Tokenizer {
     }
 
     /// The `recorded` tokenizer, from where it was when it was recorded.
-    fn find_recorded(recorded: &TokenizerId) -> Result<Self> {
+    pub(super) fn find_recorded(recorded: &TokenizerId) -> Result<Self> {
         let name = if recorded.is_bytes() { "bytes" } else { &recorded.name };
         Self::load_recorded(&TokenizerSpec::new(name, Path::new("")), recorded)
     }

@@ -2,6 +2,7 @@
 
 pub mod bench;
 pub(crate) mod cases;
+pub(crate) mod head;
 mod native_mxfp8;
 pub(crate) mod random;
 pub(crate) mod self_check;

@@ -63,8 +63,8 @@ fn producer_arguments(producer: &Producer) -> (usize, [Argument; 7]) {
         Producer::Norm(Normed { scales, weight, weight_offset, .. }) => {
             (3, *arguments![none, scales, weight, none, *weight_offset, 0, 0])
         }
-        Producer::Softmax(Softmax { lse, targets, scale, classes }) => {
-            (4, *arguments![none, lse, none, targets, *scale, classes.start, classes.len()])
+        Producer::Softmax(Softmax { rows, targets, classes }) => {
+            (4, *arguments![none, rows, none, targets, 0.0, classes.start, classes.len()])
         }
         Producer::Permuted(order) => (5, *arguments![none, none, none, &order.tokens, 0.0, 0, 0]),
     }

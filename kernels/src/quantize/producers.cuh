@@ -20,7 +20,7 @@ Floats<8> unpacked(const Vector& vector) {
 // The inputs that the producer loads for eight adjacent elements of a row.
 struct ProducerInputs {
     Vector x, up, dy;
-    float of_row;
+    float of_row, factor;
     int target;
 };
 
@@ -57,7 +57,11 @@ struct Producer {
         ProducerInputs own = {fetch<8>(x.row(KIND == PERMUTED ? row_ids[row] : row))};
         if (GATED) own.up = fetch<8>(x.row(row) + cols);
         if (KIND == ACTIVATION_GRAD) own.dy = fetch<8>(dy.row(row));
-        if (KIND == NORM || KIND == SOFTMAX) own.of_row = of_rows[row];
+        if (KIND == NORM) own.of_row = of_rows[row];
+        if (KIND == SOFTMAX) {
+            const float2 pair = reinterpret_cast<const float2*>(of_rows)[row];
+            own.of_row = pair.x, own.factor = pair.y;
+        }
         if (KIND == SOFTMAX) own.target = row_ids[row];
         return own;
     }
@@ -73,7 +77,7 @@ struct Producer {
             if (KIND == ACTIVATION_GRAD) values[0][i] = own.dy[i] * curve.slope * up;
             if (KIND == ACTIVATION_GRAD) values[1][i] = own.dy[i] * curve.value;
             if (KIND == NORM) values[0][i] += (of_columns[i] + constant) * x * own.of_row;
-            if (KIND == SOFTMAX) values[0][i] = constant * ex2_approx(x * LOG2_E - own.of_row * LOG2_E);
+            if (KIND == SOFTMAX) values[0][i] = own.factor * ex2_approx(x * LOG2_E - own.of_row * LOG2_E);
         }
         if (KIND == SOFTMAX && (classes < 8 || u32(own.target) - u32(first) < 8)) {
             UNROLL for (int i = 0; i < 8; i++) if (i >= classes || own.target == first + i) values[0][i] = 0;

@@ -42,13 +42,13 @@ pub(super) struct Normed {
     pub eps: f32,
 }
 
-/// The cross-entropy's gradient `scale · exp(x − lse)`, where x's first columns are the logits of these `classes`. It
+/// The cross-entropy's gradient `factor · exp(x − lse)`, where x's first columns are the logits of these `classes`. It
 /// is zero in the other columns, and at each row's target.
 #[derive(Clone)]
 pub(super) struct Softmax {
-    pub lse: Tensor,
+    /// `[tokens, 2]`: each row's lse and factor.
+    pub rows: Tensor,
     pub targets: Tensor,
-    pub scale: f32,
     pub classes: Range<usize>,
 }
 
@@ -86,7 +86,7 @@ impl Source {
     /// have more padding.
     ///
     /// The logits' gradient comes in two terms. This sets `at_targets`, dense f32 `[tokens, 1]`, to each row's entry at
-    /// its target, and returns the other entries. None of those exceeds the gradient's scale.
+    /// its target, and returns the other entries.
     pub fn cross_entropy_grad(
         loss: CrossEntropy,
         logits: &Tensor,
@@ -95,10 +95,10 @@ impl Source {
         total: &Tensor,
         at_targets: &Tensor,
     ) -> Result<Self> {
-        let scale = loss.gradient_scale.ok_or_else(|| Error::argument("cross_entropy", "there is no gradient"))?;
-        let lse = loss.run_without_gradient(logits, part, targets, total, at_targets)?;
+        loss.gradient_scale.ok_or_else(|| Error::argument("cross_entropy", "there is no gradient"))?;
+        let rows = loss.run_without_gradient(logits, part, targets, total, at_targets)?;
         let first = part.map_or(0, |(first, _)| first);
-        let softmax = Softmax { lse, targets: targets.clone(), scale, classes: first..first + loss.vocab };
+        let softmax = Softmax { rows, targets: targets.clone(), classes: first..first + loss.vocab };
         Ok(Self { x: logits.clone(), producer: Producer::Softmax(softmax) })
     }
 
@@ -169,7 +169,7 @@ impl Source {
 
 impl Softmax {
     fn of(&self, logits: &Tensor) -> Result<Tensor> {
-        let lse = self.lse.to_f32()?;
+        let rows = self.rows.to_f32()?;
         let targets = self.targets.to_i32()?;
         let classes = &self.classes;
         let y = logits.empty_like()?;
@@ -179,7 +179,8 @@ impl Softmax {
             #[inline(always)]
             |token, [y]| {
                 let (y, padding) = y.split_at_mut(classes.len());
-                y.iter_mut().zip(logits.row(token)).for_each(|(y, logit)| *y = self.scale * exp(logit - lse[token]));
+                let [lse, factor] = rows.as_chunks().0[token];
+                y.iter_mut().zip(logits.row(token)).for_each(|(y, logit)| *y = factor * exp(logit - lse));
                 padding.fill(0.0);
                 if let Some(target) = usize::try_from(targets[token]).ok().filter(|target| classes.contains(target)) {
                     y[target - classes.start] = 0.0;

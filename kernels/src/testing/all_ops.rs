@@ -2,7 +2,8 @@
 
 use super::report::Report;
 use super::{Grid, Random, Tolerance, positions};
-use crate::gemm::{Gemm, Head};
+use crate::check::head::Head;
+use crate::gemm::Gemm;
 use crate::ops::{
     self, Activation, CausalConv, CrossEntropy, Decay, DecayGrads, DeltaInputs, DeltaRule, MlpActivation,
 };
@@ -172,7 +173,7 @@ impl<'a> Run<'a> {
 
     fn loss(&mut self, logits: &Tensor) -> Result<()> {
         ops::copy(self.x, logits)?;
-        let loss = CrossEntropy { vocab: logits.width(), gradient_scale: Some(1.0) };
+        let loss = CrossEntropy::new(logits.width(), Some(1.0));
         let total = self.random(DType::F32, [1, 1])?;
         let targets = Tensor::from_i32(logits.device(), &vec![5; logits.height()])?;
         loss.run(logits, &targets, &total)?;

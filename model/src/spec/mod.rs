@@ -24,6 +24,7 @@ mod sizes;
 mod smaller;
 mod stored;
 mod stream;
+mod teacher;
 #[cfg(test)]
 mod tests;
 

@@ -3,6 +3,7 @@
 mod budget;
 mod custom;
 mod data;
+mod distill;
 mod document;
 #[cfg(test)]
 mod fuzz;
@@ -29,6 +30,7 @@ use primus_rt_model::{KeptInBf16, Overrides, Recompute};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::budget::Budget;
+pub(crate) use self::distill::DistillConfig;
 pub(crate) use self::document::ConfigSource;
 use self::document::Document;
 pub(crate) use self::model::BYTES_VOCAB_SIZE;
@@ -67,6 +69,7 @@ pub struct Config {
     pub parallel: Parallel,
     /// The `[moe]` table.
     pub moe: MoeConfig,
+    pub(crate) distill: Option<DistillConfig>,
     pub(crate) eval: Eval,
     pub(crate) checkpoint: Checkpoints,
     pub(crate) output: Output,
@@ -104,6 +107,7 @@ pub struct Train {
     pub kept_in_bf16: KeptInBf16,
     /// How much activation checkpointing to use.
     pub recompute: Recompute,
+    pub(crate) z_loss: f64,
     device: DeviceChoice,
     pub(crate) time_limit: Option<Duration>,
 }
@@ -212,6 +216,7 @@ impl Config {
             optimizer: OptimizerConfig::read(reader),
             parallel: Parallel::read(reader),
             moe: MoeConfig::read(reader),
+            distill: DistillConfig::read(reader),
             eval: Eval::read(reader),
             checkpoint: Checkpoints::read(reader),
             output: Output::read(reader, path),
@@ -230,13 +235,14 @@ impl Train {
         let precision = reader.optional("train.precision", word(Precision::CHOICES));
         let kept_in_bf16 = precision::kept_in_bf16(reader, precision);
         let recompute = parallel::recompute(reader);
+        let z_loss = reader.or("train.z_loss", number(0.0..=1.0), 0.0);
         let device = reader.optional("train.device", word("\"auto\", \"cpu\", \"cuda\" or \"rocm\""));
         if precision == Some(Precision::F32) && matches!(device, Some(DeviceChoice::Cuda | DeviceChoice::Rocm)) {
             reader.refuse("train.precision", F32_ON_GPU);
         }
         let time_limit = seconds_or_never(reader, "train.time_limit_s", 0.0);
         let device = device.unwrap_or(DeviceChoice::Auto);
-        Self { budget, micro_batch, precision, kept_in_bf16, recompute, device, time_limit }
+        Self { budget, micro_batch, precision, kept_in_bf16, recompute, z_loss, device, time_limit }
     }
 }
 

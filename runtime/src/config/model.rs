@@ -28,7 +28,7 @@ pub enum ModelConfig {
     },
 }
 
-/// The place that `model.from` names.
+/// The place that `model.from` or `distill.teacher` names.
 #[derive(Clone, Debug, PartialEq)]
 pub enum ModelLocation {
     /// A Hugging Face folder, a run or a checkpoint.
@@ -51,7 +51,7 @@ pub enum Init {
 
 impl ModelConfig {
     pub(super) fn read(reader: &mut Reader, overrides: &Overrides) -> Self {
-        let place = ModelLocation::read(reader);
+        let place = ModelLocation::read(reader, "model.from");
         let init = reader.optional("model.init", word("\"pretrained\", \"random\" or \"continue\""));
         let (sizes, mut size_keys) = reader.noting_keys(sizes::read);
         size_keys.retain(|key| reader.has(key));
@@ -93,10 +93,10 @@ impl ModelLocation {
         if is_id && !folder.exists() { Self::Hub(text.into()) } else { Self::Folder(folder) }
     }
 
-    fn read(reader: &mut Reader) -> Option<Self> {
-        let text = reader.take("model.from", text("a folder or a hub id"))?;
-        let place = Self::new(&text, reader.base("model.from"));
-        reader.resolved.set("model.from", place.to_string());
+    pub(super) fn read(reader: &mut Reader, key: &str) -> Option<Self> {
+        let text = reader.take(key, text("a folder or a hub id"))?;
+        let place = Self::new(&text, reader.base(key));
+        reader.resolved.set(key, place.to_string());
         Some(place)
     }
 }

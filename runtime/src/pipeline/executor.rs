@@ -52,7 +52,11 @@ impl<'a> Executor<'a> {
                     self.p2p.put(action.output(self.chunks.len()).zip(output));
                 }
                 Instruction::P2pBatch(exchange) => {
-                    self.p2p.start(exchange, |message| Ok(self.stage.boundary(&self.batches[message.micro])?))?;
+                    self.p2p.start(exchange, |message| {
+                        let is_training_input = matches!(goal, Goal::Train { .. }) && !message.is_gradient;
+                        let allocate = if is_training_input { Stage::training_input } else { Stage::boundary };
+                        Ok(allocate(self.stage, &self.batches[message.micro])?)
+                    })?;
                 }
             }
         }

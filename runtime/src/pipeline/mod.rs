@@ -40,7 +40,7 @@ impl Work {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Message {
     to: usize,
-    is_gradient: bool,
+    pub is_gradient: bool,
     pub micro: usize,
 }
 

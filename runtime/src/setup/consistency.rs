@@ -11,8 +11,9 @@ use crate::consensus::Consensus;
 use crate::{Config, Error, Result};
 
 /// The prefixes of the keys that may differ between ranks: paths, and settings that the ranks act on together.
-const OWN: [&str; 10] = [
+const OWN: [&str; 11] = [
     "model.from",
+    "distill.teacher",
     "data.train",
     "data.valid",
     "data.tokenizer",

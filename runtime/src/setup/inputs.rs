@@ -33,8 +33,10 @@ pub struct Inputs {
     pub(crate) resolved: Resolved,
     /// Where the starting weights come from.
     pub weights: Weights,
+    /// The weights of the teacher, in a run that distills.
+    pub teacher: Option<Weights>,
     /// The `config.json` that the model first came from.
-    source_config: Option<Vec<u8>>,
+    pub(super) source_config: Option<Vec<u8>>,
 }
 
 /// The files that a checkpoint keeps beside its tensors, so that it stands alone.
@@ -181,6 +183,7 @@ impl Inputs {
             data,
             resolved: config.resolved.clone(),
             weights,
+            teacher: None,
             source_config: None,
         })
     }

@@ -48,6 +48,7 @@ impl<'a> Session<'a> {
             observer.observe(Event::Warning(&format!("this GPU's own MXFP8 GEMMs are not used: {cause}")));
         }
         let inputs = Inputs::open(config, resumed, world, observer)?;
+        let inputs = if purpose == Purpose::Train { inputs.for_training(config, world, observer)? } else { inputs };
         LayoutConstraints { ranks: world.size(), global_batch, model: Some(&inputs.model) }.check(&config.parallel)?;
         config.moe.check(&inputs.spec)?;
         Ok(Self { config, device, mesh: config.parallel.arrange(mesh)?, purpose, precision, inputs })

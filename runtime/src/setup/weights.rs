@@ -41,6 +41,17 @@ impl Weights {
         }
     }
 
+    /// Sets the weights of the teacher of `stage` to these.
+    pub fn load_as_teacher(&self, stage: &mut Stage) -> Result<()> {
+        match self {
+            Self::Resumed(checkpoint) | Self::Continued(checkpoint) | Self::Borrowed(checkpoint) => {
+                stage.load_teacher(|region| checkpoint.read(State::Weights, region))
+            }
+            Self::Pretrained(pretrained) => Ok(stage.load_teacher(|region| pretrained.read(region))?),
+            &Self::Random { seed } => Ok(stage.initialize_teacher(seed)?),
+        }
+    }
+
     /// Sets the weights and, where training resumes, the running statistics and the state of `optimizer`. A branch
     /// with another algorithm than its checkpoint's keeps the state of zeros.
     pub fn load(&self, stage: &mut Stage, optimizer: Option<&mut Optimizer>) -> Result<()> {

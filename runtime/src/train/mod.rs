@@ -182,6 +182,7 @@ fn open_folder(
     world.barrier()?;
     // Every rank has loaded its weights.
     session.inputs.weights.checkpoint().into_iter().for_each(Checkpoint::release);
+    session.inputs.teacher.iter().filter_map(|teacher| teacher.checkpoint()).for_each(Checkpoint::release);
     let mut folder = None;
     let is_saved = session.inputs.resumed().is_some();
     let opened =

@@ -2,7 +2,7 @@
 
 use primus_rt_data::Batch;
 use primus_rt_kernels::Tensor;
-use primus_rt_model::{Goal, GradNorm, Optimizer, ShardedParams, Stage, Update};
+use primus_rt_model::{Goal, GradNorm, Losses, Optimizer, ShardedParams, Stage, Update};
 
 use super::step_stats::{PendingStepStats, StepFlags, StepStats};
 use super::trainer::Trainer;
@@ -40,9 +40,9 @@ impl Trainer<'_> {
     /// Runs each micro-batch forward and backward, in the order of the pipeline schedule, and accumulates the
     /// gradients.
     ///
-    /// Returns this rank's share of the summed cross-entropy, as one f32 on the device.
+    /// Returns this rank's share of the summed [`Losses`], as a row on the device.
     pub fn forward_and_backward(&mut self, batch: &Batch, step_targets: u64) -> Result<Tensor> {
-        let loss = self.zero()?;
+        let loss = Losses::zeros(&self.workload.device)?;
         let batches = self.split(batch, &self.micro_batches);
         Executor::new(&mut self.stage, &self.workload.mesh, &self.chunks, &batches)
             .run(&self.training, Goal::Train { loss: &loss, step_targets })?;

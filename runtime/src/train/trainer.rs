@@ -6,8 +6,7 @@ use std::ops::Range;
 
 use primus_rt_collectives::Axis;
 use primus_rt_data::Batch;
-use primus_rt_kernels::{DType, Tensor};
-use primus_rt_model::{Goal, MicroBatch, Optimizer, Region, Stage, State, Stored};
+use primus_rt_model::{Goal, Losses, MicroBatch, Optimizer, Region, Stage, State, Stored};
 
 use crate::Result;
 use crate::pipeline::{self, Executor, Instruction, ResolvedSchedule};
@@ -37,10 +36,11 @@ impl<'a> Trainer<'a> {
         Self::with_schedule(workload, micro_batch, &schedule)
     }
 
-    /// Allocates this rank's part of the session's model, and loads its starting weights and optimizer state.
+    /// Allocates this rank's part of the session's model, and loads its starting weights, optimizer state and teacher.
     pub fn load(session: &'a Session, micro_batch: usize) -> Result<Self> {
         let mut trainer = Self::new(session.workload(), micro_batch)?;
         session.inputs.weights.load(&mut trainer.stage, trainer.optimizer.as_mut())?;
+        session.inputs.teacher.iter().try_for_each(|teacher| teacher.load_as_teacher(&mut trainer.stage))?;
         Ok(trainer)
     }
 
@@ -51,8 +51,9 @@ impl<'a> Trainer<'a> {
         schedule: &ResolvedSchedule,
     ) -> Result<Self> {
         let rank = workload.mesh.group(Axis::Pp).rank();
-        let training = schedule.program(rank)?;
         let evaluation = schedule.forwards().program(rank)?;
+        let training =
+            if workload.model.is_layerwise() { schedule.forwards().program(rank)? } else { schedule.program(rank)? };
         let chunks = workload.chunks();
         let stage = workload.stage(&chunks)?;
         let optimizer = workload.optimizer(&stage)?;
@@ -62,11 +63,11 @@ impl<'a> Trainer<'a> {
 
     /// This rank's share of the cross-entropy, summed over the counted targets. It waits for the device.
     pub(crate) fn loss_sum(&mut self, batch: &Batch) -> Result<f64> {
-        let loss = self.zero()?;
+        let loss = Losses::zeros(&self.workload.device)?;
         let batches = self.split(batch, &self.micro_batches);
         Executor::new(&mut self.stage, &self.workload.mesh, &self.chunks, &batches)
             .run(&self.evaluation, Goal::Evaluate { loss: &loss })?;
-        Ok(loss.to_f32()?.into_iter().map(f64::from).sum())
+        Ok(loss.to_f32()?[0].into())
     }
 
     /// This rank's regions of each unit's output, for one of the batch's sequences.
@@ -90,10 +91,6 @@ impl<'a> Trainer<'a> {
             all.extend(self.optimizer.iter().flat_map(|optimizer| optimizer.stored(unit)));
         }
         Ok(all)
-    }
-
-    pub(super) fn zero(&self) -> Result<Tensor> {
-        Ok(Tensor::zeros(&self.workload.device, DType::F32, 1, 1)?)
     }
 
     /// One micro-batch for each range of the batch's sequences.

@@ -2,6 +2,7 @@
 
 mod bf16;
 pub mod generated;
+mod objectives;
 
 mod pitfalls;
 mod refusals;

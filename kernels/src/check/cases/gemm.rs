@@ -1,8 +1,9 @@
 //! The GEMMs and their epilogues, in bf16, FP8 and MXFP8.
 
 use super::{TOKENS, gradient_of, ids};
+use crate::check::head::Head;
 use crate::check::random::Random;
-use crate::gemm::{Activated, Gemm, Head};
+use crate::gemm::{Activated, Gemm};
 use crate::ops::{self, Activation, MlpActivation, Permutation};
 use crate::quantize::{Element, MatrixShard, Packing, QuantizedTensor, Quantizer, Scaling, Sharing, Source};
 use crate::{DType, Device, Error, Result, Tensor, padded};
@@ -69,7 +70,7 @@ pub(super) fn packed_weights(device: &Device) -> Result<Vec<Tensor>> {
 
 pub(super) fn head(device: &Device) -> Result<Vec<Tensor>> {
     let mut random = Random::new(device);
-    let op = ops::CrossEntropy { vocab: 600, gradient_scale: Some(0.5) };
+    let op = ops::CrossEntropy::new(600, Some(0.5));
     let x = random.bf16(TOKENS, 48)?;
     let weight = random.weight(padded(op.vocab), 48)?;
     let dx = Tensor::zeros(device, DType::Bf16, TOKENS, 48)?;
@@ -140,7 +141,7 @@ pub(super) fn fp8_mlp(device: &Device, has_experts: bool) -> Result<Vec<Tensor>>
 }
 
 pub(super) fn fp8_logits(device: &Device) -> Result<Vec<Tensor>> {
-    let op = ops::CrossEntropy { vocab: 600, gradient_scale: None };
+    let op = ops::CrossEntropy::new(600, None);
     let mut random = Random::new(device);
     let [x, weight] = [random.bf16(TOKENS, 48)?, random.weight(padded(op.vocab), 48)?]
         .map(|tensor| QuantizedTensor::new(tensor, measuring(Element::E4M3)));

@@ -1,5 +1,6 @@
 //! Every op on small, seeded inputs: what `self_check` runs on each device, and what shows that every kernel compiles.
 
+mod distill;
 pub(crate) mod experts;
 mod gemm;
 mod muon;
@@ -12,7 +13,7 @@ use crate::{DType, Device, Result, Tensor, padded};
 /// A test case: it runs an op forward and backward in bf16, and returns every result.
 pub(crate) type Case = fn(&Device) -> Result<Vec<Tensor>>;
 
-pub(crate) const ALL: [(&str, Case); 47] = [
+pub(crate) const ALL: [(&str, Case); 48] = [
     ("linear", gemm::linear),
     ("fp8 linear", |device| gemm::quantized_linear(device, Scaling::Current, Element::E5M2)),
     ("mxfp8 linear", |device| gemm::quantized_linear(device, Scaling::Mx, Element::E4M3)),
@@ -58,6 +59,7 @@ pub(crate) const ALL: [(&str, Case); 47] = [
     ("cross_entropy", cross_entropy),
     ("cross_entropy with its head", gemm::head),
     ("split_cross_entropy", split_cross_entropy),
+    ("distillation", distill::losses),
     ("adamw", adamw),
     ("muon", muon::update),
 ];
@@ -312,13 +314,13 @@ fn cross_entropy(device: &Device) -> Result<Vec<Tensor>> {
     let logits = Random::new(device).bf16(TOKENS, padded(vocab))?;
     let total = Tensor::zeros(device, DType::F32, 1, 1)?;
     let targets = Tensor::from_i32(device, &ids(vocab))?;
-    ops::CrossEntropy { vocab, gradient_scale: Some(0.5) }.run(&logits, &targets, &total)?;
+    ops::CrossEntropy::new(vocab, Some(0.5)).run(&logits, &targets, &total)?;
     Ok(vec![logits, total])
 }
 
 fn split_cross_entropy(device: &Device) -> Result<Vec<Tensor>> {
     let mut random = Random::new(device);
-    let op = ops::CrossEntropy { vocab: 500, gradient_scale: Some(0.5) };
+    let op = ops::CrossEntropy::new(500, Some(0.5));
     let logits = random.bf16(TOKENS, padded(op.vocab))?;
     let lse = random.f32(2, TOKENS, |x| x + 6.0)?;
     let total = Tensor::zeros(device, DType::F32, 1, 1)?;

@@ -15,6 +15,8 @@ constexpr float STRIDE = 96;
 constexpr float HIGHEST = 64;
 constexpr float NEGLIGIBLE = -1e30f;
 constexpr float UNIT_BITS = 23;
+// The target's entry is divided by the objective's derivative by the log-sum-exp, which a z-loss can bring to zero.
+constexpr float LEAST_SLOPE = 1e-6f;
 
 struct alignas(8) Span {
     float shift, sum;
@@ -95,15 +97,17 @@ KERNEL(DEFAULT_THREADS) lse_of_spans(const Span* spans, int rows, int count, flo
     if (threadIdx.x == 0) lse[blockIdx.x] = (log2f(total.sum) + total.shift) * (1 / LOG2_E);
 }
 
-// Brings a row's exponentials to one shift, and takes their sum from the target's. Sets the row's loss, and the factor
-// that turns the row into the logits' gradient.
+// Brings a row's exponentials to one shift, and takes their sum from the target's. Sets the row's losses, as
+// `cross_entropy.cu` does, and the factor that turns the row into the logits' gradient.
 KERNEL(DEFAULT_THREADS)
 loss_of_spans(const Span* all_spans, int rows, int count, Matrix<bf16> exponentials, int cols, int vocab,
-              const int* targets, const float* target_logits, float scale, float* losses, float* factors) {
+              const int* targets, const float* target_logits, float scale, float weight, float z_loss,
+              Matrix<float> losses, float* factors) {
     const int row = blockIdx.x;
     const int target = targets[row];
     if (target < 0 || target >= vocab) {
-        if (threadIdx.x == 0) losses[row] = factors[row] = 0;
+        if (threadIdx.x == 0) losses[row][0] = factors[row] = 0;
+        if (threadIdx.x == 0 && z_loss != 0) losses[row][1] = 0;
         return;
     }
     const RowSpans spans = {all_spans, rows, count};
@@ -120,7 +124,11 @@ loss_of_spans(const Span* all_spans, int rows, int count, Matrix<bf16> exponenti
     }
     if (threadIdx.x > 0) return;
     const float exponent = target_logits[row] * LOG2_E - shift;
-    exponentials[row][target] = to_bf16(ex2_approx(exponent) - sum);
-    losses[row] = (log2f(sum) - exponent) * (1 / LOG2_E);
-    factors[row] = scale / sum;
+    const float lse = (log2f(sum) + shift) * (1 / LOG2_E);
+    const float exact_slope = weight + 2 * z_loss * lse;
+    const float slope = fabsf(exact_slope) < LEAST_SLOPE ? LEAST_SLOPE : exact_slope;
+    exponentials[row][target] = to_bf16(ex2_approx(exponent) - sum * (weight / slope));
+    losses[row][0] = (log2f(sum) - exponent) * (1 / LOG2_E);
+    if (z_loss != 0) losses[row][1] = z_loss * lse * lse;
+    factors[row] = scale * slope / sum;
 }

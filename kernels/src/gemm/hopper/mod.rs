@@ -8,7 +8,7 @@ use self::tiling::WIDEST_BLOCK_N;
 use super::inputs::{Input, Inputs};
 use crate::device::gpu::{Arch, Argument, Grid, Program, Source, arguments, records, source};
 use crate::device::meta::Cost;
-use crate::ops::{GROUPS_HEADER, MlpActivation, add_column_sums};
+use crate::ops::{CrossEntropy, GROUPS_HEADER, MlpActivation, add_column_sums};
 use crate::quantize::{Element, FP8_HEADER, fp8_defines};
 use crate::{DType, Result, Tensor};
 
@@ -123,26 +123,25 @@ pub(super) fn logits_and_lse(inputs: &Inputs, vocab: usize, logits: &Tensor) -> 
     program.launch(device, "lse_of_spans", Grid::new(inputs.m, 256), arguments).map(|()| lse)
 }
 
-/// Adds the cross-entropy of the GEMM's logits to `total`, and returns a factor for each row. The logits' gradient of
-/// `scale` times that loss is each row of `exponentials` times its factor.
+/// Adds the `loss` of the GEMM's logits to `total`, and returns a factor for each row. The logits' gradient is each row of `exponentials` times its factor.
 pub(super) fn exponentials_and_loss(
     inputs: &Inputs,
-    vocab: usize,
-    scale: f32,
+    loss: CrossEntropy,
     targets: &Tensor,
     total: &Tensor,
     exponentials: &Tensor,
 ) -> Result<Tensor> {
     let device = inputs.device();
+    let CrossEntropy { vocab, gradient_scale, weight, z_loss } = loss;
     let for_rows = || Tensor::empty(device, DType::F32, inputs.m, 1);
     let target_logits = for_rows()?;
-    let losses = for_rows()?;
+    let losses = Tensor::empty(device, DType::F32, inputs.m, loss.terms())?;
     let factors = for_rows()?;
     let (program, spans) = launch_softmax(inputs, vocab, Some([targets, &target_logits]), exponentials)?;
     let _cost = device.costs(|| Cost::Bytes(spans.bytes()));
     let arguments = [
         &arguments![&spans, inputs.m, spans.height(), exponentials, inputs.n, vocab][..],
-        arguments![targets, &target_logits, scale, &losses, &factors],
+        arguments![targets, &target_logits, gradient_scale.unwrap_or(0.0), weight, z_loss, &losses, &factors],
     ];
     program.launch(device, "loss_of_spans", Grid::new(inputs.m, 256), &arguments.concat())?;
     add_column_sums(&losses, total).map(|()| factors)

@@ -1,7 +1,7 @@
 //! The LM head with its cross-entropy, against their definitions in f64.
 
+use crate::check::head::Head;
 use crate::check::random::Random;
-use crate::gemm::Head;
 use crate::ops::CrossEntropy;
 use crate::ops::cross_entropy::tests::{SCALE, targets, twin};
 use crate::testing::{Heads, Tolerance, Trial, dot, grid, on_every_device, round};
@@ -14,11 +14,12 @@ struct Case {
     vocab: usize,
     /// What is added to the logits of a class.
     bias: fn(usize) -> f64,
+    z_loss: f64,
 }
 
-const PLAIN: Case = Case { tokens: 37, hidden: 40, vocab: 700, bias: |_| 0.0 };
+const PLAIN: Case = Case { tokens: 37, hidden: 40, vocab: 700, bias: |_| 0.0, z_loss: 0.0 };
 
-const CASES: [(&str, Case); 10] = [
+const CASES: [(&str, Case); 12] = [
     ("an odd vocabulary", Case { vocab: 131, ..PLAIN }),
     ("one token", Case { tokens: 1, vocab: 256, ..PLAIN }),
     ("several tiles each way", Case { tokens: 385, hidden: 100, ..PLAIN }),
@@ -28,6 +29,8 @@ const CASES: [(&str, Case); 10] = [
     ("exp(logit) overflows", Case { bias: |_| 300.0, ..PLAIN }),
     ("logits on both sides of a change of shift", Case { bias: |class| 42.0 - (class / 256) as f64, ..PLAIN }),
     ("targets far below the rest", Case { bias: |class| if class / 256 == 1 { 150.0 } else { -150.0 }, ..PLAIN }),
+    ("a z-loss", Case { z_loss: 0.05, ..PLAIN }),
+    ("a z-loss that turns the softmax's gradient round", Case { bias: |_| -30.0, z_loss: 0.05, ..PLAIN }),
     ("a certain class", Case { bias: |class| if class == 0 { 20.0 } else { 0.0 }, ..PLAIN }),
 ];
 
@@ -52,16 +55,17 @@ fn assert_bad_logits_reach_the_loss(device: &Device) -> Result<()> {
         let total = Tensor::zeros(device, DType::F32, 1, 1)?;
         weight.rows(300..301)?.columns(0..1)?.write_f32(&[bad])?;
         let head = Head { x, weight, dx: &x.empty_like()?, dweight: &Tensor::zeros(device, DType::F32, 608, 16)? };
-        let op = CrossEntropy { vocab: 600, gradient_scale: Some(SCALE) };
+        let op = CrossEntropy::new(600, Some(SCALE));
         head.cross_entropy(op, &Tensor::from_i32(device, &[5])?, &total)?;
         assert!(!total.to_f32()?[0].is_finite(), "{bad}");
     }
     Ok(())
 }
 
-fn matches_twin(t: &mut Trial, &Case { tokens, hidden, vocab, bias }: &Case) -> Result<()> {
+fn matches_twin(t: &mut Trial, &Case { tokens, hidden, vocab, bias, z_loss }: &Case) -> Result<()> {
     let heads = Heads::padded(1, hidden);
-    let one = Heads::exact(1);
+    let op = CrossEntropy { z_loss: z_loss as f32, ..CrossEntropy::new(vocab, Some(SCALE)) };
+    let terms = Heads::exact(op.terms());
     let classes = padded(vocab);
     // Sums of eighths are exact, so every device rounds the logits alike.
     let mut eighths = || t.random.uniform(&(-8.0..8.0)).round() / 8.0;
@@ -80,18 +84,23 @@ fn matches_twin(t: &mut Trial, &Case { tokens, hidden, vocab, bias }: &Case) -> 
     let weight = t.activation(&weight, heads)?;
     let targets = targets(t, tokens, vocab);
 
-    let total = t.parameter(1, one, 1.0..2.0)?;
+    let total = t.parameter(1, terms, 1.0..2.0)?;
     let [dx] = t.outputs(tokens, [heads])?;
     let dweight = t.parameter(classes, heads, -1e-3..1e-3)?;
     t.poison_results(t.dtype, tokens, Heads::padded(1, vocab))?;
     let head = Head { x: &x.tensor, weight: &weight.tensor, dx: &dx, dweight: &dweight.tensor };
-    let op = CrossEntropy { vocab, gradient_scale: Some(SCALE) };
     head.cross_entropy(op, &Tensor::from_i32(&t.device, &targets)?, &total.tensor)?;
 
-    let (loss, softmax) = twin(&grid(tokens, vocab, |i, class| round(t.dtype, dot(&x[i], &weight[class]))), &targets);
-    t.check_within(Tolerance::relative(1e-5), "loss", &total.tensor, one, &vec![vec![total[0][0] + loss]])?;
+    let logits = grid(tokens, vocab, |i, class| round(t.dtype, dot(&x[i], &weight[class])));
+    let (loss, softmax) = twin(&logits, &targets);
+    let lse: Vec<f64> = logits.iter().map(|row| row.iter().map(|logit| logit.exp()).sum::<f64>().ln()).collect();
+    let counted = (0..tokens).filter(|&i| (0..vocab as i32).contains(&targets[i]));
+    let losses = [loss, counted.map(|i| z_loss * lse[i].powi(2)).sum()];
+    let want = grid(1, op.terms(), |_, term| total[0][term] + losses[term]);
+    t.check_within(Tolerance::relative(1e-5), "loss", &total.tensor, terms, &want)?;
     let dlogit = |i: usize, class: usize| {
-        softmax[i].get(class).map_or(0.0, |p| f64::from(SCALE) * (p - f64::from(targets[i] == class as i32)))
+        let slope = 1.0 + 2.0 * z_loss * lse[i];
+        softmax[i].get(class).map_or(0.0, |p| f64::from(SCALE) * (slope * p - f64::from(targets[i] == class as i32)))
     };
     let want = grid(classes, hidden, |o, c| dweight[o][c] + (0..tokens).map(|i| dlogit(i, o) * x[i][c]).sum::<f64>());
     // It is f32, but one of its factors is not.

@@ -3,12 +3,12 @@ use crate::device::cpu::scalar::exp;
 use crate::device::cpu::{add_to, fill_rows, largest, read, sum_by, sum_rows};
 use crate::{Result, Tensor};
 
-pub(super) fn lse(op: &CrossEntropy, logits: &Tensor, lse: &Tensor) -> Result<()> {
+pub(super) fn lse(op: &CrossEntropy, logits: &Tensor, factor: f32, lse: &Tensor) -> Result<()> {
     let logits = read(logits)?;
     fill_rows(
         [&lse.reshape(lse.len(), 1)?],
         #[inline(always)]
-        |token, [lse]| lse[0] = Softmax::of(&logits.row(token)[..op.vocab]).lse(),
+        |token, [lse]| lse[0] = Softmax::of_scaled(&logits.row(token)[..op.vocab], factor).lse(),
     )
 }
 
@@ -28,29 +28,32 @@ pub(super) fn run(
         sum_rows(
             shape,
             results,
-            1,
+            op.terms(),
             #[inline(always)]
-            |token, [lse, at_target], loss| {
-                (lse[0], at_target[0]) = (f32::INFINITY, 0.0);
+            |token, [lse_and_factor, at_target], losses| {
+                lse_and_factor.copy_from_slice(&[f32::INFINITY, 0.0]);
+                at_target[0] = 0.0;
                 let Some(Token { target, whole }) = tokens[token] else { return };
                 let logits = &logits.row(token)[..vocab];
                 let softmax = if let Some(whole) = whole { whole } else { Softmax::of(logits) };
-                lse[0] = softmax.lse();
-                let Some(own) = target.map(|target| softmax.loss(logits[target])) else { return };
-                at_target[0] = scale * (-own).exp_m1();
-                loss[0] += own;
+                let z_slope = softmax.z_slope(op);
+                lse_and_factor.copy_from_slice(&[softmax.lse(), scale * (op.weight + z_slope)]);
+                let Some(target) = target else { return };
+                let log_probability = -softmax.loss(logits[target]);
+                at_target[0] = scale * (op.weight * log_probability.exp_m1() + z_slope * log_probability.exp());
+                softmax.add_losses(op, logits[target], losses);
             },
         )?
     } else if let Some(scale) = op.gradient_scale {
         sum_rows(
             shape,
             [logits],
-            1,
+            op.terms(),
             #[inline(always)]
-            |token, [row], loss| {
+            |token, [row], losses| {
                 let Some(token) = tokens[token] else { return row.fill(0.0) };
                 let (logits, padding) = row.split_at_mut(vocab);
-                loss[0] += token.loss_and_gradient(logits, scale);
+                token.loss_and_gradient(op, logits, scale, losses);
                 padding.fill(0.0);
             },
         )?
@@ -59,13 +62,13 @@ pub(super) fn run(
         sum_rows(
             shape,
             [],
-            1,
+            op.terms(),
             #[inline(always)]
-            |token, [], loss| {
+            |token, [], losses| {
                 let Some(Token { target: Some(target), whole }) = tokens[token] else { return };
                 let logits = &logits.row(token)[..vocab];
                 let softmax = if let Some(whole) = whole { whole } else { Softmax::of(logits) };
-                loss[0] += softmax.loss(logits[target]);
+                softmax.add_losses(op, logits[target], losses);
             },
         )?
     };
@@ -94,8 +97,13 @@ struct Softmax {
 impl Softmax {
     #[inline(always)]
     fn of(logits: &[f32]) -> Self {
-        let top = largest(logits);
-        Self { top, sum: sum_by(logits, |logit| exp(logit - top)) }
+        Self::of_scaled(logits, 1.0)
+    }
+
+    #[inline(always)]
+    fn of_scaled(logits: &[f32], factor: f32) -> Self {
+        let top = factor * largest(logits);
+        Self { top, sum: sum_by(logits, |logit| exp(factor * logit - top)) }
     }
 
     #[inline(always)]
@@ -106,6 +114,18 @@ impl Softmax {
     #[inline(always)]
     fn loss(self, target_logit: f32) -> f32 {
         self.top - target_logit + self.sum.ln() as f32
+    }
+
+    /// The derivative of the z-loss by the log-sum-exp.
+    #[inline(always)]
+    fn z_slope(self, op: &CrossEntropy) -> f32 {
+        2.0 * op.z_loss * self.lse()
+    }
+
+    #[inline(always)]
+    fn add_losses(self, op: &CrossEntropy, target_logit: f32, losses: &mut [f32]) {
+        let terms = [self.loss(target_logit), op.z_loss * self.lse().powi(2)];
+        losses.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
     }
 }
 
@@ -118,21 +138,22 @@ struct Token {
 }
 
 impl Token {
-    /// Returns the token's loss, and replaces its logits with the gradient of `scale` times that loss.
+    /// Adds to `losses`, and replaces the token's logits with the gradient of `scale` times its objective.
     #[inline(always)]
-    fn loss_and_gradient(self, logits: &mut [f32], scale: f32) -> f32 {
+    fn loss_and_gradient(self, op: &CrossEntropy, logits: &mut [f32], scale: f32, losses: &mut [f32]) {
         let top = if let Some(whole) = self.whole { whole.top } else { largest(logits) };
         let target = self.target.map(|target| (target, logits[target]));
         for logit in logits.iter_mut() {
             *logit = exp(*logit - top);
         }
         let sum = if let Some(whole) = self.whole { whole.sum } else { sum_by(logits, |weight| weight) };
-        let factor = scale / sum as f32;
+        let softmax = Softmax { top, sum };
+        let factor = scale * (op.weight + softmax.z_slope(op)) / sum as f32;
         for weight in logits.iter_mut() {
             *weight *= factor;
         }
-        let Some((target, target_logit)) = target else { return 0.0 };
-        logits[target] -= scale;
-        Softmax { top, sum }.loss(target_logit)
+        let Some((target, target_logit)) = target else { return };
+        logits[target] -= scale * op.weight;
+        softmax.add_losses(op, target_logit, losses);
     }
 }

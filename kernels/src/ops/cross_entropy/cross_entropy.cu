@@ -1,5 +1,6 @@
-// Each token's loss; and if GRADIENT, the logits become scale * (softmax - one-hot). If DEFERRED they stay, and it sets
-// what that gradient follows from: each token's log-sum-exp, and the entry at its target.
+// Each token's TERMS losses: the cross-entropy, and z_loss * lse². If GRADIENT, the logits become
+// scale * ((weight + 2 z_loss lse) softmax - weight one-hot). If DEFERRED they stay, and it sets what that gradient
+// follows from: each token's log-sum-exp and the softmax's factor, and the entry at its target.
 // Contract: a row has VECTORS vectors, of which the first VOCAB elements count. Unless PARTS is 0, they are the classes
 //           from `first` on of a larger vocabulary, and the log-sum-exps of all its parts are given.
 // Tiling:   a block per row. The first pass finds the log-sum-exp, and keeps KEPT vectors in shared memory.
@@ -11,10 +12,10 @@ constexpr int VECTOR = 8, BATCH = 4;
 constexpr float NEGLIGIBLE = -1e30f;  // Finite, so that differences of two are too.
 using Logits = Stored<bf16, VECTOR>;
 
-// A vector of logits times log₂e, for use with exp2. The padding becomes negligible.
-Floats<VECTOR> scaled(const Logits& logits, int vector) {
+// A vector of logits times `factor` and log₂e, for use with exp2. The padding becomes negligible.
+Floats<VECTOR> scaled(const Logits& logits, int vector, float factor = 1) {
     Floats<VECTOR> values;
-    UNROLL for (int i = 0; i < VECTOR; i++) values[i] = logits[i] * LOG2_E;
+    UNROLL for (int i = 0; i < VECTOR; i++) values[i] = logits[i] * (factor * LOG2_E);
     if (VOCAB < VECTORS * VECTOR && vector >= VOCAB / VECTOR) {
         UNROLL for (int i = 0; i < VECTOR; i++) if (vector * VECTOR + i >= VOCAB) values[i] = NEGLIGIBLE;
     }
@@ -30,13 +31,13 @@ template <class Use> void for_each_vector(const Logits* row, int first, Use use)
     }
 }
 
-// The row's log-sum-exp, in base 2.
-float lse_of(const Logits* row, Logits* kept) {
+// The log-sum-exp of the row times `factor`, in base 2.
+float lse_of(const Logits* row, Logits* kept, float factor = 1) {
     float most = NEGLIGIBLE;
     float sum = 0;
     for_each_vector(row, 0, [&](const Logits& stored, int vector) {
         if (vector < KEPT) kept[vector] = stored;
-        const Floats<VECTOR> values = scaled(stored, vector);
+        const Floats<VECTOR> values = scaled(stored, vector, factor);
         const float before = most;
         UNROLL for (int i = 0; i < VECTOR; i++) most = fmaxf(most, values[i]);
         sum *= ex2_approx(before - most);
@@ -55,20 +56,22 @@ float lse_of_parts(Matrix<const float> part_lse) {
     return most * LOG2_E + log2f(sum);
 }
 
-KERNEL(THREADS) row_lse(Matrix<const bf16> logits, float* out) {
-    const float lse =
-        lse_of(reinterpret_cast<const Logits*>(logits[blockIdx.x]), reinterpret_cast<Logits*>(dynamic_shared()));
+KERNEL(THREADS) row_lse(Matrix<const bf16> logits, float factor, float* out) {
+    const float lse = lse_of(reinterpret_cast<const Logits*>(logits[blockIdx.x]),
+                             reinterpret_cast<Logits*>(dynamic_shared()), factor);
     if (threadIdx.x == 0) out[blockIdx.x] = lse * (1 / LOG2_E);
 }
 
-KERNEL(THREADS) cross_entropy(Matrix<bf16> logits, const int* targets, float* losses, float scale, int first,
-                              Matrix<const float> part_lse, float* whole_lse, float* at_targets) {
+KERNEL(THREADS) cross_entropy(Matrix<bf16> logits, const int* targets, Matrix<float> losses, float scale, float weight,
+                              float z_loss, int first, Matrix<const float> part_lse, Matrix<float> softmax,
+                              float* at_targets) {
     Logits* row = reinterpret_cast<Logits*>(logits[blockIdx.x]);
     Logits* kept = reinterpret_cast<Logits*>(dynamic_shared());
     const int id = targets[blockIdx.x];
     if (id < 0 || (PARTS == 0 && id >= VOCAB)) {
-        if (threadIdx.x == 0) losses[blockIdx.x] = 0;
-        if (DEFERRED && threadIdx.x == 0) whole_lse[blockIdx.x] = infinity(), at_targets[blockIdx.x] = 0;
+        if (threadIdx.x < TERMS) losses[blockIdx.x][threadIdx.x] = 0;
+        if (DEFERRED && threadIdx.x == 0)
+            softmax[blockIdx.x][0] = infinity(), softmax[blockIdx.x][1] = at_targets[blockIdx.x] = 0;
         for (int vector = threadIdx.x; GRADIENT && vector < VECTORS; vector += THREADS) row[vector] = {};
         return;
     }
@@ -76,15 +79,21 @@ KERNEL(THREADS) cross_entropy(Matrix<bf16> logits, const int* targets, float* lo
     const bool held = PARTS == 0 || (target >= 0 && target < VOCAB);
     const float target_logit = held ? to_float(logits[blockIdx.x][target]) : 0;
     const float lse = PARTS == 0 ? lse_of(row, kept) : lse_of_parts(part_lse);
-    if (threadIdx.x == 0) losses[blockIdx.x] = held ? lse * (1 / LOG2_E) - target_logit : 0;
-    const auto at_target = [&] { return scale * (ex2_approx(target_logit * LOG2_E - lse) - 1); };
-    if (DEFERRED && threadIdx.x == 0)
-        whole_lse[blockIdx.x] = lse * (1 / LOG2_E), at_targets[blockIdx.x] = held ? at_target() : 0;
+    const float natural_lse = lse * (1 / LOG2_E);
+    if (threadIdx.x == 0) losses[blockIdx.x][0] = held ? lse * (1 / LOG2_E) - target_logit : 0;
+    if (TERMS > 1 && threadIdx.x == 0) losses[blockIdx.x][1] = held ? z_loss * natural_lse * natural_lse : 0;
+    const float slope = weight + 2 * z_loss * natural_lse;
+    const float factor = scale * slope;
+    const auto at_target = [&] { return scale * (slope * ex2_approx(target_logit * LOG2_E - lse) - weight); };
+    if (DEFERRED && threadIdx.x == 0) {
+        softmax[blockIdx.x][0] = natural_lse, softmax[blockIdx.x][1] = factor;
+        at_targets[blockIdx.x] = held ? at_target() : 0;
+    }
     if (!GRADIENT) return;
 
     const auto write_gradient = [&](const Logits& stored, int vector) {
         Floats<VECTOR> values = scaled(stored, vector);
-        UNROLL for (int i = 0; i < VECTOR; i++) values[i] = scale * ex2_approx(values[i] - lse);
+        UNROLL for (int i = 0; i < VECTOR; i++) values[i] = factor * ex2_approx(values[i] - lse);
         assign(row + vector, Logits::from(values));
     };
     __syncthreads();  // Every thread has read the target's logit.

@@ -18,13 +18,16 @@ enum Gradient {
 }
 
 /// The program and its grid. `parts` is the number of the vocabulary's shards, or 0 if it is whole.
-fn plan(vocab: usize, logits: &Tensor, gradient: Gradient, parts: usize) -> (Program, Grid) {
+fn plan(op: &CrossEntropy, logits: &Tensor, gradient: Gradient, parts: usize) -> (Program, Grid) {
     let vectors = logits.width() * logits.dtype().size() / VECTOR_BYTES;
-    let threads = vectors.div_ceil(8).next_power_of_two().clamp(logits.device().limits().arch.warp(), 1024);
+    // With the log-sum-exps given and no gradient to write, a block reads only its row's target.
+    let vectors_read = if parts > 0 && gradient != Gradient::InPlace { 1 } else { vectors };
+    let threads = vectors_read.div_ceil(8).next_power_of_two().clamp(logits.device().limits().arch.warp(), 1024);
     let room = (logits.device().limits().shared_bytes - RESERVED_BYTES) / VECTOR_BYTES;
     let kept = if gradient == Gradient::InPlace && parts == 0 { vectors.min(room) } else { 0 };
     let defines = [
-        ("VOCAB", vocab),
+        ("VOCAB", op.vocab),
+        ("TERMS", op.terms()),
         ("VECTORS", vectors),
         ("KEPT", kept),
         ("THREADS", threads),
@@ -35,9 +38,9 @@ fn plan(vocab: usize, logits: &Tensor, gradient: Gradient, parts: usize) -> (Pro
     (Program::new(&SOURCE, &defines), Grid { blocks: logits.height(), threads, shared_bytes: kept * VECTOR_BYTES })
 }
 
-pub(super) fn lse(op: &CrossEntropy, logits: &Tensor, lse: &Tensor) -> Result<()> {
-    let (program, grid) = plan(op.vocab, logits, Gradient::None, 0);
-    program.launch(logits.device(), "row_lse", grid, arguments![logits, lse])
+pub(super) fn lse(op: &CrossEntropy, logits: &Tensor, factor: f32, lse: &Tensor) -> Result<()> {
+    let (program, grid) = plan(op, logits, Gradient::None, 0);
+    program.launch(logits.device(), "row_lse", grid, arguments![logits, factor, lse])
 }
 
 pub(super) fn run(
@@ -52,11 +55,11 @@ pub(super) fn run(
     let lse = part.map(|part| part.lse);
     let gradient =
         deferred.map_or(op.gradient_scale.map_or(Gradient::None, |_| Gradient::InPlace), |_| Gradient::Deferred);
-    let (program, grid) = plan(op.vocab, logits, gradient, lse.map_or(0, Tensor::height));
-    let losses = Tensor::empty(logits.device(), DType::F32, logits.height(), 1)?;
+    let (program, grid) = plan(op, logits, gradient, lse.map_or(0, Tensor::height));
+    let losses = Tensor::empty(logits.device(), DType::F32, logits.height(), op.terms())?;
     let scale = op.gradient_scale.unwrap_or(0.0);
-    let (whole_lse, at_targets) = deferred.map(<(_, _)>::from).unzip();
-    let arguments = arguments![logits, targets, &losses, scale, first, lse, whole_lse, at_targets];
+    let (softmax, at_targets) = deferred.map(<(_, _)>::from).unzip();
+    let arguments = arguments![logits, targets, &losses, scale, op.weight, op.z_loss, first, lse, softmax, at_targets];
     program.launch(logits.device(), "cross_entropy", grid, arguments)?;
     add_column_sums(&losses, total)
 }

@@ -1,4 +1,4 @@
-//! The cross-entropy loss and its gradient: in one pass over the logits, or in two if the vocabulary is sharded.
+//! The cross-entropy, the z-loss and their gradient: in one pass over the logits, or in two if the vocabulary is sharded.
 
 mod cpu;
 mod gpu;
@@ -10,12 +10,18 @@ use crate::validate::Check;
 use crate::{DType, Result, Tensor, padded};
 
 /// Softmax cross-entropy over the first `vocab` columns of logits `[tokens, padded(vocab)]`.
+///
+/// A token's objective is `weight × cross-entropy + z_loss × lse²`, where lse is its logits' log-sum-exp.
 #[derive(Clone, Copy, Debug)]
 pub struct CrossEntropy {
     /// The number of classes, without padding.
     pub vocab: usize,
-    /// If given, the logits are overwritten with the gradient of this multiple of the summed loss.
+    /// If given, the logits are overwritten with the gradient of this multiple of the summed objective.
     pub gradient_scale: Option<f32>,
+    /// The cross-entropy's weight in the gradient. The reported loss is not weighted.
+    pub weight: f32,
+    /// The coefficient of the z-loss.
+    pub z_loss: f32,
 }
 
 /// A shard of a vocabulary: its first class, and the log-sum-exps of all shards.
@@ -29,7 +35,17 @@ struct Part<'a> {
 const MAX_CLASSES: usize = 1 << 30;
 
 impl CrossEntropy {
-    /// Adds the loss, summed over the counted tokens, to the one element of `total`.
+    /// The cross-entropy alone.
+    pub fn new(vocab: usize, gradient_scale: Option<f32>) -> Self {
+        Self { vocab, gradient_scale, weight: 1.0, z_loss: 0.0 }
+    }
+
+    /// The number of elements in a `total`: the cross-entropy, and then the z-loss if there is one.
+    pub fn terms(&self) -> usize {
+        1 + usize::from(self.z_loss != 0.0)
+    }
+
+    /// Adds each [term](Self::terms) of the loss, summed over the counted tokens, to its element of `total`.
     ///
     /// `targets` is I32 `[tokens, 1]`. A target outside the vocabulary, such as −1, is not counted: it has no loss,
     /// and its row's gradient is zero.
@@ -39,9 +55,14 @@ impl CrossEntropy {
 
     /// Sets `lse`, dense f32 `[1, tokens]`, to each row's log-sum-exp.
     pub fn lse(&self, logits: &Tensor, lse: &Tensor) -> Result<()> {
+        self.scaled_lse(logits, 1.0, lse)
+    }
+
+    /// As [`Self::lse`], of the logits times a positive `factor`.
+    pub(crate) fn scaled_lse(&self, logits: &Tensor, factor: f32, lse: &Tensor) -> Result<()> {
         self.check(logits)?.dense("lse", lse, DType::F32, [1, logits.height()])?;
         let run = if logits.device().is_cpu() { cpu::lse } else { gpu::lse };
-        run(self, logits, lse)
+        run(self, logits, factor, lse)
     }
 
     /// As [`Self::run`], for the classes `first..first + vocab` of a larger vocabulary. `lse` is dense f32
@@ -61,8 +82,8 @@ impl CrossEntropy {
 
     /// As [`Self::run`], or as [`Self::run_part`] if there is a `part`, but the logits stay and may have more padding.
     ///
-    /// It writes only the gradient's entry at each row's target, to `at_targets`. It returns each row's log-sum-exp,
-    /// from which the quantize kernel computes the others.
+    /// It writes only the gradient's entry at each row's target, to `at_targets`. It returns f32 `[tokens, 2]`: each
+    /// row's log-sum-exp and a factor, with which its other entries are `factor × exp(logit − lse)`.
     pub(crate) fn run_without_gradient(
         &self,
         logits: &Tensor,
@@ -72,14 +93,14 @@ impl CrossEntropy {
         at_targets: &Tensor,
     ) -> Result<Tensor> {
         Check::new("cross_entropy", logits).dense("at_targets", at_targets, DType::F32, [logits.height(), 1])?;
-        let lse = at_targets.empty_like()?;
+        let softmax = Tensor::empty(logits.device(), DType::F32, logits.height(), 2)?;
         let part = part.map(|(first, lse)| Part { first, lse });
-        self.apply(&logits.columns(0..padded(self.vocab))?, part, targets, total, Some([&lse, at_targets]))?;
-        Ok(lse)
+        self.apply(&logits.columns(0..padded(self.vocab))?, part, targets, total, Some([&softmax, at_targets]))?;
+        Ok(softmax)
     }
 
     /// Checks the arguments, and runs the kernel. With `deferred` the logits stay, and those two tensors get each
-    /// token's log-sum-exp, or infinity if it has no loss, and the gradient's entry at its target.
+    /// token's log-sum-exp and factor, which are infinity and 0 if it has no loss, and the gradient's entry at its target.
     fn apply(
         &self,
         logits: &Tensor,
@@ -89,7 +110,7 @@ impl CrossEntropy {
         deferred: Option<[&Tensor; 2]>,
     ) -> Result<()> {
         let check = self.check(logits)?;
-        check.dense("targets", targets, DType::I32, [logits.height(), 1])?.parameter("total", total, 1)?;
+        check.dense("targets", targets, DType::I32, [logits.height(), 1])?.parameter("total", total, self.terms())?;
         if let Some(Part { first, lse }) = part {
             check.that(first < MAX_CLASSES, || format!("a part that starts at class {first} is not supported"))?;
             check.dense("lse", lse, DType::F32, [lse.height().max(1), logits.height()])?;

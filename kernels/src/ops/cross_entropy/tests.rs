@@ -61,7 +61,7 @@ fn matches_twin(t: &mut Trial, &(tokens, vocab, ref range): &Case) -> Result<()>
 
     for (name, gradient_scale) in [("loss alone", None), ("loss", Some(SCALE))] {
         t.check_within(Tolerance::relative(0.0), "untouched logits", &logits.tensor, heads, &logits.values)?;
-        let op = CrossEntropy { vocab, gradient_scale };
+        let op = CrossEntropy::new(vocab, gradient_scale);
         let total = t.parameter(1, one, 1.0..2.0)?;
         op.run(&logits.tensor, &Tensor::from_i32(&t.device, &targets)?, &total.tensor)?;
         t.check_within(Tolerance::relative(1e-5), name, &total.tensor, one, &vec![vec![total[0][0] + loss]])?;
@@ -83,14 +83,8 @@ fn deferred(
 ) -> Result<Grid> {
     let ids = Tensor::from_i32(&t.device, targets)?;
     let at_targets = t.dense_output(DType::F32, [targets.len(), 1], 0)?;
-    let others = Source::cross_entropy_grad(
-        CrossEntropy { vocab, gradient_scale: Some(SCALE) },
-        logits,
-        part,
-        &ids,
-        total,
-        &at_targets,
-    )?;
+    let others =
+        Source::cross_entropy_grad(CrossEntropy::new(vocab, Some(SCALE)), logits, part, &ids, total, &at_targets)?;
     let quantizer = Quantizer { element: Element::E5M2, scaling: Scaling::Mx, seen: None };
     let [others] = quantizer.copies(&others, [false], false)?;
     let mut gradient = t.download("deferred dlogits", &others.values, Heads::padded(1, vocab))?;
@@ -158,7 +152,7 @@ mod in_parts {
 
         let lse = t.dense_output(DType::F32, [parts.len(), tokens], 0)?;
         for (index, (part, &vocab)) in parts.iter().zip(sizes).enumerate() {
-            CrossEntropy { vocab, gradient_scale: Some(SCALE) }.lse(&part.tensor, &lse.rows(index..index + 1)?)?;
+            CrossEntropy::new(vocab, Some(SCALE)).lse(&part.tensor, &lse.rows(index..index + 1)?)?;
         }
         let total = t.parameter(1, one, 1.0..2.0)?;
         let got = parts.iter().zip(sizes).enumerate().map(|(index, (part, &vocab))| {
@@ -179,7 +173,7 @@ mod in_parts {
             let ids = Tensor::from_i32(&t.device, &targets)?;
             for (index, (part, &vocab)) in parts.iter().zip(sizes).enumerate() {
                 t.check_within(Tolerance::relative(0.0), "untouched logits", &part.tensor, part.heads, &part.values)?;
-                let op = CrossEntropy { vocab, gradient_scale };
+                let op = CrossEntropy::new(vocab, gradient_scale);
                 let first = sizes[..index].iter().sum();
                 op.run_part(&part.tensor, first, &lse, &ids, &total.tensor)?;
             }

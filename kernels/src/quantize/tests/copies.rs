@@ -81,7 +81,7 @@ fn copies_over_their_source_are_the_same(device: &Device) -> Result<()> {
         Ok(Source::activation_grad(SWIGLU, random.bf16(277, 2 * width)?, random.bf16(277, width)?))
     };
     let softmax = || {
-        let op = CrossEntropy { vocab: 170, gradient_scale: Some(0.5) };
+        let op = CrossEntropy::new(170, Some(0.5));
         let mut random = Random::new(device);
         let total = random.f32(1, 1, |x| x)?;
         let at_targets = random.f32(277, 1, |x| x)?;

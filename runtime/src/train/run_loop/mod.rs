@@ -223,9 +223,13 @@ impl<'a> RunLoop<'a> {
 
     fn record(&mut self, stats: &StepStats, targets: u64, lr: f64) -> Result<()> {
         let tokens_per_s = self.session.tokens_per_step() as f64 / self.clock.step.as_secs_f64();
+        let config = self.session.config;
+        let mean = |sum: f64| if targets == 0 { f64::NAN } else { sum / targets as f64 };
         let metrics = StepMetrics {
             step: self.state.step,
-            loss: if targets == 0 { f64::NAN } else { stats.loss_sum / targets as f64 },
+            loss: mean(stats.losses.cross_entropy),
+            z_loss: (config.train.z_loss > 0.0).then(|| mean(stats.losses.z_loss)),
+            distill_loss: config.distill.as_ref().map(|_| mean(stats.losses.distillation)),
             grad_norm: stats.grad_norm,
             lr,
             targets,
