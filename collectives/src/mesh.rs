@@ -38,6 +38,8 @@ pub struct Mesh {
     world: Group,
     layout: Layout,
     control: Control,
+    /// A number for the node of each rank. Ranks that it does not list are on node 0.
+    nodes: Arc<[usize]>,
     /// This rank's groups, indexed by [`Axis`].
     groups: Arc<[Group]>,
     /// A group of one that counts the traffic of [`Self::expert_shard`].
@@ -59,7 +61,15 @@ impl Mesh {
         let groups = Axis::ALL.iter().map(group).collect();
         let expert_counter = world.axis(Axis::Shard, &alone);
         let control = Control::single();
-        Self { world, layout: Layout::default(), control, groups, expert_counter, slices: Arc::default() }
+        Self {
+            world,
+            layout: Layout::default(),
+            control,
+            nodes: Arc::default(),
+            groups,
+            expert_counter,
+            slices: Arc::default(),
+        }
     }
 
     pub(crate) fn with_control(self, control: Control) -> Self {
@@ -79,7 +89,8 @@ impl Mesh {
 
     /// As [`Self::meta`], but a meta device waits for each collective along `axes` as long as `links` would take.
     pub fn meta_timed(size: usize, rank: usize, links: Links, axes: &'static [Axis]) -> Result<Self> {
-        Self::simulated(size, rank, Meta::timed(GroupLinks::world(links, size, rank), axes))
+        let mesh = Self::simulated(size, rank, Meta::timed(GroupLinks::world(links, size, rank), axes))?;
+        Ok(mesh.with_ranks_per_node(links.node_size))
     }
 
     /// One real rank on `device` of a job whose other ranks and `links` are simulated, and the handle to those links.
@@ -87,7 +98,7 @@ impl Mesh {
     pub fn rehearsed(size: usize, rank: usize, links: Links, device: &Device) -> Result<(Self, Arc<Rehearsal>)> {
         let rehearsal = Arc::new(Rehearsal::new(device));
         let backend = Rehearsed::new(rehearsal.clone(), GroupLinks::world(links, size, rank))?;
-        Ok((Self::simulated(size, rank, backend)?, rehearsal))
+        Ok((Self::simulated(size, rank, backend)?.with_ranks_per_node(links.node_size), rehearsal))
     }
 
     fn simulated(size: usize, rank: usize, backend: impl Backend + 'static) -> Result<Self> {
@@ -124,6 +135,36 @@ impl Mesh {
         Ok(group.counted_by(&self.expert_counter))
     }
 
+    /// The same ranks, on nodes of `count` consecutive ranks each. Otherwise a node is the ranks that share a host.
+    pub fn with_ranks_per_node(self, count: usize) -> Self {
+        Self { nodes: (0..self.world.size()).map(|rank| rank / count.max(1)).collect(), ..self }
+    }
+
+    /// The same ranks, on the nodes that the ranks of `other` are on.
+    pub fn with_nodes_of(self, other: &Self) -> Self {
+        Self { nodes: other.nodes.clone(), ..self }
+    }
+
+    /// The same ranks, with a node for each `host` that they give. Every rank must call it.
+    pub(crate) fn with_hosts(self, host: String) -> Result<Self> {
+        let mut numbers = HashMap::new();
+        let number = |(rank, host)| *numbers.entry(host).or_insert(rank);
+        Ok(Self { nodes: self.world.all_gather_values(&host)?.into_iter().enumerate().map(number).collect(), ..self })
+    }
+
+    /// A number for the node of each member of this rank's group along `axis`.
+    pub fn nodes(&self, axis: Axis) -> Result<Vec<usize>> {
+        let (size, stride) = axis_slices(self.layout, self.world.size())?[axis as usize];
+        let first = self.world.rank() - self.group(axis).rank() * stride;
+        Ok((0..size).map(|member| self.nodes.get(first + member * stride).copied().unwrap_or(0)).collect())
+    }
+
+    /// The members of this rank's [`Axis::Ep`] group that are on its node. Every member of that group must call it.
+    pub fn expert_node(&self) -> Result<Group> {
+        let nodes = self.nodes(Axis::Ep)?;
+        self.group(Axis::Ep).split(|member| nodes[member])
+    }
+
     /// The [traffic](Group::traffic) of all that [`Self::expert_shard`] has returned.
     pub fn expert_shard_traffic(&self) -> Traffic {
         self.expert_counter.traffic()
@@ -149,7 +190,7 @@ impl Mesh {
 
     /// The same ranks, all data parallel, with a GPU stream delayed at every collective. It changes nothing on the CPU.
     pub fn with_delay(&self, delay: Delay) -> Self {
-        Self::data_parallel(self.world.with_delay(delay)).with_control(self.control.clone())
+        Self::data_parallel(self.world.with_delay(delay)).with_control(self.control.clone()).with_nodes_of(self)
     }
 
     /// The degrees of parallelism.

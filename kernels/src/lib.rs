@@ -22,6 +22,7 @@ pub use device::host_snapshot::{Fence, HostSnapshot};
 pub use device::meta::{Card, Meta, Usage};
 pub use device::tensor::Tensor;
 pub use device::timeline::{Interval, KernelTime};
+pub use device::transfer::Download;
 pub use device::{Cpu, Device};
 pub use error::{Error, Result};
 

@@ -50,6 +50,11 @@ impl<'a> Check<'a> {
         self.dense(name, tensor, DType::F32, tensor.shape())
     }
 
+    /// Checks a weight for each of this many `rows`, if there are weights: a dense column of f32.
+    pub fn row_weights(&self, weights: Option<&Tensor>, rows: usize) -> Result<&Self> {
+        weights.map_or(Ok(self), |weights| self.dense("the rows' weights", weights, DType::F32, [rows, 1]))
+    }
+
     /// Checks a tensor of f32 or bf16, with any alignment.
     pub fn floats(&self, name: &str, tensor: &Tensor, shape: [usize; 2]) -> Result<&Self> {
         let dtype = if tensor.dtype() == DType::Bf16 { DType::Bf16 } else { DType::F32 };

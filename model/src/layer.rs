@@ -2,7 +2,7 @@
 
 use crate::autograd::{Residual, Tape, Var};
 use crate::error::Result;
-use crate::nn::{Norm, TokenInfo};
+use crate::nn::{LinearInput, Norm, TokenInfo};
 use crate::params::{Declare, Dim};
 use crate::spec::{LayerSpec, ModelSpec, SublayerSpec};
 use crate::sublayer::{self, Sublayer};
@@ -19,6 +19,16 @@ struct ResidualBranch {
     post_norm: Option<Norm>,
     /// The residual scale, over the [stream's unit](ModelSpec::stream_unit).
     factor: f32,
+}
+
+impl ResidualBranch {
+    /// The stream's sum x, and `pre_norm(x)`.
+    fn input(&self, t: &mut Tape, stream: Residual) -> Result<(Var, LinearInput)> {
+        match self.pre_norm {
+            Some(norm) => t.add_norm_for(stream, norm, self.op.input_projection()),
+            None => t.add_and_fork(stream).map(|(residual, x)| (residual, x.into())),
+        }
+    }
 }
 
 impl Layer {
@@ -41,8 +51,15 @@ impl Layer {
         Ok(Self { sublayers })
     }
 
+    /// The stream after the layer. In a [replay](Tape::is_replay), its last update may be left unwritten.
     pub fn forward(&self, t: &mut Tape, stream: Residual, tokens: &TokenInfo) -> Result<Residual> {
-        (0..self.sublayers.len()).try_fold(stream, |stream, index| self.forward_sublayer(index, t, stream, tokens))
+        let unread = self.sublayers.last().filter(|last| t.is_replay() && last.post_norm.is_none());
+        let read = self.sublayers.len() - usize::from(unread.is_some());
+        let stream = (0..read).try_fold(stream, |stream, index| self.forward_sublayer(index, t, stream, tokens))?;
+        let Some(last) = unread else { return Ok(stream) };
+        let (residual, x) = last.input(t, stream)?;
+        let y = last.op.replay(t, x, tokens)?;
+        self.join(read, t, residual, y)
     }
 
     /// The stream after the sublayer with this `index`.
@@ -68,12 +85,9 @@ impl Layer {
 
     /// The stream's sum x, and `op(pre_norm(x))` for the sublayer with this `index`.
     pub fn branch(&self, index: usize, t: &mut Tape, stream: Residual, tokens: &TokenInfo) -> Result<(Var, Var)> {
-        let ResidualBranch { pre_norm, op, .. } = &self.sublayers[index];
-        let (residual, x) = match *pre_norm {
-            Some(norm) => t.add_norm_for(stream, norm, op.input_projection())?,
-            None => t.add_and_fork(stream).map(|(residual, x)| (residual, x.into()))?,
-        };
-        Ok((residual, op.forward(t, x, tokens)?))
+        let sublayer = &self.sublayers[index];
+        let (residual, x) = sublayer.input(t, stream)?;
+        Ok((residual, sublayer.op.forward(t, x, tokens)?))
     }
 
     /// The sum of the sublayers' [`Sublayer::mixing_cost`].

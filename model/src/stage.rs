@@ -239,6 +239,10 @@ impl Stage {
                 self.shards.add_to_vector(bias, &update)?;
             }
         }
+        // Under expert parallelism the sizes of activations follow the routing.
+        if self.mesh.layout().ep > 1 {
+            self.device.defragment()?;
+        }
         self.running_stats_mut().end_step(applied)
     }
 
@@ -319,9 +323,11 @@ impl Stage {
         )
     }
 
-    /// The GEMMs that read the weights in a backward. Full recompute also runs the forward's.
+    /// The GEMMs that read the weights in a backward. Full recompute also runs the forward's, and so may experts under
+    /// expert parallelism.
     fn backward_use(&self) -> WeightUse {
-        if self.options.recompute == Recompute::Full { WeightUse::Both } else { WeightUse::Backward }
+        let runs_forward = self.options.recompute == Recompute::Full || self.mesh.layout().ep > 1;
+        if runs_forward { WeightUse::Both } else { WeightUse::Backward }
     }
 
     fn zigzag(&self, batch: &MicroBatch) -> Result<ZigzagLayout> {

@@ -2,6 +2,7 @@
 
 mod autograd;
 mod costs;
+mod expert_parallel;
 mod experts;
 mod groups;
 mod layouts;

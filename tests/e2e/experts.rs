@@ -38,6 +38,7 @@ fn balancing_gives_the_same_run_in_every_layout() {
         "ring=2",
         "tp=2",
         "dp=4 ep=4",
+        "dp=4 ring=2 ep=8 ranks_per_node=3 recompute=full",
         "dp=2 ep=2 pp=2 schedule=zero-bubble micro_batch=1 zero=2 recompute=selective",
         "ulysses=2 ep=2 pp=2 schedule=interleaved virtual_stages=2 micro_batch=1 recompute=full",
         "dp=4 ring=2 tp=2 ep=2 replicas=2 zero=3",

@@ -30,5 +30,6 @@ mod watchdog;
 mod wire;
 
 pub use self::handle::{Control, Phase};
+pub(crate) use self::process::Process;
 pub(crate) use self::supervisor::{Participant, supervise};
 pub(crate) use self::wire::DeviceInfo;

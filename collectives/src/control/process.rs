@@ -5,7 +5,7 @@ use std::{fmt, fs, process};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Process {
+pub(crate) struct Process {
     pub host: String,
     id: u32,
     /// What distinguishes this process from others with the same id. Absent without `/proc`.

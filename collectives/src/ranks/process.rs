@@ -9,7 +9,7 @@ use primus_rt_kernels::{Device, Gpu};
 
 use crate::backend::nccl::Nccl;
 use crate::backend::{Backend, Session};
-use crate::control::{DeviceInfo, Participant, supervise};
+use crate::control::{DeviceInfo, Participant, Process, supervise};
 use crate::{Error, Failure, Mesh, Placement, Result};
 
 /// Runs `body` as this process's rank of a job, and returns when every rank has succeeded or any has failed,
@@ -42,7 +42,7 @@ impl Job {
         let (backend, session) = device.as_gpu().map_or_else(|| self.join_cpus(), |gpu| self.join_gpus(gpu))?;
         let mesh = Mesh::new(self.placement.rank, self.placement.size, backend);
         self.participant.attach(session, mesh.world().monitor(), device.as_gpu())?;
-        Ok(mesh.with_control(self.participant.control))
+        mesh.with_control(self.participant.control).with_hosts(Process::own().host)
     }
 
     fn join_gpus(&self, gpu: &Gpu) -> Result<(Arc<dyn Backend>, Arc<dyn Session>)> {

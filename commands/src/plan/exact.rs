@@ -57,7 +57,8 @@ pub(super) fn workload<'a>(
     meta: Meta,
 ) -> Result<Workload<'a>> {
     let parallel = space.parallel(candidate.choice);
-    let mesh = Mesh::meta(input.ranks, input.ranks / parallel.layout.pp * stage)?;
+    let mesh =
+        Mesh::meta(input.ranks, input.ranks / parallel.layout.pp * stage)?.with_ranks_per_node(input.links.node_size);
     let sequences = input.sequences(&parallel);
     input.workload(meta, &mesh, parallel, candidate.recompute, sequences)
 }

@@ -76,7 +76,7 @@ impl KernelCase {
             time(device, || layer.forward(&x), |mixed| layer.backward(&x, &mixed, &dy).map(drop))
         } else {
             let layer = Mlp::new(&mut random, 1, hidden, top_k * width)?;
-            time(device, || layer.forward(&x, None), |saved| layer.backward(&saved, &dy, None).map(drop))
+            time(device, || layer.forward(&x, None), |(_, saved)| layer.backward(&saved, &dy, None).map(drop))
         }
     }
 

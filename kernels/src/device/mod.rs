@@ -10,7 +10,7 @@ mod pool;
 mod storage;
 pub(crate) mod tensor;
 pub(crate) mod timeline;
-mod transfer;
+pub(crate) mod transfer;
 
 use std::sync::Arc;
 
@@ -123,6 +123,12 @@ impl Device {
             cpu.heap.reset_peak();
         }
         self.as_gpu().map_or(Ok(()), Gpu::reset_peak_memory)
+    }
+
+    /// Merges a GPU's cached free blocks if the cache has grown, and then waits for the GPU. Call it between steps whose
+    /// tensors vary in size, which would otherwise grow the cache until the GPU is full.
+    pub fn defragment(&self) -> Result<()> {
+        self.as_gpu().map_or(Ok(()), Gpu::defragment)
     }
 
     /// A GPU's whole memory in bytes, whoever holds it.

@@ -38,6 +38,8 @@ pub(crate) struct Pool {
     by_size: [BTreeSet<(u64, Place)>; 2],
     held: u64,
     peak: u64,
+    /// The bytes held at the last merge, or at the first call of [`Self::merge_if_grown`].
+    settled: Option<u64>,
 }
 
 impl Pool {
@@ -74,6 +76,32 @@ impl Pool {
             self.slabs.remove(&place.slab).map(|slab| slab.address)
         };
         places.into_iter().filter_map(forget).collect()
+    }
+
+    /// Replaces the wholly free slabs by one of their total size, if the pool has grown by a sixteenth since it last
+    /// did. `reallocate` releases the slabs at the given addresses, and then tries to allocate that many bytes.
+    ///
+    /// Where sizes drift from step to step, each record size takes a new slab, and the outgrown ones stay unused.
+    /// Within one slab, free pieces join again.
+    pub fn merge_if_grown<E>(
+        &mut self,
+        reallocate: impl FnOnce(Vec<u64>, u64) -> Result<Option<u64>, E>,
+    ) -> Result<(), E> {
+        let held = self.held;
+        let settled = *self.settled.get_or_insert(held);
+        if held <= settled + settled / 16 {
+            return Ok(());
+        }
+        let addresses = self.drain();
+        let bytes = held - self.held;
+        if bytes > 0
+            && let Some(address) = reallocate(addresses, bytes)?
+        {
+            let place = self.add_slab(Slab { address, bytes });
+            self.add_free(place, bytes);
+        }
+        self.settled = Some(self.held);
+        Ok(())
     }
 
     pub fn reset_peak(&mut self) {
@@ -146,6 +174,39 @@ mod tests {
         [take(&mut pool, MIB), take(&mut pool, MIB)].into_iter().for_each(|block| pool.give_back(block));
         let _ = [take(&mut pool, 4), take(&mut pool, 2 * MIB)];
         assert_eq!(pool.held() as usize, 4 * MIB + 512);
+    }
+
+    /// The peak of 3,000 steps through six layers of experts, whose `load` is a function of the step and the layer.
+    fn peak_of_steps(merges: bool, load: impl Fn(usize, usize) -> f64) -> u64 {
+        let mut pool = Pool::default();
+        for step in 0..3000 {
+            let size = |layer, mib: f64| (mib * load(step, layer) * MIB as f64) as usize;
+            let mut saved = Vec::new();
+            for layer in 0..6 {
+                let arrived = take(&mut pool, size(layer, 200.0));
+                saved.push([600 * MIB, size(layer, 320.0), size(layer, 160.0)].map(|bytes| take(&mut pool, bytes)));
+                [take(&mut pool, size(layer, 320.0)), arrived].into_iter().for_each(|block| pool.give_back(block));
+            }
+            for (layer, saved) in saved.into_iter().enumerate().rev() {
+                let gradients = [200.0, 320.0, 160.0].map(|mib| take(&mut pool, size(layer, mib)));
+                gradients.into_iter().chain(saved).for_each(|block| pool.give_back(block));
+            }
+            if merges {
+                pool.merge_if_grown(|_, _| Ok::<_, ()>(Some(0))).unwrap();
+            }
+        }
+        pool.peak()
+    }
+
+    #[test]
+    fn merging_keeps_the_pool_near_what_the_largest_load_needs() {
+        let needed = peak_of_steps(false, |_, _| 2.0);
+        let rising = |step: usize, _| 1.0 + step as f64 / 3000.0;
+        let swinging = |step: usize, layer: usize| 1.1 + 0.9 * (step as f64 / (7 + 40 * layer) as f64).sin();
+        assert!(peak_of_steps(false, rising) > 3 * needed);
+        for peak in [peak_of_steps(true, rising), peak_of_steps(true, swinging)] {
+            assert!(peak < needed * 5 / 4, "{peak} bytes against {needed}");
+        }
     }
 
     #[test]

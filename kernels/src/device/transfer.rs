@@ -4,7 +4,31 @@ use std::ops::Range;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
-use crate::{DType, Device, Error, Result, Tensor};
+use crate::validate::Check;
+use crate::{DType, Device, Error, Event, Result, Tensor};
+
+/// The elements of an integer tensor, which the host will read without waiting for the ops that are issued meanwhile.
+#[must_use = "wait for the values"]
+pub struct Download {
+    tensor: Tensor,
+    /// On a GPU, the point in the compute stream at which the tensor is complete.
+    complete: Option<Event>,
+}
+
+impl Download {
+    /// Blocks until the values are on the host. They are zeros on the meta device.
+    pub fn wait(self) -> Result<Vec<i32>> {
+        let mut values = vec![0; self.tensor.len()];
+        match (self.tensor.device(), &self.complete) {
+            (Device::Gpu(gpu), Some(complete)) => {
+                gpu.download_after(complete, self.tensor.address(), cast_slice_mut(&mut values))?;
+            }
+            (Device::Meta(_), _) => {}
+            _ => values = self.tensor.to_i32()?,
+        }
+        Ok(values)
+    }
+}
 
 impl Tensor {
     /// A column of integers, one per token.
@@ -20,6 +44,13 @@ impl Tensor {
             DType::I32 => self.read_raw(),
             _ => Err(Error::argument("to_i32", format!("{self:?} holds no integers"))),
         }
+    }
+
+    /// As [`Self::to_i32`], but a GPU goes on with later ops while the host waits. They must not write the tensor.
+    pub fn download_i32(self) -> Result<Download> {
+        Check::new("download_i32", &self).dense("the tensor", &self, DType::I32, self.shape())?;
+        let complete = self.device().as_gpu().map(|gpu| gpu.stream().record()).transpose()?;
+        Ok(Download { tensor: self, complete })
     }
 
     /// Sets every element of a dense tensor to zero.

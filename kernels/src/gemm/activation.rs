@@ -36,18 +36,31 @@ impl Gemm<'_> {
         activation: MlpActivation,
         quantizer: Option<Quantizer>,
     ) -> Result<(Tensor, Activated)> {
+        self.weighted_activate(bias, activation, None, quantizer)
+    }
+
+    /// As [`Self::activate`], with each row of the activation times its entry of `weights`, dense f32 `[rows, 1]`.
+    pub fn weighted_activate(
+        self,
+        bias: Option<&Tensor>,
+        activation: MlpActivation,
+        weights: Option<&Tensor>,
+        quantizer: Option<Quantizer>,
+    ) -> Result<(Tensor, Activated)> {
         let inputs = self.inputs()?;
         let z = Tensor::empty(inputs.device(), inputs.dtype(), inputs.m, inputs.n)?;
         let shape = [inputs.m, inputs.n / activation.parts()];
-        Check::new("activate", &z).activation("the activation", &activation.split(&z)?.0, shape)?;
+        let check = Check::new("activate", &z);
+        check.activation("the activation", &activation.split(&z)?.0, shape)?.row_weights(weights, inputs.m)?;
         if !fuses(&inputs, quantizer.as_ref()) || !inputs.b.transposed {
             store_with_bias(&inputs, bias, &z)?;
             drop(inputs);
-            return Ok((z.clone(), unfused(Source::activation(activation, z), quantizer)?));
+            return Ok((z.clone(), unfused(Source::activation(activation, z).weighted(weights), quantizer)?));
         }
         inputs.check_out(&z, false)?;
         bias.map(|bias| check_bias(bias, &z)).transpose()?;
-        let y = fused(&inputs, shape, quantizer, |result| hopper::activate(&inputs, bias, activation, &z, result))?;
+        let launch = |result: hopper::Output| hopper::activate(&inputs, bias, activation, weights, &z, result);
+        let y = fused(&inputs, shape, quantizer, launch)?;
         Ok((z, y))
     }
 
@@ -58,16 +71,32 @@ impl Gemm<'_> {
         z: Tensor,
         quantizer: Option<Quantizer>,
     ) -> Result<Activated> {
+        self.weighted_activation_grad(activation, None, z, quantizer).map(|(dz, _)| dz)
+    }
+
+    /// The backward of [`Self::weighted_activate`]: returns the gradient of `z`, and that of any `weights`.
+    pub fn weighted_activation_grad(
+        self,
+        activation: MlpActivation,
+        weights: Option<&Tensor>,
+        z: Tensor,
+        quantizer: Option<Quantizer>,
+    ) -> Result<(Activated, Option<Tensor>)> {
         let inputs = self.inputs()?;
-        Check::new("activation_grad", &z).activation("z", &z, [inputs.m, activation.parts() * inputs.n])?;
+        let check = Check::new("activation_grad", &z);
+        check.activation("z", &z, [inputs.m, activation.parts() * inputs.n])?.row_weights(weights, inputs.m)?;
         inputs.check_out(&activation.split(&z)?.0, false)?;
         if !fuses(&inputs, quantizer.as_ref()) {
             let dy = Tensor::empty(z.device(), z.dtype(), inputs.m, inputs.n)?;
             run(&inputs, &dy, false)?;
             drop(inputs);
-            return unfused(Source::activation_grad(activation, z, dy), quantizer);
+            let dweights = weights.map(|_| activation.weights_grad(&z, &dy)).transpose()?;
+            return Ok((unfused(Source::activation_grad(activation, z, dy).weighted(weights), quantizer)?, dweights));
         }
-        fused(&inputs, z.shape(), quantizer, |result| hopper::activation_grad(&inputs, activation, &z, result))
+        let weights = weights.map(|weights| hopper::RowWeights::new(&inputs, weights)).transpose()?;
+        let launch =
+            |result: hopper::Output| hopper::activation_grad(&inputs, activation, weights.as_ref(), &z, result);
+        Ok((fused(&inputs, z.shape(), quantizer, launch)?, weights.map(hopper::RowWeights::gradient).transpose()?))
     }
 }
 

@@ -13,6 +13,12 @@ float with_exponent(u32 field) { return __uint_as_float(field << 23); }
 // |x|, with NaN counted as infinity.
 float magnitude(float x) { return __uint_as_float(lesser(__float_as_uint(x) & 0x7fffffff, INFINITE_BITS)); }
 
+float largest(const Floats<8>& values) {
+    u32 bits = 0;
+    UNROLL for (int i = 0; i < 8; i++) bits = greater(bits, __float_as_uint(values[i]) & 0x7fffffff);
+    return magnitude(__uint_as_float(bits));
+}
+
 u32 scale_for(float amax) {
     const u32 bits = __float_as_uint(amax);
     return bits >= INFINITE_BITS ? NAN_SCALE : greater<u32>((bits + CARRY) >> 23, TOP_EXPONENT) - TOP_EXPONENT;

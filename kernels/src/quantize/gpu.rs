@@ -14,9 +14,11 @@ const COLS: usize = 64;
 pub(super) fn run(Pass { x: source, element, by_blocks, expected, copies, seen }: Pass) -> Result<()> {
     let x = &source.x;
     let (producer, producer_arguments) = producer_arguments(&source.producer);
-    let activation = match source.producer {
-        Producer::Activation(activation) | Producer::ActivationGrad(activation, _) => Some(activation),
-        _ => None,
+    let (activation, is_weighted) = match &source.producer {
+        Producer::Activation(activation, weights) | Producer::ActivationGrad(activation, weights, _) => {
+            (Some(activation), weights.is_some())
+        }
+        _ => (None, false),
     };
     let encodings = copies.map(|copy| copy?.encoding.as_ref());
     let own = [
@@ -30,6 +32,7 @@ pub(super) fn run(Pass { x: source, element, by_blocks, expected, copies, seen }
         ("PRODUCER", producer),
         ("FUNCTION", activation.map_or(0, |activation| activation.function.gpu_code())),
         ("GATED", activation.is_some_and(|activation| activation.gated).into()),
+        ("WEIGHTED", is_weighted.into()),
         ("ROWS", ROWS),
         ("COLS", COLS),
     ];
@@ -58,8 +61,8 @@ fn producer_arguments(producer: &Producer) -> (usize, [Argument; 7]) {
     let none = None::<&Tensor>;
     match producer {
         Producer::None => (0, *arguments![none, none, none, none, 0.0, 0, 0]),
-        Producer::Activation(_) => (1, *arguments![none, none, none, none, 0.0, 0, 0]),
-        Producer::ActivationGrad(_, dy) => (2, *arguments![dy, none, none, none, 0.0, 0, 0]),
+        Producer::Activation(_, weights) => (1, *arguments![none, weights.as_ref(), none, none, 0.0, 0, 0]),
+        Producer::ActivationGrad(_, weights, dy) => (2, *arguments![dy, weights.as_ref(), none, none, 0.0, 0, 0]),
         Producer::Norm(Normed { scales, weight, weight_offset, .. }) => {
             (3, *arguments![none, scales, weight, none, *weight_offset, 0, 0])
         }

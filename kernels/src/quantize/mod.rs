@@ -4,6 +4,7 @@ mod cpu;
 mod element;
 mod gpu;
 mod matrix;
+mod messages;
 mod packing;
 mod rounding;
 mod scales;

@@ -57,7 +57,7 @@ struct Producer {
         ProducerInputs own = {fetch<8>(x.row(KIND == PERMUTED ? row_ids[row] : row))};
         if (GATED) own.up = fetch<8>(x.row(row) + cols);
         if (KIND == ACTIVATION_GRAD) own.dy = fetch<8>(dy.row(row));
-        if (KIND == NORM) own.of_row = of_rows[row];
+        if (KIND == NORM || WEIGHTED) own.of_row = of_rows[row];
         if (KIND == SOFTMAX) {
             const float2 pair = reinterpret_cast<const float2*>(of_rows)[row];
             own.of_row = pair.x, own.factor = pair.y;
@@ -73,9 +73,10 @@ struct Producer {
             const float x = own.x[i];
             const Curve curve = activation<FUNCTION>(x);
             const float up = GATED ? own.up[i] : 1;
-            if (KIND == ACTIVATION) values[0][i] = curve.value * up;
-            if (KIND == ACTIVATION_GRAD) values[0][i] = own.dy[i] * curve.slope * up;
-            if (KIND == ACTIVATION_GRAD) values[1][i] = own.dy[i] * curve.value;
+            const float weight = WEIGHTED ? own.of_row : 1;
+            if (KIND == ACTIVATION) values[0][i] = curve.value * up * weight;
+            if (KIND == ACTIVATION_GRAD) values[0][i] = own.dy[i] * curve.slope * up * weight;
+            if (KIND == ACTIVATION_GRAD) values[1][i] = own.dy[i] * curve.value * weight;
             if (KIND == NORM) values[0][i] += (of_columns[i] + constant) * x * own.of_row;
             if (KIND == SOFTMAX) values[0][i] = own.factor * ex2_approx(x * LOG2_E - own.of_row * LOG2_E);
         }

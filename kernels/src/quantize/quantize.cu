@@ -16,12 +16,6 @@ using Scale = Either<BLOCKS, u8, float>;
 
 constexpr int PASSES = ROWS * COLS / 8 / DEFAULT_THREADS;
 
-float largest(const Floats<8>& values) {
-    u32 bits = 0;
-    UNROLL for (int i = 0; i < 8; i++) bits = greater(bits, __float_as_uint(values[i]) & 0x7fffffff);
-    return magnitude(__uint_as_float(bits));
-}
-
 // The index of a block's scale, as `ScaleLayout::place` gives it.
 i64 scale_place(i64 width, i64 row, i64 block) {
     if (!TILED) return row * (width / BLOCK) + block;

@@ -23,9 +23,10 @@ pub struct Source {
 #[derive(Clone)]
 pub(super) enum Producer {
     None,
-    Activation(MlpActivation),
-    /// The gradient of x, from that of its activation.
-    ActivationGrad(MlpActivation, Tensor),
+    /// The activation of x, with any weights of its rows.
+    Activation(MlpActivation, Option<Tensor>),
+    /// The gradient of x, from that of such an activation.
+    ActivationGrad(MlpActivation, Option<Tensor>, Tensor),
     Norm(Normed),
     Softmax(Softmax),
     /// A copy of each token for each of its experts.
@@ -61,12 +62,20 @@ impl From<Tensor> for Source {
 impl Source {
     /// The `activation` of `z`.
     pub fn activation(activation: MlpActivation, z: Tensor) -> Self {
-        Self { x: z, producer: Producer::Activation(activation) }
+        Self { x: z, producer: Producer::Activation(activation, None) }
     }
 
     /// The gradient of `z`, from `dy`, the gradient of its `activation`.
     pub(crate) fn activation_grad(activation: MlpActivation, z: Tensor, dy: Tensor) -> Self {
-        Self { x: z, producer: Producer::ActivationGrad(activation, dy) }
+        Self { x: z, producer: Producer::ActivationGrad(activation, None, dy) }
+    }
+
+    /// Multiplies each row of an activation, or of its gradient, by its entry of `weights`: dense f32 `[rows, 1]`.
+    pub fn weighted(mut self, weights: Option<&Tensor>) -> Self {
+        if let Producer::Activation(_, own) | Producer::ActivationGrad(_, own, _) = &mut self.producer {
+            *own = weights.cloned();
+        }
+        self
     }
 
     /// The result of [`Permutation::permute`] on `x`.
@@ -106,8 +115,10 @@ impl Source {
     pub fn stored(&self) -> Result<Tensor> {
         match &self.producer {
             Producer::None => Ok(self.x.clone()),
-            Producer::Activation(activation) => activation.forward(&self.x),
-            Producer::ActivationGrad(activation, dy) => activation.backward(&self.x, dy),
+            Producer::Activation(activation, weights) => activation.weighted_forward(&self.x, weights.as_ref()),
+            Producer::ActivationGrad(activation, weights, dy) => {
+                activation.weighted_backward(&self.x, weights.as_ref(), dy)
+            }
             &Producer::Norm(Normed { ref weight, weight_offset, width, eps, .. }) => {
                 Norm { weight, weight_offset, factor: 1.0, width, stored: weight.len(), eps, bias: None, gate: None }
                     .forward(&self.x)
@@ -120,14 +131,14 @@ impl Source {
     pub(super) fn shape(&self) -> [usize; 2] {
         match &self.producer {
             Producer::Permuted(order) => [order.rows(), self.x.width()],
-            Producer::Activation(activation) => [self.x.height(), self.x.width() / activation.parts()],
+            Producer::Activation(activation, _) => [self.x.height(), self.x.width() / activation.parts()],
             _ => self.x.shape(),
         }
     }
 
     /// How many blocks of columns the kernel computes side by side: two for the gradient of `gate | up`.
     pub(super) fn halves(&self) -> usize {
-        if let Producer::ActivationGrad(activation, _) = self.producer { activation.parts() } else { 1 }
+        if let Producer::ActivationGrad(activation, ..) = self.producer { activation.parts() } else { 1 }
     }
 
     pub(super) fn device(&self) -> &Device {
@@ -141,9 +152,9 @@ impl Source {
         })?;
         let fits = x.height().max(x.stride()) <= LARGEST_SIDE;
         check.that(fits, || format!("x is {x:?}, with a side above {LARGEST_SIDE}"))?;
-        let (activation, dy) = match &self.producer {
-            Producer::Activation(activation) => (activation, None),
-            Producer::ActivationGrad(activation, dy) => (activation, Some(dy)),
+        let (activation, weights, dy) = match &self.producer {
+            Producer::Activation(activation, weights) => (activation, weights, None),
+            Producer::ActivationGrad(activation, weights, dy) => (activation, weights, Some(dy)),
             Producer::Permuted(order) => {
                 check.dense("the permutation", &order.tokens, DType::I32, order.tokens.shape())?;
                 return check.floats("x", x, [order.token_count(), x.width()]).map(drop);
@@ -151,6 +162,7 @@ impl Source {
             _ => return Ok(()),
         };
         let (gate, _) = activation.split(x)?;
+        check.row_weights(weights.as_ref(), x.height())?;
         check.activations(&[("gate", Some(&gate)), ("dy", dy)], gate.shape()).map(drop)
     }
 

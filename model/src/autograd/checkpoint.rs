@@ -26,6 +26,7 @@ impl Tape<'_> {
         let x = Saved::keep(x);
         let y = self.record(y, move |backward, dy| {
             let mut tape = Tape::new(backward.ctx, Some(Recompute::None));
+            tape.is_replay = true;
             let (input, dinput) = Residual::from_input(x.take(backward.ctx)?);
             forward(&mut tape, input)?.into_gradient().send(&dy)?;
             tape.finish().run(backward)?;

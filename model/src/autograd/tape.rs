@@ -14,12 +14,14 @@ pub(crate) struct Tape<'a> {
     pub ctx: Ctx<'a>,
     /// The activation checkpointing policy. `None` in evaluation, which records nothing.
     recompute: Option<Recompute>,
+    /// Whether this is the second run of a checkpointed forward, whose result only serves to take a gradient.
+    pub(super) is_replay: bool,
     pub(super) steps: Vec<Step>,
 }
 
 impl<'a> Tape<'a> {
     pub fn new(ctx: Ctx<'a>, recompute: Option<Recompute>) -> Self {
-        Self { ctx, recompute, steps: Vec::new() }
+        Self { ctx, recompute, is_replay: false, steps: Vec::new() }
     }
 
     pub fn finish(self) -> Recording {
@@ -34,6 +36,11 @@ impl<'a> Tape<'a> {
     /// Whether a backward will follow this forward.
     pub fn is_recording(&self) -> bool {
         self.recompute.is_some()
+    }
+
+    /// Whether this forward is a replay under full recompute. Nothing then reads the value that it ends with.
+    pub fn is_replay(&self) -> bool {
+        self.is_replay
     }
 
     /// Whether the backward will compute the gradient of `id`. If not, an op saves nothing for that gradient.
@@ -65,7 +72,7 @@ impl<'a> Tape<'a> {
     }
 
     /// Records a backward step that belongs to no output.
-    pub(super) fn record_step(&mut self, step: impl FnOnce(&mut Backward) -> Result<()> + 'static) {
+    pub fn record_step(&mut self, step: impl FnOnce(&mut Backward) -> Result<()> + 'static) {
         if self.is_recording() {
             self.steps.push(Box::new(step));
         }

@@ -51,6 +51,13 @@ impl Var {
         Self { value, gradient, recompute: None }
     }
 
+    /// A second variable with this value, and the reader of its gradient. The op that reads this variable must add that
+    /// gradient to its own, which saves the pass over memory that a fork would take.
+    pub fn twin(&self) -> (Self, GradReader) {
+        let (twin, reader) = Self::new(self.value.clone());
+        (Self { recompute: self.recompute.clone(), ..twin }, reader)
+    }
+
     /// Whether [`Self::save`] would recompute the value instead of keeping it.
     pub fn is_recomputable(&self) -> bool {
         self.recompute.is_some()

@@ -2,7 +2,7 @@
 
 use primus_rt_collectives::{Axis, Reduce};
 use primus_rt_kernels::gemm::Gemm;
-use primus_rt_kernels::ops::{self, Balance, Permutation, Routes, Scoring};
+use primus_rt_kernels::ops::{self, Balance, Routes, Scoring};
 use primus_rt_kernels::{DType, Tensor};
 
 use super::router_tokens::RouterTokens;
@@ -41,8 +41,9 @@ impl Router {
 
 /// Each token's chosen experts, and their weights.
 pub(crate) struct Routing {
-    /// The permutation that sorts the choices by expert.
-    pub(super) order: Permutation,
+    pub(super) op: ops::Router,
+    /// The experts of each token: I32 `[tokens, top_k]`.
+    pub(super) choices: Tensor,
     /// The weight of each choice: `[tokens, top_k]`, in f32.
     pub(super) weights: Var,
 }
@@ -62,21 +63,24 @@ impl BalanceInputs {
 
 impl Tape<'_> {
     /// Chooses each token's experts. The backward adds the load-balancing loss's gradient to that of the weights.
-    pub fn route(&mut self, x: Var, router: Router, tokens: &TokenInfo) -> Result<Routing> {
+    ///
+    /// It also returns `x` again, for the experts. The backward adds to that variable's gradient in place, so its
+    /// reader must not share that gradient with another op.
+    pub fn route(&mut self, x: Var, router: Router, tokens: &TokenInfo) -> Result<(Routing, Var)> {
         let Router { op, weight, bias, id } = router;
         let ctx = self.ctx;
         let dtype = x.value.dtype();
         let logits = Gemm::forward(&x.value, &ctx.params.weight(weight)?).compute(DType::F32)?;
         let pins = id.and(tokens.router_tokens.as_ref()).and_then(|tokens| tokens.pins.clone());
         let routes = op.forward(&logits, pins.or(ctx.params.optional_weight(bias)?).as_ref())?;
-        let order = Permutation::sort(&routes.choices, op.experts)?;
         // Full recompute runs a forward twice but records it once, so each token is counted once.
         let balance = match (id, &tokens.router_tokens) {
             (Some(id), Some(tokens)) if self.is_recording() => count_load(ctx, op, id, &routes, tokens)?,
             _ => None,
         };
-        let choices = routes.choices;
+        let choices = routes.choices.clone();
         let logits = Saved::keep(logits);
+        let (again, experts_gradient) = x.twin();
         let (x, dx) = x.save();
         let x = self.trains(weight).then_some(x);
         let weights = self.record(routes.weights, move |backward, dweights| {
@@ -84,14 +88,28 @@ impl Tape<'_> {
             let dlogits = Tensor::empty(logits.device(), dtype, logits.height(), logits.width())?;
             let balance = balance.as_ref().map(BalanceInputs::operands);
             op.backward(&logits, &choices, &dweights, balance.as_ref(), &dlogits)?;
-            Gemm::input_grad(&dlogits, &backward.ctx.params.weight(weight)?).store(&dx.open()?)?;
+            let gradient = experts_gradient.take()?;
+            Gemm::input_grad(&dlogits, &backward.ctx.params.weight(weight)?).add_to(&gradient)?;
+            dx.send(gradient)?;
             let Some(x) = x else { return Ok(()) };
             backward.for_weights(move |ctx| {
                 let Some(dweight) = ctx.params.gradient(weight)? else { return Ok(()) };
                 Ok(Gemm::weight_grad(&dlogits, &x.take(ctx)?).add_to(&dweight)?)
             })
         });
-        Ok(Routing { order, weights })
+        Ok((Routing { op, choices: routes.choices, weights }, again))
+    }
+
+    /// Multiplies each token of `y` by its weight from a [gate](Router::gate).
+    pub fn apply_gate(&mut self, y: Var, gate: Routing) -> Result<Var> {
+        let scaled = ops::scale_rows(&y.value, &gate.weights.value)?;
+        let (y, dy) = y.keep();
+        let (weights, dweights) = gate.weights.keep();
+        Ok(self.record(scaled, move |backward, dscaled| {
+            let y = y.take(backward.ctx)?;
+            let weights = weights.take(backward.ctx)?;
+            Ok(ops::scale_rows_backward(&y, &weights, &dscaled, &dy.open()?, &dweights.open()?)?)
+        }))
     }
 }
 

@@ -150,6 +150,15 @@ impl Weight {
         Ok(Operands { plain: self.plain.map(|_| rest), ..self.gradient_copies(ctx, quantized)? })
     }
 
+    /// As [`Self::output_gradient`], for a gradient that is yet to be computed. If every row is quantized, the quantize
+    /// kernel computes it.
+    pub(super) fn output_gradient_of(self, ctx: Ctx, dy: Source) -> Result<Operands> {
+        if self.plain.is_some() {
+            return self.output_gradient(ctx, dy.stored()?);
+        }
+        self.gradient_copies(ctx, self.quantize(dy, self.gradient_quantizer(ctx)?, !self.transposes_input))
+    }
+
     /// The FP8 operand for a gradient that never exceeds the f32 in `bound`, and so needs no amax history.
     pub(super) fn quantize_bounded_gradient(self, ctx: Ctx, dy: Source, bound: &Tensor) -> Result<Operands> {
         let quantizer = self.recipe().map(|recipe| match recipe {

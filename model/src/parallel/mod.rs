@@ -15,6 +15,6 @@ mod row_collectives;
 mod tensor;
 
 pub(crate) use self::context::{BlockwiseAttention, Direction, RingAttention, TokenPlacement, ZigzagLayout};
-pub(crate) use self::expert::Dispatch;
+pub(crate) use self::expert::{RoundTrip, Sum};
 pub(crate) use self::row_collectives::{all_gather_rows, reduce_scatter_rows};
 pub(crate) use self::tensor::{SequenceParallel, SharedHeads};

@@ -17,6 +17,10 @@ impl Sublayer for Mlp {
         t.mlp(x, self.0)
     }
 
+    fn replay(&self, t: &mut Tape, x: LinearInput, _: &TokenInfo) -> Result<Var> {
+        t.mlp(x, self.0.without_output())
+    }
+
     fn input_projection(&self) -> Option<Linear> {
         Some(self.0.up)
     }

@@ -33,6 +33,11 @@ pub(crate) trait Sublayer: Send + Sync {
     /// Maps this rank's tokens `[T, D]` to the update of the residual stream.
     fn forward(&self, t: &mut Tape, x: LinearInput, tokens: &TokenInfo) -> Result<Var>;
 
+    /// As [`Self::forward`], where only the backward is wanted. The result's value may be left unwritten.
+    fn replay(&self, t: &mut Tape, x: LinearInput, tokens: &TokenInfo) -> Result<Var> {
+        self.forward(t, x, tokens)
+    }
+
     /// The column-parallel linear that alone reads `x`, if there is one. It lets FP8 fuse the norm in front into that
     /// linear's quantization, and changes no result.
     fn input_projection(&self) -> Option<Linear> {

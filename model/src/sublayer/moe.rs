@@ -31,21 +31,11 @@ struct Shared {
 
 impl Sublayer for Moe {
     fn forward(&self, t: &mut Tape, x: LinearInput, tokens: &TokenInfo) -> Result<Var> {
-        let (x, scored) = t.fork(x.into_var(t.ctx)?)?;
-        let routing = t.route(scored, self.router, tokens)?;
-        let Some(shared) = &self.shared else {
-            let x = self.enter_latent(t, x)?;
-            let dispatched = t.dispatch(x, routing)?;
-            let routed = t.experts(dispatched, self.experts)?;
-            return self.leave_latent(t, routed);
-        };
-        let (x, copy) = t.fork(x)?;
-        let x = self.enter_latent(t, x)?;
-        let dispatched = t.dispatch(x, routing)?;
-        let common = shared.forward(t, copy, tokens)?; // overlaps the all-to-all
-        let routed = t.experts(dispatched, self.experts)?;
-        let routed = self.leave_latent(t, routed)?;
-        t.add(routed, common)
+        self.run(t, x, tokens, true)
+    }
+
+    fn replay(&self, t: &mut Tape, x: LinearInput, tokens: &TokenInfo) -> Result<Var> {
+        self.run(t, x, tokens, false)
     }
 
     fn mixing_cost(&self, _: usize) -> f64 {
@@ -54,12 +44,16 @@ impl Sublayer for Moe {
 }
 
 impl Shared {
-    fn forward(&self, t: &mut Tape, x: Var, tokens: &TokenInfo) -> Result<Var> {
-        let Some(gate) = self.gate else { return self.mlp.forward(t, x.into(), tokens) };
-        let (x, scored) = t.fork(x)?;
-        let weights = t.route(scored, gate, tokens)?;
-        let y = self.mlp.forward(t, x.into(), tokens)?;
-        t.combine(y, weights)
+    fn forward(&self, t: &mut Tape, x: Var, tokens: &TokenInfo, has_output: bool) -> Result<Var> {
+        match self.gate {
+            Some(gate) => {
+                let (gate, x) = t.route(x, gate, tokens)?;
+                let y = self.mlp.forward(t, x.into(), tokens)?;
+                t.apply_gate(y, gate)
+            }
+            None if has_output => self.mlp.forward(t, x.into(), tokens),
+            None => self.mlp.replay(t, x.into(), tokens),
+        }
     }
 }
 
@@ -94,11 +88,22 @@ impl Moe {
         }
     }
 
-    fn enter_latent(&self, t: &mut Tape, x: Var) -> Result<Var> {
-        if let Some([into, _]) = self.latent { t.linear(x, into) } else { Ok(x) }
-    }
-
-    fn leave_latent(&self, t: &mut Tape, y: Var) -> Result<Var> {
-        if let Some([_, out_of]) = self.latent { t.linear(y, out_of) } else { Ok(y) }
+    /// The forward, which computes its result only if it `has_output`. The shared expert overlaps the all-to-all.
+    fn run(&self, t: &mut Tape, x: LinearInput, tokens: &TokenInfo, has_output: bool) -> Result<Var> {
+        let (routing, x) = t.route(x.into_var(t.ctx)?, self.router, tokens)?;
+        let Some([into, out_of]) = self.latent else {
+            let experts = if has_output { self.experts } else { self.experts.without_output() };
+            let (dispatched, x) = t.dispatch(x, routing, experts)?;
+            let common = self.shared.as_ref().map(|shared| shared.forward(t, x, tokens, has_output)).transpose()?;
+            return t.experts(dispatched, common);
+        };
+        let (x, copy) = if self.shared.is_some() { t.fork(x).map(|(x, copy)| (x, Some(copy)))? } else { (x, None) };
+        let latent = t.linear(x, into)?;
+        let (dispatched, _) = t.dispatch(latent, routing, self.experts)?;
+        let shared = self.shared.as_ref().zip(copy);
+        let common = shared.map(|(shared, x)| shared.forward(t, x, tokens, has_output)).transpose()?;
+        let routed = t.experts(dispatched, None)?;
+        let y = t.linear(routed, out_of)?;
+        if let Some(common) = common { t.add(y, common) } else { Ok(y) }
     }
 }

@@ -7,9 +7,9 @@ use super::*;
 
 const DOCUMENTS: &[usize] = &[20, 1, 8];
 const BOTH: Balancing = Balancing { sequence_weight: 20.0, bias_update: 0.01 };
-const BIAS: &str = "model.layers.0.mlp.gate.e_score_correction_bias";
+pub(super) const BIAS: &str = "model.layers.0.mlp.gate.e_score_correction_bias";
 
-fn with_experts(layers: usize, moe: Value) -> Model {
+pub(super) fn with_experts(layers: usize, moe: Value) -> Model {
     model(json!({
         "hidden_size": 20, "layers": layers, "mlp_size": 9, "init_std": 0.2, "norm_eps": 0.01, "learned_positions": 70,
         "pattern": ["attention"], "attention": {"heads": 12, "head_dim": 2}, "moe": moe,
@@ -51,11 +51,13 @@ fn balanced_experts_match_in_every_layout() {
         "ring=2 ulysses=2 ep=2 tp=2 zero=3",
         "pp=2 tp=2 dp=2 ring=2 ep=4",
         "pp=3 dp=2 zero=3",
+        "dp=4 ep=4 ranks_per_node=2",
+        "dp=4 ep=4 tp=2 ranks_per_node=3 zero=3",
     ];
     for model in [sigmoid(), softmax()] {
         check_balanced(&model, DOCUMENTS, BOTH, &layouts);
     }
-    check_balanced(&sigmoid(), &[3, 1], BOTH, &["ring=3 ep=3 tp=2"]);
+    check_balanced(&sigmoid(), &[3, 1], BOTH, &["ring=3 ep=3 tp=2", "dp=2 ring=3 ep=6 ranks_per_node=4"]);
     check_balanced(&with_experts(2, json!({"every": 2})), DOCUMENTS, Balancing::default(), &["dp=2 ep=2 tp=2"]);
 }
 
@@ -64,7 +66,7 @@ fn recompute_overlap_and_late_weight_gradients_change_no_bit_and_no_count() {
     for (model, layout, fp8) in [
         (sigmoid(), "", None),
         (softmax(), "tp=2 dp=2 ep=2 pp=2 zero=3", None),
-        (sigmoid(), "dp=2 ep=2", Some(Fp8Recipe::Delayed)),
+        (sigmoid(), "dp=4 ep=4 ranks_per_node=3", Some(Fp8Recipe::Delayed)),
         (softmax(), "dp=4 ep=2 zero=3", Some(Fp8Recipe::Mx)),
     ] {
         let plain = Setting { precision: DType::Bf16, fp8, documents: DOCUMENTS, balancing: BOTH, ..setting(layout) };

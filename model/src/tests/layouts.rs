@@ -31,6 +31,7 @@ pub(super) fn twelve_heads(tied: bool) -> Model {
 pub(super) struct Setting {
     pub dp: usize,
     pub layout: Layout,
+    pub ranks_per_node: Option<usize>,
     pub zero: Zero,
     pub recompute: Recompute,
     pub precision: DType,
@@ -61,6 +62,7 @@ pub(super) fn setting(words: &str) -> Setting {
     Setting {
         dp: degree("dp"),
         layout,
+        ranks_per_node: keys.get("ranks_per_node").copied(),
         zero,
         recompute,
         precision,
@@ -91,7 +93,7 @@ impl Setting {
     }
 
     pub fn rank(self, model: &Model, device: &Device, world: &Mesh) -> Result<(Rank, Mesh)> {
-        let mesh = world.with_layout(self.layout)?;
+        let mesh = world.with_layout(self.layout)?.with_ranks_per_node(self.ranks_per_node.unwrap_or(usize::MAX));
         let mut options = StageOptions::new(self.precision, Purpose::Train);
         let mesh = if self.overlap { mesh } else { mesh.without_overlap() };
         options.zero = self.zero;

@@ -92,10 +92,11 @@ fn a_lone_expert_has_the_gradients_of_a_dense_mlp() -> Result<()> {
 
 #[test]
 fn mxfp8_scales_do_not_depend_on_who_holds_an_expert() {
-    let [whole, cut] = ["dp=2", "dp=2 ep=2"].map(|layout| gradients(rounded(Some(Fp8Recipe::Mx), layout), false));
+    let layouts = ["dp=4", "dp=4 ep=2", "dp=4 ep=4 ranks_per_node=3"];
+    let [whole, cut, relayed] = layouts.map(|layout| gradients(rounded(Some(Fp8Recipe::Mx), layout), false));
     // These gradients have passed through the experts. The experts' own differ, since they sum over other tokens.
     for name in whole.keys().filter(|name| !name.contains(".experts.")) {
-        assert!(whole[name] == cut[name], "{name}");
+        assert!(whole[name] == cut[name] && whole[name] == relayed[name], "{name}");
     }
 }
 

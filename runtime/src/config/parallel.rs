@@ -37,6 +37,8 @@ pub struct Parallel {
     /// The number of chunks of the model on each pipeline rank.
     pub virtual_stages: usize,
     pub(crate) exchange: Exchange,
+    /// The number of consecutive ranks that make a node, unless the ranks' hosts say.
+    pub ranks_per_node: Option<usize>,
     /// The ZeRO level. Level 3 is FSDP.
     pub zero: Zero,
     /// Whether collectives overlap with computation.
@@ -71,6 +73,7 @@ impl Parallel {
             schedule,
             virtual_stages,
             exchange: Exchange { code, custom: custom::options(reader) },
+            ranks_per_node: reader.optional("parallel.ranks_per_node", whole(1..=MAX_DEGREE)),
             zero: ZERO_LEVELS[reader.or("parallel.zero", whole(1..=ZERO_LEVELS.len()), 1) - 1],
             overlap: reader.or("parallel.overlap", flag(), true),
             timeout: Duration::from_secs_f64(reader.or("parallel.timeout_s", number(0.001..=MAX_SECONDS), 600.0)),
@@ -143,6 +146,7 @@ impl Parallel {
     /// Arranges the ranks of `mesh` in this layout. Every rank must call it.
     pub fn arrange(&self, mesh: &Mesh) -> Result<Mesh> {
         let mesh = mesh.with_layout(self.layout)?;
+        let mesh = if let Some(count) = self.ranks_per_node { mesh.with_ranks_per_node(count) } else { mesh };
         Ok(if self.overlap { mesh } else { mesh.without_overlap() })
     }
 

@@ -61,7 +61,7 @@ impl Workload<'_> {
     /// The same workload on a meta device and mesh, which track memory and traffic but compute nothing.
     pub(crate) fn to_meta(&self) -> Result<Self> {
         let world = self.mesh.world();
-        let mesh = self.parallel.arrange(&Mesh::meta(world.size(), world.rank())?)?;
+        let mesh = self.parallel.arrange(&Mesh::meta(world.size(), world.rank())?.with_nodes_of(&self.mesh))?;
         Ok(Self { device: self.device.to_meta(), mesh, ..self.clone() })
     }
 

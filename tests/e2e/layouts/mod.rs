@@ -115,8 +115,9 @@ impl Dice {
             if divides && chunks <= stages && (4..=16).contains(&degrees.iter().product::<usize>()) {
                 return Setup::new(&format!(
                     "dp={dp} tp={tp} pp={pp} ulysses={ulysses} ring={ring} replicas={replicas} zero={zero} {schedule} \
-                     ep={ep} micro_batch={micro_batch} recompute={recompute} overlap={}",
-                    self.pick(&[true, true, false])
+                     ep={ep} micro_batch={micro_batch} recompute={recompute} overlap={} ranks_per_node={}",
+                    self.pick(&[true, true, false]),
+                    self.pick(&[2, 3, 4, 5, 16])
                 ));
             }
         }

@@ -3,7 +3,7 @@
 use super::{LENGTH, TOKENS, gradient_of};
 use crate::check::random::Random;
 use crate::gemm::Gemm;
-use crate::ops::{self, Groups, MlpActivation, Permutation, Router, Routes, Scoring};
+use crate::ops::{self, Destinations, Groups, MlpActivation, Permutation, Router, Routes, Scoring};
 use crate::quantize::{Element, Quantizer, Scaling};
 use crate::{DType, Device, Result, Tensor, padded};
 
@@ -21,24 +21,32 @@ impl Mlp {
         Ok(Self { experts, grads: [gradient_of(&weights[0])?, gradient_of(&weights[1])?], weights })
     }
 
-    /// Returns the input, `gate | up`, their SwiGLU, and the output.
-    pub fn forward(&self, x: &Tensor, groups: Option<&Groups>) -> Result<[Tensor; 4]> {
+    /// Returns the output and what the backward needs. `experts` are each expert's rows, and the weight of each row.
+    pub fn forward(&self, x: &Tensor, experts: Option<(&Groups, &Tensor)>) -> Result<(Tensor, [Tensor; 3])> {
         let [up, down] = &self.weights;
+        let (groups, weights) = experts.unzip();
         let gemm = Gemm::forward(x, up).grouped(groups, up.height() / self.experts);
-        let (z, inner) = gemm.activate(None, MlpActivation::SWIGLU, None)?;
+        let (z, inner) = gemm.weighted_activate(None, MlpActivation::SWIGLU, weights, None)?;
         let inner = inner.into_plain()?;
         let y = Gemm::forward(&inner, down).grouped(groups, x.width()).compute(x.dtype())?;
-        Ok([x.clone(), z, inner, y])
+        Ok((y, [x.clone(), z, inner]))
     }
 
-    /// Returns the input's gradient.
-    pub fn backward(&self, [x, z, inner, _]: &[Tensor; 4], dy: &Tensor, groups: Option<&Groups>) -> Result<Tensor> {
+    /// Returns the gradients of the input, and of the rows' weights.
+    pub fn backward(
+        &self,
+        [x, z, inner]: &[Tensor; 3],
+        dy: &Tensor,
+        experts: Option<(&Groups, &Tensor)>,
+    ) -> Result<(Tensor, Option<Tensor>)> {
         let [up, down] = &self.weights;
+        let (groups, weights) = experts.unzip();
         Gemm::weight_grad(dy, inner).grouped(groups, dy.width()).add_to(&self.grads[1])?;
         let gemm = Gemm::input_grad(dy, down).grouped(groups, dy.width());
-        let dz = gemm.activation_grad(MlpActivation::SWIGLU, z.clone(), None)?.into_plain()?;
+        let (dz, dweights) = gemm.weighted_activation_grad(MlpActivation::SWIGLU, weights, z.clone(), None)?;
+        let dz = dz.into_plain()?;
         Gemm::weight_grad(&dz, x).grouped(groups, dz.width()).add_to(&self.grads[0])?;
-        Gemm::input_grad(&dz, up).grouped(groups, dz.width()).compute(x.dtype())
+        Ok((Gemm::input_grad(&dz, up).grouped(groups, dz.width()).compute(x.dtype())?, dweights))
     }
 }
 
@@ -57,7 +65,9 @@ pub(crate) struct Mixed {
     logits: Tensor,
     routes: Routes,
     sorted: Permutation,
-    rows: [Tensor; 4],
+    /// The weight of each row.
+    weights: Tensor,
+    saved: [Tensor; 3],
 }
 
 impl Mixture {
@@ -81,27 +91,29 @@ impl Mixture {
         // A training pass counts its choices, for the metrics.
         let load = self.router.load(&routes, &Tensor::zeros(x.device(), DType::I32, x.height(), 1)?, 1)?;
         ops::add_column_sums(&load.counts, &self.counts)?;
-        let rows = self.experts.forward(&sorted.permute(x)?, Some(sorted.groups()))?;
-        Ok(Mixed { y: sorted.combine(&rows[3], &routes.weights)?, logits, routes, sorted, rows })
+        let weights = sorted.permute_weights(&routes.weights)?;
+        let (rows, saved) = self.experts.forward(&sorted.permute(x)?, Some((sorted.groups(), &weights)))?;
+        let y = x.empty_like()?;
+        sorted.unpermute(&rows, None, &y)?;
+        Ok(Mixed { y, logits, routes, sorted, weights, saved })
     }
 
     /// Returns the input's gradient.
     pub fn backward(
         &self,
         x: &Tensor,
-        Mixed { logits, routes, sorted, rows, .. }: &Mixed,
+        Mixed { logits, routes, sorted, weights, saved, .. }: &Mixed,
         dy: &Tensor,
     ) -> Result<Tensor> {
-        let drows = rows[3].empty_like()?;
         let dweights = routes.weights.empty_like()?;
         let dx = x.empty_like()?;
-        sorted.combine_backward(&rows[3], &routes.weights, dy, &drows, &dweights)?;
-        sorted.unpermute(&self.experts.backward(rows, &drows, Some(sorted.groups()))?, &dx)?;
+        let (drows, of_rows) = self.experts.backward(saved, &sorted.permute(dy)?, Some((sorted.groups(), weights)))?;
+        sorted.unpermute(&drows, None, &dx)?;
+        of_rows.map(|of_rows| sorted.unpermute_weights(&of_rows, &dweights)).transpose()?;
         let dlogits = Tensor::empty(x.device(), x.dtype(), x.height(), logits.width())?;
         self.router.backward(logits, &routes.choices, &dweights, None, &dlogits)?;
         Gemm::weight_grad(&dlogits, x).add_to(&self.dweight)?;
-        let scored = Gemm::input_grad(&dlogits, &self.weight).compute(x.dtype())?;
-        ops::sum(&dx, &scored)
+        Gemm::input_grad(&dlogits, &self.weight).add_to(&dx).map(|()| dx)
     }
 }
 
@@ -121,14 +133,31 @@ pub(super) fn mixture(device: &Device) -> Result<Vec<Tensor>> {
 pub(super) fn rounded_rows(device: &Device) -> Result<Vec<Tensor>> {
     let quantizer = Quantizer { element: Element::E4M3, scaling: Scaling::Mx, seen: None };
     let x = Random::new(device).bf16(TOKENS, 48)?;
-    let sorted = Permutation::regroup(device, &[37, 0, TOKENS - 37], 3)?;
+    let sorted = Permutation::of_counts(device, &[37, 0, TOKENS - 37])?;
     Ok(vec![quantizer.round_columnwise(&x.into(), Some(sorted.groups()))?])
 }
 
-/// The case of a single expert, whose rows need no sorting.
-pub(super) fn single(device: &Device) -> Result<Vec<Tensor>> {
-    let sorted = Permutation::regroup(device, &[100, TOKENS - 100], 1)?;
-    Ok(vec![sorted.permute(&Random::new(device).bf16(TOKENS, 48)?)?, sorted.counts().clone()])
+/// Counts the tokens for three of four ranks, and sends them there and back in FP8.
+pub(super) fn dispatch(device: &Device) -> Result<Vec<Tensor>> {
+    let choices = Vec::from_iter((0..3 * TOKENS).map(|choice| (choice * choice % 11) as i32));
+    let choices = Tensor::from_i32(device, &choices)?.reshape(TOKENS, 3)?;
+    let ranks = Destinations::new(device, 3, (0..12).map(|expert| (expert < 9).then_some(expert / 3)))?;
+    let counts = Tensor::empty(device, DType::I32, 2, 3)?;
+    ranks.count(&choices, &counts.rows(0..1)?, Some(&counts.rows(1..2)?))?;
+    let counts = Vec::from_iter(counts.download_i32()?.wait()?.into_iter().map(|count| count as f32));
+    let rows = counts[..3].iter().sum::<f32>() as usize;
+    let x = Random::new(device).bf16(TOKENS, 48)?;
+    let mut results = vec![Tensor::from_f32(device, DType::F32, 2, 3, &counts)?];
+    for (order, scaling) in
+        [(ranks.sort(&choices, rows)?, Scaling::Mx), (ranks.sort_made_up(&choices, 500)?, Scaling::Current)]
+    {
+        let quantizer = Quantizer { element: Element::E4M3, scaling, seen: None };
+        let arrived = quantizer.decode_rows(&order.permute(&quantizer.encode_rows(&x)?)?, x.width())?;
+        let y = x.empty_like()?;
+        order.unpermute(&arrived, Some(&x), &y)?;
+        results.push(y);
+    }
+    Ok(results)
 }
 
 pub(super) fn balanced_router(device: &Device) -> Result<Vec<Tensor>> {

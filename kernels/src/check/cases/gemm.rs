@@ -98,19 +98,22 @@ pub(super) fn epilogues(device: &Device, activation: MlpActivation) -> Result<Ve
 pub(super) fn quantized_activations(device: &Device) -> Result<Vec<Tensor>> {
     let mut random = Random::new(device);
     let z = random.bf16(TOKENS, 160)?;
-    let y = Source::activation(MlpActivation::SWIGLU, z.clone());
-    let dz = Source::activation_grad(MlpActivation::SWIGLU, z, random.bf16(TOKENS, 80)?);
+    let dy = random.bf16(TOKENS, 80)?;
+    let weights = random.f32(TOKENS, 1, |x| x)?;
+    let dweights = MlpActivation::SWIGLU.weights_grad(&z, &dy)?;
+    let y = Source::activation(MlpActivation::SWIGLU, z.clone()).weighted(Some(&weights));
+    let dz = Source::activation_grad(MlpActivation::SWIGLU, z, dy);
     let y = QuantizedTensor::new(y, measuring(Element::E4M3));
     let dz = QuantizedTensor::new(dz, measuring(Element::E5M2));
     let out = Tensor::zeros(device, DType::F32, 160, 80)?;
-    Gemm::weight_grad(&dz, &y).add_to(&out).map(|()| vec![out])
+    Gemm::weight_grad(&dz, &y).add_to(&out).map(|()| vec![out, dweights])
 }
 
 /// All six GEMMs of an MLP, or of three experts.
 pub(super) fn fp8_mlp(device: &Device, has_experts: bool) -> Result<Vec<Tensor>> {
     const HIDDEN: usize = 144;
     const WIDTH: usize = 80;
-    let sorted = Permutation::regroup(device, &[37, 0, TOKENS - 37], 3)?;
+    let sorted = Permutation::of_counts(device, &[37, 0, TOKENS - 37])?;
     let groups = has_experts.then(|| sorted.groups());
     let experts = if has_experts { 3 } else { 1 };
     let mut random = Random::new(device);
@@ -127,17 +130,21 @@ pub(super) fn fp8_mlp(device: &Device, has_experts: bool) -> Result<Vec<Tensor>>
     };
 
     let gemm = Gemm::forward(&x, &up).grouped(groups, 2 * WIDTH);
-    let (z, inner) = gemm.activate(None, MlpActivation::SWIGLU, Some(measuring(Element::E4M3)))?;
+    let weights = has_experts.then(|| random.f32(TOKENS, 1, |x| x)).transpose()?;
+    let weights = weights.as_ref();
+    let (z, inner) = gemm.weighted_activate(None, MlpActivation::SWIGLU, weights, Some(measuring(Element::E4M3)))?;
     let inner = quantized(inner)?;
     let y = Tensor::zeros(device, DType::Bf16, TOKENS, HIDDEN)?;
     Gemm::forward(&inner, &down).grouped(groups, HIDDEN).store(&y)?;
     let gemm = Gemm::input_grad(&dy, &down).grouped(groups, HIDDEN);
-    let dz = quantized(gemm.activation_grad(MlpActivation::SWIGLU, z.clone(), Some(measuring(Element::E5M2)))?)?;
+    let (dz, dweights) =
+        gemm.weighted_activation_grad(MlpActivation::SWIGLU, weights, z.clone(), Some(measuring(Element::E5M2)))?;
+    let dz = quantized(dz)?;
     Gemm::weight_grad(&dy, &inner).grouped(groups, HIDDEN).add_to(&ddown)?;
     Gemm::weight_grad(&dz, &x).grouped(groups, 2 * WIDTH).add_to(&dup)?;
     let dx = Tensor::zeros(device, DType::Bf16, TOKENS, HIDDEN)?;
     Gemm::input_grad(&dz, &up).grouped(groups, 2 * WIDTH).store(&dx)?;
-    Ok(vec![z, y, dx, dup, ddown])
+    Ok([z, y, dx, dup, ddown].into_iter().chain(dweights).collect())
 }
 
 pub(super) fn fp8_logits(device: &Device) -> Result<Vec<Tensor>> {

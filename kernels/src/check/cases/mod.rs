@@ -54,7 +54,7 @@ pub(crate) const ALL: [(&str, Case); 48] = [
     ("join_heads", join_heads),
     ("experts", experts::mixture),
     ("mxfp8 experts", experts::rounded_rows),
-    ("a single expert", experts::single),
+    ("tokens for other ranks", experts::dispatch),
     ("balanced router", experts::balanced_router),
     ("cross_entropy", cross_entropy),
     ("cross_entropy with its head", gemm::head),
@@ -92,7 +92,12 @@ fn bias(device: &Device) -> Result<Vec<Tensor>> {
 
 fn scale_rows(device: &Device) -> Result<Vec<Tensor>> {
     let mut random = Random::new(device);
-    Ok(vec![ops::scale_rows(&random.bf16(TOKENS, 80)?, &random.f32(TOKENS, 1, |x| x)?)?])
+    let x = random.bf16(TOKENS, 80)?;
+    let factors = random.f32(TOKENS, 1, |x| x)?;
+    let dx = x.empty_like()?;
+    let dfactors = factors.empty_like()?;
+    ops::scale_rows_backward(&x, &factors, &random.bf16(TOKENS, 80)?, &dx, &dfactors)?;
+    Ok(vec![ops::scale_rows(&x, &factors)?, dx, dfactors])
 }
 
 fn transfer(device: &Device) -> Result<Vec<Tensor>> {

@@ -59,6 +59,8 @@ struct State {
     blas: Mutex<Blas>,
     timeline: Timeline,
     stream: Stream,
+    /// A stream for copies to the host that must not wait for all of the compute stream.
+    downloads: Stream,
     context: Arc<Context>,
 }
 
@@ -89,6 +91,7 @@ impl Gpu {
             blas: Mutex::new(Blas::new(&limits)?),
             timeline: Timeline::default(),
             stream,
+            downloads: Stream::new(&context)?,
             architecture,
             context,
         })))
@@ -177,6 +180,14 @@ impl Gpu {
         self.0.release(&mut pool).map(|()| pool.reset_peak())
     }
 
+    pub(crate) fn defragment(&self) -> Result<()> {
+        lock(&self.0.pool).merge_if_grown(|addresses, bytes| {
+            self.0.stream.synchronize()?;
+            addresses.into_iter().try_for_each(|address| self.0.context.free(address))?;
+            self.0.context.allocate(bytes)
+        })
+    }
+
     pub(crate) fn peak_flops(&self) -> Option<f64> {
         vendor::peak_flops(self.name())
     }
@@ -206,6 +217,13 @@ impl Gpu {
 
     pub(crate) fn upload(&self, bytes: &[u8], address: u64) -> Result<()> {
         lock(&self.0.staging).upload(&self.0.context, self.stream(), bytes, address)
+    }
+
+    /// Copies from the device as soon as the compute stream has passed `event`, and blocks until then.
+    pub(crate) fn download_after(&self, event: &Event, address: u64, bytes: &mut [u8]) -> Result<()> {
+        self.0.stream.flush()?;
+        self.0.downloads.wait(event)?;
+        self.0.downloads.download(address, bytes)
     }
 
     pub(crate) fn precompile(&self, programs: &[Program]) -> Result<()> {

@@ -1,5 +1,6 @@
-// The GEMM with a linear layer's epilogues: a bias, an activation with or without a gate, that activation's gradient,
-// and quantizing the result to FP8. They compose by the constants BIAS_ADDED, ACTIVATION, GATED and QUANTIZES.
+// The GEMM with a linear layer's epilogues: a bias, an activation with or without a gate, a weight for each of its
+// rows, their gradients, and quantizing the result to FP8. They compose by the constants BIAS_ADDED, ACTIVATION, GATED,
+// WEIGHTED and QUANTIZES.
 // Contract: the pre-activation z is `gate | up` if GATED, with `problem.n` columns in each. Every value is rounded to
 //           bf16 wherever the separate kernels would store it, so the bits are those of `activate.cu` and
 //           `quantize.cu`.
@@ -45,10 +46,11 @@ struct Result {
     }
 };
 
-// result = acc + bias, or with an ACTIVATION: z = acc + bias and result = activation(z).
+// result = acc + bias, or with an ACTIVATION: z = acc + bias and result = activation(z) × the row's weight.
 struct Forward : EpilogueDefaults {
     int width;
     const float* bias;
+    const float* weights;
     Matrix<bf16> z;
     Result result;
     Floats<VECTOR> biases[B_PARTS];
@@ -60,7 +62,9 @@ struct Forward : EpilogueDefaults {
         }
     }
 
-    void apply(Vector (&acc)[B_PARTS], NoInputs, int row, int col, bool inside) {
+    float load(int row, int) const { return WEIGHTED ? weights[row] : 1; }
+
+    void apply(Vector (&acc)[B_PARTS], float weight, int row, int col, bool inside) {
         Floats<VECTOR> values;
         UNROLL for (int part = 0; part < B_PARTS; part++) {
             if constexpr (BIAS_ADDED) {
@@ -72,6 +76,7 @@ struct Forward : EpilogueDefaults {
         UNROLL for (int i = 0; i < VECTOR; i++) {
             const float value = ACTIVATION ? activation<ACTIVATION>(acc[0][i]).value : acc[0][i];
             values[i] = B_PARTS == 2 ? value * acc[B_PARTS - 1][i] : value;
+            if constexpr (WEIGHTED) values[i] *= weight;
         }
         result.store(values, row, col, inside);
     }
@@ -79,15 +84,19 @@ struct Forward : EpilogueDefaults {
     void finish() const { result.finish(); }
 };
 
-// result = the gradient of z, where acc is that of activation(z).
+// result = the gradient of z, where acc is that of activation(z) × the row's weight.
 struct Backward : EpilogueDefaults {
+    static constexpr int SUMMED_COLUMNS = 128;
     static constexpr bool LOADS_ROWS = true;
     struct Inputs {
         Vector z, up;
+        float weight;
     };
 
     int width;
     Matrix<const bf16> z;
+    const float* weights;
+    Matrix<float> dweights;  // [spans, rows]: the weights' gradient, summed over each span of SUMMED_COLUMNS.
     Result result;
 
     void begin(int) { result.begin(); }
@@ -97,18 +106,28 @@ struct Backward : EpilogueDefaults {
 
     Inputs load(int row, int col) const {
         const bf16* first = z.row(row) + col;
-        return {load_streaming(first), GATED ? load_streaming(first + width) : Vector{}};
+        return {load_streaming(first), GATED ? load_streaming(first + width) : Vector{}, WEIGHTED ? weights[row] : 1};
     }
 
     void apply(const Vector (&dy)[B_PARTS], const Inputs& inputs, int row, int col, bool inside) {
         Floats<VECTOR> dz, dup;
+        float dweight = 0;
         UNROLL for (int i = 0; i < VECTOR; i++) {
             const Curve curve = activation<ACTIVATION>(inputs.z[i]);
             dz[i] = dy[0][i] * curve.slope * (GATED ? inputs.up[i] : 1);
             dup[i] = dy[0][i] * curve.value;
+            if constexpr (WEIGHTED) {
+                dweight += dup[i] * (GATED ? inputs.up[i] : 1);
+                dz[i] *= inputs.weight;
+                dup[i] *= inputs.weight;
+            }
         }
         result.store(dz, row, col, inside);
         if constexpr (GATED) result.store(dup, row, width + col, inside);
+        if constexpr (WEIGHTED) {
+            dweight = reduce<SUMMED_COLUMNS / VECTOR>(inside ? dweight : 0.0f, Add{});
+            if (inside && col % SUMMED_COLUMNS == 0) dweights.row(col / SUMMED_COLUMNS)[row] = dweight;
+        }
     }
 
     void finish() const { result.finish(); }
@@ -118,15 +137,18 @@ struct Backward : EpilogueDefaults {
 
 // Profiles tell the epilogues apart by the kernel's name.
 #if BACKWARD
-CLUSTER_KERNEL(THREADS) gemm_activation_grad(GEMM_PARAMETERS, Matrix<const bf16> z, RESULT_PARAMETERS) {
-    run_gemm(GEMM_ARGUMENTS, Staged<Backward>{problem, {{}, problem.n, z, {out, expected, scale, seen}}});
+CLUSTER_KERNEL(THREADS) gemm_activation_grad(GEMM_PARAMETERS, Matrix<const bf16> z, const float* weights,
+                                             Matrix<float> dweights, RESULT_PARAMETERS) {
+    run_gemm(GEMM_ARGUMENTS,
+             Staged<Backward>{problem, {{}, problem.n, z, weights, dweights, {out, expected, scale, seen}}});
 }
 #elif ACTIVATION
-CLUSTER_KERNEL(THREADS) gemm_activation(GEMM_PARAMETERS, const float* bias, Matrix<bf16> z, RESULT_PARAMETERS) {
-    run_gemm(GEMM_ARGUMENTS, Staged<Forward>{problem, {{}, problem.n, bias, z, {out, expected, scale, seen}}});
+CLUSTER_KERNEL(THREADS) gemm_activation(GEMM_PARAMETERS, const float* bias, const float* weights, Matrix<bf16> z,
+                                        RESULT_PARAMETERS) {
+    run_gemm(GEMM_ARGUMENTS, Staged<Forward>{problem, {{}, problem.n, bias, weights, z, {out, expected, scale, seen}}});
 }
 #else
 CLUSTER_KERNEL(THREADS) gemm_store(GEMM_PARAMETERS, const float* bias, Matrix<bf16> out) {
-    run_gemm(GEMM_ARGUMENTS, Staged<Forward>{problem, {{}, problem.n, bias, {}, {out}}});
+    run_gemm(GEMM_ARGUMENTS, Staged<Forward>{problem, {{}, problem.n, bias, nullptr, {}, {out}}});
 }
 #endif

@@ -37,6 +37,8 @@ const FAST_ACCUMULATION_TERMS: usize = 8192;
 const FUSED_BIAS_TERMS: usize = 4096;
 /// The size of a `Span` in `hopper_epilogue_softmax.cu`: one tile's partial softmax sum for a row, with its shift.
 const SPAN_BYTES: usize = 8;
+/// As in `hopper_epilogue_linear.cu`: the columns that make one partial sum of the gradient of a row's weight.
+const SUMMED_COLUMNS: usize = 128;
 
 /// Whether the kernel can multiply these inputs.
 pub(super) fn takes(inputs: &Inputs) -> bool {
@@ -69,30 +71,58 @@ pub(super) enum Output<'a> {
     },
 }
 
+/// The weights of an activation's rows, and the partial sums of their gradient that the backward epilogue writes.
+pub(super) struct RowWeights<'a> {
+    values: &'a Tensor,
+    /// f32 `[spans, rows]`, where a span is `SUMMED_COLUMNS` of a row. A tile is one span or two.
+    partial_sums: Tensor,
+}
+
+impl<'a> RowWeights<'a> {
+    pub fn new(inputs: &Inputs, values: &'a Tensor) -> Result<Self> {
+        let partial_sums = Tensor::empty(inputs.device(), DType::F32, inputs.n.div_ceil(SUMMED_COLUMNS), inputs.m)?;
+        Ok(Self { values, partial_sums })
+    }
+
+    /// The weights' gradient, once the GEMM has been launched.
+    pub fn gradient(self) -> Result<Tensor> {
+        let gradient = Tensor::zeros(self.values.device(), DType::F32, self.values.height(), 1)?;
+        add_column_sums(&self.partial_sums, &gradient).map(|()| gradient)
+    }
+}
+
 /// Sets `out` to the GEMM's result plus any bias.
 pub(super) fn store(inputs: &Inputs, bias: Option<&Tensor>, out: &Tensor) -> Result<()> {
-    let defines = &linear_defines(bias.is_some(), None, false, Output::Bf16(out));
+    let defines = &linear_defines(bias.is_some(), None, false, false, Output::Bf16(out));
     let arguments = arguments![bias, out];
     launch_linear(inputs, "gemm_store", defines, arguments, 1, out.bytes())
 }
 
-/// Sets `z` to the GEMM's result plus any bias, and `output` to `activation(z)`.
+/// Sets `z` to the GEMM's result plus any bias, and `output` to `activation(z)` times any `weights` of its rows.
 pub(super) fn activate(
     inputs: &Inputs,
     bias: Option<&Tensor>,
     activation: MlpActivation,
+    weights: Option<&Tensor>,
     z: &Tensor,
     output: Output,
 ) -> Result<()> {
-    let defines = &linear_defines(bias.is_some(), Some(activation), false, output);
-    let arguments = &[&arguments![bias, z][..], &output.arguments()].concat();
+    let defines = &linear_defines(bias.is_some(), Some(activation), weights.is_some(), false, output);
+    let arguments = &[&arguments![bias, weights, z][..], &output.arguments()].concat();
     launch_linear(inputs, "gemm_activation", defines, arguments, activation.parts(), tensor_bytes(arguments))
 }
 
 /// Sets `output` to the gradient of `z`, where the GEMM's result is the gradient of `activation(z)`.
-pub(super) fn activation_grad(inputs: &Inputs, activation: MlpActivation, z: &Tensor, output: Output) -> Result<()> {
-    let defines = &linear_defines(false, Some(activation), true, output);
-    let arguments = &[&arguments![z][..], &output.arguments()].concat();
+pub(super) fn activation_grad(
+    inputs: &Inputs,
+    activation: MlpActivation,
+    weights: Option<&RowWeights>,
+    z: &Tensor,
+    output: Output,
+) -> Result<()> {
+    let defines = &linear_defines(false, Some(activation), weights.is_some(), true, output);
+    let (weights, partial_sums) = weights.map(|weights| (weights.values, &weights.partial_sums)).unzip();
+    let arguments = &[&arguments![z, weights, partial_sums][..], &output.arguments()].concat();
     launch_linear(inputs, "gemm_activation_grad", defines, arguments, 1, tensor_bytes(arguments))
 }
 
@@ -185,6 +215,7 @@ fn launch_linear(
 fn linear_defines(
     has_bias: bool,
     activation: Option<MlpActivation>,
+    is_weighted: bool,
     is_backward: bool,
     output: Output,
 ) -> Vec<(&'static str, usize)> {
@@ -193,10 +224,11 @@ fn linear_defines(
         ("BIAS_ADDED", has_bias.into()),
         ("ACTIVATION", activation.map_or(0, |activation| activation.function.gpu_code())),
         ("GATED", activation.is_some_and(|activation| activation.gated).into()),
+        ("WEIGHTED", is_weighted.into()),
         ("BACKWARD", is_backward.into()),
         ("QUANTIZES", element.is_some().into()),
     ];
-    [defines, fp8_defines(element.unwrap_or(Element::E4M3))].concat()
+    [&defines[..], &fp8_defines(element.unwrap_or(Element::E4M3))].concat()
 }
 
 fn tensor_bytes(arguments: &[Argument]) -> usize {

@@ -35,7 +35,7 @@ fn matches_twin(t: &mut Trial, &(counts, [inputs, outputs]): &Case) -> Result<()
     let stored = outputs.next_multiple_of(32);
     let stacked = counts.len() * stored;
     let expert: Vec<_> = counts.iter().enumerate().flat_map(|(expert, &count)| vec![expert; count]).collect();
-    let sorted = Permutation::regroup(&t.device, counts, counts.len())?;
+    let sorted = Permutation::of_counts(&t.device, counts)?;
     let groups = Some(sorted.groups());
     let x = t.input(rows, narrow, -1.0..1.0)?;
     let dy = t.input(rows, wide, -1.0..1.0)?;
@@ -67,8 +67,7 @@ fn matches_twin(t: &mut Trial, &(counts, [inputs, outputs]): &Case) -> Result<()
 #[test]
 fn weights_that_the_experts_cannot_share_are_refused() -> Result<()> {
     let cpu = Device::cpu();
-    let experts = 3;
-    let sorted = Permutation::regroup(&cpu, &[1; 3], experts)?;
+    let sorted = Permutation::of_counts(&cpu, &[1; 3])?;
     let x = Tensor::zeros(&cpu, DType::F32, 3, 16)?;
     for rows in [0, 32, 49] {
         let weights = Tensor::zeros(&cpu, DType::F32, rows, 16)?;
@@ -88,7 +87,7 @@ fn gpu_tiers_agree_on_a_large_skewed_layer() -> Result<()> {
     let [inputs, outputs] = [2064, 400];
     let rows = counts.iter().sum();
     let gemms = |device: &Device| -> Result<_> {
-        let sorted = Permutation::regroup(device, &counts, counts.len())?;
+        let sorted = Permutation::of_counts(device, &counts)?;
         let mut random = Random::new(device);
         let x = random.bf16(rows, inputs)?;
         let dy = random.bf16(rows, outputs)?;

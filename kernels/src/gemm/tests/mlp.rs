@@ -81,7 +81,7 @@ fn outer_sum(a: &Grid, b: &Grid, tokens: Range<usize>) -> Grid {
 fn matches_separate_ops(t: &mut Trial, &Case { counts, hidden, width, activation, bias, fp8 }: &Case) -> Result<()> {
     let tokens = counts.iter().sum();
     let both = activation.parts() * width;
-    let sorted = Permutation::regroup(&t.device, counts, counts.len())?;
+    let sorted = Permutation::of_counts(&t.device, counts)?;
     let groups = (counts.len() > 1).then(|| sorted.groups());
     let expert: Vec<_> = counts.iter().enumerate().flat_map(|(expert, &count)| vec![expert; count]).collect();
     let x = exact(t, tokens, hidden)?;
@@ -90,6 +90,9 @@ fn matches_separate_ops(t: &mut Trial, &Case { counts, hidden, width, activation
     let down = exact(t, counts.len() * hidden, width)?;
     let bias = bias.then(|| t.parameter(1, Heads::exact(both), -1.0..1.0)).transpose()?;
     let bias = bias.as_ref().map(|bias| &bias.tensor);
+    // Experts have a weight for each row.
+    let weights = groups.map(|_| t.parameter(tokens, Heads::exact(1), 0.1..1.0)).transpose()?;
+    let weights = weights.as_ref().map(|weights| &weights.tensor);
     let operand = |data: &Data, element| {
         let quantized = QuantizedTensor::new(data.tensor.clone(), quantizer(element, None));
         if fp8 { Activated::Quantized(quantized.into()) } else { Activated::Plain(data.tensor.clone()) }
@@ -108,15 +111,26 @@ fn matches_separate_ops(t: &mut Trial, &Case { counts, hidden, width, activation
     forward.store_with_bias(bias, &z)?;
     t.report.expect(z.to_f32()? == want_z.to_f32()?, || "the plain result differs".into());
     t.poison_results(t.dtype, tokens, Heads::exact(both))?;
-    let (z, inner) = forward.activate(bias, activation, fp8.then(|| quantizer(Element::E4M3, Some(&seen))))?;
+    let (z, inner) =
+        forward.weighted_activate(bias, activation, weights, fp8.then(|| quantizer(Element::E4M3, Some(&seen))))?;
     t.report.expect(z.to_f32()? == want_z.to_f32()?, || "z differs".into());
-    let inner_values = check_result(t, &inner, activation.forward(&z)?, Element::E4M3, &seen)?;
+    let inner_values = check_result(t, &inner, activation.weighted_forward(&z, weights)?, Element::E4M3, &seen)?;
 
     let want =
         grid(tokens, width, |i, c| (0..hidden).map(|o| dy[i][o] * down[expert[i] * hidden + o][c]).fold(0.0, f64::add));
-    let want_dz = activation.backward(&z, &t.activation(&want, Heads::exact(width))?.tensor)?;
+    let dinner = t.activation(&want, Heads::exact(width))?.tensor;
+    let want_dz = activation.weighted_backward(&z, weights, &dinner)?;
+    let want_dweights = t.download("dweights", &activation.weights_grad(&z, &dinner)?, Heads::exact(1))?;
+    t.poison_results(DType::F32, width.div_ceil(128), Heads::exact(tokens))?;
     let backward = Gemm::input_grad(as_operand(&dy8), as_operand(&down8)).grouped(groups, hidden);
-    let dz = backward.activation_grad(activation, z, fp8.then(|| quantizer(Element::E5M2, Some(&seen))))?;
+    let (dz, dweights) = backward.weighted_activation_grad(
+        activation,
+        weights,
+        z,
+        fp8.then(|| quantizer(Element::E5M2, Some(&seen))),
+    )?;
+    t.report.expect(dweights.is_some() == weights.is_some(), || "the weights' gradient is missing".into());
+    dweights.map(|dweights| t.check("dweights", &dweights, Heads::exact(1), &want_dweights)).transpose()?;
     let dz_values = check_result(t, &dz, want_dz, Element::E5M2, &seen)?;
 
     check_weight_grad(t, [(&dy8, &dy.values), (&inner, &inner_values)], counts, groups)?;

@@ -21,18 +21,30 @@ impl Activation {
     }
 }
 
-pub(super) fn forward(op: &Activate) -> Result<Tensor> {
+pub(super) fn forward(op: &Activate, weights: Option<&Tensor>) -> Result<Tensor> {
     let y = op.z.empty_like()?;
-    launch(op, "activate", arguments![op.z, op.factor, &y, y.height(), y.width()])?;
+    launch(op, "activate", y.len() / VECTOR, arguments![op.z, op.factor, weights, &y, y.height(), y.width()])?;
     Ok(y)
 }
 
-pub(super) fn backward(op: &Activate, dy: &Tensor, dz: &Tensor, dfactor: Option<&Tensor>) -> Result<()> {
-    launch(op, "activate_backward", arguments![op.z, op.factor, dy, dz, dfactor, dy.height(), dy.width()])
+pub(super) fn backward(
+    op: &Activate,
+    weights: Option<&Tensor>,
+    dy: &Tensor,
+    dz: &Tensor,
+    dfactor: Option<&Tensor>,
+) -> Result<()> {
+    let arguments = arguments![op.z, op.factor, weights, dy, dz, dfactor, dy.height(), dy.width()];
+    launch(op, "activate_backward", dy.len() / VECTOR, arguments)
 }
 
-fn launch(op: &Activate, kernel: &'static str, arguments: &[Argument]) -> Result<()> {
+pub(super) fn weights_grad(op: &Activate, dy: &Tensor, dweights: &Tensor) -> Result<()> {
+    let threads = dy.height() * dy.device().limits().arch.warp();
+    launch(op, "activate_weights_grad", threads, arguments![op.z, op.factor, dy, dweights, dy.height(), dy.width()])
+}
+
+fn launch(op: &Activate, kernel: &'static str, threads: usize, arguments: &[Argument]) -> Result<()> {
     let defines =
         [("VECTOR", VECTOR), ("ACTIVATION", op.activation.gpu_code()), ("FACTOR", op.factor.is_some().into())];
-    Program::new(&SOURCE, &defines).launch(op.z.device(), kernel, Grid::covering(op.z.len() / VECTOR), arguments)
+    Program::new(&SOURCE, &defines).launch(op.z.device(), kernel, Grid::covering(threads), arguments)
 }

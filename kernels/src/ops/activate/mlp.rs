@@ -18,17 +18,33 @@ impl MlpActivation {
 
     /// Returns the activation of `z`.
     pub fn forward(self, z: &Tensor) -> Result<Tensor> {
-        let (gate, up) = self.split(z)?;
-        Activate { activation: self.function, z: &gate, factor: up.as_ref() }.forward()
+        self.weighted_forward(z, None)
     }
 
     /// Returns the gradient of `z`, from `dy`, the gradient of its activation.
     pub fn backward(self, z: &Tensor, dy: &Tensor) -> Result<Tensor> {
+        self.weighted_backward(z, None, dy)
+    }
+
+    /// Returns the activation of `z`, with each row times its entry of `weights`, dense f32 `[rows, 1]`, if there are any.
+    pub(crate) fn weighted_forward(self, z: &Tensor, weights: Option<&Tensor>) -> Result<Tensor> {
+        let (gate, up) = self.split(z)?;
+        Activate { activation: self.function, z: &gate, factor: up.as_ref() }.weighted_forward(weights)
+    }
+
+    /// Returns the gradient of `z`, from `dy`, the gradient of [`Self::weighted_forward`].
+    pub(crate) fn weighted_backward(self, z: &Tensor, weights: Option<&Tensor>, dy: &Tensor) -> Result<Tensor> {
         let dz = z.empty_like()?;
         let (gate, up) = self.split(z)?;
         let (dgate, dup) = self.split(&dz)?;
-        Activate { activation: self.function, z: &gate, factor: up.as_ref() }.backward(dy, &dgate, dup.as_ref())?;
-        Ok(dz)
+        let op = Activate { activation: self.function, z: &gate, factor: up.as_ref() };
+        op.weighted_backward(weights, dy, &dgate, dup.as_ref()).map(|()| dz)
+    }
+
+    /// Returns the gradient of the weights of [`Self::weighted_forward`].
+    pub(crate) fn weights_grad(self, z: &Tensor, dy: &Tensor) -> Result<Tensor> {
+        let (gate, up) = self.split(z)?;
+        Activate { activation: self.function, z: &gate, factor: up.as_ref() }.weights_grad(dy)
     }
 
     /// How many times wider z is than its activation.

@@ -8,7 +8,7 @@ mod tests;
 
 pub use self::mlp::MlpActivation;
 use crate::validate::Check;
-use crate::{Result, Tensor};
+use crate::{DType, Result, Tensor};
 
 /// An elementwise activation function.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,21 +42,45 @@ pub struct Activate<'a> {
 impl Activate<'_> {
     /// Returns y.
     pub fn forward(&self) -> Result<Tensor> {
-        self.check(&[])?;
-        if self.z.device().is_cpu() { cpu::forward(self) } else { gpu::forward(self) }
+        self.weighted_forward(None)
     }
 
     /// Sets `dz`, and `dfactor`, which is given exactly when there is a factor.
     pub fn backward(&self, dy: &Tensor, dz: &Tensor, dfactor: Option<&Tensor>) -> Result<()> {
-        self.check(&[("dy", Some(dy)), ("dz", Some(dz)), ("dfactor", dfactor)])?
-            .that(dfactor.is_some() == self.factor.is_some(), || "dfactor and the factor go together".into())?;
-        if dy.device().is_cpu() { cpu::backward(self, dy, dz, dfactor) } else { gpu::backward(self, dy, dz, dfactor) }
+        self.weighted_backward(None, dy, dz, dfactor)
     }
 
-    fn check(&self, others: &[(&str, Option<&Tensor>)]) -> Result<Check<'_>> {
+    /// Returns y, with each row times its entry of `weights` if there are any.
+    fn weighted_forward(&self, weights: Option<&Tensor>) -> Result<Tensor> {
+        self.check(weights, &[])?;
+        if self.z.device().is_cpu() { cpu::forward(self, weights) } else { gpu::forward(self, weights) }
+    }
+
+    fn weighted_backward(
+        &self,
+        weights: Option<&Tensor>,
+        dy: &Tensor,
+        dz: &Tensor,
+        dfactor: Option<&Tensor>,
+    ) -> Result<()> {
+        self.check(weights, &[("dy", Some(dy)), ("dz", Some(dz)), ("dfactor", dfactor)])?
+            .that(dfactor.is_some() == self.factor.is_some(), || "dfactor and the factor go together".into())?;
+        let backward = if dy.device().is_cpu() { cpu::backward } else { gpu::backward };
+        backward(self, weights, dy, dz, dfactor)
+    }
+
+    /// Returns the gradient of the rows' weights, which is each row of `dy` dotted with that of the unweighted y.
+    fn weights_grad(&self, dy: &Tensor) -> Result<Tensor> {
+        self.check(None, &[("dy", Some(dy))])?;
+        let dweights = Tensor::empty(dy.device(), DType::F32, dy.height(), 1)?;
+        let weights_grad = if dy.device().is_cpu() { cpu::weights_grad } else { gpu::weights_grad };
+        weights_grad(self, dy, &dweights).map(|()| dweights)
+    }
+
+    fn check(&self, weights: Option<&Tensor>, others: &[(&str, Option<&Tensor>)]) -> Result<Check<'_>> {
         let check = Check::new("activate", self.z);
         check.activations(&[("z", Some(self.z)), ("factor", self.factor)], self.z.shape())?;
-        check.activations(others, self.z.shape())?;
+        check.activations(others, self.z.shape())?.row_weights(weights, self.z.height())?;
         Ok(check)
     }
 }

@@ -53,5 +53,18 @@ fn matches_twin(t: &mut Trial, case: &Case) -> Result<()> {
     if case.factor {
         t.check("dfactor", &dfactor, heads, &grid(tokens, width, |i, c| dy[i][c] * function(z[i][c])))?;
     }
-    t.check("dz", &dz, heads, &grid(tokens, width, |i, c| dy[i][c] * factor[i][c] * slope(function, z[i][c])))
+    t.check("dz", &dz, heads, &grid(tokens, width, |i, c| dy[i][c] * factor[i][c] * slope(function, z[i][c])))?;
+
+    let weights = t.parameter(tokens, Heads::exact(1), 0.0..2.0)?;
+    let y = op.weighted_forward(Some(&weights.tensor))?;
+    t.check("weighted y", &y, heads, &grid(tokens, width, |i, c| function(z[i][c]) * factor[i][c] * weights[i][0]))?;
+    op.weighted_backward(Some(&weights.tensor), &dy.tensor, &dz, case.factor.then_some(&dfactor))?;
+    let weighted = |i: usize, c: usize| dy[i][c] * weights[i][0];
+    if case.factor {
+        t.check("weighted dfactor", &dfactor, heads, &grid(tokens, width, |i, c| weighted(i, c) * function(z[i][c])))?;
+    }
+    let want = grid(tokens, width, |i, c| weighted(i, c) * factor[i][c] * slope(function, z[i][c]));
+    t.check("weighted dz", &dz, heads, &want)?;
+    let want = grid(tokens, 1, |i, _| (0..width).map(|c| dy[i][c] * function(z[i][c]) * factor[i][c]).sum());
+    t.check("dweights", &op.weights_grad(&dy.tensor)?, Heads::exact(1), &want)
 }

@@ -1,26 +1,25 @@
-//! MoE's permutation: moving tokens to their experts' rows, and back.
+//! MoE's permutation: moving tokens to the rows of their experts, or of those experts' ranks, and back.
 
 mod cpu;
+mod destinations;
 mod gpu;
 #[cfg(test)]
 mod tests;
 
+pub use self::destinations::Destinations;
 use super::Groups;
 use crate::validate::Check;
-use crate::{DType, Device, Error, Result, Tensor};
+use crate::{DType, Device, Result, Tensor};
 
-/// The largest number of tokens, up to which counts are exact in f32.
-const MAX_TOKENS: usize = 1 << 24;
-
-/// The order of an MoE layer's `tokens × top_k` rows, sorted by expert and then by token. A *choice* is one of a
-/// token's top-k experts, and has one row.
+/// The rows of an MoE layer's tokens, sorted by group and then by token. A group is an expert, a rank or a node.
+///
+/// A *choice* is one of a token's top-k experts. It has one row, or none if [`Destinations`] has left it out.
 #[derive(Clone)]
 pub struct Permutation {
-    /// I32 `[tokens, top_k]`: the row of each choice.
+    /// I32 `[tokens, top_k]`: the row of each choice, or −1.
     slots: Tensor,
     /// I32 `[rows, 1]`: the token of each row. Only a GPU fills it.
     pub(crate) tokens: Tensor,
-    counts: Tensor,
     groups: Groups,
 }
 
@@ -28,102 +27,106 @@ impl Permutation {
     /// Sorts the tokens' `choices`, I32 `[tokens, top_k]`, by expert. A choice out of range counts as the last expert.
     /// The host does not wait.
     pub fn sort(choices: &Tensor, experts: usize) -> Result<Self> {
-        let device = choices.device();
-        let [tokens, top_k] = choices.shape();
-        let fits = tokens <= MAX_TOKENS && i32::try_from(choices.len().max(experts)).is_ok();
-        Check::new("sort_choices", choices)
-            .dense("choices", choices, DType::I32, choices.shape())?
-            .that(fits && top_k > 0 && experts > 0, || {
-                format!("{tokens} tokens cannot take {top_k} of {experts} experts")
+        Self::sort_keys(choices, experts, experts, choices.len())
+    }
+
+    /// Sorts `keys` that take this many `values`. Only those below `groups` get rows, which must be at most `rows`.
+    fn sort_keys(keys: &Tensor, values: usize, groups: usize, rows: usize) -> Result<Self> {
+        let device = keys.device();
+        let [tokens, top_k] = keys.shape();
+        let fits = i32::try_from(keys.len().max(values).max(rows)).is_ok();
+        Check::new("sort_choices", keys)
+            .dense("choices", keys, DType::I32, keys.shape())?
+            .that(fits && top_k > 0 && groups > 0, || {
+                format!("{tokens} tokens cannot take {top_k} of {groups} experts")
             })?;
-        let offsets = Tensor::empty(device, DType::I32, experts + 1, 1)?;
+        let offsets = Tensor::empty(device, DType::I32, values + 1, 1)?;
         let sorted = Self {
-            slots: choices.empty_like()?,
-            tokens: Tensor::empty(device, DType::I32, choices.len(), 1)?,
-            counts: Tensor::empty(device, DType::F32, 1, experts)?,
-            groups: Groups { offsets, rows: choices.len() },
+            slots: keys.empty_like()?,
+            tokens: Tensor::empty(device, DType::I32, rows, 1)?,
+            groups: Groups { offsets: offsets.rows(0..groups + 1)?, rows },
         };
-        if device.is_cpu() { cpu::sort(choices, &sorted) } else { gpu::sort(choices, &sorted) }.map(|()| sorted)
+        let sort = if device.is_cpu() { cpu::sort } else { gpu::sort };
+        sort(keys, &offsets, &sorted).map(|()| sorted)
     }
 
-    /// Sorts by expert the rows that an all-to-all delivered by source rank and then by expert, with
-    /// `counts[source * experts + expert]` of each. Every such row is a token with one choice.
-    pub fn regroup(device: &Device, counts: &[usize], experts: usize) -> Result<Self> {
-        let rows = counts.iter().fold(0, |rows: usize, &count| rows.saturating_add(count));
-        if rows > MAX_TOKENS || experts == 0 || !counts.len().is_multiple_of(experts) {
-            let fault = format!("{} counts of {rows} rows in all cannot go to {experts} experts", counts.len());
-            return Err(Error::argument("regroup", fault));
-        }
-        let runs = counts.iter().enumerate().map(|(run, &count)| std::iter::repeat_n((run % experts) as i32, count));
-        Self::sort(&Tensor::from_i32(device, &runs.flatten().collect::<Vec<_>>())?, experts)
+    /// The permutation of tokens with one choice each that are in order already, `counts` of them for each expert.
+    pub(crate) fn of_counts(device: &Device, counts: &[usize]) -> Result<Self> {
+        let runs = counts.iter().enumerate().flat_map(|(expert, &count)| std::iter::repeat_n(expert as i32, count));
+        Self::sort(&Tensor::from_i32(device, &Vec::from_iter(runs))?, counts.len())
     }
 
-    /// The number of rows of each expert, as f32 `[1, experts]`.
-    pub fn counts(&self) -> &Tensor {
-        &self.counts
-    }
-
-    /// The range of rows that each expert has.
+    /// The range of rows that each group has.
     pub fn groups(&self) -> &Groups {
         &self.groups
     }
 
-    /// The number of rows: tokens × top_k.
+    /// The number of rows.
     pub fn rows(&self) -> usize {
-        self.slots.len()
+        self.groups.rows
     }
 
-    pub(crate) fn token_count(&self) -> usize {
+    /// The number of tokens.
+    pub fn token_count(&self) -> usize {
         self.slots.height()
     }
 
-    /// Copies each token to its rows.
+    /// The same permutation with only its first `rows`, which must include all that are in use.
+    pub fn truncated(self, rows: usize) -> Result<Self> {
+        Ok(Self { tokens: self.tokens.rows(0..rows)?, groups: Groups { rows, ..self.groups }, ..self })
+    }
+
+    /// Copies each token to its rows. `x` is an activation, or any dense tensor whose rows are whole 4-byte words.
     pub fn permute(&self, x: &Tensor) -> Result<Tensor> {
-        let rows = Tensor::empty(x.device(), x.dtype(), self.slots.len(), x.width())?;
-        self.check("permute", x, &rows, None)?;
+        let rows = Tensor::empty(x.device(), x.dtype(), self.rows(), x.width())?;
+        let as_words = |tensor: &Tensor| match tensor.dtype() {
+            DType::U8 => tensor.words()?.reshape(tensor.height(), tensor.width() / 4),
+            _ => Ok(tensor.clone()),
+        };
+        let [source, target] = [as_words(x)?, as_words(&rows)?];
+        self.check("permute", &source, &target)?;
         let permute = if x.device().is_cpu() { cpu::permute } else { gpu::permute };
-        permute(&self.slots, x, &rows).map(|()| rows)
+        permute(&self.slots, &source, &target).map(|()| rows)
     }
 
-    /// Sets each token of `x` to the sum of its rows. This and [`permute`](Self::permute) are each other's backward.
-    pub fn unpermute(&self, rows: &Tensor, x: &Tensor) -> Result<()> {
-        self.gather("unpermute", rows, None, x)
+    /// Sets each token of `y` to the sum of its `rows`, in the order of its choices. They are activations, or f32.
+    ///
+    /// The `addend` is added to the rounded sum, as a separate op would add it. Without one, this and
+    /// [`permute`](Self::permute) are each other's backward.
+    pub fn unpermute(&self, rows: &Tensor, addend: Option<&Tensor>, y: &Tensor) -> Result<()> {
+        self.check("unpermute", y, rows)?;
+        Check::new("unpermute", y).floats("y", y, y.shape())?.activations(&[("the addend", addend)], y.shape())?;
+        let unpermute = if y.device().is_cpu() { cpu::unpermute } else { gpu::unpermute };
+        unpermute(&self.slots, rows, addend, y)
     }
 
-    /// Returns the sum of each token's rows times its `weights`, which are f32 `[tokens, top_k]`, in their order.
-    pub fn combine(&self, rows: &Tensor, weights: &Tensor) -> Result<Tensor> {
-        let y = Tensor::empty(rows.device(), rows.dtype(), self.slots.height(), rows.width())?;
-        self.gather("combine", rows, Some(weights), &y).map(|()| y)
+    /// Copies the weight of each choice, from dense f32 `[tokens, top_k]`, to its row of the result `[rows, 1]`.
+    pub fn permute_weights(&self, weights: &Tensor) -> Result<Tensor> {
+        self.of_choices()?.permute(&weights.reshape(self.slots.len(), 1)?)
     }
 
-    /// Sets `drows` and `dweights`.
-    pub fn combine_backward(
-        &self,
-        rows: &Tensor,
-        weights: &Tensor,
-        dy: &Tensor,
-        drows: &Tensor,
-        dweights: &Tensor,
-    ) -> Result<()> {
-        self.check("combine_backward", dy, rows, Some(weights))?;
-        self.check("combine_backward", dy, drows, Some(dweights))?;
-        let backward = if dy.device().is_cpu() { cpu::combine_backward } else { gpu::combine_backward };
-        backward(&self.slots, rows, weights, dy, [drows, dweights])
+    /// The backward of [`Self::permute_weights`]. A choice without a row gets zero.
+    pub fn unpermute_weights(&self, rows: &Tensor, weights: &Tensor) -> Result<()> {
+        self.of_choices()?.unpermute(rows, None, &weights.reshape(self.slots.len(), 1)?)
     }
 
-    fn gather(&self, op: &'static str, rows: &Tensor, weights: Option<&Tensor>, y: &Tensor) -> Result<()> {
-        self.check(op, y, rows, weights)?;
-        let combine = if y.device().is_cpu() { cpu::combine } else { gpu::combine };
-        combine(&self.slots, rows, weights, y)
+    /// This permutation as if each choice were a token. Its `tokens` are then meaningless.
+    fn of_choices(&self) -> Result<Self> {
+        Ok(Self { slots: self.slots.reshape(self.slots.len(), 1)?, ..self.clone() })
     }
 
-    fn check(&self, op: &'static str, tokens: &Tensor, rows: &Tensor, weights: Option<&Tensor>) -> Result<()> {
+    fn check(&self, op: &'static str, tokens: &Tensor, rows: &Tensor) -> Result<()> {
         let check = Check::new(op, tokens);
-        let shape = self.slots.shape();
-        check
-            .dense("the permutation", &self.slots, DType::I32, shape)?
-            .activation("the tensor of tokens", tokens, [self.slots.height(), tokens.width()])?
-            .activation("the tensor of rows", rows, [self.slots.len(), tokens.width()])?;
-        weights.map_or(Ok(()), |weights| check.dense("the tensor of weights", weights, DType::F32, shape).map(drop))
+        check.dense("the permutation", &self.slots, DType::I32, self.slots.shape())?;
+        let tensors = [("the tensor of tokens", tokens, self.token_count()), ("the tensor of rows", rows, self.rows())];
+        for (name, tensor, height) in tensors {
+            let shape = [height, tokens.width()];
+            if tokens.dtype() == DType::Bf16 || !tensor.is_dense() {
+                check.activation(name, tensor, shape)?;
+            } else {
+                check.dense(name, tensor, tokens.dtype(), shape)?;
+            }
+        }
+        Ok(())
     }
 }

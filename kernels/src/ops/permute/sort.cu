@@ -43,25 +43,13 @@ KERNEL(DEFAULT_THREADS) scan_rows(Matrix<int> values, int cols, int* totals) {
     if (threadIdx.x == DEFAULT_THREADS - 1) totals[blockIdx.x] = sum;
 }
 
-// Turns the ranks in `slots` into rows, and notes the token of each row.
-KERNEL(DEFAULT_THREADS) place_choices(const int* choices, i64 len, int experts, Matrix<const int> table,
-                                      const int* offsets, int* slots, float* counts, int top_k, int* tokens) {
+// Turns the ranks in `slots` into rows, and notes the token of each row. Only the first `groups` experts get rows.
+KERNEL(DEFAULT_THREADS) place_choices(const int* choices, i64 len, int experts, int groups, Matrix<const int> table,
+                                      const int* offsets, int* slots, int top_k, int* tokens) {
     const i64 own = thread_index();
-    if (own < experts) counts[own] = offsets[own + 1] - offsets[own];
     if (own >= len) return;
     const int expert = expert_of(choices[own], experts);
-    slots[own] += offsets[expert] + table[expert][blockIdx.x];
-    tokens[slots[own]] = own / top_k;
-}
-
-// The whole sort where there is one expert: the identity.
-KERNEL(DEFAULT_THREADS) keep_order(i64 len, int* offsets, int* slots, float* counts, int top_k, int* tokens) {
-    if (thread_index() == 0) {
-        offsets[0] = 0;
-        offsets[1] = len;
-        *counts = len;
-    }
-    if (thread_index() >= len) return;
-    slots[thread_index()] = thread_index();
-    tokens[thread_index()] = thread_index() / top_k;
+    const int row = slots[own] + offsets[expert] + table[expert][blockIdx.x];
+    slots[own] = expert < groups ? row : -1;
+    if (expert < groups) tokens[row] = own / top_k;
 }

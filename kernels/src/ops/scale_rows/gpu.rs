@@ -11,3 +11,9 @@ pub(super) fn run(x: &Tensor, factors: &Tensor, y: &Tensor) -> Result<()> {
     let arguments = arguments![x, factors, y, x.height(), x.width()];
     Program::new(&SOURCE, &[("VECTOR", VECTOR)]).launch(x.device(), "scale_rows", grid, arguments)
 }
+
+pub(super) fn backward(x: &Tensor, factors: &Tensor, dy: &Tensor, [dx, dfactors]: [&Tensor; 2]) -> Result<()> {
+    let grid = Grid::covering(x.height() * x.device().limits().arch.warp());
+    let arguments = arguments![x, factors, dy, dx, dfactors, x.height(), x.width()];
+    Program::new(&SOURCE, &[("VECTOR", VECTOR)]).launch(x.device(), "scale_rows_backward", grid, arguments)
+}

@@ -19,6 +19,16 @@ pub(crate) fn scale_rows_in_place(x: &Tensor, factors: &Tensor) -> Result<()> {
     run(x, factors, x)
 }
 
+/// The backward of [`scale_rows`]: sets `dx` and `dfactors`.
+pub fn scale_rows_backward(x: &Tensor, factors: &Tensor, dy: &Tensor, dx: &Tensor, dfactors: &Tensor) -> Result<()> {
+    Check::new("scale_rows_backward", x)
+        .activations(&[("x", Some(x)), ("dy", Some(dy)), ("dx", Some(dx))], x.shape())?
+        .dense("factors", factors, DType::F32, [x.height(), 1])?
+        .dense("dfactors", dfactors, DType::F32, [x.height(), 1])?;
+    let backward = if x.device().is_cpu() { cpu::backward } else { gpu::backward };
+    backward(x, factors, dy, [dx, dfactors])
+}
+
 fn run(x: &Tensor, factors: &Tensor, y: &Tensor) -> Result<()> {
     let check = Check::new("scale_rows", x);
     check.activation("x", x, x.shape())?.dense("factors", factors, DType::F32, [x.height(), 1])?;

@@ -19,7 +19,7 @@ fn each_expert_is_rounded_as_if_it_were_alone(device: &Device) -> Result<()> {
     let bits = |values: Vec<f32>| Vec::from_iter(values.iter().map(|x| (!x.is_nan()).then(|| x.to_bits())));
     for counts in [&[0, 0][..], &[1], &[0, 37, 0, 0, 1, 64, 31, 33, 0]] {
         let rows = counts.iter().sum();
-        let sorted = Permutation::regroup(device, counts, counts.len())?;
+        let sorted = Permutation::of_counts(device, counts)?;
         // With a long tail, neighbouring blocks get different scales.
         let mut values = Random::new(&Device::cpu()).f32(rows, COLS, |x| x.powi(7))?.to_f32()?;
         values.iter_mut().skip(37 * COLS).step_by(999).for_each(|value| *value = f32::INFINITY);

@@ -57,8 +57,11 @@ fn a_producer_gives_the_bytes_of_its_stored_result(device: &Device) -> Result<()
     let whole_blocks = Source::activation_grad(SWIGLU, x.columns(0..2 * 160)?, dy.columns(0..160)?);
     let choices = Tensor::from_i32(device, &Vec::from_iter((0..77 * 3).map(|i| i * i % 5)))?.reshape(77, 3)?;
     let permuted = Source::permuted(Permutation::sort(&choices, 5)?, dy.clone());
+    let weights = random.f32(77, 1, |w| w)?;
     let sources = [
         permuted,
+        Source::activation(SWIGLU, x.clone()).weighted(Some(&weights)),
+        Source::activation_grad(SWIGLU, x.clone(), dy.clone()).weighted(Some(&weights)),
         Source::activation(GELU, x.clone()),
         Source::activation_grad(GELU, addend, dy.clone()),
         Source::activation(SWIGLU, x.clone()),
