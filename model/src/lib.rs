@@ -55,21 +55,22 @@ mod sublayer;
 mod tests;
 mod tokens;
 mod transformer;
+mod tuning;
 mod zero;
 
 pub use api::bridge::Exchange;
 pub use decoder::Decoder;
 pub use error::{Error, Fault, Result};
 pub use hf::{
-    Contents, CopiedTensor, Export, FileTensor, Pretrained, QueryScales, WEIGHT_FILES, read_notes, read_spec,
-    untrained_by_config,
+    Contents, CopiedTensor, Export, FileTensor, PeftExport, Pretrained, QueryScales, WEIGHT_FILES, read_notes,
+    read_spec, untrained_by_config,
 };
 pub use model::Model;
 pub use named::Named;
 pub use objective::{Distillation, Losses, Objective};
 pub use optim::{AdamW, Algorithm, GradNorm, Muon, Optimizer, OptimizerOptions, Update};
 pub use options::{Balancing, Fp8Recipe, KeptInBf16, Purpose, Recompute, StageOptions, Zero};
-pub use params::{ParamGroup, ParamGroups, Region, State};
+pub use params::{Adapters, ParamGroup, ParamGroups, RandomWeights, Region, State};
 pub use spec::{
     AttentionSizes, ConvSizes, CustomSpec, DeltaRuleSizes, Mamba2Sizes, MixerKind, MlaSizes, MlpKind, ModelSpec,
     MoeSizes, NormKind, NormPosition, OutputGate, Overrides, QkNorm, RopeScaling, RouterKind, Sizes, SublayerCode,

@@ -7,7 +7,7 @@ use primus_rt_collectives::Layout;
 use crate::error::{Error, Fault, Result};
 use crate::objective::Objective;
 use crate::options::KeptInBf16;
-use crate::params::{Kind, ParamGroups, Region};
+use crate::params::{Kind, ParamGroups, ParamLayout, Region};
 use crate::partition::Partition;
 use crate::spec::ModelSpec;
 use crate::sublayer;
@@ -77,6 +77,11 @@ impl Model {
     /// The FLOPs that training needs per token: six for each multiply-add of the forward.
     pub fn flops_per_token(&self, seq_len: usize) -> u64 {
         (6.0 * self.unit_costs(seq_len).iter().sum::<f64>()).round() as u64
+    }
+
+    /// The parameters of the whole model, on one rank and with none frozen.
+    pub(crate) fn layout(&self) -> &ParamLayout {
+        &self.whole.layout
     }
 
     /// The reasons why `layout` cannot shard this model, if there are any.

@@ -20,7 +20,7 @@ use crate::observe::Observer;
 use crate::optim::GradNorm;
 use crate::options::{Purpose, Recompute, StageOptions};
 use crate::parallel::ZigzagLayout;
-use crate::params::Region;
+use crate::params::{Adapters, Region};
 use crate::partition::Partition;
 use crate::spec::ModelSpec;
 use crate::statistics::{RunningStats, StepEnd};
@@ -52,9 +52,11 @@ pub enum Goal<'a> {
 /// The recorded forward of one micro-batch through some units, from which their backward runs.
 #[must_use = "a forward may already have added to the head's gradient, so its backward must follow"]
 pub struct Pass {
+    /// The units that have a backward: none before the first one that trains.
     units: Range<usize>,
     recordings: Vec<Recording>,
-    input: Option<GradReader>,
+    /// The gradient of the input, if there was one, and its shape.
+    input: Option<(GradReader, [usize; 2])>,
     output: Option<ResidualGradWriter>,
 }
 
@@ -81,6 +83,8 @@ pub struct Stage {
     teacher: Option<Box<Teacher>>,
     /// The number of earlier tokens that the widest convolution reads, in this model or its teacher.
     halo: usize,
+    /// The first unit in which anything trains.
+    first_trained: usize,
     stats: RunningStats,
     device: Device,
     mesh: Mesh,
@@ -120,6 +124,7 @@ impl Stage {
             spec: model.spec.clone(),
             transformer,
             exchange: Arc::new(UlyssesRing),
+            first_trained: model.first_trained_unit(&options.groups),
             device: device.clone(),
             mesh: mesh.clone(),
             options: options.clone(),
@@ -256,6 +261,11 @@ impl Stage {
         &mut self.stats
     }
 
+    /// The LoRA adapters that the shards hold beside the model's own tensors.
+    pub fn adapters(&self) -> Option<&Adapters> {
+        self.options.groups.adapters.as_ref()
+    }
+
     /// The context in which this stage's ops run.
     pub(crate) fn ctx(&self) -> Ctx<'_> {
         Ctx { device: &self.device, mesh: &self.mesh, params: &self.shards, stats: &self.stats }
@@ -272,18 +282,22 @@ impl Stage {
         records: bool,
         mut after: impl FnMut(&mut Tape, usize, Residual) -> Result<Option<Residual>>,
     ) -> Result<(Option<Tensor>, Pass)> {
+        let shape = input.as_ref().map(Tensor::shape);
         let (mut stream, input) = input.map(Residual::from_input).unzip();
+        let trained = units.start.max(self.first_trained).min(units.end)..units.end;
         let mut recordings = Vec::new();
         for unit in units.clone() {
             let on_return = records.then_some((unit.wrapping_sub(1), self.backward_use()));
             self.unshard_and_prefetch((unit, WeightUse::Forward), &units, unit + 1, on_return)?;
-            let mut tape = Tape::new(self.ctx(), records.then_some(self.options.recompute));
+            // A unit without a backward is still recorded, since only that counts amaxes and the experts' loads.
+            let recompute = if trained.contains(&unit) { self.options.recompute } else { Recompute::None };
+            let mut tape = Tape::new(self.ctx(), records.then_some(recompute));
             let output = self.transformer.forward(&mut tape, unit, stream, batch)?;
             stream = after(&mut tape, unit, output)?;
-            recordings.push(tape.finish());
+            recordings.extend(trained.contains(&unit).then(|| tape.finish()));
         }
         let (value, output) = stream.map(Residual::into_output).transpose()?.unzip();
-        Ok((value, Pass { units, recordings, input, output }))
+        Ok((value, Pass { units: trained, recordings, input: input.zip(shape), output }))
     }
 
     /// The backward loop: calls `backward` with each unit's recording, last unit first.
@@ -303,7 +317,12 @@ impl Stage {
             self.unshard_and_prefetch((unit, self.backward_use()), &units, unit.wrapping_sub(1), on_return)?;
             backward(self, unit, recording)?;
         }
-        input.map(GradReader::take).transpose()
+        let Some((gradient, [rows, columns])) = input else { return Ok(None) };
+        if units.start > self.first_trained {
+            return gradient.take().map(Some);
+        }
+        // Nothing before these units trains, but the schedule still sends the stage before a gradient.
+        Ok(Some(Tensor::zeros(&self.device, self.options.precision, rows, columns)?))
     }
 
     /// All-gathers the weights of the unit that runs `now`, and prefetches those of the `next` unit (FSDP).

@@ -26,6 +26,7 @@ mod hybrids;
 mod launchers;
 mod layouts;
 mod library;
+mod lora;
 mod muon;
 mod parity;
 mod plan;

@@ -15,7 +15,7 @@ const SOME: [&str; 6] = ["fla-gdn", "fla-kda", "fla-kda-odd", "gpt2-odd", "qwen3
 
 const LOGITS_BOUND: f64 = 2e-4;
 
-fn read_logits(file: &Path) -> (Vec<usize>, Vec<f64>) {
+pub fn read_logits(file: &Path) -> (Vec<usize>, Vec<f64>) {
     let bytes = fs::read(file).unwrap();
     let logits = SafeTensors::deserialize(&bytes).unwrap().tensor("logits").unwrap();
     let values = logits.data().as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes).into());

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::support::{Finished, Launch, Scratch, repository, with_config};
 
 /// Each file in `configs/`, and the GPUs that its comment names.
-const RECIPES: [(&str, usize, &str); 23] = [
+const RECIPES: [(&str, usize, &str); 24] = [
     ("deepseek-v3", 2048, "h100"),
     ("first-run", 1, "h100"),
     ("gdn-1b", 8, "h100"),
@@ -25,6 +25,7 @@ const RECIPES: [(&str, usize, &str); 23] = [
     ("llama2-7b", 8, "h100"),
     ("llama3-70b", 64, "h100"),
     ("llama3-8b", 64, "h100"),
+    ("llama3-8b-lora", 1, "h100"),
     ("mamba-370m", 8, "h100"),
     ("mamba-hybrid-300m", 8, "h100"),
     ("qwen3-next-80b", 64, "h100"),

@@ -7,6 +7,7 @@ use primus_rt_runtime::{Error, OnFile, Result, files};
 use serde::Serialize;
 
 pub(super) const CONFIG: &str = "config.json";
+pub(super) const ADAPTER_CONFIG: &str = "adapter_config.json";
 /// The folder that files are first written in. It lies inside the export's, which may be a mount point that no
 /// rename could replace.
 const DRAFTS: &str = "export.partial";
@@ -64,7 +65,7 @@ impl Folder {
     pub fn publish(self) -> Result<()> {
         let names = fs::read_dir(&self.drafts).reading(&self.drafts)?.map(|entry| Ok(entry?.file_name()));
         let mut names = names.collect::<std::io::Result<Vec<_>>>().reading(&self.drafts)?;
-        names.sort_by_key(|name| name == CONFIG);
+        names.sort_by_key(|name| name == CONFIG || name == ADAPTER_CONFIG);
         for name in names {
             fs::rename(self.draft(&name), self.path.join(name)).writing(&self.path)?;
         }

@@ -1,5 +1,6 @@
 //! A checkpoint as a Hugging Face folder, written one tensor at a time.
 
+mod adapter;
 mod base;
 mod folder;
 mod settings;
@@ -11,9 +12,10 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use primus_rt_collectives::Mesh;
-use primus_rt_model::Export;
+use primus_rt_model::{Export, Model};
 use primus_rt_runtime::checkpoint::Checkpoint;
 use primus_rt_runtime::config::Resolved;
+use primus_rt_runtime::setup::open_base;
 use primus_rt_runtime::{Error, Event, Observer, Result};
 
 use self::base::Base;
@@ -40,6 +42,8 @@ pub struct ExportOptions {
     pub family: Option<String>,
     /// The most bytes of tensors in one file. A larger tensor gets a file of its own.
     pub shard_bytes: u64,
+    /// Whether to write a LoRA run's adapters alone, for PEFT. Otherwise they are merged into the weights.
+    pub adapter: bool,
 }
 
 impl ExportOptions {
@@ -53,6 +57,7 @@ impl ExportOptions {
             base: None,
             family: None,
             shard_bytes: 5_000_000_000,
+            adapter: false,
         }
     }
 }
@@ -95,7 +100,22 @@ pub fn export(run: &Path, options: &ExportOptions, observer: &mut dyn Observer) 
         let problem = format!("its sublayer {name:?} is a program's own, so no library could load an export");
         return Err(Error::refused(format!("{}: {problem}; {way_out}", run.display())));
     }
-    let (base, mut export) = choose_form(checkpoint, options, observer)?;
+    let about_base = |cause: Error| Error::refused(format!("--base: {cause}"));
+    let base = options.base.as_deref().map(|name| Base::open(name, state).map_err(about_base)).transpose()?;
+    if base.is_some() && options.family.is_some() {
+        return Err(Error::refused("--family: an export with --base has the base's family; give one of the two"));
+    }
+    if base.is_some() || !options.adapter {
+        let moved_to = base.as_ref().map(|base| &*base.folder);
+        let model = Model::new(&state.model)?;
+        checkpoints
+            .iter()
+            .try_for_each(|checkpoint| open_base(checkpoint, &model, moved_to, Mesh::single().world()))?;
+    }
+    if options.adapter {
+        return export_adapter(checkpoint, options, observer);
+    }
+    let (base, mut export) = choose_form(checkpoint, base, options, observer)?;
     let weights = Weights { checkpoints, query_scales: export.restate_yarn(&state.model) };
     export.notes.iter().for_each(|note| observer.observe(Event::Warning(note)));
     let codec = tokenizer::find(checkpoint, base.as_ref(), observer);
@@ -116,25 +136,42 @@ pub fn export(run: &Path, options: &ExportOptions, observer: &mut dyn Observer) 
     })
 }
 
-/// The export's config and tensors, and the base that they are modelled on, if any.
+fn export_adapter(checkpoint: &Checkpoint, options: &ExportOptions, observer: &mut dyn Observer) -> Result<Exported> {
+    if !options.average.is_empty() {
+        return Err(Error::refused("--average: the mean of several adapters has a higher rank; leave --adapter out"));
+    }
+    let (adapter, family) = adapter::describe(checkpoint, options.family.as_deref(), observer)?;
+    let codec = tokenizer::find(checkpoint, None, observer);
+    let folder = Folder::create(&options.out)?;
+    adapter::write(&folder, checkpoint, &adapter, codec.as_ref(), options.dtype)?;
+    folder.publish()?;
+    let step = checkpoint.run().step;
+    Ok(Exported {
+        out: options.out.clone(),
+        step,
+        family: family.into(),
+        averaged: Vec::new(),
+        how_to_load: Some("with PEFT, on its base"),
+    })
+}
+
+/// The export's config and tensors, and the base that they are modelled on, if any. `base` is the one that was asked for.
 fn choose_form(
     checkpoint: &Checkpoint,
+    base: Option<Base>,
     options: &ExportOptions,
     observer: &mut dyn Observer,
 ) -> Result<(Option<Base>, Export)> {
     let run = checkpoint.run();
-    let mut export = match (options.base.as_deref(), options.family.as_deref()) {
-        (Some(_), Some(_)) => {
-            return Err(Error::refused("--family: an export with --base has the base's family; give one of the two"));
-        }
-        (Some(name), None) => {
-            let about_base = |cause: Error| Error::refused(format!("--base: {cause}"));
-            let base = Base::open(name, run).map_err(about_base)?;
-            let export = Export::like(&run.model, &base.folder).map_err(|cause| about_base(cause.into()))?;
+    let model = checkpoint.merged_model();
+    let mut export = match (base, options.family.as_deref()) {
+        (Some(base), _) => {
+            let export =
+                Export::like(model, &base.folder).map_err(|cause| Error::refused(format!("--base: {cause}")))?;
             return Ok((Some(base), export));
         }
-        (None, None) => Export::new(&run.model, run.family.as_deref())?,
-        (None, family) => Export::new(&run.model, family).map_err(|cause| Error::from(cause).about("--family"))?,
+        (None, None) => Export::new(model, run.family.as_deref())?,
+        (None, family) => Export::new(model, family).map_err(|cause| Error::from(cause).about("--family"))?,
     };
     if let Some((source, modelled)) = untrained::keep(checkpoint, export.family, observer) {
         return Ok((Some(source), modelled));

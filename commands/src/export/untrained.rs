@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use primus_rt_model::{Export, read_spec, untrained_by_config};
-use primus_rt_runtime::checkpoint::{Checkpoint, Store};
+use primus_rt_runtime::checkpoint::{BaseSource, Checkpoint, Store};
 use primus_rt_runtime::config::{Init, Resolved};
 use primus_rt_runtime::{Error, Event, Observer, Result};
 
@@ -28,7 +28,7 @@ pub(super) fn keep(checkpoint: &Checkpoint, family: &str, observer: &mut dyn Obs
 
     let modelled = || -> Result<_> {
         let base = Base::open(&source, run)?;
-        let export = Export::like(&run.model, &base.folder)?;
+        let export = Export::like(checkpoint.merged_model(), &base.folder)?;
         match read_spec(&base.folder)?.untrained() {
             [] if run.model.untrained().is_empty() => Ok(None),
             [] => Err(Error::refused("it has lost them")),
@@ -58,6 +58,9 @@ fn source_of(checkpoint: &Checkpoint) -> Option<PathBuf> {
 
 /// The run's `model.from`, unless it started from random weights.
 fn weights_from(checkpoint: &Checkpoint) -> Option<PathBuf> {
+    if let Some(BaseSource::Pretrained { folder, hub_id: None, .. }) = checkpoint.base().map(|base| base.source) {
+        return Some(folder);
+    }
     let config = Resolved::parse(&checkpoint.run().config);
     config.text("model.from").filter(|_| config.get("model.init") != Some(Init::Random)).map(PathBuf::from)
 }

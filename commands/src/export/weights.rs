@@ -98,10 +98,7 @@ pub(super) fn write(
     dtype: ExportType,
     shard_bytes: u64,
 ) -> Result<()> {
-    let trained = export.tensors.iter().map(|tensor| {
-        let dtype = if tensor.is_selection_bias() { Dtype::F32 } else { dtype.stored() };
-        Entry { name: tensor.name.clone(), dtype, shape: tensor.shape.clone(), source: EntryData::Trained(tensor) }
-    });
+    let trained = export.tensors.iter().map(|tensor| Entry::trained(tensor, dtype));
     let copied = export.copied().map(|CopiedTensor { name, shape, contents }| {
         let dtype = if let Contents::Bytes(own, _) = contents { own } else { dtype.stored() };
         Entry { name: name.into(), dtype, shape: shape.into(), source: EntryData::Copied(contents) }
@@ -123,7 +120,24 @@ pub(super) fn write(
     )
 }
 
-impl Entry<'_> {
+/// Writes these `tensors` of the checkpoint as the one file `name`.
+pub(super) fn write_tensors(
+    folder: &Folder,
+    name: &str,
+    checkpoint: &Checkpoint,
+    tensors: &[FileTensor],
+    dtype: ExportType,
+) -> Result<()> {
+    let entries = Vec::from_iter(tensors.iter().map(|tensor| Entry::trained(tensor, dtype)));
+    write_file(folder, name, &entries, &Weights { checkpoints: std::slice::from_ref(checkpoint), query_scales: None })
+}
+
+impl<'a> Entry<'a> {
+    fn trained(tensor: &'a FileTensor, dtype: ExportType) -> Self {
+        let dtype = if tensor.is_selection_bias() { Dtype::F32 } else { dtype.stored() };
+        Self { name: tensor.name.clone(), dtype, shape: tensor.shape.clone(), source: EntryData::Trained(tensor) }
+    }
+
     fn bytes(&self) -> u64 {
         stored_bytes(self.dtype, &self.shape) as u64
     }

@@ -19,7 +19,7 @@ pub(crate) struct PlanInput<'a> {
     pub spec: ModelSpec,
     pub model: Model,
     export: Export,
-    groups: ParamGroups,
+    pub groups: ParamGroups,
     precision: Precision,
 }
 
@@ -49,8 +49,8 @@ impl<'a> PlanInput<'a> {
         }
         let (objective, _) = open_objective(config, Init::Random, Mesh::single().world(), observer)?;
         let model = Model::new(&spec)?.with_objective(objective)?;
-        let export = Export::new(&spec, config.family.as_deref())?;
-        let groups = param_groups(config, &export)?;
+        let mut export = Export::new(&spec, config.family.as_deref())?;
+        let groups = param_groups(config, &model, &mut export)?;
         let links = Links { nodes: ranks.div_ceil(node.links.node_size), ..node.links };
         Ok(Self { config, ranks, node, links, spec, model, export, groups, precision })
     }

@@ -91,7 +91,7 @@ pub fn plan(config: &Config, options: &PlanOptions, observer: &mut dyn Observer)
         let is_new = seen.insert((degrees(choice.layout), choice.layout.replicas, choice.schedule, choice.zero as u8));
         keeps_all || is_new || choice == space.own
     });
-    let flops = input.model.flops_per_token(config.data.seq_len) as f64;
+    let flops = input.model.trained_flops_per_token(config.data.seq_len, &input.groups) as f64;
     Ok(Planned {
         rows: kept.map(|estimate| PlanRow::new(input, space, search, flops, estimate)).collect(),
         gpu: options.node.name.clone(),

@@ -96,7 +96,7 @@ fn shape(input: &PlanInput, space: &SearchSpace, choice: LayoutChoice) -> Pipeli
     let config = input.config;
     let parallel = space.parallel(choice);
     let holders = parallel.holders();
-    let alike = input.spec.first_alike(config.train.kept_in_bf16);
+    let alike = input.model.first_alike(config.train.kept_in_bf16, &input.groups);
     let chunks = pipeline::balance(&input.model.unit_costs(config.data.seq_len), holders.len());
     let ends_meet = holders.first() == holders.last();
     let kind = |unit: usize| match unit.checked_sub(1).map(|layer| alike.get(layer)) {

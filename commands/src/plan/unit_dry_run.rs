@@ -78,7 +78,9 @@ impl UnitDryRun {
         let whole = input.workload(meta.clone(), &mesh, parallel, settings.recompute, settings.sequences)?;
         let (spec, kept_in_bf16) = input.spec.single_layer(layer, whole.kept_in_bf16);
         let model = input.model.reduced_to(&spec, layer)?;
-        let workload = Workload { spec: &spec, model: &model, kept_in_bf16, purpose: settings.purpose, ..whole };
+        let groups = &input.model.single_layer_groups(layer, whole.groups);
+        let workload =
+            Workload { spec: &spec, model: &model, groups, kept_in_bf16, purpose: settings.purpose, ..whole };
         let mut stage = workload.stage(&[EMBEDDING, LAYER, HEAD].map(|unit| unit..unit + 1))?;
         // After its first step, `fp8` no longer measures a tensor before it quantizes it.
         let history = stage.running_stats().snapshot().into_keys().map(|name| (name, vec![1.0])).collect();

@@ -104,7 +104,7 @@ pub fn rehearse(
     };
     let ([step_s, compute_s], profile) = run().map_err(|error| choice.explain(error))?;
     let tokens_per_s = tokens as f64 / step_s;
-    let flops = input.model.flops_per_token(config.data.seq_len) as f64;
+    let flops = input.model.trained_flops_per_token(config.data.seq_len, &input.groups) as f64;
     Ok(Rehearsed {
         simulated: true,
         layout: parallel.describe(ranks),

@@ -140,7 +140,10 @@ impl Trial {
 impl TrialModel {
     pub fn new(trial: &Trial, session: &Session) -> Result<Self> {
         let family = session.config.family.as_deref().filter(|_| trial.spec == session.inputs.spec);
-        Ok(Self { model: session.inputs.model.shrunk_to(&trial.spec)?, export: Export::new(&trial.spec, family)? })
+        let model = session.inputs.model.shrunk_to(&trial.spec)?;
+        let mut export = Export::new(&trial.spec, family)?;
+        export.train_only(&model, session.workload().groups)?;
+        Ok(Self { model, export })
     }
 
     /// This rank's part of the trial, in the config's layout.

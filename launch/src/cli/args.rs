@@ -227,6 +227,9 @@ pub(crate) struct ExportArgs {
     /// Keep the names and config of this folder or hub id, and copy the tensors that training skips
     #[arg(long, value_name = "DIR")]
     pub base: Option<PathBuf>,
+    /// Write a LoRA run's adapters alone, as a folder for PEFT, instead of merging them
+    #[arg(long)]
+    pub adapter: bool,
     /// The family to export as [default: the run's]
     #[arg(long, value_name = "NAME")]
     pub family: Option<String>,

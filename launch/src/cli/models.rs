@@ -21,6 +21,7 @@ pub(crate) fn export(args: ExportArgs) -> Result<()> {
     options.average = args.average;
     options.base = args.base;
     options.family = args.family;
+    options.adapter = args.adapter;
     options.dtype = args.dtype.unwrap_or(options.dtype);
     options.shard_bytes = args.shard_size.unwrap_or(options.shard_bytes);
     info!("{}", primus_rt_commands::export(&args.run, &options, &mut log).classified()?);

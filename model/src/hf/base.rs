@@ -18,12 +18,13 @@ pub(super) fn config(family: &Family, mut config: Config, base: &ModelSpec, spec
         !base.same_function(spec) || spec.context_length.is_some_and(|length| base.context_length != Some(length));
     config.keys.remove(QUANTIZATION);
     // Some libraries look for this key at the top level, and others in the text model's config.
-    config.keys.insert(TIED.into(), json!(base.tie_embeddings));
+    let is_tied = base.tie_embeddings && spec.tie_embeddings;
+    config.keys.insert(TIED.into(), json!(is_tied));
     let text_model = match config.keys.get_mut(TEXT_CONFIG) {
         Some(Value::Object(text_model)) => text_model,
         _ => &mut config.keys,
     };
-    text_model.insert(TIED.into(), json!(base.tie_embeddings));
+    text_model.insert(TIED.into(), json!(is_tied));
     if is_overridden {
         carry_overrides(text_model, &written);
     }

@@ -1,5 +1,6 @@
 //! A model's `config.json` and tensors in one family, for an export.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use safetensors::Dtype;
@@ -8,6 +9,7 @@ use serde_json::{Map, Value, json};
 use super::family::{EmptyMatrix, Family};
 use super::file_tensor::FileTensor;
 use super::pretrained::{Contents, CopiedTensor, Pretrained};
+use super::weight_files::HEAD;
 use super::{base, families, source};
 use crate::error::{Error, Fault, Result};
 use crate::model::Model;
@@ -33,6 +35,10 @@ pub struct Export {
     default_length: Option<usize>,
     base: Option<Pretrained>,
     empty: Vec<EmptyMatrix>,
+    /// Our names of the tensors that a run freezes.
+    pub(super) frozen: BTreeSet<String>,
+    /// The factors of a run's LoRA adapters, which are no part of the folder.
+    pub(super) factors: Vec<FileTensor>,
 }
 
 impl Export {
@@ -68,9 +74,16 @@ impl Export {
         let reordered = stated_form(family, spec);
         let stated = if base_spec.same_function(&reordered) { &reordered } else { spec };
         let config = base::config(family, config, &base_spec, stated)?;
-        let base = Pretrained::open(base, &Model::new(spec)?)?;
+        // Merging an adapter gives a tied head a weight of its own.
+        let unties = base_spec.tie_embeddings && !spec.tie_embeddings;
+        let model = Model::new(&ModelSpec { tie_embeddings: spec.tie_embeddings || unties, ..spec.clone() })?;
+        let base = Pretrained::open(base, &model)?;
         base.check_skipped()?;
         let mut tensors = base.tensors();
+        if unties {
+            tensors.retain(|tensor| tensor.name != HEAD);
+            tensors.push(FileTensor::head(&model));
+        }
         interleave_rope_rows(&mut tensors, spec, stated);
         Ok(Self { base: Some(base), ..Self::of(family, stated, config, tensors) })
     }
@@ -90,9 +103,12 @@ impl Export {
         self.base.iter().flat_map(Pretrained::skipped).chain(empty)
     }
 
-    /// The file's tensors that have a gradient in the family's library.
+    /// The tensors that have a gradient in the family's library, under PEFT if there are adapters.
     pub fn with_gradients(&self) -> impl Iterator<Item = &FileTensor> {
-        self.tensors.iter().filter(|tensor| !tensor.is_selection_bias())
+        self.tensors
+            .iter()
+            .filter(|tensor| !tensor.is_selection_bias() && !tensor.has_any(&self.frozen))
+            .chain(&self.factors)
     }
 
     /// Converts whole gradients from our tensors to the file's. It skips file tensors that `ours` does not cover.
@@ -112,6 +128,8 @@ impl Export {
             default_length: None,
             base: None,
             empty: vec![],
+            frozen: BTreeSet::new(),
+            factors: vec![],
         }
     }
 }

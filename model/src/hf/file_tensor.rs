@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crate::params::Region;
+use crate::params::{DOWN, Region, UP, WEIGHT};
 
 /// The way in which several of our tensors make up one tensor of a file.
 #[derive(Clone, Copy, PartialEq)]
@@ -78,6 +78,28 @@ impl FileTensor {
         let mut values = vec![0.0; stacked.len()];
         stacked.into_iter().enumerate().for_each(|(index, value)| values[self.position(index)] = value);
         Ok(values)
+    }
+
+    /// Whether the file holds a linear layer's matrix as `[in, out]`.
+    pub(super) fn is_transposed(&self) -> bool {
+        self.transposed
+    }
+
+    /// LoRA's A and B for this linear layer's weight, whose A our module `owner` holds. B's rows are in the order of
+    /// the layer's outputs.
+    pub(super) fn lora_factors(&self, owner: &str, rank: usize) -> [Self; 2] {
+        let inputs = self.shape[usize::from(!self.transposed)];
+        let outputs = self.shape[usize::from(self.transposed)];
+        let factor = |weight: &str, ending| format!("{}{ending}", weight.trim_end_matches(WEIGHT));
+        let down = Region::whole(&factor(owner, DOWN), &[rank, inputs]);
+        let ups = self.parts.iter().map(|(ours, elements)| {
+            let up = Region::whole(&factor(&ours.name, UP), &[ours.shape[0], rank]);
+            (up, elements.start / inputs * rank..elements.end / inputs * rank)
+        });
+        [
+            Self::stack(factor(&self.name, DOWN), Arrangement::Stacked, [down].into_iter()),
+            Self { name: factor(&self.name, UP), shape: vec![outputs, rank], parts: ups.collect(), transposed: false },
+        ]
     }
 
     /// Maps an `index` into the concatenated parts to that element's position in the file's tensor.

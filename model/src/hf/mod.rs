@@ -3,6 +3,7 @@
 //! A family is only a mapping between its `config.json` and tensor names and ours. Each has a file in `families/`, and
 //! nothing outside that folder names one.
 
+mod adapters;
 mod base;
 mod compare;
 mod config;
@@ -22,6 +23,7 @@ mod torch_file;
 mod weight_files;
 mod yarn;
 
+pub use self::adapters::PeftExport;
 pub use self::export::Export;
 pub use self::file_tensor::FileTensor;
 pub use self::pretrained::{Contents, CopiedTensor, Pretrained};

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
 use safetensors::Dtype;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::file_tensor::FileTensor;
 use super::source;
@@ -20,6 +21,7 @@ const WAY_OUT: &str = "use the config.json that these weights were saved with";
 /// A folder of weights that is known to hold exactly the tensors of one model.
 #[derive(Debug)]
 pub struct Pretrained {
+    folder: PathBuf,
     weights: WeightFiles,
     /// The model's tensors, under the names that these files have for them. The first is the embedding.
     tensors: Vec<(FileTensor, Stored)>,
@@ -72,7 +74,8 @@ impl Pretrained {
             found.insert(embedding, head);
         }
 
-        let mut this = Self { weights, tensors: vec![], head_copy: None, stretches: BTreeMap::new() };
+        let mut this =
+            Self { folder: folder.into(), weights, tensors: vec![], head_copy: None, stretches: BTreeMap::new() };
         for tensor in wanted {
             let missing = || Error::file(folder, format!("the weights have no tensor {}; {WAY_OUT}", tensor.name));
             let stored = found.remove(&tensor.name).ok_or_else(missing)?;
@@ -102,6 +105,23 @@ impl Pretrained {
             }
             None => Ok(values),
         }
+    }
+
+    /// The folder that was opened.
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    /// One of several `shares` of a hash of the model's tensors. The shares' wrapping sum depends neither on their
+    /// number nor on how the tensors are divided into files. Checkpoints store that sum, so it must never change.
+    pub fn fingerprint(&self, share: usize, shares: usize) -> u64 {
+        let files = &self.weights.files;
+        let hash = |(_, stored): &(FileTensor, Stored)| {
+            let scales = stored.scales.iter().map(|(scales, _)| &**scales);
+            let seed = xxh3_64(stored.name.as_bytes());
+            scales.chain([stored]).fold(seed, |seed, part| xxh3_64_with_seed(part.bytes(files), seed))
+        };
+        self.tensors.par_iter().skip(share).step_by(shares).map(hash).reduce(|| 0, u64::wrapping_add)
     }
 
     /// The model's tensors, named and arranged as in these files.

@@ -23,7 +23,12 @@ impl Head {
     /// Declares the head's matrix, unless it is `tied` to the embedding table.
     pub fn new(declare: &mut Declare, tied: Option<ParamId>, vocab: Dim, hidden: Dim) -> Self {
         let matrix = tied.unwrap_or_else(|| declare.matrix(&[("lm_head", vocab)], hidden));
-        Self { matrix, weight: Weight::from_matrix(declare, "lm_head", matrix), unit: matrix.unit, vocab }
+        Self {
+            matrix,
+            weight: Weight::from_matrix(declare, "lm_head", matrix, [vocab, hidden]),
+            unit: matrix.unit,
+            vocab,
+        }
     }
 
     /// The number of tokens whose logits exist at once, and whether the FP8 copies of `matrix` are kept across chunks.

@@ -48,7 +48,8 @@ impl Tape<'_> {
         let ctx = self.ctx;
         let is_trained = weight.is_trained(self);
         let saving_operands = |x: Operands, dtype, dx| {
-            let matmul = Matmul::saving_operands(self, Saved::keep(x.clone().for_weight_grad()), weight, groups, dtype);
+            let matmul =
+                Matmul::saving_operands(self, Saved::keep(weight.for_weight_grad(x.clone())), weight, groups, dtype);
             (x, matmul, dx)
         };
         let x = match x {
@@ -129,9 +130,10 @@ impl Matmul {
         } else {
             input.start_all_gather(backward.ctx, weight, &sharding)?
         };
+        let weight_grad = weight.postponed_weight_grad(backward.ctx)?;
         Ok(Some(move |backward: &mut Backward, dy: Operands| {
-            let dy = dy.for_weight_grad();
-            backward.for_weights(move |ctx| weight.weight_grad(ctx, &dy, &wait_for_input(ctx)?, groups.as_ref()))
+            let dy = weight.for_weight_grad(dy);
+            backward.for_weights(move |ctx| weight_grad(ctx, &dy, &wait_for_input(ctx)?, groups.as_ref()))
         }))
     }
 }

@@ -137,7 +137,7 @@ impl Tape<'_> {
             Activated::Quantized(inner) => weight.quantized_operand(*inner),
         };
         let saved = if is_kept {
-            Saved::keep(inner.clone().for_weight_grad())
+            Saved::keep(weight.for_weight_grad(inner.clone()))
         } else {
             Saved::recompute(move |ctx| {
                 weight.input_of(ctx, Source::activation(activation, z.get(ctx)?).weighted(weights.as_ref()), false)

@@ -20,6 +20,7 @@ mod matmul;
 mod mlp;
 mod norm;
 mod operands;
+mod overlay;
 mod remote_experts;
 mod rope;
 mod routed_rows;

@@ -2,7 +2,7 @@
 
 use primus_rt_kernels::Tensor;
 use primus_rt_kernels::gemm::Operand;
-use primus_rt_kernels::quantize::QuantizedTensor;
+use primus_rt_kernels::quantize::{QuantizedTensor, Quantizer};
 
 use crate::error::{Error, Result};
 
@@ -15,9 +15,32 @@ pub(super) struct Operands {
 }
 
 impl Operands {
+    /// A weight `matrix` whose first `fp8_rows` are quantized, if there is a `quantizer`.
+    pub fn of_rows(matrix: &Tensor, fp8_rows: usize, quantizer: Option<Quantizer>) -> Result<Self> {
+        let first = matrix.rows(0..fp8_rows)?;
+        let rest = matrix.rows(fp8_rows..matrix.height())?;
+        let quantized = quantizer.map(|quantizer| QuantizedTensor::new(first, quantizer));
+        Ok(Self { quantized, plain: (!rest.is_empty()).then_some(rest) })
+    }
+
     /// The operands of the FP8 GEMM and of the unquantized one, where the weight has such rows.
     pub fn each(&self) -> [Option<Operand<'_>>; 2] {
         [self.quantized.as_ref().map(Operand::from), self.plain.as_ref().map(Operand::from)]
+    }
+
+    /// The two operands of each GEMM between this tensor and `other`.
+    pub fn pairs<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = (Operand<'a>, Operand<'a>)> {
+        self.each().into_iter().zip(other.each()).filter_map(|(first, second)| first.zip(second))
+    }
+
+    /// An input in one form: unquantized, if it has that.
+    pub fn most_precise(&self) -> Self {
+        Self { quantized: self.quantized.clone().filter(|_| self.plain.is_none()), plain: self.plain.clone() }
+    }
+
+    /// The number of columns of an output's gradient that are in FP8.
+    pub fn quantized_width(&self) -> usize {
+        self.quantized.as_ref().map_or(0, |part| part.shape()[1])
     }
 
     /// The operand of a weight that has one kind of rows, as a GEMM with an epilogue needs.

@@ -8,6 +8,7 @@ use primus_rt_kernels::quantize::{Element, QuantizedTensor, Quantizer, Scaling, 
 use primus_rt_kernels::{DType, Tensor};
 
 use super::operands::Operands;
+use super::overlay::Overlay;
 use crate::autograd::{Ctx, Tape};
 use crate::error::Result;
 use crate::options::Fp8Recipe;
@@ -27,6 +28,8 @@ pub(crate) struct Weight {
     expert_outputs: Option<usize>,
     /// Hopper's FP8 weight gradient needs a transposed copy of one operand: the input, or else the output's gradient.
     transposes_input: bool,
+    /// What changes the two matrices, if they are only the frozen part of the weight.
+    overlay: Option<Overlay>,
 }
 
 /// A matrix whose GEMMs run in FP8.
@@ -44,17 +47,30 @@ impl Weight {
     /// Declares the matrix of `outputs`, of which the last `gates` are never quantized.
     pub fn new(declare: &mut Declare, outputs: Parts, gates: usize, input: Dim) -> Self {
         let (first, rest) = outputs.split_at(if declare.fp8.is_some() { outputs.len() - gates } else { 0 });
+        let overlay = Overlay::new(declare, outputs, input);
+        let edge = first.iter().map(|(_, rows)| rows.stored()).sum();
         let quantized = declare.fp8.zip(first.first()).map(|(recipe, &(name, _))| {
-            let matrix = declare.quantized_matrix(first, input);
+            let matrix = match overlay {
+                Some(Overlay { frozen, .. }) => frozen.rows(0..edge),
+                None => declare.quantized_matrix(first, input),
+            };
             Quantized::new(declare, name, matrix, recipe)
         });
-        Self::of_parts(quantized, (!rest.is_empty()).then(|| declare.matrix(rest, input)))
+        let plain = (!rest.is_empty()).then(|| match overlay {
+            Some(Overlay { frozen, .. }) => frozen.rows(edge..frozen.shape()[0]),
+            None => declare.matrix(rest, input),
+        });
+        Self { overlay, ..Self::of_parts(quantized, plain) }
     }
 
     /// Wraps a `matrix` that is declared already and is all-gathered unquantized, as the LM head's is.
     ///
-    /// Its output's gradient has no amax history: quantize it with [`Self::quantize_bounded_gradient`].
-    pub fn from_matrix(declare: &mut Declare, name: &str, matrix: ParamId) -> Self {
+    /// Its output's gradient has no amax history: quantize it with [`Self::quantize_bounded_gradient`]. With an
+    /// adapter it stays out of FP8.
+    pub fn from_matrix(declare: &mut Declare, name: &str, matrix: ParamId, [rows, columns]: [Dim; 2]) -> Self {
+        if let Some(adapter) = declare.adapter(&[(name, rows)], columns) {
+            return Self { overlay: Some(Overlay::adapted(matrix, adapter)), ..Self::of_parts(None, Some(matrix)) };
+        }
         let quantized = declare.fp8.map(|recipe| Quantized::without_gradient(declare, name, matrix, recipe));
         Self::of_parts(quantized, quantized.is_none().then_some(matrix))
     }
@@ -80,7 +96,7 @@ impl Weight {
     /// copy.
     fn of_parts(quantized: Option<Quantized>, plain: Option<ParamId>) -> Self {
         let transposes_input = quantized.is_none_or(|part| part.matrix.shape()[1] <= part.matrix.shape()[0]);
-        Self { quantized, plain, expert_outputs: None, transposes_input }
+        Self { quantized, plain, expert_outputs: None, transposes_input, overlay: None }
     }
 
     pub(super) fn transposing_input(self, transposes_input: bool) -> Self {
@@ -104,7 +120,11 @@ impl Weight {
 
     /// Whether the backward of this tape computes a gradient for any of the weight's rows.
     pub(super) fn is_trained(self, t: &Tape) -> bool {
-        self.matrices().any(|matrix| t.trains(matrix))
+        self.matrices().any(|matrix| t.trains(matrix)) || (self.overlay.is_some() && t.is_recording())
+    }
+
+    pub(super) fn has_adapter(self) -> bool {
+        self.overlay.is_some_and(Overlay::is_adapter)
     }
 
     fn matrices(self) -> impl Iterator<Item = ParamId> {
@@ -126,6 +146,10 @@ impl Weight {
 impl Weight {
     /// The weight as a GEMM operand.
     pub(super) fn matrix(self, ctx: Ctx, weight_use: WeightUse) -> Result<Operands> {
+        if let Some(overlay) = self.overlay {
+            let fp8_rows = self.quantized.map_or(0, |part| part.matrix.shape()[0]);
+            return Operands::of_rows(&overlay.matrix(ctx)?, fp8_rows, self.recipe().map(Fp8Recipe::quantizer));
+        }
         let quantized = self.quantized.map(|part| ctx.params.operand(part.matrix, part.recipe, weight_use));
         Ok(Operands { quantized: quantized.transpose()?, plain: ctx.params.optional_weight(self.plain)? })
     }
@@ -177,7 +201,13 @@ impl Weight {
 
     /// Quantizes `dy` for both backward GEMMs in one pass, unless the weight is frozen and only one of them runs.
     pub(super) fn gradient_copies(self, ctx: Ctx, dy: Operands) -> Result<Operands> {
-        if self.quantized.is_some_and(|part| ctx.params.is_frozen(part.matrix)) { Ok(dy) } else { dy.written_if_free() }
+        let is_frozen = self.overlay.is_none() && self.quantized.is_some_and(|part| ctx.params.is_frozen(part.matrix));
+        if is_frozen { Ok(dy) } else { dy.written_if_free() }
+    }
+
+    /// An input or an output's gradient, without the FP8 copy that [`Self::weight_grad`] does not read.
+    pub(super) fn for_weight_grad(self, operand: Operands) -> Operands {
+        if self.has_adapter() { operand } else { operand.for_weight_grad() }
     }
 
     pub(super) fn input_quantizer(self, ctx: Ctx, records_amax: bool) -> Result<Option<Quantizer>> {
@@ -191,7 +221,8 @@ impl Weight {
     fn quantize(self, x: Source, quantizer: Option<Quantizer>, is_transposed: bool) -> Operands {
         let Some(quantizer) = quantizer else { return Operands { quantized: None, plain: None } };
         let x = QuantizedTensor::new(x, quantizer);
-        self.quantized_operand(if is_transposed { x } else { x.without_transpose() })
+        // In an adapter's gradients it is the thin operands that have the transposed copies.
+        self.quantized_operand(if is_transposed && !self.has_adapter() { x } else { x.without_transpose() })
     }
 }
 
@@ -250,16 +281,31 @@ impl Weight {
         groups: Option<&Groups>,
         dx: &Tensor,
     ) -> Result<()> {
-        let pairs = dy.each().into_iter().zip(matrix.each()).filter_map(|(dy, matrix)| dy.zip(matrix));
-        for (index, (dy, matrix)) in pairs.enumerate() {
+        for (index, (dy, matrix)) in dy.pairs(matrix).enumerate() {
             let gemm = Gemm::input_grad(dy, matrix).grouped(groups, self.output_width());
             if index == 0 { gemm.store(dx) } else { gemm.add_to(dx) }?;
         }
         Ok(())
     }
 
-    /// Adds `dyᵀ x` to the gradient of the rows that are not frozen.
+    /// Adds `dyᵀ x` to the gradient of the rows that are not frozen, or backpropagates it to the adapter.
     pub(super) fn weight_grad(self, ctx: Ctx, dy: &Operands, x: &Operands, groups: Option<&Groups>) -> Result<()> {
+        self.postponed_weight_grad(ctx)?(ctx, dy, x, groups)
+    }
+
+    /// [`Self::weight_grad`] as a function that may run after FSDP has freed the weights.
+    pub(super) fn postponed_weight_grad(
+        self,
+        ctx: Ctx,
+    ) -> Result<impl Fn(Ctx, &Operands, &Operands, Option<&Groups>) -> Result<()> + use<>> {
+        let overlay = self.overlay.map(|overlay| overlay.gradient(ctx)).transpose()?;
+        Ok(move |ctx: Ctx, dy: &Operands, x: &Operands, groups: Option<&Groups>| match &overlay {
+            Some(overlay) => overlay.add(ctx, dy, x, self.recipe()),
+            None => self.matrix_grad(ctx, dy, x, groups),
+        })
+    }
+
+    fn matrix_grad(self, ctx: Ctx, dy: &Operands, x: &Operands, groups: Option<&Groups>) -> Result<()> {
         let matrices = [self.quantized.map(|part| part.matrix), self.plain];
         for ((matrix, dy), x) in matrices.into_iter().zip(dy.each()).zip(x.each()) {
             if let (Some(matrix), Some(dy), Some(x)) = (matrix, dy, x)

@@ -1,9 +1,11 @@
 //! How a layer declares its parameters.
 
+use primus_rt_kernels::padded;
 use primus_rt_kernels::quantize::Element;
 
 use super::{
-    AmaxDecl, AmaxId, BufferKey, BufferLayout, Dim, Init, Kind, ParamId, ParamLayout, Parameter, RouterDecl, RouterId,
+    Adapters, AmaxDecl, AmaxId, BufferKey, BufferLayout, DOWN, Dim, Init, Kind, ParamId, ParamLayout, Parameter,
+    RouterDecl, RouterId, UP, WEIGHT,
 };
 use crate::options::Fp8Recipe;
 use crate::partition::Partition;
@@ -45,6 +47,16 @@ pub(crate) struct Declare<'a> {
 /// The name and the output dimension of each module in a stack, such as `q_proj`, `k_proj` and `v_proj`.
 pub(crate) type Parts<'a> = &'a [(&'a str, Dim)];
 
+/// The factors of the LoRA adapters of one stack of projections.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct AdapterIds {
+    /// Each adapter's A, stacked.
+    pub down: ParamId,
+    /// Each projection's B, in that projection's rows and in the columns of its A. All else is zero.
+    pub up: ParamId,
+    pub scale: f32,
+}
+
 impl Declare<'_> {
     /// Names declared through the result start with `name` and a dot.
     pub fn within(&mut self, name: &str) -> Declare<'_> {
@@ -82,6 +94,51 @@ impl Declare<'_> {
         id
     }
 
+    /// Notes that the `parts` are linear layers, and declares the LoRA adapters of those that have one.
+    pub fn adapter(&mut self, parts: Parts, columns: Dim) -> Option<AdapterIds> {
+        let modules = Vec::from_iter(parts.iter().map(|(name, _)| format!("{}{name}", self.prefix)));
+        self.layout.adaptable.extend(modules.iter().cloned());
+        let adapters = self.layout.groups.adapters.as_ref()?;
+        let rank = adapters.rank;
+        let scale = adapters.scale();
+        let owner_of = |module| modules.iter().position(|other| adapters.modules.get(module) == Some(other));
+        let owner_of_part = Vec::from_iter(modules.iter().map(owner_of));
+        let owners = Vec::from_iter((0..parts.len()).filter(|&part| owner_of_part[part] == Some(part)));
+        if owners.is_empty() {
+            return None;
+        }
+        let ranks = padded(owners.len() * rank);
+        let factor = |part: usize, ending: &str, rows, columns: Dim| {
+            let name = format!("{}{}", parts[part].0, ending.trim_end_matches(WEIGHT));
+            let factor = self.stack(Kind::Matrix, &[(&name, rows)], columns, &[columns.whole()]).remove(0);
+            Parameter { init: Adapters::init(&factor.name, &factor.shape).unwrap_or(factor.init), ..factor }
+        };
+        let downs = owners.iter().map(|&owner| factor(owner, DOWN, Dim::exact(rank), columns)).collect();
+        let mut ups = Vec::new();
+        let mut rows = 0;
+        for (part, owner) in owner_of_part.into_iter().enumerate() {
+            if let Some(index) = owners.iter().position(|&other| Some(other) == owner) {
+                let up = factor(part, UP, parts[part].1, Dim::block(rank, index * rank, ranks));
+                ups.push(Parameter { offset: rows * ranks, ..up });
+            }
+            rows += parts[part].1.stored();
+        }
+        let down = self.append(Kind::Matrix, downs, [ranks, columns.stored()]);
+        Some(AdapterIds { down, up: self.place(Kind::Matrix, ups, [rows, ranks]), scale })
+    }
+
+    /// If only some `parts` of a [matrix](Self::matrix) train, declares it as two: the whole stack with zeros for those
+    /// parts, which is frozen, and a stack of those parts alone.
+    pub fn partly_frozen_matrix(&mut self, parts: Parts, columns: Dim) -> Option<[ParamId; 2]> {
+        let stack = back_to_back(self.stack(Kind::Matrix, parts, columns, &[columns.whole()]));
+        let shape = |stack: &[Parameter]| [stack.iter().map(|part| part.rows.stored()).sum(), columns.stored()];
+        let whole = shape(&stack);
+        let (trained, frozen): (Vec<_>, Vec<_>) = stack.into_iter().partition(Parameter::is_trainable);
+        let part = shape(&trained);
+        (!trained.is_empty() && !frozen.is_empty())
+            .then(|| [self.place(Kind::Matrix, frozen, whole), self.append(Kind::Matrix, trained, part)])
+    }
+
     /// Declares each part's depthwise convolution `weight` `[channels, 1, taps]`, stacked by channel.
     pub fn filter(&mut self, parts: Parts, taps: usize) -> ParamId {
         self.weights(Kind::Small, parts, Dim::exact(taps), &[1, taps])
@@ -112,6 +169,12 @@ impl Declare<'_> {
     }
 
     fn weights(&mut self, kind: Kind, parts: Parts, columns: Dim, row_shape: &[usize]) -> ParamId {
+        let rows = parts.iter().map(|(_, rows)| rows.stored()).sum();
+        self.append(kind, self.stack(kind, parts, columns, row_shape), [rows, columns.stored()])
+    }
+
+    /// Each part's `weight`, not yet placed in a buffer.
+    fn stack(&self, kind: Kind, parts: Parts, columns: Dim, row_shape: &[usize]) -> Vec<Parameter> {
         let weight = |&(name, rows): &(&str, Dim)| {
             let name = format!("{}{name}.weight", self.prefix);
             Parameter {
@@ -125,8 +188,7 @@ impl Declare<'_> {
                 offset: 0,
             }
         };
-        let rows = parts.iter().map(|(_, rows)| rows.stored()).sum();
-        self.append(kind, parts.iter().map(weight).collect(), [rows, columns.stored()])
+        parts.iter().map(weight).collect()
     }
 
     fn new_vector(&self, name: &str, columns: Dim, init: Init) -> Parameter {
@@ -145,20 +207,32 @@ impl Declare<'_> {
     }
 
     /// Places the parameters of one stored tensor at the end of their buffer, back to back.
-    fn append(&mut self, kind: Kind, stack: Vec<Parameter>, [rows, columns]: [usize; 2]) -> ParamId {
+    fn append(&mut self, kind: Kind, stack: Vec<Parameter>, shape: [usize; 2]) -> ParamId {
+        self.place(kind, back_to_back(stack), shape)
+    }
+
+    /// Places a stored tensor at the end of its buffer. The offsets of its parameters count from its start.
+    fn place(&mut self, kind: Kind, stack: Vec<Parameter>, [rows, columns]: [usize; 2]) -> ParamId {
         // One op reads the whole stack, so it cannot be split between a frozen buffer and a trainable one.
         let key = BufferKey { kind, frozen: !stack.iter().any(Parameter::is_trainable) };
         let id = ParamId { unit: self.unit, buffer: key, offset: self.buffer(key).elements(), rows, columns };
-        let mut offset = id.offset;
-        for parameter in stack {
-            let parameter = Parameter { offset, ..parameter };
-            offset = parameter.span().end;
-            self.buffer(key).parameters.push(parameter);
-        }
+        let buffer = self.buffer(key);
+        buffer.parameters.extend(stack.into_iter().map(|it| Parameter { offset: id.offset + it.offset, ..it }));
+        buffer.end = id.span().end;
         id
     }
 
     fn buffer(&mut self, key: BufferKey) -> &mut BufferLayout {
         self.layout.units[self.unit].entry(key).or_default()
     }
+}
+
+/// Gives each parameter the offset at which the one before it ends.
+fn back_to_back(mut stack: Vec<Parameter>) -> Vec<Parameter> {
+    let mut offset = 0;
+    for parameter in &mut stack {
+        parameter.offset = offset;
+        offset = parameter.span().end;
+    }
+    stack
 }

@@ -60,6 +60,12 @@ impl Dim {
         Self { groups: heads.len(), first: heads.start * self.size, pieces: piece.of, ..self }
     }
 
+    /// `size` entries that start at position `first` of `stored` ones, such as a block's columns in a block-diagonal
+    /// matrix.
+    pub(super) fn block(size: usize, first: usize, stored: usize) -> Self {
+        Self::uncut(1, size, stored, first)
+    }
+
     /// This dimension with more padding after each group.
     pub fn followed_by(self, zeros: usize) -> Self {
         Self { pitch: self.pitch + zeros, ..self }

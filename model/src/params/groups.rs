@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use super::{Adapters, WEIGHT};
 use crate::error::Fault;
 
 /// The parameters that train differently from the rest, named as in [`Model::tensors`](crate::Model::tensors).
@@ -9,11 +10,13 @@ use crate::error::Fault;
 pub struct ParamGroups {
     /// The tensors that never change, even if a group names them. They do not count in the gradient norm.
     ///
-    /// They have no gradient, master copy or optimizer state, and are not reduced. The exception is a tensor that
-    /// shares a GEMM with one that trains, as `k_proj` does with `q_proj`: it has a gradient and a master copy.
+    /// They have no gradient, master copy or optimizer state, and are not reduced. A routed expert, a bias or a
+    /// filter that shares its op with one that trains still has a gradient and a master copy.
     pub frozen: BTreeSet<String>,
     /// The first group that names a tensor applies to it.
     pub groups: Vec<ParamGroup>,
+    /// The LoRA adapters. Groups may name their factors.
+    pub adapters: Option<Adapters>,
 }
 
 /// Tensors with a learning rate and a weight decay of their own.
@@ -39,9 +42,23 @@ pub(crate) struct Training {
 impl ParamGroups {
     /// These groups, without the names that are not among `tensors`.
     pub fn restricted_to(&self, tensors: impl Iterator<Item = String>) -> Self {
-        let known: BTreeSet<String> = tensors.collect();
+        let known = self.with_factors(tensors);
         let restrict = |group: &ParamGroup| ParamGroup { names: &group.names & &known, ..*group };
-        Self { frozen: &self.frozen & &known, groups: self.groups.iter().map(restrict).collect() }
+        Self {
+            frozen: &self.frozen & &known,
+            groups: self.groups.iter().map(restrict).collect(),
+            adapters: self.adapters.clone(),
+        }
+    }
+
+    /// Whether training changes what the tensor `name` computes, through the tensor itself or its adapter.
+    pub(crate) fn changes(&self, name: &str) -> bool {
+        let module = name.trim_end_matches(WEIGHT);
+        !self.frozen.contains(name) || self.adapters.as_ref().is_some_and(|it| it.modules.contains_key(module))
+    }
+
+    fn with_factors(&self, tensors: impl Iterator<Item = String>) -> BTreeSet<String> {
+        tensors.chain(self.adapters.iter().flat_map(Adapters::tensor_names)).collect()
     }
 
     /// How the tensor `name` trains, or `None` if it is frozen. `decays` says whether it has weight decay by default.
@@ -54,7 +71,7 @@ impl ParamGroups {
 
     /// One fault for each name that is not among the model's `tensors`, and for each number out of range.
     pub(crate) fn faults(&self, tensors: impl Iterator<Item = String>) -> Vec<Fault> {
-        let known: BTreeSet<String> = tensors.collect();
+        let known = self.with_factors(tensors);
         let unknown = |key: &str, names: &BTreeSet<String>| {
             let fault = |name| Fault::new(key, name, "the model has no such tensor; correct the name, or remove it");
             names.difference(&known).map(fault).collect::<Vec<_>>()

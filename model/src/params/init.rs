@@ -1,5 +1,8 @@
 //! Initial values: a function of the seed, the tensor's name and the element's index, so every layout gets the same.
+//!
+//! A checkpoint stores only the seed of tensors that were frozen at these values, so they must never change.
 
+use std::collections::BTreeMap;
 use std::f32::consts::TAU;
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -12,10 +15,25 @@ pub(crate) enum Init {
     Constant(f32),
     /// A normal distribution around zero, with this standard deviation.
     Normal(f32),
+    /// A uniform distribution around zero, up to this magnitude.
+    Uniform(f32),
     /// `exp(x)` is uniform in this range.
     LogOfUniform([f32; 2]),
     /// `softplus(x)` is log-uniform in this range.
     InverseSoftplusOfLogUniform([f32; 2]),
+}
+
+/// The weights that a model starts with for one seed, from [`Model::random_weights`](crate::Model::random_weights).
+pub struct RandomWeights {
+    pub(crate) seed: u64,
+    pub(crate) inits: BTreeMap<String, Init>,
+}
+
+impl RandomWeights {
+    /// The values of `region`, unless the model has no such tensor.
+    pub fn read(&self, region: &Region) -> Option<Vec<f32>> {
+        self.inits.get(&region.name).map(|init| init.values(self.seed, region))
+    }
 }
 
 impl Init {
@@ -35,6 +53,7 @@ impl Init {
         match self {
             Self::Constant(value) => value,
             Self::Normal(deviation) => deviation * (-2.0 * u.ln()).sqrt() * (TAU * v).cos(),
+            Self::Uniform(bound) => bound * (2.0 * u - 1.0),
             Self::LogOfUniform([low, high]) => (low + u * (high - low)).ln(),
             Self::InverseSoftplusOfLogUniform([low, high]) => (low * (high / low).powf(u)).exp_m1().ln(),
         }

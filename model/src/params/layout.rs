@@ -1,7 +1,7 @@
 //! Where each parameter lies: a unit (the embedding, a layer or the LM head) has one flat buffer for each kind of
 //! parameter, and frozen ones lie apart.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use primus_rt_kernels::Tensor;
@@ -58,6 +58,11 @@ impl ParamId {
         self.offset..self.offset + self.rows * self.columns
     }
 
+    /// The address of some of the tensor's rows.
+    pub fn rows(self, rows: Range<usize>) -> Self {
+        Self { offset: self.offset + rows.start * self.columns, rows: rows.len(), ..self }
+    }
+
     /// A view of this tensor in its flat buffer of weights or gradients.
     pub fn view(self, buffer: &Tensor) -> Result<Tensor> {
         Ok(buffer.columns(self.span())?.reshape(self.rows, self.columns)?)
@@ -70,12 +75,31 @@ pub(crate) struct BufferLayout {
     pub parameters: Vec<Parameter>,
     /// The stored matrices that FP8 GEMMs read. Each has FP8 scales of its own.
     pub quantized: Vec<ParamId>,
+    /// The end of the last stored tensor.
+    pub(super) end: usize,
 }
 
 impl BufferLayout {
     /// The buffer's length, rounded up to the alignment.
     pub fn elements(&self) -> usize {
-        self.parameters.last().map_or(0, |last| last.span().end.next_multiple_of(ALIGNMENT))
+        self.end.next_multiple_of(ALIGNMENT)
+    }
+
+    /// The rows and columns that each parameter takes in the stored tensor `id`, from top to bottom.
+    pub fn blocks(&self, id: ParamId) -> Vec<[Range<usize>; 2]> {
+        let block = |Parameter { offset, rows, columns, .. }: &Parameter| {
+            let top = (offset - id.offset) / id.columns;
+            [top..top + rows.stored(), columns.position(0)..columns.position(columns.size() - 1) + 1]
+        };
+        self.parameters.iter().filter(|parameter| id.span().contains(&parameter.offset)).map(block).collect()
+    }
+
+    /// The runs of rows of the stored tensor `id` that no parameter takes.
+    pub fn gaps(&self, id: ParamId) -> Vec<Range<usize>> {
+        let blocks = self.blocks(id);
+        let starts = [0].into_iter().chain(blocks.iter().map(|[rows, _]| rows.end));
+        let ends = blocks.iter().map(|[rows, _]| rows.start).chain([id.rows]);
+        starts.zip(ends).map(|(start, end)| start..end).filter(|gap| !gap.is_empty()).collect()
     }
 
     /// The regions of tensors that lie in the range `shard` of the buffer.
@@ -109,12 +133,22 @@ pub(crate) struct ParamLayout {
     pub amaxes: Vec<AmaxDecl>,
     /// The routers of the whole model, in the same order on every rank.
     pub routers: Vec<RouterDecl>,
+    /// The modules that can take a LoRA adapter: the linear layers, without routers and routed experts.
+    pub adaptable: BTreeSet<String>,
 }
 
 impl ParamLayout {
     /// An empty layout, in which every parameter will train alike.
     pub fn new(tp: Partition, ep: Partition) -> Self {
-        Self { tp, ep, groups: ParamGroups::default(), units: Vec::new(), amaxes: Vec::new(), routers: Vec::new() }
+        Self {
+            tp,
+            ep,
+            groups: ParamGroups::default(),
+            units: Vec::new(),
+            amaxes: Vec::new(),
+            routers: Vec::new(),
+            adaptable: BTreeSet::new(),
+        }
     }
 
     /// Applies `groups` to the parameters that are declared from here on.
@@ -127,9 +161,18 @@ impl ParamLayout {
         self.units.iter().flat_map(BTreeMap::values).flat_map(|buffer| &buffer.parameters)
     }
 
+    /// The parameters of one unit.
+    pub fn of_unit(&self, unit: usize) -> impl Iterator<Item = &Parameter> {
+        self.units[unit].values().flat_map(|buffer| &buffer.parameters)
+    }
+
+    /// One unit's parameters of one kind.
+    pub fn of_kind(&self, unit: usize, kind: Kind) -> impl Iterator<Item = &Parameter> {
+        self.units[unit].iter().filter(move |(key, _)| key.kind == kind).flat_map(|(_, buffer)| &buffer.parameters)
+    }
+
     /// The number of values in one unit's parameters of one kind, without padding.
     pub fn count(&self, unit: usize, kind: Kind) -> usize {
-        let buffers = self.units[unit].iter().filter(|(key, _)| key.kind == kind);
-        buffers.flat_map(|(_, buffer)| &buffer.parameters).map(Parameter::elements).sum()
+        self.of_kind(unit, kind).map(Parameter::elements).sum()
     }
 }

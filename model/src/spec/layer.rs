@@ -94,6 +94,12 @@ impl LayerSpec {
         self.ops().find_map(OpSpec::mixer)
     }
 
+    /// The share of the layer's routed experts that a token passes through.
+    pub fn routed_share(&self) -> f64 {
+        let moe = self.ops().find_map(|op| if let OpSpec::Mlp(MlpSpec::Moe(moe)) = op { Some(moe) } else { None });
+        moe.map_or(0.0, |moe| moe.top_k as f64 / moe.experts as f64)
+    }
+
     pub fn has_experts(&self) -> bool {
         self.ops().any(|op| matches!(op, OpSpec::Mlp(MlpSpec::Moe(_))))
     }

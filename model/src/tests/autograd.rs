@@ -141,7 +141,7 @@ fn frozen_matrices_do_not_save_their_inputs() -> Result<()> {
         };
         let frozen_mlps = |model: &Model| ParamGroups {
             frozen: model.tensors().map(|tensor| tensor.name).filter(|name| name.contains(".mlp.")).collect(),
-            groups: Vec::new(),
+            ..ParamGroups::default()
         };
         let saved = bytes_per_token(|_| ParamGroups::default())? - bytes_per_token(frozen_mlps)?;
         assert!((saved / f64::from(2 * channels) - 1.0).abs() < 0.1, "{saved} bytes for {channels} channels");

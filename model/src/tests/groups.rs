@@ -15,7 +15,7 @@ fn names(model: &Model, parts: &[&str]) -> BTreeSet<String> {
 }
 
 fn frozen(model: &Model, parts: &[&str]) -> ParamGroups {
-    ParamGroups { frozen: names(model, parts), groups: Vec::new() }
+    ParamGroups { frozen: names(model, parts), ..ParamGroups::default() }
 }
 
 /// Freezes whole units, whole stacks, parts of stacks and vectors. Under `ep=12`, one rank's experts are all frozen.
@@ -154,10 +154,45 @@ fn frozen_parameters_take_the_memory_of_their_weights_and_send_no_gradient() -> 
 }
 
 #[test]
+fn a_frozen_projection_saves_its_state_though_it_shares_a_gemm() -> Result<()> {
+    let model = model(json!({"hidden_size": 2048, "layers": 2, "mlp_size": 8192, "pattern": ["attention"]}));
+    let bytes = |groups| -> Result<f64> {
+        let device = Device::meta();
+        let _rank = Setting { groups, precision: DType::Bf16, ..setting("") }.rank(&model, &device, &Mesh::single())?;
+        Ok(device.peak_memory() as f64)
+    };
+    let saved = bytes(|_| ParamGroups::default())? - bytes(|model| frozen(model, &["gate_proj"]))?;
+    // The frozen stack also has room for `up_proj`, in bf16.
+    assert!((saved / (2.0 * 2048.0 * 8192.0) / (16.0 - 2.0) - 1.0).abs() < 0.02, "{saved}");
+    Ok(())
+}
+
+#[test]
+fn the_backward_stops_at_the_first_layer_that_trains() -> Result<()> {
+    let model = model(json!({"hidden_size": 256, "layers": 3, "pattern": ["attention"], "tie_embeddings": false}));
+    let launches = |groups| -> Result<u64> {
+        let meta = primus_rt_kernels::Meta::of(primus_rt_kernels::Card::H100);
+        let setting = Setting { groups, precision: DType::Bf16, ..setting("") };
+        setting.rank(&model, &Device::Meta(meta.clone()), &Mesh::single())?.0.pass(0..1, true)?;
+        Ok(meta.usage().launches)
+    };
+    let first = launches(|model| frozen(model, &["embeddings", "layers.1.", "layers.2."]))?;
+    let middle = launches(|model| frozen(model, &["embeddings", "layers.0.", "layers.2."]))?;
+    let last = launches(|model| frozen(model, &["embeddings", "layers.0.", "layers.1."]))?;
+    assert!(last < middle && middle - last == first - middle, "{first}, {middle} and {last}");
+
+    let all = model.flops_per_token(9);
+    assert_eq!(model.trained_flops_per_token(9, &ParamGroups::default()), all);
+    let head = (model.unit_costs(9)[4] * 6.0) as u64;
+    assert_eq!(model.trained_flops_per_token(9, &frozen(&model, &["embeddings", "layers."])), (all - head) / 3 + head);
+    Ok(())
+}
+
+#[test]
 fn unknown_names_and_bad_numbers_are_refused() {
     let group = ParamGroup { names: ["lm_hed.weight".into()].into(), lr_scale: f64::NAN, weight_decay: Some(-1.0) };
     let mut options = StageOptions::new(DType::F32, Purpose::Train);
-    options.groups = ParamGroups { frozen: ["model.norm".into()].into(), groups: vec![group] };
+    options.groups = ParamGroups { frozen: ["model.norm".into()].into(), groups: vec![group], adapters: None };
     let Err(Error::Invalid(faults)) = Stage::new(&hybrid(), &Device::cpu(), &Mesh::single(), &options) else {
         panic!("the groups were accepted");
     };

@@ -1,5 +1,7 @@
 //! What an op asks of the sharded parameters: the gathered weights, and the gradients to add to.
 
+use std::ops::Range;
+
 use primus_rt_kernels::quantize::QuantizedTensor;
 use primus_rt_kernels::{Device, Tensor};
 
@@ -42,6 +44,16 @@ impl ShardedParams {
     /// Whether all the parameters in the stored tensor `id` are frozen.
     pub(crate) fn is_frozen(&self, id: ParamId) -> bool {
         id.buffer.frozen
+    }
+
+    /// The rows and columns that each parameter takes in the stored tensor `id`.
+    pub(crate) fn blocks(&self, id: ParamId) -> Result<Vec<[Range<usize>; 2]>> {
+        Ok(self.buffer(id)?.ownership.layout.blocks(id))
+    }
+
+    /// The runs of rows of the stored tensor `id` that no parameter takes.
+    pub(crate) fn gaps(&self, id: ParamId) -> Result<Vec<Range<usize>>> {
+        Ok(self.buffer(id)?.ownership.layout.gaps(id))
     }
 
     fn buffer(&self, id: ParamId) -> Result<&FlatBuffer> {

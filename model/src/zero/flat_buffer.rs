@@ -51,9 +51,9 @@ impl FlatBuffer {
         // Small parameters take too little memory to be worth a collective in every pass.
         let zero = if kind != Kind::Small && group.size() > 1 { options.zero } else { Zero::One };
         let trains = options.purpose == Purpose::Train && !frozen;
-        // With nothing to gather, it still pays to quantize once a step where GEMMs read the bytes themselves.
+        // With nothing to gather, it still pays to quantize once for each update where GEMMs read the bytes.
         let reads_bytes = options.fp8.is_some_and(|recipe| recipe.has_hopper_kernels(device));
-        let gathers_fp8 = !layout.quantized.is_empty() && (group.size() > 1 || (trains && reads_bytes));
+        let gathers_fp8 = !layout.quantized.is_empty() && (group.size() > 1 || ((trains || frozen) && reads_bytes));
         #[cfg(test)]
         let gathers_fp8 = gathers_fp8 && options.gathers_fp8;
         // Nothing reads a bf16 copy of what is gathered in FP8, so a trainable shard is its own master.

@@ -47,6 +47,16 @@ impl ShardedParams {
         Ok(stored)
     }
 
+    /// As [`stored`](Self::stored) for the weights, but without the frozen ones.
+    pub fn trainable_weights(&self, unit: usize) -> Result<Vec<Stored>> {
+        let mut stored = Vec::new();
+        for buffer in self.units.get(unit).ok_or_else(|| no_such_unit(unit))?.values() {
+            // The regions that train are those with a gradient.
+            stored.extend(buffer.ownership.stored(State::Gradient, buffer.shard(State::Weights)?));
+        }
+        Ok(stored)
+    }
+
     /// The weights of every region that this rank holds, owned or not.
     #[cfg(test)]
     pub(crate) fn held_weights(&self) -> Result<Vec<(Region, Vec<f32>)>> {

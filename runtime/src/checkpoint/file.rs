@@ -18,10 +18,10 @@ use crate::{Error, Result, host};
 /// A 64-bit XXH3 hash. It is stored in hexadecimal, since many readers of JSON round large numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
-pub(super) struct Checksum(pub u64);
+pub struct Checksum(pub(crate) u64);
 
 impl Checksum {
-    pub fn of(bytes: &[u8]) -> Self {
+    pub(super) fn of(bytes: &[u8]) -> Self {
         Self(xxh3_64(bytes))
     }
 }

@@ -6,10 +6,11 @@ use std::collections::BTreeMap;
 use std::path::{Component, Path};
 
 use primus_rt_data::{CHAT_TEMPLATES, Cursor, FileChecksums};
-use primus_rt_model::{ModelSpec, Region, State, Statistics};
+use primus_rt_model::{Adapters, ModelSpec, Region, State, Statistics};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
+use super::base::Base;
 use super::boxes::StoredTensor;
 use super::file::{Checksum, OpenFile, StoredFile};
 use crate::config::{ConfigSource, LrSchedule};
@@ -70,6 +71,12 @@ pub struct RunState {
     pub config: String,
     #[serde(default, skip_serializing_if = "Statistics::is_empty")]
     pub(crate) statistics: Statistics,
+    /// Where the frozen tensors are, if the run has any. The checkpoint does not hold them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub base: Option<Base>,
+    /// The run's LoRA adapters, whose factors are among the tensors.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub adapters: Option<Adapters>,
 }
 
 pub(super) fn tensor_name(state: State, region: &Region) -> Result<String> {
@@ -137,6 +144,9 @@ impl Manifest {
         }
         if [self.run.step, self.run.updates].iter().any(|&count| i64::try_from(count).is_err()) {
             return Err("its step is out of range".into());
+        }
+        if self.run.adapters.as_ref().is_some_and(|adapters| adapters.rank == 0) {
+            return Err("its adapters have no rank".into());
         }
         self.tensors.iter_mut().try_for_each(|(name, tensor)| {
             tensor.index(&self.files).ok_or_else(|| format!("the boxes of {name} do not make up the tensor"))

@@ -3,13 +3,15 @@
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use primus_rt_collectives::Group;
-use primus_rt_model::{Region, State};
+use primus_rt_model::{ModelSpec, Region, State};
 
 use super::SOURCE_CONFIG;
+use super::base::{Base, BaseSource};
 use super::boxes::StoredBox;
-use super::file::OpenFile;
+use super::file::{Checksum, OpenFile};
 use super::lock::ReadLock;
 use super::manifest::{FILE, Manifest, RunState, tensor_name};
 use crate::consensus::Consensus;
@@ -22,7 +24,13 @@ pub struct Checkpoint {
     manifest: Manifest,
     /// The lock that keeps training jobs from removing the checkpoint. Rank 0 holds it for all ranks.
     lock: Option<ReadLock>,
+    /// The architecture once any adapters are merged.
+    merged_model: ModelSpec,
+    /// Where the base was found, and the reader of its tensors.
+    base: OnceLock<(BaseSource, ReadBase)>,
 }
+
+type ReadBase = Box<dyn Fn(&Region) -> Result<Vec<f32>> + Send + Sync>;
 
 impl Checkpoint {
     /// Whether `folder` holds a checkpoint's manifest.
@@ -48,7 +56,10 @@ impl Checkpoint {
 
     /// Opens a checkpoint by its manifest alone, without a lock or a check of its other files.
     pub fn open_unchecked(folder: &Path) -> Result<Self> {
-        Ok(Self { folder: folder.to_owned(), manifest: Manifest::read(folder)?, lock: None })
+        let manifest = Manifest::read(folder)?;
+        let RunState { model, adapters, .. } = &manifest.run;
+        let merged_model = adapters.as_ref().map_or_else(|| model.clone(), |adapters| adapters.merged_spec(model));
+        Ok(Self { folder: folder.to_owned(), manifest, lock: None, merged_model, base: OnceLock::new() })
     }
 
     /// Lets training jobs remove the checkpoint. Call this once every rank has read what it needs.
@@ -71,8 +82,57 @@ impl Checkpoint {
         self.manifest.files.iter().position(|file| file.name == SOURCE_CONFIG).map(|file| self.path(file))
     }
 
-    /// The values of `region`, from whichever boxes overlap it.
+    /// The architecture of the weights that [`read`](Self::read) gives.
+    pub fn merged_model(&self) -> &ModelSpec {
+        &self.merged_model
+    }
+
+    /// The values of `region`. A weight has its adapter merged into it. Frozen weights can be read only after
+    /// [`open_base`](crate::setup::open_base).
     pub fn read(&self, state: State, region: &Region) -> Result<Vec<f32>> {
+        match (state, &self.run().adapters) {
+            (State::Weights, Some(adapters)) => adapters.merge(&self.run().model, region, |it| self.read_unmerged(it)),
+            (State::Weights, None) => self.read_unmerged(region),
+            _ => self.read_stored(state, region),
+        }
+    }
+
+    /// The values of a weight or of an adapter's factor, as training holds them.
+    pub(crate) fn read_unmerged(&self, region: &Region) -> Result<Vec<f32>> {
+        match self.base.get() {
+            Some((_, base)) if !self.manifest.tensors.contains_key(&tensor_name(State::Weights, region)?) => {
+                base(region)
+            }
+            _ => self.read_stored(State::Weights, region),
+        }
+    }
+
+    /// The run's base, if it has one, in the place where it was last found.
+    pub fn base(&self) -> Option<Base> {
+        let mut base = self.run().base.clone()?;
+        base.source = self.base.get().map_or(base.source, |(found, _)| found.clone());
+        Some(base)
+    }
+
+    /// Notes where the base was `found`, and how to `read` its tensors, unless that is known already.
+    pub(crate) fn set_base(
+        &self,
+        found: BaseSource,
+        read: impl Fn(&Region) -> Result<Vec<f32>> + Send + Sync + 'static,
+    ) {
+        self.base.get_or_init(|| (found, Box::new(read)));
+    }
+
+    /// A checksum of the stored weights and of the identity of the base. Other checkpoints store it.
+    pub(crate) fn weights_checksum(&self) -> Checksum {
+        let weights = self.manifest.tensors.iter().filter(|(name, _)| name.starts_with("weights/"));
+        let own = weights.flat_map(|(_, tensor)| &tensor.boxes).map(|piece| piece.checksum.0);
+        let words = own.chain(self.run().base.as_ref().map(|base| base.source.identity()));
+        Checksum::of(&Vec::from_iter(words.flat_map(u64::to_le_bytes)))
+    }
+
+    /// The values of `region`, from whichever boxes overlap it.
+    fn read_stored(&self, state: State, region: &Region) -> Result<Vec<f32>> {
         let name = tensor_name(state, region)?;
         let incomplete =
             || Error::refused(format!("{} lacks {name} of shape {:?}", self.folder.display(), region.shape));

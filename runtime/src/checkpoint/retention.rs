@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
+use std::path::Path;
 
 use super::lock::RemovalLock;
 use super::{Checkpoint, IoProgress, Store, write};
@@ -51,8 +52,7 @@ impl Retention {
 
     /// Makes a milestone of the checkpoint of `step`.
     pub fn mark_as_milestone(&self, step: u64) -> Result<()> {
-        let marker = &self.store.folder(step).join(MILESTONE_MARKER);
-        File::create(marker).map(drop).writing(marker)
+        keep_for_good(&self.store.folder(step))
     }
 
     /// Removes the ordinary checkpoints beyond the newest `keep`, of which step `newest` counts as the first.
@@ -115,6 +115,12 @@ impl Retention {
         self.kinds.insert(step, kind);
         Ok(kind)
     }
+}
+
+/// Makes a milestone of the checkpoint in `folder`, so that its run never removes it.
+pub(crate) fn keep_for_good(folder: &Path) -> Result<()> {
+    let marker = &folder.join(MILESTONE_MARKER);
+    if files::exists(marker) { Ok(()) } else { File::create(marker).map(drop).writing(marker) }
 }
 
 fn is_multiple(step: u64, keep_every: u64) -> bool {

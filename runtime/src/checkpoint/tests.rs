@@ -55,6 +55,8 @@ fn run_at(step: u64) -> RunState {
         learning_rate,
         config,
         statistics,
+        base: None,
+        adapters: None,
     }
 }
 

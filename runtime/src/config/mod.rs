@@ -19,6 +19,7 @@ mod shared_data;
 mod sizes;
 #[cfg(test)]
 mod tests;
+mod tuning;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -44,6 +45,7 @@ use self::reader::{Kind, Reader, flag, number, text, whole, word};
 pub use self::registry::Registry;
 pub use self::resolved::Resolved;
 use self::shared_data::SharedData;
+pub(crate) use self::tuning::{LoraConfig, Tuning};
 use crate::{Error, Result};
 
 pub(crate) const MAX_STEPS: u64 = 1_000_000_000_000;
@@ -63,6 +65,7 @@ pub struct Config {
     pub data: DataOptions,
     /// The `[train]` table.
     pub train: Train,
+    pub(crate) tuning: Tuning,
     /// The `[optimizer]` table.
     pub optimizer: OptimizerConfig,
     /// The `[parallel]` table.
@@ -213,6 +216,7 @@ impl Config {
             family: reader.optional("model.family", text("the name of a family")),
             data: data::read(reader),
             train: Train::read(reader),
+            tuning: Tuning::read(reader),
             optimizer: OptimizerConfig::read(reader),
             parallel: Parallel::read(reader),
             moe: MoeConfig::read(reader),

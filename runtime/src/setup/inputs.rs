@@ -10,6 +10,7 @@ use primus_rt_model::{Export, Model, ModelSpec, ParamGroups, Sizes, read_notes};
 
 use super::groups::param_groups;
 use super::origin::{Origin, has_other_weights, is_other_model};
+use super::tuning;
 use super::weights::Weights;
 use crate::checkpoint::{Checkpoint, SOURCE_CONFIG};
 use crate::config::{BYTES_VOCAB_SIZE, Init, ModelConfig, Resolved};
@@ -61,14 +62,18 @@ impl Inputs {
         world: &Group,
         observer: &mut dyn Observer,
     ) -> Result<Self> {
-        world.agree(match (resumed, &config.model) {
+        let inputs = world.agree(match (resumed, &config.model) {
             (Some(checkpoint), _) => Self::resume(config, checkpoint),
             (None, ModelConfig::Sizes(sizes)) => Self::of_sizes(config, sizes, config.data.clone()),
             (None, &ModelConfig::From { ref place, init }) => {
                 let origin = Origin::open(place, init, world, observer).map_err(|error| error.about("model.from"))?;
                 Self::of_origin(config, origin, init, observer)
             }
-        })
+        })?;
+        if let Some(checkpoint) = inputs.carried_on() {
+            tuning::carry_on(config, checkpoint, &inputs.model, &inputs.groups, world)?;
+        }
+        Ok(inputs)
     }
 
     pub(crate) fn resumed(&self) -> Option<&Checkpoint> {
@@ -112,7 +117,12 @@ impl Inputs {
             Init::Pretrained if !options.replace_tokenizer => StartingWeights::Pretrained(recorded),
             Init::Pretrained | Init::Random => StartingWeights::Random,
         };
-        let mut inputs = Self::of_spec(config, origin.spec(), options)?;
+        let spec = match &origin {
+            // A branch keeps the adapters apart from the weights.
+            Origin::Ours(checkpoint) if init == Init::Continue => &checkpoint.run().model,
+            _ => origin.spec(),
+        };
+        let mut inputs = Self::of_spec(config, spec, options)?;
         if init == Init::Random {
             inputs.spec = inputs.spec.with_usual_balancing();
         }
@@ -173,11 +183,12 @@ impl Inputs {
 
     fn with_random_weights(config: &Config, spec: ModelSpec, data: Arc<Data>) -> Result<Self> {
         let spec = adapt_spec(config, spec)?;
-        let export = Export::new(&spec, config.family.as_deref())?;
+        let model = Model::new(&spec)?;
+        let mut export = Export::new(&spec, config.family.as_deref())?;
         let weights = Weights::Random { seed: config.data.seed };
         Ok(Self {
-            model: Model::new(&spec)?,
-            groups: param_groups(config, &export)?,
+            groups: param_groups(config, &model, &mut export)?,
+            model,
             export,
             spec,
             data,

@@ -2,6 +2,7 @@
 //!
 //! Nothing here writes to `output.dir`, so a refusal has changed nothing.
 
+mod base;
 pub(crate) mod consistency;
 mod groups;
 mod inputs;
@@ -9,9 +10,12 @@ mod layout;
 mod objective;
 pub mod origin;
 mod session;
+mod tuning;
 mod weights;
 mod workload;
 
+pub(crate) use self::base::checksum_of;
+pub use self::base::open_base;
 pub use self::groups::param_groups;
 pub(crate) use self::inputs::Attachments;
 pub use self::inputs::{Inputs, adapt_spec};

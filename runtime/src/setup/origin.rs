@@ -61,11 +61,11 @@ impl Origin {
         Ok(Self::Ours(newest.ok_or_else(|| refuse(place, "it holds neither a config.json nor a checkpoint"))?.into()))
     }
 
-    /// The model's architecture.
+    /// The model's architecture, with any adapters merged.
     pub fn spec(&self) -> &ModelSpec {
         match self {
             Self::HuggingFace { spec, .. } => spec,
-            Self::Ours(checkpoint) => &checkpoint.run().model,
+            Self::Ours(checkpoint) => checkpoint.merged_model(),
         }
     }
 
@@ -130,7 +130,9 @@ pub(crate) fn is_other_model(
             spec => Some(spec?),
         },
         ModelLocation::Folder(folder) => {
-            Checkpoint::open_unchecked(&weights_in(folder)).ok().map(|checkpoint| checkpoint.run().model.clone())
+            let continues = saved_config.get("model.init") == Some(Init::Continue);
+            let source = Checkpoint::open_unchecked(&weights_in(folder)).ok();
+            source.map(|source| if continues { &source.run().model } else { source.merged_model() }.clone())
         }
     };
     Ok(match spec {
@@ -183,7 +185,7 @@ pub fn text_setting<'a>(config: &'a Map<String, Value>, key: &str) -> Option<&'a
     nested.into_iter().chain(config.get(key)).find(|value| !value.is_null())
 }
 
-fn is_hugging_face(folder: &Path) -> bool {
+pub(super) fn is_hugging_face(folder: &Path) -> bool {
     folder.join("config.json").exists()
 }
 

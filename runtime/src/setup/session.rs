@@ -79,7 +79,11 @@ impl<'a> Session<'a> {
     /// Model FLOPs utilization at this speed: the model's FLOPs as a share of the peak of all the job's devices.
     pub fn mfu(&self, tokens_per_s: f64) -> Option<f64> {
         let peak = self.device.peak_flops()? * self.world().size() as f64;
-        Some(self.inputs.model.flops_per_token(self.config.data.seq_len) as f64 * tokens_per_s / peak)
+        Some(
+            self.inputs.model.trained_flops_per_token(self.config.data.seq_len, &self.inputs.groups) as f64
+                * tokens_per_s
+                / peak,
+        )
     }
 
     /// The work that the config gives this rank in each step.

@@ -1,7 +1,9 @@
 //! The weights that a model starts with.
 
-use primus_rt_model::{Algorithm, Model, Optimizer, Pretrained, Stage, State};
+use primus_rt_collectives::Mesh;
+use primus_rt_model::{Algorithm, Model, Optimizer, Pretrained, Region, Stage, State};
 
+use super::base::open_base;
 use super::origin::Origin;
 use crate::Result;
 use crate::checkpoint::Checkpoint;
@@ -16,7 +18,7 @@ pub enum Weights {
     },
     /// The weights in a Hugging Face folder.
     Pretrained(Box<Pretrained>),
-    /// The weights of another run, without its optimizer state.
+    /// The weights of another run, with any adapters merged and without its optimizer state.
     Borrowed(Box<Checkpoint>),
     /// The weights of another run, with its optimizer state.
     Continued(Box<Checkpoint>),
@@ -29,7 +31,10 @@ impl Weights {
     pub fn of(origin: Origin, model: &Model) -> Result<Self> {
         Ok(match origin {
             Origin::HuggingFace { folder, .. } => Self::Pretrained(Pretrained::open(&folder, model)?.into()),
-            Origin::Ours(checkpoint) => Self::Borrowed(checkpoint),
+            Origin::Ours(checkpoint) => {
+                open_base(&checkpoint, model, None, Mesh::single().world())?;
+                Self::Borrowed(checkpoint)
+            }
         })
     }
 
@@ -56,10 +61,11 @@ impl Weights {
     /// with another algorithm than its checkpoint's keeps the state of zeros.
     pub fn load(&self, stage: &mut Stage, optimizer: Option<&mut Optimizer>) -> Result<()> {
         match self {
-            Self::Resumed(checkpoint) | Self::Continued(checkpoint) | Self::Borrowed(checkpoint) => {
-                stage.shards.load(State::Weights, |region| checkpoint.read(State::Weights, region))?;
+            Self::Resumed(checkpoint) | Self::Continued(checkpoint) => {
+                stage.shards.load(State::Weights, |region| checkpoint.read_unmerged(region))?;
             }
-            Self::Pretrained(pretrained) => stage.shards.load(State::Weights, |region| pretrained.read(region))?,
+            Self::Borrowed(checkpoint) => with_new_adapters(stage, |region| checkpoint.read(State::Weights, region))?,
+            Self::Pretrained(pretrained) => with_new_adapters(stage, |region| Ok(pretrained.read(region)?))?,
             &Self::Random { seed } => stage.shards.initialize(seed)?,
         }
         if let Self::Resumed(checkpoint) | Self::Continued(checkpoint) = self {
@@ -77,4 +83,12 @@ impl Weights {
 /// Whether `checkpoint` holds the state of `algorithm`. A config that names no optimizer is from before Muon.
 pub(crate) fn was_trained_by(checkpoint: &Checkpoint, algorithm: Algorithm) -> bool {
     Resolved::parse(&checkpoint.run().config).text("optimizer.name").unwrap_or("adamw") == algorithm.name()
+}
+
+/// Sets the model's own tensors to what `read` gives, and any adapters to their initial values.
+fn with_new_adapters(stage: &mut Stage, read: impl Fn(&Region) -> Result<Vec<f32>>) -> Result<()> {
+    let adapters = stage.adapters().cloned();
+    stage.shards.load(State::Weights, |region| {
+        adapters.as_ref().and_then(|adapters| adapters.initial_values(region)).map_or_else(|| read(region), Ok)
+    })
 }

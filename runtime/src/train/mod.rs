@@ -3,6 +3,7 @@
 //!
 //! All checks come before the first write, so a refusal has changed nothing.
 
+mod base;
 mod clock;
 mod data_loader;
 mod evaluation;
@@ -141,6 +142,7 @@ pub fn train(
     let snapshot = saver::reserve(session, &trainer, observer)?;
     state.config = resume::resolve(session, &state, &choice, observer).to_string();
 
+    base::protect(session, &state, observer);
     let folder = open_folder(session, found, &state, observer)?;
     observer.observe(Event::Start(&Start {
         parameters: session.inputs.model.parameter_count(),
@@ -155,7 +157,12 @@ pub fn train(
     }));
     let workload = session.workload();
     let bubble = workload.describe_bubble(choice.micro_batch)?;
-    workload.describe().iter().chain(&bubble).for_each(|line| observer.observe(Event::Note(line)));
+    workload
+        .describe()
+        .iter()
+        .chain(&bubble)
+        .chain(&base::describe(session))
+        .for_each(|line| observer.observe(Event::Note(line)));
     session.inputs.export.notes.iter().for_each(|note| observer.observe(Event::Warning(note)));
     if !matches!(config.train.budget, Budget::Steps(_)) {
         observer.observe(Event::Note(&format!("{} ends at step {steps}", config.train.budget)));

@@ -5,6 +5,7 @@ use std::path::Path;
 use primus_rt_collectives::Group;
 use serde::Serialize;
 
+use super::base;
 use super::micro_batch::MicroBatchChoice;
 use crate::checkpoint::{Checkpoint, RunState, Store};
 use crate::config::{Budget, ConfigSource, MAX_STEPS, Resolved};
@@ -49,6 +50,8 @@ pub(super) fn state(session: &Session) -> Result<(RunState, u64)> {
         learning_rate: config.optimizer.learning_rate(1),
         config: String::new(),
         statistics: Default::default(),
+        base: base::identify(session)?,
+        adapters: inputs.groups.adapters.clone(),
     };
     if let Some(checkpoint) = inputs.carried_on() {
         let saved = checkpoint.run();

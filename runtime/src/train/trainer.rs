@@ -82,11 +82,14 @@ impl<'a> Trainer<'a> {
         Ok(found)
     }
 
-    /// The tensors that this rank writes to a checkpoint, unit by unit: the weights, and the optimizer's states.
+    /// The tensors that this rank writes to a checkpoint, unit by unit: the weights that its base lacks, and the
+    /// optimizer's states.
     pub(crate) fn checkpoint_state(&self) -> Result<Vec<(State, Stored)>> {
         let mut all = Vec::new();
         for unit in 0..self.stage.shards.units() {
-            let weights = self.stage.shards.stored(unit, State::Weights)?;
+            let shards = &self.stage.shards;
+            let has_base = !self.workload.groups.frozen.is_empty();
+            let weights = if has_base { shards.trainable_weights(unit) } else { shards.stored(unit, State::Weights) }?;
             all.extend(weights.into_iter().map(|stored| (State::Weights, stored)));
             all.extend(self.optimizer.iter().flat_map(|optimizer| optimizer.stored(unit)));
         }

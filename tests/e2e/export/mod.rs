@@ -1,7 +1,7 @@
 //! The command `export`.
 
 mod derived;
-mod python;
+pub mod python;
 mod sublayers;
 mod untrained;
 

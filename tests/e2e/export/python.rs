@@ -41,7 +41,7 @@ t.Qwen3_5ForConditionalGeneration(config).save_pretrained(sys.argv[2])";
     }
 }
 
-fn python() -> Command {
+pub fn python() -> Command {
     Command::new(std::env::var_os("PRIMUS_RT_PYTHON").unwrap_or("python3".into()))
 }
 

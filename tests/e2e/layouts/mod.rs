@@ -25,7 +25,7 @@ fn limits(fixture: Fixture) -> (usize, usize) {
 }
 
 /// The degrees of `ep` above 1 that divide its experts.
-fn expert_degrees(fixture: Fixture) -> &'static [usize] {
+pub fn expert_degrees(fixture: Fixture) -> &'static [usize] {
     if ODD_MOE.contains(&fixture.model) { &[3] } else { &[2, 4] }
 }
 

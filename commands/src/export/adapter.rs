@@ -1,0 +1,50 @@
+//! A LoRA run's adapters as a folder that PEFT and vLLM load.
+
+use primus_rt_data::Codec;
+use primus_rt_model::{Export, Model, PeftExport, read_spec};
+use primus_rt_runtime::checkpoint::{BaseSource, Checkpoint};
+use primus_rt_runtime::{Error, Event, Observer, Result};
+
+use super::folder::{ADAPTER_CONFIG, Folder};
+use super::weights::{self, ExportType};
+
+const WEIGHTS: &str = "adapter_model.safetensors";
+
+/// The config and tensors of the adapters of `checkpoint`, and the family that names them.
+pub(super) fn describe(
+    checkpoint: &Checkpoint,
+    family: Option<&str>,
+    observer: &mut dyn Observer,
+) -> Result<(PeftExport, &'static str)> {
+    let run = checkpoint.run();
+    let Some(adapters) = &run.adapters else {
+        return Err(Error::refused("--adapter: the run has no [lora] table; export it without this option"));
+    };
+    let export = Export::new(&run.model, family.or(run.family.as_deref()))?;
+    let (name, stored) = match checkpoint.base().map(|base| base.source) {
+        Some(BaseSource::Pretrained { folder, hub_id, .. }) => {
+            if read_spec(&folder).is_ok_and(|base| !base.same_function(&run.model)) {
+                observer.observe(Event::Warning("the run overrides its base's RoPE; load the base with that override"));
+            }
+            // The adapters need nothing of a base that is gone.
+            let stored = Export::like(&run.model, &folder).ok();
+            (hub_id.or_else(|| folder.to_str().map(String::from)), stored)
+        }
+        _ => (None, None),
+    };
+    Ok((export.peft(&Model::new(&run.model)?, adapters, name.as_deref(), stored.as_ref())?, export.family))
+}
+
+pub(super) fn write(
+    folder: &Folder,
+    checkpoint: &Checkpoint,
+    adapter: &PeftExport,
+    codec: Option<&Codec>,
+    dtype: ExportType,
+) -> Result<()> {
+    weights::write_tensors(folder, WEIGHTS, checkpoint, &adapter.tensors, dtype)?;
+    for (name, contents) in codec.map(Codec::files).transpose()?.into_iter().flatten() {
+        folder.write(name, &contents)?;
+    }
+    folder.write_json(ADAPTER_CONFIG, &adapter.config)
+}
