@@ -56,12 +56,13 @@ fn version_code(api: &Api) -> Result<i32> {
 pub(super) fn load(vendor: Vendor) -> Result<Api> {
     let files = [NCCL, RCCL][vendor];
     let name = nccl_name(vendor);
+    let or_wheel = [", or install primus-rt's wheel with its extra `cuda`", ""][vendor];
     // SAFETY: these are the library's own file names.
     unsafe { Api::load(&vendor.library_paths(&files)) }.map_err(|error| {
         let cause = std::error::Error::source(&error).map_or_else(|| error.to_string(), ToString::to_string);
         Error::Refused(format!(
             "{} cannot be loaded ({cause}), and several GPU ranks need it; \
-             install {name} 2.18 or later and add its folder to LD_LIBRARY_PATH",
+             install {name} 2.18 or later and add its folder to LD_LIBRARY_PATH{or_wheel}",
             files[0]
         ))
     })
