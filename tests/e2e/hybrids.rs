@@ -87,3 +87,17 @@ fn rope_overrides_change_the_model_and_hold_for_the_run() {
     scratch.train(Alone, &run).refuses(&["model.rope_theta changed from 7.0 to unset"]);
     scratch.train(Alone, &[&run[..], &["model.rope_theta=7", "model.max_length=999"]].concat()).succeeds();
 }
+
+#[test]
+fn one_config_serves_every_pattern() {
+    let scratch = Scratch::with_tiny_run();
+    let only_gdn = "model={ hidden_size = 24, layers = 2, pattern = ['gdn'], mlp_size = 40, gdn.key_dim = 12 }";
+    scratch.train(Alone, &[only_gdn, "train.steps=2", "output.dir=plain"]).succeeds();
+    let others = ["model.attention.heads=2", "model.mla.kv_rank=8", "model.mamba2.head_dim=4", "model.rope_theta=7"];
+    let train = |args: &[&str]| scratch.train(Alone, &[&others[..], &["train.steps=2"], args].concat());
+    train(&["model.pattern=['gdn']", "--stop-after=1"]).succeeds();
+    scratch.run(&["--config", "runs/run/run.toml"]).succeeds();
+    assert_eq!(scratch.series("runs/run", "loss"), scratch.series("plain", "loss"));
+    train(&["model.pattern=['attention', 'kda']", "output.dir=hybrid"]).succeeds();
+    train(&["model.pattern=['gdn']", "model.mla.kv_rnk=8"]).refuses(&["model.mla.kv_rnk", "unknown key"]);
+}

@@ -110,8 +110,9 @@ impl Sizes {
     /// Each default that is used is written into `self`, so that a run can record it. The caller gives the default
     /// of `vocab_size`.
     pub fn spec(&mut self, default_vocab_size: usize) -> Result<ModelSpec> {
-        let pattern = self.pattern.get_or_insert_with(|| vec![MixerKind::Gdn]).clone();
+        let pattern = self.pattern.clone().unwrap_or_else(|| vec![MixerKind::Gdn]);
         let mut faults = self.faults(&pattern);
+        self.pattern = Some(pattern.clone());
         // Defaults come from a valid width, and there is a layer to check, so that each mistake is one fault.
         let width = self.hidden_size.clamp(1, MAX_HIDDEN_SIZE);
         let kinds = pattern.iter().cycle().chain(&[MixerKind::Gdn]).take(self.layers.clamp(1, MAX_LAYERS));
@@ -176,7 +177,9 @@ impl Sizes {
             (MixerKind::Mla, "mla", self.mla.is_some()),
             (MixerKind::Conv, "conv", self.conv.is_some()),
         ];
-        for (_, name, _) in tables.into_iter().filter(|(kind, _, is_set)| *is_set && !pattern.contains(kind)) {
+        // One config may serve several patterns. Without a pattern, another mixer's table shows that it was forgotten.
+        let is_unused = |kind| self.pattern.is_none() && !pattern.contains(kind);
+        for (_, name, _) in tables.iter().filter(|(kind, _, is_set)| *is_set && is_unused(kind)) {
             let problem = format!("no layer uses this table; add \"{name}\" to model.pattern, or remove it");
             faults.push(Fault::new(format!("model.{name}"), "{ ... }", problem));
         }
@@ -192,13 +195,9 @@ impl Sizes {
         if let Some(bias) = self.gdn.as_ref().and_then(|gdn| gdn.gate_bias) {
             faults.push(Fault::new("model.gdn.gate_bias", bias, "only KDA has this option; remove it"));
         }
-        if self.moe.is_some() && !self.asks_for_experts() {
-            let way_out = if self.lists_mlps() { "add \"moe\" to model.pattern" } else { "set model.mlp = \"moe\"" };
-            faults.push(Fault::new(
-                "model.moe",
-                "{ ... }",
-                format!("no layer uses this table; {way_out}, or remove it"),
-            ));
+        if self.moe.is_some() && !self.asks_for_experts() && !self.lists_mlps() {
+            let problem = "no layer uses this table; set model.mlp = \"moe\", or remove it";
+            faults.push(Fault::new("model.moe", "{ ... }", problem));
         }
         if self.lists_mlps() && matches!(self.mlp, Some(MlpKind::Moe | MlpKind::None)) {
             let problem = "model.pattern places the MLPs; use the kind of its dense ones, or remove this key";

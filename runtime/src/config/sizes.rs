@@ -1,8 +1,10 @@
 //! The keys of `[model]` that describe an architecture. The model crate checks ranges, so only types are checked here.
 
 use primus_rt_model::{AttentionSizes, ConvSizes, DeltaRuleSizes, Mamba2Sizes, MlaSizes, MoeSizes, Overrides, Sizes};
+use toml::Value;
 
 use super::custom;
+use super::document::lookup;
 use super::reader::{Kind, Reader, flag, word};
 
 const ROPE_SCALING: &str = "a table such as { kind = \"yarn\", factor = 4, original_length = 2048 }, \
@@ -55,6 +57,12 @@ pub(super) fn overrides(reader: &mut Reader) -> Overrides {
     let mut overrides = Overrides::default();
     overrides.rope_theta = reader.optional("model.rope_theta", real());
     overrides.rope_scaling = reader.optional("model.rope_scaling", Kind::any(ROPE_SCALING));
+    // One config may serve several patterns, of which only some have RoPE.
+    let pattern = lookup(&reader.document.table, "model.pattern").and_then(Value::as_array);
+    let is_rotary = |name: &str| ["attention", "mla"].contains(&name.to_lowercase().as_str());
+    if pattern.is_some_and(|pattern| !pattern.iter().filter_map(Value::as_str).any(is_rotary)) {
+        overrides = Overrides::default();
+    }
     overrides.max_length = reader.optional("model.max_length", size());
     overrides
 }
