@@ -20,6 +20,7 @@ pub use device::dtype::{DType, padded};
 pub use device::gpu::{Event, Gpu, Library, SelfCheckStamp, Stream, Vendor};
 pub use device::host_snapshot::{Fence, HostSnapshot};
 pub use device::meta::{Card, Meta, Usage};
+pub use device::nvtx_range::NvtxRange;
 pub use device::tensor::Tensor;
 pub use device::timeline::{Interval, KernelTime};
 pub use device::transfer::Download;

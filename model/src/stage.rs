@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use primus_rt_collectives::{Axis, Mesh};
-use primus_rt_kernels::{Device, Tensor, padded};
+use primus_rt_kernels::{Device, NvtxRange, Tensor, padded};
 
 use self::teacher::Teacher;
 use crate::autograd::{Ctx, GradReader, Recording, Residual, ResidualGradWriter, Tape, WeightSteps};
@@ -218,6 +218,7 @@ impl Stage {
     /// The half that computes the weight gradients. It reads no weight matrix, so FSDP all-gathers nothing for it.
     pub fn backward_weights(&mut self, pass: WeightPass, last: bool) -> Result<()> {
         for (unit, steps) in pass.0 {
+            let _range = self.nvtx_range(unit);
             steps.run(self.ctx())?;
             self.shards.reduce(unit, last)?;
         }
@@ -287,6 +288,7 @@ impl Stage {
         let trained = units.start.max(self.first_trained).min(units.end)..units.end;
         let mut recordings = Vec::new();
         for unit in units.clone() {
+            let _range = self.nvtx_range(unit);
             let on_return = records.then_some((unit.wrapping_sub(1), self.backward_use()));
             self.unshard_and_prefetch((unit, WeightUse::Forward), &units, unit + 1, on_return)?;
             // A unit without a backward is still recorded, since only that counts amaxes and the experts' loads.
@@ -313,6 +315,7 @@ impl Stage {
             _ => return Err(Error::Misuse("a backward takes a gradient exactly if its forward gave an output".into())),
         }
         for (unit, recording) in units.clone().zip(recordings).rev() {
+            let _range = self.nvtx_range(unit);
             let on_return = Some((unit + 1, WeightUse::Forward));
             self.unshard_and_prefetch((unit, self.backward_use()), &units, unit.wrapping_sub(1), on_return)?;
             backward(self, unit, recording)?;
@@ -347,6 +350,15 @@ impl Stage {
     fn backward_use(&self) -> WeightUse {
         let runs_forward = self.options.recompute == Recompute::Full || self.mesh.layout().ep > 1;
         if runs_forward { WeightUse::Both } else { WeightUse::Backward }
+    }
+
+    /// Names the work on `unit` for a profiler.
+    fn nvtx_range(&self, unit: usize) -> Option<NvtxRange> {
+        NvtxRange::start(|| match unit.checked_sub(1) {
+            None => "embedding".into(),
+            Some(layer) if layer < self.spec.layers.len() => format!("layer {layer}"),
+            Some(_) => "head".into(),
+        })
     }
 
     fn zigzag(&self, batch: &MicroBatch) -> Result<ZigzagLayout> {

@@ -1,7 +1,7 @@
 """Prints, as JSON, the scalars that TensorBoard reads from a folder, each time that a line arrives on standard input.
 
 `watching` is what a TensorBoard that has been running all along shows, `started` what a new one shows, and `stored`
-is every event in the files.
+is every event in the files. At the end of the input it prints the latest config, as text and as hyperparameters.
 """
 
 import json
@@ -10,6 +10,7 @@ from pathlib import Path
 
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from tensorboard.plugins.hparams import metadata
 
 Scalars = dict[str, list[tuple[int, float]]]
 
@@ -24,8 +25,20 @@ def stored(folder: str) -> Scalars:
     for path in sorted(Path(folder).glob("*tfevents*")):
         for event in LegacyEventFileLoader(str(path)).Load():
             for value in event.summary.value:
-                scalars.setdefault(value.tag, []).append((event.step, value.simple_value))
+                if value.HasField("simple_value"):
+                    scalars.setdefault(value.tag, []).append((event.step, value.simple_value))
     return scalars
+
+
+def config(folder: str) -> dict[str, object]:
+    reader = EventAccumulator(folder).Reload()
+    content = reader.PluginTagToContent(metadata.PLUGIN_NAME)[metadata.SESSION_START_INFO_TAG]
+    hparams = metadata.parse_session_start_info_plugin_data(content).hparams
+    assert "config" in reader.PluginTagToContent("text")
+    return {
+        "text": reader.Tensors("config")[-1].tensor_proto.string_val[0].decode(),
+        "hparams": {key: getattr(value, value.WhichOneof("kind")) for key, value in hparams.items()},
+    }
 
 
 def main(folder: str) -> None:
@@ -33,6 +46,7 @@ def main(folder: str) -> None:
     for _ in sys.stdin:
         views = {"watching": shown(watching), "started": shown(EventAccumulator(folder)), "stored": stored(folder)}
         print(json.dumps(views), flush=True)
+    print(json.dumps(config(folder)))
 
 
 if __name__ == "__main__":

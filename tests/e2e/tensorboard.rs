@@ -54,6 +54,10 @@ fn python_reads_the_metrics_with_each_step_once() {
     scratch.write("runs/run/status.json", r#"{"state": "running", "step": 6}"#);
     train_and_compare(&["train.seed=1", "--stop-after", "2"], 2);
     drop(python.stdin.take());
+    let config: serde_json::Value = serde_json::from_str(&answers.next().unwrap().unwrap()).unwrap();
+    assert!(config["text"].as_str().unwrap().contains("\n    seed = 1\n"), "{config}");
+    assert_eq!(config["hparams"]["optimizer.lr"], 0.01);
+    assert_eq!([&config["hparams"]["train.device"], &config["hparams"]["model.pattern"]], ["cpu", r#"["gdn", "kda"]"#]);
     assert!(python.wait().unwrap().success());
 }
 

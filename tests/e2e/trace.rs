@@ -1,10 +1,11 @@
-//! `output.trace`.
+//! `output.trace`, and the ranges that a profiler gets.
 
 use std::collections::BTreeMap;
+use std::process::Command;
 
 use serde_json::Value;
 
-use crate::support::{Launch, RUN, Scratch};
+use crate::support::{Launch, RUN, Scratch, finish, repository, with_config};
 
 /// For each rank's title and track, the names of its slices in order.
 type Tracks = BTreeMap<(String, String), Vec<String>>;
@@ -98,4 +99,34 @@ fn gpu_graph_replay_gives_the_bits_of_single_launches() {
             assert_eq!(traced.series(RUN, metric), replayed.series(RUN, metric));
         }
     }
+}
+
+#[test]
+fn nvtx_ranges_name_the_step_its_passes_and_their_layers() {
+    let scratch = Scratch::with_tiny_run();
+    let logger = scratch.path("logger.so");
+    finish(Command::new("cc").args(["-shared", "-fPIC", "-o"]).arg(&logger).arg(repository("tests/e2e/nvtx_logger.c")))
+        .succeeds();
+    let mut command = scratch.command(Launch::Alone, &with_config(&[], &["train.steps=1", "train.micro_batch=6"]));
+    let finished = finish(command.env("NVTX_INJECTION64_PATH", logger));
+    let mut open = Vec::new();
+    let mut ended = Vec::new();
+    for line in finished.succeeds().stdout.lines().skip_while(|&line| line != "step 1") {
+        if line == "end" {
+            ended.push(open.join("/"));
+            open.pop();
+        } else {
+            open.push(line);
+        }
+    }
+    let pass = |name: &str, units: [&str; 4]| {
+        let pass = format!("step 1/{name} 0 of chunk 0");
+        units.iter().map(|unit| format!("{pass}/{unit}")).chain([pass.clone()]).collect::<Vec<_>>()
+    };
+    let want = [
+        pass("forward", ["embedding", "layer 0", "layer 1", "head"]),
+        pass("backward", ["head", "layer 1", "layer 0", "embedding"]),
+        ["step 1/finish gradients", "step 1/update", "step 1"].map(String::from).into(),
+    ];
+    assert_eq!(ended, want.concat());
 }

@@ -6,6 +6,7 @@ pub(crate) mod gpu;
 mod heap;
 pub(crate) mod host_snapshot;
 pub(crate) mod meta;
+pub(crate) mod nvtx_range;
 mod pool;
 mod storage;
 pub(crate) mod tensor;

@@ -64,6 +64,11 @@ impl Resolved {
         lookup(&self.0, key)?.as_str()
     }
 
+    /// Every value but the tables, by its dotted key.
+    pub(crate) fn entries(&self) -> BTreeMap<String, &Value> {
+        entries(&self.0)
+    }
+
     /// A line for each key whose value is not what it was in `before`.
     pub(crate) fn changes_since(&self, before: &Self) -> Vec<String> {
         let line = |[key, now, before]: [String; 3]| format!("{key} changed from {before} to {now}");
@@ -100,9 +105,15 @@ fn fill(table: &mut Table, defaults: Table) {
 }
 
 fn flatten(table: &Table) -> BTreeMap<String, String> {
-    let entries = table.iter().flat_map(|(name, value)| match value {
-        Value::Table(inner) => flatten(inner).into_iter().map(|(key, text)| (format!("{name}.{key}"), text)).collect(),
-        _ => vec![(name.clone(), value.to_string())],
+    entries(table).into_iter().map(|(key, value)| (key, value.to_string())).collect()
+}
+
+fn entries(table: &Table) -> BTreeMap<String, &Value> {
+    let all = table.iter().flat_map(|(name, value)| match value {
+        Value::Table(inner) => {
+            entries(inner).into_iter().map(|(key, value)| (format!("{name}.{key}"), value)).collect()
+        }
+        _ => vec![(name.clone(), value)],
     });
-    entries.collect()
+    all.collect()
 }

@@ -136,7 +136,7 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let (_unread, pipe) = io::pipe().unwrap();
         let metrics = into(OwnedFd::from(pipe).into());
-        let tensorboard = TensorBoard::open(dir.path(), 0, &mut |_: Event| {});
+        let tensorboard = TensorBoard::open(dir.path(), 0, &Default::default(), &mut |_: Event| {});
         let writer = MetricsWriter::new(metrics, tensorboard, IoWatchdog { rank: 0, timeout: Duration::from_secs(1) });
         let more_than_a_pipe_holds = "x".repeat(1 << 21);
         let error = writer.append(1, more_than_a_pipe_holds, &mut |_: Event| {}).unwrap_err();

@@ -70,7 +70,8 @@ impl RunFolder {
         locked_status.note_config();
         let metrics = Metrics::open(path, run.step)?;
         locked_status.write_status()?;
-        let tensorboard = TensorBoard::open(dir, if is_saved { run.step } else { 0 }, observer);
+        let tensorboard =
+            TensorBoard::open(dir, if is_saved { run.step } else { 0 }, &Resolved::parse(&run.config), observer);
         let is_evaluated = metrics.is_evaluated;
         let metrics = MetricsWriter::new(metrics, tensorboard, IoWatchdog { rank: 0, timeout: config.timeout() });
         Ok(Self { metrics, is_evaluated, locked_status, _heartbeat: heartbeat })

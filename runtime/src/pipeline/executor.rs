@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use primus_rt_collectives::{Axis, Mesh};
-use primus_rt_kernels::{Device, Tensor};
+use primus_rt_kernels::{Device, NvtxRange, Tensor};
 use primus_rt_model::{Goal, MicroBatch, Pass, Stage, WeightPass};
 
 use super::p2p::P2pBuffers;
@@ -115,7 +115,9 @@ fn reborrow<'a>(goal: &'a mut Goal) -> Goal<'a> {
     }
 }
 
-/// Runs `work` as a span on the trace's track of passes. Unless the caller is recording a trace, it only runs `work`.
-pub(crate) fn span<T>(device: &Device, name: impl FnOnce() -> String, work: impl FnOnce() -> Result<T>) -> Result<T> {
+/// Runs `work` as an NVTX range, and as a span on the trace's track of passes. Unless a profiler or the caller is
+/// recording, it only runs `work`.
+pub(crate) fn span<T>(device: &Device, name: impl Fn() -> String, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let _range = NvtxRange::start(&name);
     device.timed("passes", name, work)
 }

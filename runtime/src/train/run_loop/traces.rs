@@ -1,6 +1,6 @@
 //! Tracing the steps that `output.trace` names.
 
-use primus_rt_kernels::Interval;
+use primus_rt_kernels::{Interval, NvtxRange};
 use primus_rt_model::ShardedParams;
 
 use super::RunLoop;
@@ -17,6 +17,7 @@ impl RunLoop<'_> {
         step: &Step,
         before_update: impl FnOnce(&ShardedParams) -> Result<()>,
     ) -> Result<(StepStats, Option<Vec<Interval>>)> {
+        let _range = NvtxRange::start(|| format!("step {number}"));
         if !self.session.config.output.trace.contains(&number) {
             return Ok((self.trainer.step(step, before_update)?, None));
         }

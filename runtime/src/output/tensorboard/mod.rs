@@ -1,7 +1,10 @@
-//! `tensorboard/`: the lines of `metrics.jsonl` as TensorBoard's events. A failure here never ends a run.
+//! `tensorboard/`: the config and the lines of `metrics.jsonl` as TensorBoard's events. A failure here never ends a run.
 //!
 //! A file is a row of TFRecords: a length, its checksum, a protobuf `Event` and its checksum. Each job writes a file of
 //! its own, since a TensorBoard that is watching never reads a file's bytes twice.
+
+mod protobuf;
+mod summaries;
 
 use std::fs::{self, File};
 use std::io::{self, BufReader, Read, Write};
@@ -10,23 +13,23 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::Serialize;
 
+use self::protobuf::{field, varint};
+use crate::config::Resolved;
 use crate::{Event, Observer};
 
 const FOLDER: &str = "tensorboard";
 /// A file's name before and after the job's number. TensorBoard reads files in the order of their names, so the name
 /// holds no time.
 const NAME: [&str; 2] = ["events.out.tfevents.", ".primus-rt"];
-const MAX_EVENT_BYTES: u64 = 1 << 20;
+/// More than the event of the largest config takes.
+const MAX_EVENT_BYTES: u64 = 1 << 26;
 
-// Protobuf keys: a field's number in event.proto or summary.proto, and its wire type.
+// Keys in event.proto.
 const WALL_TIME: u8 = 1 << 3 | 1;
 const STEP: u8 = 2 << 3;
 const FILE_VERSION: u8 = 3 << 3 | 2;
 const SUMMARY: u8 = 5 << 3 | 2;
 const SESSION_LOG: u8 = 7 << 3 | 2;
-const SUMMARY_VALUE: u8 = 1 << 3 | 2;
-const VALUE_TAG: u8 = 1 << 3 | 2;
-const SIMPLE_VALUE: u8 = 2 << 3 | 5;
 /// A `SessionLog` with the status `START`, at which TensorBoard forgets what it has read of that step and later ones.
 const START: [u8; 2] = [1 << 3, 1];
 
@@ -38,9 +41,9 @@ pub(super) struct TensorBoard {
 
 impl TensorBoard {
     /// Starts the file of a job that goes on after `step`. Earlier jobs' events of later steps are dropped.
-    pub fn open(run_dir: &Path, step: u64, observer: &mut dyn Observer) -> Self {
+    pub fn open(run_dir: &Path, step: u64, config: &Resolved, observer: &mut dyn Observer) -> Self {
         let mut board = Self { folder: run_dir.join(FOLDER), file: None };
-        match start_file(&board.folder, step) {
+        match start_file(&board.folder, step, config) {
             Ok(file) => board.file = Some(file),
             Err(cause) => observer.observe(Event::Warning(&board.warning(&cause))),
         }
@@ -50,7 +53,8 @@ impl TensorBoard {
     /// Writes each number of a line of metrics as a scalar. Returns a warning at the first failure.
     pub fn append(&mut self, step: u64, line: &impl Serialize) -> Option<String> {
         let file = self.file.as_mut()?;
-        let cause = summary(line).and_then(|summary| file.write_all(&record(step, SUMMARY, &summary))).err()?;
+        let cause =
+            summaries::scalars(line).and_then(|summary| file.write_all(&record(step, SUMMARY, &summary))).err()?;
         self.file = None;
         Some(self.warning(&cause))
     }
@@ -60,7 +64,7 @@ impl TensorBoard {
     }
 }
 
-fn start_file(folder: &Path, step: u64) -> io::Result<File> {
+fn start_file(folder: &Path, step: u64, config: &Resolved) -> io::Result<File> {
     fs::create_dir_all(folder)?;
     let [prefix, suffix] = NAME;
     let mut last_job = 0;
@@ -74,7 +78,12 @@ fn start_file(folder: &Path, step: u64) -> io::Result<File> {
         }
     }
     let mut file = File::create_new(folder.join(format!("{prefix}{:010}{suffix}", last_job + 1)))?;
-    let opening = [record(0, FILE_VERSION, b"brain.Event:2"), record(step.saturating_add(1), SESSION_LOG, &START)];
+    let first_step = step.saturating_add(1);
+    let opening = [
+        record(0, FILE_VERSION, b"brain.Event:2"),
+        record(first_step, SESSION_LOG, &START),
+        record(first_step, SUMMARY, &summaries::config(config)),
+    ];
     file.write_all(&opening.concat()).map(|()| file)
 }
 
@@ -108,36 +117,12 @@ fn step_of(event: &[u8]) -> Option<u64> {
     Some(varint[..=last].iter().rfold(0, |step, byte| step << 7 | u64::from(byte & 0x7f)))
 }
 
-fn summary(line: &impl Serialize) -> io::Result<Vec<u8>> {
-    let fields = serde_json::to_value(line)?;
-    let scalars = fields.as_object().into_iter().flatten().filter(|(name, _)| *name != "step");
-    let scalars = scalars.map(|(name, value)| (name.clone(), value));
-    let sources = fields["valid_sources"].as_array().into_iter().flatten().map(|source| {
-        let path = source["path"].as_str().unwrap_or_default().trim_start_matches('/');
-        (format!("valid_sources/{path}"), &source["valid_loss"])
-    });
-    let values = scalars.chain(sources).filter_map(|(name, value)| {
-        let number = (value.as_f64()? as f32).to_le_bytes();
-        Some(field(SUMMARY_VALUE, &[&field(VALUE_TAG, name.as_bytes())[..], &[SIMPLE_VALUE], &number].concat()))
-    });
-    Ok(values.flatten().collect())
-}
-
 /// A TFRecord that holds an event with one field beside its wall time and step.
 fn record(step: u64, key: u8, contents: &[u8]) -> Vec<u8> {
     let time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64().to_le_bytes();
     let event = [&[WALL_TIME][..], &time, &[STEP], &varint(step), &field(key, contents)].concat();
     let length = (event.len() as u64).to_le_bytes();
     [&length[..], &checksum(&length), &event, &checksum(&event)].concat()
-}
-
-fn field(key: u8, contents: &[u8]) -> Vec<u8> {
-    [&[key][..], &varint(contents.len() as u64), contents].concat()
-}
-
-fn varint(number: u64) -> Vec<u8> {
-    let rests = std::iter::successors(Some(number), |&rest| (rest >= 0x80).then_some(rest >> 7));
-    rests.map(|rest| rest as u8 & 0x7f | if rest >= 0x80 { 0x80 } else { 0 }).collect()
 }
 
 /// CRC-32C, masked as TFRecord does.
