@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::sync::LazyLock;
 
 /// Whether the process runs under a profiler, which hands its library to NVTX in this variable.
-static IS_PROFILED: LazyLock<bool> = LazyLock::new(|| std::env::var_os("NVTX_INJECTION64_PATH").is_some());
+pub(crate) static IS_PROFILED: LazyLock<bool> = LazyLock::new(|| std::env::var_os("NVTX_INJECTION64_PATH").is_some());
 
 /// A named range of the calling thread's time, which ends when this value is dropped.
 #[must_use = "the range ends when this is dropped"]
