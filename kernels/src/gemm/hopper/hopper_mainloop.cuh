@@ -136,35 +136,51 @@ template <int STAGES> struct Mainloop {
         pipeline.consumer_release(first + steps - 1);
     }
 
-    // FP8 wgmma keeps only about 14 bits of its sums. So each step goes into a fresh accumulator of 128 columns, which
-    // the CUDA cores add to the f32 one while the other warpgroup has the tensor cores.
+    // FP8 wgmma keeps only about 14 bits of its sums. So every two steps go into a fresh accumulator of 128 columns,
+    // which the CUDA cores add to the f32 one while the other warpgroup has the tensor cores. One step would be too
+    // short to hide that.
     void mma_with_promotion(Accumulator (&acc)[N_TILES], const WorkTile& tile, u32 first, int warp) {
-        const Fp8Transposer transposer(warp);
         Accumulator partial[WGMMA_TILES] = {};
-        UNROLL_BY(1) for (u32 count = first; count != first + tile.steps; count++) {
-            const Stage& stage = stages[count % STAGES];
-            pipeline.consumer_wait(count);
-            Tile a[WGMMAS_PER_STEP];
-            if constexpr (A_IN_REGISTERS) {
-                UNROLL for (int i = 0; i < WGMMAS_PER_STEP; i++) a[i] = transposer.load(stage, i);
-                if (GROUPS == GROUPED_K && count == first) Fp8Transposer::mask(a[0], tile.k_begin - tile.k_first());
-                fence_operand(a);
-            }
-            UNROLL for (int n = 0; n < BLOCK_N; n += WGMMA_N) {
-                fence_operand(partial);
+        const u32 end = first + tile.steps;
+        int masked_terms = GROUPS == GROUPED_K ? tile.k_begin - tile.k_first() : 0;
+        UNROLL_BY(1) for (; end - first >= 2; first += 2, masked_terms = 0) {
+            mma_and_promote<2>(acc, partial, first, masked_terms, warp);
+        }
+        if (first != end) mma_and_promote<1>(acc, partial, first, masked_terms, warp);
+    }
+
+    template <int STEPS> void mma_and_promote(Accumulator (&acc)[N_TILES], Accumulator (&partial)[WGMMA_TILES],
+                                              u32 first, int masked_terms, int warp) {
+        const Fp8Transposer transposer(warp);
+        Tile a[STEPS][WGMMAS_PER_STEP];
+        UNROLL for (int n = 0; n < BLOCK_N; n += WGMMA_N) {
+            fence_operand(partial);
+            UNROLL for (int step = 0; step < STEPS; step++) {
+                const Stage& stage = stages[(first + step) % STAGES];
+                if (n == 0) pipeline.consumer_wait(first + step);
+                if (n == 0 && A_IN_REGISTERS) {
+                    UNROLL for (int i = 0; i < WGMMAS_PER_STEP; i++) a[step][i] = transposer.load(stage, i);
+                    if (GROUPS == GROUPED_K && step == 0) Fp8Transposer::mask(a[0][0], masked_terms);
+                    fence_operand(a[step]);
+                }
                 wgmma_fence();
                 UNROLL for (int i = 0; i < WGMMAS_PER_STEP; i++) {
                     const u64 b = k_slice<false>(stage.b[n / BOX_ROWS], i);
-                    if constexpr (A_IN_REGISTERS) gemm_wgmma(partial, a[i], b, i > 0);
-                    else gemm_wgmma(partial, k_slice<false>(stage.a[warp / WARPGROUP_WARPS], i), b, i > 0);
+                    if constexpr (A_IN_REGISTERS) gemm_wgmma(partial, a[step][i], b, step + i > 0);
+                    else gemm_wgmma(partial, k_slice<false>(stage.a[warp / WARPGROUP_WARPS], i), b, step + i > 0);
                 }
                 wgmma_commit();
-                wgmma_wait_for<0>(partial);
-                if constexpr (A_IN_REGISTERS) fence_operand(a);
-                if (n + WGMMA_N == BLOCK_N) pipeline.consumer_release(count);
-                UNROLL for (int t = 0; t < WGMMA_TILES; t++) {
-                    UNROLL for (int e = 0; e < TILE_SHARE; e++) acc[n / TILE + t][e] += partial[t][e];
-                }
+            }
+            const bool releases = n + WGMMA_N == BLOCK_N;
+            if (releases && STEPS == 2) {
+                wgmma_wait<1>();
+                pipeline.consumer_release(first);
+            }
+            wgmma_wait_for<0>(partial);
+            if constexpr (A_IN_REGISTERS) fence_operand(a);
+            if (releases) pipeline.consumer_release(first + STEPS - 1);
+            UNROLL for (int t = 0; t < WGMMA_TILES; t++) {
+                UNROLL for (int e = 0; e < TILE_SHARE; e++) acc[n / TILE + t][e] += partial[t][e];
             }
         }
     }
