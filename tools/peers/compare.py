@@ -3,7 +3,8 @@
     compare.py BINARY FOLDER CASE...
 
 A case is one of `primus-rt bench`, a name in models/, or the path of any config.json.
-One such as gdn-1b:fp8 is compared with the peers' gdn-1b, in bf16. The peers do not run the data of :packed and
+One such as gdn-1b:fp8 is compared with the peers' gdn-1b, in bf16, and llama-1b:lora:fp8 with llama-1b:lora.
+A model goes through our training command, and the other cases through `bench`. The peers do not run the data of :packed and
 :long, so those are compared with our own plain case, which must be named too. FOLDER gets speed.md and speed.svg,
 which are rewritten as each result comes. A case that fails is left out, and the status is then 1.
 Run `bench.py warm` and `steps.py warm` first: see docs/performance.md.
@@ -27,7 +28,7 @@ import model_cases
 # What an H100 sustains in a bf16 GEMM and in a copy, as `bench.py run ceilings` measures it.
 FLOPS_PER_S, BYTES_PER_S = 710e12, 3.03e12
 CHUNK = 64
-STEPS_SCRIPT = Path(__file__).with_name("steps.py")
+STEPS_SCRIPT, OURS_SCRIPT = (Path(__file__).with_name(name) for name in ("steps.py", "ours.py"))
 # Peers that beat FLA on a case.
 FASTER_PEERS = {"gdn-128": "flashqla", "gdn-long": "flashqla", "kda-128": "cudnn"}
 # Variants that change the data, and so the work.
@@ -140,13 +141,19 @@ def chart(results: list[Result]) -> str:
 
 
 def recipe(case: str) -> str:
-    return case.partition(":")[0]
+    """The peers' case: that without the variants which only we run."""
+    name, *variants = case.split(":")
+    return f"{name}:lora" if "lora" in variants else name
+
+
+def is_model(case: str) -> bool:
+    return model_cases.find(case.partition(":")[0]) is not None
 
 
 def peer_commands(cases: list[str]) -> list[list[str]]:
     """The commands that time the fastest peers. Each compiled model has a process, which leaves no memory behind."""
     recipes = list(dict.fromkeys(map(recipe, cases)))
-    models = [name for name in recipes if model_cases.find(name)]
+    models = [name for name in recipes if is_model(name)]
     others = [f"{name}:{FASTER_PEERS[name]}" if name in FASTER_PEERS else name for name in recipes if name not in models]
     commands = [[sys.executable, str(STEPS_SCRIPT), "run", name] for name in models]
     return commands + ([[sys.executable, bench.__file__, "run", *others]] if others else [])
@@ -162,21 +169,15 @@ def rows_of(*command: str) -> Iterator[Row]:
                 yield from rows if isinstance(rows, list) else [rows]
 
 
-def bench_arguments(case: str) -> list[str]:
-    """The arguments of `primus-rt bench` for a step."""
-    name = recipe(case)
-    if not model_cases.find(name):
-        return [case]
-    path, _, batch = model_cases.load(name)
-    options = {"seq-len": "seq_len", "micro-batch": "sequences", "micro-batches": "micro_batches"}
-    return [f"{path}{case.removeprefix(name)}", *(f"--{option}={batch[key]}" for option, key in options.items())]
+def step_command(binary: str, case: str) -> list[str]:
+    return [sys.executable, str(OURS_SCRIPT), binary, case] if is_model(case) else [binary, "bench", "--json", case]
 
 
 def time_ours(binary: str, cases: list[str]) -> list[Row]:
     """A step may not fit the card, so each has its own process."""
     kernels = [case for case in cases if case in bench.DELTA_RULE | bench.ATTENTION]
     steps = [case for case in cases if case not in kernels]
-    rows = [row | {"case": case} for case in steps for row in rows_of(binary, "bench", "--json", *bench_arguments(case))]
+    rows = [row | {"case": case} for case in steps for row in rows_of(*step_command(binary, case))]
     return rows + (list(rows_of(binary, "bench", "--json", *kernels)) if kernels else [])
 
 

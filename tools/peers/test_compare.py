@@ -5,12 +5,14 @@ import io
 import json
 import sys
 import tempfile
+import tomllib
 import unittest
 from pathlib import Path
 from unittest import mock
 
 import bench
 import compare
+import ours
 
 STEP = {"mfu": 0.5, "peak_memory_bytes": 40 << 30}
 OURS = {
@@ -47,9 +49,11 @@ class Compare(unittest.TestCase):
         self.assertNotIn("packed", (folder / "speed.svg").read_text(encoding="utf-8"))
 
     def test_a_model_is_timed_at_its_own_batch_against_the_sum_of_the_peers_kernels(self) -> None:
-        path, *options = compare.bench_arguments("llama-1b:fp8")
-        self.assertTrue(path.endswith("models/llama-1b/config.json:fp8"), path)
-        self.assertEqual(options, ["--seq-len=4096", "--micro-batch=4", "--micro-batches=2"])
+        config = tomllib.loads(ours.config("llama-1b:lora:fp8", profile=False))
+        self.assertTrue(config["model"]["from"].endswith("models/llama-1b"), config)
+        self.assertEqual(config["train"], {"steps": 1000, "precision": "fp8", "micro_batch": 4, "global_batch": 8})
+        self.assertEqual([config["data"]["seq_len"], config["lora"]["rank"]], [4096, 16])
+        self.assertEqual(compare.recipe("llama-1b:lora:fp8"), "llama-1b:lora")
         commands = compare.peer_commands(["llama-1b", "llama-1b:fp8", "gdn-128"])
         self.assertEqual([command[2:] for command in commands], [["run", "llama-1b"], ["run", "gdn-128:flashqla"]])
         peer = {"peer": "compiled PyTorch", "tokens_per_s": 100, "step_ms": 30.0, "step_gpu_ms": 20.0}
