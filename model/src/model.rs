@@ -47,9 +47,13 @@ impl Model {
         self.whole.layout.parameters().map(|parameter| Region::whole(&parameter.name, &parameter.shape))
     }
 
-    /// The number of parameters, without padding and with a tied embedding counted once.
+    /// The number of parameters, without padding and with a tied embedding counted once. As in transformers, it leaves
+    /// out the routers' selection biases, which no gradient trains.
     pub fn parameter_count(&self) -> u64 {
-        self.whole.layout.parameters().map(|parameter| parameter.elements() as u64).sum()
+        let layout = &self.whole.layout;
+        let biases: usize =
+            layout.routers.iter().filter(|router| router.bias.is_some()).map(|router| router.experts).sum();
+        layout.parameters().map(|parameter| parameter.elements() as u64).sum::<u64>() - biases as u64
     }
 
     /// The number of parameters that belong to routed experts.

@@ -29,6 +29,11 @@ pub const ODD: [&str; 10] = [
 pub const USUAL_MOE: [&str; 4] = ["deepseek-v3", "qwen3-next", "kimi-linear", "qwen3-5-moe"];
 pub const ODD_MOE: [&str; 2] = ["deepseek-v3-odd", "qwen3-next-odd"];
 
+/// Odd sizes of the families that have no usual model. They run in fewer layouts than the others.
+pub const MORE: [&str; 7] =
+    ["qwen2-odd", "qwen3-odd", "mistral-odd", "smollm3-odd", "olmo3-odd", "gemma3-odd", "lfm2-odd"];
+pub const MORE_MOE: [&str; 4] = ["qwen3-moe-odd", "glm4-moe-odd", "nemotron-h-odd", "granite-odd"];
+
 const CONFIG: &str = r#"
 [data]
 seq_len = 160
@@ -59,6 +64,10 @@ pub fn all_fixtures() -> impl Iterator<Item = Fixture> {
 
 pub fn moe_fixtures() -> impl Iterator<Item = Fixture> {
     fixtures(&USUAL_MOE).chain(fixtures(&ODD_MOE))
+}
+
+pub fn more_fixtures() -> impl Iterator<Item = Fixture> {
+    fixtures(&MORE).chain(fixtures(&MORE_MOE))
 }
 
 impl Fixture {

@@ -13,6 +13,7 @@ import torch
 import transformers
 
 NEW_TOKENS = 8
+PROMPT = "The square of 151 is 22801, and the"
 
 
 def load(folder: Path) -> tuple[Any, dict[str, Any]]:
@@ -40,6 +41,17 @@ def check_cached_generation(model: Any, ids: torch.Tensor) -> None:
     assert torch.equal(*beams)
 
 
+def greedy_text(model: Any, tokenizer: Any) -> str:
+    """PROMPT and its likeliest continuation."""
+    ids = torch.tensor([tokenizer(PROMPT).input_ids])
+    for _ in range(NEW_TOKENS):
+        token = model(ids, use_cache=False).logits[:, -1:].argmax(-1)
+        if token == tokenizer.eos_token_id:
+            break
+        ids = torch.cat([ids, token], 1)
+    return tokenizer.decode(ids[0])
+
+
 @torch.no_grad()
 def examine(folder: Path, text: str) -> dict[str, Any]:
     model, loading = load(folder)
@@ -54,6 +66,8 @@ def examine(folder: Path, text: str) -> dict[str, Any]:
         "faults": sorted(f"{kind}: {fault}" for kind, faults in loading.items() for fault in faults),
         "loss": torch.nn.functional.cross_entropy(logits, ids[0, 1:]).item(),
         "targets": len(logits),
+        "prompt": PROMPT,
+        "greedy": greedy_text(model, tokenizer),
         "chat": tokenizer.chat_template and tokenizer.apply_chat_template(message, tokenize=False),
     }
 

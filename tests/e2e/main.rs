@@ -19,6 +19,7 @@ mod distill;
 mod evaluation;
 mod experts;
 mod export;
+mod families;
 mod fetch;
 mod groups;
 mod hosts;

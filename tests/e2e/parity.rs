@@ -170,7 +170,7 @@ fn gpu_moe_fixtures_without_choices_are_about_as_exact_as_the_cpu() {
 
 #[test]
 fn dumped_activations_end_in_the_librarys_logits() {
-    for model in USUAL.into_iter().chain(USUAL_MOE) {
+    for model in USUAL.into_iter().chain(USUAL_MOE).chain(["granite-odd"]) {
         let fixture = Fixture { model, packed: false };
         let scratch = fixture.scratch();
         Setup::new("steps=1 output.dump_activations=activations.safetensors").run(&scratch, &[]).succeeds();

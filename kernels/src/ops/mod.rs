@@ -41,7 +41,7 @@ pub use conv::{CausalConv, ConvGrads, MAX_CONV_WIDTH};
 pub use copy::{add, add_bias, copy, sum};
 pub use cross_entropy::CrossEntropy;
 pub use decay::{Decay, DecayGrads};
-pub use delta_rule::{DeltaInputs, DeltaPrepared, DeltaRule, DeltaSaved, MAX_HEAD_DIM, Recurrence};
+pub use delta_rule::{DeltaInputs, DeltaPrepared, DeltaRule, DeltaSaved, MAX_HEAD_DIM, MAX_VALUE_DIM, Recurrence};
 pub use distance::distance;
 pub use embedding::{embed, embed_backward};
 pub(crate) use groups::GROUPS_HEADER;

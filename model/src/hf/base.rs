@@ -32,7 +32,7 @@ pub(super) fn config(family: &Family, mut config: Config, base: &ModelSpec, spec
         // The export gets this release's code, which reads only this release's format.
         text_model.extend(written.as_object().cloned().unwrap_or_default());
     }
-    fill_in(text_model, &written);
+    fill_in(text_model, &written, family.left_to_base);
 
     let Some(cause) = difference(spec, &family.spec(&config)?) else { return Ok(config.keys) };
     let problem = if same_but_for_rope(spec, base) {
@@ -44,14 +44,14 @@ pub(super) fn config(family: &Family, mut config: Config, base: &ModelSpec, spec
 }
 
 /// Adds the `written` keys that the base's config omits, since other libraries have other defaults for them.
-fn fill_in(config: &mut Object, written: &Value) {
+fn fill_in(config: &mut Object, written: &Value, left_to_base: &[&str]) {
     // These need no adding: every library reads RoPE's older keys and has the same default length, and only the base
     // knows its MTP layers.
     const LEFT_TO_THE_BASE: [&str; 3] = ["rope_parameters", "max_position_embeddings", "num_nextn_predict_layers"];
     // No spelling of infinity suits every reader.
     config.retain(|_, value| !value.as_array().is_some_and(|list| list.iter().any(Config::is_infinity)));
     for (key, value) in written.as_object().into_iter().flatten() {
-        if !LEFT_TO_THE_BASE.contains(&key.as_str()) {
+        if !LEFT_TO_THE_BASE.iter().chain(left_to_base).any(|left| left == key) {
             config.entry(key).or_insert_with(|| value.clone());
         }
     }
@@ -73,7 +73,8 @@ fn carry_overrides(config: &mut Object, written: &Value) {
             before.filter_map(|rope| rope.as_object().cloned()).flatten().filter(|(key, _)| key.starts_with("mrope")),
         );
     }
-    let rope = ["rope_parameters", "rope_theta", "rope_scaling", "partial_rotary_factor", "attn"];
+    let rope =
+        ["rope_parameters", "rope_theta", "rope_local_base_freq", "rope_scaling", "partial_rotary_factor", "attn"];
     for key in rope.into_iter().chain(["max_position_embeddings", "model_max_length"]) {
         if let Some(value) = written.get(key) {
             let kept = (key == "rope_parameters").then_some(&kept);

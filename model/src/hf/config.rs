@@ -173,6 +173,25 @@ pub(super) fn merged(mut base: Value, more: Value) -> Value {
     base
 }
 
+/// An object with some keys under other names, given as pairs of the old and the new one.
+pub(super) fn renamed(mut keys: Value, names: &[(&str, &str)]) -> Value {
+    if let Some(keys) = keys.as_object_mut() {
+        for &(old, new) in names {
+            let value = keys.remove(old);
+            keys.extend(value.map(|value| (new.to_owned(), value)));
+        }
+    }
+    keys
+}
+
+/// An object without the keys that have these `names`.
+pub(super) fn without(mut keys: Value, names: &[&str]) -> Value {
+    if let Some(keys) = keys.as_object_mut() {
+        keys.retain(|key, _| !names.contains(&key.as_str()));
+    }
+    keys
+}
+
 /// `part / whole`, such that Python's `int(whole * ratio)` is `part` again.
 pub(super) fn ratio(part: usize, whole: usize) -> f64 {
     let ratio = part as f64 / whole as f64;

@@ -45,6 +45,8 @@ pub(super) struct Family {
     pub interleaves_mla_rope: bool,
     /// The empty matrices that the family's library expects beside the given tensors.
     pub empty_matrices: fn(&ModelSpec, &[FileTensor]) -> Vec<EmptyMatrix>,
+    /// The written keys that are not added to a base's config, since they would contradict another spelling there.
+    pub left_to_base: &'static [&'static str],
     /// The name and text of the Python file that an export needs, if no library has the model.
     pub code: Option<(&'static str, &'static str)>,
     /// What a user must do to load an export, beyond `from_pretrained`.
@@ -60,6 +62,7 @@ const COMMON_KEYS: &[(&str, &str)] = &[
     ("max_length", "max_position_embeddings"),
     ("attention.heads", "num_attention_heads"),
     ("attention.kv_heads", "num_key_value_heads"),
+    ("attention.window", "sliding_window"),
     ("moe.experts", "num_experts"),
     ("moe.top_k", "num_experts_per_tok"),
     ("moe.size", "moe_intermediate_size"),
@@ -91,6 +94,7 @@ impl Family {
             caveat: |_| None,
             interleaves_mla_rope: false,
             empty_matrices: |_, _| vec![],
+            left_to_base: &[],
             code: None,
             how_to_load: None,
         }
@@ -102,6 +106,7 @@ impl Family {
         let text_model = config.text_model()?;
         // transformers takes a null for false.
         [config, &text_model].iter().try_for_each(|level| level.require("is_causal", &[Value::Bool(true)]))?;
+        text_model.require("per_layer_config", &[Value::Null, json!({})])?;
         let spec = ModelSpec { family: Some(self.name.to_owned()), ..(self.read)(&text_model)? };
         let faults: Vec<_> =
             spec.faults().into_iter().map(|fault| self.respell(fault, &text_model).to_string()).collect();

@@ -83,7 +83,8 @@ impl Names {
         let mut places = BTreeMap::new();
         for tensor in model.tensors() {
             let alone = self.rename(model, &tensor.name);
-            let (name, arrangement, turn) = in_stack(&alone.0).filter(|(name, ..)| is_stored(name)).unwrap_or(alone);
+            let stack = stacks_for(&alone.0).find(|(name, ..)| is_stored(name));
+            let (name, arrangement, turn) = stack.unwrap_or(alone);
             let place = *places.entry(name.clone()).or_insert(groups.len());
             if place == groups.len() {
                 groups.push((name, arrangement, BTreeMap::new()));
@@ -109,7 +110,11 @@ impl Names {
                 let rest = pattern.strip_prefix(module).filter(|rest| rest.is_empty() || rest.starts_with('.'))?;
                 let name = format!("{prefix}{}{rest}", rule.theirs);
                 let numbered = expert.map(|(_, number, _)| name.replace('*', &number.to_string()));
-                Some((numbered.unwrap_or(name), rule.arrangement, turn))
+                let earlier = match (rule.arrangement, expert) {
+                    (Arrangement::ByExpert(matrices), Some((_, number, _))) => number * matrices,
+                    _ => 0,
+                };
+                Some((numbered.unwrap_or(name), rule.arrangement, earlier + turn))
             })
         });
         renamed.unwrap_or((format!("{prefix}{local}"), Arrangement::Stacked, 0))
@@ -128,17 +133,19 @@ fn split_expert(name: &str) -> Option<(&str, usize, &str)> {
     Some((module, number.parse().ok()?, matrix))
 }
 
-/// Maps the name of one expert's matrix to the tensor that stacks all of a layer's experts, with the arrangement and
-/// its index there.
-fn in_stack(name: &str) -> Option<(String, Arrangement, usize)> {
-    let (module, expert, matrix) = split_expert(name)?;
-    let (stack, matrices, turn) = match matrix {
-        "gate_proj.weight" => ("gate_up_proj", 2, 0),
-        "up_proj.weight" => ("gate_up_proj", 2, 1),
-        "down_proj.weight" => ("down_proj", 1, 0),
-        _ => return None,
-    };
-    Some((format!("{module}.experts.{stack}"), Arrangement::ByExpert(matrices), expert * matrices + turn))
+/// Maps the name of one expert's matrix to each tensor that may stack all of a layer's experts, with the arrangement
+/// and its index there.
+fn stacks_for(name: &str) -> impl Iterator<Item = (String, Arrangement, usize)> {
+    const STACKS: [(&str, &[&str]); 3] = [
+        ("gate_up_proj", &["gate_proj.weight", "up_proj.weight"]),
+        ("up_proj", &["up_proj.weight"]),
+        ("down_proj", &["down_proj.weight"]),
+    ];
+    STACKS.into_iter().filter_map(move |(stack, matrices)| {
+        let (module, expert, matrix) = split_expert(name)?;
+        let index = expert * matrices.len() + matrices.iter().position(|&stacked| stacked == matrix)?;
+        Some((format!("{module}.experts.{stack}"), Arrangement::ByExpert(matrices.len()), index))
+    })
 }
 
 /// Maps one module of the family to the modules of ours that it stacks by rows.
@@ -164,6 +171,11 @@ impl Rule {
     /// Marks the modules as stacked head by head.
     pub const fn by_head(self, heads: usize) -> Self {
         Self { arrangement: Arrangement::ByHead(heads), ..self }
+    }
+
+    /// Marks the family's tensor as a stack of all experts.
+    pub const fn by_expert(self) -> Self {
+        Self { arrangement: Arrangement::ByExpert(self.ours.len()), ..self }
     }
 
     /// Marks the family's vector as `[1, 1, heads, 1]`.

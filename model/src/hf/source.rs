@@ -64,6 +64,9 @@ pub(super) fn open(folder: &Path) -> Result<(&'static Family, Config)> {
 fn open_config(path: &Path) -> Result<(&'static Family, Config)> {
     let config = Config::read(path)?;
     let family = config.get::<String>("model_type")?.and_then(|name| families::named(&name));
-    let unknown = || config.refuse("model_type", format!("the families that can be read are {}", families::names()));
+    let unknown = || {
+        let listed = "docs/models.md lists the families that can be read, under \"From a checkpoint\"";
+        config.refuse("model_type", format!("{listed}: {}", families::names()))
+    };
     Ok((family.ok_or_else(unknown)?, config))
 }

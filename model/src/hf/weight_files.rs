@@ -49,7 +49,7 @@ impl WeightFiles {
             let module = module.or(is_other_head.then(|| top_module(&stored.name)));
             patterns.extend(module.map(|prefix| format!("{prefix}*")));
             // transformers saves empty matrices in the place of a shared expert that a model lacks.
-            let is_placeholder = stored.bytes.is_empty() && name.contains(".shared_experts.");
+            let is_placeholder = stored.bytes.is_empty() && name.contains(".shared_");
             if module.is_some() || is_placeholder || family.names.is_unused(&name) {
                 this.skipped.push(stored);
             } else if let Some(Stored { name, .. }) = this.found.get(&name) {

@@ -1,6 +1,6 @@
 //! Which specs can be built. Within these limits no product of sizes overflows.
 
-use primus_rt_kernels::ops::{MAX_CONV_WIDTH, MAX_EXPERTS, MAX_HEAD_DIM, MAX_NORM_WIDTH, MAX_TOP_K};
+use primus_rt_kernels::ops::{MAX_CONV_WIDTH, MAX_EXPERTS, MAX_HEAD_DIM, MAX_NORM_WIDTH, MAX_TOP_K, MAX_VALUE_DIM};
 use primus_rt_kernels::padded;
 
 use super::layer::LayerSpec;
@@ -92,7 +92,7 @@ impl Table<'_> {
     fn delta_rule(&mut self, mixer: &DeltaRuleSpec, may_be_bounded: bool) {
         self.heads(("key_heads", mixer.key_heads), ("value_heads", mixer.value_heads));
         if self.size("key_dim", mixer.key_dim, MAX_HEAD_DIM) || mixer.value_dim != mixer.key_dim {
-            self.size("value_dim", mixer.value_dim, MAX_HEAD_DIM);
+            self.size("value_dim", mixer.value_dim, MAX_VALUE_DIM);
         }
         self.optional_size("conv_size", mixer.conv_size, MAX_CONV_WIDTH);
         mixer.norm_eps.map(|eps| self.fraction("norm_eps", eps));
@@ -109,7 +109,7 @@ impl Table<'_> {
         if self.heads(("groups", mixer.groups), ("heads", mixer.heads))
             & self.size("head_dim", mixer.head_dim, MAX_HEAD_DIM)
         {
-            self.norm_span("groups", mixer.groups, mixer.heads / mixer.groups * padded(mixer.head_dim));
+            self.norm_span("groups", mixer.groups, mixer.heads / mixer.norm_groups() * padded(mixer.head_dim));
         }
         self.size("state_size", mixer.state_size, MAX_HEAD_DIM);
         self.size("conv_size", mixer.conv_size, MAX_CONV_WIDTH);

@@ -163,6 +163,7 @@ impl Mamba2Sizes {
             bias: false,
             min_time_step: 0.0,
             max_time_step: None,
+            whole_norm: false,
         }
     }
 }

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::rope::{RopeScaling, RopeSpec};
+use super::stored::is_default;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "lowercase")]
@@ -155,6 +156,16 @@ pub(crate) struct Mamba2Spec {
     pub bias: bool,
     pub min_time_step: f64,
     pub max_time_step: Option<f64>,
+    /// Whether the output norm spans all groups at once.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub whole_norm: bool,
+}
+
+impl Mamba2Spec {
+    /// The number of parts that the output norm takes one by one.
+    pub fn norm_groups(&self) -> usize {
+        if self.whole_norm { 1 } else { self.groups }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -148,6 +148,11 @@ impl ModelSpec {
         self.moes().next().is_some()
     }
 
+    /// This model with each layer changed by `change`.
+    pub(crate) fn with_layers(self, change: impl Fn(LayerSpec) -> LayerSpec) -> Self {
+        Self { layers: self.layers.into_iter().map(change).collect(), ..self }
+    }
+
     /// The op of every sublayer, in order.
     pub(crate) fn ops(&self) -> impl Iterator<Item = &OpSpec> {
         self.layers.iter().flat_map(LayerSpec::ops)

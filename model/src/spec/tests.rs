@@ -136,7 +136,7 @@ fn every_fault_is_reported_once_under_its_key() {
         (json!({"hidden_size": 8, "layers": 4, "gdn": {"key_heads": 2, "value_heads": 3}}), "gdn.value_heads"),
         (json!({"hidden_size": 8, "layers": 4, "gdn": {"value_heads": 0}}), "gdn.value_heads"),
         (json!({"hidden_size": 8, "layers": 4, "gdn": {"key_heads": 0, "key_dim": 0}}), "gdn.key_heads gdn.key_dim"),
-        (json!({"hidden_size": 8, "layers": 4, "gdn": {"value_dim": 257}}), "gdn.value_dim"),
+        (json!({"hidden_size": 8, "layers": 4, "gdn": {"value_dim": 513}}), "gdn.value_dim"),
         (json!({"hidden_size": 8, "layers": 4, "gdn": {"conv_size": 17}}), "gdn.conv_size"),
         (json!({"hidden_size": 8, "layers": 4, "gdn": {"lower_bound": -5}}), "gdn.lower_bound"),
         (json!({"hidden_size": 8, "layers": 4, "pattern": ["kda"], "kda": {"lower_bound": 0}}), "kda.lower_bound"),

@@ -79,7 +79,14 @@ impl Mamba2 {
             },
             groups: shared,
             skip: declare.vector("D", Dim::exact(heads).cut(tp), Init::Constant(1.0)),
-            norm: WideNorm::new(declare, "o_norm", NormKind::Rms, [heads, head_dim], groups, model.norm_eps),
+            norm: WideNorm::new(
+                declare,
+                "o_norm",
+                NormKind::Rms,
+                [heads, head_dim],
+                spec.norm_groups(),
+                model.norm_eps,
+            ),
             output: output(declare, model, "o_proj", inner, spec.bias),
         }
     }

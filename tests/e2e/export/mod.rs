@@ -10,7 +10,7 @@ use std::fs;
 use safetensors::{Dtype, SafeTensors};
 use serde_json::{Value, json};
 
-use crate::fixtures::USUAL_MOE;
+use crate::fixtures::{MORE, MORE_MOE, USUAL_MOE};
 use crate::support::{Launch, RUN, Scratch, assert_close, read_safetensors, repository};
 
 /// The validation data: one document, shorter than a sample.
@@ -61,7 +61,7 @@ fn json_of(scratch: &Scratch, name: &str) -> Value {
 #[test]
 fn an_export_has_its_familys_tensors_and_reads_back() {
     let dense = ["fla-gdn-attn", "fla-kda-odd", "llama", "gpt2", "qwen3-5", "olmo-hybrid", "mamba2"];
-    for name in dense.into_iter().chain(USUAL_MOE) {
+    for name in dense.into_iter().chain(USUAL_MOE).chain(MORE).chain(MORE_MOE) {
         let scratch = with_model("");
         let mut settings = from_fixture(name);
         settings.push("optimizer.lr=0".into());

@@ -19,18 +19,27 @@ impl Case {
         Self(scratch, class, loss)
     }
 
-    /// Qwen3.5 as it is published, with a vision tower.
-    fn of_vision_base() -> Self {
+    /// A fixture as the text model of a `family`, such as `Qwen3_5`, that is published with a vision tower.
+    fn of_vision_base(name: &str, family: &str, class: &'static str) -> Self {
         let make = "import json, sys, transformers as t
-vision = dict(depth=1, hidden_size=16, intermediate_size=16, num_heads=2, out_hidden_size=16)
+vision = dict(hidden_size=16, intermediate_size=16, depth=1, num_heads=2, out_hidden_size=16)
+vision |= dict(num_hidden_layers=1, num_attention_heads=2)
 text = json.load(open(sys.argv[1]))
-config = t.Qwen3_5Config(text_config=text, vision_config=vision, tie_word_embeddings=text['tie_word_embeddings'])
-t.Qwen3_5ForConditionalGeneration(config).save_pretrained(sys.argv[2])";
+tied = text['tie_word_embeddings']
+config = getattr(t, sys.argv[3] + 'Config')(text_config=text, vision_config=vision, tie_word_embeddings=tied)
+getattr(t, sys.argv[3] + 'ForConditionalGeneration')(config).save_pretrained(sys.argv[2])";
         let scratch = with_model("");
-        let config = repository("tests/fixtures/models/qwen3-5/config.json");
-        finish(python().args(["-c", make]).arg(config).arg(scratch.path("base"))).succeeds();
+        let config = repository(&format!("tests/fixtures/models/{name}/config.json"));
+        finish(python().args(["-c", make]).arg(config).arg(scratch.path("base")).arg(family)).succeeds();
         let loss = train_and_export(&scratch, &from_folder("base"), &[]);
-        Self(scratch, "Qwen3_5ForConditionalGeneration", loss)
+        Self(scratch, class, loss)
+    }
+
+    /// A fixture, exported as `primus_rt`.
+    fn as_ours(name: &str) -> Self {
+        let scratch = with_model("");
+        let loss = train_and_export(&scratch, &from_fixture(name), &["--family", "primus_rt"]);
+        Self(scratch, "PrimusRtForCausalLM", loss)
     }
 
     fn of_sizes(sizes: &str, class: &'static str) -> Self {
@@ -70,7 +79,7 @@ fn loads_each_family_of_transformers() {
         Case::of_fixture("llama", "LlamaForCausalLM"),
         Case::of_fixture("gpt2", "GPT2LMHeadModel"),
         Case::of_fixture("qwen3-5", "Qwen3_5ForCausalLM"),
-        Case::of_vision_base(),
+        Case::of_vision_base("qwen3-5", "Qwen3_5", "Qwen3_5ForConditionalGeneration"),
         Case::of_fixture("llama-odd", "LlamaForCausalLM"),
         Case::of_fixture("gpt2-odd", "GPT2LMHeadModel"),
         Case::of_fixture("qwen3-5-odd", "Qwen3_5ForCausalLM"),
@@ -100,11 +109,6 @@ fn loads_each_family_of_transformers() {
 #[test]
 #[ignore = "needs Python with transformers"]
 fn loads_each_moe_family_and_any_mix_with_experts() {
-    let as_ours = |name| {
-        let scratch = with_model("");
-        let loss = train_and_export(&scratch, &from_fixture(name), &["--family", "primus_rt"]);
-        Case(scratch, "PrimusRtForCausalLM", loss)
-    };
     assert_loaded(&[
         Case::of_fixture("deepseek-v3", "DeepseekV3ForCausalLM"),
         Case::of_fixture("deepseek-v3-odd", "DeepseekV3ForCausalLM"),
@@ -114,10 +118,59 @@ fn loads_each_moe_family_and_any_mix_with_experts() {
         Case::of_fixture("qwen3-5-moe", "Qwen3_5MoeForCausalLM"),
         Case::of_sizes("layers = 2, pattern = ['mla'], mla.heads = 3", "DeepseekV3ForCausalLM"),
         Case::of_sizes("layers = 2, gdn.key_dim = 8, mlp = 'moe', moe.experts = 3", "PrimusRtForCausalLM"),
-        as_ours("deepseek-v3-odd"),
-        as_ours("qwen3-next-odd"),
-        as_ours("kimi-linear"),
+        Case::as_ours("deepseek-v3-odd"),
+        Case::as_ours("qwen3-next-odd"),
+        Case::as_ours("kimi-linear"),
     ]);
+}
+
+#[test]
+#[ignore = "needs Python with transformers"]
+fn loads_the_other_families_and_continues_a_prompt_alike() {
+    let attention = "attention = { heads = 4, kv_heads = 2, rope_dim = 0 }";
+    let cases = [
+        Case::of_fixture("qwen2-odd", "Qwen2ForCausalLM"),
+        Case::of_fixture("qwen3-odd", "Qwen3ForCausalLM"),
+        Case::of_fixture("qwen3-moe-odd", "Qwen3MoeForCausalLM"),
+        Case::of_fixture("mistral-odd", "MistralForCausalLM"),
+        Case::of_fixture("olmo3-odd", "Olmo3ForCausalLM"),
+        Case::of_fixture("smollm3-odd", "SmolLM3ForCausalLM"),
+        Case::of_fixture("glm4-moe-odd", "Glm4MoeForCausalLM"),
+        Case::of_fixture("gemma3-odd", "Gemma3ForCausalLM"),
+        Case::of_vision_base("gemma3-odd", "Gemma3", "Gemma3ForConditionalGeneration"),
+        Case::of_fixture("nemotron-h-odd", "NemotronHForCausalLM"),
+        Case::of_fixture("granite-odd", "GraniteMoeHybridForCausalLM"),
+        Case::of_fixture("lfm2-odd", "Lfm2ForCausalLM"),
+        Case::as_ours("gemma3-odd"),
+        Case::as_ours("nemotron-h-odd"),
+        Case::as_ours("granite-odd"),
+        Case::as_ours("lfm2-odd"),
+        Case::of_sizes(
+            "layers = 2, pattern = ['attention'], attention = { heads = 2, windows = [9, 0] }, family = 'mistral'",
+            "MinistralForCausalLM",
+        ),
+        Case::of_sizes(
+            &format!(
+                "layers = 3, pattern = ['mamba2', 'attention', 'mlp'], mlp = 'relu2', tie_embeddings = false, \
+                 mamba2.head_dim = 10, {attention}"
+            ),
+            "NemotronHForCausalLM",
+        ),
+        Case::of_sizes(
+            &format!("layers = 2, pattern = ['mamba2', 'attention'], mamba2.head_dim = 10, moe.size = 8, {attention}"),
+            "GraniteMoeHybridForCausalLM",
+        ),
+        Case::of_sizes(
+            &format!("layers = 1, pattern = ['attention'], logit_scale = 0.3, {attention}"),
+            "GraniteMoeHybridForCausalLM",
+        ),
+    ];
+    let found = assert_loaded(&cases);
+    for (number, Case(scratch, class, _)) in cases.iter().enumerate() {
+        let [prompt, greedy] = ["prompt", "greedy"].map(|key| found[number][key].as_str().unwrap());
+        let args = ["generate", "out", "--prompt", prompt, "--tokens", "8", "--temperature", "0", "--device", "cpu"];
+        assert_eq!(scratch.run(&args).succeeds().stdout.trim_end(), greedy.trim_end(), "case {number}, {class}");
+    }
 }
 
 #[test]

@@ -8,7 +8,9 @@ mod pitfalls;
 mod refusals;
 
 use crate::compare::{Setup, check_all};
-use crate::fixtures::{Fixture, ODD, ODD_MOE, USUAL, all_fixtures, fixtures, moe_fixtures};
+use crate::fixtures::{
+    Fixture, MORE, MORE_MOE, ODD, ODD_MOE, USUAL, all_fixtures, fixtures, moe_fixtures, more_fixtures,
+};
 
 const SCHEDULES: [&str; 3] = ["schedule=1f1b", "schedule=interleaved virtual_stages=2", "schedule=zero-bubble"];
 const EVERY_KIND: &str = "dp=4 tp=2 pp=2 ulysses=2 ring=2 replicas=2 zero=3";
@@ -19,7 +21,7 @@ fn limits(fixture: Fixture) -> (usize, usize) {
         "fla-gdn-bare" => (1, 3),
         "fla-kda-attn-odd" => (1, 5),
         "qwen3-5-moe" => (4, 4),
-        model if ODD.contains(&model) || ODD_MOE.contains(&model) => (3, 4),
+        model if [&ODD[..], &ODD_MOE, &MORE, &MORE_MOE].concat().contains(&model) => (3, 4),
         _ => (4, 6),
     }
 }
@@ -144,6 +146,17 @@ fn a_random_sample_of_combinations_matches_the_moe_fixtures() {
             let ep = dice.pick(choices);
             cases.push((fixture, dice.setup(fixture, ep).and(strictness)));
         }
+    }
+    check(&cases);
+}
+
+#[test]
+fn a_random_sample_of_combinations_matches_the_other_families() {
+    let mut dice = Dice::new();
+    let mut cases = Vec::new();
+    for fixture in more_fixtures() {
+        let ep = if MORE_MOE.contains(&fixture.model) { dice.pick(&[1, 3]) } else { 1 };
+        cases.push((fixture, dice.setup(fixture, ep).and(if fixture.packed { Setup::STRICT } else { "" })));
     }
     check(&cases);
 }

@@ -13,8 +13,11 @@ use super::Sequences;
 use crate::validate::Check;
 use crate::{DType, Device, Result, Tensor, padded};
 
-/// The largest head dimension of a key or a value.
+/// The largest head dimension of a key, and of attention's values.
 pub const MAX_HEAD_DIM: usize = 256;
+/// The largest head dimension of the delta rule's values. They are independent columns of the state, which a GPU takes
+/// a slice at a time.
+pub const MAX_VALUE_DIM: usize = 512;
 
 /// The gated delta rule. Per value head, with a state S `[key_dim, value_dim]` that is zero at each document's start:
 ///
@@ -198,7 +201,7 @@ impl DeltaRule {
 
     fn shape_without_tokens(&self, check: &Check, sequences: usize) -> Result<Shape> {
         let Self { key_heads, value_heads, recurrence, .. } = *self;
-        let dims_fit = [self.key_dim, self.value_dim].iter().all(|dim| (1..=MAX_HEAD_DIM).contains(dim));
+        let dims_fit = (1..=MAX_HEAD_DIM).contains(&self.key_dim) && (1..=MAX_VALUE_DIM).contains(&self.value_dim);
         let heads_fit = value_heads > 0 && value_heads.is_multiple_of(key_heads);
         check.that(dims_fit && heads_fit, || format!("{self:?} is not supported"))?;
         Ok(Shape {

@@ -66,7 +66,7 @@ const LARGE: Case = Case { heads: [1, 1], documents: &[130, 9], ..USUAL };
 /// A case with few heads, and a memory longer than a segment.
 const LONG: Case = Case { heads: [1, 1], dims: [16, 32], documents: &[1700], g: SLIGHT, beta: 0.0..0.02, ..USUAL };
 
-const CASES: [(&str, Case); 44] = [
+const CASES: [(&str, Case); 46] = [
     ("no history", Case { documents: &[1], ..USUAL }),
     ("just short of a chunk", Case { documents: &[63], ..USUAL }),
     ("one whole chunk", Case { documents: &[64], ..USUAL }),
@@ -106,6 +106,8 @@ const CASES: [(&str, Case); 44] = [
     ("heads of 128 and 256", Case { dims: [128, 256], documents: &[70], ..LARGE }),
     ("more chunks than cores", Case { dims: [32, 64], heads: [30, 30], sequences: 12, documents: &[3; 12], ..USUAL }),
     ("heads of 256", Case { dims: [256, 256], documents: &[130], ..LARGE }),
+    ("heads of 256 and 512", Case { dims: [256, 512], documents: &[66], ..LARGE }),
+    ("heads of 64 and 512", Case { dims: [64, 512], documents: &[66], ..LARGE }),
     ("heads of 256 and 16", Case { dims: [256, 16], ..LARGE }),
     ("heads of 16 and 256", Case { dims: [16, 256], ..LARGE }),
     ("a sequence that a GPU cuts", Case { documents: &[1100], ..LONG }),

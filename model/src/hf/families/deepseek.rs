@@ -1,4 +1,4 @@
-//! `deepseek_v3`: MLA, and experts under a sigmoid router. Kimi Linear's family reuses both.
+//! `deepseek_v3`: MLA, and experts under a sigmoid router. Other families reuse both.
 
 use serde_json::{Value, json};
 
@@ -19,7 +19,7 @@ const LATENT_NORM_EPS: f64 = 1e-6;
 
 pub(super) const FAMILY: Family = Family {
     names: Names { layer: rules, ..llama::NAMES },
-    keys: &[MLA_KEYS, &[("moe.experts", "n_routed_experts"), ("moe.groups", "n_group")]],
+    keys: &[MLA_KEYS, EXPERT_KEYS],
     dropout: llama::DROPOUT,
     default_mtp_layers: 1,
     caveat,
@@ -40,6 +40,8 @@ pub(super) const MLA_KEYS: &[(&str, &str)] = &[
     ("aux_loss", "aux_loss_alpha"),
 ];
 
+pub(super) const EXPERT_KEYS: &[(&str, &str)] = &[("moe.experts", "n_routed_experts"), ("moe.groups", "n_group")];
+
 /// The config keys of a family's router. Each pair is the key that is written, and then its alias.
 pub(super) struct RouterKeys {
     pub experts: &'static [&'static str],
@@ -49,7 +51,7 @@ pub(super) struct RouterKeys {
     pub shared: &'static [&'static str],
 }
 
-const ROUTER_KEYS: RouterKeys = RouterKeys {
+pub(super) const ROUTER_KEYS: RouterKeys = RouterKeys {
     experts: &["n_routed_experts", "num_local_experts"],
     top_k: &["num_experts_per_tok"],
     groups: &["n_group"],
@@ -74,14 +76,15 @@ fn read(config: &Config) -> Result<ModelSpec> {
     let Shared { model, layers, attention, mlp } = llama::read_shared(config, &defaults)?;
     let mla = read_mla(config, &model, &attention, Some(1536))?;
     rope::require_base(config)?;
-    let turns = rope::read(config, mla.rope.dim, model.context_length.unwrap_or_default())?.unwrap_or(mla.rope);
+    let turns = rope::read(config, mla.rope.dim, model.context_length.unwrap_or_default(), defaults.theta)?;
+    let turns = turns.unwrap_or(mla.rope);
     let mixer = MixerSpec::Mla(MlaSpec {
         rope: RopeSpec { interleaved: config.get_or("rope_interleave", Some(true))?.unwrap_or(false), ..turns },
         yarn_strength: rope::parameters(config)?.get_or("mscale_all_dim", None)?.unwrap_or(0.0),
         ..mla
     });
 
-    let experts = read_experts(config, &ROUTER_KEYS, EXPERTS)?;
+    let experts = MlpSpec::Moe(read_experts(config, &ROUTER_KEYS, MoeSpec { activation: mlp.activation, ..EXPERTS })?);
     let dense = config.get_or("first_k_dense_replace", 3)?;
     let layer = |index| LayerSpec::new(mixer, Some(if index < dense { MlpSpec::Dense(mlp) } else { experts }));
     Ok(ModelSpec { layers: (0..layers).map(layer).collect(), aux_loss: read_aux_loss(config)?, ..model })
@@ -112,14 +115,14 @@ pub(super) fn read_mla(
     })
 }
 
-pub(super) fn read_experts(config: &Config, keys: &RouterKeys, default: MoeSpec) -> Result<MlpSpec> {
+pub(super) fn read_experts(config: &Config, keys: &RouterKeys, default: MoeSpec) -> Result<MoeSpec> {
     // transformers ignores these keys, but the code that is published with the models reads them.
     config.require("scoring_func", &[json!("sigmoid")])?;
     config.require("topk_method", &[json!("noaux_tc")])?;
     config.require("moe_layer_freq", &[json!(1)])?;
     let size = config.get_or("moe_intermediate_size", default.size)?;
     let shared: usize = config.get_or(config.spelling(keys.shared), 1)?;
-    Ok(MlpSpec::Moe(MoeSpec {
+    Ok(MoeSpec {
         experts: config.get_or(config.spelling(keys.experts), default.experts)?,
         top_k: config.get_or(config.spelling(keys.top_k), default.top_k)?,
         size,
@@ -129,7 +132,7 @@ pub(super) fn read_experts(config: &Config, keys: &RouterKeys, default: MoeSpec)
         scale: config.get_or("routed_scaling_factor", default.scale)?,
         shared: (shared > 0).then(|| SharedSpec { size: size.saturating_mul(shared), gated: false }),
         ..default
-    }))
+    })
 }
 
 pub(super) fn read_aux_loss(config: &Config) -> Result<f64> {
@@ -191,6 +194,13 @@ pub(super) fn write_shared(spec: &ModelSpec, keys: &RouterKeys) -> Option<Value>
             "attention_bias": mla.bias,
         })
     });
+    let dense = spec.layers.iter().take_while(|layer| !layer.has_experts()).count();
+    let layers = json!({"first_k_dense_replace": dense, "num_nextn_predict_layers": 0});
+    Some([json!(mla), write_experts(spec, keys)?, layers].into_iter().fold(llama::write(spec)?, merged))
+}
+
+/// The keys of the experts, or null if there are none.
+pub(super) fn write_experts(spec: &ModelSpec, keys: &RouterKeys) -> Option<Value> {
     let experts = spec.moes().next().map(|moe| {
         json!({
             keys.experts[0]: moe.experts,
@@ -209,10 +219,7 @@ pub(super) fn write_shared(spec: &ModelSpec, keys: &RouterKeys) -> Option<Value>
         })
     });
     // The library scores a group by its two best experts, even if there is only one group.
-    let is_scored = spec.moes().all(|moe| moe.experts >= 2 * moe.groups);
-    let dense = spec.layers.iter().take_while(|layer| !layer.has_experts()).count();
-    let layers = json!({"first_k_dense_replace": dense, "num_nextn_predict_layers": 0});
-    is_scored.then_some([json!(mla), json!(experts), layers].into_iter().fold(llama::write(spec)?, merged))
+    spec.moes().all(|moe| moe.experts >= 2 * moe.groups).then(|| json!(experts))
 }
 
 /// The empty matrices that transformers expects in an MoE layer without a shared expert. It reports them as missing

@@ -2,11 +2,12 @@
 
 use serde_json::{Value, json};
 
+use super::activation;
 use crate::error::Result;
 use crate::hf::config::Config;
 use crate::hf::family::Family;
 use crate::hf::names::{Names, Rule};
-use crate::spec::{AttentionSpec, DenseSpec, LayerSpec, MixerSpec, MlpSpec, ModelSpec, NormKind};
+use crate::spec::{AttentionSpec, DenseSpec, LayerSpec, MixerSpec, MlpActivation, MlpSpec, ModelSpec, NormKind};
 
 pub(super) const FAMILY: Family = Family {
     keys: &[&[
@@ -44,7 +45,7 @@ pub(super) const FAMILY: Family = Family {
 };
 
 fn read(config: &Config) -> Result<ModelSpec> {
-    config.require("activation_function", &[json!("gelu_new"), json!("gelu_pytorch_tanh"), json!("gelu_fast")])?;
+    let activation = activation::read(config, "activation_function", MlpActivation::GeluTanh)?;
     config.require("add_cross_attention", &[json!(false)])?;
     let [n_embd, n_head, n_layer, n_positions] =
         ["n_embd", "n_head", "n_layer", "n_positions"].map(|key| key_in_force(config, key));
@@ -70,7 +71,10 @@ fn read(config: &Config) -> Result<ModelSpec> {
             output_bias: true,
             ..Default::default()
         };
-        LayerSpec::new(MixerSpec::Attention(attention), Some(MlpSpec::Dense(DenseSpec::gelu(size, true))))
+        LayerSpec::new(
+            MixerSpec::Attention(attention),
+            Some(MlpSpec::Dense(DenseSpec { activation, ..DenseSpec::gelu(size, true) })),
+        )
     };
     Ok(ModelSpec {
         vocab_size: config.get_or("vocab_size", 50257)?,
@@ -110,7 +114,7 @@ fn write(spec: &ModelSpec) -> Option<Value> {
         "n_positions": spec.learned_positions?,
         // llama.cpp's name for the same number.
         "n_ctx": spec.learned_positions?,
-        "activation_function": "gelu_new",
+        "activation_function": activation::write(spec).replace("gelu_pytorch_tanh", "gelu_new"),
         "layer_norm_epsilon": spec.norm_eps,
         "initializer_range": spec.init_std,
         "tie_word_embeddings": spec.tie_embeddings,

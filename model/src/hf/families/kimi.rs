@@ -44,9 +44,10 @@ fn read(config: &Config) -> Result<ModelSpec> {
         hidden_size: 2304,
         layers: 27,
         mlp_size: 9216,
-        norm_eps: 1e-5,
+        norm_eps: ("rms_norm_eps", 1e-5),
         context_length: 1 << 20,
         pad_token: Some(163_839),
+        activation: None,
         ..llama::DEFAULTS
     };
     let Shared { model, layers, attention, mlp } = llama::read_shared(config, &defaults)?;
@@ -55,7 +56,7 @@ fn read(config: &Config) -> Result<ModelSpec> {
     let mla = MixerSpec::Mla(MlaSpec { unrotated: true, ..deepseek::read_mla(config, &model, &attention, None)? });
     let kda = MixerSpec::Kda(read_kda(config, &linear)?);
     let experts = MoeSpec { size: 1024, groups: 1, top_groups: 1, scale: 2.446, ..deepseek::EXPERTS };
-    let experts = deepseek::read_experts(config, &ROUTER_KEYS, experts)?;
+    let experts = MlpSpec::Moe(deepseek::read_experts(config, &ROUTER_KEYS, experts)?);
 
     let is_mla = llama::read_layer_types(config, layers)?.map_or_else(|| read_layer_lists(&linear, layers), Ok)?;
     let dense = config.get_or("first_k_dense_replace", 1)?;

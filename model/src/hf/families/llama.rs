@@ -2,21 +2,26 @@
 
 use serde_json::{Value, json};
 
-use super::rope;
+use super::{activation, rope};
 use crate::error::Result;
-use crate::hf::config::{Config, merged};
+use crate::hf::config::{Config, merged, without};
 use crate::hf::family::Family;
 use crate::hf::names::{Names, Rule};
-use crate::spec::{AttentionSpec, DenseSpec, LayerSpec, MixerSpec, MlpSpec, ModelSpec};
+use crate::spec::{AttentionSpec, DEFAULT_THETA, DenseSpec, LayerSpec, MixerSpec, MlpActivation, MlpSpec, ModelSpec};
 
-pub(super) const FAMILY: Family = Family {
-    names: NAMES,
-    keys: &[&[("norm_eps", "rms_norm_eps"), ("rope_dim", "head_dim")]],
-    dropout: DROPOUT,
-    refusal,
-    ..Family::new("llama", "LlamaForCausalLM", read, write_llama)
-};
+pub(super) const FAMILY: Family = Family { refusal, ..like("llama", "LlamaForCausalLM", read, write_llama) };
 
+/// A family with Llama's names for its tensors and keys.
+pub(super) const fn like(
+    name: &'static str,
+    class: &'static str,
+    read: fn(&Config) -> Result<ModelSpec>,
+    write: fn(&ModelSpec) -> Option<Value>,
+) -> Family {
+    Family { names: NAMES, keys: &[KEYS], dropout: DROPOUT, ..Family::new(name, class, read, write) }
+}
+
+pub(super) const KEYS: &[(&str, &str)] = &[("norm_eps", "rms_norm_eps"), ("rope_dim", "head_dim")];
 pub(super) const NAMES: Names = Names {
     outer: &[Rule::new("model.embed_tokens", &["model.embeddings"])],
     layer: |_| [&NORMS[..], &[SELF_ATTN]].concat(),
@@ -33,7 +38,12 @@ pub(super) struct Defaults {
     pub hidden_size: usize,
     pub layers: usize,
     pub mlp_size: usize,
-    pub norm_eps: f64,
+    /// The key of the norms' epsilon, and its default.
+    pub norm_eps: (&'static str, f64),
+    /// The key of the MLPs' activation, and its default. Without one, `hidden_act` must be SiLU.
+    pub activation: Option<(&'static str, MlpActivation)>,
+    pub tied: bool,
+    pub theta: f64,
     pub heads: usize,
     pub kv_heads: Option<usize>,
     pub head_dim: Option<usize>,
@@ -52,12 +62,35 @@ pub(super) struct Shared {
     pub mlp: DenseSpec,
 }
 
+impl Shared {
+    /// The model whose layers each have one of these `mixers`, and then the MLP.
+    pub fn with_mixers(self, mixers: impl IntoIterator<Item = MixerSpec>) -> ModelSpec {
+        let layer = |mixer| LayerSpec::new(mixer, Some(MlpSpec::Dense(self.mlp)));
+        ModelSpec { layers: mixers.into_iter().map(layer).collect(), ..self.model }
+    }
+
+    /// The model whose layers each have the attention under one of these `windows`, and then the MLP.
+    pub fn with_windows(self, windows: Vec<Option<usize>>) -> ModelSpec {
+        let attention = self.attention;
+        self.with_mixers(windows.into_iter().map(|window| MixerSpec::Attention(AttentionSpec { window, ..attention })))
+    }
+
+    /// Sets the attention's biases, in a family that ignores `attention_bias` or follows it only in part.
+    pub fn set_biases(&mut self, input: bool, output: bool) {
+        self.attention.input_bias = input;
+        self.attention.output_bias = output;
+    }
+}
+
 pub(super) const DEFAULTS: Defaults = Defaults {
     vocab_size: 32000,
     hidden_size: 4096,
     layers: 32,
     mlp_size: 11008,
-    norm_eps: 1e-6,
+    norm_eps: ("rms_norm_eps", 1e-6),
+    activation: Some(("hidden_act", MlpActivation::Silu)),
+    tied: false,
+    theta: DEFAULT_THETA,
     heads: 32,
     kv_heads: None,
     head_dim: None,
@@ -67,19 +100,18 @@ pub(super) const DEFAULTS: Defaults = Defaults {
 };
 
 fn read(config: &Config) -> Result<ModelSpec> {
-    let Shared { model, layers, attention, mlp } = read_shared(config, &DEFAULTS)?;
-    rope::require_base(config)?;
-    let mlp = MlpSpec::Dense(DenseSpec { bias: config.get_or("mlp_bias", false)?, ..mlp });
-    Ok(ModelSpec { layers: vec![LayerSpec::new(MixerSpec::Attention(attention), Some(mlp)); layers], ..model })
+    let mut shared = read_with_rope(config, &DEFAULTS)?;
+    shared.mlp.bias = config.get_or("mlp_bias", false)?;
+    let windows = vec![None; shared.layers];
+    Ok(shared.with_windows(windows))
 }
 
-fn write_llama(spec: &ModelSpec) -> Option<Value> {
-    let older = rope::write_older(spec.mixers().find_map(MixerSpec::attention)?.rope);
-    Some(merged(merged(write(spec)?, older), json!({"mlp_bias": spec.dense_mlps().next()?.bias})))
+pub(super) fn write_llama(spec: &ModelSpec) -> Option<Value> {
+    Some(merged(write_with_rope(spec)?, json!({"mlp_bias": spec.dense_mlps().next()?.bias})))
 }
 
-/// Why the library would not load this model as a `llama`, even though `head_dim` is given.
-fn refusal(spec: &ModelSpec) -> Option<String> {
+/// Why the library would not load this model, even though `head_dim` is given.
+pub(super) fn refusal(spec: &ModelSpec) -> Option<String> {
     let heads = spec.mixers().find_map(MixerSpec::attention)?.heads;
     let hidden_size = spec.hidden_size;
     let problem = format!("transformers needs the {heads} attention heads to divide hidden_size = {hidden_size}");
@@ -92,8 +124,18 @@ pub(super) fn hybrid_refusal(spec: &ModelSpec) -> Option<String> {
     (!has_attention).then(|| "transformers cannot run that family without an attention layer".into())
 }
 
+/// As [`read_shared`], in a family that cannot do without RoPE.
+pub(super) fn read_with_rope(config: &Config, default: &Defaults) -> Result<Shared> {
+    rope::require_base(config)?;
+    read_shared(config, default)
+}
+
 pub(super) fn read_shared(config: &Config, default: &Defaults) -> Result<Shared> {
-    config.require("hidden_act", &[json!("silu"), json!("swish")])?;
+    let activation = match default.activation {
+        Some((key, default)) => activation::read(config, key, default)?,
+        None => activation::require_silu(config, "hidden_act").map(|()| MlpActivation::Silu)?,
+    };
+    let mlp_size = config.get_or("intermediate_size", default.mlp_size)?;
     let vocab_size = config.get_or("vocab_size", default.vocab_size)?;
     let hidden_size = config.get_or("hidden_size", default.hidden_size)?;
     let context_length = config.get_or("max_position_embeddings", default.context_length)?;
@@ -108,9 +150,9 @@ pub(super) fn read_shared(config: &Config, default: &Defaults) -> Result<Shared>
         model: ModelSpec {
             vocab_size,
             hidden_size,
-            tie_embeddings: config.get_or("tie_word_embeddings", false)?,
+            tie_embeddings: config.get_or("tie_word_embeddings", default.tied)?,
             pad_token: config.pad_token(default.pad_token, vocab_size)?,
-            norm_eps: config.get_or("rms_norm_eps", default.norm_eps)?,
+            norm_eps: config.get_or(default.norm_eps.0, default.norm_eps.1)?,
             init_std: config.get_or("initializer_range", 0.02)?,
             context_length: Some(context_length),
             ..ModelSpec::default()
@@ -122,22 +164,23 @@ pub(super) fn read_shared(config: &Config, default: &Defaults) -> Result<Shared>
             head_dim,
             input_bias: bias,
             output_bias: bias,
-            rope: rope::read(config, rope_dim, context_length)?,
+            rope: rope::read(config, rope_dim, context_length, default.theta)?,
             ..AttentionSpec::default()
         },
-        mlp: DenseSpec::swiglu(config.get_or("intermediate_size", default.mlp_size)?, false),
+        mlp: DenseSpec { activation, ..DenseSpec::swiglu(mlp_size, false) },
     })
 }
 
 /// Writes the keys that families share with Llama. Those of a kind of layer that the model lacks keep their defaults.
 pub(super) fn write(spec: &ModelSpec) -> Option<Value> {
-    spec.mlps().next()?;
+    spec.mixers().next()?;
     // Converters want this key even if every layer has experts.
     let size = spec.dense_mlps().map(|mlp| mlp.size).chain(spec.moes().map(|moe| moe.size)).next();
     let dense = size.map(|size| json!({"intermediate_size": size}));
-    let mut keys = merged(json!({"hidden_act": "silu", "rms_norm_eps": spec.norm_eps}), json!(dense));
+    let mut keys = merged(json!({"hidden_act": activation::write(spec), "rms_norm_eps": spec.norm_eps}), json!(dense));
     // The library's default, a grouped GEMM, fails on rows that are no multiple of 16 bytes.
-    if spec.moes().any(|moe| !(moe.size.is_multiple_of(8) && spec.hidden_size.is_multiple_of(8))) {
+    if spec.moes().any(|moe| !(moe.size.is_multiple_of(8) && moe.latent.unwrap_or(spec.hidden_size).is_multiple_of(8)))
+    {
         keys["experts_implementation"] = json!("eager");
     }
     let attention = spec.mixers().find_map(MixerSpec::attention).map(|attention| {
@@ -150,6 +193,14 @@ pub(super) fn write(spec: &ModelSpec) -> Option<Value> {
         })
     });
     Some(merged(merged(common_keys(spec), keys), json!(attention)))
+}
+
+/// As [`write`], with RoPE in its older spelling too. Its keys are left out if no layer has it.
+pub(super) fn write_with_rope(spec: &ModelSpec) -> Option<Value> {
+    let keys = without(write(spec)?, &["rope_parameters"]);
+    let rope = rope::first(spec);
+    let newer = rope.map(|_| json!({"rope_parameters": rope::write(rope)}));
+    Some([json!(newer), rope::write_older(rope)].into_iter().fold(keys, merged))
 }
 
 /// The keys that nearly every family spells alike.
@@ -165,9 +216,12 @@ pub(super) fn common_keys(spec: &ModelSpec) -> Value {
     merged(keys, json!(spec.context_length.map(|length| json!({"max_position_embeddings": length}))))
 }
 
+/// The names in `layer_types` of a recurrent layer, and those of an attention layer.
+pub(super) const LAYER_TYPES: [&[&str]; 2] = [&["linear_attention", "mamba"], &["full_attention", "attention"]];
+
 /// For each layer, whether `layer_types` makes it attention rather than recurrent.
 pub(super) fn read_layer_types(config: &Config, layers: usize) -> Result<Option<Vec<bool>>> {
-    config.per_layer("layer_types", layers, [&["linear_attention", "mamba"], &["full_attention", "attention"]])
+    config.per_layer("layer_types", layers, LAYER_TYPES)
 }
 
 /// The shared keys, `layer_types` and the sizes of GDN.

@@ -5,7 +5,7 @@
 
 use serde_json::{Value, json};
 
-use super::llama;
+use super::{activation, llama};
 use crate::error::Result;
 use crate::hf::config::{Config, merged};
 use crate::hf::family::Family;
@@ -20,30 +20,28 @@ pub(super) const FAMILY: Family = Family {
         ("conv_size", "conv_kernel"),
     ]],
     caveat,
-    names: Names {
-        outer: &[
-            Rule::new("backbone.embeddings", &["model.embeddings"]),
-            Rule::new("backbone.norm_f", &["model.norm"]),
-        ],
-        layers: "backbone.layers.",
-        layer: |_| {
-            vec![
-                Rule::new("norm", &["attn_norm"]),
-                Rule::new(
-                    "mixer.in_proj",
-                    &["attn.z_proj", "attn.x_proj", "attn.b_proj", "attn.c_proj", "attn.dt_proj"],
-                ),
-                Rule::new("mixer.conv1d", &["attn.x_conv1d", "attn.b_conv1d", "attn.c_conv1d"]),
-                Rule::new("mixer.norm", &["attn.o_norm"]),
-                Rule::new("mixer.out_proj", &["attn.o_proj"]),
-                Rule::new("mixer", &["attn"]),
-            ]
-        },
-        usual: |name| name.replace("backbone.embedding.", "backbone.embeddings."),
-        ..Names::OURS
-    },
+    names: NAMES,
     ..Family::new("mamba2", "Mamba2ForCausalLM", read, write)
 };
+
+pub(super) const NAMES: Names = Names {
+    outer: &[Rule::new("backbone.embeddings", &["model.embeddings"]), Rule::new("backbone.norm_f", &["model.norm"])],
+    layers: "backbone.layers.",
+    layer: |_| RULES.into(),
+    usual: |name| name.replace("backbone.embedding.", "backbone.embeddings."),
+    ..Names::OURS
+};
+pub(super) const RULES: [Rule; 6] = [
+    Rule::new("norm", &["attn_norm"]),
+    Rule::new("mixer.in_proj", IN_PROJ),
+    Rule::new("mixer.conv1d", FILTERS),
+    Rule::new("mixer.norm", &["attn.o_norm"]),
+    Rule::new("mixer.out_proj", &["attn.o_proj"]),
+    Rule::new("mixer", &["attn"]),
+];
+/// Our modules in the order in which Mamba2's input projection stacks them, and likewise for its convolution.
+pub(super) const IN_PROJ: &[&str] = &["attn.z_proj", "attn.x_proj", "attn.b_proj", "attn.c_proj", "attn.dt_proj"];
+pub(super) const FILTERS: &[&str] = &["attn.x_conv1d", "attn.b_conv1d", "attn.c_conv1d"];
 
 /// The upper limit on the time step that is written for "none": the largest f16. No spelling of infinity suits every
 /// library.
@@ -98,7 +96,7 @@ fn library(config: &Config) -> Result<&'static Library> {
 }
 
 fn read(config: &Config) -> Result<ModelSpec> {
-    config.require("hidden_act", &[json!("silu"), json!("swish")])?;
+    activation::require_silu(config, "hidden_act")?;
     let library = library(config)?;
     let hidden_size = config.get_or("hidden_size", library.hidden_size)?;
     let expanded = hidden_size as f64 * config.get_or("expand", 2.0)?;
@@ -114,6 +112,7 @@ fn read(config: &Config) -> Result<ModelSpec> {
         bias: config.get_or("use_bias", false)?,
         min_time_step,
         max_time_step,
+        whole_norm: false,
     };
     let inner = mixer.heads as f64 * head_dim as f64;
     if expanded != inner {
@@ -135,7 +134,7 @@ fn read(config: &Config) -> Result<ModelSpec> {
 }
 
 /// Reads the time step's lower limit, and its upper limit if there is one.
-fn time_step_limit(config: &Config, key: &str) -> Result<(f64, Option<f64>)> {
+pub(super) fn time_step_limit(config: &Config, key: &str) -> Result<(f64, Option<f64>)> {
     let limit = config.get_or(key, json!([0.0, NO_LIMIT]))?;
     let most = if Config::is_infinity(&limit[1]) { Some(NO_LIMIT) } else { limit[1].as_f64() };
     match (limit.as_array().map(Vec::len), limit[0].as_f64(), most) {
@@ -144,10 +143,14 @@ fn time_step_limit(config: &Config, key: &str) -> Result<(f64, Option<f64>)> {
     }
 }
 
+/// The time step's limits, unless it has none.
+pub(super) fn write_time_step_limit(mixer: Mamba2Spec) -> Option<[f64; 2]> {
+    Some([mixer.min_time_step, mixer.max_time_step.unwrap_or(NO_LIMIT)]).filter(|&limit| limit != [0.0, NO_LIMIT])
+}
+
 fn write(spec: &ModelSpec) -> Option<Value> {
     let mixer = spec.mixers().find_map(MixerSpec::mamba2)?;
-    let limit = [mixer.min_time_step, mixer.max_time_step.unwrap_or(NO_LIMIT)];
-    let limit = (limit != [0.0, NO_LIMIT]).then(|| json!({"time_step_limit": limit, "dt_limit": limit}));
+    let limit = write_time_step_limit(mixer).map(|limit| json!({"time_step_limit": limit, "dt_limit": limit}));
     let keys = json!({
         "num_heads": mixer.heads,
         "head_dim": mixer.head_dim,

@@ -259,7 +259,7 @@ class Mamba2(nn.Module):
         self.z_proj = nn.Linear(hidden, inner, bias)
         self.dt_proj = nn.Linear(hidden, heads, bias)
         self.A_log, self.dt_bias, self.D = (nn.Parameter(torch.zeros(heads)) for _ in range(3))
-        self.o_norm = RmsNorm(inner, model["norm_eps"], span=inner // spec["groups"])
+        self.o_norm = RmsNorm(inner, model["norm_eps"], span=inner if spec.get("whole_norm") else inner // spec["groups"])
         self.o_proj = nn.Linear(inner, hidden, bias)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:

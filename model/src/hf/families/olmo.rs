@@ -33,6 +33,7 @@ fn read(config: &Config) -> Result<ModelSpec> {
         heads: 30,
         context_length: 65536,
         pad_token: Some(100_277),
+        activation: None,
         ..llama::DEFAULTS
     };
     let Shared { model, layers, attention, mlp } = llama::read_shared(config, &defaults)?;
@@ -63,7 +64,7 @@ fn write(spec: &ModelSpec) -> Option<Value> {
     Some(merged(llama::write_hybrid(spec)?, json!({"linear_allow_neg_eigval": gdn.negative_eigenvalues})))
 }
 
-fn rules(layer: &LayerSpec) -> Vec<Rule> {
+pub(super) fn rules(layer: &LayerSpec) -> Vec<Rule> {
     if layer.sublayers.iter().any(|sublayer| sublayer.pre_norm) {
         return [&llama::NORMS[..], &[Rule::new("linear_attn", &["attn"])]].concat();
     }

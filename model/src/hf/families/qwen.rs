@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::llama::{self, Defaults, Shared};
 use super::rope;
 use crate::error::Result;
-use crate::hf::config::{Config, ratio};
+use crate::hf::config::Config;
 use crate::hf::family::Family;
 use crate::hf::names::{Names, Rule, Untrained};
 use crate::spec::{
@@ -40,6 +40,7 @@ pub(super) const DEFAULTS: Defaults = Defaults {
     head_dim: Some(256),
     context_length: 32768,
     rotary_share: Some(0.25),
+    activation: None,
     ..llama::DEFAULTS
 };
 
@@ -62,11 +63,7 @@ pub(super) fn read(config: &Config, defaults: &Defaults) -> Result<ModelSpec> {
 pub(super) fn write(spec: &ModelSpec) -> Option<Value> {
     let mut keys = llama::write_hybrid(spec)?;
     if let Some(attention) = spec.mixers().find_map(MixerSpec::attention) {
-        // transformers' YaRN fails on an odd number of channels.
-        let rope =
-            attention.rope.filter(|rope| rope.dim % 2 == 0 || !matches!(rope.scaling, RopeScaling::Yarn { .. }))?;
-        keys["partial_rotary_factor"] = json!(ratio(rope.dim, attention.head_dim));
-        keys["rope_parameters"]["partial_rotary_factor"] = keys["partial_rotary_factor"].clone();
+        rope::write_share(&mut keys, attention)?;
     }
     // llama.cpp goes by this key and not by `layer_types`.
     let is_attention = || spec.mixers().map(|mixer| mixer.attention().is_some());
@@ -82,7 +79,7 @@ pub(super) fn write(spec: &ModelSpec) -> Option<Value> {
 /// scaling and with YaRN.
 pub(super) fn write_with_mrope(spec: &ModelSpec) -> Option<Value> {
     let mut keys = write(spec)?;
-    let rope = spec.mixers().find_map(|mixer| mixer.attention()?.rope);
+    let rope = rope::first(spec);
     if let Some(rope) = rope.filter(|rope| matches!(rope.scaling, RopeScaling::None | RopeScaling::Yarn { .. })) {
         keys["rope_parameters"]["mrope_section"] = json!([2, 1, 0].map(|extra| (rope.pairs() + extra) / 3));
         keys["rope_parameters"]["mrope_interleaved"] = json!(true);

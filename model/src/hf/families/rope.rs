@@ -3,8 +3,10 @@
 use serde_json::{Value, json};
 
 use crate::error::Result;
-use crate::hf::config::{Config, merged};
-use crate::spec::{DEFAULT_THETA, RopeScaling, RopeSpec, yarn_scale};
+use crate::hf::config::{Config, merged, ratio};
+use crate::spec::{AttentionSpec, MixerSpec, ModelSpec, RopeScaling, RopeSpec, yarn_scale};
+
+const ORIGINAL: &str = "original_max_position_embeddings";
 
 /// The object of RoPE's parameters, completed with the keys that may also stand at the config's top level.
 pub(super) fn parameters(config: &Config) -> Result<Config> {
@@ -27,13 +29,23 @@ pub(super) fn require_base(config: &Config) -> Result<()> {
 }
 
 /// Reads RoPE on `dim` channels. There is none if `rope_theta` is null.
-pub(super) fn read(config: &Config, dim: usize, context_length: usize) -> Result<Option<RopeSpec>> {
-    let rope = parameters(config)?;
-    let Some(theta) = rope.get_or("rope_theta", Some(DEFAULT_THETA))?.filter(|_| dim > 0) else {
+pub(super) fn read(config: &Config, dim: usize, context_length: usize, default_theta: f64) -> Result<Option<RopeSpec>> {
+    let mut rope = parameters(config)?;
+    rope.keys.extend(config.get::<usize>(ORIGINAL)?.map(|length| (ORIGINAL.to_owned(), json!(length))));
+    read_parameters(&rope, dim, context_length, default_theta)
+}
+
+/// As [`read`], from one complete object of parameters.
+pub(super) fn read_parameters(
+    rope: &Config,
+    dim: usize,
+    context_length: usize,
+    default_theta: f64,
+) -> Result<Option<RopeSpec>> {
+    let Some(theta) = rope.get_or("rope_theta", Some(default_theta))?.filter(|_| dim > 0) else {
         return Ok(None);
     };
-    const ORIGINAL: &str = "original_max_position_embeddings";
-    let original_length = config.get_or(ORIGINAL, rope.get_or(ORIGINAL, context_length)?)?;
+    let original_length = rope.get_or(ORIGINAL, context_length)?;
     let key = if rope.keys.contains_key("rope_type") { "rope_type" } else { "type" };
     let scaling = match rope.get_or(key, "default".to_owned())?.as_str() {
         "default" => RopeScaling::None,
@@ -45,7 +57,7 @@ pub(super) fn read(config: &Config, dim: usize, context_length: usize) -> Result
             low_freq_factor: rope.needed("low_freq_factor")?,
             high_freq_factor: rope.needed("high_freq_factor")?,
         },
-        "yarn" => yarn(&rope, original_length, context_length)?,
+        "yarn" => yarn(rope, original_length, context_length)?,
         _ => {
             return Err(rope.refuse(key, "not implemented; the kinds are default, linear, dynamic, llama3 and yarn"));
         }
@@ -67,6 +79,20 @@ fn yarn(rope: &Config, original_length: usize, context_length: usize) -> Result<
         truncate: rope.get_or("truncate", true)?,
         attention_factor: rope.get_or("attention_factor", None)?.or(from_strengths),
     })
+}
+
+/// The RoPE of the first attention layer that has one.
+pub(super) fn first(spec: &ModelSpec) -> Option<RopeSpec> {
+    spec.mixers().filter_map(MixerSpec::attention).find_map(|attention| attention.rope)
+}
+
+/// States in both of its places which share of a head RoPE rotates, unless transformers cannot run that.
+pub(super) fn write_share(keys: &mut Value, attention: AttentionSpec) -> Option<()> {
+    // Its YaRN fails on an odd number of channels.
+    let rope = attention.rope.filter(|rope| rope.dim % 2 == 0 || !matches!(rope.scaling, RopeScaling::Yarn { .. }))?;
+    keys["partial_rotary_factor"] = json!(ratio(rope.dim, attention.head_dim));
+    keys["rope_parameters"]["partial_rotary_factor"] = keys["partial_rotary_factor"].clone();
+    Some(())
 }
 
 /// The value of `rope_parameters`.

@@ -23,6 +23,7 @@ pub(super) fn example(family: &str) -> ModelSpec {
     let softmax = json!({"experts": 4, "size": 3, "shared_size": 7, "shared_gate": true});
     let sigmoid =
         json!({"router": "sigmoid", "size": 3, "groups": 4, "top_groups": 2, "scale": 1.5, "dense_layers": 1});
+    let attention = |options| json!({"pattern": ["attention"], "attention": merged(json!({"heads": 2}), options)});
     sizes(match family {
         "qwen3_5_moe" => merged(qwen, json!({"moe": softmax, "mlp_size": null})),
         "qwen3_next" => merged(qwen, json!({"moe": merged(softmax, json!({"every": 2, "normalize": false}))})),
@@ -59,6 +60,30 @@ pub(super) fn example(family: &str) -> ModelSpec {
         "kda" => {
             json!({"pattern": ["kda"], "kda": {"key_dim": 49, "value_dim": 1, "lower_bound": -3}})
         }
+        "mistral" => attention(json!({"window": 3})),
+        "qwen2" => attention(json!({"bias": true, "output_bias": false, "windows": [0, 3]})),
+        "qwen3" => attention(json!({"qk_norm": "head", "head_dim": 4})),
+        "qwen3_moe" => merged(attention(json!({"qk_norm": "head"})), json!({"moe": {"size": 3, "every": 2}})),
+        "smollm3" => attention(json!({"rope_thetas": [0, 50]})),
+        "olmo3" => attention(json!({"qk_norm": "all", "norm_after": true, "windows": [3, 0], "rope_thetas": [9, 50]})),
+        "glm4_moe" => merged(attention(json!({"rope_dim": 2})), json!({"moe": sigmoid})),
+        "gemma3" => merged(
+            attention(json!({
+                "qk_norm": "head", "scale": 0.25, "windows": [3, 0], "rope_thetas": [9, 50],
+                "rope_scalings": [{"kind": "none"}, {"kind": "linear", "factor": 8}],
+            })),
+            json!({"mlp": "geglu", "norm": "rms_plus_one", "norm_position": "both", "embedding_scale": 3.4641016}),
+        ),
+        "nemotron_h" => json!({
+            "layers": 4, "pattern": ["mamba2", "moe", "attention", "mlp"], "mlp": "relu2", "tie_embeddings": false,
+            "mamba2": {"head_dim": 4, "groups": 2}, "attention": {"heads": 2, "rope_dim": 0},
+            "moe": {"router": "sigmoid", "size": 3, "shared_size": 7, "latent_size": 6},
+        }),
+        "granitemoehybrid" => json!({
+            "pattern": ["mamba2", "attention"], "mamba2": {"head_dim": 4}, "attention": {"heads": 2, "scale": 0.1},
+            "moe": {"shared_size": 7}, "embedding_scale": 12, "residual_scale": 0.22, "logit_scale": 0.3,
+        }),
+        "lfm2" => json!({"pattern": ["conv", "attention"], "attention": {"heads": 2, "qk_norm": "head"}}),
         _ => json!({"pattern": ["mla", "mamba2"]}),
     })
 }

@@ -3,7 +3,7 @@
 use super::{Case, Layer, USUAL};
 use crate::device::gpu::Limits;
 use crate::device::meta::Meta;
-use crate::ops::{DeltaInputs, MAX_HEAD_DIM, Sequences};
+use crate::ops::{DeltaInputs, MAX_HEAD_DIM, MAX_VALUE_DIM, Sequences};
 use crate::testing::positions;
 use crate::{DType, Device, Result, Tensor};
 
@@ -48,7 +48,9 @@ fn every_size_fits_an_amd_gpu_or_is_refused() {
     let sizes = || (16..=MAX_HEAD_DIM).step_by(16);
     for limits in [Limits::MI300X, Limits::MI355X] {
         let meta = Device::Meta(Meta::new(limits));
-        for dims in sizes().flat_map(|keys| sizes().map(move |values| [keys, values])) {
+        for dims in sizes()
+            .flat_map(|keys| sizes().chain([MAX_VALUE_DIM - 16, MAX_VALUE_DIM]).map(move |values| [keys, values]))
+        {
             for layer in [Layer::Gdn, Layer::Kda, Layer::Mamba2] {
                 match run(&meta, layer, dims) {
                     result if is_refused(layer, dims[0], limits) => assert_refused(result),
