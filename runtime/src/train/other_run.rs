@@ -31,6 +31,9 @@ const COMPARED_BY_CONTENTS: [&str; 3] = ["model.from", "model.init", "data.token
 /// The lengths of the learning-rate schedule, which follow the budget unless they are set.
 const SCHEDULE_LENGTHS: [&str; 2] = ["optimizer.decay_steps", "optimizer.cooldown_steps"];
 
+/// The keys that one config's run commonly changes between its stages, so that another value suggests no sweep.
+const STAGED: [&str; 4] = ["train.precision", "data.train", "data.seq_len", "data.split"];
+
 /// A key that decides the result, as `[key, value in the config, value in the checkpoint]`.
 type Change = [String; 3];
 
@@ -72,7 +75,8 @@ pub(super) fn check_same_run(session: &Session, state: &RunState) -> Result<()> 
     // A file that has gone was moved, or was a temporary one.
     let is_other_file = earlier.file != config.source.file && Path::new(&earlier.file).is_file();
     let mut changes = deciding_changes(session, state);
-    changes.retain(|[key, ..]| !is_length(key) && key != "data.skip" && (is_other_file || earlier.is_overridden(key)));
+    let is_swept = |key: &str| earlier.is_overridden(key) && !STAGED.contains(&key);
+    changes.retain(|[key, ..]| !is_length(key) && key != "data.skip" && (is_other_file || is_swept(key)));
     if changes.is_empty() {
         return Ok(());
     }
