@@ -1,5 +1,7 @@
 //! The degrees of parallelism, and the axes of the grid of ranks that they give.
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Error, Result};
 
 /// The degrees of parallelism. Data parallelism takes the ranks that are left, and by default all of them.
@@ -29,7 +31,7 @@ impl Default for Layout {
 /// An axis of the grid, outermost first. The ranks of `Dp`, `Ring` and `Ulysses` hold the same weights, and
 /// `Replicas` and `Shard` are a second view of those three. `Context` is `Ring` and `Ulysses` as one, and `Ep`
 /// is the inner part of `Shard`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Axis {
     /// Pipeline parallelism: ranks with different layers.

@@ -6,6 +6,7 @@
 //! This crate is a part of `primus-rt`. Only what that crate re-exports is kept stable between releases.
 
 mod backend;
+mod connect;
 mod control;
 mod error;
 mod group;
@@ -19,7 +20,7 @@ mod self_check;
 mod tests;
 
 pub use backend::links::Links;
-pub use backend::nccl::{nccl_name, nccl_version, set_nccl_variables};
+pub use backend::nccl::{Communicators, nccl_name, nccl_version, set_nccl_variables, why_one_queue};
 pub use backend::rehearsal::Rehearsal;
 pub use backend::{Backend, Delay, InFlight, Label, Reduce, Work};
 pub use control::{Control, Phase};

@@ -1,7 +1,7 @@
 //! The grid of ranks, and the groups that are its slices.
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
 
 use primus_rt_kernels::Device;
@@ -19,8 +19,8 @@ use crate::{Axis, Control, Delay, Error, Group, Layout, Result, Traffic, lock};
 /// NCCL also launches a rank's collectives in one order over all communicators, so one that is queued behind another
 /// holds up all later ones. A pass waits for its activations at once, so the long transfers of weights and gradients
 /// have communicators of their own.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum TrafficClass {
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum TrafficClass {
     /// Activations, and everything in a layout that sends none.
     Main,
     /// Gathers of weights, and sums across replicas.
@@ -30,7 +30,7 @@ enum TrafficClass {
 }
 
 /// The arguments of [`Group::slice`], and a traffic class.
-type Slice = ([usize; 3], TrafficClass);
+pub(crate) type Slice = ([usize; 3], TrafficClass);
 
 /// A rank's view of the job: all ranks, and its group along each [`Axis`]. Cheap to clone.
 #[derive(Clone)]
@@ -46,7 +46,7 @@ pub struct Mesh {
     expert_counter: Group,
     /// The subgroups of `world` made so far, cached across layouts: a communicator takes hundreds of megabytes on a
     /// GPU.
-    slices: Arc<Mutex<HashMap<Slice, Group>>>,
+    slices: Arc<Mutex<BTreeMap<Slice, Group>>>,
 }
 
 impl Mesh {
@@ -170,13 +170,22 @@ impl Mesh {
         self.expert_counter.traffic()
     }
 
-    fn slice(&self, layout: Layout, shape @ [size, stride, run]: [usize; 3], class: TrafficClass) -> Result<Group> {
+    fn slice(&self, layout: Layout, shape @ [size, ..]: [usize; 3], class: TrafficClass) -> Result<Group> {
         let sends_activations = Layout { replicas: 1, ..layout } != Layout::default();
         let class = if sends_activations { class } else { TrafficClass::Main };
         if (size, class) == (self.world.size(), TrafficClass::Main) {
             return Ok(self.world.clone());
         }
-        Ok(match lock(&self.slices).entry((shape, class)) {
+        self.slice_by((shape, class))
+    }
+
+    /// The subgroups made so far, in an order that all ranks share.
+    pub(crate) fn slices(&self) -> BTreeMap<Slice, Group> {
+        lock(&self.slices).clone()
+    }
+
+    pub(crate) fn slice_by(&self, slice @ ([size, stride, run], _): Slice) -> Result<Group> {
+        Ok(match lock(&self.slices).entry(slice) {
             Entry::Occupied(known) => known.get().clone(),
             Entry::Vacant(place) => place.insert(self.world.slice(size, stride, run)?).clone(),
         })

@@ -4,20 +4,44 @@ use std::iter;
 
 use primus_rt_kernels::{DType, Device, Tensor};
 
+use crate::backend::meta::Used;
 use crate::{Error, Group, Reduce, Result};
+
+/// A number of elements that NCCL moves as it does the largest tensors.
+const LARGE: usize = 3 << 19;
 
 /// Runs every collective of `group` on `device`, and fails if an element is wrong. Every member must call it.
 pub fn self_check(group: &Group, device: &Device) -> Result<()> {
+    let everything = Used { all_reduce: true, reduce_scatter: true, ..Used::default() };
     // One element, an odd number, and enough to be sent in pieces.
-    for shard in [1, 37, (3_usize << 19).div_ceil(group.size())] {
+    for shard in [1, 37, LARGE.div_ceil(group.size())] {
         for dtype in [DType::F32, DType::Bf16, DType::I32] {
             let case = Case { group, device, dtype };
-            case.check_sums(shard)?;
+            case.check_sums(shard, &everything)?;
             case.check_exchanges(shard)?;
         }
     }
     check_bytes(group)?;
     group.barrier()
+}
+
+/// As [`self_check`], but only for the all-gather and what is `used`, since NCCL takes memory for each kind and peer.
+pub(crate) fn check_as_used(group: &Group, used: &Used, device: &Device) -> Result<()> {
+    Case { group, device, dtype: DType::Bf16 }.check_sums(37, used)?;
+    let case = Case { group, device, dtype: DType::F32 };
+    if used.all_reduce || used.reduce_scatter {
+        case.check_sums(LARGE.div_ceil(group.size()), used)?;
+    }
+    let between = |from: usize, to: usize| (0..37).map(move |index| ((from * 5 + to * 3 + index) % 251) as i32);
+    let to = |&peer: &usize| Ok((peer, case.tensor(between(group.rank(), peer))?));
+    let blank = |&peer: &usize| Ok((peer, case.tensor(iter::repeat_n(-1, 37))?));
+    let sends = used.peers.iter().map(to).collect::<Result<_>>()?;
+    let received = group.exchange(sends, used.peers.iter().map(blank).collect::<Result<_>>()?)?.wait()?;
+    for (&peer, result) in used.peers.iter().zip(&received) {
+        let expected: Vec<_> = between(peer, group.rank()).collect();
+        case.expect(&format!("a send from its rank {peer}"), result, |index| expected[index])?;
+    }
+    Ok(())
 }
 
 fn check_bytes(group: &Group) -> Result<()> {
@@ -47,7 +71,7 @@ impl Case<'_> {
         if gives { ((index * 7 + rank * 3) % 31) as i32 - 15 } else { 0 }
     }
 
-    fn check_sums(&self, shard: usize) -> Result<()> {
+    fn check_sums(&self, shard: usize, used: &Used) -> Result<()> {
         let group = self.group;
         let rank = self.group.rank();
         let size = self.group.size();
@@ -55,13 +79,18 @@ impl Case<'_> {
         // An all-reduce also takes a length that the ranks do not divide.
         let whole = shard * size;
         let odd = shard * size + 1;
-        let sum = group.all_reduce(self.input(odd)?, Reduce::Sum)?;
-        let max = group.all_reduce(self.input(odd)?, Reduce::Max)?;
-        let scattered = group.reduce_scatter(self.input(whole)?)?;
+        let all_reduce = |reduce| used.all_reduce.then(|| group.all_reduce(self.input(odd)?, reduce)).transpose();
+        let sum = all_reduce(Reduce::Sum)?;
+        let max = all_reduce(Reduce::Max)?;
+        let scattered = used.reduce_scatter.then(|| group.reduce_scatter(self.input(whole)?)).transpose()?;
         let gathered = group.all_gather(self.input(whole)?)?;
-        self.expect("all-reduce (sum)", &sum.wait()?, |index| of_all(index).sum())?;
-        self.expect("all-reduce (max)", &max.wait()?, |index| of_all(index).max().unwrap_or(0))?;
-        self.expect("reduce-scatter", &scattered.wait()?, |index| of_all(rank * shard + index).sum())?;
+        if let Some((sum, max)) = sum.zip(max) {
+            self.expect("all-reduce (sum)", &sum.wait()?, |index| of_all(index).sum())?;
+            self.expect("all-reduce (max)", &max.wait()?, |index| of_all(index).max().unwrap_or(0))?;
+        }
+        if let Some(scattered) = scattered {
+            self.expect("reduce-scatter", &scattered.wait()?, |index| of_all(rank * shard + index).sum())?;
+        }
         self.expect("all-gather", &gathered.wait()?, |index| self.value(index / shard, index))
     }
 

@@ -1,6 +1,7 @@
 //! Groups and the mesh, on threads. The other back ends need processes, so their tests are end to end.
 
 mod communicators;
+mod connect;
 mod exchange;
 mod monitor;
 mod placement;

@@ -115,8 +115,26 @@ fn an_emulated_mi300_trains_only_after_passing_its_checks() {
     host.train(&on_two, &[("EMULATED_FAULT", "ncclReduceScatter")]).exits(1).says(&[CHECKING, "reduce-scatter"]);
     host.train(&on_two, &[("HIP_VISIBLE_DEVICES", "1,0")]).succeeds().says(&[CHECKING]);
     host.assert_as_on_the_cpu("bf16");
+    // A pass is recorded by now, but each start checks the groups of its own layout.
+    let in_layout = [&on_two[..], &["parallel.ring=2"]].concat();
+    let faulty = host.train(&in_layout, &[("EMULATED_FAULT", "ncclReduceScatter")]);
+    faulty.exits(1).says(&["the shard group's collectives failed: reduce-scatter"]);
     host.train(&on_two, &[("ROCR_VISIBLE_DEVICES", "1")]).refuses(&["this host shows 1"]);
     host.train(&on_two, &[("HIP_VISIBLE_DEVICES", "1,1")]).refuses(&["would share one GPU"]);
+}
+
+/// The other rank waits for ever, so only the stuck rank's own report can end this job before its timeout.
+#[test]
+#[ignore = "needs g++, and HIP's headers on CPATH"]
+fn an_emulated_dead_link_ends_the_job_and_names_its_host() {
+    let host = Host::new("gfx942");
+    let run = host.run(
+        &["bench", "collectives", "--ranks", "2", "--bytes", "64"],
+        &[("EMULATED_FAULT", "ncclCommGetAsyncError")],
+    );
+    let name = fs::read_to_string("/proc/sys/kernel/hostname").unwrap();
+    let cause = format!("rank 1: a link of {} has failed", name.trim());
+    run.exits(1).says(&[&cause, "remote error: NET/IB: retries exceeded", "the reduce-scatter on world"]);
 }
 
 #[test]

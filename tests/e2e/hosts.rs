@@ -49,3 +49,16 @@ fn a_checkpoint_that_one_mpi_rank_cannot_see_is_not_called_damaged() {
     job.refuses(&["step-000004", "other ranks can"]).reports_once("rank 1: cannot read");
     assert!(scratch.snapshot("runs") == before);
 }
+
+#[test]
+fn tensor_parallelism_across_nodes_is_warned_of() {
+    let scratch = Scratch::with_config(
+        "model = { hidden_size = 16, layers = 1, pattern = ['attention'], attention.heads = 2 }
+         data = { train = 'mock', seq_len = 8 }
+         train = { steps = 1, global_batch = 2, device = 'cpu' }
+         parallel = { tp = 2 }",
+    );
+    let run = |ranks_per_node| scratch.train(Launch::Ranks(4), &["--fresh", ranks_per_node]);
+    run("parallel.ranks_per_node=3").succeeds().says(&["parallel.tp = 2: the group of rank 2 lies on 2 hosts"]);
+    assert!(!run("parallel.ranks_per_node=2").succeeds().stderr.contains("hosts"));
+}

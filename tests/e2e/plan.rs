@@ -138,10 +138,10 @@ fn each_known_node_and_a_described_one_give_their_own_figures() {
     scratch.write("slow.toml", "\u{feff}like = 'H100'\r\ngpus = 2\r\nnetwork_gb_per_s = 1\r\n");
     scratch.write("small.toml", "memory_gib = 16");
     let one = "--ranks 8 parallel={zero=3} train.micro_batch=4 train.recompute=none";
-    let [h100, h200, b200, mi300x, mi355x, slow, small] =
-        ["h100", "H200", "b200", "mi300x", "MI355X", "slow.toml", "small.toml"]
+    let [a100, h100, h200, b200, mi300x, mi355x, slow, small] =
+        ["a100", "h100", "H200", "b200", "mi300x", "MI355X", "slow.toml", "small.toml"]
             .map(|gpu| rows(&scratch, &format!("{one} --gpu {gpu}")).remove(0));
-    for (faster, slower) in [(&h200, &h100), (&b200, &h100), (&mi355x, &mi300x), (&h100, &slow)] {
+    for (faster, slower) in [(&h100, &a100), (&h200, &h100), (&b200, &h100), (&mi355x, &mi300x), (&h100, &slow)] {
         assert!(faster["step_s"].as_f64() < slower["step_s"].as_f64(), "{faster}\n{slower}");
     }
     assert!(h100["fits"] == true && small["fits"] == false && small["step_s"] == h100["step_s"]);
@@ -213,4 +213,26 @@ fn every_recipe_trains_when_shrunk_with_each_of_its_degrees_at_two() {
         let losses = scratch.series("runs/run", "loss");
         assert!(losses.len() == 2 && losses.iter().all(|loss| (4.0..7.0).contains(loss)), "{name}: {losses:?}");
     }
+}
+
+#[test]
+fn a_row_says_what_leaves_the_node_and_when_the_run_finishes() {
+    let scratch = with_recipe("gdn-300m");
+    let row = |args: &str| {
+        rows(&scratch, &format!("--no-search train.micro_batch=4 {args}"))
+            .into_iter()
+            .find(|row| row["configured"] == true)
+    };
+    let figure = |row: &Value, key: &str| row[key].as_f64().unwrap();
+    let [one_node, two_nodes] = ["--ranks 8", "--ranks 16 train.tokens=1e9"].map(|args| row(args).unwrap());
+    assert_eq!(one_node["network_bytes"], 0);
+    // Each of a node's eight ports carries one of the rings.
+    let share = figure(&two_nodes, "network_bytes") / figure(&two_nodes["traffic_bytes"], "shard");
+    assert!((share - 0.125).abs() < 1e-3, "{two_nodes}");
+    let tokens = figure(&two_nodes, "finish_s") * figure(&two_nodes, "tokens_per_s");
+    assert!((1e9..1.001e9).contains(&tokens), "{two_nodes}");
+    assert!(row("train.epochs=2").unwrap()["finish_s"].is_null());
+    assert!(figure(&row("--ranks 8 parallel.ranks_per_node=2").unwrap(), "network_bytes") > 0.0);
+    let table = plan(&scratch, "--no-search --ranks 16").stdout;
+    assert!(["tokens/s", "finish", " min ", "out of the node"].iter().all(|word| table.contains(word)), "{table}");
 }

@@ -1,11 +1,16 @@
 // The part of rocm.cpp that is RCCL. A message is a file, so a send never waits, and every call ends before it returns.
-// With EMULATED_FAULT set to ncclReduceScatter, that leaves out the last rank.
+// With EMULATED_FAULT set to ncclReduceScatter, that leaves out the last rank. With it set to
+// ncclCommGetAsyncError, rank 1 hangs in its first reduce-scatter and reports a dead link.
 #include <algorithm>
+#include <atomic>
 #include <thread>
 
 namespace {
 
-constexpr int SYSTEM_ERROR = 2, INVALID_USAGE = 5, NCCL_UINT8 = 1, NCCL_INT32 = 2, NCCL_BF16 = 9, NCCL_MAX = 2;
+constexpr int SYSTEM_ERROR = 2, INVALID_USAGE = 5, REMOTE_ERROR = 6;
+constexpr int NCCL_UINT8 = 1, NCCL_INT32 = 2, NCCL_BF16 = 9, NCCL_MAX = 2;
+
+std::atomic<bool> is_link_dead;
 
 struct UniqueId {
     char folder[128];
@@ -66,14 +71,16 @@ SUCCEED(ncclCommDestroy)
 SUCCEED(ncclCommAbort)
 
 int ncclGetVersion(int* version) { return *version = 22705, 0; }
-const char* ncclGetErrorString(int) { return "invalid usage"; }
-const char* ncclGetLastError(Comm*) { return "Duplicate GPU detected"; }
+const char* ncclGetErrorString(int status) { return status == REMOTE_ERROR ? "remote error" : "invalid usage"; }
+const char* ncclGetLastError(Comm*) { return is_link_dead ? "NET/IB: retries exceeded" : "Duplicate GPU detected"; }
+int ncclCommGetAsyncError(Comm*, int* error) { return *error = is_link_dead ? REMOTE_ERROR : 0, 0; }
 
 int ncclGetUniqueId(UniqueId* id) {
     strncpy(id->folder, (std::filesystem::temp_directory_path() / "rccl-XXXXXX").c_str(), sizeof id->folder - 1);
     return mkdtemp(id->folder) ? 0 : INVALID_USAGE;
 }
-int ncclCommInitRank(Comm** comm, int size, UniqueId id, int rank) {
+int ncclCommInitRankConfig(Comm** comm, int size, UniqueId id, int rank, const unsigned* config) {
+    if (config[2] != 0xcafebeef) return INVALID_USAGE;
     if (variable("HSA_NO_SCRATCH_RECLAIM") != "1") return SYSTEM_ERROR;  // As with older firmware.
     const int card = visible_cards().at(current_device);
     const auto cards = (*comm = new Comm{std::string(id.folder) + "/world", size, rank})->exchange(&card, sizeof card);
@@ -92,6 +99,8 @@ int ncclAllReduce(const void* from, void* to, size_t count, int type, int op, Co
     return reduce(comm->exchange(from, count * size_of(type)), to, count, type, op);
 }
 int ncclReduceScatter(const void* from, void* to, size_t count, int type, int op, Comm* comm) {
+    is_link_dead = variable("EMULATED_FAULT") == "ncclCommGetAsyncError" && comm->rank == 1;
+    while (is_link_dead) std::this_thread::sleep_for(std::chrono::seconds(1));
     auto parts = comm->exchange(from, count * size_of(type), count * size_of(type));
     if (variable("EMULATED_FAULT") == __func__) parts.pop_back();
     return reduce(parts, to, count, type, op);

@@ -99,6 +99,7 @@ hipError_t hipDeviceGetAttribute(int* value, hipDeviceAttribute_t attribute, int
     return hipErrorInvalidValue;
 }
 
+hipError_t hipMemGetInfo(size_t* free, size_t* total) { return cuDeviceTotalMem_v2(total), *free = *total, bound(); }
 hipError_t hipMalloc(void** address, size_t bytes) { return bound(cuMemAlloc_v2(address, bytes)); }
 hipError_t hipFree(void* address) { return bound(cuMemFree_v2(address)); }
 hipError_t hipHostRegister(void*, size_t, unsigned) { return bound(); }

@@ -5,7 +5,7 @@
 //! communicators again in the `rocm-systems` repository (2.30). They differ from NCCL's only in that a stream is a
 //! `hipStream_t`, which is a pointer too.
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::path::PathBuf;
 
 use libloading::Library;
@@ -19,6 +19,8 @@ pub const RCCL: [&str; 2] = ["librccl.so.1", "librccl.so"];
 pub type Status = c_int;
 /// `ncclSuccess`.
 pub const SUCCESS: Status = 0;
+/// `ncclInProgress`, which is no error.
+pub const IN_PROGRESS: Status = 7;
 
 /// `ncclComm_t`.
 pub type Comm = *mut c_void;
@@ -29,6 +31,41 @@ pub type Stream = *mut c_void;
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct UniqueId(pub [u8; 128]);
+
+/// `ncclConfig_t` as version 2.18 has it. Later versions take their defaults for the fields that they have added.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Config {
+    size: usize,
+    magic: c_uint,
+    version: c_uint,
+    blocking: c_int,
+    /// `cgaClusterSize`: the number of blocks in each cluster of a kernel, from Hopper on.
+    pub cluster_size: c_int,
+    min_blocks: c_int,
+    /// `maxCTAs`: the most blocks of a kernel, and so the most channels.
+    pub max_blocks: c_int,
+    net_name: *const c_char,
+    split_share: c_int,
+}
+
+impl Default for Config {
+    /// `NCCL_CONFIG_INITIALIZER`.
+    fn default() -> Self {
+        const UNDEFINED: c_int = c_int::MIN;
+        Self {
+            size: size_of::<Self>(),
+            magic: 0xcafe_beef,
+            version: 21_800,
+            blocking: UNDEFINED,
+            cluster_size: UNDEFINED,
+            min_blocks: UNDEFINED,
+            max_blocks: UNDEFINED,
+            net_name: std::ptr::null(),
+            split_share: UNDEFINED,
+        }
+    }
+}
 
 /// `ncclDataType_t`.
 #[derive(Clone, Copy, Debug)]
@@ -83,7 +120,10 @@ api! {
     get_error_string = ncclGetErrorString(status: Status) -> *const c_char;
     get_last_error = ncclGetLastError(comm: Comm) -> *const c_char;
     get_unique_id = ncclGetUniqueId(id: *mut UniqueId) -> Status;
-    comm_init_rank = ncclCommInitRank(comm: *mut Comm, size: c_int, id: UniqueId, rank: c_int) -> Status;
+    comm_init_rank = ncclCommInitRankConfig(
+        comm: *mut Comm, size: c_int, id: UniqueId, rank: c_int, config: *mut Config
+    ) -> Status;
+    comm_get_async_error = ncclCommGetAsyncError(comm: Comm, error: *mut Status) -> Status;
     comm_split = ncclCommSplit(comm: Comm, color: c_int, key: c_int, part: *mut Comm, config: *mut c_void) -> Status;
     comm_destroy = ncclCommDestroy(comm: Comm) -> Status;
     comm_abort = ncclCommAbort(comm: Comm) -> Status;

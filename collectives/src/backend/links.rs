@@ -31,6 +31,10 @@ pub struct Links {
 }
 
 impl Links {
+    /// The share of its own time that a collective still costs while it overlaps computation, from which it takes SMs
+    /// and memory bandwidth.
+    pub const INTERFERENCE: f64 = 0.1;
+
     /// The size of a group, and how many of its ranks share a node. `distance` gives a member's rank minus the first's.
     pub fn spread(&self, size: usize, distance: impl Fn(usize) -> usize) -> [usize; 2] {
         let local = (0..size).take_while(|&member| distance(member) < self.node_size).count();

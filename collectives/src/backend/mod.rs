@@ -124,6 +124,12 @@ pub trait Backend: Send + Sync {
         false
     }
 
+    /// How the back end has been used, if it is a dry run's.
+    #[doc(hidden)]
+    fn used(&self) -> meta::Used {
+        meta::Used::default()
+    }
+
     /// The bytes of `work` that this rank sends out of its node, if the back end has a model of the links.
     #[doc(hidden)]
     fn network_bytes(&self, _: Label, _: Work) -> usize {
@@ -145,6 +151,12 @@ pub trait InFlight: Send + Sync {
 
 /// The library state behind all the groups of a process, which outlives them so that a failing rank tears nothing down.
 pub(crate) trait Session: Send + Sync {
+    /// A failure of the network that has stopped a collective without failing any call. It never blocks, and is called
+    /// from another thread than the collectives'.
+    fn fault(&self) -> Option<String> {
+        None
+    }
+
     /// Makes running and later collectives fail. It is called from another thread than theirs.
     fn abort(&self);
 

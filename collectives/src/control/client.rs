@@ -1,7 +1,7 @@
 //! A rank's side of the control channel: it sends heartbeats, watches rank 0's, and shuts a failed job down.
 
-use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender};
+use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -89,8 +89,13 @@ impl ControlClient {
 
     /// Waits for the job to end, and returns its failure, if any.
     ///
-    /// `start` gets rank 0's device when all ranks are ready. Dropping it frees work that still waits to join.
-    pub fn await_outcome(&mut self, start: Sender<DeviceInfo>) -> Option<FailedJob> {
+    /// `start` gets rank 0's device when all ranks are ready. Dropping it frees work that still waits to join. Once
+    /// the work has a `session`, a fault of that counts as this rank's failure, since the work would wait for ever.
+    pub fn await_outcome(
+        &mut self,
+        start: Sender<DeviceInfo>,
+        session: &OnceLock<Arc<dyn Session>>,
+    ) -> Option<FailedJob> {
         let mut stopwatch = Stopwatch::start();
         let mut heard = Duration::ZERO;
         let mut next_heartbeat = Duration::ZERO;
@@ -103,8 +108,7 @@ impl ControlClient {
             match event {
                 Some(Event::Returned(failure)) => {
                     self.has_returned = true;
-                    self.failed = failure.clone().map(|own| (own, Instant::now()));
-                    let _ = self.outgoing.send(ClientMessage::Ended(failure));
+                    self.end(failure);
                 }
                 Some(Event::Received(ServerMessage::Welcome(coordinator))) => self.coordinator = Some(coordinator),
                 Some(Event::Received(ServerMessage::Start { rank_0, backup_reporter })) => {
@@ -121,6 +125,9 @@ impl ControlClient {
                 Some(Event::Unreachable(failure)) => return Some(self.alone(failure)),
                 Some(Event::Received(ServerMessage::HeartbeatAck | ServerMessage::Answer(_))) | None => {}
             }
+            if let Some(fault) = session.get().filter(|_| !self.has_returned).and_then(|session| session.fault()) {
+                self.end(Some(network_failure(&fault)));
+            }
             if let Some((failure, _)) = self.failed.as_ref().filter(|(_, time)| time.elapsed() > OUTCOME_TIMEOUT) {
                 return Some(self.alone(failure.clone()));
             }
@@ -134,6 +141,14 @@ impl ControlClient {
                 next_heartbeat = now + heartbeat::interval(self.timeout);
                 let _ = self.outgoing.send(ClientMessage::Heartbeat(self.heartbeat.status()));
             }
+        }
+    }
+
+    /// Tells the coordinator how this rank has ended, unless it has failed before.
+    fn end(&mut self, failure: Option<Failure>) {
+        if self.failed.is_none() {
+            self.failed = failure.clone().map(|own| (own, Instant::now()));
+            let _ = self.outgoing.send(ClientMessage::Ended(failure));
         }
     }
 
@@ -190,4 +205,9 @@ impl ControlClient {
             }
         }
     }
+}
+
+fn network_failure(fault: &str) -> Failure {
+    let host = Process::own().host;
+    Failure::new(format!("a link of {host} has failed, with {fault}. Check that host's network, and its peer's"), false)
 }

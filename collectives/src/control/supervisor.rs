@@ -65,7 +65,7 @@ pub(crate) fn supervise<T: Send + 'static>(
     let worker = writer.and(worker).map_err(|error| own(error.into()))?;
 
     if let Some(FailedJob { failure_report: FailureReport { failure, waits, stopped }, role }) =
-        client.await_outcome(start)
+        client.await_outcome(start, &session)
     {
         if role == Role::Reporter {
             report(&failure);

@@ -11,6 +11,7 @@ use primus_rt_kernels::Tensor;
 
 pub use self::pending::Pending;
 use self::split::Splits;
+use crate::backend::meta::Used;
 use crate::backend::{Backend, InFlight, Label, Work};
 use crate::{Axis, Delay, Error, Monitor, Reduce, Result, lock};
 
@@ -145,6 +146,11 @@ impl Group {
             Some(in_flight) if !self.overlap => in_flight.wait().map(|()| None),
             in_flight => Ok(in_flight),
         }
+    }
+
+    /// How a dry run has used the group's communicator.
+    pub(crate) fn used(&self) -> Used {
+        self.backend.as_ref().map(|backend| backend.used()).unwrap_or_default()
     }
 
     fn label(&self, kind: &'static str) -> Label {

@@ -1,7 +1,7 @@
 //! Splitting a group into arbitrary subgroups, as `MPI_Comm_split` does.
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::sync::{Arc, Mutex};
 
 use super::Group;
@@ -10,7 +10,7 @@ use crate::{Result, lock};
 
 /// A cache of one group's splits. The key is every member's part, and the value this rank's back end and its splits.
 #[derive(Clone, Default)]
-pub(super) struct Splits(Arc<Mutex<HashMap<Vec<usize>, Part>>>);
+pub(super) struct Splits(Arc<Mutex<BTreeMap<Vec<usize>, Part>>>);
 
 type Part = (Option<Arc<dyn Backend>>, Splits);
 
@@ -32,6 +32,11 @@ impl Group {
         };
         let backend = backend.filter(|_| members.len() > 1);
         Ok(Self { rank, size: members.len(), backend, reducer: None, splits, ..self.clone() })
+    }
+
+    /// Each member's part in every split so far, in an order that all members share.
+    pub(crate) fn splits_made(&self) -> Vec<Vec<usize>> {
+        lock(&self.splits.0).keys().cloned().collect()
     }
 
     pub(super) fn part(&self, all: &dyn Backend, members: &[usize], rank: usize) -> Result<Option<Arc<dyn Backend>>> {

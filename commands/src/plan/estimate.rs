@@ -1,6 +1,6 @@
 //! A step's time, memory and traffic, added up from those of the model's units: the embedding, layers and LM head.
 
-use primus_rt_collectives::{Axis, Layout};
+use primus_rt_collectives::{Axis, Layout, Links};
 use primus_rt_model::Recompute;
 use primus_rt_runtime::Result;
 use primus_rt_runtime::pipeline::HeldPasses;
@@ -8,11 +8,9 @@ use primus_rt_runtime::pipeline::HeldPasses;
 use super::input::PlanInput;
 use super::pipeline::{PipelineCache, StageShape};
 use super::probe::{PassCost, PassSettings, Probes, StateCost};
-use super::space::{LayoutChoice, SearchSpace};
+use super::space::{LayoutChoice, SearchSpace, communicates_in_passes};
 use super::usage::{BytesSent, Time};
 
-/// The share of its own time that a collective still costs when it overlaps computation, from which it takes SMs.
-const INTERFERENCE: f64 = 0.1;
 /// The allocator's fragmentation, as a share of the state of a unit that is gathered and freed again.
 const GAPS: f64 = 0.3;
 
@@ -31,14 +29,34 @@ pub(super) struct Estimate {
     pub step_s: f64,
     /// The pipeline bubble: the share of the step for which the mean stage waits for the others.
     pub bubble: f64,
+    /// The most bytes that any stage's rank sends out of its node.
+    pub network_bytes: f64,
     /// The pipeline stage that needs most memory. The fields below are that stage's.
     pub stage: usize,
     pub memory: Memory,
+    /// The bytes that the driver and NCCL leave for tensors.
+    pub room: f64,
     pub sent: BytesSent,
     /// The number of kernel launches for one micro-batch.
     pub launches: f64,
     /// Whether `memory` and `sent` have since been taken from dry runs of the whole stage.
     pub is_exact: bool,
+}
+
+impl Estimate {
+    pub fn fits(&self) -> bool {
+        self.memory.total <= self.room
+    }
+
+    /// The key by which a search prefers estimates. Where nothing fits, the way on is towards less memory.
+    pub fn score(&self) -> [f64; 2] {
+        if self.fits() { [0.0, self.step_s] } else { [1.0, self.memory.total] }
+    }
+
+    /// The better of the `best` so far and a `new` estimate.
+    pub fn better(best: Option<Self>, new: Self) -> Option<Self> {
+        best.filter(|best| best.score() <= new.score()).or(Some(new))
+    }
 }
 
 /// A rank's memory, in bytes.
@@ -55,6 +73,8 @@ pub(super) struct Estimator<'a> {
     input: &'a PlanInput<'a>,
     probes: Probes<'a>,
     pipelines: PipelineCache<'a>,
+    /// The last layout, and its [`PlanInput::room`]. A search tries many candidates of each layout in a row.
+    room: (Layout, u64),
     own_effort: f64,
 }
 
@@ -70,12 +90,18 @@ struct CandidateCost<'a> {
 
 impl<'a> Estimator<'a> {
     pub fn new(input: &'a PlanInput, space: &'a SearchSpace) -> Self {
-        Self { input, probes: Probes::new(input), pipelines: PipelineCache::new(input, space), own_effort: 0.0 }
+        let room = (space.own.layout, input.room(space.own.layout));
+        Self { input, probes: Probes::new(input), pipelines: PipelineCache::new(input, space), room, own_effort: 0.0 }
     }
 
     /// The planning time spent so far, in about microseconds.
     pub fn effort(&self) -> f64 {
         self.probes.effort + self.pipelines.effort + self.own_effort
+    }
+
+    /// Whether the choice's schedule runs the weight gradients apart.
+    pub fn splits_backward(&mut self, choice: LayoutChoice) -> bool {
+        self.pipelines.shape(choice).splits_backward
     }
 
     /// Estimates a step in which each data-parallel rank takes this many `sequences`.
@@ -85,11 +111,19 @@ impl<'a> Estimator<'a> {
         let count = sequences.div_ceil(micro_batch);
         self.own_effort += 2.0 + layout.pp as f64 / 8.0;
         let of = PassSettings { micro_batch, recompute, splits_backward: pipeline.splits_backward };
-        let cost =
-            |&kind| Ok((self.probes.passes(kind, layout, of)?, self.probes.state(kind, layout, zero, recompute)?));
-        let costs = pipeline.kinds.iter().map(cost).collect::<Result<_>>()?;
         let micro_batches = count as f64;
         let whole_micro_batches = sequences as f64 / micro_batch as f64;
+        let cost = |&kind| {
+            let mut passes = self.probes.passes(kind, layout, of)?;
+            // The experts' counts take as many bytes in a short last micro-batch as in a whole one.
+            if layout.ep > 1 && !sequences.is_multiple_of(micro_batch) {
+                let last =
+                    self.probes.passes(kind, layout, PassSettings { micro_batch: sequences % micro_batch, ..of })?;
+                passes.sent = (passes.sent * (micro_batches - 1.0) + last.sent) * whole_micro_batches.recip();
+            }
+            Ok((passes, self.probes.state(kind, layout, zero, recompute)?))
+        };
+        let costs = pipeline.kinds.iter().map(cost).collect::<Result<_>>()?;
         let sum = CandidateCost { input: self.input, layout, costs, micro_batches, whole_micro_batches };
 
         let stages = &pipeline.stages;
@@ -106,7 +140,12 @@ impl<'a> Estimator<'a> {
         let (stage, memory) = memories.enumerate().max_by(|a, b| a.1.total.total_cmp(&b.1.total)).unwrap_or_default();
         let sent = sum.sent(&stages[stage]);
         let launches = sum.passes(&stages[stage]).launches;
-        Ok(Estimate { candidate, step_s, bubble, stage, memory, sent, launches, is_exact: false })
+        if self.room.0 != layout {
+            self.room = (layout, self.input.room(layout));
+        }
+        let room = self.room.1 as f64;
+        let network_bytes = stages.iter().map(|stage| sum.network_bytes(stage)).fold(0.0, f64::max);
+        Ok(Estimate { candidate, step_s, bubble, network_bytes, stage, memory, room, sent, launches, is_exact: false })
     }
 }
 
@@ -159,23 +198,31 @@ impl CandidateCost<'_> {
     /// Overlaps `transfers` seconds of communication, but for the `exposed` ones, with `room` seconds of computation.
     /// Returns the time that they add, and the computation that is left for other transfers to overlap.
     fn overlap(&self, room: f64, transfers: f64, exposed: f64) -> (f64, f64) {
-        let can_hide = if self.input.config.parallel.overlap { transfers - exposed } else { 0.0 };
+        // In one queue, the next collective of a pass waits for the transfer, and the pass for that.
+        let is_queued = self.input.links.has_one_queue && communicates_in_passes(self.layout);
+        let can_hide = if self.input.config.parallel.overlap && !is_queued { transfers - exposed } else { 0.0 };
         let hidden = can_hide.clamp(0.0, room);
-        (transfers - (1.0 - INTERFERENCE) * hidden, room - hidden)
+        (transfers - (1.0 - Links::INTERFERENCE) * hidden, room - hidden)
     }
 
     fn hop_seconds(&self, bytes: f64) -> f64 {
-        let PlanInput { links, ranks, .. } = self.input;
-        let pp = self.layout.pp;
-        let spread = links.spread(pp, |stage| stage * (ranks / pp));
-        if pp == 1 { 0.0 } else { links.hop_seconds(spread, bytes as u64) }
+        if self.layout.pp == 1 { 0.0 } else { self.input.links.hop_seconds(self.pipeline_spread(), bytes as u64) }
     }
 
     fn crossing_replicas(&self, mut sent: BytesSent) -> f64 {
-        let PlanInput { links, ranks, .. } = self.input;
-        let Layout { replicas, pp, .. } = self.layout;
         let bytes = *sent.along(Some(Axis::Replicas)) * self.more_replicas();
-        links.ring_seconds(links.spread(replicas, |replica| replica * (ranks / pp / replicas)), bytes as u64)
+        self.input.links.ring_seconds(self.replicas_spread(), bytes as u64)
+    }
+
+    /// The number of a pipeline's ranks, and how many of them share a node.
+    fn pipeline_spread(&self) -> [usize; 2] {
+        self.input.links.spread(self.layout.pp, |stage| stage * (self.input.ranks / self.layout.pp))
+    }
+
+    /// The number of a shard's replicas, and how many of them share a node.
+    fn replicas_spread(&self) -> [usize; 2] {
+        let Layout { replicas, pp, .. } = self.layout;
+        self.input.links.spread(replicas, |replica| replica * (self.input.ranks / pp / replicas))
     }
 
     /// The ratio of the bytes that an all-reduce sends across the layout's replicas to those across a probe's two
@@ -202,11 +249,33 @@ impl CandidateCost<'_> {
     }
 
     fn sent(&self, stage: &StageShape) -> BytesSent {
-        let mut sent = self.over(stage, |passes, state| {
-            passes.sent * self.whole_micro_batches + state.per_micro_batch.1 * self.micro_batches + state.per_step.1
-        });
+        let mut sent = self.over(stage, |passes, state| self.in_a_step(passes, state, |sent| sent));
         *sent.along(Some(Axis::Replicas)) *= self.more_replicas();
-        *sent.along(Some(Axis::Pp)) += stage.sends * self.costs[0].0.boundary * self.whole_micro_batches;
+        *sent.along(Some(Axis::Pp)) += self.pipeline_bytes(stage);
         sent
+    }
+
+    /// What a rank of the stage sends out of its node. Probes have neither the layout's pipeline nor all its replicas.
+    fn network_bytes(&self, stage: &StageShape) -> f64 {
+        let [replicas, local] = self.replicas_spread();
+        let crossing = if local < replicas { self.more_replicas() / local as f64 } else { 0.0 };
+        let leaving = |mut sent: BytesSent| sent.network + *sent.along(Some(Axis::Replicas)) * crossing;
+        let [pp, local] = self.pipeline_spread();
+        let between_stages = if local < pp { self.pipeline_bytes(stage) } else { 0.0 };
+        self.over(stage, |passes, state| self.in_a_step(passes, state, leaving)) + between_stages
+    }
+
+    /// A figure of one unit's traffic, summed over a step.
+    fn in_a_step<T>(&self, passes: &PassCost, state: &StateCost, figure: impl Fn(BytesSent) -> T) -> T
+    where
+        T: std::ops::Add<Output = T> + std::ops::Mul<f64, Output = T>,
+    {
+        figure(passes.sent) * self.whole_micro_batches
+            + figure(state.per_micro_batch.1) * self.micro_batches
+            + figure(state.per_step.1)
+    }
+
+    fn pipeline_bytes(&self, stage: &StageShape) -> f64 {
+        stage.sends * self.costs[0].0.boundary * self.whole_micro_batches
     }
 }

@@ -40,8 +40,13 @@ impl Estimate {
             // Every step but the first follows an update, which starts to gather its weights.
             unit_dry_run::update(&mut trainer.stage, trainer.optimizer.as_mut())?;
             let before = BytesSent::by(&mesh);
+            let in_world = || mesh.world().traffic().network_bytes as f64;
+            let in_world_before = in_world();
             trainer.step(&Step::dry(batch), |_| Ok(()))?;
             self.sent = BytesSent::by(&mesh) - before;
+            // In a pipeline, another stage than this one may be the busiest.
+            let others = if mesh.layout().pp > 1 { self.network_bytes } else { 0.0 };
+            self.network_bytes = (self.sent.network + in_world() - in_world_before).max(others);
         }
         self.is_exact = true;
         Ok(())
@@ -57,8 +62,7 @@ pub(super) fn workload<'a>(
     meta: Meta,
 ) -> Result<Workload<'a>> {
     let parallel = space.parallel(candidate.choice);
-    let mesh =
-        Mesh::meta(input.ranks, input.ranks / parallel.layout.pp * stage)?.with_ranks_per_node(input.links.node_size);
+    let mesh = Mesh::meta_timed(input.ranks, input.ranks / parallel.layout.pp * stage, input.links, &[])?;
     let sequences = input.sequences(&parallel);
     input.workload(meta, &mesh, parallel, candidate.recompute, sequences)
 }

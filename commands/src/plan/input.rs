@@ -1,12 +1,13 @@
 //! The input of a plan: a config's model and batch and a cluster, without any data or weights.
 
-use primus_rt_collectives::{Links, Mesh};
+use primus_rt_collectives::{Layout, Links, Mesh};
 use primus_rt_data::Batch;
 use primus_rt_kernels::{DType, Device, Meta};
 use primus_rt_model::{Export, Model, ModelSpec, ParamGroups, Purpose, Recompute};
 use primus_rt_runtime::config::{Init, ModelConfig, Parallel, Precision, emulation_note};
 use primus_rt_runtime::setup::origin::Origin;
 use primus_rt_runtime::setup::{Workload, adapt_spec, open_objective, param_groups};
+use primus_rt_runtime::train::memory;
 use primus_rt_runtime::{Config, Event, Observer, Result};
 
 use super::Node;
@@ -51,13 +52,20 @@ impl<'a> PlanInput<'a> {
         let model = Model::new(&spec)?.with_objective(objective)?;
         let mut export = Export::new(&spec, config.family.as_deref())?;
         let groups = param_groups(config, &model, &mut export)?;
-        let links = Links { nodes: ranks.div_ceil(node.links.node_size), ..node.links };
+        let node_size = config.parallel.ranks_per_node.unwrap_or(node.links.node_size);
+        let links = Links { node_size, nodes: ranks.div_ceil(node_size), ..node.links };
         Ok(Self { config, ranks, node, links, spec, model, export, groups, precision })
     }
 
     /// The number of sequences that a data-parallel rank takes in each step.
     pub fn sequences(&self, parallel: &Parallel) -> usize {
         self.config.data.global_batch / (self.ranks / parallel.ranks_per_sequence())
+    }
+
+    /// The bytes that tensors may take of each GPU in this layout.
+    pub fn room(&self, layout: Layout) -> u64 {
+        let communicators = memory::communicator_bytes(&self.spec, &self.config.optimizer.options, layout, self.ranks);
+        memory::gpu_budget(self.node.card.memory, communicators)
     }
 
     /// The workload of the rank of `mesh`, with this many `sequences` in a step.

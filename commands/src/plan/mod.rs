@@ -2,6 +2,7 @@
 //!
 //! 1. [`probe`] measures each kind of unit (the embedding, a layer or the LM head) once for each local shape.
 //! 2. [`estimate`] adds those measurements up for a layout, and [`search`] tries the layouts of the [`space`].
+//!    In a large job, [`scout`] first finds the degrees that are worth trying.
 //! 3. [`exact`] gives the best layouts and the config's own the dry runs of a whole stage that training makes.
 
 mod estimate;
@@ -11,6 +12,7 @@ mod node;
 mod pipeline;
 mod probe;
 mod row;
+mod scout;
 mod search;
 mod space;
 #[cfg(test)]
@@ -54,7 +56,7 @@ pub struct Planned {
     pub rows: Vec<PlanRow>,
     /// The GPU's name.
     pub gpu: String,
-    /// The bytes of a GPU's memory that tensors may take.
+    /// The most bytes of a GPU's memory that tensors may take, in any layout.
     pub room_bytes: u64,
     /// The number of the model's parameters.
     pub parameters: u64,
@@ -74,11 +76,11 @@ pub fn plan(config: &Config, options: &PlanOptions, observer: &mut dyn Observer)
         note(format!("some settings cannot run, and are left out; the first: {failure}"));
     }
     if search.untried > 0 {
-        let tried = search.grids - search.untried;
-        let all = search.grids;
+        let Search { grids, scouted, .. } = search;
+        let tried = grids - search.untried;
         note(format!(
-            "of {all} combinations of tp, pp, ulysses, ring and ep, the {tried} around the best were tried; \
-             --set holds a key, and --all tries every one"
+            "of {grids} combinations of tp, pp, ulysses, ring and ep, the {scouted} around the best were tried in a few \
+             settings, and the best {tried} in all; --set holds a key, and --all tries every one"
         ));
     }
     let keeps_all = search.found.len() <= MOST_ROWS;
@@ -95,7 +97,7 @@ pub fn plan(config: &Config, options: &PlanOptions, observer: &mut dyn Observer)
     Ok(Planned {
         rows: kept.map(|estimate| PlanRow::new(input, space, search, flops, estimate)).collect(),
         gpu: options.node.name.clone(),
-        room_bytes: memory::gpu_budget(options.node.card.memory),
+        room_bytes: memory::gpu_budget(options.node.card.memory, 0),
         parameters: input.model.parameter_count(),
     })
 }

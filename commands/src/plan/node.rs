@@ -12,20 +12,24 @@ use serde::Deserialize;
 
 const MOST_BYTES: u64 = 1 << 16;
 const KEYS: &str =
-    "like, gpus, memory_gib, memory_gb_per_s, bf16_tflops, fp8_tflops, link_gb_per_s and network_gb_per_s";
+    "like, gpus, memory_gib, memory_gb_per_s, bf16_tflops, fp8_tflops, link_gb_per_s, network_gb_per_s and one_queue";
 
 /// The built-in nodes: eight GPUs each, with a network port of 400 Gb/s for each GPU, or 200 for an A100.
 const KNOWN: [(&str, Card, Links); 6] = [
-    ("A100", Card::A100, Links { between: 25e9, ..eight(300e9, true) }),
-    ("H100", Card::H100, eight(450e9, true)),
-    ("H200", Card::H200, eight(450e9, true)),
-    ("B200", Card::B200, eight(900e9, true)),
-    ("MI300X", Card::MI300X, eight(448e9, false)),
-    ("MI355X", Card::MI355X, eight(538e9, false)),
+    ("A100", Card::A100, Links { between: 25e9, ..eight(300e9) }),
+    ("H100", Card::H100, eight(450e9)),
+    ("H200", Card::H200, eight(450e9)),
+    ("B200", Card::B200, eight(900e9)),
+    ("MI300X", Card::MI300X, amd(448e9)),
+    ("MI355X", Card::MI355X, amd(538e9)),
 ];
 
-const fn eight(inside: f64, is_switched: bool) -> Links {
-    Links { node_size: 8, nodes: 1, inside, is_switched, between: 50e9, has_one_queue: !is_switched }
+const fn eight(inside: f64) -> Links {
+    Links { node_size: 8, nodes: 1, inside, is_switched: true, between: 50e9, has_one_queue: false }
+}
+
+const fn amd(inside: f64) -> Links {
+    Links { is_switched: false, has_one_queue: true, ..eight(inside) }
 }
 
 /// A kind of GPU, and the links that join a cluster of them.
@@ -48,6 +52,7 @@ struct Description {
     fp8_tflops: Option<f64>,
     link_gb_per_s: Option<f64>,
     network_gb_per_s: Option<f64>,
+    one_queue: Option<bool>,
 }
 
 impl Node {
@@ -90,6 +95,7 @@ impl Node {
         card.bytes_per_s = gigabytes("memory_gb_per_s", given.memory_gb_per_s)?.unwrap_or(card.bytes_per_s);
         links.inside = gigabytes("link_gb_per_s", given.link_gb_per_s)?.unwrap_or(links.inside);
         links.between = gigabytes("network_gb_per_s", given.network_gb_per_s)?.unwrap_or(links.between);
+        links.has_one_queue = given.one_queue.unwrap_or(links.has_one_queue);
         let teraflops = |key, value| figure(key, value, 0.1..=1e6, 1e12);
         card.bf16_flops = teraflops("bf16_tflops", given.bf16_tflops)?.unwrap_or(card.bf16_flops);
         card.fp8_flops = teraflops("fp8_tflops", given.fp8_tflops)?.unwrap_or(card.bf16_flops * fp8_gain);

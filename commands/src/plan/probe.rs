@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 
 use primus_rt_collectives::{Axis, Layout};
-use primus_rt_model::{Purpose, Recompute, Zero};
+use primus_rt_model::{Algorithm, Purpose, Recompute, Zero};
 use primus_rt_runtime::Result;
 
 use super::input::PlanInput;
@@ -93,11 +93,28 @@ impl<'a> Probes<'a> {
         let mut small = grid([layout.tp, 1, 1, 1, self.ep(kind, layout)]);
         let shards = self.shards(layout);
         small.replicas = layout.replicas.min(2);
-        let key = (kind, [small.tp, small.ep, small.replicas, shards, zero as usize, recompute as usize]);
+        let mut state = self.cached_state(kind, small, shards, (zero, recompute))?;
+        let is_muon = matches!(self.input.config.optimizer.options.algorithm, Algorithm::Muon(_));
+        if is_muon && matches!(kind, UnitKind::Layer(_)) {
+            // Muon shares a stage's matrices out among its ranks. A probe has too few matrices for that.
+            let alone = self.cached_state(kind, Layout::default(), 1, (Zero::One, Recompute::None))?;
+            state.per_step.0.busy_s = alone.per_step.0.busy_s / (self.input.ranks / layout.pp) as f64;
+        }
+        Ok(state)
+    }
+
+    fn cached_state(
+        &mut self,
+        kind: UnitKind,
+        layout: Layout,
+        shards: usize,
+        of: (Zero, Recompute),
+    ) -> Result<StateCost> {
+        let key = (kind, [layout.tp, layout.ep, layout.replicas, shards, of.0 as usize, of.1 as usize]);
         if let Some(known) = self.states.get(&key) {
             return known.clone();
         }
-        let state = self.measure_state(kind, small, shards, (zero, recompute));
+        let state = self.measure_state(kind, layout, shards, of);
         self.states.entry(key).or_insert(state).clone()
     }
 
@@ -204,10 +221,8 @@ fn passes(run: &mut UnitDryRun, splits_backward: bool) -> Result<PassCost> {
     let split = run.time();
     run.backward_weights(deferred)?;
     let end = run.time();
-    let mut sent = run.sent();
     // The first pass also gathers the weights.
-    *sent.along(Some(Axis::Shard)) = 0.0;
-    *sent.along(None) = 0.0;
+    let sent = run.sent_along(ACTIVATION_AXES);
     Ok(PassCost {
         forward: turn - start,
         backward: end - turn,

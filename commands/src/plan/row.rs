@@ -26,12 +26,16 @@ pub struct PlanRow {
     pub recompute: &'static str,
     /// The peak memory of the rank that needs most.
     pub memory_bytes: u64,
-    /// Whether that peak leaves enough of a GPU's memory for the driver and the libraries.
+    /// The bytes of a GPU that the driver and NCCL leave for tensors in this layout.
+    pub room_bytes: u64,
+    /// Whether the peak is within that room.
     pub fits: bool,
     /// The time of a step.
     pub step_s: f64,
     /// The whole job's speed.
     pub tokens_per_s: f64,
+    /// The time of all the run's steps, unless their number depends on the data.
+    pub finish_s: Option<f64>,
     /// Model FLOPs utilization: the model's FLOPs as a share of the GPUs' peak.
     pub mfu: f64,
     /// The pipeline bubble: the share of a step for which the mean stage waits for the others.
@@ -42,6 +46,8 @@ pub struct PlanRow {
     pub memory: MemoryParts,
     /// The bytes that the rank sends in a step, for each process group in which it sends any.
     pub traffic_bytes: BTreeMap<&'static str, u64>,
+    /// The bytes that the busiest rank sends out of its node in a step.
+    pub network_bytes: u64,
     /// Whether memory and traffic are from dry runs of the rank's whole work, rather than added up from its parts.
     pub exact: bool,
     /// Whether the config, as it stands, runs this way.
@@ -104,21 +110,24 @@ impl PlanRow {
             left -= part;
             part
         });
-        let traffic = GROUPS.iter().zip(sent.0).map(|(&(name, _), bytes)| (name, bytes.round() as u64));
+        let traffic = GROUPS.iter().zip(sent.groups).map(|(&(name, _), bytes)| (name, bytes.round() as u64));
         Self {
             parallel: ParallelKeys { tp, pp, schedule, virtual_stages, ulysses, ring, ep, replicas, zero },
             dp: ranks / parallel.ranks_per_sequence(),
             micro_batch: candidate.micro_batch,
             recompute: RECOMPUTE.iter().find(|named| named.1 == candidate.recompute).map_or("", |named| named.0),
             memory_bytes: memory.total as u64,
-            fits: search.fits(estimate),
+            room_bytes: estimate.room as u64,
+            fits: estimate.fits(),
             step_s,
             tokens_per_s,
+            finish_s: input.config.steps().map(|steps| steps as f64 * step_s),
             mfu: flops * tokens_per_s / (input.node.card.bf16_flops * ranks as f64),
             bubble,
             rank: ranks / pp * stage,
             memory: MemoryParts { weights, optimizer, activations, buffers: left },
             traffic_bytes: traffic.filter(|&(_, bytes)| bytes > 0).collect(),
+            network_bytes: estimate.network_bytes.round() as u64,
             exact: is_exact,
             configured: Some(candidate) == search.configured,
             estimate: ranks > 1 || input.node.name != "H100",

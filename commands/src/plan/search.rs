@@ -9,17 +9,19 @@ use primus_rt_runtime::{Error, Result};
 
 use super::estimate::{Candidate, Estimate, Estimator};
 use super::input::{PlanInput, blank_batch};
+use super::scout::Scout;
 use super::space::{LONGEST_RING, LayoutChoice, SearchSpace, degrees};
 use super::{PlanOptions, exact};
 
 /// The most ranks on which every layout is tried. Experts make several times as many layouts, each slower to try.
 const RANKS_FOR_ALL: usize = 64;
 const RANKS_FOR_ALL_WITH_EXPERTS: usize = 16;
-/// The planning time for the search, in about microseconds. A job with few combinations of degrees gets more, so that
-/// most are tried.
-const EFFORT: f64 = 2e6;
+/// The planning time for scouting, and then for trying the best degrees in all their settings, in about microseconds.
+/// A job with few combinations of degrees gets more, so that most are tried.
+const EFFORT_FOR_SCOUTING: f64 = 1.4e6;
+const EFFORT: f64 = 0.6e6;
 const FEW_GRIDS: usize = 256;
-const EFFORT_FOR_FEW: f64 = 8e6;
+const EFFORT_FOR_FEW: f64 = 6e6;
 /// The planning time for dry runs of whole stages: for all runners-up together, and for one candidate that needs it.
 const EFFORT_FOR_EXACT: f64 = 5e5;
 const MOST_FOR_ONE: f64 = 5e6;
@@ -30,10 +32,11 @@ pub(super) struct Search<'a> {
     estimator: Estimator<'a>,
     /// The estimates so far. When the search ends, they are sorted with the best first.
     pub found: Vec<Estimate>,
-    best: Option<Estimate>,
     /// The candidate that the config runs as it stands, if it can run.
     pub configured: Option<Candidate>,
-    /// The number of combinations of degrees that were left out.
+    /// The number of combinations of degrees that were scouted.
+    pub scouted: usize,
+    /// The number of combinations of degrees that were not tried in all their settings.
     pub untried: usize,
     /// The number of combinations of degrees in all.
     pub grids: usize,
@@ -45,10 +48,12 @@ impl<'a> Search<'a> {
     pub fn run(input: &'a PlanInput, space: &'a SearchSpace, options: &PlanOptions) -> Result<Self> {
         let estimator = Estimator::new(input, space);
         let mut waiting = space.grids();
+        // Of two settings that are equally fast, the one that is found first is listed first.
+        waiting.sort_by_cached_key(|&grid| std::cmp::Reverse(distance(degrees(space.own.layout), grid)));
         let found = Vec::new();
         let grids = waiting.len();
         let mut search =
-            Self { input, space, estimator, found, best: None, configured: None, untried: 0, grids, failure: None };
+            Self { input, space, estimator, found, configured: None, scouted: 0, untried: 0, grids, failure: None };
         if space.own.layout.ring <= LONGEST_RING && space.is_legal(space.own) {
             search.try_layout(space.own);
             search.add_configured()?;
@@ -56,27 +61,41 @@ impl<'a> Search<'a> {
         let most = if grids <= FEW_GRIDS { EFFORT_FOR_FEW } else { EFFORT };
         let few_ranks = if input.spec.has_experts() { RANKS_FOR_ALL_WITH_EXPERTS } else { RANKS_FOR_ALL };
         let tries_all = options.all || input.ranks <= few_ranks;
+        if !tries_all {
+            search.scout(&mut waiting);
+        }
         let limit = if tries_all { f64::INFINITY } else { search.estimator.effort() + most };
-        let mut centre = None;
-        while search.estimator.effort() < limit {
-            let best = degrees(search.best.map_or(space.own, |best| best.candidate.choice).layout);
-            if centre.replace(best) != Some(best) {
-                waiting.sort_by_cached_key(|&grid| std::cmp::Reverse(distance(best, grid)));
-            }
-            let Some(grid) = waiting.pop() else { break };
-            space
-                .layouts(grid)
-                .into_iter()
-                .filter(|&choice| choice != space.own)
-                .for_each(|choice| search.try_layout(choice));
+        while search.estimator.effort() < limit
+            && let Some(grid) = waiting.pop()
+        {
+            let others = space.layouts(grid).into_iter().filter(|&choice| choice != space.own);
+            others.for_each(|choice| search.try_layout(choice));
         }
         search.untried = waiting.len();
         search.make_the_best_exact()?;
         Ok(search)
     }
 
-    pub fn fits(&self, estimate: &Estimate) -> bool {
-        fits(self.input, estimate)
+    /// Scouts the `grids` nearest to the best so far for a while, and then sorts them all with the most promising last.
+    fn scout(&mut self, grids: &mut Vec<Layout>) {
+        let limit = self.estimator.effort() + EFFORT_FOR_SCOUTING;
+        let best = self.found.iter().copied().fold(None, Estimate::better);
+        let mut scout = Scout { input: self.input, space: self.space, estimator: &mut self.estimator, best };
+        let mut scores = Vec::new();
+        let mut centre = None;
+        while scout.estimator.effort() < limit {
+            let best = degrees(scout.best.map_or(self.space.own, |best| best.candidate.choice).layout);
+            if centre.replace(best) != Some(best) {
+                grids.sort_by_cached_key(|&grid| std::cmp::Reverse(distance(best, grid)));
+            }
+            let Some(grid) = grids.pop() else { break };
+            let found = scout.visit(grid);
+            scout.best = found.into_iter().fold(scout.best, Estimate::better);
+            scores.push((found.map_or([f64::INFINITY; 2], |found| found.score()), grid));
+        }
+        self.scouted = scores.len();
+        scores.sort_by(|(a, _), (b, _)| b.partial_cmp(a).unwrap_or(Ordering::Equal));
+        grids.extend(scores.into_iter().map(|(_, grid)| grid));
     }
 
     /// Tries a layout with each `train.recompute`, and with rising micro-batches until one does not fit.
@@ -104,15 +123,8 @@ impl<'a> Search<'a> {
                 return false;
             }
         };
-        // Where nothing fits yet, the way on is towards less memory.
-        let score = |estimate: &Estimate| {
-            if self.fits(estimate) { [0.0, estimate.step_s] } else { [1.0, estimate.memory.total] }
-        };
-        if self.best.is_none_or(|best| score(&estimate) < score(&best)) {
-            self.best = Some(estimate);
-        }
         self.found.push(estimate);
-        self.fits(&estimate)
+        estimate.fits()
     }
 
     /// Adds the config's own layout, with the micro-batch that training would choose.
@@ -123,7 +135,7 @@ impl<'a> Search<'a> {
         let candidate = |micro_batch| Candidate { choice: space.own, micro_batch, recompute };
         let on_stage = |stage| exact::workload(input, space, candidate(1), stage, Meta::of(input.node.card));
         let workload = on_stage(0)?;
-        let budget = memory::gpu_budget(input.node.card.memory) as f64;
+        let budget = input.room(space.own.layout) as f64;
         let batch = blank_batch(workload.sequences * workload.seq_len);
         let micro_batch = micro_batch::choose_for_gpu(&workload, |micro_batch| {
             let Ok(estimate) = self.estimator.estimate(candidate(micro_batch), workload.sequences) else {
@@ -147,7 +159,7 @@ impl<'a> Search<'a> {
     fn make_the_best_exact(&mut self) -> Result<()> {
         let input = self.input;
         let space = self.space;
-        self.found.sort_by(|a, b| order(input, a, b));
+        self.found.sort_by(order);
         let mut left = if input.ranks == 1 { MOST_FOR_ONE } else { EFFORT_FOR_EXACT };
         // Once a sum has proved too low, the next are taken to be as far off, lest each of them need a dry run.
         let mut has_winner = false;
@@ -155,26 +167,22 @@ impl<'a> Search<'a> {
         for estimate in &mut self.found {
             let sum = estimate.memory.total;
             estimate.memory.total *= if has_winner { 1.0 } else { shortfall };
-            let must = (!has_winner && fits(input, estimate)) || Some(estimate.candidate) == self.configured;
+            let must = (!has_winner && estimate.fits()) || Some(estimate.candidate) == self.configured;
             let effort = if must || left > 0.0 { estimate.effort_to_be_exact(input, space) } else { f64::INFINITY };
             left -= effort;
             if left >= 0.0 || (must && effort <= MOST_FOR_ONE) {
                 estimate.make_exact(input, space)?;
                 shortfall = shortfall.max(estimate.memory.total / sum);
             }
-            has_winner |= fits(input, estimate);
+            has_winner |= estimate.fits();
         }
-        self.found.sort_by(|a, b| order(input, a, b));
+        self.found.sort_by(order);
         Ok(())
     }
 }
 
-fn fits(input: &PlanInput, estimate: &Estimate) -> bool {
-    estimate.memory.total <= memory::gpu_budget(input.node.card.memory) as f64
-}
-
-fn order(input: &PlanInput, a: &Estimate, b: &Estimate) -> Ordering {
-    fits(input, b).cmp(&fits(input, a)).then(a.step_s.total_cmp(&b.step_s))
+fn order(a: &Estimate, b: &Estimate) -> Ordering {
+    b.fits().cmp(&a.fits()).then(a.step_s.total_cmp(&b.step_s))
 }
 
 /// How far apart two sets of degrees are, by their log ratios. Of two equally far, the one with lower degrees is

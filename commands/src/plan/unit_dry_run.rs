@@ -136,8 +136,15 @@ impl UnitDryRun {
         Time::of(&self.meta)
     }
 
+    /// The bytes sent so far. Those across the replicas are not among its network bytes, since a layout may have more.
     pub fn sent(&self) -> BytesSent {
-        BytesSent::by(&self.mesh)
+        let others = BytesSent::in_groups(&self.mesh, |axis| axis != Some(Axis::Replicas));
+        BytesSent { network: others.network, ..BytesSent::by(&self.mesh) }
+    }
+
+    /// The bytes sent so far along some `axes`.
+    pub fn sent_along(&self, axes: &[Axis]) -> BytesSent {
+        BytesSent::in_groups(&self.mesh, |axis| axis.is_some_and(|axis| axes.contains(&axis)))
     }
 
     pub fn live_bytes(&self) -> f64 {

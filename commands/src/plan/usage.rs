@@ -18,9 +18,14 @@ pub(super) const GROUPS: [(&str, Option<Axis>); 9] = [
     ("replicas", Some(Axis::Replicas)),
 ];
 
-/// Bytes sent in each of the [`GROUPS`].
+/// The bytes that a rank has sent.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) struct BytesSent(pub [f64; GROUPS.len()]);
+pub(super) struct BytesSent {
+    /// Those in each of the [`GROUPS`].
+    pub groups: [f64; GROUPS.len()],
+    /// Those that left its node.
+    pub network: f64,
+}
 
 /// The times and kernel launches in a meta device's `Usage`.
 #[derive(Clone, Copy, Debug, Default)]
@@ -34,17 +39,27 @@ pub(super) struct Time {
 impl BytesSent {
     /// The bytes that the rank of `mesh` has sent so far.
     pub fn by(mesh: &Mesh) -> Self {
+        Self::in_groups(mesh, |_| true)
+    }
+
+    /// As [`Self::by`], but only in the groups whose axis `counts`.
+    pub fn in_groups(mesh: &Mesh, counts: impl Fn(Option<Axis>) -> bool) -> Self {
         let traffic = |axis: Option<Axis>| axis.map_or(mesh.expert_shard_traffic(), |axis| mesh.group(axis).traffic());
-        Self(GROUPS.map(|(_, axis)| traffic(axis).bytes as f64))
+        let all = GROUPS.map(|(_, axis)| if counts(axis) { traffic(axis) } else { Default::default() });
+        Self {
+            groups: all.map(|traffic| traffic.bytes as f64),
+            network: all.iter().map(|traffic| traffic.network_bytes as f64).sum(),
+        }
     }
 
     /// The bytes sent along `axis`. `None` stands for the group that shards the experts.
     pub fn along(&mut self, axis: Option<Axis>) -> &mut f64 {
-        &mut self.0[GROUPS.iter().take_while(|group| group.1 != axis).count()]
+        &mut self.groups[GROUPS.iter().take_while(|group| group.1 != axis).count()]
     }
 
     fn zip(self, other: Self, combine: impl Fn(f64, f64) -> f64) -> Self {
-        Self(std::array::from_fn(|group| combine(self.0[group], other.0[group])))
+        let groups = std::array::from_fn(|group| combine(self.groups[group], other.groups[group]));
+        Self { groups, network: combine(self.network, other.network) }
     }
 }
 

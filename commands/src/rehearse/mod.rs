@@ -96,7 +96,7 @@ pub fn rehearse(
     let step = &Step { targets: tokens, ..Step::dry(batch) };
     let run = || {
         let mut trainer = Trainer::new(workload, choice.micro_batch)?;
-        trainer.stage.shards.fill_with_noise()?;
+        trainer.stage.fill_with_noise()?;
         trainer.stage.running_stats_mut().route_evenly();
         let times = time_steps(&mut trainer, step, &links, observer)?;
         let step = || trainer.step(step, |_| Ok(())).map(drop);

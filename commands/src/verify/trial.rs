@@ -129,7 +129,7 @@ impl Trial {
         let batch = self.batch(session, 0..self.sequences)?;
         if let Some(card) = session.device.total_memory() {
             let needed = memory::dry_run(&one_rank, &batch, 1)?.peak_memory();
-            return Ok(needed <= memory::gpu_budget(card));
+            return Ok(needed <= memory::gpu_budget(card, 0));
         }
         let rank_0 = memory::cpu_memory(&in_layout, &batch, in_layout.micro_batch.unwrap_or(1).min(self.sequences))?;
         let all_ranks = rank_0.saturating_mul(session.world().size() as u64);

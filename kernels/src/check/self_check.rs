@@ -1,7 +1,7 @@
 //! The self-check: whether a device computes what the CPU does.
 
 use super::cases;
-use crate::{Device, Result, Tensor};
+use crate::{Device, Error, Result, Tensor};
 
 /// The largest relative error that passes: twice what bf16 rounding explains.
 const TOLERANCE: f64 = 2e-2;
@@ -15,17 +15,23 @@ pub struct KernelCheck {
     /// The worst relative L2 distance of any output or gradient from the CPU's, or why the op did not run.
     /// NaN if one was not finite.
     pub distance: Result<f64>,
+    /// Whether the op was left out, because its heads are too large for this GPU. A model with such heads is refused.
+    pub is_skipped: bool,
 }
 
 impl KernelCheck {
-    /// Whether the op ran, and matches the CPU within rounding error.
+    /// Whether the op ran and matches the CPU within rounding error, or was skipped.
     pub fn passed(&self) -> bool {
-        self.distance.as_ref().is_ok_and(|&distance| distance <= TOLERANCE)
+        self.is_skipped || self.distance.as_ref().is_ok_and(|&distance| distance <= TOLERANCE)
     }
 
     /// The distance or the error, as a message.
     pub fn finding(&self) -> String {
-        self.distance.as_ref().map_or_else(ToString::to_string, |distance| format!("{distance:.1e} from the CPU"))
+        match &self.distance {
+            Ok(distance) => format!("{distance:.1e} from the CPU"),
+            Err(reason) if self.is_skipped => format!("skipped: {reason}"),
+            Err(error) => error.to_string(),
+        }
     }
 }
 
@@ -38,7 +44,8 @@ pub fn self_check(device: &Device) -> Vec<KernelCheck> {
     let _ = device.enable_mxfp8();
     let cpu = Device::cpu();
     let stand_in = device.to_meta();
-    cases::ALL.iter().for_each(|(_, case)| drop(case(&stand_in)));
+    // A meta device has every library, so only a kernel's shared memory can be unavailable there.
+    let too_large = cases::ALL.map(|(_, case)| case(&stand_in).err().filter(|it| matches!(it, Error::Unavailable(_))));
     let _ = device.precompile(&stand_in);
     let worst = |case: cases::Case| {
         let mut worst = 0.0;
@@ -50,7 +57,12 @@ pub fn self_check(device: &Device) -> Vec<KernelCheck> {
         }
         Ok(worst)
     };
-    cases::ALL.iter().map(|&(name, case)| KernelCheck { name, distance: worst(case) }).collect()
+    let check = |((name, case), too_large): (_, Option<Error>)| KernelCheck {
+        name,
+        is_skipped: too_large.is_some(),
+        distance: too_large.map_or_else(|| worst(case), Err),
+    };
+    cases::ALL.into_iter().zip(too_large).map(check).collect()
 }
 
 pub(crate) fn distance(got: &Tensor, want: &Tensor) -> Result<f64> {
@@ -63,11 +75,18 @@ pub(crate) fn distance(got: &Tensor, want: &Tensor) -> Result<f64> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::device::gpu::{Arch, Limits};
+    use crate::{Gpu, Meta};
+
+    /// An L4, L40S, A10 or RTX card.
+    fn with_99_kib(limits: Limits) -> Limits {
+        Limits { arch: Arch::Sm80, shared_bytes: 99 << 10, ..limits }
+    }
 
     fn assert_passes(device: &Device) {
         let checks = self_check(device);
         println!("{checks:?}");
-        assert_eq!(checks.iter().filter(|check| check.passed()).count(), cases::ALL.len());
+        assert_eq!(checks.iter().filter(|check| check.passed() && !check.is_skipped).count(), cases::ALL.len());
     }
 
     #[test]
@@ -79,6 +98,28 @@ mod tests {
     #[ignore = "needs a GPU"]
     fn the_gpu_passes() {
         assert_passes(&Device::gpu(0).unwrap());
+    }
+
+    #[test]
+    fn a_card_with_99_kib_fits_all_but_kdas_largest_heads() {
+        let meta = Device::Meta(Meta::new(with_99_kib(Limits::H100)));
+        let too_large = cases::ALL.into_iter().filter(|(_, case)| case(&meta).is_err()).map(|(name, _)| name);
+        assert_eq!(Vec::from_iter(too_large), ["kda, heads of 128"]);
+        cases::attention(&meta, 256, 256).unwrap();
+    }
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn a_gpu_with_99_kib_passes() -> Result<()> {
+        let device = &Device::Gpu(Gpu::open_with(0, with_99_kib)?);
+        let checks = self_check(device);
+        assert!(checks.iter().all(KernelCheck::passed), "{checks:?}");
+        assert_eq!(checks.iter().filter(|check| check.is_skipped).count(), 1);
+        for (got, want) in cases::attention(device, 256, 256)?.iter().zip(&cases::attention(&Device::cpu(), 256, 256)?)
+        {
+            assert!(distance(got, want)? <= TOLERANCE);
+        }
+        Ok(())
     }
 
     #[test]

@@ -56,7 +56,7 @@ fn nvrtc_compiles_hoppers_kernels_with_their_signatures_and_without_serializing_
 fn nvrtc_compiles_the_portable_kernels_with_the_signatures_that_their_launches_assume() {
     let a100 = Limits { sms: 108, shared_bytes: 163 << 10, arch: Arch::Sm80, fp8: false, ..Limits::H100 };
     let b200 = Limits { sms: 148, arch: Arch::Sm80, mxfp8: true, ..Limits::H100 };
-    let metas = [("sm_80", checked(a100)), ("sm_100a", checked(b200))];
+    let metas = [("sm_80", checked(a100)), ("sm_100", checked(b200))];
     for (architecture, meta) in metas {
         let compiler = Compiler::new(Vendor::Nvidia, architecture).unwrap();
         let launches = meta.launches();

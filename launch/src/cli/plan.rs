@@ -50,7 +50,7 @@ fn heading(Planned { rows, gpu, room_bytes, parameters, .. }: &Planned, ranks: u
     let room = gibibytes(*room_bytes);
     let listed = rows.len();
     format!(
-        "{parameters} parameters on {ranks} x {gpu}, with {room} GiB each for tensors. \
+        "{parameters} parameters on {ranks} x {gpu}, with up to {room} GiB each for tensors. \
          {fitting} of {listed} settings fit.\n{basis}"
     )
 }
@@ -106,6 +106,9 @@ fn table(rows: &[&PlanRow]) -> String {
     columns.extend(has_pipeline.then(|| column("bubble", rows, |row| format!("{:.0}%", 100.0 * row.bubble))));
     let decimals = if rows.iter().any(|row| row.step_s < 0.1) { 5 } else { 3 };
     columns.push(column("step s", rows, |row| format!("{:.decimals$}", row.step_s)));
+    columns.push(column("tokens/s", rows, |row| HumanCount(row.tokens_per_s as u64)));
+    let has_end = rows.iter().all(|row| row.finish_s.is_some());
+    columns.extend(has_end.then(|| column("finish", rows, |row| duration(row.finish_s.unwrap_or_default()))));
     columns.push(column("MFU", rows, |row| format!("{:.0}%", 100.0 * row.mfu)));
 
     let sends = rows.iter().any(|row| !row.traffic_bytes.is_empty());
@@ -133,7 +136,17 @@ fn schedule(PlanRow { parallel, .. }: &PlanRow) -> String {
 }
 
 fn traffic(row: &PlanRow) -> String {
-    Vec::from_iter(row.traffic_bytes.iter().map(|(group, &bytes)| format!("{group} {}", HumanBytes(bytes)))).join(", ")
+    let groups =
+        Vec::from_iter(row.traffic_bytes.iter().map(|(group, &bytes)| format!("{group} {}", HumanBytes(bytes))));
+    let leaving = (row.network_bytes > 0).then(|| format!("; {} out of the node", HumanBytes(row.network_bytes)));
+    groups.join(", ") + &leaving.unwrap_or_default()
+}
+
+/// A time in the largest unit of which it has at least two.
+fn duration(seconds: f64) -> String {
+    let units = [("d", 86_400.0), ("h", 3600.0), ("min", 60.0)];
+    let (unit, length) = units.into_iter().find(|(_, length)| seconds >= 2.0 * length).unwrap_or(("s", 1.0));
+    format!("{:.1} {unit}", seconds / length)
 }
 
 /// The best layout as `--set` options and as TOML. Every key is there, so that none of the config's own is left in
@@ -153,12 +166,12 @@ fn to_paste(best: &PlanRow) -> String {
     format!("\nTo run the first, add these options:\n\n {options}\n\nor set these keys in the config:\n{lines}")
 }
 
-fn nothing_fits(Planned { rows, gpu, room_bytes, .. }: &Planned, ranks: usize) -> String {
-    let least = gibibytes(rows.iter().map(|row| row.memory_bytes).min().unwrap_or(0));
+fn nothing_fits(Planned { rows, gpu, .. }: &Planned, ranks: usize) -> String {
+    let smallest = rows.iter().map(|row| [row.memory_bytes, row.room_bytes]).min();
+    let [least, room] = smallest.unwrap_or_default().map(gibibytes);
     format!(
-        "nothing fits {ranks} x {gpu}: the smallest setting needs {least} GiB of each, and there is room for {}; \
-         use more --ranks or a larger --gpu, lower data.seq_len or the sizes in [model], or hold fewer keys by --set",
-        gibibytes(*room_bytes)
+        "nothing fits {ranks} x {gpu}: the smallest setting needs {least} GiB of each, and there is room for {room}; \
+         use more --ranks or a larger --gpu, lower data.seq_len or the sizes in [model], or hold fewer keys by --set"
     )
 }
 

@@ -67,6 +67,12 @@ impl Teacher {
 }
 
 impl Stage {
+    /// [Fills](crate::ShardedParams::fill_with_noise) the weights for a rehearsal, and the teacher's if there is one.
+    pub fn fill_with_noise(&mut self) -> Result<()> {
+        self.teacher.iter_mut().try_for_each(|teacher| teacher.stage.fill_with_noise())?;
+        self.shards.fill_with_noise()
+    }
+
     /// Sets the weights of the teacher, if there is one, asking `values` for each region of the teacher's own tensors.
     pub fn load_teacher<E: From<Error>>(
         &mut self,

@@ -18,9 +18,18 @@ pub(super) struct ReplicatedGrad {
 /// Every rank adds the terms in the same order, which an all-reduce does not promise across groups. So the replicas
 /// keep the same bits.
 pub(super) fn sum(group: &Group, all: &[ReplicatedGrad]) -> Result<()> {
+    // NCCL takes some 200 MB for each peer in a node that it sends to, and nothing more for an all-gather.
+    let (everywhere, all): (Vec<_>, Vec<_>) = all.iter().partition(|replicated| replicated.ranks.len() == group.size());
+    for ReplicatedGrad { gradient, .. } in everywhere {
+        let terms = Tensor::empty(gradient.device(), gradient.dtype(), group.size(), gradient.len())?;
+        ops::copy(gradient, &group.shard_of(&terms)?)?;
+        let terms = group.all_gather(terms)?.wait()?;
+        gradient.zero()?;
+        (0..group.size()).try_for_each(|rank| ops::add(&terms.rows(rank..rank + 1)?, gradient))?;
+    }
     let mut sends = Vec::new();
     let mut receives = Vec::new();
-    for ReplicatedGrad { gradient, ranks } in all {
+    for ReplicatedGrad { gradient, ranks } in &all {
         for &rank in ranks {
             sends.push((rank, gradient.clone()));
             receives.push((rank, gradient.empty_like()?));

@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use super::MAX_STEPS;
 use super::reader::{Kind, Reader, number, whole};
+use super::{Config, MAX_STEPS};
 
 /// The most tokens in a budget. A run counts its tokens in 64 bits.
 const MAX_TOKENS: f64 = 1e18;
@@ -56,6 +56,18 @@ impl Budget {
             Self::Steps(_) => steps,
             Self::Tokens(_) => tokens,
             Self::Epochs(_) => epochs,
+        }
+    }
+}
+
+impl Config {
+    /// The number of steps of a run with this config throughout, unless that depends on the size of its data.
+    #[doc(hidden)]
+    pub fn steps(&self) -> Option<u64> {
+        match self.train.budget {
+            Budget::Steps(steps) => Some(steps),
+            Budget::Tokens(tokens) => Some(tokens.div_ceil(self.data.global_batch as u64 * self.data.seq_len as u64)),
+            Budget::Epochs(_) => None,
         }
     }
 }

@@ -9,6 +9,7 @@ mod inputs;
 mod layout;
 mod objective;
 pub mod origin;
+mod placement;
 mod session;
 mod tuning;
 mod weights;

@@ -1,8 +1,9 @@
 //! The memory that a rank needs for a step, from a dry run of it.
 
+use primus_rt_collectives::{Communicators, Layout, Mesh};
 use primus_rt_data::Batch;
 use primus_rt_kernels::{DType, Device};
-use primus_rt_model::Purpose;
+use primus_rt_model::{Algorithm, ModelSpec, OptimizerOptions, Purpose};
 
 use super::step::Step;
 use super::trainer::Trainer;
@@ -12,16 +13,29 @@ use crate::setup::Workload;
 /// The size of the CPU's activations in f32, over that of a GPU's in bf16. Their values are twice as large, but the
 /// CPU's ops save fewer tensors for the backward pass.
 const F32_OVER_BF16: f64 = 1.5;
-/// The bytes of a GPU's memory that are left for the driver, its libraries and NCCL, on top of 5 % of that memory.
-const GPU_RESERVE: u64 = 3 << 29;
+/// The least that is left for NCCL and the other libraries, in bytes. Another 5 % of a GPU's memory is for the driver.
+const LEAST_RESERVE: u64 = 3 << 29;
+/// The number of ranks in a node that the reserve assumes, so that it does not depend on where a job lands.
+const NODE_SIZE: usize = 8;
 
-/// The bytes that tensors may take of a GPU with `card` bytes.
-pub fn gpu_budget(card: u64) -> u64 {
-    (card - card / 20).saturating_sub(GPU_RESERVE)
+/// The bytes that tensors may take of a GPU with `card` bytes, on which NCCL takes those of [`communicator_bytes`].
+pub fn gpu_budget(card: u64, communicators: u64) -> u64 {
+    (card - card / 20).saturating_sub(LEAST_RESERVE.max(communicators))
+}
+
+/// About how many bytes NCCL takes on each GPU of a job of `ranks`.
+pub fn communicator_bytes(spec: &ModelSpec, optimizer: &OptimizerOptions, layout: Layout, ranks: usize) -> u64 {
+    let exchanges_matrices = matches!(optimizer.algorithm, Algorithm::Muon(_));
+    Communicators { layout, ranks, node_size: NODE_SIZE, has_experts: spec.has_experts(), exchanges_matrices }.bytes()
 }
 
 /// Runs this rank's real step on a meta device, which tracks memory and computes nothing, and returns that device.
 pub fn dry_run(workload: &Workload, batch: &Batch, micro_batch: usize) -> Result<Device> {
+    Ok(dry_run_on_mesh(workload, batch, micro_batch)?.0)
+}
+
+/// As [`dry_run`], and also returns the run's mesh, which has noted the collectives that it used.
+pub(super) fn dry_run_on_mesh(workload: &Workload, batch: &Batch, micro_batch: usize) -> Result<(Device, Mesh)> {
     let schedule = workload.schedule(micro_batch)?.shortened();
     let meta = workload.to_meta()?;
     let mut trainer = Trainer::with_schedule(meta.clone(), micro_batch, &schedule)?;
@@ -34,7 +48,7 @@ pub fn dry_run(workload: &Workload, batch: &Batch, micro_batch: usize) -> Result
             trainer.loss_sum(batch)?;
         }
     }
-    Ok(meta.device)
+    Ok((meta.device, meta.mesh))
 }
 
 /// An estimate of this rank's peak memory on the CPU, in bytes, from a dry run in bf16. It takes no collective.

@@ -135,6 +135,8 @@ pub fn train(
     let (loader, first) = DataLoader::start(session, &state.data)?;
     evaluation::first_batch(session)?;
     let choice = MicroBatchChoice::new(session, &first.batch)?;
+    let warnings = session.placement_warnings()?;
+    warnings.iter().chain(&choice.shortage).for_each(|warning| observer.observe(Event::Warning(warning)));
     let mut trainer = Trainer::load(session, choice.micro_batch).map_err(|error| choice.explain(error))?;
     if resume::has_other_batch(session) {
         trainer.stage.running_stats_mut().restore(&Default::default())?;

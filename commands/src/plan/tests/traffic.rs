@@ -73,11 +73,11 @@ fn check(model: &str, (ranks, layout): (usize, &str)) -> BytesSent {
     let [row] = &rows[..] else { panic!("{layout}: {rows:?}") };
     let planned = GROUPS.map(|(name, _)| row.traffic_bytes.get(name).map_or(0.0, |&bytes| bytes as f64));
     assert!(row.exact);
-    assert_eq!(BytesSent(planned), real[row.rank], "{layout}");
+    assert_eq!(planned, real[row.rank].groups, "{layout}");
 
     // A sum of parts misses only what ZeRO 3 keeps or fetches in vain where a pass turns round, and some padding.
     with_sum(config, ranks, |_, _, sum| {
-        for ((name, _), (sum, real)) in GROUPS.iter().zip(sum.sent.0.into_iter().zip(planned)) {
+        for ((name, _), (sum, real)) in GROUPS.iter().zip(sum.sent.groups.into_iter().zip(planned)) {
             let [least, most] =
                 if layout.contains("zero=3") && name.ends_with("shard") { [0.95, 1.6] } else { [0.999, 1.1] };
             assert!((least * real..=most * real).contains(&sum), "{layout}: {name} sums to {sum}, not {real}");
@@ -93,7 +93,7 @@ fn traffic_equals_the_bytes_that_cpu_ranks_count() {
         .into_iter()
         .chain(EXPERT_LAYOUTS.map(|layout| check(EXPERTS, layout)))
         .fold(BytesSent::default(), |a, b| a + b);
-    assert!(all.0.iter().all(|&bytes| bytes > 0.0), "every group is used: {all:?}");
+    assert!(all.groups.iter().all(|&bytes| bytes > 0.0), "every group is used: {all:?}");
 }
 
 #[test]
@@ -105,5 +105,22 @@ fn uneven_routes_change_only_the_experts_own_traffic() {
     assert!((row.traffic_bytes["ep"] as f64 / mean - 1.0).abs() < 0.1, "{mean} for {row:?}");
     for (name, axis) in [("shard", Some(Axis::Shard)), ("expert_shard", None)] {
         assert_eq!(row.traffic_bytes[name] as f64, *real[0].along(axis));
+    }
+}
+
+#[test]
+fn the_parts_add_up_to_the_bytes_that_leave_a_node() {
+    for (ranks, case) in [
+        (64, "llama3-8b model.layers=2"),
+        (32, "llama3-8b model.layers=2 parallel={tp=4,replicas=4}"),
+        (16, "llama3-8b model.layers=2 parallel={ring=16} train.global_batch=2"),
+        (32, "qwen3-next-80b model.layers=4 model.moe.experts=64 parallel={ep=16} train.global_batch=64"),
+    ] {
+        with_sum(&recipe(&format!("{case} train.micro_batch=1")), ranks, |input, space, sum| {
+            let mut exact = sum;
+            exact.make_exact(input, space).unwrap();
+            let ratio = sum.network_bytes / exact.network_bytes;
+            assert!((ratio - 1.0).abs() < 0.02, "{case}: {ratio}");
+        });
     }
 }

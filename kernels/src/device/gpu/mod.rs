@@ -171,6 +171,11 @@ impl Gpu {
         self.0.total_memory
     }
 
+    /// The bytes that tensors could take just now: what the caching allocator holds, and what nobody does.
+    pub fn available_memory(&self) -> Result<u64> {
+        Ok(self.0.context.free_memory()? + lock(&self.0.pool).held())
+    }
+
     pub(crate) fn peak_memory(&self) -> u64 {
         lock(&self.0.pool).peak()
     }

@@ -14,6 +14,9 @@ pub struct Card {
     pub bf16_flops: f64,
     /// The peak FLOPs in FP8.
     pub fp8_flops: f64,
+    /// The share of the bf16 peak that the portable kernels of attention and the experts reach. Ours were timed on an
+    /// H100. The other shares follow FlashAttention-2, which also multiplies with `mma.sync`, and AMD's are guesses.
+    pub(crate) portable_share: f64,
     pub(crate) limits: Limits,
 }
 
@@ -24,6 +27,7 @@ impl Card {
         bytes_per_s: 2.039e12,
         bf16_flops: 312e12,
         fp8_flops: 312e12,
+        portable_share: 0.5,
         limits: Limits { sms: 108, shared_bytes: 163 << 10, arch: Arch::Sm80, fp8: false, ..Limits::H100 },
     };
     /// NVIDIA's H100 SXM.
@@ -32,6 +36,7 @@ impl Card {
         bytes_per_s: 3.35e12,
         bf16_flops: 989e12,
         fp8_flops: 1979e12,
+        portable_share: 0.3,
         limits: Limits::H100,
     };
     /// NVIDIA's H200 SXM.
@@ -42,6 +47,7 @@ impl Card {
         bytes_per_s: 7.7e12,
         bf16_flops: 2250e12,
         fp8_flops: 4500e12,
+        portable_share: 0.14,
         limits: Limits { sms: 148, arch: Arch::Sm80, mxfp8: true, ..Limits::H100 },
     };
     /// AMD's MI300X.
@@ -50,9 +56,16 @@ impl Card {
         bytes_per_s: 5.3e12,
         bf16_flops: 1307e12,
         fp8_flops: 2615e12,
+        portable_share: 0.2,
         limits: Limits::MI300X,
     };
     /// AMD's MI355X.
-    pub const MI355X: Self =
-        Self { memory: 287 << 30, bytes_per_s: 8e12, bf16_flops: 2517e12, fp8_flops: 5033e12, limits: Limits::MI355X };
+    pub const MI355X: Self = Self {
+        memory: 287 << 30,
+        bytes_per_s: 8e12,
+        bf16_flops: 2517e12,
+        fp8_flops: 5033e12,
+        portable_share: 0.2,
+        limits: Limits::MI355X,
+    };
 }

@@ -10,7 +10,6 @@ const LIBRARY_BF16: f64 = 0.76;
 const LIBRARY_FP8: f64 = 0.69;
 const HOPPER_TIER: f64 = 0.72;
 const HOPPER_FP8: f64 = 0.65;
-const PORTABLE_TIER: f64 = 0.3;
 /// The fraction of the time to write a GEMM's output that its main loop does not hide.
 const EXPOSED_WRITES: f64 = 0.35;
 const EXPOSED_FUSED_WRITES: f64 = 0.8;
@@ -88,7 +87,7 @@ impl Clock {
     }
 
     pub fn spend(&mut self, cost: Cost) {
-        let Card { bytes_per_s, bf16_flops, fp8_flops, limits, .. } = self.card;
+        let Card { bytes_per_s, bf16_flops, fp8_flops, portable_share, limits, .. } = self.card;
         let moving = |bytes: usize| bytes as f64 / (BANDWIDTH * bytes_per_s);
         self.usage.busy_s += match cost {
             Cost::Bytes(bytes) => moving(bytes),
@@ -98,7 +97,7 @@ impl Clock {
                     GemmKernel::Library => LIBRARY_BF16 * bf16_flops,
                     _ if fp8 => HOPPER_FP8 * fp8_flops,
                     GemmKernel::Own | GemmKernel::Fused => {
-                        bf16_flops * if limits.arch == Arch::Sm90 { HOPPER_TIER } else { PORTABLE_TIER }
+                        bf16_flops * if limits.arch == Arch::Sm90 { HOPPER_TIER } else { portable_share }
                     }
                 };
                 if matches!(kernel, GemmKernel::Library) {

@@ -5,12 +5,12 @@
 #[cfg(test)]
 mod tests;
 
-use primus_rt_collectives::Layout;
+use primus_rt_collectives::{Layout, Mesh};
 use primus_rt_data::Batch;
 use primus_rt_kernels::Device;
 use primus_rt_model::{Purpose, Recompute, Zero};
 
-use super::memory::{cpu_memory, dry_run, gpu_budget};
+use super::memory::{communicator_bytes, cpu_memory, dry_run_on_mesh, gpu_budget};
 use crate::consensus::Consensus;
 use crate::setup::{Session, Workload};
 use crate::{Error, Result, host};
@@ -27,10 +27,20 @@ pub struct MicroBatchChoice {
     pub micro_batch: usize,
     /// A message that says how much memory the run needs, and which keys lower that.
     advice: String,
+    /// A warning, if less of a GPU's memory is free than the run may need.
+    pub(crate) shortage: Option<String>,
+}
+
+/// The dry run of the chosen micro-batch on this rank.
+struct DryRun {
+    /// The meta device, which has listed the step's kernels.
+    device: Device,
+    mesh: Mesh,
 }
 
 impl MicroBatchChoice {
-    /// Chooses the micro-batch, and compiles the kernels that the run will use. `batch` is any batch of this rank.
+    /// Chooses the micro-batch, compiles the kernels that the run will use, and connects and checks its collectives.
+    /// `batch` is any batch of this rank.
     pub fn new(session: &Session, batch: &Batch) -> Result<Self> {
         Self::of(&session.workload(), batch)
     }
@@ -42,9 +52,19 @@ impl MicroBatchChoice {
         }
         let own = workload.device.total_memory().unwrap_or(u64::MAX);
         let smallest = workload.mesh.world().all_gather_values(&own)?.into_iter().fold(own, u64::min);
-        let (choice, meta) = Self::for_gpu(workload, batch, smallest)?;
-        workload.device.precompile(&meta)?;
-        Ok(choice)
+        let (choice, dry) = Self::with_dry_run(workload, batch, smallest)?;
+        workload.device.precompile(&dry.device)?;
+        let world = workload.mesh.world();
+        let Some(gpu) = workload.device.as_gpu().filter(|_| world.size() > 1 && !world.is_simulated()) else {
+            return Ok(choice);
+        };
+        {
+            let _connecting = workload.mesh.control().warm_up();
+            workload.mesh.connect_as(&dry.mesh, &workload.device)?;
+        }
+        workload.device.reset_peak_memory()?;
+        let ranks = world.all_gather_values(&[dry.device.peak_memory(), gpu.available_memory()?])?;
+        Ok(Self { shortage: shortage(&ranks), ..choice })
     }
 
     /// Adds the advice to an out-of-memory error. Any other error stays as it is.
@@ -58,19 +78,26 @@ impl MicroBatchChoice {
     /// Chooses the micro-batch for GPUs of `card` bytes, by dry runs on every rank and for the rank that needs most.
     /// Also returns the last dry run's meta device, which has listed the step's kernels.
     pub fn for_gpu(workload: &Workload, batch: &Batch, card: u64) -> Result<(Self, Device)> {
+        Self::with_dry_run(workload, batch, card).map(|(choice, dry)| (choice, dry.device))
+    }
+
+    fn with_dry_run(workload: &Workload, batch: &Batch, card: u64) -> Result<(Self, DryRun)> {
         let world = workload.mesh.world();
         let measure = |micro_batch| -> Result<_> {
-            let meta = world.agree(dry_run(workload, batch, micro_batch))?;
-            Ok((world.all_gather_values(&meta.peak_memory())?.into_iter().fold(0, u64::max), meta))
+            let (device, mesh) = world.agree(dry_run_on_mesh(workload, batch, micro_batch))?;
+            let most = world.all_gather_values(&device.peak_memory())?.into_iter().fold(0, u64::max);
+            Ok((most, DryRun { device, mesh }))
         };
-        let fits = |micro_batch| Ok(measure(micro_batch)?.0 <= gpu_budget(card));
+        let nccl = communicator_bytes(workload.spec, &workload.optimizer, workload.parallel.layout, world.size());
+        let fits = |micro_batch| Ok(measure(micro_batch)?.0 <= gpu_budget(card, nccl));
         let micro_batch = choose_for_gpu(workload, fits)?;
-        let (needed, meta) = measure(micro_batch)?;
-        let advice = advice(workload, micro_batch, &format!("{} per GPU", gibibytes(needed)));
-        if needed > card {
+        let (needed, dry) = measure(micro_batch)?;
+        let for_nccl = if nccl > 0 { format!(", and NCCL about {} more", gibibytes(nccl)) } else { String::new() };
+        let advice = advice(workload, micro_batch, &format!("{} per GPU{for_nccl}", gibibytes(needed)));
+        if needed.saturating_add(nccl) > card {
             return Err(Error::refused(format!("out of GPU memory on a card of {}. {advice}", gibibytes(card))));
         }
-        Ok((Self { micro_batch, advice }, meta))
+        Ok((Self { micro_batch, advice, shortage: None }, dry))
     }
 
     /// Chooses the micro-batch for the CPU, and refuses a run whose ranks on this host need more than `host_memory`.
@@ -86,9 +113,21 @@ impl MicroBatchChoice {
             Some(memory) if needed > memory => {
                 Err(Error::refused(format!("out of memory on a host with {}. {advice}", gibibytes(memory))))
             }
-            _ => Ok(Self { micro_batch, advice }),
+            _ => Ok(Self { micro_batch, advice, shortage: None }),
         })
     }
+}
+
+/// Names the first of `ranks` that needs more bytes than it has available. A dry run allows for skewed routes, so that
+/// is no reason to refuse the run.
+fn shortage(ranks: &[[u64; 2]]) -> Option<String> {
+    let (rank, &[needed, available]) = ranks.iter().enumerate().find(|(_, [needed, available])| needed > available)?;
+    Some(format!(
+        "rank {rank} may need {} for tensors, but the driver, NCCL and other programs leave it {}; \
+         lower train.micro_batch if it runs out",
+        gibibytes(needed),
+        gibibytes(available)
+    ))
 }
 
 /// The config's micro-batch, or else the best size that passes `fit`.

@@ -3,6 +3,7 @@ use std::path::Path;
 use primus_rt_collectives::{Mesh, run_threads};
 
 use super::*;
+use crate::train::memory::dry_run;
 use crate::train::{Step, Trainer};
 use crate::{Config, Event};
 
@@ -134,6 +135,21 @@ fn what_cannot_fit_is_refused_with_its_size_and_the_keys() {
     for words in ["card of 16.0 GiB", "GiB per GPU", "lower parallel.replicas"].iter().chain(&keys) {
         assert!(error.to_string().contains(words), "{error}");
     }
+}
+
+#[test]
+fn nccls_share_counts_against_a_micro_batch_that_is_given() {
+    let settings = ["train.micro_batch=8", "parallel.ring=8"];
+    let needed = choice("gdn-300m", &settings, &first_of(8), 500).unwrap().1;
+    let error = choice("gdn-300m", &settings, &first_of(8), (needed >> 30) + 1).unwrap_err();
+    assert!(error.is_refusal() && error.to_string().contains("and NCCL about"), "{error}");
+}
+
+#[test]
+fn the_first_rank_that_lacks_free_memory_is_named() {
+    assert_eq!(shortage(&[[5, 5], [1, 9]]), None);
+    let warning = shortage(&[[5, 5], [3 << 30, 2 << 30]]).unwrap();
+    assert!(warning.starts_with("rank 1 may need 3.0 GiB") && warning.contains("leave it 2.0 GiB"), "{warning}");
 }
 
 /// Calls `work` with a rank's workload on the CPU, for a model of these sizes and one sequence.

@@ -69,11 +69,14 @@ impl Tiling {
         // AMD keeps the block's own rows in registers. Its copies are synchronous, so a second stage would hide
         // nothing.
         let (copied, stages) = if limits.wide_waves() { (0, 1) } else { (block, 2) };
-        let shared_bytes = |step| match pass {
+        let staged_bytes = |stages: usize, step| match pass {
             Pass::Forward => rows_bytes(copied, shape.key_dim) + stages * pair(step),
             Pass::Queries => pair(copied) + stages * pair(step),
             Pass::Keys { .. } => pair(copied) + stages * (pair(step) + step / TILE * STATS_BYTES),
         };
+        // The largest heads leave room for only one stage on a card with 99 KiB.
+        let stages = if staged_bytes(stages, TILE) <= limits.shared_bytes { stages } else { 1 };
+        let shared_bytes = |step| staged_bytes(stages, step);
         let fits = |step: usize, resident: usize| {
             own_tiles * (channels + score_sets * step) / 2 <= ACCUMULATOR_REGISTERS
                 && limits.resident_blocks(shared_bytes(step)) >= resident
