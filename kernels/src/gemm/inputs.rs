@@ -158,7 +158,6 @@ impl Inputs<'_> {
         check.that(is_near, || format!("{out:?} is not on {:?}", self.device()))?;
         if self.pass == Pass::WeightGrad {
             let pitch = if self.groups.is_some() { (out.height() / self.experts()).max(self.m) } else { self.m };
-            check.that(accumulate, || "a weight's gradient can only be added to".into())?;
             return check.sums("dweight", out, [self.experts() * pitch, self.n]).map(drop);
         }
         check.that(self.groups.is_none() || !accumulate, || "a grouped GEMM cannot add to an activation".into())?;

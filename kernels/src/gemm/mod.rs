@@ -138,10 +138,14 @@ fn check_bias(bias: &Tensor, out: &Tensor) -> Result<()> {
 /// Runs a GEMM that has no epilogue.
 fn run(inputs: &Inputs, out: &Tensor, accumulate: bool) -> Result<()> {
     inputs.check_out(out, accumulate)?;
+    // Our own kernels can only add to a weight's gradient.
+    if inputs.pass == Pass::WeightGrad && !accumulate && (inputs.groups.is_some() || inputs.has_untransposed_fp8()) {
+        return out.zero().and_then(|()| run(inputs, out, true));
+    }
     match inputs.groups {
         _ if out.is_empty() || (accumulate && inputs.is_empty()) => Ok(()),
-        _ if out.device().is_cpu() => cpu::run(inputs, out, accumulate),
         _ if inputs.is_empty() => out.zero(),
+        _ if out.device().is_cpu() => cpu::run(inputs, out, accumulate),
         None if !inputs.has_untransposed_fp8() => library::run(inputs, out, accumulate),
         _ if !hopper::takes(inputs) => portable::run(inputs, out),
         _ if accumulate => hopper::accumulate(inputs, out),

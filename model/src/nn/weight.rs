@@ -308,10 +308,8 @@ impl Weight {
     fn matrix_grad(self, ctx: Ctx, dy: &Operands, x: &Operands, groups: Option<&Groups>) -> Result<()> {
         let matrices = [self.quantized.map(|part| part.matrix), self.plain];
         for ((matrix, dy), x) in matrices.into_iter().zip(dy.each()).zip(x.each()) {
-            if let (Some(matrix), Some(dy), Some(x)) = (matrix, dy, x)
-                && let Some(dweight) = ctx.params.gradient(matrix)?
-            {
-                Gemm::weight_grad(dy, x).grouped(groups, self.output_width()).add_to(&dweight)?;
+            if let (Some(matrix), Some(dy), Some(x)) = (matrix, dy, x) {
+                ctx.params.add_to_gradient(matrix, Gemm::weight_grad(dy, x).grouped(groups, self.output_width()))?;
             }
         }
         Ok(())

@@ -2,13 +2,14 @@
 
 use std::ops::Range;
 
+use primus_rt_kernels::gemm::Gemm;
 use primus_rt_kernels::quantize::QuantizedTensor;
 use primus_rt_kernels::{Device, Tensor};
 
 use super::{FlatBuffer, ShardedParams, WeightUse, no_such_unit};
 use crate::error::Result;
 use crate::options::Fp8Recipe;
-use crate::params::ParamId;
+use crate::params::{Kind, ParamId};
 
 impl ShardedParams {
     /// The device that holds the shards.
@@ -38,7 +39,24 @@ impl ShardedParams {
         if self.is_frozen(id) {
             return Ok(None);
         }
-        id.view(self.buffer(id)?.gradients()?.unsharded()?).map(Some)
+        let whole = self.buffer(id)?.gradients()?.unsharded()?;
+        // One launch zeroes all of a unit's small parameters.
+        whole.zero_unwritten(if id.buffer.kind == Kind::Small { 0..whole.row().len() } else { id.span() })?;
+        id.view(whole.row()).map(Some)
+    }
+
+    /// Adds the result of `gemm` to the gradient of the matrix `id`, unless that is frozen. The first GEMM since the last
+    /// reduction overwrites it, which saves zeroing it and reading it back.
+    pub(crate) fn add_to_gradient(&self, id: ParamId, gemm: Gemm) -> Result<()> {
+        if self.is_frozen(id) {
+            return Ok(());
+        }
+        let whole = self.buffer(id)?.gradients()?.unsharded()?;
+        if whole.claim(id.span()) {
+            return Ok(gemm.store(&id.view(whole.row())?)?);
+        }
+        whole.zero_unwritten(id.span())?;
+        Ok(gemm.add_to(&id.view(whole.row())?)?)
     }
 
     /// Whether all the parameters in the stored tensor `id` are frozen.

@@ -15,6 +15,7 @@ mod noise;
 mod ownership;
 mod reduce_scatter;
 mod replicated;
+mod unsharded_gradients;
 
 use std::collections::BTreeMap;
 

@@ -6,6 +6,7 @@ use std::cell::OnceCell;
 use primus_rt_collectives::{Axis, Group, Mesh, Pending, Reduce};
 use primus_rt_kernels::{DType, Device, Tensor, ops};
 
+use super::unsharded_gradients::UnshardedGradients;
 use crate::error::{Error, Result};
 
 /// A flat buffer's gradients, and the collectives that are summing them.
@@ -13,7 +14,7 @@ pub(super) struct Gradients {
     shards: Group,
     replicas: Group,
     /// The unsharded gradients, which backward passes add to. Under ZeRO 2 and 3, each reduce-scatter frees them.
-    whole: OnceCell<Tensor>,
+    whole: OnceCell<UnshardedGradients>,
     /// Whether `whole` is never freed (ZeRO 1). `sum` is then a view of it.
     keeps_whole: bool,
     /// This rank's shard of the sum over the ranks.
@@ -26,11 +27,11 @@ pub(super) struct Gradients {
 
 impl Gradients {
     pub fn new(device: &Device, mesh: &Mesh, shards: &Group, shard_len: usize, keeps_whole: bool) -> Result<Self> {
-        let zeros = |len| Tensor::zeros(device, DType::F32, 1, len);
-        let whole = if keeps_whole { OnceCell::from(zeros(shard_len * shards.size())?) } else { OnceCell::new() };
+        let whole = keeps_whole.then(|| UnshardedGradients::new(device, shard_len * shards.size())).transpose()?;
+        let whole = whole.map_or_else(OnceCell::new, OnceCell::from);
         let sum = match whole.get() {
-            Some(whole) => shards.shard_of(whole)?,
-            None => zeros(shard_len)?,
+            Some(whole) => shards.shard_of(whole.row())?,
+            None => Tensor::zeros(device, DType::F32, 1, shard_len)?,
         };
         Ok(Self {
             shards: shards.clone(),
@@ -45,14 +46,14 @@ impl Gradients {
     }
 
     /// The unsharded gradients, for a backward pass to add to. They are allocated on first use.
-    pub fn unsharded(&self) -> Result<&Tensor> {
+    pub fn unsharded(&self) -> Result<&UnshardedGradients> {
         if self.closed {
             return Err(Error::Misuse("a pass ran between the step's last one and the update".into()));
         }
         if let Some(whole) = self.whole.get() {
             return Ok(whole);
         }
-        let whole = Tensor::zeros(self.sum.device(), DType::F32, 1, self.sum.len() * self.shards.size())?;
+        let whole = UnshardedGradients::new(self.sum.device(), self.sum.len() * self.shards.size())?;
         Ok(self.whole.get_or_init(|| whole))
     }
 
@@ -62,7 +63,9 @@ impl Gradients {
             return Ok(());
         }
         self.finish_reduce_scatter()?;
-        self.reduce_scatter = Some(self.shards.reduce_scatter(self.unsharded()?.clone())?);
+        let whole = self.unsharded()?;
+        whole.zero_unwritten(0..whole.row().len())?;
+        self.reduce_scatter = Some(self.shards.reduce_scatter(whole.row().clone())?);
         if !self.keeps_whole {
             self.whole.take();
         }
@@ -88,10 +91,14 @@ impl Gradients {
         finished.then_some(&self.sum).ok_or_else(|| Error::Misuse("the step's gradients are not finished".into()))
     }
 
-    /// Zeroes the gradients for the next step.
+    /// Clears the gradients for the next step.
     pub fn clear(&mut self) -> Result<()> {
         self.closed = false;
-        Ok(self.whole.get().unwrap_or(&self.sum).zero()?)
+        match self.whole.get() {
+            Some(whole) => whole.clear(),
+            None => self.sum.zero()?,
+        }
+        Ok(())
     }
 
     /// Accumulates the reduce-scatter's result. After the step's last one, it starts the all-reduce over the replicas.

@@ -37,5 +37,8 @@ fn matches_twin(t: &mut Trial, &[tokens, inputs, outputs]: &[usize; 3]) -> Resul
 
     Gemm::weight_grad(&dy.tensor, &x.tensor).add_to(&dweight.tensor)?;
     let added = grid(wide.stored(), inputs, |o, c| (0..tokens).map(|i| dy[i].get(o).unwrap_or(&0.0) * x[i][c]).sum());
-    t.check_added("dweight", &dweight, &added)
+    t.check_added("dweight", &dweight, &added)?;
+    let overwritten = t.dense_output(DType::F32, dweight.tensor.shape(), 0)?;
+    Gemm::weight_grad(&dy.tensor, &x.tensor).store(&overwritten)?;
+    t.check("dweight, stored", &overwritten, narrow, &added)
 }
