@@ -207,9 +207,21 @@ impl Stage {
     }
 
     /// The half of [`backward`](Self::backward) that computes the input's gradient, which the previous stage waits for.
-    pub fn backward_inputs(&mut self, pass: Pass, d_output: Option<Tensor>) -> Result<(Option<Tensor>, WeightPass)> {
+    ///
+    /// The head's forward has added to its weight gradient already, so the head is reduced here, and the order of its
+    /// sums does not depend on when the other half runs. `last` says that only such other halves are left.
+    pub fn backward_inputs(
+        &mut self,
+        pass: Pass,
+        d_output: Option<Tensor>,
+        last: bool,
+    ) -> Result<(Option<Tensor>, WeightPass)> {
         let mut postponed = Vec::new();
         let d_input = self.run_backward(pass, d_output, |stage, unit, recording| {
+            if unit == stage.transformer.last_unit() {
+                recording.backward(stage.ctx())?;
+                return stage.shards.reduce(unit, last);
+            }
             recording.backward_inputs(stage.ctx()).map(|steps| postponed.push((unit, steps)))
         })?;
         Ok((d_input, WeightPass(postponed)))

@@ -85,6 +85,28 @@ fn the_list_is_ranked_and_has_every_field() {
 }
 
 #[test]
+fn recompute_lowers_memory_under_every_schedule() {
+    let sizes = "model.layers=16 model.hidden_size=1024 model.vocab_size=32000 data.seq_len=8192 train.global_batch=16";
+    let layout = "--ranks 4 --no-search parallel.pp=4 train.micro_batch=1 train.precision=bf16";
+    let scratch = Scratch::with_config("data.train = 'mock'\ntrain.steps = 1");
+    for mixer in ["attention", "gdn"] {
+        for schedule in ["1f1b", "interleaved parallel.virtual_stages=2", "zero-bubble"] {
+            let [none, selective, full] = ["none", "selective", "full"].map(|recompute| {
+                let choices =
+                    format!("model.pattern=['{mixer}'] parallel.schedule={schedule} train.recompute={recompute}");
+                rows(&scratch, &format!("{sizes} {layout} {choices}"))[0]["memory_bytes"].as_f64().unwrap()
+            });
+            println!(
+                "{mixer}, {schedule}: selective takes {:.2} of {none}, and full {:.2}",
+                selective / none,
+                full / none
+            );
+            assert!(selective < 0.95 * none && full < 0.6 * none, "{mixer}, {schedule}: {none}, {selective}, {full}");
+        }
+    }
+}
+
+#[test]
 fn the_lines_to_paste_train() {
     let scratch = Scratch::with_tiny_run();
     for (ranks, fixed) in [(1, ""), (4, ""), (5, ""), (4, "parallel.schedule=interleaved parallel.pp=2")] {

@@ -128,7 +128,7 @@ impl<'a> Estimator<'a> {
 
         let stages = &pipeline.stages;
         let halves = if pipeline.splits_backward { sum.halves(&stages[stages.len() / 2]) } else { [1.0; 2] };
-        let schedule_cost = self.pipelines.schedule_cost(choice, count, halves)?;
+        let schedule_cost = self.pipelines.schedule_cost(choice, recompute, count, halves)?;
         let times: Vec<_> = stages.iter().map(|stage| sum.seconds(stage)).collect();
         let busy = || times.iter().map(|[micro_batch_s, rest_s]| micro_batches * micro_batch_s + rest_s);
         let mean = |total: f64| total / stages.len() as f64;

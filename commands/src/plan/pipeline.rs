@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 
+use primus_rt_model::Recompute;
 use primus_rt_runtime::Result;
 use primus_rt_runtime::pipeline::{self, HeldPasses};
 
@@ -48,7 +49,7 @@ pub(super) struct PipelineCache<'a> {
     input: &'a PlanInput<'a>,
     space: &'a SearchSpace<'a>,
     shapes: HashMap<[usize; 2], Rc<PipelineShape>>,
-    schedule_costs: HashMap<[usize; 5], Result<Rc<ScheduleCost>>>,
+    schedule_costs: HashMap<[usize; 6], Result<Rc<ScheduleCost>>>,
     /// The planning time spent so far, in about microseconds.
     pub effort: f64,
 }
@@ -68,6 +69,7 @@ impl<'a> PipelineCache<'a> {
     pub fn schedule_cost(
         &mut self,
         choice: LayoutChoice,
+        recompute: Recompute,
         micro_batches: usize,
         halves: [f64; 2],
     ) -> Result<Rc<ScheduleCost>> {
@@ -78,7 +80,7 @@ impl<'a> PipelineCache<'a> {
         let make = || {
             let parallel = self.space.parallel(choice);
             self.effort += 0.5 * (pp * parallel.virtual_stages * count) as f64;
-            let schedule = parallel.resolve_schedule(count)?;
+            let schedule = parallel.resolve_schedule(count, recompute)?;
             let idle = schedule.idle_share_at(ticks)?;
             Ok(Rc::new(ScheduleCost {
                 bubble: count as f64 * idle / (1.0 - idle),
@@ -86,7 +88,7 @@ impl<'a> PipelineCache<'a> {
             }))
         };
         self.schedule_costs
-            .entry([pp, choice.schedule, count, inputs as usize, weights as usize])
+            .entry([pp, choice.schedule, recompute as usize, count, inputs as usize, weights as usize])
             .or_insert_with(make)
             .clone()
     }
@@ -118,6 +120,7 @@ fn shape(input: &PlanInput, space: &SearchSpace, choice: LayoutChoice) -> Pipeli
         StageShape { counts: counts.into_iter().collect(), chunks: held.count().max(1) as f64, sends: sends as f64 }
     };
     let stages = (0..choice.layout.pp).map(stage).collect();
-    let splits_backward = parallel.resolve_schedule(choice.layout.pp).is_ok_and(|schedule| schedule.splits_backward());
+    let splits_backward =
+        parallel.resolve_schedule(choice.layout.pp, Recompute::None).is_ok_and(|schedule| schedule.splits_backward());
     PipelineShape { kinds, stages, splits_backward }
 }

@@ -121,7 +121,7 @@ impl UnitDryRun {
     }
 
     pub fn backward_inputs(&mut self, passes: Vec<Pass>) -> Result<Vec<WeightPass>> {
-        self.unwind(passes, |stage, pass, gradient| Ok(stage.backward_inputs(pass, gradient)?.1))
+        self.unwind(passes, |stage, pass, gradient| Ok(stage.backward_inputs(pass, gradient, false)?.1))
     }
 
     pub fn backward_weights(&mut self, passes: Vec<WeightPass>) -> Result<()> {

@@ -72,7 +72,7 @@ impl Rank {
         self.send(output, 1)?;
         let d_output = self.receive(batch, 1)?;
         if self.postpones {
-            let (d_input, weight_pass) = self.stage.backward_inputs(pass, d_output)?;
+            let (d_input, weight_pass) = self.stage.backward_inputs(pass, d_output, last)?;
             return self.send(d_input, -1).and_then(|()| self.stage.backward_weights(weight_pass, last));
         }
         let d_input = self.stage.backward(pass, d_output, last)?;

@@ -96,8 +96,8 @@ impl Parallel {
     }
 
     /// The pipeline schedule of a step with this many micro-batches.
-    pub fn resolve_schedule(&self, micro_batches: usize) -> Result<ResolvedSchedule> {
-        ResolvedSchedule::new(&self.schedule, &self.pipeline(), micro_batches)
+    pub fn resolve_schedule(&self, micro_batches: usize, recompute: Recompute) -> Result<ResolvedSchedule> {
+        ResolvedSchedule::new(&self.schedule, &Pipeline { recompute, ..self.pipeline() }, micro_batches)
     }
 
     /// The reasons why the schedule cannot place a model of this many `units`, or the context exchange cannot run on
@@ -140,7 +140,12 @@ impl Parallel {
     }
 
     fn pipeline(&self) -> Pipeline {
-        Pipeline { ranks: self.layout.pp, virtual_stages: self.virtual_stages, custom: self.exchange.custom.clone() }
+        Pipeline {
+            ranks: self.layout.pp,
+            virtual_stages: self.virtual_stages,
+            custom: self.exchange.custom.clone(),
+            recompute: Recompute::None,
+        }
     }
 
     /// Arranges the ranks of `mesh` in this layout. Every rank must call it.

@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use primus_rt_model::Named;
 use primus_rt_model::api::Result;
+use primus_rt_model::{Named, Recompute};
 
 use super::{Action, Pipeline, Schedule, Work};
 
@@ -16,7 +16,7 @@ pub enum ScheduleKind {
     OneForwardOneBackward,
     /// Interleaved 1F1B: a rank idles for `(p − 1)(F + B + W) / v`, given `p` micro-batches or more.
     Interleaved,
-    /// ZB-H1: a rank idles for `(p − 1)(F + B − W)`, given `p` micro-batches or more.
+    /// ZB-H1: a rank idles for `(p − 1)(F + B − W)`, given `p` micro-batches or more and no recompute.
     ZeroBubble,
 }
 
@@ -44,8 +44,8 @@ impl Schedule for ScheduleKind {
     fn actions(&self, pipeline: &Pipeline, micro_batches: usize) -> Result<Vec<Action>> {
         let of_rank = |rank| {
             let actions = alternate(rank, pipeline.ranks, pipeline.virtual_stages, micro_batches);
-            // Rank r holds r micro-batches fewer than the first, so it has room to put off as many weight passes.
-            if *self == Self::ZeroBubble && rank > 0 { defer_weights(&actions, rank) } else { actions }
+            let delay = weight_delay(rank, pipeline.recompute);
+            if *self == Self::ZeroBubble && rank > 0 { defer_weights(&actions, delay) } else { actions }
         };
         Ok((0..pipeline.ranks).flat_map(of_rank).collect())
     }
@@ -83,6 +83,18 @@ fn groups(micro_batches: usize, ranks: usize) -> Vec<Range<usize>> {
     let count = (micro_batches / ranks).max(1);
     let start = |group: usize| group * (micro_batches / count) + group.min(micro_batches % count);
     (0..count).map(|group| start(group)..start(group + 1)).collect()
+}
+
+/// How many weight passes `rank` can put off without taking more memory than the first rank.
+///
+/// It holds `rank` forward passes fewer. But a weight pass keeps each GEMM's input and output gradient, about as much as
+/// a forward pass without recompute, and recompute cannot shrink those.
+fn weight_delay(rank: usize, recompute: Recompute) -> usize {
+    match recompute {
+        Recompute::None => rank,
+        Recompute::Selective => 2 * rank / 3,
+        _ => 0,
+    }
 }
 
 /// Splits each backward pass, and runs its weight-gradient half `delay` backward passes later.

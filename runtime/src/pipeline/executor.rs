@@ -84,7 +84,7 @@ impl<'a> Executor<'a> {
             Work::Backward => self.stage.backward(self.passes.remove(&key).ok_or_else(too_soon)?, input, last)?,
             Work::BackwardInputs => {
                 let (output, rest) =
-                    self.stage.backward_inputs(self.passes.remove(&key).ok_or_else(too_soon)?, input)?;
+                    self.stage.backward_inputs(self.passes.remove(&key).ok_or_else(too_soon)?, input, last)?;
                 self.weight_passes.insert(key, rest);
                 output
             }

@@ -8,7 +8,8 @@ use crate::Result;
 /// One entry of a rank's program.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Instruction {
-    /// Runs one pass. `last` marks the chunk's last action of the step, after which its gradients can be reduced.
+    /// Runs one pass. `last` marks the chunk's last action of the step, after which its gradients can be reduced. It
+    /// also marks an input-gradient half that only weight-gradient halves follow.
     Compute { action: Action, last: bool },
     /// Starts transfers. Only the action that reads a message has to wait for it.
     P2pBatch(P2pBatch),
@@ -54,8 +55,16 @@ impl ResolvedSchedule {
 
 /// One rank's actions and exchanges, in the order of the times at which they end.
 fn merge(actions: &[Action], ends: &[u64], exchanges: BTreeMap<u64, P2pBatch>) -> Vec<Instruction> {
-    let lasts: HashMap<_, _> = actions.iter().map(|&action| (action.chunk, action)).collect();
-    let computes = actions.iter().map(|&action| Instruction::Compute { action, last: lasts[&action.chunk] == action });
+    let mut lasts = HashMap::new();
+    for &action in actions {
+        let [of_all, but_weights] = lasts.entry(action.chunk).or_insert([action; 2]);
+        *of_all = action;
+        if action.work != Work::BackwardWeights {
+            *but_weights = action;
+        }
+    }
+    let is_last = |action: Action| lasts[&action.chunk][usize::from(action.work == Work::BackwardInputs)] == action;
+    let computes = actions.iter().map(|&action| Instruction::Compute { action, last: is_last(action) });
     let exchanges = exchanges.into_iter().map(|(time, exchange)| (time, Instruction::P2pBatch(exchange)));
     let mut timed: Vec<_> = ends.iter().copied().zip(computes).chain(exchanges).collect();
     // The sort is stable, so a message is made before it is sent.

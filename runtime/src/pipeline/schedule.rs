@@ -1,5 +1,6 @@
 //! The interface of a pipeline schedule. `primus-rt` exports all that is public here.
 
+use primus_rt_model::Recompute;
 use primus_rt_model::api::{Options, Result};
 
 /// Where the chunks of a model live, and the order in which each rank works on them: `parallel.schedule`.
@@ -36,6 +37,8 @@ pub struct Pipeline {
     pub virtual_stages: usize,
     /// The config's `[custom]` table.
     pub custom: Options,
+    /// `train.recompute`, which decides how many weight passes the zero-bubble schedule has room to put off.
+    pub(crate) recompute: Recompute,
 }
 
 /// What an [`Action`] computes.

@@ -1,3 +1,4 @@
+use primus_rt_model::Recompute;
 use primus_rt_model::api::{self, bridge};
 
 use super::ScheduleKind::{Interleaved, OneForwardOneBackward, ZeroBubble};
@@ -9,7 +10,7 @@ use super::*;
 const TIMES: [[u64; 3]; 3] = [[1, 1, 1], [10, 13, 8], [4, 9, 3]];
 
 fn pipeline(ranks: usize, virtual_stages: usize) -> Pipeline {
-    Pipeline { ranks, virtual_stages, custom: bridge::no_options() }
+    Pipeline { ranks, virtual_stages, custom: bridge::no_options(), recompute: Recompute::None }
 }
 
 impl ScheduleKind {
@@ -86,6 +87,19 @@ fn each_bubble_equals_its_formula() {
             // The times are a chunk's here, which is a v-th of the rank's.
             (1..=4).for_each(|v| assert_eq!(bubble(Interleaved, v), later * (f + b + w), "{what}, {v} chunks"));
         }
+    }
+}
+
+#[test]
+fn under_recompute_zero_bubble_puts_less_off_and_still_idles_less_than_1f1b() {
+    for ((p, m), times @ [f, b, w]) in sizes().flat_map(|size| TIMES.map(|times| (size, times))) {
+        let [selective, full] = [Recompute::Selective, Recompute::Full].map(|recompute| {
+            ResolvedSchedule::new(&ZeroBubble.into(), &Pipeline { recompute, ..pipeline(p, 1) }, m).unwrap()
+        });
+        let later = p as u64 - 1;
+        assert!(bubble(&selective, times) <= bubble(&full, times), "{p} ranks, {m} micro-batches, {times:?}");
+        assert!((later * (f + b - w)..=later * (f + b)).contains(&bubble(&full, times)), "{p}, {m}, {times:?}");
+        assert!(full.held_passes().concat().iter().all(|held| held.weight_passes <= 1));
     }
 }
 

@@ -67,7 +67,7 @@ impl Workload<'_> {
 
     /// The pipeline schedule of a step, with `micro_batch` sequences per micro-batch.
     pub(crate) fn schedule(&self, micro_batch: usize) -> Result<ResolvedSchedule> {
-        self.parallel.resolve_schedule(self.sequences.div_ceil(micro_batch))
+        self.parallel.resolve_schedule(self.sequences.div_ceil(micro_batch), self.recompute)
     }
 
     /// The units of each pipeline chunk of the model.

@@ -74,7 +74,7 @@ impl<'a> Trainer<'a> {
     pub(crate) fn activations(&mut self, batch: &Batch, sequence: usize) -> Result<Vec<(Region, Vec<f32>)>> {
         let batches = self.split(batch, std::slice::from_ref(&(sequence..sequence + 1)));
         let rank = self.workload.mesh.group(Axis::Pp).rank();
-        let schedule = self.workload.parallel.resolve_schedule(self.micro_batches.len())?;
+        let schedule = self.workload.parallel.resolve_schedule(self.micro_batches.len(), self.workload.recompute)?;
         let program = schedule.of_micro_batches(|micro| micro == 0).forwards().program(rank)?;
         let mut found = Vec::new();
         Executor::new(&mut self.stage, &self.workload.mesh, &self.chunks, &batches)
