@@ -137,6 +137,6 @@ pub enum Recompute {
     /// Recomputes the GEMM inputs that come from a norm or an activation function, and the recurrent layers'
     /// convolutions and chunk states.
     Selective,
-    /// Recomputes each layer from its input.
+    /// Recomputes each layer from its input, except attention itself, whose output is kept.
     Full,
 }

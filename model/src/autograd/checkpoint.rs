@@ -3,6 +3,7 @@
 use primus_rt_kernels::Tensor;
 
 use super::ctx::Ctx;
+use super::replay::{Kept, Replay};
 use super::residual::Residual;
 use super::saved::Saved;
 use super::tape::Tape;
@@ -11,7 +12,8 @@ use crate::error::Result;
 use crate::options::Recompute;
 
 impl Tape<'_> {
-    /// Runs `forward`. Under full recompute only its input is saved, and the backward starts by running it again.
+    /// Runs `forward`. Under full recompute the backward starts by running it again, so it saves only its input, and
+    /// the results of [`Self::once`].
     pub fn checkpoint(
         &mut self,
         input: Residual,
@@ -22,11 +24,11 @@ impl Tape<'_> {
         }
         let (x, dx) = input.into_output()?;
         let (unrecorded, _) = Residual::from_input(x.clone());
-        let y = forward(&mut Tape::new(self.ctx, None), unrecorded)?.sum()?;
+        let kept = Kept::default();
+        let y = forward(&mut Tape::new(self.ctx, None).replaying(Replay::Later(kept.clone())), unrecorded)?.sum()?;
         let x = Saved::keep(x);
         let y = self.record(y, move |backward, dy| {
-            let mut tape = Tape::new(backward.ctx, Some(Recompute::None));
-            tape.is_replay = true;
+            let mut tape = Tape::new(backward.ctx, Some(Recompute::None)).replaying(Replay::Now(kept));
             let (input, dinput) = Residual::from_input(x.take(backward.ctx)?);
             forward(&mut tape, input)?.into_gradient().send(&dy)?;
             tape.finish().run(backward)?;

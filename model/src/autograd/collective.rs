@@ -34,18 +34,9 @@ pub(crate) trait Collective: 'static {
 
 /// The output of a collective that may still be running. Only [`Tape::wait`] can read it.
 #[must_use = "wait for the collective to get its output"]
-pub(crate) struct PendingVar(State);
-
-enum State {
-    Ready(Var),
-    Running { output: WaitForOutput, start_backward: StartBackward },
-}
-
-impl PendingVar {
-    /// Passes `x` through unchanged, where a group of one rank makes the collective unnecessary.
-    pub fn ready(x: Var) -> Self {
-        Self(State::Ready(x))
-    }
+pub(crate) struct PendingVar {
+    output: WaitForOutput,
+    start_backward: StartBackward,
 }
 
 impl Tape<'_> {
@@ -64,14 +55,12 @@ impl Tape<'_> {
             transpose.set(Some(collective.start_transpose(dy)?));
             Ok(())
         });
-        Ok(PendingVar(State::Running { output, start_backward }))
+        Ok(PendingVar { output, start_backward })
     }
 
     /// Makes later work on the device follow the collective, and returns its output.
     pub fn wait(&mut self, pending: PendingVar) -> Result<Var> {
-        match pending.0 {
-            State::Ready(x) => Ok(x),
-            State::Running { output, start_backward } => Ok(self.record(output()?, move |_, dy| start_backward(&dy))),
-        }
+        let PendingVar { output, start_backward } = pending;
+        Ok(self.record(output()?, move |_, dy| start_backward(&dy)))
     }
 }

@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 impl Tape<'_> {
     /// An empty tape with this one's context and policy. [`Self::join`] appends what it records.
     pub fn branch(&self) -> Self {
-        Self::new(self.ctx, self.recompute())
+        Self::new(self.ctx, self.recompute()).replaying(self.replay.clone())
     }
 
     /// Appends the steps of a [branch](Self::branch).

@@ -4,6 +4,7 @@ use primus_rt_kernels::{DType, Tensor};
 
 use super::backward::{Backward, Recording, Step};
 use super::ctx::Ctx;
+use super::replay::Replay;
 use super::var::{GradWriter, Var};
 use crate::error::Result;
 use crate::options::Recompute;
@@ -14,14 +15,13 @@ pub(crate) struct Tape<'a> {
     pub ctx: Ctx<'a>,
     /// The activation checkpointing policy. `None` in evaluation, which records nothing.
     recompute: Option<Recompute>,
-    /// Whether this is the second run of a checkpointed forward, whose result only serves to take a gradient.
-    pub(super) is_replay: bool,
     pub(super) steps: Vec<Step>,
+    pub(super) replay: Replay,
 }
 
 impl<'a> Tape<'a> {
     pub fn new(ctx: Ctx<'a>, recompute: Option<Recompute>) -> Self {
-        Self { ctx, recompute, is_replay: false, steps: Vec::new() }
+        Self { ctx, recompute, steps: Vec::new(), replay: Replay::Never }
     }
 
     pub fn finish(self) -> Recording {
@@ -40,7 +40,7 @@ impl<'a> Tape<'a> {
 
     /// Whether this forward is a replay under full recompute. Nothing then reads the value that it ends with.
     pub fn is_replay(&self) -> bool {
-        self.is_replay
+        matches!(self.replay, Replay::Now(_))
     }
 
     /// Whether the backward will compute the gradient of `id`. If not, an op saves nothing for that gradient.

@@ -32,7 +32,7 @@ impl Tape<'_> {
 
     /// Attention over `sequences` that are whole on this rank.
     pub(super) fn local_attention(&mut self, qkv: [Var; 3], op: Attention, sequences: Sequences) -> Result<Var> {
-        let out = op.forward(&values(&qkv), Span { queries: &sequences, offset: 0 })?;
+        let out = self.once(|| Ok(op.forward(&values(&qkv), Span { queries: &sequences, offset: 0 })?))?;
         Ok(self.record_attention(qkv, out, move |inputs, out, d_o, grads| {
             Ok(op.backward(inputs, Span { queries: &sequences, offset: 0 }, out, d_o, grads)?)
         }))
@@ -40,7 +40,7 @@ impl Tape<'_> {
 
     /// Attention over sequences that are spread round a `ring` of ranks.
     pub(super) fn ring_attention(&mut self, qkv: [Var; 3], ring: RingAttention) -> Result<Var> {
-        let out = ring.forward(&values(&qkv))?;
+        let out = self.once(|| ring.forward(&values(&qkv)))?;
         Ok(self.record_attention(qkv, out, move |inputs, out, d_o, grads| ring.backward(inputs, out, d_o, grads)))
     }
 

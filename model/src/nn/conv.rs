@@ -84,7 +84,7 @@ impl Tape<'_> {
 
     fn record_conv(&mut self, x: Var, gate: Option<Var>, conv: Conv, tokens: &TokenInfo) -> Result<Var> {
         let zigzag = tokens.zigzag();
-        let halo = conv.halo(self.ctx, &x.value, tokens)?.map(Saved::keep);
+        let halo = self.once(|| conv.halo(self.ctx, &x.value, tokens))?.map(Saved::keep);
         let (x, dx) = x.keep();
         let (gate, dgate) = gate.map(Var::keep).unzip();
         let call = ConvCall { conv, x, halo, gate, sequences: tokens.sequences.clone() };

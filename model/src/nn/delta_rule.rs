@@ -54,7 +54,7 @@ impl Tape<'_> {
             }
             SequenceMode::ContextParallel { zigzag, .. } => {
                 let (summaries, prepared) = op.summarize(&values, &sequences)?;
-                let states = zigzag.incoming_states(self.ctx, op, &summaries, Direction::ToLater)?;
+                let states = self.once(|| zigzag.incoming_states(self.ctx, op, &summaries, Direction::ToLater))?;
                 (op.forward_from(&values, &sequences, prepared, &states)?, Some(states))
             }
         };

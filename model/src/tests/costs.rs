@@ -1,6 +1,7 @@
 //! The bytes that a rank of each layout sends and holds, counted in dry runs.
 
-use primus_rt_collectives::{Axis, Traffic};
+use primus_rt_collectives::{Axis, Links, Traffic};
+use primus_rt_kernels::{Card, Meta};
 
 use super::layouts::{Setting, setting};
 use super::*;
@@ -75,7 +76,54 @@ fn recompute_keeps_less() {
         .map(|recompute| activations(Setting { recompute, ..setting("") }));
     println!("selective keeps {:.3} and full {:.3}", selective / none, full / none);
     assert!(selective < 0.75 * none, "{selective} of {none}");
-    assert_eq!(full, f64::from(8 * 32_768 * 1024 * 2), "one input per layer");
+    // Each layer's input, and each attention's output and LSE. The allocator rounds the small LSEs up.
+    let kept = f64::from(32_768 * (8 * 1024 * 2 + 4 * (1024 * 2 + 16 * 4)));
+    assert!((kept..1.04 * kept).contains(&full), "{full} bytes, where {kept} are kept");
+}
+
+#[test]
+fn full_recompute_neither_attends_nor_passes_states_again() {
+    let model = sized(&["gdn", "attention"], 2);
+    let [none, full] = [Recompute::None, Recompute::Full].map(|recompute| {
+        let costs = Costs::of(&model, Setting { recompute, documents: &[4096], ..setting("ring=4") }, 1);
+        [Axis::Context, Axis::Ring].map(|axis| costs.traffic(axis))
+    });
+    assert!(none == full && none.iter().all(|traffic| traffic.bytes > 0), "{none:?} and {full:?}");
+}
+
+#[test]
+fn a_ranks_recurrent_traffic_hardly_grows_with_the_ranks() {
+    for (heads, layouts) in [(32, ["ulysses=8 ring=8", "ulysses=8 ring=64"]), (1, ["ring=64", "ring=512"])] {
+        let gdn = json!({"key_heads": heads, "key_dim": 128});
+        let model = model(json!({"hidden_size": 64, "layers": 1, "pattern": ["gdn"], "gdn": gdn}));
+        let [few, many] = layouts.map(|layout| {
+            let setting = Setting { precision: DType::Bf16, documents: &[4096], ..setting(layout) };
+            let sent = (0..64).step_by(3).map(|rank| {
+                let world = Mesh::meta(setting.ranks(), rank).unwrap();
+                let (mut rank, mesh) = setting.rank(&model, &Device::meta(), &world).unwrap();
+                rank.pass(0..1, false).unwrap();
+                mesh.group(Axis::Context).traffic().bytes
+            });
+            sent.max().unwrap() as f64
+        });
+        println!("{heads} heads: {few} bytes on 64 ranks, and {many} on 512");
+        assert!(many < 1.6 * few, "{heads} heads: {few} bytes on 64 ranks, and {many} on 512");
+    }
+}
+
+#[test]
+fn ulysses_hides_part_of_its_all_to_alls_behind_attention() {
+    let model = sized(&["attention"], 1);
+    let [overlapped, blocking] = [true, false].map(|overlap| {
+        let setting = Setting { precision: DType::Bf16, documents: &[65_536], overlap, ..setting("ulysses=4") };
+        let meta = Meta::of(Card::H100);
+        let links =
+            Links { node_size: 8, nodes: 1, inside: 400e9, is_switched: true, between: 50e9, has_one_queue: false };
+        let world = Mesh::meta_timed(4, 0, links, &[Axis::Ulysses]).unwrap();
+        setting.rank(&model, &Device::Meta(meta.clone()), &world).unwrap().0.pass(0..1, false).unwrap();
+        meta.usage().waiting_s
+    });
+    assert!(overlapped < 0.6 * blocking, "{overlapped} s against {blocking} s");
 }
 
 #[test]

@@ -250,15 +250,21 @@ fn delta_runs(device: &Device, per_channel: bool) -> Result<Vec<Tensor>> {
     let sequences = Sequences::continuing(device, tokens, &(1..).take(tokens).collect::<Vec<_>>())?;
     let inputs = random.delta_inputs(&rule, tokens, per_channel)?;
     let d_o = random.bf16(tokens, 128)?;
-    let states = rule.zero_state(device, 1)?;
+    // The state after three such runs: two composed, and one more.
+    let state_after = |summary: &Tensor| {
+        let steps = Tensor::zeros(device, DType::F32, 3, summary.width())?;
+        ops::add_bias(summary, &steps)?;
+        ops::copy(&rule.compose(&steps.rows(0..2)?)?, &steps.rows(0..1)?)?;
+        rule.spread(&steps, &rule.zero_state(device, 1)?)?.rows(2..3)
+    };
     let grads = inputs.empty_like()?;
     let (summaries, prepared) = rule.summarize(&inputs, &sequences)?;
-    rule.fold(&summaries, &[0], &states)?;
+    let states = state_after(&summaries)?;
     let (o, saved) = rule.forward_from(&inputs, &sequences, prepared, &states)?;
-    rule.fold(&rule.summarize_backward(&inputs, &sequences, &saved, &d_o)?, &[0], &states)?;
-    rule.backward_from(&inputs, &sequences, &saved, &d_o, &states, &grads)?;
+    let d_states = state_after(&rule.summarize_backward(&inputs, &sequences, &saved, &d_o)?)?;
+    rule.backward_from(&inputs, &sequences, &saved, &d_o, &d_states, &grads)?;
     let DeltaInputs { q, k, v, g, beta, .. } = grads;
-    Ok(vec![summaries, states, o, q, k, v, g, beta])
+    Ok(vec![summaries, states, d_states, o, q, k, v, g, beta])
 }
 
 fn time_step(device: &Device) -> Result<Vec<Tensor>> {

@@ -15,7 +15,7 @@ use rayon::prelude::*;
 
 use self::backward::ChunkGrads;
 use self::chunk::{CHUNK, Chunk};
-pub(super) use self::summary::{fold, summarize, summarize_backward};
+pub(super) use self::summary::{compose, spread, summarize, summarize_backward};
 use self::tile::Tile;
 use super::{DeltaInputs, Shape};
 use crate::device::cpu::{Input, MatrixMut, Rows, edit, fill_rows, lanes_mut, read, sum_by, vectorized};

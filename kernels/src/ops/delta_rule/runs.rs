@@ -8,7 +8,7 @@
 use super::{DeltaInputs, DeltaRule, DeltaSaved, Shape, cpu, gpu};
 use crate::ops::Sequences;
 use crate::validate::Check;
-use crate::{Result, Tensor};
+use crate::{DType, Result, Tensor};
 
 /// The work that [`DeltaRule::summarize`] saves for [`DeltaRule::forward_from`].
 pub struct DeltaPrepared(DeltaSaved);
@@ -41,7 +41,7 @@ impl DeltaRule {
         Ok((o, DeltaSaved::new(shape, tensors)))
     }
 
-    /// Returns each sequence's backward summary `[Z | Mᵀ]`, in the form that `fold` takes. `saved` is `forward_from`'s.
+    /// Returns each sequence's backward summary `[Z | Mᵀ]`, in the form of the forward's. `saved` is `forward_from`'s.
     pub fn summarize_backward(
         &self,
         inputs: &DeltaInputs,
@@ -72,19 +72,31 @@ impl DeltaRule {
         self.any_backward(inputs, sequences, saved, d_o, Some(d_states), grads)
     }
 
-    /// Applies summaries to states: for each `first` of `order` in turn, row `first + i` of `summaries` to row i of
-    /// `states`.
-    pub fn fold(&self, summaries: &Tensor, order: &[usize], states: &Tensor) -> Result<()> {
-        let check = Check::new("delta_rule", states);
-        let shape = self.shape_without_tokens(&check, states.height())?;
-        let rows = summaries.height();
-        let inside = order.iter().all(|&first| first.saturating_add(states.height()) <= rows);
-        check
-            .sums("states", states, shape.states())?
-            .sums("summaries", summaries, [rows, shape.summaries()[1]])?
-            .that(inside, || format!("{order:?} reaches past {rows} summaries"))?;
-        let fold = if states.device().is_cpu() { cpu::fold } else { gpu::fold };
-        order.iter().try_for_each(|&first| fold(&shape, &summaries.rows(first..first + states.height())?, states))
+    /// The summary of several runs in a row. `summaries` has a row for each run, of any number of heads.
+    pub fn compose(&self, summaries: &Tensor) -> Result<Tensor> {
+        let shape = self.shape_of_heads(summaries)?;
+        let whole = Tensor::empty(summaries.device(), DType::F32, 1, summaries.width())?;
+        let compose = if summaries.device().is_cpu() { cpu::compose } else { gpu::compose };
+        compose(&shape, summaries, &whole).map(|()| whole)
+    }
+
+    /// The state that enters each of several runs in a row, given the state that enters the `first`. `summaries` is as
+    /// in [`Self::compose`].
+    pub fn spread(&self, summaries: &Tensor, first: &Tensor) -> Result<Tensor> {
+        let shape = self.shape_of_heads(summaries)?;
+        Check::new("delta_rule", summaries).sums("the first state", first, shape.states())?;
+        let entering = Tensor::empty(first.device(), DType::F32, summaries.height(), first.width())?;
+        let spread = if summaries.device().is_cpu() { cpu::spread } else { gpu::spread };
+        spread(&shape, summaries, first, &entering).map(|()| entering)
+    }
+
+    /// The shape of one sequence with as many heads as a row of `summaries` has.
+    fn shape_of_heads(&self, summaries: &Tensor) -> Result<Shape> {
+        let check = Check::new("delta_rule", summaries);
+        let one_head = Shape { key_heads: 1, value_heads: 1, ..self.shape_without_tokens(&check, 1)? };
+        let shape = Shape { value_heads: summaries.width() / one_head.summaries()[1], ..one_head };
+        check.that(!summaries.is_empty(), || "there are no summaries".into())?;
+        check.sums("summaries", summaries, [summaries.height(), shape.summaries()[1]]).map(|_| shape)
     }
 }
 

@@ -7,6 +7,7 @@ mod blockwise;
 mod placement;
 mod ring;
 mod state_passing;
+mod state_tree;
 mod ulysses;
 mod zigzag;
 

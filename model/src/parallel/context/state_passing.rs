@@ -1,18 +1,17 @@
 //! Context parallelism for recurrent layers (GDN, KDA, Mamba2) and their short convolutions.
 //!
 //! A run of tokens maps the incoming recurrent state affinely to the outgoing one. All ranks compute that map, the
-//! run's *summary*, in parallel. They all-gather the summaries, and each composes those before its own runs to get its
-//! initial states. A convolution needs only a *halo*: the last few inputs of the run before. Neither message grows
-//! with the sequence length.
+//! run's *summary*, in parallel. A prefix scan over the ranks then gives each run its initial state. A convolution
+//! needs only a *halo*: the last few inputs of the run before. Neither message grows with the sequence length.
 
 use primus_rt_collectives::Axis;
 use primus_rt_kernels::Tensor;
 use primus_rt_kernels::ops::{self, DeltaRule};
 
+use super::state_tree::StateTree;
 use super::zigzag::ZigzagLayout;
 use crate::autograd::Ctx;
 use crate::error::Result;
-use crate::parallel::row_collectives::all_gather_rows;
 
 /// The direction along the sequence: states flow to later runs, and their gradients to earlier ones.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -25,20 +24,18 @@ impl ZigzagLayout {
     /// The recurrent state, or its gradient, that enters each of this rank's runs of tokens, given their affine maps
     /// (`summaries`).
     pub fn incoming_states(self, ctx: Ctx, op: DeltaRule, summaries: &Tensor, direction: Direction) -> Result<Tensor> {
-        let all = all_gather_rows(ctx.group(Axis::Context), summaries)?.wait()?;
-        let states = op.zero_state(ctx.device, summaries.height())?;
-        let first_row = |run| {
-            let (rank, part) = self.holder(run);
-            (rank * self.parts() + part) * self.sequences
+        // Either direction's order is its own inverse.
+        let in_order = |run: usize| if direction == Direction::ToLater { run } else { self.runs() - 1 - run };
+        let tree = StateTree {
+            group: ctx.group(Axis::Context),
+            leaves: self.runs(),
+            heads: self.sequences * op.value_heads,
+            own: (0..self.parts()).map(|part| in_order(self.run_of(part))).collect(),
+            holder: &|leaf| self.holder(in_order(leaf)).0,
         };
-        for part in 0..self.parts() {
-            let order: Vec<_> = match direction {
-                Direction::ToLater => (0..self.run_of(part)).map(first_row).collect(),
-                Direction::ToEarlier => (self.run_of(part) + 1..self.runs()).rev().map(first_row).collect(),
-            };
-            op.fold(&all, &order, &self.part_of(&states, part)?)?;
-        }
-        Ok(states)
+        let by_part = |tensor: &Tensor| tensor.reshape(self.parts(), tensor.len() / self.parts());
+        let states = op.zero_state(ctx.device, summaries.height())?;
+        tree.scan(op, &by_part(summaries)?, &by_part(&states)?).map(|()| states)
     }
 
     /// Halo exchange: returns, for each of this rank's runs of tokens, the last `halo` rows of `x` in the run before.

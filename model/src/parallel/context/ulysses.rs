@@ -1,12 +1,14 @@
 //! DeepSpeed-Ulysses: an all-to-all before attention turns a share of the tokens with all heads into all the group's
 //! tokens with a share of the heads. A second all-to-all after attention turns the output back.
 
+use std::cell::Cell;
+
 use primus_rt_collectives::{Axis, Group};
 use primus_rt_kernels::Tensor;
 
 use super::zigzag::ZigzagLayout;
 use crate::autograd::{Collective, PendingVar, Tape, Var, WaitForGradient, WaitForOutput};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::parallel::head_selection::HeadSelection;
 use crate::partition::Partition;
 
@@ -30,6 +32,26 @@ impl Collective for UlyssesAllToAll {
     fn start_transpose(&self, dy: &Tensor) -> Result<WaitForGradient> {
         let wait_into = self.start_to_tokens(dy)?;
         Ok(Box::new(|dx| wait_into(&dx.open()?)))
+    }
+}
+
+/// The opposite collective, from sharded heads to sharded tokens.
+struct ToTokens {
+    all_to_all: UlyssesAllToAll,
+    /// Where the result goes. The start takes it, so that the backward does not keep it alive.
+    target: Cell<Option<Tensor>>,
+}
+
+impl Collective for ToTokens {
+    fn start(&self, x: &Tensor) -> Result<WaitForOutput> {
+        let target = self.target.take().ok_or_else(|| Error::Misuse("an all-to-all was started twice".into()))?;
+        let wait_into = self.all_to_all.start_to_tokens(x)?;
+        Ok(Box::new(move || wait_into(&target).map(|()| target)))
+    }
+
+    fn start_transpose(&self, dy: &Tensor) -> Result<WaitForGradient> {
+        let wait = self.all_to_all.start(dy)?;
+        Ok(Box::new(|dx| dx.send(wait()?)))
     }
 }
 
@@ -75,27 +97,19 @@ impl Tape<'_> {
     /// Starts the all-to-all from this rank's tokens with all `heads`, to the Ulysses group's tokens with the heads
     /// that [`Partition::heads_read`] lists.
     pub fn ulysses_to_heads(&mut self, x: Var, heads: usize, zigzag: ZigzagLayout) -> Result<PendingVar> {
-        match self.ulysses(heads, zigzag) {
-            Some(all_to_all) => self.start(x, all_to_all),
-            None => Ok(PendingVar::ready(x)),
-        }
+        self.start(x, UlyssesAllToAll { group: self.ctx.group(Axis::Ulysses).clone(), heads, zigzag })
     }
 
-    /// The all-to-all back, to this rank's tokens with all `heads`. The size of the Ulysses group must divide `heads`.
-    pub fn ulysses_to_tokens(&mut self, x: Var, heads: usize, zigzag: ZigzagLayout) -> Result<Var> {
-        let Some(all_to_all) = self.ulysses(heads, zigzag) else { return Ok(x) };
-        let y = Tensor::empty(self.ctx.device, x.value.dtype(), zigzag.rows(), x.value.width() * zigzag.ulysses.of)?;
-        let wait_into = all_to_all.start_to_tokens(&x.value)?;
-        wait_into(&y)?;
-        let dx = x.gradient;
-        Ok(self.record(y, move |_, dy| {
-            let wait = all_to_all.start(&dy)?;
-            dx.send(wait()?)
-        }))
-    }
-
-    fn ulysses(&self, heads: usize, zigzag: ZigzagLayout) -> Option<UlyssesAllToAll> {
-        let group = self.ctx.group(Axis::Ulysses);
-        (group.size() > 1).then(|| UlyssesAllToAll { group: group.clone(), heads, zigzag })
+    /// Starts the all-to-all back, to this rank's tokens with all `heads`, which it writes to `target`. The size of the
+    /// Ulysses group must divide `heads`.
+    pub fn ulysses_to_tokens(
+        &mut self,
+        x: Var,
+        heads: usize,
+        zigzag: ZigzagLayout,
+        target: Tensor,
+    ) -> Result<PendingVar> {
+        let all_to_all = UlyssesAllToAll { group: self.ctx.group(Axis::Ulysses).clone(), heads, zigzag };
+        self.start(x, ToTokens { all_to_all, target: Cell::new(Some(target)) })
     }
 }

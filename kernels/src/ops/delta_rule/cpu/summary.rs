@@ -3,7 +3,7 @@
 
 use super::chunk::Chunk;
 use super::{Call, Head, Tile, store_transposed};
-use crate::device::cpu::{Input, Matrix, MatrixMut, Update, fill_rows, matmul, read, vectorized};
+use crate::device::cpu::{Input, Matrix, MatrixMut, Update, edit, fill_rows, matmul, read, vectorized};
 use crate::ops::delta_rule::{DeltaInputs, Shape};
 use crate::{DType, Result, Tensor};
 
@@ -39,20 +39,44 @@ pub(in crate::ops::delta_rule) fn summarize_backward(
     gather(shape, inputs, summaries)
 }
 
-pub(in crate::ops::delta_rule) fn fold(shape: &Shape, summaries: &Tensor, states: &Tensor) -> Result<()> {
+pub(in crate::ops::delta_rule) fn compose(shape: &Shape, summaries: &Tensor, whole: &Tensor) -> Result<()> {
+    let runs = summaries.height();
     let summaries = read(summaries)?;
-    let key_dim = shape.key_dim;
-    let state_len = shape.value_dim * shape.key_dim;
-    fill_rows([states], |sequence, [states]| {
-        let heads = summaries.row(sequence).chunks(state_len + key_dim * key_dim);
-        for (state, summary) in states.chunks_mut(state_len).zip(heads) {
-            let before = state.to_vec();
-            let (written, kept) = summary.split_at(state_len);
-            state.copy_from_slice(written);
-            let [before, kept] = [&before, kept].map(|values| Matrix::dense(values, key_dim).plain());
-            matmul(MatrixMut::dense(state, key_dim), Update::Add, before, kept);
+    fill_rows([whole], |_, [whole]| {
+        whole.copy_from_slice(summaries.row(0));
+        (1..runs).for_each(|run| fold(shape, summaries.row(run), whole));
+    })
+}
+
+pub(in crate::ops::delta_rule) fn spread(
+    shape: &Shape,
+    summaries: &Tensor,
+    first: &Tensor,
+    entering: &Tensor,
+) -> Result<()> {
+    let mut states = first.to_f32()?;
+    let summaries = read(summaries)?;
+    edit([entering], |[mut entering]| {
+        for run in 0..entering.shape()[0] {
+            entering.row(run).copy_from_slice(&states);
+            fold(shape, summaries.row(run), &mut states);
         }
     })
+}
+
+/// Applies each head's summary to its state, or to an earlier summary, whose `M` has nothing added.
+fn fold(shape: &Shape, summaries: &[f32], states: &mut [f32]) {
+    let key_dim = shape.key_dim;
+    let written_len = shape.value_dim * key_dim;
+    let heads = states.chunks_mut(states.len() / shape.value_heads);
+    for (state, summary) in heads.zip(summaries.chunks(written_len + key_dim * key_dim)) {
+        let before = state.to_vec();
+        let (written, kept) = summary.split_at(written_len);
+        state.fill(0.0);
+        state[..written_len].copy_from_slice(written);
+        let [before, kept] = [&before, kept].map(|values| Matrix::dense(values, key_dim).plain());
+        matmul(MatrixMut::dense(state, key_dim), Update::Add, before, kept);
+    }
 }
 
 fn gather(shape: &Shape, inputs: &DeltaInputs, heads: Vec<Option<Tile>>) -> Result<Tensor> {

@@ -86,9 +86,15 @@ pub(super) fn backward(
     call.launch_grads(d_o, [writes, states, dstates], grads)
 }
 
-pub(super) fn fold(shape: &Shape, summaries: &Tensor, states: &Tensor) -> Result<()> {
-    let (plan, fold) = shape.fold(summaries.device().limits(), shape.value_dim, 1, Pass::Forward);
-    plan.launch(states.device(), arguments![fold, summaries, states, NONE, states])
+pub(super) fn compose(shape: &Shape, summaries: &Tensor, whole: &Tensor) -> Result<()> {
+    let columns = shape.value_dim + shape.key_dim;
+    let (plan, fold) = shape.fold(whole.device().limits(), columns, summaries.height(), Pass::Forward);
+    plan.launch(whole.device(), arguments![fold, summaries, NONE, NONE, whole])
+}
+
+pub(super) fn spread(shape: &Shape, summaries: &Tensor, first: &Tensor, entering: &Tensor) -> Result<()> {
+    let (plan, fold) = shape.fold(first.device().limits(), shape.value_dim, summaries.height(), Pass::Forward);
+    plan.launch(first.device(), arguments![fold, summaries, first, entering, NONE])
 }
 
 /// A call's inputs, and what `delta_prepare` made of them.

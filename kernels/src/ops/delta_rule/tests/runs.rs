@@ -1,7 +1,7 @@
 //! Sequences cut into runs, as context parallelism cuts them.
 
 use super::{Case, Checked, Keys, LONG, Layer, MAMBA2, MIXED, NONE, SLIGHT, USUAL};
-use crate::ops::{DeltaInputs, Sequences};
+use crate::ops::{DeltaInputs, DeltaRule, Sequences};
 use crate::testing::{Trial, on_every_device, stretch};
 use crate::{DType, Device, Result, Tensor, ops};
 
@@ -60,27 +60,23 @@ fn runs_match_the_whole(t: &mut Trial, (case, cuts): &(Case, &[usize])) -> Resul
         summaries.push(summary);
     }
 
-    let firsts: Vec<_> = (0..runs.len()).map(|run| run * count).collect();
-    let summaries = stack(&summaries)?;
-    let states = rule.zero_state(&device, count)?;
+    let zero = rule.zero_state(&device, count)?;
     let mut outputs = Vec::new();
     let mut saved = Vec::new();
     let mut d_summaries = Vec::new();
-    for (((inputs, sequences, d_o), prepared), &first) in runs.iter().zip(prepared).zip(&firsts) {
+    for (run, ((inputs, sequences, d_o), prepared)) in runs.iter().zip(prepared).enumerate() {
+        let states = state_after(rule, summaries[..run].iter(), &zero)?;
         let (o, own) = rule.forward_from(inputs, sequences, prepared, &states)?;
-        rule.fold(&summaries, &[first], &states)?;
         d_summaries.push(rule.summarize_backward(inputs, sequences, &own, d_o)?);
         outputs.push(o);
         saved.push(own);
     }
 
-    let d_summaries = stack(&d_summaries)?;
     let mut grads = Vec::new();
     let skip = whole.inputs.empty_like()?.skip;
     for (run, ((inputs, sequences, d_o), saved)) in runs.iter().zip(&saved).enumerate() {
-        let d_states = rule.zero_state(&device, count)?;
+        let d_states = state_after(rule, d_summaries[run + 1..].iter().rev(), &zero)?;
         let own = DeltaInputs { skip: skip.clone(), ..inputs.empty_like()? };
-        rule.fold(&d_summaries, &firsts[run + 1..].iter().rev().copied().collect::<Vec<_>>(), &d_states)?;
         rule.backward_from(inputs, sequences, saved, d_o, &d_states, &own)?;
         grads.push(tensors(&own).map(Tensor::clone));
     }
@@ -89,16 +85,26 @@ fn runs_match_the_whole(t: &mut Trial, (case, cuts): &(Case, &[usize])) -> Resul
     whole.check(t, case, &join(outputs.iter(), count)?, &grads)
 }
 
+/// The state after the runs with these `summaries`: all but the last are composed, and the result is spread.
+fn state_after<'a>(rule: DeltaRule, summaries: impl Iterator<Item = &'a Tensor>, zero: &Tensor) -> Result<Tensor> {
+    let mut rows = summaries.map(|summary| summary.reshape(1, summary.len())).collect::<Result<Vec<_>>>()?;
+    let Some(last) = rows.pop() else { return Ok(zero.clone()) };
+    let composed = (!rows.is_empty()).then(|| rule.compose(&stack(&rows)?)).transpose()?;
+    let steps = stack(&Vec::from_iter(composed.into_iter().chain([last.clone(), last])))?;
+    let entering = rule.spread(&steps, &zero.reshape(1, zero.len())?)?;
+    entering.rows(steps.height() - 1..steps.height())?.reshape(zero.height(), zero.width())
+}
+
 #[test]
-fn fold_refuses_rows_that_do_not_exist() -> Result<()> {
+fn summaries_that_are_not_whole_heads_are_refused() -> Result<()> {
     let rule = USUAL.rule();
     let device = Device::cpu();
-    let states = rule.zero_state(&device, 2)?;
-    let summaries = Tensor::zeros(&device, DType::F32, 3, 2 * states.width())?;
-    rule.fold(&summaries, &[1], &states)?;
-    for first in [2, usize::MAX] {
-        assert!(rule.fold(&summaries, &[first], &states).unwrap_err().to_string().contains("past 3 summaries"));
-    }
+    let state = rule.zero_state(&device, 1)?;
+    let zeros = |rows, columns| Tensor::zeros(&device, DType::F32, rows, columns);
+    rule.spread(&zeros(3, 2 * state.width())?, &state)?;
+    assert!(rule.compose(&zeros(3, 2 * state.width() + 8)?).is_err());
+    assert!(rule.compose(&zeros(0, 2 * state.width())?).is_err());
+    assert!(rule.spread(&zeros(3, 4 * state.width())?, &state).is_err());
     Ok(())
 }
 
