@@ -162,6 +162,25 @@ fn balanced_experts_on_two_gpu_ranks_match_the_cpu() {
     assert_close("aux_loss", &got.1, &want.1, 0.1);
 }
 
+/// A rank has tokens for four chunks. The second layer's routes can differ by rounding, so the bounds are loose.
+#[test]
+#[ignore = "needs a GPU, NCCL and mpirun"]
+fn gpu_chunks_cross_uneven_nodes_and_no_delay_changes_a_bit() {
+    let base = Setup::new("gpu dp=4 steps=2 global_batch=16 micro_batch=4 data.seq_len=256 data.train=mock");
+    check_all(&["precision=bf16", "precision=fp8 recompute=full"], 2, |words| {
+        let want = base.and(words).train(&scratch());
+        let spread = base.and(words).and("ep=4 ranks_per_node=3");
+        let got = spread.train(&scratch());
+        let error = median(&got.gradient_errors(&want));
+        println!("{words}: the median gradient is off by {error:.4}");
+        assert!(error < 0.1, "{words}: {error}");
+        assert_close(words, &got.losses, &want.losses, 0.02);
+        for change in ["overlap=false", "PRIMUS_RT_DELAY=communication", "PRIMUS_RT_DELAY=compute"] {
+            assert!(spread.and(change).train(&scratch()) == got, "{words} {change}");
+        }
+    });
+}
+
 /// Each token takes all experts, so that there is no choice for rounding to change.
 #[test]
 #[ignore = "needs a GPU, NCCL and mpirun"]

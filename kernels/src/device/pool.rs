@@ -210,6 +210,23 @@ mod tests {
     }
 
     #[test]
+    #[ignore = "needs a GPU"]
+    fn a_gpu_that_is_defragmented_holds_little_more_than_its_largest_tensors() -> crate::Result<()> {
+        let device = crate::Device::gpu(0)?;
+        let before = device.peak_memory();
+        for step in 0..3000 {
+            let zeros = || crate::Tensor::zeros(&device, crate::DType::I32, 1000 + step, 1024);
+            let [first, second] = [zeros()?, zeros()?];
+            assert_eq!(second.rows(0..1)?.download_i32()?.wait()?, [0; 1024]);
+            drop((first, second));
+            device.defragment()?;
+        }
+        let needed = 2 * 4000 * 4096;
+        assert!(device.peak_memory() - before < 2 * needed, "{} bytes", device.peak_memory());
+        Ok(())
+    }
+
+    #[test]
     fn draining_releases_only_wholly_free_slabs_and_keeps_the_peak() {
         let mut pool = Pool::default();
         let [freed, cut] = [take(&mut pool, 2048), take(&mut pool, 1024)];

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use primus_rt_collectives::{Axis, Traffic};
+use primus_rt_collectives::{Axis, Links, Traffic};
+use primus_rt_kernels::{Card, Meta};
 
 use super::experts::{BIAS, with_experts};
 use super::layouts::{Setting, check_balanced, setting};
@@ -121,4 +122,23 @@ fn no_skew_takes_more_memory_than_dry_runs_allow_for() {
     // Every token takes experts 0 and 1 here too, but each rank holds them.
     let alone = pass(&model, Setting { documents: &[8; 256], ..self::setting("") }, &bias, one_each)[0].bytes;
     assert!(skewed < 2 * alone, "{skewed} bytes against {alone} at an even load");
+}
+
+#[test]
+fn deepseek_v3_in_fp8_sends_at_most_230_kb_of_a_token_out_of_its_node() -> Result<()> {
+    let model = model(json!({
+        "hidden_size": 7168, "layers": 1, "pattern": ["attention"], "attention": {"heads": 56},
+        "moe": {"experts": 256, "top_k": 8, "size": 2048, "router": "sigmoid", "groups": 8, "top_groups": 4},
+    }));
+    let links = Links { node_size: 8, nodes: 8, inside: 450e9, is_switched: true, between: 50e9, has_one_queue: false };
+    let device = Device::Meta(Meta::of(Card::H100).routing_evenly());
+    let setting = setting("dp=64 ep=64 ranks_per_node=8");
+    let fp8 = Some(Fp8Recipe::Delayed);
+    let setting = Setting { precision: DType::Bf16, fp8, recompute: Recompute::Full, documents: &[4096], ..setting };
+    let (mut rank, mesh) = setting.rank(&model, &device, &Mesh::meta_timed(64, 11, links, Axis::ALL)?)?;
+    rank.pass(0..1, true)?;
+    // A token reaches 3.2 other nodes. It goes there three times as 7 KB, and returns twice as 14 KB.
+    let bytes = mesh.group(Axis::Ep).traffic().network_bytes / 4096;
+    assert!((155_000..=165_000).contains(&bytes), "{bytes}");
+    Ok(())
 }

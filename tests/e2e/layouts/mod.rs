@@ -82,7 +82,8 @@ fn expert_parallelism_alone_matches_the_moe_fixtures() {
         expert_degrees(fixture).iter().map(move |ep| {
             // Three ranks cannot share a batch of four, but they can share each sequence.
             let words = format!("{}={ep} ep={ep}", if 4 % ep == 0 { "dp" } else { "ring" });
-            (fixture, Setup::new(&words).and(if fixture.packed { Setup::STRICT } else { "" }))
+            let on_two_nodes = format!("ranks_per_node={} {}", ep - 1, Setup::STRICT);
+            (fixture, Setup::new(&words).and(if fixture.packed { &on_two_nodes } else { "" }))
         })
     };
     check(&Vec::from_iter(moe_fixtures().flat_map(setups)));
