@@ -21,6 +21,7 @@ pub use device::gpu::{Event, Gpu, Library, SelfCheckStamp, Stream, Vendor};
 pub use device::host_snapshot::{Fence, HostSnapshot};
 pub use device::meta::{Card, Meta, Usage};
 pub use device::nvtx_range::NvtxRange;
+pub use device::spare_sms::SpareSms;
 pub use device::tensor::Tensor;
 pub use device::timeline::{Interval, KernelTime};
 pub use device::transfer::Download;

@@ -12,6 +12,7 @@ mod precision;
 mod rank;
 mod rounded_experts;
 mod sublayers;
+mod tensor_overlap;
 
 use primus_rt_collectives::{Mesh, run_threads, run_threads_strict};
 use primus_rt_kernels::{DType, Device, Tensor};

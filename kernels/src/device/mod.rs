@@ -8,6 +8,7 @@ pub(crate) mod host_snapshot;
 pub(crate) mod meta;
 pub(crate) mod nvtx_range;
 mod pool;
+pub(crate) mod spare_sms;
 mod storage;
 pub(crate) mod tensor;
 pub(crate) mod timeline;

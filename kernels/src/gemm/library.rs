@@ -28,7 +28,11 @@ fn matmul(inputs: &Inputs, out: &Tensor, accumulate: bool) -> Result<()> {
         kernel: GemmKernel::Library,
         fp8: inputs.is_fp8(),
         // A result is made of whole tiles.
-        flops: 2.0 * inputs.k as f64 * inputs.m.next_multiple_of(64) as f64 * inputs.n.next_multiple_of(64) as f64,
+        flops: 2.0
+            * device.gemm_slowdown()
+            * inputs.k as f64
+            * inputs.m.next_multiple_of(64) as f64
+            * inputs.n.next_multiple_of(64) as f64,
         read: inputs.bytes() + if accumulate { out.bytes() } else { 0 },
         written: out.bytes(),
     });

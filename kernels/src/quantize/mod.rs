@@ -2,6 +2,7 @@
 
 mod cpu;
 mod element;
+mod gathered;
 mod gpu;
 mod matrix;
 mod messages;
@@ -13,6 +14,7 @@ mod tensor;
 #[cfg(test)]
 mod tests;
 
+pub use self::gathered::Fp8Rows;
 pub(crate) use self::gpu::{FP8_HEADER, fp8_defines};
 pub(crate) use self::matrix::{Encoding, Fp8Matrix};
 pub use self::packing::{MatrixShard, Packing, Sharing};

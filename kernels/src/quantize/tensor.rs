@@ -18,7 +18,7 @@ pub struct QuantizedTensor {
     reads_source: bool,
     /// Whether the source holds FP8 values already.
     is_rounded: bool,
-    /// The packing, if the row-wise copy is an all-gathered FP8 weight. The other copies are then made from that.
+    /// The packing, if the row-wise copy is all-gathered FP8. The other copies are then made from that.
     packing: Option<Packing>,
 }
 
@@ -35,7 +35,7 @@ impl QuantizedTensor {
         Self { is_rounded: true, ..Self::new(x, quantizer) }
     }
 
-    /// Wraps an all-gathered FP8 weight that has one scale.
+    /// Wraps an all-gathered FP8 matrix that has one scale.
     pub(super) fn of_packed(packing: Packing, rowwise: Fp8Matrix) -> Self {
         Self { packing: Some(packing), ..Self::of_copies(packing.shape, [Some(rowwise), None]) }
     }
@@ -102,8 +102,17 @@ impl QuantizedTensor {
 
     /// Drops the copy that a weight-gradient GEMM does not read.
     pub fn for_weight_grad(mut self) -> Self {
-        self.copies[usize::from(!self.needs_transpose)] = None;
+        // A gathered matrix's transposed copy is made from its row-wise one.
+        if self.packing.is_none() {
+            self.copies[usize::from(!self.needs_transpose)] = None;
+        }
         self
+    }
+
+    /// Writes the row-wise or the `transposed` copy now, for several dense GEMMs to read.
+    pub fn with_copy(mut self, transposed: bool) -> Result<Self> {
+        self.copies[usize::from(transposed)] = Some(self.copy(transposed)?);
+        Ok(self)
     }
 
     /// The shape of the source.

@@ -11,6 +11,7 @@ mod checkpoint;
 mod collective;
 mod ctx;
 mod custom;
+mod prefetch;
 mod replay;
 mod residual;
 mod saved;

@@ -4,6 +4,7 @@ use primus_rt_kernels::{DType, Tensor};
 
 use super::backward::{Backward, Recording, Step};
 use super::ctx::Ctx;
+use super::prefetch::Prefetches;
 use super::replay::Replay;
 use super::var::{GradWriter, Var};
 use crate::error::Result;
@@ -17,11 +18,12 @@ pub(crate) struct Tape<'a> {
     recompute: Option<Recompute>,
     pub(super) steps: Vec<Step>,
     pub(super) replay: Replay,
+    pub(super) prefetches: Prefetches,
 }
 
 impl<'a> Tape<'a> {
     pub fn new(ctx: Ctx<'a>, recompute: Option<Recompute>) -> Self {
-        Self { ctx, recompute, steps: Vec::new(), replay: Replay::Never }
+        Self { ctx, recompute, steps: Vec::new(), prefetches: Prefetches::default(), replay: Replay::Never }
     }
 
     pub fn finish(self) -> Recording {

@@ -112,6 +112,11 @@ impl GradWriter {
         (Self { slot: Rc::clone(&slot), columns: 0..shape[1] }, GradReader(slot))
     }
 
+    /// The dtype and the shape of the gradient, and so of its variable.
+    pub fn dtype_and_shape(&self) -> (DType, [usize; 2]) {
+        (self.slot.dtype, [self.slot.shape[0], self.columns.len()])
+    }
+
     /// Returns an uninitialized tensor, which the caller must overwrite with the gradient.
     pub fn open(self) -> Result<Tensor> {
         let GradSlot { device, dtype, shape: [rows, columns], tensor, .. } = &*self.slot;

@@ -8,6 +8,7 @@ use crate::autograd::Tape;
 use crate::error::Result;
 use crate::options::Recompute;
 use crate::params::{Declare, Dim, ParamId};
+use crate::zero::WeightUse;
 
 /// The LM head: the linear layer from the hidden state to the logits.
 #[derive(Clone, Copy)]
@@ -67,6 +68,7 @@ impl Tape<'_> {
     pub fn logits(&self, x: &Tensor, head: Head) -> Result<Vec<f32>> {
         let Head { weight, vocab, .. } = head;
         let input = weight.input(self.ctx, x.clone(), false)?;
-        Ok(weight.forward(self.ctx, &input, None, None, x.dtype())?.columns(0..vocab.size())?.to_f32()?)
+        let matrix = weight.matrix(self.ctx, WeightUse::Forward)?;
+        Ok(weight.forward(self.ctx, &input, &matrix, None, None, x.dtype())?.columns(0..vocab.size())?.to_f32()?)
     }
 }

@@ -1,13 +1,16 @@
 //! Linear layers: column-parallel, row-parallel and local.
 
-use primus_rt_kernels::{Tensor, ops};
+use primus_rt_kernels::Tensor;
+use primus_rt_kernels::ops::{self, COLLECTIVE_SMS};
 
+use super::arriving::{Arriving, Role, SharedMatrix};
 use super::linear_input::LinearInput;
 use super::weight::Weight;
 use crate::autograd::{Ctx, Tape, Var};
 use crate::error::Result;
-use crate::parallel::SequenceParallel;
+use crate::parallel::{PendingRows, TokenLayout};
 use crate::params::{Declare, Dim, ParamId, Parts};
+use crate::zero::WeightUse;
 
 /// `y = x weightᵀ + bias`.
 #[derive(Clone, Copy)]
@@ -42,48 +45,72 @@ impl Linear {
 impl Tape<'_> {
     /// A column-parallel linear: all-gathers the tensor-parallel ranks' tokens, and computes this rank's channels.
     pub fn column_linear(&mut self, x: impl Into<LinearInput>, linear: Linear) -> Result<Var> {
-        self.record_linear(x.into(), linear, self.sequence_parallel())
+        let parallel = self.sequence_parallel();
+        self.record_linear(x.into(), linear, [parallel.sharded(), parallel.gathered()])
     }
 
     /// A linear inside a sublayer, which needs no communication.
     pub fn linear(&mut self, x: Var, linear: Linear) -> Result<Var> {
-        self.record_linear(x.into(), linear, SequenceParallel::NONE)
+        self.record_linear(x.into(), linear, [TokenLayout::Local, TokenLayout::Local])
     }
 
     /// A row-parallel linear: multiplies this rank's channels, and reduce-scatters the result to this rank's tokens.
     pub fn row_linear(&mut self, x: Var, linear: Linear) -> Result<Var> {
-        self.row_parallel(linear, |t, linear| t.linear(x, linear))
+        let parallel = self.sequence_parallel();
+        self.record_linear(x.into(), linear, [parallel.gathered(), parallel.sharded()])
     }
 
-    /// Reduce-scatters the partial sum that `partial` computes with `linear`, and only then adds the layer's bias.
-    pub(super) fn row_parallel(
-        &mut self,
-        linear: Linear,
-        partial: impl FnOnce(&mut Self, Linear) -> Result<Var>,
-    ) -> Result<Var> {
-        if !self.sequence_parallel().is_sharded() {
-            return partial(self, linear);
+    fn record_linear(&mut self, x: LinearInput, linear: Linear, [input, output]: [TokenLayout; 2]) -> Result<Var> {
+        let ctx = self.ctx;
+        let weight = linear.weight;
+        let (chunks, dx) = self.matmul_inputs(x, weight, &input, None)?;
+        let spare_sms = if chunks.len() > 1 { COLLECTIVE_SMS } else { 0 };
+        let _spare = ctx.device.leave_sms(spare_sms);
+        let mut matrix = SharedMatrix::new(weight, WeightUse::Forward, chunks.len());
+        let mut matmuls = Vec::new();
+        let mut outputs = Vec::new();
+        for (x, matmul) in chunks {
+            let matrix = matrix.get(ctx)?;
+            outputs.push(output.write(matmul.forward(
+                ctx,
+                &x.wait(ctx)?,
+                &matrix,
+                linear.bias_of_chunks(&output),
+            )?)?);
+            matmuls.push(matmul);
         }
-        let partial = partial(self, Linear { bias: None, ..linear })?;
-        let y = self.reduce_scatter_tp(partial)?;
-        let Some(bias) = linear.bias else { return Ok(y) };
-        // In place, which is safe because a reduce-scatter saves nothing for its backward.
-        ops::add_bias(&self.ctx.params.weight(bias)?, &biased_columns(bias, &y.value)?)?;
-        Ok(self.record(y.value, move |backward, dy| {
-            bias_grad(backward.ctx, linear.bias, &dy)?;
-            y.gradient.send(dy)
+        let y = linear.join(ctx, outputs, &output)?;
+
+        let prefetches = self.take_prefetches(output.is_sharded());
+        Ok(self.record(y, move |backward, dy| {
+            let ctx = backward.ctx;
+            let _spare = ctx.device.leave_sms(spare_sms);
+            bias_grad(ctx, linear.bias, &dy)?;
+            let chunks = Arriving::start(ctx, dy, &output, weight, Role::OutputGradient)?;
+            prefetches.start(backward)?;
+            let mut matrix = SharedMatrix::new(weight, WeightUse::Backward, chunks.len());
+            let mut gradients = Vec::new();
+            for (dy, matmul) in chunks.into_iter().zip(matmuls) {
+                gradients.push(matmul.backward(backward, dy.wait(ctx)?, &mut matrix, &input)?);
+            }
+            dx.send(input.join(gradients)?)
         }))
     }
+}
 
-    fn record_linear(&mut self, x: LinearInput, linear: Linear, sharding: SequenceParallel) -> Result<Var> {
-        let Linear { weight, bias } = linear;
-        let (x, matmul, dx) = self.matmul_input(x, weight, sharding, None)?;
-        let y = matmul.forward(self.ctx, &x, bias)?;
-        Ok(self.record(y, move |backward, dy| {
-            bias_grad(backward.ctx, bias, &dy)?;
-            let dy = weight.output_gradient(backward.ctx, dy)?;
-            dx.send(matmul.backward(backward, dy)?)
-        }))
+impl Linear {
+    /// The bias for each chunk's GEMM. A partial sum gets none: [`Self::join`] adds it after the reduce-scatter.
+    pub(super) fn bias_of_chunks(self, output: &TokenLayout) -> Option<ParamId> {
+        self.bias.filter(|_| !output.is_sharded())
+    }
+
+    /// The layer's output, from the `chunks` that were written in the layout `output`.
+    pub(super) fn join(self, ctx: Ctx, chunks: Vec<PendingRows>, output: &TokenLayout) -> Result<Tensor> {
+        let y = output.join(chunks)?;
+        if let Some(bias) = self.bias.filter(|_| output.is_sharded()) {
+            ops::add_bias(&ctx.params.weight(bias)?, &biased_columns(bias, &y)?)?;
+        }
+        Ok(y)
     }
 }
 

@@ -1,24 +1,25 @@
-//! The matmul of a linear layer: what its forward saves, and how its backward overlaps GEMMs with communication.
+//! The matmul of a linear layer on one chunk of tokens: what its forward saves, and the order of its backward.
+
+use std::rc::Rc;
 
 use primus_rt_kernels::ops::Groups;
 use primus_rt_kernels::{DType, Tensor};
 
+use super::arriving::{Arriving, Role, SavedChunks, SharedMatrix};
 use super::linear_input::LinearInput;
 use super::operands::Operands;
 use super::weight::Weight;
 use crate::autograd::{Backward, Ctx, GradWriter, Saved, Tape};
 use crate::error::Result;
 use crate::options::Recompute;
-use crate::parallel::SequenceParallel;
+use crate::parallel::{PendingRows, TokenLayout};
 use crate::params::ParamId;
-use crate::zero::WeightUse;
 
 /// One use of a weight, with the state that its backward needs.
 pub(super) struct Matmul {
     weight: Weight,
     /// The input, which only the weight gradient needs. `None` if the weight is frozen.
     input: Option<SavedInput>,
-    sharding: SequenceParallel,
     /// Each expert's rows, if the weight stacks experts.
     groups: Option<Groups>,
     dtype: DType,
@@ -28,125 +29,136 @@ pub(super) struct Matmul {
 enum SavedInput {
     /// As the weight-gradient GEMM reads it: an FP8 copy, the source from which to quantize one, or the tensor.
     Operands(Box<Saved<Operands>>),
-    /// This rank's tokens, unquantized. Under sequence parallelism the backward all-gathers them again.
-    Rows(Saved),
+    /// As this rank's tokens, of which the backward all-gathers this chunk again.
+    Sharded(Rc<SavedChunks>, usize),
 }
 
-/// Waits for the all-gather of a saved input, and returns the input as a GEMM operand.
-type WaitForInput = Box<dyn FnOnce(Ctx) -> Result<Operands>>;
-
 impl Tape<'_> {
-    /// All-gathers `x` over `sharding` as an operand for `weight`, and saves it. The caller runs the forward GEMM and
+    /// Starts reading each chunk of `x` as an operand for `weight`, and saves `x`. The caller runs the forward GEMMs and
     /// records the backward.
-    pub(super) fn matmul_input(
-        &self,
+    pub(super) fn matmul_inputs(
+        &mut self,
         x: LinearInput,
         weight: Weight,
-        sharding: SequenceParallel,
+        layout: &TokenLayout,
         groups: Option<&Groups>,
-    ) -> Result<(Operands, Matmul, GradWriter)> {
+    ) -> Result<(Vec<(Arriving, Matmul)>, GradWriter)> {
         let ctx = self.ctx;
         let is_trained = weight.is_trained(self);
+        let records_amax = self.is_recording();
         let saving_operands = |x: Operands, dtype, dx| {
-            let matmul =
-                Matmul::saving_operands(self, Saved::keep(weight.for_weight_grad(x.clone())), weight, groups, dtype);
-            (x, matmul, dx)
+            let matmul = Matmul::new(self, Saved::keep(weight.for_weight_grad(x.clone())), weight, groups, dtype);
+            (vec![(Arriving::Ready(x), matmul)], dx)
         };
         let x = match x {
             // The backward quantizes the op's output again under selective recompute, and where FP8 is simulated.
-            LinearInput::Deferred(op) if weight.fuses_input(&sharding) => {
-                let x = weight.input_of(ctx, op.source, self.is_recording())?;
+            LinearInput::Deferred(op) if weight.is_all_fp8() && matches!(layout, TokenLayout::Local) => {
+                let x = weight.input_of(ctx, op.source, records_amax)?;
                 let x = if is_trained && self.recompute() == Some(Recompute::None) { x.written_if_free()? } else { x };
                 return Ok(saving_operands(x, op.dtype, op.gradient));
             }
             other => other.into_var(ctx)?,
         };
         let dtype = x.value.dtype();
-        let all = weight.input(ctx, sharding.all_gather(&x.value)?.wait()?, self.is_recording())?;
-        if is_trained && all.is_compact() && !sharding.is_sharded() && !x.is_recomputable() {
-            return Ok(saving_operands(all.written()?, dtype, x.gradient));
+        if is_trained && !layout.is_sharded() && layout.heights(&x.value).len() == 1 && !x.is_recomputable() {
+            let all = weight.input(ctx, x.value.clone(), records_amax)?;
+            if all.is_compact() {
+                return Ok(saving_operands(all.written()?, dtype, x.gradient));
+            }
         }
+        let arriving = Arriving::start(ctx, x.value.clone(), layout, weight, Role::Input { records_amax })?;
         let (x, dx) = x.save();
-        let input = is_trained.then_some(SavedInput::Rows(x));
-        Ok((all, Matmul { weight, input, sharding, groups: groups.cloned(), dtype }, dx))
+        let saved = Rc::new(SavedChunks::new(x, layout, weight));
+        if is_trained && layout.is_sharded() {
+            let saved = Rc::clone(&saved);
+            self.prefetch_for_weight_grad(move |ctx| saved.prefetch(ctx));
+        }
+        let with_matmul = |(chunk, x)| {
+            let saved = Rc::clone(&saved);
+            let input = match layout {
+                TokenLayout::Sharded(_) => SavedInput::Sharded(saved, chunk),
+                _ => SavedInput::Operands(Box::new(Saved::recompute(move |ctx| saved.take(ctx, chunk)))),
+            };
+            (x, Matmul { weight, input: is_trained.then_some(input), groups: groups.cloned(), dtype })
+        };
+        Ok((arriving.into_iter().enumerate().map(with_matmul).collect(), dx))
     }
 }
 
 impl Matmul {
-    /// The matmul of an input that is not sharded, and that is saved as `x`.
-    pub fn saving_operands(
-        t: &Tape,
-        x: Saved<Operands>,
-        weight: Weight,
-        groups: Option<&Groups>,
-        dtype: DType,
-    ) -> Self {
-        let input = weight.is_trained(t).then(|| SavedInput::Operands(Box::new(x)));
-        Self { weight, input, sharding: SequenceParallel::NONE, groups: groups.cloned(), dtype }
+    /// The matmul of an input that is saved as `x`.
+    pub fn new(t: &Tape, x: Saved<Operands>, weight: Weight, groups: Option<&Groups>, dtype: DType) -> Self {
+        Self {
+            weight,
+            input: weight.is_trained(t).then(|| SavedInput::Operands(Box::new(x))),
+            groups: groups.cloned(),
+            dtype,
+        }
     }
 
-    /// Returns `x weightᵀ + bias`.
-    pub fn forward(&self, ctx: Ctx, x: &Operands, bias: Option<ParamId>) -> Result<Tensor> {
-        self.weight.forward(ctx, x, ctx.params.optional_weight(bias)?.as_ref(), self.groups.as_ref(), self.dtype)
+    /// Returns `x matrixᵀ + bias`.
+    pub fn forward(&self, ctx: Ctx, x: &Operands, matrix: &Operands, bias: Option<ParamId>) -> Result<Tensor> {
+        let bias = ctx.params.optional_weight(bias)?;
+        self.weight.forward(ctx, x, matrix, bias.as_ref(), self.groups.as_ref(), self.dtype)
     }
 
-    /// Accumulates the weight gradient, and returns the input gradient for this rank's tokens.
-    pub fn backward(self, backward: &mut Backward, dy: Operands) -> Result<Tensor> {
+    /// Accumulates the weight gradient, and starts writing the input gradient in the input's `layout`.
+    pub fn backward(
+        self,
+        backward: &mut Backward,
+        dy: Operands,
+        matrix: &mut SharedMatrix,
+        layout: &TokenLayout,
+    ) -> Result<PendingRows> {
         let Self { weight, dtype, .. } = self;
         let ctx = backward.ctx;
-        let sharding = self.sharding.clone();
         let groups = self.groups.clone();
-        let input_grad = |dy: &Operands| {
+        let mut input_grad = || {
             let dx = Tensor::empty(ctx.device, dtype, dy.height(), weight.input_width())?;
-            weight.input_grad(dy, &weight.matrix(ctx, WeightUse::Backward)?, groups.as_ref(), &dx).map(|()| dx)
+            weight.input_grad(&dy, &matrix.get(ctx)?, groups.as_ref(), &dx)?;
+            layout.write(dx)
         };
-        if !sharding.is_sharded() {
-            // With nothing to overlap, this order lets the input gradient reuse the saved input's memory.
-            self.weight_grad(backward, &dy)?;
-            return input_grad(&dy);
+        if layout.is_sharded() {
+            // The reduce-scatter overlaps the weight-gradient GEMM.
+            let dx = input_grad()?;
+            return self.weight_grad(backward, &dy).map(|()| dx);
         }
-        // The input's all-gather overlaps the input-gradient GEMM, and the reduce-scatter overlaps the weight-gradient
-        // GEMM.
-        let weight_grad = self.start_weight_grad(backward)?;
-        let dx = sharding.reduce_scatter(input_grad(&dy)?)?;
-        weight_grad.map(|finish| finish(backward, dy)).transpose()?;
-        dx.wait()
+        // With nothing to overlap, this order lets the input gradient reuse the saved input's memory.
+        self.weight_grad(backward, &dy)?;
+        input_grad()
     }
 
     /// Accumulates the weight gradient alone, for a caller that computes the input gradient with an epilogue.
     pub fn weight_grad(self, backward: &mut Backward, dy: &Operands) -> Result<()> {
-        self.start_weight_grad(backward)?.map_or(Ok(()), |finish| finish(backward, dy.clone()))
-    }
-
-    /// Starts the saved input's all-gather, unless the weight-gradient GEMM is postponed, and returns the rest of that
-    /// GEMM's work. A frozen weight has none.
-    fn start_weight_grad(
-        self,
-        backward: &Backward,
-    ) -> Result<Option<impl FnOnce(&mut Backward, Operands) -> Result<()> + use<>>> {
-        let Self { weight, input: Some(input), sharding, groups, .. } = self else { return Ok(None) };
-        let wait_for_input: WaitForInput = if backward.postpones_weight_gradients() {
-            Box::new(move |ctx| input.start_all_gather(ctx, weight, &sharding)?(ctx))
-        } else {
-            input.start_all_gather(backward.ctx, weight, &sharding)?
-        };
+        let Self { weight, input: Some(x), groups, .. } = self else { return Ok(()) };
         let weight_grad = weight.postponed_weight_grad(backward.ctx)?;
-        Ok(Some(move |backward: &mut Backward, dy: Operands| {
-            let dy = weight.for_weight_grad(dy);
-            backward.for_weights(move |ctx| weight_grad(ctx, &dy, &wait_for_input(ctx)?, groups.as_ref()))
-        }))
+        let dy = weight.for_weight_grad(dy.clone());
+        let x = if backward.postpones_weight_gradients() { x.kept(backward.ctx, weight)? } else { x };
+        let spare_sms = backward.ctx.device.spare_sms();
+        backward.for_weights(move |ctx| {
+            let _spare = ctx.device.leave_sms(spare_sms);
+            weight_grad(ctx, &dy, &x.take(ctx)?, groups.as_ref())
+        })
     }
 }
 
 impl SavedInput {
-    fn start_all_gather(self, ctx: Ctx, weight: Weight, sharding: &SequenceParallel) -> Result<WaitForInput> {
-        Ok(match self {
-            Self::Operands(x) => Box::new(move |ctx| x.take(ctx)),
-            Self::Rows(x) => {
-                let rows = sharding.all_gather(&x.take(ctx)?)?;
-                // The forward has recorded this input's amax already.
-                Box::new(move |ctx| weight.input(ctx, rows.wait()?, false))
+    /// The input itself in place of a recomputation, for a postponed weight gradient. What that is computed from is
+    /// larger, and nothing else needs it by then.
+    fn kept(self, ctx: Ctx, weight: Weight) -> Result<Self> {
+        match self {
+            Self::Operands(x) => {
+                let x = weight.for_weight_grad(x.take(ctx)?.written_if_free()?);
+                Ok(Self::Operands(Box::new(Saved::keep(x))))
             }
-        })
+            Self::Sharded(chunks, chunk) => chunks.keep_input(ctx).map(|()| Self::Sharded(chunks, chunk)),
+        }
+    }
+
+    fn take(self, ctx: Ctx) -> Result<Operands> {
+        match self {
+            Self::Operands(x) => x.take(ctx),
+            Self::Sharded(chunks, chunk) => chunks.take(ctx, chunk),
+        }
     }
 }

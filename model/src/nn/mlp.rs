@@ -2,18 +2,19 @@
 
 use primus_rt_kernels::Tensor;
 use primus_rt_kernels::gemm::Activated;
-use primus_rt_kernels::ops::{Groups, MlpActivation};
-use primus_rt_kernels::quantize::Source;
+use primus_rt_kernels::ops::{COLLECTIVE_SMS, Groups, MlpActivation};
+use primus_rt_kernels::quantize::{Quantizer, Source};
 
+use super::arriving::{Arriving, Role, SharedMatrix};
 use super::linear::{Linear, bias_grad};
 use super::linear_input::LinearInput;
 use super::matmul::Matmul;
 use super::operands::Operands;
 use super::routed_rows::RoutedRows;
-use crate::autograd::{Saved, Tape, Var};
+use crate::autograd::{Ctx, Saved, Tape, Var};
 use crate::error::Result;
 use crate::options::Recompute;
-use crate::parallel::SequenceParallel;
+use crate::parallel::TokenLayout;
 use crate::zero::WeightUse;
 
 /// `down(activation(up x))`. If the activation is gated, `up` computes `gate | up`.
@@ -46,76 +47,113 @@ impl Mlp {
     pub(super) fn width(self) -> usize {
         self.up.weight.input_width()
     }
+
+    /// How the epilogue quantizes the gradient of z. It does not if a bias's gradient must first be summed from it.
+    fn dz_quantizer(self, ctx: Ctx) -> Result<Option<Quantizer>> {
+        if self.up.bias.is_some() { Ok(None) } else { self.up.weight.gradient_quantizer(ctx) }
+    }
+
+    /// Adds to the gradient of the bias of `up`, and returns `dz` as an operand of that layer's backward.
+    fn dz_operand(self, ctx: Ctx, dz: Activated) -> Result<Operands> {
+        let Linear { weight, bias } = self.up;
+        match dz {
+            Activated::Quantized(dz) => weight.gradient_copies(ctx, weight.quantized_operand(*dz)),
+            Activated::Plain(dz) => bias_grad(ctx, bias, &dz).and_then(|()| weight.output_gradient(ctx, dz)),
+        }
+    }
+}
+
+/// What the backward needs of the forward of one chunk of tokens.
+struct Chunk {
+    first: Matmul,
+    z: Saved,
+    second: Matmul,
+    /// The number of SMs that the chunk's GEMMs leave to collectives.
+    spare_sms: usize,
 }
 
 impl Tape<'_> {
-    /// A dense MLP, with `up` column-parallel and `down` row-parallel.
+    /// A dense MLP, with `up` column-parallel and `down` row-parallel. Each chunk of tokens goes through both, so its
+    /// reduce-scatter and the other chunks' all-gathers overlap GEMMs.
     pub fn mlp(&mut self, x: LinearInput, mlp: Mlp) -> Result<Var> {
-        let sharding = self.sequence_parallel();
-        self.row_parallel(mlp.down, |t, down| t.record_mlp(x, Mlp { down, ..mlp }, sharding, None))
+        self.record_mlp(x, mlp, self.sequence_parallel().sharded(), None)
     }
 
     /// Runs each of the `rows` through its expert's MLP, and returns each token's weighted sum of the results.
     pub(super) fn routed_mlp(&mut self, rows: LinearInput, experts: Mlp, routed: RoutedRows) -> Result<Var> {
-        self.record_mlp(rows, experts, SequenceParallel::NONE, Some(routed))
+        self.record_mlp(rows, experts, TokenLayout::Local, Some(routed))
     }
 
     fn record_mlp(
         &mut self,
         x: LinearInput,
         mlp: Mlp,
-        sharding: SequenceParallel,
+        layout: TokenLayout,
         mut routed: Option<RoutedRows>,
     ) -> Result<Var> {
         let Mlp { up, activation, down, has_output } = mlp;
         let ctx = self.ctx;
-        let groups = routed.as_ref().map(RoutedRows::groups);
+        let groups = routed.as_ref().map(RoutedRows::groups).cloned();
         let weights = routed.as_ref().map(|routed| routed.weights.clone());
-        let (x, first, dx) = self.matmul_input(x, up.weight, sharding, groups)?;
-        let matrix = up.weight.matrix(ctx, WeightUse::Forward)?;
-        let (z, inner) = up.weight.forward_gemm(&x, &matrix, groups)?.weighted_activate(
-            ctx.params.optional_weight(up.bias)?.as_ref(),
-            activation,
-            weights.as_ref(),
-            down.weight.input_quantizer(ctx, self.is_recording())?,
-        )?;
-        drop((x, matrix));
-        let dtype = z.dtype();
-        let z = Saved::keep(z);
-        let (inner, second) = self.down_input(inner, z.clone(), weights.clone(), mlp, groups)?;
-        let y = has_output.then(|| second.forward(ctx, &inner, down.bias)).transpose()?;
-        let rows = inner.height();
-        drop(inner);
-        let groups = groups.cloned();
+        let (inputs, dx) = self.matmul_inputs(x, up.weight, &layout, groups.as_ref())?;
+        let (dtype, shape) = dx.dtype_and_shape();
+        let count = inputs.len();
+        let [mut up_matrix, mut down_matrix] =
+            [up, down].map(|it| SharedMatrix::new(it.weight, WeightUse::Forward, count));
+        let mut chunks = Vec::new();
+        let mut outputs = Vec::new();
+        for (index, (x, first)) in inputs.into_iter().enumerate() {
+            // A collective that has to wait for the end of one of the middle chunk's GEMMs is still in time.
+            let spare_sms = if count > 1 && [0, count - 1].contains(&index) { COLLECTIVE_SMS } else { 0 };
+            let _spare = ctx.device.leave_sms(spare_sms);
+            let matrix = up_matrix.get(ctx)?;
+            let x = x.wait(ctx)?;
+            let (z, inner) = up.weight.forward_gemm(&x, &matrix, groups.as_ref())?.weighted_activate(
+                ctx.params.optional_weight(up.bias)?.as_ref(),
+                activation,
+                weights.as_ref(),
+                down.weight.input_quantizer(ctx, self.is_recording())?,
+            )?;
+            drop((x, matrix));
+            let z = Saved::keep(z);
+            let (inner, second) = self.down_input(inner, z.clone(), weights.clone(), mlp, groups.as_ref())?;
+            if has_output {
+                let y = second.forward(ctx, &inner, &down_matrix.get(ctx)?, down.bias_of_chunks(&layout))?;
+                outputs.push(layout.write(y)?);
+            }
+            chunks.push(Chunk { first, z, second, spare_sms });
+        }
+        let y = has_output.then(|| down.join(ctx, outputs, &layout)).transpose()?;
         let y = match &mut routed {
             Some(routed) => routed.sum(y.as_ref(), dtype, mlp.width())?,
-            None => y.map_or_else(|| Tensor::empty(ctx.device, dtype, rows, mlp.width()), Ok)?,
+            None => y.map_or_else(|| Tensor::empty(ctx.device, dtype, shape[0], mlp.width()), Ok)?,
         };
 
+        let prefetches = self.take_prefetches(layout.is_sharded());
         Ok(self.record(y, move |backward, dy| {
             let ctx = backward.ctx;
             bias_grad(ctx, down.bias, &dy)?;
             let dy = match &mut routed {
-                Some(routed) => down.weight.output_gradient_of(ctx, routed.sum_backward(dy)?)?,
-                None => down.weight.output_gradient(ctx, dy)?,
+                Some(routed) => vec![Arriving::Ready(down.weight.output_gradient_of(ctx, routed.sum_backward(dy)?)?)],
+                None => Arriving::start(ctx, dy, &layout, down.weight, Role::OutputGradient)?,
             };
-            second.weight_grad(backward, &dy)?;
-            // A bias's gradient is summed from dz before that is quantized.
-            let quantizer = if up.bias.is_some() { None } else { up.weight.gradient_quantizer(ctx)? };
-            let matrix = down.weight.matrix(ctx, WeightUse::Backward)?;
-            let gemm = down.weight.input_grad_gemm(&dy, &matrix, groups.as_ref())?;
-            let (dz, dweights) =
-                gemm.weighted_activation_grad(activation, weights.as_ref(), z.take(ctx)?, quantizer)?;
-            drop((dy, matrix));
-            routed.zip(dweights).map(|(routed, dweights)| routed.weights_backward(&dweights)).transpose()?;
-            let dz = match dz {
-                Activated::Quantized(dz) => up.weight.gradient_copies(ctx, up.weight.quantized_operand(*dz))?,
-                Activated::Plain(dz) => {
-                    bias_grad(ctx, up.bias, &dz)?;
-                    up.weight.output_gradient(ctx, dz)?
-                }
-            };
-            dx.send(first.backward(backward, dz)?)
+            prefetches.start(backward)?;
+            let [mut up_matrix, mut down_matrix] =
+                [up, down].map(|it| SharedMatrix::new(it.weight, WeightUse::Backward, count));
+            let mut gradients = Vec::new();
+            for (dy, Chunk { first, z, second, spare_sms }) in dy.into_iter().zip(chunks) {
+                let _spare = ctx.device.leave_sms(spare_sms);
+                let dy = dy.wait(ctx)?;
+                second.weight_grad(backward, &dy)?;
+                let matrix = down_matrix.get(ctx)?;
+                let gemm = down.weight.input_grad_gemm(&dy, &matrix, groups.as_ref())?;
+                let (dz, dweights) =
+                    gemm.weighted_activation_grad(activation, weights.as_ref(), z.take(ctx)?, mlp.dz_quantizer(ctx)?)?;
+                drop((dy, matrix));
+                routed.take().zip(dweights).map(|(routed, dweights)| routed.weights_backward(&dweights)).transpose()?;
+                gradients.push(first.backward(backward, mlp.dz_operand(ctx, dz)?, &mut up_matrix, &layout)?);
+            }
+            dx.send(layout.join(gradients)?)
         }))
     }
 
@@ -143,6 +181,6 @@ impl Tape<'_> {
                 weight.input_of(ctx, Source::activation(activation, z.get(ctx)?).weighted(weights.as_ref()), false)
             })
         };
-        Ok((inner, Matmul::saving_operands(self, saved, weight, groups, dtype)))
+        Ok((inner, Matmul::new(self, saved, weight, groups, dtype)))
     }
 }

@@ -3,6 +3,7 @@
 //! An op computes no gradient for a frozen parameter, and saves nothing that only this gradient would need.
 
 mod activation;
+mod arriving;
 mod attention;
 mod context_exchange;
 mod conv;

@@ -66,6 +66,11 @@ impl Operands {
         Ok(Self { quantized: self.quantized.map(QuantizedTensor::written_if_free).transpose()?, ..self })
     }
 
+    /// Writes a weight's row-wise or `transposed` FP8 copy now, for several GEMMs to read.
+    pub fn with_copy(self, transposed: bool) -> Result<Self> {
+        Ok(Self { quantized: self.quantized.map(|part| part.with_copy(transposed)).transpose()?, ..self })
+    }
+
     /// Drops the FP8 copy that the weight gradient does not read.
     pub fn for_weight_grad(self) -> Self {
         Self { quantized: self.quantized.map(QuantizedTensor::for_weight_grad), ..self }

@@ -115,7 +115,11 @@ impl Weight {
     /// Whether an op in front can be fused into the input's quantization: every row is quantized, and no all-gather
     /// comes between.
     pub(super) fn fuses_input(self, sharding: &SequenceParallel) -> bool {
-        self.plain.is_none() && !sharding.is_sharded()
+        self.is_all_fp8() && !sharding.is_sharded()
+    }
+
+    pub(super) fn is_all_fp8(self) -> bool {
+        self.plain.is_none()
     }
 
     /// Whether the backward of this tape computes a gradient for any of the weight's rows.
@@ -220,7 +224,15 @@ impl Weight {
 
     fn quantize(self, x: Source, quantizer: Option<Quantizer>, is_transposed: bool) -> Operands {
         let Some(quantizer) = quantizer else { return Operands { quantized: None, plain: None } };
-        let x = QuantizedTensor::new(x, quantizer);
+        self.with_transpose_if(QuantizedTensor::new(x, quantizer), is_transposed)
+    }
+
+    /// An input, or else an output's gradient, that was all-gathered in FP8, as this weight's operand.
+    pub(super) fn fp8_operand(self, x: QuantizedTensor, is_input: bool) -> Operands {
+        self.with_transpose_if(x, is_input == self.transposes_input)
+    }
+
+    fn with_transpose_if(self, x: QuantizedTensor, is_transposed: bool) -> Operands {
         // In an adapter's gradients it is the thin operands that have the transposed copies.
         self.quantized_operand(if is_transposed && !self.has_adapter() { x } else { x.without_transpose() })
     }
@@ -249,19 +261,19 @@ impl Weight {
         Ok(Gemm::input_grad(dy.only()?, matrix.only()?).grouped(groups, self.output_width()))
     }
 
-    /// Returns `x weightᵀ` in `dtype`, with a `bias` added to its last columns.
+    /// Returns `x matrixᵀ` in `dtype`, with a `bias` added to its last columns.
     pub(super) fn forward(
         self,
         ctx: Ctx,
         x: &Operands,
+        matrix: &Operands,
         bias: Option<&Tensor>,
         groups: Option<&Groups>,
         dtype: DType,
     ) -> Result<Tensor> {
-        let matrix = self.matrix(ctx, WeightUse::Forward)?;
         let y = Tensor::empty(ctx.device, dtype, x.height(), self.output_width())?;
         if self.matrices().count() == 1 && bias.is_none_or(|bias| bias.len() == y.width()) {
-            self.forward_gemm(x, &matrix, groups)?.store_with_bias(bias, &y)?;
+            self.forward_gemm(x, matrix, groups)?.store_with_bias(bias, &y)?;
             return Ok(y);
         }
         for ((x, matrix), part) in x.each().into_iter().zip(matrix.each()).zip(self.split(&y)?) {

@@ -34,13 +34,19 @@ pub(crate) fn reduce_scatter_rows(group: &Group, all: Tensor) -> Result<PendingR
 
 impl PendingRows {
     pub fn wait(self) -> Result<Tensor> {
+        let is_view = matches!(self, Self::Scattering { .. });
+        let rows = self.wait_for_view()?;
+        if is_view { dense_copy(&rows) } else { Ok(rows) }
+    }
+
+    /// As [`Self::wait`], but a reduce-scatter's result is a view, which keeps the other ranks' rows alive.
+    pub fn wait_for_view(self) -> Result<Tensor> {
         match self {
             Self::Ready(rows) => Ok(rows),
             Self::Gathering(pending) => Ok(pending.wait()?),
             Self::Scattering { pending, width } => {
-                // A view would keep the other ranks' rows alive.
                 let own = pending.wait()?;
-                dense_copy(&own.reshape(own.len() / width, width)?)
+                Ok(own.reshape(own.len() / width, width)?)
             }
         }
     }

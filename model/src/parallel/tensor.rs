@@ -2,7 +2,7 @@
 //!
 //! Between sublayers each TP rank holds a share of the tokens. [`Tape::column_linear`] all-gathers the tokens and
 //! computes this rank's heads or channels. [`Tape::row_linear`] computes a partial sum, and reduce-scatters it back to
-//! a share of the tokens. This file has that communication; the GEMMs are in `nn`.
+//! a share of the tokens. Both go [chunk by chunk](TokenLayout), and their GEMMs are in `nn`.
 
 use std::sync::Arc;
 
@@ -11,6 +11,7 @@ use primus_rt_kernels::Tensor;
 
 use super::head_selection::HeadSelection;
 use super::row_collectives::{PendingRows, all_gather_rows, reduce_scatter_rows};
+use super::token_chunks::TokenLayout;
 use crate::autograd::{Tape, Var};
 use crate::error::Result;
 use crate::partition::Partition;
@@ -20,12 +21,19 @@ use crate::partition::Partition;
 pub(crate) struct SequenceParallel(Option<Group>);
 
 impl SequenceParallel {
-    /// Marks an activation whose tokens are not sharded.
-    pub const NONE: Self = Self(None);
-
     /// Whether this rank holds only a share of the tokens.
     pub fn is_sharded(&self) -> bool {
         self.0.is_some()
+    }
+
+    /// The layout of an activation between sublayers.
+    pub fn sharded(&self) -> TokenLayout {
+        self.0.clone().map_or(TokenLayout::Local, TokenLayout::Sharded)
+    }
+
+    /// The layout of an activation between a column-parallel and a row-parallel linear.
+    pub fn gathered(&self) -> TokenLayout {
+        self.0.clone().map_or(TokenLayout::Local, TokenLayout::Gathered)
     }
 
     /// Starts gathering all ranks' tokens.

@@ -10,6 +10,7 @@ mod staging;
 mod tensor_map;
 pub(crate) mod vendor;
 
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex, OnceLock};
 
 pub(crate) use argument::{Argument, arguments};
@@ -53,6 +54,8 @@ struct State {
     trusts_mxfp8: OnceLock<()>,
     /// The address of the [`counters`].
     counters: u64,
+    /// The number of SMs that GEMMs leave free.
+    spare_sms: AtomicUsize,
     pool: Mutex<Pool>,
     staging: Mutex<Staging>,
     kernels: Mutex<Kernels>,
@@ -70,6 +73,10 @@ impl Gpu {
         vendor::count(vendor)
     }
 
+    pub(super) fn spare_sms(&self) -> &AtomicUsize {
+        &self.0.spare_sms
+    }
+
     pub(crate) fn open(vendor: Vendor, ordinal: usize) -> Result<Self> {
         let context = Context::open(vendor, ordinal)?;
         context.bind()?;
@@ -82,6 +89,7 @@ impl Gpu {
         Ok(Self(Arc::new(State {
             name: context.name()?,
             total_memory: total,
+            spare_sms: AtomicUsize::new(0),
             counters,
             limits,
             trusts_mxfp8: OnceLock::new(),

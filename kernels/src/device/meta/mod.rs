@@ -6,6 +6,7 @@ mod card;
 mod clock;
 
 use std::collections::HashSet;
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex};
 
 pub use self::card::Card;
@@ -21,6 +22,8 @@ use crate::{Device, lock};
 pub struct Meta {
     pub(crate) limits: Limits,
     routes_evenly: bool,
+    /// The number of SMs that GEMMs leave free.
+    pub(super) spare_sms: Arc<AtomicUsize>,
     state: Arc<Mutex<State>>,
 }
 
@@ -56,7 +59,12 @@ impl Meta {
             launches: Vec::new(),
             clock: Clock::new(card),
         };
-        Self { limits: card.limits, routes_evenly: false, state: Arc::new(Mutex::new(state)) }
+        Self {
+            limits: card.limits,
+            routes_evenly: false,
+            spare_sms: Arc::default(),
+            state: Arc::new(Mutex::new(state)),
+        }
     }
 
     pub(crate) fn new(limits: Limits) -> Self {

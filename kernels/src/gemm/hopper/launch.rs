@@ -59,7 +59,13 @@ pub(super) fn launch(inputs: &Inputs, epilogue: &Epilogue) -> Result<Program> {
         let [m, k] = if is_wgrad { [m, k + idle] } else { [m + idle, k] };
         let flops = 2.0 * m.next_multiple_of(BLOCK_M) as f64 * n.next_multiple_of(tiling.block_n) as f64 * k as f64;
         let kernel = if is_wgrad { GemmKernel::Own } else { GemmKernel::Fused };
-        Cost::Gemm { kernel, fp8: inputs.is_fp8(), flops, read: inputs.bytes(), written: epilogue.bytes }
+        Cost::Gemm {
+            kernel,
+            fp8: inputs.is_fp8(),
+            flops: flops * device.gemm_slowdown(),
+            read: inputs.bytes(),
+            written: epilogue.bytes,
+        }
     });
     let Tiling { splits, split_k, raster, tiles, quota, .. } = tiling;
     let problem = [m, n / epilogue.b_parts, k, inputs.experts() * splits, split_k, raster, tiles, quota];

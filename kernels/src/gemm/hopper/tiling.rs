@@ -46,7 +46,7 @@ impl Tiling {
         // Two blocks that share B need fewer loads, but waste more of an expert's last tile.
         let fills_two_blocks = if groups.is_some() && !is_wgrad { m / experts >= 8 * BLOCK_M } else { m > BLOCK_M };
         let cluster_blocks = if fills_two_blocks { 2 } else { 1 };
-        let clusters = (inputs.device().limits().sms / cluster_blocks).max(1);
+        let clusters = (inputs.device().gemm_sms() / cluster_blocks).max(1);
         let cluster_m = cluster_blocks * BLOCK_M;
         let (tiles_m, terms) = match groups {
             Some(groups) if !is_wgrad => (groups.tiles(cluster_m), k),
@@ -62,6 +62,9 @@ impl Tiling {
             // A cluster takes its next tile early, which must not leave another without any.
             let quota = if tiles <= clusters { 1 } else { K_BYTES_PER_BLOCK.div_ceil(split_steps * STEP_BYTES) };
             let blocks = cluster_blocks * tiles.min(tiles / quota + clusters);
+            // Beside a collective no block exits early, since the next one would take an SM that is to stay free.
+            let stays = tiles > clusters && inputs.device().spare_sms() > 0;
+            let (quota, blocks) = if stays { (tiles, cluster_blocks * clusters) } else { (quota, blocks) };
             let raster = (RASTER_BYTES / (cluster_m * split_steps * STEP_BYTES)).clamp(4, 16);
             let split_k = split_steps * block_k;
             Self { block_n, cluster_blocks, promotes, splits, split_k, raster, tiles, quota, blocks }
