@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use crate::chat::Chat;
 use crate::error::refused;
 use crate::tokenizer::Tokenizer;
 use crate::{Cursor, Error, Result};
@@ -21,6 +22,20 @@ impl Codec {
         let ids = self.0.encode(prompt).map_err(|cause| refused!("cannot tokenize {prompt:?}: {cause}"))?;
         let bos = self.bos().filter(|_| !self.0.has_start_token(&ids));
         Ok(bos.into_iter().chain(ids.into_iter().map(|id| id as i32)).collect())
+    }
+
+    /// The ids from which the model replies to a user's `message`, by its chat template, and the texts that end the
+    /// reply.
+    pub fn encode_chat(&self, message: &str) -> Result<(Vec<i32>, Vec<String>)> {
+        if self.0.chat_template(false).is_none() {
+            return Err(refused!(
+                "--chat: the model has no chat template; leave --chat out, or put a chat_template.jinja in its folder"
+            ));
+        }
+        let chat = Chat::new(&self.0);
+        let text = chat.prompt(message).map_err(|problem| refused!("--chat: {problem}"))?;
+        let ids = self.0.encode(&text).map_err(|cause| refused!("cannot tokenize {text:?}: {cause}"))?;
+        Ok((ids.into_iter().map(|id| id as i32).collect(), chat.reply_ends().to_vec()))
     }
 
     /// The text of `ids`. Ids that the tokenizer lacks are left out, and half a character becomes U+FFFD.

@@ -91,6 +91,28 @@ impl Corpus {
         Ok(ids)
     }
 
+    /// Whether the documents are conversations, of whose tokens only some are targets.
+    pub fn has_conversations(&self) -> bool {
+        self.parts().iter().any(|part| part.file.has_conversations())
+    }
+
+    /// Whether each of `tokens` is a target. The list is empty for text.
+    pub fn targets(&self, tokens: Range<u64>) -> Result<Vec<bool>> {
+        let mut is_target = Vec::new();
+        self.overlapping(tokens).try_for_each(|(part, within)| part.file.read_targets(within, &mut is_target))?;
+        Ok(is_target)
+    }
+
+    /// The tokens of each conversation, in order.
+    pub fn conversations(&self) -> Result<Vec<Range<u64>>> {
+        let mut all = Vec::new();
+        for part in self.parts() {
+            let place = |end: &mut u64, len: u32| Some(std::mem::replace(end, *end + u64::from(len))..*end);
+            all.extend(part.file.conversation_lengths()?.into_iter().scan(part.start, place));
+        }
+        Ok(all)
+    }
+
     /// Where documents start among `tokens`, in order.
     pub fn document_starts(&self, tokens: Range<u64>) -> Result<Vec<u64>> {
         if let Contents::Mock { mean_document_len } = self.contents {

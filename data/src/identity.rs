@@ -133,8 +133,10 @@ fn spread(range: Range<u64>, count: u64, width: u64) -> impl Iterator<Item = Ran
 pub(crate) fn hash_ids(corpus: &Corpus, windows: impl Iterator<Item = Range<u64>>) -> Result<Checksum> {
     let mut hasher = Xxh3::new();
     for window in windows {
-        let ids: Vec<_> = corpus.read_unchecked(window)?.into_iter().map(|id| (id as i32).to_le_bytes()).collect();
+        let ids: Vec<_> =
+            corpus.read_unchecked(window.clone())?.into_iter().map(|id| (id as i32).to_le_bytes()).collect();
         hasher.update(ids.as_flattened());
+        hasher.update(&corpus.targets(window)?.into_iter().map(u8::from).collect::<Vec<_>>());
     }
     Ok(Checksum(hasher.digest()))
 }

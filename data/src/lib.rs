@@ -17,6 +17,7 @@
 //! # Ok::<(), primus_rt_data::Error>(())
 //! ```
 
+mod chat;
 mod codec;
 mod corpus;
 mod data;
@@ -44,11 +45,12 @@ pub use codec::Codec;
 pub use data::Data;
 pub use error::{Error, Result};
 pub use file_checksums::{FileChecksums, FileHasher};
-pub use options::{DataOptions, Location, Source};
+pub use options::{DataOptions, Location, Overlong, Source};
 pub use prefetch::Prefetcher;
 pub use prepare::{PrepareOptions, prepare};
 pub use sampling::{Batch, Cursor, Epochs, MAX_TOKENS_PER_RANK, UNCOUNTED, ValidationBatch};
 pub use text::Progress;
 pub use tokenizer::{
-    CHAT_TEMPLATES, Special, StartingWeights, TOKENIZER_FILES, TokenizerId, TokenizerSpec, download_tokenizer,
+    CHAT_TEMPLATE, CHAT_TEMPLATES, Special, StartingWeights, TOKENIZER_FILES, TokenizerId, TokenizerSpec,
+    download_tokenizer,
 };

@@ -2,6 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+use serde::{Deserialize, Serialize};
+
 use crate::Result;
 use crate::error::refused;
 use crate::tokenizer::{Special, StartingWeights, Tokenizer, TokenizerSpec};
@@ -36,6 +38,10 @@ pub struct DataOptions {
     pub eos: Special,
     /// `data.field`: the column that holds the documents of a table.
     pub field: String,
+    /// `data.chat_template`: a Jinja file that replaces the tokenizer's template.
+    pub chat_template: Option<PathBuf>,
+    /// `data.overlong`: what becomes of a conversation with more than `seq_len` tokens.
+    pub overlong: Overlong,
     /// `data.seq_len`: the number of input tokens in a sample.
     pub seq_len: usize,
     /// `data.shuffle`: whether each epoch has its samples in a new order.
@@ -63,7 +69,8 @@ impl DataOptions {
     pub(crate) fn load_tokenizer(&self) -> Result<Option<Tokenizer>> {
         let folder = self.model_folder.as_deref();
         let spec = self.tokenizer.clone().or_else(|| TokenizerSpec::of_model(folder, self.vocab_size));
-        spec.map(|spec| Tokenizer::for_weights(&spec, &self.bos, &self.eos, &self.weights)).transpose()
+        let load = |spec| Tokenizer::for_weights(&spec, &self.bos, &self.eos, &self.weights);
+        spec.map(|spec| load(spec)?.with_chat_template(self.chat_template.as_deref())).transpose()
     }
 
     /// The required options, with the default of every other.
@@ -80,6 +87,8 @@ impl DataOptions {
             bos: Special::Default,
             eos: Special::Default,
             field: "text".into(),
+            chat_template: None,
+            overlong: Overlong::Refuse,
             seq_len,
             shuffle: true,
             packed: false,
@@ -153,6 +162,28 @@ fn size_fault(key: &str, value: usize, max: usize) -> Option<String> {
 
 fn are_shares(values: &[f64]) -> bool {
     values.iter().all(|&value| value >= 0.0) && values.iter().sum::<f64>().is_normal()
+}
+
+/// What becomes of a conversation that is longer than a sample.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Overlong {
+    /// The run does not start.
+    Refuse,
+    /// Its first `seq_len` tokens are kept, if a target is among them.
+    Truncate,
+    /// It is left out.
+    Drop,
+}
+
+impl Overlong {
+    pub(crate) fn refusal(tokens: u64, seq_len: usize) -> String {
+        format!(
+            "the conversation has {tokens} tokens, more than data.seq_len = {seq_len}; raise that, or set \
+             data.overlong to \"truncate\" or \"drop\""
+        )
+    }
 }
 
 /// One entry of `data.train` or `data.valid`.

@@ -13,6 +13,7 @@ mod amd;
 mod balancing;
 mod branching;
 mod budgets;
+mod chat;
 mod commands;
 mod data;
 mod distill;

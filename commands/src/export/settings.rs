@@ -32,16 +32,20 @@ pub(super) fn write(
     }
     let in_vocabulary = |&id: &i32| (id as usize) < checkpoint.run().model.vocab_size();
     let marks = codec.map_or([None; 2], |codec| [codec.bos(), codec.eos()].map(|id| id.filter(in_vocabulary)));
+    let reply_ends = checkpoint.run().data.reply_ends();
     if let Some(mut generation) = read_object(&folder.draft(GENERATION)) {
         set_marks(&mut generation, marks);
+        add_ends(&mut generation, reply_ends);
         folder.write_json(GENERATION, &generation)?;
     }
     set_dtype(&mut config, dtype);
     if let Some(Value::Object(text_config)) = config.get_mut("text_config") {
         set_dtype(text_config, dtype);
         set_marks(text_config, marks);
+        add_ends(text_config, reply_ends);
     } else {
         set_marks(&mut config, marks);
+        add_ends(&mut config, reply_ends);
     }
     folder.write_json(CONFIG, &config)
 }
@@ -68,6 +72,18 @@ fn set_marks(settings: &mut Object, [bos, eos]: [Option<i32>; 2]) {
         Value::Array(ends) if ends.contains(&eos) => {}
         Value::Array(ends) => ends.insert(0, eos),
         end => *end = eos,
+    }
+}
+
+/// Makes a generation stop at the tokens with which the model has learned to end a reply.
+fn add_ends(settings: &mut Object, reply_ends: &[u32]) {
+    for id in reply_ends.iter().map(|&id| Value::from(id)) {
+        match settings.entry("eos_token_id").or_insert(Value::Null) {
+            Value::Array(ends) if ends.contains(&id) => {}
+            Value::Array(ends) => ends.push(id),
+            end if end.is_null() || *end == id => *end = id,
+            end => *end = json!([end, id]),
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! `generate`: continues a prompt, to see what a model has learned.
+//! `generate`: continues a prompt or replies to it, to see what a model has learned.
 
 mod sampling;
 mod transcript;
@@ -25,6 +25,8 @@ const MAX_TOKENS: usize = 1 << 17;
 pub struct GenerateOptions {
     /// The text to continue. An empty one starts a new document.
     pub prompt: String,
+    /// Whether the prompt is a user's message, which the model's chat template renders. The sample is then the reply.
+    pub chat: bool,
     /// The most tokens to add; `None` for 200, or as many as the model has room for. An end token ends the sample
     /// sooner.
     pub tokens: Option<usize>,
@@ -37,7 +39,7 @@ pub struct GenerateOptions {
 impl GenerateOptions {
     /// Options for up to 200 tokens at temperature 0.8.
     pub fn new(prompt: String) -> Self {
-        Self { prompt, tokens: None, temperature: 0.8, seed: 0 }
+        Self { prompt, chat: false, tokens: None, temperature: 0.8, seed: 0 }
     }
 }
 
@@ -68,7 +70,7 @@ pub fn generate(
     let origin = Origin::open(&ModelLocation::new(model, Path::new("")), Init::Pretrained, mesh.world(), observer)?;
     let model = Model::new(&origin.spec().clone().bind(&registry.sublayers))?;
     let codec = Codec::open(origin.folder(), origin.spec().vocab_size(), origin.cursor())?;
-    let prompt = encode(&codec, origin.spec(), options)?;
+    let (prompt, reply_ends) = encode(&codec, origin.spec(), options)?;
     let tokens = tokens_to_add(origin.spec(), prompt.len(), options.tokens)?;
     let ends = origin.generation_ends();
     let weights = Weights::of(origin, &model)?;
@@ -76,9 +78,11 @@ pub fn generate(
     let mut stage = Stage::new(&model, device, &mesh, &weights_alone)?;
     weights.load(&mut stage, None)?;
 
-    observer.observe(Event::Text(&options.prompt));
+    if !options.chat {
+        observer.observe(Event::Text(&options.prompt));
+    }
     let mut decoder = Decoder::new(prompt.len() + tokens);
-    let mut transcript = Transcript::new(&codec, prompt.clone());
+    let mut transcript = Transcript::new(&codec, prompt.clone(), &reply_ends);
     let mut unseen = prompt;
     for index in 0..tokens {
         let logits = decoder.feed(&mut stage, &unseen)?;
@@ -87,15 +91,19 @@ pub fn generate(
             break;
         }
         observer.observe(Event::Text(transcript.push(token)?));
+        if transcript.has_ended {
+            break;
+        }
         unseen = vec![token];
     }
     observer.observe(Event::Text(transcript.flush()?));
     Ok(transcript.into_sample())
 }
 
-/// The prompt's token ids, of which there is at least one.
-fn encode(codec: &Codec, spec: &ModelSpec, options: &GenerateOptions) -> Result<Vec<i32>> {
-    let mut prompt = codec.encode(&options.prompt)?;
+/// The prompt's token ids, of which there is at least one, and the texts that end a reply.
+fn encode(codec: &Codec, spec: &ModelSpec, options: &GenerateOptions) -> Result<(Vec<i32>, Vec<String>)> {
+    let (mut prompt, reply_ends) =
+        if options.chat { codec.encode_chat(&options.prompt)? } else { (codec.encode(&options.prompt)?, Vec::new()) };
     if prompt.is_empty() {
         let no_start = || Error::refused("--prompt is empty, and the tokenizer has no token to start from; give text");
         prompt.push(codec.eos().ok_or_else(no_start)?);
@@ -105,7 +113,7 @@ fn encode(codec: &Codec, spec: &ModelSpec, options: &GenerateOptions) -> Result<
         let problem = format!("it has the token {id}, and the model's vocabulary is {vocab_size}");
         return Err(Error::refused(format!("--prompt: {problem}; is this the model's own tokenizer?")));
     }
-    Ok(prompt)
+    Ok((prompt, reply_ends))
 }
 
 /// The most tokens to add to a prompt of `given` tokens.

@@ -78,7 +78,8 @@ impl Listing {
         indexes.sort();
         indexes.dedup();
         let has_index = |file: &Path| indexes.binary_search(&file.with_extension("idx")).is_ok();
-        others.retain(|file| !(file.extension() == Some("json".as_ref()) && has_index(file)));
+        let is_companion = |file: &Path| file.extension().is_some_and(|end| end == "json" || end == "targets");
+        others.retain(|file| !(is_companion(file) && has_index(file)));
         // A glob with `**` matches the files inside its folders too, so it asks for each by name.
         let is_recursive = path.iter().any(|part| part == "**");
         entries.retain(|entry| entry.is_dir() && !is_recursive);

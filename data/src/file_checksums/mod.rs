@@ -58,7 +58,7 @@ struct SourceChecksums {
 struct FileChecksum {
     /// The file's place among the source's tokens, by which it can be checked after files have been merged.
     tokens: Range<u64>,
-    /// A hash of the sizes and timestamps of the `.bin` and the `.idx`.
+    /// A hash of the sizes and timestamps of the `.bin`, the `.idx` and any `.targets`.
     stamp: Checksum,
     hashed: u64,
     checksum: Checksum,
@@ -261,11 +261,12 @@ impl FileChecksum {
     }
 }
 
-/// The stamp of the pair of files that `bin` belongs to. It has the time of the last status change too, which no tool
+/// The stamp of the token files that `bin` belongs to. It has the time of the last status change too, which no tool
 /// can set back after an edit.
 fn stamp(bin: &Path) -> Result<Checksum> {
     let mut bytes = Vec::new();
-    for path in [bin, &bin.with_extension("idx")] {
+    let targets = Some(bin.with_extension("targets")).filter(|path| path.exists());
+    for path in [bin, &bin.with_extension("idx")].into_iter().chain(targets.as_deref()) {
         let file = fs::metadata(path).map_err(|cause| Error::reading(path, cause))?;
         let fields = [file.len() as i64, file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()];
         bytes.extend(fields.into_iter().flat_map(i64::to_le_bytes));

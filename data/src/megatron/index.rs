@@ -94,6 +94,17 @@ impl<'a> Index<'a> {
         Ok(starts)
     }
 
+    /// The number of tokens in each document of an index that has one sequence for each, as conversations do.
+    pub fn document_lengths(&self) -> Checked<Vec<u32>> {
+        let Header { sequences, documents, .. } = self.header;
+        let lengths = self.array(0, 0..sequences, u32::from_le_bytes)?;
+        let tokens: u64 = lengths.iter().map(|&length| u64::from(length)).sum();
+        if documents != sequences || tokens != self.header.tokens() || lengths.contains(&0) {
+            return Err(format!("{documents} conversations cannot be {sequences} sequences with {tokens} tokens"));
+        }
+        Ok(lengths)
+    }
+
     /// The document boundary that lies nearest to `token`.
     pub fn nearest_boundary(&self, token: u64) -> Checked<u64> {
         let next = self.first_document_from(token)?;

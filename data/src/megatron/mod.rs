@@ -1,4 +1,6 @@
 //! Megatron's token files: `PREFIX.bin` holds the bare ids, and `PREFIX.idx` says where sequences and documents lie.
+//!
+//! Conversations have a third file of our own, `PREFIX.targets`, with a byte for each token: 1 for a target, else 0.
 
 mod index;
 mod prefix;

@@ -21,6 +21,10 @@ impl Prefix {
         self.0.with_added_extension("idx")
     }
 
+    pub fn targets(&self) -> PathBuf {
+        self.0.with_added_extension("targets")
+    }
+
     pub fn json(&self) -> PathBuf {
         self.0.with_added_extension("json")
     }

@@ -15,6 +15,8 @@ use crate::{Error, Result};
 pub(crate) struct TokenFile {
     bin: Storage,
     idx: Storage,
+    /// The `.targets`, if the documents are conversations.
+    targets: Option<Storage>,
     header: Header,
 }
 
@@ -26,20 +28,26 @@ impl TokenFile {
                 refused!("cannot read {}: {cause}; a prefix needs both its .bin and its .idx", path.display())
             })
         };
-        Self::new(open(prefix.bin())?, open(prefix.idx())?, whole_up_to)
+        let targets = Some(prefix.targets()).filter(|path| path.is_file()).map(open).transpose()?;
+        Self::new(open(prefix.bin())?, open(prefix.idx())?, targets, whole_up_to)
     }
 
-    /// Takes over two nameless temporary files, which this process has written in `folder`.
-    pub fn temporary(bin: File, idx: File, folder: &Path) -> Result<Self> {
-        Self::new(Storage::private(bin, folder)?, Storage::private(idx, folder)?, 0)
+    /// Takes over the nameless temporary files that a [`Writer`](super::Writer) of this process has filled in `folder`.
+    pub fn temporary([bin, idx, targets]: [File; 3], folder: &Path) -> Result<Self> {
+        let targets = Some(Storage::private(targets, folder)?).filter(|targets| targets.len() > 0);
+        Self::new(Storage::private(bin, folder)?, Storage::private(idx, folder)?, targets, 0)
     }
 
-    fn new(bin: Storage, idx: Storage, whole_up_to: usize) -> Result<Self> {
+    fn new(bin: Storage, idx: Storage, targets: Option<Storage>, whole_up_to: usize) -> Result<Self> {
         let header = idx.read(|bytes| {
             let index = Index::parse(bytes, idx.len(), bin.len(), whole_up_to);
             index.map(|index| index.header).map_err(|fault| damaged(&bin, &idx, &fault))
         })?;
-        Ok(Self { bin, idx, header })
+        if let Some(targets) = targets.as_ref().filter(|targets| targets.len() != header.tokens()) {
+            let fault = format!("they have {} tokens, and the .targets has {} bytes", header.tokens(), targets.len());
+            return Err(damaged(&bin, &idx, &fault));
+        }
+        Ok(Self { bin, idx, targets, header })
     }
 
     /// The path of the `.bin`.
@@ -59,6 +67,26 @@ impl TokenFile {
         let bytes = self.bin.read(|bin| bin.read_at(range).map_err(|cause| Error::reading(self.path(), cause)))?;
         self.header.token_type.decode(&bytes, ids);
         Ok(())
+    }
+
+    pub fn has_conversations(&self) -> bool {
+        self.targets.is_some()
+    }
+
+    /// Appends whether each of `tokens` is a target. Text appends nothing.
+    pub fn read_targets(&self, tokens: Range<u64>, is_target: &mut Vec<bool>) -> Result<()> {
+        let Some(targets) = &self.targets else { return Ok(()) };
+        let bytes = targets.read(|file| file.read_at(tokens).map_err(|cause| Error::reading(&targets.path, cause)))?;
+        if bytes.iter().any(|&byte| byte > 1) {
+            return Err(damaged(&self.bin, &self.idx, "the .targets has other bytes than 0 and 1"));
+        }
+        is_target.extend(bytes.iter().map(|&byte| byte == 1));
+        Ok(())
+    }
+
+    /// The number of tokens in each conversation.
+    pub fn conversation_lengths(&self) -> Result<Vec<u32>> {
+        self.with_index(|index| index.document_lengths())
     }
 
     /// Where documents start among `tokens`, in order.

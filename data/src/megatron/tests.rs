@@ -182,7 +182,8 @@ fn the_writer_spreads_a_long_document_over_sequences() {
     let scratch = Scratch::new();
     let [bin, idx] = ["w.bin", "w.idx"].map(|name| File::create_new(scratch.path(name)).unwrap());
     let path = scratch.path("w.bin");
-    let mut writer = Writer::new(&bin, &idx, 70_000, &path).unwrap();
+    let targets = tempfile::tempfile().unwrap();
+    let mut writer = Writer::new([&bin, &idx, &targets], 70_000, &path).unwrap();
     writer.max_sequence_len = 3;
     for (ids, ends_document) in [(&[1, 2][..], false), (&[3, 4, 5, 6, 69_999], true), (&[7, 8, 9], true)] {
         writer.push(ids, ends_document).unwrap();

@@ -13,6 +13,7 @@ const BUFFER_BYTES: usize = 1 << 20;
 pub(crate) struct Writer<'a> {
     bin: BufWriter<&'a File>,
     idx: BufWriter<&'a File>,
+    targets: BufWriter<&'a File>,
     path: &'a Path,
     token_type: TokenType,
     /// The most tokens in a sequence. The index stores lengths as i32, so a longer document takes several sequences.
@@ -25,13 +26,15 @@ pub(crate) struct Writer<'a> {
 }
 
 impl<'a> Writer<'a> {
-    /// Starts writing into two empty files, of which `idx` must also be readable. `path` is for messages.
-    pub fn new(bin: &'a File, idx: &'a File, vocab_size: usize, path: &'a Path) -> Result<Self> {
+    /// Starts writing into three empty files, of which `idx` must also be readable. `targets` stays empty for text.
+    /// `path` is for messages.
+    pub fn new([bin, idx, targets]: [&'a File; 3], vocab_size: usize, path: &'a Path) -> Result<Self> {
         let mut idx = BufWriter::with_capacity(BUFFER_BYTES, idx);
         idx.write_all(&[0; HEADER_BYTES]).map_err(|cause| Error::writing(path, cause))?;
         Ok(Self {
             bin: BufWriter::with_capacity(BUFFER_BYTES, bin),
             idx,
+            targets: BufWriter::new(targets),
             path,
             token_type: if vocab_size <= 1 << 16 { TokenType::U16 } else { TokenType::I32 },
             max_sequence_len: i32::MAX as u64,
@@ -44,6 +47,12 @@ impl<'a> Writer<'a> {
     /// Adds ids, all below the vocabulary size, to the current document.
     pub fn push(&mut self, ids: &[u32], ends_document: bool) -> Result<()> {
         self.write_ids(ids, ends_document).map_err(|cause| Error::writing(self.path, cause))
+    }
+
+    /// Says for each of the ids just added whether it is a target.
+    pub fn push_targets(&mut self, is_target: &[bool]) -> Result<()> {
+        let bytes: Vec<u8> = is_target.iter().map(|&is_target| is_target.into()).collect();
+        self.targets.write_all(&bytes).map_err(|cause| Error::writing(self.path, cause))
     }
 
     /// Completes the index, after the last document has ended.
@@ -73,6 +82,7 @@ impl<'a> Writer<'a> {
 
     fn write_index(&mut self) -> io::Result<()> {
         self.bin.flush()?;
+        self.targets.flush()?;
         self.idx.flush()?;
         self.write_offsets()?;
         for first in (0..=self.sequences).filter(|sequence| self.continuations.binary_search(sequence).is_err()) {

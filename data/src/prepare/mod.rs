@@ -7,7 +7,7 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 use crate::error::refused;
-use crate::megatron::{Prefix, Writer};
+use crate::megatron::Prefix;
 use crate::record::Record;
 use crate::tokenizer::Tokenizer;
 use crate::{Error, Progress, Result, Special, TokenizerSpec, discovery, files, text};
@@ -18,7 +18,7 @@ use crate::{Error, Progress, Result, Special, TokenizerSpec, discovery, files, t
 pub struct PrepareOptions {
     /// Files, folders and globs, in the order of the output. A data set's folder gives its train split.
     pub inputs: Vec<PathBuf>,
-    /// The prefix of the three files to write: `.bin`, `.idx` and `.json`.
+    /// The prefix of the files to write: `.bin`, `.idx` and `.json`, and `.targets` for conversations.
     pub out: PathBuf,
     /// The tokenizer.
     pub tokenizer: TokenizerSpec,
@@ -28,12 +28,22 @@ pub struct PrepareOptions {
     pub eos: Special,
     /// The column that holds the documents of a table.
     pub field: String,
+    /// A Jinja file that replaces the tokenizer's chat template.
+    pub chat_template: Option<PathBuf>,
 }
 
 impl PrepareOptions {
     /// The required options, with the default of every other.
     pub fn new(inputs: Vec<PathBuf>, out: PathBuf, tokenizer: TokenizerSpec) -> Self {
-        Self { inputs, out, tokenizer, bos: Special::Default, eos: Special::Default, field: "text".into() }
+        Self {
+            inputs,
+            out,
+            tokenizer,
+            bos: Special::Default,
+            eos: Special::Default,
+            field: "text".into(),
+            chat_template: None,
+        }
     }
 }
 
@@ -50,7 +60,14 @@ pub fn prepare(options: &PrepareOptions, mut report: impl FnMut(&Progress) -> Co
         tracing::warn!("{} is among the inputs more than once, and is written each time", path.display());
     }
     let tokenizer = Tokenizer::load(&options.tokenizer, &options.bos, &options.eos)?;
-    let job = text::Job { files: &inputs, field: &options.field, tokenizer: &tokenizer, training_vocab: None };
+    let tokenizer = tokenizer.with_chat_template(options.chat_template.as_deref())?;
+    let job = text::Job {
+        files: &inputs,
+        field: &options.field,
+        tokenizer: &tokenizer,
+        training_vocab: None,
+        max_conversation_len: None,
+    };
 
     let folder = files::folder_of(&options.out);
     let new_folders: Vec<&Path> = folder.ancestors().take_while(|folder| !folder.exists()).collect();
@@ -70,32 +87,30 @@ fn output_prefix(out: &Path) -> Result<Prefix> {
         ));
     }
     let prefix = Prefix::new(out);
-    match [prefix.bin(), prefix.idx(), prefix.json()].iter().find(|path| path.symlink_metadata().is_ok()) {
+    match [prefix.bin(), prefix.idx(), prefix.json(), prefix.targets()]
+        .iter()
+        .find(|path| path.symlink_metadata().is_ok())
+    {
         Some(path) => Err(refused!("{} already exists; remove it, or choose another --out", path.display())),
         None => Ok(prefix),
     }
 }
 
 fn write_outputs(job: &text::Job, out: &Prefix, report: &mut text::Report) -> Result<Progress> {
-    // The index comes last: until it is there, no reader takes the files for a corpus.
-    let paths = [out.json(), out.bin(), out.idx()];
-    let mut json = files::draft(&paths[0])?;
-    let bin = files::draft(&paths[1])?;
-    let idx = files::draft(&paths[2])?;
-    let writer = Writer::new(bin.as_file(), idx.as_file(), job.tokenizer.vocab_size(), &paths[1])?;
-    let totals = job.run(writer, report)?;
-    let record = Record::new(job.tokenizer.id(), &totals);
-    writeln!(json, "{:#}", serde_json::json!(record)).map_err(|cause| Error::writing(&paths[0], cause))?;
+    let mut json = files::draft(&out.json())?;
+    let (totals, conversations, mut drafts) = job.run_to_drafts(out, report)?;
+    let record = Record::new(job.tokenizer.id(), &totals, conversations);
+    let written = writeln!(json, "{:#}", serde_json::json!(record)).and_then(|()| json.as_file().sync_all());
+    written.map_err(|cause| Error::writing(&out.json(), cause))?;
+    drafts.insert(0, (json, out.json()));
 
-    let drafts = [json, bin, idx];
-    for (draft, path) in drafts.iter().zip(&paths) {
-        draft.as_file().sync_all().map_err(|cause| Error::writing(path, cause))?;
-    }
-    for (published, (draft, path)) in drafts.into_iter().zip(&paths).enumerate() {
-        if let Err(failure) = draft.persist_noclobber(path) {
-            paths[..published].iter().for_each(|path| drop(fs::remove_file(path)));
-            return Err(Error::writing(path, failure.error));
+    let mut published = Vec::new();
+    for (draft, path) in drafts {
+        if let Err(failure) = draft.persist_noclobber(&path) {
+            published.iter().for_each(|path| drop(fs::remove_file(path)));
+            return Err(Error::writing(&path, failure.error));
         }
+        published.push(path);
     }
     Ok(totals)
 }

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::TokenStream;
+use crate::corpus::Corpus;
 use crate::error::refused;
 use crate::{DataOptions, Result};
 
@@ -50,9 +51,28 @@ impl Batch {
     /// Adds the sample made of `len` tokens from `start`, wrapping at the stream's end. A whole sample has
     /// `seq_len + 1` tokens.
     pub(super) fn push_sample(&mut self, stream: &TokenStream, start: u64, len: usize, shape: Shape) -> Result<()> {
+        if let Some(packing) = &stream.packing {
+            return self.push_conversations(&stream.corpus, packing.sample_at(start), shape);
+        }
         let ids = stream.read(start, len)?;
         let document_starts = if shape.packed { stream.document_starts(start, len)? } else { Vec::new() };
         self.push_row(&ids, &document_starts, shape);
+        Ok(())
+    }
+
+    /// Adds a row in which each of `conversations` is a document, and the padding is one more.
+    fn push_conversations(&mut self, corpus: &Corpus, conversations: &[Range<u64>], shape: Shape) -> Result<()> {
+        let mut room = shape.seq_len;
+        for tokens in conversations {
+            let ids = corpus.read(tokens.clone())?;
+            let labelled = ids.iter().zip(corpus.targets(tokens.clone())?).skip(1);
+            self.targets.extend(labelled.map(|(&id, is_target)| if is_target { id } else { UNCOUNTED }));
+            self.targets.push(UNCOUNTED);
+            self.positions.extend(0..ids.len() as i32);
+            room -= ids.len();
+            self.tokens.extend(ids);
+        }
+        self.push_row(&[], &[], Shape { seq_len: room, ..shape });
         Ok(())
     }
 

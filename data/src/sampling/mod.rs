@@ -3,6 +3,7 @@
 mod batch;
 mod cursor;
 mod mix;
+mod packing;
 #[cfg(test)]
 mod tests;
 mod token_stream;
@@ -11,6 +12,7 @@ mod validation;
 
 pub use batch::{Batch, MAX_TOKENS_PER_RANK, UNCOUNTED};
 pub use cursor::Cursor;
+pub(crate) use packing::Packing;
 pub(crate) use token_stream::TokenStream;
 pub use training::Epochs;
 pub(crate) use training::{Training, TrainingSource};

@@ -3,22 +3,36 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::Packing;
 use crate::Result;
 use crate::corpus::Corpus;
 
-/// A range of a corpus's tokens. Positions count from the stream's start, and wrap at its end.
+/// A range of a corpus's tokens, or its conversations packed into samples. Positions count from the stream's start, and
+/// wrap at its end.
 pub(crate) struct TokenStream {
     pub corpus: Arc<Corpus>,
     tokens: Range<u64>,
+    /// The samples, if the corpus holds conversations. They are read through this alone.
+    pub packing: Option<Packing>,
 }
 
 impl TokenStream {
     pub fn new(corpus: Arc<Corpus>, tokens: Range<u64>) -> Self {
-        Self { corpus, tokens }
+        Self { corpus, tokens, packing: None }
     }
 
+    pub fn of_conversations(corpus: Arc<Corpus>, packing: Packing) -> Self {
+        Self { corpus, tokens: 0..packing.positions(), packing: Some(packing) }
+    }
+
+    /// The number of positions, which for conversations includes each sample's padding.
     pub fn len(&self) -> u64 {
         self.tokens.end - self.tokens.start
+    }
+
+    /// The number of the corpus's tokens in the stream.
+    pub fn corpus_tokens(&self) -> u64 {
+        self.packing.as_ref().map_or(self.len(), Packing::tokens)
     }
 
     /// The number of samples that make every token but the first a target once.

@@ -113,7 +113,7 @@ impl Training {
             id: source.identity.id,
             parts: source.identity.parts.clone(),
             tokens_read: 0,
-            train_tokens: Some(source.stream.len()),
+            train_tokens: Some(source.stream.corpus_tokens()),
         };
         Cursor {
             version: VERSION,

@@ -1,8 +1,10 @@
 //! Opens the sources of a run, and cuts them into training and validation streams.
 
+mod conversations;
 mod entry;
 mod holdout;
 
+use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -10,6 +12,7 @@ use entry::Entry;
 use rayon::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
+use crate::chat::Chat;
 use crate::corpus::Corpus;
 use crate::discovery::{Found, Split};
 use crate::error::refused;
@@ -17,8 +20,8 @@ use crate::identity::Identity;
 use crate::megatron::{DescriptorBudget, Prefix, TokenFile};
 use crate::record::Record;
 use crate::sampling::{TokenStream, TrainingSource};
-use crate::tokenizer::{Tokenizer, TokenizerId};
-use crate::{DataOptions, Error, Location, Result, text};
+use crate::tokenizer::{ChatUse, Tokenizer, TokenizerId};
+use crate::{DataOptions, Error, Location, Overlong, Result, text};
 
 /// How many index entries a run checks at its start, shared evenly among its token files.
 const CHECKED_SEQUENCES: usize = 1 << 23;
@@ -46,15 +49,26 @@ impl Sources {
         }
         let prefixes: Vec<&Prefix> = train.iter().chain(&valid).flat_map(Entry::prefixes).collect();
         let recorded = recorded_tokenizers(&prefixes, tokenizer.as_ref())?;
-        let tokenizer = tokenizer.map(|tokenizer| tokenizer.for_token_files(&recorded, &options.bos, &options.eos));
-        let tokenizer_id = tokenizer.as_ref().map(Tokenizer::id).or(recorded.first()).cloned();
+        let mut tokenizer = tokenizer.map(|tokenizer| tokenizer.for_token_files(&recorded, &options.bos, &options.eos));
+        if let Some(tokenizer) = &mut tokenizer {
+            conversations::adopt_template(tokenizer, &prefixes, options)?;
+        }
+        let mut tokenizer_id = tokenizer.as_ref().map(Tokenizer::id).or(recorded.first()).cloned();
         let vocab_size = options.vocab_size.or(tokenizer.as_ref().map(Tokenizer::vocab_size)).unwrap_or_default();
         let opener = Opener::new(options, tokenizer.as_ref(), vocab_size, prefixes.len())?;
 
-        let (train, mut streams): (_, Vec<_>) = opener.open_training(&train)?.into_iter().unzip();
+        let (train, mut streams): (Vec<_>, Vec<_>) = opener.open_training(&train)?.into_iter().unzip();
         for (entry, corpus) in valid.iter().zip(opener.open_all(&valid)?) {
             let tokens = if corpus.is_mock() { holdout::mock_validation(&corpus, options) } else { 0..corpus.len() };
-            streams.push((entry.location.clone(), TokenStream::new(corpus, tokens)));
+            streams.push((entry.location.clone(), opener.stream(entry, &corpus, tokens, "validation")?));
+        }
+        if let Some((tokenizer, id)) = tokenizer.as_ref().zip(tokenizer_id.as_mut())
+            && let Some(source) = train.iter().find(|source| source.stream.packing.is_some())
+        {
+            conversations::show_example(source, tokenizer)?;
+            let chat = Chat::new(tokenizer);
+            let reply_ends = chat.reply_ends().iter().filter_map(|end| tokenizer.single_id(end)).collect();
+            id.chat = Some(ChatUse { date: tokenizer.shown_chat_date(), reply_ends });
         }
         streams.retain(|(_, stream)| stream.len() >= 2);
         match (valid.first(), &options.split) {
@@ -129,18 +143,26 @@ impl<'a> Opener<'a> {
             let is_text = entry.is_text();
             let source = TrainingSource {
                 location: entry.location.clone(),
-                stream: TokenStream::new(corpus.clone(), train),
+                stream: self.stream(entry, corpus, train, "training")?,
                 identity: Identity::of(corpus, (!is_text).then_some(run_tokens), self.options.packed)?,
                 is_text,
             };
-            Ok((source, (entry.location.clone(), TokenStream::new(corpus.clone(), valid))))
+            Ok((source, (entry.location.clone(), self.stream(entry, corpus, valid, "validation")?)))
         })
+    }
+
+    /// The stream of a corpus's `tokens`, which serve `purpose`.
+    fn stream(&self, entry: &Entry, corpus: &Arc<Corpus>, tokens: Range<u64>, purpose: &str) -> Result<TokenStream> {
+        if corpus.has_conversations() {
+            return conversations::pack(entry, corpus, tokens, self.options, purpose);
+        }
+        Ok(TokenStream::new(corpus.clone(), tokens))
     }
 
     fn open_all(&self, entries: &[Entry]) -> Result<Vec<Arc<Corpus>>> {
         let open = |prefix: &Prefix| {
             let file = TokenFile::open(prefix, self.whole_up_to, &self.descriptors)?;
-            Record::check_length(&prefix.json(), file.len()).map(|()| file)
+            Record::check_files(prefix, &file).map(|()| file)
         };
         let token_files = self.in_parallel(entries, |entry| self.in_parallel(entry.prefixes(), open))?;
         entries.iter().zip(token_files).map(|(entry, files)| self.open(entry, files)).collect()
@@ -161,8 +183,13 @@ impl<'a> Opener<'a> {
             (None, _) => return Ok(Arc::new(Corpus::mock(self.vocab_size, (self.options.seq_len as u64 / 2).max(2)))),
             (Some(Found::Tokens(_)), _) => token_files,
             (Some(Found::Text(files)), Some(tokenizer)) => {
-                let job =
-                    text::Job { files, field: &self.options.field, tokenizer, training_vocab: Some(self.vocab_size) };
+                let job = text::Job {
+                    files,
+                    field: &self.options.field,
+                    tokenizer,
+                    training_vocab: Some(self.vocab_size),
+                    max_conversation_len: (self.options.overlong == Overlong::Refuse).then_some(self.options.seq_len),
+                };
                 vec![job.tokens(self.options.keep_tokens, &self.descriptors)?]
             }
             (Some(Found::Text(_)), None) => {
@@ -173,6 +200,9 @@ impl<'a> Opener<'a> {
                 ));
             }
         };
+        if parts.iter().any(|part| part.has_conversations() != parts[0].has_conversations()) {
+            return Err(refused!("{entry}: it has both text and conversations; list them as two sources"));
+        }
         Ok(Arc::new(Corpus::of_parts(parts, self.vocab_size)))
     }
 }

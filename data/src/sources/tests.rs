@@ -115,8 +115,8 @@ fn token_files_of_another_tokenizer_are_refused() {
     assert_refused(open(&with_other), &["other.json", "out.json", "prepare both alike"]);
 
     let record = std::fs::read_to_string(scratch.path("out.json")).unwrap();
-    scratch.write("out.json", record.replace("\"version\": 1", "\"version\": 2"));
-    assert_refused(open(&|_| ()), &["out.json has version 2"]);
+    scratch.write("out.json", record.replace("\"version\": 1", "\"version\": 3"));
+    assert_refused(open(&|_| ()), &["out.json has version 3"]);
     for length in [0, 20, record.len() - 5] {
         scratch.write("out.json", &record[..length]);
         assert_refused(open(&|_| ()), &["out.json is truncated"]);

@@ -8,14 +8,13 @@ use std::path::PathBuf;
 use xxhash_rust::xxh3::Xxh3Default;
 
 use super::Job;
-use crate::files;
 use crate::format::classify;
-use crate::megatron::{DescriptorBudget, Prefix, TokenFile, Writer};
+use crate::megatron::{DescriptorBudget, Prefix, TokenFile};
 use crate::{Error, Result, hub};
 
 /// Part of the cache key. Raise it whenever a file comes to be read as other documents, so that older tokens are not
 /// reused.
-const READER_VERSION: u32 = 2;
+const READER_VERSION: u32 = 3;
 
 impl Job<'_> {
     /// The tokens in the cache, or else new ones, which join the cache if `keep` is set.
@@ -27,10 +26,17 @@ impl Job<'_> {
         }
         let prefix = Prefix::new(&folder.join(self.key()?));
         match TokenFile::open(&prefix, 0, descriptors) {
+            // Only the text has the line for the refusal.
+            Ok(tokens) if self.has_overlong(&tokens)? => self.run_to_temporary_files(),
             Ok(tokens) => Ok(tokens),
             Err(_) if keep => self.store(&prefix).and_then(|()| TokenFile::open(&prefix, 0, descriptors)),
             Err(_) => self.run_to_temporary_files(),
         }
+    }
+
+    fn has_overlong(&self, tokens: &TokenFile) -> Result<bool> {
+        let Some(most) = self.max_conversation_len.filter(|_| tokens.has_conversations()) else { return Ok(false) };
+        Ok(tokens.conversation_lengths()?.iter().any(|&len| len as usize > most))
     }
 
     /// The name of the tokens in the cache. It covers every byte of the text, so that no edit goes unseen.
@@ -43,23 +49,19 @@ impl Job<'_> {
             Ok((hasher.digest128(), classify(path), READER_VERSION))
         };
         let files = self.files.iter().map(describe).collect::<Result<Vec<_>>>()?;
-        let tokenizer = (self.tokenizer.cache_key(), self.tokenizer.document_marks()?);
+        let tokenizer =
+            (self.tokenizer.cache_key(), self.tokenizer.document_marks()?, self.tokenizer.shown_chat_date());
         let all = format!("{:?}", (env!("CARGO_PKG_VERSION"), tokenizer, self.training_vocab, self.field, files));
         Ok(format!("{:032x}", xxhash_rust::xxh3::xxh3_128(all.as_bytes())))
     }
 
     /// Tokenizes into the cache. The files are published by rename, the index last, so that processes can race.
     fn store(&self, prefix: &Prefix) -> Result<()> {
-        let paths = [prefix.bin(), prefix.idx()];
-        let bin = files::draft(&paths[0])?;
-        let idx = files::draft(&paths[1])?;
-        let writer = Writer::new(bin.as_file(), idx.as_file(), self.tokenizer.vocab_size(), &paths[0])?;
-        self.run(writer, &mut |_| ControlFlow::Continue(()))?;
-        for (draft, path) in [bin, idx].into_iter().zip(&paths) {
-            let published = draft.as_file().sync_all().and_then(|()| Ok(draft.persist(path)?));
-            published.map_err(|cause| Error::writing(path, cause))?;
+        let (.., drafts) = self.run_to_drafts(prefix, &mut |_| ControlFlow::Continue(()))?;
+        for (draft, path) in drafts {
+            draft.persist(&path).map_err(|failure| Error::writing(&path, failure.error))?;
         }
-        tracing::info!("tokenized {} into {}", self.name(), paths[0].display());
+        tracing::info!("tokenized {} into {}", self.name(), prefix.bin().display());
         Ok(())
     }
 }

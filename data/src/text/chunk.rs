@@ -8,9 +8,18 @@ use crate::{Error, Result};
 pub(super) struct Chunk<'a> {
     pub text: &'a str,
     pub ends_document: bool,
+    /// Whether `text` is no text, but the columns of a conversation as one JSON object.
+    pub is_conversation: bool,
     pub place: Place,
     /// How many bytes of the file, before decompression, have been read.
     pub stored_bytes_read: u64,
+}
+
+impl<'a> Chunk<'a> {
+    /// A whole document of text.
+    pub fn document(text: &'a str, place: Place, stored_bytes_read: u64) -> Self {
+        Self { text, ends_document: true, is_conversation: false, place, stored_bytes_read }
+    }
 }
 
 /// A callback that takes the chunks of a file, in order.
@@ -24,10 +33,15 @@ pub(super) enum Place {
 }
 
 impl Place {
-    /// A refusal that names the file and this place in it.
-    pub fn fault(self, path: &Path, message: impl std::fmt::Display) -> Error {
+    /// The file and this place in it, as messages name them.
+    pub fn name(self, path: &Path) -> String {
         let (Self::Line(number) | Self::Row(number)) = self;
         let unit = if matches!(self, Self::Line(_)) { "line" } else { "row" };
-        Error::Refused(format!("{}, {unit} {number}: {message}", path.display()))
+        format!("{}, {unit} {number}", path.display())
+    }
+
+    /// A refusal that names the file and this place in it.
+    pub fn fault(self, path: &Path, message: impl std::fmt::Display) -> Error {
+        Error::Refused(format!("{}: {message}", self.name(path)))
     }
 }

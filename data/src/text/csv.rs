@@ -42,7 +42,7 @@ pub(super) fn read(mut input: Decoded, usual_delimiter: u8, field: &str, sink: S
                 return Err(place.fault(path, layout.wrong_length(&record)));
             }
             let text = as_text(&record[layout.column], path, line)?;
-            sink(Chunk { text, ends_document: true, place, stored_bytes_read: input.stored_bytes_read.get() })?;
+            sink(Chunk::document(text, place, input.stored_bytes_read.get()))?;
         }
     }
     Ok(())

@@ -19,7 +19,7 @@ pub(super) struct Decoded<'a> {
 
 impl Decoded<'_> {
     pub fn chunk<'b>(&self, text: &'b str, ends_document: bool, line: u64) -> Chunk<'b> {
-        Chunk { text, ends_document, place: Place::Line(line), stored_bytes_read: self.stored_bytes_read.get() }
+        Chunk { ends_document, ..Chunk::document(text, Place::Line(line), self.stored_bytes_read.get()) }
     }
 }
 

@@ -1,6 +1,5 @@
 //! JSON Lines, and files that hold one JSON array.
 
-use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::io::{BufRead, BufReader, Read};
@@ -11,10 +10,26 @@ use serde_json::value::RawValue;
 
 use super::chunk::{Chunk, Place, Sink};
 use super::decoded::{Decoded, MAX_ROW_BYTES, as_text, unreadable};
+use crate::chat::COLUMNS;
 use crate::error::refused;
 use crate::{Error, Result};
 
-/// Each line that is not blank is an object, whose `field` is a document.
+/// What a row holds.
+pub(super) enum Document {
+    Text(String),
+    /// The row's [`COLUMNS`], as one JSON object.
+    Conversation(String),
+}
+
+impl Document {
+    pub fn chunk(&self, place: Place, stored_bytes_read: u64) -> Chunk<'_> {
+        let (Self::Text(text) | Self::Conversation(text)) = self;
+        let is_conversation = matches!(self, Self::Conversation(_));
+        Chunk { is_conversation, ..Chunk::document(text, place, stored_bytes_read) }
+    }
+}
+
+/// Each line that is not blank is an object that holds a document.
 pub(super) fn read_lines(mut input: Decoded, field: &str, sink: Sink) -> Result<()> {
     let path = input.path;
     let mut bytes = Vec::new();
@@ -32,31 +47,32 @@ pub(super) fn read_lines(mut input: Decoded, field: &str, sink: Sink) -> Result<
         // Files joined by `cat` keep their byte order marks.
         let json = as_text(&bytes, path, line)?.trim_start_matches('\u{feff}').trim_end();
         if !json.is_empty() {
-            sink(input.chunk(&field_of(json, field).map_err(fault)?, true, line))?;
+            sink(document_of(json, field).map_err(fault)?.chunk(Place::Line(line), input.stored_bytes_read.get()))?;
         }
     }
     Ok(())
 }
 
-/// Whether `line` is a JSON object whose `field` is text.
+/// Whether `line` is a JSON object that holds a document.
 pub(super) fn is_row(line: &[u8], field: &str) -> bool {
-    std::str::from_utf8(line).is_ok_and(|json| field_of(json, field).is_ok())
+    std::str::from_utf8(line).is_ok_and(|json| document_of(json, field).is_ok())
 }
 
-/// The file is one array, read an element at a time. Each is a document, or an object whose `field` is one.
+/// The file is one array, read an element at a time. Each is a document, or an object that holds one.
 pub(super) fn read_array(input: Decoded, field: &str, sink: Sink) -> Result<()> {
     let Decoded { reader, path, stored_bytes_read } = input;
     let mut row = 0;
     let take = |json: &str| {
         row += 1;
         let place = Place::Row(row);
-        let text = match json.as_bytes()[0] {
-            b'{' => field_of(json, field),
-            b'"' => serde_json::from_str(json).map_err(|cause| format!("{cause}; mend or remove the row")),
+        let document = match json.as_bytes()[0] {
+            b'{' => document_of(json, field),
+            b'"' => serde_json::from_str(json)
+                .map(Document::Text)
+                .map_err(|cause| format!("{cause}; mend or remove the row")),
             _ => Err("the elements of a JSON array must be objects or strings".into()),
         };
-        let text = &text.map_err(|message| place.fault(path, message))?;
-        sink(Chunk { text, ends_document: true, place, stored_bytes_read: stored_bytes_read.get() })
+        sink(document.map_err(|message| place.fault(path, message))?.chunk(place, stored_bytes_read.get()))
     };
     let mut elements = Elements { take, failure: None };
     // The parser asks for one byte at a time, which a `BufReader` gives without a dynamic call.
@@ -90,29 +106,35 @@ impl<'de, F: FnMut(&str) -> Result<()>> Visitor<'de> for &mut Elements<F> {
     }
 }
 
-/// The text in `field` of the object `json`, or what is wrong with the object.
-fn field_of(json: &str, field: &str) -> std::result::Result<String, String> {
-    // Python writes these words as numbers. With digits in their place, each value still lies where it did.
-    let mended = OnceCell::new();
-    let mend = || mended.get_or_init(|| json.replace("NaN", "111").replace("Infinity", "11111111"));
-    let parsed = serde_json::from_str(json).or_else(|_| serde_json::from_str(mend()));
-    let object: BTreeMap<String, &RawValue> = parsed.map_err(|error| {
-        // The parser sees one line, and would quote all of a string that stands in an object's place.
-        let cause = if error.is_data() { "it is another kind of value".into() } else { error.to_string() };
-        format!("not a JSON object ({}); JSON Lines has one whole object on each line", cause.replace("line 1 ", ""))
-    })?;
-    let Some(value) = object.get(field).map(|value| value.get()) else {
+/// The document in the object `json`, or what is wrong with the object. Text in `field` comes before a conversation.
+pub(super) fn document_of(json: &str, field: &str) -> std::result::Result<Document, String> {
+    let object = members(json)?;
+    // pandas has NaN for a missing value.
+    let given = |name: &str| object.get(name).copied().filter(|&value| value != "null" && value != "NaN");
+    let has_objects = |value: &&str| value.strip_prefix('[').is_some_and(|rest| rest.trim_start().starts_with('{'));
+    let messages = given(field).filter(|value| has_objects(value) || COLUMNS[..2].contains(&field));
+    let has_columns = given("messages").or(given("conversations")).or(given("prompt").and(given("completion")));
+    if messages.is_some() || (given(field).is_none() && has_columns.is_some()) {
+        let column = |name: &&str| {
+            let value = messages.filter(|_| *name == "messages").or(given(name))?;
+            Some(format!("{name:?}:{value}"))
+        };
+        let columns: Vec<String> = COLUMNS.iter().filter_map(column).collect();
+        return Ok(Document::Conversation(format!("{{{}}}", columns.join(","))));
+    }
+    let Some(value) = object.get(field) else {
         let fields: Vec<&String> = object.keys().take(20).collect();
-        return Err(format!("there is no field {field:?}; set data.field (--field) to one of {fields:?}"));
+        return Err(format!(
+            "there is no field {field:?}; set data.field (--field) to one of {fields:?}, or give a conversation its \
+             \"messages\", or a \"prompt\" and a \"completion\""
+        ));
     };
-    let value =
-        &json[value.as_ptr().addr() - mended.get().map_or(json, String::as_str).as_ptr().addr()..][..value.len()];
     let kind = match value.as_bytes()[0] {
         b'"' => {
             let fault = |_| {
                 format!("the field {field:?} has a \\u escape that is not a whole character; mend or remove the row")
             };
-            return serde_json::from_str(value).map_err(fault);
+            return serde_json::from_str(value).map(Document::Text).map_err(fault);
         }
         b'n' => "null",
         b'[' => "a list",
@@ -121,4 +143,20 @@ fn field_of(json: &str, field: &str) -> std::result::Result<String, String> {
         _ => "a number",
     };
     Err(format!("the field {field:?} is {kind}, not text; remove the row, or set data.field (--field)"))
+}
+
+/// The JSON text of each value in the object `json`.
+fn members(json: &str) -> std::result::Result<BTreeMap<String, &str>, String> {
+    let parse = |text: &str| {
+        let object: BTreeMap<String, &RawValue> = serde_json::from_str(text)?;
+        let original = |value: &str| &json[value.as_ptr().addr() - text.as_ptr().addr()..][..value.len()];
+        Ok(object.into_iter().map(|(name, value)| (name, original(value.get()))).collect())
+    };
+    // Python writes these words as numbers. With digits in their place, each value still lies where it did.
+    let parsed = parse(json).or_else(|_| parse(&json.replace("NaN", "111").replace("Infinity", "11111111")));
+    parsed.map_err(|error: serde_json::Error| {
+        // The parser sees one line, and would quote all of a string that stands in an object's place.
+        let cause = if error.is_data() { "it is another kind of value".into() } else { error.to_string() };
+        format!("not a JSON object ({}); JSON Lines has one whole object on each line", cause.replace("line 1 ", ""))
+    })
 }

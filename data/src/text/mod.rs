@@ -1,4 +1,4 @@
-//! Text to token files, for `prepare` and for training on text alike.
+//! Text and conversations to token files, for `prepare` and for training on text alike.
 //!
 //! One thread reads documents and cuts them into pieces, all cores encode a batch of pieces at a time, and the
 //! caller's thread writes them in order.
@@ -10,7 +10,9 @@ mod cutter;
 mod decoded;
 mod input;
 mod json;
+mod output;
 mod parquet;
+mod parquet_rows;
 mod plain;
 mod quotes;
 #[cfg(test)]
@@ -18,17 +20,18 @@ mod tests;
 
 use std::ops::ControlFlow;
 use std::path::PathBuf;
-use std::sync::mpsc::{Receiver, sync_channel};
+use std::sync::mpsc::sync_channel;
 use std::{fs, thread};
 
-use cutter::{Cutter, Piece};
-use rayon::prelude::*;
+use cutter::Cutter;
+use output::{Output, Task};
+use tempfile::NamedTempFile;
 
-use crate::corpus::outside_vocabulary;
 use crate::error::refused;
-use crate::megatron::{TokenFile, Writer};
+use crate::megatron::{Prefix, TokenFile, Writer};
+use crate::record::Conversations;
 use crate::tokenizer::Tokenizer;
-use crate::{Error, Result};
+use crate::{Error, Result, files};
 
 /// How much text one source may have without `prepare`: every process tokenizes it at every start.
 const MAX_TRAINING_BYTES: u64 = 1 << 30;
@@ -46,6 +49,8 @@ pub struct Progress {
     pub documents: u64,
     /// The number of tokens written.
     pub tokens: u64,
+    /// The number of those tokens that are targets of a conversation.
+    pub targets: u64,
 }
 
 /// A callback that is told the progress, and breaks to stop the work.
@@ -58,14 +63,19 @@ pub(crate) struct Job<'a> {
     pub tokenizer: &'a Tokenizer,
     /// The model's vocabulary, if the text is trained on directly.
     pub training_vocab: Option<usize>,
+    /// The most tokens that a conversation may have, if a longer one is to be refused.
+    pub max_conversation_len: Option<usize>,
 }
 
-/// A batch of pieces to encode, each with its file's index, and how many stored bytes had been read by its end.
+/// A batch of tasks, each with its file's index, and how many stored bytes had been read by its end.
 #[derive(Default)]
-struct Pieces {
-    pieces: Vec<(usize, Piece)>,
+struct Tasks {
+    tasks: Vec<(usize, Task)>,
     bytes_done: u64,
 }
+
+/// Finished files, each with the path that it is to be renamed to.
+type Drafts = Vec<(NamedTempFile, PathBuf)>;
 
 impl Job<'_> {
     /// Tokenizes into files that have no name, so that they go when the process does.
@@ -76,16 +86,39 @@ impl Job<'_> {
                 refused!("cannot keep tokenized text in {}: {cause}; set TMPDIR to a writable folder", folder.display())
             })
         };
-        let bin = create()?;
-        let idx = create()?;
-        self.run(Writer::new(&bin, &idx, self.tokenizer.vocab_size(), &folder)?, &mut |_| ControlFlow::Continue(()))?;
-        TokenFile::temporary(bin, idx, &folder)
+        let files = [create()?, create()?, create()?];
+        let writer = Writer::new(files.each_ref(), self.tokenizer.vocab_size(), &folder)?;
+        self.run(writer, &mut |_| ControlFlow::Continue(()))?;
+        TokenFile::temporary(files, &folder)
     }
 
-    pub fn run(&self, mut writer: Writer, report: &mut Report) -> Result<Progress> {
+    /// Tokenizes into hidden files beside `prefix`, and syncs them. The index is the last of them: until it has its
+    /// name, no reader takes the files for a corpus.
+    pub fn run_to_drafts(
+        &self,
+        prefix: &Prefix,
+        report: &mut Report,
+    ) -> Result<(Progress, Option<Conversations>, Drafts)> {
+        let path = prefix.bin();
+        let bin = files::draft(&path)?;
+        let idx = files::draft(&prefix.idx())?;
+        let targets = files::draft(&prefix.targets())?;
+        let writer =
+            Writer::new([&bin, &idx, &targets].map(|draft| draft.as_file()), self.tokenizer.vocab_size(), &path)?;
+        let (totals, conversations) = self.run(writer, report)?;
+        let targets = conversations.is_some().then(|| (targets, prefix.targets()));
+        let drafts: Drafts = targets.into_iter().chain([(bin, path), (idx, prefix.idx())]).collect();
+        for (draft, path) in &drafts {
+            draft.as_file().sync_all().map_err(|cause| Error::writing(path, cause))?;
+        }
+        Ok((totals, conversations, drafts))
+    }
+
+    fn run(&self, writer: Writer, report: &mut Report) -> Result<(Progress, Option<Conversations>)> {
         let sizes = self.sizes()?;
-        let mut progress = Progress { bytes_total: sizes.iter().sum(), ..Progress::default() };
-        self.check_size(progress.bytes_total)?;
+        let bytes_total = sizes.iter().sum();
+        self.check_size(bytes_total)?;
+        let mut output = Output::new(self, writer, bytes_total)?;
         let (sender, batches) = sync_channel(1);
         thread::scope(|scope| {
             scope.spawn(move || {
@@ -95,10 +128,14 @@ impl Job<'_> {
                     let _ = sender.send(Err(error));
                 }
             });
-            self.write(batches, &mut writer, &mut progress, report)
+            batches.into_iter().try_for_each(|batch| {
+                let Tasks { tasks, bytes_done } = batch?;
+                output.write(&tasks)?;
+                output.progress.bytes_done = bytes_done;
+                if report(&output.progress).is_break() { Err(stopped()) } else { Ok(()) }
+            })
         })?;
-        writer.finish()?;
-        Ok(progress)
+        output.finish()
     }
 
     fn sizes(&self) -> Result<Vec<u64>> {
@@ -107,21 +144,36 @@ impl Job<'_> {
         self.files.iter().map(size).collect()
     }
 
-    fn read(&self, sizes: &[u64], send: &mut dyn FnMut(Pieces) -> Result<()>) -> Result<()> {
+    fn read(&self, sizes: &[u64], send: &mut dyn FnMut(Tasks) -> Result<()>) -> Result<()> {
         let batch_bytes = BATCH_BYTES_PER_THREAD * rayon::current_num_threads();
-        let mut batch = Pieces::default();
+        let mut batch = Tasks::default();
         let mut held = 0;
         let mut text_bytes = 0;
         let mut bytes_before = 0;
+        let mut has_conversations = None;
         for (number, (path, &size)) in self.files.iter().zip(sizes).enumerate() {
             let mut cutter = Cutter::new(self.tokenizer, path);
             input::read(path, self.field, &mut |chunk| {
                 text_bytes += chunk.text.len() as u64;
                 self.check_size(text_bytes)?;
                 batch.bytes_done = bytes_before + chunk.stored_bytes_read.min(size);
-                for piece in cutter.push(&chunk)? {
-                    held += piece.text.len() + size_of::<Piece>();
-                    batch.pieces.push((number, piece));
+                if *has_conversations.get_or_insert(chunk.is_conversation) != chunk.is_conversation {
+                    let kinds = if chunk.is_conversation {
+                        "a conversation follows text"
+                    } else {
+                        "text follows conversations"
+                    };
+                    let way_out = "keep them in files of their own, and list those as two sources in data.train";
+                    return Err(chunk.place.fault(path, format!("{kinds} in one source; {way_out}")));
+                }
+                if chunk.is_conversation {
+                    held += chunk.text.len() + size_of::<Task>();
+                    batch.tasks.push((number, Task::Conversation(chunk.text.into(), chunk.place)));
+                } else {
+                    for piece in cutter.push(&chunk)? {
+                        held += piece.text.len() + size_of::<Task>();
+                        batch.tasks.push((number, Task::Text(piece)));
+                    }
                 }
                 if held < batch_bytes {
                     return Ok(());
@@ -134,45 +186,7 @@ impl Job<'_> {
         if text_bytes == 0 {
             return Err(refused!("{}: there is no text in it; check the path and data.field (--field)", self.name()));
         }
-        send(Pieces { bytes_done: bytes_before, ..batch })
-    }
-
-    fn write(
-        &self,
-        batches: Receiver<Result<Pieces>>,
-        writer: &mut Writer,
-        progress: &mut Progress,
-        report: &mut Report,
-    ) -> Result<()> {
-        let marks = self.tokenizer.document_marks()?;
-        let mut tokens_by_file = vec![0; self.files.len()];
-        for batch in batches {
-            let Pieces { pieces, bytes_done } = batch?;
-            let encode = |(file, piece): &(usize, Piece)| piece.encode(self.tokenizer, marks, &self.files[*file]);
-            let encoded: Vec<_> = pieces.par_iter().map(encode).collect();
-            for (ids, (file, piece)) in encoded.into_iter().zip(&pieces) {
-                let ids = ids?;
-                self.check_ids(&ids, *file, tokens_by_file[*file])?;
-                writer.push(&ids, piece.ends_document)?;
-                tokens_by_file[*file] += ids.len() as u64;
-                progress.tokens += ids.len() as u64;
-                progress.documents += u64::from(piece.ends_document);
-            }
-            progress.bytes_done = bytes_done;
-            if report(progress).is_break() {
-                return Err(stopped());
-            }
-        }
-        Ok(())
-    }
-
-    /// Checks ids here, while their text file is known.
-    fn check_ids(&self, ids: &[u32], file: usize, position: u64) -> Result<()> {
-        let Some(vocab_size) = self.training_vocab else { return Ok(()) };
-        match ids.iter().position(|&id| id as usize >= vocab_size) {
-            Some(bad) => Err(outside_vocabulary(&self.files[file], position + bad as u64, ids[bad].into(), vocab_size)),
-            None => Ok(()),
-        }
+        send(Tasks { bytes_done: bytes_before, ..batch })
     }
 
     fn check_size(&self, bytes: u64) -> Result<()> {

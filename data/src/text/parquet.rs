@@ -1,4 +1,5 @@
-//! One text column of a Parquet file, a few rows at a time. Pages that have a CRC are checked against it.
+//! The text column or the conversations of a Parquet file, a few rows at a time. Pages that have a CRC are checked
+//! against it.
 
 use std::fs::File;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -8,9 +9,11 @@ use parquet::basic::Type;
 use parquet::column::reader::get_typed_column_reader;
 use parquet::data_type::ByteArrayType;
 use parquet::file::reader::{FileReader, SerializedFileReader};
-use parquet::schema::types::{ColumnDescPtr, SchemaDescriptor};
+use parquet::schema::types::{ColumnDescPtr, SchemaDescriptor, Type as Schema};
 
 use super::chunk::{Chunk, Place, Sink};
+use super::{json, parquet_rows};
+use crate::chat::COLUMNS;
 use crate::error::refused;
 use crate::{Error, Result};
 
@@ -20,9 +23,67 @@ pub(super) fn read(file: File, path: &Path, field: &str, sink: Sink) -> Result<(
     let size = file.metadata().map_err(|cause| Error::reading(path, cause))?.len();
     let reader = decoding(path, || SerializedFileReader::new(file))?;
     let metadata = reader.metadata().file_metadata();
-    let (column, present) = find_column(metadata.schema_descr(), path, field)?;
     let bytes_per_row = size as f64 / metadata.num_rows() as f64;
+    let mut sink =
+        |chunk: Chunk, row: u64| sink(Chunk { stored_bytes_read: (row as f64 * bytes_per_row) as u64, ..chunk });
+    let schema = metadata.schema_descr();
+    let rows = match (find_column(schema, path, field), conversation_columns(schema, field)) {
+        (Ok(column), _) if !COLUMNS[..2].contains(&field) => read_text(&reader, column, path, field, &mut sink)?,
+        (_, Some(columns)) => read_conversations(&reader, columns, path, field, &mut sink)?,
+        (found, None) => read_text(&reader, found?, path, field, &mut sink)?,
+    };
+    let expected: i128 = reader.metadata().row_groups().iter().map(|group| i128::from(group.num_rows())).sum();
+    if i128::from(rows) != expected {
+        return Err(Error::reading(path, format!("it is damaged: {rows} of its {expected} rows are there")));
+    }
+    Ok(())
+}
 
+/// A callback that takes each document with the number of its row.
+type RowSink<'a> = &'a mut dyn FnMut(Chunk, u64) -> Result<()>;
+
+/// Reads the `columns` of each row as JSON Lines would have them, and returns the number of rows.
+fn read_conversations(
+    reader: &dyn FileReader,
+    columns: Schema,
+    path: &Path,
+    field: &str,
+    sink: RowSink,
+) -> Result<u64> {
+    let mut records = decoding(path, || reader.get_row_iter(Some(columns)))?.with_batch_size(ROWS_AT_ONCE);
+    let mut row = 0;
+    while let Some(record) = decoding(path, || records.next().transpose())? {
+        row += 1;
+        let place = Place::Row(row);
+        let object = parquet_rows::to_json(record).map_err(|cause| format!("{cause}; mend or remove the row"));
+        let document = object.and_then(|object| json::document_of(&object, field));
+        sink(document.map_err(|message| place.fault(path, message))?.chunk(place, 0), row)?;
+    }
+    Ok(row)
+}
+
+/// The columns that make up conversations, if the table has any. `field` may name the list of messages.
+fn conversation_columns(schema: &SchemaDescriptor, field: &str) -> Option<Schema> {
+    let root = schema.root_schema();
+    let is_list_of_objects = |column: &ColumnDescPtr| {
+        column.path().parts()[0] == field && column.max_rep_level() > 0 && ["role", "from"].contains(&column.name())
+    };
+    let has_own_name = schema.columns().iter().any(is_list_of_objects);
+    let is_read = |name: &str| COLUMNS.contains(&name) || (has_own_name && name == field);
+    let columns: Vec<_> = root.get_fields().iter().filter(|column| is_read(column.name())).cloned().collect();
+    let has = |name: &str| columns.iter().any(|column| column.name() == name);
+    let is_chat = has_own_name || has("messages") || has("conversations") || (has("prompt") && has("completion"));
+    Schema::group_type_builder(root.name()).with_fields(columns).build().ok().filter(|_| is_chat)
+}
+
+/// Reads one column of strings, as [`find_column`] describes it, and returns the number of rows.
+fn read_text(
+    reader: &dyn FileReader,
+    (column, present): (usize, i16),
+    path: &Path,
+    field: &str,
+    sink: RowSink,
+) -> Result<u64> {
     let mut row = 0;
     for group in 0..reader.num_row_groups() {
         let column = decoding(path, || reader.get_row_group(group)?.get_column_reader(column))?;
@@ -37,18 +98,13 @@ pub(super) fn read(file: File, path: &Path, field: &str, sink: Sink) -> Result<(
             for value in values.drain(..) {
                 row += 1;
                 let place = Place::Row(row);
-                let stored_bytes_read = (row as f64 * bytes_per_row) as u64;
                 let text =
                     value.as_utf8().map_err(|_| place.fault(path, "not UTF-8; set data.field (--field) to text"))?;
-                sink(Chunk { text, ends_document: true, place, stored_bytes_read })?;
+                sink(Chunk::document(text, place, 0), row)?;
             }
         }
     }
-    let expected: i128 = reader.metadata().row_groups().iter().map(|group| i128::from(group.num_rows())).sum();
-    if i128::from(row) != expected {
-        return Err(Error::reading(path, format!("it is damaged: {row} of its {expected} rows are there")));
-    }
-    Ok(())
+    Ok(row)
 }
 
 /// Calls into the Parquet library, which panics on some damaged pages.

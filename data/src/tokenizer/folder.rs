@@ -23,6 +23,9 @@ pub(super) const ADDED_TOKENS: &str = "added_tokens.json";
 pub(super) const GENERATION: &str = "generation_config.json";
 /// The model's config, whose `model_type` can decide the tokenizer's class.
 const MODEL_CONFIG: &str = "config.json";
+/// The file of a tokenizer's default chat template.
+pub const CHAT_TEMPLATE: &str = "chat_template.jinja";
+pub(super) const CHAT_TEMPLATE_JSON: &str = "chat_template.json";
 /// The folder of a tokenizer's named chat templates.
 pub const CHAT_TEMPLATES: &str = "additional_chat_templates";
 /// The named templates that a mirror of the hub is asked for if it lists no files.
@@ -38,8 +41,8 @@ pub const TOKENIZER_FILES: &[&str] = &[
     SPECIAL_TOKENS_MAP,
     ADDED_TOKENS,
     GENERATION,
-    "chat_template.jinja",
-    "chat_template.json",
+    CHAT_TEMPLATE,
+    CHAT_TEMPLATE_JSON,
 ];
 /// The forms that a vocabulary comes in, the best first.
 const VOCABULARIES: [&[&str]; 4] = [&[TOKENIZER], &[VOCAB, MERGES], &[TIKTOKEN], &[SENTENCEPIECE]];

@@ -24,6 +24,18 @@ pub struct TokenizerId {
     pub(super) vocab_size: usize,
     pub(super) bos: Option<Mark>,
     pub(super) eos: Option<Mark>,
+    /// Set in the checkpoints of a run that trains on conversations.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) chat: Option<ChatUse>,
+}
+
+/// What a run's chat template has put into its conversations.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct ChatUse {
+    /// The day of the run's first start, as in `2026-01-31`, if the template writes the date.
+    pub date: Option<String>,
+    /// The tokens that end a reply.
+    pub reply_ends: Vec<u32>,
 }
 
 /// A BOS or EOS token, which starts or ends each document.
@@ -34,6 +46,10 @@ pub(super) struct Mark {
 }
 
 impl TokenizerId {
+    pub(crate) fn name(&self) -> &str {
+        &self.name
+    }
+
     pub(crate) fn is_bytes(&self) -> bool {
         self.hash == BYTES_HASH
     }

@@ -1,6 +1,7 @@
 //! Text to ids, and the start (BOS) and end (EOS) tokens around each document.
 
 mod bytes;
+mod chat;
 mod class;
 mod definition;
 mod export;
@@ -19,7 +20,9 @@ mod weights;
 use std::path::Path;
 use std::sync::Once;
 
-pub use folder::{CHAT_TEMPLATES, TOKENIZER_FILES, download_tokenizer};
+use chrono::NaiveDate;
+pub use folder::{CHAT_TEMPLATE, CHAT_TEMPLATES, TOKENIZER_FILES, download_tokenizer};
+pub(crate) use id::ChatUse;
 pub use id::TokenizerId;
 use id::{BYTES_HASH, Mark, fingerprint};
 use pretrained::Pretrained;
@@ -54,6 +57,8 @@ pub(crate) struct Tokenizer {
     /// Whether a new run's pretrained weights have learned the ids that the settings give, and not those of 0.1.0.
     needs_settings: bool,
     former_reading_warning: Once,
+    /// The date that chat templates take for today's.
+    today: NaiveDate,
 }
 
 impl Tokenizer {
@@ -82,7 +87,15 @@ impl Tokenizer {
         let [start, end] = marks_of(&pretrained);
         let vocab_size = pretrained.vocab_size();
         Ok(Self {
-            id: TokenizerId { name: spec.to_string(), hash, definition_hash, vocab_size, bos: start?, eos: end? },
+            id: TokenizerId {
+                name: spec.to_string(),
+                hash,
+                definition_hash,
+                vocab_size,
+                bos: start?,
+                eos: end?,
+                chat: None,
+            },
             spec: spec.clone(),
             former_mark_ids,
             lacks_eos: *eos == Special::Default && pretrained.end_token.is_none(),
@@ -90,6 +103,7 @@ impl Tokenizer {
             is_tied_to_weights: false,
             needs_settings: false,
             former_reading_warning: Once::new(),
+            today: chrono::Local::now().date_naive(),
             pretrained,
         })
     }
@@ -117,7 +131,9 @@ impl Tokenizer {
 
     /// The name and contents of each file that a checkpoint keeps, from which the same tokenizer is read again.
     pub fn files(&self) -> Vec<(String, Vec<u8>)> {
-        if self.spec == TokenizerSpec::Bytes { Vec::new() } else { self.pretrained.files.contents() }
+        let mut files = self.pretrained.files.contents();
+        files.retain(|(name, _)| self.spec != TokenizerSpec::Bytes || name == CHAT_TEMPLATE);
+        files
     }
 
     /// The ids of the BOS and the EOS token around each document.

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use tokenizers::{NormalizedString, Normalizer, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer};
 
-use super::folder::{SENTENCEPIECE, TOKENIZER, has_tokenizer};
+use super::folder::{CHAT_TEMPLATE, SENTENCEPIECE, TOKENIZER, has_tokenizer};
 use super::id::PROBE;
 use super::pretrained::Pretrained;
 use super::{Reading, Special, Tokenizer, TokenizerId, TokenizerSpec, bytes, sentencepiece};
@@ -113,7 +113,13 @@ impl Tokenizer {
         let is_tied_to_weights = *weights != StartingWeights::Random;
         let needs_settings = matches!(weights, StartingWeights::Pretrained(recorded)
             if !recorded.as_ref().is_some_and(TokenizerId::ignores_settings));
-        Ok(Self { is_tied_to_weights, needs_settings, ..Self::read(spec, bos, eos, reading)? })
+        let first_day = match weights {
+            StartingWeights::Resumed(Some(TokenizerId { chat: Some(chat), .. })) => chat.date.as_deref(),
+            _ => None,
+        };
+        let tokenizer = Self::read(spec, bos, eos, reading)?;
+        let today = first_day.and_then(|date| date.parse().ok()).unwrap_or(tokenizer.today);
+        Ok(Self { is_tied_to_weights, needs_settings, today, ..tokenizer })
     }
 
     /// This tokenizer as release 0.1.0 read it, if that made all the `recorded` token files and gives other ids. New
@@ -132,6 +138,12 @@ impl Tokenizer {
     /// The tokenizer in a checkpoint's or Hugging Face `folder`. Without one it is the tokenizer that a checkpoint has
     /// `recorded`, or else bytes if they fit the model's vocabulary.
     pub fn of_model(folder: &Path, vocab_size: usize, recorded: Option<&TokenizerId>) -> Result<Self> {
+        // `bytes` has no file but its chat template.
+        let template = Some(folder.join(CHAT_TEMPLATE)).filter(|path| path.is_file() && !has_tokenizer(folder));
+        Self::of_folder(folder, vocab_size, recorded)?.with_chat_template(template.as_deref())
+    }
+
+    fn of_folder(folder: &Path, vocab_size: usize, recorded: Option<&TokenizerId>) -> Result<Self> {
         let own = has_tokenizer(folder).then(|| TokenizerSpec::Path(folder.into()));
         let folder = folder.display();
         let Some(recorded) = recorded else {

@@ -41,7 +41,7 @@ pub(crate) enum Command {
         #[arg(default_value = ".")]
         dir: PathBuf,
     },
-    /// Tokenize text, JSON, Parquet, CSV or TSV into Megatron .bin and .idx files
+    /// Tokenize text or conversations (JSON, Parquet, CSV, TSV) into Megatron .bin and .idx files
     Prepare(PrepareArgs),
     /// Download the model and tokenizer, and tokenize text, so that the job needs no network
     Fetch {
@@ -72,17 +72,22 @@ pub(crate) enum Command {
     Generate(GenerateArgs),
     /// Plot the loss, gradient norm, learning rate, speed and memory of runs, on one HTML page
     Report {
-        /// Each run's output.dir
+        /// Each run's output.dir, or a folder of runs
         #[arg(required = true, value_name = "RUN_DIR")]
         runs: Vec<PathBuf>,
         /// The page to write. Only an earlier report is replaced
         #[arg(long, value_name = "FILE", default_value = "report.html")]
         out: PathBuf,
     },
-    /// Print the run.toml for a Megatron-LM or Megatron-DeepSpeed command line, and list what it lacks
+    /// Print the run.toml for a Megatron command line or an experiment file of AMD's Primus, and list what it lacks
     Translate {
-        /// The arguments of pretrain_gpt.py, after `--`
-        #[arg(required = true, value_name = "MEGATRON_FLAGS", trailing_var_arg = true, allow_hyphen_values = true)]
+        /// Primus's YAML file, or the arguments of pretrain_gpt.py or pretrain_mamba.py after `--`
+        #[arg(
+            required = true,
+            value_name = "FILE.yaml | MEGATRON_FLAGS",
+            trailing_var_arg = true,
+            allow_hyphen_values = true
+        )]
         flags: Vec<String>,
     },
     /// Time kernels, training steps and collectives
@@ -205,6 +210,9 @@ pub(crate) struct PrepareArgs {
     /// The column with the text, in JSON, Parquet, CSV or TSV
     #[arg(long, default_value = "text")]
     pub field: String,
+    /// A Jinja file that renders conversations [default: the tokenizer's template]
+    #[arg(long, value_name = "FILE")]
+    pub chat_template: Option<PathBuf>,
 }
 
 #[derive(Debug, Args)]
@@ -246,6 +254,9 @@ pub(crate) struct GenerateArgs {
     /// The text to continue
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     pub prompt: String,
+    /// Take the prompt as a user's message, and print the model's reply
+    #[arg(long)]
+    pub chat: bool,
     /// The most tokens to add [default: 200, or as many as the model has room for]
     #[arg(long, value_name = "N")]
     pub tokens: Option<usize>,

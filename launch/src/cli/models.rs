@@ -30,6 +30,7 @@ pub(crate) fn export(args: ExportArgs) -> Result<()> {
 
 pub(crate) fn generate(args: GenerateArgs, registry: &Registry) -> Result<()> {
     let mut options = GenerateOptions::new(args.prompt);
+    options.chat = args.chat;
     options.tokens = args.tokens;
     options.temperature = args.temperature.unwrap_or(options.temperature);
     options.seed = args.seed.unwrap_or(options.seed);

@@ -25,6 +25,7 @@ pub(crate) fn run(args: PrepareArgs, console: &Console) -> Result<()> {
     options.bos = special(args.bos);
     options.eos = special(args.eos);
     options.field = args.field;
+    options.chat_template = args.chat_template;
 
     // The first signal lets the unfinished files be removed. A second Ctrl-C or SIGTERM does not wait.
     let interrupted = Arc::new(AtomicBool::new(false));
@@ -50,8 +51,10 @@ pub(crate) fn run(args: PrepareArgs, console: &Console) -> Result<()> {
         if interrupted.load(Ordering::Relaxed) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     });
     drop(bar);
-    let Progress { documents, tokens, .. } = totals.classified()?;
-    info!("prepared {} (documents: {}, tokens: {})", options.out.display(), HumanCount(documents), HumanCount(tokens));
+    let Progress { documents, tokens, targets, .. } = totals.classified()?;
+    let targets = if targets > 0 { format!(", targets: {}", HumanCount(targets)) } else { String::new() };
+    let out = options.out.display();
+    info!("prepared {out} (documents: {}, tokens: {}{targets})", HumanCount(documents), HumanCount(tokens));
     Ok(())
 }
 

@@ -4,7 +4,7 @@ use primus_rt_data::{DataOptions, Source, Special, TokenizerSpec};
 use serde::{Deserialize, Serialize};
 use toml::Value;
 
-use super::reader::{Kind, Reader, flag, text, whole};
+use super::reader::{Kind, Reader, flag, text, whole, word};
 
 const MAX_SIZE: usize = 1 << 24;
 
@@ -39,6 +39,9 @@ pub(super) fn read(reader: &mut Reader) -> DataOptions {
     options.bos = special(reader, "data.bos");
     options.eos = special(reader, "data.eos");
     options.field = reader.or("data.field", text("the name of a column"), options.field);
+    options.chat_template = reader.path("data.chat_template");
+    let overlong = word("\"refuse\", \"truncate\" or \"drop\"");
+    options.overlong = reader.optional("data.overlong", overlong).unwrap_or(options.overlong);
     options.seq_len = reader.required("data.seq_len", whole(1..=MAX_SIZE)).unwrap_or(1);
     options.shuffle = reader.or("data.shuffle", flag(), options.shuffle);
     options.packed = reader.or("data.packed", flag(), options.packed);

@@ -11,12 +11,13 @@ use crate::consensus::Consensus;
 use crate::{Config, Error, Result};
 
 /// The prefixes of the keys that may differ between ranks: paths, and settings that the ranks act on together.
-const OWN: [&str; 11] = [
+const OWN: [&str; 12] = [
     "model.from",
     "distill.teacher",
     "data.train",
     "data.valid",
     "data.tokenizer",
+    "data.chat_template",
     "train.device",
     "train.time_limit_s",
     "parallel.timeout_s",

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use primus_rt_collectives::Group;
-use primus_rt_data::{Cursor, Data, DataOptions, StartingWeights, TokenizerSpec};
+use primus_rt_data::{CHAT_TEMPLATE, Cursor, Data, DataOptions, StartingWeights, TokenizerSpec};
 use primus_rt_model::{Export, Model, ModelSpec, ParamGroups, Sizes, read_notes};
 
 use super::groups::param_groups;
@@ -155,6 +155,10 @@ impl Inputs {
             let has_a_copy = matches!(tokenizer, TokenizerSpec::Path(_) | TokenizerSpec::Hub(_));
             has_a_copy && !is_here && saved_config.text("data.tokenizer") == Some(&tokenizer.to_string())
         });
+        if let Some(template) = options.chat_template.as_mut().filter(|path| !path.exists()) {
+            *template =
+                Some(checkpoint.folder().join(CHAT_TEMPLATE)).filter(|copy| copy.exists()).unwrap_or(template.clone());
+        }
         let (mut inputs, is_other) = match &config.model {
             ModelConfig::Sizes(sizes) => {
                 let inputs = Self::of_sizes(config, sizes, options)?;

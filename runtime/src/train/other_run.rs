@@ -27,7 +27,7 @@ const NEUTRAL: [&str; 11] = [
     "output",
 ];
 /// The keys whose paths may move. Opening the checkpoint has already compared the files that they lead to.
-const COMPARED_BY_CONTENTS: [&str; 3] = ["model.from", "model.init", "data.tokenizer"];
+const COMPARED_BY_CONTENTS: [&str; 4] = ["model.from", "model.init", "data.tokenizer", "data.chat_template"];
 /// The lengths of the learning-rate schedule, which follow the budget unless they are set.
 const SCHEDULE_LENGTHS: [&str; 2] = ["optimizer.decay_steps", "optimizer.cooldown_steps"];
 

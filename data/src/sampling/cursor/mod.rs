@@ -61,6 +61,11 @@ impl Cursor {
         self.tokenizer.as_ref()
     }
 
+    /// The tokens that end a reply in the conversations that the run trains on.
+    pub fn reply_ends(&self) -> &[u32] {
+        self.tokenizer().and_then(|tokenizer| tokenizer.chat.as_ref()).map_or(&[], |chat| &chat.reply_ends)
+    }
+
     /// Moves this cursor, which is at the start of a new run, to where `saved` stands.
     pub(super) fn continue_from(mut self, saved: &Self, changed_file: ChangedFile) -> Result<Self> {
         self.check_same_run(saved)?;

@@ -1,0 +1,95 @@
+//! Short conversations whose text shows what a template writes around a message.
+
+use minijinja::{Value, context};
+
+use super::Checked;
+use super::row::Conversation;
+use super::template::Template;
+
+/// The text of the probing messages. It has nine letters and digits, as Mistral's ids of tool calls must.
+pub(super) const QUESTION: &str = "Question1";
+pub(super) const ANSWER: &str = "Answered1";
+const ARGUMENT: &str = "Argument1";
+const CALL: &str = "CallToOne";
+
+/// Renders short conversations with a template.
+pub(super) struct Probe<'a> {
+    pub template: &'a Template,
+    pub added_tokens: &'a [String],
+    /// The system message, for a template that needs one.
+    pub start: Vec<Value>,
+}
+
+impl Probe<'_> {
+    pub fn render(&self, messages: &[&Value], add_generation_prompt: bool) -> Checked<String> {
+        let messages = self.start.iter().chain(messages.iter().copied()).cloned().collect();
+        self.template.render(&Conversation::new(messages), add_generation_prompt)
+    }
+
+    /// What ends a tool call, if none of `ends` does, and the header of the reply to its result, if that is not `header`.
+    pub fn tools(
+        &self,
+        question: &Value,
+        answer: &Value,
+        header: &str,
+        is_open_ended: bool,
+        ends: &[String],
+    ) -> (Option<String>, Option<String>) {
+        let function = context! { name => "call", arguments => context! { argument => ARGUMENT } };
+        let calls = vec![context! { type => "function", id => CALL, function }];
+        let call = context! { role => "assistant", content => "", tool_calls => calls };
+        let result = context! { role => "tool", name => "call", tool_call_id => CALL, content => CALL };
+        let calling = self.render(&[question, &call], false).unwrap_or_default();
+        let answered = self.render(&[question, &call, &result, answer], false).unwrap_or_default();
+        let end = after(&calling, ARGUMENT).and_then(|tail| match is_open_ended {
+            true => self.first_token(after(&answered, ARGUMENT)?.strip_prefix(tail)?),
+            false if ends.iter().any(|end| tail.contains(end)) => None,
+            false => self.last_token(tail),
+        });
+        let header = between(&answered, CALL, ANSWER)
+            .filter(|before_reply| !before_reply.contains(header))
+            .and_then(|before_reply| self.header(&[question, &call, &result], &[before_reply]).ok()?);
+        (end.map(String::from), header)
+    }
+
+    /// The header of a reply to `messages`: the generation prompt, as far as each text `before_replies` has it too.
+    /// Those texts lie between the last message's content and a reply's.
+    pub fn header(&self, messages: &[&Value], before_replies: &[&str]) -> Checked<Option<String>> {
+        let [closed, prompting] = [false, true].map(|add_generation_prompt| {
+            let text = self.render(messages, add_generation_prompt)?;
+            Ok::<_, String>(after(&text, CALL).or(after(&text, QUESTION)).unwrap_or_default().to_owned())
+        });
+        let prompting = prompting?;
+        let end = before_replies.iter().map(|text| self.shared_start(&prompting, text)).min().unwrap_or(0);
+        // Without a generation prompt, as in Mistral's template, the text that closes the last message is the header.
+        let start = Some(self.shared_start(&prompting, &closed?)).filter(|&start| start < end).unwrap_or(0);
+        Ok(Some(prompting[start..end].to_owned()).filter(|header| !header.trim().is_empty()))
+    }
+
+    /// The length of the longest start of `text` that `other` shares, and that ends inside no added token.
+    fn shared_start(&self, text: &str, other: &str) -> usize {
+        let shared = text.chars().zip(other.chars()).take_while(|(a, b)| a == b).map(|(c, _)| c.len_utf8()).sum();
+        let tokens = self.added_tokens.iter().flat_map(|token| text.match_indices(token));
+        tokens.filter(|(at, token)| shared < at + token.len()).map(|(at, _)| at).fold(shared, usize::min)
+    }
+
+    /// The added token with which `text` ends, but for white space.
+    pub fn last_token<'t>(&self, text: &'t str) -> Option<&'t str> {
+        let text = text.trim_end();
+        let len = self.added_tokens.iter().filter(|token| text.ends_with(*token)).map(String::len).max()?;
+        Some(&text[text.len() - len..])
+    }
+
+    pub fn first_token<'t>(&self, text: &'t str) -> Option<&'t str> {
+        let found = self.added_tokens.iter().filter_map(|token| text.match_indices(token).next());
+        found.min_by_key(|&(at, token)| (at, usize::MAX - token.len())).map(|(_, token)| token)
+    }
+}
+
+pub(super) fn after<'t>(text: &'t str, mark: &str) -> Option<&'t str> {
+    text.rsplit_once(mark).map(|(_, after)| after)
+}
+
+pub(super) fn between<'t>(text: &'t str, first: &str, second: &str) -> Option<&'t str> {
+    after(text.split_once(second)?.0, first)
+}
