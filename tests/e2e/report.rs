@@ -101,6 +101,99 @@ fn chromium_hides_a_run_zooms_and_names_the_step_under_the_pointer() {
     assert!(tip.contains("&lt;i&gt;</b> 2 at step 4") && !tip.contains("first"), "{tip}");
 }
 
+/// Trains two patterns at three rates into `runs/`, validating on two sources. Attention has twice the batch.
+fn with_ablation() -> Scratch {
+    let scratch = Scratch::with_config(
+        "model = { hidden_size = 24, layers = 2, mlp_size = 40 }\n\
+         data = { train = 'squares.txt', valid = ['held/squares.txt', 'held/words.txt'], seq_len = 20 }\n\
+         train = { steps = 12, global_batch = 2, device = 'cpu' }\n\
+         eval.every = 4",
+    );
+    let squares =
+        |numbers: std::ops::Range<u32>| numbers.map(|n| format!("{n} squared is {}. ", n * n)).collect::<String>();
+    scratch.write("squares.txt", squares(0..99));
+    scratch.write("held/squares.txt", squares(99..102));
+    scratch.write("held/words.txt", "Nothing like the training text.");
+    for (pattern, batch) in [("gdn", 2), ("attention", 4)] {
+        for rate in [3, 10, 30] {
+            let keys = [
+                format!("model.pattern=['{pattern}']"),
+                format!("train.global_batch={batch}"),
+                format!("optimizer.lr={rate}e-3"),
+                format!("output.dir=runs/{pattern}-{rate}"),
+            ];
+            scratch.train(Launch::Alone, &keys.each_ref().map(String::as_str)).succeeds();
+        }
+    }
+    scratch
+}
+
+#[test]
+fn a_folder_gives_its_runs_with_their_sizes_and_the_keys_that_differ() {
+    let scratch = with_ablation();
+    let again = scratch.train(Launch::Alone, &["--fresh", "optimizer.lr=3e-3", "output.dir=runs/gdn-3"]);
+    std::fs::remove_dir_all(scratch.path("runs/gdn-10/checkpoints")).unwrap();
+    scratch.run(&["report", "runs", "runs/gdn-3"]).succeeds();
+    let runs = data(&scratch.read("report.html"));
+    let column = |field: &str| Value::from_iter(runs.as_array().unwrap().iter().map(|run| run[field].clone()));
+    assert_eq!(column("name"), json!(["attention-3", "attention-10", "attention-30", "gdn-3", "gdn-10", "gdn-30"]));
+    let parameters = runs[3]["parameters"].as_u64().unwrap();
+    again.succeeds().says(&[&format!("{},{:03}", parameters / 1000, parameters % 1000)]);
+    assert!(runs[4]["parameters"] == parameters && runs[0]["parameters"] != parameters);
+    let keys = &runs[4]["keys"];
+    assert_eq!([&keys["model.pattern"], &keys["optimizer.lr"]], [r#"["gdn"]"#, "0.01"]);
+    assert!(
+        ["model.hidden_size", "model.gdn.key_dim", "output.dir"].iter().all(|key| keys.get(key).is_none()),
+        "{keys}"
+    );
+    let seconds: f64 = scratch.series("runs/gdn-3", "tokens_per_s").iter().map(|speed| 40.0 / speed).sum();
+    assert!((runs[3]["seconds"].as_f64().unwrap() / seconds - 1.0).abs() < 1e-9);
+}
+
+#[test]
+#[ignore = "needs Chromium"]
+fn chromium_compares_six_runs_by_tokens_and_time_with_smoothing() {
+    let scratch = with_ablation();
+    scratch.run(&["report", "runs"]).succeeds();
+    let page = scratch.read("report.html");
+    let after = |actions: &str| {
+        let set = "const set = (id, value, kind) => \
+                   Object.assign(document.getElementById(id), { value }).dispatchEvent(new Event(kind));";
+        scratch.write("report.html", format!("{page}<script>{set}{actions}</script>"));
+        let body = rendered(&scratch);
+        assert!(!["NaN", "Infinity", "undefined"].iter().any(|text| body.contains(text)), "{body}");
+        body
+    };
+    // Where each run's line of the loss ends, in pixels from the left.
+    let ends = |body: &str| -> Vec<f64> {
+        let lines = between(body, "<section id=\"loss\">", "</section>").split("class=\"mean\" d=\"").skip(1);
+        let last_x = |line: &str| line.split('"').next()?.rsplit(' ').next()?.split(',').next()?.parse().ok();
+        lines.map(|line| last_x(line).unwrap()).collect()
+    };
+    let plain = after("");
+    assert_eq!(between(&plain, "id=\"legend\"", "</div>").matches("<button").count(), 6);
+    let differences = between(&plain, "id=\"differences\"", "</section>");
+    assert!(differences.contains("<th>optimizer.lr</th>") && differences.contains("<td>[\"attention\"]</td>"));
+    for source in ["squares.txt", "words.txt"] {
+        let plot = between(&plain, &format!("<h2>Validation loss: {source}</h2>"), "</section>");
+        assert_eq!(plot.matches("class=\"mean\"").count(), 6, "{source}");
+    }
+    assert!(matches!(ends(&plain)[..], [first, .., last] if first == last));
+
+    let by_tokens = after("set('axis', 'tokens', 'change'); set('smoothing', 1, 'input');");
+    let [wide, narrow] = [0, 5].map(|run| ends(&by_tokens)[run] - 58.0);
+    assert!((wide / narrow - 2.0).abs() < 0.01, "twice the batch is twice the tokens: {wide} and {narrow}");
+    let raw = heights(&by_tokens, "loss", "raw");
+    let weights = (0..12).map(|step| 0.9f64.powi(11 - step));
+    let average = weights.clone().zip(&raw).map(|(weight, y)| weight * y).sum::<f64>() / weights.sum::<f64>();
+    assert!(raw == heights(&plain, "loss", "mean") && (heights(&by_tokens, "loss", "mean")[11] - average).abs() < 0.2);
+
+    let by_time = ends(&after("set('axis', 'seconds', 'change'); document.querySelector('#legend button').click();"));
+    let seconds = |run: usize| data(&page)[run]["seconds"].as_f64().unwrap();
+    assert_eq!(by_time.len(), 5);
+    assert!(((by_time[0] - 58.0) / (by_time[4] - 58.0) * seconds(5) / seconds(1) - 1.0).abs() < 0.05);
+}
+
 #[test]
 fn nulls_and_damage_lose_no_other_step() {
     let scratch = Scratch::new();
@@ -127,7 +220,7 @@ fn only_an_earlier_report_is_replaced() {
     for out in ["mine.html", "link.html", "other.html", "runs/run/metrics.jsonl", "runs", "mine.html/inner"] {
         scratch.run(&["report", RUN, "--out", out]).refuses(&["--out", out]);
     }
-    scratch.run(&["report", RUN, "runs"]).refuses(&["runs/metrics.jsonl", "output.dir"]);
+    scratch.run(&["report", RUN, "other"]).refuses(&["other/metrics.jsonl", "output.dir"]);
     assert!(scratch.snapshot("") == before);
 
     for steps in [3, 4] {

@@ -1,9 +1,10 @@
 //! `report`: one self-contained HTML page with plots of the metrics of some runs.
 
+mod discovery;
 mod run;
 mod series;
+mod settings;
 
-use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -14,7 +15,8 @@ use self::run::Run;
 /// The start of the page, which marks a file as a report. It can never change.
 const HEADER: &str = "<!doctype html>\n<!-- primus-rt writes this report -->\n";
 
-/// Writes the plots of the runs in `dirs` to `out`, which must be new or an earlier report.
+/// Writes the plots of the runs in `dirs` to `out`, which must be new or an earlier report. A folder
+/// that is no run stands for the runs below it.
 pub fn write_report(dirs: &[PathBuf], out: &Path, observer: &mut dyn Observer) -> Result<()> {
     let refuse = |problem: String| Error::refused(format!("--out {}: {problem}; name another file", out.display()));
     // A link to a report stays a link.
@@ -24,25 +26,20 @@ pub fn write_report(dirs: &[PathBuf], out: &Path, observer: &mut dyn Observer) -
             return Err(refuse(format!("{} exists, and is not an earlier report", taken.display())));
         }
     }
-    let runs = dirs.iter().zip(names(dirs)).map(|(dir, name)| Run::read(dir, name, observer));
-    let page = page(&runs.collect::<Result<Vec<_>>>()?)?;
+    let dirs = discovery::find_runs(dirs)?;
+    let runs = dirs.iter().zip(discovery::names(&dirs)).map(|(dir, name)| Run::read(dir, name, observer));
+    let mut runs = runs.collect::<Result<Vec<_>>>()?;
+    settings::keep_differences(runs.iter_mut().map(|run| &mut run.keys).collect());
+    let page = page(&runs)?;
     fs::create_dir_all(path.parent().unwrap_or(path)).map_err(|cause| refuse(format!("its folder: {cause}")))?;
     files::replace(path, page.as_bytes())
-}
-
-/// The runs' names: their folders' own names if those tell them apart, or else their paths.
-fn names(dirs: &[PathBuf]) -> Vec<String> {
-    let own_name = |dir: &PathBuf| Some(std::path::absolute(dir).ok()?.file_name()?.display().to_string());
-    let own: Vec<_> = dirs.iter().filter_map(own_name).collect();
-    let are_distinct = BTreeSet::from_iter(&own).len() == dirs.len();
-    if are_distinct { own } else { dirs.iter().map(|dir| dir.display().to_string()).collect() }
 }
 
 fn page(runs: &[Run]) -> Result<String> {
     // Only a `<` could end the element that holds the data, and the script shows names as text alone.
     let data = serde_json::to_string(runs).map_err(Error::failed)?.replace('<', "\\u003c");
     let body = include_str!("page.html");
-    let script = include_str!("page.js");
+    let script = concat!(include_str!("runs.js"), include_str!("plots.js"), include_str!("page.js"));
     Ok(format!(
         "{HEADER}{body}<script id=\"data\" type=\"application/json\">{data}</script>\n<script>\n{script}</script>\n"
     ))

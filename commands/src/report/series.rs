@@ -76,7 +76,7 @@ impl Span {
     }
 }
 
-/// Writes a span as a list, in the order in which `page.js` unpacks it. Six digits are more than a plot shows.
+/// Writes a span as a list, in the order in which `runs.js` unpacks it. Six digits are more than a plot shows.
 impl Serialize for Span {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let short = |value: f64| format!("{value:.5e}").parse::<f64>().ok().filter(|_| self.values > 0);

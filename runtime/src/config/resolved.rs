@@ -69,6 +69,11 @@ impl Resolved {
         entries(&self.0)
     }
 
+    /// The value of every dotted key, as TOML.
+    pub fn keys(&self) -> BTreeMap<String, String> {
+        flatten(&self.0)
+    }
+
     /// A line for each key whose value is not what it was in `before`.
     pub(crate) fn changes_since(&self, before: &Self) -> Vec<String> {
         let line = |[key, now, before]: [String; 3]| format!("{key} changed from {before} to {now}");

@@ -26,7 +26,8 @@ use crate::config::Resolved;
 use crate::error::OnFile;
 use crate::{Config, Error, Evaluation, Event, Observer, Result, StepMetrics, files};
 
-pub(crate) const CONFIG: &str = "run.toml";
+/// The name of the config that a run records.
+pub const CONFIG: &str = "run.toml";
 const STATUS: &str = "status.json";
 /// The name of the file with a line of JSON for each step and each evaluation.
 pub const METRICS: &str = "metrics.jsonl";
