@@ -88,4 +88,23 @@ fn a_shrunk_gpt_3_trains_in_its_layout() {
 fn a_refusal_prints_no_config() {
     let finished = Scratch::new().run(&["translate", "--", "--hidden-size", "wide"]);
     assert_eq!(finished.refuses(&["--hidden-size wide", "whole number"]).stdout, "");
+    let finished = Scratch::new().run(&["translate", "--", "--hybrid-layer-pattern", "M-D-", "--quick-geglu"]);
+    assert_eq!(finished.refuses(&["--hybrid-layer-pattern M-D-: ", "--quick-geglu: "]).stdout, "");
+}
+
+#[test]
+fn a_hybrid_from_an_experiment_file_trains() {
+    let scratch = Scratch::new();
+    scratch.write("tiny.yaml", "hybrid_override_pattern: M*-M\nhidden_size: ${WIDTH:999}\nnum_attention_heads: 2");
+    scratch.write(
+        "exp.yaml",
+        "modules:\n  pre_trainer:\n    model: tiny.yaml\n    overrides: {mamba_head_dim: 8, mamba_num_groups: 2, \
+         mamba_state_dim: 8, seq_length: 16, global_batch_size: 2, train_iters: 50, lr: 1.0e-2, mock_data: true}",
+    );
+    let mut command = scratch.command(Launch::Alone, &["translate", "exp.yaml", "--train-iters", "2"]);
+    scratch.write("run.toml", &finish(command.env("WIDTH", "16")).succeeds().stdout);
+    scratch.train(Launch::Alone, &["train.device=cpu"]).succeeds();
+    let config = scratch.read("runs/run/run.toml");
+    assert!(config.contains("hidden_size = 16") && config.contains(r#"["mamba2", "attention", "mlp", "mamba2"]"#));
+    assert_eq!(scratch.series(RUN, "loss").len(), 2);
 }

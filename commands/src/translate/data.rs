@@ -81,7 +81,7 @@ impl Translator {
 
     fn split(&mut self, default: Option<[f64; 3]>, evaluates: bool) -> Result<bool> {
         let given = self.flags.one("split", "up to three shares, such as 949,50,1", |text| {
-            let words = text.trim_matches(['\'', '"']).split([',', '/', ' ']).filter(|word| !word.is_empty());
+            let words = text.trim_matches(['\'', '"', '[', ']']).split([',', '/', ' ']).filter(|word| !word.is_empty());
             let shares: Vec<_> = words.map(real).collect::<Option<_>>()?;
             (1..=3).contains(&shares.len()).then(|| [0, 1, 2].map(|at| shares.get(at).copied().unwrap_or(0.0)))
         })?;
@@ -109,7 +109,7 @@ impl Translator {
                 }
                 files.is_some()
             }
-            Some("huggingfacetokenizer" | "hftokenizer") => {
+            Some("huggingfacetokenizer" | "hftokenizer" | "sfttokenizer") => {
                 let model = flags.text("tokenizer-model")?;
                 config.set("data.tokenizer", &model);
                 model.is_some()

@@ -10,6 +10,7 @@ const OPTIONS: &[Row] = &[
     ("moe-router-topk-scaling-factor", "model.moe.scale", Real(None)),
     ("moe-shared-expert-intermediate-size", "model.moe.shared_size", Whole(None)),
     ("moe-shared-expert-gate", "model.moe.shared_gate", Switch),
+    ("moe-latent-size", "model.moe.latent_size", Whole(None)),
 ];
 /// Any of these flags marks a command line as Megatron-DeepSpeed's, whose experts have other defaults than
 /// Megatron-LM's.
@@ -17,22 +18,29 @@ const OF_DEEPSPEED: &str = "deepspeed|deepspeed-config|topk|expert-interval|moe-
 const PER_SEQUENCE: &str = "the balancing loss is that of each sequence";
 
 impl Translator {
-    pub(super) fn experts(&mut self) -> Result<()> {
+    pub(super) fn has_experts(&mut self) -> Result<bool> {
+        Ok(self.expert_count()?.is_some())
+    }
+
+    fn expert_count(&mut self) -> Result<Option<i64>> {
         // Megatron-DeepSpeed takes a count for each layer, and 1 for a dense one.
         let counts = self.flags.list("num-experts", "whole numbers", |counts| {
             counts.iter().map(|count| whole(count)).collect::<Option<Vec<_>>>()
         })?;
         let counts = counts.unwrap_or_default();
-        let Some(&most @ 2..) = counts.iter().max() else { return Ok(()) };
+        let Some(&most @ 2..) = counts.iter().max() else { return Ok(None) };
         if counts.iter().any(|&count| count != most) {
-            self.flags.leave("num-experts", "every layer with experts gets the largest count");
+            self.flags.block("num-experts", "every layer with experts has the same number of them");
         }
-        if self.config.text("model.mlp") != Some("swiglu") || self.config.get("model.mlp_bias") == Some(true) {
-            self.flags.note("experts without both --swiglu and --disable-bias-linear", "MLPs are SwiGLU with no bias");
+        Ok(Some(most))
+    }
+
+    pub(super) fn experts(&mut self, has_bias: bool) -> Result<()> {
+        if has_bias {
+            self.flags.note("experts without --disable-bias-linear", "experts have no biases");
         }
-        self.config.set("model.mlp", "moe");
-        self.config.set("model.mlp_bias", false);
-        self.config.set("model.moe.experts", most);
+        let count = self.expert_count()?;
+        self.config.set("model.moe.experts", count);
         let size = self.flags.count("moe-ffn-hidden-size")?.or(self.config.get("model.mlp_size"));
         self.config.set("model.moe.size", size);
         self.carry(OPTIONS)?;
@@ -43,7 +51,6 @@ impl Translator {
             self.router(1)?;
             return self.deepspeeds_experts();
         }
-        self.expert_layers()?;
         self.router(2)?;
         self.balancing()
     }
@@ -62,22 +69,11 @@ impl Translator {
         Ok(())
     }
 
-    fn expert_layers(&mut self) -> Result<()> {
-        if let Some(pattern) = self.flags.text("moe-layer-freq")?.filter(|pattern| pattern != "1") {
-            let dense = leading_dense_layers(&pattern);
-            self.config.set("model.moe.dense_layers", dense);
-            if dense.is_none() {
-                self.flags.leave("moe-layer-freq", "every layer has experts; see model.moe.dense_layers and every");
-            }
-        }
-        Ok(())
-    }
-
     fn router(&mut self, default_top_k: i64) -> Result<()> {
         let Self { flags, config } = self;
         let top_k = flags.count("moe-router-topk|topk")?.unwrap_or(default_top_k);
         let kinds = [("softmax", false), ("sigmoid", true)];
-        let is_sigmoid = flags.choice("moe-router-score-function", &kinds, "the config has softmax")? == Some(true);
+        let is_sigmoid = flags.architecture("moe-router-score-function", &kinds)? == Some(true);
         config.set("model.moe.top_k", top_k);
         config.set("model.moe.router", if is_sigmoid { "sigmoid" } else { "softmax" });
         // A softmax over the chosen alone is one over all, normalized. A lone expert keeps its score.
@@ -108,11 +104,4 @@ impl Translator {
         }
         Ok(())
     }
-}
-
-/// The number of leading dense layers in a pattern: 3 for `([0]*3+[1]*58)`.
-fn leading_dense_layers(pattern: &str) -> Option<i64> {
-    let pattern = pattern.replace([' ', '(', ')'], "");
-    let (dense, sparse) = pattern.strip_prefix("[0]")?.split_once("+[1]*")?;
-    whole(sparse).and(if dense.is_empty() { Some(1) } else { whole(dense.strip_prefix('*')?) })
 }

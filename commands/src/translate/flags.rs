@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::Read;
+use std::path::Path;
 
 use primus_rt_runtime::{Error, Result};
 use serde_json::Value;
@@ -9,6 +10,7 @@ use serde_json::Value;
 const MAX_FILE_BYTES: u64 = 4 << 20;
 
 /// The flags of a command line. Methods take `names` such as `"a|b"`: spellings of one setting, of which the first that is given counts.
+#[derive(Default)]
 pub(super) struct Flags(Vec<Flag>);
 
 pub(super) struct Flag {
@@ -17,6 +19,8 @@ pub(super) struct Flag {
     /// The flag as the user wrote it, with its values.
     pub shown: String,
     pub fate: Fate,
+    /// Whether it is a default that the user never wrote, which is not listed if nothing reads it.
+    pub is_default: bool,
     values: Vec<String>,
 }
 
@@ -27,15 +31,18 @@ pub(super) enum Fate {
     Carried,
     /// The flag is not carried over, or only in part, for this reason.
     Left(String),
+    /// The flag decides the architecture, and cannot be carried over for this reason.
+    Blocks(String),
 }
 
 impl Flags {
-    /// The flags among `words`, and the keys of the DeepSpeed config that they name.
-    pub fn parse(words: &[String]) -> Result<Self> {
-        let mut flags = Self(Vec::new());
-        for word in words {
+    /// Adds the flags among `words`, and the keys of the DeepSpeed config that they name.
+    pub fn parse(self, words: &[String]) -> Result<Self> {
+        let mut flags = self;
+        let earlier = flags.0.len();
+        for word in words.iter().filter(|word| *word != "--") {
             let shown = if word.is_empty() || word.contains(' ') { format!("{word:?}") } else { word.clone() };
-            match (word.strip_prefix("--"), flags.0.last_mut()) {
+            match (word.strip_prefix("--"), flags.0[earlier..].last_mut()) {
                 (Some(flag), _) => {
                     let (name, value) = flag.split_once('=').map_or((flag, None), |(name, value)| (name, Some(value)));
                     flags.push(&name.replace('_', "-"), shown, value, Fate::Unread);
@@ -56,7 +63,13 @@ impl Flags {
     }
 
     fn push(&mut self, name: &str, shown: String, value: Option<&str>, fate: Fate) {
-        self.0.push(Flag { name: name.into(), shown, fate, values: Vec::from_iter(value.map(String::from)) });
+        let values = Vec::from_iter(value.map(String::from));
+        self.0.push(Flag { name: name.into(), shown, fate, is_default: false, values });
+    }
+
+    /// Adds a key of one of Primus's files.
+    pub fn push_setting(&mut self, name: &str, shown: String, values: Vec<String>, is_default: bool) {
+        self.0.push(Flag { name: name.replace('_', "-"), shown, fate: Fate::Unread, is_default, values });
     }
 
     fn push_json(&mut self, key: &str, value: &Value) {
@@ -80,7 +93,7 @@ impl Flags {
 
     /// Finds a flag and marks it as carried over. As in Megatron, its last mention wins.
     fn take(&mut self, names: &str) -> Option<&Flag> {
-        let is_open = |flag: &Flag, name| flag.name == name && !matches!(flag.fate, Fate::Left(_));
+        let is_open = |flag: &Flag, name| flag.name == name && matches!(flag.fate, Fate::Unread | Fate::Carried);
         let at = names.split('|').find_map(|name| self.0.iter().rposition(|flag| is_open(flag, name)))?;
         let values = self.0[at].values.clone();
         let overridden = format!("{} overrides it", self.0[at].shown);
@@ -94,8 +107,18 @@ impl Flags {
 
     /// Lists a flag that has been taken as not carried over after all.
     pub fn leave(&mut self, names: &str, why: &str) {
-        let is_named = |flag: &&mut Flag| flag.fate == Fate::Carried && names.split('|').any(|name| name == flag.name);
-        self.0.iter_mut().filter(is_named).for_each(|flag| flag.fate = Fate::Left(why.into()));
+        self.carried(names).for_each(|flag| flag.fate = Fate::Left(why.into()));
+    }
+
+    /// Marks a flag that has been taken as one without which the model would be another.
+    pub fn block(&mut self, names: &str, why: &str) {
+        self.carried(names).for_each(|flag| flag.fate = Fate::Blocks(why.into()));
+    }
+
+    fn carried(&mut self, names: &str) -> impl Iterator<Item = &mut Flag> {
+        self.0
+            .iter_mut()
+            .filter(move |flag| flag.fate == Fate::Carried && names.split('|').any(|name| name == flag.name))
     }
 
     /// Lists a difference from Megatron that belongs to no given flag.
@@ -127,8 +150,14 @@ impl Flags {
         self.list(names, expected, |values| if let [value] = values { parse(value) } else { None })
     }
 
+    /// Whether a flag without a value is given. Primus's files also write such a key as 1 or 0.
     pub fn switch(&mut self, names: &str) -> Result<bool> {
-        Ok(self.list(names, "no value", |values| values.is_empty().then_some(()))?.is_some())
+        let is_on = |values: &[String]| match values {
+            [] => Some(true),
+            [digit] => ["0", "1"].contains(&digit.as_str()).then_some(digit == "1"),
+            _ => None,
+        };
+        Ok(self.list(names, "no value", is_on)? == Some(true))
     }
 
     pub fn text(&mut self, names: &str) -> Result<Option<String>> {
@@ -149,24 +178,42 @@ impl Flags {
 
     /// The entry of `options` for the flag's value. Any other word is listed, with `otherwise` as the reason.
     pub fn choice<T: Copy>(&mut self, names: &str, options: &[(&str, T)], otherwise: &str) -> Result<Option<T>> {
-        let Some(word) = self.text(names)? else { return Ok(None) };
-        let found = options.iter().find(|(option, _)| option.eq_ignore_ascii_case(&word));
+        let found = self.find(names, options)?;
         if found.is_none() {
             self.leave(names, otherwise);
         }
-        Ok(found.map(|&(_, value)| value))
+        Ok(found)
+    }
+
+    /// As [`choice`](Self::choice), for a flag that decides the architecture. Any other word blocks the translation.
+    pub fn architecture<T: Copy>(&mut self, names: &str, options: &[(&str, T)]) -> Result<Option<T>> {
+        let found = self.find(names, options)?;
+        if found.is_none() {
+            let known: Vec<_> = options.iter().map(|&(option, _)| option).collect();
+            self.block(names, &format!("the choices here are {}", known.join(", ")));
+        }
+        Ok(found)
+    }
+
+    fn find<T: Copy>(&mut self, names: &str, options: &[(&str, T)]) -> Result<Option<T>> {
+        let Some(word) = self.text(names)? else { return Ok(None) };
+        Ok(options.iter().find(|(option, _)| option.eq_ignore_ascii_case(&word)).map(|&(_, value)| value))
     }
 
     /// The text of the file that a flag names.
     pub fn file(&mut self, name: &str) -> Result<Option<String>> {
         let Some(path) = self.text(name)? else { return Ok(None) };
-        let refuse = |problem: String| Error::refused(format!("--{name} {path:?}: {problem}"));
-        let mut text = String::new();
-        match File::open(&path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_string(&mut text)) {
-            Ok(bytes) if bytes as u64 <= MAX_FILE_BYTES => Ok(Some(text.trim_start_matches('\u{feff}').into())),
-            Ok(_) => Err(refuse(format!("it is above {} MiB; is this the right file?", MAX_FILE_BYTES >> 20))),
-            Err(cause) => Err(refuse(format!("{cause}; name a UTF-8 file on this host, or leave the flag out"))),
-        }
+        read_text(path.as_ref()).map(Some).map_err(|problem| Error::refused(format!("--{name} {path:?}: {problem}")))
+    }
+}
+
+/// The text of a small file, or what is wrong with it.
+pub(super) fn read_text(path: &Path) -> std::result::Result<String, String> {
+    let mut text = String::new();
+    match File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_string(&mut text)) {
+        Ok(bytes) if bytes as u64 <= MAX_FILE_BYTES => Ok(text.trim_start_matches('\u{feff}').into()),
+        Ok(_) => Err(format!("it is above {} MiB; is this the right file?", MAX_FILE_BYTES >> 20)),
+        Err(cause) => Err(format!("{cause}; name a UTF-8 file on this host")),
     }
 }
 

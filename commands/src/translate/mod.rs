@@ -1,20 +1,27 @@
-//! The flags of Megatron-LM and Megatron-DeepSpeed, as a `run.toml`.
+//! The flags of Megatron-LM and Megatron-DeepSpeed, or an experiment file of AMD's Primus, as a `run.toml`.
 
+mod adapters;
 mod data;
+mod experiment;
 mod experts;
 mod flags;
+mod frequency;
+mod groups;
+mod layers;
 mod model;
 mod parallel;
 mod reasons;
+mod recurrent;
 #[cfg(test)]
 mod tests;
 mod training;
+mod yaml;
 
 use std::fmt;
 use std::path::Path;
 
 use primus_rt_runtime::config::Resolved;
-use primus_rt_runtime::{Config, Result};
+use primus_rt_runtime::{Config, Error, Result};
 
 use self::flags::{Fate, Flags};
 
@@ -48,15 +55,24 @@ enum Type {
     Switch,
 }
 
-/// Translates the arguments of Megatron's `pretrain_gpt.py`. Only a malformed value or an unreadable file is an error.
+/// Translates the arguments of Megatron's `pretrain_gpt.py` or `pretrain_mamba.py`. If the first is a YAML file, it is
+/// an experiment of AMD's Primus, and the others override it.
+///
+/// A malformed value, an unreadable file and an architecture that a config cannot describe are errors.
 pub fn translate(arguments: &[String]) -> Result<Translation> {
-    let mut translator = Translator { flags: Flags::parse(arguments)?, config: Resolved::default() };
+    let flags = match arguments {
+        [file, more @ ..] if experiment::is_file(file) => experiment::flags(file.as_ref())?.parse(more)?,
+        _ => Flags::default().parse(arguments)?,
+    };
+    let mut translator = Translator { flags, config: Resolved::default() };
     translator.model()?;
-    translator.experts()?;
+    translator.check_architecture()?;
     let has_validation = translator.data()?;
     translator.training()?;
+    translator.lora()?;
     translator.parallel()?;
     translator.intervals(has_validation)?;
+    translator.decoupled_rate()?;
 
     let config = translator.config.to_string();
     // The loader itself says what training would refuse, under a heading if there are several faults.
@@ -67,7 +83,8 @@ pub fn translate(arguments: &[String]) -> Result<Translation> {
     for flag in translator.flags.iter() {
         let (list, why) = match (&flag.fate, reasons::why_needless(&flag.name)) {
             (Fate::Carried, _) => continue,
-            (Fate::Left(why), _) => (&mut translation.lost, why.as_str()),
+            (Fate::Unread, _) if flag.is_default => continue,
+            (Fate::Left(why) | Fate::Blocks(why), _) => (&mut translation.lost, why.as_str()),
             (Fate::Unread, Some(why)) => (&mut translation.needless, why),
             (Fate::Unread, None) => (&mut translation.lost, reasons::why_lost(&flag.name)),
         };
@@ -77,6 +94,25 @@ pub fn translate(arguments: &[String]) -> Result<Translation> {
 }
 
 impl Translator {
+    /// Refuses flags that make the model another than the config's.
+    fn check_architecture(&self) -> Result<()> {
+        let blocking = self.flags.iter().filter_map(|flag| {
+            let why = match &flag.fate {
+                Fate::Blocks(why) => why,
+                Fate::Unread => reasons::why_blocking(&flag.name)?,
+                _ => return None,
+            };
+            Some(format!("\n  {}", printable(&format!("{}: {why}", flag.shown))))
+        });
+        match blocking.collect::<String>() {
+            lines if lines.is_empty() => Ok(()),
+            lines => Err(Error::refused(format!(
+                "there is no config, since these decide the architecture and cannot be carried over; leave them out \
+                 to translate the model without them:{lines}"
+            ))),
+        }
+    }
+
     fn carry(&mut self, rows: &[Row]) -> Result<()> {
         let Self { flags, config } = self;
         for (names, key, kind) in rows {

@@ -5,13 +5,13 @@ const NEEDLESS: &[(&str, &str)] = &[
     ("the event files are in output.dir/tensorboard", "tensorboard* *-to-tensorboard"),
     (
         "every step is logged, in metrics.jsonl",
-        "log-* logging-level wandb* timing-log-* *one-logger* steps_per_print wall_clock_*",
+        "log-* *sink-level *mlflow* disable-wandb logging-level wandb* timing-log-* *one-logger* steps_per_print wall_clock_*",
     ),
     ("there is no such profiler", "profile* use-pytorch-profiler flops_profiler.*"),
     (
         "primus-rt chooses its own kernels",
         "*-fusion use-flash-attn* attention-backend transformer-impl use-mcore-models no-persist-layer-norm \
-         moe-grouped-gemm *cuda-graph* ds-fused-adam",
+         moe-grouped-gemm use-fla-* fla-* fused-ce-* *turbo* *cuda-graph* ds-fused-adam",
     ),
     (
         "primus-rt arranges its own transfers",
@@ -22,7 +22,7 @@ const NEEDLESS: &[(&str, &str)] = &[
     ),
     (
         "primus-rt manages its own memory",
-        "manual-gc* empty-unused-memory-level use-cpu-initialization deepspeed-activation-checkpointing \
+        "manual-gc* empty-unused-memory-level empty-cache-interval use-cpu-initialization deepspeed-activation-checkpointing \
          init-model-with-meta-device fsdp-double-buffer create-moe-param-group",
     ),
     (
@@ -40,11 +40,25 @@ const NEEDLESS: &[(&str, &str)] = &[
         "checkpoints have one format, and are written in the background",
         "*ckpt-format ckpt-fully-* dist-ckpt-* async-save",
     ),
+    ("a run always saves at its end, and resumes from output.dir", "disable-last-saving auto-continue-train"),
     ("a signal always saves and exits", "exit-signal-handler"),
     (
         "it belongs to the launcher",
         "nproc-per-node nnodes node-rank master-addr master-port rdzv-* local-rank num-gpus num-nodes hostfile",
     ),
+];
+
+/// Flags that decide the architecture and have no counterpart, each group with what the models here lack.
+const BLOCKING: &[(&str, &str)] = &[
+    ("there is no multi-token prediction", "mtp-hybrid-override-pattern"),
+    ("there is no such activation", "quick-geglu use-situ* activation-situ* activation-func-clamp-value"),
+    ("q and k have an RMS norm with a weight, or none", "qk-l2-norm"),
+    ("the residual is taken before the norm", "apply-residual-connection-post-layernorm"),
+    ("there is one residual stream", "enable-hyper-connections"),
+    ("logits are not capped", "*-logit-softcapping"),
+    ("there is no muP", "use-mup"),
+    ("there is no encoder", "decoder-num-layers retro-add-retriever"),
+    ("layers are not read from there", "heterogeneous-layers-config-* yaml-cfg lfm-layer-types"),
 ];
 
 /// Flags that may change the result, each group with what happens in their place.
@@ -58,18 +72,27 @@ const LOST: &[(&str, &str)] = &[
     ("no token is dropped", "*capacity* moe-token-drop*"),
     ("it counts only with a sigmoid router", "moe-router-num-groups moe-router-group-topk"),
     ("experts have no such option, or --num-experts gives none", "moe-* *-moe-* expert-* topk"),
-    ("every block here has attention; see model.pattern", "hybrid-*pattern mamba-* linear-* spec"),
-    ("the MLP here is GELU or SwiGLU", "squared-relu quick-geglu"),
-    ("all tensors have one rate", "decoupled-*"),
+    ("no layer of this model has that mixer", "mamba-* linear-*"),
+    ("it counts only with YaRN, which has its usual scale here", "mscale* *original-max-position-embeddings"),
+    ("it counts only with --optimizer muon", "muon-*"),
+    ("adapters have no such option", "lora*"),
+    ("a teacher runs beside the student here; see [distill]", "logits-* kd-* export-kd-*"),
+    ("rows of conversations in data.train take the tokenizer's chat template", "sft*"),
+    ("name the tensors in train.freeze", "freeze-*"),
+    ("it counts only with --decoupled-lr", "decoupled-min-lr"),
     ("only data.packed resets positions and hides targets, and it also masks attention", "reset-* eod-mask-loss"),
     ("this run has no validation", "eval-* valid-data-path full-validation"),
     ("there is no test set; `primus-rt eval --set data.valid=...` scores one", "test-data-path"),
-    ("the optimizer is AdamW, set by the flags", "optimizer.* scheduler.*"),
+    ("the flags set the optimizer", "optimizer.* scheduler.*"),
     ("nothing is offloaded", "*offload* cpu-optimizer"),
 ];
 
 pub(super) fn why_needless(name: &str) -> Option<&'static str> {
     if name.is_empty() { Some("it is not a flag") } else { find(NEEDLESS, name) }
+}
+
+pub(super) fn why_blocking(name: &str) -> Option<&'static str> {
+    find(BLOCKING, name).filter(|_| !name.starts_with("no-"))
 }
 
 pub(super) fn why_lost(name: &str) -> &'static str {

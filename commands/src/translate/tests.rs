@@ -2,6 +2,8 @@ use toml::Value;
 
 use super::*;
 
+mod experiments;
+
 const BASE: &str = "--num-layers 24 --hidden-size 1024 --num-attention-heads 16 --seq-length 512 \
                     --global-batch-size 64 --lr 1e-4 --bf16 --vocab-size 1000";
 
@@ -40,7 +42,7 @@ fn megatrons_defaults_are_written_or_listed() {
 
 #[test]
 fn flags_become_keys_and_are_not_listed() {
-    let cases = [
+    let cases: [(&str, &str); _] = [
         ("--swiglu", "model.mlp='swiglu'; model.mlp_size=2688"),
         (
             "--swiglu --disable-bias-linear --num-experts 8 --moe-router-pre-softmax",
@@ -126,6 +128,23 @@ fn flags_become_keys_and_are_not_listed() {
         ),
         ("--use-distributed-optimizer --num-distributed-optimizer-instances 4", "parallel.zero=1; parallel.replicas=4"),
         ("--use-megatron-fsdp", "parallel.zero=3"),
+        ("--disable-bias-linear --add-qkv-bias", "model.attention.bias=true; model.attention.output_bias=false"),
+        (
+            "--window-size 7,0 --window-attn-skip-freq [1,0]*12",
+            &format!("model.attention.windows={:?}", [8, 0].repeat(12)),
+        ),
+        (
+            "--position-embedding-type rope --rotary-base 5 --no-rope-freq 3",
+            &format!("model.rope_theta=; model.attention.rope_thetas={:?}", [5.0, 5.0, 0.0].repeat(8)),
+        ),
+        ("--squared-relu --num-experts 8 --moe-latent-size 64", "model.moe.mlp='relu2'; model.moe.latent_size=64"),
+        (
+            "--optimizer dist_muon --muon-nesterov --muon-extra-scale-factor 0.2 --muon-num-ns-steps 5",
+            "optimizer.name='muon'; optimizer.momentum=0.9",
+        ),
+        ("--z-loss-weight 1e-4", "train.z_loss=1e-4"),
+        ("--lora-rank 8 --lora-target-modules linear_proj", "lora={ rank = 8, alpha = 32.0, targets = ['o_proj'] }"),
+        ("--decoupled-lr 4e-4", "optimizer.groups=[{ match = 'transformer.wte.weight', lr_scale = 4.0 }]"),
     ];
     for (flags, keys) in cases {
         let translation = of(flags).unwrap();
@@ -137,6 +156,74 @@ fn flags_become_keys_and_are_not_listed() {
 }
 
 #[test]
+fn hybrids_give_their_patterns() {
+    let cases = [
+        (
+            "--hybrid-override-pattern M-M-*-M-|M-M-*-M- --mamba-state-dim 16",
+            "model.layers=8; model.pattern=['mamba2', 'mamba2', 'attention', 'mamba2']; model.mlp='gelu'; \
+             model.mamba2={ head_dim = 64, state_size = 16, groups = 8, conv_size = 4, heads = 32 }",
+        ),
+        (
+            "--hybrid-layer-pattern M-M*-ME --squared-relu --num-experts 4 --mamba-num-heads 8",
+            "model.layers=7; model.pattern=['mamba2', 'mlp', 'mamba2', 'attention', 'mlp', 'mamba2', 'moe']; \
+             model.mlp='relu2'; model.mamba2.heads=8; model.moe.experts=4",
+        ),
+        ("--hybrid-layer-pattern G-+E --num-experts 4", "model.pattern=['gdn', 'mla']; model.moe.dense_layers=1"),
+        (
+            "--spec megatron.core.models.mamba.mamba_layer_specs mamba_stack_spec",
+            "model.layers=24; model.pattern=['mamba2']; model.mlp='none'; model.attention=",
+        ),
+        // Megatron's `pattern_from_ratios(8, 0.125, 0.25)` is "MMM-*MM-".
+        (
+            "--num-layers 8 --hybrid-attention-ratio 0.125 --hybrid-mlp-ratio 0.25",
+            "model.pattern=['mamba2', 'mamba2', 'mamba2', 'mlp', 'attention', 'mamba2', 'mamba2', 'mlp']",
+        ),
+        (
+            "--experimental-attention-variant gated_delta_net --linear-attention-freq 4 --linear-num-value-heads 16",
+            "model.layers=24; model.pattern=['gdn', 'gdn', 'gdn', 'attention']; \
+             model.gdn={ key_heads = 16, value_heads = 16, key_dim = 128, value_dim = 128, conv_size = 4 }",
+        ),
+        (
+            "--linear-attention-type kda --linear-attention-freq ([1]*2+[0])*8 --multi-latent-attention",
+            "model.pattern=['kda', 'kda', 'mla']; model.kda.key_dim=128",
+        ),
+        ("--num-experts 8 --moe-layer-freq [0,0,1]*8", "model.layers=24; model.mlp='moe'; model.moe.every=3"),
+        (
+            "--num-experts 8 --moe-layer-freq 2",
+            "model.layers=48; model.pattern=['attention', 'moe', 'attention', 'mlp']",
+        ),
+    ];
+    for (flags, keys) in cases {
+        let translation = of(flags).unwrap();
+        assert_keys(&translation, keys);
+        assert!(translation.refused.is_empty(), "{flags}:\n{translation}");
+    }
+}
+
+#[test]
+fn an_architecture_that_cannot_be_carried_over_gives_no_config() {
+    let cases = [
+        "--hybrid-layer-pattern M-D-",
+        "--hybrid-layer-pattern M*/MM",
+        "--hybrid-override-pattern ME",
+        "--experimental-attention-variant dsa",
+        "--spec my.module my_spec",
+        "--mtp-num-layers 1",
+        "--normalization DyT",
+        "--position-embedding-type relative",
+        "--softmax-type learnable",
+        "--qk-layernorm",
+        "--quick-geglu",
+        "--apply-residual-connection-post-layernorm",
+        "--num-experts 8 4",
+    ];
+    for flags in cases {
+        let error = of(flags).unwrap_err();
+        assert!(error.is_refusal() && error.to_string().contains(&format!("\n  {flags}: ")), "{error}");
+    }
+}
+
+#[test]
 fn what_is_not_carried_over_is_listed() {
     let cases = [
         ("--never-heard-of 1 -2", "--never-heard-of 1 -2: it has no counterpart"),
@@ -144,7 +231,9 @@ fn what_is_not_carried_over_is_listed() {
         ("--hidden-dropout 0.2", "--hidden-dropout 0.2: there is no dropout"),
         ("--num-query-groups 2", "--num-query-groups 2: it counts only with --group-query-attention"),
         ("--rotary-base 5", "--rotary-base 5: "),
-        ("--disable-bias-linear --add-qkv-bias", "--add-qkv-bias: "),
+        ("--optimizer muon", "--muon-extra-scale-factor 1 (Megatron's default)"),
+        ("--mamba-state-dim 16", "--mamba-state-dim 16: no layer"),
+        ("--num-experts 8 --moe-z-loss-coeff 1e-3", "--moe-z-loss-coeff 1e-3: "),
         ("--lr-decay-style inverse-square-root", "--lr-decay-style inverse-square-root: "),
         ("--lr-decay-style WSD", "--lr-wsd-decay-style exponential (Megatron's default)"),
         ("--optimizer sgd", "--optimizer sgd: "),
@@ -154,9 +243,7 @@ fn what_is_not_carried_over_is_listed() {
         ("--fp8-format hybrid", "--fp8-amax-history-len 1 (Megatron's default)"),
         ("--fp8-format hybrid --num-layers-at-end-in-bf16 2", "--num-layers-at-end-in-bf16 2: it counts only with"),
         ("--num-experts 8 --deepspeed", "no --disable-moe-token-dropping: no token is dropped"),
-        ("--num-experts 8 4", "--num-experts 8 4: "),
-        ("--num-experts 8", "experts without both --swiglu"),
-        ("--num-experts 8 --moe-layer-freq 2", "--moe-layer-freq 2: "),
+        ("--num-experts 8", "experts without --disable-bias-linear"),
         ("--num-experts 8 --moe-aux-loss-coeff 1", "--moe-router-load-balancing-type aux_loss (Megatron's default)"),
         ("--num-experts 8 --moe-expert-capacity-factor 1", "--moe-expert-capacity-factor 1: no token is dropped"),
         ("--vocab-file v.txt", "--vocab-file v.txt: "),
@@ -211,6 +298,9 @@ fn a_malformed_value_is_refused_by_its_flag() {
         "--ds-ring-sequence-parallel-size 3 --ds-sequence-parallel-size 8",
         "--num-layers-per-virtual-pipeline-stage 5",
         "--deepspeed-config missing.json",
+        "--moe-layer-freq [1]*23 --num-experts 8",
+        "--moe-layer-freq [1]*99999999999 --num-experts 8",
+        "--hybrid-attention-ratio 2",
     ];
     for flags in cases {
         let error = of(flags).unwrap_err();

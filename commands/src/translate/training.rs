@@ -8,6 +8,7 @@ use super::{Row, Translator};
 const TRAIN: &[Row] = &[
     ("micro-batch-size|train_micro_batch_size_per_gpu", "train.micro_batch", Whole(None)),
     ("seed", "train.seed", Whole(Some(1234))),
+    ("z-loss-coeff|z-loss-weight|z-loss|output-z-loss-coeff", "train.z_loss", Real(None)),
     ("exit-duration-in-mins", "train.time_limit_s", Minutes),
 ];
 const OPTIMIZER: &[Row] = &[
@@ -76,13 +77,41 @@ impl Translator {
         let Self { flags, config } = self;
         let betas = [flags.real("adam-beta1")?.unwrap_or(0.9), flags.real("adam-beta2")?.unwrap_or(0.999)];
         config.set("optimizer.betas", betas);
-        flags.choice("optimizer", &[("adam", ())], "the optimizer is AdamW")?;
+        let kinds = [("adam", false), ("muon", true), ("dist_muon", true)];
+        let is_muon = flags.choice("optimizer", &kinds, "the config has AdamW")? == Some(true);
         if flags.real("lr")?.is_none() {
             flags.note("no --lr", "optimizer.lr keeps its default");
         }
         if flags.switch("deepspeed")? && flags.real("gradient_clipping")?.is_none() {
             flags.note("no gradient_clipping in DeepSpeed's config", "optimizer.clip is Megatron's, not DeepSpeed's");
         }
+        if is_muon { self.muon() } else { Ok(()) }
+    }
+
+    fn muon(&mut self) -> Result<()> {
+        self.config.set("optimizer.name", "muon");
+        self.carry(&[("muon-momentum", "optimizer.momentum", Real(Some(0.9)))])?;
+        let flags = &mut self.flags;
+        if !flags.switch("muon-nesterov|muon-use-nesterov")? {
+            flags.note("no --muon-nesterov", "Muon has Nesterov momentum");
+        }
+        let scale = "an update is scaled as by --muon-scale-mode spectral with --muon-extra-scale-factor 0.2";
+        flags.choice("muon-scale-mode", &[("spectral", ())], scale)?;
+        if flags.real("muon-extra-scale-factor")? != Some(0.2) {
+            flags.leave_or_default("muon-extra-scale-factor", "1", scale);
+        }
+        flags.choice("muon-num-ns-steps", &[("5", ())], "Muon takes five Newton-Schulz steps")?;
+        flags.choice(
+            "muon-coefficient-type",
+            &[("simple", ())],
+            "every Newton-Schulz step has the same coefficients",
+        )?;
+        flags.choice("muon-scalar-optimizer", &[("adam", ())], "the other tensors are on AdamW")?;
+        let whole = "each matrix is orthogonalized whole, with q, k and v apart";
+        flags.choice("muon-tp-mode", &[("duplicated", ()), ("distributed", ())], whole)?;
+        flags.switch("muon-split-qkv")?;
+        flags.switch("muon-no-split-qkv|no-muon-split-qkv")?;
+        flags.leave("muon-no-split-qkv|no-muon-split-qkv", whole);
         Ok(())
     }
 
