@@ -209,6 +209,16 @@ impl AttentionSizes {
         faults.collect()
     }
 
+    /// Puts a fault of RoPE under the key of the list that its value came from.
+    pub(super) fn respell(&self, fault: Fault) -> Fault {
+        let list = match fault.key.as_str() {
+            "model.rope_theta" if self.rope_thetas.is_some() => "rope_thetas",
+            "model.rope_scaling" if self.rope_scalings.is_some() => "rope_scalings",
+            _ => return fault,
+        };
+        Fault { key: format!("model.attention.{list}[]"), ..fault }
+    }
+
     fn without_rope(&self) -> Option<&'static str> {
         (self.rope_dim == Some(0)).then_some("model.attention.rope_dim is 0; set that, or remove this key")
     }

@@ -138,7 +138,11 @@ impl Sizes {
         faults.extend(self.moe.iter().filter(|_| self.asks_for_experts()).flat_map(|moe| moe.faults(&spec)));
         let attention_layers = Some(spec.mixers().filter_map(MixerSpec::attention).count()).filter(|&count| count > 0);
         faults.extend(self.attention.iter().zip(attention_layers).flat_map(|(table, layers)| table.faults(layers)));
-        faults.extend(spec.faults());
+        faults.extend(
+            spec.faults()
+                .into_iter()
+                .map(|fault| self.attention.iter().fold(fault, |fault, table| table.respell(fault))),
+        );
         if faults.is_empty() { Ok(spec.with_usual_balancing()) } else { Err(Error::Invalid(faults)) }
     }
 

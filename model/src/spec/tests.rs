@@ -113,6 +113,7 @@ fn filled_in_defaults_describe_the_same_model() -> Result<()> {
 
 #[test]
 fn every_fault_is_reported_once_under_its_key() {
+    let attention = |table| json!({"hidden_size": 8, "layers": 2, "pattern": ["attention"], "attention": table});
     let most = usize::MAX;
     let cases = [
         (json!({"hidden_size": 0, "layers": 4}), "hidden_size"),
@@ -137,6 +138,14 @@ fn every_fault_is_reported_once_under_its_key() {
         (json!({"hidden_size": 8, "layers": 4, "gdn": {"value_heads": 0}}), "gdn.value_heads"),
         (json!({"hidden_size": 8, "layers": 4, "gdn": {"key_heads": 0, "key_dim": 0}}), "gdn.key_heads gdn.key_dim"),
         (json!({"hidden_size": 8, "layers": 4, "gdn": {"value_dim": 513}}), "gdn.value_dim"),
+        (attention(json!({"windows": []})), "attention.windows"),
+        (attention(json!({"windows": [3], "window": 3})), "attention.windows"),
+        (attention(json!({"rope_thetas": [5, 5, 5]})), "attention.rope_thetas"),
+        (attention(json!({"rope_thetas": [-1]})), "attention.rope_thetas[]"),
+        (json!({"hidden_size": 8, "layers": 2, "pattern": ["conv", "mlp"], "mlp": "none"}), "mlp"),
+        (json!({"hidden_size": 8, "layers": 2, "pattern": ["conv"], "conv": {"size": 17}}), "conv.size"),
+        (json!({"hidden_size": 8, "layers": 2, "moe": {"mlp": "moe", "latent_size": 0}}), "moe.mlp moe.latent_size"),
+        (json!({"hidden_size": 8, "layers": 2, "logit_scale": 0, "residual_scale": -1}), "logit_scale residual_scale"),
         (json!({"hidden_size": 8, "layers": 4, "gdn": {"conv_size": 17}}), "gdn.conv_size"),
         (json!({"hidden_size": 8, "layers": 4, "gdn": {"lower_bound": -5}}), "gdn.lower_bound"),
         (json!({"hidden_size": 8, "layers": 4, "pattern": ["kda"], "kda": {"lower_bound": 0}}), "kda.lower_bound"),

@@ -398,7 +398,7 @@ class Moe(nn.Module):
     def __init__(self, model: Spec, spec: Spec) -> None:
         super().__init__()
         hidden = model["hidden_size"]
-        spec = {"activation": "silu", "gated": True, "latent": None, "bias": False} | spec
+        spec = {"activation": "silu", "gated": True, "latent": None, "bias": False, **spec}
         latent = spec["latent"]
         self.latent_in_proj = nn.Linear(hidden, latent, spec["bias"]) if latent else nn.Identity()
         self.latent_out_proj = nn.Linear(latent, hidden, spec["bias"]) if latent else nn.Identity()
