@@ -1,8 +1,8 @@
 //! The experts that this rank holds, on the tokens that it has: its own, or those that other ranks have sent it.
 
-use primus_rt_kernels::Tensor;
 use primus_rt_kernels::ops::Permutation;
 use primus_rt_kernels::quantize::Source;
+use primus_rt_kernels::{DType, Tensor};
 
 use super::linear_input::{DeferredOp, LinearInput};
 use super::mlp::Mlp;
@@ -16,6 +16,7 @@ pub(crate) struct LocalTokens {
     rows: LinearInput,
     order: Permutation,
     weights: Var,
+    dtype: DType,
 }
 
 impl Tape<'_> {
@@ -32,6 +33,7 @@ impl Tape<'_> {
         experts: Mlp,
     ) -> Result<LocalTokens> {
         let value = x.value.clone();
+        let dtype = value.dtype();
         let (x, dx) = x.save();
         let inverse = order.clone();
         let backward = move |_: &mut Backward, drows: Tensor| {
@@ -41,7 +43,6 @@ impl Tape<'_> {
         let permuting = order.clone();
         let permute = move |ctx: Ctx| Ok(permuting.permute(&x.get(ctx)?)?);
         let rows = if experts.up.weight.recipe().is_some_and(|recipe| recipe.has_hopper_kernels(self.ctx.device)) {
-            let dtype = value.dtype();
             let gradient = self.record_deferred(dtype, [order.rows(), value.width()], backward);
             let source = Source::permuted(order.clone(), value);
             LinearInput::Deferred(Box::new(DeferredOp { source, unfused: Saved::recompute(permute), dtype, gradient }))
@@ -49,12 +50,12 @@ impl Tape<'_> {
             let rows = self.record(order.permute(&value)?, backward);
             if order.rows() > order.token_count() { self.recomputable(rows, permute) } else { rows }.into()
         };
-        Ok(LocalTokens { experts, rows, order, weights })
+        Ok(LocalTokens { experts, rows, order, weights, dtype })
     }
 
     /// Returns each token's weighted sum of its experts' outputs, plus any `addend`.
     pub(super) fn local_experts(&mut self, tokens: LocalTokens, addend: Option<Var>) -> Result<Var> {
-        let LocalTokens { experts, rows, order, weights } = tokens;
-        self.routed_mlp(rows, experts, RoutedRows::new(order, weights, addend)?)
+        let LocalTokens { experts, rows, order, weights, dtype } = tokens;
+        self.routed_mlp(rows, experts, RoutedRows::new(order, weights, addend, dtype)?)
     }
 }

@@ -94,7 +94,8 @@ impl Tape<'_> {
         let Mlp { up, activation, down, has_output } = mlp;
         let ctx = self.ctx;
         let groups = routed.as_ref().map(RoutedRows::groups).cloned();
-        let weights = routed.as_ref().map(|routed| routed.weights.clone());
+        let weights = routed.as_ref().and_then(RoutedRows::activation_weights);
+        let has_output = has_output || (routed.is_some() && weights.is_none());
         let (inputs, dx) = self.matmul_inputs(x, up.weight, &layout, groups.as_ref())?;
         let (dtype, shape) = dx.dtype_and_shape();
         let count = inputs.len();
@@ -150,7 +151,11 @@ impl Tape<'_> {
                 let (dz, dweights) =
                     gemm.weighted_activation_grad(activation, weights.as_ref(), z.take(ctx)?, mlp.dz_quantizer(ctx)?)?;
                 drop((dy, matrix));
-                routed.take().zip(dweights).map(|(routed, dweights)| routed.weights_backward(&dweights)).transpose()?;
+                routed
+                    .as_mut()
+                    .zip(dweights)
+                    .map(|(routed, dweights)| routed.weights_backward(&dweights))
+                    .transpose()?;
                 gradients.push(first.backward(backward, mlp.dz_operand(ctx, dz)?, &mut up_matrix, &layout)?);
             }
             dx.send(layout.join(gradients)?)

@@ -45,6 +45,8 @@ pub(crate) use self::loss::Targets;
 pub(crate) use self::mlp::Mlp;
 pub(crate) use self::norm::Norm;
 pub(crate) use self::rope::Rope;
+#[cfg(test)]
+pub(crate) use self::routed_rows::F32_WEIGHS_OUTPUTS;
 pub(crate) use self::router::Router;
 pub(crate) use self::router_tokens::RouterTokens;
 pub(crate) use self::token_info::{ContextExchange, SequenceMode, TokenInfo};

@@ -61,6 +61,24 @@ fn balanced_experts_match_in_every_layout() {
     check_balanced(&with_experts(2, json!({"every": 2})), DOCUMENTS, Balancing::default(), &["dp=2 ep=2 tp=2"]);
 }
 
+/// The fixtures check the second order against transformers, and every other test here runs the first.
+#[test]
+fn weighing_activations_as_gpus_do_gives_the_gradients_of_weighing_outputs() -> Result<()> {
+    for model in [sigmoid(), softmax()] {
+        let gradients = |weighs_outputs, recompute| -> Result<_> {
+            crate::nn::F32_WEIGHS_OUTPUTS.set(weighs_outputs);
+            let (mut rank, _) = Setting { recompute, ..setting("") }.rank(&model, &Device::cpu(), &Mesh::single())?;
+            rank.pass(0..2, true)?;
+            rank.gradients().map(assemble)
+        };
+        let got = gradients(false, Recompute::None)?;
+        let want = gradients(true, Recompute::None)?;
+        assert_close(&got, &want, 1e-5);
+        assert!(got != want && gradients(true, Recompute::Full)? == want);
+    }
+    Ok(())
+}
+
 #[test]
 fn recompute_overlap_and_late_weight_gradients_change_no_bit_and_no_count() {
     for (model, layout, fp8) in [
