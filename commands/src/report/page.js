@@ -71,6 +71,9 @@ function addSummary() {
   }
 }
 
+// A default that follows from another key, such as a tenth of a rate, may end in a rounding error.
+const rounded = (value) => (/^\d+\.\d{15,}$/.test(value) ? String(Number(Number(value).toPrecision(14))) : value);
+
 function addDifferences() {
   const section = document.getElementById("differences");
   const keys = [...new Set(runs.flatMap((run) => Object.keys(run.keys)))].sort();
@@ -80,7 +83,7 @@ function addDifferences() {
   for (const run of runs) {
     const row = add(section.querySelector("tbody"), "tr");
     addName(add(row, "td"), run);
-    keys.forEach((key) => add(row, "td", {}, Object.hasOwn(run.keys, key) ? run.keys[key] : "–"));
+    keys.forEach((key) => add(row, "td", {}, Object.hasOwn(run.keys, key) ? rounded(run.keys[key]) : "–"));
   }
 }
 

@@ -43,7 +43,10 @@ const ZEBRA_LLAMAS_KDA: [(&str, &str); 4] = [
 ];
 
 pub(super) fn is_file(word: &str) -> bool {
-    !word.starts_with('-') && Path::new(word).extension().is_some_and(|end| end == "yaml" || end == "yml")
+    !word.starts_with('-')
+        && Path::new(word)
+            .extension()
+            .is_some_and(|end| end.eq_ignore_ascii_case("yaml") || end.eq_ignore_ascii_case("yml"))
 }
 
 pub(super) fn flags(path: &Path) -> Result<Flags> {

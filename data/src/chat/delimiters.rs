@@ -18,6 +18,8 @@ pub(super) struct Delimiters {
     header: String,
     /// The header after a tool's result, if that is another.
     header_after_tool: Option<String>,
+    /// Whether that header is what closes a result, so that each of several results has one.
+    closes_each_result: bool,
     /// What ends a reply, itself a target. There is one at least.
     ends: Vec<String>,
     /// What ends a last reply without and with tool calls, if the template leaves that to the next turn's header.
@@ -61,7 +63,9 @@ impl Delimiters {
         let (call_end, header_after_tool) = probe.tools(&question, &answer, &header, last_end.is_none(), &ends);
         let unwritten_ends = last_end.is_none().then(|| [end.into(), call_end.as_deref().unwrap_or(end).into()]);
         ends.extend(call_end);
-        Ok(Self { header_after_tool, header, ends, unwritten_ends })
+        let closes_each_result =
+            header_after_tool.as_ref().is_some_and(|header| probe.follows_each_result(&question, &answer, header));
+        Ok(Self { closes_each_result, header_after_tool, header, ends, unwritten_ends })
     }
 
     pub fn ends(&self) -> &[String] {
@@ -98,14 +102,11 @@ impl Delimiters {
         let mut targets = Vec::new();
         let mut done = 0;
         for reply in replies {
-            let own_header = self.header_after_tool.as_ref().filter(|_| reply.follows_tool);
-            let mut span = self.next_reply(searched, done, own_header.unwrap_or(&self.header)).ok_or_else(not_found)?;
-            // Such a header is what closes a tool's result, so each of several results has one.
-            if let Some((at, header)) =
-                own_header.and_then(|header| searched[span.clone()].rmatch_indices(header).next())
-            {
-                span.start += at + header.len();
+            let header = self.header_after_tool.as_ref().filter(|_| reply.tool_results > 0).unwrap_or(&self.header);
+            if self.closes_each_result && reply.tool_results > 1 {
+                done += searched[done..].match_indices(header).nth(reply.tool_results - 1).ok_or_else(not_found)?.0;
             }
+            let span = self.next_reply(searched, done, header).ok_or_else(not_found)?;
             done = span.end;
             targets.extend(reply.is_learned.then_some(span));
         }

@@ -35,10 +35,7 @@ impl Probe<'_> {
         is_open_ended: bool,
         ends: &[String],
     ) -> (Option<String>, Option<String>) {
-        let function = context! { name => "call", arguments => context! { argument => ARGUMENT } };
-        let calls = vec![context! { type => "function", id => CALL, function }];
-        let call = context! { role => "assistant", content => "", tool_calls => calls };
-        let result = context! { role => "tool", name => "call", tool_call_id => CALL, content => CALL };
+        let [call, result] = call_and_result();
         let calling = self.render(&[question, &call], false).unwrap_or_default();
         let answered = self.render(&[question, &call, &result, answer], false).unwrap_or_default();
         let end = after(&calling, ARGUMENT).and_then(|tail| match is_open_ended {
@@ -50,6 +47,13 @@ impl Probe<'_> {
             .filter(|before_reply| !before_reply.contains(header))
             .and_then(|before_reply| self.header(&[question, &call, &result], &[before_reply]).ok()?);
         (end.map(String::from), header)
+    }
+
+    /// Whether two tools' results in a row have `header` twice.
+    pub fn follows_each_result(&self, question: &Value, answer: &Value, header: &str) -> bool {
+        let [call, result] = call_and_result();
+        let text = self.render(&[question, &call, &result, &result, answer], false).unwrap_or_default();
+        between(&text, ARGUMENT, ANSWER).is_some_and(|results| results.matches(header).count() > 1)
     }
 
     /// The header of a reply to `messages`: the generation prompt, as far as each text `before_replies` has it too.
@@ -84,6 +88,16 @@ impl Probe<'_> {
         let found = self.added_tokens.iter().filter_map(|token| text.match_indices(token).next());
         found.min_by_key(|&(at, token)| (at, usize::MAX - token.len())).map(|(_, token)| token)
     }
+}
+
+/// An assistant's message that calls a tool, and the tool's message.
+fn call_and_result() -> [Value; 2] {
+    let function = context! { name => "call", arguments => context! { argument => ARGUMENT } };
+    let calls = vec![context! { type => "function", id => CALL, function }];
+    [
+        context! { role => "assistant", content => "", tool_calls => calls },
+        context! { role => "tool", name => "call", tool_call_id => CALL, content => CALL },
+    ]
 }
 
 pub(super) fn after<'t>(text: &'t str, mark: &str) -> Option<&'t str> {

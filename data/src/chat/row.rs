@@ -38,7 +38,8 @@ pub(super) struct Conversation {
 
 /// One of the assistant's messages.
 pub(super) struct Reply {
-    pub follows_tool: bool,
+    /// The number of tools' results right before it.
+    pub tool_results: usize,
     pub has_calls: bool,
     /// Whether it is the conversation's last message.
     pub is_last: bool,
@@ -107,7 +108,7 @@ impl Conversation {
     pub fn replies(&self) -> Vec<Reply> {
         let replies = self.messages.iter().enumerate().filter(|(_, message)| role(message) == "assistant");
         let reply = |(index, message): (usize, &Value)| Reply {
-            follows_tool: index > 0 && is_tool(&role(&self.messages[index - 1])),
+            tool_results: self.messages[..index].iter().rev().take_while(|message| is_tool(&role(message))).count(),
             has_calls: get(message, "tool_calls").is_some(),
             is_last: index + 1 == self.messages.len(),
             is_learned: index >= self.prompt_messages && get(message, "weight").is_none_or(|weight| weight.is_true()),
