@@ -107,18 +107,18 @@ impl Declare<'_> {
         if owners.is_empty() {
             return None;
         }
-        let ranks = padded(owners.len() * rank);
+        let ranks = owners.len() * padded(rank);
         let factor = |part: usize, ending: &str, rows, columns: Dim| {
             let name = format!("{}{}", parts[part].0, ending.trim_end_matches(WEIGHT));
             let factor = self.stack(Kind::Matrix, &[(&name, rows)], columns, &[columns.whole()]).remove(0);
             Parameter { init: Adapters::init(&factor.name, &factor.shape).unwrap_or(factor.init), ..factor }
         };
-        let downs = owners.iter().map(|&owner| factor(owner, DOWN, Dim::exact(rank), columns)).collect();
+        let downs = owners.iter().map(|&owner| factor(owner, DOWN, Dim::padded(rank), columns)).collect();
         let mut ups = Vec::new();
         let mut rows = 0;
         for (part, owner) in owner_of_part.into_iter().enumerate() {
             if let Some(index) = owners.iter().position(|&other| Some(other) == owner) {
-                let up = factor(part, UP, parts[part].1, Dim::block(rank, index * rank, ranks));
+                let up = factor(part, UP, parts[part].1, Dim::block(rank, index * padded(rank), ranks));
                 ups.push(Parameter { offset: rows * ranks, ..up });
             }
             rows += parts[part].1.stored();

@@ -86,6 +86,16 @@ fn replicated_factors_are_summed_over_tensor_parallel_ranks() {
     });
 }
 
+#[test]
+fn muon_and_groups_train_the_factors_alike_in_any_layout() {
+    let muon = Setup::new("optimizer.name=muon optimizer.groups=[{match='*.lora_B.*',lr_scale=4}]");
+    for (model, layout) in [("llama-odd", "tp=3"), ("qwen3-5-odd", "dp=2 ring=3 zero=2")] {
+        let want = train(&scratch(model), &muon);
+        assert!((want.losses[3] - expected(model).losses[3]).abs() > 1e-3, "it trains as AdamW does");
+        train(&scratch(model), &muon.and(layout)).assert_matches(&want, layout);
+    }
+}
+
 /// Asserts that each precision follows PEFT as closely as its rounding allows, and that recompute changes no bit.
 fn check_precisions(words: &str) {
     let precisions = [("bf16", 0.1), ("fp8", 0.5), ("mxfp8", 0.5)];
