@@ -49,7 +49,7 @@ pub use groups::Groups;
 pub use join_heads::JoinHeads;
 pub use kl_divergence::KlDivergence;
 pub(crate) use kl_divergence::KlInputs;
-pub use low_rank::LowRank;
+pub use low_rank::{LowRank, UpGrad};
 pub use muon::{Muon, normalize_rows};
 pub use norm::{Gate, MAX_NORM_WIDTH, Norm, NormGrads, SplitNorm};
 pub use permute::{Destinations, Permutation};

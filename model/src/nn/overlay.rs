@@ -4,7 +4,8 @@
 //! recipe applies, and only the part that trains has a gradient, master weights and optimizer state.
 
 use primus_rt_kernels::gemm::Gemm;
-use primus_rt_kernels::ops::{self, LowRank};
+use primus_rt_kernels::ops::{self, LowRank, UpGrad};
+use primus_rt_kernels::padded;
 use primus_rt_kernels::quantize::{Element, QuantizedTensor, Quantizer};
 use primus_rt_kernels::{DType, Tensor};
 
@@ -103,6 +104,12 @@ fn adapter_grad(
     [dy, x]: [&Operands; 2],
     recipe: Option<Fp8Recipe>,
 ) -> Result<()> {
+    let blocks = ctx.params.blocks(ids.up)?;
+    if let (None, Some(dy), Some(x)) = (recipe, &dy.plain, &x.plain)
+        && UpGrad::is_available(ctx.device, padded(blocks[0][1].len()))
+    {
+        return fused_adapter_grad(ctx, ids, update, [dy, x]);
+    }
     let [up, down] = update.scaled_factors()?;
     let thin = || Tensor::empty(ctx.device, up.dtype(), x.height(), up.width());
     let quantizer = recipe.map(Fp8Recipe::quantizer);
@@ -114,7 +121,6 @@ fn adapter_grad(
 
     let projected = thin()?;
     Gemm::forward(x.only()?, like(x, &down, &quantizer).only()?).store(&projected)?;
-    let blocks = ctx.params.blocks(ids.up)?;
     let dup = gradient(ctx, ids.up)?;
     // B is block-diagonal where adapters share the GEMM, and its other blocks must get no gradient.
     let is_dense = blocks.iter().all(|[_, columns]| *columns == blocks[0][1]) && ctx.params.gaps(ids.up)?.is_empty();
@@ -135,6 +141,23 @@ fn adapter_grad(
     let element = if recipe == Some(Fp8Recipe::Delayed) { Element::E5M2 } else { Element::E4M3 };
     let dprojected = like(x, &dprojected, &quantizer.map(|quantizer| Quantizer { element, ..quantizer }));
     Ok(Gemm::weight_grad(dprojected.only()?, x.only()?).add_to(&gradient(ctx, ids.down)?)?)
+}
+
+/// As [`adapter_grad`], but with one kernel for both GEMMs that read `dy`.
+fn fused_adapter_grad(ctx: Ctx, ids: AdapterIds, update: &LowRank, [dy, x]: [&Tensor; 2]) -> Result<()> {
+    let projected = Gemm::forward(x, &update.down).compute(x.dtype())?;
+    let dprojected = Tensor::zeros(ctx.device, x.dtype(), x.height(), projected.width())?;
+    let dup = gradient(ctx, ids.up)?;
+    for same_adapter in ctx.params.blocks(ids.up)?.chunk_by(|a, b| a[0].end == b[0].start && a[1] == b[1]) {
+        let outputs = same_adapter[0][0].start..same_adapter[same_adapter.len() - 1][0].end;
+        let terms = same_adapter[0][1].start..padded(same_adapter[0][1].end);
+        let block = |of: &Tensor| of.rows(outputs.clone())?.columns(terms.clone());
+        let dy = &dy.columns(outputs.clone())?;
+        let projected = &projected.columns(terms.clone())?;
+        UpGrad { dy, up: &block(&update.up)?, projected, scale: update.scale }
+            .add_to(&dprojected.columns(terms.clone())?, &block(&dup)?)?;
+    }
+    Ok(Gemm::weight_grad(&dprojected, x).add_to(&gradient(ctx, ids.down)?)?)
 }
 
 /// Adds `dyᵀ x` to `sum`, whose first rows belong to the FP8 part of `dy`.

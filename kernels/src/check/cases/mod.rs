@@ -14,7 +14,7 @@ use crate::{DType, Device, Result, Tensor, padded};
 /// A test case: it runs an op forward and backward in bf16, and returns every result.
 pub(crate) type Case = fn(&Device) -> Result<Vec<Tensor>>;
 
-pub(crate) const ALL: [(&str, Case); 49] = [
+pub(crate) const ALL: [(&str, Case); 50] = [
     ("linear", gemm::linear),
     ("fp8 linear", |device| gemm::quantized_linear(device, Scaling::Current, Element::E5M2)),
     ("mxfp8 linear", |device| gemm::quantized_linear(device, Scaling::Mx, Element::E4M3)),
@@ -24,6 +24,7 @@ pub(crate) const ALL: [(&str, Case); 49] = [
     ("quantized activations", gemm::quantized_activations),
     ("packed weights", gemm::packed_weights),
     ("LoRA merge", low_rank::merge),
+    ("LoRA gradient", low_rank::up_grad),
     ("bias", bias),
     ("scale_rows", scale_rows),
     ("embedding", embedding),

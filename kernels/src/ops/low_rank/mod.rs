@@ -4,7 +4,9 @@ mod cpu;
 mod gpu;
 #[cfg(test)]
 mod tests;
+mod up_grad;
 
+pub use self::up_grad::UpGrad;
 use crate::validate::Check;
 use crate::{Result, Tensor};
 
