@@ -30,5 +30,5 @@ fn threads(on: &Tensor) -> usize {
 
 fn program(on: &Tensor) -> Program {
     let [down, across] = WARP_TILES;
-    Program::new(&SOURCE, &[("THREADS", threads(on)), ("DOWN", down), ("ACROSS", across), ("VECTOR", VECTOR)])
+    Program::new(&SOURCE, &[("THREADS", threads(on)), ("DOWN", down), ("ACROSS", across), ("SCALED_AT_ONCE", VECTOR)])
 }

@@ -58,9 +58,9 @@ KERNEL(THREADS) add_low_rank(Matrix<const bf16> weight, Matrix<const bf16> up, M
 
 // scaled = scale × factor. Tiling: one vector for each thread.
 KERNEL(DEFAULT_THREADS) scale_factor(Matrix<const bf16> factor, float scale, Matrix<bf16> scaled, i64 rows, i64 cols) {
-    const Cell cell = own_cell(cols, VECTOR);
+    const Cell cell = own_cell(cols, SCALED_AT_ONCE);
     if (cell.row >= rows) return;
-    Floats<VECTOR> values = load<VECTOR>(factor[cell.row] + cell.col);
-    UNROLL for (int i = 0; i < VECTOR; i++) values[i] *= scale;
+    Floats<SCALED_AT_ONCE> values = load<SCALED_AT_ONCE>(factor[cell.row] + cell.col);
+    UNROLL for (int i = 0; i < SCALED_AT_ONCE; i++) values[i] *= scale;
     store(scaled[cell.row] + cell.col, values);
 }
