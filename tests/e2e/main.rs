@@ -23,6 +23,7 @@ mod export;
 mod families;
 mod fetch;
 mod groups;
+mod guides;
 mod hosts;
 mod hybrids;
 mod launchers;
