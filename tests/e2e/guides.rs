@@ -101,7 +101,7 @@ fn continued_pretraining() {
     let replacements =
         [BASE, ("step-004000", "step-000004"), ("warmup_steps = 100", "warmup_steps = 1"), ("000\n", "\n")];
     let shorter = [("1000 ", "1 "), ("=5000", "=5"), ("2000,3000,4000", "2,3,4"), ("[98, 2, 0]", "[998, 2, 0]")];
-    let scratch = follow("docs/guides/continued-pretraining.md", &[], "", &[replacements, shorter].concat());
+    let scratch = follow("docs/guides/continued-pretraining.md", &[], "", &[shorter, replacements].concat());
     assert_eq!(scratch.series("runs/cooled", "lr"), [0.0]);
     assert_eq!(scratch.series("runs/continue", "lr")[4], 3e-4);
 }
