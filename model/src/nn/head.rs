@@ -41,7 +41,11 @@ impl Head {
         let max_logits = if device.is_cpu() { 1 << 25 } else { 1 << 31 };
         // The memory budget, in rows of bf16 logits.
         let budget = (max_logits / self.vocab.stored()).clamp(64, 8192).min(tokens).max(1);
-        let Some(recipe) = self.weight.recipe() else { return Ok((budget, false)) };
+        let Some(recipe) = self.weight.recipe() else {
+            // A frozen head has no gradient to reread.
+            let is_frozen = tape.is_recording() && !self.weight.is_trained(tape);
+            return Ok((if is_frozen { budget.min(4096) } else { budget }, false));
+        };
         if tape.recompute() == Some(Recompute::Full) {
             // The allocator gets the budget in one piece, as in bf16, so that the backward's large tensors can reuse
             // it.

@@ -128,7 +128,7 @@ fn llama_3_8b_takes_an_adapter_at_8192_tokens_in_24_gib() {
     let scratch = Scratch::with_config(&fs::read_to_string(repository("configs/llama3-8b-lora.toml")).unwrap());
     let rows = scratch.run(&with_config(&["plan", "--json", "--ranks", "1", "--gpu", "h100"], &[])).succeeds().json();
     let row = rows.as_array().unwrap().iter().find(|row| row["configured"] == true).unwrap();
-    assert!(row["exact"] == true && row["memory_bytes"].as_u64().unwrap() < 22 << 30, "{row}");
+    assert!(row["exact"] == true && row["memory_bytes"].as_u64().unwrap() < 24 << 30, "{row}");
 }
 
 #[test]

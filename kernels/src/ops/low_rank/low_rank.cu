@@ -1,6 +1,7 @@
 // sum = weight + scale × up down, where up is [rows, rank] and down is [rank, cols].
 // Contract: all are bf16; cols and rank are multiples of 16; sum aliases nothing; a zero update changes no bit.
-// Tiling:   a warp computes DOWN x ACROSS tiles, and a block's warps lie side by side. The factors stay in the caches.
+// Tiling:   a warp computes DOWN x ACROSS tiles, and a block's warps lie side by side. The update then goes through
+//           shared memory, so that the weight and the sum move in whole vectors.
 // Why:      bandwidth-bound, at 4 bytes for each element. Applying the factors to a layer's activations instead would
 //           move more than that, once the tokens outnumber its inputs, and could not precede a fused epilogue.
 #include "tile.cuh"
@@ -18,41 +19,52 @@ float rounded_sum(float weight, float update) {
 
 KERNEL(THREADS) add_low_rank(Matrix<const bf16> weight, Matrix<const bf16> up, Matrix<const bf16> down, float scale,
                              Matrix<bf16> sum, Sizes sizes) {
-    constexpr int WARP_COLS = ACROSS * TILE;
-    constexpr int BLOCK_COLS = THREADS / WARP * WARP_COLS;
-    const unsigned blocks_across = (sizes.cols + BLOCK_COLS - 1) / BLOCK_COLS;
-    const int top = blockIdx.x / blocks_across * DOWN * TILE;
-    const int left = blockIdx.x % blocks_across * BLOCK_COLS + uniform_warp() * WARP_COLS;
-    const auto has_column = [&](int j) { return left + j * TILE < sizes.cols; };
-    const auto valid_rows = [&](int i, int j) { return has_column(j) ? sizes.rows - top - i * TILE : 0; };
+    constexpr int ROWS = DOWN * TILE;
+    constexpr int COLS = THREADS / WARP * ACROSS * TILE;
+    constexpr int AT_ONCE = THREADS / (COLS / 8);
+    __shared__ Rows<ROWS, TILE> ups;
+    __shared__ Rows<TILE, COLS> downs;
+    __shared__ Stored<float, 8> updates[ROWS][COLS / 8 + 1];
+    const unsigned blocks_across = (sizes.cols + COLS - 1) / COLS;
+    const int top = blockIdx.x / blocks_across * ROWS;
+    const int left = blockIdx.x % blocks_across * COLS;
+    const int vector = threadIdx.x % (COLS / 8);
+    const int first_row = threadIdx.x / (COLS / 8);
+    const int col = left + vector * 8;
 
-    // All of the weight's loads are in flight while the update is computed.
-    Tile weights[DOWN][ACROSS];
-    UNROLL for (int i = 0; i < DOWN; i++) {
-        UNROLL for (int j = 0; j < ACROSS; j++) {
-            weights[i][j] = rounded(load_rows(weight.from(top + i * TILE, left + j * TILE), valid_rows(i, j)));
-        }
+    // All of the weight's loads are in flight while the update is computed. Those outside it read its edge.
+    Stored<bf16, 8> weights[ROWS / AT_ONCE];
+    UNROLL for (int i = 0; i < ROWS / AT_ONCE; i++) {
+        weights[i] =
+            fetch<8>(weight[lesser(top + first_row + i * AT_ONCE, sizes.rows - 1)] + lesser(col, sizes.cols - 8));
     }
 
     Accumulator update[DOWN][ACROSS] = {};
-    for (int term = 0; term < sizes.rank; term += TILE) {
-        Tile ups[DOWN];
-        UNROLL for (int i = 0; i < DOWN; i++) {
-            ups[i] = rounded(load_rows(up.from(top + i * TILE, term), valid_rows(i, 0)));
-        }
+    const int first_tile = uniform_warp() * ACROSS;
+    const auto fetch_step = [&](int step) {
+        copy_rows<THREADS, TILE>(ups.values, up.from(top, step * TILE), sizes.rows - top);
+        copy_rows<THREADS, COLS>(downs.values, down.from(step * TILE, left), TILE, sizes.cols - left);
+    };
+    pipeline<1>(sizes.rank / TILE, fetch_step, [&](int) {
         UNROLL for (int j = 0; j < ACROSS; j++) {
-            const Accumulator downs = load_rows(down.from(term, left + j * TILE), has_column(j) ? TILE : 0);
-            const Tile right = transposed(rounded(downs));
-            UNROLL for (int i = 0; i < DOWN; i++) mma(update[i][j], ups[i], right);
+            const Tile right = downs.get_right<true>(0, first_tile + j);
+            UNROLL for (int i = 0; i < DOWN; i++) mma(update[i][j], ups.get(i, 0), right);
         }
-    }
-
+    });
     UNROLL for (int i = 0; i < DOWN; i++) {
         UNROLL for (int j = 0; j < ACROSS; j++) {
-            const Accumulator old = widened(weights[i][j]);
-            const auto element = [&](int e, int, int) { return rounded_sum(old[e], scale * update[i][j][e]); };
-            store_rows(sum.from(top + i * TILE, left + j * TILE), generate(element), valid_rows(i, j));
+            for_each([&](int e, int row, int c) {
+                updates[i * TILE + row][2 * (first_tile + j) + c / 8].values[c % 8] = scale * update[i][j][e];
+            });
         }
+    }
+    __syncthreads();
+
+    UNROLL for (int i = 0; i < ROWS / AT_ONCE; i++) {
+        const int row = first_row + i * AT_ONCE;
+        Floats<8> values = updates[row][vector].values;
+        UNROLL for (int e = 0; e < 8; e++) values[e] = rounded_sum(weights[i][e], values[e]);
+        if (top + row < sizes.rows && col < sizes.cols) store(sum[top + row] + col, values);
     }
 }
 
