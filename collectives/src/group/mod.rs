@@ -169,7 +169,7 @@ impl Group {
     }
 
     pub(crate) fn alone(&self) -> Self {
-        Self { rank: 0, size: 1, backend: None, ..self.clone() }
+        Self { rank: 0, size: 1, backend: None, splits: Splits::default(), ..self.clone() }
     }
 
     /// The group `slice`, labelled as `axis` and with a fresh traffic count.

@@ -88,6 +88,20 @@ fn what_a_dry_run_used_is_connected_and_no_other_peer() {
     }
 }
 
+/// The groups of one rank are made from the world, and must not take its splits for their own.
+#[test]
+fn a_split_of_the_whole_world_is_connected_once() {
+    let layout = Layout { pp: 1, ..LAYOUT };
+    let sizes = run_threads_strict(4, |world| {
+        let dry = Mesh::meta(4, world.world().rank())?.with_layout(layout)?.with_ranks_per_node(3);
+        dry.expert_node()?;
+        let mesh = world.with_layout(layout)?.with_ranks_per_node(3);
+        mesh.connect_as(&dry, &Device::cpu())?;
+        Ok(mesh.expert_node()?.size())
+    });
+    assert_eq!(sizes.unwrap(), [3, 3, 3, 1]);
+}
+
 #[test]
 fn a_wrong_sum_names_its_group() {
     let message = connect(true).unwrap_err().to_string();
