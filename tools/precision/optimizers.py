@@ -63,7 +63,7 @@ def train(args: argparse.Namespace) -> None:
 
 def chart(results: list[Result]) -> str:
     curves = {label(result): result["losses"] for result in results}
-    colours = {}
+    colours: dict[str, str] = {}
     for optimizer, shades in SHADES.items():
         names = [name for name in curves if name.startswith(optimizer)]
         colours |= {name: shades[i % len(shades)] for i, name in enumerate(names)}
