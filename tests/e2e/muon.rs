@@ -125,6 +125,15 @@ fn a_resume_may_not_change_the_optimizer_and_a_branch_starts_a_new_one() {
 }
 
 #[test]
+fn adapters_and_partly_frozen_projections_get_the_one_rank_update() {
+    for tuning in ["lora.rank=5", "train.freeze=['*.k_proj.*','*.gate_proj.*']"] {
+        let scratch = Fixture { model: "qwen3-next-odd", packed: false }.scratch();
+        let setup = Setup::new(MUON).and(tuning).and("steps=3 optimizer.lr=0.01");
+        setup.and("dp=2 tp=3 zero=3").train(&scratch).assert_matches(&setup.train(&scratch), tuning);
+    }
+}
+
+#[test]
 fn verify_compares_the_update() {
     let scratch = Scratch::with_tiny_run();
     for precision in ["train.precision=f32", "train.precision=bf16"] {

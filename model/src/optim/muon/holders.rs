@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use primus_rt_collectives::{Axis, Layout, Mesh};
+use primus_rt_kernels::padded;
 
 use super::newton_schulz;
 use crate::params::Parameter;
@@ -21,19 +22,23 @@ pub(super) struct Matrix {
     pub gain: f64,
 }
 
-/// How a matrix is stored, padding included.
+/// How a matrix lies in a batch, padding included.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Shape {
     /// The rows and columns of one piece.
     pub piece: [usize; 2],
     /// The numbers of pieces that tensor parallelism cuts the rows and the columns into. At least one of them is 1.
     pub cuts: [usize; 2],
+    /// Whether a piece ends in rows of zeros that the flat buffer does not store, as LoRA's A does.
+    pub has_extra_rows: bool,
 }
 
 impl Matrix {
     pub fn new(buffer: BufferId, shard_len: usize, parameter: &Parameter) -> Self {
         let dims = [parameter.rows, parameter.columns];
-        let shape = Shape { piece: dims.map(|dim| dim.stored()), cuts: dims.map(|dim| dim.pieces()) };
+        let [rows, columns] = dims.map(|dim| dim.stored());
+        let cuts = dims.map(|dim| dim.pieces());
+        let shape = Shape { piece: [padded(rows), columns], cuts, has_extra_rows: padded(rows) > rows };
         let gain = 0.2 * (dims[0].whole().max(dims[1].whole()) as f64).sqrt();
         Self { buffer, span: parameter.span(), shard_len, shape, gain }
     }
@@ -132,7 +137,7 @@ impl Holders {
         let copies = self.tp / (shape.cuts[0] * shape.cuts[1]);
         let copy = |holder: usize| (holder / (self.tp * self.shards), holder % copies);
         (!in_buffer.is_empty()).then(|| Held {
-            in_matrix: holder % self.tp / copies * span.len() + in_buffer.start - span.start,
+            in_matrix: holder % self.tp / copies * shape.piece[0] * shape.piece[1] + in_buffer.start - span.start,
             is_source: copy(holder) == copy(home),
             in_buffer,
         })

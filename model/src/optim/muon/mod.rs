@@ -83,8 +83,10 @@ impl MuonPlan {
 
     /// Advances the momentum of this rank's segments, and starts sending their directions to the home ranks.
     fn gather<'a>(&self, round: &'a Round, slices: &[Slice], kernel: ops::Muon) -> Result<InFlight<'a>> {
-        let row = |len| Tensor::empty(&self.device, self.dtype, 1, len);
-        let batches = round.batches.iter().map(|batch| row(batch.count * batch.shape.len()));
+        let batches = round.batches.iter().map(|&Batch { shape, count }| {
+            let allocate = if shape.has_extra_rows { Tensor::zeros } else { Tensor::empty };
+            allocate(&self.device, self.dtype, 1, count * shape.len())
+        });
         let batches = batches.collect::<Result<Vec<_>, _>>()?;
         let mut directions = Vec::new();
         let mut sends = Vec::new();
@@ -92,7 +94,7 @@ impl MuonPlan {
             let Slice { gradient, states, .. } = slices[*part].within(range.clone())?;
             let (direction, is_source) = match home {
                 Home::Here(place) => (view(&batches, place)?, true),
-                Home::Away(link) => (row(range.len())?, link.is_source),
+                Home::Away(link) => (Tensor::empty(&self.device, self.dtype, 1, range.len())?, link.is_source),
             };
             kernel.advance(&gradient, &states[0], is_source.then_some(&direction))?;
             if let (Home::Away(link), true) = (home, is_source) {
