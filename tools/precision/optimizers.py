@@ -34,31 +34,34 @@ def label(result: Result) -> str:
     return f"{result['optimizer']} {result['precision']} {result['lr']:g} {result['steps']}"
 
 
+def train_one(args: argparse.Namespace, tokens: Path, one: Result) -> Result:
+    settings = {
+        "train.precision": one["precision"],
+        "optimizer.name": one["optimizer"],
+        "optimizer.lr": one["lr"],
+        "optimizer.warmup_steps": one["steps"] // 15,
+    }
+    metrics = run(args.binary, args.config, on_tokens(tokens, args.tokenizer, one["steps"]) | settings)
+    norms = column(metrics, "grad_norm")
+    return one | {
+        "data": hashlib.sha1(tokens.with_suffix(".bin").read_bytes()).hexdigest(),
+        "valid_loss": column(metrics, "valid_loss")[-1],
+        "largest_late_grad_norm": max(norms[len(norms) // 5 :]),
+        "saturated_steps": sum(map(bool, column(metrics, "saturated_tensors"))),
+        "step_ms": 1000 * BATCH * SEQ_LEN / statistics.median(column(metrics, "tokens_per_s")),
+        "losses": [round(loss, 3) for loss in smoothed(column(metrics, "loss"))],
+    }
+
+
 def train(args: argparse.Namespace) -> None:
     if max(one["steps"] for one in args.runs) > args.steps:
         sys.exit(f"the data is for {args.steps} steps; raise --steps, and repeat the runs that {args.folder} has")
     args.folder.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory() as work:
         tokens = prepare(args, Path(work))
-        data = hashlib.sha1(tokens.with_suffix(".bin").read_bytes()).hexdigest()
         for one in args.runs:
-            settings = {
-                "train.precision": one["precision"],
-                "optimizer.name": one["optimizer"],
-                "optimizer.lr": one["lr"],
-                "optimizer.warmup_steps": one["steps"] // 15,
-            }
-            metrics = run(args.binary, args.config, on_tokens(tokens, args.tokenizer, one["steps"]) | settings)
-            norms = column(metrics, "grad_norm")
-            result = one | {
-                "data": data,
-                "valid_loss": column(metrics, "valid_loss")[-1],
-                "largest_late_grad_norm": max(norms[len(norms) // 5 :]),
-                "saturated_steps": sum(map(bool, column(metrics, "saturated_tensors"))),
-                "step_ms": 1000 * BATCH * SEQ_LEN / statistics.median(column(metrics, "tokens_per_s")),
-                "losses": [round(loss, 3) for loss in smoothed(column(metrics, "loss"))],
-            }
-            (args.folder / f"{label(one).replace(' ', '-')}.json").write_text(json.dumps(result) + "\n")
+            path = args.folder / f"{label(one).replace(' ', '-')}.json"
+            path.write_text(json.dumps(train_one(args, tokens, one)) + "\n")
 
 
 def chart(results: list[Result]) -> str:
