@@ -32,11 +32,11 @@ CASES = [
     "configs/llama2-7b.toml model.layers=2 train.global_batch=4 train.micro_batch=2",
     (
         "configs/kimi-linear-48b.toml model.layers=4 'model.pattern=[\"kda\", \"mla\"]' model.moe.experts=32"
-        " model.vocab_size=32000 data.seq_len=8192 train.global_batch=2 train.micro_batch=2"
+        " model.vocab_size=32000 data.seq_len=8192 train.global_batch=2 train.micro_batch=2 train.recompute=full"
     ),
     "configs/kda-hybrid-1b.toml train.global_batch=2 train.micro_batch=2",
 ]
-ONE_RANK = [f"parallel.{key}=1" for key in ["tp", "pp", "ulysses", "ring", "ep", "replicas"]]
+ONE_RANK = ["parallel={}"]
 
 
 def options(settings: list[str]) -> list[str]:

@@ -25,7 +25,7 @@ const RECIPES: [(&str, usize, &str); 24] = [
     ("llama2-7b", 8, "h100"),
     ("llama3-70b", 64, "h100"),
     ("llama3-8b", 64, "h100"),
-    ("llama3-8b-lora", 1, "h100"),
+    ("llama3-8b-lora", 1, "small.toml"),
     ("mamba-370m", 8, "h100"),
     ("mamba-hybrid-300m", 8, "h100"),
     ("qwen3-next-80b", 64, "h100"),
@@ -196,20 +196,23 @@ fn bad_input_is_refused_with_the_way_out() {
 }
 
 #[test]
-fn every_recipe_fits_the_gpus_that_it_is_meant_for() {
+fn every_recipe_fits_the_gpus_that_it_is_meant_for_and_is_within_a_tenth_of_the_best() {
     let files = fs::read_dir(repository("configs")).unwrap().map(|entry| entry.unwrap().path());
     // Those that start from SmolLM2 need the network.
     let files = files.filter(|path| !path.file_name().unwrap().to_string_lossy().starts_with("smollm2"));
     assert_eq!(files.filter(|path| path.extension() == Some("toml".as_ref())).count(), RECIPES.len());
     for (name, ranks, gpu) in RECIPES {
         let scratch = with_recipe(name);
+        scratch.write("small.toml", "memory_gib = 32");
         let finished = plan(&scratch, &format!("--json --ranks {ranks} --gpu {gpu}"));
         let rows: Vec<Value> = serde_json::from_value(finished.succeeds().json()).unwrap();
         let is_ordinary = ranks <= if scratch.read("run.toml").contains("[model.moe]") { 16 } else { 64 };
         assert!(!(is_ordinary && finished.stderr.contains("around the best")), "{name}: {}", finished.stderr);
-        for row in [&rows[0], rows.iter().find(|row| row["configured"] == true).unwrap()] {
+        let [best, own] = [&rows[0], rows.iter().find(|row| row["configured"] == true).unwrap()];
+        for row in [best, own] {
             assert!(row["fits"] == true && row["exact"] == true, "{name}: {row}");
         }
+        assert!(own["step_s"].as_f64().unwrap() <= 1.1 * best["step_s"].as_f64().unwrap(), "{name}: {own}\n{best}");
     }
 }
 
@@ -259,4 +262,13 @@ fn a_row_says_what_leaves_the_node_and_when_the_run_finishes() {
     assert!(figure(&row("--ranks 8 parallel.ranks_per_node=2").unwrap(), "network_bytes") > 0.0);
     let table = plan(&scratch, "--no-search --ranks 16").stdout;
     assert!(["tokens/s", "finish", " min ", "out of the node"].iter().all(|word| table.contains(word)), "{table}");
+}
+
+/// Trying every setting of the sizes nearest to the recipe's never came to this layout.
+#[test]
+fn the_search_of_a_large_job_finds_a_layout_far_from_the_configs() {
+    let scratch = with_recipe("qwen3-next-80b");
+    let known = rows(&scratch, "--ranks 512 parallel={tp=2,ring=2,ep=16,zero=3}").remove(0);
+    let best = rows(&scratch, "--ranks 512").remove(0);
+    assert!(known["fits"] == true && best["step_s"].as_f64() <= known["step_s"].as_f64(), "{best}\n{known}");
 }

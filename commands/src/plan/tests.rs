@@ -57,8 +57,8 @@ fn step_times_are_within_a_fifth_of_those_that_the_clock_was_fitted_on() {
         (62.7, "zebra-llama-1b model.layers=4 model.vocab_size=32000 train.global_batch=2 train.micro_batch=2"),
         (
             84.4,
-            "gpt-7b model.layers=2 model.hidden_size=2048 model.attention.heads=16 parallel.ring=1 \
-             parallel.ulysses=1 train.global_batch=4 train.micro_batch=2",
+            "gpt-7b model.layers=2 model.hidden_size=2048 model.attention.heads=16 parallel={} \
+             train.recompute=selective train.global_batch=4 train.micro_batch=2",
         ),
         (91.3, "gdn-300m train.global_batch=16 train.micro_batch=16 train.precision=fp8"),
         (126.0, "gdn-300m train.global_batch=16 train.micro_batch=16 train.precision=mxfp8"),
@@ -78,7 +78,7 @@ fn the_parts_add_up_to_the_time_of_a_whole_step_on_one_rank() {
     for case in [
         "gdn-hybrid-300m train.global_batch=12 train.micro_batch=4 train.recompute=full",
         "mamba-370m train.global_batch=16 train.micro_batch=8",
-        "qwen3-next-80b model.layers=8 parallel.ring=1 parallel.ep=1 train.global_batch=2 train.micro_batch=1",
+        "qwen3-next-80b model.layers=8 parallel={} train.recompute=full train.global_batch=2 train.micro_batch=1",
     ] {
         let ratio = with_sum(&recipe(case), 1, |input, space, sum| {
             let meta = Meta::of(input.node.card);
@@ -102,13 +102,13 @@ fn the_parts_add_up_to_about_the_memory_of_the_fullest_stage() {
         (8, "zebra-llama-3b train.micro_batch=2 parallel.zero=2 parallel.replicas=2 train.recompute=selective"),
         (8, "gdn-1b train.micro_batch=4 parallel.pp=4 parallel.schedule=zero-bubble"),
         (8, "gdn-1b train.micro_batch=4 parallel.pp=2 parallel.schedule=interleaved parallel.virtual_stages=3"),
-        (8, "llama2-7b train.micro_batch=2"),
-        (4, "gpt-7b"),
-        (8, "gpt-13b"),
-        (64, "llama3-70b train.micro_batch=2"),
-        (32, "kimi-linear-48b train.micro_batch=1"),
-        (16, "kimi-linear-48b train.micro_batch=1 parallel.tp=4 parallel.ep=2 parallel.zero=3"),
-        (256, "deepseek-v3 train.micro_batch=1 model.layers=12 parallel.pp=4"),
+        (8, "llama2-7b train.micro_batch=2 parallel={tp=8} train.recompute=none"),
+        (4, "gpt-7b train.micro_batch=1 parallel={ulysses=2,ring=2,zero=3} train.recompute=selective"),
+        (8, "gpt-13b train.micro_batch=1 parallel={pp=2,zero=3} train.recompute=selective"),
+        (64, "llama3-70b train.micro_batch=2 parallel={tp=4,replicas=2,zero=3} train.recompute=full"),
+        (32, "kimi-linear-48b train.micro_batch=1 parallel={ring=2,ep=16,zero=2} train.recompute=full"),
+        (16, "kimi-linear-48b train.micro_batch=1 parallel={tp=4,ring=2,ep=2,zero=3} train.recompute=full"),
+        (256, "deepseek-v3 train.micro_batch=1 model.layers=12 parallel={pp=4,ep=64} train.recompute=full"),
     ];
     let ratios = cases.map(|(ranks, case)| {
         with_sum(&recipe(case), ranks, |input, space, sum| {
@@ -183,12 +183,14 @@ fn with_demands(config: &Config, ranks: usize) -> bool {
 #[test]
 fn slower_links_and_no_overlap_cost_time_and_a_pipeline_idles_as_its_schedule_does() {
     let step = |ranks, case: &str| with_sum(&recipe(case), ranks, |_, _, sum| (sum.step_s, sum.bubble));
-    let tp = |degree| step(16, &format!("llama3-70b train.micro_batch=1 parallel.replicas=1 parallel.tp={degree}")).0;
+    let llama = "llama3-70b train.micro_batch=1 train.recompute=full";
+    let tp = |degree| step(16, &format!("{llama} parallel={{tp={degree},zero=3}}")).0;
     assert!(tp(16) > 1.05 * tp(8), "tensor parallelism across nodes");
-    let zero = |overlap| step(64, &format!("llama3-70b train.micro_batch=1 parallel.overlap={overlap}")).0;
+    let zero = |overlap| step(64, &format!("{llama} parallel={{tp=4,replicas=2,zero=3,overlap={overlap}}}")).0;
     assert!(zero(false) > 1.05 * zero(true));
 
-    let pipeline = "gpt-175b model.vocab_size=512 parallel.zero=1 train.global_batch=9";
+    let pipeline = "gpt-175b model.vocab_size=512 parallel={tp=8,pp=4} train.global_batch=9 train.micro_batch=1 \
+                    train.recompute=selective";
     let bubble = |schedule: &str| step(32, &format!("{pipeline} {schedule}")).1;
     let plain = bubble("");
     assert!((plain - 3.0 / 12.0).abs() < 0.01, "{plain}");

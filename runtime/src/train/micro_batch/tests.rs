@@ -109,7 +109,7 @@ fn fp8_needs_at_most_a_twentieth_more_memory_than_bf16() {
         ("gdn-1b", 8, "train.global_batch=64 train.micro_batch=8 parallel.zero=3"),
         ("gdn-1b", 8, "train.global_batch=8 train.micro_batch=1 parallel.zero=3"),
         ("mamba-370m", 4, "train.global_batch=32 train.micro_batch=4 parallel.pp=4 parallel.schedule=zero-bubble"),
-        ("llama2-7b", 8, "train.global_batch=2 train.micro_batch=1"),
+        ("llama2-7b", 8, "train.global_batch=2 train.micro_batch=1 parallel={tp=8}"),
         ("llama3-8b", 64, "train.global_batch=64 train.micro_batch=1 parallel.replicas=1 parallel.zero=3"),
     ];
     let mut worst = 0.0;
