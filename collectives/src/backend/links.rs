@@ -1,6 +1,7 @@
 //! The link model of simulated jobs: how long a collective takes, and how much of it leaves the node.
 
 use primus_rt_kernels::Tensor;
+use primus_rt_kernels::ops::COLLECTIVE_SMS;
 
 use super::{Label, Work, bytes_of};
 use crate::Axis;
@@ -12,6 +13,8 @@ const BETWEEN_LATENCY_S: f64 = 15e-6;
 const MESSAGE_S: f64 = 1e-6;
 /// The share of a link's rate that collectives reach.
 const EFFICIENCY: f64 = 0.8;
+/// NCCL gives a peer on another node one block for this much of the network's rate, in bytes per second.
+const NETWORK_RATE_PER_SM: f64 = 14e9;
 
 /// The interconnect of a simulated job. Rates are what one GPU can send, in bytes per second.
 #[derive(Clone, Copy, Debug)]
@@ -126,6 +129,17 @@ impl GroupLinks {
         seconds(sends).max(seconds(receives))
     }
 
+    /// The number of SMs that NCCL holds for `work`: its limit, unless the work is with a few peers on other nodes.
+    pub fn sms(&self, label: Label, work: Work) -> usize {
+        let Work::Exchange { sends, receives } = work else { return COLLECTIVE_SMS };
+        let per_peer = (self.links.between / NETWORK_RATE_PER_SM).ceil() as usize;
+        let needed = |messages| match self.loads(label, messages) {
+            [Load { peers: 0, .. }, afar] => afar.peers.saturating_mul(per_peer),
+            _ => COLLECTIVE_SMS,
+        };
+        needed(sends).max(needed(receives)).min(COLLECTIVE_SMS)
+    }
+
     /// The bytes of `work` that this rank sends to other nodes.
     pub fn network_bytes(&self, label: Label, work: Work) -> usize {
         match work {
@@ -195,6 +209,17 @@ mod tests {
         let ring = |links: Links, spread| rate(links.ring_seconds(spread, BYTES as u64));
         assert_eq!([[2, 2], [4, 1], [4, 2], [16, 8]].map(|spread| ring(LINKS, spread)), [400.0, 50.0, 100.0, 400.0]);
         assert_eq!(ring(Links { is_switched: false, ..LINKS }, [2, 2]), 57.0);
+    }
+
+    #[test]
+    fn an_exchange_with_few_peers_on_other_nodes_holds_few_sms() {
+        let group = GroupLinks::world(LINKS, 24, 0);
+        let sms = |peers: &[usize]| {
+            let message = Tensor::empty(&Device::meta(), DType::U8, 1, 8).unwrap();
+            let messages = &Vec::from_iter(peers.iter().map(|&peer| (peer, message.clone())));
+            group.sms(Label::default(), Work::Exchange { sends: messages, receives: messages })
+        };
+        assert_eq!([&[8][..], &[8, 16], &[8, 9, 10, 11, 12], &[1]].map(sms), [4, 8, 16, 16]);
     }
 
     #[test]

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 
 use primus_rt_kernels as kernels;
+use primus_rt_kernels::ops::COLLECTIVE_SMS;
 use serde::{Deserialize, Serialize};
 
 use super::links::{GroupLinks, Links};
@@ -52,6 +53,8 @@ struct Timing {
 struct Completion {
     device: kernels::Meta,
     seconds: f64,
+    /// The share of its time that it takes from the computation that it overlaps.
+    interference: f64,
     end: f64,
 }
 
@@ -71,7 +74,10 @@ impl Backend for Meta {
         let end = &mut *lock(free_at);
         let seconds = group.seconds(label, work);
         *end = end.max(device.now()) + seconds;
-        Ok(Some(Arc::new(Completion { device: device.clone(), seconds, end: *end })))
+        // The GEMMs of tensor parallelism leave it SMs, for which the device's clock has charged them.
+        let sms = if label.axis == Some(Axis::Tp) { 0 } else { group.sms(label, work) };
+        let interference = Links::INTERFERENCE * sms as f64 / COLLECTIVE_SMS as f64;
+        Ok(Some(Arc::new(Completion { device: device.clone(), seconds, interference, end: *end })))
     }
 
     fn split(&self, members: &[usize], rank: usize) -> Result<Arc<dyn Backend>> {
@@ -100,7 +106,7 @@ impl InFlight for Completion {
     fn wait(&self) -> Result<()> {
         let now = self.device.now();
         let overlapped = (self.seconds - (self.end - now).max(0.0)).max(0.0);
-        self.device.wait_until(self.end.max(now + Links::INTERFERENCE * overlapped));
+        self.device.wait_until(self.end.max(now + self.interference * overlapped));
         Ok(())
     }
 

@@ -93,17 +93,18 @@ impl Backend for Rehearsed {
         }
         let transfer = self.transfer(work)?;
         let time = Duration::from_secs_f64(self.group.seconds(label, work));
+        let sms = self.group.sms(label, work);
         let bytes = work.sent_bytes(self.group.size);
         let device = &self.rehearsal.device;
         let (Some(gpu), Some(stream)) = (device.as_gpu(), &self.stream) else {
-            device.timed(Rehearsal::WAITS, || title(label, bytes), || transfer.run(time, None))?;
+            device.timed(Rehearsal::WAITS, || title(label, bytes), || transfer.run(time, sms, None))?;
             return Ok(None);
         };
         stream.wait(&gpu.stream().record()?)?;
         let last_start = &mut *lock(&self.rehearsal.last_start);
         last_start.iter().try_for_each(|start| stream.wait(start))?;
         *last_start = Some(stream.record()?);
-        gpu.timed_on(stream, label.group(), || title(label, bytes), || transfer.run(time, Some(stream)))?;
+        gpu.timed_on(stream, label.group(), || title(label, bytes), || transfer.run(time, sms, Some(stream)))?;
         Ok(Some(Arc::new(Running { gpu: gpu.clone(), label, bytes, end: stream.record()? })))
     }
 

@@ -57,6 +57,10 @@ impl Communicators {
             _ => distinct(&[sharded[0], sharded[1], of(Axis::Dp), of(Axis::Replicas)]) + distinct(&sharded),
         };
 
+        // Across nodes, tokens go to one rank of each other node, and on from there in a communicator of the node's own.
+        let ep_nodes = layout.ep.div_ceil(in_node(of(Axis::Ep)));
+        count += usize::from(ep_nodes > 1 && ep_nodes < layout.ep);
+
         let neighbours = |axis| (in_node(of(axis)) - 1).min(2) as u64 * CONNECTION;
         // A context group that is also the ring, or the Ulysses group, has that one's communicator.
         let ring = if layout.ulysses > 1 { neighbours(Axis::Ring) } else { 0 };
@@ -67,7 +71,7 @@ impl Communicators {
             + ring
             + context
             + all_to_all(of(Axis::Ulysses), ranks)
-            + all_to_all(of(Axis::Ep), ranks)
+            + all_to_all(of(Axis::Ep), ep_nodes - 1)
             + all_to_all(stage, MOST_MATRIX_PEERS)
     }
 }
@@ -88,6 +92,6 @@ mod tests {
         assert_eq!(mebibytes(8, Layout { tp: 8, ..plain }, false), 384);
         // The world, which is also the experts' group, and two communicators for the other parameters' state.
         assert_eq!(mebibytes(8, Layout { ep: 8, ..plain }, false), 3 * 384 + 7 * 192);
-        assert_eq!(mebibytes(64, Layout { ep: 64, ..plain }, false), 3 * 384 + 7 * 192 + 56 * 4);
+        assert_eq!(mebibytes(64, Layout { ep: 64, ..plain }, false), 4 * 384 + 7 * 192 + 7 * 4);
     }
 }

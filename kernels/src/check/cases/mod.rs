@@ -106,7 +106,7 @@ fn scale_rows(device: &Device) -> Result<Vec<Tensor>> {
 fn transfer(device: &Device) -> Result<Vec<Tensor>> {
     let sent = [Random::new(device).bf16(TOKENS / 3, 80)?];
     let received = [Tensor::empty(device, DType::Bf16, TOKENS, 80)?, Tensor::empty(device, DType::Bf16, TOKENS, 48)?];
-    ops::Transfer::new(&sent, &received[..1])?.run(std::time::Duration::from_micros(10), None)?;
+    ops::Transfer::new(&sent, &received[..1])?.run(std::time::Duration::from_micros(10), ops::COLLECTIVE_SMS, None)?;
     ops::Transfer::new(&sent, &received[1..])?.fill()?;
     Ok(received.into())
 }

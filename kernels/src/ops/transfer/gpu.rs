@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{COLLECTIVE_CLUSTER, COLLECTIVE_SMS, Move, Run};
+use super::{COLLECTIVE_CLUSTER, Move, Run};
 use crate::device::gpu::{Arch, Argument, Grid, Program, Source, arguments, source};
 use crate::{Device, Result, Stream};
 
@@ -14,9 +14,9 @@ const PER_LAUNCH: usize = 3 * PER_ARGUMENT;
 /// A collective takes another SM for this many bytes, up to its limit.
 const BYTES_PER_SM: usize = 64 << 10;
 
-pub(super) fn run(device: &Device, moves: &[Move], time: Duration, stream: Option<&Stream>) -> Result<()> {
+pub(super) fn run(device: &Device, moves: &[Move], time: Duration, sms: usize, stream: Option<&Stream>) -> Result<()> {
     let total = bytes(moves);
-    let blocks = total.div_ceil(BYTES_PER_SM).next_multiple_of(COLLECTIVE_CLUSTER).min(COLLECTIVE_SMS);
+    let blocks = total.div_ceil(BYTES_PER_SM).min(sms).next_multiple_of(COLLECTIVE_CLUSTER);
     // Like NCCL's, a block leaves no room on its SM for another of its kind, or for a GEMM's.
     let grid = Grid { blocks, threads: THREADS, shared_bytes: device.limits().shared_bytes / 2 + 1024 };
     let nanoseconds_per_byte = (time.as_nanos() as f64 / total as f64) as f32;

@@ -59,11 +59,11 @@ impl Transfer {
         Ok(Self { moves })
     }
 
-    /// Runs the transfer as NCCL would: on a few SMs, at a steady rate, for `time`. `stream` is the compute stream by
-    /// default. The CPU sleeps for that time.
-    pub fn run(&self, time: Duration, stream: Option<&Stream>) -> Result<()> {
+    /// Runs the transfer as NCCL would: on at most `sms` SMs, at a steady rate, for `time`. `stream` is the compute
+    /// stream by default. The CPU sleeps for that time.
+    pub fn run(&self, time: Duration, sms: usize, stream: Option<&Stream>) -> Result<()> {
         match self.moves.first().and_then(Move::tensor).map(Tensor::device) {
-            Some(device) if !device.is_cpu() => gpu::run(device, &self.moves, time, stream),
+            Some(device) if !device.is_cpu() => gpu::run(device, &self.moves, time, sms, stream),
             _ => self.fill().map(|()| std::thread::sleep(time)),
         }
     }

@@ -18,7 +18,7 @@ fn receives_what_was_sent(device: &Device) -> Result<()> {
         let sends = [sent.rows(0..1)?, sent.rows(1..3)?, sent.rows(4..6)?];
         let receives = [received.rows(0..20)?, unmatched.clone(), received.rows(20..35)?, received.rows(39..40)?];
         let transfer = Transfer::new(&sends, &receives)?;
-        if is_paced { transfer.run(Duration::from_micros(20), None) } else { transfer.fill() }?;
+        if is_paced { transfer.run(Duration::from_micros(20), 4, None) } else { transfer.fill() }?;
 
         let rows = (0..35).map(|row| 1 + row % 3).chain(135..139).chain([5]);
         assert_eq!(received.to_f32()?, Vec::from_iter(rows.flat_map(|row| vec![row as f32; width])));
@@ -31,7 +31,7 @@ fn receives_what_was_sent(device: &Device) -> Result<()> {
     // More messages than one launch takes.
     let sends: Vec<_> = (0..15).map(|number| numbered(device, number, 1, 8)).collect::<Result<_>>()?;
     let receives: Vec<_> = (0..15).map(|_| numbered(device, 99, 1, 8)).collect::<Result<_>>()?;
-    Transfer::new(&sends, &receives)?.run(Duration::ZERO, None)?;
+    Transfer::new(&sends, &receives)?.run(Duration::ZERO, 16, None)?;
     for (sent, received) in sends.iter().zip(&receives) {
         assert_eq!(sent.to_f32()?, received.to_f32()?);
     }
