@@ -127,6 +127,18 @@ fn validation_counts_every_target_once() {
 }
 
 #[test]
+fn a_few_validation_batches_leave_out_no_source() {
+    let scratch = Scratch::new();
+    scratch.counting("large", 0, &[400]);
+    scratch.counting("small", 1000, &[9]);
+    let valid = vec![scratch.source("large", None), scratch.source("small", None)];
+    let data = Data::open(&DataOptions { valid, ..scratch.options("mock", 4, 3) }).unwrap();
+    let batches = data.valid_batches(0..3, 1).unwrap().map(Result::unwrap);
+    let targets: Vec<_> = batches.map(|valid| (valid.source, valid.batch.counted_targets())).collect();
+    assert_eq!(targets, [(0, 12), (1, 4)]);
+}
+
+#[test]
 fn epochs_end_at_the_same_step_from_wherever_they_are_counted() {
     let scratch = Scratch::new();
     // Thirty samples, in batches of three.

@@ -54,7 +54,7 @@ impl Validation {
     }
 
     /// How many samples each source has in `batches` global batches. The shares are by size, so that a few batches
-    /// represent all sources.
+    /// represent all sources. A source whose share rounds to nothing adds one sample, so that it has a loss.
     fn samples_in(&self, batches: u64) -> Vec<u64> {
         if batches >= self.batch_count() {
             return self.samples().collect();
@@ -63,7 +63,7 @@ impl Validation {
         for _ in 0..batches * self.shape.global_batch as u64 {
             mix::draw(&mut shares);
         }
-        shares.iter().map(|share| share.drawn).collect()
+        shares.iter().map(|share| share.drawn.max(1).min(share.weight)).collect()
     }
 
     /// These `samples` of a source, padded to the number of `rows`.
