@@ -47,6 +47,9 @@ pub struct ModelSpec {
     pub(crate) family: Option<String>,
     /// The context length that an export advertises. Here it limits only a model with dynamic RoPE.
     pub(crate) context_length: Option<usize>,
+    /// Whether attention under a window has a RoPE of its own, which [`Overrides`](crate::Overrides) leave as it is.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) own_sliding_rope: bool,
     /// The coefficient of the balancing loss, unless a run sets its own.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) aux_loss: f64,

@@ -12,7 +12,7 @@ use crate::error::{Error, Fault, Result};
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Overrides {
-    /// RoPE's base, in every layer that has RoPE.
+    /// RoPE's base, in every layer that has RoPE, except sliding attention in a family that gives it its own.
     pub rope_theta: Option<f64>,
     /// RoPE's scaling, in the same layers.
     pub rope_scaling: Option<RopeScaling>,
@@ -26,7 +26,10 @@ impl ModelSpec {
         const NO_ROPE: &str = "no layer of this model has RoPE; remove the key";
         let mut spec = self.clone();
         let mut has_rope = false;
-        for rope in spec.mixers_mut().filter_map(MixerSpec::rope_mut) {
+        // A longer context changes no distance inside a window.
+        let keeps_rope =
+            |mixer: &MixerSpec| self.own_sliding_rope && mixer.attention().is_some_and(|mixer| mixer.window.is_some());
+        for rope in spec.mixers_mut().filter(|mixer| !keeps_rope(mixer)).filter_map(MixerSpec::rope_mut) {
             rope.theta = overrides.rope_theta.unwrap_or(rope.theta);
             rope.scaling = overrides.rope_scaling.unwrap_or(rope.scaling);
             has_rope = true;

@@ -59,7 +59,9 @@ pub(super) fn with_rope_by_type(
     let mixer = |window: Option<usize>| {
         MixerSpec::Attention(AttentionSpec { window, rope: if window.is_some() { sliding } else { full }, ..attention })
     };
-    Ok(shared.with_mixers(windows.into_iter().map(mixer)))
+    // Without full attention, an override can only mean the sliding layers.
+    let own_sliding_rope = windows.contains(&None);
+    Ok(ModelSpec { own_sliding_rope, ..shared.with_mixers(windows.into_iter().map(mixer)) })
 }
 
 /// Whether `rope_parameters` states the base of sliding attention.

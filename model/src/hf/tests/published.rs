@@ -64,6 +64,19 @@ fn a_rope_for_each_type_of_layer_is_stated_in_both_spellings_and_overridden_in_a
 }
 
 #[test]
+fn an_override_leaves_sliding_attention_its_own_rope() -> Result<()> {
+    for family in ["gemma3", "olmo3"] {
+        let before = json!(Export::new(&example(family), Some(family))?.config);
+        let spec = read_spec(with_config(&before.to_string()).path())?;
+        let longer = overridden(&spec, json!({"rope_theta": 77, "rope_scaling": {"kind": "linear", "factor": 3}}));
+        let mut want = before["rope_parameters"].clone();
+        want["full_attention"] = json!({"rope_type": "linear", "factor": 3.0, "rope_theta": 77.0});
+        assert_eq!(Export::new(&longer, None)?.config["rope_parameters"], want, "{family}");
+    }
+    Ok(())
+}
+
+#[test]
 fn hybrids_are_read_under_the_names_that_transformers_has_in_memory() -> Result<()> {
     let spec = example("granitemoehybrid");
     let export = Export::new(&spec, None)?;
