@@ -262,6 +262,28 @@ fn an_unfinished_run_is_not_continued_by_another_config_or_point_of_a_sweep() {
 }
 
 #[test]
+fn a_change_that_may_be_another_experiment_costs_the_earlier_one_no_checkpoint() {
+    let scratch = Scratch::with_tiny_run();
+    let train = |args: &[&str]| scratch.train(Ranks(2), &[&["checkpoint.keep=1"], args].concat());
+    train(&["--stop-after=1"]).succeeds();
+    train(&["train.steps=7", "--stop-after=2"]).succeeds();
+    train(&["optimizer.lr=0.02", "--stop-after=3"]).succeeds().says(&["step-000002 is the last checkpoint"]);
+    train(&["optimizer.lr=0.02", "--stop-after=4"]).succeeds();
+    train(&["optimizer.lr=0.03", "output.dir=runs/run"]).succeeds();
+    assert_eq!(checkpoints(&scratch), ["step-000002", "step-000006"]);
+}
+
+#[test]
+fn a_teacher_that_has_trained_on_is_refused_and_its_earlier_checkpoint_is_not() {
+    let scratch = Scratch::with_tiny_run();
+    scratch.train(Alone, &["output.dir=teacher"]).succeeds();
+    scratch.train(Alone, &["distill.teacher=teacher", "--stop-after=1"]).succeeds();
+    scratch.train(Alone, &["output.dir=teacher", "train.steps=7"]).succeeds();
+    scratch.train(Ranks(2), &["distill.teacher=teacher"]).refuses(&["distill.teacher", "has other weights"]);
+    scratch.train(Ranks(2), &["distill.teacher=teacher/checkpoints/step-000006"]).succeeds();
+}
+
+#[test]
 fn a_stopped_run_can_be_ended_at_its_step_but_not_before_it() {
     let scratch = Scratch::with_tiny_run();
     scratch.train(Alone, &["--stop-after", "3"]).succeeds();

@@ -77,6 +77,9 @@ pub struct RunState {
     /// The run's LoRA adapters, whose factors are among the tensors.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub adapters: Option<Adapters>,
+    /// The checksum of the teacher's weights, in a run that distills.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) teacher: Option<Checksum>,
 }
 
 pub(super) fn tensor_name(state: State, region: &Region) -> Result<String> {

@@ -57,6 +57,7 @@ fn run_at(step: u64) -> RunState {
         statistics,
         base: None,
         adapters: None,
+        teacher: None,
     }
 }
 

@@ -146,6 +146,7 @@ pub fn train(
 
     base::protect(session, &state, observer);
     let folder = open_folder(session, found, &state, observer)?;
+    world.on_rank_0(|| other_run::keep_before_change(session, &state, observer))?;
     observer.observe(Event::Start(&Start {
         parameters: session.inputs.model.parameter_count(),
         done_steps: state.step,

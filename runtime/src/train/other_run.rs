@@ -1,16 +1,17 @@
 //! Refuses to take the run in `output.dir` for that of another config: neither as its result, nor as its beginning.
 //!
-//! That happens when two points of a sweep, or two configs of the same file name, share an `output.dir`.
+//! That happens when two points of a sweep, or two configs of the same file name, share an `output.dir`. Where a change
+//! may as well be meant, it is applied, and the run as it was before is kept.
 
 use std::path::Path;
 
 use serde::Deserialize;
 
 use super::resume;
-use crate::checkpoint::RunState;
+use crate::checkpoint::{RunState, keep_for_good};
 use crate::config::{Budget, Resolved};
 use crate::setup::Session;
-use crate::{Error, Result, output};
+use crate::{Config, Error, Event, Observer, Result, output};
 
 /// The keys and tables that change the trained weights by rounding at most. Every other key decides the result.
 const NEUTRAL: [&str; 11] = [
@@ -30,6 +31,7 @@ const NEUTRAL: [&str; 11] = [
 const COMPARED_BY_CONTENTS: [&str; 4] = ["model.from", "model.init", "data.tokenizer", "data.chat_template"];
 /// The lengths of the learning-rate schedule, which follow the budget unless they are set.
 const SCHEDULE_LENGTHS: [&str; 2] = ["optimizer.decay_steps", "optimizer.cooldown_steps"];
+const TEACHER: &str = "distill.teacher";
 
 /// The keys that one config's run commonly changes between its stages, so that another value suggests no sweep.
 const STAGED: [&str; 4] = ["train.precision", "data.train", "data.seq_len", "data.split"];
@@ -67,8 +69,8 @@ pub(super) fn check_same_run(session: &Session, state: &RunState) -> Result<()> 
     let config = session.config;
     let Some(checkpoint) = session.inputs.resumed() else { return Ok(()) };
     let dir = config.output_dir();
-    let own_file = dir.join(output::CONFIG).canonicalize().ok();
-    if config.source.is_overridden("output.dir") || own_file.as_deref() == Some(Path::new(&config.source.file)) {
+    check_same_teacher(session, state, checkpoint.run())?;
+    if names_its_run(config) {
         return Ok(());
     }
     let earlier = &checkpoint.run().config_source;
@@ -76,7 +78,7 @@ pub(super) fn check_same_run(session: &Session, state: &RunState) -> Result<()> 
     let is_other_file = earlier.file != config.source.file && Path::new(&earlier.file).is_file();
     let mut changes = deciding_changes(session, state);
     let is_swept = |key: &str| earlier.is_overridden(key) && !STAGED.contains(&key);
-    changes.retain(|[key, ..]| !is_length(key) && key != "data.skip" && (is_other_file || is_swept(key)));
+    changes.retain(|[key, ..]| !is_routine(key) && (is_other_file || is_swept(key)));
     if changes.is_empty() {
         return Ok(());
     }
@@ -90,6 +92,38 @@ pub(super) fn check_same_run(session: &Session, state: &RunState) -> Result<()> 
     )))
 }
 
+/// Refuses a `distill.teacher` that has the same value as in the `saved` state, but leads to other weights.
+fn check_same_teacher(session: &Session, state: &RunState, saved: &RunState) -> Result<()> {
+    let Some(place) = session.inputs.resolved.text(TEACHER) else { return Ok(()) };
+    let has_other_weights = saved.teacher.is_some() && saved.teacher != state.teacher;
+    if has_other_weights && Resolved::parse(&saved.config).text(TEACHER) == Some(place) {
+        return Err(Error::refused(format!(
+            "{TEACHER} = {place:?} has other weights than the run has learned from; name the checkpoint, folder or \
+             owner/name@revision of the earlier weights, or that of the present ones to change teachers"
+        )));
+    }
+    Ok(())
+}
+
+/// Makes a milestone of the checkpoint that the job resumes from, if it trains on under other settings and does not name
+/// its run. The job may have been meant as a new experiment, and its saves must not remove what the earlier one reached.
+pub(super) fn keep_before_change(session: &Session, state: &RunState, observer: &mut dyn Observer) -> Result<()> {
+    let Some(checkpoint) = session.inputs.resumed() else { return Ok(()) };
+    if names_its_run(session.config) || deciding_changes(session, state).iter().all(|[key, ..]| is_routine(key)) {
+        return Ok(());
+    }
+    keep_for_good(checkpoint.folder())?;
+    let folder = checkpoint.folder().display();
+    observer.observe(Event::Note(&format!("{folder} is the last checkpoint of the earlier settings, so it is kept")));
+    Ok(())
+}
+
+/// Whether the command line names the run, by its `output.dir` or by its own `run.toml`.
+fn names_its_run(config: &Config) -> bool {
+    let own_file = config.output_dir().join(output::CONFIG).canonicalize().ok();
+    config.source.is_overridden("output.dir") || own_file.as_deref() == Some(Path::new(&config.source.file))
+}
+
 /// The keys that decide the result and differ from those of the checkpoint that the run resumes from.
 fn deciding_changes(session: &Session, state: &RunState) -> Vec<Change> {
     let Some(checkpoint) = session.inputs.resumed() else { return Vec::new() };
@@ -99,6 +133,9 @@ fn deciding_changes(session: &Session, state: &RunState) -> Vec<Change> {
     let mut ignored = [&NEUTRAL[..], &COMPARED_BY_CONTENTS].concat();
     if is_same_mix(before, now) {
         ignored.push("data.train");
+    }
+    if state.teacher.is_some() && state.teacher == checkpoint.run().teacher {
+        ignored.push(TEACHER);
     }
     // The default precision follows the device, and a finished run may be looked at from a host without a GPU.
     let has_default_precision = session.config.resolved.text("train.precision").is_none();
@@ -111,6 +148,11 @@ fn deciding_changes(session: &Session, state: &RunState) -> Vec<Change> {
         !is_other_spelling && !ignored.iter().any(|ignored| is_within(key, ignored))
     };
     now.differences(before).into_iter().filter(decides_result).collect()
+}
+
+/// Whether changing `key` is part of tending one run, and so never suggests another.
+fn is_routine(key: &str) -> bool {
+    is_length(key) || key == "data.skip"
 }
 
 fn is_length(key: &str) -> bool {

@@ -7,10 +7,10 @@ use serde::Serialize;
 
 use super::base;
 use super::micro_batch::MicroBatchChoice;
-use crate::checkpoint::{Checkpoint, RunState, Store};
+use crate::checkpoint::{Checkpoint, Checksum, RunState, Store};
 use crate::config::{Budget, ConfigSource, MAX_STEPS, Resolved};
 use crate::output::FolderState;
-use crate::setup::{Session, was_trained_by};
+use crate::setup::{Session, Weights, checksum_of, was_trained_by};
 use crate::{Config, DeviceChoice, Error, Event, Observer, Result};
 
 /// The checkpoint that the run in `dir` resumes from, if any. Work that has been lost gets a warning.
@@ -52,6 +52,7 @@ pub(super) fn state(session: &Session) -> Result<(RunState, u64)> {
         statistics: Default::default(),
         base: base::identify(session)?,
         adapters: inputs.groups.adapters.clone(),
+        teacher: teacher_checksum(session)?,
     };
     if let Some(checkpoint) = inputs.carried_on() {
         let saved = checkpoint.run();
@@ -76,6 +77,14 @@ pub(super) fn state(session: &Session) -> Result<(RunState, u64)> {
     }
     state.learning_rate = config.optimizer.learning_rate(steps);
     Ok((state, steps))
+}
+
+/// The checksum of the teacher's weights, if the run has a teacher. Every rank must call it.
+fn teacher_checksum(session: &Session) -> Result<Option<Checksum>> {
+    match &session.inputs.teacher {
+        Some(Weights::Pretrained(weights)) => checksum_of(weights, session.world()).map(Some),
+        other => Ok(other.as_ref().and_then(Weights::checkpoint).map(Checkpoint::weights_checksum)),
+    }
 }
 
 /// The first step at which a run that goes on from `state` has used up its budget.
