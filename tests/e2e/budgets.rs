@@ -22,7 +22,8 @@ fn a_budget_gives_the_run_of_the_steps_that_it_comes_to() {
         assert_eq!(results(&scratch, RUN), results(&scratch, "steps"), "{budget}");
         scratch.train(Alone, &[budget]).succeeds().says(&["already finished"]);
     }
-    scratch.train(Alone, &["train.epochs=1"]).refuses(&["train.epochs = 1", "raise train.epochs"]);
+    scratch.train(Alone, &["train.epochs=1"]).refuses(&["train.epochs = 1", "raise train.epochs above the passes"]);
+    scratch.train(Alone, &["train.tokens=10"]).refuses(&["train.tokens = 10", "raise train.tokens above 480"]);
     scratch.train(Alone, &["train.epochs=3"]).succeeds().says(&["finished at step 5"]);
 }
 

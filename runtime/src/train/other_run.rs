@@ -51,10 +51,15 @@ pub(super) fn check_same_result(session: &Session, state: &RunState, steps: u64)
     if changes.is_empty() {
         return Ok(());
     }
-    let limit = if state.step >= steps { config.train.budget.key() } else { "--stop-after" };
+    let limit = match config.train.budget {
+        _ if state.step < steps => format!("--stop-after above {}", state.step),
+        budget @ Budget::Steps(_) => format!("{} above {}", budget.key(), state.step),
+        budget @ Budget::Tokens(_) => format!("{} above {}", budget.key(), state.tokens),
+        budget @ Budget::Epochs(_) => format!("{} above the passes made so far", budget.key()),
+    };
     Err(Error::refused(format!(
         "output.dir = {:?} holds a run that has already reached step {step}, but this config has{}\n\
-         give it another output.dir, start again with --fresh, or raise {limit} above {step} to continue that run",
+         give it another output.dir, start again with --fresh, or raise {limit} to continue that run",
         config.output_dir(),
         list(&changes),
         step = state.step,
