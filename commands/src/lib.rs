@@ -15,7 +15,7 @@ mod translate;
 mod verify;
 
 pub use bench::{BenchBatch, STEP_CASES, StepBench, bench_step, kernels_as_json, model_case};
-pub use export::{ExportOptions, ExportType, Exported, export};
+pub use export::{ConvertOptions, Converted, ExportOptions, ExportType, Exported, convert, export};
 pub use fetch::{Fetched, fetch};
 pub use generate::{GenerateOptions, Sample, generate};
 pub use plan::{MemoryParts, Node, ParallelKeys, PlanOptions, PlanRow, Planned, plan};

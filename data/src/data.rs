@@ -104,7 +104,12 @@ impl Data {
     /// has `vocab_size` ids. `trained` is its data position, if it is a checkpoint.
     pub fn check_teacher(&self, folder: &Path, vocab_size: usize, trained: Option<&Cursor>) -> Result<()> {
         let Some(id) = &self.tokenizer_id else { return Ok(()) };
-        id.check_teacher(self.tokenizer.as_deref(), folder, trained.and_then(Cursor::tokenizer), vocab_size)
+        id.check_teacher(
+            self.tokenizer.as_deref(),
+            folder,
+            trained.and_then(Cursor::tokenizer),
+            [vocab_size, self.vocab_size],
+        )
     }
 
     /// Starts a thread that reads the training batches from `cursor` on, each with the cursor after it.

@@ -32,6 +32,7 @@
 pub mod api;
 mod autograd;
 mod contiguous;
+mod convert;
 mod decoder;
 mod error;
 mod hf;
@@ -59,6 +60,7 @@ mod tuning;
 mod zero;
 
 pub use api::bridge::Exchange;
+pub use convert::{Conversion, MixerStart};
 pub use decoder::Decoder;
 pub use error::{Error, Fault, Result};
 pub use hf::{

@@ -68,7 +68,8 @@ impl Model {
         self.with_teacher_costs(self.own_costs(seq_len), seq_len)
     }
 
-    fn own_costs(&self, seq_len: usize) -> Vec<f64> {
+    /// As [`Self::unit_costs`], without a teacher.
+    pub(crate) fn own_costs(&self, seq_len: usize) -> Vec<f64> {
         let layers = self
             .whole
             .layers

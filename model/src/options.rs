@@ -26,6 +26,8 @@ pub struct StageOptions {
     pub recompute: Recompute,
     /// The parameters that are frozen, or have a learning rate or weight decay of their own.
     pub groups: ParamGroups,
+    /// Whether frozen parameters have f32 master weights too, because checkpoints hold them.
+    pub(crate) saves_frozen: bool,
     /// The load balancing of MoE layers.
     pub balancing: Balancing,
     /// The pipeline rank that runs each unit: the embedding, each layer, then the LM head. If the list is empty, rank 0
@@ -46,6 +48,7 @@ impl StageOptions {
             zero: Zero::One,
             recompute: Recompute::None,
             groups: ParamGroups::default(),
+            saves_frozen: false,
             balancing: Balancing::default(),
             holders: Vec::new(),
         }

@@ -105,6 +105,7 @@ impl Stage {
         }
         let mut options = options.clone();
         options.groups.frozen.extend(model.untrained_by_objective());
+        options.saves_frozen = model.is_layerwise() && options.purpose == Purpose::Train;
         Self::allocate(model, device, mesh, &options)
     }
 

@@ -19,8 +19,10 @@ impl Model {
             let parameters = self.layout().of_kind(unit, kind);
             parameters.filter(|it| groups.frozen.contains(&it.name)).map(Parameter::elements).sum::<usize>() as f64
         };
-        let mut flops = 6.0 * self.adapter_parameter_count(groups) as f64;
-        for (unit, cost) in self.unit_costs(seq_len).into_iter().enumerate().skip(1) {
+        let own_costs = self.own_costs(seq_len);
+        let of_teacher = self.unit_costs(seq_len).iter().sum::<f64>() - own_costs.iter().sum::<f64>();
+        let mut flops = 6.0 * (self.adapter_parameter_count(groups) as f64 + of_teacher);
+        for (unit, cost) in own_costs.into_iter().enumerate().skip(1) {
             let without_gradient = match self.spec.layers.get(unit - 1) {
                 Some(layer) => frozen(unit, Kind::Matrix) + layer.routed_share() * frozen(unit, Kind::Experts),
                 None if groups.frozen.contains(&self.head_weight()) => cost,

@@ -1,6 +1,7 @@
 //! Distillation as users meet it. `layouts/objectives.rs` compares its numbers with PyTorch's.
 
 use crate::compare::Setup;
+use crate::layouts::generated::exported;
 use crate::runs::{results, shards};
 use crate::support::{Launch, RUN, Scratch, assert_close, repository, with_config};
 
@@ -50,9 +51,27 @@ fn resuming_is_exact_and_eval_needs_no_teacher() {
 #[test]
 fn layerwise_trains_only_the_changed_mixers() {
     let scratch = with_teacher(&[]);
-    scratch.train(Launch::Alone, &[TEACHER, LAYERWISE]).succeeds();
+    let run = Setup::new(TEACHER).and(LAYERWISE).train(&scratch);
+    let names = Vec::from_iter(run.gradients.keys());
+    assert!(!names.is_empty() && names.iter().all(|name| name.starts_with("model.layers.0.attn.")), "{names:?}");
+    let weights = |lr: &str| {
+        Setup::new(TEACHER).and(LAYERWISE).and("dp=2 precision=fp8").and(lr).train(&scratch);
+        exported(&scratch)
+    };
+    let before = weights("optimizer.lr=0");
+    for (name, after) in weights("optimizer.lr=0.01") {
+        assert_eq!(after != before[&name], run.gradients.contains_key(&name), "{name}");
+    }
     let way_out = "model.init = \"pretrained\"";
     scratch.train(Launch::Alone, &[TEACHER, "train.steps=9"]).refuses(&["distill.layerwise = false", way_out]);
+}
+
+#[test]
+fn adapters_learn_from_a_teacher_in_a_pipeline_as_on_one_rank() {
+    let scratch = with_teacher(&[]);
+    let setup = Setup::new("lora.rank=2 train.z_loss=0.01").and(TEACHER);
+    let want = setup.train(&scratch);
+    setup.and("dp=2 pp=3 zero=3 micro_batch=1").train(&scratch).assert_matches(&want, "LoRA");
 }
 
 #[test]
@@ -69,13 +88,15 @@ fn a_teacher_with_another_tokenizer_is_refused_and_one_with_more_rows_is_not() {
 #[test]
 fn bad_settings_are_refused_by_name() {
     let scratch = with_teacher(&["model.attention.heads=1", "model.learned_positions=24"]);
-    let cases: [(usize, &[&str], &str); 8] = [
+    let cases: [(usize, &[&str], &str); 10] = [
         (1, &["distill.weight=0.5"], "distill.teacher is missing"),
         (1, &["distill.teacher=./nowhere"], "distill.teacher: "),
         (1, &[TEACHER, "distill.temperature=0"], "distill.temperature = 0: use a number from 0.01"),
         (1, &[TEACHER, LAYERWISE, "train.z_loss=0.1"], "train.z_loss = 0.1: distill.layerwise"),
         (1, &[TEACHER, LAYERWISE, "model.layers=4"], "has 4 layers of width 24, and the teacher 2"),
         (1, &[TEACHER, "data.seq_len=25"], "distill.teacher takes 24 tokens at most"),
+        (1, &[TEACHER, LAYERWISE, "lora.rank=2"], "distill.layerwise = true: it trains the changed mixers whole"),
+        (1, &[TEACHER, LAYERWISE, "train.freeze=[\"*.0.attn.*\"]"], "remove it or train.freeze"),
         (1, &["train.z_loss=-1"], "train.z_loss = -1: use a number from 0"),
         (2, &[TEACHER, "parallel.tp=2", "model.kda.key_heads=2"], "parallel.tp = 2: in distill.teacher, it does not"),
     ];

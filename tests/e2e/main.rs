@@ -15,6 +15,7 @@ mod branching;
 mod budgets;
 mod chat;
 mod commands;
+mod convert;
 mod data;
 mod distill;
 mod evaluation;

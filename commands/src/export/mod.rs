@@ -2,6 +2,7 @@
 
 mod adapter;
 mod base;
+mod convert;
 mod folder;
 mod settings;
 mod tokenizer;
@@ -19,7 +20,9 @@ use primus_rt_runtime::setup::open_base;
 use primus_rt_runtime::{Error, Event, Observer, Result};
 
 use self::base::Base;
+pub use self::convert::{ConvertOptions, Converted, convert};
 use self::folder::Folder;
+use self::settings::History;
 pub use self::weights::ExportType;
 use self::weights::Weights;
 
@@ -56,7 +59,7 @@ impl ExportOptions {
             dtype: ExportType::F32,
             base: None,
             family: None,
-            shard_bytes: 5_000_000_000,
+            shard_bytes: weights::SHARD_BYTES,
             adapter: false,
         }
     }
@@ -121,11 +124,13 @@ pub fn export(run: &Path, options: &ExportOptions, observer: &mut dyn Observer) 
     let codec = tokenizer::find(checkpoint, base.as_ref(), observer);
 
     let folder = Folder::create(&options.out)?;
-    weights::write(&folder, &weights, &export, options.dtype, options.shard_bytes)?;
-    settings::write(&folder, checkpoint, &export, codec.as_ref(), base.as_ref(), options.dtype)?;
-    if let Some((name, code)) = export.code {
-        folder.write(name, code.as_bytes())?;
-    }
+    weights::write(&folder, &|whole| weights.read(whole), &export, options.dtype, options.shard_bytes)?;
+    let history = History {
+        vocab_size: state.model.vocab_size(),
+        source_config: checkpoint.source_config(),
+        cursor: Some(&state.data),
+    };
+    settings::write(&folder, history, &export, codec.as_ref(), base.as_ref(), options.dtype)?;
     folder.publish()?;
     Ok(Exported {
         out: options.out.clone(),

@@ -1,9 +1,10 @@
-//! All of an export but its weights: the config, the tokenizer, and what a base has beside them.
+//! All of an export but its weights: the config, any code, the tokenizer, and what a base has beside them.
 
-use primus_rt_data::Codec;
+use std::path::PathBuf;
+
+use primus_rt_data::{Codec, Cursor};
 use primus_rt_model::Export;
 use primus_rt_runtime::Result;
-use primus_rt_runtime::checkpoint::Checkpoint;
 use primus_rt_runtime::files::read_object;
 use primus_rt_runtime::setup::origin::{GENERATION, text_setting};
 use serde_json::{Map, Value, json};
@@ -14,9 +15,18 @@ use super::weights::ExportType;
 
 type Object = Map<String, Value>;
 
+/// What a model's special ids follow from, beside its tokenizer.
+pub(super) struct History<'a> {
+    pub vocab_size: usize,
+    /// The `config.json` that the model first came from.
+    pub source_config: Option<PathBuf>,
+    /// The data position of its run, if it is a checkpoint.
+    pub cursor: Option<&'a Cursor>,
+}
+
 pub(super) fn write(
     folder: &Folder,
-    checkpoint: &Checkpoint,
+    History { vocab_size, source_config, cursor }: History,
     export: &Export,
     codec: Option<&Codec>,
     base: Option<&Base>,
@@ -25,14 +35,15 @@ pub(super) fn write(
     let mut config = export.config.clone();
     match base {
         Some(base) => base.copy_settings(folder)?,
-        None => inherit(&mut config, checkpoint),
+        None => inherit(&mut config, source_config),
     }
     for (name, contents) in codec.map(Codec::files).transpose()?.into_iter().flatten() {
         folder.write(name, &contents)?;
     }
-    let in_vocabulary = |&id: &i32| (id as usize) < checkpoint.run().model.vocab_size();
+    export.code.iter().try_for_each(|(name, code)| folder.write(name, code.as_bytes()))?;
+    let in_vocabulary = |&id: &i32| (id as usize) < vocab_size;
     let marks = codec.map_or([None; 2], |codec| [codec.bos(), codec.eos()].map(|id| id.filter(in_vocabulary)));
-    let reply_ends = checkpoint.run().data.reply_ends();
+    let reply_ends = cursor.map(Cursor::reply_ends).unwrap_or_default();
     if let Some(mut generation) = read_object(&folder.draft(GENERATION)) {
         set_marks(&mut generation, marks);
         add_ends(&mut generation, reply_ends);
@@ -52,8 +63,8 @@ pub(super) fn write(
 
 /// Takes the special ids from the config that the model started with. Those that it lacks become null, since a library
 /// would otherwise put in those of its own published tokenizer.
-fn inherit(config: &mut Object, checkpoint: &Checkpoint) {
-    let source = checkpoint.source_config().and_then(|path| read_object(&path)).unwrap_or_default();
+fn inherit(config: &mut Object, source_config: Option<PathBuf>) {
+    let source = source_config.and_then(|path| read_object(&path)).unwrap_or_default();
     for key in ["bos_token_id", "eos_token_id"] {
         config.insert(key.into(), text_setting(&source, key).cloned().into());
     }

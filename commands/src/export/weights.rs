@@ -15,6 +15,8 @@ use serde_json::json;
 use super::folder::Folder;
 
 pub(super) const INDEX_ENDING: &str = ".index.json";
+/// The most bytes of tensors in one file, unless an option says otherwise.
+pub(super) const SHARD_BYTES: u64 = 5_000_000_000;
 const WHOLE: &str = "model.safetensors";
 
 /// The element type of an export's tensors.
@@ -55,6 +57,9 @@ impl ExportType {
     }
 }
 
+/// Gives the values of one of the model's own tensors, whole.
+type ReadTensor<'a> = &'a dyn Fn(&Region) -> Result<Vec<f32>>;
+
 /// The weights to export: those of one checkpoint, or the mean of several.
 pub(super) struct Weights<'a> {
     pub checkpoints: &'a [Checkpoint],
@@ -62,7 +67,7 @@ pub(super) struct Weights<'a> {
 }
 
 impl Weights<'_> {
-    fn read(&self, whole: &Region) -> Result<Vec<f32>> {
+    pub fn read(&self, whole: &Region) -> Result<Vec<f32>> {
         let mut values = match self.checkpoints {
             [checkpoint] => checkpoint.read(State::Weights, whole)?,
             several => {
@@ -93,7 +98,7 @@ enum EntryData<'a> {
 
 pub(super) fn write(
     folder: &Folder,
-    weights: &Weights,
+    read: ReadTensor,
     export: &Export,
     dtype: ExportType,
     shard_bytes: u64,
@@ -105,12 +110,12 @@ pub(super) fn write(
     });
     let shards = divide(trained.chain(copied), shard_bytes);
     if let [all] = &shards[..] {
-        return write_file(folder, WHOLE, all, weights);
+        return write_file(folder, WHOLE, all, read);
     }
     let mut weight_map = BTreeMap::new();
     for (shard, number) in shards.iter().zip(1..) {
         let name = format!("model-{number:05}-of-{:05}.safetensors", shards.len());
-        write_file(folder, &name, shard, weights)?;
+        write_file(folder, &name, shard, read)?;
         weight_map.extend(shard.iter().map(|entry| (&entry.name, name.clone())));
     }
     let total_size: u64 = shards.iter().flatten().map(Entry::bytes).sum();
@@ -129,7 +134,7 @@ pub(super) fn write_tensors(
     dtype: ExportType,
 ) -> Result<()> {
     let entries = Vec::from_iter(tensors.iter().map(|tensor| Entry::trained(tensor, dtype)));
-    write_file(folder, name, &entries, &Weights { checkpoints: std::slice::from_ref(checkpoint), query_scales: None })
+    write_file(folder, name, &entries, &|whole| checkpoint.read(State::Weights, whole))
 }
 
 impl<'a> Entry<'a> {
@@ -161,7 +166,7 @@ fn divide<'a>(entries: impl Iterator<Item = Entry<'a>>, shard_bytes: u64) -> Vec
     shards
 }
 
-fn write_file(folder: &Folder, name: &str, entries: &[Entry], weights: &Weights) -> Result<()> {
+fn write_file(folder: &Folder, name: &str, entries: &[Entry], read: ReadTensor) -> Result<()> {
     let header = entries.iter().map(|entry| (entry.name.clone(), entry.dtype, entry.shape.clone()));
     let mut file = TensorFile::create_typed(&folder.draft(name), ("format", "pt"), header)?;
     for Entry { name, dtype, source, .. } in entries {
@@ -171,7 +176,7 @@ fn write_file(folder: &Folder, name: &str, entries: &[Entry], weights: &Weights)
                 continue;
             }
             EntryData::Copied(Contents::Values(values)) => values(),
-            EntryData::Trained(tensor) => tensor.assemble(|region| weights.read(region))?,
+            EntryData::Trained(tensor) => tensor.assemble(read)?,
         };
         match dtype {
             Dtype::BF16 => file.write(name, &Vec::<bf16>::from_f32_slice(&values))?,

@@ -8,13 +8,13 @@ use crate::error::refused;
 
 impl TokenizerId {
     /// Refuses a teacher that has learned other ids than these, which `loaded` gives if the run has loaded it. The
-    /// teacher lies in `folder`, has `rows` ids, and may have `recorded` its tokenizer.
+    /// teacher lies in `folder`, has `rows` ids, and may have `recorded` its tokenizer. The student has `student_rows`.
     pub(crate) fn check_teacher(
         &self,
         loaded: Option<&Tokenizer>,
         folder: &Path,
         recorded: Option<&Self>,
-        rows: usize,
+        [rows, student_rows]: [usize; 2],
     ) -> Result<()> {
         let found = loaded.is_none().then(|| Tokenizer::find_recorded(self).ok()).flatten();
         let difference = match loaded.or(found.as_ref()) {
@@ -25,7 +25,8 @@ impl TokenizerId {
                 other.map(|other| format!("is not {other}"))
             }
         };
-        let too_many = (self.vocab_size > rows).then(|| format!("has {} ids, and the model {rows}", self.vocab_size));
+        let used = self.vocab_size.min(student_rows);
+        let too_many = (used > rows).then(|| format!("gives {used} ids, and the model has {rows}"));
         difference.or(too_many).map_or(Ok(()), |difference| {
             Err(refused!(
                 "the run's tokenizer {:?} {difference}, so the teacher would get other ids than it has learned; use a \

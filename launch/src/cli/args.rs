@@ -68,6 +68,8 @@ pub(crate) enum Command {
     Rehearse(RehearseArgs),
     /// Write a run's weights as a Hugging Face folder
     Export(ExportArgs),
+    /// Turn a model's attention layers into GDN, KDA, Mamba2 or MLA
+    Convert(ConvertArgs),
     /// Continue a prompt with a trained model
     Generate(GenerateArgs),
     /// Plot the loss, gradient norm, learning rate, speed and memory of runs, on one HTML page
@@ -244,6 +246,25 @@ pub(crate) struct ExportArgs {
     /// Start a new file of weights beyond this size [default: 5 GB]
     #[arg(long, value_name = "BYTES", value_parser = clap::value_parser!(u64).range(1..))]
     pub shard_size: Option<u64>,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct ConvertArgs {
+    /// A run, a checkpoint, a Hugging Face folder or a hub id
+    #[arg(value_name = "SOURCE")]
+    pub source: String,
+    /// The mixers, repeated over the attention layers: gdn, kda, mamba2, mla, or attention to keep a layer
+    #[arg(long, value_name = "MIXER,MIXER,...", value_delimiter = ',', required = true)]
+    pub pattern: Vec<String>,
+    /// The folder to write
+    #[arg(long, value_name = "DIR")]
+    pub out: PathBuf,
+    /// Set a size of the new mixers, such as model.mla.kv_rank=128 [default: the attention's heads]
+    #[arg(long, value_name = "KEY=VALUE")]
+    pub set: Vec<String>,
+    /// Start the new mixers at random, and not from the attention's projections
+    #[arg(long)]
+    pub random_mixers: bool,
 }
 
 #[derive(Debug, Args)]

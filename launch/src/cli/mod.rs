@@ -40,6 +40,7 @@ pub(crate) fn dispatch(context: &Context) -> Result<Option<Task>> {
             context.alone("fetch", || models::fetch(&config.load(context)?))
         }
         (Some(Command::Export(args)), _) => context.alone("export", || models::export(args)),
+        (Some(Command::Convert(args)), _) => context.alone("convert", || models::convert(args)),
         (Some(Command::Generate(args)), _) => context.alone("generate", || models::generate(args, &context.registry)),
         (Some(Command::Report { runs, out }), _) => context.alone("report", || views::report(&runs, &out)),
         (Some(Command::Translate { flags }), _) => context.alone("translate", || views::translate(&flags)),

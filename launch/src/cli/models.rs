@@ -1,10 +1,10 @@
-//! `fetch`, `export` and `generate`, which are one process each.
+//! `fetch`, `export`, `convert` and `generate`, which are one process each.
 
-use primus_rt_commands::{ExportOptions, GenerateOptions};
+use primus_rt_commands::{ConvertOptions, ExportOptions, GenerateOptions};
 use primus_rt_runtime::{Config, DeviceChoice, Event, Registry};
 use tracing::info;
 
-use super::args::{DeviceArg, ExportArgs, GenerateArgs};
+use super::args::{ConvertArgs, DeviceArg, ExportArgs, GenerateArgs};
 use crate::console;
 use crate::device::open_device;
 use crate::failure::{Classified, Result};
@@ -25,6 +25,14 @@ pub(crate) fn export(args: ExportArgs) -> Result<()> {
     options.dtype = args.dtype.unwrap_or(options.dtype);
     options.shard_bytes = args.shard_size.unwrap_or(options.shard_bytes);
     info!("{}", primus_rt_commands::export(&args.run, &options, &mut log).classified()?);
+    Ok(())
+}
+
+pub(crate) fn convert(args: ConvertArgs) -> Result<()> {
+    let mut options = ConvertOptions::new(args.pattern, args.out);
+    options.sizes = args.set;
+    options.random_mixers = args.random_mixers;
+    info!("{}", primus_rt_commands::convert(&args.source, &options, &mut log).classified()?);
     Ok(())
 }
 

@@ -6,6 +6,7 @@
 
 mod activation;
 mod balancing;
+mod convert;
 mod custom;
 mod divisibility;
 mod layer;

@@ -21,7 +21,7 @@ pub(super) struct FlatBuffer {
     pub weights: Weights,
     /// The weights in FP8, if ranks all-gather those. `weights` is then only a shard, which is never gathered.
     pub fp8: Option<Fp8Weights>,
-    /// The most precise copy of the shard. It is the shard of `weights` itself, unless that is bf16 and trains.
+    /// The most precise copy of the shard. It is the shard of `weights` itself, unless that is bf16 and is saved.
     master: Tensor,
     /// The gradients. Absent if the buffer is frozen, or the stage only evaluates.
     gradients: Option<Gradients>,
@@ -67,7 +67,7 @@ impl FlatBuffer {
         let in_fp8 = |recipe| Fp8Weights::new(&layout.quantized, recipe, weights.shard(), group, zero != Zero::Three);
         let fp8 = options.fp8.filter(|_| gathers_fp8).map(in_fp8).transpose()?;
         let gradients = trains.then(|| Gradients::new(device, mesh, group, len, zero == Zero::One)).transpose()?;
-        let master = if trains && dtype != DType::F32 {
+        let master = if (trains || options.saves_frozen) && dtype != DType::F32 {
             Tensor::zeros(device, DType::F32, 1, len)?
         } else {
             weights.shard().clone()

@@ -34,6 +34,12 @@ impl DistillConfig {
         for (key, _) in of_logits.into_iter().filter(|&(_, is_set)| is_set && layerwise) {
             reader.refuse(key, "distill.layerwise takes no gradient from the logits; remove one of the two");
         }
+        for key in ["lora", "train.freeze"] {
+            let is_set = reader.has(key) && reader.resolved.get::<Vec<String>>(key).is_none_or(|list| !list.is_empty());
+            if layerwise && is_set {
+                reader.refuse("distill.layerwise", format!("it trains the changed mixers whole; remove it or {key}"));
+            }
+        }
         Some(Self { teacher: teacher?, weight, temperature, layerwise })
     }
 }

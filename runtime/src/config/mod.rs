@@ -45,6 +45,7 @@ use self::reader::{Kind, Reader, flag, number, text, whole, word};
 pub use self::registry::Registry;
 pub use self::resolved::Resolved;
 use self::shared_data::SharedData;
+pub use self::sizes::mixer_sizes;
 pub(crate) use self::tuning::{LoraConfig, Tuning};
 use crate::{Error, Result};
 

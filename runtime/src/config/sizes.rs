@@ -1,11 +1,14 @@
 //! The keys of `[model]` that describe an architecture. The model crate checks ranges, so only types are checked here.
 
+use std::path::Path;
+
 use primus_rt_model::{AttentionSizes, ConvSizes, DeltaRuleSizes, Mamba2Sizes, MlaSizes, MoeSizes, Overrides, Sizes};
 use toml::Value;
 
 use super::custom;
-use super::document::lookup;
+use super::document::{Document, lookup};
 use super::reader::{Kind, Reader, flag, word};
+use crate::{Error, Registry, Result};
 
 const ROPE_SCALING: &str = "a table such as { kind = \"yarn\", factor = 4, original_length = 2048 }, \
                             whose kind is \"none\", \"linear\", \"dynamic\", \"llama3\" or \"yarn\"";
@@ -51,6 +54,25 @@ pub(super) fn read(reader: &mut Reader) -> Sizes {
     sizes.moe = moe(reader);
     sizes.custom = custom::sublayers(reader, &sizes);
     sizes
+}
+
+/// The tables of the mixers that `convert` makes, from the `KEY=VALUE` of each `--set`. A key may lack its `model.`.
+pub fn mixer_sizes(assignments: &[String]) -> Result<Sizes> {
+    let mut document = Document::parse("", Path::new(""))?;
+    for assignment in assignments.iter().map(|assignment| assignment.trim_start()) {
+        let table = if assignment.starts_with("model.") { "" } else { "model." };
+        document.set(&format!("{table}{assignment}")).map_err(Error::refused)?;
+    }
+    let reader = &mut Reader::new(document, Registry::default());
+    let mut sizes = Sizes::default();
+    sizes.gdn = delta_rule(reader, "model.gdn");
+    sizes.kda = delta_rule(reader, "model.kda");
+    sizes.mamba2 = mamba2(reader);
+    sizes.mla = mla(reader);
+    match &reader.all_faults()[..] {
+        [] => Ok(sizes),
+        faults => Err(Error::refused(format!("--set takes the keys of the new mixers:\n  {}", faults.join("\n  ")))),
+    }
 }
 
 pub(super) fn overrides(reader: &mut Reader) -> Overrides {

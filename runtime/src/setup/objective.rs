@@ -36,7 +36,7 @@ pub fn open_objective(
 impl Inputs {
     /// Gives the model the config's objective, and opens its teacher. Only training needs them. Every rank must call
     /// it.
-    pub fn for_training(self, config: &Config, world: &Group, observer: &mut dyn Observer) -> Result<Self> {
+    pub fn for_training(mut self, config: &Config, world: &Group, observer: &mut dyn Observer) -> Result<Self> {
         self.check_same_tensors_train(config)?;
         let (objective, origin) = open_objective(config, Init::Pretrained, world, observer)?;
         let teacher = origin.zip(objective.distillation.as_ref()).map(|(origin, Distillation { teacher, .. })| {
@@ -51,7 +51,13 @@ impl Inputs {
             open().map_err(|error| error.about(&format!("distill.teacher = {folder:?}")))
         });
         let teacher = world.agree(teacher.transpose())?;
-        Ok(Self { model: self.model.with_objective(objective)?, teacher, ..self })
+        let model = self.model.with_objective(objective)?;
+        if model.is_layerwise() {
+            let mut trained = self.groups.clone();
+            trained.frozen.extend(model.untrained_by_objective());
+            self.export.train_only(&model, &trained)?;
+        }
+        Ok(Self { model, teacher, ..self })
     }
 
     /// Refuses to carry an optimizer's state between layerwise distillation and anything else.

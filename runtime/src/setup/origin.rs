@@ -78,7 +78,7 @@ impl Origin {
     }
 
     /// The `config.json` that the model first came from.
-    pub(crate) fn source_config(&self) -> Option<PathBuf> {
+    pub fn source_config(&self) -> Option<PathBuf> {
         match self {
             Self::HuggingFace { folder, .. } => Some(folder.join("config.json")),
             Self::Ours(checkpoint) => checkpoint.source_config(),

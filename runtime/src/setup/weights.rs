@@ -5,9 +5,9 @@ use primus_rt_model::{Algorithm, Model, Optimizer, Pretrained, Region, Stage, St
 
 use super::base::open_base;
 use super::origin::Origin;
-use crate::Result;
 use crate::checkpoint::Checkpoint;
 use crate::config::Resolved;
+use crate::{Error, Result};
 
 /// The source of a model's starting weights.
 pub enum Weights {
@@ -49,11 +49,19 @@ impl Weights {
     /// Sets the weights of the teacher of `stage` to these.
     pub fn load_as_teacher(&self, stage: &mut Stage) -> Result<()> {
         match self {
-            Self::Resumed(checkpoint) | Self::Continued(checkpoint) | Self::Borrowed(checkpoint) => {
-                stage.load_teacher(|region| checkpoint.read(State::Weights, region))
-            }
-            Self::Pretrained(pretrained) => Ok(stage.load_teacher(|region| pretrained.read(region))?),
             &Self::Random { seed } => Ok(stage.initialize_teacher(seed)?),
+            stored => stage.load_teacher(|region| stored.read(region)),
+        }
+    }
+
+    /// The values of `region`, of weights that lie in files.
+    pub fn read(&self, region: &Region) -> Result<Vec<f32>> {
+        match self {
+            Self::Resumed(checkpoint) | Self::Continued(checkpoint) | Self::Borrowed(checkpoint) => {
+                checkpoint.read(State::Weights, region)
+            }
+            Self::Pretrained(pretrained) => Ok(pretrained.read(region)?),
+            Self::Random { .. } => Err(Error::failed("internal error: random weights lie in no file")),
         }
     }
 

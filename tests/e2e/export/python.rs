@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::sublayers::train_unusual_layers;
 use super::{HYBRID, from_fixture, from_folder, train_and_export, with_model, write_chat_model};
-use crate::support::{RUN, Scratch, assert_close, finish, repository};
+use crate::support::{Launch, RUN, Scratch, assert_close, finish, repository};
 
 /// An export, the class that must load it, and our loss.
 struct Case(Scratch, &'static str, f64);
@@ -39,6 +39,19 @@ getattr(t, sys.argv[3] + 'ForConditionalGeneration')(config).save_pretrained(sys
     fn as_ours(name: &str) -> Self {
         let scratch = with_model("");
         let loss = train_and_export(&scratch, &from_fixture(name), &["--family", "primus_rt"]);
+        Self(scratch, "PrimusRtForCausalLM", loss)
+    }
+
+    /// A Llama with a mixer of each kind, after both kinds of distillation.
+    fn of_distilled_hybrid() -> Self {
+        let scratch = with_model("");
+        let llama = repository("tests/fixtures/models/llama").display().to_string();
+        scratch.run(&["convert", &llama, "--pattern", "gdn,mla,kda,mamba2", "--out", "hybrid"]).succeeds();
+        let taught = |student| [from_folder(student), vec![format!("distill.teacher={llama}")]].concat();
+        let layerwise =
+            [taught("hybrid"), vec!["distill.layerwise=true".into(), "output.dir=layerwise".into()]].concat();
+        scratch.train(Launch::Alone, &Vec::from_iter(layerwise.iter().map(String::as_str))).succeeds();
+        let loss = train_and_export(&scratch, &taught("layerwise"), &[]);
         Self(scratch, "PrimusRtForCausalLM", loss)
     }
 
@@ -234,6 +247,7 @@ fn loads_any_mix_with_the_code_that_comes_with_it() {
     let found = assert_loaded(&[
         Case(chat, "PrimusRtForCausalLM", loss),
         shrunk_zebra_llama(),
+        Case::of_distilled_hybrid(),
         Case(unusual, "PrimusRtForCausalLM", unusual_loss),
         mix("layers = 5, pattern = ['gdn', 'kda', 'mamba2', 'attention', 'mla'], tie_embeddings = false, \
              gdn = { key_heads = 1, value_heads = 3, key_dim = 12, value_dim = 7, negative_eigenvalues = true }, \

@@ -9,7 +9,7 @@ use crate::compare::{BF16_LOSS_BOUND, Run, Setup, check_all, median};
 use crate::fixtures::Fixture;
 use crate::support::{RUN, Scratch, assert_close, read_safetensors, repository};
 
-const CASES: [&str; 4] = ["z-loss", "kl", "mixed", "padded-teacher"];
+const CASES: [&str; 5] = ["z-loss", "kl", "mixed", "padded-teacher", "layerwise"];
 /// The fixture whose data the cases train on, and whose limits on layouts they share.
 const LIKE: Fixture = Fixture { model: "llama-odd", packed: true };
 
@@ -91,7 +91,8 @@ fn each_objective_matches_pytorch_in_a_random_sample_of_layouts() {
 #[test]
 fn each_objective_stays_near_pytorch_in_lower_precisions() {
     let precisions = [("bf16", 0.03), ("fp8", 0.2), ("mxfp8", 0.2)];
-    let cases = Vec::from_iter(["z-loss", "mixed"].into_iter().flat_map(|name| precisions.map(|p| (name, p))));
+    let cases =
+        Vec::from_iter(["z-loss", "mixed", "layerwise"].into_iter().flat_map(|name| precisions.map(|p| (name, p))));
     check_all(&cases, 2, |&(name, (precision, bound))| check_rounded(name, &format!("precision={precision}"), bound));
 }
 
@@ -99,7 +100,8 @@ fn each_objective_stays_near_pytorch_in_lower_precisions() {
 #[ignore = "needs a GPU"]
 fn gpu_each_objective_stays_near_pytorch() {
     let precisions = [("bf16", 0.03), ("fp8", 0.2)];
-    let cases = Vec::from_iter(["z-loss", "mixed"].into_iter().flat_map(|name| precisions.map(|p| (name, p))));
+    let cases =
+        Vec::from_iter(["z-loss", "mixed", "layerwise"].into_iter().flat_map(|name| precisions.map(|p| (name, p))));
     check_all(&cases, 6, |&(name, (precision, bound))| {
         check_rounded(name, &format!("gpu precision={precision}"), bound)
     });
