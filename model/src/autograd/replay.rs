@@ -6,7 +6,6 @@ use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::rc::Rc;
 
-use super::tape::Tape;
 use crate::error::{Error, Result};
 
 /// The kept results, in the order of the forward.
@@ -23,18 +22,13 @@ pub(super) enum Replay {
     Now(Kept),
 }
 
-impl Tape<'_> {
-    pub(super) fn replaying(mut self, replay: Replay) -> Self {
-        self.replay = replay;
-        self
-    }
-
-    /// Returns the result of `compute`, which full recompute does not call a second time. No op may change that result.
+impl Replay {
+    /// The result of `compute`, or in a replay the one that the first forward kept.
     pub fn once<T: Clone + 'static>(&self, compute: impl FnOnce() -> Result<T>) -> Result<T> {
-        match &self.replay {
-            Replay::Never => compute(),
-            Replay::Later(kept) => compute().inspect(|result| kept.borrow_mut().push_back(Box::new(result.clone()))),
-            Replay::Now(kept) => {
+        match self {
+            Self::Never => compute(),
+            Self::Later(kept) => compute().inspect(|result| kept.borrow_mut().push_back(Box::new(result.clone()))),
+            Self::Now(kept) => {
                 let result = kept.borrow_mut().pop_front().and_then(|result| result.downcast().ok());
                 let way_out = "a sublayer must run the same ops on the same input every time";
                 result

@@ -18,12 +18,16 @@ pub(crate) struct Tape<'a> {
     recompute: Option<Recompute>,
     pub(super) steps: Vec<Step>,
     pub(super) replay: Replay,
-    pub(super) prefetches: Prefetches,
+    prefetches: Prefetches,
 }
 
 impl<'a> Tape<'a> {
     pub fn new(ctx: Ctx<'a>, recompute: Option<Recompute>) -> Self {
         Self { ctx, recompute, steps: Vec::new(), prefetches: Prefetches::default(), replay: Replay::Never }
+    }
+
+    pub(super) fn replaying(self, replay: Replay) -> Self {
+        Self { replay, ..self }
     }
 
     pub fn finish(self) -> Recording {
@@ -43,6 +47,22 @@ impl<'a> Tape<'a> {
     /// Whether this forward is a replay under full recompute. Nothing then reads the value that it ends with.
     pub fn is_replay(&self) -> bool {
         matches!(self.replay, Replay::Now(_))
+    }
+
+    /// Returns the result of `compute`, which full recompute does not call a second time. No op may change that result.
+    pub fn once<T: Clone + 'static>(&self, compute: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.replay.once(compute)
+    }
+
+    /// Offers `start` to the next op that [takes](Self::take_prefetches) it. There may be none, so the weight gradient
+    /// must also work without it.
+    pub fn prefetch_for_weight_grad(&mut self, start: impl FnOnce(Ctx) -> Result<()> + 'static) {
+        self.prefetches.add(start);
+    }
+
+    /// The prefetches so far, if this op `ends_sublayer`. Its backward is then the sublayer's first.
+    pub fn take_prefetches(&mut self, ends_sublayer: bool) -> Prefetches {
+        if ends_sublayer { std::mem::take(&mut self.prefetches) } else { Prefetches::default() }
     }
 
     /// Whether the backward will compute the gradient of `id`. If not, an op saves nothing for that gradient.
