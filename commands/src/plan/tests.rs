@@ -44,26 +44,26 @@ fn with_sum<T>(config: &Config, ranks: usize, work: impl FnOnce(&PlanInput, &Sea
 #[test]
 fn step_times_are_within_a_fifth_of_those_that_the_clock_was_fitted_on() {
     let measured_ms = [
-        (229.8, "gdn-300m train.global_batch=32 train.micro_batch=32"),
-        (242.0, "gdn-300m train.global_batch=32 train.micro_batch=32 train.recompute=selective"),
+        (212.5, "gdn-300m train.global_batch=32 train.micro_batch=32"),
+        (230.7, "gdn-300m train.global_batch=32 train.micro_batch=32 train.recompute=selective"),
         (
-            36.6,
+            15.7,
             "gdn-hybrid-300m model.hidden_size=128 model.mlp_size=256 model.vocab_size=512 data.seq_len=128 \
              train.global_batch=8 train.micro_batch=1",
         ),
-        (82.1, "gdn-300m train.global_batch=8 train.micro_batch=1"),
-        (46.2, "gdn-300m train.global_batch=8 train.micro_batch=1 data.seq_len=512"),
-        (46.3, "mamba-370m model.layers=16 train.global_batch=8 train.micro_batch=8"),
-        (62.7, "zebra-llama-1b model.layers=4 model.vocab_size=32000 train.global_batch=2 train.micro_batch=2"),
+        (72.3, "gdn-300m train.global_batch=8 train.micro_batch=1"),
+        (38.5, "gdn-300m train.global_batch=8 train.micro_batch=1 data.seq_len=512"),
+        (38.1, "mamba-370m model.layers=16 train.global_batch=8 train.micro_batch=8"),
+        (60.1, "zebra-llama-1b model.layers=4 model.vocab_size=32000 train.global_batch=2 train.micro_batch=2"),
         (
-            84.4,
+            81.8,
             "gpt-7b model.layers=2 model.hidden_size=2048 model.attention.heads=16 parallel={} \
              train.recompute=selective train.global_batch=4 train.micro_batch=2",
         ),
-        (91.3, "gdn-300m train.global_batch=16 train.micro_batch=16 train.precision=fp8"),
-        (126.0, "gdn-300m train.global_batch=16 train.micro_batch=16 train.precision=mxfp8"),
+        (82.8, "gdn-300m train.global_batch=16 train.micro_batch=16 train.precision=fp8"),
+        (124.3, "gdn-300m train.global_batch=16 train.micro_batch=16 train.precision=mxfp8"),
         (
-            23.9,
+            22.6,
             "kda-300m model.layers=6 model.vocab_size=8192 model.mlp_size=1024 train.global_batch=2 \
              train.micro_batch=1 data.seq_len=16384",
         ),

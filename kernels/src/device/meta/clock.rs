@@ -14,9 +14,10 @@ const HOPPER_FP8: f64 = 0.65;
 const EXPOSED_WRITES: f64 = 0.35;
 const EXPOSED_FUSED_WRITES: f64 = 0.8;
 
-/// The launch overhead of any kernel, and of a library GEMM, on the device and on the host.
-const KERNEL: Overhead = Overhead { device_s: 3.2e-6, host_s: 4.3e-6 };
-const LIBRARY_GEMM: Overhead = Overhead { device_s: 6e-6, host_s: 15e-6 };
+/// The launch overhead of any kernel, and of a library GEMM, on the device and on the host. The host's only
+/// matters for short launches, so it is that of a launch in a replayed CUDA graph.
+const KERNEL: Overhead = Overhead { device_s: 3.2e-6, host_s: 2e-6 };
+const LIBRARY_GEMM: Overhead = Overhead { device_s: 6e-6, host_s: 4e-6 };
 /// The seconds for which the device idles after each synchronization with the host.
 const ROUND_TRIP_S: f64 = 40e-6;
 
