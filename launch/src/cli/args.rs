@@ -130,9 +130,10 @@ pub(crate) struct TrainArgs {
 }
 
 #[derive(Debug, Args)]
+#[command(group(clap::ArgGroup::new("model").args(["run", "config"]).required(true)))]
 pub(crate) struct EvalArgs {
     /// A run's output.dir or one checkpoint, with the settings that it was saved with
-    #[arg(value_name = "RUN_DIR", required_unless_present = "config", conflicts_with = "config")]
+    #[arg(value_name = "RUN_DIR")]
     pub run: Option<PathBuf>,
     /// The run's settings, in place of RUN_DIR
     #[arg(long, value_name = "FILE")]
