@@ -95,7 +95,8 @@ fn saturation_is_counted() {
 fn a_resume_with_a_smaller_batch_clips_nothing() {
     let scratch = Scratch::with_tiny_run();
     scratch.train(Alone, &["train.precision=fp8", "train.steps=1", "train.global_batch=256"]).succeeds();
-    scratch.train(Alone, &["train.precision=fp8", "train.steps=2", "train.global_batch=1"]).succeeds();
+    let resumed = ["train.precision=fp8", "train.steps=2", "train.global_batch=1", "output.dir=runs/run"];
+    scratch.train(Alone, &resumed).succeeds();
     assert_eq!(scratch.series(RUN, "saturated_tensors"), [0.0; 2]);
 }
 
