@@ -30,7 +30,8 @@ impl Tiling {
         // With few work tiles a launch lasts as long as its longest one, so smaller tiles are faster.
         let is_small = shape.sequences * shape.heads * shape.queries.div_ceil(3 * WGMMA_M) < 3 * sms / 2;
         let (warpgroups, step, overlap) = match (pass, shape.key_dim, shape.value_dim) {
-            (Pass::Forward, ..=128, ..=128) if is_small => (2, 128, true),
+            // Narrower values split their weights in two, which ptxas cannot overlap with the softmax.
+            (Pass::Forward, ..=128, 33..=128) if is_small => (2, 128, true),
             (Pass::Queries, ..=64, ..=64) if is_small => (2, 128, true),
             (Pass::Queries, ..=128, ..=128) if is_small => (2, 64, true),
             (Pass::Keys { .. }, ..=64, ..=64) if is_small => (2, 128, false),
