@@ -5,9 +5,8 @@ use crate::validate::Check;
 use crate::{DType, Device, Result, Tensor};
 
 const SOURCE: Source = source!("up_grad.cu");
-const WARPS: usize = 8;
-/// The tokens and columns of the square of `dy` that a block holds at once.
-const SIDE: usize = WARPS * TILE;
+/// The tokens and columns of the square of `dy` that a block holds at once, or half as many where those do not fit.
+const SIDE: usize = 8 * TILE;
 /// The number of squares across a block's strip of columns.
 const ACROSS: usize = 4;
 const BLOCKS_PER_SM: usize = 2;
@@ -27,7 +26,7 @@ pub struct UpGrad<'a> {
 impl UpGrad<'_> {
     /// Whether `device` has the kernel for this padded `rank`. Elsewhere two GEMMs are at least as fast.
     pub fn is_available(device: &Device, rank: usize) -> bool {
-        !device.is_cpu() && rank == TILE && shared_bytes() <= device.limits().shared_bytes
+        !device.is_cpu() && rank == TILE
     }
 
     /// Adds to the gradients of `projected`, in bf16, and of `up`, in f32.
@@ -45,17 +44,18 @@ impl UpGrad<'_> {
         if dy.is_empty() {
             return Ok(());
         }
+        let side = if shared_bytes(SIDE) <= device.limits().shared_bytes { SIDE } else { SIDE / 2 };
         // As few bands as fill the card once, since each has partial sums of its own.
-        let strips = cols.div_ceil(ACROSS * SIDE);
+        let strips = cols.div_ceil(ACROSS * side);
         let wanted_bands = (BLOCKS_PER_SM * device.limits().sms / strips).max(1);
-        let band_tokens = tokens.div_ceil(wanted_bands).next_multiple_of(SIDE);
+        let band_tokens = tokens.div_ceil(wanted_bands).next_multiple_of(side);
         let bands = tokens.div_ceil(band_tokens);
         let of_strips = &Tensor::empty(device, DType::F32, strips * tokens, TILE)?;
         let of_bands = &Tensor::empty(device, DType::F32, bands * cols, TILE)?;
 
         let sizes = [tokens, cols, strips, bands, band_tokens];
-        let threads = WARPS * device.limits().arch.warp();
-        let grid = Grid { blocks: strips * bands, threads, shared_bytes: shared_bytes() };
+        let threads = side / TILE * device.limits().arch.warp();
+        let grid = Grid { blocks: strips * bands, threads, shared_bytes: shared_bytes(side) };
         let defines = [("THREADS", threads), ("ACROSS", ACROSS), ("SHARED_BYTES", grid.shared_bytes)];
         let program = Program::new(&SOURCE, &defines);
         program.launch(device, "up_grad_parts", grid, arguments![dy, up, projected, of_strips, of_bands, sizes])?;
@@ -65,6 +65,6 @@ impl UpGrad<'_> {
 }
 
 /// Two stages, each of a square of `dy` and its rows of the two thin operands.
-fn shared_bytes() -> usize {
-    2 * (rows_bytes(SIDE, SIDE) + 2 * rows_bytes(SIDE, TILE))
+fn shared_bytes(side: usize) -> usize {
+    2 * (rows_bytes(side, side) + 2 * rows_bytes(side, TILE))
 }
