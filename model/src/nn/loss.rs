@@ -110,6 +110,10 @@ impl<'a> Loss<'a> {
         let matrix = weight.matrix(ctx, WeightUse::Both)?;
         let (chunk, keeps_copies) = self.head.chunk(self.tape, x.height(), &matrix)?;
         let matrix = if keeps_copies && dx.is_some() { matrix.written()? } else { matrix };
+        if is_trained && weight.recipe().is_none() {
+            // The gradient outlives the logits, so it gets the first choice of the allocator's free blocks.
+            ctx.params.allocate_gradient(self.head.matrix)?;
+        }
         for first in (0..x.height()).step_by(chunk) {
             let rows = first..x.height().min(first + chunk);
             let x = x.rows(rows.clone())?;

@@ -45,6 +45,14 @@ impl ShardedParams {
         id.view(whole.row()).map(Some)
     }
 
+    /// Allocates the gradient of `id` now, unless that is frozen. Nothing is written to it yet.
+    pub(crate) fn allocate_gradient(&self, id: ParamId) -> Result<()> {
+        if self.is_frozen(id) {
+            return Ok(());
+        }
+        self.buffer(id)?.gradients()?.unsharded().map(drop)
+    }
+
     /// Adds the result of `gemm` to the gradient of the matrix `id`, unless that is frozen. The first GEMM since the last
     /// reduction overwrites it, which saves zeroing it and reading it back.
     pub(crate) fn add_to_gradient(&self, id: ParamId, gemm: Gemm) -> Result<()> {
