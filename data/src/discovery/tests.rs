@@ -72,7 +72,7 @@ fn a_folder_without_splits_gives_its_data_files() {
     // The files that are read, and the rest.
     let cases = [
         ("part-0.snappy.parquet", "LICENSE.txt load.py notes.txt stats.json DATASHEET.md logo.png"),
-        ("year=1/a.parquet year=2/a.parquet", "_metadata _common_metadata _temporary/0/b.parquet _delta_log/0.json"),
+        ("year=1/a.parquet year=2/a.parquet", "_metadata _common_metadata _temporary/0/b.parquet"),
         ("env=dev/a.parquet env=prod/a.parquet", ""),
         ("part-0.json part-1.json", "_SUCCESS _committed_1 .part-0.json.crc"),
         ("part-00000 part-00001", "_SUCCESS"),

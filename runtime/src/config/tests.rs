@@ -212,7 +212,9 @@ fn the_manual_has_a_row_for_every_key_and_for_no_other() {
 
 #[test]
 fn every_shipped_config_loads() {
-    let folder = std::fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../configs")).unwrap();
-    let loaded: Result<Vec<_>> = folder.map(|entry| Config::load(&entry.unwrap().path(), &[])).collect();
+    let list = |folder: &Path| std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect();
+    let entries: Vec<_> = list(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../configs"));
+    let files = entries.into_iter().flat_map(|path| if path.is_dir() { list(&path) } else { vec![path] });
+    let loaded: Result<Vec<_>> = files.map(|path| Config::load(&path, &[])).collect();
     assert!(loaded.unwrap().len() > 10);
 }

@@ -106,6 +106,6 @@ mod tests {
             let message = refusal(key);
             assert!(message.contains(&format!("{key} = 1: unknown key; {want}")), "{message}");
         }
-        assert!(!refusal("lora.rank").contains("q_rank"));
+        assert!(!refusal("adapter.rank").contains("q_rank"));
     }
 }
