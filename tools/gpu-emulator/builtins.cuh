@@ -25,6 +25,9 @@ using std::isfinite;
 struct alignas(8) uint2 {
     u32 x, y;
 };
+struct alignas(8) float2 {
+    float x, y;
+};
 struct alignas(16) uint4 {
     u32 x, y, z, w;
 };
