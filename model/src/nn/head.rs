@@ -6,7 +6,7 @@ use super::operands::Operands;
 use super::weight::Weight;
 use crate::autograd::Tape;
 use crate::error::Result;
-use crate::options::Recompute;
+use crate::options::{Fp8Recipe, Recompute};
 use crate::params::{Declare, Dim, ParamId};
 use crate::zero::WeightUse;
 
@@ -18,17 +18,26 @@ pub(crate) struct Head {
     /// The unit that holds the matrix: the embedding's, if the two are tied.
     pub unit: usize,
     pub vocab: Dim,
+    /// Whether the model's layers compute in MXFP8.
+    is_beside_mxfp8: bool,
 }
 
 impl Head {
-    /// Declares the head's matrix, unless it is `tied` to the embedding table.
-    pub fn new(declare: &mut Declare, tied: Option<ParamId>, vocab: Dim, hidden: Dim) -> Self {
+    /// Declares the head's matrix, unless it is `tied` to the embedding table. `of_layers` is the layers' recipe.
+    pub fn new(
+        declare: &mut Declare,
+        tied: Option<ParamId>,
+        vocab: Dim,
+        hidden: Dim,
+        of_layers: Option<Fp8Recipe>,
+    ) -> Self {
         let matrix = tied.unwrap_or_else(|| declare.matrix(&[("lm_head", vocab)], hidden));
         Self {
             matrix,
             weight: Weight::from_matrix(declare, "lm_head", matrix, [vocab, hidden]),
             unit: matrix.unit,
             vocab,
+            is_beside_mxfp8: of_layers == Some(Fp8Recipe::Mx),
         }
     }
 
@@ -44,7 +53,9 @@ impl Head {
         let Some(recipe) = self.weight.recipe() else {
             // A frozen head has no gradient to reread.
             let is_frozen = tape.is_recording() && !self.weight.is_trained(tape);
-            return Ok((if is_frozen { budget.min(4096) } else { budget }, false));
+            // Smaller logits pay for the second copy of each MXFP8 weight. Full recompute reuses their memory anyway.
+            let is_tight = self.is_beside_mxfp8 && tape.recompute() != Some(Recompute::Full);
+            return Ok((if is_frozen || is_tight { budget.min(4096) } else { budget }, false));
         };
         if tape.recompute() == Some(Recompute::Full) {
             // The allocator gets the budget in one piece, as in bf16, so that the backward's large tensors can reuse
