@@ -2,7 +2,7 @@
 
 use crate::autograd::{Residual, Tape, Var};
 use crate::error::Result;
-use crate::nn::{LinearInput, Norm, TokenInfo};
+use crate::nn::{Linear, LinearInput, Norm, TokenInfo};
 use crate::params::{Declare, Dim};
 use crate::spec::{LayerSpec, ModelSpec, SublayerSpec};
 use crate::sublayer::{self, Sublayer};
@@ -24,10 +24,17 @@ struct ResidualBranch {
 impl ResidualBranch {
     /// The stream's sum x, and `pre_norm(x)`.
     fn input(&self, t: &mut Tape, stream: Residual) -> Result<(Var, LinearInput)> {
+        t.norm_before = t.norm_after.take();
         match self.pre_norm {
             Some(norm) => t.add_norm_for(stream, norm, self.op.input_projection()),
             None => t.add_and_fork(stream).map(|(residual, x)| (residual, x.into())),
         }
+    }
+
+    /// The norm and the linear layer with which this branch starts, if the `last` one can pass them its chunks.
+    fn pipelined_after(&self, last: &Self) -> Option<(Norm, Linear)> {
+        let adds_output = last.op.input_projection().is_some() && last.post_norm.is_none() && last.factor == 1.0;
+        self.pre_norm.zip(self.op.input_projection()).filter(|_| adds_output)
     }
 }
 
@@ -52,25 +59,36 @@ impl Layer {
     }
 
     /// The stream after the layer. In a [replay](Tape::is_replay), its last update may be left unwritten.
-    pub fn forward(&self, t: &mut Tape, stream: Residual, tokens: &TokenInfo) -> Result<Residual> {
+    ///
+    /// If the `next` layer is given, it alone may read the stream, on a tape that has this one's `norm_after`.
+    pub fn forward(&self, t: &mut Tape, stream: Residual, tokens: &TokenInfo, next: Option<&Self>) -> Result<Residual> {
         let unread = self.sublayers.last().filter(|last| t.is_replay() && last.post_norm.is_none());
         let read = self.sublayers.len() - usize::from(unread.is_some());
-        let stream = (0..read).try_fold(stream, |stream, index| self.forward_sublayer(index, t, stream, tokens))?;
+        let stream = (0..read).try_fold(stream, |stream, index| {
+            let following = self.sublayers.get(index + 1).or_else(|| next?.sublayers.first());
+            self.forward_sublayer(index, t, stream, tokens, following)
+        })?;
         let Some(last) = unread else { return Ok(stream) };
         let (residual, x) = last.input(t, stream)?;
         let y = last.op.replay(t, x, tokens)?;
         self.join(read, t, residual, y)
     }
 
-    /// The stream after the sublayer with this `index`.
-    pub fn forward_sublayer(
+    /// The stream after the sublayer with this `index`. The norm of the `following` one may be under way by then.
+    fn forward_sublayer(
         &self,
         index: usize,
         t: &mut Tape,
         stream: Residual,
         tokens: &TokenInfo,
+        following: Option<&ResidualBranch>,
     ) -> Result<Residual> {
-        let (residual, y) = self.branch(index, t, stream, tokens)?;
+        let sublayer = &self.sublayers[index];
+        let (residual, x) = sublayer.input(t, stream)?;
+        if let Some((norm, reader)) = following.and_then(|following| following.pipelined_after(sublayer)) {
+            t.norm_after = t.pipelined_norm(&residual.value, norm, reader)?;
+        }
+        let y = sublayer.op.forward(t, x, tokens)?;
         self.join(index, t, residual, y)
     }
 

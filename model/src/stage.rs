@@ -287,7 +287,8 @@ impl Stage {
 
     /// The forward loop of training, evaluation and decoding.
     ///
-    /// `after` is given each unit's output. It passes that on, or consumes it by running the head.
+    /// `after` is given each unit's output. It passes that on, or consumes it by running the head. In a pass
+    /// that `records`, it must not read a layer's output, which may still be on its way.
     pub(crate) fn run(
         &mut self,
         units: Range<usize>,
@@ -300,6 +301,7 @@ impl Stage {
         let (mut stream, input) = input.map(Residual::from_input).unzip();
         let trained = units.start.max(self.first_trained).min(units.end)..units.end;
         let mut recordings = Vec::new();
+        let mut norm_after = None;
         for unit in units.clone() {
             let _range = self.nvtx_range(unit);
             let on_return = records.then_some((unit.wrapping_sub(1), self.backward_use()));
@@ -307,7 +309,10 @@ impl Stage {
             // A unit without a backward is still recorded, since only that counts amaxes and the experts' loads.
             let recompute = if trained.contains(&unit) { self.options.recompute } else { Recompute::None };
             let mut tape = Tape::new(self.ctx(), records.then_some(recompute));
-            let output = self.transformer.forward(&mut tape, unit, stream, batch)?;
+            tape.norm_after = norm_after;
+            let start_next = records && self.options.recompute != Recompute::Full && unit + 1 < units.end;
+            let output = self.transformer.forward(&mut tape, unit, stream, batch, start_next)?;
+            norm_after = tape.norm_after.take();
             stream = after(&mut tape, unit, output)?;
             recordings.extend(trained.contains(&unit).then(|| tape.finish()));
         }

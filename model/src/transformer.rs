@@ -75,16 +75,26 @@ impl Transformer {
 
     /// Runs one `unit`. Only the embedding takes no `input`. The last unit stops after its norm, and leaves the head to
     /// the caller.
-    pub fn forward(&self, t: &mut Tape, unit: usize, input: Option<Residual>, batch: &LocalBatch) -> Result<Residual> {
+    ///
+    /// If only the next unit will read the output, and with no checkpoint in between, this one may `start_next`'s norm.
+    pub fn forward(
+        &self,
+        t: &mut Tape,
+        unit: usize,
+        input: Option<Residual>,
+        batch: &LocalBatch,
+        start_next: bool,
+    ) -> Result<Residual> {
         match (unit.checked_sub(1), input) {
             (None, None) => Ok(Residual {
                 residual: t.embed(&batch.ids, self.embedding)?,
                 update: self.positions.map(|table| t.embed_replicated(&batch.positions, table)).transpose()?,
             }),
             (Some(layer), Some(stream)) if layer < self.layers.len() => {
+                let next = self.layers.get(layer + 1).filter(|_| start_next).cloned();
                 let layer = Arc::clone(&self.layers[layer]);
                 let tokens = batch.info.clone();
-                t.checkpoint(stream, move |t, stream| layer.forward(t, stream, &tokens))
+                t.checkpoint(stream, move |t, stream| layer.forward(t, stream, &tokens, next.as_deref()))
             }
             (Some(_), Some(stream)) => Ok(t.final_norm(stream, self.logit_scale, self.norm)?.into()),
             _ => Err(Error::Misuse(format!("every unit but the first takes an input; unit {unit} was run otherwise"))),

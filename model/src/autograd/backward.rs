@@ -13,18 +13,19 @@ pub(crate) struct Recording(pub(super) Vec<Step>);
 impl Recording {
     /// Computes the input's gradient and all weight gradients.
     pub fn backward(self, ctx: Ctx) -> Result<()> {
-        self.run(&mut Backward { ctx, postponed: None })
+        self.run(&mut Backward { ctx, postponed: None, held: Vec::new() })
     }
 
     /// Computes the input's gradient, and returns the work that is left for the weight gradients.
     pub fn backward_inputs(self, ctx: Ctx) -> Result<WeightSteps> {
-        let mut backward = Backward { ctx, postponed: Some(Vec::new()) };
+        let mut backward = Backward { ctx, postponed: Some(Vec::new()), held: Vec::new() };
         self.run(&mut backward)?;
         Ok(WeightSteps(backward.postponed.unwrap_or_default()))
     }
 
     pub(super) fn run(self, backward: &mut Backward) -> Result<()> {
-        self.0.into_iter().rev().try_for_each(|step| step(backward))
+        self.0.into_iter().rev().try_for_each(|step| step(backward))?;
+        backward.run_held_steps()
     }
 }
 
@@ -42,6 +43,8 @@ pub(crate) struct Backward<'a> {
     pub ctx: Ctx<'a>,
     /// The weight-gradient steps so far, if the schedule runs them later.
     postponed: Option<Vec<WeightStep>>,
+    /// The weight-gradient steps that wait for a collective to overlap.
+    held: Vec<WeightStep>,
 }
 
 impl Backward<'_> {
@@ -59,5 +62,22 @@ impl Backward<'_> {
             None => step(self.ctx)?,
         }
         Ok(())
+    }
+
+    /// Runs `work`, but holds its weight-gradient steps back until [`Self::run_held_steps`] or the unit's end. No step
+    /// before then may add to the same gradients, so that the order of their sums stays.
+    pub fn hold_weight_steps(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        if self.postpones_weight_gradients() {
+            return work(self);
+        }
+        self.postponed = Some(Vec::new());
+        let result = work(self);
+        self.held.extend(self.postponed.take().into_iter().flatten());
+        result
+    }
+
+    /// Runs the steps that were [held back](Self::hold_weight_steps).
+    pub fn run_held_steps(&mut self) -> Result<()> {
+        WeightSteps(std::mem::take(&mut self.held)).run(self.ctx)
     }
 }

@@ -15,8 +15,10 @@ impl Prefetches {
         self.0.push(Box::new(start));
     }
 
-    /// Starts them now or, if the weight gradients are postponed, ahead of those.
+    /// Starts them now or, if the weight gradients are postponed, ahead of those. It then runs the steps that the next
+    /// sublayer's backward held back, which hide the all-gather that this one has just started.
     pub fn start(self, backward: &mut Backward) -> Result<()> {
-        self.0.into_iter().try_for_each(|start| backward.for_weights(start))
+        self.0.into_iter().try_for_each(|start| backward.for_weights(start))?;
+        backward.run_held_steps()
     }
 }

@@ -4,6 +4,7 @@ use primus_rt_kernels::{DType, Tensor};
 
 use super::backward::{Backward, Recording, Step};
 use super::ctx::Ctx;
+use super::pipelined_norm::PipelinedNorm;
 use super::prefetch::Prefetches;
 use super::replay::Replay;
 use super::var::{GradWriter, Var};
@@ -19,11 +20,24 @@ pub(crate) struct Tape<'a> {
     pub(super) steps: Vec<Step>,
     pub(super) replay: Replay,
     prefetches: Prefetches,
+    /// The norm in front of the running sublayer, if it is pipelined. The sublayer's first linear layer takes it.
+    pub norm_before: Option<PipelinedNorm>,
+    /// The next sublayer's norm, if it is pipelined. The running sublayer's last linear layer writes to it.
+    pub norm_after: Option<PipelinedNorm>,
 }
 
 impl<'a> Tape<'a> {
     pub fn new(ctx: Ctx<'a>, recompute: Option<Recompute>) -> Self {
-        Self { ctx, recompute, steps: Vec::new(), prefetches: Prefetches::default(), replay: Replay::Never }
+        let prefetches = Prefetches::default();
+        Self {
+            ctx,
+            recompute,
+            steps: Vec::new(),
+            prefetches,
+            replay: Replay::Never,
+            norm_before: None,
+            norm_after: None,
+        }
     }
 
     pub(super) fn replaying(self, replay: Replay) -> Self {

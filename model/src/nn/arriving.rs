@@ -8,7 +8,7 @@ use primus_rt_kernels::quantize::{Fp8Rows, Quantizer};
 
 use super::operands::Operands;
 use super::weight::Weight;
-use crate::autograd::{Ctx, Saved};
+use crate::autograd::{Ctx, PipelinedNorm, Saved};
 use crate::error::{Error, Result};
 use crate::parallel::{PendingRows, TokenLayout};
 use crate::zero::WeightUse;
@@ -30,6 +30,12 @@ pub(super) enum Arriving {
         /// This rank's rows in FP8, if it is their bytes that are gathered.
         fp8: Option<Fp8Rows>,
     },
+    /// The next chunk of a norm's output, whose all-gather may not have started yet.
+    Normalized {
+        norm: PipelinedNorm,
+        weight: Weight,
+        role: Role,
+    },
 }
 
 impl Arriving {
@@ -50,11 +56,17 @@ impl Arriving {
         Ok(chunks.into_iter().map(|rows| Self::Rows { rows, weight, role, fp8: fp8.clone() }).collect())
     }
 
+    /// The chunks that a pipelined `norm` will all-gather. They must be waited for in order.
+    pub fn from_norm(norm: PipelinedNorm, layout: &TokenLayout, weight: Weight, role: Role) -> Vec<Self> {
+        layout.heights(&norm.output).iter().map(|_| Self::Normalized { norm: norm.clone(), weight, role }).collect()
+    }
+
     /// Makes later work on the device wait for the chunk, and returns it as an operand.
     pub fn wait(self, ctx: Ctx) -> Result<Operands> {
         let (rows, weight, role, fp8) = match self {
             Self::Ready(operands) => return Ok(operands),
             Self::Rows { rows, weight, role, fp8 } => (rows.wait()?, weight, role, fp8),
+            Self::Normalized { norm, weight, role } => (norm.take_gathered(ctx)?, weight, role, None),
         };
         match (fp8, role) {
             (Some(fp8), role) => Ok(weight.fp8_operand(fp8.operand(rows), matches!(role, Role::Input { .. }))),

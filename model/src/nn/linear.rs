@@ -5,10 +5,11 @@ use primus_rt_kernels::ops::{self, COLLECTIVE_SMS};
 
 use super::arriving::{Arriving, Role, SharedMatrix};
 use super::linear_input::LinearInput;
+use super::output_chunks::OutputChunks;
 use super::weight::Weight;
 use crate::autograd::{Ctx, Tape, Var};
 use crate::error::Result;
-use crate::parallel::{PendingRows, TokenLayout};
+use crate::parallel::TokenLayout;
 use crate::params::{Declare, Dim, ParamId, Parts};
 use crate::zero::WeightUse;
 
@@ -68,18 +69,14 @@ impl Tape<'_> {
         let _spare = ctx.device.leave_sms(spare_sms);
         let mut matrix = SharedMatrix::new(weight, WeightUse::Forward, chunks.len());
         let mut matmuls = Vec::new();
-        let mut outputs = Vec::new();
+        let mut outputs = OutputChunks::new(self, linear, &output);
         for (x, matmul) in chunks {
             let matrix = matrix.get(ctx)?;
-            outputs.push(output.write(matmul.forward(
-                ctx,
-                &x.wait(ctx)?,
-                &matrix,
-                linear.bias_of_chunks(&output),
-            )?)?);
+            let y = matmul.forward(ctx, &x.wait(ctx)?, &matrix, outputs.gemm_bias())?;
+            outputs.write(ctx, y)?;
             matmuls.push(matmul);
         }
-        let y = linear.join(ctx, outputs, &output)?;
+        let y = outputs.join(ctx)?;
 
         let prefetches = self.take_prefetches(output.is_sharded());
         Ok(self.record(y, move |backward, dy| {
@@ -98,32 +95,17 @@ impl Tape<'_> {
     }
 }
 
-impl Linear {
-    /// The bias for each chunk's GEMM. A partial sum gets none: [`Self::join`] adds it after the reduce-scatter.
-    pub(super) fn bias_of_chunks(self, output: &TokenLayout) -> Option<ParamId> {
-        self.bias.filter(|_| !output.is_sharded())
-    }
-
-    /// The layer's output, from the `chunks` that were written in the layout `output`.
-    pub(super) fn join(self, ctx: Ctx, chunks: Vec<PendingRows>, output: &TokenLayout) -> Result<Tensor> {
-        let y = output.join(chunks)?;
-        if let Some(bias) = self.bias.filter(|_| output.is_sharded()) {
-            ops::add_bias(&ctx.params.weight(bias)?, &biased_columns(bias, &y)?)?;
-        }
-        Ok(y)
-    }
-}
-
 /// Adds the column sums of `dy` to the gradient of the layer's `bias`, if it has one that is not frozen.
 pub(super) fn bias_grad(ctx: Ctx, bias: Option<ParamId>, dy: &Tensor) -> Result<()> {
     if let Some(bias) = bias
         && let Some(dbias) = ctx.params.gradient(bias)?
     {
-        ops::add_column_sums(&biased_columns(bias, dy)?, &dbias)?;
+        ops::add_column_sums(&biased_columns(&dbias, dy)?, &dbias)?;
     }
     Ok(())
 }
 
-fn biased_columns(bias: ParamId, y: &Tensor) -> Result<Tensor> {
-    Ok(y.columns(y.width() - bias.shape()[1]..y.width())?)
+/// The last columns of `y`, which have the `bias`.
+pub(super) fn biased_columns(bias: &Tensor, y: &Tensor) -> Result<Tensor> {
+    Ok(y.columns(y.width() - bias.len()..y.width())?)
 }

@@ -13,6 +13,7 @@ use super::target_rows::TargetRows;
 use crate::autograd::{Tape, Var};
 use crate::error::Result;
 use crate::objective::{Distillation, LossSums};
+use crate::parallel::PendingRows;
 use crate::zero::WeightUse;
 
 /// The largest magnitude of a log-sum-exp that the FP8 scale of the logits' gradient leaves room for.
@@ -55,6 +56,8 @@ struct Loss<'a> {
 
 /// The cross-entropy's gradient at each row's target, which is never quantized. These entries outweigh all others, and
 /// early in a run they are so alike that their rounding errors would not cancel.
+///
+/// It has one entry in each row, so its two GEMMs are embedding lookups.
 struct TargetGrad {
     values: Tensor,
     /// An upper bound on the magnitude of all other entries, which sets their FP8 scale.
@@ -69,8 +72,8 @@ impl Tape<'_> {
         let Var { value, gradient, .. } = x;
         let x = rows.select(self.all_gather_tp(&value)?)?;
         drop(value);
-        let Some(dx) = Loss::new(self, head, targets, &rows)?.run(x, &rows.ids)? else { return Ok(()) };
-        gradient.send(self.sequence_parallel().reduce_scatter(rows.scatter(dx)?)?.wait()?)
+        let Some(dx) = Loss::new(self, head, targets, &rows)?.run(x, &rows)? else { return Ok(()) };
+        gradient.send(dx.wait()?)
     }
 }
 
@@ -100,9 +103,9 @@ impl<'a> Loss<'a> {
         Ok(Self { tape, head, cross_entropy, sums, teacher, ids: Tensor::from_i32(device, &rows.ids)?, target_grad })
     }
 
-    /// Adds the losses of `x`, whose rows have the targets `ids`. In training it also adds to the head's gradient, and
-    /// returns that of `x`.
-    fn run(self, x: Tensor, ids: &[i32]) -> Result<Option<Tensor>> {
+    /// Adds the losses of `x`, which has the `selected` rows. In training it also adds to the head's gradient, and
+    /// returns the gradient of this rank's tokens.
+    fn run(self, x: Tensor, selected: &TargetRows) -> Result<Option<PendingRows>> {
         let ctx = self.tape.ctx;
         let weight = self.head.weight;
         let is_trained = weight.is_trained(self.tape);
@@ -114,8 +117,10 @@ impl<'a> Loss<'a> {
             // The gradient outlives the logits, so it gets the first choice of the allocator's free blocks.
             ctx.params.allocate_gradient(self.head.matrix)?;
         }
+        let mut scattering = None;
         for first in (0..x.height()).step_by(chunk) {
             let rows = first..x.height().min(first + chunk);
+            let is_last = rows.end == x.height();
             let x = x.rows(rows.clone())?;
             let input = weight.input(ctx, x.clone(), dx.is_some())?;
             let input = if is_trained { input.written_if_free()? } else { input };
@@ -125,16 +130,22 @@ impl<'a> Loss<'a> {
                 Some(TargetGrad { bound, .. }) => weight.quantize_bounded_gradient(ctx, values, bound)?,
                 None => weight.output_gradient(ctx, values.stored()?)?,
             };
-            let dx = dx.rows(rows)?;
-            weight.input_grad(&dlogits, &matrix, None, &dx)?;
-            factors.scale_input_grad(&dx)?;
+            let of_chunk = &dx.rows(rows)?;
+            weight.input_grad(&dlogits, &matrix, None, of_chunk)?;
+            factors.scale_input_grad(of_chunk)?;
+            if is_last && self.tape.sequence_parallel().is_sharded() {
+                // The reduce-scatter overlaps the last weight-gradient GEMM.
+                scattering = Some(self.finish_input_grad(dx.clone(), selected)?);
+            }
             if is_trained {
                 let input = factors.scaled_input(&x)?.map_or(Ok(input), |x| weight.input(ctx, x, false))?;
                 weight.weight_grad(ctx, &dlogits, &input, None)?;
             }
         }
-        dx.iter().try_for_each(|dx| self.add_target_gradients(&x, ids, dx))?;
-        Ok(dx)
+        let Some(dx) = dx else { return Ok(None) };
+        self.add_target_weight_grad(&x, selected)?;
+        drop((x, matrix));
+        scattering.map_or_else(|| self.finish_input_grad(dx, selected), Ok).map(Some)
     }
 
     /// Adds the losses of these `rows`, whose logits `gemm` computes. In training it returns the logits' gradient, less
@@ -167,15 +178,26 @@ impl<'a> Loss<'a> {
         loss.run(gemm, |lse| self.tape.all_gather_tp(lse))
     }
 
-    /// Backpropagates the [`TargetGrad`]. It has one entry in each row, so its two GEMMs are embedding lookups.
-    fn add_target_gradients(&self, x: &Tensor, ids: &[i32], dx: &Tensor) -> Result<()> {
+    /// Adds the [`TargetGrad`]'s part to `dx`, and starts summing that over the tensor-parallel ranks.
+    fn finish_input_grad(&self, dx: Tensor, selected: &TargetRows) -> Result<PendingRows> {
+        if let Some(TargetGrad { values, .. }) = &self.target_grad {
+            let matrix = self.tape.ctx.params.weight(self.head.matrix)?;
+            ops::add(&ops::scale_rows(&ops::embed(&matrix, &self.matrix_rows(selected), 1.0)?, values)?, &dx)?;
+        }
+        self.tape.sequence_parallel().reduce_scatter(selected.scatter(dx)?)
+    }
+
+    /// Adds the [`TargetGrad`]'s part to the head's gradient.
+    fn add_target_weight_grad(&self, x: &Tensor, selected: &TargetRows) -> Result<()> {
         let Some(TargetGrad { values, .. }) = &self.target_grad else { return Ok(()) };
-        let params = self.tape.ctx.params;
+        let Some(dweight) = self.tape.ctx.params.gradient(self.head.matrix)? else { return Ok(()) };
+        Ok(ops::embed_backward(&ops::scale_rows(x, values)?, &self.matrix_rows(selected), 1.0, None, &dweight)?)
+    }
+
+    /// The row of this rank's matrix for each `selected` row's target.
+    fn matrix_rows(&self, selected: &TargetRows) -> Vec<i32> {
         let held = self.head.vocab.entries();
         let row = |&id: &i32| if held.contains(&(id as usize)) { id - held.start as i32 } else { NO_ROW };
-        let rows: Vec<_> = ids.iter().map(row).collect();
-        ops::add(&ops::scale_rows(&ops::embed(&params.weight(self.head.matrix)?, &rows, 1.0)?, values)?, dx)?;
-        let Some(dweight) = params.gradient(self.head.matrix)? else { return Ok(()) };
-        Ok(ops::embed_backward(&ops::scale_rows(x, values)?, &rows, 1.0, None, &dweight)?)
+        selected.ids.iter().map(row).collect()
     }
 }

@@ -66,7 +66,11 @@ impl Tape<'_> {
                 return Ok(saving_operands(all.written()?, dtype, x.gradient));
             }
         }
-        let arriving = Arriving::start(ctx, x.value.clone(), layout, weight, Role::Input { records_amax })?;
+        let role = Role::Input { records_amax };
+        let arriving = match self.norm_before.take() {
+            Some(norm) => Arriving::from_norm(norm, layout, weight, role),
+            None => Arriving::start(ctx, x.value.clone(), layout, weight, role)?,
+        };
         let (x, dx) = x.save();
         let saved = Rc::new(SavedChunks::new(x, layout, weight));
         if is_trained && layout.is_sharded() {

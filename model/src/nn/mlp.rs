@@ -10,6 +10,7 @@ use super::linear::{Linear, bias_grad};
 use super::linear_input::LinearInput;
 use super::matmul::Matmul;
 use super::operands::Operands;
+use super::output_chunks::OutputChunks;
 use super::routed_rows::RoutedRows;
 use crate::autograd::{Ctx, Saved, Tape, Var};
 use crate::error::Result;
@@ -96,13 +97,14 @@ impl Tape<'_> {
         let groups = routed.as_ref().map(RoutedRows::groups).cloned();
         let weights = routed.as_ref().and_then(RoutedRows::activation_weights);
         let has_output = has_output || (routed.is_some() && weights.is_none());
+        let norm_before = self.norm_before.clone();
         let (inputs, dx) = self.matmul_inputs(x, up.weight, &layout, groups.as_ref())?;
         let (dtype, shape) = dx.dtype_and_shape();
         let count = inputs.len();
         let [mut up_matrix, mut down_matrix] =
             [up, down].map(|it| SharedMatrix::new(it.weight, WeightUse::Forward, count));
         let mut chunks = Vec::new();
-        let mut outputs = Vec::new();
+        let mut outputs = OutputChunks::new(self, down, &layout);
         for (index, (x, first)) in inputs.into_iter().enumerate() {
             // A collective that has to wait for the end of one of the middle chunk's GEMMs is still in time.
             let spare_sms = if count > 1 && [0, count - 1].contains(&index) { COLLECTIVE_SMS } else { 0 };
@@ -116,15 +118,22 @@ impl Tape<'_> {
                 down.weight.input_quantizer(ctx, self.is_recording())?,
             )?;
             drop((x, matrix));
+            // The first chunk's GEMMs hide the rest of the norm before, and the last one's the start of the norm after.
+            let norms = [(&norm_before, 0), (&self.norm_after, count - 1)];
+            norms
+                .iter()
+                .filter(|(_, at)| *at == index)
+                .flat_map(|(norm, _)| *norm)
+                .try_for_each(|it| it.advance(ctx))?;
             let z = Saved::keep(z);
             let (inner, second) = self.down_input(inner, z.clone(), weights.clone(), mlp, groups.as_ref())?;
             if has_output {
-                let y = second.forward(ctx, &inner, &down_matrix.get(ctx)?, down.bias_of_chunks(&layout))?;
-                outputs.push(layout.write(y)?);
+                let y = second.forward(ctx, &inner, &down_matrix.get(ctx)?, outputs.gemm_bias())?;
+                outputs.write(ctx, y)?;
             }
             chunks.push(Chunk { first, z, second, spare_sms });
         }
-        let y = has_output.then(|| down.join(ctx, outputs, &layout)).transpose()?;
+        let y = has_output.then(|| outputs.join(ctx)).transpose()?;
         let y = match &mut routed {
             Some(routed) => routed.sum(y.as_ref(), dtype, mlp.width())?,
             None => y.map_or_else(|| Tensor::empty(ctx.device, dtype, shape[0], mlp.width()), Ok)?,
@@ -142,10 +151,15 @@ impl Tape<'_> {
             let [mut up_matrix, mut down_matrix] =
                 [up, down].map(|it| SharedMatrix::new(it.weight, WeightUse::Backward, count));
             let mut gradients = Vec::new();
-            for (dy, Chunk { first, z, second, spare_sms }) in dy.into_iter().zip(chunks) {
+            for (index, (dy, Chunk { first, z, second, spare_sms })) in dy.into_iter().zip(chunks).enumerate() {
                 let _spare = ctx.device.leave_sms(spare_sms);
                 let dy = dy.wait(ctx)?;
-                second.weight_grad(backward, &dy)?;
+                if count > 1 && index == count - 1 {
+                    // The mixer's backward starts with an all-gather, and has little of its own to hide that.
+                    backward.hold_weight_steps(|backward| second.weight_grad(backward, &dy))?;
+                } else {
+                    second.weight_grad(backward, &dy)?;
+                }
                 let matrix = down_matrix.get(ctx)?;
                 let gemm = down.weight.input_grad_gemm(&dy, &matrix, groups.as_ref())?;
                 let (dz, dweights) =

@@ -21,6 +21,7 @@ mod matmul;
 mod mlp;
 mod norm;
 mod operands;
+mod output_chunks;
 mod overlay;
 mod remote_experts;
 mod rope;

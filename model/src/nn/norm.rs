@@ -136,9 +136,10 @@ impl Tape<'_> {
     /// The fused residual add and norm. Returns the stream's sum, which may go unused, and the norm of that sum.
     pub fn add_norm(&mut self, stream: Residual, norm: Norm) -> Result<(Var, Var)> {
         let residual = &stream.residual.value;
-        let (sum, y) = norm.with_op(self.ctx, None, |op| match &stream.update {
-            Some(update) => op.add_forward(residual, &update.value),
-            None => Ok((residual.clone(), op.forward(residual)?)),
+        let (sum, y) = norm.with_op(self.ctx, None, |op| match (&self.norm_before, &stream.update) {
+            (Some(pipelined), _) => Ok((pipelined.sum.clone(), pipelined.output.clone())),
+            (None, Some(update)) => op.add_forward(residual, &update.value),
+            (None, None) => Ok((residual.clone(), op.forward(residual)?)),
         })?;
         let forward = norm.forward_of(Saved::keep(sum.clone()), None);
         let (sum, y) = self.record_add_norm(stream, norm, sum, y);

@@ -8,8 +8,9 @@
 //! GEMMs                  │ chunk 0             │ chunk 1           │ chunk 2         │
 //! ```
 //!
-//! Only the first gather and the last scatter are left exposed, so those two chunks are the small ones. The chunks
-//! depend on the shapes alone, so turning overlap off changes no bit.
+//! The first gather and the last scatter are the hardest to hide, so those two chunks are the small ones. Between
+//! sublayers a [pipelined norm](crate::autograd::PipelinedNorm) hides them too. The chunks depend on the shapes alone,
+//! so turning overlap off changes no bit.
 
 use std::ops::Range;
 

@@ -51,7 +51,7 @@ impl Stage {
             teacher.unshard_and_prefetch((unit, WeightUse::Forward), &units, unit + 1, None)?;
             let t = &mut Tape::new(teacher.ctx(), None);
             let Some((layer, mut own)) = unit.checked_sub(1).zip(stream.take()) else {
-                stream = Some(teacher.transformer.forward(t, unit, None, batch)?);
+                stream = Some(teacher.transformer.forward(t, unit, None, batch, false)?);
                 continue;
             };
             for index in 0..teacher.spec.layers[layer].sublayers.len() {

@@ -55,6 +55,10 @@ impl Sublayer for DeltaMixer {
         t.row_linear(o, self.output)
     }
 
+    fn input_projection(&self) -> Option<Linear> {
+        Some(self.input)
+    }
+
     /// Three matrix-vector multiplications with each head's state: Sᵀk, the update and Sᵀq.
     fn mixing_cost(&self, _: usize) -> f64 {
         (3 * self.rule.value_heads * self.rule.key_dim * self.rule.value_dim) as f64

@@ -39,6 +39,10 @@ impl Sublayer for Mamba2 {
         t.row_linear(y, self.output)
     }
 
+    fn input_projection(&self) -> Option<Linear> {
+        Some(self.input)
+    }
+
     /// Two matrix-vector multiplications with each head's state: the update and SᵀC.
     fn mixing_cost(&self, _: usize) -> f64 {
         (2 * self.rule.value_heads * self.rule.key_dim * self.rule.value_dim) as f64

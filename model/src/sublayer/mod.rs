@@ -38,8 +38,10 @@ pub(crate) trait Sublayer: Send + Sync {
         self.forward(t, x, tokens)
     }
 
-    /// The column-parallel linear that alone reads `x`, if there is one. It lets FP8 fuse the norm in front into that
-    /// linear's quantization, and changes no result.
+    /// The column-parallel linear that alone reads `x`, if there is one and a row-parallel linear gives the result.
+    ///
+    /// It lets FP8 fuse the norm in front into that linear's quantization, and tensor parallelism pipeline the norms on
+    /// both sides. It changes no result.
     fn input_projection(&self) -> Option<Linear> {
         None
     }

@@ -72,7 +72,7 @@ fn of_a_layer(setting: Setting) -> Result<[f64; 3]> {
 
 #[test]
 fn a_layer_of_llama_3_70b_hides_its_collectives_in_split_passes_too() -> Result<()> {
-    for (postpones, overlap, shares) in [(false, true, 0.0..0.08), (true, true, 0.0..0.12), (false, false, 0.2..1.0)] {
+    for (postpones, overlap, shares) in [(false, true, 0.0..0.04), (true, true, 0.0..0.08), (false, false, 0.2..1.0)] {
         let [busy, waiting, _] = of_a_layer(Setting { postpones, overlap, ..setting("tp=8") })?;
         println!("postpones {postpones}, overlap {overlap}: busy for {busy} s, waiting for {waiting} s");
         assert!(shares.contains(&(waiting / (busy + waiting))), "{busy} and {waiting}");

@@ -49,7 +49,10 @@ impl Weights {
     pub fn prefetch(&mut self) -> Result<()> {
         if matches!(self.whole, Whole::Absent) {
             let whole = self.persistent.clone().map_or_else(|| self.allocate_whole(), Ok)?;
-            self.whole = Whole::Gathering(self.group.all_gather(whole)?);
+            self.whole = match self.group.size() {
+                1 => Whole::Ready(whole),
+                _ => Whole::Gathering(self.group.all_gather(whole)?),
+            };
         }
         Ok(())
     }
