@@ -1,11 +1,13 @@
 //! Every layout gives the one-rank result. These tests hold the fixtures against their libraries' figures.
 
 mod bf16;
+mod four_ranks;
 pub mod generated;
 mod objectives;
-
 mod pitfalls;
 mod refusals;
+
+use std::ops::RangeInclusive;
 
 use crate::compare::{Setup, check_all};
 use crate::fixtures::{
@@ -105,6 +107,11 @@ impl Dice {
 
     /// A layout of 4 to 16 ranks that `fixture` can run in, with `ep`.
     pub fn setup(&mut self, fixture: Fixture, ep: usize) -> Setup {
+        self.setup_of(4..=16, fixture, ep)
+    }
+
+    /// As [`Self::setup`], for some number of `ranks`.
+    fn setup_of(&mut self, ranks: RangeInclusive<usize>, fixture: Fixture, ep: usize) -> Setup {
         let (heads, stages) = limits(fixture);
         loop {
             let degrees @ [dp, tp, pp, ulysses, ring] = [(); 5].map(|()| self.pick(&[1, 1, 2, 2, 3, 4]));
@@ -115,7 +122,7 @@ impl Dice {
             let recompute = self.pick(&["none", "selective", "full"]);
             let chunks = if schedule.contains("virtual_stages") { 2 * pp } else { pp };
             let divides = heads % (tp * ulysses) == 0 && 4 % dp == 0 && dp * ulysses * ring % (replicas * ep) == 0;
-            if divides && chunks <= stages && (4..=16).contains(&degrees.iter().product::<usize>()) {
+            if divides && chunks <= stages && ranks.contains(&degrees.iter().product::<usize>()) {
                 return Setup::new(&format!(
                     "dp={dp} tp={tp} pp={pp} ulysses={ulysses} ring={ring} replicas={replicas} zero={zero} {schedule} \
                      ep={ep} micro_batch={micro_batch} recompute={recompute} overlap={} ranks_per_node={}",
