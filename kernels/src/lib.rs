@@ -7,6 +7,7 @@ mod device;
 mod error;
 pub mod gemm;
 pub mod ops;
+pub mod optim;
 pub mod quantize;
 #[cfg(test)]
 mod testing;

@@ -8,7 +8,6 @@
 //! - The same arguments give the same bits.
 
 mod activate;
-mod adamw;
 mod attention;
 mod beta;
 mod conv;
@@ -22,7 +21,6 @@ pub(crate) mod groups;
 mod join_heads;
 mod kl_divergence;
 mod low_rank;
-mod muon;
 mod norm;
 mod permute;
 mod reduce;
@@ -34,7 +32,6 @@ mod time_step;
 mod transfer;
 
 pub use activate::{Activate, Activation, MlpActivation};
-pub use adamw::{AdamW, Moments};
 pub use attention::{Attended, Attention, AttentionInputs, Span};
 pub use beta::Beta;
 pub use conv::{CausalConv, ConvGrads, MAX_CONV_WIDTH};
@@ -50,11 +47,10 @@ pub use join_heads::JoinHeads;
 pub use kl_divergence::KlDivergence;
 pub(crate) use kl_divergence::KlInputs;
 pub use low_rank::{LowRank, UpGrad};
-pub use muon::{Muon, normalize_rows};
 pub use norm::{Gate, MAX_NORM_WIDTH, Norm, NormGrads, SplitNorm};
 pub use permute::{Destinations, Permutation};
+pub use reduce::add_column_sums;
 pub(crate) use reduce::add_column_sums_to_each;
-pub use reduce::{add_column_sums, add_sum_of_squares};
 pub(crate) use rope::ROPE_HEADER;
 pub use rope::Rope;
 pub use route::{Balance, Load, MAX_EXPERTS, MAX_TOP_K, Router, Routes, Scoring, update_expert_bias};

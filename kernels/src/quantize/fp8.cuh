@@ -13,9 +13,9 @@ float with_exponent(u32 field) { return __uint_as_float(field << 23); }
 // |x|, with NaN counted as infinity.
 float magnitude(float x) { return __uint_as_float(lesser(__float_as_uint(x) & 0x7fffffff, INFINITE_BITS)); }
 
-float largest(const Floats<8>& values) {
+template <int N> float largest(const Floats<N>& values) {
     u32 bits = 0;
-    UNROLL for (int i = 0; i < 8; i++) bits = greater(bits, __float_as_uint(values[i]) & 0x7fffffff);
+    UNROLL for (int i = 0; i < N; i++) bits = greater(bits, __float_as_uint(values[i]) & 0x7fffffff);
     return magnitude(__uint_as_float(bits));
 }
 
@@ -48,19 +48,23 @@ float decode(u32 byte, u32 scale) {
     return byte == NAN_ELEMENT ? not_a_number() : byte & 0x80 ? -size : size;
 }
 
-// Quantizes eight adjacent values, and stores their bytes to global memory.
-template <bool CLIPS> void store_quantized(u8* to, const Floats<8>& values, u32 scale) {
-    u32 words[2] = {};
+// The bytes of the four values from `first` on, quantized.
+template <int N> u32 encode_four(const Floats<N>& values, int first, u32 scale) {
+    u32 word = 0;
 #if defined(PACKS_FP8) && !FNUZ
     const float inverse = scale == NAN_SCALE ? not_a_number() : with_exponent(254 - scale);
     // Zero times infinity is NaN, which the instruction does not clip.
-    const auto scaled = [&](int i) { return fmaf(values[i], 0.0f, values[i] * inverse); };
-    UNROLL for (int i = 0; i < 8; i += 2) words[i / 4] |= pack_fp8<FRACTION_BITS>(scaled(i), scaled(i + 1))
-                                                          << i % 4 * 8;
+    const auto scaled = [&](int i) { return fmaf(values[first + i], 0.0f, values[first + i] * inverse); };
+    UNROLL for (int i = 0; i < 4; i += 2) word |= pack_fp8<FRACTION_BITS>(scaled(i), scaled(i + 1)) << i * 8;
 #else
-    UNROLL for (int i = 0; i < 8; i++) words[i / 4] |= encode(values[i], scale) << i % 4 * 8;
+    UNROLL for (int i = 0; i < 4; i++) word |= encode(values[first + i], scale) << i * 8;
 #endif
-    st_global(reinterpret_cast<uint2*>(to), uint2{words[0], words[1]});
+    return word;
+}
+
+// Quantizes eight adjacent values, and stores their bytes to global memory.
+template <bool CLIPS> void store_quantized(u8* to, const Floats<8>& values, u32 scale) {
+    st_global(reinterpret_cast<uint2*>(to), uint2{encode_four(values, 0, scale), encode_four(values, 4, scale)});
 }
 
 // Simulated FP8: quantizes eight values, and stores them dequantized as bf16. A zero may lose its sign. Unless CLIPS,

@@ -2,6 +2,7 @@
 
 mod cpu;
 mod element;
+mod fp8_shard;
 mod gathered;
 mod gpu;
 mod matrix;
@@ -13,7 +14,10 @@ mod source;
 mod tensor;
 #[cfg(test)]
 mod tests;
+mod transpose;
 
+pub(crate) use self::fp8_shard::FP8_SHARD_HEADER;
+pub use self::fp8_shard::Fp8Shard;
 pub use self::gathered::Fp8Rows;
 pub(crate) use self::gpu::{FP8_HEADER, fp8_defines};
 pub(crate) use self::matrix::{Encoding, Fp8Matrix};
@@ -21,6 +25,7 @@ pub use self::packing::{MatrixShard, Packing, Sharing};
 use self::scales::ScaleLayout;
 pub use self::source::Source;
 pub use self::tensor::QuantizedTensor;
+pub use self::transpose::transpose_bytes;
 pub use crate::device::dtype::Element;
 use crate::validate::Check;
 use crate::{DType, Device, Result, Tensor};

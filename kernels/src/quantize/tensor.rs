@@ -115,6 +115,13 @@ impl QuantizedTensor {
         Ok(self)
     }
 
+    /// Gives an all-gathered matrix the `bytes` of its transposed copy, which a GEMM would otherwise make.
+    pub fn with_transposed_bytes(mut self, bytes: &Tensor) -> Result<Self> {
+        let values = bytes.reshape(self.shape[1], self.shape[0])?;
+        self.copies[1] = self.copies[0].clone().map(|rowwise| Fp8Matrix { values, ..rowwise });
+        Ok(self)
+    }
+
     /// The shape of the source.
     pub fn shape(&self) -> [usize; 2] {
         self.shape

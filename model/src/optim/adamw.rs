@@ -1,6 +1,6 @@
 //! AdamW: Adam with decoupled weight decay, as `torch.optim.AdamW` computes it.
 
-use primus_rt_kernels::ops::{self, Moments};
+use primus_rt_kernels::optim::{self, Moments};
 
 use super::clip::Clip;
 use super::part::Slice;
@@ -23,7 +23,7 @@ impl AdamW {
     /// One fused kernel clips the gradient, updates the moments and the master weights, and rounds the weights.
     pub(super) fn update(&self, slice: &Slice, clip: &Clip) -> Result<()> {
         let hyper = slice.hyper;
-        let kernel = ops::AdamW {
+        let kernel = optim::AdamW {
             lr: hyper.lr,
             betas: self.betas,
             eps: self.eps,

@@ -1,7 +1,7 @@
 //! Gradient clipping by the global norm. The norm stays on the device, so that the update needs no host wait.
 
 use primus_rt_collectives::{Group, Reduce};
-use primus_rt_kernels::{DType, Tensor, ops};
+use primus_rt_kernels::{Tensor, optim};
 
 use crate::error::Result;
 use crate::zero::ShardedParams;
@@ -14,10 +14,7 @@ pub struct GradNorm {
 impl GradNorm {
     /// Measures the reduced gradients. Each element counts once, on the rank that owns it.
     pub(crate) fn measure(shards: &ShardedParams, world: &Group) -> Result<Self> {
-        let sum = Tensor::zeros(shards.device(), DType::F32, 1, 1)?;
-        for gradient in shards.owned_gradients()? {
-            ops::add_sum_of_squares(&gradient, &sum)?;
-        }
+        let sum = optim::squared_norm(shards.device(), &shards.owned_gradients()?)?;
         Ok(Self { squared: world.all_reduce(sum, Reduce::Sum)?.wait()? })
     }
 

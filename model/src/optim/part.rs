@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use primus_rt_kernels::optim::WeightCopy;
 use primus_rt_kernels::{DType, Tensor};
 
 use super::{AdamW, Algorithm, Muon, Update};
@@ -35,8 +36,8 @@ pub(super) struct Slice {
     pub hyper: Hyper,
     pub gradient: Tensor,
     pub master: Tensor,
-    /// The bf16 copy of `master` that the forward and backward read, if there is one.
-    pub rounded: Option<Tensor>,
+    /// The copy of `master` that the forward and backward read, if the update must write one.
+    pub rounded: Option<WeightCopy>,
     /// The rule's states, in the order in which it names them.
     pub states: Vec<Tensor>,
 }
@@ -84,7 +85,7 @@ impl Part {
             },
             gradient: part(&shard.gradient)?,
             master: part(&shard.master)?,
-            rounded: shard.rounded.as_ref().map(part).transpose()?,
+            rounded: shard.rounded.as_ref().map(|copy| copy.columns(self.in_shard.clone())).transpose()?,
             states: self.states.iter().map(|(_, tensor)| tensor.clone()).collect(),
         })
     }
@@ -98,7 +99,7 @@ impl Slice {
             hyper: self.hyper,
             gradient: part(&self.gradient)?,
             master: part(&self.master)?,
-            rounded: self.rounded.as_ref().map(part).transpose()?,
+            rounded: self.rounded.as_ref().map(|copy| copy.columns(range.clone())).transpose()?,
             states: self.states.iter().map(part).collect::<Result<_, _>>()?,
         })
     }

@@ -6,6 +6,7 @@ use primus_rt_kernels::gemm::Gemm;
 use primus_rt_kernels::quantize::QuantizedTensor;
 use primus_rt_kernels::{Device, Tensor};
 
+use super::unsharded_gradients::UnshardedGradients;
 use super::{FlatBuffer, ShardedParams, WeightUse, no_such_unit};
 use crate::error::Result;
 use crate::options::Fp8Recipe;
@@ -36,10 +37,7 @@ impl ShardedParams {
 
     /// The f32 gradient of `id`, for a backward pass to add to. A frozen tensor has none.
     pub(crate) fn gradient(&self, id: ParamId) -> Result<Option<Tensor>> {
-        if self.is_frozen(id) {
-            return Ok(None);
-        }
-        let whole = self.buffer(id)?.gradients()?.unsharded()?;
+        let Some(whole) = self.unsharded_gradients(id)? else { return Ok(None) };
         // One launch zeroes all of a unit's small parameters.
         whole.zero_unwritten(if id.buffer.kind == Kind::Small { 0..whole.row().len() } else { id.span() })?;
         id.view(whole.row()).map(Some)
@@ -47,19 +45,13 @@ impl ShardedParams {
 
     /// Allocates the gradient of `id` now, unless that is frozen. Nothing is written to it yet.
     pub(crate) fn allocate_gradient(&self, id: ParamId) -> Result<()> {
-        if self.is_frozen(id) {
-            return Ok(());
-        }
-        self.buffer(id)?.gradients()?.unsharded().map(drop)
+        self.unsharded_gradients(id).map(drop)
     }
 
     /// Adds the result of `gemm` to the gradient of the matrix `id`, unless that is frozen. The first GEMM since the last
     /// reduction overwrites it, which saves zeroing it and reading it back.
     pub(crate) fn add_to_gradient(&self, id: ParamId, gemm: Gemm) -> Result<()> {
-        if self.is_frozen(id) {
-            return Ok(());
-        }
-        let whole = self.buffer(id)?.gradients()?.unsharded()?;
+        let Some(whole) = self.unsharded_gradients(id)? else { return Ok(()) };
         if whole.claim(id.span()) {
             return Ok(gemm.store(&id.view(whole.row())?)?);
         }
@@ -80,6 +72,11 @@ impl ShardedParams {
     /// The runs of rows of the stored tensor `id` that no parameter takes.
     pub(crate) fn gaps(&self, id: ParamId) -> Result<Vec<Range<usize>>> {
         Ok(self.buffer(id)?.ownership.layout.gaps(id))
+    }
+
+    /// The gradients of the buffer that holds `id`, which are allocated on first use. A frozen buffer has none.
+    fn unsharded_gradients(&self, id: ParamId) -> Result<Option<&UnshardedGradients>> {
+        (!self.is_frozen(id)).then(|| self.buffer(id)?.gradients()?.unsharded()).transpose()
     }
 
     fn buffer(&self, id: ParamId) -> Result<&FlatBuffer> {

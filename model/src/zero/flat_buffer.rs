@@ -3,15 +3,18 @@
 use std::sync::Arc;
 
 use primus_rt_collectives::{Axis, Group, Mesh};
+use primus_rt_kernels::optim::WeightCopy;
 use primus_rt_kernels::{DType, Device, Tensor, ops};
 
 use super::all_gather::Weights;
+use super::block_scaled::BlockScaled;
 use super::fp8_all_gather::{Fp8Weights, WeightUse};
 use super::ownership::Ownership;
 use super::reduce_scatter::Gradients;
 use super::replicated::{self, ReplicatedGrad};
+use super::tensor_scaled::TensorScaled;
 use crate::error::{Error, Result};
-use crate::options::{Purpose, StageOptions, Zero};
+use crate::options::{Fp8Recipe, Purpose, StageOptions, Zero};
 use crate::params::{ALIGNMENT, BufferKey, BufferLayout, Kind, ParamId, Parameter, State};
 use crate::partition::Partition;
 
@@ -20,7 +23,7 @@ pub(super) struct FlatBuffer {
     pub ownership: Ownership,
     pub weights: Weights,
     /// The weights in FP8, if ranks all-gather those. `weights` is then only a shard, which is never gathered.
-    pub fp8: Option<Fp8Weights>,
+    pub fp8: Option<Box<dyn Fp8Weights>>,
     /// The most precise copy of the shard. It is the shard of `weights` itself, unless that is bf16 and is saved.
     master: Tensor,
     /// The gradients. Absent if the buffer is frozen, or the stage only evaluates.
@@ -33,8 +36,8 @@ pub(crate) struct ShardUpdate {
     pub gradient: Tensor,
     /// The f32 master weights.
     pub master: Tensor,
-    /// The bf16 copy of `master` that the forward and backward read, if there is one.
-    pub rounded: Option<Tensor>,
+    /// The copy of `master` that the forward and backward read, if the update must write one.
+    pub rounded: Option<WeightCopy>,
 }
 
 impl FlatBuffer {
@@ -63,8 +66,18 @@ impl FlatBuffer {
         // For experts, the tensor-parallel ranks are shards rather than replicas.
         let tp = if kind == Kind::Experts { Partition::WHOLE } else { Partition::in_group(mesh.group(Axis::Tp)) };
 
-        let weights = Weights::new(device, group, dtype, len, zero != Zero::Three && !gathers_fp8)?;
-        let in_fp8 = |recipe| Fp8Weights::new(&layout.quantized, recipe, weights.shard(), group, zero != Zero::Three);
+        let keeps_whole = zero != Zero::Three;
+        let weights = Weights::new(device, group, dtype, len, keeps_whole && !gathers_fp8)?;
+        // Both copies together take the memory of bf16 weights. Only Hopper's grouped GEMM reads the transposed one.
+        let keeps_transposed =
+            trains && keeps_whole && (reads_bytes || (device.multiplies_fp8() && kind != Kind::Experts));
+        let in_fp8 = |recipe| -> Result<Box<dyn Fp8Weights>> {
+            if recipe == Fp8Recipe::Mx {
+                return Ok(Box::new(BlockScaled::new(&layout.quantized, weights.shard(), group, keeps_whole)?));
+            }
+            let fp8 = TensorScaled::new(&layout.quantized, weights.shard(), group, keeps_whole)?;
+            Ok(Box::new(if keeps_transposed { fp8.keeping_transposed()? } else { fp8 }))
+        };
         let fp8 = options.fp8.filter(|_| gathers_fp8).map(in_fp8).transpose()?;
         let gradients = trains.then(|| Gradients::new(device, mesh, group, len, zero == Zero::One)).transpose()?;
         let master = if (trains || options.saves_frozen) && dtype != DType::F32 {
@@ -115,7 +128,8 @@ impl FlatBuffer {
     pub fn open_for_update(&mut self) -> Result<ShardUpdate> {
         let gradient = self.gradients()?.sum()?.clone();
         let master = self.master.clone();
-        let rounded = self.weights.change(|shard| Ok((!shard.is(&master)).then(|| shard.clone())))?;
+        let plain = self.weights.change(|shard| Ok((!shard.is(&master)).then(|| WeightCopy::Plain(shard.clone()))))?;
+        let rounded = self.fp8.as_mut().map_or(Ok(plain), |fp8| fp8.open_for_update())?;
         Ok(ShardUpdate { gradient, master, rounded })
     }
 
@@ -150,7 +164,9 @@ impl FlatBuffer {
         self.weights.change(|shard| {
             self.master.write_f32(values)?;
             if shard.is(&self.master) { Ok(()) } else { Ok(ops::copy(&self.master, shard)?) }
-        })
+        })?;
+        let fp8 = self.fp8.as_mut().map_or(Ok(None), |fp8| fp8.open_for_update())?;
+        Ok(fp8.map_or(Ok(()), |fp8| fp8.write(self.weights.shard()))?)
     }
 }
 

@@ -20,7 +20,12 @@ impl ShardedParams {
             }
         }
         self.for_each_gathered(now, Weights::unshard)?;
-        self.for_each_gathered(next, Weights::prefetch)
+        self.for_each_gathered(next, Weights::prefetch)?;
+        for &unit in now.0 {
+            let mut copies = self.unit_mut(unit)?.values_mut().filter_map(|buffer| buffer.fp8.as_mut());
+            copies.try_for_each(|fp8| fp8.prepare(now.1))?;
+        }
+        Ok(())
     }
 
     /// Frees all weights that ZeRO 3 has gathered, as a pass through other units would.

@@ -6,6 +6,7 @@
 
 mod access;
 mod all_gather;
+mod block_scaled;
 mod flat_buffer;
 mod fp8_all_gather;
 mod fsdp_prefetch;
@@ -15,6 +16,7 @@ mod noise;
 mod ownership;
 mod reduce_scatter;
 mod replicated;
+mod tensor_scaled;
 mod unsharded_gradients;
 
 use std::collections::BTreeMap;
@@ -24,7 +26,6 @@ use primus_rt_kernels::{DType, Device, Tensor};
 
 use self::flat_buffer::FlatBuffer;
 pub(crate) use self::flat_buffer::ShardUpdate;
-use self::fp8_all_gather::Fp8Weights;
 pub(crate) use self::fp8_all_gather::WeightUse;
 pub(crate) use self::ownership::Ownership;
 pub use self::ownership::Stored;
@@ -129,7 +130,7 @@ impl ShardedParams {
         for (unit, buffers) in self.units.iter_mut().enumerate() {
             for (key, buffer) in trainable_mut(buffers) {
                 update(BufferId { unit, key }, buffer.open_for_update()?)?;
-                buffer.gradients_mut()?.clear()?;
+                buffer.gradients_mut()?.clear();
             }
             if Some(unit) == first_held {
                 let mut plain = buffers.values_mut().filter(|buffer| buffer.fp8.is_none());
@@ -163,7 +164,7 @@ fn trainable_mut(unit: &mut Unit) -> impl DoubleEndedIterator<Item = (BufferKey,
 ///
 /// It takes two rounds, so that the all-reduce of each buffer's scales overlaps the work on the others.
 fn quantize_shards<'a>(buffers: impl Iterator<Item = &'a mut FlatBuffer>) -> Result<()> {
-    let mut copies: Vec<&mut Fp8Weights> = buffers.filter_map(|buffer| buffer.fp8.as_mut()).collect();
+    let mut copies: Vec<_> = buffers.filter_map(|buffer| buffer.fp8.as_mut()).collect();
     copies.iter_mut().try_for_each(|fp8| fp8.start_scales())?;
     copies.iter_mut().try_for_each(|fp8| fp8.quantize())
 }

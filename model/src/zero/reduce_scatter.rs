@@ -19,6 +19,8 @@ pub(super) struct Gradients {
     keeps_whole: bool,
     /// This rank's shard of the sum over the ranks.
     sum: Tensor,
+    /// Whether a reduce-scatter of this step has been added to `sum`. The first one overwrites it.
+    has_sum: bool,
     /// Whether the step's last reduce-scatter has started.
     closed: bool,
     reduce_scatter: Option<Pending<Tensor>>,
@@ -31,7 +33,7 @@ impl Gradients {
         let whole = whole.map_or_else(OnceCell::new, OnceCell::from);
         let sum = match whole.get() {
             Some(whole) => shards.shard_of(whole.row())?,
-            None => Tensor::zeros(device, DType::F32, 1, shard_len)?,
+            None => Tensor::empty(device, DType::F32, 1, shard_len)?,
         };
         Ok(Self {
             shards: shards.clone(),
@@ -39,6 +41,7 @@ impl Gradients {
             whole,
             keeps_whole,
             sum,
+            has_sum: false,
             closed: false,
             reduce_scatter: None,
             replica_all_reduce: None,
@@ -92,13 +95,10 @@ impl Gradients {
     }
 
     /// Clears the gradients for the next step.
-    pub fn clear(&mut self) -> Result<()> {
+    pub fn clear(&mut self) {
         self.closed = false;
-        match self.whole.get() {
-            Some(whole) => whole.clear(),
-            None => self.sum.zero()?,
-        }
-        Ok(())
+        self.has_sum = false;
+        self.whole.get().into_iter().for_each(UnshardedGradients::clear);
     }
 
     /// Accumulates the reduce-scatter's result. After the step's last one, it starts the all-reduce over the replicas.
@@ -106,7 +106,8 @@ impl Gradients {
         let Some(pending) = self.reduce_scatter.take() else { return Ok(()) };
         let shard = pending.wait()?;
         if !self.keeps_whole {
-            ops::add(&shard, &self.sum)?;
+            let accumulate = if std::mem::replace(&mut self.has_sum, true) { ops::add } else { ops::copy };
+            accumulate(&shard, &self.sum)?;
         }
         if self.closed {
             self.replica_all_reduce = Some(self.replicas.all_reduce(self.sum.clone(), Reduce::Sum)?);

@@ -65,7 +65,7 @@ pub(super) fn packed_weights(device: &Device) -> Result<Vec<Tensor>> {
         Gemm::forward(&operand, &operand).store(&y)?;
         Gemm::input_grad(&operand, &operand).add_to(&y).map(|()| y)
     };
-    [Sharing::Whole, Sharing::RowBlocks, Sharing::ColumnBlocks].into_iter().map(square).collect()
+    [Sharing::RowBlocks, Sharing::ColumnBlocks].into_iter().map(square).collect()
 }
 
 pub(super) fn head(device: &Device) -> Result<Vec<Tensor>> {

@@ -4,7 +4,7 @@ mod distill;
 pub(crate) mod experts;
 mod gemm;
 mod low_rank;
-mod muon;
+mod optim;
 
 use crate::check::random::Random;
 use crate::ops::{self, Activation, DeltaInputs, DeltaRule, MlpActivation, Recurrence, Sequences};
@@ -14,7 +14,7 @@ use crate::{DType, Device, Result, Tensor, padded};
 /// A test case: it runs an op forward and backward in bf16, and returns every result.
 pub(crate) type Case = fn(&Device) -> Result<Vec<Tensor>>;
 
-pub(crate) const ALL: [(&str, Case); 50] = [
+pub(crate) const ALL: [(&str, Case); 51] = [
     ("linear", gemm::linear),
     ("fp8 linear", |device| gemm::quantized_linear(device, Scaling::Current, Element::E5M2)),
     ("mxfp8 linear", |device| gemm::quantized_linear(device, Scaling::Mx, Element::E4M3)),
@@ -22,7 +22,7 @@ pub(crate) const ALL: [(&str, Case); 50] = [
     ("fp8 experts", |device| gemm::fp8_mlp(device, true)),
     ("fp8 logits", gemm::fp8_logits),
     ("quantized activations", gemm::quantized_activations),
-    ("packed weights", gemm::packed_weights),
+    ("mxfp8 weights", gemm::packed_weights),
     ("LoRA merge", low_rank::merge),
     ("LoRA gradient", low_rank::up_grad),
     ("bias", bias),
@@ -63,8 +63,9 @@ pub(crate) const ALL: [(&str, Case); 50] = [
     ("cross_entropy with its head", gemm::head),
     ("split_cross_entropy", split_cross_entropy),
     ("distillation", distill::losses),
-    ("adamw", adamw),
-    ("muon", muon::update),
+    ("adamw", optim::adamw),
+    ("fp8 weights", optim::fp8_weights),
+    ("muon", optim::muon),
 ];
 
 /// The length of a sequence. Cases have two sequences, each of two documents that end inside a chunk.
@@ -341,19 +342,4 @@ fn split_cross_entropy(device: &Device) -> Result<Vec<Tensor>> {
     op.lse(&logits, &lse.rows(1..2)?)?;
     op.run_part(&logits, op.vocab, &lse, &Tensor::from_i32(device, &ids(2 * op.vocab))?, &total)?;
     Ok(vec![logits, lse, total])
-}
-
-fn adamw(device: &Device) -> Result<Vec<Tensor>> {
-    let mut random = Random::new(device);
-    let grad = random.f32(1, 4096, |x| x)?;
-    let master = random.f32(1, 4096, |x| x)?;
-    let first = gradient_of(&grad)?;
-    let second = gradient_of(&grad)?;
-    let weights = random.bf16(1, 4096)?;
-    let norm_squared = Tensor::zeros(device, DType::F32, 1, 1)?;
-    ops::add_sum_of_squares(&grad, &norm_squared)?;
-    let adamw = ops::AdamW { lr: 0.5, betas: [0.9, 0.95], eps: 1e-8, weight_decay: 0.1, clip: 1.0, step: 1 };
-    let state = ops::Moments { master: &master, first: &first, second: &second };
-    adamw.update(&grad, &norm_squared, &state, Some(&weights))?;
-    Ok(vec![norm_squared, master, first, second, weights])
 }

@@ -1,6 +1,4 @@
-use rayon::prelude::*;
-
-use crate::device::cpu::{TASK_LEN, add_to, read, sum_by, sum_rows, vectorized};
+use crate::device::cpu::{add_to, read, sum_rows};
 use crate::{Result, Tensor};
 
 pub(super) fn add_column_sums(x: &Tensor, sums: &Tensor) -> Result<()> {
@@ -16,15 +14,4 @@ pub(super) fn add_column_sums(x: &Tensor, sums: &Tensor) -> Result<()> {
     )?;
     drop(values);
     add_to(sums, totals)
-}
-
-pub(super) fn add_sum_of_squares(x: &Tensor, total: &Tensor) -> Result<()> {
-    let sum_block = |block: &[f32]| {
-        vectorized(
-            #[inline(always)]
-            || sum_by(block, |value| value * value),
-        )
-    };
-    let sums: Vec<f64> = read(x)?.values().par_chunks(TASK_LEN).map(sum_block).collect();
-    add_to(total, [sums.iter().sum()])
 }

@@ -6,7 +6,6 @@ use crate::{DType, Result, Tensor};
 const SOURCE: Source = source!("reduce.cu");
 /// The most rows that one thread of `column_sums` adds up.
 const ROWS_PER_THREAD: usize = 32;
-const MAX_SQUARE_PARTS: usize = 2048;
 
 /// The program for summing x. With it come the numbers of a block's threads across and down, and of each one's columns.
 fn program(x: &Tensor) -> (Program, [usize; 3]) {
@@ -38,13 +37,4 @@ pub(super) fn add_column_sums(x: &Tensor, sums: [Option<&Tensor>; 2]) -> Result<
     let partial = Tensor::empty(x.device(), DType::F32, parts, cols)?;
     launch([Some(&partial), None], false)?;
     add_column_sums(&partial, sums)
-}
-
-pub(super) fn add_sum_of_squares(x: &Tensor, total: &Tensor) -> Result<()> {
-    let mut grid = Grid::covering(x.len().div_ceil(16));
-    grid.blocks = grid.blocks.min(MAX_SQUARE_PARTS);
-    let partial = Tensor::empty(x.device(), DType::F32, grid.blocks, 1)?;
-    let (program, _) = program(x);
-    program.launch(x.device(), "sum_of_squares", grid, arguments![x, x.len(), &partial])?;
-    add_column_sums(&partial, [Some(total), None])
 }

@@ -21,9 +21,3 @@ pub(crate) fn add_column_sums_to_each(x: &Tensor, sums: [Option<&Tensor>; 2]) ->
     sums.into_iter().flatten().try_for_each(|sums| check.parameter("sums", sums, sums.len()).map(drop))?;
     gpu::add_column_sums(x, sums)
 }
-
-/// Adds the sum of the squares of `x`, which is dense f32, to the one element of `total`.
-pub fn add_sum_of_squares(x: &Tensor, total: &Tensor) -> Result<()> {
-    Check::new("add_sum_of_squares", x).parameter("x", x, x.len())?.parameter("total", total, 1)?;
-    if x.device().is_cpu() { cpu::add_sum_of_squares(x, total) } else { gpu::add_sum_of_squares(x, total) }
-}

@@ -33,11 +33,3 @@ KERNEL(THREADS, 1) column_sums(Matrix<const Float<BYTES>> x, i64 rows, i64 cols,
     float& total = col < cols - other_cols ? out[part * cols + col] : other[col - (cols - other_cols)];
     total = add ? total + sum : sum;
 }
-
-// partial[block] = that block's share of the sum of the squares of x.
-KERNEL(DEFAULT_THREADS) sum_of_squares(const float* x, i64 len, float* partial) {
-    float sum = 0;
-    UNROLL_BY(8) for (i64 i = thread_index(); i < len; i += i64(gridDim.x) * DEFAULT_THREADS) sum += x[i] * x[i];
-    sum = reduce<DEFAULT_THREADS>(sum, Add{});
-    if (threadIdx.x == 0) partial[blockIdx.x] = sum;
-}

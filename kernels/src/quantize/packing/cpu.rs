@@ -8,10 +8,6 @@ use crate::{Result, Tensor};
 
 pub(super) fn measure(packing: Packing, own: MatrixShard, scales: &Tensor) -> Result<()> {
     let values = rounded(own)?;
-    if packing.sharing == Sharing::Whole {
-        let scale = packing.element(scales.device()).scale(amax(values)).value();
-        return scales.columns(0..1)?.write_f32(&[if scale.is_nan() { f32::INFINITY } else { scale }]);
-    }
     scales.with_bytes_mut(|scales| {
         for (place, x) in own.range().zip(values) {
             let scale = &mut scales[packing.scale_index(place)];
@@ -21,9 +17,8 @@ pub(super) fn measure(packing: Packing, own: MatrixShard, scales: &Tensor) -> Re
 }
 
 pub(super) fn encode(packing: Packing, own: MatrixShard, scales: &Tensor, elements: &Tensor) -> Result<()> {
-    let element = packing.element(scales.device());
     let scales = read(packing, scales)?;
-    let bytes = own.range().zip(rounded(own)?).map(|(place, x)| element.encode(x, scales[packing.scale_index(place)]));
+    let bytes = own.range().zip(rounded(own)?).map(|(place, x)| ELEMENT.encode(x, scales[packing.scale_index(place)]));
     elements.write_raw(&bytes.collect::<Vec<_>>())
 }
 
@@ -33,12 +28,6 @@ pub(super) fn decode(packing: Packing, elements: &Tensor, scales: &Tensor, value
     let bytes = elements.read_raw::<u8>()?.into_iter().enumerate();
     let decoded = bytes.map(|(place, byte)| element.decode(byte, scales[packing.scale_index(place)].value()));
     values.write_f32(&decoded.collect::<Vec<_>>())
-}
-
-pub(super) fn transpose(packing: Packing, elements: &Tensor, transposed: &Tensor) -> Result<()> {
-    let [rows, cols] = packing.shape;
-    let bytes = elements.read_raw::<u8>()?;
-    transposed.write_raw(&Vec::from_iter((0..bytes.len()).map(|place| bytes[place % rows * cols + place / rows])))
 }
 
 fn rounded(own: MatrixShard) -> Result<Vec<f32>> {

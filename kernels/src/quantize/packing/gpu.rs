@@ -6,10 +6,6 @@ use crate::quantize::gpu::{FP8_HEADER, fp8_defines};
 use crate::{Result, Tensor};
 
 const SOURCE: Source = source!("packing.cu", FP8_HEADER);
-/// The number of vectors of eight values that a thread of `measure_whole` reads.
-const VECTORS: usize = 8;
-/// The side of the square of bytes that 64 threads transpose.
-const SQUARE: usize = 128;
 
 /// Launches a `kernel` of `packing.cu`, compiled for the dtype of `values`.
 fn launch(
@@ -23,8 +19,7 @@ fn launch(
     let own = [
         ("WHOLE", (packing.sharing == Sharing::Whole).into()),
         ("BY_ROWS", (packing.sharing == Sharing::RowBlocks).into()),
-        ("BYTES", values.dtype().size().max(2)),
-        ("VECTORS", VECTORS),
+        ("BYTES", values.dtype().size()),
     ];
     let program = Program::new(&SOURCE, &[&own[..], &fp8_defines(packing.element(device))].concat());
     program.launch(device, kernel, Grid::covering(threads), arguments)
@@ -32,10 +27,6 @@ fn launch(
 
 pub(super) fn measure(packing: Packing, own: MatrixShard, scales: &Tensor) -> Result<()> {
     let range = own.range();
-    if packing.sharing == Sharing::Whole {
-        let arguments = arguments![own.values, range.len(), scales];
-        return launch(packing, own.values, "measure_whole", range.len().div_ceil(8 * VECTORS), arguments);
-    }
     // The scales of every block of 32 rows that the shard overlaps.
     let cols = packing.shape[1];
     let edges = [range.start / (BLOCK * cols), range.end.div_ceil(BLOCK * cols)];
@@ -52,10 +43,4 @@ pub(super) fn encode(packing: Packing, own: MatrixShard, scales: &Tensor, elemen
 pub(super) fn decode(packing: Packing, elements: &Tensor, scales: &Tensor, values: &Tensor) -> Result<()> {
     let arguments = arguments![elements, elements.len(), packing.shape[1], scales, values];
     launch(packing, values, "decode_weights", elements.len() / 8, arguments)
-}
-
-pub(super) fn transpose(packing: Packing, elements: &Tensor, transposed: &Tensor) -> Result<()> {
-    let [rows, cols] = packing.shape;
-    let threads = rows.div_ceil(SQUARE) * cols.div_ceil(SQUARE) * 64;
-    launch(packing, elements, "transpose_bytes", threads, arguments![elements, transposed, rows, cols])
 }

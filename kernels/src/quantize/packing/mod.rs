@@ -1,7 +1,7 @@
 //! Quantizing a sharded weight to E4M3 in its own layout, so that ZeRO's all-gather moves half the bytes of bf16.
 //!
 //! Each rank measures the scales that its shard needs, an all-reduce takes their maximum, and each rank encodes its
-//! shard.
+//! shard. That is done here for MXFP8, and by [`Fp8Shard`] for matrices with one scale.
 
 mod cpu;
 mod gpu;
@@ -10,7 +10,7 @@ mod tests;
 
 use std::ops::Range;
 
-use super::{BLOCK, Element, Encoding, Fp8Matrix, QuantizedTensor, Quantizer, Scaling};
+use super::{BLOCK, Element, Encoding, Fp8Matrix, Fp8Shard, QuantizedTensor, Quantizer, Scaling, transpose_bytes};
 use crate::validate::Check;
 use crate::{DType, Device, Result, Tensor};
 
@@ -59,20 +59,19 @@ impl Packing {
     pub fn scales(self) -> usize {
         let [rows, cols] = self.shape;
         match self.sharing {
-            // Only the first is used. The vendors' libraries want it aligned to 16 bytes.
-            Sharing::Whole => 4,
+            Sharing::Whole => Fp8Shard::SCALE_PITCH,
             Sharing::RowBlocks => rows * cols.div_ceil(BLOCK),
             Sharing::ColumnBlocks => rows.div_ceil(BLOCK) * cols,
         }
     }
 
-    /// Sets `scales`, a row of zeros, to the scales that the shard `own` would need by itself.
+    /// Sets `scales`, a row of zeros, to the MXFP8 scales that the shard `own` would need by itself.
     pub fn measure(self, own: MatrixShard, scales: &Tensor) -> Result<()> {
         self.check("measure", own, scales)?;
         if scales.device().is_cpu() { cpu::measure(self, own, scales) } else { gpu::measure(self, own, scales) }
     }
 
-    /// Quantizes the shard `own` into the row `elements`.
+    /// Quantizes the shard `own` to MXFP8, into the row `elements`.
     pub fn encode(self, own: MatrixShard, scales: &Tensor, elements: &Tensor) -> Result<()> {
         self.check("encode", own, scales)?;
         check_bytes("encode", scales, elements, own.values.shape())?;
@@ -92,9 +91,10 @@ impl Packing {
 
     /// The whole matrix's bytes, transposed.
     pub(super) fn transposed(self, elements: &Tensor) -> Result<Tensor> {
-        let transposed = Tensor::empty(elements.device(), DType::U8, self.shape[1], self.shape[0])?;
-        let transpose = if elements.device().is_cpu() { cpu::transpose } else { gpu::transpose };
-        transpose(self, elements, &transposed).map(|()| transposed)
+        let row = elements.reshape(1, elements.len())?;
+        let transposed = row.empty_like()?;
+        transpose_bytes(&[self.shape], &row, &transposed)?;
+        transposed.reshape(self.shape[1], self.shape[0])
     }
 
     /// The whole matrix as a GEMM operand. Its GEMMs give the bits that quantizing its bf16 values would give.
@@ -125,7 +125,8 @@ impl Packing {
         let [rows, cols] = self.shape;
         let is_aligned = (range.start | range.end).is_multiple_of(ALIGNMENT) && own.values.is_vectorized();
         Check::new(op, scales)
-            .dense("scales", scales, self.sharing.scale_type(), [1, self.scales()])?
+            .that(self.sharing != Sharing::Whole, || "the matrix has no blocks".into())?
+            .dense("scales", scales, DType::U8, [1, self.scales()])?
             .floats("values", own.values, [1, range.len()])?
             .that(is_aligned && !range.is_empty() && range.end <= rows * cols && cols.is_multiple_of(16), || {
                 format!("{range:?} is no aligned shard of a padded {:?}", self.shape)

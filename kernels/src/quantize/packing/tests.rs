@@ -16,15 +16,18 @@ fn packed_by_several_owners(packing: Packing, weight: &Tensor) -> Result<Quantiz
     let scales = zeros()?;
     let elements = Tensor::empty(device, DType::U8, 1, flat.len())?;
     let shards = || EDGES.windows(2).map(|edges| edges[0]..edges[1]);
+    if packing.sharing == Sharing::Whole {
+        let shard = Fp8Shard::new(&elements)?;
+        shard.write(&flat)?;
+        shard.measure(&[0, flat.len()], &scales)?;
+        shard.rescale(&flat, &[0, flat.len()], &scales)?;
+        return packing.operand(&elements.reshape(SHAPE[0], SHAPE[1])?, &scales);
+    }
     for range in shards() {
         let own = zeros()?;
         packing.measure(MatrixShard { first: range.start, values: &flat.columns(range)? }, &own)?;
-        if packing.sharing == Sharing::Whole {
-            scales.columns(0..1)?.write_f32(&[scales.to_f32()?[0].max(own.to_f32()?[0])])?;
-        } else {
-            let pairs = scales.read_raw::<u8>()?.into_iter().zip(own.read_raw()?);
-            scales.write_raw(&pairs.map(|(a, b)| a.max(b)).collect::<Vec<_>>())?;
-        }
+        let pairs = scales.read_raw::<u8>()?.into_iter().zip(own.read_raw()?);
+        scales.write_raw(&pairs.map(|(a, b)| a.max(b)).collect::<Vec<_>>())?;
     }
     for range in shards() {
         let own = MatrixShard { first: range.start, values: &flat.columns(range.clone())? };

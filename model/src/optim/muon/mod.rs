@@ -9,7 +9,7 @@ mod newton_schulz;
 mod plan;
 
 use primus_rt_collectives::{Group, Pending};
-use primus_rt_kernels::{DType, Device, Tensor, ops};
+use primus_rt_kernels::{DType, Device, Tensor, ops, optim};
 
 use self::plan::{Batch, Home, Place, Round, Segment};
 use super::AdamW;
@@ -68,7 +68,8 @@ impl MuonPlan {
     ///
     /// A round's iterations overlap the next round's gather and the previous round's scatter.
     pub fn update(&self, slices: &[Slice], clip: &Clip) -> Result<()> {
-        let kernel = ops::Muon { momentum: self.momentum, clip: clip.max_norm, norm_squared: clip.grad_norm.squared() };
+        let kernel =
+            optim::Muon { momentum: self.momentum, clip: clip.max_norm, norm_squared: clip.grad_norm.squared() };
         let mut gathers = self.rounds.iter().map(|round| self.gather(round, slices, kernel));
         let mut gathering = gathers.next().transpose()?;
         let mut scattering = None;
@@ -82,7 +83,7 @@ impl MuonPlan {
     }
 
     /// Advances the momentum of this rank's segments, and starts sending their directions to the home ranks.
-    fn gather<'a>(&self, round: &'a Round, slices: &[Slice], kernel: ops::Muon) -> Result<InFlight<'a>> {
+    fn gather<'a>(&self, round: &'a Round, slices: &[Slice], kernel: optim::Muon) -> Result<InFlight<'a>> {
         let batches = round.batches.iter().map(|&Batch { shape, count }| {
             let allocate = if shape.has_extra_rows { Tensor::zeros } else { Tensor::empty };
             allocate(&self.device, self.dtype, 1, count * shape.len())
@@ -128,7 +129,7 @@ impl MuonPlan {
 }
 
 /// Decays the weights of this rank's segments, and moves them against their orthogonalized directions.
-fn apply(scattered: InFlight, slices: &[Slice], kernel: ops::Muon) -> Result<()> {
+fn apply(scattered: InFlight, slices: &[Slice], kernel: optim::Muon) -> Result<()> {
     scattered.messages.wait()?;
     for (segment, direction) in scattered.round.segments.iter().zip(&scattered.directions) {
         let Slice { master, rounded, hyper, .. } = slices[segment.part].within(segment.range.clone())?;

@@ -5,7 +5,7 @@
 //! their padding.
 
 use primus_rt_kernels::gemm::BatchedGemm;
-use primus_rt_kernels::{Tensor, ops};
+use primus_rt_kernels::{Tensor, ops, optim};
 
 use crate::error::Result;
 
@@ -21,7 +21,7 @@ pub(super) fn orthogonalize(mut x: Tensor, count: usize) -> Result<Tensor> {
     let is_tall = rows > x.width();
     // Two steps at once trade two GEMMs on X for three on its Gram matrix. Three at once would lose accuracy in bf16.
     let most_at_once = if rows.max(x.width()) > 2 * rows.min(x.width()) { 2 } else { 1 };
-    ops::normalize_rows(&x.reshape(count, x.len() / count)?)?;
+    optim::normalize_rows(&x.reshape(count, x.len() / count)?)?;
     for done in (0..STEPS).step_by(most_at_once) {
         let gram = BatchedGemm { transposed: [is_tall, !is_tall], ..BatchedGemm::new(count, &x, &x) }.compute()?;
         let (a, z) = match most_at_once.min(STEPS - done) {

@@ -1,22 +1,21 @@
 use rayon::prelude::*;
 
-use super::{Coefficients, Moments};
+use super::{Coefficients, Moments, WeightCopy};
 use crate::device::cpu::scalar::flush;
 use crate::device::cpu::{TASK_LEN, edit, read, vectorized};
-use crate::{Result, Tensor, ops};
+use crate::{Result, Tensor};
 
 pub(super) fn update(
     coefficients: &Coefficients,
     grad: &Tensor,
     norm_squared: &Tensor,
     state: &Moments,
-    weights: Option<&Tensor>,
+    weights: Option<&WeightCopy>,
 ) -> Result<()> {
     let norm = read(norm_squared)?.values()[0].sqrt();
     if !norm.is_finite() {
         return Ok(());
     }
-    let len = grad.len();
     let scale = (coefficients.clip / (norm + 1e-6)).min(1.0);
     let grad = read(grad)?;
     edit([state.master, state.first, state.second], |state| {
@@ -30,7 +29,7 @@ pub(super) fn update(
             },
         );
     })?;
-    weights.map_or(Ok(()), |weights| ops::copy(&state.master.reshape(1, len)?, &weights.reshape(1, len)?))
+    weights.map_or(Ok(()), |weights| weights.write(state.master))
 }
 
 #[inline(always)]

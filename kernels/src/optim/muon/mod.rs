@@ -6,6 +6,7 @@ mod gpu;
 #[cfg(test)]
 mod tests;
 
+use super::WeightCopy;
 use crate::device::meta::Cost;
 use crate::validate::Check;
 use crate::{Result, Tensor};
@@ -37,7 +38,7 @@ impl Muon<'_> {
     /// Moves the f32 `average` towards the clipped `grad`, and sets `direction`, if it is given, to their Nesterov
     /// combination. If the gradient norm is not finite, the direction is zero.
     pub fn advance(&self, grad: &Tensor, average: &Tensor, direction: Option<&Tensor>) -> Result<()> {
-        self.check("muon_momentum", &[grad, average], direction.as_slice())?;
+        self.check("muon_momentum", &[grad, average], direction)?;
         let _cost = grad.device().costs(|| Cost::Bytes(3 * grad.bytes() + direction.map_or(0, Tensor::bytes)));
         let clip = if self.clip > 0.0 { self.clip as f32 } else { f32::INFINITY };
         let coefficients = Coefficients { rate: (1.0 - self.momentum) as f32, clip };
@@ -51,24 +52,28 @@ impl Muon<'_> {
         [keep, step_size]: [f64; 2],
         direction: &Tensor,
         master: &Tensor,
-        weights: Option<&Tensor>,
+        weights: Option<&WeightCopy>,
     ) -> Result<()> {
-        self.check("muon_apply", &[master], &Vec::from_iter([direction].into_iter().chain(weights)))?;
-        let bytes = 2 * master.bytes() + direction.bytes() + weights.map_or(0, Tensor::bytes);
+        let copy = weights.map(WeightCopy::elements);
+        self.check("muon_apply", &[master], Some(direction))?;
+        let check = Check::new("muon_apply", master);
+        weights.iter().try_for_each(|weights| weights.check(&check, master))?;
+        check.that(copy.is_none_or(Tensor::is_vectorized), || format!("{copy:?} must be aligned to 8 elements"))?;
+        let bytes = 2 * master.bytes() + direction.bytes() + copy.map_or(0, Tensor::bytes);
         let _cost = master.device().costs(|| Cost::Bytes(bytes));
         let apply = if master.device().is_cpu() { cpu::apply } else { gpu::apply };
         apply([keep as f32, step_size as f32], self.norm_squared, direction, master, weights)
     }
 
-    fn check(&self, op: &'static str, exact: &[&Tensor], rounded: &[&Tensor]) -> Result<()> {
+    fn check(&self, op: &'static str, exact: &[&Tensor], direction: Option<&Tensor>) -> Result<()> {
         let shape = [1, exact[0].len()];
         let check = Check::new(op, exact[0]);
         check.parameter("norm_squared", self.norm_squared, 1)?;
         for tensor in exact {
             check.sums("a state", tensor, shape)?;
         }
-        for tensor in rounded {
-            let check = check.floats("a rounded tensor", tensor, shape)?;
+        if let Some(tensor) = direction {
+            let check = check.floats("the direction", tensor, shape)?;
             check.that(tensor.is_vectorized(), || format!("{tensor:?} must be aligned to 8 elements"))?;
         }
         Ok(())

@@ -1,4 +1,4 @@
-use super::{AdamW, Moments};
+use super::{AdamW, Moments, WeightCopy};
 use crate::testing::{Heads, Tolerance, Trial, grid, on_every_device, round};
 use crate::{DType, Result, Tensor};
 
@@ -61,7 +61,7 @@ fn matches_twin(t: &mut Trial, case: &Case) -> Result<()> {
     let norm_squared = Tensor::from_f32(&t.device, DType::F32, 1, 1, &[case.norm_squared])?;
 
     let mut want: Vec<[f64; 3]> = master[0].iter().map(|&master| [master, 0.0, 0.0]).collect();
-    for (step, weights) in (case.op.step..).zip([None, Some(&weights.tensor)]) {
+    for (step, weights) in (case.op.step..).zip([None, Some(&WeightCopy::Plain(weights.tensor.clone()))]) {
         let op = AdamW { step, ..case.op };
         let grads: Vec<f32> = (0..case.len).map(|_| t.random.uniform(&(-case.reach..case.reach)) as f32).collect();
         grad.write_f32(&grads)?;

@@ -1,10 +1,9 @@
 // The elementwise passes of Muon. mod.rs explains the scalars.
 // Contract: lengths are multiples of 8; no state changes if the gradient norm is not finite; `direction` in the
-// momentum
-//           and `weights` may be null.
+//           momentum may be null.
 // Tiling:   one vector per thread. In the normalization, `parts` blocks stride over each row, and every block adds up
 //           the row's partial sums itself, in one order.
-#include "common.cuh"
+#include "weight_copy.cuh"
 
 using Rounded = Float<BYTES>;
 
@@ -26,15 +25,17 @@ KERNEL(DEFAULT_THREADS) muon_momentum(const float* norm_squared, const float* gr
     if (direction) store(direction + at, nesterov);
 }
 
-KERNEL(DEFAULT_THREADS) muon_apply(const float* norm_squared, const Rounded* direction, float* master, Rounded* weights,
+KERNEL(DEFAULT_THREADS) muon_apply(const float* norm_squared, const Rounded* direction, float* master, COPY_PARAMETERS,
                                    i64 len, float keep, float step_size) {
-    const i64 at = thread_index() * VECTOR;
-    if (at >= len || !isfinite(*norm_squared)) return;
+    if (!isfinite(*norm_squared)) return;
+    const bool inside = thread_index() * VECTOR < len;
+    const i64 at = inside ? thread_index() * VECTOR : 0;
+    const u32 scale = scale_in_use(used, at);
     const Floats<VECTOR> d = load<VECTOR>(direction + at);
     Floats<VECTOR> p = load<VECTOR>(master + at);
     UNROLL for (int i = 0; i < VECTOR; i++) p[i] = keep * p[i] - step_size * d[i];
-    store(master + at, p);
-    if (weights) store(weights + at, p);
+    if (inside) store(master + at, p);
+    store_copy(copy, needed, at, inside, p, scale);
 }
 
 // This thread's first column, where each takes 8 at a time.

@@ -1,4 +1,4 @@
-use super::{Muon, normalize_rows};
+use super::{Muon, WeightCopy, normalize_rows};
 use crate::testing::{Heads, Tolerance, Trial, grid, on_every_device, round};
 use crate::{DType, Result, Tensor};
 
@@ -49,7 +49,7 @@ fn matches_twin(t: &mut Trial, &Case { shape: [rows, width], clip, norm_squared 
     t.check("the unit rows", &direction, heads, &grid(1, len, |_, i| before[0][i] / norms[i / width].max(1e-7)))?;
 
     let unit = t.download("the unit rows", &direction, heads)?;
-    op.apply([0.75, 8.0], &direction, &master.tensor, Some(&weights.tensor))?;
+    op.apply([0.75, 8.0], &direction, &master.tensor, Some(&WeightCopy::Plain(weights.tensor.clone())))?;
     let stepped = grid(1, len, |_, i| if_finite(0.75 * master[0][i] - 8.0 * unit[0][i], master[0][i]));
     t.check_within(exact, "the master weights", &master.tensor, heads, &stepped)?;
     let got = t.download("the master weights", &master.tensor, heads)?;

@@ -1,13 +1,15 @@
 // Clipping, AdamW and the rounded copy of the weights, in one pass. `Coefficients` in mod.rs explains the scalars.
-// Contract: nothing changes if the norm is not finite; `weights` may be null.
+// Contract: nothing changes if the norm is not finite.
 // Tiling:   one vector per thread.
-#include "common.cuh"
+#include "weight_copy.cuh"
 
 KERNEL(DEFAULT_THREADS) adamw(const float* grad, const float* norm_squared, float* master, float* first, float* second,
-                              Float<WEIGHT_BYTES>* weights, i64 len, float first_rate, float second_rate, float keep,
+                              COPY_PARAMETERS, i64 len, float first_rate, float second_rate, float keep,
                               float step_size, float second_scale, float eps, float clip) {
-    const i64 at = thread_index() * VECTOR;
-    if (at >= len || !isfinite(*norm_squared)) return;
+    if (!isfinite(*norm_squared)) return;
+    const bool inside = thread_index() * VECTOR < len;
+    const i64 at = inside ? thread_index() * VECTOR : 0;
+    const u32 scale = scale_in_use(used, at);
     const float clipping = fminf(1, clip / (sqrtf(*norm_squared) + 1e-6f));
     const Floats<VECTOR> g = load<VECTOR>(grad + at);
     Floats<VECTOR> p = load<VECTOR>(master + at);
@@ -20,8 +22,10 @@ KERNEL(DEFAULT_THREADS) adamw(const float* grad, const float* norm_squared, floa
         // With eps = 0, padding would be 0 / 0.
         p[i] = keep * p[i] - (m[i] == 0 ? 0 : step_size * m[i] / (sqrtf(v[i]) * second_scale + eps));
     }
-    store(master + at, p);
-    store(first + at, m);
-    store(second + at, v);
-    if (weights) store(weights + at, p);
+    if (inside) {
+        store(master + at, p);
+        store(first + at, m);
+        store(second + at, v);
+    }
+    store_copy(copy, needed, at, inside, p, scale);
 }

@@ -1,9 +1,9 @@
 use rayon::prelude::*;
 
-use super::{Coefficients, LEAST_NORM};
+use super::{Coefficients, LEAST_NORM, WeightCopy};
 use crate::device::cpu::scalar::flush;
 use crate::device::cpu::{TASK_LEN, edit, read};
-use crate::{Result, Tensor, ops};
+use crate::{Result, Tensor};
 
 pub(super) fn advance(
     Coefficients { rate, clip }: Coefficients,
@@ -31,13 +31,13 @@ pub(super) fn apply(
     norm_squared: &Tensor,
     direction: &Tensor,
     master: &Tensor,
-    weights: Option<&Tensor>,
+    weights: Option<&WeightCopy>,
 ) -> Result<()> {
     if !read(norm_squared)?.values()[0].is_finite() {
         return Ok(());
     }
     combine(master, read(direction)?.values(), |_, old, direction| keep * old - step_size * direction)?;
-    weights.map_or(Ok(()), |weights| ops::copy(master, weights))
+    weights.map_or(Ok(()), |weights| weights.write(master))
 }
 
 pub(super) fn normalize_rows(x: &Tensor) -> Result<()> {

@@ -5,6 +5,7 @@ mod gpu;
 #[cfg(test)]
 mod tests;
 
+use super::WeightCopy;
 use crate::device::meta::Cost;
 use crate::validate::Check;
 use crate::{Result, Tensor};
@@ -59,7 +60,7 @@ impl AdamW {
         grad: &Tensor,
         norm_squared: &Tensor,
         state: &Moments,
-        weights: Option<&Tensor>,
+        weights: Option<&WeightCopy>,
     ) -> Result<()> {
         let check = Check::new("adamw", grad);
         check.that(self.step > 0, || "steps count from 1".into())?.parameter("norm_squared", norm_squared, 1)?;
@@ -68,11 +69,10 @@ impl AdamW {
         {
             check.parameter(name, tensor, grad.len())?;
         }
-        if let Some(weights) = weights {
-            check.floats("weights", &weights.reshape(1, grad.len())?, [1, grad.len()])?;
-        }
+        weights.iter().try_for_each(|weights| weights.check(&check, state.master))?;
+        let copied = weights.map_or(0, |weights| weights.elements().bytes());
         // The update reads four tensors of f32, and writes three.
-        let _cost = grad.device().costs(|| Cost::Bytes(7 * grad.bytes() + weights.map_or(0, Tensor::bytes)));
+        let _cost = grad.device().costs(|| Cost::Bytes(7 * grad.bytes() + copied));
         let update = if grad.device().is_cpu() { cpu::update } else { gpu::update };
         update(&self.coefficients(), grad, norm_squared, state, weights)
     }
