@@ -16,8 +16,8 @@ use crate::partition::Partition;
 use crate::tokens::LocalBatch;
 use crate::zero::WeightUse;
 
-/// What the lessons of one micro-batch share.
-struct Lessons<'a> {
+/// What the mixers' losses on one micro-batch share.
+struct LossInputs<'a> {
     tokens: &'a TokenInfo,
     /// The target ids of this rank's rows of the residual stream. Only rows with a target count.
     targets: Tensor,
@@ -29,7 +29,7 @@ struct Lessons<'a> {
 impl Stage {
     /// Runs the teacher's `units` but its head, and trains the student's mixers among them. Returns the teacher's
     /// stream.
-    pub(super) fn teach_mixers(
+    pub(super) fn train_mixers(
         &mut self,
         teacher: &mut Teacher,
         units: Range<usize>,
@@ -38,7 +38,7 @@ impl Stage {
         targets: &Targets,
     ) -> Result<Option<Tensor>> {
         let own_rows = Partition::in_group(self.mesh.group(Axis::Tp)).range(targets.ids.len());
-        let lessons = Lessons {
+        let inputs = LossInputs {
             tokens: &batch.info,
             targets: Tensor::from_i32(&self.device, &targets.ids[own_rows])?,
             gradient_scale: targets.gradient_scale.unwrap_or(0.0),
@@ -50,30 +50,30 @@ impl Stage {
         for unit in units.clone() {
             teacher.unshard_and_prefetch((unit, WeightUse::Forward), &units, unit + 1, None)?;
             let t = &mut Tape::new(teacher.ctx(), None);
-            let Some((layer, mut own)) = unit.checked_sub(1).zip(stream.take()) else {
+            let Some((layer, mut residual)) = unit.checked_sub(1).zip(stream.take()) else {
                 stream = Some(teacher.transformer.forward(t, unit, None, batch, false)?);
                 continue;
             };
             for index in 0..teacher.spec.layers[layer].sublayers.len() {
-                let (x, y) = teacher.transformer.layers[layer].branch(index, t, own, &batch.info)?;
+                let (x, y) = teacher.transformer.layers[layer].branch(index, t, residual, &batch.info)?;
                 if taught_mixers.contains(&[layer, index]) {
                     self.unshard_and_prefetch((unit, WeightUse::Both), &units, unit + 1, None)?;
-                    self.teach([layer, index], &x.value, &y.value, &lessons)?;
+                    self.train_mixer([layer, index], &x.value, &y.value, &inputs)?;
                     self.shards.reduce(unit, false)?;
                 }
-                own = teacher.transformer.layers[layer].join(index, t, x, y)?;
+                residual = teacher.transformer.layers[layer].join(index, t, x, y)?;
             }
-            stream = Some(own);
+            stream = Some(residual);
         }
         stream.map(|stream| stream.sum()).transpose()
     }
 
     /// Runs one mixer forward from the teacher's stream `x`, and backward from its distance to the `wanted` output.
-    fn teach(&self, [layer, index]: [usize; 2], x: &Tensor, wanted: &Tensor, lessons: &Lessons) -> Result<()> {
+    fn train_mixer(&self, [layer, index]: [usize; 2], x: &Tensor, wanted: &Tensor, inputs: &LossInputs) -> Result<()> {
         let mut t = Tape::new(self.ctx(), Some(self.options.recompute));
         let (stream, _unused_gradient) = Residual::from_input(x.clone());
-        let (residual, y) = self.transformer.layers[layer].branch(index, &mut t, stream, lessons.tokens)?;
-        let dy = ops::distance(&y.value, wanted, &lessons.targets, lessons.gradient_scale, &lessons.total)?;
+        let (residual, y) = self.transformer.layers[layer].branch(index, &mut t, stream, inputs.tokens)?;
+        let dy = ops::distance(&y.value, wanted, &inputs.targets, inputs.gradient_scale, &inputs.total)?;
         Residual { residual, update: Some(y) }.into_gradient().send(&dy)?;
         t.finish().backward(self.ctx())
     }

@@ -113,20 +113,21 @@ impl Stage {
         let teacher_batch = &teacher.batch(batch)?;
         let has_head = units.contains(&self.transformer.last_unit());
         let mut targets = Targets { teacher: None, ..targets };
-        let mut taught = if teacher.settings.layerwise {
-            let taught = self.teach_mixers(teacher, teacher_units, teacher_batch, teacher_input, &targets)?;
+        let mut teacher_output = if teacher.settings.layerwise {
+            let stream = self.train_mixers(teacher, teacher_units, teacher_batch, teacher_input, &targets)?;
             targets.gradient_scale = None;
-            taught
+            stream
         } else {
             teacher.stage.run(teacher_units, teacher_batch, teacher_input, false, |_, _, stream| Ok(Some(stream)))?.0
         };
-        if let Some(hidden) = taught.take_if(|_| has_head && !teacher.settings.layerwise) {
+        if let Some(hidden) = teacher_output.take_if(|_| has_head && !teacher.settings.layerwise) {
             let t = Tape::new(teacher.stage.ctx(), None);
             targets.teacher = Some(teacher.stage.transformer.head.as_teacher(&t, hidden, &teacher.settings)?);
         }
         teacher.stage.shards.release()?;
         let (output, pass) = self.run_to_loss(units, batch, input, targets)?;
-        Ok((output.zip(taught).map(|(own, taught)| side_by_side(&own, &taught)).transpose()?, pass))
+        let both = output.zip(teacher_output).map(|(student, teacher)| side_by_side(&student, &teacher));
+        Ok((both.transpose()?, pass))
     }
 }
 
