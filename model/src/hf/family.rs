@@ -47,6 +47,10 @@ pub(super) struct Family {
     pub empty_matrices: fn(&ModelSpec, &[FileTensor]) -> Vec<EmptyMatrix>,
     /// The written keys that are not added to a base's config, since they would contradict another spelling there.
     pub left_to_base: &'static [&'static str],
+    /// Parts of modules' names in the files, each with what transformers renames it to as it loads them.
+    pub renamed_modules: &'static [(&'static str, &'static str)],
+    /// The module on which PEFT refuses an adapter, if there is one.
+    pub refused_by_peft: Option<&'static str>,
     /// The name and text of the Python file that an export needs, if no library has the model.
     pub code: Option<(&'static str, &'static str)>,
     /// What a user must do to load an export, beyond `from_pretrained`.
@@ -95,6 +99,8 @@ impl Family {
             interleaves_mla_rope: false,
             empty_matrices: |_, _| vec![],
             left_to_base: &[],
+            renamed_modules: &[],
+            refused_by_peft: None,
             code: None,
             how_to_load: None,
         }

@@ -21,6 +21,7 @@ pub(super) const FAMILY: Family = Family {
     ]],
     caveat,
     names: NAMES,
+    refused_by_peft: Some("out_proj"),
     ..Family::new("mamba2", "Mamba2ForCausalLM", read, write)
 };
 

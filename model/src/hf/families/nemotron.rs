@@ -26,6 +26,7 @@ pub(super) const FAMILY: Family = Family {
     dropout: (&["attention_dropout", "hidden_dropout"], 0.0),
     refusal: llama::hybrid_refusal,
     left_to_base: &[PATTERN],
+    refused_by_peft: mamba2::FAMILY.refused_by_peft,
     ..Family::new("nemotron_h", "NemotronHForCausalLM", read, write)
 };
 
@@ -96,7 +97,9 @@ fn read_kinds(config: &Config) -> Result<(&'static str, Vec<String>)> {
 fn read_mamba2(config: &Config) -> Result<Mamba2Spec> {
     activation::require_silu(config, "mamba_hidden_act")?;
     let limit_key = config.spelling(&["mamba_dt_limit", "time_step_limit"]);
-    if mamba2::time_step_limit(config, limit_key)? != (0.0, None) {
+    let (least, most) = mamba2::time_step_limit(config, limit_key)?;
+    // Strict JSON has no infinity, so some files have 1e308 in its place.
+    if least != 0.0 || most.is_some_and(|most| most <= f32::MAX.into()) {
         return Err(
             config.refuse(limit_key, "transformers ignores it, and limits the step by time_step_min; remove it")
         );

@@ -18,6 +18,14 @@ fn published_configs_have_transformers_parameter_counts_and_export_as_they_are()
     Ok(())
 }
 
+#[test]
+fn nemotron_takes_a_huge_limit_on_the_time_step_for_none() -> Result<()> {
+    let read = |config: Value| read_spec(with_config(&config.to_string()).path());
+    let limited = read(json!({"model_type": "nemotron_h", "time_step_limit": [0.0, 1e308]}))?;
+    assert!(limited.same_function(&read(json!({"model_type": "nemotron_h"}))?));
+    Ok(())
+}
+
 /// Asserts that `file` is read as `spec`, and that an export on that base has the same tensors.
 fn assert_kept(config: &Value, file: &File, spec: &ModelSpec) -> Result<Export> {
     let folder = write(&config.to_string(), file);
