@@ -21,18 +21,29 @@ pub(super) fn describe(
         return Err(Error::refused("--adapter: the run has no [lora] table; export it without this option"));
     };
     let export = Export::new(&run.model, family.or(run.family.as_deref()))?;
+    let mut warn = |warning: &str| observer.observe(Event::Warning(warning));
     let (name, stored) = match checkpoint.base().map(|base| base.source) {
         Some(BaseSource::Pretrained { folder, hub_id, .. }) => {
             if read_spec(&folder).is_ok_and(|base| !base.same_function(&run.model)) {
-                observer.observe(Event::Warning("the run overrides its base's RoPE; load the base with that override"));
+                warn("the run overrides its base's RoPE; load the base with that override");
             }
             // The adapters need nothing of a base that is gone.
             let stored = Export::like(&run.model, &folder).ok();
             (hub_id.or_else(|| folder.to_str().map(String::from)), stored)
         }
-        _ => (None, None),
+        Some(BaseSource::Checkpoint { folder, .. }) => {
+            let way_out = "export it too, and give that model to PeftModel.from_pretrained";
+            warn(&format!("the adapter names no base, since PEFT cannot load {}; {way_out}", folder.display()));
+            (None, None)
+        }
+        _ => {
+            warn("the adapter names no base, since the run started from random weights; a merged export has them");
+            (None, None)
+        }
     };
-    Ok((export.peft(&Model::new(&run.model)?, adapters, name.as_deref(), stored.as_ref())?, export.family))
+    let adapter = export.peft(&Model::new(&run.model)?, adapters, name.as_deref(), stored.as_ref())?;
+    adapter.refusal.iter().for_each(|refusal| warn(refusal));
+    Ok((adapter, export.family))
 }
 
 pub(super) fn write(

@@ -7,13 +7,16 @@ use serde_json::{Value, json};
 use super::file_tensor::Arrangement;
 use super::names::top_module;
 use super::weight_files::HEAD;
-use super::{Export, FileTensor};
+use super::{Export, FileTensor, families};
 use crate::error::{Error, Result};
 use crate::model::Model;
 use crate::params::{Adapters, ParamGroups, Region, WEIGHT};
 
 /// What PEFT puts in front of a module's name in an adapter's file.
 const PEFT_PREFIX: &str = "base_model.model.";
+
+/// The weight of a module that has an adapter, with its A and B.
+type Adapted = (FileTensor, [FileTensor; 2]);
 
 /// The description of a folder that PEFT loads as an adapter: its config and its tensors, without their values.
 #[derive(Debug)]
@@ -22,6 +25,8 @@ pub struct PeftExport {
     pub config: Value,
     /// The factors.
     pub tensors: Vec<FileTensor>,
+    /// Why PEFT will not load the folder, if that is so.
+    pub refusal: Option<String>,
 }
 
 impl Export {
@@ -57,12 +62,13 @@ impl Export {
     }
 
     /// Makes the [tensors with gradients](Self::with_gradients) those that train under `groups`, adapters included.
+    /// If PEFT would not load those adapters, a [note](Self::notes) says so.
     pub fn train_only(&mut self, model: &Model, groups: &ParamGroups) -> Result<()> {
         self.frozen = groups.frozen.clone();
-        self.factors = match &groups.adapters {
-            Some(adapters) => self.adapted(model, adapters)?.into_iter().flat_map(|(_, factors)| factors).collect(),
-            None => Vec::new(),
-        };
+        let adapted = groups.adapters.as_ref().map(|adapters| self.adapted(model, adapters));
+        let adapted = adapted.transpose()?.unwrap_or_default();
+        self.notes.extend(self.peft_refusal(&adapted));
+        self.factors = adapted.into_iter().flat_map(|(_, factors)| factors).collect();
         Ok(())
     }
 
@@ -78,11 +84,7 @@ impl Export {
         stored: Option<&Self>,
     ) -> Result<PeftExport> {
         let adapted = self.adapted(model, adapters)?;
-        let mut targets = Vec::new();
-        for (layer, _) in &adapted {
-            let name = module(&layer.name);
-            targets.push(name.strip_prefix(top_module(name)).filter(|rest| !rest.is_empty()).unwrap_or(name));
-        }
+        let refusal = self.peft_refusal(&adapted);
         let config = json!({
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
@@ -93,7 +95,7 @@ impl Export {
             "bias": "none",
             "fan_in_fan_out": adapted.iter().any(|(layer, _)| layer.is_transposed()),
             "inference_mode": true,
-            "target_modules": targets,
+            "target_modules": self.target_modules(&adapted),
         });
 
         let mut tensors: Vec<_> = adapted.into_iter().flat_map(|(_, factors)| factors).collect();
@@ -103,11 +105,39 @@ impl Export {
         let others = stored.map(|stored| stored.adapted(model, adapters)).transpose()?.unwrap_or_default();
         tensors.extend(others.into_iter().flat_map(|(_, factors)| factors).filter(is_longer));
         tensors.iter_mut().for_each(|factor| factor.name.insert_str(0, PEFT_PREFIX));
-        Ok(PeftExport { config, tensors })
+        Ok(PeftExport { config, tensors, refusal })
     }
 
-    /// The weight of each of the family's modules that has an adapter, with its A and B.
-    fn adapted(&self, model: &Model, adapters: &Adapters) -> Result<Vec<(FileTensor, [FileTensor; 2])>> {
+    /// The names by which PEFT finds the `adapted` modules. A module that transformers renames is there under both
+    /// names: PEFT renames its factors but not its target, and would leave it without its adapter.
+    fn target_modules(&self, adapted: &[Adapted]) -> Vec<String> {
+        let renames = families::named(self.family).map_or(&[][..], |family| family.renamed_modules);
+        let mut targets = Vec::new();
+        for (layer, _) in adapted {
+            let name = module(&layer.name);
+            let name = name.strip_prefix(top_module(name)).filter(|rest| !rest.is_empty()).unwrap_or(name);
+            targets.push(name.to_owned());
+            let applying = renames.iter().filter(|(stored, _)| name.contains(stored));
+            targets.extend(applying.map(|(stored, loaded)| name.replace(stored, loaded)));
+        }
+        targets
+    }
+
+    /// Why PEFT would not load adapters on the `adapted` modules, if that is so.
+    fn peft_refusal(&self, adapted: &[Adapted]) -> Option<String> {
+        let refused = families::named(self.family)?.refused_by_peft?;
+        let mut others = BTreeSet::from_iter(adapted.iter().map(|(layer, _)| last_name(module(&layer.name))));
+        others.take(refused)?;
+        Some(format!(
+            "PEFT refuses an adapter on {refused} in the family {}, so transformers can load this run only as a merged \
+             export; for `export --adapter`, train with lora.targets = {:?}",
+            self.family,
+            Vec::from_iter(others)
+        ))
+    }
+
+    /// Each of the family's modules that has an adapter.
+    fn adapted(&self, model: &Model, adapters: &Adapters) -> Result<Vec<Adapted>> {
         let mut adapted = Vec::new();
         for layer in self.linear_layers(model) {
             let owners = layer.parts.iter().map(|(ours, _)| adapters.modules.get(module(&ours.name)));

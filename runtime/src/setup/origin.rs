@@ -57,6 +57,9 @@ impl Origin {
             let spec = world.agree(read_spec(&folder).map_err(Error::from))?;
             return Ok(Self::HuggingFace { folder, spec: spec.into() });
         }
+        if folder.join("adapter_config.json").is_file() {
+            return Err(refuse(place, "it holds a LoRA adapter without its base, and must be merged first"));
+        }
         let newest = Store::of_run(&folder).newest(world, observer)?;
         Ok(Self::Ours(newest.ok_or_else(|| refuse(place, "it holds neither a config.json nor a checkpoint"))?.into()))
     }

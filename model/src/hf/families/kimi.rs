@@ -16,6 +16,7 @@ pub(super) const FAMILY: Family = Family {
     dropout: llama::DROPOUT,
     refusal: llama::hybrid_refusal,
     empty_matrices: deepseek::absent_shared,
+    renamed_modules: &[("self_attn.f_", "self_attn.forget_gate.f_"), ("block_sparse_moe.", "mlp.")],
     ..Family::new("kimi_linear", "KimiLinearForCausalLM", read, write)
 };
 
