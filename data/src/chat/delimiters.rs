@@ -9,8 +9,8 @@ use std::ops::Range;
 use minijinja::context;
 
 use super::Checked;
+use super::conversation::Conversation;
 use super::probe::{ANSWER, Probe, QUESTION, after, between};
-use super::row::Conversation;
 use super::template::Template;
 
 /// The text that a template writes around each of the assistant's messages.
@@ -95,7 +95,7 @@ impl Delimiters {
         let blanked =
             spells_delimiter.then(|| template.render(&blanked, false)).transpose()?.map(|text| text + closing);
         let searched = blanked.as_deref().unwrap_or(text);
-        let not_found = || unusable("it does not give each of this row's one header and one end");
+        let not_found = || unusable("it does not write one header and one end for each reply of this row");
         if searched.len() != text.len() {
             return Err(not_found());
         }

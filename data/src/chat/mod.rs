@@ -3,20 +3,25 @@
 //! A row with messages is rendered by the model's chat template, as transformers' `apply_chat_template` does, and the
 //! assistant's replies in that text are the targets. A row with a prompt and a completion needs no template.
 
+mod conversation;
 mod delimiters;
+mod message;
 mod probe;
 mod python;
 mod row;
 mod template;
 #[cfg(test)]
 mod tests;
+mod values;
 
 use std::ops::Range;
 use std::sync::OnceLock;
 
+use conversation::Conversation;
 use delimiters::Delimiters;
+use probe::Forms;
 pub(crate) use row::COLUMNS;
-use row::{Conversation, Row};
+use row::Row;
 use template::Template;
 
 use crate::tokenizer::Tokenizer;
@@ -38,13 +43,15 @@ pub(crate) struct Chat<'a> {
     tokenizer: &'a Tokenizer,
     /// The default template and the one for rows with tools, each compiled when a row first needs it.
     templates: [OnceLock<Checked<Template>>; 2],
+    /// The forms of a message that each of the templates takes.
+    forms: [OnceLock<Forms>; 2],
     /// What each of the templates puts around a reply.
     delimiters: [OnceLock<Checked<Delimiters>>; 2],
 }
 
 impl<'a> Chat<'a> {
     pub fn new(tokenizer: &'a Tokenizer) -> Self {
-        Self { tokenizer, templates: Default::default(), delimiters: Default::default() }
+        Self { tokenizer, templates: Default::default(), forms: Default::default(), delimiters: Default::default() }
     }
 
     /// Tokenizes a row, which is a JSON object of [`COLUMNS`].
@@ -80,9 +87,7 @@ impl<'a> Chat<'a> {
     fn encode_conversation(&self, mut conversation: Conversation) -> Checked<Example> {
         let has_tools = conversation.has_tools();
         let template = self.template(has_tools)?;
-        if !template.takes_parts {
-            conversation.join_parts();
-        }
+        self.forms[usize::from(has_tools)].get_or_init(|| Forms::of(template)).apply(&mut conversation);
         let mut text = template.render(&conversation, false)?;
         check_size(&text)?;
         let replies = self.delimiters(has_tools)?.find_targets(template, &conversation, &mut text)?;

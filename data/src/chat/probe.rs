@@ -1,9 +1,10 @@
-//! Short conversations whose text shows what a template writes around a message.
+//! Short conversations whose text shows what a template writes around a message, and which forms of one it takes.
 
 use minijinja::{Value, context};
 
 use super::Checked;
-use super::row::Conversation;
+use super::conversation::Conversation;
+use super::message;
 use super::template::Template;
 
 /// The text of the probing messages. It has nine letters and digits, as Mistral's ids of tool calls must.
@@ -11,6 +12,39 @@ pub(super) const QUESTION: &str = "Question1";
 pub(super) const ANSWER: &str = "Answered1";
 const ARGUMENT: &str = "Argument1";
 const CALL: &str = "CallToOne";
+
+/// Which of the forms that a message may have a template understands.
+pub(super) struct Forms {
+    /// A content that is a list of text parts.
+    text_parts: bool,
+    /// A tool call whose arguments are JSON text.
+    text_arguments: bool,
+}
+
+impl Forms {
+    pub fn of(template: &Template) -> Self {
+        let render = |content: Value| template.render(&Conversation::of_question(content), false);
+        let of_parts = render(vec![context! { type => "text", text => QUESTION }].into());
+        let question = context! { role => "user", content => QUESTION };
+        let calling = Conversation::new(vec![question, call(text_arguments())]);
+        Self {
+            text_parts: of_parts.is_ok() && of_parts == render(QUESTION.into()),
+            text_arguments: template.render(&calling, false).is_ok(),
+        }
+    }
+
+    /// Replaces the forms in `conversation` that the template does not understand.
+    pub fn apply(&self, conversation: &mut Conversation) {
+        for message in &mut conversation.messages {
+            if !self.text_parts {
+                *message = message::with_joined_parts(message);
+            }
+            if !self.text_arguments {
+                *message = message::with_parsed_arguments(message);
+            }
+        }
+    }
+}
 
 /// Renders short conversations with a template.
 pub(super) struct Probe<'a> {
@@ -35,7 +69,7 @@ impl Probe<'_> {
         is_open_ended: bool,
         ends: &[String],
     ) -> (Option<String>, Option<String>) {
-        let [call, result] = call_and_result();
+        let [call, result] = self.call_and_result(question);
         let calling = self.render(&[question, &call], false).unwrap_or_default();
         let answered = self.render(&[question, &call, &result, answer], false).unwrap_or_default();
         let end = after(&calling, ARGUMENT).and_then(|tail| match is_open_ended {
@@ -51,7 +85,7 @@ impl Probe<'_> {
 
     /// Whether two tools' results in a row have `header` twice.
     pub fn follows_each_result(&self, question: &Value, answer: &Value, header: &str) -> bool {
-        let [call, result] = call_and_result();
+        let [call, result] = self.call_and_result(question);
         let text = self.render(&[question, &call, &result, &result, answer], false).unwrap_or_default();
         between(&text, ARGUMENT, ANSWER).is_some_and(|results| results.matches(header).count() > 1)
     }
@@ -68,6 +102,17 @@ impl Probe<'_> {
         // Without a generation prompt, as in Mistral's template, the text that closes the last message is the header.
         let start = Some(self.shared_start(&prompting, &closed?)).filter(|&start| start < end).unwrap_or(0);
         Ok(Some(prompting[start..end].to_owned()).filter(|header| !header.trim().is_empty()))
+    }
+
+    /// A message that calls a tool, and the tool's message. The arguments are an object, unless the template takes only
+    /// text, as DeepSeek-V3's does.
+    fn call_and_result(&self, question: &Value) -> [Value; 2] {
+        let with_object = call(context! { argument => ARGUMENT });
+        let is_taken = self.render(&[question, &with_object], false).is_ok();
+        [
+            if is_taken { with_object } else { call(text_arguments()) },
+            context! { role => "tool", name => "call", tool_call_id => CALL, content => CALL },
+        ]
     }
 
     /// The length of the longest start of `text` that `other` shares, and that ends inside no added token.
@@ -90,14 +135,14 @@ impl Probe<'_> {
     }
 }
 
-/// An assistant's message that calls a tool, and the tool's message.
-fn call_and_result() -> [Value; 2] {
-    let function = context! { name => "call", arguments => context! { argument => ARGUMENT } };
-    let calls = vec![context! { type => "function", id => CALL, function }];
-    [
-        context! { role => "assistant", content => "", tool_calls => calls },
-        context! { role => "tool", name => "call", tool_call_id => CALL, content => CALL },
-    ]
+/// An assistant's message that calls a tool.
+fn call(arguments: Value) -> Value {
+    let calls = vec![context! { type => "function", id => CALL, function => context! { name => "call", arguments } }];
+    context! { role => "assistant", content => "", tool_calls => calls }
+}
+
+fn text_arguments() -> Value {
+    format!(r#"{{"argument": "{ARGUMENT}"}}"#).into()
 }
 
 pub(super) fn after<'t>(text: &'t str, mark: &str) -> Option<&'t str> {

@@ -3,7 +3,7 @@
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, State, Value};
 
-use super::row::{entries, items};
+use super::values::{entries, items};
 
 /// The deepest nesting that is written. A template can build a value that holds itself.
 const MAX_DEPTH: usize = 200;

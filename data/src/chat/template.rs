@@ -4,9 +4,9 @@ use std::fmt::Write;
 
 use chrono::NaiveDate;
 use minijinja::syntax::SyntaxConfig;
-use minijinja::{Environment, Error, ErrorKind, Value, context};
+use minijinja::{Environment, Error, ErrorKind, Value};
 
-use super::row::Conversation;
+use super::conversation::Conversation;
 use super::{Checked, python};
 use crate::tokenizer::Tokenizer;
 
@@ -18,8 +18,6 @@ const NAME: &str = "chat template";
 
 pub(super) struct Template {
     environment: Environment<'static>,
-    /// Whether the template understands a content that is a list of text parts.
-    pub takes_parts: bool,
 }
 
 impl Template {
@@ -37,10 +35,7 @@ impl Template {
         // Jinja reads every line end as LF.
         let source = without_generation_tags(&source.replace("\r\n", "\n").replace('\r', "\n"));
         environment.add_template_owned(NAME, source).map_err(explain)?;
-        let template = Self { environment, takes_parts: false };
-        let render = |content: Value| template.render(&Conversation::of_question(content), false);
-        let of_parts = render(vec![context! { type => "text", text => "Hi" }].into());
-        Ok(Self { takes_parts: of_parts.is_ok() && of_parts == render("Hi".into()), ..template })
+        Ok(Self { environment })
     }
 
     /// The text of a conversation. With `add_generation_prompt` it ends in the header of the assistant's next reply.

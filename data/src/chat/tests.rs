@@ -84,6 +84,8 @@ fn every_form_of_row_has_its_targets() {
     let cases = [
         (json!({"id": 1, "prompt": "q", "messages": [user, reply("x")]}), "u:q</>\na:[x</>]\n"),
         (json!({"text": [user, reply("")], "tools": null}), "u:q</>\na:[</>]\n"),
+        (json!({"messages": [user, reply("x")], "tools": "", "chat_template_kwargs": ""}), "u:q</>\na:[x</>]\n"),
+        (json!({"messages": [user, {"role": "assistant", "content": "x", "weight": 1.0}]}), "u:q</>\na:[x</>]\n"),
         (json!({"messages": json!([user, reply("x")]).to_string()}), "u:q</>\na:[x</>]\n"),
         (json!({"messages": [user, {"role": "assistant", "content": parts}]}), "u:q</>\na:[xy</>]\n"),
         (json!({"system": "s", "conversations": [said("human", "q"), said("gpt", "x")]}), "s:s</>\nu:q</>\na:[x</>]\n"),
@@ -102,6 +104,47 @@ fn every_form_of_row_has_its_targets() {
         json!({"conversations": [said("human", "q"), said("function_call", r#"{"name": "f", "arguments": {}}"#)]});
     let template = PLAIN.replace("</>", "{% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}</>");
     assert_eq!(marked(&template, &calls.to_string()).unwrap(), "u:q</>\na:[{\"name\": \"f\", \"arguments\": {}}</>]\n");
+}
+
+#[test]
+fn arguments_in_json_text_serve_templates_that_take_only_text_or_only_objects() {
+    let call = json!({"type": "function", "function": {"name": "f", "arguments": r#"{"x":1}"#}});
+    let row = json!({"messages": [
+        {"role": "user", "content": "q"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "r"},
+        {"role": "assistant", "content": "y"},
+    ]});
+    // As in DeepSeek-V3's template, the reply to a tool's result has a header of its own.
+    let only_text = "{% for m in messages %}{{ m.role[0] ~ ':' if not loop.previtem or loop.previtem.role != 'tool' }}\
+        {{ m.content }}{% for call in m.tool_calls %}{{ '' + call.function.arguments }}{% endfor %}\
+        {{ '=>' if m.role == 'tool' else '</>' }}{% endfor %}\
+        {{ 'a:' if add_generation_prompt and messages[-1].role != 'tool' }}";
+    assert_eq!(marked(only_text, &row.to_string()).unwrap(), r#"u:q</>a:[{"x":1}</>]t:r=>[y</>]"#);
+    let only_objects =
+        "{% for call in m.tool_calls %}{{ call.function.arguments | items | first | join('=') }}{% endfor %}</>";
+    let text = marked(&PLAIN.replace("</>", only_objects), &row.to_string()).unwrap();
+    assert_eq!(text, "u:q</>\na:[x=1</>]\nt:r</>\na:[y</>]\n");
+}
+
+#[test]
+fn a_header_may_be_the_role_alone() {
+    let template = "{% for m in messages %}{{ m.role }} {{ m.content }}</>{% endfor %}\
+        {{ 'assistant ' if add_generation_prompt }}";
+    assert_eq!(marked(template, &chat("assistant q", "x")).unwrap(), "user assistant q</>assistant [x</>]");
+}
+
+#[test]
+fn a_share_that_is_less_than_one_conversation_holds_out_one() {
+    let scratch = Scratch::new();
+    for split in [vec![95.0, 5.0], vec![998.0, 2.0, 0.0], vec![98.0, 1.0, 1.0]] {
+        let options = DataOptions { split: Some(split), ..options(&scratch, &[1; 3], 15) };
+        assert_eq!(targets(&read(&options, 3)), "A</>B</>A</>");
+        let valid = Data::open(&options).unwrap().valid_batches(0..1, 9).unwrap();
+        assert_eq!(targets(&Vec::from_iter(valid.map(|valid| valid.unwrap().batch))), "C</>");
+    }
+    let alone = DataOptions { split: Some(vec![95.0, 5.0]), ..options(&scratch, &[1], 15) };
+    assert_refused(Data::open(&alone), &["data.split", "add data"]);
 }
 
 #[test]
@@ -140,6 +183,8 @@ fn a_bad_row_is_refused_with_its_file_and_line() {
         (with(json!({"role": "assistant", "content": null})), "message 2 has no \"content\""),
         (with(json!({"role": "assistant", "content": [{"type": "image"}]})), "not text"),
         (with(json!({"role": "assistant", "tool_calls": [1]})), "malformed tool call"),
+        (with(json!({"role": "assistant", "content": "x", "weight": 0.5})), "other than 0 or 1"),
+        (with(json!({"role": "assistant", "content": "x", "weight": "0"})), "other than 0 or 1"),
         (json!({"prompt": "q", "completion": 1}), "both text"),
         (json!({"prompt": "", "completion": ""}), "no target"),
         (json!({"prompt": "q"}), "no field \"text\""),

@@ -26,7 +26,17 @@ pub(super) fn ranges(corpus: &Corpus, options: &DataOptions) -> Result<[Range<u6
     };
     let train_end = snap(train_end)?;
     let valid_end = snap(valid_end)?;
+    let is_in_one_conversation =
+        shares[1] > 0.0 && corpus.has_conversations() && corpus.document_starts(train_end..valid_end)?.is_empty();
+    if is_in_one_conversation && let Some(held_out) = conversation_before(corpus, train_end)? {
+        return Ok([0..held_out.start, held_out]);
+    }
     Ok([0..train_end, train_end..valid_end])
+}
+
+/// The last conversation that starts before `token`, unless no other would be left to train on.
+fn conversation_before(corpus: &Corpus, token: u64) -> Result<Option<Range<u64>>> {
+    Ok(corpus.conversations()?.into_iter().skip(1).rfind(|tokens| tokens.start < token))
 }
 
 /// The last few samples of mock data, which training never reaches.

@@ -74,7 +74,8 @@ impl Sources {
         match (valid.first(), &options.split) {
             (Some(entry), _) if streams.is_empty() => Err(refused!("{entry}: it has under two tokens; add text")),
             (_, Some(split)) if streams.is_empty() && split[1] > 0.0 => {
-                Err(refused!("data.split = {split:?} leaves under two tokens for validation; raise its second share"))
+                let way_out = "raise its second share, add data, or set that share to 0";
+                Err(refused!("data.split = {split:?} leaves under two tokens for validation; {way_out}"))
             }
             _ => Ok(Self { train, valid: streams, tokenizer_id, tokenizer, vocab_size }),
         }
