@@ -130,7 +130,8 @@ fn lora() {
 fn a_hybrid_by_distillation() {
     let recipes =
         [("configs/smollm2-hybrid/layerwise.toml", "layerwise.toml"), ("configs/smollm2-hybrid/kl.toml", "kl.toml")];
-    let scratch = follow("docs/guides/distillation.md", &recipes, TWO_STEPS, &[BASE]);
+    let scratch = follow("docs/guides/distillation.md", &recipes, TWO_STEPS, &[BASE, ("my-model", "MODEL")]);
+    assert_eq!(scratch.read("chat-hybrid/chat_template.jinja"), TEMPLATE);
     assert_eq!(scratch.series("runs/kl", "distill_loss").len(), 2);
 
     // The exported spec's fields are all in the manual.
