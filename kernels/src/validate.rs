@@ -65,7 +65,8 @@ impl<'a> Check<'a> {
         if holds { Ok(self) } else { Err(Error::argument(self.op, fault())) }
     }
 
-    fn typed(&self, name: &str, tensor: &Tensor, dtype: DType, shape: [usize; 2]) -> Result<&Self> {
+    /// Checks a tensor's dtype, shape and device.
+    pub fn typed(&self, name: &str, tensor: &Tensor, dtype: DType, shape: [usize; 2]) -> Result<&Self> {
         let fits = tensor.dtype() == dtype && tensor.shape() == shape;
         self.that(fits && self.device.shares_memory_with(tensor.device()), || {
             format!("{name} is {tensor:?}, but must be {dtype:?} {shape:?} on {:?}", self.device)

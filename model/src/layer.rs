@@ -31,10 +31,14 @@ impl ResidualBranch {
         }
     }
 
+    /// Whether the op ends in a linear layer whose output is added to the stream as it is.
+    fn adds_linear_output(&self) -> bool {
+        self.op.input_projection().is_some() && self.post_norm.is_none() && self.factor == 1.0
+    }
+
     /// The norm and the linear layer with which this branch starts, if the `last` one can pass them its chunks.
     fn pipelined_after(&self, last: &Self) -> Option<(Norm, Linear)> {
-        let adds_output = last.op.input_projection().is_some() && last.post_norm.is_none() && last.factor == 1.0;
-        self.pre_norm.zip(self.op.input_projection()).filter(|_| adds_output)
+        self.pre_norm.zip(self.op.input_projection()).filter(|_| last.adds_linear_output())
     }
 }
 
@@ -88,8 +92,16 @@ impl Layer {
         if let Some((norm, reader)) = following.and_then(|following| following.pipelined_after(sublayer)) {
             t.norm_after = t.pipelined_norm(&residual.value, norm, reader)?;
         }
+        if !sublayer.adds_linear_output() {
+            let y = sublayer.op.forward(t, x, tokens)?;
+            return self.join(index, t, residual, y);
+        }
+        t.residual = Some(residual);
         let y = sublayer.op.forward(t, x, tokens)?;
-        self.join(index, t, residual, y)
+        Ok(match t.residual.take() {
+            Some(residual) => Residual { residual, update: Some(y) },
+            None => y.into(),
+        })
     }
 
     /// `residual + residual_scale × post_norm(y)` for the sublayer with this `index`.

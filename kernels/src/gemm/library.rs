@@ -9,19 +9,21 @@ use crate::{Result, Tensor, ops};
 /// The size of the library's workspace, as NVIDIA recommends for Hopper and later.
 pub(super) const WORKSPACE_BYTES: usize = 32 << 20;
 
-pub(super) fn run(inputs: &Inputs, out: &Tensor, accumulate: bool) -> Result<()> {
+/// Sets `out` to the result plus any `addend`, which has its layout and may be `out` itself.
+pub(super) fn run(inputs: &Inputs, out: &Tensor, addend: Option<&Tensor>) -> Result<()> {
     let padded_tokens = inputs.a.values.height();
     if inputs.pass == Pass::WeightGrad || padded_tokens == out.height() {
-        return matmul(inputs, out, accumulate);
+        return matmul(inputs, out, addend);
     }
     // MXFP8 has padded the tokens for the tensor cores.
     let taller = Tensor::empty(out.device(), out.dtype(), padded_tokens, out.width())?;
-    matmul(inputs, &taller, false)?;
-    let finish = if accumulate { ops::add } else { ops::copy };
-    finish(&taller.rows(0..out.height())?, out)
+    matmul(inputs, &taller, None)?;
+    let result = taller.rows(0..out.height())?;
+    addend.map(|addend| ops::add(addend, &result)).transpose()?;
+    ops::copy(&result, out)
 }
 
-fn matmul(inputs: &Inputs, out: &Tensor, accumulate: bool) -> Result<()> {
+fn matmul(inputs: &Inputs, out: &Tensor, addend: Option<&Tensor>) -> Result<()> {
     let device = out.device();
     let workspace = records(device, 1, WORKSPACE_BYTES)?;
     let _cost = device.costs(|| Cost::Gemm {
@@ -33,13 +35,13 @@ fn matmul(inputs: &Inputs, out: &Tensor, accumulate: bool) -> Result<()> {
             * inputs.k as f64
             * inputs.m.next_multiple_of(64) as f64
             * inputs.n.next_multiple_of(64) as f64,
-        read: inputs.bytes() + if accumulate { out.bytes() } else { 0 },
+        read: inputs.bytes() + addend.map_or(0, Tensor::bytes),
         written: out.bytes(),
     });
     let Some(gpu) = device.as_gpu() else { return Ok(()) };
     let name = inputs.pass.name();
     let [a, b] = [&inputs.a, &inputs.b].map(matmul_input);
-    let addend = accumulate.then_some((1.0, out));
+    let addend = addend.map(|addend| (1.0, addend));
     gpu.matmul(&Matmul { name, a, b, out, alpha: 1.0, addend, count: 1 }, &workspace)
 }
 

@@ -93,6 +93,21 @@ impl<'a> Gemm<'a> {
         run(&self.inputs()?, out, true)
     }
 
+    /// Returns `addend` plus the result. The vendors' libraries add it as they store, and so round only once.
+    pub fn plus(self, addend: &Tensor) -> Result<Tensor> {
+        let inputs = self.inputs()?;
+        let out = addend.empty_like()?;
+        let is_plain = inputs.groups.is_none() && !inputs.is_empty() && !inputs.has_untransposed_fp8();
+        if is_plain && addend.is_dense() && !out.device().is_cpu() {
+            inputs.check_out(addend, true)?;
+            library::run(&inputs, &out, Some(addend))?;
+        } else {
+            run(&inputs, &out, false)?;
+            ops::add(addend, &out)?;
+        }
+        Ok(out)
+    }
+
     /// Sets `out` to the result, rounded to its dtype, plus the f32 `bias` if there is one.
     pub fn store_with_bias(self, bias: Option<&Tensor>, out: &Tensor) -> Result<()> {
         store_with_bias(&self.inputs()?, bias, out)
@@ -146,7 +161,7 @@ fn run(inputs: &Inputs, out: &Tensor, accumulate: bool) -> Result<()> {
         _ if out.is_empty() || (accumulate && inputs.is_empty()) => Ok(()),
         _ if inputs.is_empty() => out.zero(),
         _ if out.device().is_cpu() => cpu::run(inputs, out, accumulate),
-        None if !inputs.has_untransposed_fp8() => library::run(inputs, out, accumulate),
+        None if !inputs.has_untransposed_fp8() => library::run(inputs, out, accumulate.then_some(out)),
         _ if !hopper::takes(inputs) => portable::run(inputs, out),
         _ if accumulate => hopper::accumulate(inputs, out),
         _ => hopper::store(inputs, None, out),

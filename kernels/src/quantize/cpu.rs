@@ -61,7 +61,8 @@ fn write(pass: Pass, copy: &Fp8Matrix, value: impl Fn(usize, usize) -> f32 + Syn
         let values = blocks.flat_map(|(bytes, scale)| bytes.iter().map(move |&b| element.decode(b, scale.value())));
         return copy.values.write_f32(&values.collect::<Vec<_>>());
     };
-    copy.values.write_raw(&bytes)?;
+    // The copy may be a view of some columns.
+    bytes.chunks(cols).enumerate().try_for_each(|(row, bytes)| copy.values.rows(row..row + 1)?.write_raw(bytes))?;
     let Some(layout) = encoding.blocks else { return encoding.scales.write_f32(&[common.value()]) };
     let place = |index| layout.place(cols, index / (cols / BLOCK), index % (cols / BLOCK));
     encoding

@@ -1,5 +1,7 @@
 //! One quantized copy of a tensor.
 
+use std::ops::Range;
+
 use super::scales::ScaleLayout;
 use super::{Element, cpu};
 use crate::device::gpu::Arch;
@@ -50,6 +52,11 @@ impl Fp8Matrix {
             None => Tensor::empty(device, DType::F32, 1, 1)?,
         };
         Ok(Self { values, encoding: Some(Encoding { element, scales, blocks }) })
+    }
+
+    /// A view of some columns of a matrix that has one scale.
+    pub(super) fn columns(&self, range: Range<usize>) -> Result<Self> {
+        Ok(Self { values: self.values.columns(range)?, encoding: self.encoding.clone() })
     }
 
     /// The dequantized matrix. FP8 bytes must be on the CPU.

@@ -1,5 +1,6 @@
 //! Quantizing a matrix to FP8 or MXFP8, along the axis that a GEMM sums over (K).
 
+mod buffer;
 mod cpu;
 mod element;
 mod fp8_shard;
@@ -7,6 +8,7 @@ mod gathered;
 mod gpu;
 mod matrix;
 mod messages;
+mod output;
 mod packing;
 mod rounding;
 mod scales;
@@ -16,11 +18,14 @@ mod tensor;
 mod tests;
 mod transpose;
 
+pub use self::buffer::{Fp8Reader, OutputBuffer, Written};
 pub(crate) use self::fp8_shard::FP8_SHARD_HEADER;
 pub use self::fp8_shard::Fp8Shard;
 pub use self::gathered::Fp8Rows;
 pub(crate) use self::gpu::{FP8_HEADER, fp8_defines};
 pub(crate) use self::matrix::{Encoding, Fp8Matrix};
+pub(crate) use self::output::OUTPUT_HEADER;
+pub use self::output::Output;
 pub use self::packing::{MatrixShard, Packing, Sharing};
 use self::scales::ScaleLayout;
 pub use self::source::Source;

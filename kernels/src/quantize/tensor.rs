@@ -18,7 +18,7 @@ pub struct QuantizedTensor {
     reads_source: bool,
     /// Whether the source holds FP8 values already.
     is_rounded: bool,
-    /// The packing, if the row-wise copy is all-gathered FP8. The other copies are then made from that.
+    /// The packing, if there are only row-wise bytes, from an all-gather or an op. The other copies are then made from that.
     packing: Option<Packing>,
 }
 
@@ -35,7 +35,7 @@ impl QuantizedTensor {
         Self { is_rounded: true, ..Self::new(x, quantizer) }
     }
 
-    /// Wraps an all-gathered FP8 matrix that has one scale.
+    /// Wraps row-wise FP8 bytes that have one scale.
     pub(super) fn of_packed(packing: Packing, rowwise: Fp8Matrix) -> Self {
         Self { packing: Some(packing), ..Self::of_copies(packing.shape, [Some(rowwise), None]) }
     }
@@ -71,6 +71,9 @@ impl QuantizedTensor {
 
     /// Writes the FP8 copies in one pass, and drops the source.
     pub fn written(self) -> Result<Self> {
+        if self.packing.is_some() && self.needs_transpose && !self.reads_source {
+            return Ok(Self { packing: None, ..self.with_copy(true)? });
+        }
         let Some((x, quantizer)) = self.source.as_ref().filter(|_| !self.reads_source) else { return Ok(self) };
         let as_bytes = quantizer.is_native(x.device());
         let copies = if self.needs_transpose {
@@ -102,7 +105,7 @@ impl QuantizedTensor {
 
     /// Drops the copy that a weight-gradient GEMM does not read.
     pub fn for_weight_grad(mut self) -> Self {
-        // A gathered matrix's transposed copy is made from its row-wise one.
+        // A packed matrix's transposed copy is made from its row-wise one.
         if self.packing.is_none() {
             self.copies[usize::from(!self.needs_transpose)] = None;
         }

@@ -1,5 +1,6 @@
 mod copies;
 mod elements;
+mod outputs;
 
 use safetensors::SafeTensors;
 

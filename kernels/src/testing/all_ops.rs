@@ -10,6 +10,7 @@ use crate::ops::{
 use crate::ops::{
     Activate, Attention, AttentionInputs, ConvGrads, Gate, Norm, NormGrads, Recurrence, Rope, Sequences, Span,
 };
+use crate::quantize::Output;
 use crate::{DType, Device, Result, Tensor};
 
 const HEAD_DIM: usize = 128;
@@ -124,7 +125,13 @@ impl<'a> Run<'a> {
         conv.backward(
             x,
             x,
-            &ConvGrads { dx, dhistory: None, dweight: Some(&weight.empty_like()?), dbias: None, dgate: None },
+            &ConvGrads {
+                dx: &Output::of(dx),
+                dhistory: None,
+                dweight: Some(&weight.empty_like()?),
+                dbias: None,
+                dgate: None,
+            },
         )?;
         self.keep("conv", &[("y", &conv.forward(x)?), ("dx", dx)])?;
 
@@ -142,7 +149,14 @@ impl<'a> Run<'a> {
         };
         norm.backward(
             x,
-            &NormGrads { dy: x, bypass: None, dx, dz: Some(dz), dweight: &weight.empty_like()?, dbias: None },
+            &NormGrads {
+                dy: x,
+                bypass: None,
+                dx: &Output::of(dx),
+                dz: Some(&Output::of(dz)),
+                dweight: &weight.empty_like()?,
+                dbias: None,
+            },
         )?;
         self.keep("norm", &[("y", &norm.forward(x)?), ("dx", dx), ("dz", dz)])
     }

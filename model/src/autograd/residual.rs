@@ -1,9 +1,11 @@
 //! The residual stream, and the two ops that join and split the graph: add and fork.
 
+use primus_rt_kernels::quantize::Output;
 use primus_rt_kernels::{Tensor, ops};
 
 use super::tape::Tape;
 use super::var::{GradReader, GradWriter, Var};
+use crate::contiguous::dense_as;
 use crate::error::Result;
 
 /// The residual stream as the unevaluated sum `residual + update`, so that the next norm's kernel can fuse the add.
@@ -14,7 +16,10 @@ pub(crate) struct Residual {
 }
 
 /// Sends the gradient of a [`Residual`] to both terms of its sum.
-pub(crate) struct ResidualGradWriter([Option<GradWriter>; 2]);
+pub(crate) struct ResidualGradWriter {
+    residual: GradWriter,
+    update: Option<GradWriter>,
+}
 
 impl From<Var> for Residual {
     fn from(residual: Var) -> Self {
@@ -44,13 +49,22 @@ impl Residual {
 
     /// Drops the values, and keeps the destination of the sum's gradient.
     pub fn into_gradient(self) -> ResidualGradWriter {
-        ResidualGradWriter([Some(self.residual), self.update].map(|term| term.map(|term| term.gradient)))
+        ResidualGradWriter { residual: self.residual.gradient, update: self.update.map(|update| update.gradient) }
     }
 }
 
 impl ResidualGradWriter {
     pub fn send(self, gradient: &Tensor) -> Result<()> {
-        self.0.into_iter().flatten().try_for_each(|term| term.send(gradient.clone()))
+        [self.residual].into_iter().chain(self.update).try_for_each(|term| term.send(gradient.clone()))
+    }
+
+    /// Has `kernel` write the gradient, also in FP8 if the last sublayer reads it so.
+    pub fn write(self, kernel: impl FnOnce(&Output) -> Result<()>) -> Result<()> {
+        let Some(update) = self.update else { return kernel(&self.residual.output()?) };
+        let output = update.output_with_plain()?;
+        kernel(&output)?;
+        let gradient = output.plain()?;
+        self.residual.send(dense_as(gradient, gradient.dtype())?)
     }
 }
 

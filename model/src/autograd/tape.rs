@@ -1,5 +1,6 @@
 //! The tape, on which a forward records its backward.
 
+use primus_rt_kernels::quantize::{Fp8Reader, Written};
 use primus_rt_kernels::{DType, Tensor};
 
 use super::backward::{Backward, Recording, Step};
@@ -24,6 +25,8 @@ pub(crate) struct Tape<'a> {
     pub norm_before: Option<PipelinedNorm>,
     /// The next sublayer's norm, if it is pipelined. The running sublayer's last linear layer writes to it.
     pub norm_after: Option<PipelinedNorm>,
+    /// The residual stream, if the running sublayer's last linear layer may take it and add it to its output.
+    pub residual: Option<Var>,
 }
 
 impl<'a> Tape<'a> {
@@ -37,6 +40,7 @@ impl<'a> Tape<'a> {
             replay: Replay::Never,
             norm_before: None,
             norm_after: None,
+            residual: None,
         }
     }
 
@@ -95,6 +99,19 @@ impl<'a> Tape<'a> {
         output
     }
 
+    /// As [`Self::record`], for an op that reads its output's gradient in FP8 if it has such a `reader`. The kernels that
+    /// compute that gradient may then write it so.
+    pub fn record_with_reader(
+        &mut self,
+        reader: Option<Fp8Reader>,
+        output: Tensor,
+        backward: impl FnOnce(&mut Backward, Written) -> Result<()> + 'static,
+    ) -> Var {
+        let (writer, gradient) = GradWriter::new(self.ctx.device, output.dtype(), output.shape(), reader);
+        self.record_step(move |state| backward(state, gradient.take_written()?));
+        Var::from_parts(output, writer)
+    }
+
     /// As [`Self::record`], for an output that is not computed yet. Returns the writer of that output's gradient.
     pub fn record_deferred(
         &mut self,
@@ -102,7 +119,7 @@ impl<'a> Tape<'a> {
         shape: [usize; 2],
         backward: impl FnOnce(&mut Backward, Tensor) -> Result<()> + 'static,
     ) -> GradWriter {
-        let (writer, gradient) = GradWriter::new(self.ctx.device, dtype, shape);
+        let (writer, gradient) = GradWriter::new(self.ctx.device, dtype, shape, None);
         self.record_step(move |state| backward(state, gradient.take()?));
         writer
     }

@@ -1,9 +1,10 @@
 //! Variables, and how a gradient travels from the op that read a value back to the op that made it.
 
-use std::cell::{Cell, OnceCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::ops::Range;
 use std::rc::Rc;
 
+use primus_rt_kernels::quantize::{Fp8Reader, Output, OutputBuffer, Written};
 use primus_rt_kernels::{DType, Device, Tensor, ops};
 
 use super::saved::Saved;
@@ -31,18 +32,16 @@ pub(crate) struct GradWriter {
 pub(crate) struct GradReader(Rc<GradSlot>);
 
 struct GradSlot {
-    device: Device,
     dtype: DType,
     shape: [usize; 2],
-    /// The gradient, which its first writer allocates.
-    tensor: Cell<Option<Tensor>>,
+    buffer: RefCell<OutputBuffer>,
     written_columns: Cell<usize>,
 }
 
 impl Var {
     /// A variable that holds `value`, and the reader of its gradient.
     pub fn new(value: Tensor) -> (Self, GradReader) {
-        let (gradient, reader) = GradWriter::new(value.device(), value.dtype(), value.shape());
+        let (gradient, reader) = GradWriter::new(value.device(), value.dtype(), value.shape(), None);
         (Self::from_parts(value, gradient), reader)
     }
 
@@ -105,10 +104,10 @@ fn cached(saved: Saved) -> Saved {
 }
 
 impl GradWriter {
-    /// The two ends of the gradient of an activation of this `dtype` and `shape`.
-    pub(super) fn new(device: &Device, dtype: DType, shape: [usize; 2]) -> (Self, GradReader) {
-        let device = device.clone();
-        let slot = Rc::new(GradSlot { device, dtype, shape, tensor: Cell::new(None), written_columns: Cell::new(0) });
+    /// The two ends of the gradient of an activation of this `dtype` and `shape`, which may be read in `fp8`.
+    pub(super) fn new(device: &Device, dtype: DType, shape: [usize; 2], fp8: Option<Fp8Reader>) -> (Self, GradReader) {
+        let buffer = RefCell::new(OutputBuffer::new(device, dtype, shape, fp8));
+        let slot = Rc::new(GradSlot { dtype, shape, buffer, written_columns: Cell::new(0) });
         (Self { slot: Rc::clone(&slot), columns: 0..shape[1] }, GradReader(slot))
     }
 
@@ -119,11 +118,17 @@ impl GradWriter {
 
     /// Returns an uninitialized tensor, which the caller must overwrite with the gradient.
     pub fn open(self) -> Result<Tensor> {
-        let GradSlot { device, dtype, shape: [rows, columns], tensor, .. } = &*self.slot;
-        let whole = tensor.take().map_or_else(|| Tensor::empty(device, *dtype, *rows, *columns), Ok)?;
-        let part = whole.columns(self.columns.clone())?;
-        self.fill(whole);
-        Ok(part)
+        Ok(self.write(OutputBuffer::tensor)?)
+    }
+
+    /// As [`Self::open`], for a kernel that can write the gradient in FP8 if that is how it will be read.
+    pub fn output(self) -> Result<Output> {
+        Ok(self.write(|buffer, columns| buffer.output(columns, false))?)
+    }
+
+    /// As [`Self::output`], for a caller that needs the unquantized gradient too.
+    pub fn output_with_plain(self) -> Result<Output> {
+        Ok(self.write(|buffer, columns| buffer.output(columns, true))?)
     }
 
     /// Hands over a gradient that is already computed. It may be shared, since no backward modifies its input.
@@ -131,24 +136,29 @@ impl GradWriter {
         if gradient.shape() != self.slot.shape {
             return Ok(ops::copy(&gradient, &self.open()?)?);
         }
-        self.fill(gradient);
+        self.write(|buffer, _| buffer.set(gradient));
         Ok(())
     }
 
-    fn fill(self, whole: Tensor) {
-        self.slot.tensor.set(Some(whole));
+    fn write<T>(self, write: impl FnOnce(&mut OutputBuffer, Range<usize>) -> T) -> T {
         self.slot.written_columns.update(|written| written + self.columns.len());
+        write(&mut self.slot.buffer.borrow_mut(), self.columns)
     }
 }
 
 impl GradReader {
     /// Takes the gradient. Columns that no op wrote are an error, so uninitialized memory is never read.
     pub fn take(self) -> Result<Tensor> {
-        let complete = self.0.written_columns.get() == self.0.shape[1];
-        let gradient = self.0.tensor.take().filter(|_| complete);
+        Ok(self.take_written()?.plain()?)
+    }
+
+    /// As [`Self::take`], for a gradient that may have been written in FP8.
+    pub(super) fn take_written(self) -> Result<Written> {
+        if self.0.written_columns.get() == self.0.shape[1] {
+            return Ok(self.0.buffer.borrow_mut().finish()?);
+        }
         let way_out = "a sublayer's ops must read its input, each `Var` that they make, and each part of a split";
-        gradient
-            .ok_or_else(|| Error::failed(format!("no op used all of an activation of {:?}; {way_out}", self.0.shape)))
+        Err(Error::failed(format!("no op used all of an activation of {:?}; {way_out}", self.0.shape)))
     }
 
     /// Takes the gradient of a variable that may have gone unused.

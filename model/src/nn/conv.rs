@@ -2,6 +2,7 @@
 
 use primus_rt_kernels::Tensor;
 use primus_rt_kernels::ops::{self, CausalConv, ConvGrads, Sequences};
+use primus_rt_kernels::quantize::Output;
 
 use super::decode_cache::DecodeCache;
 use super::token_info::{SequenceMode, TokenInfo};
@@ -93,8 +94,9 @@ impl Tape<'_> {
             let ctx = backward.ctx;
             let dweight = ctx.optional_gradient_or_scratch(conv.filter)?;
             let dbias = ctx.optional_gradient_or_scratch(conv.bias)?;
-            let dx = &dx.open()?;
-            let dgate = dgate.map(GradWriter::open).transpose()?;
+            // Another rank's share of the halo's gradient is added to dx, so that cannot be quantized yet.
+            let dx = &if zigzag.is_some() { Output::of(&dx.open()?) } else { dx.output()? };
+            let dgate = dgate.map(GradWriter::output).transpose()?;
             call.with_op(ctx, |op, x| {
                 let dhalo = op.history.map(Tensor::empty_like).transpose()?;
                 let grads = ConvGrads {
@@ -105,7 +107,9 @@ impl Tape<'_> {
                     dgate: dgate.as_ref(),
                 };
                 op.backward(x, &dy, &grads)?;
-                zigzag.zip(dhalo).map_or(Ok(()), |(zigzag, dhalo)| zigzag.exchange_halo_backward(ctx, &dhalo, dx))
+                zigzag
+                    .zip(dhalo)
+                    .map_or(Ok(()), |(zigzag, dhalo)| zigzag.exchange_halo_backward(ctx, &dhalo, dx.plain()?))
             })
         });
         Ok(self.recomputable(y, move |ctx| recompute.forward(ctx)))

@@ -3,9 +3,10 @@
 use primus_rt_kernels::Tensor;
 use primus_rt_kernels::ops::{self, COLLECTIVE_SMS};
 
-use super::arriving::{Arriving, Role, SharedMatrix};
+use super::arriving::SharedMatrix;
 use super::linear_input::LinearInput;
 use super::output_chunks::OutputChunks;
+use super::output_gradient::OutputGradient;
 use super::weight::Weight;
 use crate::autograd::{Ctx, Tape, Var};
 use crate::error::Result;
@@ -47,21 +48,35 @@ impl Tape<'_> {
     /// A column-parallel linear: all-gathers the tensor-parallel ranks' tokens, and computes this rank's channels.
     pub fn column_linear(&mut self, x: impl Into<LinearInput>, linear: Linear) -> Result<Var> {
         let parallel = self.sequence_parallel();
-        self.record_linear(x.into(), linear, [parallel.sharded(), parallel.gathered()])
+        self.record_linear(x.into(), linear, [parallel.sharded(), parallel.gathered()], None)
     }
 
     /// A linear inside a sublayer, which needs no communication.
     pub fn linear(&mut self, x: Var, linear: Linear) -> Result<Var> {
-        self.record_linear(x.into(), linear, [TokenLayout::Local, TokenLayout::Local])
+        self.record_linear(x.into(), linear, [TokenLayout::Local, TokenLayout::Local], None)
     }
 
     /// A row-parallel linear: multiplies this rank's channels, and reduce-scatters the result to this rank's tokens.
-    pub fn row_linear(&mut self, x: Var, linear: Linear) -> Result<Var> {
+    pub fn row_linear(&mut self, x: impl Into<LinearInput>, linear: Linear) -> Result<Var> {
         let parallel = self.sequence_parallel();
-        self.record_linear(x.into(), linear, [parallel.gathered(), parallel.sharded()])
+        let residual = self.take_residual(linear);
+        self.record_linear(x.into(), linear, [parallel.gathered(), parallel.sharded()], residual)
     }
 
-    fn record_linear(&mut self, x: LinearInput, linear: Linear, [input, output]: [TokenLayout; 2]) -> Result<Var> {
+    /// The residual stream, if it is on offer and the GEMM of `linear`, which ends the sublayer, can add it. That saves
+    /// writing the sublayer's output and reading it again.
+    pub(super) fn take_residual(&mut self, linear: Linear) -> Option<Var> {
+        let can_add = linear.bias.is_none() && !self.sequence_parallel().is_sharded();
+        self.residual.take_if(|_| can_add)
+    }
+
+    fn record_linear(
+        &mut self,
+        x: LinearInput,
+        linear: Linear,
+        [input, output]: [TokenLayout; 2],
+        residual: Option<Var>,
+    ) -> Result<Var> {
         let ctx = self.ctx;
         let weight = linear.weight;
         let (chunks, dx) = self.matmul_inputs(x, weight, &input, None)?;
@@ -72,18 +87,21 @@ impl Tape<'_> {
         let mut outputs = OutputChunks::new(self, linear, &output);
         for (x, matmul) in chunks {
             let matrix = matrix.get(ctx)?;
-            let y = matmul.forward(ctx, &x.wait(ctx)?, &matrix, outputs.gemm_bias())?;
+            let y = match &residual {
+                Some(residual) => matmul.forward_onto(&residual.value, &x.wait(ctx)?, &matrix)?,
+                None => matmul.forward(ctx, &x.wait(ctx)?, &matrix, outputs.gemm_bias())?,
+            };
             outputs.write(ctx, y)?;
             matmuls.push(matmul);
         }
         let y = outputs.join(ctx)?;
 
         let prefetches = self.take_prefetches(output.is_sharded());
-        Ok(self.record(y, move |backward, dy| {
+        let gradient = OutputGradient::new(linear, &output, residual);
+        Ok(self.record_with_reader(gradient.reader(ctx, &y)?, y, move |backward, dy| {
             let ctx = backward.ctx;
             let _spare = ctx.device.leave_sms(spare_sms);
-            bias_grad(ctx, linear.bias, &dy)?;
-            let chunks = Arriving::start(ctx, dy, &output, weight, Role::OutputGradient)?;
+            let chunks = gradient.start(ctx, dy)?;
             prefetches.start(backward)?;
             let mut matrix = SharedMatrix::new(weight, WeightUse::Backward, chunks.len());
             let mut gradients = Vec::new();

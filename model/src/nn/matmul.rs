@@ -57,6 +57,11 @@ impl Tape<'_> {
                 let x = if is_trained && self.recompute() == Some(Recompute::None) { x.written_if_free()? } else { x };
                 return Ok(saving_operands(x, op.dtype, op.gradient));
             }
+            LinearInput::Quantized(x) => {
+                let (dtype, _) = x.gradient.dtype_and_shape();
+                let operands = if is_trained { x.operands.written()? } else { x.operands };
+                return Ok(saving_operands(operands, dtype, x.gradient));
+            }
             other => other.into_var(ctx)?,
         };
         let dtype = x.value.dtype();
@@ -104,6 +109,11 @@ impl Matmul {
     pub fn forward(&self, ctx: Ctx, x: &Operands, matrix: &Operands, bias: Option<ParamId>) -> Result<Tensor> {
         let bias = ctx.params.optional_weight(bias)?;
         self.weight.forward(ctx, x, matrix, bias.as_ref(), self.groups.as_ref(), self.dtype)
+    }
+
+    /// Returns `residual + x matrixᵀ`.
+    pub fn forward_onto(&self, residual: &Tensor, x: &Operands, matrix: &Operands) -> Result<Tensor> {
+        Ok(self.weight.forward_gemm(x, matrix, self.groups.as_ref())?.plus(residual)?)
     }
 
     /// Accumulates the weight gradient, and starts writing the input gradient in the input's `layout`.

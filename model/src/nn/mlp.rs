@@ -5,12 +5,13 @@ use primus_rt_kernels::gemm::Activated;
 use primus_rt_kernels::ops::{COLLECTIVE_SMS, Groups, MlpActivation};
 use primus_rt_kernels::quantize::{Quantizer, Source};
 
-use super::arriving::{Arriving, Role, SharedMatrix};
+use super::arriving::{Arriving, SharedMatrix};
 use super::linear::{Linear, bias_grad};
 use super::linear_input::LinearInput;
 use super::matmul::Matmul;
 use super::operands::Operands;
 use super::output_chunks::OutputChunks;
+use super::output_gradient::OutputGradient;
 use super::routed_rows::RoutedRows;
 use crate::autograd::{Ctx, Saved, Tape, Var};
 use crate::error::Result;
@@ -97,6 +98,7 @@ impl Tape<'_> {
         let groups = routed.as_ref().map(RoutedRows::groups).cloned();
         let weights = routed.as_ref().and_then(RoutedRows::activation_weights);
         let has_output = has_output || (routed.is_some() && weights.is_none());
+        let residual = self.take_residual(down);
         let norm_before = self.norm_before.clone();
         let (inputs, dx) = self.matmul_inputs(x, up.weight, &layout, groups.as_ref())?;
         let (dtype, shape) = dx.dtype_and_shape();
@@ -128,7 +130,10 @@ impl Tape<'_> {
             let z = Saved::keep(z);
             let (inner, second) = self.down_input(inner, z.clone(), weights.clone(), mlp, groups.as_ref())?;
             if has_output {
-                let y = second.forward(ctx, &inner, &down_matrix.get(ctx)?, outputs.gemm_bias())?;
+                let y = match &residual {
+                    Some(residual) => second.forward_onto(&residual.value, &inner, &down_matrix.get(ctx)?)?,
+                    None => second.forward(ctx, &inner, &down_matrix.get(ctx)?, outputs.gemm_bias())?,
+                };
                 outputs.write(ctx, y)?;
             }
             chunks.push(Chunk { first, z, second, spare_sms });
@@ -140,12 +145,16 @@ impl Tape<'_> {
         };
 
         let prefetches = self.take_prefetches(layout.is_sharded());
-        Ok(self.record(y, move |backward, dy| {
+        let gradient = OutputGradient::new(down, &layout, residual);
+        let reader = gradient.reader(ctx, &y)?.filter(|_| routed.is_none());
+        Ok(self.record_with_reader(reader, y, move |backward, dy| {
             let ctx = backward.ctx;
-            bias_grad(ctx, down.bias, &dy)?;
             let dy = match &mut routed {
-                Some(routed) => vec![Arriving::Ready(down.weight.output_gradient_of(ctx, routed.sum_backward(dy)?)?)],
-                None => Arriving::start(ctx, dy, &layout, down.weight, Role::OutputGradient)?,
+                Some(routed) => {
+                    let rows = routed.sum_backward(dy.into_plain()?)?;
+                    vec![Arriving::Ready(down.weight.output_gradient_of(ctx, rows)?)]
+                }
+                None => gradient.start(ctx, dy)?,
             };
             prefetches.start(backward)?;
             let [mut up_matrix, mut down_matrix] =

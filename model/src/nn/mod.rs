@@ -22,6 +22,7 @@ mod mlp;
 mod norm;
 mod operands;
 mod output_chunks;
+mod output_gradient;
 mod overlay;
 mod remote_experts;
 mod rope;

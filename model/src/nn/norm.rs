@@ -2,10 +2,10 @@
 
 use primus_rt_kernels::Tensor;
 use primus_rt_kernels::ops::{self, Activation, Gate, NormGrads};
-use primus_rt_kernels::quantize::Source;
+use primus_rt_kernels::quantize::{Output, Source};
 
 use super::linear::Linear;
-use super::linear_input::{DeferredOp, LinearInput};
+use super::linear_input::{DeferredOp, LinearInput, QuantizedInput};
 use crate::autograd::{Ctx, GradWriter, Residual, Saved, Tape, Var};
 use crate::error::Result;
 use crate::params::{Declare, Dim, Init, ParamId};
@@ -91,19 +91,37 @@ impl Norm {
 impl Tape<'_> {
     /// The norm of `x`, times `activation(z)` if there is a `gate`.
     pub fn norm(&mut self, x: Var, gate: Option<(Var, Activation)>, norm: Norm) -> Result<Var> {
+        self.norm_for(x, gate, norm, None)?.into_var(self.ctx)
+    }
+
+    /// As [`Self::norm`], for a result that only the `linear` layer reads. The kernel may then write it in FP8.
+    pub fn norm_for(
+        &mut self,
+        x: Var,
+        gate: Option<(Var, Activation)>,
+        norm: Norm,
+        linear: Option<Linear>,
+    ) -> Result<LinearInput> {
+        let ctx = self.ctx;
+        let value = x.value.clone();
         let (x, dx) = x.keep();
         let (gate, dz) = gate.map(|(z, activation)| ((Saved::keep(z.value), activation), z.gradient)).unzip();
         let forward = norm.forward_of(x.clone(), gate.clone());
-        let y = self.record(forward(self.ctx)?, move |backward, dy| {
+        let kernel = |y: &Output| norm.with_op(ctx, gate.as_ref(), |op| op.forward_to(&value, None, y));
+        let quantized = self.input_reader(linear, &value)?.map(|reader| reader.write(&value, kernel)).transpose()?;
+        let gradient = self.record_deferred(value.dtype(), value.shape(), move |backward, dy| {
             let ctx = backward.ctx;
             let x = x.take(ctx)?;
             let (dweight, dbias) = &norm.gradients(ctx)?;
-            let dx = &dx.open()?;
-            let dz = dz.map(GradWriter::open).transpose()?;
+            let dx = &dx.output()?;
+            let dz = dz.map(GradWriter::output).transpose()?;
             let grads = NormGrads { dy: &dy, bypass: None, dx, dz: dz.as_ref(), dweight, dbias: dbias.as_ref() };
             norm.with_op(ctx, gate.as_ref(), |op| op.backward(&x, &grads))
         });
-        Ok(self.recomputable(y, forward))
+        Ok(match quantized {
+            Some((operands, _)) => LinearInput::Quantized(Box::new(QuantizedInput { operands, gradient })),
+            None => self.recomputable(Var::from_parts(forward(ctx)?, gradient), forward).into(),
+        })
     }
 
     /// `residual + factor × norm(x)`, in one kernel.
@@ -119,7 +137,8 @@ impl Tape<'_> {
             let ctx = backward.ctx;
             let x = x.take(ctx)?;
             let (dweight, dbias) = &norm.gradients(ctx)?;
-            let grads = NormGrads { dy: &dy, bypass: None, dx: &dx.open()?, dz: None, dweight, dbias: dbias.as_ref() };
+            let grads =
+                NormGrads { dy: &dy, bypass: None, dx: &dx.output()?, dz: None, dweight, dbias: dbias.as_ref() };
             norm.with_op(ctx, None, |op| op.backward(&x, &grads))?;
             dresidual.send(dy)
         });
@@ -142,41 +161,50 @@ impl Tape<'_> {
             (None, None) => Ok((residual.clone(), op.forward(residual)?)),
         })?;
         let forward = norm.forward_of(Saved::keep(sum.clone()), None);
-        let (sum, y) = self.record_add_norm(stream, norm, sum, y);
-        Ok((sum, self.recomputable(y, forward)))
+        let (sum, gradient) = self.record_add_norm(stream, norm, sum);
+        Ok((sum, self.recomputable(Var::from_parts(y, gradient), forward)))
     }
 
     /// As [`Self::add_norm`], for a sublayer that starts with the projection `reader`.
     ///
-    /// If that projection runs in FP8, the norm is deferred to its quantize kernel and never stored in bf16.
+    /// If that projection runs in FP8, the norm's kernel quantizes its result, or else leaves the norm to the quantize
+    /// kernel.
     pub fn add_norm_for(&mut self, stream: Residual, norm: Norm, reader: Option<Linear>) -> Result<(Var, LinearInput)> {
+        let ctx = self.ctx;
+        let residual = &stream.residual.value;
+        let update = stream.update.as_ref().map(|update| &update.value);
+        if let Some(reader) = self.input_reader(reader, residual)? {
+            let kernel = |y: &Output| norm.with_op(ctx, None, |op| op.forward_to(residual, update, y));
+            let (operands, sum) = reader.write(residual, kernel)?;
+            let (sum, gradient) = self.record_add_norm(stream, norm, sum);
+            return Ok((sum, LinearInput::Quantized(Box::new(QuantizedInput { operands, gradient }))));
+        }
         if norm.bias.is_some() || !reader.is_some_and(|reader| reader.weight.fuses_input(&self.sequence_parallel())) {
             return self.add_norm(stream, norm).map(|(sum, y)| (sum, y.into()));
         }
-        let update = stream.update.as_ref().map(|update| &update.value);
-        let (sum, source) = norm.with_op(self.ctx, None, |op| Source::add_norm(&op, &stream.residual.value, update))?;
+        let (sum, source) = norm.with_op(ctx, None, |op| Source::add_norm(&op, residual, update))?;
         let dtype = sum.dtype();
         let unfused = Saved::recompute(norm.forward_of(Saved::keep(sum.clone()), None));
-        // The sum stands in for the output, whose shape it has. Only the gradient's writer leaves this function.
-        let (sum, Var { gradient, .. }) = self.record_add_norm(stream, norm, sum.clone(), sum);
+        let (sum, gradient) = self.record_add_norm(stream, norm, sum);
         Ok((sum, LinearInput::Deferred(Box::new(DeferredOp { source, unfused, dtype, gradient }))))
     }
 
-    /// Records one backward for both outputs: its kernel adds the gradient of `sum` to that through the norm `y`.
-    fn record_add_norm(&mut self, stream: Residual, norm: Norm, sum: Tensor, y: Tensor) -> (Var, Var) {
+    /// Records one backward for both outputs: its kernel adds the gradient of `sum` to that through the norm.
+    /// Returns the sum, and the writer of the norm's gradient.
+    fn record_add_norm(&mut self, stream: Residual, norm: Norm, sum: Tensor) -> (Var, GradWriter) {
         let terms = stream.into_gradient();
         let x = Saved::keep(sum.clone());
         let (sum, dsum) = Var::new(sum);
-        let y = self.record(y, move |backward, dy| {
+        let gradient = self.record_deferred(sum.value.dtype(), sum.value.shape(), move |backward, dy| {
             let ctx = backward.ctx;
             let x = x.take(ctx)?;
             let (dweight, dbias) = &norm.gradients(ctx)?;
             let dsum = dsum.take_if_used()?;
-            let dx = &x.empty_like()?;
-            let grads = NormGrads { dy: &dy, bypass: dsum.as_ref(), dx, dz: None, dweight, dbias: dbias.as_ref() };
-            norm.with_op(ctx, None, |op| op.backward(&x, &grads))?;
-            terms.send(dx)
+            terms.write(|dx| {
+                let grads = NormGrads { dy: &dy, bypass: dsum.as_ref(), dx, dz: None, dweight, dbias: dbias.as_ref() };
+                norm.with_op(ctx, None, |op| op.backward(&x, &grads))
+            })
         });
-        (sum, y)
+        (sum, gradient)
     }
 }

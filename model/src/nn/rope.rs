@@ -33,7 +33,7 @@ impl Tape<'_> {
         let frequencies = tokens.rope_frequencies.get(self.ctx.device, rope.spec)?;
         let sequences = tokens.sequences.clone();
         let y = rope.op(&frequencies, &sequences).forward(&x.value)?;
-        Ok(self.record(y, move |_, dy| Ok(rope.op(&frequencies, &sequences).backward(&dy, &x.gradient.open()?)?)))
+        Ok(self.record(y, move |_, dy| Ok(rope.op(&frequencies, &sequences).backward(&dy, &x.gradient.output()?)?)))
     }
 
     /// QK-norm and then RoPE, fused.
@@ -46,7 +46,8 @@ impl Tape<'_> {
             let ctx = backward.ctx;
             let x = x.take(ctx)?;
             let (dweight, dbias) = &norm.gradients(ctx)?;
-            let grads = NormGrads { dy: &dy, bypass: None, dx: &dx.open()?, dz: None, dweight, dbias: dbias.as_ref() };
+            let grads =
+                NormGrads { dy: &dy, bypass: None, dx: &dx.output()?, dz: None, dweight, dbias: dbias.as_ref() };
             norm.with_op(ctx, None, |op| op.backward_rotated(&x, &rope.op(&frequencies, &sequences), &grads))
         }))
     }

@@ -118,6 +118,11 @@ impl Weight {
         self.is_all_fp8() && !sharding.is_sharded()
     }
 
+    /// The number of rows that are quantized. They come first.
+    pub(super) fn fp8_rows(self) -> usize {
+        self.quantized.map_or(0, |part| part.matrix.shape()[0])
+    }
+
     pub(super) fn is_all_fp8(self) -> bool {
         self.plain.is_none()
     }
@@ -151,8 +156,7 @@ impl Weight {
     /// The weight as a GEMM operand.
     pub(super) fn matrix(self, ctx: Ctx, weight_use: WeightUse) -> Result<Operands> {
         if let Some(overlay) = self.overlay {
-            let fp8_rows = self.quantized.map_or(0, |part| part.matrix.shape()[0]);
-            return Operands::of_rows(&overlay.matrix(ctx)?, fp8_rows, self.recipe().map(Fp8Recipe::quantizer));
+            return Operands::of_rows(&overlay.matrix(ctx)?, self.fp8_rows(), self.recipe().map(Fp8Recipe::quantizer));
         }
         let quantized = self.quantized.map(|part| ctx.params.operand(part.matrix, part.recipe, weight_use));
         Ok(Operands { quantized: quantized.transpose()?, plain: ctx.params.optional_weight(self.plain)? })
@@ -227,7 +231,7 @@ impl Weight {
         self.with_transpose_if(QuantizedTensor::new(x, quantizer), is_transposed)
     }
 
-    /// An input, or else an output's gradient, that was all-gathered in FP8, as this weight's operand.
+    /// An input, or else an output's gradient, that was all-gathered or written in FP8, as this weight's operand.
     pub(super) fn fp8_operand(self, x: QuantizedTensor, is_input: bool) -> Operands {
         self.with_transpose_if(x, is_input == self.transposes_input)
     }

@@ -6,6 +6,8 @@ use primus_rt_collectives::{Axis::Tp, Reduce};
 use primus_rt_kernels::ops::{self, Activation, SplitNorm};
 use primus_rt_kernels::{DType, Tensor};
 
+use super::linear::Linear;
+use super::linear_input::LinearInput;
 use super::norm::Norm;
 use crate::autograd::{Ctx, Saved, Tape, Var};
 use crate::error::Result;
@@ -75,12 +77,13 @@ impl ShardedNorm {
 
 impl Tape<'_> {
     /// Mamba2's output norm: [`Self::wide_norm`] of `x ∘ silu(z)`, which is never stored if no group spans ranks.
-    pub fn gated_wide_norm(&mut self, x: Var, z: Var, wide: &WideNorm) -> Result<Var> {
+    /// Only the `linear` layer may read it.
+    pub fn gated_wide_norm(&mut self, x: Var, z: Var, wide: &WideNorm, linear: Linear) -> Result<LinearInput> {
         if wide.slice_groups.is_none() {
-            return self.norm(x, Some((z, Activation::Silu)), wide.norm.with_gated_input());
+            return self.norm_for(x, Some((z, Activation::Silu)), wide.norm.with_gated_input(), Some(linear));
         }
         let gated = self.activate(Activation::Silu, z, Some(x))?;
-        self.wide_norm(gated, wide)
+        self.wide_norm(gated, wide).map(LinearInput::from)
     }
 
     /// Normalizes each group of heads of `x`.

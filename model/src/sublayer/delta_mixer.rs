@@ -51,7 +51,7 @@ impl Sublayer for DeltaMixer {
             Some((input, activation)) => Some((input.finish(t, z)?, activation)),
             None => None,
         };
-        let o = t.norm(o, gate, self.norm)?;
+        let o = t.norm_for(o, gate, self.norm, Some(self.output))?;
         t.row_linear(o, self.output)
     }
 

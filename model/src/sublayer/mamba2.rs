@@ -35,7 +35,7 @@ impl Sublayer for Mamba2 {
         let c = t.repeat_heads(c, &self.groups)?;
         let [g, step] = t.time_step(dt, self.decay, self.step_limits)?; // [T, H]
         let y = t.delta_rule([c, b, x, g, step], self.rule, Some(self.skip), tokens)?; // [T, H, V]
-        let y = t.gated_wide_norm(y, z, &self.norm)?; // group by group
+        let y = t.gated_wide_norm(y, z, &self.norm, self.output)?; // group by group
         t.row_linear(y, self.output)
     }
 

@@ -36,6 +36,19 @@ fn recompute_and_late_weight_gradients_change_no_bit() {
     }
 }
 
+/// With a multiple of 16 tokens, kernels write the FP8 operands. Under selective recompute the forward's do not, and
+/// under full recompute those between two layers do not.
+#[test]
+fn ops_that_write_fp8_change_no_bit() {
+    let model = twelve_heads(false);
+    let fused = Setting { documents: &[20, 1, 11], ..quantized(Fp8Recipe::Delayed, "") };
+    let want = fused.train(&model);
+    for (recompute, postpones) in [(Recompute::None, true), (Recompute::Selective, false), (Recompute::Full, false)] {
+        let changed = Setting { recompute, postpones, ..fused };
+        assert!(changed.train(&model) == want, "{changed:?}");
+    }
+}
+
 #[test]
 fn evaluation_and_steps_that_are_not_applied_leave_the_histories_alone() -> Result<()> {
     let histories = |disturbs: bool| {

@@ -48,7 +48,8 @@ pub(super) fn quantized_linear(device: &Device, scaling: Scaling, gradients: Ele
     Gemm::forward(&x, &weight).store(&y)?;
     Gemm::input_grad(&dy, &weight).store(&dx)?;
     (0..2).try_for_each(|_| Gemm::weight_grad(&dy, &x).add_to(&dweight))?;
-    Ok(vec![y, dx, dweight])
+    drop(Tensor::zeros(device, DType::Bf16, TOKENS, 80)?);
+    Ok(vec![Gemm::forward(&x, &weight).plus(&y)?, y, dx, dweight])
 }
 
 pub(super) fn packed_weights(device: &Device) -> Result<Vec<Tensor>> {

@@ -5,16 +5,17 @@ pub(crate) mod experts;
 mod gemm;
 mod low_rank;
 mod optim;
+pub(crate) mod outputs;
 
 use crate::check::random::Random;
 use crate::ops::{self, Activation, DeltaInputs, DeltaRule, MlpActivation, Recurrence, Sequences};
-use crate::quantize::{Element, Scaling};
+use crate::quantize::{Element, Output, Scaling};
 use crate::{DType, Device, Result, Tensor, padded};
 
 /// A test case: it runs an op forward and backward in bf16, and returns every result.
 pub(crate) type Case = fn(&Device) -> Result<Vec<Tensor>>;
 
-pub(crate) const ALL: [(&str, Case); 51] = [
+pub(crate) const ALL: [(&str, Case); 52] = [
     ("linear", gemm::linear),
     ("fp8 linear", |device| gemm::quantized_linear(device, Scaling::Current, Element::E5M2)),
     ("mxfp8 linear", |device| gemm::quantized_linear(device, Scaling::Mx, Element::E4M3)),
@@ -54,6 +55,7 @@ pub(crate) const ALL: [(&str, Case); 51] = [
     ("attention", |device| attention(device, 64, 32)),
     ("attention, heads of 128", |device| attention(device, 128, 128)),
     ("rope", rope),
+    ("ops that write FP8", outputs::multiplied),
     ("join_heads", join_heads),
     ("experts", experts::mixture),
     ("mxfp8 experts", experts::rounded_rows),
@@ -155,7 +157,14 @@ fn norm(
     let bypass = gate.is_none().then_some(&other);
     norm.backward(
         &x,
-        &ops::NormGrads { dy: &dy, bypass, dx: &dx, dz: dz.as_ref(), dweight: &dweight, dbias: dbias.as_ref() },
+        &ops::NormGrads {
+            dy: &dy,
+            bypass,
+            dx: &Output::of(&dx),
+            dz: dz.as_ref().map(Output::of).as_ref(),
+            dweight: &dweight,
+            dbias: dbias.as_ref(),
+        },
     )?;
     let onto = gate.is_none().then(|| norm.forward_onto(&x, &other)).transpose()?;
     Ok([y, dx, dweight].into_iter().chain(onto).chain(dz).chain(dbias).collect())
@@ -202,12 +211,13 @@ fn causal_conv(device: &Device, gated: bool) -> Result<Vec<Tensor>> {
     let sequences = &Sequences::continuing(device, LENGTH, &positions)?;
     let conv =
         ops::CausalConv { weight: Some(&weight), bias: None, sequences, history: Some(&history), gate: gate.as_ref() };
+    let dgate_output = dgate.as_ref().map(Output::of);
     let grads = ops::ConvGrads {
-        dx: &dx,
+        dx: &Output::of(&dx),
         dhistory: Some(&dhistory),
         dweight: Some(&dweight),
         dbias: None,
-        dgate: dgate.as_ref(),
+        dgate: dgate_output.as_ref(),
     };
     conv.backward(&x, &dy, &grads)?;
     Ok([conv.forward(&x)?, dx, dhistory, dweight].into_iter().chain(dgate).collect())
@@ -301,13 +311,14 @@ fn rope(device: &Device) -> Result<Vec<Tensor>> {
     let sequences = &sequences(device)?;
     let rope = ops::Rope { frequencies, stored: 64, first: 16, interleaved: false, scale: 1.0, sequences };
     let dx = x.empty_like()?;
-    rope.backward(&x, &dx)?;
+    rope.backward(&x, &Output::of(&dx))?;
     let weight = &random.f32(1, 64, |x| x)?;
     let norm =
         ops::Norm { weight, weight_offset: 0.0, factor: 1.0, width: 64, stored: 64, eps: 1e-6, bias: None, gate: None };
     let dnormed = x.empty_like()?;
     let dweight = gradient_of(weight)?;
-    let grads = ops::NormGrads { dy: &dx, bypass: None, dx: &dnormed, dz: None, dweight: &dweight, dbias: None };
+    let grads =
+        ops::NormGrads { dy: &dx, bypass: None, dx: &Output::of(&dnormed), dz: None, dweight: &dweight, dbias: None };
     norm.backward_rotated(&x, &rope, &grads)?;
     Ok(vec![rope.forward(&x)?, norm.forward_rotated(&x, &rope)?, dx, dnormed, dweight])
 }

@@ -4,7 +4,7 @@
 //           `history` has WIDTH - 1 rows for each sequence, or is null if every sequence starts a document.
 // Tiling:   a thread walks a run of tokens of VECTOR channels with a sliding window, loading BATCH tokens at a time.
 // Why:      bandwidth-bound, so the backward redoes the convolution rather than read a saved copy.
-#include "common.cuh"
+#include "output.cuh"
 
 // The backward holds more for each token. With a shorter batch, two of its blocks fit an SM.
 constexpr int BATCH = 8;
@@ -15,13 +15,16 @@ struct Sizes {
     int sequences, length, runs_per_sequence, run, cols;
 };
 
-// This thread's tokens, which lie in one sequence, and its channels.
+// This thread's tokens, which lie in one sequence, and its channels. A thread past the last run gets the first again,
+// and must write nothing.
 struct Run {
     i64 index, col, sequence, sequence_start, first, end;
+    bool exists;
 
     explicit Run(const Sizes& sizes) {
         const Cell cell = own_cell(sizes.cols, VECTOR);
-        index = cell.row;
+        exists = cell.row < i64(sizes.sequences) * sizes.runs_per_sequence;
+        index = exists ? cell.row : 0;
         col = cell.col;
         sequence = index / sizes.runs_per_sequence;
         sequence_start = sequence * sizes.length;
@@ -29,11 +32,12 @@ struct Run {
         end = lesser(first + sizes.run, sequence_start + sizes.length);
     }
 
+    // The row of the history that holds a token before the sequence.
+    i64 history_row(i64 token) const { return (sequence + 1) * (WIDTH - 1) + token - sequence_start; }
+
     // A token's channels, in `history` if it lies before the sequence.
-    template <class T> T* in(Matrix<T> tokens, Matrix<T> history, i64 token) const {
-        return (token >= sequence_start ? tokens[token]
-                                        : history[(sequence + 1) * (WIDTH - 1) + token - sequence_start]) +
-               col;
+    const bf16* in(Matrix<const bf16> tokens, Matrix<const bf16> history, i64 token) const {
+        return (token >= sequence_start ? tokens[token] : history[history_row(token)]) + col;
     }
 };
 
@@ -47,13 +51,13 @@ struct Input {
 
     float operator[](int i) const { return GATED ? a[i] * b[i] : a[i]; }
 
-    // Stores the gradient of x, given that of what the filter reads.
-    void store_gradient(bf16* dx, int cols, const Vector& gradient) const {
-        if (!GATED) return store(dx, gradient);
+    // Calls `put` with each half's offset and gradient, given the gradient of what the filter reads.
+    template <class Put> void put_gradient(int cols, const Vector& gradient, Put put) const {
+        if (!GATED) return put(0, gradient);
         Vector da, db;
         UNROLL for (int i = 0; i < VECTOR; i++) da[i] = gradient[i] * b[i], db[i] = gradient[i] * a[i];
-        store(dx, da);
-        store(dx + cols, db);
+        put(0, da);
+        put(cols, db);
     }
 };
 
@@ -95,7 +99,7 @@ KERNEL(DEFAULT_THREADS, FORWARD_RESIDENT) conv(Sizes sizes, Matrix<const bf16> x
                                                Matrix<const bf16> gate, const float* w, const float* bias,
                                                const int* positions, Matrix<bf16> y) {
     const Run run(sizes);
-    if (run.sequence >= sizes.sequences) return;
+    if (!run.exists) return;
     const i64 first = run.first;
     const i64 end = run.end;
     const i64 col = run.col;
@@ -122,11 +126,12 @@ KERNEL(DEFAULT_THREADS, FORWARD_RESIDENT) conv(Sizes sizes, Matrix<const bf16> x
 // `partial` has a row for each run: w's gradient, and then the bias's.
 KERNEL(DEFAULT_THREADS, BACKWARD_RESIDENT) conv_backward(Sizes sizes, Matrix<const bf16> x, Matrix<const bf16> history,
                                                          Matrix<const bf16> gate, const float* w, const float* bias,
-                                                         const int* positions, Matrix<const bf16> dy, Matrix<bf16> dx,
-                                                         Matrix<bf16> dhistory, Matrix<bf16> dgate,
-                                                         Matrix<float> partial) {
+                                                         const int* positions, Matrix<const bf16> dy,
+                                                         Matrix<bf16> dhistory, Matrix<float> partial,
+                                                         OUTPUT_PARAMETERS(dx), OUTPUT_PARAMETERS(dgate)) {
+    Output<0> dx = {OUTPUT_ARGUMENTS(dx)};
+    Output<1> dgate = {OUTPUT_ARGUMENTS(dgate)};
     const Run run(sizes);
-    if (run.sequence >= sizes.sequences) return;
     const i64 first = run.first;
     const i64 end = run.end;
     const i64 col = run.col;
@@ -142,8 +147,7 @@ KERNEL(DEFAULT_THREADS, BACKWARD_RESIDENT) conv_backward(Sizes sizes, Matrix<con
     const int first_complete = first_stored - first + WIDTH - 1;
     const Matrix<const bf16> own_x = x.from(first, col);
     const Matrix<const bf16> own_dy = dy.from(first, col);
-    const Matrix<bf16> own_dx = dx.from(first, col);
-    for (int base = 0; base < tokens + WIDTH - 1; base += BACKWARD_BATCH) {
+    for (int base = 0; run.exists && base < tokens + WIDTH - 1; base += BACKWARD_BATCH) {
         Input xs[BACKWARD_BATCH];
         Stored<bf16, VECTOR> dys[BACKWARD_BATCH], gates[BACKWARD_BATCH] = {};
         int position[BACKWARD_BATCH];
@@ -169,16 +173,23 @@ KERNEL(DEFAULT_THREADS, BACKWARD_RESIDENT) conv_backward(Sizes sizes, Matrix<con
                     if (is_own) dw[i * WIDTH + WIDTH - 1 - lag] += window.x[lag][i] * d;
                 }
             }
-            if (GATED && is_own) store(dgate[first + base + n] + col, dgates);
+            if (GATED && is_own) dgate.put(first + base + n, col, dgates);
         };
-        const auto store_oldest = [&](bf16* to) {
-            window.inputs[WIDTH - 1].store_gradient(to, sizes.cols, dxs[WIDTH - 1]);
+        const auto store_oldest = [&](int n, bool may_be_history) {
+            const i64 token = first + base + n - (WIDTH - 1);
+            window.inputs[WIDTH - 1].put_gradient(sizes.cols, dxs[WIDTH - 1], [&](int offset, const Vector& values) {
+                if (may_be_history && token < run.sequence_start) {
+                    store(dhistory[run.history_row(token)] + col + offset, values);
+                } else {
+                    dx.put(token, col + offset, values);
+                }
+            });
         };
         // Most batches lie inside the run and inside a document, where the compiler can drop every condition.
         if (is_interior) {
             UNROLL for (int n = 0; n < BACKWARD_BATCH; n++) {
                 step(n, WIDTH, true);
-                store_oldest(own_dx.row(base + n - (WIDTH - 1)));
+                store_oldest(n, false);
             }
             continue;
         }
@@ -186,9 +197,12 @@ KERNEL(DEFAULT_THREADS, BACKWARD_RESIDENT) conv_backward(Sizes sizes, Matrix<con
             const int t = base + n;
             if (t >= tokens + WIDTH - 1) break;
             step(n, position[n], t < tokens);
-            if (t >= first_complete) store_oldest(run.in(dx, dhistory, first + t - (WIDTH - 1)));
+            if (t >= first_complete) store_oldest(n, true);
         }
     }
+    dx.finish<DEFAULT_THREADS>();
+    dgate.finish<DEFAULT_THREADS>();
+    if (!run.exists) return;
     if (WEIGHTED) store(partial[run.index] + col * WIDTH, dw);
     if (BIASED) store(partial[run.index] + WEIGHTED * sizes.cols * WIDTH + col, dbias);
 }

@@ -35,7 +35,7 @@ pub(super) fn backward(op: &CausalConv, x: &Tensor, dy: &Tensor, grads: &ConvGra
     let gate = op.gate.map(read).transpose()?;
     let dy = read(dy)?;
     if let Some(dgate) = grads.dgate {
-        fill_rows([dgate], |token, [dgate]| {
+        fill_rows([dgate.plain()?], |token, [dgate]| {
             filter.sum(token, lanes_mut(dgate));
             multiply(lanes_mut(dgate), dy.lanes(token));
         })?;
@@ -65,7 +65,7 @@ pub(super) fn backward(op: &CausalConv, x: &Tensor, dy: &Tensor, grads: &ConvGra
     let dsum = read(&dsum)?;
     let halves = op.gate.map(|_| read(x)).transpose()?;
     fill_rows(
-        [grads.dx],
+        [grads.dx.plain()?],
         #[inline(always)]
         |token, [dx]| {
             filter.input_grad(&dsum, token, 0, &mut dx[..channels]);

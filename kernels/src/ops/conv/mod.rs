@@ -6,6 +6,7 @@ mod gpu;
 mod tests;
 
 use super::Sequences;
+use crate::quantize::Output;
 use crate::validate::Check;
 use crate::{DType, Result, Tensor};
 
@@ -36,7 +37,7 @@ pub struct CausalConv<'a> {
 #[derive(Clone, Copy)]
 pub struct ConvGrads<'a> {
     /// The input's gradient, which is overwritten.
-    pub dx: &'a Tensor,
+    pub dx: &'a Output,
     /// The history's gradient, which is overwritten; given exactly when there is a history.
     pub dhistory: Option<&'a Tensor>,
     /// The weight's gradient, which is accumulated; given exactly when there is a weight.
@@ -44,7 +45,7 @@ pub struct ConvGrads<'a> {
     /// The bias's gradient, which is accumulated; given exactly when there is a bias.
     pub dbias: Option<&'a Tensor>,
     /// The gate's gradient, which is overwritten; given exactly when there is a gate.
-    pub dgate: Option<&'a Tensor>,
+    pub dgate: Option<&'a Output>,
 }
 
 impl CausalConv<'_> {
@@ -57,10 +58,11 @@ impl CausalConv<'_> {
     /// The backward, from y's gradient.
     pub fn backward(&self, x: &Tensor, dy: &Tensor, grads: &ConvGrads) -> Result<()> {
         let check = self.check(x)?;
-        check.activation("dx", grads.dx, x.shape())?;
+        grads.dx.check(&check, "dx", x.shape())?;
         check
             .that(grads.dgate.is_some() == self.gate.is_some(), || "dgate and the gate go together".into())?
-            .activations(&[("dy", Some(dy)), ("dgate", grads.dgate)], [x.height(), self.channels(x)])?;
+            .activation("dy", dy, [x.height(), self.channels(x)])?;
+        grads.dgate.map(|dgate| dgate.check(&check, "dgate", dy.shape())).transpose()?;
         check
             .that(grads.dhistory.is_some() == self.history.is_some(), || "dhistory and history go together".into())?
             .activations(&[("dhistory", grads.dhistory)], self.history_shape(x))?;
@@ -70,7 +72,11 @@ impl CausalConv<'_> {
                 .that(gradient.is_some() == parameter.is_some(), || format!("{name} and its parameter go together"))?;
             gradient.zip(parameter).map(|(gradient, of)| check.parameter(name, gradient, of.len())).transpose()?;
         }
-        if x.device().is_cpu() { cpu::backward(self, x, dy, grads) } else { gpu::backward(self, x, dy, grads) }
+        if !x.device().is_cpu() {
+            return gpu::backward(self, x, dy, grads);
+        }
+        cpu::backward(self, x, dy, grads)?;
+        [grads.dx].into_iter().chain(grads.dgate).try_for_each(Output::quantize)
     }
 
     fn width(&self) -> usize {

@@ -3,6 +3,7 @@ use std::ops::Range;
 use super::{CausalConv, ConvGrads};
 use crate::Result;
 use crate::ops::Sequences;
+use crate::quantize::Output;
 use crate::testing::{Grid, Heads, Trial, grid, on_every_device, positions, silu, slope};
 
 struct Case {
@@ -124,16 +125,17 @@ fn matches_twin(t: &mut Trial, case: &Case) -> Result<()> {
     t.check("y", &op.forward(&x.tensor)?, heads, &part(&want_y, &own))?;
     let [dx, dgate] = t.outputs(rows, [x_heads, heads])?;
     let [dhistory] = t.outputs(kept, [x_heads])?;
+    let dgate_output = Output::of(&dgate);
     let grads = ConvGrads {
-        dx: &dx,
+        dx: &Output::of(&dx),
         dhistory: op.history.map(|_| &dhistory),
         dweight: op.weight.map(|_| &dweight.tensor),
         dbias: op.bias.map(|_| &dbias.tensor),
-        dgate: op.gate.map(|_| &dgate),
+        dgate: op.gate.map(|_| &dgate_output),
     };
     op.backward(&x.tensor, &dy.tensor, &grads)?;
     t.check("dx", &dx, x_heads, &part(&want_dx, &own))?;
-    grads.dgate.map_or(Ok(()), |dgate| t.check("dgate", dgate, heads, &part(&want_dgate, &own)))?;
+    grads.dgate.map_or(Ok(()), |_| t.check("dgate", &dgate, heads, &part(&want_dgate, &own)))?;
     if kept > 0 {
         t.check("dhistory", &dhistory, x_heads, &part(&want_dx, &before))?;
     }

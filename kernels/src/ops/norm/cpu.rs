@@ -1,6 +1,7 @@
 use super::{Gate, Norm, NormGrads};
 use crate::device::cpu::{Input, LANES, Lanes, add_to, dot, fill_rows, lanes, lanes_mut, read, sum_by, sum_rows};
 use crate::ops::{Activate, Activation};
+use crate::quantize::Output;
 use crate::{DType, Result, Tensor};
 
 /// Sets `sums`, `[heads, tokens]`, to the sums of `x²`, or of `x ∘ dy ∘ weight` if there is a `dy`.
@@ -30,20 +31,20 @@ pub(super) fn forward(
     x: &Tensor,
     addend: Option<&Tensor>,
     squares: Option<&Tensor>,
-) -> Result<(Tensor, Tensor)> {
+    y: &Output,
+) -> Result<Tensor> {
     if let Some(gate) = op.input_gate() {
-        return forward(&Norm { gate: None, ..*op }, &gating(gate, x).forward()?, None, squares);
+        return forward(&Norm { gate: None, ..*op }, &gating(gate, x).forward()?, None, squares, y).map(|_| x.clone());
     }
     let sum = addend.map_or_else(|| Ok(x.clone()), |addend| add(x, addend))?;
-    let y = x.empty_like()?;
     let centered = centered(op, &sum)?;
     let norm = Call::new(op, &centered, [squares, None])?;
     fill_rows(
-        [&y],
+        [y.plain()?],
         #[inline(always)]
         |token, [y]| norm.forward(token, lanes_mut(y)),
     )?;
-    Ok((sum, y))
+    Ok(sum)
 }
 
 pub(super) fn forward_onto(op: &Norm, x: &Tensor, residual: &Tensor) -> Result<Tensor> {
@@ -66,9 +67,9 @@ pub(super) fn backward(op: &Norm, x: &Tensor, grads: &NormGrads, sums: Option<[&
     if let (Some(gate), Some(dz)) = (op.input_gate(), grads.dz) {
         let gating = gating(gate, x);
         let dgated = x.empty_like()?;
-        let ungated_grads = NormGrads { dx: &dgated, dz: None, ..*grads };
+        let ungated_grads = NormGrads { dx: &Output::of(&dgated), dz: None, ..*grads };
         backward(&Norm { gate: None, ..*op }, &gating.forward()?, &ungated_grads, sums)?;
-        return gating.backward(&dgated, dz, Some(grads.dx));
+        return gating.backward(&dgated, dz.plain()?, Some(grads.dx.plain()?));
     }
     let centered = centered(op, x)?;
     let norm = Call::new(op, &centered, sums.map_or([None; 2], |sums| sums.map(Some)))?;
@@ -79,7 +80,7 @@ pub(super) fn backward(op: &Norm, x: &Tensor, grads: &NormGrads, sums: Option<[&
     let dweight = match grads.dz {
         Some(dz) => sum_rows(
             x.shape(),
-            [grads.dx, dz],
+            [grads.dx.plain()?, dz.plain()?],
             width,
             #[inline(always)]
             |token, [dx, dz], dweight| {
@@ -89,7 +90,7 @@ pub(super) fn backward(op: &Norm, x: &Tensor, grads: &NormGrads, sums: Option<[&
         ),
         None => sum_rows(
             x.shape(),
-            [grads.dx],
+            [grads.dx.plain()?],
             width,
             #[inline(always)]
             |token, [dx], dweight| {

@@ -3,9 +3,12 @@
 use super::{Norm, NormGrads};
 use crate::device::gpu::{Argument, Grid, Program, Source, arguments, source};
 use crate::ops::{ROPE_HEADER, Rope, add_column_sums_to_each};
+use crate::quantize::{FP8_HEADER, OUTPUT_HEADER, Output};
 use crate::{DType, Result, Tensor};
 
-const SOURCE: Source = source!("norm.cu", ROPE_HEADER);
+const SOURCE: Source = source!("norm.cu", ROPE_HEADER, OUTPUT_HEADER, FP8_HEADER);
+/// The most heads that a thread takes at a time.
+const MAX_RUN: usize = 4;
 
 #[derive(Clone, Copy)]
 pub(super) enum Form<'a> {
@@ -32,21 +35,25 @@ impl<'a> Form<'a> {
 
 struct Plan {
     program: Program,
-    /// A grid with a group of threads for every head of every token.
+    /// A grid with a group of threads for every run of heads of every token.
     grid: Grid,
     /// The number of the backward's blocks that an SM holds.
     resident: usize,
 }
 
-fn plan(norm: &Norm, x: &Tensor, residual: bool, form: Form) -> Plan {
+fn plan(norm: &Norm, x: &Tensor, residual: bool, form: Form, outputs: [Option<&Output>; 2]) -> Result<Plan> {
     let vectors = norm.stored / 8;
     let weights = norm.weight.len() / norm.stored;
     let lanes = if vectors <= x.device().limits().arch.warp() { vectors } else { vectors.div_ceil(2) }
         .next_power_of_two()
         .min(512);
     let threads = lanes.max(256);
+    let heads = x.width() / norm.stored;
+    // One vector at a time, the instructions that do not touch the values would outlast the memory's transfers.
+    let has_runs = vectors <= lanes && weights == 1 && !matches!(form, Form::Split(_));
+    let run = (1..=MAX_RUN).rfind(|&run| has_runs && heads.is_multiple_of(run)).unwrap_or(1);
     // More would spill registers.
-    let resident = match vectors.div_ceil(lanes) {
+    let resident = match run * vectors.div_ceil(lanes) {
         _ if threads > 256 => 1,
         1 => 3,
         _ => 2,
@@ -54,7 +61,8 @@ fn plan(norm: &Norm, x: &Tensor, residual: bool, form: Form) -> Plan {
     let defines = [
         ("WIDTH", norm.width),
         ("STORED", norm.stored),
-        ("HEADS", x.width() / norm.stored),
+        ("HEADS", heads),
+        ("RUN", run),
         ("WEIGHTS", weights),
         ("LANES", lanes),
         ("THREADS", threads),
@@ -68,9 +76,10 @@ fn plan(norm: &Norm, x: &Tensor, residual: bool, form: Form) -> Plan {
         ("GATE_INPUT", norm.input_gate().is_some().into()),
         ("GATE", norm.gate.map_or(0, |gate| gate.activation.gpu_code())),
     ];
-    let defines: Vec<_> = defines.into_iter().chain(form.rope().into_iter().flat_map(Rope::defines)).collect();
-    let blocks = (x.len() / norm.weight.len()).div_ceil(threads / lanes) * weights;
-    Plan { program: Program::new(&SOURCE, &defines), grid: Grid::new(blocks, threads), resident }
+    let rope_defines = form.rope().into_iter().flat_map(Rope::defines);
+    let defines: Vec<_> = defines.into_iter().chain(rope_defines).chain(Output::defines(outputs)?).collect();
+    let blocks = (x.len() / norm.weight.len() / run).div_ceil(threads / lanes) * weights;
+    Ok(Plan { program: Program::new(&SOURCE, &defines), grid: Grid::new(blocks, threads), resident })
 }
 
 /// The arguments for `COMMON_PARAMETERS`.
@@ -96,7 +105,7 @@ fn common_arguments(norm: &Norm, form: Form, x: &Tensor) -> [Argument; 11] {
 }
 
 pub(super) fn sums(norm: &Norm, x: &Tensor, dy: Option<&Tensor>, sums: &Tensor) -> Result<()> {
-    let Plan { program, grid, .. } = plan(norm, x, false, Form::Split([None; 2]));
+    let Plan { program, grid, .. } = plan(norm, x, false, Form::Split([None; 2]), [None; 2])?;
     program.launch(x.device(), "norm_sums", grid, arguments![x, dy, norm.weight, sums, x.height(), norm.weight_offset])
 }
 
@@ -107,11 +116,12 @@ pub(super) fn launch_forward(
     x: &Tensor,
     addend: Option<&Tensor>,
     sum: Option<&Tensor>,
-    y: Option<&Tensor>,
+    y: Option<&Output>,
 ) -> Result<()> {
-    let Plan { program, grid, .. } = plan(norm, x, sum.is_some(), form);
+    let Plan { program, grid, .. } = plan(norm, x, sum.is_some(), form, [y, None])?;
     let scales = if let Form::Deferred(scales) = form { Some(scales) } else { None };
-    let arguments = [&common_arguments(norm, form, x)[..], arguments![addend, norm.bias, sum, y, scales]].concat();
+    let own = arguments![addend, norm.bias, sum, scales];
+    let arguments = [&common_arguments(norm, form, x)[..], own, &Output::arguments(y)].concat();
     program.launch(x.device(), "norm_forward", grid, &arguments)
 }
 
@@ -120,17 +130,17 @@ pub(super) fn forward(
     x: &Tensor,
     addend: Option<&Tensor>,
     squares: Option<&Tensor>,
-) -> Result<(Tensor, Tensor)> {
+    y: &Output,
+) -> Result<Tensor> {
     let sum = addend.map(Tensor::empty_like).transpose()?;
-    let y = x.empty_like()?;
     let form = squares.map_or(Form::Whole, |_| Form::Split([squares, None]));
-    launch_forward(norm, form, x, addend, sum.as_ref(), Some(&y))?;
-    Ok((sum.unwrap_or_else(|| x.clone()), y))
+    launch_forward(norm, form, x, addend, sum.as_ref(), Some(y))?;
+    Ok(sum.unwrap_or_else(|| x.clone()))
 }
 
 pub(super) fn forward_onto(norm: &Norm, x: &Tensor, residual: &Tensor) -> Result<Tensor> {
     let y = x.empty_like()?;
-    launch_forward(norm, Form::Onto, x, Some(residual), None, Some(&y)).map(|()| y)
+    launch_forward(norm, Form::Onto, x, Some(residual), None, Some(&Output::of(&y))).map(|()| y)
 }
 
 /// Returns the residual sum, and sets each token's scale: the reciprocal of its RMS.
@@ -147,12 +157,17 @@ pub(super) fn backward(norm: &Norm, x: &Tensor, grads: &NormGrads, sums: Option<
 /// Launches the backward as one wave of blocks, which loop over the rows.
 pub(super) fn launch_backward(norm: &Norm, form: Form, x: &Tensor, grads: &NormGrads) -> Result<()> {
     let NormGrads { dy, bypass, dx, dz, dweight, dbias } = *grads;
-    let Plan { program, mut grid, resident } = plan(norm, x, bypass.is_some(), form);
+    let Plan { program, mut grid, resident } = plan(norm, x, bypass.is_some(), form, [Some(dx), dz])?;
     let weights = norm.weight.len() / norm.stored;
     grid.blocks = grid.blocks.min((x.device().limits().sms * resident / weights).max(1) * weights);
     let parameters = dweight.len() + dbias.map_or(0, Tensor::len);
     let partial = Tensor::empty(x.device(), DType::F32, grid.blocks / weights, parameters)?;
-    let own = arguments![dy, bypass, dx, dz, &partial, form.sums()[1]];
-    program.launch(x.device(), "norm_backward", grid, &[&common_arguments(norm, form, x)[..], own].concat())?;
+    let arguments = [
+        &common_arguments(norm, form, x)[..],
+        arguments![dy, bypass, &partial, form.sums()[1]],
+        &Output::arguments(Some(dx)),
+        &Output::arguments(dz),
+    ];
+    program.launch(x.device(), "norm_backward", grid, &arguments.concat())?;
     add_column_sums_to_each(&partial, [Some(dweight), dbias])
 }

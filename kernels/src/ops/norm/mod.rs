@@ -9,6 +9,7 @@ mod tests;
 
 pub use self::split::SplitNorm;
 use super::{Activation, add_column_sums};
+use crate::quantize::Output;
 use crate::validate::Check;
 use crate::{DType, Result, Tensor};
 
@@ -59,9 +60,9 @@ pub struct NormGrads<'a> {
     /// The gradient that reaches x along the residual stream, past the norm. It is included in `dx`.
     pub bypass: Option<&'a Tensor>,
     /// The input's gradient, which is overwritten. It must not share a buffer with `dy` or `bypass`.
-    pub dx: &'a Tensor,
+    pub dx: &'a Output,
     /// The gradient of the gate's z, which is overwritten; given exactly when there is a gate.
-    pub dz: Option<&'a Tensor>,
+    pub dz: Option<&'a Output>,
     /// The weight's gradient, which is accumulated.
     pub dweight: &'a Tensor,
     /// The bias's gradient, which is accumulated; given exactly when there is a bias.
@@ -77,6 +78,18 @@ impl Norm<'_> {
     /// Returns `x + addend`, rounded to their dtype, and the norm of that. The sum is the backward's x.
     pub fn add_forward(&self, x: &Tensor, addend: &Tensor) -> Result<(Tensor, Tensor)> {
         self.run(x, Some(addend))
+    }
+
+    /// Writes the norm of `x + addend` to `y`, and returns that sum, which is x itself without an addend.
+    pub fn forward_to(&self, x: &Tensor, addend: Option<&Tensor>, y: &Output) -> Result<Tensor> {
+        let check = self.check(x, &[("addend", addend)])?;
+        check.that(addend.is_none() || self.input_gate().is_none(), || "a gated input has no addend".into())?;
+        y.check(&check, "y", x.shape())?;
+        if !x.device().is_cpu() {
+            return gpu::forward(self, x, addend, None, y);
+        }
+        let sum = cpu::forward(self, x, addend, None, y)?;
+        y.quantize().map(|()| sum)
     }
 
     /// Returns `residual + y`, and never stores y. There must be no gate.
@@ -109,11 +122,15 @@ impl Norm<'_> {
             return gpu::backward(self, x, grads, None);
         }
         grads.dbias.map(|dbias| add_column_sums(grads.dy, dbias)).transpose()?;
-        cpu::backward(self, x, grads, None)
+        cpu::backward(self, x, grads, None)?;
+        [grads.dx].into_iter().chain(grads.dz).try_for_each(Output::quantize)
     }
 
     fn check_backward(&self, x: &Tensor, grads: &NormGrads) -> Result<()> {
-        self.check(x, &[("dy", Some(grads.dy)), ("bypass", grads.bypass), ("dx", Some(grads.dx)), ("dz", grads.dz)])?
+        let check = self.check(x, &[("dy", Some(grads.dy)), ("bypass", grads.bypass)])?;
+        grads.dx.check(&check, "dx", x.shape())?;
+        grads.dz.map(|dz| dz.check(&check, "dz", x.shape())).transpose()?;
+        check
             .parameter("dweight", grads.dweight, self.weight.len())?
             .that(grads.bypass.is_none() || self.input_gate().is_none(), || "a gated input has no bypass".into())?
             .that(grads.dz.is_some() == self.gate.is_some(), || "dz and the gate go together".into())?
@@ -123,10 +140,8 @@ impl Norm<'_> {
 
     /// Returns `x + addend`, or x itself without an addend, and y.
     fn run(&self, x: &Tensor, addend: Option<&Tensor>) -> Result<(Tensor, Tensor)> {
-        self.check(x, &[("addend", addend)])?
-            .that(addend.is_none() || self.input_gate().is_none(), || "a gated input has no addend".into())?;
-        let forward = if x.device().is_cpu() { cpu::forward } else { gpu::forward };
-        forward(self, x, addend, None)
+        let y = x.empty_like()?;
+        Ok((self.forward_to(x, addend, &Output::of(&y))?, y))
     }
 
     fn input_gate(&self) -> Option<Gate<'_>> {

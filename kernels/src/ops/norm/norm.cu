@@ -5,8 +5,9 @@
 //           SPLIT, WIDTH also counts channels on other ranks, and the sums over all of them are given, as [HEADS,
 //           tokens].
 // Tiling:   LANES threads share a head, and hold it in registers as ITEMS vectors each. A block keeps to one row of w.
+//           Narrow heads are taken RUN adjacent ones at a time, which share their addresses, weights and angles.
 // Why:      bandwidth-bound, so the residual sum and the gate are fused, and the backward redoes the mean.
-#include "common.cuh"
+#include "output.cuh"
 #if ROTATES
 #include "rope.cuh"
 #endif
@@ -34,12 +35,13 @@ struct Head {
     int start;
     bool exists;
 
-    Head(i64 block, i64 tokens) {
+    // The first of this thread's RUN heads in a `block` of the work.
+    static Head first_of(i64 block, i64 tokens) {
         const i64 index = (block / WEIGHTS * GROUPS + threadIdx.x / LANES) * WEIGHTS + block % WEIGHTS;
-        token = index / HEADS;
-        start = index % HEADS * STORED;
-        exists = token < tokens;
+        const i64 token = index / (HEADS / RUN);
+        return {token, int(index % (HEADS / RUN)) * RUN * STORED, token < tokens};
     }
+    Head operator+(int heads) const { return {token, start + heads * STORED, exists}; }
     i64 place_of_sum(i64 tokens) const { return start / STORED * tokens + token; }
     bool has(int item) const { return exists && column(item) < STORED; }
     Stored<bf16, VECTOR> get(Matrix<const bf16> from, int item) const {
@@ -51,6 +53,9 @@ struct Head {
     void put(Matrix<bf16> to, int item, const Vector& values) const {
         if (has(item)) store(to[token] + start + column(item), values);
     }
+    template <int INDEX> void put(Output<INDEX>& to, int item, const Vector& values) const {
+        if (has(item)) to.put(token, start + column(item), values);
+    }
 };
 
 Vector parameters(const float* w, int item, float offset = 0, float factor = 1) {
@@ -58,6 +63,15 @@ Vector parameters(const float* w, int item, float offset = 0, float factor = 1) 
     UNROLL for (int i = 0; i < VECTOR; i++) values[i] = factor * (values[i] + offset);
     return values;
 }
+
+// The weights of this thread's channels. Only a single vector stays in registers.
+struct Weights {
+    const float* w;
+    float offset, factor;
+    Vector first = parameters(w, 0, offset, factor);
+
+    Vector operator[](int item) const { return ITEMS == 1 ? first : parameters(w, item, offset, factor); }
+};
 
 float mean(float sum) { return reduce<LANES>(sum, Add{}) * (1.0f / WIDTH); }
 
@@ -80,23 +94,36 @@ Center center_of(const Stored<bf16, VECTOR> (&xs)[ITEMS]) {
     return {CENTERED ? mean(sum) : 0};
 }
 
-// RoPE on a head, whose values are first rounded as they would be if they were stored. The whole warp must call it.
-Vector rotated(const Vector& unrounded, const float* frequencies, int position, float sign, float scale) {
+// RoPE on the heads of one token, if ROTATES.
+struct HeadRotation {
 #if ROTATES
     static_assert(ITEMS == 1 && PARTNERS_IN_VECTORS);
-    const auto own = Stored<bf16, VECTOR>::from(unrounded);
-    auto other = own;
-    if (!INTERLEAVED) {
-        const int partner = lane() + (is_rotated(column(0)) ? to_partner(column(0)) / VECTOR : 0);
-        UNROLL for (u32& pair : other.pairs) pair = __float_as_uint(shuffle(__uint_as_float(pair), partner));
+    Rotation rotation;
+
+    HeadRotation(const Head& head, const float* frequencies, const int* positions, float sign, float scale)
+        : rotation(frequencies, head.exists ? positions[head.token] : 0, sign, scale, column(0)) {}
+
+    // Rotates values that are rounded as they would be if they were stored. The whole warp must call it.
+    Vector operator()(const Stored<bf16, VECTOR>& own) const {
+        auto other = own;
+        if (!INTERLEAVED) {
+            const int partner = lane() + (is_rotated(column(0)) ? to_partner(column(0)) / VECTOR : 0);
+            UNROLL for (u32& pair : other.pairs) pair = __float_as_uint(shuffle(__uint_as_float(pair), partner));
+        }
+        Vector values, partners;
+        UNROLL for (int i = 0; i < VECTOR; i++) values[i] = own[i], partners[i] = other[i ^ INTERLEAVED];
+        return rotation(values, partners);
     }
-    Vector values, partners;
-    UNROLL for (int i = 0; i < VECTOR; i++) values[i] = own[i], partners[i] = other[i ^ INTERLEAVED];
-    return Rotation{frequencies, position, sign, scale}(values, partners, column(0));
 #else
-    return unrounded;
+    HeadRotation(const Head&, const float*, const int*, float, float) {}
+    Vector operator()(const Stored<bf16, VECTOR>&) const { return {}; }
 #endif
-}
+};
+
+// This thread's part of one head of each input. `added` is the addend, or in the backward the bypass.
+struct Inputs {
+    Stored<bf16, VECTOR> x[ITEMS], z[ITEMS], added[ITEMS], dy[ITEMS];
+};
 
 #define COMMON_PARAMETERS                                                                                           \
     Matrix<const bf16> x, Matrix<const bf16> z, const float *w, const float *all_squares, i64 tokens, float offset, \
@@ -105,7 +132,8 @@ Vector rotated(const Vector& unrounded, const float* frequencies, int position, 
 // Each head's sum of x * x, or of x * dy * (offset + w) if there is a dy.
 KERNEL(THREADS) norm_sums(Matrix<const bf16> x, Matrix<const bf16> dy, const float* w, float* sums, i64 tokens,
                           float offset) {
-    const Head head(blockIdx.x, tokens);
+    static_assert(RUN == 1 || !SPLIT);
+    const Head head = Head::first_of(blockIdx.x, tokens);
     Stored<bf16, VECTOR> xs[ITEMS];
     Stored<bf16, VECTOR> dys[ITEMS] = {};
     UNROLL for (int n = 0; n < ITEMS; n++) {
@@ -123,41 +151,47 @@ KERNEL(THREADS) norm_sums(Matrix<const bf16> x, Matrix<const bf16> dy, const flo
 
 // The forward. If DEFERRED, it writes only each token's reciprocal RMS, and leaves y to the quantize kernel.
 KERNEL(THREADS) norm_forward(COMMON_PARAMETERS, Matrix<const bf16> addend, const float* bias, Matrix<bf16> sum,
-                             Matrix<bf16> y, float* scales) {
-    const Head head(blockIdx.x, tokens);
-    Stored<bf16, VECTOR> xs[ITEMS];
-    const int position = ROTATES && head.exists ? positions[head.token] : 0;
-    Stored<bf16, VECTOR> addends[ITEMS] = {};
-    Stored<bf16, VECTOR> zs[ITEMS] = {};
-    UNROLL for (int n = 0; n < ITEMS; n++) {
-        xs[n] = head.get(x, n);
-        if (RESIDUAL || ONTO) addends[n] = head.get(addend, n);
-        if (GATE) zs[n] = head.get(z, n);
+                             float* scales, OUTPUT_PARAMETERS(y)) {
+    Output<0> y = {OUTPUT_ARGUMENTS(y)};
+    const Head first = Head::first_of(blockIdx.x, tokens);
+    Inputs run[RUN] = {};
+    UNROLL for (int h = 0; h < RUN; h++) UNROLL for (int n = 0; n < ITEMS; n++) {
+        run[h].x[n] = (first + h).get(x, n);
+        if (RESIDUAL || ONTO) run[h].added[n] = (first + h).get(addend, n);
+        if (GATE) run[h].z[n] = (first + h).get(z, n);
     }
-    UNROLL for (int n = 0; n < ITEMS; n++) xs[n] = gated_input(xs[n], zs[n]);
-    // The rounded sum is normalized, since that is what the backward sees.
-    UNROLL for (int n = 0; n < RESIDUAL * ITEMS; n++) {
-        Vector total;
-        UNROLL for (int i = 0; i < VECTOR; i++) total[i] = xs[n][i] + addends[n][i];
-        head.put(sum, n, total);
-        xs[n] = Stored<bf16, VECTOR>::from(total);
-    }
-    const Center centered = center_of(xs);
-    float squares = 0;
-    UNROLL for (int n = 0; n < ITEMS; n++) {
-        UNROLL for (int i = 0; i < VECTOR; i++) squares += centered(xs[n][i], n, i) * centered(xs[n][i], n, i);
-    }
-    const float scale = rsqrtf(mean(squares, all_squares, head, tokens) + eps);
-    if (DEFERRED && head.exists && threadIdx.x % LANES == 0) scales[head.token] = scale;
-    UNROLL for (int n = 0; n < !DEFERRED * ITEMS; n++) {
-        const Vector weight = parameters(w, n, offset, factor);
-        Vector out = CENTERED ? parameters(bias, n) : Vector{};
-        UNROLL for (int i = 0; i < VECTOR; i++) {
-            out[i] += weight[i] * centered(xs[n][i], n, i) * scale * output_gate(zs[n][i]).value;
-            if (ONTO) out[i] += addends[n][i];
+    const Weights weights = {w, offset, factor};
+    const HeadRotation rotated(first, frequencies, positions, 1, rope_scale);
+    UNROLL for (int h = 0; h < RUN; h++) {
+        const Head head = first + h;
+        const Inputs& own = run[h];
+        Stored<bf16, VECTOR> xs[ITEMS];
+        UNROLL for (int n = 0; n < ITEMS; n++) xs[n] = gated_input(own.x[n], own.z[n]);
+        // The rounded sum is normalized, since that is what the backward sees.
+        UNROLL for (int n = 0; n < RESIDUAL * ITEMS; n++) {
+            Vector total;
+            UNROLL for (int i = 0; i < VECTOR; i++) total[i] = xs[n][i] + own.added[n][i];
+            head.put(sum, n, total);
+            xs[n] = Stored<bf16, VECTOR>::from(total);
         }
-        head.put(y, n, rotated(out, frequencies, position, 1, rope_scale));
+        const Center centered = center_of(xs);
+        float squares = 0;
+        UNROLL for (int n = 0; n < ITEMS; n++) {
+            UNROLL for (int i = 0; i < VECTOR; i++) squares += centered(xs[n][i], n, i) * centered(xs[n][i], n, i);
+        }
+        const float scale = rsqrtf(mean(squares, all_squares, head, tokens) + eps);
+        if (DEFERRED && head.exists && threadIdx.x % LANES == 0) scales[head.token] = scale;
+        UNROLL for (int n = 0; n < !DEFERRED * ITEMS; n++) {
+            const Vector weight = weights[n];
+            Vector out = CENTERED ? parameters(bias, n) : Vector{};
+            UNROLL for (int i = 0; i < VECTOR; i++) {
+                out[i] = fmaf(weight[i] * centered(xs[n][i], n, i) * output_gate(own.z[n][i]).value, scale, out[i]);
+                if (ONTO) out[i] += own.added[n][i];
+            }
+            head.put(y, n, ROTATES ? rotated(Stored<bf16, VECTOR>::from(out)) : out);
+        }
     }
+    y.finish<THREADS>();
 }
 
 // Writes the sum of the groups' gradients of a parameter to `row`.
@@ -179,74 +213,78 @@ void store_partial(const Vector (&dw)[ITEMS], float* row) {
 
 // Each block leaves its sums for w, and if CENTERED for the bias, in `partial`.
 KERNEL(THREADS, RESIDENT) norm_backward(COMMON_PARAMETERS, Matrix<const bf16> dy, Matrix<const bf16> bypass,
-                                        Matrix<bf16> dx, Matrix<bf16> dz, float* partial, const float* all_products) {
+                                        float* partial, const float* all_products, OUTPUT_PARAMETERS(dx),
+                                        OUTPUT_PARAMETERS(dz)) {
+    Output<0> dx = {OUTPUT_ARGUMENTS(dx)};
+    Output<1> dz = {OUTPUT_ARGUMENTS(dz)};
     Vector dw[ITEMS] = {};
     Vector dbias[ITEMS] = {};
-    for (i64 block = blockIdx.x; block / WEIGHTS * GROUPS < tokens * (HEADS / WEIGHTS); block += gridDim.x) {
-        const Head head(block, tokens);
-        Stored<bf16, VECTOR> inputs[ITEMS];
-        Stored<bf16, VECTOR> dys[ITEMS];
-        Stored<bf16, VECTOR> bypasses[ITEMS] = {};
-        Stored<bf16, VECTOR> zs[ITEMS] = {};
-        UNROLL for (int n = 0; n < ITEMS; n++) {
-            inputs[n] = head.get(x, n);
-            dys[n] = head.get(dy, n);
-            if (RESIDUAL) bypasses[n] = head.get(bypass, n);
-            if (GATE) zs[n] = head.get(z, n);
+    const Weights weights = {w, offset, factor};
+    for (i64 block = blockIdx.x; block / WEIGHTS * GROUPS < tokens * (HEADS / RUN / WEIGHTS); block += gridDim.x) {
+        const Head first = Head::first_of(block, tokens);
+        Inputs run[RUN] = {};
+        UNROLL for (int h = 0; h < RUN; h++) UNROLL for (int n = 0; n < ITEMS; n++) {
+            run[h].x[n] = (first + h).get(x, n);
+            run[h].dy[n] = (first + h).get(dy, n);
+            if (RESIDUAL) run[h].added[n] = (first + h).get(bypass, n);
+            if (GATE) run[h].z[n] = (first + h).get(z, n);
         }
-        // The next head comes to L2 while this one is computed.
-        const Head next(block + gridDim.x, tokens);
-        UNROLL for (int n = 0; n < ITEMS; n++) {
-            next.prefetch(x, n);
-            next.prefetch(dy, n);
-            if (RESIDUAL) next.prefetch(bypass, n);
-            if (GATE) next.prefetch(z, n);
+        // The next heads come to L2 while these are computed.
+        const Head next = Head::first_of(block + gridDim.x, tokens);
+        UNROLL for (int h = 0; h < RUN; h++) UNROLL for (int n = 0; n < ITEMS; n++) {
+            (next + h).prefetch(x, n);
+            (next + h).prefetch(dy, n);
+            if (RESIDUAL) (next + h).prefetch(bypass, n);
+            if (GATE) (next + h).prefetch(z, n);
         }
-        if (ROTATES) {
-            Vector values;
-            UNROLL for (int i = 0; i < VECTOR; i++) values[i] = dys[0][i];
-            const int position = head.exists ? positions[head.token] : 0;
-            dys[0] = Stored<bf16, VECTOR>::from(rotated(values, frequencies, position, -1, rope_scale));
-        }
-        Stored<bf16, VECTOR> xs[ITEMS];
-        UNROLL for (int n = 0; n < ITEMS; n++) xs[n] = gated_input(inputs[n], zs[n]);
-        const Center centered = center_of(xs);
-        float squares = 0;
-        float along_x = 0;
-        float total = 0;
-        UNROLL for (int n = 0; n < ITEMS; n++) {
-            const Vector weight = parameters(w, n, offset, factor);
-            UNROLL for (int i = 0; i < VECTOR; i++) {
-                const float value = centered(xs[n][i], n, i);
-                const float d = dys[n][i] * output_gate(zs[n][i]).value * weight[i];
-                squares += value * value;
-                along_x += d * value;
-                total += d;
+        const HeadRotation unrotated(first, frequencies, positions, -1, rope_scale);
+        UNROLL for (int h = 0; h < RUN; h++) {
+            const Head head = first + h;
+            Inputs& own = run[h];
+            if (ROTATES) own.dy[0] = Stored<bf16, VECTOR>::from(unrotated(own.dy[0]));
+            Stored<bf16, VECTOR> xs[ITEMS];
+            UNROLL for (int n = 0; n < ITEMS; n++) xs[n] = gated_input(own.x[n], own.z[n]);
+            const Center centered = center_of(xs);
+            float squares = 0;
+            float along_x = 0;
+            float total = 0;
+            UNROLL for (int n = 0; n < ITEMS; n++) {
+                const Vector weight = weights[n];
+                UNROLL for (int i = 0; i < VECTOR; i++) {
+                    const float value = centered(xs[n][i], n, i);
+                    const float d = own.dy[n][i] * output_gate(own.z[n][i]).value * weight[i];
+                    squares += value * value;
+                    along_x += d * value;
+                    total += d;
+                }
             }
-        }
-        const float scale = rsqrtf(mean(squares, all_squares, head, tokens) + eps);
-        const float shrink = mean(along_x, all_products, head, tokens) * scale;
-        const Center centered_gradient = {CENTERED ? mean(total) : 0};
-        UNROLL for (int n = 0; n < ITEMS; n++) {
-            const Vector weight = parameters(w, n, offset, factor);
-            Vector dxs, dzs;
-            UNROLL for (int i = 0; i < VECTOR; i++) {
-                const Curve gated = output_gate(zs[n][i]);
-                const float normed = centered(xs[n][i], n, i) * scale;
-                const float d = dys[n][i] * gated.value;
-                dxs[i] = (centered_gradient(d * weight[i], n, i) - normed * shrink) * scale + bypasses[n][i];
-                dzs[i] = dys[n][i] * weight[i] * normed * gated.slope;
-                if (head.exists) dw[n][i] += d * normed;
-                dbias[n][i] += d;
-                if (!GATE_INPUT) continue;
-                const Curve input_gate = activation<GATE>(zs[n][i]);
-                dzs[i] = dxs[i] * inputs[n][i] * input_gate.slope;
-                dxs[i] *= input_gate.value;
+            const float scale = rsqrtf(mean(squares, all_squares, head, tokens) + eps);
+            const float shrink = mean(along_x, all_products, head, tokens) * scale;
+            const Center centered_gradient = {CENTERED ? mean(total) : 0};
+            UNROLL for (int n = 0; n < ITEMS; n++) {
+                const Vector weight = weights[n];
+                Vector dxs, dzs;
+                UNROLL for (int i = 0; i < VECTOR; i++) {
+                    const Curve gated = output_gate(own.z[n][i]);
+                    const float normed = centered(xs[n][i], n, i) * scale;
+                    const float d = own.dy[n][i] * gated.value;
+                    dxs[i] =
+                        fmaf(fmaf(-normed, shrink, centered_gradient(d * weight[i], n, i)), scale, own.added[n][i]);
+                    dzs[i] = own.dy[n][i] * weight[i] * normed * gated.slope;
+                    if (head.exists) dw[n][i] += d * normed;
+                    dbias[n][i] += d;
+                    if (!GATE_INPUT) continue;
+                    const Curve input_gate = activation<GATE>(own.z[n][i]);
+                    dzs[i] = dxs[i] * own.x[n][i] * input_gate.slope;
+                    dxs[i] *= input_gate.value;
+                }
+                head.put(dx, n, dxs);
+                if (GATE) head.put(dz, n, dzs);
             }
-            head.put(dx, n, dxs);
-            if (GATE) head.put(dz, n, dzs);
         }
     }
+    dx.finish<THREADS>();
+    dz.finish<THREADS>();
     UNROLL for (int n = 0; n < ITEMS; n++) UNROLL for (int i = 0; i < VECTOR; i++) dw[n][i] *= factor;
     float* row = partial + i64(blockIdx.x) * (1 + CENTERED) * STORED;
     store_partial(dw, row);

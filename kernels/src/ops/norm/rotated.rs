@@ -3,6 +3,7 @@
 use super::gpu::{self, Form};
 use super::{Norm, NormGrads};
 use crate::ops::Rope;
+use crate::quantize::Output;
 use crate::{Result, Tensor};
 
 impl Norm<'_> {
@@ -12,20 +13,20 @@ impl Norm<'_> {
             return rope.forward(&self.forward(x)?);
         }
         self.check(x, &[])?;
-        rope.check(x, x)?;
+        rope.check(x)?;
         let y = x.empty_like()?;
-        gpu::launch_forward(self, Form::Rotated(rope), x, None, None, Some(&y)).map(|()| y)
+        gpu::launch_forward(self, Form::Rotated(rope), x, None, None, Some(&Output::of(&y))).map(|()| y)
     }
 
     /// The backward of [`Self::forward_rotated`].
     pub fn backward_rotated(&self, x: &Tensor, rope: &Rope, grads: &NormGrads) -> Result<()> {
         if !self.fuses(rope, x) {
             let dy = &grads.dy.empty_like()?;
-            rope.backward(grads.dy, dy)?;
+            rope.backward(grads.dy, &Output::of(dy))?;
             return self.backward(x, &NormGrads { dy, ..*grads });
         }
         self.check_backward(x, grads)?;
-        rope.check(x, grads.dy)?;
+        rope.check(x)?;
         gpu::launch_backward(self, Form::Rotated(rope), x, grads)
     }
 

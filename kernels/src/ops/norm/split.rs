@@ -2,6 +2,7 @@
 //! their sums.
 
 use super::{Check, Norm, NormGrads, cpu, gpu};
+use crate::quantize::Output;
 use crate::{DType, Result, Tensor};
 
 /// An RMSNorm whose groups of channels are split across ranks. x is `[tokens, groups × stored]`.
@@ -31,7 +32,8 @@ impl SplitNorm<'_> {
     pub fn forward(&self, x: &Tensor, squares: &Tensor) -> Result<Tensor> {
         self.check(x, &[], &[squares])?;
         let forward = if x.device().is_cpu() { cpu::forward } else { gpu::forward };
-        forward(&self.norm(), x, None, Some(squares)).map(|(_, y)| y)
+        let y = x.empty_like()?;
+        forward(&self.norm(), x, None, Some(squares), &Output::of(&y)).map(|_| y)
     }
 
     /// This rank's sums of `x ∘ dy ∘ (weight_offset + weight)`.
@@ -44,6 +46,7 @@ impl SplitNorm<'_> {
     pub fn backward(&self, x: &Tensor, dy: &Tensor, sums: [&Tensor; 2], dx: &Tensor, dweight: &Tensor) -> Result<()> {
         self.check(x, &[("dy", Some(dy)), ("dx", Some(dx))], &sums)?.parameter("dweight", dweight, x.width())?;
         let backward = if x.device().is_cpu() { cpu::backward } else { gpu::backward };
+        let dx = &Output::of(dx);
         backward(&self.norm(), x, &NormGrads { dy, bypass: None, dx, dz: None, dweight, dbias: None }, Some(sums))
     }
 

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::{Gate, Norm, NormGrads};
 use crate::ops::Activation;
+use crate::quantize::Output;
 use crate::testing::{Data, Grid, Heads, Tolerance, Trial, activate, column_sums, grid, on_every_device, round, slope};
 use crate::{DType, Result};
 
@@ -168,17 +169,18 @@ fn matches_twin(t: &mut Trial, case: &Case) -> Result<()> {
     }
 
     let [dx, dz] = t.outputs(tokens, [heads; 2])?;
+    let dz_output = Output::of(&dz);
     let grads = NormGrads {
         dy: &dy.tensor,
         bypass: case.residual.then_some(&bypass.tensor),
-        dx: &dx,
-        dz: op.gate.map(|_| &dz),
+        dx: &Output::of(&dx),
+        dz: op.gate.map(|_| &dz_output),
         dweight: &dweight.tensor,
         dbias: op.bias.map(|_| &dbias.tensor),
     };
     op.backward(&sum, &grads)?;
     t.check("dx", &dx, heads, &grid(tokens, cols, |i, c| want_dx[i][c] + bypass[i][c]))?;
-    grads.dz.map_or(Ok(()), |dz| t.check("dz", dz, heads, &want_dz))?;
+    grads.dz.map_or(Ok(()), |_| t.check("dz", &dz, heads, &want_dz))?;
     op.bias.map_or(Ok(()), |_| t.check_added("dbias", &dbias, &column_sums(tokens, cols, |i, c| dy[i][c])))?;
     t.check_added("dweight", &dweight, &want_dweight)
 }

@@ -2,10 +2,11 @@
 
 use super::Rope;
 use crate::device::gpu::{Grid, Program, Source, arguments, source};
+use crate::quantize::{FP8_HEADER, OUTPUT_HEADER, Output};
 use crate::{Result, Tensor};
 
 pub(crate) const ROPE_HEADER: Source = source!("rope.cuh");
-const SOURCE: Source = source!("rope.cu", ROPE_HEADER);
+const SOURCE: Source = source!("rope.cu", ROPE_HEADER, OUTPUT_HEADER, FP8_HEADER);
 
 impl Rope<'_> {
     /// The constants that `rope.cuh` needs.
@@ -19,9 +20,11 @@ impl Rope<'_> {
     }
 }
 
-pub(super) fn rotate(rope: &Rope, sign: f32, source: &Tensor, target: &Tensor) -> Result<()> {
-    let defines = [&[("STORED", rope.stored), ("HEADS", source.width() / rope.stored)][..], &rope.defines()].concat();
+pub(super) fn rotate(rope: &Rope, sign: f32, source: &Tensor, target: &Output) -> Result<()> {
+    let sizes = [("STORED", rope.stored), ("HEADS", source.width() / rope.stored)];
+    let defines = [&sizes[..], &rope.defines(), &Output::defines([Some(target), None])?].concat();
     let positions = rope.sequences.positions();
-    let arguments = arguments![source, rope.frequencies, positions, target, source.height(), sign, rope.scale];
+    let own = arguments![source, rope.frequencies, positions, source.height(), sign, rope.scale];
+    let arguments = &[&own[..], &Output::arguments(Some(target))].concat();
     Program::new(&SOURCE, &defines).launch(source.device(), "rope", Grid::covering(source.len() / 8), arguments)
 }

@@ -7,6 +7,7 @@ mod tests;
 
 pub(crate) use self::gpu::ROPE_HEADER;
 use super::Sequences;
+use crate::quantize::Output;
 use crate::validate::Check;
 use crate::{DType, Result, Tensor};
 
@@ -32,22 +33,26 @@ impl Rope<'_> {
     /// Returns x, rotated.
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
         let y = x.empty_like()?;
-        self.rotate(1.0, x, &y).map(|()| y)
+        self.rotate(1.0, x, &Output::of(&y)).map(|()| y)
     }
 
     /// Sets `dx` to `dy`, rotated the other way.
-    pub fn backward(&self, dy: &Tensor, dx: &Tensor) -> Result<()> {
+    pub fn backward(&self, dy: &Tensor, dx: &Output) -> Result<()> {
         self.rotate(-1.0, dy, dx)
     }
 
     /// Sets `target` to `source`, rotated by `sign` times the angles.
-    fn rotate(&self, sign: f32, source: &Tensor, target: &Tensor) -> Result<()> {
-        self.check(source, target)?;
-        let rotate = if source.device().is_cpu() { cpu::rotate } else { gpu::rotate };
-        rotate(self, sign, source, target)
+    fn rotate(&self, sign: f32, source: &Tensor, target: &Output) -> Result<()> {
+        self.check(source)?;
+        target.check(&Check::new("rope", source), "the result", source.shape())?;
+        if !source.device().is_cpu() {
+            return gpu::rotate(self, sign, source, target);
+        }
+        cpu::rotate(self, sign, source, target.plain()?)?;
+        target.quantize()
     }
 
-    pub(super) fn check(&self, source: &Tensor, target: &Tensor) -> Result<()> {
+    pub(super) fn check(&self, source: &Tensor) -> Result<()> {
         let Self { stored, first, .. } = *self;
         let pairs = self.frequencies.len();
         let tokens = self.sequences.tokens();
@@ -57,7 +62,7 @@ impl Rope<'_> {
             .that(whole_heads && pairs > 0 && first + 2 * pairs <= stored, || {
                 format!("{source:?} has no heads of {stored} with {pairs} pairs from channel {first}")
             })?
-            .activations(&[("x", Some(source)), ("the result", Some(target))], [tokens, source.width()])?
+            .activation("x", source, [tokens, source.width()])?
             .parameter("frequencies", self.frequencies, pairs)?
             .dense("positions", self.sequences.positions(), DType::I32, [tokens, 1])
             .map(drop)

@@ -1,14 +1,16 @@
 // target = source, with each head rotated as `rope.cuh` says.
 // Contract: they do not overlap.
 // Tiling:   one vector per thread.
+#include "output.cuh"
 #include "rope.cuh"
 
 constexpr int VECTOR = 8;
 
-KERNEL(DEFAULT_THREADS) rope(Matrix<const bf16> source, const float* frequencies, const int* positions,
-                             Matrix<bf16> target, i64 tokens, float sign, float scale) {
-    const auto [token, col] = own_cell(HEADS * STORED, VECTOR);
-    if (token >= tokens) return;
+KERNEL(DEFAULT_THREADS) rope(Matrix<const bf16> source, const float* frequencies, const int* positions, i64 tokens,
+                             float sign, float scale, OUTPUT_PARAMETERS(target)) {
+    Output<0> target = {OUTPUT_ARGUMENTS(target)};
+    const auto [row, col] = own_cell(HEADS * STORED, VECTOR);
+    const i64 token = lesser(row, tokens - 1);
     const int channel = col % STORED;
     const bf16* from = source[token] + col;
     const Floats<VECTOR> values = load<VECTOR>(from);
@@ -22,5 +24,7 @@ KERNEL(DEFAULT_THREADS) rope(Matrix<const bf16> source, const float* frequencies
             }
         }
     }
-    store(target[token] + col, Rotation{frequencies, positions[token], sign, scale}(values, partners, channel));
+    const Rotation rotation(frequencies, positions[token], sign, scale, channel);
+    if (row < tokens) target.put(token, col, rotation(values, partners));
+    target.finish<DEFAULT_THREADS>();
 }

@@ -13,22 +13,31 @@ int to_partner(int channel) {
 // Whether vectors of eight line up with the pairs: a vector's partner channels are in itself, or are one other vector.
 constexpr bool PARTNERS_IN_VECTORS = FIRST_ROTATED % 8 == 0 && (INTERLEAVED ? 2 * PAIRS : PAIRS) % 8 == 0;
 
-// The rotation of one token, by `sign` times its angles.
+// The rotation of the eight channels from `first` on, by `sign` times their angles at one position. It serves every
+// head of a token.
 struct Rotation {
-    const float* frequencies;
-    int position;
-    float sign, scale;
+    int first;
+    Floats<8> cosines = {};
+    Floats<8> sines = {};
 
-    // Rotates the eight channels from `first` on, given each one's partner.
-    Floats<8> operator()(Floats<8> values, const Floats<8>& partners, int first) const {
-        if (PARTNERS_IN_VECTORS && !is_rotated(first)) return values;
+    Rotation(const float* frequencies, int position, float sign, float scale, int first) : first(first) {
         const int first_index = first - FIRST_ROTATED;
         UNROLL for (int i = 0; i < 8; i++) {
-            if (!PARTNERS_IN_VECTORS && !is_rotated(first + i)) continue;
+            if (!rotates(i)) continue;
             const bool is_first = to_partner(PARTNERS_IN_VECTORS && !INTERLEAVED ? first : first + i) > 0;
             const int pair = INTERLEAVED ? (first_index + i) / 2 : first_index + i - (is_first ? 0 : PAIRS);
             const float angle = reduced(position * frequencies[pair]);
-            values[i] = scale * (__cosf(angle) * values[i] + __sinf(angle) * (is_first ? -sign : sign) * partners[i]);
+            cosines[i] = __cosf(angle) * scale;
+            sines[i] = __sinf(angle) * ((is_first ? -sign : sign) * scale);
+        }
+    }
+
+    bool rotates(int i) const { return is_rotated(PARTNERS_IN_VECTORS ? first : first + i); }
+
+    // Rotates the channels, given each one's partner.
+    Floats<8> operator()(Floats<8> values, const Floats<8>& partners) const {
+        UNROLL for (int i = 0; i < 8; i++) {
+            if (rotates(i)) values[i] = fmaf(cosines[i], values[i], sines[i] * partners[i]);
         }
         return values;
     }

@@ -1,5 +1,6 @@
 use super::Rope;
 use crate::ops::{Norm, NormGrads, Sequences};
+use crate::quantize::Output;
 use crate::testing::{Data, Heads, Tolerance, Trial, grid, on_every_device, positions};
 use crate::{Result, padded};
 
@@ -72,7 +73,7 @@ fn matches_twin(t: &mut Trial, case: &Case) -> Result<()> {
     t.poison_results(t.dtype, tokens, heads)?;
     t.check("y", &op.forward(&x.tensor)?, heads, &twin(&x, 1.0))?;
     let [dx] = t.outputs(tokens, [heads])?;
-    op.backward(&dy.tensor, &dx)?;
+    op.backward(&dy.tensor, &Output::of(&dx))?;
     t.check("dx", &dx, heads, &twin(&dy, -1.0))?;
     follows_a_norm_as_its_own_kernel_does(t, &op, &x, &dy)
 }
@@ -93,10 +94,17 @@ fn follows_a_norm_as_its_own_kernel_does(t: &mut Trial, rope: &Rope, x: &Data, d
     let [apart, fused] = &t.outputs(tokens, [heads; 2])?;
     let dweight_apart = &t.parameter(1, one_head, 0.0..0.0)?.tensor;
     let dweight = &t.parameter(1, one_head, 0.0..0.0)?.tensor;
-    rope.backward(&dy.tensor, unrotated)?;
-    let grads = NormGrads { dy: unrotated, bypass: None, dx: apart, dz: None, dweight: dweight_apart, dbias: None };
+    rope.backward(&dy.tensor, &Output::of(unrotated))?;
+    let grads = NormGrads {
+        dy: unrotated,
+        bypass: None,
+        dx: &Output::of(apart),
+        dz: None,
+        dweight: dweight_apart,
+        dbias: None,
+    };
     norm.backward(&x.tensor, &grads)?;
-    norm.backward_rotated(&x.tensor, rope, &NormGrads { dy: &dy.tensor, dx: fused, dweight, ..grads })?;
+    norm.backward_rotated(&x.tensor, rope, &NormGrads { dy: &dy.tensor, dx: &Output::of(fused), dweight, ..grads })?;
     let want = t.download("dx apart", apart, heads)?;
     t.check("dx before a norm", fused, heads, &want)?;
     let want = t.download("dweight apart", dweight_apart, one_head)?;
