@@ -18,7 +18,7 @@ pub fn embed(table: &Tensor, ids: &[i32], factor: f32) -> Result<Tensor> {
     if table.device().is_cpu() { cpu::embed(table, ids, factor) } else { gpu::embed(table, ids, factor) }
 }
 
-/// Adds each row of `dy`, times `factor`, to the row of `dtable` that its id names, in token order, except for the ids
+/// Adds each row of `dy`, times `factor`, to the row of `dtable` that its id names, in a fixed order, except for the ids
 /// −1 and `padding_id`.
 pub fn embed_backward(dy: &Tensor, ids: &[i32], factor: f32, padding_id: Option<i32>, dtable: &Tensor) -> Result<()> {
     let check = Check::new("embed_backward", dy);

@@ -7,12 +7,13 @@ type Case = ([usize; 3], Option<i32>);
 
 const FACTOR: f32 = 1.5;
 
-const CASES: [(&str, Case); 7] = [
+const CASES: [(&str, Case); 8] = [
     ("one token", ([1, 131, 16], None)),
     ("rows that no token names", ([37, 1000, 100], None)),
     ("a padding id", ([100, 5, 100], Some(2))),
     ("every token is the padding id", ([9, 1, 16], Some(0))),
     ("one id throughout", ([3001, 1, 48], None)),
+    ("frequent ids", ([1531, 9, 24], Some(4))),
     ("wide rows", ([9, 5, 5120], None)),
     ("many rows", ([20011, 3000, 40], Some(0))),
 ];
