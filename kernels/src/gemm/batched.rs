@@ -52,7 +52,10 @@ impl<'a> BatchedGemm<'a> {
         let Some(gpu) = device.as_gpu() else { return Ok(out) };
         let [a, b] = [0, 1].map(|i| MatmulInput { values: self.factors[i], transposed: self.transposed[i], fp8: None });
         let Self { count, alpha, addend, .. } = self;
-        gpu.matmul(&Matmul { name: "batched_gemm", a, b, out: &out, alpha, addend, count }, &workspace)?;
+        gpu.matmul(
+            &Matmul { name: "batched_gemm", a, b, out: &out, alpha, addend, count, fast_accumulation: false },
+            &workspace,
+        )?;
         Ok(out)
     }
 

@@ -1,7 +1,7 @@
 //! Dense GEMMs through cuBLASLt or hipBLASLt.
 
-use super::Pass;
 use super::inputs::{Input, Inputs};
+use super::{Pass, hopper};
 use crate::device::gpu::{Fp8Scales, Matmul, MatmulInput, records};
 use crate::device::meta::{Cost, GemmKernel};
 use crate::{Result, Tensor, ops};
@@ -42,7 +42,8 @@ fn matmul(inputs: &Inputs, out: &Tensor, addend: Option<&Tensor>) -> Result<()> 
     let name = inputs.pass.name();
     let [a, b] = [&inputs.a, &inputs.b].map(matmul_input);
     let addend = addend.map(|addend| (1.0, addend));
-    gpu.matmul(&Matmul { name, a, b, out, alpha: 1.0, addend, count: 1 }, &workspace)
+    let fast_accumulation = inputs.is_fp8() && hopper::takes(inputs) && !hopper::promotes(inputs);
+    gpu.matmul(&Matmul { name, a, b, out, alpha: 1.0, addend, count: 1, fast_accumulation }, &workspace)
 }
 
 fn matmul_input(input: &Input) -> MatmulInput<'_> {

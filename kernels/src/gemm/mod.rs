@@ -153,8 +153,10 @@ fn check_bias(bias: &Tensor, out: &Tensor) -> Result<()> {
 /// Runs a GEMM that has no epilogue.
 fn run(inputs: &Inputs, out: &Tensor, accumulate: bool) -> Result<()> {
     inputs.check_out(out, accumulate)?;
-    // Our own kernels can only add to a weight's gradient.
-    if inputs.pass == Pass::WeightGrad && !accumulate && (inputs.groups.is_some() || inputs.has_untransposed_fp8()) {
+    let is_wgrad = inputs.pass == Pass::WeightGrad;
+    // Only Hopper's kernel can overwrite the experts' gradients, and it leaves the padding between them alone.
+    let writes_all = hopper::takes(inputs) && out.height() == inputs.experts() * inputs.m;
+    if is_wgrad && !accumulate && inputs.groups.is_some() && !writes_all {
         return out.zero().and_then(|()| run(inputs, out, true));
     }
     match inputs.groups {
@@ -163,7 +165,7 @@ fn run(inputs: &Inputs, out: &Tensor, accumulate: bool) -> Result<()> {
         _ if out.device().is_cpu() => cpu::run(inputs, out, accumulate),
         None if !inputs.has_untransposed_fp8() => library::run(inputs, out, accumulate.then_some(out)),
         _ if !hopper::takes(inputs) => portable::run(inputs, out),
-        _ if accumulate => hopper::accumulate(inputs, out),
+        _ if is_wgrad => hopper::weight_grad(inputs, out, accumulate),
         _ => hopper::store(inputs, None, out),
     }
 }

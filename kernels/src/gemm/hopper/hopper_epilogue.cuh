@@ -50,6 +50,7 @@ struct StagedRows {
 
 template <class Epilogue> struct Staged {
     static constexpr int WARPGROUPS = 2;
+    static constexpr bool ORDERS_SPLITS = false;
     static constexpr int PRODUCER_REGISTERS = 32;
     static constexpr int CONSUMER_REGISTERS = 160;
     static constexpr int REGISTERS = 64;

@@ -9,6 +9,7 @@
 //   Shared, BUFFER_BYTES                    its shared memory, with `init()`. The main loop's stages take the rest.
 //   take(shared, acc, tile, count, warp)    for a consumer warp, whose `count`th tile is done
 //   run(shared, scheduler, warp)            for each of its own warps
+//   ORDERS_SPLITS, order_splits(shared, scheduler)  for one more thread, if it takes a split K
 #pragma once
 #include "hopper_mainloop.cuh"
 
@@ -42,6 +43,7 @@ template <class Output> void run_producer(GemmShared<Output>& shared, const Tens
 }
 
 template <class Output> void run_consumer(GemmShared<Output>& shared, const Output& output, float scale, int warp) {
+    shared.mainloop.start_ping_pong(warp);
     for (u32 count = 0, first = 0;; count++) {
         const WorkTile tile = shared.scheduler.next_in_warp(count);
         if (tile.steps == 0) return;
@@ -63,7 +65,7 @@ template <class Output> void run_gemm(const TensorMap& a, const TensorMap& b, co
     auto& shared = swizzled_memory<GemmShared<Output>, SHARED_BYTES>();
     if (threadIdx.x == 0) {
         shared.mainloop.pipeline.init(MMA_WARPS);
-        shared.scheduler.init(1 + MMA_WARPS + Output::WARPGROUPS * WARPGROUP_WARPS);
+        shared.scheduler.init(1 + Output::ORDERS_SPLITS + MMA_WARPS + Output::WARPGROUPS * WARPGROUP_WARPS);
         shared.output.init();
         fence_proxy_async();
     }
@@ -73,6 +75,9 @@ template <class Output> void run_gemm(const TensorMap& a, const TensorMap& b, co
         setmaxnreg_dec<Output::PRODUCER_REGISTERS>();
         if (warp == 0 && elect_one()) run_producer(shared, a, b);
         if (warp == 1 && cluster_ctarank() == 0 && elect_one()) shared.scheduler.run(problem, offsets, counter);
+        if constexpr (Output::ORDERS_SPLITS) {
+            if (warp == 2 && elect_one()) output.order_splits(shared.output, shared.scheduler);
+        }
     } else if (warp < WARPGROUP_WARPS + MMA_WARPS) {
         setmaxnreg_inc<Output::CONSUMER_REGISTERS>();
         run_consumer(shared, output, FP8 ? *a_scale * *b_scale : 1, warp - WARPGROUP_WARPS);

@@ -100,11 +100,18 @@ template <int STAGES> struct Mainloop {
         }
     }
 
+    // Under promotion the two consumer warpgroups take turns to issue their wgmmas (ping-pong), by named barriers.
+    static void start_ping_pong(int warp) {
+        if (PROMOTES && warp >= WARPGROUP_WARPS) pass_turn(warp);
+    }
+    static void wait_for_turn(int warp) { bar_sync(1 + warp / WARPGROUP_WARPS, 2 * WARPGROUP); }
+    static void pass_turn(int warp) { bar_arrive(2 - warp / WARPGROUP_WARPS, 2 * WARPGROUP); }
+
     // A consumer warp: accumulates its 16 rows of the tile over all of K.
     void mma(Accumulator (&acc)[N_TILES], const WorkTile& tile, u32 first, int warp) {
         UNROLL for (int t = 0; t < N_TILES; t++) acc[t] = {};
-        if (tile.m + warp / WARPGROUP_WARPS * WGMMA_M >= tile.m_end) skip(first, tile.steps);
-        else if constexpr (PROMOTES) mma_with_promotion(acc, tile, first, warp);
+        if constexpr (PROMOTES) mma_with_promotion(acc, tile, first, warp);
+        else if (tile.m + warp / WARPGROUP_WARPS * WGMMA_M >= tile.m_end) skip(first, tile.steps);
         else mma_in_place(acc, first, tile.steps, warp);
     }
 
@@ -163,6 +170,7 @@ template <int STAGES> struct Mainloop {
                     if (GROUPS == GROUPED_K && step == 0) Fp8Transposer::mask(a[0][0], masked_terms);
                     fence_operand(a[step]);
                 }
+                if (step == 0) wait_for_turn(warp);
                 wgmma_fence();
                 UNROLL for (int i = 0; i < WGMMAS_PER_STEP; i++) {
                     const u64 b = k_slice<false>(stage.b[n / BOX_ROWS], i);
@@ -171,6 +179,7 @@ template <int STAGES> struct Mainloop {
                 }
                 wgmma_commit();
             }
+            pass_turn(warp);
             const bool releases = n + WGMMA_N == BLOCK_N;
             if (releases && STEPS == 2) {
                 wgmma_wait<1>();

@@ -17,7 +17,7 @@ constexpr int TILE_N = BLOCK_N / B_PARTS;
 
 int ceil_div(int value, int divisor) { return (value + divisor - 1) / divisor; }
 
-// The GEMM's sizes and tiling: `Problem` in `hopper/mod.rs`.
+// The GEMM's sizes and tiling: `problem` in `launch.rs`.
 struct Problem {
     int m, n, k;
     int groups;   // Experts, or in a dense GEMM the splits of K.
@@ -25,6 +25,7 @@ struct Problem {
     int raster;   // How many tile rows to walk before the next column, so that their part of A stays in L2.
     int tiles;    // Cluster tiles, with the idle ones of a grouped GEMM.
     int quota;    // A cluster exits after so many tiles, which lets a collective's kernel in.
+    int adds;     // Whether the result is added to the output, so that an empty sum needs no tile.
 };
 
 struct alignas(16) WorkTile {
@@ -60,8 +61,9 @@ WorkTile decode_tile(int index, const Problem& problem, const int* offsets) {
         tile.k_begin = GROUPS == GROUPED_K ? offsets[group] : group * problem.split_k;
         tile.k_end = GROUPS == GROUPED_K ? offsets[group + 1] : lesser(tile.k_begin + problem.split_k, problem.k);
     }
-    const bool is_idle = tile.m >= tile.m_end || tile.k_begin == tile.k_end;
-    tile.steps = is_idle ? 0 : ceil_div(tile.k_end - tile.k_first(), BLOCK_K);
+    const bool is_idle = tile.m >= tile.m_end || (problem.adds && tile.k_begin == tile.k_end);
+    // An expert without tokens takes one step, whose rows are all out of bounds or masked.
+    tile.steps = is_idle ? 0 : greater(ceil_div(tile.k_end - tile.k_first(), BLOCK_K), 1);
     return tile;
 }
 

@@ -23,6 +23,8 @@ pub(super) struct Epilogue<'a> {
     pub b_parts: usize,
     /// Whether the epilogue needs tiles of `WIDEST_BLOCK_N` columns.
     pub needs_wide_tiles: bool,
+    /// Whether the epilogue adds to its output, and so can skip an empty sum.
+    pub adds: bool,
     /// The number of bytes that the epilogue reads and writes.
     pub bytes: usize,
 }
@@ -68,7 +70,8 @@ pub(super) fn launch(inputs: &Inputs, epilogue: &Epilogue) -> Result<Program> {
         }
     });
     let Tiling { splits, split_k, raster, tiles, quota, .. } = tiling;
-    let problem = [m, n / epilogue.b_parts, k, inputs.experts() * splits, split_k, raster, tiles, quota];
+    let problem =
+        [m, n / epilogue.b_parts, k, inputs.experts() * splits, split_k, raster, tiles, quota, epilogue.adds.into()];
     let offsets = groups.map(|groups| &groups.offsets);
     let [a_scale, b_scale] = [a, b].map(|input| input.encoding.as_ref().map(|encoding| &encoding.scales));
     let [a, b] = tensor_maps(inputs, epilogue.b_parts)?;

@@ -5,6 +5,7 @@ mod tiling;
 
 use self::launch::{Epilogue, launch};
 use self::tiling::WIDEST_BLOCK_N;
+use super::Pass;
 use super::inputs::{Input, Inputs};
 use crate::device::gpu::{Arch, Argument, Grid, Program, Source, arguments, records, source};
 use crate::device::meta::Cost;
@@ -46,9 +47,14 @@ pub(super) fn takes(inputs: &Inputs) -> bool {
     is_hopper && !inputs.is_empty() && inputs.a.encoding.as_ref().is_none_or(|encoding| !encoding.is_by_blocks())
 }
 
+/// Whether an FP8 GEMM's sums must be promoted to f32 as they go.
+pub(super) fn promotes(inputs: &Inputs) -> bool {
+    inputs.is_fp8() && (inputs.pass == Pass::WeightGrad || inputs.k > FAST_ACCUMULATION_TERMS)
+}
+
 /// Whether the kernel with an activation or a softmax is faster than the library and a separate op.
 pub(super) fn fuses_epilogue(inputs: &Inputs) -> bool {
-    takes(inputs) && (inputs.groups.is_some() || !inputs.is_fp8() || inputs.k <= FAST_ACCUMULATION_TERMS)
+    takes(inputs) && (inputs.groups.is_some() || !promotes(inputs))
 }
 
 /// Whether the kernel with only a bias as its epilogue is faster than the library and a separate op.
@@ -126,8 +132,8 @@ pub(super) fn activation_grad(
     launch_linear(inputs, "gemm_activation_grad", defines, arguments, 1, tensor_bytes(arguments))
 }
 
-/// Adds a weight's gradient to `out`.
-pub(super) fn accumulate(inputs: &Inputs, out: &Tensor) -> Result<()> {
+/// Sets `out` to a weight's gradient, or `adds` that to it. The rows between two experts' parts are not touched.
+pub(super) fn weight_grad(inputs: &Inputs, out: &Tensor, adds: bool) -> Result<()> {
     // The kernel can transpose only A, so for an FP8 B that needs it, it computes outᵀ = Bᵀ Aᵀ.
     let transposes_out = inputs.is_fp8() && !inputs.b.transposed;
     let flipped = |input: &Input| Input { transposed: !input.transposed, ..input.clone() };
@@ -139,7 +145,8 @@ pub(super) fn accumulate(inputs: &Inputs, out: &Tensor) -> Result<()> {
         arguments: arguments![out, out.height() / inputs.experts()],
         b_parts: 1,
         needs_wide_tiles: false,
-        bytes: 2 * out.bytes(),
+        adds,
+        bytes: (1 + usize::from(adds)) * out.bytes(),
     };
     launch(if transposes_out { &swapped } else { inputs }, &epilogue).map(drop)
 }
@@ -194,6 +201,7 @@ fn launch_softmax(
         arguments: arguments![vocab, ids, out, &spans, target_logits],
         b_parts: 1,
         needs_wide_tiles: true,
+        adds: false,
         bytes: out.bytes(),
     };
     Ok((launch(inputs, &epilogue)?, spans.clone()))
@@ -207,7 +215,8 @@ fn launch_linear(
     b_parts: usize,
     bytes: usize,
 ) -> Result<()> {
-    let epilogue = Epilogue { source: &LINEAR, kernel, defines, arguments, b_parts, needs_wide_tiles: false, bytes };
+    let epilogue =
+        Epilogue { source: &LINEAR, kernel, defines, arguments, b_parts, needs_wide_tiles: false, adds: false, bytes };
     launch(inputs, &epilogue).map(drop)
 }
 

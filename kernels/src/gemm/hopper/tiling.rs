@@ -1,7 +1,6 @@
 //! Chooses the Hopper GEMM's tiles from its shape alone, with no autotuning, so that runs are reproducible.
 
-use super::FAST_ACCUMULATION_TERMS;
-use crate::device::gpu::{COUNTERS, TILE};
+use crate::device::gpu::COUNTERS;
 use crate::gemm::Pass;
 use crate::gemm::inputs::Inputs;
 
@@ -42,7 +41,7 @@ impl Tiling {
         let is_wgrad = pass == Pass::WeightGrad;
         let experts = inputs.experts();
         let element_bytes = inputs.a.values.dtype().size();
-        let promotes = inputs.is_fp8() && (is_wgrad || k > FAST_ACCUMULATION_TERMS);
+        let promotes = super::promotes(inputs);
         // Two blocks that share B need fewer loads, but waste more of an expert's last tile.
         let fills_two_blocks = if groups.is_some() && !is_wgrad { m / experts >= 8 * BLOCK_M } else { m > BLOCK_M };
         let cluster_blocks = if fills_two_blocks { 2 } else { 1 };
@@ -79,8 +78,8 @@ impl Tiling {
         };
         // Beside an epilogue's warps, only a narrow tile leaves registers for promotion.
         let widths = widths.iter().filter(|&&block_n| is_wgrad || !promotes || block_n < WIDEST_BLOCK_N);
-        // A split needs a semaphore for each warp's part of each tile, after the two words of the tile counter.
-        let has_semaphores = 2 + m.div_ceil(TILE) * n.div_ceil(WIDEST_BLOCK_N / 2) <= COUNTERS;
+        // A split needs a semaphore for each tile, after the two words of the tile counter.
+        let has_semaphores = 2 + cluster_blocks * tiles_m * n.div_ceil(WIDEST_BLOCK_N / 2) <= COUNTERS;
         let max_splits = if is_wgrad && groups.is_none() && has_semaphores { MAX_SPLITS } else { 1 };
         let candidates = widths.flat_map(|&block_n| (1..=max_splits).map(move |splits| (block_n, splits)));
         let best = candidates.map(|(block_n, splits)| candidate(block_n, splits)).min_by_key(time);

@@ -52,6 +52,14 @@ fn matches_twin(t: &mut Trial, &(counts, [inputs, outputs]): &Case) -> Result<()
     let untouched = (0..stacked).all(|o| counts[o / stored] > 0 || after[o] == dweight[o]);
     t.report.expect(untouched, || "an idle expert has a gradient".into());
 
+    // Storing overwrites every row, with and without padding between the experts.
+    for pitch in [stored, wide.stored()] {
+        let dweight = t.parameter(counts.len() * pitch, narrow, -1.0..1.0)?;
+        Gemm::weight_grad(&dy.tensor, &x.tensor).grouped(groups, wide.stored()).store(&dweight.tensor)?;
+        let want = grid(counts.len() * pitch, inputs, |o, c| added[o / pitch * stored + o % pitch][c]);
+        t.check("stored dweight", &dweight.tensor, narrow, &want)?;
+    }
+
     t.poison_results(t.dtype, rows, wide)?;
     let y = Gemm::forward(&x.tensor, &weight.tensor).grouped(groups, wide.stored()).compute(t.dtype)?;
     let [dx] = t.outputs(rows, [narrow])?;

@@ -178,7 +178,9 @@ fn check_weight_grad(
     };
     let added: Grid = counts.iter().flat_map(of_expert).collect();
     let want = grid(added.len(), heads.used(), |row, col| dweight[row][col] + added[row][col]);
-    t.check_within(Tolerance::relative(1e-3), "dweight", &dweight.tensor, heads, &want)
+    t.check_within(Tolerance::relative(1e-3), "dweight", &dweight.tensor, heads, &want)?;
+    Gemm::weight_grad(as_operand(dy), as_operand(x)).grouped(groups, outputs).store(&dweight.tensor)?;
+    t.check_within(Tolerance::relative(1e-3), "stored dweight", &dweight.tensor, heads, &added)
 }
 
 #[test]

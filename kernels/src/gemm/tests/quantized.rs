@@ -77,9 +77,12 @@ fn matches_twin(t: &mut Trial, [tokens, inputs, outputs]: [usize; 3], by_blocks:
     t.check("dx", &dx, narrow, &grid(tokens, inputs, |i, c| dot(&dy_rows[i], &weight_cols[c])))?;
 
     let dweight = t.parameter(wide.stored(), narrow, -1.0..1.0)?;
-    Gemm::weight_grad(&dy.for_weight_grad(), &x.for_weight_grad()).add_to(&dweight.tensor)?;
+    let (dy, x) = (dy.for_weight_grad(), x.for_weight_grad());
+    Gemm::weight_grad(&dy, &x).add_to(&dweight.tensor)?;
     let added = grid(wide.stored(), inputs, |o, c| dy_cols.get(o).map_or(0.0, |dy| dot(dy, &x_cols[c])));
-    t.check_added("dweight", &dweight, &added)
+    t.check_added("dweight", &dweight, &added)?;
+    Gemm::weight_grad(&dy, &x).store(&dweight.tensor)?;
+    t.check("stored dweight", &dweight.tensor, narrow, &added)
 }
 
 #[test]
