@@ -17,7 +17,7 @@ mod tests;
 
 pub use self::activation::Activated;
 pub use self::batched::BatchedGemm;
-pub use self::head::{HeadLoss, LogitsGrad, RowFactors, TeacherLoss};
+pub use self::head::{HeadLoss, LogitsGrad, LogitsValues, QuantizedGrad, RowFactors, TeacherLoss};
 use self::inputs::Inputs;
 use crate::ops::{self, Groups};
 use crate::quantize::QuantizedTensor;

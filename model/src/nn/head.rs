@@ -34,7 +34,7 @@ impl Head {
         let matrix = tied.unwrap_or_else(|| declare.matrix(&[("lm_head", vocab)], hidden));
         Self {
             matrix,
-            weight: Weight::from_matrix(declare, "lm_head", matrix, [vocab, hidden]),
+            weight: Weight::from_matrix(declare, "lm_head", matrix, [vocab, hidden]).transposing_input(true),
             unit: matrix.unit,
             vocab,
             is_beside_mxfp8: of_layers == Some(Fp8Recipe::Mx),
@@ -44,7 +44,13 @@ impl Head {
     /// The number of tokens whose logits exist at once, and whether the FP8 copies of `matrix` are kept across chunks.
     ///
     /// Each chunk rereads the weight and its gradient, so chunks should be as large as memory allows.
-    pub(super) fn chunk(self, tape: &Tape, tokens: usize, matrix: &Operands) -> Result<(usize, bool)> {
+    pub(super) fn chunk(
+        self,
+        tape: &Tape,
+        tokens: usize,
+        matrix: &Operands,
+        has_teacher: bool,
+    ) -> Result<(usize, bool)> {
         let device = tape.ctx.device;
         let hidden = self.weight.input_width();
         let max_logits = if device.is_cpu() { 1 << 25 } else { 1 << 31 };
@@ -69,6 +75,8 @@ impl Head {
         // Beside this many tokens' activations, the budget may be exceeded a little.
         let has_many_tokens = 4 * budget <= tokens;
         let (divisor, keeps_copies) = match (has_small_weight, has_many_tokens) {
+            // Hopper's kernel then writes that copy itself, and there are no logits.
+            _ if has_one_copy && !has_teacher && hidden <= budget => (1, 2 * hidden <= budget),
             // Saving activations in FP8 has freed more than the gradient's copy takes.
             (true, true) if has_one_copy && tape.recompute() == Some(Recompute::None) => (1, true),
             (true, _) if has_one_copy || has_many_tokens => (2, true),

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use primus_rt_kernels::gemm::{Gemm, HeadLoss, LogitsGrad, TeacherLoss};
+use primus_rt_kernels::gemm::{Gemm, HeadLoss, LogitsGrad, LogitsValues, QuantizedGrad, TeacherLoss};
 use primus_rt_kernels::ops::{self, CrossEntropy, KlDivergence};
 use primus_rt_kernels::{DType, Tensor};
 
@@ -111,7 +111,7 @@ impl<'a> Loss<'a> {
         let is_trained = weight.is_trained(self.tape);
         let dx = self.cross_entropy.gradient_scale.map(|_| x.empty_like()).transpose()?;
         let matrix = weight.matrix(ctx, WeightUse::Both)?;
-        let (chunk, keeps_copies) = self.head.chunk(self.tape, x.height(), &matrix)?;
+        let (chunk, keeps_copies) = self.head.chunk(self.tape, x.height(), &matrix, self.teacher.is_some())?;
         let matrix = if keeps_copies && dx.is_some() { matrix.written()? } else { matrix };
         if is_trained && weight.recipe().is_none() {
             // The gradient outlives the logits, so it gets the first choice of the allocator's free blocks.
@@ -126,9 +126,12 @@ impl<'a> Loss<'a> {
             let input = if is_trained { input.written_if_free()? } else { input };
             let gradient = self.add(weight.forward_gemm(&input, &matrix, None)?, rows.clone())?;
             let Some((LogitsGrad { values, factors }, dx)) = gradient.zip(dx.as_ref()) else { continue };
-            let dlogits: Operands = match &self.target_grad {
-                Some(TargetGrad { bound, .. }) => weight.quantize_bounded_gradient(ctx, values, bound)?,
-                None => weight.output_gradient(ctx, values.stored()?)?,
+            let dlogits: Operands = match (values, &self.target_grad) {
+                (LogitsValues::Quantized(values), _) => weight.quantized_operand(*values),
+                (LogitsValues::Source(values), Some(TargetGrad { bound, .. })) => {
+                    weight.quantize_bounded_gradient(ctx, values, bound)?
+                }
+                (LogitsValues::Source(values), None) => weight.output_gradient(ctx, values.stored()?)?,
             };
             let of_chunk = &dx.rows(rows)?;
             weight.input_grad(&dlogits, &matrix, None, of_chunk)?;
@@ -173,7 +176,10 @@ impl<'a> Loss<'a> {
             targets: &self.ids.rows(rows)?,
             total: &self.sums.of(self.cross_entropy)?,
             teacher,
-            at_targets: at_targets.as_ref(),
+            quantized: at_targets
+                .as_ref()
+                .zip(self.target_grad.as_ref())
+                .map(|(at_targets, grad)| QuantizedGrad { at_targets, bound: &grad.bound }),
         };
         loss.run(gemm, |lse| self.tape.all_gather_tp(lse))
     }

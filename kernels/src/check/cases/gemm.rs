@@ -3,7 +3,7 @@
 use super::{TOKENS, gradient_of, ids};
 use crate::check::head::Head;
 use crate::check::random::Random;
-use crate::gemm::{Activated, Gemm};
+use crate::gemm::{Activated, Gemm, HeadLoss};
 use crate::ops::{self, Activation, MlpActivation, Permutation};
 use crate::quantize::{Element, MatrixShard, Packing, QuantizedTensor, Quantizer, Scaling, Sharing, Source};
 use crate::{DType, Device, Error, Result, Tensor, padded};
@@ -148,13 +148,31 @@ pub(super) fn fp8_mlp(device: &Device, has_experts: bool) -> Result<Vec<Tensor>>
     Ok([z, y, dx, dup, ddown].into_iter().chain(dweights).collect())
 }
 
-pub(super) fn fp8_logits(device: &Device) -> Result<Vec<Tensor>> {
-    let op = ops::CrossEntropy::new(600, None);
+/// An FP8 head in evaluation and in training. Devices round the logits' gradient differently, so all weights have
+/// one sign, and those errors average out of `dx`.
+pub(super) fn fp8_head(device: &Device) -> Result<Vec<Tensor>> {
+    const VOCAB: usize = 1000;
     let mut random = Random::new(device);
-    let [x, weight] = [random.bf16(TOKENS, 48)?, random.weight(padded(op.vocab), 48)?]
-        .map(|tensor| QuantizedTensor::new(tensor, measuring(Element::E4M3)));
-    let (logits, fused) = Gemm::forward(&x, &weight).logits(op.vocab)?;
-    let lse = Tensor::empty(device, DType::F32, 1, TOKENS)?;
-    op.lse(&logits, &lse)?;
-    Ok(vec![logits, fused.unwrap_or(lse)])
+    let x = random.bf16(TOKENS, 48)?;
+    let weight = Tensor::zeros(device, DType::Bf16, padded(VOCAB), 48)?;
+    ops::copy(&random.f32(VOCAB, 48, |x| x.abs() / 8.0)?, &weight.rows(0..VOCAB)?)?;
+    let dx = Tensor::zeros(device, DType::Bf16, TOKENS, 48)?;
+    let head = Head { x: &x, weight: &weight, dx: &dx, dweight: &gradient_of(&weight)? };
+    let targets = Tensor::from_i32(device, &ids(VOCAB))?;
+    let total = Tensor::zeros(device, DType::F32, 1, 1)?;
+    let run = |gradient_scale| {
+        let cross_entropy = ops::CrossEntropy::new(VOCAB, gradient_scale);
+        let loss = HeadLoss {
+            cross_entropy,
+            first_class: None,
+            targets: &targets,
+            total: &total,
+            teacher: None,
+            quantized: None,
+        };
+        head.run_in_fp8(loss, 0.5, |lse| Ok(lse.clone()))
+    };
+    let at_targets = run(Some(0.5))?;
+    run(None)?;
+    Ok(vec![at_targets, dx, total])
 }

@@ -21,7 +21,7 @@ pub(crate) const ALL: [(&str, Case); 52] = [
     ("mxfp8 linear", |device| gemm::quantized_linear(device, Scaling::Mx, Element::E4M3)),
     ("fp8 MLP", |device| gemm::fp8_mlp(device, false)),
     ("fp8 experts", |device| gemm::fp8_mlp(device, true)),
-    ("fp8 logits", gemm::fp8_logits),
+    ("fp8 head", gemm::fp8_head),
     ("quantized activations", gemm::quantized_activations),
     ("mxfp8 weights", gemm::packed_weights),
     ("LoRA merge", low_rank::merge),

@@ -29,8 +29,8 @@ pub(super) struct Epilogue<'a> {
     pub bytes: usize,
 }
 
-/// Launches the GEMM with `epilogue`. Returns the program, from which the caller may launch other kernels.
-pub(super) fn launch(inputs: &Inputs, epilogue: &Epilogue) -> Result<Program> {
+/// Launches the GEMM with `epilogue`.
+pub(super) fn launch(inputs: &Inputs, epilogue: &Epilogue) -> Result<()> {
     let &Inputs { pass, ref a, ref b, groups, m, n, k } = inputs;
     let device = inputs.device();
     let is_wgrad = pass == Pass::WeightGrad;
@@ -76,8 +76,7 @@ pub(super) fn launch(inputs: &Inputs, epilogue: &Epilogue) -> Result<Program> {
     let [a_scale, b_scale] = [a, b].map(|input| input.encoding.as_ref().map(|encoding| &encoding.scales));
     let [a, b] = tensor_maps(inputs, epilogue.b_parts)?;
     let common = arguments![a, b, problem, offsets, counters(device), a_scale, b_scale];
-    program.launch(device, epilogue.kernel, grid, &[common, epilogue.arguments].concat())?;
-    Ok(program)
+    program.launch(device, epilogue.kernel, grid, &[common, epilogue.arguments].concat())
 }
 
 /// The TMA tensor maps of A and B, for the coordinates that `Mainloop::load` gives.

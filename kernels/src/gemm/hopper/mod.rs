@@ -1,20 +1,19 @@
 //! Hopper's own GEMM: when it is used, and its epilogues. `hopper_gemm.cuh` describes the kernel.
 
 mod launch;
+pub(super) mod softmax;
 mod tiling;
 
 use self::launch::{Epilogue, launch};
-use self::tiling::WIDEST_BLOCK_N;
 use super::Pass;
 use super::inputs::{Input, Inputs};
-use crate::device::gpu::{Arch, Argument, Grid, Program, Source, arguments, records, source};
-use crate::device::meta::Cost;
-use crate::ops::{CrossEntropy, GROUPS_HEADER, MlpActivation, add_column_sums};
+use crate::device::gpu::{Arch, Argument, Source, arguments, source};
+use crate::ops::{GROUPS_HEADER, MlpActivation, add_column_sums, cross_entropy};
 use crate::quantize::{Element, FP8_HEADER, fp8_defines};
 use crate::{DType, Result, Tensor};
 
 macro_rules! gemm_source {
-    ($name:literal) => {
+    ($name:literal $(, $header:expr)*) => {
         source!(
             $name,
             source!("hopper_epilogue.cuh"),
@@ -23,21 +22,20 @@ macro_rules! gemm_source {
             source!("hopper_mainloop.cuh"),
             source!("hopper_tile_scheduler.cuh"),
             GROUPS_HEADER,
-            FP8_HEADER
+            FP8_HEADER $(, $header)*
         )
     };
 }
 const LINEAR: Source = gemm_source!("hopper_epilogue_linear.cu");
 const ACCUMULATE: Source = gemm_source!("hopper_epilogue_accumulate.cu");
-const SOFTMAX: Source = gemm_source!("hopper_epilogue_softmax.cu");
+const SPAN_HEADER: Source = source!("hopper_softmax_span.cuh");
+const SOFTMAX: Source = gemm_source!("hopper_epilogue_softmax.cu", SPAN_HEADER, cross_entropy::HEADER);
 
 /// The largest K for which an FP8 GEMM accumulates in the tensor cores alone, with about 14 bits. On random data its
 /// error then equals that of rounding the result to bf16.
 const FAST_ACCUMULATION_TERMS: usize = 8192;
 /// The largest K for which a fused bias beats the library's faster main loop followed by a separate bias kernel.
 const FUSED_BIAS_TERMS: usize = 4096;
-/// The size of a `Span` in `hopper_epilogue_softmax.cu`: one tile's partial softmax sum for a row, with its shift.
-const SPAN_BYTES: usize = 8;
 /// As in `hopper_epilogue_linear.cu`: the columns that make one partial sum of the gradient of a row's weight.
 const SUMMED_COLUMNS: usize = 128;
 
@@ -148,63 +146,7 @@ pub(super) fn weight_grad(inputs: &Inputs, out: &Tensor, adds: bool) -> Result<(
         adds,
         bytes: (1 + usize::from(adds)) * out.bytes(),
     };
-    launch(if transposes_out { &swapped } else { inputs }, &epilogue).map(drop)
-}
-
-/// Sets `logits` to the result, and returns each row's log-sum-exp over the first `vocab` columns.
-pub(super) fn logits_and_lse(inputs: &Inputs, vocab: usize, logits: &Tensor) -> Result<Tensor> {
-    let device = inputs.device();
-    let (program, spans) = launch_softmax(inputs, vocab, None, logits)?;
-    let lse = Tensor::empty(device, DType::F32, 1, inputs.m)?;
-    let arguments = arguments![&spans, inputs.m, spans.height(), &lse];
-    program.launch(device, "lse_of_spans", Grid::new(inputs.m, 256), arguments).map(|()| lse)
-}
-
-/// Adds the `loss` of the GEMM's logits to `total`, and returns a factor for each row. The logits' gradient is each row of `exponentials` times its factor.
-pub(super) fn exponentials_and_loss(
-    inputs: &Inputs,
-    loss: CrossEntropy,
-    targets: &Tensor,
-    total: &Tensor,
-    exponentials: &Tensor,
-) -> Result<Tensor> {
-    let device = inputs.device();
-    let CrossEntropy { vocab, gradient_scale, weight, z_loss } = loss;
-    let for_rows = || Tensor::empty(device, DType::F32, inputs.m, 1);
-    let target_logits = for_rows()?;
-    let losses = Tensor::empty(device, DType::F32, inputs.m, loss.terms())?;
-    let factors = for_rows()?;
-    let (program, spans) = launch_softmax(inputs, vocab, Some([targets, &target_logits]), exponentials)?;
-    let _cost = device.costs(|| Cost::Bytes(spans.bytes()));
-    let arguments = [
-        &arguments![&spans, inputs.m, spans.height(), exponentials, inputs.n, vocab][..],
-        arguments![targets, &target_logits, gradient_scale.unwrap_or(0.0), weight, z_loss, &losses, &factors],
-    ];
-    program.launch(device, "loss_of_spans", Grid::new(inputs.m, 256), &arguments.concat())?;
-    add_column_sums(&losses, total).map(|()| factors)
-}
-
-/// Launches the GEMM with the softmax epilogue, and returns the program and each row's partial sums. `out` gets the
-/// logits, or their exponentials if `targets` gives the target ids and a tensor for the targets' logits.
-fn launch_softmax(
-    inputs: &Inputs,
-    vocab: usize,
-    targets: Option<[&Tensor; 2]>,
-    out: &Tensor,
-) -> Result<(Program, Tensor)> {
-    let spans = records(inputs.device(), inputs.n.div_ceil(WIDEST_BLOCK_N), inputs.m * SPAN_BYTES)?;
-    let [ids, target_logits] = targets.map_or([None; 2], |tensors| tensors.map(Some));
-    let epilogue = Epilogue {
-        source: &SOFTMAX,
-        kernel: "gemm_softmax",
-        defines: &[("STORES_EXPONENTIALS", targets.is_some().into())],
-        arguments: arguments![vocab, ids, out, &spans, target_logits],
-        b_parts: 1,
-        needs_wide_tiles: true,
-        adds: false,
-        bytes: out.bytes(),
-    };
-    Ok((launch(inputs, &epilogue)?, spans.clone()))
+    launch(if transposes_out { &swapped } else { inputs }, &epilogue)
 }
 
 fn launch_linear(
@@ -217,7 +159,7 @@ fn launch_linear(
 ) -> Result<()> {
     let epilogue =
         Epilogue { source: &LINEAR, kernel, defines, arguments, b_parts, needs_wide_tiles: false, adds: false, bytes };
-    launch(inputs, &epilogue).map(drop)
+    launch(inputs, &epilogue)
 }
 
 /// The constants by which `hopper_epilogue_linear.cu` composes its epilogue.

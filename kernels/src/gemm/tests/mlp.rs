@@ -191,7 +191,7 @@ fn gpu_logits_come_with_their_log_sum_exp() -> Result<()> {
     let [x, weight] = [random.bf16(301, 80)?, random.bf16(720, 80)?]
         .map(|tensor| QuantizedTensor::new(tensor, quantizer(Element::E4M3, None)));
     let vocab = 700;
-    let (logits, lse) = Gemm::forward(&x, &weight).logits(vocab)?;
+    let (logits, lse) = crate::gemm::head::logits(Gemm::forward(&x, &weight).inputs()?, vocab)?;
     assert_eq!(lse.is_some(), x.has_hopper_kernels());
     let library = Gemm::forward(&x, &weight).compute(DType::Bf16)?;
     assert!(crate::check::self_check::distance(&logits, &library)? < 3e-3);

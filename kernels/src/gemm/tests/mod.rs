@@ -1,6 +1,7 @@
 mod activation;
 mod batched;
 mod dense;
+mod fp8_head;
 mod grouped;
 mod head;
 mod mlp;

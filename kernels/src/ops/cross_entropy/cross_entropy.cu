@@ -6,10 +6,9 @@
 // Tiling:   a block per row. The first pass finds the log-sum-exp, and keeps KEPT vectors in shared memory.
 // Why:      bandwidth-bound. The second pass finds the rest of a row that is too long in L2, so DRAM sees each logit
 //           once.
-#include "common.cuh"
+#include "cross_entropy.cuh"
 
 constexpr int VECTOR = 8, BATCH = 4;
-constexpr float NEGLIGIBLE = -1e30f;  // Finite, so that differences of two are too.
 using Logits = Stored<bf16, VECTOR>;
 
 // A vector of logits times `factor` and log₂e, for use with exp2. The padding becomes negligible.
@@ -47,15 +46,6 @@ float lse_of(const Logits* row, Logits* kept, float factor = 1) {
     return row_most + log2f(reduce<THREADS>(sum * ex2_approx(most - row_most), Add{}));
 }
 
-// The base-2 log-sum-exp over all shards of the vocabulary, from each shard's natural one.
-float lse_of_parts(Matrix<const float> part_lse) {
-    float most = NEGLIGIBLE;
-    float sum = 0;
-    for (int part = 0; part < PARTS; part++) most = fmaxf(most, part_lse[part][blockIdx.x]);
-    for (int part = 0; part < PARTS; part++) sum += exponential(part_lse[part][blockIdx.x] - most);
-    return most * LOG2_E + log2f(sum);
-}
-
 KERNEL(THREADS) row_lse(Matrix<const bf16> logits, float factor, float* out) {
     const float lse = lse_of(reinterpret_cast<const Logits*>(logits[blockIdx.x]),
                              reinterpret_cast<Logits*>(dynamic_shared()), factor);
@@ -78,16 +68,13 @@ KERNEL(THREADS) cross_entropy(Matrix<bf16> logits, const int* targets, Matrix<fl
     const int target = PARTS == 0 ? id : id - first;
     const bool held = PARTS == 0 || (target >= 0 && target < VOCAB);
     const float target_logit = held ? to_float(logits[blockIdx.x][target]) : 0;
-    const float lse = PARTS == 0 ? lse_of(row, kept) : lse_of_parts(part_lse);
-    const float natural_lse = lse * (1 / LOG2_E);
-    if (threadIdx.x == 0) losses[blockIdx.x][0] = held ? lse * (1 / LOG2_E) - target_logit : 0;
-    if (TERMS > 1 && threadIdx.x == 0) losses[blockIdx.x][1] = held ? z_loss * natural_lse * natural_lse : 0;
-    const float slope = weight + 2 * z_loss * natural_lse;
-    const float factor = scale * slope;
-    const auto at_target = [&] { return scale * (slope * ex2_approx(target_logit * LOG2_E - lse) - weight); };
+    const float lse = PARTS == 0 ? lse_of(row, kept) : lse_of_parts(part_lse, PARTS, blockIdx.x);
+    const TokenLoss loss = {scale, weight, z_loss, lse, target_logit, held};
+    const float factor = loss.factor();
+    if (threadIdx.x == 0) loss.write(losses[blockIdx.x]);
     if (DEFERRED && threadIdx.x == 0) {
-        softmax[blockIdx.x][0] = natural_lse, softmax[blockIdx.x][1] = factor;
-        at_targets[blockIdx.x] = held ? at_target() : 0;
+        softmax[blockIdx.x][0] = loss.natural_lse(), softmax[blockIdx.x][1] = factor;
+        at_targets[blockIdx.x] = loss.at_target();
     }
     if (!GRADIENT) return;
 
@@ -101,5 +88,5 @@ KERNEL(THREADS) cross_entropy(Matrix<bf16> logits, const int* targets, Matrix<fl
     UNROLL_BY(BATCH)
     for (int vector = threadIdx.x; vector < KEPT; vector += THREADS) write_gradient(kept[vector], vector);
     __syncthreads();
-    if (threadIdx.x == 0 && held) logits[blockIdx.x][target] = to_bf16(at_target());
+    if (threadIdx.x == 0 && held) logits[blockIdx.x][target] = to_bf16(loss.at_target());
 }

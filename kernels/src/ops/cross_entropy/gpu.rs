@@ -5,7 +5,8 @@ use crate::device::gpu::{Grid, Program, Source, arguments, source};
 use crate::ops::add_column_sums;
 use crate::{DType, Result, Tensor};
 
-const SOURCE: Source = source!("cross_entropy.cu");
+pub(crate) const HEADER: Source = source!("cross_entropy.cuh");
+const SOURCE: Source = source!("cross_entropy.cu", HEADER);
 const VECTOR_BYTES: usize = 16;
 /// The bytes of shared memory that are left for the block's reductions.
 const RESERVED_BYTES: usize = 1024;

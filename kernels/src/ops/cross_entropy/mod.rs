@@ -5,6 +5,7 @@ mod gpu;
 #[cfg(test)]
 pub(crate) mod tests;
 
+pub(crate) use self::gpu::HEADER;
 use crate::device::meta::Cost;
 use crate::validate::Check;
 use crate::{DType, Result, Tensor, padded};
