@@ -75,13 +75,8 @@ pub(crate) fn distance(got: &Tensor, want: &Tensor) -> Result<f64> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::device::gpu::{Arch, Limits};
+    use crate::device::gpu::Limits;
     use crate::{Gpu, Meta};
-
-    /// An L4, L40S, A10 or RTX card.
-    fn with_99_kib(limits: Limits) -> Limits {
-        Limits { arch: Arch::Sm80, shared_bytes: 99 << 10, ..limits }
-    }
 
     fn assert_passes(device: &Device) {
         let checks = self_check(device);
@@ -101,20 +96,25 @@ mod tests {
     }
 
     #[test]
-    fn a_card_with_99_kib_fits_all_but_kdas_largest_heads() {
-        let meta = Device::Meta(Meta::new(with_99_kib(Limits::H100)));
+    fn a_card_with_99_kib_fits_every_case() {
+        let meta = Device::Meta(Meta::new(Limits::H100.with_99_kib()));
         let too_large = cases::ALL.into_iter().filter(|(_, case)| case(&meta).is_err()).map(|(name, _)| name);
-        assert_eq!(Vec::from_iter(too_large), ["kda, heads of 128"]);
+        assert_eq!(Vec::from_iter(too_large), [""; 0]);
         cases::attention(&meta, 256, 256).unwrap();
+    }
+
+    #[test]
+    fn a_case_that_does_not_fit_is_skipped() {
+        let checks =
+            self_check(&Device::Meta(Meta::new(Limits { shared_bytes: 64 << 10, ..Limits::H100.with_99_kib() })));
+        assert!(checks.iter().any(|check| check.name == "kda, heads of 128" && check.is_skipped && check.passed()));
     }
 
     #[test]
     #[ignore = "needs a GPU"]
     fn a_gpu_with_99_kib_passes() -> Result<()> {
-        let device = &Device::Gpu(Gpu::open_with(0, with_99_kib)?);
-        let checks = self_check(device);
-        assert!(checks.iter().all(KernelCheck::passed), "{checks:?}");
-        assert_eq!(checks.iter().filter(|check| check.is_skipped).count(), 1);
+        let device = &Device::Gpu(Gpu::open_with(0, Limits::with_99_kib)?);
+        assert_passes(device);
         for (got, want) in cases::attention(device, 256, 256)?.iter().zip(&cases::attention(&Device::cpu(), 256, 256)?)
         {
             assert!(distance(got, want)? <= TOLERANCE);

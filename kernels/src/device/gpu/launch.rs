@@ -68,6 +68,12 @@ impl Limits {
     };
     pub const MI355X: Self = Self { sms: 256, shared_bytes: 160 << 10, mxfp8: true, fnuz: false, ..Self::MI300X };
 
+    /// These limits, but with the kernels and the shared memory of an L4, L40S, A10 or RTX card.
+    #[cfg(test)]
+    pub fn with_99_kib(self) -> Self {
+        Self { arch: Arch::Sm80, shared_bytes: 99 << 10, ..self }
+    }
+
     /// Whether kernels are compiled with `WIDE_WAVES`, for AMD's instructions and tiles.
     pub fn wide_waves(&self) -> bool {
         self.arch == Arch::Cdna

@@ -5,6 +5,7 @@ mod twin;
 use std::ops::Range;
 
 use super::{DeltaInputs, DeltaRule, Recurrence};
+use crate::device::gpu::Limits;
 use crate::ops::Sequences;
 use crate::testing::{
     Data, Grid, Heads, Tolerance, Trial, column_sums, grid, on_every_device, positions, run_cases, stretch,
@@ -178,6 +179,15 @@ fn gpu_portable_tier() {
         .flat_map(|(why, case)| [Layer::Gdn, Layer::Kda].map(|layer| (why, Case { layer, ..case.clone() })))
         .collect();
     run_cases(&device, DType::Bf16, &cases, matches_twin);
+}
+
+/// With the shared memory of an L4 or an RTX card, KDA's backward leaves q and k in global memory.
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_kda_in_99_kib() {
+    let large = CASES.into_iter().filter(|(_, case)| case.dims[0] == 128 && case.heads[1] <= 2);
+    let cases = Vec::from_iter(large.map(|(why, case)| (why, Case { layer: Layer::Kda, ..case })));
+    run_cases(&Device::Gpu(Gpu::open_with(0, Limits::with_99_kib).unwrap()), DType::Bf16, &cases, matches_twin);
 }
 
 impl Case {

@@ -23,10 +23,9 @@ struct InputRows {
     ChunkRows<KEY_DIM> q, k;
 };
 
-// `lower` is L, until its diagonal blocks become T's. Where it is OVERLAID, a barrier comes before it is written.
+// `lower` is L, until its diagonal blocks become T's. A barrier comes between it and what it overlays.
 // `earlier_k` is KDA's, at the level WHOLE.
-#if WIDE_WAVES
-constexpr bool OVERLAID = true;
+#if WIDE_WAVES || PER_CHANNEL
 struct Operands {
     InputRows rows;
     union {
@@ -34,15 +33,7 @@ struct Operands {
         Triangle<FloatBlock> lower;
     };
 };
-#elif PER_CHANNEL
-constexpr bool OVERLAID = false;
-struct Operands {
-    InputRows rows;
-    Triangle<FloatBlock> lower;
-    Tiles<BLOCKS, KEY_TILES> earlier_k;
-};
 #else
-constexpr bool OVERLAID = true;
 struct Operands {
     union {
         InputRows rows;
@@ -218,7 +209,7 @@ KERNEL(THREADS, RESIDENT) delta_prepare(Sizes sizes, Matrix<const bf16> q, Matri
         Accumulator qk[BLOCKS] = {};
         Accumulator kk[BLOCKS] = {};
         multiply_whole(s, block, qk, kk);
-        if (OVERLAID) __syncthreads();
+        __syncthreads();
         UNROLL for (int other = 0; other < BLOCKS; other++) {
             if (other <= block) {
                 store_pairs(s, mixing, block, other, qk[other], kk[other], plain_qk, scale);

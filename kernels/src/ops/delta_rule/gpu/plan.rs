@@ -107,11 +107,8 @@ impl Shape {
         let keys = 2 * tier.rows_bytes(self.key_dim);
         let lower = 10 * TILE * 24 * 4;
         let earlier_keys = if self.per_channel { tiles_bytes(CHUNK, self.key_dim) } else { 0 };
-        let operands = match tier {
-            Tier::InPlace => keys + lower.max(earlier_keys),
-            _ if self.per_channel => keys + lower + earlier_keys,
-            _ => keys.max(lower),
-        };
+        let keeps_keys = tier == Tier::InPlace || self.per_channel;
+        let operands = if keeps_keys { keys + lower.max(earlier_keys) } else { keys.max(lower) };
         let shared_bytes = operands + self.gates_bytes() + 2 * CHUNK * 4;
         // More resident blocks would spill registers.
         let resident = limits.resident_blocks(shared_bytes).clamp(1, 5);

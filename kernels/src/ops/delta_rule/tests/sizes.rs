@@ -18,7 +18,7 @@ pub(super) fn is_duly_refused(device: &Device, case: &Case) -> bool {
 
 /// Whether the heads are too large for the GPU: KDA keeps a chunk's gates in shared memory.
 fn is_refused(layer: Layer, key_dim: usize, limits: Limits) -> bool {
-    layer == Layer::Kda && key_dim > 144 && limits.shared_bytes <= 64 << 10
+    layer == Layer::Kda && key_dim > 144 && limits.shared_bytes <= 99 << 10
 }
 
 fn assert_refused(result: Result<()>) {
@@ -44,9 +44,9 @@ fn run(meta: &Device, layer: Layer, dims: [usize; 2]) -> Result<()> {
 }
 
 #[test]
-fn every_size_fits_an_amd_gpu_or_is_refused() {
+fn every_size_fits_a_gpu_with_less_shared_memory_or_is_refused() {
     let sizes = || (16..=MAX_HEAD_DIM).step_by(16);
-    for limits in [Limits::MI300X, Limits::MI355X] {
+    for limits in [Limits::MI300X, Limits::MI355X, Limits::H100.with_99_kib()] {
         let meta = Device::Meta(Meta::new(limits));
         for dims in sizes()
             .flat_map(|keys| sizes().chain([MAX_VALUE_DIM - 16, MAX_VALUE_DIM]).map(move |values| [keys, values]))

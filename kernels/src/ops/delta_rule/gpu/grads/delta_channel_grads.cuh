@@ -45,7 +45,7 @@ template <int FIRST, int LAST> void add_level_grads(const Shared& s, const Own& 
     Accumulator k_is_read = {};
     UNROLL for (int n = FIRST; n <= LAST; n++) {
         const int other = block ^ n;
-        const auto operand = [&](const TokenRows<KEY_DIM>& rows, const Tile& mine, const Accumulator& factors) {
+        const auto operand = [&](const KeyRows& rows, const Tile& mine, const Accumulator& factors) {
             return transposed(n == 0 ? mine : with_factors(rows.get(other, c), factors));
         };
         if (other <= block) {

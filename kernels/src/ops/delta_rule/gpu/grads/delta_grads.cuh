@@ -104,7 +104,7 @@ void store_beta_grads(const Shared& s, const Own& own, const Pass& pass, Matrix<
 
 // The L2 norm's backward removes the part of the gradient along x. A barrier must come between its two steps.
 struct Normed {
-    const TokenRows<KEY_DIM>& x;
+    const KeyRows& x;
     const float* norms;
     const Accumulator (&dx)[OWN_TILES];
     int set;

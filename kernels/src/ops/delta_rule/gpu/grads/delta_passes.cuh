@@ -29,9 +29,30 @@ struct Pass {
     }
 };
 
+#if KEYS_IN_PLACE
+// A chunk of q or k, which is read through the cache where shared memory has no room for it.
+struct alignas(16) KeyRows {
+    Matrix<const bf16> rows;
+    int valid;
+
+    void fetch(const Chunk& chunk, RowSource source, int head, LoadBarrier&) {
+        rows = chunk.of(source, head * KEY_DIM);
+        valid = chunk.valid;
+    }
+    Tile get(int row, int col) const {
+        return rounded(load_rows(rows.from(row * TILE, col * TILE), valid - row * TILE));
+    }
+    template <bool TRANSPOSE> Tile get_right(int row, int col) const {
+        return TRANSPOSE ? transposed(get(row, col)) : get(row, col);
+    }
+};
+#else
+using KeyRows = TokenRows<KEY_DIM>;
+#endif
+
 // The inputs that a pass needs until its end.
 struct Keys {
-    TokenRows<KEY_DIM> q, k;
+    KeyRows q, k;
     Scales scales;
     Gates gates;
 };

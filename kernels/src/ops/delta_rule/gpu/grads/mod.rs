@@ -33,7 +33,7 @@ impl Call<'_> {
         let device = d_o.device();
         let tiling = Tiling::new(shape, device.limits());
         let work_tiles = shape.sequences * shape.chunks() * shape.key_heads;
-        let Tiling { tier, groups, batch, slice, key_slots, value_slots, resident } = tiling;
+        let Tiling { tier, keys_in_place, groups, batch, slice, key_slots, value_slots, resident } = tiling;
         let blocks = work_tiles.min(resident * device.limits().sms);
         let grid = Grid {
             blocks,
@@ -42,6 +42,7 @@ impl Call<'_> {
         };
         let own = [
             ("HOPPER", (tier == Tier::Hopper).into()),
+            ("KEYS_IN_PLACE", keys_in_place.into()),
             ("SHARING", shape.value_heads / shape.key_heads),
             ("GROUPS", groups),
             ("BATCH", batch),
@@ -68,6 +69,8 @@ impl Call<'_> {
 #[derive(Clone, Copy)]
 struct Tiling {
     tier: Tier,
+    /// Whether the portable tier leaves q and k in global memory, because they would not fit beside the rest.
+    keys_in_place: bool,
     groups: usize,
     batch: usize,
     slice: usize,
@@ -85,8 +88,10 @@ impl Tiling {
         let few = !shape.per_channel && tiles <= 8;
         let groups = if few && tier != Tier::Hopper { tiles.div_ceil(4) } else { tiles.min(if few { 2 } else { 4 }) };
         let batch = if few { tiles.div_ceil(groups) } else { 1 };
-        let narrow = Self { tier, groups, batch, slice: TILE, key_slots: 1, value_slots: 1, resident: 1 };
+        let narrow =
+            Self { tier, keys_in_place: false, groups, batch, slice: TILE, key_slots: 1, value_slots: 1, resident: 1 };
         let fitting = |tiling: Self| limits.resident_blocks(tiling.shared_bytes(shape));
+        let narrow = Self { keys_in_place: tier == Tier::Portable && fitting(narrow) == 0, ..narrow };
         let slice =
             tier.widest_slice(|slice| shape.value_dim.is_multiple_of(slice) && fitting(Self { slice, ..narrow }) > 0);
         let by_registers =
@@ -102,7 +107,8 @@ impl Tiling {
     fn shared_bytes(&self, shape: &Shape) -> usize {
         let Self { tier, slice, .. } = *self;
         let key_dim = shape.key_dim;
-        let keys = tier.aligned(2 * tier.rows_bytes(key_dim) + shape.scales_bytes() + shape.gates_bytes());
+        let key_rows = if self.keys_in_place { Tier::InPlace } else { tier }.rows_bytes(key_dim);
+        let keys = tier.aligned(2 * key_rows + shape.scales_bytes() + shape.gates_bytes());
         let writes = if shape.erases() { tier.record_bytes(slice, CHUNK) } else { 0 };
         let records = writes + 2 * tier.record_bytes(slice, key_dim);
         let values = tier.aligned(2 * tier.rows_bytes(slice) + records);

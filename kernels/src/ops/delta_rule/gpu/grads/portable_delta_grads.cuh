@@ -48,7 +48,7 @@ void multiply_pairs(const Own& own, bool erasing, Accumulator (&grads)[BLOCKS], 
 // GDN: dq += dP K and dk += dN K + dPᵀ Q + dNᵀ K. Calls `meanwhile`, which must leave both alone.
 template <class Work> void add_pair_grads(const Operands& s, const Own& own, Accumulator (&dq)[OWN_TILES],
                                           Accumulator (&dk)[OWN_TILES], Work meanwhile) {
-    const auto add = [&](Accumulator(&acc)[OWN_TILES], const Tile& pairs, const TokenRows<KEY_DIM>& rows, int other) {
+    const auto add = [&](Accumulator(&acc)[OWN_TILES], const Tile& pairs, const KeyRows& rows, int other) {
         UNROLL for (int n = 0; n < OWN_TILES; n++) {
             if (own.has(n)) {
                 mma(acc[n], pairs, right_transposed(rows, other, own.tile(n)));
