@@ -39,12 +39,20 @@ pub enum Device {
 pub struct Cpu {
     pub(crate) heap: Arc<Heap>,
     pub(crate) timeline: Arc<Timeline>,
+    mirror: Option<Arc<Meta>>,
 }
 
 impl Device {
     /// The host's cores.
     pub fn cpu() -> Self {
         Self::Cpu(Cpu::default())
+    }
+
+    /// The host's cores, with each allocation repeated on `meta`. That shows what a GPU's caching allocator would hold
+    /// in a run whose sizes follow its data.
+    #[doc(hidden)]
+    pub fn cpu_mirrored_on(meta: Meta) -> Self {
+        Self::Cpu(Cpu { mirror: Some(Arc::new(meta)), ..Cpu::default() })
     }
 
     /// Opens the visible GPU with this number, of the first vendor that has any here.
@@ -130,6 +138,9 @@ impl Device {
     /// Merges a GPU's cached free blocks if the cache has grown, and then waits for the GPU. Call it between steps whose
     /// tensors vary in size, which would otherwise grow the cache until the GPU is full.
     pub fn defragment(&self) -> Result<()> {
+        if let Self::Cpu(Cpu { mirror: Some(meta), .. }) = self {
+            meta.defragment();
+        }
         self.as_gpu().map_or(Ok(()), Gpu::defragment)
     }
 

@@ -12,14 +12,21 @@ pub(crate) struct Storage {
 
 enum Memory {
     /// Words of four bytes, whatever the dtype, so that ops work on f32 in place.
-    Host(RwLock<Vec<f32>>),
+    Host {
+        words: RwLock<Vec<f32>>,
+        /// The same allocation on the CPU's [mirror](Device::cpu_mirrored_on), if it has one.
+        mirrored: Option<Block>,
+    },
     Pooled(Block),
 }
 
 impl Storage {
     pub fn new(device: &Device, bytes: usize) -> Result<Self> {
         let memory = match device {
-            Device::Cpu(cpu) => Memory::Host(RwLock::new(cpu.heap.take(bytes.div_ceil(4))?)),
+            Device::Cpu(cpu) => Memory::Host {
+                words: RwLock::new(cpu.heap.take(bytes.div_ceil(4))?),
+                mirrored: cpu.mirror.as_ref().map(|meta| meta.allocate(bytes)),
+            },
             Device::Gpu(gpu) => Memory::Pooled(gpu.allocate(bytes)?),
             Device::Meta(meta) => Memory::Pooled(meta.allocate(bytes)),
         };
@@ -29,7 +36,7 @@ impl Storage {
     /// The memory's address on its GPU; zero on other devices.
     pub fn address(&self) -> u64 {
         match self.memory {
-            Memory::Host(_) => 0,
+            Memory::Host { .. } => 0,
             Memory::Pooled(block) => block.address,
         }
     }
@@ -44,7 +51,7 @@ impl Storage {
 
     fn words(&self) -> Result<&RwLock<Vec<f32>>> {
         match &self.memory {
-            Memory::Host(words) => Ok(words),
+            Memory::Host { words, .. } => Ok(words),
             Memory::Pooled(_) => Err(Error::argument("host access", format!("the tensor is on {:?}", self.device))),
         }
     }
@@ -59,8 +66,9 @@ fn granted<Guard>(attempt: Result<Guard, TryLockError<Guard>>) -> Result<Guard> 
 impl Drop for Storage {
     fn drop(&mut self) {
         match (&self.device, &mut self.memory) {
-            (Device::Cpu(cpu), Memory::Host(words)) => {
+            (Device::Cpu(cpu), Memory::Host { words, mirrored }) => {
                 cpu.heap.give_back(std::mem::take(words.get_mut().unwrap_or_else(PoisonError::into_inner)));
+                cpu.mirror.iter().zip(*mirrored).for_each(|(meta, block)| meta.free(block));
             }
             (Device::Gpu(gpu), Memory::Pooled(block)) => gpu.free(*block),
             (Device::Meta(meta), Memory::Pooled(block)) => meta.free(*block),

@@ -124,6 +124,36 @@ fn no_skew_takes_more_memory_than_dry_runs_allow_for() {
     assert!(skewed < 2 * alone, "{skewed} bytes against {alone} at an even load");
 }
 
+/// The router's bias drives ever more tokens to the first rank's experts, and then swings them between the ranks.
+#[test]
+fn three_thousand_skewed_steps_keep_the_caching_allocator_near_the_largest_steps_needs() {
+    const STEPS: u64 = 3000;
+    let model = four_experts(1);
+    let setting = Setting { documents: &[8; 12], ..setting("dp=2 ep=2") };
+    let skew = |step: u64| if step < STEPS / 2 { step as f32 / 1200.0 } else { (step as f32 / 37.0).sin() };
+    let ranks = run_threads_strict(2, |world| {
+        let gpu = Meta::of(Card::H100);
+        let device = Device::cpu_mirrored_on(gpu.clone());
+        let (mut rank, _) = setting.rank(&model, &device, &world)?;
+        let bias = rank.stage.transformer.layout.routers[0].bias.unwrap();
+        let mut loads = Vec::new();
+        for step in 1..=STEPS {
+            let mut change = vec![0.0; bias.shape()[1]];
+            change[..2].fill(skew(step) - skew(step - 1));
+            rank.stage.shards.add_to_vector(bias, &Tensor::from_f32(&device, DType::F32, 1, change.len(), &change)?)?;
+            rank.pass(one_each(2 * step as usize + world.world().rank()), true)?;
+            rank.update(step)?;
+            loads.extend(rank.end.experts.as_ref().map(|experts| experts.busiest));
+        }
+        Ok((Device::Meta(gpu).peak_memory(), device.peak_memory(), loads))
+    });
+    for (held, needed, loads) in ranks.unwrap() {
+        let largest = loads.into_iter().fold(0.0, f64::max);
+        println!("{held} bytes held and {needed} needed, at loads up to {largest}");
+        assert!(largest >= 2.0 && held < needed * 3 / 2, "{held} bytes against {needed}, at loads up to {largest}");
+    }
+}
+
 #[test]
 fn deepseek_v3_in_fp8_sends_at_most_230_kb_of_a_token_out_of_its_node() -> Result<()> {
     let model = model(json!({

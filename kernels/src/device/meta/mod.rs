@@ -111,6 +111,10 @@ impl Meta {
         pool.give_back(block);
     }
 
+    pub(crate) fn defragment(&self) {
+        let Ok(()) = lock(&self.state).pool.merge_if_grown(|_, _| Ok::<_, std::convert::Infallible>(Some(0)));
+    }
+
     pub(crate) fn peak_memory(&self) -> u64 {
         lock(&self.state).pool.peak()
     }
