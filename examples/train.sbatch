@@ -26,7 +26,7 @@ ulimit -l "$(ulimit -Hl)"
 # A failure ends the script here, so that a fault which would come again is not requeued for ever.
 # Some versions of srun do not inherit --cpus-per-task. Ranks must be numbered host by host, and see all their host's GPUs.
 srun --kill-on-bad-exit --cpus-per-task="$SLURM_CPUS_PER_TASK" --distribution=block --gpu-bind=none \
-    primus-rt --config "$config" --set "output.dir='$output'"
+    primus-rt --config "$config" --set "output.dir='''$output'''"
 
 if grep -q '"stopped"' "$output/status.json"; then
     scontrol requeue "$SLURM_JOB_ID"
