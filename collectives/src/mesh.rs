@@ -40,6 +40,7 @@ pub struct Mesh {
     control: Control,
     /// A number for the node of each rank. Ranks that it does not list are on node 0.
     nodes: Arc<[usize]>,
+    has_one_queue: bool,
     /// This rank's groups, indexed by [`Axis`].
     groups: Arc<[Group]>,
     /// A group of one that counts the traffic of [`Self::expert_shard`].
@@ -66,6 +67,7 @@ impl Mesh {
             layout: Layout::default(),
             control,
             nodes: Arc::default(),
+            has_one_queue: false,
             groups,
             expert_counter,
             slices: Arc::default(),
@@ -90,7 +92,7 @@ impl Mesh {
     /// As [`Self::meta`], but a meta device waits for each collective along `axes` as long as `links` would take.
     pub fn meta_timed(size: usize, rank: usize, links: Links, axes: &'static [Axis]) -> Result<Self> {
         let mesh = Self::simulated(size, rank, Meta::timed(GroupLinks::world(links, size, rank), axes))?;
-        Ok(mesh.with_ranks_per_node(links.node_size))
+        Ok(mesh.with_links(links))
     }
 
     /// One real rank on `device` of a job whose other ranks and `links` are simulated, and the handle to those links.
@@ -98,7 +100,11 @@ impl Mesh {
     pub fn rehearsed(size: usize, rank: usize, links: Links, device: &Device) -> Result<(Self, Arc<Rehearsal>)> {
         let rehearsal = Arc::new(Rehearsal::new(device));
         let backend = Rehearsed::new(rehearsal.clone(), GroupLinks::world(links, size, rank))?;
-        Ok((Self::simulated(size, rank, backend)?.with_ranks_per_node(links.node_size), rehearsal))
+        Ok((Self::simulated(size, rank, backend)?.with_links(links), rehearsal))
+    }
+
+    fn with_links(self, links: Links) -> Self {
+        Self { has_one_queue: links.has_one_queue, ..self.with_ranks_per_node(links.node_size) }
     }
 
     fn simulated(size: usize, rank: usize, backend: impl Backend + 'static) -> Result<Self> {
@@ -140,9 +146,9 @@ impl Mesh {
         Self { nodes: (0..self.world.size()).map(|rank| rank / count.max(1)).collect(), ..self }
     }
 
-    /// The same ranks, on the nodes that the ranks of `other` are on.
+    /// The same ranks, on the nodes that the ranks of `other` are on, and with their queues.
     pub fn with_nodes_of(self, other: &Self) -> Self {
-        Self { nodes: other.nodes.clone(), ..self }
+        Self { nodes: other.nodes.clone(), has_one_queue: other.has_one_queue, ..self }
     }
 
     /// The same ranks, with a node for each `host` that they give. Every rank must call it.
@@ -150,6 +156,16 @@ impl Mesh {
         let mut numbers = HashMap::new();
         let number = |(rank, host)| *numbers.entry(host).or_insert(rank);
         Ok(Self { nodes: self.world.all_gather_values(&host)?.into_iter().enumerate().map(number).collect(), ..self })
+    }
+
+    /// The same ranks, which all act as if they had one queue if any `has_one_queue`. Every rank must call it.
+    pub(crate) fn with_queues(self, has_one_queue: bool) -> Result<Self> {
+        Ok(Self { has_one_queue: self.world.all_gather_values(&has_one_queue)?.contains(&true), ..self })
+    }
+
+    /// Whether the collectives of all of a rank's groups run one after another. All ranks give the same answer.
+    pub fn has_one_queue(&self) -> bool {
+        self.has_one_queue
     }
 
     /// A number for the node of each member of this rank's group along `axis`.

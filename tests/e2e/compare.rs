@@ -48,7 +48,7 @@ impl Setup {
         command.args(["--set", if has("gpu") { "train.device=cuda" } else { "train.device=cpu" }]);
         for (key, value) in pairs().filter(|&(key, _)| key != "dp") {
             match key {
-                _ if key.starts_with("PRIMUS") => command.env(key, value),
+                _ if key.starts_with(char::is_uppercase) => command.env(key, value),
                 _ if key.contains('.') => command.args(["--set", &format!("{key}={value}")]),
                 "steps" | "global_batch" | "micro_batch" | "precision" | "recompute" => {
                     command.args(["--set", &format!("train.{key}={value}")])

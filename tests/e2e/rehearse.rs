@@ -59,6 +59,20 @@ fn every_kind_of_layout_rehearses_on_a_gpu() {
     every_kind_of_layout_rehearses("cuda");
 }
 
+#[test]
+fn an_interleaved_pipeline_in_one_queue_transfers_in_fewer_batches() {
+    let scratch = Scratch::with_config(HYBRID);
+    let [apart, in_one_queue] = [false, true].map(|one_queue| {
+        scratch.write("node.toml", format!("one_queue = {one_queue}"));
+        let layout = "parallel={pp=2,schedule='interleaved',virtual_stages=2}";
+        let figures = rehearse(&scratch, &format!("--ranks 4 --gpu node.toml --profile --set {layout}"));
+        let rows = figures["collectives"].as_array().unwrap().iter();
+        let transfers = rows.filter(|row| row["name"].as_str().unwrap().starts_with("exchange on pp"));
+        transfers.map(|row| row["calls"].as_u64().unwrap()).sum::<u64>()
+    });
+    assert!((1..apart).contains(&in_one_queue), "{in_one_queue} against {apart}");
+}
+
 /// A simulated collective never ends early, so a busy host cannot make this fail.
 #[test]
 fn a_step_takes_at_least_as_long_as_its_links() {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use primus_rt_kernels::{Device, Gpu};
 
-use crate::backend::nccl::Nccl;
+use crate::backend::nccl::{Nccl, why_one_queue};
 use crate::backend::{Backend, Session};
 use crate::control::{DeviceInfo, Participant, Process, supervise};
 use crate::{Error, Failure, Mesh, Placement, Result};
@@ -42,7 +42,8 @@ impl Job {
         let (backend, session) = device.as_gpu().map_or_else(|| self.join_cpus(), |gpu| self.join_gpus(gpu))?;
         let mesh = Mesh::new(self.placement.rank, self.placement.size, backend);
         self.participant.attach(session, mesh.world().monitor(), device.as_gpu())?;
-        mesh.with_control(self.participant.control).with_hosts(Process::own().host)
+        let one_queue = device.as_gpu().map(|gpu| why_one_queue(gpu.vendor())).transpose()?.flatten();
+        mesh.with_control(self.participant.control).with_hosts(Process::own().host)?.with_queues(one_queue.is_some())
     }
 
     fn join_gpus(&self, gpu: &Gpu) -> Result<(Arc<dyn Backend>, Arc<dyn Session>)> {

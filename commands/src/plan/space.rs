@@ -143,15 +143,12 @@ impl<'a> SearchSpace<'a> {
 
     fn schedules_of(&self, grid: Layout) -> impl Iterator<Item = usize> {
         let pp = grid.pp;
-        // In one queue, the receives that interleaving posts early hold up the collectives of the pass before them.
-        let may_interleave = !(self.input.links.has_one_queue && communicates_in_passes(grid));
         let own = &self.schedules[self.own.schedule];
         let [by_name, by_stages] = ["schedule", "virtual_stages"].map(|key| self.is_fixed("parallel", key));
         let for_one_stage = if by_name || by_stages { self.own.schedule } else { 0 };
         (0..self.schedules.len()).filter(move |&index| {
             let other = &self.schedules[index];
             (pp > 1 || index == for_one_stage)
-                && (may_interleave || other.virtual_stages == 1 || index == self.own.schedule)
                 && (!by_name || other.schedule.name == own.schedule.name)
                 && (!by_stages || other.virtual_stages == own.virtual_stages)
         })
@@ -183,11 +180,6 @@ pub(super) fn grid([tp, pp, ulysses, ring, ep]: [usize; 5]) -> Layout {
     layout.ring = ring;
     layout.ep = ep;
     layout
-}
-
-/// Whether a layer's passes wait for collectives.
-pub(super) fn communicates_in_passes(Layout { tp, ulysses, ring, ep, .. }: Layout) -> bool {
-    tp * ulysses * ring * ep > 1
 }
 
 pub(super) fn degrees(Layout { tp, pp, ulysses, ring, ep, .. }: Layout) -> [usize; 5] {

@@ -75,6 +75,8 @@ pub struct ResolvedSchedule {
     holders: Vec<usize>,
     /// Each rank's actions, in its order.
     actions: Vec<Vec<Action>>,
+    /// Whether transfers start only between [rounds](Self::in_rounds).
+    is_in_rounds: bool,
 }
 
 /// The rank of each chunk, if `schedule` takes this pipeline and gives each of its ranks a chunk.
@@ -118,7 +120,7 @@ impl ResolvedSchedule {
                 return Err(faulty(&name, problem));
             }
         }
-        Ok(Self { name, holders, actions })
+        Ok(Self { name, holders, actions, is_in_rounds: false })
     }
 
     /// A shorter schedule with the same peak memory, for a dry run: enough micro-batches to reach the steady state, and
@@ -128,6 +130,14 @@ impl ResolvedSchedule {
             self.actions.iter().map(|actions| most_in_flight(actions) + 1).fold(4 * self.actions.len() - 2, usize::max);
         let last = self.actions.iter().flatten().map(|action| action.micro).max();
         self.of_micro_batches(|micro| micro < enough || Some(micro) == last)
+    }
+
+    /// This schedule with all transfers between rounds, each of which is one action, or a forward and then a backward.
+    ///
+    /// If a rank's collectives share one queue, a transfer holds up those of both its ends until both have started it.
+    /// Interleaved ranks are seldom between actions at the same time, but they have the slack to keep in step by rounds.
+    pub(crate) fn in_rounds(self) -> Self {
+        Self { is_in_rounds: true, ..self }
     }
 
     /// This schedule without the backward passes.
@@ -147,22 +157,37 @@ impl ResolvedSchedule {
 
     fn only(&self, keep: impl Fn(&Action) -> bool) -> Self {
         let actions = self.actions.iter().map(|actions| actions.iter().copied().filter(&keep).collect()).collect();
-        Self { name: self.name.clone(), holders: self.holders.clone(), actions }
+        Self { name: self.name.clone(), holders: self.holders.clone(), actions, ..*self }
     }
 
     /// The time at which each action ends, if it starts as soon as its rank and its input are ready, and transfers take
     /// no time.
     fn end_times(&self, duration: impl Fn(Work) -> u64) -> Result<Vec<Vec<u64>>> {
+        self.simulate(|work, last, arrival| last.map_or(arrival, |(_, end)| arrival.max(end)) + duration(work))
+    }
+
+    /// The [round](Self::in_rounds) of each action. A message arrives at the end of the round that makes it.
+    fn rounds(&self) -> Result<Vec<Vec<u64>>> {
+        self.simulate(|work, last, arrival| match last {
+            Some((Work::Forward, round)) if work == Work::Backward && arrival < round => round,
+            _ => last.map_or(arrival, |(_, round)| arrival.max(round)) + 1,
+        })
+    }
+
+    /// The end of each action. `end_of` is given its work, the work and the end of the rank's last action, and the time
+    /// at which its input arrives.
+    fn simulate(&self, end_of: impl Fn(Work, Option<(Work, u64)>, u64) -> u64) -> Result<Vec<Vec<u64>>> {
         let chunks = self.holders.len();
         let mut sent_at = HashMap::new();
-        let mut ends = vec![Vec::new(); self.actions.len()];
+        let mut ends = vec![Vec::<u64>::new(); self.actions.len()];
         let mut has_moved = true;
         while std::mem::take(&mut has_moved) {
             for (actions, ends) in self.actions.iter().zip(&mut ends) {
                 while let Some(action) = actions.get(ends.len())
                     && let Some(arrival) = action.input(chunks).map_or(Some(0), |input| sent_at.remove(&input))
                 {
-                    let end = arrival.max(ends.last().copied().unwrap_or(0)) + duration(action.work);
+                    let last = ends.last().map(|&end| (actions[ends.len() - 1].work, end));
+                    let end = end_of(action.work, last, arrival);
                     sent_at.extend(action.output(chunks).map(|output| (output, end)));
                     ends.push(end);
                     has_moved = true;

@@ -15,6 +15,16 @@ pub(crate) enum Instruction {
     P2pBatch(P2pBatch),
 }
 
+impl Instruction {
+    /// The transfers that this starts, if any.
+    pub(super) fn batch(&self) -> Option<&P2pBatch> {
+        match self {
+            Self::P2pBatch(batch) => Some(batch),
+            Self::Compute { .. } => None,
+        }
+    }
+}
+
 /// One batch of transfers, each with the rank at its other end.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct P2pBatch {
@@ -31,12 +41,12 @@ impl ResolvedSchedule {
     }
 
     /// Simulates the step with equal chunks, and has both ends start each transfer at the time when its message is
-    /// made.
+    /// made, or at the end of that [round](Self::in_rounds).
     ///
     /// So all ranks share one order of transfers, and those of one moment make one batch. A receiver that is busy at
     /// that moment starts the transfer before its action, which then overlaps it.
     pub(super) fn programs(&self) -> Result<Vec<Vec<Instruction>>> {
-        let ends = self.end_times(Work::usual_duration)?;
+        let ends = if self.is_in_rounds { self.rounds()? } else { self.end_times(Work::usual_duration)? };
         let mut exchanges = vec![BTreeMap::<u64, P2pBatch>::new(); ends.len()];
         for (sender, (actions, ends)) in self.actions.iter().zip(&ends).enumerate() {
             for (action, &time) in actions.iter().zip(ends) {
@@ -75,19 +85,11 @@ fn merge(actions: &[Action], ends: &[u64], exchanges: BTreeMap<u64, P2pBatch>) -
 /// Runs the programs under the worst that a transport may do: nothing is buffered, and a batch blocks its rank until
 /// each of its peers is in a batch that mirrors it and can end too.
 pub(super) fn check_deadlock(name: &str, programs: &[Vec<Instruction>]) -> Result<()> {
-    let exchanges = |program| {
-        <[Instruction]>::iter(program).filter_map(|instruction| match instruction {
-            Instruction::P2pBatch(exchange) => Some(exchange),
-            Instruction::Compute { .. } => None,
-        })
-    };
-    let mut queues: Vec<_> = programs.iter().map(|program| exchanges(program).peekable()).collect();
+    let mut queues: Vec<_> =
+        programs.iter().map(|program| program.iter().filter_map(Instruction::batch).peekable()).collect();
     loop {
         let current: Vec<_> = queues.iter_mut().map(|queue| queue.peek().copied()).collect();
-        let mut ending = current.clone();
-        while let Some(blocked) = (0..ending.len()).find(|&rank| is_blocked(rank, &ending)) {
-            ending[blocked] = None;
-        }
+        let ending = ending_batches(&current);
         if ending.iter().all(Option::is_none) {
             return deadlock(name, current.into_iter()).map_or(Ok(()), Err);
         }
@@ -95,6 +97,15 @@ pub(super) fn check_deadlock(name: &str, programs: &[Vec<Instruction>]) -> Resul
             queue.next_if(|_| exchange.is_some());
         }
     }
+}
+
+/// Those of the ranks' `current` batches that can end.
+pub(super) fn ending_batches<'a>(current: &[Option<&'a P2pBatch>]) -> Vec<Option<&'a P2pBatch>> {
+    let mut ending = current.to_vec();
+    while let Some(blocked) = (0..ending.len()).find(|&rank| is_blocked(rank, &ending)) {
+        ending[blocked] = None;
+    }
+    ending
 }
 
 /// Whether `rank` has a batch with a transfer that its peer's batch lacks.

@@ -1,9 +1,11 @@
+use std::collections::VecDeque;
+
 use primus_rt_model::Recompute;
 use primus_rt_model::api::{self, bridge};
 
 use super::ScheduleKind::{Interleaved, OneForwardOneBackward, ZeroBubble};
 use super::Work::{Backward, BackwardInputs, BackwardWeights, Forward};
-use super::program::check_deadlock;
+use super::program::{check_deadlock, ending_batches};
 use super::*;
 
 /// A chunk's times for the forward, the inputs' gradient and the weights'.
@@ -124,7 +126,8 @@ fn no_rank_holds_more_micro_batches_than_there_are_ranks() {
 
 #[test]
 fn no_program_deadlocks_and_every_input_is_there_in_time() {
-    for schedule in all_schedules().chain([v_shaped(3, 4)]).flat_map(|schedule| [schedule.forwards(), schedule]) {
+    let variants = |schedule: ResolvedSchedule| [schedule.forwards(), schedule.clone().in_rounds(), schedule];
+    for schedule in all_schedules().chain([v_shaped(3, 4)]).flat_map(variants) {
         let programs = schedule.programs().unwrap();
         let chunks = schedule.holders.len();
         check_deadlock("", &programs).unwrap();
@@ -145,6 +148,42 @@ fn no_program_deadlocks_and_every_input_is_there_in_time() {
             }
             assert_eq!(at_hand, []);
         }
+    }
+}
+
+/// The time of a step in which a batch of transfers takes no time, but blocks its rank until its peers have reached it.
+fn blocking_time(schedule: &ResolvedSchedule) -> u64 {
+    let mut programs = Vec::from_iter(schedule.programs().unwrap().into_iter().map(VecDeque::from));
+    let mut clocks = vec![0; programs.len()];
+    loop {
+        for (program, clock) in programs.iter_mut().zip(&mut clocks) {
+            while let Some(&Instruction::Compute { action, .. }) = program.front() {
+                *clock += action.work.usual_duration();
+                program.pop_front();
+            }
+        }
+        let batches = Vec::from_iter(programs.iter().map(|program| program.front().and_then(Instruction::batch)));
+        let before = clocks.clone();
+        let ending = ending_batches(&batches);
+        for (rank, batch) in ending.iter().enumerate() {
+            let peers = batch.iter().flat_map(|batch| batch.sends.iter().chain(&batch.receives));
+            clocks[rank] = peers.map(|&(peer, _)| before[peer]).fold(before[rank], u64::max);
+        }
+        let ends = Vec::from_iter(ending.iter().map(Option::is_some));
+        if !ends.contains(&true) {
+            return clocks.into_iter().max().unwrap();
+        }
+        programs.iter_mut().zip(ends).filter(|(_, ends)| *ends).for_each(|(program, _)| drop(program.pop_front()));
+    }
+}
+
+#[test]
+fn in_rounds_interleaving_loses_nothing_to_transfers_that_block() {
+    for (p, v, m) in [(2, 2, 16), (3, 3, 7), (4, 2, 8), (5, 4, 40), (8, 2, 64), (8, 4, 8)] {
+        let schedule = Interleaved.schedule(p, v, m).unwrap();
+        let ideal = 3 * (v * m + p - 1) as u64;
+        assert!(p % 3 != 2 || m < 8 * p || blocking_time(&schedule) > ideal * 5 / 4, "{p} {v} {m}");
+        assert_eq!(blocking_time(&schedule.in_rounds()), ideal, "{p} {v} {m}");
     }
 }
 

@@ -7,7 +7,6 @@ use primus_rt_kernels::Vendor;
 use serde::{Deserialize, Serialize};
 
 use super::Session;
-use crate::pipeline::ScheduleKind;
 use crate::{Result, host};
 
 /// The cores that a GPU rank keeps busy: with launches, NCCL's proxy threads, the data and saves.
@@ -51,18 +50,12 @@ impl Session<'_> {
 
     /// Says so if collectives of different groups, or collectives and kernels, cannot run side by side.
     fn one_queue(&self, vendor: Vendor) -> Result<Vec<String>> {
-        let Layout { pp, tp, ulysses, ring, ep, .. } = self.mesh.layout();
-        let within_stages = tp * ulysses * ring * ep > 1;
-        let is_interleaved = self.config.parallel.has_schedule(ScheduleKind::Interleaved) && pp > 1;
+        let Layout { tp, ulysses, ring, ep, .. } = self.mesh.layout();
         let mut warnings = Vec::new();
-        if let Some(reason) = why_one_queue(vendor)?.filter(|_| within_stages) {
-            let schedule =
-                "; parallel.schedule = \"1f1b\" or \"zero-bubble\" loses far less by that than \"interleaved\"";
-            let schedule = if is_interleaved { schedule } else { "" };
-            // On AMD nothing but the schedule can be changed.
-            if vendor == Vendor::Nvidia || is_interleaved {
-                warnings.push(format!("all groups' collectives wait in one queue, because {reason}{schedule}"));
-            }
+        // It matters where layers communicate, and on AMD the user can do nothing about it.
+        let is_worth_saying = vendor == Vendor::Nvidia && tp * ulysses * ring * ep > 1;
+        if let Some(reason) = why_one_queue(vendor)?.filter(|_| is_worth_saying) {
+            warnings.push(format!("all groups' collectives wait in one queue, because {reason}"));
         }
         if vendor == Vendor::Nvidia && env::var("CUDA_DEVICE_MAX_CONNECTIONS").is_ok_and(|value| value.trim() == "1") {
             warnings.push(

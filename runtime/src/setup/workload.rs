@@ -67,7 +67,10 @@ impl Workload<'_> {
 
     /// The pipeline schedule of a step, with `micro_batch` sequences per micro-batch.
     pub(crate) fn schedule(&self, micro_batch: usize) -> Result<ResolvedSchedule> {
-        self.parallel.resolve_schedule(self.sequences.div_ceil(micro_batch), self.recompute)
+        let parallel = &self.parallel;
+        let schedule = parallel.resolve_schedule(self.sequences.div_ceil(micro_batch), self.recompute)?;
+        let is_interleaved = parallel.has_schedule(ScheduleKind::Interleaved) && parallel.virtual_stages > 1;
+        Ok(if is_interleaved && self.mesh.has_one_queue() { schedule.in_rounds() } else { schedule })
     }
 
     /// The units of each pipeline chunk of the model.

@@ -63,6 +63,15 @@ fn gpu_bits_do_not_depend_on_overlap_or_on_a_delayed_stream() {
     });
 }
 
+/// An interleaved pipeline then transfers in rounds.
+#[test]
+#[ignore = "needs a GPU, NCCL and mpirun"]
+fn gpu_bits_do_not_depend_on_whether_groups_share_one_queue() {
+    let fixture = Fixture { model: "qwen3-5", packed: true };
+    let setup = Setup::new(TIMED[0]).and(IN_BF16).and("gpu");
+    assert!(fixture.train(&setup.and("NCCL_LAUNCH_ORDER_IMPLICIT=0")) == fixture.train(&setup));
+}
+
 /// It runs a recurrence's forward again, from the states that other ranks sent if there are any.
 fn assert_selective_recompute_changes_no_bit(device: &str) {
     let cases = [("qwen3-5", ""), ("fla-kda", "tp=2 ring=2 zero=2"), ("mamba2", "schedule=zero-bubble pp=2 zero=3")];
