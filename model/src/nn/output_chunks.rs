@@ -1,6 +1,7 @@
 //! The output of a linear layer, chunk by chunk. Under tensor parallelism it may leave by a reduce-scatter, and go
 //! straight on through the next sublayer's norm.
 
+use primus_rt_kernels::quantize::Output;
 use primus_rt_kernels::{Tensor, ops};
 
 use super::linear::{Linear, biased_columns};
@@ -74,17 +75,16 @@ impl Tape<'_> {
         }
         let sum = residual.empty_like()?;
         let output = residual.empty_like()?;
-        let results = [sum.clone(), output.clone()];
+        let [whole_sum, whole_output] = [sum.clone(), output.clone()];
         let residual = residual.clone();
         let mut rows = 0..0;
         let normalize = move |ctx: Ctx, update: &Tensor| -> Result<WaitForOutput> {
             rows = rows.end..rows.end + update.height();
             let residual = residual.rows(rows.clone())?;
-            let (sum, output) = norm.with_op(ctx, None, |op| op.add_forward(&residual, update))?;
+            let output = whole_output.rows(rows.clone())?;
+            let sum = norm.with_op(ctx, None, |op| op.forward_to(&residual, Some(update), &Output::of(&output)))?;
             let gathered = parallel.all_gather(&output)?;
-            for (chunk, whole) in [sum, output].iter().zip(&results) {
-                ops::copy(chunk, &whole.rows(rows.clone())?)?;
-            }
+            ops::copy(&sum, &whole_sum.rows(rows.clone())?)?;
             Ok(Box::new(move || gathered.wait()))
         };
         Ok(Some(PipelinedNorm::new(sum, output, Box::new(normalize))))
