@@ -5,9 +5,10 @@
 // An `Epilogue` works on vectors of eight neighbours in a row. Each thread has its own copy, with:
 //   LOADS_ROWS                          whether `load` reads as much as the result has
 //   begin(col)                          before a tile, in which the thread always has the columns from `col` on
-//   prefetch(row, col), load(row, col)  for its other inputs: into L2 early, and into registers shortly before their
-//   use apply(acc, inputs, row, col, inside)     with a vector of each of B's parts. The whole warp calls it. end(tile,
-//   first_row), finish()      after the warp's 16 rows of a tile, and after the last tile
+//   prefetch(row, col), load(row, col)  for its other inputs: into L2 early, and into registers shortly before use
+//   apply(acc, inputs, row, col, inside)  with a vector of each of B's parts. The whole warp calls it.
+//   end(tile, first_row), finish()      after the warp's 16 rows of a tile, and after the last tile
+// One that TAKES_HALVES reads the staged rows in its own way instead, in `take_half`.
 #pragma once
 #include "hopper_gemm.cuh"
 
@@ -25,6 +26,7 @@ void store_streaming(bf16* to, const Vector& vector) { st_global_cs(to, vector.p
 // The hooks that an epilogue may leave out.
 struct EpilogueDefaults {
     static constexpr bool LOADS_ROWS = false;
+    static constexpr bool TAKES_HALVES = false;
     struct NoInputs {};
 
     void begin(int) {}
@@ -91,7 +93,19 @@ template <class Epilogue> struct Staged {
         for (u32 count = 0;; count++) {
             const WorkTile tile = scheduler.next_in_warp(count);
             if (tile.steps == 0) return own.finish();
-            run_rows(own, shared, tile, count, warp);
+            if constexpr (Epilogue::TAKES_HALVES) run_halves(own, shared, tile, count, warp);
+            else run_rows(own, shared, tile, count, warp);
+        }
+    }
+
+    void run_halves(const Epilogue& own, Shared& shared, const WorkTile& tile, u32 count, int warp) const {
+        UNROLL_BY(1) for (int half = 0; half < 2; half++) {
+            const auto wait = [&]() -> StagedRows& {
+                shared.pipelines[warp].consumer_wait(2 * count + half);
+                return shared.rows[warp][half % SLOTS];
+            };
+            const auto release = [&] { shared.pipelines[warp].consumer_release(2 * count + half); };
+            own.take_half(tile, tile.m + warp * TILE + half * HALF_ROWS, wait, release);
         }
     }
 

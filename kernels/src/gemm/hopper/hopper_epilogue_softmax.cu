@@ -16,70 +16,114 @@ enum Kept { LOGITS, BF16_EXPONENTIALS, FP8_EXPONENTIALS };
 constexpr Kept STORED = Kept(STORES);
 using Element = Either<STORED == FP8_EXPONENTIALS, u8, bf16>;
 
-static_assert(PASS_ROWS == 1);
-
 // Both the exponentials and their row's factor then stay well inside bf16's range.
 constexpr float STRIDE = 96;
 constexpr float HIGHEST = 64;
-constexpr float UNIT_BITS = 23;
+// The exponent of a span that has only padding.
+constexpr float LOWEST = -1e9f;
+constexpr u32 MINUS_INFINITY = 0xff80;  // In bf16.
 
+// Four lanes share a row, so that a maximum or a sum takes two shuffles for each 64 logits.
 struct Softmax : EpilogueDefaults {
-    int rows, vocab, first;
+    static constexpr bool TAKES_HALVES = true;
+    static constexpr int LANES = WARP / HALF_ROWS;
+    static constexpr int VECTORS = BLOCK_N / VECTOR / LANES;
+    // The adjacent vectors that make one store of 16 bytes.
+    static constexpr int GROUP = sizeof(bf16) / sizeof(Element);
+
+    const Problem& problem;
+    int vocab, first;
     const int* targets;
     Matrix<Element> out;
     Span* spans;
     float* target_logits;
-    Span span;  // Lane r keeps that of the warp's row r, so that the warp writes its 16 together.
 
-    int load(int row, int) const { return STORED == LOGITS ? -1 : targets[row]; }
+    // Where a lane's `index`th vector lies in its row of the tile.
+    static int place(int index) { return (index / GROUP * LANES + lane() / HALF_ROWS) * GROUP + index % GROUP; }
 
-    void apply(const Vector (&logits)[1], int target, int row, int col, bool inside) {
-        Floats<VECTOR> values;
-        UNROLL for (int i = 0; i < VECTOR; i++) values[i] = logits[0][i];
-        // Counted from this vector's first column.
-        const int classes = vocab - col;
-        const u32 own_target = u32(target) - u32(first + col);
-        if (classes < VECTOR || (STORED != LOGITS && own_target < VECTOR)) {
-            float target_logit = 0;
-            UNROLL for (int i = 0; i < VECTOR; i++) {
-                if (i == own_target) target_logit = values[i];
-                if (i >= classes || (STORED == FP8_EXPONENTIALS && i == own_target)) values[i] = NEGLIGIBLE;
-            }
-            if (STORED != LOGITS && own_target < VECTOR && inside) target_logits[row] = target_logit;
+    // `wait` returns the staged half that starts at `first_row`, and `release` gives it back.
+    template <class Wait, class Release>
+    void take_half(const WorkTile& tile, int first_row, Wait wait, Release release) const {
+        const int own_row = lane() % HALF_ROWS;
+        const int row = first_row + own_row;
+        const bool inside = row < problem.m;
+        const bool leads = inside && lane() < HALF_ROWS;
+        const u32 target = STORED != LOGITS && leads ? u32(targets[row]) - u32(first + tile.n) : BLOCK_N;
+        StagedRows& staged = wait();
+        if (target < BLOCK_N) {
+            bf16& logit = reinterpret_cast<bf16*>(&staged.at(own_row, target / VECTOR))[target % VECTOR];
+            target_logits[row] = to_float(logit);
+            if (STORED == FP8_EXPONENTIALS) logit = {MINUS_INFINITY};
         }
-        float most = values[0];
-        UNROLL for (int i = 1; i < VECTOR; i++) most = fmaxf(most, values[i]);
-        const float top = warp_max(__float2int_ru(most * LOG2_E));
-        const float shift =
-            STORED == FP8_EXPONENTIALS ? top - TOP_EXPONENT : STRIDE * ceilf((top - HIGHEST) * (1 / STRIDE));
+        __syncwarp();
+        Vector logits[VECTORS];
+        UNROLL for (int i = 0; i < VECTORS; i++) logits[i] = staged.at(own_row, place(i));
+        release();
+
+        Element* to = out.row(row) + tile.n;
+        const int cols = inside ? problem.n - tile.n : 0;
+        if constexpr (STORED == LOGITS) {
+            UNROLL for (int i = 0; i < VECTORS; i++) store(to, cols, i, logits[i].pairs);
+        }
+        if (tile.n + BLOCK_N > vocab) mask(logits, vocab - tile.n);
+        const float shift = shift_for(logits);
         float sum = 0;
-        UNROLL for (int i = 0; i < VECTOR; i++) sum += values[i] = ex2_approx(values[i] * LOG2_E - shift);
-        // The warp sums in fixed point. No exponential is above 2^(top − shift), so the span's 256 add up to at most
-        // 2³¹ units. An integer cannot be NaN, so that is checked separately.
-        const bool is_finite = __all_sync(~0u, sum < infinity());
-        const u32 units = warp_sum(__float2uint_rn(sum * ex2_approx(shift - top + UNIT_BITS)));
-        sum = is_finite ? units * ex2_approx(top - shift - UNIT_BITS) : not_a_number();
-        if (lane() == row % TILE) span = {shift, sum};
-        if (inside) store(out.row(row) + col, logits[0], values);
+        UNROLL for (int i = 0; i < VECTORS; i += GROUP) {
+            u32 words[4];
+            UNROLL for (int n = 0; n < GROUP; n++) sum += exponentials(logits[i + n], shift, words + 4 / GROUP * n);
+            if constexpr (STORED != LOGITS) store(to, cols, i, words);
+        }
+        UNROLL for (int other = HALF_ROWS; other < WARP; other *= 2) sum += shuffle_xor(sum, other);
+        if (leads) spans[i64(tile.n / BLOCK_N) * problem.m + row] = {shift, sum};
     }
 
-    static void store(bf16* to, const Vector& logits, const Floats<VECTOR>& exponentials) {
-        store_streaming(to, STORED == LOGITS ? logits : Vector::from(exponentials));
+    static void store(Element* row, int cols, int index, const u32 (&words)[4]) {
+        if (place(index) * VECTOR < cols) st_global_cs(row + place(index) * VECTOR, words);
     }
 
-    static void store(u8* to, const Vector&, const Floats<VECTOR>& exponentials) {
-        const auto pair = [&](int i) { return pack_fp8<FRACTION_BITS>(exponentials[i], exponentials[i + 1]); };
-        st_global(reinterpret_cast<uint2*>(to), uint2{pair(0) | pair(2) << 16, pair(4) | pair(6) << 16});
+    // Sets the logits from the tile's column `classes` on to minus infinity.
+    static void mask(Vector (&logits)[VECTORS], int classes) {
+        UNROLL for (int i = 0; i < VECTORS; i++) {
+            const int kept = classes - place(i) * VECTOR;
+            UNROLL for (int pair = 0; pair < VECTOR / 2; pair++) {
+                u32& bits = logits[i].pairs[pair];
+                if (2 * pair >= kept) bits = MINUS_INFINITY;
+                if (2 * pair + 1 >= kept) bits = bits & 0xffff | MINUS_INFINITY << 16;
+            }
+        }
     }
 
-    void end(const WorkTile& tile, int first_row) const {
-        if (lane() < TILE && first_row + lane() < rows) spans[i64(tile.n / BLOCK_N) * rows + first_row + lane()] = span;
+    static float shift_for(const Vector (&logits)[VECTORS]) {
+        u32 pairs[2] = {logits[0].pairs[0], logits[0].pairs[1]};
+        UNROLL for (int i = 2; i < VECTORS * 4; i++) pairs[i % 2] =
+            max_bf16x2(pairs[i % 2], logits[i / 4].pairs[i % 4]);
+        const u32 pair = max_bf16x2(pairs[0], pairs[1]);
+        float most = fmaxf(unpack_bf16(pair, 0), unpack_bf16(pair, 1));
+        UNROLL for (int other = HALF_ROWS; other < WARP; other *= 2) most = fmaxf(most, shuffle_xor(most, other));
+        const float top = ceilf(fmaxf(most * LOG2_E, LOWEST));
+        return STORED == FP8_EXPONENTIALS ? top - TOP_EXPONENT : STRIDE * ceilf((top - HIGHEST) * (1 / STRIDE));
+    }
+
+    // Packs a vector's exponentials into `words`, and returns their sum.
+    static float exponentials(const Vector& logits, float shift, u32* words) {
+        float sums[2];
+        UNROLL for (int half = 0; half < 2; half++) {
+            Floats<4> e;
+            UNROLL for (int i = 0; i < 4; i++) e[i] = ex2_approx(logits[4 * half + i] * LOG2_E - shift);
+            sums[half] = (e[0] + e[1]) + (e[2] + e[3]);
+            if constexpr (STORED == FP8_EXPONENTIALS) {
+                words[half] = pack_fp8<FRACTION_BITS>(e[0], e[1]) | pack_fp8<FRACTION_BITS>(e[2], e[3]) << 16;
+            } else {
+                words[2 * half] = pack_bf16(e[0], e[1]);
+                words[2 * half + 1] = pack_bf16(e[2], e[3]);
+            }
+        }
+        return sums[0] + sums[1];
     }
 };
 
 CLUSTER_KERNEL(THREADS)
 gemm_softmax(GEMM_PARAMETERS, int vocab, int first, const int* targets, Matrix<Element> out, Span* spans,
              float* target_logits) {
-    run_gemm(GEMM_ARGUMENTS,
-             Staged<Softmax>{problem, {{}, problem.m, vocab, first, targets, out, spans, target_logits}});
+    run_gemm(GEMM_ARGUMENTS, Staged<Softmax>{problem, {{}, problem, vocab, first, targets, out, spans, target_logits}});
 }

@@ -25,9 +25,8 @@ bool elect_one() {
 // Orders this thread's writes to shared memory before the accesses of TMA and wgmma, which use the async proxy.
 void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Integer reductions over a warp: one `redux.sync` each, where floats take five shuffles in a row.
+// A warp's largest integer: one `redux.sync`, where floats take five shuffles in a row.
 int warp_max(int value) { return __reduce_max_sync(~0u, value); }
-u32 warp_sum(u32 value) { return __reduce_add_sync(~0u, value); }
 
 // A streaming load and store of 16 bytes: the caches evict their lines first.
 void ld_global_cs(u32 (&r)[4], const void* global) {
@@ -65,6 +64,12 @@ void red_add(float* global, float4 v) {
                  : "memory");
 }
 #endif
+
+// The larger value in each half of two pairs of bf16. A NaN loses.
+u32 max_bf16x2(u32 a, u32 b) {
+    asm("max.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
 
 // The larger magnitude in each half of two pairs of bf16, or NaN. The results' signs mean nothing.
 u32 max_magnitudes_bf16x2(u32 a, u32 b) {
