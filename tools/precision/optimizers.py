@@ -110,7 +110,7 @@ def main() -> None:
     training.add_argument("folder", type=Path)
     training.add_argument("runs", nargs="+", type=recipe, metavar="OPTIMIZER:PRECISION:RATE:STEPS")
     training.add_argument("--sources", type=Path, default=sysconfig.get_path("purelib"), help="default: %(default)s")
-    training.add_argument("--config", type=Path, default=Path(__file__).with_name("optimizers.toml"))
+    training.add_argument("--config", type=Path, default=Path(__file__).with_name("hybrid.toml"))
     training.add_argument("--steps", type=int, default=1500, help="the steps that the data must last for")
 
     reporting = commands.add_parser("report", help="print the runs' table, and write optimizer-curves.svg")
