@@ -43,6 +43,18 @@ struct SharedTile {
     Input* at(int row, int col) { return &values[row][col ^ row / 8 % 8 * 8]; }
 };
 
+// The block's tile, of `across` in a row. A permutation reads each token once for each of its experts, so its blocks go
+// down one narrow band of columns after another, which stays in L2.
+Cell own_tile(u32 across) {
+    constexpr u32 BAND = 4;
+    if (KIND != PERMUTED) return {blockIdx.x / across, blockIdx.x % across};
+    const u32 down = gridDim.x / across;
+    const u32 first = blockIdx.x / (BAND * down) * BAND;
+    const u32 width = lesser(BAND, across - first);
+    const u32 index = blockIdx.x - first * down;
+    return {index / width, first + index % width};
+}
+
 KERNEL(DEFAULT_THREADS, 3) quantize(Matrix<const Input> x, Matrix<const Input> dy, const float* of_rows,
                                     const float* of_columns, const int* row_ids, float constant, int first, int classes,
                                     int rows, int cols, int across, Matrix<Element> plain_elements, Scale* plain_scales,
@@ -51,8 +63,9 @@ KERNEL(DEFAULT_THREADS, 3) quantize(Matrix<const Input> x, Matrix<const Input> d
     __shared__ SharedTile tiles[HALVES];
     const Copy plain = {plain_elements, plain_scales, plain_width};
     const Copy transposed = {transposed_elements, transposed_scales, transposed_width};
-    const int top = blockIdx.x / across * ROWS;
-    const int left = blockIdx.x % across * COLS;
+    const Cell tile = own_tile(across);
+    const int top = tile.row * ROWS;
+    const int left = tile.col * COLS;
     const int first_row = threadIdx.x / (COLS / 8);
     const int col = threadIdx.x % (COLS / 8) * 8;
     const auto row_of = [&](int pass) { return first_row + pass * (ROWS / PASSES); };

@@ -60,6 +60,7 @@ fn a_producer_gives_the_bytes_of_its_stored_result(device: &Device) -> Result<()
     let weights = random.f32(77, 1, |w| w)?;
     let sources = [
         permuted,
+        Source::permuted(Permutation::sort(&choices, 5)?, random.bf16(77, 400)?),
         Source::activation(SWIGLU, x.clone()).weighted(Some(&weights)),
         Source::activation_grad(SWIGLU, x.clone(), dy.clone()).weighted(Some(&weights)),
         Source::activation(GELU, x.clone()),
