@@ -22,7 +22,7 @@ mod var;
 pub(crate) use self::backward::{Backward, Recording, WeightSteps};
 pub(crate) use self::collective::{Collective, PendingVar, WaitForGradient, WaitForOutput};
 pub(crate) use self::ctx::Ctx;
-pub(crate) use self::pipelined_norm::PipelinedNorm;
+pub(crate) use self::pipelined_norm::{Gathering, PipelinedNorm};
 pub(crate) use self::residual::{Residual, ResidualGradWriter};
 pub(crate) use self::saved::Saved;
 pub(crate) use self::tape::Tape;

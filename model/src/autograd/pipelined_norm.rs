@@ -15,18 +15,22 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 
 use primus_rt_kernels::Tensor;
+use primus_rt_kernels::quantize::Fp8Rows;
 
 use super::collective::WaitForOutput;
 use super::ctx::Ctx;
 use crate::error::{Error, Result};
 
 /// Adds the next chunk of a sublayer's output to the stream, normalizes it, and starts its all-gather.
-type NormalizeChunk = Box<dyn FnMut(Ctx, &Tensor) -> Result<WaitForOutput>>;
+type NormalizeChunk = Box<dyn FnMut(Ctx, &Tensor) -> Result<Gathering>>;
+
+/// A chunk's running all-gather, and this rank's rows in FP8 if it is their bytes that are gathered.
+pub(crate) type Gathering = (WaitForOutput, Option<Fp8Rows>);
 
 /// A norm whose input is still being reduce-scattered while its output is being all-gathered. Clones share it.
 #[derive(Clone)]
 pub(crate) struct PipelinedNorm {
-    /// The stream's sum. It is complete once every chunk has been [taken](Self::take_gathered).
+    /// The stream's sum. It is complete once every chunk has been [taken](Self::take_gathering).
     pub sum: Tensor,
     /// The norm of the sum, for this rank's tokens. It is complete when the sum is.
     pub output: Tensor,
@@ -36,7 +40,7 @@ pub(crate) struct PipelinedNorm {
 struct Chunks {
     normalize: NormalizeChunk,
     scattering: VecDeque<WaitForOutput>,
-    gathering: VecDeque<WaitForOutput>,
+    gathering: VecDeque<Gathering>,
     /// The numbers of chunks that the first sublayer has pushed, and that the second has taken.
     pushed: usize,
     taken: usize,
@@ -67,16 +71,16 @@ impl PipelinedNorm {
         self.chunks.borrow_mut().advance(ctx)
     }
 
-    /// Waits for the second sublayer's next chunk, which has every rank's tokens.
-    pub fn take_gathered(&self, ctx: Ctx) -> Result<Tensor> {
+    /// The all-gather of the second sublayer's next chunk, for it to wait for.
+    pub fn take_gathering(&self, ctx: Ctx) -> Result<Gathering> {
         let chunks = &mut *self.chunks.borrow_mut();
         // The first chunk's GEMM is what hides the last reduce-scatter.
         if chunks.taken > 0 || chunks.gathering.is_empty() {
             chunks.advance(ctx)?;
         }
         chunks.taken += 1;
-        let wait = chunks.gathering.pop_front();
-        wait.ok_or_else(|| Error::Misuse("a sublayer read more chunks than the one before it wrote".into()))?()
+        let next = chunks.gathering.pop_front();
+        next.ok_or_else(|| Error::Misuse("a sublayer read more chunks than the one before it wrote".into()))
     }
 }
 

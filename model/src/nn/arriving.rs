@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 
-use primus_rt_collectives::Reduce;
+use primus_rt_collectives::{Axis, Reduce};
 use primus_rt_kernels::Tensor;
 use primus_rt_kernels::quantize::{Fp8Rows, Quantizer};
 
@@ -42,16 +42,9 @@ impl Arriving {
     /// Starts reading each chunk of `x`. Where `weight` reads only FP8 with one scale for the tensor, each rank
     /// quantizes its own tokens and the all-gather moves half the bytes.
     pub fn start(ctx: Ctx, x: Tensor, layout: &TokenLayout, weight: Weight, role: Role) -> Result<Vec<Self>> {
-        let fp8 = match layout {
-            TokenLayout::Sharded(group)
-                if weight.is_all_fp8() && layout.heights(&x).into_iter().all(Fp8Rows::can_have) =>
-            {
-                let quantizer = role.quantizer(ctx, weight)?.filter(|quantizer| quantizer.can_gather(ctx.device));
-                let largest = |amax| -> Result<_> { Ok(group.all_reduce(amax, Reduce::Max)?.wait()?) };
-                quantizer.map(|quantizer| quantizer.rows_to_gather(&x, largest)).transpose()?
-            }
-            _ => None,
-        };
+        let quantizer = role.gather_quantizer(ctx, weight, &x, layout)?;
+        let largest = |amax| -> Result<_> { Ok(ctx.group(Axis::Tp).all_reduce(amax, Reduce::Max)?.wait()?) };
+        let fp8 = quantizer.map(|quantizer| quantizer.rows_to_gather(&x, largest)).transpose()?;
         let chunks = layout.read(fp8.as_ref().map_or(&x, Fp8Rows::bytes))?;
         Ok(chunks.into_iter().map(|rows| Self::Rows { rows, weight, role, fp8: fp8.clone() }).collect())
     }
@@ -66,7 +59,10 @@ impl Arriving {
         let (rows, weight, role, fp8) = match self {
             Self::Ready(operands) => return Ok(operands),
             Self::Rows { rows, weight, role, fp8 } => (rows.wait()?, weight, role, fp8),
-            Self::Normalized { norm, weight, role } => (norm.take_gathered(ctx)?, weight, role, None),
+            Self::Normalized { norm, weight, role } => {
+                let (wait, fp8) = norm.take_gathering(ctx)?;
+                (wait()?, weight, role, fp8)
+            }
         };
         match (fp8, role) {
             (Some(fp8), role) => Ok(weight.fp8_operand(fp8.operand(rows), matches!(role, Role::Input { .. }))),
@@ -77,11 +73,22 @@ impl Arriving {
 }
 
 impl Role {
-    fn quantizer(self, ctx: Ctx, weight: Weight) -> Result<Option<Quantizer>> {
-        match self {
-            Self::Input { records_amax } => weight.input_quantizer(ctx, records_amax),
-            Self::OutputGradient => weight.gradient_quantizer(ctx),
+    /// The quantizer of this rank's tokens `x`, if they are all-gathered in FP8 for `weight`.
+    pub fn gather_quantizer(
+        self,
+        ctx: Ctx,
+        weight: Weight,
+        x: &Tensor,
+        layout: &TokenLayout,
+    ) -> Result<Option<Quantizer>> {
+        if !(layout.is_sharded() && weight.is_all_fp8() && layout.heights(x).into_iter().all(Fp8Rows::can_have)) {
+            return Ok(None);
         }
+        let quantizer = match self {
+            Self::Input { records_amax } => weight.input_quantizer(ctx, records_amax)?,
+            Self::OutputGradient => weight.gradient_quantizer(ctx)?,
+        };
+        Ok(quantizer.filter(|quantizer| quantizer.can_gather(ctx.device)))
     }
 }
 

@@ -121,12 +121,9 @@ impl Tape<'_> {
             )?;
             drop((x, matrix));
             // The first chunk's GEMMs hide the rest of the norm before, and the last one's the start of the norm after.
-            let norms = [(&norm_before, 0), (&self.norm_after, count - 1)];
-            norms
-                .iter()
-                .filter(|(_, at)| *at == index)
-                .flat_map(|(norm, _)| *norm)
-                .try_for_each(|it| it.advance(ctx))?;
+            for (norm, at) in [(&norm_before, 0), (&self.norm_after, count - 1)] {
+                norm.iter().filter(|_| index == at).try_for_each(|norm| norm.advance(ctx))?;
+            }
             let z = Saved::keep(z);
             let (inner, second) = self.down_input(inner, z.clone(), weights.clone(), mlp, groups.as_ref())?;
             if has_output {

@@ -1,13 +1,14 @@
 //! The output of a linear layer, chunk by chunk. Under tensor parallelism it may leave by a reduce-scatter, and go
 //! straight on through the next sublayer's norm.
 
-use primus_rt_kernels::quantize::Output;
+use primus_rt_kernels::quantize::{Fp8Rows, Output, Scaling};
 use primus_rt_kernels::{Tensor, ops};
 
+use super::arriving::Role;
 use super::linear::{Linear, biased_columns};
 use super::norm::Norm;
-use crate::autograd::{Ctx, PipelinedNorm, Tape, WaitForOutput};
-use crate::error::Result;
+use crate::autograd::{Ctx, Gathering, PipelinedNorm, Tape};
+use crate::error::{Error, Result};
 use crate::parallel::{PendingRows, TokenLayout};
 use crate::params::ParamId;
 
@@ -65,12 +66,17 @@ fn with_bias(y: Tensor, bias: Option<Tensor>) -> Result<Tensor> {
 impl Tape<'_> {
     /// The `norm` of `residual` plus the coming sublayer's output, pipelined into the linear layer `reader`.
     ///
-    /// There is none if the tokens are one chunk, if `reader` may gather them in FP8, whose scale spans all chunks, or if
-    /// the norm belongs to the next layer and its weights are still on their way.
+    /// There is none if the tokens are one chunk, if the norm belongs to the next layer and its weights are still on
+    /// their way, or if `reader` gathers FP8 under a scale that it has yet to measure over all chunks.
     pub fn pipelined_norm(&self, residual: &Tensor, norm: Norm, reader: Linear) -> Result<Option<PipelinedNorm>> {
         let parallel = self.sequence_parallel();
-        let has_chunks = parallel.sharded().heights(residual).len() > 1;
-        if !has_chunks || reader.weight.is_all_fp8() || norm.with_op(self.ctx, None, |_| Ok(())).is_err() {
+        let layout = &parallel.sharded();
+        if layout.heights(residual).len() == 1 || norm.with_op(self.ctx, None, |_| Ok(())).is_err() {
+            return Ok(None);
+        }
+        let role = Role::Input { records_amax: self.is_recording() };
+        let quantizer = role.gather_quantizer(self.ctx, reader.weight, residual, layout)?;
+        if quantizer.as_ref().is_some_and(|quantizer| matches!(quantizer.scaling, Scaling::Current)) {
             return Ok(None);
         }
         let sum = residual.empty_like()?;
@@ -78,14 +84,15 @@ impl Tape<'_> {
         let [whole_sum, whole_output] = [sum.clone(), output.clone()];
         let residual = residual.clone();
         let mut rows = 0..0;
-        let normalize = move |ctx: Ctx, update: &Tensor| -> Result<WaitForOutput> {
+        let normalize = move |ctx: Ctx, update: &Tensor| -> Result<Gathering> {
             rows = rows.end..rows.end + update.height();
             let residual = residual.rows(rows.clone())?;
             let output = whole_output.rows(rows.clone())?;
             let sum = norm.with_op(ctx, None, |op| op.forward_to(&residual, Some(update), &Output::of(&output)))?;
-            let gathered = parallel.all_gather(&output)?;
+            let fp8 = quantizer.clone().map(|it| it.rows_to_gather::<Error>(&output, Ok)).transpose()?;
+            let gathered = parallel.all_gather(fp8.as_ref().map_or(&output, Fp8Rows::bytes))?;
             ops::copy(&sum, &whole_sum.rows(rows.clone())?)?;
-            Ok(Box::new(move || gathered.wait()))
+            Ok((Box::new(move || gathered.wait()), fp8))
         };
         Ok(Some(PipelinedNorm::new(sum, output, Box::new(normalize))))
     }

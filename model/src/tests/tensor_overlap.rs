@@ -19,7 +19,7 @@ fn llama_3_70b(layers: usize) -> Model {
 /// A model with biases, whose layers are all in FP8 but for GDN's gates.
 fn small() -> Model {
     model(json!({
-        "hidden_size": 20, "layers": 2, "mlp_size": 37, "mlp_bias": true, "init_std": 0.2, "pattern": ["attention", "gdn"],
+        "hidden_size": 20, "layers": 3, "mlp_size": 37, "mlp_bias": true, "init_std": 0.2, "pattern": ["attention", "gdn"],
         "attention": {"heads": 6, "kv_heads": 2, "head_dim": 4, "bias": true},
         "gdn": {"key_heads": 6, "key_dim": 4},
     }))
@@ -57,6 +57,9 @@ fn dry_run(model: &Model, varied: Setting) -> Result<[f64; 3]> {
     let setting = Setting { precision: DType::Bf16, documents: &[8192], ..varied };
     let (mut rank, mesh) =
         setting.rank(model, &Device::Meta(meta.clone()), &Mesh::meta_timed(8, 0, links, Axis::ALL)?)?;
+    // After its first step, `fp8` has a scale for each tensor.
+    let history = rank.stage.running_stats().snapshot().into_keys().map(|name| (name, vec![1.0])).collect();
+    rank.stage.running_stats_mut().restore(&history)?;
     let before = meta.usage();
     rank.pass(0..1, false)?;
     let after = meta.usage();
@@ -81,9 +84,11 @@ fn a_layer_of_llama_3_70b_hides_its_collectives_in_split_passes_too() -> Result<
 }
 
 #[test]
-fn fp8_halves_the_six_all_gathers_of_a_layers_ten_collectives() -> Result<()> {
+fn fp8_halves_the_six_all_gathers_of_a_layers_ten_collectives_and_hides_most() -> Result<()> {
     let [.., bf16] = of_a_layer(setting("tp=8"))?;
-    let [.., fp8] = of_a_layer(Setting { fp8: Some(Fp8Recipe::Delayed), ..setting("tp=8") })?;
+    let [busy, waiting, fp8] = of_a_layer(Setting { fp8: Some(Fp8Recipe::Delayed), ..setting("tp=8") })?;
     assert!((fp8 / bf16 - 0.7).abs() < 1e-3, "{fp8} against {bf16}");
+    println!("busy for {busy} s, waiting for {waiting} s");
+    assert!(waiting < 0.08 * (busy + waiting), "{busy} and {waiting}");
     Ok(())
 }

@@ -97,6 +97,14 @@ fn check_chunks(device: &str, changes: &[&str]) {
     check_all(changes, 2, |change| assert!(train(&chunked.and(change)) == got, "{change}"));
 }
 
+/// Full recompute pipelines no norm between layers. In the second step the others gather their chunks in FP8.
+#[test]
+#[ignore = "needs a GPU, NCCL and mpirun"]
+fn gpu_tensor_parallel_chunks_in_fp8_do_not_depend_on_pipelined_norms() {
+    let train = |words| Setup::new("gpu tp=2 precision=fp8").and(words).train(&Scratch::with_config(CHUNKED));
+    assert!(train("PRIMUS_RT_DELAY=communication") == train("recompute=full"));
+}
+
 #[test]
 fn tensor_parallel_chunks_on_cpu_threads() {
     check_chunks(Setup::STRICT, &["recompute=full"]);
