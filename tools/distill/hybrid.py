@@ -86,19 +86,20 @@ def measure(args: argparse.Namespace, work: Path) -> Iterator[tuple[str, Curve]]
 
 
 def chart(curves: dict[str, Curve]) -> str:
-    """Each loss's distance from the teacher's, over time. Distances beyond 1 lie above the chart."""
+    """Each loss's distance from the teacher's, over time."""
     teacher = curves["teacher"][0][1]
     curves = {name: points for name, points in curves.items() if name != "teacher"}
     end = max(seconds for points in curves.values() for seconds, _ in points)
+    top = math.ceil(max(loss for points in curves.values() for _, loss in points) - teacher)
     parts = ['<text x="50" y="18">Validation loss less the teacher&#39;s</text>']
     parts.append('<text x="370" y="264" text-anchor="middle">seconds of training</text>')
     for tick in (0, 0.25, 0.5, 0.75, 1):
         parts.append(f'<path d="M50 {220 - 190 * tick:g}h640" stroke="#ddd"/>')
-        parts.append(f'<text x="44" y="{224 - 190 * tick:g}" text-anchor="end">{tick:g}</text>')
+        parts.append(f'<text x="44" y="{224 - 190 * tick:g}" text-anchor="end">{top * tick:g}</text>')
         parts.append(f'<text x="{50 + 640 * tick:g}" y="247" text-anchor="middle">{end * tick:.1f}</text>')
     for index, (name, points) in enumerate(curves.items()):
         colour = ["#0072b2", "#d55e00", "#444444", "#e69f00", "#999999"][index % 5]
-        path = " ".join(f"{50 + 640 * seconds / end:.1f},{220 - 190 * (loss - teacher):.1f}" for seconds, loss in points)
+        path = " ".join(f"{50 + 640 * seconds / end:.1f},{220 - 190 * (loss - teacher) / top:.1f}" for seconds, loss in points)
         parts.append(f'<polyline points="{path}" fill="none" stroke="{colour}"/>')
         parts.append(f'<text x="560" y="{48 + 14 * index}" fill="{colour}">{name}</text>')
     return str(svg(parts))
