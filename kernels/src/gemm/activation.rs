@@ -4,7 +4,7 @@
 
 use super::inputs::Inputs;
 use super::{Gemm, check_bias, hopper, run, store_with_bias};
-use crate::ops::MlpActivation;
+use crate::ops::{MlpActivation, add_column_sums};
 use crate::quantize::{Fp8Matrix, QuantizedTensor, Quantizer, Scaling, Source};
 use crate::validate::Check;
 use crate::{DType, Error, Result, Tensor};
@@ -71,32 +71,45 @@ impl Gemm<'_> {
         z: Tensor,
         quantizer: Option<Quantizer>,
     ) -> Result<Activated> {
-        self.weighted_activation_grad(activation, None, z, quantizer).map(|(dz, _)| dz)
+        self.weighted_activation_grad(activation, None, None, z, quantizer).map(|(dz, _)| dz)
     }
 
-    /// The backward of [`Self::weighted_activate`]: returns the gradient of `z`, and that of any `weights`.
+    /// The backward of [`Self::weighted_activate`]: returns the gradient of `z`, and that of any `weights`. It adds
+    /// to `dbias`, the gradient of a dense layer's bias.
     pub fn weighted_activation_grad(
         self,
         activation: MlpActivation,
         weights: Option<&Tensor>,
+        dbias: Option<&Tensor>,
         z: Tensor,
         quantizer: Option<Quantizer>,
     ) -> Result<(Activated, Option<Tensor>)> {
         let inputs = self.inputs()?;
         let check = Check::new("activation_grad", &z);
         check.activation("z", &z, [inputs.m, activation.parts() * inputs.n])?.row_weights(weights, inputs.m)?;
+        check.that(dbias.is_none() || inputs.groups.is_none(), || "experts have no bias".into())?;
         inputs.check_out(&activation.split(&z)?.0, false)?;
         if !fuses(&inputs, quantizer.as_ref()) {
             let dy = Tensor::empty(z.device(), z.dtype(), inputs.m, inputs.n)?;
             run(&inputs, &dy, false)?;
             drop(inputs);
             let dweights = weights.map(|_| activation.weights_grad(&z, &dy)).transpose()?;
-            return Ok((unfused(Source::activation_grad(activation, z, dy).weighted(weights), quantizer)?, dweights));
+            let mut dz = Source::activation_grad(activation, z, dy).weighted(weights);
+            if let Some(dbias) = dbias {
+                let stored = dz.stored()?;
+                add_column_sums(&stored, dbias)?;
+                dz = stored.into();
+            }
+            return Ok((unfused(dz, quantizer)?, dweights));
         }
         let weights = weights.map(|weights| hopper::RowWeights::new(&inputs, weights)).transpose()?;
-        let launch =
-            |result: hopper::Output| hopper::activation_grad(&inputs, activation, weights.as_ref(), &z, result);
-        Ok((fused(&inputs, z.shape(), quantizer, launch)?, weights.map(hopper::RowWeights::gradient).transpose()?))
+        let sums = dbias.map(|_| hopper::bias_partial_sums(&z)).transpose()?;
+        let launch = |result: hopper::Output| {
+            hopper::activation_grad(&inputs, activation, weights.as_ref(), sums.as_ref(), &z, result)
+        };
+        let dz = fused(&inputs, z.shape(), quantizer, launch)?;
+        sums.zip(dbias).map(|(sums, dbias)| add_column_sums(&sums, dbias)).transpose()?;
+        Ok((dz, weights.map(hopper::RowWeights::gradient).transpose()?))
     }
 }
 

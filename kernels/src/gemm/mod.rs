@@ -93,17 +93,21 @@ impl<'a> Gemm<'a> {
         run(&self.inputs()?, out, true)
     }
 
-    /// Returns `addend` plus the result. The vendors' libraries add it as they store, and so round only once.
-    pub fn plus(self, addend: &Tensor) -> Result<Tensor> {
-        let inputs = self.inputs()?;
-        let out = addend.empty_like()?;
+    /// Returns the result plus any f32 `bias`, plus `residual`. The vendors' libraries add that before they round.
+    pub fn plus(self, bias: Option<&Tensor>, residual: &Tensor) -> Result<Tensor> {
+        let inputs = &self.inputs()?;
+        inputs.check_out(residual, false)?;
+        let out = residual.empty_like()?;
         let is_plain = inputs.groups.is_none() && !inputs.is_empty() && !inputs.has_untransposed_fp8();
-        if is_plain && addend.is_dense() && !out.device().is_cpu() {
-            inputs.check_out(addend, true)?;
-            library::run(&inputs, &out, Some(addend))?;
+        if let Some(bias) = bias.filter(|_| hopper::fuses_bias(inputs) && out.dtype() == DType::Bf16) {
+            check_bias(bias, &out)?;
+            hopper::store(inputs, Some(bias), Some(residual), &out)?;
+        } else if is_plain && residual.is_dense() && !out.device().is_cpu() {
+            library::run(inputs, &out, Some(residual))?;
+            bias.map(|bias| ops::add_bias(bias, &out)).transpose()?;
         } else {
-            run(&inputs, &out, false)?;
-            ops::add(addend, &out)?;
+            store_with_bias(inputs, bias, &out)?;
+            ops::add(residual, &out)?;
         }
         Ok(out)
     }
@@ -140,7 +144,7 @@ fn store_with_bias(inputs: &Inputs, bias: Option<&Tensor>, out: &Tensor) -> Resu
     if hopper::fuses_bias(inputs) && out.dtype() == DType::Bf16 {
         inputs.check_out(out, false)?;
         check_bias(bias, out)?;
-        return hopper::store(inputs, Some(bias), out);
+        return hopper::store(inputs, Some(bias), None, out);
     }
     run(inputs, out, false)?;
     ops::add_bias(bias, out)
@@ -166,6 +170,6 @@ fn run(inputs: &Inputs, out: &Tensor, accumulate: bool) -> Result<()> {
         None if !inputs.has_untransposed_fp8() => library::run(inputs, out, accumulate.then_some(out)),
         _ if !hopper::takes(inputs) => portable::run(inputs, out),
         _ if is_wgrad => hopper::weight_grad(inputs, out, accumulate),
-        _ => hopper::store(inputs, None, out),
+        _ => hopper::store(inputs, None, None, out),
     }
 }

@@ -1,14 +1,14 @@
 //! Linear layers: column-parallel, row-parallel and local.
 
 use primus_rt_kernels::Tensor;
-use primus_rt_kernels::ops::{self, COLLECTIVE_SMS};
+use primus_rt_kernels::ops::COLLECTIVE_SMS;
 
 use super::arriving::SharedMatrix;
 use super::linear_input::LinearInput;
 use super::output_chunks::OutputChunks;
 use super::output_gradient::OutputGradient;
 use super::weight::Weight;
-use crate::autograd::{Ctx, Tape, Var};
+use crate::autograd::{Tape, Var};
 use crate::error::Result;
 use crate::parallel::TokenLayout;
 use crate::params::{Declare, Dim, ParamId, Parts};
@@ -59,14 +59,14 @@ impl Tape<'_> {
     /// A row-parallel linear: multiplies this rank's channels, and reduce-scatters the result to this rank's tokens.
     pub fn row_linear(&mut self, x: impl Into<LinearInput>, linear: Linear) -> Result<Var> {
         let parallel = self.sequence_parallel();
-        let residual = self.take_residual(linear);
+        let residual = self.take_residual();
         self.record_linear(x.into(), linear, [parallel.gathered(), parallel.sharded()], residual)
     }
 
-    /// The residual stream, if it is on offer and the GEMM of `linear`, which ends the sublayer, can add it. That saves
-    /// writing the sublayer's output and reading it again.
-    pub(super) fn take_residual(&mut self, linear: Linear) -> Option<Var> {
-        let can_add = linear.bias.is_none() && !self.sequence_parallel().is_sharded();
+    /// The residual stream, if it is on offer for the sublayer's last GEMM to add. That saves writing the sublayer's
+    /// output and reading it again. A tensor-parallel rank's partial sum cannot take it.
+    pub(super) fn take_residual(&mut self) -> Option<Var> {
+        let can_add = !self.sequence_parallel().is_sharded();
         self.residual.take_if(|_| can_add)
     }
 
@@ -87,10 +87,7 @@ impl Tape<'_> {
         let mut outputs = OutputChunks::new(self, linear, &output);
         for (x, matmul) in chunks {
             let matrix = matrix.get(ctx)?;
-            let y = match &residual {
-                Some(residual) => matmul.forward_onto(&residual.value, &x.wait(ctx)?, &matrix)?,
-                None => matmul.forward(ctx, &x.wait(ctx)?, &matrix, outputs.gemm_bias())?,
-            };
+            let y = matmul.forward(ctx, &x.wait(ctx)?, &matrix, outputs.gemm_bias(), residual.as_ref())?;
             outputs.write(ctx, y)?;
             matmuls.push(matmul);
         }
@@ -111,16 +108,6 @@ impl Tape<'_> {
             dx.send(input.join(gradients)?)
         }))
     }
-}
-
-/// Adds the column sums of `dy` to the gradient of the layer's `bias`, if it has one that is not frozen.
-pub(super) fn bias_grad(ctx: Ctx, bias: Option<ParamId>, dy: &Tensor) -> Result<()> {
-    if let Some(bias) = bias
-        && let Some(dbias) = ctx.params.gradient(bias)?
-    {
-        ops::add_column_sums(&biased_columns(&dbias, dy)?, &dbias)?;
-    }
-    Ok(())
 }
 
 /// The last columns of `y`, which have the `bias`.

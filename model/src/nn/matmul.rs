@@ -9,7 +9,7 @@ use super::arriving::{Arriving, Role, SavedChunks, SharedMatrix};
 use super::linear_input::LinearInput;
 use super::operands::Operands;
 use super::weight::Weight;
-use crate::autograd::{Backward, Ctx, GradWriter, Saved, Tape};
+use crate::autograd::{Backward, Ctx, GradWriter, Saved, Tape, Var};
 use crate::error::Result;
 use crate::options::Recompute;
 use crate::parallel::{PendingRows, TokenLayout};
@@ -105,15 +105,21 @@ impl Matmul {
         }
     }
 
-    /// Returns `x matrixᵀ + bias`.
-    pub fn forward(&self, ctx: Ctx, x: &Operands, matrix: &Operands, bias: Option<ParamId>) -> Result<Tensor> {
+    /// Returns `x matrixᵀ + bias + residual`. With a residual, the weight's rows are of one kind and all have the bias.
+    pub fn forward(
+        &self,
+        ctx: Ctx,
+        x: &Operands,
+        matrix: &Operands,
+        bias: Option<ParamId>,
+        residual: Option<&Var>,
+    ) -> Result<Tensor> {
         let bias = ctx.params.optional_weight(bias)?;
-        self.weight.forward(ctx, x, matrix, bias.as_ref(), self.groups.as_ref(), self.dtype)
-    }
-
-    /// Returns `residual + x matrixᵀ`.
-    pub fn forward_onto(&self, residual: &Tensor, x: &Operands, matrix: &Operands) -> Result<Tensor> {
-        Ok(self.weight.forward_gemm(x, matrix, self.groups.as_ref())?.plus(residual)?)
+        let groups = self.groups.as_ref();
+        match residual {
+            Some(residual) => Ok(self.weight.forward_gemm(x, matrix, groups)?.plus(bias.as_ref(), &residual.value)?),
+            None => self.weight.forward(ctx, x, matrix, bias.as_ref(), groups, self.dtype),
+        }
     }
 
     /// Accumulates the weight gradient, and starts writing the input gradient in the input's `layout`.

@@ -3,10 +3,10 @@
 use primus_rt_kernels::Tensor;
 use primus_rt_kernels::gemm::Activated;
 use primus_rt_kernels::ops::{COLLECTIVE_SMS, Groups, MlpActivation};
-use primus_rt_kernels::quantize::{Quantizer, Source};
+use primus_rt_kernels::quantize::Source;
 
 use super::arriving::{Arriving, SharedMatrix};
-use super::linear::{Linear, bias_grad};
+use super::linear::Linear;
 use super::linear_input::LinearInput;
 use super::matmul::Matmul;
 use super::operands::Operands;
@@ -50,17 +50,12 @@ impl Mlp {
         self.up.weight.input_width()
     }
 
-    /// How the epilogue quantizes the gradient of z. It does not if a bias's gradient must first be summed from it.
-    fn dz_quantizer(self, ctx: Ctx) -> Result<Option<Quantizer>> {
-        if self.up.bias.is_some() { Ok(None) } else { self.up.weight.gradient_quantizer(ctx) }
-    }
-
-    /// Adds to the gradient of the bias of `up`, and returns `dz` as an operand of that layer's backward.
+    /// `dz` as an operand of the backward of `up`.
     fn dz_operand(self, ctx: Ctx, dz: Activated) -> Result<Operands> {
-        let Linear { weight, bias } = self.up;
+        let weight = self.up.weight;
         match dz {
             Activated::Quantized(dz) => weight.gradient_copies(ctx, weight.quantized_operand(*dz)),
-            Activated::Plain(dz) => bias_grad(ctx, bias, &dz).and_then(|()| weight.output_gradient(ctx, dz)),
+            Activated::Plain(dz) => weight.output_gradient(ctx, dz),
         }
     }
 }
@@ -98,7 +93,7 @@ impl Tape<'_> {
         let groups = routed.as_ref().map(RoutedRows::groups).cloned();
         let weights = routed.as_ref().and_then(RoutedRows::activation_weights);
         let has_output = has_output || (routed.is_some() && weights.is_none());
-        let residual = self.take_residual(down);
+        let residual = self.take_residual();
         let norm_before = self.norm_before.clone();
         let (inputs, dx) = self.matmul_inputs(x, up.weight, &layout, groups.as_ref())?;
         let (dtype, shape) = dx.dtype_and_shape();
@@ -127,10 +122,7 @@ impl Tape<'_> {
             let z = Saved::keep(z);
             let (inner, second) = self.down_input(inner, z.clone(), weights.clone(), mlp, groups.as_ref())?;
             if has_output {
-                let y = match &residual {
-                    Some(residual) => second.forward_onto(&residual.value, &inner, &down_matrix.get(ctx)?)?,
-                    None => second.forward(ctx, &inner, &down_matrix.get(ctx)?, outputs.gemm_bias())?,
-                };
+                let y = second.forward(ctx, &inner, &down_matrix.get(ctx)?, outputs.gemm_bias(), residual.as_ref())?;
                 outputs.write(ctx, y)?;
             }
             chunks.push(Chunk { first, z, second, spare_sms });
@@ -156,6 +148,7 @@ impl Tape<'_> {
             prefetches.start(backward)?;
             let [mut up_matrix, mut down_matrix] =
                 [up, down].map(|it| SharedMatrix::new(it.weight, WeightUse::Backward, count));
+            let dbias = up.bias.map(|bias| ctx.params.gradient(bias)).transpose()?.flatten();
             let mut gradients = Vec::new();
             for (index, (dy, Chunk { first, z, second, spare_sms })) in dy.into_iter().zip(chunks).enumerate() {
                 let _spare = ctx.device.leave_sms(spare_sms);
@@ -168,8 +161,13 @@ impl Tape<'_> {
                 }
                 let matrix = down_matrix.get(ctx)?;
                 let gemm = down.weight.input_grad_gemm(&dy, &matrix, groups.as_ref())?;
-                let (dz, dweights) =
-                    gemm.weighted_activation_grad(activation, weights.as_ref(), z.take(ctx)?, mlp.dz_quantizer(ctx)?)?;
+                let (dz, dweights) = gemm.weighted_activation_grad(
+                    activation,
+                    weights.as_ref(),
+                    dbias.as_ref(),
+                    z.take(ctx)?,
+                    up.weight.gradient_quantizer(ctx)?,
+                )?;
                 drop((dy, matrix));
                 routed
                     .as_mut()

@@ -1,10 +1,10 @@
 //! The gradient of a linear layer's output, on its way from the kernels that write it to the layer's GEMMs.
 
-use primus_rt_kernels::Tensor;
 use primus_rt_kernels::quantize::{Fp8Reader, Written};
+use primus_rt_kernels::{Tensor, ops};
 
 use super::arriving::{Arriving, Role};
-use super::linear::{Linear, bias_grad};
+use super::linear::{Linear, biased_columns};
 use super::operands::Operands;
 use crate::autograd::{Ctx, GradWriter, Var};
 use crate::error::Result;
@@ -34,8 +34,8 @@ impl OutputGradient {
     /// Passes `dy` to the bias and the residual, and starts reading each of its chunks as an operand.
     pub fn start(self, ctx: Ctx, mut dy: Written) -> Result<Vec<Arriving>> {
         let Linear { weight, bias } = self.linear;
-        if bias.is_some() {
-            bias_grad(ctx, bias, &dy.plain()?)?;
+        if let Some(dbias) = bias.map(|bias| ctx.params.gradient(bias)).transpose()?.flatten() {
+            ops::add_column_sums(&biased_columns(&dbias, &dy.plain()?)?, &dbias)?;
         }
         if let Some(residual) = self.residual {
             residual.send(dy.plain()?)?;

@@ -43,7 +43,7 @@ impl Mlp {
         let (groups, weights) = experts.unzip();
         Gemm::weight_grad(dy, inner).grouped(groups, dy.width()).add_to(&self.grads[1])?;
         let gemm = Gemm::input_grad(dy, down).grouped(groups, dy.width());
-        let (dz, dweights) = gemm.weighted_activation_grad(MlpActivation::SWIGLU, weights, z.clone(), None)?;
+        let (dz, dweights) = gemm.weighted_activation_grad(MlpActivation::SWIGLU, weights, None, z.clone(), None)?;
         let dz = dz.into_plain()?;
         Gemm::weight_grad(&dz, x).grouped(groups, dz.width()).add_to(&self.grads[0])?;
         Ok((Gemm::input_grad(&dz, up).grouped(groups, dz.width()).compute(x.dtype())?, dweights))

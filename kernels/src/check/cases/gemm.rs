@@ -49,7 +49,7 @@ pub(super) fn quantized_linear(device: &Device, scaling: Scaling, gradients: Ele
     Gemm::input_grad(&dy, &weight).store(&dx)?;
     (0..2).try_for_each(|_| Gemm::weight_grad(&dy, &x).add_to(&dweight))?;
     drop(Tensor::zeros(device, DType::Bf16, TOKENS, 80)?);
-    Ok(vec![Gemm::forward(&x, &weight).plus(&y)?, y, dx, dweight])
+    Ok(vec![Gemm::forward(&x, &weight).plus(None, &y)?, y, dx, dweight])
 }
 
 pub(super) fn packed_weights(device: &Device) -> Result<Vec<Tensor>> {
@@ -89,10 +89,14 @@ pub(super) fn epilogues(device: &Device, activation: MlpActivation) -> Result<Ve
     let weight = random.weight(both, 272)?;
     let bias = (!activation.gated).then(|| random.f32(1, both, |x| x)).transpose()?;
     let (z, y) = Gemm::forward(&x, &weight).activate(bias.as_ref(), activation, None)?;
-    let dz = Gemm::input_grad(&x, &random.weight(272, 144)?).activation_grad(activation, z.clone(), None)?;
+    let dbias = bias.as_ref().map(gradient_of).transpose()?;
+    let down = random.weight(272, 144)?;
+    let (dz, _) =
+        Gemm::input_grad(&x, &down).weighted_activation_grad(activation, None, dbias.as_ref(), z.clone(), None)?;
     let biased = Tensor::zeros(device, DType::Bf16, TOKENS, both)?;
     Gemm::forward(&x, &weight).store_with_bias(Some(&random.f32(1, both, |x| x)?), &biased)?;
-    Ok(vec![z, y.into_plain()?, dz.into_plain()?, biased])
+    let sum = bias.map(|bias| Gemm::forward(&x, &weight).plus(Some(&bias), &z)).transpose()?;
+    Ok([z, y.into_plain()?, dz.into_plain()?, biased].into_iter().chain(dbias).chain(sum).collect())
 }
 
 /// The quantize kernel computes an activation and its gradient.
@@ -139,7 +143,7 @@ pub(super) fn fp8_mlp(device: &Device, has_experts: bool) -> Result<Vec<Tensor>>
     Gemm::forward(&inner, &down).grouped(groups, HIDDEN).store(&y)?;
     let gemm = Gemm::input_grad(&dy, &down).grouped(groups, HIDDEN);
     let (dz, dweights) =
-        gemm.weighted_activation_grad(MlpActivation::SWIGLU, weights, z.clone(), Some(measuring(Element::E5M2)))?;
+        gemm.weighted_activation_grad(MlpActivation::SWIGLU, weights, None, z.clone(), Some(measuring(Element::E5M2)))?;
     let dz = quantized(dz)?;
     Gemm::weight_grad(&dy, &inner).grouped(groups, HIDDEN).add_to(&ddown)?;
     Gemm::weight_grad(&dz, &x).grouped(groups, 2 * WIDTH).add_to(&dup)?;

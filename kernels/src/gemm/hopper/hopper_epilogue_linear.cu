@@ -1,6 +1,6 @@
-// The GEMM with a linear layer's epilogues: a bias, an activation with or without a gate, a weight for each of its
-// rows, their gradients, and quantizing the result to FP8. They compose by the constants BIAS_ADDED, ACTIVATION, GATED,
-// WEIGHTED and QUANTIZES.
+// The GEMM with a linear layer's epilogues: a bias, a residual, an activation with or without a gate, a weight for each
+// of its rows, their gradients, and quantizing the result to FP8. They compose by the constants BIASED, RESIDUAL,
+// ACTIVATION, GATED, WEIGHTED and QUANTIZES.
 // Contract: the pre-activation z is `gate | up` if GATED, with `problem.n` columns in each. Every value is rounded to
 //           bf16 wherever the separate kernels would store it, so the bits are those of `activate.cu` and
 //           `quantize.cu`.
@@ -46,10 +46,16 @@ struct Result {
     }
 };
 
-// result = acc + bias, or with an ACTIVATION: z = acc + bias and result = activation(z) × the row's weight.
+// result = acc + bias + residual, or with an ACTIVATION: z = acc + bias and result = activation(z) × the row's weight.
 struct Forward : EpilogueDefaults {
+    struct Inputs {
+        Vector residual;
+        float weight;
+    };
+
     int width;
     const float* bias;
+    Matrix<const bf16> residual;
     const float* weights;
     Matrix<bf16> z;
     Result result;
@@ -57,17 +63,23 @@ struct Forward : EpilogueDefaults {
 
     void begin(int col) {
         result.begin();
-        if constexpr (BIAS_ADDED) {
+        if constexpr (BIASED) {
             UNROLL for (int part = 0; part < B_PARTS; part++) biases[part] = ::load<VECTOR>(bias + part * width + col);
         }
     }
 
-    float load(int row, int) const { return WEIGHTED ? weights[row] : 1; }
+    void prefetch(int row, int col) const {
+        if (RESIDUAL && lane() % 2 == 0) prefetch_l2(residual.row(row) + col);
+    }
 
-    void apply(Vector (&acc)[B_PARTS], float weight, int row, int col, bool inside) {
+    Inputs load(int row, int col) const {
+        return {RESIDUAL ? load_streaming(residual.row(row) + col) : Vector{}, WEIGHTED ? weights[row] : 1};
+    }
+
+    void apply(Vector (&acc)[B_PARTS], const Inputs& inputs, int row, int col, bool inside) {
         Floats<VECTOR> values;
         UNROLL for (int part = 0; part < B_PARTS; part++) {
-            if constexpr (BIAS_ADDED) {
+            if constexpr (BIASED) {
                 UNROLL for (int i = 0; i < VECTOR; i++) values[i] = acc[part][i] + biases[part][i];
                 acc[part] = Vector::from(values);
             }
@@ -76,7 +88,8 @@ struct Forward : EpilogueDefaults {
         UNROLL for (int i = 0; i < VECTOR; i++) {
             const float value = ACTIVATION ? activation<ACTIVATION>(acc[0][i]).value : acc[0][i];
             values[i] = B_PARTS == 2 ? value * acc[B_PARTS - 1][i] : value;
-            if constexpr (WEIGHTED) values[i] *= weight;
+            if constexpr (WEIGHTED) values[i] *= inputs.weight;
+            if constexpr (RESIDUAL) values[i] += inputs.residual[i];
         }
         result.store(values, row, col, inside);
     }
@@ -97,9 +110,14 @@ struct Backward : EpilogueDefaults {
     Matrix<const bf16> z;
     const float* weights;
     Matrix<float> dweights;  // [spans, rows]: the weights' gradient, summed over each span of SUMMED_COLUMNS.
+    Matrix<float> dbias;     // The bias's gradient, with a row for each warp's TILE rows.
     Result result;
+    Floats<VECTOR> column_sums[1 + GATED];
 
-    void begin(int) { result.begin(); }
+    void begin(int) {
+        result.begin();
+        UNROLL for (Floats<VECTOR>& sums : column_sums) sums = {};
+    }
 
     // Two lanes share a sector of each half.
     void prefetch(int row, int col) const { prefetch_l2(z.row(row) + col + (GATED ? lane() % 2 * width : 0)); }
@@ -124,9 +142,24 @@ struct Backward : EpilogueDefaults {
         }
         result.store(dz, row, col, inside);
         if constexpr (GATED) result.store(dup, row, width + col, inside);
+        UNROLL for (int part = 0; part < BIASED * (1 + GATED); part++) {
+            const Vector rounded = Vector::from(part ? dup : dz);
+            UNROLL for (int i = 0; i < VECTOR; i++) column_sums[part][i] += inside ? rounded[i] : 0;
+        }
         if constexpr (WEIGHTED) {
             dweight = reduce<SUMMED_COLUMNS / VECTOR>(inside ? dweight : 0.0f, Add{});
             if (inside && col % SUMMED_COLUMNS == 0) dweights.row(col / SUMMED_COLUMNS)[row] = dweight;
+        }
+    }
+
+    void end(const WorkTile& tile, int first_row) {
+        static_assert(PASS_ROWS <= 2);
+        const int col = tile.n + lane() * VECTOR;
+        const bool inside = lane() < ROW_LANES && col < width && first_row < tile.m_end;
+        UNROLL for (int part = 0; part < BIASED * (1 + GATED); part++) {
+            Floats<VECTOR>& sums = column_sums[part];
+            UNROLL for (int i = 0; PASS_ROWS == 2 && i < VECTOR; i++) sums[i] += shuffle_xor(sums[i], WARP / 2);
+            if (inside) ::store(dbias.row(first_row / TILE) + part * width + col, sums);
         }
     }
 
@@ -138,17 +171,18 @@ struct Backward : EpilogueDefaults {
 // Profiles tell the epilogues apart by the kernel's name.
 #if BACKWARD
 CLUSTER_KERNEL(THREADS) gemm_activation_grad(GEMM_PARAMETERS, Matrix<const bf16> z, const float* weights,
-                                             Matrix<float> dweights, RESULT_PARAMETERS) {
+                                             Matrix<float> dweights, Matrix<float> dbias, RESULT_PARAMETERS) {
     run_gemm(GEMM_ARGUMENTS,
-             Staged<Backward>{problem, {{}, problem.n, z, weights, dweights, {out, expected, scale, seen}}});
+             Staged<Backward>{problem, {{}, problem.n, z, weights, dweights, dbias, {out, expected, scale, seen}}});
 }
 #elif ACTIVATION
 CLUSTER_KERNEL(THREADS) gemm_activation(GEMM_PARAMETERS, const float* bias, const float* weights, Matrix<bf16> z,
                                         RESULT_PARAMETERS) {
-    run_gemm(GEMM_ARGUMENTS, Staged<Forward>{problem, {{}, problem.n, bias, weights, z, {out, expected, scale, seen}}});
+    run_gemm(GEMM_ARGUMENTS,
+             Staged<Forward>{problem, {{}, problem.n, bias, {}, weights, z, {out, expected, scale, seen}}});
 }
 #else
-CLUSTER_KERNEL(THREADS) gemm_store(GEMM_PARAMETERS, const float* bias, Matrix<bf16> out) {
-    run_gemm(GEMM_ARGUMENTS, Staged<Forward>{problem, {{}, problem.n, bias, nullptr, {}, {out}}});
+CLUSTER_KERNEL(THREADS) gemm_store(GEMM_PARAMETERS, const float* bias, Matrix<const bf16> residual, Matrix<bf16> out) {
+    run_gemm(GEMM_ARGUMENTS, Staged<Forward>{problem, {{}, problem.n, bias, residual, nullptr, {}, {out}}});
 }
 #endif

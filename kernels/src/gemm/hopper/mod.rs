@@ -7,7 +7,7 @@ mod tiling;
 use self::launch::{Epilogue, launch};
 use super::Pass;
 use super::inputs::{Input, Inputs};
-use crate::device::gpu::{Arch, Argument, Source, arguments, source};
+use crate::device::gpu::{Arch, Argument, Source, TILE, arguments, source};
 use crate::ops::{GROUPS_HEADER, MlpActivation, add_column_sums, cross_entropy};
 use crate::quantize::{Element, FP8_HEADER, fp8_defines};
 use crate::{DType, Result, Tensor};
@@ -95,11 +95,16 @@ impl<'a> RowWeights<'a> {
     }
 }
 
-/// Sets `out` to the GEMM's result plus any bias.
-pub(super) fn store(inputs: &Inputs, bias: Option<&Tensor>, out: &Tensor) -> Result<()> {
-    let defines = &linear_defines(bias.is_some(), None, false, false, Output::Bf16(out));
-    let arguments = arguments![bias, out];
-    launch_linear(inputs, "gemm_store", defines, arguments, 1, out.bytes())
+/// The unwritten sums of the columns of the gradient of `z`, over each `TILE` rows of a dense GEMM.
+pub(super) fn bias_partial_sums(z: &Tensor) -> Result<Tensor> {
+    Tensor::empty(z.device(), DType::F32, z.height().div_ceil(TILE), z.width())
+}
+
+/// Sets `out` to the GEMM's result plus any bias, and then plus any residual.
+pub(super) fn store(inputs: &Inputs, bias: Option<&Tensor>, residual: Option<&Tensor>, out: &Tensor) -> Result<()> {
+    let defines = &linear_defines(bias.is_some(), residual.is_some(), None, false, false, Output::Bf16(out));
+    let arguments = arguments![bias, residual, out];
+    launch_linear(inputs, "gemm_store", defines, arguments, 1, tensor_bytes(arguments))
 }
 
 /// Sets `z` to the GEMM's result plus any bias, and `output` to `activation(z)` times any `weights` of its rows.
@@ -111,22 +116,24 @@ pub(super) fn activate(
     z: &Tensor,
     output: Output,
 ) -> Result<()> {
-    let defines = &linear_defines(bias.is_some(), Some(activation), weights.is_some(), false, output);
+    let defines = &linear_defines(bias.is_some(), false, Some(activation), weights.is_some(), false, output);
     let arguments = &[&arguments![bias, weights, z][..], &output.arguments()].concat();
     launch_linear(inputs, "gemm_activation", defines, arguments, activation.parts(), tensor_bytes(arguments))
 }
 
-/// Sets `output` to the gradient of `z`, where the GEMM's result is the gradient of `activation(z)`.
+/// Sets `output` to the gradient of `z`, where the GEMM's result is the gradient of `activation(z)`. Any `dbias`
+/// gets the [partial sums](bias_partial_sums) of its columns.
 pub(super) fn activation_grad(
     inputs: &Inputs,
     activation: MlpActivation,
     weights: Option<&RowWeights>,
+    dbias: Option<&Tensor>,
     z: &Tensor,
     output: Output,
 ) -> Result<()> {
-    let defines = &linear_defines(false, Some(activation), weights.is_some(), true, output);
+    let defines = &linear_defines(dbias.is_some(), false, Some(activation), weights.is_some(), true, output);
     let (weights, partial_sums) = weights.map(|weights| (weights.values, &weights.partial_sums)).unzip();
-    let arguments = &[&arguments![z, weights, partial_sums][..], &output.arguments()].concat();
+    let arguments = &[&arguments![z, weights, partial_sums, dbias][..], &output.arguments()].concat();
     launch_linear(inputs, "gemm_activation_grad", defines, arguments, 1, tensor_bytes(arguments))
 }
 
@@ -165,6 +172,7 @@ fn launch_linear(
 /// The constants by which `hopper_epilogue_linear.cu` composes its epilogue.
 fn linear_defines(
     has_bias: bool,
+    has_residual: bool,
     activation: Option<MlpActivation>,
     is_weighted: bool,
     is_backward: bool,
@@ -172,7 +180,8 @@ fn linear_defines(
 ) -> Vec<(&'static str, usize)> {
     let element = if let Output::Fp8 { element, .. } = output { Some(element) } else { None };
     let defines = [
-        ("BIAS_ADDED", has_bias.into()),
+        ("BIASED", has_bias.into()),
+        ("RESIDUAL", has_residual.into()),
         ("ACTIVATION", activation.map_or(0, |activation| activation.function.gpu_code())),
         ("GATED", activation.is_some_and(|activation| activation.gated).into()),
         ("WEIGHTED", is_weighted.into()),

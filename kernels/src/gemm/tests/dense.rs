@@ -30,7 +30,7 @@ fn matches_twin(t: &mut Trial, &[tokens, inputs, outputs]: &[usize; 3]) -> Resul
     let want_y = grid(tokens, outputs, |i, o| (0..inputs).map(|c| x[i][c] * weight[o][c]).sum());
     t.check("y", &Gemm::forward(&x.tensor, &weight.tensor).compute(t.dtype)?, wide, &want_y)?;
     t.check("y in f32", &Gemm::forward(&x.tensor, &weight.tensor).compute(DType::F32)?, wide, &want_y)?;
-    let sum = Gemm::forward(&x.tensor, &weight.tensor).plus(&dy.tensor)?;
+    let sum = Gemm::forward(&x.tensor, &weight.tensor).plus(None, &dy.tensor)?;
     t.check("y plus an addend", &sum, wide, &grid(tokens, outputs, |i, o| want_y[i][o] + dy[i][o]))?;
 
     let [dx] = t.outputs(tokens, [narrow])?;

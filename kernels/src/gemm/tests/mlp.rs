@@ -6,7 +6,7 @@ use std::ops::{Add, Range};
 use crate::gemm::{Activated, Gemm, Operand};
 use crate::ops::{self, Activation, Groups, MlpActivation, Permutation};
 use crate::quantize::{Element, QuantizedTensor, Quantizer, Scaling, Source};
-use crate::testing::{Data, Grid, Heads, Tolerance, Trial, grid, run_cases};
+use crate::testing::{Data, Grid, Heads, Tolerance, Trial, column_sums, grid, run_cases};
 use crate::{DType, Device, Result, Tensor};
 
 const GELU: MlpActivation = MlpActivation { function: Activation::GeluTanh, gated: false };
@@ -28,7 +28,7 @@ const DENSE: Case =
     Case { counts: &[257], hidden: 144, width: 272, activation: MlpActivation::SWIGLU, bias: false, fp8: false };
 const FP8: Case = Case { fp8: true, ..DENSE };
 
-const CASES: [(&str, Case); 14] = [
+const CASES: [(&str, Case); 15] = [
     ("SwiGLU with a bias", Case { bias: true, ..DENSE }),
     ("GELU with a bias", Case { activation: GELU, bias: true, ..DENSE }),
     ("experts", Case { counts: &[0, 1, 129, 0, 37], ..DENSE }),
@@ -43,6 +43,7 @@ const CASES: [(&str, Case); 14] = [
     ("a dense FP8 sum that is too long to fuse", Case { counts: &[3], hidden: 8208, width: 16, ..FP8 }),
     ("a weight gradient whose K is split", Case { counts: &[9001], hidden: 32, width: 16, ..FP8 }),
     ("wide tiles", Case { counts: &[4353], hidden: 16, width: 1040, ..FP8 }),
+    ("wide tiles with a bias", Case { counts: &[4353], hidden: 16, width: 1040, activation: GELU, bias: true, ..FP8 }),
 ];
 
 #[test]
@@ -110,6 +111,10 @@ fn matches_separate_ops(t: &mut Trial, &Case { counts, hidden, width, activation
     let [z] = t.outputs(tokens, [Heads::exact(both)])?;
     forward.store_with_bias(bias, &z)?;
     t.report.expect(z.to_f32()? == want_z.to_f32()?, || "the plain result differs".into());
+    let residual = exact(t, tokens, both)?.tensor;
+    let want = t.download("z plus a residual", &ops::sum(&want_z, &residual)?, Heads::exact(both))?;
+    t.poison_results(t.dtype, tokens, Heads::exact(both))?;
+    t.check("z plus a residual", &forward.plus(bias, &residual)?, Heads::exact(both), &want)?;
     t.poison_results(t.dtype, tokens, Heads::exact(both))?;
     let (z, inner) =
         forward.weighted_activate(bias, activation, weights, fp8.then(|| quantizer(Element::E4M3, Some(&seen))))?;
@@ -122,15 +127,20 @@ fn matches_separate_ops(t: &mut Trial, &Case { counts, hidden, width, activation
     let want_dz = activation.weighted_backward(&z, weights, &dinner)?;
     let want_dweights = t.download("dweights", &activation.weights_grad(&z, &dinner)?, Heads::exact(1))?;
     t.poison_results(DType::F32, width.div_ceil(128), Heads::exact(tokens))?;
+    let dbias = t.parameter(1, Heads::exact(both), -1.0..1.0)?;
+    t.poison_results(DType::F32, tokens.div_ceil(16), Heads::exact(both))?;
     let backward = Gemm::input_grad(as_operand(&dy8), as_operand(&down8)).grouped(groups, hidden);
     let (dz, dweights) = backward.weighted_activation_grad(
         activation,
         weights,
+        bias.map(|_| &dbias.tensor),
         z,
         fp8.then(|| quantizer(Element::E5M2, Some(&seen))),
     )?;
     t.report.expect(dweights.is_some() == weights.is_some(), || "the weights' gradient is missing".into());
     dweights.map(|dweights| t.check("dweights", &dweights, Heads::exact(1), &want_dweights)).transpose()?;
+    let stored_dz = t.download("dz", &want_dz, Heads::exact(both))?;
+    bias.map(|_| t.check_added("dbias", &dbias, &column_sums(tokens, both, |i, c| stored_dz[i][c]))).transpose()?;
     let dz_values = check_result(t, &dz, want_dz, Element::E5M2, &seen)?;
 
     check_weight_grad(t, [(&dy8, &dy.values), (&inner, &inner_values)], counts, groups)?;

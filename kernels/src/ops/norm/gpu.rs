@@ -7,6 +7,8 @@ use crate::quantize::{FP8_HEADER, OUTPUT_HEADER, Output};
 use crate::{DType, Result, Tensor};
 
 const SOURCE: Source = source!("norm.cu", ROPE_HEADER, OUTPUT_HEADER, FP8_HEADER);
+/// The vectors of each input that a thread holds of a wide head.
+const ITEMS: usize = 2;
 /// The most heads that a thread takes at a time.
 const MAX_RUN: usize = 4;
 
@@ -41,10 +43,18 @@ struct Plan {
     resident: usize,
 }
 
-fn plan(norm: &Norm, x: &Tensor, residual: bool, form: Form, outputs: [Option<&Output>; 2]) -> Result<Plan> {
+/// Plans a kernel whose threads hold about this many `items` of a head that is wider than a warp's vectors.
+fn plan(
+    norm: &Norm,
+    x: &Tensor,
+    items: usize,
+    residual: bool,
+    form: Form,
+    outputs: [Option<&Output>; 2],
+) -> Result<Plan> {
     let vectors = norm.stored / 8;
     let weights = norm.weight.len() / norm.stored;
-    let lanes = if vectors <= x.device().limits().arch.warp() { vectors } else { vectors.div_ceil(2) }
+    let lanes = if vectors <= x.device().limits().arch.warp() { vectors } else { vectors.div_ceil(items) }
         .next_power_of_two()
         .min(512);
     let threads = lanes.max(256);
@@ -105,7 +115,7 @@ fn common_arguments(norm: &Norm, form: Form, x: &Tensor) -> [Argument; 11] {
 }
 
 pub(super) fn sums(norm: &Norm, x: &Tensor, dy: Option<&Tensor>, sums: &Tensor) -> Result<()> {
-    let Plan { program, grid, .. } = plan(norm, x, false, Form::Split([None; 2]), [None; 2])?;
+    let Plan { program, grid, .. } = plan(norm, x, ITEMS, false, Form::Split([None; 2]), [None; 2])?;
     program.launch(x.device(), "norm_sums", grid, arguments![x, dy, norm.weight, sums, x.height(), norm.weight_offset])
 }
 
@@ -118,7 +128,9 @@ pub(super) fn launch_forward(
     sum: Option<&Tensor>,
     y: Option<&Output>,
 ) -> Result<()> {
-    let Plan { program, grid, .. } = plan(norm, x, sum.is_some(), form, [y, None])?;
+    // With one input, a thread needs more vectors to keep the memory busy. An addend must not change the order of sums.
+    let items = if norm.gate.is_some() { ITEMS } else { 2 * ITEMS };
+    let Plan { program, grid, .. } = plan(norm, x, items, sum.is_some(), form, [y, None])?;
     let scales = if let Form::Deferred(scales) = form { Some(scales) } else { None };
     let own = arguments![addend, norm.bias, sum, scales];
     let arguments = [&common_arguments(norm, form, x)[..], own, &Output::arguments(y)].concat();
@@ -157,7 +169,7 @@ pub(super) fn backward(norm: &Norm, x: &Tensor, grads: &NormGrads, sums: Option<
 /// Launches the backward as one wave of blocks, which loop over the rows.
 pub(super) fn launch_backward(norm: &Norm, form: Form, x: &Tensor, grads: &NormGrads) -> Result<()> {
     let NormGrads { dy, bypass, dx, dz, dweight, dbias } = *grads;
-    let Plan { program, mut grid, resident } = plan(norm, x, bypass.is_some(), form, [Some(dx), dz])?;
+    let Plan { program, mut grid, resident } = plan(norm, x, ITEMS, bypass.is_some(), form, [Some(dx), dz])?;
     let weights = norm.weight.len() / norm.stored;
     grid.blocks = grid.blocks.min((x.device().limits().sms * resident / weights).max(1) * weights);
     let parameters = dweight.len() + dbias.map_or(0, Tensor::len);
