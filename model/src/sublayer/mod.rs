@@ -40,8 +40,8 @@ pub(crate) trait Sublayer: Send + Sync {
 
     /// The column-parallel linear that alone reads `x`, if there is one and a row-parallel linear gives the result.
     ///
-    /// It lets FP8 fuse the norm in front into that linear's quantization, and tensor parallelism pipeline the norms on
-    /// both sides. It changes no result.
+    /// It lets the norm in front quantize for that linear, tensor parallelism pipeline the norms on both sides, and the
+    /// last linear add the residual stream. Only that last changes a result: a GPU may then round the sum just once.
     fn input_projection(&self) -> Option<Linear> {
         None
     }

@@ -153,12 +153,13 @@ struct Backward : EpilogueDefaults {
     }
 
     void end(const WorkTile& tile, int first_row) {
-        static_assert(PASS_ROWS <= 2);
         const int col = tile.n + lane() * VECTOR;
         const bool inside = lane() < ROW_LANES && col < width && first_row < tile.m_end;
         UNROLL for (int part = 0; part < BIASED * (1 + GATED); part++) {
             Floats<VECTOR>& sums = column_sums[part];
-            UNROLL for (int i = 0; PASS_ROWS == 2 && i < VECTOR; i++) sums[i] += shuffle_xor(sums[i], WARP / 2);
+            UNROLL for (int mask = ROW_LANES; mask < WARP; mask *= 2) {
+                UNROLL for (int i = 0; i < VECTOR; i++) sums[i] += shuffle_xor(sums[i], mask);
+            }
             if (inside) ::store(dbias.row(first_row / TILE) + part * width + col, sums);
         }
     }
