@@ -9,8 +9,8 @@ pub(crate) const OUTPUT_HEADER: Source = source!("output.cuh");
 /// The most rows, and the widest stride, so that a kernel can count them in an `int`.
 const LARGEST_SIDE: usize = 1 << 30;
 
-/// The destination of an op's result: a tensor, FP8 bytes, or both. An [`OutputBuffer`](super::OutputBuffer) makes those
-/// with bytes.
+/// The destination of an op's result: a tensor, FP8 bytes, or both. An [`OutputBuffer`](super::OutputBuffer) makes
+/// those with bytes.
 #[derive(Clone)]
 pub struct Output {
     pub(super) plain: Option<Tensor>,

@@ -18,7 +18,7 @@ pub struct QuantizedTensor {
     reads_source: bool,
     /// Whether the source holds FP8 values already.
     is_rounded: bool,
-    /// The packing, if there are only row-wise bytes, from an all-gather or an op. The other copies are then made from that.
+    /// The packing, if there are only row-wise bytes, from an all-gather or an op. Other copies are made from them.
     packing: Option<Packing>,
 }
 
