@@ -2,7 +2,7 @@ use super::{len, transpose_bytes};
 use crate::testing::Random;
 use crate::{DType, Device, Result, Tensor};
 
-/// More matrices than one launch takes, of which the eighth ends inside a block.
+/// More matrices than one launch takes, with sides below, at and above a square's.
 const SHAPES: [[usize; 2]; 10] =
     [[16, 16], [144, 48], [16, 272], [128, 128], [400, 144], [32, 16], [16, 32], [48, 144], [272, 16], [80, 112]];
 /// The number of bytes after the last matrix, which must stay as they are.

@@ -1,6 +1,7 @@
 // Transposes up to MATRICES matrices of bytes, which lie back to back in both `from` and `to`.
 // Contract: all sides are multiples of 16, and those of an unused place are zero.
-// Tiling:   a thread transposes 16 x 16 bytes in its registers, and 64 neighbouring threads take a square.
+// Tiling:   a thread transposes 16 x 16 bytes in its registers, and a block takes a square. Blocks are small, so
+//           that a matrix of one megabyte still spreads over many SMs.
 #include "common.cuh"
 
 struct Sides {
@@ -9,8 +10,8 @@ struct Sides {
 
 int squares_in(int side) { return (side + SQUARE - 1) / SQUARE; }
 
-KERNEL(DEFAULT_THREADS) transpose_bytes(const char* from, char* to, Sides heights, Sides widths) {
-    int square = thread_index() / 64;
+KERNEL(THREADS) transpose_bytes(const char* from, char* to, Sides heights, Sides widths) {
+    int square = blockIdx.x;
     i64 start = 0;
     int rows = 0;
     int cols = 0;
@@ -21,9 +22,8 @@ KERNEL(DEFAULT_THREADS) transpose_bytes(const char* from, char* to, Sides height
         rows = heights.of[matrix];
         cols = widths.of[matrix];
     }
-    if (cols == 0) return;
-    const int row = square / squares_in(cols) * SQUARE + threadIdx.x / 8 % 8 * 16;
-    const int col = square % squares_in(cols) * SQUARE + threadIdx.x % 8 * 16;
+    const int row = square / squares_in(cols) * SQUARE + threadIdx.x / (SQUARE / 16) * 16;
+    const int col = square % squares_in(cols) * SQUARE + threadIdx.x % (SQUARE / 16) * 16;
     if (row >= rows || col >= cols) return;
     const Matrix<const char> source = {from + start, cols};
     const Matrix<char> target = {to + start, rows};
