@@ -149,6 +149,15 @@ impl Device {
         self.as_gpu().map(Gpu::total_memory)
     }
 
+    /// Tells the caching allocator that a step starts, so that the step's tensors take the places of the first step's.
+    pub fn start_step(&self) {
+        match self {
+            Self::Cpu(Cpu { mirror, .. }) => mirror.iter().for_each(|meta| meta.start_step()),
+            Self::Gpu(gpu) => gpu.start_step(),
+            Self::Meta(meta) => meta.start_step(),
+        }
+    }
+
     /// The vendor's figure for dense bf16 FLOPs per second, where the card is a known one.
     pub fn peak_flops(&self) -> Option<f64> {
         self.as_gpu().and_then(Gpu::peak_flops)

@@ -2,6 +2,9 @@
 //!
 //! Each allocation from the driver is a *slab*. Free slabs are split for smaller requests, and the pieces coalesce when
 //! they are freed. So a short-lived large tensor wastes nothing when long-lived small ones take its place.
+//!
+//! A step takes a slab that it has not used yet only where the first step had to allocate one. So it repeats the first
+//! step's places, and no saved activation cuts a slab that a larger tensor needs later.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -28,33 +31,57 @@ struct Place {
 struct Slab {
     address: u64,
     bytes: u64,
+    kind: Kind,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    Small,
+    Large,
+    /// A large slab that has been wholly free since the step started.
+    Idle,
+}
+
+impl Kind {
+    fn of(bytes: u64) -> Self {
+        if bytes >= LARGE { Self::Large } else { Self::Small }
+    }
 }
 
 #[derive(Default)]
 pub(crate) struct Pool {
     slabs: BTreeMap<u64, Slab>,
-    /// The sizes of the free pieces, by place. `by_size` indexes the same pieces, for small slabs and for large ones.
+    /// The sizes of the free pieces, by place. `by_size` indexes the same pieces, for each [`Kind`] of slab.
     free: BTreeMap<Place, u64>,
-    by_size: [BTreeSet<(u64, Place)>; 2],
+    by_size: [BTreeSet<(u64, Place)>; 3],
     held: u64,
     peak: u64,
+    /// The bytes of all slabs that were allocated in order to [spare](Self::spares) an idle one.
+    beside_idle: u64,
     /// The bytes held at the last merge, or at the first call of [`Self::merge_if_grown`].
     settled: Option<u64>,
 }
 
 impl Pool {
-    /// Allocates a block by best fit: the start of the tightest free piece, or else a new slab at the address that
-    /// `allocate` returns.
+    /// Allocates a block by best fit: the start of the tightest free piece, or else of the tightest idle slab, or else a
+    /// new slab at the address that `allocate` returns.
     pub fn take<E>(&mut self, bytes: usize, allocate: impl FnOnce(u64) -> Result<u64, E>) -> Result<Block, E> {
         let bytes = (bytes as u64).max(1).next_multiple_of(GRANULE);
-        let tightest = self.by_size[usize::from(bytes >= LARGE)].range((bytes, Place::default())..).next();
-        let place = match tightest {
-            Some(&(room, place)) => {
+        let kind = Kind::of(bytes);
+        let fitting = |kind: Kind| self.by_size[kind as usize].range((bytes, Place::default())..).copied();
+        let mut pieces = fitting(kind).chain(fitting(Kind::Idle).take_while(|_| kind == Kind::Large));
+        let place = match pieces.find(|&(room, place)| !self.would_strand(bytes, room, place)) {
+            Some((room, place)) if !self.spares(bytes, room, place) => {
                 self.remove_free(place);
+                self.set_kind(place, kind);
                 self.add_free(Place { offset: place.offset + bytes, ..place }, room - bytes);
                 place
             }
-            None => self.add_slab(Slab { address: allocate(bytes)?, bytes }),
+            spared => {
+                let address = allocate(bytes)?;
+                self.beside_idle += spared.map_or(0, |_| bytes);
+                self.add_slab(address, bytes)
+            }
         };
         Ok(Block { address: self.slabs[&place.slab].address + place.offset, bytes, place })
     }
@@ -67,10 +94,20 @@ impl Pool {
         self.add_free(start, before + bytes + after);
     }
 
+    /// Marks the large slabs that are wholly free as idle.
+    pub fn start_step(&mut self) {
+        for place in self.free_slabs() {
+            if self.slabs[&place.slab].kind == Kind::Large {
+                let bytes = self.remove_free(place);
+                self.set_kind(place, Kind::Idle);
+                self.add_free(place, bytes);
+            }
+        }
+    }
+
     /// Forgets every slab that is wholly free, and returns their addresses for the caller to release.
     pub fn drain(&mut self) -> Vec<u64> {
-        let whole = self.free.iter().filter(|&(place, &bytes)| bytes == self.slabs[&place.slab].bytes);
-        let places: Vec<_> = whole.map(|(&place, _)| place).collect();
+        let places = self.free_slabs();
         let forget = |place: Place| {
             self.held -= self.remove_free(place);
             self.slabs.remove(&place.slab).map(|slab| slab.address)
@@ -97,7 +134,7 @@ impl Pool {
         if bytes > 0
             && let Some(address) = reallocate(addresses, bytes)?
         {
-            let place = self.add_slab(Slab { address, bytes });
+            let place = self.add_slab(address, bytes);
             self.add_free(place, bytes);
         }
         self.settled = Some(self.held);
@@ -117,8 +154,43 @@ impl Pool {
         self.peak
     }
 
-    fn add_slab(&mut self, slab: Slab) -> Place {
-        self.held = self.held.saturating_add(slab.bytes);
+    /// Whether a request of `bytes` should leave the free piece of `room` at `place` for its remainder.
+    ///
+    /// Each layer saves tensors of a few sizes. If those fill the slabs of its temporaries badly, every layer strands a
+    /// remainder. So once a 32nd of the step's memory is stranded, they leave slabs of which over an eighth would be.
+    fn would_strand(&self, bytes: u64, room: u64, place: Place) -> bool {
+        let is_slab = |room: u64, place: Place| room == self.slabs[&place.slab].bytes;
+        if bytes < LARGE || room < 2 * bytes || room % bytes <= room / 8 || !is_slab(room, place) {
+            return false;
+        }
+        let of_step = self.held - self.by_size[Kind::Idle as usize].iter().map(|(idle, _)| idle).sum::<u64>();
+        let too_small = self.by_size[Kind::Large as usize].range(..(bytes, Place::default()));
+        let stranded = too_small.filter(|&&(room, place)| !is_slab(room, place)).map(|(room, _)| room);
+        bytes < of_step / 64 && stranded.sum::<u64>() > of_step / 32
+    }
+
+    /// Whether a request of `bytes` should get a new slab rather than the idle one of `room` at `place`.
+    ///
+    /// A step that differs a little from the first would otherwise cut an idle slab that it needs whole later, and then
+    /// allocate another as large. Where steps differ much, such new slabs stop at a 32nd of the pool.
+    fn spares(&self, bytes: u64, room: u64, place: Place) -> bool {
+        self.slabs[&place.slab].kind == Kind::Idle && bytes <= room / 4 && self.beside_idle + bytes <= self.held / 32
+    }
+
+    /// The starts of the slabs that are wholly free.
+    fn free_slabs(&self) -> Vec<Place> {
+        let whole = self.free.iter().filter(|&(place, &bytes)| bytes == self.slabs[&place.slab].bytes);
+        whole.map(|(&place, _)| place).collect()
+    }
+
+    /// Sets the kind of the slab at `place`. If that changes it, the slab must have no piece in `by_size`.
+    fn set_kind(&mut self, place: Place, kind: Kind) {
+        self.slabs.entry(place.slab).and_modify(|slab| slab.kind = kind);
+    }
+
+    fn add_slab(&mut self, address: u64, bytes: u64) -> Place {
+        let slab = Slab { address, bytes, kind: Kind::of(bytes) };
+        self.held = self.held.saturating_add(bytes);
         self.peak = self.peak.max(self.held);
         let number = self.slabs.last_key_value().map_or(0, |(last, _)| last + 1);
         self.slabs.insert(number, slab);
@@ -140,99 +212,9 @@ impl Pool {
     }
 
     fn sizes_of(&mut self, place: Place) -> &mut BTreeSet<(u64, Place)> {
-        &mut self.by_size[usize::from(self.slabs[&place.slab].bytes >= LARGE)]
+        &mut self.by_size[self.slabs[&place.slab].kind as usize]
     }
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    const MIB: usize = 1 << 20;
-
-    fn take(pool: &mut Pool, bytes: usize) -> Block {
-        let next = pool.held();
-        pool.take(bytes, |_| Ok::<_, ()>(next)).unwrap()
-    }
-
-    #[test]
-    fn a_freed_slab_is_cut_up_and_joins_again_in_any_order() {
-        for order in [[0, 1, 2], [2, 1, 0], [0, 2, 1], [1, 0, 2]] {
-            let mut pool = Pool::default();
-            let whole = take(&mut pool, 8 * MIB);
-            pool.give_back(whole);
-            let pieces = [1, 4, 2].map(|size| take(&mut pool, size * MIB));
-            assert_eq!(pieces.map(|piece| piece.address as usize / MIB), [0, 1, 5]);
-            order.into_iter().for_each(|piece| pool.give_back(pieces[piece]));
-            assert_eq!((take(&mut pool, 8 * MIB), pool.peak()), (whole, whole.bytes));
-        }
-    }
-
-    #[test]
-    fn neither_a_small_request_nor_a_neighbouring_slab_joins_a_large_one() {
-        let mut pool = Pool::default();
-        [take(&mut pool, MIB), take(&mut pool, MIB)].into_iter().for_each(|block| pool.give_back(block));
-        let _ = [take(&mut pool, 4), take(&mut pool, 2 * MIB)];
-        assert_eq!(pool.held() as usize, 4 * MIB + 512);
-    }
-
-    /// The peak of 3,000 steps through six layers of experts, whose `load` is a function of the step and the layer.
-    fn peak_of_steps(merges: bool, load: impl Fn(usize, usize) -> f64) -> u64 {
-        let mut pool = Pool::default();
-        for step in 0..3000 {
-            let size = |layer, mib: f64| (mib * load(step, layer) * MIB as f64) as usize;
-            let mut saved = Vec::new();
-            for layer in 0..6 {
-                let arrived = take(&mut pool, size(layer, 200.0));
-                saved.push([600 * MIB, size(layer, 320.0), size(layer, 160.0)].map(|bytes| take(&mut pool, bytes)));
-                [take(&mut pool, size(layer, 320.0)), arrived].into_iter().for_each(|block| pool.give_back(block));
-            }
-            for (layer, saved) in saved.into_iter().enumerate().rev() {
-                let gradients = [200.0, 320.0, 160.0].map(|mib| take(&mut pool, size(layer, mib)));
-                gradients.into_iter().chain(saved).for_each(|block| pool.give_back(block));
-            }
-            if merges {
-                pool.merge_if_grown(|_, _| Ok::<_, ()>(Some(0))).unwrap();
-            }
-        }
-        pool.peak()
-    }
-
-    #[test]
-    fn merging_keeps_the_pool_near_what_the_largest_load_needs() {
-        let needed = peak_of_steps(false, |_, _| 2.0);
-        let rising = |step: usize, _| 1.0 + step as f64 / 3000.0;
-        let swinging = |step: usize, layer: usize| 1.1 + 0.9 * (step as f64 / (7 + 40 * layer) as f64).sin();
-        assert!(peak_of_steps(false, rising) > 3 * needed);
-        for peak in [peak_of_steps(true, rising), peak_of_steps(true, swinging)] {
-            assert!(peak < needed * 5 / 4, "{peak} bytes against {needed}");
-        }
-    }
-
-    #[test]
-    #[ignore = "needs a GPU"]
-    fn a_gpu_that_is_defragmented_holds_little_more_than_its_largest_tensors() -> crate::Result<()> {
-        let device = crate::Device::gpu(0)?;
-        let before = device.peak_memory();
-        for step in 0..3000 {
-            let zeros = || crate::Tensor::zeros(&device, crate::DType::I32, 1000 + step, 1024);
-            let [first, second] = [zeros()?, zeros()?];
-            assert_eq!(second.rows(0..1)?.download_i32()?.wait()?, [0; 1024]);
-            drop((first, second));
-            device.defragment()?;
-        }
-        let needed = 2 * 4000 * 4096;
-        assert!(device.peak_memory() - before < 2 * needed, "{} bytes", device.peak_memory());
-        Ok(())
-    }
-
-    #[test]
-    fn draining_releases_only_wholly_free_slabs_and_keeps_the_peak() {
-        let mut pool = Pool::default();
-        let [freed, cut] = [take(&mut pool, 2048), take(&mut pool, 1024)];
-        [freed, cut].into_iter().for_each(|block| pool.give_back(block));
-        assert_eq!(take(&mut pool, 512).address, cut.address);
-        assert_eq!(pool.drain(), [freed.address]);
-        assert_eq!((pool.held(), pool.peak()), (1024, 3072));
-    }
-}
+mod tests;

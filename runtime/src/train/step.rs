@@ -42,6 +42,7 @@ impl Trainer<'_> {
     ///
     /// Returns this rank's share of the summed [`Losses`], as a row on the device.
     pub fn forward_and_backward(&mut self, batch: &Batch, step_targets: u64) -> Result<Tensor> {
+        self.workload.device.start_step();
         let loss = Losses::zeros(&self.workload.device)?;
         let batches = self.split(batch, &self.micro_batches);
         Executor::new(&mut self.stage, &self.workload.mesh, &self.chunks, &batches)

@@ -193,6 +193,10 @@ impl Gpu {
         self.0.release(&mut pool).map(|()| pool.reset_peak())
     }
 
+    pub(crate) fn start_step(&self) {
+        lock(&self.0.pool).start_step();
+    }
+
     pub(crate) fn defragment(&self) -> Result<()> {
         lock(&self.0.pool).merge_if_grown(|addresses, bytes| {
             self.0.stream.synchronize()?;

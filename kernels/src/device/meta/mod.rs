@@ -119,6 +119,10 @@ impl Meta {
         lock(&self.state).pool.peak()
     }
 
+    pub(crate) fn start_step(&self) {
+        lock(&self.state).pool.start_step();
+    }
+
     /// Notes a launch of `program`'s `kernel`.
     #[cfg_attr(not(test), expect(unused_variables))]
     pub(crate) fn record(&self, program: &Program, kernel: &'static str, grid: Grid, arguments: &[Argument]) {
