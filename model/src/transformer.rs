@@ -58,7 +58,7 @@ impl Transformer {
         let mut last = layout.unit(spec.init_std);
         let norm = Norm::new(&mut last, "model.norm", spec.norm, hidden, spec.stream_norm_eps());
         last.fp8 = fp8.filter(|_| !kept.head);
-        let head = Head::new(&mut last, spec.tie_embeddings.then_some(embedding.table), vocab, hidden, fp8);
+        let head = Head::new(&mut last, spec.tie_embeddings.then_some(embedding.table), vocab, hidden);
         let logit_scale = spec.logit_scale.unwrap_or(1.0) as f32;
         Ok(Self { layout, embedding, positions, layers, norm, logit_scale, stream_unit: stream_unit as f32, head })
     }

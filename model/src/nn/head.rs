@@ -6,7 +6,7 @@ use super::operands::Operands;
 use super::weight::Weight;
 use crate::autograd::Tape;
 use crate::error::Result;
-use crate::options::{Fp8Recipe, Recompute};
+use crate::options::Recompute;
 use crate::params::{Declare, Dim, ParamId};
 use crate::zero::WeightUse;
 
@@ -18,26 +18,17 @@ pub(crate) struct Head {
     /// The unit that holds the matrix: the embedding's, if the two are tied.
     pub unit: usize,
     pub vocab: Dim,
-    /// Whether the model's layers compute in MXFP8.
-    is_beside_mxfp8: bool,
 }
 
 impl Head {
-    /// Declares the head's matrix, unless it is `tied` to the embedding table. `of_layers` is the layers' recipe.
-    pub fn new(
-        declare: &mut Declare,
-        tied: Option<ParamId>,
-        vocab: Dim,
-        hidden: Dim,
-        of_layers: Option<Fp8Recipe>,
-    ) -> Self {
+    /// Declares the head's matrix, unless it is `tied` to the embedding table.
+    pub fn new(declare: &mut Declare, tied: Option<ParamId>, vocab: Dim, hidden: Dim) -> Self {
         let matrix = tied.unwrap_or_else(|| declare.matrix(&[("lm_head", vocab)], hidden));
         Self {
             matrix,
             weight: Weight::from_matrix(declare, "lm_head", matrix, [vocab, hidden]).transposing_input(true),
             unit: matrix.unit,
             vocab,
-            is_beside_mxfp8: of_layers == Some(Fp8Recipe::Mx),
         }
     }
 
@@ -54,16 +45,14 @@ impl Head {
         let device = tape.ctx.device;
         let hidden = self.weight.input_width();
         let max_logits = if device.is_cpu() { 1 << 25 } else { 1 << 31 };
-        // The memory budget, in rows of bf16 logits.
-        let budget = (max_logits / self.vocab.stored()).clamp(64, 8192).min(tokens).max(1);
+        // The memory budget, in rows of bf16 logits. Rounding it up spares a last chunk of a few tokens.
+        let budget = (max_logits / self.vocab.stored()).next_multiple_of(32).clamp(64, 8192).min(tokens).max(1);
         let Some(recipe) = self.weight.recipe() else {
             // A frozen head has no gradient to reread.
             let is_frozen = tape.is_recording() && !self.weight.is_trained(tape);
-            // Smaller logits pay for the second copy of each MXFP8 weight. Full recompute reuses their memory anyway.
-            let is_tight = self.is_beside_mxfp8 && tape.recompute() != Some(Recompute::Full);
-            return Ok((if is_frozen || is_tight { budget.min(4096) } else { budget }, false));
+            return Ok((if is_frozen { budget.min(4096) } else { budget }, false));
         };
-        if tape.recompute() == Some(Recompute::Full) {
+        if tape.recompute().is_some_and(|recompute| recompute != Recompute::None) {
             // The allocator gets the budget in one piece, as in bf16, so that the backward's large tensors can reuse
             // it.
             drop(Tensor::empty(device, DType::Bf16, budget, self.vocab.stored())?);
@@ -83,6 +72,17 @@ impl Head {
             _ => (4, hidden * if matrix.is_compact() { 2 } else { 4 } <= budget),
         };
         Ok((budget.div_ceil(divisor).next_multiple_of(32), keeps_copies))
+    }
+
+    /// Writes the FP8 copies of `matrix`. Without recompute a step's memory peaks in the head, so keeping them for the
+    /// next micro-batches costs little.
+    pub(super) fn written(self, tape: &Tape, matrix: Operands) -> Result<Operands> {
+        let matrix = matrix.written()?;
+        let is_kept = matrix.is_compact() && tape.recompute() == Some(Recompute::None);
+        if let Some(operand) = matrix.quantized.as_ref().filter(|_| is_kept) {
+            tape.ctx.params.keep_operand(self.matrix, operand)?;
+        }
+        Ok(matrix)
     }
 }
 

@@ -112,7 +112,7 @@ impl<'a> Loss<'a> {
         let dx = self.cross_entropy.gradient_scale.map(|_| x.empty_like()).transpose()?;
         let matrix = weight.matrix(ctx, WeightUse::Both)?;
         let (chunk, keeps_copies) = self.head.chunk(self.tape, x.height(), &matrix, self.teacher.is_some())?;
-        let matrix = if keeps_copies && dx.is_some() { matrix.written()? } else { matrix };
+        let matrix = if keeps_copies && dx.is_some() { self.head.written(self.tape, matrix)? } else { matrix };
         if is_trained && weight.recipe().is_none() {
             // The gradient outlives the logits, so it gets the first choice of the allocator's free blocks.
             ctx.params.allocate_gradient(self.head.matrix)?;

@@ -29,10 +29,22 @@ impl ShardedParams {
 
     /// The matrix `id` as an operand of FP8 GEMMs.
     pub(crate) fn operand(&self, id: ParamId, recipe: Fp8Recipe, weight_use: WeightUse) -> Result<QuantizedTensor> {
-        match &self.buffer(id)?.fp8 {
-            Some(fp8) => fp8.operand(id, weight_use),
-            None => Ok(QuantizedTensor::new(self.weight(id)?, recipe.quantizer())),
+        let buffer = self.buffer(id)?;
+        match (&buffer.fp8, buffer.kept_operand.get()) {
+            (Some(fp8), _) => fp8.operand(id, weight_use),
+            (None, Some((kept, operand))) if kept.span() == id.span() => Ok(operand.clone()),
+            (None, _) => Ok(QuantizedTensor::new(self.weight(id)?, recipe.quantizer())),
         }
+    }
+
+    /// Keeps the written `operand` of the matrix `id` until the weights change, so that later micro-batches need not
+    /// quantize it. Under ZeRO 3, where gathered weights are freed, it does nothing.
+    pub(crate) fn keep_operand(&self, id: ParamId, operand: &QuantizedTensor) -> Result<()> {
+        let buffer = self.buffer(id)?;
+        if buffer.weights.is_persistent() {
+            buffer.kept_operand.get_or_init(|| (id, operand.clone()));
+        }
+        Ok(())
     }
 
     /// The f32 gradient of `id`, for a backward pass to add to. A frozen tensor has none.

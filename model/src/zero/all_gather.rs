@@ -37,6 +37,11 @@ impl Weights {
         &self.shard
     }
 
+    /// Whether the whole buffer's memory is never freed.
+    pub fn is_persistent(&self) -> bool {
+        self.persistent.is_some()
+    }
+
     /// The whole buffer, which [`Self::unshard`] must have gathered.
     pub fn whole(&self) -> Result<&Tensor> {
         match &self.whole {

@@ -1,9 +1,11 @@
 //! One flat buffer of parameters: its weights, its gradients, and this rank's shard of the f32 master weights.
 
+use std::cell::OnceCell;
 use std::sync::Arc;
 
 use primus_rt_collectives::{Axis, Group, Mesh};
 use primus_rt_kernels::optim::WeightCopy;
+use primus_rt_kernels::quantize::QuantizedTensor;
 use primus_rt_kernels::{DType, Device, Tensor, ops};
 
 use super::all_gather::Weights;
@@ -24,6 +26,8 @@ pub(super) struct FlatBuffer {
     pub weights: Weights,
     /// The weights in FP8, if ranks all-gather those. `weights` is then only a shard, which is never gathered.
     pub fp8: Option<Box<dyn Fp8Weights>>,
+    /// The FP8 copies of one matrix of `weights`, from when an op leaves them here until the weights change.
+    pub kept_operand: OnceCell<(ParamId, QuantizedTensor)>,
     /// The most precise copy of the shard. It is the shard of `weights` itself, unless that is bf16 and is saved.
     master: Tensor,
     /// The gradients. Absent if the buffer is frozen, or the stage only evaluates.
@@ -86,7 +90,7 @@ impl FlatBuffer {
             weights.shard().clone()
         };
         let ownership = Ownership { layout: Arc::new(layout.clone()), range, tp, is_owning_replica };
-        Ok(Self { ownership, weights, fp8, master, gradients })
+        Ok(Self { ownership, weights, fp8, kept_operand: OnceCell::new(), master, gradients })
     }
 
     /// The tensors that must be all-gathered before the GEMMs of `weight_use`.
@@ -128,6 +132,7 @@ impl FlatBuffer {
     pub fn open_for_update(&mut self) -> Result<ShardUpdate> {
         let gradient = self.gradients()?.sum()?.clone();
         let master = self.master.clone();
+        self.kept_operand.take();
         let plain = self.weights.change(|shard| Ok((!shard.is(&master)).then(|| WeightCopy::Plain(shard.clone()))))?;
         let rounded = self.fp8.as_mut().map_or(Ok(plain), |fp8| fp8.open_for_update())?;
         Ok(ShardUpdate { gradient, master, rounded })
@@ -161,6 +166,7 @@ impl FlatBuffer {
         if state != State::Weights {
             return Ok(self.shard(state)?.write_f32(values)?);
         }
+        self.kept_operand.take();
         self.weights.change(|shard| {
             self.master.write_f32(values)?;
             if shard.is(&self.master) { Ok(()) } else { Ok(ops::copy(&self.master, shard)?) }
