@@ -22,6 +22,21 @@ fn gathering_bytes_gives_the_bits_of_gathering_bf16() {
 }
 
 #[test]
+fn a_rehearsals_noise_reaches_the_gathered_bytes() {
+    let model = twelve_heads(false);
+    let losses = |setting: Setting| {
+        let loss = |world: Mesh| {
+            let (mut rank, _) = setting.rank(&model, &Device::cpu(), &world)?;
+            rank.stage.fill_with_noise()?;
+            Ok(rank.evaluate(0..2)?)
+        };
+        run_threads(setting.ranks(), loss).unwrap()
+    };
+    let packed = quantized(Fp8Recipe::Delayed, "dp=2");
+    assert_eq!(losses(packed), losses(Setting { gathers_fp8: false, ..packed }));
+}
+
+#[test]
 fn recompute_and_late_weight_gradients_change_no_bit() {
     let model = twelve_heads(true);
     for plain in

@@ -163,12 +163,17 @@ impl FlatBuffer {
 
     /// Overwrites this rank's shard of the weights or of the reduced gradient.
     pub fn write(&mut self, state: State, values: &[f32]) -> Result<()> {
-        if state != State::Weights {
-            return Ok(self.shard(state)?.write_f32(values)?);
+        match state {
+            State::Weights => self.set_weights(|master| Ok(master.write_f32(values)?)),
+            _ => Ok(self.shard(state)?.write_f32(values)?),
         }
+    }
+
+    /// Lets `fill` overwrite this rank's shard of the master weights, and rounds them into every copy.
+    pub fn set_weights(&mut self, fill: impl FnOnce(&Tensor) -> Result<()>) -> Result<()> {
         self.kept_operand.take();
         self.weights.change(|shard| {
-            self.master.write_f32(values)?;
+            fill(&self.master)?;
             if shard.is(&self.master) { Ok(()) } else { Ok(ops::copy(&self.master, shard)?) }
         })?;
         let fp8 = self.fp8.as_mut().map_or(Ok(None), |fp8| fp8.open_for_update())?;

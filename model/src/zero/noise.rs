@@ -4,7 +4,7 @@ use primus_rt_kernels::{DType, Tensor, ops};
 
 use super::{ShardedParams, quantize_shards};
 use crate::error::Result;
-use crate::params::{Init, Kind, Region, State};
+use crate::params::{Init, Kind, Region};
 
 /// The number of values that repeat through a buffer. It is eight times a prime, so rows of any usual width differ.
 const PERIOD: usize = 8 * 32_749;
@@ -22,11 +22,7 @@ impl ShardedParams {
         let matrices = draw(Init::Normal(0.02))?;
         let small = draw(Init::LogOfUniform([1.2, 2.0]))?;
         for (key, buffer) in self.units.iter_mut().flatten() {
-            let master = buffer.shard(State::Weights)?.clone();
-            buffer.weights.change(|shard| {
-                repeat(if key.kind == Kind::Small { &small } else { &matrices }, &master)?;
-                if shard.is(&master) { Ok(()) } else { Ok(ops::copy(&master, shard)?) }
-            })?;
+            buffer.set_weights(|master| repeat(if key.kind == Kind::Small { &small } else { &matrices }, master))?;
         }
         quantize_shards(self.units.iter_mut().flat_map(|unit| unit.values_mut()))
     }
