@@ -41,7 +41,8 @@ fn check(models: &[&'static str], device: &str) {
         let got = fixture.train(setup);
         let exact = fixture.expected();
         if ![&USUAL_MOE[..], &ODD_MOE, &MORE_MOE].concat().contains(&fixture.model) {
-            return got.assert_about_as_exact(&fixture.train(&Setup::new(IN_BF16)), &exact, &what);
+            let one_rank = fixture.train(&Setup::new(IN_BF16).and(device));
+            return got.assert_about_as_exact(&one_rank, &exact, &what);
         }
         // Rounding sends some tokens to other experts, so these are the bounds that one rank is held to.
         let error = median(&got.gradient_errors(&exact));
