@@ -1,6 +1,6 @@
 //! A tensor as FP8 GEMMs read it. Tensor cores want K contiguous, so it has up to two copies: row-wise and transposed.
 
-use super::{Fp8Matrix, Packing, Quantizer, Source};
+use super::{Fp8Matrix, Packing, Pass, Quantizer, Source};
 use crate::ops::Groups;
 use crate::{Error, Result, Tensor};
 
@@ -93,6 +93,12 @@ impl QuantizedTensor {
             }
             _ => Ok(self),
         }
+    }
+
+    /// Raises the quantizer's running amax as writing a copy would, for a tensor that no GEMM will read.
+    pub fn record_amax(&self) -> Result<()> {
+        let Some((x, Quantizer { element, seen: Some(seen), .. })) = &self.source else { return Ok(()) };
+        Pass::measuring(x, *element, seen).run()
     }
 
     /// Whether a copy takes one byte for each value, so that both together are no larger than the source.

@@ -3,7 +3,7 @@
 use primus_rt_kernels::Tensor;
 use primus_rt_kernels::gemm::Activated;
 use primus_rt_kernels::ops::{COLLECTIVE_SMS, Groups, MlpActivation};
-use primus_rt_kernels::quantize::Source;
+use primus_rt_kernels::quantize::{QuantizedTensor, Source};
 
 use super::arriving::{Arriving, SharedMatrix};
 use super::linear::Linear;
@@ -124,6 +124,9 @@ impl Tape<'_> {
             if has_output {
                 let y = second.forward(ctx, &inner, &down_matrix.get(ctx)?, outputs.gemm_bias(), residual.as_ref())?;
                 outputs.write(ctx, y)?;
+            } else if !down.weight.is_trained(self) {
+                // No GEMM quantizes the activation, but the next step's forward takes its scale from this amax.
+                inner.quantized.iter().try_for_each(QuantizedTensor::record_amax)?;
             }
             chunks.push(Chunk { first, z, second, spare_sms });
         }

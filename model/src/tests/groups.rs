@@ -110,6 +110,17 @@ fn frozen_matrices_in_fp8_give_the_same_bits_however_they_are_gathered() {
     }
 }
 
+/// Full recompute skips the last GEMM of a layer's MLP, and a frozen one has no weight gradient to read its input.
+#[test]
+fn full_recompute_changes_no_bit_of_frozen_mlps_in_fp8() {
+    let groups = |model: &Model| frozen(model, &["down_proj"]);
+    for (model, layout) in [(twelve_heads(false), ""), (sigmoid(), ""), (sigmoid(), "dp=2 ep=2")] {
+        let fp8 = Some(Fp8Recipe::Delayed);
+        let plain = Setting { precision: DType::Bf16, fp8, groups, ..with_mixed_groups(setting(layout)) };
+        assert!(plain.train(&model) == Setting { recompute: Recompute::Full, ..plain }.train(&model), "{plain:?}");
+    }
+}
+
 #[test]
 fn a_frozen_router_bias_does_not_move() {
     let groups = |model: &Model| frozen(model, &["layers.1.mlp.gate.e_score"]);
