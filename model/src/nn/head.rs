@@ -34,7 +34,8 @@ impl Head {
 
     /// The number of tokens whose logits exist at once, and whether the FP8 copies of `matrix` are kept across chunks.
     ///
-    /// Each chunk rereads the weight and its gradient, so chunks should be as large as memory allows.
+    /// Each chunk rereads the weight and its gradient, so chunks should be as large as memory allows. They set the
+    /// order of that gradient's sum, so recompute must not change them.
     pub(super) fn chunk(
         self,
         tape: &Tape,
@@ -63,13 +64,13 @@ impl Head {
         let has_small_weight = 4 * hidden <= budget;
         // Beside this many tokens' activations, the budget may be exceeded a little.
         let has_many_tokens = 4 * budget <= tokens;
-        let (divisor, keeps_copies) = match (has_small_weight, has_many_tokens) {
-            // Hopper's kernel then writes that copy itself, and there are no logits.
-            _ if has_one_copy && !has_teacher && hidden <= budget => (1, 2 * hidden <= budget),
-            // Saving activations in FP8 has freed more than the gradient's copy takes.
-            (true, true) if has_one_copy && tape.recompute() == Some(Recompute::None) => (1, true),
-            (true, _) if has_one_copy || has_many_tokens => (2, true),
-            _ => (4, hidden * if matrix.is_compact() { 2 } else { 4 } <= budget),
+        let (divisor, keeps_copies) = if has_one_copy && !has_teacher && hidden <= budget {
+            // In training, Hopper's kernel then writes that copy itself, and there are no logits.
+            (1, 2 * hidden <= budget)
+        } else if has_small_weight && (has_one_copy || has_many_tokens) {
+            (2, true)
+        } else {
+            (4, hidden * if matrix.is_compact() { 2 } else { 4 } <= budget)
         };
         Ok((budget.div_ceil(divisor).next_multiple_of(32), keeps_copies))
     }
