@@ -190,6 +190,7 @@ fn bad_input_is_refused_with_the_way_out() {
         "such as 65536",
     ]);
     plan(&scratch, "--ranks 64 parallel.tp=5").refuses(&["parallel.tp = 5", "The nearest that can run"]);
+    plan(&scratch, "--ranks 64 --no-search parallel.tp=5").refuses(&["--no-search fixes", "parallel.tp = 5"]);
     plan(&scratch, "--ranks 1").refuses(&["nothing fits 1 x H100", "GiB of each", "more --ranks"]);
     let listed = plan(&scratch, "--ranks 1 --json").succeeds().says(&["nothing fits"]).json();
     assert!(listed.as_array().unwrap().iter().all(|row| row["fits"] == false) && listed[0].is_object());

@@ -105,13 +105,11 @@ pub fn plan(config: &Config, options: &PlanOptions, observer: &mut dyn Observer)
 fn no_layout(input: &PlanInput, space: &SearchSpace) -> Error {
     let ranks = input.ranks;
     let data = &input.config.data;
-    let fixed = space.fixed_keys();
-    if !fixed.is_empty()
+    if space.fixes_layout_keys()
         && let Err(faults) = space.constraints().check(&input.config.parallel)
     {
         return Error::refused(format!(
-            "no layout of {ranks} ranks has the {} of --set. {faults}",
-            fixed.join(" and ")
+            "no layout of {ranks} ranks has the values that --set or --no-search fixes. {faults}"
         ));
     }
     let batch = data.global_batch;

@@ -69,10 +69,10 @@ impl<'a> SearchSpace<'a> {
         self.constraints().faults(&parallel).is_empty() && tokens() <= MAX_TOKENS_PER_RANK
     }
 
-    /// The keys that `--set` holds, of those that a plan chooses in `[parallel]`.
-    pub fn fixed_keys(&self) -> Vec<String> {
+    /// Whether the search must keep the config's value of any key of the layout.
+    pub fn fixes_layout_keys(&self) -> bool {
         let keys = ["tp", "pp", "schedule", "virtual_stages", "ulysses", "ring", "ep", "replicas", "zero"];
-        keys.into_iter().filter(|key| self.is_fixed("parallel", key)).map(|key| format!("parallel.{key}")).collect()
+        keys.into_iter().any(|key| self.is_fixed("parallel", key))
     }
 
     /// The combinations of degrees that may be legal, with one replica. The tests here only spare [`Self::is_legal`]
