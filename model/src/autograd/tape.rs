@@ -14,6 +14,10 @@ use crate::options::Recompute;
 use crate::params::ParamId;
 
 /// Runs the forward ops of one unit (the embedding, a layer or the LM head), and records their backward steps.
+///
+/// The last three fields fuse a sublayer's first and last linear layers with what surrounds the sublayer. Only
+/// [`Layer`](crate::layer::Layer) sets them, and only for a sublayer that has an input projection. `norm_after` alone
+/// outlasts that sublayer, and becomes the next one's `norm_before`.
 pub(crate) struct Tape<'a> {
     pub ctx: Ctx<'a>,
     /// The activation checkpointing policy. `None` in evaluation, which records nothing.

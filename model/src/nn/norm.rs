@@ -58,6 +58,11 @@ impl Norm {
         }
     }
 
+    /// Whether the weight and any bias have been gathered. If only one is frozen, they arrive apart.
+    pub(super) fn is_gathered(self, ctx: Ctx) -> Result<bool> {
+        Ok(ctx.params.is_gathered(self.weight)? && self.bias.map_or(Ok(true), |bias| ctx.params.is_gathered(bias))?)
+    }
+
     /// Calls `run` with the kernel's arguments.
     pub(super) fn with_op<T>(
         self,

@@ -71,7 +71,7 @@ impl Tape<'_> {
     pub fn pipelined_norm(&self, residual: &Tensor, norm: Norm, reader: Linear) -> Result<Option<PipelinedNorm>> {
         let parallel = self.sequence_parallel();
         let layout = &parallel.sharded();
-        if layout.heights(residual).len() == 1 || norm.with_op(self.ctx, None, |_| Ok(())).is_err() {
+        if layout.heights(residual).len() == 1 || !norm.is_gathered(self.ctx)? {
             return Ok(None);
         }
         let role = Role::Input { records_amax: self.is_recording() };

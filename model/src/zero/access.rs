@@ -23,6 +23,11 @@ impl ShardedParams {
         id.view(self.buffer(id)?.weights.whole()?)
     }
 
+    /// Whether the [weights](Self::weight) of `id` have been gathered.
+    pub(crate) fn is_gathered(&self, id: ParamId) -> Result<bool> {
+        Ok(self.buffer(id)?.weights.is_gathered())
+    }
+
     pub(crate) fn optional_weight(&self, id: Option<ParamId>) -> Result<Option<Tensor>> {
         id.map(|id| self.weight(id)).transpose()
     }

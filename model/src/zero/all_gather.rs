@@ -42,6 +42,10 @@ impl Weights {
         self.persistent.is_some()
     }
 
+    pub fn is_gathered(&self) -> bool {
+        matches!(self.whole, Whole::Ready(_))
+    }
+
     /// The whole buffer, which [`Self::unshard`] must have gathered.
     pub fn whole(&self) -> Result<&Tensor> {
         match &self.whole {

@@ -1,6 +1,5 @@
-// The second half of the LM head's softmax, after `hopper_epilogue_softmax.cu`: a block finishes each row from its
-// spans. Contract: `spans` is [spans of a row, rows], and a span has BLOCK_N columns. The row has the `vocab` classes
-// from
+// The second half of the LM head's softmax, after `hopper_epilogue_softmax.cu`: a block finishes each row.
+// Contract: `spans` is [spans of a row, rows], and a span has BLOCK_N columns. A row has the `vocab` classes from
 //           `first` on.
 #include "fp8.cuh"
 #include "hopper_softmax_span.cuh"

@@ -1,8 +1,7 @@
 // partial[block] = that block's share of the sum of the squares of up to TENSORS tensors.
 // Contract: the tensors are dense, with any alignment; an unused place has the length zero.
 // Tiling:   all blocks stride over each tensor in turn, LOADS elements per thread at a time.
-// Why:      a layer's gradient is read in some 20 microseconds, so a launch for each would leave the memory idle
-// between.
+// Why:      a layer's gradient is read in some 20 microseconds, so a launch for each would leave the memory idle.
 #include "common.cuh"
 
 template <class T> struct OfEach {
