@@ -131,6 +131,12 @@ i64 clock64() {
 }
 float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 u32 __float_as_uint(float value) { return __builtin_bit_cast(u32, value); }
+u32 atomicAdd(u32* to, u32 value) { return (*to += value) - value; }
+u32 atomicInc(u32* to, u32 last) {
+    const u32 old = *to;
+    *to = old < last ? old + 1 : 0;
+    return old;
+}
 void atomicMax(u32* to, u32 value) { *to = *to < value ? value : *to; }
 #define __sinf sinf
 #define __cosf cosf

@@ -105,7 +105,7 @@ const CASES: [(&str, Case); 46] = [
     ("heads of 144 and 16", Case { dims: [144, 16], ..LARGE }),
     ("heads of 64 and 192", Case { dims: [64, 192], ..LARGE }),
     ("heads of 128 and 256", Case { dims: [128, 256], documents: &[70], ..LARGE }),
-    ("more chunks than cores", Case { dims: [32, 64], heads: [30, 30], sequences: 12, documents: &[3; 12], ..USUAL }),
+    ("more chunks than cores", Case { dims: [32, 64], heads: [30, 30], sequences: 30, documents: &[3; 30], ..USUAL }),
     ("heads of 256", Case { dims: [256, 256], documents: &[130], ..LARGE }),
     ("heads of 256 and 512", Case { dims: [256, 512], documents: &[66], ..LARGE }),
     ("heads of 64 and 512", Case { dims: [64, 512], documents: &[66], ..LARGE }),
@@ -135,7 +135,7 @@ const MAMBA2_CASES: [(&str, Case); 17] = [
     ("more heads than a block shares", Case { dims: [128, 64], heads: [2, 20], documents: &[70, 5], ..MAMBA2 }),
     ("values in several slices", Case { dims: [128, 256], heads: [1, 2], documents: &[70], ..MAMBA2 }),
     ("heads of 256 and 80", Case { dims: [256, 80], heads: [1, 2], documents: &[70], ..MAMBA2 }),
-    ("more chunks than SMs", Case { dims: [32, 64], heads: [30, 90], sequences: 12, documents: &[3; 12], ..MAMBA2 }),
+    ("more chunks than SMs", Case { dims: [32, 64], heads: [30, 90], sequences: 30, documents: &[3; 30], ..MAMBA2 }),
 ];
 
 /// The second sequence has documents that start at a cut between pieces, just after one, and elsewhere.

@@ -110,6 +110,17 @@ int warp() { return threadIdx.x / WARP; }
 int uniform_warp() { return uniform(warp()); }
 i64 thread_index() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
 
+// The atomic counter from which a persistent kernel takes its work tiles. It lies in `counters` of `launch.rs`.
+struct TileCounter {
+    u32 next, finished;
+
+    u32 take() { return atomicAdd(&next, 1); }
+    // Each of the `takers` calls this after its last `take`. The last one leaves the counter zero.
+    void finish(u32 takers) {
+        if (atomicInc(&finished, takers - 1) == takers - 1) next = 0;
+    }
+};
+
 struct Cell {
     i64 row, col;
 };

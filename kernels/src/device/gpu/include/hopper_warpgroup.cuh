@@ -66,17 +66,6 @@ template <int SLOTS, bool LANES_READ, int MEMBERS = 1> struct Pipeline {
     }
 };
 
-// The atomic counter from which a persistent kernel takes its work tiles. It lies in `counters` of `launch.rs`.
-struct TileCounter {
-    u32 next, finished;
-
-    u32 take() { return atomicAdd(&next, 1); }
-    // Each of the `takers` calls this after its last `take`. The last one leaves the counter zero.
-    void finish(u32 takers) {
-        if (atomicInc(&finished, takers - 1) == takers - 1) next = 0;
-    }
-};
-
 // The block's dynamic shared memory, aligned for `Swizzled`. The launch has asked for ALLOWED bytes.
 template <class Shared, int ALLOWED> Shared& swizzled_memory() {
     static_assert(sizeof(Shared) <= ALLOWED);

@@ -5,7 +5,9 @@
 //           linear in the value columns, so the block makes one pass per SLICE columns of each of its value heads.
 // Why:      dq and dk stay in registers across the passes, so shared key heads add up in a fixed order. Blocks are
 //           persistent: each takes one work tile after another, and loads each half of a pass's inputs while it works
-//           on the other. With two VALUE_SLOTS it loads the whole next pass during this one.
+//           on the other. With two VALUE_SLOTS it loads the whole next pass during this one. A block's first
+//           two work tiles are fixed, and the others come from a counter. So where a collective holds some SMs, the
+//           blocks that start late find little left to do.
 #if PER_CHANNEL
 #include "delta_channel_grads.cuh"
 #elif DELTA
@@ -18,7 +20,7 @@ KERNEL(THREADS, RESIDENT)
 delta_grads(Sizes sizes, ROWS_PARAMETER q, ROWS_PARAMETER k, Matrix<const float> g, ROWS_PARAMETER d_o,
             ROWS_PARAMETER dv, const Prepared* prepared, const Writes* writes, const State* states,
             const State* dstates, Matrix<bf16> dq_out, Matrix<bf16> dk_out, Matrix<float> dg, Matrix<float> dbeta,
-            Matrix<float> dskip, float scale, int work_tiles) {
+            Matrix<float> dskip, float scale, int work_tiles, TileCounter* counter) {
     constexpr int STEPS = SHARING * SLICES;
     Shared& s = block_memory<Shared>();
     LoadBarrier& values_barrier = s.load_barriers[0];
@@ -59,18 +61,23 @@ delta_grads(Sizes sizes, ROWS_PARAMETER q, ROWS_PARAMETER k, Matrix<const float>
         if (KEY_SLOTS == 2) fetch_keys(pass, s.slots[count % KEY_SLOTS], warp);
     };
 
+    const auto take_work_tile = [&] { return 2 * gridDim.x + counter->take(); };
+
     init_load_barriers(s.load_barriers, 2);
     Pass next(sizes, blockIdx.x, 0);
     Pass pass = next;
     fetch_ahead(next, 0, uniform_warp());
+    if (threadIdx.x == 0) s.later_work_tile = take_work_tile();
     u32 count = 0;
-    for (int work_tile = blockIdx.x; work_tile < work_tiles; work_tile += gridDim.x) {
+    int work_tile = blockIdx.x;
+    int following = work_tile + gridDim.x;
+    while (work_tile < work_tiles) {
         Accumulator dq[OWN_TILES] = {};
         Accumulator dk[OWN_TILES] = {};
         Carried carried = {};
         UNROLL_BY(1) for (int step = 0; step < STEPS; step++, count++) {
             const Own own = {s.slots[count % KEY_SLOTS], s.values[count % VALUE_SLOTS]};
-            const int next_work_tile = step + 1 < STEPS ? work_tile : work_tile + gridDim.x;
+            const int next_work_tile = step + 1 < STEPS ? work_tile : following;
             pass = next;
             next = Pass(sizes, next_work_tile, (step + 1) % STEPS);
             const bool has_next = next_work_tile < work_tiles;
@@ -92,13 +99,20 @@ delta_grads(Sizes sizes, ROWS_PARAMETER q, ROWS_PARAMETER k, Matrix<const float>
                 if (VALUE_SLOTS == 1 && has_next) fetch_ahead(next, count + 1, own.warp);
             });
         }
+        work_tile = following;
+        following = uniform(s.later_work_tile);
         const Own own = {s.slots[(count - 1) % KEY_SLOTS], s.values[0]};
         const Normed normed_q = {own.keys.q, own.keys.scales.q_norm, dq, 2};
         const Normed normed_k = {own.keys.k, own.keys.scales.k_norm, dk, 3};
         normed_q.measure(s, own);
         normed_k.measure(s, own);
         __syncthreads();
+        // The stores hide the atomic's latency.
+        const bool takes = threadIdx.x == 0 && following < work_tiles;
+        const int taken = takes ? take_work_tile() : 0;
         normed_q.store(s, own, pass, dq_out);
         normed_k.store(s, own, pass, dk_out);
+        if (takes) s.later_work_tile = taken;
     }
+    if (threadIdx.x == 0) counter->finish(gridDim.x);
 }

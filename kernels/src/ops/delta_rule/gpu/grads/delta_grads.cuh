@@ -9,6 +9,7 @@
 // dg at token t is the sum of `later` over the tokens from t on, `earlier` over those before t, and the state's share.
 struct Shared : Operands {
     LoadBarrier load_barriers[2];  // For the values, and for keys that come later.
+    int later_work_tile;           // The one after the next.
     // dP's, which KDA keeps apart since its two shares of dg cancel; and β² dβ. Mamba2: that of dO Uᵀ, and it times C
     // Bᵀ.
     float diagonals[2][CHUNK];

@@ -2,7 +2,7 @@
 
 use super::plan::{CHUNK, REGISTERS, TRIANGLE_BYTES, Tier};
 use super::{COMMON, Call, GATES, LOADS};
-use crate::device::gpu::{Grid, Limits, Source, TILE, arguments, source};
+use crate::device::gpu::{Grid, Limits, Source, TILE, arguments, counters, source};
 use crate::ops::add_column_sums;
 use crate::ops::delta_rule::{DeltaInputs, Shape};
 use crate::{DType, Result, Tensor};
@@ -59,7 +59,8 @@ impl Call<'_> {
         let given = arguments![shape, q?, k?, &inputs.g, d_o?, dv?, &self.prepared, writes, states, dstates];
         let passes = if shape.erases() { 0 } else { shape.sequences * shape.chunks() * (shape.value_dim / slice) };
         let dskip_parts = Tensor::empty(device, DType::F32, passes, shape.value_heads)?;
-        let arguments = [&given[..], arguments![dq, dk, dg, dbeta, &dskip_parts, shape.scale, work_tiles]].concat();
+        let results = arguments![dq, dk, dg, dbeta, &dskip_parts];
+        let arguments = [&given[..], results, arguments![shape.scale, work_tiles, counters(device)]].concat();
         shape.plan(&SOURCE, grid, &own).launch(device, &arguments)?;
         grads.skip.as_ref().map_or(Ok(()), |dskip| add_column_sums(&dskip_parts, dskip))
     }
@@ -113,6 +114,6 @@ impl Tiling {
         let records = writes + 2 * tier.record_bytes(slice, key_dim);
         let values = tier.aligned(2 * tier.rows_bytes(slice) + records);
         let sums = (2 + 4 * self.groups) * CHUNK + key_dim + if shape.per_channel { 8 * key_dim } else { 10 * CHUNK };
-        tier.aligned(self.key_slots * keys + self.value_slots * values + 2 * TRIANGLE_BYTES + 2 * 8 + 4 * sums)
+        tier.aligned(self.key_slots * keys + self.value_slots * values + 2 * TRIANGLE_BYTES + 2 * 8 + 4 * (1 + sums))
     }
 }
