@@ -1,7 +1,10 @@
 //! What chat templates expect of Python: its methods, its way of writing numbers, and `json.dumps` as `tojson`.
 
-use minijinja::value::{Kwargs, ValueKind};
-use minijinja::{Environment, Error, ErrorKind, State, Value};
+use std::sync::LazyLock;
+
+use minijinja::value::{Kwargs, StringInput, ValueKind};
+use minijinja::{Environment, Error, ErrorKind, State, Value, filters};
+use minijinja_contrib::pycompat::unknown_method_callback;
 
 use super::values::{entries, items};
 
@@ -9,13 +12,23 @@ use super::values::{entries, items};
 const MAX_DEPTH: usize = 200;
 const MAX_INDENT: usize = 1 << 10;
 
+/// What Python strips by default: Unicode's white space, and ASCII's four separators.
+static WHITESPACE: LazyLock<String> =
+    LazyLock::new(|| ('\0'..='\u{3000}').filter(|c| c.is_whitespace() || ('\x1c'..='\x1f').contains(c)).collect());
+
 pub(super) fn invalid(message: String) -> Error {
     Error::new(ErrorKind::InvalidOperation, message)
 }
 
 pub(super) fn imitate(environment: &mut Environment) {
     use ValueKind::{Iterable, Map, Seq, String, Undefined};
-    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.set_unknown_method_callback(|state, value, method, arguments| match (method, arguments) {
+        ("strip" | "lstrip" | "rstrip", []) => {
+            unknown_method_callback(state, value, method, &[WHITESPACE.as_str().into()])
+        }
+        _ => unknown_method_callback(state, value, method, arguments),
+    });
+    environment.add_filter("trim", trim);
     environment.add_test("iterable", |value: &Value| matches!(value.kind(), Undefined | String | Seq | Map | Iterable));
     environment.add_test("sequence", |value: &Value| matches!(value.kind(), Undefined | String | Seq | Map));
     environment.add_filter("tojson", tojson);
@@ -24,6 +37,10 @@ pub(super) fn imitate(environment: &mut Environment) {
         Some(number) => Ok(output.write_str(&float(number))?),
         None => minijinja::escape_formatter(output, state, value),
     });
+}
+
+fn trim(text: StringInput<'_>, characters: Option<&str>) -> Value {
+    filters::trim(text, Some(characters.unwrap_or(&WHITESPACE).into()))
 }
 
 fn as_float(value: &Value) -> Option<f64> {

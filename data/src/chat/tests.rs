@@ -155,6 +155,14 @@ fn templates_see_pythons_values() {
 }
 
 #[test]
+fn templates_strip_what_python_strips() {
+    for content in ["m.content | trim", "m.content.strip()", "m.content.lstrip().rstrip()"] {
+        let text = marked(&PLAIN.replace("m.content", content), &chat("\x1c q\u{3000}", "\nx\x1f"));
+        assert_eq!(text.unwrap(), "u:q</>\na:[x</>]\n", "{content}");
+    }
+}
+
+#[test]
 fn a_reply_that_only_the_next_header_ends_gets_that_token() {
     let scratch = Scratch::new();
     let template = "{% for m in messages %}{{ {'user': '[ASK]', 'assistant': '<|head|>', 'tool': '[RESULT]'}[m.role] }}\
