@@ -98,7 +98,7 @@ fn an_emulated_mi300_trains_only_after_passing_its_checks() {
     host.train(&[ON_ROCM], &broken).exits(1).says(&[CHECKING, "nothing was trained", "rope: ", "primus-rt doctor"]);
     assert!(!host.scratch.path("runs").exists());
     let doctor = host.run(&["doctor"], &broken);
-    doctor.exits(1).says(&["these checks failed: rope\n"]);
+    doctor.exits(1).says(&["these checks failed: rope, ops that write FP8\n"]);
     for word in ["gfx942", "FP8 native, MXFP8 by the exact path", "hipBLASLt", "RCCL", "FAILED rope"] {
         assert!(doctor.stdout.contains(word), "no {word} in:\n{}", doctor.stdout);
     }
