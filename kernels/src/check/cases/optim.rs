@@ -53,19 +53,22 @@ pub(super) fn fp8_weights(device: &Device) -> Result<Vec<Tensor>> {
 
 /// Updates two matrices of 32 × 64, with one cubic step in place of the iteration.
 pub(super) fn muon(device: &Device) -> Result<Vec<Tensor>> {
+    // Two square matrices. With sides of 32, initcheck does not see all that cuBLASLt writes.
+    const SIDE: usize = 64;
+    const LEN: usize = 2 * SIDE * SIDE;
     let mut random = Random::new(device);
-    let grad = random.f32(1, 4096, |x| x)?;
-    let master = random.f32(1, 4096, |x| x)?;
-    let average = random.f32(1, 4096, |x| x)?;
-    let direction = random.bf16(1, 4096)?;
-    let weights = random.bf16(1, 4096)?;
+    let grad = random.f32(1, LEN, |x| x)?;
+    let master = random.f32(1, LEN, |x| x)?;
+    let average = random.f32(1, LEN, |x| x)?;
+    let direction = random.bf16(1, LEN)?;
+    let weights = random.bf16(1, LEN)?;
     let norm_squared = &Tensor::from_f32(device, DType::F32, 1, 1, &[4.0])?;
     let muon = Muon { momentum: 0.95, clip: 1.0, norm_squared };
     muon.advance(&grad, &average, Some(&direction))?;
-    normalize_rows(&direction.reshape(2, 2048)?)?;
-    let x = direction.reshape(64, 64)?;
+    normalize_rows(&direction.reshape(2, LEN / 2)?)?;
+    let x = direction.reshape(2 * SIDE, SIDE)?;
     let gram = BatchedGemm { transposed: [false, true], ..BatchedGemm::new(2, &x, &x) }.compute()?;
     let next = BatchedGemm { alpha: -8.0, addend: Some((1.5, &x)), ..BatchedGemm::new(2, &gram, &x) }.compute()?;
-    muon.apply([0.9, 8.0], &next.reshape(1, 4096)?, &master, Some(&WeightCopy::Plain(weights.clone())))?;
+    muon.apply([0.9, 8.0], &next.reshape(1, LEN)?, &master, Some(&WeightCopy::Plain(weights.clone())))?;
     Ok(vec![average, gram, next, master, weights])
 }

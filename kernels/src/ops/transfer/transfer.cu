@@ -83,7 +83,7 @@ CLUSTER_KERNEL(THREADS) transfer(Moves a, Moves b, Moves c, float nanoseconds_pe
     Pace pace = {nanoseconds(), nanoseconds_per_byte};
     run(a, pace), run(b, pace), run(c, pace);
     pace.wait_for(0);
-    *reinterpret_cast<volatile u32*>(dynamic_shared()) = pace.seen;
+    reinterpret_cast<volatile u32*>(dynamic_shared())[threadIdx.x] = pace.seen;
 }
 
 KERNEL(THREADS) fill(Moves a, Moves b, Moves c) {
