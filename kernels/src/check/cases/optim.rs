@@ -51,9 +51,9 @@ pub(super) fn fp8_weights(device: &Device) -> Result<Vec<Tensor>> {
     Ok(vec![loaded, stepped, square()?])
 }
 
-/// Updates two matrices of 32 × 64, with one cubic step in place of the iteration.
+/// Updates two square matrices, with one cubic step in place of the iteration.
 pub(super) fn muon(device: &Device) -> Result<Vec<Tensor>> {
-    // Two square matrices. With sides of 32, initcheck does not see all that cuBLASLt writes.
+    // With sides of 32, initcheck does not see all that cuBLASLt writes.
     const SIDE: usize = 64;
     const LEN: usize = 2 * SIDE * SIDE;
     let mut random = Random::new(device);
