@@ -161,6 +161,26 @@ fn bad_settings_are_refused() {
 }
 
 #[test]
+fn a_group_that_applies_to_nothing_is_named_with_the_cause() {
+    let scratch = Scratch::with_tiny_run();
+    let frozen = ["train.freeze=['*mlp*']", "optimizer.groups=[{ match = '*.mlp.*' }]"];
+    scratch.train(Alone, &frozen).refuses(&["\"*.mlp.*\"", "no tensor that it matches trains"]);
+    let shadowed = ["train.steps=1", "optimizer.groups=[{ match = '*' }, { match = '*.mlp.*' }]"];
+    scratch.train(Alone, &shadowed).succeeds().says(&["\"*.mlp.*\", but earlier groups take all its tensors"]);
+}
+
+#[test]
+fn another_family_is_another_setting_where_groups_match_its_names() {
+    let scratch = Scratch::with_tiny_run();
+    let group = "optimizer.groups=[{ match = '*attn*', lr_scale = 0 }]";
+    scratch.train(Alone, &[group, "--stop-after=1"]).succeeds();
+    scratch
+        .train(Alone, &[group, "model.family=primus_rt"])
+        .succeeds()
+        .says(&["of the earlier settings, so it is kept"]);
+}
+
+#[test]
 fn a_group_never_decays_a_routers_selection_bias() {
     let scratch = Fixture { model: "deepseek-v3-odd", packed: false }.scratch();
     scratch.train(Alone, &["train.steps=1", "optimizer.groups=[{ match = '*', weight_decay = 100 }]"]).succeeds();

@@ -16,7 +16,12 @@ impl Export {
 
     /// As [`Self::matching`], but only among the tensors that have a gradient.
     pub fn matching_with_gradients(&self, pattern: &str) -> Result<BTreeSet<String>, String> {
-        select(&Vec::from_iter(self.with_gradients()), pattern)
+        select(&Vec::from_iter(self.with_gradients()), pattern).map_err(|problem| match self.matching(pattern) {
+            Ok(_) => {
+                "no tensor that it matches trains; remove it, or match a LoRA's factors, such as \"*.lora_B.*\"".into()
+            }
+            Err(_) => problem,
+        })
     }
 }
 

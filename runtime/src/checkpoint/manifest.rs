@@ -3,6 +3,7 @@
 //! Every later release must read what this one writes: never rename or remove a field, and give a new one a default.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroU64;
 use std::path::{Component, Path};
 
 use primus_rt_data::{CHAT_TEMPLATES, Cursor, FileChecksums};
@@ -67,6 +68,9 @@ pub struct RunState {
     #[serde(default)]
     pub(crate) config_source: ConfigSource,
     pub(crate) learning_rate: LrSchedule,
+    /// The tokens in one of that schedule's steps, if it follows tokens. It stays when the batch changes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) schedule_step_tokens: Option<NonZeroU64>,
     /// The resolved config as TOML, to tell the user what has changed since.
     pub config: String,
     #[serde(default, skip_serializing_if = "Statistics::is_empty")]

@@ -53,6 +53,7 @@ fn run_at(step: u64) -> RunState {
         token_files: Default::default(),
         config_source: Default::default(),
         learning_rate,
+        schedule_step_tokens: None,
         config,
         statistics,
         base: None,
@@ -282,7 +283,7 @@ fn fuzzed_manifests_are_refused_or_usable() {
         for piece in tensors.values().flat_map(|tensor| tensor.boxes_near(&(1..9))) {
             assert!(piece.offset + piece.bytes() <= files[piece.file].bytes);
         }
-        run.learning_rate.at(run.step + 1);
+        run.learning_rate.at(run.step as f64 + 1.0);
         data.resume(&run.data)?;
         Model::new(&run.model)?;
         Ok::<_, crate::Error>(())

@@ -58,6 +58,16 @@ impl Budget {
             Self::Epochs(_) => epochs,
         }
     }
+
+    /// This budget's key, and the value that it must exceed in a run that has reached `step` and `tokens`.
+    pub fn above(self, step: u64, tokens: u64) -> String {
+        let used = match self {
+            Self::Steps(_) => step.to_string(),
+            Self::Tokens(_) => tokens.to_string(),
+            Self::Epochs(_) => "the passes made so far".into(),
+        };
+        format!("{} above {used}", self.key())
+    }
 }
 
 impl Config {

@@ -47,7 +47,7 @@ fn fuzzed_configs_are_refused_or_resolve_to_one_that_loads() {
         let parts: Vec<String> = text.split('\0').map(String::from).collect();
         let config = Config::parse(&parts[0], path, &parts[1..]).inspect_err(|error| assert!(error.is_refusal()))?;
         let steps = config.resolved.get("train.steps").unwrap_or(1);
-        config.optimizer.learning_rate(steps).at(steps);
+        config.optimizer.learning_rate(steps).at(steps as f64);
         let resolved = config.resolved.to_string();
         // The sizes of a model are filled in once its vocabulary is known.
         if config.resolved.text("model.from").is_some() {

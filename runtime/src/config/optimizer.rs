@@ -83,6 +83,11 @@ impl OptimizerConfig {
         }
     }
 
+    /// Whether the config gives the decay's length in steps, rather than leaving it to the run's budget.
+    pub(crate) fn has_decay_length(&self) -> bool {
+        self.decay_steps.is_some() || self.cooldown_steps.is_some()
+    }
+
     /// The learning-rate schedule of a run, in which `decay_steps` has the given default.
     pub(crate) fn learning_rate(&self, default_decay_steps: u64) -> LrSchedule {
         let &Self { schedule, lr, min_lr, warmup_steps, .. } = self;

@@ -25,6 +25,21 @@ pub fn param_groups(config: &Config, model: &Model, export: &mut Export) -> Resu
     Ok(ParamGroups { groups, ..tuned })
 }
 
+/// A warning for each of the config's `groups` whose tensors all belong to earlier ones.
+pub(crate) fn unused_groups(config: &Config, groups: &ParamGroups) -> Vec<String> {
+    let mut taken = BTreeSet::new();
+    let mut warnings = Vec::new();
+    for (GroupConfig { pattern, .. }, group) in config.optimizer.groups.iter().zip(&groups.groups) {
+        if group.names.iter().all(|name| taken.contains(name)) {
+            warnings.push(format!(
+                "optimizer.groups has match = {pattern:?}, but earlier groups take all its tensors; move it before them"
+            ));
+        }
+        taken.extend(&group.names);
+    }
+    warnings
+}
+
 fn freeze_and_adapt(config: &Config, model: &Model, export: &Export) -> Result<ParamGroups> {
     let mut frozen = BTreeSet::new();
     for pattern in &config.tuning.freeze {

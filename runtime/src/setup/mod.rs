@@ -18,6 +18,7 @@ mod workload;
 pub(crate) use self::base::checksum_of;
 pub use self::base::open_base;
 pub use self::groups::param_groups;
+pub(crate) use self::groups::unused_groups;
 pub(crate) use self::inputs::Attachments;
 pub use self::inputs::{Inputs, adapt_spec};
 pub use self::layout::{LayoutConstraints, divisors};

@@ -40,7 +40,7 @@ use crate::checkpoint::{Checkpoint, RunState};
 use crate::config::Budget;
 use crate::consensus::Consensus;
 use crate::output::{self, FolderState, Phase, RunFolder};
-use crate::setup::{Session, consistency};
+use crate::setup::{Session, consistency, unused_groups};
 use crate::{Config, Error, Event, Observer, Result, Start};
 
 /// The options of one job that are not in its config.
@@ -166,9 +166,15 @@ pub fn train(
         .chain(&bubble)
         .chain(&base::describe(session))
         .for_each(|line| observer.observe(Event::Note(line)));
-    session.inputs.export.notes.iter().for_each(|note| observer.observe(Event::Warning(note)));
+    let unused_groups = unused_groups(config, &session.inputs.groups);
+    session.inputs.export.notes.iter().chain(&unused_groups).for_each(|note| observer.observe(Event::Warning(note)));
     if !matches!(config.train.budget, Budget::Steps(_)) {
         observer.observe(Event::Note(&format!("{} ends at step {steps}", config.train.budget)));
+    }
+    let warmup_steps = state.learning_rate.warmup_steps;
+    if state.schedule_step(steps, session.tokens_per_step()) < warmup_steps as f64 {
+        let warning = format!("the run ends within optimizer.warmup_steps = {warmup_steps}, below optimizer.lr");
+        observer.observe(Event::Warning(&warning));
     }
     let steps_left = steps.saturating_sub(state.step);
     for Epochs { source, tokens, epochs, .. } in session.inputs.data.epochs(&state.data, steps_left) {

@@ -14,8 +14,7 @@ use crate::setup::Session;
 use crate::{Config, Error, Event, Observer, Result, output};
 
 /// The keys and tables that change the trained weights by rounding at most. Every other key decides the result.
-const NEUTRAL: [&str; 11] = [
-    "model.family",
+const NEUTRAL: [&str; 10] = [
     "model.max_length",
     "data.valid",
     "train.micro_batch",
@@ -32,6 +31,8 @@ const COMPARED_BY_CONTENTS: [&str; 4] = ["model.from", "model.init", "data.token
 /// The lengths of the learning-rate schedule, which follow the budget unless they are set.
 const SCHEDULE_LENGTHS: [&str; 2] = ["optimizer.decay_steps", "optimizer.cooldown_steps"];
 const TEACHER: &str = "distill.teacher";
+/// This decides the result only through the tensor names that `optimizer.groups` match.
+const FAMILY: &str = "model.family";
 
 /// The keys that one config's run commonly changes between its stages, so that another value suggests no sweep.
 const STAGED: [&str; 4] = ["train.precision", "data.train", "data.seq_len", "data.split"];
@@ -45,17 +46,17 @@ pub(super) fn check_same_result(session: &Session, state: &RunState, steps: u64)
     let config = session.config;
     let mut changes = deciding_changes(session, state);
     // Lowering the budget to the checkpoint's step ends a run early.
-    if state.step == steps && changes.iter().any(|[key, ..]| Budget::KEYS.contains(&key.as_str())) {
-        changes.retain(|[key, ..]| !is_length(key));
+    if changes.iter().any(|[key, ..]| Budget::KEYS.contains(&key.as_str())) {
+        let follows_budget = |key: &str| SCHEDULE_LENGTHS.contains(&key) && !config.resolved.has(key);
+        changes.retain(|[key, ..]| !(follows_budget(key) || (state.step == steps && is_length(key))));
     }
     if changes.is_empty() {
         return Ok(());
     }
-    let limit = match config.train.budget {
-        _ if state.step < steps => format!("--stop-after above {}", state.step),
-        budget @ Budget::Steps(_) => format!("{} above {}", budget.key(), state.step),
-        budget @ Budget::Tokens(_) => format!("{} above {}", budget.key(), state.tokens),
-        budget @ Budget::Epochs(_) => format!("{} above the passes made so far", budget.key()),
+    let limit = if state.step < steps {
+        format!("--stop-after above {}", state.step)
+    } else {
+        config.train.budget.above(state.step, state.tokens)
     };
     Err(Error::refused(format!(
         "output.dir = {:?} holds a run that has already reached step {step}, but this config has{}\n\
@@ -136,6 +137,9 @@ fn deciding_changes(session: &Session, state: &RunState) -> Vec<Change> {
     let now = &resume::with_defaults(session, state);
 
     let mut ignored = [&NEUTRAL[..], &COMPARED_BY_CONTENTS].concat();
+    if session.config.optimizer.groups.is_empty() {
+        ignored.push(FAMILY);
+    }
     if is_same_mix(before, now) {
         ignored.push("data.train");
     }
@@ -149,7 +153,7 @@ fn deciding_changes(session: &Session, state: &RunState) -> Vec<Change> {
     }
     let decides_result = |[key, ..]: &Change| {
         // The architecture has been compared, whichever keys gave it. What is left, such as `init_std`, is in both.
-        let is_other_spelling = key.starts_with("model.") && !(before.has(key) && now.has(key));
+        let is_other_spelling = key.starts_with("model.") && key != FAMILY && !(before.has(key) && now.has(key));
         !is_other_spelling && !ignored.iter().any(|ignored| is_within(key, ignored))
     };
     now.differences(before).into_iter().filter(decides_result).collect()

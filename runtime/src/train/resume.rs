@@ -1,5 +1,6 @@
 //! Where a job starts: at step 0, at its run's own checkpoint, or at another run's.
 
+use std::num::NonZeroU64;
 use std::path::Path;
 
 use primus_rt_collectives::Group;
@@ -48,6 +49,7 @@ pub(super) fn state(session: &Session) -> Result<(RunState, u64)> {
         token_files: Default::default(),
         config_source: config.source.clone(),
         learning_rate: config.optimizer.learning_rate(1),
+        schedule_step_tokens: schedule_step_tokens(session),
         config: String::new(),
         statistics: Default::default(),
         base: base::identify(session)?,
@@ -71,12 +73,29 @@ pub(super) fn state(session: &Session) -> Result<(RunState, u64)> {
     if inputs.resumed().is_none() && steps <= state.step {
         let problem = match state.step {
             0 => "data.skip leaves no batch of it; raise it".into(),
-            step => format!("model.init = \"continue\" goes on counting from step {step}; raise it above that"),
+            step => format!(
+                "model.init = \"continue\" goes on counting from step {step}; raise {}",
+                config.train.budget.above(step, state.tokens)
+            ),
         };
         return Err(Error::refused(format!("{}: {problem}", config.train.budget)));
     }
-    state.learning_rate = config.optimizer.learning_rate(steps);
+    let schedule_steps = state.schedule_step(steps, session.tokens_per_step()) as u64;
+    state.learning_rate = config.optimizer.learning_rate(schedule_steps);
     Ok((state, steps))
+}
+
+/// The tokens in a step of the learning-rate schedule, if that follows a budget of tokens or epochs.
+///
+/// They are those of the run's first steps, so the rate depends on the tokens so far and another batch makes no jump.
+fn schedule_step_tokens(session: &Session) -> Option<NonZeroU64> {
+    let config = session.config;
+    if matches!(config.train.budget, Budget::Steps(_)) || config.optimizer.has_decay_length() {
+        return None;
+    }
+    let saved = session.inputs.carried_on().map(Checkpoint::run);
+    let earlier = saved.and_then(|run| run.schedule_step_tokens.or(NonZeroU64::new(run.tokens / run.step.max(1))));
+    earlier.or(NonZeroU64::new(session.tokens_per_step()))
 }
 
 /// The checksum of the teacher's weights, if the run has a teacher. Every rank must call it.
@@ -145,9 +164,13 @@ pub(super) fn resolve(
     let is_own = session.inputs.resumed().is_some();
     let verb = if is_own { "resuming" } else { "branching" };
     observer.observe(Event::Note(&format!("{verb} from {}", checkpoint.folder().display())));
-    // A branch has the same model under other keys.
-    for change in resolved.changes_since(&before).iter().filter(|change| is_own || !change.starts_with("model.")) {
+    // A branch has the same model and tokenizer under other keys.
+    let is_of_model = |change: &str| change.starts_with("model.") || change.starts_with("data.tokenizer ");
+    for change in resolved.changes_since(&before).iter().filter(|change| is_own || !is_of_model(change)) {
         observer.observe(Event::Note(change));
+    }
+    if !was_trained_by(checkpoint, session.config.optimizer.options.algorithm) {
+        observer.observe(Event::Note("the new optimizer starts with zeroed moments"));
     }
     let skipped_before = before.get::<Vec<[u64; 2]>>("data.skip").unwrap_or_default();
     let behind = state.data.batches();

@@ -191,7 +191,7 @@ impl<'a> RunLoop<'a> {
             stop_requested: self.stop.load(Relaxed),
             is_saving: self.saver.is_busy(),
         };
-        let lr = self.state.learning_rate.at(step);
+        let lr = self.state.learning_rate.at(self.state.schedule_step(step, self.session.tokens_per_step()));
         let update = Update { lr, number: self.state.updates + 1 };
         let dump = self.dump.take();
         let fence = self.saver.fence.take();
