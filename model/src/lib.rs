@@ -65,7 +65,7 @@ pub use decoder::Decoder;
 pub use error::{Error, Fault, Result};
 pub use hf::{
     Contents, CopiedTensor, Export, FileTensor, PeftExport, Pretrained, QueryScales, WEIGHT_FILES, read_notes,
-    read_spec, untrained_by_config,
+    read_settings, read_spec, untrained_by_config,
 };
 pub use model::Model;
 pub use named::Named;

@@ -3,9 +3,8 @@
 use std::path::PathBuf;
 
 use primus_rt_data::{Codec, Cursor};
-use primus_rt_model::Export;
+use primus_rt_model::{Export, read_settings};
 use primus_rt_runtime::Result;
-use primus_rt_runtime::files::read_object;
 use primus_rt_runtime::setup::origin::{GENERATION, text_setting};
 use serde_json::{Map, Value, json};
 
@@ -44,7 +43,7 @@ pub(super) fn write(
     let in_vocabulary = |&id: &i32| (id as usize) < vocab_size;
     let marks = codec.map_or([None; 2], |codec| [codec.bos(), codec.eos()].map(|id| id.filter(in_vocabulary)));
     let reply_ends = cursor.map(Cursor::reply_ends).unwrap_or_default();
-    if let Some(mut generation) = read_object(&folder.draft(GENERATION)) {
+    if let Some(mut generation) = read_settings(&folder.draft(GENERATION)) {
         set_marks(&mut generation, marks);
         add_ends(&mut generation, reply_ends);
         folder.write_json(GENERATION, &generation)?;
@@ -64,7 +63,7 @@ pub(super) fn write(
 /// Takes the special ids from the config that the model started with. Those that it lacks become null, since a library
 /// would otherwise put in those of its own published tokenizer.
 fn inherit(config: &mut Object, source_config: Option<PathBuf>) {
-    let source = source_config.and_then(|path| read_object(&path)).unwrap_or_default();
+    let source = source_config.and_then(|path| read_settings(&path)).unwrap_or_default();
     for key in ["bos_token_id", "eos_token_id"] {
         config.insert(key.into(), text_setting(&source, key).cloned().into());
     }

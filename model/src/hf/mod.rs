@@ -27,6 +27,6 @@ pub use self::adapters::PeftExport;
 pub use self::export::Export;
 pub use self::file_tensor::FileTensor;
 pub use self::pretrained::{Contents, CopiedTensor, Pretrained};
-pub use self::source::{read_notes, read_spec, untrained_by_config};
+pub use self::source::{read_notes, read_settings, read_spec, untrained_by_config};
 pub use self::weight_files::WEIGHT_FILES;
 pub use self::yarn::QueryScales;

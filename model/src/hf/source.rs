@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use serde_json::{Map, Value};
+
 use super::config::Config;
 use super::families;
 use super::family::Family;
@@ -59,6 +61,11 @@ pub(super) fn open(folder: &Path) -> Result<(&'static Family, Config)> {
         return Err(Error::file(&path, problem));
     }
     open_config(&folder.join("config.json"))
+}
+
+/// The keys of a `config.json` or `generation_config.json`, or `None` if the file is missing or holds no object.
+pub fn read_settings(path: &Path) -> Option<Map<String, Value>> {
+    Config::read(path).ok().map(|config| config.keys)
 }
 
 fn open_config(path: &Path) -> Result<(&'static Family, Config)> {

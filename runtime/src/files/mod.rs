@@ -69,8 +69,3 @@ pub fn start_of(path: &Path) -> Vec<u8> {
     let read = path.is_file() && File::open(path).and_then(|file| file.take(4096).read_to_end(&mut start)).is_ok();
     if read { start } else { Vec::new() }
 }
-
-/// The JSON object in a file, or `None` if the file is missing or holds something else.
-pub fn read_object(path: &Path) -> Option<serde_json::Map<String, serde_json::Value>> {
-    serde_json::from_slice(&fs::read(path).ok()?).ok()
-}

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use primus_rt_collectives::Group;
 use primus_rt_data::{Cursor, download_tokenizer, hub};
-use primus_rt_model::{ModelSpec, WEIGHT_FILES, read_spec};
+use primus_rt_model::{ModelSpec, WEIGHT_FILES, read_settings, read_spec};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
@@ -15,7 +15,7 @@ use crate::checkpoint::{Checkpoint, Store};
 use crate::config::{Init, ModelLocation, Resolved};
 use crate::consensus::Consensus;
 use crate::error::OnFile;
-use crate::{Config, Error, Observer, Result, files};
+use crate::{Config, Error, Observer, Result};
 
 /// The end of the error for a model's folder that does not exist.
 pub const NO_FOLDER: &str = "there is no such folder, so check its spelling";
@@ -91,7 +91,7 @@ impl Origin {
     /// The token ids at which the model's settings end a generation. They need not include its tokenizer's end of text.
     pub fn generation_ends(&self) -> Vec<i64> {
         let paths = [Some(self.folder().join(GENERATION)), self.source_config()];
-        let ends_in = |path: PathBuf| text_setting(&files::read_object(&path)?, "eos_token_id").cloned();
+        let ends_in = |path: PathBuf| text_setting(&read_settings(&path)?, "eos_token_id").cloned();
         match (paths.into_iter().flatten().find_map(ends_in), self) {
             (Some(Value::Array(ends)), _) => ends.iter().filter_map(Value::as_i64).collect(),
             (Some(end), Self::HuggingFace { .. }) => end.as_i64().into_iter().collect(),

@@ -215,6 +215,25 @@ fn an_export_keeps_the_padding_id() {
 }
 
 #[test]
+fn special_ids_survive_a_bare_infinity_and_a_byte_order_mark() {
+    let fixture = repository("tests/fixtures/models/mamba2");
+    let mut config: Value = serde_json::from_slice(&fs::read(fixture.join("config.json")).unwrap()).unwrap();
+    config["bos_token_id"] = json!(1);
+    config["eos_token_id"] = json!([b'\n', 11]);
+    config["time_step_limit"] = json!([0.0, "Infinity"]);
+    for (start, infinity) in [("", "Infinity"), ("\u{feff}", "1e308")] {
+        let scratch = with_model("");
+        scratch.write("source/model.safetensors", fs::read(fixture.join("model.safetensors")).unwrap());
+        scratch.write("source/config.json", start.to_owned() + &config.to_string().replace("\"Infinity\"", infinity));
+        train_and_export(&scratch, &from_folder("source"), &[]);
+        let exported = json_of(&scratch, "out/config.json");
+        for key in ["bos_token_id", "eos_token_id"] {
+            assert_eq!(exported[key], config[key], "{key}, with {infinity}");
+        }
+    }
+}
+
+#[test]
 fn a_sample_ends_at_every_end_that_the_model_lists() {
     let scratch = with_model(HYBRID);
     write_chat_model(&scratch);
