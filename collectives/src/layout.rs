@@ -22,6 +22,13 @@ pub struct Layout {
     pub ep: usize,
 }
 
+impl Layout {
+    /// Whether a layer's passes wait for collectives.
+    pub fn communicates_in_passes(self) -> bool {
+        self.tp * self.ulysses * self.ring * self.ep > 1
+    }
+}
+
 impl Default for Layout {
     fn default() -> Self {
         Self { pp: 1, ring: 1, ulysses: 1, tp: 1, replicas: 1, ep: 1 }

@@ -198,9 +198,8 @@ impl CandidateCost<'_> {
     /// Overlaps `transfers` seconds of communication, but for the `exposed` ones, with `room` seconds of computation.
     /// Returns the time that they add, and the computation that is left for other transfers to overlap.
     fn overlap(&self, room: f64, transfers: f64, exposed: f64) -> (f64, f64) {
-        let Layout { tp, ulysses, ring, ep, .. } = self.layout;
         // In one queue, the next collective of a pass waits for the transfer, and the pass for that.
-        let is_queued = self.input.links.has_one_queue && tp * ulysses * ring * ep > 1;
+        let is_queued = self.input.links.has_one_queue && self.layout.communicates_in_passes();
         let can_hide = if self.input.config.parallel.overlap && !is_queued { transfers - exposed } else { 0.0 };
         let hidden = can_hide.clamp(0.0, room);
         (transfers - (1.0 - Links::INTERFERENCE) * hidden, room - hidden)

@@ -151,7 +151,7 @@ impl Tape<'_> {
             prefetches.start(backward)?;
             let [mut up_matrix, mut down_matrix] =
                 [up, down].map(|it| SharedMatrix::new(it.weight, WeightUse::Backward, count));
-            let dbias = up.bias.map(|bias| ctx.params.gradient(bias)).transpose()?.flatten();
+            let dbias = ctx.params.optional_gradient(up.bias)?;
             let mut gradients = Vec::new();
             for (index, (dy, Chunk { first, z, second, spare_sms })) in dy.into_iter().zip(chunks).enumerate() {
                 let _spare = ctx.device.leave_sms(spare_sms);

@@ -34,7 +34,7 @@ impl OutputGradient {
     /// Passes `dy` to the bias and the residual, and starts reading each of its chunks as an operand.
     pub fn start(self, ctx: Ctx, mut dy: Written) -> Result<Vec<Arriving>> {
         let Linear { weight, bias } = self.linear;
-        if let Some(dbias) = bias.map(|bias| ctx.params.gradient(bias)).transpose()?.flatten() {
+        if let Some(dbias) = ctx.params.optional_gradient(bias)? {
             ops::add_column_sums(&biased_columns(&dbias, &dy.plain()?)?, &dbias)?;
         }
         if let Some(residual) = self.residual {

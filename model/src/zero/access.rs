@@ -60,6 +60,10 @@ impl ShardedParams {
         id.view(whole.row()).map(Some)
     }
 
+    pub(crate) fn optional_gradient(&self, id: Option<ParamId>) -> Result<Option<Tensor>> {
+        id.map_or(Ok(None), |id| self.gradient(id))
+    }
+
     /// Allocates the gradient of `id` now, unless that is frozen. Nothing is written to it yet.
     pub(crate) fn allocate_gradient(&self, id: ParamId) -> Result<()> {
         self.unsharded_gradients(id).map(drop)

@@ -50,10 +50,9 @@ impl Session<'_> {
 
     /// Says so if collectives of different groups, or collectives and kernels, cannot run side by side.
     fn one_queue(&self, vendor: Vendor) -> Result<Vec<String>> {
-        let Layout { tp, ulysses, ring, ep, .. } = self.mesh.layout();
         let mut warnings = Vec::new();
         // It matters where layers communicate, and on AMD the user can do nothing about it.
-        let is_worth_saying = vendor == Vendor::Nvidia && tp * ulysses * ring * ep > 1;
+        let is_worth_saying = vendor == Vendor::Nvidia && self.mesh.layout().communicates_in_passes();
         if let Some(reason) = why_one_queue(vendor)?.filter(|_| is_worth_saying) {
             warnings.push(format!("all groups' collectives wait in one queue, because {reason}"));
         }

@@ -45,10 +45,13 @@ type Change = [String; 3];
 pub(super) fn check_same_result(session: &Session, state: &RunState, steps: u64) -> Result<()> {
     let config = session.config;
     let mut changes = deciding_changes(session, state);
-    // Lowering the budget to the checkpoint's step ends a run early.
-    if changes.iter().any(|[key, ..]| Budget::KEYS.contains(&key.as_str())) {
-        let follows_budget = |key: &str| SCHEDULE_LENGTHS.contains(&key) && !config.resolved.has(key);
-        changes.retain(|[key, ..]| !(follows_budget(key) || (state.step == steps && is_length(key))));
+    let has_other_budget = changes.iter().any(|[key, ..]| Budget::KEYS.contains(&key.as_str()));
+    if has_other_budget && state.step == steps {
+        // Lowering the budget to the checkpoint's step ends a run early.
+        changes.retain(|[key, ..]| !is_length(key));
+    } else if has_other_budget {
+        // A length that is not set has only followed the budget.
+        changes.retain(|[key, ..]| !SCHEDULE_LENGTHS.contains(&key.as_str()) || config.resolved.has(key));
     }
     if changes.is_empty() {
         return Ok(());
