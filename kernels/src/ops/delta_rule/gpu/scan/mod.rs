@@ -36,7 +36,7 @@ pub(super) struct Segments {
 impl Segments {
     /// Chooses as many segments as keep every SM busy.
     pub fn new(shape: &Shape, limits: Limits) -> Self {
-        let Tiling { plan, resident, .. } = Tiling::new(shape, limits, Scan::Whole(Pass::Forward), 1);
+        let Tiling { plan, resident, .. } = Tiling::new(shape, limits, Scan::Whole(Pass::Forward), None);
         let count = (limits.sms * resident / plan.grid.blocks).min(shape.chunks() / SHORTEST_SEGMENT);
         let chunks = shape.chunks().div_ceil(if count < FEWEST_SEGMENTS { 1 } else { count });
         Self { per_sequence: shape.chunks().div_ceil(chunks), chunks }
@@ -50,7 +50,7 @@ impl Call<'_> {
         let inputs = self.inputs;
         let segments = self.segments;
         let device = values.device();
-        let Tiling { plan, tier, slice, .. } = Tiling::new(shape, device.limits(), scan, segments.per_sequence);
+        let Tiling { plan, tier, slice, .. } = Tiling::new(shape, device.limits(), scan, Some(segments.per_sequence));
         let [q, k] = [&inputs.q, &inputs.k].map(|keys| tier.rows(shape, keys, shape.key_dim));
         let cuts = [segments.per_sequence, segments.chunks];
         let values = tier.rows(shape, values, slice)?;
@@ -68,7 +68,8 @@ struct Tiling {
 }
 
 impl Tiling {
-    fn new(shape: &Shape, limits: Limits, scan: Scan, segments: usize) -> Self {
+    /// Until the `segments` of a sequence are chosen, it is the tiling of one with the widest slice.
+    fn new(shape: &Shape, limits: Limits, scan: Scan, segments: Option<usize>) -> Self {
         let (pass, queries, keeps_states) = match scan {
             Scan::Whole(pass) => (pass, true, pass == Pass::Backward || shape.erases()),
             Scan::Summary(pass) => (pass, pass == Pass::Backward, false),
@@ -84,12 +85,19 @@ impl Tiling {
         let fixed = keys * key_bytes + shape.writing_bytes() + if queries { key_bytes + TRIANGLE_BYTES } else { 0 };
         let bytes = |stages, slice| stages * tier.aligned(fixed + tier.rows_bytes(slice)) + tier.aligned(8 * stages);
         let divides = |slice| shape.value_dim.is_multiple_of(slice) && columns.is_multiple_of(slice);
-        let slice = tier.widest_slice(|slice| divides(slice) && bytes(1, slice) <= limits.shared_bytes);
+        let blocks = |slice| shape.sequences * segments.unwrap_or(1) * shape.value_heads * (columns / slice);
+        // Narrower slices load the keys again, which is worth it where they would get SMs of their own.
+        let idles = |slice| tier == Tier::Hopper && segments.is_some() && 2 * blocks(slice) <= limits.sms;
+        let slice =
+            tier.widest_slice(|slice| divides(slice) && bytes(1, slice) <= limits.shared_bytes && !idles(slice));
         // Where copies are done at once, a second stage would only keep other blocks out.
         let stages = if tier != Tier::InPlace && bytes(2, slice) <= limits.shared_bytes { 2 } else { 1 };
 
-        let blocks = shape.sequences * segments * shape.value_heads * (columns / slice);
-        let grid = Grid { blocks, threads: slice / TILE * limits.arch.warp(), shared_bytes: bytes(stages, slice) };
+        let grid = Grid {
+            blocks: blocks(slice),
+            threads: slice / TILE * limits.arch.warp(),
+            shared_bytes: bytes(stages, slice),
+        };
         let registers = match tier {
             Tier::Portable => (shape.key_dim / 2 + 64).max(128),
             Tier::Hopper => (shape.key_dim / 2 + 96).max(128),
