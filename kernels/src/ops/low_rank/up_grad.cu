@@ -67,24 +67,30 @@ KERNEL(THREADS, 2) up_grad_parts(Matrix<const bf16> dy, Matrix<const bf16> up, M
     }
 }
 
-// sum[row] += scale × that row of each of `count` parts, for four columns.
-template <class T>
-void add_parts(Matrix<const float> parts, int count, i64 rows, Cell cell, float scale, Matrix<T> sum) {
+// sum[row] += scale × that row of each of `count` parts, for four columns. LANES adjacent lanes share the parts, and
+// the whole warp must call it.
+template <int LANES, class T>
+void add_parts(Matrix<const float> parts, int count, i64 rows, i64 thread, float scale, Matrix<T> sum) {
+    const i64 row = thread / LANES / (TILE / 4);
+    const int col = thread / LANES % (TILE / 4) * 4;
     Floats<4> total = {};
-    UNROLL_BY(16) for (int part = 0; part < count; part++) {
-        const Floats<4> values = load<4>(parts[part * rows + cell.row] + cell.col);
+    const int end = row < rows ? count : 0;
+    UNROLL_BY(8) for (int part = thread % LANES; part < end; part += LANES) {
+        const Floats<4> values = load<4>(parts[part * rows + row] + col);
         UNROLL for (int i = 0; i < 4; i++) total[i] += values[i];
     }
-    Floats<4> result = load<4>(sum[cell.row] + cell.col);
+    UNROLL for (int i = 0; i < 4; i++) total[i] = reduce<LANES>(total[i], Add{});
+    if (row >= rows || thread % LANES > 0) return;
+    Floats<4> result = load<4>(sum[row] + col);
     UNROLL for (int i = 0; i < 4; i++) result[i] += scale * total[i];
-    store(sum[cell.row] + cell.col, result);
+    store(sum[row] + col, result);
 }
 
-// Tiling: a thread takes four columns of a row of dup, or after those of dprojected.
+// Tiling: BAND_LANES threads take four columns of a row of dup, which has up to hundreds of parts. After those, one
+//         thread takes four of dprojected.
 KERNEL(DEFAULT_THREADS) up_grad_sums(Matrix<const float> of_strips, Matrix<const float> of_bands, float scale,
                                      Matrix<bf16> dprojected, Matrix<float> dup, Sizes sizes) {
-    const Cell cell = own_cell(TILE, 4);
-    if (cell.row < sizes.cols) return add_parts(of_bands, sizes.bands, sizes.cols, cell, scale, dup);
-    const Cell token = {cell.row - sizes.cols, cell.col};
-    if (token.row < sizes.tokens) add_parts(of_strips, sizes.strips, sizes.tokens, token, scale, dprojected);
+    const i64 for_dup = i64(sizes.cols) * TILE / 4 * BAND_LANES;
+    if (thread_index() < for_dup) add_parts<BAND_LANES>(of_bands, sizes.bands, sizes.cols, thread_index(), scale, dup);
+    else add_parts<1>(of_strips, sizes.strips, sizes.tokens, thread_index() - for_dup, scale, dprojected);
 }

@@ -10,6 +10,8 @@ const SIDE: usize = 8 * TILE;
 /// The number of squares across a block's strip of columns.
 const ACROSS: usize = 4;
 const BLOCKS_PER_SM: usize = 2;
+/// The number of threads that share one sum over the bands.
+const BAND_LANES: usize = 8;
 
 /// The operands of the backward of `y += scale × projected upᵀ`, all of which may be column views.
 pub struct UpGrad<'a> {
@@ -56,11 +58,12 @@ impl UpGrad<'_> {
         let sizes = [tokens, cols, strips, bands, band_tokens];
         let threads = side / TILE * device.limits().arch.warp();
         let grid = Grid { blocks: strips * bands, threads, shared_bytes: shared_bytes(side) };
-        let defines = [("THREADS", threads), ("ACROSS", ACROSS), ("SHARED_BYTES", grid.shared_bytes)];
+        let defines =
+            [("THREADS", threads), ("ACROSS", ACROSS), ("BAND_LANES", BAND_LANES), ("SHARED_BYTES", grid.shared_bytes)];
         let program = Program::new(&SOURCE, &defines);
         program.launch(device, "up_grad_parts", grid, arguments![dy, up, projected, of_strips, of_bands, sizes])?;
         let arguments = arguments![of_strips, of_bands, scale, dprojected, dup, sizes];
-        program.launch(device, "up_grad_sums", Grid::covering((cols + tokens) * TILE / 4), arguments)
+        program.launch(device, "up_grad_sums", Grid::covering((cols * BAND_LANES + tokens) * TILE / 4), arguments)
     }
 }
 
