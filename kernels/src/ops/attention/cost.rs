@@ -1,7 +1,8 @@
 //! What attention's passes cost a GPU, for the meta device's clock.
 
 use super::Shape;
-use super::launch::{Launch, Pass};
+use super::launch::{Ds, Launch, Pass};
+use crate::Tensor;
 use crate::device::meta::{Cost, GemmKernel};
 
 /// The softmax's cost between a pass's GEMMs, as the number of extra channels in each GEMM that would take as long.
@@ -15,21 +16,24 @@ impl Launch<'_> {
         let shape = self.shape;
         let device = self.inputs.q.device();
         let [by_key, by_value] = match self.pass {
+            _ if self.ds == Ds::Loaded => [1, 0],
             Pass::Forward => [1, 1],
             Pass::Queries => [2, 1],
-            Pass::Keys { dk, dv } => [1 + usize::from(dk), usize::from(dk) + usize::from(dv)],
+            Pass::Keys { dk, dv } => [1 + usize::from(dk), usize::from(dk || self.ds == Ds::Stored) + usize::from(dv)],
         };
         let channels = by_key * (shape.key_dim + SOFTMAX_CHANNELS) + by_value * (shape.value_dim + SOFTMAX_CHANNELS);
-        let all = (shape.sequences * shape.heads) as f64 * shape.pairs();
+        let all = self.heads.len() as f64 * shape.pairs();
         // With few heads and tokens, most SMs wait for the longest block.
         let streamed = match self.pass {
             Pass::Keys { .. } => shape.queries.min(shape.reach + 1) * (shape.heads / shape.kv_heads / self.head_splits),
             _ => shape.keys.min(shape.reach + 1),
         };
         let longest = (device.limits().sms * BLOCK_TOKENS) as f64 * streamed as f64;
-        let [q, k, v] = [&self.inputs.q, &self.inputs.k, &self.inputs.v].map(|tensor| tensor.bytes());
+        let share = |tensor: &Tensor| tensor.bytes() / shape.all_heads() * self.heads.len();
+        let [q, k, v] = [&self.inputs.q, &self.inputs.k, &self.inputs.v].map(share);
+        let ds = if self.ds == Ds::Loaded { 2 * all as usize } else { 0 };
         let flops = 2.0 * channels as f64 * all.max(longest);
-        Cost::Gemm { kernel: GemmKernel::Own, fp8: false, flops, read: q + k + v, written: q }
+        Cost::Gemm { kernel: GemmKernel::Own, fp8: false, flops, read: q + k + v + ds, written: q }
     }
 }
 

@@ -1,6 +1,7 @@
 //! Runs attention's passes on the GPU's tier: Hopper's or the portable one.
 
-use super::launch::{Launch, Pass, STATS_BYTES};
+use super::hopper::DsChunks;
+use super::launch::{Ds, Launch, Pass, STATS_BYTES};
 use super::{Attended, AttentionInputs, Shape, hopper, portable};
 use crate::device::gpu::{Arch, Argument, TILE, arguments, records};
 use crate::{DType, Result, Tensor};
@@ -8,9 +9,11 @@ use crate::{DType, Result, Tensor};
 struct Tier {
     launch: fn(&Launch) -> Result<()>,
     /// The tokens in a main-loop step of the dK and dV kernel, or a multiple of that, on a GPU with so many SMs.
-    key_step: fn(&Shape, Pass, usize) -> usize,
+    key_step: fn(&Shape, Pass, Ds, usize) -> usize,
     /// Chooses [`Launch::head_splits`] for a GPU with so many SMs.
     head_splits: fn(&Shape, Pass, usize) -> usize,
+    /// Chooses whether to store dS, for a GPU with so many SMs.
+    ds_chunks: fn(&Shape, usize) -> Option<DsChunks>,
 }
 
 impl Tier {
@@ -21,9 +24,19 @@ impl Tier {
 
     fn of(tensor: &Tensor) -> Self {
         if tensor.device().limits().arch == Arch::Sm90 {
-            Self { launch: hopper::launch, key_step: hopper::step, head_splits: hopper::head_splits }
+            Self {
+                launch: hopper::launch,
+                key_step: hopper::step,
+                head_splits: hopper::head_splits,
+                ds_chunks: DsChunks::new,
+            }
         } else {
-            Self { launch: portable::launch, key_step: |_, _, _| portable::LONGEST_STEP, head_splits: |_, _, _| 1 }
+            Self {
+                launch: portable::launch,
+                key_step: |_, _, _, _| portable::LONGEST_STEP,
+                head_splits: |_, _, _| 1,
+                ds_chunks: |_, _| None,
+            }
         }
     }
 }
@@ -33,6 +46,9 @@ pub(super) fn forward(shape: &Shape, inputs: &AttentionInputs, positions: &Tenso
     Tier::of(positions).run(&Launch {
         shape,
         pass: Pass::Forward,
+        ds: Ds::Recomputed,
+        stored: None,
+        heads: &(0..shape.all_heads()),
         inputs,
         d_o: None,
         stats_tiles: 0,
@@ -50,29 +66,56 @@ pub(super) fn backward(
     grads: &AttentionInputs,
 ) -> Result<()> {
     let tier = Tier::of(d_o);
-    let key_passes = shape.key_passes();
+    let device = d_o.device();
+    let sms = device.limits().sms;
     let scale = shape.scale;
-    let sms = d_o.device().limits().sms;
-    let streamed = key_passes.iter().map(|&pass| shape.queries.next_multiple_of((tier.key_step)(shape, pass, sms)));
+    let chunks = (tier.ds_chunks)(shape, sms);
+    let passes = shape.backward_passes(chunks.is_some());
+    let streamed = passes.iter().filter(|(pass, _)| *pass != Pass::Queries).map(|&(pass, ds)| {
+        let queries = chunks.map_or(shape.queries, |_| DsChunks::padded_length(shape));
+        queries.next_multiple_of((tier.key_step)(shape, pass, ds, sms))
+    });
     let stats_tiles = streamed.fold(0, usize::max) / TILE;
-    let stats = &records(d_o.device(), shape.sequences * shape.heads * stats_tiles, STATS_BYTES)?;
-
-    let arguments = arguments![shape, positions, &out.o, &out.lse, d_o, &grads.q, stats, stats_tiles, scale];
-    let launch = Launch { shape, pass: Pass::Queries, inputs, d_o: Some(d_o), stats_tiles, head_splits: 1, arguments };
-    tier.run(&launch)?;
-    let head_splits = (tier.head_splits)(shape, key_passes[0], sms);
-    let run_key_passes = |dk: &Tensor, dv: &Tensor| {
-        let arguments = arguments![shape, positions, dk, dv, stats, stats_tiles, scale];
-        key_passes.iter().try_for_each(|&pass| tier.run(&Launch { pass, head_splits, arguments, ..launch }))
-    };
-    if head_splits == 1 {
-        return run_key_passes(&grads.k, &grads.v);
+    let stats = &records(device, shape.all_heads() * stats_tiles, STATS_BYTES)?;
+    let stored = chunks.map(|chunks| chunks.workspace(shape, device)).transpose()?;
+    let stored = stored.as_ref();
+    if stored.is_some() {
+        hopper::fill_stats(shape, positions, out, d_o, stats, stats_tiles)?;
     }
-    let partial = |of: &Tensor| Tensor::empty(of.device(), DType::F32, of.height(), head_splits * of.width());
-    let dk = partial(&grads.k)?;
-    let dv = partial(&grads.v)?;
-    run_key_passes(&dk, &dv)?;
-    hopper::sum_head_splits(shape, [&dk, &dv], head_splits, [&grads.k, &grads.v])
+
+    let splits = chunks.map_or_else(|| (tier.head_splits)(shape, passes[1].0, sms), |chunks| chunks.head_splits);
+    let partial = |of: &Tensor| match splits {
+        1 => Ok(of.clone()),
+        _ => Tensor::empty(device, DType::F32, of.height(), splits * of.width()),
+    };
+    let [dq, dk, dv] = [&grads.q, &partial(&grads.k)?, &partial(&grads.v)?];
+    let at_once = chunks.map_or(shape.all_heads(), |chunks| chunks.heads);
+    for first in (0..shape.all_heads()).step_by(at_once) {
+        let heads = &(first..shape.all_heads().min(first + at_once));
+        for &(pass, ds) in passes {
+            let (gradient, head_splits) = if pass == Pass::Queries { (dq, 1) } else { (dk, splits) };
+            let arguments: &[Argument] = match (pass, ds) {
+                (_, Ds::Loaded) => arguments![shape, positions, gradient, scale],
+                (Pass::Queries, _) => {
+                    arguments![shape, positions, &out.o, &out.lse, d_o, dq, stats, stats_tiles, scale]
+                }
+                _ => arguments![shape, positions, dk, dv, stats, stats_tiles, scale],
+            };
+            tier.run(&Launch {
+                shape,
+                pass,
+                ds,
+                stored,
+                heads,
+                inputs,
+                d_o: Some(d_o),
+                stats_tiles,
+                head_splits,
+                arguments,
+            })?;
+        }
+    }
+    if splits == 1 { Ok(()) } else { hopper::sum_head_splits(shape, [dk, dv], splits, [&grads.k, &grads.v]) }
 }
 
 /// The shape as `Sizes` in `attention.cuh`.
@@ -83,13 +126,19 @@ impl From<&Shape> for Argument {
 }
 
 impl Shape {
-    /// The launches for dK and dV. The two share one if their accumulators take at most 160 of a thread's 255
-    /// registers.
-    fn key_passes(&self) -> &'static [Pass] {
-        if (self.key_dim + self.value_dim) / 2 <= 160 {
-            &[Pass::Keys { dk: true, dv: true }]
-        } else {
-            &[Pass::Keys { dk: true, dv: false }, Pass::Keys { dk: false, dv: true }]
+    /// The launches of the backward, in order. dK and dV share one if their accumulators take at most 160 of a thread's
+    /// 255 registers.
+    fn backward_passes(&self, stores_ds: bool) -> &'static [(Pass, Ds)] {
+        use Ds::{Loaded, Recomputed, Stored};
+        const DQ: Pass = Pass::Queries;
+        const DK: Pass = Pass::Keys { dk: true, dv: false };
+        const DV: Pass = Pass::Keys { dk: false, dv: true };
+        const DKV: Pass = Pass::Keys { dk: true, dv: true };
+        match (stores_ds, (self.key_dim + self.value_dim) / 2 <= 160) {
+            (false, true) => &[(DQ, Recomputed), (DKV, Recomputed)],
+            (false, false) => &[(DQ, Recomputed), (DK, Recomputed), (DV, Recomputed)],
+            (true, true) => &[(DKV, Stored), (DQ, Loaded)],
+            (true, false) => &[(DV, Stored), (DK, Loaded), (DQ, Loaded)],
         }
     }
 }

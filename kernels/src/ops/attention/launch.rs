@@ -1,5 +1,7 @@
 //! What the GPU's two tiers share: the passes, their arguments and the constants of `attention.cuh`.
 
+use std::ops::Range;
+
 use super::{AttentionInputs, Shape};
 use crate::Tensor;
 use crate::device::gpu::{Argument, Source, TILE, source};
@@ -19,10 +21,23 @@ pub(super) enum Pass {
     Keys { dk: bool, dv: bool },
 }
 
+/// What a pass does with dS, the scores' gradient, besides using it. Only Hopper's tier stores it.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Ds {
+    Recomputed,
+    Stored,
+    Loaded,
+}
+
 /// One launch, as either tier takes it.
 pub(super) struct Launch<'a> {
     pub shape: &'a Shape,
     pub pass: Pass,
+    pub ds: Ds,
+    /// The workspace for dS, unless that is recomputed.
+    pub stored: Option<&'a Tensor>,
+    /// The query heads to work on, counting through all sequences. Unless dS is stored, that is all of them.
+    pub heads: &'a Range<usize>,
     pub inputs: &'a AttentionInputs,
     pub d_o: Option<&'a Tensor>,
     /// The tiles of queries in a sequence's softmax statistics, which may go past the sequence's end.
@@ -38,6 +53,7 @@ impl Launch<'_> {
     pub fn owned(&self) -> [usize; 2] {
         match self.pass {
             Pass::Keys { .. } => [self.shape.keys, self.shape.kv_heads * self.head_splits],
+            _ if self.ds == Ds::Loaded => [self.shape.queries, self.shape.heads],
             _ => [self.shape.queries.max(self.stats_tiles * TILE), self.shape.heads],
         }
     }

@@ -88,6 +88,13 @@ struct Shape {
     accumulate: bool,
 }
 
+impl Shape {
+    /// The number of query heads in all sequences.
+    fn all_heads(&self) -> usize {
+        self.sequences * self.heads
+    }
+}
+
 impl Attention {
     /// Returns the output, in the inputs' dtype.
     pub fn forward(&self, inputs: &AttentionInputs, span: Span) -> Result<Attended> {

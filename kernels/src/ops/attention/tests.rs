@@ -1,3 +1,4 @@
+mod stored_ds;
 mod twin;
 
 use super::{Attended, Attention, AttentionInputs, Span};
@@ -39,8 +40,10 @@ const PACKED: Case = Case { sequences: 2, documents: &[37, 51, 40, 1, 2, 64, 61]
 const SIZED: Case = Case { heads: [2, 1], documents: &[150, 9], ..USUAL };
 /// A case with enough steps to use each buffer again, and both edges of the mask in play.
 const LONG: Case = Case { documents: &[430, 70], window: Some(400), offset: 21, ..SIZED };
+/// Hopper stores dS for wide heads whose queries and keys are the same tokens.
+const STORED: Case = Case { dims: [128, 128], ..SIZED };
 
-const CASES: [(&str, Case); 39] = [
+const CASES: [(&str, Case); 47] = [
     ("one token", Case { documents: &[1], ..USUAL }),
     ("just short of a tile", Case { documents: &[63], ..USUAL }),
     ("whole tiles", Case { documents: &[128], ..USUAL }),
@@ -75,6 +78,14 @@ const CASES: [(&str, Case); 39] = [
     ("long heads of 128", Case { dims: [128, 128], ..LONG }),
     ("long heads of 192 and 128", Case { dims: [192, 128], ..LONG }),
     ("long heads of 256", Case { dims: [256, 256], ..LONG }),
+    ("stored dS: one block", Case { documents: &[50], ..STORED }),
+    ("stored dS: whole blocks", Case { documents: &[256], ..STORED }),
+    ("stored dS: documents at block edges", Case { documents: &[128, 63, 1, 1, 300, 1], ..STORED }),
+    ("stored dS: a window", Case { documents: &[430, 70], window: Some(90), ..STORED }),
+    ("stored dS: packed, grouped heads", Case { heads: [6, 2], dims: STORED.dims, ..PACKED }),
+    ("stored dS: heads of 192 and 128", Case { dims: [192, 128], documents: &[210, 131], ..STORED }),
+    ("stored dS: heads of 256", Case { dims: [256, 256], documents: &[70, 190, 61], window: Some(150), ..STORED }),
+    ("stored dS: several work tiles for each SM", Case { heads: [100, 25], documents: &[70, 135], ..STORED }),
     ("several work tiles for each SM", Case { dims: [8, 8], heads: [150, 150], documents: &[140, 60], ..USUAL }),
     (
         "several work tiles for each SM, in ping-pong",

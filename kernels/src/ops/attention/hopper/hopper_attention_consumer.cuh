@@ -8,9 +8,10 @@
 
 constexpr int THREADS = (1 + CONSUMERS) * WARPGROUP;
 // The producer's warpgroup gives the others nearly all of its registers.
-constexpr int PRODUCER_REGISTERS = CONSUMERS == 2 ? 24 : 32;
-constexpr int CONSUMER_REGISTERS = (512 - PRODUCER_REGISTERS) / CONSUMERS / 8 * 8;
-static_assert(!(OVERLAP && DK && DV), "only one GEMM may lag behind the scores");
+constexpr int LAUNCH_REGISTERS = 512 / (1 + CONSUMERS) / 8 * 8;
+constexpr int PRODUCER_REGISTERS = CONSUMERS == 2 && !LOADS_DS ? 24 : 32;
+constexpr int CONSUMER_REGISTERS = ((1 + CONSUMERS) * LAUNCH_REGISTERS - PRODUCER_REGISTERS) / CONSUMERS / 8 * 8;
+static_assert(!(OVERLAP && DV && OWNS_VALUED), "only one GEMM may lag behind the scores");
 
 // Scores rounded to bf16, as a wgmma's A operand.
 struct Rounded {
@@ -21,12 +22,12 @@ struct Rounded {
     }
 };
 
-// The block's nth step, from `token` on, as one warpgroup sees it. At least BEHIND wgmma groups were committed after
-// those of its scores.
+// The block's nth step, from `token` on in `head`, as one warpgroup sees it. At least BEHIND wgmma groups were
+// committed after those of its scores.
 template <int BEHIND, class Memory = Shared> struct Step {
     Memory& s;
     u32 work_index, n;
-    int warpgroup, token;
+    int warpgroup, token, head;
 
     void start_scores(Scores& scores) const {
         wgmma_ss(scores[0], s.own_keyed[work_index % WORK_SLOTS], warpgroup, s.keyed[n % STAGES]);
@@ -46,6 +47,10 @@ template <int BEHIND, class Memory = Shared> struct Step {
         wgmma_rs(acc[0], left.tiles, s.valued[n % STAGES]);
     }
 
+    const DsBlock& ds() const {
+        s.valued_pipeline.consumer_wait(n);
+        return s.valued[n % STAGES][warpgroup];
+    }
     const auto& stats() const { return s.stats[n % STAGES]; }
     void release_keyed() const { s.keyed_pipeline.consumer_release(n); }
     void release_valued() const { s.valued_pipeline.consumer_release(n); }
@@ -70,7 +75,10 @@ struct Consumer {
     // The steps that this warpgroup needs, of a work tile that owns queries, or keys. The others lie beyond the causal
     // edge.
     Range steps_for_queries(const WorkTile& work, const Mask& mask) const {
-        return {0, Range{work.start, mask.keys_for(first_of_warpgroup(work), WGMMA_M).end}.steps()};
+        const Range keys = mask.keys_for(first_of_warpgroup(work), WGMMA_M);
+        const int end = Range{work.start, keys.end}.steps();
+        // The blocks of dS that lie before a document or a window were not written.
+        return {LOADS_DS ? lesser(uniform(keys.start - work.start) / STEP, end) : 0, end};
     }
     Range steps_for_keys(const WorkTile& work, const Mask& mask) const {
         return {lesser((mask.first_query(first_of_warpgroup(work)) - work.start) / STEP * STREAMED_HEADS, work.steps),
@@ -93,7 +101,7 @@ struct Consumer {
         skip(needed.start);
         if (!OVERLAP) {
             UNROLL_BY(1) for (int i = needed.start; i < needed.end; i++, steps++) {
-                const auto step = step_at<0>(steps, work.token_at(i));
+                const auto step = step_at<0>(steps, work.token_at(i), work.head_at(i));
                 begin(step, [] {});
                 round();
                 add(step);
@@ -116,8 +124,8 @@ struct Consumer {
         skip(work.steps - needed.end);
     }
 
-    template <int BEHIND> Step<BEHIND> step_at(u32 n, int token = 0) const {
-        return {s, work_count, n, warpgroup, token};
+    template <int BEHIND> Step<BEHIND> step_at(u32 n, int token = 0, int head = 0) const {
+        return {s, work_count, n, warpgroup, token, head};
     }
 
     void skip(int count) {

@@ -5,11 +5,13 @@
 // depend on which block takes it, so any number of blocks may run at once, beside any other work.
 #pragma once
 #include "attention_keys.cuh"
-#include "hopper_warpgroup.cuh"
+#include "hopper_attention_ds.cuh"
 
 constexpr int CONSUMERS = BLOCK_TOKENS / WGMMA_M;
 constexpr bool OWNS_KEYS = DK || DV;
-constexpr bool OWNS_VALUED = DQ || DK;
+// A kernel that loads dS multiplies it by q or k, and loads nothing else.
+constexpr bool OWNS_VALUED = (DQ || DK || STORES_DS) && !LOADS_DS;
+constexpr bool STREAMS_STATS = OWNS_KEYS && !LOADS_DS;
 // Where keys would give too few work tiles, the query heads that share them are split among HEAD_SPLITS tiles.
 constexpr int OWN_HEADS = OWNS_KEYS ? KV_HEADS * HEAD_SPLITS : HEADS;
 constexpr int STREAMED_HEADS = OWNS_KEYS ? GQA_RATIO / HEAD_SPLITS : 1;
@@ -29,7 +31,8 @@ constexpr WorkTile NO_WORK = {0, 0, 0, 0, -1};
 // The order of the work tiles. Heads run in small groups, so that what they stream stays in the L2 cache. A group's
 // longest tiles come first, so that the launch ends evenly.
 struct TileScheduler {
-    u32 heads;        // The heads of all sequences.
+    u32 first_head;   // The launch's first head, counting through all sequences.
+    u32 heads;        // The launch's heads.
     u32 per_head;     // The work tiles of one head.
     u32 group_heads;  // The heads in a full group.
     u32 quota;        // The most work tiles for one block.
@@ -38,29 +41,34 @@ struct TileScheduler {
         if (index >= heads * per_head) return NO_WORK;
         // Counting from the end leaves the last heads a full group.
         const u32 later = heads * per_head - 1 - index;
-        const u32 first_head = later / (group_heads * per_head) * group_heads;
-        const u32 heads_in_group = lesser(group_heads, heads - first_head);
-        const u32 place = later - first_head * per_head;
-        const u32 head = first_head + place % heads_in_group;
+        const u32 heads_before = later / (group_heads * per_head) * group_heads;
+        const u32 heads_in_group = lesser(group_heads, heads - heads_before);
+        const u32 place = later - heads_before * per_head;
+        const u32 head = first_head + heads_before + place % heads_in_group;
         const u32 length_rank = place / heads_in_group;
         const int sequence = head / OWN_HEADS;
         const int first = (OWNS_KEYS ? per_head - 1 - length_rank : length_rank) * BLOCK_TOKENS;
         const Mask mask(sizes, positions, sequence);
-        const Range range =
-            OWNS_KEYS ? mask.queries_for(first, BLOCK_TOKENS).from_whole_step() : mask.keys_for(first, BLOCK_TOKENS);
+        Range range = OWNS_KEYS ? mask.queries_for(first, BLOCK_TOKENS) : mask.keys_for(first, BLOCK_TOKENS);
+        if (OWNS_KEYS || LOADS_DS) range = range.from_whole_step();
+        if (STORES_DS) range.end = (range.end + WGMMA_M - 1) / WGMMA_M * WGMMA_M;
         return {sequence, int(head % OWN_HEADS), first, range.start, range.steps() * STREAMED_HEADS};
+    }
+
+    StoredDs stored_ds(DsBlock* blocks, const Sizes& sizes) const {
+        return {blocks, int(first_head) * STREAMED_HEADS, sizes};
     }
 };
 
-// "Keyed" is q or k, and "valued" is dO or v.
+// "Keyed" is q or k, and "valued" is dO or v. With LOADS_DS, each consumer's block of dS takes the place of that.
 using Keyed = Swizzled<STEP, KEY_DIM>;
-using Valued = Swizzled<STEP, VALUE_DIM>;
+using Valued = Either<LOADS_DS, DsBlock[CONSUMERS], Swizzled<STEP, VALUE_DIM>>;
 using OwnKeyed = Swizzled<BLOCK_TOKENS, KEY_DIM>;
 using OwnValued = Swizzled<BLOCK_TOKENS, VALUE_DIM>;
 struct Absent {};
 
-constexpr int KEYED_BYTES = sizeof(Keyed) + OWNS_KEYS * sizeof(StepStats);
-constexpr int OWN_BYTES = sizeof(OwnKeyed) + OWNS_VALUED * sizeof(OwnValued);
+constexpr int KEYED_BYTES = sizeof(Keyed) + STREAMS_STATS * sizeof(StepStats);
+constexpr int OWN_BYTES = !LOADS_DS * sizeof(OwnKeyed) + OWNS_VALUED * sizeof(OwnValued);
 constexpr int BOOKKEEPING_BYTES = 512;
 constexpr int stages_beside(int slots) {
     return (SHARED_BYTES - BOOKKEEPING_BYTES - slots * OWN_BYTES) / int(KEYED_BYTES + sizeof(Valued));
@@ -74,13 +82,13 @@ static_assert(STAGES >= 2);
 struct Shared {
     Keyed keyed[STAGES];
     Valued valued[STAGES];
-    OwnKeyed own_keyed[WORK_SLOTS];
+    Either<LOADS_DS, Absent, OwnKeyed> own_keyed[WORK_SLOTS];
     Either<OWNS_VALUED, OwnValued, Absent> own_valued[WORK_SLOTS];
-    Either<OWNS_KEYS, StepStats, Absent> stats[STAGES];  // Loaded and released with `keyed`.
+    Either<STREAMS_STATS, StepStats, Absent> stats[STAGES];  // Loaded and released with `keyed`.
     WorkTile work_tiles[WORK_SLOTS];
     Pipeline<WORK_SLOTS, true> work_pipeline;
-    Pipeline<STAGES, OWNS_KEYS> keyed_pipeline;
-    Pipeline<STAGES, false> valued_pipeline;
+    Pipeline<STAGES, STREAMS_STATS> keyed_pipeline;
+    Pipeline<STAGES, LOADS_DS> valued_pipeline;
 };
 
 // The producer thread's view of the kernel's parameters.
@@ -92,6 +100,7 @@ struct Producer {
     const int* positions;
     const QueryStats* stats;
     int tiles;
+    DsBlock* ds_blocks;
 
     // A template, so that what is absent need not compile.
     template <class Memory> void run(Memory& s) const {
@@ -103,27 +112,51 @@ struct Producer {
             s.work_tiles[slot] = work;
             Mbarrier& barrier = s.work_pipeline.producer_expect_tx(work_count, work.exists() ? OWN_BYTES : 0);
             if (!work.exists()) return tile_counter->finish(gridDim.x);
-            s.own_keyed[slot].tma_load_head(own_keyed, work.sequence, work.first, work.head / HEAD_SPLITS, barrier);
-            if constexpr (OWNS_VALUED) {
-                s.own_valued[slot].tma_load_head(own_valued, work.sequence, work.first, work.head / HEAD_SPLITS,
-                                                 barrier);
-            }
+            const int head = work.head / HEAD_SPLITS;
+            if constexpr (!LOADS_DS)
+                s.own_keyed[slot].tma_load_head(own_keyed, work.sequence, work.first, head, barrier);
+            if constexpr (OWNS_VALUED)
+                s.own_valued[slot].tma_load_head(own_valued, work.sequence, work.first, head, barrier);
             UNROLL_BY(1) for (int step = 0; step < work.steps; step++) {
-                fetch_step(s, steps++, work.sequence, work.token_at(step), work.head_at(step));
+                fetch_step(s, steps++, work, work.token_at(step), work.head_at(step));
             }
         }
     }
 
-    void fetch_step(Shared& s, u32 n, int sequence, int token, int head) const {
+    template <class Memory> void fetch_step(Memory& s, u32 n, const WorkTile& work, int token, int head) const {
+        const int sequence = work.sequence;
         s.keyed_pipeline.producer_acquire(n);
         Mbarrier& barrier = s.keyed_pipeline.producer_expect_tx(n, KEYED_BYTES);
         s.keyed[n % STAGES].tma_load_head(keyed, sequence, token, head, barrier);
-        if (OWNS_KEYS) {
+        if (STREAMS_STATS) {
             cp_async_bulk(&s.stats[n % STAGES], stats + stats_index(sequence, head, token / TILE, tiles),
                           sizeof(StepStats), barrier);
         }
         s.valued_pipeline.producer_acquire(n);
-        s.valued[n % STAGES].tma_load_head(valued, sequence, token, head,
-                                           s.valued_pipeline.producer_expect_tx(n, sizeof(Valued)));
+        if constexpr (LOADS_DS) {
+            fetch_ds(s, n, work, token / WGMMA_M, OWNS_KEYS ? head : work.head);
+        } else {
+            s.valued[n % STAGES].tma_load_head(valued, sequence, token, head,
+                                               s.valued_pipeline.producer_expect_tx(n, sizeof(Valued)));
+        }
+    }
+
+    template <class Memory> void fetch_ds(Memory& s, u32 n, const WorkTile& work, int streamed, int query_head) const {
+        const StoredDs ds = scheduler.stored_ds(ds_blocks, sizes);
+        const auto for_each_block = [&](auto visit) {
+            UNROLL for (int consumer = 0; consumer < CONSUMERS; consumer++) {
+                const int own = work.first / WGMMA_M + consumer;
+                const int keys = OWNS_KEYS ? own : streamed;
+                const int queries = OWNS_KEYS ? streamed : own;
+                if (ds.has(keys, queries))
+                    visit(consumer, ds.blocks + ds.index(work.sequence, query_head, keys, queries));
+            }
+        };
+        int bytes = 0;
+        for_each_block([&](int, const DsBlock*) { bytes += sizeof(DsBlock); });
+        Mbarrier& barrier = s.valued_pipeline.producer_expect_tx(n, bytes);
+        for_each_block([&](int consumer, const DsBlock* block) {
+            cp_async_bulk(&s.valued[n % STAGES][consumer], block, sizeof(DsBlock), barrier);
+        });
     }
 };
