@@ -1,11 +1,13 @@
 //! A LoRA run's adapters as a folder that PEFT and vLLM load.
 
+use primus_rt_collectives::Mesh;
 use primus_rt_data::Codec;
 use primus_rt_model::{Export, Model, PeftExport, read_spec};
 use primus_rt_runtime::checkpoint::{BaseSource, Checkpoint};
+use primus_rt_runtime::setup::open_base;
 use primus_rt_runtime::{Error, Event, Observer, Result};
 
-use super::folder::{ADAPTER_CONFIG, Folder};
+use super::folder::{ADAPTER_CONFIG, CONFIG, Folder};
 use super::weights::{self, ExportType};
 
 const WEIGHTS: &str = "adapter_model.safetensors";
@@ -22,6 +24,13 @@ pub(super) fn describe(
     };
     let export = Export::new(&run.model, family.or(run.family.as_deref()))?;
     let mut warn = |warning: &str| observer.observe(Event::Warning(warning));
+    let model = Model::new(&run.model)?;
+    if let Some(BaseSource::Pretrained { folder, hub_id: None, .. }) = checkpoint.base().map(|base| base.source)
+        && !folder.join(CONFIG).exists()
+        && open_base(checkpoint, &model, None, Mesh::single().world()).is_err()
+    {
+        warn(&format!("the adapter names its base {}, which is gone; give its new place as --base", folder.display()));
+    }
     let (name, stored) = match checkpoint.base().map(|base| base.source) {
         Some(BaseSource::Pretrained { folder, hub_id, .. }) => {
             if read_spec(&folder).is_ok_and(|base| !base.same_function(&run.model)) {
@@ -41,7 +50,7 @@ pub(super) fn describe(
             (None, None)
         }
     };
-    let adapter = export.peft(&Model::new(&run.model)?, adapters, name.as_deref(), stored.as_ref())?;
+    let adapter = export.peft(&model, adapters, name.as_deref(), stored.as_ref())?;
     adapter.refusal.iter().for_each(|refusal| warn(refusal));
     Ok((adapter, export.family))
 }

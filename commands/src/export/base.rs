@@ -4,12 +4,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use primus_rt_data::{CHAT_TEMPLATES, Codec, TOKENIZER_FILES, hub};
-use primus_rt_runtime::checkpoint::RunState;
+use primus_rt_runtime::checkpoint::{Checkpoint, RunState, Store};
 use primus_rt_runtime::config::{Init, ModelLocation};
 use primus_rt_runtime::setup::origin;
 use primus_rt_runtime::{Error, OnFile, Result};
 
-use super::folder::Folder;
+use super::folder::{CONFIG, Folder};
 use super::weights;
 
 /// The file name endings of a base's tokenizer, processors, chat templates and code.
@@ -68,6 +68,12 @@ impl Base {
         let is_terms = TERMS.iter().any(|start| name.to_uppercase().starts_with(start));
         is_terms || (ends_in(&ENDINGS) && !name.ends_with(weights::INDEX_ENDING))
     }
+}
+
+/// Whether `folder` is a run or a checkpoint, and no Hugging Face folder.
+pub(super) fn is_run(folder: &Path) -> bool {
+    let has_checkpoints = Store::of_run(folder).steps().is_ok_and(|steps| !steps.is_empty());
+    (has_checkpoints || Checkpoint::is_at(folder)) && !folder.join(CONFIG).exists()
 }
 
 /// The tokenizer in `folder`, if it is the one that `run` was trained with.

@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 
 use primus_rt_collectives::Mesh;
 use primus_rt_model::{Export, Model};
-use primus_rt_runtime::checkpoint::Checkpoint;
+use primus_rt_runtime::checkpoint::{BaseSource, Checkpoint};
 use primus_rt_runtime::config::Resolved;
 use primus_rt_runtime::setup::open_base;
 use primus_rt_runtime::{Error, Event, Observer, Result};
@@ -40,6 +40,8 @@ pub struct ExportOptions {
     pub dtype: ExportType,
     /// A Hugging Face folder or hub id of the same architecture, whose names, config and untrained tensors are kept.
     /// The default is the run's own source, if that has untrained tensors.
+    ///
+    /// A run with frozen tensors reads them from here. If it started from another run, this may be that run's new place.
     pub base: Option<PathBuf>,
     /// The family to export as, in place of the run's `model.family`. A base has its own.
     pub family: Option<String>,
@@ -103,13 +105,21 @@ pub fn export(run: &Path, options: &ExportOptions, observer: &mut dyn Observer) 
         let problem = format!("its sublayer {name:?} is a program's own, so no library could load an export");
         return Err(Error::refused(format!("{}: {problem}; {way_out}", run.display())));
     }
+    let moved_run = options.base.as_deref().filter(|name| base::is_run(name));
+    if let Some(name) = moved_run
+        && !matches!(checkpoint.base().map(|base| base.source), Some(BaseSource::Checkpoint { .. }))
+    {
+        let problem = format!("it is a run or a checkpoint, and {} reads no tensors from one", run.display());
+        return Err(Error::refused(format!("--base {name:?}: {problem}; name a Hugging Face folder or a hub id")));
+    }
     let about_base = |cause: Error| Error::refused(format!("--base: {cause}"));
-    let base = options.base.as_deref().map(|name| Base::open(name, state).map_err(about_base)).transpose()?;
+    let published = options.base.as_deref().filter(|_| moved_run.is_none());
+    let base = published.map(|name| Base::open(name, state).map_err(about_base)).transpose()?;
     if base.is_some() && options.family.is_some() {
         return Err(Error::refused("--family: an export with --base has the base's family; give one of the two"));
     }
-    if base.is_some() || !options.adapter {
-        let moved_to = base.as_ref().map(|base| &*base.folder);
+    let moved_to = base.as_ref().map(|base| &*base.folder).or(moved_run);
+    if moved_to.is_some() || !options.adapter {
         let model = Model::new(&state.model)?;
         checkpoints
             .iter()

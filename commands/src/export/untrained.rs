@@ -56,9 +56,11 @@ fn source_of(checkpoint: &Checkpoint) -> Option<PathBuf> {
     Some(source)
 }
 
-/// The run's `model.from`, unless it started from random weights.
+/// The run's base or else its `model.from`, unless it started from random weights.
 fn weights_from(checkpoint: &Checkpoint) -> Option<PathBuf> {
-    if let Some(BaseSource::Pretrained { folder, hub_id: None, .. }) = checkpoint.base().map(|base| base.source) {
+    if let Some(BaseSource::Pretrained { folder, hub_id: None, .. } | BaseSource::Checkpoint { folder, .. }) =
+        checkpoint.base().map(|base| base.source)
+    {
         return Some(folder);
     }
     let config = Resolved::parse(&checkpoint.run().config);

@@ -8,6 +8,7 @@ use primus_rt_collectives::Group;
 use primus_rt_data::{CHAT_TEMPLATE, Cursor, Data, DataOptions, StartingWeights, TokenizerSpec};
 use primus_rt_model::{Export, Model, ModelSpec, ParamGroups, Sizes, read_notes};
 
+use super::base::is_checked_as_base;
 use super::groups::param_groups;
 use super::origin::{Origin, has_other_weights, is_other_model};
 use super::tuning;
@@ -159,6 +160,8 @@ impl Inputs {
             *template =
                 Some(checkpoint.folder().join(CHAT_TEMPLATE)).filter(|copy| copy.exists()).unwrap_or(template.clone());
         }
+        // A base has a checksum, so it does not matter what now lies at the earlier `model.from`.
+        let names_base = tuning::named_base(config).is_some_and(|folder| is_checked_as_base(&checkpoint, folder));
         let (mut inputs, is_other) = match &config.model {
             ModelConfig::Sizes(sizes) => {
                 let inputs = Self::of_sizes(config, sizes, options)?;
@@ -168,7 +171,7 @@ impl Inputs {
             ModelConfig::From { place, init } => (
                 Self::of_spec(config, &saved.model, options)?,
                 is_other_model(config, place, &checkpoint, &saved_config)?
-                    || has_other_weights(place, *init, &saved_config),
+                    || (!names_base && has_other_weights(place, *init, &saved_config)),
             ),
         };
         inputs.data.check_tokenizer(&saved.data)?;

@@ -1,5 +1,7 @@
 //! Resuming or branching a run that trains only part of its model.
 
+use std::path::Path;
+
 use primus_rt_collectives::Group;
 use primus_rt_model::{Adapters, Model, ParamGroups};
 
@@ -29,9 +31,13 @@ pub(super) fn carry_on(
             changes.join(", ")
         )));
     }
-    let moved_to = match &config.model {
-        ModelConfig::From { place: ModelLocation::Folder(folder), init: Init::Pretrained } => Some(&**folder),
+    open_base(checkpoint, model, named_base(config), world)
+}
+
+/// The folder that the config gives for the starting weights, to which a run's base may have moved.
+pub(super) fn named_base(config: &Config) -> Option<&Path> {
+    match &config.model {
+        ModelConfig::From { place: ModelLocation::Folder(folder), init: Init::Pretrained } => Some(folder),
         _ => None,
-    };
-    open_base(checkpoint, model, moved_to, world)
+    }
 }

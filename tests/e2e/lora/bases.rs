@@ -1,6 +1,7 @@
 //! A checkpoint holds what trains and the identity of its base.
 
 use std::fs;
+use std::path::PathBuf;
 
 use serde_json::Value;
 
@@ -49,6 +50,64 @@ fn a_run_follows_a_base_that_moves_and_refuses_one_that_changes() {
     scratch.train(Launch::Alone, &["model.from=moved"]).succeeds();
     assert_eq!(scratch.series(RUN, "loss"), whole.series(RUN, "loss"));
     scratch.run(&["export", RUN, "--out", "later"]).succeeds();
+}
+
+#[test]
+fn a_run_follows_a_base_run_that_another_has_replaced() {
+    let scratch = Scratch::with_tiny_run();
+    scratch.write("first.toml", scratch.read("run.toml").replace("steps = 6", "steps = 1"));
+    scratch.run(&["--config", "first.toml"]).succeeds();
+    let config = scratch.read("run.toml");
+    let (_, rest) = config.trim_start().split_once('\n').unwrap();
+    scratch.write("run.toml", format!("model.from = 'runs/first'\nlora.rank = 2\n{rest}"));
+    scratch.train(Launch::Alone, &["output.dir=whole"]).succeeds();
+    scratch.train(Launch::Alone, &["--stop-after", "2"]).succeeds();
+    let export = |out, more: &[&str]| scratch.run(&[&["export", RUN, "--out", out], more].concat());
+    let weights = |out: &str| read_safetensors(&scratch.path(&format!("{out}/model.safetensors")));
+    export("before", &[]).succeeds();
+
+    scratch.run(&["--config", "first.toml", "--fresh", "--set", "optimizer.lr=0.1"]).succeeds();
+    export("refused", &[]).refuses(&["has other weights than its base", "--base"]);
+    for (out, base) in [("by-run", "runs/first.old-1"), ("by-step", "runs/first.old-1/checkpoints/step-000001")] {
+        export(out, &["--base", base]).succeeds();
+        assert!(weights(out) == weights("before"), "{base}");
+    }
+    scratch.run(&["export", "runs/first", "--out", "refused", "--base", RUN]).refuses(&["reads no tensors from one"]);
+    scratch.train(Launch::Alone, &["model.from=whole"]).refuses(&["model.from changed"]);
+    scratch.train(Launch::Alone, &["model.from=runs/first.old-1"]).succeeds();
+    assert_eq!(scratch.series(RUN, "loss"), scratch.series("whole", "loss"));
+}
+
+#[test]
+fn bases_that_move_with_their_runs_are_found() {
+    let old = with_own_base();
+    let on_top = ["output.dir=runs/top", "model.from=runs/run"];
+    old.train(Launch::Alone, &["train.steps=1"]).succeeds();
+    old.train(Launch::Alone, &[&on_top[..], &["--stop-after", "1"]].concat()).succeeds();
+    old.run(&["export", "runs/top", "--out", "before"]).succeeds();
+    let new = Scratch::new();
+    for entry in fs::read_dir(old.path("")).unwrap().flatten() {
+        fs::rename(entry.path(), new.path("").join(entry.file_name())).unwrap();
+    }
+    let adapters_base = |out: &str, more: &[&str]| {
+        new.run(&[&["export", RUN, "--adapter", "--out", out], more].concat()).succeeds();
+        let config: Value = serde_json::from_str(&new.read(&format!("{out}/adapter_config.json"))).unwrap();
+        PathBuf::from(config["base_model_name_or_path"].as_str().unwrap())
+    };
+    let base = new.path("base").canonicalize().unwrap();
+    assert_eq!([adapters_base("found", &[]), adapters_base("named", &["--base", "base"])], [base.clone(), base]);
+
+    // Another project has taken the old place.
+    let mut changed = fs::read(new.path("base/model.safetensors")).unwrap();
+    *changed.last_mut().unwrap() ^= 1;
+    old.write("base/model.safetensors", changed);
+    old.write("base/config.json", new.read("base/config.json"));
+    new.run(&["export", "runs/top", "--out", "after"]).succeeds();
+    let [before, after] =
+        ["before", "after"].map(|out| read_safetensors(&new.path(&format!("{out}/model.safetensors"))));
+    assert!(before == after);
+    new.train(Launch::Ranks(2), &[&on_top[..], &["--stop-after", "2"]].concat()).succeeds();
+    assert_eq!(new.series("runs/top", "loss").len(), 2);
 }
 
 #[test]
