@@ -94,6 +94,14 @@ fn a_run_and_its_export_reply_by_the_template_and_stop() {
 }
 
 #[test]
+fn text_that_hides_conversations_is_pointed_out_once() {
+    let scratch = with_chats(&chat("a", "b").replacen('{', "{\"text\": \"A title\", ", 1).repeat(3));
+    let finished = scratch.train(Ranks(2), &["train.steps=1"]);
+    finished.succeeds().says(&["chats.jsonl, line 1 has both text in \"text\" and a conversation"]);
+    assert_eq!(finished.stderr.matches("has both text").count(), 1, "{}", finished.stderr);
+}
+
+#[test]
 fn a_bad_row_gives_one_message_on_any_number_of_ranks() {
     let scratch = with_chats(&(chat("a", "b") + &chat("a", "b").replace("assistant", "robot")));
     let finished = scratch.train(Ranks(2), &[]);

@@ -20,8 +20,8 @@ use std::sync::OnceLock;
 use conversation::Conversation;
 use delimiters::Delimiters;
 use probe::Forms;
-pub(crate) use row::COLUMNS;
 use row::Row;
+pub(crate) use row::{COLUMNS, NAMED, has_conversation};
 use template::Template;
 
 use crate::tokenizer::Tokenizer;
@@ -54,7 +54,7 @@ impl<'a> Chat<'a> {
         Self { tokenizer, templates: Default::default(), forms: Default::default(), delimiters: Default::default() }
     }
 
-    /// Tokenizes a row, which is a JSON object of [`COLUMNS`].
+    /// Tokenizes a row, which is a JSON object of [`COLUMNS`] and [`NAMED`].
     pub fn encode(&self, json: &str) -> Checked<Example> {
         check_size(json)?;
         let mut example = match Row::parse(json)? {

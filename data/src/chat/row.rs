@@ -11,6 +11,13 @@ use super::values::{entries, get, items, parsed};
 /// The columns that a conversation is read from. The first two hold its messages.
 pub(crate) const COLUMNS: [&str; 8] =
     ["messages", "conversations", "prompt", "completion", "system", "tools", "documents", "chat_template_kwargs"];
+/// The key under which a row has the messages of a column that `data.field` names, if that is neither of those two.
+pub(crate) const NAMED: &str = "field";
+
+/// Whether the columns that a row or a table `has` make up a conversation.
+pub(crate) fn has_conversation(has: impl Fn(&str) -> bool) -> bool {
+    has("messages") || has("conversations") || (has("prompt") && has("completion"))
+}
 
 pub(super) enum Row {
     Conversation(Conversation),
@@ -32,7 +39,11 @@ impl Row {
         let column = |name: &str| list(name, get(&row, name).unwrap_or_default());
         let prompt = get(&row, "prompt").unwrap_or_default();
         let completion = get(&row, "completion").unwrap_or_default();
-        let (prompt, rest) = match COLUMNS[..2].iter().find(|name| get(&row, name).is_some()) {
+        let (prompt, rest) = match [NAMED, COLUMNS[0], COLUMNS[1]].into_iter().find(|name| get(&row, name).is_some()) {
+            Some(NAMED) => {
+                let named = column(NAMED)?;
+                (prompt_before(&named, prompt)?, named)
+            }
             Some(name) => (Vec::new(), column(name)?),
             None => match (prompt.as_str(), completion.as_str()) {
                 (Some(prompt), Some(completion)) => {
@@ -59,6 +70,20 @@ impl Row {
         }
         Ok(Self::Conversation(conversation))
     }
+}
+
+/// The messages that come before those of a `named` column. One that starts with a reply is the completion of the
+/// row's `prompt`, as `chosen` is in TRL's rows with an explicit prompt. Any other holds its prompt already.
+fn prompt_before(named: &[Value], prompt: Value) -> Checked<Vec<Value>> {
+    let first = named.first().and_then(|first| message::read(first.clone()).ok());
+    if !prompt.is_true() || first.is_none_or(|first| role(&first) != "assistant") {
+        return Ok(Vec::new());
+    }
+    let is_object = |item: Value| item.kind() == ValueKind::Map;
+    if prompt.as_str().is_some() && !items(&parsed(prompt.clone())).next().is_some_and(is_object) {
+        return Ok(vec![context! { role => "user", content => prompt }]);
+    }
+    list("prompt", prompt)
 }
 
 fn variables(row: &Value) -> Checked<Vec<(Value, Value)>> {

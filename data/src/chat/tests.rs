@@ -107,6 +107,31 @@ fn every_form_of_row_has_its_targets() {
 }
 
 #[test]
+fn a_named_column_that_starts_with_a_reply_completes_the_prompt() {
+    let user = |content: &str| json!({"role": "user", "content": content});
+    let reply = |content: &str| json!({"role": "assistant", "content": content});
+    let cases = [
+        (
+            json!({"prompt": [user("q"), reply("x"), user("r")], "chosen": [reply("y")]}),
+            "u:q</>\na:x</>\nu:r</>\na:y</>",
+        ),
+        (json!({"prompt": json!([user("q")]).to_string(), "chosen": [reply("y")]}), "u:q</>\na:y</>"),
+        (json!({"prompt": "[1]", "chosen": [{"from": "gpt", "value": "y"}]}), "u:[1]</>\na:y</>"),
+        (json!({"prompt": "other", "chosen": [user("q"), reply("y")], "messages": [reply("z")]}), "u:q</>\na:y</>"),
+        (json!({"prompt": null, "chosen": [reply("y")]}), "a:y</>"),
+    ];
+    for (row, text) in cases {
+        let scratch = Scratch::new();
+        let options = DataOptions { field: "chosen".into(), ..options(&scratch, &[], 40) };
+        scratch.write("chats.jsonl", row.to_string());
+        let batches = read(&options, 1);
+        let inputs: String = batches[0].tokens.iter().map(|&id| char::from(id as u8)).collect();
+        assert!(inputs.starts_with(text), "{row}: {inputs:?}");
+        assert_eq!(targets(&batches), "y</>", "{row}");
+    }
+}
+
+#[test]
 fn arguments_in_json_text_serve_templates_that_take_only_text_or_only_objects() {
     let call = json!({"type": "function", "function": {"name": "f", "arguments": r#"{"x":1}"#}});
     let row = json!({"messages": [
@@ -196,6 +221,10 @@ fn a_bad_row_is_refused_with_its_file_and_line() {
         (json!({"prompt": "q", "completion": 1}), "both text"),
         (json!({"prompt": "", "completion": ""}), "no target"),
         (json!({"prompt": "q"}), "no field \"text\""),
+        (json!({"id": 1, "messages": null}), "the field \"messages\" is null"),
+        (json!({"prompt": "q", "completion": null}), "the field \"completion\" is null"),
+        (json!({"body": "b", "messages": null}), "to one of [\"body\"]"),
+        (json!({}), "no field \"text\"; remove the row"),
         (json!({"text": "plain"}), "text follows conversations"),
     ];
     for (row, problem) in cases {

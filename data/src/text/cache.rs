@@ -14,7 +14,7 @@ use crate::{Error, Result, hub};
 
 /// Part of the cache key. Raise it whenever a file comes to be read as other documents, so that older tokens are not
 /// reused.
-const READER_VERSION: u32 = 3;
+const READER_VERSION: u32 = 4;
 
 impl Job<'_> {
     /// The tokens in the cache, or else new ones, which join the cache if `keep` is set.

@@ -10,6 +10,8 @@ pub(super) struct Chunk<'a> {
     pub ends_document: bool,
     /// Whether `text` is no text, but the columns of a conversation as one JSON object.
     pub is_conversation: bool,
+    /// Whether the row of this text also has a conversation, which is not read.
+    pub hides_conversation: bool,
     pub place: Place,
     /// How many bytes of the file, before decompression, have been read.
     pub stored_bytes_read: u64,
@@ -18,7 +20,7 @@ pub(super) struct Chunk<'a> {
 impl<'a> Chunk<'a> {
     /// A whole document of text.
     pub fn document(text: &'a str, place: Place, stored_bytes_read: u64) -> Self {
-        Self { text, ends_document: true, is_conversation: false, place, stored_bytes_read }
+        Self { text, ends_document: true, is_conversation: false, hides_conversation: false, place, stored_bytes_read }
     }
 }
 

@@ -8,11 +8,13 @@ use csv::{ByteRecord, ReaderBuilder};
 use super::chunk::{Chunk, Place, Sink};
 use super::decoded::{Decoded, as_text, unreadable};
 use super::quotes::QuoteCheck;
+use crate::chat::has_conversation;
 use crate::error::refused;
 use crate::{Error, Result};
 
 /// How much of the file's start is searched for the header's delimiter.
 const HEADER_BYTES: u64 = 1 << 16;
+const NO_CONVERSATIONS: &str = "conversations are not read from CSV or TSV, so save them as JSON Lines or Parquet";
 
 /// Each row's column `field` is a document. `usual_delimiter` is the one that the file's name implies.
 pub(super) fn read(mut input: Decoded, usual_delimiter: u8, field: &str, sink: Sink) -> Result<()> {
@@ -26,6 +28,7 @@ pub(super) fn read(mut input: Decoded, usual_delimiter: u8, field: &str, sink: S
     let layout = Layout::find(&start, usual_delimiter, field, path)?;
     let mut parser = parser(QuoteCheck::new(start.as_slice().chain(input.reader), layout.delimiter), layout.delimiter);
     let mut record = ByteRecord::new();
+    let mut has_text = false;
     // Row 0 is the header.
     for row in 0.. {
         let place = Place::Row(row);
@@ -42,7 +45,13 @@ pub(super) fn read(mut input: Decoded, usual_delimiter: u8, field: &str, sink: S
                 return Err(place.fault(path, layout.wrong_length(&record)));
             }
             let text = as_text(&record[layout.column], path, line)?;
-            sink(Chunk::document(text, place, input.stored_bytes_read.get()))?;
+            // The first text tells what the column holds. A later document may start in any way.
+            if !has_text && looks_like_messages(text) {
+                return Err(place.fault(path, format!("the column {field:?} holds messages; {NO_CONVERSATIONS}")));
+            }
+            has_text |= !text.is_empty();
+            let chunk = Chunk::document(text, place, input.stored_bytes_read.get());
+            sink(Chunk { hides_conversation: layout.has_conversation, ..chunk })?;
         }
     }
     Ok(())
@@ -54,6 +63,8 @@ struct Layout {
     columns: usize,
     /// The index of the column that holds the documents.
     column: usize,
+    /// Whether the header has the columns of a conversation, beside that one.
+    has_conversation: bool,
 }
 
 impl Layout {
@@ -62,12 +73,21 @@ impl Layout {
         let layout = |delimiter| {
             let names = header(start, delimiter);
             let column = names.iter().position(|name| name == field)?;
-            Some(Self { delimiter, columns: names.len(), column })
+            let has_conversation = has_conversation(|name| name != field && names.iter().any(|other| other == name));
+            Some(Self { delimiter, columns: names.len(), column, has_conversation })
         };
-        [usual_delimiter, b',', b'\t', b';', b'|']
-            .into_iter()
-            .find_map(layout)
-            .ok_or_else(|| no_such_column(path, field, &header(start, usual_delimiter)))
+        let delimiters = [usual_delimiter, b',', b'\t', b';', b'|'];
+        delimiters.into_iter().find_map(layout).ok_or_else(|| {
+            let mut headers = delimiters.into_iter().map(|delimiter| header(start, delimiter));
+            if headers.any(|names| has_conversation(|name| names.iter().any(|other| other == name))) {
+                return refused!(
+                    "{} has the columns of a conversation, and no {field:?}; {NO_CONVERSATIONS}. Only for a column of \
+                     plain text, set data.field (--field)",
+                    path.display()
+                );
+            }
+            no_such_column(path, field, &header(start, usual_delimiter))
+        })
     }
 
     fn wrong_length(&self, record: &ByteRecord) -> String {
@@ -78,6 +98,13 @@ impl Layout {
             char::from(self.delimiter)
         )
     }
+}
+
+/// Whether `text` starts as a list of messages does, in JSON or as pandas writes Python's values.
+fn looks_like_messages(text: &str) -> bool {
+    let start: String = text.chars().filter(|c| !c.is_whitespace()).take(16).collect();
+    let start = start.replace('\'', "\"");
+    ["role", "content", "from", "value"].iter().any(|key| start.starts_with(&format!("[{{\"{key}\":")))
 }
 
 fn parser<R: Read>(bytes: R, delimiter: u8) -> csv::Reader<R> {

@@ -10,22 +10,25 @@ use serde_json::value::RawValue;
 
 use super::chunk::{Chunk, Place, Sink};
 use super::decoded::{Decoded, MAX_ROW_BYTES, as_text, unreadable};
-use crate::chat::COLUMNS;
+use crate::chat::{COLUMNS, NAMED, has_conversation};
 use crate::error::refused;
 use crate::{Error, Result};
 
 /// What a row holds.
 pub(super) enum Document {
     Text(String),
+    /// The text of a row that also has a conversation.
+    TextBesideConversation(String),
     /// The row's [`COLUMNS`], as one JSON object.
     Conversation(String),
 }
 
 impl Document {
     pub fn chunk(&self, place: Place, stored_bytes_read: u64) -> Chunk<'_> {
-        let (Self::Text(text) | Self::Conversation(text)) = self;
+        let (Self::Text(text) | Self::TextBesideConversation(text) | Self::Conversation(text)) = self;
         let is_conversation = matches!(self, Self::Conversation(_));
-        Chunk { is_conversation, ..Chunk::document(text, place, stored_bytes_read) }
+        let hides_conversation = matches!(self, Self::TextBesideConversation(_));
+        Chunk { is_conversation, hides_conversation, ..Chunk::document(text, place, stored_bytes_read) }
     }
 }
 
@@ -113,20 +116,28 @@ pub(super) fn document_of(json: &str, field: &str) -> std::result::Result<Docume
     let given = |name: &str| object.get(name).copied().filter(|&value| value != "null" && value != "NaN");
     let has_objects = |value: &&str| value.strip_prefix('[').is_some_and(|rest| rest.trim_start().starts_with('{'));
     let messages = given(field).filter(|value| has_objects(value) || COLUMNS[..2].contains(&field));
-    let has_columns = given("messages").or(given("conversations")).or(given("prompt").and(given("completion")));
-    if messages.is_some() || (given(field).is_none() && has_columns.is_some()) {
-        let column = |name: &&str| {
-            let value = messages.filter(|_| *name == "messages").or(given(name))?;
-            Some(format!("{name:?}:{value}"))
-        };
-        let columns: Vec<String> = COLUMNS.iter().filter_map(column).collect();
+    let has_columns = has_conversation(|name| given(name).is_some());
+    if messages.is_some() || (given(field).is_none() && has_columns) {
+        let named = messages.map(|value| (if COLUMNS[..2].contains(&field) { COLUMNS[0] } else { NAMED }, value));
+        let is_other = |name: &&str| messages.is_none() || !COLUMNS[..2].contains(name);
+        let others = COLUMNS.into_iter().filter(is_other).filter_map(|name| Some((name, given(name)?)));
+        let columns = Vec::from_iter(named.into_iter().chain(others).map(|(name, value)| format!("{name:?}:{value}")));
         return Ok(Document::Conversation(format!("{{{}}}", columns.join(","))));
     }
     let Some(value) = object.get(field) else {
-        let fields: Vec<&String> = object.keys().take(20).collect();
+        let usable = object.iter().filter(|(_, value)| value.starts_with('"') || has_objects(value));
+        let usable = Vec::from_iter(usable.map(|(name, _)| name.as_str()).take(20));
+        let null = COLUMNS[..4].iter().find(|&&name| object.contains_key(name) && given(name).is_none());
+        let way_out = match null {
+            Some(name) if usable.iter().all(|name| COLUMNS.contains(name)) => {
+                return Err(format!("the field {name:?} is null; mend or remove the row"));
+            }
+            _ if usable.is_empty() => "remove the row, add that field".into(),
+            _ => format!("set data.field (--field) to one of {usable:?}"),
+        };
         return Err(format!(
-            "there is no field {field:?}; set data.field (--field) to one of {fields:?}, or give a conversation its \
-             \"messages\", or a \"prompt\" and a \"completion\""
+            "there is no field {field:?}; {way_out}, or give a conversation its \"messages\", or a \"prompt\" and a \
+             \"completion\""
         ));
     };
     let kind = match value.as_bytes()[0] {
@@ -134,7 +145,8 @@ pub(super) fn document_of(json: &str, field: &str) -> std::result::Result<Docume
             let fault = |_| {
                 format!("the field {field:?} has a \\u escape that is not a whole character; mend or remove the row")
             };
-            return serde_json::from_str(value).map(Document::Text).map_err(fault);
+            let document = if has_columns { Document::TextBesideConversation } else { Document::Text };
+            return serde_json::from_str(value).map(document).map_err(fault);
         }
         b'n' => "null",
         b'[' => "a list",

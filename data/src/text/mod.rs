@@ -151,6 +151,7 @@ impl Job<'_> {
         let mut text_bytes = 0;
         let mut bytes_before = 0;
         let mut has_conversations = None;
+        let mut has_hidden_conversations = false;
         for (number, (path, &size)) in self.files.iter().zip(sizes).enumerate() {
             let mut cutter = Cutter::new(self.tokenizer, path);
             input::read(path, self.field, &mut |chunk| {
@@ -165,6 +166,14 @@ impl Job<'_> {
                     };
                     let way_out = "keep them in files of their own, and list those as two sources in data.train";
                     return Err(chunk.place.fault(path, format!("{kinds} in one source; {way_out}")));
+                }
+                if chunk.hides_conversation && !std::mem::replace(&mut has_hidden_conversations, true) {
+                    tracing::info!(
+                        "{} has both text in {:?} and a conversation, and only the text of such rows is read; for the \
+                         conversations, set data.field (--field) to \"messages\"",
+                        chunk.place.name(path),
+                        self.field
+                    );
                 }
                 if chunk.is_conversation {
                     held += chunk.text.len() + size_of::<Task>();

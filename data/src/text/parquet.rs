@@ -13,7 +13,7 @@ use parquet::schema::types::{ColumnDescPtr, SchemaDescriptor, Type as Schema};
 
 use super::chunk::{Chunk, Place, Sink};
 use super::{json, parquet_rows};
-use crate::chat::COLUMNS;
+use crate::chat::{COLUMNS, has_conversation};
 use crate::error::refused;
 use crate::{Error, Result};
 
@@ -27,8 +27,14 @@ pub(super) fn read(file: File, path: &Path, field: &str, sink: Sink) -> Result<(
     let mut sink =
         |chunk: Chunk, row: u64| sink(Chunk { stored_bytes_read: (row as f64 * bytes_per_row) as u64, ..chunk });
     let schema = metadata.schema_descr();
-    let rows = match (find_column(schema, path, field), conversation_columns(schema, field)) {
-        (Ok(column), _) if !COLUMNS[..2].contains(&field) => read_text(&reader, column, path, field, &mut sink)?,
+    let text = find_column(schema, path, field);
+    let is_text = text.is_ok();
+    let rows = match (text, conversation_columns(schema, field, is_text)) {
+        // As in JSON, a null text leaves a row to its conversation. A source holds one kind, so the first row decides.
+        (Ok(column), Some(_)) if !COLUMNS[..2].contains(&field) && !starts_with_null(&reader, column, path)? => {
+            let mut sink = |chunk: Chunk, row| sink(Chunk { hides_conversation: true, ..chunk }, row);
+            read_text(&reader, column, path, field, &mut sink)?
+        }
         (_, Some(columns)) => read_conversations(&reader, columns, path, field, &mut sink)?,
         (found, None) => read_text(&reader, found?, path, field, &mut sink)?,
     };
@@ -62,18 +68,32 @@ fn read_conversations(
     Ok(row)
 }
 
-/// The columns that make up conversations, if the table has any. `field` may name the list of messages.
-fn conversation_columns(schema: &SchemaDescriptor, field: &str) -> Option<Schema> {
+/// The columns that make up conversations, if the table has any. `field` is among them if it names the list of
+/// messages, or a column that `is_text`.
+fn conversation_columns(schema: &SchemaDescriptor, field: &str, is_text: bool) -> Option<Schema> {
     let root = schema.root_schema();
     let is_list_of_objects = |column: &ColumnDescPtr| {
         column.path().parts()[0] == field && column.max_rep_level() > 0 && ["role", "from"].contains(&column.name())
     };
     let has_own_name = schema.columns().iter().any(is_list_of_objects);
-    let is_read = |name: &str| COLUMNS.contains(&name) || (has_own_name && name == field);
+    let is_read = |name: &str| COLUMNS.contains(&name) || ((has_own_name || is_text) && name == field);
     let columns: Vec<_> = root.get_fields().iter().filter(|column| is_read(column.name())).cloned().collect();
     let has = |name: &str| columns.iter().any(|column| column.name() == name);
-    let is_chat = has_own_name || has("messages") || has("conversations") || (has("prompt") && has("completion"));
+    let is_chat = has_own_name || has_conversation(has);
     Schema::group_type_builder(root.name()).with_fields(columns).build().ok().filter(|_| is_chat)
+}
+
+/// Whether the first row is null in a column of strings, as [`find_column`] describes it.
+fn starts_with_null(reader: &dyn FileReader, (column, present): (usize, i16), path: &Path) -> Result<bool> {
+    let Some(group) = reader.metadata().row_groups().iter().position(|group| group.num_rows() > 0) else {
+        return Ok(false);
+    };
+    let mut levels = Vec::new();
+    decoding(path, || {
+        let column = reader.get_row_group(group)?.get_column_reader(column)?;
+        get_typed_column_reader::<ByteArrayType>(column).read_records(1, Some(&mut levels), None, &mut Vec::new())
+    })?;
+    Ok(levels.first().is_some_and(|&level| level < present))
 }
 
 /// Reads one column of strings, as [`find_column`] describes it, and returns the number of rows.

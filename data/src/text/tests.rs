@@ -32,17 +32,27 @@ fn utf16(text: &str) -> Vec<u8> {
     format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect()
 }
 
-fn parquet(column: &str, row_groups: &[&[Option<&str>]], compression: Compression) -> Vec<u8> {
-    let schema = Arc::new(parse_message_type(&format!("message m {{ optional binary {column} (UTF8); }}")).unwrap());
+type Strings<'a> = &'a [Option<&'a str>];
+
+fn parquet(column: &str, row_groups: &[Strings], compression: Compression) -> Vec<u8> {
+    parquet_of(&[(column, row_groups)], compression)
+}
+
+/// A table of strings. Each column has its name, and its rows in each row group.
+fn parquet_of(columns: &[(&str, &[Strings])], compression: Compression) -> Vec<u8> {
+    let fields: String = columns.iter().map(|(name, _)| format!("optional binary {name} (UTF8); ")).collect();
+    let schema = Arc::new(parse_message_type(&format!("message m {{ {fields}}}")).unwrap());
     let properties = Arc::new(WriterProperties::builder().set_compression(compression).build());
     let mut file = SerializedFileWriter::new(Vec::new(), schema, properties).unwrap();
-    for rows in row_groups {
-        let values: Vec<ByteArray> = rows.iter().flatten().map(|&text| text.into()).collect();
-        let levels: Vec<i16> = rows.iter().map(|row| row.is_some().into()).collect();
+    for index in 0..columns[0].1.len() {
         let mut group = file.next_row_group().unwrap();
-        let mut column = group.next_column().unwrap().unwrap();
-        column.typed::<ByteArrayType>().write_batch(&values, Some(&levels), None).unwrap();
-        column.close().unwrap();
+        for rows in columns.iter().map(|(_, row_groups)| row_groups[index]) {
+            let values: Vec<ByteArray> = rows.iter().flatten().map(|&text| text.into()).collect();
+            let levels: Vec<i16> = rows.iter().map(|row| row.is_some().into()).collect();
+            let mut column = group.next_column().unwrap().unwrap();
+            column.typed::<ByteArrayType>().write_batch(&values, Some(&levels), None).unwrap();
+            column.close().unwrap();
+        }
         group.close().unwrap();
     }
     file.into_inner().unwrap()
@@ -141,6 +151,56 @@ fn bad_input_is_refused_with_its_file_and_line() {
     for (name, contents, words) in cases {
         assert_refused(documents(name, contents), &[words, &[name]].concat());
     }
+}
+
+/// The text of each row of a file, whether it is a conversation, and whether it hides one.
+fn rows(name: &str, contents: impl AsRef<[u8]>, field: &str) -> Result<Vec<(String, bool, bool)>> {
+    let scratch = Scratch::new();
+    let mut rows = Vec::new();
+    super::input::read(&scratch.write(name, contents), field, &mut |chunk| {
+        rows.push((chunk.text.into(), chunk.is_conversation, chunk.hides_conversation));
+        Ok(())
+    })?;
+    Ok(rows)
+}
+
+#[test]
+fn text_comes_before_a_conversation_unless_it_is_null() {
+    let table = |texts: Strings| {
+        parquet_of(
+            &[("text", &[&[], texts]), ("messages", &[&[], &[Some("[]"); 2][..texts.len()]])],
+            Compression::SNAPPY,
+        )
+    };
+    let title = ("title".to_owned(), false, true);
+    let conversation = (r#"{"messages":"[]"}"#.to_owned(), true, false);
+    let cases = [
+        ("a.jsonl", br#"{"text": "title", "messages": "[]"}"#.into(), vec![title.clone()]),
+        ("a.jsonl", br#"{"text": "title", "messages": null}"#.into(), vec![("title".into(), false, false)]),
+        ("a.jsonl", br#"{"text": null, "messages": "[]"}"#.into(), vec![conversation.clone()]),
+        ("a.csv", "text,messages\ntitle,[]".into(), vec![title.clone()]),
+        ("a.parquet", table(&[Some("title")]), vec![title.clone()]),
+        ("a.parquet", table(&[None, None]), vec![conversation.clone(); 2]),
+        ("a.parquet", table(&[None, Some("title")]), vec![conversation, title]),
+    ];
+    for (name, contents, expected) in cases {
+        assert_eq!(rows(name, contents, "text").unwrap(), expected, "{name}");
+    }
+}
+
+#[test]
+fn conversations_in_csv_are_refused() {
+    let json = "messages\n\"[{\"\"role\"\": \"\"user\"\"}]\"";
+    let cases = [
+        (json, "text"),
+        (json, "messages"),
+        ("id,chosen\n1,\n2,\"[{'content': 'a', 'role': 'user'}]\"", "chosen"),
+        ("prompt;completion\na;b", "text"),
+    ];
+    for (contents, field) in cases {
+        assert_refused(rows("a.csv", contents, field), &["a.csv", "JSON Lines or Parquet"]);
+    }
+    assert_eq!(rows("a.csv", "messages\nHello", "messages").unwrap(), [("Hello".into(), false, false)]);
 }
 
 #[test]
