@@ -38,6 +38,11 @@ impl Codec {
         Ok((ids.into_iter().map(|id| id as i32).collect(), chat.reply_ends().to_vec()))
     }
 
+    /// A warning if the chat template ends a reply with a text that `eos_token_id` cannot hold.
+    pub fn reply_end_warning(&self) -> Option<String> {
+        Chat::new(&self.0).reply_end_warning()
+    }
+
     /// The text of `ids`. Ids that the tokenizer lacks are left out, and half a character becomes U+FFFD.
     pub fn decode(&self, ids: &[i32]) -> Result<String> {
         let ids: Vec<u32> = ids.iter().filter_map(|&id| id.try_into().ok()).collect();

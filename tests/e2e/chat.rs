@@ -94,6 +94,34 @@ fn a_run_and_its_export_reply_by_the_template_and_stop() {
 }
 
 #[test]
+fn an_export_that_cannot_stop_at_a_replys_end_says_so() {
+    let scratch = with_chats(&chat("a", "b"));
+    let trained = scratch.train(Alone, &["train.steps=1", "output.dir=base"]);
+    assert!(!trained.succeeds().stderr.contains("not one token"));
+    scratch.run(&["export", "base", "--out", "model"]).succeeds();
+    let config = scratch.read("run.toml");
+    scratch.write("run.toml", format!("model.from = 'model'\nlora.rank = 2\n{}", config.split_once('\n').unwrap().1));
+    scratch.train(Alone, &["train.steps=1"]).succeeds();
+    let adapter = |out| scratch.run(&["export", RUN, "--adapter", "--out", out]);
+    assert!(!adapter("stops").succeeds().stderr.contains("eos_token_id"));
+
+    // This base has never stopped at `<|end|>`.
+    let mut settings: Value = serde_json::from_str(&scratch.read("model/config.json")).unwrap();
+    settings["eos_token_id"] = json!(258);
+    scratch.write("model/config.json", settings.to_string());
+    scratch.train(Alone, &["train.steps=1", "--fresh"]).succeeds();
+    adapter("runs-on").succeeds().says(&["eos_token_id=[258,261]"]);
+
+    scratch.write(
+        "words.jinja",
+        "{% for m in messages %}{{ m.role }}:{{ m.content }}END{% endfor %}{{ 'assistant:' if add_generation_prompt }}",
+    );
+    let warning = ["ends a reply with [\"END\"], which is not one token", "stop_strings"];
+    scratch.train(Alone, &["train.steps=1", "--fresh", "data.chat_template=words.jinja"]).succeeds().says(&warning);
+    scratch.run(&["export", RUN, "--out", "merged"]).succeeds().says(&warning);
+}
+
+#[test]
 fn text_that_hides_conversations_is_pointed_out_once() {
     let scratch = with_chats(&chat("a", "b").replacen('{', "{\"text\": \"A title\", ", 1).repeat(3));
     let finished = scratch.train(Ranks(2), &["train.steps=1"]);

@@ -2,10 +2,12 @@
 
 use primus_rt_collectives::Mesh;
 use primus_rt_data::Codec;
-use primus_rt_model::{Export, Model, PeftExport, read_spec};
+use primus_rt_model::{Export, Model, PeftExport, read_settings, read_spec};
 use primus_rt_runtime::checkpoint::{BaseSource, Checkpoint};
 use primus_rt_runtime::setup::open_base;
+use primus_rt_runtime::setup::origin::{GENERATION, text_setting};
 use primus_rt_runtime::{Error, Event, Observer, Result};
+use serde_json::Value;
 
 use super::folder::{ADAPTER_CONFIG, CONFIG, Folder};
 use super::weights::{self, ExportType};
@@ -53,6 +55,25 @@ pub(super) fn describe(
     let adapter = export.peft(&model, adapters, name.as_deref(), stored.as_ref())?;
     adapter.refusal.iter().for_each(|refusal| warn(refusal));
     Ok((adapter, export.family))
+}
+
+/// Warns if the base does not stop at the tokens that end the run's replies, since an adapter cannot add any.
+pub(super) fn check_reply_ends(checkpoint: &Checkpoint, observer: &mut dyn Observer) {
+    let paths = [Some(checkpoint.folder().join(GENERATION)), checkpoint.source_config()];
+    let of_base = paths.iter().flatten().find_map(|path| text_setting(&read_settings(path)?, "eos_token_id").cloned());
+    let of_base = match of_base {
+        Some(Value::Array(ends)) => ends,
+        end => Vec::from_iter(end),
+    };
+    let reply_ends = checkpoint.run().data.reply_ends().iter().map(|&id| Value::from(id));
+    let added = Vec::from_iter(reply_ends.filter(|id| !of_base.contains(id)));
+    if !added.is_empty() {
+        observer.observe(Event::Warning(&format!(
+            "the base does not stop at the end of a reply, and an adapter cannot change that; generate with \
+             eos_token_id={} (stop_token_ids in vLLM), or export without --adapter",
+            Value::from([of_base, added].concat())
+        )));
+    }
 }
 
 pub(super) fn write(

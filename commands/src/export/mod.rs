@@ -156,6 +156,7 @@ fn export_adapter(checkpoint: &Checkpoint, options: &ExportOptions, observer: &m
         return Err(Error::refused("--average: the mean of several adapters has a higher rank; leave --adapter out"));
     }
     let (adapter, family) = adapter::describe(checkpoint, options.family.as_deref(), observer)?;
+    adapter::check_reply_ends(checkpoint, observer);
     let codec = tokenizer::find(checkpoint, None, observer);
     let folder = Folder::create(&options.out)?;
     adapter::write(&folder, checkpoint, &adapter, codec.as_ref(), options.dtype)?;

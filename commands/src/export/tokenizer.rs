@@ -6,7 +6,8 @@ use primus_rt_runtime::{Event, Observer};
 
 use super::base::{Base, open_codec};
 
-/// The tokenizer that the run was trained with, from the checkpoint or else the base.
+/// The tokenizer that the run was trained with, from the checkpoint or else the base. It warns of what an export
+/// will lack.
 pub(super) fn find(checkpoint: &Checkpoint, base: Option<&Base>, observer: &mut dyn Observer) -> Option<Codec> {
     let mut warn = |warning: String| observer.observe(Event::Warning(&warning));
     let run = checkpoint.run();
@@ -14,12 +15,14 @@ pub(super) fn find(checkpoint: &Checkpoint, base: Option<&Base>, observer: &mut 
         warn(format!("the tokenizer of {} is not the run's, so its files are left out", folder.display()));
     }
     let codec = open_codec(checkpoint.folder(), run);
-    match base {
+    let codec = match base {
         // Nothing speaks against the base's files, which are copied as they are.
         Some(_) if !run.data.knows_tokenizer() => codec.ok(),
         _ => codec
             .or_else(|cause| base.and_then(|base| open_codec(&base.folder, run).ok()).ok_or(cause))
             .inspect_err(|cause| warn(format!("the export gets no tokenizer: {cause}")))
             .ok(),
-    }
+    };
+    codec.iter().filter(|_| run.data.has_conversations()).filter_map(Codec::reply_end_warning).for_each(warn);
+    codec
 }

@@ -79,6 +79,18 @@ impl<'a> Chat<'a> {
         self.delimiters(false).map_or(&[], Delimiters::ends)
     }
 
+    /// A warning if any of those texts is not one token, so that an export cannot stop at it.
+    pub fn reply_end_warning(&self) -> Option<String> {
+        let ends = Vec::from_iter(self.reply_ends().iter().filter(|end| self.tokenizer.single_id(end).is_none()));
+        (!ends.is_empty()).then(|| {
+            format!(
+                "the chat template ends a reply with {ends:?}, which is not one token, so an export's eos_token_id \
+                 lacks it; give it to transformers as stop_strings and to vLLM as stop, or train with a \
+                 data.chat_template that ends a reply with one token"
+            )
+        })
+    }
+
     /// Whether any row has needed a template.
     pub fn has_rendered(&self) -> bool {
         self.templates.iter().any(|template| template.get().is_some())

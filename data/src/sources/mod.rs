@@ -67,6 +67,9 @@ impl Sources {
         {
             conversations::show_example(source, tokenizer)?;
             let chat = Chat::new(tokenizer);
+            if let Some(warning) = chat.reply_end_warning() {
+                tracing::info!("{warning}");
+            }
             let reply_ends = chat.reply_ends().iter().filter_map(|end| tokenizer.single_id(end)).collect();
             id.chat = Some(ChatUse { date: tokenizer.shown_chat_date(), reply_ends });
         }

@@ -61,6 +61,11 @@ impl Cursor {
         self.tokenizer.as_ref()
     }
 
+    /// Whether the run trains on conversations.
+    pub fn has_conversations(&self) -> bool {
+        self.tokenizer().is_some_and(|tokenizer| tokenizer.chat.is_some())
+    }
+
     /// The tokens that end a reply in the conversations that the run trains on.
     pub fn reply_ends(&self) -> &[u32] {
         self.tokenizer().and_then(|tokenizer| tokenizer.chat.as_ref()).map_or(&[], |chat| &chat.reply_ends)
