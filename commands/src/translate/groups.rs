@@ -1,10 +1,7 @@
 //! `[[optimizer.groups]]`.
 
-use std::path::Path;
-
 use primus_rt_model::Export;
-use primus_rt_runtime::config::ModelConfig;
-use primus_rt_runtime::{Config, Result};
+use primus_rt_runtime::Result;
 use serde::Serialize;
 
 use super::Translator;
@@ -25,7 +22,7 @@ impl Translator {
         let Some(lr) = self.config.get::<f64>("optimizer.lr").filter(|&lr| lr > 0.0) else { return Ok(()) };
         let Some(lr_scale) = self.flags.real("decoupled-lr")?.map(|decoupled| decoupled / lr) else { return Ok(()) };
         let Some(names) = self.embedding_and_head() else {
-            self.flags.leave("decoupled-lr", "the tensors have no names until training takes the config");
+            self.flags.leave("decoupled-lr", "the tensors have no names until training takes the model");
             return Ok(());
         };
         self.config
@@ -42,10 +39,7 @@ impl Translator {
 
     /// The names of those tensors in the model's family.
     fn embedding_and_head(&self) -> Option<Vec<String>> {
-        let config = Config::parse(&self.config.to_string(), Path::new("run.toml"), &[]).ok()?;
-        let ModelConfig::Sizes(mut sizes) = config.model else { return None };
-        sizes.vocab_size = None;
-        let export = Export::new(&sizes.spec(ODD_VOCAB_SIZE).ok()?, None).ok()?;
+        let export = Export::new(&self.spec(ODD_VOCAB_SIZE)?, None).ok()?;
         let of_vocabulary = export.with_gradients().filter(|tensor| tensor.shape.contains(&ODD_VOCAB_SIZE));
         Some(of_vocabulary.map(|tensor| tensor.name.clone()).collect())
     }

@@ -55,12 +55,24 @@ impl Translator {
             flags.block("spec", "the layers of that Python code are not known");
         }
         let kinds = [("gpt", false), ("mamba", true), ("hybrid", true)];
-        let is_mamba = flags.architecture("model-type", &kinds)? == Some(true);
+        let is_mamba = flags.architecture("model-type", &kinds)?;
         let is_script = |script| flags.iter().any(|flag| flag.name.is_empty() && flag.shown.contains(script));
-        let is_hybrid = is_mamba || is_script("pretrain_mamba.py") || is_script("pretrain_hybrid.py");
+        let is_gpt = is_mamba == Some(false) || is_script("pretrain_gpt.py") || flags.has(VARIANT);
+        let is_hybrid = is_mamba == Some(true) || is_script("pretrain_mamba.py") || is_script("pretrain_hybrid.py");
         let has_layout = flags.has(PATTERN) || flags.has("hybrid-attention-ratio|hybrid-mlp-ratio");
-        flags.switch("is-hybrid-model")?;
-        Ok(named.or((is_hybrid || has_layout).then_some(Stack::MEGATRON)))
+        let stack = named.or((is_hybrid || has_layout).then_some(Stack::MEGATRON));
+        // In Megatron the script chooses the layers, so this flag only hints at which script it was.
+        if flags.switch("is-hybrid-model")? && stack.is_none() {
+            if is_gpt {
+                flags.leave(
+                    "is-hybrid-model",
+                    "Megatron's GPT has the same layers with it, but larger initial output weights",
+                );
+            } else {
+                flags.block("is-hybrid-model", "it does not say which layers there are; add --hybrid-layer-pattern");
+            }
+        }
+        Ok(stack)
     }
 
     /// The sublayers of Megatron's GPT. `attention` is its softmax mixer.

@@ -20,7 +20,9 @@ mod yaml;
 use std::fmt;
 use std::path::Path;
 
-use primus_rt_runtime::config::Resolved;
+use primus_rt_model::ModelSpec;
+use primus_rt_runtime::config::{ModelConfig, Resolved};
+use primus_rt_runtime::setup::adapt_spec;
 use primus_rt_runtime::{Config, Error, Result};
 
 use self::flags::{Fate, Flags};
@@ -69,7 +71,7 @@ pub fn translate(arguments: &[String]) -> Result<Translation> {
     translator.check_architecture()?;
     let has_validation = translator.data()?;
     translator.training()?;
-    translator.lora()?;
+    let lora_fault = translator.lora()?;
     translator.parallel()?;
     translator.intervals(has_validation)?;
     translator.decoupled_rate()?;
@@ -78,7 +80,8 @@ pub fn translate(arguments: &[String]) -> Result<Translation> {
     // The loader itself says what training would refuse, under a heading if there are several faults.
     let refusal = Config::parse(&config, Path::new("run.toml"), &[]).err().map(|error| error.to_string());
     let faults = refusal.iter().flat_map(|text| text.lines());
-    let refused = faults.filter_map(|line| line.strip_prefix("  ").or(line.strip_prefix("run.toml: "))).map(printable);
+    let faults = faults.filter_map(|line| line.strip_prefix("  ").or(line.strip_prefix("run.toml: ")));
+    let refused = faults.chain(lora_fault.as_deref()).map(printable);
     let mut translation = Translation { refused: refused.collect(), config, lost: Vec::new(), needless: Vec::new() };
     for flag in translator.flags.iter() {
         let (list, why) = match (&flag.fate, reasons::why_needless(&flag.name)) {
@@ -98,7 +101,7 @@ impl Translator {
     fn check_architecture(&self) -> Result<()> {
         let blocking = self.flags.iter().filter_map(|flag| {
             let why = match &flag.fate {
-                Fate::Blocks(why) => why,
+                Fate::Blocks(why) => why.clone(),
                 Fate::Unread => reasons::why_blocking(&flag.name)?,
                 _ => return None,
             };
@@ -111,6 +114,18 @@ impl Translator {
                  to translate the model without them:{lines}"
             ))),
         }
+    }
+
+    /// The architecture in `[model]` with a vocabulary of `vocab_size`, whatever the other tables lack. There is none if
+    /// training would refuse it.
+    fn spec(&self, vocab_size: usize) -> Option<ModelSpec> {
+        let mut alone =
+            Resolved::parse("data = { train = 'mock', seq_len = 2 }\ntrain = { steps = 1, global_batch = 1 }");
+        alone.set("model", self.config.get::<toml::Value>("model")?);
+        let config = Config::parse(&alone.to_string(), Path::new("run.toml"), &[]).ok()?;
+        let ModelConfig::Sizes(mut sizes) = config.model.clone() else { return None };
+        sizes.vocab_size = None;
+        adapt_spec(&config, sizes.spec(vocab_size).ok()?).ok()
     }
 
     fn carry(&mut self, rows: &[Row]) -> Result<()> {

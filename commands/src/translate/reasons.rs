@@ -59,7 +59,36 @@ const BLOCKING: &[(&str, &str)] = &[
     ("there is no muP", "use-mup"),
     ("there is no encoder", "decoder-num-layers retro-add-retriever"),
     ("layers are not read from there", "heterogeneous-layers-config-* yaml-cfg lfm-layer-types"),
+    (
+        "a hybrid's layers come from --hybrid-layer-pattern, --hybrid-override-pattern or the two ratios, spelled in full",
+        "hybrid-o* hybrid-l* hybrid-a* hybrid-m* hybrid-p*",
+    ),
+    // The rest are the flags of forks.
+    ("there is no ALiBi", "*alibi*"),
+    ("a layer's MLP comes after its mixer", "parallel-attention parallel-attn parallel-layernorm *parallel-residual*"),
+    ("the embedding has no norm", "embed-layernorm embedding-layernorm layernorm-embedding"),
+    ("the head is not normalized", "*normhead*"),
+    ("a norm comes before its sublayer", "*post-ln post-norm *sandwich* deepnorm post-*-layernorm"),
+    ("only --swiglu and --squared-relu choose the activation", "glu-activation geglu reglu"),
+    ("only --normalization chooses the norm", "use-rms-norm use-rmsnorm rms-norm rmsnorm"),
+    ("only --num-query-groups shares keys and values", "multi-query-* attention-head-type num-attention-heads-kv"),
+    ("only --window-size gives a window", "sliding-window*"),
+    ("only --position-embedding-type and --rotary-base set RoPE", "rope-theta use-*-rotary-position-embeddings"),
 ];
+
+/// The flags that choose an architecture and are carried over. One that is nearly among them was meant to do so too.
+const ARCHITECTURE: &str = "num-layers hidden-size ffn-hidden-size num-attention-heads kv-channels swiglu squared-relu \
+    normalization apply-layernorm-1p disable-bias-linear add-qkv-bias untie-embeddings-and-output-weights \
+    group-query-attention num-query-groups num-key-value-heads qk-layernorm attention-output-gate window-size \
+    window-attn-skip-freq position-embedding-type use-rotary-position-embeddings rotary-base rotary-percent \
+    use-rope-scaling no-rope-freq multi-latent-attention q-lora-rank kv-lora-rank qk-head-dim qk-pos-emb-head-dim \
+    v-head-dim num-experts moe-layer-freq moe-ffn-hidden-size moe-router-topk moe-shared-expert-intermediate-size \
+    is-hybrid-model hybrid-layer-pattern hybrid-override-pattern hybrid-attention-ratio hybrid-mlp-ratio \
+    experimental-attention-variant linear-attention-type linear-attention-freq mamba-num-heads mamba-head-dim \
+    mamba-state-dim mamba-num-groups linear-num-key-heads linear-num-value-heads linear-key-head-dim \
+    linear-value-head-dim";
+/// The fewest letters of a name that are taken for its abbreviation.
+const ABBREVIATION_LETTERS: usize = 4;
 
 /// Flags that may change the result, each group with what happens in their place.
 const LOST: &[(&str, &str)] = &[
@@ -72,6 +101,7 @@ const LOST: &[(&str, &str)] = &[
     ("no token is dropped", "*capacity* moe-token-drop*"),
     ("it counts only with a sigmoid router", "moe-router-num-groups moe-router-group-topk"),
     ("experts have no such option, or --num-experts gives none", "moe-* *-moe-* expert-* topk"),
+    ("it counts only in a GPT with --experimental-attention-variant, as in Megatron", "linear-attention-freq"),
     ("no layer of this model has that mixer", "mamba-* linear-*"),
     ("it counts only with YaRN, which has its usual scale here", "mscale* *original-max-position-embeddings"),
     ("it counts only with --optimizer muon", "muon-*"),
@@ -91,8 +121,18 @@ pub(super) fn why_needless(name: &str) -> Option<&'static str> {
     if name.is_empty() { Some("it is not a flag") } else { find(NEEDLESS, name) }
 }
 
-pub(super) fn why_blocking(name: &str) -> Option<&'static str> {
-    find(BLOCKING, name).filter(|_| !name.starts_with("no-"))
+pub(super) fn why_blocking(name: &str) -> Option<String> {
+    if name.starts_with("no-") || ARCHITECTURE.split(' ').any(|known| known == name) {
+        return None;
+    }
+    let is_near = |known: &&str| {
+        (name.len() >= ABBREVIATION_LETTERS && known.starts_with(name)) || strsim::damerau_levenshtein(known, name) == 1
+    };
+    let near = Vec::from_iter(ARCHITECTURE.split(' ').filter(is_near));
+    match &near[..] {
+        [] => find(BLOCKING, name).map(String::from),
+        _ => Some(format!("that flag is not known here; did you mean --{}?", near.join(" or --"))),
+    }
 }
 
 pub(super) fn why_lost(name: &str) -> &'static str {

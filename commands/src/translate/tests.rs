@@ -143,7 +143,16 @@ fn flags_become_keys_and_are_not_listed() {
             "optimizer.name='muon'; optimizer.momentum=0.9",
         ),
         ("--z-loss-weight 1e-4", "train.z_loss=1e-4"),
-        ("--lora-rank 8 --lora-target-modules linear_proj", "lora={ rank = 8, alpha = 32.0, targets = ['o_proj'] }"),
+        (
+            "--swiglu --lora-rank 8 --lora-target-modules linear_proj",
+            "lora={ rank = 8, alpha = 32.0, targets = ['o_proj'] }",
+        ),
+        ("--lora-rank 4 --lora-target-modules linear_qkv linear_fc2", "lora.targets=['c_attn', 'mlp.c_proj']"),
+        ("--lora-rank 4 --lora-target-modules linear_proj linear_fc1", "lora.targets=['attn.c_proj', 'c_fc']"),
+        (
+            "--squared-relu --position-embedding-type rope --lora-rank 4 --lora-target-modules linear_qkv linear_fc1",
+            "lora.targets=['q_proj', 'k_proj', 'v_proj', 'up_proj']",
+        ),
         ("--decoupled-lr 4e-4", "optimizer.groups=[{ match = 'transformer.wte.weight', lr_scale = 4.0 }]"),
     ];
     for (flags, keys) in cases {
@@ -168,7 +177,10 @@ fn hybrids_give_their_patterns() {
             "model.layers=7; model.pattern=['mamba2', 'mlp', 'mamba2', 'attention', 'mlp', 'mamba2', 'moe']; \
              model.mlp='relu2'; model.mamba2.heads=8; model.moe.experts=4",
         ),
-        ("--hybrid-layer-pattern G-+E --num-experts 4", "model.pattern=['gdn', 'mla']; model.moe.dense_layers=1"),
+        (
+            "--hybrid-layer-pattern G-+E --num-experts 4 --is-hybrid-model",
+            "model.pattern=['gdn', 'mla']; model.moe.dense_layers=1",
+        ),
         (
             "--spec megatron.core.models.mamba.mamba_layer_specs mamba_stack_spec",
             "model.layers=24; model.pattern=['mamba2']; model.mlp='none'; model.attention=",
@@ -216,6 +228,16 @@ fn an_architecture_that_cannot_be_carried_over_gives_no_config() {
         "--quick-geglu",
         "--apply-residual-connection-post-layernorm",
         "--num-experts 8 4",
+        "--is-hybrid-model",
+        "--hybrid-override M*",
+        "--hybrid-overide-patern M*",
+        "--swigul",
+        "--untie-embeddings",
+        "--use-alibi-position-embeddings",
+        "--parallel-attention",
+        "--parallel_attn",
+        "--embed-layernorm",
+        "--glu-activation geglu",
     ];
     for flags in cases {
         let error = of(flags).unwrap_err();
@@ -233,6 +255,9 @@ fn what_is_not_carried_over_is_listed() {
         ("--rotary-base 5", "--rotary-base 5: "),
         ("--optimizer muon", "--muon-extra-scale-factor 1 (Megatron's default)"),
         ("--mamba-state-dim 16", "--mamba-state-dim 16: no layer"),
+        ("--linear-attention-freq 4", "--linear-attention-freq 4: it counts only in a GPT with"),
+        ("--model-type gpt --is-hybrid-model", "--is-hybrid-model: Megatron's GPT has the same layers"),
+        ("--hybrid-context-parallel", "--hybrid-context-parallel: it has no counterpart"),
         ("--num-experts 8 --moe-z-loss-coeff 1e-3", "--moe-z-loss-coeff 1e-3: "),
         ("--lr-decay-style inverse-square-root", "--lr-decay-style inverse-square-root: "),
         ("--lr-decay-style WSD", "--lr-wsd-decay-style exponential (Megatron's default)"),
@@ -264,6 +289,8 @@ fn keys_are_written_and_then_listed_if_training_refuses_them() {
     let translation = of("--hidden-size 65536").unwrap();
     assert_keys(&translation, "model.hidden_size=65536");
     assert!(translation.refused.iter().any(|fault| fault.starts_with("model.hidden_size")), "{translation}");
+    let translation = of("--lora-rank 4 --lora-target-modules linear_kv").unwrap();
+    assert!(translation.refused.iter().any(|fault| fault.starts_with("lora.targets: \"linear_kv\"")), "{translation}");
     let incomplete = translate(&["--num-layers=2".into()]).unwrap().refused.join("\n");
     assert!(["model.hidden_size", "data.seq_len", "train.steps"].iter().all(|key| incomplete.contains(key)));
 }
