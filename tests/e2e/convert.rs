@@ -34,6 +34,12 @@ fn converted(scratch: &Scratch, out: &str, words: &str) -> BTreeMap<String, Stor
     read_safetensors(&scratch.path(&format!("{out}/model.safetensors")))
 }
 
+/// The tensors of the teacher under the names that `convert` gives them, from an export to `same`.
+fn unconverted(scratch: &Scratch) -> BTreeMap<String, Stored> {
+    scratch.run(&["export", "teacher", "--out", "same", "--family", "primus_rt"]).succeeds();
+    read_safetensors(&scratch.path("same/model.safetensors"))
+}
+
 fn loss(scratch: &Scratch, folder: &str) -> f64 {
     scratch.eval(Launch::Alone, &[&format!("model.from={folder}")])["valid_loss"].as_f64().unwrap()
 }
@@ -41,7 +47,7 @@ fn loss(scratch: &Scratch, folder: &str) -> f64 {
 #[test]
 fn mixers_start_from_the_attention_and_all_else_is_kept() {
     let scratch = with_transformer(&[]);
-    let before = converted(&scratch, "same", "--pattern attention");
+    let before = unconverted(&scratch);
     assert_close("kept", &[loss(&scratch, "same")], &scratch.series("teacher", "valid_loss"), 1e-6);
     let after = converted(&scratch, "hybrid", "--pattern gdn,kda,mamba2,attention");
     for (name, tensor) in &before {
@@ -87,7 +93,7 @@ fn a_narrow_latent_keeps_the_largest_singular_values() {
     let tensor = |tensors: &BTreeMap<String, Stored>, module: &str| {
         tensors[&format!("model.layers.0.attn.{module}_proj.weight")].values.clone()
     };
-    let values = tensor(&converted(&scratch, "same", "--pattern attention"), "v");
+    let values = tensor(&unconverted(&scratch), "v");
     let values = Vec::from_iter(values.chunks(8 * 24).flat_map(|head| head.repeat(2)));
     let errors = [4, 12, 24].map(|rank| {
         let mla = converted(&scratch, &rank.to_string(), &format!("--pattern mla --set mla.kv_rank={rank}"));
@@ -130,6 +136,8 @@ fn bad_arguments_are_refused_and_write_nothing() {
     let cases = [
         ("teacher", "gdn,lstm", "--pattern has \"lstm\": use gdn"),
         ("teacher", "mlp", "use gdn, kda, mamba2, mla or attention"),
+        ("teacher", "attention,attention", "it would convert no layer"),
+        ("teacher", "gdn --set gdn.heads=7", "did you mean model.gdn.key_heads or model.gdn.value_heads?"),
         ("teacher", "gdn,gdn,gdn,gdn,gdn", "no more than the source's 4 attention layers"),
         ("teacher", "gdn --set mla.kv_rank=8", "model.mla = { ... }: --pattern does not have this mixer"),
         ("teacher", "gdn --set gdn.key_dims=8", "model.gdn.key_dims = 8: unknown key"),

@@ -41,8 +41,11 @@ impl ModelSpec {
         let problem = match self.mixers().filter_map(MixerSpec::attention).count() {
             _ if !pattern.iter().all(is_known) => Some("use gdn, kda, mamba2, mla or attention".into()),
             0 => Some("the source has no attention layer to convert; name another model".into()),
-            count if (1..=count).contains(&pattern.len()) => None,
-            count => Some(format!("name at least one mixer, and no more than the source's {count} attention layers")),
+            _ if pattern.iter().all(|kind| *kind == MixerKind::Attention) => {
+                Some("it would convert no layer; name at least one of gdn, kda, mamba2 and mla".into())
+            }
+            count if pattern.len() <= count => None,
+            count => Some(format!("name no more than the source's {count} attention layers")),
         };
         let mut faults = Vec::from_iter(problem.map(|problem| Fault::new("--pattern", json!(pattern), problem)));
         for (_, key, _) in tables.iter().filter(|(kind, _, is_set)| *is_set && !pattern.contains(kind)) {

@@ -22,9 +22,12 @@ fn nearest<'a>(key: &str, known: &'a [String]) -> Vec<&'a str> {
     let (table, name) = split(key);
     // A key of a table that does not exist, such as another program's, is not a misplaced key of ours.
     let may_be_misplaced = known.iter().any(|other| typos(table, split(other).0).is_some()) || table.is_empty();
+    // The tables inside one table, such as those of two mixers, are alternatives: one's key is no use to the other.
+    let is_inner = table.contains('.') && known.iter().any(|other| split(other).0 == table);
     let distance = |other: &str| {
         let (other_table, other_name) = split(other);
         match (typos(table, other_table), typos(name, other_name)) {
+            _ if is_inner && other_table != table && split(other_table).0 == split(table).0 => None,
             (Some(in_table), Some(in_name)) => Some((0, in_table + in_name)),
             (None, Some(0)) if may_be_misplaced => Some((1, 0)),
             (Some(in_table), None) if has_words(name, other_name) || has_words(other_name, name) => Some((2, in_table)),
@@ -84,12 +87,15 @@ mod tests {
             ("checkpoint.keep-every", "checkpoint.keep_every"),
             ("model.attention_window", "model.attention.window"),
             ("mla.q_rank", "model.mla.q_rank"),
+            ("model.gdn.heads", "model.gdn.key_heads or model.gdn.value_heads"),
             ("train.batch", "train.global_batch or train.micro_batch"),
         ];
         for (key, want) in cases {
             let message = refusal(key);
             assert!(message.ends_with(&format!("unknown key; did you mean {want}?")), "{message}");
         }
+        // `kda` is within two letters of `mla`, which has `heads`.
+        assert!(refusal("model.kda.heads").contains("did you mean model.kda.key_heads or model.kda.value_heads?"));
     }
 
     #[test]
