@@ -3,7 +3,7 @@
 //! Hopper's kernel rounds to bf16 wherever separate ops would store a value, so both ways give the same results.
 
 use super::inputs::Inputs;
-use super::{Gemm, check_bias, hopper, run, store_with_bias};
+use super::{Gemm, check_bias, hopper, run, store_with_addends};
 use crate::ops::{MlpActivation, add_column_sums};
 use crate::quantize::{Fp8Matrix, QuantizedTensor, Quantizer, Scaling, Source};
 use crate::validate::Check;
@@ -53,7 +53,7 @@ impl Gemm<'_> {
         let check = Check::new("activate", &z);
         check.activation("the activation", &activation.split(&z)?.0, shape)?.row_weights(weights, inputs.m)?;
         if !fuses(&inputs, quantizer.as_ref()) || !inputs.b.transposed {
-            store_with_bias(&inputs, bias, &z)?;
+            store_with_addends(&inputs, bias, None, &z)?;
             drop(inputs);
             return Ok((z.clone(), unfused(Source::activation(activation, z).weighted(weights), quantizer)?));
         }

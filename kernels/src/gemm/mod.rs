@@ -98,23 +98,12 @@ impl<'a> Gemm<'a> {
         let inputs = &self.inputs()?;
         inputs.check_out(residual, false)?;
         let out = residual.empty_like()?;
-        let is_plain = inputs.groups.is_none() && !inputs.is_empty() && !inputs.has_untransposed_fp8();
-        if let Some(bias) = bias.filter(|_| hopper::fuses_bias(inputs) && out.dtype() == DType::Bf16) {
-            check_bias(bias, &out)?;
-            hopper::store(inputs, Some(bias), Some(residual), &out)?;
-        } else if is_plain && residual.is_dense() && !out.device().is_cpu() {
-            library::run(inputs, &out, Some(residual))?;
-            bias.map(|bias| ops::add_bias(bias, &out)).transpose()?;
-        } else {
-            store_with_bias(inputs, bias, &out)?;
-            ops::add(residual, &out)?;
-        }
-        Ok(out)
+        store_with_addends(inputs, bias, Some(residual), &out).map(|()| out)
     }
 
     /// Sets `out` to the result, rounded to its dtype, plus the f32 `bias` if there is one.
     pub fn store_with_bias(self, bias: Option<&Tensor>, out: &Tensor) -> Result<()> {
-        store_with_bias(&self.inputs()?, bias, out)
+        store_with_addends(&self.inputs()?, bias, None, out)
     }
 }
 
@@ -139,15 +128,18 @@ impl<'a> From<&'a QuantizedTensor> for Operand<'a> {
     }
 }
 
-fn store_with_bias(inputs: &Inputs, bias: Option<&Tensor>, out: &Tensor) -> Result<()> {
-    let Some(bias) = bias else { return run(inputs, out, false) };
-    if hopper::fuses_bias(inputs) && out.dtype() == DType::Bf16 {
+/// Sets `out` to the result plus any `bias` and any `residual`, in as few kernels as the device allows.
+fn store_with_addends(inputs: &Inputs, bias: Option<&Tensor>, residual: Option<&Tensor>, out: &Tensor) -> Result<()> {
+    if let Some(bias) = bias.filter(|_| hopper::fuses_bias(inputs) && out.dtype() == DType::Bf16) {
         inputs.check_out(out, false)?;
         check_bias(bias, out)?;
-        return hopper::store(inputs, Some(bias), None, out);
+        return hopper::store(inputs, Some(bias), residual, out);
     }
-    run(inputs, out, false)?;
-    ops::add_bias(bias, out)
+    let is_plain = inputs.groups.is_none() && !inputs.is_empty() && !inputs.has_untransposed_fp8();
+    let library_adds = is_plain && residual.is_some_and(Tensor::is_dense) && !out.device().is_cpu();
+    if library_adds { library::run(inputs, out, residual) } else { run(inputs, out, false) }?;
+    bias.map(|bias| ops::add_bias(bias, out)).transpose()?;
+    residual.filter(|_| !library_adds).map_or(Ok(()), |residual| ops::add(residual, out))
 }
 
 fn check_bias(bias: &Tensor, out: &Tensor) -> Result<()> {
