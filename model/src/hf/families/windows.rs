@@ -52,6 +52,9 @@ pub(super) fn with_rope_by_type(
     let read = |name, theta| -> Result<Option<RopeSpec>> {
         let parameters = parameters_of_type(config, name)?;
         parameters.get::<f64>("rope_theta")?;
+        if !parameters.get_or("truncate", true)? {
+            return Err(parameters.refuse("truncate", "transformers ignores it in this family; remove it"));
+        }
         rope::read_parameters(&parameters, attention.head_dim, context_length, theta)
     };
     let full = read(FULL, thetas[0])?;
@@ -76,12 +79,15 @@ fn parameters_of_type(config: &Config, name: &str) -> Result<Config> {
         let problem = format!("transformers ignores them in this family; put them under {FULL} and {SLIDING}");
         return Err(config.refuse("rope_parameters", problem));
     }
+    all.require("truncate", &[Value::Bool(true)])?;
     let own = all.object(name)?.unwrap_or_else(|| all.inner(name, Map::new()));
     let Some(mut scaling) = config.object("rope_scaling")?.filter(|older| name == FULL && !older.keys.is_empty())
     else {
         return Ok(own);
     };
-    // Versions of transformers disagree on whether the still older key `type` counts here.
+    if scaling.is_set("type") && !scaling.is_set("rope_type") {
+        return Err(scaling.refuse("rope_type", "only some versions of transformers read `type` here, so rename that"));
+    }
     scaling.needed::<String>("rope_type")?;
     for (key, value) in own.keys {
         scaling.keys.entry(key).or_insert(value);

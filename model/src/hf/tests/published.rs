@@ -85,6 +85,23 @@ fn an_override_leaves_sliding_attention_its_own_rope() -> Result<()> {
 }
 
 #[test]
+fn yarn_without_truncation_is_neither_read_nor_written_where_transformers_ignores_the_key() -> Result<()> {
+    for family in ["gemma3", "olmo3"] {
+        let config = json!(Export::new(&example(family), Some(family))?.config);
+        let spec = read_spec(with_config(&config.to_string()).path())?;
+        let yarn = |truncate| {
+            let scaling = json!({"kind": "yarn", "factor": 4, "original_length": 20, "truncate": truncate});
+            overridden(&spec, json!({"rope_scaling": scaling}))
+        };
+        assert_eq!(Export::new(&yarn(false), None)?.family, "primus_rt");
+        let mut config = json!(Export::new(&yarn(true), Some(family))?.config);
+        config["rope_scaling"]["truncate"] = json!(false);
+        assert_refused(read_spec(with_config(&config.to_string()).path()), &["truncate = false", "ignores it"]);
+    }
+    Ok(())
+}
+
+#[test]
 fn hybrids_are_read_under_the_names_that_transformers_has_in_memory() -> Result<()> {
     let spec = example("granitemoehybrid");
     let export = Export::new(&spec, None)?;
