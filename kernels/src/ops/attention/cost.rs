@@ -31,6 +31,7 @@ impl Launch<'_> {
         let longest = (device.limits().sms * BLOCK_TOKENS) as f64 * streamed as f64;
         let share = |tensor: &Tensor| tensor.bytes() / shape.all_heads() * self.heads.len();
         let [q, k, v] = [&self.inputs.q, &self.inputs.k, &self.inputs.v].map(share);
+        // Storing dS hides behind the GEMMs, and loading it does not.
         let ds = if self.ds == Ds::Loaded { 2 * all as usize } else { 0 };
         let flops = 2.0 * channels as f64 * all.max(longest);
         Cost::Gemm { kernel: GemmKernel::Own, fp8: false, flops, read: q + k + v + ds, written: q }

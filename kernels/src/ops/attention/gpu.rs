@@ -11,12 +11,35 @@ struct Tier {
     /// The tokens in a main-loop step of the dK and dV kernel, or a multiple of that, on a GPU with so many SMs.
     key_step: fn(&Shape, Pass, Ds, usize) -> usize,
     /// Chooses [`Launch::head_splits`] for a GPU with so many SMs.
-    head_splits: fn(&Shape, Pass, usize) -> usize,
+    head_splits: fn(&Shape, usize) -> usize,
     /// Chooses whether to store dS, for a GPU with so many SMs.
     ds_chunks: fn(&Shape, usize) -> Option<DsChunks>,
 }
 
+/// What a backward launches.
+struct BackwardPlan {
+    /// The launches for each chunk of heads, in order.
+    passes: &'static [(Pass, Ds)],
+    /// Unless dS is stored, all heads are one chunk.
+    chunks: Option<DsChunks>,
+    /// [`Launch::head_splits`] in the passes that own keys.
+    head_splits: usize,
+    stats_tiles: usize,
+}
+
 impl Tier {
+    fn plan_backward(&self, shape: &Shape, sms: usize) -> BackwardPlan {
+        let chunks = (self.ds_chunks)(shape, sms);
+        let passes = shape.backward_passes(chunks.is_some());
+        let (queries, head_splits) = match chunks {
+            Some(chunks) => (DsChunks::padded_length(shape), chunks.head_splits),
+            None => (shape.queries, (self.head_splits)(shape, sms)),
+        };
+        let key_passes = passes.iter().filter(|(pass, _)| *pass != Pass::Queries);
+        let streamed = key_passes.map(|&(pass, ds)| queries.next_multiple_of((self.key_step)(shape, pass, ds, sms)));
+        BackwardPlan { passes, chunks, head_splits, stats_tiles: streamed.fold(0, usize::max) / TILE }
+    }
+
     fn run(&self, launch: &Launch) -> Result<()> {
         let _cost = launch.inputs.q.device().costs(|| launch.cost());
         (self.launch)(launch)
@@ -34,7 +57,7 @@ impl Tier {
             Self {
                 launch: portable::launch,
                 key_step: |_, _, _, _| portable::LONGEST_STEP,
-                head_splits: |_, _, _| 1,
+                head_splits: |_, _| 1,
                 ds_chunks: |_, _| None,
             }
         }
@@ -67,15 +90,9 @@ pub(super) fn backward(
 ) -> Result<()> {
     let tier = Tier::of(d_o);
     let device = d_o.device();
-    let sms = device.limits().sms;
     let scale = shape.scale;
-    let chunks = (tier.ds_chunks)(shape, sms);
-    let passes = shape.backward_passes(chunks.is_some());
-    let streamed = passes.iter().filter(|(pass, _)| *pass != Pass::Queries).map(|&(pass, ds)| {
-        let queries = chunks.map_or(shape.queries, |_| DsChunks::padded_length(shape));
-        queries.next_multiple_of((tier.key_step)(shape, pass, ds, sms))
-    });
-    let stats_tiles = streamed.fold(0, usize::max) / TILE;
+    let BackwardPlan { passes, chunks, head_splits: splits, stats_tiles } =
+        tier.plan_backward(shape, device.limits().sms);
     let stats = &records(device, shape.all_heads() * stats_tiles, STATS_BYTES)?;
     let stored = chunks.map(|chunks| chunks.workspace(shape, device)).transpose()?;
     let stored = stored.as_ref();
@@ -83,7 +100,6 @@ pub(super) fn backward(
         hopper::fill_stats(shape, positions, out, d_o, stats, stats_tiles)?;
     }
 
-    let splits = chunks.map_or_else(|| (tier.head_splits)(shape, passes[1].0, sms), |chunks| chunks.head_splits);
     let partial = |of: &Tensor| match splits {
         1 => Ok(of.clone()),
         _ => Tensor::empty(device, DType::F32, of.height(), splits * of.width()),

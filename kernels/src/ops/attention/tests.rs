@@ -206,6 +206,8 @@ fn matches_twin(t: &mut Trial, case: &Case) -> Result<()> {
     let [q] = t.outputs(queries.tokens(), [heads[0]])?;
     let [k, v] = t.outputs(inputs.k.height(), [heads[1], heads[2]])?;
     let grads = AttentionInputs { q, k, v };
+    // As large as any workspace for dS, some of which is loaded and never stored.
+    t.poison_results(t.dtype, 5 * queries.tokens(), Heads::exact(heads[0].stored() + d_o.heads.stored()))?;
     op.backward(inputs, span, &out, &d_o.tensor, &grads)?;
     for (index, (name, got)) in [("dq", grads.q), ("dk", grads.k), ("dv", grads.v)].iter().enumerate() {
         t.check_within(gradient_tolerance(t, case, name), name, got, heads[index], &want.grads[index])?;

@@ -4,7 +4,6 @@
 
 use super::{Shape, head_splits, splits_of};
 use crate::device::gpu::{WGMMA_M, records};
-use crate::ops::attention::launch::Pass;
 use crate::{Device, Result, Tensor};
 
 /// The workspace's bytes for each element of q and of the output. That is about what a layer's MLP has freed by then.
@@ -15,6 +14,8 @@ const MOST_BYTES: usize = 1152 << 20;
 const BLOCK_BYTES: usize = 2 * WGMMA_M * WGMMA_M;
 /// The channels of a key and a value together from which loading dS is faster than recomputing it.
 const LEAST_CHANNELS: usize = 256;
+/// With about two work tiles, each SM gets a long one and a short one.
+const LEAST_TILES_PER_SM: f64 = 1.9;
 /// The keys of a work tile of the kernel that stores dS.
 const BLOCK_KEYS: usize = 2 * WGMMA_M;
 
@@ -31,22 +32,28 @@ impl DsChunks {
     /// Returns `None` where recomputing dS is faster, on a GPU with so many SMs.
     pub fn new(shape: &Shape, sms: usize) -> Option<Self> {
         let is_triangle = shape.offset == 0 && shape.keys == shape.queries && !shape.accumulate;
-        if !is_triangle || shape.key_dim + shape.value_dim < LEAST_CHANNELS {
+        let channels = shape.key_dim + shape.value_dim;
+        if !is_triangle || channels < LEAST_CHANNELS {
             return None;
         }
         let heads = shape.all_heads();
-        let elements = heads * shape.queries * (shape.key_dim + shape.value_dim);
-        let fitting = (BYTES_PER_ELEMENT * elements).min(MOST_BYTES) / BLOCK_BYTES / blocks_of_head(shape);
+        let bytes = (BYTES_PER_ELEMENT * heads * shape.queries * channels).min(MOST_BYTES);
+        let fitting = bytes / BLOCK_BYTES / blocks_of_head(shape);
         if heads <= fitting {
-            return Some(Self { heads, head_splits: head_splits(shape, Pass::Keys { dk: true, dv: true }, sms) });
+            return Some(Self { heads, head_splits: head_splits(shape, sms) });
         }
         // A chunk's launches must fill the GPU, and a window leaves them too little work.
-        splits_of(shape).filter(|_| shape.reach + 1 >= shape.queries).find_map(|head_splits| {
+        if shape.reach + 1 < shape.queries {
+            return None;
+        }
+        // The narrowest heads gain too little to be worth the memory of partial sums.
+        splits_of(shape).filter(|&splits| splits == 1 || channels > LEAST_CHANNELS).find_map(|head_splits| {
             let streamed = shape.heads / shape.kv_heads / head_splits;
             let chunks = (fitting >= streamed).then(|| (heads / streamed).div_ceil(fitting / streamed))?;
             let owned = (heads / streamed).div_ceil(chunks);
             let work_tiles = owned * shape.keys.div_ceil(BLOCK_KEYS);
-            (10 * work_tiles >= 19 * sms).then_some(Self { heads: owned * streamed, head_splits })
+            (work_tiles as f64 >= LEAST_TILES_PER_SM * sms as f64)
+                .then_some(Self { heads: owned * streamed, head_splits })
         })
     }
 
@@ -60,7 +67,7 @@ impl DsChunks {
     }
 }
 
-/// The number of blocks in one head's causal triangle, with its spare ones.
+/// The number of blocks of one head, as `StoredDs::index` in `hopper_attention_ds.cuh` lays them out.
 fn blocks_of_head(shape: &Shape) -> usize {
     let side = shape.queries.div_ceil(WGMMA_M);
     (side + 1) * (side + 4) / 2

@@ -29,6 +29,7 @@ struct StoredDs {
         : blocks(blocks), first_head(first_head), side((sizes.queries + WGMMA_M - 1) / WGMMA_M) {}
 
     bool has(int key_block, int query_block) const { return key_block <= query_block && query_block < side; }
+    // Row r, from 0 to `side`, has side - r + 2 blocks.
     u32 index(int sequence, int head, u32 key_block, u32 query_block) const {
         const u32 in_head = key_block * (side + 1) - key_block * (key_block - 1) / 2 + 1 + query_block;
         return (sequence * HEADS + head - first_head) * (u32(side + 1) * (side + 4) / 2) + in_head;

@@ -3,8 +3,7 @@
 //           its work tiles too.
 // Layout:   as in hopper_attention.cu and hopper_attention_ds.cuh.
 // Tiling:   see hopper_attention_producer.cuh and hopper_attention_consumer.cuh; a step is one block of dS.
-// Why:      bandwidth-bound, at 2 bytes for each score. For wide heads that is less than the two GEMMs that recompute
-// it.
+// Why:      bandwidth-bound, at 2 bytes for each score. For wide heads, recomputing dS takes longer.
 #include "hopper_attention_consumer.cuh"
 
 static_assert(STEP == WGMMA_M);
@@ -12,8 +11,9 @@ static_assert(STEP == WGMMA_M);
 KERNEL(THREADS, 1) hopper_attention_from_ds(MAP_PARAMETER keyed, TileScheduler scheduler, TileCounter* tile_counter,
                                             Sizes sizes, const int* positions, Matrix<Result> gradient, float scale,
                                             DsBlock* ds_blocks) {
-    const Producer producer = {keyed, keyed,     keyed, keyed, scheduler, tile_counter,
-                               sizes, positions, {},    {},    ds_blocks};
+    const TensorMap& unused = keyed;
+    Producer producer = {unused, unused, keyed, unused, scheduler, tile_counter, sizes, positions};
+    producer.ds_blocks = ds_blocks;
     for_each_work_tile(producer, [&](Consumer& consumer, const WorkTile& work) {
         const Mask mask(sizes, positions, work.sequence);
         const int own_tile = consumer.warp % WARPGROUP_WARPS;

@@ -2,7 +2,7 @@
 // Tiling: a warp takes a tile of one head's queries, and adjacent warps take adjacent heads.
 #include "attention_queries.cuh"
 
-KERNEL(DEFAULT_THREADS, 3) attention_stats(Sizes sizes, const int* positions, Matrix<const bf16> o,
+KERNEL(DEFAULT_THREADS, 2) attention_stats(Sizes sizes, const int* positions, Matrix<const bf16> o,
                                            Matrix<const float> all_lse, Matrix<const bf16> d_o, QueryStats* stats,
                                            int tiles, int sequences) {
     const Cell cell = own_cell(HEADS * WARP, 1);

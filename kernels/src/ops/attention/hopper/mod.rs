@@ -67,8 +67,8 @@ pub(super) fn step(shape: &Shape, pass: Pass, ds: Ds, sms: usize) -> usize {
 /// Among how many work tiles the dK and dV kernel splits the query heads that share a KV head.
 ///
 /// Under a causal mask the longest tile takes twice the average, so it takes more tiles than SMs to keep all busy.
-pub(super) fn head_splits(shape: &Shape, pass: Pass, sms: usize) -> usize {
-    let block = Tiling::new(shape, pass, Ds::Recomputed, sms).warpgroups * WGMMA_M;
+pub(super) fn head_splits(shape: &Shape, sms: usize) -> usize {
+    let block = Tiling::new(shape, Pass::Keys { dk: true, dv: true }, Ds::Recomputed, sms).warpgroups * WGMMA_M;
     let work_tiles = shape.sequences * shape.kv_heads * shape.keys.div_ceil(block);
     splits_of(shape).find(|splits| 2 * work_tiles * splits >= 3 * sms).unwrap_or(shape.heads / shape.kv_heads)
 }

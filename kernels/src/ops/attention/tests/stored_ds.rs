@@ -20,11 +20,11 @@ struct Case {
 const CASES: [Case; 2] = [
     // The first chunk ends inside a sequence, and the last is shorter.
     Case {
-        heads: [31, 31],
+        heads: [22, 11],
         dim: 128,
         sequences: 3,
-        documents: &[4100, 999, 3101, 4100],
-        chunks: DsChunks { heads: 47, head_splits: 1 },
+        documents: &[2100, 999, 1101, 2100],
+        chunks: DsChunks { heads: 34, head_splits: 1 },
     },
     // A chunk has a quarter of a KV head's query heads.
     Case { heads: [8, 1], dim: 256, sequences: 1, documents: &[16_001], chunks: DsChunks { heads: 2, head_splits: 8 } },
