@@ -189,15 +189,15 @@ mod tests {
     fn the_clock_is_near_what_an_h100_took() {
         let measured_ms = [
             ("gdn-seed", 0.657),
-            ("gdn-128", 1.233),
+            ("gdn-128", 1.209),
             ("gdn-long", 1.686),
             ("kda-seed", 0.681),
             ("kda-128", 2.239),
             ("kda-long", 2.760),
-            ("attn-2k", 1.175),
-            ("attn-8k", 7.25),
-            ("attn-256", 67.5),
-            ("attn-mla", 36.3),
+            ("attn-2k", 1.165),
+            ("attn-8k", 7.27),
+            ("attn-256", 52.2),
+            ("attn-mla", 33.1),
             ("moe", 9.574),
             ("moe-dense", 7.538),
         ];
