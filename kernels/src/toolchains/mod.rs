@@ -26,10 +26,13 @@ fn checked(limits: Limits) -> Meta {
 }
 
 /// A meta device that has also run the largest attention heads, which have tilings of their own and fill shared memory.
+/// Each runs both with dS stored and with dS recomputed.
 fn stretched(limits: Limits) -> Meta {
     let meta = checked(limits);
-    for [key_dim, value_dim] in [[192, 128], [256, 256]] {
-        cases::attention(&Device::Meta(meta.clone()), key_dim, value_dim).unwrap();
+    for dims in [[128, 128], [192, 128], [256, 256]] {
+        for offset in [0, 1] {
+            cases::attention_at(&Device::Meta(meta.clone()), dims, offset).unwrap();
+        }
     }
     meta
 }

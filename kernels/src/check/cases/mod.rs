@@ -294,9 +294,14 @@ fn time_step(device: &Device) -> Result<Vec<Tensor>> {
 }
 
 pub(crate) fn attention(device: &Device, key_dim: usize, value_dim: usize) -> Result<Vec<Tensor>> {
+    attention_at(device, [key_dim, value_dim], 0)
+}
+
+/// Attention whose queries start `offset` tokens after its keys. With an offset, Hopper recomputes dS for any head size.
+pub(crate) fn attention_at(device: &Device, [key_dim, value_dim]: [usize; 2], offset: usize) -> Result<Vec<Tensor>> {
     let op = ops::Attention { heads: 4, kv_heads: 2, key_dim, value_dim, scale: 0.125, window: Some(130) };
     let mut random = Random::new(device);
-    let span = ops::Span { queries: &sequences(device)?, offset: 0 };
+    let span = ops::Span { queries: &sequences(device)?, offset };
     let inputs = random.attention_inputs(&op, TOKENS)?;
     let out = op.forward(&inputs, span)?;
     let grads = inputs.empty_like()?;
