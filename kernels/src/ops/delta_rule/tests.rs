@@ -67,7 +67,7 @@ const LARGE: Case = Case { heads: [1, 1], documents: &[130, 9], ..USUAL };
 /// A case with few heads, and a memory longer than a segment.
 const LONG: Case = Case { heads: [1, 1], dims: [16, 32], documents: &[1700], g: SLIGHT, beta: 0.0..0.02, ..USUAL };
 
-const CASES: [(&str, Case); 46] = [
+const CASES: [(&str, Case); 47] = [
     ("no history", Case { documents: &[1], ..USUAL }),
     ("just short of a chunk", Case { documents: &[63], ..USUAL }),
     ("one whole chunk", Case { documents: &[64], ..USUAL }),
@@ -102,6 +102,7 @@ const CASES: [(&str, Case); 46] = [
     ("heads of 80 and 48", Case { dims: [80, 48], heads: [1, 2], ..LARGE }),
     ("heads of 128", Case { dims: [128, 128], heads: [2, 2], ..LARGE }),
     ("grouped heads of 128, packed", Case { dims: [128, 128], heads: [1, 2], g: MIXED, ..LARGE }),
+    ("heads of 128, one key, beta near 2", Case { dims: [128, 128], beta: 1.9..2.0, heads: [1, 1], ..REPEATED }),
     ("heads of 144 and 16", Case { dims: [144, 16], ..LARGE }),
     ("heads of 64 and 192", Case { dims: [64, 192], ..LARGE }),
     ("heads of 128 and 256", Case { dims: [128, 256], documents: &[70], ..LARGE }),
@@ -289,7 +290,10 @@ impl Checked {
     }
 
     fn check(&self, t: &mut Trial, case: &Case, o: &Tensor, grads: &DeltaInputs) -> Result<()> {
-        t.check_within(case.tolerance(t, o), "o", o, self.heads[2], &self.o)?;
+        // Without decay, the forward's split operands keep a repeated key's errors from adding up.
+        let is_split = !t.device.is_cpu() && case.rule().recurrence == Recurrence::DeltaUpToTwo && case.g == NONE;
+        let tolerance = if is_split { t.tolerance(DType::Bf16) } else { case.tolerance(t, o) };
+        t.check_within(tolerance, "o", o, self.heads[2], &self.o)?;
         let named = [("dq", &grads.q), ("dk", &grads.k), ("dv", &grads.v), ("dg", &grads.g), ("dbeta", &grads.beta)];
         for (((name, got), heads), want) in named.into_iter().zip(self.heads).zip(&self.grads) {
             let mut tolerance = case.tolerance(t, got);

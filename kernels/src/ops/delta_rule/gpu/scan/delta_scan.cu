@@ -4,6 +4,18 @@
 //           not null.
 #include "delta_scan.cuh"
 
+// A strip's columns of a chunk, as the A operands of its blocks of tokens.
+struct Operands {
+    Tile parts[1 + SPLIT_OPERANDS][BLOCKS];
+
+    void set(int block, const Accumulator& values) {
+        UNROLL for (int part = 0; part <= SPLIT_OPERANDS; part++) parts[part][block] = part_of(values, part);
+    }
+    void add_product(Accumulator& acc, int block, const Tile& other) const {
+        UNROLL for (int part = SPLIT_OPERANDS; part >= 0; part--) mma(acc, parts[part][block], other);
+    }
+};
+
 KERNEL(THREADS, RESIDENT)
 delta_scan(Sizes sizes, Segments segments, ROWS_PARAMETER q, ROWS_PARAMETER k, ROWS_PARAMETER v,
            const Prepared* prepared, const Decayed* decayed, const float* entering, float* leaving, Matrix<bf16> o,
@@ -25,34 +37,36 @@ delta_scan(Sizes sizes, Segments segments, ROWS_PARAMETER q, ROWS_PARAMETER k, R
             read_state<DELTA, QUERIES>(state.tiles, recalled, keys.k_in(), out, keys.q_in(), keep,
                                        [&] { state.carry_over(scales); });
 
-            Tile u[BLOCKS], kept[BLOCKS];
+            Operands u, kept;
 #if DELTA
-            Tile r[BLOCKS];
+            Operands r;
 #endif
             UNROLL for (int i = 0; i < BLOCKS; i++) {
-                u[i] = strip.has_values() ? stage.values.get_transposed(i, warp()) : Tile{};
-                Accumulator written = widened(u[i]);
+                u.parts[0][i] = strip.has_values() ? stage.values.get_transposed(i, warp()) : Tile{};
+                Accumulator written = widened(u.parts[0][i]);
 #if DELTA
-                r[i] = rounded(generate(
-                    [&](int e, int, int col) { return written[e] - recalled[i][e] * scales.k_in[i * TILE + col]; }));
+                r.set(i, generate([&](int e, int, int col) {
+                          return written[e] - recalled[i][e] * scales.k_in[i * TILE + col];
+                      }));
                 written = {};
                 UNROLL for (int part = SPLIT; part >= 0; part--) {
                     UNROLL for (int j = 0; j <= i; j++) {
-                        mma(written, r[j], right_transposed(mixing.a_transposed[part](i, j)));
+                        r.add_product(written, j, right_transposed(mixing.a_transposed[part](i, j)));
                     }
                 }
-                u[i] = rounded(written);
+                u.set(i, written);
 #endif
-                kept[i] = rounded(times_columns(written, scales.k_out + i * TILE));
+                kept.set(i, times_columns(written, scales.k_out + i * TILE));
             }
 
-            add_to_state<false>(state.tiles, kept, keys.k_out(), kept, keys.k_out(), [&] {
+            auto& remainders = kept.parts[SPLIT_OPERANDS];
+            add_to_state<SPLIT_OPERANDS>(state.tiles, kept.parts[0], keys.k_out(), remainders, keys.k_out(), [&] {
                 if constexpr (QUERIES) {
                     UNROLL for (int i = 0; i < BLOCKS; i++) {
                         out[i] = times_columns(out[i], scales.q_in + i * TILE);
-                        if (DELTA) writes[record].tiles[strip.tile()][i] = u[i];
-                        else add_multiple(out[i], skip_weight, u[i]);
-                        UNROLL for (int j = 0; j <= i; j++) mma(out[i], u[j], right(mixing.p(i, j)));
+                        if (DELTA) writes[record].tiles[strip.tile()][i] = u.parts[0][i];
+                        else add_multiple(out[i], skip_weight, u.parts[0][i]);
+                        UNROLL for (int j = 0; j <= i; j++) u.add_product(out[i], j, right(mixing.p(i, j)));
                         strip.store(o, chunk, i, rounded(out[i]));
                     }
                 }

@@ -18,35 +18,45 @@ u64 by_tokens(const KeyTiles& keys, int block) {
 
 #endif
 
+// With SPLIT_OPERANDS, an A operand has a second bf16 part: what rounding lost.
+Tile part_of(const Accumulator& acc, int part) { return part == 0 ? rounded(acc) : split(acc).low; }
+
 // a = Sᵀ Aᵀ if FIRST, and b = Sᵀ Bᵀ if SECOND. Calls `keep(c, tile)` with each rounded tile of Sᵀ.
 template <bool FIRST, bool SECOND, class Keys, class Keep, class Work>
 void read_state(const StateTiles& state, Accumulator (&a)[BLOCKS], const Keys& a_keys, Accumulator (&b)[BLOCKS],
                 const Keys& b_keys, Keep keep, Work meanwhile) {
 #if HOPPER
-    Tile tiles[KEY_TILES];
-    UNROLL for (int c = 0; c < KEY_TILES; c++) tiles[c] = rounded(state[c]);
     if (FIRST) mark_undefined(a);
     if (SECOND) mark_undefined(b);
-    fence_operand(tiles);
-    wgmma_fence();
-    UNROLL for (int c = 0; c < KEY_TILES; c++) {
-        if (FIRST) Wgmma<BLOCKS>::mma_async<false>(a, tiles[c].quarters, by_channels(a_keys, c), c > 0);
-        if (SECOND) Wgmma<BLOCKS>::mma_async<false>(b, tiles[c].quarters, by_channels(b_keys, c), c > 0);
+    UNROLL for (int part = SPLIT_OPERANDS; part >= 0; part--) {
+        Tile tiles[KEY_TILES];
+        UNROLL for (int c = 0; c < KEY_TILES; c++) tiles[c] = part_of(state[c], part);
+        fence_operand(tiles);
+        wgmma_fence();
+        UNROLL for (int c = 0; c < KEY_TILES; c++) {
+            const bool adds = c > 0 || part < SPLIT_OPERANDS;
+            if (FIRST) Wgmma<BLOCKS>::mma_async<false>(a, tiles[c].quarters, by_channels(a_keys, c), adds);
+            if (SECOND) Wgmma<BLOCKS>::mma_async<false>(b, tiles[c].quarters, by_channels(b_keys, c), adds);
+        }
+        wgmma_commit();
+        if (part == 0) {
+            UNROLL for (int c = 0; c < KEY_TILES; c++) keep(c, tiles[c]);
+            meanwhile();
+        }
+        wgmma_wait_for<0>(tiles);
+        if (FIRST) fence_operand(a);
+        if (SECOND) fence_operand(b);
     }
-    wgmma_commit();
-    UNROLL for (int c = 0; c < KEY_TILES; c++) keep(c, tiles[c]);
-    meanwhile();
-    wgmma_wait_for<0>(tiles);
-    if (FIRST) fence_operand(a);
-    if (SECOND) fence_operand(b);
 #else
     UNROLL for (int i = 0; i < BLOCKS; i++) a[i] = b[i] = {};
     UNROLL for (int c = 0; c < KEY_TILES; c++) {
-        const Tile tile = rounded(state[c]);
-        keep(c, tile);
-        UNROLL for (int i = 0; i < BLOCKS; i++) {
-            if (FIRST) mma(a[i], tile, right(a_keys, i, c));
-            if (SECOND) mma(b[i], tile, right(b_keys, i, c));
+        UNROLL for (int part = SPLIT_OPERANDS; part >= 0; part--) {
+            const Tile tile = part_of(state[c], part);
+            if (part == 0) keep(c, tile);
+            UNROLL for (int i = 0; i < BLOCKS; i++) {
+                if (FIRST) mma(a[i], tile, right(a_keys, i, c));
+                if (SECOND) mma(b[i], tile, right(b_keys, i, c));
+            }
         }
     }
     meanwhile();

@@ -4,7 +4,7 @@
 use super::plan::{CHUNK, Pass, Plan, REGISTERS, TRIANGLE_BYTES, Tier};
 use super::{COMMON, Call, LOADS};
 use crate::device::gpu::{Argument, Grid, Limits, Source, TILE, arguments, source};
-use crate::ops::delta_rule::Shape;
+use crate::ops::delta_rule::{Recurrence, Shape};
 use crate::{Result, Tensor};
 
 const MMA: Source = source!("delta_scan_mma.cuh");
@@ -98,9 +98,12 @@ impl Tiling {
             threads: slice / TILE * limits.arch.warp(),
             shared_bytes: bytes(stages, slice),
         };
+        // Near β = 2 a token reflects the state instead of shrinking it, so rounding errors last.
+        let splits_operands = pass == Pass::Forward && shape.recurrence == Recurrence::DeltaUpToTwo;
+        let second_parts = if splits_operands { 48 } else { 0 };
         let registers = match tier {
-            Tier::Portable => (shape.key_dim / 2 + 64).max(128),
-            Tier::Hopper => (shape.key_dim / 2 + 96).max(128),
+            Tier::Portable => (shape.key_dim / 2 + 64 + second_parts).max(128),
+            Tier::Hopper => (shape.key_dim / 2 + 96 + second_parts).max(128),
             // Loads from global memory run far ahead of their MMAs.
             Tier::InPlace => 256,
         };
@@ -113,6 +116,7 @@ impl Tiling {
             ("SUMMARY", summary.into()),
             ("QUERIES", queries.into()),
             ("KEEPS_STATES", keeps_states.into()),
+            ("SPLIT_OPERANDS", splits_operands.into()),
             ("RESIDENT", resident),
         ];
         let plan = shape.plan(if pass == Pass::Forward { &FORWARD } else { &BACKWARD }, grid, &own);
