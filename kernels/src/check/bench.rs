@@ -30,6 +30,9 @@ enum Kind {
 
 const EXPERT_LAYER: [usize; 6] = [4, 4096, 64, 8, 2048, 1024];
 
+/// Small launches reach the GPU in batches, so it idles while the host collects a burst's first batch.
+const SHORTEST_BURST_MS: f64 = 20.0;
+
 /// Every benchmark case.
 pub const KERNEL_CASES: [KernelCase; 14] = [
     KernelCase { name: "gdn-seed", kind: Kind::Gdn, sizes: [32, 2048, 4, 8, 64, 64] },
@@ -119,20 +122,20 @@ fn time<T>(
 /// The median time of `work`, by the host's clock, over bursts of calls long enough to hide the wait at their end.
 /// A meta device is timed by its own clock.
 fn median_ms(device: &Device, work: impl Fn() -> Result<()>) -> Result<f64> {
-    let (bursts, calls) = if device.is_cpu() { (3, 1) } else { (5, 10) };
     if let Device::Meta(meta) = device {
         let start = meta.now();
         return work().map(|()| (meta.now() - start) * 1e3);
     }
-    work()?;
-    let mut times = Vec::new();
-    for _ in 0..bursts {
+    let burst = |calls: u32| -> Result<f64> {
         device.synchronize()?;
         let start = Instant::now();
         (0..calls).try_for_each(|_| work())?;
         device.synchronize()?;
-        times.push(start.elapsed().as_secs_f64() * 1e3 / f64::from(calls));
-    }
+        Ok(start.elapsed().as_secs_f64() * 1e3 / f64::from(calls))
+    };
+    work()?;
+    let (bursts, calls) = if device.is_cpu() { (3, 1) } else { (5, ((SHORTEST_BURST_MS / burst(10)?) as u32).max(10)) };
+    let mut times = (0..bursts).map(|_| burst(calls)).collect::<Result<Vec<_>>>()?;
     times.sort_by(f64::total_cmp);
     Ok(times[bursts / 2])
 }
