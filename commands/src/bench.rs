@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use primus_rt_collectives::Mesh;
 use primus_rt_kernels::{Device, KernelTime};
-use primus_rt_model::{Purpose, Update};
+use primus_rt_model::{Purpose, Update, read_spec};
 use primus_rt_runtime::setup::Session;
 use primus_rt_runtime::train::{DataLoader, MicroBatchChoice, Step, StepFlags, Trainer};
 use primus_rt_runtime::{Config, Error, Event, Result};
@@ -48,25 +48,27 @@ const RECIPES: [(&str, &str, usize); 5] = [
     (CPU_CASE, include_str!("../recipes/cpu.toml"), 4),
 ];
 /// What may follow a model's folder after a colon.
-const MODEL_VARIANTS: [&str; 4] = ["fp8", "mxfp8", "selective", "packed"];
+const MODEL_VARIANTS: [&str; 5] = ["bf16", "fp8", "mxfp8", "selective", "packed"];
 /// The config of a case that is a model's folder, before `model.from` and the batch are set.
 const MODEL_RECIPE: &str = r#"
 model = { init = "random" }
 data = { train = "mock" }
 train = { steps = 100 }
 "#;
+const DEFAULT_SEQ_LEN: usize = 2048;
+const DEFAULT_MICRO_BATCH: usize = 4;
 const WARM_UP_STEPS: usize = 3;
 const TIMED_STEPS: usize = 12;
 
 /// Each rank's batch in a case that is a model's folder. A recipe has its own.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct BenchBatch {
-    /// The tokens of a sequence.
-    pub seq_len: usize,
-    /// The sequences of a micro-batch.
-    pub micro_batch: usize,
-    /// The micro-batches of a step.
-    pub micro_batches: usize,
+    /// The tokens of a sequence. The default is 2,048, or the most that the model takes.
+    pub seq_len: Option<usize>,
+    /// The sequences of a micro-batch. The default is 4.
+    pub micro_batch: Option<usize>,
+    /// The micro-batches of a step. The default is 1.
+    pub micro_batches: Option<usize>,
 }
 
 /// The speed of a whole step: forward, backward, clipping and the optimizer's update.
@@ -79,6 +81,8 @@ pub struct StepBench {
     pub parameters: u64,
     /// The sequences of a micro-batch.
     pub micro_batch: usize,
+    /// The tokens of a sequence.
+    pub seq_len: usize,
     /// The median time of a step, by the wall clock.
     pub step_ms: f64,
     /// The whole job's speed in that step.
@@ -99,11 +103,24 @@ pub fn kernels_as_json<S: Serializer>(kernels: &[KernelTime], serializer: S) -> 
 }
 
 /// The folder and variant of a case that names a Hugging Face `config.json` or its folder, such as `my/model:fp8`.
-pub fn model_case(case: &str) -> Option<(&Path, &str)> {
-    let (path, variant) = case.rsplit_once(':').filter(|(_, end)| MODEL_VARIANTS.contains(end)).unwrap_or((case, ""));
-    let path = Path::new(path);
-    let folder = if path.ends_with("config.json") { path.parent()? } else { path };
-    folder.join("config.json").is_file().then_some((folder, variant))
+///
+/// It is `None` if the case names no file or folder at all.
+pub fn model_case(case: &str) -> Result<Option<(&Path, &str)>> {
+    let cuts = case.rmatch_indices(':').map(|(at, _)| (&case[..at], &case[at + 1..]));
+    let mut readings = [(case, "")].into_iter().chain(cuts).map(|(path, variant)| (Path::new(path), variant));
+    let Some((path, variant)) = readings.find(|(path, _)| path.exists()) else { return Ok(None) };
+    if !variant.is_empty() && !MODEL_VARIANTS.contains(&variant) {
+        let known = MODEL_VARIANTS.join(", ");
+        return Err(Error::refused(format!(
+            "{variant:?} is not a variant; name one of {known}, and use --set for more"
+        )));
+    }
+    let folder = path.parent().filter(|_| path.ends_with("config.json")).unwrap_or(path);
+    if !folder.join("config.json").is_file() {
+        let problem = if path.is_dir() { "has no config.json" } else { "must be named config.json" };
+        return Err(Error::refused(format!("{} {problem}", path.display())));
+    }
+    Ok(Some((folder, variant)))
 }
 
 /// Trains a case's model from random weights on mock data for some steps, and times them. No file is written.
@@ -140,19 +157,21 @@ fn config_of(case: &str, batch: BenchBatch, settings: &[String], device: &Device
     }
     let known = STEP_CASES.join(", ");
     let unknown = || Error::refused(format!("there is no step case {case:?}; use a config.json, or one of {known}"));
-    let (folder, variant) = model_case(case).ok_or_else(unknown)?;
+    let (folder, variant) = model_case(case)?.ok_or_else(unknown)?;
     // A relative path could be taken for a hub id.
     let folder = path::absolute(Path::new(".").join(folder)).map_err(|_| unknown())?;
-    let mut overrides = overrides(variant, batch.micro_batch, batch.micro_batches.saturating_mul(ranks));
+    let micro_batches = batch.micro_batches.unwrap_or(1).saturating_mul(ranks);
+    let mut overrides = overrides(variant, batch.micro_batch.unwrap_or(DEFAULT_MICRO_BATCH), micro_batches);
+    let most = read_spec(&folder)?.max_length().unwrap_or(usize::MAX);
     overrides.push(format!("model.from={}", json!(folder.to_string_lossy())));
-    overrides.push(format!("data.seq_len={}", batch.seq_len));
+    overrides.push(format!("data.seq_len={}", batch.seq_len.unwrap_or(DEFAULT_SEQ_LEN.min(most))));
     Config::parse(MODEL_RECIPE, Path::new("bench"), &[&overrides, settings].concat())
 }
 
 /// The `--set` values for a variant, whose step is `micro_batches` of `sequences` over all ranks.
 fn overrides(variant: &str, sequences: usize, micro_batches: usize) -> Vec<String> {
     let setting = match variant {
-        "fp8" | "mxfp8" => Some(format!("train.precision={variant}")),
+        "bf16" | "fp8" | "mxfp8" => Some(format!("train.precision={variant}")),
         "selective" => Some("train.recompute=selective".into()),
         "packed" => Some("data.packed=true".into()),
         "long" => Some("data.seq_len=65536".into()),
@@ -196,6 +215,7 @@ fn time_steps(
         case: case.to_owned(),
         parameters: session.inputs.model.parameter_count(),
         micro_batch: choice.micro_batch,
+        seq_len: session.config.data.seq_len,
         step_ms: seconds * 1e3,
         tokens_per_s,
         mfu: session.mfu(tokens_per_s),
@@ -213,7 +233,7 @@ pub(crate) fn median(values: &mut [f64]) -> f64 {
 mod tests {
     use super::*;
 
-    const UNUSED: BenchBatch = BenchBatch { seq_len: 1, micro_batch: 1, micro_batches: 1 };
+    const UNUSED: BenchBatch = BenchBatch { seq_len: None, micro_batch: None, micro_batches: None };
 
     #[test]
     fn recipes_step_with_their_published_parameter_counts() {

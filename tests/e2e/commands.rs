@@ -4,7 +4,7 @@ use std::process::Stdio;
 
 use serde_json::Value;
 
-use crate::support::{Finished, Launch, RUN, Scratch, finish};
+use crate::support::{Finished, Launch, RUN, Scratch, finish, repository};
 
 const SHORT: [&str; 4] = ["--config", "run.toml", "--set", "train.steps=12"];
 
@@ -171,7 +171,19 @@ fn bench_times_the_step_of_any_config_json() {
         assert_eq!([number("parameters"), number("micro_batch")], [14_432.0, 2.0]);
         assert!((number("tokens_per_s") * number("step_ms") / 1e3 - 96.0).abs() < 1e-3, "{rows:#}");
     }
-    scratch.run(&["bench", "a \"model\":fp4"]).refuses(&["config.json"]);
+    scratch.run(&["bench", "a \"model\":fp4"]).refuses(&["\"fp4\" is not a variant", "mxfp8"]);
+    scratch.run(&["bench", "a \"model\":fp8:packed"]).refuses(&["\"fp8:packed\" is not a variant", "--set"]);
+    scratch.write("other/model.json", "{}");
+    scratch.run(&["bench", "other/model.json"]).refuses(&["must be named config.json"]);
+    scratch.run(&["bench", "other"]).refuses(&["has no config.json"]);
+    scratch.run(&["bench", "missing/config.json"]).refuses(&["no such file"]);
+    scratch.run(&["bench", "cpu", "--seq-len", "16"]).refuses(&["--seq-len", "--set"]);
+}
+
+#[test]
+fn bench_keeps_to_a_models_learned_positions() {
+    let case = format!("{}:bf16", repository("tests/fixtures/models/gpt2").display());
+    assert_eq!(Scratch::new().run(&["bench", "--json", &case]).succeeds().json()[0]["seq_len"], 160);
 }
 
 #[test]

@@ -33,15 +33,15 @@ pub(crate) struct BenchArgs {
     /// all on a GPU, and the smallest on the CPU]
     #[arg(value_name = "CASE", value_parser = known_case)]
     pub cases: Vec<String>,
-    /// The tokens of a sequence, for a config.json
-    #[arg(long, value_name = "N", default_value = "2048")]
-    pub seq_len: NonZeroUsize,
-    /// The sequences of a micro-batch, for a config.json
-    #[arg(long, value_name = "N", default_value = "4")]
-    pub micro_batch: NonZeroUsize,
-    /// Each rank's micro-batches in a step, for a config.json
-    #[arg(long, value_name = "N", default_value = "1")]
-    pub micro_batches: NonZeroUsize,
+    /// The tokens of a sequence, for a config.json [default: 2048, or the most that the model takes]
+    #[arg(long, value_name = "N")]
+    pub seq_len: Option<NonZeroUsize>,
+    /// The sequences of a micro-batch, for a config.json [default: 4]
+    #[arg(long, value_name = "N")]
+    pub micro_batch: Option<NonZeroUsize>,
+    /// Each rank's micro-batches in a step, for a config.json [default: 1]
+    #[arg(long, value_name = "N")]
+    pub micro_batches: Option<NonZeroUsize>,
     /// Also time each GPU kernel
     #[arg(long)]
     pub profile: bool,
@@ -61,23 +61,42 @@ pub(crate) struct BenchArgs {
     pub format: Format,
 }
 
+impl BenchArgs {
+    fn batch(&self) -> BenchBatch {
+        let [seq_len, micro_batch, micro_batches] =
+            [self.seq_len, self.micro_batch, self.micro_batches].map(|size| size.map(NonZeroUsize::get));
+        BenchBatch { seq_len, micro_batch, micro_batches }
+    }
+}
+
 /// The cases that one rank can run.
 fn all() -> impl Iterator<Item = &'static str> {
     KERNEL_CASES.into_iter().map(|case| case.name).chain(STEP_CASES)
 }
 
+fn built_in() -> Vec<&'static str> {
+    all().chain([collectives::CASE]).collect()
+}
+
 fn known_case(case: &str) -> std::result::Result<String, String> {
-    let names: Vec<&str> = all().chain([collectives::CASE]).collect();
-    if names.contains(&case) || model_case(case).is_some() {
+    if built_in().contains(&case) || model_case(case).map_err(|error| error.to_string())?.is_some() {
         return Ok(case.to_owned());
     }
-    Err(format!("name a model's config.json or its folder, or one of {}", names.join(", ")))
+    Err(format!(
+        "there is no such file or case; name a model's config.json or its folder, or one of {}",
+        built_in().join(", ")
+    ))
 }
 
 pub(crate) fn task(args: BenchArgs, context: &Context) -> Result<Task> {
     let ranks = context.world_size(args.ranks);
     if ranks == 1 && (args.config.is_some() || args.cases.iter().any(|case| case == collectives::CASE)) {
         return Err(refusal("collectives can be timed only between ranks; add `--ranks 2`, or use a launcher"));
+    }
+    if args.batch() != BenchBatch::default() && args.cases.iter().all(|case| built_in().contains(&case.as_str())) {
+        return Err(refusal(
+            "--seq-len, --micro-batch and --micro-batches are for a config.json; change a recipe's step with --set",
+        ));
     }
     let config = args.config.as_deref().map(|path| Config::load_with(&context.registry, path, &args.set));
     let config = config.transpose().classified()?;
@@ -132,12 +151,7 @@ impl Row {
     fn measure(name: &str, args: &BenchArgs, device: &Device, mesh: &Mesh) -> Result<Self> {
         let profile = args.profile;
         let Some(case) = KERNEL_CASES.iter().find(|case| case.name == name) else {
-            let batch = BenchBatch {
-                seq_len: args.seq_len.get(),
-                micro_batch: args.micro_batch.get(),
-                micro_batches: args.micro_batches.get(),
-            };
-            return bench_step(name, batch, &args.set, profile, device, mesh).classified().map(Self::Step);
+            return bench_step(name, args.batch(), &args.set, profile, device, mesh).classified().map(Self::Step);
         };
         let timing = case.run(device).classified()?;
         Ok(Self::Kernel {
@@ -157,11 +171,22 @@ impl Display for Row {
                 write!(f, "{case:9} forward {forward_ms:.3} ms, with backward {forward_backward_ms:.3} ms")?;
                 kernels
             }
-            Self::Step(StepBench { case, step_ms, tokens_per_s, mfu, peak_memory_bytes, kernels, .. }) => {
+            Self::Step(StepBench {
+                case,
+                micro_batch,
+                seq_len,
+                step_ms,
+                tokens_per_s,
+                mfu,
+                peak_memory_bytes,
+                kernels,
+                ..
+            }) => {
                 let speed = HumanCount(*tokens_per_s as u64);
                 let memory = HumanBytes(*peak_memory_bytes);
                 write!(f, "{case:9} step {step_ms:.1} ms, {speed} tokens/s, {memory}")?;
                 mfu.iter().try_for_each(|mfu| write!(f, ", MFU {:.1}%", mfu * 100.0))?;
+                write!(f, ", in micro-batches of {micro_batch} x {seq_len}")?;
                 kernels
             }
         };
