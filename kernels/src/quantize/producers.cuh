@@ -71,12 +71,13 @@ struct Producer {
         Floats<8> values[2] = {};
         UNROLL for (int i = 0; i < 8; i++) {
             const float x = own.x[i];
-            const Curve curve = activation<FUNCTION>(x);
             const float up = GATED ? own.up[i] : 1;
             const float weight = WEIGHTED ? own.of_row : 1;
-            if (KIND == ACTIVATION) values[0][i] = curve.value * up * weight;
-            if (KIND == ACTIVATION_GRAD) values[0][i] = own.dy[i] * curve.slope * up * weight;
-            if (KIND == ACTIVATION_GRAD) values[1][i] = own.dy[i] * curve.value * weight;
+            if (KIND == ACTIVATION) values[0][i] = activation<FUNCTION>(x).value * up * weight;
+            if (KIND == ACTIVATION_GRAD) {
+                const ActivationGrads grads = activation_grads<FUNCTION>(x, up, weight, own.dy[i]);
+                values[0][i] = grads.dz, values[1][i] = grads.dfactor;
+            }
             if (KIND == NORM) values[0][i] += (of_columns[i] + constant) * x * own.of_row;
             if (KIND == SOFTMAX) values[0][i] = own.factor * ex2_approx(x * LOG2_E - own.of_row * LOG2_E);
         }

@@ -131,14 +131,11 @@ struct Backward : EpilogueDefaults {
         Floats<VECTOR> dz, dup;
         float dweight = 0;
         UNROLL for (int i = 0; i < VECTOR; i++) {
-            const Curve curve = activation<ACTIVATION>(inputs.z[i]);
-            dz[i] = dy[0][i] * curve.slope * (GATED ? inputs.up[i] : 1);
-            dup[i] = dy[0][i] * curve.value;
-            if constexpr (WEIGHTED) {
-                dweight += dup[i] * (GATED ? inputs.up[i] : 1);
-                dz[i] *= inputs.weight;
-                dup[i] *= inputs.weight;
-            }
+            const float up = GATED ? inputs.up[i] : 1;
+            const ActivationGrads grads = activation_grads<ACTIVATION>(inputs.z[i], up, 1, dy[0][i]);
+            const float weight = WEIGHTED ? inputs.weight : 1;
+            dz[i] = grads.dz * weight, dup[i] = grads.dfactor * weight;
+            if constexpr (WEIGHTED) dweight += grads.dfactor * up;
         }
         result.store(dz, row, col, inside);
         if constexpr (GATED) result.store(dup, row, width + col, inside);

@@ -29,9 +29,8 @@ KERNEL(DEFAULT_THREADS) activate_backward(Matrix<const bf16> z, Matrix<const bf1
     const float weight = weights ? weights[row] : 1.0f;
     Vector dzs, dfactors;
     UNROLL for (int i = 0; i < VECTOR; i++) {
-        const Curve curve = activation<ACTIVATION>(zs[i]);
-        dzs[i] = dys[i] * curve.slope * (FACTOR ? factors[i] : 1) * weight;
-        dfactors[i] = dys[i] * curve.value * weight;
+        const ActivationGrads grads = activation_grads<ACTIVATION>(zs[i], FACTOR ? factors[i] : 1, weight, dys[i]);
+        dzs[i] = grads.dz, dfactors[i] = grads.dfactor;
     }
     store(dz[row] + col, dzs);
     if (FACTOR) store(dfactor[row] + col, dfactors);

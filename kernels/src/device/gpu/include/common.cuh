@@ -212,3 +212,13 @@ template <int CODE> Curve activation(float x) {
     else if constexpr (CODE == 6) return relu_squared(x);
     else return {1, 0};
 }
+
+// The gradients of z and of `factor`, where y = activation(z) × factor × weight.
+struct ActivationGrads {
+    float dz, dfactor;
+};
+
+template <int CODE> ActivationGrads activation_grads(float z, float factor, float weight, float dy) {
+    const Curve curve = activation<CODE>(z);
+    return {dy * curve.slope * factor * weight, dy * curve.value * weight};
+}
