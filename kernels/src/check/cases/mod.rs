@@ -15,7 +15,7 @@ use crate::{DType, Device, Result, Tensor, padded};
 /// A test case: it runs an op forward and backward in bf16, and returns every result.
 pub(crate) type Case = fn(&Device) -> Result<Vec<Tensor>>;
 
-pub(crate) const ALL: [(&str, Case); 52] = [
+pub(crate) const ALL: [(&str, Case); 53] = [
     ("linear", gemm::linear),
     ("fp8 linear", |device| gemm::quantized_linear(device, Scaling::Current, Element::E5M2)),
     ("mxfp8 linear", |device| gemm::quantized_linear(device, Scaling::Mx, Element::E4M3)),
@@ -54,6 +54,7 @@ pub(crate) const ALL: [(&str, Case); 52] = [
     ("mamba2, states of 128", |device| delta_rule(device, [128, 64], false, Recurrence::Mamba2)),
     ("attention", |device| attention(device, 64, 32)),
     ("attention, heads of 128", |device| attention(device, 128, 128)),
+    ("ring attention, heads of 128", |device| attention_at(device, [128, 128], 1)),
     ("rope", rope),
     ("ops that write FP8", outputs::multiplied),
     ("join_heads", join_heads),

@@ -28,7 +28,7 @@ const DENSE: Case =
     Case { counts: &[257], hidden: 144, width: 272, activation: MlpActivation::SWIGLU, bias: false, fp8: false };
 const FP8: Case = Case { fp8: true, ..DENSE };
 
-const CASES: [(&str, Case); 15] = [
+const CASES: [(&str, Case); 18] = [
     ("SwiGLU with a bias", Case { bias: true, ..DENSE }),
     ("GELU with a bias", Case { activation: GELU, bias: true, ..DENSE }),
     ("experts", Case { counts: &[0, 1, 129, 0, 37], ..DENSE }),
@@ -43,6 +43,18 @@ const CASES: [(&str, Case); 15] = [
     ("a dense FP8 sum that is too long to fuse", Case { counts: &[3], hidden: 8208, width: 16, ..FP8 }),
     ("a weight gradient whose K is split", Case { counts: &[9001], hidden: 32, width: 16, ..FP8 }),
     ("wide tiles", Case { counts: &[4353], hidden: 16, width: 1040, ..FP8 }),
+    (
+        "FP8 experts in several wide tiles for each cluster",
+        Case { counts: &[1500, 1450, 1403], hidden: 32, width: 2064, ..FP8 },
+    ),
+    (
+        "experts in several wide tiles for each cluster",
+        Case { counts: &[1500, 1450, 1403], hidden: 32, width: 2064, ..DENSE },
+    ),
+    (
+        "FP8 experts' weight gradients in wide tiles",
+        Case { counts: &[131, 0, 267, 45, 190, 7, 301, 59], hidden: 528, width: 528, ..FP8 },
+    ),
     ("wide tiles with a bias", Case { counts: &[4353], hidden: 16, width: 1040, activation: GELU, bias: true, ..FP8 }),
 ];
 

@@ -2,7 +2,7 @@
 //!
 //! dS takes memory quadratic in the length, so the heads go through a workspace of bounded size in chunks.
 
-use super::{Shape, head_splits, splits_of};
+use super::{Ds, Shape, block_keys, head_splits, splits_of};
 use crate::device::gpu::{WGMMA_M, records};
 use crate::{Device, Result, Tensor};
 
@@ -16,8 +16,6 @@ const BLOCK_BYTES: usize = 2 * WGMMA_M * WGMMA_M;
 const LEAST_CHANNELS: usize = 256;
 /// With about two work tiles, each SM gets a long one and a short one.
 const LEAST_TILES_PER_SM: f64 = 1.9;
-/// The keys of a work tile of the kernel that stores dS.
-const BLOCK_KEYS: usize = 2 * WGMMA_M;
 
 /// How a backward that stores dS divides its work.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -51,7 +49,7 @@ impl DsChunks {
             let streamed = shape.heads / shape.kv_heads / head_splits;
             let chunks = (fitting >= streamed).then(|| (heads / streamed).div_ceil(fitting / streamed))?;
             let owned = (heads / streamed).div_ceil(chunks);
-            let work_tiles = owned * shape.keys.div_ceil(BLOCK_KEYS);
+            let work_tiles = owned * shape.keys.div_ceil(block_keys(shape, Ds::Stored, sms));
             (work_tiles as f64 >= LEAST_TILES_PER_SM * sms as f64)
                 .then_some(Self { heads: owned * streamed, head_splits })
         })

@@ -64,12 +64,16 @@ pub(super) fn step(shape: &Shape, pass: Pass, ds: Ds, sms: usize) -> usize {
     Tiling::new(shape, pass, ds, sms).step
 }
 
+/// The keys of a work tile of the dK and dV kernel.
+fn block_keys(shape: &Shape, ds: Ds, sms: usize) -> usize {
+    Tiling::new(shape, Pass::Keys { dk: true, dv: true }, ds, sms).warpgroups * WGMMA_M
+}
+
 /// Among how many work tiles the dK and dV kernel splits the query heads that share a KV head.
 ///
 /// Under a causal mask the longest tile takes twice the average, so it takes more tiles than SMs to keep all busy.
 pub(super) fn head_splits(shape: &Shape, sms: usize) -> usize {
-    let block = Tiling::new(shape, Pass::Keys { dk: true, dv: true }, Ds::Recomputed, sms).warpgroups * WGMMA_M;
-    let work_tiles = shape.sequences * shape.kv_heads * shape.keys.div_ceil(block);
+    let work_tiles = shape.sequences * shape.kv_heads * shape.keys.div_ceil(block_keys(shape, Ds::Recomputed, sms));
     splits_of(shape).find(|splits| 2 * work_tiles * splits >= 3 * sms).unwrap_or(shape.heads / shape.kv_heads)
 }
 
