@@ -35,11 +35,12 @@ struct Head {
     int start;
     bool exists;
 
-    // The first of this thread's RUN heads in a `block` of the work.
+    // The first of this thread's RUN heads in a `block` of the work. Blocks go from the last token to the first:
+    // the kernel before has left its last rows in L2, and the one after starts with the first.
     static Head first_of(i64 block, i64 tokens) {
         const i64 index = (block / WEIGHTS * GROUPS + threadIdx.x / LANES) * WEIGHTS + block % WEIGHTS;
         const i64 token = index / (HEADS / RUN);
-        return {token, int(index % (HEADS / RUN)) * RUN * STORED, token < tokens};
+        return {tokens - 1 - token, int(index % (HEADS / RUN)) * RUN * STORED, token < tokens};
     }
     Head operator+(int heads) const { return {token, start + heads * STORED, exists}; }
     i64 place_of_sum(i64 tokens) const { return start / STORED * tokens + token; }
