@@ -1,7 +1,7 @@
 // The Hopper GEMM: bf16 or FP8, dense or grouped by expert, with an epilogue. It assigns the warps their roles.
 // Contract: the same arguments give the same bits. Only a split of K waits for another cluster, and that one is
-// running. Tiling:   warpgroup 0 has the TMA producer and the tile scheduler; 1 and 2 run wgmma; any others run the
-// epilogue.
+//           running.
+// Tiling:   warpgroup 0 has the TMA producer and the tile scheduler; 1 and 2 run wgmma; any others run the epilogue.
 //
 // An `Output` takes the consumers' accumulators. It has:
 //   WARPGROUPS                              how many warpgroups of its own it runs
@@ -13,7 +13,7 @@
 #pragma once
 #include "hopper_mainloop.cuh"
 
-// A GEMM kernel's first parameters, as `hopper/mod.rs` gives them. An FP8 operand's values are its bytes times its
+// A GEMM kernel's first parameters, as `launch.rs` gives them. An FP8 operand's values are its bytes times its
 // scale.
 #define GEMM_PARAMETERS                                                                            \
     MAP_PARAMETER a, MAP_PARAMETER b, const __grid_constant__ Problem problem, const int *offsets, \

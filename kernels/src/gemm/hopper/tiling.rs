@@ -22,7 +22,7 @@ const MAX_SPLITS: usize = 32;
 pub(super) struct Tiling {
     pub block_n: usize,
     pub cluster_blocks: usize,
-    /// Whether FP8 sums are promoted to f32 after each step.
+    /// Whether FP8 sums are promoted to f32 as they go.
     pub promotes: bool,
     /// The number of splits of a dense weight gradient's K (split-K), and the length of each.
     pub splits: usize,
