@@ -78,6 +78,6 @@ pub use spec::{
     MoeSizes, NormKind, NormPosition, OutputGate, Overrides, QkNorm, RopeScaling, RouterKind, Sizes, SublayerCode,
 };
 pub use stage::{Goal, Pass, Stage, WeightPass};
-pub use statistics::{ExpertLoad, RunningStats, Statistics, StepEnd};
+pub use statistics::{ExpertLoad, RunningStats, Saturation, Statistics, StepEnd};
 pub use tokens::MicroBatch;
 pub use zero::{ShardedParams, Stored};

@@ -102,6 +102,9 @@ pub struct StepMetrics {
     /// In `fp8` alone: how many activations and gradients had values beyond their FP8 scale, which were clipped.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub saturated_tensors: Option<u64>,
+    /// The name of the one of those that was furthest beyond its scale.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub most_saturated: Option<String>,
     /// With experts: the busiest expert's tokens over its layer's mean, in the layer where that ratio is highest.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub expert_load: Option<f64>,

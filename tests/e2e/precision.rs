@@ -83,12 +83,17 @@ fn gradients_under_delayed_scales_are_close_to_f32() {
 }
 
 #[test]
-fn saturation_is_counted() {
+fn saturation_is_counted_and_named() {
     let scratch = Scratch::with_tiny_run();
     let run = ["train.precision=fp8", "train.steps=2", "optimizer.lr=3.0", "optimizer.warmup_steps=0"];
     scratch.train(Alone, &run).succeeds();
     let counts = scratch.series(RUN, "saturated_tensors");
     assert!(counts[0] == 0.0 && counts[1] > 0.0, "{counts:?}");
+    let metrics = scratch.read(&format!("{RUN}/metrics.jsonl"));
+    let rows = metrics.lines().map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap());
+    let named = Vec::from_iter(rows.filter_map(|row| Some(row["most_saturated"].as_str()?.to_owned())));
+    let is_a_tensor = |name: &str| name.ends_with(".input") || name.ends_with(".output_gradient");
+    assert!(matches!(&named[..], [name] if is_a_tensor(name)), "{named:?}");
 }
 
 #[test]

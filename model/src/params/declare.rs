@@ -158,7 +158,7 @@ impl Declare<'_> {
 
     /// Declares the amax history of a tensor that is quantized to `element`.
     pub fn amax(&mut self, name: &str, element: Element) -> AmaxId {
-        self.layout.amaxes.push(AmaxDecl { name: format!("{}{name}_amax", self.prefix), element });
+        self.layout.amaxes.push(AmaxDecl { name: format!("{}{name}{}", self.prefix, AmaxDecl::SUFFIX), element });
         AmaxId(self.layout.amaxes.len() - 1)
     }
 

@@ -13,6 +13,11 @@ pub(crate) struct AmaxDecl {
     pub element: Element,
 }
 
+impl AmaxDecl {
+    /// What follows the tensor's name in that of its history.
+    pub const SUFFIX: &str = "_amax";
+}
+
 /// The index of an [`AmaxDecl`] in the model.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct AmaxId(pub usize);

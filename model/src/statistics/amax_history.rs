@@ -15,6 +15,16 @@ const STEPS: usize = 16;
 /// Running statistics by name, as a checkpoint stores them.
 pub type Statistics = BTreeMap<String, Vec<f32>>;
 
+/// The tensors that outgrew their FP8 scales in one step, and were clipped.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Saturation {
+    /// Their number.
+    pub tensors: u64,
+    /// The name of the one that did so by the largest factor.
+    pub worst: Option<String>,
+}
+
 /// The amax histories of all quantized activations and gradients of a model.
 pub(super) struct DelayedScaling {
     histories: Vec<AmaxHistory>,
@@ -59,20 +69,27 @@ impl DelayedScaling {
         Ok(world.all_reduce(self.seen.clone(), Reduce::Max)?.wait().map(drop)?)
     }
 
-    /// Appends the step's amax to each history if its update was `applied`. Returns how many tensors saturated.
-    pub fn end_step(&mut self, applied: bool) -> Result<u64> {
-        let mut saturated = 0;
+    /// Appends the step's amax to each history if its update was `applied`.
+    pub fn end_step(&mut self, applied: bool) -> Result<Saturation> {
+        let mut saturation = Saturation::default();
+        let mut largest_factor = 0.0;
         for (history, seen) in self.histories.iter_mut().zip(self.seen.to_f32()?) {
             let expected = history.expected();
-            saturated +=
-                u64::from(expected > 0.0 && seen > history.tensor.element.on(self.seen.device()).reach(expected));
+            let reach = history.tensor.element.on(self.seen.device()).reach(expected);
+            if expected > 0.0 && seen > reach {
+                saturation.tensors += 1;
+                if seen / reach > largest_factor {
+                    largest_factor = seen / reach;
+                    saturation.worst = Some(history.tensor.name.trim_end_matches(AmaxDecl::SUFFIX).into());
+                }
+            }
             if applied && seen.is_finite() {
                 history.steps.push(seen);
                 history.steps.drain(..history.steps.len().saturating_sub(STEPS));
             }
         }
         self.seen.zero()?;
-        self.upload().map(|()| saturated)
+        self.upload().map(|()| saturation)
     }
 
     pub fn histories(&self) -> Statistics {
@@ -110,7 +127,7 @@ mod tests {
         let mut amax = DelayedScaling::new(&amaxes, &Device::cpu())?.unwrap();
         let mut step = |seen: f32, applied| {
             amax.quantizer(AmaxId(0), true)?.seen.unwrap().write_f32(&[seen])?;
-            amax.end_step(applied).map(|saturated| (saturated, amax.histories()["x"].clone()))
+            amax.end_step(applied).map(|saturation| (saturation.tensors, amax.histories()["x"].clone()))
         };
         assert_eq!(step(1.0, true)?, (0, vec![1.0]));
         assert_eq!(step(7.5, false)?, (1, vec![1.0]));
@@ -118,6 +135,16 @@ mod tests {
         assert_eq!(step(7.0, true)?, (0, vec![1.0, 7.0]));
         (1..STEPS).try_for_each(|_| step(0.5, true).map(drop))?;
         assert_eq!(step(0.5, true)?, (0, vec![0.5; STEPS]));
+        Ok(())
+    }
+
+    #[test]
+    fn the_worst_tensor_is_the_one_furthest_beyond_its_own_scale() -> Result<()> {
+        let amaxes = ["a", "b", "c"].map(|name| AmaxDecl { name: format!("{name}_amax"), element: Element::E4M3 });
+        let mut amax = DelayedScaling::new(&amaxes, &Device::cpu())?.unwrap();
+        let mut step = |seen: [f32; 3]| amax.seen.write_f32(&seen).map(|()| amax.end_step(true).unwrap());
+        assert_eq!(step([64.0, 1.0, 1.0])?, Saturation::default());
+        assert_eq!(step([640.0, 30.0, 20.0])?, Saturation { tensors: 3, worst: Some("b".into()) });
         Ok(())
     }
 }

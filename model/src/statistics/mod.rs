@@ -10,7 +10,7 @@ use primus_rt_kernels::quantize::Quantizer;
 use primus_rt_kernels::{Device, Tensor};
 
 use self::amax_history::DelayedScaling;
-pub use self::amax_history::Statistics;
+pub use self::amax_history::{Saturation, Statistics};
 pub use self::expert_load::ExpertLoad;
 pub(crate) use self::expert_load::ExpertLoads;
 use crate::error::{Error, Result};
@@ -18,11 +18,11 @@ use crate::options::{Purpose, StageOptions};
 use crate::params::{AmaxId, ParamId, ParamLayout};
 
 /// What the running statistics measured in one step, over all ranks.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct StepEnd {
-    /// The number of tensors that outgrew their FP8 scale. Present under delayed scaling.
-    pub saturated_tensors: Option<u64>,
+    /// Present under delayed scaling.
+    pub saturation: Option<Saturation>,
     /// How evenly the tokens were routed. Present if the model has experts.
     pub experts: Option<ExpertLoad>,
 }
@@ -92,7 +92,7 @@ impl RunningStats {
     /// the amax histories. With neither delayed scaling nor experts, it does not wait for the device.
     pub(crate) fn end_step(&mut self, applied: bool) -> Result<StepEnd> {
         Ok(StepEnd {
-            saturated_tensors: self.delayed_scaling.as_mut().map(|scaling| scaling.end_step(applied)).transpose()?,
+            saturation: self.delayed_scaling.as_mut().map(|scaling| scaling.end_step(applied)).transpose()?,
             experts: self.expert_loads.as_ref().map(ExpertLoads::end_step).transpose()?,
         })
     }

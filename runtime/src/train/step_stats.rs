@@ -22,7 +22,7 @@ pub struct StepFlags {
 }
 
 /// A step's results over all ranks.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct StepStats {
     /// The objective's terms, summed over the counted targets.
     pub(crate) losses: Losses,
