@@ -1,7 +1,8 @@
 """Trains a model on Python sources in bf16 and in FP8, and compares the losses.
 
-Writes PRECISION.jsonl and curves.svg into FOLDER, and fails unless each validation loss is within 0.5 % of bf16's.
-No token is seen twice. The curves that --only leaves out are those that FOLDER has already.
+Writes PRECISION-SEED.jsonl and curves.svg into FOLDER, and fails unless each precision's validation loss is within
+0.5 % of bf16's, in the mean over the seeds. No token is seen twice. Runs that FOLDER has already are not repeated, so
+each config needs a folder of its own.
 """
 
 import argparse
@@ -138,15 +139,29 @@ def chart(losses: Curves) -> str:
     return svg(parts)
 
 
-def report(name: str, metrics: Metrics, bf16: Metrics) -> float:
-    """Prints a run's results, and returns the size of its validation loss's gap to bf16's."""
+def report_run(name: str, metrics: Metrics, bf16: Metrics) -> float:
+    """Prints a run's results, and returns its validation loss's gap to bf16's."""
     loss = column(metrics, "valid_loss")[-1]
     gap = loss / column(bf16, "valid_loss")[-1] - 1
     norms = column(metrics, "grad_norm")
     saturated = sum(map(bool, column(metrics, "saturated_tensors")))
-    print(f"{name:6} validation loss {loss:.4f}, {gap:+.2%}; {saturated} steps with saturated tensors; "
+    print(f"{name:14} validation loss {loss:.4f}, {gap:+.2%}; {saturated} steps with saturated tensors; "
           f"largest gradient norm after the first fifth {max(norms[len(norms) // 5:]):.2f}")
-    return abs(gap)
+    return gap
+
+
+def report(precision: str, seeds: list[int], runs: dict[str, list[Metrics]]) -> float:
+    """Prints a precision's results, and returns its mean gap to bf16."""
+    pairs = zip(seeds, runs[precision], runs["bf16"])
+    gaps = [report_run(f"{precision}, seed {seed}", metrics, bf16) for seed, metrics, bf16 in pairs]
+    if precision != "bf16" and len(gaps) > 1:
+        error = statistics.stdev(gaps) / math.sqrt(len(gaps))
+        print(f"{precision}: mean {statistics.mean(gaps):+.2%}, standard error {error:.2%}")
+    return statistics.mean(gaps)
+
+
+def mean_losses(runs: list[Metrics]) -> list[float]:
+    return [statistics.mean(step) for step in zip(*(column(metrics, "loss") for metrics in runs))]
 
 
 def main() -> None:
@@ -157,22 +172,24 @@ def main() -> None:
     parser.add_argument("--sources", type=Path, default=sysconfig.get_path("purelib"), help="default: %(default)s")
     parser.add_argument("--config", default=Path(__file__).with_name("hybrid.toml"))
     parser.add_argument("--steps", type=int, default=1500)
-    parser.add_argument("--only", nargs="+", choices=COLOURS, default=["bf16", "fp8"], help="the precisions to train in")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0], help="of the weights and the data's order")
+    parser.add_argument("--precisions", nargs="+", choices=COLOURS, default=["fp8"], help="those to compare with bf16")
     args = parser.parse_args()
-    if "bf16" not in args.only and not (args.folder / "bf16.jsonl").exists():
-        parser.error(f"{args.folder} has no bf16.jsonl to compare with; add bf16 to --only")
     if args.steps < 1:
         parser.error("--steps must be at least 1")
 
     args.folder.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory() as work:
-        settings = on_tokens(prepare(args, Path(work)), args.tokenizer, args.steps)
-        for precision in args.only:
-            metrics = run(args.binary, args.config, {**settings, "train.precision": precision})
-            (args.folder / f"{precision}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in metrics))
-    runs = {name: metrics for name in COLOURS if (metrics := read_metrics(args.folder / f"{name}.jsonl"))}
-    (args.folder / "curves.svg").write_text(chart({name: column(metrics, "loss") for name, metrics in runs.items()}))
-    sys.exit(0 if max(report(name, metrics, runs["bf16"]) for name, metrics in runs.items()) <= BOUND else 1)
+    precisions, seeds = list(dict.fromkeys(["bf16", *args.precisions])), sorted(set(args.seeds))
+    paths = {(name, seed): args.folder / f"{name}-{seed}.jsonl" for seed in seeds for name in precisions}
+    if missing := {key: path for key, path in paths.items() if not path.exists()}:
+        with TemporaryDirectory() as work:
+            settings = on_tokens(prepare(args, Path(work)), args.tokenizer, args.steps)
+            for (name, seed), path in missing.items():
+                metrics = run(args.binary, args.config, {**settings, "train.precision": name, "train.seed": seed})
+                path.write_text("".join(json.dumps(row) + "\n" for row in metrics))
+    runs = {name: [read_metrics(paths[name, seed]) for seed in seeds] for name in precisions}
+    (args.folder / "curves.svg").write_text(chart({name: mean_losses(runs[name]) for name in precisions}))
+    sys.exit(0 if max(abs(report(name, seeds, runs)) for name in precisions) <= BOUND else 1)
 
 
 if __name__ == "__main__":
