@@ -1,8 +1,7 @@
 """Trains a model on Python sources in bf16 and in FP8, and compares the losses.
 
 Writes PRECISION-SEED.jsonl and curves.svg into FOLDER, and fails unless each precision's validation loss is within
-0.5 % of bf16's, in the mean over the seeds. No token is seen twice. Runs that FOLDER has already are not repeated, so
-each config needs a folder of its own.
+0.5 % of bf16's, in the mean over the seeds. No token is seen twice.
 """
 
 import argparse
@@ -174,14 +173,20 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=1500)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0], help="of the weights and the data's order")
     parser.add_argument("--precisions", nargs="+", choices=COLOURS, default=["fp8"], help="those to compare with bf16")
+    parser.add_argument("--reuse", action="store_true", help="keep FOLDER's runs, and train only those that it lacks")
     args = parser.parse_args()
-    if args.steps < 1:
-        parser.error("--steps must be at least 1")
+    if args.steps < 1 or min(args.seeds) < 0:
+        parser.error("--steps must be at least 1, and --seeds at least 0")
 
     args.folder.mkdir(parents=True, exist_ok=True)
     precisions, seeds = list(dict.fromkeys(["bf16", *args.precisions])), sorted(set(args.seeds))
     paths = {(name, seed): args.folder / f"{name}-{seed}.jsonl" for seed in seeds for name in precisions}
-    if missing := {key: path for key, path in paths.items() if not path.exists()}:
+    reused = [path for path in paths.values() if args.reuse and path.exists()]
+    for path in reused:
+        if len(column(read_metrics(path), "loss")) != args.steps:
+            parser.error(f"{path} does not have {args.steps} steps; remove it, or leave out --reuse")
+        print(f"reusing {path}")
+    if missing := {key: path for key, path in paths.items() if path not in reused}:
         with TemporaryDirectory() as work:
             settings = on_tokens(prepare(args, Path(work)), args.tokenizer, args.steps)
             for (name, seed), path in missing.items():
