@@ -109,7 +109,7 @@ pub fn model_case(case: &str) -> Result<Option<(&Path, &str)>> {
     let cuts = case.rmatch_indices(':').map(|(at, _)| (&case[..at], &case[at + 1..]));
     let mut readings = [(case, "")].into_iter().chain(cuts).map(|(path, variant)| (Path::new(path), variant));
     let Some((path, variant)) = readings.find(|(path, _)| path.exists()) else { return Ok(None) };
-    if !variant.is_empty() && !MODEL_VARIANTS.contains(&variant) {
+    if path.as_os_str() != case && !MODEL_VARIANTS.contains(&variant) {
         let known = MODEL_VARIANTS.join(", ");
         return Err(Error::refused(format!(
             "{variant:?} is not a variant; name one of {known}, and use --set for more"

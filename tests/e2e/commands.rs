@@ -177,7 +177,8 @@ fn bench_times_the_step_of_any_config_json() {
     scratch.run(&["bench", "other/model.json"]).refuses(&["must be named config.json"]);
     scratch.run(&["bench", "other"]).refuses(&["has no config.json"]);
     scratch.run(&["bench", "missing/config.json"]).refuses(&["no such file"]);
-    scratch.run(&["bench", "cpu", "--seq-len", "16"]).refuses(&["--seq-len", "--set"]);
+    scratch.run(&["bench", "cpu", "--seq-len", "16"]).refuses(&["--seq-len", "config.json"]);
+    scratch.run(&["bench", "other:"]).refuses(&["is not a variant"]);
 }
 
 #[test]

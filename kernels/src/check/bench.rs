@@ -30,8 +30,9 @@ enum Kind {
 
 const EXPERT_LAYER: [usize; 6] = [4, 4096, 64, 8, 2048, 1024];
 
-/// Small launches reach the GPU in batches, so it idles while the host collects a burst's first batch.
-const SHORTEST_BURST_MS: f64 = 20.0;
+/// The rough length of a short case's bursts. Small launches reach the GPU in batches, so it idles while the host
+/// collects a burst's first batch.
+const BURST_MS: f64 = 20.0;
 
 /// Every benchmark case.
 pub const KERNEL_CASES: [KernelCase; 14] = [
@@ -134,7 +135,7 @@ fn median_ms(device: &Device, work: impl Fn() -> Result<()>) -> Result<f64> {
         Ok(start.elapsed().as_secs_f64() * 1e3 / f64::from(calls))
     };
     work()?;
-    let (bursts, calls) = if device.is_cpu() { (3, 1) } else { (5, ((SHORTEST_BURST_MS / burst(10)?) as u32).max(10)) };
+    let (bursts, calls) = if device.is_cpu() { (3, 1) } else { (5, ((BURST_MS / burst(10)?) as u32).max(10)) };
     let mut times = (0..bursts).map(|_| burst(calls)).collect::<Result<Vec<_>>>()?;
     times.sort_by(f64::total_cmp);
     Ok(times[bursts / 2])

@@ -95,7 +95,7 @@ pub(crate) fn task(args: BenchArgs, context: &Context) -> Result<Task> {
     }
     if args.batch() != BenchBatch::default() && args.cases.iter().all(|case| built_in().contains(&case.as_str())) {
         return Err(refusal(
-            "--seq-len, --micro-batch and --micro-batches are for a config.json; change a recipe's step with --set",
+            "--seq-len, --micro-batch and --micro-batches are for a config.json; name one, or leave them out",
         ));
     }
     let config = args.config.as_deref().map(|path| Config::load_with(&context.registry, path, &args.set));

@@ -100,7 +100,8 @@ impl Tiling {
         };
         // Near β = 2 a token reflects the state instead of shrinking it, so rounding errors last.
         let splits_operands = pass == Pass::Forward && shape.recurrence == Recurrence::DeltaUpToTwo;
-        let second_parts = if splits_operands { 48 } else { 0 };
+        // Three operands of a chunk have second parts, of 16 registers each.
+        let second_parts = if splits_operands { 3 * 16 } else { 0 };
         let registers = match tier {
             Tier::Portable => (shape.key_dim / 2 + 64 + second_parts).max(128),
             Tier::Hopper => (shape.key_dim / 2 + 96 + second_parts).max(128),
