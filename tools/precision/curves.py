@@ -1,7 +1,7 @@
 """Trains a model on Python sources in bf16 and in FP8, and compares the losses.
 
-Writes PRECISION-SEED.jsonl and curves.svg into FOLDER, and fails unless each precision's validation loss is within
-0.5 % of bf16's, in the mean over the seeds. No token is seen twice.
+Writes PRECISION-SEED.jsonl and curves.svg into FOLDER, and fails unless each validation loss is within 0.5 % of that of
+bf16 with the same seed. No token is seen twice.
 """
 
 import argparse
@@ -150,13 +150,13 @@ def report_run(name: str, metrics: Metrics, bf16: Metrics) -> float:
 
 
 def report(precision: str, seeds: list[int], runs: dict[str, list[Metrics]]) -> float:
-    """Prints a precision's results, and returns its mean gap to bf16."""
+    """Prints a precision's results, and returns the size of its largest gap to bf16."""
     pairs = zip(seeds, runs[precision], runs["bf16"])
     gaps = [report_run(f"{precision}, seed {seed}", metrics, bf16) for seed, metrics, bf16 in pairs]
     if precision != "bf16" and len(gaps) > 1:
         error = statistics.stdev(gaps) / math.sqrt(len(gaps))
         print(f"{precision}: mean {statistics.mean(gaps):+.2%}, standard error {error:.2%}")
-    return statistics.mean(gaps)
+    return max(map(abs, gaps))
 
 
 def mean_losses(runs: list[Metrics]) -> list[float]:
@@ -194,7 +194,7 @@ def main() -> None:
                 path.write_text("".join(json.dumps(row) + "\n" for row in metrics))
     runs = {name: [read_metrics(paths[name, seed]) for seed in seeds] for name in precisions}
     (args.folder / "curves.svg").write_text(chart({name: mean_losses(runs[name]) for name in precisions}))
-    sys.exit(0 if max(abs(report(name, seeds, runs)) for name in precisions) <= BOUND else 1)
+    sys.exit(0 if max(report(name, seeds, runs) for name in precisions) <= BOUND else 1)
 
 
 if __name__ == "__main__":
