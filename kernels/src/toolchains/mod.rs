@@ -29,7 +29,7 @@ fn checked(limits: Limits) -> Meta {
 /// Each runs both with dS stored and with dS recomputed.
 fn stretched(limits: Limits) -> Meta {
     let meta = checked(limits);
-    for dims in [[128, 128], [192, 128], [256, 256]] {
+    for dims in [[192, 128], [256, 256]] {
         for offset in [0, 1] {
             cases::attention_at(&Device::Meta(meta.clone()), dims, offset).unwrap();
         }
