@@ -82,15 +82,15 @@ pub(super) fn head(device: &Device) -> Result<Vec<Tensor>> {
     Ok(vec![dx, dweight, total])
 }
 
-pub(super) fn epilogues(device: &Device, activation: MlpActivation) -> Result<Vec<Tensor>> {
+pub(super) fn epilogues(device: &Device, activation: MlpActivation, hidden: usize) -> Result<Vec<Tensor>> {
     let mut random = Random::new(device);
     let both = activation.parts() * 144;
-    let x = random.bf16(TOKENS, 272)?;
-    let weight = random.weight(both, 272)?;
+    let x = random.bf16(TOKENS, hidden)?;
+    let weight = random.weight(both, hidden)?;
     let bias = (!activation.gated).then(|| random.f32(1, both, |x| x)).transpose()?;
     let (z, y) = Gemm::forward(&x, &weight).activate(bias.as_ref(), activation, None)?;
     let dbias = bias.as_ref().map(gradient_of).transpose()?;
-    let down = random.weight(272, 144)?;
+    let down = random.weight(hidden, 144)?;
     let (dz, _) =
         Gemm::input_grad(&x, &down).weighted_activation_grad(activation, None, dbias.as_ref(), z.clone(), None)?;
     let biased = Tensor::zeros(device, DType::Bf16, TOKENS, both)?;

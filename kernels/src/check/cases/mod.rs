@@ -15,7 +15,7 @@ use crate::{DType, Device, Result, Tensor, padded};
 /// A test case: it runs an op forward and backward in bf16, and returns every result.
 pub(crate) type Case = fn(&Device) -> Result<Vec<Tensor>>;
 
-pub(crate) const ALL: [(&str, Case); 53] = [
+pub(crate) const ALL: [(&str, Case); 54] = [
     ("linear", gemm::linear),
     ("fp8 linear", |device| gemm::quantized_linear(device, Scaling::Current, Element::E5M2)),
     ("mxfp8 linear", |device| gemm::quantized_linear(device, Scaling::Mx, Element::E4M3)),
@@ -35,9 +35,10 @@ pub(crate) const ALL: [(&str, Case); 53] = [
     ("rms_norm of a gated input", |device| norm(device, 2, 600, false, Some(true))),
     ("split_rms_norm", split_norm),
     ("swiglu", swiglu),
-    ("SwiGLU epilogues", |device| gemm::epilogues(device, MlpActivation::SWIGLU)),
-    ("GELU epilogues", |device| gemm::epilogues(device, gemm::GELU)),
-    ("squared ReLU epilogues", |device| gemm::epilogues(device, gemm::RELU_SQUARED)),
+    ("SwiGLU epilogues", |device| gemm::epilogues(device, MlpActivation::SWIGLU, 272)),
+    ("SwiGLU epilogues with a long K", |device| gemm::epilogues(device, MlpActivation::SWIGLU, 1552)),
+    ("GELU epilogues", |device| gemm::epilogues(device, gemm::GELU, 272)),
+    ("squared ReLU epilogues", |device| gemm::epilogues(device, gemm::RELU_SQUARED, 272)),
     ("causal_conv", |device| causal_conv(device, false)),
     ("gated causal_conv", |device| causal_conv(device, true)),
     ("gates", gates),

@@ -3,11 +3,12 @@
 // stores all overlap the main loop.
 //
 // An `Epilogue` works on vectors of eight neighbours in a row. Each thread has its own copy, with:
-//   LOADS_ROWS                          whether `load` reads as much as the result has
-//   begin(col)                          before a tile, in which the thread always has the columns from `col` on
+//   BOUND_BY_LOADS                      whether its own loads make it slower than the main loop
+//   start()                             before the first tile
+//   begin(tile, first_row, col)         before the warp's 16 rows of a tile. The thread has the columns from `col` on.
 //   prefetch(row, col), load(row, col)  for its other inputs: into L2 early, and into registers shortly before use
 //   apply(acc, inputs, row, col, inside)  with a vector of each of B's parts. The whole warp calls it.
-//   end(tile, first_row), finish()      after the warp's 16 rows of a tile, and after the last tile
+//   end(tile, first_row), finish()      after those rows, and after the last tile
 // One that TAKES_HALVES reads the staged rows in its own way instead, in `take_half`.
 #pragma once
 #include "hopper_gemm.cuh"
@@ -21,15 +22,22 @@ Vector load_streaming(const bf16* from) {
     ld_global_cs(vector.pairs, from);
     return vector;
 }
-void store_streaming(bf16* to, const Vector& vector) { st_global_cs(to, vector.pairs); }
+void store_streaming(bf16* to, const Vector& vector, bool inside) { st_global_cs(to, vector.pairs, inside); }
+
+// An element's address. Only `row` changes within a tile, so a thread needs one instruction for each access.
+// `further` is added last, so that a row's two parts share the registers of one base address.
+template <class T> T* address_of(Matrix<T> matrix, int row, int col, int further = 0) {
+    return mad_wide(row, matrix.stride * sizeof(T), matrix.data + col) + further;
+}
 
 // The hooks that an epilogue may leave out.
 struct EpilogueDefaults {
-    static constexpr bool LOADS_ROWS = false;
+    static constexpr bool BOUND_BY_LOADS = false;
     static constexpr bool TAKES_HALVES = false;
     struct NoInputs {};
 
-    void begin(int) {}
+    void start() {}
+    void begin(const WorkTile&, int, int) {}
     void prefetch(int, int) const {}
     NoInputs load(int, int) const { return {}; }
     void end(const WorkTile&, int) {}
@@ -43,12 +51,9 @@ constexpr int ROW_LANES = TILE_N / VECTOR;
 constexpr int PASS_ROWS = WARP / ROW_LANES;
 constexpr int PASSES = HALF_ROWS / PASS_ROWS;
 
-// Half of a consumer warp's results. The vectors of a row are swizzled, so that `stmatrix` meets no bank conflicts.
-struct StagedRows {
-    Vector vectors[HALF_ROWS][BLOCK_N / VECTOR];
-
-    Vector& at(int row, int vector) { return vectors[row][vector ^ row]; }
-};
+// Half of a consumer warp's results. A vector of padding spares `stmatrix` bank conflicts. A swizzle would too, but
+// would take a register for each row's address.
+using StagedRows = Vector[HALF_ROWS][BLOCK_N / VECTOR + 1];
 
 template <class Epilogue> struct Staged {
     static constexpr int WARPGROUPS = 2;
@@ -57,8 +62,8 @@ template <class Epilogue> struct Staged {
     static constexpr int CONSUMER_REGISTERS = 160;
     static constexpr int REGISTERS = 64;
     // A fourth stage makes the main loop 8 % faster, but leaves room for only one half. The epilogue warp then moves
-    // each half to its registers at once. One that loads rows of its own needs those registers, and is bound by memory.
-    static constexpr int SLOTS = Epilogue::LOADS_ROWS ? 2 : 1;
+    // each half to its registers at once. One that is bound by its loads gains more from those registers.
+    static constexpr int SLOTS = Epilogue::BOUND_BY_LOADS ? 2 : 1;
     static constexpr int BUFFER_BYTES = MMA_WARPS * SLOTS * sizeof(StagedRows);
     static constexpr int AHEAD = 2;  // The passes from `load` to `apply`.
 
@@ -81,8 +86,7 @@ template <class Epilogue> struct Staged {
             }
             StagedRows& rows = shared.rows[warp][half % SLOTS];
             shared.pipelines[warp].producer_acquire(2 * count + half);
-            UNROLL for (int i = 0; i < N_TILES / 2; i++)
-                stmatrix(&rows.at(lane() % 8, 4 * i + lane() / 8), matrices[i]);
+            UNROLL for (int i = 0; i < N_TILES / 2; i++) stmatrix(&rows[lane() % 8][4 * i + lane() / 8], matrices[i]);
             shared.pipelines[warp].producer_commit(2 * count + half);
         }
     }
@@ -90,6 +94,7 @@ template <class Epilogue> struct Staged {
     void run(Shared& shared, TileScheduler& scheduler, int warp) const {
         setmaxnreg_dec<REGISTERS>();
         Epilogue own = epilogue;
+        own.start();
         for (u32 count = 0;; count++) {
             const WorkTile tile = scheduler.next_in_warp(count);
             if (tile.steps == 0) return own.finish();
@@ -117,7 +122,7 @@ template <class Epilogue> struct Staged {
         const int inside_col = lesser(col, problem.n - VECTOR);
         const auto inside_row = [&](int pass) { return lesser(first_row + pass * PASS_ROWS, tile.m_end - 1); };
 
-        own.begin(inside_col);
+        own.begin(tile, tile.m + warp * TILE, inside_col);
         decltype(own.load(0, 0)) inputs[AHEAD];
         UNROLL for (int pass = 0; pass < AHEAD; pass++) inputs[pass] = own.load(inside_row(pass), inside_col);
         UNROLL_BY(1) for (int pass = AHEAD; pass < 2 * PASSES; pass++) own.prefetch(inside_row(pass), inside_col);
@@ -126,7 +131,7 @@ template <class Epilogue> struct Staged {
             const auto read = [&](int i) {
                 UNROLL for (int part = 0; part < B_PARTS; part++) {
                     const int vector = part * ROW_LANES + lane() % ROW_LANES;
-                    acc[i][part] = shared.rows[warp][half % SLOTS].at(i * PASS_ROWS + own_row, vector);
+                    acc[i][part] = shared.rows[warp][half % SLOTS][i * PASS_ROWS + own_row][vector];
                 }
                 if (i + 1 == PASSES) shared.pipelines[warp].consumer_release(2 * count + half);
             };

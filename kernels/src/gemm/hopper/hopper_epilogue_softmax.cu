@@ -23,7 +23,8 @@ constexpr float HIGHEST = 64;
 constexpr float LOWEST = -1e9f;
 constexpr u32 MINUS_INFINITY = 0xff80;  // In bf16.
 
-// Four lanes share a row, so that a maximum or a sum takes two shuffles for each 64 logits.
+// Four lanes share a row, so that a maximum or a sum takes two shuffles for each 64 logits. They are
+// adjacent, since only eight adjacent lanes' stores of 16 bytes are coalesced.
 struct Softmax : EpilogueDefaults {
     static constexpr bool TAKES_HALVES = true;
     static constexpr int LANES = WARP / HALF_ROWS;
@@ -39,25 +40,26 @@ struct Softmax : EpilogueDefaults {
     float* target_logits;
 
     // Where a lane's `index`th vector lies in its row of the tile.
-    static int place(int index) { return (index / GROUP * LANES + lane() / HALF_ROWS) * GROUP + index % GROUP; }
+    static int place(int index) { return (index / GROUP * LANES + lane() % LANES) * GROUP + index % GROUP; }
 
     // `wait` returns the staged half that starts at `first_row`, and `release` gives it back.
     template <class Wait, class Release>
     void take_half(const WorkTile& tile, int first_row, Wait wait, Release release) const {
-        const int own_row = lane() % HALF_ROWS;
+        // The two rows of eight adjacent lanes lie in different banks.
+        const int own_row = GROUP == 1 ? lane() / LANES % 2 * 4 + lane() / 8 : lane() / LANES;
         const int row = first_row + own_row;
         const bool inside = row < problem.m;
-        const bool leads = inside && lane() < HALF_ROWS;
+        const bool leads = inside && lane() % LANES == 0;
         const u32 target = STORED != LOGITS && leads ? u32(targets[row]) - u32(first + tile.n) : BLOCK_N;
         StagedRows& staged = wait();
         if (target < BLOCK_N) {
-            bf16& logit = reinterpret_cast<bf16*>(&staged.at(own_row, target / VECTOR))[target % VECTOR];
+            bf16& logit = reinterpret_cast<bf16*>(staged[own_row])[target];
             target_logits[row] = to_float(logit);
             if (STORED == FP8_EXPONENTIALS) logit = {MINUS_INFINITY};
         }
         __syncwarp();
         Vector logits[VECTORS];
-        UNROLL for (int i = 0; i < VECTORS; i++) logits[i] = staged.at(own_row, place(i));
+        UNROLL for (int i = 0; i < VECTORS; i++) logits[i] = staged[own_row][place(i)];
         release();
 
         Element* to = out.row(row) + tile.n;
@@ -73,12 +75,12 @@ struct Softmax : EpilogueDefaults {
             UNROLL for (int n = 0; n < GROUP; n++) sum += exponentials(logits[i + n], shift, words + 4 / GROUP * n);
             if constexpr (STORED != LOGITS) store(to, cols, i, words);
         }
-        UNROLL for (int other = HALF_ROWS; other < WARP; other *= 2) sum += shuffle_xor(sum, other);
+        sum = reduce<LANES>(sum, Add{});
         if (leads) spans[i64(tile.n / BLOCK_N) * problem.m + row] = {shift, sum};
     }
 
     static void store(Element* row, int cols, int index, const u32 (&words)[4]) {
-        if (place(index) * VECTOR < cols) st_global_cs(row + place(index) * VECTOR, words);
+        st_global_cs(row + place(index) * VECTOR, words, place(index) * VECTOR < cols);
     }
 
     // Sets the logits from the tile's column `classes` on to minus infinity.
@@ -98,8 +100,7 @@ struct Softmax : EpilogueDefaults {
         UNROLL for (int i = 2; i < VECTORS * 4; i++) pairs[i % 2] =
             max_bf16x2(pairs[i % 2], logits[i / 4].pairs[i % 4]);
         const u32 pair = max_bf16x2(pairs[0], pairs[1]);
-        float most = fmaxf(unpack_bf16(pair, 0), unpack_bf16(pair, 1));
-        UNROLL for (int other = HALF_ROWS; other < WARP; other *= 2) most = fmaxf(most, shuffle_xor(most, other));
+        const float most = reduce<LANES>(fmaxf(unpack_bf16(pair, 0), unpack_bf16(pair, 1)), Max{});
         const float top = ceilf(fmaxf(most * LOG2_E, LOWEST));
         return STORED == FP8_EXPONENTIALS ? top - TOP_EXPONENT : STRIDE * ceilf((top - HIGHEST) * (1 / STRIDE));
     }

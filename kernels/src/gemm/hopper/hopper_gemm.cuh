@@ -44,11 +44,11 @@ template <class Output> void run_producer(GemmShared<Output>& shared, const Tens
 
 template <class Output> void run_consumer(GemmShared<Output>& shared, const Output& output, float scale, int warp) {
     shared.mainloop.start_ping_pong(warp);
-    for (u32 count = 0, first = 0;; count++) {
-        const WorkTile tile = shared.scheduler.next_in_warp(count);
-        if (tile.steps == 0) return;
+    WorkTile next = shared.scheduler.next_in_warp(0);
+    for (u32 count = 0, first = 0; next.steps > 0; count++) {
+        const WorkTile tile = next;
         Accumulator acc[N_TILES];
-        shared.mainloop.mma(acc, tile, first, warp);
+        shared.mainloop.mma(acc, tile, first, warp, [&] { next = shared.scheduler.next_in_warp(count + 1); });
         first += tile.steps;
         if constexpr (FP8) {
             UNROLL for (int t = 0; t < N_TILES; t++) acc[t] =

@@ -21,9 +21,11 @@ struct Stage {
     Box b[BLOCK_N / BOX_ROWS];
 };
 
-// The wgmma descriptor of a box's `index`th 32 bytes of K.
-template <bool TRANSPOSED> u64 k_slice(const Box& box, int index) {
-    return TRANSPOSED ? box.descriptor(index * TILE, 0) : box.descriptor(0, index * TILE);
+// The wgmma descriptor of the `index`th 32 bytes of K, for an operand's rows from `row` on. Both are constants, so the
+// descriptors of one operand differ by an immediate.
+template <bool TRANSPOSED> u64 k_slice(const Box* boxes, int row, int index) {
+    const int offset = row / BOX_ROWS * sizeof(Box) + index * TILE * (TRANSPOSED ? PANEL : 1) * sizeof(bf16);
+    return smem_descriptor(shared_address(boxes), offset, Box::PANEL_BYTES);
 }
 
 // Where a box starts in a tensor map.
@@ -107,12 +109,16 @@ template <int STAGES> struct Mainloop {
     static void wait_for_turn(int warp) { bar_sync(1 + warp / WARPGROUP_WARPS, 2 * WARPGROUP); }
     static void pass_turn(int warp) { bar_arrive(2 - warp / WARPGROUP_WARPS, 2 * WARPGROUP); }
 
-    // A consumer warp: accumulates its 16 rows of the tile over all of K.
-    void mma(Accumulator (&acc)[N_TILES], const WorkTile& tile, u32 first, int warp) {
+    // A consumer warp: sums its 16 rows of the tile over all of K. It calls `meanwhile` once, if it can while the last
+    // wgmmas run, since the tensor cores idle through all else that it does between two tiles.
+    template <class Meanwhile>
+    void mma(Accumulator (&acc)[N_TILES], const WorkTile& tile, u32 first, int warp, Meanwhile meanwhile) {
+        const bool has_rows = tile.m + warp / WARPGROUP_WARPS * WGMMA_M < tile.m_end;
+        if (!PROMOTES && has_rows) return mma_in_place(acc, first, tile.steps, warp, meanwhile);
         UNROLL for (int t = 0; t < N_TILES; t++) acc[t] = {};
         if constexpr (PROMOTES) mma_with_promotion(acc, tile, first, warp);
-        else if (tile.m + warp / WARPGROUP_WARPS * WGMMA_M >= tile.m_end) skip(first, tile.steps);
-        else mma_in_place(acc, first, tile.steps, warp);
+        else skip(first, tile.steps);
+        meanwhile();
     }
 
     void skip(u32 first, int steps) {
@@ -123,22 +129,29 @@ template <int STAGES> struct Mainloop {
     }
 
     // Accumulates in the tensor cores alone. One step's wgmmas stay in flight while the next step's are issued.
-    void mma_in_place(Accumulator (&acc)[N_TILES], u32 first, int steps, int warp) {
-        fence_operand(acc);
-        UNROLL_BY(1) for (u32 count = first; count != first + steps; count++) {
+    template <class Meanwhile>
+    void mma_in_place(Accumulator (&acc)[N_TILES], u32 first, int steps, int warp, Meanwhile meanwhile) {
+        const auto issue = [&](u32 count, bool accumulates) {
             const Stage& stage = stages[count % STAGES];
             pipeline.consumer_wait(count);
             wgmma_fence();
             UNROLL for (int i = 0; i < WGMMAS_PER_STEP; i++) {
-                const u64 a = k_slice<A_M_MAJOR>(stage.a[warp / WARPGROUP_WARPS], i);
+                const u64 a = k_slice<A_M_MAJOR>(stage.a + warp / WARPGROUP_WARPS, 0, i);
                 UNROLL for (int n = 0; n < BLOCK_N; n += WGMMA_N) {
-                    gemm_wgmma(acc + n / TILE, a, k_slice<B_N_MAJOR>(stage.b[n / BOX_ROWS], i), true);
+                    gemm_wgmma(acc + n / TILE, a, k_slice<B_N_MAJOR>(stage.b, n, i), accumulates || i > 0);
                 }
             }
             wgmma_commit();
+        };
+        // The first step is peeled. Only then does ptxas see that the last tile's sums are dead, and not spill.
+        mark_undefined(acc);
+        issue(first, false);
+        UNROLL_BY(1) for (u32 count = first + 1; count != first + steps; count++) {
+            issue(count, true);
             wgmma_wait<1>();
-            if (count != first) pipeline.consumer_release(count - 1);
+            pipeline.consumer_release(count - 1);
         }
+        meanwhile();
         wgmma_wait_for<0>(acc);
         pipeline.consumer_release(first + steps - 1);
     }
@@ -173,9 +186,9 @@ template <int STAGES> struct Mainloop {
                 if (step == 0) wait_for_turn(warp);
                 wgmma_fence();
                 UNROLL for (int i = 0; i < WGMMAS_PER_STEP; i++) {
-                    const u64 b = k_slice<false>(stage.b[n / BOX_ROWS], i);
+                    const u64 b = k_slice<false>(stage.b, n, i);
                     if constexpr (A_IN_REGISTERS) gemm_wgmma(partial, a[step][i], b, step + i > 0);
-                    else gemm_wgmma(partial, k_slice<false>(stage.a[warp / WARPGROUP_WARPS], i), b, step + i > 0);
+                    else gemm_wgmma(partial, k_slice<false>(stage.a + warp / WARPGROUP_WARPS, 0, i), b, step + i > 0);
                 }
                 wgmma_commit();
             }

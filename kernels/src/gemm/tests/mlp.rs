@@ -28,7 +28,7 @@ const DENSE: Case =
     Case { counts: &[257], hidden: 144, width: 272, activation: MlpActivation::SWIGLU, bias: false, fp8: false };
 const FP8: Case = Case { fp8: true, ..DENSE };
 
-const CASES: [(&str, Case); 18] = [
+const CASES: [(&str, Case); 22] = [
     ("SwiGLU with a bias", Case { bias: true, ..DENSE }),
     ("GELU with a bias", Case { activation: GELU, bias: true, ..DENSE }),
     ("experts", Case { counts: &[0, 1, 129, 0, 37], ..DENSE }),
@@ -41,6 +41,10 @@ const CASES: [(&str, Case); 18] = [
     ("FP8 experts that fill clusters", Case { counts: &[1101, 1003], hidden: 48, width: 16, ..FP8 }),
     ("FP8 experts whose sums are promoted", Case { counts: &[3, 2], hidden: 8208, width: 16, ..FP8 }),
     ("a dense FP8 sum that is too long to fuse", Case { counts: &[3], hidden: 8208, width: 16, ..FP8 }),
+    ("GELU with a long K", Case { hidden: 1552, activation: GELU, bias: true, ..DENSE }),
+    ("experts with a long K", Case { counts: &[0, 1, 129, 0, 37], hidden: 1552, ..DENSE }),
+    ("FP8 with a long K", Case { counts: &[131], hidden: 3088, width: 144, ..FP8 }),
+    ("FP8 experts with a long K", Case { counts: &[70, 0, 19], hidden: 3088, width: 144, ..FP8 }),
     ("a weight gradient whose K is split", Case { counts: &[9001], hidden: 32, width: 16, ..FP8 }),
     ("wide tiles", Case { counts: &[4353], hidden: 16, width: 1040, ..FP8 }),
     (

@@ -28,14 +28,29 @@ void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "me
 // A warp's largest integer: one `redux.sync`, where floats take five shuffles in a row.
 int warp_max(int value) { return __reduce_max_sync(~0u, value); }
 
-// A streaming load and store of 16 bytes: the caches evict their lines first.
+// `base + a b` bytes in one instruction. For the same in C++ the compiler takes five.
+template <class T> T* mad_wide(u32 a, u32 b, T* base) {
+    asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(base) : "r"(a), "r"(b));
+    return base;
+}
+
+// A streaming load and stores: the caches evict their lines first. A store takes a predicate, since instructions
+// cannot be scheduled across a branch.
 void ld_global_cs(u32 (&r)[4], const void* global) {
     asm volatile("ld.global.cs.v4.b32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
                  : "l"(global));
 }
-void st_global_cs(void* global, const u32 (&r)[4]) {
-    asm volatile("st.global.cs.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(global), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3])
+void st_global_cs(void* global, const u32 (&r)[4], bool predicate = true) {
+    asm volatile("{ .reg .pred chosen; setp.ne.b32 chosen, %5, 0; @chosen st.global.cs.v4.b32 [%0], {%1, %2, %3, %4}; }"
+                 :
+                 : "l"(global), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]), "r"(int(predicate))
+                 : "memory");
+}
+void st_global_cs(void* global, const u32 (&r)[2], bool predicate) {
+    asm volatile("{ .reg .pred chosen; setp.ne.b32 chosen, %3, 0; @chosen st.global.cs.v2.b32 [%0], {%1, %2}; }"
+                 :
+                 : "l"(global), "r"(r[0]), "r"(r[1]), "r"(int(predicate))
                  : "memory");
 }
 
