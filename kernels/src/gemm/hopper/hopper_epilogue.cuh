@@ -24,10 +24,10 @@ Vector load_streaming(const bf16* from) {
 }
 void store_streaming(bf16* to, const Vector& vector, bool inside) { st_global_cs(to, vector.pairs, inside); }
 
-// An element's address. Only `row` changes within a tile, so a thread needs one instruction for each access.
-// `further` is added last, so that a row's two parts share the registers of one base address.
-template <class T> T* address_of(Matrix<T> matrix, int row, int col, int further = 0) {
-    return mad_wide(row, matrix.stride * sizeof(T), matrix.data + col) + further;
+// An element's address, where rows are under 4 GiB apart. Only `row` changes within a tile, so an access takes one
+// instruction. `part_offset` is added last, so that a row's two parts share the registers of one base address.
+template <class T> T* address_of(Matrix<T> matrix, int row, int col, int part_offset = 0) {
+    return mad_wide(row, matrix.stride * sizeof(T), matrix.data + col) + part_offset;
 }
 
 // The hooks that an epilogue may leave out.
@@ -65,6 +65,7 @@ template <class Epilogue> struct Staged {
     // each half to its registers at once. One that is bound by its loads gains more from those registers.
     static constexpr int SLOTS = Epilogue::BOUND_BY_LOADS ? 2 : 1;
     static constexpr int BUFFER_BYTES = MMA_WARPS * SLOTS * sizeof(StagedRows);
+    static_assert(SLOTS == 2 || stages_beside(BUFFER_BYTES) >= 4, "the fourth stage has no bytes to spare");
     static constexpr int AHEAD = 2;  // The passes from `load` to `apply`.
 
     struct Shared {

@@ -1,6 +1,6 @@
 // The GEMM with a linear layer's epilogues: a bias, a residual, an activation with or without a gate, a weight for each
 // of its rows, their gradients, and quantizing the result to FP8. They compose by the constants BIASED, RESIDUAL,
-// ACTIVATION, GATED, WEIGHTED and QUANTIZES.
+// ACTIVATION, GATED, WEIGHTED and QUANTIZES. LONG_K only tunes the backward.
 // Contract: the pre-activation z is `gate | up` if GATED, with `problem.n` columns in each. Every value is rounded to
 //           bf16 wherever the separate kernels would store it, so the bits are those of `activate.cu` and
 //           `quantize.cu`.
@@ -21,7 +21,7 @@ struct Result {
         if constexpr (QUANTIZES) scale_code = scale_for(*expected);
     }
 
-    void store(const Floats<VECTOR>& result, int row, int col, int further, bool inside) {
+    void store(const Floats<VECTOR>& result, int row, int col, int part_offset, bool inside) {
         const Vector vector = Vector::from(result);
 #if QUANTIZES
         u32 raised = amax;
@@ -30,9 +30,9 @@ struct Result {
         Floats<VECTOR> rounded;
         UNROLL for (int i = 0; i < VECTOR; i++) rounded[i] = vector[i];
         const u32 words[] = {encode_four(rounded, 0, scale_code), encode_four(rounded, 4, scale_code)};
-        st_global_cs(address_of(values, row, col, further), words, inside && values.data);
+        st_global_cs(address_of(values, row, col, part_offset), words, inside && values.data);
 #else
-        store_streaming(address_of(values, row, col, further), vector, inside);
+        store_streaming(address_of(values, row, col, part_offset), vector, inside);
 #endif
     }
 
@@ -54,10 +54,10 @@ struct RowWeights {
     float own;
 
     // The row whose weight this lane holds.
-    static int own_row(int first_row) { return first_row + u32(lane() - first_row) % TILE; }
+    static int held_row(int first_row) { return first_row + u32(lane() - first_row) % TILE; }
 
     void begin(const WorkTile& tile, int first_row) {
-        if constexpr (WEIGHTED) own = all[lesser(own_row(first_row), tile.m_end - 1)];
+        if constexpr (WEIGHTED) own = all[lesser(held_row(first_row), tile.m_end - 1)];
     }
     float operator[](int row) const { return WEIGHTED ? shuffle(own, u32(row) % TILE) : 1; }
 };
@@ -174,8 +174,9 @@ struct Backward : EpilogueDefaults {
 
     void store_dweights(const WorkTile& tile, int first_row) const {
         static_assert(SUMMED_COLUMNS / VECTOR == TILE);
-        const int row = RowWeights::own_row(first_row);
+        const int row = RowWeights::held_row(first_row);
         const int span = (tile.n + lane() % ROW_LANES * VECTOR) / SUMMED_COLUMNS;
+        // In a narrow tile, each half of the warp has seen every second row.
         const bool was_own = (row - first_row) % PASS_ROWS == lane() / ROW_LANES;
         if (was_own && row < tile.m_end && span * SUMMED_COLUMNS < width) dweights[span][row] = own_dweight;
     }

@@ -45,7 +45,7 @@ struct Softmax : EpilogueDefaults {
     // `wait` returns the staged half that starts at `first_row`, and `release` gives it back.
     template <class Wait, class Release>
     void take_half(const WorkTile& tile, int first_row, Wait wait, Release release) const {
-        // The two rows of eight adjacent lanes lie in different banks.
+        // Eight adjacent lanes read two rows, which are chosen to lie in different banks.
         const int own_row = GROUP == 1 ? lane() / LANES % 2 * 4 + lane() / 8 : lane() / LANES;
         const int row = first_row + own_row;
         const bool inside = row < problem.m;

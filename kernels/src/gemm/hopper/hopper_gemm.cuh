@@ -20,11 +20,11 @@
         TileCounter *counter, const float *a_scale, const float *b_scale
 #define GEMM_ARGUMENTS a, b, problem, offsets, counter, a_scale, b_scale
 
-template <class Output> struct GemmShared {
-    static constexpr int BARRIER_BYTES = 2048;
-    static constexpr int STAGES = (SHARED_BYTES - BARRIER_BYTES - Output::BUFFER_BYTES) / sizeof(Stage);
+constexpr int BARRIER_BYTES = 2048;
+constexpr int stages_beside(int buffer_bytes) { return (SHARED_BYTES - BARRIER_BYTES - buffer_bytes) / sizeof(Stage); }
 
-    Mainloop<STAGES> mainloop;
+template <class Output> struct GemmShared {
+    Mainloop<stages_beside(Output::BUFFER_BYTES)> mainloop;
     typename Output::Shared output;
     TileScheduler scheduler;
 };
@@ -42,6 +42,8 @@ template <class Output> void run_producer(GemmShared<Output>& shared, const Tens
     }
 }
 
+// A consumer reads its next tile before it hands over the present one. The scheduler can publish that, since it has
+// slots for several, and the producer has asked for it.
 template <class Output> void run_consumer(GemmShared<Output>& shared, const Output& output, float scale, int warp) {
     shared.mainloop.start_ping_pong(warp);
     WorkTile next = shared.scheduler.next_in_warp(0);

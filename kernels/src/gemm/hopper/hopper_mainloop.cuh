@@ -109,8 +109,8 @@ template <int STAGES> struct Mainloop {
     static void wait_for_turn(int warp) { bar_sync(1 + warp / WARPGROUP_WARPS, 2 * WARPGROUP); }
     static void pass_turn(int warp) { bar_arrive(2 - warp / WARPGROUP_WARPS, 2 * WARPGROUP); }
 
-    // A consumer warp: sums its 16 rows of the tile over all of K. It calls `meanwhile` once, if it can while the last
-    // wgmmas run, since the tensor cores idle through all else that it does between two tiles.
+    // A consumer warp: sums its 16 rows of the tile over all of K. It calls `meanwhile` once: during the last wgmmas
+    // where possible, since the tensor cores idle through whatever it does after them.
     template <class Meanwhile>
     void mma(Accumulator (&acc)[N_TILES], const WorkTile& tile, u32 first, int warp, Meanwhile meanwhile) {
         const bool has_rows = tile.m + warp / WARPGROUP_WARPS * WGMMA_M < tile.m_end;
@@ -143,7 +143,7 @@ template <int STAGES> struct Mainloop {
             }
             wgmma_commit();
         };
-        // The first step is peeled. Only then does ptxas see that the last tile's sums are dead, and not spill.
+        // The first step is peeled. Only then does ptxas see that the previous tile's sums are dead, and not spill.
         mark_undefined(acc);
         issue(first, false);
         UNROLL_BY(1) for (u32 count = first + 1; count != first + steps; count++) {

@@ -36,8 +36,10 @@ const SOFTMAX: Source = gemm_source!("hopper_epilogue_softmax.cu", SPAN_HEADER, 
 const FAST_ACCUMULATION_TERMS: usize = 8192;
 /// The largest K for which a fused bias beats the library's faster main loop followed by a separate bias kernel.
 const FUSED_BIAS_TERMS: usize = 4096;
-/// From this many bytes of K on, a tile's main loop takes longer than the epilogue of an activation's gradient.
+/// From this many bytes of K on, a tile's main loop hides the loads of an activation's gradient.
 const LONG_K_BYTES: usize = 3072;
+/// The same for SwiGLU in bf16, with no bias and no weights, which has less to compute.
+const SWIGLU_LONG_K_BYTES: usize = 2048;
 /// As in `hopper_epilogue_linear.cu`: the columns that make one partial sum of the gradient of a row's weight.
 const SUMMED_COLUMNS: usize = 128;
 
@@ -134,7 +136,9 @@ pub(super) fn activation_grad(
     output: Output,
 ) -> Result<()> {
     let mut defines = linear_defines(dbias.is_some(), false, Some(activation), weights.is_some(), true, output);
-    defines.push(("LONG_K", (inputs.k * inputs.a.values.dtype().size() >= LONG_K_BYTES).into()));
+    let is_plain = activation == MlpActivation::SWIGLU && !inputs.is_fp8() && weights.is_none() && dbias.is_none();
+    let k_bytes = inputs.k * inputs.a.values.dtype().size();
+    defines.push(("LONG_K", (k_bytes >= if is_plain { SWIGLU_LONG_K_BYTES } else { LONG_K_BYTES }).into()));
     let (weights, partial_sums) = weights.map(|weights| (weights.values, &weights.partial_sums)).unzip();
     let arguments = &[&arguments![z, weights, partial_sums, dbias][..], &output.arguments()].concat();
     launch_linear(inputs, "gemm_activation_grad", &defines, arguments, 1, tensor_bytes(arguments))

@@ -28,7 +28,7 @@ void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "me
 // A warp's largest integer: one `redux.sync`, where floats take five shuffles in a row.
 int warp_max(int value) { return __reduce_max_sync(~0u, value); }
 
-// `base + a b` bytes in one instruction. For the same in C++ the compiler takes five.
+// `base` plus a × b bytes, in one instruction. For the same in C++ the compiler takes five.
 template <class T> T* mad_wide(u32 a, u32 b, T* base) {
     asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(base) : "r"(a), "r"(b));
     return base;
