@@ -38,7 +38,9 @@ u32 pack_bf16(float low, float high) {
     return round(__float_as_uint(low)) | round(__float_as_uint(high)) << 16;
 }
 
-template <class T> void st_global(T* to, const T& value) { *to = value; }
+template <class T> void st_global(T* to, const T& value, bool predicate = true) {
+    if (predicate) *to = value;
+}
 
 void prefetch_l2(const void*) {}
 

@@ -116,10 +116,12 @@ float share_of_dot(const bf16* a, const bf16* b) {
 // The softmax recomputed from the forward's log-sum-exp, and its backward.
 struct BackwardSoftmax {
     PerRow lse[OWN_TILES], delta[OWN_TILES];
+    int first_keys[OWN_TILES][OWN_ROWS];  // Only stored, but loaded with the rest so that the latencies overlap.
 
     BackwardSoftmax(const Queries& queries, Matrix<const bf16> o, Matrix<const float> all_lse, Matrix<const bf16> d_o) {
         UNROLL for (int m = 0; m < OWN_TILES; m++) {
             for_each_row([&](int e, int row) {
+                first_keys[m][which_row(e)] = queries.mask.first(queries.first + m * TILE + row);
                 const float given = row < queries.valid(m) ? queries.part(all_lse, 1, m)[row][0] : infinity();
                 lse[m][e] = given == -infinity() ? infinity() : given * LOG2_E;
                 const int near_row = lesser(row, queries.valid(m) - 1);  // Queries past the end count as the last.
@@ -139,7 +141,7 @@ struct BackwardSoftmax {
             for_each_row([&](int e, int row) {
                 tile.lse[row] = lse[m][e];
                 tile.delta[row] = delta[m][e];
-                tile.first[row] = queries.mask.first(first + row);
+                tile.first[row] = first_keys[m][which_row(e)];
             });
         }
     }

@@ -67,6 +67,13 @@ void st_global(uint4* to, uint4 v) {
 void st_global(uint2* to, uint2 v) {
     asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(v.x), "r"(v.y) : "memory");
 }
+// Stores if `predicate` holds. Into a branch the compiler would move the address's arithmetic, and repeat it each time.
+void st_global(uint2* to, uint2 v, bool predicate) {
+    asm volatile("{ .reg .pred chosen; setp.ne.b32 chosen, %3, 0; @chosen st.global.v2.b32 [%0], {%1, %2}; }"
+                 :
+                 : "l"(to), "r"(v.x), "r"(v.y), "r"(int(predicate))
+                 : "memory");
+}
 template <class T> void st_global(T* to, const T& value) { *to = value; }
 
 // Prefetches one cache line into L2.

@@ -152,7 +152,7 @@ void store_rows(Matrix<bf16> global, const Tile& tile, int valid) {
         const u32 traded = __float_as_uint(shuffle_xor(__uint_as_float(right ? left_pair : right_pair), 1));
         const int row = lane() / 4 + 8 * half;
         const int col = lane() % 4 / 2 * 4 + right * 8;
-        const Stored<bf16, 4> four = {{right ? traded : left_pair, right ? right_pair : traded}};
-        if (row < valid) assign(reinterpret_cast<Stored<bf16, 4>*>(global[row] + col), four);
+        const uint2 four = {right ? traded : left_pair, right ? right_pair : traded};
+        st_global(reinterpret_cast<uint2*>(global[row] + col), four, row < valid);
     }
 }

@@ -21,19 +21,22 @@ KERNEL(THREADS, 1) hopper_attention_dkv(MAP_PARAMETER q, MAP_PARAMETER k, MAP_PA
         Accumulator dv_acc[1][VALUE_TILES] = {};
         Scores weights, gradients;
         Rounded rounded_weights, dscores;
+        int common_key;  // Read ahead of the GEMMs, beside which shared memory is slow to answer.
 
         const auto score = [&](auto step) {
+            common_key = Keys::first_common_key(step.stats());
             step.start_scores(weights);
             if constexpr (DS) step.start_weight_gradients(gradients);
         };
         const auto weigh = [&](auto step) {
             step.finish_scores(weights);
-            keys.weigh(weights, step.token, step.stats(), scale);
+            keys.apply_mask(weights, step.token, common_key, step.stats());
+            Keys::weigh(weights, step.stats(), scale);
             step.fence_softmax(weights);
             if (DS) {
                 step.finish_weight_gradients(gradients);
                 if (!DV) step.release_valued();
-                keys.backward(gradients, weights, step.stats());
+                Keys::backward(gradients, weights, step.stats());
             }
             if (!DK) step.release_keyed();
         };

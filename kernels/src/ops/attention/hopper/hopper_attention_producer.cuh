@@ -104,9 +104,10 @@ struct Producer {
 
     // A template, so that what is absent need not compile.
     template <class Memory> void run(Memory& s) const {
-        for (u32 work_count = 0, steps = 0;; work_count++) {
-            const WorkTile work =
-                work_count < scheduler.quota ? scheduler.work_tile(tile_counter->take(), sizes, positions) : NO_WORK;
+        constexpr int STEPS_TO_SCHEDULE = 2;  // About the time that the atomic takes.
+        const auto take = [&](u32 work_count) { return work_count < scheduler.quota ? tile_counter->take() : ~0u; };
+        for (u32 work_count = 0, steps = 0, index = take(0);; work_count++) {
+            const WorkTile work = scheduler.work_tile(index, sizes, positions);
             const int slot = work_count % WORK_SLOTS;
             s.work_pipeline.producer_acquire(work_count);
             s.work_tiles[slot] = work;
@@ -117,7 +118,9 @@ struct Producer {
                 s.own_keyed[slot].tma_load_head(own_keyed, work.sequence, work.first, head, barrier);
             if constexpr (OWNS_VALUED)
                 s.own_valued[slot].tma_load_head(own_valued, work.sequence, work.first, head, barrier);
+            if (work.steps < STEPS_TO_SCHEDULE) index = take(work_count + 1);
             UNROLL_BY(1) for (int step = 0; step < work.steps; step++) {
+                if (step + STEPS_TO_SCHEDULE == work.steps) index = take(work_count + 1);
                 fetch_step(s, steps++, work, work.token_at(step), work.head_at(step));
             }
         }

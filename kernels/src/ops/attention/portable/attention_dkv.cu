@@ -40,11 +40,12 @@ KERNEL(THREADS, RESIDENT) attention_dkv(Matrix<const bf16> q, Matrix<const bf16>
         if (!keys.seen_by_step(query_at(step), stage.stats)) return;
         Scores weights, gradients;
         score(weights, s.own.keyed, warp, stage.pair.keyed);
-        keys.weigh(weights, query_at(step), stage.stats, scale);
+        keys.apply_mask(weights, query_at(step), Keys::first_common_key(stage.stats), stage.stats);
+        Keys::weigh(weights, stage.stats, scale);
         if (DV) add_weighted(dv_acc, weights, stage.pair.valued);
         if (!DK) return;
         score(gradients, s.own.valued, warp, stage.pair.valued);
-        keys.backward(gradients, weights, stage.stats);
+        Keys::backward(gradients, weights, stage.stats);
         add_weighted(dk_acc, gradients, stage.pair.keyed);
     });
     if (DK) keys.store(dk, dk_acc, scale);
