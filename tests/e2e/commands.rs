@@ -178,6 +178,7 @@ fn bench_times_the_step_of_any_config_json() {
     scratch.run(&["bench", "other"]).refuses(&["has no config.json"]);
     scratch.run(&["bench", "missing/config.json"]).refuses(&["no such file"]);
     scratch.run(&["bench", "cpu", "--seq-len", "16"]).refuses(&["--seq-len", "config.json"]);
+    scratch.run(&["bench", "cpu", "--micro-batch", "0"]).refuses(&["--micro-batch", "0 is not in 1.."]);
     scratch.run(&["bench", "other:"]).refuses(&["is not a variant"]);
 }
 

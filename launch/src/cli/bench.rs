@@ -3,7 +3,6 @@
 mod collectives;
 
 use std::fmt::{self, Display};
-use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use clap::Args;
@@ -15,7 +14,7 @@ use primus_rt_kernels::bench::KERNEL_CASES;
 use primus_rt_kernels::{Device, KernelTime};
 use primus_rt_runtime::Config;
 use serde::Serialize;
-use tracing::info;
+use tracing::{info, warn};
 
 use crate::console::{self, Format};
 use crate::context::Context;
@@ -34,14 +33,14 @@ pub(crate) struct BenchArgs {
     #[arg(value_name = "CASE", value_parser = known_case)]
     pub cases: Vec<String>,
     /// The tokens of a sequence, for a config.json [default: 2048, or the most that the model takes]
-    #[arg(long, value_name = "N")]
-    pub seq_len: Option<NonZeroUsize>,
+    #[arg(long, value_name = "N", value_parser = positive())]
+    pub seq_len: Option<usize>,
     /// The sequences of a micro-batch, for a config.json [default: 4]
-    #[arg(long, value_name = "N")]
-    pub micro_batch: Option<NonZeroUsize>,
+    #[arg(long, value_name = "N", value_parser = positive())]
+    pub micro_batch: Option<usize>,
     /// Each rank's micro-batches in a step, for a config.json [default: 1]
-    #[arg(long, value_name = "N")]
-    pub micro_batches: Option<NonZeroUsize>,
+    #[arg(long, value_name = "N", value_parser = positive())]
+    pub micro_batches: Option<usize>,
     /// Also time each GPU kernel
     #[arg(long)]
     pub profile: bool,
@@ -63,10 +62,13 @@ pub(crate) struct BenchArgs {
 
 impl BenchArgs {
     fn batch(&self) -> BenchBatch {
-        let [seq_len, micro_batch, micro_batches] =
-            [self.seq_len, self.micro_batch, self.micro_batches].map(|size| size.map(NonZeroUsize::get));
+        let Self { seq_len, micro_batch, micro_batches, .. } = *self;
         BenchBatch { seq_len, micro_batch, micro_batches }
     }
+}
+
+fn positive() -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=u32::MAX.into())
 }
 
 /// The cases that one rank can run.
@@ -117,6 +119,9 @@ fn run(args: &BenchArgs, layout: Layout, device: &Device, mesh: &Mesh) -> Result
     let mut rows = Vec::new();
     if is_rank_0 {
         info!("timing on {}", device.name());
+        if args.profile && device.is_cpu() {
+            warn!("--profile times a GPU's kernels, so it adds nothing on the CPU");
+        }
     }
     let mut report = |row: Row| {
         let row = rows.push_mut(row);
