@@ -43,7 +43,7 @@ template <class T> struct Matrix {
     T* data;
     i64 stride;
     T* operator[](i64 row) const { return data + row * stride; }
-    // A row's address in one multiply-add, where the stride is known to fit an int.
+    // A row's address, where the stride is known to fit an int. NVRTC may still multiply in 64 bits.
     T* row(int row) const { return data + i64(row) * int(stride); }
     Matrix from(i64 row, int col) const { return {data + row * stride + col, stride}; }
 };
