@@ -6,13 +6,14 @@ use std::time::Instant;
 use primus_rt_collectives::Mesh;
 use primus_rt_kernels::{Device, KernelTime};
 use primus_rt_model::{Purpose, Update, read_spec};
+use primus_rt_runtime::config::Precision;
 use primus_rt_runtime::setup::Session;
 use primus_rt_runtime::train::{DataLoader, MicroBatchChoice, Step, StepFlags, Trainer};
 use primus_rt_runtime::{Config, Error, Event, Result};
 use serde::{Serialize, Serializer};
 use serde_json::json;
 
-/// The cases of [`bench_step`]: a recipe, and after a colon a variant of it.
+/// The built-in [`StepCase`]s: a recipe, and after a colon a variant of it.
 pub const STEP_CASES: [&str; 19] = [
     "gdn-300m",
     "kda-300m",
@@ -67,7 +68,7 @@ pub struct BenchBatch {
     pub seq_len: Option<usize>,
     /// The sequences of a micro-batch. The default is 4.
     pub micro_batch: Option<usize>,
-    /// The micro-batches of a step. The default is 1.
+    /// The micro-batches that each rank adds to a step. The default is 1.
     pub micro_batches: Option<usize>,
 }
 
@@ -75,10 +76,14 @@ pub struct BenchBatch {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct StepBench {
-    /// One of [`STEP_CASES`], or a [`model_case`].
+    /// The name of the [`StepCase`].
     pub case: String,
     /// The number of the model's parameters.
     pub parameters: u64,
+    /// The precision of the step, which is the device's default unless the case names one.
+    pub precision: Precision,
+    /// The sequences of a step, over all ranks.
+    pub global_batch: usize,
     /// The sequences of a micro-batch.
     pub micro_batch: usize,
     /// The tokens of a sequence.
@@ -123,24 +128,39 @@ pub fn model_case(case: &str) -> Result<Option<(&Path, &str)>> {
     Ok(Some((folder, variant)))
 }
 
-/// Trains a case's model from random weights on mock data for some steps, and times them. No file is written.
-///
-/// `settings` are values of `--set`, which change the case's config.
-pub fn bench_step(
-    case: &str,
-    batch: BenchBatch,
-    settings: &[String],
-    profile: bool,
-    device: &Device,
-    mesh: &Mesh,
-) -> Result<StepBench> {
-    let (device, mesh) = if case == CPU_CASE { (&Device::cpu(), &Mesh::single()) } else { (device, mesh) };
-    let config = config_of(case, batch, settings, device, mesh.world().size())?;
-    device.reset_peak_memory()?;
-    let session = Session::open(&config, device, mesh, Purpose::Train, None, &mut |_: Event| {})?;
-    let (mut loader, first) = DataLoader::start(&session, &session.inputs.data.start())?;
-    let choice = MicroBatchChoice::new(&session, &first.batch)?;
-    time_steps(case, profile, &session, &choice, &mut loader).map_err(|error| choice.explain(error))
+/// A whole training step to time: one of [`STEP_CASES`], or a [`model_case`].
+pub struct StepCase {
+    name: String,
+    config: Config,
+    device: Device,
+    mesh: Mesh,
+}
+
+impl StepCase {
+    /// Reads and checks the case, without building its model. Every rank must call it.
+    ///
+    /// `settings` are values of `--set`, which change the case's config.
+    pub fn new(name: &str, batch: BenchBatch, settings: &[String], device: &Device, mesh: &Mesh) -> Result<Self> {
+        let (device, mesh) =
+            if name == CPU_CASE { (Device::cpu(), Mesh::single()) } else { (device.clone(), mesh.clone()) };
+        let config = config_of(name, batch, settings, &device, mesh.world().size())?;
+        let case = Self { name: name.to_owned(), config, device, mesh };
+        case.session()?;
+        Ok(case)
+    }
+
+    /// Trains the model from random weights on mock data for some steps, and times them. No file is written.
+    pub fn run(&self, profile: bool) -> Result<StepBench> {
+        self.device.reset_peak_memory()?;
+        let session = self.session()?;
+        let (mut loader, first) = DataLoader::start(&session, &session.inputs.data.start())?;
+        let choice = MicroBatchChoice::new(&session, &first.batch)?;
+        time_steps(&self.name, profile, &session, &choice, &mut loader).map_err(|error| choice.explain(error))
+    }
+
+    fn session(&self) -> Result<Session<'_>> {
+        Session::open(&self.config, &self.device, &self.mesh, Purpose::Train, None, &mut |_: Event| {})
+    }
 }
 
 fn config_of(case: &str, batch: BenchBatch, settings: &[String], device: &Device, ranks: usize) -> Result<Config> {
@@ -214,6 +234,8 @@ fn time_steps(
     Ok(StepBench {
         case: case.to_owned(),
         parameters: session.inputs.model.parameter_count(),
+        precision: session.precision,
+        global_batch: session.config.data.global_batch,
         micro_batch: choice.micro_batch,
         seq_len: session.config.data.seq_len,
         step_ms: seconds * 1e3,
@@ -233,12 +255,14 @@ pub(crate) fn median(values: &mut [f64]) -> f64 {
 mod tests {
     use super::*;
 
-    const UNUSED: BenchBatch = BenchBatch { seq_len: None, micro_batch: None, micro_batches: None };
+    fn dry_run(case: &str) -> StepBench {
+        StepCase::new(case, BenchBatch::default(), &[], &Device::meta(), &Mesh::single()).unwrap().run(false).unwrap()
+    }
 
     #[test]
     fn recipes_step_with_their_published_parameter_counts() {
         for (case, parameters) in STEP_CASES.into_iter().zip([307_767_232, 303_549_280, 1_203_441_152, 1_175_153_920]) {
-            let bench = bench_step(case, UNUSED, &[], false, &Device::meta(), &Mesh::single()).unwrap();
+            let bench = dry_run(case);
             assert_eq!(bench.parameters, parameters, "{case}");
             assert!((18 * parameters..78 << 30).contains(&bench.peak_memory_bytes), "{bench:?}");
         }
@@ -246,9 +270,7 @@ mod tests {
 
     #[test]
     fn fp8_takes_about_the_memory_of_bf16_and_selective_recompute_less() {
-        let bytes = |case| {
-            bench_step(case, UNUSED, &[], false, &Device::meta(), &Mesh::single()).unwrap().peak_memory_bytes as f64
-        };
+        let bytes = |case| dry_run(case).peak_memory_bytes as f64;
         for (case, (plain, variant)) in STEP_CASES.into_iter().filter_map(|case| Some((case, case.split_once(':')?))) {
             let own = bytes(case);
             let share = bytes(case) / bytes(plain);

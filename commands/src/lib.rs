@@ -14,7 +14,7 @@ mod report;
 mod translate;
 mod verify;
 
-pub use bench::{BenchBatch, STEP_CASES, StepBench, bench_step, kernels_as_json, model_case};
+pub use bench::{BenchBatch, STEP_CASES, StepBench, StepCase, kernels_as_json, model_case};
 pub use export::{ConvertOptions, Converted, ExportOptions, ExportType, Exported, convert, export};
 pub use fetch::{Fetched, fetch};
 pub use generate::{GenerateOptions, Sample, generate};

@@ -168,7 +168,8 @@ fn bench_times_the_step_of_any_config_json() {
     for (index, case) in cases.into_iter().enumerate() {
         let number = |field: &str| rows[index][field].as_f64().unwrap_or_else(|| panic!("no {field}: {rows:#}"));
         assert_eq!(rows[index]["case"], case);
-        assert_eq!([number("parameters"), number("micro_batch")], [14_432.0, 2.0]);
+        assert_eq!(["parameters", "global_batch", "micro_batch"].map(number), [14_432.0, 6.0, 2.0]);
+        assert_eq!(rows[index]["precision"], "f32");
         assert!((number("tokens_per_s") * number("step_ms") / 1e3 - 96.0).abs() < 1e-3, "{rows:#}");
     }
     scratch.run(&["bench", "a \"model\":fp4"]).refuses(&["\"fp4\" is not a variant", "mxfp8"]);
@@ -180,6 +181,30 @@ fn bench_times_the_step_of_any_config_json() {
     scratch.run(&["bench", "cpu", "--seq-len", "16"]).refuses(&["--seq-len", "config.json"]);
     scratch.run(&["bench", "cpu", "--micro-batch", "0"]).refuses(&["--micro-batch", "0 is not in 1.."]);
     scratch.run(&["bench", "other:"]).refuses(&["is not a variant"]);
+}
+
+#[test]
+fn bench_checks_every_case_before_it_times_one() {
+    let scratch = Scratch::new();
+    let [llama, gpt2] = ["llama", "gpt2"].map(|name| repository("tests/fixtures/models").join(name));
+    let [llama, gpt2] = [&llama, &gpt2].map(|folder| folder.to_str().unwrap());
+    scratch.write("broken/config.json", r#"{"model_type": "llama", "hidden_size": "wide"}"#);
+    for (last, cause) in [("broken", "hidden_size"), (gpt2, "data.seq_len"), ("gdn-1b", "a host with a GPU")] {
+        let outcome = scratch.run(&["bench", llama, last, "--seq-len", "161"]);
+        outcome.refuses(&[last, cause]);
+        assert_eq!(outcome.stdout, "", "{last}");
+    }
+    let outcome = scratch.run(&["bench", &format!("{llama}:fp8"), "--seq-len", "16", "--micro-batches", "2"]);
+    let line = &outcome.succeeds().stdout;
+    assert!(line.contains("; fp8, 8 x 16 tokens in micro-batches of 4"), "{line}");
+}
+
+#[test]
+fn bench_refuses_options_that_no_case_uses() {
+    let scratch = Scratch::new();
+    scratch.run(&["bench", "cpu", "--bytes", "1024"]).refuses(&["--bytes", "collectives"]);
+    scratch.run(&["bench", "gdn-seed", "--set", "train.precision=fp8"]).refuses(&["--set", "training step"]);
+    scratch.run(&["bench", "--ranks", "2", "--set", "parallel.tp=2"]).refuses(&["--set", "--config"]);
 }
 
 #[test]

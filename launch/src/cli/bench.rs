@@ -9,8 +9,8 @@ use clap::Args;
 use clap::builder::RangedU64ValueParser;
 use indicatif::{HumanBytes, HumanCount};
 use primus_rt_collectives::{Layout, Mesh};
-use primus_rt_commands::{BenchBatch, STEP_CASES, StepBench, bench_step, kernels_as_json, model_case};
-use primus_rt_kernels::bench::KERNEL_CASES;
+use primus_rt_commands::{BenchBatch, STEP_CASES, StepBench, StepCase, kernels_as_json, model_case};
+use primus_rt_kernels::bench::{KERNEL_CASES, KernelCase};
 use primus_rt_kernels::{Device, KernelTime};
 use primus_rt_runtime::Config;
 use serde::Serialize;
@@ -38,7 +38,7 @@ pub(crate) struct BenchArgs {
     /// The sequences of a micro-batch, for a config.json [default: 4]
     #[arg(long, value_name = "N", value_parser = positive())]
     pub micro_batch: Option<usize>,
-    /// Each rank's micro-batches in a step, for a config.json [default: 1]
+    /// The micro-batches that each rank adds to a step, for a config.json [default: 1]
     #[arg(long, value_name = "N", value_parser = positive())]
     pub micro_batches: Option<usize>,
     /// Also time each GPU kernel
@@ -108,12 +108,20 @@ pub(crate) fn task(args: BenchArgs, context: &Context) -> Result<Task> {
 }
 
 fn run(args: &BenchArgs, layout: Layout, device: &Device, mesh: &Mesh) -> Result<()> {
-    let cases: Vec<&str> = match &args.cases[..] {
+    let names: Vec<&str> = match &args.cases[..] {
         [] if mesh.world().size() > 1 => vec![collectives::CASE],
         [] if device.is_cpu() => CPU_CASES.into(),
         [] => all().collect(),
         named => named.iter().map(String::as_str).collect(),
     };
+    // A mistake in the last case must not wait for the minutes that the others take.
+    let cases: Vec<_> = names.into_iter().map(|name| Case::new(name, args, device, mesh)).collect::<Result<_>>()?;
+    if !args.bytes.is_empty() && !cases.iter().any(|case| matches!(case, Case::Collectives)) {
+        return Err(refusal("--bytes is for the case `collectives`; name it, or leave --bytes out"));
+    }
+    if !args.set.is_empty() && args.config.is_none() && !cases.iter().any(|case| matches!(case, Case::Step(_))) {
+        return Err(refusal("--set changes a training step's case or --config; name one, or leave --set out"));
+    }
     let laid_out = mesh.with_layout(layout).classified()?;
     let is_rank_0 = mesh.world().rank() == 0;
     let mut rows = Vec::new();
@@ -129,13 +137,33 @@ fn run(args: &BenchArgs, layout: Layout, device: &Device, mesh: &Mesh) -> Result
     };
     for case in cases {
         match case {
-            collectives::CASE => {
+            Case::Kernel(case) => report(Row::of_kernel(case, args.profile, device)?)?,
+            Case::Step(case) => report(Row::Step(case.run(args.profile).classified()?))?,
+            Case::Collectives => {
                 collectives::measure(&laid_out, device, &args.bytes, |row| report(Row::Collective(row)))?
             }
-            _ => report(Row::measure(case, args, device, mesh)?)?,
         }
     }
     if is_rank_0 && args.format.json { console::print(serde_json::to_string(&rows)?) } else { Ok(()) }
+}
+
+enum Case {
+    Kernel(&'static KernelCase),
+    Step(Box<StepCase>),
+    Collectives,
+}
+
+impl Case {
+    fn new(name: &str, args: &BenchArgs, device: &Device, mesh: &Mesh) -> Result<Self> {
+        if name == collectives::CASE {
+            return Ok(Self::Collectives);
+        }
+        if let Some(case) = KERNEL_CASES.iter().find(|case| case.name == name) {
+            return Ok(Self::Kernel(case));
+        }
+        let case = StepCase::new(name, args.batch(), &args.set, device, mesh);
+        Ok(Self::Step(Box::new(case.map_err(|error| error.about(name)).classified()?)))
+    }
 }
 
 #[derive(Serialize)]
@@ -153,11 +181,7 @@ enum Row {
 }
 
 impl Row {
-    fn measure(name: &str, args: &BenchArgs, device: &Device, mesh: &Mesh) -> Result<Self> {
-        let profile = args.profile;
-        let Some(case) = KERNEL_CASES.iter().find(|case| case.name == name) else {
-            return bench_step(name, args.batch(), &args.set, profile, device, mesh).classified().map(Self::Step);
-        };
+    fn of_kernel(case: &KernelCase, profile: bool, device: &Device) -> Result<Self> {
         let timing = case.run(device).classified()?;
         Ok(Self::Kernel {
             case: case.name,
@@ -178,6 +202,8 @@ impl Display for Row {
             }
             Self::Step(StepBench {
                 case,
+                precision,
+                global_batch,
                 micro_batch,
                 seq_len,
                 step_ms,
@@ -191,7 +217,11 @@ impl Display for Row {
                 let memory = HumanBytes(*peak_memory_bytes);
                 write!(f, "{case:9} step {step_ms:.1} ms, {speed} tokens/s, {memory}")?;
                 mfu.iter().try_for_each(|mfu| write!(f, ", MFU {:.1}%", mfu * 100.0))?;
-                write!(f, ", in micro-batches of {micro_batch} x {seq_len}")?;
+                write!(
+                    f,
+                    "; {}, {global_batch} x {seq_len} tokens in micro-batches of {micro_batch}",
+                    precision.name()
+                )?;
                 kernels
             }
         };
